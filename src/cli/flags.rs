@@ -1,0 +1,22 @@
+//! Flags that several commands share.
+
+use std::path::PathBuf;
+
+use anyhow::Context;
+
+#[derive(clap::Args)]
+pub struct StateFlags {
+    /// Folder for the CA, the admin token and the store [default: the platform's state folder]
+    #[arg(long, env = "KEYSTILE_STATE_DIR", value_name = "DIR", global = true)]
+    state_dir: Option<PathBuf>,
+}
+
+impl StateFlags {
+    pub fn dir(&self) -> anyhow::Result<PathBuf> {
+        let platform = || dirs::state_dir().or_else(dirs::data_local_dir);
+        let dir = (self.state_dir.clone())
+            .or_else(|| Some(platform()?.join("keystile")))
+            .context("there is no home folder to keep state in; pass --state-dir")?;
+        Ok(std::path::absolute(dir)?)
+    }
+}

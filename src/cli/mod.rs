@@ -1,0 +1,60 @@
+//! The command line: one file per command.
+
+mod ca;
+mod check;
+mod env;
+mod explain;
+mod flags;
+mod init;
+mod policy_flags;
+mod schema;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// An egress gateway for AI agents: it judges each request and attaches secrets that the agent
+/// never sees.
+#[derive(Parser)]
+#[command(name = "keystile", version, max_term_width = 100)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+/// Each command's help is the doc comment of its `Args`.
+#[derive(Subcommand)]
+enum Command {
+    Init(init::Args),
+    Env(env::Args),
+    Check(check::Args),
+    Explain(explain::Args),
+    Ca(ca::Args),
+    Schema(schema::Args),
+}
+
+/// A command's answer: exit status 0 or 1. An error, "could not do it", is 2.
+pub enum Outcome {
+    Yes,
+    No,
+}
+
+/// Runs the `keystile` command with this process's arguments.
+pub fn main() -> ExitCode {
+    let outcome = match Cli::parse().command {
+        Command::Init(args) => init::run(args),
+        Command::Env(args) => env::run(args),
+        Command::Check(args) => check::run(args),
+        Command::Explain(args) => explain::run(args),
+        Command::Ca(args) => ca::run(args),
+        Command::Schema(args) => schema::run(args),
+    };
+    match outcome {
+        Ok(Outcome::Yes) => ExitCode::SUCCESS,
+        Ok(Outcome::No) => ExitCode::from(1),
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::from(2)
+        }
+    }
+}

@@ -1,0 +1,19 @@
+//! Keystile is an egress gateway for AI agents: a TLS-intercepting forward proxy that judges each
+//! request by host, method and path, and attaches secrets that the agent never holds.
+//!
+//! The product is the `keystile` command, so the library offers only its entry point.
+//! `docs/architecture.md` maps the modules.
+
+mod cli;
+mod config;
+mod credential;
+mod mask;
+mod policy;
+mod refusal;
+mod secret;
+mod target;
+mod text;
+mod tls;
+mod upstream;
+
+pub use cli::main;

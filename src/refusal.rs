@@ -1,0 +1,137 @@
+//! Every way in which the gateway says no, with the one mapping to status, code and message.
+//!
+//! The agent reads these messages, so they never hold a secret, an address behind the gateway or
+//! an origin's words. Such causes go to the operator's log.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use http::StatusCode;
+
+/// The rest of a sentence: lower case, no final stop.
+pub type Why = Cow<'static, str>;
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum Refusal {
+    // The request is at fault.
+    #[error("{0}")]
+    BadRequest(Why),
+    #[error("{0}")]
+    AmbiguousPath(Why),
+    #[error("the request line and headers are larger than 64 KiB")]
+    HeadTooLarge,
+    #[error("{0}")]
+    HostMismatch(Why),
+
+    // The policy says no.
+    #[error("{why}")]
+    NoRule {
+        /// The first service that lists the host, if any does.
+        service: Option<Arc<str>>,
+        why: Why,
+    },
+    #[error("{}", message.as_deref().unwrap_or("a deny rule matches it"))]
+    Denied {
+        service: Arc<str>,
+        rule: Arc<str>,
+        message: Option<Arc<str>>,
+    },
+    #[error("this host is blocked for every sandbox")]
+    Blocked,
+    #[error("the host's address is not public, and its service's `upstream.networks` omits it")]
+    PrivateAddress,
+
+    // The origin is at fault.
+    #[error("{0}")]
+    UpstreamFailed(Why),
+    #[error("the origin's certificate could not be verified")]
+    UpstreamUntrusted,
+    #[error("{0}")]
+    UpstreamTimeout(Why),
+
+    // The gateway cannot serve just now.
+    #[error("the secret `{0}` is not available to the gateway")]
+    SecretUnavailable(Arc<str>),
+    #[error("the audit log cannot be written, and nothing leaves unrecorded")]
+    AuditUnavailable,
+    #[error("{0}")]
+    Overloaded(Why),
+}
+
+/// What a refusal is called in each place where it shows.
+struct Names {
+    status: StatusCode,
+    code: &'static str,
+    /// The error type of RFC 9209 §2.3.
+    proxy_error: &'static str,
+}
+
+impl Refusal {
+    #[rustfmt::skip]
+    fn names(&self) -> Names {
+        use StatusCode as S;
+        let (status, code, proxy_error) = match self {
+            Self::BadRequest(_) => (S::BAD_REQUEST, "bad_request", "http_request_error"),
+            Self::AmbiguousPath(_) => (S::BAD_REQUEST, "ambiguous_path", "http_request_error"),
+            Self::HeadTooLarge => (S::REQUEST_HEADER_FIELDS_TOO_LARGE, "too_large", "http_request_error"),
+            Self::HostMismatch(_) => (S::MISDIRECTED_REQUEST, "host_mismatch", "http_request_error"),
+            Self::NoRule { .. } => (S::FORBIDDEN, "no_rule", "http_request_denied"),
+            Self::Denied { .. } => (S::FORBIDDEN, "denied", "http_request_denied"),
+            Self::Blocked => (S::FORBIDDEN, "blocked", "http_request_denied"),
+            Self::PrivateAddress => (S::FORBIDDEN, "private_address", "destination_ip_prohibited"),
+            Self::UpstreamFailed(_) => (S::BAD_GATEWAY, "upstream_failed", "destination_unavailable"),
+            Self::UpstreamUntrusted => (S::BAD_GATEWAY, "upstream_untrusted", "tls_certificate_error"),
+            Self::UpstreamTimeout(_) => (S::GATEWAY_TIMEOUT, "upstream_timeout", "http_response_timeout"),
+            Self::SecretUnavailable(_) => (S::SERVICE_UNAVAILABLE, "secret_unavailable", "proxy_internal_error"),
+            Self::AuditUnavailable => (S::SERVICE_UNAVAILABLE, "audit_unavailable", "proxy_internal_error"),
+            Self::Overloaded(_) => (S::SERVICE_UNAVAILABLE, "overloaded", "connection_limit_reached"),
+        };
+        Names { status, code, proxy_error }
+    }
+
+    pub fn status(&self) -> StatusCode {
+        self.names().status
+    }
+
+    pub fn code(&self) -> &'static str {
+        self.names().code
+    }
+
+    pub fn proxy_error(&self) -> &'static str {
+        self.names().proxy_error
+    }
+
+    pub fn service(&self) -> Option<&str> {
+        match self {
+            Self::NoRule { service, .. } => service.as_deref(),
+            Self::Denied { service, .. } => Some(service),
+            _ => None,
+        }
+    }
+
+    pub fn rule(&self) -> Option<&str> {
+        match self {
+            Self::Denied { rule, .. } => Some(rule),
+            _ => None,
+        }
+    }
+
+    /// Says who refused, why, and whether a retry can help.
+    pub fn message(&self) -> String {
+        let (verb, advice) = match self {
+            Self::UpstreamUntrusted => ("could not complete", "Retrying will not help."),
+            _ if self.status().is_server_error() => {
+                ("could not complete", "Retrying later may help.")
+            }
+            _ if self.status() == StatusCode::FORBIDDEN => (
+                "refused",
+                "Your API key is not the cause and retrying will not help; \
+                 if you need this request, ask the gateway's operator.",
+            ),
+            _ => ("refused", "Retrying it unchanged will not help."),
+        };
+        let why = self.to_string();
+        let why = why.trim_end_matches('.');
+        format!("The Keystile egress gateway {verb} this request: {why}. {advice}")
+    }
+}

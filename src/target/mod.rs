@@ -1,0 +1,2 @@
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Host(std::sync::Arc<str>);

@@ -1,0 +1,61 @@
+//! Text at the edges: files as editors save them, and untrusted text on its way to a terminal.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::Path;
+
+/// Reads a text file of at most `limit` bytes. A byte order mark picks the encoding and is dropped.
+pub fn read(path: &Path, limit: u64) -> io::Result<String> {
+    let mut bytes = Vec::new();
+    File::open(path)?.take(limit + 1).read_to_end(&mut bytes)?;
+    if bytes.len() as u64 > limit {
+        let why = format!("larger than the limit of {} KiB", limit / 1024);
+        return Err(io::Error::new(io::ErrorKind::FileTooLarge, why));
+    }
+    match encoding_rs::UTF_8.decode(&bytes) {
+        (text, _, false) => Ok(text.into_owned()),
+        (_, _, true) => Err(io::Error::new(
+            io::ErrorKind::InvalidData,
+            "not valid UTF-8; save it as UTF-8",
+        )),
+    }
+}
+
+/// Escapes whatever a terminal would obey rather than show.
+pub fn printable(text: &str) -> String {
+    let mut shown = String::with_capacity(text.len());
+    for c in text.chars() {
+        match c {
+            '"' | '\'' | '\\' => shown.push(c),
+            _ => shown.extend(c.escape_debug()),
+        }
+    }
+    shown
+}
+
+/// The longest prefix of at most `limit` bytes.
+pub fn cut(text: &str, limit: usize) -> &str {
+    let end = (0..=limit.min(text.len())).rfind(|&end| text.is_char_boundary(end));
+    end.and_then(|end| text.get(..end)).unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn terminal_controls_become_text() {
+        assert_eq!(
+            printable("a\x1b[2J\r\n\u{202e}\"é"),
+            "a\\u{1b}[2J\\r\\n\\u{202e}\"é"
+        );
+    }
+
+    #[test]
+    fn a_cut_never_splits_a_character() {
+        assert_eq!(
+            [cut("aé", 2), cut("aé", 3), cut("aé", 9)],
+            ["a", "aé", "aé"]
+        );
+    }
+}
