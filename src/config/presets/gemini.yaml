@@ -1,0 +1,23 @@
+# Gemini API: generation, embeddings, token counts and the list of models
+hosts: [generativelanguage.googleapis.com]
+inject: { header: x-goog-api-key }
+placeholder: { env: GEMINI_API_KEY, value: AIza-keystile-placeholder }
+# Google's front end also takes a credential, or a project to bill, from these places.
+strip:
+  headers: [x-goog-user-project]
+  query: [key, $key, access_token, oauth_token, bearer_token]
+allow:
+  - name: generate
+    request: POST /{v1,v1beta}/models/*:{generateContent,streamGenerateContent}
+  - name: embed
+    request: POST /{v1,v1beta}/models/*:{embedContent,batchEmbedContents}
+  - name: count-tokens
+    request: POST /{v1,v1beta}/models/*:countTokens
+  - name: models
+    request: GET /{v1,v1beta}/models
+  - name: model
+    request: GET /{v1,v1beta}/models/*
+deny:
+  - name: no-ephemeral-tokens
+    request: ANY /*/{auth_tokens,authTokens}*/**
+    message: This endpoint hands out credentials, which must stay outside the sandbox.
