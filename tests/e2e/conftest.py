@@ -1,0 +1,98 @@
+"""Fixtures. Whatever they start is stopped when the test ends, last started first."""
+
+import json
+import subprocess
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+pytest.register_assert_rewrite("harness")
+
+from harness.gateway import Gateway
+from harness.keys import new_key
+from harness.origin import Origin, Request, Response, json_response
+from harness.pki import Certificate, make_ca
+from harness.vault import Vault
+
+
+def pytest_sessionstart() -> None:
+    links = json.loads(subprocess.check_output(["ip", "-json", "link", "show", "up"]))
+    if [link["ifname"] for link in links if link] != ["lo"]:
+        raise pytest.UsageError("these tests need a network of loopback alone: use scripts/e2e")
+
+
+@pytest.fixture
+def stack() -> Iterator[ExitStack]:
+    with ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture(scope="session")
+def origin_ca(tmp_path_factory: pytest.TempPathFactory) -> Certificate:
+    """Signs the origins' certificates. Gateways trust it and clients do not."""
+    return make_ca(tmp_path_factory.mktemp("pki"), "/CN=Test origins")
+
+
+@pytest.fixture
+def key() -> str:
+    return new_key()
+
+
+@pytest.fixture
+def start_origin(stack: ExitStack, origin_ca: Certificate) -> Callable[..., Origin]:
+    """Takes the arguments of `Origin` after `ca`."""
+    return lambda *args, **options: stack.enter_context(Origin(origin_ca, *args, **options))
+
+
+@pytest.fixture
+def start_gateway(stack: ExitStack, tmp_path: Path) -> Callable[..., Gateway]:
+    """Takes the arguments of `Gateway` after `folder`."""
+    return lambda *args, **options: stack.enter_context(Gateway(tmp_path, *args, **options))
+
+
+@pytest.fixture
+def serve(start_gateway: Callable[..., Gateway], key: str) -> Callable[..., Gateway]:
+    """Starts a gateway with one service, `api`, whose secret is `key`."""
+
+    def serve(service: dict[str, object], **options: Any) -> Gateway:
+        policy = {
+            "secrets": {"key": {"env": "REAL_KEY"}},
+            "services": {"api": {"secret": "key", **service}},
+        }
+        return start_gateway(policy, {"REAL_KEY": key}, **options)
+
+    return serve
+
+
+@dataclass(frozen=True)
+class Api:
+    origin: Origin
+    service: dict[str, object]
+
+
+@pytest.fixture
+def api(start_origin: Callable[..., Origin], key: str) -> Api:
+    """An API at api.corp.test that wants `key` and echoes it, and a service block for it."""
+
+    def echo(request: Request) -> Response:
+        return json_response({"ok": True, "echo": request.headers["Authorization"]})
+
+    origin = start_origin(["api.corp.test"], echo, [f"Bearer {key}"])
+    service: dict[str, object] = {
+        "hosts": ["api.corp.test"],
+        "inject": "bearer",
+        "placeholder": {"env": "API_KEY"},
+        "upstream": origin.upstream,
+        "allow": ["GET|POST /v1/**"],
+        "deny": [{"name": "no-admin", "request": "ANY /v1/admin", "message": "Admins only"}],
+    }
+    return Api(origin, service)
+
+
+@pytest.fixture
+def vault(stack: ExitStack, tmp_path: Path) -> Vault:
+    return stack.enter_context(Vault(tmp_path))

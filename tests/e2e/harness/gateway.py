@@ -1,0 +1,96 @@
+"""The real binary, serving one policy, as its operator sees it."""
+
+import json
+import os
+import tempfile
+import urllib.error
+import urllib.request
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import yaml
+
+from harness.keys import assert_no_key
+from harness.process import DEADLINE, Arg, Process, run
+from harness.sandbox import Sandbox
+
+type Record = dict[str, Any]
+
+
+class Gateway:
+    """`keystile serve`, which must end cleanly and never print or record a key."""
+
+    def __init__(
+        self,
+        folder: Path,
+        policy: Mapping[str, object],
+        env: Mapping[str, str] = {},
+        flags: Sequence[Arg] = (),
+    ) -> None:
+        self.home = Path(tempfile.mkdtemp(prefix="gateway-", dir=folder))
+        self.state = self.home / "state"
+        self._audit_log = self.home / "audit.jsonl"
+        (self.home / "keystile.yaml").write_text(yaml.safe_dump({"version": 1, **policy}))
+        argv: list[Arg] = [os.environ["KEYSTILE_BIN"], "serve", "--state-dir", self.state]
+        argv += ["--listen", "127.0.0.1:0", "--admin", "127.0.0.1:0"]
+        argv += ["--audit-log", self._audit_log, *flags]
+        self.process = Process(argv, self.home, env)
+
+    def __enter__(self) -> Self:
+        try:
+            self.proxy = self.process.expect(r"proxy listening on ([\d.]+:\d+)\D")[1]
+            self.admin = self.process.expect(r"admin listening on ([\d.]+:\d+)\D")[1]
+            self.process.until(self._is_ready, "readiness")
+        except BaseException:
+            self.process.stop()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.process.stop()
+        print(self.process, self._audit_log.read_text(), sep="\n")  # Shown if the test fails.
+        assert self.process.status == 0
+        assert "panicked" not in self.process.stderr
+        assert_no_key(str(self.process) + self._audit_log.read_text())
+
+    def command(self, *args: Arg) -> str:
+        """Runs another command beside the gateway: same policy and state, but no secrets."""
+        return run(os.environ["KEYSTILE_BIN"], *args, "--state-dir", self.state, home=self.home)
+
+    def env(self, *args: Arg) -> str:
+        return self.command("env", "--advertise", f"http://{self.proxy}", *args)
+
+    def sandbox(self) -> Sandbox:
+        return Sandbox(self.home.parent, self.env())
+
+    def get(self, path: str) -> str:
+        """Reads a page of the admin listener."""
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with direct.open(f"http://{self.admin}{path}", timeout=DEADLINE) as reply:
+            return str(reply.read().decode())
+
+    def audit(self, event: str, **fields: object) -> list[Record]:
+        """The records of one kind so far, narrowed to those with these values."""
+        whole_lines = self._audit_log.read_text().split("\n")[:-1]
+        wanted = {"event": event, **fields}.items()
+        records = map(json.loads, whole_lines)
+        return [record for record in records if all(record.get(k) == v for k, v in wanted)]
+
+    def exchanges(self, **fields: object) -> list[Record]:
+        """The allowed requests so far, each merged with its closing record once that is written."""
+        requests = self.audit("request", verdict="allow", **fields)
+
+        def closed() -> bool:
+            return {r["id"] for r in requests} <= {r["id"] for r in self.audit("response")}
+
+        self.process.until(closed, "a closing record for each request")
+        responses = {record["id"]: record for record in self.audit("response")}
+        return [request | responses[request["id"]] for request in requests]
+
+    def _is_ready(self) -> bool:
+        try:
+            self.get("/readyz")
+        except urllib.error.HTTPError:
+            return False
+        return True

@@ -1,0 +1,36 @@
+"""`git http-backend` as an origin's app."""
+
+import email
+import os
+import subprocess
+from pathlib import Path
+
+from harness.origin import App, Request, Response
+from harness.process import DEADLINE
+
+
+def git_backend(root: Path) -> App:
+    """Serves every repository under `root`, for fetch and for push."""
+
+    def app(request: Request) -> Response:
+        path, _, query = request.target.partition("?")
+        env = {
+            "PATH": os.environ["PATH"],
+            "GIT_PROJECT_ROOT": str(root),
+            "GIT_HTTP_EXPORT_ALL": "1",
+            "REMOTE_USER": "agent",
+            "REQUEST_METHOD": request.method,
+            "PATH_INFO": path,
+            "QUERY_STRING": query,
+            "CONTENT_TYPE": request.headers.get("Content-Type", ""),
+            "HTTP_CONTENT_ENCODING": request.headers.get("Content-Encoding", ""),
+            "HTTP_GIT_PROTOCOL": request.headers.get("Git-Protocol", ""),
+        }
+        output = subprocess.check_output(
+            ["git", "http-backend"], input=request.body, env=env, timeout=DEADLINE
+        )
+        head, _, body = output.partition(b"\r\n\r\n")
+        headers = dict(email.message_from_bytes(head).items())
+        return Response(body, int(headers.pop("Status", "200").split()[0]), headers)
+
+    return app

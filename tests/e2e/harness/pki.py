@@ -1,0 +1,53 @@
+"""Certificates made by openssl, so that none depends on the code under test."""
+
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness.process import run
+
+# openssl commands that print a private key, by the form in which they print it.
+KEY_FORMS = {
+    "ec-pkcs8": "genpkey -algorithm EC -pkeyopt ec_paramgen_curve:P-256",
+    "ec-sec1": "ecparam -genkey -name secp384r1",
+    "rsa-pkcs1": "genrsa -traditional 2048",
+}
+
+
+@dataclass(frozen=True)
+class Certificate:
+    cert: Path
+    key: Path
+
+
+def make_ca(
+    folder: Path, subject: str, key_form: str = "ec-pkcs8", issuer: Certificate | None = None
+) -> Certificate:
+    """A root, or with `issuer` an intermediate."""
+    extensions = ["basicConstraints=critical,CA:TRUE", "keyUsage=critical,keyCertSign,cRLSign"]
+    return _make(folder, subject, key_form, extensions, issuer)
+
+
+def make_leaf(issuer: Certificate, hosts: Sequence[str]) -> Certificate:
+    names = ",".join(f"DNS:{host}" for host in hosts)
+    extensions = [f"subjectAltName={names}", "extendedKeyUsage=serverAuth"]
+    return _make(issuer.cert.parent.parent, f"/CN={hosts[0]}", "ec-pkcs8", extensions, issuer)
+
+
+def _make(
+    folder: Path, subject: str, key_form: str, extensions: list[str], issuer: Certificate | None
+) -> Certificate:
+    home = Path(tempfile.mkdtemp(prefix="certificate-", dir=folder))
+    made = Certificate(home / "cert.pem", home / "key.pem")
+    made.key.touch(mode=0o600)
+    made.key.write_text(run("openssl", *KEY_FORMS[key_form].split(), home=home))
+
+    request = ["openssl", "req", "-x509", "-config", "/dev/null", "-days", "365"]
+    request += ["-subj", subject, "-key", str(made.key)]
+    for extension in extensions:
+        request += ["-addext", extension]
+    if issuer:
+        request += ["-CA", str(issuer.cert), "-CAkey", str(issuer.key)]
+    made.cert.write_text(run(*request, home=home))
+    return made
