@@ -1,0 +1,214 @@
+//! The running gateway's CA: it signs and caches leaves, and follows changes to the CA's files.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use arc_swap::ArcSwap;
+use moka::sync::Cache;
+use rcgen::KeyPair;
+use rustls::crypto::aws_lc_rs::sign::any_supported_type;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::sign::{CertifiedKey, SigningKey};
+
+use super::folder::{self, CA_FILE, KEY_FILE, Locked};
+use super::issuer::{DAY, Issuer};
+use super::{Error, pem};
+
+const CACHED_LEAVES: u64 = 1024;
+/// Well within a leaf's life, for clients whose clock is ahead.
+const REMINT_AFTER: Duration = DAY;
+
+/// A CA that the operator brings.
+#[derive(Clone)]
+pub struct Imported {
+    /// A root, or an intermediate with its chain.
+    pub cert: PathBuf,
+    pub key: PathBuf,
+}
+
+pub struct Authority {
+    state_dir: PathBuf,
+    imported: Option<Imported>,
+    /// One key for all leaves. It never leaves memory.
+    leaf_key: KeyPair,
+    handshake_key: Arc<dyn SigningKey>,
+    current: ArcSwap<Current>,
+}
+
+/// Replaced whole, so that no leaf outlives its signer in the cache.
+struct Current {
+    material: Material,
+    issuer: Issuer,
+    leaves: Cache<String, Leaf>,
+}
+
+/// What the files say at one moment, before any check.
+#[derive(PartialEq)]
+struct Material {
+    /// The signer's certificate, with any chain.
+    certificates: Vec<CertificateDer<'static>>,
+    key: PrivateKeyDer<'static>,
+    /// For the folder's own CA, the signer with its predecessors and successors.
+    generations: Option<Vec<CertificateDer<'static>>>,
+}
+
+#[derive(Clone)]
+struct Leaf {
+    minted: SystemTime,
+    key: Arc<CertifiedKey>,
+}
+
+impl Authority {
+    /// Loads and checks the imported CA, or else the folder's own, which is made on first use.
+    /// Then publishes it in the folder.
+    pub fn open(state_dir: &Path, imported: Option<&Imported>) -> Result<Self, Error> {
+        Self::open_at(state_dir, imported, SystemTime::now)
+    }
+
+    /// A certificate for a host name or an IP literal.
+    pub fn leaf(&self, host: &str) -> Result<Arc<CertifiedKey>, Error> {
+        self.leaf_at(host, SystemTime::now())
+    }
+
+    /// Picks up a rotation, the end of an overlap, or replaced files; true if the signer changed.
+    /// On an error the last good CA stays. It blocks.
+    pub fn refresh(&self) -> Result<bool, Error> {
+        self.refresh_at(SystemTime::now)
+    }
+
+    /// When the signer, or a certificate above it, expires.
+    pub fn expires(&self) -> SystemTime {
+        self.current.load().issuer.expires()
+    }
+
+    /// The trusted certificates whose keys we hold. The root above an imported intermediate is not
+    /// among them: it also vouches for the organisation's real servers.
+    pub fn certificates(&self) -> Vec<CertificateDer<'static>> {
+        let current = self.current.load();
+        let signer = || current.issuer.chain().iter().take(1).cloned().collect();
+        current.material.generations.clone().unwrap_or_else(signer)
+    }
+
+    /// The clock is read under the lock, so that what another process wrote is never in the future.
+    pub(super) fn open_at(
+        state_dir: &Path,
+        imported: Option<&Imported>,
+        clock: impl Fn() -> SystemTime,
+    ) -> Result<Self, Error> {
+        let leaf_key = KeyPair::generate()?;
+        let folder = Locked::new(state_dir)?;
+        match imported {
+            Some(imported) => imported.check_place(state_dir)?,
+            None => folder.ensure_keyring(clock())?,
+        }
+        let current = Current::load(state_dir, imported, &leaf_key, clock())?;
+        folder.publish(current.published())?;
+        Ok(Self {
+            state_dir: state_dir.to_owned(),
+            imported: imported.cloned(),
+            handshake_key: any_supported_type(&PrivateKeyDer::Pkcs8(
+                leaf_key.serialized_der().into(),
+            ))?,
+            leaf_key,
+            current: ArcSwap::from_pointee(current),
+        })
+    }
+
+    /// Ages by the wall clock: the monotonic one stops while a laptop sleeps.
+    pub(super) fn leaf_at(&self, host: &str, now: SystemTime) -> Result<Arc<CertifiedKey>, Error> {
+        let current = self.current.load();
+        if let Some(leaf) = current.leaves.get(host)
+            && (now.duration_since(leaf.minted)).is_ok_and(|age| age < REMINT_AFTER)
+            && now < current.issuer.expires()
+        {
+            return Ok(leaf.key);
+        }
+        let chain = current.issuer.mint(host, &self.leaf_key, now)?;
+        let key = Arc::new(CertifiedKey::new(chain, self.handshake_key.clone()));
+        let leaf = Leaf {
+            minted: now,
+            key: key.clone(),
+        };
+        current.leaves.insert(host.to_owned(), leaf);
+        Ok(key)
+    }
+
+    pub(super) fn refresh_at(&self, clock: impl Fn() -> SystemTime) -> Result<bool, Error> {
+        let (dir, imported) = (self.state_dir.as_path(), self.imported.as_ref());
+        let before = self.current.load_full();
+        if Material::read(dir, imported, clock())? == before.material {
+            return Ok(false);
+        }
+        let folder = Locked::new(dir)?;
+        let after = Current::load(dir, imported, &self.leaf_key, clock())?;
+        folder.publish(after.published())?;
+        let changed = after.issuer.chain() != before.issuer.chain();
+        self.current.store(Arc::new(after));
+        Ok(changed)
+    }
+}
+
+impl Imported {
+    fn check_place(&self, state_dir: &Path) -> Result<(), Error> {
+        let Ok(published) = fs::canonicalize(state_dir.join(CA_FILE)) else {
+            return Ok(());
+        };
+        let overwritten = |path: &&PathBuf| fs::canonicalize(path).is_ok_and(|p| p == published);
+        match [&self.cert, &self.key].into_iter().find(overwritten) {
+            Some(path) => Err(Error::file(
+                path,
+                "the gateway writes this file; keep an imported CA outside the state folder",
+            )),
+            None => Ok(()),
+        }
+    }
+}
+
+impl Current {
+    fn load(
+        state_dir: &Path,
+        imported: Option<&Imported>,
+        leaf_key: &KeyPair,
+        now: SystemTime,
+    ) -> Result<Self, Error> {
+        let material = Material::read(state_dir, imported, now)?;
+        let issuer = Issuer::new(&material.certificates, &material.key, leaf_key, now);
+        let issuer = issuer.map_err(|why| match imported {
+            Some(imported) => Error::file(&imported.cert, why),
+            None => Error::file(
+                &state_dir.join(KEY_FILE),
+                format!("{why}; if the clock is right, run `keystile ca rotate --overlap 0s`"),
+            ),
+        })?;
+        Ok(Self {
+            material,
+            issuer,
+            leaves: Cache::new(CACHED_LEAVES),
+        })
+    }
+
+    fn published(&self) -> &[CertificateDer<'static>] {
+        (self.material.generations.as_deref()).unwrap_or(self.issuer.chain())
+    }
+}
+
+impl Material {
+    fn read(state_dir: &Path, imported: Option<&Imported>, now: SystemTime) -> Result<Self, Error> {
+        if let Some(imported) = imported {
+            return Ok(Self {
+                certificates: pem::read_certificates(&imported.cert)?,
+                key: pem::read_key(&imported.key)?,
+                generations: None,
+            });
+        }
+        let keyring = folder::read_keyring(state_dir)?;
+        let signer = keyring.signer(now);
+        Ok(Self {
+            certificates: vec![signer.certificate.clone()],
+            key: signer.key.clone_key().into(),
+            generations: Some(keyring.trusted(now)),
+        })
+    }
+}

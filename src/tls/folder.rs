@@ -1,0 +1,90 @@
+//! The CA's files in the state folder. Each is replaced whole, and only under the folder's lock.
+
+use std::fs::{self, DirBuilder, File, Permissions};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::path::Path;
+use std::time::SystemTime;
+
+use rustls::pki_types::CertificateDer;
+use tempfile::NamedTempFile;
+
+use super::keyring::Keyring;
+use super::{Error, jks, pem, trust};
+
+pub const KEY_FILE: &str = "ca-key.pem";
+/// Our certificates alone.
+pub const CA_FILE: &str = "ca.pem";
+/// The system's roots and our certificates.
+pub const BUNDLE_FILE: &str = "ca-bundle.pem";
+/// The bundle again, for Java.
+pub const JAVA_STORE_FILE: &str = "ca-bundle.jks";
+
+pub fn read_keyring(dir: &Path) -> Result<Keyring, Error> {
+    let path = dir.join(KEY_FILE);
+    Keyring::parse(&pem::read(&path)?).map_err(|why| Error::file(&path, why))
+}
+
+/// The state folder, while no other process may change the CA in it.
+pub struct Locked<'a> {
+    dir: &'a Path,
+    handle: File,
+}
+
+impl<'a> Locked<'a> {
+    /// Makes the folder if need be, and waits for its lock.
+    pub fn new(dir: &'a Path) -> Result<Self, Error> {
+        let lock = || -> io::Result<File> {
+            DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
+            let handle = File::open(dir)?;
+            handle.lock()?;
+            Ok(handle)
+        };
+        let handle = lock().map_err(|why| Error::file(dir, format!("as state folder: {why}")))?;
+        Ok(Self { dir, handle })
+    }
+
+    /// Makes the first CA, unless there is one. A file that cannot be read is never replaced.
+    pub fn ensure_keyring(&self, now: SystemTime) -> Result<(), Error> {
+        match fs::symlink_metadata(self.dir.join(KEY_FILE)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                self.save_keyring(&Keyring::generate(now)?)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub fn save_keyring(&self, keyring: &Keyring) -> Result<(), Error> {
+        self.replace(KEY_FILE, keyring.encode().as_bytes(), 0o600)
+    }
+
+    /// Writes the files that tell clients to trust `ours`.
+    pub fn publish(&self, ours: &[CertificateDer<'static>]) -> Result<(), Error> {
+        // SSL_CERT_FILE may name our own bundle, and a retired CA must not come back through it.
+        // For the same reason ca.pem, the record of what was ours, is written last.
+        let before = pem::read_certificates(&self.dir.join(CA_FILE)).unwrap_or_default();
+        let mut bundle = trust::system_roots();
+        bundle.retain(|root| !before.contains(root) && !ours.contains(root));
+        bundle.extend_from_slice(ours);
+        let text = pem::encode_certificates;
+        self.replace(BUNDLE_FILE, text(&bundle).as_bytes(), 0o644)?;
+        self.replace(JAVA_STORE_FILE, &jks::encode(&bundle), 0o644)?;
+        self.replace(CA_FILE, text(ours).as_bytes(), 0o644)
+    }
+
+    fn replace(&self, name: &str, content: &[u8], mode: u32) -> Result<(), Error> {
+        let path = self.dir.join(name);
+        if fs::read(&path).is_ok_and(|present| present == content) {
+            return Ok(());
+        }
+        let write = || -> io::Result<()> {
+            let mut file = NamedTempFile::new_in(self.dir)?;
+            file.write_all(content)?;
+            (file.as_file()).set_permissions(Permissions::from_mode(mode))?;
+            file.as_file().sync_all()?;
+            file.persist(&path)?;
+            self.handle.sync_all()
+        };
+        write().map_err(|why| Error::file(&path, format!("cannot write: {why}")))
+    }
+}

@@ -1,0 +1,59 @@
+//! The TLS that sandboxes talk to.
+
+use std::fmt;
+use std::sync::Arc;
+
+use rustls::ServerConfig;
+use rustls::crypto::aws_lc_rs::{Ticketer, default_provider};
+use rustls::server::{ClientHello, ResolvesServerCert};
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
+
+use super::{Authority, Error};
+
+pub struct Interceptor {
+    authority: Arc<Authority>,
+    shared: Arc<ServerConfig>,
+}
+
+impl Interceptor {
+    pub fn new(authority: Arc<Authority>) -> Result<Self, Error> {
+        let mut config = ServerConfig::builder_with_provider(Arc::new(default_provider()))
+            .with_safe_default_protocol_versions()?
+            .with_no_client_auth()
+            .with_cert_resolver(Arc::new(BySni(authority.clone())));
+        config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+        // Tickets cost us no memory, and one sandbox cannot push out another's.
+        config.ticketer = Ticketer::new()?;
+        Ok(Self {
+            authority,
+            shared: Arc::new(config),
+        })
+    }
+
+    /// Answers for whatever name the client sends, so the caller checks that name first.
+    pub fn by_sni(&self) -> Arc<ServerConfig> {
+        self.shared.clone()
+    }
+
+    /// For a client that sends no name. It shares the ticket keys, so resumption still works.
+    pub fn for_host(&self, host: &str) -> Result<Arc<ServerConfig>, Error> {
+        let mut config = ServerConfig::clone(&self.shared);
+        config.cert_resolver = Arc::new(SingleCertAndKey::from(self.authority.leaf(host)?));
+        Ok(Arc::new(config))
+    }
+}
+
+struct BySni(Arc<Authority>);
+
+impl ResolvesServerCert for BySni {
+    fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        let leaf = self.0.leaf(hello.server_name()?);
+        leaf.inspect_err(|error| tracing::warn!("{error}")).ok()
+    }
+}
+
+impl fmt::Debug for BySni {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("BySni")
+    }
+}

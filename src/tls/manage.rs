@@ -1,0 +1,143 @@
+//! What commands do to the CA while a gateway may be running on the same folder.
+
+use std::path::Path;
+use std::time::{Duration, SystemTime};
+
+use aws_lc_rs::digest::{SHA256, digest};
+use rustls::pki_types::CertificateDer;
+
+use super::folder::{self, BUNDLE_FILE, CA_FILE, JAVA_STORE_FILE, KEY_FILE, Locked};
+use super::issuer::{self, DAY};
+use super::keyring::Keyring;
+use super::{Authority, Error, Imported, pem};
+
+const LONGEST_OVERLAP: Duration = DAY.saturating_mul(365);
+const MOST_GENERATIONS: usize = 16;
+
+/// One certificate that clients are told to trust.
+pub struct Summary {
+    pub subject: String,
+    /// Of the certificate's DER form, in hex.
+    pub sha256: String,
+    pub expires: SystemTime,
+    /// `signing`, `next` or `retiring`; `imported` if the key is not in the folder.
+    pub status: &'static str,
+    pub signs_from: Option<SystemTime>,
+    pub trusted_until: Option<SystemTime>,
+}
+
+/// Sees to it that the bundles exist. If they do, it needs no key and changes nothing.
+pub fn ensure_published(dir: &Path, imported: Option<&Imported>) -> Result<(), Error> {
+    let published = pem::read_certificates(&dir.join(CA_FILE)).unwrap_or_default();
+    let mut ready = !published.is_empty()
+        && dir.join(BUNDLE_FILE).is_file()
+        && dir.join(JAVA_STORE_FILE).is_file();
+    if let Some(imported) = imported {
+        let wanted = pem::read_certificates(&imported.cert)?;
+        ready &= published.iter().all(|der| wanted.contains(der));
+    }
+    if ready { Ok(()) } else { init(dir, imported) }
+}
+
+/// Makes or checks the CA, and publishes it.
+pub fn init(dir: &Path, imported: Option<&Imported>) -> Result<(), Error> {
+    if imported.is_none() {
+        let _folder = Locked::new(dir)?;
+        refuse_if_imported(dir)?;
+    }
+    Authority::open(dir, imported).map(drop)
+}
+
+/// Adds a CA that is trusted at once and signs after `overlap`.
+pub fn rotate(dir: &Path, overlap: Duration, now: SystemTime) -> Result<(), Error> {
+    if overlap > LONGEST_OVERLAP {
+        return Err(Error::Rotate("the overlap is at most 365 days".into()));
+    }
+    let folder = Locked::new(dir)?;
+    refuse_if_imported(dir)?;
+    let old = own_keyring(dir)?
+        .ok_or_else(|| Error::Rotate("there is none yet; run `keystile ca init`".into()))?;
+    let signer = summarise(dir, &old.signer(now).certificate, None, now)?;
+    if !overlap.is_zero() && signer.expires <= now + overlap {
+        let why = "the present one does not outlast the overlap; give a shorter one, or 0s";
+        return Err(Error::Rotate(why.into()));
+    }
+    let mut both = old.trusted(now);
+    let new = old.rotated(overlap, now)?;
+    let after = new.trusted(now);
+    if after.len() > MOST_GENERATIONS {
+        let why = format!("{MOST_GENERATIONS} already overlap; wait, or give --overlap 0s");
+        return Err(Error::Rotate(why));
+    }
+    // In this order, the bundle covers the signer wherever a crash falls.
+    both.extend(after.last().cloned());
+    folder.publish(&both)?;
+    folder.save_keyring(&new)?;
+    folder.publish(&after)
+}
+
+/// The imported certificates if given, or else what the folder publishes. It changes nothing.
+pub fn describe(
+    dir: &Path,
+    imported: Option<&Imported>,
+    now: SystemTime,
+) -> Result<Vec<Summary>, Error> {
+    let published = dir.join(CA_FILE);
+    let (path, keyring) = match imported {
+        Some(imported) => (&imported.cert, None),
+        None if matches!(published.try_exists(), Ok(false)) => {
+            return Err(Error::file(dir, "no CA here yet; run `keystile ca init`"));
+        }
+        None => (&published, own_keyring(dir)?),
+    };
+    (pem::read_certificates(path)?.iter())
+        .map(|der| summarise(path, der, keyring.as_ref(), now))
+        .collect()
+}
+
+/// A gateway may be signing with an imported CA, and its sandboxes need the bundle as it is.
+fn refuse_if_imported(dir: &Path) -> Result<(), Error> {
+    let path = dir.join(CA_FILE);
+    let Ok(published) = pem::read_certificates(&path) else {
+        return Ok(());
+    };
+    let ours = |ring: Keyring| ring.entries().any(|e| published.contains(&e.certificate));
+    if own_keyring(dir)?.is_some_and(ours) {
+        return Ok(());
+    }
+    let why = "this CA is imported, or its key is gone. Name it with --ca-cert and --ca-key, and \
+               rotate it by replacing those files; or delete this file to use the folder's own CA";
+    Err(Error::file(&path, why))
+}
+
+fn own_keyring(dir: &Path) -> Result<Option<Keyring>, Error> {
+    match dir.join(KEY_FILE).try_exists() {
+        Ok(false) => Ok(None),
+        _ => folder::read_keyring(dir).map(Some),
+    }
+}
+
+fn summarise(
+    path: &Path,
+    der: &CertificateDer<'_>,
+    keyring: Option<&Keyring>,
+    now: SystemTime,
+) -> Result<Summary, Error> {
+    let cert = issuer::parse(der).map_err(|why| Error::file(path, why))?;
+    let entry = keyring.and_then(|ring| ring.entries().find(|entry| entry.certificate == *der));
+    let status = match entry.zip(keyring) {
+        None => "imported",
+        Some((_, ring)) if ring.signer(now).certificate == *der => "signing",
+        Some((entry, _)) if entry.signs_from > now => "next",
+        Some(_) => "retiring",
+    };
+    Ok(Summary {
+        subject: cert.subject().to_string(),
+        sha256: hex::encode(digest(&SHA256, der)),
+        // Dates are printed from 1970 on.
+        expires: SystemTime::UNIX_EPOCH.max(cert.validity().not_after.to_datetime().into()),
+        status,
+        signs_from: entry.map(|entry| entry.signs_from),
+        trusted_until: entry.and_then(|entry| entry.trusted_until),
+    })
+}

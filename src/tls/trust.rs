@@ -1,0 +1,70 @@
+//! Whom the gateway believes upstream: the system's roots, and never its own CA.
+
+use std::sync::Arc;
+
+use rustls::crypto::aws_lc_rs::default_provider;
+use rustls::pki_types::CertificateDer;
+use rustls::{ClientConfig, RootCertStore};
+
+use super::Error;
+
+pub struct Trust {
+    roots: Arc<RootCertStore>,
+    ours: RootCertStore,
+}
+
+impl Trust {
+    /// Leaves out `ours`, which may be installed system-wide or be in the file that SSL_CERT_FILE
+    /// names. Otherwise the CA's key would be enough to pose as an origin and collect its secret.
+    pub fn system(ours: &[CertificateDer<'static>]) -> Self {
+        let trust = Self::new(system_roots(), ours);
+        if trust.roots.is_empty() {
+            tracing::warn!("found no system root certificates; install them or set SSL_CERT_FILE");
+        }
+        trust
+    }
+
+    pub(super) fn new(
+        system: Vec<CertificateDer<'static>>,
+        certificates: &[CertificateDer<'static>],
+    ) -> Self {
+        let (mut roots, mut ours) = (RootCertStore::empty(), RootCertStore::empty());
+        roots.add_parsable_certificates(system);
+        ours.add_parsable_certificates(certificates.iter().cloned());
+        Self {
+            roots: without(roots, &ours),
+            ours,
+        }
+    }
+
+    /// Trusts `extra` too. The caller sets ALPN.
+    pub fn client_config(&self, extra: &[CertificateDer<'static>]) -> Result<ClientConfig, Error> {
+        let mut roots = self.roots.clone();
+        if !extra.is_empty() {
+            let mut more = RootCertStore::clone(&roots);
+            extra.iter().try_for_each(|der| more.add(der.clone()))?;
+            roots = without(more, &self.ours);
+        }
+        let builder = ClientConfig::builder_with_provider(Arc::new(default_provider()));
+        Ok(builder
+            .with_safe_default_protocol_versions()?
+            .with_root_certificates(roots)
+            .with_no_client_auth())
+    }
+}
+
+/// Compares keys, since one key can have several certificates.
+fn without(mut store: RootCertStore, ours: &RootCertStore) -> Arc<RootCertStore> {
+    store.roots.retain(|root| {
+        (ours.roots.iter()).all(|our| our.subject_public_key_info != root.subject_public_key_info)
+    });
+    Arc::new(store)
+}
+
+pub fn system_roots() -> Vec<CertificateDer<'static>> {
+    let found = rustls_native_certs::load_native_certs();
+    for error in &found.errors {
+        tracing::debug!("skipped among the system's roots: {error}");
+    }
+    found.certs
+}
