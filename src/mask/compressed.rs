@@ -1,0 +1,142 @@
+//! Passes a compressed stream on as it came, each byte only once all that it inflates to is known
+//! to be clean. A hit cannot be overwritten in place, so it is an error.
+
+use std::collections::VecDeque;
+
+use bytes::{Buf, Bytes};
+
+use super::inflate::{Coding, Inflater};
+use super::queue::Queue;
+use super::scan::Scanner;
+use super::{Error, MAX_WAITING, Masker};
+
+/// The most input between two marks.
+const SLICE: usize = 8 * 1024;
+const OUTPUT: usize = 16 * 1024;
+/// Inflating steps in one turn, after which other tasks get the thread.
+const TURN: usize = 32;
+/// What a compressor writes when it flushes an event.
+const FLUSH: &[u8] = &[0, 0, 0xff, 0xff];
+
+pub struct Compressed {
+    inflater: Inflater,
+    output: Vec<u8>,
+    inflated: Scanner,
+    /// Searches the bytes as they are, for gzip's header fields and for trailing bytes.
+    raw: Scanner,
+    queue: Queue,
+    unread: Bytes,
+    /// What is left of the slice being inflated.
+    slice: Option<Bytes>,
+    marks: VecDeque<Mark>,
+    last: bool,
+}
+
+/// The input up to `raw` inflates to exactly the output up to `inflated`.
+struct Mark {
+    raw: u64,
+    inflated: u64,
+}
+
+impl Compressed {
+    pub fn new(masker: Masker, coding: Coding) -> Self {
+        Self {
+            inflater: Inflater::new(coding),
+            output: vec![0; OUTPUT],
+            inflated: Scanner::new(masker.clone()),
+            raw: Scanner::new(masker),
+            queue: Queue::default(),
+            unread: Bytes::new(),
+            slice: None,
+            marks: VecDeque::new(),
+            last: false,
+        }
+    }
+
+    /// Takes the next chunk, once `work` has finished with the one before.
+    pub fn push(&mut self, chunk: Bytes, last: bool) {
+        self.queue.push(chunk.clone());
+        self.unread = chunk;
+        self.last = last;
+    }
+
+    pub fn pop(&mut self) -> Option<Bytes> {
+        self.queue.pop().map(|(_, piece)| piece)
+    }
+
+    /// Does a bounded amount of work, and says whether it has finished with its input.
+    pub fn work(&mut self) -> Result<bool, Error> {
+        for _ in 0..TURN {
+            let mut slice = match self.slice.take() {
+                Some(slice) => slice,
+                None if self.unread.is_empty() => {
+                    if self.last {
+                        self.queue.release(self.raw.seen());
+                    }
+                    return Ok(true);
+                }
+                None => self.next_slice()?,
+            };
+            let (read, written) = self.inflater.step(&slice, &mut self.output)?;
+            slice.advance(read);
+            clean(
+                &mut self.inflated,
+                self.output.get(..written).unwrap_or_default(),
+            )?;
+            if slice.is_empty() && written == 0 {
+                self.mark()?;
+            } else {
+                self.slice = Some(slice);
+            }
+        }
+        Ok(false)
+    }
+
+    /// Cuts at flushes, so that a finished event does not wait for one that is half there.
+    fn next_slice(&mut self) -> Result<Bytes, Error> {
+        let most = self.unread.get(..SLICE).unwrap_or(&self.unread);
+        let length = memchr::memmem::find(most, FLUSH).map_or(most.len(), |at| at + FLUSH.len());
+        let slice = self.unread.split_to(length);
+        clean(&mut self.raw, &slice)?;
+        Ok(slice)
+    }
+
+    fn mark(&mut self) -> Result<(), Error> {
+        let inflated = self.inflated.seen();
+        let raw = if self.inflater.in_clear_text() {
+            self.raw.settled()
+        } else {
+            self.raw.seen()
+        };
+        if self
+            .marks
+            .back()
+            .is_some_and(|mark| mark.inflated == inflated)
+        {
+            self.marks.pop_back();
+        }
+        self.marks.push_back(Mark { raw, inflated });
+        while let Some(mark) = self
+            .marks
+            .front()
+            .filter(|mark| mark.inflated <= self.inflated.settled())
+        {
+            self.queue.release(mark.raw);
+            self.marks.pop_front();
+        }
+        if self.raw.seen() - self.queue.released() > MAX_WAITING as u64 {
+            return Err(Error::Unreadable(
+                "too much compressed data inflates to nothing",
+            ));
+        }
+        Ok(())
+    }
+}
+
+fn clean(scanner: &mut Scanner, bytes: &[u8]) -> Result<(), Error> {
+    if bytes.is_empty() || scanner.scan(bytes, false).count == 0 {
+        Ok(())
+    } else {
+        Err(Error::Echo)
+    }
+}

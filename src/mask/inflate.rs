@@ -1,0 +1,167 @@
+//! Inflates gzip (RFC 1952) and deflate bodies a little at a time, saying when the input so far
+//! has been read in full. flate2's own readers buffer, and so cannot tell.
+
+use std::io::Read;
+
+use flate2::read::{DeflateDecoder, MultiGzDecoder, ZlibDecoder};
+use flate2::{Decompress, FlushDecompress, Status};
+
+use super::Error;
+
+const MAX_HEADER: usize = 128 * 1024;
+const CORRUPT: Error = Error::Unreadable("its compressed data is corrupt");
+
+#[derive(Clone, Copy)]
+pub enum Coding {
+    Gzip,
+    /// With the zlib wrapper or, as some servers send it, without.
+    Deflate,
+}
+
+pub struct Inflater {
+    coding: Coding,
+    part: Part,
+    /// Whether a gzip member has been seen.
+    begun: bool,
+}
+
+enum Part {
+    /// A gzip header, so far.
+    Header(Vec<u8>),
+    /// Nothing of a deflate body has come yet.
+    Start,
+    Data(Decompress),
+    /// How much of a gzip member's checksum and length is still to come.
+    Footer(usize),
+    /// Bytes after the end, which clients ignore or refuse.
+    Trailing,
+}
+
+impl Inflater {
+    pub fn new(coding: Coding) -> Self {
+        let part = match coding {
+            Coding::Gzip => Part::Header(Vec::new()),
+            Coding::Deflate => Part::Start,
+        };
+        Self {
+            coding,
+            part,
+            begun: false,
+        }
+    }
+
+    /// Returns how many bytes were read and written. Both are zero once `input` is empty and all
+    /// that it stood for has been written.
+    pub fn step(&mut self, input: &[u8], output: &mut [u8]) -> Result<(usize, usize), Error> {
+        let read = match &mut self.part {
+            Part::Data(data) => {
+                let (read, written) = (data.total_in(), data.total_out());
+                let status = data
+                    .decompress(input, output, FlushDecompress::None)
+                    .map_err(|_| CORRUPT)?;
+                let read = (data.total_in() - read) as usize;
+                let written = (data.total_out() - written) as usize;
+                if status == Status::StreamEnd {
+                    self.part = match self.coding {
+                        Coding::Gzip => Part::Footer(8),
+                        Coding::Deflate => Part::Trailing,
+                    };
+                } else if read + written == 0 && !input.is_empty() {
+                    return Err(CORRUPT);
+                }
+                return Ok((read, written));
+            }
+            _ if input.is_empty() => 0,
+            Part::Start => {
+                self.part = Part::Data(Decompress::new(is_zlib(input)));
+                0
+            }
+            Part::Header(header) => {
+                let old = header.len();
+                header.extend_from_slice(input);
+                if header
+                    .iter()
+                    .zip([0x1f, 0x8b])
+                    .any(|(&byte, magic)| byte != magic)
+                {
+                    if !self.begun {
+                        return Err(Error::Unreadable("it is labelled gzip, but is not"));
+                    }
+                    self.part = Part::Trailing;
+                    input.len()
+                } else if let Some(length) = header_length(header) {
+                    self.part = Part::Data(Decompress::new(false));
+                    self.begun = true;
+                    length - old
+                } else if header.len() > MAX_HEADER {
+                    return Err(CORRUPT);
+                } else {
+                    input.len()
+                }
+            }
+            Part::Footer(left) => {
+                let read = input.len().min(*left);
+                *left -= read;
+                if *left == 0 {
+                    self.part = Part::Header(Vec::new());
+                }
+                read
+            }
+            Part::Trailing => input.len(),
+        };
+        Ok((read, 0))
+    }
+
+    /// Whether the input ends in an unfinished header or in trailing bytes: text that a client
+    /// can read without inflating it.
+    pub fn in_clear_text(&self) -> bool {
+        match &self.part {
+            Part::Header(header) => !header.is_empty(),
+            Part::Trailing => true,
+            Part::Start | Part::Data(_) | Part::Footer(_) => false,
+        }
+    }
+}
+
+/// Inflates a whole body, if it is sound and comes to at most `limit` bytes.
+pub fn whole(coding: Coding, body: &[u8], limit: usize) -> Option<Vec<u8>> {
+    let decoder: Box<dyn Read + '_> = match coding {
+        Coding::Gzip => Box::new(MultiGzDecoder::new(body)),
+        Coding::Deflate if is_zlib(body) => Box::new(ZlibDecoder::new(body)),
+        Coding::Deflate => Box::new(DeflateDecoder::new(body)),
+    };
+    let mut decoded = Vec::new();
+    decoder
+        .take(limit as u64 + 1)
+        .read_to_end(&mut decoded)
+        .ok()?;
+    (decoded.len() <= limit).then_some(decoded)
+}
+
+/// Bare deflate could only begin so with a stored block whose padding is not zero.
+fn is_zlib(start: &[u8]) -> bool {
+    start.first().is_some_and(|byte| byte & 0x0f == 8)
+}
+
+/// The length of the gzip header that starts `bytes`, once it is complete.
+fn header_length(bytes: &[u8]) -> Option<usize> {
+    const CHECKSUM: u8 = 2;
+    const EXTRA: u8 = 4;
+    const NAME: u8 = 8;
+    const COMMENT: u8 = 16;
+
+    let ([_, _, _, flags, ..], mut rest) = bytes.split_first_chunk::<10>()?;
+    if flags & EXTRA != 0 {
+        let (length, after) = rest.split_first_chunk()?;
+        rest = after.get(usize::from(u16::from_le_bytes(*length))..)?;
+    }
+    for field in [NAME, COMMENT] {
+        if flags & field != 0 {
+            rest = rest.get(memchr::memchr(0, rest)? + 1..)?;
+        }
+    }
+    if flags & CHECKSUM != 0 {
+        rest = rest.get(2..)?;
+    }
+    Some(bytes.len() - rest.len())
+}

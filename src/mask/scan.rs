@@ -1,0 +1,151 @@
+//! Searches a stream that comes in chunks. Positions count bytes from the stream's start.
+
+use std::ops::Range;
+
+use super::Masker;
+use super::needles::{Case, Match};
+use super::shape::{Class, MAX_HELD};
+
+pub struct Scanner {
+    masker: Masker,
+    /// The stream's last bytes as they came, for forms that straddle chunks.
+    recent: Vec<u8>,
+    seen: u64,
+    /// How many of the last bytes could begin a secret.
+    run: usize,
+}
+
+/// What one search found.
+pub struct Found {
+    /// Forms that end at the same place, such as `value` and `user:value`, are one echo.
+    pub count: u64,
+    /// What to overwrite: sorted and apart.
+    pub spans: Vec<Range<u64>>,
+}
+
+impl Scanner {
+    pub fn new(masker: Masker) -> Self {
+        Self {
+            masker,
+            recent: Vec::new(),
+            seen: 0,
+            run: 0,
+        }
+    }
+
+    pub fn seen(&self) -> u64 {
+        self.seen
+    }
+
+    /// No later chunk can bring a hit that starts before this position.
+    pub fn settled(&self) -> u64 {
+        self.seen - self.run as u64
+    }
+
+    /// Searches a chunk. If it is the `last` of a message, the next chunk starts afresh.
+    pub fn scan(&mut self, chunk: &[u8], last: bool) -> Found {
+        let old = self.recent.len();
+        let (mut reach, mut class) = (0, Class::default());
+        let mut matches = Vec::new();
+        for live in self.masker.secrets() {
+            let needles = live.load();
+            // One more than the form, for a shared base64 digit.
+            reach = reach.max(needles.longest() + 1);
+            class = class.max(needles.class());
+
+            let mut search = |bytes: &[u8], from, base: u64| {
+                needles.find(bytes, from, Case::Exact, |Match { end, span }| {
+                    matches.push(Match {
+                        end: base + end,
+                        span: base + span.start..base + span.end,
+                    });
+                });
+            };
+            search(chunk, 0, self.seen);
+            if old > 0 {
+                self.recent.truncate(old);
+                self.recent
+                    .extend_from_slice(chunk.get(..reach).unwrap_or(chunk));
+                search(&self.recent, old, self.seen - old as u64);
+            }
+        }
+        let found = Found::new(matches, self.seen);
+
+        self.seen += chunk.len() as u64;
+        if last {
+            self.recent.clear();
+            self.run = 0;
+        } else {
+            self.recent.truncate(old);
+            self.remember(chunk, reach);
+            let run = class.trailing_run(tail(chunk, MAX_HELD));
+            self.run = if run == chunk.len() {
+                (self.run + run).min(MAX_HELD)
+            } else {
+                run
+            };
+        }
+        found
+    }
+
+    fn remember(&mut self, chunk: &[u8], reach: usize) {
+        if chunk.len() >= reach {
+            self.recent.clear();
+        } else if self.recent.len() > 2 * reach {
+            self.recent.drain(..self.recent.len() - reach);
+        }
+        self.recent.extend_from_slice(tail(chunk, reach));
+    }
+}
+
+impl Found {
+    /// Matches that end at `counted` were seen before, and are here only for their next digit.
+    pub fn new(mut matches: Vec<Match>, counted: u64) -> Self {
+        matches.sort_unstable_by_key(|hit| hit.end);
+        let echoes = matches.chunk_by(|a, b| a.end == b.end);
+        let count = echoes
+            .filter(|same| same.iter().any(|hit| hit.end > counted))
+            .count() as u64;
+        let mut spans = matches.into_iter().map(|hit| hit.span).collect();
+        merge(&mut spans);
+        Self { count, spans }
+    }
+
+    /// A masked copy of the slice that was searched, if anything was found.
+    pub fn overwritten(&self, bytes: &[u8]) -> Option<Vec<u8>> {
+        (!self.spans.is_empty()).then(|| {
+            let mut copy = bytes.to_vec();
+            overwrite(&mut copy, 0, &self.spans);
+            copy
+        })
+    }
+}
+
+/// Sorts spans and joins those that touch.
+pub fn merge(spans: &mut Vec<Range<u64>>) {
+    spans.sort_unstable_by_key(|span| span.start);
+    spans.dedup_by(|next, kept| {
+        let touches = next.start <= kept.end;
+        if touches {
+            kept.end = kept.end.max(next.end);
+        }
+        touches
+    });
+}
+
+/// Overwrites what `spans` cover of `bytes`, which start at position `base`.
+pub fn overwrite(bytes: &mut [u8], base: u64, spans: &[Range<u64>]) {
+    let len = bytes.len() as u64;
+    let local = |position: u64| position.saturating_sub(base).min(len) as usize;
+    for span in spans {
+        if let Some(part) = bytes.get_mut(local(span.start)..local(span.end)) {
+            part.fill(b'*');
+        }
+    }
+}
+
+fn tail(bytes: &[u8], most: usize) -> &[u8] {
+    bytes
+        .get(bytes.len().saturating_sub(most)..)
+        .unwrap_or(bytes)
+}

@@ -1,0 +1,167 @@
+//! Masks the frames that an origin sends on a WebSocket (RFC 6455, section 5), keeping their
+//! lengths and their order.
+
+use std::collections::VecDeque;
+
+use bytes::{Bytes, BytesMut};
+
+use super::needles::Case;
+use super::scan::{Scanner, overwrite};
+use super::{Error, Hits, MAX_WAITING, Masker, count};
+
+const CLOSE: u8 = 8;
+
+pub struct Frames {
+    masker: Masker,
+    hits: Hits,
+    /// Sees the payloads of data frames, joined.
+    scanner: Scanner,
+    /// An unfinished frame header, or an unfinished control frame.
+    header: Vec<u8>,
+    /// What is still to come of a data frame's payload.
+    left: u64,
+    /// Whether that frame ends its message.
+    fin: bool,
+    /// The stream's bytes from position `sent` on.
+    waiting: BytesMut,
+    sent: u64,
+    /// Where in the stream the payload that is not yet settled lies.
+    pieces: VecDeque<Piece>,
+}
+
+struct Piece {
+    in_payload: u64,
+    in_stream: u64,
+    len: usize,
+}
+
+impl Frames {
+    pub(super) fn new(masker: Masker, hits: Hits) -> Self {
+        Self {
+            scanner: Scanner::new(masker.clone()),
+            masker,
+            hits,
+            header: Vec::new(),
+            left: 0,
+            fin: false,
+            waiting: BytesMut::new(),
+            sent: 0,
+            pieces: VecDeque::new(),
+        }
+    }
+
+    /// Takes the origin's next bytes, and returns what may be sent to the client now.
+    pub fn push(&mut self, bytes: Bytes) -> Result<Bytes, Error> {
+        if self.masker.is_empty() {
+            return Ok(bytes);
+        }
+        self.waiting.reserve(bytes.len());
+        let mut rest = bytes.as_ref();
+        while let Some((&byte, after)) = rest.split_first() {
+            if self.left == 0 {
+                self.header_byte(byte)?;
+                rest = after;
+            } else {
+                let (payload, after) = rest.split_at(self.left.min(rest.len() as u64) as usize);
+                self.payload(payload);
+                rest = after;
+            }
+        }
+
+        let free = self.pieces.front().map_or(self.waiting.len(), |piece| {
+            (piece.in_stream - self.sent) as usize
+        });
+        if self.waiting.len() - free > MAX_WAITING {
+            return Err(Error::Unreadable(
+                "too many frames interrupt a WebSocket message",
+            ));
+        }
+        self.sent += free as u64;
+        if free == self.waiting.len() {
+            // An idle socket keeps no buffer.
+            return Ok(std::mem::take(&mut self.waiting).freeze());
+        }
+        Ok(self.waiting.split_to(free).freeze())
+    }
+
+    fn header_byte(&mut self, byte: u8) -> Result<(), Error> {
+        self.header.push(byte);
+        let &[first, second, ref rest @ ..] = self.header.as_slice() else {
+            return Ok(());
+        };
+        let (fin, opcode) = (first & 0x80 != 0, first & 0x0f);
+        if first & 0x70 != 0 || second & 0x80 != 0 {
+            return Err(Error::Unreadable(
+                "a WebSocket frame is compressed or scrambled",
+            ));
+        }
+
+        if opcode >= CLOSE {
+            if second > 125 || !fin {
+                return Err(Error::Unreadable("a WebSocket control frame is malformed"));
+            }
+            if rest.len() == usize::from(second) {
+                let masked = self.masker.whole(rest, Case::Exact, &self.hits);
+                self.waiting.extend_from_slice(&[first, second]);
+                self.waiting
+                    .extend_from_slice(masked.as_deref().unwrap_or(rest));
+                self.header.clear();
+                if opcode == CLOSE {
+                    self.search(&[], true);
+                }
+            }
+            return Ok(());
+        }
+
+        self.left = match (second, rest.len()) {
+            (..126, _) => second.into(),
+            (126, 2) | (127, 8) => rest
+                .iter()
+                .fold(0, |length, &byte| length << 8 | u64::from(byte)),
+            _ => return Ok(()),
+        };
+        self.fin = fin;
+        self.waiting.extend_from_slice(&self.header);
+        self.header.clear();
+        if self.left == 0 && fin {
+            self.search(&[], true);
+        }
+        Ok(())
+    }
+
+    fn payload(&mut self, payload: &[u8]) {
+        self.pieces.push_back(Piece {
+            in_payload: self.scanner.seen(),
+            in_stream: self.sent + self.waiting.len() as u64,
+            len: payload.len(),
+        });
+        self.waiting.extend_from_slice(payload);
+        self.left -= payload.len() as u64;
+        self.search(payload, self.fin && self.left == 0);
+    }
+
+    fn search(&mut self, payload: &[u8], last: bool) {
+        let found = self.scanner.scan(payload, last);
+        count(&self.hits, found.count);
+        if let Some(first) = found.spans.first() {
+            let touched = |piece: &&Piece| piece.in_payload + piece.len as u64 > first.start;
+            for piece in self.pieces.iter().rev().take_while(touched) {
+                let at = (piece.in_stream - self.sent) as usize;
+                if let Some(bytes) = self.waiting.get_mut(at..at + piece.len) {
+                    overwrite(bytes, piece.in_payload, &found.spans);
+                }
+            }
+        }
+
+        while let Some(piece) = self.pieces.front_mut() {
+            let settled = self.scanner.settled().saturating_sub(piece.in_payload);
+            if settled < piece.len as u64 {
+                piece.in_payload += settled;
+                piece.in_stream += settled;
+                piece.len -= settled as usize;
+                break;
+            }
+            self.pieces.pop_front();
+        }
+    }
+}
