@@ -1,1 +1,0 @@
-//! Tests of masking, through its interface.

@@ -1,0 +1,168 @@
+use base64::Engine;
+use base64::engine::general_purpose::{STANDARD, URL_SAFE};
+use http::HeaderMap;
+use hyper::ext::ReasonPhrase;
+
+use super::*;
+
+#[test]
+fn finds_what_common_encoders_write() {
+    let value = "a b/c+d=<é>'\"~*9";
+    let masker = masker(&[value]);
+    for form in [
+        value,
+        "a%20b%2Fc%2Bd%3D%3C%C3%A9%3E%27%22~%2A9",
+        "a%20b/c%2Bd%3D%3C%C3%A9%3E%27%22~%2A9",
+        "a%20b%2Fc%2Bd%3D%3C%C3%A9%3E'%22~*9",
+        "a+b%2fc%2bd%3d%3c%c3%a9%3e%27%22%7e*9",
+        &form_urlencoded::byte_serialize(value.as_bytes()).collect::<String>(),
+        serde_json::to_string(value).unwrap().trim_matches('"'),
+        r#"a b\/c+d=<\u00e9>'\"~*9"#,
+        r#"a b/c+d=\u003cé\u003e'\"~*9"#,
+        r#"a b/c+d\u003d\u003cé\u003e\u0027\"~*9"#,
+        r"a b/c\u002Bd=\u003C\u00E9\u003E\u0027\u0022~*9",
+    ] {
+        assert_eq!(
+            masker.text(&format!("({form})")),
+            format!("({})", "*".repeat(form.len()))
+        );
+    }
+}
+
+#[test]
+fn base64_keeps_no_bit_of_the_value() {
+    for (value, other) in [
+        ("k???>>>~~~key-01", "ABCDEFGHIJKLMNOP"),
+        ("k?>~key", "1234567"),
+    ] {
+        for engine in [&STANDARD, &URL_SAFE] {
+            for (before, after) in [
+                ("", ""),
+                ("u", ""),
+                ("u:", ""),
+                ("", "zz"),
+                ("u", "z"),
+                ("u:", "zzz"),
+            ] {
+                let masked = |value: &str| {
+                    masker(&[value])
+                        .text(&engine.encode(format!("{before}{value}{after}")))
+                        .into_owned()
+                };
+                assert_eq!(masked(value), masked(other));
+            }
+        }
+    }
+}
+
+#[test]
+fn finds_values_of_any_length_at_any_offset() {
+    let mut random = fastrand::Rng::with_seed(1);
+    for length in (1..40).chain([6000]) {
+        let value: String = (0..length).map(|_| random.alphanumeric()).collect();
+        let masker = masker(&[&value]);
+        for pad in (0..20).map(|n| " ".repeat(n)) {
+            assert_eq!(
+                masker.text(&format!("{pad}{value}")),
+                pad + &"*".repeat(length)
+            );
+        }
+    }
+}
+
+#[test]
+fn finds_each_of_a_thousand_values() {
+    let mut random = fastrand::Rng::with_seed(1);
+    let values: Vec<_> = (0..1000)
+        .map(|_| format!("sk-{:032x}", random.u128(..)))
+        .collect();
+    let masker = Masker::from_iter([live(&values.iter().map(String::as_str).collect::<Vec<_>>())]);
+    assert_eq!(masker.text(&values.concat()), "*".repeat(35_000));
+}
+
+#[test]
+fn few_values_are_unmaskable() {
+    for value in ["pass", "a \"b\"\t{c} é", &"x".repeat(12_000)] {
+        assert_eq!(unmaskable(&Secret::new(value)), None);
+    }
+    for value in [
+        "",
+        "abc",
+        "two\nlines",
+        &"x".repeat(13_000),
+        &"%".repeat(6000),
+    ] {
+        assert!(unmaskable(&Secret::new(value)).is_some());
+    }
+}
+
+#[test]
+fn requests_ask_only_for_what_can_be_read() {
+    let prepared = |headers: &[(&str, &str)]| {
+        let mut headers = response(headers, ()).into_parts().0.headers;
+        masker(&[KEY]).prepare(&mut headers);
+        headers
+    };
+    for (asked, sent) in [
+        ("br, GZIP;q=0.5, zstd,deflate", "GZIP;q=0.5, deflate"),
+        ("br, *", "identity"),
+        ("gzip,deflate", "gzip,deflate"),
+    ] {
+        assert_eq!(
+            prepared(&[("accept-encoding", asked)])["accept-encoding"],
+            sent
+        );
+    }
+    assert_eq!(
+        prepared(&[("accept-encoding", "gzip"), ("range", "bytes=9-")])["accept-encoding"],
+        "identity"
+    );
+    assert_eq!(
+        prepared(&[("grpc-accept-encoding", "gzip")])["grpc-accept-encoding"],
+        "identity"
+    );
+    assert!(prepared(&[("sec-websocket-extensions", "permessage-deflate")]).is_empty());
+}
+
+#[tokio::test]
+async fn masks_the_status_line_headers_and_trailers() {
+    let (origin, body) = pipe();
+    let mut reply = response(
+        &[("x-echo", "Bearer MixedCase1"), ("x-MixedCase1", "v")],
+        body,
+    );
+    reply
+        .extensions_mut()
+        .insert(ReasonPhrase::from_static(b"Bad MixedCase1"));
+    let trailers: HeaderMap = response(&[("grpc-message", "MixedCase1")], ())
+        .into_parts()
+        .0
+        .headers;
+    origin.send(Ok(Frame::data("tail".into()))).unwrap();
+    origin.send(Ok(Frame::trailers(trailers))).unwrap();
+
+    let (hits, live) = (Hits::default(), live(&["MixedCase1", "user:MixedCase1"]));
+    let masker = Masker::from_iter([live.clone(), live]);
+    assert_eq!(masker.secrets().count(), 1);
+    let (head, body) = masker
+        .reply(reply, hits.clone())
+        .await
+        .unwrap()
+        .into_parts();
+    let body = body.collect().await.unwrap();
+    assert_eq!(
+        head.extensions.get::<ReasonPhrase>().unwrap().as_bytes(),
+        b"Bad **********"
+    );
+    assert_eq!(
+        head.headers,
+        *response(
+            &[("x-echo", "Bearer **********"), ("x-**********", "v")],
+            ()
+        )
+        .headers()
+    );
+    assert_eq!(body.trailers().unwrap()["grpc-message"], "**********");
+    assert_eq!(body.to_bytes(), "tail");
+    assert_eq!(hits.load(Ordering::Relaxed), 4);
+}
