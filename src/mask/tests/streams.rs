@@ -56,7 +56,7 @@ fn what_is_held_depends_on_shape_alone() {
 
 #[test]
 fn finished_messages_are_never_held() {
-    let cases: [(&[(&str, &str)], &[u8]); 6] = [
+    let cases: [(&[_], &[u8]); 6] = [
         (&[], b"data: tick\n\n"),
         (&[], br#"{"a":"b"}"#),
         (
