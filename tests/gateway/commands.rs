@@ -1,0 +1,195 @@
+//! The commands other than `serve`, with their exit statuses: 0 yes, 1 no, 2 could not.
+
+use serde_json::Value;
+
+use crate::support::*;
+
+const POLICY: &str = "version: 1
+secrets:
+  key: { env: API_KEY }
+services:
+  api:
+    hosts: [a.test]
+    secret: key
+    inject: bearer
+    placeholder: { env: API_KEY }
+    allow:
+      - GET /v1/**
+      - { request: POST /v1/x, headers: { X-Team: blue } }
+    deny:
+      - { name: no-admin, request: ANY /v1/admin/** }
+tests:
+  - { request: GET https://a.test/v1/x, expect: allow }
+  - { request: GET https://a.test/v1/admin, expect: deny }
+";
+
+#[track_caller]
+fn json(output: &str) -> Value {
+    serde_json::from_str(output).expect(output)
+}
+
+#[test]
+fn demo_shows_a_call_a_refusal_and_a_masked_echo_and_leaves_nothing() {
+    let setup = Setup::without_policy();
+    let demo = setup.run("demo").assert_exit(0);
+    for words in ["200", "403", "mask", "audit"] {
+        assert_has(&demo.stdout.to_lowercase(), words);
+    }
+    assert!(!setup.path("state").exists() && !setup.path("keystile.yaml").exists());
+}
+
+#[test]
+fn init_writes_a_policy_that_passes_check_and_never_overwrites_one() {
+    for init in ["init", "init --preset anthropic --preset github-api"] {
+        let setup = Setup::without_policy();
+        setup.run(init).assert_exit(0);
+        setup.run("check").assert_exit(0);
+        let written = setup.read("keystile.yaml");
+        setup.run("init --preset openai").assert_exit(2);
+        assert_eq!(setup.read("keystile.yaml"), written);
+    }
+    let misspelt = Setup::without_policy().run("init --preset antropic");
+    assert_has(&misspelt.assert_exit(2).stderr, "anthropic");
+}
+
+#[test]
+fn check_runs_the_policys_tests_without_secret_or_network() {
+    let setup = Setup::new(&POLICY.replace("env: API_KEY", "env: NOT_SET"));
+    setup.run("check").assert_exit(0);
+    assert!(json(&setup.run("check --json").assert_exit(0).stdout).is_object());
+
+    setup.write(
+        "keystile.yaml",
+        &POLICY.replace("expect: deny", "expect: allow"),
+    );
+    let failed = setup.run("check").assert_exit(1);
+    assert_has(&(failed.stdout + &failed.stderr), "/v1/admin");
+    assert!(setup.dns.queries().is_empty());
+}
+
+#[test]
+fn a_wrong_policy_gives_its_place_and_the_likely_fix() {
+    let setup = Setup::new(&POLICY.replace("allow:", "alow:"));
+    for command in ["check", "serve", "env", "explain GET https://a.test/"] {
+        let stderr = setup.run(command).assert_exit(2).stderr;
+        assert_has(&stderr, "keystile.yaml:10:5");
+        assert_has(&stderr, "allow");
+    }
+}
+
+#[test]
+fn unsafe_unbuilt_or_repeated_settings_are_errors() {
+    let setup = Setup::without_policy();
+    assert_has(&setup.run("check").assert_exit(2).stderr, "keystile.yaml");
+    for (from, to) in [
+        ("version: 1", "version: 2"),
+        ("    deny:", "    allow:"),
+        ("secret: key", "secret: other"),
+        ("[a.test]", "['**']"),
+        ("inject: bearer", "inject: bearer\n    tunnel: true"),
+        (
+            "inject: bearer",
+            "inject: bearer\n    upstream: { verify: false }",
+        ),
+        ("{ env: API_KEY }\nservices", &format!("{SECRET}\nservices")),
+        ("tests:", &format!("#{}\ntests:", " ".repeat(8 * MIB))),
+    ] {
+        setup.write("keystile.yaml", &POLICY.replace(from, to));
+        let stderr = setup.run("check").assert_exit(2).stderr;
+        assert_has(&stderr, "keystile.yaml");
+        assert_lacks(&stderr, SECRET_CORE);
+    }
+}
+
+#[test]
+fn explain_names_the_verdict_the_rule_and_its_line() {
+    let setup = Setup::new(POLICY);
+    let allowed = setup
+        .run("explain GET https://a.test/v1/x")
+        .assert_exit(0)
+        .stdout;
+    for words in ["api.allow[0]", "keystile.yaml:11", "key"] {
+        assert_has(&allowed, words);
+    }
+    assert_lacks(&allowed, SECRET_CORE);
+    let denied = setup
+        .run("explain GET https://a.test/v1/%41dmin --json")
+        .assert_exit(1);
+    let expected = serde_json::json!({ "verdict": "deny", "rule": "api.no-admin" });
+    assert_fields(&json(&denied.stdout), expected);
+
+    setup
+        .run("explain POST https://a.test/v1/x -H X-Team:blue")
+        .assert_exit(0);
+    setup.run("explain POST https://a.test/v1/x").assert_exit(1);
+    setup
+        .run("explain GET https://a.test/v1/../x")
+        .assert_exit(1);
+    setup.run("explain GET").assert_exit(2);
+}
+
+#[test]
+fn env_sets_up_every_toolchain_and_holds_no_secret() {
+    let setup = Setup::new(POLICY);
+    setup.run("ca init").assert_exit(0);
+    let flags = "--advertise http://gateway.test:3128 --bundle-path /etc/bundle.pem";
+    let print = |format| {
+        setup
+            .run(&format!("env {flags} --format {format}"))
+            .assert_exit(0)
+            .stdout
+    };
+    let variables = json(&print("json"));
+    for name in ["HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy"] {
+        assert_eq!(variables[name], "http://gateway.test:3128", "{name}");
+    }
+    for name in [
+        "SSL_CERT_FILE",
+        "REQUESTS_CA_BUNDLE",
+        "CURL_CA_BUNDLE",
+        "GIT_SSL_CAINFO",
+        "NODE_EXTRA_CA_CERTS",
+    ] {
+        assert_eq!(variables[name], "/etc/bundle.pem", "{name}");
+    }
+    assert_eq!(variables["NODE_USE_ENV_PROXY"], "1");
+    let java = variables["JAVA_TOOL_OPTIONS"].as_str().unwrap();
+    assert_has(java, "-Dhttps.proxyHost=gateway.test");
+    assert_has(java, "-Djavax.net.ssl.trustStore=");
+
+    let placeholder = variables["API_KEY"].as_str().unwrap();
+    for format in ["shell", "docker", "json"] {
+        let output = print(format);
+        assert_has(&output, placeholder);
+        assert_lacks(&output, SECRET_CORE);
+    }
+}
+
+#[test]
+fn ca_init_keeps_an_existing_ca_and_show_prints_no_key() {
+    let setup = Setup::without_policy();
+    setup.run("ca show").assert_exit(2);
+    setup.run("ca init").assert_exit(0);
+    let pem = setup.read("state/ca.pem");
+    setup.run("ca init");
+    assert_eq!(setup.read("state/ca.pem"), pem);
+    assert_lacks(&setup.run("ca show").assert_exit(0).stdout, "PRIVATE KEY");
+    json(&setup.run("ca show --json").assert_exit(0).stdout);
+}
+
+#[test]
+fn schema_completions_and_help_describe_the_product() {
+    let setup = Setup::without_policy();
+    let schema = json(&setup.run("schema").assert_exit(0).stdout);
+    assert!(schema["properties"]["services"].is_object());
+    assert_eq!(schema["additionalProperties"], false);
+    assert_has(
+        &setup.run("completions bash").assert_exit(0).stdout,
+        "--audit-log",
+    );
+    assert_has(
+        &setup.run("serve --help").assert_exit(0).stdout,
+        "KEYSTILE_LISTEN",
+    );
+    setup.run("no-such-command").assert_exit(2);
+}

@@ -1,0 +1,284 @@
+//! Origins are vetted, verified and pooled, and their failures are never dressed up as success.
+
+use serde_json::json;
+
+use crate::support::*;
+
+#[test]
+fn connections_are_reused_across_requests_and_clients() {
+    for server in [Http::H1, Http::H2] {
+        let origin = Origin::start(server, Call::ok);
+        let setup = Setup::new(&api(origin.address, ALLOW_ALL));
+        let gateway = setup.flags("--threads 1").start();
+        for _ in 0..20 {
+            gateway.get("/").assert_ok();
+        }
+        // A request may come just before its predecessor's connection is back in the pool.
+        assert!(origin.connections() <= 4, "{}", origin.connections());
+    }
+}
+
+#[test]
+fn a_pooled_connection_is_not_lent_to_a_service_with_other_trust() {
+    let origin = Origin::ok();
+    let strict = service("strict", "a.test", origin.address, "allow: [GET /strict]");
+    let policy =
+        api(origin.address, "allow: [GET /ok]") + &strict.replace(", ca_file: origin-ca.pem", "");
+    let gateway = Gateway::start(&policy);
+    let mut client = gateway.client("a.test", Http::H1);
+    client.send(get("/ok")).assert_ok();
+    client
+        .send(get("/strict"))
+        .assert_refused(502, "upstream_untrusted");
+    assert_eq!(origin.targets(), ["/ok"]);
+}
+
+#[test]
+fn a_pooled_connection_that_the_origin_closed_is_replaced() {
+    let origin = RawOrigin::start();
+    let gateway = Gateway::start(&api(origin.address, ALLOW_ALL));
+    let mut client = gateway.client("a.test", Http::H1);
+    for _ in 0..3 {
+        let exchange = client.start(request("DELETE", "/"));
+        let (mut wire, _) = origin.accept_request();
+        wire.send("HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n");
+        exchange.reply().assert_ok();
+        wire.half_close();
+        wire.rest();
+    }
+}
+
+#[test]
+fn a_post_that_may_have_been_acted_on_is_not_replayed() {
+    let origin = RawOrigin::start();
+    let gateway = Gateway::start(&api(origin.address, ALLOW_ALL));
+    let mut client = gateway.client("a.test", Http::H1);
+    let exchange = client.start(post("/charge", ""));
+    origin.accept_request().0.reset();
+    exchange.reply().assert_refused(502, "upstream_failed");
+    origin.assert_untouched();
+}
+
+#[test]
+fn an_untrusted_origin_gets_no_request() {
+    let setup = Setup::without_policy();
+    setup.run("ca init").assert_exit(0);
+    // The gateway's own CA is often among the system's roots, and still must not count.
+    let own = Authority {
+        pem: setup.read("state/ca.pem"),
+        key_pem: setup.read("state/ca-key.pem"),
+    };
+    setup.write(
+        "system-roots.pem",
+        &(setup.read("system-roots.pem") + &own.pem),
+    );
+    let origins = [
+        ("a.test", Origin::signed_by(&Authority::root("Stranger"))),
+        ("c.test", Origin::signed_by(&own)),
+        ("wrong-name.test", Origin::ok()),
+    ];
+    let mut policy = "version: 1\nservices:\n".to_owned();
+    for (host, origin) in &origins {
+        policy += &service(&host.replace('.', "-"), host, origin.address, ALLOW_ALL);
+    }
+    let gateway = setup.file("keystile.yaml", &policy).start();
+    for (host, origin) in &origins {
+        let reply = gateway.client(host, Http::H1).send(get("/"));
+        reply.assert_refused(502, "upstream_untrusted");
+        assert!(origin.seen().is_empty());
+    }
+    assert_fields(&gateway.event("request", 0), json!({ "verdict": "allow" }));
+    let expected = json!({ "status": 502, "code": "upstream_untrusted" });
+    assert_fields(&gateway.event("response", 0), expected);
+}
+
+#[test]
+fn a_dead_origin_is_a_502_that_hides_its_address() {
+    // Bound but not listening, so no other test can be given the port.
+    let socket = tokio::net::TcpSocket::new_v4().unwrap();
+    socket.bind("127.0.0.1:0".parse().unwrap()).unwrap();
+    let keys = "inject: { query: key }\nallow: [GET /**]";
+    let policy = api(socket.local_addr().unwrap(), keys)
+        + "  lost: { hosts: [missing.test], allow: [GET /**] }\n";
+    let gateway = Gateway::start(&policy);
+    for host in ["a.test", "missing.test"] {
+        let reply = gateway.client(host, Http::H1).send(get("/"));
+        let body = reply.assert_refused(502, "upstream_failed").text();
+        assert_lacks(&body, "127.0.0.1");
+        assert_lacks(&body, SECRET_CORE);
+    }
+}
+
+#[test]
+fn a_garbled_reply_is_a_502_that_does_not_quote_it() {
+    let origin = RawOrigin::start();
+    let gateway = Gateway::start(&api(origin.address, ALLOW_ALL));
+    let mut client = gateway.client("a.test", Http::H1);
+    for garbage in [
+        format!("{SECRET}\r\n\r\n"),
+        format!("HTTP/1.1 200 OK\r\nContent-Length: {SECRET}\r\n\r\n"),
+        format!("HTTP/1.1 200 OK\r\nContent-Encoding: {SECRET}\r\nContent-Length: 1\r\n\r\nx"),
+        format!("HTTP/1.1 200 OK\r\nX: {}", SECRET.repeat(20_000)),
+    ] {
+        let exchange = client.start(get("/"));
+        let (mut wire, _) = origin.accept_request();
+        wire.send(garbage).half_close();
+        let reply = exchange.reply();
+        reply.assert_refused(502, "upstream_failed");
+        assert_lacks(&format!("{reply:?}"), SECRET_CORE);
+        wire.rest();
+    }
+}
+
+#[test]
+fn a_stalled_handshake_times_out() {
+    let origin = RawOrigin::start();
+    let policy = with_timeouts(&api(origin.address, ALLOW_ALL), "connect: 1s");
+    Gateway::start(&policy)
+        .get("/")
+        .assert_refused(504, "upstream_timeout");
+}
+
+#[test]
+fn a_reply_that_never_begins_times_out_and_is_cancelled() {
+    let origin = Origin::scripted(Http::H2);
+    let policy = with_timeouts(&api(origin.address, ALLOW_ALL), "response: 1s");
+    let gateway = Gateway::start(&policy);
+    gateway.get("/").assert_refused(504, "upstream_timeout");
+    origin.next_call().wait_for_hang_up();
+}
+
+#[test]
+fn the_response_timeout_starts_when_the_upload_ends() {
+    let origin = Origin::ok();
+    let policy = with_timeouts(&api(origin.address, ALLOW_ALL), "response: 3s");
+    let gateway = Gateway::start(&policy);
+    let mut client = gateway.client("a.test", Http::H1);
+    let (upload, exchange) = client.upload(request("PUT", "/"), None);
+    for _ in 0..20 {
+        upload.send("more");
+        std::thread::sleep(std::time::Duration::from_millis(200));
+    }
+    drop(upload);
+    exchange.reply().assert_ok();
+}
+
+#[test]
+fn a_body_that_stalls_is_aborted() {
+    let origin = Origin::scripted(Http::H1);
+    let gateway = Gateway::start(&with_timeouts(&api(origin.address, ALLOW_ALL), "idle: 1s"));
+    let mut client = gateway.client("a.test", Http::H1);
+    let exchange = client.start(get("/"));
+    let body = origin.next_call().stream(&[]);
+    exchange.stream().assert_breaks();
+    body.wait_for_hang_up();
+    assert_eq!(gateway.event("response", 0)["code"], "upstream_timeout");
+}
+
+#[test]
+fn a_body_that_breaks_off_never_ends_cleanly() {
+    for (client, server) in PAIRINGS {
+        let origin = Origin::scripted(server);
+        let gateway = Gateway::start(&api(origin.address, ALLOW_ALL));
+        let mut client = gateway.client("a.test", client);
+        let exchange = client.start(get("/"));
+        let body = origin.next_call().stream(&[]);
+        body.send("half\n");
+        let mut reply = exchange.stream();
+        reply.receive("half\n");
+        body.abort();
+        reply.assert_breaks();
+        let expected = json!({ "status": 200, "code": "upstream_failed" });
+        assert_fields(&gateway.event("response", 0), expected);
+    }
+}
+
+#[test]
+fn a_reset_never_ends_a_body_cleanly_whatever_its_framing() {
+    let origin = RawOrigin::start();
+    let gateway = Gateway::start(&api(origin.address, ALLOW_ALL));
+    for http in [Http::H1, Http::H2] {
+        for framing in ["Content-Length: 100", "Connection: close"] {
+            let mut client = gateway.client("a.test", http);
+            let exchange = client.start(get("/"));
+            let (mut wire, _) = origin.accept_request();
+            wire.send(format!("HTTP/1.1 200 OK\r\n{framing}\r\n\r\nhalf\n"));
+            let mut reply = exchange.stream();
+            reply.receive("half\n");
+            wire.reset();
+            reply.assert_breaks();
+        }
+    }
+}
+
+#[test]
+fn a_redirect_goes_back_to_the_client() {
+    let origin = Origin::start(Http::H1, |call| {
+        call.reply(307, &[("location", "https://a.test/elsewhere")], "");
+    });
+    let reply = Gateway::start(&api(origin.address, ALLOW_ALL)).get("/");
+    assert_eq!(reply.status, 307);
+    assert_eq!(reply.header("location"), ["https://a.test/elsewhere"]);
+    assert_eq!(origin.targets(), ["/"]);
+}
+
+/// A policy that reaches these plain HTTP hosts through the resolver.
+fn resolved(hosts: &[String], networks: &str) -> String {
+    let hosts: Vec<_> = hosts.iter().map(|host| format!("http://{host}")).collect();
+    format!(
+        "version: 1\nservices:\n  inward:\n    hosts: {hosts:?}\n    \
+         upstream: {{ networks: [{networks}] }}\n    {ALLOW_ALL}\n"
+    )
+}
+
+#[test]
+fn an_inward_address_needs_its_network_listed() {
+    let origin = Origin::plain(Call::ok);
+    let hosts = [
+        format!("a.test:{}", origin.address.port()),
+        origin.address.to_string(),
+    ];
+    let gateway = Gateway::start(&resolved(&hosts, "127.0.0.2/32"));
+    let ask = |host| gateway.wire().ask(&format!("GET http://{host}/"), host);
+    for host in &hosts {
+        ask(host).assert_refused(403, "private_address");
+    }
+    assert_eq!(origin.connections(), 0);
+
+    gateway.reload(&resolved(&hosts, "127.0.0.1/32"));
+    for host in &hosts {
+        ask(host).assert_ok();
+    }
+    // The pooled connections must not outlive the permission.
+    gateway.reload(&resolved(&hosts, ""));
+    for host in &hosts {
+        ask(host).assert_refused(403, "private_address");
+    }
+}
+
+#[test]
+fn the_gateways_own_listeners_are_never_a_target() {
+    let gateway = Gateway::start("version: 1\n");
+    let hosts = [gateway.admin, gateway.proxy].map(|own| format!("a.test:{}", own.port()));
+    let pinned = service("pinned", "http://c.test", gateway.admin, ALLOW_ALL);
+    gateway.reload(&(resolved(&hosts, "127.0.0.0/8") + &pinned));
+    for host in [&hosts[0], &hosts[1], "c.test"] {
+        let reply = gateway
+            .wire()
+            .ask(&format!("GET http://{host}/metrics"), host);
+        reply.assert_refused(403, "private_address");
+    }
+}
+
+#[test]
+fn the_gateway_ignores_its_own_proxy_variables() {
+    let (origin, other) = (Origin::ok(), RawOrigin::start());
+    let url = format!("http://{}", other.address);
+    let setup = Setup::new(&api(origin.address, ALLOW_ALL));
+    let gateway = setup
+        .env("HTTPS_PROXY", &url)
+        .env("https_proxy", &url)
+        .start();
+    gateway.get("/").assert_ok();
+    other.assert_untouched();
+}
