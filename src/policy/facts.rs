@@ -1,0 +1,98 @@
+//! A request as rules see it, with what they share worked out once.
+
+use std::cell::OnceCell;
+
+use http::{HeaderMap, Method};
+
+use super::fields::{decode, is_header_like, parameters_like};
+use super::glob;
+use crate::refusal::Refusal;
+use crate::target::Target;
+use crate::target::path::Choices;
+
+const METHOD_OVERRIDES: [&str; 3] = [
+    "x-http-method-override",
+    "x-http-method",
+    "x-method-override",
+];
+
+/// IIS and several PHP frameworks route by these in place of the path.
+const PATH_OVERRIDES: [&str; 2] = ["x-original-url", "x-rewrite-url"];
+
+pub struct Facts<'a> {
+    pub target: &'a Target,
+    pub headers: &'a HeaderMap,
+    /// The method that the request asks the origin to assume in place of its own.
+    second_method: Option<Method>,
+    folded_paths: OnceCell<Vec<(String, Choices)>>,
+}
+
+impl<'a> Facts<'a> {
+    pub fn gather(target: &'a Target, headers: &'a HeaderMap) -> Result<Self, Refusal> {
+        let mut facts = Self {
+            target,
+            headers,
+            second_method: None,
+            folded_paths: OnceCell::new(),
+        };
+        for (name, value) in headers {
+            if PATH_OVERRIDES.iter().any(|o| is_header_like(name, o)) {
+                let why = format!("the `{name}` header gives it a second path");
+                return Err(Refusal::AmbiguousPath(why.into()));
+            }
+            if METHOD_OVERRIDES.iter().any(|o| is_header_like(name, o)) {
+                facts.add_method(value.as_bytes())?;
+            }
+        }
+        if let Some(query) = target.query().filter(|query| may_name_a_method(query)) {
+            for value in parameters_like("_method", query) {
+                facts.add_method(decode(value).as_bytes())?;
+            }
+        }
+        Ok(facts)
+    }
+
+    fn add_method(&mut self, name: &[u8]) -> Result<(), Refusal> {
+        if name.is_empty() {
+            return Ok(());
+        }
+        let method = Method::from_bytes(&name.trim_ascii().to_ascii_uppercase()).ok();
+        if method.is_none() || (self.second_method.is_some() && self.second_method != method) {
+            let why = "its method override must name exactly one method";
+            return Err(Refusal::BadRequest(why.into()));
+        }
+        self.second_method = method;
+        Ok(())
+    }
+
+    pub fn second_method(&self) -> Option<&Method> {
+        self.second_method.as_ref()
+    }
+
+    pub fn methods(&self) -> impl Iterator<Item = &Method> {
+        std::iter::once(self.target.method()).chain(&self.second_method)
+    }
+
+    /// The path's readings for `deny`: folded, and ending in a slash.
+    pub fn folded_paths(&self) -> &[(String, Choices)] {
+        self.folded_paths.get_or_init(|| {
+            let fold = |(text, choices)| {
+                let mut text = glob::fold(text);
+                if !text.ends_with('/') {
+                    text.push('/');
+                }
+                (text, choices)
+            };
+            self.target.readings().map(fold).collect()
+        })
+    }
+}
+
+/// Spares most queries a closer look: `_method` is either spelled out or hides behind an escape.
+fn may_name_a_method(query: &str) -> bool {
+    let spelled = |window: &[u8]| window.eq_ignore_ascii_case(b"method");
+    query.split(['&', ';']).any(|pair| {
+        let name = pair.split('=').next().unwrap_or(pair);
+        name.contains('%') || name.as_bytes().windows(6).any(spelled)
+    })
+}

@@ -1,0 +1,142 @@
+//! Conditions on query parameters and headers.
+//!
+//! Origins disagree on which of two values counts, on whether `;` separates parameters and on
+//! which names are the same. A sure match holds for each of them; a possible one, for any.
+
+use std::borrow::Cow;
+
+use http::header::CONNECTION;
+use http::{HeaderMap, HeaderName};
+use percent_encoding::percent_decode_str;
+
+use super::facts::Facts;
+use super::glob::{self, Syntax};
+use super::rule::Match;
+use crate::target::lists;
+
+#[derive(Debug, Default)]
+pub struct Fields {
+    pub query: Vec<(String, ValuePattern)>,
+    pub headers: Vec<(HeaderName, ValuePattern)>,
+}
+
+impl Fields {
+    pub fn is_empty(&self) -> bool {
+        self.query.is_empty() && self.headers.is_empty()
+    }
+
+    pub(super) fn matches(&self, facts: &Facts) -> bool {
+        let query = || facts.target.query().unwrap_or_default();
+        (self.query.iter()).all(|(name, value)| value.matches_query(name, query()))
+            && (self.headers.iter()).all(|(name, value)| value.matches_header(name, facts.headers))
+    }
+}
+
+#[derive(Debug)]
+pub struct ValuePattern {
+    alternatives: Vec<String>,
+    mode: Match,
+}
+
+impl ValuePattern {
+    pub fn parse(text: &str, mode: Match) -> Result<Self, String> {
+        let mut alternatives = glob::parse(text, Syntax::Value)?;
+        if mode == Match::Possibly {
+            alternatives = alternatives.iter().map(|text| glob::fold(text)).collect();
+        }
+        Ok(Self { alternatives, mode })
+    }
+
+    /// Roughly the bytes that it takes, which `{a,b}` can multiply.
+    pub fn weight(&self) -> usize {
+        self.alternatives.iter().map(|text| text.len() + 32).sum()
+    }
+
+    fn matches_query(&self, name: &str, query: &str) -> bool {
+        let mut alike = parameters_like(name, query);
+        match self.mode {
+            Match::Surely => {
+                let is_named = |pair: &str| form_decode(split_pair(pair).0) == name;
+                query.split('&').any(is_named)
+                    && alike.all(|value| {
+                        let value = form_decode(value);
+                        !value.contains('\0') && self.matches(&value)
+                    })
+            }
+            Match::Possibly => alike.any(|value| {
+                let once = decode(value);
+                self.may_match(&once) || self.may_match(&decode(&once))
+            }),
+        }
+    }
+
+    fn matches_header(&self, name: &HeaderName, headers: &HeaderMap) -> bool {
+        let mut alike = (headers.iter())
+            .filter(|(sent, _)| is_header_like(sent, name.as_str()))
+            .map(|(_, value)| String::from_utf8_lossy(value.as_bytes()));
+        match self.mode {
+            Match::Surely => {
+                // A list in one line means the same as a repeated header (RFC 9110 §5.3).
+                let wants_list = self.alternatives.iter().any(|text| text.contains(','));
+                let each_item = |list: &str| list.split(',').all(|item| self.matches(item.trim()));
+                // What `Connection` names is removed before the origin sees it.
+                headers.contains_key(name)
+                    && !lists(headers, &CONNECTION, name.as_str())
+                    && alike.all(|value| self.matches(&value) && (wants_list || each_item(&value)))
+            }
+            Match::Possibly => alike.any(|value| self.may_match(&value)),
+        }
+    }
+
+    fn may_match(&self, value: &str) -> bool {
+        let value = glob::fold(value);
+        let mut items = value.split([',', ';', '\0']);
+        self.matches(&value)
+            || self.matches(value.trim())
+            || items.any(|item| self.matches(item.trim()))
+    }
+
+    fn matches(&self, value: &str) -> bool {
+        (self.alternatives.iter()).any(|tokens| glob::matches(tokens, value, Syntax::Value))
+    }
+}
+
+/// CGI and its heirs cannot tell `X_A` or `X.A` from `X-A`. `name` is in lower case.
+pub(super) fn is_header_like(sent: &HeaderName, name: &str) -> bool {
+    let fold = |b: u8| if b.is_ascii_alphanumeric() { b } else { b'-' };
+    let sent = sent.as_str();
+    sent.len() == name.len() && sent.bytes().map(fold).eq(name.bytes().map(fold))
+}
+
+/// The undecoded values of all parameters that some origin would call `name`.
+pub(super) fn parameters_like<'a>(name: &str, query: &'a str) -> impl Iterator<Item = &'a str> {
+    let name = fold_name(name);
+    let parts = query.split('&').filter(|pair| pair.contains(';'));
+    let pairs = (query.split('&')).chain(parts.flat_map(|pair| pair.split(';')));
+    pairs.map(split_pair).filter_map(move |(sent, value)| {
+        let sent = fold_name(&decode(&decode(sent)));
+        // PHP, Rack and Express read `a[]` and `a[0]` as `a`; PHP reads `a[b` as `a_b`.
+        let rest = sent.strip_prefix(&name);
+        let alike = rest.is_some_and(|rest| rest.is_empty() || rest.starts_with(['[', '\0']))
+            || sent.replacen('[', "_", 1) == name
+            || sent.trim_matches(['[', ']']) == name;
+        alike.then_some(value)
+    })
+}
+
+/// ASP.NET ignores letter case; PHP drops leading spaces and reads `.` and space as `_`.
+fn fold_name(name: &str) -> String {
+    glob::fold(name).trim().replace(['.', ' '], "_")
+}
+
+fn split_pair(pair: &str) -> (&str, &str) {
+    pair.split_once('=').unwrap_or((pair, ""))
+}
+
+fn form_decode(text: &str) -> String {
+    decode(&text.replace('+', " ")).into_owned()
+}
+
+pub(super) fn decode(text: &str) -> Cow<'_, str> {
+    percent_decode_str(text).decode_utf8_lossy()
+}

@@ -1,0 +1,160 @@
+//! Host patterns, and a map that finds those covering a name in one look-up per label.
+
+use std::collections::HashMap;
+use std::fmt;
+
+use crate::target::{Host, Origin, Scheme, split_port};
+
+/// A set of host names.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Names {
+    Exact(Host),
+    /// `*.example.com`
+    OneLabelUnder(Host),
+    /// `**.example.com`
+    AnyUnder(Host),
+    /// `**`
+    All,
+}
+
+impl Names {
+    pub fn parse(text: &str) -> Result<Self, String> {
+        let (kind, name): (fn(Host) -> Self, _) = match text.split_once('.') {
+            _ if text == "**" => return Ok(Self::All),
+            Some(("*", rest)) => (Self::OneLabelUnder, rest),
+            Some(("**", rest)) => (Self::AnyUnder, rest),
+            _ => (Self::Exact, text),
+        };
+        if name.contains('*') {
+            return Err("a wildcard must be the whole first label: \
+                        `*.example.com`, `**.example.com` or a lone `**`"
+                .into());
+        }
+        if name.starts_with('.') {
+            return Err("a host cannot start with a dot; for subdomains write \
+                        `**.example.com`"
+                .into());
+        }
+        let host = Host::parse(name).map_err(|why| why.to_string())?;
+        if host.ip().is_some() && name != text {
+            return Err("an address cannot have a wildcard".into());
+        }
+        Ok(kind(host))
+    }
+}
+
+/// An entry of a service's `hosts`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct HostPattern {
+    pub scheme: Scheme,
+    pub names: Names,
+    pub port: u16,
+}
+
+impl HostPattern {
+    pub fn parse(text: &str) -> Result<Self, String> {
+        let (scheme, authority) = text.split_once("://").unwrap_or(("https", text));
+        let scheme = Scheme::parse(scheme).map_err(|why| why.to_string())?;
+        let authority = authority.strip_suffix('/').unwrap_or(authority);
+        if authority.contains('/') {
+            return Err("a host has no path; paths belong in `allow` and `deny`".into());
+        }
+        let (names, port) = split_port(authority).map_err(|why| why.to_string())?;
+        Ok(Self {
+            scheme,
+            names: Names::parse(names)?,
+            port: port.unwrap_or(scheme.default_port()),
+        })
+    }
+
+    pub(super) fn has_scheme_and_port_of(&self, origin: &Origin) -> bool {
+        (self.scheme, self.port) == (origin.scheme, origin.port)
+    }
+}
+
+impl fmt::Display for HostPattern {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        if self.scheme == Scheme::Http {
+            f.write_str("http://")?;
+        }
+        match &self.names {
+            Names::Exact(host) => write!(f, "{host}")?,
+            Names::OneLabelUnder(host) => write!(f, "*.{host}")?,
+            Names::AnyUnder(host) => write!(f, "**.{host}")?,
+            Names::All => f.write_str("**")?,
+        }
+        if self.port != self.scheme.default_port() {
+            write!(f, ":{}", self.port)?;
+        }
+        Ok(())
+    }
+}
+
+type Table<T> = HashMap<Box<str>, Vec<T>>;
+
+pub struct HostMap<T> {
+    exact: Table<T>,
+    one_label_under: Table<T>,
+    any_under: Table<T>,
+    all: Vec<T>,
+}
+
+impl<T> Default for HostMap<T> {
+    fn default() -> Self {
+        Self {
+            exact: Table::new(),
+            one_label_under: Table::new(),
+            any_under: Table::new(),
+            all: Vec::new(),
+        }
+    }
+}
+
+impl<T> HostMap<T> {
+    pub fn insert(&mut self, names: &Names, value: T) {
+        let (table, host) = match names {
+            Names::Exact(host) => (&mut self.exact, host),
+            Names::OneLabelUnder(host) => (&mut self.one_label_under, host),
+            Names::AnyUnder(host) => (&mut self.any_under, host),
+            Names::All => return self.all.push(value),
+        };
+        let entry = table.entry(host.as_str().into());
+        entry.or_insert_with(|| Vec::with_capacity(1)).push(value);
+    }
+
+    /// The values whose pattern covers `host`, a lone `**` aside.
+    pub fn get<'a>(&'a self, host: &Host) -> impl Iterator<Item = &'a T> {
+        let name = host.as_str();
+        let exact = self.exact.get(name).into_iter().flatten();
+        exact.chain(self.wildcards(parent(name)))
+    }
+
+    /// The values under a lone `**`.
+    pub fn catch_all(&self) -> &[T] {
+        &self.all
+    }
+
+    /// Values whose pattern shares a name with `names`. Of two patterns that share one, at least
+    /// one finds the other. A lone `**` yields to every other pattern, so it meets only itself.
+    pub fn meeting<'a>(&'a self, names: &'a Names) -> Box<dyn Iterator<Item = &'a T> + 'a> {
+        match names {
+            Names::Exact(host) => Box::new(self.get(host)),
+            Names::OneLabelUnder(host) | Names::AnyUnder(host) => {
+                Box::new(self.wildcards(Some(host.as_str())))
+            }
+            Names::All => Box::new(self.all.iter()),
+        }
+    }
+
+    /// The wildcards that cover the names one label under `domain`.
+    fn wildcards<'a>(&'a self, domain: Option<&str>) -> impl Iterator<Item = &'a T> {
+        let near = domain.and_then(|domain| self.one_label_under.get(domain));
+        let far = std::iter::successors(domain, |domain| parent(domain))
+            .filter_map(|domain| self.any_under.get(domain));
+        near.into_iter().chain(far).flatten()
+    }
+}
+
+fn parent(name: &str) -> Option<&str> {
+    Some(name.split_once('.')?.1)
+}

@@ -1,0 +1,118 @@
+//! Narrows a long list of rules to those that a path could match.
+//!
+//! Rules hang in a tree by the segments of their patterns, up to the first `**`; a segment with a
+//! `*` hangs under its first few literal bytes. A node is known by the hash of the way to it. A
+//! collision only adds candidates, each of which is matched in full.
+
+use std::collections::HashMap;
+
+use super::glob::{GLOBSTAR, STAR};
+
+/// Up to this many rules, trying each is quicker than the tree.
+const FEW: usize = 8;
+const MAX_DEPTH: usize = 16;
+const ROOT: u64 = 0xcbf2_9ce4_8422_2325;
+
+#[derive(Default)]
+pub struct RuleIndex {
+    /// Positions in the policy's list of rules, ascending.
+    rules: Vec<usize>,
+    nodes: HashMap<u64, Node>,
+}
+
+#[derive(Default)]
+struct Node {
+    rules: Vec<usize>,
+    /// Bit `n`: some child is a wildcard after `n` literal bytes.
+    wildcards: u64,
+}
+
+impl RuleIndex {
+    pub fn new<'a, P>(rules: Vec<usize>, patterns: impl Fn(usize) -> P) -> Self
+    where
+        P: Iterator<Item = &'a str>,
+    {
+        let mut nodes = HashMap::new();
+        for &rule in rules.iter().filter(|_| rules.len() > FEW) {
+            for tokens in patterns(rule) {
+                insert(&mut nodes, tokens, rule);
+            }
+        }
+        Self { rules, nodes }
+    }
+
+    pub fn all(&self) -> &[usize] {
+        &self.rules
+    }
+
+    /// The first rule that passes `test`, among those that one of `paths` could match.
+    pub fn find<'a, P>(
+        &self,
+        paths: impl FnOnce() -> P,
+        mut test: impl FnMut(usize) -> bool,
+    ) -> Option<usize>
+    where
+        P: Iterator<Item = &'a str>,
+    {
+        if self.nodes.is_empty() {
+            return self.rules.iter().copied().find(|&rule| test(rule));
+        }
+        let mut candidates = Vec::new();
+        for path in paths() {
+            self.collect(ROOT, path.strip_prefix('/'), &mut candidates);
+            candidates.sort_unstable();
+            candidates.dedup();
+        }
+        candidates.into_iter().find(|&rule| test(rule))
+    }
+
+    fn collect(&self, key: u64, path: Option<&str>, candidates: &mut Vec<usize>) {
+        let Some(node) = self.nodes.get(&key) else {
+            return;
+        };
+        candidates.extend(&node.rules);
+        let Some(path) = path else { return };
+        let (segment, rest) = path.split_once('/').unzip();
+        let segment = segment.unwrap_or(path).as_bytes();
+        self.collect(child(key, segment, b'/'), rest, candidates);
+        let mut lengths = node.wildcards;
+        while let Some(start) = (segment.get(..lengths.trailing_zeros() as usize))
+            && lengths != 0
+        {
+            self.collect(child(key, start, STAR as u8), rest, candidates);
+            lengths &= lengths - 1;
+        }
+    }
+}
+
+fn insert(nodes: &mut HashMap<u64, Node>, tokens: &str, rule: usize) {
+    let mut key = ROOT;
+    for segment in tokens.split('/').skip(1).take(MAX_DEPTH) {
+        // A whole `**` may match no segment at all.
+        if segment.starts_with(GLOBSTAR) {
+            break;
+        }
+        let node = nodes.entry(key).or_default();
+        key = match segment.find([STAR, GLOBSTAR]) {
+            None => child(key, segment.as_bytes(), b'/'),
+            Some(length) => {
+                let start = segment.as_bytes().get(..length.min(63)).unwrap_or_default();
+                node.wildcards |= 1 << start.len();
+                child(key, start, STAR as u8)
+            }
+        };
+        if segment.contains(GLOBSTAR) {
+            break;
+        }
+    }
+    let rules = &mut nodes.entry(key).or_default().rules;
+    if rules.last() != Some(&rule) {
+        rules.push(rule);
+    }
+}
+
+/// FNV-1a.
+fn child(parent: u64, text: &[u8], end: u8) -> u64 {
+    let step = |hash: u64, &byte| (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3);
+    text.iter().chain(&[end]).fold(parent, step)
+}

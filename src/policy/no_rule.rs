@@ -1,0 +1,109 @@
+//! Words for a request that no rule allows: what was asked, and what would be allowed instead.
+//!
+//! An agent reads them. They quote rules and name conditions, but never a condition's value.
+
+use http::Method;
+
+use super::facts::Facts;
+use super::{Effect, Policy, Rule, Site};
+use crate::refusal::Refusal;
+use crate::target::Host;
+use crate::text::cut;
+
+const MAX_QUOTED: usize = 8;
+const MAX_LENGTH: usize = 200;
+
+impl Policy {
+    /// For a host that no service inspects at the scheme and port that `asked` spells out.
+    pub(super) fn unlisted(&self, host: &Host, asked: &str) -> Refusal {
+        let listing = self.listings(host).next();
+        let site = listing.and_then(|listing| self.sites.get(listing.site));
+        let service = site.map(|site| &site.first);
+        let why = match service.zip(listing) {
+            None => format!("no service in the policy lists {asked}"),
+            Some((service, listing)) if service.tunnel => format!(
+                "no service lists {asked} for requests; `{}` offers only an opaque tunnel, \
+                 by CONNECT to port {}",
+                service.name, listing.pattern.port
+            ),
+            Some((service, listing)) => format!(
+                "no service lists {asked}; `{}` has this host only as {} on port {}",
+                service.name,
+                listing.pattern.scheme.as_str(),
+                listing.pattern.port
+            ),
+        };
+        Refusal::NoRule {
+            service: service.map(|service| service.name.clone()),
+            why: why.into(),
+        }
+    }
+
+    pub(super) fn no_rule(&self, method: &Method, facts: &Facts) -> Refusal {
+        let target = facts.target;
+        let mut sites: Vec<&Site> = self.sites_at(target.origin()).collect();
+        sites.sort_by_key(|site| site.first.index);
+        sites.dedup_by_key(|site| site.first.index);
+
+        let mut near = Vec::new();
+        for site in &sites {
+            let paths = || target.readings().map(|(text, _)| text);
+            site.allow.find(paths, |position| {
+                let rule = self.rules.get(position);
+                near.extend(rule.filter(|rule| rule.request.nearly_matches_path(facts)));
+                near.len() >= MAX_QUOTED
+            });
+        }
+        let hint = if method != target.method() {
+            "That is the method its override names; one service must allow both".to_owned()
+        } else if let Some(rule) = near.iter().find(|rule| rule.request.matches_method(method)) {
+            near_miss(rule, facts)
+        } else if !near.is_empty() {
+            format!("For this path it allows {}", quote(near.into_iter()))
+        } else {
+            let all = sites.iter().flat_map(|site| site.allow.all());
+            let rules = all.filter_map(|&position| self.rules.get(position));
+            format!("On this host it allows {}", quote(rules))
+        };
+        let why = format!(
+            "the policy has no rule for {} {}{}. {hint}",
+            cut(method.as_str(), 32),
+            target.origin(),
+            cut(target.path(), MAX_LENGTH),
+        );
+        Refusal::NoRule {
+            service: sites.first().map(|site| site.first.name.clone()),
+            why: why.into(),
+        }
+    }
+}
+
+/// Why a rule with the right method and path does not apply.
+fn near_miss(rule: &Rule, facts: &Facts) -> String {
+    let lacks_websocket = facts.target.is_websocket()
+        && matches!(rule.effect, Effect::Allow { also_websocket, .. } if !also_websocket);
+    let reason = if !rule.request.matches_path(facts, rule.service.literal_slash) {
+        "matches only some of the ways in which servers read this path; \
+         avoid `%2F`, `//`, `;`, double encoding and a final dot or space"
+            .to_owned()
+    } else if lacks_websocket {
+        "does not allow a WebSocket upgrade".to_owned()
+    } else {
+        let fields = &rule.fields;
+        let query = (fields.query.iter()).map(|(name, _)| format!("query parameter `{name}`"));
+        let headers = (fields.headers.iter()).map(|(name, _)| format!("header `{name}`"));
+        let names: Vec<_> = query.chain(headers).take(MAX_QUOTED).collect();
+        format!("needs certain values in {}", names.join(" and "))
+    };
+    format!("The rule `{}` {reason}", rule.name)
+}
+
+fn quote<'a>(mut rules: impl Iterator<Item = &'a Rule>) -> String {
+    let quoted = |rule: &Rule| format!("`{}`", cut(rule.request.as_str(), MAX_LENGTH));
+    let shown: Vec<_> = rules.by_ref().take(MAX_QUOTED).map(quoted).collect();
+    match rules.next() {
+        _ if shown.is_empty() => "nothing".to_owned(),
+        Some(_) => format!("{} and more", shown.join(", ")),
+        None => shown.join(", "),
+    }
+}

@@ -1,0 +1,71 @@
+//! What the policy says about a service, apart from its rules.
+
+use std::sync::Arc;
+
+use http::HeaderName;
+
+use super::HostPattern;
+use crate::upstream;
+
+#[derive(Debug)]
+pub struct Service {
+    /// Its place in `Policy::services`.
+    pub index: usize,
+    pub name: Arc<str>,
+    pub hosts: Vec<HostPattern>,
+    pub tunnel: bool,
+    /// The origin treats `%2F` as data.
+    pub literal_slash: bool,
+    pub credential: Option<Credential>,
+    pub strip: Strip,
+    pub cookies: bool,
+    pub placeholder: Option<Placeholder>,
+    pub upstream: upstream::Settings,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Credential {
+    pub secret: Arc<str>,
+    pub inject: Inject,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Inject {
+    Bearer,
+    Header {
+        name: HeaderName,
+        /// The name as typed in the policy.
+        spelling: Arc<str>,
+    },
+    Basic {
+        user: Arc<str>,
+    },
+    Query {
+        name: Arc<str>,
+    },
+}
+
+/// What becomes of credentials on a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Auth {
+    /// Remove the sandbox's and attach the service's secret.
+    Inject,
+    /// Remove the sandbox's and attach nothing.
+    None,
+    /// Pass on the sandbox's.
+    Keep,
+}
+
+/// Where else the origin takes credentials: only what the policy lists.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Strip {
+    pub headers: Vec<HeaderName>,
+    pub query: Vec<String>,
+}
+
+/// What the sandbox holds in the secret's place.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Placeholder {
+    pub env: Vec<String>,
+    pub value: String,
+}
