@@ -1,6 +1,130 @@
-#[derive(clap::Args)]
-pub struct Args {}
+//! `keystile check`
 
-pub fn run(_: Args) -> anyhow::Result<super::Outcome> {
-    anyhow::bail!("this command is not built yet")
+use std::io::{self, Write};
+
+use serde::Serialize;
+
+use super::Outcome;
+use super::policy_flags::PolicyFlags;
+use crate::config::{Config, Test, Verdict, Warning};
+use crate::text::printable;
+
+/// Validate the policy, warn of risky rules and run its tests
+///
+/// Needs no secret and no network. Exits with 1 if a test fails, and with 2 if the policy cannot be
+/// used.
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    policy: PolicyFlags,
+
+    /// Exit with 1 on a warning too
+    #[arg(long, env = "KEYSTILE_STRICT", value_parser = clap::builder::BoolishValueParser::new())]
+    strict: bool,
+
+    /// Print the report as JSON
+    #[arg(long, env = "KEYSTILE_JSON", value_parser = clap::builder::BoolishValueParser::new())]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Report<'a> {
+    ok: bool,
+    file: Option<String>,
+    sha256: &'a str,
+    services: usize,
+    rules: usize,
+    secrets: usize,
+    warnings: &'a [Warning],
+    tests: Vec<TestResult<'a>>,
+}
+
+#[derive(Serialize)]
+struct TestResult<'a> {
+    line: u32,
+    request: &'a str,
+    passed: bool,
+    expect: Verdict,
+    expect_rule: Option<&'a str>,
+    verdict: Verdict,
+    rule: Option<String>,
+    /// Why the request was refused, if it was.
+    reason: Option<String>,
+}
+
+pub fn run(args: Args) -> anyhow::Result<Outcome> {
+    let source = args.policy.source();
+    let config = source.load()?;
+    let tests: Vec<_> = config.tests.iter().map(|t| run_test(t, &config)).collect();
+    let report = Report {
+        ok: tests.iter().all(|test| test.passed) && (!args.strict || config.warnings.is_empty()),
+        file: source.file.map(|file| file.display().to_string()),
+        sha256: &config.sha256,
+        services: config.policy.services().len(),
+        rules: config.policy.rules().len(),
+        secrets: config.secrets.secrets.len(),
+        warnings: &config.warnings,
+        tests,
+    };
+    let mut out = io::stdout().lock();
+    if args.json {
+        writeln!(out, "{}", serde_json::to_string_pretty(&report)?)?;
+    } else {
+        print(&report, &mut out)?;
+    }
+    Ok(if report.ok { Outcome::Yes } else { Outcome::No })
+}
+
+fn run_test<'a>(test: &'a Test, config: &Config) -> TestResult<'a> {
+    let judgement = test.trial.judge(&config.policy);
+    TestResult {
+        line: test.line,
+        request: &test.request,
+        passed: test.accepts(&judgement),
+        expect: test.expect,
+        expect_rule: test.rule.as_deref(),
+        verdict: judgement.verdict(),
+        rule: judgement.rule().map(str::to_owned),
+        reason: judgement.0.err().map(|refusal| refusal.to_string()),
+    }
+}
+
+fn print(report: &Report, out: &mut impl Write) -> io::Result<()> {
+    let file = printable(report.file.as_deref().unwrap_or("presets"));
+    for warning in report.warnings {
+        writeln!(out, "warning: {warning}")?;
+    }
+    let failed: Vec<_> = report.tests.iter().filter(|test| !test.passed).collect();
+    for test in &failed {
+        let by = |rule: Option<&str>| rule.map(|rule| format!(" by {}", printable(rule)));
+        let request = printable(test.request);
+        writeln!(out, "failed: {file}:{}: {request}", test.line)?;
+        writeln!(
+            out,
+            "  expected {}{}, got {}{}",
+            test.expect,
+            by(test.expect_rule).unwrap_or_default(),
+            test.verdict,
+            by(test.rule.as_deref()).unwrap_or_default(),
+        )?;
+        if let Some(reason) = &test.reason {
+            writeln!(out, "  {}", printable(reason))?;
+        }
+    }
+    let tests = match report.tests.len() {
+        0 => "no tests".to_owned(),
+        all => format!("{} of {} passed", all - failed.len(), count(all, "test")),
+    };
+    writeln!(
+        out,
+        "{file}: {}, {}, {}; {}; {tests}",
+        count(report.services, "service"),
+        count(report.rules, "rule"),
+        count(report.secrets, "secret"),
+        count(report.warnings.len(), "warning"),
+    )
+}
+
+fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }

@@ -1,6 +1,153 @@
-#[derive(clap::Args)]
-pub struct Args {}
+//! `keystile explain`
 
-pub fn run(_: Args) -> anyhow::Result<super::Outcome> {
-    anyhow::bail!("this command is not built yet")
+use std::io::{self, Write};
+use std::path::Path;
+
+use anyhow::Context;
+use http::{HeaderMap, HeaderName, HeaderValue};
+use serde::Serialize;
+
+use super::Outcome;
+use super::policy_flags::PolicyFlags;
+use crate::config::{Judgement, Trial, Verdict};
+use crate::policy::{Auth, Place, Policy};
+use crate::text::printable;
+
+/// Say what the gateway would do with a request, and which rule decides
+///
+/// Sends nothing and needs no secret. Exits with 0 if the request would go out, and with 1 if it
+/// would be refused.
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  keystile explain GET https://api.github.com/repos/acme/app
+  keystile explain POST https://api.example.com/v1/jobs -H 'X-Team: search'
+  keystile explain GET wss://api.example.com/v1/live
+  keystile explain CONNECT db.example.com:5432")]
+pub struct Args {
+    /// The request's method, or CONNECT for a tunnel
+    method: String,
+
+    /// The request's URL, or HOST:PORT for a tunnel
+    url: String,
+
+    /// A header of the request (repeatable)
+    #[arg(
+        short = 'H',
+        long = "header",
+        env = "KEYSTILE_HEADER",
+        value_name = "NAME: VALUE"
+    )]
+    #[arg(hide_env_values = true)]
+    headers: Vec<String>,
+
+    #[command(flatten)]
+    policy: PolicyFlags,
+
+    /// Print the report as JSON
+    #[arg(long, env = "KEYSTILE_JSON", value_parser = clap::builder::BoolishValueParser::new())]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Report<'a> {
+    verdict: Verdict,
+    service: Option<&'a str>,
+    rule: Option<&'a str>,
+    pattern: Option<&'a str>,
+    file: Option<String>,
+    line: Option<u32>,
+    preset: Option<&'a str>,
+    auth: Option<&'a str>,
+    secret: Option<&'a str>,
+    status: Option<u16>,
+    code: Option<&'a str>,
+    message: Option<String>,
+}
+
+pub fn run(args: Args) -> anyhow::Result<Outcome> {
+    let trial = Trial::parse(&args.method, &args.url, headers(&args.headers)?)
+        .context("cannot read the request")?;
+    let source = args.policy.source();
+    let policy = source.load()?.policy;
+    let judgement = trial.judge(&policy);
+    let report = report(&judgement, &policy, source.file.as_deref());
+    let mut out = io::stdout().lock();
+    if args.json {
+        writeln!(out, "{}", serde_json::to_string_pretty(&report)?)?;
+    } else {
+        print(&report, &mut out)?;
+    }
+    Ok(match report.verdict {
+        Verdict::Allow | Verdict::Observe => Outcome::Yes,
+        Verdict::Deny => Outcome::No,
+    })
+}
+
+fn headers(lines: &[String]) -> anyhow::Result<HeaderMap> {
+    let mut headers = HeaderMap::new();
+    for line in lines {
+        let parsed = line.split_once(':').and_then(|(name, value)| {
+            let name: HeaderName = name.parse().ok()?;
+            Some((name, value.trim().parse::<HeaderValue>().ok()?))
+        });
+        let (name, value) = parsed.context("-H takes a header as `NAME: VALUE`")?;
+        headers.try_append(name, value)?;
+    }
+    Ok(headers)
+}
+
+fn report<'a>(judgement: &'a Judgement, policy: &'a Policy, file: Option<&Path>) -> Report<'a> {
+    let (permit, refusal) = (judgement.0.as_ref().ok(), judgement.0.as_ref().err());
+    let service = permit.and_then(|permit| permit.service());
+    let auth = permit.map(|permit| permit.auth());
+    let credential = service.and_then(|service| service.credential.as_ref());
+    let rule = (policy.rules().iter()).find(|rule| Some(&*rule.name) == judgement.rule());
+    let (line, preset) = match rule.map(|rule| rule.place) {
+        Some(Place::Line(line)) => (Some(line), None),
+        Some(Place::Preset(name)) => (None, Some(name)),
+        None => (None, None),
+    };
+    Report {
+        verdict: judgement.verdict(),
+        service: (service.map(|service| &*service.name)).or_else(|| refusal?.service()),
+        rule: judgement.rule(),
+        pattern: rule.map(|rule| rule.request.as_str()),
+        file: line.and(file).map(|file| file.display().to_string()),
+        line,
+        preset,
+        auth: auth.map(|auth| match auth {
+            Auth::Inject => "inject",
+            Auth::None => "none",
+            Auth::Keep => "keep",
+        }),
+        secret: (credential.filter(|_| auth == Some(Auth::Inject))).map(|c| &*c.secret),
+        status: refusal.map(|refusal| refusal.status().as_u16()),
+        code: refusal.map(|refusal| refusal.code()),
+        message: refusal.map(|refusal| refusal.message()),
+    }
+}
+
+fn print(report: &Report, out: &mut impl Write) -> io::Result<()> {
+    let in_file = report.file.as_ref().zip(report.line);
+    let place = (in_file.map(|(file, line)| format!("{file}:{line}")))
+        .or_else(|| Some(format!("preset {}", report.preset?)));
+    let rule = (report.rule.zip(place)).map(|(rule, place)| format!("{rule} ({place})"));
+    let refusal = (report.status.zip(report.code)).map(|(status, code)| format!("{status} {code}"));
+    let verdict = report.verdict.to_string();
+    let rows = [
+        ("verdict", Some(verdict.as_str())),
+        ("service", report.service),
+        ("rule", rule.as_deref()),
+        ("pattern", report.pattern),
+        ("auth", report.auth),
+        ("secret", report.secret),
+        ("refusal", refusal.as_deref()),
+        ("message", report.message.as_deref()),
+    ];
+    for (label, value) in rows {
+        if let Some(value) = value {
+            writeln!(out, "{label:8} {}", printable(value))?;
+        }
+    }
+    Ok(())
 }

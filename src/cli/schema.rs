@@ -1,6 +1,15 @@
+//! `keystile schema`
+
+use std::io::{self, Write};
+
+use super::Outcome;
+use crate::config;
+
+/// Print the JSON Schema of the policy file, for editors
 #[derive(clap::Args)]
 pub struct Args {}
 
-pub fn run(_: Args) -> anyhow::Result<super::Outcome> {
-    anyhow::bail!("this command is not built yet")
+pub fn run(_: Args) -> anyhow::Result<Outcome> {
+    io::stdout().write_all(config::schema().as_bytes())?;
+    Ok(Outcome::Yes)
 }

@@ -1,1 +1,99 @@
+//! From the policy file and `--preset` flags to the compiled form. Loading needs no secret and no
+//! network, and either gives a whole policy or an error.
 
+mod compile;
+mod error;
+mod excerpt;
+mod file;
+mod files;
+mod preset;
+mod risks;
+mod rules;
+mod secrets;
+mod service;
+mod trial;
+mod values;
+mod yaml;
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+pub use error::{Error, Warning};
+pub use preset::{PRESETS, Preset, preset};
+pub use trial::{Judgement, Test, Trial, Verdict};
+
+use crate::credential::Specs;
+use crate::policy::Policy;
+use files::Files;
+
+/// Where a policy comes from.
+#[derive(Clone, Debug)]
+pub struct Source {
+    pub file: Option<PathBuf>,
+    pub presets: Vec<String>,
+}
+
+pub struct Config {
+    pub policy: Policy,
+    pub secrets: Specs,
+    pub tests: Vec<Test>,
+    pub warnings: Vec<Warning>,
+    /// In hex, of the policy file's bytes; without a file, of the presets' names.
+    pub sha256: String,
+    /// Every file that was read, the policy first, with the SHA-256 of the bytes that were used.
+    pub files: Vec<(PathBuf, [u8; 32])>,
+}
+
+impl Source {
+    pub fn load(&self) -> Result<Config, Error> {
+        let presets = self.presets.iter().map(|name| preset(name));
+        let presets = presets.collect::<Result<Vec<_>, _>>()?;
+        let file = self.file.as_deref();
+        let mut files = Files::default();
+        let (text, folder) = match file {
+            Some(file) => read(file, &mut files).map_err(|why| unreadable(file, &why))?,
+            None => Default::default(),
+        };
+        let digest = match files.digests.first() {
+            Some((_, digest)) => *digest,
+            None => files::sha256(self.presets.join("\n").as_bytes()),
+        };
+        let compiled = yaml::parse(&text)
+            .and_then(|typed| compile::compile(typed, &presets, &folder, &mut files))
+            .map_err(|fault| fault.into_error(file, &text))?;
+        let warnings = compiled.warnings.into_iter();
+        Ok(Config {
+            policy: compiled.policy,
+            secrets: compiled.secrets,
+            tests: compiled.tests,
+            warnings: warnings.map(|fault| fault.into_warning(file)).collect(),
+            sha256: hex::encode(digest),
+            files: files.digests,
+        })
+    }
+}
+
+/// The policy's text, and the folder that its paths are relative to.
+fn read(file: &Path, files: &mut Files) -> io::Result<(String, PathBuf)> {
+    // Links are left unresolved: Kubernetes swaps the folder behind one.
+    let mut path = std::path::absolute(file)?;
+    let text = files.read(&path)?;
+    path.pop();
+    Ok((text, path))
+}
+
+fn unreadable(file: &Path, why: &io::Error) -> Error {
+    let advice = match why.kind() {
+        io::ErrorKind::NotFound => "; write one with `keystile init`, or pass --policy or --preset",
+        _ => "",
+    };
+    let file = file.display();
+    Error::new(format!("cannot read the policy {file}: {why}{advice}"))
+}
+
+/// The JSON Schema of the policy file.
+pub fn schema() -> String {
+    let generator = schemars::generate::SchemaSettings::draft07().into_generator();
+    let schema = generator.into_root_schema_for::<file::File>();
+    format!("{:#}\n", schema.as_value())
+}

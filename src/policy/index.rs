@@ -1,8 +1,9 @@
 //! Narrows a long list of rules to those that a path could match.
 //!
-//! Rules hang in a tree by the segments of their patterns, up to the first `**`; a segment with a
-//! `*` hangs under its first few literal bytes. A node is known by the hash of the way to it. A
-//! collision only adds candidates, each of which is matched in full.
+//! Rules hang in a tree by the segments of their patterns. A segment with a wildcard counts by the
+//! literal text that it starts with; after a `**`, only the last literal segment counts, wherever
+//! the path has it. A node is known by the hash of the way to it. A collision only adds candidates,
+//! each of which is matched in full.
 
 use std::collections::HashMap;
 
@@ -25,6 +26,8 @@ struct Node {
     rules: Vec<usize>,
     /// Bit `n`: some child is a wildcard after `n` literal bytes.
     wildcards: u64,
+    /// Some child is a segment that follows a `**`.
+    floating: bool,
 }
 
 impl RuleIndex {
@@ -72,6 +75,17 @@ impl RuleIndex {
         };
         candidates.extend(&node.rules);
         let Some(path) = path else { return };
+        if node.floating {
+            let keys = path
+                .split('/')
+                .map(|s| child(key, s.as_bytes(), GLOBSTAR as u8));
+            let mut keys: Vec<_> = keys.filter(|key| self.nodes.contains_key(key)).collect();
+            keys.sort_unstable();
+            keys.dedup();
+            for key in keys {
+                self.collect(key, None, candidates);
+            }
+        }
         let (segment, rest) = path.split_once('/').unzip();
         let segment = segment.unwrap_or(path).as_bytes();
         self.collect(child(key, segment, b'/'), rest, candidates);
@@ -87,7 +101,8 @@ impl RuleIndex {
 
 fn insert(nodes: &mut HashMap<u64, Node>, tokens: &str, rule: usize) {
     let mut key = ROOT;
-    for segment in tokens.split('/').skip(1).take(MAX_DEPTH) {
+    let mut segments = tokens.split('/').skip(1);
+    for segment in segments.by_ref().take(MAX_DEPTH) {
         // A whole `**` may match no segment at all.
         if segment.starts_with(GLOBSTAR) {
             break;
@@ -104,6 +119,10 @@ fn insert(nodes: &mut HashMap<u64, Node>, tokens: &str, rule: usize) {
         if segment.contains(GLOBSTAR) {
             break;
         }
+    }
+    if let Some(segment) = segments.filter(|s| !s.contains([STAR, GLOBSTAR])).last() {
+        nodes.entry(key).or_default().floating = true;
+        key = child(key, segment.as_bytes(), GLOBSTAR as u8);
     }
     let rules = &mut nodes.entry(key).or_default().rules;
     if rules.last() != Some(&rule) {

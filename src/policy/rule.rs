@@ -29,7 +29,7 @@ pub struct Rule {
 /// Where a rule is written.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Place {
-    Line(u64),
+    Line(u32),
     Preset(&'static str),
 }
 

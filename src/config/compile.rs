@@ -1,0 +1,166 @@
+//! Turns a typed policy into a compiled one, with the checks that span services.
+
+use std::collections::HashSet;
+use std::path::Path;
+use std::sync::Arc;
+
+use super::error::{Fault, Position};
+use super::file::{self, File};
+use super::files::Files;
+use super::rules::Rules;
+use super::service::{self, Context};
+use super::yaml::At;
+use super::{Preset, Test, risks, secrets, yaml};
+use crate::credential::{Source, Spec, Specs};
+use crate::policy::{HostMap, HostPattern, Names, Policy, Service, Unmatched};
+
+pub struct Compiled {
+    pub policy: Policy,
+    pub secrets: Specs,
+    pub tests: Vec<Test>,
+    pub warnings: Vec<Fault>,
+}
+
+pub fn compile(
+    mut file: File,
+    presets: &[&'static Preset],
+    folder: &Path,
+    files: &mut Files,
+) -> Result<Compiled, Fault> {
+    if let Some(version) = file.version.as_ref().filter(|version| version.value != 1) {
+        let why = "this Keystile reads `version: 1` only; a later version needs a newer one";
+        return Err(version.at.fault(why));
+    }
+    let block = file
+        .block
+        .items
+        .iter()
+        .map(|name| name.read(|n| blocked(n)));
+    let block = block.collect::<Result<Vec<_>, _>>()?;
+    let mut secrets = secrets::compile(&file.secrets, file.vault.as_ref(), folder)?;
+    let mut seen = HashSet::new();
+    for preset in presets.iter().filter(|preset| seen.insert(preset.name)) {
+        add_preset(preset, &mut file, &mut secrets)?;
+    }
+
+    let mut warnings = Vec::new();
+    let mut rules = Rules::default();
+    let mut services = Vec::new();
+    for (index, (name, mut typed)) in std::mem::take(&mut file.services.0).into_iter().enumerate() {
+        let preset = service::apply_preset(&mut typed, &mut warnings)?;
+        let context = Context {
+            secrets: &secrets,
+            folder,
+            files,
+        };
+        let service = Arc::new(service::compile(index, &name, &typed, context)?);
+        risks::of_service(&service, name.at, &typed, &preset, &mut warnings);
+        rules.add(&service, &typed, &preset, &mut warnings)?;
+        services.push(At {
+            value: service,
+            at: name.at,
+        });
+    }
+    check_tunnels(&services, &mut warnings)?;
+    risks::of_policy(&file, &services, &mut warnings);
+    warnings.sort_by_key(|warning| warning.at);
+
+    let unmatched = match file.unmatched.as_deref() {
+        Some(file::Unmatched::Observe) => Unmatched::Observe,
+        Some(file::Unmatched::Deny) | None => Unmatched::Deny,
+    };
+    let tests = file.tests.items.into_iter().map(Test::compile);
+    let services = services.into_iter().map(|service| service.value).collect();
+    Ok(Compiled {
+        tests: tests.collect::<Result<_, _>>()?,
+        policy: Policy::new(services, rules.finish(), &block, unmatched),
+        secrets,
+        warnings,
+    })
+}
+
+fn blocked(text: &str) -> Result<Names, String> {
+    let has_port = text.matches(':').count() == 1 || text.contains("]:");
+    if has_port || text.contains('/') {
+        return Err("`block` takes a host alone, and covers every scheme, port and path".into());
+    }
+    Names::parse(text)
+}
+
+/// `--preset NAME` stands for a service of that name, whose secret is in its placeholder's variable.
+fn add_preset(preset: &Preset, file: &mut File, secrets: &mut Specs) -> Result<(), Fault> {
+    let name = preset.name;
+    let at = Position::default();
+    let text = |value: &str| At {
+        value: value.to_owned(),
+        at,
+    };
+    let fail = |why: &str| at.fault(format!("--preset {name}: {why}"));
+    if file.services.0.iter().any(|(other, _)| **other == name) {
+        return Err(fail("the policy already has a service of this name"));
+    }
+    let block: file::Service = yaml::parse(preset.yaml)?;
+    if block.hosts.items.is_empty() {
+        return Err(fail(&format!(
+            "it has rules but no hosts, since many teams use a mirror; \
+             `keystile init --preset {name}` writes a policy that names them"
+        )));
+    }
+    let variable = block.placeholder.as_ref().and_then(|p| p.env.items.first());
+    if let Some(variable) = variable {
+        let source = Source::Env(variable.value.clone());
+        let spec = Spec { source, ttl: None };
+        let entry = secrets.secrets.entry(variable.as_str().into());
+        if *entry.or_insert_with(|| spec.clone()) != spec {
+            let variable = variable.as_str();
+            return Err(fail(&format!("the policy has another secret `{variable}`")));
+        }
+    }
+    let service = file::Service {
+        preset: Some(text(name)),
+        secret: variable.map(|variable| text(variable)),
+        ..Default::default()
+    };
+    file.services.0.push((text(name), service));
+    Ok(())
+}
+
+/// A tunnel to an inspected host would get round its rules.
+fn check_tunnels(services: &[At<Arc<Service>>], warnings: &mut Vec<Fault>) -> Result<(), Fault> {
+    if !services.iter().any(|service| service.tunnel) {
+        return Ok(());
+    }
+    let entries = || (services.iter()).flat_map(|s| s.hosts.iter().map(move |host| (s, host)));
+    let mut tunnels = HostMap::<(_, &HostPattern)>::default();
+    let mut inspected = HostMap::default();
+    for entry @ (service, host) in entries() {
+        match service.tunnel {
+            true => tunnels.insert(&host.names, entry),
+            false => inspected.insert(&host.names, entry),
+        }
+    }
+    let mut warned = HashSet::new();
+    for (service, host) in entries() {
+        let opposite = if service.tunnel { &inspected } else { &tunnels };
+        for &(other, other_host) in opposite.meeting(&host.names) {
+            let (tunnel, ruled) = match service.tunnel {
+                true => (service, other),
+                false => (other, service),
+            };
+            let (name, ruled) = (&tunnel.name, &ruled.name);
+            if host.port == other_host.port {
+                return Err(tunnel.at.fault(format!(
+                    "the tunnel `{name}` would get round the rules of `{ruled}`: \
+                     {host} overlaps {other_host}; a host is either tunnelled or inspected"
+                )));
+            }
+            if warned.insert(tunnel.index) {
+                warnings.push(tunnel.at.fault(format!(
+                    "the tunnel `{name}` reaches a host of `{ruled}` on another port, \
+                     where no rule applies and no secret is masked"
+                )));
+            }
+        }
+    }
+    Ok(())
+}

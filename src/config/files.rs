@@ -1,0 +1,60 @@
+//! Reads the files that make up a policy, and remembers exactly which bytes were used.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use aws_lc_rs::digest::{SHA256, digest};
+use rustls::RootCertStore;
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
+
+const LIMIT: usize = 8 << 20;
+
+#[derive(Default)]
+pub struct Files {
+    pub digests: Vec<(PathBuf, [u8; 32])>,
+    roots: HashMap<PathBuf, Vec<CertificateDer<'static>>>,
+}
+
+impl Files {
+    /// Like `text::read`, but the digest must be of the very bytes that were decoded.
+    pub fn read(&mut self, path: &Path) -> io::Result<String> {
+        let mut bytes = Vec::new();
+        (File::open(path)?.take(LIMIT as u64 + 1)).read_to_end(&mut bytes)?;
+        if bytes.len() > LIMIT {
+            return Err(io::Error::other("it is larger than the limit of 8 MiB"));
+        }
+        self.digests.push((path.to_owned(), sha256(&bytes)));
+        match encoding_rs::UTF_8.decode(&bytes) {
+            (text, _, false) => Ok(text.into_owned()),
+            (_, _, true) => Err(io::Error::other("it is not valid UTF-8; save it as UTF-8")),
+        }
+    }
+
+    /// The CA certificates in a PEM file, which is read once however many services name it.
+    pub fn roots(&mut self, path: PathBuf) -> Result<Vec<CertificateDer<'static>>, String> {
+        if let Some(roots) = self.roots.get(&path) {
+            return Ok(roots.clone());
+        }
+        let fail = |why: &dyn std::fmt::Display| format!("cannot use {}: {why}", path.display());
+        let text = self.read(&path).map_err(|why| fail(&why))?;
+        let usable = |root: &CertificateDer| RootCertStore::empty().add(root.clone()).is_ok();
+        let roots = CertificateDer::pem_slice_iter(text.as_bytes())
+            .map(|root| root.ok().filter(usable))
+            .collect::<Option<Vec<_>>>()
+            .ok_or_else(|| fail(&"a certificate in it is damaged"))?;
+        if roots.is_empty() {
+            return Err(fail(&"it holds no `BEGIN CERTIFICATE` block"));
+        }
+        self.roots.insert(path, roots.clone());
+        Ok(roots)
+    }
+}
+
+pub fn sha256(bytes: &[u8]) -> [u8; 32] {
+    let mut sum = [0; 32];
+    sum.copy_from_slice(digest(&SHA256, bytes).as_ref());
+    sum
+}

@@ -1,0 +1,40 @@
+//! The service blocks built into the binary.
+
+use super::error::{Error, suggest};
+
+pub struct Preset {
+    pub name: &'static str,
+    /// One ordinary service block, whose first line is a comment that sums it up.
+    pub yaml: &'static str,
+}
+
+macro_rules! presets {
+    ($($name:literal),*) => {
+        &[$(Preset { name: $name, yaml: include_str!(concat!("presets/", $name, ".yaml")) }),*]
+    };
+}
+
+pub const PRESETS: &[Preset] = presets![
+    "anthropic",
+    "openai",
+    "gemini",
+    "github-api",
+    "github-git",
+    "github-downloads",
+    "huggingface",
+    "pypi",
+    "npm",
+    "crates",
+    "go",
+    "debian"
+];
+
+pub fn preset(name: &str) -> Result<&'static Preset, Error> {
+    find(name).map_err(Error::new)
+}
+
+pub(super) fn find(name: &str) -> Result<&'static Preset, String> {
+    let names = PRESETS.iter().map(|preset| preset.name);
+    (PRESETS.iter().find(|preset| preset.name == name))
+        .ok_or_else(|| format!("there is no such preset; {}", suggest(name, names)))
+}

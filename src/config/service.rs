@@ -1,0 +1,266 @@
+//! One service: its preset, hosts, credential and upstream settings.
+
+use std::net::IpAddr;
+use std::path::Path;
+
+use ipnet::IpNet;
+
+use super::error::{Fault, Position, suggest};
+use super::file::{self, EncodedSlash, Rule};
+use super::files::Files;
+use super::yaml::{self, At, List};
+use super::{preset, values};
+use crate::credential::Specs;
+use crate::policy::{Credential, HostPattern, Inject, Names, Placeholder, Service, Strip};
+use crate::target::{Host, Scheme, parse_authority};
+use crate::upstream::{Settings, Timeouts};
+
+/// A preset's rules, which are kept apart because their lines are not the policy's.
+#[derive(Default)]
+pub struct FromPreset {
+    pub name: &'static str,
+    pub allow: List<Rule>,
+    pub deny: List<Rule>,
+    pub gave_hosts: bool,
+}
+
+/// Fills the keys that `typed` leaves out from its preset.
+pub fn apply_preset(
+    typed: &mut file::Service,
+    warnings: &mut Vec<Fault>,
+) -> Result<FromPreset, Fault> {
+    let Some(name) = &typed.preset else {
+        return match typed.also_allow.at {
+            Some(at) => Err(at.fault("`also_allow` adds to a `preset`; without one write `allow`")),
+            None => Ok(FromPreset::default()),
+        };
+    };
+    let (preset, at) = (name.read(|name| preset::find(name))?, name.at);
+    let base: file::Service = yaml::parse(preset.yaml)?;
+    fn fill<T>(key: &mut Option<At<T>>, base: Option<At<T>>, at: Position) {
+        *key = key.take().or(base.map(|At { value, .. }| At { value, at }));
+    }
+    // Without a secret, a placeholder would reach the origin and be taken for a wrong key.
+    if typed.secret.is_some() {
+        fill(&mut typed.inject, base.inject, at);
+        fill(&mut typed.placeholder, base.placeholder, at);
+    } else if base.inject.is_some() {
+        warnings.push(at.fault("this preset has no `secret` beside it, so none is attached"));
+    }
+    fill(&mut typed.auth, base.auth, at);
+    fill(&mut typed.strip, base.strip, at);
+    fill(&mut typed.cookies, base.cookies, at);
+    fill(&mut typed.encoded_slash, base.encoded_slash, at);
+    typed.timeouts = typed.timeouts.take().or(base.timeouts);
+    let gave_hosts = typed.hosts.at.is_none();
+    if gave_hosts {
+        typed.hosts = base.hosts;
+        typed.hosts.items.iter_mut().for_each(|host| host.at = at);
+    }
+    Ok(FromPreset {
+        name: preset.name,
+        allow: (typed.allow.at).map_or(base.allow, |_| List::default()),
+        deny: base.deny,
+        gave_hosts,
+    })
+}
+
+pub struct Context<'a> {
+    pub secrets: &'a Specs,
+    pub folder: &'a Path,
+    pub files: &'a mut Files,
+}
+
+pub fn compile(
+    index: usize,
+    name: &At<String>,
+    typed: &file::Service,
+    context: Context,
+) -> Result<Service, Fault> {
+    let tunnel = is_set(&typed.tunnel);
+    if tunnel {
+        check_tunnel(typed)?;
+    }
+    if typed.hosts.at.is_none() {
+        return Err(name.at.fault(match typed.preset {
+            Some(_) => "this preset has rules but no hosts; add `hosts:` with your registry",
+            None => "a service needs `hosts`, or a `preset` that has them",
+        }));
+    }
+    Ok(Service {
+        index,
+        name: name.read(|name| values::name(name))?.into(),
+        hosts: each(&typed.hosts, |text| host(text, typed))?,
+        tunnel,
+        literal_slash: typed.encoded_slash.as_deref() == Some(&EncodedSlash::Literal),
+        credential: credential(typed, context.secrets)?,
+        strip: (typed.strip.as_deref().map(strip).transpose()?).unwrap_or_default(),
+        cookies: is_set(&typed.cookies),
+        placeholder: typed.placeholder.as_ref().map(placeholder).transpose()?,
+        upstream: upstream(typed, context)?,
+    })
+}
+
+fn check_tunnel(typed: &file::Service) -> Result<(), Fault> {
+    fn at<T>(key: &Option<At<T>>) -> Option<Position> {
+        key.as_ref().map(|value| value.at)
+    }
+    let ca_file = typed.upstream.as_ref().and_then(|u| at(&u.ca_file));
+    let keys = [
+        ("preset", at(&typed.preset)),
+        ("secret", at(&typed.secret)),
+        ("inject", at(&typed.inject)),
+        ("placeholder", at(&typed.placeholder)),
+        ("auth", at(&typed.auth)),
+        ("strip", at(&typed.strip)),
+        ("cookies", at(&typed.cookies)),
+        ("insecure_http", at(&typed.insecure_http)),
+        ("encoded_slash", at(&typed.encoded_slash)),
+        ("allow", typed.allow.at),
+        ("deny", typed.deny.at),
+        ("ca_file", ca_file),
+    ];
+    match keys.into_iter().find_map(|(key, at)| Some((key, at?))) {
+        Some((key, at)) => Err(at.fault(format!(
+            "the gateway cannot see into a tunnel, so it has no `{key}`; remove it or `tunnel`"
+        ))),
+        None => Ok(()),
+    }
+}
+
+fn host(text: &str, typed: &file::Service) -> Result<HostPattern, String> {
+    let host = HostPattern::parse(text)?;
+    let (secret, plain) = (typed.secret.is_some(), host.scheme == Scheme::Http);
+    let why = if secret && host.names == Names::All {
+        "a lone `**` cannot have a secret, which would go to any host; name the hosts"
+    } else if secret && plain && !is_set(&typed.insecure_http) {
+        "the secret would travel unencrypted; use HTTPS, or set `insecure_http: true`"
+    } else if plain && is_set(&typed.tunnel) {
+        "a tunnel has no scheme; write `HOST:PORT`"
+    } else {
+        return Ok(host);
+    };
+    Err(why.into())
+}
+
+fn credential(typed: &file::Service, specs: &Specs) -> Result<Option<Credential>, Fault> {
+    let Some(name) = &typed.secret else {
+        return match &typed.inject {
+            Some(inject) => Err(inject.at.fault("`inject` needs a `secret` beside it")),
+            None => Ok(None),
+        };
+    };
+    let (secret, _) = specs.secrets.get_key_value(name.as_str()).ok_or_else(|| {
+        let advice = suggest(name, specs.secrets.keys().map(|name| &**name));
+        (name.at).fault(format!(
+            "`secret` takes a name from `secrets`, never a value, and this is not one; {advice}"
+        ))
+    })?;
+    let inject = typed.inject.as_ref().map(|typed| typed.read(inject));
+    Ok(Some(Credential {
+        secret: secret.clone(),
+        inject: inject.unwrap_or(Ok(Inject::Bearer))?,
+    }))
+}
+
+fn inject(typed: &file::Inject) -> Result<Inject, &'static str> {
+    Ok(match typed {
+        file::Inject::Bearer => Inject::Bearer,
+        file::Inject::Header(name) => Inject::Header {
+            name: values::header(name)?,
+            spelling: name.as_str().into(),
+        },
+        file::Inject::Basic(user) if user.contains(|c: char| c == ':' || c.is_control()) => {
+            return Err("`basic` takes a user name alone; the secret is the password");
+        }
+        file::Inject::Basic(user) => Inject::Basic {
+            user: user.as_str().into(),
+        },
+        file::Inject::Query(name) => Inject::Query {
+            name: values::parameter(name)?.into(),
+        },
+    })
+}
+
+fn strip(typed: &file::Strip) -> Result<Strip, Fault> {
+    Ok(Strip {
+        headers: each(&typed.headers, values::header)?,
+        query: each(&typed.query, |n| values::parameter(n).map(str::to_owned))?,
+    })
+}
+
+fn placeholder(typed: &At<file::Placeholder>) -> Result<Placeholder, Fault> {
+    let env = each(&typed.env, |name| values::variable(name).map(str::to_owned))?;
+    if env.is_empty() {
+        return Err(typed.at.fault("a placeholder needs a variable in `env`"));
+    }
+    let value = match &typed.value.value {
+        Some(value) if value.is_empty() || value.contains(char::is_control) => {
+            return Err(value.at.fault("a placeholder's value is one line of text"));
+        }
+        Some(value) => value.value.clone(),
+        None => "keystile-placeholder".to_owned(),
+    };
+    Ok(Placeholder { env, value })
+}
+
+fn upstream(typed: &file::Service, context: Context) -> Result<Settings, Fault> {
+    let mut settings = Settings::default();
+    if let Some(upstream) = &typed.upstream {
+        settings.networks = each(&upstream.networks, network)?;
+        if let Some(text) = &upstream.address {
+            settings.address = Some(text.read(|text| address(text))?);
+        }
+        if let Some(file) = &upstream.ca_file {
+            let path = file.read(|file| values::path(file, context.folder))?;
+            settings.roots = file.read(|_| context.files.roots(path))?;
+        }
+    }
+    if let Some(typed) = &typed.timeouts {
+        let read = |text: &Option<At<String>>, default| match text {
+            Some(text) => text.read(|text| values::duration(text)),
+            None => Ok(default),
+        };
+        settings.timeouts = Timeouts {
+            connect: read(&typed.connect, settings.timeouts.connect)?,
+            response: read(&typed.response, settings.timeouts.response)?,
+            idle: read(&typed.idle, settings.timeouts.idle)?,
+        };
+    }
+    Ok(settings)
+}
+
+fn address(text: &str) -> Result<(Host, u16), &'static str> {
+    match parse_authority(text) {
+        Ok((host, Some(port))) => Ok((host, port)),
+        _ => Err("expected `HOST:PORT`, such as `10.0.0.7:8443`"),
+    }
+}
+
+fn network(text: &str) -> Result<IpNet, String> {
+    let network = (text.parse::<IpNet>().ok())
+        .or_else(|| text.parse::<IpAddr>().ok().map(IpNet::from))
+        .ok_or("expected a network such as `10.20.0.0/16`, or one address")?;
+    if network != network.trunc() {
+        let (whole, one) = (network.trunc(), network.addr());
+        return Err(format!(
+            "write `{whole}` for the whole network, or `{one}` for that address alone"
+        ));
+    }
+    Ok(network)
+}
+
+fn each<T, E: ToString>(
+    list: &List<String>,
+    read: impl Fn(&str) -> Result<T, E>,
+) -> Result<Vec<T>, Fault> {
+    let mut values = Vec::with_capacity(list.items.len());
+    for item in &list.items {
+        values.push(item.read(|text| read(text))?);
+    }
+    Ok(values)
+}
+
+fn is_set(flag: &Option<At<bool>>) -> bool {
+    flag.as_deref() == Some(&true)
+}
