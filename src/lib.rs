@@ -4,6 +4,13 @@
 //! The product is the `keystile` command, so the library offers only its entry point.
 //! `docs/architecture.md` maps the modules.
 
+mod admin;
+mod app;
+mod audit;
+mod metrics;
+mod proxy;
+mod rate;
+mod stream;
 mod cli;
 mod config;
 mod credential;

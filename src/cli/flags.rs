@@ -1,5 +1,6 @@
 //! Flags that several commands share.
 
+use std::net::{AddrParseError, SocketAddr};
 use std::path::PathBuf;
 
 use anyhow::Context;
@@ -19,4 +20,9 @@ impl StateFlags {
             .context("there is no home folder to keep state in; pass --state-dir")?;
         Ok(std::path::absolute(dir)?)
     }
+}
+
+/// An address whose port may be left out.
+pub fn name_server(text: &str) -> Result<SocketAddr, AddrParseError> {
+    text.parse().or_else(|_| Ok(SocketAddr::new(text.parse()?, 53)))
 }

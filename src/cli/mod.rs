@@ -2,11 +2,15 @@
 
 mod ca;
 mod check;
+mod completions;
 mod env;
 mod explain;
 mod flags;
 mod init;
+mod logging;
 mod policy_flags;
+mod runtime;
+mod serve;
 mod schema;
 
 use std::process::ExitCode;
@@ -26,11 +30,13 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Init(init::Args),
+    Serve(Box<serve::Args>),
     Env(env::Args),
     Check(check::Args),
     Explain(explain::Args),
     Ca(ca::Args),
     Schema(schema::Args),
+    Completions(completions::Args),
 }
 
 /// A command's answer: exit status 0 or 1. An error, "could not do it", is 2.
@@ -43,6 +49,8 @@ pub enum Outcome {
 pub fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Init(args) => init::run(args),
+        Command::Serve(args) => serve::run(*args),
+        Command::Completions(args) => completions::run(args),
         Command::Env(args) => env::run(args),
         Command::Check(args) => check::run(args),
         Command::Explain(args) => explain::run(args),

@@ -1,2 +1,63 @@
+//! Reaching origins: resolve, vet the address, dial, verify TLS, and reuse connections.
+
+mod api;
+mod dial;
+mod guard;
+mod link;
+mod pool;
 mod settings;
+mod spelling;
+
+use bytes::Bytes;
+use http_body_util::combinators::UnsyncBoxBody;
+
+pub use api::Api;
+pub use dial::Dialer;
+pub use link::Loan;
+pub use pool::Pool;
 pub use settings::{Settings, Timeouts};
+pub use spelling::Spelling;
+
+use crate::refusal::Refusal;
+
+pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
+pub type Body = UnsyncBoxBody<Bytes, BoxError>;
+
+/// What went wrong, in the operator's words. The agent gets only the [`Refusal`] made from it.
+#[derive(Debug, thiserror::Error)]
+pub enum Failure {
+    #[error("cannot resolve the name: {0}")]
+    Resolve(String),
+    #[error("{0} is not a public address; list its network in `upstream.networks` to allow it")]
+    Private(std::net::IpAddr),
+    #[error("{0} is one of the gateway's own listeners")]
+    OwnListener(std::net::SocketAddr),
+    #[error("cannot connect: {0}")]
+    Connect(std::io::Error),
+    #[error("no connection within the connect timeout")]
+    ConnectTimeout,
+    #[error("{0}; if the origin has a private CA, name it in `ca_file`")]
+    Untrusted(rustls::Error),
+    #[error("TLS failed: {0}")]
+    Tls(String),
+    #[error("{0}")]
+    Http(#[from] hyper::Error),
+    #[error("the request cannot be put on the wire: {0}")]
+    Request(#[from] http::Error),
+}
+
+impl From<&Failure> for Refusal {
+    fn from(failure: &Failure) -> Self {
+        let failed = |why: &'static str| Self::UpstreamFailed(why.into());
+        match failure {
+            Failure::Private(_) | Failure::OwnListener(_) => Self::PrivateAddress,
+            Failure::Untrusted(_) => Self::UpstreamUntrusted,
+            Failure::ConnectTimeout => Self::UpstreamTimeout("the origin did not accept a connection in time".into()),
+            Failure::Resolve(_) => failed("the host's name did not resolve"),
+            Failure::Connect(_) => failed("the origin could not be reached"),
+            Failure::Tls(_) => failed("the TLS handshake with the origin failed"),
+            Failure::Http(_) => failed("the origin broke off or sent no valid reply"),
+            Failure::Request(_) => Self::BadRequest("its target is not a valid URL".into()),
+        }
+    }
+}

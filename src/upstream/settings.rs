@@ -7,7 +7,7 @@ use rustls::pki_types::CertificateDer;
 
 use crate::target::Host;
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Settings {
     /// Dial here instead, keeping the request's host for TLS.
     pub address: Option<(Host, u16)>,
@@ -18,7 +18,7 @@ pub struct Settings {
     pub timeouts: Timeouts,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Timeouts {
     /// For name resolution, TCP and TLS together.
     pub connect: Duration,

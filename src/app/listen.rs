@@ -1,0 +1,34 @@
+//! Listening sockets, and how many connections the process can afford.
+
+use std::net::SocketAddr;
+
+use anyhow::Context;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::net::{TcpListener, TcpSocket};
+
+const BACKLOG: u32 = 4096;
+/// Descriptors kept for files, the admin listener and turning clients away.
+const RESERVED: u64 = 96;
+
+pub fn bind(address: SocketAddr) -> anyhow::Result<TcpListener> {
+    let listen = || {
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.set_reuseaddr(true)?;
+        socket.bind(address)?;
+        socket.listen(BACKLOG)
+    };
+    listen().with_context(|| format!("cannot listen on {address}"))
+}
+
+/// Raises the descriptor limit as far as is allowed, and returns how many of the `wanted`
+/// connections fit under it, each with one to an origin.
+pub fn connection_cap(wanted: usize) -> usize {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+    let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    let fit = usize::try_from(descriptors.saturating_sub(RESERVED) / 2).unwrap_or(usize::MAX);
+    if fit < wanted {
+        tracing::info!("the limit of {descriptors} open files leaves room for {fit} connections");
+    }
+    wanted.min(fit.max(1))
+}

@@ -1,0 +1,126 @@
+//! Takes a changed policy once it has stopped changing: half a file can be a valid, wider policy.
+//!
+//! Contents are polled, since file watchers miss the symlink swaps of Kubernetes.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use aws_lc_rs::digest::{SHA256, digest};
+use serde_json::json;
+use tokio::sync::Notify;
+use tokio::task::spawn_blocking;
+use tokio::time::{sleep, timeout};
+
+use crate::audit;
+use crate::config::{self, Config};
+use crate::metrics::Metrics;
+use crate::proxy::{Gateway, Snapshot};
+use crate::upstream::Dialer;
+
+const POLL: Duration = Duration::from_millis(500);
+const SETTLE: Duration = Duration::from_secs(1);
+/// After SIGHUP, whose sender vouches that the file is whole.
+const SETTLE_WHEN_ASKED: Duration = Duration::from_millis(100);
+/// Past the policy's own limit, so that loading refuses whatever this would cut.
+const MAX_READ: u64 = 16 * 1024 * 1024;
+
+/// Each file's SHA-256; zeros for one that cannot be read.
+type Prints = Vec<(PathBuf, [u8; 32])>;
+
+pub struct Reloader {
+    pub source: config::Source,
+    pub gateway: Arc<Gateway>,
+    pub dialer: Arc<Dialer>,
+    pub asked: Arc<Notify>,
+}
+
+impl Reloader {
+    pub async fn run(self, mut tried: Prints) {
+        let mut stale = false;
+        loop {
+            let mut asked = timeout(POLL, self.asked.notified()).await.is_ok();
+            let mut seen = prints(&tried).await;
+            // A broken policy may lack only a file that it names, so it is tried again.
+            if !asked && !stale && seen == tried {
+                continue;
+            }
+            loop {
+                if !asked {
+                    asked = timeout(SETTLE, self.asked.notified()).await.is_ok();
+                }
+                sleep(SETTLE_WHEN_ASKED).await;
+                let before = std::mem::replace(&mut seen, prints(&tried).await);
+                if before == seen {
+                    break;
+                }
+            }
+            let source = self.source.clone();
+            let Ok(loaded) = spawn_blocking(move || source.load()).await else {
+                return;
+            };
+            let changed_meanwhile = |config: &Config| {
+                (config.files.iter()).any(|(path, print)| seen.iter().any(|file| file.0 == *path && file.1 != *print))
+            };
+            match loaded {
+                Ok(config) if changed_meanwhile(&config) => continue,
+                Ok(config) => {
+                    tried = self.install(config);
+                    stale = false;
+                }
+                Err(error) => {
+                    if asked || seen != tried {
+                        self.reject(&error);
+                    }
+                    tried = seen;
+                    stale = true;
+                }
+            }
+            self.gateway.metrics.policy_stale.set(stale.into());
+        }
+    }
+
+    fn install(&self, config: Config) -> Prints {
+        let Gateway { snapshot, audit, metrics, .. } = &*self.gateway;
+        announce(&config, audit, metrics);
+        let next = Snapshot::new(config.policy, &config.secrets, &self.dialer, metrics, Some(&snapshot.load()));
+        snapshot.store(Arc::new(next));
+        metrics.policy_reloads.with_label_values(&["ok"]).inc();
+        tracing::info!("policy reloaded, sha256 {}", config.sha256);
+        config.files
+    }
+
+    fn reject(&self, error: &config::Error) {
+        self.gateway.metrics.policy_reloads.with_label_values(&["error"]).inc();
+        tracing::error!("the last good policy stays, since the new one is broken:\n{error}");
+    }
+}
+
+/// Says which policy is about to be in force.
+pub fn announce(config: &Config, audit: &audit::Log, metrics: &Metrics) {
+    for warning in &config.warnings {
+        tracing::warn!("{warning}");
+    }
+    audit.note("policy", &json!({ "sha256": config.sha256 }));
+    metrics.policy_info.reset();
+    metrics.policy_info.with_label_values(&[&config.sha256]).set(1);
+}
+
+async fn prints(files: &Prints) -> Prints {
+    let mut files = files.clone();
+    let read = spawn_blocking(move || {
+        for (path, print) in &mut files {
+            *print = sha256(path).unwrap_or_default();
+        }
+        files
+    });
+    read.await.unwrap_or_default()
+}
+
+fn sha256(path: &Path) -> Option<[u8; 32]> {
+    let mut bytes = Vec::new();
+    File::open(path).ok()?.take(MAX_READ).read_to_end(&mut bytes).ok()?;
+    digest(&SHA256, &bytes).as_ref().try_into().ok()
+}

@@ -1,0 +1,146 @@
+//! The audit log: JSON Lines, written before a request leaves.
+//!
+//! Records queue here and one task writes them, so that many connections share a system call.
+
+mod console;
+mod flood;
+mod record;
+mod sink;
+mod writer;
+
+use std::io::{self, Write};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Instant, SystemTime};
+
+use parking_lot::Mutex;
+use serde::Serialize;
+use tokio::sync::{Notify, oneshot};
+
+pub use console::{Line, print};
+pub use record::{Id, MAX_PATH, Request, Response, Verdict};
+pub use sink::Destination;
+
+use crate::refusal::Refusal;
+
+/// While the log cannot be written, this much waits in memory; further records are counted as lost.
+const MAX_QUEUED: usize = 4 * 1024 * 1024;
+
+#[derive(Clone)]
+pub struct Log(Arc<Shared>);
+
+struct Shared {
+    queue: Mutex<Queue>,
+    queued: Notify,
+    healthy: AtomicBool,
+    flood: Mutex<flood::Flood>,
+}
+
+#[derive(Default)]
+struct Queue {
+    /// Each entry's fields and closing brace, back to back. The writer adds the opening.
+    text: Vec<u8>,
+    entries: Vec<Entry>,
+    lost: u64,
+    /// A write has blocked for too long, so there is no point in waiting behind it.
+    stuck: bool,
+}
+
+struct Entry {
+    length: usize,
+    /// Told once the record is written; dropped if it cannot be.
+    waiter: Option<oneshot::Sender<()>>,
+}
+
+impl Log {
+    pub fn open(destination: &Destination) -> io::Result<Self> {
+        let sink = sink::Sink::open(destination)?;
+        let shared = Arc::new(Shared {
+            queue: Mutex::default(),
+            queued: Notify::new(),
+            healthy: AtomicBool::new(true),
+            flood: Mutex::default(),
+        });
+        tokio::spawn(writer::run(shared.clone(), sink));
+        Ok(Self(shared))
+    }
+
+    /// Queues a record at once. The future ends when the operating system has it.
+    pub fn commit(&self, event: &str, fields: &impl Serialize) -> Commit {
+        let (waiter, written) = oneshot::channel();
+        self.0.push(event, fields, Some(waiter));
+        Commit(written)
+    }
+
+    /// Records something that has already happened. It waits in memory if the log is down.
+    pub fn note(&self, event: &str, fields: &impl Serialize) {
+        self.0.push(event, fields, None);
+    }
+
+    /// Whether `client` may have one more refusal listed. If not, it is counted.
+    pub fn lists_refusal_of(&self, client: &str) -> bool {
+        self.0.flood.lock().admit(client, Instant::now())
+    }
+
+    /// Writes out the counts of refusals that were not listed.
+    pub fn note_unlisted(&self) {
+        let counts = self.0.flood.lock().take_counts(Instant::now());
+        for count in counts {
+            self.note("refusals", &count);
+        }
+    }
+
+    pub fn is_healthy(&self) -> bool {
+        self.0.healthy.load(Ordering::Relaxed)
+    }
+}
+
+pub struct Commit(oneshot::Receiver<()>);
+
+impl Future for Commit {
+    type Output = Result<(), Refusal>;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        Pin::new(&mut self.0).poll(cx).map_err(|_| Refusal::AuditUnavailable)
+    }
+}
+
+impl Shared {
+    fn push(&self, event: &str, fields: &impl Serialize, waiter: Option<oneshot::Sender<()>>) {
+        let mut queue = self.queue.lock();
+        if queue.text.len() > MAX_QUEUED || (queue.stuck && waiter.is_some()) {
+            queue.lost += 1;
+            return;
+        }
+        queue.push(event, fields, waiter);
+        drop(queue);
+        self.queued.notify_one();
+    }
+}
+
+impl Queue {
+    fn push(&mut self, event: &str, fields: &impl Serialize, waiter: Option<oneshot::Sender<()>>) {
+        let start = self.text.len();
+        match serialize(&mut self.text, event, fields) {
+            Ok(()) => self.entries.push(Entry { length: self.text.len() - start, waiter }),
+            Err(_) => {
+                self.text.truncate(start);
+                self.lost += 1;
+            }
+        }
+    }
+}
+
+/// `fields` must be a struct or map with at least one field.
+fn serialize(text: &mut Vec<u8>, event: &str, fields: &impl Serialize) -> io::Result<()> {
+    let time = humantime::format_rfc3339_millis(SystemTime::now());
+    write!(text, r#""time":"{time}","event":"{event}""#)?;
+    let brace = text.len();
+    serde_json::to_writer(&mut *text, fields)?;
+    if let Some(brace) = text.get_mut(brace) {
+        *brace = b',';
+    }
+    Ok(())
+}

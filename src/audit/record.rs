@@ -1,0 +1,81 @@
+//! The two records of an exchange. Their fields are a released format: add, never rename.
+
+use std::fmt;
+
+use serde::{Serialize, Serializer};
+
+/// Longer paths are cut to this many bytes.
+pub const MAX_PATH: usize = 512;
+
+/// Ties a `request` record to its `response`, and to the refusal that the agent saw.
+#[derive(Clone, Copy)]
+pub struct Id(u128);
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Verdict {
+    Allow,
+    Deny,
+    Observe,
+}
+
+/// Method, host, port and path are null where the request was too broken to have them.
+#[derive(Serialize)]
+pub struct Request<'a> {
+    pub id: Id,
+    pub sandbox: Option<&'a str>,
+    pub sandbox_id: Option<&'a str>,
+    pub role: Option<&'a str>,
+    pub client: std::net::SocketAddr,
+    pub service: Option<&'a str>,
+    pub method: Option<&'a str>,
+    pub scheme: Option<&'a str>,
+    pub host: Option<&'a str>,
+    pub port: Option<u16>,
+    pub path: Option<&'a str>,
+    pub verdict: Verdict,
+    pub rule: Option<&'a str>,
+    pub code: Option<&'a str>,
+    pub secret: Option<&'a str>,
+}
+
+#[derive(Serialize)]
+pub struct Response<'a> {
+    pub id: Id,
+    /// Null if the client left before there was one.
+    pub status: Option<u16>,
+    pub bytes_up: u64,
+    pub bytes_down: u64,
+    pub duration_ms: u64,
+    pub masked: u64,
+    /// Why the exchange did not end well: a refusal's code, `client_closed` or `shutdown`.
+    pub code: Option<&'a str>,
+}
+
+impl Id {
+    pub fn new() -> Self {
+        Self(fastrand::u128(..))
+    }
+}
+
+impl fmt::Display for Id {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:032x}", self.0)
+    }
+}
+
+impl Serialize for Id {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+impl Verdict {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Allow => "allow",
+            Self::Deny => "deny",
+            Self::Observe => "observe",
+        }
+    }
+}

@@ -1,0 +1,61 @@
+//! The secrets that one policy's services use.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use super::vault::Vault;
+use super::{Slot, Specs};
+use crate::mask::Masker;
+use crate::metrics::Metrics;
+use crate::policy::{Inject, Policy};
+use crate::upstream::Dialer;
+
+pub struct Keyring {
+    slots: HashMap<Arc<str>, Arc<Slot>>,
+    vault: Arc<Vault>,
+}
+
+impl Keyring {
+    /// Starts fetching. Whatever is unchanged since `old` carries over, value and all.
+    pub fn new(specs: &Specs, policy: &Policy, dialer: &Arc<Dialer>, metrics: &Arc<Metrics>, old: Option<&Self>) -> Self {
+        let same_vault = old.map(|old| &old.vault).filter(|vault| vault.settings == specs.vault);
+        let vault = same_vault.cloned().unwrap_or_else(|| Arc::new(Vault::new(specs.vault.clone(), dialer.clone())));
+        let mut slots = HashMap::new();
+        for credential in policy.services().iter().filter_map(|service| service.credential.as_ref()) {
+            let name = &credential.secret;
+            let Some(spec) = specs.secrets.get(name) else {
+                continue;
+            };
+            let slot = slots.entry(name.clone()).or_insert_with(|| match old.and_then(|old| old.slots.get(name)) {
+                Some(slot) if slot.spec == *spec && same_vault.is_some() => slot.clone(),
+                replaced => {
+                    let masks = replaced.map(|slot| slot.masks.clone()).unwrap_or_default();
+                    Arc::new(Slot::start(name.clone(), spec.clone(), masks, vault.clone(), metrics.clone()))
+                }
+            });
+            if let Inject::Basic { user } = &credential.inject {
+                slot.masks.add_user(user);
+            }
+        }
+        Self { slots, vault }
+    }
+
+    pub fn slot(&self, name: &str) -> Option<&Slot> {
+        self.slots.get(name).map(|slot| &**slot)
+    }
+
+    pub fn masker<'a>(&self, names: impl Iterator<Item = &'a Arc<str>>) -> Masker {
+        names.filter_map(|name| self.slot(name)).map(|slot| slot.masks.live.clone()).collect()
+    }
+
+    pub fn masker_for_all(&self) -> Masker {
+        self.masker(self.slots.keys())
+    }
+
+    /// Ends when each secret has been read, or has failed to be, once.
+    pub async fn settled(&self) {
+        for slot in self.slots.values() {
+            let _ = slot.lease().await;
+        }
+    }
+}

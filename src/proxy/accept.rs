@@ -1,0 +1,50 @@
+//! Takes connections from the proxy's listener, up to the cap.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::Semaphore;
+
+use super::client::Client;
+use super::report::{self, Asked};
+use super::session::{self, Scope};
+use super::{Gateway, answer};
+use crate::refusal::Refusal;
+
+/// Connections past the cap that are being told so; any more are just closed.
+const MAX_TURNED_AWAY: usize = 16;
+const PAUSE: Duration = Duration::from_millis(50);
+
+/// Runs until it is dropped, which closes the listener.
+pub async fn accept(listener: TcpListener, gateway: Arc<Gateway>) {
+    let turned_away = Arc::new(Semaphore::new(MAX_TURNED_AWAY));
+    loop {
+        let (stream, peer) = match listener.accept().await {
+            Ok((stream, peer)) => (stream, SocketAddr::new(peer.ip().to_canonical(), peer.port())),
+            Err(error) => {
+                tracing::warn!("cannot accept a connection: {error}");
+                tokio::time::sleep(PAUSE).await;
+                continue;
+            }
+        };
+        if gateway.clients.len() < gateway.settings.max_connections {
+            let _ = stream.set_nodelay(true);
+            Client::spawn(&gateway, peer, |client| session::serve(client, Box::new(stream), Scope::Proxy));
+        } else if let Ok(turn) = turned_away.clone().try_acquire_owned() {
+            let gateway = gateway.clone();
+            tokio::spawn(async move {
+                turn_away(&gateway, peer, stream).await;
+                drop(turn);
+            });
+        }
+    }
+}
+
+async fn turn_away(gateway: &Gateway, peer: SocketAddr, stream: TcpStream) {
+    let refusal = Refusal::Overloaded("it has as many connections as it can take".into());
+    let id = report::refusal(gateway, peer, Asked::default(), &refusal).await;
+    let reply = answer::on_the_wire(&refusal, id);
+    let _ = tokio::time::timeout(Duration::from_secs(1), session::close(Box::new(stream), &reply)).await;
+}

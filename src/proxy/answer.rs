@@ -1,0 +1,90 @@
+//! A refusal as a reply, in a form that the caller's own protocol will show.
+
+use http::header::{CONTENT_TYPE, HeaderName, USER_AGENT};
+use http::request::Parts;
+use http::{HeaderValue, Response, StatusCode};
+use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
+use serde_json::json;
+
+use super::body::Content;
+use crate::audit::Id;
+use crate::refusal::Refusal;
+
+#[derive(Clone, Copy)]
+pub enum Form {
+    Json,
+    Grpc,
+    /// git prints a plain-text body, and hides any other.
+    Git,
+}
+
+impl Form {
+    pub fn of(head: &Parts) -> Self {
+        let starts = |name, prefix: &str| head.headers.get(name).is_some_and(|value: &HeaderValue| value.as_bytes().starts_with(prefix.as_bytes()));
+        if starts(CONTENT_TYPE, "application/grpc") {
+            Self::Grpc
+        } else if starts(USER_AGENT, "git/") || head.uri.query().is_some_and(|query| query.starts_with("service=git-")) {
+            Self::Git
+        } else {
+            Self::Json
+        }
+    }
+
+    pub fn refuse(self, refusal: &Refusal, id: Id) -> Response<Content> {
+        self.reply(refusal, id).map(|body| Content::Ours(body.into()))
+    }
+
+    fn reply(self, refusal: &Refusal, id: Id) -> Response<String> {
+        let (code, message) = (refusal.code(), refusal.message());
+        let mut headers = vec![
+            ("keystile-refusal", code.to_owned()),
+            ("proxy-status", format!("keystile; error={}", refusal.proxy_error())),
+        ];
+        let (status, kind, body) = match self {
+            Self::Json => {
+                let error = json!({ "code": code, "message": message, "rule": refusal.rule(), "request_id": id });
+                (refusal.status(), "application/json", format!("{}\n", json!({ "error": error })))
+            }
+            Self::Git => (refusal.status(), "text/plain; charset=utf-8", format!("{message} ({code}, request {id})\n")),
+            Self::Grpc => {
+                const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
+                let message = format!("{message} ({code}, request {id})");
+                headers.push(("grpc-status", grpc_status(refusal.status()).to_string()));
+                headers.push(("grpc-message", utf8_percent_encode(&message, ESCAPED).to_string()));
+                (StatusCode::OK, "application/grpc", String::new())
+            }
+        };
+        let mut reply = Response::new(body);
+        *reply.status_mut() = status;
+        reply.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(kind));
+        let headers = headers.into_iter().filter_map(|(name, value)| Some((HeaderName::from_static(name), value.try_into().ok()?)));
+        reply.headers_mut().extend::<Vec<(_, HeaderValue)>>(headers.collect());
+        reply
+    }
+}
+
+pub fn plain(refusal: &Refusal, id: Id) -> Response<Content> {
+    Form::Json.refuse(refusal, id)
+}
+
+/// A whole HTTP/1.1 reply, for a connection on which hyper has no request to answer.
+pub fn on_the_wire(refusal: &Refusal, id: Id) -> Vec<u8> {
+    let (head, body) = Form::Json.reply(refusal, id).into_parts();
+    let mut text = format!("HTTP/1.1 {}\r\n", head.status);
+    for (name, value) in &head.headers {
+        text += &format!("{name}: {}\r\n", value.to_str().unwrap_or_default());
+    }
+    text += &format!("content-length: {}\r\nconnection: close\r\n\r\n{body}", body.len());
+    text.into()
+}
+
+fn grpc_status(status: StatusCode) -> u8 {
+    match status.as_u16() {
+        400 | 421 => 3,       // INVALID_ARGUMENT
+        504 => 4,             // DEADLINE_EXCEEDED
+        403 => 7,             // PERMISSION_DENIED
+        413 | 429 | 431 => 8, // RESOURCE_EXHAUSTED
+        407 => 16,            // UNAUTHENTICATED
+        _ => 14,              // UNAVAILABLE
+    }
+}

@@ -1,0 +1,165 @@
+//! Bodies in flight: counted, stopped when their exchange is cut, and never buffered.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use http_body::{Body, Frame, SizeHint};
+use http_body_util::Full;
+use hyper::body::Incoming;
+
+use super::client::Busy;
+use super::exchange::{Cut, Exchange};
+use super::hop;
+use crate::credential;
+use crate::mask::Masked;
+use crate::upstream::{self, BoxError, Loan};
+
+type Polled = Poll<Option<Result<Frame<Bytes>, BoxError>>>;
+
+/// A request's body on its way to the origin.
+pub struct Upload {
+    body: Incoming,
+    exchange: Arc<Exchange>,
+}
+
+impl Upload {
+    pub fn of(body: Incoming, exchange: &Arc<Exchange>) -> upstream::Body {
+        if body.is_end_stream() {
+            return upstream::Body::default();
+        }
+        upstream::Body::new(Self { body, exchange: exchange.clone() })
+    }
+}
+
+impl Body for Upload {
+    type Data = Bytes;
+    type Error = BoxError;
+
+    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled {
+        let Self { body, exchange } = self.get_mut();
+        if exchange.is_cut() {
+            return Poll::Ready(Some(Err("the exchange was cut".into())));
+        }
+        let Some(frame) = ready!(Pin::new(body).poll_frame(cx)) else {
+            return Poll::Ready(None);
+        };
+        let mut frame = frame.inspect_err(|_| exchange.cut(Cut::ClientClosed))?;
+        if let Some(data) = frame.data_ref() {
+            exchange.bytes_up.fetch_add(data.len() as u64, Relaxed);
+        }
+        if let Some(trailers) = frame.trailers_mut() {
+            hop::strip_request(trailers, false);
+            if let Some(service) = exchange.strips_for() {
+                credential::strip_fields(trailers, service);
+            }
+        }
+        Poll::Ready(Some(Ok(frame)))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}
+
+/// An origin's reply on its way to the client.
+pub struct Download {
+    body: Masked<Incoming>,
+    exchange: Arc<Exchange>,
+    _loan: Loan,
+}
+
+impl Download {
+    pub fn new(body: Masked<Incoming>, exchange: Arc<Exchange>, loan: Loan) -> Self {
+        if body.is_end_stream() {
+            exchange.complete();
+        }
+        Self { body, exchange, _loan: loan }
+    }
+
+    fn poll_frame(&mut self, cx: &mut Context<'_>) -> Polled {
+        let Self { body, exchange, .. } = self;
+        if let Poll::Ready(refusal) = exchange.poll_cut(cx) {
+            return Poll::Ready(Some(Err(refusal.into())));
+        }
+        let Some(frame) = ready!(Pin::new(&mut *body).poll_frame(cx)) else {
+            exchange.complete();
+            return Poll::Ready(None);
+        };
+        // A fresh error, since hyper would pass on an origin's reset, even one that says "no error".
+        let mut frame = frame.map_err(|error| {
+            let refusal = exchange.unmasked(&error);
+            exchange.cut(Cut::Refused(refusal.clone()));
+            refusal
+        })?;
+        if let Some(data) = frame.data_ref() {
+            exchange.bytes_down.fetch_add(data.len() as u64, Relaxed);
+        }
+        if let Some(trailers) = frame.trailers_mut() {
+            hop::strip_reply(trailers);
+            if let Some(service) = exchange.strips_for() {
+                credential::strip_reply(trailers, service);
+            }
+        }
+        // hyper does not ask again after either.
+        if frame.is_trailers() || body.is_end_stream() {
+            exchange.complete();
+        }
+        Poll::Ready(Some(Ok(frame)))
+    }
+}
+
+pub enum Content {
+    Ours(Full<Bytes>),
+    Origin(Box<Download>),
+}
+
+impl Content {
+    pub fn empty() -> Self {
+        Self::Ours(Full::default())
+    }
+}
+
+/// The body of every reply to a client.
+pub struct Reply {
+    content: Content,
+    _busy: Busy,
+}
+
+impl Reply {
+    pub fn new(content: Content, busy: Busy) -> Self {
+        Self { content, _busy: busy }
+    }
+}
+
+impl Body for Reply {
+    type Data = Bytes;
+    type Error = BoxError;
+
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled {
+        match &mut self.content {
+            Content::Ours(body) => Pin::new(body).poll_frame(cx).map_err(Into::into),
+            Content::Origin(download) => download.poll_frame(cx),
+        }
+    }
+
+    fn is_end_stream(&self) -> bool {
+        match &self.content {
+            Content::Ours(body) => body.is_end_stream(),
+            Content::Origin(download) => download.body.is_end_stream(),
+        }
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        match &self.content {
+            Content::Ours(body) => body.size_hint(),
+            Content::Origin(download) => download.body.size_hint(),
+        }
+    }
+}

@@ -1,0 +1,269 @@
+//! One permitted request, from its verdict to the last byte in either direction.
+//!
+//! Whatever moves its bytes holds a reference, and dropping the last writes the closing record.
+
+use std::future::poll_fn;
+use std::net::SocketAddr;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU16, AtomicU64};
+use std::sync::{Arc, OnceLock};
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
+
+use futures_util::task::AtomicWaker;
+use http::{HeaderMap, StatusCode};
+
+use super::client::{Client, Quiet};
+use super::report::{self, Asked, Decision};
+use super::{Gateway, Snapshot};
+use crate::audit::{self, Id, Verdict};
+use crate::mask;
+use crate::policy::{Admission, Auth, Permit, Policy, Service};
+use crate::refusal::Refusal;
+use crate::target::{Host, Target};
+use crate::upstream::{Failure, Timeouts};
+
+pub struct Exchange {
+    pub id: Id,
+    gateway: Arc<Gateway>,
+    peer: SocketAddr,
+    subject: Subject,
+    service: Option<Arc<Service>>,
+    rule: Option<Arc<str>>,
+    verdict: Verdict,
+    auth: Auth,
+    arrived: Instant,
+    /// Of the policy that last judged it.
+    generation: AtomicU64,
+    /// Zero until the client is given one.
+    status: AtomicU16,
+    pub bytes_up: AtomicU64,
+    pub bytes_down: AtomicU64,
+    pub hits: mask::Hits,
+    complete: AtomicBool,
+    cut: OnceLock<Cut>,
+    waker: AtomicWaker,
+    quiet: Quiet<(u16, u64, u64, bool)>,
+}
+
+/// What was judged, kept so that a new policy can judge it again.
+pub enum Subject {
+    Request(Target, HeaderMap),
+    Tunnel(Host, u16),
+}
+
+/// Why an exchange ended before its reply did.
+pub enum Cut {
+    Refused(Refusal),
+    ClientClosed,
+    Shutdown,
+}
+
+impl Exchange {
+    pub fn begin(client: &Client, snapshot: &Snapshot, subject: Subject, permit: &Permit, arrived: Instant) -> Arc<Self> {
+        let exchange = Arc::new(Self {
+            id: Id::new(),
+            gateway: client.gateway.clone(),
+            peer: client.peer,
+            subject,
+            service: permit.service().cloned(),
+            rule: permit.rule().cloned(),
+            verdict: if permit.is_observed() { Verdict::Observe } else { Verdict::Allow },
+            auth: permit.auth(),
+            arrived,
+            generation: snapshot.generation.into(),
+            status: AtomicU16::new(0),
+            bytes_up: AtomicU64::new(0),
+            bytes_down: AtomicU64::new(0),
+            hits: mask::Hits::default(),
+            complete: AtomicBool::new(false),
+            cut: OnceLock::new(),
+            waker: AtomicWaker::new(),
+            quiet: Quiet::default(),
+        });
+        client.track(&exchange);
+        exchange
+    }
+
+    /// The name of the secret that the request carries.
+    pub fn secret(&self) -> Option<&str> {
+        let credential = self.service.as_ref()?.credential.as_ref()?;
+        (self.auth == Auth::Inject).then_some(&credential.secret)
+    }
+
+    /// The service, if the sandbox's own credentials are to be removed for it.
+    pub fn strips_for(&self) -> Option<&Service> {
+        self.service.as_deref().filter(|_| self.auth != Auth::Keep)
+    }
+
+    pub fn record(&self, snapshot: &Snapshot) -> audit::Commit {
+        report::request(&self.gateway, snapshot, self.peer, &self.asked(), &self.decision(None))
+    }
+
+    /// Runs `work`, which yields the head of the reply, unless the exchange is cut first.
+    pub async fn answer<T>(&self, work: impl Future<Output = Result<T, Refusal>>) -> Result<T, Refusal> {
+        let answered = tokio::select! {
+            biased;
+            refusal = poll_fn(|cx| self.poll_cut(cx)) => Err(refusal),
+            answered = work => answered,
+        };
+        answered.map_err(|refusal| {
+            self.cut(Cut::Refused(refusal.clone()));
+            // An earlier cut, such as a broken upload, is the cause of whatever followed it.
+            let refusal = self.refusal().unwrap_or(refusal);
+            self.status.store(refusal.status().as_u16(), Relaxed);
+            report::count(&self.gateway, &self.decision(Some(refusal.code())));
+            refusal
+        })
+    }
+
+    pub fn sending(&self) {
+        self.gateway.metrics.added_latency.observe(self.arrived.elapsed().as_secs_f64());
+    }
+
+    pub fn replied(&self, status: StatusCode) {
+        self.status.store(status.as_u16(), Relaxed);
+        report::count(&self.gateway, &self.decision(None));
+    }
+
+    pub fn complete(&self) {
+        self.complete.store(true, Relaxed);
+    }
+
+    /// Tells the operator the cause, and returns what the agent may know of it.
+    pub fn failed(&self, failure: &Failure) -> Refusal {
+        self.warn(failure);
+        failure.into()
+    }
+
+    pub fn unmasked(&self, error: &mask::Error) -> Refusal {
+        self.warn(error);
+        Refusal::UpstreamFailed(match error {
+            mask::Error::Body(_) => "the origin broke off its reply".into(),
+            mask::Error::Echo => "the origin's compressed reply holds a secret".into(),
+            mask::Error::Unreadable(why) => format!("the reply cannot be searched for secrets ({why})").into(),
+        })
+    }
+
+    fn warn(&self, cause: &dyn std::fmt::Display) {
+        if !self.is_cut() {
+            let host = self.asked().host.map_or("", Host::as_str);
+            let text = format!("request {} to {host} failed: {cause}", self.id);
+            let snapshot = self.gateway.snapshot.load();
+            tracing::warn!("{}", crate::text::printable(&snapshot.all_secrets.text(&text)));
+        }
+    }
+
+    /// The first cause stands.
+    pub fn cut(&self, cause: Cut) {
+        if self.cut.set(cause).is_ok() {
+            self.waker.wake();
+        }
+    }
+
+    pub fn is_cut(&self) -> bool {
+        self.cut.get().is_some()
+    }
+
+    /// Only one task at a time may wait here: the one that carries the reply.
+    pub fn poll_cut(&self, cx: &mut Context<'_>) -> Poll<Refusal> {
+        self.waker.register(cx.waker());
+        self.refusal().map_or(Poll::Pending, Poll::Ready)
+    }
+
+    fn refusal(&self) -> Option<Refusal> {
+        Some(match self.cut.get()? {
+            Cut::Refused(refusal) => refusal.clone(),
+            Cut::ClientClosed => Refusal::BadRequest("its body is malformed or broke off".into()),
+            Cut::Shutdown => Refusal::Overloaded("it is shutting down".into()),
+        })
+    }
+
+    /// The watchdog's check: cuts the exchange if it has lost its permission or gone silent.
+    /// Returns how long it has been in its present state.
+    pub fn review(&self, snapshot: &Snapshot, now: Instant) -> Duration {
+        if self.generation.fetch_max(snapshot.generation, Relaxed) < snapshot.generation
+            && let Err(refusal) = self.judge_again(&snapshot.policy)
+        {
+            self.cut(Cut::Refused(refusal));
+        }
+        let status = self.status.load(Relaxed);
+        let progress = (status, self.bytes_up.load(Relaxed), self.bytes_down.load(Relaxed), self.is_cut());
+        let quiet = self.quiet.observe(progress, now);
+        let timeouts = self.service.as_ref().map_or_else(Timeouts::default, |service| service.upstream.timeouts);
+        let (limit, why) = match status {
+            0 => (timeouts.response, "the origin did not reply in time"),
+            _ => (timeouts.idle, "the stream was silent for too long"),
+        };
+        if quiet > limit && !self.is_cut() {
+            self.cut(Cut::Refused(Refusal::UpstreamTimeout(why.into())));
+            return Duration::ZERO;
+        }
+        quiet
+    }
+
+    fn judge_again(&self, policy: &Policy) -> Result<(), Refusal> {
+        let withdrawn = |why: &'static str| Refusal::NoRule { service: None, why: why.into() };
+        match &self.subject {
+            Subject::Request(target, headers) => {
+                let permit = policy.decide(target, headers)?;
+                let credential = permit.service().and_then(|service| service.credential.as_ref());
+                let secret = credential.filter(|_| permit.auth() == Auth::Inject).map(|credential| &*credential.secret);
+                match self.secret() {
+                    Some(used) if secret != Some(used) => Err(withdrawn("the policy no longer gives it this secret")),
+                    _ => Ok(()),
+                }
+            }
+            Subject::Tunnel(host, port) => match policy.admit(host, *port) {
+                Admission::Tunnel(_) => Ok(()),
+                Admission::Refuse(refusal) => Err(refusal),
+                Admission::Inspect => Err(withdrawn("the policy no longer has this tunnel")),
+            },
+        }
+    }
+
+    fn asked(&self) -> Asked<'_> {
+        match &self.subject {
+            Subject::Request(target, _) => Asked::target(target),
+            Subject::Tunnel(host, port) => Asked::connect(Some((host, *port))),
+        }
+    }
+
+    fn decision(&self, code: Option<&'static str>) -> Decision<'_> {
+        Decision {
+            id: self.id,
+            verdict: self.verdict,
+            service: self.service.as_ref().map(|service| &*service.name),
+            rule: self.rule.as_deref(),
+            secret: self.secret(),
+            code,
+        }
+    }
+}
+
+impl Drop for Exchange {
+    fn drop(&mut self) {
+        let code = match self.cut.get() {
+            // There is no opening record to close.
+            Some(Cut::Refused(Refusal::AuditUnavailable)) => return,
+            Some(Cut::Refused(refusal)) => Some(refusal.code()),
+            Some(Cut::Shutdown) => Some("shutdown"),
+            _ if self.complete.load(Relaxed) => None,
+            _ => Some("client_closed"),
+        };
+        let status = Some(self.status.load(Relaxed)).filter(|&status| status != 0);
+        if status.is_none() {
+            report::count(&self.gateway, &self.decision(code));
+        }
+        let record = audit::Response {
+            id: self.id,
+            status,
+            bytes_up: self.bytes_up.load(Relaxed),
+            bytes_down: self.bytes_down.load(Relaxed),
+            duration_ms: self.arrived.elapsed().as_millis() as u64,
+            masked: self.hits.load(Relaxed),
+            code,
+        };
+        report::response(&self.gateway, &self.asked(), &self.decision(code), &record);
+    }
+}

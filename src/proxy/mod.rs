@@ -1,0 +1,48 @@
+//! The data path. Every way in ends in `pipeline::handle`, which is the security argument.
+
+mod accept;
+mod answer;
+mod body;
+mod client;
+mod connect;
+mod exchange;
+mod hop;
+mod pipeline;
+mod relay;
+mod report;
+mod session;
+mod snapshot;
+mod watchdog;
+mod wire;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use arc_swap::ArcSwap;
+
+pub use accept::accept;
+pub use client::Clients;
+pub use snapshot::Snapshot;
+pub use watchdog::watch;
+
+use crate::audit;
+use crate::metrics::Metrics;
+use crate::tls::Interceptor;
+
+/// What every connection shares.
+pub struct Gateway {
+    pub snapshot: ArcSwap<Snapshot>,
+    pub interceptor: Interceptor,
+    pub audit: audit::Log,
+    pub metrics: Arc<Metrics>,
+    pub clients: Clients,
+    pub settings: Settings,
+}
+
+pub struct Settings {
+    pub max_connections: usize,
+    /// For a request head or a TLS handshake, once it is due.
+    pub head_timeout: Duration,
+    /// Also print each request for a person to read.
+    pub console: bool,
+}

@@ -1,0 +1,62 @@
+//! A policy with everything that runs for it. A reload swaps the whole.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Instant;
+
+use crate::credential::{Keyring, Specs};
+use crate::mask::Masker;
+use crate::metrics::Metrics;
+use crate::policy::{Permit, Policy};
+use crate::target::Host;
+use crate::upstream::{Dialer, Pool, Settings};
+
+pub struct Snapshot {
+    /// Rises with each reload, so that an open exchange can tell that it must be judged again.
+    pub generation: u64,
+    pub policy: Policy,
+    pub keyring: Keyring,
+    /// For text that the gateway itself writes down.
+    pub all_secrets: Masker,
+    pools: HashMap<Settings, Arc<Pool>>,
+    by_service: Vec<Arc<Pool>>,
+    /// For hosts that no service lists.
+    unlisted: Arc<Pool>,
+}
+
+impl Snapshot {
+    /// Keeps the connections and secret values of `old` whose settings have not changed.
+    pub fn new(policy: Policy, specs: &Specs, dialer: &Arc<Dialer>, metrics: &Arc<Metrics>, old: Option<&Self>) -> Self {
+        let mut pools = HashMap::new();
+        let mut pool = |settings: &Settings| -> Arc<Pool> {
+            let kept = || old.and_then(|old| old.pools.get(settings)).cloned();
+            let fresh = || Arc::new(Pool::new(dialer.clone(), settings.clone()));
+            pools.entry(settings.clone()).or_insert_with(|| kept().unwrap_or_else(fresh)).clone()
+        };
+        let by_service = policy.services().iter().map(|service| pool(&service.upstream)).collect();
+        let unlisted = pool(&Settings::default());
+        let keyring = Keyring::new(specs, &policy, dialer, metrics, old.map(|old| &old.keyring));
+        Self {
+            generation: old.map_or(0, |old| old.generation + 1),
+            all_secrets: keyring.masker_for_all(),
+            policy,
+            keyring,
+            pools,
+            by_service,
+            unlisted,
+        }
+    }
+
+    pub fn pool(&self, permit: &Permit) -> &Pool {
+        let own = permit.service().and_then(|service| self.by_service.get(service.index));
+        own.unwrap_or(&self.unlisted)
+    }
+
+    pub fn masker(&self, host: &Host) -> Masker {
+        self.keyring.masker(self.policy.secrets_for(host))
+    }
+
+    pub fn sweep(&self, now: Instant) {
+        self.pools.values().for_each(|pool| pool.sweep(now));
+    }
+}
