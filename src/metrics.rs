@@ -1,7 +1,10 @@
 //! Prometheus metrics. Every label value is ours or the policy's, never a sandbox's.
 
 use prometheus::core::Collector;
-use prometheus::{Histogram, HistogramOpts, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry, TextEncoder};
+use prometheus::{
+    Histogram, HistogramOpts, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry,
+    TextEncoder,
+};
 
 pub struct Metrics {
     registry: Registry,
@@ -19,14 +22,20 @@ pub struct Metrics {
     pub ca_expiry: IntGauge,
 }
 
-const LATENCY_BUCKETS: [f64; 10] = [0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.01, 0.05, 0.25, 1.0, 5.0];
+const LATENCY_BUCKETS: [f64; 10] = [
+    0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.01, 0.05, 0.25, 1.0, 5.0,
+];
 
 impl Metrics {
     pub fn new() -> prometheus::Result<Self> {
         let registry = Registry::new();
         let opts = |name: &str, help: &str| Opts::new(name, help).namespace("keystile");
-        let counters = |name, help, labels: &[&str]| add(&registry, IntCounterVec::new(opts(name, help), labels));
-        let gauges = |name, help, labels: &[&str]| add(&registry, IntGaugeVec::new(opts(name, help), labels));
+        let counters = |name, help, labels: &[&str]| {
+            add(&registry, IntCounterVec::new(opts(name, help), labels))
+        };
+        let gauges = |name, help, labels: &[&str]| {
+            add(&registry, IntGaugeVec::new(opts(name, help), labels))
+        };
         let counter = |name, help| add(&registry, IntCounter::with_opts(opts(name, help)));
         let gauge = |name, help| add(&registry, IntGauge::with_opts(opts(name, help)));
         let histogram = |name, help| {
@@ -34,18 +43,50 @@ impl Metrics {
             add(&registry, Histogram::with_opts(opts))
         };
         let metrics = Self {
-            requests: counters("requests_total", "Requests, by verdict and by the code of any refusal.", &["role", "service", "verdict", "code"])?,
-            bytes: counters("bytes_total", "Body and tunnel bytes of ended exchanges.", &["service", "direction"])?,
-            masked: counters("masked_total", "Secrets found in replies and withheld.", &["service"])?,
-            added_latency: histogram("added_latency_seconds", "From a request's arrival until it is ready to go upstream.")?,
+            requests: counters(
+                "requests_total",
+                "Requests, by verdict and by the code of any refusal.",
+                &["role", "service", "verdict", "code"],
+            )?,
+            bytes: counters(
+                "bytes_total",
+                "Body and tunnel bytes of ended exchanges.",
+                &["service", "direction"],
+            )?,
+            masked: counters(
+                "masked_total",
+                "Secrets found in replies and withheld.",
+                &["service"],
+            )?,
+            added_latency: histogram(
+                "added_latency_seconds",
+                "From a request's arrival until it is ready to go upstream.",
+            )?,
             connections: gauge("connections", "Open client connections.")?,
-            handshake_failures: counter("handshake_failures_total", "Failed TLS handshakes with clients, most often for want of trust in the CA.")?,
-            secret_fetches: counters("secret_fetches_total", "Reads of a secret from its source.", &["secret", "result"])?,
-            policy_reloads: counters("policy_reloads_total", "Attempts to take a changed policy.", &["result"])?,
-            policy_stale: gauge("policy_stale", "1 while the policy on disk is broken and the last good one is in force.")?,
+            handshake_failures: counter(
+                "handshake_failures_total",
+                "Failed TLS handshakes with clients, most often for want of trust in the CA.",
+            )?,
+            secret_fetches: counters(
+                "secret_fetches_total",
+                "Reads of a secret from its source.",
+                &["secret", "result"],
+            )?,
+            policy_reloads: counters(
+                "policy_reloads_total",
+                "Attempts to take a changed policy.",
+                &["result"],
+            )?,
+            policy_stale: gauge(
+                "policy_stale",
+                "1 while the policy on disk is broken and the last good one is in force.",
+            )?,
             policy_info: gauges("policy_info", "The policy in force.", &["sha256"])?,
             audit_healthy: gauge("audit_healthy", "1 while the audit log can be written.")?,
-            ca_expiry: gauge("ca_expiry_timestamp_seconds", "When the signing CA expires.")?,
+            ca_expiry: gauge(
+                "ca_expiry_timestamp_seconds",
+                "When the signing CA expires.",
+            )?,
             registry: registry.clone(),
         };
         // A counter that starts at zero shows its first rise.
@@ -60,7 +101,10 @@ impl Metrics {
     }
 }
 
-fn add<T: Collector + Clone + 'static>(registry: &Registry, metric: prometheus::Result<T>) -> prometheus::Result<T> {
+fn add<T: Collector + Clone + 'static>(
+    registry: &Registry,
+    metric: prometheus::Result<T>,
+) -> prometheus::Result<T> {
     let metric = metric?;
     registry.register(Box::new(metric.clone()))?;
     Ok(metric)

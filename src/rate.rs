@@ -49,7 +49,11 @@ mod tests {
     fn gives_the_burst_and_then_the_rate() {
         let start = Instant::now();
         let mut bucket = Bucket::new(5, 2, start);
-        let mut taken = |at| (0..100).filter(|_| bucket.take(start + Duration::from_secs(at))).count();
+        let mut taken = |at| {
+            (0..100)
+                .filter(|_| bucket.take(start + Duration::from_secs(at)))
+                .count()
+        };
         assert_eq!([taken(0), taken(1), taken(1000)], [5, 2, 5]);
     }
 }

@@ -42,7 +42,10 @@ pub async fn serve(listener: TcpListener, admin: Arc<Admin>) {
         let connection = http1::Builder::new()
             .timer(TokioTimer::new())
             .header_read_timeout(HEAD_TIMEOUT)
-            .serve_connection(TokioIo::new(stream), TowerToHyperService::new(routes.clone()));
+            .serve_connection(
+                TokioIo::new(stream),
+                TowerToHyperService::new(routes.clone()),
+            );
         tokio::spawn(async move {
             let _ = connection.await;
             drop(place);
@@ -54,7 +57,10 @@ async fn ready(State(admin): State<Arc<Admin>>) -> (StatusCode, &'static str) {
     if admin.draining.load(Ordering::Relaxed) {
         (StatusCode::SERVICE_UNAVAILABLE, "draining\n")
     } else if !admin.gateway.audit.is_healthy() {
-        (StatusCode::SERVICE_UNAVAILABLE, "the audit log cannot be written\n")
+        (
+            StatusCode::SERVICE_UNAVAILABLE,
+            "the audit log cannot be written\n",
+        )
     } else {
         (StatusCode::OK, "ready\n")
     }
@@ -63,6 +69,8 @@ async fn ready(State(admin): State<Arc<Admin>>) -> (StatusCode, &'static str) {
 async fn metrics(State(admin): State<Arc<Admin>>) -> Result<impl IntoResponse, StatusCode> {
     let Gateway { metrics, audit, .. } = &*admin.gateway;
     metrics.audit_healthy.set(audit.is_healthy().into());
-    let text = metrics.render().map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)?;
+    let text = metrics
+        .render()
+        .map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)?;
     Ok(([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], text))
 }

@@ -12,7 +12,11 @@ const RESERVED: u64 = 96;
 
 pub fn bind(address: SocketAddr) -> anyhow::Result<TcpListener> {
     let listen = || {
-        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        let socket = if address.is_ipv4() {
+            TcpSocket::new_v4()
+        } else {
+            TcpSocket::new_v6()
+        }?;
         socket.set_reuseaddr(true)?;
         socket.bind(address)?;
         socket.listen(BACKLOG)
@@ -24,7 +28,13 @@ pub fn bind(address: SocketAddr) -> anyhow::Result<TcpListener> {
 /// connections fit under it, each with one to an origin.
 pub fn connection_cap(wanted: usize) -> usize {
     let maximum = getrlimit(Resource::Nofile).maximum;
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+    let _ = setrlimit(
+        Resource::Nofile,
+        Rlimit {
+            current: maximum,
+            maximum,
+        },
+    );
     let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
     let fit = usize::try_from(descriptors.saturating_sub(RESERVED) / 2).unwrap_or(usize::MAX);
     if fit < wanted {

@@ -58,16 +58,29 @@ impl App {
              --allow-anonymous if only your sandboxes can reach that address",
             options.listen
         );
-        let authority = Arc::new(Authority::open(&options.state_dir, options.imported_ca.as_ref())?);
+        let authority = Arc::new(Authority::open(
+            &options.state_dir,
+            options.imported_ca.as_ref(),
+        )?);
         let listener = listen::bind(options.listen).context("--listen")?;
         let admin_listener = listen::bind(options.admin).context("--admin")?;
         let (proxy_address, admin_address) = (listener.local_addr()?, admin_listener.local_addr()?);
-        let audit = audit::Log::open(&options.audit_log).with_context(|| format!("cannot open the audit log {}", options.audit_log))?;
-        let _ = audit.commit("start", &json!({ "version": env!("CARGO_PKG_VERSION"), "listen": proxy_address })).await;
+        let audit = audit::Log::open(&options.audit_log)
+            .with_context(|| format!("cannot open the audit log {}", options.audit_log))?;
+        let _ = audit
+            .commit(
+                "start",
+                &json!({ "version": env!("CARGO_PKG_VERSION"), "listen": proxy_address }),
+            )
+            .await;
 
         let metrics = Arc::new(Metrics::new()?);
         let trust = Trust::system(&authority.certificates());
-        let dialer = Arc::new(Dialer::new(trust, options.dns, vec![proxy_address, admin_address]));
+        let dialer = Arc::new(Dialer::new(
+            trust,
+            options.dns,
+            vec![proxy_address, admin_address],
+        ));
         reload::announce(&config, &audit, &metrics);
         let snapshot = Snapshot::new(config.policy, &config.secrets, &dialer, &metrics, None);
         let _ = timeout(FIRST_FETCH, snapshot.keyring.settled()).await;
@@ -80,16 +93,31 @@ impl App {
             settings: options.proxy,
         });
 
-        let admin = Arc::new(Admin { gateway: gateway.clone(), draining: false.into() });
+        let admin = Arc::new(Admin {
+            gateway: gateway.clone(),
+            draining: false.into(),
+        });
         let reload = Arc::new(Notify::new());
-        let reloader = reload::Reloader { source: options.source, gateway: gateway.clone(), dialer, asked: reload.clone() };
+        let reloader = reload::Reloader {
+            source: options.source,
+            gateway: gateway.clone(),
+            dialer,
+            asked: reload.clone(),
+        };
         let mut background = JoinSet::new();
         background.spawn(reloader.run(config.files));
         background.spawn(follow_ca(authority, metrics));
         background.spawn(proxy::watch(gateway.clone()));
         background.spawn(admin::serve(admin_listener, admin.clone()));
         let accepting = tokio::spawn(proxy::accept(listener, gateway));
-        Ok(Self { proxy_address, admin_address, admin, accepting, reload, _background: background })
+        Ok(Self {
+            proxy_address,
+            admin_address,
+            admin,
+            accepting,
+            reload,
+            _background: background,
+        })
     }
 
     pub fn reload(&self) {
@@ -118,7 +146,10 @@ impl App {
             }
         }
         gateway.audit.note_unlisted();
-        let _ = gateway.audit.commit("stop", &json!({ "version": env!("CARGO_PKG_VERSION") })).await;
+        let _ = gateway
+            .audit
+            .commit("stop", &json!({ "version": env!("CARGO_PKG_VERSION") }))
+            .await;
     }
 }
 
@@ -126,7 +157,10 @@ impl App {
 async fn follow_ca(authority: Arc<Authority>, metrics: Arc<Metrics>) {
     let mut reported = None;
     loop {
-        let expiry = authority.expires().duration_since(UNIX_EPOCH).unwrap_or_default();
+        let expiry = authority
+            .expires()
+            .duration_since(UNIX_EPOCH)
+            .unwrap_or_default();
         metrics.ca_expiry.set(expiry.as_secs() as i64);
         sleep(Duration::from_secs(1)).await;
         let authority = authority.clone();

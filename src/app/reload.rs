@@ -62,7 +62,9 @@ impl Reloader {
                 return;
             };
             let changed_meanwhile = |config: &Config| {
-                (config.files.iter()).any(|(path, print)| seen.iter().any(|file| file.0 == *path && file.1 != *print))
+                (config.files.iter()).any(|(path, print)| {
+                    seen.iter().any(|file| file.0 == *path && file.1 != *print)
+                })
             };
             match loaded {
                 Ok(config) if changed_meanwhile(&config) => continue,
@@ -83,9 +85,20 @@ impl Reloader {
     }
 
     fn install(&self, config: Config) -> Prints {
-        let Gateway { snapshot, audit, metrics, .. } = &*self.gateway;
+        let Gateway {
+            snapshot,
+            audit,
+            metrics,
+            ..
+        } = &*self.gateway;
         announce(&config, audit, metrics);
-        let next = Snapshot::new(config.policy, &config.secrets, &self.dialer, metrics, Some(&snapshot.load()));
+        let next = Snapshot::new(
+            config.policy,
+            &config.secrets,
+            &self.dialer,
+            metrics,
+            Some(&snapshot.load()),
+        );
         snapshot.store(Arc::new(next));
         metrics.policy_reloads.with_label_values(&["ok"]).inc();
         tracing::info!("policy reloaded, sha256 {}", config.sha256);
@@ -93,7 +106,11 @@ impl Reloader {
     }
 
     fn reject(&self, error: &config::Error) {
-        self.gateway.metrics.policy_reloads.with_label_values(&["error"]).inc();
+        self.gateway
+            .metrics
+            .policy_reloads
+            .with_label_values(&["error"])
+            .inc();
         tracing::error!("the last good policy stays, since the new one is broken:\n{error}");
     }
 }
@@ -105,7 +122,10 @@ pub fn announce(config: &Config, audit: &audit::Log, metrics: &Metrics) {
     }
     audit.note("policy", &json!({ "sha256": config.sha256 }));
     metrics.policy_info.reset();
-    metrics.policy_info.with_label_values(&[&config.sha256]).set(1);
+    metrics
+        .policy_info
+        .with_label_values(&[&config.sha256])
+        .set(1);
 }
 
 async fn prints(files: &Prints) -> Prints {
@@ -121,6 +141,10 @@ async fn prints(files: &Prints) -> Prints {
 
 fn sha256(path: &Path) -> Option<[u8; 32]> {
     let mut bytes = Vec::new();
-    File::open(path).ok()?.take(MAX_READ).read_to_end(&mut bytes).ok()?;
+    File::open(path)
+        .ok()?
+        .take(MAX_READ)
+        .read_to_end(&mut bytes)
+        .ok()?;
     digest(&SHA256, &bytes).as_ref().try_into().ok()
 }

@@ -30,7 +30,8 @@ pub fn print(line: &Line<'_>) {
         "{dim}{}{dim:#} {bright}{:<7}{bright:#} {} {}  {dim}{}{dim:#}",
         now.get(11..19).unwrap_or_default(),
         line.verdict.as_str(),
-        line.status.map_or("---".into(), |status| status.to_string()),
+        line.status
+            .map_or("---".into(), |status| status.to_string()),
         printable(line.request),
         printable(&line.notes.join(", ")),
     );

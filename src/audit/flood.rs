@@ -44,7 +44,10 @@ impl Flood {
         self.0.retain(|client, allowance| {
             if allowance.unlisted > 0 {
                 let count = std::mem::take(&mut allowance.unlisted);
-                counts.push(Unlisted { client: client.clone(), count });
+                counts.push(Unlisted {
+                    client: client.clone(),
+                    count,
+                });
             }
             !allowance.bucket.is_full(now)
         });

@@ -11,8 +11,8 @@ mod writer;
 use std::io::{self, Write};
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::{Context, Poll};
 use std::time::{Instant, SystemTime};
 
 use parking_lot::Mutex;
@@ -103,7 +103,9 @@ impl Future for Commit {
     type Output = Result<(), Refusal>;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        Pin::new(&mut self.0).poll(cx).map_err(|_| Refusal::AuditUnavailable)
+        Pin::new(&mut self.0)
+            .poll(cx)
+            .map_err(|_| Refusal::AuditUnavailable)
     }
 }
 
@@ -124,7 +126,10 @@ impl Queue {
     fn push(&mut self, event: &str, fields: &impl Serialize, waiter: Option<oneshot::Sender<()>>) {
         let start = self.text.len();
         match serialize(&mut self.text, event, fields) {
-            Ok(()) => self.entries.push(Entry { length: self.text.len() - start, waiter }),
+            Ok(()) => self.entries.push(Entry {
+                length: self.text.len() - start,
+                waiter,
+            }),
             Err(_) => {
                 self.text.truncate(start);
                 self.lost += 1;

@@ -25,7 +25,11 @@ impl Sink {
         let (file, torn) = match destination {
             Destination::Stdout => (io::stdout().as_fd().try_clone_to_owned()?.into(), false),
             Destination::File(path) => {
-                let file = OpenOptions::new().append(true).create(true).mode(0o640).open(path)?;
+                let file = OpenOptions::new()
+                    .append(true)
+                    .create(true)
+                    .mode(0o640)
+                    .open(path)?;
                 let mut last = [b'\n'];
                 if let Some(offset) = file.metadata()?.len().checked_sub(1) {
                     File::open(path)?.read_exact_at(&mut last, offset)?;
@@ -34,7 +38,11 @@ impl Sink {
             }
         };
         let may_block = !file.metadata()?.is_file();
-        Ok(Self { file, may_block, torn })
+        Ok(Self {
+            file,
+            may_block,
+            torn,
+        })
     }
 
     /// On failure, also says how many bytes were taken.

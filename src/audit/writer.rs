@@ -62,7 +62,9 @@ impl Writer {
         }
         let ends = self.format(batch);
         let failure = self.write(&mut batch.entries).await.err();
-        let taken = failure.as_ref().map_or(self.lines.len(), |&(taken, _)| taken);
+        let taken = failure
+            .as_ref()
+            .map_or(self.lines.len(), |&(taken, _)| taken);
         if let Some(last) = taken.checked_sub(1) {
             self.torn = self.lines.get(last) != Some(&b'\n');
         }
@@ -95,8 +97,13 @@ impl Writer {
         let mut rest = batch.text.as_slice();
         let mut ends = Vec::with_capacity(batch.entries.len());
         for (entry, seq) in batch.entries.iter().zip(self.seq + 1..) {
-            let _ = write!(self.lines, r#"{{"v":1,"instance":"{}","seq":{seq},"#, self.instance);
-            self.lines.extend(rest.split_off(..entry.length).unwrap_or_default());
+            let _ = write!(
+                self.lines,
+                r#"{{"v":1,"instance":"{}","seq":{seq},"#,
+                self.instance
+            );
+            self.lines
+                .extend(rest.split_off(..entry.length).unwrap_or_default());
             ends.push(self.lines.len());
             self.lines.push(b'\n');
         }
@@ -150,8 +157,13 @@ impl Writer {
     }
 
     fn set_health(&self, error: Option<io::Error>) {
-        match (self.shared.healthy.swap(error.is_none(), Ordering::Relaxed), error) {
-            (true, Some(error)) => tracing::error!("cannot write the audit log, so requests are refused: {error}"),
+        match (
+            self.shared.healthy.swap(error.is_none(), Ordering::Relaxed),
+            error,
+        ) {
+            (true, Some(error)) => {
+                tracing::error!("cannot write the audit log, so requests are refused: {error}")
+            }
             (false, None) => tracing::info!("the audit log can be written again"),
             _ => {}
         }

@@ -24,5 +24,6 @@ impl StateFlags {
 
 /// An address whose port may be left out.
 pub fn name_server(text: &str) -> Result<SocketAddr, AddrParseError> {
-    text.parse().or_else(|_| Ok(SocketAddr::new(text.parse()?, 53)))
+    text.parse()
+        .or_else(|_| Ok(SocketAddr::new(text.parse()?, 53)))
 }

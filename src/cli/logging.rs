@@ -28,9 +28,17 @@ pub fn start(level: Level) {
     let ours = Targets::new().with_target("keystile", level);
     // A sandbox can cause warnings at will.
     let warnings = Mutex::new(Bucket::new(100, 5, Instant::now()));
-    let bounded = dynamic_filter_fn(move |event, _| *event.level() != tracing::Level::WARN || warnings.lock().take(Instant::now()));
-    let lines = tracing_subscriber::fmt::layer().with_target(false).log_internal_errors(false).with_writer(std::io::stderr);
-    let _ = tracing_subscriber::registry().with(lines.with_filter(bounded)).with(ours).try_init();
+    let bounded = dynamic_filter_fn(move |event, _| {
+        *event.level() != tracing::Level::WARN || warnings.lock().take(Instant::now())
+    });
+    let lines = tracing_subscriber::fmt::layer()
+        .with_target(false)
+        .log_internal_errors(false)
+        .with_writer(std::io::stderr);
+    let _ = tracing_subscriber::registry()
+        .with(lines.with_filter(bounded))
+        .with(ours)
+        .try_init();
 }
 
 /// A line that shows whatever the level.

@@ -3,6 +3,7 @@
 mod ca;
 mod check;
 mod completions;
+mod demo;
 mod env;
 mod explain;
 mod flags;
@@ -10,8 +11,8 @@ mod init;
 mod logging;
 mod policy_flags;
 mod runtime;
-mod serve;
 mod schema;
+mod serve;
 
 use std::process::ExitCode;
 
@@ -29,6 +30,7 @@ struct Cli {
 /// Each command's help is the doc comment of its `Args`.
 #[derive(Subcommand)]
 enum Command {
+    Demo(demo::Args),
     Init(init::Args),
     Serve(Box<serve::Args>),
     Env(env::Args),
@@ -48,6 +50,7 @@ pub enum Outcome {
 /// Runs the `keystile` command with this process's arguments.
 pub fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
+        Command::Demo(args) => demo::run(args),
         Command::Init(args) => init::run(args),
         Command::Serve(args) => serve::run(*args),
         Command::Completions(args) => completions::run(args),

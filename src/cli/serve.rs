@@ -25,10 +25,20 @@ pub struct Args {
     #[command(flatten)]
     policy: PolicyFlags,
     /// Address of the proxy
-    #[arg(long, env = "KEYSTILE_LISTEN", value_name = "ADDR", default_value = "127.0.0.1:3128")]
+    #[arg(
+        long,
+        env = "KEYSTILE_LISTEN",
+        value_name = "ADDR",
+        default_value = "127.0.0.1:3128"
+    )]
     listen: SocketAddr,
     /// Address for health, readiness and metrics
-    #[arg(long, env = "KEYSTILE_ADMIN", value_name = "ADDR", default_value = "127.0.0.1:9901")]
+    #[arg(
+        long,
+        env = "KEYSTILE_ADMIN",
+        value_name = "ADDR",
+        default_value = "127.0.0.1:9901"
+    )]
     admin: SocketAddr,
     /// Serve unidentified clients on an address other than loopback
     #[arg(long, env = "KEYSTILE_ALLOW_ANONYMOUS", value_parser = clap::builder::BoolishValueParser::new())]
@@ -47,7 +57,12 @@ pub struct Args {
     #[arg(long, env = "KEYSTILE_THREADS", value_name = "N")]
     threads: Option<NonZeroUsize>,
     /// Most client connections at once
-    #[arg(long, env = "KEYSTILE_MAX_CONNECTIONS", value_name = "N", default_value = "20000")]
+    #[arg(
+        long,
+        env = "KEYSTILE_MAX_CONNECTIONS",
+        value_name = "N",
+        default_value = "20000"
+    )]
     max_connections: NonZeroUsize,
     /// Time that a client has for a request's headers or a TLS handshake
     #[arg(long, env = "KEYSTILE_HEAD_TIMEOUT", value_name = "D", default_value = "30s", value_parser = humantime::parse_duration)]
@@ -56,7 +71,12 @@ pub struct Args {
     #[arg(long, env = "KEYSTILE_DRAIN_TIMEOUT", value_name = "D", default_value = "25s", value_parser = humantime::parse_duration)]
     drain_timeout: Duration,
     /// How much to say on standard error
-    #[arg(long, env = "KEYSTILE_LOG_LEVEL", value_name = "LEVEL", default_value = "info")]
+    #[arg(
+        long,
+        env = "KEYSTILE_LOG_LEVEL",
+        value_name = "LEVEL",
+        default_value = "info"
+    )]
     log_level: logging::Level,
 }
 
@@ -81,7 +101,9 @@ pub fn run(args: Args) -> anyhow::Result<Outcome> {
             console: std::io::stderr().is_terminal(),
         },
     };
-    let threads = args.threads.map_or_else(std::thread::available_parallelism, Ok)?;
+    let threads = args
+        .threads
+        .map_or_else(std::thread::available_parallelism, Ok)?;
     runtime::block_on(threads, serve(options, args.drain_timeout))
 }
 

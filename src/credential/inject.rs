@@ -13,18 +13,25 @@ use crate::refusal::Refusal;
 use crate::upstream::Spelling;
 
 /// All but the unreserved characters of RFC 3986 §2.3.
-const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+const RESERVED: &AsciiSet = &NON_ALPHANUMERIC
+    .remove(b'-')
+    .remove(b'.')
+    .remove(b'_')
+    .remove(b'~');
 
 /// The last change to a request. It uses up the permit, so that one verdict sends one secret.
 pub async fn inject(permit: Permit, keyring: &Keyring, head: &mut Parts) -> Result<(), Refusal> {
-    let credential = permit.service().and_then(|service| service.credential.as_ref());
+    let credential = permit
+        .service()
+        .and_then(|service| service.credential.as_ref());
     let Some(credential) = credential.filter(|_| permit.auth() == Auth::Inject) else {
         return Ok(());
     };
     let slot = keyring.slot(&credential.secret);
     let slot = slot.ok_or_else(|| Refusal::SecretUnavailable(credential.secret.clone()))?;
     let lease = slot.lease().await?;
-    place(&lease, &credential.inject, head).map_err(|_| Refusal::BadRequest("its URL is too long to carry the key".into()))
+    place(&lease, &credential.inject, head)
+        .map_err(|_| Refusal::BadRequest("its URL is too long to carry the key".into()))
 }
 
 #[expect(clippy::disallowed_methods, reason = "to be injected")]
@@ -39,7 +46,8 @@ fn place(lease: &Lease, style: &Inject, head: &mut Parts) -> Result<(), http::Er
         }
         Inject::Basic { user } => {
             let pair = STANDARD.encode(format!("{user}:{}", lease.value.expose()));
-            head.headers.insert(AUTHORIZATION, sensitive(format!("Basic {pair}"))?);
+            head.headers
+                .insert(AUTHORIZATION, sensitive(format!("Basic {pair}"))?);
         }
         Inject::Query { name } => {
             let name = utf8_percent_encode(name, RESERVED);

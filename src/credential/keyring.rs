@@ -17,20 +17,42 @@ pub struct Keyring {
 
 impl Keyring {
     /// Starts fetching. Whatever is unchanged since `old` carries over, value and all.
-    pub fn new(specs: &Specs, policy: &Policy, dialer: &Arc<Dialer>, metrics: &Arc<Metrics>, old: Option<&Self>) -> Self {
-        let same_vault = old.map(|old| &old.vault).filter(|vault| vault.settings == specs.vault);
-        let vault = same_vault.cloned().unwrap_or_else(|| Arc::new(Vault::new(specs.vault.clone(), dialer.clone())));
+    pub fn new(
+        specs: &Specs,
+        policy: &Policy,
+        dialer: &Arc<Dialer>,
+        metrics: &Arc<Metrics>,
+        old: Option<&Self>,
+    ) -> Self {
+        let same_vault = old
+            .map(|old| &old.vault)
+            .filter(|vault| vault.settings == specs.vault);
+        let vault = same_vault
+            .cloned()
+            .unwrap_or_else(|| Arc::new(Vault::new(specs.vault.clone(), dialer.clone())));
         let mut slots = HashMap::new();
-        for credential in policy.services().iter().filter_map(|service| service.credential.as_ref()) {
+        for credential in policy
+            .services()
+            .iter()
+            .filter_map(|service| service.credential.as_ref())
+        {
             let name = &credential.secret;
             let Some(spec) = specs.secrets.get(name) else {
                 continue;
             };
-            let slot = slots.entry(name.clone()).or_insert_with(|| match old.and_then(|old| old.slots.get(name)) {
-                Some(slot) if slot.spec == *spec && same_vault.is_some() => slot.clone(),
-                replaced => {
-                    let masks = replaced.map(|slot| slot.masks.clone()).unwrap_or_default();
-                    Arc::new(Slot::start(name.clone(), spec.clone(), masks, vault.clone(), metrics.clone()))
+            let slot = slots.entry(name.clone()).or_insert_with(|| {
+                match old.and_then(|old| old.slots.get(name)) {
+                    Some(slot) if slot.spec == *spec && same_vault.is_some() => slot.clone(),
+                    replaced => {
+                        let masks = replaced.map(|slot| slot.masks.clone()).unwrap_or_default();
+                        Arc::new(Slot::start(
+                            name.clone(),
+                            spec.clone(),
+                            masks,
+                            vault.clone(),
+                            metrics.clone(),
+                        ))
+                    }
                 }
             });
             if let Inject::Basic { user } = &credential.inject {
@@ -45,7 +67,10 @@ impl Keyring {
     }
 
     pub fn masker<'a>(&self, names: impl Iterator<Item = &'a Arc<str>>) -> Masker {
-        names.filter_map(|name| self.slot(name)).map(|slot| slot.masks.live.clone()).collect()
+        names
+            .filter_map(|name| self.slot(name))
+            .map(|slot| slot.masks.live.clone())
+            .collect()
     }
 
     pub fn masker_for_all(&self) -> Masker {

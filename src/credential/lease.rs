@@ -22,7 +22,10 @@ impl Lease {
     pub fn new(text: &str, refresh: Duration, life: Duration) -> anyhow::Result<Self> {
         let text = text.trim();
         ensure!(!text.is_empty(), "it is empty");
-        ensure!(!text.contains(char::is_control), "it holds a line break or another control character; a key is one line");
+        ensure!(
+            !text.contains(char::is_control),
+            "it holds a line break or another control character; a key is one line"
+        );
         let value = Secret::new(text);
         if let Some(why) = mask::unmaskable(&value) {
             bail!("it could not be masked in replies: {why}");

@@ -46,7 +46,12 @@ impl Masks {
     fn publish(&self, known: &Known) {
         let mut values = Vec::from(known.values.clone());
         for user in &known.users {
-            values.extend(known.values.iter().map(|value| Secret::new(format!("{user}:{}", value.expose()))));
+            values.extend(
+                known
+                    .values
+                    .iter()
+                    .map(|value| Secret::new(format!("{user}:{}", value.expose()))),
+            );
         }
         self.live.store(Arc::new(Needles::new(&values)));
     }

@@ -44,12 +44,33 @@ impl State {
 }
 
 impl Slot {
-    pub(super) fn start(name: Arc<str>, spec: Spec, masks: Arc<Masks>, vault: Arc<Vault>, metrics: Arc<Metrics>) -> Self {
+    pub(super) fn start(
+        name: Arc<str>,
+        spec: Spec,
+        masks: Arc<Masks>,
+        vault: Arc<Vault>,
+        metrics: Arc<Metrics>,
+    ) -> Self {
         let (publish, state) = watch::channel(State::default());
         let doubted = Arc::new(Notify::new());
-        let keeper = Keeper { name: name.clone(), spec: spec.clone(), masks: masks.clone(), vault, metrics, publish, doubted: doubted.clone() };
+        let keeper = Keeper {
+            name: name.clone(),
+            spec: spec.clone(),
+            masks: masks.clone(),
+            vault,
+            metrics,
+            publish,
+            doubted: doubted.clone(),
+        };
         let task = tokio::spawn(keeper.run()).abort_handle();
-        Self { name, spec, masks, state, doubted, task }
+        Self {
+            name,
+            spec,
+            masks,
+            state,
+            doubted,
+            task,
+        }
     }
 
     /// A value that is within its life.
@@ -57,7 +78,9 @@ impl Slot {
         let current = self.state.borrow().live().cloned();
         match current {
             Some(lease) => Ok(lease),
-            None => Box::pin(self.wait()).await.ok_or_else(|| Refusal::SecretUnavailable(self.name.clone())),
+            None => Box::pin(self.wait())
+                .await
+                .ok_or_else(|| Refusal::SecretUnavailable(self.name.clone())),
         }
     }
 
@@ -100,7 +123,10 @@ impl Keeper {
         loop {
             let fetched = source::fetch(&self.spec, &self.vault).await;
             let result = if fetched.is_ok() { "ok" } else { "error" };
-            self.metrics.secret_fetches.with_label_values(&[&*self.name, result]).inc();
+            self.metrics
+                .secret_fetches
+                .with_label_values(&[&*self.name, result])
+                .inc();
             let now = Instant::now();
             let due = match fetched {
                 Ok(lease) => {
@@ -111,7 +137,10 @@ impl Keeper {
                     let due = lease.refresh.into();
                     // Masked before it can be sent.
                     self.masks.add_value(&lease.value);
-                    self.publish.send_replace(State { lease: Some(Arc::new(lease)), failing: false });
+                    self.publish.send_replace(State {
+                        lease: Some(Arc::new(lease)),
+                        failing: false,
+                    });
                     due
                 }
                 Err(error) => {

@@ -21,7 +21,8 @@ pub async fn fetch(spec: &Spec, vault: &Vault) -> anyhow::Result<Lease> {
     match &spec.source {
         Source::Env(name) => {
             // The standard error would print the value.
-            let text = std::env::var(name).map_err(|_| anyhow!("${name} is not set, or is not text"))?;
+            let text =
+                std::env::var(name).map_err(|_| anyhow!("${name} is not set, or is not text"))?;
             Lease::new(&text, FOREVER, FOREVER).with_context(|| format!("${name}"))
         }
         Source::File(path) => {

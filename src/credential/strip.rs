@@ -8,10 +8,28 @@ use crate::policy::{Inject, Service};
 
 /// Headers in which common APIs take a key. Some servers read `_` in a name as `-`.
 const KEY_HEADERS: [&str; 22] = [
-    "authorization", "x-authorization", "x-api-key", "api-key", "apikey", "x-apikey", "x-api-token", "api-token",
-    "x-auth-token", "x-auth-key", "x-access-token", "x-goog-api-key", "x-goog-iam-authorization-token",
-    "x-amz-security-token", "x-vault-token", "private-token", "job-token", "deploy-token",
-    "ocp-apim-subscription-key", "x-functions-key", "dd-api-key", "x-jfrog-art-api",
+    "authorization",
+    "x-authorization",
+    "x-api-key",
+    "api-key",
+    "apikey",
+    "x-apikey",
+    "x-api-token",
+    "api-token",
+    "x-auth-token",
+    "x-auth-key",
+    "x-access-token",
+    "x-goog-api-key",
+    "x-goog-iam-authorization-token",
+    "x-amz-security-token",
+    "x-vault-token",
+    "private-token",
+    "job-token",
+    "deploy-token",
+    "ocp-apim-subscription-key",
+    "x-functions-key",
+    "dd-api-key",
+    "x-jfrog-art-api",
 ];
 
 pub fn strip_request(head: &mut Parts, service: &Service) -> Result<(), http::Error> {
@@ -19,13 +37,26 @@ pub fn strip_request(head: &mut Parts, service: &Service) -> Result<(), http::Er
     let Some(query) = head.uri.query() else {
         return Ok(());
     };
-    let injected = match service.credential.as_ref().map(|credential| &credential.inject) {
+    let injected = match service
+        .credential
+        .as_ref()
+        .map(|credential| &credential.inject)
+    {
         Some(Inject::Query { name }) => Some(&**name),
         _ => None,
     };
-    let names = || service.strip.query.iter().map(String::as_str).chain(injected);
+    let names = || {
+        service
+            .strip
+            .query
+            .iter()
+            .map(String::as_str)
+            .chain(injected)
+    };
     if names().next().is_some() {
-        let kept = without(query, |key| names().any(|name| name.eq_ignore_ascii_case(key)));
+        let kept = without(query, |key| {
+            names().any(|name| name.eq_ignore_ascii_case(key))
+        });
         let mark = if kept.is_empty() { "" } else { "?" };
         head.uri = format!("{}{mark}{kept}", head.uri.path()).try_into()?;
     }
@@ -34,13 +65,25 @@ pub fn strip_request(head: &mut Parts, service: &Service) -> Result<(), http::Er
 
 /// For a request's headers, and for its trailers.
 pub fn strip_fields(fields: &mut HeaderMap, service: &Service) {
-    let injected = match service.credential.as_ref().map(|credential| &credential.inject) {
+    let injected = match service
+        .credential
+        .as_ref()
+        .map(|credential| &credential.inject)
+    {
         Some(Inject::Header { name, .. }) => Some(name),
         _ => None,
     };
     let is_credential = |name: &&HeaderName| {
-        let listed = service.strip.headers.iter().chain(injected).map(HeaderName::as_str);
-        (**name == COOKIE && !service.cookies) || listed.chain(KEY_HEADERS).any(|key| reads_as(name.as_str(), key))
+        let listed = service
+            .strip
+            .headers
+            .iter()
+            .chain(injected)
+            .map(HeaderName::as_str);
+        (**name == COOKIE && !service.cookies)
+            || listed
+                .chain(KEY_HEADERS)
+                .any(|key| reads_as(name.as_str(), key))
     };
     let found: Vec<_> = fields.keys().filter(is_credential).cloned().collect();
     for name in found {
@@ -64,10 +107,16 @@ fn reads_as(name: &str, key: &str) -> bool {
 fn without(query: &str, is_key: impl Fn(&str) -> bool) -> String {
     // Some servers also split at `;`, and read `key[]` as `key`.
     let holds_key = |pair: &str| {
-        let mut keys = pair.split(';').flat_map(|part| form_urlencoded::parse(part.as_bytes()));
+        let mut keys = pair
+            .split(';')
+            .flat_map(|part| form_urlencoded::parse(part.as_bytes()));
         keys.any(|(key, _)| is_key(&key) || key.split_once('[').is_some_and(|(key, _)| is_key(key)))
     };
-    query.split('&').filter(|pair| !holds_key(pair)).collect::<Vec<_>>().join("&")
+    query
+        .split('&')
+        .filter(|pair| !holds_key(pair))
+        .collect::<Vec<_>>()
+        .join("&")
 }
 
 #[cfg(test)]

@@ -22,7 +22,10 @@ pub async fn accept(listener: TcpListener, gateway: Arc<Gateway>) {
     let turned_away = Arc::new(Semaphore::new(MAX_TURNED_AWAY));
     loop {
         let (stream, peer) = match listener.accept().await {
-            Ok((stream, peer)) => (stream, SocketAddr::new(peer.ip().to_canonical(), peer.port())),
+            Ok((stream, peer)) => (
+                stream,
+                SocketAddr::new(peer.ip().to_canonical(), peer.port()),
+            ),
             Err(error) => {
                 tracing::warn!("cannot accept a connection: {error}");
                 tokio::time::sleep(PAUSE).await;
@@ -31,7 +34,9 @@ pub async fn accept(listener: TcpListener, gateway: Arc<Gateway>) {
         };
         if gateway.clients.len() < gateway.settings.max_connections {
             let _ = stream.set_nodelay(true);
-            Client::spawn(&gateway, peer, |client| session::serve(client, Box::new(stream), Scope::Proxy));
+            Client::spawn(&gateway, peer, |client| {
+                session::serve(client, Box::new(stream), Scope::Proxy)
+            });
         } else if let Ok(turn) = turned_away.clone().try_acquire_owned() {
             let gateway = gateway.clone();
             tokio::spawn(async move {
@@ -46,5 +51,9 @@ async fn turn_away(gateway: &Gateway, peer: SocketAddr, stream: TcpStream) {
     let refusal = Refusal::Overloaded("it has as many connections as it can take".into());
     let id = report::refusal(gateway, peer, Asked::default(), &refusal).await;
     let reply = answer::on_the_wire(&refusal, id);
-    let _ = tokio::time::timeout(Duration::from_secs(1), session::close(Box::new(stream), &reply)).await;
+    let _ = tokio::time::timeout(
+        Duration::from_secs(1),
+        session::close(Box::new(stream), &reply),
+    )
+    .await;
 }

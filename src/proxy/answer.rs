@@ -20,10 +20,19 @@ pub enum Form {
 
 impl Form {
     pub fn of(head: &Parts) -> Self {
-        let starts = |name, prefix: &str| head.headers.get(name).is_some_and(|value: &HeaderValue| value.as_bytes().starts_with(prefix.as_bytes()));
+        let starts = |name, prefix: &str| {
+            head.headers
+                .get(name)
+                .is_some_and(|value: &HeaderValue| value.as_bytes().starts_with(prefix.as_bytes()))
+        };
         if starts(CONTENT_TYPE, "application/grpc") {
             Self::Grpc
-        } else if starts(USER_AGENT, "git/") || head.uri.query().is_some_and(|query| query.starts_with("service=git-")) {
+        } else if starts(USER_AGENT, "git/")
+            || head
+                .uri
+                .query()
+                .is_some_and(|query| query.starts_with("service=git-"))
+        {
             Self::Git
         } else {
             Self::Json
@@ -31,34 +40,55 @@ impl Form {
     }
 
     pub fn refuse(self, refusal: &Refusal, id: Id) -> Response<Content> {
-        self.reply(refusal, id).map(|body| Content::Ours(body.into()))
+        self.reply(refusal, id)
+            .map(|body| Content::Ours(body.into()))
     }
 
     fn reply(self, refusal: &Refusal, id: Id) -> Response<String> {
         let (code, message) = (refusal.code(), refusal.message());
         let mut headers = vec![
             ("keystile-refusal", code.to_owned()),
-            ("proxy-status", format!("keystile; error={}", refusal.proxy_error())),
+            (
+                "proxy-status",
+                format!("keystile; error={}", refusal.proxy_error()),
+            ),
         ];
         let (status, kind, body) = match self {
             Self::Json => {
                 let error = json!({ "code": code, "message": message, "rule": refusal.rule(), "request_id": id });
-                (refusal.status(), "application/json", format!("{}\n", json!({ "error": error })))
+                (
+                    refusal.status(),
+                    "application/json",
+                    format!("{}\n", json!({ "error": error })),
+                )
             }
-            Self::Git => (refusal.status(), "text/plain; charset=utf-8", format!("{message} ({code}, request {id})\n")),
+            Self::Git => (
+                refusal.status(),
+                "text/plain; charset=utf-8",
+                format!("{message} ({code}, request {id})\n"),
+            ),
             Self::Grpc => {
                 const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
                 let message = format!("{message} ({code}, request {id})");
                 headers.push(("grpc-status", grpc_status(refusal.status()).to_string()));
-                headers.push(("grpc-message", utf8_percent_encode(&message, ESCAPED).to_string()));
+                headers.push((
+                    "grpc-message",
+                    utf8_percent_encode(&message, ESCAPED).to_string(),
+                ));
                 (StatusCode::OK, "application/grpc", String::new())
             }
         };
         let mut reply = Response::new(body);
         *reply.status_mut() = status;
-        reply.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(kind));
-        let headers = headers.into_iter().filter_map(|(name, value)| Some((HeaderName::from_static(name), value.try_into().ok()?)));
-        reply.headers_mut().extend::<Vec<(_, HeaderValue)>>(headers.collect());
+        reply
+            .headers_mut()
+            .insert(CONTENT_TYPE, HeaderValue::from_static(kind));
+        let headers = headers.into_iter().filter_map(|(name, value)| {
+            Some((HeaderName::from_static(name), value.try_into().ok()?))
+        });
+        reply
+            .headers_mut()
+            .extend::<Vec<(_, HeaderValue)>>(headers.collect());
         reply
     }
 }
@@ -74,7 +104,10 @@ pub fn on_the_wire(refusal: &Refusal, id: Id) -> Vec<u8> {
     for (name, value) in &head.headers {
         text += &format!("{name}: {}\r\n", value.to_str().unwrap_or_default());
     }
-    text += &format!("content-length: {}\r\nconnection: close\r\n\r\n{body}", body.len());
+    text += &format!(
+        "content-length: {}\r\nconnection: close\r\n\r\n{body}",
+        body.len()
+    );
     text.into()
 }
 

@@ -30,7 +30,10 @@ impl Upload {
         if body.is_end_stream() {
             return upstream::Body::default();
         }
-        upstream::Body::new(Self { body, exchange: exchange.clone() })
+        upstream::Body::new(Self {
+            body,
+            exchange: exchange.clone(),
+        })
     }
 }
 
@@ -80,7 +83,11 @@ impl Download {
         if body.is_end_stream() {
             exchange.complete();
         }
-        Self { body, exchange, _loan: loan }
+        Self {
+            body,
+            exchange,
+            _loan: loan,
+        }
     }
 
     fn poll_frame(&mut self, cx: &mut Context<'_>) -> Polled {
@@ -134,7 +141,10 @@ pub struct Reply {
 
 impl Reply {
     pub fn new(content: Content, busy: Busy) -> Self {
-        Self { content, _busy: busy }
+        Self {
+            content,
+            _busy: busy,
+        }
     }
 }
 

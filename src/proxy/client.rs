@@ -65,12 +65,17 @@ impl Clients {
     }
 
     pub fn finish_all(&self) {
-        self.all().iter().for_each(|client| client.tell(Order::Finish));
+        self.all()
+            .iter()
+            .for_each(|client| client.tell(Order::Finish));
     }
 
     pub fn abort_all(&self) {
         for client in self.all() {
-            client.exchanges().iter().for_each(|exchange| exchange.cut(super::exchange::Cut::Shutdown));
+            client
+                .exchanges()
+                .iter()
+                .for_each(|exchange| exchange.cut(super::exchange::Cut::Shutdown));
             client.abort();
         }
     }
@@ -81,7 +86,12 @@ struct Registered(Arc<Client>);
 
 impl Drop for Registered {
     fn drop(&mut self) {
-        let Client { id, gateway, handoff, .. } = &*self.0;
+        let Client {
+            id,
+            gateway,
+            handoff,
+            ..
+        } = &*self.0;
         drop(handoff.lock().take());
         gateway.clients.open.lock().remove(id);
         gateway.metrics.connections.dec();
@@ -108,7 +118,11 @@ impl Client {
             before_fragment: Mutex::default(),
             quiet: Quiet::default(),
         });
-        gateway.clients.open.lock().insert(client.id, client.clone());
+        gateway
+            .clients
+            .open
+            .lock()
+            .insert(client.id, client.clone());
         gateway.metrics.connections.inc();
         let registered = Registered(client.clone());
         let work = Box::pin(serve(client.clone()));
@@ -148,7 +162,8 @@ impl Client {
 
     /// For how long the watchdog has seen the connection in its present state.
     pub fn quiet_for(&self, working: bool, now: Instant) -> Duration {
-        self.quiet.observe((self.requests(), self.awaited.load(Relaxed), working), now)
+        self.quiet
+            .observe((self.requests(), self.awaited.load(Relaxed), working), now)
     }
 
     pub fn tell(&self, order: Order) {
@@ -171,7 +186,9 @@ impl Client {
     }
 
     pub fn abort(&self) {
-        if let Some(task) = self.task.get() { task.abort(); }
+        if let Some(task) = self.task.get() {
+            task.abort();
+        }
     }
 }
 

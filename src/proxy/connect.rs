@@ -41,12 +41,16 @@ pub async fn handle(client: &Arc<Client>, request: Request<Incoming>) -> Respons
     };
     let snapshot = gateway.snapshot.load_full();
     let handoff = match snapshot.policy.admit(&host, port) {
-        Admission::Refuse(refusal) => return refuse(Asked::connect(Some((&host, port))), refusal).await,
+        Admission::Refuse(refusal) => {
+            return refuse(Asked::connect(Some((&host, port))), refusal).await;
+        }
         Admission::Inspect => Handoff::Inspect(host.clone(), port),
-        Admission::Tunnel(permit) => match pipeline::tunnel(client, &snapshot, permit, &host, port).await {
-            Ok(relay) => Handoff::Relay(Box::new(relay)),
-            Err((refusal, id)) => return answer::plain(&refusal, id),
-        },
+        Admission::Tunnel(permit) => {
+            match pipeline::tunnel(client, &snapshot, permit, &host, port).await {
+                Ok(relay) => Handoff::Relay(Box::new(relay)),
+                Err((refusal, id)) => return answer::plain(&refusal, id),
+            }
+        }
     };
     *client.handoff.lock() = Some(handoff);
     Response::new(Content::empty())
@@ -54,7 +58,10 @@ pub async fn handle(client: &Arc<Client>, request: Request<Incoming>) -> Respons
 
 fn destination(request: &Request<Incoming>) -> Result<(Host, u16), Refusal> {
     let malformed = || Refusal::BadRequest("CONNECT takes a host and a port, and no body".into());
-    let authority = request.uri().authority().filter(|_| request.uri().scheme().is_none());
+    let authority = request
+        .uri()
+        .authority()
+        .filter(|_| request.uri().scheme().is_none());
     let (host, port) = parse_authority(authority.ok_or_else(malformed)?.as_str())?;
     let port = port.filter(|_| http_body::Body::is_end_stream(request.body()));
     Ok((host, port.ok_or_else(malformed)?))
@@ -69,7 +76,9 @@ impl Handoff {
             }
             Self::Inspect(host, port) => {
                 client.awaited.store(true, Relaxed);
-                client.unless_told(inspect(client, stream, host, port)).await?
+                client
+                    .unless_told(inspect(client, stream, host, port))
+                    .await?
             }
         }
     }
@@ -80,10 +89,18 @@ async fn inspect(client: &Client, mut stream: Stream, host: Host, port: u16) -> 
     stream.read_buf(&mut first).await.ok()?;
     let stream = rewind(&first, stream);
     if *first.first()? != TLS_HANDSHAKE {
-        let origin = Origin { scheme: Scheme::Http, host, port };
+        let origin = Origin {
+            scheme: Scheme::Http,
+            host,
+            port,
+        };
         return Some(Stage::Http1(stream, Arc::new(Scope::Tunnel(origin))));
     }
-    let origin = Origin { scheme: Scheme::Https, host, port };
+    let origin = Origin {
+        scheme: Scheme::Https,
+        host,
+        port,
+    };
     let stage = intercept(client, stream, &origin).await.inspect_err(|error| {
         client.gateway.metrics.handshake_failures.inc();
         let snapshot = client.gateway.snapshot.load();
@@ -101,10 +118,17 @@ async fn intercept(client: &Client, stream: Stream, origin: &Origin) -> anyhow::
     let interceptor = &client.gateway.interceptor;
     let start = LazyConfigAcceptor::new(Acceptor::default(), stream).await?;
     let (config, agrees) = match start.client_hello().server_name() {
-        Some(name) => (interceptor.by_sni(), Host::parse(name).is_ok_and(|host| host == origin.host)),
+        Some(name) => (
+            interceptor.by_sni(),
+            Host::parse(name).is_ok_and(|host| host == origin.host),
+        ),
         None => (interceptor.for_host(origin.host.as_str())?, true),
     };
-    let scope = Arc::new(if agrees { Scope::Tunnel(origin.clone()) } else { Scope::Mismatched(origin.clone()) });
+    let scope = Arc::new(if agrees {
+        Scope::Tunnel(origin.clone())
+    } else {
+        Scope::Mismatched(origin.clone())
+    });
     let stream = start.into_stream(config).await?;
     Ok(match stream.get_ref().1.alpn_protocol() {
         Some(b"h2") => Stage::Http2(Box::new(stream), scope),

@@ -60,7 +60,13 @@ pub enum Cut {
 }
 
 impl Exchange {
-    pub fn begin(client: &Client, snapshot: &Snapshot, subject: Subject, permit: &Permit, arrived: Instant) -> Arc<Self> {
+    pub fn begin(
+        client: &Client,
+        snapshot: &Snapshot,
+        subject: Subject,
+        permit: &Permit,
+        arrived: Instant,
+    ) -> Arc<Self> {
         let exchange = Arc::new(Self {
             id: Id::new(),
             gateway: client.gateway.clone(),
@@ -68,7 +74,11 @@ impl Exchange {
             subject,
             service: permit.service().cloned(),
             rule: permit.rule().cloned(),
-            verdict: if permit.is_observed() { Verdict::Observe } else { Verdict::Allow },
+            verdict: if permit.is_observed() {
+                Verdict::Observe
+            } else {
+                Verdict::Allow
+            },
             auth: permit.auth(),
             arrived,
             generation: snapshot.generation.into(),
@@ -97,11 +107,20 @@ impl Exchange {
     }
 
     pub fn record(&self, snapshot: &Snapshot) -> audit::Commit {
-        report::request(&self.gateway, snapshot, self.peer, &self.asked(), &self.decision(None))
+        report::request(
+            &self.gateway,
+            snapshot,
+            self.peer,
+            &self.asked(),
+            &self.decision(None),
+        )
     }
 
     /// Runs `work`, which yields the head of the reply, unless the exchange is cut first.
-    pub async fn answer<T>(&self, work: impl Future<Output = Result<T, Refusal>>) -> Result<T, Refusal> {
+    pub async fn answer<T>(
+        &self,
+        work: impl Future<Output = Result<T, Refusal>>,
+    ) -> Result<T, Refusal> {
         let answered = tokio::select! {
             biased;
             refusal = poll_fn(|cx| self.poll_cut(cx)) => Err(refusal),
@@ -118,7 +137,10 @@ impl Exchange {
     }
 
     pub fn sending(&self) {
-        self.gateway.metrics.added_latency.observe(self.arrived.elapsed().as_secs_f64());
+        self.gateway
+            .metrics
+            .added_latency
+            .observe(self.arrived.elapsed().as_secs_f64());
     }
 
     pub fn replied(&self, status: StatusCode) {
@@ -141,7 +163,9 @@ impl Exchange {
         Refusal::UpstreamFailed(match error {
             mask::Error::Body(_) => "the origin broke off its reply".into(),
             mask::Error::Echo => "the origin's compressed reply holds a secret".into(),
-            mask::Error::Unreadable(why) => format!("the reply cannot be searched for secrets ({why})").into(),
+            mask::Error::Unreadable(why) => {
+                format!("the reply cannot be searched for secrets ({why})").into()
+            }
         })
     }
 
@@ -150,7 +174,10 @@ impl Exchange {
             let host = self.asked().host.map_or("", Host::as_str);
             let text = format!("request {} to {host} failed: {cause}", self.id);
             let snapshot = self.gateway.snapshot.load();
-            tracing::warn!("{}", crate::text::printable(&snapshot.all_secrets.text(&text)));
+            tracing::warn!(
+                "{}",
+                crate::text::printable(&snapshot.all_secrets.text(&text))
+            );
         }
     }
 
@@ -188,9 +215,17 @@ impl Exchange {
             self.cut(Cut::Refused(refusal));
         }
         let status = self.status.load(Relaxed);
-        let progress = (status, self.bytes_up.load(Relaxed), self.bytes_down.load(Relaxed), self.is_cut());
+        let progress = (
+            status,
+            self.bytes_up.load(Relaxed),
+            self.bytes_down.load(Relaxed),
+            self.is_cut(),
+        );
         let quiet = self.quiet.observe(progress, now);
-        let timeouts = self.service.as_ref().map_or_else(Timeouts::default, |service| service.upstream.timeouts);
+        let timeouts = self
+            .service
+            .as_ref()
+            .map_or_else(Timeouts::default, |service| service.upstream.timeouts);
         let (limit, why) = match status {
             0 => (timeouts.response, "the origin did not reply in time"),
             _ => (timeouts.idle, "the stream was silent for too long"),
@@ -203,14 +238,23 @@ impl Exchange {
     }
 
     fn judge_again(&self, policy: &Policy) -> Result<(), Refusal> {
-        let withdrawn = |why: &'static str| Refusal::NoRule { service: None, why: why.into() };
+        let withdrawn = |why: &'static str| Refusal::NoRule {
+            service: None,
+            why: why.into(),
+        };
         match &self.subject {
             Subject::Request(target, headers) => {
                 let permit = policy.decide(target, headers)?;
-                let credential = permit.service().and_then(|service| service.credential.as_ref());
-                let secret = credential.filter(|_| permit.auth() == Auth::Inject).map(|credential| &*credential.secret);
+                let credential = permit
+                    .service()
+                    .and_then(|service| service.credential.as_ref());
+                let secret = credential
+                    .filter(|_| permit.auth() == Auth::Inject)
+                    .map(|credential| &*credential.secret);
                 match self.secret() {
-                    Some(used) if secret != Some(used) => Err(withdrawn("the policy no longer gives it this secret")),
+                    Some(used) if secret != Some(used) => {
+                        Err(withdrawn("the policy no longer gives it this secret"))
+                    }
                     _ => Ok(()),
                 }
             }

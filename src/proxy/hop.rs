@@ -11,33 +11,63 @@ pub const MAX_HEAD: usize = 64 * 1024;
 fn is_hop_by_hop(name: &str) -> bool {
     matches!(
         name,
-        "connection" | "keep-alive" | "proxy-connection" | "proxy-authorization" | "proxy-authenticate"
-            | "te" | "transfer-encoding" | "upgrade" | "http2-settings"
+        "connection"
+            | "keep-alive"
+            | "proxy-connection"
+            | "proxy-authorization"
+            | "proxy-authenticate"
+            | "te"
+            | "transfer-encoding"
+            | "upgrade"
+            | "http2-settings"
     )
 }
 
 /// Some servers route by these instead of the host and path that we judged.
 fn overrides_target(name: &str) -> bool {
-    let name = if name.contains('_') { &name.replace('_', "-") } else { name };
+    let name = if name.contains('_') {
+        &name.replace('_', "-")
+    } else {
+        name
+    };
     matches!(
         name,
-        "forwarded" | "x-forwarded-host" | "x-forwarded-server" | "x-forwarded-prefix" | "x-forwarded-uri"
-            | "x-host" | "x-http-host-override" | "x-original-host" | "x-original-url" | "x-original-uri" | "x-rewrite-url"
+        "forwarded"
+            | "x-forwarded-host"
+            | "x-forwarded-server"
+            | "x-forwarded-prefix"
+            | "x-forwarded-uri"
+            | "x-host"
+            | "x-http-host-override"
+            | "x-original-host"
+            | "x-original-url"
+            | "x-original-uri"
+            | "x-rewrite-url"
     )
 }
 
 /// `before_fragment` is the start of a request line in which the wire saw a `#`.
 pub fn check_head(head: &Parts, before_fragment: Option<Vec<u8>>) -> Result<(), Refusal> {
-    let target = head.uri.path_and_query().map_or("", |target| target.as_str());
-    let fields = head.headers.iter().map(|(name, value)| name.as_str().len() + value.len());
+    let target = head
+        .uri
+        .path_and_query()
+        .map_or("", |target| target.as_str());
+    let fields = head
+        .headers
+        .iter()
+        .map(|(name, value)| name.as_str().len() + value.len());
     if target.len() + fields.sum::<usize>() > MAX_HEAD {
         return Err(Refusal::HeadTooLarge);
     }
     if before_fragment.is_some_and(|line| line.ends_with(target.as_bytes())) {
-        return Err(Refusal::AmbiguousPath("its target has a fragment; leave out the `#` and what follows".into()));
+        return Err(Refusal::AmbiguousPath(
+            "its target has a fragment; leave out the `#` and what follows".into(),
+        ));
     }
     if !is_plainly_framed(&head.headers) {
-        return Err(Refusal::BadRequest("it has a transfer coding other than chunked".into()));
+        return Err(Refusal::BadRequest(
+            "it has a transfer coding other than chunked".into(),
+        ));
     }
     Ok(())
 }
@@ -47,7 +77,9 @@ pub fn check_reply<B>(reply: &mut Response<B>) -> Result<(), Refusal> {
     *reply.version_mut() = Version::HTTP_11;
     let headers = reply.headers_mut();
     if !is_plainly_framed(headers) {
-        return Err(Refusal::UpstreamFailed("the origin used a transfer coding other than chunked".into()));
+        return Err(Refusal::UpstreamFailed(
+            "the origin used a transfer coding other than chunked".into(),
+        ));
     }
     if headers.remove(TRANSFER_ENCODING).is_some() {
         headers.remove(CONTENT_LENGTH);
@@ -57,7 +89,10 @@ pub fn check_reply<B>(reply: &mut Response<B>) -> Result<(), Refusal> {
 
 fn is_plainly_framed(headers: &HeaderMap) -> bool {
     let mut codings = headers.get_all(TRANSFER_ENCODING).iter();
-    codings.next().is_none_or(|coding| coding.as_bytes().eq_ignore_ascii_case(b"chunked")) && codings.next().is_none()
+    codings
+        .next()
+        .is_none_or(|coding| coding.as_bytes().eq_ignore_ascii_case(b"chunked"))
+        && codings.next().is_none()
 }
 
 pub fn strip_request(fields: &mut HeaderMap, websocket: bool) {
@@ -74,19 +109,25 @@ pub fn strip_request(fields: &mut HeaderMap, websocket: bool) {
 
 pub fn strip_reply(fields: &mut HeaderMap) {
     // An origin may neither speak as the gateway nor point the client round it.
-    strip(fields, |name| matches!(name, "keystile-refusal" | "proxy-status" | "alt-svc"));
+    strip(fields, |name| {
+        matches!(name, "keystile-refusal" | "proxy-status" | "alt-svc")
+    });
 }
 
 fn strip(fields: &mut HeaderMap, also: impl Fn(&str) -> bool) {
     let named = tokens(fields, &CONNECTION).filter_map(|token| HeaderName::from_bytes(token).ok());
-    let fixed = fields.keys().filter(|name| is_hop_by_hop(name.as_str()) || also(name.as_str()));
+    let fixed = fields
+        .keys()
+        .filter(|name| is_hop_by_hop(name.as_str()) || also(name.as_str()));
     for name in named.chain(fixed.cloned()).collect::<Vec<_>>() {
         fields.remove(name);
     }
 }
 
 pub fn is_websocket(headers: &HeaderMap) -> bool {
-    headers.get(UPGRADE).is_some_and(|protocol| protocol.as_bytes().eq_ignore_ascii_case(b"websocket"))
+    headers
+        .get(UPGRADE)
+        .is_some_and(|protocol| protocol.as_bytes().eq_ignore_ascii_case(b"websocket"))
 }
 
 pub fn offer_websocket(headers: &mut HeaderMap) {
@@ -94,7 +135,12 @@ pub fn offer_websocket(headers: &mut HeaderMap) {
     headers.insert(UPGRADE, HeaderValue::from_static("websocket"));
 }
 
-fn tokens<'a>(fields: &'a HeaderMap, name: &HeaderName) -> impl Iterator<Item = &'a [u8]> + use<'a> {
+fn tokens<'a>(
+    fields: &'a HeaderMap,
+    name: &HeaderName,
+) -> impl Iterator<Item = &'a [u8]> + use<'a> {
     let values = fields.get_all(name).into_iter();
-    values.flat_map(|value| value.as_bytes().split(|&byte| byte == b',')).map(<[u8]>::trim_ascii)
+    values
+        .flat_map(|value| value.as_bytes().split(|&byte| byte == b','))
+        .map(<[u8]>::trim_ascii)
 }

@@ -25,13 +25,23 @@ use crate::refusal::Refusal;
 use crate::target::{Host, Target};
 use crate::upstream::Loan;
 
-pub async fn handle(client: &Arc<Client>, scope: &Scope, request: Request<Incoming>) -> Response<Content> {
+pub async fn handle(
+    client: &Arc<Client>,
+    scope: &Scope,
+    request: Request<Incoming>,
+) -> Response<Content> {
     let arrived = Instant::now();
     let (head, body) = request.into_parts();
     let form = Form::of(&head);
     let snapshot = client.gateway.snapshot.load_full();
     let refuse = async |asked, refusal| {
-        let id = Box::pin(report::refusal(&client.gateway, client.peer, asked, &refusal)).await;
+        let id = Box::pin(report::refusal(
+            &client.gateway,
+            client.peer,
+            asked,
+            &refusal,
+        ))
+        .await;
         form.refuse(&refusal, id)
     };
 
@@ -48,8 +58,18 @@ pub async fn handle(client: &Arc<Client>, scope: &Scope, request: Request<Incomi
     // From here the watchdog can cut the exchange, and its end is recorded however it comes.
     let subject = Subject::Request(target.clone(), head.headers.clone());
     let exchange = Exchange::begin(client, &snapshot, subject, &permit, arrived);
-    let forwarded = forward(client, &snapshot, &exchange, &target, permit, Request::from_parts(head, body));
-    exchange.answer(forwarded).await.unwrap_or_else(|refusal| form.refuse(&refusal, exchange.id))
+    let forwarded = forward(
+        client,
+        &snapshot,
+        &exchange,
+        &target,
+        permit,
+        Request::from_parts(head, body),
+    );
+    exchange
+        .answer(forwarded)
+        .await
+        .unwrap_or_else(|refusal| form.refuse(&refusal, exchange.id))
 }
 
 fn parse(client: &Client, scope: &Scope, head: &Parts) -> Result<Target, Refusal> {
@@ -57,7 +77,9 @@ fn parse(client: &Client, scope: &Scope, head: &Parts) -> Result<Target, Refusal
     match scope {
         Scope::Proxy => Target::parse(head, None),
         Scope::Tunnel(origin) => Target::parse(head, Some(origin)),
-        Scope::Mismatched(_) => Err(Refusal::HostMismatch("TLS names another host than CONNECT did".into())),
+        Scope::Mismatched(_) => Err(Refusal::HostMismatch(
+            "TLS names another host than CONNECT did".into(),
+        )),
     }
 }
 
@@ -77,7 +99,8 @@ async fn forward(
     head.uri = target.path_and_query().clone().into();
     hop::strip_request(&mut head.headers, target.is_websocket());
     if let Some(service) = exchange.strips_for() {
-        credential::strip_request(&mut head, service).map_err(|_| Refusal::BadRequest("its query is malformed".into()))?;
+        credential::strip_request(&mut head, service)
+            .map_err(|_| Refusal::BadRequest("its query is malformed".into()))?;
     }
     let masker = snapshot.masker(&target.origin().host);
     masker.prepare(&mut head.headers);
@@ -89,9 +112,14 @@ async fn forward(
     // Send: the pool resolves the name, vets the address and verifies the origin.
     let request = Request::from_parts(head, Upload::of(body, exchange));
     exchange.sending();
-    let (reply, loan) = pool.send(target.origin(), request).await.map_err(|failure| exchange.failed(&failure))?;
+    let (reply, loan) = pool
+        .send(target.origin(), request)
+        .await
+        .map_err(|failure| exchange.failed(&failure))?;
     if reply.status() == StatusCode::UNAUTHORIZED
-        && let Some(slot) = exchange.secret().and_then(|name| snapshot.keyring.slot(name))
+        && let Some(slot) = exchange
+            .secret()
+            .and_then(|name| snapshot.keyring.slot(name))
     {
         slot.doubt();
     }
@@ -104,7 +132,12 @@ async fn forward(
     }
 }
 
-async fn pass_on(exchange: &Arc<Exchange>, masker: &Masker, mut reply: Response<Incoming>, loan: Loan) -> Result<Response<Content>, Refusal> {
+async fn pass_on(
+    exchange: &Arc<Exchange>,
+    masker: &Masker,
+    mut reply: Response<Incoming>,
+    loan: Loan,
+) -> Result<Response<Content>, Refusal> {
     hop::check_reply(&mut reply)?;
     let masked = masker.reply(reply, exchange.hits.clone()).await;
     let mut reply = masked.map_err(|error| exchange.unmasked(&error))?;
@@ -125,21 +158,35 @@ async fn upgrade(
     mut reply: Response<Incoming>,
     loan: Loan,
 ) -> Result<Response<Content>, Refusal> {
-    let unasked = || Refusal::UpstreamFailed("the origin switched to a protocol that was not asked for".into());
+    let unasked = || {
+        Refusal::UpstreamFailed("the origin switched to a protocol that was not asked for".into())
+    };
     if !target.is_websocket() || !hop::is_websocket(reply.headers()) {
         return Err(unasked());
     }
-    let origin = hyper::upgrade::on(&mut reply).await.map_err(|_| unasked())?;
+    let origin = hyper::upgrade::on(&mut reply)
+        .await
+        .map_err(|_| unasked())?;
     let mut reply = pass_on(exchange, masker, reply, loan).await?;
     hop::offer_websocket(reply.headers_mut());
     let frames = masker.websocket(exchange.hits.clone());
-    let relay = Relay::new(Box::new(TokioIo::new(origin)), exchange.clone(), Some(frames));
+    let relay = Relay::new(
+        Box::new(TokioIo::new(origin)),
+        exchange.clone(),
+        Some(frames),
+    );
     *client.handoff.lock() = Some(Handoff::Relay(Box::new(relay)));
     Ok(reply)
 }
 
 /// The same steps for an opaque tunnel, which has nothing to strip, inject or mask.
-pub async fn tunnel(client: &Client, snapshot: &Snapshot, permit: Permit, host: &Host, port: u16) -> Result<Relay, (Refusal, Id)> {
+pub async fn tunnel(
+    client: &Client,
+    snapshot: &Snapshot,
+    permit: Permit,
+    host: &Host,
+    port: u16,
+) -> Result<Relay, (Refusal, Id)> {
     let subject = Subject::Tunnel(host.clone(), port);
     let exchange = Exchange::begin(client, snapshot, subject, &permit, Instant::now());
     let opened = async {
@@ -149,5 +196,8 @@ pub async fn tunnel(client: &Client, snapshot: &Snapshot, permit: Permit, host: 
         exchange.replied(StatusCode::OK);
         Ok(Relay::new(origin, exchange.clone(), None))
     };
-    exchange.answer(opened).await.map_err(|refusal| (refusal, exchange.id))
+    exchange
+        .answer(opened)
+        .await
+        .map_err(|refusal| (refusal, exchange.id))
 }

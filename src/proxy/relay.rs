@@ -30,26 +30,38 @@ enum Broken {
 
 impl Relay {
     pub fn new(origin: Stream, exchange: Arc<Exchange>, frames: Option<Frames>) -> Self {
-        Self { origin, exchange, frames }
+        Self {
+            origin,
+            exchange,
+            frames,
+        }
     }
 
     pub async fn run(self, client: Stream) {
-        let Self { origin, exchange, frames } = self;
+        let Self {
+            origin,
+            exchange,
+            frames,
+        } = self;
         let (from_client, to_client) = split(client);
         let (from_origin, to_origin) = split(origin);
         let origin_failed = |error| Cut::Refused(exchange.unmasked(&error));
         let up = async {
-            copy(from_client, to_origin, &exchange.bytes_up, None).await.map_err(|broken| match broken {
-                Broken::Writing(error) => origin_failed(mask::Error::Body(error.into())),
-                _ => Cut::ClientClosed,
-            })
+            copy(from_client, to_origin, &exchange.bytes_up, None)
+                .await
+                .map_err(|broken| match broken {
+                    Broken::Writing(error) => origin_failed(mask::Error::Body(error.into())),
+                    _ => Cut::ClientClosed,
+                })
         };
         let down = async {
-            copy(from_origin, to_client, &exchange.bytes_down, frames).await.map_err(|broken| match broken {
-                Broken::Reading(error) => origin_failed(mask::Error::Body(error.into())),
-                Broken::Masking(error) => origin_failed(error),
-                Broken::Writing(_) => Cut::ClientClosed,
-            })
+            copy(from_origin, to_client, &exchange.bytes_down, frames)
+                .await
+                .map_err(|broken| match broken {
+                    Broken::Reading(error) => origin_failed(mask::Error::Body(error.into())),
+                    Broken::Masking(error) => origin_failed(error),
+                    Broken::Writing(_) => Cut::ClientClosed,
+                })
         };
         tokio::select! {
             biased;
@@ -63,7 +75,12 @@ impl Relay {
 }
 
 /// Passes on the end of the stream too, so that the other direction can go on.
-async fn copy(mut from: ReadHalf<Stream>, mut to: WriteHalf<Stream>, count: &AtomicU64, mut frames: Option<Frames>) -> Result<(), Broken> {
+async fn copy(
+    mut from: ReadHalf<Stream>,
+    mut to: WriteHalf<Stream>,
+    count: &AtomicU64,
+    mut frames: Option<Frames>,
+) -> Result<(), Broken> {
     let mut size = MIN_BUFFER;
     loop {
         let mut buffer = BytesMut::with_capacity(size);

@@ -47,25 +47,44 @@ impl<'a> Asked<'a> {
     }
 
     pub fn unparsed(head: &'a Parts, scope: &'a Scope) -> Self {
-        Self { method: Some(head.method.as_str()), path: Some(head.uri.path()), ..Self::within(scope) }
+        Self {
+            method: Some(head.method.as_str()),
+            path: Some(head.uri.path()),
+            ..Self::within(scope)
+        }
     }
 
     pub fn within(scope: &'a Scope) -> Self {
         let (Scope::Tunnel(origin) | Scope::Mismatched(origin)) = scope else {
             return Self::default();
         };
-        Self { scheme: Some(origin.scheme), host: Some(&origin.host), port: Some(origin.port), ..Self::default() }
+        Self {
+            scheme: Some(origin.scheme),
+            host: Some(&origin.host),
+            port: Some(origin.port),
+            ..Self::default()
+        }
     }
 
     pub fn connect(destination: Option<(&'a Host, u16)>) -> Self {
         let (host, port) = destination.unzip();
-        Self { method: Some("CONNECT"), host, port, ..Self::default() }
+        Self {
+            method: Some("CONNECT"),
+            host,
+            port,
+            ..Self::default()
+        }
     }
 }
 
 /// Records a request that goes nowhere, and returns its id. The refusal stands even if the log
 /// cannot take it.
-pub async fn refusal(gateway: &Gateway, peer: SocketAddr, asked: Asked<'_>, refusal: &Refusal) -> Id {
+pub async fn refusal(
+    gateway: &Gateway,
+    peer: SocketAddr,
+    asked: Asked<'_>,
+    refusal: &Refusal,
+) -> Id {
     let decision = Decision {
         id: Id::new(),
         verdict: Verdict::Deny,
@@ -76,7 +95,13 @@ pub async fn refusal(gateway: &Gateway, peer: SocketAddr, asked: Asked<'_>, refu
     };
     count(gateway, &decision);
     if gateway.audit.lists_refusal_of(&peer.ip().to_string()) {
-        print(gateway, &asked, &decision, Some(refusal.status().as_u16()), None);
+        print(
+            gateway,
+            &asked,
+            &decision,
+            Some(refusal.status().as_u16()),
+            None,
+        );
         let written = request(gateway, &gateway.snapshot.load(), peer, &asked, &decision);
         let _ = written.await;
     }
@@ -98,7 +123,9 @@ pub fn request(
         role: Some(ANONYMOUS),
         client: peer,
         service: decision.service,
-        method: method.as_deref().map(|method| text::cut(method, MAX_METHOD)),
+        method: method
+            .as_deref()
+            .map(|method| text::cut(method, MAX_METHOD)),
         scheme: asked.scheme.map(Scheme::as_str),
         host: host.as_deref(),
         port: asked.port,
@@ -111,46 +138,84 @@ pub fn request(
     gateway.audit.commit("request", &record)
 }
 
-pub fn response(gateway: &Gateway, asked: &Asked<'_>, decision: &Decision<'_>, record: &audit::Response<'_>) {
+pub fn response(
+    gateway: &Gateway,
+    asked: &Asked<'_>,
+    decision: &Decision<'_>,
+    record: &audit::Response<'_>,
+) {
     gateway.audit.note("response", record);
     let service = decision.service.unwrap_or_default();
     for (direction, bytes) in [("up", record.bytes_up), ("down", record.bytes_down)] {
         if bytes > 0 {
-            gateway.metrics.bytes.with_label_values(&[service, direction]).inc_by(bytes);
+            gateway
+                .metrics
+                .bytes
+                .with_label_values(&[service, direction])
+                .inc_by(bytes);
         }
     }
     if record.masked > 0 {
-        gateway.metrics.masked.with_label_values(&[service]).inc_by(record.masked);
+        gateway
+            .metrics
+            .masked
+            .with_label_values(&[service])
+            .inc_by(record.masked);
     }
     print(gateway, asked, decision, record.status, Some(record));
 }
 
 pub fn count(gateway: &Gateway, decision: &Decision<'_>) {
-    let labels = [ANONYMOUS, decision.service.unwrap_or_default(), decision.verdict.as_str(), decision.code.unwrap_or_default()];
+    let labels = [
+        ANONYMOUS,
+        decision.service.unwrap_or_default(),
+        decision.verdict.as_str(),
+        decision.code.unwrap_or_default(),
+    ];
     gateway.metrics.requests.with_label_values(&labels).inc();
 }
 
 /// Method, host and path with known secrets masked. Cut them only afterwards, or part of a secret
 /// could be left.
 fn shown<'a>(snapshot: &Snapshot, asked: &Asked<'a>) -> [Option<Cow<'a, str>>; 3] {
-    [asked.method, asked.host.map(Host::as_str), asked.path].map(|text| text.map(|text| snapshot.all_secrets.text(text)))
+    [asked.method, asked.host.map(Host::as_str), asked.path]
+        .map(|text| text.map(|text| snapshot.all_secrets.text(text)))
 }
 
-fn print(gateway: &Gateway, asked: &Asked<'_>, decision: &Decision<'_>, status: Option<u16>, end: Option<&audit::Response<'_>>) {
+fn print(
+    gateway: &Gateway,
+    asked: &Asked<'_>,
+    decision: &Decision<'_>,
+    status: Option<u16>,
+    end: Option<&audit::Response<'_>>,
+) {
     if !gateway.settings.console {
         return;
     }
-    let [method, host, path] = shown(&gateway.snapshot.load(), asked).map(Option::unwrap_or_default);
-    let port = asked.port.filter(|&port| asked.scheme.map(Scheme::default_port) != Some(port));
+    let [method, host, path] =
+        shown(&gateway.snapshot.load(), asked).map(Option::unwrap_or_default);
+    let port = asked
+        .port
+        .filter(|&port| asked.scheme.map(Scheme::default_port) != Some(port));
     let port = port.map(|port| format!(":{port}")).unwrap_or_default();
-    let request = format!("{} {host}{port}{}", text::cut(&method, MAX_METHOD), text::cut(&path, 120));
+    let request = format!(
+        "{} {host}{port}{}",
+        text::cut(&method, MAX_METHOD),
+        text::cut(&path, 120)
+    );
     let notes = [
         decision.code.map(String::from),
         decision.rule.map(String::from),
         decision.secret.map(|name| format!("secret {name}")),
-        end.filter(|end| end.masked > 0).map(|end| format!("{} masked", end.masked)),
+        end.filter(|end| end.masked > 0)
+            .map(|end| format!("{} masked", end.masked)),
         end.map(|end| format!("{} ms", end.duration_ms)),
     ];
     let notes: Vec<_> = notes.into_iter().flatten().collect();
-    audit::print(&audit::Line { verdict: decision.verdict, status, request: &request, notes: &notes });
+    audit::print(&audit::Line {
+        verdict: decision.verdict,
+        status,
+        request: &request,
+        notes: &notes,
+    });
 }

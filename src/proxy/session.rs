@@ -73,7 +73,8 @@ impl hyper::service::Service<Request<Incoming>> for Handler {
     fn call(&self, request: Request<Incoming>) -> Self::Future {
         let (client, scope) = (self.client.clone(), self.scope.clone());
         let busy = client.begin_request();
-        let is_connect = request.method() == Method::CONNECT && request.version() < http::Version::HTTP_2;
+        let is_connect =
+            request.method() == Method::CONNECT && request.version() < http::Version::HTTP_2;
         Box::pin(async move {
             let reply = match *scope {
                 Scope::Proxy if is_connect => Box::pin(connect::handle(&client, request)).await,
@@ -85,7 +86,10 @@ impl hyper::service::Service<Request<Incoming>> for Handler {
 }
 
 async fn serve_http1(client: &Arc<Client>, stream: Stream, scope: Arc<Scope>) -> Option<Stage> {
-    let handler = Handler { client: client.clone(), scope: scope.clone() };
+    let handler = Handler {
+        client: client.clone(),
+        scope: scope.clone(),
+    };
     let mut connection = http1::Builder::new()
         .preserve_header_case(true)
         .title_case_headers(true)
@@ -122,8 +126,12 @@ async fn serve_http1(client: &Arc<Client>, stream: Stream, scope: Arc<Scope>) ->
             return Some(Stage::Http2(rewind(&read_buf, wire.stream), scope));
         }
         Some(Err(error)) if error.is_parse_too_large() => Refusal::HeadTooLarge,
-        Some(Err(error)) if error.is_parse() => Refusal::BadRequest(format!("it is not valid HTTP/1.1 ({error})").into()),
-        None if !read_buf.is_empty() => Refusal::BadRequest("its headers did not arrive in time".into()),
+        Some(Err(error)) if error.is_parse() => {
+            Refusal::BadRequest(format!("it is not valid HTTP/1.1 ({error})").into())
+        }
+        None if !read_buf.is_empty() => {
+            Refusal::BadRequest("its headers did not arrive in time".into())
+        }
         // No orderly close here: a reply that broke off must not look complete.
         Some(Err(_)) | None => return None,
     };
@@ -151,7 +159,13 @@ async fn serve_http2(client: &Arc<Client>, stream: Stream, scope: Arc<Scope>) ->
         .initial_connection_window_size(CONNECTION_WINDOW)
         // Above our own limit, so that most heads past it get a refusal that says why.
         .max_header_list_size(2 * hop::MAX_HEAD as u32)
-        .serve_connection(TokioIo::new(stream), Handler { client: client.clone(), scope });
+        .serve_connection(
+            TokioIo::new(stream),
+            Handler {
+                client: client.clone(),
+                scope,
+            },
+        );
     let mut connection = pin!(connection);
     if client.unless_told(&mut connection).await.is_none() {
         connection.as_mut().graceful_shutdown();

@@ -26,14 +26,27 @@ pub struct Snapshot {
 
 impl Snapshot {
     /// Keeps the connections and secret values of `old` whose settings have not changed.
-    pub fn new(policy: Policy, specs: &Specs, dialer: &Arc<Dialer>, metrics: &Arc<Metrics>, old: Option<&Self>) -> Self {
+    pub fn new(
+        policy: Policy,
+        specs: &Specs,
+        dialer: &Arc<Dialer>,
+        metrics: &Arc<Metrics>,
+        old: Option<&Self>,
+    ) -> Self {
         let mut pools = HashMap::new();
         let mut pool = |settings: &Settings| -> Arc<Pool> {
             let kept = || old.and_then(|old| old.pools.get(settings)).cloned();
             let fresh = || Arc::new(Pool::new(dialer.clone(), settings.clone()));
-            pools.entry(settings.clone()).or_insert_with(|| kept().unwrap_or_else(fresh)).clone()
+            pools
+                .entry(settings.clone())
+                .or_insert_with(|| kept().unwrap_or_else(fresh))
+                .clone()
         };
-        let by_service = policy.services().iter().map(|service| pool(&service.upstream)).collect();
+        let by_service = policy
+            .services()
+            .iter()
+            .map(|service| pool(&service.upstream))
+            .collect();
         let unlisted = pool(&Settings::default());
         let keyring = Keyring::new(specs, &policy, dialer, metrics, old.map(|old| &old.keyring));
         Self {
@@ -48,7 +61,9 @@ impl Snapshot {
     }
 
     pub fn pool(&self, permit: &Permit) -> &Pool {
-        let own = permit.service().and_then(|service| self.by_service.get(service.index));
+        let own = permit
+            .service()
+            .and_then(|service| self.by_service.get(service.index));
         own.unwrap_or(&self.unlisted)
     }
 

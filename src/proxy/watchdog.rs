@@ -32,7 +32,9 @@ pub async fn watch(gateway: Arc<Gateway>) {
 fn review(client: &Client, snapshot: &Snapshot, now: Instant) {
     let exchanges = client.exchanges();
     // A cut exchange that stays is held by a client who neither reads nor sends.
-    let is_stuck = |exchange: &&Arc<super::exchange::Exchange>| exchange.review(snapshot, now) > GRACE && exchange.is_cut();
+    let is_stuck = |exchange: &&Arc<super::exchange::Exchange>| {
+        exchange.review(snapshot, now) > GRACE && exchange.is_cut()
+    };
     let stuck = exchanges.iter().filter(is_stuck).count();
     let quiet = client.quiet_for(!exchanges.is_empty(), now);
     if !exchanges.is_empty() {

@@ -23,7 +23,12 @@ pub struct Wire {
 
 impl Wire {
     pub fn new(stream: Stream, client: Arc<Client>) -> Self {
-        Self { stream, owes_reply: false, answered: client.requests(), client }
+        Self {
+            stream,
+            owes_reply: false,
+            answered: client.requests(),
+            client,
+        }
     }
 
     fn is_between_requests(&self) -> bool {
@@ -32,14 +37,23 @@ impl Wire {
 }
 
 impl AsyncRead for Wire {
-    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
         let start = buf.filled().len();
         ready!(Pin::new(&mut self.stream).poll_read(cx, buf))?;
         let read = buf.filled().get(start..).unwrap_or_default();
         if !read.is_empty() && self.is_between_requests() {
             self.client.awaited.store(true, Relaxed);
-            if let Some((line, [b'#', ..])) = memchr::memchr2(b'#', b'\n', read).map(|end| read.split_at(end)) {
-                self.client.before_fragment.lock().get_or_insert_with(|| line.to_vec());
+            if let Some((line, [b'#', ..])) =
+                memchr::memchr2(b'#', b'\n', read).map(|end| read.split_at(end))
+            {
+                self.client
+                    .before_fragment
+                    .lock()
+                    .get_or_insert_with(|| line.to_vec());
             }
         }
         Poll::Ready(Ok(()))
@@ -47,11 +61,19 @@ impl AsyncRead for Wire {
 }
 
 impl AsyncWrite for Wire {
-    fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &[u8],
+    ) -> Poll<io::Result<usize>> {
         self.poll_write_vectored(cx, &[IoSlice::new(buf)])
     }
 
-    fn poll_write_vectored(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bufs: &[IoSlice<'_>]) -> Poll<io::Result<usize>> {
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bufs: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
         if self.is_between_requests() {
             self.owes_reply = true;
             return Poll::Ready(Ok(bufs.iter().map(|buf| buf.len()).sum()));

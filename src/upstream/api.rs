@@ -34,7 +34,11 @@ pub enum ApiError {
 
 impl Api {
     /// A client for the origin of `url`, which trusts `roots` beside the system's.
-    pub fn new(dialer: Arc<Dialer>, url: &Uri, roots: Vec<CertificateDer<'static>>) -> Result<Self, ApiError> {
+    pub fn new(
+        dialer: Arc<Dialer>,
+        url: &Uri,
+        roots: Vec<CertificateDer<'static>>,
+    ) -> Result<Self, ApiError> {
         let scheme = match url.scheme_str() {
             Some("https") => Scheme::Https,
             Some("http") => Scheme::Http,
@@ -43,8 +47,15 @@ impl Api {
         let authority = url.authority().ok_or(ApiError::Url)?;
         let (host, port) = parse_authority(authority.as_str()).map_err(|_| ApiError::Url)?;
         let port = port.unwrap_or(scheme.default_port());
-        let settings = Settings { address: Some((host.clone(), port)), roots, ..Settings::default() };
-        Ok(Self { origin: Origin { scheme, host, port }, pool: Pool::new(dialer, settings) })
+        let settings = Settings {
+            address: Some((host.clone(), port)),
+            roots,
+            ..Settings::default()
+        };
+        Ok(Self {
+            origin: Origin { scheme, host, port },
+            pool: Pool::new(dialer, settings),
+        })
     }
 
     /// Only the path and query of the request's URI are used.
@@ -54,9 +65,14 @@ impl Api {
         let call = async {
             let (reply, _loan) = self.pool.send(&self.origin, request).await?;
             let (head, body) = reply.into_parts();
-            let body = Limited::new(body, MAX_REPLY).collect().await.map_err(|_| ApiError::Reply)?;
+            let body = Limited::new(body, MAX_REPLY)
+                .collect()
+                .await
+                .map_err(|_| ApiError::Reply)?;
             Ok(Response::from_parts(head, body.to_bytes()))
         };
-        tokio::time::timeout(TIMEOUT, call).await.unwrap_or(Err(ApiError::Timeout))
+        tokio::time::timeout(TIMEOUT, call)
+            .await
+            .unwrap_or(Err(ApiError::Timeout))
     }
 }

@@ -35,10 +35,20 @@ pub struct Dialer {
 impl Dialer {
     /// `dns` replaces the system's name servers. `listeners` are the gateway's own.
     pub fn new(trust: Trust, dns: Option<SocketAddr>, listeners: Vec<SocketAddr>) -> Self {
-        Self { trust, dns, resolver: OnceCell::new(), listeners }
+        Self {
+            trust,
+            dns,
+            resolver: OnceCell::new(),
+            listeners,
+        }
     }
 
-    pub(super) async fn dial(&self, host: &Host, port: u16, settings: &Settings) -> Result<TcpStream, Failure> {
+    pub(super) async fn dial(
+        &self,
+        host: &Host,
+        port: u16,
+        settings: &Settings,
+    ) -> Result<TcpStream, Failure> {
         let (host, port, reach) = match &settings.address {
             Some((host, port)) => (host, *port, Reach::Named),
             None => (host, port, Reach::Networks(&settings.networks)),
@@ -70,10 +80,21 @@ impl Dialer {
             return Ok(vec![ip]);
         }
         let failed = |error: NetError| Failure::Resolve(error.to_string());
-        let resolver = self.resolver.get_or_try_init(async || resolver(self.dns)).await;
-        let found = resolver.map_err(failed)?.lookup_ip(host.as_str()).await.map_err(failed)?;
+        let resolver = self
+            .resolver
+            .get_or_try_init(async || resolver(self.dns))
+            .await;
+        let found = resolver
+            .map_err(failed)?
+            .lookup_ip(host.as_str())
+            .await
+            .map_err(failed)?;
         let (v4, v6): (Vec<_>, Vec<_>) = found.iter().partition(IpAddr::is_ipv4);
-        let mut ranked: Vec<_> = v4.into_iter().enumerate().chain(v6.into_iter().enumerate()).collect();
+        let mut ranked: Vec<_> = v4
+            .into_iter()
+            .enumerate()
+            .chain(v6.into_iter().enumerate())
+            .collect();
         ranked.sort_by_key(|&(rank, _)| rank);
         Ok(ranked.into_iter().map(|(_, ip)| ip).collect())
     }

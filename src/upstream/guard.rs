@@ -19,18 +19,27 @@ pub enum Reach<'a> {
 }
 
 impl VettedAddr {
-    pub fn new(address: SocketAddr, reach: Reach<'_>, listeners: &[SocketAddr]) -> Result<Self, Failure> {
+    pub fn new(
+        address: SocketAddr,
+        reach: Reach<'_>,
+        listeners: &[SocketAddr],
+    ) -> Result<Self, Failure> {
         let ip = address.ip().to_canonical();
         let address = SocketAddr::new(ip, address.port());
         let reachable = match reach {
             Reach::Named => true,
-            Reach::Networks(networks) => is_public(ip) || networks.iter().any(|network| network.contains(&ip)),
+            Reach::Networks(networks) => {
+                is_public(ip) || networks.iter().any(|network| network.contains(&ip))
+            }
         };
         // The unspecified address is another name for this machine.
         if !reachable || ip.is_unspecified() {
             return Err(Failure::Private(ip));
         }
-        if listeners.iter().any(|&listener| is_served_by(listener, address)) {
+        if listeners
+            .iter()
+            .any(|&listener| is_served_by(listener, address))
+        {
             return Err(Failure::OwnListener(address));
         }
         Ok(Self(address))
@@ -45,7 +54,8 @@ fn is_served_by(listener: SocketAddr, address: SocketAddr) -> bool {
     // Only this machine's own addresses can be bound. Binding sends nothing.
     let is_local = || UdpSocket::bind((address.ip(), 0)).is_ok();
     listener.port() == address.port()
-        && (listener.ip().to_canonical() == address.ip() || listener.ip().is_unspecified() && is_local())
+        && (listener.ip().to_canonical() == address.ip()
+            || listener.ip().is_unspecified() && is_local())
 }
 
 const fn v4(a: u8, b: u8, c: u8, d: u8, prefix: u8) -> Ipv4Net {
@@ -79,7 +89,9 @@ const GLOBAL_V6: Ipv6Net = v6(0x2000, 0, 3);
 const SPECIAL_V6: [Ipv6Net; 3] = [v6(0x2001, 0, 23), v6(0x2001, 0xdb8, 32), v6(0x3fff, 0, 20)];
 
 fn is_public(ip: IpAddr) -> bool {
-    let inside = |high: u16, low: u16| is_public(Ipv4Addr::from(u32::from(high) << 16 | u32::from(low)).into());
+    let inside = |high: u16, low: u16| {
+        is_public(Ipv4Addr::from(u32::from(high) << 16 | u32::from(low)).into())
+    };
     match ip {
         IpAddr::V4(ip) => !SPECIAL_V4.iter().any(|block| block.contains(&ip)),
         IpAddr::V6(ip) => match ip.segments() {
@@ -135,7 +147,8 @@ mod tests {
     #[test]
     fn own_listeners_are_refused_even_when_named() {
         let listeners = ["127.0.0.1:9901", "0.0.0.0:3128"].map(|text| text.parse().unwrap());
-        let passes = |text: &str| VettedAddr::new(text.parse().unwrap(), Reach::Named, &listeners).is_ok();
+        let passes =
+            |text: &str| VettedAddr::new(text.parse().unwrap(), Reach::Named, &listeners).is_ok();
         assert!(!passes("127.0.0.1:9901") && !passes("[::ffff:127.0.0.1]:9901"));
         assert!(!passes("127.0.0.1:3128"));
         assert!(passes("127.0.0.1:9902"));

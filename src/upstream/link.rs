@@ -1,6 +1,10 @@
 //! One HTTP connection to an origin, in whichever version the two agreed on.
 
+use std::future::poll_fn;
+use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use http::header::{COOKIE, HOST, TRANSFER_ENCODING};
@@ -32,8 +36,8 @@ pub struct Link {
 
 enum Sender {
     Http1(http1::SendRequest<Body>, spelling::Next),
-    /// Each request in flight holds a clone of the `Arc`.
-    Http2(http2::SendRequest<Body>, Arc<()>),
+    /// With the most streams that the origin allows. Each request in flight holds a clone of it.
+    Http2(http2::SendRequest<Body>, Arc<AtomicUsize>),
 }
 
 /// The connections to one origin that can take a request.
@@ -49,26 +53,43 @@ impl Link {
     pub async fn handshake(stream: Stream, origin: &Origin, http2: bool) -> Result<Self, Failure> {
         let host = HeaderValue::try_from(origin.authority()).map_err(http::Error::from)?;
         let sender = if http2 {
-            let (sender, connection) = http2::Builder::new(TokioExecutor::new())
+            let (sender, mut connection) = http2::Builder::new(TokioExecutor::new())
                 .initial_stream_window_size(STREAM_WINDOW)
                 .initial_connection_window_size(CONNECTION_WINDOW)
                 .max_header_list_size(MAX_REPLY_HEAD as u32)
                 .handshake(TokioIo::new(stream))
                 .await?;
-            tokio::spawn(connection);
-            Sender::Http2(sender, Arc::default())
+            let allowed = Arc::new(AtomicUsize::new(MAX_STREAMS));
+            let shared = Arc::downgrade(&allowed);
+            tokio::spawn(poll_fn(move |cx| {
+                if let Some(allowed) = shared.upgrade() {
+                    allowed.store(
+                        connection.current_max_send_streams().min(MAX_STREAMS),
+                        Relaxed,
+                    );
+                }
+                Pin::new(&mut connection).poll(cx)
+            }));
+            Sender::Http2(sender, allowed)
         } else {
             let next = spelling::Next::default();
             let (sender, connection) = http1::Builder::new()
                 .preserve_header_case(true)
                 .title_case_headers(true)
                 .max_header_size(MAX_REPLY_HEAD)
-                .handshake(TokioIo::new(Speller { stream, next: next.clone() }))
+                .handshake(TokioIo::new(Speller {
+                    stream,
+                    next: next.clone(),
+                }))
                 .await?;
             tokio::spawn(connection.with_upgrades());
             Sender::Http1(sender, next)
         };
-        Ok(Self { sender, host, last_used: Instant::now() })
+        Ok(Self {
+            sender,
+            host,
+            last_used: Instant::now(),
+        })
     }
 
     pub fn is_closed(&self) -> bool {
@@ -81,20 +102,20 @@ impl Link {
     pub fn has_room(&self) -> bool {
         match &self.sender {
             Sender::Http1(sender, _) => sender.is_ready(),
-            Sender::Http2(sender, streams) => {
-                let in_flight = Arc::strong_count(streams) - 1;
-                sender.is_ready() && in_flight < sender.current_max_send_streams().min(MAX_STREAMS)
+            Sender::Http2(sender, allowed) => {
+                let in_flight = Arc::strong_count(allowed) - 1;
+                sender.is_ready() && in_flight < allowed.load(Relaxed)
             }
         }
     }
 
     /// A second handle, if the connection can carry several requests at once.
     pub fn share(&self) -> Option<Self> {
-        let Sender::Http2(sender, streams) = &self.sender else {
+        let Sender::Http2(sender, allowed) = &self.sender else {
             return None;
         };
         Some(Self {
-            sender: Sender::Http2(sender.clone(), streams.clone()),
+            sender: Sender::Http2(sender.clone(), allowed.clone()),
             host: self.host.clone(),
             last_used: self.last_used,
         })
@@ -111,13 +132,16 @@ impl Link {
             uri = uri.path_and_query(path.clone());
         }
         if self.is_http2() {
-            uri = uri.scheme(origin.scheme.as_str()).authority(self.host.as_bytes());
+            uri = uri
+                .scheme(origin.scheme.as_str())
+                .authority(self.host.as_bytes());
             *request.version_mut() = Version::HTTP_2;
             request.headers_mut().remove(HOST);
         } else {
             *request.version_mut() = Version::HTTP_11;
             // Said outright, since hyper would drop a GET's body of unknown length.
-            let chunked = !request.body().is_end_stream() && request.body().size_hint().exact().is_none();
+            let chunked =
+                !request.body().is_end_stream() && request.body().size_hint().exact().is_none();
             let headers = request.headers_mut();
             headers.insert(HOST, self.host.clone());
             join_cookies(headers)?;
@@ -129,7 +153,10 @@ impl Link {
         Ok(())
     }
 
-    pub async fn send(&mut self, mut request: Request<Body>) -> Result<Response<Incoming>, TrySendError<Request<Body>>> {
+    pub async fn send(
+        &mut self,
+        mut request: Request<Body>,
+    ) -> Result<Response<Incoming>, TrySendError<Request<Body>>> {
         match &mut self.sender {
             Sender::Http1(sender, next) => {
                 *next.lock() = request.extensions_mut().get::<Spelling>().cloned();
@@ -143,7 +170,11 @@ impl Link {
 /// HTTP/2 may split the Cookie field; HTTP/1.1 may not (RFC 9113 §8.2.3).
 fn join_cookies(headers: &mut HeaderMap) -> Result<(), http::Error> {
     if headers.get_all(COOKIE).iter().nth(1).is_some() {
-        let crumbs: Vec<_> = headers.get_all(COOKIE).iter().map(HeaderValue::as_bytes).collect();
+        let crumbs: Vec<_> = headers
+            .get_all(COOKIE)
+            .iter()
+            .map(HeaderValue::as_bytes)
+            .collect();
         headers.insert(COOKIE, HeaderValue::try_from(crumbs.join(&b"; "[..]))?);
     }
     Ok(())
@@ -154,7 +185,10 @@ impl Loan {
 
     /// With no shelf, the connection is not used again.
     pub(super) fn new(link: Link, shelf: Option<Shelf>) -> Self {
-        Self { link: Some(link), shelf }
+        Self {
+            link: Some(link),
+            shelf,
+        }
     }
 }
 

@@ -52,7 +52,9 @@ impl From<&Failure> for Refusal {
         match failure {
             Failure::Private(_) | Failure::OwnListener(_) => Self::PrivateAddress,
             Failure::Untrusted(_) => Self::UpstreamUntrusted,
-            Failure::ConnectTimeout => Self::UpstreamTimeout("the origin did not accept a connection in time".into()),
+            Failure::ConnectTimeout => {
+                Self::UpstreamTimeout("the origin did not accept a connection in time".into())
+            }
             Failure::Resolve(_) => failed("the host's name did not resolve"),
             Failure::Connect(_) => failed("the origin could not be reached"),
             Failure::Tls(_) => failed("the TLS handshake with the origin failed"),

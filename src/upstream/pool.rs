@@ -46,7 +46,8 @@ impl Need {
         let headers = request.headers();
         let is_grpc = || {
             let kind = headers.get(CONTENT_TYPE).map(|kind| kind.as_bytes());
-            request.version() == http::Version::HTTP_2 && kind.is_some_and(|kind| kind.starts_with(b"application/grpc"))
+            request.version() == http::Version::HTTP_2
+                && kind.is_some_and(|kind| kind.starts_with(b"application/grpc"))
         };
         if headers.contains_key(UPGRADE) {
             Self::Http1
@@ -64,7 +65,12 @@ impl Need {
 
 impl Pool {
     pub fn new(dialer: Arc<Dialer>, settings: Settings) -> Self {
-        Self { dialer, settings, tls: OnceCell::new(), shelves: Mutex::default() }
+        Self {
+            dialer,
+            settings,
+            tls: OnceCell::new(),
+            shelves: Mutex::default(),
+        }
     }
 
     pub fn settings(&self) -> &Settings {
@@ -72,7 +78,11 @@ impl Pool {
     }
 
     /// Sends `request`, whose URI need hold only a path and query, to `origin`.
-    pub async fn send(&self, origin: &Origin, mut request: Request<Body>) -> Result<(Response<Incoming>, Loan), Failure> {
+    pub async fn send(
+        &self,
+        origin: &Origin,
+        mut request: Request<Body>,
+    ) -> Result<(Response<Incoming>, Loan), Failure> {
         let need = Need::of(&request, origin);
         let shelf = self.shelf(origin);
         // An origin may close a kept connection just as we use it. The request then goes on a new
@@ -94,13 +104,19 @@ impl Pool {
             shelf.lock().push(std::mem::replace(&mut link, shared));
         }
         link.address(&mut request, origin)?;
-        let reply = link.send(request).await.map_err(|failed| failed.into_error())?;
+        let reply = link
+            .send(request)
+            .await
+            .map_err(|failed| failed.into_error())?;
         Ok((reply, Loan::new(link, shelf)))
     }
 
     /// A bare connection, for an opaque tunnel.
     pub async fn tunnel(&self, host: &Host, port: u16) -> Result<Stream, Failure> {
-        Ok(Box::new(self.in_time(self.dialer.dial(host, port, &self.settings)).await?))
+        Ok(Box::new(
+            self.in_time(self.dialer.dial(host, port, &self.settings))
+                .await?,
+        ))
     }
 
     /// Lets go of connections that have been idle for long. Requests in flight are not disturbed.
@@ -120,18 +136,31 @@ impl Pool {
         (shelves.len() < MAX_ORIGINS).then(|| shelves.entry(origin.clone()).or_default().clone())
     }
 
-    async fn in_time<T>(&self, work: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
+    async fn in_time<T>(
+        &self,
+        work: impl Future<Output = Result<T, Failure>>,
+    ) -> Result<T, Failure> {
         let done = tokio::time::timeout(self.settings.timeouts.connect, work).await;
         done.unwrap_or(Err(Failure::ConnectTimeout))
     }
 
     async fn open(&self, origin: &Origin, need: Need) -> Result<Link, Failure> {
-        let stream = self.dialer.dial(&origin.host, origin.port, &self.settings).await?;
+        let stream = self
+            .dialer
+            .dial(&origin.host, origin.port, &self.settings)
+            .await?;
         if origin.scheme == Scheme::Http {
             return Link::handshake(Box::new(stream), origin, need == Need::Http2).await;
         }
-        let config = self.tls.get_or_try_init(async || self.dialer.trust.client_config(&self.settings.roots).map(Arc::new));
-        let config = config.await.map_err(|error| Failure::Tls(error.to_string()))?;
+        let config = self.tls.get_or_try_init(async || {
+            self.dialer
+                .trust
+                .client_config(&self.settings.roots)
+                .map(Arc::new)
+        });
+        let config = config
+            .await
+            .map_err(|error| Failure::Tls(error.to_string()))?;
         let protocols = match need {
             Need::Http1 => vec![b"http/1.1".to_vec()],
             Need::Either | Need::Http2 => vec![b"h2".to_vec(), b"http/1.1".to_vec()],
@@ -139,7 +168,11 @@ impl Pool {
         let name = ServerName::try_from(origin.host.as_str().to_owned());
         let name = name.map_err(|error| Failure::Tls(error.to_string()))?;
         let connector = TlsConnector::from(config.clone());
-        let stream = connector.with_alpn(protocols).connect(name, stream).await.map_err(tls_failure)?;
+        let stream = connector
+            .with_alpn(protocols)
+            .connect(name, stream)
+            .await
+            .map_err(tls_failure)?;
         let http2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
         Link::handshake(Box::new(stream), origin, http2).await
     }
@@ -148,7 +181,8 @@ impl Pool {
 /// The most recently used connection that fits, so that spare ones go idle and close.
 fn take(shelf: &Shelf, need: Need) -> Option<Link> {
     let mut links = shelf.lock();
-    let (index, link) = (links.iter_mut().enumerate()).rfind(|(_, link)| need.is_met_by(link) && link.has_room())?;
+    let (index, link) = (links.iter_mut().enumerate())
+        .rfind(|(_, link)| need.is_met_by(link) && link.has_room())?;
     match link.share() {
         Some(shared) => {
             link.last_used = Instant::now();

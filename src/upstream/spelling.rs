@@ -39,11 +39,19 @@ fn respell(bytes: &[u8], name: &str) -> Vec<u8> {
 }
 
 impl AsyncWrite for Speller {
-    fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &[u8],
+    ) -> Poll<io::Result<usize>> {
         self.poll_write_vectored(cx, &[IoSlice::new(buf)])
     }
 
-    fn poll_write_vectored(self: Pin<&mut Self>, cx: &mut Context<'_>, bufs: &[IoSlice<'_>]) -> Poll<io::Result<usize>> {
+    fn poll_write_vectored(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bufs: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
         let Self { stream, next } = self.get_mut();
         let mut next = next.lock();
         let (Some(Spelling(name)), [head, rest @ ..]) = (&*next, bufs) else {
@@ -72,7 +80,11 @@ impl AsyncWrite for Speller {
 }
 
 impl AsyncRead for Speller {
-    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
         Pin::new(&mut self.stream).poll_read(cx, buf)
     }
 }
@@ -81,7 +93,13 @@ impl AsyncRead for Speller {
 mod tests {
     #[test]
     fn only_that_name_in_the_head_changes() {
-        let sent = super::respell(b"GET / HTTP/1.1\r\nx-key: a\r\nx-keys: b\r\n\r\nx-key: c", "X-KEY");
-        assert_eq!(sent, b"GET / HTTP/1.1\r\nX-KEY: a\r\nx-keys: b\r\n\r\nx-key: c");
+        let sent = super::respell(
+            b"GET / HTTP/1.1\r\nx-key: a\r\nx-keys: b\r\n\r\nx-key: c",
+            "X-KEY",
+        );
+        assert_eq!(
+            sent,
+            b"GET / HTTP/1.1\r\nX-KEY: a\r\nx-keys: b\r\n\r\nx-key: c"
+        );
     }
 }
