@@ -73,10 +73,6 @@ impl Pool {
         }
     }
 
-    pub fn settings(&self) -> &Settings {
-        &self.settings
-    }
-
     /// Sends `request`, whose URI need hold only a path and query, to `origin`.
     pub async fn send(
         &self,
