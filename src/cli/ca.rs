@@ -20,6 +20,7 @@ pub struct Args {
     state: StateFlags,
     /// Print the report as JSON
     #[arg(long, env = "KEYSTILE_JSON", global = true)]
+    #[arg(value_parser = clap::builder::BoolishValueParser::new())]
     json: bool,
 }
 

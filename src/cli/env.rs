@@ -1,6 +1,68 @@
-#[derive(clap::Args)]
-pub struct Args {}
+//! `keystile env`: the variables that point a sandbox's tools at the gateway.
 
-pub fn run(_: Args) -> anyhow::Result<super::Outcome> {
-    anyhow::bail!("this command is not built yet")
+mod format;
+mod proxy_url;
+#[cfg(test)]
+mod tests;
+mod variables;
+
+use std::io::{self, Write};
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use super::Outcome;
+use super::ca::CaFlags;
+use super::flags::StateFlags;
+use super::policy_flags::PolicyFlags;
+use crate::tls;
+
+pub use format::{Format, shell_quote};
+pub use proxy_url::ProxyUrl;
+pub use variables::variables;
+
+/// Print a sandbox's variables: the proxy, the CA bundle for each toolchain, and placeholders
+///
+/// The output holds no secret. Use it as `eval "$(keystile env)"`, or save `--format docker` for
+/// `docker run --env-file`. If there is no CA yet, this makes it.
+#[derive(clap::Args)]
+pub struct Args {
+    /// How to print them
+    #[arg(long, env = "KEYSTILE_FORMAT", value_enum, default_value = "shell")]
+    format: Format,
+    /// How sandboxes reach the gateway, such as http://gateway:3128 [default: the listen address]
+    #[arg(long, env = "KEYSTILE_ADVERTISE", value_name = "URL")]
+    advertise: Option<ProxyUrl>,
+    /// Where the sandbox sees ca-bundle.pem, with ca-bundle.jks beside it for Java [default: in
+    /// the state folder]
+    #[arg(long, env = "KEYSTILE_BUNDLE_PATH", value_name = "PATH")]
+    bundle_path: Option<PathBuf>,
+    /// The address that `serve` listens on
+    #[arg(
+        long,
+        env = "KEYSTILE_LISTEN",
+        value_name = "ADDR",
+        default_value = "127.0.0.1:3128"
+    )]
+    listen: SocketAddr,
+    #[command(flatten)]
+    policy: PolicyFlags,
+    #[command(flatten)]
+    state: StateFlags,
+    #[command(flatten)]
+    ca: CaFlags,
+}
+
+pub fn run(args: Args) -> anyhow::Result<Outcome> {
+    let policy = args.policy.source().load()?.policy;
+    let dir = args.state.dir()?;
+    let proxy = match args.advertise {
+        Some(url) => url,
+        None => ProxyUrl::of_listener(args.listen)?,
+    };
+    let bundle = (args.bundle_path).unwrap_or_else(|| dir.join(tls::BUNDLE_FILE));
+    let placeholders = (policy.services().iter()).filter_map(|s| s.placeholder.as_ref());
+    let text = (args.format).render(&variables(&proxy, &bundle, placeholders)?)?;
+    tls::ensure_published(&dir, args.ca.imported().as_ref())?;
+    io::stdout().write_all(text.as_bytes())?;
+    Ok(Outcome::Yes)
 }

@@ -1,6 +1,90 @@
-#[derive(clap::Args)]
-pub struct Args {}
+//! `keystile init`: writes a first policy.
 
-pub fn run(_: Args) -> anyhow::Result<super::Outcome> {
-    anyhow::bail!("this command is not built yet")
+mod draft;
+#[cfg(test)]
+mod tests;
+mod toolchain;
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{anyhow, bail};
+use clap::builder::{BoolishValueParser, PossibleValue, PossibleValuesParser};
+
+use super::Outcome;
+use super::env::shell_quote;
+use crate::config::PRESETS;
+use crate::text::printable;
+use draft::Draft;
+
+const USUAL_FILE: &str = "keystile.yaml";
+
+/// Write a commented policy to start from
+///
+/// A package registry's preset has no hosts of its own: they are taken from the settings of pip,
+/// uv, npm, cargo, go or apt on this machine.
+#[derive(clap::Args)]
+pub struct Args {
+    /// Start with this service; repeat it for more [default: an example to edit]
+    #[arg(
+        long,
+        env = "KEYSTILE_PRESET",
+        value_name = "NAME",
+        value_delimiter = ','
+    )]
+    #[arg(value_parser = preset_names())]
+    preset: Vec<String>,
+    /// The file to write
+    #[arg(long, env = "KEYSTILE_POLICY", value_name = "FILE", default_value = USUAL_FILE)]
+    policy: PathBuf,
+    /// Replace the file if it exists
+    #[arg(long, env = "KEYSTILE_FORCE", value_parser = BoolishValueParser::new())]
+    force: bool,
+}
+
+fn preset_names() -> PossibleValuesParser {
+    let values = PRESETS.iter();
+    (values.map(|preset| PossibleValue::new(preset.name).help(draft::summary(preset)))).into()
+}
+
+pub fn run(args: Args) -> anyhow::Result<Outcome> {
+    let draft = Draft::new(&args.preset, toolchain::hosts)?;
+    save(&args.policy, &draft.text(), args.force)?;
+    next_steps(&mut io::stdout(), &args.policy, &draft)?;
+    Ok(Outcome::Yes)
+}
+
+fn save(path: &Path, text: &str, force: bool) -> anyhow::Result<()> {
+    let shown = printable(&path.to_string_lossy());
+    let saved = if force {
+        fs::write(path, text)
+    } else {
+        File::create_new(path).and_then(|mut file| file.write_all(text.as_bytes()))
+    };
+    match saved {
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => {
+            bail!("{shown} already exists; pass --force to replace it")
+        }
+        other => other.map_err(|error| anyhow!("cannot write {shown}: {error}")),
+    }
+}
+
+fn next_steps(out: &mut impl Write, path: &Path, draft: &Draft) -> io::Result<()> {
+    let shown = printable(&path.to_string_lossy());
+    let flag = match shown.as_str() {
+        USUAL_FILE => String::new(),
+        other => format!(" --policy {}", shell_quote(other)),
+    };
+    writeln!(out, "Wrote {shown}.")?;
+    for note in &draft.notes {
+        writeln!(out, "  {note}")?;
+    }
+    let keys: String = (draft.variables().map(|name| format!("{name}=... "))).collect();
+    writeln!(out, "\n1. Read it, and run its tests:")?;
+    writeln!(out, "     keystile check{flag}")?;
+    writeln!(out, "2. Start the gateway, outside the sandbox:")?;
+    writeln!(out, "     {keys}keystile serve{flag}")?;
+    writeln!(out, "3. In the shell that starts the agent:")?;
+    writeln!(out, "     eval \"$(keystile env{flag})\"")
 }

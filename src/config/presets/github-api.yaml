@@ -1,7 +1,7 @@
 # GitHub REST API, read-only (no GraphQL, whose one path also writes)
 hosts: [api.github.com]
 inject: bearer
-placeholder: { env: [GH_TOKEN, GITHUB_TOKEN], value: ghp_keystile_placeholder }
+placeholder: { env: [GITHUB_TOKEN, GH_TOKEN], value: ghp_keystile_placeholder }
 strip: { query: [access_token, client_secret] }
 allow:
   - name: read

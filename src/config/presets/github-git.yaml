@@ -1,7 +1,7 @@
 # git clone and fetch from github.com (no push, no LFS), and its links to downloads
 hosts: [github.com]
 inject: { basic: x-access-token }
-placeholder: { env: [GH_TOKEN, GITHUB_TOKEN], value: ghp_keystile_placeholder }
+placeholder: { env: [GITHUB_TOKEN, GH_TOKEN], value: ghp_keystile_placeholder }
 allow:
   - name: list-refs
     request: GET /*/*/info/refs

@@ -6,6 +6,7 @@ hosts:
   - cdn-lfs-eu-1.hf.co
   - "**.cdn.hf.co"
   - "*.xethub.hf.co"
+  - "*.xethub-eu.hf.co"
 inject: bearer
 placeholder: { env: HF_TOKEN, value: hf_keystile_placeholder }
 allow:

@@ -1,0 +1,81 @@
+//! The gateway's address as a sandbox sees it.
+
+use std::fmt;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::str::FromStr;
+
+use anyhow::{Context, ensure};
+use percent_encoding::percent_decode_str;
+
+const SHAPE: &str = "expected http://HOST:PORT, such as http://gateway:3128";
+
+#[derive(Clone)]
+pub struct ProxyUrl {
+    /// `user:password`, percent-encoded.
+    login: Option<String>,
+    /// IPv6 is in brackets.
+    pub host: String,
+    pub port: u16,
+}
+
+impl ProxyUrl {
+    /// A listener on every address is reached on loopback.
+    pub fn of_listener(mut address: SocketAddr) -> anyhow::Result<Self> {
+        ensure!(
+            address.port() != 0,
+            "with port 0 the address is not known until `serve` starts; pass --advertise"
+        );
+        if address.ip().is_unspecified() {
+            address.set_ip(match address {
+                SocketAddr::V4(_) => Ipv4Addr::LOCALHOST.into(),
+                SocketAddr::V6(_) => Ipv6Addr::LOCALHOST.into(),
+            });
+        }
+        address.to_string().parse()
+    }
+
+    /// The user name and password, decoded.
+    pub fn login(&self) -> Option<[String; 2]> {
+        let login = self.login.as_deref()?;
+        let (user, password) = login.split_once(':').unwrap_or((login, ""));
+        Some([user, password].map(|part| percent_decode_str(part).decode_utf8_lossy().into()))
+    }
+}
+
+impl FromStr for ProxyUrl {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> anyhow::Result<Self> {
+        let (scheme, rest) = text.split_once("://").unwrap_or(("http", text));
+        ensure!(scheme.eq_ignore_ascii_case("http"), SHAPE);
+        let rest = rest.strip_suffix('/').unwrap_or(rest);
+        let authority: http::uri::Authority = rest.parse().ok().context(SHAPE)?;
+        let (login, address) = match rest.rsplit_once('@') {
+            Some((login, address)) => (Some(login.to_owned()), address),
+            None => (None, rest),
+        };
+        let host = authority.host();
+        let port = if address == host {
+            Some(80)
+        } else {
+            authority.port_u16()
+        };
+        ensure!(!host.is_empty(), SHAPE);
+        Ok(Self {
+            login,
+            host: host.to_owned(),
+            port: port.filter(|&port| port != 0).context(SHAPE)?,
+        })
+    }
+}
+
+/// Always with the port: curl takes a missing one for 1080, and most other clients for 80.
+impl fmt::Display for ProxyUrl {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { login, host, port } = self;
+        match login {
+            Some(login) => write!(f, "http://{login}@{host}:{port}"),
+            None => write!(f, "http://{host}:{port}"),
+        }
+    }
+}
