@@ -45,7 +45,9 @@ fn verifies(
 ) -> bool {
     let mut store = RootCertStore::empty();
     store.add_parsable_certificates(roots.to_vec());
-    let verifier = WebPkiServerVerifier::builder(store.into()).build().unwrap();
+    let provider = rustls::crypto::aws_lc_rs::default_provider();
+    let builder = WebPkiServerVerifier::builder_with_provider(store.into(), provider.into());
+    let verifier = builder.build().unwrap();
     let name = ServerName::try_from(host).unwrap();
     let at = UnixTime::since_unix_epoch(at.duration_since(SystemTime::UNIX_EPOCH).unwrap());
     (verifier.verify_server_cert(&chain[0], &chain[1..], &name, &[], at)).is_ok()
