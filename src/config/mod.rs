@@ -11,6 +11,8 @@ mod risks;
 mod rules;
 mod secrets;
 mod service;
+#[cfg(test)]
+mod tests;
 mod trial;
 mod values;
 mod yaml;

@@ -10,6 +10,8 @@ mod no_rule;
 mod request;
 mod rule;
 mod service;
+#[cfg(test)]
+mod tests;
 
 use std::collections::HashMap;
 use std::sync::Arc;

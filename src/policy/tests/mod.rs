@@ -1,0 +1,54 @@
+//! Policies are written as users write them, so these tests load them through `config`.
+
+mod properties;
+mod verdicts;
+
+use super::*;
+use crate::config::Source;
+
+fn policy(yaml: &str) -> Policy {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, yaml).unwrap();
+    let source = Source {
+        file: Some(file.path().into()),
+        presets: Vec::new(),
+    };
+    source.load().unwrap_or_else(|e| panic!("{e}")).policy
+}
+
+/// One service, `a`, on `a.test`, with a secret and the given keys.
+fn service(keys: &str) -> Policy {
+    policy(&format!(
+        "secrets: {{ k: {{ env: K }} }}\nservices:\n  a: {{ hosts: a.test, secret: k, {keys} }}"
+    ))
+}
+
+/// `request` is `METHOD URL` or `METHOD /path`, with each header after a ` | `.
+fn decide(policy: &Policy, request: &str) -> Result<Permit, Refusal> {
+    let mut parts = request.split(" | ");
+    let (method, url) = parts.next().unwrap().split_once(' ').unwrap();
+    let headers = parts.map(|header| header.split_once(": ").unwrap());
+    let headers: HeaderMap = headers
+        .map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap()))
+        .collect();
+    let base = if url.starts_with('/') {
+        "https://a.test"
+    } else {
+        ""
+    };
+    let target = Target::from_url(method, &format!("{base}{url}"), &headers)?;
+    policy.decide(&target, &headers)
+}
+
+/// Each line is a request, ` => `, and the allowing rule, `observe` or the refusal's code.
+#[track_caller]
+fn assert_verdicts(policy: &Policy, table: &str) {
+    for line in table.trim().lines() {
+        let (request, expected) = line.trim().split_once(" => ").unwrap();
+        let verdict = match decide(policy, request) {
+            Ok(permit) => permit.rule().map_or("observe", |rule| rule).to_owned(),
+            Err(refusal) => refusal.code().to_owned(),
+        };
+        assert_eq!(verdict, expected, "{request}");
+    }
+}
