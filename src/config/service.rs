@@ -44,8 +44,10 @@ pub fn apply_preset(
     if typed.secret.is_some() {
         fill(&mut typed.inject, base.inject, at);
         fill(&mut typed.placeholder, base.placeholder, at);
-    } else if base.inject.is_some() {
-        warnings.push(at.fault("this preset has no `secret` beside it, so none is attached"));
+    } else if base.inject.is_some() && typed.auth.is_none() {
+        let why = "this preset has no `secret`, so a sandbox's own key passes; \
+                   add `secret`, or say `auth: none` or `auth: keep`";
+        warnings.push(at.fault(why));
     }
     fill(&mut typed.auth, base.auth, at);
     fill(&mut typed.strip, base.strip, at);

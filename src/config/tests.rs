@@ -275,7 +275,7 @@ fn every_preset_loads() {
 fn the_preset_flag_takes_the_secret_from_the_placeholders_variable() {
     let config = load_with("", &["github-api", "github-git", "github-api"]).unwrap();
     let sources: Vec<_> = config.secrets.secrets.values().map(|s| &s.source).collect();
-    assert_eq!(sources, [&credential::Source::Env("GH_TOKEN".into())]);
+    assert_eq!(sources, [&credential::Source::Env("GITHUB_TOKEN".into())]);
     let permit = judge(&config, "GET https://api.github.com/user").0.unwrap();
     assert_eq!(permit.auth(), Auth::Inject);
     assert!(load_with("", &["pypi"]).err().unwrap().contains("no hosts"));

@@ -44,7 +44,10 @@ fn describe(error: &serde_saphyr::Error) -> String {
         E::SerdeUnknownField {
             field, expected, ..
         } => {
-            let advice = suggest(field, expected.iter().copied());
+            let advice = match field.as_str() {
+                "timeouts" => "it belongs directly on a service".to_owned(),
+                _ => suggest(field, expected.iter().copied()),
+            };
             format!("unknown key{}; {advice}", quoted_key(field))
         }
         E::SerdeUnknownVariant {
@@ -64,10 +67,15 @@ fn describe(error: &serde_saphyr::Error) -> String {
             format!("expected {expected}")
         }
         E::Unexpected { expected, .. } if expected.contains("mapping") => {
-            "expected keys and values, as in `{ key: value }`".to_owned()
+            "expected keys and values here, as in `{ env: NAME }` for a secret or \
+             `{ hosts: HOST }` for a service"
+                .to_owned()
         }
         E::Unexpected { expected, .. } if expected.contains("scalar") => {
             "expected a single value; if it starts with `{` or `[`, put it in quotes".to_owned()
+        }
+        E::Unexpected { expected, .. } if expected.contains("variant") => {
+            "this needs a value of its own, as in `{ header: X-Api-Key }`".to_owned()
         }
         E::Unexpected { expected, .. } => format!("expected {expected}"),
         E::InvalidScalar { ty: "boolean", .. } => "expected `true` or `false`".to_owned(),
