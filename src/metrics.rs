@@ -96,6 +96,14 @@ impl Metrics {
         Ok(metrics)
     }
 
+    /// For a module that keeps metrics of its own.
+    pub fn register<T: Collector + Clone + 'static>(
+        &self,
+        metric: prometheus::Result<T>,
+    ) -> prometheus::Result<T> {
+        add(&self.registry, metric)
+    }
+
     pub fn render(&self) -> prometheus::Result<String> {
         TextEncoder::new().encode_to_string(&self.registry.gather())
     }

@@ -23,6 +23,13 @@ pub enum Refusal {
     #[error("{0}")]
     HostMismatch(Why),
 
+    #[error("{0}")]
+    UnreadableBody(Why),
+    #[error("{0}")]
+    BodyTooLarge(Why),
+    #[error("{0}")]
+    Unauthenticated(Why),
+
     // The policy says no.
     #[error("{why}")]
     NoRule {
@@ -52,6 +59,8 @@ pub enum Refusal {
     // The gateway cannot serve just now.
     #[error("the secret `{0}` is not available to the gateway")]
     SecretUnavailable(Arc<str>),
+    #[error("its store cannot be reached")]
+    StoreUnavailable,
     #[error("the audit log cannot be written, and nothing leaves unrecorded")]
     AuditUnavailable,
     #[error("{0}")]
@@ -74,6 +83,9 @@ impl Refusal {
             Self::BadRequest(_) => (S::BAD_REQUEST, "bad_request", "http_request_error"),
             Self::AmbiguousPath(_) => (S::BAD_REQUEST, "ambiguous_path", "http_request_error"),
             Self::HeadTooLarge => (S::REQUEST_HEADER_FIELDS_TOO_LARGE, "too_large", "http_request_error"),
+            Self::UnreadableBody(_) => (S::BAD_REQUEST, "unreadable_body", "http_request_error"),
+            Self::BodyTooLarge(_) => (S::PAYLOAD_TOO_LARGE, "too_large", "http_request_error"),
+            Self::Unauthenticated(_) => (S::PROXY_AUTHENTICATION_REQUIRED, "unauthenticated", "http_request_denied"),
             Self::HostMismatch(_) => (S::MISDIRECTED_REQUEST, "host_mismatch", "http_request_error"),
             Self::NoRule { .. } => (S::FORBIDDEN, "no_rule", "http_request_denied"),
             Self::Denied { .. } => (S::FORBIDDEN, "denied", "http_request_denied"),
@@ -83,6 +95,7 @@ impl Refusal {
             Self::UpstreamUntrusted => (S::BAD_GATEWAY, "upstream_untrusted", "tls_certificate_error"),
             Self::UpstreamTimeout(_) => (S::GATEWAY_TIMEOUT, "upstream_timeout", "http_response_timeout"),
             Self::SecretUnavailable(_) => (S::SERVICE_UNAVAILABLE, "secret_unavailable", "proxy_internal_error"),
+            Self::StoreUnavailable => (S::SERVICE_UNAVAILABLE, "store_unavailable", "proxy_internal_error"),
             Self::AuditUnavailable => (S::SERVICE_UNAVAILABLE, "audit_unavailable", "proxy_internal_error"),
             Self::Overloaded(_) => (S::SERVICE_UNAVAILABLE, "overloaded", "connection_limit_reached"),
         };

@@ -1,10 +1,17 @@
 //! The command line: one file per command.
 
+mod admin_flags;
+mod block;
 mod ca;
 mod check;
 mod completions;
 mod demo;
+mod doctor;
 mod env;
+mod firewall;
+mod run;
+mod sandbox;
+
 mod explain;
 mod flags;
 mod init;
@@ -36,6 +43,11 @@ enum Command {
     Env(env::Args),
     Check(check::Args),
     Explain(explain::Args),
+    Run(Box<run::Args>),
+    Doctor(doctor::Args),
+    Firewall(firewall::Args),
+    Sandbox(sandbox::Args),
+    Block(block::Args),
     Ca(ca::Args),
     Schema(schema::Args),
     Completions(completions::Args),
@@ -57,6 +69,11 @@ pub fn main() -> ExitCode {
         Command::Env(args) => env::run(args),
         Command::Check(args) => check::run(args),
         Command::Explain(args) => explain::run(args),
+        Command::Run(args) => run::run(*args),
+        Command::Doctor(args) => doctor::run(args),
+        Command::Firewall(args) => firewall::run(args),
+        Command::Sandbox(args) => sandbox::run(args),
+        Command::Block(args) => block::run(args),
         Command::Ca(args) => ca::run(args),
         Command::Schema(args) => schema::run(args),
     };
