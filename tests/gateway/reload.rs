@@ -98,17 +98,13 @@ fn a_broken_or_missing_file_leaves_the_last_good_policy_and_says_so() {
 }
 
 #[test]
-fn a_policy_whose_tests_fail_is_not_put_in_force() {
+fn an_emergency_block_applies_even_though_it_fails_the_policys_tests() {
     let origin = Origin::ok();
-    let tests = "tests: [{ request: GET https://a.test/admin, expect: deny }]\n";
-    let gateway = Gateway::start(&(api(origin.address, "allow: [GET /ok]") + tests));
-    gateway
-        .setup
-        .write("keystile.yaml", &(api(origin.address, ALLOW_ALL) + tests));
-    wait_until("the reload is decided", || {
-        gateway.metric("keystile_policy_reloads_total", &[]) > 0
-    });
-    gateway.get("/admin").assert_refused(403, "no_rule");
+    let tests = "tests: [{ request: GET https://a.test/ok, expect: allow }]\n";
+    let policy = api(origin.address, ALLOW_ALL) + tests;
+    let gateway = Gateway::start(&policy);
+    gateway.reload(&(policy + "block: [a.test]\n"));
+    gateway.get("/ok").assert_refused(403, "blocked");
 }
 
 #[test]
