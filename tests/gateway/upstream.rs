@@ -61,13 +61,12 @@ fn a_post_that_may_have_been_acted_on_is_not_replayed() {
 
 #[test]
 fn an_untrusted_origin_gets_no_request() {
-    let setup = Setup::without_policy();
-    setup.run("ca init").assert_exit(0);
     // The gateway's own CA is often among the system's roots, and still must not count.
-    let own = Authority {
-        pem: setup.read("state/ca.pem"),
-        key_pem: setup.read("state/ca-key.pem"),
-    };
+    let own = Authority::root("Gateway CA");
+    let setup = Setup::without_policy()
+        .file("own.pem", &own.pem)
+        .file("own.key", &own.key_pem);
+    let setup = setup.flags("--ca-cert own.pem --ca-key own.key");
     setup.write(
         "system-roots.pem",
         &(setup.read("system-roots.pem") + &own.pem),

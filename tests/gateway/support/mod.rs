@@ -79,8 +79,8 @@ pub fn service(name: &str, host: &str, origin: SocketAddr, keys: &str) -> String
 /// Gives `policy`'s services these timeouts.
 pub fn with_timeouts(policy: &str, timeouts: &str) -> String {
     policy.replace(
-        "upstream: {",
-        &format!("upstream: {{ timeouts: {{ {timeouts} }},"),
+        "    upstream:",
+        &format!("    timeouts: {{ {timeouts} }}\n    upstream:"),
     )
 }
 

@@ -1,5 +1,6 @@
 //! A connection on which the test chooses every byte.
 
+use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpStream};
 use std::sync::Arc;
@@ -9,6 +10,7 @@ use super::{PATIENCE, Reply, header_map, text};
 pub struct Wire {
     pub(super) tcp: TcpStream,
     tls: Option<rustls::Connection>,
+    unread: VecDeque<u8>,
 }
 
 impl Wire {
@@ -23,7 +25,11 @@ impl Wire {
         tcp.set_nodelay(true).unwrap();
         tcp.set_read_timeout(Some(PATIENCE)).unwrap();
         tcp.set_write_timeout(Some(PATIENCE)).unwrap();
-        Self { tcp, tls: None }
+        Self {
+            tcp,
+            tls: None,
+            unread: VecDeque::new(),
+        }
     }
 
     /// Shakes hands as a client that sends `name` as SNI.
@@ -138,6 +144,16 @@ impl Wire {
 
     #[track_caller]
     fn read(&mut self, buffer: &mut [u8]) -> usize {
+        if self.unread.is_empty() {
+            let mut block = [0; 4096];
+            let read = self.receive(&mut block);
+            self.unread.extend(&block[..read]);
+        }
+        self.unread.read(buffer).unwrap()
+    }
+
+    #[track_caller]
+    fn receive(&mut self, buffer: &mut [u8]) -> usize {
         loop {
             match self.with_stream(&mut |stream| stream.read(buffer)) {
                 Ok(read) => return read,
