@@ -31,6 +31,7 @@ fn frames_flow_both_ways_even_when_written_with_the_101() {
     assert_eq!(server.take(masked.len()), masked);
     drop(server);
     assert_eq!(client.rest(), "");
+    drop(client);
     assert_eq!(gateway.event("response", 0)["status"], 101);
 }
 
