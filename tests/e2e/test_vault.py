@@ -124,9 +124,8 @@ def test_vault_down(vault, api, start_origin, start_gateway, key):
     served = len(api.origin.seen)
     assert curl(sandbox)[0] == 503
     assert len(api.origin.seen) == served
-    assert gateway.audit("request", code="secret_unavailable") or gateway.audit(
-        "response", code="secret_unavailable"
-    )
+    last = gateway.exchanges()[-1]
+    assert (last["status"], last["code"]) == (503, "secret_unavailable")
     assert curl(sandbox, "https://api.corp.test/lasting")[0] == 200
     assert curl(sandbox, "https://other.corp.test/")[0] == 200
 
