@@ -30,7 +30,14 @@ pub async fn inject(permit: Permit, keyring: &Keyring, head: &mut Parts) -> Resu
     let slot = keyring.slot(&credential.secret);
     let slot = slot.ok_or_else(|| Refusal::SecretUnavailable(credential.secret.clone()))?;
     let lease = slot.lease().await?;
-    place(&lease, &credential.inject, head)
+    let style = &credential.inject;
+    if !matches!(
+        style,
+        Inject::Bearer | Inject::Header { .. } | Inject::Basic { .. } | Inject::Query { .. }
+    ) {
+        return Err(Refusal::SecretUnavailable(credential.secret.clone()));
+    }
+    place(&lease, style, head)
         .map_err(|_| Refusal::BadRequest("its URL is too long to carry the key".into()))
 }
 
@@ -55,6 +62,7 @@ fn place(lease: &Lease, style: &Inject, head: &mut Parts) -> Result<(), http::Er
             let mark = if head.uri.query().is_some() { '&' } else { '?' };
             head.uri = format!("{}{mark}{name}={value}", head.uri).try_into()?;
         }
+        _ => {}
     }
     Ok(())
 }

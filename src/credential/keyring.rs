@@ -8,6 +8,8 @@ use super::{Slot, Specs};
 use crate::mask::Masker;
 use crate::metrics::Metrics;
 use crate::policy::{Inject, Policy};
+use crate::refusal::Refusal;
+use crate::secret::Secret;
 use crate::upstream::Dialer;
 
 pub struct Keyring {
@@ -31,35 +33,39 @@ impl Keyring {
             .cloned()
             .unwrap_or_else(|| Arc::new(Vault::new(specs.vault.clone(), dialer.clone())));
         let mut slots = HashMap::new();
-        for credential in policy
-            .services()
-            .iter()
-            .filter_map(|service| service.credential.as_ref())
-        {
-            let name = &credential.secret;
-            let Some(spec) = specs.secrets.get(name) else {
-                continue;
+        for (name, spec) in &specs.secrets {
+            let slot = match old.and_then(|old| old.slots.get(name)) {
+                Some(slot) if slot.spec == *spec && same_vault.is_some() => slot.clone(),
+                replaced => Arc::new(Slot::start(
+                    name.clone(),
+                    spec.clone(),
+                    replaced.map(|slot| slot.masks.clone()).unwrap_or_default(),
+                    vault.clone(),
+                    metrics.clone(),
+                )),
             };
-            let slot = slots.entry(name.clone()).or_insert_with(|| {
-                match old.and_then(|old| old.slots.get(name)) {
-                    Some(slot) if slot.spec == *spec && same_vault.is_some() => slot.clone(),
-                    replaced => {
-                        let masks = replaced.map(|slot| slot.masks.clone()).unwrap_or_default();
-                        Arc::new(Slot::start(
-                            name.clone(),
-                            spec.clone(),
-                            masks,
-                            vault.clone(),
-                            metrics.clone(),
-                        ))
-                    }
-                }
-            });
-            if let Inject::Basic { user } = &credential.inject {
+            slots.insert(name.clone(), slot);
+        }
+        for credential in policy.services().iter().flat_map(|s| &s.credential) {
+            if let (Inject::Basic { user }, Some(slot)) =
+                (&credential.inject, slots.get(&credential.secret))
+            {
                 slot.masks.add_user(user);
             }
         }
         Self { slots, vault }
+    }
+
+    /// A secret's value, for the gateway's own use. It waits for a fetch that is under way.
+    pub async fn value(&self, name: &str) -> Result<Secret, Refusal> {
+        let slot = self.slot(name);
+        let slot = slot.ok_or_else(|| Refusal::SecretUnavailable(name.into()))?;
+        Ok(slot.lease().await?.value.clone())
+    }
+
+    /// The same without waiting.
+    pub fn current(&self, name: &str) -> Option<Secret> {
+        Some(self.slot(name)?.current()?.value.clone())
     }
 
     pub fn slot(&self, name: &str) -> Option<&Slot> {

@@ -75,13 +75,16 @@ impl Slot {
 
     /// A value that is within its life.
     pub async fn lease(&self) -> Result<Arc<Lease>, Refusal> {
-        let current = self.state.borrow().live().cloned();
-        match current {
+        match self.current() {
             Some(lease) => Ok(lease),
             None => Box::pin(self.wait())
                 .await
                 .ok_or_else(|| Refusal::SecretUnavailable(self.name.clone())),
         }
+    }
+
+    pub fn current(&self) -> Option<Arc<Lease>> {
+        self.state.borrow().live().cloned()
     }
 
     /// Asks for an early fetch, as after an origin's 401.
