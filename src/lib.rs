@@ -7,12 +7,15 @@
 mod admin;
 mod app;
 mod audit;
+mod buffer;
 mod cli;
 mod config;
 mod credential;
+mod dns;
 mod identity;
 mod inspect;
 mod jail;
+mod limit;
 mod mask;
 mod metrics;
 mod policy;

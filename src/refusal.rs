@@ -5,6 +5,7 @@
 
 use std::borrow::Cow;
 use std::sync::Arc;
+use std::time::Duration;
 
 use http::StatusCode;
 
@@ -20,6 +21,8 @@ pub enum Refusal {
     AmbiguousPath(Why),
     #[error("the request line and headers are larger than 64 KiB")]
     HeadTooLarge,
+    #[error("its headers did not arrive in time")]
+    HeadTooSlow,
     #[error("{0}")]
     HostMismatch(Why),
 
@@ -47,6 +50,14 @@ pub enum Refusal {
     Blocked,
     #[error("the host's address is not public, and its service's `upstream.networks` omits it")]
     PrivateAddress,
+
+    // A limit is reached.
+    #[error("{why}")]
+    RateLimited { why: Why, retry_after: Duration },
+    #[error("{0}")]
+    BudgetSpent(Why),
+    #[error("{0}")]
+    Suspended(Why),
 
     // The origin is at fault.
     #[error("{0}")]
@@ -86,11 +97,15 @@ impl Refusal {
             Self::UnreadableBody(_) => (S::BAD_REQUEST, "unreadable_body", "http_request_error"),
             Self::BodyTooLarge(_) => (S::PAYLOAD_TOO_LARGE, "too_large", "http_request_error"),
             Self::Unauthenticated(_) => (S::PROXY_AUTHENTICATION_REQUIRED, "unauthenticated", "http_request_denied"),
+            Self::HeadTooSlow => (S::REQUEST_TIMEOUT, "bad_request", "http_request_error"),
             Self::HostMismatch(_) => (S::MISDIRECTED_REQUEST, "host_mismatch", "http_request_error"),
             Self::NoRule { .. } => (S::FORBIDDEN, "no_rule", "http_request_denied"),
             Self::Denied { .. } => (S::FORBIDDEN, "denied", "http_request_denied"),
             Self::Blocked => (S::FORBIDDEN, "blocked", "http_request_denied"),
             Self::PrivateAddress => (S::FORBIDDEN, "private_address", "destination_ip_prohibited"),
+            Self::RateLimited { .. } => (S::TOO_MANY_REQUESTS, "rate_limited", "http_request_denied"),
+            Self::BudgetSpent(_) => (S::TOO_MANY_REQUESTS, "budget_spent", "http_request_denied"),
+            Self::Suspended(_) => (S::FORBIDDEN, "sandbox_suspended", "http_request_denied"),
             Self::UpstreamFailed(_) => (S::BAD_GATEWAY, "upstream_failed", "destination_unavailable"),
             Self::UpstreamUntrusted => (S::BAD_GATEWAY, "upstream_untrusted", "tls_certificate_error"),
             Self::UpstreamTimeout(_) => (S::GATEWAY_TIMEOUT, "upstream_timeout", "http_response_timeout"),
@@ -132,6 +147,14 @@ impl Refusal {
     /// Says who refused, why, and whether a retry can help.
     pub fn message(&self) -> String {
         let (verb, advice) = match self {
+            Self::RateLimited { .. } => {
+                ("refused", "Wait for the time in Retry-After, then retry.")
+            }
+            Self::BudgetSpent(_) => (
+                "refused",
+                "Do not retry; stop, or ask the gateway's operator for more.",
+            ),
+            Self::HeadTooSlow => ("refused", "Retrying may help."),
             Self::UpstreamUntrusted => ("could not complete", "Retrying will not help."),
             _ if self.status().is_server_error() => {
                 ("could not complete", "Retrying later may help.")

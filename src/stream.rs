@@ -5,12 +5,19 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 
 pub trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
 
 pub type Stream = Box<dyn Io>;
+
+/// Waits for the first byte without taking it. `None` if the stream ends first.
+pub async fn peek(mut stream: Stream) -> Option<(u8, Stream)> {
+    let mut read = Vec::with_capacity(2048);
+    stream.read_buf(&mut read).await.ok()?;
+    Some((*read.first()?, rewind(&read, stream)))
+}
 
 /// Puts bytes that were read too early back in front of `stream`.
 pub fn rewind(unread: &[u8], stream: Stream) -> Stream {
@@ -38,6 +45,10 @@ impl AsyncRead for Rewound {
         }
         let count = self.unread.len().min(buf.remaining());
         buf.put_slice(&self.unread.split_to(count));
+        if self.unread.is_empty() {
+            // An empty `Bytes` would still hold the allocation.
+            self.unread = Bytes::new();
+        }
         Poll::Ready(Ok(()))
     }
 }

@@ -6,13 +6,21 @@ use std::path::Path;
 
 /// Reads a text file of at most `limit` bytes. A byte order mark picks the encoding and is dropped.
 pub fn read(path: &Path, limit: u64) -> io::Result<String> {
+    decode(&read_bytes(path, limit)?)
+}
+
+pub fn read_bytes(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     File::open(path)?.take(limit + 1).read_to_end(&mut bytes)?;
     if bytes.len() as u64 > limit {
         let why = format!("larger than the limit of {} KiB", limit / 1024);
         return Err(io::Error::new(io::ErrorKind::FileTooLarge, why));
     }
-    match encoding_rs::UTF_8.decode(&bytes) {
+    Ok(bytes)
+}
+
+pub fn decode(bytes: &[u8]) -> io::Result<String> {
+    match encoding_rs::UTF_8.decode(bytes) {
         (text, _, false) => Ok(text.into_owned()),
         (_, _, true) => Err(io::Error::new(
             io::ErrorKind::InvalidData,

@@ -10,6 +10,31 @@ const BACKLOG: u32 = 4096;
 /// Descriptors kept for files, the admin listener and turning clients away.
 const RESERVED: u64 = 96;
 
+pub enum Listen {
+    Address(SocketAddr),
+    /// Bound already, perhaps in a sandbox's network namespace.
+    Socket(std::net::TcpListener),
+}
+
+impl Listen {
+    pub fn address(&self) -> std::io::Result<SocketAddr> {
+        match self {
+            Self::Address(address) => Ok(*address),
+            Self::Socket(socket) => socket.local_addr(),
+        }
+    }
+
+    pub fn open(self) -> anyhow::Result<TcpListener> {
+        match self {
+            Self::Address(address) => bind(address),
+            Self::Socket(socket) => {
+                socket.set_nonblocking(true)?;
+                Ok(socket.try_into()?)
+            }
+        }
+    }
+}
+
 pub fn bind(address: SocketAddr) -> anyhow::Result<TcpListener> {
     let listen = || {
         let socket = if address.is_ipv4() {

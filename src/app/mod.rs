@@ -1,50 +1,42 @@
 //! Wires the parts into a running gateway, and drains it at the end.
 
+mod certificates;
 mod listen;
+mod options;
 mod reload;
 
 use std::net::SocketAddr;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::Duration;
 
 use anyhow::Context;
 use arc_swap::ArcSwap;
 use serde_json::json;
 use tokio::sync::Notify;
-use tokio::task::{JoinHandle, JoinSet};
+use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
-pub use listen::connection_cap;
+pub use listen::{Listen, connection_cap};
+pub use options::Options;
 
 use crate::admin::{self, Admin};
 use crate::metrics::Metrics;
-use crate::proxy::{self, Gateway, Snapshot};
+use crate::proxy::{self, Door, Gateway, Snapshot};
 use crate::tls::{self, Authority, Interceptor, Trust};
 use crate::upstream::Dialer;
-use crate::{audit, config};
+use crate::{audit, dns};
 
 /// How long the start waits for the first value of each secret.
 const FIRST_FETCH: Duration = Duration::from_secs(2);
 
-pub struct Options {
-    pub source: config::Source,
-    pub listen: SocketAddr,
-    pub admin: SocketAddr,
-    pub allow_anonymous: bool,
-    pub state_dir: PathBuf,
-    pub imported_ca: Option<tls::Imported>,
-    pub audit_log: audit::Destination,
-    pub dns: Option<SocketAddr>,
-    pub proxy: proxy::Settings,
-}
-
 pub struct App {
     pub proxy_address: SocketAddr,
     pub admin_address: SocketAddr,
+    /// Further listeners, each with its kind.
+    pub other_addresses: Vec<(&'static str, SocketAddr)>,
     admin: Arc<Admin>,
-    accepting: JoinHandle<()>,
+    accepting: JoinSet<()>,
     reload: Arc<Notify>,
     _background: JoinSet<()>,
 }
@@ -52,19 +44,49 @@ pub struct App {
 impl App {
     pub async fn start(options: Options) -> anyhow::Result<Self> {
         let config = options.source.load()?;
-        anyhow::ensure!(
-            options.listen.ip().is_loopback() || options.allow_anonymous,
-            "anyone who can reach {} could use your secrets; listen on loopback, or pass \
-             --allow-anonymous if only your sandboxes can reach that address",
-            options.listen
-        );
+        let listen = options.listen.address()?;
+        let exposed = options
+            .transparent
+            .iter()
+            .chain([&listen])
+            .find(|address| !address.ip().is_loopback());
+        if let Some(address) = exposed.filter(|_| !options.allow_anonymous) {
+            anyhow::bail!(
+                "anyone who can reach {address} could use your secrets; listen on loopback, or pass \
+             --allow-anonymous if only your sandboxes can reach that address"
+            );
+        }
         let authority = Arc::new(Authority::open(
             &options.state_dir,
             options.imported_ca.as_ref(),
         )?);
-        let listener = listen::bind(options.listen).context("--listen")?;
+        let listener = options.listen.open().context("--listen")?;
         let admin_listener = listen::bind(options.admin).context("--admin")?;
         let (proxy_address, admin_address) = (listener.local_addr()?, admin_listener.local_addr()?);
+        let mut background = JoinSet::new();
+        let mut other_addresses = Vec::new();
+        let mut doors = vec![(
+            listener,
+            Door::Proxy(
+                options
+                    .tls
+                    .as_ref()
+                    .map(tls::Listener::config)
+                    .transpose()?,
+            ),
+        )];
+        for &address in &options.transparent {
+            let listener = listen::bind(address).context("--transparent")?;
+            other_addresses.push(("transparent", listener.local_addr()?));
+            doors.push((listener, Door::Transparent));
+        }
+        for &address in &options.dns_listen {
+            let server = dns::Server::bind(address, &options.dns_answers).await;
+            let server =
+                server.with_context(|| format!("--dns-listen: cannot listen on {address}"))?;
+            other_addresses.push(("dns", server.address()?));
+            background.spawn(server.run());
+        }
         let audit = audit::Log::open(&options.audit_log)
             .with_context(|| format!("cannot open the audit log {}", options.audit_log))?;
         let _ = audit
@@ -76,10 +98,15 @@ impl App {
 
         let metrics = Arc::new(Metrics::new()?);
         let trust = Trust::system(&authority.certificates());
+        let own = other_addresses
+            .iter()
+            .map(|&(_, address)| address)
+            .chain([proxy_address, admin_address]);
         let dialer = Arc::new(Dialer::new(
             trust,
             options.dns,
-            vec![proxy_address, admin_address],
+            options.parent,
+            own.collect(),
         ));
         reload::announce(&config, &audit, &metrics);
         let snapshot = Snapshot::new(config.policy, &config.secrets, &dialer, &metrics, None);
@@ -104,15 +131,22 @@ impl App {
             dialer,
             asked: reload.clone(),
         };
-        let mut background = JoinSet::new();
         background.spawn(reloader.run(config.files));
-        background.spawn(follow_ca(authority, metrics));
+        background.spawn(certificates::follow(
+            authority,
+            [options.tls, options.admin_tls],
+            metrics,
+        ));
         background.spawn(proxy::watch(gateway.clone()));
         background.spawn(admin::serve(admin_listener, admin.clone()));
-        let accepting = tokio::spawn(proxy::accept(listener, gateway));
+        let mut accepting = JoinSet::new();
+        for (listener, door) in doors {
+            accepting.spawn(proxy::accept(listener, door, gateway.clone()));
+        }
         Ok(Self {
             proxy_address,
             admin_address,
+            other_addresses,
             admin,
             accepting,
             reload,
@@ -120,16 +154,19 @@ impl App {
         })
     }
 
+    pub fn audit(&self) -> &audit::Log {
+        &self.admin.gateway.audit
+    }
+
     pub fn reload(&self) {
         self.reload.notify_one();
     }
 
     /// Takes no new connection, lets those in flight finish until `deadline` ends, then cuts them.
-    pub async fn stop(self, deadline: impl Future<Output = ()>) {
+    pub async fn stop(mut self, deadline: impl Future<Output = ()>) {
         let gateway = &self.admin.gateway;
         self.admin.draining.store(true, Ordering::Relaxed);
-        self.accepting.abort();
-        let _ = self.accepting.await;
+        self.accepting.shutdown().await;
         gateway.clients.finish_all();
         let all_closed = async || {
             while gateway.clients.len() > 0 {
@@ -150,30 +187,5 @@ impl App {
             .audit
             .commit("stop", &json!({ "version": env!("CARGO_PKG_VERSION") }))
             .await;
-    }
-}
-
-/// Takes up a rotated or replaced CA.
-async fn follow_ca(authority: Arc<Authority>, metrics: Arc<Metrics>) {
-    let mut reported = None;
-    loop {
-        let expiry = authority
-            .expires()
-            .duration_since(UNIX_EPOCH)
-            .unwrap_or_default();
-        metrics.ca_expiry.set(expiry.as_secs() as i64);
-        sleep(Duration::from_secs(1)).await;
-        let authority = authority.clone();
-        let Ok(refreshed) = tokio::task::spawn_blocking(move || authority.refresh()).await else {
-            return;
-        };
-        if let Ok(true) = refreshed {
-            tracing::info!("a new CA now signs");
-        }
-        let failure = refreshed.err().map(|error| error.to_string());
-        if let Some(cause) = failure.as_ref().filter(|_| failure != reported) {
-            tracing::error!("the last good CA stays: {cause}");
-        }
-        reported = failure;
     }
 }

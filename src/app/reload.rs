@@ -2,8 +2,6 @@
 //!
 //! Contents are polled, since file watchers miss the symlink swaps of Kubernetes.
 
-use std::fs::File;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,11 +12,11 @@ use tokio::sync::Notify;
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 
-use crate::audit;
 use crate::config::{self, Config};
 use crate::metrics::Metrics;
 use crate::proxy::{Gateway, Snapshot};
 use crate::upstream::Dialer;
+use crate::{audit, text};
 
 const POLL: Duration = Duration::from_millis(500);
 const SETTLE: Duration = Duration::from_secs(1);
@@ -140,11 +138,6 @@ async fn prints(files: &Prints) -> Prints {
 }
 
 fn sha256(path: &Path) -> Option<[u8; 32]> {
-    let mut bytes = Vec::new();
-    File::open(path)
-        .ok()?
-        .take(MAX_READ)
-        .read_to_end(&mut bytes)
-        .ok()?;
+    let bytes = text::read_bytes(path, MAX_READ).ok()?;
     digest(&SHA256, &bytes).as_ref().try_into().ok()
 }

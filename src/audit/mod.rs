@@ -36,7 +36,10 @@ struct Shared {
     queued: Notify,
     healthy: AtomicBool,
     flood: Mutex<flood::Flood>,
+    taps: Mutex<Vec<Tap>>,
 }
+
+type Tap = Box<dyn Fn(&[u8]) + Send + Sync>;
 
 #[derive(Default)]
 struct Queue {
@@ -62,6 +65,7 @@ impl Log {
             queued: Notify::new(),
             healthy: AtomicBool::new(true),
             flood: Mutex::default(),
+            taps: Mutex::default(),
         });
         tokio::spawn(writer::run(shared.clone(), sink));
         Ok(Self(shared))
@@ -90,6 +94,11 @@ impl Log {
         for count in counts {
             self.note("refusals", &count);
         }
+    }
+
+    /// Shows `each_line` every record from now on, once it is written. It must not block.
+    pub fn tap(&self, each_line: impl Fn(&[u8]) + Send + Sync + 'static) {
+        self.0.taps.lock().push(Box::new(each_line));
     }
 
     pub fn is_healthy(&self) -> bool {

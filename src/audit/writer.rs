@@ -71,6 +71,13 @@ impl Writer {
         // A record that lacks only its newline is whole: the next write supplies that.
         let whole = ends.partition_point(|&end| end <= taken);
         self.seq += whole as u64;
+        for tap in self.shared.taps.lock().iter() {
+            let lines = self
+                .lines
+                .split(|&byte| byte == b'\n')
+                .filter(|line| !line.is_empty());
+            lines.take(whole).for_each(tap);
+        }
         let mut offset = 0;
         for entry in batch.entries.drain(..whole) {
             offset += entry.length;

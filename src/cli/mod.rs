@@ -14,6 +14,7 @@ mod sandbox;
 
 mod explain;
 mod flags;
+mod gateway_flags;
 mod init;
 mod logging;
 mod policy_flags;

@@ -1,20 +1,18 @@
 //! `keystile serve`
 
 use std::io::IsTerminal;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use anyhow::Context;
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::ca::CaFlags;
-use super::flags::{StateFlags, name_server};
-use super::policy_flags::PolicyFlags;
+use super::gateway_flags::GatewayFlags;
 use super::{Outcome, logging, runtime};
-use crate::app::{self, App};
-use crate::audit::Destination;
-use crate::proxy;
+use crate::app::{self, App, Listen};
+use crate::tls;
 
 /// Run the gateway
 ///
@@ -23,8 +21,8 @@ use crate::proxy;
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    policy: PolicyFlags,
-    /// Address of the proxy
+    gateway: GatewayFlags,
+    /// Address of the proxy, for HTTP and SOCKS5
     #[arg(
         long,
         env = "KEYSTILE_LISTEN",
@@ -32,7 +30,7 @@ pub struct Args {
         default_value = "127.0.0.1:3128"
     )]
     listen: SocketAddr,
-    /// Address for health, readiness and metrics
+    /// Address for health, readiness, metrics and the admin API
     #[arg(
         long,
         env = "KEYSTILE_ADMIN",
@@ -43,64 +41,90 @@ pub struct Args {
     /// Serve unidentified clients on an address other than loopback
     #[arg(long, env = "KEYSTILE_ALLOW_ANONYMOUS", value_parser = clap::builder::BoolishValueParser::new())]
     allow_anonymous: bool,
-    #[command(flatten)]
-    state: StateFlags,
-    #[command(flatten)]
-    ca: CaFlags,
-    /// Audit log, or - for standard output [default: audit.jsonl in the state folder]
-    #[arg(long, env = "KEYSTILE_AUDIT_LOG", value_name = "FILE")]
-    audit_log: Option<PathBuf>,
-    /// Name server for origins' names [default: the system's]
-    #[arg(long, env = "KEYSTILE_DNS", value_name = "ADDR", value_parser = name_server)]
-    dns: Option<SocketAddr>,
+    /// Also take connections that a firewall redirects here (repeatable; see `keystile firewall`)
+    #[arg(
+        long,
+        env = "KEYSTILE_TRANSPARENT",
+        value_name = "ADDR",
+        value_delimiter = ','
+    )]
+    transparent: Vec<SocketAddr>,
+    /// Answer sandboxes' DNS queries here, forwarding none (repeatable)
+    #[arg(
+        long,
+        env = "KEYSTILE_DNS_LISTEN",
+        value_name = "ADDR",
+        value_delimiter = ','
+    )]
+    dns_listen: Vec<SocketAddr>,
+    /// The address given for every name; add an IPv6 one for sandboxes that have no IPv4
+    #[arg(
+        long,
+        env = "KEYSTILE_DNS_ANSWER",
+        value_name = "IP",
+        value_delimiter = ',',
+        default_value = "198.18.0.1"
+    )]
+    dns_answer: Vec<IpAddr>,
+    /// Certificate chain for TLS on the proxy's own port; a renewed one is taken up
+    #[arg(
+        long,
+        env = "KEYSTILE_TLS_CERT",
+        value_name = "FILE",
+        requires = "tls_key"
+    )]
+    tls_cert: Option<PathBuf>,
+    /// Its key
+    #[arg(
+        long,
+        env = "KEYSTILE_TLS_KEY",
+        value_name = "FILE",
+        requires = "tls_cert"
+    )]
+    tls_key: Option<PathBuf>,
+    /// Certificate chain for TLS on the admin port
+    #[arg(
+        long,
+        env = "KEYSTILE_ADMIN_TLS_CERT",
+        value_name = "FILE",
+        requires = "admin_tls_key"
+    )]
+    admin_tls_cert: Option<PathBuf>,
+    /// Its key
+    #[arg(
+        long,
+        env = "KEYSTILE_ADMIN_TLS_KEY",
+        value_name = "FILE",
+        requires = "admin_tls_cert"
+    )]
+    admin_tls_key: Option<PathBuf>,
     /// Threads that serve connections [default: one per core]
     #[arg(long, env = "KEYSTILE_THREADS", value_name = "N")]
     threads: Option<NonZeroUsize>,
-    /// Most client connections at once
-    #[arg(
-        long,
-        env = "KEYSTILE_MAX_CONNECTIONS",
-        value_name = "N",
-        default_value = "20000"
-    )]
-    max_connections: NonZeroUsize,
-    /// Time that a client has for a request's headers or a TLS handshake
-    #[arg(long, env = "KEYSTILE_HEAD_TIMEOUT", value_name = "D", default_value = "30s", value_parser = humantime::parse_duration)]
-    head_timeout: Duration,
     /// Time that open requests have to finish after SIGTERM
     #[arg(long, env = "KEYSTILE_DRAIN_TIMEOUT", value_name = "D", default_value = "25s", value_parser = humantime::parse_duration)]
     drain_timeout: Duration,
-    /// How much to say on standard error
-    #[arg(
-        long,
-        env = "KEYSTILE_LOG_LEVEL",
-        value_name = "LEVEL",
-        default_value = "info"
-    )]
-    log_level: logging::Level,
 }
 
 pub fn run(args: Args) -> anyhow::Result<Outcome> {
-    logging::start(args.log_level);
-    let state_dir = args.state.dir()?;
-    let options = app::Options {
-        source: args.policy.source(),
-        listen: args.listen,
+    logging::start(args.gateway.log_level.unwrap_or(logging::Level::Info));
+    let listener_tls = |cert: Option<PathBuf>, key| {
+        cert.zip(key)
+            .map(|(cert, key)| tls::Listener::open(cert, key))
+            .transpose()
+    };
+    let mut options = app::Options {
         admin: args.admin,
         allow_anonymous: args.allow_anonymous,
-        imported_ca: args.ca.imported(),
-        audit_log: match args.audit_log {
-            Some(path) if path.as_os_str() == "-" => Destination::Stdout,
-            path => Destination::File(path.unwrap_or_else(|| state_dir.join("audit.jsonl"))),
-        },
-        state_dir,
-        dns: args.dns,
-        proxy: proxy::Settings {
-            max_connections: app::connection_cap(args.max_connections.get()),
-            head_timeout: args.head_timeout,
-            console: std::io::stderr().is_terminal(),
-        },
+        transparent: args.transparent,
+        dns_listen: args.dns_listen,
+        dns_answers: args.dns_answer,
+        tls: listener_tls(args.tls_cert, args.tls_key).context("--tls-cert")?,
+        admin_tls: listener_tls(args.admin_tls_cert, args.admin_tls_key)
+            .context("--admin-tls-cert")?,
+        ..args.gateway.options(Listen::Address(args.listen))?
     };
+    options.proxy.console = std::io::stderr().is_terminal();
     let threads = args
         .threads
         .map_or_else(std::thread::available_parallelism, Ok)?;
@@ -121,6 +145,9 @@ async fn serve(options: app::Options, drain_timeout: Duration) -> anyhow::Result
     let app = App::start(options).await?;
     // Scripts wait for these lines, so they show at every log level.
     logging::announce(&format!("audit log {audit_log}"));
+    for (what, address) in &app.other_addresses {
+        logging::announce(&format!("{what} listening on {address}"));
+    }
     logging::announce(&format!("admin listening on {}", app.admin_address));
     logging::announce(&format!("proxy listening on {}", app.proxy_address));
     loop {

@@ -9,8 +9,7 @@ use tokio::sync::Semaphore;
 
 use super::client::Client;
 use super::report::{self, Asked};
-use super::session::{self, Scope};
-use super::{Gateway, answer};
+use super::{Door, Gateway, answer, session};
 use crate::refusal::Refusal;
 
 /// Connections past the cap that are being told so; any more are just closed.
@@ -18,7 +17,7 @@ const MAX_TURNED_AWAY: usize = 16;
 const PAUSE: Duration = Duration::from_millis(50);
 
 /// Runs until it is dropped, which closes the listener.
-pub async fn accept(listener: TcpListener, gateway: Arc<Gateway>) {
+pub async fn accept(listener: TcpListener, door: Door, gateway: Arc<Gateway>) {
     let turned_away = Arc::new(Semaphore::new(MAX_TURNED_AWAY));
     loop {
         let (stream, peer) = match listener.accept().await {
@@ -34,9 +33,7 @@ pub async fn accept(listener: TcpListener, gateway: Arc<Gateway>) {
         };
         if gateway.clients.len() < gateway.settings.max_connections {
             let _ = stream.set_nodelay(true);
-            Client::spawn(&gateway, peer, |client| {
-                session::serve(client, Box::new(stream), Scope::Proxy)
-            });
+            Client::spawn(&gateway, peer, |client| door.clone().serve(client, stream));
         } else if let Ok(turn) = turned_away.clone().try_acquire_owned() {
             let gateway = gateway.clone();
             tokio::spawn(async move {

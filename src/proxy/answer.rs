@@ -53,6 +53,19 @@ impl Form {
                 format!("keystile; error={}", refusal.proxy_error()),
             ),
         ];
+        match refusal {
+            Refusal::Unauthenticated(_) => {
+                headers.push(("proxy-authenticate", r#"Basic realm="keystile""#.into()))
+            }
+            Refusal::RateLimited { retry_after, .. } => {
+                headers.push((
+                    "retry-after",
+                    retry_after.as_millis().div_ceil(1000).max(1).to_string(),
+                ));
+            }
+            Refusal::BudgetSpent(_) => headers.push(("x-should-retry", "false".into())),
+            _ => {}
+        }
         let (status, kind, body) = match self {
             Self::Json => {
                 let error = json!({ "code": code, "message": message, "rule": refusal.rule(), "request_id": id });

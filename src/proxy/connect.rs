@@ -6,54 +6,77 @@ use std::sync::atomic::Ordering::Relaxed;
 use http::{Request, Response};
 use hyper::body::Incoming;
 use rustls::server::Acceptor;
-use tokio::io::AsyncReadExt;
 use tokio_rustls::LazyConfigAcceptor;
 
 use super::body::Content;
 use super::client::Client;
 use super::relay::Relay;
 use super::report::{self, Asked};
-use super::session::{Scope, Stage};
+use super::scope::Scope;
+use super::session::Stage;
 use super::{answer, pipeline};
+use crate::audit::Id;
 use crate::policy::Admission;
 use crate::refusal::Refusal;
-use crate::stream::{Stream, rewind};
+use crate::stream::{Stream, peek};
 use crate::target::{Host, Origin, Scheme, parse_authority};
 
 /// The first byte of a TLS handshake record (RFC 8446 §5.1). No HTTP request starts with it.
-const TLS_HANDSHAKE: u8 = 22;
+pub const TLS_HANDSHAKE: u8 = 22;
 
 /// What takes over a connection after a 200 to CONNECT, or a 101.
 pub enum Handoff {
     Inspect(Host, u16),
+    /// TLS on a redirected connection, whose port may be unknown.
+    Transparent(Host, Option<u16>),
     Relay(Box<Relay>),
 }
 
-pub async fn handle(client: &Arc<Client>, request: Request<Incoming>) -> Response<Content> {
-    let gateway = &client.gateway;
-    let refuse = async |asked, refusal| {
-        let id = report::refusal(gateway, client.peer, asked, &refusal).await;
-        answer::plain(&refusal, id)
+pub async fn handle(client: &Client, request: Request<Incoming>) -> Response<Content> {
+    let opened = match destination(&request) {
+        Ok((host, port)) => open(client, &host, port).await,
+        Err(refusal) => Err(refuse(client, None, refusal).await),
     };
-    let (host, port) = match destination(&request) {
-        Ok(destination) => destination,
-        Err(refusal) => return refuse(Asked::connect(None), refusal).await,
-    };
-    let snapshot = gateway.snapshot.load_full();
-    let handoff = match snapshot.policy.admit(&host, port) {
-        Admission::Refuse(refusal) => {
-            return refuse(Asked::connect(Some((&host, port))), refusal).await;
+    match opened {
+        Ok(handoff) => {
+            *client.handoff.lock() = Some(handoff);
+            Response::new(Content::empty())
         }
-        Admission::Inspect => Handoff::Inspect(host.clone(), port),
+        Err((refusal, id)) => answer::plain(&refusal, id),
+    }
+}
+
+/// Judges a client's wish for a connection to `host`, by whichever door it came.
+pub async fn open(client: &Client, host: &Host, port: u16) -> Result<Handoff, (Refusal, Id)> {
+    let snapshot = client.gateway.snapshot.load_full();
+    match snapshot.policy.admit(host, port) {
+        Admission::Refuse(refusal) => Err(refuse(client, Some((host, port)), refusal).await),
+        Admission::Inspect => Ok(Handoff::Inspect(host.clone(), port)),
         Admission::Tunnel(permit) => {
-            match pipeline::tunnel(client, &snapshot, permit, &host, port).await {
-                Ok(relay) => Handoff::Relay(Box::new(relay)),
-                Err((refusal, id)) => return answer::plain(&refusal, id),
-            }
+            let relay = pipeline::tunnel(client, &snapshot, permit, host, port).await?;
+            Ok(Handoff::Relay(Box::new(relay)))
         }
-    };
-    *client.handoff.lock() = Some(handoff);
-    Response::new(Content::empty())
+    }
+}
+
+pub fn is_tunnel(client: &Client, host: &Host, port: u16) -> bool {
+    let policy = &client.gateway.snapshot.load().policy;
+    matches!(policy.admit(host, port), Admission::Tunnel(_))
+}
+
+async fn refuse(
+    client: &Client,
+    destination: Option<(&Host, u16)>,
+    refusal: Refusal,
+) -> (Refusal, Id) {
+    let id = report::refusal(
+        &client.gateway,
+        client.peer,
+        Asked::connect(destination),
+        &refusal,
+    )
+    .await;
+    (refusal, id)
 }
 
 fn destination(request: &Request<Incoming>) -> Result<(Host, u16), Refusal> {
@@ -68,69 +91,91 @@ fn destination(request: &Request<Incoming>) -> Result<(Host, u16), Refusal> {
 }
 
 impl Handoff {
-    pub async fn run(self, client: &Arc<Client>, stream: Stream) -> Option<Stage> {
+    pub async fn run(self, client: &Client, stream: Stream) -> Option<Stage> {
+        client.awaited.store(true, Relaxed);
         match self {
             Self::Relay(relay) => {
                 relay.run(stream).await;
                 None
             }
             Self::Inspect(host, port) => {
-                client.awaited.store(true, Relaxed);
                 client
                     .unless_told(inspect(client, stream, host, port))
+                    .await?
+            }
+            Self::Transparent(host, port) => {
+                let scope = |_| Scope::Transparent {
+                    scheme: Scheme::Https,
+                    host: Some(host.clone()),
+                    port,
+                };
+                client
+                    .unless_told(intercept(client, stream, &host, scope))
                     .await?
             }
         }
     }
 }
 
-async fn inspect(client: &Client, mut stream: Stream, host: Host, port: u16) -> Option<Stage> {
-    let mut first = Vec::with_capacity(2048);
-    stream.read_buf(&mut first).await.ok()?;
-    let stream = rewind(&first, stream);
-    if *first.first()? != TLS_HANDSHAKE {
-        let origin = Origin {
-            scheme: Scheme::Http,
-            host,
-            port,
-        };
-        return Some(Stage::Http1(stream, Arc::new(Scope::Tunnel(origin))));
-    }
-    let origin = Origin {
-        scheme: Scheme::Https,
-        host,
+async fn inspect(client: &Client, stream: Stream, host: Host, port: u16) -> Option<Stage> {
+    let origin = |scheme| Origin {
+        scheme,
+        host: host.clone(),
         port,
     };
-    let stage = intercept(client, stream, &origin).await.inspect_err(|error| {
+    let (first, stream) = peek(stream).await?;
+    if first != TLS_HANDSHAKE {
+        return Some(Stage::Http1(
+            stream,
+            Arc::new(Scope::Tunnel(origin(Scheme::Http))),
+        ));
+    }
+    let scope = |agrees| {
+        if agrees {
+            Scope::Tunnel(origin(Scheme::Https))
+        } else {
+            Scope::Mismatched(origin(Scheme::Https))
+        }
+    };
+    intercept(client, stream, &host, scope).await
+}
+
+/// Answers TLS as `host`. `scope` is told whether the client's server name agrees with it.
+async fn intercept(
+    client: &Client,
+    stream: Stream,
+    host: &Host,
+    scope: impl FnOnce(bool) -> Scope,
+) -> Option<Stage> {
+    let handshake = async {
+        let interceptor = &client.gateway.interceptor;
+        let start = LazyConfigAcceptor::new(Acceptor::default(), stream).await?;
+        let (config, agrees) = match start.client_hello().server_name() {
+            Some(name) => (
+                interceptor.by_sni(),
+                Host::parse(name).is_ok_and(|name| name == *host),
+            ),
+            None => (interceptor.for_host(host.as_str())?, true),
+        };
+        anyhow::Ok((start.into_stream(config).await?, agrees))
+    };
+    let done = handshake.await.inspect_err(|error| {
         client.gateway.metrics.handshake_failures.inc();
-        let snapshot = client.gateway.snapshot.load();
         tracing::warn!(
             "TLS with {} for {} failed: {error}. Does the client trust the CA? See `keystile env`",
             client.peer,
-            snapshot.all_secrets.text(origin.host.as_str()),
+            client
+                .gateway
+                .snapshot
+                .load()
+                .all_secrets
+                .text(host.as_str()),
         );
     });
+    let (stream, agrees) = done.ok()?;
     client.awaited.store(false, Relaxed);
-    stage.ok()
-}
-
-async fn intercept(client: &Client, stream: Stream, origin: &Origin) -> anyhow::Result<Stage> {
-    let interceptor = &client.gateway.interceptor;
-    let start = LazyConfigAcceptor::new(Acceptor::default(), stream).await?;
-    let (config, agrees) = match start.client_hello().server_name() {
-        Some(name) => (
-            interceptor.by_sni(),
-            Host::parse(name).is_ok_and(|host| host == origin.host),
-        ),
-        None => (interceptor.for_host(origin.host.as_str())?, true),
-    };
-    let scope = Arc::new(if agrees {
-        Scope::Tunnel(origin.clone())
-    } else {
-        Scope::Mismatched(origin.clone())
-    });
-    let stream = start.into_stream(config).await?;
-    Ok(match stream.get_ref().1.alpn_protocol() {
+    let scope = Arc::new(scope(agrees));
+    Some(match stream.get_ref().1.alpn_protocol() {
         Some(b"h2") => Stage::Http2(Box::new(stream), scope),
         _ => Stage::Http1(Box::new(stream), scope),
     })

@@ -5,13 +5,16 @@ mod answer;
 mod body;
 mod client;
 mod connect;
+mod door;
 mod exchange;
 mod hop;
 mod pipeline;
 mod relay;
 mod report;
+mod scope;
 mod session;
 mod snapshot;
+mod socks;
 mod watchdog;
 mod wire;
 
@@ -22,6 +25,7 @@ use arc_swap::ArcSwap;
 
 pub use accept::accept;
 pub use client::Clients;
+pub use door::Door;
 pub use snapshot::Snapshot;
 pub use watchdog::watch;
 

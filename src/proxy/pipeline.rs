@@ -15,7 +15,7 @@ use super::connect::Handoff;
 use super::exchange::{Exchange, Subject};
 use super::relay::Relay;
 use super::report::{self, Asked};
-use super::session::Scope;
+use super::scope::Scope;
 use super::{Snapshot, hop};
 use crate::audit::Id;
 use crate::credential;
@@ -74,13 +74,7 @@ pub async fn handle(
 
 fn parse(client: &Client, scope: &Scope, head: &Parts) -> Result<Target, Refusal> {
     hop::check_head(head, client.before_fragment.lock().take())?;
-    match scope {
-        Scope::Proxy => Target::parse(head, None),
-        Scope::Tunnel(origin) => Target::parse(head, Some(origin)),
-        Scope::Mismatched(_) => Err(Refusal::HostMismatch(
-            "TLS names another host than CONNECT did".into(),
-        )),
-    }
+    scope.parse(head)
 }
 
 async fn forward(

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 
 use http::request::Parts;
 
-use super::session::Scope;
+use super::scope::Scope;
 use super::{Gateway, Snapshot};
 use crate::audit::{self, Id, Verdict};
 use crate::refusal::Refusal;

@@ -16,15 +16,15 @@ use hyper_util::rt::{TokioExecutor, TokioIo};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::timeout;
 
-use super::body::Reply;
+use super::body::{Content, Reply};
 use super::client::{Client, Order};
 use super::connect::{self, Handoff};
 use super::report::{self, Asked};
+use super::scope::Scope;
 use super::wire::Wire;
 use super::{answer, hop, pipeline};
 use crate::refusal::Refusal;
 use crate::stream::{Stream, rewind};
-use crate::target::Origin;
 
 const MAX_STREAMS: u32 = 256;
 const STREAM_WINDOW: u32 = 512 * 1024;
@@ -33,15 +33,6 @@ const CONNECTION_WINDOW: u32 = 32 * STREAM_WINDOW;
 const LINGER_QUIET: Duration = Duration::from_millis(500);
 const LINGER: Duration = Duration::from_secs(10);
 
-/// What the requests on a connection may address.
-pub enum Scope {
-    /// The proxy port itself: CONNECT, and absolute URLs.
-    Proxy,
-    Tunnel(Origin),
-    /// TLS named another host than CONNECT did, so every request is refused.
-    Mismatched(Origin),
-}
-
 pub enum Stage {
     Http1(Stream, Arc<Scope>),
     Http2(Stream, Arc<Scope>),
@@ -49,13 +40,13 @@ pub enum Stage {
 }
 
 /// Each stage is boxed, so that an idle connection holds only the state of the one it is in.
-pub async fn serve(client: Arc<Client>, stream: Stream, scope: Scope) {
-    let mut next = Some(Stage::Http1(stream, Arc::new(scope)));
+pub async fn serve(client: &Arc<Client>, first: Stage) {
+    let mut next = Some(first);
     while let Some(stage) = next {
         next = match stage {
-            Stage::Http1(stream, scope) => Box::pin(serve_http1(&client, stream, scope)).await,
-            Stage::Http2(stream, scope) => Box::pin(serve_http2(&client, stream, scope)).await,
-            Stage::Handed(stream, handoff) => Box::pin(handoff.run(&client, stream)).await,
+            Stage::Http1(stream, scope) => Box::pin(serve_http1(client, stream, scope)).await,
+            Stage::Http2(stream, scope) => Box::pin(serve_http2(client, stream, scope)).await,
+            Stage::Handed(stream, handoff) => Box::pin(handoff.run(client, stream)).await,
         };
     }
 }
@@ -75,12 +66,17 @@ impl hyper::service::Service<Request<Incoming>> for Handler {
         let busy = client.begin_request();
         let is_connect =
             request.method() == Method::CONNECT && request.version() < http::Version::HTTP_2;
+        let is_head = request.method() == Method::HEAD;
         Box::pin(async move {
             let reply = match *scope {
                 Scope::Proxy if is_connect => Box::pin(connect::handle(&client, request)).await,
                 _ => pipeline::handle(&client, &scope, request).await,
             };
-            Ok(reply.map(|content| Reply::new(content, busy)))
+            Ok(reply.map(|content| match content {
+                // On HTTP/2, hyper would send it.
+                Content::Ours(_) if is_head => Reply::new(Content::empty(), busy),
+                content => Reply::new(content, busy),
+            }))
         })
     }
 }
@@ -129,9 +125,7 @@ async fn serve_http1(client: &Arc<Client>, stream: Stream, scope: Arc<Scope>) ->
         Some(Err(error)) if error.is_parse() => {
             Refusal::BadRequest(format!("it is not valid HTTP/1.1 ({error})").into())
         }
-        None if !read_buf.is_empty() => {
-            Refusal::BadRequest("its headers did not arrive in time".into())
-        }
+        None if !read_buf.is_empty() => Refusal::HeadTooSlow,
         // No orderly close here: a reply that broke off must not look complete.
         Some(Err(_)) | None => return None,
     };

@@ -174,9 +174,18 @@ fn check_signer(cert: &X509Certificate) -> Result<IssuerName, &'static str> {
     if !cert.is_ca() {
         return Err("not a CA certificate; issue it with basicConstraints=critical,CA:TRUE");
     }
-    if !matches!(cert.key_usage(), Ok(Some(usage)) if usage.value.key_cert_sign()) {
-        return Err("strict clients would refuse this CA; \
-                    issue it with keyUsage=critical,keyCertSign");
+    match cert.key_usage() {
+        Ok(Some(usage)) if usage.value.key_cert_sign() => {}
+        // What `openssl req -x509` makes by default, and most clients take.
+        Ok(None) => tracing::warn!(
+            "strict clients, such as Python from 3.13, will refuse this CA; \
+             issue it with keyUsage=critical,keyCertSign"
+        ),
+        _ => {
+            return Err(
+                "this CA may not sign certificates; issue it with keyUsage=critical,keyCertSign",
+            );
+        }
     }
     let key_id = cert
         .iter_extensions()

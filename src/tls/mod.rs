@@ -8,6 +8,7 @@ mod intercept;
 mod issuer;
 mod jks;
 mod keyring;
+mod listener;
 mod manage;
 mod pem;
 #[cfg(test)]
@@ -19,6 +20,7 @@ use std::path::{Path, PathBuf};
 pub use authority::{Authority, Imported};
 pub use folder::{BUNDLE_FILE, CA_FILE, JAVA_STORE_FILE};
 pub use intercept::Interceptor;
+pub use listener::Listener;
 pub use manage::{Summary, describe, ensure_published, init, rotate};
 pub use pem::{read_certificates, read_key};
 pub use trust::Trust;

@@ -1,7 +1,8 @@
 //! From a host name to a TCP connection. Called only after the verdict, since even a DNS query
 //! carries data out.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::StreamExt;
@@ -10,13 +11,19 @@ use hickory_resolver::TokioResolver;
 use hickory_resolver::config::{LookupIpStrategy, NameServerConfig, ResolverConfig};
 use hickory_resolver::net::NetError;
 use hickory_resolver::net::runtime::TokioRuntimeProvider;
+use rustls::ClientConfig;
+use rustls::pki_types::ServerName;
+use rustls::sign::SingleCertAndKey;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::TcpStream;
 use tokio::sync::OnceCell;
+use tokio_rustls::TlsConnector;
+use tokio_rustls::client::TlsStream;
 
 use super::guard::{Reach, VettedAddr};
-use super::{Failure, Settings};
-use crate::target::Host;
+use super::{Failure, Parent, Settings};
+use crate::stream::Stream;
+use crate::target::{Host, Scheme};
 use crate::tls::Trust;
 
 /// How long one address has before the next is tried beside it (RFC 8305 §5).
@@ -26,7 +33,8 @@ const MAX_ADDRESSES: usize = 8;
 const KEEPALIVE: Duration = Duration::from_secs(60);
 
 pub struct Dialer {
-    pub(super) trust: Trust,
+    trust: Trust,
+    parent: Option<Parent>,
     dns: Option<SocketAddr>,
     resolver: OnceCell<TokioResolver>,
     listeners: Vec<SocketAddr>,
@@ -34,13 +42,28 @@ pub struct Dialer {
 
 impl Dialer {
     /// `dns` replaces the system's name servers. `listeners` are the gateway's own.
-    pub fn new(trust: Trust, dns: Option<SocketAddr>, listeners: Vec<SocketAddr>) -> Self {
+    pub fn new(
+        trust: Trust,
+        dns: Option<SocketAddr>,
+        parent: Option<Parent>,
+        listeners: Vec<SocketAddr>,
+    ) -> Self {
         Self {
             trust,
+            parent,
             dns,
             resolver: OnceCell::new(),
             listeners,
         }
+    }
+
+    pub(super) fn tls_config(&self, settings: &Settings) -> Result<Arc<ClientConfig>, Failure> {
+        let config = self.trust.client_config(&settings.roots);
+        let mut config = config.map_err(|error| Failure::Tls(error.to_string()))?;
+        if let Some(identity) = &settings.client {
+            config.client_auth_cert_resolver = Arc::new(SingleCertAndKey::from(identity.0.clone()));
+        }
+        Ok(Arc::new(config))
     }
 
     pub(super) async fn dial(
@@ -48,11 +71,53 @@ impl Dialer {
         host: &Host,
         port: u16,
         settings: &Settings,
-    ) -> Result<TcpStream, Failure> {
+    ) -> Result<Stream, Failure> {
         let (host, port, reach) = match &settings.address {
             Some((host, port)) => (host, *port, Reach::Named),
             None => (host, port, Reach::Networks(&settings.networks)),
         };
+        match self.parent.as_ref().filter(|parent| parent.carries(host)) {
+            Some(parent) => Box::pin(self.through(parent, host, port, reach)).await,
+            None => Ok(Box::new(self.direct(host, port, reach).await?)),
+        }
+    }
+
+    /// The parent resolves names, often because nothing behind it can. So only an address that is
+    /// written out can be vetted here.
+    async fn through(
+        &self,
+        parent: &Parent,
+        host: &Host,
+        port: u16,
+        reach: Reach<'_>,
+    ) -> Result<Stream, Failure> {
+        if let Some(ip) = host.ip() {
+            VettedAddr::new(SocketAddr::new(ip, port), reach, &self.listeners)?;
+        } else if is_localhost(host) && matches!(reach, Reach::Networks(_)) {
+            VettedAddr::new(
+                SocketAddr::new(Ipv4Addr::LOCALHOST.into(), port),
+                reach,
+                &self.listeners,
+            )?;
+        }
+        let reached = async {
+            let origin = parent.origin();
+            let stream = Box::new(self.direct(&origin.host, origin.port, Reach::Named).await?);
+            if origin.scheme == Scheme::Http {
+                return Ok(stream as Stream);
+            }
+            let config = self.tls_config(&Settings::default())?;
+            Ok::<Stream, Failure>(Box::new(
+                secure(stream, &config, &origin.host, Vec::new()).await?,
+            ))
+        };
+        let stream = reached
+            .await
+            .map_err(|failure| Failure::Parent(format!("cannot be reached: {failure}")))?;
+        parent.open_tunnel(stream, host, port).await
+    }
+
+    async fn direct(&self, host: &Host, port: u16, reach: Reach<'_>) -> Result<TcpStream, Failure> {
         let mut vetted = Vec::new();
         let mut failure = Failure::Resolve("it has no address".into());
         for ip in self.resolve(host).await? {
@@ -97,6 +162,35 @@ impl Dialer {
             .collect();
         ranked.sort_by_key(|&(rank, _)| rank);
         Ok(ranked.into_iter().map(|(_, ip)| ip).collect())
+    }
+}
+
+/// RFC 6761 §6.3.
+fn is_localhost(host: &Host) -> bool {
+    host.as_str().rsplit('.').next() == Some("localhost")
+}
+
+pub(super) async fn secure(
+    stream: Stream,
+    config: &Arc<ClientConfig>,
+    host: &Host,
+    protocols: Vec<Vec<u8>>,
+) -> Result<TlsStream<Stream>, Failure> {
+    let name = ServerName::try_from(host.as_str().to_owned());
+    let name = name.map_err(|error| Failure::Tls(error.to_string()))?;
+    let connector = TlsConnector::from(config.clone());
+    connector
+        .with_alpn(protocols)
+        .connect(name, stream)
+        .await
+        .map_err(tls_failure)
+}
+
+fn tls_failure(error: std::io::Error) -> Failure {
+    match error.downcast::<rustls::Error>() {
+        Ok(error @ rustls::Error::InvalidCertificate(_)) => Failure::Untrusted(error),
+        Ok(error) => Failure::Tls(error.to_string()),
+        Err(error) => Failure::Tls(error.to_string()),
     }
 }
 

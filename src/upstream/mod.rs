@@ -4,6 +4,7 @@ mod api;
 mod dial;
 mod guard;
 mod link;
+mod parent;
 mod pool;
 mod settings;
 mod spelling;
@@ -14,8 +15,9 @@ use http_body_util::combinators::UnsyncBoxBody;
 pub use api::Api;
 pub use dial::Dialer;
 pub use link::Loan;
+pub use parent::{Parent, ParentUrl};
 pub use pool::Pool;
-pub use settings::{Settings, Timeouts};
+pub use settings::{ClientIdentity, Settings, Timeouts};
 pub use spelling::Spelling;
 
 use crate::refusal::Refusal;
@@ -38,6 +40,8 @@ pub enum Failure {
     ConnectTimeout,
     #[error("{0}; if the origin has a private CA, name it in `ca_file`")]
     Untrusted(rustls::Error),
+    #[error("the parent proxy {0}")]
+    Parent(String),
     #[error("TLS failed: {0}")]
     Tls(String),
     #[error("{0}")]
@@ -56,7 +60,7 @@ impl From<&Failure> for Refusal {
                 Self::UpstreamTimeout("the origin did not accept a connection in time".into())
             }
             Failure::Resolve(_) => failed("the host's name did not resolve"),
-            Failure::Connect(_) => failed("the origin could not be reached"),
+            Failure::Connect(_) | Failure::Parent(_) => failed("the origin could not be reached"),
             Failure::Tls(_) => failed("the TLS handshake with the origin failed"),
             Failure::Http(_) => failed("the origin broke off or sent no valid reply"),
             Failure::Request(_) => Self::BadRequest("its target is not a valid URL".into()),

@@ -11,10 +11,9 @@ use http_body::Body as _;
 use hyper::body::Incoming;
 use parking_lot::Mutex;
 use rustls::ClientConfig;
-use rustls::pki_types::ServerName;
 use tokio::sync::OnceCell;
-use tokio_rustls::TlsConnector;
 
+use super::dial::secure;
 use super::link::{Link, Loan, Shelf};
 use super::{Body, Dialer, Failure, Settings};
 use crate::stream::Stream;
@@ -109,10 +108,8 @@ impl Pool {
 
     /// A bare connection, for an opaque tunnel.
     pub async fn tunnel(&self, host: &Host, port: u16) -> Result<Stream, Failure> {
-        Ok(Box::new(
-            self.in_time(self.dialer.dial(host, port, &self.settings))
-                .await?,
-        ))
+        self.in_time(self.dialer.dial(host, port, &self.settings))
+            .await
     }
 
     /// Lets go of connections that have been idle for long. Requests in flight are not disturbed.
@@ -146,29 +143,17 @@ impl Pool {
             .dial(&origin.host, origin.port, &self.settings)
             .await?;
         if origin.scheme == Scheme::Http {
-            return Link::handshake(Box::new(stream), origin, need == Need::Http2).await;
+            return Link::handshake(stream, origin, need == Need::Http2).await;
         }
-        let config = self.tls.get_or_try_init(async || {
-            self.dialer
-                .trust
-                .client_config(&self.settings.roots)
-                .map(Arc::new)
-        });
-        let config = config
-            .await
-            .map_err(|error| Failure::Tls(error.to_string()))?;
+        let config = self
+            .tls
+            .get_or_try_init(async || self.dialer.tls_config(&self.settings))
+            .await?;
         let protocols = match need {
             Need::Http1 => vec![b"http/1.1".to_vec()],
             Need::Either | Need::Http2 => vec![b"h2".to_vec(), b"http/1.1".to_vec()],
         };
-        let name = ServerName::try_from(origin.host.as_str().to_owned());
-        let name = name.map_err(|error| Failure::Tls(error.to_string()))?;
-        let connector = TlsConnector::from(config.clone());
-        let stream = connector
-            .with_alpn(protocols)
-            .connect(name, stream)
-            .await
-            .map_err(tls_failure)?;
+        let stream = secure(stream, config, &origin.host, protocols).await?;
         let http2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
         Link::handshake(Box::new(stream), origin, http2).await
     }
@@ -197,12 +182,4 @@ fn copy_if_repeatable(request: &Request<Body>) -> Option<Request<Body>> {
         *copy.extensions_mut() = request.extensions().clone();
         copy
     })
-}
-
-fn tls_failure(error: std::io::Error) -> Failure {
-    match error.downcast::<rustls::Error>() {
-        Ok(error @ rustls::Error::InvalidCertificate(_)) => Failure::Untrusted(error),
-        Ok(error) => Failure::Tls(error.to_string()),
-        Err(error) => Failure::Tls(error.to_string()),
-    }
 }

@@ -1,9 +1,13 @@
 //! How a service's origins are reached. Equal settings share connections; unequal ones never do.
 
+use std::hash::{Hash, Hasher};
+use std::sync::Arc;
 use std::time::Duration;
 
 use ipnet::IpNet;
-use rustls::pki_types::CertificateDer;
+use rustls::crypto::aws_lc_rs::default_provider;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::sign::CertifiedKey;
 
 use crate::target::Host;
 
@@ -15,7 +19,40 @@ pub struct Settings {
     pub networks: Vec<IpNet>,
     /// Trusted beside the system's roots.
     pub roots: Vec<CertificateDer<'static>>,
+    pub client: Option<ClientIdentity>,
     pub timeouts: Timeouts,
+}
+
+/// The certificate and key that the gateway shows to an origin.
+#[derive(Clone, Debug)]
+pub struct ClientIdentity(pub(super) Arc<CertifiedKey>);
+
+impl ClientIdentity {
+    /// Fails unless the key is that of the first certificate.
+    pub fn new(
+        chain: Vec<CertificateDer<'static>>,
+        key: PrivateKeyDer<'static>,
+    ) -> Result<Self, rustls::Error> {
+        Ok(Self(Arc::new(CertifiedKey::from_der(
+            chain,
+            key,
+            &default_provider(),
+        )?)))
+    }
+}
+
+impl PartialEq for ClientIdentity {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.cert == other.0.cert
+    }
+}
+
+impl Eq for ClientIdentity {}
+
+impl Hash for ClientIdentity {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.0.cert.hash(state);
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -7,17 +7,24 @@
 
 mod support;
 
+mod actions;
 mod audit;
 mod certificates;
 mod commands;
+mod doors;
 mod framing;
+mod identity;
 mod injection;
+mod leases;
 mod lifecycle;
+mod limits;
 mod masking;
+mod placement;
 mod protocols;
 mod refusals;
 mod reload;
 mod rules;
+mod run;
 mod secrets;
 mod streaming;
 mod tunnels;

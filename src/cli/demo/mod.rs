@@ -6,7 +6,6 @@ mod api;
 use std::fs;
 use std::io::Write;
 use std::num::NonZeroUsize;
-use std::path::Path;
 use std::time::Duration;
 
 use anstyle::{AnsiColor, Style};
@@ -14,9 +13,8 @@ use anyhow::ensure;
 use serde_json::Value;
 
 use super::{Outcome, logging, runtime};
-use crate::app::{App, Options};
-use crate::audit::Destination;
-use crate::{config, proxy, tls};
+use crate::app::{App, Listen, Options};
+use crate::{config, tls};
 
 const HOST: &str = "api.demo.test";
 const PLACEHOLDER: &str = "sk-placeholder";
@@ -44,7 +42,12 @@ async fn tour() -> anyhow::Result<Outcome> {
         folder.join("keystile.yaml"),
         format!(include_str!("policy.yaml"), host = HOST, address = api),
     )?;
-    let app = App::start(options(folder)).await?;
+    let source = config::Source {
+        file: Some(folder.join("keystile.yaml")),
+        presets: Vec::new(),
+    };
+    let listen = Listen::Address(([127, 0, 0, 1], 0).into());
+    let app = App::start(Options::new(source, folder.join("state"), listen)).await?;
     let agent = agent::Agent::new(app.proxy_address, &folder.join("state").join(tls::CA_FILE))?;
 
     let mut out = anstream::stdout();
@@ -100,34 +103,13 @@ async fn tour() -> anyhow::Result<Outcome> {
         out,
         "\n{BOLD}4. The audit log has each request from before it left (some fields shown){BOLD:#}"
     )?;
-    for line in fs::read_to_string(folder.join("audit.jsonl"))?.lines() {
+    for line in fs::read_to_string(folder.join("state/audit.jsonl"))?.lines() {
         if let Some(record) = abridged(serde_json::from_str(line)?) {
             writeln!(out, "   {DIM}{record}{DIM:#}")?;
         }
     }
     writeln!(out, "\nNext, a real API: keystile init --preset anthropic")?;
     Ok(Outcome::Yes)
-}
-
-fn options(folder: &Path) -> Options {
-    Options {
-        source: config::Source {
-            file: Some(folder.join("keystile.yaml")),
-            presets: Vec::new(),
-        },
-        listen: ([127, 0, 0, 1], 0).into(),
-        admin: ([127, 0, 0, 1], 0).into(),
-        allow_anonymous: false,
-        state_dir: folder.join("state"),
-        imported_ca: None,
-        audit_log: Destination::File(folder.join("audit.jsonl")),
-        dns: None,
-        proxy: proxy::Settings {
-            max_connections: 100,
-            head_timeout: Duration::from_secs(30),
-            console: false,
-        },
-    }
 }
 
 fn abridged(mut record: serde_json::Map<String, Value>) -> Option<Value> {

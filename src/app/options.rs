@@ -1,0 +1,59 @@
+//! Where and how a gateway runs. What it allows is the policy's business.
+
+use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::Listen;
+use crate::sandbox::Sandbox;
+use crate::upstream::Parent;
+use crate::{audit, config, proxy, tls};
+
+pub struct Options {
+    pub source: config::Source,
+    pub state_dir: PathBuf,
+    pub listen: Listen,
+    pub tls: Option<Arc<tls::Listener>>,
+    pub admin: SocketAddr,
+    pub admin_tls: Option<Arc<tls::Listener>>,
+    pub transparent: Vec<SocketAddr>,
+    pub dns_listen: Vec<SocketAddr>,
+    pub dns_answers: Vec<IpAddr>,
+    pub allow_anonymous: bool,
+    /// Every client is this sandbox, with no login.
+    pub sandbox: Option<Arc<Sandbox>>,
+    pub imported_ca: Option<tls::Imported>,
+    pub audit_log: audit::Destination,
+    pub dns: Option<SocketAddr>,
+    pub parent: Option<Parent>,
+    pub proxy: proxy::Settings,
+}
+
+impl Options {
+    /// With the admin listener on a free loopback port.
+    pub fn new(source: config::Source, state_dir: PathBuf, listen: Listen) -> Self {
+        Self {
+            source,
+            listen,
+            tls: None,
+            admin: ([127, 0, 0, 1], 0).into(),
+            admin_tls: None,
+            transparent: Vec::new(),
+            dns_listen: Vec::new(),
+            dns_answers: Vec::new(),
+            allow_anonymous: false,
+            sandbox: None,
+            imported_ca: None,
+            audit_log: audit::Destination::File(state_dir.join("audit.jsonl")),
+            state_dir,
+            dns: None,
+            parent: None,
+            proxy: proxy::Settings {
+                max_connections: 400,
+                head_timeout: Duration::from_secs(30),
+                console: false,
+            },
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! Flags of the commands that run a gateway.
+
+use std::net::SocketAddr;
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow};
+
+use super::ca::CaFlags;
+use super::flags::{StateFlags, name_server};
+use super::logging;
+use super::policy_flags::PolicyFlags;
+use crate::app::{self, Listen};
+use crate::audit::Destination;
+use crate::secret::Secret;
+use crate::text;
+use crate::upstream::{Parent, ParentUrl};
+
+const MAX_PASSWORD_FILE: u64 = 64 * 1024;
+
+#[derive(clap::Args)]
+pub struct GatewayFlags {
+    #[command(flatten)]
+    policy: PolicyFlags,
+    #[command(flatten)]
+    state: StateFlags,
+    #[command(flatten)]
+    ca: CaFlags,
+    /// Audit log, or - for standard output [default: a file in the state folder]
+    #[arg(long, env = "KEYSTILE_AUDIT_LOG", value_name = "FILE")]
+    pub audit_log: Option<PathBuf>,
+    /// Name server for origins' names [default: the system's]
+    #[arg(long, env = "KEYSTILE_DNS", value_name = "ADDR", value_parser = name_server)]
+    dns: Option<SocketAddr>,
+    /// Send all traffic through this proxy, such as http://user@proxy:8080
+    #[arg(
+        long,
+        env = "KEYSTILE_PARENT_PROXY",
+        value_name = "URL",
+        hide_env_values = true
+    )]
+    parent_proxy: Option<String>,
+    /// File that holds the parent proxy's password
+    #[arg(
+        long,
+        env = "KEYSTILE_PARENT_PROXY_PASSWORD_FILE",
+        value_name = "FILE",
+        requires = "parent_proxy"
+    )]
+    parent_proxy_password_file: Option<PathBuf>,
+    /// Domains and networks to reach without the parent proxy, separated by commas
+    #[arg(
+        long,
+        env = "KEYSTILE_PARENT_PROXY_EXCEPT",
+        value_name = "LIST",
+        value_delimiter = ',',
+        requires = "parent_proxy"
+    )]
+    parent_proxy_except: Vec<String>,
+    /// Most client connections at once
+    #[arg(
+        long,
+        env = "KEYSTILE_MAX_CONNECTIONS",
+        value_name = "N",
+        default_value = "20000"
+    )]
+    max_connections: NonZeroUsize,
+    /// Time that a client has for a request's headers or a TLS handshake
+    #[arg(long, env = "KEYSTILE_HEAD_TIMEOUT", value_name = "D", default_value = "30s", value_parser = humantime::parse_duration)]
+    head_timeout: Duration,
+    /// How much to say on standard error [default: info for serve, warn for run]
+    #[arg(long, env = "KEYSTILE_LOG_LEVEL", value_name = "LEVEL")]
+    pub log_level: Option<logging::Level>,
+}
+
+impl GatewayFlags {
+    pub fn options(&self, listen: Listen) -> anyhow::Result<app::Options> {
+        let mut options = app::Options::new(self.policy.source(), self.state.dir()?, listen);
+        match &self.audit_log {
+            Some(path) if path.as_os_str() == "-" => options.audit_log = Destination::Stdout,
+            Some(path) => options.audit_log = Destination::File(path.clone()),
+            None => {}
+        }
+        options.imported_ca = self.ca.imported();
+        options.dns = self.dns;
+        options.parent = self.parent().context("--parent-proxy")?;
+        options.proxy.max_connections = app::connection_cap(self.max_connections.get());
+        options.proxy.head_timeout = self.head_timeout;
+        Ok(options)
+    }
+
+    /// Files named by these flags that a sandbox must not read.
+    pub fn private_files(&self) -> Vec<PathBuf> {
+        let ca_key = self.ca.imported().map(|imported| imported.key);
+        [ca_key, self.parent_proxy_password_file.clone()]
+            .into_iter()
+            .flatten()
+            .collect()
+    }
+
+    /// Parsed here, since clap would repeat a bad URL, password and all, in its error.
+    fn parent(&self) -> anyhow::Result<Option<Parent>> {
+        let Some(url) = &self.parent_proxy else {
+            return Ok(None);
+        };
+        let url: ParentUrl = url.parse().map_err(|why: &str| anyhow!(why))?;
+        let read = |path: &PathBuf| {
+            text::read(path, MAX_PASSWORD_FILE).with_context(|| path.display().to_string())
+        };
+        let password = self
+            .parent_proxy_password_file
+            .as_ref()
+            .map(read)
+            .transpose()?;
+        let password = password.map(|text| Secret::new(text.trim()));
+        Ok(Some(
+            Parent::new(url, password, &self.parent_proxy_except).map_err(|why| anyhow!(why))?,
+        ))
+    }
+}

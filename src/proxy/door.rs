@@ -1,0 +1,162 @@
+//! The ways in. Each learns who is calling and where to, then hands over to the same code.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use rustls::ServerConfig;
+use tokio::io::AsyncReadExt;
+use tokio::net::TcpStream;
+use tokio_rustls::TlsAcceptor;
+
+use super::client::Client;
+use super::connect::{self, Handoff, TLS_HANDSHAKE};
+use super::report::{self, Asked};
+use super::scope::Scope;
+use super::session::{self, Stage};
+use super::socks;
+use crate::stream::{Stream, peek, rewind};
+use crate::target::{Host, Scheme};
+
+const MAX_CLIENT_HELLO: usize = 64 * 1024;
+
+#[derive(Clone)]
+pub enum Door {
+    /// HTTP proxy requests and SOCKS5, under TLS if there is a configuration.
+    Proxy(Option<Arc<ServerConfig>>),
+    /// Connections that a firewall redirected.
+    Transparent,
+}
+
+impl Door {
+    pub async fn serve(self, client: Arc<Client>, stream: TcpStream) {
+        let first = Box::pin(client.unless_told(async {
+            match self {
+                Self::Proxy(tls) => proxy(&client, stream, tls).await,
+                Self::Transparent => transparent(&client, stream).await,
+            }
+        }));
+        if let Some(stage) = first.await.flatten() {
+            session::serve(&client, stage).await;
+        }
+    }
+}
+
+async fn proxy(
+    client: &Client,
+    stream: TcpStream,
+    tls: Option<Arc<ServerConfig>>,
+) -> Option<Stage> {
+    let stream: Stream = match tls {
+        None => Box::new(stream),
+        Some(config) => {
+            let accepted = TlsAcceptor::from(config).accept(stream).await;
+            let failed = |error: &_| {
+                tracing::warn!(
+                    "TLS with {} failed: {error}. Its proxy URL must start with https://",
+                    client.peer
+                )
+            };
+            Box::new(accepted.inspect_err(failed).ok()?)
+        }
+    };
+    match peek(stream).await? {
+        (socks::VERSION, stream) => socks(client, stream).await,
+        (_, stream) => Some(Stage::Http1(stream, Arc::new(Scope::Proxy))),
+    }
+}
+
+async fn socks(client: &Client, mut stream: Stream) -> Option<Stage> {
+    let greeting = socks::greeting(&mut stream).await.ok()?;
+    socks::send(&mut stream, &greeting.answer(true))
+        .await
+        .ok()?;
+    let opened = match socks::destination(&mut stream).await.ok()? {
+        Ok((host, port)) => connect::open(client, &host, port)
+            .await
+            .map_err(|(refusal, _)| refusal),
+        Err(refusal) => {
+            report::refusal(&client.gateway, client.peer, Asked::connect(None), &refusal).await;
+            Err(refusal)
+        }
+    };
+    socks::send(&mut stream, &socks::reply(opened.as_ref().err()))
+        .await
+        .ok()?;
+    Some(Stage::Handed(stream, opened.ok()?))
+}
+
+/// The address that the client dialled gives only the port: the gateway resolves the name itself,
+/// so a client cannot pair an allowed name with an address of its choosing.
+async fn transparent(client: &Client, stream: TcpStream) -> Option<Stage> {
+    let dialled = redirected_from(&stream);
+    let port = dialled.map(|address| address.port());
+    let address = dialled.and_then(|address| Host::parse(&address.ip().to_string()).ok());
+    let tunnel = async |host: Option<&Host>| {
+        let port = port.unwrap_or(Scheme::Https.default_port());
+        let host = host.filter(|host| connect::is_tunnel(client, host, port))?;
+        Some(connect::open(client, host, port).await.ok())
+    };
+    // Before any reading, since in some protocols the server speaks first.
+    if let Some(opened) = tunnel(address.as_ref()).await {
+        return Some(Stage::Handed(Box::new(stream), opened?));
+    }
+    let (first, stream) = peek(Box::new(stream)).await?;
+    if first != TLS_HANDSHAKE {
+        let scope = Scope::Transparent {
+            scheme: Scheme::Http,
+            host: None,
+            port,
+        };
+        return Some(Stage::Http1(stream, Arc::new(scope)));
+    }
+    let (name, stream) = server_name(stream).await?;
+    let host = name.or(address)?;
+    let handoff = tunnel(Some(&host))
+        .await
+        .unwrap_or(Some(Handoff::Transparent(host.clone(), port)));
+    Some(Stage::Handed(stream, handoff?))
+}
+
+/// `None` if the client dialled the listener itself.
+#[cfg(target_os = "linux")]
+fn redirected_from(stream: &TcpStream) -> Option<SocketAddr> {
+    let (socket, local) = (socket2::SockRef::from(stream), stream.local_addr().ok()?);
+    let local = SocketAddr::new(local.ip().to_canonical(), local.port());
+    let dialled = if local.is_ipv4() {
+        socket.original_dst_v4()
+    } else {
+        socket.original_dst_v6()
+    };
+    dialled
+        .ok()?
+        .as_socket()
+        .filter(|&dialled| dialled != local)
+}
+
+#[cfg(not(target_os = "linux"))]
+fn redirected_from(_: &TcpStream) -> Option<SocketAddr> {
+    None
+}
+
+/// Reads the name from a ClientHello, and puts the bytes back.
+async fn server_name(mut stream: Stream) -> Option<(Option<Host>, Stream)> {
+    let mut acceptor = rustls::server::Acceptor::default();
+    let mut read = Vec::with_capacity(2048);
+    let mut fed = 0;
+    while read.len() < MAX_CLIENT_HELLO {
+        if fed == read.len() && stream.read_buf(&mut read).await.ok()? == 0 {
+            break;
+        }
+        fed += acceptor.read_tls(&mut read.get(fed..)?).ok()?;
+        if let Some(accepted) = acceptor.accept().ok()? {
+            let name = accepted
+                .client_hello()
+                .server_name()
+                .map(Host::parse)
+                .transpose()
+                .ok()?;
+            return Some((name, rewind(&read, stream)));
+        }
+    }
+    None
+}

@@ -1,0 +1,45 @@
+//! What the requests on a connection may address, given how it was opened.
+
+use http::header::HOST;
+use http::request::Parts;
+
+use crate::refusal::Refusal;
+use crate::target::{Host, Origin, Scheme, Target, parse_authority};
+
+pub enum Scope {
+    /// The proxy port itself: CONNECT, and absolute URLs.
+    Proxy,
+    Tunnel(Origin),
+    /// TLS named another host than CONNECT did, so every request is refused.
+    Mismatched(Origin),
+    /// A redirected connection. What TLS and the firewall did not tell comes from each request.
+    Transparent {
+        scheme: Scheme,
+        host: Option<Host>,
+        port: Option<u16>,
+    },
+}
+
+impl Scope {
+    pub fn parse(&self, head: &Parts) -> Result<Target, Refusal> {
+        match self {
+            Self::Proxy => Target::parse(head, None),
+            Self::Tunnel(origin) => Target::parse(head, Some(origin)),
+            Self::Mismatched(_) => Err(Refusal::HostMismatch(
+                "TLS names another host than CONNECT did".into(),
+            )),
+            Self::Transparent { scheme, host, port } => {
+                let named = head.uri.authority().map(|authority| authority.as_str());
+                let named = named.or_else(|| head.headers.get(HOST)?.to_str().ok());
+                let named = named.ok_or(Refusal::BadRequest("it has no Host header".into()))?;
+                let (named_host, named_port) = parse_authority(named)?;
+                let origin = Origin {
+                    scheme: *scheme,
+                    host: host.clone().unwrap_or(named_host),
+                    port: port.or(named_port).unwrap_or(scheme.default_port()),
+                };
+                Target::parse(head, Some(&origin))
+            }
+        }
+    }
+}
