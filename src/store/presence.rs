@@ -1,0 +1,69 @@
+//! Which processes use a state folder. Each locks a file of its own, and the kernel drops the lock
+//! however the process ends.
+
+use std::fs::{self, DirBuilder, File, TryLockError};
+use std::io;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+pub struct Presence {
+    dir: PathBuf,
+    path: PathBuf,
+    _locked: File,
+}
+
+/// The folder of those files, while no other process is starting.
+pub struct Door {
+    dir: PathBuf,
+    _locked: File,
+}
+
+impl Door {
+    pub fn wait(state_dir: &Path) -> io::Result<Self> {
+        let dir = state_dir.join("running");
+        DirBuilder::new().recursive(true).mode(0o700).create(&dir)?;
+        let file = File::open(&dir)?;
+        file.lock()?;
+        Ok(Self { dir, _locked: file })
+    }
+
+    /// Also clears away what killed processes left.
+    pub fn enter(self, owner: &str) -> io::Result<Presence> {
+        for entry in fs::read_dir(&self.dir)? {
+            let path = entry?.path();
+            if !is_locked(&path)? {
+                let _ = fs::remove_file(path);
+            }
+        }
+        let path = self.dir.join(owner);
+        let file = File::create_new(&path)?;
+        file.lock()?;
+        Ok(Presence {
+            dir: self.dir,
+            path,
+            _locked: file,
+        })
+    }
+}
+
+impl Presence {
+    pub fn is_running(&self, owner: &str) -> io::Result<bool> {
+        let is_id = owner.bytes().all(|byte| byte.is_ascii_hexdigit());
+        Ok(is_id && !owner.is_empty() && is_locked(&self.dir.join(owner))?)
+    }
+}
+
+impl Drop for Presence {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.path);
+    }
+}
+
+fn is_locked(path: &Path) -> io::Result<bool> {
+    match File::open(path).map(|file| file.try_lock_shared()) {
+        Ok(Ok(())) => Ok(false),
+        Ok(Err(TryLockError::WouldBlock)) => Ok(true),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
+        Err(error) | Ok(Err(TryLockError::Error(error))) => Err(error),
+    }
+}
