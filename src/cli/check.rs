@@ -76,7 +76,7 @@ pub fn run(args: Args) -> anyhow::Result<Outcome> {
 }
 
 fn run_test<'a>(test: &'a Test, config: &Config) -> TestResult<'a> {
-    let judgement = test.trial.judge(&config.policy);
+    let judgement = test.trial.judge(&config.policy, &test.persona);
     TestResult {
         line: test.line,
         request: &test.request,

@@ -14,6 +14,7 @@ use super::Outcome;
 use super::ca::CaFlags;
 use super::flags::StateFlags;
 use super::policy_flags::PolicyFlags;
+use crate::config::choose_role;
 use crate::tls;
 
 pub use format::{Format, shell_quote};
@@ -26,6 +27,9 @@ pub use variables::variables;
 /// `docker run --env-file`. If there is no CA yet, this makes it.
 #[derive(clap::Args)]
 pub struct Args {
+    /// Give the placeholders of this role's services only
+    #[arg(long, env = "KEYSTILE_ROLE")]
+    role: Option<String>,
     /// How to print them
     #[arg(long, env = "KEYSTILE_FORMAT", value_enum, default_value = "shell")]
     format: Format,
@@ -60,8 +64,13 @@ pub fn run(args: Args) -> anyhow::Result<Outcome> {
         None => ProxyUrl::of_listener(args.listen)?,
     };
     let bundle = (args.bundle_path).unwrap_or_else(|| dir.join(tls::BUNDLE_FILE));
-    let placeholders = (policy.services().iter()).filter_map(|s| s.placeholder.as_ref());
-    let text = (args.format).render(&variables(&proxy, &bundle, placeholders)?)?;
+    let placeholders = match args.role.as_deref() {
+        None => (policy.services().iter().flat_map(|s| &s.placeholders))
+            .cloned()
+            .collect(),
+        role => policy.placeholders(choose_role(&policy, role).map_err(anyhow::Error::msg)?),
+    };
+    let text = (args.format).render(&variables(&proxy, &bundle, &placeholders)?)?;
     tls::ensure_published(&dir, args.ca.imported().as_ref())?;
     io::stdout().write_all(text.as_bytes())?;
     Ok(Outcome::Yes)

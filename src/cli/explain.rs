@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use super::Outcome;
 use super::policy_flags::PolicyFlags;
-use crate::config::{Judgement, Trial, Verdict};
+use crate::config::{Judgement, Persona, Trial, Verdict};
 use crate::policy::{Auth, Place, Policy};
 use crate::text::printable;
 
@@ -40,6 +40,15 @@ pub struct Args {
     #[arg(hide_env_values = true)]
     headers: Vec<String>,
 
+    /// The role of the sandbox that sends it [default: the policy's only role]
+    #[arg(long, env = "KEYSTILE_ROLE")]
+    role: Option<String>,
+
+    /// A value for one of the role's parameters (repeatable)
+    #[arg(long = "param", env = "KEYSTILE_PARAM", value_name = "NAME=VALUE")]
+    #[arg(value_parser = param, value_delimiter = ',')]
+    params: Vec<(String, String)>,
+
     #[command(flatten)]
     policy: PolicyFlags,
 
@@ -69,7 +78,10 @@ pub fn run(args: Args) -> anyhow::Result<Outcome> {
         .context("cannot read the request")?;
     let source = args.policy.source();
     let policy = source.load()?.policy;
-    let judgement = trial.judge(&policy);
+    let params = args.params.into_iter().collect();
+    let persona =
+        Persona::new(&policy, args.role.as_deref(), params).map_err(anyhow::Error::msg)?;
+    let judgement = trial.judge(&policy, &persona);
     let report = report(&judgement, &policy, source.file.as_deref());
     let mut out = io::stdout().lock();
     if args.json {
@@ -81,6 +93,11 @@ pub fn run(args: Args) -> anyhow::Result<Outcome> {
         Verdict::Allow | Verdict::Observe => Outcome::Yes,
         Verdict::Deny => Outcome::No,
     })
+}
+
+fn param(text: &str) -> Result<(String, String), &'static str> {
+    let (name, value) = text.split_once('=').ok_or("expected NAME=VALUE")?;
+    Ok((name.to_owned(), value.to_owned()))
 }
 
 fn headers(lines: &[String]) -> anyhow::Result<HeaderMap> {

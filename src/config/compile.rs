@@ -4,14 +4,14 @@ use std::collections::HashSet;
 use std::path::Path;
 use std::sync::Arc;
 
+use super::context::Context;
 use super::error::{Fault, Position};
 use super::file::{self, File};
 use super::files::Files;
 use super::rules::Rules;
-use super::service::{self, Context};
 use super::yaml::At;
-use super::{Preset, Test, risks, secrets, yaml};
-use crate::credential::{Source, Spec, Specs};
+use super::{Preset, Test, risks, roles, secrets, service, yaml};
+use crate::credential::{Spec, Specs};
 use crate::policy::{HostMap, HostPattern, Names, Policy, Service, Unmatched};
 
 pub struct Compiled {
@@ -43,17 +43,17 @@ pub fn compile(
         add_preset(preset, &mut file, &mut secrets)?;
     }
 
+    let mut context = Context {
+        secrets: &secrets,
+        folder,
+        files,
+    };
     let mut warnings = Vec::new();
     let mut rules = Rules::default();
     let mut services = Vec::new();
     for (index, (name, mut typed)) in std::mem::take(&mut file.services.0).into_iter().enumerate() {
         let preset = service::apply_preset(&mut typed, &mut warnings)?;
-        let context = Context {
-            secrets: &secrets,
-            folder,
-            files,
-        };
-        let service = Arc::new(service::compile(index, &name, &typed, context)?);
+        let service = Arc::new(service::compile(index, &name, &typed, &mut context)?);
         risks::of_service(&service, name.at, &typed, &preset, &mut warnings);
         rules.add(&service, &typed, &preset, &mut warnings)?;
         services.push(At {
@@ -62,18 +62,29 @@ pub fn compile(
         });
     }
     check_tunnels(&services, &mut warnings)?;
-    risks::of_policy(&file, &services, &mut warnings);
+    let rules = rules.finish();
+    let roles = roles::compile(
+        file.roles.as_ref(),
+        &services,
+        &rules,
+        &mut context,
+        &mut warnings,
+    )?;
+    risks::of_policy(&file, &services, &roles, &mut warnings);
     warnings.sort_by_key(|warning| warning.at);
 
     let unmatched = match file.unmatched.as_deref() {
         Some(file::Unmatched::Observe) => Unmatched::Observe,
         Some(file::Unmatched::Deny) | None => Unmatched::Deny,
     };
-    let tests = file.tests.items.into_iter().map(Test::compile);
     let services = services.into_iter().map(|service| service.value).collect();
+    let at = file.roles.map(|roles| roles.at).unwrap_or_default();
+    let policy = Policy::new(services, rules, roles, &block, unmatched)
+        .map_err(|why| at.fault(format!("the policy is too large: {why}")))?;
+    let tests = (file.tests.items.into_iter()).map(|test| Test::compile(test, &policy));
     Ok(Compiled {
         tests: tests.collect::<Result<_, _>>()?,
-        policy: Policy::new(services, rules.finish(), &block, unmatched),
+        policy,
         secrets,
         warnings,
     })
@@ -106,10 +117,9 @@ fn add_preset(preset: &Preset, file: &mut File, secrets: &mut Specs) -> Result<(
              `keystile init --preset {name}` writes a policy that names them"
         )));
     }
-    let variable = block.placeholder.as_ref().and_then(|p| p.env.items.first());
+    let variable = (block.placeholder.items.first()).and_then(|p| p.env.items.first());
     if let Some(variable) = variable {
-        let source = Source::Env(variable.value.clone());
-        let spec = Spec { source, ttl: None };
+        let spec = Spec::env(variable.as_str());
         let entry = secrets.secrets.entry(variable.as_str().into());
         if *entry.or_insert_with(|| spec.clone()) != spec {
             let variable = variable.as_str();

@@ -8,6 +8,7 @@ use serde::de::value::MapAccessDeserializer;
 use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
+use super::roles::Role;
 use super::secrets::{Secret, Vault};
 use super::trial::Verdict;
 use super::yaml::{At, List, Map};
@@ -30,8 +31,17 @@ pub struct File {
     pub vault: Option<Vault>,
     /// Hosts, with their rules and their secret.
     pub services: Map<Service>,
+    /// Kinds of sandbox. Without this key, any client may use every service.
+    #[serde(deserialize_with = "present")]
+    #[schemars(with = "Map<Role>")]
+    pub roles: Option<At<Map<Role>>>,
     /// Requests and their expected verdicts, which `keystile check` runs.
     pub tests: List<Test>,
+}
+
+/// A key with nothing after it is still there.
+fn present<'de, D: Deserializer<'de>, T: Deserialize<'de>>(from: D) -> Result<Option<T>, D::Error> {
+    T::deserialize(from).map(Some)
 }
 
 #[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
@@ -58,7 +68,7 @@ pub struct Service {
     /// Where the secret goes in a request. Default: bearer.
     pub inject: Option<At<Inject>>,
     /// What the sandbox holds in the secret's place.
-    pub placeholder: Option<At<Placeholder>>,
+    pub placeholder: List<Placeholder>,
     /// The default for this service's rules: inject if it has a secret, else keep.
     pub auth: Option<At<Auth>>,
     /// More places from which the sandbox's own credentials are removed.
@@ -82,7 +92,7 @@ pub struct Service {
 }
 
 #[derive(Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
+#[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub enum Inject {
     /// `Authorization: Bearer SECRET`.
     Bearer,
@@ -92,10 +102,29 @@ pub enum Inject {
     Basic(String),
     /// The secret is the value of the query parameter with this name.
     Query(String),
+    /// Sign the request for AWS. The secret's source is `aws`.
+    Sigv4 {
+        /// The name that AWS signs this service by, such as s3.
+        service: String,
+        /// Such as eu-west-1.
+        region: String,
+    },
+    /// The secret replaces one segment of the path.
+    Path {
+        /// Which segment, counted from 1.
+        segment: usize,
+        /// Text that stays before the secret, as `bot` does in `/botTOKEN/`.
+        #[serde(default)]
+        prefix: String,
+    },
+    /// The secret is the value of the form field with this name.
+    Form(String),
+    /// The secret is the value at this JSON Pointer in the body.
+    Json(String),
 }
 
 #[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
+#[serde(deny_unknown_fields, expecting = "`{ env: NAME }`")]
 pub struct Placeholder {
     /// The variables that `keystile env` sets.
     pub env: List<String>,
@@ -141,6 +170,10 @@ pub struct Upstream {
     pub networks: List<String>,
     /// A PEM file of CA certificates to trust beside the system's.
     pub ca_file: Option<At<String>>,
+    /// A PEM file with the certificate chain that the gateway shows to the origin.
+    pub client_cert: Option<At<String>>,
+    /// A PEM file with that certificate's private key.
+    pub client_key: Option<At<String>>,
 }
 
 #[derive(Default, Deserialize, JsonSchema)]
@@ -209,6 +242,11 @@ pub struct Test {
     /// The request's headers.
     #[serde(default)]
     pub headers: Map<At<Text>>,
+    /// The role that sends it. Needed if the policy has several.
+    pub role: Option<At<String>>,
+    /// Values for the role's `params`.
+    #[serde(default)]
+    pub params: Map<Text>,
     /// The verdict.
     pub expect: Verdict,
     /// The deciding rule, such as `github-api.no-payroll`.

@@ -15,6 +15,8 @@ const LIMIT: usize = 8 << 20;
 #[derive(Default)]
 pub struct Files {
     pub digests: Vec<(PathBuf, [u8; 32])>,
+    pub private: Vec<PathBuf>,
+    pub watched: Vec<PathBuf>,
     roots: HashMap<PathBuf, Vec<CertificateDer<'static>>>,
 }
 

@@ -2,12 +2,14 @@
 //! network, and either gives a whole policy or an error.
 
 mod compile;
+mod context;
 mod error;
 mod excerpt;
 mod file;
 mod files;
 mod preset;
 mod risks;
+mod roles;
 mod rules;
 mod secrets;
 mod service;
@@ -22,7 +24,7 @@ use std::path::{Path, PathBuf};
 
 pub use error::{Error, Warning};
 pub use preset::{PRESETS, Preset, preset};
-pub use trial::{Judgement, Test, Trial, Verdict};
+pub use trial::{Judgement, Persona, Test, Trial, Verdict, choose_role};
 
 use crate::credential::Specs;
 use crate::policy::Policy;
@@ -44,6 +46,10 @@ pub struct Config {
     pub sha256: String,
     /// Every file that was read, the policy first, with the SHA-256 of the bytes that were used.
     pub files: Vec<(PathBuf, [u8; 32])>,
+    /// Keys and tokens that the policy names outside `secrets`. No sandbox may read them.
+    pub private_files: Vec<PathBuf>,
+    /// Files outside `secrets` that are read as the gateway runs. No sandbox may change them.
+    pub watched_files: Vec<PathBuf>,
 }
 
 impl Source {
@@ -71,6 +77,8 @@ impl Source {
             warnings: warnings.map(|fault| fault.into_warning(file)).collect(),
             sha256: hex::encode(digest),
             files: files.digests,
+            private_files: files.private,
+            watched_files: files.watched,
         })
     }
 }

@@ -1,6 +1,6 @@
 //! Warnings: what is valid, but is more open than it looks or probably not what was meant.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 
@@ -10,7 +10,7 @@ use super::error::{Fault, Position, nearest};
 use super::file::{self, File, Unmatched};
 use super::service::FromPreset;
 use super::yaml::At;
-use crate::policy::{Auth, Effect, Names, Rule, Service};
+use crate::policy::{Auth, Effect, Identify, Names, Placeholder, Role, Rule, Service};
 use crate::target::Scheme;
 
 const KNOWN_METHODS: [&str; 22] = [
@@ -41,7 +41,12 @@ const KNOWN_METHODS: [&str; 22] = [
 /// Where clouds hand out a machine's credentials.
 const METADATA: Ipv4Addr = Ipv4Addr::new(169, 254, 169, 254);
 
-pub fn of_policy(file: &File, services: &[At<Arc<Service>>], warnings: &mut Vec<Fault>) {
+pub fn of_policy(
+    file: &File,
+    services: &[At<Arc<Service>>],
+    roles: &[Arc<Role>],
+    warnings: &mut Vec<Fault>,
+) {
     if let Some(key) = (file.unmatched.as_ref()).filter(|key| key.value == Unmatched::Observe) {
         let mut hosts = services.iter().flat_map(|service| &service.hosts);
         warnings.push(key.at.fault(match hosts.any(|h| h.names == Names::All) {
@@ -50,24 +55,43 @@ pub fn of_policy(file: &File, services: &[At<Arc<Service>>], warnings: &mut Vec<
         }));
     }
     let credentials = services.iter().filter_map(|s| s.credential.as_ref());
-    let used: HashSet<_> = credentials.map(|credential| &*credential.secret).collect();
+    let mut used: HashSet<_> = credentials.map(|credential| &*credential.secret).collect();
+    for way in roles.iter().flat_map(|role| &role.identify) {
+        if let Identify::Token { secret } = way {
+            used.insert(secret);
+        }
+    }
     for (name, _) in &file.secrets.0 {
         if !used.contains(name.as_str()) {
             warnings.push(name.at.fault("no service uses this secret"));
         }
     }
-    let mut values = HashMap::new();
+    let mut clashing = BTreeSet::new();
+    if roles.is_empty() {
+        clashing.extend(clashes(services.iter().map(|service| &service.value)));
+    }
+    for role in roles {
+        clashing.extend(clashes(role.services.iter()));
+    }
+    for (index, name) in clashing {
+        let why = format!("an earlier service gives `{name}` another placeholder");
+        warnings.extend(services.get(index).map(|service| service.at.fault(why)));
+    }
+}
+
+/// Variables to which one sandbox's services give different values, each with the later service.
+fn clashes<'a>(services: impl Iterator<Item = &'a Arc<Service>>) -> Vec<(usize, &'a str)> {
+    let (mut values, mut clashes) = (HashMap::new(), Vec::new());
     for service in services {
-        let Some(placeholder) = &service.placeholder else {
-            continue;
-        };
-        for name in &placeholder.env {
-            if *values.entry(name).or_insert(&placeholder.value) != &placeholder.value {
-                let why = format!("an earlier service gives `{name}` another placeholder");
-                warnings.push(service.at.fault(why));
+        for Placeholder { env, value } in &service.placeholders {
+            for name in env {
+                if *values.entry(name).or_insert(value) != value {
+                    clashes.push((service.index, name.as_str()));
+                }
             }
         }
     }
+    clashes
 }
 
 pub fn of_service(
@@ -86,7 +110,7 @@ pub fn of_service(
     } else if !service.tunnel && !allows && typed.deny.items.is_empty() {
         warn(at, "this service has no `allow` rule, so it allows nothing");
     }
-    if let Some(placeholder) = typed.placeholder.as_ref().filter(|_| !secret) {
+    if let Some(placeholder) = typed.placeholder.items.first().filter(|_| !secret) {
         warn(placeholder.at, "no `secret` takes this placeholder's place");
     }
     let hosts = service.hosts.iter().zip(&typed.hosts.items);

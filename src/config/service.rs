@@ -1,16 +1,14 @@
 //! One service: its preset, hosts, credential and upstream settings.
 
 use std::net::IpAddr;
-use std::path::Path;
 
 use ipnet::IpNet;
 
-use super::error::{Fault, Position, suggest};
+use super::context::Context;
+use super::error::{Fault, Position};
 use super::file::{self, EncodedSlash, Rule};
-use super::files::Files;
 use super::yaml::{self, At, List};
 use super::{preset, values};
-use crate::credential::Specs;
 use crate::policy::{Credential, HostPattern, Inject, Names, Placeholder, Service, Strip};
 use crate::target::{Host, Scheme, parse_authority};
 use crate::upstream::{Settings, Timeouts};
@@ -43,7 +41,10 @@ pub fn apply_preset(
     // Without a secret, a placeholder would reach the origin and be taken for a wrong key.
     if typed.secret.is_some() {
         fill(&mut typed.inject, base.inject, at);
-        fill(&mut typed.placeholder, base.placeholder, at);
+        if typed.placeholder.at.is_none() {
+            typed.placeholder = base.placeholder;
+            typed.placeholder.items.iter_mut().for_each(|p| p.at = at);
+        }
     } else if base.inject.is_some() && typed.auth.is_none() {
         let why = "this preset has no `secret`, so a sandbox's own key passes; \
                    add `secret`, or say `auth: none` or `auth: keep`";
@@ -67,17 +68,11 @@ pub fn apply_preset(
     })
 }
 
-pub struct Context<'a> {
-    pub secrets: &'a Specs,
-    pub folder: &'a Path,
-    pub files: &'a mut Files,
-}
-
 pub fn compile(
     index: usize,
     name: &At<String>,
     typed: &file::Service,
-    context: Context,
+    context: &mut Context,
 ) -> Result<Service, Fault> {
     let tunnel = is_set(&typed.tunnel);
     if tunnel {
@@ -95,10 +90,11 @@ pub fn compile(
         hosts: each(&typed.hosts, |text| host(text, typed))?,
         tunnel,
         literal_slash: typed.encoded_slash.as_deref() == Some(&EncodedSlash::Literal),
-        credential: credential(typed, context.secrets)?,
+        credential: credential(typed, context)?,
         strip: (typed.strip.as_deref().map(strip).transpose()?).unwrap_or_default(),
         cookies: is_set(&typed.cookies),
-        placeholder: typed.placeholder.as_ref().map(placeholder).transpose()?,
+        placeholders: (typed.placeholder.items.iter().map(placeholder))
+            .collect::<Result<_, _>>()?,
         upstream: upstream(typed, context)?,
     })
 }
@@ -107,12 +103,12 @@ fn check_tunnel(typed: &file::Service) -> Result<(), Fault> {
     fn at<T>(key: &Option<At<T>>) -> Option<Position> {
         key.as_ref().map(|value| value.at)
     }
-    let ca_file = typed.upstream.as_ref().and_then(|u| at(&u.ca_file));
+    let upstream = typed.upstream.as_ref();
     let keys = [
         ("preset", at(&typed.preset)),
         ("secret", at(&typed.secret)),
         ("inject", at(&typed.inject)),
-        ("placeholder", at(&typed.placeholder)),
+        ("placeholder", typed.placeholder.at),
         ("auth", at(&typed.auth)),
         ("strip", at(&typed.strip)),
         ("cookies", at(&typed.cookies)),
@@ -120,7 +116,8 @@ fn check_tunnel(typed: &file::Service) -> Result<(), Fault> {
         ("encoded_slash", at(&typed.encoded_slash)),
         ("allow", typed.allow.at),
         ("deny", typed.deny.at),
-        ("ca_file", ca_file),
+        ("ca_file", upstream.and_then(|u| at(&u.ca_file))),
+        ("client_cert", upstream.and_then(|u| at(&u.client_cert))),
     ];
     match keys.into_iter().find_map(|(key, at)| Some((key, at?))) {
         Some((key, at)) => Err(at.fault(format!(
@@ -145,22 +142,17 @@ fn host(text: &str, typed: &file::Service) -> Result<HostPattern, String> {
     Err(why.into())
 }
 
-fn credential(typed: &file::Service, specs: &Specs) -> Result<Option<Credential>, Fault> {
+fn credential(typed: &file::Service, context: &Context) -> Result<Option<Credential>, Fault> {
     let Some(name) = &typed.secret else {
         return match &typed.inject {
             Some(inject) => Err(inject.at.fault("`inject` needs a `secret` beside it")),
             None => Ok(None),
         };
     };
-    let (secret, _) = specs.secrets.get_key_value(name.as_str()).ok_or_else(|| {
-        let advice = suggest(name, specs.secrets.keys().map(|name| &**name));
-        (name.at).fault(format!(
-            "`secret` takes a name from `secrets`, never a value, and this is not one; {advice}"
-        ))
-    })?;
+    let (secret, _) = context.secret(name)?;
     let inject = typed.inject.as_ref().map(|typed| typed.read(inject));
     Ok(Some(Credential {
-        secret: secret.clone(),
+        secret,
         inject: inject.unwrap_or(Ok(Inject::Bearer))?,
     }))
 }
@@ -181,7 +173,36 @@ fn inject(typed: &file::Inject) -> Result<Inject, &'static str> {
         file::Inject::Query(name) => Inject::Query {
             name: values::parameter(name)?.into(),
         },
+        file::Inject::Sigv4 { service, region } => Inject::Sigv4 {
+            service: aws_name(service)?.into(),
+            region: aws_name(region)?.into(),
+        },
+        file::Inject::Path { segment: 0, .. } => return Err("segments are counted from 1"),
+        file::Inject::Path { segment, prefix } => {
+            let plain = |b: u8| b.is_ascii_alphanumeric() || b"-_.~:@=".contains(&b);
+            if !prefix.bytes().all(plain) {
+                return Err("a `prefix` may hold only letters, digits and `-_.~:@=`");
+            }
+            Inject::Path {
+                segment: *segment,
+                prefix: prefix.as_str().into(),
+            }
+        }
+        file::Inject::Form(name) => Inject::Form {
+            name: values::parameter(name)?.into(),
+        },
+        file::Inject::Json(pointer) => Inject::Json {
+            pointer: values::pointer(pointer)?.into(),
+        },
     })
+}
+
+fn aws_name(text: &str) -> Result<&str, &'static str> {
+    let valid = |b: u8| b.is_ascii_alphanumeric() || b"-_.".contains(&b);
+    if text.is_empty() || !text.bytes().all(valid) {
+        return Err("`sigv4` takes plain names, as in `{ service: s3, region: eu-west-1 }`");
+    }
+    Ok(text)
 }
 
 fn strip(typed: &file::Strip) -> Result<Strip, Fault> {
@@ -206,17 +227,21 @@ fn placeholder(typed: &At<file::Placeholder>) -> Result<Placeholder, Fault> {
     Ok(Placeholder { env, value })
 }
 
-fn upstream(typed: &file::Service, context: Context) -> Result<Settings, Fault> {
+fn upstream(typed: &file::Service, context: &mut Context) -> Result<Settings, Fault> {
     let mut settings = Settings::default();
     if let Some(upstream) = &typed.upstream {
         settings.networks = each(&upstream.networks, network)?;
         if let Some(text) = &upstream.address {
             settings.address = Some(text.read(|text| address(text))?);
         }
-        if let Some(file) = &upstream.ca_file {
-            let path = file.read(|file| values::path(file, context.folder))?;
-            settings.roots = file.read(|_| context.files.roots(path))?;
-        }
+        settings.roots = context.roots(upstream.ca_file.as_ref())?;
+        settings.client = match (&upstream.client_cert, &upstream.client_key) {
+            (Some(cert), Some(key)) => Some(context.client_identity(cert, key)?),
+            (Some(one), None) | (None, Some(one)) => {
+                return Err(one.at.fault("give both `client_cert` and `client_key`"));
+            }
+            (None, None) => None,
+        };
     }
     if let Some(typed) = &typed.timeouts {
         let read = |text: &Option<At<String>>, default| match text {
@@ -239,7 +264,7 @@ fn address(text: &str) -> Result<(Host, u16), &'static str> {
     }
 }
 
-fn network(text: &str) -> Result<IpNet, String> {
+pub fn network(text: &str) -> Result<IpNet, String> {
     let network = (text.parse::<IpNet>().ok())
         .or_else(|| text.parse::<IpAddr>().ok().map(IpNet::from))
         .ok_or("expected a network such as `10.20.0.0/16`, or one address")?;

@@ -32,7 +32,7 @@ fn service(keys: &str) -> String {
 fn judge(config: &Config, request: &str) -> Judgement {
     let (method, url) = request.split_once(' ').unwrap();
     let trial = Trial::parse(method, url, Default::default()).unwrap();
-    trial.judge(&config.policy)
+    trial.judge(&config.policy, &test.persona)
 }
 
 #[test]
@@ -222,10 +222,7 @@ services:
     let service = &config.policy.services()[0];
     let inject = &service.credential.as_ref().unwrap().inject;
     assert!(matches!(inject, Inject::Header { spelling, .. } if &**spelling == "X-API-KEY"));
-    assert_eq!(
-        service.placeholder.as_ref().unwrap().value,
-        "keystile-placeholder"
-    );
+    assert_eq!(service.placeholders[0].value, "keystile-placeholder");
     assert_eq!(service.strip.headers, ["x-other"]);
     assert_eq!(service.upstream.roots, [root.cert.der().clone()]);
     assert_eq!(service.upstream.networks, ["10.0.0.1/32".parse().unwrap()]);
@@ -320,7 +317,7 @@ tests:
   - { request: GET https://b.test/, expect: allow }
   - { request: GET https://a.test/x, expect: deny, rule: a.other }",
     );
-    let passes = |test: &Test| test.accepts(&test.trial.judge(&config.policy));
+    let passes = |test: &Test| test.accepts(&test.trial.judge(&config.policy, &test.persona));
     let results: Vec<_> = config.tests.iter().map(passes).collect();
     assert_eq!(results, [true, true, true, true, false, false]);
 }

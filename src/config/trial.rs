@@ -6,11 +6,12 @@ use http::{HeaderMap, HeaderName, HeaderValue};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::error::Fault;
+use super::error::{Fault, suggest};
 use super::file;
 use super::yaml::At;
-use crate::policy::{Admission, Permit, Policy};
+use crate::policy::{Admission, Caller, Permit, Policy};
 use crate::refusal::Refusal;
+use crate::sandbox::{ANONYMOUS, Params};
 use crate::target::{Host, Target, parse_authority};
 
 pub enum Trial {
@@ -37,11 +38,15 @@ impl Trial {
         }
     }
 
-    pub fn judge(&self, policy: &Policy) -> Judgement {
+    pub fn judge(&self, policy: &Policy, persona: &Persona) -> Judgement {
+        let caller = Caller {
+            role: &persona.role,
+            params: &persona.params,
+        };
         Judgement(match self {
-            Self::Request(target, headers) => policy.decide(target, headers),
+            Self::Request(target, headers) => policy.decide(caller, target, headers),
             Self::Unreadable(refusal) => Err(refusal.clone()),
-            Self::Tunnel(host, port) => match policy.admit(host, *port) {
+            Self::Tunnel(host, port) => match policy.admit(caller, host, *port) {
                 Admission::Tunnel(permit) => Ok(permit),
                 Admission::Refuse(refusal) => Err(refusal),
                 Admission::Inspect => Err(Refusal::NoRule {
@@ -50,6 +55,41 @@ impl Trial {
                 }),
             },
         })
+    }
+}
+
+/// The sandbox that a trial is judged for.
+pub struct Persona {
+    role: String,
+    params: Params,
+}
+
+impl Persona {
+    pub fn new(policy: &Policy, role: Option<&str>, params: Params) -> Result<Self, String> {
+        let role = choose_role(policy, role)?;
+        match policy.role(role) {
+            Some(role) => role.check_params(&params)?,
+            None if params.is_empty() => {}
+            None => return Err("parameters belong to a role, and the policy has no `roles`".into()),
+        }
+        let role = role.to_owned();
+        Ok(Self { role, params })
+    }
+}
+
+/// The role that a person means: the one that they name, or else the only one.
+pub fn choose_role<'a>(policy: &'a Policy, name: Option<&str>) -> Result<&'a str, String> {
+    let advice = |typed| suggest(typed, policy.roles().iter().map(|role| &*role.name));
+    match (name, policy.roles()) {
+        (None | Some(ANONYMOUS), []) => Ok(ANONYMOUS),
+        (Some(_), []) => Err("a role is named, but the policy has no `roles`".into()),
+        (None, [only]) => Ok(&only.name),
+        (None, _) => Err(format!(
+            "the policy has several roles, so name one; {}",
+            advice("")
+        )),
+        (Some(name), _) => (policy.role(name).map(|role| &*role.name))
+            .ok_or_else(|| format!("there is no such role; {}", advice(name))),
     }
 }
 
@@ -98,12 +138,16 @@ pub struct Test {
     pub line: u32,
     pub request: String,
     pub trial: Trial,
+    pub persona: Persona,
     pub expect: Verdict,
     pub rule: Option<String>,
 }
 
 impl Test {
-    pub(super) fn compile(At { value: test, at }: At<file::Test>) -> Result<Self, Fault> {
+    pub(super) fn compile(
+        At { value: test, at }: At<file::Test>,
+        policy: &Policy,
+    ) -> Result<Self, Fault> {
         let mut headers = HeaderMap::new();
         for (name, value) in &test.headers.0 {
             let name = name.read(|name| name.parse::<HeaderName>())?;
@@ -115,7 +159,12 @@ impl Test {
                 .ok_or("a test's request is a method and a URL: `GET https://api.example.com/v1`")
         })?;
         let trial = (test.request).read(|_| Trial::parse(method, url.trim(), headers))?;
+        let params = (test.params.0.into_iter()).map(|(name, text)| (name.value, text.0));
+        let role = test.role.as_ref();
+        let persona = Persona::new(policy, role.map(|role| role.as_str()), params.collect())
+            .map_err(|why| role.map_or(at, |role| role.at).fault(why))?;
         Ok(Self {
+            persona,
             line: at.line,
             request: test.request.value,
             trial,

@@ -86,3 +86,19 @@ pub fn path(text: &str, folder: &Path) -> Result<PathBuf, Why> {
     }
     Ok(folder.join(text))
 }
+
+pub fn line(text: &str) -> Result<&str, Why> {
+    if text.trim().is_empty() || text.contains(char::is_control) {
+        return Err("expected one line of text");
+    }
+    Ok(text)
+}
+
+/// A JSON Pointer (RFC 6901) to something inside a document.
+pub fn pointer(text: &str) -> Result<&str, Why> {
+    let escapes = text.split('~').skip(1).all(|s| s.starts_with(['0', '1']));
+    if !text.starts_with('/') || !escapes || text.contains(char::is_control) {
+        return Err("expected a JSON Pointer, such as `/user/name`; `~0` is `~` and `~1` is `/`");
+    }
+    Ok(text)
+}

@@ -5,7 +5,7 @@ use std::cell::OnceCell;
 use http::{HeaderMap, Method};
 
 use super::fields::{decode, is_header_like, parameters_like};
-use super::glob;
+use super::{Caller, glob};
 use crate::refusal::Refusal;
 use crate::target::Target;
 use crate::target::path::Choices;
@@ -22,16 +22,22 @@ const PATH_OVERRIDES: [&str; 2] = ["x-original-url", "x-rewrite-url"];
 pub struct Facts<'a> {
     pub target: &'a Target,
     pub headers: &'a HeaderMap,
+    pub caller: Caller<'a>,
     /// The method that the request asks the origin to assume in place of its own.
     second_method: Option<Method>,
     folded_paths: OnceCell<Vec<(String, Choices)>>,
 }
 
 impl<'a> Facts<'a> {
-    pub fn gather(target: &'a Target, headers: &'a HeaderMap) -> Result<Self, Refusal> {
+    pub fn gather(
+        caller: Caller<'a>,
+        target: &'a Target,
+        headers: &'a HeaderMap,
+    ) -> Result<Self, Refusal> {
         let mut facts = Self {
             target,
             headers,
+            caller,
             second_method: None,
             folded_paths: OnceCell::new(),
         };

@@ -11,7 +11,9 @@ use percent_encoding::percent_decode_str;
 
 use super::facts::Facts;
 use super::glob::{self, Syntax};
+use super::params;
 use super::rule::Match;
+use crate::sandbox::Params;
 use crate::target::lists;
 
 #[derive(Debug, Default)]
@@ -25,14 +27,22 @@ impl Fields {
         self.query.is_empty() && self.headers.is_empty()
     }
 
+    pub(super) fn params(&self) -> impl Iterator<Item = &str> {
+        let query = self.query.iter().map(|(_, value)| value);
+        let headers = self.headers.iter().map(|(_, value)| value);
+        query.chain(headers).flat_map(ValuePattern::params)
+    }
+
     pub(super) fn matches(&self, facts: &Facts) -> bool {
+        let params = facts.caller.params;
         let query = || facts.target.query().unwrap_or_default();
-        (self.query.iter()).all(|(name, value)| value.matches_query(name, query()))
-            && (self.headers.iter()).all(|(name, value)| value.matches_header(name, facts.headers))
+        (self.query.iter()).all(|(name, value)| value.matches_query(name, query(), params))
+            && (self.headers.iter())
+                .all(|(name, value)| value.matches_header(name, facts.headers, params))
     }
 }
 
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 pub struct ValuePattern {
     alternatives: Vec<String>,
     mode: Match,
@@ -52,7 +62,11 @@ impl ValuePattern {
         self.alternatives.iter().map(|text| text.len() + 32).sum()
     }
 
-    fn matches_query(&self, name: &str, query: &str) -> bool {
+    pub fn params(&self) -> impl Iterator<Item = &str> {
+        (self.alternatives.iter()).flat_map(|tokens| params::names(tokens))
+    }
+
+    fn matches_query(&self, name: &str, query: &str, params: &Params) -> bool {
         let mut alike = parameters_like(name, query);
         match self.mode {
             Match::Surely => {
@@ -60,17 +74,17 @@ impl ValuePattern {
                 query.split('&').any(is_named)
                     && alike.all(|value| {
                         let value = form_decode(value);
-                        !value.contains('\0') && self.matches(&value)
+                        !value.contains('\0') && self.matches(&value, params)
                     })
             }
             Match::Possibly => alike.any(|value| {
                 let once = decode(value);
-                self.may_match(&once) || self.may_match(&decode(&once))
+                self.may_match(&once, params) || self.may_match(&decode(&once), params)
             }),
         }
     }
 
-    fn matches_header(&self, name: &HeaderName, headers: &HeaderMap) -> bool {
+    fn matches_header(&self, name: &HeaderName, headers: &HeaderMap, params: &Params) -> bool {
         let mut alike = (headers.iter())
             .filter(|(sent, _)| is_header_like(sent, name.as_str()))
             .map(|(_, value)| String::from_utf8_lossy(value.as_bytes()));
@@ -78,26 +92,34 @@ impl ValuePattern {
             Match::Surely => {
                 // A list in one line means the same as a repeated header (RFC 9110 §5.3).
                 let wants_list = self.alternatives.iter().any(|text| text.contains(','));
-                let each_item = |list: &str| list.split(',').all(|item| self.matches(item.trim()));
+                let each_item = |list: &str| {
+                    list.split(',')
+                        .all(|item| self.matches(item.trim(), params))
+                };
                 // What `Connection` names is removed before the origin sees it.
                 headers.contains_key(name)
                     && !lists(headers, &CONNECTION, name.as_str())
-                    && alike.all(|value| self.matches(&value) && (wants_list || each_item(&value)))
+                    && alike.all(|value| {
+                        self.matches(&value, params) && (wants_list || each_item(&value))
+                    })
             }
-            Match::Possibly => alike.any(|value| self.may_match(&value)),
+            Match::Possibly => alike.any(|value| self.may_match(&value, params)),
         }
     }
 
-    fn may_match(&self, value: &str) -> bool {
+    fn may_match(&self, value: &str, params: &Params) -> bool {
         let value = glob::fold(value);
         let mut items = value.split([',', ';', '\0']);
-        self.matches(&value)
-            || self.matches(value.trim())
-            || items.any(|item| self.matches(item.trim()))
+        self.matches(&value, params)
+            || self.matches(value.trim(), params)
+            || items.any(|item| self.matches(item.trim(), params))
     }
 
-    fn matches(&self, value: &str) -> bool {
-        (self.alternatives.iter()).any(|tokens| glob::matches(tokens, value, Syntax::Value))
+    pub(super) fn matches(&self, value: &str, params: &Params) -> bool {
+        (self.alternatives.iter()).any(|tokens| match params::fill(tokens, params, self.mode) {
+            Some(tokens) => glob::matches(&tokens, value, Syntax::Value),
+            None => self.mode == Match::Possibly,
+        })
     }
 }
 

@@ -1,11 +1,16 @@
-//! The pattern language: literal text, `*`, `**` and `{a,b}`.
+//! The pattern language: literal text, `*`, `**`, `{a,b}` and `${name}`.
 //!
 //! A parsed pattern is a list of alternatives, each a string of tokens. The wildcards are control
 //! characters, which literal text cannot hold, so that a path's readings apply to a pattern as is.
 
+use super::params::check_name;
+
 pub const STAR: char = '\x01';
 pub const GLOBSTAR: char = '\x02';
+/// Stands on both sides of a parameter's name.
+pub const PARAM: char = '\x03';
 
+const NEVER_CLOSED: &str = "a `{` is never closed; inside `[...]`, put the rule in quotes";
 const MAX_LENGTH: usize = 4096;
 const MAX_ALTERNATIVES: usize = 256;
 
@@ -34,7 +39,12 @@ pub fn parse(pattern: &str, syntax: Syntax) -> Result<Vec<String>, String> {
                 run.push(chars.next().ok_or("a final `\\` escapes nothing")?);
             }
             ('$', _) if chars.peek() == Some(&'{') => {
-                return Err("`${...}` is reserved: nothing is substituted in a pattern".into());
+                let name: String = std::iter::from_fn(|| chars.next_if(|&c| c != '}'))
+                    .skip(1)
+                    .collect();
+                chars.next().ok_or(NEVER_CLOSED)?;
+                run.extend([PARAM].into_iter().chain(check_name(&name)?.chars()));
+                run.push(PARAM);
             }
             ('*', _) => {
                 let spans = chars.next_if_eq(&'*').is_some() || syntax == Syntax::Value;
@@ -57,7 +67,7 @@ pub fn parse(pattern: &str, syntax: Syntax) -> Result<Vec<String>, String> {
         }
     }
     if group.is_some() {
-        return Err("a `{` is never closed; inside `[...]`, put the rule in quotes".into());
+        return Err(NEVER_CLOSED.into());
     }
     done.iter_mut().for_each(|text| text.push_str(&run));
     Ok(done)

@@ -5,6 +5,7 @@
 //! the path has it. A node is known by the hash of the way to it. A collision only adds candidates,
 //! each of which is matched in full.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 
 use super::glob::{GLOBSTAR, STAR};
@@ -33,12 +34,12 @@ struct Node {
 impl RuleIndex {
     pub fn new<'a, P>(rules: Vec<usize>, patterns: impl Fn(usize) -> P) -> Self
     where
-        P: Iterator<Item = &'a str>,
+        P: Iterator<Item = Cow<'a, str>>,
     {
         let mut nodes = HashMap::new();
         for &rule in rules.iter().filter(|_| rules.len() > FEW) {
             for tokens in patterns(rule) {
-                insert(&mut nodes, tokens, rule);
+                insert(&mut nodes, &tokens, rule);
             }
         }
         Self { rules, nodes }

@@ -7,7 +7,10 @@ mod glob;
 mod hosts;
 mod index;
 mod no_rule;
+mod params;
+mod reach;
 mod request;
+mod role;
 mod rule;
 mod service;
 #[cfg(test)]
@@ -20,21 +23,26 @@ use http::{HeaderMap, Method};
 
 pub use fields::{Fields, ValuePattern};
 pub use hosts::{HostMap, HostPattern, Names};
+pub use params::check_name as check_param_name;
 pub use request::RequestPattern;
+pub use role::{Caller, Identify, JwtRule, Role};
 pub use rule::{Effect, Excuse, Match, Place, Rule};
 pub use service::{Auth, Credential, Inject, Placeholder, Service, Strip};
 
 use crate::refusal::Refusal;
 use crate::target::{Host, Origin, Target};
 use facts::Facts;
-use index::RuleIndex;
+use reach::{Claim, Listing, Reach, Site};
 
 pub struct Policy {
     services: Vec<Arc<Service>>,
     /// In the order that settles which of two matching rules decides.
     rules: Vec<Rule>,
-    sites: Vec<Site>,
-    hosts: HostMap<Listing>,
+    roles: Vec<Arc<Role>>,
+    by_role: HashMap<Arc<str>, (Arc<Role>, Arc<Reach>)>,
+    /// What every caller reaches, if there are no roles.
+    anonymous: Option<Arc<Reach>>,
+    claims: HostMap<Claim>,
     blocked: HostMap<()>,
     unmatched: Unmatched,
 }
@@ -46,18 +54,12 @@ pub enum Unmatched {
     Observe,
 }
 
-/// The services that have the same `hosts`. They share one index, so that many services on one host
-/// cost no more than one service with many rules.
-struct Site {
-    first: Arc<Service>,
-    secrets: Vec<Arc<str>>,
-    allow: RuleIndex,
-    deny: RuleIndex,
-}
-
-struct Listing {
-    site: usize,
-    pattern: HostPattern,
+/// The policy as one caller meets it.
+#[derive(Clone, Copy)]
+struct View<'a> {
+    policy: &'a Policy,
+    role: Option<&'a Role>,
+    reach: &'a Reach,
 }
 
 /// The answer to a CONNECT.
@@ -109,27 +111,48 @@ impl Policy {
     pub fn new(
         services: Vec<Arc<Service>>,
         rules: Vec<Rule>,
+        roles: Vec<Arc<Role>>,
         block: &[Names],
         unmatched: Unmatched,
-    ) -> Self {
-        let sites = sites(&services, &rules);
-        let mut hosts = HostMap::default();
-        for (site, Site { first, .. }) in sites.iter().enumerate() {
-            for host in &first.hosts {
-                let pattern = host.clone();
-                hosts.insert(&host.names, Listing { site, pattern });
-            }
+    ) -> Result<Self, &'static str> {
+        let mut builder = reach::Builder::new(&services, &rules);
+        let mut by_role = HashMap::new();
+        for role in &roles {
+            let reach = builder.reach(&role.services)?;
+            by_role.insert(role.name.clone(), (role.clone(), reach));
         }
+        let anonymous = roles.is_empty().then(|| builder.reach(&services));
         let mut blocked = HostMap::default();
         block.iter().for_each(|names| blocked.insert(names, ()));
-        Self {
+        Ok(Self {
+            claims: builder.claims(),
+            anonymous: anonymous.transpose()?,
             services,
             rules,
-            sites,
-            hosts,
+            roles,
+            by_role,
             blocked,
             unmatched,
-        }
+        })
+    }
+
+    /// Empty only if the policy has no `roles` key, and so one anonymous sandbox.
+    pub fn roles(&self) -> &[Arc<Role>] {
+        &self.roles
+    }
+
+    pub fn role(&self, name: &str) -> Option<&Arc<Role>> {
+        self.by_role.get(name).map(|(role, _)| role)
+    }
+
+    pub fn placeholders(&self, role: &str) -> Vec<Placeholder> {
+        let services = match self.role(role) {
+            Some(role) => &role.services[..],
+            None if self.roles.is_empty() => &self.services,
+            None => &[],
+        };
+        let placeholders = services.iter().flat_map(|service| &service.placeholders);
+        placeholders.cloned().collect()
     }
 
     pub fn services(&self) -> &[Arc<Service>] {
@@ -142,38 +165,81 @@ impl Policy {
 
     /// The secrets that can go to this host, on any port or scheme. Names may repeat.
     pub fn secrets_for<'a>(&'a self, host: &Host) -> impl Iterator<Item = &'a Arc<str>> {
-        (self.hosts.get(host))
-            .filter_map(|listing| self.sites.get(listing.site))
-            .flat_map(|site| &site.secrets)
+        self.claims.get(host).flat_map(|claim| &*claim.secrets)
     }
 
-    pub fn admit(&self, host: &Host, port: u16) -> Admission {
-        let refusal = if self.is_blocked(host) {
-            Refusal::Blocked
-        } else {
-            let service = (self.listings(host))
-                .filter(|listing| listing.pattern.port == port)
-                .filter_map(|listing| Some(&self.sites.get(listing.site)?.first))
-                .min_by_key(|service| (service.tunnel, service.index));
-            match service {
-                Some(service) if service.tunnel => {
-                    return Admission::Tunnel(Permit::without_rule(Some(service.clone())));
-                }
-                Some(_) => return Admission::Inspect,
-                None if self.observes(host) => return Admission::Inspect,
-                None => self.unlisted(host, &format!("{host}:{port}")),
-            }
-        };
-        // Clients hide the body of a failed CONNECT, so on the web's ports the refusal comes inside.
-        match port {
-            80 | 443 => Admission::Inspect,
-            _ => Admission::Refuse(refusal),
+    pub fn admit(&self, caller: Caller, host: &Host, port: u16) -> Admission {
+        match self.view(caller).and_then(|view| view.admit(host, port)) {
+            Ok(admission) => admission,
+            // Clients hide the body of a failed CONNECT, so on the web's ports the refusal comes inside.
+            Err(_) if matches!(port, 80 | 443) => Admission::Inspect,
+            Err(refusal) => Admission::Refuse(refusal),
         }
     }
 
-    pub fn decide(&self, target: &Target, headers: &HeaderMap) -> Result<Permit, Refusal> {
+    pub fn decide(
+        &self,
+        caller: Caller,
+        target: &Target,
+        headers: &HeaderMap,
+    ) -> Result<Permit, Refusal> {
+        self.view(caller)?.decide(caller, target, headers)
+    }
+
+    /// A reload can leave a sandbox with a role that is gone, or without a value that it now needs.
+    fn view(&self, caller: Caller) -> Result<View<'_>, Refusal> {
+        let refuse = |why: &'static str| Refusal::NoRule {
+            service: None,
+            why: why.into(),
+        };
+        let (role, reach) = match (&self.anonymous, self.by_role.get(caller.role)) {
+            (Some(reach), _) => (None, reach),
+            (None, Some((role, reach))) => (Some(&**role), reach),
+            (None, None) => return Err(refuse("this sandbox's role is not in the policy")),
+        };
+        let mut needed = role.iter().flat_map(|role| &role.params);
+        if !needed.all(|name| caller.params.contains_key(name)) {
+            return Err(refuse("this sandbox lacks a parameter that its role needs"));
+        }
+        Ok(View {
+            policy: self,
+            role,
+            reach,
+        })
+    }
+
+    fn is_blocked(&self, host: &Host) -> bool {
+        !self.blocked.catch_all().is_empty() || self.blocked.get(host).next().is_some()
+    }
+}
+
+impl<'a> View<'a> {
+    fn admit(self, host: &Host, port: u16) -> Result<Admission, Refusal> {
+        if self.policy.is_blocked(host) {
+            return Err(Refusal::Blocked);
+        }
+        let service = (self.listings(host))
+            .filter(|listing| listing.pattern.port == port)
+            .map(|listing| &listing.site.first)
+            .min_by_key(|service| (service.tunnel, service.index));
+        match service {
+            Some(service) if service.tunnel => Ok(Admission::Tunnel(Permit::without_rule(Some(
+                service.clone(),
+            )))),
+            Some(_) => Ok(Admission::Inspect),
+            None if self.observes(host) => Ok(Admission::Inspect),
+            None => Err(self.unlisted(host, &format!("{host}:{port}"))),
+        }
+    }
+
+    fn decide(
+        self,
+        caller: Caller,
+        target: &Target,
+        headers: &HeaderMap,
+    ) -> Result<Permit, Refusal> {
         let origin = target.origin();
-        if self.is_blocked(&origin.host) {
+        if self.policy.is_blocked(&origin.host) {
             return Err(Refusal::Blocked);
         }
         let mut sites = self.sites_at(origin).peekable();
@@ -184,7 +250,7 @@ impl Policy {
                 Err(self.unlisted(&origin.host, &origin.to_string()))
             };
         }
-        let facts = Facts::gather(target, headers)?;
+        let facts = Facts::gather(caller, target, headers)?;
         self.check_denials(sites, &facts)?;
 
         let method = target.method();
@@ -206,19 +272,19 @@ impl Policy {
         })
     }
 
-    fn check_denials<'a>(
-        &self,
+    fn check_denials(
+        self,
         sites: impl Iterator<Item = &'a Site>,
         facts: &Facts,
     ) -> Result<(), Refusal> {
         let paths = || facts.folded_paths().iter().map(|(text, _)| text.as_str());
         let matches = |position| {
-            (self.rules.get(position)).is_some_and(|rule: &Rule| {
+            (self.policy.rules.get(position)).is_some_and(|rule: &Rule| {
                 facts.methods().any(|method| rule.matches(method, facts))
             })
         };
         let first = sites.filter_map(|s| s.deny.find(paths, matches)).min();
-        let Some(rule) = first.and_then(|position| self.rules.get(position)) else {
+        let Some(rule) = first.and_then(|position| self.policy.rules.get(position)) else {
             return Ok(());
         };
         Err(Refusal::Denied {
@@ -233,15 +299,15 @@ impl Policy {
 
     /// The first `allow` rule that matches, from one service or from any.
     fn allowance(
-        &self,
+        self,
         method: &Method,
         facts: &Facts,
         service: Option<usize>,
-    ) -> Result<(&Rule, Auth), Refusal> {
+    ) -> Result<(&'a Rule, Auth), Refusal> {
         // Every reading must match, so the first is enough to find the candidates.
         let paths = || facts.target.readings().take(1).map(|(text, _)| text);
         let matches = |position| {
-            self.rules.get(position).is_some_and(|rule: &Rule| {
+            self.policy.rules.get(position).is_some_and(|rule: &Rule| {
                 service.is_none_or(|index| index == rule.service.index)
                     && rule.matches(method, facts)
             })
@@ -249,80 +315,38 @@ impl Policy {
         let first = (self.sites_at(facts.target.origin()))
             .filter_map(|site| site.allow.find(paths, matches))
             .min();
-        let rule = first.and_then(|position| self.rules.get(position));
+        let rule = first.and_then(|position| self.policy.rules.get(position));
         match rule.map(|rule| (rule, &rule.effect)) {
             Some((rule, Effect::Allow { auth, .. })) => Ok((rule, *auth)),
             _ => Err(self.no_rule(method, facts)),
         }
     }
 
-    fn sites_at<'a>(&'a self, origin: &Origin) -> impl Iterator<Item = &'a Site> {
+    fn sites_at(self, origin: &Origin) -> impl Iterator<Item = &'a Site> {
         (self.listings(&origin.host))
             .filter(|listing| listing.pattern.has_scheme_and_port_of(origin))
-            .filter_map(|listing| self.sites.get(listing.site))
+            .map(|listing| &*listing.site)
             .filter(|site| !site.first.tunnel)
     }
 
     /// Every entry of `hosts` that covers the name, whatever its port. A name that one service
-    /// lists is closed to the lone `**` of another, or a second port would get round its rules.
-    fn listings<'a>(&'a self, host: &Host) -> impl Iterator<Item = &'a Listing> {
-        let unclaimed = |any: &&Listing| self.hosts.get(host).all(|named| named.site == any.site);
-        let catch_all = self.hosts.catch_all().iter().filter(unclaimed);
-        self.hosts.get(host).chain(catch_all)
+    /// lists, in whatever role, is closed to the lone `**` of another, which would get round its rules.
+    fn listings(self, host: &Host) -> impl Iterator<Item = &'a Listing> {
+        let claims = &self.policy.claims;
+        let unclaimed =
+            move |any: &&Listing| claims.get(host).all(|claim| claim.group == any.site.group);
+        let catch_all = self.reach.catch_all().iter().filter(unclaimed);
+        self.reach.get(host).chain(catch_all)
     }
 
-    fn observes(&self, host: &Host) -> bool {
-        self.unmatched == Unmatched::Observe && self.listings(host).next().is_none()
-    }
-
-    fn is_blocked(&self, host: &Host) -> bool {
-        !self.blocked.catch_all().is_empty() || self.blocked.get(host).next().is_some()
+    fn observes(self, host: &Host) -> bool {
+        self.policy.unmatched == Unmatched::Observe
+            && self.policy.claims.get(host).next().is_none()
+            && self.reach.catch_all().is_empty()
     }
 }
 
 /// TRACE and TRACK reply with the request, credential and all.
 fn echoes_the_request(method: &Method) -> bool {
     (["TRACE", "TRACK"].iter()).any(|name| name.eq_ignore_ascii_case(method.as_str()))
-}
-
-fn sites(services: &[Arc<Service>], rules: &[Rule]) -> Vec<Site> {
-    let mut numbers = HashMap::new();
-    let mut groups = Vec::new();
-    let mut group_of = Vec::with_capacity(services.len());
-    for service in services {
-        let key = (service.tunnel, &service.hosts);
-        let number = *numbers.entry(key).or_insert_with(|| {
-            groups.push((service.clone(), Vec::new(), Vec::new(), Vec::new()));
-            groups.len() - 1
-        });
-        group_of.push(number);
-        if let Some((_, secrets, ..)) = groups.get_mut(number) {
-            secrets.extend(service.credential.iter().map(|c| c.secret.clone()));
-        }
-    }
-    for (position, rule) in rules.iter().enumerate() {
-        let number = group_of.get(rule.service.index);
-        if let Some((_, _, allow, deny)) = number.and_then(|&number| groups.get_mut(number)) {
-            match rule.effect {
-                Effect::Allow { .. } => allow.push(position),
-                Effect::Deny { .. } => deny.push(position),
-            }
-        }
-    }
-    let patterns = |position| {
-        let rule: Option<&Rule> = rules.get(position);
-        rule.into_iter().flat_map(|rule| rule.request.tokens())
-    };
-    (groups.into_iter())
-        .map(|(first, mut secrets, allow, deny)| {
-            secrets.sort_unstable();
-            secrets.dedup();
-            Site {
-                first,
-                secrets,
-                allow: RuleIndex::new(allow, patterns),
-                deny: RuleIndex::new(deny, patterns),
-            }
-        })
-        .collect()
 }

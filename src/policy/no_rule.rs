@@ -5,7 +5,7 @@
 use http::Method;
 
 use super::facts::Facts;
-use super::{Effect, Policy, Rule, Site};
+use super::{Effect, Rule, Site, View};
 use crate::refusal::Refusal;
 use crate::target::Host;
 use crate::text::cut;
@@ -13,14 +13,16 @@ use crate::text::cut;
 const MAX_QUOTED: usize = 8;
 const MAX_LENGTH: usize = 200;
 
-impl Policy {
+impl View<'_> {
     /// For a host that no service inspects at the scheme and port that `asked` spells out.
-    pub(super) fn unlisted(&self, host: &Host, asked: &str) -> Refusal {
+    pub(super) fn unlisted(self, host: &Host, asked: &str) -> Refusal {
         let listing = self.listings(host).next();
-        let site = listing.and_then(|listing| self.sites.get(listing.site));
-        let service = site.map(|site| &site.first);
+        let service = listing.map(|listing| &listing.site.first);
         let why = match service.zip(listing) {
-            None => format!("no service in the policy lists {asked}"),
+            None => match self.role {
+                Some(role) => format!("no service of the role `{}` lists {asked}", role.name),
+                None => format!("no service in the policy lists {asked}"),
+            },
             Some((service, listing)) if service.tunnel => format!(
                 "no service lists {asked} for requests; `{}` offers only an opaque tunnel, \
                  by CONNECT to port {}",
@@ -39,7 +41,7 @@ impl Policy {
         }
     }
 
-    pub(super) fn no_rule(&self, method: &Method, facts: &Facts) -> Refusal {
+    pub(super) fn no_rule(self, method: &Method, facts: &Facts) -> Refusal {
         let target = facts.target;
         let mut sites: Vec<&Site> = self.sites_at(target.origin()).collect();
         sites.sort_by_key(|site| site.first.index);
@@ -49,7 +51,7 @@ impl Policy {
         for site in &sites {
             let paths = || target.readings().map(|(text, _)| text);
             site.allow.find(paths, |position| {
-                let rule = self.rules.get(position);
+                let rule = self.policy.rules.get(position);
                 near.extend(rule.filter(|rule| rule.request.nearly_matches_path(facts)));
                 near.len() >= MAX_QUOTED
             });
@@ -62,7 +64,7 @@ impl Policy {
             format!("For this path it allows {}", quote(near.into_iter()))
         } else {
             let all = sites.iter().flat_map(|site| site.allow.all());
-            let rules = all.filter_map(|&position| self.rules.get(position));
+            let rules = all.filter_map(|&position| self.policy.rules.get(position));
             format!("On this host it allows {}", quote(rules))
         };
         let why = format!(

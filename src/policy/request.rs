@@ -4,6 +4,7 @@ use http::Method;
 
 use super::facts::Facts;
 use super::glob::{self, Syntax};
+use super::params;
 use super::rule::Match;
 use crate::target::path::{self, Choices, Reading};
 
@@ -57,6 +58,10 @@ impl RequestPattern {
         self.tokens().map(|tokens| tokens.len() + 64).sum()
     }
 
+    pub(super) fn params(&self) -> impl Iterator<Item = &str> {
+        self.tokens().flat_map(params::names)
+    }
+
     /// Every reading of every alternative.
     pub(super) fn tokens(&self) -> impl Iterator<Item = &str> {
         self.paths.iter().flatten().map(|reading| &*reading.text)
@@ -78,7 +83,7 @@ impl RequestPattern {
     pub(super) fn matches_path(&self, facts: &Facts, literal_slash: bool) -> bool {
         let counts = |choices: Choices| !(literal_slash && choices.splits_at_slash());
         let pairs = |of: Choices, with: Choices| counts(of) && of.agree_with(with);
-        let matches = |pattern: &Reading, text| glob::matches(&pattern.text, text, Syntax::Path);
+        let matches = |pattern: &Reading, text| self.fits(&pattern.text, text, facts);
         match self.mode {
             Match::Surely => (facts.target.readings())
                 .filter(|(_, choices)| counts(*choices))
@@ -101,9 +106,15 @@ impl RequestPattern {
 
     /// Whether the path matches in some reading, if not in all. For explaining a refusal only.
     pub(super) fn nearly_matches_path(&self, facts: &Facts) -> bool {
-        (facts.target.readings()).any(|(text, _)| {
-            (self.tokens()).any(|tokens| glob::matches(tokens, text, Syntax::Path))
-        })
+        (facts.target.readings())
+            .any(|(text, _)| (self.tokens()).any(|tokens| self.fits(tokens, text, facts)))
+    }
+
+    fn fits(&self, tokens: &str, path: &str, facts: &Facts) -> bool {
+        match params::fill(tokens, facts.caller.params, self.mode) {
+            Some(tokens) => glob::matches(&tokens, path, Syntax::Path),
+            None => self.mode == Match::Possibly,
+        }
     }
 }
 

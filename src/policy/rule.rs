@@ -54,6 +54,18 @@ pub struct Excuse {
 }
 
 impl Rule {
+    /// The `${name}`s that it uses. Names may repeat.
+    pub fn params(&self) -> Vec<&str> {
+        let mut names: Vec<_> = self.request.params().chain(self.fields.params()).collect();
+        if let Effect::Deny { unless, .. } = &self.effect {
+            for excuse in unless {
+                names.extend(excuse.request.iter().flat_map(RequestPattern::params));
+                names.extend(excuse.fields.params());
+            }
+        }
+        names
+    }
+
     pub(super) fn matches(&self, method: &Method, facts: &Facts) -> bool {
         let matches = |request: &RequestPattern| {
             request.matches_method(method)

@@ -19,7 +19,7 @@ pub struct Service {
     pub credential: Option<Credential>,
     pub strip: Strip,
     pub cookies: bool,
-    pub placeholder: Option<Placeholder>,
+    pub placeholders: Vec<Placeholder>,
     pub upstream: upstream::Settings,
 }
 
@@ -42,6 +42,22 @@ pub enum Inject {
     },
     Query {
         name: Arc<str>,
+    },
+    Sigv4 {
+        service: Arc<str>,
+        region: Arc<str>,
+    },
+    /// The whole segment becomes the prefix and the secret.
+    Path {
+        /// Counted from 1.
+        segment: usize,
+        prefix: Arc<str>,
+    },
+    Form {
+        name: Arc<str>,
+    },
+    Json {
+        pointer: Arc<str>,
     },
 }
 

@@ -244,7 +244,7 @@ impl Exchange {
         };
         match &self.subject {
             Subject::Request(target, headers) => {
-                let permit = policy.decide(target, headers)?;
+                let permit = policy.decide(crate::policy::Caller::anonymous(), target, headers)?;
                 let credential = permit
                     .service()
                     .and_then(|service| service.credential.as_ref());
@@ -258,11 +258,13 @@ impl Exchange {
                     _ => Ok(()),
                 }
             }
-            Subject::Tunnel(host, port) => match policy.admit(host, *port) {
-                Admission::Tunnel(_) => Ok(()),
-                Admission::Refuse(refusal) => Err(refusal),
-                Admission::Inspect => Err(withdrawn("the policy no longer has this tunnel")),
-            },
+            Subject::Tunnel(host, port) => {
+                match policy.admit(crate::policy::Caller::anonymous(), host, *port) {
+                    Admission::Tunnel(_) => Ok(()),
+                    Admission::Refuse(refusal) => Err(refusal),
+                    Admission::Inspect => Err(withdrawn("the policy no longer has this tunnel")),
+                }
+            }
         }
     }
 

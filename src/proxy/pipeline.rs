@@ -51,10 +51,14 @@ pub async fn handle(
         Err(refusal) => return refuse(Asked::unparsed(&head, scope), refusal).await,
     };
     // Decide: only the policy can make a permit.
-    let permit = match snapshot.policy.decide(&target, &head.headers) {
-        Ok(permit) => permit,
-        Err(refusal) => return refuse(Asked::target(&target), refusal).await,
-    };
+    let permit =
+        match snapshot
+            .policy
+            .decide(crate::policy::Caller::anonymous(), &target, &head.headers)
+        {
+            Ok(permit) => permit,
+            Err(refusal) => return refuse(Asked::target(&target), refusal).await,
+        };
     // From here the watchdog can cut the exchange, and its end is recorded however it comes.
     let subject = Subject::Request(target.clone(), head.headers.clone());
     let exchange = Exchange::begin(client, &snapshot, subject, &permit, arrived);

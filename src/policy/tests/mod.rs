@@ -37,7 +37,7 @@ fn decide(policy: &Policy, request: &str) -> Result<Permit, Refusal> {
         ""
     };
     let target = Target::from_url(method, &format!("{base}{url}"), &headers)?;
-    policy.decide(&target, &headers)
+    policy.decide(Caller::anonymous(), &target, &headers)
 }
 
 /// Each line is a request, ` => `, and the allowing rule, `observe` or the refusal's code.

@@ -168,6 +168,13 @@ fn no_spelling_of_a_path_leads_out_of_an_allow() {
     );
 }
 
+fn only_site(policy: &Policy) -> &Site {
+    let host = Host::parse("a.test").unwrap();
+    let listings: Vec<_> = policy.anonymous.as_ref().unwrap().get(&host).collect();
+    assert_eq!(listings.len(), 1);
+    &listings[0].site
+}
+
 fn pattern() -> impl Strategy<Value = String> {
     let pieces = text(&["/", "/", "a", "b", "*", "**", "/**"], 6);
     let patterns = pieces.prop_map(|pieces| format!("/{pieces}"));
@@ -194,10 +201,10 @@ proptest! {
     ) {
         let list = patterns.iter().map(|p| format!("'GET {p}'")).collect::<Vec<_>>().join(", ");
         let policy = service(&format!("allow: [{list}], deny: [{list}]"));
-        let (site, headers) = (&policy.sites[0], HeaderMap::new());
+        let (site, headers) = (only_site(&policy), HeaderMap::new());
         for path in paths {
             let target = Target::from_url("GET", &format!("https://a.test/{path}"), &headers).unwrap();
-            let facts = Facts::gather(&target, &headers).unwrap();
+            let facts = Facts::gather(Caller::anonymous(), &target, &headers).unwrap();
             for (position, rule) in policy.rules.iter().enumerate() {
                 let wanted = |candidate| candidate == position;
                 let folded = || facts.folded_paths().iter().map(|(text, _)| text.as_str());
@@ -219,8 +226,7 @@ fn a_request_meets_few_of_many_rules() {
             (0..500).map(service).collect::<String>()
         ));
         let (path, mut tried) = (rule(499).replace('*', "x"), Vec::new());
-        assert_eq!(policy.sites.len(), 1);
-        policy.sites[0].allow.find(
+        only_site(&policy).allow.find(
             || [path.as_str()].into_iter(),
             |position| {
                 tried.push(position);

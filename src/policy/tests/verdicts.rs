@@ -2,7 +2,7 @@ use super::*;
 
 fn admit(policy: &Policy, authority: &str) -> &'static str {
     let (host, port) = crate::target::parse_authority(authority).unwrap();
-    match policy.admit(&host, port.unwrap()) {
+    match policy.admit(Caller::anonymous(), &host, port.unwrap()) {
         Admission::Inspect => "inspect",
         Admission::Tunnel(_) => "tunnel",
         Admission::Refuse(refusal) => refusal.code(),
