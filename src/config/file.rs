@@ -87,8 +87,8 @@ pub struct Service {
     pub deny: List<Rule>,
     /// How the hosts are reached.
     pub upstream: Option<Upstream>,
-    /// How long to wait for the origin.
-    pub timeouts: Option<Timeouts>,
+    /// The same as `upstream.timeouts`.
+    pub timeouts: Option<At<Timeouts>>,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -174,6 +174,8 @@ pub struct Upstream {
     pub client_cert: Option<At<String>>,
     /// A PEM file with that certificate's private key.
     pub client_key: Option<At<String>>,
+    /// How long to wait for the origin.
+    pub timeouts: Option<At<Timeouts>>,
 }
 
 #[derive(Default, Deserialize, JsonSchema)]

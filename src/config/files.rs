@@ -1,8 +1,7 @@
 //! Reads the files that make up a policy, and remembers exactly which bytes were used.
 
 use std::collections::HashMap;
-use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 use std::path::{Path, PathBuf};
 
 use aws_lc_rs::digest::{SHA256, digest};
@@ -10,7 +9,9 @@ use rustls::RootCertStore;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 
-const LIMIT: usize = 8 << 20;
+use crate::text;
+
+const LIMIT: u64 = 8 << 20;
 
 #[derive(Default)]
 pub struct Files {
@@ -23,16 +24,9 @@ pub struct Files {
 impl Files {
     /// Like `text::read`, but the digest must be of the very bytes that were decoded.
     pub fn read(&mut self, path: &Path) -> io::Result<String> {
-        let mut bytes = Vec::new();
-        (File::open(path)?.take(LIMIT as u64 + 1)).read_to_end(&mut bytes)?;
-        if bytes.len() > LIMIT {
-            return Err(io::Error::other("it is larger than the limit of 8 MiB"));
-        }
+        let bytes = text::read_bytes(path, LIMIT)?;
         self.digests.push((path.to_owned(), sha256(&bytes)));
-        match encoding_rs::UTF_8.decode(&bytes) {
-            (text, _, false) => Ok(text.into_owned()),
-            (_, _, true) => Err(io::Error::other("it is not valid UTF-8; save it as UTF-8")),
-        }
+        text::decode(&bytes)
     }
 
     /// The CA certificates in a PEM file, which is read once however many services name it.

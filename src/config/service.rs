@@ -54,7 +54,9 @@ pub fn apply_preset(
     fill(&mut typed.strip, base.strip, at);
     fill(&mut typed.cookies, base.cookies, at);
     fill(&mut typed.encoded_slash, base.encoded_slash, at);
-    typed.timeouts = typed.timeouts.take().or(base.timeouts);
+    if typed.upstream.as_ref().is_none_or(|u| u.timeouts.is_none()) {
+        fill(&mut typed.timeouts, base.timeouts, at);
+    }
     let gave_hosts = typed.hosts.at.is_none();
     if gave_hosts {
         typed.hosts = base.hosts;
@@ -243,7 +245,13 @@ fn upstream(typed: &file::Service, context: &mut Context) -> Result<Settings, Fa
             (None, None) => None,
         };
     }
-    if let Some(typed) = &typed.timeouts {
+    let nested = typed.upstream.as_ref().and_then(|u| u.timeouts.as_ref());
+    if let (Some(_), Some(second)) = (nested, &typed.timeouts) {
+        return Err(second
+            .at
+            .fault("`upstream` has `timeouts` too; keep only those"));
+    }
+    if let Some(typed) = nested.or(typed.timeouts.as_ref()) {
         let read = |text: &Option<At<String>>, default| match text {
             Some(text) => text.read(|text| values::duration(text)),
             None => Ok(default),

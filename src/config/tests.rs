@@ -32,7 +32,8 @@ fn service(keys: &str) -> String {
 fn judge(config: &Config, request: &str) -> Judgement {
     let (method, url) = request.split_once(' ').unwrap();
     let trial = Trial::parse(method, url, Default::default()).unwrap();
-    trial.judge(&config.policy, &test.persona)
+    let persona = Persona::new(&config.policy, None, Default::default()).unwrap();
+    trial.judge(&config.policy, &persona)
 }
 
 #[test]

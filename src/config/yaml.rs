@@ -44,10 +44,7 @@ fn describe(error: &serde_saphyr::Error) -> String {
         E::SerdeUnknownField {
             field, expected, ..
         } => {
-            let advice = match field.as_str() {
-                "timeouts" => "it belongs directly on a service".to_owned(),
-                _ => suggest(field, expected.iter().copied()),
-            };
+            let advice = suggest(field, expected.iter().copied());
             format!("unknown key{}; {advice}", quoted_key(field))
         }
         E::SerdeUnknownVariant {

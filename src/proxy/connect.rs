@@ -49,7 +49,10 @@ pub async fn handle(client: &Client, request: Request<Incoming>) -> Response<Con
 /// Judges a client's wish for a connection to `host`, by whichever door it came.
 pub async fn open(client: &Client, host: &Host, port: u16) -> Result<Handoff, (Refusal, Id)> {
     let snapshot = client.gateway.snapshot.load_full();
-    match snapshot.policy.admit(crate::policy::Caller::anonymous(), host, port) {
+    match snapshot
+        .policy
+        .admit(crate::policy::Caller::anonymous(), host, port)
+    {
         Admission::Refuse(refusal) => Err(refuse(client, Some((host, port)), refusal).await),
         Admission::Inspect => Ok(Handoff::Inspect(host.clone(), port)),
         Admission::Tunnel(permit) => {
@@ -61,7 +64,10 @@ pub async fn open(client: &Client, host: &Host, port: u16) -> Result<Handoff, (R
 
 pub fn is_tunnel(client: &Client, host: &Host, port: u16) -> bool {
     let policy = &client.gateway.snapshot.load().policy;
-    matches!(policy.admit(crate::policy::Caller::anonymous(), host, port), Admission::Tunnel(_))
+    matches!(
+        policy.admit(crate::policy::Caller::anonymous(), host, port),
+        Admission::Tunnel(_)
+    )
 }
 
 async fn refuse(
