@@ -70,7 +70,7 @@ fn mistakes_in_a_service() {
         ("allow: GET, POST /x", 12, "join methods with `|`"),
         ("allow: GET /x?a=1", 12, "`query:`"),
         ("allow: GET /a/../b", 12, "can never match"),
-        ("allow: GET /${repo}", 12, "reserved"),
+        ("allow: GET /${Repo}", 12, "starts with a letter"),
         ("allow: GET /{id}", 12, "for any value write `*`"),
         ("allow: GET /{a,b}{a,b}{a,b}{a,b}{a,b}{a,b}{a,b}{a,b}{a,b}", 12, "at most 256"),
         ("allow: [{ request: GET /, jsn: 1 }]", 31, "unknown key `jsn`"),
