@@ -1,1 +1,236 @@
+//! The other ways in and out: SOCKS5, redirected connections, local DNS, TLS on the proxy port and
+//! a parent proxy. All meet the same rules.
 
+use std::net::{SocketAddr, UdpSocket};
+
+use serde_json::json;
+
+use crate::support::*;
+
+const RULES: &str = "allow: [GET /pub/**]";
+
+fn listener(gateway: &Gateway, kind: &str) -> SocketAddr {
+    let stderr = gateway.stderr();
+    let (_, rest) = stderr.split_once(&format!("{kind} listening on ")).unwrap();
+    rest.lines().next().unwrap().parse().unwrap()
+}
+
+/// Returns the connection and the reply's code.
+fn socks(gateway: &Gateway, command: u8, host: &str, port: u16) -> (Wire, u8) {
+    let mut wire = gateway.wire();
+    assert_eq!(wire.send([5, 1, 0]).take(2), [5, 0]);
+    wire.send([5, command, 0, 3, host.len() as u8])
+        .send(host)
+        .send(port.to_be_bytes());
+    let code = wire.take(10)[1];
+    (wire, code)
+}
+
+#[test]
+fn socks_requests_are_judged_and_get_the_secret() {
+    let origin = Origin::ok();
+    let gateway = Gateway::start(&api(origin.address, RULES));
+    let (wire, code) = socks(&gateway, 1, "a.test", 443);
+    assert_eq!(code, 0);
+    let mut wire = wire.tls(gateway.trust(), "a.test").unwrap();
+    wire.ask("GET /pub/x", "a.test").assert_ok();
+    wire.ask("GET /private", "a.test")
+        .assert_refused(403, "no_rule");
+    wire.ask("GET /pub/x", "b.test")
+        .assert_refused(421, "host_mismatch");
+    assert_eq!(origin.targets(), ["/pub/x"]);
+    assert_eq!(origin.last().header("authorization"), [bearer(SECRET)]);
+}
+
+#[test]
+fn socks_refuses_other_ports_bind_and_udp_on_the_record() {
+    let origin = Origin::ok();
+    let gateway = Gateway::start(&api(origin.address, RULES));
+    assert_eq!(socks(&gateway, 1, "a.test", 22).1, 2);
+    assert_eq!(socks(&gateway, 2, "a.test", 443).1, 7);
+    assert_eq!(socks(&gateway, 3, "a.test", 443).1, 7);
+    let codes: Vec<_> = gateway
+        .events("request")
+        .iter()
+        .map(|r| r["code"].clone())
+        .collect();
+    assert_eq!(codes, ["no_rule", "bad_request", "bad_request"]);
+    assert_eq!(
+        (origin.connections(), gateway.setup.dns.queries().len()),
+        (0, 0)
+    );
+}
+
+#[test]
+fn a_redirected_connection_is_judged_by_its_server_name() {
+    let origin = Origin::ok();
+    let gateway = Setup::new(&api(origin.address, RULES))
+        .flags("--transparent 127.0.0.1:0")
+        .start();
+    let door = || Wire::connect(listener(&gateway, "transparent"));
+    let mut wire = door().tls(gateway.trust(), "a.test").unwrap();
+    wire.ask("GET /pub/x", "a.test").assert_ok();
+    wire.ask("GET /pub/x", "b.test")
+        .assert_refused(421, "host_mismatch");
+    let mut wire = door().tls(gateway.trust(), "b.test").unwrap();
+    wire.ask("GET /pub/x", "a.test")
+        .assert_refused(421, "host_mismatch");
+    wire.ask("GET /pub/x", "b.test")
+        .assert_refused(403, "no_rule");
+    // The service lists HTTPS only.
+    door()
+        .ask("GET /pub/x", "a.test")
+        .assert_refused(403, "no_rule");
+    door()
+        .ask("CONNECT a.test:443", "a.test:443")
+        .assert_refused(400, "bad_request");
+    assert_eq!(origin.targets(), ["/pub/x"]);
+    assert_eq!(origin.last().header("authorization"), [bearer(SECRET)]);
+    assert!(gateway.setup.dns.queries().is_empty());
+}
+
+#[test]
+fn a_redirected_connection_can_be_an_opaque_tunnel() {
+    let origin = Origin::ok();
+    let tunnel = service("pinned", "a.test:443", origin.address, "tunnel: true");
+    let gateway = Setup::new(&format!("services:\n{tunnel}"))
+        .flags("--transparent 127.0.0.1:0")
+        .start();
+    let wire = Wire::connect(listener(&gateway, "transparent"));
+    // The client verifies the origin itself.
+    let mut wire = wire.tls(ORIGIN_CA.trust(), "a.test").unwrap();
+    wire.ask("GET /x", "a.test").assert_ok();
+    assert_fields(
+        &gateway.event("request", 0),
+        json!({ "method": "CONNECT", "host": "a.test" }),
+    );
+}
+
+#[test]
+fn dns_is_answered_here_and_never_forwarded() {
+    let gateway = Setup::new("").flags("--dns-listen 127.0.0.1:0").start();
+    let server = listener(&gateway, "dns");
+    let query = |kind: u8| {
+        [
+            &b"\x12\x34\x01\0\0\x01\0\0\0\0\0\0\x04data\x01b\x04test\0\0"[..],
+            &[kind, 0, 1],
+        ]
+        .concat()
+    };
+    let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
+    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket.send_to(b"not DNS", server).unwrap();
+    let ask = |kind| {
+        socket.send_to(&query(kind), server).unwrap();
+        let mut reply = [0; 512];
+        let length = socket.recv(&mut reply).unwrap();
+        reply[..length].to_vec()
+    };
+    let address = ask(1);
+    assert!(
+        address.starts_with(b"\x12\x34\x81\x80\0\x01\0\x01") && address.ends_with(&[198, 18, 0, 1])
+    );
+    for aaaa_or_txt in [28, 16] {
+        assert!(ask(aaaa_or_txt).starts_with(b"\x12\x34\x81\x80\0\x01\0\0"));
+    }
+    let mut tcp = Wire::connect(server);
+    tcp.send([0, query(1).len() as u8]).send(query(1));
+    assert_eq!(tcp.take(2 + address.len())[2..], address);
+    assert!(gateway.setup.dns.queries().is_empty());
+}
+
+#[test]
+fn the_proxy_port_can_speak_tls_and_takes_a_renewed_certificate() {
+    let certificate = || rcgen::generate_simple_self_signed(["gateway.test".to_owned()]).unwrap();
+    let (first, second) = (certificate(), certificate());
+    let origin = Origin::ok();
+    let gateway = Setup::new(&api(origin.address, RULES))
+        .file("cert.pem", &first.cert.pem())
+        .file("key.pem", &first.signing_key.serialize_pem())
+        .flags("--tls-cert cert.pem --tls-key key.pem")
+        .start();
+    let connect = |pem: &str| {
+        gateway
+            .wire()
+            .tls(client_config(pem, Http::H1), "gateway.test")
+    };
+    let mut wire = connect(&first.cert.pem()).unwrap();
+    wire.ask("GET https://a.test/pub/x", "a.test").assert_ok();
+    assert_lacks(
+        &gateway
+            .wire()
+            .send("GET https://a.test/pub/y HTTP/1.1\r\nHost: a.test\r\n\r\n")
+            .rest(),
+        "HTTP",
+    );
+    gateway
+        .setup
+        .write("key.pem", &second.signing_key.serialize_pem());
+    gateway.setup.write("cert.pem", &second.cert.pem());
+    wait_until("the new certificate is served", || {
+        connect(&second.cert.pem()).is_ok()
+    });
+    assert_eq!(origin.targets(), ["/pub/x"]);
+}
+
+fn behind(parent: &RawOrigin, origin: &Origin, flags: &str) -> Gateway {
+    let policy =
+        api(origin.address, RULES) + "  plain: { hosts: ['http://c.test'], allow: [GET /**] }\n";
+    Setup::new(&policy)
+        .file("password", "\u{feff}s3cret:pw\r\n")
+        .flags(&format!(
+            "--parent-proxy http://me@{} --parent-proxy-password-file password{flags}",
+            parent.address
+        ))
+        .start()
+}
+
+#[test]
+fn a_parent_proxy_gets_the_name_and_the_login() {
+    let parent = RawOrigin::start();
+    let gateway = behind(&parent, &Origin::ok(), "");
+    let mut client = gateway.wire();
+    client.send("GET http://c.test/x HTTP/1.1\r\nHost: c.test\r\n\r\n");
+    let (mut wire, head) = parent.accept_request();
+    assert_has(&head, "CONNECT c.test:80 HTTP/1.1");
+    assert_has(
+        &head,
+        &format!("Proxy-Authorization: Basic {}", base64("me:s3cret:pw")),
+    );
+    let inside = wire.send("HTTP/1.1 200 OK\r\n\r\n").head();
+    assert_has(&inside, "GET /x HTTP/1.1");
+    assert_lacks(&inside, "Authorization");
+    wire.send("HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok");
+    client.reply().assert_ok();
+    assert!(gateway.setup.dns.queries().is_empty());
+}
+
+#[test]
+fn a_parent_that_refuses_or_is_down_is_never_gone_round() {
+    let (parent, origin) = (RawOrigin::start(), Origin::ok());
+    let gateway = behind(&parent, &origin, "");
+    let mut client = gateway.client("a.test", Http::H1);
+    let exchange = client.start(get("/pub/x"));
+    parent
+        .accept_request()
+        .0
+        .send("HTTP/1.1 407 No\r\nContent-Length: 0\r\n\r\n");
+    exchange.reply().assert_refused(502, "upstream_failed");
+    drop(parent);
+    gateway.get("/pub/x").assert_refused(502, "upstream_failed");
+    assert_eq!(origin.connections(), 0);
+    assert_has(&gateway.stderr(), "the parent proxy answered 407");
+    assert_lacks(&gateway.stderr(), "s3cret");
+}
+
+#[test]
+fn an_exception_is_reached_without_the_parent() {
+    let (parent, origin) = (RawOrigin::start(), Origin::ok());
+    let gateway = behind(
+        &parent,
+        &origin,
+        " --parent-proxy-except corp.test,127.0.0.0/8",
+    );
+    gateway.get("/pub/x").assert_ok();
+    parent.assert_untouched();
+}

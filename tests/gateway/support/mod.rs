@@ -19,7 +19,7 @@ pub use body::{Reader, Writer};
 pub use client::{Client, Reply, get, post, request};
 pub use gateway::{Gateway, Setup};
 pub use origin::{Call, Origin, RawOrigin};
-pub use pki::{Authority, certificates};
+pub use pki::{Authority, ORIGIN_CA, certificates, client_config};
 pub use rustix::process::Signal;
 pub use vault::Vault;
 pub use wire::Wire;
@@ -32,7 +32,7 @@ pub const ALLOW_ALL: &str = "allow: [ANY /**]";
 pub const MIB: usize = 1 << 20;
 
 /// Only a failing test waits this long.
-const PATIENCE: Duration = Duration::from_secs(40);
+pub const PATIENCE: Duration = Duration::from_secs(40);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Http {

@@ -10,7 +10,7 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use super::Http;
 
 /// Signs the origins' certificates; policies trust it as `origin-ca.pem`.
-pub(super) static ORIGIN_CA: LazyLock<Authority> = LazyLock::new(|| Authority::root("Origin CA"));
+pub static ORIGIN_CA: LazyLock<Authority> = LazyLock::new(|| Authority::root("Origin CA"));
 /// Stands for the system's roots.
 pub(super) static PUBLIC_CA: LazyLock<Authority> = LazyLock::new(|| Authority::root("Public CA"));
 
@@ -72,7 +72,7 @@ fn ca_params(name: &str) -> CertificateParams {
     params
 }
 
-pub(super) fn client_config(roots_pem: &str, http: Http) -> Arc<rustls::ClientConfig> {
+pub fn client_config(roots_pem: &str, http: Http) -> Arc<rustls::ClientConfig> {
     let mut roots = rustls::RootCertStore::empty();
     roots.add_parsable_certificates(certificates(roots_pem));
     let mut config = rustls::ClientConfig::builder_with_provider(Arc::new(default_provider()))
