@@ -1,1 +1,76 @@
+//! Which sandbox is calling, and whether it still may: tokens, networks, JWTs, revocations and
+//! blocked hosts.
+//!
+//! The store holds the truth. Every change is written there and comes back through `follow`, so this
+//! process learns of its own changes in the same way as of another's. Requests read only memory.
 
+mod blocks;
+mod follow;
+mod jwt;
+mod keys;
+mod login;
+mod manage;
+mod pass;
+mod record;
+mod table;
+mod token;
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use anyhow::Context;
+use parking_lot::RwLock;
+
+pub use blocks::Block;
+pub use manage::{Error, Issued, Order};
+pub use pass::Pass;
+pub use record::Summary;
+pub use token::{Digest, password, random_hex};
+
+use crate::audit;
+use crate::metrics::Metrics;
+use crate::refusal::Refusal;
+use crate::sandbox::Sandbox;
+use crate::store::Store;
+use crate::upstream::Dialer;
+
+/// Lives across reloads of the policy.
+pub struct Identities {
+    store: Store,
+    audit: audit::Log,
+    table: RwLock<table::Table>,
+    blocks: RwLock<blocks::Blocks>,
+    issuers: keys::Issuers,
+    anonymous: Arc<Sandbox>,
+    position: tokio::sync::Mutex<follow::Position>,
+    /// The store has not answered for a while, so a revocation may have been missed.
+    stale: AtomicBool,
+    gauges: follow::Gauges,
+}
+
+impl Identities {
+    pub async fn start(
+        store: Store,
+        dialer: Arc<Dialer>,
+        audit: audit::Log,
+        metrics: &Metrics,
+    ) -> anyhow::Result<Arc<Self>> {
+        let identities = Self {
+            store,
+            audit,
+            table: RwLock::default(),
+            blocks: RwLock::default(),
+            issuers: keys::Issuers::new(dialer, metrics)?,
+            anonymous: Arc::new(Sandbox::anonymous()),
+            position: tokio::sync::Mutex::default(),
+            stale: AtomicBool::new(false),
+            gauges: follow::Gauges::new(metrics)?,
+        };
+        (identities.catch_up().await).context("cannot read the sandboxes in the store")?;
+        Ok(Arc::new(identities))
+    }
+}
+
+fn unauthenticated(why: &'static str) -> Refusal {
+    Refusal::Unauthenticated(why.into())
+}

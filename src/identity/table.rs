@@ -1,0 +1,181 @@
+//! This process's copy of the sandboxes in the store.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::ops::Bound;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::SystemTime;
+
+use super::record::{Kind, MEMORY, Record, has_passed};
+use crate::audit;
+use crate::sandbox::Sandbox;
+use crate::store::Changes;
+
+/// For each role and kind, so that a crowd of addresses shuts nobody else out.
+pub const MAX_SANDBOXES: usize = 50_000;
+
+#[derive(Default)]
+pub struct Table {
+    by_name: BTreeMap<Arc<str>, Arc<Member>>,
+    by_id: HashMap<Arc<str>, Arc<Member>>,
+    counts: HashMap<(Arc<str>, Kind), usize>,
+}
+
+/// One version of a record. All versions with one id share `sandbox` and `flags`.
+pub struct Member {
+    pub sandbox: Arc<Sandbox>,
+    pub record: Record,
+    flags: Arc<Flags>,
+}
+
+#[derive(Default)]
+struct Flags {
+    /// It has called since its record was last renewed.
+    seen: AtomicBool,
+    ended: AtomicBool,
+}
+
+/// What one look over the table found.
+#[derive(Default)]
+pub struct Survey {
+    pub live: HashMap<Kind, i64>,
+    pub to_renew: Vec<Arc<Member>>,
+    pub to_forget: Vec<Arc<str>>,
+}
+
+impl Table {
+    pub fn named(&self, name: &str) -> Option<Arc<Member>> {
+        self.by_name.get(name).cloned()
+    }
+
+    pub fn with_id(&self, id: &str) -> Option<Arc<Member>> {
+        self.by_id.get(id).cloned()
+    }
+
+    pub fn after(&self, name: &str) -> impl Iterator<Item = &Arc<Member>> {
+        let range = (Bound::Excluded(name), Bound::Unbounded);
+        self.by_name.range::<str, _>(range).map(|entry| entry.1)
+    }
+
+    pub fn has_room_for(&self, record: &Record) -> bool {
+        let count = self.counts.get(&(record.role.clone(), record.kind));
+        count.is_none_or(|&count| count < MAX_SANDBOXES)
+    }
+
+    pub fn apply(&mut self, changes: Changes<Record>, audit: &audit::Log) {
+        let mut gone = changes.deleted;
+        if changes.complete {
+            let kept: HashSet<_> = changes.put.iter().map(|entry| &*entry.key).collect();
+            let names = self.by_name.keys().filter(|name| !kept.contains(&***name));
+            gone.extend(names.map(|name| name.to_string()));
+        }
+        for name in gone {
+            self.forget(&name, audit);
+        }
+        for entry in changes.put {
+            self.put(&entry.key, entry.value, audit);
+        }
+    }
+
+    fn put(&mut self, name: &str, record: Record, audit: &audit::Log) {
+        let member = match self.named(name).filter(|old| old.record.id == record.id) {
+            Some(old) => Member {
+                sandbox: old.sandbox.clone(),
+                flags: old.flags.clone(),
+                record,
+            },
+            None => {
+                self.forget(name, audit);
+                let group = (record.role.clone(), record.kind);
+                *self.counts.entry(group).or_default() += 1;
+                Member::new(name, record)
+            }
+        };
+        if member.record.revoked {
+            member.end(audit);
+        }
+        let member = Arc::new(member);
+        self.by_id.insert(member.record.id.clone(), member.clone());
+        self.by_name.insert(member.sandbox.name.clone(), member);
+    }
+
+    pub fn forget(&mut self, name: &str, audit: &audit::Log) {
+        let Some(member) = self.by_name.remove(name) else {
+            return;
+        };
+        member.end(audit);
+        self.by_id.remove(&member.record.id);
+        let group = (member.record.role.clone(), member.record.kind);
+        match self.counts.get_mut(&group) {
+            Some(count) if *count > 1 => *count -= 1,
+            _ => drop(self.counts.remove(&group)),
+        }
+    }
+
+    /// Ends the sandboxes that have expired.
+    pub fn survey(&self, now: SystemTime, audit: &audit::Log) -> Survey {
+        let mut survey = Survey::default();
+        for (name, member) in &self.by_name {
+            let record = &member.record;
+            if has_passed(record.expires, now) {
+                member.end(audit);
+            } else if !record.revoked {
+                *survey.live.entry(record.kind).or_default() += 1;
+            }
+            if has_passed(record.forget, now) {
+                survey.to_forget.push(name.clone());
+            } else if record.kind != Kind::Issued
+                && has_passed(record.forget, now + MEMORY)
+                && member.flags.seen.load(Relaxed)
+            {
+                survey.to_renew.push(member.clone());
+            }
+        }
+        survey
+    }
+}
+
+impl Member {
+    fn new(name: &str, record: Record) -> Self {
+        let sandbox = Sandbox::new(
+            record.id.clone(),
+            name.into(),
+            record.role.clone(),
+            record.params.clone(),
+            record.expires,
+        );
+        let flags = Flags::default();
+        // An expiry from before this process knew the sandbox is not its news to record.
+        if !sandbox.is_live() {
+            flags.ended.store(true, Relaxed);
+            sandbox.end();
+        }
+        Self {
+            sandbox: Arc::new(sandbox),
+            record,
+            flags: Arc::new(flags),
+        }
+    }
+
+    pub fn set_seen(&self, seen: bool) {
+        // Reading first keeps the cache line shared between threads.
+        if self.flags.seen.load(Relaxed) != seen {
+            self.flags.seen.store(seen, Relaxed);
+        }
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.flags.ended.load(Relaxed)
+    }
+
+    fn end(&self, audit: &audit::Log) {
+        if self.flags.ended.swap(true, Relaxed) {
+            return;
+        }
+        self.sandbox.end();
+        if has_passed(self.record.expires, SystemTime::now()) {
+            let event = self.record.event(&self.sandbox.name, "expire", None);
+            audit.note("sandbox", &event);
+        }
+    }
+}
