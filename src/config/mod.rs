@@ -7,6 +7,7 @@ mod error;
 mod excerpt;
 mod file;
 mod files;
+mod limits;
 mod preset;
 mod risks;
 mod roles;

@@ -1,1 +1,3 @@
+//! Budgets and rates: what a sandbox may use, counted in the store.
 
+pub mod spec;

@@ -1,0 +1,172 @@
+//! `limits` and `prices`, as typed and compiled.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::error::Fault;
+use super::file::Text;
+use super::values;
+use super::yaml::{At, List, Map};
+use crate::limit::spec::{self, Measure, Prices};
+
+/// One of requests, concurrent, upload, tokens, spend and refusals, with its period and scope.
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(
+    default,
+    deny_unknown_fields,
+    expecting = "a limit, such as `{ requests: 600, per: 1m }`"
+)]
+pub struct Limit {
+    /// How many requests and tunnels may go out.
+    requests: Option<At<Text>>,
+    /// How many may be open at once.
+    concurrent: Option<At<Text>>,
+    /// How many bytes of bodies and tunnels may go out, such as 50MiB.
+    upload: Option<At<Text>>,
+    /// How many tokens, in and out, may be used on services with a `meter`.
+    tokens: Option<At<Text>>,
+    /// How much may be spent on services with a `meter`, in the currency of `prices`.
+    spend: Option<At<Text>>,
+    /// On a role: after this many broken rules, the sandbox is suspended.
+    refusals: Option<At<Text>>,
+    /// The period, such as 1m or 1d, which begins with the first use. Default: for life.
+    per: Option<At<String>>,
+    /// Who shares the count. Default: sandbox.
+    scope: Option<At<Scope>>,
+    /// With tokens or spend: the output tokens reserved for a call that names no maximum. Default: 32000.
+    output_ceiling: Option<At<Text>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+#[schemars(rename = "LimitScope")]
+enum Scope {
+    /// Each sandbox has its own count.
+    Sandbox,
+    /// All sandboxes share one count.
+    All,
+}
+
+/// The price of a million tokens.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, expecting = "prices for `input` and `output`")]
+pub struct Price {
+    /// Input that is not cached.
+    input: At<Text>,
+    /// Output, reasoning included.
+    output: At<Text>,
+    /// Input read from the provider's cache. Default: as input.
+    cache_read: Option<At<Text>>,
+    /// Input written to the provider's cache. Default: as input.
+    cache_write: Option<At<Text>>,
+}
+
+/// What a list of limits hangs on. A reload finds their counts again by these names.
+#[derive(Clone, Copy)]
+pub enum On<'a> {
+    Role(&'a str),
+    Service(&'a str),
+    /// By its full name, such as `github.search`.
+    Rule(&'a str),
+    /// By its `request`, since its position may change.
+    UnnamedRule {
+        service: &'a str,
+        request: &'a str,
+    },
+}
+
+/// Compiles the limits of one policy, and sees that no two share a count.
+#[derive(Default)]
+pub struct Counters(HashSet<Arc<str>>);
+
+impl Counters {
+    pub fn compile(&mut self, on: On, typed: &List<Limit>) -> Result<Vec<Arc<spec::Limit>>, Fault> {
+        let each = typed.items.iter().map(|typed| {
+            let limit = compile(on, typed)?;
+            if self.0.insert(limit.counter.clone()) {
+                return Ok(Arc::new(limit));
+            }
+            Err(typed.at.fault(match on {
+                On::UnnamedRule { .. } => {
+                    "this `request` already has a limit of the same kind, period and scope; \
+                     remove one, or give each rule a `name`"
+                }
+                _ => "there is already a limit of the same kind, period and scope; remove one",
+            }))
+        });
+        each.collect()
+    }
+}
+
+fn compile(on: On, typed: &At<Limit>) -> Result<spec::Limit, Fault> {
+    let amounts = [
+        (Measure::Requests, &typed.requests),
+        (Measure::Concurrent, &typed.concurrent),
+        (Measure::Upload, &typed.upload),
+        (Measure::Tokens, &typed.tokens),
+        (Measure::Spend, &typed.spend),
+        (Measure::Refusals, &typed.refusals),
+    ];
+    let mut given = (amounts.iter()).filter_map(|(measure, text)| Some((*measure, text.as_ref()?)));
+    let (Some((measure, text)), None) = (given.next(), given.next()) else {
+        return Err(typed.at.fault(
+            "a limit has exactly one of `requests`, `concurrent`, `upload`, `tokens`, `spend` and \
+             `refusals`; list several limits one by one",
+        ));
+    };
+    let per = (typed.per.as_ref()).map(|per| per.read(|text| values::duration(text)));
+    let per = per.transpose()?;
+    let shared = typed.scope.as_deref() == Some(&Scope::All);
+    let misfit = match measure {
+        Measure::Concurrent if per.is_some() => Some("`concurrent` has no period; remove `per`"),
+        Measure::Refusals if shared || !matches!(on, On::Role(_)) => {
+            Some("`refusals` suspends one sandbox, so it belongs on a role and takes no `scope`")
+        }
+        _ if typed.output_ceiling.is_some() && !measure.is_metered() => {
+            Some("`output_ceiling` goes with `tokens` or `spend`")
+        }
+        _ => None,
+    };
+    if let Some(why) = misfit {
+        return Err(typed.at.fault(why));
+    }
+    let on = match on {
+        On::Role(name) => format!("role {name}"),
+        On::Service(name) => format!("service {name}"),
+        On::Rule(name) => format!("rule {name}"),
+        On::UnnamedRule { service, request } => {
+            let words: Vec<_> = request.split_whitespace().collect();
+            format!("rule {service}: {}", words.join(" "))
+        }
+    };
+    let mut limit = spec::Limit::new(&on, measure, amount(measure, text)?, per, shared);
+    if let Some(ceiling) = &typed.output_ceiling {
+        limit.output_ceiling = amount(Measure::Tokens, ceiling)?;
+    }
+    Ok(limit)
+}
+
+pub fn prices(typed: &Map<Price>) -> Result<Prices, Fault> {
+    let each = typed.0.iter().map(|(pattern, price)| {
+        if pattern.is_empty() || pattern.contains(['{', '}', '?', '[', ' ']) {
+            let why = "expected a model's name, in which `*` stands for anything";
+            return Err(pattern.at.fault(why));
+        }
+        let money = |text| amount(Measure::Spend, text);
+        let price = spec::Price {
+            input: money(&price.input)?,
+            output: money(&price.output)?,
+            cache_read: money(price.cache_read.as_ref().unwrap_or(&price.input))?,
+            cache_write: money(price.cache_write.as_ref().unwrap_or(&price.input))?,
+        };
+        Ok((pattern.value.clone(), price))
+    });
+    each.collect::<Result<_, _>>().map(Prices::new)
+}
+
+fn amount(measure: Measure, text: &At<Text>) -> Result<u64, Fault> {
+    text.read(|text| measure.parse(&text.0))
+}
