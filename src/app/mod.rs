@@ -21,8 +21,10 @@ pub use listen::{Listen, connection_cap};
 pub use options::Options;
 
 use crate::admin::{self, Admin};
+use crate::identity::Identities;
 use crate::metrics::Metrics;
 use crate::proxy::{self, Door, Gateway, Snapshot};
+use crate::store::Store;
 use crate::tls::{self, Authority, Interceptor, Trust};
 use crate::upstream::Dialer;
 use crate::{audit, dns};
@@ -42,7 +44,7 @@ pub struct App {
 }
 
 impl App {
-    pub async fn start(options: Options) -> anyhow::Result<Self> {
+    pub async fn start(mut options: Options) -> anyhow::Result<Self> {
         let config = options.source.load()?;
         let listen = options.listen.address()?;
         let exposed = options
@@ -50,16 +52,22 @@ impl App {
             .iter()
             .chain([&listen])
             .find(|address| !address.ip().is_loopback());
-        if let Some(address) = exposed.filter(|_| !options.allow_anonymous) {
+        if let Some(address) = exposed
+            && !options.proxy.allow_anonymous
+            && config.policy.roles().is_empty()
+        {
             anyhow::bail!(
-                "anyone who can reach {address} could use your secrets; listen on loopback, or pass \
+                "anyone who can reach {address} could use your secrets; add `roles` to the policy, or pass \
              --allow-anonymous if only your sandboxes can reach that address"
             );
         }
+        options.proxy.allow_anonymous |= exposed.is_none();
+        options.proxy.sandbox = options.sandbox;
         let authority = Arc::new(Authority::open(
             &options.state_dir,
             options.imported_ca.as_ref(),
         )?);
+        let store = Store::open(&options.store, &options.state_dir).await?;
         let listener = options.listen.open().context("--listen")?;
         let admin_listener = listen::bind(options.admin).context("--admin")?;
         let (proxy_address, admin_address) = (listener.local_addr()?, admin_listener.local_addr()?);
@@ -111,7 +119,13 @@ impl App {
         reload::announce(&config, &audit, &metrics);
         let snapshot = Snapshot::new(config.policy, &config.secrets, &dialer, &metrics, None);
         let _ = timeout(FIRST_FETCH, snapshot.keyring.settled()).await;
+        let identities =
+            Identities::start(store.clone(), dialer.clone(), audit.clone(), &metrics).await?;
+        background.spawn(identities.clone().run());
         let gateway = Arc::new(Gateway {
+            identities,
+            store,
+            shares: proxy::Shares::default(),
             snapshot: ArcSwap::from_pointee(snapshot),
             interceptor: Interceptor::new(authority.clone())?,
             audit,
@@ -182,6 +196,7 @@ impl App {
                 sleep(Duration::from_millis(50)).await;
             }
         }
+        gateway.store.close().await;
         gateway.audit.note_unlisted();
         let _ = gateway
             .audit

@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::Listen;
 use crate::sandbox::Sandbox;
 use crate::upstream::Parent;
-use crate::{audit, config, proxy, tls};
+use crate::{audit, config, proxy, store, tls};
 
 pub struct Options {
     pub source: config::Source,
@@ -20,7 +20,7 @@ pub struct Options {
     pub transparent: Vec<SocketAddr>,
     pub dns_listen: Vec<SocketAddr>,
     pub dns_answers: Vec<IpAddr>,
-    pub allow_anonymous: bool,
+    pub store: store::Location,
     /// Every client is this sandbox, with no login.
     pub sandbox: Option<Arc<Sandbox>>,
     pub imported_ca: Option<tls::Imported>,
@@ -42,7 +42,7 @@ impl Options {
             transparent: Vec::new(),
             dns_listen: Vec::new(),
             dns_answers: Vec::new(),
-            allow_anonymous: false,
+            store: store::Location::default(),
             sandbox: None,
             imported_ca: None,
             audit_log: audit::Destination::File(state_dir.join("audit.jsonl")),
@@ -50,6 +50,9 @@ impl Options {
             dns: None,
             parent: None,
             proxy: proxy::Settings {
+                sandbox: None,
+                allow_anonymous: false,
+                max_per_sandbox: None,
                 max_connections: 400,
                 head_timeout: Duration::from_secs(30),
                 console: false,

@@ -98,6 +98,9 @@ pub struct Args {
         requires = "admin_tls_cert"
     )]
     admin_tls_key: Option<PathBuf>,
+    /// Most connections, and most requests in flight, for one sandbox [default: 4096 under roles]
+    #[arg(long, env = "KEYSTILE_MAX_PER_SANDBOX", value_name = "N")]
+    max_per_sandbox: Option<NonZeroUsize>,
     /// Threads that serve connections [default: one per core]
     #[arg(long, env = "KEYSTILE_THREADS", value_name = "N")]
     threads: Option<NonZeroUsize>,
@@ -115,7 +118,6 @@ pub fn run(args: Args) -> anyhow::Result<Outcome> {
     };
     let mut options = app::Options {
         admin: args.admin,
-        allow_anonymous: args.allow_anonymous,
         transparent: args.transparent,
         dns_listen: args.dns_listen,
         dns_answers: args.dns_answer,
@@ -124,6 +126,8 @@ pub fn run(args: Args) -> anyhow::Result<Outcome> {
             .context("--admin-tls-cert")?,
         ..args.gateway.options(Listen::Address(args.listen))?
     };
+    options.proxy.allow_anonymous = args.allow_anonymous;
+    options.proxy.max_per_sandbox = args.max_per_sandbox.map(NonZeroUsize::get);
     options.proxy.console = std::io::stderr().is_terminal();
     let threads = args
         .threads

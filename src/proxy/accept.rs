@@ -8,7 +8,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
 
 use super::client::Client;
-use super::report::{self, Asked};
+use super::report::{self, Asked, Who};
 use super::{Door, Gateway, answer, session};
 use crate::refusal::Refusal;
 
@@ -31,7 +31,7 @@ pub async fn accept(listener: TcpListener, door: Door, gateway: Arc<Gateway>) {
                 continue;
             }
         };
-        if gateway.clients.len() < gateway.settings.max_connections {
+        if has_room(&gateway) {
             let _ = stream.set_nodelay(true);
             Client::spawn(&gateway, peer, |client| door.clone().serve(client, stream));
         } else if let Ok(turn) = turned_away.clone().try_acquire_owned() {
@@ -44,9 +44,30 @@ pub async fn accept(listener: TcpListener, door: Door, gateway: Arc<Gateway>) {
     }
 }
 
+fn has_room(gateway: &Gateway) -> bool {
+    let Gateway {
+        clients,
+        settings,
+        snapshot,
+        ..
+    } = gateway;
+    let shared = !snapshot.load().policy.roles().is_empty();
+    let made_room = shared && clients.evict_stranger(settings.max_connections.div_ceil(4));
+    made_room || clients.len() < settings.max_connections
+}
+
 async fn turn_away(gateway: &Gateway, peer: SocketAddr, stream: TcpStream) {
     let refusal = Refusal::Overloaded("it has as many connections as it can take".into());
-    let id = report::refusal(gateway, peer, Asked::default(), &refusal).await;
+    let id = report::refusal(
+        gateway,
+        Who {
+            peer,
+            sandbox: None,
+        },
+        Asked::default(),
+        &refusal,
+    )
+    .await;
     let reply = answer::on_the_wire(&refusal, id);
     let _ = tokio::time::timeout(
         Duration::from_secs(1),

@@ -7,11 +7,24 @@ use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use serde_json::json;
 
 use super::body::Content;
+use super::scope::Scope;
 use crate::audit::Id;
 use crate::refusal::Refusal;
 
 #[derive(Clone, Copy)]
-pub enum Form {
+pub struct Form {
+    protocol: Protocol,
+    /// The client believes that it is talking to the origin, so a 407 would mean nothing to it.
+    in_tunnel: bool,
+}
+
+const PLAIN: Form = Form {
+    protocol: Protocol::Json,
+    in_tunnel: false,
+};
+
+#[derive(Clone, Copy)]
+enum Protocol {
     Json,
     Grpc,
     /// git prints a plain-text body, and hides any other.
@@ -19,23 +32,27 @@ pub enum Form {
 }
 
 impl Form {
-    pub fn of(head: &Parts) -> Self {
+    pub fn of(head: &Parts, scope: &Scope) -> Self {
         let starts = |name, prefix: &str| {
             head.headers
                 .get(name)
                 .is_some_and(|value: &HeaderValue| value.as_bytes().starts_with(prefix.as_bytes()))
         };
-        if starts(CONTENT_TYPE, "application/grpc") {
-            Self::Grpc
+        let protocol = if starts(CONTENT_TYPE, "application/grpc") {
+            Protocol::Grpc
         } else if starts(USER_AGENT, "git/")
             || head
                 .uri
                 .query()
                 .is_some_and(|query| query.starts_with("service=git-"))
         {
-            Self::Git
+            Protocol::Git
         } else {
-            Self::Json
+            Protocol::Json
+        };
+        Self {
+            protocol,
+            in_tunnel: !matches!(scope, Scope::Proxy),
         }
     }
 
@@ -53,7 +70,9 @@ impl Form {
                 format!("keystile; error={}", refusal.proxy_error()),
             ),
         ];
+        let mut status = refusal.status();
         match refusal {
+            Refusal::Unauthenticated(_) if self.in_tunnel => status = StatusCode::FORBIDDEN,
             Refusal::Unauthenticated(_) => {
                 headers.push(("proxy-authenticate", r#"Basic realm="keystile""#.into()))
             }
@@ -66,21 +85,21 @@ impl Form {
             Refusal::BudgetSpent(_) => headers.push(("x-should-retry", "false".into())),
             _ => {}
         }
-        let (status, kind, body) = match self {
-            Self::Json => {
+        let (status, kind, body) = match self.protocol {
+            Protocol::Json => {
                 let error = json!({ "code": code, "message": message, "rule": refusal.rule(), "request_id": id });
                 (
-                    refusal.status(),
+                    status,
                     "application/json",
                     format!("{}\n", json!({ "error": error })),
                 )
             }
-            Self::Git => (
-                refusal.status(),
+            Protocol::Git => (
+                status,
                 "text/plain; charset=utf-8",
                 format!("{message} ({code}, request {id})\n"),
             ),
-            Self::Grpc => {
+            Protocol::Grpc => {
                 const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
                 let message = format!("{message} ({code}, request {id})");
                 headers.push(("grpc-status", grpc_status(refusal.status()).to_string()));
@@ -107,12 +126,12 @@ impl Form {
 }
 
 pub fn plain(refusal: &Refusal, id: Id) -> Response<Content> {
-    Form::Json.refuse(refusal, id)
+    PLAIN.refuse(refusal, id)
 }
 
 /// A whole HTTP/1.1 reply, for a connection on which hyper has no request to answer.
 pub fn on_the_wire(refusal: &Refusal, id: Id) -> Vec<u8> {
-    let (head, body) = Form::Json.reply(refusal, id).into_parts();
+    let (head, body) = PLAIN.reply(refusal, id).into_parts();
     let mut text = format!("HTTP/1.1 {}\r\n", head.status);
     for (name, value) in &head.headers {
         text += &format!("{name}: {}\r\n", value.to_str().unwrap_or_default());

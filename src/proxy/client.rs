@@ -1,6 +1,6 @@
 //! One client connection's shared state, and the register of all that are open.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::net::SocketAddr;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
@@ -14,11 +14,16 @@ use tokio::task::AbortHandle;
 
 use super::Gateway;
 use super::connect::Handoff;
-use super::exchange::Exchange;
+use super::exchange::{Cut, Exchange};
+use super::share::Place;
+use super::visitor::Visitor;
+use crate::refusal::Refusal;
 
 #[derive(Default)]
 pub struct Clients {
     open: Mutex<HashMap<u64, Arc<Client>>>,
+    /// Those that have yet to say who they are, oldest first.
+    strangers: Mutex<BTreeSet<u64>>,
     next: AtomicU64,
 }
 
@@ -26,6 +31,10 @@ pub struct Client {
     id: u64,
     pub gateway: Arc<Gateway>,
     pub peer: SocketAddr,
+    /// Whoever opened the tunnel, once there is one.
+    pub visitor: OnceLock<Visitor>,
+    /// In the count of the first sandbox that used the connection.
+    seat: OnceLock<Place>,
     /// Requests begun.
     requests: AtomicU64,
     /// Requests whose reply is not yet wholly handed to hyper.
@@ -64,6 +73,18 @@ impl Clients {
         self.open.lock().values().cloned().collect()
     }
 
+    /// Drops the oldest connection that has not identified itself, if there are at least `least`.
+    /// An honest client does so at once, so a flood of silent ones only pushes out its own.
+    pub fn evict_stranger(&self, least: usize) -> bool {
+        let mut strangers = self.strangers.lock();
+        let oldest = (strangers.len() >= least)
+            .then(|| strangers.pop_first())
+            .flatten();
+        drop(strangers);
+        let client = oldest.and_then(|id| self.open.lock().get(&id).cloned());
+        client.inspect(|client| client.abort()).is_some()
+    }
+
     pub fn finish_all(&self) {
         self.all()
             .iter()
@@ -75,7 +96,7 @@ impl Clients {
             client
                 .exchanges()
                 .iter()
-                .for_each(|exchange| exchange.cut(super::exchange::Cut::Shutdown));
+                .for_each(|exchange| exchange.cut(Cut::Shutdown));
             client.abort();
         }
     }
@@ -93,6 +114,7 @@ impl Drop for Registered {
             ..
         } = &*self.0;
         drop(handoff.lock().take());
+        gateway.clients.strangers.lock().remove(id);
         gateway.clients.open.lock().remove(id);
         gateway.metrics.connections.dec();
     }
@@ -107,6 +129,8 @@ impl Client {
             id: gateway.clients.next.fetch_add(1, Relaxed),
             gateway: gateway.clone(),
             peer,
+            visitor: OnceLock::new(),
+            seat: OnceLock::new(),
             requests: AtomicU64::new(0),
             busy: AtomicUsize::new(0),
             awaited: AtomicBool::new(true),
@@ -123,6 +147,7 @@ impl Client {
             .open
             .lock()
             .insert(client.id, client.clone());
+        gateway.clients.strangers.lock().insert(client.id);
         gateway.metrics.connections.inc();
         let registered = Registered(client.clone());
         let work = Box::pin(serve(client.clone()));
@@ -131,6 +156,14 @@ impl Client {
             work.await;
         });
         client.task.get_or_init(|| task.abort_handle());
+    }
+
+    pub fn seat(&self, take: impl FnOnce() -> Result<Place, Refusal>) -> Result<(), Refusal> {
+        if self.seat.get().is_none() {
+            let _ = self.seat.set(take()?);
+            self.gateway.clients.strangers.lock().remove(&self.id);
+        }
+        Ok(())
     }
 
     pub fn begin_request(self: &Arc<Self>) -> Busy {

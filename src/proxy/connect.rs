@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use anyhow::Context;
 use http::{Request, Response};
 use hyper::body::Incoming;
 use rustls::server::Acceptor;
@@ -11,9 +12,10 @@ use tokio_rustls::LazyConfigAcceptor;
 use super::body::Content;
 use super::client::Client;
 use super::relay::Relay;
-use super::report::{self, Asked};
+use super::report::{self, Asked, Who};
 use super::scope::Scope;
 use super::session::Stage;
+use super::visitor::Visitor;
 use super::{answer, pipeline};
 use crate::audit::Id;
 use crate::policy::Admission;
@@ -33,9 +35,18 @@ pub enum Handoff {
 }
 
 pub async fn handle(client: &Client, request: Request<Incoming>) -> Response<Content> {
-    let opened = match destination(&request) {
-        Ok((host, port)) => open(client, &host, port).await,
-        Err(refusal) => Err(refuse(client, None, refusal).await),
+    let snapshot = client.gateway.snapshot.load_full();
+    let destination = destination(&request);
+    let opened = match (
+        Visitor::of(client, &snapshot, request.headers()).await,
+        destination,
+    ) {
+        (Ok(visitor), Ok((host, port))) => open(client, visitor, &host, port).await,
+        (Ok(visitor), Err(refusal)) => Err(refuse(client, Some(&visitor), None, refusal).await),
+        (Err(refusal), destination) => {
+            let destination = destination.as_ref().ok().map(|(host, port)| (host, *port));
+            Err(refuse(client, None, destination, refusal).await)
+        }
     };
     match opened {
         Ok(handoff) => {
@@ -46,38 +57,49 @@ pub async fn handle(client: &Client, request: Request<Incoming>) -> Response<Con
     }
 }
 
-/// Judges a client's wish for a connection to `host`, by whichever door it came.
-pub async fn open(client: &Client, host: &Host, port: u16) -> Result<Handoff, (Refusal, Id)> {
-    let snapshot = client.gateway.snapshot.load_full();
-    match snapshot
-        .policy
-        .admit(crate::policy::Caller::anonymous(), host, port)
-    {
-        Admission::Refuse(refusal) => Err(refuse(client, Some((host, port)), refusal).await),
-        Admission::Inspect => Ok(Handoff::Inspect(host.clone(), port)),
-        Admission::Tunnel(permit) => {
-            let relay = pipeline::tunnel(client, &snapshot, permit, host, port).await?;
-            Ok(Handoff::Relay(Box::new(relay)))
-        }
-    }
-}
-
-pub fn is_tunnel(client: &Client, host: &Host, port: u16) -> bool {
-    let policy = &client.gateway.snapshot.load().policy;
-    matches!(
-        policy.admit(crate::policy::Caller::anonymous(), host, port),
-        Admission::Tunnel(_)
-    )
-}
-
-async fn refuse(
+/// Judges a sandbox's wish for a connection to `host`, by whichever door it came.
+pub async fn open(
     client: &Client,
+    visitor: Visitor,
+    host: &Host,
+    port: u16,
+) -> Result<Handoff, (Refusal, Id)> {
+    let gateway = &*client.gateway;
+    let snapshot = gateway.snapshot.load_full();
+    let admitted = match snapshot.policy.admit(visitor.caller(), host, port) {
+        Admission::Refuse(refusal) => Err(refusal),
+        Admission::Inspect => visitor.may_intercept(gateway, host.as_str()).map(|()| None),
+        Admission::Tunnel(permit) => visitor
+            .confirm(gateway, &snapshot, host)
+            .and_then(|()| {
+                visitor
+                    .share
+                    .request(snapshot.cap_per_sandbox(&gateway.settings))
+            })
+            .map(|place| Some((permit, place))),
+    };
+    let handoff = match admitted {
+        Err(refusal) => {
+            return Err(refuse(client, Some(&visitor), Some((host, port)), refusal).await);
+        }
+        Ok(None) => Handoff::Inspect(host.clone(), port),
+        Ok(Some(permitted)) => Handoff::Relay(Box::new(
+            pipeline::tunnel(client, &visitor, &snapshot, permitted, host, port).await?,
+        )),
+    };
+    client.visitor.get_or_init(|| visitor);
+    Ok(handoff)
+}
+
+pub async fn refuse(
+    client: &Client,
+    visitor: Option<&Visitor>,
     destination: Option<(&Host, u16)>,
     refusal: Refusal,
 ) -> (Refusal, Id) {
     let id = report::refusal(
         &client.gateway,
-        client.peer,
+        Who::of(client, visitor),
         Asked::connect(destination),
         &refusal,
     )
@@ -157,10 +179,14 @@ async fn intercept(
         let interceptor = &client.gateway.interceptor;
         let start = LazyConfigAcceptor::new(Acceptor::default(), stream).await?;
         let (config, agrees) = match start.client_hello().server_name() {
-            Some(name) => (
-                interceptor.by_sni(),
-                Host::parse(name).is_ok_and(|name| name == *host),
-            ),
+            Some(name) if Host::parse(name).is_ok_and(|name| name == *host) => {
+                (interceptor.by_sni(), true)
+            }
+            Some(name) => {
+                let visitor = client.visitor.get().context("it named two hosts")?;
+                visitor.may_intercept(&client.gateway, name)?;
+                (interceptor.by_sni(), false)
+            }
             None => (interceptor.for_host(host.as_str())?, true),
         };
         anyhow::Ok((start.into_stream(config).await?, agrees))

@@ -10,10 +10,11 @@ use tokio_rustls::TlsAcceptor;
 
 use super::client::Client;
 use super::connect::{self, Handoff, TLS_HANDSHAKE};
-use super::report::{self, Asked};
 use super::scope::Scope;
 use super::session::{self, Stage};
 use super::socks;
+use super::visitor::Visitor;
+use crate::policy::Admission;
 use crate::stream::{Stream, peek, rewind};
 use crate::target::{Host, Scheme};
 
@@ -67,19 +68,21 @@ async fn proxy(
 
 async fn socks(client: &Client, mut stream: Stream) -> Option<Stage> {
     let greeting = socks::greeting(&mut stream).await.ok()?;
-    socks::send(&mut stream, &greeting.answer(true))
+    let snapshot = client.gateway.snapshot.load_full();
+    let visitor = Visitor::identify(client, &snapshot, greeting.password()).await;
+    if let Err(refusal) = &visitor {
+        connect::refuse(client, None, None, refusal.clone()).await;
+    }
+    socks::send(&mut stream, &greeting.answer(visitor.is_ok()))
         .await
         .ok()?;
+    let visitor = visitor.ok()?;
     let opened = match socks::destination(&mut stream).await.ok()? {
-        Ok((host, port)) => connect::open(client, &host, port)
-            .await
-            .map_err(|(refusal, _)| refusal),
-        Err(refusal) => {
-            report::refusal(&client.gateway, client.peer, Asked::connect(None), &refusal).await;
-            Err(refusal)
-        }
+        Ok((host, port)) => connect::open(client, visitor, &host, port).await,
+        Err(refusal) => Err(connect::refuse(client, Some(&visitor), None, refusal).await),
     };
-    socks::send(&mut stream, &socks::reply(opened.as_ref().err()))
+    let refusal = opened.as_ref().err().map(|(refusal, _)| refusal);
+    socks::send(&mut stream, &socks::reply(refusal))
         .await
         .ok()?;
     Some(Stage::Handed(stream, opened.ok()?))
@@ -91,10 +94,20 @@ async fn transparent(client: &Client, stream: TcpStream) -> Option<Stage> {
     let dialled = redirected_from(&stream);
     let port = dialled.map(|address| address.port());
     let address = dialled.and_then(|address| Host::parse(&address.ip().to_string()).ok());
+    let snapshot = client.gateway.snapshot.load_full();
+    // A stranger is let in as far as its first request, whose refusal can say why.
+    let visitor = Visitor::identify(client, &snapshot, None).await.ok();
     let tunnel = async |host: Option<&Host>| {
         let port = port.unwrap_or(Scheme::Https.default_port());
-        let host = host.filter(|host| connect::is_tunnel(client, host, port))?;
-        Some(connect::open(client, host, port).await.ok())
+        let (visitor, host) = visitor.as_ref().zip(host)?;
+        let Admission::Tunnel(_) = snapshot.policy.admit(visitor.caller(), host, port) else {
+            return None;
+        };
+        Some(
+            connect::open(client, visitor.clone(), host, port)
+                .await
+                .ok(),
+        )
     };
     // Before any reading, since in some protocols the server speaks first.
     if let Some(opened) = tunnel(address.as_ref()).await {
@@ -111,6 +124,13 @@ async fn transparent(client: &Client, stream: TcpStream) -> Option<Stage> {
     }
     let (name, stream) = server_name(stream).await?;
     let host = name.or(address)?;
+    if let Some(Err(refusal)) = visitor
+        .as_ref()
+        .map(|visitor| visitor.may_intercept(&client.gateway, host.as_str()))
+    {
+        connect::refuse(client, visitor.as_ref(), None, refusal).await;
+        return None;
+    }
     let handoff = tunnel(Some(&host))
         .await
         .unwrap_or(Some(Handoff::Transparent(host.clone(), port)));

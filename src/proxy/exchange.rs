@@ -14,12 +14,15 @@ use futures_util::task::AtomicWaker;
 use http::{HeaderMap, StatusCode};
 
 use super::client::{Client, Quiet};
-use super::report::{self, Asked, Decision};
+use super::report::{self, Asked, Decision, Who};
+use super::share::Place;
+use super::visitor::Visitor;
 use super::{Gateway, Snapshot};
 use crate::audit::{self, Id, Verdict};
 use crate::mask;
 use crate::policy::{Admission, Auth, Permit, Policy, Service};
 use crate::refusal::Refusal;
+use crate::sandbox::Sandbox;
 use crate::target::{Host, Target};
 use crate::upstream::{Failure, Timeouts};
 
@@ -27,6 +30,8 @@ pub struct Exchange {
     pub id: Id,
     gateway: Arc<Gateway>,
     peer: SocketAddr,
+    visitor: Visitor,
+    _place: Place,
     subject: Subject,
     service: Option<Arc<Service>>,
     rule: Option<Arc<str>>,
@@ -52,6 +57,15 @@ pub enum Subject {
     Tunnel(Host, u16),
 }
 
+impl Subject {
+    fn host(&self) -> &Host {
+        match self {
+            Self::Request(target, _) => &target.origin().host,
+            Self::Tunnel(host, _) => host,
+        }
+    }
+}
+
 /// Why an exchange ended before its reply did.
 pub enum Cut {
     Refused(Refusal),
@@ -62,6 +76,8 @@ pub enum Cut {
 impl Exchange {
     pub fn begin(
         client: &Client,
+        visitor: Visitor,
+        place: Place,
         snapshot: &Snapshot,
         subject: Subject,
         permit: &Permit,
@@ -71,6 +87,8 @@ impl Exchange {
             id: Id::new(),
             gateway: client.gateway.clone(),
             peer: client.peer,
+            visitor,
+            _place: place,
             subject,
             service: permit.service().cloned(),
             rule: permit.rule().cloned(),
@@ -110,7 +128,7 @@ impl Exchange {
         report::request(
             &self.gateway,
             snapshot,
-            self.peer,
+            self.who(),
             &self.asked(),
             &self.decision(None),
         )
@@ -131,7 +149,11 @@ impl Exchange {
             // An earlier cut, such as a broken upload, is the cause of whatever followed it.
             let refusal = self.refusal().unwrap_or(refusal);
             self.status.store(refusal.status().as_u16(), Relaxed);
-            report::count(&self.gateway, &self.decision(Some(refusal.code())));
+            report::count(
+                &self.gateway,
+                self.who(),
+                &self.decision(Some(refusal.code())),
+            );
             refusal
         })
     }
@@ -145,7 +167,7 @@ impl Exchange {
 
     pub fn replied(&self, status: StatusCode) {
         self.status.store(status.as_u16(), Relaxed);
-        report::count(&self.gateway, &self.decision(None));
+        report::count(&self.gateway, self.who(), &self.decision(None));
     }
 
     pub fn complete(&self) {
@@ -171,7 +193,7 @@ impl Exchange {
 
     fn warn(&self, cause: &dyn std::fmt::Display) {
         if !self.is_cut() {
-            let host = self.asked().host.map_or("", Host::as_str);
+            let host = self.subject.host();
             let text = format!("request {} to {host} failed: {cause}", self.id);
             let snapshot = self.gateway.snapshot.load();
             tracing::warn!(
@@ -209,6 +231,12 @@ impl Exchange {
     /// The watchdog's check: cuts the exchange if it has lost its permission or gone silent.
     /// Returns how long it has been in its present state.
     pub fn review(&self, snapshot: &Snapshot, now: Instant) -> Duration {
+        if let Err(refusal) = self
+            .visitor
+            .confirm(&self.gateway, snapshot, self.subject.host())
+        {
+            self.cut(Cut::Refused(refusal));
+        }
         if self.generation.fetch_max(snapshot.generation, Relaxed) < snapshot.generation
             && let Err(refusal) = self.judge_again(&snapshot.policy)
         {
@@ -244,7 +272,7 @@ impl Exchange {
         };
         match &self.subject {
             Subject::Request(target, headers) => {
-                let permit = policy.decide(crate::policy::Caller::anonymous(), target, headers)?;
+                let permit = policy.decide(self.visitor.caller(), target, headers)?;
                 let credential = permit
                     .service()
                     .and_then(|service| service.credential.as_ref());
@@ -258,13 +286,22 @@ impl Exchange {
                     _ => Ok(()),
                 }
             }
-            Subject::Tunnel(host, port) => {
-                match policy.admit(crate::policy::Caller::anonymous(), host, *port) {
-                    Admission::Tunnel(_) => Ok(()),
-                    Admission::Refuse(refusal) => Err(refusal),
-                    Admission::Inspect => Err(withdrawn("the policy no longer has this tunnel")),
-                }
-            }
+            Subject::Tunnel(host, port) => match policy.admit(self.visitor.caller(), host, *port) {
+                Admission::Tunnel(_) => Ok(()),
+                Admission::Refuse(refusal) => Err(refusal),
+                Admission::Inspect => Err(withdrawn("the policy no longer has this tunnel")),
+            },
+        }
+    }
+
+    pub fn sandbox(&self) -> &Arc<Sandbox> {
+        self.visitor.sandbox()
+    }
+
+    fn who(&self) -> Who<'_> {
+        Who {
+            peer: self.peer,
+            sandbox: Some(self.sandbox()),
         }
     }
 
@@ -299,7 +336,7 @@ impl Drop for Exchange {
         };
         let status = Some(self.status.load(Relaxed)).filter(|&status| status != 0);
         if status.is_none() {
-            report::count(&self.gateway, &self.decision(code));
+            report::count(&self.gateway, self.who(), &self.decision(code));
         }
         let record = audit::Response {
             id: self.id,
@@ -310,6 +347,12 @@ impl Drop for Exchange {
             masked: self.hits.load(Relaxed),
             code,
         };
-        report::response(&self.gateway, &self.asked(), &self.decision(code), &record);
+        report::response(
+            &self.gateway,
+            self.who(),
+            &self.asked(),
+            &self.decision(code),
+            &record,
+        );
     }
 }

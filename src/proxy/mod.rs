@@ -13,8 +13,10 @@ mod relay;
 mod report;
 mod scope;
 mod session;
+mod share;
 mod snapshot;
 mod socks;
+mod visitor;
 mod watchdog;
 mod wire;
 
@@ -26,11 +28,15 @@ use arc_swap::ArcSwap;
 pub use accept::accept;
 pub use client::Clients;
 pub use door::Door;
+pub use share::Shares;
 pub use snapshot::Snapshot;
 pub use watchdog::watch;
 
 use crate::audit;
+use crate::identity::Identities;
 use crate::metrics::Metrics;
+use crate::sandbox::Sandbox;
+use crate::store::Store;
 use crate::tls::Interceptor;
 
 /// What every connection shares.
@@ -39,12 +45,21 @@ pub struct Gateway {
     pub interceptor: Interceptor,
     pub audit: audit::Log,
     pub metrics: Arc<Metrics>,
+    pub identities: Arc<Identities>,
+    pub store: Store,
     pub clients: Clients,
+    pub shares: Shares,
     pub settings: Settings,
 }
 
 pub struct Settings {
+    /// Every client is this sandbox, with no login.
+    pub sandbox: Option<Arc<Sandbox>>,
+    /// Whether a policy without roles may serve whoever connects.
+    pub allow_anonymous: bool,
     pub max_connections: usize,
+    /// For one sandbox's connections, and for its requests in flight.
+    pub max_per_sandbox: Option<usize>,
     /// For a request head or a TLS handshake, once it is due.
     pub head_timeout: Duration,
     /// Also print each request for a person to read.

@@ -14,9 +14,11 @@ use super::client::Client;
 use super::connect::Handoff;
 use super::exchange::{Exchange, Subject};
 use super::relay::Relay;
-use super::report::{self, Asked};
+use super::report::{self, Asked, Who};
 use super::scope::Scope;
-use super::{Snapshot, hop};
+use super::share::Place;
+use super::visitor::Visitor;
+use super::{Gateway, Snapshot, hop};
 use crate::audit::Id;
 use crate::credential;
 use crate::mask::Masker;
@@ -32,12 +34,13 @@ pub async fn handle(
 ) -> Response<Content> {
     let arrived = Instant::now();
     let (head, body) = request.into_parts();
-    let form = Form::of(&head);
-    let snapshot = client.gateway.snapshot.load_full();
-    let refuse = async |asked, refusal| {
+    let form = Form::of(&head, scope);
+    let gateway = &*client.gateway;
+    let snapshot = gateway.snapshot.load_full();
+    let refuse = async |visitor, asked, refusal| {
         let id = Box::pin(report::refusal(
-            &client.gateway,
-            client.peer,
+            gateway,
+            Who::of(client, visitor),
             asked,
             &refusal,
         ))
@@ -45,23 +48,40 @@ pub async fn handle(
         form.refuse(&refusal, id)
     };
 
+    // Identify.
+    let visitor = match Visitor::of(client, &snapshot, &head.headers).await {
+        Ok(visitor) => visitor,
+        Err(refusal) => {
+            let target = scope.parse(&head).ok();
+            let asked = target
+                .as_ref()
+                .map_or(Asked::unparsed(&head, scope), Asked::target);
+            return refuse(None, asked, refusal).await;
+        }
+    };
     // Parse: the only reading of host, method and path.
     let target = match parse(client, scope, &head) {
         Ok(target) => target,
-        Err(refusal) => return refuse(Asked::unparsed(&head, scope), refusal).await,
+        Err(refusal) => {
+            return refuse(Some(&visitor), Asked::unparsed(&head, scope), refusal).await;
+        }
     };
     // Decide: only the policy can make a permit.
-    let permit =
-        match snapshot
-            .policy
-            .decide(crate::policy::Caller::anonymous(), &target, &head.headers)
-        {
-            Ok(permit) => permit,
-            Err(refusal) => return refuse(Asked::target(&target), refusal).await,
-        };
+    let (permit, place) = match decide(gateway, &snapshot, &visitor, &target, &head) {
+        Ok(decided) => decided,
+        Err(refusal) => return refuse(Some(&visitor), Asked::target(&target), refusal).await,
+    };
     // From here the watchdog can cut the exchange, and its end is recorded however it comes.
     let subject = Subject::Request(target.clone(), head.headers.clone());
-    let exchange = Exchange::begin(client, &snapshot, subject, &permit, arrived);
+    let exchange = Exchange::begin(
+        client,
+        visitor.clone(),
+        place,
+        &snapshot,
+        subject,
+        &permit,
+        arrived,
+    );
     let forwarded = forward(
         client,
         &snapshot,
@@ -79,6 +99,25 @@ pub async fn handle(
 fn parse(client: &Client, scope: &Scope, head: &Parts) -> Result<Target, Refusal> {
     hop::check_head(head, client.before_fragment.lock().take())?;
     scope.parse(head)
+}
+
+fn decide(
+    gateway: &Gateway,
+    snapshot: &Snapshot,
+    visitor: &Visitor,
+    target: &Target,
+    head: &Parts,
+) -> Result<(Permit, Place), Refusal> {
+    visitor.confirm(gateway, snapshot, &target.origin().host)?;
+    let permit = snapshot
+        .policy
+        .decide(visitor.caller(), target, &head.headers)?;
+    Ok((
+        permit,
+        visitor
+            .share
+            .request(snapshot.cap_per_sandbox(&gateway.settings))?,
+    ))
 }
 
 async fn forward(
@@ -180,13 +219,22 @@ async fn upgrade(
 /// The same steps for an opaque tunnel, which has nothing to strip, inject or mask.
 pub async fn tunnel(
     client: &Client,
+    visitor: &Visitor,
     snapshot: &Snapshot,
-    permit: Permit,
+    (permit, place): (Permit, Place),
     host: &Host,
     port: u16,
 ) -> Result<Relay, (Refusal, Id)> {
     let subject = Subject::Tunnel(host.clone(), port);
-    let exchange = Exchange::begin(client, snapshot, subject, &permit, Instant::now());
+    let exchange = Exchange::begin(
+        client,
+        visitor.clone(),
+        place,
+        snapshot,
+        subject,
+        &permit,
+        Instant::now(),
+    );
     let opened = async {
         exchange.record(snapshot).await?;
         let origin = snapshot.pool(&permit).tunnel(host, port).await;

@@ -1,11 +1,13 @@
 //! Copies bytes both ways for an opaque tunnel or a WebSocket.
 
 use std::future::poll_fn;
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::BytesMut;
+use futures_util::future::{Either, select};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, ReadHalf, WriteHalf, split};
 
 use super::exchange::{Cut, Exchange};
@@ -43,6 +45,7 @@ impl Relay {
             exchange,
             frames,
         } = self;
+        let half_closes = frames.is_none();
         let (from_client, to_client) = split(client);
         let (from_origin, to_origin) = split(origin);
         let origin_failed = |error| Cut::Refused(exchange.unmasked(&error));
@@ -66,11 +69,24 @@ impl Relay {
         tokio::select! {
             biased;
             _ = poll_fn(|cx| exchange.poll_cut(cx)) => {}
-            ended = async { tokio::try_join!(up, down) } => match ended {
-                Ok(_) => exchange.complete(),
+            ended = both(up, down, half_closes) => match ended {
+                Ok(()) => exchange.complete(),
                 Err(cause) => exchange.cut(cause),
             },
         }
+    }
+}
+
+/// A tunnel lasts until both directions have ended; a WebSocket ends with its origin.
+async fn both(
+    up: impl Future<Output = Result<(), Cut>>,
+    down: impl Future<Output = Result<(), Cut>>,
+    half_closes: bool,
+) -> Result<(), Cut> {
+    match select(pin!(up), pin!(down)).await {
+        Either::Left((Ok(()), down)) => down.await,
+        Either::Right((Ok(()), up)) if half_closes => up.await,
+        Either::Left((ended, _)) | Either::Right((ended, _)) => ended,
     }
 }
 

@@ -5,22 +5,43 @@ use std::net::SocketAddr;
 
 use http::request::Parts;
 
+use super::client::Client;
 use super::scope::Scope;
+use super::visitor::Visitor;
 use super::{Gateway, Snapshot};
 use crate::audit::{self, Id, Verdict};
 use crate::refusal::Refusal;
+use crate::sandbox::{ANONYMOUS, Sandbox};
 use crate::target::{Host, Scheme, Target};
 use crate::text;
 
-const ANONYMOUS: &str = "anonymous";
 const MAX_METHOD: usize = 32;
+
+#[derive(Clone, Copy)]
+pub struct Who<'a> {
+    pub peer: SocketAddr,
+    /// `None` for a client that could not be identified.
+    pub sandbox: Option<&'a Sandbox>,
+}
+
+impl<'a> Who<'a> {
+    pub fn of(client: &'a Client, visitor: Option<&'a Visitor>) -> Self {
+        let sandbox = visitor
+            .or(client.visitor.get())
+            .map(|visitor| &**visitor.sandbox());
+        Self {
+            peer: client.peer,
+            sandbox,
+        }
+    }
+}
 
 /// As much as is known of what a client asked for.
 #[derive(Default)]
 pub struct Asked<'a> {
     method: Option<&'a str>,
     scheme: Option<Scheme>,
-    pub host: Option<&'a Host>,
+    host: Option<&'a Host>,
     port: Option<u16>,
     path: Option<&'a str>,
 }
@@ -79,12 +100,7 @@ impl<'a> Asked<'a> {
 
 /// Records a request that goes nowhere, and returns its id. The refusal stands even if the log
 /// cannot take it.
-pub async fn refusal(
-    gateway: &Gateway,
-    peer: SocketAddr,
-    asked: Asked<'_>,
-    refusal: &Refusal,
-) -> Id {
+pub async fn refusal(gateway: &Gateway, who: Who<'_>, asked: Asked<'_>, refusal: &Refusal) -> Id {
     let decision = Decision {
         id: Id::new(),
         verdict: Verdict::Deny,
@@ -93,16 +109,21 @@ pub async fn refusal(
         secret: None,
         code: Some(refusal.code()),
     };
-    count(gateway, &decision);
-    if gateway.audit.lists_refusal_of(&peer.ip().to_string()) {
+    count(gateway, who, &decision);
+    let client = match who.sandbox {
+        Some(sandbox) if &*sandbox.id != ANONYMOUS => sandbox.id.to_string(),
+        _ => who.peer.ip().to_string(),
+    };
+    if gateway.audit.lists_refusal_of(&client) {
         print(
             gateway,
+            who,
             &asked,
             &decision,
             Some(refusal.status().as_u16()),
             None,
         );
-        let written = request(gateway, &gateway.snapshot.load(), peer, &asked, &decision);
+        let written = request(gateway, &gateway.snapshot.load(), who, &asked, &decision);
         let _ = written.await;
     }
     decision.id
@@ -111,17 +132,17 @@ pub async fn refusal(
 pub fn request(
     gateway: &Gateway,
     snapshot: &Snapshot,
-    peer: SocketAddr,
+    who: Who<'_>,
     asked: &Asked<'_>,
     decision: &Decision<'_>,
 ) -> audit::Commit {
     let [method, host, path] = shown(snapshot, asked);
     let record = audit::Request {
         id: decision.id,
-        sandbox: Some(ANONYMOUS),
-        sandbox_id: Some(ANONYMOUS),
-        role: Some(ANONYMOUS),
-        client: peer,
+        sandbox: who.sandbox.map(|sandbox| &*sandbox.name),
+        sandbox_id: who.sandbox.map(|sandbox| &*sandbox.id),
+        role: who.sandbox.map(|sandbox| &*sandbox.role),
+        client: who.peer,
         service: decision.service,
         method: method
             .as_deref()
@@ -140,6 +161,7 @@ pub fn request(
 
 pub fn response(
     gateway: &Gateway,
+    who: Who<'_>,
     asked: &Asked<'_>,
     decision: &Decision<'_>,
     record: &audit::Response<'_>,
@@ -162,12 +184,12 @@ pub fn response(
             .with_label_values(&[service])
             .inc_by(record.masked);
     }
-    print(gateway, asked, decision, record.status, Some(record));
+    print(gateway, who, asked, decision, record.status, Some(record));
 }
 
-pub fn count(gateway: &Gateway, decision: &Decision<'_>) {
+pub fn count(gateway: &Gateway, who: Who<'_>, decision: &Decision<'_>) {
     let labels = [
-        ANONYMOUS,
+        who.sandbox.map_or("", |sandbox| &sandbox.role),
         decision.service.unwrap_or_default(),
         decision.verdict.as_str(),
         decision.code.unwrap_or_default(),
@@ -184,6 +206,7 @@ fn shown<'a>(snapshot: &Snapshot, asked: &Asked<'a>) -> [Option<Cow<'a, str>>; 3
 
 fn print(
     gateway: &Gateway,
+    who: Who<'_>,
     asked: &Asked<'_>,
     decision: &Decision<'_>,
     status: Option<u16>,
@@ -204,6 +227,9 @@ fn print(
         text::cut(&path, 120)
     );
     let notes = [
+        who.sandbox
+            .filter(|sandbox| &*sandbox.id != ANONYMOUS)
+            .map(|sandbox| sandbox.name.to_string()),
         decision.code.map(String::from),
         decision.rule.map(String::from),
         decision.secret.map(|name| format!("secret {name}")),

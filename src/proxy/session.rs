@@ -19,7 +19,7 @@ use tokio::time::timeout;
 use super::body::{Content, Reply};
 use super::client::{Client, Order};
 use super::connect::{self, Handoff};
-use super::report::{self, Asked};
+use super::report::{self, Asked, Who};
 use super::scope::Scope;
 use super::wire::Wire;
 use super::{answer, hop, pipeline};
@@ -135,7 +135,13 @@ async fn serve_http1(client: &Arc<Client>, stream: Stream, scope: Arc<Scope>) ->
 
 async fn refuse_head(client: &Client, scope: &Scope, wire: Wire, refusal: Refusal) {
     client.awaited.store(false, Relaxed);
-    let id = report::refusal(&client.gateway, client.peer, Asked::within(scope), &refusal).await;
+    let id = report::refusal(
+        &client.gateway,
+        Who::of(client, None),
+        Asked::within(scope),
+        &refusal,
+    )
+    .await;
     // Behind a pipelined request, hyper's own status has already gone out.
     let reply = if wire.owes_reply {
         answer::on_the_wire(&refusal, id)

@@ -71,6 +71,18 @@ impl Snapshot {
         self.keyring.masker(self.policy.secrets_for(host))
     }
 
+    /// A lone sandbox may have the whole gateway; one of several, no more than half.
+    pub fn cap_per_sandbox(&self, settings: &super::Settings) -> usize {
+        const DEFAULT: usize = 4096;
+        settings
+            .max_per_sandbox
+            .unwrap_or(if self.policy.roles().is_empty() {
+                settings.max_connections
+            } else {
+                DEFAULT.min(settings.max_connections.div_ceil(2))
+            })
+    }
+
     pub fn sweep(&self, now: Instant) {
         self.pools.values().for_each(|pool| pool.sweep(now));
     }

@@ -44,6 +44,13 @@ pub async fn greeting(stream: &mut (impl AsyncRead + AsyncWrite + Unpin)) -> io:
 }
 
 impl Greeting {
+    pub fn password(&self) -> Option<Secret> {
+        match self {
+            Self::Login(password) => Some(password.clone()),
+            Self::NoLogin => None,
+        }
+    }
+
     pub fn answer(&self, welcome: bool) -> [u8; 2] {
         match (self, welcome) {
             (Self::Login(_), _) => [LOGIN_VERSION, u8::from(!welcome)],

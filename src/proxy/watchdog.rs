@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use super::client::{Client, Order};
+use super::exchange::Exchange;
 use super::{Gateway, Snapshot};
 
 const TICK: Duration = Duration::from_millis(200);
@@ -24,6 +25,7 @@ pub async fn watch(gateway: Arc<Gateway>) {
         }
         if tick % TICKS_PER_SWEEP == 0 {
             snapshot.sweep(now);
+            gateway.shares.sweep(now);
             gateway.audit.note_unlisted();
         }
     }
@@ -32,9 +34,8 @@ pub async fn watch(gateway: Arc<Gateway>) {
 fn review(client: &Client, snapshot: &Snapshot, now: Instant) {
     let exchanges = client.exchanges();
     // A cut exchange that stays is held by a client who neither reads nor sends.
-    let is_stuck = |exchange: &&Arc<super::exchange::Exchange>| {
-        exchange.review(snapshot, now) > GRACE && exchange.is_cut()
-    };
+    let is_stuck =
+        |exchange: &&Arc<Exchange>| exchange.review(snapshot, now) > GRACE && exchange.is_cut();
     let stuck = exchanges.iter().filter(is_stuck).count();
     let quiet = client.quiet_for(!exchanges.is_empty(), now);
     if !exchanges.is_empty() {

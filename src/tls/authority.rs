@@ -72,6 +72,10 @@ impl Authority {
         self.leaf_at(host, SystemTime::now())
     }
 
+    pub fn has_leaf(&self, host: &str) -> bool {
+        self.current.load().leaves.contains_key(host)
+    }
+
     /// Picks up a rotation, the end of an overlap, or replaced files; true if the signer changed.
     /// On an error the last good CA stays. It blocks.
     pub fn refresh(&self) -> Result<bool, Error> {

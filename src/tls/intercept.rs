@@ -35,6 +35,10 @@ impl Interceptor {
         self.shared.clone()
     }
 
+    pub fn has_leaf(&self, host: &str) -> bool {
+        self.authority.has_leaf(host)
+    }
+
     /// For a client that sends no name. It shares the ticket keys, so resumption still works.
     pub fn for_host(&self, host: &str) -> Result<Arc<ServerConfig>, Error> {
         let mut config = ServerConfig::clone(&self.shared);

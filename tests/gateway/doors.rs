@@ -192,7 +192,7 @@ fn a_parent_proxy_gets_the_name_and_the_login() {
     let mut client = gateway.wire();
     client.send("GET http://c.test/x HTTP/1.1\r\nHost: c.test\r\n\r\n");
     let mut wire = parent.accept();
-let head = wire.head();
+    let head = wire.head();
     assert_has(&head, "CONNECT c.test:80 HTTP/1.1");
     assert_has(
         &head,
@@ -213,8 +213,8 @@ fn a_parent_that_refuses_or_is_down_is_never_gone_round() {
     let mut client = gateway.client("a.test", Http::H1);
     let exchange = client.start(get("/pub/x"));
     let mut wire = parent.accept();
-wire.head();
-wire.send("HTTP/1.1 407 No\r\nContent-Length: 0\r\n\r\n");
+    wire.head();
+    wire.send("HTTP/1.1 407 No\r\nContent-Length: 0\r\n\r\n");
     exchange.reply().assert_refused(502, "upstream_failed");
     drop(parent);
     gateway.get("/pub/x").assert_refused(502, "upstream_failed");

@@ -1,0 +1,114 @@
+//! Who is on a connection, and whether they may still use it.
+
+use std::sync::Arc;
+
+use http::HeaderMap;
+
+use super::client::Client;
+use super::share::Share;
+use super::{Gateway, Snapshot};
+use crate::identity::{self, Pass};
+use crate::policy::Caller;
+use crate::refusal::Refusal;
+use crate::sandbox::Sandbox;
+use crate::secret::Secret;
+use crate::target::Host;
+
+/// An identified sandbox, with its share of the gateway.
+#[derive(Clone)]
+pub struct Visitor {
+    pass: Pass,
+    pub share: Arc<Share>,
+}
+
+impl Visitor {
+    /// Inside a tunnel, the caller is whoever opened it; no header there can change that.
+    pub async fn of(
+        client: &Client,
+        snapshot: &Snapshot,
+        headers: &HeaderMap,
+    ) -> Result<Self, Refusal> {
+        match client.visitor.get() {
+            Some(visitor) => Ok(visitor.clone()),
+            None => {
+                Box::pin(Self::identify(
+                    client,
+                    snapshot,
+                    identity::password(headers),
+                ))
+                .await
+            }
+        }
+    }
+
+    #[expect(
+        clippy::disallowed_methods,
+        reason = "the sandbox's own token, to be checked"
+    )]
+    pub async fn identify(
+        client: &Client,
+        snapshot: &Snapshot,
+        password: Option<Secret>,
+    ) -> Result<Self, Refusal> {
+        let Gateway {
+            identities,
+            settings,
+            shares,
+            ..
+        } = &*client.gateway;
+        let pass = match &settings.sandbox {
+            Some(sandbox) => Pass::fixed(sandbox.clone()),
+            // A reload must not open a network listener to everyone.
+            None if snapshot.policy.roles().is_empty() && !settings.allow_anonymous => {
+                return Err(Refusal::Unauthenticated(
+                    "the policy has no roles by which to know it".into(),
+                ));
+            }
+            None => {
+                let password = password.as_ref().map(Secret::expose);
+                identities
+                    .identify(
+                        &snapshot.policy,
+                        &snapshot.keyring,
+                        client.peer.ip(),
+                        password,
+                    )
+                    .await?
+            }
+        };
+        let share = shares.of(&pass.sandbox().id);
+        client.seat(|| share.connection(snapshot.cap_per_sandbox(settings)))?;
+        Ok(Self { pass, share })
+    }
+
+    pub fn sandbox(&self) -> &Arc<Sandbox> {
+        self.pass.sandbox()
+    }
+
+    pub fn caller(&self) -> Caller<'_> {
+        Caller::from(&**self.sandbox())
+    }
+
+    /// Where sandboxes share the gateway, one may not keep it busy signing certificates.
+    pub fn may_intercept(&self, gateway: &Gateway, name: &str) -> Result<(), Refusal> {
+        let shared = !gateway.snapshot.load().policy.roles().is_empty();
+        if shared && !gateway.interceptor.has_leaf(name) {
+            self.share.new_host()
+        } else {
+            Ok(())
+        }
+    }
+
+    /// What can change at any moment, apart from the rules: the identity, and the block list.
+    pub fn confirm(
+        &self,
+        gateway: &Gateway,
+        snapshot: &Snapshot,
+        host: &Host,
+    ) -> Result<(), Refusal> {
+        gateway
+            .identities
+            .confirm(&self.pass, &snapshot.policy, &snapshot.keyring)?;
+        gateway.identities.check_host(host)
+    }
+}
