@@ -1,8 +1,16 @@
-//! The admin listener: health, readiness and metrics.
+//! The admin listener: health, readiness and metrics for anyone, and the API for operators.
 
+mod api;
+mod blocks;
+mod connections;
+mod credentials;
+mod operators;
+mod problem;
+mod sandboxes;
+
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
 
 use axum::Router;
 use axum::extract::State;
@@ -10,47 +18,49 @@ use axum::response::IntoResponse;
 use axum::routing::get;
 use http::StatusCode;
 use http::header::CONTENT_TYPE;
-use hyper::server::conn::http1;
-use hyper_util::rt::{TokioIo, TokioTimer};
-use hyper_util::service::TowerToHyperService;
 use tokio::net::TcpListener;
-use tokio::sync::Semaphore;
+
+pub use credentials::TOKEN_FILE;
 
 use crate::proxy::Gateway;
-
-/// A sidecar's agent can reach this listener too, so it has bounds of its own.
-const MAX_CONNECTIONS: usize = 32;
-const HEAD_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Admin {
     pub gateway: Arc<Gateway>,
     pub draining: AtomicBool,
+    tls: Option<Arc<rustls::ServerConfig>>,
+    credentials: credentials::Credentials,
+    advertise: String,
+}
+
+impl Admin {
+    /// Makes the admin token if `state_dir` has none. `advertise` is the proxy's URL as sandboxes
+    /// see it, without a login.
+    pub fn new(
+        gateway: Arc<Gateway>,
+        state_dir: &Path,
+        tls: Option<Arc<rustls::ServerConfig>>,
+        operators: Option<PathBuf>,
+        advertise: String,
+    ) -> anyhow::Result<Self> {
+        Ok(Self {
+            gateway,
+            draining: AtomicBool::new(false),
+            tls,
+            credentials: credentials::Credentials::open(state_dir, operators)?,
+            advertise,
+        })
+    }
 }
 
 pub async fn serve(listener: TcpListener, admin: Arc<Admin>) {
+    let tls = admin.tls.clone();
     let routes = Router::new()
         .route("/healthz", get(async || "ok\n"))
         .route("/readyz", get(ready))
         .route("/metrics", get(metrics))
+        .merge(api::router())
         .with_state(admin);
-    let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-    while let Ok(place) = room.clone().acquire_owned().await {
-        let Ok((stream, _)) = listener.accept().await else {
-            tokio::time::sleep(Duration::from_millis(50)).await;
-            continue;
-        };
-        let connection = http1::Builder::new()
-            .timer(TokioTimer::new())
-            .header_read_timeout(HEAD_TIMEOUT)
-            .serve_connection(
-                TokioIo::new(stream),
-                TowerToHyperService::new(routes.clone()),
-            );
-        tokio::spawn(async move {
-            let _ = connection.await;
-            drop(place);
-        });
-    }
+    connections::accept(listener, tls, routes).await;
 }
 
 async fn ready(State(admin): State<Arc<Admin>>) -> (StatusCode, &'static str) {

@@ -1,6 +1,62 @@
-#[derive(clap::Args)]
-pub struct Args {}
+//! `keystile block`
 
-pub fn run(_: Args) -> anyhow::Result<super::Outcome> {
-    anyhow::bail!("this command is not built yet")
+use std::io::{self, Write};
+
+use http::Method;
+
+use super::Outcome;
+use super::admin_flags::{AdminFlags, field, render_list, segment, talk};
+use crate::text::printable;
+
+/// Block a host for every sandbox at once, open streams too
+///
+/// A block covers every port and tunnel, beats every rule, and is kept in the store.
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    admin: AdminFlags,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Block a host
+    Add {
+        /// A name or address, *.example.com, **.example.com, or ** for every host
+        host: String,
+    },
+    /// Lift a block
+    Remove {
+        /// As `block list` shows it
+        host: String,
+    },
+    /// List the blocks, leaving out those in the policy
+    List {
+        /// Print JSON
+        #[arg(long, env = "KEYSTILE_JSON", value_parser = clap::builder::BoolishValueParser::new())]
+        json: bool,
+    },
+}
+
+pub fn run(args: Args) -> anyhow::Result<Outcome> {
+    talk(async {
+        let client = args.admin.client()?;
+        let path = |host| format!("/v1/blocks/{}", segment(host));
+        let report = match &args.command {
+            Command::Add { host } => {
+                let block = client.call(Method::PUT, &path(host), None).await?;
+                format!("blocked {}\n", field(&block, "host"))
+            }
+            Command::Remove { host } => {
+                client.call(Method::DELETE, &path(host), None).await?;
+                format!("unblocked {}\n", printable(host))
+            }
+            Command::List { json } => {
+                let blocks = client.list("/v1/blocks").await?;
+                render_list(blocks, &["host", "operator", "created_at"], *json)
+            }
+        };
+        Ok(io::stdout().write_all(report.as_bytes())?)
+    })
 }

@@ -1,6 +1,209 @@
-#[derive(clap::Args)]
-pub struct Args {}
+//! `keystile sandbox`
 
-pub fn run(_: Args) -> anyhow::Result<super::Outcome> {
-    anyhow::bail!("this command is not built yet")
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use clap::builder::BoolishValueParser;
+use http::Method;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::Outcome;
+use super::admin_flags::{AdminFlags, field, render_list, segment, talk};
+use super::env::{Format, ProxyUrl, variables};
+use crate::policy::Placeholder;
+use crate::sandbox::Params;
+use crate::text::printable;
+use crate::tls;
+
+const COLUMNS: &[&str] = &[
+    "name",
+    "role",
+    "kind",
+    "state",
+    "expires_at",
+    "params",
+    "subject",
+];
+
+/// Issue, list and end the identities of a running gateway's sandboxes
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    admin: AdminFlags,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    Create(Box<Create>),
+    /// List the sandboxes that the gateway knows
+    List {
+        /// Print JSON
+        #[arg(long, env = "KEYSTILE_JSON", value_parser = BoolishValueParser::new())]
+        json: bool,
+    },
+    /// Cut a sandbox off, open streams too
+    Revoke {
+        /// Its name or id
+        name: String,
+    },
+    /// Let a revoked or expired static token, address or JWT start a new sandbox
+    Reinstate {
+        /// Its name or id
+        name: String,
+    },
+}
+
+/// Create a sandbox and print its token, which is shown only this once
+#[derive(clap::Args)]
+struct Create {
+    /// One of the policy's roles
+    #[arg(long, env = "KEYSTILE_ROLE", required_unless_present = "jwt_file")]
+    role: Option<String>,
+    /// Its name in the audit log [default: the role and the id]
+    #[arg(long, env = "KEYSTILE_NAME")]
+    name: Option<String>,
+    /// How long it lives, up to the role's lifetime [default: the role's lifetime]
+    #[arg(long, env = "KEYSTILE_TTL", value_name = "D", value_parser = humantime::parse_duration)]
+    ttl: Option<Duration>,
+    /// A value for one of the role's parameters; repeat it for each
+    #[arg(long, env = "KEYSTILE_PARAM", value_name = "K=V")]
+    param: Vec<String>,
+    /// Exchange the JWT in this file for a token of its own sandbox; needs no admin token
+    #[arg(long, env = "KEYSTILE_JWT_FILE", value_name = "FILE", conflicts_with_all = ["role", "name", "param"])]
+    jwt_file: Option<PathBuf>,
+    /// Print JSON
+    #[arg(long, env = "KEYSTILE_JSON", value_parser = BoolishValueParser::new(), conflicts_with = "format")]
+    json: bool,
+    /// Print all of the sandbox's variables, as `env` does
+    #[arg(long, env = "KEYSTILE_FORMAT", value_enum)]
+    format: Option<Format>,
+    /// How the sandbox reaches the gateway [default: what the gateway advertises]
+    #[arg(long, env = "KEYSTILE_ADVERTISE", value_name = "URL")]
+    advertise: Option<ProxyUrl>,
+    /// With --format, where the sandbox sees ca-bundle.pem [default: in the state folder]
+    #[arg(long, env = "KEYSTILE_BUNDLE_PATH", value_name = "PATH")]
+    bundle_path: Option<PathBuf>,
+}
+
+/// What this command needs of the gateway's reply.
+#[derive(Deserialize)]
+struct Issued {
+    token: String,
+    proxy_url: String,
+    placeholders: Vec<IssuedPlaceholder>,
+}
+
+#[derive(Deserialize)]
+struct IssuedPlaceholder {
+    env: Vec<String>,
+    value: String,
+}
+
+pub fn run(args: Args) -> anyhow::Result<Outcome> {
+    let admin = &args.admin;
+    talk(async {
+        let report = match &args.command {
+            Command::Create(create) => create.run(admin).await?,
+            Command::List { json } => {
+                render_list(admin.client()?.list("/v1/sandboxes").await?, COLUMNS, *json)
+            }
+            Command::Revoke { name } => {
+                let path = format!("/v1/sandboxes/{}", segment(name));
+                let sandbox = admin.client()?.call(Method::DELETE, &path, None).await?;
+                format!("revoked {}\n", field(&sandbox, "name"))
+            }
+            Command::Reinstate { name } => {
+                let path = format!("/v1/sandboxes/{}/reinstate", segment(name));
+                admin.client()?.call(Method::POST, &path, None).await?;
+                format!("reinstated {}\n", printable(name))
+            }
+        };
+        Ok(io::stdout().write_all(report.as_bytes())?)
+    })
+}
+
+impl Create {
+    async fn run(&self, admin: &AdminFlags) -> anyhow::Result<String> {
+        // Whatever is wrong with the flags must show before there is a sandbox to lose.
+        let bundle = self.format.map(|_| self.bundle(admin)).transpose()?;
+        let mut reply = self.ask(admin).await?;
+        let mut issued = Issued::deserialize(&reply)?;
+        if let Some(advertise) = &self.advertise {
+            let url = advertise.to_string();
+            let (scheme, rest) = url.split_once("://").context("--advertise")?;
+            let address = rest.rsplit('@').next().unwrap_or(rest);
+            issued.proxy_url = format!("{scheme}://sandbox:{}@{address}", issued.token);
+            if let Some(proxy_url) = reply.get_mut("proxy_url") {
+                *proxy_url = issued.proxy_url.as_str().into();
+            }
+        }
+        if let Some((format, bundle)) = self.format.zip(bundle) {
+            let placeholders: Vec<_> = (issued.placeholders.into_iter())
+                .map(|IssuedPlaceholder { env, value }| Placeholder { env, value })
+                .collect();
+            return format.render(&variables(
+                &issued.proxy_url.parse()?,
+                &bundle,
+                &placeholders,
+            )?);
+        }
+        if self.json {
+            return Ok(format!("{reply:#}\n"));
+        }
+        let line = |name: &str| format!("{name:12}{}\n", field(&reply, name));
+        Ok(["name", "id", "role", "expires_at", "token", "proxy_url"]
+            .map(line)
+            .concat())
+    }
+
+    async fn ask(&self, admin: &AdminFlags) -> anyhow::Result<Value> {
+        let ttl = (self.ttl).map(|ttl| humantime::format_duration(ttl).to_string());
+        let (client, path, body) = match &self.jwt_file {
+            Some(path) => (
+                admin.client_with_token_in(path)?,
+                "/v1/exchange",
+                json!({ "ttl": ttl }),
+            ),
+            None => {
+                let params = self.params()?;
+                let body =
+                    json!({ "role": self.role, "name": self.name, "ttl": ttl, "params": params });
+                (admin.client()?, "/v1/sandboxes", body)
+            }
+        };
+        client.call(Method::POST, path, Some(body)).await
+    }
+
+    fn params(&self) -> anyhow::Result<Params> {
+        let mut params = Params::new();
+        for pair in &self.param {
+            let (name, value) = pair.split_once('=').context("--param takes NAME=VALUE")?;
+            let earlier = params.insert(name.into(), value.into());
+            ensure!(
+                earlier.is_none(),
+                "--param gives `{}` twice",
+                printable(name)
+            );
+        }
+        Ok(params)
+    }
+
+    fn bundle(&self, admin: &AdminFlags) -> anyhow::Result<PathBuf> {
+        let path = match &self.bundle_path {
+            Some(path) => path.clone(),
+            None => admin.state.dir()?.join(tls::BUNDLE_FILE),
+        };
+        ensure!(path.is_absolute(), "--bundle-path must be absolute");
+        ensure!(
+            self.bundle_path.is_some() || path.exists(),
+            "there is no {}; pass --bundle-path to say where the sandbox sees it",
+            path.display()
+        );
+        Ok(path)
+    }
 }

@@ -1,0 +1,68 @@
+//! Who is calling the API, and what they may do.
+
+use std::sync::Arc;
+
+use axum::extract::FromRequestParts;
+use http::header::AUTHORIZATION;
+use http::request::Parts;
+use http::{HeaderMap, StatusCode};
+use serde::Deserialize;
+
+use super::Admin;
+use super::connections::Standing;
+use super::problem::Problem;
+
+/// A caller with a valid token. Every operator may view.
+#[derive(Clone)]
+pub struct Operator {
+    pub(super) name: Arc<str>,
+    pub(super) rights: Vec<Right>,
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Right {
+    View,
+    Approve,
+    Manage,
+}
+
+impl Operator {
+    /// The name for the audit log. Every change needs one, so none can skip this check.
+    pub fn acting(&self, right: Right) -> Result<&str, Problem> {
+        if self.rights.contains(&right) {
+            return Ok(&self.name);
+        }
+        let right = match right {
+            Right::View => "view",
+            Right::Approve => "approve",
+            Right::Manage => "manage",
+        };
+        let why = format!("the operator `{}` lacks the right `{right}`", self.name);
+        Err(Problem::new(StatusCode::FORBIDDEN, "forbidden", why))
+    }
+}
+
+impl FromRequestParts<Arc<Admin>> for Operator {
+    type Rejection = Problem;
+
+    async fn from_request_parts(parts: &mut Parts, admin: &Arc<Admin>) -> Result<Self, Problem> {
+        let operator = admin.credentials.find(bearer(&parts.headers)?).await;
+        let operator =
+            operator.ok_or_else(|| Problem::unauthenticated("the token is not an operator's"))?;
+        if let Some(standing) = parts.extensions.get::<Standing>() {
+            standing.raise();
+        }
+        Ok(operator)
+    }
+}
+
+pub fn bearer(headers: &HeaderMap) -> Result<&str, Problem> {
+    let value = (headers.get(AUTHORIZATION)).and_then(|value| value.to_str().ok());
+    match value.and_then(|value| value.split_once(' ')) {
+        Some((scheme, token)) if scheme.eq_ignore_ascii_case("bearer") => Ok(token.trim()),
+        _ => Err(Problem::unauthenticated(
+            "send a token as `Authorization: Bearer TOKEN`",
+        )),
+    }
+}
