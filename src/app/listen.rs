@@ -1,13 +1,14 @@
 //! Listening sockets, and how many connections the process can afford.
 
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use anyhow::Context;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::{TcpListener, TcpSocket};
 
 const BACKLOG: u32 = 4096;
-/// Descriptors kept for files, the admin listener and turning clients away.
+/// Descriptors kept for files and for turning clients away. The admin listener takes up to a
+/// thirty-second of the limit besides.
 const RESERVED: u64 = 96;
 
 pub enum Listen {
@@ -49,6 +50,18 @@ pub fn bind(address: SocketAddr) -> anyhow::Result<TcpListener> {
     listen().with_context(|| format!("cannot listen on {address}"))
 }
 
+/// How a client on this machine reaches a listener.
+pub fn local_url(mut address: SocketAddr, tls: bool) -> String {
+    if address.ip().is_unspecified() {
+        address.set_ip(if address.is_ipv4() {
+            Ipv4Addr::LOCALHOST.into()
+        } else {
+            Ipv6Addr::LOCALHOST.into()
+        });
+    }
+    format!("{}://{address}", if tls { "https" } else { "http" })
+}
+
 /// Raises the descriptor limit as far as is allowed, and returns how many of the `wanted`
 /// connections fit under it, each with one to an origin.
 pub fn connection_cap(wanted: usize) -> usize {
@@ -61,7 +74,8 @@ pub fn connection_cap(wanted: usize) -> usize {
         },
     );
     let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-    let fit = usize::try_from(descriptors.saturating_sub(RESERVED) / 2).unwrap_or(usize::MAX);
+    let fit = usize::try_from(descriptors.saturating_sub(RESERVED + descriptors / 32) / 2)
+        .unwrap_or(usize::MAX);
     if fit < wanted {
         tracing::info!("the limit of {descriptors} open files leaves room for {fit} connections");
     }

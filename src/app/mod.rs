@@ -17,7 +17,7 @@ use tokio::sync::Notify;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
-pub use listen::{Listen, connection_cap};
+pub use listen::{Listen, connection_cap, local_url};
 pub use options::Options;
 
 use crate::admin::{self, Admin};
@@ -134,10 +134,21 @@ impl App {
             settings: options.proxy,
         });
 
-        let admin = Arc::new(Admin {
-            gateway: gateway.clone(),
-            draining: false.into(),
-        });
+        let admin_tls = options
+            .admin_tls
+            .as_ref()
+            .map(tls::Listener::config)
+            .transpose()?;
+        let advertise = options
+            .advertise
+            .unwrap_or_else(|| local_url(proxy_address, options.tls.is_some()));
+        let admin = Arc::new(Admin::new(
+            gateway.clone(),
+            &options.state_dir,
+            admin_tls,
+            options.operators,
+            advertise,
+        )?);
         let reload = Arc::new(Notify::new());
         let reloader = reload::Reloader {
             source: options.source,

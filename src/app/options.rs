@@ -17,6 +17,10 @@ pub struct Options {
     pub tls: Option<Arc<tls::Listener>>,
     pub admin: SocketAddr,
     pub admin_tls: Option<Arc<tls::Listener>>,
+    /// A file of named tokens for the admin API.
+    pub operators: Option<PathBuf>,
+    /// The proxy's URL as sandboxes see it, if that is not the listen address.
+    pub advertise: Option<String>,
     pub transparent: Vec<SocketAddr>,
     pub dns_listen: Vec<SocketAddr>,
     pub dns_answers: Vec<IpAddr>,
@@ -39,6 +43,8 @@ impl Options {
             tls: None,
             admin: ([127, 0, 0, 1], 0).into(),
             admin_tls: None,
+            operators: None,
+            advertise: None,
             transparent: Vec::new(),
             dns_listen: Vec::new(),
             dns_answers: Vec::new(),

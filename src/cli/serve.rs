@@ -9,6 +9,7 @@ use std::time::Duration;
 use anyhow::Context;
 use tokio::signal::unix::{SignalKind, signal};
 
+use super::env::ProxyUrl;
 use super::gateway_flags::GatewayFlags;
 use super::{Outcome, logging, runtime};
 use crate::app::{self, App, Listen};
@@ -38,6 +39,12 @@ pub struct Args {
         default_value = "127.0.0.1:9901"
     )]
     admin: SocketAddr,
+    /// How sandboxes reach the proxy, such as http://gateway:3128 [default: the listen address]
+    #[arg(long, env = "KEYSTILE_ADVERTISE", value_name = "URL")]
+    advertise: Option<ProxyUrl>,
+    /// File of operators, each with a token and rights, for the admin API
+    #[arg(long, env = "KEYSTILE_OPERATORS", value_name = "FILE")]
+    operators: Option<PathBuf>,
     /// Serve unidentified clients on an address other than loopback
     #[arg(long, env = "KEYSTILE_ALLOW_ANONYMOUS", value_parser = clap::builder::BoolishValueParser::new())]
     allow_anonymous: bool,
@@ -118,6 +125,8 @@ pub fn run(args: Args) -> anyhow::Result<Outcome> {
     };
     let mut options = app::Options {
         admin: args.admin,
+        advertise: args.advertise.map(|url| url.to_string()),
+        operators: args.operators,
         transparent: args.transparent,
         dns_listen: args.dns_listen,
         dns_answers: args.dns_answer,

@@ -1,16 +1,20 @@
 //! The gateway's address as a sandbox sees it.
 
 use std::fmt;
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::str::FromStr;
 
 use anyhow::{Context, ensure};
 use percent_encoding::percent_decode_str;
 
+use crate::app;
+use crate::target::Scheme;
+
 const SHAPE: &str = "expected http://HOST:PORT, such as http://gateway:3128";
 
 #[derive(Clone)]
 pub struct ProxyUrl {
+    scheme: Scheme,
     /// `user:password`, percent-encoded.
     login: Option<String>,
     /// IPv6 is in brackets.
@@ -20,18 +24,12 @@ pub struct ProxyUrl {
 
 impl ProxyUrl {
     /// A listener on every address is reached on loopback.
-    pub fn of_listener(mut address: SocketAddr) -> anyhow::Result<Self> {
+    pub fn of_listener(address: SocketAddr) -> anyhow::Result<Self> {
         ensure!(
             address.port() != 0,
             "with port 0 the address is not known until `serve` starts; pass --advertise"
         );
-        if address.ip().is_unspecified() {
-            address.set_ip(match address {
-                SocketAddr::V4(_) => Ipv4Addr::LOCALHOST.into(),
-                SocketAddr::V6(_) => Ipv6Addr::LOCALHOST.into(),
-            });
-        }
-        address.to_string().parse()
+        app::local_url(address, false).parse()
     }
 
     /// The user name and password, decoded.
@@ -47,7 +45,7 @@ impl FromStr for ProxyUrl {
 
     fn from_str(text: &str) -> anyhow::Result<Self> {
         let (scheme, rest) = text.split_once("://").unwrap_or(("http", text));
-        ensure!(scheme.eq_ignore_ascii_case("http"), SHAPE);
+        let scheme = Scheme::parse(scheme).ok().context(SHAPE)?;
         let rest = rest.strip_suffix('/').unwrap_or(rest);
         let authority: http::uri::Authority = rest.parse().ok().context(SHAPE)?;
         let (login, address) = match rest.rsplit_once('@') {
@@ -56,12 +54,13 @@ impl FromStr for ProxyUrl {
         };
         let host = authority.host();
         let port = if address == host {
-            Some(80)
+            Some(scheme.default_port())
         } else {
             authority.port_u16()
         };
         ensure!(!host.is_empty(), SHAPE);
         Ok(Self {
+            scheme,
             login,
             host: host.to_owned(),
             port: port.filter(|&port| port != 0).context(SHAPE)?,
@@ -72,10 +71,13 @@ impl FromStr for ProxyUrl {
 /// Always with the port: curl takes a missing one for 1080, and most other clients for 80.
 impl fmt::Display for ProxyUrl {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { login, host, port } = self;
+        let Self {
+            login, host, port, ..
+        } = self;
+        let scheme = self.scheme.as_str();
         match login {
-            Some(login) => write!(f, "http://{login}@{host}:{port}"),
-            None => write!(f, "http://{host}:{port}"),
+            Some(login) => write!(f, "{scheme}://{login}@{host}:{port}"),
+            None => write!(f, "{scheme}://{host}:{port}"),
         }
     }
 }
