@@ -34,7 +34,7 @@ services:
   debian: { preset: debian, hosts: ["http://apt.corp.example"] }
 
   # With no secret, these reach public repositories only.
-  github-git: { preset: github-git }
+  github-git: { preset: github-git, auth: none }
   github-downloads: { preset: github-downloads }
 
 tests:

@@ -16,7 +16,7 @@ use crate::text::printable;
 /// Say what the gateway would do with a request, and which rule decides
 ///
 /// Sends nothing and needs no secret. Exits with 0 if the request would go out, and with 1 if it
-/// would be refused.
+/// would be refused or held for approval.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   keystile explain GET https://api.github.com/repos/acme/app
@@ -91,7 +91,7 @@ pub fn run(args: Args) -> anyhow::Result<Outcome> {
     }
     Ok(match report.verdict {
         Verdict::Allow | Verdict::Observe => Outcome::Yes,
-        Verdict::Deny => Outcome::No,
+        Verdict::Ask | Verdict::Deny => Outcome::No,
     })
 }
 

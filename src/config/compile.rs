@@ -10,9 +10,9 @@ use super::file::{self, File};
 use super::files::Files;
 use super::rules::Rules;
 use super::yaml::At;
-use super::{Preset, Test, risks, roles, secrets, service, yaml};
+use super::{Preset, Test, approvals, risks, roles, secrets, service, yaml};
 use crate::credential::{Spec, Specs};
-use crate::policy::{HostMap, HostPattern, Names, Policy, Service, Unmatched};
+use crate::policy::{HostMap, HostPattern, Names, Policy, Service, Settings, Unmatched};
 
 pub struct Compiled {
     pub policy: Policy,
@@ -47,6 +47,7 @@ pub fn compile(
         secrets: &secrets,
         folder,
         files,
+        used: HashSet::new(),
     };
     let mut warnings = Vec::new();
     let mut rules = Rules::default();
@@ -70,16 +71,21 @@ pub fn compile(
         &mut context,
         &mut warnings,
     )?;
-    risks::of_policy(&file, &services, &roles, &mut warnings);
-    warnings.sort_by_key(|warning| warning.at);
-
     let unmatched = match file.unmatched.as_deref() {
         Some(file::Unmatched::Observe) => Unmatched::Observe,
+        Some(file::Unmatched::Ask) => Unmatched::Ask,
         Some(file::Unmatched::Deny) | None => Unmatched::Deny,
     };
+    let settings = Settings {
+        unmatched,
+        approvals: approvals::compile(&file.approvals, &mut context)?,
+    };
+    risks::of_policy(&file, &services, &roles, &context.used, &mut warnings);
+    warnings.sort_by_key(|warning| warning.at);
+
     let services = services.into_iter().map(|service| service.value).collect();
     let at = file.roles.map(|roles| roles.at).unwrap_or_default();
-    let policy = Policy::new(services, rules, roles, &block, unmatched)
+    let policy = Policy::new(services, rules, roles, &block, settings)
         .map_err(|why| at.fault(format!("the policy is too large: {why}")))?;
     let tests = (file.tests.items.into_iter()).map(|test| Test::compile(test, &policy));
     Ok(Compiled {

@@ -1,5 +1,6 @@
 //! What one part of the policy may refer to: secrets by name, and files by path.
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -17,10 +18,12 @@ pub struct Context<'a> {
     pub secrets: &'a Specs,
     pub folder: &'a Path,
     pub files: &'a mut Files,
+    /// The secrets that have been named.
+    pub used: HashSet<Arc<str>>,
 }
 
 impl<'a> Context<'a> {
-    pub fn secret(&self, name: &At<String>) -> Result<(Arc<str>, &'a Spec), Fault> {
+    pub fn secret(&mut self, name: &At<String>) -> Result<(Arc<str>, &'a Spec), Fault> {
         let secrets = &self.secrets.secrets;
         let (name, spec) = secrets.get_key_value(name.as_str()).ok_or_else(|| {
             let advice = suggest(name, secrets.keys().map(|name| &**name));
@@ -28,11 +31,12 @@ impl<'a> Context<'a> {
                 "this takes a name from `secrets`, never a value, and this is not one; {advice}"
             ))
         })?;
+        self.used.insert(name.clone());
         Ok((name.clone(), spec))
     }
 
     /// A secret that the gateway uses itself, outside any sandbox's request.
-    pub fn gateway_secret(&self, name: &At<String>) -> Result<Arc<str>, Fault> {
+    pub fn gateway_secret(&mut self, name: &At<String>) -> Result<Arc<str>, Fault> {
         Ok(self.secret(name)?.0)
     }
 

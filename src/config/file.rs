@@ -8,6 +8,7 @@ use serde::de::value::MapAccessDeserializer;
 use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
+use super::approvals::Approvals;
 use super::roles::Role;
 use super::secrets::{Secret, Vault};
 use super::trial::Verdict;
@@ -35,6 +36,8 @@ pub struct File {
     #[serde(deserialize_with = "present")]
     #[schemars(with = "Map<Role>")]
     pub roles: Option<At<Map<Role>>>,
+    /// How requests that need a person's approval are held and announced.
+    pub approvals: Approvals,
     /// Requests and their expected verdicts, which `keystile check` runs.
     pub tests: List<Test>,
 }
@@ -49,6 +52,8 @@ fn present<'de, D: Deserializer<'de>, T: Deserialize<'de>>(from: D) -> Result<Op
 pub enum Unmatched {
     /// Refuse the request.
     Deny,
+    /// Hold the request until a person approves it. It carries no secret.
+    Ask,
     /// Forward the request without a secret, and record it.
     Observe,
 }
@@ -83,7 +88,9 @@ pub struct Service {
     pub allow: List<Rule>,
     /// Requests that may go out beside those of the preset.
     pub also_allow: List<Rule>,
-    /// Requests that are refused even if an allow rule matches.
+    /// Requests that wait for a person's approval, even if an allow rule matches.
+    pub ask: List<Rule>,
+    /// Requests that are refused even if another rule matches.
     pub deny: List<Rule>,
     /// How the hosts are reached.
     pub upstream: Option<Upstream>,
@@ -210,13 +217,13 @@ pub struct LongRule {
     /// Headers, each with a pattern for its value.
     #[serde(default)]
     pub headers: Map<At<Text>>,
-    /// In allow: WebSocket upgrades match too. In deny: only they match.
+    /// In allow and ask: WebSocket upgrades match too. In deny: only they match.
     pub websocket: Option<bool>,
-    /// In allow: what becomes of credentials.
+    /// In allow and ask: what becomes of credentials.
     pub auth: Option<At<Auth>>,
-    /// In deny: what the agent is told.
+    /// In deny: what the agent is told. In ask: what the approver is told.
     pub message: Option<At<String>>,
-    /// In deny: conditions that excuse a request.
+    /// In ask and deny: conditions that excuse a request.
     #[serde(default)]
     pub unless: List<Unless>,
 }

@@ -1,6 +1,7 @@
 //! From the policy file and `--preset` flags to the compiled form. Loading needs no secret and no
 //! network, and either gives a whole policy or an error.
 
+mod approvals;
 mod compile;
 mod context;
 mod error;
@@ -51,6 +52,20 @@ pub struct Config {
     pub private_files: Vec<PathBuf>,
     /// Files outside `secrets` that are read as the gateway runs. No sandbox may change them.
     pub watched_files: Vec<PathBuf>,
+}
+
+impl Config {
+    /// A line for each of the policy's `tests` that fails.
+    pub fn failing_tests(&self) -> impl Iterator<Item = String> {
+        self.tests.iter().filter_map(|test| {
+            let judgement = test.trial.judge(&self.policy, &test.persona);
+            let (line, verdict) = (test.line, judgement.verdict());
+            let by = judgement.rule().map(|rule| format!(" by {rule}"));
+            let by = by.unwrap_or_default();
+            (!test.accepts(&judgement))
+                .then(|| format!("the policy's test on line {line} fails: it gets {verdict}{by}"))
+        })
+    }
 }
 
 impl Source {

@@ -10,7 +10,7 @@ use super::error::{Fault, Position, nearest};
 use super::file::{self, File, Unmatched};
 use super::service::FromPreset;
 use super::yaml::At;
-use crate::policy::{Auth, Effect, Identify, Names, Placeholder, Role, Rule, Service};
+use crate::policy::{Auth, Effect, Grant, Names, Placeholder, Role, Rule, Service};
 use crate::target::Scheme;
 
 const KNOWN_METHODS: [&str; 22] = [
@@ -45,6 +45,7 @@ pub fn of_policy(
     file: &File,
     services: &[At<Arc<Service>>],
     roles: &[Arc<Role>],
+    used: &HashSet<Arc<str>>,
     warnings: &mut Vec<Fault>,
 ) {
     if let Some(key) = (file.unmatched.as_ref()).filter(|key| key.value == Unmatched::Observe) {
@@ -53,13 +54,6 @@ pub fn of_policy(
             true => "`unmatched: observe` has no effect, since a lone `**` lists every host",
             false => "`unmatched: observe` lets any request out to any host that is not listed",
         }));
-    }
-    let credentials = services.iter().filter_map(|s| s.credential.as_ref());
-    let mut used: HashSet<_> = credentials.map(|credential| &*credential.secret).collect();
-    for way in roles.iter().flat_map(|role| &role.identify) {
-        if let Identify::Token { secret } = way {
-            used.insert(secret);
-        }
     }
     for (name, _) in &file.secrets.0 {
         if !used.contains(name.as_str()) {
@@ -103,7 +97,7 @@ pub fn of_service(
 ) {
     let mut warn = |at: Position, why: &str| warnings.push(at.fault(why));
     let secret = service.credential.is_some();
-    let lists = [&preset.allow, &typed.allow, &typed.also_allow];
+    let lists = [&preset.allow, &typed.allow, &typed.also_allow, &typed.ask];
     let allows = lists.iter().any(|list| !list.items.is_empty());
     if service.hosts.is_empty() {
         warn(at, "this service lists no host, so it allows nothing");
@@ -151,7 +145,7 @@ pub fn of_rule(rule: &Rule, typed: &At<file::Rule>, warnings: &mut Vec<Fault>) {
             });
         }
     }
-    let Effect::Allow { auth, .. } = rule.effect else {
+    let Effect::Allow(Grant { auth, .. }) = rule.effect else {
         return;
     };
     let name = &rule.name;

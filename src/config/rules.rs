@@ -1,4 +1,4 @@
-//! Compiles the `allow` and `deny` lists.
+//! Compiles the `allow`, `ask` and `deny` lists.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -9,7 +9,8 @@ use super::service::FromPreset;
 use super::yaml::{At, List, Map};
 use super::{risks, values};
 use crate::policy::{
-    Auth, Effect, Excuse, Fields, Match, Place, RequestPattern, Rule, Service, ValuePattern,
+    Auth, Effect, Excuse, Fields, Grant, Kind, Match, Place, RequestPattern, Rule, Service,
+    ValuePattern,
 };
 
 /// `{a,b}` multiplies a pattern, so the size of the file does not bound that of the patterns.
@@ -25,7 +26,7 @@ pub struct Rules {
 struct Setting<'a> {
     service: &'a Arc<Service>,
     auth: Auth,
-    mode: Match,
+    kind: Kind,
 }
 
 impl Rules {
@@ -42,22 +43,23 @@ impl Rules {
             (None, None) => Auth::Keep,
         };
         let lists = [
-            ("allow", &preset.allow, Some(preset.name), Match::Surely),
-            ("deny", &preset.deny, Some(preset.name), Match::Possibly),
-            ("allow", &typed.allow, None, Match::Surely),
-            ("also_allow", &typed.also_allow, None, Match::Surely),
-            ("deny", &typed.deny, None, Match::Possibly),
+            ("allow", &preset.allow, Some(preset.name), Kind::Allow),
+            ("deny", &preset.deny, Some(preset.name), Kind::Deny),
+            ("allow", &typed.allow, None, Kind::Allow),
+            ("also_allow", &typed.also_allow, None, Kind::Allow),
+            ("ask", &typed.ask, None, Kind::Ask),
+            ("deny", &typed.deny, None, Kind::Deny),
         ];
         let mut names = HashSet::new();
-        for (key, list, preset, mode) in lists {
+        for (key, list, preset, kind) in lists {
             let setting = Setting {
                 service,
                 auth,
-                mode,
+                kind,
             };
             // The policy's own deny rules keep the numbers that they have in the file.
-            let first = match (preset, mode) {
-                (Some(_), Match::Possibly) => typed.deny.items.len(),
+            let first = match (preset, kind) {
+                (Some(_), Kind::Deny) => typed.deny.items.len(),
                 _ => 0,
             };
             for (number, entry) in (first..).zip(&list.items) {
@@ -94,30 +96,17 @@ impl Rules {
                 &expanded
             }
         };
+        let mode = setting.kind.mode();
+        let unless = typed.unless.items.iter().map(|typed| self.excuse(typed));
         Ok(Rule {
+            effect: effect(typed, setting)?,
+            unless: unless.collect::<Result<_, _>>()?,
             name: format!("{}.{name}", setting.service.name).into(),
             service: setting.service.clone(),
             place,
-            request: self.request(&typed.request, setting.mode)?,
-            fields: self.fields(&typed.query, &typed.headers, setting.mode)?,
-            effect: match setting.mode {
-                Match::Surely => allow(typed, setting)?,
-                Match::Possibly => self.deny(typed)?,
-            },
-        })
-    }
-
-    fn deny(&mut self, typed: &LongRule) -> Result<Effect, Fault> {
-        if let Some(auth) = &typed.auth {
-            return Err(auth
-                .at
-                .fault("a deny rule sends nothing, so it has no `auth`"));
-        }
-        let unless = typed.unless.items.iter().map(|typed| self.excuse(typed));
-        Ok(Effect::Deny {
-            unless: unless.collect::<Result<_, _>>()?,
+            request: self.request(&typed.request, mode)?,
+            fields: self.fields(&typed.query, &typed.headers, mode)?,
             message: typed.message.as_ref().map(|text| text.trim().into()),
-            only_websocket: typed.websocket == Some(true),
         })
     }
 
@@ -203,17 +192,28 @@ fn long_form(request: &str, entry: &At<file::Rule>) -> LongRule {
     }
 }
 
-fn allow(typed: &LongRule, setting: &Setting) -> Result<Effect, Fault> {
-    if let Some(at) = typed.unless.at {
-        return Err(at.fault("`unless` belongs on a deny rule; put the exception in `deny`"));
+fn effect(typed: &LongRule, setting: &Setting) -> Result<Effect, Fault> {
+    let websocket = typed.websocket == Some(true);
+    let grant = || {
+        let auth = typed.auth.as_ref().map(|a| read_auth(a, setting.service));
+        Ok(Grant {
+            auth: auth.transpose()?.unwrap_or(setting.auth),
+            also_websocket: websocket,
+        })
+    };
+    match (setting.kind, typed.unless.at, &typed.auth) {
+        (Kind::Allow, Some(at), _) => {
+            Err(at.fault("`unless` belongs on a deny rule or an ask rule; put the exception there"))
+        }
+        (Kind::Allow, ..) => grant().map(Effect::Allow),
+        (Kind::Ask, ..) => grant().map(Effect::Ask),
+        (Kind::Deny, _, Some(auth)) => {
+            Err((auth.at).fault("a deny rule sends nothing, so it has no `auth`"))
+        }
+        (Kind::Deny, ..) => Ok(Effect::Deny {
+            only_websocket: websocket,
+        }),
     }
-    Ok(Effect::Allow {
-        auth: match &typed.auth {
-            Some(auth) => read_auth(auth, setting.service)?,
-            None => setting.auth,
-        },
-        also_websocket: typed.websocket == Some(true),
-    })
 }
 
 fn read_auth(auth: &At<file::Auth>, service: &Service) -> Result<Auth, Fault> {

@@ -117,6 +117,7 @@ fn check_tunnel(typed: &file::Service) -> Result<(), Fault> {
         ("insecure_http", at(&typed.insecure_http)),
         ("encoded_slash", at(&typed.encoded_slash)),
         ("allow", typed.allow.at),
+        ("ask", typed.ask.at),
         ("deny", typed.deny.at),
         ("ca_file", upstream.and_then(|u| at(&u.ca_file))),
         ("client_cert", upstream.and_then(|u| at(&u.client_cert))),
@@ -144,7 +145,7 @@ fn host(text: &str, typed: &file::Service) -> Result<HostPattern, String> {
     Err(why.into())
 }
 
-fn credential(typed: &file::Service, context: &Context) -> Result<Option<Credential>, Fault> {
+fn credential(typed: &file::Service, context: &mut Context) -> Result<Option<Credential>, Fault> {
     let Some(name) = &typed.secret else {
         return match &typed.inject {
             Some(inject) => Err(inject.at.fault("`inject` needs a `secret` beside it")),

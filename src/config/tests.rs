@@ -64,7 +64,9 @@ fn an_error_shows_place_line_and_fix() {
 #[rustfmt::skip]
 fn mistakes_in_a_service() {
     for (keys, column, words) in [
-        ("ask: [GET /x]", 5, "unknown key `ask`"),
+        ("ask: { request: GET /x, auth: inject }", 35, "needs a `secret`"),
+        ("allow: GET\u{a0}/x", 12, "no-break"),
+        ("upstream: { client_cert: c.pem }", 30, "give both"),
         ("allow: [GET /a, /b]", 21, "a method and a path"),
         ("allow: GET x", 12, "must start with `/`"),
         ("allow: GET, POST /x", 12, "join methods with `|`"),
@@ -103,8 +105,10 @@ fn mistakes_elsewhere() {
     let tunnel = |a, b| format!("services: {{ a: {{ hosts: '{a}' }}, t: {{ hosts: '{b}', tunnel: true }} }}");
     for (policy, words) in [
         ("version: 2".to_owned(), "`version: 1`"),
-        ("roles: {}".into(), "unknown key `roles`"),
-        ("unmatched: ask".into(), "`deny`, `observe`"),
+        ("roles: {}".into(), "`roles` is empty"),
+        ("unmatched: allow".into(), "`deny`, `ask`, `observe`"),
+        ("roles:".into(), "`roles` is empty"),
+        ("approvals: { webhook: { url: 'https://h.test' } }".into(), "a name from `secrets`"),
         ("block: a.test:443".into(), "a host alone"),
         ("block: [*.a.test]".into(), "in quotes"),
         ("block: a\nblock: b".into(), "p.yaml:2:1: the key `block` is repeated"),
@@ -131,6 +135,31 @@ fn mistakes_elsewhere() {
     }
     load(&tunnel("*.test", "*.b.test"));
     load(&tunnel("**", "b.test"));
+}
+
+#[test]
+#[rustfmt::skip]
+fn mistakes_in_roles() {
+    let services = "secrets: { k: { env: K } }\nservices: { api: { hosts: a, allow: 'GET /${repo}' } }";
+    assert!(error(services).contains("only a role's `params` can fill"));
+    let jwt = |keys| format!("r: {{ params: p, identify: {{ jwt: {{ audience: a, {keys} }} }} }}");
+    for (roles, words) in [
+        ("r: { services: apo }".to_owned(), "did you mean `api`?"),
+        ("r: { services: api }".into(), "add `repo` to this role's `params`"),
+        ("r: { params: Repo }".into(), "starts with a letter"),
+        ("r: { identify: { token: k, network: 10.0.0.0/8 } }".into(), "one of `token`"),
+        ("r: { identify: { token: kk } }".into(), "did you mean `k`?"),
+        ("r: { identify: { token: k }, params: p }".into(), "gives no value"),
+        ("r: { identify: { token: k } }, s: { identify: { token: k } }".into(), "also identifies `r`"),
+        (jwt("issuer: 'https://i.test'"), "`subject` is missing"),
+        (jwt("issuer: 'https://i.test', subject: s"), "which claim fills `p`"),
+        (jwt("issuer: 'http://i.test', subject: s, params: { p: c }"), "`https://` URL"),
+        ("r: {}, s: {} }\ntests: { request: GET https://a/, expect: deny".into(), "several roles"),
+        ("r: { params: p } }\ntests: { request: GET https://a/, expect: deny".into(), "needs the parameter `p`"),
+    ] {
+        let error = error(&format!("{services}\nroles: {{ {roles} }}"));
+        assert!(error.contains(words), "{error}");
+    }
 }
 
 #[test]

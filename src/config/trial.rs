@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::error::{Fault, suggest};
 use super::file;
 use super::yaml::At;
-use crate::policy::{Admission, Caller, Permit, Policy};
+use crate::policy::{Admission, Caller, Decision, Permit, Policy};
 use crate::refusal::Refusal;
 use crate::sandbox::{ANONYMOUS, Params};
 use crate::target::{Host, Target, parse_authority};
@@ -44,7 +44,12 @@ impl Trial {
             params: &persona.params,
         };
         Judgement(match self {
-            Self::Request(target, headers) => policy.decide(caller, target, headers),
+            Self::Request(target, headers) => match policy.judge(caller, target, headers) {
+                // Nothing is sent, so the answer can be supposed.
+                Ok(Decision::Ask(question)) => Ok(question.approved()),
+                Ok(Decision::Permit(permit)) => Ok(permit),
+                Err(refusal) => Err(refusal),
+            },
             Self::Unreadable(refusal) => Err(refusal.clone()),
             Self::Tunnel(host, port) => match policy.admit(caller, host, *port) {
                 Admission::Tunnel(permit) => Ok(permit),
@@ -99,6 +104,7 @@ impl Judgement {
     pub fn verdict(&self) -> Verdict {
         match &self.0 {
             Ok(permit) if permit.is_observed() => Verdict::Observe,
+            Ok(permit) if permit.was_asked() => Verdict::Ask,
             Ok(_) => Verdict::Allow,
             Err(_) => Verdict::Deny,
         }
@@ -117,6 +123,8 @@ impl Judgement {
 pub enum Verdict {
     /// A service lets the request out.
     Allow,
+    /// The request waits for a person's approval.
+    Ask,
     /// The request is refused, for whatever reason.
     Deny,
     /// No service lists the host, and `unmatched: observe` lets the request out.
@@ -127,6 +135,7 @@ impl fmt::Display for Verdict {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(match self {
             Self::Allow => "allow",
+            Self::Ask => "ask",
             Self::Deny => "deny",
             Self::Observe => "observe",
         })

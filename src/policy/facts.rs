@@ -71,10 +71,6 @@ impl<'a> Facts<'a> {
         Ok(())
     }
 
-    pub fn second_method(&self) -> Option<&Method> {
-        self.second_method.as_ref()
-    }
-
     pub fn methods(&self) -> impl Iterator<Item = &Method> {
         std::iter::once(self.target.method()).chain(&self.second_method)
     }

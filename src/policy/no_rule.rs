@@ -5,7 +5,10 @@
 use http::Method;
 
 use super::facts::Facts;
-use super::{Effect, Rule, Site, View};
+use super::reach::Site;
+use super::verdict::Gap;
+use super::view::View;
+use super::{Kind, Rule};
 use crate::refusal::Refusal;
 use crate::target::Host;
 use crate::text::cut;
@@ -41,7 +44,7 @@ impl View<'_> {
         }
     }
 
-    pub(super) fn no_rule(self, method: &Method, facts: &Facts) -> Refusal {
+    pub(super) fn no_rule(self, gap: Gap, method: &Method, facts: &Facts) -> Refusal {
         let target = facts.target;
         let mut sites: Vec<&Site> = self.sites_at(target.origin()).collect();
         sites.sort_by_key(|site| site.first.index);
@@ -56,7 +59,11 @@ impl View<'_> {
                 near.len() >= MAX_QUOTED
             });
         }
-        let hint = if method != target.method() {
+        let asks = |rule: &Rule| rule.matches(method, facts);
+        near.extend(self.first(Kind::Ask, facts, asks));
+        let hint = if matches!(gap, Gap::SecondQuestion) {
+            "It falls under two `ask` rules; send a request for each".to_owned()
+        } else if method != target.method() {
             "That is the method its override names; one service must allow both".to_owned()
         } else if let Some(rule) = near.iter().find(|rule| rule.request.matches_method(method)) {
             near_miss(rule, facts)
@@ -83,7 +90,7 @@ impl View<'_> {
 /// Why a rule with the right method and path does not apply.
 fn near_miss(rule: &Rule, facts: &Facts) -> String {
     let lacks_websocket = facts.target.is_websocket()
-        && matches!(rule.effect, Effect::Allow { also_websocket, .. } if !also_websocket);
+        && (rule.effect.grant()).is_some_and(|grant| !grant.also_websocket);
     let reason = if !rule.request.matches_path(facts, rule.service.literal_slash) {
         "matches only some of the ways in which servers read this path; \
          avoid `%2F`, `//`, `;`, double encoding and a final dot or space"

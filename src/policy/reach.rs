@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use super::index::RuleIndex;
-use super::{Effect, HostMap, HostPattern, Rule, Service, params};
+use super::{HostMap, HostPattern, Kind, Rule, Service, params};
 
 /// Roles multiply hosts and rules, so the size of the file does not bound the indexes.
 const MAX_ENTRIES: usize = 2_000_000;
@@ -26,6 +26,7 @@ pub struct Site {
     pub group: usize,
     pub first: Arc<Service>,
     pub allow: RuleIndex,
+    pub ask: RuleIndex,
     pub deny: RuleIndex,
 }
 
@@ -116,8 +117,9 @@ impl<'a> Builder<'a> {
         let positions: Vec<_> = members.flat_map(|(_, rules)| rules).copied().collect();
         self.entries += positions.len();
         let rule = |position: usize| self.rules.get(position);
-        let index = |wanted: fn(&Effect) -> bool| {
-            let is_wanted = |&position: &usize| rule(position).is_some_and(|r| wanted(&r.effect));
+        let index = |kind: Kind| {
+            let is_wanted =
+                |&position: &usize| rule(position).is_some_and(|r| r.effect.kind() == kind);
             let patterns = |position| {
                 let tokens = rule(position).into_iter().flat_map(|r| r.request.tokens());
                 tokens.map(params::widen)
@@ -130,8 +132,9 @@ impl<'a> Builder<'a> {
         let site = Arc::new(Site {
             group,
             first: Arc::clone(services.first()?),
-            allow: index(|effect| matches!(effect, Effect::Allow { .. })),
-            deny: index(|effect| matches!(effect, Effect::Deny { .. })),
+            allow: index(Kind::Allow),
+            ask: index(Kind::Ask),
+            deny: index(Kind::Deny),
         });
         Some(self.sites.entry(key).or_insert(site).clone())
     }

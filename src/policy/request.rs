@@ -25,6 +25,9 @@ pub struct RequestPattern {
 impl RequestPattern {
     pub fn parse(text: &str, mode: Match) -> Result<Self, String> {
         let text = text.trim();
+        if text.contains(|c: char| c.is_whitespace() && !c.is_ascii()) {
+            return Err("this holds a no-break or other unusual space; type a plain one".into());
+        }
         let (methods, path) = (text.split_once(char::is_whitespace))
             .ok_or("a rule is a method and a path, such as `GET /v1/**`")?;
         let path = path.trim_start();
@@ -68,12 +71,20 @@ impl RequestPattern {
     }
 
     pub(super) fn matches_method(&self, method: &Method) -> bool {
-        let is = |name: &str| match self.mode {
+        self.has_method(method, self.mode)
+    }
+
+    pub(super) fn grants_method(&self, method: &Method) -> bool {
+        self.has_method(method, Match::Surely)
+    }
+
+    fn has_method(&self, method: &Method, mode: Match) -> bool {
+        let is = |name: &str| match mode {
             Match::Surely => name == method.as_str(),
             Match::Possibly => name.eq_ignore_ascii_case(method.as_str()),
         };
         match &self.methods {
-            None => self.mode == Match::Possibly || USUAL_METHODS.into_iter().any(is),
+            None => mode == Match::Possibly || USUAL_METHODS.into_iter().any(is),
             Some(methods) => {
                 (methods.iter()).any(|m| is(m.as_str()) || (m == Method::GET && is("HEAD")))
             }

@@ -1,4 +1,4 @@
-//! One entry of `allow` or `deny`.
+//! One entry of `allow`, `ask` or `deny`.
 
 use std::sync::Arc;
 
@@ -12,7 +12,7 @@ use super::{Auth, Fields, RequestPattern, Service};
 pub enum Match {
     /// Every reading must match: `allow` and `unless`.
     Surely,
-    /// One reading is enough: `deny`.
+    /// One reading is enough: `ask` and `deny`.
     Possibly,
 }
 
@@ -23,6 +23,9 @@ pub struct Rule {
     pub place: Place,
     pub request: RequestPattern,
     pub fields: Fields,
+    /// Any one of these excuses a request from `ask` or `deny`.
+    pub unless: Vec<Excuse>,
+    pub message: Option<Arc<str>>,
     pub effect: Effect,
 }
 
@@ -33,18 +36,24 @@ pub enum Place {
     Preset(&'static str),
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Kind {
+    Allow,
+    Ask,
+    Deny,
+}
+
 #[derive(Debug)]
 pub enum Effect {
-    Allow {
-        auth: Auth,
-        also_websocket: bool,
-    },
-    Deny {
-        message: Option<Arc<str>>,
-        only_websocket: bool,
-        /// Any one of these excuses a request.
-        unless: Vec<Excuse>,
-    },
+    Allow(Grant),
+    Ask(Grant),
+    Deny { only_websocket: bool },
+}
+
+#[derive(Debug)]
+pub struct Grant {
+    pub auth: Auth,
+    pub also_websocket: bool,
 }
 
 #[derive(Debug)]
@@ -53,40 +62,69 @@ pub struct Excuse {
     pub fields: Fields,
 }
 
+impl Kind {
+    pub fn mode(self) -> Match {
+        match self {
+            Self::Allow => Match::Surely,
+            Self::Ask | Self::Deny => Match::Possibly,
+        }
+    }
+}
+
+impl Effect {
+    pub fn kind(&self) -> Kind {
+        match self {
+            Self::Allow(_) => Kind::Allow,
+            Self::Ask(_) => Kind::Ask,
+            Self::Deny { .. } => Kind::Deny,
+        }
+    }
+
+    pub fn grant(&self) -> Option<&Grant> {
+        match self {
+            Self::Allow(grant) | Self::Ask(grant) => Some(grant),
+            Self::Deny { .. } => None,
+        }
+    }
+}
+
 impl Rule {
     /// The `${name}`s that it uses. Names may repeat.
     pub fn params(&self) -> Vec<&str> {
         let mut names: Vec<_> = self.request.params().chain(self.fields.params()).collect();
-        if let Effect::Deny { unless, .. } = &self.effect {
-            for excuse in unless {
-                names.extend(excuse.request.iter().flat_map(RequestPattern::params));
-                names.extend(excuse.fields.params());
-            }
+        for excuse in &self.unless {
+            names.extend(excuse.request.iter().flat_map(RequestPattern::params));
+            names.extend(excuse.fields.params());
         }
         names
     }
 
     pub(super) fn matches(&self, method: &Method, facts: &Facts) -> bool {
-        let matches = |request: &RequestPattern| {
-            request.matches_method(method)
-                && request.matches_path(facts, self.service.literal_slash)
+        self.covers(method, facts) && self.excuses(method, facts).next().is_none()
+    }
+
+    /// Whether the request's head meets the rule's own conditions.
+    pub(super) fn covers(&self, method: &Method, facts: &Facts) -> bool {
+        let fits = match self.effect {
+            Effect::Allow(_) => true,
+            // It also grants, so it takes in no method that an `allow` would not.
+            Effect::Ask(_) => self.request.grants_method(method),
+            Effect::Deny { only_websocket } => !only_websocket || facts.target.is_websocket(),
         };
-        if !matches(&self.request) || !self.fields.matches(facts) {
-            return false;
-        }
-        let websocket = facts.target.is_websocket();
-        match &self.effect {
-            Effect::Allow { also_websocket, .. } => *also_websocket || !websocket,
-            Effect::Deny {
-                only_websocket,
-                unless,
-                ..
-            } => {
-                let excuses = |excuse: &Excuse| {
-                    excuse.request.as_ref().is_none_or(matches) && excuse.fields.matches(facts)
-                };
-                (websocket || !only_websocket) && !unless.iter().any(excuses)
-            }
-        }
+        fits && self.is_for(&self.request, method, facts) && self.fields.matches(facts)
+    }
+
+    /// The entries of `unless` that the request's head meets.
+    pub(super) fn excuses(&self, method: &Method, facts: &Facts) -> impl Iterator<Item = &Excuse> {
+        self.unless
+            .iter()
+            .filter(move |Excuse { request, fields }| {
+                (request.as_ref()).is_none_or(|request| self.is_for(request, method, facts))
+                    && fields.matches(facts)
+            })
+    }
+
+    fn is_for(&self, request: &RequestPattern, method: &Method, facts: &Facts) -> bool {
+        request.matches_method(method) && request.matches_path(facts, self.service.literal_slash)
     }
 }

@@ -1,10 +1,13 @@
 //! Policies are written as users write them, so these tests load them through `config`.
 
+mod asking;
 mod properties;
+mod roles;
 mod verdicts;
 
 use super::*;
 use crate::config::Source;
+use crate::sandbox::Params;
 
 fn policy(yaml: &str) -> Policy {
     let file = tempfile::NamedTempFile::new().unwrap();
@@ -25,6 +28,12 @@ fn service(keys: &str) -> Policy {
 
 /// `request` is `METHOD URL` or `METHOD /path`, with each header after a ` | `.
 fn decide(policy: &Policy, request: &str) -> Result<Permit, Refusal> {
+    // It may start with a role and its parameters: `coder repo=app > GET /x`.
+    let (who, request) = request.split_once(" > ").unwrap_or(("", request));
+    let mut who = who.split(' ');
+    let role = who.next().unwrap();
+    let params = who.map(|param| param.split_once('=').unwrap());
+    let params: &Params = &params.map(|(k, v)| (k.into(), v.into())).collect();
     let mut parts = request.split(" | ");
     let (method, url) = parts.next().unwrap().split_once(' ').unwrap();
     let headers = parts.map(|header| header.split_once(": ").unwrap());
@@ -37,15 +46,21 @@ fn decide(policy: &Policy, request: &str) -> Result<Permit, Refusal> {
         ""
     };
     let target = Target::from_url(method, &format!("{base}{url}"), &headers)?;
-    policy.decide(Caller::anonymous(), &target, &headers)
+    Ok(
+        match policy.judge(Caller { role, params }, &target, &headers)? {
+            Decision::Permit(permit) => permit,
+            Decision::Ask(question) => question.approved(),
+        },
+    )
 }
 
-/// Each line is a request, ` => `, and the allowing rule, `observe` or the refusal's code.
+/// Each line is a request, ` => `, and the allowing rule, `ask` and its rule, `observe` or the refusal's code.
 #[track_caller]
 fn assert_verdicts(policy: &Policy, table: &str) {
     for line in table.trim().lines() {
         let (request, expected) = line.trim().split_once(" => ").unwrap();
         let verdict = match decide(policy, request) {
+            Ok(permit) if permit.was_asked() => format!("ask {}", permit.rule().map_or("-", |r| r)),
             Ok(permit) => permit.rule().map_or("observe", |rule| rule).to_owned(),
             Err(refusal) => refusal.code().to_owned(),
         };

@@ -1,12 +1,15 @@
 //! Seeded comparisons with models that share no code with the policy.
 
+use http::Method;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::{Config, RngSeed};
 
 use super::*;
+use crate::policy::facts::Facts;
 use crate::policy::glob::{self, Syntax};
+use crate::policy::reach::Site;
 
 fn seeded(cases: u32) -> Config {
     Config {

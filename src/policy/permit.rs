@@ -1,0 +1,122 @@
+//! What the policy answers when it does not refuse. Only `policy` can make these.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustls::pki_types::CertificateDer;
+
+use super::{Auth, Service};
+use crate::refusal::Refusal;
+
+/// The answer to a CONNECT.
+#[derive(Debug)]
+pub enum Admission {
+    /// Read the requests inside and judge each.
+    Inspect,
+    Tunnel(Permit),
+    Refuse(Refusal),
+}
+
+#[derive(Debug)]
+pub enum Decision {
+    Permit(Permit),
+    Ask(Question),
+}
+
+/// Proof that the policy lets one request or tunnel out.
+#[derive(Debug)]
+pub struct Permit {
+    pub(super) service: Option<Arc<Service>>,
+    pub(super) rule: Option<Arc<str>>,
+    pub(super) auth: Auth,
+    pub(super) asked: bool,
+}
+
+impl Permit {
+    /// `None` for a host that only `unmatched` lets through.
+    pub fn service(&self) -> Option<&Arc<Service>> {
+        self.service.as_ref()
+    }
+
+    /// `None` for such a host too, and for a tunnel.
+    pub fn rule(&self) -> Option<&Arc<str>> {
+        self.rule.as_ref()
+    }
+
+    pub fn is_observed(&self) -> bool {
+        self.service.is_none() && !self.asked
+    }
+
+    /// Whether it comes from a [`Question`].
+    pub fn was_asked(&self) -> bool {
+        self.asked
+    }
+
+    pub fn auth(&self) -> Auth {
+        self.auth
+    }
+}
+
+/// A request that may go out once a person agrees.
+#[derive(Debug)]
+pub struct Question {
+    pub(super) permit: Permit,
+    pub(super) message: Option<Arc<str>>,
+}
+
+impl Question {
+    /// `None` under `unmatched: ask`.
+    pub fn service(&self) -> Option<&Arc<Service>> {
+        self.permit.service()
+    }
+
+    /// `None` under `unmatched: ask`.
+    pub fn rule(&self) -> Option<&Arc<str>> {
+        self.permit.rule()
+    }
+
+    pub fn message(&self) -> Option<&Arc<str>> {
+        self.message.as_ref()
+    }
+
+    pub fn approved(self) -> Permit {
+        self.permit
+    }
+}
+
+/// How questions are put to people.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Approvals {
+    /// How long a client is kept waiting before it is told to retry.
+    pub hold: Duration,
+    /// When a question without an answer counts as rejected.
+    pub expire: Duration,
+    pub webhook: Option<Webhook>,
+}
+
+impl Default for Approvals {
+    fn default() -> Self {
+        Self {
+            hold: Duration::from_secs(50),
+            expire: Duration::from_secs(30 * 60),
+            webhook: None,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Webhook {
+    /// The name of the secret that holds the URL.
+    pub url: Arc<str>,
+    pub format: WebhookFormat,
+    /// The name of the secret that signs each message.
+    pub secret: Option<Arc<str>>,
+    /// Trusted beside the system's roots.
+    pub roots: Vec<CertificateDer<'static>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum WebhookFormat {
+    Plain,
+    Slack,
+}

@@ -1,0 +1,120 @@
+//! The policy as one caller meets it: which of its role's services list a host.
+
+use http::HeaderMap;
+
+use super::facts::Facts;
+use super::reach::{Listing, Reach, Site};
+use super::{Admission, Auth, Caller, Decision, Permit, Policy, Question, Role, Unmatched};
+use crate::refusal::Refusal;
+use crate::target::{Host, Origin, Target};
+
+#[derive(Clone, Copy)]
+pub struct View<'a> {
+    pub policy: &'a Policy,
+    pub role: Option<&'a Role>,
+    caller: Caller<'a>,
+    reach: &'a Reach,
+}
+
+impl<'a> View<'a> {
+    /// A reload can leave a sandbox with a role that is gone, or without a value that it now needs.
+    pub fn new(policy: &'a Policy, caller: Caller<'a>) -> Result<Self, Refusal> {
+        let refuse = |why: &'static str| Refusal::NoRule {
+            service: None,
+            why: why.into(),
+        };
+        let (role, reach) = match (&policy.anonymous, policy.by_role.get(caller.role)) {
+            (Some(reach), _) => (None, reach),
+            (None, Some((role, reach))) => (Some(&**role), reach),
+            (None, None) => return Err(refuse("this sandbox's role is not in the policy")),
+        };
+        let mut needed = role.iter().flat_map(|role| &role.params);
+        if !needed.all(|name| caller.params.contains_key(name)) {
+            return Err(refuse("this sandbox lacks a parameter that its role needs"));
+        }
+        Ok(Self {
+            policy,
+            role,
+            caller,
+            reach,
+        })
+    }
+
+    pub fn admit(self, host: &Host, port: u16) -> Result<Admission, Refusal> {
+        self.check_blocks(host)?;
+        let service = (self.listings(host))
+            .filter(|listing| listing.pattern.port == port)
+            .map(|listing| &listing.site.first)
+            .min_by_key(|service| (service.tunnel, service.index));
+        match service {
+            Some(service) if service.tunnel => Ok(Admission::Tunnel(Permit {
+                service: Some(service.clone()),
+                ..self.bare_permit()
+            })),
+            None if self.unmatched(host) == Unmatched::Deny => {
+                Err(self.unlisted(host, &format!("{host}:{port}")))
+            }
+            _ => Ok(Admission::Inspect),
+        }
+    }
+
+    pub fn decide(self, target: &Target, headers: &HeaderMap) -> Result<Decision, Refusal> {
+        let origin = target.origin();
+        self.check_blocks(&origin.host)?;
+        if self.sites_at(origin).next().is_some() {
+            return self.apply_rules(&Facts::gather(self.caller, target, headers)?);
+        }
+        match self.unmatched(&origin.host) {
+            Unmatched::Deny => Err(self.unlisted(&origin.host, &origin.to_string())),
+            Unmatched::Observe => Ok(Decision::Permit(self.bare_permit())),
+            Unmatched::Ask => Ok(Decision::Ask(Question {
+                permit: Permit {
+                    asked: true,
+                    ..self.bare_permit()
+                },
+                message: None,
+            })),
+        }
+    }
+
+    pub fn bare_permit(self) -> Permit {
+        Permit {
+            service: None,
+            rule: None,
+            auth: Auth::Keep,
+            asked: false,
+        }
+    }
+
+    pub fn sites_at(self, origin: &Origin) -> impl Iterator<Item = &'a Site> {
+        (self.listings(&origin.host))
+            .filter(|listing| listing.pattern.has_scheme_and_port_of(origin))
+            .map(|listing| &*listing.site)
+            .filter(|site| !site.first.tunnel)
+    }
+
+    /// Every entry of `hosts` that covers the name, whatever its port. A name that one service
+    /// lists, in any role, is closed to the lone `**` of another, which would get round its rules.
+    pub fn listings(self, host: &Host) -> impl Iterator<Item = &'a Listing> {
+        let claims = &self.policy.claims;
+        let unclaimed = move |any: &&Listing| claims.get(host).all(|c| c.group == any.site.group);
+        let catch_all = self.reach.catch_all().iter().filter(unclaimed);
+        self.reach.get(host).chain(catch_all)
+    }
+
+    /// `unmatched` is only for names that no service lists, in any role or on any port.
+    fn unmatched(self, host: &Host) -> Unmatched {
+        match self.policy.claims.get(host).next() {
+            None if self.reach.catch_all().is_empty() => self.policy.settings.unmatched,
+            _ => Unmatched::Deny,
+        }
+    }
+
+    fn check_blocks(self, host: &Host) -> Result<(), Refusal> {
+        let blocked = &self.policy.blocked;
+        match blocked.get(host).chain(blocked.catch_all()).next() {
+            Some(()) => Err(Refusal::Blocked),
+            None => Ok(()),
+        }
+    }
+}
