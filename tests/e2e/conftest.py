@@ -14,6 +14,7 @@ pytest.register_assert_rewrite("harness")
 
 from harness.gateway import Gateway
 from harness.keys import new_key
+from harness.kubernetes import Kubernetes
 from harness.origin import Origin, Request, Response, json_response
 from harness.pki import Certificate, make_ca
 from harness.vault import Vault
@@ -96,3 +97,12 @@ def api(start_origin: Callable[..., Origin], key: str) -> Api:
 @pytest.fixture
 def vault(stack: ExitStack, tmp_path: Path) -> Vault:
     return stack.enter_context(Vault(tmp_path))
+
+
+@pytest.fixture(scope="session")
+def kubernetes(
+    tmp_path_factory: pytest.TempPathFactory, origin_ca: Certificate
+) -> Iterator[Kubernetes]:
+    """Slow to start, so it lasts for the whole run."""
+    with Kubernetes(tmp_path_factory.mktemp("cluster"), origin_ca) as cluster:
+        yield cluster

@@ -30,7 +30,8 @@ def make_ca(
 
 
 def make_leaf(issuer: Certificate, hosts: Sequence[str]) -> Certificate:
-    names = ",".join(f"DNS:{host}" for host in hosts)
+    """`hosts` are names or IPv4 addresses."""
+    names = ",".join(f"{'IP' if host[-1].isdigit() else 'DNS'}:{host}" for host in hosts)
     extensions = [f"subjectAltName={names}", "extendedKeyUsage=serverAuth"]
     return _make(issuer.cert.parent.parent, f"/CN={hosts[0]}", "ec-pkcs8", extensions, issuer)
 
