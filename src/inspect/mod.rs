@@ -1,1 +1,45 @@
+//! Reads what a request does: pure functions from bytes to facts.
+//!
+//! The bytes go to the origin as they came, so a fact is worth something only if the origin reads
+//! them as we do. Wherever parsers are known to differ, the request is refused.
 
+mod body;
+mod form;
+mod json;
+pub mod place;
+#[cfg(test)]
+mod testing;
+pub mod usage;
+
+pub use body::Body;
+pub use json::{Json, Number};
+
+use crate::refusal::{Refusal, Why};
+
+/// The default for the most bytes of a body that are read, before and after inflating.
+pub const BODY_LIMIT: usize = 32 << 20;
+
+/// How deep JSON and GraphQL may nest.
+const MAX_DEPTH: usize = 128;
+
+pub fn too_large(limit: usize) -> Refusal {
+    let size = match limit {
+        _ if limit.is_multiple_of(1 << 20) => format!("{} MiB", limit >> 20),
+        _ if limit.is_multiple_of(1 << 10) => format!("{} KiB", limit >> 10),
+        _ => format!("{limit} bytes"),
+    };
+    let why = format!("its body has to be inspected, and is larger than the limit of {size}");
+    Refusal::BodyTooLarge(why.into())
+}
+
+/// `why` may quote the policy, but never the request, which could hold a secret.
+fn unreadable(why: impl Into<Why>) -> Refusal {
+    Refusal::UnreadableBody(why.into())
+}
+
+/// Letter case as the most lenient parsers see it, with `ſ` for `s` and the Kelvin sign for `k`.
+fn fold_case(text: &str) -> impl Iterator<Item = char> {
+    let before_nul = text.chars().take_while(|&c| c != '\0');
+    let dotless = before_nul.map(|c| if c == 'İ' { 'i' } else { c });
+    (dotless.flat_map(char::to_uppercase)).flat_map(char::to_lowercase)
+}
