@@ -58,7 +58,7 @@ fn the_proxy_url_is_one_that_a_client_can_dial() {
     assert_eq!(bare.to_string(), "http://g:80");
     for bad in [
         "",
-        "https://g:1",
+        "socks5://g:1",
         "g:99999",
         "g:x",
         "g:1/path",
