@@ -5,6 +5,7 @@ import secrets
 import ssl
 import tempfile
 import urllib.request
+from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
@@ -70,10 +71,10 @@ class Kubernetes:
             is_json = reply.headers.get_content_type().endswith("json")
             return json.load(reply) if is_json else reply.read().decode()
 
-    def namespace(self) -> str:
+    def namespace(self, labels: Mapping[str, str] = {}) -> str:
         """Makes a namespace with a new name, and the default account that pods need."""
         name = f"test-{secrets.token_hex(4)}"
-        self.call("/api/v1/namespaces", {"metadata": {"name": name}})
+        self.call("/api/v1/namespaces", {"metadata": {"name": name, "labels": labels}})
         self.service_account(name, "default")
         return name
 

@@ -1,6 +1,7 @@
 """A local HTTPS origin that wants a key and remembers every request."""
 
 import json
+import socket
 import ssl
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -50,6 +51,7 @@ class Origin:
         app: App,
         accepted: Iterable[str],
         header: str = "Authorization",
+        address: tuple[str, int] = ("127.0.0.1", 0),
     ) -> None:
         self.accepted = set(accepted)
         self.seen: list[Request] = []
@@ -59,7 +61,7 @@ class Origin:
         leaf = make_leaf(ca, hosts)
         tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         tls.load_cert_chain(leaf.cert, leaf.key)
-        self._server = _Server(tls, self._answer)
+        self._server = _Server(address, tls, self._answer)
         # The value of a service's `upstream` key that leads here.
         self.upstream = {
             "address": f"127.0.0.1:{self._server.server_address[1]}",
@@ -90,8 +92,9 @@ class Origin:
 class _Server(ThreadingHTTPServer):
     request_queue_size = 1024
 
-    def __init__(self, tls: ssl.SSLContext, app: App) -> None:
-        super().__init__(("127.0.0.1", 0), _Handler)
+    def __init__(self, address: tuple[str, int], tls: ssl.SSLContext, app: App) -> None:
+        self.address_family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
+        super().__init__(address, _Handler)
         self.socket = tls.wrap_socket(self.socket, server_side=True, do_handshake_on_connect=False)
         self.app = app
 

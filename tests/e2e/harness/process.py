@@ -57,6 +57,10 @@ class Process:
         return self._stderr.read_text(errors="replace")
 
     @property
+    def pid(self) -> int:
+        return self._child.pid
+
+    @property
     def status(self) -> int | None:
         return self._child.poll()
 

@@ -1,0 +1,67 @@
+# An agent whose network has no way out but the gateway. Needs Docker Engine 28 or later.
+#   ANTHROPIC_API_KEY=... AGENT_IMAGE=my-agent docker compose run --rm agent
+name: keystile
+
+x-confined: &confined
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+
+services:
+  gateway:
+    <<: *confined
+    image: &image localhost/keystile:dev
+    build: { context: ../.., dockerfile: deploy/Dockerfile }
+    # Anonymous, since no port is published and only the agent shares a network with it.
+    command: [serve, --listen=0.0.0.0:3128, --allow-anonymous]
+    environment:
+      ANTHROPIC_API_KEY: ${ANTHROPIC_API_KEY:?set it to the real key}
+    read_only: true
+    volumes:
+      - ./policy:/etc/keystile:ro
+      - state:/var/lib/keystile
+    networks: [sandbox, outside]
+    healthcheck:
+      test: [CMD, busybox, wget, -qO-, "http://127.0.0.1:9901/readyz"]
+      interval: 10s
+      start_period: 30s
+      start_interval: 1s
+    restart: unless-stopped
+    stop_grace_period: 30s
+
+  # Hands the agent the CA's certificate, and not the key that lies beside it.
+  trust:
+    <<: *confined
+    image: *image
+    pull_policy: never
+    entrypoint: [busybox, cp, ca-bundle.pem, ca-bundle.jks, /var/lib/keystile-trust]
+    working_dir: /var/lib/keystile
+    read_only: true
+    volumes:
+      - state:/var/lib/keystile:ro
+      - trust:/var/lib/keystile-trust
+    network_mode: none
+    depends_on:
+      gateway: { condition: service_healthy }
+
+  agent:
+    <<: *confined
+    image: ${AGENT_IMAGE:?set it to your agent's image}
+    env_file: agent.env
+    volumes:
+      - trust:/etc/keystile:ro
+    networks: [sandbox]
+    depends_on:
+      trust: { condition: service_completed_successfully }
+
+networks:
+  sandbox:
+    internal: true
+    enable_ipv6: false
+    # An internal network can otherwise still reach the host, at the bridge's address.
+    driver_opts:
+      com.docker.network.bridge.gateway_mode_ipv4: isolated
+  outside: {}
+
+volumes:
+  state: {}
+  trust: {}

@@ -1,0 +1,128 @@
+{{- include "keystile.check" . }}
+{{- $any := ternary "[::]" "0.0.0.0" .Values.service.ipv6 }}
+{{- $password := .Values.store.passwordSecret }}
+apiVersion: apps/v1
+kind: Deployment
+metadata: {{- include "keystile.metadata" . | nindent 2 }}
+spec:
+  replicas: {{ .Values.replicas }}
+  strategy:
+    {{- if .Values.store.url }}
+    type: RollingUpdate
+    rollingUpdate: { maxUnavailable: 0, maxSurge: 1 }
+    {{- else }}
+    # Two pods at once would not share their state.
+    type: Recreate
+    {{- end }}
+  selector:
+    matchLabels: {{- include "keystile.selector" . | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "keystile.labels" . | nindent 8 }}
+      annotations: {{- toYaml .Values.podAnnotations | nindent 8 }}
+    spec:
+      serviceAccountName: {{ include "keystile.name" . }}
+      # A Service's variables, such as KEYSTILE_PORT, could be taken for settings.
+      enableServiceLinks: false
+      terminationGracePeriodSeconds: {{ add .Values.drainSeconds 10 }}
+      imagePullSecrets: {{- toYaml .Values.imagePullSecrets | nindent 8 }}
+      nodeSelector: {{- toYaml .Values.nodeSelector | nindent 8 }}
+      tolerations: {{- toYaml .Values.tolerations | nindent 8 }}
+      affinity: {{- toYaml .Values.affinity | nindent 8 }}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {{- include "keystile.selector" . | nindent 14 }}
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 31280
+        runAsGroup: 31280
+        fsGroup: 31280
+        fsGroupChangePolicy: OnRootMismatch
+        seccompProfile: { type: RuntimeDefault }
+      containers:
+        - name: gateway
+          image: {{ required "image is required: build deploy/Dockerfile and push it where the cluster can pull it" .Values.image | quote }}
+          imagePullPolicy: {{ .Values.imagePullPolicy }}
+          args:
+            - serve
+            - --listen={{ $any }}:3128
+            - --admin={{ $any }}:9901
+            - --drain-timeout={{ int .Values.drainSeconds }}s
+            {{- if .Values.allowAnonymous }}
+            - --allow-anonymous
+            {{- end }}
+            {{- if .Values.ca.secretName }}
+            - --ca-cert=/run/keystile/ca/tls.crt
+            - --ca-key=/run/keystile/ca/tls.key
+            {{- end }}
+            {{- if .Values.tls.secretName }}
+            - --tls-cert=/run/keystile/tls/tls.crt
+            - --tls-key=/run/keystile/tls/tls.key
+            {{- end }}
+            {{- with .Values.store.url }}
+            - {{ printf "--store=%s" . | quote }}
+            {{- end }}
+            {{- if $password.name }}
+            - {{ printf "--store-password-file=/run/keystile/store/%s" $password.key | quote }}
+            {{- end }}
+            {{- range .Values.extraArgs }}
+            - {{ quote . }}
+            {{- end }}
+          env: {{- toYaml .Values.extraEnv | nindent 12 }}
+          ports:
+            - { name: proxy, containerPort: 3128 }
+            - { name: admin, containerPort: 9901 }
+          startupProbe:
+            httpGet: { path: /healthz, port: admin }
+            periodSeconds: 1
+            failureThreshold: 60
+          readinessProbe:
+            httpGet: { path: /readyz, port: admin }
+            periodSeconds: 5
+            timeoutSeconds: 3
+          livenessProbe:
+            httpGet: { path: /healthz, port: admin }
+            timeoutSeconds: 5
+            failureThreshold: 6
+          lifecycle:
+            # New connections still arrive until every node has dropped this pod from the Service.
+            preStop:
+              exec: { command: [busybox, sleep, "5"] }
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: { drop: [ALL] }
+          resources: {{- toYaml .Values.resources | nindent 12 }}
+          {{- $secrets := dict }}
+          {{- range $index, $name := .Values.secrets }}
+          {{- $_ := set $secrets (printf "secret-%d" $index) (list $name (printf "/run/secrets/%s" $name)) }}
+          {{- end }}
+          {{- range $volume, $name := dict "ca" .Values.ca.secretName "tls" .Values.tls.secretName "store" $password.name }}
+          {{- if $name }}
+          {{- $_ := set $secrets $volume (list $name (printf "/run/keystile/%s" $volume)) }}
+          {{- end }}
+          {{- end }}
+          volumeMounts:
+            - { name: policy, mountPath: /etc/keystile, readOnly: true }
+            - { name: state, mountPath: /var/lib/keystile }
+            {{- range $volume, $secret := $secrets }}
+            - { name: {{ $volume }}, mountPath: {{ last $secret | quote }}, readOnly: true }
+            {{- end }}
+      volumes:
+        - name: policy
+          configMap:
+            name: {{ include "keystile.name" . }}
+        - name: state
+          {{- if include "keystile.persistent" . }}
+          persistentVolumeClaim:
+            claimName: {{ include "keystile.name" . }}
+          {{- else }}
+          emptyDir: {}
+          {{- end }}
+        {{- range $volume, $secret := $secrets }}
+        - name: {{ $volume }}
+          secret: { secretName: {{ first $secret | quote }}, defaultMode: 0440 }
+        {{- end }}

@@ -1,0 +1,75 @@
+# Required: an image built from deploy/Dockerfile, with its tag or digest.
+image: ""
+imagePullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# Required: the policy's text, as from --set-file policy=keystile.yaml. A change needs no restart.
+policy: ""
+# More files to put beside it, by name, such as a `ca_file`. Not for secrets.
+files: {}
+# Names of Secrets. The policy finds each key at /run/secrets/NAME/KEY.
+secrets: []
+# Serve a policy that has no `roles`. Whatever reaches the port can then use its secrets.
+allowAnonymous: false
+
+# More than one needs `store.url` and `ca.secretName`, and brings a disruption budget.
+replicas: 1
+
+ca:
+  # A Secret with the interception CA in tls.crt and tls.key. Default: one made on the volume.
+  secretName: ""
+
+store:
+  # redis:// or rediss://, with no password. Default: the embedded store, on the volume.
+  url: ""
+  passwordSecret:
+    name: ""
+    key: password
+
+# The volume for the embedded store and a CA of the gateway's own. Unused with `store.url`.
+persistence:
+  enabled: true
+  size: 1Gi
+  storageClassName: ""
+
+tls:
+  # A Secret with tls.crt and tls.key, for TLS on the proxy port.
+  secretName: ""
+
+service:
+  # A fixed address, for agents that have no DNS. Default: the cluster picks one.
+  clusterIP: ""
+  # Listen on IPv6 as well as IPv4.
+  ipv6: false
+
+networkPolicy:
+  enabled: true
+  agents:
+    # Each must exist. Default: the release's namespace.
+    namespaces: []
+    # The labels of the pods there that may reach the gateway, and nothing else. Default: all pods.
+    podLabels: {}
+    # Also let them ask the cluster's DNS, through which they can send data out.
+    allowDns: false
+  # NetworkPolicy peers that may reach the admin port, such as Prometheus or an orchestrator.
+  adminFrom: []
+
+# Needs the Prometheus Operator, and Prometheus in `networkPolicy.adminFrom`.
+podMonitor:
+  enabled: false
+  interval: 30s
+  labels: {}
+
+# Time that open requests have to finish when a pod stops.
+drainSeconds: 25
+
+extraArgs: []
+extraEnv: []
+serviceAccountAnnotations: {}
+podAnnotations: {}
+resources:
+  requests: { cpu: 100m, memory: 128Mi }
+  limits: { memory: 1Gi }
+nodeSelector: {}
+tolerations: []
+affinity: {}

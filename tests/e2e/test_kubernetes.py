@@ -1,0 +1,297 @@
+"""The manifests and the chart before a real API server, which runs no pods; Compose and systemd
+files before their own validators."""
+
+import json
+import os
+import shlex
+import urllib.parse
+
+import pytest
+import yaml
+from harness.podman import ROOT
+from harness.process import Process, run
+
+KEYSTILE = os.environ["KEYSTILE_BIN"]
+DEPLOY = ROOT / "deploy"
+SHARED_POLICY = DEPLOY / "kubernetes/shared/keystile.yaml"
+
+REPLICATED = {
+    "replicas": 3,
+    "ca": {"secretName": "agents-ca"},
+    "store": {"url": "rediss://valkey.corp.test:6379", "passwordSecret": {"name": "valkey"}},
+}
+EVERYTHING_ELSE = {
+    "imagePullSecrets": [{"name": "pull"}],
+    "files": {"corp-ca.pem": "first: line\n  second line\n"},
+    "secrets": ["keystile-secrets", "more.secrets"],
+    "allowAnonymous": True,
+    "ca": {"secretName": "agents-ca"},
+    "tls": {"secretName": "proxy-tls"},
+    "persistence": {"storageClassName": "fast"},
+    "service": {"clusterIP": "10.96.0.128", "ipv6": True},
+    "networkPolicy": {
+        "agents": {"namespaces": [], "podLabels": {"agent": "true"}, "allowDns": True},
+        "adminFrom": [{"podSelector": {"matchLabels": {"app": "prometheus"}}}],
+    },
+    "podMonitor": {"enabled": True, "labels": {"release": "monitoring"}},
+    "drainSeconds": 600,
+    "extraArgs": ["--threads=2"],
+    "extraEnv": [{"name": "VAULT_ADDR", "value": "https://vault.corp.test"}],
+    "serviceAccountAnnotations": {"corp.test/role": "gateway"},
+    "podAnnotations": {"corp.test/team": "platform"},
+    "nodeSelector": {"kubernetes.io/os": "linux"},
+    "tolerations": [{"key": "gateways", "operator": "Exists"}],
+}
+
+# As much of the Prometheus Operator's definition as the chart uses.
+POD_MONITOR = """
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata: { name: podmonitors.monitoring.coreos.com }
+spec:
+  group: monitoring.coreos.com
+  names: { kind: PodMonitor, plural: podmonitors }
+  scope: Namespaced
+  versions:
+    - name: v1
+      served: true
+      storage: true
+      schema:
+        openAPIV3Schema:
+          type: object
+          properties:
+            spec:
+              type: object
+              required: [selector]
+              properties:
+                selector:
+                  type: object
+                  properties:
+                    matchLabels: { type: object, additionalProperties: &text { type: string } }
+                podMetricsEndpoints:
+                  type: array
+                  items: { type: object, properties: { port: *text, path: *text, interval: *text } }
+"""
+
+
+@pytest.fixture
+def home(tmp_path):
+    (tmp_path / "home").mkdir()
+    return tmp_path / "home"
+
+
+@pytest.fixture(scope="module")
+def pod_monitors(kubernetes):
+    accept(kubernetes, POD_MONITOR)
+    kubernetes.kubectl("wait", "--for=condition=Established", "--timeout=100s", "crd", "--all")
+
+
+def accept(kubernetes, manifests, *args):
+    applied = kubernetes.apply(manifests, *args)
+    assert applied.status == 0, str(applied)
+
+
+def restricted_namespace(kubernetes):
+    """Pod Security warns here of any template that is not `restricted`, which fails `apply`."""
+    labels = {f"pod-security.kubernetes.io/{mode}": "restricted" for mode in ("enforce", "warn")}
+    return kubernetes.namespace(labels)
+
+
+def helm(home, values, *args, agents="agents"):
+    base = {
+        "image": "localhost/keystile:dev",
+        "networkPolicy": {"agents": {"namespaces": [agents]}},
+    }
+    (home / "values.json").write_text(json.dumps(base | values))
+    argv = ["helm", *args, "keystile", DEPLOY / "helm/keystile", "--values=values.json"]
+    if "policy" not in values:
+        argv += [f"--set-file=policy={SHARED_POLICY}"]
+    return Process(argv, home).finish(check=False)
+
+
+def by_kind(manifests):
+    kinds = {}
+    for item in filter(None, yaml.safe_load_all(manifests)):
+        kinds.setdefault(item["kind"], []).append(item)
+    return kinds
+
+
+def test_the_sidecar_is_accepted_and_only_its_firewall_is_privileged(kubernetes, home):
+    built = run("kustomize", "build", DEPLOY / "kubernetes/sidecar", home=home)
+    accept(kubernetes, built, "--namespace", kubernetes.namespace())
+
+    (job,) = by_kind(built)["Job"]
+    firewall, gateway, _ = containers = job["spec"]["template"]["spec"]["initContainers"]
+    assert f"--gateway-uid={gateway['securityContext']['runAsUser']}" in firewall["args"]
+    assert [c.get("restartPolicy") for c in containers] == [None, "Always", None]
+    strict = ["--namespace", restricted_namespace(kubernetes), "--dry-run=server"]
+    assert "NET_ADMIN" in kubernetes.apply(yaml.safe_dump(job), *strict).stderr
+    containers.remove(firewall)
+    accept(kubernetes, yaml.safe_dump(job), *strict)
+
+
+@pytest.mark.parametrize(
+    ("values", "extra_kinds"),
+    [
+        ({}, {"PersistentVolumeClaim"}),
+        (EVERYTHING_ELSE, {"PersistentVolumeClaim", "PodMonitor"}),
+        (REPLICATED, {"PodDisruptionBudget"}),
+    ],
+    ids=["least", "most", "replicated"],
+)
+def test_the_chart_is_accepted(kubernetes, pod_monitors, home, values, extra_kinds):
+    namespace, agents = restricted_namespace(kubernetes), kubernetes.namespace()
+
+    rendered = helm(home, values, "template", "--namespace", namespace, agents=agents)
+
+    assert rendered.status == 0, str(rendered)
+    accept(kubernetes, rendered.stdout)
+    kinds = by_kind(rendered.stdout)
+    always = {"ConfigMap", "Deployment", "NetworkPolicy", "Service", "ServiceAccount"}
+    assert set(kinds) == always | extra_kinds
+    files = {"keystile.yaml": SHARED_POLICY.read_text(), **values.get("files", {})}
+    assert kinds["ConfigMap"][0]["data"] == files
+
+    (container,) = kinds["Deployment"][0]["spec"]["template"]["spec"]["containers"]
+    mounts = tuple(f"{mount['mountPath']}/" for mount in container["volumeMounts"])
+    paths = [arg.partition("=")[2] for arg in container["args"] if "=/" in arg]
+    assert all(path.startswith(mounts) for path in paths)
+    if "store" not in values:
+        # An unknown flag or a bad value stops the parser before it comes to --help.
+        run(KEYSTILE, *container["args"], "--help", home=home)
+
+
+def test_helm_installs_the_chart_and_agents_may_reach_only_the_gateway(kubernetes, home):
+    namespace, agents = kubernetes.namespace(), kubernetes.namespace()
+    cluster = ["--kubeconfig", kubernetes.kubeconfig, "--namespace", namespace]
+
+    installed = helm(home, {}, "install", *cluster, agents=agents)
+
+    assert installed.status == 0, str(installed)
+    policies = "/apis/networking.k8s.io/v1/namespaces/{}/networkpolicies"
+    (walls,) = (item["spec"] for item in kubernetes.call(policies.format(agents))["items"])
+    assert walls["podSelector"] == {} and "ingress" not in walls
+    assert walls["policyTypes"] == ["Ingress", "Egress"]
+    (way_out,) = walls["egress"]
+    assert way_out["ports"] == [{"port": 3128, "protocol": "TCP"}]
+    (peer,) = way_out["to"]
+    assert peer["namespaceSelector"]["matchLabels"] == {"kubernetes.io/metadata.name": namespace}
+    deployment = kubernetes.call(f"/apis/apps/v1/namespaces/{namespace}/deployments/keystile")
+    assert peer["podSelector"] == deployment["spec"]["selector"]
+    (gate,) = (item["spec"] for item in kubernetes.call(policies.format(namespace))["items"])
+    assert [rule["ports"] for rule in gate["ingress"]] == [way_out["ports"]]
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"image": ""}, "image is required"),
+        ({"policy": ""}, "policy is required"),
+        ({"replica": 2}, "replica"),
+        ({"replicas": 2}, "more than one replica needs"),
+        (REPLICATED | {"ca": {}}, "more than one replica needs"),
+        (REPLICATED | {"store": {}}, "more than one replica needs"),
+        (REPLICATED | {"store": {"url": "embedded"}}, "must start with redis"),
+        (REPLICATED | {"store": {"url": "redis://:word@valkey"}}, "holds a password"),
+        ({"persistence": {"enabled": False}}, "set ca.secretName"),
+        ({"networkPolicy": {}}, "say which pods are agents"),
+        ({"podMonitor": {"enabled": True}}, "adminFrom"),
+    ],
+)
+def test_the_chart_refuses_values_that_would_go_wrong(home, values, message):
+    rendered = helm(home, values, "template")
+
+    assert rendered.status != 0 and message in rendered.stderr
+
+
+def test_a_pods_token_identifies_its_sandbox(kubernetes, api, start_gateway, key, home):
+    agents, strangers = restricted_namespace(kubernetes), kubernetes.namespace()
+    manifest = (DEPLOY / "kubernetes/shared/job.yaml").read_text()
+    accept(kubernetes, manifest, "--namespace", agents)
+    spec = yaml.safe_load(manifest)["spec"]["template"]["spec"]
+    audience = spec["volumes"][1]["projected"]["sources"][0]["serviceAccountToken"]["audience"]
+    for name in ("one", "two"):
+        pod = {"metadata": {"name": name}, "spec": spec}
+        kubernetes.call(f"/api/v1/namespaces/{agents}/pods", pod)
+
+    # The shipped role, with this cluster's addresses. The gateway's own account has no role.
+    (home / "token").write_text(kubernetes.token(kubernetes.namespace(), "default"))
+    roles = yaml.safe_load(SHARED_POLICY.read_text().replace(":agents:", f":{agents}:"))["roles"]
+    jwt = roles["agent"]["identify"][0]["jwt"]
+    jwt |= {
+        "issuer": kubernetes.url,
+        "jwks_url": kubernetes.url + urllib.parse.urlsplit(jwt["jwks_url"]).path,
+        "ca_file": str(kubernetes.ca_file),
+        "token_file": str(home / "token"),
+    }
+    services = {"anthropic": {"secret": "key", **api.service}}
+    policy = {"secrets": {"key": {"env": "REAL_KEY"}}, "services": services, "roles": roles}
+    gateway = start_gateway(policy, {"REAL_KEY": key})
+
+    def status(token):
+        """Goes through the Job's own start-up script."""
+        (home / "projected").write_text(token)
+        shell, flags, script, name = spec["containers"][0]["command"]
+        script = script.replace("/run/keystile/token", "projected")
+        script = script.replace("keystile:3128", gateway.proxy)
+        curl = ["curl", "-so/dev/null", "-w%{http_connect} %{http_code}"]
+        curl += ["--cacert", gateway.state / "ca.pem", "https://api.corp.test/v1/items"]
+        return Process([shell, flags, script, name, *curl], home).finish(check=False).stdout
+
+    tokens = [kubernetes.token(agents, "default", audience, pod) for pod in ("one", "two", "one")]
+    assert [status(token) for token in tokens] == ["200 200"] * 3
+    one, two, again = records = gateway.exchanges(role="agent")
+    assert one["sandbox_id"] == again["sandbox_id"] != two["sandbox_id"]
+    uid = kubernetes.call(f"/api/v1/namespaces/{agents}/pods/one")["metadata"]["uid"]
+    assert uid in one["sandbox"]
+
+    wrong = [
+        kubernetes.token(strangers, "default", audience),
+        kubernetes.token(agents, "default", pod="one"),
+        ".".join(tokens[0].split(".")[:2] + tokens[1].split(".")[2:]),
+    ]
+    assert [status(token) for token in wrong] == ["407 000"] * 3
+    assert len(gateway.audit("request", code="unauthenticated")) == 3
+    assert len(api.origin.seen) == len(records) and not api.origin.rejected
+
+
+def test_compose_gives_the_agent_no_network_but_the_gateways_and_no_secret(home, key):
+    argv = ["docker-compose", "--file", DEPLOY / "compose/compose.yaml", "config", "--format=json"]
+
+    config = json.loads(run(*argv, home=home, env={"ANTHROPIC_API_KEY": key, "AGENT_IMAGE": "a"}))
+
+    agent, gateway = config["services"]["agent"], config["services"]["gateway"]
+    assert list(agent["networks"]) == ["sandbox"] and config["networks"]["sandbox"]["internal"]
+    assert [(v["source"], v["read_only"]) for v in agent["volumes"]] == [("trust", True)]
+    assert key not in json.dumps(agent) and key in gateway["environment"].values()
+    assert agent["environment"]["HTTPS_PROXY"] == "http://gateway:3128"
+    assert "ports" not in gateway
+    run(KEYSTILE, *gateway["command"], "--help", home=home)
+
+
+def test_systemd_takes_the_units_and_rates_the_gateways_as_confined(home):
+    units = []
+    for unit in sorted(DEPLOY.glob("systemd/*.service")):
+        units.append(home / unit.name)
+        units[-1].write_text(unit.read_text().replace("/usr/local/bin/keystile", KEYSTILE))
+
+    verified = Process(["systemd-analyze", "verify", *units], home).finish()
+
+    assert len(units) == 2 and "keystile" not in verified.stdout + verified.stderr
+    limit = "--threshold=15"  # An exposure of 1.5 out of 10.
+    run("systemd-analyze", "security", "--offline=yes", limit, home / "keystile.service", home=home)
+
+
+@pytest.mark.parametrize("folder", ["compose/policy", "kubernetes/sidecar", "systemd"])
+def test_the_shipped_policies_are_valid(home, folder):
+    run(KEYSTILE, "check", "--policy", DEPLOY / folder / "keystile.yaml", home=home)
+
+
+@pytest.mark.parametrize("folder", ["compose", "kubernetes/sidecar"])
+def test_the_shipped_variables_are_what_env_prints(home, folder):
+    first, variables = (DEPLOY / folder / "agent.env").read_text().split("\n", 1)
+    args = shlex.split(first.removeprefix("# Made by: keystile "))
+
+    printed = run("env", "-C", DEPLOY / folder, KEYSTILE, *args, home=home)
+
+    assert variables == printed, f"make deploy/{folder}/agent.env again, as its first line says"
