@@ -96,6 +96,9 @@ pub fn refuse_unsignable(head: &Parts, host: &str, service: &str) -> Result<(), 
         && starts(CONTENT_TYPE.as_str(), "multipart/form-data")
     {
         "it is an S3 form upload, whose credentials and object key are in the body; upload with PUT"
+    } else if is_s3(service) && query.split('&').any(stands_for_header) {
+        "its query sets an ACL, a grant or a copy source, which rules look for in headers; send it \
+         as a header"
     } else {
         return Ok(());
     };
@@ -125,6 +128,14 @@ pub fn drop_presigning(head: &mut Parts) -> Result<(), Refusal> {
             .map_err(|_| bad("its query is malformed"))?;
     }
     Ok(())
+}
+
+/// S3 reads such parameters as if they were headers.
+fn stands_for_header(pair: &str) -> bool {
+    form_urlencoded::parse(pair.as_bytes()).any(|(name, _)| {
+        let name = name.to_ascii_lowercase();
+        name.starts_with("x-amz-grant-") || matches!(&*name, "x-amz-acl" | "x-amz-copy-source")
+    })
 }
 
 fn is_named(pair: &str, names: &[&str]) -> bool {

@@ -191,6 +191,8 @@ async fn what_cannot_be_signed_is_refused_by_name() {
         ("/", &[(hash, "abc")], "neither a SHA-256 digest"),
         ("/", &[(hash, "UNSIGNED-PAYLOAD"); 2], "more than one"),
         ("/?a=1;X-Amz-Credential=b", &[], "%3B"),
+        ("/?X-Amz-Copy-Source=a", &[], "as a header"),
+        ("/?x-amz-grant-read=a", &[], "as a header"),
         ("/a+b", &[], "%2B"),
     ] {
         let refusal = resigned("s3", uri, headers, "").await.unwrap_err();

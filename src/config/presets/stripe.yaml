@@ -1,0 +1,24 @@
+# Stripe API, read-only
+hosts: [api.stripe.com]
+inject: bearer
+placeholder: { env: [STRIPE_API_KEY, STRIPE_SECRET_KEY], value: sk_test_keystile_placeholder }
+strip: { query: [key] }
+allow:
+  - name: read
+    request: GET /v1/**
+deny:
+  - name: no-stored-secrets
+    request: ANY /v1/apps/secrets/**
+    message: This endpoint hands out credentials, which must stay outside the sandbox.
+  - name: no-card-numbers
+    request: ANY /v1/issuing/cards/**
+    message: This endpoint can show a card's number and CVC, which must stay outside the sandbox.
+  - name: no-short-lived-keys
+    request: ANY /v1/{ephemeral_keys,account_sessions,customer_sessions,terminal/connection_tokens}/**
+    message: This endpoint hands out credentials, which must stay outside the sandbox.
+  - name: no-logins
+    request: ANY /v1/{account_links,accounts/*/login_links}
+    message: This endpoint hands out credentials, which must stay outside the sandbox.
+  - name: no-webhook-changes
+    request: POST|DELETE /v1/webhook_endpoints/**
+    message: A webhook sends the account's events to any address, so it is closed to sandboxes.
