@@ -9,7 +9,7 @@ use rustls::pki_types::CertificateDer;
 
 use super::Keys;
 use super::signer::{Signer, sha256};
-use crate::target::{Origin, Scheme};
+use crate::target::{Origin, Scheme, parse_authority};
 use crate::upstream::{Api, Dialer};
 
 pub struct Endpoint {
@@ -48,10 +48,11 @@ impl Endpoint {
         let api = Api::new(dialer, url, roots).map_err(Error::call)?;
         let scheme = Scheme::parse(url.scheme_str().unwrap_or_default()).map_err(Error::call)?;
         let authority = url.authority().map_or("", |authority| authority.as_str());
-        let origin = Origin::parse(scheme, authority).map_err(Error::call)?;
+        let (host, port) = parse_authority(authority).map_err(Error::call)?;
+        let port = port.unwrap_or(scheme.default_port());
         Ok(Self {
             api,
-            host: origin.authority(),
+            host: Origin { scheme, host, port }.authority(),
             path: url.path().to_owned(),
             region: region.to_owned(),
         })
