@@ -12,12 +12,10 @@ use tokio::time::timeout;
 
 use super::presence::{Door, Presence};
 use super::schema::{self, Fault};
-use super::{Changes, Cursor, Entry, Error, Expect, Write, millis};
+use super::{Changes, Cursor, Entry, Error, Expect, MEMORY_MS, Write, millis, unavailable};
 
 /// How long a call waits for those before it.
 const QUEUE_TIME: Duration = Duration::from_secs(5);
-/// How long a deletion can be learnt of. Whoever asks later gets a full listing.
-const MEMORY_MS: i64 = 60_000;
 
 /// Empty once closed.
 pub struct Embedded(Arc<Mutex<Option<Open>>>);
@@ -87,10 +85,6 @@ impl Embedded {
     }
 }
 
-fn unavailable(why: impl Display) -> Error {
-    Error::Unavailable(why.to_string())
-}
-
 fn get(db: &Connection, kind: &str, key: &str) -> rusqlite::Result<Option<Entry<String>>> {
     let mut select = db.prepare_cached(
         "SELECT value, revision FROM records
@@ -153,10 +147,13 @@ fn changes(
     let (latest, forgotten): (i64, i64) = db
         .prepare_cached("SELECT revision, forgotten FROM history")?
         .query_row([], |row| Ok((row.get(0)?, row.get(1)?)))?;
-    let since = since.map(|cursor| cursor.0.cast_signed());
+    let since = since.map(|cursor| cursor.revision.cast_signed());
     let since = since.filter(|since| (forgotten..=latest).contains(since));
     let mut changes = Changes {
-        cursor: Cursor(latest.cast_unsigned()),
+        cursor: Cursor {
+            epoch: 0,
+            revision: latest.cast_unsigned(),
+        },
         complete: since.is_none(),
         put: Vec::new(),
         deleted: Vec::new(),

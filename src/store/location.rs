@@ -1,20 +1,134 @@
-//! The value of `--store`.
+//! The value of `--store`. It may hold a password, so no message repeats any of it but the host.
 
+use std::convert::Infallible;
+use std::path::PathBuf;
 use std::str::FromStr;
+
+use http::Uri;
+use percent_encoding::percent_decode_str;
+
+use crate::secret::Secret;
 
 #[derive(Clone, Debug, Default)]
 pub enum Location {
     #[default]
     Embedded,
+    Redis(Secret),
 }
 
+/// A URL is judged when the store is opened, since the parser of flags quotes what it refuses.
 impl FromStr for Location {
-    type Err = &'static str;
+    type Err = Infallible;
 
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        match text {
-            "embedded" => Ok(Self::Embedded),
-            _ => Err("expected `embedded`"),
+    fn from_str(text: &str) -> Result<Self, Infallible> {
+        Ok(match text.trim() {
+            "embedded" => Self::Embedded,
+            url => Self::Redis(Secret::new(url)),
+        })
+    }
+}
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Server {
+    pub tls: bool,
+    pub host: String,
+    pub port: u16,
+    pub database: u16,
+    pub user: Option<String>,
+    pub password: Option<Secret>,
+    pub password_file: Option<PathBuf>,
+    pub ca_file: Option<PathBuf>,
+    pub prefix: String,
+}
+
+const FORM: &str = "expected `embedded`, or redis://[USER@]HOST[:PORT][/DATABASE], or rediss:// \
+                    for TLS; percent-encode special characters";
+
+impl Server {
+    pub fn parse(url: &str) -> Result<Self, &'static str> {
+        let uri: Uri = url.parse().map_err(|_| FORM)?;
+        let tls = match uri.scheme_str() {
+            Some("redis") if !url.contains('#') => false,
+            Some("rediss") if !url.contains('#') => true,
+            _ => return Err(FORM),
+        };
+        let authority = uri.authority().ok_or(FORM)?.as_str();
+        let (login, address) = authority.rsplit_once('@').unwrap_or(("", authority));
+        let (user, password) = login.split_once(':').unwrap_or((login, ""));
+        let host = uri.host().filter(|host| !host.is_empty()).ok_or(FORM)?;
+        let mut server = Self {
+            tls,
+            host: host.trim_matches(['[', ']']).to_owned(),
+            port: match address == host {
+                true => 6379,
+                false => uri.port_u16().ok_or(FORM)?,
+            },
+            database: match uri.path().trim_start_matches('/') {
+                "" => 0,
+                number => number.parse().map_err(|_| FORM)?,
+            },
+            user: decode(user)?,
+            password: decode(password)?.map(Secret::new),
+            prefix: "keystile".to_owned(),
+            ..Self::default()
+        };
+        for option in uri.query().into_iter().flat_map(|query| query.split('&')) {
+            let (name, value) = option.split_once('=').unwrap_or((option, ""));
+            match (name, decode(value)?) {
+                ("prefix", Some(prefix)) => server.prefix = prefix,
+                ("password_file", Some(path)) => server.password_file = Some(path.into()),
+                ("ca_file", Some(path)) if tls => server.ca_file = Some(path.into()),
+                ("ca_file", Some(_)) => return Err("`ca_file` needs rediss://"),
+                _ => {
+                    return Err("the options are password_file=FILE, ca_file=FILE and prefix=TEXT");
+                }
+            }
+        }
+        Ok(server)
+    }
+}
+
+fn decode(text: &str) -> Result<Option<String>, &'static str> {
+    let text = percent_decode_str(text).decode_utf8().map_err(|_| FORM)?;
+    Ok(Some(text.into_owned()).filter(|text| !text.is_empty()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reads_every_part() {
+        let url = "rediss://me:p%40ss@[::1]:7000/3?ca_file=/a%20b.pem&prefix=x&password_file=p";
+        let expected = Server {
+            tls: true,
+            host: "::1".into(),
+            port: 7000,
+            database: 3,
+            user: Some("me".into()),
+            password: Some(Secret::new("p@ss")),
+            password_file: Some("p".into()),
+            ca_file: Some("/a b.pem".into()),
+            prefix: "x".into(),
+        };
+        assert_eq!(Server::parse(url), Ok(expected));
+        assert_eq!(Server::parse("redis://valkey").unwrap().port, 6379);
+    }
+
+    #[test]
+    fn refuses_what_it_would_have_to_guess() {
+        for url in [
+            "",
+            "valkey:6379",
+            "http://valkey",
+            "redis://valkey:99999",
+            "redis://valkey/one",
+            "redis://:pa/ss@valkey",
+            "rediss://valkey/#insecure",
+            "redis://valkey?ca_file=ca.pem",
+            "redis://valkey?password=x",
+        ] {
+            assert!(Server::parse(url).is_err(), "{url}");
         }
     }
 }

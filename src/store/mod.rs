@@ -4,13 +4,16 @@
 //! those three, so that it behaves alike on every backend.
 
 mod embedded;
+mod link;
 mod location;
 mod lock;
 mod presence;
+mod remote;
 mod schema;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 
+use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Instant, SystemTime, UNIX_EPOCH};
@@ -24,12 +27,17 @@ use crate::refusal::Refusal;
 use crate::text;
 use embedded::Embedded;
 pub use location::Location;
-pub use lock::Lock;
+use remote::Remote;
+
+/// How long a deletion can be learnt of. Whoever asks later gets a full listing.
+const MEMORY_MS: i64 = 60_000;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("the store {} {why}", path.display())]
     File { path: PathBuf, why: String },
+    #[error("--store: {0}")]
+    Setting(String),
     #[error("the store cannot be used: {0}")]
     Unavailable(String),
     #[error("the store's {kind} record `{}` is not readable", text::printable(key))]
@@ -41,7 +49,12 @@ pub struct Store(Arc<Shared>);
 
 struct Shared {
     owner: String,
-    backend: Embedded,
+    backend: Backend,
+}
+
+enum Backend {
+    Embedded(Embedded),
+    Remote(Remote),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -54,7 +67,11 @@ pub struct Entry<T> {
 
 /// A place in the store's history.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Cursor(u64);
+pub struct Cursor {
+    /// Revisions of different epochs cannot be compared.
+    epoch: u64,
+    revision: u64,
+}
 
 #[derive(Debug)]
 pub struct Changes<T> {
@@ -87,14 +104,18 @@ impl Store {
     pub async fn open(location: &Location, state_dir: &Path) -> Result<Self, Error> {
         let owner = format!("{:032x}", fastrand::u128(..));
         let backend = match location {
-            Location::Embedded => Embedded::open(state_dir, &owner).await?,
+            Location::Embedded => Backend::Embedded(Embedded::open(state_dir, &owner).await?),
+            Location::Redis(url) => Backend::Remote(Remote::open(url, &owner).await?),
         };
         Ok(Self(Arc::new(Shared { owner, backend })))
     }
 
     /// From here on this process no longer counts as running, and every call fails.
     pub async fn close(&self) {
-        self.0.backend.close().await;
+        match &self.0.backend {
+            Backend::Embedded(backend) => backend.close().await,
+            Backend::Remote(backend) => backend.close().await,
+        };
     }
 
     pub async fn get<T: DeserializeOwned>(
@@ -102,7 +123,10 @@ impl Store {
         kind: &'static str,
         key: &str,
     ) -> Result<Option<Entry<T>>, Error> {
-        let entry = self.0.backend.get(kind, key).await?;
+        let entry = match &self.0.backend {
+            Backend::Embedded(backend) => backend.get(kind, key).await?,
+            Backend::Remote(backend) => backend.get(kind, key).await?,
+        };
         entry.map(|entry| decode(kind, entry)).transpose()
     }
 
@@ -153,7 +177,10 @@ impl Store {
         kind: &'static str,
         since: Option<Cursor>,
     ) -> Result<Changes<T>, Error> {
-        let changes = self.0.backend.changes(kind, since).await?;
+        let changes = match &self.0.backend {
+            Backend::Embedded(backend) => backend.changes(kind, since).await?,
+            Backend::Remote(backend) => backend.changes(kind, since).await?,
+        };
         let put = changes.put.into_iter().map(|entry| decode(kind, entry));
         Ok(Changes {
             cursor: changes.cursor,
@@ -169,12 +196,18 @@ impl Store {
     }
 
     pub async fn is_running(&self, owner: &str) -> Result<bool, Error> {
-        self.0.backend.is_running(owner).await
+        match &self.0.backend {
+            Backend::Embedded(backend) => backend.is_running(owner).await,
+            Backend::Remote(backend) => backend.is_running(owner).await,
+        }
     }
 
     /// The new revision, if the expectation held.
     async fn write(&self, write: Write) -> Result<Option<u64>, Error> {
-        self.0.backend.write(write).await
+        match &self.0.backend {
+            Backend::Embedded(backend) => backend.write(write).await,
+            Backend::Remote(backend) => backend.write(write).await,
+        }
     }
 }
 
@@ -226,6 +259,11 @@ fn decode<T: DeserializeOwned>(
     }
 }
 
+fn unavailable(why: impl Display) -> Error {
+    Error::Unavailable(why.to_string())
+}
+
+/// Since the Unix epoch.
 fn millis(time: SystemTime) -> i64 {
     let since = time.duration_since(UNIX_EPOCH).unwrap_or_default();
     since.as_millis().try_into().unwrap_or(i64::MAX)

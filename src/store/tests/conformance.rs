@@ -1,4 +1,6 @@
 //! What every backend must do. Each test stands for two processes with a store each.
+//!
+//! They run on the embedded store, or on the server that KEYSTILE_TEST_STORE names.
 
 use std::time::{Duration, SystemTime};
 
@@ -7,9 +9,14 @@ use tempfile::TempDir;
 
 use crate::store::{Location, Store};
 
-async fn pair() -> (Store, Store, TempDir) {
+pub async fn pair() -> (Store, Store, TempDir) {
     let dir = TempDir::new().unwrap();
-    let location = Location::Embedded;
+    let location = match std::env::var("KEYSTILE_TEST_STORE") {
+        Ok(url) => format!("{url}?prefix=test-{}", fastrand::u64(..))
+            .parse()
+            .unwrap(),
+        Err(_) => Location::Embedded,
+    };
     let open = || Store::open(&location, dir.path());
     let (a, b) = tokio::join!(open(), open());
     (a.unwrap(), b.unwrap(), dir)

@@ -1,2 +1,4 @@
 mod conformance;
 mod file;
+
+pub use conformance::pair;
