@@ -5,7 +5,10 @@
 
 mod body;
 mod form;
+pub mod git;
+pub mod graphql;
 mod json;
+pub mod mcp;
 pub mod place;
 #[cfg(test)]
 mod testing;
@@ -22,6 +25,11 @@ pub const BODY_LIMIT: usize = 32 << 20;
 /// How deep JSON and GraphQL may nest.
 const MAX_DEPTH: usize = 128;
 
+/// The most messages or operations in one request.
+const MAX_BATCH: usize = 1000;
+
+type BoxError = Box<dyn std::error::Error + Send + Sync>;
+
 pub fn too_large(limit: usize) -> Refusal {
     let size = match limit {
         _ if limit.is_multiple_of(1 << 20) => format!("{} MiB", limit >> 20),
@@ -35,6 +43,24 @@ pub fn too_large(limit: usize) -> Refusal {
 /// `why` may quote the policy, but never the request, which could hold a secret.
 fn unreadable(why: impl Into<Why>) -> Refusal {
     Refusal::UnreadableBody(why.into())
+}
+
+/// The objects that a request consists of: itself, or the items of its array.
+fn batch(json: Json<'_>) -> Result<Vec<Json<'_>>, Refusal> {
+    let items: Vec<_> = match json.is_array() {
+        true => json.items().take(MAX_BATCH + 1).collect(),
+        false => vec![json],
+    };
+    if items.len() > MAX_BATCH {
+        let why = "its batch has more than 1,000 items";
+        return Err(Refusal::BodyTooLarge(why.into()));
+    }
+    if items.is_empty() || !items.iter().all(|item| item.is_object()) {
+        return Err(unreadable(
+            "its JSON is neither an object nor a list of them",
+        ));
+    }
+    Ok(items)
 }
 
 /// Letter case as the most lenient parsers see it, with `ſ` for `s` and the Kelvin sign for `k`.

@@ -50,6 +50,23 @@ impl Inflater {
         }
     }
 
+    /// Inflates all of `input`, and hands over what it stands for a piece at a time.
+    pub fn each<E: From<Error>>(
+        &mut self,
+        mut input: &[u8],
+        mut take: impl FnMut(&[u8]) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let mut output = [0; 16 * 1024];
+        loop {
+            let (read, written) = self.step(input, &mut output)?;
+            input = input.get(read..).unwrap_or_default();
+            if input.is_empty() && written == 0 {
+                return Ok(());
+            }
+            take(output.get(..written).unwrap_or_default())?;
+        }
+    }
+
     /// Returns how many bytes were read and written. Both are zero once `input` is empty and all
     /// that it stood for has been written.
     pub fn step(&mut self, input: &[u8], output: &mut [u8]) -> Result<(usize, usize), Error> {

@@ -27,6 +27,7 @@ use arc_swap::ArcSwap;
 
 pub use body::Masked;
 pub use forms::unmaskable;
+pub use inflate::{Coding, Inflater};
 pub use needles::Needles;
 pub use websocket::Frames;
 

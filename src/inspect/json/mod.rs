@@ -109,6 +109,17 @@ impl<'a> Json<'a> {
         std::iter::from_fn(move || Some((parts.next()?.as_str()?, parts.next()?)))
     }
 
+    /// Every key and string within, at any depth.
+    pub(super) fn strings(self) -> impl Iterator<Item = Cow<'a, str>> {
+        let mut rest = self.0;
+        std::iter::from_fn(move || {
+            let from_quote = rest.get(rest.find('"')?..)?;
+            let string;
+            (string, rest) = from_quote.split_at_checked(string_length(from_quote.as_bytes())?)?;
+            Self(string).as_str()
+        })
+    }
+
     /// Where this value stands in the text that it was read from.
     pub(super) fn span(self, text: &str) -> Range<usize> {
         let start = self.0.as_ptr().addr() - text.as_ptr().addr();

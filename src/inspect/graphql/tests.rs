@@ -1,0 +1,117 @@
+use serde_json::Value;
+
+use super::super::testing::{JSON, headers, target};
+use super::*;
+
+fn summary(request: &str, media_type: &str, text: &str) -> Result<String, &'static str> {
+    let headers = headers(&[("content-type", media_type)]);
+    let operations = read(&target(request), &Body::new(&headers, text.as_bytes(), 0));
+    let describe = |operation: &Operation| match operation {
+        Operation::Persisted { id } => format!("#{id}"),
+        Operation::Written { kind, fields } => (fields.iter())
+            .fold(format!("{kind:?}"), |all, field| {
+                format!("{all} {}{}", field.name, field.arguments().raw())
+            }),
+    };
+    let all: Vec<_> = operations
+        .map_err(|why| why.code())?
+        .iter()
+        .map(describe)
+        .collect();
+    Ok(all.join("; "))
+}
+
+fn post(request: Value) -> Result<String, &'static str> {
+    summary("POST /graphql", JSON.1, &request.to_string())
+}
+
+#[test]
+fn root_fields_are_found_behind_aliases_and_fragments() {
+    let query = "mutation { viewer: a { x } ...F ... on Mutation { b @skip(if: true) } }
+                 fragment F on Mutation { c ...F }";
+    assert_eq!(
+        post(json!({"query": query})).unwrap(),
+        "Mutation a{} b{} c{}"
+    );
+}
+
+#[test]
+fn arguments_take_variables_and_defaults() {
+    let query = r#"query($a: I, $b: Int = 2, $c: Int, $d: Int = 4) {
+        f(a: $a, o: {b: $b, c: $c, d: $d}, l: [$c, -1.5e3 , true, OPEN, "\u0041", """ B"""]) }"#;
+    let expected =
+        r#"Query f{"a":{"k":1},"o":{"b":2,"d":null},"l":[null,-1.5e3,true,"OPEN","A"," B"]}"#;
+    let variables = json!({"a": {"k": 1}, "d": null});
+    for variables in [variables.to_string().into(), variables] {
+        assert_eq!(
+            post(json!({"query": query, "variables": variables})).unwrap(),
+            expected
+        );
+    }
+}
+
+#[test]
+fn every_way_of_sending_is_read() {
+    let both = "query A { a } mutation B { b }";
+    let hash = hex::encode(digest(&SHA256, b"{c}"));
+    let batch = json!([
+        {"query": both, "operationName": "A"},
+        {"query": both, "operationName": "B", "variables": null},
+        {"query": "{c}", "extensions": {"persistedQuery": {"sha256Hash": hash}}},
+        {"extensions": {"persistedQuery": {"sha256Hash": "ab"}}},
+        {"documentId": "sha256:cd"},
+    ]);
+    assert_eq!(
+        post(batch).unwrap(),
+        "Query a{}; Mutation b{}; Query c{}; #ab; #cd"
+    );
+    let get = summary("GET /?query=mutation%7Ba%7D&operationName=", "", "");
+    assert_eq!(get.unwrap(), "Mutation a{}");
+    let bare = summary("POST /", "application/graphql", "subscription { a }");
+    assert_eq!(bare.unwrap(), "Subscription a{}");
+}
+
+#[test]
+fn a_request_with_two_readings_is_refused() {
+    for request in [
+        json!({"query": "query A { a } mutation B { b }"}),
+        json!({"query": "query A { a } mutation A { b }", "operationName": "A"}),
+        json!({"query": "query A { a } { b }", "operationName": "A"}),
+        json!({"query": "{ ...F } fragment F on Q { a } fragment F on Q { b }"}),
+        json!({"query": "{ ...F } fragment F on Q { ...F }"}),
+        json!({"query": "{ a ...F }"}),
+        json!({"query": "{ a(b: 1, b: 2) }"}),
+        json!({"query": "{ a(b: $b) }", "variables": {"b": 1}}),
+        json!({"query": "query($b: I = 1) { a(b: $b) }", "variables": {"B": 2}}),
+        json!({"query": "{ a #\r b\n }"}),
+        json!({"query": "{ a } }"}),
+        json!({"query": "{ a }", "Query": "mutation { b }"}),
+        json!({"query": "{ a }", "id": "stored"}),
+        json!({"query": "{ a }", "documentId": "stored"}),
+        json!({}),
+    ] {
+        assert_eq!(post(request.clone()), Err("unreadable_body"), "{request}");
+    }
+    let both = summary(
+        "POST /?query=mutation%7Bb%7D",
+        JSON.1,
+        r#"{"query": "{a}"}"#,
+    );
+    assert_eq!(both, Err("unreadable_body"));
+}
+
+#[test]
+fn work_is_bounded() {
+    let doubling = (0..64).map(|n| format!("fragment F{n} on Q {{ ...F{0} ...F{0} }}", n + 1));
+    let query = doubling.collect::<String>() + "fragment F64 on Q { a } { ...F0 }";
+    assert_eq!(post(json!({"query": query})).unwrap(), "Query a{}");
+
+    let repeating = format!("query($v: S) {{ {} }}", "a(v: $v) ".repeat(99));
+    for request in [
+        json!({"query": "{a".repeat(200) + &"}".repeat(200)}),
+        json!({"query": format!("{{a(b: {}1{})}}", "[{c:".repeat(200), "}]".repeat(200))}),
+        json!({"query": repeating, "variables": {"v": "x".repeat(50_000)}}),
+    ] {
+        assert_eq!(post(request), Err("too_large"));
+    }
+}

@@ -1,0 +1,148 @@
+use futures_util::FutureExt;
+use http_body_util::BodyExt;
+use proptest::prelude::*;
+use serde_json::Value;
+
+use super::super::testing::{JSON, drain, frames, headers, seeded, target};
+use super::*;
+
+fn with<T>(pairs: &[(&str, &str)], text: &str, look: impl Fn(Mcp) -> T) -> Result<T, Refusal> {
+    let headers = headers(&[&[JSON], pairs].concat());
+    let body = Body::new(&headers, text.as_bytes(), 9999);
+    read(&target("POST /mcp"), &body).map(look)
+}
+
+#[test]
+fn each_message_of_a_batch_is_an_action() {
+    let text = r#"[
+        {"id": 1, "method": "initialize"}, {"method": "notifications/initialized"},
+        {"id": 7, "result": {}}, {"id": 2, "method": "tools/list"},
+        {"method": "tools\/call", "params": {"name": "a", "arguments": {"b": 1}}},
+        {"id": 3, "method": "resources/read", "params": {"uri": "file:///a"}},
+        {"id": 4, "method": "completion/complete", "params": {"ref": {"type": "ref/prompt", "name": "p"}}},
+        {"id": 5, "method": "Tools/Call"}]"#;
+    let json = |text| Json::parse(text).unwrap();
+    let expected = [
+        Action::Housekeeping,
+        Action::Housekeeping,
+        Action::Housekeeping,
+        Action::ListTools,
+        Action::Tool {
+            name: "a".into(),
+            arguments: json(r#"{"b": 1}"#),
+        },
+        Action::Resource {
+            uri: "file:///a".into(),
+        },
+        Action::Prompt {
+            name: "p".into(),
+            arguments: json("{}"),
+        },
+        Action::Other,
+    ];
+    assert_eq!(with(&[], text, |mcp| mcp.actions().eq(&expected)), Ok(true));
+}
+
+#[test]
+fn a_stream_and_a_goodbye_are_housekeeping() {
+    let headers = headers(&[]);
+    let body = Body::new(&headers, b"", 0);
+    for (request, lists) in [("GET /mcp", true), ("DELETE /mcp", false)] {
+        let mcp = read(&target(request), &body).unwrap();
+        assert!(mcp.actions().eq(&[Action::Housekeeping]));
+        assert_eq!((mcp.may_list_tools(), mcp.refusal("no")), (lists, None));
+    }
+}
+
+#[test]
+fn a_message_with_two_readings_is_refused() {
+    for text in [
+        "[]",
+        "[[]]",
+        r#"{"method": "ping", "Method": "tools/call"}"#,
+        r#"{"method": "tools/call", "result": {}}"#,
+        r#"{"method": "tools/call", "params": ["a"]}"#,
+        r#"{"method": "tools/call", "params": {"name": ["a"]}}"#,
+        r#"{"method": "tools/call", "params": {"name": "a", "arguments": "{}"}}"#,
+        r#"{"method": "resources/read", "params": {"uri": "file:///a/%2e%2e/b"}}"#,
+    ] {
+        assert!(with(&[], text, |_| ()).is_err(), "{text}");
+    }
+    let call = r#"{"method": "tools/call", "params": {"name": "a"}}"#;
+    for (header, agrees) in [
+        (("mcp-name", "=?base64?YQ==?="), true),
+        (("mcp-method", "tools/call"), true),
+        (("mcp-name", "b"), false),
+        (("mcp-method", "ping"), false),
+    ] {
+        assert_eq!(with(&[header], call, |_| ()).is_ok(), agrees);
+    }
+}
+
+#[test]
+fn a_refusal_answers_each_request_by_its_id() {
+    let text = r#"[{"id": "x", "method": "tools/call", "params": {"name": "a"}},
+        {"method": "notifications/cancelled"}, {"id": 2, "method": "ping"}]"#;
+    let refusal = with(&[], text, |mcp| mcp.refusal("\"no\""))
+        .unwrap()
+        .unwrap();
+    let content = json!([{"type": "text", "text": "\"no\""}]);
+    let expected = json!([
+        {"jsonrpc": "2.0", "id": "x", "result": {"resultType": "complete", "isError": true, "content": content}},
+        {"jsonrpc": "2.0", "id": 2, "error": {"code": REFUSED, "message": "\"no\""}},
+    ]);
+    assert_eq!(serde_json::from_str::<Value>(&refusal).unwrap(), expected);
+}
+
+const ALL: &str = r#"{"result":{"cacheScope":"public","tools":[{"name":"b"}, {"name":"a"}]}}"#;
+const KEPT: &str = r#"{"result":{"cacheScope":"private","tools":[{"name":"a"}]}}"#;
+
+fn filtered(media_type: &str, text: &str, size: usize) -> Option<String> {
+    let mut headers = headers(&[("content-type", media_type), ("content-length", "1")]);
+    let body = frames(text.as_bytes().chunks(size));
+    let listing = Listing::new(&mut headers, body, |name| name == "a").unwrap();
+    assert_eq!(headers.len(), 1);
+    let (bytes, error) = drain(listing);
+    error.is_none().then(|| String::from_utf8(bytes).unwrap())
+}
+
+#[test]
+fn an_event_does_not_wait_for_the_next() {
+    let mut headers = headers(&[("content-type", "text/event-stream")]);
+    let body = frames([&b"data: 1\n\n: alive\ndata: {"[..], b"}\n\n"]);
+    let mut listing = Listing::new(&mut headers, body, |_| true).unwrap();
+    let first = listing.frame().now_or_never().unwrap().unwrap().unwrap();
+    assert_eq!(first.into_data().unwrap(), "data: 1\n\n: alive\n");
+}
+
+#[test]
+fn a_huge_message_passes_unless_it_is_a_list() {
+    let result = format!("data: \"{}\"\n\n", "x".repeat(5 << 20));
+    let stream = filtered(
+        "text/event-stream",
+        &format!("{result}data: {ALL}\n\n"),
+        65536,
+    );
+    assert!(stream == Some(format!("{result}data: {KEPT}\n\n")));
+    let list = format!(r#"{{"result":{{"tools":[{{"inputSchema":{result}"#);
+    assert_eq!(filtered("application/json", &list, 65536), None);
+}
+
+proptest! {
+    #![proptest_config(seeded(100))]
+
+    #[test]
+    fn lists_are_filtered_however_they_are_cut(
+        size in 1..200_usize,
+        end in prop::sample::select(vec!["\n", "\r\n", "\r"]),
+    ) {
+        let json = filtered("application/json", &format!("[{ALL},{{}}]"), size);
+        prop_assert_eq!(json, Some(format!("[{KEPT},{{}}]")));
+
+        let other = format!("event: endpoint{end}data: /post?\"tools\"{end}{end}");
+        let split = ALL.replace(", ", &format!(",{end}data: "));
+        let stream = format!("{other}id: 1{end}data: {split}{end}{end}{other}");
+        let expected = format!("{other}id: 1\ndata: {KEPT}{end}{end}{other}");
+        prop_assert_eq!(filtered("text/event-stream", &stream, size), Some(expected));
+    }
+}
