@@ -8,6 +8,7 @@ mod form;
 pub mod git;
 pub mod graphql;
 mod json;
+pub mod leak;
 pub mod mcp;
 pub mod place;
 #[cfg(test)]

@@ -1,7 +1,7 @@
 //! Keeps secrets that an origin echoes from reaching the client. `docs/masking.md` has the rules.
 //!
 //! `forms`, `needles`, `shape` and `scan` find secrets in any stream of bytes and know no HTTP.
-//! The other files apply them to replies and WebSockets.
+//! The other files apply them to replies and WebSockets. The leak guard uses the same parts.
 
 mod body;
 mod compressed;
@@ -27,8 +27,11 @@ use arc_swap::ArcSwap;
 
 pub use body::Masked;
 pub use forms::unmaskable;
+pub use framing::Framing;
 pub use inflate::{Coding, Inflater};
 pub use needles::Needles;
+pub use queue::Queue;
+pub use scan::Scanner;
 pub use websocket::Frames;
 
 use needles::Case;
@@ -91,6 +94,11 @@ impl Masker {
             Some(masked) => Cow::Owned(String::from_utf8_lossy(&masked).into_owned()),
             None => Cow::Borrowed(text),
         }
+    }
+
+    /// Whether something complete holds a secret, in any letter case.
+    pub fn finds(&self, bytes: &[u8]) -> bool {
+        self.search(bytes, Case::Ignore).count > 0
     }
 
     pub fn websocket(&self, hits: Hits) -> Frames {

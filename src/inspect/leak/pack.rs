@@ -1,0 +1,131 @@
+//! Inflates the objects of a git push (see `gitformat-pack`), which are compressed one by one.
+//!
+//! A delta is searched as it is: what it adds stands there in plain, and what it copies is at the
+//! origin already or elsewhere in the pack.
+
+use flate2::{Decompress, FlushDecompress, Status};
+
+use super::Finding;
+use super::search::Search;
+
+const MALFORMED: Finding = Finding::Unreadable("its git pack is malformed");
+const MAX_OBJECT_HEADER: usize = 64;
+
+pub struct Pack {
+    part: Part,
+    /// An unfinished packet or header.
+    pending: Vec<u8>,
+    id_length: usize,
+    objects_left: u32,
+    zlib: Decompress,
+    output: Vec<u8>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Part {
+    /// The commands and options, up to and with the pack's header.
+    Packets,
+    ObjectHeader,
+    Object,
+    Checksum,
+}
+
+impl Pack {
+    pub fn new() -> Self {
+        Self {
+            part: Part::Packets,
+            pending: Vec::new(),
+            id_length: 20,
+            objects_left: 0,
+            zlib: Decompress::new(true),
+            output: vec![0; 32 * 1024],
+        }
+    }
+
+    pub fn feed(&mut self, mut input: &[u8], search: &mut Search) -> Result<(), Finding> {
+        while let Some((&byte, rest)) = input.split_first() {
+            input = match self.part {
+                Part::Checksum => break,
+                Part::Object => self.object(input, search)?,
+                Part::Packets => self.packet_byte(byte).map(|()| rest)?,
+                Part::ObjectHeader => self.header_byte(byte).map(|()| rest)?,
+            };
+        }
+        Ok(())
+    }
+
+    fn packet_byte(&mut self, byte: u8) -> Result<(), Finding> {
+        self.pending.push(byte);
+        match self.pending.split_first_chunk::<4>() {
+            Some((b"PACK", &[_, _, _, _, a, b, c, d])) => {
+                self.objects_left = u32::from_be_bytes([a, b, c, d]);
+                self.next_object();
+            }
+            Some((b"PACK", _)) | None => {}
+            Some((digits, data)) => {
+                let mut length = [0; 2];
+                hex::decode_to_slice(digits, &mut length).map_err(|_| MALFORMED)?;
+                if self.pending.len() >= u16::from_be_bytes(length).into() {
+                    if memchr::memmem::find(data, b" object-format=sha256").is_some() {
+                        self.id_length = 32;
+                    }
+                    self.pending.clear();
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn next_object(&mut self) {
+        self.pending.clear();
+        self.part = match self.objects_left {
+            0 => Part::Checksum,
+            _ => Part::ObjectHeader,
+        };
+    }
+
+    /// A type and a size and, for a delta, the offset or the id of its base.
+    fn header_byte(&mut self, byte: u8) -> Result<(), Finding> {
+        self.pending.push(byte);
+        let mut number_ends = (1..).zip(&self.pending).filter(|(_, byte)| **byte < 0x80);
+        let mut next_end = || number_ends.next().map(|(end, _)| end);
+        let length = match self.pending.first().map(|first| first >> 4 & 7) {
+            Some(1..=4) => next_end(),
+            Some(6) => next_end().and(next_end()),
+            Some(7) => next_end().map(|end: usize| end + self.id_length),
+            _ => return Err(MALFORMED),
+        };
+        if length == Some(self.pending.len()) {
+            self.part = Part::Object;
+            self.zlib.reset(true);
+        } else if self.pending.len() > MAX_OBJECT_HEADER {
+            return Err(MALFORMED);
+        }
+        Ok(())
+    }
+
+    /// Returns what follows the object, if it ends within `input`.
+    fn object<'a>(
+        &mut self,
+        mut input: &'a [u8],
+        search: &mut Search,
+    ) -> Result<&'a [u8], Finding> {
+        loop {
+            let (read, written) = (self.zlib.total_in(), self.zlib.total_out());
+            let status = (self.zlib).decompress(input, &mut self.output, FlushDecompress::None);
+            let ended = status.map_err(|_| MALFORMED)? == Status::StreamEnd;
+            let read = (self.zlib.total_in() - read) as usize;
+            let written = (self.zlib.total_out() - written) as usize;
+            input = input.get(read..).unwrap_or_default();
+            search.push(self.output.get(..written).unwrap_or_default(), ended);
+            if ended {
+                self.objects_left -= 1;
+                self.next_object();
+                return Ok(input);
+            }
+            if read + written == 0 {
+                return input.is_empty().then_some(input).ok_or(MALFORMED);
+            }
+        }
+    }
+}
