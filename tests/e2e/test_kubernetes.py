@@ -8,6 +8,7 @@ import urllib.parse
 
 import pytest
 import yaml
+
 from harness.podman import ROOT
 from harness.process import Process, run
 
@@ -27,13 +28,14 @@ EVERYTHING_ELSE = {
     "allowAnonymous": True,
     "ca": {"secretName": "agents-ca"},
     "tls": {"secretName": "proxy-tls"},
+    "adminTls": {"secretName": "admin-tls"},
     "persistence": {"storageClassName": "fast"},
     "service": {"clusterIP": "10.96.0.128", "ipv6": True},
     "networkPolicy": {
         "agents": {"namespaces": [], "podLabels": {"agent": "true"}, "allowDns": True},
         "adminFrom": [{"podSelector": {"matchLabels": {"app": "prometheus"}}}],
     },
-    "podMonitor": {"enabled": True, "labels": {"release": "monitoring"}},
+    "podMonitor": {"enabled": True, "labels": {"team": "a"}, "tlsConfig": {"serverName": "gate"}},
     "drainSeconds": 600,
     "extraArgs": ["--threads=2"],
     "extraEnv": [{"name": "VAULT_ADDR", "value": "https://vault.corp.test"}],
@@ -70,7 +72,14 @@ spec:
                     matchLabels: { type: object, additionalProperties: &text { type: string } }
                 podMetricsEndpoints:
                   type: array
-                  items: { type: object, properties: { port: *text, path: *text, interval: *text } }
+                  items:
+                    type: object
+                    properties:
+                      port: *text
+                      path: *text
+                      interval: *text
+                      scheme: *text
+                      tlsConfig: { type: object, properties: { serverName: *text } }
 """
 
 
@@ -154,7 +163,7 @@ def test_the_chart_is_accepted(kubernetes, pod_monitors, home, values, extra_kin
 
     (container,) = kinds["Deployment"][0]["spec"]["template"]["spec"]["containers"]
     mounts = tuple(f"{mount['mountPath']}/" for mount in container["volumeMounts"])
-    paths = [arg.partition("=")[2] for arg in container["args"] if "=/" in arg]
+    paths = [arg.rpartition("=")[2] for arg in container["args"] if "=/" in arg]
     assert all(path.startswith(mounts) for path in paths)
     if "store" not in values:
         # An unknown flag or a bad value stops the parser before it comes to --help.
@@ -180,6 +189,24 @@ def test_helm_installs_the_chart_and_agents_may_reach_only_the_gateway(kubernete
     assert peer["podSelector"] == deployment["spec"]["selector"]
     (gate,) = (item["spec"] for item in kubernetes.call(policies.format(namespace))["items"])
     assert [rule["ports"] for rule in gate["ingress"]] == [way_out["ports"]]
+
+
+@pytest.mark.parametrize(("url", "joint"), [("redis://v", "?"), ("redis://me@v/1?prefix=a", "&")])
+def test_the_stores_password_comes_from_its_secret(home, url, joint):
+    store = {"url": url, "passwordSecret": {"name": "valkey", "key": "word"}}
+
+    (deployment,) = by_kind(helm(home, REPLICATED | {"store": store}, "template").stdout)[
+        "Deployment"
+    ]
+
+    pod = deployment["spec"]["template"]["spec"]
+    assert (
+        f"--store={url}{joint}password_file=/run/keystile/store/word"
+        in pod["containers"][0]["args"]
+    )
+    assert {"name": "store", "secret": {"secretName": "valkey", "defaultMode": 0o440}} in pod[
+        "volumes"
+    ]
 
 
 @pytest.mark.parametrize(

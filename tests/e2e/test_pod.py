@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import yaml
+
 from harness.keys import assert_no_key, new_key
 from harness.network import (
     INSIDE_V4,
@@ -125,7 +126,9 @@ def test_a_client_with_no_proxy_variables_gets_its_secret_attached(world, name, 
 
 
 def test_the_shipped_variables_work(world):
-    script = f'curl -sS --fail -H "x-api-key: ${{ANTHROPIC_API_KEY:?}}" {URL}/proxy -w %{{http_connect}}'
+    script = (
+        f'curl -sS --fail -H "x-api-key: ${{ANTHROPIC_API_KEY:?}}" {URL}/proxy -w %{{http_connect}}'
+    )
 
     client = world.pod.exec("agent", "sh", "-c", script)
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+
 from harness.keys import assert_no_key, new_key
 from harness.network import (
     INSIDE_V4,
@@ -148,6 +149,15 @@ input()
             closed.getpeername()
 
 
+def test_a_pods_own_servers_stay_open_but_for_dockers_name_server(host):
+    host.firewall()
+    with host.inside.entered(), socket.create_server(("", 8000)):
+        for address in ("127.0.0.1", INSIDE_V4):
+            socket.create_connection((address, 8000), DEADLINE).close()
+        with pytest.raises(ConnectionRefusedError):
+            socket.create_connection(("127.0.0.11", 8000), DEADLINE)
+
+
 def test_one_user_of_a_shared_host_is_confined(host, stack, start_origin, serve, key):
     with host.outside.namespace.entered():
         hosts, accepted = ["api.corp.test"], [f"Bearer {key}"]
@@ -213,7 +223,9 @@ def squid(stack, tmp_path):
     home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="squid-")))
     home.chmod(0o777)
     address = f"127.0.0.1:{free_port()}"
-    check = 'while read -r line; do [ "$line" = "gateway open-sesame" ] && echo OK || echo ERR; done'
+    check = (
+        'while read -r line; do [ "$line" = "gateway open-sesame" ] && echo OK || echo ERR; done'
+    )
     (home / "login").write_text(check)
     (home / "squid.conf").write_text(f"""
         http_port {address}

@@ -36,6 +36,10 @@ tls:
   # A Secret with tls.crt and tls.key, for TLS on the proxy port.
   secretName: ""
 
+adminTls:
+  # The same for the admin port. Set it if tokens for the admin API cross the network.
+  secretName: ""
+
 service:
   # A fixed address, for agents that have no DNS. Default: the cluster picks one.
   clusterIP: ""
@@ -59,6 +63,8 @@ podMonitor:
   enabled: false
   interval: 30s
   labels: {}
+  # With `adminTls`: how Prometheus verifies it, such as `ca` and `serverName`.
+  tlsConfig: {}
 
 # Time that open requests have to finish when a pod stops.
 drainSeconds: 25

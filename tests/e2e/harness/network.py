@@ -17,7 +17,7 @@ OUTSIDE_V4, INSIDE_V4, NETWORK_V4 = "192.0.2.1", "192.0.2.2", "192.0.2.0/24"
 OUTSIDE_V6, INSIDE_V6, NETWORK_V6 = "2001:db8::1", "2001:db8::2", "2001:db8::/64"
 
 # The names that clients/ways_out.py takes, but for `sameport`.
-WAYS_OUT = "tcp4 tcp6 mapped udp4 udp6 dns4 dns6 dnstcp4 dnstcp6 ping4 ping6 bound".split()
+WAYS_OUT = ["tcp4", "tcp6", "mapped", "udp4", "udp6", "dns4", "dns6", "dnstcp4", "dnstcp6", "ping4", "ping6", "bound"]
 
 
 class Namespace:

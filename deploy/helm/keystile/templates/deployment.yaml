@@ -1,5 +1,6 @@
 {{- include "keystile.check" . }}
 {{- $any := ternary "[::]" "0.0.0.0" .Values.service.ipv6 }}
+{{- $scheme := empty .Values.adminTls.secretName | ternary "HTTP" "HTTPS" }}
 {{- $password := .Values.store.passwordSecret }}
 apiVersion: apps/v1
 kind: Deployment
@@ -62,11 +63,15 @@ spec:
             - --tls-cert=/run/keystile/tls/tls.crt
             - --tls-key=/run/keystile/tls/tls.key
             {{- end }}
-            {{- with .Values.store.url }}
-            - {{ printf "--store=%s" . | quote }}
+            {{- if .Values.adminTls.secretName }}
+            - --admin-tls-cert=/run/keystile/admin-tls/tls.crt
+            - --admin-tls-key=/run/keystile/admin-tls/tls.key
             {{- end }}
+            {{- with $url := .Values.store.url }}
             {{- if $password.name }}
-            - {{ printf "--store-password-file=/run/keystile/store/%s" $password.key | quote }}
+            {{- $url = printf "%s%spassword_file=/run/keystile/store/%s" $url (contains "?" $url | ternary "&" "?") $password.key }}
+            {{- end }}
+            - {{ printf "--store=%s" $url | quote }}
             {{- end }}
             {{- range .Values.extraArgs }}
             - {{ quote . }}
@@ -76,15 +81,15 @@ spec:
             - { name: proxy, containerPort: 3128 }
             - { name: admin, containerPort: 9901 }
           startupProbe:
-            httpGet: { path: /healthz, port: admin }
+            httpGet: { path: /healthz, port: admin, scheme: {{ $scheme }} }
             periodSeconds: 1
             failureThreshold: 60
           readinessProbe:
-            httpGet: { path: /readyz, port: admin }
+            httpGet: { path: /readyz, port: admin, scheme: {{ $scheme }} }
             periodSeconds: 5
             timeoutSeconds: 3
           livenessProbe:
-            httpGet: { path: /healthz, port: admin }
+            httpGet: { path: /healthz, port: admin, scheme: {{ $scheme }} }
             timeoutSeconds: 5
             failureThreshold: 6
           lifecycle:
@@ -100,7 +105,7 @@ spec:
           {{- range $index, $name := .Values.secrets }}
           {{- $_ := set $secrets (printf "secret-%d" $index) (list $name (printf "/run/secrets/%s" $name)) }}
           {{- end }}
-          {{- range $volume, $name := dict "ca" .Values.ca.secretName "tls" .Values.tls.secretName "store" $password.name }}
+          {{- range $volume, $name := dict "ca" .Values.ca.secretName "tls" .Values.tls.secretName "admin-tls" .Values.adminTls.secretName "store" $password.name }}
           {{- if $name }}
           {{- $_ := set $secrets $volume (list $name (printf "/run/keystile/%s" $volume)) }}
           {{- end }}

@@ -12,5 +12,11 @@ spec:
   selector:
     matchLabels: {{- include "keystile.selector" . | nindent 6 }}
   podMetricsEndpoints:
-    - { port: admin, path: /metrics, interval: {{ quote .Values.podMonitor.interval }} }
+    - port: admin
+      path: /metrics
+      interval: {{ quote .Values.podMonitor.interval }}
+      {{- if .Values.adminTls.secretName }}
+      scheme: https
+      tlsConfig: {{- toYaml .Values.podMonitor.tlsConfig | nindent 8 }}
+      {{- end }}
 {{- end }}
