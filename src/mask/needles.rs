@@ -6,6 +6,7 @@
 //! ends of forms are used because keys of one provider all begin alike.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use super::forms::{self, Form};
 use super::shape::Class;
@@ -19,7 +20,10 @@ const FILTER_BITS_PER_GRAM: usize = 128;
 
 /// The searchable forms of some secret values. It has no `Debug`, on purpose.
 #[derive(Default)]
-pub struct Needles {
+pub struct Needles(Vec<Arc<Table>>);
+
+#[derive(Default)]
+struct Table {
     forms: Vec<Form>,
     gram: usize,
     step: usize,
@@ -53,6 +57,40 @@ pub struct Match {
 
 impl Needles {
     pub fn new(values: &[Secret]) -> Self {
+        Self(vec![Arc::new(Table::new(values))])
+    }
+
+    /// All of `parts` as one, without indexing anything again. Each part costs a search one pass.
+    pub fn join<'a>(parts: impl Iterator<Item = &'a Self>) -> Self {
+        Self(parts.flat_map(|part| &part.0).cloned().collect())
+    }
+
+    pub(super) fn longest(&self) -> usize {
+        let each = self.0.iter().map(|table| table.longest);
+        each.max().unwrap_or_default()
+    }
+
+    pub(super) fn class(&self) -> Class {
+        let each = self.0.iter().map(|table| table.class);
+        each.max().unwrap_or_default()
+    }
+
+    /// Reports each occurrence that ends at or after `from`, in no set order.
+    pub(super) fn find(
+        &self,
+        bytes: &[u8],
+        from: usize,
+        case: Case,
+        mut report: impl FnMut(Match),
+    ) {
+        for table in &self.0 {
+            table.find(bytes, from, case, &mut report);
+        }
+    }
+}
+
+impl Table {
+    fn new(values: &[Secret]) -> Self {
         let forms: Vec<Form> = values.iter().flat_map(forms::of).collect();
         let lengths = || forms.iter().map(|form| form.bytes.len());
         let (Some(shortest), Some(longest)) = (lengths().min(), lengths().max()) else {
@@ -99,22 +137,7 @@ impl Needles {
         }
     }
 
-    pub(super) fn longest(&self) -> usize {
-        self.longest
-    }
-
-    pub(super) fn class(&self) -> Class {
-        self.class
-    }
-
-    /// Reports each occurrence that ends at or after `from`, in no set order.
-    pub(super) fn find(
-        &self,
-        bytes: &[u8],
-        from: usize,
-        case: Case,
-        mut report: impl FnMut(Match),
-    ) {
+    fn find(&self, bytes: &[u8], from: usize, case: Case, mut report: impl FnMut(Match)) {
         let mut check = |at: usize, hash: u32| {
             let first = self.index.partition_point(|gram| gram.hash < hash);
             for gram in self
