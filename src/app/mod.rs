@@ -21,6 +21,7 @@ pub use listen::{Listen, connection_cap, local_url};
 pub use options::Options;
 
 use crate::admin::{self, Admin};
+use crate::credential::Leases;
 use crate::identity::Identities;
 use crate::metrics::Metrics;
 use crate::proxy::{self, Door, Gateway, Snapshot};
@@ -38,6 +39,7 @@ pub struct App {
     /// Further listeners, each with its kind.
     pub other_addresses: Vec<(&'static str, SocketAddr)>,
     admin: Arc<Admin>,
+    leases: Arc<Leases>,
     accepting: JoinSet<()>,
     reload: Arc<Notify>,
     _background: JoinSet<()>,
@@ -117,7 +119,14 @@ impl App {
             own.collect(),
         ));
         reload::announce(&config, &audit, &metrics);
-        let snapshot = Snapshot::new(config.policy, &config.secrets, &dialer, &metrics, None);
+        let leases = Leases::start(
+            dialer.clone(),
+            store.clone(),
+            audit.clone(),
+            &metrics,
+            &options.state_dir,
+        )?;
+        let snapshot = Snapshot::new(config.policy, &config.secrets, &dialer, &leases, None);
         let _ = timeout(FIRST_FETCH, snapshot.keyring.settled()).await;
         let identities =
             Identities::start(store.clone(), dialer.clone(), audit.clone(), &metrics).await?;
@@ -154,6 +163,7 @@ impl App {
             source: options.source,
             gateway: gateway.clone(),
             dialer,
+            leases: leases.clone(),
             asked: reload.clone(),
         };
         background.spawn(reloader.run(config.files));
@@ -173,6 +183,7 @@ impl App {
             admin_address,
             other_addresses,
             admin,
+            leases,
             accepting,
             reload,
             _background: background,
@@ -207,6 +218,7 @@ impl App {
                 sleep(Duration::from_millis(50)).await;
             }
         }
+        self.leases.shutdown().await;
         gateway.store.close().await;
         gateway.audit.note_unlisted();
         let _ = gateway

@@ -13,6 +13,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 
 use crate::config::{self, Config};
+use crate::credential::Leases;
 use crate::metrics::Metrics;
 use crate::proxy::{Gateway, Snapshot};
 use crate::upstream::Dialer;
@@ -32,6 +33,7 @@ pub struct Reloader {
     pub source: config::Source,
     pub gateway: Arc<Gateway>,
     pub dialer: Arc<Dialer>,
+    pub leases: Arc<Leases>,
     pub asked: Arc<Notify>,
 }
 
@@ -94,7 +96,7 @@ impl Reloader {
             config.policy,
             &config.secrets,
             &self.dialer,
-            metrics,
+            &self.leases,
             Some(&snapshot.load()),
         );
         snapshot.store(Arc::new(next));

@@ -1,16 +1,24 @@
 //! Sets the secret in the one place that the policy names. Placeholders are never searched for.
 
+use std::sync::Arc;
+
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
+use http::Request;
 use http::header::AUTHORIZATION;
-use http::request::Parts;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::Keyring;
-use super::lease::{Lease, sensitive};
-use crate::policy::{Auth, Inject, Permit};
+use super::keyring::Entry;
+use super::lease::{Headers, Lease, sensitive};
+use crate::inspect::{self, BODY_LIMIT, place};
+use crate::policy::{Auth, Credential, Inject, Permit};
 use crate::refusal::Refusal;
-use crate::upstream::Spelling;
+use crate::sandbox::Sandbox;
+use crate::secret::Secret;
+use crate::target::Target;
+use crate::upstream::{Body, Spelling};
+use crate::{buffer, sigv4};
 
 /// All but the unreserved characters of RFC 3986 §2.3.
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC
@@ -19,50 +27,113 @@ const RESERVED: &AsciiSet = &NON_ALPHANUMERIC
     .remove(b'_')
     .remove(b'~');
 
-/// The last change to a request. It uses up the permit, so that one verdict sends one secret.
-pub async fn inject(permit: Permit, keyring: &Keyring, head: &mut Parts) -> Result<(), Refusal> {
-    let credential = permit
-        .service()
-        .and_then(|service| service.credential.as_ref());
-    let Some(credential) = credential.filter(|_| permit.auth() == Auth::Inject) else {
-        return Ok(());
-    };
-    let slot = keyring.slot(&credential.secret);
-    let slot = slot.ok_or_else(|| Refusal::SecretUnavailable(credential.secret.clone()))?;
-    let lease = slot.lease().await?;
-    let style = &credential.inject;
-    if !matches!(
-        style,
-        Inject::Bearer | Inject::Header { .. } | Inject::Basic { .. } | Inject::Query { .. }
-    ) {
-        return Err(Refusal::SecretUnavailable(credential.secret.clone()));
+/// The value that a request carried, if any.
+pub struct Used(Option<Arc<Lease>>);
+
+impl Used {
+    /// After an origin's 401. It asks for an early fetch, unless the value was replaced meanwhile.
+    pub fn rejected(&self) {
+        if let Some(lease) = &self.0 {
+            lease.rejected.notify_one();
+        }
     }
-    place(&lease, style, head)
-        .map_err(|_| Refusal::BadRequest("its URL is too long to carry the key".into()))
 }
 
+/// The last change to a request. It uses up the permit, so that one verdict sends one secret.
+pub async fn inject(
+    permit: Permit,
+    keyring: &Keyring,
+    sandbox: &Arc<Sandbox>,
+    target: &Target,
+    mut request: Request<Body>,
+) -> Result<(Request<Body>, Used), Refusal> {
+    let credential = (permit.service()).and_then(|service| service.credential.as_ref());
+    let Some(credential) = credential.filter(|_| permit.auth() == Auth::Inject) else {
+        return Ok((request, Used(None)));
+    };
+    let entry = keyring.entry(&credential.secret);
+    let entry = entry.ok_or_else(|| unavailable(credential))?;
+    let lease = entry.lease(sandbox).await;
+    let mut lease = lease.map_err(|_| unavailable(credential))?;
+    if !in_head(&lease, credential, &mut request)? {
+        let placed = with_body(entry, &mut lease, credential, sandbox, target, request);
+        request = Box::pin(placed).await?;
+    }
+    entry.uses.iter().for_each(|uses| uses.inc());
+    Ok((request, Used(Some(lease))))
+}
+
+/// False for the styles that may have to read the body.
 #[expect(clippy::disallowed_methods, reason = "to be injected")]
-fn place(lease: &Lease, style: &Inject, head: &mut Parts) -> Result<(), http::Error> {
-    match style {
-        Inject::Bearer => {
-            head.headers.insert(AUTHORIZATION, lease.bearer.clone());
-        }
+fn in_head(
+    lease: &Lease,
+    credential: &Credential,
+    request: &mut Request<Body>,
+) -> Result<bool, Refusal> {
+    // AWS keys have no such form: they sign, and are never sent.
+    let Some(Headers { plain, bearer }) = &lease.headers else {
+        return Ok(false);
+    };
+    let too_long = |_| Refusal::BadRequest("its URL is too long to carry the key".into());
+    let value = &lease.value;
+    match &credential.inject {
+        Inject::Bearer => drop(request.headers_mut().insert(AUTHORIZATION, bearer.clone())),
         Inject::Header { name, spelling } => {
-            head.headers.insert(name, lease.plain.clone());
-            head.extensions.insert(Spelling(spelling.clone()));
+            request.headers_mut().insert(name, plain.clone());
+            request.extensions_mut().insert(Spelling(spelling.clone()));
         }
         Inject::Basic { user } => {
-            let pair = STANDARD.encode(format!("{user}:{}", lease.value.expose()));
-            head.headers
-                .insert(AUTHORIZATION, sensitive(format!("Basic {pair}"))?);
+            let pair = STANDARD.encode(format!("{user}:{}", value.expose()));
+            let header = sensitive(format!("Basic {pair}")).map_err(|_| unavailable(credential))?;
+            request.headers_mut().insert(AUTHORIZATION, header);
         }
         Inject::Query { name } => {
             let name = utf8_percent_encode(name, RESERVED);
-            let value = utf8_percent_encode(lease.value.expose(), RESERVED);
-            let mark = if head.uri.query().is_some() { '&' } else { '?' };
-            head.uri = format!("{}{mark}{name}={value}", head.uri).try_into()?;
+            let value = utf8_percent_encode(value.expose(), RESERVED);
+            let uri = request.uri_mut();
+            let mark = if uri.query().is_some() { '&' } else { '?' };
+            *uri = (format!("{uri}{mark}{name}={value}").try_into()).map_err(too_long)?;
         }
-        _ => {}
+        Inject::Path { segment, prefix } => {
+            let uri = request.uri_mut();
+            let placed = place::path_segment(&uri.to_string(), *segment, prefix, value)?;
+            *uri = placed.try_into().map_err(too_long)?;
+        }
+        Inject::Sigv4 { .. } | Inject::Form { .. } | Inject::Json { .. } => return Ok(false),
     }
-    Ok(())
+    Ok(true)
+}
+
+/// The sandbox chooses how long its body takes, so `lease` may be over by the time it is read.
+async fn with_body(
+    entry: &Entry,
+    lease: &mut Arc<Lease>,
+    credential: &Credential,
+    sandbox: &Arc<Sandbox>,
+    target: &Target,
+    request: Request<Body>,
+) -> Result<Request<Body>, Refusal> {
+    type Place = fn(&inspect::Body, Option<&str>, &str, &Secret) -> Result<Vec<u8>, Refusal>;
+    let (place, field): (Place, _) = match (&credential.inject, &lease.keys) {
+        (Inject::Sigv4 { service, region }, Some(keys)) => {
+            let signed = sigv4::resign(request, target, keys, service, region, &sandbox.id).await?;
+            return (lease.is_live().then_some(signed)).ok_or_else(|| unavailable(credential));
+        }
+        (Inject::Form { name }, None) => (place::form_field, name),
+        (Inject::Json { pointer }, None) => (place::json_field, pointer),
+        _ => return Err(unavailable(credential)),
+    };
+    let (mut head, body) = request.into_parts();
+    let mut buffered = buffer::read(body, BODY_LIMIT, &sandbox.id).await?;
+    *lease = (entry.lease(sandbox).await).map_err(|_| unavailable(credential))?;
+    let placed = {
+        let body = inspect::Body::new(&head.headers, buffered.bytes(), BODY_LIMIT);
+        place(&body, head.uri.query(), field, &lease.value)?
+    };
+    buffered.replace(placed, &mut head.headers)?;
+    Ok(Request::from_parts(head, buffered.into_body()))
+}
+
+fn unavailable(credential: &Credential) -> Refusal {
+    Refusal::SecretUnavailable(credential.secret.clone())
 }

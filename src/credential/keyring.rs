@@ -1,92 +1,279 @@
-//! The secrets that one policy's services use.
+//! One policy's secrets.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use super::vault::Vault;
-use super::{Slot, Specs};
+use parking_lot::RwLock;
+use prometheus::IntCounter;
+
+use super::books::VAULT_TOKEN;
+use super::grant::left;
+use super::keeper::{Job, keep};
+use super::lease::Lease;
+use super::slot::{Cause, Shared, Slot};
+use super::source::{self, Issuer, Needs, Vault};
+use super::{Leases, Name, Source, Spec, Specs};
 use crate::mask::Masker;
-use crate::metrics::Metrics;
 use crate::policy::{Inject, Policy};
 use crate::refusal::Refusal;
+use crate::sandbox::Sandbox;
 use crate::secret::Secret;
-use crate::upstream::Dialer;
 
-pub struct Keyring {
-    slots: HashMap<Arc<str>, Arc<Slot>>,
-    vault: Arc<Vault>,
+pub struct Keyring(Arc<Ring>);
+
+pub struct Ring {
+    leases: Arc<Leases>,
+    entries: HashMap<Name, Arc<Entry>>,
+    vault: Option<Arc<Vault>>,
+}
+
+pub struct Entry {
+    spec: Spec,
+    job: Arc<Job>,
+    slots: Slots,
+    pub uses: Option<IntCounter>,
+}
+
+enum Slots {
+    Shared(Arc<Slot>),
+    /// By the sandbox's id.
+    PerSandbox(Arc<RwLock<HashMap<Arc<str>, Arc<Slot>>>>),
 }
 
 impl Keyring {
-    /// Starts fetching. Whatever is unchanged since `old` carries over, value and all.
-    pub fn new(
-        specs: &Specs,
-        policy: &Policy,
-        dialer: &Arc<Dialer>,
-        metrics: &Arc<Metrics>,
-        old: Option<&Self>,
-    ) -> Self {
-        let same_vault = old
-            .map(|old| &old.vault)
-            .filter(|vault| vault.settings == specs.vault);
-        let vault = same_vault
-            .cloned()
-            .unwrap_or_else(|| Arc::new(Vault::new(specs.vault.clone(), dialer.clone())));
-        let mut slots = HashMap::new();
-        for (name, spec) in &specs.secrets {
-            let slot = match old.and_then(|old| old.slots.get(name)) {
-                Some(slot) if slot.spec == *spec && same_vault.is_some() => slot.clone(),
-                replaced => Arc::new(Slot::start(
-                    name.clone(),
-                    spec.clone(),
-                    replaced.map(|slot| slot.masks.clone()).unwrap_or_default(),
-                    vault.clone(),
-                    metrics.clone(),
-                )),
-            };
-            slots.insert(name.clone(), slot);
+    /// Starts reading the stored secrets; the others are minted when first needed. Whatever is
+    /// unchanged since `old` carries over, and the rest is revoked when `old` is dropped.
+    pub fn new(leases: &Arc<Leases>, specs: &Specs, policy: &Policy, old: Option<&Self>) -> Self {
+        let credentials = || policy.services().iter().flat_map(|s| &s.credential);
+        let sent = credentials()
+            .map(|credential| &*credential.secret)
+            .collect();
+        let mut builder = Builder {
+            specs,
+            sent,
+            old: old.map(|old| &*old.0),
+            kept: HashSet::new(),
+            ring: Ring {
+                leases: leases.clone(),
+                entries: HashMap::new(),
+                vault: None,
+            },
+        };
+        for name in specs.secrets.keys() {
+            builder.add(name);
         }
-        for credential in policy.services().iter().flat_map(|s| &s.credential) {
-            if let (Inject::Basic { user }, Some(slot)) =
-                (&credential.inject, slots.get(&credential.secret))
+        let ring = Arc::new(builder.ring);
+        for credential in credentials() {
+            if let Inject::Basic { user } = &credential.inject
+                && let Some(entry) = ring.entries.get(&credential.secret)
             {
-                slot.masks.add_user(user);
+                entry.job.masks.add_user(user);
             }
         }
-        Self { slots, vault }
+        leases.put_in_force(&ring);
+        Self(ring)
     }
 
     /// A secret's value, for the gateway's own use. It waits for a fetch that is under way.
     pub async fn value(&self, name: &str) -> Result<Secret, Refusal> {
-        let slot = self.slot(name);
-        let slot = slot.ok_or_else(|| Refusal::SecretUnavailable(name.into()))?;
-        Ok(slot.lease().await?.value.clone())
+        let unavailable = || Refusal::SecretUnavailable(name.into());
+        let slot = self.entry(name).and_then(Entry::shared);
+        let lease = slot.ok_or_else(unavailable)?.lease().await;
+        Ok(lease.map_err(|_| unavailable())?.value.clone())
     }
 
     /// The same without waiting.
     pub fn current(&self, name: &str) -> Option<Secret> {
-        Some(self.slot(name)?.current()?.value.clone())
+        Some(self.entry(name)?.shared()?.current()?.value.clone())
     }
 
-    pub fn slot(&self, name: &str) -> Option<&Slot> {
-        self.slots.get(name).map(|slot| &**slot)
-    }
-
+    /// For these secrets' values, whichever sandbox they belong to.
     pub fn masker<'a>(&self, names: impl Iterator<Item = &'a Arc<str>>) -> Masker {
         names
-            .filter_map(|name| self.slot(name))
-            .map(|slot| slot.masks.live.clone())
+            .filter_map(|name| self.entry(name))
+            .map(|entry| entry.job.masks.live.clone())
             .collect()
     }
 
     pub fn masker_for_all(&self) -> Masker {
-        self.masker(self.slots.keys())
+        self.0.leases.masker()
     }
 
-    /// Ends when each secret has been read, or has failed to be, once.
+    /// Ends when each stored secret has been read, or has failed to be, once.
     pub async fn settled(&self) {
-        for slot in self.slots.values() {
-            let _ = slot.lease().await;
+        for entry in self.0.entries.values() {
+            if let Some(slot) = entry.shared() {
+                slot.settled().await;
+            }
         }
+    }
+
+    pub(super) fn entry(&self, name: &str) -> Option<&Entry> {
+        self.0.entries.get(name).map(|entry| &**entry)
+    }
+}
+
+impl Ring {
+    pub fn issuer(&self, name: &str) -> Option<&dyn Issuer> {
+        match name {
+            VAULT_TOKEN => Some(self.vault.as_ref()?.login()),
+            _ => Some(&*self.entries.get(name)?.job.issuer),
+        }
+    }
+
+    pub fn slots(&self) -> impl Iterator<Item = (&str, Vec<Arc<Shared>>)> {
+        let shared = |slot: &Arc<Slot>| slot.shared().clone();
+        self.entries.iter().map(move |(name, entry)| {
+            let slots = match &entry.slots {
+                Slots::Shared(slot) => vec![shared(slot)],
+                Slots::PerSandbox(slots) => slots.read().values().map(shared).collect(),
+            };
+            (&**name, slots)
+        })
+    }
+}
+
+impl Entry {
+    /// The value that `sandbox`'s requests carry.
+    pub async fn lease(&self, sandbox: &Arc<Sandbox>) -> Result<Arc<Lease>, Cause> {
+        let own;
+        let slot = match &self.slots {
+            Slots::Shared(slot) => slot,
+            Slots::PerSandbox(_) if !sandbox.is_live() => return Err("its sandbox ended".into()),
+            Slots::PerSandbox(slots) => {
+                let found = slots.read().get(&sandbox.id).cloned();
+                own = found.unwrap_or_else(|| self.open(slots, sandbox));
+                &own
+            }
+        };
+        slot.lease().await
+    }
+
+    fn open(
+        &self,
+        slots: &Arc<RwLock<HashMap<Arc<str>, Arc<Slot>>>>,
+        sandbox: &Arc<Sandbox>,
+    ) -> Arc<Slot> {
+        let mut all = slots.write();
+        let slot = all.entry(sandbox.id.clone()).or_insert_with(|| {
+            let slot = start(&self.job, Some(sandbox.clone()));
+            let ended = slot.shared().ended.clone();
+            let (slots, sandbox) = (Arc::downgrade(slots), sandbox.clone());
+            tokio::spawn(async move {
+                ended.run_until_cancelled(end_of(&sandbox)).await;
+                if let Some(slots) = slots.upgrade() {
+                    slots.write().remove(&sandbox.id);
+                }
+                ended.cancel();
+            });
+            slot
+        });
+        slot.clone()
+    }
+
+    fn shared(&self) -> Option<&Arc<Slot>> {
+        match &self.slots {
+            Slots::Shared(slot) => Some(slot),
+            Slots::PerSandbox(_) => None,
+        }
+    }
+}
+
+async fn end_of(sandbox: &Sandbox) {
+    match sandbox.expires {
+        Some(expires) => drop(tokio::time::timeout(left(expires), sandbox.ended()).await),
+        None => sandbox.ended().await,
+    }
+}
+
+fn start(job: &Arc<Job>, sandbox: Option<Arc<Sandbox>>) -> Arc<Slot> {
+    let slot = Slot::new(job.leases.closing.child_token());
+    job.leases.keepers.spawn(keep(job, &slot, sandbox));
+    Arc::new(slot)
+}
+
+struct Builder<'a> {
+    specs: &'a Specs,
+    sent: HashSet<&'a str>,
+    old: Option<&'a Ring>,
+    /// The entries that carry over from `old`.
+    kept: HashSet<Name>,
+    ring: Ring,
+}
+
+impl Builder<'_> {
+    /// Adds a secret after those from which it is made.
+    fn add(&mut self, name: &Name) {
+        let spec = self.specs.secrets.get(name);
+        let Some(spec) = spec.filter(|_| !self.ring.entries.contains_key(name)) else {
+            return;
+        };
+        spec.needs.iter().for_each(|need| self.add(need));
+        let sent = self.sent.contains(&**name);
+        let old = self.old.and_then(|old| old.entries.get(name));
+        let unchanged = |old: &&Arc<Entry>| {
+            old.spec == *spec
+                && old.job.sent == sent
+                && spec.needs.iter().all(|need| self.kept.contains(need))
+                && (!matches!(spec.source, Source::Vault(_)) || self.kept_vault().is_some())
+        };
+        let entry = match old.filter(unchanged) {
+            Some(old) => {
+                if matches!(spec.source, Source::Vault(_)) {
+                    self.vault();
+                }
+                self.kept.insert(name.clone());
+                old.clone()
+            }
+            None => Arc::new(self.entry(name, spec, sent, old.map(|old| &**old))),
+        };
+        self.ring.entries.insert(name.clone(), entry);
+    }
+
+    fn entry(&mut self, name: &Name, spec: &Spec, sent: bool, replaced: Option<&Entry>) -> Entry {
+        let leases = self.ring.leases.clone();
+        let needs = self.needs(spec.needs.iter());
+        let job = Arc::new(Job {
+            name: name.clone(),
+            issuer: source::issuer(spec, needs, &leases, || self.vault()),
+            ttl: spec.ttl,
+            sent,
+            // What the name stood for before may still be valid.
+            masks: replaced
+                .map(|old| old.job.masks.clone())
+                .unwrap_or_default(),
+            leases: leases.clone(),
+        });
+        let books = leases.books().filter(|_| sent);
+        Entry {
+            spec: spec.clone(),
+            slots: match spec.per_sandbox {
+                true => Slots::PerSandbox(Arc::default()),
+                false => Slots::Shared(start(&job, None)),
+            },
+            job,
+            uses: books.map(|books| books.uses.with_label_values(&[&**name])),
+        }
+    }
+
+    fn vault(&mut self) -> Arc<Vault> {
+        let vault = self.ring.vault.clone().or_else(|| self.kept_vault());
+        let vault = vault.unwrap_or_else(|| {
+            let needs = self.needs(self.specs.vault.needs().into_iter());
+            Arc::new(Vault::start(&self.specs.vault, needs, &self.ring.leases))
+        });
+        self.ring.vault.insert(vault).clone()
+    }
+
+    fn kept_vault(&self) -> Option<Arc<Vault>> {
+        let settings = &self.specs.vault;
+        let same_need = settings.needs().is_none_or(|need| self.kept.contains(need));
+        (self.old?.vault.clone()).filter(|vault| vault.settings == *settings && same_need)
+    }
+
+    fn needs<'a>(&self, names: impl Iterator<Item = &'a Name>) -> Needs {
+        let slot = |name: &Name| self.ring.entries.get(name)?.shared().cloned();
+        let slots = names.filter_map(|name| Some((name.clone(), slot(name)?)));
+        Needs(slots.collect())
     }
 }

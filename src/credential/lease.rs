@@ -1,47 +1,74 @@
-//! A secret's value, with the time for which it may be used.
+//! A secret's value as requests use it.
 
-use std::time::{Duration, Instant};
+use std::time::SystemTime;
 
-use anyhow::{bail, ensure};
+use anyhow::bail;
 use http::HeaderValue;
+use tokio::sync::Notify;
 
+use super::grant::Grant;
 use crate::mask;
 use crate::secret::Secret;
+use crate::sigv4::Keys;
 
 pub struct Lease {
     pub value: Secret,
-    /// The value as a header, alone and after `Bearer`, made once rather than for each request.
+    pub keys: Option<Keys>,
+    /// Only for a secret that a service sends as it is.
+    pub headers: Option<Headers>,
+    pub usable: SystemTime,
+    pub ends: Option<SystemTime>,
+    /// Told when the value was turned down, as by an origin's 401.
+    pub rejected: Notify,
+}
+
+/// The value alone and after `Bearer`, made once rather than for each request.
+pub struct Headers {
     pub plain: HeaderValue,
     pub bearer: HeaderValue,
-    pub refresh: Instant,
-    pub expires: Instant,
 }
 
 impl Lease {
-    /// Space around the value is an editor's, never part of a key.
-    pub fn new(text: &str, refresh: Duration, life: Duration) -> anyhow::Result<Self> {
-        let text = text.trim();
-        ensure!(!text.is_empty(), "it is empty");
-        ensure!(
-            !text.contains(char::is_control),
-            "it holds a line break or another control character; a key is one line"
-        );
-        let value = Secret::new(text);
-        if let Some(why) = mask::unmaskable(&value) {
-            bail!("it could not be masked in replies: {why}");
+    /// What is `sent` to origins must fit a header and be maskable. A private key need not.
+    pub fn new(grant: &Grant, sent: bool) -> anyhow::Result<Self> {
+        if sent {
+            grant.echoes().iter().try_for_each(check)?;
         }
-        let now = Instant::now();
+        let as_is = sent && grant.keys.is_none();
         Ok(Self {
-            plain: sensitive(text.into())?,
-            bearer: sensitive(format!("Bearer {text}"))?,
-            value,
-            refresh: now + refresh,
-            expires: now + life,
+            value: grant.value.clone(),
+            keys: grant.keys.clone(),
+            headers: as_is.then(|| Headers::new(&grant.value)).transpose()?,
+            usable: grant.term.usable,
+            ends: grant.term.ends,
+            rejected: Notify::new(),
         })
     }
 
     pub fn is_live(&self) -> bool {
-        Instant::now() < self.expires
+        SystemTime::now() < self.usable
+    }
+}
+
+#[expect(clippy::disallowed_methods, reason = "checked before it is sent")]
+fn check(value: &Secret) -> anyhow::Result<()> {
+    if value.expose().contains(char::is_control) {
+        bail!("it holds a line break or another control character; a key is one line");
+    }
+    if let Some(why) = mask::unmaskable(value) {
+        bail!("it could not be masked in replies: {why}");
+    }
+    Ok(())
+}
+
+impl Headers {
+    #[expect(clippy::disallowed_methods, reason = "to be injected")]
+    fn new(value: &Secret) -> anyhow::Result<Self> {
+        let text = value.expose();
+        Ok(Self {
+            plain: sensitive(text.into())?,
+            bearer: sensitive(format!("Bearer {text}"))?,
+        })
     }
 }
 

@@ -1,165 +1,113 @@
-//! One secret, kept fresh by its own task: one fetch at a time, which no client's hang-up cancels.
+//! The place of one secret's current value, for everyone or for one sandbox.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use tokio::sync::{Notify, watch};
-use tokio::task::AbortHandle;
-use tokio::time::{Instant, sleep_until, timeout};
+use tokio::time::timeout;
+use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::lease::Lease;
-use super::masks::Masks;
-use super::vault::Vault;
-use super::{Spec, source};
-use crate::metrics::Metrics;
-use crate::refusal::Refusal;
 
-/// The least time between fetches that requests can bring about.
-const MIN_GAP: Duration = Duration::from_secs(1);
-const FIRST_RETRY: Duration = Duration::from_millis(250);
-const LAST_RETRY: Duration = Duration::from_secs(30);
 /// How long a request waits for a fetch that is under way.
 const PATIENCE: Duration = Duration::from_secs(10);
 
+/// Why there is no value, in the operator's words.
+pub type Cause = Arc<str>;
+
+/// Dropping it ends its keeper, which then revokes what it holds.
 pub struct Slot {
-    name: Arc<str>,
-    pub(super) spec: Spec,
-    pub(super) masks: Arc<Masks>,
-    state: watch::Receiver<State>,
-    doubted: Arc<Notify>,
-    task: AbortHandle,
+    shared: Arc<Shared>,
+    _end: DropGuard,
+}
+
+/// What a slot and its keeper tell each other.
+pub struct Shared {
+    pub state: watch::Sender<State>,
+    /// Somebody found no value.
+    pub wanted: Notify,
+    /// Somebody has asked for the value since the keeper last looked.
+    pub used: AtomicBool,
+    pub ended: CancellationToken,
 }
 
 #[derive(Default)]
-struct State {
-    lease: Option<Arc<Lease>>,
-    /// The last fetch failed.
-    failing: bool,
+pub struct State {
+    pub lease: Option<Arc<Lease>>,
+    /// Set while the last fetch is a failed one.
+    pub failure: Option<Cause>,
+    /// Nothing is fetched until somebody wants it.
+    pub resting: bool,
 }
 
 impl State {
-    fn live(&self) -> Option<&Arc<Lease>> {
+    pub fn live(&self) -> Option<&Arc<Lease>> {
         self.lease.as_ref().filter(|lease| lease.is_live())
     }
 }
 
 impl Slot {
-    pub(super) fn start(
-        name: Arc<str>,
-        spec: Spec,
-        masks: Arc<Masks>,
-        vault: Arc<Vault>,
-        metrics: Arc<Metrics>,
-    ) -> Self {
-        let (publish, state) = watch::channel(State::default());
-        let doubted = Arc::new(Notify::new());
-        let keeper = Keeper {
-            name: name.clone(),
-            spec: spec.clone(),
-            masks: masks.clone(),
-            vault,
-            metrics,
-            publish,
-            doubted: doubted.clone(),
-        };
-        let task = tokio::spawn(keeper.run()).abort_handle();
+    pub fn new(ended: CancellationToken) -> Self {
         Self {
-            name,
-            spec,
-            masks,
-            state,
-            doubted,
-            task,
+            _end: ended.clone().drop_guard(),
+            shared: Arc::new(Shared {
+                state: watch::Sender::default(),
+                wanted: Notify::new(),
+                used: AtomicBool::new(false),
+                ended,
+            }),
         }
+    }
+
+    pub fn shared(&self) -> &Arc<Shared> {
+        &self.shared
     }
 
     /// A value that is within its life.
-    pub async fn lease(&self) -> Result<Arc<Lease>, Refusal> {
+    pub async fn lease(&self) -> Result<Arc<Lease>, Cause> {
         match self.current() {
             Some(lease) => Ok(lease),
-            None => Box::pin(self.wait())
-                .await
-                .ok_or_else(|| Refusal::SecretUnavailable(self.name.clone())),
+            None => Box::pin(self.wait(|_| true)).await,
         }
     }
 
+    /// The same without waiting. Finding none asks for one.
     pub fn current(&self) -> Option<Arc<Lease>> {
-        self.state.borrow().live().cloned()
-    }
-
-    /// Asks for an early fetch, as after an origin's 401.
-    pub fn doubt(&self) {
-        self.doubted.notify_one();
-    }
-
-    async fn wait(&self) -> Option<Arc<Lease>> {
-        let mut state = self.state.clone();
-        let settled = state.wait_for(|state| state.failing || state.live().is_some());
-        let lease = timeout(PATIENCE, settled).await.ok()?.ok()?.live().cloned();
+        let Shared { state, used, .. } = &*self.shared;
+        // Reading first keeps the cores from fighting over the flag.
+        if !used.load(Ordering::Relaxed) {
+            used.store(true, Ordering::Relaxed);
+        }
+        let lease = state.borrow().live().cloned();
         if lease.is_none() {
-            self.doubt();
+            self.shared.wanted.notify_one();
         }
         lease
     }
-}
 
-impl Drop for Slot {
-    fn drop(&mut self) {
-        self.task.abort();
+    /// Reports `dead` as turned down, and waits for what comes in its place.
+    pub async fn replace(&self, dead: &Arc<Lease>) -> Result<Arc<Lease>, Cause> {
+        dead.rejected.notify_one();
+        self.wait(|lease| !Arc::ptr_eq(lease, dead)).await
     }
-}
 
-struct Keeper {
-    name: Arc<str>,
-    spec: Spec,
-    masks: Arc<Masks>,
-    vault: Arc<Vault>,
-    metrics: Arc<Metrics>,
-    publish: watch::Sender<State>,
-    doubted: Arc<Notify>,
-}
+    /// Ends once there is a value, a failure, or no call for either.
+    pub async fn settled(&self) {
+        let mut state = self.shared.state.subscribe();
+        let settled = |s: &State| s.lease.is_some() || s.failure.is_some() || s.resting;
+        let _ = state.wait_for(settled).await;
+    }
 
-impl Keeper {
-    async fn run(self) {
-        let mut retry = FIRST_RETRY;
-        let mut reported = None;
-        loop {
-            let fetched = source::fetch(&self.spec, &self.vault).await;
-            let result = if fetched.is_ok() { "ok" } else { "error" };
-            self.metrics
-                .secret_fetches
-                .with_label_values(&[&*self.name, result])
-                .inc();
-            let now = Instant::now();
-            let due = match fetched {
-                Ok(lease) => {
-                    if reported.take().is_some() {
-                        tracing::info!("the secret `{}` can be read again", self.name);
-                    }
-                    retry = FIRST_RETRY;
-                    let due = lease.refresh.into();
-                    // Masked before it can be sent.
-                    self.masks.add_value(&lease.value);
-                    self.publish.send_replace(State {
-                        lease: Some(Arc::new(lease)),
-                        failing: false,
-                    });
-                    due
-                }
-                Err(error) => {
-                    let cause = format!("{error:#}");
-                    if reported.as_ref() != Some(&cause) {
-                        tracing::warn!("cannot read the secret `{}`: {cause}", self.name);
-                    }
-                    reported = Some(cause);
-                    self.publish.send_modify(|state| state.failing = true);
-                    let due = now + retry;
-                    retry = LAST_RETRY.min(retry * 2);
-                    due
-                }
-            };
-            sleep_until(due.min(now + MIN_GAP)).await;
-            let _ = tokio::time::timeout_at(due, self.doubted.notified()).await;
-        }
+    async fn wait(&self, will_do: impl Fn(&Arc<Lease>) -> bool) -> Result<Arc<Lease>, Cause> {
+        let outcome = |state: &State| match state.live().filter(|lease| will_do(lease)) {
+            Some(lease) => Some(Ok(lease.clone())),
+            None => state.failure.clone().map(Err),
+        };
+        let mut state = self.shared.state.subscribe();
+        let settled = timeout(PATIENCE, state.wait_for(|state| outcome(state).is_some())).await;
+        let settled = settled.ok().and_then(Result::ok);
+        (settled.and_then(|state| outcome(&state)))
+            .unwrap_or_else(|| Err("its source gave no answer within 10 s".into()))
     }
 }

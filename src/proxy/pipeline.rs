@@ -144,21 +144,24 @@ async fn forward(
 
     // Inject: the last change, which uses up the permit.
     let pool = snapshot.pool(&permit);
-    credential::inject(permit, &snapshot.keyring, &mut head).await?;
+    let request = Request::from_parts(head, Upload::of(body, exchange));
+    let (request, used) = credential::inject(
+        permit,
+        &snapshot.keyring,
+        exchange.sandbox(),
+        target,
+        request,
+    )
+    .await?;
 
     // Send: the pool resolves the name, vets the address and verifies the origin.
-    let request = Request::from_parts(head, Upload::of(body, exchange));
     exchange.sending();
     let (reply, loan) = pool
         .send(target.origin(), request)
         .await
         .map_err(|failure| exchange.failed(&failure))?;
-    if reply.status() == StatusCode::UNAUTHORIZED
-        && let Some(slot) = exchange
-            .secret()
-            .and_then(|name| snapshot.keyring.slot(name))
-    {
-        slot.doubt();
+    if reply.status() == StatusCode::UNAUTHORIZED {
+        used.rejected();
     }
 
     // Mask: nothing of the reply reaches the client unsearched.

@@ -4,9 +4,8 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Instant;
 
-use crate::credential::{Keyring, Specs};
+use crate::credential::{Keyring, Leases, Specs};
 use crate::mask::Masker;
-use crate::metrics::Metrics;
 use crate::policy::{Permit, Policy};
 use crate::target::Host;
 use crate::upstream::{Dialer, Pool, Settings};
@@ -30,7 +29,7 @@ impl Snapshot {
         policy: Policy,
         specs: &Specs,
         dialer: &Arc<Dialer>,
-        metrics: &Arc<Metrics>,
+        leases: &Arc<Leases>,
         old: Option<&Self>,
     ) -> Self {
         let mut pools = HashMap::new();
@@ -48,7 +47,7 @@ impl Snapshot {
             .map(|service| pool(&service.upstream))
             .collect();
         let unlisted = pool(&Settings::default());
-        let keyring = Keyring::new(specs, &policy, dialer, metrics, old.map(|old| &old.keyring));
+        let keyring = Keyring::new(leases, specs, &policy, old.map(|old| &old.keyring));
         Self {
             generation: old.map_or(0, |old| old.generation + 1),
             all_secrets: keyring.masker_for_all(),

@@ -1,0 +1,171 @@
+//! AWS keys, and secrets in AWS Secrets Manager.
+
+use std::time::Duration;
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::reader::{Reader, Text, line, optional, optional_line};
+use crate::config::error::{Fault, Position};
+use crate::config::values;
+use crate::config::yaml::{At, List};
+use crate::credential::{self, AwsKeys, AwsRole, Source};
+use crate::sigv4::default_url;
+
+const STS_REGION: &str = "us-east-1";
+
+/// Keys, or `web_identity`; with `assume_role`, either is traded for a role's keys.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Aws {
+    /// The name of a secret that holds the access key id.
+    access_key_id: Option<Text>,
+    /// The name of a secret that holds the secret access key.
+    secret_access_key: Option<Text>,
+    /// The name of a secret that holds a session token for those keys.
+    session_token: Option<Text>,
+    /// Trade an OpenID Connect token for a role's keys.
+    web_identity: Option<At<AwsRoleBlock>>,
+    /// Trade the keys for a role's.
+    assume_role: Option<At<AwsRoleBlock>>,
+    /// The region of STS. Default: us-east-1.
+    region: Option<Text>,
+    /// The URL of STS. Default: AWS's in that region.
+    endpoint: Option<Text>,
+    /// A PEM file of CA certificates to trust for the endpoint.
+    ca_file: Option<Text>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct AwsRoleBlock {
+    /// The role's ARN.
+    role_arn: Text,
+    /// Shows in CloudTrail. Default: keystile.
+    session_name: Option<Text>,
+    /// From 15m to 12h. Default: 1h.
+    duration: Option<Text>,
+    /// For `assume_role` only.
+    external_id: Option<Text>,
+    /// A policy document that narrows the role, in YAML or as JSON text.
+    policy: Option<At<Value>>,
+    /// Managed policies that narrow the role.
+    #[serde(default)]
+    policy_arns: List<String>,
+    /// For `web_identity`: a file that holds the token. It is read afresh each time.
+    token_file: Option<Text>,
+    /// For `web_identity`: the name of a secret that holds the token.
+    token: Option<Text>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct SecretsManager {
+    /// The secret's name or ARN.
+    id: Text,
+    /// For a value in JSON, the field to take.
+    field: Option<Text>,
+    /// The name of an `aws` secret with which to read it.
+    credentials: Text,
+    /// The secret's region.
+    region: Text,
+    /// The URL of Secrets Manager. Default: AWS's in that region.
+    endpoint: Option<Text>,
+    /// A PEM file of CA certificates to trust for the endpoint.
+    ca_file: Option<Text>,
+}
+
+impl Aws {
+    pub fn compile(&self, at: Position, reader: &mut Reader) -> Result<Source, Fault> {
+        let given = (&self.access_key_id, &self.secret_access_key);
+        let (keys, web_identity) = match (given, &self.web_identity) {
+            ((Some(id), Some(key)), None) => {
+                let keys = AwsKeys {
+                    access_key_id: reader.secret(id)?,
+                    secret_access_key: reader.secret(key)?,
+                    session_token: reader.optional_secret(&self.session_token)?,
+                };
+                (Some(keys), None)
+            }
+            ((None, None), Some(typed))
+                if self.session_token.is_none() && typed.external_id.is_none() =>
+            {
+                let token = reader.token(&typed.token_file, &typed.token)?;
+                let token = token.ok_or(typed.at.fault("give `token_file` or `token`"))?;
+                (None, Some((token, typed.compile(reader)?)))
+            }
+            _ => {
+                return Err(at.fault(
+                    "give `access_key_id` and `secret_access_key`, or else `web_identity`, \
+                     which takes no `session_token` or `external_id`",
+                ));
+            }
+        };
+        let tokens = (self.assume_role.iter()).flat_map(|role| [&role.token, &role.token_file]);
+        if let Some(token) = tokens.flatten().next() {
+            return Err(token.at.fault("a token belongs under `web_identity`"));
+        }
+        let region = optional(&self.region, region)?.unwrap_or(STS_REGION.into());
+        let assume_role = self.assume_role.as_ref().map(|role| role.compile(reader));
+        Ok(Source::Aws(Box::new(credential::Aws {
+            keys,
+            web_identity,
+            assume_role: assume_role.transpose()?,
+            sts: reader.endpoint(&self.endpoint, &default_url("sts", &region), &self.ca_file)?,
+            region,
+        })))
+    }
+}
+
+impl AwsRoleBlock {
+    fn compile(&self, reader: &mut Reader) -> Result<AwsRole, Fault> {
+        let allowed = Duration::from_secs(900)..=Duration::from_secs(43_200);
+        let duration = optional(&self.duration, |text| {
+            let duration = Some(values::duration(text)?).filter(|d| allowed.contains(d));
+            duration.ok_or("STS takes a duration from 15m to 12h")
+        })?;
+        let policy = self.policy.as_ref().map(|policy| {
+            let document = match &policy.value {
+                Value::String(text) => serde_json::from_str(text).unwrap_or_default(),
+                document => document.clone(),
+            };
+            match document.is_object() {
+                true => reader.template(&document.to_string(), policy.at),
+                false => Err(policy.at.fault("expected a policy document")),
+            }
+        });
+        let policy = policy.transpose()?;
+        let name = self.session_name.as_ref();
+        let session_name = name.map(|name| reader.template(&line(name)?, name.at));
+        Ok(AwsRole {
+            arn: line(&self.role_arn)?,
+            session_name: session_name.transpose()?,
+            duration,
+            external_id: optional_line(&self.external_id)?,
+            policy,
+            policy_arns: reader.narrowing(&self.policy_arns)?,
+        })
+    }
+}
+
+impl SecretsManager {
+    pub fn compile(&self, reader: &mut Reader) -> Result<Source, Fault> {
+        let region = self.region.read(|text| region(text))?;
+        let default = default_url("secretsmanager", &region);
+        Ok(Source::SecretsManager(credential::SecretsManager {
+            secret_id: reader.template(&line(&self.id)?, self.id.at)?,
+            field: optional_line(&self.field)?,
+            credentials: reader.reference(&self.credentials, true)?,
+            endpoint: reader.endpoint(&self.endpoint, &default, &self.ca_file)?,
+            region,
+        }))
+    }
+}
+
+fn region(text: &str) -> Result<String, &'static str> {
+    let valid = |b: u8| b.is_ascii_lowercase() || b.is_ascii_digit() || b == b'-';
+    (!text.is_empty() && text.bytes().all(valid))
+        .then(|| text.to_owned())
+        .ok_or("expected a region, such as `eu-west-1`")
+}

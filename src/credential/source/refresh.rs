@@ -1,0 +1,75 @@
+//! A chain of refresh tokens, each of which may replace the one before.
+//!
+//! A server takes the reuse of a replaced token for theft and ends the whole grant. So the latest
+//! is kept in the store, and used only under a lock. It is sealed with the chain's first token,
+//! which every replica has and the store does not; a new first token starts a new chain.
+
+use std::time::{Duration, SystemTime};
+
+use anyhow::Context;
+
+use crate::credential::Leases;
+use crate::credential::seal::Seal;
+use crate::secret::Secret;
+use crate::store::{Lock, Store};
+
+const KIND: &str = "refresh_token";
+/// Well past the time limits of all that happens under the lock.
+const LOCKED: Duration = Duration::from_secs(60);
+const MASKED: Duration = Duration::from_secs(24 * 3600);
+
+pub struct Chain<'a> {
+    leases: &'a Leases,
+    store: &'a Store,
+    seed: Secret,
+    seal: Seal,
+    key: String,
+    lock: Lock,
+}
+
+impl<'a> Chain<'a> {
+    pub async fn lock(leases: &'a Leases, seed: Secret) -> anyhow::Result<Self> {
+        let store = &leases.ledger().context("it needs the store")?.store;
+        let seal = Seal::from_secret(&seed);
+        let key = seal.name(KIND);
+        let lock = store.lock(&format!("{KIND}/{key}"), LOCKED).await?;
+        Ok(Self {
+            leases,
+            store,
+            seed,
+            seal,
+            key,
+            lock,
+        })
+    }
+
+    pub async fn latest(&self) -> anyhow::Result<Secret> {
+        let unsaved = self.leases.unsaved.lock().get(&self.key).cloned();
+        if let Some(token) = unsaved {
+            self.save(token).await?;
+        }
+        let token = match self.store.get::<String>(KIND, &self.key).await? {
+            Some(entry) => (self.seal.open(KIND, &entry.value))
+                .context("the saved refresh token is damaged; give the gateway a new one")?,
+            None => self.seed.clone(),
+        };
+        self.leases.masks.keep(&token, SystemTime::now() + MASKED);
+        Ok(token)
+    }
+
+    /// If the store fails, the token waits in memory: it may be the only one that still works.
+    pub async fn save(&self, token: Secret) -> anyhow::Result<()> {
+        let unsaved = &self.leases.unsaved;
+        unsaved.lock().insert(self.key.clone(), token.clone());
+        let sealed = self.seal.close(KIND, &token)?;
+        let saved = self.store.put(KIND, &self.key, &sealed, None).await;
+        saved.context("cannot save the new refresh token")?;
+        unsaved.lock().remove(&self.key);
+        Ok(())
+    }
+
+    pub async fn unlock(self) {
+        // It expires if this fails.
+        let _ = self.lock.unlock().await;
+    }
+}

@@ -1,0 +1,80 @@
+//! Vault and OpenBao. The gateway's own token is a lease like any other, with a keeper of its own.
+
+mod client;
+mod login;
+mod read;
+
+use std::sync::Arc;
+
+use anyhow::anyhow;
+use serde_json::Value;
+
+pub use read::Read;
+
+use super::server::Reply;
+use super::{Issuer, Needs};
+use crate::credential::books::VAULT_TOKEN;
+use crate::credential::keeper::{Job, keep};
+use crate::credential::lease::Lease;
+use crate::credential::slot::{Cause, Slot};
+use crate::credential::{Leases, VaultSettings};
+use client::Client;
+use login::Login;
+
+pub struct Vault {
+    pub settings: VaultSettings,
+    client: Arc<Client>,
+    login: Arc<Job>,
+    token: Slot,
+}
+
+impl Vault {
+    pub fn start(settings: &VaultSettings, needs: Needs, leases: &Arc<Leases>) -> Self {
+        let client = Arc::new(Client::new(settings, &leases.dialer));
+        let login = Arc::new(Job {
+            name: VAULT_TOKEN.into(),
+            issuer: Box::new(Login {
+                settings: settings.clone(),
+                client: client.clone(),
+                needs,
+            }),
+            ttl: None,
+            sent: false,
+            masks: Arc::default(),
+            leases: leases.clone(),
+        });
+        let token = Slot::new(leases.logging_out.child_token());
+        leases.logins.spawn(keep(&login, &token, None));
+        Self {
+            settings: settings.clone(),
+            client,
+            login,
+            token,
+        }
+    }
+
+    pub fn login(&self) -> &dyn Issuer {
+        &*self.login.issuer
+    }
+
+    /// Reads `path`, or writes `body` to it. It also gives the token that made the call.
+    async fn call(&self, path: &str, body: Option<&Value>) -> anyhow::Result<(Reply, Arc<Lease>)> {
+        let token = self.token().await?;
+        let reply = self.client.call(path, Some(&token.value), body).await?;
+        // 403 is also the answer to a live token whose policy says no, which a login would not cure.
+        if reply.status() != 403 || self.client.look_up(&token.value).await?.status() != 403 {
+            return Ok((reply, token));
+        }
+        let token = self.token.replace(&token).await.map_err(no_token)?;
+        let reply = self.client.call(path, Some(&token.value), body).await?;
+        Ok((reply, token))
+    }
+
+    async fn token(&self) -> anyhow::Result<Arc<Lease>> {
+        self.token.lease().await.map_err(no_token)
+    }
+}
+
+fn no_token(cause: Cause) -> anyhow::Error {
+    anyhow!("there is no token for Vault: {cause}")
+}
