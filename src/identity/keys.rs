@@ -74,9 +74,10 @@ impl Issuers {
     /// The keys to try on a token with this header.
     pub async fn keys(&self, rule: &Arc<JwtRule>, header: &Header) -> Result<Arc<Keys>, Refusal> {
         let source = self.source(rule);
+        let refresh = rule.jwks_file.as_ref().map_or(REFRESH, |_| MIN_GAP);
         match source.keys() {
             Some(keys) if keys.suiting(header).next().is_none() => self.refresh(&source).await,
-            Some(keys) if keys.fetched.elapsed() < REFRESH => return Ok(keys),
+            Some(keys) if keys.fetched.elapsed() < refresh => return Ok(keys),
             Some(_) => drop(timeout(PATIENCE, self.refresh(&source)).await),
             None => self.refresh(&source).await,
         }
