@@ -3,6 +3,7 @@
 import json
 import urllib.request
 from contextlib import ExitStack
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -66,7 +67,7 @@ def world(podman, origin_ca):
             pod.start(container, wait=not is_sidecar)
             if is_sidecar:
                 stack.callback(check_end, pod, container["name"])
-                wait_for(lambda: probe(outside, container), "the startup probe")
+                wait_for(partial(probe, outside, container), "the startup probe")
         pod.start(agent | {"command": ["sleep", "infinity"]}, wait=False)
         yield SimpleNamespace(pod=pod, outside=outside, origin=origin, key=key)
 
