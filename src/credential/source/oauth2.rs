@@ -8,9 +8,8 @@ use http::header::{AUTHORIZATION, CONTENT_TYPE};
 use http::{Method, Request};
 use serde_json::{Map, Value};
 
-use super::refresh::Chain;
 use super::server::{self, Server};
-use super::{Answer, Issuer, Needs, jwt};
+use super::{Answer, Issuer, Needs, jwt, refresh};
 use crate::credential::grant::{Grant, Term};
 use crate::credential::template::Place;
 use crate::credential::{Endpoint, Flow, JwtBearer, Leases, OAuth2, TokenExchange};
@@ -97,19 +96,12 @@ impl Client {
 
     async fn refresh(&self, seed: &str, mut form: Form) -> anyhow::Result<Value> {
         let (seed, server) = (self.needs.value(seed).await?, self.server()?);
-        let chain = Chain::lock(&self.leases, seed).await?;
-        let refreshed = async {
-            form.push(field("grant_type", "refresh_token"));
-            form.push(("refresh_token", chain.latest().await?));
-            let reply = self.post(server, form).await?;
-            if let Ok(next) = server::secret_at(&reply, "/refresh_token") {
-                chain.save(next).await?;
-            }
-            Ok(reply)
+        form.push(field("grant_type", "refresh_token"));
+        let call = |token| {
+            form.push(("refresh_token", token));
+            self.post(server, form)
         };
-        let refreshed = refreshed.await;
-        chain.unlock().await;
-        refreshed
+        refresh::spend(&self.leases, seed, call).await
     }
 
     /// RFC 7523. The key is in PEM, or in a Google service-account file.

@@ -7,43 +7,58 @@
 use std::time::{Duration, SystemTime};
 
 use anyhow::Context;
+use serde_json::Value;
 
+use super::server::secret_at;
 use crate::credential::Leases;
 use crate::credential::seal::Seal;
 use crate::secret::Secret;
-use crate::store::{Lock, Store};
+use crate::store::Store;
 
 const KIND: &str = "refresh_token";
 /// Well past the time limits of all that happens under the lock.
 const LOCKED: Duration = Duration::from_secs(60);
 const MASKED: Duration = Duration::from_secs(24 * 3600);
 
-pub struct Chain<'a> {
+struct Chain<'a> {
     leases: &'a Leases,
     store: &'a Store,
     seed: Secret,
     seal: Seal,
     key: String,
-    lock: Lock,
 }
 
-impl<'a> Chain<'a> {
-    pub async fn lock(leases: &'a Leases, seed: Secret) -> anyhow::Result<Self> {
-        let store = &leases.ledger().context("it needs the store")?.store;
-        let seal = Seal::from_secret(&seed);
-        let key = seal.name(KIND);
-        let lock = store.lock(&format!("{KIND}/{key}"), LOCKED).await?;
-        Ok(Self {
-            leases,
-            store,
-            seed,
-            seal,
-            key,
-            lock,
-        })
-    }
+/// Gives the latest token to `call`, and saves any new one in its reply before returning that.
+pub async fn spend<F: Future<Output = anyhow::Result<Value>>>(
+    leases: &Leases,
+    seed: Secret,
+    call: impl FnOnce(Secret) -> F,
+) -> anyhow::Result<Value> {
+    let store = &leases.ledger().context("it needs the store")?.store;
+    let seal = Seal::from_secret(&seed);
+    let key = seal.name(KIND);
+    let lock = store.lock(&format!("{KIND}/{key}"), LOCKED).await?;
+    let chain = Chain {
+        leases,
+        store,
+        seed,
+        seal,
+        key,
+    };
+    let spent = async {
+        let reply = call(chain.latest().await?).await?;
+        if let Ok(next) = secret_at(&reply, "/refresh_token") {
+            chain.save(next).await?;
+        }
+        Ok(reply)
+    };
+    let reply = spent.await;
+    lock.unlock().await;
+    reply
+}
 
-    pub async fn latest(&self) -> anyhow::Result<Secret> {
+impl Chain<'_> {
+    async fn latest(&self) -> anyhow::Result<Secret> {
         let unsaved = self.leases.unsaved.lock().get(&self.key).cloned();
         if let Some(token) = unsaved {
             self.save(token).await?;
@@ -58,7 +73,7 @@ impl<'a> Chain<'a> {
     }
 
     /// If the store fails, the token waits in memory: it may be the only one that still works.
-    pub async fn save(&self, token: Secret) -> anyhow::Result<()> {
+    async fn save(&self, token: Secret) -> anyhow::Result<()> {
         let unsaved = &self.leases.unsaved;
         unsaved.lock().insert(self.key.clone(), token.clone());
         let sealed = self.seal.close(KIND, &token)?;
@@ -66,10 +81,5 @@ impl<'a> Chain<'a> {
         saved.context("cannot save the new refresh token")?;
         unsaved.lock().remove(&self.key);
         Ok(())
-    }
-
-    pub async fn unlock(self) {
-        // It expires if this fails.
-        let _ = self.lock.unlock().await;
     }
 }
