@@ -61,7 +61,7 @@ pub fn run(args: Args) -> anyhow::Result<Outcome> {
         file: source.file.map(|file| file.display().to_string()),
         sha256: &config.sha256,
         services: config.policy.services().len(),
-        rules: config.policy.rules().len(),
+        rules: (config.policy.rules().chunk_by(|a, b| a.name == b.name)).count(),
         secrets: config.secrets.secrets.len(),
         warnings: &config.warnings,
         tests,

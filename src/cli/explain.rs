@@ -21,6 +21,7 @@ use crate::text::printable;
 #[command(after_help = "Examples:
   keystile explain GET https://api.github.com/repos/acme/app
   keystile explain POST https://api.example.com/v1/jobs -H 'X-Team: search'
+  keystile explain POST https://api.example.com/v1/refunds --data amount=500 --role support
   keystile explain GET wss://api.example.com/v1/live
   keystile explain CONNECT db.example.com:5432")]
 pub struct Args {
@@ -39,6 +40,19 @@ pub struct Args {
     )]
     #[arg(hide_env_values = true)]
     headers: Vec<String>,
+
+    /// The request's body, or @FILE. For a git push: `push REF` or `delete REF`
+    #[arg(short, long, env = "KEYSTILE_DATA", hide_env_values = true)]
+    data: Option<String>,
+
+    /// A service that the sandbox has already used (repeatable)
+    #[arg(
+        long,
+        env = "KEYSTILE_AFTER",
+        value_name = "SERVICE",
+        value_delimiter = ','
+    )]
+    after: Vec<String>,
 
     /// The role of the sandbox that sends it [default: the policy's only role]
     #[arg(long, env = "KEYSTILE_ROLE")]
@@ -74,13 +88,20 @@ struct Report<'a> {
 }
 
 pub fn run(args: Args) -> anyhow::Result<Outcome> {
-    let trial = Trial::parse(&args.method, &args.url, headers(&args.headers)?)
+    let data = args.data.unwrap_or_default();
+    let data = match data.strip_prefix('@') {
+        Some(path) => {
+            std::fs::read(path).with_context(|| format!("cannot read {}", printable(path)))?
+        }
+        None => data.into_bytes(),
+    };
+    let trial = Trial::parse(&args.method, &args.url, headers(&args.headers)?, data)
         .context("cannot read the request")?;
     let source = args.policy.source();
     let policy = source.load()?.policy;
     let params = args.params.into_iter().collect();
-    let persona =
-        Persona::new(&policy, args.role.as_deref(), params).map_err(anyhow::Error::msg)?;
+    let persona = Persona::new(&policy, args.role.as_deref(), params, &args.after)
+        .map_err(anyhow::Error::msg)?;
     let judgement = trial.judge(&policy, &persona);
     let report = report(&judgement, &policy, source.file.as_deref());
     let mut out = io::stdout().lock();

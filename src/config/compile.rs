@@ -10,7 +10,7 @@ use super::file::{self, File};
 use super::files::Files;
 use super::rules::Rules;
 use super::yaml::At;
-use super::{Preset, Test, approvals, risks, roles, secrets, service, yaml};
+use super::{Preset, Test, approvals, gaps, limits, risks, roles, secrets, service, yaml};
 use crate::credential::{Spec, Specs};
 use crate::policy::{HostMap, HostPattern, Names, Policy, Service, Settings, Unmatched};
 
@@ -48,6 +48,7 @@ pub fn compile(
         folder,
         files,
         used: HashSet::new(),
+        counters: Default::default(),
     };
     let mut warnings = Vec::new();
     let mut rules = Rules::default();
@@ -63,7 +64,7 @@ pub fn compile(
         });
     }
     check_tunnels(&services, &mut warnings)?;
-    let rules = rules.finish();
+    let rules = rules.finish(&services)?;
     let roles = roles::compile(
         file.roles.as_ref(),
         &services,
@@ -79,8 +80,16 @@ pub fn compile(
     let settings = Settings {
         unmatched,
         approvals: approvals::compile(&file.approvals, &mut context)?,
+        prices: limits::prices(&file.prices)?,
+        canaries: (file
+            .canaries
+            .items
+            .iter()
+            .map(|name| context.gateway_secret(name)))
+        .collect::<Result<_, _>>()?,
     };
     risks::of_policy(&file, &services, &roles, &context.used, &mut warnings);
+    gaps::find(&file, &services, &rules, &roles, &secrets, &mut warnings);
     warnings.sort_by_key(|warning| warning.at);
 
     let services = services.into_iter().map(|service| service.value).collect();
@@ -119,7 +128,7 @@ fn add_preset(preset: &Preset, file: &mut File, secrets: &mut Specs) -> Result<(
     let block: file::Service = yaml::parse(preset.yaml)?;
     if block.hosts.items.is_empty() {
         return Err(fail(&format!(
-            "it has rules but no hosts, since many teams use a mirror; \
+            "it has rules but no hosts, since those differ from team to team; \
              `keystile init --preset {name}` writes a policy that names them"
         )));
     }

@@ -9,6 +9,7 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
 use super::error::{Fault, suggest};
 use super::files::Files;
+use super::limits::Counters;
 use super::values;
 use super::yaml::At;
 use crate::credential::{Spec, Specs};
@@ -20,6 +21,7 @@ pub struct Context<'a> {
     pub files: &'a mut Files,
     /// The secrets that have been named.
     pub used: HashSet<Arc<str>>,
+    pub counters: Counters,
 }
 
 impl<'a> Context<'a> {

@@ -9,10 +9,14 @@ use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
 use super::approvals::Approvals;
+use super::content::{Git, Graphql, Mcp, Value};
+use super::limits::{Limit, Price};
 use super::roles::Role;
 use super::secrets::{Secret, Vault};
 use super::trial::Verdict;
 use super::yaml::{At, List, Map};
+use crate::inspect::usage::Meter;
+use crate::policy::LeakGuard;
 
 /// What sandboxes may reach through a Keystile gateway, and which secrets it attaches.
 #[derive(Default, Deserialize, JsonSchema)]
@@ -38,6 +42,10 @@ pub struct File {
     pub roles: Option<At<Map<Role>>>,
     /// How requests that need a person's approval are held and announced.
     pub approvals: Approvals,
+    /// For each pattern of model names, the price of a million tokens.
+    pub prices: Map<Price>,
+    /// Names of secrets that are planted in sandboxes, for `leak_guard` to look for.
+    pub canaries: List<String>,
     /// Requests and their expected verdicts, which `keystile check` runs.
     pub tests: List<Test>,
 }
@@ -92,6 +100,14 @@ pub struct Service {
     pub ask: List<Rule>,
     /// Requests that are refused even if another rule matches.
     pub deny: List<Rule>,
+    /// Budgets and rates for this service.
+    pub limits: List<Limit>,
+    /// Whose usage reports `tokens` and `spend` limits read.
+    pub meter: Option<At<Meter>>,
+    /// The largest body that is held in order to read it. Default: 32MiB.
+    pub max_body: Option<At<Text>>,
+    /// Look for secrets in what goes out. Default: do not.
+    pub leak_guard: Option<At<LeakGuard>>,
     /// How the hosts are reached.
     pub upstream: Option<Upstream>,
     /// The same as `upstream.timeouts`.
@@ -217,6 +233,24 @@ pub struct LongRule {
     /// Headers, each with a pattern for its value.
     #[serde(default)]
     pub headers: Map<At<Text>>,
+    /// Services, of which the sandbox must already have used one.
+    #[serde(default)]
+    pub after: List<String>,
+    /// Places in a JSON body, as JSON Pointers, and what each must hold.
+    #[serde(default, deserialize_with = "present")]
+    pub json: Option<At<Map<At<Value>>>>,
+    /// Fields of a URL-encoded body, and what each must hold.
+    #[serde(default, deserialize_with = "present")]
+    pub form: Option<At<Map<At<Value>>>>,
+    /// What a git client does.
+    #[serde(default, deserialize_with = "present")]
+    pub git: Option<At<Git>>,
+    /// What an MCP client does.
+    #[serde(default, deserialize_with = "present")]
+    pub mcp: Option<At<Mcp>>,
+    /// What a GraphQL request does.
+    #[serde(default, deserialize_with = "present")]
+    pub graphql: Option<At<Graphql>>,
     /// In allow and ask: WebSocket upgrades match too. In deny: only they match.
     pub websocket: Option<bool>,
     /// In allow and ask: what becomes of credentials.
@@ -226,13 +260,16 @@ pub struct LongRule {
     /// In ask and deny: conditions that excuse a request.
     #[serde(default)]
     pub unless: List<Unless>,
+    /// In allow and ask: budgets and rates for the requests that match.
+    #[serde(default)]
+    pub limits: List<Limit>,
 }
 
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(
     default,
     deny_unknown_fields,
-    expecting = "`request`, `query` or `headers`"
+    expecting = "conditions, such as `request` or `query`"
 )]
 pub struct Unless {
     /// Methods and a path.
@@ -241,6 +278,24 @@ pub struct Unless {
     pub query: Map<At<Text>>,
     /// Headers, each with a pattern for its value.
     pub headers: Map<At<Text>>,
+    /// Services, of which the sandbox must already have used one.
+    #[serde(default)]
+    pub after: List<String>,
+    /// Places in a JSON body, as JSON Pointers, and what each must hold.
+    #[serde(default, deserialize_with = "present")]
+    pub json: Option<At<Map<At<Value>>>>,
+    /// Fields of a URL-encoded body, and what each must hold.
+    #[serde(default, deserialize_with = "present")]
+    pub form: Option<At<Map<At<Value>>>>,
+    /// What a git client does.
+    #[serde(default, deserialize_with = "present")]
+    pub git: Option<At<Git>>,
+    /// What an MCP client does.
+    #[serde(default, deserialize_with = "present")]
+    pub mcp: Option<At<Mcp>>,
+    /// What a GraphQL request does.
+    #[serde(default, deserialize_with = "present")]
+    pub graphql: Option<At<Graphql>>,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -251,6 +306,11 @@ pub struct Test {
     /// The request's headers.
     #[serde(default)]
     pub headers: Map<At<Text>>,
+    /// The request's body: text, or a structure to send as JSON.
+    pub data: Option<serde_json::Value>,
+    /// Services that the sandbox has already used.
+    #[serde(default)]
+    pub after: List<String>,
     /// The role that sends it. Needed if the policy has several.
     pub role: Option<At<String>>,
     /// Values for the role's `params`.

@@ -3,11 +3,14 @@
 
 mod approvals;
 mod compile;
+mod conditions;
+mod content;
 mod context;
 mod error;
 mod excerpt;
 mod file;
 mod files;
+mod gaps;
 mod limits;
 mod preset;
 mod risks;

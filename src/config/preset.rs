@@ -19,6 +19,7 @@ pub const PRESETS: &[Preset] = presets![
     "openai",
     "gemini",
     "github-api",
+    "github-graphql",
     "github-git",
     "github-downloads",
     "huggingface",

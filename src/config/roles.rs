@@ -9,6 +9,7 @@ use serde::Deserialize;
 use super::context::Context;
 use super::error::{Fault, suggest};
 use super::file::Text;
+use super::limits::{Limit, On};
 use super::service::network;
 use super::values;
 use super::yaml::{At, List, Map};
@@ -25,6 +26,8 @@ pub struct Role {
     params: List<String>,
     /// The longest that a sandbox lasts, such as 2h.
     lifetime: Option<At<String>>,
+    /// Budgets and rates across all its services.
+    limits: List<Limit>,
 }
 
 /// Exactly one of `token`, `network` and `jwt`.
@@ -149,11 +152,13 @@ fn role(
     }
     services.sort_by_key(|service| service.index);
     services.dedup_by_key(|service| service.index);
+    let limits = context.counters.compile(On::Role(name), &typed.limits)?;
     let identify = (typed.identify.items.iter()).map(|way| identify(way, &params, context));
     let lifetime = |text: &At<String>| text.read(|text| values::duration(text));
     Ok(policy::Role {
         name: name.read(|name| values::name(name))?.into(),
         services,
+        limits,
         identify: identify.collect::<Result<_, _>>()?,
         params: params.into_iter().map(str::to_owned).collect(),
         lifetime: typed.lifetime.as_ref().map(lifetime).transpose()?,

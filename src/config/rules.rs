@@ -1,25 +1,25 @@
 //! Compiles the `allow`, `ask` and `deny` lists.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
-use super::error::Fault;
-use super::file::{self, LongRule, Text};
+use super::conditions::Conditions;
+use super::error::{Fault, suggest};
+use super::file::{self, LongRule};
+use super::limits::{Counters, On};
 use super::service::FromPreset;
 use super::yaml::{At, List, Map};
 use super::{risks, values};
 use crate::policy::{
-    Auth, Effect, Excuse, Fields, Grant, Kind, Match, Place, RequestPattern, Rule, Service,
-    ValuePattern,
+    Auth, Content, Effect, Excuse, GitRule, Grant, Kind, Limited, Match, McpRule, Place, Rule,
+    Service, Shape,
 };
-
-/// `{a,b}` multiplies a pattern, so the size of the file does not bound that of the patterns.
-const MAX_WEIGHT: usize = 128 << 20;
 
 #[derive(Default)]
 pub struct Rules {
     rules: Vec<Rule>,
-    weight: usize,
+    conditions: Conditions,
+    counters: Counters,
 }
 
 /// What the rules of one list have in common.
@@ -66,102 +66,149 @@ impl Rules {
                 let name = name(entry, &mut names)?;
                 let name = name.map_or_else(|| format!("{key}[{number}]"), str::to_owned);
                 let place = preset.map_or(Place::Line(entry.at.line), Place::Preset);
-                let rule = self.compile(entry, &name, place, &setting)?;
+                let expanded;
+                let typed = match &entry.value {
+                    file::Rule::Long(typed) => &**typed,
+                    file::Rule::Short(request) => {
+                        expanded = long_form(request, entry);
+                        &expanded
+                    }
+                };
+                let name = format!("{}.{name}", service.name).into();
+                let rule = self.rule(typed, name, place, &setting)?;
                 if preset.is_none() {
                     risks::of_rule(&rule, entry, warnings);
                 }
+                let preliminaries = self.preliminaries(typed, &rule)?;
                 self.rules.push(rule);
+                self.rules.extend(preliminaries);
             }
         }
         Ok(())
     }
 
-    pub fn finish(mut self) -> Vec<Rule> {
+    pub fn finish(mut self, services: &[At<Arc<Service>>]) -> Result<Vec<Rule>, Fault> {
+        let names: BTreeSet<_> = services.iter().map(|service| &*service.name).collect();
+        let mut watched = self.conditions.watched.iter();
+        if let Some(name) = watched.find(|name| !names.contains(name.as_str())) {
+            let advice = suggest(name, names.iter().copied());
+            return Err(name.at.fault(format!("there is no such service; {advice}")));
+        }
         self.rules.shrink_to_fit();
-        self.rules
+        Ok(self.rules)
     }
 
-    fn compile(
+    fn rule(
         &mut self,
-        entry: &At<file::Rule>,
-        name: &str,
+        typed: &LongRule,
+        name: Arc<str>,
         place: Place,
         setting: &Setting,
     ) -> Result<Rule, Fault> {
-        let expanded;
-        let typed = match &entry.value {
-            file::Rule::Long(typed) => &**typed,
-            file::Rule::Short(request) => {
-                expanded = long_form(request, entry);
-                &expanded
-            }
-        };
-        let mode = setting.kind.mode();
-        let unless = typed.unless.items.iter().map(|typed| self.excuse(typed));
-        Ok(Rule {
+        let mut rule = Rule {
             effect: effect(typed, setting)?,
-            unless: unless.collect::<Result<_, _>>()?,
-            name: format!("{}.{name}", setting.service.name).into(),
+            unless: self.excuses(typed)?,
+            name,
             service: setting.service.clone(),
             place,
-            request: self.request(&typed.request, mode)?,
-            fields: self.fields(&typed.query, &typed.headers, mode)?,
+            request: self
+                .conditions
+                .request(&typed.request, setting.kind.mode())?,
+            fields: self.conditions.of_rule(typed, setting.kind.mode())?,
             message: typed.message.as_ref().map(|text| text.trim().into()),
+            limited: None,
+        };
+        if let (Some(mcp), Some(Shape::Mcp(compiled))) = (&typed.mcp, shape(&rule))
+            && setting.kind != Kind::Allow
+            && [&compiled.tools, &compiled.resources, &compiled.prompts]
+                .iter()
+                .all(|l| l.is_empty())
+        {
+            return Err(mcp
+                .at
+                .fault("this matches nothing; give `tools`, `resources` or `prompts`"));
+        }
+        if let Some(first) = typed.limits.items.first() {
+            if setting.kind == Kind::Deny {
+                return Err(first
+                    .at
+                    .fault("a deny rule sends nothing, so it has no `limits`"));
+            }
+            rule.limited = Some(self.limited(typed, &rule)?.into());
+        }
+        Ok(rule)
+    }
+
+    fn limited(&mut self, typed: &LongRule, rule: &Rule) -> Result<Limited, Fault> {
+        let on = match typed.name {
+            Some(_) => On::Rule(&rule.name),
+            None => On::UnnamedRule {
+                service: &rule.service.name,
+                request: rule.request.as_str(),
+            },
+        };
+        let mut when = self.twin(
+            typed,
+            rule,
+            Effect::Deny {
+                only_websocket: false,
+            },
+        )?;
+        when.unless = self.excuses(typed)?;
+        let limits = self.counters.compile(on, &typed.limits)?;
+        Ok(Limited { when, limits })
+    }
+
+    /// A client never gets to the push or the call that an `ask` rule is about, unless what it sends
+    /// first goes through. So such a rule brings an `allow` for that alone.
+    fn preliminaries(&mut self, typed: &LongRule, rule: &Rule) -> Result<Option<Rule>, Fault> {
+        let Effect::Ask(Grant { auth, .. }) = rule.effect else {
+            return Ok(None);
+        };
+        let shape = match shape(rule) {
+            Some(Shape::Mcp(_)) => Shape::Mcp(McpRule::default()),
+            Some(Shape::Git(git)) if !(git.push.is_empty() && git.delete.is_empty()) => {
+                Shape::Git(GitRule {
+                    before_push: true,
+                    ..GitRule::default()
+                })
+            }
+            _ => return Ok(None),
+        };
+        let grant = Grant {
+            auth,
+            also_websocket: false,
+        };
+        let mut allow = self.twin(typed, rule, Effect::Allow(grant))?;
+        let mode = Match::Surely;
+        allow.fields.content = Some(Content { mode, shape }.into());
+        Ok(Some(allow))
+    }
+
+    /// `rule`'s own conditions, matched as another kind of rule would.
+    fn twin(&mut self, typed: &LongRule, rule: &Rule, effect: Effect) -> Result<Rule, Fault> {
+        let mode = effect.kind().mode();
+        Ok(Rule {
+            name: rule.name.clone(),
+            service: rule.service.clone(),
+            place: rule.place,
+            request: self.conditions.request(&typed.request, mode)?,
+            fields: self.conditions.of_rule(typed, mode)?,
+            unless: Vec::new(),
+            message: None,
+            effect,
+            limited: None,
         })
     }
 
-    fn excuse(&mut self, typed: &At<file::Unless>) -> Result<Excuse, Fault> {
-        let fields = self.fields(&typed.query, &typed.headers, Match::Surely)?;
-        let request = match &typed.request {
-            Some(request) => Some(self.request(request, Match::Surely)?),
-            None if fields.is_empty() => {
-                let why = "this would excuse every request; give `request`, `query` or `headers`";
-                return Err(typed.at.fault(why));
-            }
-            None => None,
-        };
-        Ok(Excuse { request, fields })
+    fn excuses(&mut self, typed: &LongRule) -> Result<Vec<Excuse>, Fault> {
+        let each = typed.unless.items.iter();
+        each.map(|typed| self.conditions.excuse(typed)).collect()
     }
+}
 
-    fn request(&mut self, text: &At<String>, mode: Match) -> Result<RequestPattern, Fault> {
-        let pattern = text.read(|text| RequestPattern::parse(text, mode))?;
-        text.read(|_| self.spend(pattern.weight()))?;
-        Ok(pattern)
-    }
-
-    fn fields(
-        &mut self,
-        query: &Map<At<Text>>,
-        headers: &Map<At<Text>>,
-        mode: Match,
-    ) -> Result<Fields, Fault> {
-        let mut fields = Fields::default();
-        for (name, value) in &query.0 {
-            let name = name.read(|name| values::parameter(name))?.to_owned();
-            fields.query.push((name, self.value(value, mode)?));
-        }
-        for (name, value) in &headers.0 {
-            let name = name.read(|name| values::header(name))?;
-            fields.headers.push((name, self.value(value, mode)?));
-        }
-        fields.query.shrink_to_fit();
-        fields.headers.shrink_to_fit();
-        Ok(fields)
-    }
-
-    fn value(&mut self, text: &At<Text>, mode: Match) -> Result<ValuePattern, Fault> {
-        let pattern = text.read(|text| ValuePattern::parse(&text.0, mode))?;
-        text.read(|_| self.spend(pattern.weight()))?;
-        Ok(pattern)
-    }
-
-    fn spend(&mut self, weight: usize) -> Result<(), &'static str> {
-        self.weight += weight;
-        if self.weight > MAX_WEIGHT {
-            return Err("the policy's patterns spell out more than 128 MiB; use `*` for `{a,b}`");
-        }
-        Ok(())
-    }
+fn shape(rule: &Rule) -> Option<&Shape> {
+    Some(&rule.fields.content.as_ref()?.shape)
 }
 
 fn name<'a>(entry: &'a file::Rule, taken: &mut HashSet<&'a str>) -> Result<Option<&'a str>, Fault> {
@@ -185,6 +232,13 @@ fn long_form(request: &str, entry: &At<file::Rule>) -> LongRule {
         },
         query: Map::default(),
         headers: Map::default(),
+        after: List::default(),
+        json: None,
+        form: None,
+        git: None,
+        mcp: None,
+        graphql: None,
+        limits: List::default(),
         websocket: None,
         auth: None,
         message: None,

@@ -7,8 +7,11 @@ use ipnet::IpNet;
 use super::context::Context;
 use super::error::{Fault, Position};
 use super::file::{self, EncodedSlash, Rule};
+use super::limits::On;
 use super::yaml::{self, At, List};
 use super::{preset, values};
+use crate::inspect::BODY_LIMIT;
+use crate::limit::spec::Measure;
 use crate::policy::{Credential, HostPattern, Inject, Names, Placeholder, Service, Strip};
 use crate::target::{Host, Scheme, parse_authority};
 use crate::upstream::{Settings, Timeouts};
@@ -50,6 +53,7 @@ pub fn apply_preset(
                    add `secret`, or say `auth: none` or `auth: keep`";
         warnings.push(at.fault(why));
     }
+    fill(&mut typed.meter, base.meter, at);
     fill(&mut typed.auth, base.auth, at);
     fill(&mut typed.strip, base.strip, at);
     fill(&mut typed.cookies, base.cookies, at);
@@ -82,7 +86,9 @@ pub fn compile(
     }
     if typed.hosts.at.is_none() {
         return Err(name.at.fault(match typed.preset {
-            Some(_) => "this preset has rules but no hosts; add `hosts:` with your registry",
+            Some(_) => {
+                "this preset has rules but no hosts; add `hosts:` with the ones that you use"
+            }
             None => "a service needs `hosts`, or a `preset` that has them",
         }));
     }
@@ -98,6 +104,10 @@ pub fn compile(
         placeholders: (typed.placeholder.items.iter().map(placeholder))
             .collect::<Result<_, _>>()?,
         upstream: upstream(typed, context)?,
+        limits: context.counters.compile(On::Service(name), &typed.limits)?,
+        meter: typed.meter.as_deref().copied(),
+        max_body: (typed.max_body.as_ref()).map_or(Ok(BODY_LIMIT), |size| size.read(max_body))?,
+        leak_guard: typed.leak_guard.as_deref().copied(),
     })
 }
 
@@ -116,6 +126,9 @@ fn check_tunnel(typed: &file::Service) -> Result<(), Fault> {
         ("cookies", at(&typed.cookies)),
         ("insecure_http", at(&typed.insecure_http)),
         ("encoded_slash", at(&typed.encoded_slash)),
+        ("meter", at(&typed.meter)),
+        ("max_body", at(&typed.max_body)),
+        ("leak_guard", at(&typed.leak_guard)),
         ("allow", typed.allow.at),
         ("ask", typed.ask.at),
         ("deny", typed.deny.at),
@@ -206,6 +219,12 @@ fn aws_name(text: &str) -> Result<&str, &'static str> {
         return Err("`sigv4` takes plain names, as in `{ service: s3, region: eu-west-1 }`");
     }
     Ok(text)
+}
+
+fn max_body(size: &file::Text) -> Result<usize, &'static str> {
+    (usize::try_from(Measure::Upload.parse(&size.0)?).ok())
+        .filter(|size| (1..=1 << 30).contains(size))
+        .ok_or("expected a size from 1 byte to 1GiB")
 }
 
 fn strip(typed: &file::Strip) -> Result<Strip, Fault> {

@@ -31,8 +31,8 @@ fn service(keys: &str) -> String {
 
 fn judge(config: &Config, request: &str) -> Judgement {
     let (method, url) = request.split_once(' ').unwrap();
-    let trial = Trial::parse(method, url, Default::default()).unwrap();
-    let persona = Persona::new(&config.policy, None, Default::default()).unwrap();
+    let trial = Trial::parse(method, url, Default::default(), Vec::new()).unwrap();
+    let persona = Persona::new(&config.policy, None, Default::default(), &[]).unwrap();
     trial.judge(&config.policy, &persona)
 }
 
@@ -216,7 +216,7 @@ fn a_file_means_the_same_however_it_is_saved() {
 
 #[test]
 fn size_and_aliases_are_bounded() {
-    assert!(error(&"#".repeat((8 << 20) + 1)).contains("8 MiB"));
+    assert!(error(&"#".repeat((8 << 20) + 1)).contains("limit of 8"));
     let bomb = format!("block: [&a {}{}]", "a".repeat(100_000), ", *a".repeat(1000));
     assert!(error(&bomb).contains("aliases"));
     let shared =

@@ -25,6 +25,8 @@ pub fn parse<T: DeserializeOwned + Default>(text: &str) -> Result<T, Fault> {
     budget.enforce_alias_anchor_ratio = false;
     let mut options = Options::default();
     options.budget = Some(budget);
+    // So that `no` in a body's rule is the word.
+    options.strict_booleans = true;
     options.with_snippet = false;
     options.reject_unsupported_tags = true;
     match serde_saphyr::from_str_with_options::<Option<T>>(text, options) {
@@ -75,7 +77,7 @@ fn describe(error: &serde_saphyr::Error) -> String {
             "this needs a value of its own, as in `{ header: X-Api-Key }`".to_owned()
         }
         E::Unexpected { expected, .. } => format!("expected {expected}"),
-        E::InvalidScalar { ty: "boolean", .. } => "expected `true` or `false`".to_owned(),
+        E::InvalidBooleanStrict { .. } => "expected `true` or `false`".to_owned(),
         E::InvalidScalar { .. } => "expected a whole number".to_owned(),
         E::NullIntoString { .. } => "a value is missing".to_owned(),
         E::MultipleDocuments { .. } => "a policy is one YAML document; remove the `---`".to_owned(),

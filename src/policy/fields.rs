@@ -1,14 +1,16 @@
-//! Conditions on query parameters and headers.
+//! A rule's conditions beside its method and path, and how those on query and headers are met.
 //!
 //! Origins disagree on which of two values counts, on whether `;` separates parameters and on
 //! which names are the same. A sure match holds for each of them; a possible one, for any.
 
 use std::borrow::Cow;
+use std::sync::Arc;
 
 use http::header::CONNECTION;
 use http::{HeaderMap, HeaderName};
 use percent_encoding::percent_decode_str;
 
+use super::content::Content;
 use super::facts::Facts;
 use super::glob::{self, Syntax};
 use super::params;
@@ -20,23 +22,36 @@ use crate::target::lists;
 pub struct Fields {
     pub query: Vec<(String, ValuePattern)>,
     pub headers: Vec<(HeaderName, ValuePattern)>,
+    /// Services, of which the sandbox must have used one.
+    pub after: Box<[Arc<str>]>,
+    pub content: Option<Box<Content>>,
 }
 
 impl Fields {
     pub fn is_empty(&self) -> bool {
-        self.query.is_empty() && self.headers.is_empty()
+        self.query.is_empty()
+            && self.headers.is_empty()
+            && self.after.is_empty()
+            && self.content.is_none()
     }
 
     pub(super) fn params(&self) -> impl Iterator<Item = &str> {
         let query = self.query.iter().map(|(_, value)| value);
         let headers = self.headers.iter().map(|(_, value)| value);
-        query.chain(headers).flat_map(ValuePattern::params)
+        let content = self.content.iter().flat_map(|content| content.patterns());
+        query
+            .chain(headers)
+            .chain(content)
+            .flat_map(ValuePattern::params)
     }
 
+    /// Whether all but `content` holds.
     pub(super) fn matches(&self, facts: &Facts) -> bool {
         let params = facts.caller.params;
         let query = || facts.target.query().unwrap_or_default();
-        (self.query.iter()).all(|(name, value)| value.matches_query(name, query(), params))
+        let marked = |service| facts.caller.marks.contains(service);
+        (self.after.is_empty() || self.after.iter().any(marked))
+            && (self.query.iter()).all(|(name, value)| value.matches_query(name, query(), params))
             && (self.headers.iter())
                 .all(|(name, value)| value.matches_header(name, facts.headers, params))
     }
@@ -46,15 +61,36 @@ impl Fields {
 pub struct ValuePattern {
     alternatives: Vec<String>,
     mode: Match,
+    syntax: Syntax,
 }
 
 impl ValuePattern {
     pub fn parse(text: &str, mode: Match) -> Result<Self, String> {
-        let mut alternatives = glob::parse(text, Syntax::Value)?;
+        Self::parse_as(text, mode, Syntax::Value)
+    }
+
+    /// A pattern for git refs, in which `*` stays within a segment.
+    pub fn parse_ref(text: &str, mode: Match) -> Result<Self, String> {
+        let pattern = Self::parse_as(text, mode, Syntax::Path)?;
+        let is_full = |tokens: &String| {
+            tokens.starts_with("refs/") || tokens.starts_with([glob::GLOBSTAR, glob::PARAM])
+        };
+        if !pattern.alternatives.iter().all(is_full) {
+            return Err("give a ref in full, as in `refs/heads/main`, or `**` for any".into());
+        }
+        Ok(pattern)
+    }
+
+    fn parse_as(text: &str, mode: Match, syntax: Syntax) -> Result<Self, String> {
+        let mut alternatives = glob::parse(text, syntax)?;
         if mode == Match::Possibly {
             alternatives = alternatives.iter().map(|text| glob::fold(text)).collect();
         }
-        Ok(Self { alternatives, mode })
+        Ok(Self {
+            alternatives,
+            mode,
+            syntax,
+        })
     }
 
     /// Roughly the bytes that it takes, which `{a,b}` can multiply.
@@ -107,6 +143,14 @@ impl ValuePattern {
         }
     }
 
+    /// For a value that has been decoded already.
+    pub(super) fn holds(&self, value: &str, params: &Params) -> bool {
+        match self.mode {
+            Match::Surely => !value.contains('\0') && self.matches(value, params),
+            Match::Possibly => self.may_match(value, params),
+        }
+    }
+
     fn may_match(&self, value: &str, params: &Params) -> bool {
         let value = glob::fold(value);
         let mut items = value.split([',', ';', '\0']);
@@ -117,7 +161,7 @@ impl ValuePattern {
 
     pub(super) fn matches(&self, value: &str, params: &Params) -> bool {
         (self.alternatives.iter()).any(|tokens| match params::fill(tokens, params, self.mode) {
-            Some(tokens) => glob::matches(&tokens, value, Syntax::Value),
+            Some(tokens) => glob::matches(&tokens, value, self.syntax),
             None => self.mode == Match::Possibly,
         })
     }

@@ -14,7 +14,7 @@ const NEVER_CLOSED: &str = "a `{` is never closed; inside `[...]`, put the rule 
 const MAX_LENGTH: usize = 4096;
 const MAX_ALTERNATIVES: usize = 256;
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Syntax {
     /// `*` stays within a segment.
     Path,

@@ -1,6 +1,10 @@
 //! The compiled policy and its verdicts. No I/O and no clock: the same request always gets the same
 //! answer, here and in `explain`. Only this module can make a `Permit`.
 
+mod action;
+mod body;
+mod content;
+mod expect;
 mod facts;
 mod fields;
 mod glob;
@@ -16,23 +20,30 @@ mod rule;
 mod service;
 #[cfg(test)]
 mod tests;
+mod tools;
 mod verdict;
 mod view;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use http::HeaderMap;
 
+pub use body::BodyNeed;
+pub use content::{Content, GitRule, GraphqlRule, McpRule, Patterns, Protocol, Shape};
+pub use expect::{Choice, Expect, Expectations};
 pub use fields::{Fields, ValuePattern};
 pub use hosts::{HostMap, HostPattern, Names};
 pub use params::check_name as check_param_name;
 pub use permit::{Admission, Approvals, Decision, Permit, Question, Webhook, WebhookFormat};
 pub use request::RequestPattern;
 pub use role::{Caller, Identify, JwtRule, Role};
-pub use rule::{Effect, Excuse, Grant, Kind, Match, Place, Rule};
-pub use service::{Auth, Credential, Inject, Placeholder, Service, Strip};
+pub use rule::{Effect, Excuse, Grant, Kind, Limited, Match, Place, Rule};
+pub use service::{Auth, Credential, Inject, LeakGuard, Placeholder, Service, Strip};
+pub use tools::ToolFilter;
 
+use crate::inspect::Body;
+use crate::limit::spec::Prices;
 use crate::refusal::Refusal;
 use crate::target::{Host, Target};
 use reach::{Claim, Reach};
@@ -49,12 +60,17 @@ pub struct Policy {
     claims: HostMap<Claim>,
     blocked: HostMap<()>,
     settings: Settings,
+    /// The services that some `after` names.
+    watched: HashSet<Arc<str>>,
+    reads_bodies: bool,
 }
 
 /// What holds for every role and service.
 pub struct Settings {
     pub unmatched: Unmatched,
     pub approvals: Approvals,
+    pub prices: Prices,
+    pub canaries: Vec<Arc<str>>,
 }
 
 /// What happens to a host that no service lists.
@@ -82,7 +98,10 @@ impl Policy {
         let anonymous = roles.is_empty().then(|| builder.reach(&services));
         let mut blocked = HostMap::default();
         block.iter().for_each(|names| blocked.insert(names, ()));
+        let fields = rules.iter().flat_map(Rule::all_fields);
         Ok(Self {
+            watched: fields.flat_map(|fields| &fields.after).cloned().collect(),
+            reads_bodies: rules.iter().any(|rule| rule.contents().next().is_some()),
             claims: builder.claims(),
             anonymous: anonymous.transpose()?,
             services,
@@ -130,6 +149,20 @@ impl Policy {
         &self.settings.approvals
     }
 
+    pub fn prices(&self) -> &Prices {
+        &self.settings.prices
+    }
+
+    /// The names of secrets that are planted in sandboxes and must never come out.
+    pub fn canaries(&self) -> &[Arc<str>] {
+        &self.settings.canaries
+    }
+
+    /// Whether any verdict depends on `Caller::marks`.
+    pub fn uses_marks(&self) -> bool {
+        !self.watched.is_empty()
+    }
+
     pub fn admit(&self, caller: Caller, host: &Host, port: u16) -> Admission {
         match View::new(self, caller).and_then(|view| view.admit(host, port)) {
             Ok(admission) => admission,
@@ -139,13 +172,37 @@ impl Policy {
         }
     }
 
+    /// What `judge` must be given of the body. Nothing, for most services.
+    pub fn needs_body(
+        &self,
+        caller: Caller,
+        target: &Target,
+        headers: &HeaderMap,
+    ) -> Option<BodyNeed> {
+        let view = self.reads_bodies.then(|| View::new(self, caller))?.ok()?;
+        view.of_body_rules(target, headers, |rules, facts| rules.need(facts))
+    }
+
+    /// The protocol that rules read this request by, and so the form that its refusal should take.
+    pub fn protocol(
+        &self,
+        caller: Caller,
+        target: &Target,
+        headers: &HeaderMap,
+    ) -> Option<Protocol> {
+        let view = View::new(self, caller).ok()?;
+        view.of_body_rules(target, headers, |rules, _| rules.protocol())
+    }
+
+    /// A request whose body is needed but not given is refused.
     pub fn judge(
         &self,
         caller: Caller,
         target: &Target,
         headers: &HeaderMap,
+        body: Option<&Body>,
     ) -> Result<Decision, Refusal> {
-        View::new(self, caller)?.decide(target, headers)
+        View::new(self, caller)?.decide(target, headers, body)
     }
 
     /// For a caller that cannot hold a request.
@@ -155,7 +212,7 @@ impl Policy {
         target: &Target,
         headers: &HeaderMap,
     ) -> Result<Permit, Refusal> {
-        match self.judge(caller, target, headers)? {
+        match self.judge(caller, target, headers, None)? {
             Decision::Permit(permit) => Ok(permit),
             Decision::Ask(question) => Err(Refusal::NoRule {
                 service: question.service().map(|service| service.name.clone()),

@@ -1,9 +1,11 @@
 //! Words for a request that no rule allows: what was asked, and what would be allowed instead.
 //!
-//! An agent reads them. They quote rules and name conditions, but never a condition's value.
+//! An agent reads them. They quote rules and name conditions, but of values only git refs.
 
 use http::Method;
 
+use super::action::{Action, GitStep};
+use super::content::Shape;
 use super::facts::Facts;
 use super::reach::Site;
 use super::verdict::Gap;
@@ -44,6 +46,39 @@ impl View<'_> {
         }
     }
 
+    /// `rules` are those that the request's head meets.
+    pub(super) fn no_rule_for_action<'r>(
+        self,
+        gap: Gap,
+        method: &Method,
+        action: Action,
+        rules: impl Iterator<Item = &'r Rule>,
+        facts: &Facts,
+    ) -> Refusal {
+        let rules: Vec<_> = rules.filter(|rule| rule.effect.grant().is_some()).collect();
+        let (Gap::NoRule, Some(what), Some(first)) = (&gap, action.describe(), rules.first())
+        else {
+            return self.no_rule(gap, method, facts);
+        };
+        let refs = rules
+            .iter()
+            .filter_map(|rule| match &rule.fields.content.as_ref()?.shape {
+                Shape::Git(git) if !git.push.is_empty() => Some(filled(&git.push_text, facts)),
+                _ => None,
+            });
+        let refs: Vec<_> = refs.take(MAX_QUOTED).collect();
+        let hint = match action.git {
+            Some(GitStep::Push(..)) if !refs.is_empty() => {
+                format!(". It allows pushes to {}", refs.join(", "))
+            }
+            _ => String::new(),
+        };
+        Refusal::NoRule {
+            service: Some(first.service.name.clone()),
+            why: format!("the policy does not allow {what}{hint}").into(),
+        }
+    }
+
     pub(super) fn no_rule(self, gap: Gap, method: &Method, facts: &Facts) -> Refusal {
         let target = facts.target;
         let mut sites: Vec<&Site> = self.sites_at(target.origin()).collect();
@@ -68,11 +103,11 @@ impl View<'_> {
         } else if let Some(rule) = near.iter().find(|rule| rule.request.matches_method(method)) {
             near_miss(rule, facts)
         } else if !near.is_empty() {
-            format!("For this path it allows {}", quote(near.into_iter()))
+            format!("For this path it allows {}", quote(near.into_iter(), facts))
         } else {
             let all = sites.iter().flat_map(|site| site.allow.all());
             let rules = all.filter_map(|&position| self.policy.rules.get(position));
-            format!("On this host it allows {}", quote(rules))
+            format!("On this host it allows {}", quote(rules, facts))
         };
         let why = format!(
             "the policy has no rule for {} {}{}. {hint}",
@@ -101,18 +136,43 @@ fn near_miss(rule: &Rule, facts: &Facts) -> String {
         let fields = &rule.fields;
         let query = (fields.query.iter()).map(|(name, _)| format!("query parameter `{name}`"));
         let headers = (fields.headers.iter()).map(|(name, _)| format!("header `{name}`"));
-        let names: Vec<_> = query.chain(headers).take(MAX_QUOTED).collect();
-        format!("needs certain values in {}", names.join(" and "))
+        let content = fields
+            .content
+            .iter()
+            .flat_map(|content| match &content.shape {
+                Shape::Json(places) | Shape::Form(places) => (places
+                    .0
+                    .iter()
+                    .map(|(place, _)| format!("the body's `{place}`")))
+                .collect(),
+                _ => vec!["the body".to_owned()],
+            });
+        let names: Vec<_> = query
+            .chain(headers)
+            .chain(content)
+            .take(MAX_QUOTED)
+            .collect();
+        match &names[..] {
+            [] => "does not apply to this sandbox now".to_owned(),
+            _ => format!("needs certain values in {}", names.join(" and ")),
+        }
     };
     format!("The rule `{}` {reason}", rule.name)
 }
 
-fn quote<'a>(mut rules: impl Iterator<Item = &'a Rule>) -> String {
-    let quoted = |rule: &Rule| format!("`{}`", cut(rule.request.as_str(), MAX_LENGTH));
+fn quote<'a>(mut rules: impl Iterator<Item = &'a Rule>, facts: &Facts) -> String {
+    let quoted = |rule: &Rule| format!("`{}`", filled(rule.request.as_str(), facts));
     let shown: Vec<_> = rules.by_ref().take(MAX_QUOTED).map(quoted).collect();
     match rules.next() {
         _ if shown.is_empty() => "nothing".to_owned(),
         Some(_) => format!("{} and more", shown.join(", ")),
         None => shown.join(", "),
     }
+}
+
+/// A pattern's text as it stands for this sandbox.
+fn filled(pattern: &str, facts: &Facts) -> String {
+    let fill =
+        |text: String, (name, value): (_, &String)| text.replace(&format!("${{{name}}}"), value);
+    (facts.caller.params.iter()).fold(cut(pattern, MAX_LENGTH).to_owned(), fill)
 }

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use rustls::pki_types::CertificateDer;
 
-use super::{Auth, Service};
+use super::{Auth, Service, ToolFilter};
+use crate::limit::spec::Limit;
 use crate::refusal::Refusal;
 
 /// The answer to a CONNECT.
@@ -30,6 +31,9 @@ pub struct Permit {
     pub(super) rule: Option<Arc<str>>,
     pub(super) auth: Auth,
     pub(super) asked: bool,
+    pub(super) limits: Vec<Arc<Limit>>,
+    pub(super) watched: bool,
+    pub(super) mcp_filter: Option<Arc<ToolFilter>>,
 }
 
 impl Permit {
@@ -54,6 +58,22 @@ impl Permit {
 
     pub fn auth(&self) -> Auth {
         self.auth
+    }
+
+    /// Those of the role, of the service, and of every rule that matches.
+    pub fn limits(&self) -> &[Arc<Limit>] {
+        &self.limits
+    }
+
+    /// The service's name, if an `after` waits for it. It must join the sandbox's marks before any
+    /// of the reply is passed on.
+    pub fn marks(&self) -> Option<&Arc<str>> {
+        self.service().filter(|_| self.watched).map(|s| &s.name)
+    }
+
+    /// Present if the reply may hold a list of MCP tools.
+    pub fn mcp_filter(&self) -> Option<&Arc<ToolFilter>> {
+        self.mcp_filter.as_ref()
     }
 }
 

@@ -28,6 +28,9 @@ pub struct Site {
     pub allow: RuleIndex,
     pub ask: RuleIndex,
     pub deny: RuleIndex,
+    /// The rules that have limits.
+    pub limited: RuleIndex,
+    pub reads_bodies: bool,
 }
 
 /// That some service, of whatever role, lists a host.
@@ -117,24 +120,27 @@ impl<'a> Builder<'a> {
         let positions: Vec<_> = members.flat_map(|(_, rules)| rules).copied().collect();
         self.entries += positions.len();
         let rule = |position: usize| self.rules.get(position);
-        let index = |kind: Kind| {
-            let is_wanted =
-                |&position: &usize| rule(position).is_some_and(|r| r.effect.kind() == kind);
+        let index = |pick: &dyn Fn(&'a Rule) -> Option<&'a Rule>| {
+            let picked = |position| rule(position).and_then(pick);
             let patterns = |position| {
-                let tokens = rule(position).into_iter().flat_map(|r| r.request.tokens());
+                let tokens = picked(position)
+                    .into_iter()
+                    .flat_map(|r| r.request.tokens());
                 tokens.map(params::widen)
             };
-            RuleIndex::new(
-                positions.iter().copied().filter(is_wanted).collect(),
-                patterns,
-            )
+            let positions = positions.iter().copied().filter(|&p| picked(p).is_some());
+            RuleIndex::new(positions.collect(), patterns)
         };
+        let of_kind = |kind| index(&|rule| (rule.effect.kind() == kind).then_some(rule));
+        let mut all = positions.iter().filter_map(|&position| rule(position));
         let site = Arc::new(Site {
             group,
             first: Arc::clone(services.first()?),
-            allow: index(Kind::Allow),
-            ask: index(Kind::Ask),
-            deny: index(Kind::Deny),
+            allow: of_kind(Kind::Allow),
+            ask: of_kind(Kind::Ask),
+            deny: of_kind(Kind::Deny),
+            limited: index(&|rule| Some(&rule.limited.as_ref()?.when)),
+            reads_bodies: all.any(|rule| rule.contents().next().is_some()),
         });
         Some(self.sites.entry(key).or_insert(site).clone())
     }

@@ -10,6 +10,7 @@ use rustls::pki_types::CertificateDer;
 use serde_json::Value;
 
 use super::{Service, ValuePattern, params};
+use crate::limit::spec::Limit;
 use crate::sandbox::{Params, Sandbox};
 
 /// Who asks for a verdict. Under a policy without `roles`, the role is ignored.
@@ -17,6 +18,8 @@ use crate::sandbox::{Params, Sandbox};
 pub struct Caller<'a> {
     pub role: &'a str,
     pub params: &'a Params,
+    /// The services that the sandbox has used, of those that some `after` names.
+    pub marks: &'a [Arc<str>],
 }
 
 impl Caller<'static> {
@@ -25,15 +28,18 @@ impl Caller<'static> {
         Self {
             role: crate::sandbox::ANONYMOUS,
             params: &NONE,
+            marks: &[],
         }
     }
 }
 
+/// Without marks, which the store holds.
 impl<'a> From<&'a Sandbox> for Caller<'a> {
     fn from(sandbox: &'a Sandbox) -> Self {
         Self {
             role: &sandbox.role,
             params: &sandbox.params,
+            marks: &[],
         }
     }
 }
@@ -46,6 +52,7 @@ pub struct Role {
     pub params: Vec<String>,
     pub lifetime: Option<Duration>,
     pub identify: Vec<Identify>,
+    pub limits: Vec<Arc<Limit>>,
 }
 
 impl Role {

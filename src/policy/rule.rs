@@ -5,7 +5,8 @@ use std::sync::Arc;
 use http::Method;
 
 use super::facts::Facts;
-use super::{Auth, Fields, RequestPattern, Service};
+use super::{Auth, Content, Fields, RequestPattern, Service};
+use crate::limit::spec::Limit;
 
 /// On which side doubt falls when origins could read a request in several ways.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -27,6 +28,15 @@ pub struct Rule {
     pub unless: Vec<Excuse>,
     pub message: Option<Arc<str>>,
     pub effect: Effect,
+    pub limited: Option<Box<Limited>>,
+}
+
+#[derive(Debug)]
+pub struct Limited {
+    /// The same rule as `deny` would match it, so that no spelling of a request escapes its limits
+    /// by way of a broader `allow`.
+    pub when: Rule,
+    pub limits: Vec<Arc<Limit>>,
 }
 
 /// Where a rule is written.
@@ -99,6 +109,17 @@ impl Rule {
         names
     }
 
+    /// Its own conditions, and those of each entry of `unless`.
+    pub fn all_fields(&self) -> impl Iterator<Item = &Fields> {
+        std::iter::once(&self.fields).chain(self.unless.iter().map(|excuse| &excuse.fields))
+    }
+
+    pub fn contents(&self) -> impl Iterator<Item = &Content> {
+        self.all_fields()
+            .filter_map(|fields| fields.content.as_deref())
+    }
+
+    /// For a request whose body no rule has to read.
     pub(super) fn matches(&self, method: &Method, facts: &Facts) -> bool {
         self.covers(method, facts) && self.excuses(method, facts).next().is_none()
     }

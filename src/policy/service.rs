@@ -3,8 +3,12 @@
 use std::sync::Arc;
 
 use http::HeaderName;
+use schemars::JsonSchema;
+use serde::Deserialize;
 
 use super::HostPattern;
+use crate::inspect::usage::Meter;
+use crate::limit::spec::Limit;
 use crate::upstream;
 
 #[derive(Debug)]
@@ -21,6 +25,21 @@ pub struct Service {
     pub cookies: bool,
     pub placeholders: Vec<Placeholder>,
     pub upstream: upstream::Settings,
+    pub limits: Vec<Arc<Limit>>,
+    pub meter: Option<Meter>,
+    /// The most bytes of a body that are held in order to read it.
+    pub max_body: usize,
+    pub leak_guard: Option<LeakGuard>,
+}
+
+/// What happens when a request holds something that looks like a secret.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum LeakGuard {
+    /// Send it, and note the kind of secret in the audit log.
+    Record,
+    /// Refuse it before the matching bytes leave.
+    Refuse,
 }
 
 #[derive(Clone, Debug, PartialEq)]

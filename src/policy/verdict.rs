@@ -1,14 +1,16 @@
 //! From the rules that match to one verdict: `deny` beats `ask` beats `allow`.
 //!
-//! A request may stand for several things at once, as it does with a method override. Each is
+//! A request may stand for several things at once, by a method override or a batch. Each is
 //! judged alone, and the request gets the worst of their verdicts.
 
 use http::Method;
 
+use super::action::Action;
+use super::body::Candidate;
 use super::facts::Facts;
-use super::rule::{Grant, Kind};
+use super::rule::{Grant, Kind, Limited};
 use super::view::View;
-use super::{Auth, Decision, Permit, Question, Rule};
+use super::{Auth, Content, Decision, Permit, Question, Rule};
 use crate::refusal::Refusal;
 
 /// The rule that decides, among those that have let a part of the request through so far.
@@ -29,7 +31,7 @@ impl<'a> View<'a> {
     pub fn apply_rules(self, facts: &Facts) -> Result<Decision, Refusal> {
         let denial = |rule: &Rule| facts.methods().any(|method| rule.matches(method, facts));
         if let Some(rule) = self.first(Kind::Deny, facts, denial) {
-            return Err(denied(rule));
+            return Err(denied(rule, None));
         }
         let mut tally = None;
         for method in facts.methods() {
@@ -38,11 +40,12 @@ impl<'a> View<'a> {
                     wanted(rule) && rule.matches(method, facts)
                 })
             };
-            let added = Tally::add(tally, facts, first);
+            let added = Tally::add(tally, facts, Action::default(), first);
             tally = Some(added.map_err(|gap| self.no_rule(gap, method, facts))?);
         }
         let none = || self.no_rule(Gap::NoRule, facts.target.method(), facts);
-        Ok(self.decision(tally.ok_or_else(none)?, facts))
+        let tally = tally.ok_or_else(none)?;
+        Ok(tally.decision(self.permit(tally, facts, |_| None)))
     }
 
     /// The first rule of a kind, in the policy's order, that passes `test`.
@@ -67,38 +70,74 @@ impl<'a> View<'a> {
         rules.get(found.min()?)
     }
 
-    fn decision(self, Tally { rule, mut auth }: Tally, facts: &Facts) -> Decision {
-        if auth == Auth::Inject && facts.methods().any(echoes_the_request) {
-            auth = Auth::None;
-        }
-        let asked = rule.effect.kind() == Kind::Ask;
-        let permit = Permit {
-            service: Some(rule.service.clone()),
-            rule: Some(rule.name.clone()),
-            auth,
-            asked,
+    /// `meets` says whether the body meets a condition, if that can be told.
+    pub fn permit(
+        self,
+        tally: Tally,
+        facts: &Facts,
+        meets: impl Fn(&Content) -> Option<bool>,
+    ) -> Permit {
+        let mut permit = self.permit_for(Some(&tally.rule.service));
+        permit.rule = Some(tally.rule.name.clone());
+        permit.asked = tally.rule.effect.kind() == Kind::Ask;
+        permit.auth = match tally.auth {
+            Auth::Inject if facts.methods().any(echoes_the_request) => Auth::None,
+            auth => auth,
         };
-        if asked {
-            let message = rule.message.clone();
-            return Decision::Ask(Question { permit, message });
+        let counts = |Candidate { rule, excuses, .. }: Candidate| {
+            (rule.fields.content.as_deref()).is_none_or(|own| meets(own) != Some(false))
+                && !excuses
+                    .into_iter()
+                    .any(|excuse| meets(excuse) == Some(true))
+        };
+        let mut counted = Vec::new();
+        for site in self.sites_at(facts.target.origin()) {
+            let folded = || facts.folded_paths().iter().map(|(text, _)| text.as_str());
+            site.limited.find(folded, |position| {
+                let rule = self.policy.rules.get(position);
+                if let Some(Limited { when, limits }) = rule.and_then(|r| r.limited.as_deref())
+                    && !counted.contains(&position)
+                    && facts
+                        .methods()
+                        .any(|m| Candidate::of(when, m, facts).is_some_and(counts))
+                {
+                    counted.push(position);
+                    permit.limits.extend_from_slice(limits);
+                }
+                false
+            });
         }
-        Decision::Permit(permit)
+        permit
     }
 }
 
 impl<'a> Tally<'a> {
+    pub fn decision(self, permit: Permit) -> Decision {
+        if permit.asked {
+            let message = self.rule.message.clone();
+            return Decision::Ask(Question { permit, message });
+        }
+        Decision::Permit(permit)
+    }
+
     /// `first` finds the first rule of a kind that matches the part and is wanted.
     pub fn add(
         so_far: Option<Self>,
         facts: &Facts,
+        action: Action,
         first: impl Fn(Kind, &dyn Fn(&Rule) -> bool) -> Option<&'a Rule>,
     ) -> Result<Self, Gap> {
         // One service must grant every part, so that none borrows another's secret.
         let fits = |rule: &Rule| so_far.is_none_or(|t| t.rule.service.index == rule.service.index);
         let opens = |grant: &Grant| grant.also_websocket || !facts.target.is_websocket();
-        let usable = |rule: &Rule| fits(rule) && rule.effect.grant().is_some_and(opens);
+        let grants = |content: &Content| content.can_grant(action, facts.caller.params);
+        let usable = |rule: &Rule| {
+            fits(rule)
+                && rule.effect.grant().is_some_and(opens)
+                && rule.fields.content.as_deref().is_none_or(grants)
+        };
         let rule = match first(Kind::Ask, &|_| true) {
-            // An upgrade is asked about too, but only a rule with `websocket` lets one out.
+            // An upgrade or a deletion is asked about too, but only a rule that names it lets it out.
             Some(ask) if usable(ask) => Some(ask),
             Some(ask) if fits(ask) => {
                 let same = |rule: &Rule| usable(rule) && rule.service.index == ask.service.index;
@@ -128,11 +167,12 @@ impl<'a> Tally<'a> {
     }
 }
 
-fn denied(rule: &Rule) -> Refusal {
+pub fn denied(rule: &Rule, action: Option<String>) -> Refusal {
+    let words = action.map(|action| format!("a deny rule covers {action}").into());
     Refusal::Denied {
         service: rule.service.name.clone(),
         rule: rule.name.clone(),
-        message: rule.message.clone(),
+        message: rule.message.clone().or(words),
     }
 }
 

@@ -1,10 +1,16 @@
 //! The policy as one caller meets it: which of its role's services list a host.
 
+use std::sync::Arc;
+
 use http::HeaderMap;
 
+use super::body::Candidates;
 use super::facts::Facts;
 use super::reach::{Listing, Reach, Site};
-use super::{Admission, Auth, Caller, Decision, Permit, Policy, Question, Role, Unmatched};
+use super::{
+    Admission, Auth, Caller, Decision, Permit, Policy, Question, Role, Service, Unmatched,
+};
+use crate::inspect::Body;
 use crate::refusal::Refusal;
 use crate::target::{Host, Origin, Target};
 
@@ -47,10 +53,9 @@ impl<'a> View<'a> {
             .map(|listing| &listing.site.first)
             .min_by_key(|service| (service.tunnel, service.index));
         match service {
-            Some(service) if service.tunnel => Ok(Admission::Tunnel(Permit {
-                service: Some(service.clone()),
-                ..self.bare_permit()
-            })),
+            Some(service) if service.tunnel => {
+                Ok(Admission::Tunnel(self.permit_for(Some(service))))
+            }
             None if self.unmatched(host) == Unmatched::Deny => {
                 Err(self.unlisted(host, &format!("{host}:{port}")))
             }
@@ -58,31 +63,59 @@ impl<'a> View<'a> {
         }
     }
 
-    pub fn decide(self, target: &Target, headers: &HeaderMap) -> Result<Decision, Refusal> {
+    pub fn decide(
+        self,
+        target: &Target,
+        headers: &HeaderMap,
+        body: Option<&Body>,
+    ) -> Result<Decision, Refusal> {
         let origin = target.origin();
         self.check_blocks(&origin.host)?;
         if self.sites_at(origin).next().is_some() {
-            return self.apply_rules(&Facts::gather(self.caller, target, headers)?);
+            let facts = Facts::gather(self.caller, target, headers)?;
+            return match self.candidates(&facts) {
+                Some(candidates) => self.apply_to_body(&candidates, &facts, body),
+                None => self.apply_rules(&facts),
+            };
         }
         match self.unmatched(&origin.host) {
             Unmatched::Deny => Err(self.unlisted(&origin.host, &origin.to_string())),
-            Unmatched::Observe => Ok(Decision::Permit(self.bare_permit())),
+            Unmatched::Observe => Ok(Decision::Permit(self.permit_for(None))),
             Unmatched::Ask => Ok(Decision::Ask(Question {
                 permit: Permit {
                     asked: true,
-                    ..self.bare_permit()
+                    ..self.permit_for(None)
                 },
                 message: None,
             })),
         }
     }
 
-    pub fn bare_permit(self) -> Permit {
+    /// Asks something of the rules that will read the request's body, if there are any.
+    pub fn of_body_rules<T>(
+        self,
+        target: &Target,
+        headers: &HeaderMap,
+        ask: impl FnOnce(&Candidates, &Facts) -> Option<T>,
+    ) -> Option<T> {
+        (self.sites_at(target.origin())).find(|site| site.reads_bodies)?;
+        self.check_blocks(&target.origin().host).ok()?;
+        let facts = Facts::gather(self.caller, target, headers).ok()?;
+        ask(&self.candidates(&facts)?, &facts)
+    }
+
+    /// A permit that no rule has had a say in yet.
+    pub fn permit_for(self, service: Option<&Arc<Service>>) -> Permit {
+        let of_role = self.role.iter().flat_map(|role| &role.limits);
+        let of_service = service.iter().flat_map(|service| &service.limits);
         Permit {
-            service: None,
+            service: service.cloned(),
             rule: None,
             auth: Auth::Keep,
             asked: false,
+            limits: of_role.chain(of_service).cloned().collect(),
+            watched: service.is_some_and(|service| self.policy.watched.contains(&service.name)),
+            mcp_filter: None,
         }
     }
 

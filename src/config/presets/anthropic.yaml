@@ -2,6 +2,7 @@
 hosts: [api.anthropic.com]
 inject: { header: x-api-key }
 placeholder: { env: ANTHROPIC_API_KEY, value: sk-ant-api03-keystile-placeholder }
+meter: anthropic
 allow:
   - name: messages
     request: POST /v1/messages

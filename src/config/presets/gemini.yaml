@@ -6,6 +6,7 @@ placeholder: { env: GEMINI_API_KEY, value: AIza-keystile-placeholder }
 strip:
   headers: [x-goog-user-project]
   query: [key, $key, access_token, oauth_token, bearer_token]
+meter: gemini
 allow:
   - name: generate
     request: POST /{v1,v1beta}/models/*:{generateContent,streamGenerateContent}

@@ -1,13 +1,11 @@
-# git clone and fetch from github.com (no push, no LFS), and its links to downloads
+# git clone and fetch from github.com (no push), and its links to downloads
 hosts: [github.com]
 inject: { basic: x-access-token }
 placeholder: { env: [GITHUB_TOKEN, GH_TOKEN], value: ghp_keystile_placeholder }
 allow:
-  - name: list-refs
-    request: GET /*/*/info/refs
-    query: { service: git-upload-pack }
   - name: fetch
-    request: POST /*/*/git-upload-pack
+    request: GET|POST /*/*/{info/refs,git-upload-pack,git-receive-pack,info/lfs/objects/batch}
+    git: { fetch: true }
   # These only redirect to the hosts of github-downloads. With a token, the redirect would carry
   # a credential of its own.
   - name: archives

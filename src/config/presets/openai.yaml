@@ -4,6 +4,7 @@ inject: bearer
 placeholder: { env: OPENAI_API_KEY, value: sk-proj-keystile-placeholder }
 # These would let a sandbox choose whom a key with several projects bills.
 strip: { headers: [OpenAI-Organization, OpenAI-Project] }
+meter: openai
 allow:
   - name: responses
     request: POST /v1/responses

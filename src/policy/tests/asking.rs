@@ -50,7 +50,8 @@ fn a_question_carries_its_rules_message_and_auth() {
     let policy = service("ask: { request: GET /a, auth: none, message: Look twice. }");
     let headers = HeaderMap::new();
     let target = Target::from_url("GET", "https://a.test/a", &headers).unwrap();
-    let Ok(Decision::Ask(question)) = policy.judge(Caller::anonymous(), &target, &headers) else {
+    let Ok(Decision::Ask(question)) = policy.judge(Caller::anonymous(), &target, &headers, None)
+    else {
         panic!("it was not asked about");
     };
     assert_eq!(&**question.message().unwrap(), "Look twice.");

@@ -1,12 +1,14 @@
 //! Policies are written as users write them, so these tests load them through `config`.
 
+mod actions;
 mod asking;
+mod limits;
 mod properties;
 mod roles;
 mod verdicts;
 
 use super::*;
-use crate::config::Source;
+use crate::config::{Source, Trial};
 use crate::sandbox::Params;
 
 fn policy(yaml: &str) -> Policy {
@@ -26,14 +28,16 @@ fn service(keys: &str) -> Policy {
     ))
 }
 
-/// `request` is `METHOD URL` or `METHOD /path`, with each header after a ` | `.
+/// `request` is `METHOD URL` or `METHOD /path`, with each header after a ` | ` and the body after
+/// ` << `. It may start with a role, its parameters and marks: `coder repo=app +billing > GET /x`.
 fn decide(policy: &Policy, request: &str) -> Result<Permit, Refusal> {
-    // It may start with a role and its parameters: `coder repo=app > GET /x`.
     let (who, request) = request.split_once(" > ").unwrap_or(("", request));
-    let mut who = who.split(' ');
-    let role = who.next().unwrap();
-    let params = who.map(|param| param.split_once('=').unwrap());
+    let (request, data) = request.split_once(" << ").unwrap_or((request, ""));
+    let role = who.split(' ').next().unwrap();
+    let params = who.split(' ').filter_map(|word| word.split_once('='));
     let params: &Params = &params.map(|(k, v)| (k.into(), v.into())).collect();
+    let marks = who.split(' ').filter_map(|word| word.strip_prefix('+'));
+    let marks: &Vec<_> = &marks.map(Arc::from).collect();
     let mut parts = request.split(" | ");
     let (method, url) = parts.next().unwrap().split_once(' ').unwrap();
     let headers = parts.map(|header| header.split_once(": ").unwrap());
@@ -45,9 +49,30 @@ fn decide(policy: &Policy, request: &str) -> Result<Permit, Refusal> {
     } else {
         ""
     };
+    if !data.is_empty() {
+        let trial = Trial::parse(method, &format!("{base}{url}"), headers, data.into())?;
+        return trial
+            .judge_as(
+                policy,
+                Caller {
+                    role,
+                    params,
+                    marks,
+                },
+            )
+            .0;
+    }
     let target = Target::from_url(method, &format!("{base}{url}"), &headers)?;
+    let (caller, body) = (
+        Caller {
+            role,
+            params,
+            marks,
+        },
+        Body::new(&headers, &[], 0),
+    );
     Ok(
-        match policy.judge(Caller { role, params }, &target, &headers)? {
+        match policy.judge(caller, &target, &headers, Some(&body))? {
             Decision::Permit(permit) => permit,
             Decision::Ask(question) => question.approved(),
         },

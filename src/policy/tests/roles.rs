@@ -33,7 +33,17 @@ fn a_role_meets_only_its_own_services() {
         gone > GET https://c.test/ => no_rule";
     assert_verdicts(&policy, table);
     let (host, params) = (Host::parse("db.test").unwrap(), &Params::new());
-    let admit = |role| policy.admit(Caller { role, params }, &host, 5432);
+    let admit = |role| {
+        policy.admit(
+            Caller {
+                role,
+                params,
+                marks: &[],
+            },
+            &host,
+            5432,
+        )
+    };
     assert!(matches!(admit("writer"), Admission::Tunnel(_)));
     for role in ["reader", "surfer", "gone"] {
         assert!(matches!(admit(role), Admission::Refuse(_)), "{role}");

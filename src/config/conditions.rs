@@ -1,0 +1,118 @@
+//! What a rule or an entry of `unless` asks of a request.
+
+use std::cell::Cell;
+
+use super::content::{self, Keys};
+use super::error::Fault;
+use super::file::{LongRule, Text, Unless};
+use super::values;
+use super::yaml::{At, List, Map};
+use crate::policy::{Excuse, Fields, Match, RequestPattern, ValuePattern};
+
+/// `{a,b}` multiplies a pattern, so the size of the file does not bound that of the patterns.
+const MAX_WEIGHT: usize = 128 << 20;
+
+/// The room that patterns have taken.
+#[derive(Default)]
+pub struct Budget(Cell<usize>);
+
+#[derive(Default)]
+pub struct Conditions {
+    budget: Budget,
+    /// Every name in an `after`, to be checked once all services are known.
+    pub watched: Vec<At<String>>,
+}
+
+/// Rules and excuses have the same keys, but `flatten` would lose their positions.
+macro_rules! keys {
+    ($typed:expr) => {
+        Typed {
+            query: &$typed.query,
+            headers: &$typed.headers,
+            after: &$typed.after,
+            content: Keys {
+                json: &$typed.json,
+                form: &$typed.form,
+                git: &$typed.git,
+                mcp: &$typed.mcp,
+                graphql: &$typed.graphql,
+            },
+        }
+    };
+}
+
+struct Typed<'a> {
+    query: &'a Map<At<Text>>,
+    headers: &'a Map<At<Text>>,
+    after: &'a List<String>,
+    content: Keys<'a>,
+}
+
+impl Conditions {
+    pub fn request(&mut self, text: &At<String>, mode: Match) -> Result<RequestPattern, Fault> {
+        let pattern = text.read(|text| RequestPattern::parse(text, mode))?;
+        text.read(|_| self.budget.spend(pattern.weight()))?;
+        Ok(pattern)
+    }
+
+    pub fn of_rule(&mut self, typed: &LongRule, mode: Match) -> Result<Fields, Fault> {
+        self.fields(keys!(typed), mode)
+    }
+
+    pub fn excuse(&mut self, typed: &At<Unless>) -> Result<Excuse, Fault> {
+        let fields = self.fields(keys!(typed), Match::Surely)?;
+        let request = match &typed.request {
+            Some(request) => Some(self.request(request, Match::Surely)?),
+            None if fields.is_empty() => {
+                let why = "this would excuse every request; give `request` or another condition";
+                return Err(typed.at.fault(why));
+            }
+            None => None,
+        };
+        Ok(Excuse { request, fields })
+    }
+
+    fn fields(&mut self, typed: Typed, mode: Match) -> Result<Fields, Fault> {
+        let pattern = |text: &At<Text>| text.read(|text| self.budget.value(&text.0, mode));
+        let mut fields = Fields::default();
+        for (name, value) in &typed.query.0 {
+            let name = name.read(|name| values::parameter(name))?.to_owned();
+            fields.query.push((name, pattern(value)?));
+        }
+        for (name, value) in &typed.headers.0 {
+            let name = name.read(|name| values::header(name))?;
+            fields.headers.push((name, pattern(value)?));
+        }
+        if let Some(at) = typed.after.at.filter(|_| typed.after.items.is_empty()) {
+            return Err(at.fault("`after` needs the name of a service"));
+        }
+        self.watched.extend(typed.after.items.iter().cloned());
+        fields.after = (typed.after.items.iter().map(|name| name.as_str().into())).collect();
+        fields.content = content::compile(typed.content, mode, &self.budget)?.map(Box::new);
+        fields.query.shrink_to_fit();
+        fields.headers.shrink_to_fit();
+        Ok(fields)
+    }
+}
+
+impl Budget {
+    pub fn value(&self, text: &str, mode: Match) -> Result<ValuePattern, String> {
+        let pattern = ValuePattern::parse(text, mode)?;
+        self.spend(pattern.weight()).map(|()| pattern)
+    }
+
+    pub fn git_ref(&self, text: &str, mode: Match) -> Result<ValuePattern, String> {
+        let pattern = ValuePattern::parse_ref(text, mode)?;
+        self.spend(pattern.weight()).map(|()| pattern)
+    }
+
+    fn spend(&self, weight: usize) -> Result<(), String> {
+        self.0.set(self.0.get() + weight);
+        if self.0.get() > MAX_WEIGHT {
+            return Err(
+                "the policy's patterns spell out more than 128 MiB; use `*` for `{a,b}`".into(),
+            );
+        }
+        Ok(())
+    }
+}
