@@ -1,22 +1,37 @@
 //! `keystile check`
 
+use std::fmt::Display;
 use std::io::{self, Write};
+use std::net::SocketAddr;
+use std::num::NonZeroUsize;
 
 use serde::Serialize;
 
 use super::Outcome;
 use super::policy_flags::PolicyFlags;
+use super::runtime::block_on;
 use crate::config::{Config, Test, Verdict, Warning};
+use crate::credential::probe;
 use crate::text::printable;
+use crate::tls::Trust;
+use crate::upstream::Dialer;
 
 /// Validate the policy, warn of risky rules and run its tests
 ///
-/// Needs no secret and no network. Exits with 1 if a test fails, and with 2 if the policy cannot be
-/// used.
+/// Needs no secret and no network, unless --live is given. Exits with 1 if a test or a secret fails,
+/// and with 2 if the policy cannot be used.
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
     policy: PolicyFlags,
+
+    /// Also fetch each secret once, and report its state and lifetime but never its value
+    #[arg(long, env = "KEYSTILE_LIVE", value_parser = clap::builder::BoolishValueParser::new())]
+    live: bool,
+
+    /// With --live: the name server to use [default: the system's]
+    #[arg(long, env = "KEYSTILE_DNS", value_name = "ADDR")]
+    dns: Option<SocketAddr>,
 
     /// Exit with 1 on a warning too
     #[arg(long, env = "KEYSTILE_STRICT", value_parser = clap::builder::BoolishValueParser::new())]
@@ -28,7 +43,7 @@ pub struct Args {
 }
 
 #[derive(Serialize)]
-struct Report<'a> {
+struct Report<'a, P> {
     ok: bool,
     file: Option<String>,
     sha256: &'a str,
@@ -37,6 +52,7 @@ struct Report<'a> {
     secrets: usize,
     warnings: &'a [Warning],
     tests: Vec<TestResult<'a>>,
+    live: Vec<P>,
 }
 
 #[derive(Serialize)]
@@ -56,8 +72,17 @@ pub fn run(args: Args) -> anyhow::Result<Outcome> {
     let source = args.policy.source();
     let config = source.load()?;
     let tests: Vec<_> = config.tests.iter().map(|t| run_test(t, &config)).collect();
+    let live = match args.live {
+        true => block_on(NonZeroUsize::MIN, async {
+            let dialer = Dialer::new(Trust::system(&[]), args.dns, None, Vec::new());
+            Ok(probe(&config.secrets, &config.policy, dialer.into()).await)
+        })?,
+        false => Vec::new(),
+    };
     let report = Report {
-        ok: tests.iter().all(|test| test.passed) && (!args.strict || config.warnings.is_empty()),
+        ok: !live.iter().any(|secret| secret.failed())
+            && tests.iter().all(|test| test.passed)
+            && (!args.strict || config.warnings.is_empty()),
         file: source.file.map(|file| file.display().to_string()),
         sha256: &config.sha256,
         services: config.policy.services().len(),
@@ -65,6 +90,7 @@ pub fn run(args: Args) -> anyhow::Result<Outcome> {
         secrets: config.secrets.secrets.len(),
         warnings: &config.warnings,
         tests,
+        live,
     };
     let mut out = io::stdout().lock();
     if args.json {
@@ -89,10 +115,13 @@ fn run_test<'a>(test: &'a Test, config: &Config) -> TestResult<'a> {
     }
 }
 
-fn print(report: &Report, out: &mut impl Write) -> io::Result<()> {
+fn print(report: &Report<impl Display>, out: &mut impl Write) -> io::Result<()> {
     let file = printable(report.file.as_deref().unwrap_or("presets"));
     for warning in report.warnings {
         writeln!(out, "warning: {warning}")?;
+    }
+    for probe in &report.live {
+        writeln!(out, "{}", printable(&probe.to_string()))?;
     }
     let failed: Vec<_> = report.tests.iter().filter(|test| !test.passed).collect();
     for test in &failed {

@@ -64,11 +64,15 @@ pub fn run(args: Args) -> anyhow::Result<Outcome> {
         None => ProxyUrl::of_listener(args.listen)?,
     };
     let bundle = (args.bundle_path).unwrap_or_else(|| dir.join(tls::BUNDLE_FILE));
-    let placeholders = match args.role.as_deref() {
-        None => (policy.services().iter().flat_map(|s| &s.placeholders))
-            .cloned()
-            .collect(),
-        role => policy.placeholders(choose_role(&policy, role).map_err(anyhow::Error::msg)?),
+    let placeholders = match (choose_role(&policy, args.role.as_deref()), &args.role) {
+        (Ok(role), _) => policy.placeholders(role),
+        (Err(why), Some(_)) => anyhow::bail!(why),
+        // Placeholders are no secret, so one set may serve sandboxes of every role.
+        (Err(_), None) => (policy
+            .services()
+            .iter()
+            .flat_map(|s| s.placeholders.clone()))
+        .collect(),
     };
     let text = (args.format).render(&variables(&proxy, &bundle, &placeholders)?)?;
     tls::ensure_published(&dir, args.ca.imported().as_ref())?;

@@ -88,6 +88,10 @@ pub fn compile(
             .map(|name| context.gateway_secret(name)))
         .collect::<Result<_, _>>()?,
     };
+    let needed = secrets.secrets.values().flat_map(|spec| &spec.needs);
+    context
+        .used
+        .extend(needed.chain(secrets.vault.needs()).cloned());
     risks::of_policy(&file, &services, &roles, &context.used, &mut warnings);
     gaps::find(&file, &services, &rules, &roles, &secrets, &mut warnings);
     warnings.sort_by_key(|warning| warning.at);

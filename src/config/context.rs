@@ -39,7 +39,12 @@ impl<'a> Context<'a> {
 
     /// A secret that the gateway uses itself, outside any sandbox's request.
     pub fn gateway_secret(&mut self, name: &At<String>) -> Result<Arc<str>, Fault> {
-        Ok(self.secret(name)?.0)
+        match self.secret(name)? {
+            (_, spec) if spec.per_sandbox || spec.is_aws() => Err(name.at.fault(
+                "this needs a secret with one plain value, so not `per: sandbox` and not `aws`",
+            )),
+            (name, _) => Ok(name),
+        }
     }
 
     pub fn roots(

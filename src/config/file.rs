@@ -15,8 +15,8 @@ use super::roles::Role;
 use super::secrets::{Secret, Vault};
 use super::trial::Verdict;
 use super::yaml::{At, List, Map};
+use crate::inspect::leak;
 use crate::inspect::usage::Meter;
-use crate::policy::LeakGuard;
 
 /// What sandboxes may reach through a Keystile gateway, and which secrets it attaches.
 #[derive(Default, Deserialize, JsonSchema)]
@@ -107,7 +107,7 @@ pub struct Service {
     /// The largest body that is held in order to read it. Default: 32MiB.
     pub max_body: Option<At<Text>>,
     /// Look for secrets in what goes out. Default: do not.
-    pub leak_guard: Option<At<LeakGuard>>,
+    pub leak_guard: Option<At<leak::Mode>>,
     /// How the hosts are reached.
     pub upstream: Option<Upstream>,
     /// The same as `upstream.timeouts`.

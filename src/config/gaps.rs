@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::error::{Fault, Position};
 use super::file::{File, Unmatched};
 use super::yaml::At;
-use crate::credential::Specs;
+use crate::credential::{Source, Spec, Specs};
 use crate::limit::spec::{Limit, Measure};
 use crate::policy::{Kind, Place, Role, Rule, Service, Shape};
 
@@ -112,7 +112,7 @@ fn graphql_beside_paths<'a>(
     };
     let is_open = |service: &&Arc<Service>| {
         let spec = (service.credential.as_ref()).and_then(|c| secrets.secrets.get(&c.secret));
-        open.contains(&service.index) && spec.is_some()
+        open.contains(&service.index) && spec.is_some_and(|spec| !is_narrowed(spec))
     };
     let mut found = BTreeMap::new();
     for team in teams.iter().filter(|_| !open.is_empty()) {
@@ -126,4 +126,8 @@ fn graphql_beside_paths<'a>(
         }
     }
     found
+}
+
+fn is_narrowed(spec: &Spec) -> bool {
+    matches!(&spec.source, Source::GithubApp(app) if !app.repositories.is_empty())
 }

@@ -82,7 +82,10 @@ pub fn compile(
 ) -> Result<Vec<Arc<policy::Role>>, Fault> {
     let mut catalogue = Catalogue(BTreeMap::new());
     for service in services {
-        let needs = BTreeSet::new();
+        let secret = service.credential.as_ref().map(|c| &c.secret);
+        let spec = secret.and_then(|name| context.secrets.secrets.get(name));
+        let needs = spec.into_iter().flat_map(|spec| spec.params());
+        let needs = needs.map(String::as_str).collect();
         catalogue.0.insert(&service.name, (&service.value, needs));
     }
     for rule in rules {

@@ -165,12 +165,18 @@ fn credential(typed: &file::Service, context: &mut Context) -> Result<Option<Cre
             None => Ok(None),
         };
     };
-    let (secret, _) = context.secret(name)?;
+    let (secret, spec) = context.secret(name)?;
     let inject = typed.inject.as_ref().map(|typed| typed.read(inject));
-    Ok(Some(Credential {
-        secret,
-        inject: inject.unwrap_or(Ok(Inject::Bearer))?,
-    }))
+    let inject = inject.unwrap_or(Ok(Inject::Bearer))?;
+    match (spec.is_aws(), matches!(inject, Inject::Sigv4 { .. })) {
+        (true, false) => Err(name.at.fault(
+            "an `aws` secret signs requests; add `inject: { sigv4: { service: S, region: R } }`",
+        )),
+        (false, true) => Err(name
+            .at
+            .fault("`sigv4` needs a secret whose source is `aws`")),
+        _ => Ok(Some(Credential { secret, inject })),
+    }
 }
 
 fn inject(typed: &file::Inject) -> Result<Inject, &'static str> {

@@ -68,6 +68,15 @@ fn mistakes_in_a_service() {
         ("allow: GET\u{a0}/x", 12, "no-break"),
         ("upstream: { client_cert: c.pem }", 30, "give both"),
         ("allow: [GET /a, /b]", 21, "a method and a path"),
+        ("allow: { request: GET /, json: { a: 1 } }", 38, "JSON Pointer"),
+        ("allow: { request: GET /, json: { /a: { min: 2, max: 1 } } }", 42, "above `max`"),
+        ("allow: { request: GET /, json: { /a: 1 }, mcp: {} }", 52, "at most one of"),
+        ("allow: { request: GET /, git: { push: main } }", 43, "in full"),
+        ("allow: { request: GET /, graphql: {} }", 39, "give `operation`"),
+        ("deny: { request: GET /, mcp: {} }", 34, "matches nothing"),
+        ("deny: { request: GET /, after: b }", 36, "no such service"),
+        ("deny: { request: GET /, limits: { requests: 1 } }", 37, "no `limits`"),
+        ("max_body: 2GiB", 15, "to 1GiB"),
         ("allow: GET x", 12, "must start with `/`"),
         ("allow: GET, POST /x", 12, "join methods with `|`"),
         ("allow: GET /x?a=1", 12, "`query:`"),
@@ -122,6 +131,10 @@ fn mistakes_elsewhere() {
         ("secrets: { k: { env: K, ttl: 1m } }".into(), "only a secret from `vault`"),
         ("tests: { request: GET a.test/x, expect: deny }".into(), "must start with https://"),
         (with_secret("hosts: '**'"), "cannot have a secret"),
+        (with_secret("hosts: a, inject: { sigv4: { service: s3, region: r } }"), "source is `aws`"),
+        (with_secret("hosts: a, inject: { path: { segment: 0 } }"), "counted from 1"),
+        (with_secret("hosts: a, allow: { request: ANY /, git: }"), "matches nothing"),
+        (with_secret("hosts: a, allow: { request: ANY /, json: }"), "name a place"),
         (with_secret("hosts: http://a.test"), "insecure_http"),
         (with_secret("hosts: a, inject: { header: Content-Length }"), "frames the message"),
         (tunnel("a.test", "A.test:443"), "overlaps"),
@@ -320,6 +333,15 @@ fn risky_policies_load_with_a_warning() {
         ("hosts: '**', allow: GET /", "to any host"),
         ("hosts: 'a:80'", "HTTPS on port 80"),
         ("hosts: a, upstream: { networks: 0.0.0.0/0 }", "metadata"),
+        ("hosts: a, limits: { tokens: 1 }", "without a `meter`"),
+        (
+            "preset: openai, limits: { spend: 1 }",
+            "until there are `prices`",
+        ),
+        (
+            "preset: github-graphql, secret: k, also_allow: GET /repos/acme/**",
+            "narrow the secret",
+        ),
         ("preset: openai", "no `secret`"),
         ("hosts: a", "no service uses this secret"),
     ] {
@@ -330,6 +352,54 @@ fn risky_policies_load_with_a_warning() {
             "{warnings:?}"
         );
     }
+}
+
+#[test]
+fn graphql_beside_paths_is_no_risk_with_a_narrowed_secret_or_another_role() {
+    let warns = |secret: &str, roles: &str| {
+        let config = load(&format!(
+            "secrets: {{ k: {{ env: K }}, gh: {secret} }}
+services:
+  rest: {{ preset: github-api, secret: gh, allow: GET /repos/acme/app/** }}
+  graph: {{ preset: github-graphql, secret: gh }}\n{roles}"
+        ));
+        (config.warnings.iter()).any(|warning| warning.to_string().contains("GraphQL"))
+    };
+    let app =
+        "{ github_app: { app_id: 1, installation_id: 2, private_key: k, repositories: app } }";
+    assert!(warns("{ env: G }", ""));
+    assert!(!warns(app, ""));
+    assert!(!warns(
+        "{ env: G }",
+        "roles: { a: { services: rest }, b: { services: graph } }"
+    ));
+    let presets = load_with("", &["github-api", "github-graphql"]).unwrap();
+    assert!(presets.warnings.is_empty(), "{:?}", presets.warnings);
+}
+
+#[test]
+fn aws_keys_get_a_placeholder_each_and_a_region() {
+    let config = load(
+        "secrets: { k: { env: K }, aws: { aws: { access_key_id: k, secret_access_key: k } } }
+services:
+  s3: { preset: aws-s3, hosts: s3.test, secret: aws, inject: { sigv4: { service: s3, region: r1 } } }",
+    );
+    assert!(config.warnings.is_empty(), "{:?}", config.warnings);
+    let all = config.policy.placeholders("anonymous");
+    let values: Vec<_> = all.iter().map(|p| &*p.value).collect();
+    assert_eq!(
+        values,
+        ["KEYSTILEPLACEHOLDER0", "keystile-placeholder", "r1"]
+    );
+}
+
+#[test]
+fn a_per_sandbox_secret_needs_its_roles_params_and_identifies_nobody() {
+    let start = "secrets: { v: { vault: { path: 'kv/${team}', field: f }, per: sandbox } }
+services: { a: { hosts: a, secret: v } }\nroles:\n  r: ";
+    assert!(error(&format!("{start}{{ services: a }}")).contains("add `team`"));
+    assert!(error(&format!("{start}{{ identify: {{ token: v }} }}")).contains("one plain value"));
+    load(&format!("{start}{{ services: a, params: team }}"));
 }
 
 #[test]

@@ -39,7 +39,7 @@ pub use permit::{Admission, Approvals, Decision, Permit, Question, Webhook, Webh
 pub use request::RequestPattern;
 pub use role::{Caller, Identify, JwtRule, Role};
 pub use rule::{Effect, Excuse, Grant, Kind, Limited, Match, Place, Rule};
-pub use service::{Auth, Credential, Inject, LeakGuard, Placeholder, Service, Strip};
+pub use service::{Auth, Credential, Inject, Placeholder, Service, Strip};
 pub use tools::ToolFilter;
 
 use crate::inspect::Body;
@@ -47,6 +47,7 @@ use crate::limit::spec::Prices;
 use crate::refusal::Refusal;
 use crate::target::{Host, Target};
 use reach::{Claim, Reach};
+use service::aws_region;
 use view::View;
 
 pub struct Policy {
@@ -129,7 +130,9 @@ impl Policy {
             None => &[],
         };
         let placeholders = services.iter().flat_map(|service| &service.placeholders);
-        placeholders.cloned().collect()
+        let mut placeholders: Vec<_> = placeholders.cloned().collect();
+        placeholders.extend(aws_region(services, &placeholders));
+        placeholders
     }
 
     pub fn services(&self) -> &[Arc<Service>] {

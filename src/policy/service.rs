@@ -3,10 +3,9 @@
 use std::sync::Arc;
 
 use http::HeaderName;
-use schemars::JsonSchema;
-use serde::Deserialize;
 
 use super::HostPattern;
+use crate::inspect::leak;
 use crate::inspect::usage::Meter;
 use crate::limit::spec::Limit;
 use crate::upstream;
@@ -29,17 +28,7 @@ pub struct Service {
     pub meter: Option<Meter>,
     /// The most bytes of a body that are held in order to read it.
     pub max_body: usize,
-    pub leak_guard: Option<LeakGuard>,
-}
-
-/// What happens when a request holds something that looks like a secret.
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum LeakGuard {
-    /// Send it, and note the kind of secret in the audit log.
-    Record,
-    /// Refuse it before the matching bytes leave.
-    Refuse,
+    pub leak_guard: Option<leak::Mode>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -103,4 +92,23 @@ pub struct Strip {
 pub struct Placeholder {
     pub env: Vec<String>,
     pub value: String,
+}
+
+/// AWS's SDKs take their hosts from the region, and will not start without one.
+pub(super) fn aws_region(services: &[Arc<Service>], given: &[Placeholder]) -> Option<Placeholder> {
+    let env = ["AWS_REGION", "AWS_DEFAULT_REGION"].map(str::to_owned);
+    let is_given = given
+        .iter()
+        .flat_map(|p| &p.env)
+        .any(|name| env.contains(name));
+    let region = services
+        .iter()
+        .find_map(|service| match &service.credential.as_ref()?.inject {
+            Inject::Sigv4 { region, .. } => Some(region),
+            _ => None,
+        });
+    region.filter(|_| !is_given).map(|region| Placeholder {
+        env: env.into(),
+        value: region.to_string(),
+    })
 }

@@ -34,6 +34,7 @@ const SAMPLES: &[(&str, &str, &str)] = &[
     ("openai", "POST /v1/responses", "POST /v1/files"),
     ("gemini", "GET /v1beta/models", "POST /upload/v1beta/files"),
     ("github-api", "GET /repos/acme/app/issues", "DELETE /repos/acme/app"),
+    ("github-graphql", "POST /graphql?query=%7Bviewer%7Blogin%7D%7D", "POST /graphql?query=mutation%7BaddStar%7D"),
     ("github-git", "POST /acme/app.git/git-upload-pack", "POST /acme/app.git/git-receive-pack"),
     ("github-downloads", "GET /acme/app/main/README.md", "PUT /acme/app/main/README.md"),
     ("huggingface", "GET /acme/model/resolve/main/config.json", "POST /api/repos/create"),
@@ -42,6 +43,16 @@ const SAMPLES: &[(&str, &str, &str)] = &[
     ("crates", "GET /se/rd/serde", "PUT /api/v1/crates/new"),
     ("go", "GET /example.com/app/@v/list", "PUT /example.com/app/@v/v1.0.0.zip"),
     ("debian", "GET /debian/dists/stable/InRelease", "PUT /debian/pool/main/a/app.deb"),
+];
+
+/// Presets whose host and signature hold a region, each with a host and the name it is signed by.
+const AWS: [(&str, &str, &str); 2] = [
+    ("aws-s3", "BUCKET.s3.eu-west-1.amazonaws.com", "s3"),
+    (
+        "bedrock",
+        "bedrock-runtime.eu-west-1.amazonaws.com",
+        "bedrock",
+    ),
 ];
 
 #[derive(Default)]
@@ -67,6 +78,7 @@ impl Draft {
             let block: Value = serde_saphyr::from_str(preset.yaml)?;
             match first(&block, "/hosts") {
                 Some(host) => draft.add_api(preset, host, first(&block, "/placeholder/env")),
+                None if AWS.iter().any(|row| row.0 == preset.name) => draft.add_aws(preset),
                 None => draft.add_registry(preset, &find_hosts(preset.name)),
             }
         }
@@ -116,6 +128,22 @@ impl Draft {
         }
         self.services.push(service);
         self.add_samples(preset, host);
+    }
+
+    fn add_aws(&mut self, preset: &Preset) {
+        for (name, host, service) in AWS.iter().filter(|row| row.0 == preset.name) {
+            let mut text = opening(preset, "# ");
+            text += &format!("  #   hosts: [{host}]\n");
+            text +=
+                "  #   secret: aws # { aws: { access_key_id: NAME, secret_access_key: NAME } }\n";
+            text += &format!(
+                "  #   inject: {{ sigv4: {{ service: {service}, region: eu-west-1 }} }}\n"
+            );
+            self.unfinished.push(text);
+            self.notes.push(format!(
+                "{name}: uncomment the service, put in your region, and add the secret `aws`."
+            ));
+        }
     }
 
     fn add_registry(&mut self, preset: &Preset, hosts: &[String]) {
