@@ -6,6 +6,8 @@ use std::time::SystemTime;
 
 use tokio_util::sync::CancellationToken;
 
+use crate::limit::spec::Limit;
+
 /// The name of the one sandbox, and of its role, under a policy without `roles`.
 pub const ANONYMOUS: &str = "anonymous";
 
@@ -20,6 +22,8 @@ pub struct Sandbox {
     pub role: Arc<str>,
     pub params: Params,
     pub expires: Option<SystemTime>,
+    /// Its own, which apply beside the policy's.
+    pub limits: Vec<Arc<Limit>>,
     ended: CancellationToken,
 }
 
@@ -37,6 +41,7 @@ impl Sandbox {
             role,
             params,
             expires,
+            limits: Vec::new(),
             ended: CancellationToken::new(),
         }
     }

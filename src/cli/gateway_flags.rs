@@ -14,6 +14,7 @@ use super::policy_flags::PolicyFlags;
 use crate::app::{self, Listen};
 use crate::audit::Destination;
 use crate::secret::Secret;
+use crate::store::Location;
 use crate::text;
 use crate::upstream::{Parent, ParentUrl};
 
@@ -30,6 +31,18 @@ pub struct GatewayFlags {
     /// Audit log, or - for standard output [default: a file in the state folder]
     #[arg(long, env = "KEYSTILE_AUDIT_LOG", value_name = "FILE")]
     pub audit_log: Option<PathBuf>,
+    /// Where sandboxes, approvals and budgets are kept: embedded, or a redis:// or rediss:// URL
+    ///
+    /// The URL takes ?password_file=FILE, ca_file=FILE and prefix=TEXT. The password may also be
+    /// in KEYSTILE_STORE_PASSWORD.
+    #[arg(
+        long,
+        env = "KEYSTILE_STORE",
+        value_name = "URL",
+        default_value = "embedded",
+        hide_env_values = true
+    )]
+    store: Location,
     /// Name server for origins' names [default: the system's]
     #[arg(long, env = "KEYSTILE_DNS", value_name = "ADDR", value_parser = name_server)]
     dns: Option<SocketAddr>,
@@ -83,6 +96,7 @@ impl GatewayFlags {
             None => {}
         }
         options.imported_ca = self.ca.imported();
+        options.store = self.store.clone();
         options.dns = self.dns;
         options.parent = self.parent().context("--parent-proxy")?;
         options.proxy.max_connections = app::connection_cap(self.max_connections.get());
@@ -93,10 +107,15 @@ impl GatewayFlags {
     /// Files named by these flags that a sandbox must not read.
     pub fn private_files(&self) -> Vec<PathBuf> {
         let ca_key = self.ca.imported().map(|imported| imported.key);
-        [ca_key, self.parent_proxy_password_file.clone()]
-            .into_iter()
-            .flatten()
-            .collect()
+        let store_password = self.store.password_file();
+        [
+            ca_key,
+            store_password,
+            self.parent_proxy_password_file.clone(),
+        ]
+        .into_iter()
+        .flatten()
+        .collect()
     }
 
     /// Parsed here, since clap would repeat a bad URL, password and all, in its error.

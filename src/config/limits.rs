@@ -36,8 +36,8 @@ pub struct Limit {
     per: Option<At<String>>,
     /// Who shares the count. Default: sandbox.
     scope: Option<At<Scope>>,
-    /// With tokens or spend: the output tokens reserved for a call that names no maximum. Default: 32000.
-    output_ceiling: Option<At<Text>>,
+    /// With tokens or spend: the tokens reserved for output if a call names no maximum, and for input that is not in its body. Default: 32000.
+    ceiling: Option<At<Text>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
@@ -125,8 +125,8 @@ fn compile(on: On, typed: &At<Limit>) -> Result<spec::Limit, Fault> {
         Measure::Refusals if shared || !matches!(on, On::Role(_)) => {
             Some("`refusals` suspends one sandbox, so it belongs on a role and takes no `scope`")
         }
-        _ if typed.output_ceiling.is_some() && !measure.is_metered() => {
-            Some("`output_ceiling` goes with `tokens` or `spend`")
+        _ if typed.ceiling.is_some() && !measure.is_metered() => {
+            Some("`ceiling` goes with `tokens` or `spend`")
         }
         _ => None,
     };
@@ -143,8 +143,8 @@ fn compile(on: On, typed: &At<Limit>) -> Result<spec::Limit, Fault> {
         }
     };
     let mut limit = spec::Limit::new(&on, measure, amount(measure, text)?, per, shared);
-    if let Some(ceiling) = &typed.output_ceiling {
-        limit.output_ceiling = amount(Measure::Tokens, ceiling)?;
+    if let Some(ceiling) = &typed.ceiling {
+        limit.ceiling = amount(Measure::Tokens, ceiling)?;
     }
     Ok(limit)
 }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 /// Money is counted in billionths of whatever currency the prices are in.
 pub const COIN: u64 = 1_000_000_000;
-pub const DEFAULT_OUTPUT_CEILING: u64 = 32_000;
+pub const DEFAULT_CEILING: u64 = 32_000;
 /// Sums of amounts stay far from overflow.
 const MAX_AMOUNT: u64 = COIN * COIN;
 
@@ -32,8 +32,8 @@ pub struct Limit {
     pub per: Option<Duration>,
     /// One count for all sandboxes.
     pub shared: bool,
-    /// The output tokens to reserve for a model call that names no maximum.
-    pub output_ceiling: u64,
+    /// The tokens to reserve for a model call's output or input where its body sets no bound.
+    pub ceiling: u64,
     /// Names the count in the store. It omits the amount, so that changing that resets nothing.
     pub counter: Arc<str>,
 }
@@ -67,7 +67,7 @@ impl Limit {
             amount,
             per,
             shared,
-            output_ceiling: DEFAULT_OUTPUT_CEILING,
+            ceiling: DEFAULT_CEILING,
             counter: format!("{}/{period}/{scope}/{on}", measure.name()).into(),
         }
     }

@@ -28,6 +28,15 @@ impl FromStr for Location {
     }
 }
 
+impl Location {
+    pub fn password_file(&self) -> Option<PathBuf> {
+        match self {
+            Self::Embedded => None,
+            Self::Redis(url) => Server::of(url).ok()?.password_file,
+        }
+    }
+}
+
 #[derive(Debug, Default, PartialEq)]
 pub struct Server {
     pub tls: bool,
@@ -45,7 +54,12 @@ const FORM: &str = "expected `embedded`, or redis://[USER@]HOST[:PORT][/DATABASE
                     for TLS; percent-encode special characters";
 
 impl Server {
-    pub fn parse(url: &str) -> Result<Self, &'static str> {
+    #[expect(clippy::disallowed_methods, reason = "its password stays a secret")]
+    pub fn of(url: &Secret) -> Result<Self, &'static str> {
+        Self::parse(url.expose())
+    }
+
+    fn parse(url: &str) -> Result<Self, &'static str> {
         let uri: Uri = url.parse().map_err(|_| FORM)?;
         let tls = match uri.scheme_str() {
             Some("redis") if !url.contains('#') => false,

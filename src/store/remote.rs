@@ -19,8 +19,7 @@ pub struct Remote {
 
 impl Remote {
     pub async fn open(url: &Secret, owner: &str) -> Result<Self, Error> {
-        #[expect(clippy::disallowed_methods, reason = "its password stays a secret")]
-        let server = Server::parse(url.expose()).map_err(|why| Error::Setting(why.into()))?;
+        let server = Server::of(url).map_err(|why| Error::Setting(why.into()))?;
         let prefix = server.prefix.clone();
         let remote = Self {
             link: Link::open(server, &alive(&prefix, owner)).await?,
