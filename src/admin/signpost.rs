@@ -1,0 +1,42 @@
+//! Where the admin listeners of a state folder's gateways are, for commands that any of them can
+//! serve. A `run` has its listener on a port of chance.
+//!
+//! Each gateway locks its own file, so a token is never sent to the port of one that has died.
+
+use std::fs::{self, File, TryLockError};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use tempfile::NamedTempFile;
+
+const FOLDER: &str = "gateways";
+
+/// Stands until it is dropped.
+pub struct Signpost {
+    _locked: NamedTempFile,
+}
+
+impl Signpost {
+    pub fn raise(state_dir: &Path, url: &str) -> io::Result<Self> {
+        let folder = state_dir.join(FOLDER);
+        fs::create_dir_all(&folder)?;
+        let mut file = tempfile::Builder::new().prefix("admin-").tempfile_in(folder)?;
+        file.as_file().lock()?;
+        file.write_all(url.as_bytes())?;
+        Ok(Self { _locked: file })
+    }
+
+    pub fn find(state_dir: &Path) -> Option<String> {
+        fs::read_dir(state_dir.join(FOLDER)).ok()?.find_map(|entry| read(entry.ok()?.path()))
+    }
+}
+
+fn read(path: PathBuf) -> Option<String> {
+    let file = File::open(&path).ok()?;
+    // An empty one is still being raised.
+    let url = io::read_to_string(&file).ok().filter(|url| !url.is_empty())?;
+    match file.try_lock_shared() {
+        Err(TryLockError::WouldBlock) => Some(url),
+        _ => fs::remove_file(path).ok().and(None),
+    }
+}
