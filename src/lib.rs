@@ -6,6 +6,7 @@
 
 mod admin;
 mod app;
+mod approval;
 mod audit;
 mod buffer;
 mod cli;
@@ -16,6 +17,7 @@ mod identity;
 mod inspect;
 mod jail;
 mod limit;
+mod marks;
 mod mask;
 mod metrics;
 mod policy;

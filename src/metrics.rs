@@ -11,6 +11,7 @@ pub struct Metrics {
     pub requests: IntCounterVec,
     pub bytes: IntCounterVec,
     pub masked: IntCounterVec,
+    pub leaks: IntCounterVec,
     pub added_latency: Histogram,
     pub connections: IntGauge,
     pub handshake_failures: IntCounter,
@@ -57,6 +58,11 @@ impl Metrics {
                 "masked_total",
                 "Secrets found in replies and withheld.",
                 &["service"],
+            )?,
+            leaks: counters(
+                "leaks_total",
+                "Finds of the leak guard.",
+                &["service", "kind", "action"],
             )?,
             added_latency: histogram(
                 "added_latency_seconds",

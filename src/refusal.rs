@@ -51,6 +51,13 @@ pub enum Refusal {
     #[error("the host's address is not public, and its service's `upstream.networks` omits it")]
     PrivateAddress,
 
+    #[error("{0}")]
+    LeakDetected(Why),
+    #[error("it waits for a person's approval, under the id {0}")]
+    ApprovalPending(Arc<str>),
+    #[error("{0}")]
+    ApprovalRejected(Why),
+
     // A limit is reached.
     #[error("{why}")]
     RateLimited { why: Why, retry_after: Duration },
@@ -103,6 +110,9 @@ impl Refusal {
             Self::Denied { .. } => (S::FORBIDDEN, "denied", "http_request_denied"),
             Self::Blocked => (S::FORBIDDEN, "blocked", "http_request_denied"),
             Self::PrivateAddress => (S::FORBIDDEN, "private_address", "destination_ip_prohibited"),
+            Self::LeakDetected(_) => (S::FORBIDDEN, "leak_detected", "http_request_denied"),
+            Self::ApprovalPending(_) => (S::FORBIDDEN, "approval_pending", "http_request_denied"),
+            Self::ApprovalRejected(_) => (S::FORBIDDEN, "approval_rejected", "http_request_denied"),
             Self::RateLimited { .. } => (S::TOO_MANY_REQUESTS, "rate_limited", "http_request_denied"),
             Self::BudgetSpent(_) => (S::TOO_MANY_REQUESTS, "budget_spent", "http_request_denied"),
             Self::Suspended(_) => (S::FORBIDDEN, "sandbox_suspended", "http_request_denied"),
@@ -144,6 +154,13 @@ impl Refusal {
         }
     }
 
+    pub fn approval(&self) -> Option<&str> {
+        match self {
+            Self::ApprovalPending(id) => Some(id),
+            _ => None,
+        }
+    }
+
     /// Says who refused, why, and whether a retry can help.
     pub fn message(&self) -> String {
         let (verb, advice) = match self {
@@ -153,6 +170,10 @@ impl Refusal {
             Self::BudgetSpent(_) => (
                 "refused",
                 "Do not retry; stop, or ask the gateway's operator for more.",
+            ),
+            Self::ApprovalPending(_) => (
+                "has not yet sent",
+                "Send the identical request again in a while; it will go through once it is approved.",
             ),
             Self::HeadTooSlow => ("refused", "Retrying may help."),
             Self::UpstreamUntrusted => ("could not complete", "Retrying will not help."),

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 
 use super::operators::Operator;
 use super::problem::Problem;
-use super::{Admin, blocks, sandboxes};
+use super::{Admin, approvals, blocks, sandboxes};
 
 const DESCRIPTION: &str = include_str!("openapi.json");
 const MAX_BODY: usize = 64 * 1024;
@@ -32,6 +32,10 @@ fn routes() -> Vec<(&'static str, MethodRouter<Arc<Admin>>)> {
         ("/v1/sandboxes/{name}", delete(sandboxes::revoke)),
         ("/v1/sandboxes/{name}/reinstate", post(sandboxes::reinstate)),
         ("/v1/exchange", post(sandboxes::exchange)),
+        ("/v1/approvals", get(approvals::list)),
+        ("/v1/approvals/{id}", get(approvals::describe)),
+        ("/v1/approvals/{id}/approve", post(approvals::approve)),
+        ("/v1/approvals/{id}/reject", post(approvals::reject)),
         ("/v1/blocks", get(blocks::list)),
         ("/v1/blocks/{host}", put(blocks::add)),
         ("/v1/blocks/{host}", delete(blocks::remove)),

@@ -1,12 +1,14 @@
 //! The admin listener: health, readiness and metrics for anyone, and the API for operators.
 
 mod api;
+mod approvals;
 mod blocks;
 mod connections;
 mod credentials;
 mod operators;
 mod problem;
 mod sandboxes;
+mod signpost;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -21,6 +23,7 @@ use http::header::CONTENT_TYPE;
 use tokio::net::TcpListener;
 
 pub use credentials::TOKEN_FILE;
+pub use signpost::Signpost;
 
 use crate::proxy::Gateway;
 

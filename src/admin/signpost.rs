@@ -20,21 +20,27 @@ impl Signpost {
     pub fn raise(state_dir: &Path, url: &str) -> io::Result<Self> {
         let folder = state_dir.join(FOLDER);
         fs::create_dir_all(&folder)?;
-        let mut file = tempfile::Builder::new().prefix("admin-").tempfile_in(folder)?;
+        let mut file = tempfile::Builder::new()
+            .prefix("admin-")
+            .tempfile_in(folder)?;
         file.as_file().lock()?;
         file.write_all(url.as_bytes())?;
         Ok(Self { _locked: file })
     }
 
     pub fn find(state_dir: &Path) -> Option<String> {
-        fs::read_dir(state_dir.join(FOLDER)).ok()?.find_map(|entry| read(entry.ok()?.path()))
+        fs::read_dir(state_dir.join(FOLDER))
+            .ok()?
+            .find_map(|entry| read(entry.ok()?.path()))
     }
 }
 
 fn read(path: PathBuf) -> Option<String> {
     let file = File::open(&path).ok()?;
     // An empty one is still being raised.
-    let url = io::read_to_string(&file).ok().filter(|url| !url.is_empty())?;
+    let url = io::read_to_string(&file)
+        .ok()
+        .filter(|url| !url.is_empty())?;
     match file.try_lock_shared() {
         Err(TryLockError::WouldBlock) => Some(url),
         _ => fs::remove_file(path).ok().and(None),

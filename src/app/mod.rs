@@ -20,9 +20,11 @@ use tokio::time::{sleep, timeout};
 pub use listen::{Listen, connection_cap, local_url};
 pub use options::Options;
 
-use crate::admin::{self, Admin};
+use crate::admin::{self, Admin, Signpost};
+use crate::approval::Approvals;
 use crate::credential::Leases;
 use crate::identity::Identities;
+use crate::limit::Limits;
 use crate::metrics::Metrics;
 use crate::proxy::{self, Door, Gateway, Snapshot};
 use crate::store::Store;
@@ -42,6 +44,7 @@ pub struct App {
     leases: Arc<Leases>,
     accepting: JoinSet<()>,
     reload: Arc<Notify>,
+    _signpost: Option<Signpost>,
     _background: JoinSet<()>,
 }
 
@@ -131,7 +134,13 @@ impl App {
         let identities =
             Identities::start(store.clone(), dialer.clone(), audit.clone(), &metrics).await?;
         background.spawn(identities.clone().run());
+        let approvals = Arc::new(Approvals::new(store.clone(), audit.clone(), &metrics)?);
+        background.spawn(approvals.clone().run());
+        let limits = Limits::start(store.clone(), audit.clone(), &metrics)?;
         let gateway = Arc::new(Gateway {
+            approvals,
+            limits,
+            dialer: dialer.clone(),
             identities,
             store,
             shares: proxy::Shares::default(),
@@ -143,6 +152,9 @@ impl App {
             settings: options.proxy,
         });
 
+        // Over TLS, a command would need the certificate's name too.
+        let raise = || Signpost::raise(&options.state_dir, &local_url(admin_address, false));
+        let signpost = options.admin_tls.is_none().then(raise).transpose()?;
         let admin_tls = options
             .admin_tls
             .as_ref()
@@ -172,6 +184,7 @@ impl App {
             [options.tls, options.admin_tls],
             metrics,
         ));
+        background.spawn(proxy::follow_marks(gateway.clone()));
         background.spawn(proxy::watch(gateway.clone()));
         background.spawn(admin::serve(admin_listener, admin.clone()));
         let mut accepting = JoinSet::new();
@@ -186,6 +199,7 @@ impl App {
             leases,
             accepting,
             reload,
+            _signpost: signpost,
             _background: background,
         })
     }
@@ -204,6 +218,7 @@ impl App {
         self.admin.draining.store(true, Ordering::Relaxed);
         self.accepting.shutdown().await;
         gateway.clients.finish_all();
+        gateway.approvals.drain();
         let all_closed = async || {
             while gateway.clients.len() > 0 {
                 sleep(Duration::from_millis(2)).await;
@@ -219,6 +234,8 @@ impl App {
             }
         }
         self.leases.shutdown().await;
+
+        gateway.limits.close().await;
         gateway.store.close().await;
         gateway.audit.note_unlisted();
         let _ = gateway

@@ -120,6 +120,9 @@ pub fn announce(config: &Config, audit: &audit::Log, metrics: &Metrics) {
     for warning in &config.warnings {
         tracing::warn!("{warning}");
     }
+    for failure in config.failing_tests() {
+        tracing::warn!("{failure}");
+    }
     audit.note("policy", &json!({ "sha256": config.sha256 }));
     metrics.policy_info.reset();
     metrics

@@ -2,9 +2,9 @@
 
 use std::time::{Duration, SystemTime};
 
+use super::Approvals;
 use super::record::{APPROVALS, Approval, GRANTS, Grant, Shown, State, VIEWS, grant_key};
 use super::view::View;
-use super::Approvals;
 use crate::refusal::Refusal;
 use crate::store::Entry;
 
@@ -32,27 +32,47 @@ pub enum Error {
 impl Approvals {
     /// What waits, by id.
     pub async fn list(&self, after: &str, limit: usize) -> Result<Vec<Shown>, Error> {
-        let mut waiting: Vec<_> = self.pending().await?.into_iter().map(|entry| entry.value).collect();
+        let mut waiting: Vec<_> = self
+            .pending()
+            .await?
+            .into_iter()
+            .map(|entry| entry.value)
+            .collect();
         waiting.retain(|approval| approval.id.as_str() > after && !approval.is_overdue());
         waiting.sort_by(|a, b| a.id.cmp(&b.id));
-        Ok(waiting.into_iter().take(limit).map(|approval| approval.show(None)).collect())
+        Ok(waiting
+            .into_iter()
+            .take(limit)
+            .map(|approval| approval.show(None))
+            .collect())
     }
 
     pub async fn describe(&self, id: &str) -> Result<Shown, Error> {
         let approval = self.find(id).await?.value;
-        let view = self.store.get::<View>(VIEWS, id).await.map_err(Refusal::from)?;
+        let view = self
+            .store
+            .get::<View>(VIEWS, id)
+            .await
+            .map_err(Refusal::from)?;
         Ok(approval.show(view.map(|entry| entry.value)))
     }
 
     pub async fn answer(&self, id: &str, answer: Answer, operator: &str) -> Result<Shown, Error> {
         let (action, state, granted_until, reason) = match answer {
             Answer::Approve(Some(time)) if time.is_zero() || time > MAX_GRANT => {
-                return Err(Error::Invalid("a grant lasts more than no time, and at most 24h"));
+                return Err(Error::Invalid(
+                    "a grant lasts more than no time, and at most 24h",
+                ));
             }
             Answer::Reject(Some(reason)) if reason.len() > MAX_REASON => {
                 return Err(Error::Invalid("a reason is at most 1000 bytes long"));
             }
-            Answer::Approve(time) => ("approved", State::Approved, time.map(|time| SystemTime::now() + time), None),
+            Answer::Approve(time) => (
+                "approved",
+                State::Approved,
+                time.map(|time| SystemTime::now() + time),
+                None,
+            ),
             Answer::Reject(reason) => ("rejected", State::Rejected, None, reason),
         };
         let entry = self.find(id).await?;
@@ -64,17 +84,35 @@ impl Approvals {
             approval.granted_until = granted_until;
             approval.reason = reason.filter(|reason| !reason.trim().is_empty());
         };
-        let approval = self.change(entry, action, settle).await?.ok_or(Error::Decided)?;
+        let approval = self
+            .change(entry, action, settle)
+            .await?
+            .ok_or(Error::Decided)?;
         if granted_until.is_some() {
-            let (key, grant) = (grant_key(&approval.sandbox_id, &approval.scope), Grant { approval: id.into() });
-            self.store.put(GRANTS, &key, &grant, granted_until).await.map_err(Refusal::from)?;
+            let (key, grant) = (
+                grant_key(&approval.sandbox_id, &approval.scope),
+                Grant {
+                    approval: id.into(),
+                },
+            );
+            self.store
+                .put(GRANTS, &key, &grant, granted_until)
+                .await
+                .map_err(Refusal::from)?;
             self.decided.notify_waiters();
         }
         Ok(approval.show(None))
     }
 
     async fn find(&self, id: &str) -> Result<Entry<Approval>, Error> {
-        let entries = self.store.list::<Approval>(APPROVALS).await.map_err(Refusal::from)?;
-        entries.into_iter().find(|entry| entry.value.id == id).ok_or(Error::NotFound)
+        let entries = self
+            .store
+            .list::<Approval>(APPROVALS)
+            .await
+            .map_err(Refusal::from)?;
+        entries
+            .into_iter()
+            .find(|entry| entry.value.id == id)
+            .ok_or(Error::NotFound)
     }
 }

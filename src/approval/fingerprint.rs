@@ -13,15 +13,42 @@ use crate::target::Target;
 
 const INCIDENTAL_HEADERS: [&str; 33] = [
     // The connection and the framing.
-    "host", "connection", "keep-alive", "proxy-connection", "proxy-authorization", "te", "transfer-encoding",
-    "content-length", "expect", "accept-encoding", "user-agent", "sec-websocket-key", "grpc-timeout",
+    "host",
+    "connection",
+    "keep-alive",
+    "proxy-connection",
+    "proxy-authorization",
+    "te",
+    "transfer-encoding",
+    "content-length",
+    "expect",
+    "accept-encoding",
+    "user-agent",
+    "sec-websocket-key",
+    "grpc-timeout",
     // Retries.
-    "idempotency-key", "x-idempotency-key", "amz-sdk-invocation-id", "amz-sdk-request", "x-stripe-client-telemetry",
+    "idempotency-key",
+    "x-idempotency-key",
+    "amz-sdk-invocation-id",
+    "amz-sdk-request",
+    "x-stripe-client-telemetry",
     // Dates and signatures.
-    "date", "x-amz-date", "x-ms-date", "signature", "signature-input",
+    "date",
+    "x-amz-date",
+    "x-ms-date",
+    "signature",
+    "signature-input",
     // Traces.
-    "traceparent", "tracestate", "baggage", "b3", "sentry-trace", "x-request-id", "x-correlation-id",
-    "x-amzn-trace-id", "x-cloud-trace-context", "x-ms-client-request-id",
+    "traceparent",
+    "tracestate",
+    "baggage",
+    "b3",
+    "sentry-trace",
+    "x-request-id",
+    "x-correlation-id",
+    "x-amzn-trace-id",
+    "x-cloud-trace-context",
+    "x-ms-client-request-id",
 ];
 const INCIDENTAL_PREFIXES: [&str; 3] = ["x-b3-", "x-datadog-", "x-stainless-"];
 const INCIDENTAL_PARAMETERS: [&str; 2] = ["X-Amz-Date=", "X-Amz-Signature="];
@@ -51,37 +78,80 @@ impl Hasher {
 /// Under `unmatched: ask`, each origin is a rule of its own.
 pub fn scope(policy: &Policy, question: &Question, target: &Target) -> String {
     let mut hasher = Hasher::new();
-    match policy.rules().iter().find(|rule| Some(&rule.name) == question.rule()) {
-        Some(rule) => [&*rule.name, &rule.request.to_string()].iter().for_each(|field| hasher.add(field)),
+    match policy
+        .rules()
+        .iter()
+        .find(|rule| Some(&rule.name) == question.rule())
+    {
+        Some(rule) => [&*rule.name, &rule.request.to_string()]
+            .iter()
+            .for_each(|field| hasher.add(field)),
         None => hasher.add(target.origin().to_string()),
     }
-    let credential = question.service().and_then(|service| service.credential.as_ref());
+    let credential = question
+        .service()
+        .and_then(|service| service.credential.as_ref());
     hasher.add(credential.map_or("", |credential| &credential.secret));
     hasher.finish()
 }
 
 pub fn of(request: &Request<'_>, scope: &str) -> String {
-    digest(&request.sandbox.id, scope, request.target, request.headers, request.body)
+    digest(
+        &request.sandbox.id,
+        scope,
+        request.target,
+        request.headers,
+        request.body,
+    )
 }
 
-fn digest(sandbox_id: &str, scope: &str, target: &Target, headers: &HeaderMap, body: &[u8]) -> String {
+fn digest(
+    sandbox_id: &str,
+    scope: &str,
+    target: &Target,
+    headers: &HeaderMap,
+    body: &[u8],
+) -> String {
     let mut hasher = Hasher::new();
-    let is_meant = |pair: &&str| !INCIDENTAL_PARAMETERS.iter().any(|name| pair.starts_with(name));
-    let query: Vec<_> = target.query().unwrap_or_default().split('&').filter(is_meant).collect();
-    for field in [sandbox_id, scope, target.method().as_str(), &target.origin().to_string(), target.path(), &query.join("&")] {
+    let is_meant = |pair: &&str| {
+        !INCIDENTAL_PARAMETERS
+            .iter()
+            .any(|name| pair.starts_with(name))
+    };
+    let query: Vec<_> = target
+        .query()
+        .unwrap_or_default()
+        .split('&')
+        .filter(is_meant)
+        .collect();
+    for field in [
+        sandbox_id,
+        scope,
+        target.method().as_str(),
+        &target.origin().to_string(),
+        target.path(),
+        &query.join("&"),
+    ] {
         hasher.add(field);
     }
     let multipart = boundary(headers).and_then(|boundary| Some((boundary, parts(body, boundary)?)));
-    let mut fields: Vec<_> = headers.iter().filter(|(name, _)| bears_on_meaning(name)).collect();
+    let mut fields: Vec<_> = headers
+        .iter()
+        .filter(|(name, _)| bears_on_meaning(name))
+        .collect();
     // Stable, so that a repeated name keeps the order of its values.
     fields.sort_by_key(|(name, _)| name.as_str());
     hasher.add(fields.len().to_be_bytes());
     for (name, value) in fields {
         hasher.add(name);
         match (value.to_str(), &multipart) {
-            (Ok(text), Some((boundary, _))) if name == CONTENT_TYPE => hasher.add(text.replace(boundary, "")),
+            (Ok(text), Some((boundary, _))) if name == CONTENT_TYPE => {
+                hasher.add(text.replace(boundary, ""))
+            }
             // Of a SigV4 header, only whose key it is.
-            (Ok(text), _) if name == AUTHORIZATION && text.starts_with("AWS4-") => hasher.add(text.split('/').next().unwrap_or(text)),
+            (Ok(text), _) if name == AUTHORIZATION && text.starts_with("AWS4-") => {
+                hasher.add(text.split('/').next().unwrap_or(text))
+            }
             _ => hasher.add(value),
         }
     }
@@ -92,12 +162,22 @@ fn digest(sandbox_id: &str, scope: &str, target: &Target, headers: &HeaderMap, b
 
 pub fn bears_on_meaning(name: &HeaderName) -> bool {
     let name = name.as_str();
-    !INCIDENTAL_HEADERS.contains(&name) && !INCIDENTAL_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
+    !INCIDENTAL_HEADERS.contains(&name)
+        && !INCIDENTAL_PREFIXES
+            .iter()
+            .any(|prefix| name.starts_with(prefix))
 }
 
 fn boundary(headers: &HeaderMap) -> Option<&str> {
-    let kind = headers.get(CONTENT_TYPE)?.to_str().ok()?.strip_prefix("multipart/")?;
-    let boundary = kind.split(';').find_map(|parameter| parameter.trim().strip_prefix("boundary="))?.trim_matches('"');
+    let kind = headers
+        .get(CONTENT_TYPE)?
+        .to_str()
+        .ok()?
+        .strip_prefix("multipart/")?;
+    let boundary = kind
+        .split(';')
+        .find_map(|parameter| parameter.trim().strip_prefix("boundary="))?
+        .trim_matches('"');
     (boundary.len() >= MIN_BOUNDARY && kind.matches(boundary).count() == 1).then_some(boundary)
 }
 
@@ -141,13 +221,25 @@ fn around_ids(body: &[u8]) -> Vec<&[u8]> {
     }
     // serde would also fill a struct from an array, by position.
     fn object<'a, T: Deserialize<'a>>(value: &'a RawValue) -> Option<T> {
-        value.get().starts_with('{').then(|| serde_json::from_str(value.get()).ok())?
+        value
+            .get()
+            .starts_with('{')
+            .then(|| serde_json::from_str(value.get()).ok())?
     }
 
     let messages = serde_json::from_slice::<Vec<&RawValue>>(body);
-    let messages = messages.or_else(|_| serde_json::from_slice(body).map(|one| vec![one])).unwrap_or_default();
+    let messages = messages
+        .or_else(|_| serde_json::from_slice(body).map(|one| vec![one]))
+        .unwrap_or_default();
     let mut ids: Vec<_> = (messages.into_iter().filter_map(object::<Call>))
-        .flat_map(|call| [call.id, call.params.and_then(object::<Params>).map(|params| params.meta.token)])
+        .flat_map(|call| {
+            [
+                call.id,
+                call.params
+                    .and_then(object::<Params>)
+                    .map(|params| params.meta.token),
+            ]
+        })
         .flatten()
         .map(RawValue::get)
         .filter(|id| id.len() <= MAX_ID && !id.starts_with(['{', '[']))
@@ -169,7 +261,10 @@ mod tests {
     use super::*;
 
     fn print(url: &str, headers: &[(&str, &str)], body: &str) -> String {
-        let headers = headers.iter().map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap())).collect();
+        let headers = headers
+            .iter()
+            .map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap()))
+            .collect();
         let target = Target::from_url("POST", url, &headers).unwrap();
         digest("box", "scope", &target, &headers, body.as_bytes())
     }
@@ -182,30 +277,56 @@ mod tests {
     fn retry_noise_does_not_count_and_all_else_does() {
         let with = |headers: &[(&str, &str)]| print("https://a.test/pay?to=a", headers, "1");
         let plain = with(&[]);
-        assert_eq!(plain, with(&[("idempotency-key", "2"), ("traceparent", "x"), ("x-stainless-retry-count", "1")]));
+        assert_eq!(
+            plain,
+            with(&[
+                ("idempotency-key", "2"),
+                ("traceparent", "x"),
+                ("x-stainless-retry-count", "1")
+            ])
+        );
         assert_ne!(plain, with(&[("stripe-account", "other")]));
         assert_ne!(plain, print("https://a.test/pay?to=b", &[], "1"));
         assert_ne!(plain, print("https://a.test/pay?to=a", &[], "2"));
-        let signed = |key, signature| with(&[("authorization", &format!("AWS4-HMAC-SHA256 Credential={key}/2026, Signature={signature}"))]);
+        let signed = |key, signature| {
+            with(&[(
+                "authorization",
+                &format!("AWS4-HMAC-SHA256 Credential={key}/2026, Signature={signature}"),
+            )])
+        };
         assert_eq!(signed("A", 1), signed("A", 2));
         assert_ne!(signed("A", 1), signed("B", 1));
     }
 
     #[test]
     fn only_a_json_rpc_calls_own_ids_do_not_count() {
-        let call = |id: &str, argument| format!(r#"{{"jsonrpc":"2.0","params":{{"id":{argument},"_meta":{{"progressToken":{id}}}}},"id":{id}}}"#);
+        let call = |id: &str, argument| {
+            format!(
+                r#"{{"jsonrpc":"2.0","params":{{"id":{argument},"_meta":{{"progressToken":{id}}}}},"id":{id}}}"#
+            )
+        };
         assert_eq!(of_body(&call("1", 5)), of_body(&call("\"two\"", 5)));
-        assert_eq!(of_body(&format!("[{}]", call("1", 5))), of_body(&format!("[{}]", call("2", 5))));
+        assert_eq!(
+            of_body(&format!("[{}]", call("1", 5))),
+            of_body(&format!("[{}]", call("2", 5)))
+        );
         assert_ne!(of_body(&call("1", 5)), of_body(&call("1", 6)));
         assert_ne!(of_body(r#"{"id":1}"#), of_body(r#"{"id":2}"#));
-        assert_ne!(of_body(r#"[["2.0",1,null]]"#), of_body(r#"[["2.0",2,null]]"#));
+        assert_ne!(
+            of_body(r#"[["2.0",1,null]]"#),
+            of_body(r#"[["2.0",2,null]]"#)
+        );
     }
 
     #[test]
     fn a_boundary_does_not_count_and_cannot_hide_content() {
         let form = |boundary: &str, value: &str| {
             let kind = format!("multipart/form-data; boundary={boundary}");
-            print("https://a.test/", &[("content-type", &kind)], &format!("--{boundary}\r\n\r\n{value}\r\n--{boundary}--\r\n"))
+            print(
+                "https://a.test/",
+                &[("content-type", &kind)],
+                &format!("--{boundary}\r\n\r\n{value}\r\n--{boundary}--\r\n"),
+            )
         };
         assert_eq!(form("aaaaaaaa", "1"), form("bbbbbbbbbb", "1"));
         assert_ne!(form("aaaaaaaa", "1"), form("aaaaaaaa", "2"));

@@ -31,6 +31,7 @@ use crate::refusal::Refusal;
 use crate::sandbox::Sandbox;
 use crate::store::{Entry, Store};
 use crate::target::Target;
+use fingerprint::scope;
 use record::{APPROVALS, GRANTS, Grant, State, VIEWS};
 
 const MAX_WAITING: usize = 500;
@@ -68,8 +69,13 @@ pub struct Consent {
 
 impl Consent {
     /// The permit, if the question that the policy asks now is the one that was answered.
-    pub fn permit(&self, request_scope: &str, question: Question) -> Result<Permit, Refusal> {
-        if request_scope != self.scope {
+    pub fn permit(
+        &self,
+        policy: &Policy,
+        target: &Target,
+        question: Question,
+    ) -> Result<Permit, Refusal> {
+        if scope(policy, &question, target) != self.scope {
             let why = "the policy changed while it waited; send it again to ask under the new rule";
             return Err(Refusal::ApprovalRejected(why.into()));
         }
@@ -77,30 +83,41 @@ impl Consent {
     }
 }
 
-pub use fingerprint::scope;
-
 impl Approvals {
     pub fn new(store: Store, audit: audit::Log, metrics: &Metrics) -> prometheus::Result<Self> {
-        let events = Opts::new("keystile_approvals_total", "Steps in the life of approvals.");
+        let events = Opts::new(
+            "keystile_approvals_total",
+            "Steps in the life of approvals.",
+        );
         Ok(Self {
             store,
             audit,
             adding: Mutex::default(),
             decided: Notify::new(),
             draining: CancellationToken::new(),
-            waiting: metrics.register(IntGauge::new("keystile_approvals_waiting", "Requests that wait for a decision."))?,
+            waiting: metrics.register(IntGauge::new(
+                "keystile_approvals_waiting",
+                "Requests that wait for a decision.",
+            ))?,
             events: metrics.register(IntCounterVec::new(events, &["action"]))?,
         })
     }
 
     /// Waits for a decision until the policy's `hold` is over. `announce` is called if the question
     /// is a new one. Dropping the future, as when the client leaves, uses nothing up.
-    pub async fn hold(&self, request: &Request<'_>, announce: impl Fn(&Approval)) -> Result<Consent, Refusal> {
+    pub async fn hold(
+        &self,
+        request: &Request<'_>,
+        announce: impl Fn(&Approval),
+    ) -> Result<Consent, Refusal> {
         let deadline = Instant::now() + request.policy.approvals().hold;
         let scope = scope(request.policy, request.question, request.target);
         let key = fingerprint::of(request, &scope);
         let grant_key = record::grant_key(&request.sandbox.id, &scope);
-        let consent = |approval: &str| Consent { approval: approval.into(), scope: scope.clone() };
+        let consent = |approval: &str| Consent {
+            approval: approval.into(),
+            scope: scope.clone(),
+        };
         loop {
             let decided = self.decided.notified();
             let entry = self.store.get::<Approval>(APPROVALS, &key).await?;
@@ -131,7 +148,9 @@ impl Approvals {
                 Some(entry) if entry.value.state == State::Pending => entry.value.id,
                 used => {
                     let revision = used.map(|entry| entry.revision);
-                    self.add(request, &key, &scope, revision).await?.inspect(&announce);
+                    self.add(request, &key, &scope, revision)
+                        .await?
+                        .inspect(&announce);
                     continue;
                 }
             };
@@ -152,20 +171,37 @@ impl Approvals {
     }
 
     /// `None` if a copy of the request got there first.
-    async fn add(&self, request: &Request<'_>, key: &str, scope: &str, revision: Option<u64>) -> Result<Option<Approval>, Refusal> {
+    async fn add(
+        &self,
+        request: &Request<'_>,
+        key: &str,
+        scope: &str,
+        revision: Option<u64>,
+    ) -> Result<Option<Approval>, Refusal> {
         let _adding = self.adding.lock().await;
         let waiting = self.pending().await?;
         if waiting.iter().any(|entry| entry.key == key) {
             return Ok(None);
         }
-        let own = waiting.iter().filter(|entry| *entry.value.sandbox_id == *request.sandbox.id).count();
+        let own = waiting
+            .iter()
+            .filter(|entry| *entry.value.sandbox_id == *request.sandbox.id)
+            .count();
         if own >= MAX_WAITING_PER_SANDBOX || waiting.len() >= MAX_WAITING {
-            return Err(Refusal::Overloaded("too many requests already wait for approval".into()));
+            return Err(Refusal::Overloaded(
+                "too many requests already wait for approval".into(),
+            ));
         }
         let approval = Approval::new(request, scope);
         let kept = Some(approval.kept_until());
-        self.store.put(VIEWS, &approval.id, &view::of(request), kept).await?;
-        if !self.store.swap(APPROVALS, key, revision, &approval, kept).await? {
+        self.store
+            .put(VIEWS, &approval.id, &view::of(request), kept)
+            .await?;
+        if !self
+            .store
+            .swap(APPROVALS, key, revision, &approval, kept)
+            .await?
+        {
             self.store.delete(VIEWS, &approval.id).await?;
             return Ok(None);
         }
@@ -175,7 +211,9 @@ impl Approvals {
     }
 
     async fn consume(&self, entry: Entry<Approval>) -> Result<bool, Refusal> {
-        self.change(entry, "used", |approval| approval.state = State::Used).await.map(|changed| changed.is_some())
+        self.change(entry, "used", |approval| approval.state = State::Used)
+            .await
+            .map(|changed| changed.is_some())
     }
 
     async fn expire(&self, entry: Entry<Approval>) -> Result<(), Refusal> {
@@ -187,11 +225,24 @@ impl Approvals {
     }
 
     /// `None` if somebody else changed it first.
-    async fn change(&self, entry: Entry<Approval>, action: &str, change: impl FnOnce(&mut Approval)) -> Result<Option<Approval>, Refusal> {
-        let Entry { key, value: mut approval, revision } = entry;
+    async fn change(
+        &self,
+        entry: Entry<Approval>,
+        action: &str,
+        change: impl FnOnce(&mut Approval),
+    ) -> Result<Option<Approval>, Refusal> {
+        let Entry {
+            key,
+            value: mut approval,
+            revision,
+        } = entry;
         change(&mut approval);
         let kept = Some(approval.kept_until());
-        if !self.store.swap(APPROVALS, &key, Some(revision), &approval, kept).await? {
+        if !self
+            .store
+            .swap(APPROVALS, &key, Some(revision), &approval, kept)
+            .await?
+        {
             return Ok(None);
         }
         self.note(action, &approval);
@@ -222,7 +273,20 @@ impl Approvals {
 
     fn note(&self, action: &str, approval: &Approval) {
         self.events.with_label_values(&[action]).inc();
-        let Approval { id, sandbox, sandbox_id, role, service, rule, method, host, path, operator, reason, .. } = approval;
+        let Approval {
+            id,
+            sandbox,
+            sandbox_id,
+            role,
+            service,
+            rule,
+            method,
+            host,
+            path,
+            operator,
+            reason,
+            ..
+        } = approval;
         let granted_until = approval.granted_until.map(rfc3339);
         let record = json!({
             "action": action, "approval": id, "sandbox": sandbox, "sandbox_id": sandbox_id,

@@ -84,7 +84,13 @@ pub struct Shown {
 
 impl Approval {
     pub(super) fn new(request: &Request<'_>, scope: &str) -> Self {
-        let Request { sandbox, question, target, masker, .. } = request;
+        let Request {
+            sandbox,
+            question,
+            target,
+            masker,
+            ..
+        } = request;
         let (now, life) = (SystemTime::now(), request.policy.approvals().expire);
         Self {
             id: format!("ap_{:012x}", fastrand::u64(..1 << 48)),

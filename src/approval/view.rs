@@ -25,19 +25,36 @@ pub struct View {
 }
 
 pub fn of(request: &Request<'_>) -> View {
-    let Request { headers, body, masker, .. } = *request;
+    let Request {
+        headers,
+        body,
+        masker,
+        ..
+    } = *request;
     let shown = |bytes: &[u8]| masker.text(&String::from_utf8_lossy(bytes)).into_owned();
     let header = |(name, value): (&http::HeaderName, &http::HeaderValue)| match name.as_str() {
         "authorization" | "cookie" => (name.to_string(), "(hidden)".into()),
         _ => (shown(name.as_ref()), shown(value.as_bytes())),
     };
     let inspected = inspect::Body::new(headers, body, MAX_DECODED);
-    let decoded = inspected.decoded().unwrap_or(body);
+    let decoded = inspected.content().unwrap_or(body);
     let start = decoded.get(..MAX_DECODED).unwrap_or(decoded);
-    let is_form = (headers.get(CONTENT_TYPE)).is_some_and(|kind| kind.as_bytes().starts_with(b"application/x-www-form-urlencoded"));
+    let is_form = (headers.get(CONTENT_TYPE)).is_some_and(|kind| {
+        kind.as_bytes()
+            .starts_with(b"application/x-www-form-urlencoded")
+    });
     let readable = if is_form {
-        let line = |(name, value)| format!("{} = {}\n", text::printable(&format!("{name}")), text::printable(&format!("{value}")));
-        form_urlencoded::parse(start).map(line).collect::<String>().into_bytes()
+        let line = |(name, value)| {
+            format!(
+                "{} = {}\n",
+                text::printable(&format!("{name}")),
+                text::printable(&format!("{value}"))
+            )
+        };
+        form_urlencoded::parse(start)
+            .map(line)
+            .collect::<String>()
+            .into_bytes()
     } else if serde_json::from_slice::<serde::de::IgnoredAny>(start).is_ok() {
         indent(start)
     } else {
@@ -46,7 +63,11 @@ pub fn of(request: &Request<'_>) -> View {
     let readable = shown(&readable);
     View {
         target: shown(request.target.path_and_query().as_str().as_bytes()),
-        headers: headers.iter().filter(|(name, _)| bears_on_meaning(name)).map(header).collect(),
+        headers: headers
+            .iter()
+            .filter(|(name, _)| bears_on_meaning(name))
+            .map(header)
+            .collect(),
         body: text::cut(&readable, MAX_SHOWN).into(),
         body_bytes: body.len(),
         body_cut: readable.len() > MAX_SHOWN || start.len() < decoded.len(),

@@ -21,7 +21,7 @@ pub fn print(line: &Line<'_>) {
     let colour = match line.verdict {
         Verdict::Allow => AnsiColor::Green,
         Verdict::Deny => AnsiColor::Red,
-        Verdict::Observe => AnsiColor::Yellow,
+        Verdict::Ask | Verdict::Observe => AnsiColor::Yellow,
     };
     let (bright, dim) = (colour.on_default().bold(), Style::new().dimmed());
     let now = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();

@@ -16,6 +16,7 @@ pub struct Id(u128);
 pub enum Verdict {
     Allow,
     Deny,
+    Ask,
     Observe,
 }
 
@@ -37,6 +38,8 @@ pub struct Request<'a> {
     pub rule: Option<&'a str>,
     pub code: Option<&'a str>,
     pub secret: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub approval: Option<&'a str>,
 }
 
 #[derive(Serialize)]
@@ -48,6 +51,10 @@ pub struct Response<'a> {
     pub bytes_down: u64,
     pub duration_ms: u64,
     pub masked: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tokens: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub spend: Option<f64>,
     /// Why the exchange did not end well: a refusal's code, `client_closed` or `shutdown`.
     pub code: Option<&'a str>,
 }
@@ -75,6 +82,7 @@ impl Verdict {
         match self {
             Self::Allow => "allow",
             Self::Deny => "deny",
+            Self::Ask => "ask",
             Self::Observe => "observe",
         }
     }

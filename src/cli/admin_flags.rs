@@ -15,26 +15,21 @@ use serde_json::Value;
 
 use super::flags::StateFlags;
 use super::{Outcome, runtime};
-use crate::admin::TOKEN_FILE;
+use crate::admin::{Signpost, TOKEN_FILE};
 use crate::text::{self, printable};
 use crate::tls::{self, Trust};
 use crate::upstream::{Api, Dialer};
 
 const TOKEN_VARIABLE: &str = "KEYSTILE_ADMIN_TOKEN";
 const MAX_TOKEN_FILE: u64 = 64 * 1024;
+const DEFAULT: &str = "127.0.0.1:9901";
 const SHAPE: &str = "--admin takes HOST:PORT or a URL such as https://gateway:9901";
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub struct AdminFlags {
-    /// The gateway's admin listener: HOST:PORT, or an https URL
-    #[arg(
-        long,
-        env = "KEYSTILE_ADMIN",
-        value_name = "ADDR",
-        default_value = "127.0.0.1:9901",
-        global = true
-    )]
-    admin: String,
+    /// The gateway's admin listener: HOST:PORT, or an https URL [default: 127.0.0.1:9901]
+    #[arg(long, env = "KEYSTILE_ADMIN", value_name = "ADDR", global = true)]
+    admin: Option<String>,
     /// CA of the admin listener's certificate, beside the system's
     #[arg(
         long,
@@ -89,6 +84,19 @@ impl AdminFlags {
         }
     }
 
+    /// The same for work that any gateway of the state folder can do.
+    pub fn client_of_any(&self) -> anyhow::Result<Client> {
+        let admin = self
+            .admin
+            .clone()
+            .or_else(|| Signpost::find(&self.state.dir().ok()?));
+        Self {
+            admin,
+            ..self.clone()
+        }
+        .client()
+    }
+
     pub fn client_with_token_in(&self, path: &Path) -> anyhow::Result<Client> {
         self.client_with(&read_token(path)?)
     }
@@ -114,7 +122,11 @@ impl AdminFlags {
     }
 
     fn base(&self) -> anyhow::Result<String> {
-        let given = self.admin.trim_end_matches('/');
+        let given = self
+            .admin
+            .as_deref()
+            .unwrap_or(DEFAULT)
+            .trim_end_matches('/');
         let Ok(mut address) = given.parse::<SocketAddr>() else {
             let scheme = if given.contains("://") { "" } else { "http://" };
             return Ok(format!("{scheme}{given}"));

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::Context;
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub struct StateFlags {
     /// Folder for the CA, the admin token and the store [default: the platform's state folder]
     #[arg(long, env = "KEYSTILE_STATE_DIR", value_name = "DIR", global = true)]

@@ -1,6 +1,7 @@
 //! The command line: one file per command.
 
 mod admin_flags;
+mod approvals;
 mod block;
 mod ca;
 mod check;
@@ -49,6 +50,7 @@ enum Command {
     Firewall(firewall::Args),
     Sandbox(sandbox::Args),
     Block(block::Args),
+    Approvals(approvals::Args),
     Ca(ca::Args),
     Schema(schema::Args),
     Completions(completions::Args),
@@ -75,6 +77,7 @@ pub fn main() -> ExitCode {
         Command::Firewall(args) => firewall::run(args),
         Command::Sandbox(args) => sandbox::run(args),
         Command::Block(args) => block::run(args),
+        Command::Approvals(args) => approvals::run(args),
         Command::Ca(args) => ca::run(args),
         Command::Schema(args) => schema::run(args),
     };

@@ -2,38 +2,66 @@
 
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
 use http_body_util::Full;
-use hyper::body::Incoming;
 
 use super::client::Busy;
 use super::exchange::{Cut, Exchange};
 use super::hop;
 use crate::credential;
-use crate::mask::Masked;
 use crate::upstream::{self, BoxError, Loan};
 
 type Polled = Poll<Option<Result<Frame<Bytes>, BoxError>>>;
 
 /// A request's body on its way to the origin.
 pub struct Upload {
-    body: Incoming,
+    body: upstream::Body,
+    /// Read, and waiting to be paid for.
+    next: Option<Bytes>,
     exchange: Arc<Exchange>,
 }
 
 impl Upload {
-    pub fn of(body: Incoming, exchange: &Arc<Exchange>) -> upstream::Body {
+    pub fn of(body: upstream::Body, exchange: &Arc<Exchange>) -> upstream::Body {
         if body.is_end_stream() {
             return upstream::Body::default();
         }
         upstream::Body::new(Self {
             body,
+            next: None,
             exchange: exchange.clone(),
         })
+    }
+
+    fn poll(&mut self, cx: &mut Context<'_>) -> Polled {
+        let Self {
+            body,
+            next,
+            exchange,
+        } = self;
+        if next.is_none() {
+            let Some(frame) = ready!(Pin::new(body).poll_frame(cx)) else {
+                return Poll::Ready(None);
+            };
+            match frame?.into_data() {
+                Ok(data) => *next = Some(data),
+                Err(mut frame) => {
+                    exchange.check()?;
+                    if let Some(trailers) = frame.trailers_mut() {
+                        hop::strip_request(trailers, false);
+                        if let Some(service) = exchange.strips_for() {
+                            credential::strip_fields(trailers, service);
+                        }
+                    }
+                    return Poll::Ready(Some(Ok(frame)));
+                }
+            }
+        }
+        ready!(exchange.poll_send(cx, next.as_ref().map_or(0, Bytes::len)))?;
+        Poll::Ready(next.take().map(|data| Ok(Frame::data(data))))
     }
 }
 
@@ -41,31 +69,24 @@ impl Body for Upload {
     type Data = Bytes;
     type Error = BoxError;
 
-    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled {
-        let Self { body, exchange } = self.get_mut();
-        if exchange.is_cut() {
-            return Poll::Ready(Some(Err("the exchange was cut".into())));
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled {
+        let polled = self.poll(cx);
+        if let Poll::Ready(Some(Err(error))) = &polled {
+            self.exchange.cut(
+                error
+                    .downcast_ref()
+                    .cloned()
+                    .map_or(Cut::ClientClosed, Cut::Refused),
+            );
         }
-        let Some(frame) = ready!(Pin::new(body).poll_frame(cx)) else {
-            return Poll::Ready(None);
-        };
-        let mut frame = frame.inspect_err(|_| exchange.cut(Cut::ClientClosed))?;
-        if let Some(data) = frame.data_ref() {
-            exchange.bytes_up.fetch_add(data.len() as u64, Relaxed);
-        }
-        if let Some(trailers) = frame.trailers_mut() {
-            hop::strip_request(trailers, false);
-            if let Some(service) = exchange.strips_for() {
-                credential::strip_fields(trailers, service);
-            }
-        }
-        Poll::Ready(Some(Ok(frame)))
+        polled
     }
 
     fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream()
+        self.next.is_none() && self.body.is_end_stream()
     }
 
+    /// hyper asks before the first frame.
     fn size_hint(&self) -> SizeHint {
         self.body.size_hint()
     }
@@ -73,14 +94,14 @@ impl Body for Upload {
 
 /// An origin's reply on its way to the client.
 pub struct Download {
-    body: Masked<Incoming>,
+    body: upstream::Body,
     exchange: Arc<Exchange>,
     _loan: Loan,
 }
 
 impl Download {
-    pub fn new(body: Masked<Incoming>, exchange: Arc<Exchange>, loan: Loan) -> Self {
-        if body.is_end_stream() {
+    pub fn new(body: upstream::Body, exchange: Arc<Exchange>, loan: Loan) -> Self {
+        if body.is_end_stream() && !exchange.is_upgraded() {
             exchange.complete();
         }
         Self {
@@ -101,12 +122,12 @@ impl Download {
         };
         // A fresh error, since hyper would pass on an origin's reset, even one that says "no error".
         let mut frame = frame.map_err(|error| {
-            let refusal = exchange.unmasked(&error);
+            let refusal = exchange.broken(error);
             exchange.cut(Cut::Refused(refusal.clone()));
             refusal
         })?;
         if let Some(data) = frame.data_ref() {
-            exchange.bytes_down.fetch_add(data.len() as u64, Relaxed);
+            exchange.received(data);
         }
         if let Some(trailers) = frame.trailers_mut() {
             hop::strip_reply(trailers);
@@ -124,10 +145,14 @@ impl Download {
 
 pub enum Content {
     Ours(Full<Bytes>),
-    Origin(Box<Download>),
+    Origin(Download),
 }
 
 impl Content {
+    pub fn of(bytes: Vec<u8>) -> Self {
+        Self::Ours(bytes.into())
+    }
+
     pub fn empty() -> Self {
         Self::Ours(Full::default())
     }

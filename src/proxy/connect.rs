@@ -66,26 +66,22 @@ pub async fn open(
 ) -> Result<Handoff, (Refusal, Id)> {
     let gateway = &*client.gateway;
     let snapshot = gateway.snapshot.load_full();
-    let admitted = match snapshot.policy.admit(visitor.caller(), host, port) {
+    let admitted = match visitor.admit(&snapshot.policy, host, port) {
         Admission::Refuse(refusal) => Err(refusal),
         Admission::Inspect => visitor.may_intercept(gateway, host.as_str()).map(|()| None),
-        Admission::Tunnel(permit) => visitor
-            .confirm(gateway, &snapshot, host)
-            .and_then(|()| {
-                visitor
-                    .share
-                    .request(snapshot.cap_per_sandbox(&gateway.settings))
-            })
-            .map(|place| Some((permit, place))),
+        Admission::Tunnel(permit) => Ok(Some(permit)),
     };
     let handoff = match admitted {
         Err(refusal) => {
             return Err(refuse(client, Some(&visitor), Some((host, port)), refusal).await);
         }
         Ok(None) => Handoff::Inspect(host.clone(), port),
-        Ok(Some(permitted)) => Handoff::Relay(Box::new(
-            pipeline::tunnel(client, &visitor, &snapshot, permitted, host, port).await?,
-        )),
+        Ok(Some(permit)) => {
+            let relay = Box::pin(pipeline::tunnel(
+                client, &visitor, &snapshot, permit, host, port,
+            ));
+            Handoff::Relay(Box::new(relay.await?))
+        }
     };
     client.visitor.get_or_init(|| visitor);
     Ok(handoff)

@@ -100,7 +100,7 @@ async fn transparent(client: &Client, stream: TcpStream) -> Option<Stage> {
     let tunnel = async |host: Option<&Host>| {
         let port = port.unwrap_or(Scheme::Https.default_port());
         let (visitor, host) = visitor.as_ref().zip(host)?;
-        let Admission::Tunnel(_) = snapshot.policy.admit(visitor.caller(), host, port) else {
+        let Admission::Tunnel(_) = visitor.admit(&snapshot.policy, host, port) else {
             return None;
         };
         Some(

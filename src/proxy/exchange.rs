@@ -5,11 +5,12 @@
 use std::future::poll_fn;
 use std::net::SocketAddr;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU16, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU16, AtomicU64, AtomicUsize};
 use std::sync::{Arc, OnceLock};
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
 use futures_util::task::AtomicWaker;
 use http::{HeaderMap, StatusCode};
 
@@ -19,19 +20,22 @@ use super::share::Place;
 use super::visitor::Visitor;
 use super::{Gateway, Snapshot};
 use crate::audit::{self, Id, Verdict};
+use crate::limit::{End, Ticket};
 use crate::mask;
-use crate::policy::{Admission, Auth, Permit, Policy, Service};
+use crate::policy::{self, Admission, Auth, Permit, Policy, Service};
 use crate::refusal::Refusal;
-use crate::sandbox::Sandbox;
 use crate::target::{Host, Target};
-use crate::upstream::{Failure, Timeouts};
+use crate::upstream::{BoxError, Failure, Timeouts};
 
 pub struct Exchange {
     pub id: Id,
     gateway: Arc<Gateway>,
     peer: SocketAddr,
     visitor: Visitor,
+    hides_path: bool,
+    approval: Option<Arc<str>>,
     _place: Place,
+    pub ticket: Ticket,
     subject: Subject,
     service: Option<Arc<Service>>,
     rule: Option<Arc<str>>,
@@ -40,27 +44,43 @@ pub struct Exchange {
     arrived: Instant,
     /// Of the policy that last judged it.
     generation: AtomicU64,
+    /// How many marks the sandbox had then.
+    marks: AtomicUsize,
     /// Zero until the client is given one.
     status: AtomicU16,
-    pub bytes_up: AtomicU64,
-    pub bytes_down: AtomicU64,
+    bytes_up: AtomicU64,
+    bytes_down: AtomicU64,
     pub hits: mask::Hits,
+    sent: AtomicBool,
     complete: AtomicBool,
     cut: OnceLock<Cut>,
     waker: AtomicWaker,
     quiet: Quiet<(u16, u64, u64, bool)>,
 }
 
+/// What a request has been granted, apart from its permit.
+pub struct Clearance {
+    pub id: Id,
+    pub arrived: Instant,
+    pub visitor: Visitor,
+    pub subject: Subject,
+    pub hides_path: bool,
+    pub approval: Option<Arc<str>>,
+    pub place: Place,
+    pub ticket: Ticket,
+}
+
 /// What was judged, kept so that a new policy can judge it again.
 pub enum Subject {
-    Request(Target, HeaderMap),
+    /// With as much of the body as was read.
+    Request(Target, HeaderMap, Option<Bytes>),
     Tunnel(Host, u16),
 }
 
 impl Subject {
     fn host(&self) -> &Host {
         match self {
-            Self::Request(target, _) => &target.origin().host,
+            Self::Request(target, ..) => &target.origin().host,
             Self::Tunnel(host, _) => host,
         }
     }
@@ -76,23 +96,38 @@ pub enum Cut {
 impl Exchange {
     pub fn begin(
         client: &Client,
-        visitor: Visitor,
-        place: Place,
         snapshot: &Snapshot,
-        subject: Subject,
+        clearance: Clearance,
         permit: &Permit,
-        arrived: Instant,
     ) -> Arc<Self> {
+        let Clearance {
+            id,
+            arrived,
+            visitor,
+            subject,
+            hides_path,
+            approval,
+            place,
+            ticket,
+        } = clearance;
         let exchange = Arc::new(Self {
-            id: Id::new(),
+            id,
             gateway: client.gateway.clone(),
             peer: client.peer,
             visitor,
+            hides_path,
+            approval,
             _place: place,
+            ticket,
             subject,
+            // As if it had none, so that one set since the verdict cannot be missed.
+            marks: AtomicUsize::new(0),
+            sent: AtomicBool::new(false),
             service: permit.service().cloned(),
             rule: permit.rule().cloned(),
-            verdict: if permit.is_observed() {
+            verdict: if permit.was_asked() {
+                Verdict::Ask
+            } else if permit.is_observed() {
                 Verdict::Observe
             } else {
                 Verdict::Allow
@@ -114,7 +149,7 @@ impl Exchange {
     }
 
     /// The name of the secret that the request carries.
-    pub fn secret(&self) -> Option<&str> {
+    fn secret(&self) -> Option<&str> {
         let credential = self.service.as_ref()?.credential.as_ref()?;
         (self.auth == Auth::Inject).then_some(&credential.secret)
     }
@@ -159,6 +194,7 @@ impl Exchange {
     }
 
     pub fn sending(&self) {
+        self.sent.store(true, Relaxed);
         self.gateway
             .metrics
             .added_latency
@@ -170,8 +206,33 @@ impl Exchange {
         report::count(&self.gateway, self.who(), &self.decision(None));
     }
 
+    /// Whether the exchange may go on at this very moment, without waiting for the watchdog.
+    pub fn check(&self) -> Result<(), Refusal> {
+        self.hold_to(&self.gateway.snapshot.load());
+        self.refusal().map_or(Ok(()), Err)
+    }
+
+    /// Clears `length` bytes of the sandbox's to go out: still permitted, and paid for.
+    pub fn poll_send(&self, cx: &mut Context<'_>, length: usize) -> Poll<Result<(), Refusal>> {
+        self.check()?;
+        ready!(self.ticket.poll_upload(cx, length))?;
+        self.bytes_up.fetch_add(length as u64, Relaxed);
+        Poll::Ready(Ok(()))
+    }
+
+    pub fn received(&self, bytes: &[u8]) {
+        self.bytes_down.fetch_add(bytes.len() as u64, Relaxed);
+        self.ticket.reply_bytes(bytes);
+    }
+
+    /// Settles at once, so that the client's next request finds its slot free.
     pub fn complete(&self) {
         self.complete.store(true, Relaxed);
+        self.ticket.finish(End::Complete);
+    }
+
+    pub fn is_upgraded(&self) -> bool {
+        self.status.load(Relaxed) == StatusCode::SWITCHING_PROTOCOLS
     }
 
     /// Tells the operator the cause, and returns what the agent may know of it.
@@ -180,15 +241,21 @@ impl Exchange {
         failure.into()
     }
 
-    pub fn unmasked(&self, error: &mask::Error) -> Refusal {
-        self.warn(error);
-        Refusal::UpstreamFailed(match error {
-            mask::Error::Body(_) => "the origin broke off its reply".into(),
-            mask::Error::Echo => "the origin's compressed reply holds a secret".into(),
-            mask::Error::Unreadable(why) => {
-                format!("the reply cannot be searched for secrets ({why})").into()
-            }
-        })
+    /// The same for a reply that cannot be passed on.
+    pub fn broken(&self, error: BoxError) -> Refusal {
+        self.warn(&error);
+        Refusal::UpstreamFailed(
+            match (error.downcast_ref(), error.downcast_ref::<Refusal>()) {
+                (_, Some(refusal)) => return refusal.clone(),
+                (Some(mask::Error::Echo), _) => {
+                    "the origin's compressed reply holds a secret".into()
+                }
+                (Some(mask::Error::Unreadable(why)), _) => {
+                    format!("the reply cannot be searched for secrets ({why})").into()
+                }
+                _ => "the origin broke off its reply".into(),
+            },
+        )
     }
 
     fn warn(&self, cause: &dyn std::fmt::Display) {
@@ -237,11 +304,7 @@ impl Exchange {
         {
             self.cut(Cut::Refused(refusal));
         }
-        if self.generation.fetch_max(snapshot.generation, Relaxed) < snapshot.generation
-            && let Err(refusal) = self.judge_again(&snapshot.policy)
-        {
-            self.cut(Cut::Refused(refusal));
-        }
+        self.hold_to(snapshot);
         let status = self.status.load(Relaxed);
         let progress = (
             status,
@@ -265,14 +328,38 @@ impl Exchange {
         quiet
     }
 
+    /// Judges the exchange again if the policy or the sandbox's marks have changed.
+    fn hold_to(&self, snapshot: &Snapshot) {
+        let marks = self.visitor.share.marks.load().len();
+        if self.generation.load(Relaxed) >= snapshot.generation && self.marks.load(Relaxed) == marks
+        {
+            return;
+        }
+        if let Err(refusal) = self.judge_again(&snapshot.policy) {
+            self.cut(Cut::Refused(refusal));
+        }
+        // Only now, so that another thread does not take the check for done while it runs.
+        self.generation.fetch_max(snapshot.generation, Relaxed);
+        self.marks.store(marks, Relaxed);
+    }
+
     fn judge_again(&self, policy: &Policy) -> Result<(), Refusal> {
         let withdrawn = |why: &'static str| Refusal::NoRule {
             service: None,
             why: why.into(),
         };
         match &self.subject {
-            Subject::Request(target, headers) => {
-                let permit = policy.decide(self.visitor.caller(), target, headers)?;
+            Subject::Request(target, headers, body) => {
+                let permit = match self
+                    .visitor
+                    .judge(policy, target, headers, body.as_deref())?
+                {
+                    policy::Decision::Permit(permit) => permit,
+                    policy::Decision::Ask(question) if self.approval.is_some() => {
+                        question.approved()
+                    }
+                    policy::Decision::Ask(_) => return Err(withdrawn("it now needs approval")),
+                };
                 let credential = permit
                     .service()
                     .and_then(|service| service.credential.as_ref());
@@ -286,7 +373,7 @@ impl Exchange {
                     _ => Ok(()),
                 }
             }
-            Subject::Tunnel(host, port) => match policy.admit(self.visitor.caller(), host, *port) {
+            Subject::Tunnel(host, port) => match self.visitor.admit(policy, host, *port) {
                 Admission::Tunnel(_) => Ok(()),
                 Admission::Refuse(refusal) => Err(refusal),
                 Admission::Inspect => Err(withdrawn("the policy no longer has this tunnel")),
@@ -294,20 +381,16 @@ impl Exchange {
         }
     }
 
-    pub fn sandbox(&self) -> &Arc<Sandbox> {
-        self.visitor.sandbox()
-    }
-
     fn who(&self) -> Who<'_> {
         Who {
             peer: self.peer,
-            sandbox: Some(self.sandbox()),
+            sandbox: Some(self.visitor.sandbox()),
         }
     }
 
     fn asked(&self) -> Asked<'_> {
         match &self.subject {
-            Subject::Request(target, _) => Asked::target(target),
+            Subject::Request(target, ..) => Asked::target(target).hiding_path(self.hides_path),
             Subject::Tunnel(host, port) => Asked::connect(Some((host, *port))),
         }
     }
@@ -320,6 +403,7 @@ impl Exchange {
             rule: self.rule.as_deref(),
             secret: self.secret(),
             code,
+            approval: self.approval.as_deref(),
         }
     }
 }
@@ -338,7 +422,14 @@ impl Drop for Exchange {
         if status.is_none() {
             report::count(&self.gateway, self.who(), &self.decision(code));
         }
+        let charge = self.ticket.finish(match code {
+            None => End::Complete,
+            Some(_) if self.bytes_up.load(Relaxed) > 0 && self.sent.load(Relaxed) => End::Cut,
+            Some(_) => End::Unsent,
+        });
         let record = audit::Response {
+            tokens: charge.tokens,
+            spend: charge.spend,
             id: self.id,
             status,
             bytes_up: self.bytes_up.load(Relaxed),

@@ -3,13 +3,16 @@
 mod accept;
 mod answer;
 mod body;
+mod call;
 mod client;
 mod connect;
 mod door;
 mod exchange;
 mod hop;
+mod leaks;
 mod pipeline;
 mod relay;
+mod reply;
 mod report;
 mod scope;
 mod session;
@@ -30,14 +33,17 @@ pub use client::Clients;
 pub use door::Door;
 pub use share::Shares;
 pub use snapshot::Snapshot;
-pub use watchdog::watch;
+pub use watchdog::{follow_marks, watch};
 
+use crate::approval::Approvals;
 use crate::audit;
 use crate::identity::Identities;
+use crate::limit::Limits;
 use crate::metrics::Metrics;
 use crate::sandbox::Sandbox;
 use crate::store::Store;
 use crate::tls::Interceptor;
+use crate::upstream::Dialer;
 
 /// What every connection shares.
 pub struct Gateway {
@@ -47,6 +53,10 @@ pub struct Gateway {
     pub metrics: Arc<Metrics>,
     pub identities: Arc<Identities>,
     pub store: Store,
+    pub approvals: Arc<Approvals>,
+    pub limits: Limits,
+    /// For the gateway's own calls.
+    pub dialer: Arc<Dialer>,
     pub clients: Clients,
     pub shares: Shares,
     pub settings: Settings,

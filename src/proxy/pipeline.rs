@@ -1,146 +1,168 @@
-//! The one path from a request to an origin. Read `handle` and `forward` as the security argument.
+//! The one path from a request to an origin. Read `handle`, `clear` and `forward` as the security
+//! argument.
 
 use std::sync::Arc;
 use std::time::Instant;
 
-use http::request::Parts;
-use http::{Request, Response, StatusCode};
+use http::header::ACCEPT_ENCODING;
+use http::{HeaderValue, Request, Response, StatusCode};
+use http_body::Body as _;
+use http_body_util::BodyExt;
 use hyper::body::Incoming;
-use hyper_util::rt::TokioIo;
 
 use super::answer::Form;
-use super::body::{Content, Download, Upload};
+use super::body::{Content, Upload};
+use super::call::Call;
 use super::client::Client;
-use super::connect::Handoff;
-use super::exchange::{Exchange, Subject};
+use super::exchange::{Clearance, Exchange, Subject};
 use super::relay::Relay;
+use super::reply::{self, Treatment};
 use super::report::{self, Asked, Who};
 use super::scope::Scope;
-use super::share::Place;
 use super::visitor::Visitor;
-use super::{Gateway, Snapshot, hop};
+use super::{Snapshot, hop};
 use crate::audit::Id;
-use crate::credential;
-use crate::mask::Masker;
-use crate::policy::Permit;
+use crate::policy::{Decision, Permit};
 use crate::refusal::Refusal;
-use crate::target::{Host, Target};
-use crate::upstream::Loan;
+use crate::target::Host;
+use crate::{credential, upstream};
 
 pub async fn handle(
-    client: &Arc<Client>,
+    client: &Client,
     scope: &Scope,
     request: Request<Incoming>,
 ) -> Response<Content> {
     let arrived = Instant::now();
     let (head, body) = request.into_parts();
     let form = Form::of(&head, scope);
-    let gateway = &*client.gateway;
-    let snapshot = gateway.snapshot.load_full();
-    let refuse = async |visitor, asked, refusal| {
-        let id = Box::pin(report::refusal(
-            gateway,
-            Who::of(client, visitor),
-            asked,
-            &refusal,
-        ))
-        .await;
-        form.refuse(&refusal, id)
-    };
+    let snapshot = client.gateway.snapshot.load_full();
 
-    // Identify.
-    let visitor = match Visitor::of(client, &snapshot, &head.headers).await {
-        Ok(visitor) => visitor,
-        Err(refusal) => {
-            let target = scope.parse(&head).ok();
+    // Identify, and parse: `Target` is the only reading of host, method and path.
+    let visitor = Visitor::of(client, &snapshot, &head.headers).await;
+    let target = hop::check_head(&head, client.before_fragment.lock().take())
+        .and_then(|()| scope.parse(&head));
+    let (visitor, target) = match (visitor, target) {
+        (Ok(visitor), Ok(target)) => (visitor, target),
+        (ref visitor @ Err(ref refusal), ref target)
+        | (ref visitor, ref target @ Err(ref refusal)) => {
             let asked = target
                 .as_ref()
                 .map_or(Asked::unparsed(&head, scope), Asked::target);
-            return refuse(None, asked, refusal).await;
+            let who = Who::of(client, visitor.as_ref().ok());
+            let id = Box::pin(report::refusal(&client.gateway, who, asked, refusal)).await;
+            return form.refuse(refusal, id);
         }
     };
-    // Parse: the only reading of host, method and path.
-    let target = match parse(client, scope, &head) {
-        Ok(target) => target,
-        Err(refusal) => {
-            return refuse(Some(&visitor), Asked::unparsed(&head, scope), refusal).await;
-        }
+    let body = if body.is_end_stream() {
+        upstream::Body::default()
+    } else {
+        upstream::Body::new(body.map_err(Into::into))
     };
-    // Decide: only the policy can make a permit.
-    let (permit, place) = match decide(gateway, &snapshot, &visitor, &target, &head) {
-        Ok(decided) => decided,
-        Err(refusal) => return refuse(Some(&visitor), Asked::target(&target), refusal).await,
-    };
-    // From here the watchdog can cut the exchange, and its end is recorded however it comes.
-    let subject = Subject::Request(target.clone(), head.headers.clone());
-    let exchange = Exchange::begin(
-        client,
-        visitor.clone(),
-        place,
-        &snapshot,
-        subject,
-        &permit,
+    let mut call = Call {
+        id: Id::new(),
         arrived,
-    );
-    let forwarded = forward(
         client,
-        &snapshot,
-        &exchange,
-        &target,
-        permit,
-        Request::from_parts(head, body),
-    );
-    exchange
-        .answer(forwarded)
+        snapshot,
+        visitor,
+        target,
+        head,
+        body,
+        read: None,
+        form,
+        question: None,
+        hides_path: false,
+    };
+
+    let (exchange, permit, treatment) = match clear(&mut call).await {
+        Ok(cleared) => cleared,
+        Err(refusal) => return Box::pin(call.refuse(refusal)).await,
+    };
+    match exchange
+        .answer(forward(call, &exchange, permit, treatment))
         .await
-        .unwrap_or_else(|refusal| form.refuse(&refusal, exchange.id))
+    {
+        Ok(reply) => reply,
+        Err(refusal) => form.refuse(&refusal, exchange.id),
+    }
 }
 
-fn parse(client: &Client, scope: &Scope, head: &Parts) -> Result<Target, Refusal> {
-    hop::check_head(head, client.before_fragment.lock().take())?;
-    scope.parse(head)
-}
+/// Everything that can refuse a request before it is recorded as going out.
+async fn clear(call: &mut Call<'_>) -> Result<(Arc<Exchange>, Permit, Treatment), Refusal> {
+    let place = call.visitor.place(call.gateway(), &call.snapshot)?;
 
-fn decide(
-    gateway: &Gateway,
-    snapshot: &Snapshot,
-    visitor: &Visitor,
-    target: &Target,
-    head: &Parts,
-) -> Result<(Permit, Place), Refusal> {
-    visitor.confirm(gateway, snapshot, &target.origin().host)?;
-    let permit = snapshot
-        .policy
-        .decide(visitor.caller(), target, &head.headers)?;
+    // Decide: only the policy can make a permit.
+    let permit = match call.decide().await? {
+        Decision::Permit(permit) => permit,
+        Decision::Ask(question) => Box::pin(call.ask(question)).await?,
+    };
+    let subject = Subject::Request(
+        call.target.clone(),
+        call.head.headers.clone(),
+        call.read.clone(),
+    );
+
+    // Strip: what was meant for this hop, and the sandbox's own credentials.
+    call.head.uri = call.target.path_and_query().clone().into();
+    hop::strip_request(&mut call.head.headers, call.target.is_websocket());
+    if let Some(service) = permit.strips_for() {
+        credential::strip_request(&mut call.head, service)
+            .map_err(|_| Refusal::BadRequest("its query is malformed".into()))?;
+    }
+
+    // Search what is left for leaks, and take a place under every limit.
+    let guard = match permit
+        .service()
+        .and_then(|service| Some((service, service.leak_guard?)))
+    {
+        Some((service, mode)) => Box::pin(call.guard(service, mode)).await?,
+        None => None,
+    };
+    let ticket = call.admit(&permit).await?;
+
+    // From here the watchdog can cut the exchange, and its end is recorded however it comes.
+    let clearance = Clearance {
+        id: call.id,
+        arrived: call.arrived,
+        visitor: call.visitor.clone(),
+        subject,
+        hides_path: call.hides_path,
+        approval: call.question.take().and_then(|question| question.approval),
+        place,
+        ticket,
+    };
+    let treatment = Treatment::new(&call.snapshot, &call.target, &permit, guard);
     Ok((
+        Exchange::begin(call.client, &call.snapshot, clearance, &permit),
         permit,
-        visitor
-            .share
-            .request(snapshot.cap_per_sandbox(&gateway.settings))?,
+        treatment,
     ))
 }
 
 async fn forward(
-    client: &Client,
-    snapshot: &Snapshot,
+    call: Call<'_>,
     exchange: &Arc<Exchange>,
-    target: &Target,
     permit: Permit,
-    request: Request<Incoming>,
+    treatment: Treatment,
 ) -> Result<Response<Content>, Refusal> {
-    // Record: before any lookup, connection or byte.
-    exchange.record(snapshot).await?;
+    let Call {
+        client,
+        snapshot,
+        visitor,
+        target,
+        mut head,
+        body,
+        ..
+    } = call;
 
-    // Strip: what was meant for this hop, and the sandbox's own credentials.
-    let (mut head, body) = request.into_parts();
-    head.uri = target.path_and_query().clone().into();
-    hop::strip_request(&mut head.headers, target.is_websocket());
-    if let Some(service) = exchange.strips_for() {
-        credential::strip_request(&mut head, service)
-            .map_err(|_| Refusal::BadRequest("its query is malformed".into()))?;
+    // Record: before any lookup, connection or byte.
+    exchange.record(&snapshot).await?;
+
+    // Ask for a reply that we can read.
+    treatment.masker.prepare(&mut head.headers);
+    if treatment.tools.is_some() {
+        head.headers
+            .insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
     }
-    let masker = snapshot.masker(&target.origin().host);
-    masker.prepare(&mut head.headers);
 
     // Inject: the last change, which uses up the permit.
     let pool = snapshot.pool(&permit);
@@ -148,75 +170,33 @@ async fn forward(
     let (request, used) = credential::inject(
         permit,
         &snapshot.keyring,
-        exchange.sandbox(),
-        target,
+        visitor.sandbox(),
+        &target,
         request,
     )
     .await?;
 
     // Send: the pool resolves the name, vets the address and verifies the origin.
     exchange.sending();
-    let (reply, loan) = pool
-        .send(target.origin(), request)
-        .await
-        .map_err(|failure| exchange.failed(&failure))?;
+    let sent = pool.send(target.origin(), request).await;
+    let (reply, loan) = sent.map_err(|failure| exchange.failed(&failure))?;
     if reply.status() == StatusCode::UNAUTHORIZED {
         used.rejected();
     }
 
-    // Mask: nothing of the reply reaches the client unsearched.
+    // Mark the sandbox as having read from the service, then mask: in that order, and before any
+    // of the reply reaches it.
+    if let Some(service) = &treatment.mark {
+        Box::pin(visitor.mark(&client.gateway, service)).await?;
+    }
     if reply.status() == StatusCode::SWITCHING_PROTOCOLS {
-        Box::pin(upgrade(client, exchange, target, &masker, reply, loan)).await
-    } else {
-        pass_on(exchange, &masker, reply, loan).await
-    }
-}
-
-async fn pass_on(
-    exchange: &Arc<Exchange>,
-    masker: &Masker,
-    mut reply: Response<Incoming>,
-    loan: Loan,
-) -> Result<Response<Content>, Refusal> {
-    hop::check_reply(&mut reply)?;
-    let masked = masker.reply(reply, exchange.hits.clone()).await;
-    let mut reply = masked.map_err(|error| exchange.unmasked(&error))?;
-    hop::strip_reply(reply.headers_mut());
-    if let Some(service) = exchange.strips_for() {
-        credential::strip_reply(reply.headers_mut(), service);
-    }
-    exchange.replied(reply.status());
-    Ok(reply.map(|body| Content::Origin(Box::new(Download::new(body, exchange.clone(), loan)))))
-}
-
-/// Bytes are relayed unjudged only after a real switch to the WebSocket that the rule allowed.
-async fn upgrade(
-    client: &Client,
-    exchange: &Arc<Exchange>,
-    target: &Target,
-    masker: &Masker,
-    mut reply: Response<Incoming>,
-    loan: Loan,
-) -> Result<Response<Content>, Refusal> {
-    let unasked = || {
-        Refusal::UpstreamFailed("the origin switched to a protocol that was not asked for".into())
-    };
-    if !target.is_websocket() || !hop::is_websocket(reply.headers()) {
-        return Err(unasked());
-    }
-    let origin = hyper::upgrade::on(&mut reply)
+        Box::pin(reply::upgrade(
+            client, exchange, &target, treatment, reply, loan,
+        ))
         .await
-        .map_err(|_| unasked())?;
-    let mut reply = pass_on(exchange, masker, reply, loan).await?;
-    hop::offer_websocket(reply.headers_mut());
-    let frames = masker.websocket(exchange.hits.clone());
-    let relay = Relay::new(
-        Box::new(TokioIo::new(origin)),
-        exchange.clone(),
-        Some(frames),
-    );
-    *client.handoff.lock() = Some(Handoff::Relay(Box::new(relay)));
-    Ok(reply)
+    } else {
+        reply::pass_on(exchange, &treatment, reply, loan).await
+    }
 }
 
 /// The same steps for an opaque tunnel, which has nothing to strip, inject or mask.
@@ -224,26 +204,48 @@ pub async fn tunnel(
     client: &Client,
     visitor: &Visitor,
     snapshot: &Snapshot,
-    (permit, place): (Permit, Place),
+    permit: Permit,
     host: &Host,
     port: u16,
 ) -> Result<Relay, (Refusal, Id)> {
-    let subject = Subject::Tunnel(host.clone(), port);
-    let exchange = Exchange::begin(
-        client,
-        visitor.clone(),
-        place,
-        snapshot,
-        subject,
-        &permit,
-        Instant::now(),
-    );
+    let gateway = &*client.gateway;
+    let cleared = async {
+        visitor.confirm(gateway, snapshot, host)?;
+        gateway
+            .limits
+            .check_suspended(visitor.sandbox(), &snapshot.policy)
+            .await?;
+        Ok(Clearance {
+            id: Id::new(),
+            arrived: Instant::now(),
+            visitor: visitor.clone(),
+            subject: Subject::Tunnel(host.clone(), port),
+            hides_path: false,
+            approval: None,
+            place: visitor.place(gateway, snapshot)?,
+            ticket: gateway
+                .limits
+                .admit_tunnel(visitor.sandbox(), &permit)
+                .await?,
+        })
+    };
+    let exchange = match cleared.await {
+        Ok(clearance) => Exchange::begin(client, snapshot, clearance, &permit),
+        Err(refusal) => {
+            return Err(
+                super::connect::refuse(client, Some(visitor), Some((host, port)), refusal).await,
+            );
+        }
+    };
     let opened = async {
         exchange.record(snapshot).await?;
         let origin = snapshot.pool(&permit).tunnel(host, port).await;
         let origin = origin.map_err(|failure| exchange.failed(&failure))?;
+        if let Some(service) = permit.marks() {
+            visitor.mark(gateway, service).await?;
+        }
         exchange.replied(StatusCode::OK);
-        Ok(Relay::new(origin, exchange.clone(), None))
+        Ok(Relay::opaque(origin, exchange.clone()))
     };
     exchange
         .answer(opened)

@@ -1,18 +1,19 @@
 //! Copies bytes both ways for an opaque tunnel or a WebSocket.
 
 use std::future::poll_fn;
+use std::io;
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
 
-use bytes::BytesMut;
+use bytes::{Bytes, BytesMut};
 use futures_util::future::{Either, select};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, ReadHalf, WriteHalf, split};
 
 use super::exchange::{Cut, Exchange};
-use crate::mask::{self, Frames};
+use crate::inspect::leak;
+use crate::mask::Frames;
 use crate::stream::Stream;
+use crate::upstream::BoxError;
 
 const MIN_BUFFER: usize = 2 * 1024;
 const MAX_BUFFER: usize = 128 * 1024;
@@ -22,20 +23,30 @@ pub struct Relay {
     exchange: Arc<Exchange>,
     /// Masks what the origin sends, if that is WebSocket frames.
     frames: Option<Frames>,
-}
-
-enum Broken {
-    Reading(std::io::Error),
-    Writing(std::io::Error),
-    Masking(mask::Error),
+    guard: Option<Box<leak::Stream>>,
 }
 
 impl Relay {
-    pub fn new(origin: Stream, exchange: Arc<Exchange>, frames: Option<Frames>) -> Self {
+    pub fn opaque(origin: Stream, exchange: Arc<Exchange>) -> Self {
         Self {
             origin,
             exchange,
-            frames,
+            frames: None,
+            guard: None,
+        }
+    }
+
+    pub fn websocket(
+        origin: Stream,
+        exchange: Arc<Exchange>,
+        frames: Frames,
+        guard: Option<Box<leak::Stream>>,
+    ) -> Self {
+        Self {
+            origin,
+            exchange,
+            frames: Some(frames),
+            guard,
         }
     }
 
@@ -43,33 +54,61 @@ impl Relay {
         let Self {
             origin,
             exchange,
-            frames,
+            mut frames,
+            mut guard,
         } = self;
         let half_closes = frames.is_none();
-        let (from_client, to_client) = split(client);
-        let (from_origin, to_origin) = split(origin);
-        let origin_failed = |error| Cut::Refused(exchange.unmasked(&error));
+        let (mut from_client, mut to_client) = halves(client);
+        let (mut from_origin, mut to_origin) = halves(origin);
+        let origin_failed = |error: BoxError| Cut::Refused(exchange.broken(error));
         let up = async {
-            copy(from_client, to_origin, &exchange.bytes_up, None)
-                .await
-                .map_err(|broken| match broken {
-                    Broken::Writing(error) => origin_failed(mask::Error::Body(error.into())),
-                    _ => Cut::ClientClosed,
-                })
+            while let Some(mut bytes) = from_client.next().await.map_err(|_| Cut::ClientClosed)? {
+                if let Some(guard) = &mut guard {
+                    bytes = guard
+                        .push(bytes)
+                        .map_err(|finding| Cut::Refused(finding.into()))?;
+                }
+                poll_fn(|cx| exchange.poll_send(cx, bytes.len()))
+                    .await
+                    .map_err(Cut::Refused)?;
+                send(&mut to_origin, &bytes)
+                    .await
+                    .map_err(|error| origin_failed(error.into()))?;
+            }
+            let _ = to_origin.shutdown().await;
+            Ok(())
         };
         let down = async {
-            copy(from_origin, to_client, &exchange.bytes_down, frames)
+            while let Some(mut bytes) = from_origin
+                .next()
                 .await
-                .map_err(|broken| match broken {
-                    Broken::Reading(error) => origin_failed(mask::Error::Body(error.into())),
-                    Broken::Masking(error) => origin_failed(error),
-                    Broken::Writing(_) => Cut::ClientClosed,
-                })
+                .map_err(|error| origin_failed(error.into()))?
+            {
+                if let Some(frames) = &mut frames {
+                    bytes = frames
+                        .push(bytes)
+                        .map_err(|error| origin_failed(error.into()))?;
+                }
+                exchange.received(&bytes);
+                send(&mut to_client, &bytes)
+                    .await
+                    .map_err(|_| Cut::ClientClosed)?;
+            }
+            let _ = to_client.shutdown().await;
+            Ok(())
+        };
+        // A tunnel lasts until both directions have ended; a WebSocket ends with its origin.
+        let both = async {
+            match select(pin!(up), pin!(down)).await {
+                Either::Left((Ok(()), down)) => down.await,
+                Either::Right((Ok(()), up)) if half_closes => up.await,
+                Either::Left((ended, _)) | Either::Right((ended, _)) => ended,
+            }
         };
         tokio::select! {
             biased;
             _ = poll_fn(|cx| exchange.poll_cut(cx)) => {}
-            ended = both(up, down, half_closes) => match ended {
+            ended = both => match ended {
                 Ok(()) => exchange.complete(),
                 Err(cause) => exchange.cut(cause),
             },
@@ -77,46 +116,37 @@ impl Relay {
     }
 }
 
-/// A tunnel lasts until both directions have ended; a WebSocket ends with its origin.
-async fn both(
-    up: impl Future<Output = Result<(), Cut>>,
-    down: impl Future<Output = Result<(), Cut>>,
-    half_closes: bool,
-) -> Result<(), Cut> {
-    match select(pin!(up), pin!(down)).await {
-        Either::Left((Ok(()), down)) => down.await,
-        Either::Right((Ok(()), up)) if half_closes => up.await,
-        Either::Left((ended, _)) | Either::Right((ended, _)) => ended,
+struct Reader {
+    half: ReadHalf<Stream>,
+    size: usize,
+}
+
+fn halves(stream: Stream) -> (Reader, WriteHalf<Stream>) {
+    let (half, writer) = split(stream);
+    (
+        Reader {
+            half,
+            size: MIN_BUFFER,
+        },
+        writer,
+    )
+}
+
+impl Reader {
+    async fn next(&mut self) -> io::Result<Option<Bytes>> {
+        let mut buffer = BytesMut::with_capacity(self.size);
+        let read = match self.half.read_buf(&mut buffer).await {
+            // Many peers close without telling TLS. WebSocket has its own closing frame.
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => 0,
+            read => read?,
+        };
+        // Busy streams get large buffers, and quiet ones go back to small.
+        self.size = (read * 2).clamp(MIN_BUFFER, MAX_BUFFER);
+        Ok((read > 0).then(|| buffer.freeze()))
     }
 }
 
-/// Passes on the end of the stream too, so that the other direction can go on.
-async fn copy(
-    mut from: ReadHalf<Stream>,
-    mut to: WriteHalf<Stream>,
-    count: &AtomicU64,
-    mut frames: Option<Frames>,
-) -> Result<(), Broken> {
-    let mut size = MIN_BUFFER;
-    loop {
-        let mut buffer = BytesMut::with_capacity(size);
-        let read = match from.read_buf(&mut buffer).await {
-            // Many peers close without telling TLS. WebSocket has its own closing frame.
-            Err(error) if error.kind() == std::io::ErrorKind::UnexpectedEof => 0,
-            read => read.map_err(Broken::Reading)?,
-        };
-        if read == 0 {
-            let _ = to.shutdown().await;
-            return Ok(());
-        }
-        // Busy streams get large buffers, and quiet ones go back to small.
-        size = (read * 2).clamp(MIN_BUFFER, MAX_BUFFER);
-        let bytes = match &mut frames {
-            Some(frames) => frames.push(buffer.freeze()).map_err(Broken::Masking)?,
-            None => buffer.freeze(),
-        };
-        count.fetch_add(read as u64, Relaxed);
-        to.write_all(&bytes).await.map_err(Broken::Writing)?;
-        to.flush().await.map_err(Broken::Writing)?;
-    }
+async fn send(to: &mut WriteHalf<Stream>, bytes: &[u8]) -> io::Result<()> {
+    to.write_all(bytes).await?;
+    to.flush().await
 }

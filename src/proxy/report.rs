@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::net::SocketAddr;
+use std::sync::Arc;
 
 use http::request::Parts;
 
@@ -21,14 +22,12 @@ const MAX_METHOD: usize = 32;
 pub struct Who<'a> {
     pub peer: SocketAddr,
     /// `None` for a client that could not be identified.
-    pub sandbox: Option<&'a Sandbox>,
+    pub sandbox: Option<&'a Arc<Sandbox>>,
 }
 
 impl<'a> Who<'a> {
     pub fn of(client: &'a Client, visitor: Option<&'a Visitor>) -> Self {
-        let sandbox = visitor
-            .or(client.visitor.get())
-            .map(|visitor| &**visitor.sandbox());
+        let sandbox = visitor.or(client.visitor.get()).map(Visitor::sandbox);
         Self {
             peer: client.peer,
             sandbox,
@@ -53,6 +52,14 @@ pub struct Decision<'a> {
     pub rule: Option<&'a str>,
     pub secret: Option<&'a str>,
     pub code: Option<&'static str>,
+    pub approval: Option<&'a str>,
+}
+
+/// What an `ask` rule made of a request.
+pub struct Question {
+    pub service: Option<Arc<str>>,
+    pub rule: Option<Arc<str>>,
+    pub approval: Option<Arc<str>>,
 }
 
 impl<'a> Asked<'a> {
@@ -64,6 +71,13 @@ impl<'a> Asked<'a> {
             host: Some(&origin.host),
             port: Some(origin.port),
             path: Some(target.path()),
+        }
+    }
+
+    pub fn hiding_path(self, hidden: bool) -> Self {
+        Self {
+            path: self.path.filter(|_| !hidden),
+            ..self
         }
     }
 
@@ -101,14 +115,44 @@ impl<'a> Asked<'a> {
 /// Records a request that goes nowhere, and returns its id. The refusal stands even if the log
 /// cannot take it.
 pub async fn refusal(gateway: &Gateway, who: Who<'_>, asked: Asked<'_>, refusal: &Refusal) -> Id {
+    let id = Id::new();
+    refusal_of(gateway, id, who, asked, None, refusal).await;
+    id
+}
+
+pub async fn refusal_of(
+    gateway: &Gateway,
+    id: Id,
+    who: Who<'_>,
+    asked: Asked<'_>,
+    question: Option<&Question>,
+    refusal: &Refusal,
+) {
     let decision = Decision {
-        id: Id::new(),
-        verdict: Verdict::Deny,
-        service: refusal.service(),
-        rule: refusal.rule(),
+        id,
+        verdict: match refusal {
+            Refusal::ApprovalPending(_) | Refusal::ApprovalRejected(_) => Verdict::Ask,
+            _ => Verdict::Deny,
+        },
+        service: refusal
+            .service()
+            .or(question.and_then(|question| question.service.as_deref())),
+        rule: refusal
+            .rule()
+            .or(question.and_then(|question| question.rule.as_deref())),
         secret: None,
         code: Some(refusal.code()),
+        approval: refusal
+            .approval()
+            .or(question.and_then(|question| question.approval.as_deref())),
     };
+    if let Some(sandbox) = who.sandbox {
+        let snapshot = gateway.snapshot.load_full();
+        gateway
+            .limits
+            .note_refusal(sandbox, &snapshot.policy, refusal)
+            .await;
+    }
     count(gateway, who, &decision);
     let client = match who.sandbox {
         Some(sandbox) if &*sandbox.id != ANONYMOUS => sandbox.id.to_string(),
@@ -126,7 +170,6 @@ pub async fn refusal(gateway: &Gateway, who: Who<'_>, asked: Asked<'_>, refusal:
         let written = request(gateway, &gateway.snapshot.load(), who, &asked, &decision);
         let _ = written.await;
     }
-    decision.id
 }
 
 pub fn request(
@@ -155,6 +198,7 @@ pub fn request(
         rule: decision.rule,
         code: decision.code,
         secret: decision.secret,
+        approval: decision.approval,
     };
     gateway.audit.commit("request", &record)
 }

@@ -6,8 +6,10 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
+use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 
+use crate::marks::Marks;
 use crate::rate::Bucket;
 use crate::refusal::Refusal;
 
@@ -22,6 +24,8 @@ pub struct Share {
     connections: Arc<AtomicUsize>,
     requests: Arc<AtomicUsize>,
     new_hosts: Mutex<Bucket>,
+    /// A copy of the sandbox's marks, for its open streams to be held to.
+    pub marks: ArcSwap<Marks>,
 }
 
 /// One place in a count, given back when dropped.
@@ -33,6 +37,7 @@ impl Shares {
             Arc::new(Share {
                 connections: Arc::default(),
                 requests: Arc::default(),
+                marks: ArcSwap::default(),
                 new_hosts: Mutex::new(Bucket::new(
                     NEW_HOSTS_BURST,
                     NEW_HOSTS_PER_SECOND,
@@ -45,6 +50,10 @@ impl Shares {
             .entry(sandbox_id.clone())
             .or_insert_with(new)
             .clone()
+    }
+
+    pub fn find(&self, sandbox_id: &str) -> Option<Arc<Share>> {
+        self.0.lock().get(sandbox_id).cloned()
     }
 
     /// Forgets the sandboxes that have nothing open and nothing to wait out.
@@ -65,6 +74,16 @@ impl Share {
 
     pub fn request(&self, cap: usize) -> Result<Place, Refusal> {
         Place::take(&self.requests, cap, "requests")
+    }
+
+    /// Adds and never removes, since a reading of the store may be older than what is here.
+    pub fn add_marks(&self, marks: Marks) {
+        if marks.iter().any(|mark| !self.marks.load().contains(mark)) {
+            self.marks.rcu(|known| {
+                let new = marks.iter().filter(|mark| !known.contains(mark));
+                known.iter().chain(new).cloned().collect::<Marks>()
+            });
+        }
     }
 
     pub fn new_host(&self) -> Result<(), Refusal> {

@@ -1,10 +1,11 @@
 //! A policy with everything that runs for it. A reload swaps the whole.
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use crate::credential::{Keyring, Leases, Specs};
+use crate::inspect::leak;
 use crate::mask::Masker;
 use crate::policy::{Permit, Policy};
 use crate::target::Host;
@@ -17,6 +18,9 @@ pub struct Snapshot {
     pub keyring: Keyring,
     /// For text that the gateway itself writes down.
     pub all_secrets: Masker,
+    /// Names of the secrets that are not canaries.
+    real_secrets: Vec<Arc<str>>,
+    leak_guard: OnceLock<Arc<leak::Guard>>,
     pools: HashMap<Settings, Arc<Pool>>,
     by_service: Vec<Arc<Pool>>,
     /// For hosts that no service lists.
@@ -51,6 +55,13 @@ impl Snapshot {
         Self {
             generation: old.map_or(0, |old| old.generation + 1),
             all_secrets: keyring.masker_for_all(),
+            real_secrets: specs
+                .secrets
+                .keys()
+                .filter(|name| !policy.canaries().contains(name))
+                .cloned()
+                .collect(),
+            leak_guard: OnceLock::new(),
             policy,
             keyring,
             pools,
@@ -68,6 +79,22 @@ impl Snapshot {
 
     pub fn masker(&self, host: &Host) -> Masker {
         self.keyring.masker(self.policy.secrets_for(host))
+    }
+
+    pub fn leak_guard(&self) -> Arc<leak::Guard> {
+        let placeholders = self
+            .policy
+            .services()
+            .iter()
+            .flat_map(|service| &service.placeholders);
+        let guard = || leak::Guard {
+            secrets: self.keyring.masker(self.real_secrets.iter()),
+            canaries: self.keyring.masker(self.policy.canaries().iter()),
+            placeholders: placeholders
+                .map(|placeholder| placeholder.value.clone())
+                .collect(),
+        };
+        self.leak_guard.get_or_init(|| guard().into()).clone()
     }
 
     /// A lone sandbox may have the whole gateway; one of several, no more than half.

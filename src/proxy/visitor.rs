@@ -3,16 +3,20 @@
 use std::sync::Arc;
 
 use http::HeaderMap;
+use serde_json::json;
 
 use super::client::Client;
-use super::share::Share;
+use super::share::{Place, Share};
 use super::{Gateway, Snapshot};
 use crate::identity::{self, Pass};
-use crate::policy::Caller;
+use crate::inspect;
+use crate::marks::{self, Marks};
+use crate::policy::{Admission, BodyNeed, Caller, Decision, Policy};
 use crate::refusal::Refusal;
 use crate::sandbox::Sandbox;
 use crate::secret::Secret;
-use crate::target::Host;
+use crate::store::Store;
+use crate::target::{Host, Target};
 
 /// An identified sandbox, with its share of the gateway.
 #[derive(Clone)]
@@ -85,8 +89,62 @@ impl Visitor {
         self.pass.sandbox()
     }
 
-    pub fn caller(&self) -> Caller<'_> {
-        Caller::from(&**self.sandbox())
+    pub fn place(&self, gateway: &Gateway, snapshot: &Snapshot) -> Result<Place, Refusal> {
+        self.share
+            .request(snapshot.cap_per_sandbox(&gateway.settings))
+    }
+
+    pub fn caller<'a>(&'a self, marks: &'a Marks) -> Caller<'a> {
+        Caller {
+            marks,
+            ..Caller::from(&**self.sandbox())
+        }
+    }
+
+    /// `body` is as much as has been read.
+    pub fn judge(
+        &self,
+        policy: &Policy,
+        target: &Target,
+        headers: &HeaderMap,
+        body: Option<&[u8]>,
+    ) -> Result<Decision, Refusal> {
+        let marks = self.marks();
+        let caller = self.caller(&marks);
+        let body = body.map(|bytes| {
+            let limit = match policy.needs_body(caller, target, headers) {
+                Some(BodyNeed::Whole { max } | BodyNeed::GitCommands { max }) => max,
+                None => inspect::BODY_LIMIT,
+            };
+            inspect::Body::new(headers, bytes, limit)
+        });
+        policy.decide(caller, target, headers, body.as_ref())
+    }
+
+    pub fn admit(&self, policy: &Policy, host: &Host, port: u16) -> Admission {
+        policy.admit(self.caller(&self.marks()), host, port)
+    }
+
+    /// As last seen here.
+    pub fn marks(&self) -> Arc<Marks> {
+        self.share.marks.load_full()
+    }
+
+    pub async fn load_marks(&self, store: &Store) -> Result<(), Refusal> {
+        self.share
+            .add_marks(marks::of(store, &self.sandbox().id).await?);
+        Ok(())
+    }
+
+    pub async fn mark(&self, gateway: &Gateway, service: &Arc<str>) -> Result<(), Refusal> {
+        let Sandbox { id, name, role, .. } = &**self.sandbox();
+        let (marks, is_new) = marks::set(&gateway.store, self.sandbox(), service).await?;
+        self.share.add_marks(marks);
+        if is_new {
+            let record = json!({ "action": "set", "sandbox": name, "sandbox_id": id, "role": role, "service": service });
+            gateway.audit.note("mark", &record);
+        }
+        Ok(())
     }
 
     /// Where sandboxes share the gateway, one may not keep it busy signing certificates.

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use super::client::{Client, Order};
 use super::exchange::Exchange;
 use super::{Gateway, Snapshot};
+use crate::marks::{self, Marks};
 
 const TICK: Duration = Duration::from_millis(200);
 const TICKS_PER_SWEEP: u64 = 5;
@@ -27,6 +28,33 @@ pub async fn watch(gateway: Arc<Gateway>) {
             snapshot.sweep(now);
             gateway.shares.sweep(now);
             gateway.audit.note_unlisted();
+        }
+    }
+}
+
+/// Brings marks that were set or cleared through another process to the streams open here.
+pub async fn follow_marks(gateway: Arc<Gateway>) {
+    let mut cursor = None;
+    loop {
+        tokio::time::sleep(TICK).await;
+        if !gateway.snapshot.load().policy.uses_marks() {
+            continue;
+        }
+        let Ok(changes) = gateway.store.changes::<Marks>(marks::KIND, cursor).await else {
+            continue;
+        };
+        cursor = Some(changes.cursor);
+        for share in changes
+            .deleted
+            .iter()
+            .filter_map(|id| gateway.shares.find(id))
+        {
+            share.marks.store(Arc::default());
+        }
+        for entry in changes.put {
+            if let Some(share) = gateway.shares.find(&entry.key) {
+                share.add_marks(entry.value);
+            }
         }
     }
 }

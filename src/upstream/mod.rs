@@ -62,7 +62,13 @@ impl From<&Failure> for Refusal {
             Failure::Resolve(_) => failed("the host's name did not resolve"),
             Failure::Connect(_) | Failure::Parent(_) => failed("the origin could not be reached"),
             Failure::Tls(_) => failed("the TLS handshake with the origin failed"),
-            Failure::Http(_) => failed("the origin broke off or sent no valid reply"),
+            Failure::Http(error) => {
+                // The request's own body may be what failed.
+                let cause = std::error::Error::source(error).and_then(|cause| cause.downcast_ref());
+                cause
+                    .cloned()
+                    .unwrap_or_else(|| failed("the origin broke off or sent no valid reply"))
+            }
             Failure::Request(_) => Self::BadRequest("its target is not a valid URL".into()),
         }
     }

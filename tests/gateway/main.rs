@@ -8,6 +8,7 @@
 mod support;
 
 mod actions;
+mod approvals;
 mod audit;
 mod certificates;
 mod commands;

@@ -82,13 +82,18 @@ async fn waiting(client: &Client) -> anyhow::Result<Vec<Value>> {
 }
 
 async fn describe(client: &Client, id: &str) -> anyhow::Result<Value> {
-    client.call(Method::GET, &format!("/v1/approvals/{}", segment(id)), None).await
+    client
+        .call(Method::GET, &format!("/v1/approvals/{}", segment(id)), None)
+        .await
 }
 
 async fn approve(client: &Client, id: &str, time: Option<&str>) -> anyhow::Result<String> {
     let path = format!("/v1/approvals/{}/approve", segment(id));
-    let approval = client.call(Method::POST, &path, Some(json!({ "for": time }))).await?;
-    let [id, sandbox, until] = ["id", "sandbox", "granted_until"].map(|name| field(&approval, name));
+    let approval = client
+        .call(Method::POST, &path, Some(json!({ "for": time })))
+        .await?;
+    let [id, sandbox, until] =
+        ["id", "sandbox", "granted_until"].map(|name| field(&approval, name));
     Ok(match time {
         None => format!("approved {id}\n"),
         Some(_) => format!("approved {id}; {sandbox} has its rule until {until}\n"),
@@ -97,7 +102,9 @@ async fn approve(client: &Client, id: &str, time: Option<&str>) -> anyhow::Resul
 
 async fn reject(client: &Client, id: &str, reason: Option<&str>) -> anyhow::Result<String> {
     let path = format!("/v1/approvals/{}/reject", segment(id));
-    let approval = client.call(Method::POST, &path, Some(json!({ "reason": reason }))).await?;
+    let approval = client
+        .call(Method::POST, &path, Some(json!({ "reason": reason })))
+        .await?;
     Ok(format!("rejected {}\n", field(&approval, "id")))
 }
 
@@ -106,19 +113,45 @@ async fn reject(client: &Client, id: &str, reason: Option<&str>) -> anyhow::Resu
 fn render(approval: &Value) -> String {
     let mut text = String::new();
     let request = approval.get("request").unwrap_or(&Value::Null);
-    for pair in request.get("headers").and_then(Value::as_array).into_iter().flatten() {
-        let part = |index| pair.get(index).and_then(Value::as_str).map(printable).unwrap_or_default();
+    for pair in request
+        .get("headers")
+        .and_then(Value::as_array)
+        .into_iter()
+        .flatten()
+    {
+        let part = |index| {
+            pair.get(index)
+                .and_then(Value::as_str)
+                .map(printable)
+                .unwrap_or_default()
+        };
         let _ = writeln!(text, "  | {}: {}", part(0), part(1));
     }
-    let body = request.get("body").and_then(Value::as_str).unwrap_or_default();
+    let body = request
+        .get("body")
+        .and_then(Value::as_str)
+        .unwrap_or_default();
     for line in body.lines().take(1).map(|_| "").chain(body.lines()) {
         let _ = writeln!(text, "  | {}", printable(line));
     }
     if request.get("body_cut") == Some(&Value::Bool(true)) {
         let bytes = request.get("body_bytes").unwrap_or(&Value::Null);
-        let _ = writeln!(text, "The body has {bytes} bytes, and only its start is shown.");
+        let _ = writeln!(
+            text,
+            "The body has {bytes} bytes, and only its start is shown."
+        );
     }
-    for name in ["id", "state", "sandbox", "role", "rule", "message", "method", "url", "expires_at"] {
+    for name in [
+        "id",
+        "state",
+        "sandbox",
+        "role",
+        "rule",
+        "message",
+        "method",
+        "url",
+        "expires_at",
+    ] {
         if approval.get(name).is_some_and(|value| !value.is_null()) {
             let _ = writeln!(text, "{name:<11}{}", field(approval, name));
         }

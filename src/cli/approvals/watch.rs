@@ -8,7 +8,8 @@ use super::{approve, describe, reject, render, waiting};
 use crate::cli::admin_flags::{AdminFlags, field};
 
 const POLL: Duration = Duration::from_millis(500);
-const PROMPT: &str = "[a]pprove, a 15m to grant the rule for a while, [r]eject with any reason, [s]kip, [q]uit: ";
+const PROMPT: &str =
+    "[a]pprove, a 15m to grant the rule for a while, [r]eject with any reason, [s]kip, [q]uit: ";
 
 #[derive(Debug, PartialEq)]
 enum Choice<'a> {
@@ -53,7 +54,11 @@ pub async fn run(admin: &AdminFlags) -> anyhow::Result<()> {
 /// Whether the request was skipped; `None` to quit.
 async fn ask(admin: &AdminFlags, id: &str) -> anyhow::Result<Option<bool>> {
     let mut out = io::stdout();
-    write!(out, "\n{}", render(&describe(&admin.client_of_any()?, id).await?))?;
+    write!(
+        out,
+        "\n{}",
+        render(&describe(&admin.client_of_any()?, id).await?)
+    )?;
     loop {
         // A key that was pressed before the request showed is no answer to it.
         let _ = rustix::termios::tcflush(io::stdin(), rustix::termios::QueueSelector::IFlush);

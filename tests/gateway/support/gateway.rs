@@ -94,7 +94,18 @@ impl Setup {
     /// Runs a command to its end. `args` are split at spaces.
     #[track_caller]
     pub fn run(&self, args: &str) -> Finished {
+        self.finish(self.command(), args)
+    }
+
+    #[track_caller]
+    pub fn run_without(&self, variable: &str, args: &str) -> Finished {
         let mut command = self.command();
+        command.env_remove(variable);
+        self.finish(command, args)
+    }
+
+    #[track_caller]
+    fn finish(&self, mut command: Command, args: &str) -> Finished {
         command.args(args.split(' '));
         command.stdout(File::create(self.path("run.out")).unwrap());
         command.stderr(File::create(self.path("run.err")).unwrap());

@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 
 pub use body::{Reader, Writer};
 pub use client::{Client, Reply, get, post, request};
-pub use gateway::{Gateway, Setup};
+pub use gateway::{Finished, Gateway, Setup};
 pub use origin::{Call, Origin, RawOrigin};
 pub use pki::{Authority, ORIGIN_CA, certificates, client_config};
 pub use rustix::process::Signal;

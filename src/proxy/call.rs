@@ -1,0 +1,260 @@
+//! A request from an identified sandbox, on its way to a verdict.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use http::Response;
+use http::request::Parts;
+use http_body_util::BodyExt;
+use tokio::time::timeout;
+
+use super::answer::Form;
+use super::body::Content;
+use super::client::Client;
+use super::report::{self, Asked, Question, Who};
+use super::visitor::Visitor;
+use super::{Gateway, Snapshot};
+use crate::approval::{self, Approval, Consent, Hook};
+use crate::audit::Id;
+use crate::buffer::{self, Buffered};
+use crate::inspect::{self, git};
+use crate::limit::{self, Ticket};
+use crate::policy::{self, BodyNeed, Decision, Permit, Protocol};
+use crate::refusal::Refusal;
+use crate::target::Target;
+use crate::upstream;
+
+/// How long a client has to send a body that must be read before the verdict.
+const BODY_TIMEOUT: Duration = Duration::from_secs(120);
+
+pub struct Call<'a> {
+    pub id: Id,
+    pub arrived: Instant,
+    pub client: &'a Client,
+    pub snapshot: Arc<Snapshot>,
+    pub visitor: Visitor,
+    pub target: Target,
+    pub head: Parts,
+    /// All of the body, whether or not some of it has been read.
+    pub body: upstream::Body,
+    /// What has been read of it.
+    pub read: Option<Bytes>,
+    pub form: Form,
+    /// The question that it raised, if any.
+    pub question: Option<Box<Question>>,
+    /// The head holds something that the audit log must not.
+    pub hides_path: bool,
+}
+
+impl Call<'_> {
+    pub fn gateway(&self) -> &Gateway {
+        &self.client.gateway
+    }
+
+    /// Asks the policy that is in force now, reading as much of the body as its rules need.
+    pub async fn decide(&mut self) -> Result<Decision, Refusal> {
+        let gateway = &*self.client.gateway;
+        let Self {
+            snapshot,
+            visitor,
+            target,
+            ..
+        } = self;
+        visitor.confirm(gateway, snapshot, &target.origin().host)?;
+        gateway
+            .limits
+            .check_suspended(visitor.sandbox(), &snapshot.policy)
+            .await?;
+        let marks = visitor.marks();
+        let need = snapshot
+            .policy
+            .needs_body(visitor.caller(&marks), target, &self.head.headers);
+        if let Some(need) = need {
+            Box::pin(self.read_body(need)).await?;
+        }
+        // Last, so that nothing in the request can have been written after they were read.
+        if self.snapshot.policy.uses_marks() {
+            Box::pin(self.visitor.load_marks(&gateway.store)).await?;
+        }
+        self.visitor.judge(
+            &self.snapshot.policy,
+            &self.target,
+            &self.head.headers,
+            self.read.as_deref(),
+        )
+    }
+
+    /// Holds the request for a person, then decides again, since anything may have changed.
+    pub async fn ask(&mut self, question: policy::Question) -> Result<Permit, Refusal> {
+        self.question = Some(Box::new(Question {
+            service: question.service().map(|service| service.name.clone()),
+            rule: question.rule().cloned(),
+            approval: None,
+        }));
+        let max = question
+            .service()
+            .map_or(inspect::BODY_LIMIT, |service| service.max_body);
+        self.read_body(BodyNeed::Whole { max }).await?;
+        let consent = self.hold(&question).await?;
+        if let Some(question) = &mut self.question {
+            question.approval = Some(consent.approval.clone());
+        }
+        self.arrived = Instant::now();
+        self.snapshot = self.gateway().snapshot.load_full();
+        match self.decide().await? {
+            Decision::Permit(permit) => Ok(permit),
+            Decision::Ask(question) => {
+                consent.permit(&self.snapshot.policy, &self.target, question)
+            }
+        }
+    }
+
+    fn hold<'s>(
+        &'s self,
+        question: &'s policy::Question,
+    ) -> impl Future<Output = Result<Consent, Refusal>> + Send + 's {
+        let (gateway, snapshot) = (&self.client.gateway, &self.snapshot);
+        let request = approval::Request {
+            sandbox: self.visitor.sandbox(),
+            policy: &snapshot.policy,
+            question,
+            target: &self.target,
+            headers: &self.head.headers,
+            body: self.read.as_deref().unwrap_or_default(),
+            masker: &snapshot.all_secrets,
+        };
+        let announce = |approval: &Approval| {
+            tokio::spawn(announce(
+                gateway.clone(),
+                snapshot.clone(),
+                approval.clone(),
+            ));
+        };
+        async move { gateway.approvals.hold(&request, announce).await }
+    }
+
+    /// Takes the request's place under every limit, reserving what a model call may cost.
+    pub async fn admit(&mut self, permit: &Permit) -> Result<Ticket, Refusal> {
+        let snapshot = self.snapshot.clone();
+        let mut buffered = None;
+        if limit::needs_body(
+            self.visitor.sandbox(),
+            &snapshot.policy,
+            permit,
+            &self.target,
+        ) {
+            let max = permit
+                .service()
+                .map_or(inspect::BODY_LIMIT, |service| service.max_body);
+            buffered = Some(Box::pin(self.take_body(BodyNeed::Whole { max })).await?);
+        }
+        let request = limit::Request {
+            sandbox: self.visitor.sandbox(),
+            policy: &snapshot.policy,
+            permit,
+            target: &self.target,
+            headers: &self.head.headers,
+            body: self.read.as_deref().unwrap_or_default(),
+        };
+        let ticket = self.client.gateway.limits.admit(request).await?;
+        if let Some(mut buffered) = buffered {
+            if let Some(body) = ticket.take_new_body() {
+                buffered.replace(body, &mut self.head.headers)?;
+            }
+            self.body = buffered.into_body();
+        }
+        Ok(ticket)
+    }
+
+    pub async fn read_body(&mut self, need: BodyNeed) -> Result<(), Refusal> {
+        self.body = self.take_body(need).await?.into_body();
+        Ok(())
+    }
+
+    async fn take_body(&mut self, need: BodyNeed) -> Result<Buffered, Refusal> {
+        let (body, owner) = (std::mem::take(&mut self.body), &self.visitor.sandbox().id);
+        self.read = None;
+        let read = async {
+            match need {
+                BodyNeed::Whole { max } => buffer::read(body, max, owner).await,
+                BodyNeed::GitCommands { max } => {
+                    let mut progress = git::Progress::default();
+                    buffer::read_until(body, max, owner, move |bytes| progress.enough(bytes)).await
+                }
+            }
+        };
+        let late = Refusal::UnreadableBody("its body did not arrive in time".into());
+        let buffered = timeout(BODY_TIMEOUT, read).await.unwrap_or(Err(late))?;
+        self.read = Some(buffered.bytes().clone());
+        Ok(buffered)
+    }
+
+    pub fn asked(&self) -> Asked<'_> {
+        Asked::target(&self.target).hiding_path(self.hides_path)
+    }
+
+    /// Records the refusal, and words it in the protocol that the rules say the caller speaks.
+    pub async fn refuse(mut self, refusal: Refusal) -> Response<Content> {
+        let who = Who::of(self.client, Some(&self.visitor));
+        let question = self.question.as_deref();
+        report::refusal_of(
+            &self.client.gateway,
+            self.id,
+            who,
+            self.asked(),
+            question,
+            &refusal,
+        )
+        .await;
+        let marks = self.visitor.marks();
+        let protocol = self.snapshot.policy.protocol(
+            self.visitor.caller(&marks),
+            &self.target,
+            &self.head.headers,
+        );
+        let body = inspect::Body::new(
+            &self.head.headers,
+            self.read.as_deref().unwrap_or_default(),
+            inspect::BODY_LIMIT,
+        );
+        let reply = self
+            .form
+            .refuse_action(protocol, &self.target, &body, &refusal, self.id);
+        // git reads no reply until it has sent its whole pack.
+        if protocol == Some(Protocol::Git) {
+            let _ = timeout(BODY_TIMEOUT, async {
+                while let Some(Ok(_)) = self.body.frame().await {}
+            })
+            .await;
+        }
+        reply
+    }
+}
+
+async fn announce(gateway: Arc<Gateway>, snapshot: Arc<Snapshot>, approval: Approval) {
+    let Approval { id, sandbox, .. } = &approval;
+    tracing::warn!(
+        "a request of `{sandbox}` waits for approval {id}; see `keystile approvals watch`"
+    );
+    let Some(settings) = &snapshot.policy.approvals().webhook else {
+        return;
+    };
+    let sent = async {
+        let key = match &settings.secret {
+            Some(name) => Some(snapshot.keyring.value(name).await?),
+            None => None,
+        };
+        let url = snapshot.keyring.value(&settings.url).await?;
+        let hook = Hook {
+            settings,
+            url,
+            key,
+            dialer: &gateway.dialer,
+        };
+        hook.announce(&approval).await
+    };
+    if let Err(error) = sent.await {
+        tracing::warn!("the webhook did not hear of approval {id}: {error:#}");
+    }
+}
