@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 
 use super::operators::Operator;
 use super::problem::Problem;
-use super::{Admin, approvals, blocks, sandboxes};
+use super::{Admin, approvals, blocks, marks, sandboxes};
 
 const DESCRIPTION: &str = include_str!("openapi.json");
 const MAX_BODY: usize = 64 * 1024;
@@ -36,6 +36,8 @@ fn routes() -> Vec<(&'static str, MethodRouter<Arc<Admin>>)> {
         ("/v1/approvals/{id}", get(approvals::describe)),
         ("/v1/approvals/{id}/approve", post(approvals::approve)),
         ("/v1/approvals/{id}/reject", post(approvals::reject)),
+        ("/v1/marks", get(marks::list)),
+        ("/v1/marks/{id}", delete(marks::clear)),
         ("/v1/blocks", get(blocks::list)),
         ("/v1/blocks/{host}", put(blocks::add)),
         ("/v1/blocks/{host}", delete(blocks::remove)),

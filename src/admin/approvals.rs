@@ -91,7 +91,7 @@ impl From<Error> for Problem {
             Error::NotFound => Self::not_found(error),
             Error::Decided => Self::new(StatusCode::CONFLICT, "conflict", error),
             Error::Invalid(why) => Self::bad_request(why),
-            Error::Refused(refusal) => Self::new(refusal.status(), refusal.code(), refusal),
+            Error::Refused(refusal) => refusal.into(),
         }
     }
 }

@@ -5,6 +5,7 @@ mod approvals;
 mod blocks;
 mod connections;
 mod credentials;
+mod marks;
 mod operators;
 mod problem;
 mod sandboxes;

@@ -38,6 +38,12 @@ impl Problem {
     }
 }
 
+impl From<Refusal> for Problem {
+    fn from(refusal: Refusal) -> Self {
+        Self::new(refusal.status(), refusal.code(), refusal)
+    }
+}
+
 impl From<identity::Error> for Problem {
     fn from(error: identity::Error) -> Self {
         use identity::Error as E;
@@ -46,7 +52,7 @@ impl From<identity::Error> for Problem {
             E::NotFound(why) => Self::not_found(why),
             E::Conflict(why) => Self::new(StatusCode::CONFLICT, "conflict", why),
             E::Refused(Refusal::Unauthenticated(why)) => Self::unauthenticated(why),
-            E::Refused(refusal) => Self::new(refusal.status(), refusal.code(), refusal),
+            E::Refused(refusal) => refusal.into(),
         }
     }
 }

@@ -232,6 +232,13 @@ pub fn field(item: &Value, name: &str) -> String {
                 |(key, value): (_, &Value)| format!("{key}={}", value.as_str().unwrap_or("?"));
             printable(&fields.iter().map(pair).collect::<Vec<_>>().join(","))
         }
+        Some(Value::Array(items)) if items.first().is_some_and(Value::is_string) => printable(
+            &items
+                .iter()
+                .filter_map(Value::as_str)
+                .collect::<Vec<_>>()
+                .join(","),
+        ),
         _ => "-".into(),
     }
 }

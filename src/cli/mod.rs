@@ -10,6 +10,7 @@ mod demo;
 mod doctor;
 mod env;
 mod firewall;
+mod marks;
 mod run;
 mod sandbox;
 
@@ -51,6 +52,7 @@ enum Command {
     Sandbox(sandbox::Args),
     Block(block::Args),
     Approvals(approvals::Args),
+    Marks(marks::Args),
     Ca(ca::Args),
     Schema(schema::Args),
     Completions(completions::Args),
@@ -78,6 +80,7 @@ pub fn main() -> ExitCode {
         Command::Sandbox(args) => sandbox::run(args),
         Command::Block(args) => block::run(args),
         Command::Approvals(args) => approvals::run(args),
+        Command::Marks(args) => marks::run(args),
         Command::Ca(args) => ca::run(args),
         Command::Schema(args) => schema::run(args),
     };

@@ -1,0 +1,68 @@
+//! `/v1/marks`
+
+use std::sync::Arc;
+
+use axum::extract::State;
+use axum::response::Response;
+use http::StatusCode;
+use serde::Serialize;
+use serde_json::json;
+
+use super::Admin;
+use super::api::{Page, Segment};
+use super::operators::{Operator, Right};
+use super::problem::Problem;
+use crate::marks::{KIND, Marks};
+use crate::refusal::Refusal;
+
+#[derive(Serialize)]
+struct Marked {
+    sandbox_id: String,
+    services: Marks,
+}
+
+pub async fn list(
+    State(admin): State<Arc<Admin>>,
+    _: Operator,
+    page: Page,
+) -> Result<Response, Problem> {
+    let mut entries = admin
+        .gateway
+        .store
+        .list(KIND)
+        .await
+        .map_err(Refusal::from)?;
+    entries.retain(|entry| entry.key > page.after);
+    entries.sort_by(|a, b| a.key.cmp(&b.key));
+    let marked = entries.into_iter().take(page.limit).map(|entry| Marked {
+        sandbox_id: entry.key,
+        services: entry.value,
+    });
+    Ok(page.reply(&marked.collect::<Vec<_>>(), |marked| &marked.sandbox_id))
+}
+
+/// For an identity that outlives its sandbox, as the anonymous one or a static token does.
+pub async fn clear(
+    State(admin): State<Arc<Admin>>,
+    operator: Operator,
+    Segment(id): Segment,
+) -> Result<StatusCode, Problem> {
+    let operator = operator.acting(Right::Manage)?;
+    let gateway = &admin.gateway;
+    if !gateway
+        .store
+        .delete(KIND, &id)
+        .await
+        .map_err(Refusal::from)?
+    {
+        return Err(Problem::not_found("no sandbox with that id has marks"));
+    }
+    if let Some(share) = gateway.shares.find(&id) {
+        share.marks.store(Arc::default());
+    }
+    gateway.audit.note(
+        "mark",
+        &json!({ "action": "cleared", "sandbox_id": id, "operator": operator }),
+    );
+    Ok(StatusCode::NO_CONTENT)
+}
