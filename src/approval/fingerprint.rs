@@ -83,7 +83,7 @@ pub fn scope(policy: &Policy, question: &Question, target: &Target) -> String {
         .iter()
         .find(|rule| Some(&rule.name) == question.rule())
     {
-        Some(rule) => [&*rule.name, &rule.request.to_string()]
+        Some(rule) => [&*rule.name, rule.request.as_str()]
             .iter()
             .for_each(|field| hasher.add(field)),
         None => hasher.add(target.origin().to_string()),

@@ -113,7 +113,7 @@ impl<'a> Body<'a> {
     }
 
     /// The bytes without their content coding.
-    pub(super) fn content(&self) -> Result<&[u8], Refusal> {
+    pub fn content(&self) -> Result<&[u8], Refusal> {
         let inflated = cached(&self.inflated, || {
             match self
                 .header(&CONTENT_ENCODING)?

@@ -202,7 +202,8 @@ impl Limits {
 /// Whether `admit` must be given the request's body.
 pub fn needs_body(sandbox: &Sandbox, policy: &Policy, permit: &Permit, target: &Target) -> bool {
     let meter = permit.service().and_then(|service| service.meter);
-    let has_budget = || (permit.limits().iter().chain(&sandbox.limits)).any(|l| l.measure.is_metered());
+    let has_budget =
+        || (permit.limits().iter().chain(&sandbox.limits)).any(|l| l.measure.is_metered());
     meter.is_some_and(|meter| usage::needs_body(meter, target))
         && (has_budget() || !policy.prices().is_empty())
 }

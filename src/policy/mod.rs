@@ -43,7 +43,7 @@ pub use service::{Auth, Credential, Inject, Placeholder, Service, Strip};
 pub use tools::ToolFilter;
 
 use crate::inspect::Body;
-use crate::limit::spec::Prices;
+use crate::limit::spec::{Limit, Prices};
 use crate::refusal::Refusal;
 use crate::target::{Host, Target};
 use reach::{Claim, Reach};
@@ -124,15 +124,35 @@ impl Policy {
     }
 
     pub fn placeholders(&self, role: &str) -> Vec<Placeholder> {
-        let services = match self.role(role) {
-            Some(role) => &role.services[..],
-            None if self.roles.is_empty() => &self.services,
-            None => &[],
-        };
+        let services = self.services_of(role);
         let placeholders = services.iter().flat_map(|service| &service.placeholders);
         let mut placeholders: Vec<_> = placeholders.cloned().collect();
         placeholders.extend(aws_region(services, &placeholders));
         placeholders
+    }
+
+    /// Every limit that can bind a sandbox of this role.
+    pub fn limits_of(&self, role: &str) -> Vec<Arc<Limit>> {
+        let services = self.services_of(role);
+        let of_rules = (self.rules.iter())
+            .filter_map(|rule| Some((&rule.service, rule.limited.as_ref()?)))
+            .filter(|(owner, _)| services.iter().any(|service| service.index == owner.index))
+            .flat_map(|(_, limited)| &limited.limits);
+        let of_role = self.role(role).into_iter().flat_map(|role| &role.limits);
+        let of_services = services.iter().flat_map(|service| &service.limits);
+        of_role
+            .chain(of_services)
+            .chain(of_rules)
+            .cloned()
+            .collect()
+    }
+
+    fn services_of(&self, role: &str) -> &[Arc<Service>] {
+        match self.role(role) {
+            Some(role) => &role.services,
+            None if self.roles.is_empty() => &self.services,
+            None => &[],
+        }
     }
 
     pub fn services(&self) -> &[Arc<Service>] {
@@ -206,21 +226,5 @@ impl Policy {
         body: Option<&Body>,
     ) -> Result<Decision, Refusal> {
         View::new(self, caller)?.decide(target, headers, body)
-    }
-
-    /// For a caller that cannot hold a request.
-    pub fn decide(
-        &self,
-        caller: Caller,
-        target: &Target,
-        headers: &HeaderMap,
-    ) -> Result<Permit, Refusal> {
-        match self.judge(caller, target, headers, None)? {
-            Decision::Permit(permit) => Ok(permit),
-            Decision::Ask(question) => Err(Refusal::NoRule {
-                service: question.service().map(|service| service.name.clone()),
-                why: "it needs a person's approval".into(),
-            }),
-        }
     }
 }

@@ -22,7 +22,7 @@ use super::scope::Scope;
 use super::visitor::Visitor;
 use super::{Snapshot, hop};
 use crate::audit::Id;
-use crate::policy::{Decision, Permit};
+use crate::policy::{Auth, Decision, Permit};
 use crate::refusal::Refusal;
 use crate::target::Host;
 use crate::{credential, upstream};
@@ -104,7 +104,7 @@ async fn clear(call: &mut Call<'_>) -> Result<(Arc<Exchange>, Permit, Treatment)
     // Strip: what was meant for this hop, and the sandbox's own credentials.
     call.head.uri = call.target.path_and_query().clone().into();
     hop::strip_request(&mut call.head.headers, call.target.is_websocket());
-    if let Some(service) = permit.strips_for() {
+    if let Some(service) = permit.service().filter(|_| permit.auth() != Auth::Keep) {
         credential::strip_request(&mut call.head, service)
             .map_err(|_| Refusal::BadRequest("its query is malformed".into()))?;
     }

@@ -118,7 +118,7 @@ impl Visitor {
             };
             inspect::Body::new(headers, bytes, limit)
         });
-        policy.decide(caller, target, headers, body.as_ref())
+        policy.judge(caller, target, headers, body.as_ref())
     }
 
     pub fn admit(&self, policy: &Policy, host: &Host, port: u16) -> Admission {

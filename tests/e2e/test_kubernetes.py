@@ -165,9 +165,8 @@ def test_the_chart_is_accepted(kubernetes, pod_monitors, home, values, extra_kin
     mounts = tuple(f"{mount['mountPath']}/" for mount in container["volumeMounts"])
     paths = [arg.rpartition("=")[2] for arg in container["args"] if "=/" in arg]
     assert all(path.startswith(mounts) for path in paths)
-    if "store" not in values:
-        # An unknown flag or a bad value stops the parser before it comes to --help.
-        run(KEYSTILE, *container["args"], "--help", home=home)
+    # An unknown flag or a bad value stops the parser before it comes to --help.
+    run(KEYSTILE, *container["args"], "--help", home=home)
 
 
 def test_helm_installs_the_chart_and_agents_may_reach_only_the_gateway(kubernetes, home):

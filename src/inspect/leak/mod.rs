@@ -113,6 +113,10 @@ impl Watch {
         self.fields(text, headers)
     }
 
+    pub fn has_found(&self) -> bool {
+        !self.reported.is_empty()
+    }
+
     fn fields(&mut self, mut text: Vec<u8>, fields: &HeaderMap) -> Result<(), Finding> {
         for (name, value) in fields {
             for part in [b"\n", name.as_str().as_bytes(), b"\n", value.as_bytes()] {
