@@ -27,7 +27,6 @@ use crate::refusal::Refusal;
 use crate::text;
 use embedded::Embedded;
 pub use location::Location;
-pub use lock::Lock;
 use remote::Remote;
 
 /// How long a deletion can be learnt of. Whoever asks later gets a full listing.
