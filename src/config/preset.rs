@@ -23,11 +23,17 @@ pub const PRESETS: &[Preset] = presets![
     "github-git",
     "github-downloads",
     "huggingface",
+    "aws-s3",
+    "bedrock",
+    "google-cloud",
+    "slack",
+    "stripe",
     "pypi",
     "npm",
     "crates",
     "go",
-    "debian"
+    "debian",
+    "container-registry"
 ];
 
 pub fn preset(name: &str) -> Result<&'static Preset, Error> {

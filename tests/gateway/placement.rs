@@ -265,3 +265,60 @@ fn a_client_certificate_is_shown_for_its_own_service_only() {
     ask("with.a.test").assert_ok();
     ask("without.a.test").assert_refused(502, "upstream_failed");
 }
+
+/// Each row: the preset, then a request and its verdict. `closed` holds even under `ANY /**`.
+const PRESET_VERDICTS: &str = "
+aws-s3 GET /?list-type=2&prefix=a%2F allow
+aws-s3 HEAD /a%20b/c%2B%2B.txt?versionId=1 allow
+aws-s3 POST /?delete deny
+aws-s3 PUT /bucket/key?acl closed
+aws-s3 PUT /bucket?policy= closed
+aws-s3 PUT /?replication closed
+aws-s3 PUT /minio/admin/v3/add-service-account closed
+bedrock POST /model/acme.model-v1%3A0/invoke-with-response-stream allow
+bedrock POST /model/arn%3Aaws%3Abedrock%3Aeu-west-1%3A1%3Ainference-profile%2Fa/converse allow
+bedrock GET /inference-profiles?type=SYSTEM_DEFINED allow
+bedrock POST /inference-profiles deny
+google-cloud GET /download/storage/v1/b/acme/o/a%2Fb.txt?alt=media allow
+google-cloud POST /v1/projects/a/locations/global/publishers/b/models/c@1:streamRawPredict allow
+google-cloud DELETE /storage/v1/b/acme/o/a deny
+google-cloud POST /storage/v1/projects/acme/hmacKeys closed
+google-cloud POST /v1/projects/-/serviceAccounts/a@b.example:generateAccessToken closed
+google-cloud POST /v1/projects/-/serviceAccounts/a@b.example/keys closed
+google-cloud POST /batch/storage/v1 closed
+slack GET /api/conversations.replies?channel=C1 allow
+slack GET /api/chat.postMessage?channel=C1 deny
+slack POST /api/oauth.v2.access closed
+slack POST /api/apps.connections.open closed
+stripe GET /v1/charges/ch_1?expand%5B%5D=customer allow
+stripe DELETE /v1/customers/cus_1 deny
+stripe GET /v1/apps/secrets/find closed
+stripe GET /v1/issuing/cards/ic_1 closed
+stripe POST /v1/ephemeral_keys closed
+stripe POST /v1/accounts/acct_1/login_links closed
+container-registry GET /v2/ allow
+container-registry HEAD /v2/acme/team/app/blobs/sha256:ab allow
+container-registry GET /v2/app/tags/list allow
+container-registry POST /v2/acme/app/blobs/uploads/ deny
+container-registry GET /v2/_catalog deny
+container-registry GET /v2/token?scope=repository:a:push closed";
+
+#[test]
+fn the_cloud_presets_read_and_keep_credentials_out() {
+    let mut policy = "version: 1\nservices:\n".to_owned();
+    let mut tests = "tests:\n".to_owned();
+    for (index, row) in PRESET_VERDICTS.trim().lines().enumerate() {
+        let words: Vec<_> = row.split(' ').collect();
+        let [preset, method, path, verdict] = words.try_into().unwrap();
+        let (more, expect) = match verdict {
+            "closed" => ("ANY /**", "deny"),
+            verdict => ("", verdict),
+        };
+        let host = format!("h{index}.test");
+        policy += &format!(
+            "  s{index}: {{ preset: {preset}, hosts: {host}, auth: none, also_allow: [{more}] }}\n"
+        );
+        tests += &format!("  - {{ request: '{method} https://{host}{path}', expect: {expect} }}\n");
+    }
+    Setup::new(&(policy + &tests)).run("check").assert_exit(0);
+}

@@ -38,11 +38,17 @@ const SAMPLES: &[(&str, &str, &str)] = &[
     ("github-git", "POST /acme/app.git/git-upload-pack", "POST /acme/app.git/git-receive-pack"),
     ("github-downloads", "GET /acme/app/main/README.md", "PUT /acme/app/main/README.md"),
     ("huggingface", "GET /acme/model/resolve/main/config.json", "POST /api/repos/create"),
+    ("aws-s3", "GET /reports/today.csv", "PUT /reports/today.csv"),
+    ("bedrock", "POST /model/acme.model-v1/converse", "POST /async-invoke"),
+    ("google-cloud", "GET /storage/v1/b/acme/o", "POST /upload/storage/v1/b/acme/o"),
+    ("slack", "POST /api/conversations.history", "POST /api/chat.postMessage"),
+    ("stripe", "GET /v1/customers", "POST /v1/refunds"),
     ("pypi", "GET /simple/requests/", "POST /legacy/"),
     ("npm", "GET /@acme%2fwidgets", "PUT /@acme%2fwidgets"),
     ("crates", "GET /se/rd/serde", "PUT /api/v1/crates/new"),
     ("go", "GET /example.com/app/@v/list", "PUT /example.com/app/@v/v1.0.0.zip"),
     ("debian", "GET /debian/dists/stable/InRelease", "PUT /debian/pool/main/a/app.deb"),
+    ("container-registry", "GET /v2/acme/app/manifests/latest", "PUT /v2/acme/app/manifests/latest"),
 ];
 
 /// Presets whose host and signature hold a region, each with a host and the name it is signed by.
