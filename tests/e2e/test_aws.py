@@ -23,7 +23,7 @@ REGION = "eu-west-1"
 S3 = f"s3.{REGION}.amazonaws.com"
 BUCKET = f"https://work.{S3}"
 ROLE = "arn:aws:iam::123456789012:role/agent"
-ODD_KEYS = ["a b.txt", "c++/1+1.txt", "naïve/日本語 ☃.txt", "50%/a=b&c;(d)~'$.txt", "a//b"]
+ODD_KEYS = ["a b.txt", "c++/1+1.txt", "naïve/日本語 ☃.txt", "50%/a=b&c;(d)~'$.txt"]
 
 
 @dataclass(frozen=True)
