@@ -28,10 +28,10 @@ services:
   github-git:
     preset: github-git
     secret: github
-    # A path does not say which branch a push changes. Protect main on GitHub itself.
     allow:
-      - GET /acme/{app,app.git}/info/refs
-      - POST /acme/{app,app.git}/{git-upload-pack,git-receive-pack}
+      - name: agent-branches
+        request: ANY /acme/{app,app.git}/**
+        git: { fetch: true, push: [refs/heads/agent/**] }
 
   npm: { preset: npm, hosts: [npm.corp.example] }
 
@@ -42,7 +42,8 @@ tests:
   - { request: GET https://api.github.com/repos/acme/payroll, expect: deny }
   - { request: GET https://api.github.com/repos/acme/app/hooks, expect: deny }
   - { request: POST https://api.github.com/gists, expect: deny }
-  - { request: POST https://github.com/acme/app.git/git-receive-pack, expect: allow }
-  - { request: POST https://github.com/other/app.git/git-receive-pack, expect: deny }
+  - { request: POST https://github.com/acme/app.git/git-receive-pack, data: push refs/heads/agent/fix, expect: allow }
+  - { request: POST https://github.com/acme/app.git/git-receive-pack, data: push refs/heads/main, expect: deny }
+  - { request: POST https://github.com/other/app.git/git-upload-pack, expect: deny }
   - { request: GET https://npm.corp.example/@acme%2fui, expect: allow }
   - { request: PUT https://npm.corp.example/@acme%2fui, expect: deny }

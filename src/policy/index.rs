@@ -1,7 +1,7 @@
 //! Narrows a long list of rules to those that a path could match.
 //!
 //! Rules hang in a tree by the segments of their patterns. A segment with a wildcard counts by the
-//! literal text that it starts with; after a `**`, only the last literal segment counts, wherever
+//! literal text that it starts with; after a `**`, only the rarest literal segment counts, wherever
 //! the path has it. A node is known by the hash of the way to it. A collision only adds candidates,
 //! each of which is matched in full.
 
@@ -36,10 +36,16 @@ impl RuleIndex {
     where
         P: Iterator<Item = Cow<'a, str>>,
     {
+        let indexed = || rules.iter().copied().filter(|_| rules.len() > FEW);
+        let mut uses = HashMap::new();
+        for tokens in indexed().flat_map(&patterns) {
+            let floating = tokens.split('/').skip_while(|s| !s.contains(GLOBSTAR));
+            floating.for_each(|segment| *uses.entry(name(segment)).or_default() += 1);
+        }
         let mut nodes = HashMap::new();
-        for &rule in rules.iter().filter(|_| rules.len() > FEW) {
+        for rule in indexed() {
             for tokens in patterns(rule) {
-                insert(&mut nodes, &tokens, rule);
+                insert(&mut nodes, &tokens, rule, &uses);
             }
         }
         Self { rules, nodes }
@@ -100,7 +106,7 @@ impl RuleIndex {
     }
 }
 
-fn insert(nodes: &mut HashMap<u64, Node>, tokens: &str, rule: usize) {
+fn insert(nodes: &mut HashMap<u64, Node>, tokens: &str, rule: usize, uses: &HashMap<u64, usize>) {
     let mut key = ROOT;
     let mut segments = tokens.split('/').skip(1);
     for segment in segments.by_ref().take(MAX_DEPTH) {
@@ -121,7 +127,8 @@ fn insert(nodes: &mut HashMap<u64, Node>, tokens: &str, rule: usize) {
             break;
         }
     }
-    if let Some(segment) = segments.filter(|s| !s.contains([STAR, GLOBSTAR])).last() {
+    let literal = segments.filter(|s| !s.contains([STAR, GLOBSTAR]));
+    if let Some(segment) = literal.min_by_key(|segment| uses.get(&name(segment))) {
         nodes.entry(key).or_default().floating = true;
         key = child(key, segment.as_bytes(), GLOBSTAR as u8);
     }
@@ -129,6 +136,10 @@ fn insert(nodes: &mut HashMap<u64, Node>, tokens: &str, rule: usize) {
     if rules.last() != Some(&rule) {
         rules.push(rule);
     }
+}
+
+fn name(segment: &str) -> u64 {
+    child(ROOT, segment.as_bytes(), 0)
 }
 
 /// FNV-1a.

@@ -193,3 +193,92 @@ fn schema_completions_and_help_describe_the_product() {
     );
     setup.run("no-such-command").assert_exit(2);
 }
+
+const WITH_ROLES: &str = "secrets:
+  key: { env: API_KEY }
+services:
+  api:
+    hosts: [a.test]
+    secret: key
+    placeholder: { env: API_KEY }
+    allow: ['POST /repos/${repo}/**']
+    ask: { request: POST /repos/*/pay, unless: { form: { amount: { max: 10 } } } }
+    deny: { request: ANY /**, after: other }
+  other: { hosts: [c.test], allow: [GET /**] }
+roles:
+  coder: { services: [api, other], params: [repo] }
+  reader: { services: [other] }
+";
+
+#[test]
+fn explain_takes_a_role_its_parameters_a_body_and_a_past() {
+    let setup = Setup::new(WITH_ROLES).file("body", "amount=11");
+    let explain = |flags| {
+        setup.run(&format!(
+            "explain POST https://a.test/repos/app/pay {flags}"
+        ))
+    };
+    for (flags, status, verdict) in [
+        (
+            "--role coder --param repo=app --data amount=10 --json",
+            0,
+            "allow",
+        ),
+        (
+            "--role coder --param repo=app --data @body --json",
+            1,
+            "ask",
+        ),
+        (
+            "--role coder --param repo=web --data amount=10 --json",
+            1,
+            "deny",
+        ),
+        (
+            "--role coder --param repo=app --data amount=1 --after other --json",
+            1,
+            "deny",
+        ),
+        ("--role reader --json", 1, "deny"),
+    ] {
+        assert_eq!(
+            json(&explain(flags).assert_exit(status).stdout)["verdict"],
+            verdict,
+            "{flags}"
+        );
+    }
+    for (flags, words) in [
+        ("--json", "several roles"),
+        ("--role codr", "did you mean `coder`?"),
+        ("--role coder", "needs the parameter `repo`"),
+        ("--role reader --after othr", "did you mean `other`?"),
+    ] {
+        assert_has(&explain(flags).assert_exit(2).stderr, words);
+    }
+}
+
+#[test]
+fn env_gives_a_role_only_its_own_placeholders() {
+    let setup = Setup::new(WITH_ROLES);
+    assert_has(
+        &setup.run("env --role coder").assert_exit(0).stdout,
+        "API_KEY",
+    );
+    assert_lacks(
+        &setup.run("env --role reader").assert_exit(0).stdout,
+        "API_KEY",
+    );
+    setup.run("env --role nobody").assert_exit(2);
+}
+
+#[test]
+fn check_live_reports_each_secrets_state_and_never_its_value() {
+    let live = Setup::new(POLICY).run("check --live --json").assert_exit(0);
+    assert_fields(
+        &json(&live.stdout)["live"][0],
+        serde_json::json!({ "name": "key", "state": "ok" }),
+    );
+    assert_lacks(&(live.stdout + &live.stderr), SECRET_CORE);
+    let unset = Setup::new(&POLICY.replace("key: { env: API_KEY", "key: { env: NOT_SET"));
+    assert_has(&unset.run("check --live").assert_exit(1).stdout, "NOT_SET");
+}

@@ -221,7 +221,13 @@ proptest! {
 
 #[test]
 fn a_request_meets_few_of_many_rules() {
-    for shape in ["/v1/nN/**", "/repos/*/nN", "/**/nN/*", "/files/nN-*"] {
+    for shape in [
+        "/v1/nN/**",
+        "/repos/*/nN",
+        "/**/nN/*",
+        "/**/v1/nN/items",
+        "/files/nN-*",
+    ] {
         let rule = |n: u32| shape.replace('N', &n.to_string());
         let service = |n| format!("  s{n}: {{ hosts: a.test, allow: GET {} }}\n", rule(n));
         let policy = policy(&format!(
