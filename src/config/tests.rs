@@ -128,7 +128,7 @@ fn mistakes_elsewhere() {
         ("services: { a: { hosts: a.test/v1 } }".into(), "has no path"),
         ("services: { a: { hosts: a, tunnel: true, deny: GET / } }".into(), "no `deny`"),
         ("secrets: { k: { env: K, file: f } }".into(), "one source"),
-        ("secrets: { k: { env: K, ttl: 1m } }".into(), "only a secret from `vault`"),
+        ("secrets: { k: { env: K, ttl: 1m } }".into(), "has a `ttl`"),
         ("tests: { request: GET a.test/x, expect: deny }".into(), "must start with https://"),
         (with_secret("hosts: '**'"), "cannot have a secret"),
         (with_secret("hosts: a, inject: { sigv4: { service: s3, region: r } }"), "source is `aws`"),

@@ -63,7 +63,9 @@ impl View<'_> {
         let refs = rules
             .iter()
             .filter_map(|rule| match &rule.fields.content.as_ref()?.shape {
-                Shape::Git(git) if !git.push.is_empty() => Some(filled(&git.push_text, facts)),
+                Shape::Git(git) if git.before_push && !git.push.is_empty() => {
+                    Some(filled(&git.push_text, facts))
+                }
                 _ => None,
             });
         let refs: Vec<_> = refs.take(MAX_QUOTED).collect();

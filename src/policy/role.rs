@@ -22,6 +22,7 @@ pub struct Caller<'a> {
     pub marks: &'a [Arc<str>],
 }
 
+#[cfg(test)]
 impl Caller<'static> {
     pub fn anonymous() -> Self {
         static NONE: Params = Params::new();

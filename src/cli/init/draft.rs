@@ -38,8 +38,6 @@ const SAMPLES: &[(&str, &str, &str)] = &[
     ("github-git", "POST /acme/app.git/git-upload-pack", "POST /acme/app.git/git-receive-pack"),
     ("github-downloads", "GET /acme/app/main/README.md", "PUT /acme/app/main/README.md"),
     ("huggingface", "GET /acme/model/resolve/main/config.json", "POST /api/repos/create"),
-    ("aws-s3", "GET /reports/today.csv", "PUT /reports/today.csv"),
-    ("bedrock", "POST /model/acme.model-v1/converse", "POST /async-invoke"),
     ("google-cloud", "GET /storage/v1/b/acme/o", "POST /upload/storage/v1/b/acme/o"),
     ("slack", "POST /api/conversations.history", "POST /api/chat.postMessage"),
     ("stripe", "GET /v1/customers", "POST /v1/refunds"),

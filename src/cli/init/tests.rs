@@ -34,7 +34,10 @@ fn every_draft_passes_check() {
     for names in all.chunks(1).chain([&all[..], &[]]) {
         let found = Draft::new(names, mirrors).unwrap().text();
         assert!(text_passes_check(&found), "{found}");
-        assert_eq!(found.matches("expect: allow").count(), names.len().max(1));
+        // These wait for a region, so they are written as comments.
+        let unfinished = found.matches("#   inject: { sigv4").count();
+        let services = names.len().max(1) - unfinished;
+        assert_eq!(found.matches("expect: allow").count(), services);
         let none = Draft::new(names, |_| Vec::new()).unwrap().text();
         assert!(text_passes_check(&none), "{none}");
     }
