@@ -1,0 +1,105 @@
+//! Rules that would allow what was refused, and nothing more. The command chose their words, so
+//! none may act as a pattern or as YAML.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
+
+use super::summary::Request;
+use crate::audit::MAX_PATH;
+use crate::policy::Policy;
+use crate::target::Host;
+
+/// Paths are judged after decoding, so an encoded character matches itself.
+const SPECIAL: &AsciiSet = &CONTROLS
+    .add(b' ')
+    .add(b'*')
+    .add(b'{')
+    .add(b'}')
+    .add(b'"')
+    .add(b'\\');
+
+/// Only a missing rule gets one: a `deny` rule or a block is somebody's decision.
+pub fn to_paste<'a>(
+    refused: impl Iterator<Item = &'a Request>,
+    policy: &Policy,
+    role: &str,
+) -> Vec<String> {
+    let mut by_service = BTreeMap::<&str, BTreeSet<String>>::new();
+    // With no rule, an origin stands for a tunnel.
+    let mut by_origin = BTreeMap::<String, BTreeSet<String>>::new();
+    for request in refused.filter(|request| request.code.as_deref() == Some("no_rule")) {
+        if (request.host.as_deref()).is_none_or(|host| Host::parse(host).is_err()) {
+            continue;
+        }
+        match (rule(request), listing_service(request, policy)) {
+            (Some(rule), Some(service)) => drop(by_service.entry(service).or_default().insert(rule)),
+            (Some(rule), None) => drop(by_origin.entry(request.origin()).or_default().insert(rule)),
+            (None, _) if request.scheme.is_none() => {
+                by_origin.entry(request.origin()).or_default();
+            }
+            (None, _) => {}
+        }
+    }
+
+    let mut lines = Vec::new();
+    let items = |rules: BTreeSet<_>| (rules.into_iter()).map(|rule| format!("      - \"{rule}\""));
+    for (service, rules) in by_service {
+        lines.push(format!(
+            "# To allow these, add to `allow` of the service `{service}` (`also_allow` with a preset):"
+        ));
+        lines.extend(items(rules));
+    }
+    if !by_origin.is_empty() {
+        lines.push(match policy.role(role) {
+            Some(_) => format!("# To allow these, add to `services`, and to those of `{role}`:"),
+            None => "# To allow these, add to `services`:".to_owned(),
+        });
+    }
+    let mut taken = (policy.services().iter().map(|s| s.name.to_string())).collect();
+    for (origin, rules) in by_origin {
+        lines.push(format!("  \"{}\":", new_name(&origin, &mut taken)));
+        lines.push(format!("    hosts: [\"{origin}\"]"));
+        lines.push(match rules.is_empty() {
+            true => "    tunnel: true  # unchecked; for HTTPS, write `allow` rules instead".into(),
+            false => "    allow:".into(),
+        });
+        lines.extend(items(rules));
+    }
+    lines
+}
+
+fn rule(request: &Request) -> Option<String> {
+    let (method, path) = request.method.as_deref().zip(request.path.as_deref())?;
+    // `ANY` and `GET|PUT` are valid as a request's method, and mean more in a rule.
+    let is_one_method = method != "ANY" && method.bytes().all(|byte| byte.is_ascii_uppercase());
+    // The log cuts a long path, at a character's boundary.
+    let is_whole = path.starts_with('/') && path.len() <= MAX_PATH - char::MAX.len_utf8();
+    (is_one_method && is_whole).then(|| format!("{method} {}", utf8_percent_encode(path, SPECIAL)))
+}
+
+/// A refusal also names a service that has the host only on another port, or as a tunnel.
+fn listing_service<'a>(request: &'a Request, policy: &Policy) -> Option<&'a str> {
+    let name = request.service.as_deref()?;
+    let lists_it = match policy.services().iter().find(|s| &*s.name == name) {
+        Some(service) => service.hosts.iter().any(|host| {
+            let place = (Some(host.scheme.as_str()), Some(host.port));
+            !service.tunnel && place == (request.scheme.as_deref(), request.port)
+        }),
+        // A reload brought it.
+        None => true,
+    };
+    lists_it.then_some(name)
+}
+
+fn new_name(origin: &str, taken: &mut BTreeSet<String>) -> String {
+    let words = origin.split(|c: char| !c.is_ascii_alphanumeric());
+    let words: Vec<_> = words.filter(|word| !word.is_empty()).collect();
+    let stem = crate::text::cut(&words.join("-"), 48).to_owned();
+    let (mut name, mut count) = (stem.clone(), 1);
+    while !taken.insert(name.clone()) {
+        count += 1;
+        name = format!("{stem}-{count}");
+    }
+    name
+}

@@ -1,0 +1,76 @@
+//! What the policy and the flags mean for the jail.
+
+use std::path::{Path, PathBuf};
+
+use tokio::sync::Notify;
+use tokio::task::spawn_blocking;
+
+use crate::app::Options;
+use crate::cli::gateway_flags::GatewayFlags;
+use crate::config::{Config, Source};
+use crate::jail::{Guarded, View};
+use crate::policy::{Names, Policy};
+use crate::text::printable;
+
+pub fn guarded(
+    config: &Config,
+    options: &Options,
+    flags: &GatewayFlags,
+    log: &Path,
+) -> anyhow::Result<Guarded> {
+    let Guarded { mut secret, fixed } = named_by(config);
+    secret.insert(0, options.state_dir.clone());
+    secret.extend(flags.private_files());
+    let others = [
+        log.to_owned(),
+        // A later run in this folder would read these, whatever this one does.
+        PathBuf::from("keystile.yaml"),
+        std::env::current_exe()?,
+    ];
+    let certificate = options.imported_ca.as_ref().map(|ca| ca.cert.clone());
+    let roots = std::env::var_os("SSL_CERT_FILE").map(PathBuf::from);
+    let others = others.into_iter().chain(certificate).chain(roots);
+    let fixed = fixed.into_iter().chain(others);
+    let fixed = fixed.filter(|path| path.is_file()).collect();
+    Ok(Guarded { secret, fixed })
+}
+
+/// Ends, with the reason, once a reloaded policy names a file that the jail leaves open.
+pub async fn outgrown(view: &View, source: Source, reloaded: &Notify) -> String {
+    loop {
+        reloaded.notified().await;
+        let source = source.clone();
+        if let Ok(Ok(config)) = spawn_blocking(move || source.load()).await
+            && let Some(path) = view.exposed(&named_by(&config))
+        {
+            return format!(
+                "the policy now names {}, which only a new run can protect",
+                printable(&path.to_string_lossy())
+            );
+        }
+    }
+}
+
+fn named_by(config: &Config) -> Guarded {
+    Guarded {
+        secret: config.secrets.files().into_iter().map(Into::into).collect(),
+        fixed: config.files.iter().map(|(path, _)| path.clone()).collect(),
+    }
+}
+
+/// NO_PROXY in the jail, whose loopback is its own: the command reaches the servers that it
+/// starts. A name that a service lists still goes to the gateway.
+pub fn own_loopback(policy: &Policy) -> String {
+    let is_listed = |name: &str| {
+        let mut hosts = policy.services().iter().flat_map(|service| &service.hosts);
+        hosts.any(|pattern| match &pattern.names {
+            Names::Exact(host) | Names::OneLabelUnder(host) | Names::AnyUnder(host) => {
+                host.as_str() == name || host.as_str().ends_with(&format!(".{name}"))
+            }
+            Names::All => false,
+        })
+    };
+    let names = ["localhost", "127.0.0.1"].into_iter();
+    let unlisted: Vec<_> = names.filter(|name| !is_listed(name)).collect();
+    unlisted.join(",")
+}

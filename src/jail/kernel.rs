@@ -1,0 +1,128 @@
+//! What only Linux has: the system call filter, and the watch on mounts that can fall off.
+
+use std::collections::{BTreeMap, HashMap};
+use std::mem::MaybeUninit;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+use anyhow::Context;
+use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
+use rustix::io::Errno;
+use rustix::process::{DumpableBehavior, set_dumpable_behavior};
+use seccompiler::{
+    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
+    SeccompRule,
+};
+
+use super::shown;
+
+/// A system call's number on x86-64, and in the table that arm64 and RISC-V share.
+struct Call(i64, i64);
+
+const IOCTL: Call = Call(16, 29);
+const SOCKET: Call = Call(41, 198);
+const CLONE: Call = Call(56, 220);
+const UNSHARE: Call = Call(272, 97);
+const ADD_KEY: Call = Call(248, 217);
+const REQUEST_KEY: Call = Call(249, 218);
+const KEYCTL: Call = Call(250, 219);
+const IO_URING_SETUP: Call = Call(425, 425);
+const CLONE3: Call = Call(435, 435);
+
+/// The x32 ABI passes for x86-64, with this bit in each number and an `ioctl` of its own.
+const X32: i64 = 0x4000_0000;
+const X32_IOCTL: i64 = X32 | 514;
+
+const TIOCSTI: u64 = 0x5412;
+const TIOCLINUX: u64 = 0x541c;
+const TIOCSETD: u64 = 0x5423;
+const AF_VSOCK: u64 = 40;
+const CLONE_NEWUSER: u64 = 0x1000_0000;
+
+/// Closes what namespaces leave open, for this thread and all that it starts.
+pub fn confine() -> anyhow::Result<()> {
+    // The command has the same user, and must not trace this process or take its descriptors.
+    set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+
+    // The kernel reads only 32 bits of each of these arguments.
+    let when = |argument, test, value| {
+        let condition = SeccompCondition::new(argument, SeccompCmpArgLen::Dword, test, value)?;
+        SeccompRule::new(vec![condition])
+    };
+    let equal = |argument, value| when(argument, SeccompCmpOp::Eq, value);
+    let new_user = when(0, SeccompCmpOp::MaskedEq(CLONE_NEWUSER), CLONE_NEWUSER)?;
+    let terminal = vec![equal(1, TIOCSTI)?, equal(1, TIOCLINUX)?, equal(1, TIOCSETD)?];
+    let forbidden = [
+        // Typing into the user's terminal, or taking it over.
+        (IOCTL, terminal),
+        // A virtual machine's line to its host, which a network namespace may not cut.
+        (SOCKET, vec![equal(0, AF_VSOCK)?]),
+        // From a mount namespace of its own, a process can rename what is a mount point in ours.
+        (CLONE, vec![new_user.clone()]),
+        (UNSHARE, vec![new_user]),
+    ];
+    refuse(forbidden, Errno::PERM)?;
+    // The session's keyring is inherited. A filter cannot read the arguments of the last two.
+    // Programs fall back when told that the kernel lacks a call.
+    let absent = [ADD_KEY, REQUEST_KEY, KEYCTL, IO_URING_SETUP, CLONE3];
+    refuse(absent.map(|call| (call, Vec::new())), Errno::NOSYS)
+}
+
+/// A call with no rule is always refused. A call by another architecture's convention kills.
+fn refuse(
+    calls: impl IntoIterator<Item = (Call, Vec<SeccompRule>)>,
+    error: Errno,
+) -> anyhow::Result<()> {
+    let mut rules = BTreeMap::new();
+    for (Call(x86, generic), when) in calls {
+        let numbers = match cfg!(target_arch = "x86_64") {
+            true if x86 == IOCTL.0 => vec![x86, X32 | x86, X32_IOCTL],
+            true => vec![x86, X32 | x86],
+            false => vec![generic],
+        };
+        rules.extend(numbers.into_iter().map(|number| (number, when.clone())));
+    }
+    let refusal = SeccompAction::Errno(error.raw_os_error().cast_unsigned());
+    let architecture = std::env::consts::ARCH.try_into()?;
+    let filter = SeccompFilter::new(rules, SeccompAction::Allow, refusal, architecture)?;
+    seccompiler::apply_filter(&BpfProgram::try_from(filter)?)
+        .context("cannot filter the command's system calls")
+}
+
+/// Calls `breach` as soon as one of these mount points is renamed, removed or replaced, which only
+/// a process outside can do.
+pub fn watch(paths: Vec<PathBuf>, breach: fn(String)) -> anyhow::Result<()> {
+    if paths.is_empty() {
+        return Ok(());
+    }
+    let events = inotify::init(CreateFlags::CLOEXEC).context("cannot watch the policy's files")?;
+    let mut watched = HashMap::<i32, Vec<PathBuf>>::new();
+    for path in paths {
+        let folder = path.parent().context("the root cannot be watched")?;
+        let id = inotify::add_watch(&events, folder, WatchFlags::MOVE | WatchFlags::DELETE)
+            .with_context(|| format!("cannot watch {}", shown(folder)))?;
+        watched.entry(id).or_default().push(path);
+    }
+    std::thread::Builder::new().spawn(move || {
+        let mut buffer = [MaybeUninit::uninit(); 16 * 1024];
+        let mut reader = inotify::Reader::new(events, &mut buffer);
+        breach(loop {
+            let event = match reader.next() {
+                Err(Errno::INTR) => continue,
+                Ok(event) if !event.events().contains(ReadFlags::QUEUE_OVERFLOW) => event,
+                _ => break "the watch on the policy's files lost track".to_owned(),
+            };
+            let name = event.file_name().map(|name| name.to_bytes());
+            let mut paths = watched.get(&event.wd()).into_iter().flatten();
+            if let Some(path) = paths.find(|path| path.file_name().map(|n| n.as_bytes()) == name) {
+                break format!(
+                    "{} was replaced from outside, which lifts its protection. Check it before \
+                     the next run. To change it during a run, write it in place, or keep it \
+                     outside the command's folders",
+                    shown(path)
+                );
+            }
+        });
+    })?;
+    Ok(())
+}

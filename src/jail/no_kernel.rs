@@ -1,0 +1,11 @@
+//! Off Linux there is no jail: `View::new` says so before either of these is reached.
+
+use std::path::PathBuf;
+
+pub fn confine() -> anyhow::Result<()> {
+    anyhow::bail!("isolation needs Linux")
+}
+
+pub fn watch(_: Vec<PathBuf>, _: fn(String)) -> anyhow::Result<()> {
+    anyhow::bail!("isolation needs Linux")
+}

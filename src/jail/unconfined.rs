@@ -1,0 +1,47 @@
+//! `--no-isolation`: the command as a plain child.
+
+use anyhow::Context;
+use rustix::process::{Pid, Signal, kill_process, kill_process_group};
+use tokio::time::timeout;
+
+use super::signals::Signals;
+use super::{Ending, GRACE, Job};
+
+/// On a terminal the command must stay in this process group. Elsewhere it gets its own, so that a
+/// timeout reaches its children too.
+pub async fn run(job: Job, on_terminal: bool) -> anyhow::Result<Ending> {
+    let mut signals = Signals::catch()?;
+    let mut command = tokio::process::Command::from(job.command());
+    if !on_terminal {
+        command.process_group(0);
+    }
+    let mut child = match command.spawn() {
+        Ok(child) => child,
+        Err(error) => return Ok(Ending::of_failed_start(&error)),
+    };
+    let pid = (child.id().and_then(|id| Pid::from_raw(id.cast_signed())))
+        .context("the command has no process id")?;
+    let mut time_is_up = std::pin::pin!(job.time_is_up());
+    loop {
+        tokio::select! {
+            status = child.wait() => return Ok(Ending::of_status(status?)),
+            signal = signals.next() => {
+                // The terminal has sent those to the whole group.
+                if !(on_terminal && [Signal::INT, Signal::QUIT].contains(&signal)) {
+                    let _ = kill_process(pid, signal);
+                }
+            }
+            () = &mut time_is_up => break,
+        }
+    }
+    let _ = match on_terminal {
+        true => kill_process(pid, Signal::TERM),
+        false => kill_process_group(pid, Signal::TERM),
+    };
+    let _ = timeout(GRACE, child.wait()).await;
+    if !on_terminal {
+        let _ = kill_process_group(pid, Signal::KILL);
+    }
+    let _ = child.kill().await;
+    Ok(Ending::TimedOut)
+}
