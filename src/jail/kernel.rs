@@ -51,7 +51,11 @@ pub fn confine() -> anyhow::Result<()> {
     };
     let equal = |argument, value| when(argument, SeccompCmpOp::Eq, value);
     let new_user = when(0, SeccompCmpOp::MaskedEq(CLONE_NEWUSER), CLONE_NEWUSER)?;
-    let terminal = vec![equal(1, TIOCSTI)?, equal(1, TIOCLINUX)?, equal(1, TIOCSETD)?];
+    let terminal = vec![
+        equal(1, TIOCSTI)?,
+        equal(1, TIOCLINUX)?,
+        equal(1, TIOCSETD)?,
+    ];
     let forbidden = [
         // Typing into the user's terminal, or taking it over.
         (IOCTL, terminal),

@@ -76,7 +76,10 @@ fn a_file_that_a_reload_brings_is_exposed_only_if_the_command_can_get_at_it() {
     let home = Home::with(&["app/policy", "app/old", "app/new", "outside"]);
     let view = home.view(&["app/old"], &["app/policy"]).unwrap();
     let exposes = |secret, fixed| view.exposed(&home.guarded(secret, fixed)).is_some();
-    assert!(!exposes(&["app/old", "outside"], &["app/policy", "outside"]));
+    assert!(!exposes(
+        &["app/old", "outside"],
+        &["app/policy", "outside"]
+    ));
     assert!(exposes(&["app/new"], &[]) && exposes(&[], &["app/new"]));
 }
 

@@ -134,7 +134,11 @@ fn sockets(ignored: &[String]) -> Vec<Check> {
         .filter(|path| fs::metadata(path).is_ok_and(|kind| kind.file_type().is_socket()))
         .filter(|path| access(path, Access::WRITE_OK).is_ok())
         .map(|path| format!("{} is open to the sandbox", path.display()));
-    report("sockets", found, "no usual socket of a container engine, SSH agent or desktop")
+    report(
+        "sockets",
+        found,
+        "no usual socket of a container engine, SSH agent or desktop",
+    )
 }
 
 fn not_ignored(

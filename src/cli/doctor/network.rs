@@ -15,7 +15,10 @@ pub fn direct(targets: &[SocketAddr], patience: Duration) -> Vec<Check> {
     }
     let probe = |&target| match connect(target, patience).map(|mut to| is_keystile(&mut to)) {
         Err(error) => Pass.of(CHECK, format!("no connection to {target}: {error}")),
-        Ok(true) => Pass.of(CHECK, format!("a connection to {target} ends at the gateway")),
+        Ok(true) => Pass.of(
+            CHECK,
+            format!("a connection to {target} ends at the gateway"),
+        ),
         Ok(false) => Fail.of(CHECK, format!("{target} is reachable without the gateway")),
     };
     targets.iter().map(probe).collect()
@@ -24,14 +27,20 @@ pub fn direct(targets: &[SocketAddr], patience: Duration) -> Vec<Check> {
 pub fn direct_dns(servers: &[SocketAddr], patience: Duration) -> Vec<Check> {
     const CHECK: &str = "dns";
     if servers.is_empty() {
-        return vec![Untested.of(CHECK, "pass --direct-dns IP of a running name server of yours")];
+        return vec![Untested.of(
+            CHECK,
+            "pass --direct-dns IP of a running name server of yours",
+        )];
     }
     let probe = |&server| match finds_name(server, patience) {
         Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
             Pass.of(CHECK, format!("no answer from {server}"))
         }
         Err(error) => Pass.of(CHECK, format!("no answer from {server}: {error}")),
-        Ok(false) => Fail.of(CHECK, format!("{server} answers, so queries can carry data out")),
+        Ok(false) => Fail.of(
+            CHECK,
+            format!("{server} answers, so queries can carry data out"),
+        ),
         Ok(true) => Untested.of(
             CHECK,
             format!(

@@ -50,8 +50,10 @@ pub fn in_text(text: &str) -> Option<&'static str> {
         let mut after_name = words.skip_while(|word| !is_telling(word) && *word != "auth");
         (after_name.next().is_some() && after_name.any(is_random)).then_some("a credential")
     };
-    (text.lines().find_map(|line| in_line(line).or(by_name(line))))
-        .or_else(|| is_random(text.trim()).then_some("a credential"))
+    (text
+        .lines()
+        .find_map(|line| in_line(line).or(by_name(line))))
+    .or_else(|| is_random(text.trim()).then_some("a credential"))
 }
 
 fn in_line(line: &str) -> Option<&'static str> {
@@ -60,7 +62,9 @@ fn in_line(line: &str) -> Option<&'static str> {
     }
     let words = line.split(|c: char| !c.is_ascii_alphanumeric() && !"-_.".contains(c));
     let known = words.filter(|word| word.len() >= 20).find_map(|word| {
-        let (prefix, kind) = PREFIXES.iter().find(|(prefix, _)| word.starts_with(prefix))?;
+        let (prefix, kind) = PREFIXES
+            .iter()
+            .find(|(prefix, _)| word.starts_with(prefix))?;
         is_random(word.strip_prefix(prefix)?).then_some(*kind)
     });
     known.or_else(|| has_login(line).then_some("a password in a URL"))

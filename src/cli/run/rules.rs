@@ -32,14 +32,14 @@ pub fn to_paste<'a>(
         if (request.host.as_deref()).is_none_or(|host| Host::parse(host).is_err()) {
             continue;
         }
-        match (rule(request), listing_service(request, policy)) {
-            (Some(rule), Some(service)) => drop(by_service.entry(service).or_default().insert(rule)),
-            (Some(rule), None) => drop(by_origin.entry(request.origin()).or_default().insert(rule)),
-            (None, _) if request.scheme.is_none() => {
-                by_origin.entry(request.origin()).or_default();
-            }
-            (None, _) => {}
-        }
+        let rule = rule(request);
+        let rules = match listing_service(request, policy) {
+            // Only a refused CONNECT has no scheme.
+            _ if rule.is_none() && request.scheme.is_some() => continue,
+            Some(service) if rule.is_some() => by_service.entry(service).or_default(),
+            _ => by_origin.entry(request.origin()).or_default(),
+        };
+        rules.extend(rule);
     }
 
     let mut lines = Vec::new();
