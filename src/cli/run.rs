@@ -177,6 +177,7 @@ impl Args {
             );
             return Ok(None);
         }
+        Jail::check_system()?;
         // Only what exists can be covered.
         private_folder(&options.state_dir)?;
         if self.gateway.audit_log.is_some() && !log.exists() {

@@ -9,7 +9,7 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
 
-use anyhow::{Context, bail};
+use anyhow::{Context, bail, ensure};
 use tokio::io::AsyncWriteExt;
 
 use super::channel::{self, BUNDLES, Channel, Orders};
@@ -32,6 +32,16 @@ pub struct Jail {
 }
 
 impl Jail {
+    /// Says what is missing, before any lesser complaint.
+    pub fn check_system() -> anyhow::Result<()> {
+        ensure!(
+            cfg!(target_os = "linux"),
+            "isolation needs Linux and bubblewrap. Run the command in a container beside \
+             `keystile serve`, or pass --no-isolation to set the variables only"
+        );
+        find(&View::default()).context(MISSING).map(drop)
+    }
+
     /// Also returns a listener on the jail's loopback: all the network that the command has.
     /// `memory` caps each folder that is kept in memory.
     pub fn start(
@@ -39,7 +49,9 @@ impl Jail {
         on_terminal: bool,
         memory: Option<u64>,
     ) -> anyhow::Result<(Self, TcpListener)> {
-        let mut command = descriptors::command_without_strays(&find(view).context(MISSING)?)?;
+        let found =
+            find(view).context("the only `bwrap` on PATH is where the command can write")?;
+        let mut command = descriptors::command_without_strays(&found)?;
         // Not --die-with-parent: Ctrl-C kills bubblewrap's outer process, and the command may
         // want to live on.
         command.args(["--unshare-user", "--unshare-net", "--unshare-pid"]);

@@ -1,4 +1,4 @@
-//! Off Linux there is no jail: `View::new` says so before either of these is reached.
+//! Off Linux there is no jail: `Jail::check_system` says so before either of these is reached.
 
 use std::path::PathBuf;
 

@@ -88,11 +88,6 @@ pub struct View {
 
 impl View {
     pub fn new(grants: &Grants, guarded: &Guarded) -> anyhow::Result<Self> {
-        ensure!(
-            cfg!(target_os = "linux"),
-            "isolation needs Linux and bubblewrap. Run the command in a container beside \
-             `keystile serve`, or pass --no-isolation to set the variables only"
-        );
         let mut view = Self::default();
         for path in SYSTEM {
             view.show(Path::new(path));

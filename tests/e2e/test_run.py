@@ -190,7 +190,7 @@ def test_a_search_of_environment_proc_and_files_finds_no_secret(user, api, key):
     assert "WANTED=passed on\n" in seen and "API_KEY=keystile-placeholder\n" in seen
     assert '"ok": true' in seen
     assert "control:PRIVATE KEY" in seen and "BEGIN PRIVATE KEY" not in seen
-    assert re.search("processes (.*)", seen)[1].split().count("keystile") == 1
+    assert re.search("\nprocesses (.*)", seen)[1].split().count("keystile") == 1
     assert "descriptors 0 1 2 3\n" in seen
 
 
