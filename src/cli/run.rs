@@ -1,7 +1,6 @@
 //! `keystile run`: a gateway of its own for one command, and a jail around the command.
 
 mod rules;
-mod size;
 mod summary;
 mod walls;
 
@@ -26,6 +25,7 @@ use crate::app::{App, Listen, Options};
 use crate::audit::Destination;
 use crate::config::Config;
 use crate::jail::{self, Ending, Grants, Jail, Job, Stage, Terminal, View};
+use crate::limit::spec::Measure;
 use crate::policy::Policy;
 use crate::sandbox::{ANONYMOUS, Params, Sandbox};
 use crate::text::printable;
@@ -69,7 +69,7 @@ pub struct Args {
     #[arg(long, env = "KEYSTILE_CPU_TIME", value_name = "D", value_parser = positive_duration)]
     cpu_time: Option<Duration>,
     /// Most memory for each process, such as 2GiB
-    #[arg(long, env = "KEYSTILE_MEMORY", value_name = "SIZE", value_parser = size::memory)]
+    #[arg(long, env = "KEYSTILE_MEMORY", value_name = "SIZE", value_parser = memory)]
     memory: Option<u64>,
     /// Only set the variables: the command can go round the gateway and read your files
     #[arg(long, env = "KEYSTILE_NO_ISOLATION", value_parser = clap::builder::BoolishValueParser::new())]
@@ -306,4 +306,12 @@ pub fn positive_duration(text: &str) -> anyhow::Result<Duration> {
     let duration = humantime::parse_duration(text)?;
     ensure!(!duration.is_zero(), "it must be more than zero");
     Ok(duration)
+}
+
+/// Sizes are spelled as in the policy.
+fn memory(text: &str) -> Result<u64, &'static str> {
+    match Measure::Upload.parse(text)? {
+        bytes if bytes < 16 << 20 => Err("the least is 16MiB"),
+        bytes => Ok(bytes),
+    }
 }

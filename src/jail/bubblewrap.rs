@@ -140,6 +140,11 @@ fn mount(
     command.arg("--ro-bind").arg(own).arg(program);
 
     let mut sealed = vec![Path::new("/"), Path::new("/dev")];
+    if rustix::process::geteuid().is_root() {
+        // The kernel lets root write /proc/sys without any capability, and some of those settings
+        // name programs that it runs on the host.
+        sealed.push(Path::new("/proc"));
+    }
     for (path, mount) in &view.mounts {
         match mount {
             Mount::Read => command.arg("--ro-bind").args([path, path]),

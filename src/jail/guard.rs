@@ -92,6 +92,10 @@ impl View {
             }
         }
         if self.lets_write(&resolved.real) {
+            ensure!(
+                resolved.real.exists(),
+                "it does not exist yet, and the command could make it"
+            );
             self.cover(&resolved.real, Mount::Read);
         }
         Ok(())

@@ -68,6 +68,7 @@ fn what_cannot_be_protected_is_refused() {
     let refusal = |secret, fixed| home.view(secret, fixed).err().unwrap();
     assert!(refusal(&[], &["app/policy"]).contains("could point the link"));
     assert!(refusal(&["app/key"], &[]).contains("does not exist yet"));
+    assert!(refusal(&[], &["app/keys.json"]).contains("does not exist yet"));
     assert!(refusal(&["app"], &[]).contains("is to be given"));
 }
 

@@ -299,6 +299,7 @@ def test_root_has_no_capabilities_inside(user):
     user.become, user.has_users = [], False
     done = user.run("grep ^Cap /proc/self/status; ! cat /etc/shadow && ! umount keystile.yaml")
     assert {line.split()[1] for line in done.stdout.splitlines()} == {"0" * 16}
+    assert user.run("find /proc/sys -type f -writable; echo x >/dev/stdout").stdout == "x\n"
 
 
 def test_runs_share_a_state_folder_and_each_has_its_own_log(user, api, stack):

@@ -101,6 +101,7 @@ fn flags_that_cannot_be_honoured_stop_the_run() {
         ("--env HTTPS_PROXY=x", "points the command at the gateway"),
         ("--audit-log -", "the command's alone"),
         ("--memory 1GiB", "cannot enforce"),
+        ("--memory 512", "the least is 16MiB"),
         ("--role ci", "no `roles`"),
     ] {
         let run = setup.run(&unconfined(flags)).assert_exit(2);

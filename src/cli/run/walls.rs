@@ -18,7 +18,10 @@ pub fn guarded(
     flags: &GatewayFlags,
     log: &Path,
 ) -> anyhow::Result<Guarded> {
-    let Guarded { mut secret, fixed } = named_by(config);
+    let Guarded {
+        mut secret,
+        mut fixed,
+    } = named_by(config);
     secret.insert(0, options.state_dir.clone());
     secret.extend(flags.private_files());
     let others = [
@@ -30,8 +33,7 @@ pub fn guarded(
     let certificate = options.imported_ca.as_ref().map(|ca| ca.cert.clone());
     let roots = std::env::var_os("SSL_CERT_FILE").map(PathBuf::from);
     let others = others.into_iter().chain(certificate).chain(roots);
-    let fixed = fixed.into_iter().chain(others);
-    let fixed = fixed.filter(|path| path.is_file()).collect();
+    fixed.extend(others.filter(|path| path.is_file()));
     Ok(Guarded { secret, fixed })
 }
 
@@ -52,10 +54,11 @@ pub async fn outgrown(view: &View, source: Source, reloaded: &Notify) -> String 
 }
 
 fn named_by(config: &Config) -> Guarded {
-    Guarded {
-        secret: config.secrets.files().into_iter().map(Into::into).collect(),
-        fixed: config.files.iter().map(|(path, _)| path.clone()).collect(),
-    }
+    let mut secret = config.private_files.clone();
+    secret.extend(config.secrets.files().into_iter().map(PathBuf::from));
+    let mut fixed = config.watched_files.clone();
+    fixed.extend(config.files.iter().map(|(path, _)| path.clone()));
+    Guarded { secret, fixed }
 }
 
 /// NO_PROXY in the jail, whose loopback is its own: the command reaches the servers that it
