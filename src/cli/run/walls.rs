@@ -58,6 +58,7 @@ fn named_by(config: &Config) -> Guarded {
     secret.extend(config.secrets.files().into_iter().map(PathBuf::from));
     let mut fixed = config.watched_files.clone();
     fixed.extend(config.files.iter().map(|(path, _)| path.clone()));
+    fixed.extend(config.secrets.programs());
     Guarded { secret, fixed }
 }
 
