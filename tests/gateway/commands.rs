@@ -261,14 +261,22 @@ fn explain_takes_a_role_its_parameters_a_body_and_a_past() {
 fn env_gives_a_role_only_its_own_placeholders() {
     let setup = Setup::new(WITH_ROLES);
     assert_has(
-        &setup.run("env --role coder").assert_exit(0).stdout,
+        &setup
+            .run("env --listen 127.0.0.1:3128 --role coder")
+            .assert_exit(0)
+            .stdout,
         "API_KEY",
     );
     assert_lacks(
-        &setup.run("env --role reader").assert_exit(0).stdout,
+        &setup
+            .run("env --listen 127.0.0.1:3128 --role reader")
+            .assert_exit(0)
+            .stdout,
         "API_KEY",
     );
-    setup.run("env --role nobody").assert_exit(2);
+    setup
+        .run("env --listen 127.0.0.1:3128 --role nobody")
+        .assert_exit(2);
 }
 
 #[test]
