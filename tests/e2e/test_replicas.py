@@ -40,7 +40,7 @@ def replicas(stack, tmp_path, origin, key):
         api = {"hosts": "api.corp.test", "upstream": origin.upstream, "allow": "GET /{ok,hold}"}
         policy = {
             "secrets": {"key": {"env": "REAL_KEY"}},
-            "services": {"api": api | {"secret": "key"}},
+            "services": {"api": api | {"secret": "key", "ask": "GET /pay"}},
             "roles": {"agent": {"services": "api", "limits": limits}},
         }
         flags = ["--store", valkey.url, "--ca-cert", ca.cert, "--ca-key", ca.key]
@@ -111,3 +111,33 @@ def test_a_killed_gateway_frees_its_slots_and_hands_no_budget_back(replicas, ori
 
         wait_for(lambda: there.get("/ok") == "200", "a free slot")
     assert [there.get("/ok"), there.get("/ok")] == ["200", "budget_spent"]
+
+
+def waiting(gateway):
+    return wait_for(lambda: manage(gateway, "approvals", "list"), "a held request")[0]["id"]
+
+
+def test_a_request_held_on_one_is_approved_through_the_other(replicas, origin):
+    (first, second), (here, _) = replicas([])
+    with ThreadPoolExecutor() as pool:
+        held = pool.submit(here.get, "/pay")
+        second.command("approvals", "approve", waiting(second), "--admin", second.admin)
+        assert held.result() == "200"
+    assert origin.lines() == ["GET /pay"]
+    [used] = wait_for(lambda: first.audit("approval", action="used"), "its record")
+    assert used["operator"] == "admin"
+
+
+def test_a_killed_gateway_loses_no_approval(replicas, origin):
+    (first, second), (here, there) = replicas([])
+    with closing(here.connect()) as connection:
+        connection.request("GET", "/pay")
+        approval = waiting(second)
+        first.process.signal(signal.SIGKILL)
+        first.process.finish(check=False)
+
+    second.command("approvals", "approve", approval)
+
+    assert there.get("/pay") == "200"
+    assert origin.lines() == ["GET /pay"]
+    assert [record["approval"] for record in second.audit("request")] == [approval]

@@ -16,6 +16,7 @@ mod doors;
 mod framing;
 mod identity;
 mod injection;
+mod leaks;
 mod leases;
 mod lifecycle;
 mod limits;

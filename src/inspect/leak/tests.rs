@@ -119,7 +119,7 @@ fn every_kind_is_found_plain_and_in_base64_at_every_offset() {
                 assert_eq!(kinds(&text), [kind], "{text}");
             }
         }
-        assert_eq!(kinds(&key[..key.len() - 1]), [""; 0], "{key}");
+        assert_eq!(kinds(key.split_at(key.len() - 1).0), [""; 0], "{key}");
     }
 }
 
@@ -163,7 +163,7 @@ fn the_head_and_the_trailers_are_searched() {
         watch(Mode::Refuse).0.head(&target("GET /"), &fields),
         Ok(())
     );
-    let escaped = format!("GET /a?b=%47{}", &secret()[1..]);
+    let escaped = format!("GET /a?b=%47{}", secret().split_at(1).1);
     assert_eq!(
         watch(Mode::Refuse).0.head(&target(&escaped), &headers(&[])),
         Err(Finding::Leak("secret"))

@@ -1,0 +1,129 @@
+//! What must stay in a sandbox does: the leak guard, and `after` on streams that are already open.
+
+use serde_json::json;
+
+use crate::support::*;
+
+const CANARY: &str = "canary-7Hq2Zx9Lw4Rt8Vb3Nm6K";
+
+fn guarded(origin: &Origin, mode: &str) -> Gateway {
+    let policy = api(origin.address, &format!("{ALLOW_ALL}\nleak_guard: {mode}")).replace(
+        "secrets:\n",
+        "canaries: [bait]\nsecrets:\n  bait: { env: BAIT }\n",
+    );
+    Setup::new(&policy).env("BAIT", CANARY).start()
+}
+
+/// Made here, so that no file holds one.
+fn github_token() -> String {
+    format!("ghp{}{}", '_', "aB3dE6".repeat(6))
+}
+
+#[test]
+fn a_leak_in_url_header_or_body_is_refused_before_anything_leaves() {
+    let origin = Origin::ok();
+    let gateway = guarded(&origin, "refuse");
+    let token = github_token();
+    let cases = [
+        (get(&format!("/x/{token}")), "github_token"),
+        (get(&format!("/x?q={CANARY}")), "canary"),
+        (get("/x").header("x-note", SECRET), "secret"),
+        (post("/x", &base64(&format!("..{CANARY}"))), "canary"),
+    ];
+    for (index, (request, kind)) in cases.into_iter().enumerate() {
+        gateway
+            .client("a.test", Http::H1)
+            .send(request)
+            .assert_refused(403, "leak_detected");
+        assert_fields(
+            &gateway.event("leak", index),
+            json!({ "kind": kind, "action": "refuse" }),
+        );
+        assert_fields(
+            &gateway.event("request", index),
+            json!({ "verdict": "deny", "code": "leak_detected" }),
+        );
+    }
+    assert_eq!(origin.connections(), 0);
+    let log = gateway.setup.read("audit.jsonl");
+    assert_lacks(&log, &token);
+    assert_lacks(&log, CANARY);
+}
+
+#[test]
+fn the_injected_secret_and_a_stripped_key_are_no_leak() {
+    let origin = Origin::ok();
+    let gateway = guarded(&origin, "refuse");
+    let request = post("/x", "plain words").header("authorization", &bearer(&github_token()));
+    gateway.client("a.test", Http::H1).send(request).assert_ok();
+    assert_eq!(origin.last().header("authorization"), [bearer(SECRET)]);
+    assert!(gateway.events("leak").is_empty());
+}
+
+#[test]
+fn record_mode_names_the_kind_and_lets_the_request_go() {
+    let origin = Origin::ok();
+    let gateway = guarded(&origin, "record");
+    gateway
+        .client("a.test", Http::H1)
+        .send(post(&format!("/{}", github_token()), CANARY))
+        .assert_ok();
+    assert_fields(
+        &gateway.event("leak", 1),
+        json!({ "kind": "canary", "action": "record", "id": gateway.event("request", 0)["id"] }),
+    );
+    assert_lacks(&gateway.setup.read("audit.jsonl"), &github_token());
+    assert_eq!(gateway.metric("keystile_leaks_total", &[]), 2);
+}
+
+#[test]
+fn a_streamed_upload_breaks_off_before_the_matching_bytes() {
+    let origin = Origin::scripted(Http::H1);
+    let gateway = guarded(&origin, "refuse");
+    let mut client = gateway.client("a.test", Http::H2);
+    let (upload, exchange) = client.upload(request("POST", "/x"), None);
+    let (first, second) = CANARY.split_at(12);
+    upload.send("harmless\n");
+    let mut call = origin.next_call();
+    call.body.receive("harmless\n");
+    upload.send(first);
+    upload.send(format!("{second}\n"));
+    exchange.reply().assert_refused(403, "leak_detected");
+    call.body.assert_breaks();
+    assert_fields(
+        &gateway.event("response", 0),
+        json!({ "code": "leak_detected", "bytes_up": 9 }),
+    );
+}
+
+#[test]
+fn a_mark_stops_an_upload_that_was_opened_before_it_until_it_is_cleared() {
+    let (billing, web) = (Origin::ok(), Origin::scripted(Http::H1));
+    let rules = "allow: [POST /**]\ndeny: { request: ANY /**, after: api }";
+    let gateway = Gateway::start(
+        &(api(billing.address, ALLOW_ALL) + &service("web", "c.test", web.address, rules)),
+    );
+    let mut client = gateway.client("c.test", Http::H2);
+    let (upload, exchange) = client.upload(request("POST", "/paste"), None);
+    upload.send("before");
+    let mut call = web.next_call();
+    call.body.receive("before");
+
+    gateway.get("/customers").assert_ok();
+    upload.send("what it read");
+
+    exchange.reply().assert_refused(403, "denied");
+    call.body.assert_breaks();
+    assert_eq!(gateway.events("mark")[0]["service"], "api");
+    let marks = |args| {
+        gateway
+            .setup
+            .run(&format!("marks {args} --admin {}", gateway.admin))
+    };
+    assert_has(&marks("list").assert_exit(0).stdout, "anonymous   api");
+    marks("clear anonymous").assert_exit(0);
+    marks("clear anonymous").assert_exit(1);
+    let exchange = client.start(post("/paste", ""));
+    web.next_call().ok();
+    exchange.reply().assert_ok();
+}
