@@ -1,11 +1,13 @@
 //! `/v1/sandboxes` and `/v1/exchange`
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Json;
 use axum::extract::State;
 use axum::response::{IntoResponse, Response};
+use futures_util::future::try_join_all;
 use http::{HeaderMap, StatusCode};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -15,8 +17,13 @@ use super::api::{Body, Page, Segment};
 use super::operators::{Operator, Right, bearer};
 use super::problem::Problem;
 use crate::identity::{Issued, Order, Summary};
+use crate::limit::{self, spec::Limit};
 use crate::policy::Policy;
+use crate::refusal::Refusal;
 use crate::sandbox::Params;
+
+/// How many sandboxes' counts are read from the store at once.
+const AT_ONCE: usize = 32;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -26,6 +33,8 @@ pub struct Create {
     ttl: Option<String>,
     #[serde(default)]
     params: Params,
+    #[serde(default)]
+    limits: BTreeMap<String, Value>,
 }
 
 #[derive(Deserialize)]
@@ -43,6 +52,13 @@ struct Created<'a> {
     placeholders: Vec<Value>,
 }
 
+#[derive(Serialize)]
+struct Described<'a> {
+    #[serde(flatten)]
+    sandbox: &'a Summary,
+    limits: Vec<limit::Use>,
+}
+
 pub async fn list(
     State(admin): State<Arc<Admin>>,
     _: Operator,
@@ -50,17 +66,39 @@ pub async fn list(
 ) -> Result<Response, Problem> {
     let snapshot = admin.gateway.snapshot.load_full();
     let sandboxes = (admin.gateway.identities).list(&snapshot.policy, &page.after, page.limit);
-    Ok(page.reply(&sandboxes.await?, |sandbox| &sandbox.name))
+    let sandboxes = sandboxes.await?;
+    let mut items = Vec::new();
+    for some in sandboxes.chunks(AT_ONCE) {
+        let each = some
+            .iter()
+            .map(|one| with_use(&admin, &snapshot.policy, one));
+        items.extend(try_join_all(each).await?);
+    }
+    Ok(page.reply(&items, |item| &item.sandbox.name))
 }
 
 pub async fn describe(
     State(admin): State<Arc<Admin>>,
     _: Operator,
     Segment(name): Segment,
-) -> Result<Json<Summary>, Problem> {
+) -> Result<Response, Problem> {
     let snapshot = admin.gateway.snapshot.load_full();
     let sandbox = admin.gateway.identities.describe(&snapshot.policy, &name);
-    Ok(Json(sandbox.await?))
+    let sandbox = sandbox.await?;
+    Ok(Json(with_use(&admin, &snapshot.policy, &sandbox).await?).into_response())
+}
+
+async fn with_use<'a>(
+    admin: &Admin,
+    policy: &Policy,
+    sandbox: &'a Summary,
+) -> Result<Described<'a>, Refusal> {
+    let limits = admin
+        .gateway
+        .limits
+        .report(&sandbox.sandbox, policy)
+        .await?;
+    Ok(Described { sandbox, limits })
 }
 
 pub async fn create(
@@ -69,13 +107,14 @@ pub async fn create(
     Body(create): Body<Create>,
 ) -> Result<Response, Problem> {
     let operator = operator.acting(Right::Manage)?;
+    let snapshot = admin.gateway.snapshot.load_full();
     let order = Order {
+        limits: lowered(&snapshot.policy, &create)?,
         role: create.role,
         name: create.name,
         ttl: create.ttl.as_deref().map(ttl).transpose()?,
         params: create.params,
     };
-    let snapshot = admin.gateway.snapshot.load_full();
     let issued = (admin.gateway.identities).create(&snapshot.policy, order, operator);
     Ok(created(&admin, &snapshot.policy, &issued.await?))
 }
@@ -114,6 +153,17 @@ pub async fn reinstate(
     let identities = &admin.gateway.identities;
     (identities.reinstate(&snapshot.policy, &name, operator)).await?;
     Ok(StatusCode::NO_CONTENT)
+}
+
+fn lowered(policy: &Policy, create: &Create) -> Result<Vec<Arc<Limit>>, Problem> {
+    let of_role = policy.role(&create.role).map(|role| role.limits.as_slice());
+    let each = create.limits.iter().map(|(key, value)| {
+        let text = value
+            .as_str()
+            .map_or_else(|| value.to_string(), str::to_owned);
+        limit::lower(of_role.unwrap_or_default(), key, &text).map_err(Problem::bad_request)
+    });
+    each.collect()
 }
 
 fn ttl(text: &str) -> Result<Duration, Problem> {

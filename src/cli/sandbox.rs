@@ -1,5 +1,6 @@
 //! `keystile sandbox`
 
+use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::time::Duration;
@@ -14,7 +15,6 @@ use super::Outcome;
 use super::admin_flags::{AdminFlags, field, render_list, segment, talk};
 use super::env::{Format, ProxyUrl, variables};
 use crate::policy::Placeholder;
-use crate::sandbox::Params;
 use crate::text::printable;
 use crate::tls;
 
@@ -26,6 +26,7 @@ const COLUMNS: &[&str] = &[
     "expires_at",
     "params",
     "subject",
+    "limits",
 ];
 
 /// Issue, list and end the identities of a running gateway's sandboxes
@@ -73,8 +74,11 @@ struct Create {
     /// A value for one of the role's parameters; repeat it for each
     #[arg(long, env = "KEYSTILE_PARAM", value_name = "K=V")]
     param: Vec<String>,
+    /// Lower one of the role's limits or add one, such as spend=0.50 or requests=20/1h; repeatable
+    #[arg(long, env = "KEYSTILE_LIMIT", value_name = "K=V")]
+    limit: Vec<String>,
     /// Exchange the JWT in this file for a token of its own sandbox; needs no admin token
-    #[arg(long, env = "KEYSTILE_JWT_FILE", value_name = "FILE", conflicts_with_all = ["role", "name", "param"])]
+    #[arg(long, env = "KEYSTILE_JWT_FILE", value_name = "FILE", conflicts_with_all = ["role", "name", "param", "limit"])]
     jwt_file: Option<PathBuf>,
     /// Print JSON
     #[arg(long, env = "KEYSTILE_JSON", value_parser = BoolishValueParser::new(), conflicts_with = "format")]
@@ -110,7 +114,11 @@ pub fn run(args: Args) -> anyhow::Result<Outcome> {
         let report = match &args.command {
             Command::Create(create) => create.run(admin).await?,
             Command::List { json } => {
-                render_list(admin.client()?.list("/v1/sandboxes").await?, COLUMNS, *json)
+                let mut sandboxes = admin.client()?.list("/v1/sandboxes").await?;
+                if !json {
+                    sandboxes.iter_mut().for_each(shorten_limits);
+                }
+                render_list(sandboxes, COLUMNS, *json)
             }
             Command::Revoke { name } => {
                 let path = format!("/v1/sandboxes/{}", segment(name));
@@ -170,27 +178,18 @@ impl Create {
                 json!({ "ttl": ttl }),
             ),
             None => {
-                let params = self.params()?;
-                let body =
-                    json!({ "role": self.role, "name": self.name, "ttl": ttl, "params": params });
+                let (params, limits) = (
+                    pairs("--param", &self.param)?,
+                    pairs("--limit", &self.limit)?,
+                );
+                let body = json!({
+                    "role": self.role, "name": self.name, "ttl": ttl,
+                    "params": params, "limits": limits,
+                });
                 (admin.client()?, "/v1/sandboxes", body)
             }
         };
         client.call(Method::POST, path, Some(body)).await
-    }
-
-    fn params(&self) -> anyhow::Result<Params> {
-        let mut params = Params::new();
-        for pair in &self.param {
-            let (name, value) = pair.split_once('=').context("--param takes NAME=VALUE")?;
-            let earlier = params.insert(name.into(), value.into());
-            ensure!(
-                earlier.is_none(),
-                "--param gives `{}` twice",
-                printable(name)
-            );
-        }
-        Ok(params)
     }
 
     fn bundle(&self, admin: &AdminFlags) -> anyhow::Result<PathBuf> {
@@ -205,5 +204,28 @@ impl Create {
             path.display()
         );
         Ok(path)
+    }
+}
+
+fn pairs(flag: &str, given: &[String]) -> anyhow::Result<BTreeMap<String, String>> {
+    let mut pairs = BTreeMap::new();
+    for pair in given {
+        let (name, value) =
+            (pair.split_once('=')).with_context(|| format!("{flag} takes NAME=VALUE"))?;
+        let earlier = pairs.insert(name.into(), value.into());
+        ensure!(
+            earlier.is_none(),
+            "{flag} gives `{}` twice",
+            printable(name)
+        );
+    }
+    Ok(pairs)
+}
+
+/// Leaves of each limit the words that fit a table.
+fn shorten_limits(sandbox: &mut Value) {
+    let limits = sandbox.get_mut("limits").and_then(Value::as_array_mut);
+    for limit in limits.into_iter().flatten() {
+        *limit = field(limit, "summary").into();
     }
 }

@@ -9,6 +9,7 @@ use std::time::{Duration, SystemTime};
 use super::record::{self, Kind, MEMORY, Record, State, Summary, Token, after, has_passed};
 use super::table::Member;
 use super::{Identities, jwt, token, unauthenticated};
+use crate::limit::spec::Limit;
 use crate::policy::Policy;
 use crate::refusal::Refusal;
 use crate::sandbox::Params;
@@ -24,6 +25,7 @@ pub struct Order {
     pub name: Option<String>,
     pub ttl: Option<Duration>,
     pub params: Params,
+    pub limits: Vec<Arc<Limit>>,
 }
 
 pub struct Issued {
@@ -61,6 +63,7 @@ impl Identities {
         role.check_params(&order.params).map_err(Error::Invalid)?;
         order.name.as_deref().map(check_name).transpose()?;
         let mut record = Record::new(Kind::Issued, role, order.params, order.ttl);
+        record.limits = order.limits;
         self.check_room(&record)?;
         let name = (order.name).unwrap_or_else(|| format!("{}-{}", role.name, record.id));
         let (token, sha256) = token::mint(&record.id);

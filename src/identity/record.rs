@@ -6,8 +6,9 @@ use std::time::{Duration, SystemTime};
 use serde::{Deserialize, Serialize};
 
 use super::token::{self, Digest};
+use crate::limit::spec::Limit;
 use crate::policy::{Policy, Role};
-use crate::sandbox::Params;
+use crate::sandbox::{Params, Sandbox};
 
 pub const KIND: &str = "sandbox";
 
@@ -25,6 +26,9 @@ pub struct Record {
     pub kind: Kind,
     pub role: Arc<str>,
     pub params: Params,
+    /// Its own, beside its role's.
+    #[serde(default)]
+    pub limits: Vec<Arc<Limit>>,
     /// A JWT's `sub`.
     pub subject: Option<String>,
     pub created: SystemTime,
@@ -64,6 +68,9 @@ pub struct Summary {
     subject: Option<String>,
     created_at: String,
     pub expires_at: Option<String>,
+    /// For asking other modules about it.
+    #[serde(skip)]
+    pub sandbox: Sandbox,
 }
 
 impl Record {
@@ -75,6 +82,7 @@ impl Record {
             kind,
             role: role.name.clone(),
             params,
+            limits: Vec::new(),
             subject: None,
             created,
             expires: life.map(|life| after(created, life)),
@@ -116,6 +124,13 @@ impl Record {
         }
     }
 
+    pub fn sandbox(&self, name: &str) -> Sandbox {
+        let (id, role, params) = (self.id.clone(), self.role.clone(), self.params.clone());
+        let mut sandbox = Sandbox::new(id, name.into(), role, params, self.expires);
+        sandbox.limits = self.limits.clone();
+        sandbox
+    }
+
     pub fn summary(&self, name: &str, policy: &Policy) -> Summary {
         Summary {
             id: self.id.clone(),
@@ -127,6 +142,7 @@ impl Record {
             subject: self.subject.clone(),
             created_at: timestamp(self.created),
             expires_at: self.deadline(policy.role(&self.role)).map(timestamp),
+            sandbox: self.sandbox(name),
         }
     }
 

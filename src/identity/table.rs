@@ -137,13 +137,7 @@ impl Table {
 
 impl Member {
     fn new(name: &str, record: Record) -> Self {
-        let sandbox = Sandbox::new(
-            record.id.clone(),
-            name.into(),
-            record.role.clone(),
-            record.params.clone(),
-            record.expires,
-        );
+        let sandbox = record.sandbox(name);
         let flags = Flags::default();
         // An expiry from before this process knew the sandbox is not its news to record.
         if !sandbox.is_live() {

@@ -44,8 +44,9 @@ struct Local {
     open: u64,
     /// The store is certain to hold at least this much in our name.
     booked: u64,
-    /// The limit and the others' use, when the store was last asked.
+    /// The limit at the last request.
     ceiling: u64,
+    /// The others' use when the store was last asked.
     others: u64,
     /// Our share in the store; `None` while a write's outcome is unknown.
     stored: Option<Share>,
@@ -84,7 +85,10 @@ impl Counter {
             measure: limit.measure,
             per: limit.per,
             forget,
-            local: Mutex::default(),
+            local: Mutex::new(Local {
+                ceiling: limit.amount,
+                ..Local::default()
+            }),
             turn: tokio::sync::Mutex::new(()),
         }
     }
@@ -164,7 +168,7 @@ impl Counter {
         if let Some(ends) = local.take(self.measure, amount, ceiling) {
             return Plan::Taken(ends);
         }
-        (local.ceiling, local.others) = (ceiling, others.booked);
+        local.others = others.booked;
         let used = local.used.saturating_add(amount);
         let Some(left) = ceiling.checked_sub(others.booked.saturating_add(used)) else {
             return Plan::Short;
@@ -304,6 +308,7 @@ impl Counter {
 impl Local {
     fn take(&mut self, measure: Measure, amount: u64, ceiling: u64) -> Option<u64> {
         // A reload may have lowered the ceiling since the booking.
+        self.ceiling = ceiling;
         let total = self.others.saturating_add(self.used).saturating_add(amount);
         let valid = total <= ceiling && (self.ends == NEVER || now() < self.ends);
         (valid && self.take_spare(measure, amount)).then_some(self.ends)

@@ -32,6 +32,12 @@ impl Use {
         let per = limit.per.map(words::period);
         let per_text = per.as_ref().map(|per| format!(" per {per}"));
         let name = limit.measure.name();
+        let place = match (limit.on.split_once(' '), limit.shared) {
+            (Some(("service" | "rule", name)), true) => format!(" ({name}, shared)"),
+            (Some(("service" | "rule", name)), false) => format!(" ({name})"),
+            (_, true) => " (shared)".to_owned(),
+            (_, false) => String::new(),
+        };
         Self {
             limit: limit.measure,
             on: limit.on.clone(),
@@ -40,7 +46,7 @@ impl Use {
             max: number(limit.amount),
             renews_at: renews.map(|time| humantime::format_rfc3339_millis(time).to_string()),
             summary: format!(
-                "{name} {used_text}/{max_text}{}",
+                "{name} {used_text}/{max_text}{}{place}",
                 per_text.unwrap_or_default()
             ),
             per,

@@ -215,7 +215,7 @@ fn sandboxes_have_their_own_counts_and_may_be_given_lower_limits() {
         "requests 1/1",
         "requests 3/3",
         "requests 2/3",
-        "requests 6/6",
+        "requests 6/6 (shared)",
     ] {
         assert_has(&table, used);
     }

@@ -27,7 +27,7 @@ fn ask(gateway: &Gateway, path: &str, body: &str) -> Reply {
 }
 
 fn used(gateway: &Gateway) -> Value {
-    report(gateway, "sandbox list")[0]["limits"][0]["used"].take()
+    report(gateway, "sandbox list")[0]["limits"][0]["used"].clone()
 }
 
 #[test]
