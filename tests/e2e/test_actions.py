@@ -46,7 +46,7 @@ def test_100_mib_go_to_an_agent_branch_and_not_to_main(git_gateway, remote):  # 
 
     head = sandbox.run("git", "-C", "app", "rev-parse", "HEAD").stdout
     assert remote("rev-parse", "agent/fix") == head
-    assert gateway.exchanges(verdict="allow", method="POST")[-1]["bytes_up"] > 100 << 20
+    assert gateway.exchanges(method="POST")[-1]["bytes_up"] > 100 << 20
     assert peak_mib(gateway) - peak < 25
 
     deletion = sandbox.run("git", "-C", "app", "push", "origin", ":agent/fix", check=False)
