@@ -1,0 +1,135 @@
+//! `keystile diff`
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+
+use anyhow::ensure;
+use serde::Serialize;
+
+use super::Outcome;
+use crate::config::{Config, Source};
+use crate::credential::{self, Spec, Specs};
+use crate::policy::analysis::{self, Change, Verdict};
+use crate::text::printable;
+
+/// Say what a new policy allows that the old one did not
+///
+/// Compares meaning, not text, and needs no secret and no network. Exits with 1 if anything widens
+/// or may widen, and with 2 if a policy cannot be used or the comparison gave up.
+#[derive(clap::Args)]
+pub struct Args {
+    /// The policy file as it was
+    old: PathBuf,
+
+    /// The policy file as it would be
+    new: PathBuf,
+
+    /// Print the report as JSON
+    #[arg(long, env = "KEYSTILE_JSON", value_parser = clap::builder::BoolishValueParser::new())]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Report {
+    ok: bool,
+    complete: bool,
+    changes: Vec<Change>,
+}
+
+pub fn run(args: Args) -> anyhow::Result<Outcome> {
+    let (old, new) = (load(args.old)?, load(args.new)?);
+    let same = |before: &str, after: &str| same_source(&old.secrets, before, &new.secrets, after);
+    let mut diff = analysis::diff(&old.policy, &new.policy, &same);
+    // Making one secret sends those that it needs to its source, whether or not a rule uses it.
+    for (name, spec) in &new.secrets.secrets {
+        let sends = !spec.needs.is_empty()
+            || !matches!(
+                spec.source,
+                credential::Source::Env(_) | credential::Source::File(_)
+            );
+        if sends && !old.secrets.secrets.keys().any(|before| same(before, name)) {
+            diff.changes.push(Change {
+                certain: false,
+                reason: format!("the secret `{name}` is fetched in a new way"),
+                role: None,
+                example: None,
+            });
+        }
+    }
+    let report = Report {
+        ok: diff.is_complete && diff.changes.is_empty(),
+        complete: diff.is_complete,
+        changes: diff.changes,
+    };
+    let mut out = io::stdout().lock();
+    if args.json {
+        writeln!(out, "{}", serde_json::to_string_pretty(&report)?)?;
+    } else {
+        print(&report, &mut out)?;
+    }
+    ensure!(
+        report.complete,
+        "gave up: the rules overlap in too many ways to compare, so more may widen than is listed"
+    );
+    Ok(if report.ok { Outcome::Yes } else { Outcome::No })
+}
+
+fn load(file: PathBuf) -> anyhow::Result<Config> {
+    let (file, presets) = (Some(file), Vec::new());
+    Ok(Source { file, presets }.load()?)
+}
+
+fn same_source(old: &Specs, before: &str, new: &Specs, after: &str) -> bool {
+    let Specs { secrets, vault } = new;
+    let (Some(was), Some(spec)) = (old.secrets.get(before), secrets.get(after)) else {
+        return false;
+    };
+    let Spec {
+        source,
+        per_sandbox,
+        params,
+        needs,
+        // How often the source is asked does not change what it gives.
+        ttl: _,
+    } = spec;
+    (source, *per_sandbox, params, needs) == (&was.source, was.per_sandbox, &was.params, &was.needs)
+        && (!matches!(source, credential::Source::Vault(_)) || *vault == old.vault)
+        && needs.iter().all(|name| same_source(old, name, new, name))
+}
+
+fn print(report: &Report, out: &mut impl Write) -> io::Result<()> {
+    for change in &report.changes {
+        let label = if change.certain {
+            "widens"
+        } else {
+            "may widen"
+        };
+        let role = change.role.as_ref().map(|role| format!("role {role}: "));
+        let title = format!("{label}: {}{}", role.unwrap_or_default(), change.reason);
+        writeln!(out, "{}", printable(&title))?;
+        let Some(example) = &change.example else {
+            continue;
+        };
+        let mut request = format!("{} {}", example.method, example.url);
+        request.extend((example.params.iter()).map(|(name, value)| format!(" ({name}={value})")));
+        if !example.confirmed {
+            request.push_str(" (under some conditions)");
+        }
+        writeln!(out, "  {}", printable(&request))?;
+        writeln!(out, "  old: {}", describe(&example.old))?;
+        writeln!(out, "  new: {}", describe(&example.new))?;
+    }
+    let certain = report.changes.iter().filter(|c| c.certain).count();
+    match report.changes.len() {
+        _ if report.ok => writeln!(out, "no change: nothing is newly allowed"),
+        0 => Ok(()),
+        all => writeln!(out, "widens: {certain}; may widen: {}", all - certain),
+    }
+}
+
+fn describe(verdict: &Verdict) -> String {
+    let mut text = verdict.verdict.to_owned();
+    text.extend(verdict.rule.iter().map(|rule| format!(" by {rule}")));
+    text.extend((verdict.secret.iter()).map(|name| format!(", with the secret {name}")));
+    printable(&text)
+}

@@ -1,0 +1,36 @@
+//! Questions about every request at once: what a change newly allows, and which rules never apply.
+//!
+//! Hosts, methods and paths fall into finitely many classes that no rule tells apart, and one
+//! request stands for each. Any other condition is an unknown, which may or may not hold.
+//!
+//! The policy's types are taken apart without `..` here, so that a new key does not compile until
+//! somebody has decided what a change to it means.
+
+mod diff;
+mod idle;
+mod origins;
+mod outcome;
+mod paths;
+mod settings;
+mod table;
+#[cfg(test)]
+mod tests;
+
+pub use diff::{Change, Verdict, diff};
+pub use idle::idle_rules;
+
+/// Whether a secret of the old policy and one of the new have the same source.
+type SameSecret<'a> = &'a dyn Fn(&str, &str) -> bool;
+
+/// Counts steps, not time, so that every machine gives the same answer.
+struct Budget(usize);
+
+#[derive(Debug)]
+struct GaveUp;
+
+impl Budget {
+    fn spend(&mut self, steps: usize) -> Result<(), GaveUp> {
+        self.0 = self.0.checked_sub(steps).ok_or(GaveUp)?;
+        Ok(())
+    }
+}

@@ -1,0 +1,86 @@
+//! One origin for each class of hosts, schemes and ports, and what a role meets there.
+
+use std::collections::{BTreeSet, HashSet};
+
+use crate::policy::view::View;
+use crate::policy::{Caller, Policy};
+use crate::sandbox::{ANONYMOUS, Params};
+use crate::target::{Host, Origin, Scheme};
+
+/// A name matters by itself, by its parent and by its nearest listed ancestor. So each listed name
+/// stands for itself, and one and two unlisted labels under it stand for all others.
+pub fn hosts(policies: &[&Policy]) -> Vec<Host> {
+    let listed: BTreeSet<_> = (policies.iter())
+        .flat_map(|policy| policy.claims.names().chain(policy.blocked.names()))
+        .collect();
+    let labels: HashSet<_> = listed.iter().flat_map(|name| name.0.split('.')).collect();
+    let mut label = "x".to_owned();
+    for number in 0.. {
+        if !labels.contains(&*label) {
+            break;
+        }
+        label = format!("x{number}");
+    }
+    let mut names = Vec::new();
+    for (name, is_wildcard) in listed {
+        match is_wildcard {
+            true => names.extend([format!("{label}.{name}"), format!("{label}.{label}.{name}")]),
+            false => names.push(name.to_owned()),
+        }
+    }
+    names.push(format!("unlisted.{label}"));
+    // A name too long to parse is too long for a request as well.
+    let parsed = names.iter().filter_map(|name| Host::parse(name).ok());
+    parsed.collect()
+}
+
+/// The host on each port that is listed for it, on the usual one, and on one that is not listed.
+pub fn origins(host: &Host, views: &[View]) -> Vec<Origin> {
+    let listings = views.iter().flat_map(|view| view.listings(host));
+    let mut ports: BTreeSet<_> = listings.map(|listing| listing.pattern.port).collect();
+    ports.insert(443);
+    ports.extend((8443..=u16::MAX).find(|port| !ports.contains(port)));
+    let origin = |scheme, port| Origin {
+        scheme,
+        host: host.clone(),
+        port,
+    };
+    let both = |port| [origin(Scheme::Https, port), origin(Scheme::Http, port)];
+    ports.into_iter().flat_map(both).collect()
+}
+
+/// The positions of the rules that apply at an origin, ascending. `None` if rules have no say there.
+pub fn rules_at(view: View, origin: &Origin) -> Option<Vec<usize>> {
+    let blocked = &view.policy.blocked;
+    if blocked.get(&origin.host).next().is_some() || !blocked.catch_all().is_empty() {
+        return None;
+    }
+    view.sites_at(origin).next()?;
+    let indexes = (view.sites_at(origin)).flat_map(|site| [&site.allow, &site.ask, &site.deny]);
+    let positions: BTreeSet<_> = indexes.flat_map(|index| index.all()).copied().collect();
+    Some(positions.into_iter().collect())
+}
+
+pub fn role_names(policy: &Policy) -> Vec<&str> {
+    match policy.roles() {
+        [] => vec![ANONYMOUS],
+        roles => roles.iter().map(|role| &*role.name).collect(),
+    }
+}
+
+/// A value for each parameter of any role, to make examples with.
+pub fn sample_params(policies: &[&Policy]) -> Params {
+    let roles = policies.iter().flat_map(|policy| policy.roles());
+    let names = roles.flat_map(|role| &role.params);
+    let sample = |name: &String| (name.clone(), format!("my-{name}"));
+    names.map(sample).collect()
+}
+
+pub fn caller<'a>(role: &'a str, params: &'a Params) -> Caller<'a> {
+    let marks = &[];
+    Caller {
+        role,
+        params,
+        marks,
+    }
+}

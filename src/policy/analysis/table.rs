@@ -1,0 +1,285 @@
+//! Rules as the analysis sees them: exact for methods and paths, with every other condition an
+//! unknown that is named by its compiled form. Equal names are the same condition.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use http::Method;
+
+use super::paths::{self, Pattern};
+use super::{Budget, GaveUp};
+use crate::limit::spec::Limit;
+use crate::policy::glob::{GLOBSTAR, PARAM};
+use crate::policy::{
+    Effect, Excuse, Fields, Grant, Kind, Limited, Match, Policy, RequestPattern, Rule, params,
+};
+use crate::sandbox::Params;
+
+/// Starts the name of a condition on the body.
+pub const BODY: &str = "body ";
+const FILLED: &str = "filled ";
+
+/// A rule, or the twin by which its limits are counted.
+pub struct Line<'a> {
+    pub rule: &'a Rule,
+    /// Only the twin has any.
+    pub limits: &'a [Arc<Limit>],
+    /// Equal for lines that do the same, if services of the same name do.
+    pub meaning: String,
+    /// The rule's own conditions, and then each entry of `unless`.
+    parts: Vec<Part<'a>>,
+    /// The unknown that says that an `ask` on the body covers an action but cannot grant it.
+    cannot_grant: Option<String>,
+}
+
+struct Part<'a> {
+    request: Option<&'a RequestPattern>,
+    /// A pattern with an unknown matches at least the paths that the real one does.
+    paths: Vec<(Pattern, Option<String>)>,
+    /// With sample parameters. They decide nothing, but bring up paths that make good examples.
+    samples: Vec<Pattern>,
+    conditions: Vec<String>,
+}
+
+/// A class of requests, and the lines that may match it.
+pub struct Case<'a> {
+    pub method: &'a Method,
+    pub path: &'a str,
+    pub websocket: bool,
+    pub hits: Vec<Hit<'a>>,
+}
+
+pub struct Hit<'a> {
+    /// Its place in the list that `each_case` was given.
+    pub position: usize,
+    pub line: &'a Line<'a>,
+    own: Test<'a>,
+    excuses: Vec<Test<'a>>,
+}
+
+struct Test<'a> {
+    /// `None` holds for certain.
+    any: Vec<Option<&'a str>>,
+    all: &'a [String],
+}
+
+/// The lines of each of the policy's rules.
+pub fn lines<'a>(policy: &'a Policy, samples: &Params) -> Vec<Vec<Line<'a>>> {
+    let of_rule = |rule: &'a Rule| {
+        let twin = rule.limited.as_deref();
+        let twin = twin.map(|Limited { when, limits }| Line::new(when, limits, samples));
+        let own = Line::new(rule, &[], samples);
+        [own].into_iter().chain(twin).collect()
+    };
+    policy.rules.iter().map(of_rule).collect()
+}
+
+/// Visits every class of requests that a line of interest may match, and perhaps others.
+/// With `every_path`, it leaves none out.
+pub fn each_case(
+    lines: &[(&Line, bool)],
+    every_path: bool,
+    budget: &mut Budget,
+    mut visit: impl FnMut(&Case, &mut Budget) -> Result<(), GaveUp>,
+) -> Result<(), GaveUp> {
+    let any_path = Pattern::new(&format!("/{GLOBSTAR}"), Match::Surely);
+    let (mut patterns, mut owners) = (vec![(&any_path, every_path)], vec![None]);
+    for (position, &(line, of_interest)) in lines.iter().enumerate() {
+        for (number, part) in line.parts.iter().enumerate() {
+            for (pattern, unknown) in &part.paths {
+                patterns.push((pattern, of_interest));
+                owners.push(Some((position, line, number, unknown.as_deref())));
+            }
+            patterns.extend(part.samples.iter().map(|pattern| (pattern, of_interest)));
+            owners.resize(patterns.len(), None);
+        }
+    }
+    budget.spend(8 * patterns.len())?;
+    for class in paths::classes(&patterns, budget)? {
+        let matched = class.matched.iter().filter_map(|&p| *owners.get(p)?);
+        let matched: Vec<(usize, &Line, usize, Option<&str>)> = matched.collect();
+        let mut methods = Vec::from([Method::GET, Method::POST, Method::PUT, Method::PATCH]);
+        methods.extend([Method::DELETE, Method::HEAD, Method::OPTIONS]);
+        // Where no rule is needed, methods that none names get through too.
+        methods.extend(every_path.then_some(Method::TRACE));
+        let named = (matched.iter()).filter_map(|owner| owner.1.rule.request.methods());
+        for method in named.flatten() {
+            budget.spend(methods.len())?;
+            if !methods.contains(method) {
+                methods.push(method.clone());
+            }
+        }
+        // A method override can put any method on a WebSocket's GET.
+        for (websocket, method) in [false, true]
+            .into_iter()
+            .flat_map(|websocket| methods.iter().map(move |method| (websocket, method)))
+        {
+            budget.spend(16 + 16 * matched.len())?;
+            let hits = matched.chunk_by(|a, b| a.0 == b.0).filter_map(|owners| {
+                let &(position, line, ..) = owners.first()?;
+                let mut tests = line.parts.iter().enumerate().map(|(number, part)| {
+                    let any: Vec<_> = match part.request {
+                        None => vec![None],
+                        Some(request) if !request.matches_method(method) => return None,
+                        Some(_) => (owners.iter().filter(|o| o.2 == number).map(|o| o.3)).collect(),
+                    };
+                    let all = &part.conditions;
+                    (!any.is_empty()).then_some(Test { any, all })
+                });
+                line.takes(method, websocket).then_some(())?;
+                Some(Hit {
+                    position,
+                    line,
+                    own: tests.next()??,
+                    excuses: tests.flatten().collect(),
+                })
+            });
+            let case = Case {
+                method,
+                path: &class.path,
+                websocket,
+                hits: hits.collect(),
+            };
+            visit(&case, budget)?;
+        }
+    }
+    Ok(())
+}
+
+/// Whether one unknown cannot hold without the other: `/${a}/b` lies within `/${a}/**`.
+pub fn implies(narrow: &str, wide: &str) -> bool {
+    let stem = wide.strip_suffix(GLOBSTAR).filter(|s| s.ends_with('/'));
+    wide.starts_with(FILLED) && stem.is_some_and(|stem| format!("{narrow}/").starts_with(stem))
+}
+
+impl<'a> Line<'a> {
+    fn new(rule: &'a Rule, limits: &'a [Arc<Limit>], samples: &Params) -> Self {
+        let Rule {
+            name: _,
+            place: _,
+            message: _,
+            limited: _,
+            service,
+            request,
+            fields,
+            unless,
+            effect,
+        } = rule;
+        let own = Part::new(Some(request), fields, effect.kind().mode(), samples);
+        let excuses = unless.iter().map(|Excuse { request, fields }| {
+            Part::new(request.as_ref(), fields, Match::Surely, samples)
+        });
+        let asked = (fields.content.as_ref()).filter(|_| effect.kind() == Kind::Ask);
+        let meaning = (&service.name, request, fields, unless, effect, limits);
+        Self {
+            rule,
+            limits,
+            meaning: format!("{meaning:?}"),
+            parts: [own].into_iter().chain(excuses).collect(),
+            cannot_grant: asked.map(|content| format!("cannot grant {content:?}")),
+        }
+    }
+
+    /// `None` for a twin.
+    pub fn kind(&self) -> Option<Kind> {
+        self.limits.is_empty().then(|| self.rule.effect.kind())
+    }
+
+    fn takes(&self, method: &Method, websocket: bool) -> bool {
+        match self.rule.effect {
+            Effect::Allow(Grant {
+                auth: _,
+                also_websocket,
+            }) => also_websocket || !websocket,
+            Effect::Ask(_) => self.rule.request.grants_method(method),
+            Effect::Deny { only_websocket } => !only_websocket || websocket,
+        }
+    }
+}
+
+impl<'a> Part<'a> {
+    fn new(
+        request: Option<&'a RequestPattern>,
+        fields: &Fields,
+        mode: Match,
+        values: &Params,
+    ) -> Self {
+        let Fields {
+            query,
+            headers,
+            after,
+            content,
+        } = fields;
+        let mut conditions = Vec::new();
+        conditions.extend(query.iter().map(|entry| format!("query {entry:?}")));
+        conditions.extend(headers.iter().map(|entry| format!("header {entry:?}")));
+        conditions.extend(content.iter().map(|content| format!("{BODY}{content:?}")));
+        if !after.is_empty() {
+            conditions.push(format!("after {:?}", BTreeSet::from_iter(after)));
+        }
+
+        let all: Vec<_> = request.into_iter().flat_map(|r| r.tokens()).collect();
+        // Which reading of such a pattern counts depends on how the request is spelled.
+        let has_readings = request.is_some_and(|r| r.as_str().contains(['%', ';']))
+            || (all.iter()).any(|t| t.contains("//") || t.contains("./") || t.ends_with('.'));
+        let readings = has_readings.then(|| {
+            let text = request.and_then(|r| r.as_str().split_whitespace().nth(1));
+            format!("readings {mode:?} {text:?}")
+        });
+        let (mut paths, mut samples) = (Vec::new(), Vec::new());
+        for tokens in all {
+            let mut unknown = readings.clone();
+            if tokens.contains(PARAM) {
+                unknown = unknown.or_else(|| Some(format!("{FILLED}{mode:?} {tokens}")));
+                let filled = params::fill(tokens, values, mode);
+                samples.extend(filled.map(|tokens| Pattern::new(&tokens, mode)));
+            }
+            paths.push((Pattern::new(&params::widen(tokens), mode), unknown));
+        }
+        Self {
+            request,
+            paths,
+            samples,
+            conditions,
+        }
+    }
+}
+
+impl<'a> Hit<'a> {
+    /// Names may repeat.
+    pub fn unknowns(&self) -> impl Iterator<Item = &'a str> {
+        let tests = [&self.own].into_iter().chain(&self.excuses);
+        let of_tests = tests.flat_map(|test| {
+            let all = test.all.iter().map(String::as_str);
+            test.any.iter().flatten().copied().chain(all)
+        });
+        of_tests.chain(self.line.cannot_grant.as_deref())
+    }
+
+    /// Whether it matches when just these unknowns hold.
+    pub fn holds(&self, truths: &[&str]) -> bool {
+        self.own.holds(truths) && !self.excuses.iter().any(|test| test.holds(truths))
+    }
+
+    pub fn always_holds(&self) -> bool {
+        self.own.holds(&[]) && self.excuses.is_empty()
+    }
+
+    pub fn is_always_excused(&self) -> bool {
+        self.excuses.iter().any(|test| test.holds(&[]))
+    }
+
+    /// Whether it can let the request out by itself.
+    pub fn grants(&self, websocket: bool, truths: &[&str]) -> bool {
+        let grant = self.line.rule.effect.grant();
+        grant.is_some_and(|grant| grant.also_websocket || !websocket)
+            && (self.line.cannot_grant.as_deref()).is_none_or(|name| !truths.contains(&name))
+    }
+}
+
+impl Test<'_> {
+    fn holds(&self, truths: &[&str]) -> bool {
+        (self.any.iter()).any(|unknown| unknown.is_none_or(|name| truths.contains(&name)))
+            && self.all.iter().all(|name| truths.contains(&name.as_str()))
+    }
+}

@@ -1,0 +1,206 @@
+//! The analysis against brute force, and a table of changes that users make.
+
+use http::Method;
+
+use super::outcome::{Level, Outcome};
+use super::settings::Pair;
+use super::{diff, idle_rules, origins};
+use crate::config::Source;
+use crate::policy::view::View;
+use crate::policy::{Place, Policy};
+use crate::target::Target;
+
+fn load(yaml: &str) -> Policy {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let secrets = "secrets: { k: { env: K }, l: { env: L } }";
+    std::fs::write(&file, format!("{secrets}\n{yaml}")).unwrap();
+    let (file, presets) = (Some(file.path().into()), Vec::new());
+    let config = Source { file, presets }.load();
+    config.unwrap_or_else(|e| panic!("{e}\n{yaml}")).policy
+}
+
+fn answer(old: &Policy, new: &Policy) -> &'static str {
+    let diff = diff(old, new, &|old, new| old == new);
+    assert!(diff.is_complete);
+    match diff.changes.first() {
+        None => "same",
+        Some(change) if change.certain => "widens",
+        Some(_) => "may",
+    }
+}
+
+#[test]
+fn changes_are_judged_by_meaning() {
+    let table = "
+        allow: [GET /a, GET /b] => allow: ['GET /{b,a}'] => same
+        allow: [GET /a/**] => allow: [GET /a, GET /a/*, HEAD /a/*/**] => same
+        allow: [GET /a/*] => allow: [GET /a/**] => widens
+        allow: [HEAD /a] => allow: [GET /a] => widens
+        allow: [ANY /a] => allow: [PURGE /a] => widens
+        allow: [GET /a] => allow: [GET /A] => widens
+        allow: [GET /**], deny: [GET /a] => allow: [GET /**], deny: [GET /A] => same
+        allow: [GET /**], deny: [GET /a] => allow: [GET /**], deny: [GET /a/] => same
+        allow: [GET /**], deny: [GET /a/**] => allow: [GET /**], deny: [GET /a] => widens
+        allow: [GET /a], deny: [GET /b] => allow: [GET /a] => same
+        ask: [GET /a] => allow: [GET /a] => widens
+        allow: [GET /**] => allow: [GET /**], ask: [GET /a] => same
+        allow: [GET /a] => allow: [{ request: GET /a, websocket: true }] => widens
+        allow: [GET /a] => allow: [{ request: GET /a, query: { q: x } }] => same
+        allow: [{ request: GET /a, query: { q: x } }] => allow: [{ request: GET /a, query: { q: y } }] => may
+        allow: [GET /a], auth: none => allow: [GET /a] => widens
+        allow: [GET /a] => allow: [GET /a], cookies: true => widens
+        allow: [GET /a] => allow: [GET /a], upstream: { address: 'b.test:443' } => widens
+        allow: [GET /a], leak_guard: refuse => allow: [GET /a], leak_guard: record => may
+        allow: [GET /a] => allow: [GET /a, GET /b%2Fc] => widens";
+    for line in table.trim().lines() {
+        let parts: Vec<_> = line.trim().split(" => ").collect();
+        let service = |keys| {
+            load(&format!(
+                "services: {{ a: {{ hosts: a.test, secret: k, {keys} }} }}"
+            ))
+        };
+        assert_eq!(
+            answer(&service(parts[0]), &service(parts[1])),
+            parts[2],
+            "{line}"
+        );
+    }
+}
+
+#[test]
+fn a_parameter_stands_for_every_value() {
+    let policy = |keys| {
+        load(&format!(
+            "roles: {{ r: {{ services: [a], params: [p] }} }}\n\
+             services: {{ a: {{ hosts: a.test, {keys} }} }}"
+        ))
+    };
+    let own = policy("allow: ['GET /${p}/**']");
+    assert_eq!(answer(&own, &policy("allow: ['GET /${p}/x']")), "same");
+    assert_eq!(answer(&own, &policy("allow: [GET /*/x]")), "widens");
+    let guarded = policy("allow: ['GET /${p}/**'], deny: [GET /vault/**]");
+    assert_eq!(answer(&guarded, &own), "may");
+}
+
+/// Each entry is one choice, so that a policy can be changed in one place.
+type Genes = [usize; 24];
+
+fn yaml(genes: &Genes) -> String {
+    let mut genes = genes.iter();
+    let mut pick = |options: &[&'static str]| options[genes.next().unwrap() % options.len()];
+    let mut text = format!(
+        "unmatched: {}\nblock: [{}]\nservices:\n",
+        pick(&["deny", "deny", "ask", "observe"]),
+        pick(&["", "", "b.a.test", "'**.a.test'"]),
+    );
+    for name in ["s", "t"] {
+        let hosts = pick(&[
+            "a.test",
+            "a.test",
+            "*.a.test",
+            "**.a.test",
+            "b.a.test",
+            "**",
+        ]);
+        let secret = pick(&["secret: k", "secret: l", "cookies: false"]);
+        let secret = if hosts == "**" {
+            "cookies: false"
+        } else {
+            secret
+        };
+        text += &format!("  {name}:\n    hosts: ['{hosts}']\n    {secret}\n");
+        for key in ["allow:\n", "", "ask:\n", "deny:\n"] {
+            let method = pick(&["GET", "HEAD", "POST", "ANY"]);
+            let paths = [
+                "/**", "/a", "/A", "/a/", "/*", "/a/*", "/a/**", "/**/b", "/a*", "/{a,b}/b",
+            ];
+            let indent = if key.is_empty() { "" } else { "    " };
+            text += &format!("{indent}{key}      - '{method} {}'\n", pick(&paths));
+        }
+    }
+    text
+}
+
+/// What the decision code makes of every small request. They cover each class of `yaml`'s policies.
+fn outcomes(policy: &Policy) -> Vec<Outcome> {
+    let params = Default::default();
+    let view = View::new(policy, origins::caller("", &params)).ok();
+    let mut paths = vec!["/".to_owned()];
+    for first in ["a", "A", "b", "B", "ax", "Ax", "x"] {
+        let rests = [
+            "", "/", "/b", "/B", "/x", "/b/", "/x/", "/x/b", "/x/B", "/x/x", "/x/b/",
+        ];
+        paths.extend(rests.map(|rest| format!("/{first}{rest}")));
+    }
+    let mut all = Vec::new();
+    for host in [
+        "a.test",
+        "b.a.test",
+        "c.a.test",
+        "c.c.a.test",
+        "z.test",
+        "z.test:81",
+    ] {
+        let target = Target::from_url("GET", &format!("https://{host}/"), &Default::default());
+        let origin = target.unwrap().origin().clone();
+        for method in [Method::GET, Method::HEAD, Method::POST, Method::PUT] {
+            let real = |path| Outcome::real(view, &origin, &method, &format!("{origin}{path}"));
+            all.extend(paths.iter().map(real));
+        }
+    }
+    all
+}
+
+#[test]
+fn diff_agrees_with_brute_force() {
+    let mut random = fastrand::Rng::with_seed(6);
+    let mut widened = 0;
+    for _ in 0..80 {
+        let mut genes: Genes = std::array::from_fn(|_| random.usize(..60));
+        let before = yaml(&genes);
+        genes[random.usize(..22)] = random.usize(..60);
+        let after = yaml(&genes);
+        let (old, new) = (&load(&before), &load(&after));
+        let pair = Pair {
+            old,
+            new,
+            same_secret: &|old, new| old == new,
+        };
+        let both = outcomes(old).into_iter().zip(outcomes(new));
+        let reasons: Vec<_> = both
+            .flat_map(|(old, new)| pair.of_request(&old, &new))
+            .collect();
+        let answer = answer(old, new);
+        let context = format!("{answer}\n{before}\n{after}");
+        assert!(reasons.is_empty() || answer != "same", "{context}");
+        assert_eq!(
+            reasons.iter().any(|r| r.is_sure),
+            answer == "widens",
+            "{context}"
+        );
+        widened += usize::from(answer == "widens");
+    }
+    assert!((5..75).contains(&widened), "{widened}");
+}
+
+#[test]
+fn idle_rules_agree_with_brute_force() {
+    let mut random = fastrand::Rng::with_seed(7);
+    for _ in 0..60 {
+        let text = yaml(&std::array::from_fn(|_| random.usize(..60)));
+        let policy = load(&text);
+        let (idle, outcomes) = (idle_rules(&policy), outcomes(&policy));
+        for rule in policy.rules().iter().filter(|r| r.effect.grant().is_some()) {
+            let decides = |o: &Outcome| o.level > Level::Deny && o.rule == Some(rule.name.clone());
+            let is_idle = idle
+                .iter()
+                .any(|(line, _)| rule.place == Place::Line(*line));
+            assert_eq!(
+                is_idle,
+                !outcomes.iter().any(decides),
+                "{}\n{text}",
+                rule.name
+            );
+        }
+    }
+}
