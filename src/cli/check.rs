@@ -12,6 +12,7 @@ use super::policy_flags::PolicyFlags;
 use super::runtime::block_on;
 use crate::config::{Config, Test, Verdict, Warning};
 use crate::credential::probe;
+use crate::policy::analysis::idle_rules;
 use crate::text::printable;
 use crate::tls::Trust;
 use crate::upstream::Dialer;
@@ -70,7 +71,10 @@ struct TestResult<'a> {
 
 pub fn run(args: Args) -> anyhow::Result<Outcome> {
     let source = args.policy.source();
-    let config = source.load()?;
+    let mut config = source.load()?;
+    let idle = idle_rules(&config.policy).into_iter();
+    let idle = idle.map(|(line, why)| Warning::on_line(source.file.as_deref(), line, why));
+    config.warnings.extend(idle);
     let tests: Vec<_> = config.tests.iter().map(|t| run_test(t, &config)).collect();
     let live = match args.live {
         true => block_on(NonZeroUsize::MIN, async {

@@ -7,6 +7,7 @@ mod ca;
 mod check;
 mod completions;
 mod demo;
+mod diff;
 mod doctor;
 mod env;
 mod firewall;
@@ -46,6 +47,7 @@ enum Command {
     Env(env::Args),
     Check(check::Args),
     Explain(explain::Args),
+    Diff(diff::Args),
     Run(Box<run::Args>),
     Doctor(doctor::Args),
     Firewall(firewall::Args),
@@ -74,6 +76,7 @@ pub fn main() -> ExitCode {
         Command::Env(args) => env::run(args),
         Command::Check(args) => check::run(args),
         Command::Explain(args) => explain::run(args),
+        Command::Diff(args) => diff::run(args),
         Command::Run(args) => run::run(*args),
         Command::Doctor(args) => doctor::run(args),
         Command::Firewall(args) => firewall::run(args),

@@ -57,6 +57,13 @@ pub struct Warning {
     message: String,
 }
 
+impl Warning {
+    pub fn on_line(file: Option<&Path>, line: u32, message: String) -> Self {
+        let at = Position { line, column: 1 };
+        at.fault(message).into_warning(file)
+    }
+}
+
 impl fmt::Display for Warning {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         if let (Some(file), Some(line), Some(column)) = (&self.file, self.line, self.column) {

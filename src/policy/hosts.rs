@@ -129,6 +129,13 @@ impl<T> HostMap<T> {
         exact.chain(self.wildcards(parent(name)))
     }
 
+    /// Every name that a pattern spells, and whether a wildcard stands before it.
+    pub fn names(&self) -> impl Iterator<Item = (&str, bool)> {
+        let under = self.one_label_under.keys().chain(self.any_under.keys());
+        let exact = self.exact.keys().map(|name| (&**name, false));
+        exact.chain(under.map(|name| (&**name, true)))
+    }
+
     /// The values under a lone `**`.
     pub fn catch_all(&self) -> &[T] {
         &self.all

@@ -2,6 +2,7 @@
 //! answer, here and in `explain`. Only this module can make a `Permit`.
 
 mod action;
+pub mod analysis;
 mod body;
 mod content;
 mod expect;

@@ -12,6 +12,7 @@ mod approvals;
 mod audit;
 mod certificates;
 mod commands;
+mod diff;
 mod doors;
 mod framing;
 mod identity;
