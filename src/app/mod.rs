@@ -184,7 +184,7 @@ impl App {
             [options.tls, options.admin_tls],
             metrics,
         ));
-        background.spawn(proxy::follow_marks(gateway.clone()));
+        background.spawn(proxy::follow_store(gateway.clone()));
         background.spawn(proxy::watch(gateway.clone()));
         background.spawn(admin::serve(admin_listener, admin.clone()));
         let mut accepting = JoinSet::new();

@@ -11,46 +11,22 @@ use super::Request;
 use crate::policy::{Policy, Question};
 use crate::target::Target;
 
-const INCIDENTAL_HEADERS: [&str; 33] = [
+#[rustfmt::skip]
+const INCIDENTAL_HEADERS: &[&str] = &[
     // The connection and the framing.
-    "host",
-    "connection",
-    "keep-alive",
-    "proxy-connection",
-    "proxy-authorization",
-    "te",
-    "transfer-encoding",
-    "content-length",
-    "expect",
-    "accept-encoding",
-    "user-agent",
-    "sec-websocket-key",
+    "host", "te", "content-length", "accept-encoding", "user-agent", "sec-websocket-key",
     "grpc-timeout",
     // Retries.
-    "idempotency-key",
-    "x-idempotency-key",
-    "amz-sdk-invocation-id",
-    "amz-sdk-request",
-    "x-stripe-client-telemetry",
+    "idempotency-key", "x-idempotency-key", "amz-sdk-invocation-id", "amz-sdk-request",
+    "x-stripe-client-telemetry", "x-stainless-retry-count",
     // Dates and signatures.
-    "date",
-    "x-amz-date",
-    "x-ms-date",
-    "signature",
-    "signature-input",
+    "date", "x-amz-date", "x-ms-date", "signature", "signature-input",
     // Traces.
-    "traceparent",
-    "tracestate",
-    "baggage",
-    "b3",
-    "sentry-trace",
-    "x-request-id",
-    "x-correlation-id",
-    "x-amzn-trace-id",
-    "x-cloud-trace-context",
-    "x-ms-client-request-id",
+    "traceparent", "tracestate", "baggage", "b3", "x-b3-traceid", "x-b3-spanid",
+    "x-b3-parentspanid", "x-b3-sampled", "sentry-trace", "x-datadog-trace-id",
+    "x-datadog-parent-id", "x-datadog-tags", "x-datadog-sampling-priority", "x-request-id",
+    "x-correlation-id", "x-amzn-trace-id", "x-cloud-trace-context", "x-ms-client-request-id",
 ];
-const INCIDENTAL_PREFIXES: [&str; 3] = ["x-b3-", "x-datadog-", "x-stainless-"];
 const INCIDENTAL_PARAMETERS: [&str; 2] = ["X-Amz-Date=", "X-Amz-Signature="];
 /// A shorter boundary could be chosen to match, and so to hide, a part's own text.
 const MIN_BOUNDARY: usize = 8;
@@ -161,11 +137,7 @@ fn digest(
 }
 
 pub fn bears_on_meaning(name: &HeaderName) -> bool {
-    let name = name.as_str();
-    !INCIDENTAL_HEADERS.contains(&name)
-        && !INCIDENTAL_PREFIXES
-            .iter()
-            .any(|prefix| name.starts_with(prefix))
+    !INCIDENTAL_HEADERS.contains(&name.as_str())
 }
 
 fn boundary(headers: &HeaderMap) -> Option<&str> {

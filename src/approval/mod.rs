@@ -5,6 +5,7 @@
 
 mod decide;
 mod fingerprint;
+mod held;
 mod record;
 mod view;
 mod webhook;
@@ -44,6 +45,7 @@ pub struct Approvals {
     audit: audit::Log,
     /// Makes counting and adding one step, so that the caps hold.
     adding: Mutex<()>,
+    held: held::Held,
     decided: Notify,
     draining: CancellationToken,
     waiting: IntGauge,
@@ -55,6 +57,8 @@ pub struct Request<'a> {
     pub policy: &'a Policy,
     pub question: &'a Question,
     pub target: &'a Target,
+    /// The path holds something that no log or webhook may.
+    pub hides_path: bool,
     pub headers: &'a HeaderMap,
     pub body: &'a [u8],
     /// Hides the gateway's secrets from whoever reads the request.
@@ -62,9 +66,11 @@ pub struct Request<'a> {
 }
 
 /// A person's yes to one request under one rule.
+#[derive(Clone)]
 pub struct Consent {
     pub approval: Arc<str>,
     scope: String,
+    key: String,
 }
 
 impl Consent {
@@ -93,6 +99,7 @@ impl Approvals {
             store,
             audit,
             adding: Mutex::default(),
+            held: held::Held::default(),
             decided: Notify::new(),
             draining: CancellationToken::new(),
             waiting: metrics.register(IntGauge::new(
@@ -117,7 +124,9 @@ impl Approvals {
         let consent = |approval: &str| Consent {
             approval: approval.into(),
             scope: scope.clone(),
+            key: key.clone(),
         };
+        let seat = self.held.seat(&request.sandbox.id);
         loop {
             let decided = self.decided.notified();
             let entry = self.store.get::<Approval>(APPROVALS, &key).await?;
@@ -154,13 +163,28 @@ impl Approvals {
                     continue;
                 }
             };
-            if Instant::now() >= deadline || self.draining.is_cancelled() {
+            if seat.is_none() || Instant::now() >= deadline || self.draining.is_cancelled() {
                 return Err(Refusal::ApprovalPending(id.into()));
             }
             if !request.sandbox.is_live() {
                 return Err(Refusal::Unauthenticated("its sandbox has ended".into()));
             }
             let _ = timeout_at(deadline.min(Instant::now() + POLL), decided).await;
+        }
+    }
+
+    /// Undoes the use of an approval whose request did not go out after all.
+    pub async fn give_back(&self, consent: &Consent) {
+        if let Ok(Some(entry)) = self.store.get::<Approval>(APPROVALS, &consent.key).await
+            && entry.value.state == State::Used
+            && *entry.value.id == *consent.approval
+            && entry.value.granted_until.is_none()
+        {
+            let _ = self
+                .change(entry, "returned", |approval| {
+                    approval.state = State::Approved
+                })
+                .await;
         }
     }
 

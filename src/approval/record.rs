@@ -105,7 +105,11 @@ impl Approval {
             method: text::cut(&masker.text(target.method().as_str()), 32).into(),
             origin: masker.text(&target.origin().to_string()).into(),
             host: masker.text(target.origin().host.as_str()).into(),
-            path: text::cut(&masker.text(target.path()), audit::MAX_PATH).into(),
+            path: if request.hides_path {
+                "/(withheld)".into()
+            } else {
+                text::cut(&masker.text(target.path()), audit::MAX_PATH).into()
+            },
             created: now,
             expires: now + life,
             life,

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use http::Response;
 use http::request::Parts;
+use http::{HeaderMap, Response};
 use http_body_util::BodyExt;
 use tokio::time::timeout;
 
@@ -14,7 +14,7 @@ use super::body::Content;
 use super::client::Client;
 use super::report::{self, Asked, Question, Who};
 use super::visitor::Visitor;
-use super::{Gateway, Snapshot};
+use super::{Gateway, Snapshot, hop};
 use crate::approval::{self, Approval, Consent, Hook};
 use crate::audit::Id;
 use crate::buffer::{self, Buffered};
@@ -43,6 +43,8 @@ pub struct Call<'a> {
     pub form: Form,
     /// The question that it raised, if any.
     pub question: Option<Box<Question>>,
+    /// The answer to it, if that was yes.
+    pub consent: Option<Box<Consent>>,
     /// The head holds something that the audit log must not.
     pub hides_path: bool,
 }
@@ -96,10 +98,17 @@ impl Call<'_> {
             .service()
             .map_or(inspect::BODY_LIMIT, |service| service.max_body);
         self.read_body(BodyNeed::Whole { max }).await?;
-        let consent = self.hold(&question).await?;
+        // What a person approves is what would be sent, not what `Connection` would take away.
+        let mut headers = self.head.headers.clone();
+        hop::strip_request(&mut headers, self.target.is_websocket());
+        if let Some(service) = question.service() {
+            self.search_before_asking(service, &headers)?;
+        }
+        let consent = self.hold(&question, &headers).await?;
         if let Some(question) = &mut self.question {
             question.approval = Some(consent.approval.clone());
         }
+        self.consent = Some(Box::new(consent.clone()));
         self.arrived = Instant::now();
         self.snapshot = self.gateway().snapshot.load_full();
         match self.decide().await? {
@@ -113,6 +122,7 @@ impl Call<'_> {
     fn hold<'s>(
         &'s self,
         question: &'s policy::Question,
+        headers: &'s HeaderMap,
     ) -> impl Future<Output = Result<Consent, Refusal>> + Send + 's {
         let (gateway, snapshot) = (&self.client.gateway, &self.snapshot);
         let request = approval::Request {
@@ -120,7 +130,8 @@ impl Call<'_> {
             policy: &snapshot.policy,
             question,
             target: &self.target,
-            headers: &self.head.headers,
+            hides_path: self.hides_path,
+            headers,
             body: self.read.as_deref().unwrap_or_default(),
             masker: &snapshot.all_secrets,
         };

@@ -41,6 +41,8 @@ pub struct Client {
     busy: AtomicUsize,
     /// A request head or a handshake is due, so the short timeout applies.
     pub awaited: AtomicBool,
+    /// The client takes an orderly close for the end of what it was sent.
+    pub close_means_end: AtomicBool,
     order: Mutex<Option<Order>>,
     waker: AtomicWaker,
     task: OnceLock<AbortHandle>,
@@ -50,6 +52,7 @@ pub struct Client {
     /// The start of a request line, if a fragment followed it.
     pub before_fragment: Mutex<Option<Vec<u8>>>,
     quiet: Quiet<(u64, bool, bool)>,
+    ended: Quiet<()>,
 }
 
 /// What the connection's task has been told from outside.
@@ -134,6 +137,8 @@ impl Client {
             requests: AtomicU64::new(0),
             busy: AtomicUsize::new(0),
             awaited: AtomicBool::new(true),
+            close_means_end: AtomicBool::new(false),
+            ended: Quiet::default(),
             order: Mutex::default(),
             waker: AtomicWaker::new(),
             task: OnceLock::new(),
@@ -197,6 +202,14 @@ impl Client {
     pub fn quiet_for(&self, working: bool, now: Instant) -> Duration {
         self.quiet
             .observe((self.requests(), self.awaited.load(Relaxed), working), now)
+    }
+
+    /// For how long the watchdog has seen the tunnel's sandbox revoked or expired.
+    pub fn ended_for(&self, now: Instant) -> Duration {
+        match self.visitor.get() {
+            Some(visitor) if !visitor.sandbox().is_live() => self.ended.observe((), now),
+            _ => Duration::ZERO,
+        }
     }
 
     pub fn tell(&self, order: Order) {

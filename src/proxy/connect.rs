@@ -119,6 +119,7 @@ impl Handoff {
         client.awaited.store(true, Relaxed);
         match self {
             Self::Relay(relay) => {
+                client.close_means_end.store(true, Relaxed);
                 relay.run(stream).await;
                 None
             }

@@ -12,6 +12,7 @@ use super::client::Client;
 use super::connect::{self, Handoff, TLS_HANDSHAKE};
 use super::scope::Scope;
 use super::session::{self, Stage};
+use super::socket::Socket;
 use super::socks;
 use super::visitor::Visitor;
 use crate::policy::Admission;
@@ -30,6 +31,7 @@ pub enum Door {
 
 impl Door {
     pub async fn serve(self, client: Arc<Client>, stream: TcpStream) {
+        let stream = Socket::new(stream, client.clone());
         let first = Box::pin(client.unless_told(async {
             match self {
                 Self::Proxy(tls) => proxy(&client, stream, tls).await,
@@ -42,11 +44,7 @@ impl Door {
     }
 }
 
-async fn proxy(
-    client: &Client,
-    stream: TcpStream,
-    tls: Option<Arc<ServerConfig>>,
-) -> Option<Stage> {
+async fn proxy(client: &Client, stream: Socket, tls: Option<Arc<ServerConfig>>) -> Option<Stage> {
     let stream: Stream = match tls {
         None => Box::new(stream),
         Some(config) => {
@@ -90,8 +88,8 @@ async fn socks(client: &Client, mut stream: Stream) -> Option<Stage> {
 
 /// The address that the client dialled gives only the port: the gateway resolves the name itself,
 /// so a client cannot pair an allowed name with an address of its choosing.
-async fn transparent(client: &Client, stream: TcpStream) -> Option<Stage> {
-    let dialled = redirected_from(&stream);
+async fn transparent(client: &Client, stream: Socket) -> Option<Stage> {
+    let dialled = redirected_from(&stream.tcp);
     let port = dialled.map(|address| address.port());
     let address = dialled.and_then(|address| Host::parse(&address.ip().to_string()).ok());
     let snapshot = client.gateway.snapshot.load_full();

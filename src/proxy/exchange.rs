@@ -20,10 +20,12 @@ use super::share::Place;
 use super::visitor::Visitor;
 use super::{Gateway, Snapshot};
 use crate::audit::{self, Id, Verdict};
+use crate::inspect::leak::Mode;
 use crate::limit::{End, Ticket};
 use crate::mask;
 use crate::policy::{self, Admission, Auth, Permit, Policy, Service};
 use crate::refusal::Refusal;
+use crate::sandbox::Sandbox;
 use crate::target::{Host, Target};
 use crate::upstream::{BoxError, Failure, Timeouts};
 
@@ -41,6 +43,8 @@ pub struct Exchange {
     rule: Option<Arc<str>>,
     verdict: Verdict,
     auth: Auth,
+    /// Whether the sandbox is marked for it.
+    marking: bool,
     arrived: Instant,
     /// Of the policy that last judged it.
     generation: AtomicU64,
@@ -133,6 +137,7 @@ impl Exchange {
                 Verdict::Allow
             },
             auth: permit.auth(),
+            marking: permit.marks().is_some(),
             arrived,
             generation: snapshot.generation.into(),
             status: AtomicU16::new(0),
@@ -231,6 +236,10 @@ impl Exchange {
         self.ticket.finish(End::Complete);
     }
 
+    pub fn was_sent(&self) -> bool {
+        self.sent.load(Relaxed)
+    }
+
     pub fn is_upgraded(&self) -> bool {
         self.status.load(Relaxed) == StatusCode::SWITCHING_PROTOCOLS
     }
@@ -298,12 +307,6 @@ impl Exchange {
     /// The watchdog's check: cuts the exchange if it has lost its permission or gone silent.
     /// Returns how long it has been in its present state.
     pub fn review(&self, snapshot: &Snapshot, now: Instant) -> Duration {
-        if let Err(refusal) = self
-            .visitor
-            .confirm(&self.gateway, snapshot, self.subject.host())
-        {
-            self.cut(Cut::Refused(refusal));
-        }
         self.hold_to(snapshot);
         let status = self.status.load(Relaxed);
         let progress = (
@@ -328,8 +331,14 @@ impl Exchange {
         quiet
     }
 
-    /// Judges the exchange again if the policy or the sandbox's marks have changed.
+    /// Confirms the sandbox, and judges again if the policy or the sandbox's marks have changed.
     fn hold_to(&self, snapshot: &Snapshot) {
+        if let Err(refusal) = self
+            .visitor
+            .confirm(&self.gateway, snapshot, self.subject.host())
+        {
+            self.cut(Cut::Refused(refusal));
+        }
         let marks = self.visitor.share.marks.load().len();
         if self.generation.load(Relaxed) >= snapshot.generation && self.marks.load(Relaxed) == marks
         {
@@ -348,37 +357,54 @@ impl Exchange {
             service: None,
             why: why.into(),
         };
-        match &self.subject {
+        let permit = match &self.subject {
             Subject::Request(target, headers, body) => {
-                let permit = match self
+                match self
                     .visitor
                     .judge(policy, target, headers, body.as_deref())?
                 {
                     policy::Decision::Permit(permit) => permit,
-                    policy::Decision::Ask(question) if self.approval.is_some() => {
+                    policy::Decision::Ask(question)
+                        if self.approval.is_some() && question.rule() == self.rule.as_ref() =>
+                    {
                         question.approved()
                     }
                     policy::Decision::Ask(_) => return Err(withdrawn("it now needs approval")),
-                };
-                let credential = permit
-                    .service()
-                    .and_then(|service| service.credential.as_ref());
-                let secret = credential
-                    .filter(|_| permit.auth() == Auth::Inject)
-                    .map(|credential| &*credential.secret);
-                match self.secret() {
-                    Some(used) if secret != Some(used) => {
-                        Err(withdrawn("the policy no longer gives it this secret"))
-                    }
-                    _ => Ok(()),
                 }
             }
             Subject::Tunnel(host, port) => match self.visitor.admit(policy, host, *port) {
-                Admission::Tunnel(_) => Ok(()),
-                Admission::Refuse(refusal) => Err(refusal),
-                Admission::Inspect => Err(withdrawn("the policy no longer has this tunnel")),
+                Admission::Tunnel(permit) => permit,
+                Admission::Refuse(refusal) => return Err(refusal),
+                Admission::Inspect => {
+                    return Err(withdrawn("the policy no longer has this tunnel"));
+                }
             },
+        };
+        let credential = permit
+            .service()
+            .and_then(|service| service.credential.as_ref());
+        let secret = credential
+            .filter(|_| permit.auth() == Auth::Inject)
+            .map(|credential| &*credential.secret);
+        if self.secret().is_some_and(|used| secret != Some(used)) {
+            return Err(withdrawn("the policy no longer gives it this secret"));
         }
+        // Neither can be put on a stream that is under way.
+        let guards = |service: Option<&Arc<Service>>| {
+            service.is_some_and(|service| service.leak_guard == Some(Mode::Refuse))
+        };
+        if permit.marks().is_some() && !self.marking
+            || guards(permit.service()) && !guards(self.service.as_ref())
+        {
+            return Err(withdrawn(
+                "the policy now watches such requests, so it must be sent anew",
+            ));
+        }
+        Ok(())
+    }
+
+    pub fn sandbox(&self) -> &Arc<Sandbox> {
+        self.visitor.sandbox()
     }
 
     fn who(&self) -> Who<'_> {
@@ -424,7 +450,7 @@ impl Drop for Exchange {
         }
         let charge = self.ticket.finish(match code {
             None => End::Complete,
-            Some(_) if self.bytes_up.load(Relaxed) > 0 && self.sent.load(Relaxed) => End::Cut,
+            Some(_) if self.bytes_up.load(Relaxed) > 0 && self.was_sent() => End::Cut,
             Some(_) => End::Unsent,
         });
         let record = audit::Response {

@@ -1,11 +1,13 @@
 //! Sets the leak guard on a request whose service asks for one.
 
+use http::HeaderMap;
 use http::header::SEC_WEBSOCKET_EXTENSIONS;
 use http_body::Body as _;
 use http_body_util::BodyExt;
 use serde_json::json;
 
 use super::call::Call;
+use crate::credential;
 use crate::inspect::leak::{Finding, Guarded, Mode, Stream, Watch};
 use crate::policy::{BodyNeed, Service};
 use crate::refusal::Refusal;
@@ -38,6 +40,28 @@ impl Call<'_> {
             .target
             .is_websocket()
             .then(|| Box::new(Stream::websocket(self.watch(service, mode)))))
+    }
+
+    /// A question names the path to the audit log and the webhook, so a leak there must not wait
+    /// for the answer.
+    pub fn search_before_asking(
+        &mut self,
+        service: &Service,
+        headers: &HeaderMap,
+    ) -> Result<(), Refusal> {
+        let Some(mode) = service.leak_guard else {
+            return Ok(());
+        };
+        let mut headers = headers.clone();
+        credential::strip_fields(&mut headers, service);
+        let mut watch = match mode {
+            Mode::Refuse => self.watch(service, mode),
+            // It is recorded if the request goes out.
+            Mode::Record => Watch::new(self.snapshot.leak_guard(), mode, drop),
+        };
+        let searched = watch.head(&self.target, &headers);
+        self.hides_path = watch.has_found();
+        Ok(searched?)
     }
 
     fn watch(&self, service: &Service, mode: Mode) -> Watch {

@@ -18,6 +18,7 @@ mod scope;
 mod session;
 mod share;
 mod snapshot;
+mod socket;
 mod socks;
 mod visitor;
 mod watchdog;
@@ -33,7 +34,7 @@ pub use client::Clients;
 pub use door::Door;
 pub use share::Shares;
 pub use snapshot::Snapshot;
-pub use watchdog::{follow_marks, watch};
+pub use watchdog::{follow_store, watch};
 
 use crate::approval::Approvals;
 use crate::audit;

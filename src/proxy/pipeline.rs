@@ -70,20 +70,29 @@ pub async fn handle(
         read: None,
         form,
         question: None,
+        consent: None,
         hides_path: false,
     };
 
-    let (exchange, permit, treatment) = match clear(&mut call).await {
-        Ok(cleared) => cleared,
-        Err(refusal) => return Box::pin(call.refuse(refusal)).await,
+    let cleared = clear(&mut call).await;
+    let consent = call.consent.take();
+    let (reply, sent) = match cleared {
+        Err(refusal) => (Box::pin(call.refuse(refusal)).await, false),
+        Ok((exchange, permit, treatment)) => {
+            let reply = exchange
+                .answer(forward(call, &exchange, permit, treatment))
+                .await;
+            (
+                reply.unwrap_or_else(|refusal| form.refuse(&refusal, exchange.id)),
+                exchange.was_sent(),
+            )
+        }
     };
-    match exchange
-        .answer(forward(call, &exchange, permit, treatment))
-        .await
-    {
-        Ok(reply) => reply,
-        Err(refusal) => form.refuse(&refusal, exchange.id),
+    // A request that met a limit or an outage may be retried without asking a person again.
+    if let Some(consent) = consent.filter(|_| !sent) {
+        Box::pin(client.gateway.approvals.give_back(&consent)).await;
     }
+    reply
 }
 
 /// Everything that can refuse a request before it is recorded as going out.
@@ -118,6 +127,14 @@ async fn clear(call: &mut Call<'_>) -> Result<(Arc<Exchange>, Permit, Treatment)
         None => None,
     };
     let ticket = call.admit(&permit).await?;
+
+    // Reading the body may have taken minutes.
+    let gateway = call.gateway();
+    call.visitor.confirm(
+        gateway,
+        &gateway.snapshot.load(),
+        &call.target.origin().host,
+    )?;
 
     // From here the watchdog can cut the exchange, and its end is recorded however it comes.
     let clearance = Clearance {
@@ -177,6 +194,7 @@ async fn forward(
     .await?;
 
     // Send: the pool resolves the name, vets the address and verifies the origin.
+    exchange.check()?;
     exchange.sending();
     let sent = pool.send(target.origin(), request).await;
     let (reply, loan) = sent.map_err(|failure| exchange.failed(&failure))?;

@@ -66,6 +66,9 @@ impl hyper::service::Service<Request<Incoming>> for Handler {
         let busy = client.begin_request();
         let is_connect =
             request.method() == Method::CONNECT && request.version() < http::Version::HTTP_2;
+        if request.version() == http::Version::HTTP_10 && !is_connect {
+            client.close_means_end.store(true, Relaxed);
+        }
         let is_head = request.method() == Method::HEAD;
         Box::pin(async move {
             let reply = match *scope {

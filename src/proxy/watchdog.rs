@@ -6,14 +6,19 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use super::client::{Client, Order};
-use super::exchange::Exchange;
+use super::exchange::{Cut, Exchange};
 use super::{Gateway, Snapshot};
 use crate::marks::{self, Marks};
+use crate::policy::Role;
+use crate::refusal::Refusal;
+use crate::store::Cursor;
 
 const TICK: Duration = Duration::from_millis(200);
 const TICKS_PER_SWEEP: u64 = 5;
 /// How long a connection may go without a request.
 const IDLE: Duration = Duration::from_secs(10 * 60);
+/// How long an ended sandbox keeps its connections, on which it is told that it has ended.
+const AFTER_THE_END: Duration = Duration::from_secs(60);
 /// How long a connection has to act on being told to end, before it is dropped.
 const GRACE: Duration = Duration::from_millis(500);
 
@@ -32,31 +37,56 @@ pub async fn watch(gateway: Arc<Gateway>) {
     }
 }
 
-/// Brings marks that were set or cleared through another process to the streams open here.
-pub async fn follow_marks(gateway: Arc<Gateway>) {
+/// The part of the watch that waits on the store, and so must not hold up the rest.
+pub async fn follow_store(gateway: Arc<Gateway>) {
     let mut cursor = None;
     loop {
-        tokio::time::sleep(TICK).await;
-        if !gateway.snapshot.load().policy.uses_marks() {
-            continue;
+        tokio::time::sleep(2 * TICK).await;
+        let snapshot = gateway.snapshot.load_full();
+        if snapshot.policy.uses_marks() {
+            cursor = follow_marks(&gateway, cursor).await.or(cursor);
         }
-        let Ok(changes) = gateway.store.changes::<Marks>(marks::KIND, cursor).await else {
-            continue;
-        };
-        cursor = Some(changes.cursor);
-        for share in changes
-            .deleted
-            .iter()
-            .filter_map(|id| gateway.shares.find(id))
-        {
-            share.marks.store(Arc::default());
-        }
-        for entry in changes.put {
-            if let Some(share) = gateway.shares.find(&entry.key) {
-                share.add_marks(entry.value);
+        let can_suspend = |role: &Arc<Role>| !role.limits.is_empty();
+        if snapshot.policy.roles().iter().any(can_suspend) {
+            for exchange in gateway
+                .clients
+                .all()
+                .iter()
+                .flat_map(|client| client.exchanges())
+                .collect::<Vec<_>>()
+            {
+                let standing = gateway
+                    .limits
+                    .check_suspended(exchange.sandbox(), &snapshot.policy)
+                    .await;
+                if let Err(refusal @ Refusal::Suspended(_)) = standing {
+                    exchange.cut(Cut::Refused(refusal));
+                }
             }
         }
     }
+}
+
+/// Brings marks that were set or cleared through another process to the streams open here.
+async fn follow_marks(gateway: &Gateway, cursor: Option<Cursor>) -> Option<Cursor> {
+    let changes = gateway
+        .store
+        .changes::<Marks>(marks::KIND, cursor)
+        .await
+        .ok()?;
+    for share in changes
+        .deleted
+        .iter()
+        .filter_map(|id| gateway.shares.find(id))
+    {
+        share.marks.store(Arc::default());
+    }
+    for entry in changes.put {
+        if let Some(share) = gateway.shares.find(&entry.key) {
+            share.add_marks(entry.value);
+        }
+    }
+    Some(changes.cursor)
 }
 
 fn review(client: &Client, snapshot: &Snapshot, now: Instant) {
@@ -70,7 +100,7 @@ fn review(client: &Client, snapshot: &Snapshot, now: Instant) {
         if stuck == exchanges.len() {
             client.abort();
         }
-    } else if quiet > IDLE + GRACE {
+    } else if quiet > IDLE + GRACE || client.ended_for(now) > AFTER_THE_END {
         client.abort();
     } else if client.awaited.load(Relaxed) && quiet > client.gateway.settings.head_timeout {
         client.tell(Order::TimeOut);

@@ -215,5 +215,8 @@ async fn connect(address: VettedAddr) -> std::io::Result<TcpStream> {
     let stream = TcpStream::connect(address.get()).await?;
     stream.set_nodelay(true)?;
     SockRef::from(&stream).set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE))?;
+    // Keepalive is silent while data waits, and a dead HTTP/2 connection would stall all its users.
+    #[cfg(target_os = "linux")]
+    SockRef::from(&stream).set_tcp_user_timeout(Some(2 * KEEPALIVE))?;
     Ok(stream)
 }

@@ -22,7 +22,7 @@ use crate::target::Origin;
 
 const MAX_REPLY_HEAD: usize = 128 * 1024;
 const MAX_STREAMS: usize = 100;
-const STREAM_WINDOW: u32 = 1024 * 1024;
+const STREAM_WINDOW: u32 = 512 * 1024;
 /// Far more than all the streams' windows, so that a client who stops reading holds up no other.
 /// h2 also takes its allowance for unread small frames from this, and past that closes the
 /// connection.

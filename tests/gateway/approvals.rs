@@ -303,3 +303,43 @@ fn slack_gets_the_agents_words_as_plain_text_only() {
     assert_eq!(quoting.len(), 1);
     assert_eq!(quoting[0]["text"]["type"], "plain_text");
 }
+
+#[test]
+fn a_retry_cannot_shed_an_approved_header() {
+    let origin = Origin::ok();
+    let gateway = Gateway::start(&policy(&origin, "hold: 1ms"));
+    let send = |request| gateway.client("a.test", Http::H1).send(request);
+    let dry_run = || post("/pay", "x").header("x-dry-run", "true");
+    let id = pending_id(&send(dry_run()));
+    approvals(&gateway, &format!("approve {id}")).assert_exit(0);
+    assert_ne!(
+        pending_id(&send(dry_run().header("connection", "x-dry-run"))),
+        id
+    );
+    assert_eq!(origin.connections(), 0);
+}
+
+#[test]
+fn an_approval_is_not_spent_on_a_request_that_could_not_be_sent() {
+    let origin = Origin::ok();
+    let policy =
+        api_with_source("{ file: key }", origin.address, RULES) + "approvals: { hold: 1ms }\n";
+    let gateway = Gateway::start(&policy);
+    let id = pending_id(&pay(&gateway, "x"));
+    approvals(&gateway, &format!("approve {id}")).assert_exit(0);
+    pay(&gateway, "x").assert_refused(503, "secret_unavailable");
+    gateway.setup.write("key", SECRET);
+    wait_until("the retry goes through", || {
+        pay(&gateway, "x").status == 200
+    });
+    assert_eq!(origin.seen().len(), 1);
+}
+
+#[test]
+fn copies_past_the_cap_are_not_kept_waiting() {
+    let origin = Origin::ok();
+    let gateway = Gateway::start(&policy(&origin, "hold: 5m"));
+    let mut client = gateway.client("a.test", Http::H2);
+    let _copies: Vec<_> = (0..51).map(|_| client.start(post("/pay", "x"))).collect();
+    assert_eq!(gateway.event("request", 0)["code"], "approval_pending");
+}

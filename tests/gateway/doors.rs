@@ -234,3 +234,28 @@ fn an_exception_is_reached_without_the_parent() {
     gateway.get("/pub/x").assert_ok();
     parent.assert_untouched();
 }
+
+#[test]
+#[expect(clippy::disallowed_methods, reason = "tests dial their own servers")]
+fn a_broken_reply_to_http_1_0_ends_in_a_reset() {
+    use std::io::{ErrorKind, Read, Write};
+    let origin = RawOrigin::start();
+    let gateway = Gateway::start(&format!(
+        "services:\n{}",
+        service("plain", "http://c.test", origin.address, ALLOW_ALL)
+    ));
+    let mut client = std::net::TcpStream::connect(gateway.proxy).unwrap();
+    client.set_read_timeout(Some(PATIENCE)).unwrap();
+    client
+        .write_all(b"GET http://c.test/ HTTP/1.0\r\n\r\n")
+        .unwrap();
+    let mut server = origin.accept();
+    server.head();
+    server.send("HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n5\r\nhello\r\n");
+    client.read_exact(&mut [0; 12]).unwrap();
+    drop(server);
+    assert_eq!(
+        client.read_to_end(&mut Vec::new()).unwrap_err().kind(),
+        ErrorKind::ConnectionReset
+    );
+}

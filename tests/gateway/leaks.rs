@@ -127,3 +127,52 @@ fn a_mark_stops_an_upload_that_was_opened_before_it_until_it_is_cleared() {
     web.next_call().ok();
     exchange.reply().assert_ok();
 }
+
+#[test]
+fn a_leak_is_refused_before_a_person_is_asked() {
+    let origin = Origin::ok();
+    let gateway = Gateway::start(&api(origin.address, "ask: [GET /**]\nleak_guard: refuse"));
+    gateway
+        .get(&format!("/{}", github_token()))
+        .assert_refused(403, "leak_detected");
+    assert!(gateway.events("approval").is_empty());
+    assert_lacks(&gateway.setup.read("audit.jsonl"), &github_token());
+}
+
+#[test]
+fn a_block_stops_a_request_whose_body_was_still_being_read() {
+    let origin = Origin::ok();
+    let gateway = Gateway::start(&api(
+        origin.address,
+        "allow: { request: POST /**, json: { /a: 1 } }",
+    ));
+    let mut wire = gateway.tls_wire("a.test");
+    wire.send("POST /x HTTP/1.1\r\nHost: a.test\r\nContent-Type: application/json\r\n");
+    wire.send("Content-Length: 7\r\nExpect: 100-continue\r\n\r\n");
+    assert_has(&wire.head(), "100 Continue");
+    let block = format!("block add a.test --admin {}", gateway.admin);
+    gateway.setup.run(&block).assert_exit(0);
+    wire.send(r#"{"a":1}"#)
+        .reply()
+        .assert_refused(403, "blocked");
+    assert_eq!(origin.connections(), 0);
+}
+
+#[test]
+fn a_new_after_rule_ends_a_stream_that_it_could_not_mark() {
+    let (billing, web) = (Origin::scripted(Http::H1), Origin::ok());
+    let policy =
+        |rules| api(billing.address, ALLOW_ALL) + &service("web", "c.test", web.address, rules);
+    let gateway = Gateway::start(&policy(ALLOW_ALL));
+    let mut client = gateway.client("a.test", Http::H1);
+    let exchange = client.start(get("/events"));
+    let mut call = billing.next_call();
+    let events = call.stream(&[]);
+    events.send("one\n");
+    let mut stream = exchange.stream();
+    stream.receive("one\n");
+    gateway.reload(&policy(
+        "allow: [ANY /**]\ndeny: { request: ANY /**, after: api }",
+    ));
+    stream.assert_breaks();
+}

@@ -1,0 +1,42 @@
+//! Counts the requests that are being kept waiting. Each polls the store, and copies of one
+//! request share a question, so the cap on questions does not bound them.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+const MAX_HELD: usize = 1000;
+const MAX_HELD_PER_SANDBOX: usize = 50;
+
+/// The sandbox's id, once for each request.
+#[derive(Default)]
+pub struct Held(Mutex<Vec<Arc<str>>>);
+
+pub struct Seat<'a> {
+    held: &'a Held,
+    sandbox_id: Arc<str>,
+}
+
+impl Held {
+    /// Without a seat, a request is told to retry at once.
+    pub fn seat(&self, sandbox_id: &Arc<str>) -> Option<Seat<'_>> {
+        let mut held = self.0.lock();
+        let own = held.iter().filter(|id| *id == sandbox_id).count();
+        (held.len() < MAX_HELD && own < MAX_HELD_PER_SANDBOX).then(|| {
+            held.push(sandbox_id.clone());
+            Seat {
+                held: self,
+                sandbox_id: sandbox_id.clone(),
+            }
+        })
+    }
+}
+
+impl Drop for Seat<'_> {
+    fn drop(&mut self) {
+        let mut held = self.held.0.lock();
+        if let Some(index) = held.iter().position(|id| *id == self.sandbox_id) {
+            held.swap_remove(index);
+        }
+    }
+}
