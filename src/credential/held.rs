@@ -64,12 +64,12 @@ impl Held {
     /// Sees a replaced value to its end. It is left to run out, since what was opened with it may
     /// still be open, unless it was `rejected` or its slot ends first.
     pub fn retire(self, rejected: bool, slot_ended: CancellationToken) {
-        let Some(ends) = self.grant.term.ends else {
-            return;
-        };
-        let wait = match rejected && self.grant.handle.is_some() {
-            true => left(ends).min(GRACE),
-            false => left(ends),
+        let wait = match (self.grant.term.ends, self.grant.handle.is_some()) {
+            (None, false) => return,
+            // Nothing says that it ever runs out.
+            (None, true) => left(self.grant.term.usable) + GRACE,
+            (Some(ends), true) if rejected => left(ends).min(GRACE),
+            (Some(ends), _) => left(ends),
         };
         let leases = self.job.leases.clone();
         leases.keepers.spawn(async move {

@@ -75,10 +75,7 @@ impl Keeper {
     /// Returns when the slot has ended.
     async fn run(&mut self) -> Option<()> {
         let ended = self.slot.ended.clone();
-        // The least time between fetches that requests can bring about. A fresh GitHub token may
-        // get 401 for a few seconds, and every minted value costs its source something.
-        let least_gap = Duration::from_secs(if self.kind == Kind::Minted { 5 } else { 1 });
-        let (mut gap, mut rejected) = (least_gap, false);
+        let (mut gap, mut rejected) = (self.least_gap(), false);
         let mut last_used: Option<Instant> = None;
         while !ended.is_cancelled() {
             if self.slot.used.swap(false, Ordering::Relaxed) {
@@ -89,7 +86,7 @@ impl Keeper {
                 last_used = Some(Instant::now());
             }
             let outcome = self.refresh(rejected).await;
-            let failed = outcome.is_err();
+            let (failed, least_gap) = (outcome.is_err(), self.least_gap());
             let pause = outcome.unwrap_or_else(|error| self.fail(&error));
             let turned_down = self.pause(pause, if failed { least_gap } else { gap });
             let turned_down = ended.run_until_cancelled(turned_down).await?;
@@ -100,6 +97,12 @@ impl Keeper {
             };
         }
         None
+    }
+
+    /// The least time between fetches that requests can bring about. A fresh GitHub token may
+    /// get 401 for a few seconds, and every minted value costs its source something.
+    fn least_gap(&self) -> Duration {
+        Duration::from_secs(if self.kind == Kind::Minted { 5 } else { 1 })
     }
 
     async fn rest(&self) {
@@ -187,6 +190,11 @@ impl Keeper {
         if let Some(held) = self.current.as_mut().filter(same) {
             held.extend(grant.term).await;
             return self.publish(&grant);
+        }
+        // A source that was down at the start could not say what kind it is.
+        if self.kind == Kind::Stored && grant.id.is_some() && grant.term.ends.is_some() {
+            self.kind = Kind::Minted;
+            self.slot.used.store(true, Ordering::Relaxed);
         }
         // Masked and on record before it can be sent.
         let held = Held::new(&self.job, self.subject(), grant.clone()).await;

@@ -42,7 +42,7 @@ pub struct Leases {
     pub(super) logins: TaskTracker,
     pub(super) logging_out: CancellationToken,
     /// Rotated refresh tokens that the store has yet to take, by their keys there.
-    pub(super) unsaved: Mutex<HashMap<String, Secret>>,
+    pub(super) unsaved: Mutex<HashMap<String, (Secret, Secret)>>,
     /// The keyring in force.
     ring: Arc<Mutex<Weak<Ring>>>,
     reloaded: Notify,
@@ -141,9 +141,13 @@ impl Leases {
         let Record {
             subject, lease_id, ..
         } = &orphan.value;
-        if let Some(issuer) = ring.issuer(&subject.secret)
-            && let Some(handle) = ledger.handle(&orphan.value, issuer).await
-        {
+        if let Some(issuer) = ring.issuer(&subject.secret) {
+            let Some(handle) = ledger.handle(&orphan.value, issuer).await else {
+                tracing::warn!(
+                    "a stopped gateway left a lease of {subject} under another `lease-key` or server, so it is left to expire"
+                );
+                return Ok(());
+            };
             let revoked = issuer.revoke(&handle).await;
             revoked.with_context(|| subject.to_string())?;
             if ledger.strike(&orphan.key).await {

@@ -2,7 +2,9 @@
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
+use std::time::Instant;
 
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::OnceCell;
 use tokio::task::spawn_blocking;
@@ -21,6 +23,8 @@ pub struct Ledger {
     pub store: Store,
     state_dir: PathBuf,
     seal: OnceCell<Seal>,
+    /// Since when each owner has been missing, in sweeps that all succeeded.
+    missed: Mutex<HashMap<String, Instant>>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -38,6 +42,7 @@ impl Ledger {
             store,
             state_dir: state_dir.into(),
             seal: OnceCell::new(),
+            missed: Mutex::default(),
         }
     }
 
@@ -49,7 +54,7 @@ impl Ledger {
         issuer: &dyn Issuer,
         grant: &Grant,
     ) -> anyhow::Result<()> {
-        let (Some(handle), Some(ends)) = (&grant.handle, grant.term.ends) else {
+        let Some(handle) = &grant.handle else {
             return Ok(());
         };
         let record = Record {
@@ -58,7 +63,7 @@ impl Ledger {
             lease_id: grant.id.clone(),
             handle: self.seal().await?.close(&issuer.address(), handle)?,
         };
-        Ok(self.store.put(KIND, key, &record, Some(ends)).await?)
+        Ok(self.store.put(KIND, key, &record, grant.term.ends).await?)
     }
 
     /// False if the record is not known to have been removed by this call. One that stays behind
@@ -69,6 +74,7 @@ impl Ledger {
 
     /// The records of processes that no longer run.
     pub async fn orphans(&self) -> anyhow::Result<Vec<Entry<Record>>> {
+        let before = std::mem::take(&mut *self.missed.lock());
         let mut entries = self.store.list::<Record>(KIND).await?;
         let mut running = HashMap::from([(self.store.owner().to_owned(), true)]);
         for Entry { value, .. } in &entries {
@@ -77,7 +83,17 @@ impl Ledger {
                 running.insert(value.owner.clone(), runs);
             }
         }
-        entries.retain(|entry| running.get(&entry.value.owner) == Some(&false));
+        let since = |owner: String| {
+            let since = before.get(&owner).copied().unwrap_or_else(Instant::now);
+            (owner, since)
+        };
+        let missing = running
+            .into_iter()
+            .filter_map(|(owner, runs)| (!runs).then_some(owner));
+        let mut missed = self.missed.lock();
+        *missed = missing.map(since).collect();
+        let is_gone = |since: &Instant| since.elapsed() >= self.store.time_to_presume_dead();
+        entries.retain(|entry| missed.get(&entry.value.owner).is_some_and(is_gone));
         Ok(entries)
     }
 

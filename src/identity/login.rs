@@ -142,6 +142,8 @@ impl Identities {
                 Ok::<_, Refusal>(match found {
                     Some(found) if is_current(&found) => None,
                     Some(found) => Some(Record {
+                        // Budgets, suspensions and marks hang on the id.
+                        id: found.id,
                         created: found.created,
                         expires: found.expires,
                         ..fresh.clone()

@@ -65,6 +65,12 @@ impl Pass {
 }
 
 impl Identities {
+    pub fn end_outlived(&self, policy: &Policy) {
+        self.table
+            .read()
+            .end_outlived(policy, SystemTime::now(), &self.audit);
+    }
+
     /// Whether `pass` still holds. It takes no lock of the tables and allocates nothing.
     pub fn confirm(&self, pass: &Pass, policy: &Policy, keyring: &Keyring) -> Result<(), Refusal> {
         match &pass.0 {

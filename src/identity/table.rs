@@ -8,6 +8,7 @@ use std::time::SystemTime;
 
 use super::record::{Kind, MEMORY, Record, has_passed};
 use crate::audit;
+use crate::policy::Policy;
 use crate::sandbox::Sandbox;
 use crate::store::Changes;
 
@@ -21,7 +22,7 @@ pub struct Table {
     counts: HashMap<(Arc<str>, Kind), usize>,
 }
 
-/// One version of a record. All versions with one id share `sandbox` and `flags`.
+/// One version of a record. All versions with one id and the same parameters share `sandbox` and `flags`.
 pub struct Member {
     pub sandbox: Arc<Sandbox>,
     pub record: Record,
@@ -78,7 +79,9 @@ impl Table {
     }
 
     fn put(&mut self, name: &str, record: Record, audit: &audit::Log) {
-        let member = match self.named(name).filter(|old| old.record.id == record.id) {
+        let is_same =
+            |old: &Arc<Member>| old.record.id == record.id && old.record.params == record.params;
+        let member = match self.named(name).filter(is_same) {
             Some(old) => Member {
                 sandbox: old.sandbox.clone(),
                 flags: old.flags.clone(),
@@ -109,6 +112,18 @@ impl Table {
         match self.counts.get_mut(&group) {
             Some(count) if *count > 1 => *count -= 1,
             _ => drop(self.counts.remove(&group)),
+        }
+    }
+
+    /// Ends the sandboxes that a lowered `lifetime` has caught up with, and so their leases.
+    pub fn end_outlived(&self, policy: &Policy, now: SystemTime, audit: &audit::Log) {
+        for member in self.by_name.values().filter(|member| !member.has_ended()) {
+            if has_passed(
+                member.record.deadline(policy.role(&member.record.role)),
+                now,
+            ) {
+                member.end(audit);
+            }
         }
     }
 

@@ -32,6 +32,7 @@ pub async fn watch(gateway: Arc<Gateway>) {
         if tick % TICKS_PER_SWEEP == 0 {
             snapshot.sweep(now);
             gateway.shares.sweep(now);
+            gateway.identities.end_outlived(&snapshot.policy);
             gateway.audit.note_unlisted();
         }
     }

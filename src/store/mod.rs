@@ -16,7 +16,7 @@ pub mod tests;
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Instant, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use parking_lot::Mutex;
 use serde::Serialize;
@@ -199,6 +199,15 @@ impl Store {
         match &self.0.backend {
             Backend::Embedded(backend) => backend.is_running(owner).await,
             Backend::Remote(backend) => backend.is_running(owner).await,
+        }
+    }
+
+    /// For how long `is_running` must say no before something is done that cannot be undone. A file
+    /// lock is sure, but a heartbeat also stops when its process only cannot reach the store.
+    pub fn time_to_presume_dead(&self) -> Duration {
+        match &self.0.backend {
+            Backend::Embedded(_) => Duration::ZERO,
+            Backend::Remote(_) => Duration::from_secs(55),
         }
     }
 

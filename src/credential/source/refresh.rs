@@ -46,9 +46,10 @@ pub async fn spend<F: Future<Output = anyhow::Result<Value>>>(
         key,
     };
     let spent = async {
-        let reply = call(chain.latest().await?).await?;
+        let token = chain.latest().await?;
+        let reply = call(token.clone()).await?;
         if let Ok(next) = secret_at(&reply, "/refresh_token") {
-            chain.save(next).await?;
+            chain.save(token, next).await?;
         }
         Ok(reply)
     };
@@ -59,23 +60,27 @@ pub async fn spend<F: Future<Output = anyhow::Result<Value>>>(
 
 impl Chain<'_> {
     async fn latest(&self) -> anyhow::Result<Secret> {
-        let unsaved = self.leases.unsaved.lock().get(&self.key).cloned();
-        if let Some(token) = unsaved {
-            self.save(token).await?;
-        }
-        let token = match self.store.get::<String>(KIND, &self.key).await? {
+        let mut token = match self.store.get::<String>(KIND, &self.key).await? {
             Some(entry) => (self.seal.open(KIND, &entry.value))
                 .context("the saved refresh token is damaged; give the gateway a new one")?,
             None => self.seed.clone(),
         };
+        // A write that seemed to fail may have landed, and another replica gone on from there.
+        let unsaved = self.leases.unsaved.lock().remove(&self.key);
+        if let Some((spent, next)) = unsaved.filter(|(spent, _)| *spent == token) {
+            self.save(spent, next.clone()).await?;
+            token = next;
+        }
         self.leases.masks.keep(&token, SystemTime::now() + MASKED);
         Ok(token)
     }
 
     /// If the store fails, the token waits in memory: it may be the only one that still works.
-    async fn save(&self, token: Secret) -> anyhow::Result<()> {
+    async fn save(&self, spent: Secret, token: Secret) -> anyhow::Result<()> {
         let unsaved = &self.leases.unsaved;
-        unsaved.lock().insert(self.key.clone(), token.clone());
+        unsaved
+            .lock()
+            .insert(self.key.clone(), (spent, token.clone()));
         let sealed = self.seal.close(KIND, &token)?;
         let saved = self.store.put(KIND, &self.key, &sealed, None).await;
         saved.context("cannot save the new refresh token")?;

@@ -34,6 +34,8 @@ fn every_described_operation_is_served_and_guarded_as_described() {
             let line = format!("{} {path}", method.to_uppercase());
             let body = if path == "/v1/sandboxes" {
                 r#"{"role":"coder"}"#
+            } else if path == "/v1/explain" {
+                r#"{"method":"GET","url":"https://a.test/","role":"coder"}"#
             } else {
                 ""
             };
