@@ -244,11 +244,6 @@ impl Specs {
         });
         own.chain(["VAULT_TOKEN", "BAO_TOKEN"]).collect()
     }
-
-    /// Whether another secret, or the login to Vault, is made from this one.
-    pub fn is_needed(&self, name: &str) -> bool {
-        self.secrets.values().any(|spec| spec.needs.contains(name))
-    }
 }
 
 impl Spec {

@@ -25,7 +25,6 @@ use http::header::CONTENT_LENGTH;
 use tokio_util::task::AbortOnDropHandle;
 
 pub use lower::lower;
-pub use model::Charge;
 pub use report::Use;
 pub use ticket::{End, Ticket};
 

@@ -9,7 +9,7 @@ mod tests;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-pub use call::{Call, Metered, call, needs_body};
+pub use call::{Call, call, needs_body};
 pub use reader::{Report, UsageReader};
 
 /// Whose API a service speaks.

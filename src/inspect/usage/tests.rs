@@ -23,7 +23,7 @@ fn sort(meter: Meter, request: &str, text: &str) -> Option<Call> {
     .ok()
 }
 
-fn metered(meter: Meter, request: &str, members: &str) -> Metered {
+fn metered(meter: Meter, request: &str, members: &str) -> call::Metered {
     assert!(needs_body(meter, &target(request)));
     match sort(meter, request, &format!(r#"{{"model":"m",{members}}}"#)) {
         Some(Call::Metered(metered)) => metered,
