@@ -71,8 +71,7 @@ impl Held {
             (Some(ends), true) if rejected => left(ends).min(GRACE),
             (Some(ends), _) => left(ends),
         };
-        let leases = self.job.leases.clone();
-        leases.keepers.spawn(async move {
+        self.job.tasks.clone().spawn(async move {
             slot_ended.run_until_cancelled(sleep(wait)).await;
             self.revoke().await;
         });

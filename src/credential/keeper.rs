@@ -7,6 +7,8 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::ensure;
 use tokio::time::{Instant, sleep, sleep_until};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
 
 use super::Leases;
 use super::books::{Action, Subject};
@@ -35,6 +37,8 @@ pub struct Job {
     pub sent: bool,
     pub masks: Arc<Masks>,
     pub leases: Arc<Leases>,
+    /// What a shutdown waits for.
+    pub tasks: TaskTracker,
 }
 
 struct Keeper {
@@ -46,14 +50,11 @@ struct Keeper {
     retry: Duration,
 }
 
-/// Fills `slot` until it ends, then revokes what is left.
-pub fn keep(
-    job: &Arc<Job>,
-    slot: &Slot,
-    sandbox: Option<Arc<Sandbox>>,
-) -> impl Future<Output = ()> + use<> {
-    let (job, slot) = (job.clone(), slot.shared().clone());
-    async move {
+/// A slot that is kept filled until it is dropped or `closing` comes. What is left is then revoked.
+pub fn keep(job: &Arc<Job>, sandbox: Option<Arc<Sandbox>>, closing: &CancellationToken) -> Slot {
+    let kept = Slot::new(closing.child_token());
+    let (tasks, job, slot) = (&job.tasks, job.clone(), kept.shared().clone());
+    tasks.spawn(async move {
         let kind = match sandbox {
             Some(_) => Kind::Minted,
             None => job.issuer.kind().await,
@@ -68,7 +69,8 @@ pub fn keep(
         };
         keeper.run().await;
         keeper.finish().await;
-    }
+    });
+    kept
 }
 
 impl Keeper {

@@ -187,9 +187,7 @@ async fn end_of(sandbox: &Sandbox) {
 }
 
 fn start(job: &Arc<Job>, sandbox: Option<Arc<Sandbox>>) -> Arc<Slot> {
-    let slot = Slot::new(job.leases.closing.child_token());
-    job.leases.keepers.spawn(keep(job, &slot, sandbox));
-    Arc::new(slot)
+    Arc::new(keep(job, sandbox, &job.leases.closing))
 }
 
 struct Builder<'a> {
@@ -243,6 +241,7 @@ impl Builder<'_> {
                 .map(|old| old.job.masks.clone())
                 .unwrap_or_default(),
             leases: leases.clone(),
+            tasks: leases.keepers.clone(),
         });
         let books = leases.books().filter(|_| sent);
         Entry {

@@ -23,13 +23,12 @@ def allow(vault, path):
     vault.write("sys/policies/acl/gateway", {"policy": json.dumps(rules)})
 
 
-def is_refused(call, status):
+def status_of(call):
     try:
         call()
     except urllib.error.HTTPError as error:
-        assert error.code == status
-        return True
-    return False
+        return error.code
+    return 200
 
 
 @pytest.fixture
@@ -123,9 +122,9 @@ def test_kubectl_with_a_lease_that_ends_with_its_sandbox(
     gateway.command("sandbox", "revoke", "one", "--admin", gateway.admin)
 
     wait_for(lambda: gateway.audit("lease", action="revoked", **lease_id), "the revocation")
-    assert is_refused(lambda: vault.write("sys/leases/lookup", lease_id), 400)
-    # The API server remembers a token that passed for some seconds.
-    wait_for(lambda: is_refused(list_pods, 401), "the API server to reject the token")
+    assert status_of(lambda: vault.write("sys/leases/lookup", lease_id)) == 400
+    # For some seconds the API server still knows whose token it was, and answers 403.
+    wait_for(lambda: status_of(list_pods) == 401, "the API server to reject the token")
     assert token not in exports + str(gateway.process) + json.dumps(gateway.audit("lease"))
 
 

@@ -68,7 +68,7 @@ fn a_renewable_lease_is_renewed_and_any_other_is_replaced() {
 fn a_lease_is_replaced_before_the_token_that_made_it_ends() {
     let (origin, vault) = (echo(), Engine::start(HOUR, 4));
     vault.state().renewable = true;
-    let gateway = start(SHARED, &origin, &vault);
+    let mut gateway = start(SHARED, &origin, &vault);
     gateway.get("/").assert_ok();
     wait_until("another lease is in use", || {
         gateway.get("/").assert_ok();
@@ -76,6 +76,11 @@ fn a_lease_is_replaced_before_the_token_that_made_it_ends() {
     });
     let state = vault.state();
     assert!(state.leases[1].token > state.leases[0].token);
+    drop(state);
+
+    gateway.stop();
+    assert!(!vault.revoked().contains(&false));
+    assert_lacks(&gateway.stderr(), "may be left");
 }
 
 #[test]
@@ -99,15 +104,15 @@ fn each_sandbox_has_its_own_lease_until_it_ends() {
     let vault = Engine::start(HOUR, HOUR);
     let gateway = start(OWN, &origin, &vault);
     let first = create(&gateway, "--name first --param team=a");
-    let second = create(&gateway, "--name second --param team=b?c");
+    let second = create(&gateway, "--name second --param team=b:c");
     for (token, n) in [(&first, 0), (&second, 1), (&first, 0)] {
         assert_lacks(&get_as(&gateway, token).assert_ok().text(), SECRET_CORE);
         assert_eq!(sent(&origin), password(n));
     }
-    assert_eq!(vault.state().leases[1].path, "db/creds/b%3Fc");
+    assert_eq!(vault.state().leases[1].path, "db/creds/b%3Ac");
     assert_eq!(
         vault.state().leases[1].data,
-        json!({ "name": "for-b?c", "n": 1 })
+        json!({ "name": "for-b:c", "n": 1 })
     );
 
     sandbox(&gateway, "revoke first");

@@ -15,10 +15,10 @@ fn with_script(source: &str, script: &str, origin: &Origin) -> Gateway {
 #[test]
 fn a_commands_arguments_meet_no_shell() {
     let origin = echo();
-    let source = "{ command: [/bin/echo, 'key-${team}'], per: sandbox }";
+    let source = "{ command: [/bin/echo, '$(id);${team}'], per: sandbox }";
     let gateway = Gateway::start(&(policy(source, &origin) + ROLES));
-    get_as(&gateway, &create(&gateway, "--param team=a;b$(id)")).assert_ok();
-    assert_eq!(sent(&origin), "key-a;b$(id)");
+    get_as(&gateway, &create(&gateway, "--param team=a")).assert_ok();
+    assert_eq!(sent(&origin), "$(id);a");
 }
 
 #[test]

@@ -42,9 +42,9 @@ impl Vault {
             sent: false,
             masks: Arc::default(),
             leases: leases.clone(),
+            tasks: leases.logins.clone(),
         });
-        let token = Slot::new(leases.logging_out.child_token());
-        leases.logins.spawn(keep(&login, &token, None));
+        let token = keep(&login, None, &leases.logging_out);
         Self {
             settings: settings.clone(),
             client,
