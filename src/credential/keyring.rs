@@ -12,6 +12,7 @@ use super::keeper::{Job, keep};
 use super::lease::Lease;
 use super::slot::{Cause, Shared, Slot};
 use super::source::{self, Issuer, Needs, Vault};
+use super::status::Status;
 use super::{Leases, Name, Source, Spec, Specs};
 use crate::mask::Masker;
 use crate::policy::{Inject, Policy};
@@ -106,6 +107,13 @@ impl Keyring {
                 slot.settled().await;
             }
         }
+    }
+
+    pub fn status(&self) -> Vec<Status> {
+        let uses = |name| Some(self.entry(name)?.uses.as_ref()?.get());
+        (self.0.slots())
+            .map(|(name, slots)| Status::new(name, &slots, uses(name)))
+            .collect()
     }
 
     pub(super) fn entry(&self, name: &str) -> Option<&Entry> {

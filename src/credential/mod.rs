@@ -19,6 +19,7 @@ mod seal;
 mod slot;
 mod source;
 mod spec;
+mod status;
 mod strip;
 mod template;
 
