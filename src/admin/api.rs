@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 
 use super::operators::Operator;
 use super::problem::Problem;
-use super::{Admin, approvals, blocks, marks, sandboxes};
+use super::{Admin, approvals, blocks, explain, marks, operators, sandboxes, secrets, traffic};
 
 const DESCRIPTION: &str = include_str!("openapi.json");
 const MAX_BODY: usize = 64 * 1024;
@@ -41,6 +41,12 @@ fn routes() -> Vec<(&'static str, MethodRouter<Arc<Admin>>)> {
         ("/v1/blocks", get(blocks::list)),
         ("/v1/blocks/{host}", put(blocks::add)),
         ("/v1/blocks/{host}", delete(blocks::remove)),
+        ("/v1/operator", get(operators::describe)),
+        ("/v1/traffic", get(traffic::records)),
+        ("/v1/traffic/summary", get(traffic::summary)),
+        ("/v1/secrets", get(secrets::list)),
+        ("/v1/roles", get(explain::roles)),
+        ("/v1/explain", post(explain::explain)),
     ]
 }
 

@@ -1,15 +1,21 @@
-//! The admin listener: health, readiness and metrics for anyone, and the API for operators.
+//! The admin listener: health, readiness and metrics for anyone; the API and the console for
+//! operators.
 
 mod api;
 mod approvals;
 mod blocks;
 mod connections;
+mod console;
 mod credentials;
+mod explain;
 mod marks;
 mod operators;
 mod problem;
+mod recent;
 mod sandboxes;
+mod secrets;
 mod signpost;
+mod traffic;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -34,6 +40,7 @@ pub struct Admin {
     tls: Option<Arc<rustls::ServerConfig>>,
     credentials: credentials::Credentials,
     advertise: String,
+    traffic: Arc<traffic::Traffic>,
 }
 
 impl Admin {
@@ -47,6 +54,7 @@ impl Admin {
         advertise: String,
     ) -> anyhow::Result<Self> {
         Ok(Self {
+            traffic: traffic::Traffic::follow(&gateway.audit),
             gateway,
             draining: AtomicBool::new(false),
             tls,
@@ -62,9 +70,13 @@ pub async fn serve(listener: TcpListener, admin: Arc<Admin>) {
         .route("/healthz", get(async || "ok\n"))
         .route("/readyz", get(ready))
         .route("/metrics", get(metrics))
+        .merge(console::router())
         .merge(api::router())
-        .with_state(admin);
-    connections::accept(listener, tls, routes).await;
+        .with_state(admin.clone());
+    tokio::select! {
+        () = connections::accept(listener, tls, routes) => {}
+        _ = admin.traffic.count(&admin.gateway.metrics) => {}
+    }
 }
 
 async fn ready(State(admin): State<Arc<Admin>>) -> (StatusCode, &'static str) {

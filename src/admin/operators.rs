@@ -2,29 +2,34 @@
 
 use std::sync::Arc;
 
+use axum::Json;
 use axum::extract::FromRequestParts;
 use http::header::AUTHORIZATION;
 use http::request::Parts;
 use http::{HeaderMap, StatusCode};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::Admin;
 use super::connections::Standing;
 use super::problem::Problem;
 
 /// A caller with a valid token. Every operator may view.
-#[derive(Clone)]
+#[derive(Clone, Serialize)]
 pub struct Operator {
     pub(super) name: Arc<str>,
     pub(super) rights: Vec<Right>,
 }
 
-#[derive(Clone, Copy, PartialEq, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Deserialize, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Right {
     View,
     Approve,
     Manage,
+}
+
+pub async fn describe(operator: Operator) -> Json<Operator> {
+    Json(operator)
 }
 
 impl Operator {

@@ -4,21 +4,25 @@ use std::net::SocketAddr;
 use std::path::Path;
 use std::sync::Arc;
 
-use http::header::{AUTHORIZATION, HOST as HOST_HEADER};
+use anyhow::Context;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use http::header::{AUTHORIZATION, CONTENT_TYPE, HOST, PROXY_AUTHORIZATION};
 use http::{Request, Response, StatusCode};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper_util::rt::TokioIo;
+use serde_json::{Value, json};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 
-use super::{HOST, PLACEHOLDER};
+use super::PLACEHOLDER;
 use crate::stream::Stream;
 use crate::tls::{self, Trust};
 
 pub struct Agent {
     proxy: SocketAddr,
     tls: TlsConnector,
+    login: Option<String>,
 }
 
 impl Agent {
@@ -27,30 +31,70 @@ impl Agent {
         Ok(Self {
             proxy,
             tls: Arc::new(config).into(),
+            login: None,
         })
     }
 
-    pub async fn call(&self, method: &str, path: &str) -> anyhow::Result<(StatusCode, String)> {
-        #[expect(clippy::disallowed_methods, reason = "a client of the gateway")]
-        let stream = TcpStream::connect(self.proxy).await?;
-        let connect = Request::connect(format!("{HOST}:443")).body(String::new())?;
-        let tunnel = hyper::upgrade::on(send(Box::new(stream), connect).await?).await?;
-        let stream = self
-            .tls
-            .connect(HOST.try_into()?, TokioIo::new(tunnel))
-            .await?;
+    pub fn with_token(&self, token: &str) -> Self {
+        let login = BASE64_STANDARD.encode(format!("sandbox:{token}"));
+        Self {
+            proxy: self.proxy,
+            tls: self.tls.clone(),
+            login: Some(format!("Basic {login}")),
+        }
+    }
+
+    pub async fn call(
+        &self,
+        method: &str,
+        host: &'static str,
+        path: &str,
+        body: &str,
+    ) -> anyhow::Result<(StatusCode, String)> {
+        let mut connect = Request::connect(format!("{host}:443"));
+        if let Some(login) = &self.login {
+            connect = connect.header(PROXY_AUTHORIZATION, login);
+        }
+        let opened = send(dial(self.proxy).await?, connect.body(String::new())?).await?;
+        let tunnel = TokioIo::new(hyper::upgrade::on(opened).await?);
+        let stream = self.tls.connect(host.try_into()?, tunnel).await?;
         let request = Request::builder()
             .method(method)
             .uri(path)
-            .header(HOST_HEADER, HOST)
+            .header(HOST, host)
             .header(AUTHORIZATION, format!("Bearer {PLACEHOLDER}"))
-            .body(String::new())?;
+            .header(CONTENT_TYPE, "application/json")
+            .body(body.to_owned())?;
         let (head, body) = send(Box::new(stream), request).await?.into_parts();
         Ok((
             head.status,
             String::from_utf8(body.collect().await?.to_bytes().into())?,
         ))
     }
+}
+
+/// Does an orchestrator's part, and gives the new sandbox's token.
+pub async fn create_sandbox(
+    admin: SocketAddr,
+    admin_token: &str,
+    name: &str,
+    role: &str,
+) -> anyhow::Result<String> {
+    let request = Request::post("/v1/sandboxes")
+        .header(HOST, admin.to_string())
+        .header(AUTHORIZATION, format!("Bearer {admin_token}"))
+        .body(json!({ "name": name, "role": role }).to_string())?;
+    let reply = send(dial(admin).await?, request).await?;
+    let reply: Value = serde_json::from_slice(&reply.collect().await?.to_bytes())?;
+    let token = reply.get("token").and_then(Value::as_str);
+    Ok(token
+        .with_context(|| format!("cannot create a sandbox: {reply}"))?
+        .into())
+}
+
+#[expect(clippy::disallowed_methods, reason = "a client of the gateway")]
+async fn dial(address: SocketAddr) -> std::io::Result<Stream> {
+    Ok(Box::new(TcpStream::connect(address).await?))
 }
 
 async fn send(stream: Stream, request: Request<String>) -> hyper::Result<Response<Incoming>> {

@@ -4,8 +4,8 @@ use std::net::SocketAddr;
 use std::path::Path;
 use std::sync::Arc;
 
-use axum::routing::get;
 use axum::{Json, Router};
+use bytes::Bytes;
 use http::header::AUTHORIZATION;
 use http::{HeaderMap, StatusCode, Uri};
 use hyper_util::rt::{TokioExecutor, TokioIo};
@@ -23,17 +23,24 @@ pub async fn start(folder: &Path, key: &str) -> anyhow::Result<SocketAddr> {
     let listener = TcpListener::bind(("127.0.0.1", 0)).await?;
     let address = listener.local_addr()?;
     let wanted = format!("Bearer {key}");
-    let answer = async move |uri: Uri, headers: HeaderMap| {
+    let answer = async move |uri: Uri, headers: HeaderMap, _: Bytes| {
         let sent = headers
             .get(AUTHORIZATION)
             .and_then(|value| value.to_str().ok());
         match uri.path() {
             _ if sent != Some(&wanted) => Err(StatusCode::UNAUTHORIZED),
             "/v1/echo" => Ok(Json(json!({ "you_sent": sent }))),
+            "/v1/messages" => Ok(Json(json!({
+                "type": "message",
+                "usage": {
+                    "input_tokens": fastrand::u16(500..3000),
+                    "output_tokens": fastrand::u16(50..1000),
+                },
+            }))),
             _ => Ok(Json(json!({ "orders": [{ "id": 1, "item": "teapot" }] }))),
         }
     };
-    let service = TowerToHyperService::new(Router::new().fallback(get(answer)));
+    let service = TowerToHyperService::new(Router::new().fallback(answer));
     tokio::spawn(async move {
         while let Ok((stream, _)) = listener.accept().await {
             if let Ok(stream) = acceptor.accept(stream).await {

@@ -2,10 +2,13 @@
 
 mod agent;
 mod api;
+mod fleet;
 
 use std::fs;
 use std::io::Write;
+use std::net::SocketAddr;
 use std::num::NonZeroUsize;
+use std::path::Path;
 use std::time::Duration;
 
 use anstyle::{AnsiColor, Style};
@@ -25,30 +28,41 @@ const DIM: Style = Style::new().dimmed();
 ///
 /// Starts a local HTTPS API that needs a key, the gateway, and an agent that does not have the key.
 #[derive(clap::Args)]
-pub struct Args {}
-
-pub fn run(_: Args) -> anyhow::Result<Outcome> {
-    logging::start(logging::Level::Error);
-    runtime::block_on(NonZeroUsize::MIN, tour())
+pub struct Args {
+    /// Then stay up with live traffic, and print a link to the console
+    #[arg(long, env = "KEYSTILE_KEEP", value_parser = clap::builder::BoolishValueParser::new())]
+    keep: bool,
 }
 
-async fn tour() -> anyhow::Result<Outcome> {
+pub fn run(args: Args) -> anyhow::Result<Outcome> {
+    logging::start(logging::Level::Error);
+    runtime::block_on(NonZeroUsize::MIN, demo(args))
+}
+
+async fn demo(args: Args) -> anyhow::Result<Outcome> {
     let folder = tempfile::tempdir()?;
     let folder = folder.path();
     let key = format!("sk-live-{:032x}", fastrand::u128(..));
     let api = api::start(&folder.join("api"), &key).await?;
     fs::write(folder.join("key"), &key)?;
-    fs::write(
-        folder.join("keystile.yaml"),
-        format!(include_str!("policy.yaml"), host = HOST, address = api),
-    )?;
-    let source = config::Source {
-        file: Some(folder.join("keystile.yaml")),
-        presets: Vec::new(),
-    };
-    let listen = Listen::Address(([127, 0, 0, 1], 0).into());
-    let app = App::start(Options::new(source, folder.join("state"), listen)).await?;
-    let agent = agent::Agent::new(app.proxy_address, &folder.join("state").join(tls::CA_FILE))?;
+    tour(folder, api, &key).await?;
+    let mut out = anstream::stdout();
+    if args.keep {
+        fleet::keep(folder, api).await?;
+    } else {
+        writeln!(
+            out,
+            "\nSee the console with live traffic: keystile demo --keep"
+        )?;
+    }
+    writeln!(out, "Next, a real API: keystile init --preset anthropic")?;
+    Ok(Outcome::Yes)
+}
+
+async fn tour(folder: &Path, api: SocketAddr, key: &str) -> anyhow::Result<()> {
+    let policy = format!(include_str!("policy.yaml"), host = HOST, address = api);
+    let app = start(folder, "tour", &policy).await?;
+    let agent = agent::Agent::new(app.proxy_address, &folder.join("tour").join(tls::CA_FILE))?;
 
     let mut out = anstream::stdout();
     writeln!(
@@ -76,9 +90,9 @@ async fn tour() -> anyhow::Result<Outcome> {
         ),
     ];
     for (number, (title, method, path, expected)) in (1..).zip(steps) {
-        let (status, body) = agent.call(method, path).await?;
+        let (status, body) = agent.call(method, HOST, path, "").await?;
         ensure!(
-            status == expected && !body.contains(&key),
+            status == expected && !body.contains(key),
             "{method} {path} went wrong: {status}"
         );
         let colour = if status.is_success() {
@@ -103,13 +117,24 @@ async fn tour() -> anyhow::Result<Outcome> {
         out,
         "\n{BOLD}4. The audit log has each request from before it left (some fields shown){BOLD:#}"
     )?;
-    for line in fs::read_to_string(folder.join("state/audit.jsonl"))?.lines() {
+    for line in fs::read_to_string(folder.join("tour/audit.jsonl"))?.lines() {
         if let Some(record) = abridged(serde_json::from_str(line)?) {
             writeln!(out, "   {DIM}{record}{DIM:#}")?;
         }
     }
-    writeln!(out, "\nNext, a real API: keystile init --preset anthropic")?;
-    Ok(Outcome::Yes)
+    Ok(())
+}
+
+/// The policy and the state folder are both called `name`.
+async fn start(folder: &Path, name: &str, policy: &str) -> anyhow::Result<App> {
+    let file = folder.join(format!("{name}.yaml"));
+    fs::write(&file, policy)?;
+    let source = config::Source {
+        file: Some(file),
+        presets: Vec::new(),
+    };
+    let listen = Listen::Address(([127, 0, 0, 1], 0).into());
+    App::start(Options::new(source, folder.join(name), listen)).await
 }
 
 fn abridged(mut record: serde_json::Map<String, Value>) -> Option<Value> {

@@ -1,0 +1,40 @@
+// The admin API. The token lives in this tab's storage, which, unlike a cookie, no other port of
+// the host can read and no other site can make the browser send.
+
+const KEY = "keystile-token";
+
+export const session = {
+  rights: [],
+  /** The gateway's clock, less ours. */
+  skew: 0,
+  get token() {
+    return sessionStorage.getItem(KEY);
+  },
+  set token(value) {
+    if (value) sessionStorage.setItem(KEY, value);
+    else sessionStorage.removeItem(KEY);
+  },
+};
+
+export const until = (time) => Date.parse(time) - Date.now() - session.skew;
+
+/** Properties for a button that needs a right. The gateway is what enforces it. */
+export const needs = (right) =>
+  session.rights.includes(right) ? {} : { disabled: true, title: `Needs the right “${right}”` };
+
+export async function call(method, path, body) {
+  const reply = await fetch(`../v1/${path}`, {
+    method,
+    headers: { authorization: `Bearer ${session.token}` },
+    body: body && JSON.stringify(body),
+    signal: AbortSignal.timeout(30_000),
+  }).catch(() => {
+    throw new Error("The gateway cannot be reached.");
+  });
+  const json = await reply.json().catch(() => null);
+  if (reply.ok && json) return json;
+  const message = json?.error?.message ?? `The gateway answered ${reply.status}.`;
+  throw Object.assign(new Error(message), { status: reply.status });
+}
+
+export const get = (path) => call("GET", path);

@@ -1,0 +1,89 @@
+// Building the page. Every string becomes a text node, so nothing is ever read as markup.
+
+export const $ = (id) => document.getElementById(id);
+
+// Characters that draw nothing, pass for a space, or reorder what is around them.
+const UNSEEN = /((?![\n\t ])[\p{C}\p{Z}\p{Default_Ignorable_Code_Point}])/u;
+
+/** `h("td.number.quiet", ...children)`. A plain object among the children sets properties. */
+export function h(name, ...children) {
+  const [tag, ...classes] = name.split(".");
+  const element = document.createElement(tag);
+  element.classList.add(...classes);
+  for (const child of children.flat()) {
+    if (child?.constructor === Object) Object.assign(element, child);
+    else if (child != null && child !== false) element.append(child);
+  }
+  return element;
+}
+
+/** For whatever a sandbox may have chosen: shown in the order sent, with nothing hidden. */
+export function text(value) {
+  const element = h("span.text");
+  String(value ?? "").split(UNSEEN).forEach((part, index) => {
+    const code = () => part.codePointAt(0).toString(16).toUpperCase().padStart(4, "0");
+    element.append(index % 2 ? h("span.escape", `U+${code()}`) : part);
+  });
+  return element;
+}
+
+export const pill = (tone, label) => h(`span.pill.${tone}`, label);
+
+export function meter(tone, part) {
+  const fill = h("i");
+  fill.style.width = `${Math.min(1, part) * 100}%`;
+  return h(`span.meter.${tone}`, fill);
+}
+
+/** Pairs of label and value, without those that have no value. */
+export function facts(pairs) {
+  const known = pairs.filter(([, value]) => value != null);
+  return h("dl", known.flatMap(([label, value]) => [h("dt", text(label)), h("dd", text(value))]));
+}
+
+/** Makes `parent` list `items`. Elements that stay are kept, and with them focus and selection. */
+export function list(parent, items, keyOf, make, update = () => {}) {
+  const wanted = new Set(items.map(keyOf));
+  const kept = new Map();
+  for (const element of [...parent.children]) {
+    if (wanted.has(element.dataset.key)) kept.set(element.dataset.key, element);
+    else element.remove();
+  }
+  let next = parent.firstElementChild;
+  for (const item of items) {
+    const element = kept.get(keyOf(item)) ?? make(item);
+    element.dataset.key = keyOf(item);
+    update(element, item);
+    if (element === next) next = next.nextElementSibling;
+    else parent.insertBefore(element, next);
+  }
+}
+
+/** Shows a dialog, and says whether `action` was chosen. Without one it can only be closed. */
+export function ask(title, content, action) {
+  const dialog = $("dialog");
+  const button = (kind, label, answer) => h(kind, label, { onclick: () => dialog.close(answer) });
+  const cancel = button("button", action ? "Cancel" : "Close", "");
+  const actions = h("div.actions", action && button("button.primary", action, "yes"), cancel);
+  dialog.replaceChildren(h("h2", { id: "dialog-title" }, title), ...content, actions);
+  dialog.returnValue = "";
+  dialog.showModal();
+  (dialog.querySelector("input, select") ?? cancel).focus();
+  return new Promise((resolve) => (dialog.onclose = () => resolve(dialog.returnValue === "yes")));
+}
+
+let toastTimer;
+export function toast(...content) {
+  $("toast").replaceChildren(...content);
+  clearTimeout(toastTimer);
+  toastTimer = setTimeout(() => $("toast").replaceChildren(), 5000);
+}
+
+export const number = (value) => value.toLocaleString("en", { maximumFractionDigits: 1 });
+
+export function duration(milliseconds) {
+  const seconds = Math.max(0, Math.round(milliseconds / 1000));
+  const units = [[86400, "d"], [3600, "h"], [60, "min"]];
+  const [size, unit] = units.find(([size]) => seconds >= 2 * size) ?? [1, "s"];
+  return `${Math.floor(seconds / size)} ${unit}`;
+}

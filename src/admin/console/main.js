@@ -1,0 +1,109 @@
+// Signing in, moving between views, and keeping the one in sight up to date.
+
+import { get, session } from "./api.js";
+import * as approvals from "./approvals.js";
+import { $ } from "./dom.js";
+import * as explain from "./explain.js";
+import * as sandboxes from "./sandboxes.js";
+import * as secrets from "./secrets.js";
+import * as traffic from "./traffic.js";
+
+const VIEWS = new Map(Object.entries({ traffic, approvals, sandboxes, secrets, explain }));
+const EVERY = 1500;
+const IN_BACKGROUND = 10_000;
+
+let current = "traffic";
+let wake = () => {};
+
+/** A link carries its token after `#`, which browsers send to no server. */
+function takeLinkedToken() {
+  const token = new URLSearchParams(location.hash.slice(1)).get("token");
+  if (token) {
+    session.token = token;
+    history.replaceState(null, "", location.pathname);
+  }
+  return token;
+}
+
+async function signIn() {
+  try {
+    const operator = await get("operator");
+    session.rights = operator.rights;
+    $("operator").textContent = operator.name;
+    $("operator").title = `Rights: ${operator.rights.join(", ")}`;
+  } catch (error) {
+    if (error.status === 401) session.token = null;
+    return offerSignIn(error.status === 401 ? "That is not an operator's token." : error.message);
+  }
+  $("token").value = "";
+  $("sign-in").hidden = true;
+  if ($("app").hidden) {
+    $("app").hidden = false;
+    show();
+    keepFresh();
+  }
+}
+
+function offerSignIn(problem) {
+  $("sign-in").hidden = false;
+  $("sign-in-error").textContent = problem;
+  $("token").focus();
+  $("token").select();
+}
+
+/** Loading the page again drops all that it has been told. */
+function signOut() {
+  session.token = null;
+  location.reload();
+}
+
+function show() {
+  const name = location.hash.slice(1);
+  current = VIEWS.has(name) ? name : "traffic";
+  for (const view of VIEWS.keys()) $(`${view}-view`).hidden = view !== current;
+  for (const link of document.querySelectorAll("nav a")) {
+    link.ariaCurrent = link.hash === `#${current}` ? "page" : null;
+  }
+}
+
+async function keepFresh() {
+  for (;;) {
+    const shown = current;
+    // Approvals are counted in every view, and in the title of a tab that is out of sight.
+    const views = new Set(document.hidden ? [approvals] : [approvals, VIEWS.get(shown)]);
+    const results = await Promise.allSettled([...views].map((view) => view.refresh()));
+    const error = results.find((result) => result.reason)?.reason;
+    if (error?.status === 401) return signOut();
+    $("trouble").hidden = !error;
+    $("trouble").textContent = error ? `Not up to date. ${error.message}` : "";
+    if (shown !== current) continue;
+    await new Promise((resolve) => {
+      wake = resolve;
+      setTimeout(resolve, document.hidden ? IN_BACKGROUND : EVERY);
+    });
+  }
+}
+
+$("sign-in").onsubmit = (event) => {
+  event.preventDefault();
+  const token = $("token").value.trim();
+  if (!/^[!-~]+$/.test(token)) return offerSignIn("A token is one word of ASCII characters.");
+  session.token = token;
+  signIn();
+};
+$("sign-out").onclick = signOut;
+addEventListener("hashchange", () => {
+  if (takeLinkedToken()) return location.reload();
+  show();
+  wake();
+});
+document.addEventListener("visibilitychange", () => wake());
+addEventListener("keydown", (event) => {
+  if (event.key !== "/" || current !== "traffic" || event.target.matches("input, select")) return;
+  event.preventDefault();
+  $("search").focus();
+});
+
+takeLinkedToken();
+if (session.token) signIn();
+else offerSignIn("");

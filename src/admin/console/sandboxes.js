@@ -1,0 +1,82 @@
+// Sandboxes, their use of each limit, and revoking one.
+
+import { call, get, needs, until } from "./api.js";
+import { $, ask, duration, h, list, meter, pill, text, toast } from "./dom.js";
+
+const PAGE = 50;
+const STATES = { live: ["allow", "Live"], revoked: ["deny", "Revoked"], expired: ["idle", "Expired"] };
+const AMOUNT = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
+
+/** Where each page up to this one starts. */
+const pages = [""];
+let next = null;
+
+export async function refresh() {
+  const after = pages.at(-1);
+  const page = await get(`sandboxes?${new URLSearchParams({ limit: PAGE, after })}`);
+  if (after !== pages.at(-1)) return;
+  next = page.next;
+  list($("sandboxes"), page.items, ({ id, state }) => `${id} ${state}`, row, (element, sandbox) => {
+    const live = sandbox.state === "live";
+    const budgets = sandbox.limits.length ? sandbox.limits.map(budget) : [h("span.quiet", "No limits")];
+    element.querySelector(".budgets").replaceChildren(...(live ? budgets : []));
+    const expires = sandbox.expires_at ? `in ${duration(until(sandbox.expires_at))}` : "never";
+    element.querySelector("time").textContent = live ? expires : "";
+  });
+  const none = pages.length === 1 && !page.items.length;
+  $("sandboxes-note").textContent = none
+    ? "No sandboxes yet. With roles in the policy, “keystile sandbox create” makes one."
+    : `Page ${pages.length}, by name`;
+  $("previous").disabled = pages.length === 1;
+  $("next").disabled = !next;
+}
+
+function row(sandbox) {
+  const button = h("button.danger", "Revoke…", needs("manage"), { onclick: () => revoke(sandbox) });
+  return h(
+    "tr",
+    h("td", h("b", text(sandbox.name))),
+    h("td", text(sandbox.role)),
+    h("td", pill(...STATES[sandbox.state])),
+    h("td", h("div.budgets")),
+    h("td.quiet", h("time")),
+    h("td.number", sandbox.state === "live" && button),
+  );
+}
+
+function budget({ limit, on, scope, per, used, max, summary }) {
+  const part = max ? used / max : 1;
+  const tone = part >= 0.95 ? "deny" : part >= 0.75 ? "ask" : "allow";
+  const amount = (value) =>
+    limit === "spend" ? value.toFixed(2) : AMOUNT.format(value).replace(/B$/, "G") + (limit === "upload" ? "B" : "");
+  const place = /^(?:service|rule) (.*)/.exec(on)?.[1];
+  const name = [place, limit, per && `/ ${per}`, scope === "all" && "(shared)"].filter(Boolean).join(" ");
+  return h(
+    "div.budget",
+    { title: summary },
+    h("span.quiet", text(name)),
+    h("span", `${amount(used)} of ${amount(max)}`),
+    meter(tone, part),
+  );
+}
+
+async function revoke(sandbox) {
+  const effect = h("p", "Its open requests end at once, and its token stops working.");
+  if (!(await ask(["Revoke ", text(sandbox.name), "?"], [effect], "Revoke"))) return;
+  try {
+    await call("DELETE", `sandboxes/${encodeURIComponent(sandbox.id)}`);
+    toast("Revoked ", text(sandbox.name), ".");
+    await refresh();
+  } catch (error) {
+    toast(text(error.message));
+  }
+}
+
+function turn(change) {
+  change();
+  $("previous").disabled = $("next").disabled = true;
+  refresh().catch((error) => toast(text(error.message)));
+}
+
+$("previous").onclick = () => turn(() => pages.pop());
+$("next").onclick = () => turn(() => pages.push(next));
