@@ -13,7 +13,7 @@ use super::env::ProxyUrl;
 use super::gateway_flags::GatewayFlags;
 use super::{Outcome, logging, runtime};
 use crate::app::{self, App, Listen};
-use crate::tls;
+use crate::{admin, tls};
 
 /// Run the gateway
 ///
@@ -31,7 +31,7 @@ pub struct Args {
         default_value = "127.0.0.1:3128"
     )]
     listen: SocketAddr,
-    /// Address for health, readiness, metrics and the admin API
+    /// Address for health, readiness, metrics, the admin API and the console
     #[arg(
         long,
         env = "KEYSTILE_ADMIN",
@@ -155,12 +155,19 @@ async fn serve(options: app::Options, drain_timeout: Duration) -> anyhow::Result
         }
     };
     let audit_log = options.audit_log.clone();
+    let token_file = options.state_dir.join(admin::TOKEN_FILE);
+    let admin_tls = options.admin_tls.is_some();
     let app = App::start(options).await?;
     // Scripts wait for these lines, so they show at every log level.
     logging::announce(&format!("audit log {audit_log}"));
     for (what, address) in &app.other_addresses {
         logging::announce(&format!("{what} listening on {address}"));
     }
+    logging::announce(&format!(
+        "console at {}/console/ (sign in with the token in {})",
+        app::local_url(app.admin_address, admin_tls),
+        token_file.display()
+    ));
     logging::announce(&format!("admin listening on {}", app.admin_address));
     logging::announce(&format!("proxy listening on {}", app.proxy_address));
     loop {
