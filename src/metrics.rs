@@ -95,6 +95,9 @@ impl Metrics {
             )?,
             registry: registry.clone(),
         };
+        gauges("build_info", "The version that runs.", &["version"])?
+            .with_label_values(&[env!("CARGO_PKG_VERSION")])
+            .set(1);
         // A counter that starts at zero shows its first rise.
         for result in ["ok", "error"] {
             metrics.policy_reloads.with_label_values(&[result]);

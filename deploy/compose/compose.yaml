@@ -15,6 +15,7 @@ services:
     command: [serve, --listen=0.0.0.0:3128, --allow-anonymous]
     environment:
       ANTHROPIC_API_KEY: ${ANTHROPIC_API_KEY:?set it to the real key}
+      KEYSTILE_ADMIN: ${GATEWAY_ADMIN:-127.0.0.1:9901}
     read_only: true
     volumes:
       - ./policy:/etc/keystile:ro
@@ -53,6 +54,31 @@ services:
     depends_on:
       trust: { condition: service_completed_successfully }
 
+  # GATEWAY_ADMIN=0.0.0.0:9901 docker compose --profile monitoring up -d gateway grafana
+  prometheus:
+    <<: *confined
+    profiles: [monitoring]
+    image: prom/prometheus:v3.5.0
+    volumes:
+      - ../monitoring/prometheus.yaml:/etc/prometheus/prometheus.yml:ro
+      - ../monitoring/alerts.yaml:/etc/prometheus/alerts.yaml:ro
+      - metrics:/prometheus
+    networks: [outside]
+    restart: unless-stopped
+
+  grafana:
+    <<: *confined
+    profiles: [monitoring]
+    image: grafana/grafana:12.1.0
+    ports: ["127.0.0.1:3000:3000"]
+    volumes:
+      - ../monitoring/grafana:/etc/grafana/provisioning:ro
+      - ../monitoring/dashboard.json:/etc/grafana/dashboards/keystile.json:ro
+      - grafana:/var/lib/grafana
+    networks: [outside]
+    depends_on: [prometheus]
+    restart: unless-stopped
+
 networks:
   sandbox:
     internal: true
@@ -65,3 +91,5 @@ networks:
 volumes:
   state: {}
   trust: {}
+  metrics: {}
+  grafana: {}

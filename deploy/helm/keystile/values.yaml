@@ -66,6 +66,16 @@ podMonitor:
   # With `adminTls`: how Prometheus verifies it, such as `ca` and `serverName`.
   tlsConfig: {}
 
+# The alerts, as a PrometheusRule for the Prometheus Operator.
+prometheusRule:
+  enabled: false
+  labels: {}
+
+# The dashboard, as a ConfigMap with the labels that Grafana's sidecar looks for.
+grafanaDashboard:
+  enabled: false
+  labels: { grafana_dashboard: "1" }
+
 # Time that open requests have to finish when a pod stops.
 drainSeconds: 25
 

@@ -1,0 +1,1 @@
+../helm/keystile/monitoring/alerts.yaml
