@@ -12,6 +12,7 @@ mod approvals;
 mod audit;
 mod certificates;
 mod commands;
+mod console;
 mod diff;
 mod doors;
 mod framing;
