@@ -135,7 +135,10 @@ impl Approvals {
             {
                 return Err(value.rejection());
             }
-            if let Some(grant) = self.store.get::<Grant>(GRANTS, &grant_key).await? {
+            // A rule asks about whatever it might match, but a person has granted only the plain case.
+            if request.target.readings().nth(1).is_none()
+                && let Some(grant) = self.store.get::<Grant>(GRANTS, &grant_key).await?
+            {
                 // Whatever waited under the rule is answered by the grant too.
                 if let Some(entry) = entry.filter(|entry| entry.value.state != State::Used) {
                     self.consume(entry).await?;

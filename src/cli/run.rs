@@ -193,6 +193,7 @@ impl Args {
         };
         let guarded = walls::guarded(config, options, &self.gateway, log)?;
         let view = View::new(&grants, &guarded)?;
+        walls::check_commands(config, &view)?;
         view.warnings.iter().for_each(|warning| announce(warning));
         let (jail, listener) = Jail::start(&view, on_terminal, self.memory)?;
         options.listen = Listen::Socket(listener);

@@ -105,6 +105,13 @@ pub fn compile(
     let mut roles = Vec::new();
     for (name, typed) in &typed.0 {
         roles.push(Arc::new(role(name, typed, &catalogue, context)?));
+        let is_useless = |way: &&At<Identify>| way.jwt.is_none() && !typed.params.items.is_empty();
+        warnings.extend(typed.identify.items.iter().filter(is_useless).map(|way| {
+            way.at.fault(
+                "this gives no value to the role's `params`, so such a login is refused; \
+                 use `jwt`, or `keystile sandbox create`",
+            )
+        }));
     }
     check_distinct(&roles, typed)?;
     let used = roles.iter().flat_map(|role| &role.services);
@@ -176,9 +183,6 @@ fn identify(
     let why = match (&typed.token, &typed.network, &typed.jwt) {
         (None, None, Some(typed)) => {
             return Ok(policy::Identify::Jwt(jwt(typed, params, context)?.into()));
-        }
-        (Some(_), None, None) | (None, Some(_), None) if !params.is_empty() => {
-            "this gives no value to the role's `params`; use `jwt`, or `keystile sandbox create`"
         }
         (Some(name), None, None) => {
             let secret = context.gateway_secret(name)?;

@@ -162,7 +162,6 @@ fn mistakes_in_roles() {
         ("r: { params: Repo }".into(), "starts with a letter"),
         ("r: { identify: { token: k, network: 10.0.0.0/8 } }".into(), "one of `token`"),
         ("r: { identify: { token: kk } }".into(), "did you mean `k`?"),
-        ("r: { identify: { token: k }, params: p }".into(), "gives no value"),
         ("r: { identify: { token: k } }, s: { identify: { token: k } }".into(), "also identifies `r`"),
         (jwt("issuer: 'https://i.test'"), "`subject` is missing"),
         (jwt("issuer: 'https://i.test', subject: s"), "which claim fills `p`"),

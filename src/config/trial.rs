@@ -101,6 +101,10 @@ fn decide(
 
 /// Supplies what a client would: a media type, and git's framing for `push REF` and `delete REF`.
 fn complete(target: &Target, headers: &mut HeaderMap, data: Vec<u8>) -> Result<Vec<u8>, Refusal> {
+    if target.path().ends_with("/git-upload-pack") {
+        let media_type = HeaderValue::from_static("application/x-git-upload-pack-request");
+        headers.entry(CONTENT_TYPE).or_insert(media_type);
+    }
     let Some(first) = data.trim_ascii_start().first() else {
         return Ok(data);
     };

@@ -236,6 +236,27 @@ impl Specs {
         files
     }
 
+    /// For each `command` secret, the folders whose contents decide what runs: where it runs, where
+    /// its program and scripts lie, and all of PATH, on which it or they look for programs.
+    pub fn command_folders(&self) -> Vec<PathBuf> {
+        let own = self.secrets.values().filter_map(|spec| match &spec.source {
+            Source::Command(command) => Some(command.folder.clone()),
+            _ => None,
+        });
+        let mut folders: Vec<_> = own.collect();
+        if !folders.is_empty() {
+            folders.extend(
+                self.programs()
+                    .iter()
+                    .filter_map(|file| Some(file.parent()?.into())),
+            );
+            folders.extend(std::env::split_paths(
+                &std::env::var_os("PATH").unwrap_or_default(),
+            ));
+        }
+        folders
+    }
+
     /// The variables that hold a secret, which a sandbox must not inherit.
     pub fn variables(&self) -> Vec<&str> {
         let own = self.secrets.values().filter_map(|spec| match &spec.source {

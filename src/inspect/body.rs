@@ -49,7 +49,13 @@ impl<'a> Body<'a> {
         if self.is_empty() {
             return Ok(None);
         }
-        self.json()?.pointer(pointer)
+        let json = self.json()?;
+        if json.get("_method")?.is_some() {
+            return Err(unreadable(
+                "its body has a `_method`, which some servers obey",
+            ));
+        }
+        json.pointer(pointer)
     }
 
     /// The decoded value of a form's field, on the same terms as [`Self::json_at`].

@@ -88,7 +88,7 @@ pub fn check_query(name: &str, query: Option<&str>) -> Result<(), Refusal> {
     Ok(())
 }
 
-pub fn query_has(name: &str, query: Option<&str>) -> bool {
+fn query_has(name: &str, query: Option<&str>) -> bool {
     query.is_some_and(|query| {
         let name = fold(name);
         let mut sent = (query.split(';')).flat_map(|part| form_urlencoded::parse(part.as_bytes()));

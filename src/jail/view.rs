@@ -253,6 +253,14 @@ impl View {
         links.find(|link| self.lets_write(link))
     }
 
+    /// Whether the command could put a file in `folder`, making the folder first if need be.
+    pub fn can_plant_in(&self, folder: &Path) -> bool {
+        let mut places = folder
+            .ancestors()
+            .filter_map(|place| place.canonicalize().ok());
+        folder.is_relative() || places.any(|real| self.lets_write(&real))
+    }
+
     pub(super) fn shows(&self, real: &Path) -> bool {
         matches!(self.mount_at(real), Some(Mount::Read | Mount::Write))
     }

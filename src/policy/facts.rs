@@ -51,7 +51,10 @@ impl<'a> Facts<'a> {
             }
         }
         if let Some(query) = target.query().filter(|query| may_name_a_method(query)) {
-            for value in parameters_like("_method", query) {
+            for value in ["_method", "$httpMethod"]
+                .into_iter()
+                .flat_map(|name| parameters_like(name, query))
+            {
                 facts.add_method(decode(value).as_bytes())?;
             }
         }

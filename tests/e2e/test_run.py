@@ -454,3 +454,15 @@ for request in termios.TIOCSTI, termios.TIOCLINUX:
     user.write("app/script.py", code)
     with Terminal(user) as terminal:
         terminal.type(f"keystile run {PYTHON} script.py\n", "EPERM EPERM ")
+
+
+def test_a_secrets_command_must_be_out_of_the_sandboxs_reach(user):
+    secret = {"command": ["echo", "made-by-a-command"]}
+    user.policy({}, secret)
+    assert "`command` secret" in user.run("true", status=2).stderr
+
+    outside = user.policy({}, secret, name="elsewhere/keystile.yaml")
+    user.run("true", "--policy", outside)
+
+    user.env["PATH"] = f"{user.app}/.venv/bin:{SYSTEM_PATH}"
+    assert ".venv/bin" in user.run("true", "--policy", outside, status=2).stderr

@@ -113,3 +113,17 @@ fn after_holds_from_the_first_reply_and_across_a_restart() {
     gateway.get("/after").assert_refused(403, "denied");
     assert_eq!(origin.targets(), ["/before", "/invoice"]);
 }
+
+#[test]
+fn a_list_or_an_override_does_not_get_round_a_deny() {
+    let origin = echo();
+    let rules = "allow: [GET|POST /**]\ndeny: [{ request: POST /**, json: { /to/name: prod } }, DELETE /**]";
+    let gateway = Gateway::start(&api(origin.address, rules));
+    for body in [r#"{"to":[{"name":"prod"}]}"#, r#"{"_method":"DELETE"}"#] {
+        send_json(&gateway, "/x", body).assert_refused(400, "unreadable_body");
+    }
+    gateway
+        .get("/x?$httpMethod=DELETE")
+        .assert_refused(403, "denied");
+    assert_eq!(origin.connections(), 0);
+}

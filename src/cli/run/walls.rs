@@ -37,14 +37,31 @@ pub fn guarded(
     Ok(Guarded { secret, fixed })
 }
 
+/// A secret's command runs outside the jail, so the sandbox must have no say in what that is.
+pub fn check_commands(config: &Config, view: &View) -> anyhow::Result<()> {
+    let folders = config.secrets.command_folders();
+    match folders.iter().find(|folder| view.can_plant_in(folder)) {
+        None => Ok(()),
+        Some(folder) => anyhow::bail!(
+            "a `command` secret runs outside the sandbox and would use `{}`, which the sandbox can \
+             write to; keep the policy, its scripts and PATH out of the writable folders",
+            printable(&folder.to_string_lossy())
+        ),
+    }
+}
+
 /// Ends, with the reason, once a reloaded policy names a file that the jail leaves open.
 pub async fn outgrown(view: &View, source: Source, reloaded: &Notify) -> String {
     loop {
         reloaded.notified().await;
         let source = source.clone();
-        if let Ok(Ok(config)) = spawn_blocking(move || source.load()).await
-            && let Some(path) = view.exposed(&named_by(&config))
-        {
+        let Ok(Ok(config)) = spawn_blocking(move || source.load()).await else {
+            continue;
+        };
+        if let Err(why) = check_commands(&config, view) {
+            return why.to_string();
+        }
+        if let Some(path) = view.exposed(&named_by(&config)) {
             return format!(
                 "the policy now names {}, which only a new run can protect",
                 printable(&path.to_string_lossy())

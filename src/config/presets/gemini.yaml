@@ -5,7 +5,7 @@ placeholder: { env: GEMINI_API_KEY, value: AIza-keystile-placeholder }
 # Google's front end also takes a credential, or a project to bill, from these places.
 strip:
   headers: [x-goog-user-project]
-  query: [key, $key, access_token, oauth_token, bearer_token]
+  query: [key, $key, $httpHeaders, access_token, oauth_token, bearer_token]
 meter: gemini
 allow:
   - name: generate

@@ -7,7 +7,7 @@ placeholder:
 # Google's front end also takes a credential, or a project to bill, from these places.
 strip:
   headers: [x-goog-user-project]
-  query: [key, $key, access_token, oauth_token, bearer_token, userProject]
+  query: [key, $key, $httpHeaders, access_token, oauth_token, bearer_token, userProject]
 # An object's name is one segment, with its slashes encoded.
 encoded_slash: literal
 allow:

@@ -10,7 +10,7 @@ hosts:
 inject: bearer
 placeholder: { env: HF_TOKEN, value: hf_keystile_placeholder }
 allow:
-  # The storage hosts take a signed URL or a read token for one repository, never the account's
+  # The storage paths take a signed URL or a read token for one repository, not the account's
   # token. These rules come first, since the first match decides what is attached.
   - name: stored-files
     request: GET /{repos,xet-bridge-us,xet-bridge-eu,xorbs}/**
@@ -23,7 +23,7 @@ allow:
   - name: metadata
     request: GET /api/{models,datasets,resolve-cache}/**
   - name: file-metadata
-    request: POST /api/{models,datasets}/*/*/paths-info/*
+    request: POST /api/{models,datasets}/{*,*/*}/paths-info/**
   - name: whoami
     request: GET /api/whoami-v2
 deny:
@@ -31,7 +31,7 @@ deny:
     request: ANY /api/**/xet-write-token/**
     message: This endpoint hands out a credential for uploads, which must stay outside the sandbox.
   - name: no-repository-tokens
-    request: ANY /api/*/*/*/jwt
+    request: ANY /api/*/{*,*/*}/jwt
     message: This endpoint hands out credentials, which must stay outside the sandbox.
   - name: no-login
     request: ANY /oauth/**

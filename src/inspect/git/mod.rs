@@ -8,7 +8,7 @@ use http::Method;
 
 pub use push::{Change, Progress, Push};
 
-use super::{Body, Json, fold_case, form, unreadable};
+use super::{Body, Json, fold_case, unreadable};
 use crate::refusal::Refusal;
 use crate::target::Target;
 
@@ -83,14 +83,17 @@ pub fn read(target: &Target, body: &Body) -> Result<Git, Refusal> {
     })
 }
 
-/// A server may pick the service by the query or the media type, so neither may name another.
+/// A server may pick the service by the query or the media type, and a REST path may happen to end
+/// like git's. So the request must be just as git sends it.
 fn check_service(verb: &str, target: &Target, body: &Body) -> Result<(), Refusal> {
     let (sent, right) = (
         body.media_type()?,
         format!("application/x-git-{verb}-pack-request"),
     );
-    if form::query_has("service", target.query()) || !(sent.is_empty() || sent == right) {
-        let why = format!("its Content-Type must be {right}, with no `service` in the query");
+    // A push has its commands to show what it is.
+    let is_typed = sent == right || (verb == "receive" && sent.is_empty());
+    if target.query().is_some() || !is_typed {
+        let why = format!("its Content-Type must be {right}, with no query");
         return Err(unreadable(why));
     }
     Ok(())

@@ -29,7 +29,6 @@ fn endpoints_tell_reading_from_writing() {
         ("GET /a.git/info/refs", Git::Fetch),
         ("GET /a.git/HEAD", Git::Fetch),
         ("GET /a.git/objects/ab/cdef", Git::Fetch),
-        ("POST /a.git/git-upload-pack", Git::Fetch),
         (
             "GET /a.git/info/refs?service=git-receive-pack",
             Git::BeforePush,
@@ -43,7 +42,14 @@ fn endpoints_tell_reading_from_writing() {
         assert_eq!(needs(&target(request)), Needs::Nothing);
         assert_eq!(git(request, &[], b""), Ok(expected), "{request}");
     }
+    let typed = [("content-type", "application/x-git-upload-pack-request")];
+    assert_eq!(
+        git("POST /a.git/git-upload-pack", &typed, b""),
+        Ok(Git::Fetch)
+    );
+    assert!(git("POST /files/git-upload-pack?content=x", &typed, b"").is_err());
     for request in [
+        "POST /files/git-upload-pack",
         "GET /a.git/info/refs?service=git-upload-pack&service=git-receive-pack",
         "POST /a.git/git-upload-pack?service=git-receive-pack",
         "POST /a.git/git-receive-pack%3F/git-upload-pack",

@@ -71,6 +71,12 @@ impl<'a> Json<'a> {
         for token in tokens(pointer) {
             let next = match token.parse() {
                 Ok(index) if value.is_array() => value.items().nth(index),
+                // A server that takes one value or a list would look inside.
+                Err(_) if value.is_array() => {
+                    return Err(unreadable(
+                        "its JSON has a list where a rule expects an object",
+                    ));
+                }
                 _ => value.get(&token)?,
             };
             let Some(next) = next else { return Ok(None) };

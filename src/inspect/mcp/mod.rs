@@ -80,7 +80,19 @@ pub fn read<'a>(target: &Target, body: &'a Body) -> Result<Mcp<'a>, Refusal> {
     }
     let method = target.method().as_str();
     if matches!(method, "GET" | "HEAD" | "DELETE" | "OPTIONS") && body.is_empty() {
-        let (id, action) = (None, Action::Housekeeping);
+        // A DELETE that ends no session is not the protocol's.
+        let foreign = method == "DELETE"
+            && body
+                .header(&HeaderName::from_static("mcp-session-id"))?
+                .is_empty();
+        let (id, action) = (
+            None,
+            if foreign {
+                Action::Other
+            } else {
+                Action::Housekeeping
+            },
+        );
         return Ok(Mcp {
             messages: vec![Message { id, action }],
             batch: false,
@@ -133,6 +145,11 @@ impl<'a> Mcp<'a> {
 
 fn message<'a>(json: Json<'a>, body: &Body) -> Result<Message<'a>, Refusal> {
     let malformed = || unreadable("its body is not a JSON-RPC message");
+    // Or a REST call could pass for a reply, just by having a `result`.
+    const MEMBERS: [&str; 6] = ["jsonrpc", "id", "method", "params", "result", "error"];
+    if !json.members().all(|(key, _)| MEMBERS.contains(&&*key)) {
+        return Err(malformed());
+    }
     let (id, method) = (json.get("id")?, json.get("method")?);
     let is_response = json.get("result")?.is_some() || json.get("error")?.is_some();
     let method = match (method, is_response) {

@@ -45,7 +45,15 @@ fn each_message_of_a_batch_is_an_action() {
 
 #[test]
 fn a_stream_and_a_goodbye_are_housekeeping() {
-    let headers = headers(&[]);
+    let none = headers(&[]);
+    let body = Body::new(&none, b"", 0);
+    assert!(
+        read(&target("DELETE /users/1"), &body)
+            .unwrap()
+            .actions()
+            .eq(&[Action::Other])
+    );
+    let headers = headers(&[("mcp-session-id", "1")]);
     let body = Body::new(&headers, b"", 0);
     for (request, lists) in [("GET /mcp", true), ("DELETE /mcp", false)] {
         let mcp = read(&target(request), &body).unwrap();
@@ -57,6 +65,7 @@ fn a_stream_and_a_goodbye_are_housekeeping() {
 #[test]
 fn a_message_with_two_readings_is_refused() {
     for text in [
+        r#"{"result":1,"admin":true}"#,
         "[]",
         "[[]]",
         r#"{"method": "ping", "Method": "tools/call"}"#,
