@@ -56,7 +56,7 @@ function card(approval) {
     h("p.mono.target", h("b", text(approval.method), " "), text(approval.url)),
     approval.message && h("p.advice.ask", text(approval.message)),
     facts([["Service", approval.service], ["Rule", approval.rule], ["Body", size]]),
-    request.body && h("pre", { tabIndex: 0, ariaLabel: "Body" }, text(request.body)),
+    request.body && h("pre", text(request.body)),
     request.body_cut && h("p.advice.deny", `Only the start is shown. An approval covers all ${size}.`),
     request.headers.length > 0 &&
       h("details", h("summary", `Headers (${request.headers.length})`), h("div.mono", facts(request.headers))),
@@ -82,7 +82,7 @@ async function grant(approval) {
 
 async function reject(approval) {
   const reason = h("input", { maxLength: 250 });
-  if (await ask("Reject this request", [h("label", "Reason, which the agent will read", reason)], "Reject")) {
+  if (await ask("Reject this request", [h("label", "Reason, which the agent will read", reason)], "Reject", "danger")) {
     await answer(approval, "reject", { reason: reason.value }, "Rejected.");
   }
 }

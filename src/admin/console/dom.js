@@ -60,11 +60,11 @@ export function list(parent, items, keyOf, make, update = () => {}) {
 }
 
 /** Shows a dialog, and says whether `action` was chosen. Without one it can only be closed. */
-export function ask(title, content, action) {
+export function ask(title, content, action, tone = "safe") {
   const dialog = $("dialog");
   const button = (kind, label, answer) => h(kind, label, { onclick: () => dialog.close(answer) });
   const cancel = button("button", action ? "Cancel" : "Close", "");
-  const actions = h("div.actions", action && button("button.primary", action, "yes"), cancel);
+  const actions = h("div.actions", action && button(`button.primary.${tone}`, action, "yes"), cancel);
   dialog.replaceChildren(h("h2", { id: "dialog-title" }, title), ...content, actions);
   dialog.returnValue = "";
   dialog.showModal();

@@ -26,7 +26,8 @@ export async function refresh() {
   const none = pages.length === 1 && !page.items.length;
   $("sandboxes-note").textContent = none
     ? "No sandboxes yet. With roles in the policy, “keystile sandbox create” makes one."
-    : `Page ${pages.length}, by name`;
+    : `${page.items.length} on page ${pages.length}, by name`;
+  $("previous").hidden = $("next").hidden = pages.length === 1 && !next;
   $("previous").disabled = pages.length === 1;
   $("next").disabled = !next;
 }
@@ -62,7 +63,7 @@ function budget({ limit, on, scope, per, used, max, summary }) {
 
 async function revoke(sandbox) {
   const effect = h("p", "Its open requests end at once, and its token stops working.");
-  if (!(await ask(["Revoke ", text(sandbox.name), "?"], [effect], "Revoke"))) return;
+  if (!(await ask(["Revoke ", text(sandbox.name), "?"], [effect], "Revoke", "danger"))) return;
   try {
     await call("DELETE", `sandboxes/${encodeURIComponent(sandbox.id)}`);
     toast("Revoked ", text(sandbox.name), ".");
