@@ -16,6 +16,7 @@ mod dns;
 mod identity;
 mod inspect;
 mod jail;
+mod learn;
 mod limit;
 mod marks;
 mod mask;

@@ -4,6 +4,7 @@
 
 mod console;
 mod flood;
+pub mod reader;
 mod record;
 mod sink;
 mod writer;

@@ -2,6 +2,7 @@
 
 mod admin_flags;
 mod approvals;
+mod audit;
 mod block;
 mod ca;
 mod check;
@@ -11,6 +12,7 @@ mod diff;
 mod doctor;
 mod env;
 mod firewall;
+mod learn;
 mod marks;
 mod run;
 mod sandbox;
@@ -55,6 +57,8 @@ enum Command {
     Block(block::Args),
     Approvals(approvals::Args),
     Marks(marks::Args),
+    Audit(audit::Args),
+    Learn(Box<learn::Args>),
     Ca(ca::Args),
     Schema(schema::Args),
     Completions(completions::Args),
@@ -84,6 +88,8 @@ pub fn main() -> ExitCode {
         Command::Block(args) => block::run(args),
         Command::Approvals(args) => approvals::run(args),
         Command::Marks(args) => marks::run(args),
+        Command::Audit(args) => audit::run(args),
+        Command::Learn(args) => learn::run(*args),
         Command::Ca(args) => ca::run(args),
         Command::Schema(args) => schema::run(args),
     };

@@ -1,0 +1,115 @@
+//! A record as it is read back: the fields that reports use, of any kind of event.
+
+use serde::{Deserialize, Deserializer};
+use serde_json::error::Category;
+use time::OffsetDateTime;
+use time::format_description::well_known::Rfc3339;
+
+/// The events whose fields must have the types below. Any other may use the names as it likes.
+const UNDERSTOOD: [&str; 4] = ["request", "response", "refusals", "approval"];
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Record {
+    v: u64,
+    pub event: String,
+    #[serde(deserialize_with = "instant")]
+    pub time: Option<OffsetDateTime>,
+    pub id: Option<String>,
+    pub sandbox: Option<String>,
+    pub sandbox_id: Option<String>,
+    pub role: Option<String>,
+    pub client: Option<String>,
+    pub service: Option<String>,
+    pub method: Option<String>,
+    pub scheme: Option<String>,
+    pub host: Option<String>,
+    pub port: Option<u16>,
+    pub path: Option<String>,
+    pub verdict: Option<String>,
+    pub rule: Option<String>,
+    pub code: Option<String>,
+    pub secret: Option<String>,
+    pub status: Option<u16>,
+    pub bytes_up: Option<u64>,
+    pub bytes_down: Option<u64>,
+    pub duration_ms: Option<u64>,
+    pub masked: Option<u64>,
+    pub tokens: Option<u64>,
+    pub spend: Option<f64>,
+    /// Of refusals that the log did not list.
+    pub count: u64,
+    pub action: Option<String>,
+    /// As the log has it.
+    #[serde(skip)]
+    pub line: Vec<u8>,
+    /// A request's closing record, if the logs have it.
+    #[serde(skip)]
+    pub response: Option<Box<Record>>,
+}
+
+#[derive(Deserialize)]
+struct Header {
+    v: u64,
+    event: String,
+    #[serde(deserialize_with = "instant")]
+    time: Option<OffsetDateTime>,
+}
+
+impl Record {
+    pub(super) fn parse(line: &[u8]) -> Result<Self, &'static str> {
+        const FOREIGN: &str = "it is not an audit record";
+        if !line.starts_with(b"{") {
+            return Err(FOREIGN);
+        }
+        let mut record = match serde_json::from_slice::<Self>(line) {
+            Ok(record) => record,
+            Err(error) if error.classify() == Category::Eof => return Err("it is cut short"),
+            Err(_) => match serde_json::from_slice(line) {
+                Ok(Header { v, event, time }) if !UNDERSTOOD.contains(&event.as_str()) => Self {
+                    v,
+                    event,
+                    time,
+                    ..Self::default()
+                },
+                _ => return Err(FOREIGN),
+            },
+        };
+        if record.v == 0 || record.event.is_empty() || record.time.is_none() {
+            return Err(FOREIGN);
+        }
+        if record.v != 1 {
+            return Err("it needs a newer Keystile");
+        }
+        record.line = line.to_vec();
+        Ok(record)
+    }
+
+    /// Whether this is a request that the gateway let out.
+    pub fn was_let_out(&self) -> bool {
+        self.event == "request" && self.code.is_none() && self.verdict.as_deref() != Some("deny")
+    }
+
+    /// Why an exchange that was let out did not end well.
+    pub fn error(&self) -> Option<&str> {
+        self.response.as_ref()?.code.as_deref()
+    }
+
+    /// As a service's `hosts` would have it.
+    pub fn origin(&self) -> Option<String> {
+        let host = match self.host.as_deref()? {
+            host if host.contains(':') => format!("[{host}]"),
+            host => host.to_owned(),
+        };
+        Some(match (self.scheme.as_deref(), self.port) {
+            (Some("https"), Some(443)) | (_, None) => host,
+            (Some("http"), Some(80)) => format!("http://{host}"),
+            (Some("http"), Some(port)) => format!("http://{host}:{port}"),
+            (_, Some(port)) => format!("{host}:{port}"),
+        })
+    }
+}
+
+fn instant<'de, D: Deserializer<'de>>(input: D) -> Result<Option<OffsetDateTime>, D::Error> {
+    Ok(OffsetDateTime::parse(&String::deserialize(input)?, &Rfc3339).ok())
+}

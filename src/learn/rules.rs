@@ -1,0 +1,120 @@
+//! The lines of `allow` and `deny` for requests that no preset covers.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde_json::Value;
+
+use super::paths::{self, FETCH, LFS, PUSH, REFS};
+use super::seen::{Kinds, Request};
+
+#[derive(Default)]
+struct Repository<'a> {
+    methods: BTreeSet<&'a str>,
+    endpoints: BTreeSet<&'static str>,
+    count: u64,
+}
+
+pub fn allow(kinds: &Kinds) -> Vec<String> {
+    let mut repositories = BTreeMap::<&str, Repository>::new();
+    let (mut reads, mut writes) = (Vec::new(), Vec::new());
+    for (request, kind) in kinds {
+        if let Some((path, endpoint)) = git(request) {
+            let repository = repositories.entry(path).or_default();
+            repository.methods.insert(&request.method);
+            repository.endpoints.insert(endpoint);
+            repository.count += kind.count;
+            continue;
+        }
+        let (rule, seen) = (
+            quote(&format!("{} {}", request.method, request.path)),
+            times(kind.count),
+        );
+        if request.websocket {
+            writes.push(format!(
+                "{{ request: {rule}, websocket: true }} # REVIEW: a WebSocket can write; {seen}"
+            ));
+        } else if request.is_write() {
+            writes.push(format!("{rule} # REVIEW: a write; {seen}"));
+        } else if request.method != "HEAD"
+            || !kinds.contains_key(&Request::new("GET", &request.path))
+        {
+            reads.push(format!("{rule} # {seen}"));
+        }
+    }
+    let git = repositories.iter().map(|(path, own)| own.rule(path));
+    git.chain(reads).chain(writes).collect()
+}
+
+/// The repositories that were fetched from and never pushed to.
+pub fn only_fetched(kinds: &Kinds) -> Vec<&str> {
+    let all: BTreeSet<_> = kinds.keys().filter_map(git).collect();
+    let paths: BTreeSet<_> = all.iter().map(|(path, _)| *path).collect();
+    (paths.into_iter())
+        .filter(|path| !all.contains(&(path, PUSH)))
+        .collect()
+}
+
+/// A write with a wildcard could cover a push, whether by chance or by the agent's design.
+pub fn deny(kinds: &Kinds) -> Vec<String> {
+    if !(kinds.keys()).any(|request| request.is_write() && request.path.contains('*')) {
+        return Vec::new();
+    }
+    let mut paths = only_fetched(kinds);
+    if !paths.is_empty() && !kinds.keys().filter_map(git).any(|(_, end)| end == PUSH) {
+        paths = vec!["/**"];
+    }
+    let rule = |path| quote(&format!("ANY {path}/{PUSH}")) + " # no push was seen";
+    paths.into_iter().map(rule).collect()
+}
+
+fn git(request: &Request) -> Option<(&str, &'static str)> {
+    paths::git(&request.path).filter(|&(_, endpoint)| {
+        let pair = (request.method.as_str(), endpoint);
+        matches!(pair, ("GET", REFS) | ("POST", FETCH | PUSH | LFS)) && !request.websocket
+    })
+}
+
+impl Repository<'_> {
+    /// Queries are not logged, and `info/refs` also starts a push, so the path alone is too wide.
+    fn rule(&self, path: &str) -> String {
+        let methods = Vec::from_iter(self.methods.iter().copied()).join("|");
+        let endpoints = match Vec::from_iter(self.endpoints.iter().copied()).as_slice() {
+            [one] => one.to_string(),
+            several => format!("{{{}}}", several.join(",")),
+        };
+        let (request, seen) = (
+            quote(&format!("{methods} {path}/{endpoints}")),
+            times(self.count),
+        );
+        match self.endpoints.contains(PUSH) {
+            true => format!(
+                "{{ request: {request}, git: {{ fetch: true, push: [\"refs/heads/**\"] }} }} \
+                 # REVIEW: a write; the log does not say which refs were pushed; {seen}"
+            ),
+            false => format!("{{ request: {request}, git: {{ fetch: true }} }} # no push; {seen}"),
+        }
+    }
+}
+
+/// A preset's rule on one line.
+pub fn flow(value: &Value) -> String {
+    let Value::Object(keys) = value else {
+        return value.to_string();
+    };
+    let pairs = keys
+        .iter()
+        .map(|(key, value)| format!("{key}: {}", flow(value)));
+    format!("{{ {} }}", pairs.collect::<Vec<_>>().join(", "))
+}
+
+/// A JSON string is a YAML string.
+pub fn quote(text: &str) -> String {
+    Value::from(text).to_string()
+}
+
+pub fn times(count: u64) -> String {
+    match count {
+        1 => "seen once".to_owned(),
+        _ => format!("seen {count} times"),
+    }
+}
