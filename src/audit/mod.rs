@@ -2,11 +2,15 @@
 //!
 //! Records queue here and one task writes them, so that many connections share a system call.
 
+mod chain;
 mod console;
 mod flood;
 pub mod reader;
+mod keys;
 mod record;
+mod rotation;
 mod sink;
+pub mod verify;
 mod writer;
 
 use std::io::{self, Write};
@@ -21,7 +25,9 @@ use serde::Serialize;
 use tokio::sync::{Notify, oneshot};
 
 pub use console::{Line, print};
+pub use keys::{PublicKey, SigningKey};
 pub use record::{Id, MAX_PATH, Request, Response, Verdict};
+pub use rotation::Rotation;
 pub use sink::Destination;
 
 use crate::refusal::Refusal;
@@ -53,14 +59,20 @@ struct Queue {
 }
 
 struct Entry {
+    /// Zero stands for the checkpoint at shutdown.
     length: usize,
     /// Told once the record is written; dropped if it cannot be.
     waiter: Option<oneshot::Sender<()>>,
 }
 
 impl Log {
-    pub fn open(destination: &Destination) -> io::Result<Self> {
-        let sink = sink::Sink::open(destination)?;
+    pub fn open(
+        destination: &Destination,
+        key: SigningKey,
+        rotation: Rotation,
+    ) -> io::Result<Self> {
+        let (sink, head) = sink::Sink::open(destination)?;
+        let head = head.unwrap_or_else(chain::Head::new);
         let shared = Arc::new(Shared {
             queue: Mutex::default(),
             queued: Notify::new(),
@@ -68,7 +80,7 @@ impl Log {
             flood: Mutex::default(),
             taps: Mutex::default(),
         });
-        tokio::spawn(writer::run(shared.clone(), sink));
+        tokio::spawn(writer::run(shared.clone(), sink, head, key, rotation));
         Ok(Self(shared))
     }
 
@@ -77,6 +89,21 @@ impl Log {
         let (waiter, written) = oneshot::channel();
         self.0.push(event, fields, Some(waiter));
         Commit(written)
+    }
+
+    /// Signs all that was recorded, as the process's last act.
+    pub async fn close(&self) {
+        let (waiter, written) = oneshot::channel();
+        {
+            let mut queue = self.0.queue.lock();
+            if queue.stuck {
+                return;
+            }
+            let waiter = Some(waiter);
+            queue.entries.push(Entry { length: 0, waiter });
+        }
+        self.0.queued.notify_one();
+        let _ = written.await;
     }
 
     /// Records something that has already happened. It waits in memory if the log is down.

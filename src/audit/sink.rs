@@ -1,10 +1,17 @@
 //! Where the log's bytes go: a file, or standard output.
 
-use std::fs::{File, OpenOptions};
+use std::fs::{self, File, OpenOptions};
 use std::io::{self, Write};
 use std::os::fd::AsFd;
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
-use std::path::PathBuf;
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use super::chain::{Head, Link};
+use super::rotation::Rotation;
+
+/// How far from its end a file's last record is looked for.
+const MAX_TAIL: u64 = 256 * 1024;
+const LOCK_PAUSE: std::time::Duration = std::time::Duration::from_millis(10);
 
 #[derive(Clone)]
 pub enum Destination {
@@ -14,6 +21,8 @@ pub enum Destination {
 
 pub struct Sink {
     file: File,
+    /// None for a stream.
+    path: Option<PathBuf>,
     /// A pipe or terminal, whose reader can make a write wait without end.
     pub may_block: bool,
     /// The last line was cut short, so the next must not be glued to it.
@@ -21,28 +30,65 @@ pub struct Sink {
 }
 
 impl Sink {
-    pub fn open(destination: &Destination) -> io::Result<Self> {
-        let (file, torn) = match destination {
-            Destination::Stdout => (io::stdout().as_fd().try_clone_to_owned()?.into(), false),
-            Destination::File(path) => {
-                let file = OpenOptions::new()
-                    .append(true)
-                    .create(true)
-                    .mode(0o640)
-                    .open(path)?;
-                let mut last = [b'\n'];
-                if let Some(offset) = file.metadata()?.len().checked_sub(1) {
-                    File::open(path)?.read_exact_at(&mut last, offset)?;
-                }
-                (file, last != *b"\n")
+    /// Also gives the end of the chain that this process is to continue, if there is one.
+    pub fn open(destination: &Destination) -> io::Result<(Self, Option<Head>)> {
+        match destination {
+            Destination::File(path) => Self::open_file(path),
+            Destination::Stdout => {
+                let file = io::stdout().as_fd().try_clone_to_owned()?.into();
+                Ok((Self::stream(file)?, None))
             }
-        };
-        let may_block = !file.metadata()?.is_file();
+        }
+    }
+
+    fn stream(file: File) -> io::Result<Self> {
         Ok(Self {
+            may_block: !file.metadata()?.is_file(),
             file,
-            may_block,
-            torn,
+            path: None,
+            torn: false,
         })
+    }
+
+    fn open_file(path: &Path) -> io::Result<(Self, Option<Head>)> {
+        let file = (OpenOptions::new().append(true).create(true).mode(0o640)).open(path)?;
+        let mut sink = Self::stream(file)?;
+        if sink.may_block {
+            return Ok((sink, None));
+        }
+        // Every writer holds a shared lock. While another lives, the last chain may be its own.
+        let alone = sink.file.try_lock().is_ok();
+        let length = sink.file.metadata()?.len();
+        let mut tail = vec![0; length.min(MAX_TAIL) as usize];
+        File::open(path)?.read_exact_at(&mut tail, length.saturating_sub(MAX_TAIL))?;
+        for _ in 0..100 {
+            match sink.file.try_lock_shared() {
+                Err(fs::TryLockError::WouldBlock) => std::thread::sleep(LOCK_PAUSE),
+                _ => break,
+            }
+        }
+        sink.path = Some(path.into());
+        sink.torn = tail.last().is_some_and(|&byte| byte != b'\n');
+        let mut lines = tail.rsplit(|&byte| byte == b'\n');
+        let last = lines.find_map(|line| Link::parse(line.trim_ascii_end()));
+        Ok((sink, last.filter(|_| alone).map(|link| link.head)))
+    }
+
+    /// The file to go on in, if this one is full or was moved away.
+    pub fn successor(&self, rotation: &Rotation) -> io::Result<Option<Self>> {
+        let Some(path) = &self.path else {
+            return Ok(None);
+        };
+        let ours = self.file.metadata()?;
+        let is_ours = |named: fs::Metadata| (named.dev(), named.ino()) == (ours.dev(), ours.ino());
+        if fs::metadata(path).is_ok_and(is_ours) {
+            // A link, such as /dev/stdout, is not ours to rename.
+            if rotation.max_size.is_none_or(|max| ours.len() < max) || path.is_symlink() {
+                return Ok(None);
+            }
+            rotation.rotate(path)?;
+        }
+        Ok(Some(Self::open_file(path)?.0))
     }
 
     /// On failure, also says how many bytes were taken.

@@ -1,47 +1,81 @@
-//! The task that numbers queued records and hands them to the operating system.
+//! The task that chains queued records and hands them to the operating system.
 
-use std::io::{self, Write};
+use std::io;
 use std::mem;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use serde_json::json;
 
+use super::chain::{Head, MAX_UNSIGNED, Reason};
+use super::keys::SigningKey;
+use super::rotation::Rotation;
 use super::sink::Sink;
 use super::{Entry, Queue, Shared};
 
 const RETRY: Duration = Duration::from_millis(500);
 /// A write that blocks for this long counts as failed until it ends.
 const STUCK: Duration = Duration::from_secs(5);
+const SIGN_EVERY: Duration = Duration::from_secs(5);
+/// How often to see whether the file is full or was moved.
+const LOOK_EVERY: Duration = Duration::from_secs(1);
 
 struct Writer {
     shared: Arc<Shared>,
     sink: Arc<Sink>,
-    instance: String,
-    /// The number of the last record that was written whole.
-    seq: u64,
+    key: SigningKey,
+    rotation: Rotation,
+    /// As of the last record that was written whole.
+    head: Head,
+    /// A checkpoint that must come before any other record.
+    due: Option<Reason>,
     torn: bool,
     lines: Vec<u8>,
+    ends: Vec<End>,
+    looked: Instant,
+    written_since_look: u64,
+    cannot_rotate: bool,
 }
 
-pub async fn run(shared: Arc<Shared>, sink: Sink) {
+/// How things stand once `lines` is written up to `offset`.
+struct End {
+    offset: usize,
+    head: Head,
+    entries: usize,
+}
+
+pub async fn run(shared: Arc<Shared>, sink: Sink, head: Head, key: SigningKey, rotation: Rotation) {
     let mut writer = Writer {
-        shared,
+        shared: shared.clone(),
         torn: sink.torn,
         sink: Arc::new(sink),
-        instance: format!("{:016x}", fastrand::u64(..)),
-        seq: 0,
+        key,
+        rotation,
+        head,
+        due: Some(Reason::Start),
         lines: Vec::new(),
+        ends: Vec::new(),
+        looked: Instant::now(),
+        written_since_look: 0,
+        cannot_rotate: false,
     };
     let mut batch = Queue::default();
+    let mut signing = tokio::time::interval(SIGN_EVERY);
+    signing.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+    signing.reset();
     loop {
-        let queued = writer.shared.queued.notified();
-        if writer.shared.healthy.load(Ordering::Relaxed) {
-            queued.await;
+        if shared.healthy.load(Ordering::Relaxed) {
+            tokio::select! {
+                () = shared.queued.notified() => {}
+                _ = signing.tick() => if writer.head.unsigned > 0 {
+                    writer.due.get_or_insert(Reason::Interval);
+                },
+            }
         } else {
-            let _ = tokio::time::timeout(RETRY, queued).await;
+            let _ = tokio::time::timeout(RETRY, shared.queued.notified()).await;
         }
+        writer.change_file().await;
         {
             let mut queue = writer.shared.queue.lock();
             mem::swap(&mut queue.text, &mut batch.text);
@@ -53,6 +87,29 @@ pub async fn run(shared: Arc<Shared>, sink: Sink) {
 }
 
 impl Writer {
+    async fn change_file(&mut self) {
+        let step = self.rotation.max_size.map_or(u64::MAX, |max| max / 16);
+        let is_time = self.written_since_look > step || self.looked.elapsed() > LOOK_EVERY;
+        // No other checkpoint may sign what this process found at its start.
+        if !is_time || self.due == Some(Reason::Start) {
+            return;
+        }
+        (self.looked, self.written_since_look) = (Instant::now(), 0);
+        let next = self.sink.successor(&self.rotation);
+        let known = mem::replace(&mut self.cannot_rotate, next.is_err());
+        match next {
+            Ok(Some(next)) => {
+                // If this fails, the new file's first checkpoint signs the same records.
+                self.due = Some(Reason::Rotate);
+                self.append(&mut Queue::default()).await;
+                (self.torn, self.due) = (next.torn, Some(Reason::Continue));
+                self.sink = Arc::new(next);
+            }
+            Err(error) if !known => tracing::warn!("cannot rotate the audit log: {error}"),
+            _ => {}
+        }
+    }
+
     /// Leaves `batch` with no entries, and with the count of records still to be reported lost.
     async fn flush(&mut self, batch: &mut Queue) {
         // After a failure, this record tells of the gap and tests whether the log is back.
@@ -60,24 +117,7 @@ impl Writer {
         if reports_gap {
             batch.push("audit_gap", &json!({ "lost": batch.lost }), None);
         }
-        let ends = self.format(batch);
-        let failure = self.write(&mut batch.entries).await.err();
-        let taken = failure
-            .as_ref()
-            .map_or(self.lines.len(), |&(taken, _)| taken);
-        if let Some(last) = taken.checked_sub(1) {
-            self.torn = self.lines.get(last) != Some(&b'\n');
-        }
-        // A record that lacks only its newline is whole: the next write supplies that.
-        let whole = ends.partition_point(|&end| end <= taken);
-        self.seq += whole as u64;
-        for tap in self.shared.taps.lock().iter() {
-            let lines = self
-                .lines
-                .split(|&byte| byte == b'\n')
-                .filter(|line| !line.is_empty());
-            lines.take(whole).for_each(tap);
-        }
+        let (whole, failure) = self.append(batch).await;
         let mut offset = 0;
         for entry in batch.entries.drain(..whole) {
             offset += entry.length;
@@ -92,29 +132,61 @@ impl Writer {
             self.requeue(batch, offset);
         }
         batch.text.clear();
-        self.set_health(failure.map(|(_, error)| error));
+        self.set_health(failure);
     }
 
-    /// Fills `lines`, and returns where each record ends.
-    fn format(&mut self, batch: &Queue) -> Vec<usize> {
+    /// Says how many of the batch's entries were written whole. The chain advances by just those.
+    async fn append(&mut self, batch: &mut Queue) -> (usize, Option<io::Error>) {
+        self.format(batch);
+        let failure = self.write(&mut batch.entries).await.err();
+        let taken = (failure.as_ref()).map_or(self.lines.len(), |&(taken, _)| taken);
+        self.written_since_look += taken as u64;
+        if let Some(last) = taken.checked_sub(1) {
+            self.torn = self.lines.get(last) != Some(&b'\n');
+        }
+        // A record that lacks only its newline is whole: the next write supplies that.
+        self.ends.retain(|end| end.offset <= taken + 1);
+        for tap in self.shared.taps.lock().iter() {
+            let lines = self.lines.split(|&byte| byte == b'\n');
+            let lines = lines.filter(|line| !line.is_empty());
+            lines.take(self.ends.len()).for_each(tap);
+        }
+        let mut whole = 0;
+        if let Some(end) = self.ends.last() {
+            (self.head, self.due, whole) = (end.head, None, end.entries);
+        }
+        (whole, failure.map(|(_, error)| error))
+    }
+
+    /// Fills `lines` and `ends`.
+    fn format(&mut self, batch: &Queue) {
         self.lines.clear();
+        self.ends.clear();
         if self.torn {
             self.lines.push(b'\n');
         }
-        let mut rest = batch.text.as_slice();
-        let mut ends = Vec::with_capacity(batch.entries.len());
-        for (entry, seq) in batch.entries.iter().zip(self.seq + 1..) {
-            let _ = write!(
-                self.lines,
-                r#"{{"v":1,"instance":"{}","seq":{seq},"#,
-                self.instance
-            );
-            self.lines
-                .extend(rest.split_off(..entry.length).unwrap_or_default());
-            ends.push(self.lines.len());
-            self.lines.push(b'\n');
+        let (mut head, mut due) = (self.head, self.due);
+        let (mut rest, mut entries) = (batch.text.as_slice(), 0);
+        loop {
+            let full = (head.unsigned >= MAX_UNSIGNED).then_some(Reason::Interval);
+            if let Some(reason) = due.take().or(full) {
+                head.checkpoint(&mut self.lines, reason, &self.key);
+            } else if let Some(entry) = batch.entries.get(entries) {
+                entries += 1;
+                match rest.split_off(..entry.length).unwrap_or_default() {
+                    [] => head.checkpoint(&mut self.lines, Reason::Stop, &self.key),
+                    fields => head.record(&mut self.lines, fields),
+                }
+            } else {
+                return;
+            }
+            let offset = self.lines.len();
+            self.ends.push(End {
+                offset,
+                head,
+                entries,
+            });
         }
-        ends
     }
 
     async fn write(&mut self, entries: &mut [Entry]) -> Result<(), (usize, io::Error)> {

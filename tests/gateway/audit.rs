@@ -38,7 +38,11 @@ fn the_log_tells_a_whole_run_in_order() {
     gateway.stop();
 
     let records = gateway.audit();
-    let events: Vec<_> = records.iter().map(|record| &record["event"]).collect();
+    let is_checkpoint = |record: &Value| record["event"] == "checkpoint";
+    assert_fields(&records[0], json!({ "reason": "start" }));
+    assert_fields(records.last().unwrap(), json!({ "reason": "stop" }));
+    let plain: Vec<_> = records.iter().filter(|r| !is_checkpoint(r)).collect();
+    let events: Vec<_> = plain.iter().map(|record| &record["event"]).collect();
     assert_eq!(
         events,
         ["start", "policy", "request", "response", "request", "stop"]
@@ -50,18 +54,18 @@ fn the_log_tells_a_whole_run_in_order() {
         humantime::parse_rfc3339(record["time"].as_str().unwrap()).unwrap();
     }
     let digest = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, policy.as_bytes());
-    assert_eq!(records[1]["sha256"], hex::encode(digest));
+    assert_eq!(plain[1]["sha256"], hex::encode(digest));
     let expected = json!({
-        "id": records[2]["id"], "status": 200, "bytes_up": 5, "bytes_down": 2, "masked": 0,
+        "id": plain[2]["id"], "status": 200, "bytes_up": 5, "bytes_down": 2, "masked": 0,
         "code": null,
     });
     assert_fields(&response, expected);
     assert!(response["duration_ms"].is_number());
     assert_fields(
-        &records[4],
+        plain[4],
         json!({ "verdict": "deny", "code": "no_rule", "secret": null }),
     );
-    assert_ne!(records[2]["id"], records[4]["id"]);
+    assert_ne!(plain[2]["id"], plain[4]["id"]);
 }
 
 #[test]
@@ -193,4 +197,36 @@ fn requests_are_counted_by_service_verdict_and_code() {
         (1, 1)
     );
     assert_lacks(&gateway.admin_get("/metrics").text(), SECRET_CORE);
+}
+
+#[test]
+fn verify_names_the_first_line_that_was_tampered_with() {
+    let origin = Origin::ok();
+    let mut gateway = Gateway::start(&api(origin.address, ALLOW_ALL));
+    gateway.get("/first").assert_ok();
+    gateway.restart();
+    gateway.get("/second").assert_ok();
+    gateway.stop();
+    let log = gateway.setup.read("audit.jsonl");
+    let copy = tempfile::NamedTempFile::new().unwrap();
+    let verify = |text: &str, status| {
+        std::fs::write(copy.path(), text).unwrap();
+        let command = format!("audit verify {}", copy.path().display());
+        gateway.setup.run(&command).assert_exit(status).stdout
+    };
+    assert_has(&verify(&log, 0), "1 chain(s)");
+    verify(&format!("\u{feff}{}", log.replace('\n', "\r\n")), 0);
+    assert_has(&verify(&log[..log.len() - 20], 0), "cut short");
+
+    let lines: Vec<_> = log.lines().collect();
+    let at = lines.iter().position(|l| l.contains("/first")).unwrap();
+    let (mut removed, mut moved, mut doubled) = (lines.clone(), lines.clone(), lines.clone());
+    removed.remove(at);
+    moved.swap(at, at + 1);
+    doubled.insert(at, lines[at - 1]);
+    let edits = [removed, moved, doubled].map(|lines| lines.join("\n"));
+    for text in edits.iter().chain([&log.replace("/first", "/other")]) {
+        assert_has(&verify(text, 1), &format!(":{}: record", at + 1));
+    }
+    assert_has(&verify(&lines[1..].join("\n"), 1), "head was removed");
 }

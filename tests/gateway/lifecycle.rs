@@ -49,7 +49,7 @@ fn a_drain_cuts_what_outlasts_its_deadline_and_records_it() {
     gateway.stop();
     reply.assert_breaks();
     assert_eq!(gateway.events("response").len(), 1);
-    assert_eq!(gateway.audit().last().unwrap()["event"], "stop");
+    assert_eq!(gateway.audit().last().unwrap()["reason"], "stop");
 }
 
 #[test]

@@ -5,13 +5,14 @@ mod report;
 mod selection;
 mod show;
 mod summary;
+mod verify;
 
 pub use output::unless_closed;
 pub use selection::Selection;
 
 use super::Outcome;
 
-/// Read audit logs
+/// Verify, summarise and list audit logs
 #[derive(clap::Args)]
 pub struct Args {
     #[command(subcommand)]
@@ -20,12 +21,14 @@ pub struct Args {
 
 #[derive(clap::Subcommand)]
 enum Command {
+    Verify(verify::Args),
     Report(Box<report::Args>),
     Show(Box<show::Args>),
 }
 
 pub fn run(args: Args) -> anyhow::Result<Outcome> {
     match args.command {
+        Command::Verify(args) => verify::run(args),
         Command::Report(args) => report::run(*args),
         Command::Show(args) => show::run(*args),
     }
