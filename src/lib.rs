@@ -21,6 +21,7 @@ mod limit;
 mod marks;
 mod mask;
 mod metrics;
+mod otlp;
 mod policy;
 mod proxy;
 mod rate;

@@ -30,7 +30,7 @@ use crate::proxy::{self, Door, Gateway, Snapshot};
 use crate::store::Store;
 use crate::tls::{self, Authority, Interceptor, Trust};
 use crate::upstream::Dialer;
-use crate::{audit, dns};
+use crate::{audit, dns, otlp};
 
 /// How long the start waits for the first value of each secret.
 const FIRST_FETCH: Duration = Duration::from_secs(2);
@@ -42,6 +42,7 @@ pub struct App {
     pub other_addresses: Vec<(&'static str, SocketAddr)>,
     admin: Arc<Admin>,
     leases: Arc<Leases>,
+    export: Option<otlp::Export>,
     accepting: JoinSet<()>,
     reload: Arc<Notify>,
     _signpost: Option<Signpost>,
@@ -100,14 +101,14 @@ impl App {
             other_addresses.push(("dns", server.address()?));
             background.spawn(server.run());
         }
-        let audit = audit::Log::open(&options.audit_log)
+        let key = audit::SigningKey::open(&options.state_dir, options.audit_key.as_deref())
+            .context("cannot use the audit log's signing key")?;
+        if options.proxy.sandbox.is_some() {
+            // The sandbox's walls cover the file that it started with, and no other.
+            options.audit_rotation = audit::Rotation::default();
+        }
+        let audit = audit::Log::open(&options.audit_log, key, options.audit_rotation)
             .with_context(|| format!("cannot open the audit log {}", options.audit_log))?;
-        let _ = audit
-            .commit(
-                "start",
-                &json!({ "version": env!("CARGO_PKG_VERSION"), "listen": proxy_address }),
-            )
-            .await;
 
         let metrics = Arc::new(Metrics::new()?);
         let trust = Trust::system(&authority.certificates());
@@ -121,6 +122,12 @@ impl App {
             options.parent,
             own.collect(),
         ));
+        let export = (options.otlp)
+            .map(|collector| otlp::Export::start(collector, dialer.clone(), &audit, &metrics))
+            .transpose()
+            .context("--otlp-endpoint")?;
+        let start = json!({ "version": env!("CARGO_PKG_VERSION"), "listen": proxy_address });
+        let _ = audit.commit("start", &start).await;
         reload::announce(&config, &audit, &metrics);
         let leases = Leases::start(
             dialer.clone(),
@@ -197,6 +204,7 @@ impl App {
             other_addresses,
             admin,
             leases,
+            export,
             accepting,
             reload,
             _signpost: signpost,
@@ -242,5 +250,9 @@ impl App {
             .audit
             .commit("stop", &json!({ "version": env!("CARGO_PKG_VERSION") }))
             .await;
+        gateway.audit.close().await;
+        if let Some(export) = self.export {
+            export.close().await;
+        }
     }
 }

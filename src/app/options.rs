@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::Listen;
 use crate::sandbox::Sandbox;
 use crate::upstream::Parent;
-use crate::{audit, config, proxy, store, tls};
+use crate::{audit, config, otlp, proxy, store, tls};
 
 pub struct Options {
     pub source: config::Source,
@@ -29,6 +29,9 @@ pub struct Options {
     pub sandbox: Option<Arc<Sandbox>>,
     pub imported_ca: Option<tls::Imported>,
     pub audit_log: audit::Destination,
+    pub audit_key: Option<PathBuf>,
+    pub audit_rotation: audit::Rotation,
+    pub otlp: Option<otlp::Collector>,
     pub dns: Option<SocketAddr>,
     pub parent: Option<Parent>,
     pub proxy: proxy::Settings,
@@ -52,6 +55,9 @@ impl Options {
             sandbox: None,
             imported_ca: None,
             audit_log: audit::Destination::File(state_dir.join("audit.jsonl")),
+            audit_key: None,
+            audit_rotation: audit::Rotation::default(),
+            otlp: None,
             state_dir,
             dns: None,
             parent: None,

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow};
 
+use super::audit_flags::AuditFlags;
 use super::ca::CaFlags;
 use super::flags::{StateFlags, name_server};
 use super::logging;
@@ -31,6 +32,8 @@ pub struct GatewayFlags {
     /// Audit log, or - for standard output [default: a file in the state folder]
     #[arg(long, env = "KEYSTILE_AUDIT_LOG", value_name = "FILE")]
     pub audit_log: Option<PathBuf>,
+    #[command(flatten)]
+    audit: AuditFlags,
     /// Where sandboxes, approvals and budgets are kept: embedded, or a redis:// or rediss:// URL
     ///
     /// The URL takes ?password_file=FILE, ca_file=FILE and prefix=TEXT. The password may also be
@@ -95,6 +98,7 @@ impl GatewayFlags {
             Some(path) => options.audit_log = Destination::File(path.clone()),
             None => {}
         }
+        self.audit.apply(&mut options)?;
         options.imported_ca = self.ca.imported();
         options.store = self.store.clone();
         options.dns = self.dns;
@@ -114,6 +118,7 @@ impl GatewayFlags {
             self.parent_proxy_password_file.clone(),
         ]
         .into_iter()
+        .chain(self.audit.private_files())
         .flatten()
         .collect()
     }

@@ -3,6 +3,7 @@
 mod admin_flags;
 mod approvals;
 mod audit;
+mod audit_flags;
 mod block;
 mod ca;
 mod check;
