@@ -7,6 +7,8 @@ mod paths;
 mod presets;
 mod rules;
 mod seen;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeMap;
 use std::io::Write;

@@ -27,6 +27,7 @@ mod placement;
 mod protocols;
 mod refusals;
 mod reload;
+mod reports;
 mod rules;
 mod run;
 mod secrets;
