@@ -26,8 +26,8 @@ def test_an_operator_watches_decides_and_revokes(api, key, start_gateway, tmp_pa
         "approvals": {"hold": "2m"},
     }
     gateway = start_gateway(policy, {"REAL_KEY": key}, ["--operators", operators])
-    create = ["sandbox", "create", "--role=agent", "--name=job", "--admin", gateway.admin]
-    sandbox = Sandbox(tmp_path, gateway.command(*create))
+    create = ["sandbox", "create", "--role=agent", "--name=job", "--format", "shell"]
+    sandbox = Sandbox(tmp_path, gateway.command(*create, "--admin", gateway.admin))
     url = gateway.process.expect(r"console at (\S+) ")[1]
     admin = (gateway.state / "admin-token").read_text().strip()
     operator = stack.enter_context(browse(tmp_path, "shift", url, VIEWER, admin))

@@ -102,7 +102,7 @@ fn explain_follows_the_rules_and_the_blocks_in_force() {
     };
     let allowed = json!({ "verdict": "allow", "service": "api", "secret": "key" });
     assert_fields(&explain("https://a.test/x", None).1, allowed);
-    let denied = json!({ "verdict": "deny", "rule": "no-admin", "status": 403 });
+    let denied = json!({ "verdict": "deny", "rule": "api.no-admin", "status": 403 });
     assert_fields(&explain("https://a.test/admin", None).1, denied);
     assert_eq!(explain("no URL", None).0, 400);
     assert_eq!(explain("https://a.test/x", Some("nobody")).0, 400);
