@@ -38,7 +38,8 @@ def test_an_operator_watches_decides_and_revokes(api, key, start_gateway, tmp_pa
 
     operator.expect("watching")
     sandbox.run("curl", "-s", f"{API}/v1/admin")
-    sandbox.run("curl", "-s", f"{API}/<img/src=x/onerror=alert(1)>")
+    # A bare angle bracket does not get through as part of a path, so tags go in the body.
+    sandbox.run("curl", "-s", f"{API}/%3Cimg%3E&lt;b&gt;'onerror='alert(1)")
     assert '"ok": true' in pay("<b>\u202eevil</b>"), str(operator)
     assert "ask your lead" in pay("too-much"), str(operator)
     assert '"ok": true' in pay("many"), str(operator)

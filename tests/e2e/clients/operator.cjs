@@ -25,7 +25,7 @@ async function shift(page) {
   console.log("watching");
 
   await rowWith(page, "/v1/admin").getByText("Refused").waitFor();
-  await rowWith(page, "<img/src=x/onerror=alert(1)>").waitFor();
+  await rowWith(page, "&lt;b&gt;'onerror='alert(1)").waitFor();
   assert.equal(await page.locator("main img").count(), 0);
   await page.locator("#hosts").getByText("api.corp.test").waitFor();
   await page.keyboard.press("/");
