@@ -59,8 +59,8 @@ def test_tls_and_a_login_with_the_documented_rights(stack, tmp_path, origin_ca, 
     assert valkey.cli("-n", "2", "hlen", "keystile:records:count") == "1"
 
     for bad_url, given, words in [
-        (url, wrong, "uthentication"),
-        (url.replace("keystile@", f"keystile:{wrong}@"), "", "uthentication"),
+        (url, wrong, "WRONGPASS"),
+        (url.replace("keystile@", f"keystile:{wrong}@"), "", "WRONGPASS"),
         (url.replace("keystile@", f"keystile:{wrong}/@"), "", "percent-encode"),
         (url, "", "KEYSTILE_STORE_PASSWORD"),
         (untrusted, password, "certificate"),

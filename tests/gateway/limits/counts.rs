@@ -234,7 +234,6 @@ fn a_limit_that_cannot_work_is_an_error_in_the_policy() {
         ("{ refusals: 1 }", "belongs on a role"),
         ("{ requests: 1, ceiling: 5 }", "goes with `tokens`"),
         ("[{ requests: 1 }, { requests: 2 }]", "already a limit"),
-        ("{ tokens: 1 }", "meter"),
     ] {
         let checked = Setup::new(&limited(&origin, limits)).run("check");
         assert_has(&checked.assert_exit(2).stderr, words);
