@@ -5,8 +5,8 @@
 mod chain;
 mod console;
 mod flood;
-pub mod reader;
 mod keys;
+pub mod reader;
 mod record;
 mod rotation;
 mod sink;

@@ -42,11 +42,13 @@ impl Sink {
     }
 
     fn stream(file: File) -> io::Result<Self> {
+        let metadata = file.metadata()?;
         Ok(Self {
-            may_block: !file.metadata()?.is_file(),
+            may_block: !metadata.is_file(),
             file,
             path: None,
-            torn: false,
+            // Standard output may be appended to a file that we cannot read. A blank line is harmless.
+            torn: metadata.is_file() && metadata.len() > 0,
         })
     }
 
@@ -89,6 +91,10 @@ impl Sink {
             rotation.rotate(path)?;
         }
         Ok(Some(Self::open_file(path)?.0))
+    }
+
+    pub fn is_deleted(&self) -> bool {
+        (self.file.metadata()).is_ok_and(|metadata| metadata.nlink() == 0)
     }
 
     /// On failure, also says how many bytes were taken.

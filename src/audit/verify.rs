@@ -109,6 +109,9 @@ impl<'a> Verifier<'a> {
             chain.stopped = checkpoint.reason == Reason::Stop;
             self.summary.checkpoints += 1;
         } else {
+            if chain.stopped {
+                return Err(place.has("inserted", "a record follows the shutdown"));
+            }
             if chain.head.unsigned == 0 {
                 chain.first_unsigned = place;
             }
@@ -158,7 +161,9 @@ impl<'a> Verifier<'a> {
 
     fn stray(&mut self, line: &[u8], place: Place<'a>) -> Result<(), Finding<'a>> {
         let begins_well = line.starts_with(OPENING) || OPENING.starts_with(line);
-        let is_cut = serde_json::from_slice::<IgnoredAny>(line).is_err();
+        // A whole record with something after it is not torn: a laxer reader would take it.
+        let mut values = serde_json::Deserializer::from_slice(line).into_iter::<IgnoredAny>();
+        let is_cut = !matches!(values.next(), Some(Ok(_)));
         if !(begins_well && is_cut) {
             let why = "not a record as the gateway writes it: inserted, changed or reformatted";
             return Err(place.has("changed", why));
@@ -208,6 +213,10 @@ impl<'a> Verifier<'a> {
                 "head",
                 format!("{why}; earlier files are gone or not given"),
             ));
+        }
+        if checkpoint.is_none() {
+            self.summary.unsigned += 1;
+            self.note(place.has("unsigned", "an excerpt's first record cannot be checked"));
         }
         self.summary.chains += 1;
         Ok(Chain {

@@ -30,6 +30,8 @@ struct Writer {
     head: Head,
     /// A checkpoint that must come before any other record.
     due: Option<Reason>,
+    /// The last checkpoint was a shutdown's, which only a start may follow.
+    stopped: bool,
     torn: bool,
     lines: Vec<u8>,
     ends: Vec<End>,
@@ -43,6 +45,7 @@ struct End {
     offset: usize,
     head: Head,
     entries: usize,
+    stopped: bool,
 }
 
 pub async fn run(shared: Arc<Shared>, sink: Sink, head: Head, key: SigningKey, rotation: Rotation) {
@@ -54,6 +57,7 @@ pub async fn run(shared: Arc<Shared>, sink: Sink, head: Head, key: SigningKey, r
         rotation,
         head,
         due: Some(Reason::Start),
+        stopped: false,
         lines: Vec::new(),
         ends: Vec::new(),
         looked: Instant::now(),
@@ -147,13 +151,20 @@ impl Writer {
         // A record that lacks only its newline is whole: the next write supplies that.
         self.ends.retain(|end| end.offset <= taken + 1);
         for tap in self.shared.taps.lock().iter() {
-            let lines = self.lines.split(|&byte| byte == b'\n');
-            let lines = lines.filter(|line| !line.is_empty());
-            lines.take(self.ends.len()).for_each(tap);
+            let mut start = 0;
+            for end in &self.ends {
+                tap(self
+                    .lines
+                    .get(start..end.offset)
+                    .unwrap_or_default()
+                    .trim_ascii());
+                start = end.offset;
+            }
         }
         let mut whole = 0;
         if let Some(end) = self.ends.last() {
             (self.head, self.due, whole) = (end.head, None, end.entries);
+            self.stopped = end.stopped;
         }
         (whole, failure.map(|(_, error)| error))
     }
@@ -167,14 +178,20 @@ impl Writer {
         }
         let (mut head, mut due) = (self.head, self.due);
         let (mut rest, mut entries) = (batch.text.as_slice(), 0);
+        let mut stopped = self.stopped;
         loop {
+            let late = (stopped && entries < batch.entries.len()).then_some(Reason::Start);
+            stopped = false;
             let full = (head.unsigned >= MAX_UNSIGNED).then_some(Reason::Interval);
-            if let Some(reason) = due.take().or(full) {
+            if let Some(reason) = due.take().or(full).or(late) {
                 head.checkpoint(&mut self.lines, reason, &self.key);
             } else if let Some(entry) = batch.entries.get(entries) {
                 entries += 1;
                 match rest.split_off(..entry.length).unwrap_or_default() {
-                    [] => head.checkpoint(&mut self.lines, Reason::Stop, &self.key),
+                    [] => {
+                        head.checkpoint(&mut self.lines, Reason::Stop, &self.key);
+                        stopped = true;
+                    }
                     fields => head.record(&mut self.lines, fields),
                 }
             } else {
@@ -185,11 +202,15 @@ impl Writer {
                 offset,
                 head,
                 entries,
+                stopped,
             });
         }
     }
 
     async fn write(&mut self, entries: &mut [Entry]) -> Result<(), (usize, io::Error)> {
+        if self.cannot_rotate && self.sink.is_deleted() {
+            return Err((0, io::Error::other("its file was deleted")));
+        }
         if !self.sink.may_block {
             return self.sink.write(&self.lines);
         }

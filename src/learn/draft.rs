@@ -246,6 +246,8 @@ fn preset_line(fit: &Fit, covered: &Kinds) -> String {
     let writes = |request: &Request| request.is_write() && paths::git(&request.path).is_none();
     let review = match fit.only.is_none() && covered.keys().any(writes) {
         true => "REVIEW: allows writes. ",
+        // A registry's preset has no hosts, so only the paths, which the agent chose, speak for it.
+        false if !fit.preset.yaml.contains("\nhosts:") => "REVIEW: guessed from the paths. ",
         false => "",
     };
     format!("  preset: {} # {review}{summary}", fit.preset.name)

@@ -38,7 +38,17 @@ pub fn allow(kinds: &Kinds) -> Vec<String> {
         } else if request.method != "HEAD"
             || !kinds.contains_key(&Request::new("GET", &request.path))
         {
-            reads.push(format!("{rule} # {seen}"));
+            let is_wide = request
+                .path
+                .split('/')
+                .nth(1)
+                .is_some_and(|first| first.contains('*'));
+            let review = if is_wide {
+                "REVIEW: a wildcard from the root; "
+            } else {
+                ""
+            };
+            reads.push(format!("{rule} # {review}{seen}"));
         }
     }
     let git = repositories.iter().map(|(path, own)| own.rule(path));

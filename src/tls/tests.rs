@@ -282,7 +282,9 @@ fn an_unfit_ca_is_refused_with_the_reason() {
         refusal(&ca.pem(), &ca.key().serialize_pem())
     };
     assert!(spoilt(|p| p.is_ca = IsCa::ExplicitNoCa).contains("not a CA"));
-    assert!(spoilt(|p| p.key_usages = vec![rcgen::KeyUsagePurpose::CrlSign]).contains("keyCertSign"));
+    assert!(
+        spoilt(|p| p.key_usages = vec![rcgen::KeyUsagePurpose::CrlSign]).contains("keyCertSign")
+    );
     assert!(spoilt(|p| p.not_after = (now() - DAY).into()).contains("expired"));
     assert!(spoilt(|p| p.not_before = (now() + DAY).into()).contains("not valid until"));
     let cert = root(ca_params("Corp")).pem();

@@ -229,4 +229,43 @@ fn verify_names_the_first_line_that_was_tampered_with() {
         assert_has(&verify(text, 1), &format!(":{}: record", at + 1));
     }
     assert_has(&verify(&lines[1..].join("\n"), 1), "head was removed");
+    assert_has(
+        &verify(&log.replacen('\n', &format!("\n{}\x0c\n", lines[at]), 1), 1),
+        ":2: ",
+    );
+
+    // The hash needs no key, so anybody can add a record that chains.
+    let last: serde_json::Value = serde_json::from_str(lines[lines.len() - 1]).unwrap();
+    let (instance, seq) = (&last["instance"], last["seq"].as_u64().unwrap() + 1);
+    let forged = format!(
+        r#"{{"v":1,"instance":{instance},"seq":{seq},"time":{},"event":"request""#,
+        last["time"]
+    );
+    let hashed = [
+        hex::decode(last["hash"].as_str().unwrap()).unwrap(),
+        forged.clone().into(),
+    ]
+    .concat();
+    let hash = hex::encode(aws_lc_rs::digest::digest(
+        &aws_lc_rs::digest::SHA256,
+        &hashed,
+    ));
+    assert_has(
+        &verify(&format!("{log}{forged},\"hash\":\"{hash}\"}}\n"), 1),
+        "follows the shutdown",
+    );
+}
+
+#[test]
+fn a_deleted_log_that_cannot_be_made_again_refuses_requests() {
+    let origin = Origin::ok();
+    let setup = Setup::new(&api(origin.address, ALLOW_ALL)).file("logs/audit.jsonl", "");
+    let gateway = setup.env("KEYSTILE_AUDIT_LOG", "logs/audit.jsonl").start();
+    std::fs::remove_dir_all(gateway.setup.path("logs")).unwrap();
+    wait_until("requests are refused", || gateway.get("/x").status == 503);
+    std::fs::create_dir(gateway.setup.path("logs")).unwrap();
+    wait_until("requests are served", || {
+        gateway.get("/again").status == 200
+    });
+    assert_has(&gateway.setup.read("logs/audit.jsonl"), "/again");
 }

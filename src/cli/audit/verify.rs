@@ -158,12 +158,16 @@ impl Lines {
     fn open(path: &Path, bar: &ProgressBar) -> anyhow::Result<Self> {
         let source: Box<dyn Read> = if path == Path::new("-") {
             Box::new(io::stdin())
+        } else if path.extension().is_some_and(|ending| ending == "gz") {
+            Box::new(flate2::read::MultiGzDecoder::new(
+                bar.wrap_read(File::open(path)?),
+            ))
         } else {
             Box::new(bar.wrap_read(File::open(path)?))
         };
         let mut reader = BufReader::with_capacity(256 * 1024, source);
         match reader.fill_buf()? {
-            [0x1f, 0x8b, ..] => anyhow::bail!("compressed with gzip; unpack it first"),
+            [0x1f, 0x8b, ..] => anyhow::bail!("compressed with gzip; unpack it, or name it .gz"),
             [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => anyhow::bail!("UTF-16; save it as UTF-8"),
             _ => {}
         }

@@ -20,9 +20,10 @@ fn pointers_find_the_text_as_written() {
     ] {
         assert_eq!(at(text, pointer), Ok(Some(raw.into())));
     }
-    for pointer in ["/x", "/c/d", "/a~1b/2", "/a~1b/x"] {
+    for pointer in ["/x", "/c/d", "/a~1b/2"] {
         assert_eq!(at(text, pointer), Ok(None));
     }
+    assert_eq!(at(text, "/a~1b/x"), Err("unreadable_body"));
 }
 
 #[test]

@@ -105,7 +105,8 @@ fn each_ref_of_a_push_is_judged() {
     let table = r#"
         GET /r.git/info/refs?service=git-upload-pack => a.allow[0]
         GET /r.git/info/refs?service=git-receive-pack => a.allow[0]
-        POST /r.git/git-upload-pack => a.allow[0]
+        POST /r.git/git-upload-pack | content-type: application/x-git-upload-pack-request => a.allow[0]
+        POST /r.git/files/git-upload-pack?content=x => unreadable_body
         PUSH 0000 => a.allow[0]
         PUSH push refs/heads/agent/a/b, push refs/tags/v1 => a.allow[0]
         PUSH push refs/tags/a/b => no_rule
