@@ -20,8 +20,10 @@ const AFTERLIFE: Duration = Duration::from_secs(60 * 60);
 pub struct Ledger {
     pub store: Store,
     pub meters: Meters,
-    counters: RwLock<HashMap<Key, (Arc<Counter>, Arc<Limit>)>>,
+    counters: RwLock<HashMap<Key, Entry>>,
 }
+
+type Entry = (Arc<Counter>, Arc<Limit>);
 
 /// The limit's counter, and the sandbox's id unless the limit is shared.
 type Key = (Arc<str>, Option<Arc<str>>);

@@ -62,7 +62,9 @@ pub fn open(dir: &Path) -> Result<Connection, Fault> {
         Err(error) if error.kind() == io::ErrorKind::NotFound => create(dir)?,
         // SQLite would take it for a new database, and every budget would be whole again.
         Ok(file) if file.len() == 0 => return Err(Fault::Damaged("it is empty".into())),
-        other => drop(other?),
+        other => {
+            other?;
+        }
     }
     let mut db = connect(&path)?;
     db.set_db_config(SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;

@@ -216,7 +216,7 @@ fn verify_names_the_first_line_that_was_tampered_with() {
     };
     assert_has(&verify(&log, 0), "1 chain(s)");
     verify(&format!("\u{feff}{}", log.replace('\n', "\r\n")), 0);
-    assert_has(&verify(&log[..log.len() - 20], 0), "cut short");
+    assert_has(&verify(log.split_at(log.len() - 20).0, 0), "cut short");
 
     let lines: Vec<_> = log.lines().collect();
     let at = lines.iter().position(|l| l.contains("/first")).unwrap();
