@@ -49,7 +49,7 @@ def test_an_operator_watches_decides_and_revokes(api, key, start_gateway, tmp_pa
     assert sandbox.run("curl", "-sf", f"{API}/v1/orders", check=False).status != 0
     assert len(api.origin.seen) == 3
     assert len(gateway.audit("approval", action="approved", operator="admin")) == 2
-    assert gateway.audit("sandbox", action="revoked", operator="admin")
+    assert gateway.audit("sandbox", action="revoke", operator="admin")
 
 
 def test_the_demo_stays_up_and_its_link_signs_in(tmp_path, stack):

@@ -63,7 +63,8 @@ async function shift(page) {
   await rowWith(page, "job").getByText("3 of 10").waitFor();
   await button(page, "Revoke…").click();
   await button(page.getByRole("dialog"), "Revoke").click();
-  await rowWith(page, "job").getByText("Revoked").waitFor();
+  // An issued token cannot come back, so nothing of its sandbox is kept.
+  await page.getByText("No sandboxes yet").waitFor();
 }
 
 async function demo(page) {
