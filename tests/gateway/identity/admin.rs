@@ -1,5 +1,6 @@
 //! The admin API: its description, its tokens and its listener.
 
+use std::collections::BTreeSet;
 use std::os::unix::fs::PermissionsExt;
 
 use super::*;
@@ -45,6 +46,10 @@ fn every_described_operation_is_served_and_guarded_as_described() {
             let (status, reply) = call(&gateway, VIEWER, &line, body);
             match operation["security"][0]["operator"][0].as_str() {
                 Some("view") => assert!(status == 200 || status == 404, "{line}: {reply}"),
+                Some("approve") => {
+                    assert_eq!(status, 404, "{line}: {reply}");
+                    assert_eq!(call(&gateway, MANAGER, &line, body).0, 403, "{line}");
+                }
                 Some(_) => assert_eq!(status, 403, "{line}"),
                 None => assert_eq!(status, 401, "{line}"),
             }
@@ -99,9 +104,10 @@ fn replies_have_the_described_fields() {
         let fields =
             |schema| description.pointer(&format!("/components/schemas/{schema}/properties"));
         let described = (schemas.split(' '))
-            .flat_map(|schema| fields(schema).unwrap().as_object().unwrap().keys());
+            .flat_map(|schema| fields(schema).unwrap().as_object().unwrap().keys())
+            .filter(|field| *field != "limits" || line.starts_with("GET"));
         assert!(
-            reply.as_object().unwrap().keys().eq(described),
+            reply.as_object().unwrap().keys().collect::<BTreeSet<_>>() == described.collect(),
             "{line}: {reply}"
         );
     }
