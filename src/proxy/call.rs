@@ -185,7 +185,6 @@ impl Call<'_> {
 
     async fn take_body(&mut self, need: BodyNeed) -> Result<Buffered, Refusal> {
         let (body, owner) = (std::mem::take(&mut self.body), &self.visitor.sandbox().id);
-        self.read = None;
         let read = async {
             match need {
                 BodyNeed::Whole { max } => buffer::read(body, max, owner).await,
