@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """Times `keystile audit verify` on a million records: python3 bench/audit_verify.py BINARY.
 
 The log is written here, after docs/audit.md, and signed by the `openssl` command.
