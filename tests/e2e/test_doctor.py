@@ -23,7 +23,11 @@ def targets(stack):
         query, client = udp.recvfrom(512)
         udp.sendto(query[:2] + b"\x81\x83" + query[4:], client)
 
-    threading.Thread(target=no_such_name, daemon=True).start()
+    answering = threading.Thread(target=no_such_name, daemon=True)
+    answering.start()
+    # If no query came, this one ends the thread before its socket is closed.
+    stack.callback(answering.join)
+    stack.callback(udp.sendto, bytes(12), udp.getsockname())
     tcp_port, udp_port = tcp.getsockname()[1], udp.getsockname()[1]
     return [f"--direct=127.0.0.1:{tcp_port}", f"--direct-dns=127.0.0.1:{udp_port}"]
 
