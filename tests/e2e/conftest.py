@@ -1,6 +1,7 @@
 """Fixtures. Whatever they start is stopped when the test ends, last started first."""
 
 import json
+import resource
 import subprocess
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -17,6 +18,8 @@ from harness.keys import new_key
 from harness.kubernetes import Kubernetes
 from harness.origin import Origin, Request, Response, json_response
 from harness.pki import Certificate, make_ca
+from harness.scripted import ScriptedOrigin
+from harness.siege import MIB, Siege, siege_policy
 from harness.vault import Vault
 
 
@@ -92,6 +95,26 @@ def api(start_origin: Callable[..., Origin], key: str) -> Api:
         "deny": [{"name": "no-admin", "request": "ANY /v1/admin", "message": "Admins only"}],
     }
     return Api(origin, service)
+
+
+@pytest.fixture
+def besiege(
+    stack: ExitStack, origin_ca: Certificate, start_gateway: Callable[..., Gateway], key: str
+) -> Callable[..., Siege]:
+    """Starts an origin of this HTTP version, and a gateway that dies if it allocates past `cap`."""
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(limits[0], 8192), limits[1]))
+    stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, limits)
+
+    def besiege(version: str, *flags: str, cap: int = 192 * MIB, files: int = 8192) -> Siege:
+        origin = stack.enter_context(ScriptedOrigin(origin_ca, version, {f"Bearer {key}"}))
+        # Each thread's stack counts against the cap.
+        flags += ("--threads=2", "--drain-timeout=1s")
+        within = ["prlimit", f"--data={cap}", f"--nofile={files}", "--core=0"]
+        gateway = start_gateway(siege_policy(origin), {"REAL_KEY": key}, flags, within)
+        return Siege(stack, gateway, origin)
+
+    return besiege
 
 
 @pytest.fixture

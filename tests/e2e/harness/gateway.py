@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import tempfile
 import urllib.error
 import urllib.request
@@ -27,7 +28,9 @@ class Gateway:
         policy: Mapping[str, object],
         env: Mapping[str, str] = {},
         flags: Sequence[Arg] = (),
+        within: Sequence[Arg] = (),
     ) -> None:
+        """`within` is a command that becomes the gateway, such as `prlimit`."""
         self.home = Path(tempfile.mkdtemp(prefix="gateway-", dir=folder))
         self.state = self.home / "state"
         self._audit_log = self.home / "audit.jsonl"
@@ -35,7 +38,7 @@ class Gateway:
         argv: list[Arg] = [os.environ["KEYSTILE_BIN"], "serve", "--state-dir", self.state]
         argv += ["--listen", "127.0.0.1:0", "--admin", "127.0.0.1:0"]
         argv += ["--audit-log", self._audit_log, *flags]
-        self.process = Process(argv, self.home, env)
+        self.process = Process([*within, *argv], self.home, env)
 
     def __enter__(self) -> Self:
         try:
@@ -69,6 +72,32 @@ class Gateway:
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with direct.open(f"http://{self.admin}{path}", timeout=DEADLINE) as reply:
             return str(reply.read().decode())
+
+    def api(self, method: str, path: str, body: object = None) -> Any:
+        """Calls the admin API with the admin token."""
+        token = (self.state / "admin-token").read_text().strip()
+        request = urllib.request.Request(
+            f"http://{self.admin}{path}",
+            None if body is None else json.dumps(body).encode(),
+            {"Authorization": f"Bearer {token}"},
+            method=method,
+        )
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with direct.open(request, timeout=DEADLINE) as reply:
+            return json.loads(reply.read() or "null")
+
+    def metric(self, name: str) -> float:
+        """The sum of the series that begin with `keystile_` and this."""
+        series = re.findall(rf"^keystile_{re.escape(name)}(?:\W.*)? (\S+)$", self.get("/metrics"), re.M)
+        return sum(map(float, series))
+
+    def memory(self) -> dict[str, int]:
+        """The kernel's figures, such as `RssAnon`, in bytes."""
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return {name: int(size) * 1024 for name, size in re.findall(r"(\w+):\s+(\d+) kB", status)}
+
+    def descriptors(self) -> int:
+        return len(os.listdir(f"/proc/{self.process.pid}/fd"))
 
     def audit(self, event: str, **fields: object) -> list[Record]:
         """The records of one kind so far, narrowed to those with these values."""

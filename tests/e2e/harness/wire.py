@@ -1,0 +1,261 @@
+"""A sandbox's client that takes each step only when told to, in HTTP/1.1 or HTTP/2."""
+
+import itertools
+import socket
+import ssl
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from http.client import HTTPException, HTTPResponse
+
+from harness import frames
+from harness.gateway import Gateway
+from harness.keys import basic
+from harness.process import DEADLINE
+
+HOST = "api.corp.test"
+VERSIONS = ["http/1.1", "h2"]
+# The peer has closed or reset the connection. A timeout is not among these: it fails the test.
+CLOSED = (ConnectionError, ssl.SSLError, HTTPException)
+
+
+class Refused(Exception):
+    """The answer to CONNECT was this refusal."""
+
+
+@dataclass
+class Reply:
+    stream: int = 0
+    status: int | None = None
+    refusal: str | None = None
+    size: int = 0
+    # The first 256 KiB.
+    body: bytes = b""
+    complete: bool = False
+    broken: bool = False
+    reset: int | None = None
+
+    @property
+    def outcome(self) -> str:
+        """The code of the refusal, or else the status, or `broken` or `open`."""
+        if self.complete:
+            return self.refusal or str(self.status)
+        return "broken" if self.broken else "open"
+
+    def add(self, data: bytes) -> None:
+        self.size += len(data)
+        self.body += data[: 256 * 1024 - len(self.body)]
+
+
+class Caller:
+    def __init__(self, gateway: Gateway, token: str) -> None:
+        self.gateway, self._login = gateway, basic("agent", token)
+        self.trust = {version: ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT) for version in VERSIONS}
+        for version, context in self.trust.items():
+            context.load_verify_locations(gateway.state / "ca.pem")
+            context.set_alpn_protocols([version])
+
+    def fetch(self, version: str, path: str, body: bytes = b"", host: str = HOST) -> Reply:
+        with closing(self.connect(version, host)) as connection:
+            return connection.fetch(path, body)
+
+    def connect(self, version: str, host: str = HOST, narrow: bool = False) -> "Connection":
+        return self.secure(self.tunnel(self.dial(narrow), host), version, host)
+
+    def dial(self, narrow: bool = False) -> socket.socket:
+        """If `narrow`, the kernel holds little of what is sent or left unread."""
+        tcp = socket.socket()
+        tcp.settimeout(DEADLINE)
+        tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if narrow:
+            tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 1400)
+            tcp.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 16384)
+            tcp.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 16384)
+        address, port = self.gateway.proxy.split(":")
+        tcp.connect((address, int(port)))
+        return tcp
+
+    def connect_head(self, host: str = HOST) -> bytes:
+        return f"CONNECT {host}:443 HTTP/1.1\r\nProxy-Authorization: {self._login}\r\n\r\n".encode()
+
+    def tunnel(self, tcp: socket.socket, host: str = HOST, sent: int = 0) -> socket.socket:
+        """`sent` is how much of the CONNECT has gone already."""
+        tcp.sendall(self.connect_head(host)[sent:])
+        with HTTPResponse(tcp) as answer:
+            answer.begin()
+            if answer.status != 200:
+                raise Refused(answer.getheader("Keystile-Refusal"))
+        return tcp
+
+    def secure(self, tcp: socket.socket, version: str, host: str = HOST) -> "Connection":
+        tls = self.trust[version].wrap_socket(tcp, server_hostname=host)
+        return Http2(tls, host) if version == "h2" else Http1(tls, host)
+
+
+class Connection(ABC):
+    def __init__(self, tls: socket.socket, host: str = HOST) -> None:
+        self.socket, self.host = tls, host
+        # False once the gateway has said that it will take no further request, or has closed.
+        self.reusable = True
+
+    def fetch(self, path: str, body: bytes = b"") -> Reply:
+        reply = self.start(path, len(body))
+        if body:
+            self.upload(reply, body)
+        return self.finish(reply)
+
+    def head(self, reply: Reply) -> Reply:
+        self.read_until(lambda: reply.status or reply.broken)
+        return reply
+
+    def finish(self, reply: Reply) -> Reply:
+        self.read_until(lambda: reply.complete or reply.broken)
+        return reply
+
+    def read_until(self, condition: Callable[[], object]) -> None:
+        while not condition():
+            try:
+                self._read()
+            except CLOSED:
+                self.reusable = False
+                self._break_off()
+                return
+
+    def send(self, data: bytes) -> None:
+        """A connection that is gone shows at the next read."""
+        with suppress(*CLOSED):
+            self.socket.sendall(data)
+
+    def close(self) -> None:
+        self.socket.close()
+
+    @abstractmethod
+    def start(self, path: str, length: int = 0) -> Reply:
+        """Sends the head of a GET, or of a POST of `length` bytes of JSON."""
+
+    @abstractmethod
+    def upload(self, reply: Reply, data: bytes, end: bool = True) -> None: ...
+
+    @abstractmethod
+    def _read(self) -> None: ...
+
+    @abstractmethod
+    def _break_off(self) -> None: ...
+
+
+def _content(length: int) -> dict[str, str]:
+    return {"content-type": "application/json", "content-length": str(length)} if length else {}
+
+
+class Http1(Connection):
+    _response: HTTPResponse | None = None
+
+    def request(self, path: str, length: int = 0, fields: Mapping[str, str] = {}) -> bytes:
+        fields = {"host": self.host, **_content(length), **fields}
+        lines = "".join(f"{name}: {value}\r\n" for name, value in fields.items())
+        return f"{'POST' if length else 'GET'} {path} HTTP/1.1\r\n{lines}\r\n".encode()
+
+    def start(self, path: str, length: int = 0) -> Reply:
+        self.send(self.request(path, length))
+        return self.expect()
+
+    def expect(self) -> Reply:
+        """The reply to whatever was sent."""
+        self._reply, self._response = Reply(), HTTPResponse(self.socket)
+        return self._reply
+
+    def upload(self, reply: Reply, data: bytes, end: bool = True) -> None:
+        self.send(data)
+
+    def close(self) -> None:
+        if self._response:
+            self._response.close()
+        super().close()
+
+    def _read(self) -> None:
+        reply, response = self._reply, self._response
+        assert response
+        if reply.status is None:
+            response.begin()
+            reply.status, reply.refusal = response.status, response.getheader("Keystile-Refusal")
+            self.reusable = not response.will_close
+        elif data := response.read1(1 << 20):
+            reply.add(data)
+        else:
+            reply.broken = bool(response.length)
+            reply.complete = not reply.broken
+
+    def _break_off(self) -> None:
+        self._reply.broken = True
+
+
+class Http2(Connection):
+    """Grants a stream more window only as its data is read."""
+
+    def __init__(self, tls: socket.socket, host: str = HOST) -> None:
+        super().__init__(tls, host)
+        self.codec = frames.Codec()
+        self.goaway: int | None = None
+        self.granting = True
+        self._numbers = itertools.count(1, 2)
+        self._open: dict[int, Reply] = {}
+        self.send(frames.PREFACE + frames.settings(frames.DEFAULT_WINDOW))
+
+    def request(
+        self, path: str, length: int = 0, fields: Mapping[str, str] = {}
+    ) -> tuple[Reply, bytes]:
+        reply = Reply(next(self._numbers))
+        self._open[reply.stream] = reply
+        head = {":method": "POST" if length else "GET", ":scheme": "https"}
+        head |= {":authority": self.host, ":path": path, **_content(length), **fields}
+        return reply, self.codec.headers(reply.stream, head, end=not length)
+
+    def start(self, path: str, length: int = 0) -> Reply:
+        reply, head = self.request(path, length)
+        self.send(head)
+        return reply
+
+    def upload(self, reply: Reply, data: bytes, end: bool = True) -> None:
+        def is_sent() -> bool:
+            nonlocal data
+            framed, data = self.codec.data(reply.stream, data)
+            self.send(framed)
+            return not data or reply.outcome != "open"
+
+        self.read_until(is_sent)
+        if end and not data:
+            self.send(frames.frame(frames.DATA, frames.END_STREAM, reply.stream))
+
+    def cancel(self, reply: Reply) -> bytes:
+        self._open.pop(reply.stream, None)
+        return frames.reset(reply.stream, frames.CANCEL)
+
+    def _read(self) -> None:
+        if not (data := self.socket.recv(1 << 20)):
+            raise ConnectionError("closed")
+        for frame in self.codec.receive(data):
+            if frame.kind == frames.GOAWAY:
+                self.reusable, self.goaway = False, int.from_bytes(frame.payload[4:8])
+            elif reply := self._open.get(frame.stream):
+                self._take(reply, frame)
+        self.send(self.codec.acknowledgements())
+
+    def _take(self, reply: Reply, frame: frames.Frame) -> None:
+        if ":status" in frame.fields:
+            reply.status = int(frame.fields[":status"])
+            reply.refusal = frame.fields.get("keystile-refusal")
+        elif frame.kind == frames.DATA:
+            reply.add(frame.payload)
+            if self.granting and not frame.ends_stream:
+                self.send(frames.credit(reply.stream, len(frame.payload)))
+        elif frame.kind == frames.RST_STREAM:
+            reply.broken, reply.reset = True, int.from_bytes(frame.payload)
+        reply.complete = frame.ends_stream
+        if reply.outcome != "open":
+            del self._open[reply.stream]
+            self.codec.forget(reply.stream)
+
+    def _break_off(self) -> None:
+        for reply in self._open.values():
+            reply.broken = True
