@@ -10,6 +10,7 @@ use tempfile::NamedTempFile;
 use tokio::sync::Mutex;
 
 use super::operators::{Operator, Right};
+use crate::config;
 use crate::identity::{Digest, random_hex};
 use crate::text::{self, printable};
 
@@ -117,13 +118,10 @@ fn read_operators(path: &Path) -> anyhow::Result<Holders> {
 }
 
 fn parse_operators(text: &str) -> anyhow::Result<Holders> {
-    // The parser's own message quotes the file, which may hold tokens.
-    let entries: Option<Vec<Entry>> = serde_saphyr::from_str(text).map_err(|error| {
-        let line = error.location().map_or(1, |at| at.line().max(1));
-        anyhow!("line {line}: {SHAPE}")
-    })?;
+    let entries: Vec<Entry> =
+        config::parse_yaml(text).map_err(|fault| anyhow!("line {}: {SHAPE}", fault.at.line))?;
     let mut holders = Holders::new();
-    for entry in entries.unwrap_or_default() {
+    for entry in entries {
         let name = printable(&entry.name);
         let holder = entry.check(&holders);
         holders.push(holder.with_context(|| format!("the operator `{name}`"))?);

@@ -30,6 +30,7 @@ use std::path::{Path, PathBuf};
 pub use error::{Error, Warning};
 pub use preset::{PRESETS, Preset, preset};
 pub use trial::{Judgement, Persona, Test, Trial, Verdict, choose_role};
+pub use yaml::parse as parse_yaml;
 
 use crate::credential::Specs;
 use crate::policy::Policy;

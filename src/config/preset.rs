@@ -1,11 +1,19 @@
 //! The service blocks built into the binary.
 
 use super::error::{Error, suggest};
+use super::yaml;
 
 pub struct Preset {
     pub name: &'static str,
     /// One ordinary service block, whose first line is a comment that sums it up.
     pub yaml: &'static str,
+}
+
+impl Preset {
+    /// The block as plain data.
+    pub fn block(&self) -> Result<serde_json::Value, Error> {
+        yaml::parse(self.yaml).map_err(|fault| Error::new(fault.message))
+    }
 }
 
 macro_rules! presets {

@@ -95,6 +95,9 @@ fn mistakes_in_a_service() {
         ("preset: antropic", 13, "did you mean `anthropic`?"),
         ("secret: kk", 13, "did you mean `k`?"),
         ("inject: bearer", 13, "needs a `secret`"),
+        ("inject: header", 13, "a value of its own"),
+        ("cookies: 'true'", 14, "`true` or `false`"),
+        ("allow: { name: x }", 12, "`request` is missing"),
         ("auth: kep", 11, "did you mean `keep`?"),
         ("cookies: maybe", 14, "`true` or `false`"),
         ("timeouts: { idle: 10 }", 23, "with its unit"),
@@ -238,6 +241,31 @@ fn size_and_aliases_are_bounded() {
         judge(&shared, "GET https://b.test/x").rule(),
         Some("b.allow[0]")
     );
+}
+
+#[test]
+fn text_keeps_its_spelling_where_yaml_sees_another_type() {
+    for spelled in [
+        "1.10",
+        "007",
+        "0x1F",
+        "1_000",
+        "+1",
+        "-0",
+        "1e3",
+        "12e4567",
+        ".inf",
+        "True",
+        "no",
+        "123456789012345678901234567890",
+    ] {
+        let text = format!("# \u{e9}\r\n- &a {spelled} # one\r\n- *a\r\n- '{spelled}'");
+        assert_eq!(yaml::parse::<Vec<String>>(&text).unwrap(), [spelled; 3]);
+        let map: yaml::Map<String> = yaml::parse(&format!("{{ {spelled}: {spelled} }}")).unwrap();
+        assert_eq!((&**map.0[0].0, &*map.0[0].1), (spelled, spelled));
+    }
+    let typed: serde_json::Value = yaml::parse("[1, '1', true, 'true', no, ~, '~']").unwrap();
+    assert_eq!(typed.to_string(), r#"[1,"1",true,"true","no",null,"~"]"#);
 }
 
 #[test]

@@ -58,7 +58,7 @@ impl Catalogue {
     pub fn new() -> anyhow::Result<Self> {
         let (mut blocks, mut hosts) = (Vec::new(), HostMap::default());
         for (place, preset) in PRESETS.iter().enumerate() {
-            let block: Value = serde_saphyr::from_str(preset.yaml)?;
+            let block = preset.block()?;
             for host in list(&block, "hosts").iter().filter_map(Value::as_str) {
                 let host = HostPattern::parse(host).map_err(anyhow::Error::msg)?;
                 hosts.insert(&host.names.clone(), (host, place));

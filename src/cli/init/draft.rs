@@ -79,7 +79,7 @@ impl Draft {
             draft.add_example();
         }
         for preset in (PRESETS.iter()).filter(|preset| names.iter().any(|n| n == preset.name)) {
-            let block: Value = serde_saphyr::from_str(preset.yaml)?;
+            let block = preset.block()?;
             match first(&block, "/hosts") {
                 Some(host) => draft.add_api(preset, host, first(&block, "/placeholder/env")),
                 None if AWS.iter().any(|row| row.0 == preset.name) => draft.add_aws(preset),

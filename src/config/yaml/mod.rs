@@ -1,4 +1,10 @@
 //! YAML into typed values that remember their place, with budgets and with errors in our own words.
+//!
+//! The text becomes a tree first. Read straight into our types, the YAML library's large
+//! deserializer would be compiled again for each of them, at a cost of megabytes.
+
+mod reader;
+mod tree;
 
 use std::borrow::Cow;
 use std::fmt;
@@ -9,94 +15,18 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::de::value::{MapAccessDeserializer, StrDeserializer};
 use serde::de::{DeserializeOwned, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
-use serde_saphyr::{Budget, Location, Options, Spanned};
 
-use super::error::{Fault, Position, suggest};
+use super::error::{Fault, Position};
+use reader::Reader;
+
+const MISPLACED: &str =
+    "this is not the kind of value that belongs here; `keystile schema` gives the format";
 
 pub fn parse<T: DeserializeOwned + Default>(text: &str) -> Result<T, Fault> {
-    // What aliases repeat counts against these too.
-    let mut budget = Budget::default();
-    budget.max_nodes = 2_000_000;
-    budget.max_events = 4_000_000;
-    budget.max_total_scalar_bytes = 16 << 20;
-    budget.max_depth = 32;
-    budget.max_aliases = 200_000;
-    budget.max_merge_keys = 200_000;
-    budget.enforce_alias_anchor_ratio = false;
-    let mut options = Options::default();
-    options.budget = Some(budget);
-    // So that `no` in a body's rule is the word.
-    options.strict_booleans = true;
-    options.with_snippet = false;
-    options.reject_unsupported_tags = true;
-    match serde_saphyr::from_str_with_options::<Option<T>>(text, options) {
-        Ok(value) => Ok(value.unwrap_or_default()),
-        Err(error) => {
-            let at = error.location().map(Position::from);
-            let at = at.filter(|at| at.line > 0);
-            Err((at.unwrap_or(Position { line: 1, column: 1 })).fault(describe(&error)))
-        }
-    }
-}
-
-/// The library's own messages quote values, which could be secrets.
-fn describe(error: &serde_saphyr::Error) -> String {
-    use serde_saphyr::Error as E;
-    match error.original_error() {
-        E::SerdeUnknownField {
-            field, expected, ..
-        } => {
-            let advice = suggest(field, expected.iter().copied());
-            format!("unknown key{}; {advice}", quoted_key(field))
-        }
-        E::SerdeUnknownVariant {
-            variant, expected, ..
-        } => {
-            format!(
-                "unknown value; {}",
-                suggest(variant, expected.iter().copied())
-            )
-        }
-        E::DuplicateMappingKey { key, .. } => {
-            let key = quoted_key(key.as_deref().unwrap_or_default());
-            format!("the key{key} is repeated; merge the two or remove one")
-        }
-        E::SerdeMissingField { field, .. } => format!("the key `{field}` is missing"),
-        E::SerdeInvalidType { expected, .. } | E::SerdeInvalidValue { expected, .. } => {
-            format!("expected {expected}")
-        }
-        E::Unexpected { expected, .. } if expected.contains("mapping") => {
-            "expected keys and values here, as in `{ env: NAME }` for a secret or \
-             `{ hosts: HOST }` for a service"
-                .to_owned()
-        }
-        E::Unexpected { expected, .. } if expected.contains("scalar") => {
-            "expected a single value; if it starts with `{` or `[`, put it in quotes".to_owned()
-        }
-        E::Unexpected { expected, .. } if expected.contains("variant") => {
-            "this needs a value of its own, as in `{ header: X-Api-Key }`".to_owned()
-        }
-        E::Unexpected { expected, .. } => format!("expected {expected}"),
-        E::InvalidBooleanStrict { .. } => "expected `true` or `false`".to_owned(),
-        E::InvalidScalar { .. } => "expected a whole number".to_owned(),
-        E::NullIntoString { .. } => "a value is missing".to_owned(),
-        E::MultipleDocuments { .. } => "a policy is one YAML document; remove the `---`".to_owned(),
-        E::UnknownAnchor { .. } => {
-            "YAML takes a leading `*` for an alias; put the value in quotes".to_owned()
-        }
-        E::UnsupportedTag { .. } => {
-            "YAML takes a leading `!` for a tag; put the value in quotes".to_owned()
-        }
-        E::Budget { .. } | E::AliasReplayLimitExceeded { .. } => {
-            "the policy is too deep or too large, counting what its aliases repeat".to_owned()
-        }
-        E::ExternalMessage { msg, .. } => format!(
-            "not valid YAML: {}. Indent with spaces, and put quotes round a value that starts \
-             with `*`, holds `: `, or holds `{{` or `,` inside brackets",
-            msg.trim_end_matches('.')
-        ),
-        _ => "this is not the kind of value that belongs here; `keystile schema` gives the format"
-            .to_owned(),
+    let text = text.trim_start_matches('\u{feff}');
+    match &tree::read(text)? {
+        Some(node) => T::deserialize(Reader { node, text }).map_err(|error| error.0),
+        None => Ok(T::default()),
     }
 }
 
@@ -109,16 +39,6 @@ fn quoted_key(key: &str) -> String {
         format!(" `{key}`")
     } else {
         String::new()
-    }
-}
-
-impl From<Location> for Position {
-    fn from(location: Location) -> Self {
-        let narrow = |number| u32::try_from(number).unwrap_or(u32::MAX);
-        Self {
-            line: narrow(location.line()),
-            column: narrow(location.column()),
-        }
     }
 }
 
@@ -149,8 +69,11 @@ impl<T> Deref for At<T> {
 
 impl<'de, T: Deserialize<'de>> Deserialize<'de> for At<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let Spanned { value, defined, .. } = Spanned::deserialize(deserializer)?;
-        let at = defined.into();
+        #[derive(Deserialize)]
+        struct Placed<T>(u32, u32, T);
+
+        let Placed(line, column, value) = Placed::deserialize(deserializer)?;
+        let at = Position { line, column };
         Ok(Self { value, at })
     }
 }
