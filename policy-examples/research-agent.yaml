@@ -12,6 +12,7 @@ secrets:
 services:
   gemini: { preset: gemini, secret: gemini }
   huggingface: { preset: huggingface, secret: huggingface }
+  huggingface-downloads: { preset: huggingface-downloads }
 
   # A lone ** is every host that no other service lists. It can have no secret, and private
   # addresses stay closed.

@@ -31,6 +31,7 @@ pub const PRESETS: &[Preset] = presets![
     "github-git",
     "github-downloads",
     "huggingface",
+    "huggingface-downloads",
     "aws-s3",
     "bedrock",
     "google-cloud",

@@ -352,6 +352,27 @@ fn the_preset_flag_takes_the_secret_from_the_placeholders_variable() {
 }
 
 #[test]
+fn the_hugging_face_token_goes_to_the_hub_alone() {
+    let config = load_with("", &["huggingface", "huggingface-downloads"]).unwrap();
+    let auth = |host: &str| {
+        let request = format!("GET https://{host}/acme/model/resolve/main/x");
+        judge(&config, &request).0.unwrap().auth()
+    };
+    assert_eq!(auth("huggingface.co"), Auth::Inject);
+    for host in ["cdn-lfs.hf.co", "us.aws.cdn.hf.co", "a.xethub.hf.co"] {
+        assert_eq!(auth(host), Auth::None);
+    }
+}
+
+#[test]
+fn the_s3_preset_opens_no_session() {
+    let config = load("services: { s3: { preset: aws-s3, hosts: s3.test } }");
+    let rule = |url| judge(&config, url).rule().unwrap().to_owned();
+    assert_eq!(rule("GET https://s3.test/?list-type=2"), "s3.read");
+    assert_eq!(rule("GET https://s3.test/?session"), "s3.no-sessions");
+}
+
+#[test]
 fn risky_policies_load_with_a_warning() {
     for (keys, words) in [
         ("hosts: a, allow: GTE /x", "did you mean `GET`?"),

@@ -38,6 +38,7 @@ const SAMPLES: &[(&str, &str, &str)] = &[
     ("github-git", "POST /acme/app.git/git-upload-pack", "POST /acme/app.git/git-receive-pack"),
     ("github-downloads", "GET /acme/app/main/README.md", "PUT /acme/app/main/README.md"),
     ("huggingface", "GET /acme/model/resolve/main/config.json", "POST /api/repos/create"),
+    ("huggingface-downloads", "GET /repos/ab/cd/model.bin", "PUT /repos/ab/cd/model.bin"),
     ("google-cloud", "GET /storage/v1/b/acme/o", "POST /upload/storage/v1/b/acme/o"),
     ("slack", "POST /api/conversations.history", "POST /api/chat.postMessage"),
     ("stripe", "GET /v1/customers", "POST /v1/refunds"),

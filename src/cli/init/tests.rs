@@ -74,6 +74,8 @@ POST https://generativelanguage.googleapis.com/v1beta/models/m-2.5:streamGenerat
 GET https://github.com/acme/app/info/refs?service=git-upload-pack
 GET https://github.com/acme/app/releases/latest/download/app.tar.gz
 GET https://codeload.github.com/acme/app/tar.gz/refs/heads/main
+GET https://github-cloud.githubusercontent.com/alambic/media/1/ab?X-Amz-Signature=x
+GET https://api.github.com/user/codespaces/c
 HEAD https://huggingface.co/datasets/acme/set/resolve/refs%2Fpr%2F1/a/b.parquet
 GET https://huggingface.co/api/models/acme/model/xet-read-token/main
 GET https://cas-server.xethub.hf.co/v1/reconstructions/abc
@@ -88,6 +90,12 @@ GET https://debian.test/pool/main/g/gcc/g%2b%2b_12.deb";
 /// Each hands out a credential, so it stays closed however far the user opens the service.
 const CREDENTIALS: &str = "
 POST https://api.anthropic.com/v1/organizations/api_keys
+POST https://api.anthropic.com/v1/tunnels/t/reveal_token
+POST https://api.openai.com/v1/webhook_endpoints/w/rotate_secret
+GET https://api.github.com/user/codespaces/c?internal=true&refresh=true
+POST https://slack.com/api/apps.auth.external.get
+POST https://api.stripe.com/v2/billing/meter_event_session
+GET https://pypi.test/service/rest/internal/current-user/user-token
 POST https://api.openai.com/v1/realtime/client_secrets
 POST https://api.openai.com/v1/organization/admin_api_keys
 POST https://generativelanguage.googleapis.com/v1alpha/auth_tokens

@@ -17,3 +17,6 @@ deny:
   - name: no-oauth
     request: ANY /{v1,api}/oauth/**
     message: This endpoint hands out credentials, which must stay outside the sandbox.
+  - name: no-tunnel-tokens
+    request: ANY /v1/tunnels/*/{reveal_token,rotate_token}
+    message: This endpoint hands out credentials, which must stay outside the sandbox.

@@ -11,6 +11,10 @@ deny:
     request: ANY /**
     headers: { x-amz-copy-source: "*" }
     message: A copy can read from any bucket. Download the object and upload it instead.
+  - name: no-renames
+    request: ANY /**
+    headers: { x-amz-rename-source: "*" }
+    message: A rename can remove any key. Upload the object under its new name instead.
   - name: no-unpacking
     request: ANY /**
     headers: { x-amz-meta-snowball-auto-extract: "*" }
@@ -55,3 +59,7 @@ deny:
   - name: no-minio-administration
     request: ANY /minio/{admin,kms}/**
     message: MinIO's own API hands out credentials, which must stay outside the sandbox.
+  - name: no-sessions
+    request: ANY /**
+    query: { session: "*" }
+    message: This endpoint hands out credentials, which must stay outside the sandbox.

@@ -20,3 +20,7 @@ deny:
   - name: no-other-tokens
     request: ANY /{applications,authorizations,app-manifests,copilot_internal}/**
     message: This endpoint hands out credentials, which must stay outside the sandbox.
+  - name: no-codespace-tokens
+    request: ANY /**/codespaces/**
+    query: { internal: "*" }
+    message: This endpoint hands out credentials, which must stay outside the sandbox.

@@ -16,7 +16,7 @@ allow:
   - name: download
     request: GET /download/storage/v1/b/*/o/*
   - name: generate
-    request: POST /{v1,v1beta1}/projects/*/locations/*/publishers/*/models/*:{generateContent,streamGenerateContent,countTokens}
+    request: POST /{v1,v1beta1}/projects/*/locations/*/publishers/*/models/*:{generateContent,streamGenerateContent,countTokens,computeTokens,embedContent}
   - name: predict
     request: POST /{v1,v1beta1}/projects/*/locations/*/publishers/*/models/*:{predict,rawPredict,streamRawPredict}
 deny:

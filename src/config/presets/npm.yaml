@@ -23,6 +23,9 @@ deny:
   - name: no-mirror-keys
     request: ANY /artifactory/api/security/**
     message: This endpoint hands out credentials, which must stay outside the sandbox.
+  - name: no-mirror-user-tokens
+    request: ANY /service/rest/{internal,usertoken}/**
+    message: This endpoint hands out credentials, which must stay outside the sandbox.
   - name: no-mirror-tokens
     request: ANY /access/api/**
     message: This endpoint hands out credentials, which must stay outside the sandbox.

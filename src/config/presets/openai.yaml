@@ -22,7 +22,7 @@ allow:
     request: GET /v1/models/**
 deny:
   - name: no-administration
-    request: ANY /v1/organization/**
+    request: ANY /v1/{organization,projects}/**
     message: The administration API manages keys and members, so it is closed to sandboxes.
   - name: no-realtime-keys
     request: ANY /v1/realtime/**/{client_secrets,sessions,transcription_sessions}
@@ -30,3 +30,6 @@ deny:
   - name: no-chatkit-keys
     request: ANY /v1/chatkit/sessions/**
     message: This endpoint hands out credentials, which must stay outside the sandbox.
+  - name: no-webhook-changes
+    request: POST|DELETE /v1/webhook_endpoints/**
+    message: A webhook sends the account's events to any address, so it is closed to sandboxes.

@@ -15,7 +15,7 @@ allow:
     request: GET|POST /api/{chat.getPermalink,reactions.get,pins.list}
 deny:
   - name: no-tokens
-    request: ANY /api/{oauth.*,openid.connect.token,tooling.tokens.*,apps.manifest.create}
+    request: ANY /api/{oauth.*,openid.connect.token,tooling.tokens.*,apps.manifest.create,apps.auth.external.get}
     message: This endpoint hands out credentials, which must stay outside the sandbox.
   - name: no-socket-urls
     request: ANY /api/{apps.connections.open,rtm.connect,rtm.start}

@@ -17,8 +17,11 @@ deny:
     request: ANY /v1/{ephemeral_keys,account_sessions,customer_sessions,terminal/connection_tokens}/**
     message: This endpoint hands out credentials, which must stay outside the sandbox.
   - name: no-logins
-    request: ANY /v1/{account_links,accounts/*/login_links}
+    request: ANY /v1/{account_links,accounts/*/login_links,billing_portal/sessions,terminal/onboarding_links}
     message: This endpoint hands out credentials, which must stay outside the sandbox.
   - name: no-webhook-changes
     request: POST|DELETE /v1/webhook_endpoints/**
     message: A webhook sends the account's events to any address, so it is closed to sandboxes.
+  - name: no-v2-keys
+    request: ANY /v2/{billing/meter_event_session,core/account_links}
+    message: This endpoint hands out credentials, which must stay outside the sandbox.
