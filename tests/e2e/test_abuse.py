@@ -36,7 +36,7 @@ def open_streams(connection, path, count):
 
 
 def pour(connection, data, most):
-    """Sends `data` over and over, reading nothing. Gives how much went before it stuck or closed."""
+    """Sends `data` over and over, reading nothing. Gives how much went before a stop."""
     sent = 0
     connection.socket.settimeout(2)
     with suppress(TimeoutError, *CLOSED):
@@ -58,7 +58,9 @@ def test_idle_connections(besiege, stack):
                 tcp = stack.enter_context(siege.suspect.dial())
                 try:
                     siege.suspect.tunnel(tcp)
-                    admitted.append(stack.enter_context(closing(siege.suspect.secure(tcp, version))))
+                    admitted.append(
+                        stack.enter_context(closing(siege.suspect.secure(tcp, version)))
+                    )
                 except Refused as refusal:
                     refused[str(refusal)] += 1
             siege.others_are_served()
@@ -135,7 +137,7 @@ def test_endless_request_heads(besiege):
         for filler in [b"x" * 16, b"x: 0123456789a\r\n"]:
             connection = siege.connect("http/1.1")
             connection.send(b"GET /ok HTTP/1.1\r\nX: ")
-            pour(connection, filler * 4096, 64 * MIB)
+            pour(connection, filler * 4096, 32 * MIB)
             reply = connection.finish(connection.expect())
             assert (reply.status, reply.outcome) == (431, "too_large")
 
@@ -251,7 +253,9 @@ def test_pipelined_requests_that_are_never_read(besiege, path):
         assert pour(connection, connection.request(path) * 1000, 64 * MIB) < 64 * MIB
         siege.origin_is_held_back()
 
-    assert siege.origin.seen[path] <= len(siege.gateway.audit("request", path=path, verdict="allow"))
+    assert siege.origin.seen[path] <= len(
+        siege.gateway.audit("request", path=path, verdict="allow")
+    )
     assert connection.head(connection.expect()).status == (403 if path == "/admin" else 200)
 
 
@@ -376,3 +380,19 @@ def test_endless_new_hosts(besiege):
 
     assert siege.suspect.fetch("h2", "/ok").outcome == "200"
     assert "many.test" not in siege.gateway.get("/metrics")
+
+
+@pytest.mark.parametrize("client", VERSIONS)
+def test_a_suspension_cuts_open_streams(besiege, client):
+    siege = besiege("h2")
+    prober = siege.sandbox("prober", "watched")
+
+    with siege.watch(growth=16 * MIB), closing(prober.connect(client)) as connection:
+        stream = connection.head(connection.start("/stream/never"))
+        assert [prober.fetch(client, "/admin").outcome for _ in range(3)] == ["denied"] * 3
+        assert (stream.status, connection.finish(stream).outcome) == (200, "broken")
+        assert prober.fetch(client, "/ok").outcome == "sandbox_suspended"
+
+    [exchange] = siege.gateway.exchanges(sandbox="prober")
+    assert (exchange["status"], exchange["code"]) == (200, "sandbox_suspended")
+    assert len(siege.gateway.audit("sandbox", action="suspended", sandbox="prober")) == 1

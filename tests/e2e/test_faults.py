@@ -18,7 +18,7 @@ HTTP1, HTTP2 = VERSIONS
 
 
 def suffer(siege, script, host="faulty.corp.test", args=("",)):
-    """Each kind of client calls `script` with each argument. Gives the replies and their records."""
+    """Each kind of client calls `script` with each argument. Gives replies and records."""
     siege.origin.scripts["fault"] = script
     with siege.watch(GROWTH):
         replies = []

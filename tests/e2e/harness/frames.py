@@ -86,13 +86,15 @@ class Codec:
             kind, flags, stream = struct.unpack_from(">BBI", self._input, 3)
             payload = bytes(self._input[9:end])
             del self._input[:end]
-            fields = {}
+            fields: dict[str, str] = {}
             if kind in (HEADERS, CONTINUATION):
                 self._block += payload
                 self._block_flags |= flags
                 if not flags & END_HEADERS:
                     continue
-                kind, flags, fields = HEADERS, self._block_flags, dict(self._decoder.decode(self._block))
+                block = self._decoder.decode(self._block, raw=True)
+                kind, flags = HEADERS, self._block_flags
+                fields = {name.decode(): value.decode() for name, value in block}
                 self._block, self._block_flags = b"", 0
             elif kind == WINDOW_UPDATE:
                 self._balance[stream] = self._balance.get(stream, 0) + int.from_bytes(payload)

@@ -88,7 +88,9 @@ class Gateway:
 
     def metric(self, name: str) -> float:
         """The sum of the series that begin with `keystile_` and this."""
-        series = re.findall(rf"^keystile_{re.escape(name)}(?:\W.*)? (\S+)$", self.get("/metrics"), re.M)
+        series = re.findall(
+            rf"^keystile_{re.escape(name)}(?:\W.*)? (\S+)$", self.get("/metrics"), re.M
+        )
         return sum(map(float, series))
 
     def memory(self) -> dict[str, int]:

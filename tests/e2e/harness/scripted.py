@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Container, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Self
 
 from harness import frames
@@ -90,7 +91,9 @@ class ScriptedOrigin:
         while True:
             first, *lines = (await reader.readuntil(b"\r\n\r\n")).decode().strip().split("\r\n")
             fields = {name.lower(): value for name, value in (s.split(": ", 1) for s in lines)}
-            await self._answer(Http1Call(self, writer, fields | {":path": first.split()[1]}, reader))
+            await self._answer(
+                Http1Call(self, writer, fields | {":path": first.split()[1]}, reader)
+            )
 
     async def _serve_http2(
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
@@ -105,7 +108,7 @@ class ScriptedOrigin:
                     if ":path" in frame.fields:
                         call = Http2Call(self, writer, frame.fields, codec, frame.stream)
                         task = asyncio.create_task(self._answer(call))
-                        task.add_done_callback(lambda _, stream=frame.stream: calls.pop(stream))
+                        task.add_done_callback(partial(calls.pop, frame.stream))
                         calls[frame.stream] = call, task
                     if frame.stream == 0:
                         for call, _ in calls.values():

@@ -31,7 +31,10 @@ def siege_policy(origin: ScriptedOrigin) -> dict[str, object]:
     return {
         "secrets": {"key": {"env": "REAL_KEY"}},
         "services": services,
-        "roles": {"agent": {"services": list(services)}},
+        "roles": {
+            "agent": {"services": list(services)},
+            "watched": {"services": "api", "limits": {"refusals": 3}},
+        },
     }
 
 
@@ -42,8 +45,8 @@ class Siege:
         self._rounds, self._changed = 0, threading.Condition()
         self._over, self._goal = False, 0
 
-    def sandbox(self, name: str) -> Caller:
-        created = self.gateway.api("POST", "/v1/sandboxes", {"role": "agent", "name": name})
+    def sandbox(self, name: str, role: str = "agent") -> Caller:
+        created = self.gateway.api("POST", "/v1/sandboxes", {"role": role, "name": name})
         return Caller(self.gateway, created["token"])
 
     def connect(self, version: str, host: str = HOST, narrow: bool = False) -> Connection:
