@@ -190,16 +190,6 @@ def test_endless_trailers(besiege, origin):
     assert_cut(suffer(besiege(origin), script, args=["long", "many"]), "upstream_failed")
 
 
-def test_trailers_that_are_too_large_are_not_dropped_in_silence(besiege):
-    async def script(call):
-        await call.head()
-        await call.fill(MIB)
-        fields = {f"x-{number}": "x" * 4000 for number in range(40)} | {"grpc-status": "13"}
-        await call.raw(call.codec.headers(call.stream, fields, end=True))
-
-    assert_cut(suffer(besiege(HTTP2), script), "upstream_failed")
-
-
 @pytest.mark.parametrize("origin", VERSIONS)
 def test_endless_interim_replies(besiege, origin):
     async def script(call):

@@ -167,16 +167,14 @@ def test_connections_in_the_listeners_queue_are_served(start, stack):
     caller = start()
     caller.gateway.process.signal(signal.SIGSTOP)
     stack.callback(caller.gateway.process.signal, signal.SIGCONT)
-    queued = [stack.enter_context(caller.dial()) for _ in range(300)]
-    for tcp in queued:
-        tcp.sendall(caller.connect_head())
+    queued = [stack.enter_context(closing(Http1(caller.dial()))) for _ in range(300)]
+    login = {"proxy-authorization": caller.login}
+    for connection in queued:
+        connection.send(connection.request(f"https://{HOST}/ok", fields=login))
 
     begin_to_stop(caller)
 
-    for tcp in queued:
-        caller.tunnel(tcp, sent=len(caller.connect_head()))
-        with closing(caller.secure(tcp, "http/1.1")) as connection:
-            assert connection.fetch("/ok").outcome == "200"
+    assert Counter(each.finish(each.expect()).outcome for each in queued) == {"200": 300}
     assert_ended_well(caller.gateway)
 
 

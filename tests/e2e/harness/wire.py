@@ -50,7 +50,7 @@ class Reply:
 
 class Caller:
     def __init__(self, gateway: Gateway, token: str) -> None:
-        self.gateway, self._login = gateway, basic("agent", token)
+        self.gateway, self.login = gateway, basic("agent", token)
         self.trust = {version: ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT) for version in VERSIONS}
         for version, context in self.trust.items():
             context.load_verify_locations(gateway.state / "ca.pem")
@@ -77,7 +77,7 @@ class Caller:
         return tcp
 
     def connect_head(self, host: str = HOST) -> bytes:
-        return f"CONNECT {host}:443 HTTP/1.1\r\nProxy-Authorization: {self._login}\r\n\r\n".encode()
+        return f"CONNECT {host}:443 HTTP/1.1\r\nProxy-Authorization: {self.login}\r\n\r\n".encode()
 
     def tunnel(self, tcp: socket.socket, host: str = HOST, sent: int = 0) -> socket.socket:
         """`sent` is how much of the CONNECT has gone already."""
