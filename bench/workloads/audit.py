@@ -1,18 +1,19 @@
-#!/usr/bin/env python3
-"""Times `keystile audit verify` on a million records: python3 bench/audit_verify.py BINARY.
+"""The time that `audit verify` takes.
 
 The log is written here, after docs/audit.md, and signed by the `openssl` command.
 """
 
 import hashlib
+import shutil
 import subprocess
-import sys
-import tempfile
-import time
 from pathlib import Path
 
+from harness.stage import Stage
+from report.results import Row, alone
+
+from .commands import seconds_for
+
 RECORDS = 1_000_000
-TARGET_SECONDS = 5
 REQUEST = (
     b'"event":"request","id":"%032x","sandbox":"build-17","sandbox_id":"5f0c1a7e9b3d2c48",'
     b'"role":"coder","client":"127.0.0.1:40312","service":"api","method":"GET","scheme":"https",'
@@ -21,14 +22,14 @@ REQUEST = (
 )
 
 
-def main() -> int:
-    with tempfile.TemporaryDirectory() as name:
-        write_log(Path(name))
-        began = time.perf_counter()
-        subprocess.run([sys.argv[1], "audit", "verify", "--state-dir", name], check=True)
-        seconds = time.perf_counter() - began
-    print(f"{RECORDS:,} records in {seconds:.2f} s; the target is {TARGET_SECONDS} s")
-    return int(seconds >= TARGET_SECONDS)
+def verify(stage: Stage) -> list[Row]:
+    folder = stage.folder / "audit"
+    folder.mkdir()
+    write_log(folder)
+    command = [stage.settings.binary, "audit", "verify", "--state-dir", folder]
+    runs = [seconds_for(command, folder) for _ in range(stage.settings.runs)]
+    shutil.rmtree(folder)
+    return [alone("`audit verify` of a million records, s", runs, at_most=5)]
 
 
 def write_log(folder: Path) -> None:
@@ -54,7 +55,3 @@ def write_log(folder: Path) -> None:
                 line += REQUEST % seq
             digest = hashlib.sha256(digest + line).digest()
             log.write(line + f',"hash":"{digest.hex()}"}}\n'.encode())
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -1,0 +1,120 @@
+"""The origin for what nginx cannot do from files. It is a process of its own.
+
+POST /upload/CRC                200 if the body has that CRC-32
+GET /events/STREAMS/EVENTS      once STREAMS requests wait, sends each EVENTS timed events
+GET /ready                      200
+"""
+
+import socket
+import ssl
+import sys
+import threading
+import time
+import zlib
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from io import BufferedIOBase
+
+from . import LOOPBACK, MIB, SECRET
+
+# Between two events of one stream.
+EVENT_SECONDS = 0.5
+
+
+class Audience:
+    """Streams that wait for the rest."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.streams: list[socket.socket] = []
+        self.over = threading.Event()
+
+    def join(self, stream: socket.socket, size: int, events: int) -> None:
+        """The last to come sends to all, so that one thread keeps the pace."""
+        with self.lock:
+            streams, over = self.streams, self.over
+            streams.append(stream)
+            if is_last := len(streams) == size:
+                self.streams, self.over = [], threading.Event()
+        if is_last:
+            broadcast(streams, events)
+            over.set()
+        over.wait()
+
+
+def broadcast(streams: list[socket.socket], events: int) -> None:
+    # Time for the last connections' work to die down.
+    due = time.monotonic() + 0.2
+    for number in range(events):
+        for stream in streams:
+            due += EVENT_SECONDS / len(streams)
+            time.sleep(max(0, due - time.monotonic()))
+            event = b'data: {"n":%d,"sent":%d,"text":"a word"}\n\n' % (number, time.monotonic_ns())
+            stream.sendall(b"%x\r\n%s\r\n" % (len(event), event))
+    # And for the last events to arrive before a thousand threads wake.
+    time.sleep(0.2)
+
+
+def checksum(body: BufferedIOBase, length: int) -> int:
+    crc = 0
+    while length and (piece := body.read(min(length, MIB))):
+        crc, length = zlib.crc32(piece, crc), length - len(piece)
+    return crc
+
+
+class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+    audience = Audience()
+
+    def handle(self) -> None:
+        # Peers and probes hang up without ceremony.
+        with suppress(OSError):
+            super().handle()
+
+    def do_GET(self) -> None:
+        if self.headers["Authorization"] != f"Bearer {SECRET}":
+            return self.answer(401)
+        match self.path.split("/")[1:]:
+            case ["ready"]:
+                self.answer(200)
+            case ["upload", crc]:
+                found = checksum(self.rfile, int(self.headers["Content-Length"]))
+                self.answer(200 if found == int(crc) else 422)
+            case ["events", streams, events]:
+                self.send_response_only(200)
+                self.send_header("Content-Type", "text/event-stream")
+                self.send_header("Transfer-Encoding", "chunked")
+                self.end_headers()
+                self.audience.join(self.connection, int(streams), int(events))
+                self.wfile.write(b"0\r\n\r\n")
+            case _:
+                self.answer(404)
+
+    do_POST = do_GET
+
+    def answer(self, status: int) -> None:
+        self.send_response_only(status)
+        self.send_header("Content-Length", "0")
+        self.end_headers()
+
+
+class Origin(ThreadingHTTPServer):
+    request_queue_size = 2048
+
+    def server_bind(self) -> None:
+        # Its parent's would look up the address's name.
+        self.socket.bind(self.server_address)
+
+
+def main(port: str, leaf: str) -> None:
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(leaf)
+    tls.num_tickets = 0
+    origin = Origin((LOOPBACK, int(port)), Handler)
+    origin.socket = tls.wrap_socket(origin.socket, server_side=True, do_handshake_on_connect=False)
+    origin.serve_forever()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,93 @@
+"""What a larger policy, or more sandboxes, adds to a request and to a start."""
+
+import http.client
+import json
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import replace
+
+from harness import LOOPBACK, MIB, Failure, pairs
+from harness.pairs import Call, Side
+from harness.peers import KEYSTILE
+from harness.stage import Stage
+from report.results import Row, Samples, growing
+
+from .shapes import SHAPES, many_roles, spread
+
+FEW, SOME, MANY = 10, 1_000, 10_000
+AT_MOST = 1.1
+OPERATORS = 10
+
+
+def rules(stage: Stage) -> list[Row]:
+    rows = []
+    for name, shape in SHAPES.items():
+        sides = {f"{size:,}": shape(stage.job(), size) for size in (FEW, MANY)}
+        rows.append(per_request(stage, name, sides))
+        if shape is many_roles:
+            rows.append(per_connection(stage, name, sides))
+    return rows
+
+
+def sandboxes(stage: Stage) -> list[Row]:
+    sides = {f"{size:,}": with_sandboxes(stage, size) for size in (FEW, MANY)}
+    return [measure(stage, "live sandboxes", sides) for measure in (per_request, per_connection)]
+
+
+def loading(stage: Stage) -> list[Row]:
+    """From the start of the process to its first reply."""
+    rows = []
+    for name, shape in SHAPES.items():
+        sides = {f"{size:,}": shape(stage.job(), size) for size in (FEW, SOME, MANY)}
+        cpu: Samples = {size: [] for size in sides}
+        memory: Samples = {size: [] for size in sides}
+        for _ in range(stage.settings.runs):
+            for size, side in sides.items():
+                with stage.start(KEYSTILE, side.job) as proxy, side.calls[0].connect(proxy.route):
+                    cpu[size].append(proxy.server.cpu() * 1000)
+                    memory[size].append(proxy.server.private() / MIB)
+        rows.append(growing("loading", f"CPU to load, ms: {name}", cpu, MANY / SOME))
+        rows.append(growing("loading", f"Memory, MiB: {name}", memory, MANY / SOME))
+    return rows[::2] + rows[1::2]
+
+
+def per_request(stage: Stage, name: str, sides: dict[str, Side]) -> Row:
+    samples = pairs.compare(stage, sides, pairs.kept_alive)
+    return growing("growth", f"CPU per request, µs: {name}", samples, AT_MOST)
+
+
+def per_connection(stage: Stage, name: str, sides: dict[str, Side]) -> Row:
+    """A client logs in once for each connection."""
+    samples = pairs.compare(stage, sides, pairs.reconnecting)
+    return growing("growth", f"CPU per new connection, µs: {name}", samples, AT_MOST)
+
+
+def with_sandboxes(stage: Stage, size: int) -> Side:
+    """Issues them once. They are in the store, so every gateway on that state folder has them."""
+    job, state = stage.job(), stage.folder / f"sandboxes-{size}"
+    policy = job.usual_policy() | {"roles": {"agent": {"services": ["api"], "lifetime": "2h"}}}
+    job = replace(job, policy=policy, state=state)
+    with stage.start(KEYSTILE, job) as proxy, ThreadPoolExecutor(OPERATORS) as operators:
+        wait_for_admin(proxy.admin_port)
+        login = (state / "admin-token").read_text().strip()
+        shares = [size // OPERATORS] * OPERATORS
+        batches = operators.map(lambda count: issue(proxy.admin_port, login, count), shares)
+        tokens = [token for batch in batches for token in batch]
+    return Side(job, [Call(password=tokens[n]) for n in spread(size)])
+
+
+def wait_for_admin(port: int) -> None:
+    with closing(http.client.HTTPConnection(LOOPBACK, port, timeout=60)) as admin:
+        admin.request("GET", "/healthz")
+        admin.getresponse()
+
+
+def issue(port: int, login: str, count: int) -> list[str]:
+    tokens, headers = [], {"Authorization": f"Bearer {login}"}
+    with closing(http.client.HTTPConnection(LOOPBACK, port, timeout=60)) as admin:
+        for _ in range(count):
+            admin.request("POST", "/v1/sandboxes", b'{"role": "agent"}', headers)
+            if "token" not in (answer := json.load(admin.getresponse())):
+                raise Failure(f"no sandbox was issued: {answer}")
+            tokens.append(answer["token"])
+    return tokens

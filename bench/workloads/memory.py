@@ -1,0 +1,56 @@
+"""Memory at rest, and for connections that are open and silent."""
+
+import time
+from contextlib import ExitStack
+from dataclasses import replace
+
+from harness import KIB, MIB
+from harness.origins import BODIES
+from harness.pairs import Call
+from harness.stage import Proxy, Stage
+from report.results import Row, beside_peers
+
+IDLE_CONNECTIONS = 2000
+SETTLE_SECONDS = 1
+
+
+def at_rest(stage: Stage) -> list[Row]:
+    def measure(proxy: Proxy) -> tuple[int, int]:
+        rest(proxy)
+        return proxy.server.resident(), proxy.server.private()
+
+    both = stage.each_peer(stage.job(), measure)
+    resident, private = (
+        {name: [run[part] / MIB for run in runs] for name, runs in both.items()} for part in (0, 1)
+    )
+    return [
+        beside_peers("Resident at rest, MiB", resident, 0.8, ("haproxy",)),
+        beside_peers("Of that, not backed by a file, MiB", private, charted=False),
+    ]
+
+
+def idle_connections(stage: Stage) -> list[Row]:
+    def measure(proxy: Proxy) -> float:
+        rest(proxy)
+        before = proxy.server.resident()
+        with ExitStack() as stack:
+            idle = [
+                stack.enter_context(Call().connect(proxy.route)) for _ in range(IDLE_CONNECTIONS)
+            ]
+            time.sleep(SETTLE_SECONDS)
+            grown = proxy.server.resident() - before
+            # A proxy that had dropped them would look thrifty.
+            for connection in idle:
+                connection.send("/small")
+                connection.receive_quickly(BODIES["/small"])
+        return grown / IDLE_CONNECTIONS / KIB
+
+    # It is slow to measure, and an average over all the connections already.
+    once = replace(stage, settings=replace(stage.settings, runs=1))
+    samples = once.each_peer(stage.job(), measure)
+    return [beside_peers("Memory per idle connection, KiB", samples, 1.3, ("haproxy",))]
+
+
+def rest(proxy: Proxy) -> None:
+    Call().connect(proxy.route).socket.close()
+    time.sleep(SETTLE_SECONDS)
