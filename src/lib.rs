@@ -24,6 +24,7 @@ mod metrics;
 mod otlp;
 mod policy;
 mod proxy;
+mod quota;
 mod rate;
 mod refusal;
 mod sandbox;

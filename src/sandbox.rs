@@ -6,7 +6,7 @@ use std::time::SystemTime;
 
 use tokio_util::sync::CancellationToken;
 
-use crate::limit::spec::Limit;
+use crate::quota::Limit;
 
 /// The name of the one sandbox, and of its role, under a policy without `roles`.
 pub const ANONYMOUS: &str = "anonymous";

@@ -17,8 +17,9 @@ use super::api::{Body, Page, Segment};
 use super::operators::{Operator, Right, bearer};
 use super::problem::Problem;
 use crate::identity::{Issued, Order, Summary};
-use crate::limit::{self, spec::Limit};
+use crate::limit;
 use crate::policy::Policy;
+use crate::quota::Limit;
 use crate::refusal::Refusal;
 use crate::sandbox::Params;
 

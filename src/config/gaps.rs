@@ -7,8 +7,8 @@ use super::error::{Fault, Position};
 use super::file::{File, Unmatched};
 use super::yaml::At;
 use crate::credential::{Source, Spec, Specs};
-use crate::limit::spec::{Limit, Measure};
 use crate::policy::{Kind, Place, Role, Rule, Service, Shape};
+use crate::quota::{Limit, Measure};
 
 pub fn find(
     file: &File,

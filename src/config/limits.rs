@@ -10,7 +10,7 @@ use super::error::Fault;
 use super::file::Text;
 use super::values;
 use super::yaml::{At, List, Map};
-use crate::limit::spec::{self, Measure, Prices};
+use crate::quota::{self, Measure, Prices};
 
 /// One of requests, concurrent, upload, tokens, spend and refusals, with its period and scope.
 #[derive(Default, Deserialize, JsonSchema)]
@@ -83,7 +83,11 @@ pub enum On<'a> {
 pub struct Counters(HashSet<Arc<str>>);
 
 impl Counters {
-    pub fn compile(&mut self, on: On, typed: &List<Limit>) -> Result<Vec<Arc<spec::Limit>>, Fault> {
+    pub fn compile(
+        &mut self,
+        on: On,
+        typed: &List<Limit>,
+    ) -> Result<Vec<Arc<quota::Limit>>, Fault> {
         let each = typed.items.iter().map(|typed| {
             let limit = compile(on, typed)?;
             if self.0.insert(limit.counter.clone()) {
@@ -101,7 +105,7 @@ impl Counters {
     }
 }
 
-fn compile(on: On, typed: &At<Limit>) -> Result<spec::Limit, Fault> {
+fn compile(on: On, typed: &At<Limit>) -> Result<quota::Limit, Fault> {
     let amounts = [
         (Measure::Requests, &typed.requests),
         (Measure::Concurrent, &typed.concurrent),
@@ -142,7 +146,7 @@ fn compile(on: On, typed: &At<Limit>) -> Result<spec::Limit, Fault> {
             format!("rule {service}: {}", words.join(" "))
         }
     };
-    let mut limit = spec::Limit::new(&on, measure, amount(measure, text)?, per, shared);
+    let mut limit = quota::Limit::new(&on, measure, amount(measure, text)?, per, shared);
     if let Some(ceiling) = &typed.ceiling {
         limit.ceiling = amount(Measure::Tokens, ceiling)?;
     }
@@ -156,7 +160,7 @@ pub fn prices(typed: &Map<Price>) -> Result<Prices, Fault> {
             return Err(pattern.at.fault(why));
         }
         let money = |text| amount(Measure::Spend, text);
-        let price = spec::Price {
+        let price = quota::Price {
             input: money(&price.input)?,
             output: money(&price.output)?,
             cache_read: money(price.cache_read.as_ref().unwrap_or(&price.input))?,

@@ -11,8 +11,8 @@ use super::limits::On;
 use super::yaml::{self, At, List};
 use super::{preset, values};
 use crate::inspect::BODY_LIMIT;
-use crate::limit::spec::Measure;
 use crate::policy::{Credential, HostPattern, Inject, Names, Placeholder, Service, Strip};
+use crate::quota::Measure;
 use crate::target::{Host, Scheme, parse_authority};
 use crate::upstream::{Settings, Timeouts};
 

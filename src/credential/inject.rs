@@ -12,7 +12,7 @@ use super::Keyring;
 use super::keyring::Entry;
 use super::lease::{Headers, Lease, sensitive};
 use crate::inspect::{self, BODY_LIMIT, place};
-use crate::policy::{Auth, Credential, Inject, Permit};
+use crate::policy::{Credential, Inject, Permit};
 use crate::refusal::Refusal;
 use crate::sandbox::Sandbox;
 use crate::secret::Secret;
@@ -47,8 +47,7 @@ pub async fn inject(
     target: &Target,
     mut request: Request<Body>,
 ) -> Result<(Request<Body>, Used), Refusal> {
-    let credential = (permit.service()).and_then(|service| service.credential.as_ref());
-    let Some(credential) = credential.filter(|_| permit.auth() == Auth::Inject) else {
+    let Some(credential) = permit.credential() else {
         return Ok((request, Used(None)));
     };
     let entry = keyring.entry(&credential.secret);

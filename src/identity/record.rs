@@ -6,8 +6,8 @@ use std::time::{Duration, SystemTime};
 use serde::{Deserialize, Serialize};
 
 use super::token::{self, Digest};
-use crate::limit::spec::Limit;
 use crate::policy::{Policy, Role};
+use crate::quota::Limit;
 use crate::sandbox::{Params, Sandbox};
 
 pub const KIND: &str = "sandbox";

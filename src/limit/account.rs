@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
 
-use super::spec::Measure;
+use crate::quota::Measure;
 use crate::store::{Error, Store};
 
 pub const KIND: &str = "count";

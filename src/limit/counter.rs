@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use tokio::time::sleep;
 
 use super::account::{self, Account, KIND, NEVER, Others, Share, millis, now};
-use super::spec::{Limit, Measure};
+use crate::quota::{Limit, Measure};
 use crate::store::{Error, Store};
 
 /// How often `tick` and `flush` are called.

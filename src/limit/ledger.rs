@@ -8,8 +8,8 @@ use parking_lot::RwLock;
 
 use super::counter::{Counter, Hold};
 use super::metrics::Meters;
-use super::spec::Limit;
 use super::words;
+use crate::quota::Limit;
 use crate::refusal::Refusal;
 use crate::sandbox::Sandbox;
 use crate::store::{Error, Store};

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::spec::{Limit, Measure};
+use crate::quota::{Limit, Measure};
 
 const YEAR: Duration = Duration::from_secs(365 * 24 * 60 * 60);
 

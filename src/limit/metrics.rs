@@ -2,10 +2,10 @@
 
 use prometheus::{CounterVec, GaugeVec, IntCounterVec, Opts};
 
-use super::spec::Limit;
 use super::words;
 use crate::inspect::usage::Usage;
 use crate::metrics::Metrics;
+use crate::quota::Limit;
 
 pub struct Meters {
     reached: IntCounterVec,

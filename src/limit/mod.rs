@@ -10,7 +10,6 @@ mod lower;
 mod metrics;
 mod model;
 mod report;
-pub mod spec;
 mod suspend;
 #[cfg(test)]
 mod tests;
@@ -32,13 +31,13 @@ use crate::audit;
 use crate::inspect::usage::{self, Meter};
 use crate::metrics::Metrics;
 use crate::policy::{Permit, Policy, Service};
+use crate::quota::{Limit, Measure};
 use crate::refusal::Refusal;
 use crate::sandbox::Sandbox;
 use crate::store::{self, Store};
 use crate::target::Target;
 use ledger::Ledger;
 use model::ModelCall;
-use spec::{Limit, Measure};
 use suspend::Suspensions;
 use ticket::{Held, Payer, Upload};
 

@@ -6,12 +6,12 @@ use http::{HeaderMap, StatusCode};
 
 use super::counter::Hold;
 use super::ledger::Ledger;
-use super::spec::{Limit, Measure, Price};
 use super::ticket::End;
 use super::{Request, words};
 use crate::inspect::usage::{self, Call, Meter, Report, Usage, UsageReader};
 use crate::inspect::{self, Body};
 use crate::policy::Service;
+use crate::quota::{Limit, Measure, Price};
 use crate::refusal::Refusal;
 
 /// An intermediary gave up on the provider, which may have run the model all the same.

@@ -5,8 +5,8 @@ use std::time::SystemTime;
 use serde::Serialize;
 use serde_json::Value;
 
-use super::spec::{Limit, Measure};
 use super::words;
+use crate::quota::{Limit, Measure};
 
 #[derive(Serialize)]
 pub struct Use {

@@ -7,8 +7,8 @@ use moka::sync::Cache;
 use serde::{Deserialize, Serialize};
 
 use super::ledger::{self, Ledger};
-use super::spec::Limit;
 use crate::audit;
+use crate::quota::Limit;
 use crate::refusal::Refusal;
 use crate::sandbox::Sandbox;
 use crate::store::Error;

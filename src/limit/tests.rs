@@ -6,8 +6,8 @@ use std::time::Duration;
 use futures_util::future::join_all;
 
 use super::counter::{Counter, Short};
-use super::spec::{COIN, Limit, Measure, Price, Prices};
 use super::{lower, words};
+use crate::quota::{COIN, Limit, Measure, Price, Prices};
 use crate::refusal::Refusal;
 use crate::store::Store;
 use crate::store::tests::pair;

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use super::counter::Hold;
 use super::ledger::Ledger;
 use super::model::{Charge, ModelCall};
-use super::spec::Limit;
+use crate::quota::Limit;
 use crate::refusal::Refusal;
 use crate::sandbox::Sandbox;
 

@@ -4,7 +4,7 @@ use std::fmt;
 use std::time::Duration;
 
 use super::counter::Short;
-use super::spec::{COIN, Limit, Measure};
+use crate::quota::{COIN, Limit, Measure};
 use crate::refusal::Refusal;
 
 /// The SDKs wait this long when told to. Told longer, some retry at once.

@@ -44,7 +44,7 @@ pub use service::{Auth, Credential, Inject, Placeholder, Service, Strip};
 pub use tools::ToolFilter;
 
 use crate::inspect::Body;
-use crate::limit::spec::{Limit, Prices};
+use crate::quota::{Limit, Prices};
 use crate::refusal::Refusal;
 use crate::target::{Host, Target};
 use reach::{Claim, Reach};

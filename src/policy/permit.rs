@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use rustls::pki_types::CertificateDer;
 
-use super::{Auth, Service, ToolFilter};
-use crate::limit::spec::Limit;
+use super::{Auth, Credential, Service, ToolFilter};
+use crate::quota::Limit;
 use crate::refusal::Refusal;
 
 /// The answer to a CONNECT.
@@ -58,6 +58,12 @@ impl Permit {
 
     pub fn auth(&self) -> Auth {
         self.auth
+    }
+
+    /// The secret that the request is to carry, and where.
+    pub fn credential(&self) -> Option<&Credential> {
+        let credential = self.service()?.credential.as_ref();
+        credential.filter(|_| self.auth == Auth::Inject)
     }
 
     /// Those of the role, of the service, and of every rule that matches.

@@ -10,7 +10,7 @@ use rustls::pki_types::CertificateDer;
 use serde_json::Value;
 
 use super::{Service, ValuePattern, params};
-use crate::limit::spec::Limit;
+use crate::quota::Limit;
 use crate::sandbox::{Params, Sandbox};
 
 /// Who asks for a verdict. Under a policy without `roles`, the role is ignored.

@@ -7,7 +7,7 @@ use http::HeaderName;
 use super::HostPattern;
 use crate::inspect::leak;
 use crate::inspect::usage::Meter;
-use crate::limit::spec::Limit;
+use crate::quota::Limit;
 use crate::upstream;
 
 #[derive(Debug)]

@@ -6,9 +6,9 @@ use http::{HeaderMap, Method};
 
 use super::table::{Case, Hit};
 use crate::inspect::Body;
-use crate::limit::spec::Limit;
 use crate::policy::view::View;
 use crate::policy::{Admission, Auth, Decision, Kind, Permit, Service};
+use crate::quota::Limit;
 use crate::target::{Origin, Target};
 
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]

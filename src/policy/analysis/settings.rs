@@ -5,8 +5,8 @@ use std::sync::Arc;
 use super::SameSecret;
 use super::outcome::{Level, Outcome};
 use crate::inspect::leak::Mode;
-use crate::limit::spec::Limit;
 use crate::policy::{Auth, Credential, Identify, Policy, Role, Service, Settings, Strip};
+use crate::quota::Limit;
 use crate::upstream;
 
 #[derive(Clone, Copy)]

@@ -8,11 +8,11 @@ use http::Method;
 
 use super::paths::{self, Pattern};
 use super::{Budget, GaveUp};
-use crate::limit::spec::Limit;
 use crate::policy::glob::{GLOBSTAR, PARAM};
 use crate::policy::{
     Effect, Excuse, Fields, Grant, Kind, Limited, Match, Policy, RequestPattern, Rule, params,
 };
+use crate::quota::Limit;
 use crate::sandbox::Params;
 
 /// Starts the name of a condition on the body.
