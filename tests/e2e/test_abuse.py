@@ -301,6 +301,17 @@ def test_unread_replies_on_many_streams(besiege, origin):
     assert {reply.refusal or reply.status for reply in replies} <= {200, "overloaded"}
 
 
+def test_unread_replies_that_are_small_enough_to_be_over(besiege):
+    """Each leaves its origin at once, and so is no longer a request in flight."""
+    siege = besiege("h2", "--max-per-sandbox=300", cap=512 * MIB)
+
+    with siege.watch(growth=80 * MIB):
+        for _ in range(8):
+            connection = siege.connect("h2", narrow=True)
+            connection.send(b"".join(connection.request("/bytes/60000")[1] for _ in range(250)))
+            siege.origin_is_held_back()
+
+
 def test_uploads_that_the_origin_never_reads(besiege):
     siege = besiege("h2")
 

@@ -138,6 +138,9 @@ def in_mid_download(caller, version):
     with closing(caller.connect(version, narrow=True)) as connection:
         reply = connection.head(connection.start(f"/bytes/{2 * MIB}"))
         yield
+        # A reader that pauses near the end, when the rest has left the gateway for the kernel.
+        connection.read_until(lambda: reply.size > 2 * MIB - 60_000)
+        time.sleep(1)
         assert connection.finish(reply).size == 2 * MIB
         yield reply
 
