@@ -68,7 +68,7 @@ pub fn keep(job: &Arc<Job>, sandbox: Option<Arc<Sandbox>>, closing: &Cancellatio
             retry: MIN_PAUSE,
         };
         keeper.run().await;
-        keeper.finish().await;
+        Box::pin(keeper.finish()).await;
     });
     kept
 }
@@ -87,7 +87,8 @@ impl Keeper {
                 ended.run_until_cancelled(self.rest()).await?;
                 last_used = Some(Instant::now());
             }
-            let outcome = self.refresh(rejected).await;
+            // Boxed, since there may be thousands of keepers, which mostly wait.
+            let outcome = Box::pin(self.refresh(rejected)).await;
             let (failed, least_gap) = (outcome.is_err(), self.least_gap());
             let pause = outcome.unwrap_or_else(|error| self.fail(&error));
             let turned_down = self.pause(pause, if failed { least_gap } else { gap });
@@ -112,6 +113,7 @@ impl Keeper {
             resting: true,
             ..State::default()
         });
+        self.note_change();
         self.slot.wanted.notified().await;
     }
 
@@ -207,6 +209,7 @@ impl Keeper {
                 return Err(error);
             }
         };
+        self.note_change();
         let action = match grant.term.ends {
             Some(_) => Action::Issued,
             None => Action::Read,
@@ -269,6 +272,12 @@ impl Keeper {
         });
         if let Some(held) = self.current.take() {
             held.revoke().await;
+        }
+    }
+
+    fn note_change(&self) {
+        if self.sandbox.is_none() {
+            self.job.leases.changes.fetch_add(1, Ordering::SeqCst);
         }
     }
 

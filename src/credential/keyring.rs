@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use parking_lot::RwLock;
 use prometheus::IntCounter;
@@ -10,17 +11,24 @@ use super::books::VAULT_TOKEN;
 use super::grant::left;
 use super::keeper::{Job, keep};
 use super::lease::Lease;
+use super::masks::Masks;
 use super::slot::{Cause, Shared, Slot};
-use super::source::{self, Issuer, Needs, Vault};
+use super::source::{self, Issuer, Local, Needs, Vault};
 use super::status::Status;
+use super::tokens::Tokens;
 use super::{Leases, Name, Source, Spec, Specs};
-use crate::mask::Masker;
-use crate::policy::{Inject, Policy};
+use crate::mask::{Live, Masker};
+use crate::policy::{Inject, Policy, Role};
 use crate::refusal::Refusal;
 use crate::sandbox::Sandbox;
 use crate::secret::Secret;
 
-pub struct Keyring(Arc<Ring>);
+pub struct Keyring {
+    ring: Arc<Ring>,
+    /// One for each of the policy's sets of secrets.
+    masks: Vec<Option<Live>>,
+    tokens: Tokens,
+}
 
 pub struct Ring {
     leases: Arc<Leases>,
@@ -52,7 +60,8 @@ impl Keyring {
         let mut builder = Builder {
             specs,
             sent,
-            old: old.map(|old| &*old.0),
+            local: &Local::new(specs, policy.roles()),
+            old: old.map(|old| &*old.ring),
             kept: HashSet::new(),
             ring: Ring {
                 leases: leases.clone(),
@@ -72,7 +81,12 @@ impl Keyring {
             }
         }
         leases.put_in_force(&ring);
-        Self(ring)
+        let sets = policy.secret_sets().iter();
+        Self {
+            masks: sets.map(|set| ring.masks(set.iter())).collect(),
+            tokens: Tokens::new(policy.roles()),
+            ring,
+        }
     }
 
     /// A secret's value, for the gateway's own use. It waits for a fetch that is under way.
@@ -88,21 +102,31 @@ impl Keyring {
         Some(self.entry(name)?.shared()?.current()?.value.clone())
     }
 
-    /// For these secrets' values, whichever sandbox they belong to.
-    pub fn masker<'a>(&self, names: impl Iterator<Item = &'a Arc<str>>) -> Masker {
-        names
-            .filter_map(|name| self.entry(name))
-            .map(|entry| entry.job.masks.live.clone())
+    /// The roles' static tokens that may be `password`, in the policy's order.
+    pub fn tokens_like(&self, password: &str) -> Vec<(&Role, &Name)> {
+        let changes = self.ring.leases.changes.load(Ordering::SeqCst);
+        let current = |name: &str| self.entry(name)?.shared()?.current();
+        self.tokens.like(&Secret::new(password), changes, current)
+    }
+
+    /// For the `sets` that `Policy::secrets_for` gives.
+    pub fn masker_for(&self, sets: impl Iterator<Item = usize>) -> Masker {
+        sets.filter_map(|set| self.masks.get(set)?.clone())
             .collect()
     }
 
+    /// For these secrets' values, whichever sandbox they belong to. It is costly to make: keep it.
+    pub fn masker<'a>(&self, names: impl Iterator<Item = &'a Name>) -> Masker {
+        self.ring.masks(names).into_iter().collect()
+    }
+
     pub fn masker_for_all(&self) -> Masker {
-        self.0.leases.masker()
+        self.ring.leases.masker()
     }
 
     /// Ends when each stored secret has been read, or has failed to be, once.
     pub async fn settled(&self) {
-        for entry in self.0.entries.values() {
+        for entry in self.ring.entries.values() {
             if let Some(slot) = entry.shared() {
                 slot.settled().await;
             }
@@ -111,17 +135,22 @@ impl Keyring {
 
     pub fn status(&self) -> Vec<Status> {
         let uses = |name| Some(self.entry(name)?.uses.as_ref()?.get());
-        (self.0.slots())
+        (self.ring.slots())
             .map(|(name, slots)| Status::new(name, &slots, uses(name)))
             .collect()
     }
 
     pub(super) fn entry(&self, name: &str) -> Option<&Entry> {
-        self.0.entries.get(name).map(|entry| &**entry)
+        self.ring.entries.get(name).map(|entry| &**entry)
     }
 }
 
 impl Ring {
+    fn masks<'a>(&self, names: impl Iterator<Item = &'a Name>) -> Option<Live> {
+        let entries = names.filter_map(|name| self.entries.get(name));
+        Masks::union(&entries.map(|entry| &*entry.job.masks).collect::<Vec<_>>())
+    }
+
     pub fn issuer(&self, name: &str) -> Option<&dyn Issuer> {
         match name {
             VAULT_TOKEN => Some(self.vault.as_ref()?.login()),
@@ -201,6 +230,7 @@ fn start(job: &Arc<Job>, sandbox: Option<Arc<Sandbox>>) -> Arc<Slot> {
 struct Builder<'a> {
     specs: &'a Specs,
     sent: HashSet<&'a str>,
+    local: &'a Local,
     old: Option<&'a Ring>,
     /// The entries that carry over from `old`.
     kept: HashSet<Name>,
@@ -239,9 +269,10 @@ impl Builder<'_> {
     fn entry(&mut self, name: &Name, spec: &Spec, sent: bool, replaced: Option<&Entry>) -> Entry {
         let leases = self.ring.leases.clone();
         let needs = self.needs(spec.needs.iter());
+        let local = self.local;
         let job = Arc::new(Job {
             name: name.clone(),
-            issuer: source::issuer(spec, needs, &leases, || self.vault()),
+            issuer: source::issuer(name, spec, needs, local, &leases, || self.vault()),
             ttl: spec.ttl,
             sent,
             // What the name stood for before may still be valid.

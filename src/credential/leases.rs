@@ -3,6 +3,7 @@
 
 use std::collections::HashMap;
 use std::path::Path;
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, SystemTime};
 
@@ -36,6 +37,8 @@ pub struct Leases {
     pub(super) dialer: Arc<Dialer>,
     /// Every value of every secret.
     pub(super) masks: Masks,
+    /// Rises when a value that is not one sandbox's own is replaced or put aside.
+    pub(super) changes: AtomicU64,
     pub(super) keepers: TaskTracker,
     pub(super) closing: CancellationToken,
     /// Vault's token ends last, since revoking its leases needs it.
@@ -71,6 +74,7 @@ impl Leases {
         Self {
             dialer,
             masks: Masks::default(),
+            changes: AtomicU64::new(0),
             keepers: TaskTracker::new(),
             closing: CancellationToken::new(),
             logins: TaskTracker::new(),

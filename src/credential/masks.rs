@@ -2,6 +2,7 @@
 //!
 //! The values lie in tiers, each much smaller than the one before. A new value rebuilds only the
 //! smallest, so adding one stays cheap among thousands, and a reply is searched just a few times.
+//! For the same reason, secrets that are searched for together feed one further set, their union.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -15,7 +16,7 @@ use crate::secret::Secret;
 
 const TIER_RATIO: usize = 16;
 
-type Digest = Box<[u8]>;
+pub type Digest = Box<[u8]>;
 
 #[derive(Default)]
 pub struct Masks {
@@ -29,9 +30,30 @@ struct Known {
     tiers: Vec<(Vec<Digest>, Needles)>,
     /// Basic authentication encodes the value together with a user name.
     users: Vec<Arc<str>>,
+    /// The sets that must learn of every change to this one.
+    unions: Vec<Arc<Masks>>,
 }
 
 impl Masks {
+    /// All that `parts` mask, now and for as long as the result is held.
+    pub fn union(parts: &[&Self]) -> Option<Live> {
+        if parts.len() < 2 {
+            return parts.first().map(|only| only.live.clone());
+        }
+        let union = Arc::new(Self::default());
+        let live = union.live.clone();
+        for part in parts {
+            let mut known = part.known.lock();
+            // Only when the list is full, or a secret in many unions would take quadratic time.
+            if known.unions.len() == known.unions.capacity() {
+                known.drop_unused_unions();
+            }
+            known.unions.push(union.clone());
+            known.copy_to(&union);
+        }
+        Some(live)
+    }
+
     /// Masks `value` from now until at least `until`.
     pub fn keep(&self, value: &Secret, until: SystemTime) {
         let key = digest_of(value);
@@ -48,13 +70,16 @@ impl Masks {
             }
             self.add_tier(&mut known, keys);
         }
+        known.tell_unions(value, |union, form| union.keep(form, until));
     }
 
     /// For a value that has been revoked.
     pub fn shorten(&self, value: &Secret, until: SystemTime) {
-        if let Some((_, kept)) = self.known.lock().values.get_mut(&digest_of(value)) {
+        let mut known = self.known.lock();
+        if let Some((_, kept)) = known.values.get_mut(&digest_of(value)) {
             *kept = until;
         }
+        known.tell_unions(value, |union, form| union.shorten(form, until));
     }
 
     pub fn add_user(&self, user: &Arc<str>) {
@@ -63,21 +88,17 @@ impl Masks {
             known.users.push(user.clone());
             let keys = known.tiers.drain(..).flat_map(|(keys, _)| keys).collect();
             self.add_tier(&mut known, keys);
+            known.unions.iter().for_each(|union| known.copy_to(union));
         }
     }
 
     /// This is also where values whose time is up are let go.
-    #[expect(clippy::disallowed_methods, reason = "to be masked")]
     fn add_tier(&self, known: &mut Known, mut keys: Vec<Digest>) {
         let now = SystemTime::now();
-        // A pair that is not is still caught by the value in it, alone or inside base64.
-        let is_maskable = |pair: &Secret| mask::unmaskable(pair).is_none();
         let mut values = Vec::new();
         keys.retain(|key| match known.values.get(key) {
             Some((value, until)) if now < *until => {
-                let pair = |user| Secret::new(format!("{user}:{}", value.expose()));
-                values.extend(known.users.iter().map(pair).filter(is_maskable));
-                values.push(value.clone());
+                values.extend(known.as_sent(value));
                 true
             }
             _ => {
@@ -85,14 +106,50 @@ impl Masks {
                 false
             }
         });
-        known.tiers.push((keys, Needles::new(&values)));
+        let needles = Needles::new(&values);
+        // Requests must not wait for the index. At a start there are none, and most tiers are
+        // replaced before anything is searched.
+        if self.live.load().is_in_use() {
+            needles.prepare();
+        }
+        known.tiers.push((keys, needles));
         let tiers = known.tiers.iter().map(|(_, needles)| needles);
         self.live.store(Arc::new(Needles::join(tiers)));
     }
 }
 
+impl Known {
+    /// The value alone, and after each user's name.
+    #[expect(clippy::disallowed_methods, reason = "to be masked")]
+    fn as_sent(&self, value: &Secret) -> impl Iterator<Item = Secret> {
+        let pair = |user| Secret::new(format!("{user}:{}", value.expose()));
+        // A pair that is not is still caught by the value in it, alone or inside base64.
+        let is_maskable = |pair: &Secret| mask::unmaskable(pair).is_none();
+        let pairs = self.users.iter().map(pair).filter(is_maskable);
+        pairs.chain([value.clone()])
+    }
+
+    fn copy_to(&self, union: &Masks) {
+        for (value, until) in self.values.values() {
+            (self.as_sent(value)).for_each(|form| union.keep(&form, *until));
+        }
+    }
+
+    fn tell_unions(&mut self, value: &Secret, tell: impl Fn(&Masks, &Secret)) {
+        self.drop_unused_unions();
+        for union in &self.unions {
+            self.as_sent(value).for_each(|form| tell(union, &form));
+        }
+    }
+
+    /// A reply that began under an earlier policy may still hold one.
+    fn drop_unused_unions(&mut self) {
+        (self.unions).retain(|union| Arc::strong_count(&union.live) > 1);
+    }
+}
+
 #[expect(clippy::disallowed_methods, reason = "hashed, to be found again")]
-fn digest_of(value: &Secret) -> Digest {
+pub fn digest_of(value: &Secret) -> Digest {
     digest(&SHA256, value.expose().as_bytes()).as_ref().into()
 }
 
@@ -126,6 +183,41 @@ mod tests {
         assert!(rebuilt < 40 * 1000, "{rebuilt} values were indexed");
         assert!((0..1000).all(|n| is_masked(&masks, n)));
         assert!(!is_masked(&masks, 1000));
+    }
+
+    #[test]
+    fn a_union_follows_its_parts_for_as_long_as_it_is_held() {
+        let (a, b, apart) = (Masks::default(), Masks::default(), Masks::default());
+        let later = SystemTime::now() + Duration::from_secs(3600);
+        a.keep(&Secret::new(value(0)), later);
+        let union: Masker = Masks::union(&[&a, &b]).into_iter().collect();
+        assert!(union.finds(value(0).as_bytes()));
+
+        b.keep(&Secret::new(value(1)), later);
+        apart.keep(&Secret::new(value(2)), later);
+        let found = [0, 1, 2].map(|n| union.finds(value(n).as_bytes()));
+        assert_eq!(found, [true, true, false]);
+        assert!(!is_masked(&a, 1));
+
+        b.add_user(&"bot".into());
+        b.keep(&Secret::new(value(3)), later);
+        let hides_user = |n| !union.text(&format!("bot:{}", value(n))).contains("bot");
+        assert_eq!([0, 1, 3].map(hides_user), [false, true, true]);
+
+        drop(union);
+        b.keep(&Secret::new(value(4)), later);
+        assert!(b.known.lock().unions.is_empty());
+    }
+
+    #[test]
+    fn values_are_indexed_ahead_only_once_the_set_is_searched() {
+        let masks = Masks::default();
+        let later = SystemTime::now() + Duration::from_secs(3600);
+        masks.keep(&Secret::new(value(0)), later);
+        assert!(!masks.live.load().is_in_use());
+        assert!(is_masked(&masks, 0));
+        masks.keep(&Secret::new(value(1)), later);
+        assert!(masks.live.load().is_in_use());
     }
 
     #[test]

@@ -22,6 +22,7 @@ mod spec;
 mod status;
 mod strip;
 mod template;
+mod tokens;
 
 pub use inject::inject;
 pub use keyring::Keyring;

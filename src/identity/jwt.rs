@@ -11,7 +11,7 @@ use super::keys::Issuers;
 use super::login::{Arrival, TWO_ROLES};
 use super::record::{Kind, after};
 use super::{Digest, unauthenticated};
-use crate::policy::{Identify, JwtRule, Policy, Role};
+use crate::policy::{JwtRule, Policy, Role};
 use crate::refusal::Refusal;
 use crate::sandbox::Params;
 
@@ -39,7 +39,7 @@ impl<'a> Unverified<'a> {
         let text = (text.len() <= MAX_TOKEN).then_some(text)?;
         let claims: Value = jsonwebtoken::dangerous::insecure_decode_claims(text).ok()?;
         let issuer = claims.get("iss")?.as_str()?;
-        let is_named = rules(policy).any(|(_, rule)| rule.issuer == issuer);
+        let is_named = policy.logins().has_issuer(issuer);
         is_named.then_some(Self { text, claims })
     }
 
@@ -51,8 +51,8 @@ impl<'a> Unverified<'a> {
         let header = jsonwebtoken::decode_header(self.text).ok();
         let header = (header.filter(|header| header.alg.family() != AlgorithmFamily::Hmac))
             .ok_or_else(|| unauthenticated("a JWT must be signed with RSA, ECDSA or Ed25519"))?;
-        let fitting = rules(policy).filter(|(_, rule)| fits(rule, &self.claims));
-        let fitting: Vec<_> = fitting.collect();
+        let mut fitting = policy.logins().rules_for(&self.claims);
+        fitting.retain(|(_, rule)| fits(rule, &self.claims));
         let mut found: Result<(&Role, _), _> = Err(unauthenticated(
             "no role accepts this JWT's audience, subject and claims",
         ));
@@ -108,15 +108,6 @@ impl<'a> Unverified<'a> {
         }
         Err(unauthenticated(why))
     }
-}
-
-fn rules(policy: &Policy) -> impl Iterator<Item = (&Role, &Arc<JwtRule>)> {
-    policy.roles().iter().flat_map(|role| {
-        role.identify.iter().filter_map(|way| match way {
-            Identify::Jwt(rule) => Some((&**role, rule)),
-            _ => None,
-        })
-    })
 }
 
 /// Whether `rule` accepts a genuine token with these claims.

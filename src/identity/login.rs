@@ -3,13 +3,13 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use super::pass::{Proof, is_in_network};
+use super::pass::Proof;
 use super::record::{Kind, Record};
 use super::table::{MAX_SANDBOXES, Member};
 use super::token::{self, Digest};
 use super::{Identities, Pass, jwt, unauthenticated};
 use crate::credential::Keyring;
-use crate::policy::{Identify, Policy, Role};
+use crate::policy::{Policy, Role};
 use crate::refusal::Refusal;
 use crate::sandbox::Params;
 
@@ -40,9 +40,9 @@ impl Identities {
         }
         self.check_fresh()?;
         let peer = peer.to_canonical();
-        let mut by_address = (policy.roles().iter()).filter(|role| is_in_network(role, peer));
+        let mut by_address = policy.logins().roles_at(peer);
         let resident = by_address.next();
-        if by_address.next().is_some() {
+        if resident.is_some_and(|first| by_address.any(|role| role.name != first.name)) {
             return Err(unauthenticated(TWO_ROLES));
         }
         // Boxed, since every connection's task would otherwise have room for these waits.
@@ -77,8 +77,7 @@ impl Identities {
             let proof = Proof::Claims(verified.claims);
             return Ok(Pass::new(member, proof, Some(verified.expires)));
         }
-        self.by_static_token(policy, keyring, &Digest::of(password))
-            .await
+        self.by_static_token(keyring, password).await
     }
 
     async fn by_issued_token(&self, id: &str, digest: &Digest) -> Result<Pass, Refusal> {
@@ -96,28 +95,19 @@ impl Identities {
         find().ok_or_else(|| unauthenticated(WRONG_PASSWORD))
     }
 
-    async fn by_static_token(
-        &self,
-        policy: &Policy,
-        keyring: &Keyring,
-        digest: &Digest,
-    ) -> Result<Pass, Refusal> {
-        let mut found: Result<(&Arc<Role>, _, _), _> = Err(unauthenticated(WRONG_PASSWORD));
-        for role in policy.roles() {
-            for way in &role.identify {
-                let Identify::Token { secret } = way else {
-                    continue;
-                };
-                match (keyring.value(secret).await, &found) {
-                    (Ok(value), _) if Digest::of_secret(&value) != *digest => {}
-                    (Ok(value), Err(_)) => found = Ok((role, secret.clone(), value)),
-                    (Ok(_), Ok((first, ..))) if first.name != role.name => {
-                        return Err(unauthenticated(TWO_ROLES));
-                    }
-                    // The password may be the very token that cannot be read.
-                    (Err(unavailable), Err(_)) => found = Err(unavailable),
-                    (_, Ok(_)) => {}
+    async fn by_static_token(&self, keyring: &Keyring, password: &str) -> Result<Pass, Refusal> {
+        let digest = Digest::of(password);
+        let mut found: Result<(&Role, _, _), _> = Err(unauthenticated(WRONG_PASSWORD));
+        for (role, secret) in keyring.tokens_like(password) {
+            match (keyring.value(secret).await, &found) {
+                (Ok(value), _) if Digest::of_secret(&value) != digest => {}
+                (Ok(value), Err(_)) => found = Ok((role, secret.clone(), value)),
+                (Ok(_), Ok((first, ..))) if first.name != role.name => {
+                    return Err(unauthenticated(TWO_ROLES));
                 }
+                // The password may be the very token that cannot be read.
+                (Err(unavailable), Err(_)) => found = Err(unavailable),
+                (_, Ok(_)) => {}
             }
         }
         let (role, secret, value) = found?;

@@ -4,6 +4,7 @@
 //! The store holds the truth. Every change is written there and comes back through `follow`, so this
 //! process learns of its own changes in the same way as of another's. Requests read only memory.
 
+mod agenda;
 mod blocks;
 mod follow;
 mod jwt;

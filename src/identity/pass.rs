@@ -137,7 +137,7 @@ impl Proof {
     }
 }
 
-pub fn is_in_network(role: &Role, address: IpAddr) -> bool {
+fn is_in_network(role: &Role, address: IpAddr) -> bool {
     (role.identify.iter())
         .any(|way| matches!(way, Identify::Network(net) if net.contains(&address)))
 }

@@ -106,6 +106,12 @@ impl Record {
         };
     }
 
+    /// From when a call must put `forget` off.
+    pub fn renewal(&self) -> Option<SystemTime> {
+        let forget = self.forget.filter(|_| self.kind != Kind::Issued)?;
+        Some(forget.checked_sub(MEMORY).unwrap_or(forget))
+    }
+
     /// When it ends. A `lifetime` that was lowered after its start counts too.
     pub fn deadline(&self, role: Option<&Arc<Role>>) -> Option<SystemTime> {
         let lifetime = role.and_then(|role| role.lifetime);

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::SystemTime;
 
-use super::record::{Kind, MEMORY, Record, has_passed};
+use super::agenda::Agenda;
+use super::record::{Kind, Record, has_passed};
 use crate::audit;
 use crate::policy::Policy;
 use crate::sandbox::Sandbox;
@@ -19,7 +20,7 @@ pub const MAX_SANDBOXES: usize = 50_000;
 pub struct Table {
     by_name: BTreeMap<Arc<str>, Arc<Member>>,
     by_id: HashMap<Arc<str>, Arc<Member>>,
-    counts: HashMap<(Arc<str>, Kind), usize>,
+    agenda: Agenda,
 }
 
 /// One version of a record. All versions with one id and the same parameters share `sandbox` and `flags`.
@@ -36,7 +37,7 @@ struct Flags {
     ended: AtomicBool,
 }
 
-/// What one look over the table found.
+/// What one look at the sandboxes that are due found.
 #[derive(Default)]
 pub struct Survey {
     pub live: HashMap<Kind, i64>,
@@ -59,8 +60,7 @@ impl Table {
     }
 
     pub fn has_room_for(&self, record: &Record) -> bool {
-        let count = self.counts.get(&(record.role.clone(), record.kind));
-        count.is_none_or(|&count| count < MAX_SANDBOXES)
+        self.agenda.count_like(record) < MAX_SANDBOXES
     }
 
     pub fn apply(&mut self, changes: Changes<Record>, audit: &audit::Log) {
@@ -82,21 +82,23 @@ impl Table {
         let is_same =
             |old: &Arc<Member>| old.record.id == record.id && old.record.params == record.params;
         let member = match self.named(name).filter(is_same) {
-            Some(old) => Member {
-                sandbox: old.sandbox.clone(),
-                flags: old.flags.clone(),
-                record,
-            },
+            Some(old) => {
+                self.agenda.remove(&old.sandbox.name, &old.record);
+                Member {
+                    sandbox: old.sandbox.clone(),
+                    flags: old.flags.clone(),
+                    record,
+                }
+            }
             None => {
                 self.forget(name, audit);
-                let group = (record.role.clone(), record.kind);
-                *self.counts.entry(group).or_default() += 1;
                 Member::new(name, record)
             }
         };
         if member.record.revoked {
             member.end(audit);
         }
+        self.agenda.insert(&member.sandbox.name, &member.record);
         let member = Arc::new(member);
         self.by_id.insert(member.record.id.clone(), member.clone());
         self.by_name.insert(member.sandbox.name.clone(), member);
@@ -108,20 +110,13 @@ impl Table {
         };
         member.end(audit);
         self.by_id.remove(&member.record.id);
-        let group = (member.record.role.clone(), member.record.kind);
-        match self.counts.get_mut(&group) {
-            Some(count) if *count > 1 => *count -= 1,
-            _ => drop(self.counts.remove(&group)),
-        }
+        self.agenda.remove(&member.sandbox.name, &member.record);
     }
 
     /// Ends the sandboxes that a lowered `lifetime` has caught up with, and so their leases.
     pub fn end_outlived(&self, policy: &Policy, now: SystemTime, audit: &audit::Log) {
-        for member in self.by_name.values().filter(|member| !member.has_ended()) {
-            if has_passed(
-                member.record.deadline(policy.role(&member.record.role)),
-                now,
-            ) {
+        for name in self.agenda.outlived(policy, now) {
+            if let Some(member) = self.by_name.get(name) {
                 member.end(audit);
             }
         }
@@ -129,20 +124,20 @@ impl Table {
 
     /// Ends the sandboxes that have expired.
     pub fn survey(&self, now: SystemTime, audit: &audit::Log) -> Survey {
-        let mut survey = Survey::default();
-        for (name, member) in &self.by_name {
+        let mut survey = Survey {
+            live: self.agenda.unrevoked().clone(),
+            ..Survey::default()
+        };
+        let due = self.agenda.due(now);
+        for (name, member) in due.filter_map(|name| self.by_name.get_key_value(name)) {
             let record = &member.record;
             if has_passed(record.expires, now) {
                 member.end(audit);
-            } else if !record.revoked {
-                *survey.live.entry(record.kind).or_default() += 1;
+                *survey.live.entry(record.kind).or_default() -= i64::from(!record.revoked);
             }
             if has_passed(record.forget, now) {
                 survey.to_forget.push(name.clone());
-            } else if record.kind != Kind::Issued
-                && has_passed(record.forget, now + MEMORY)
-                && member.flags.seen.load(Relaxed)
-            {
+            } else if has_passed(record.renewal(), now) && member.flags.seen.load(Relaxed) {
                 survey.to_renew.push(member.clone());
             }
         }

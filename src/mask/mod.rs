@@ -37,7 +37,7 @@ pub use websocket::Frames;
 use needles::Case;
 use scan::Found;
 
-/// One secret's needles. They are swapped on rotation, so each search loads them afresh.
+/// Some secrets' needles. They are swapped on rotation, so each search loads them afresh.
 pub type Live = Arc<ArcSwap<Needles>>;
 
 /// Counts the echoes in one reply.
@@ -59,7 +59,7 @@ pub enum Error {
 /// Every secret that can go to one host. With none, everything passes untouched.
 #[derive(Clone, Default)]
 pub struct Masker {
-    // Kept apart so that the usual host, with one secret, costs no allocation.
+    // Kept apart so that the usual host, which one pattern covers, costs no allocation.
     first: Option<Live>,
     rest: Vec<Live>,
 }

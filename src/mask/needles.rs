@@ -4,9 +4,11 @@
 //! grams taken every `step` bytes falls within the last that many bytes of any occurrence. Those
 //! grams are indexed, so clean data costs one hash per step, however many forms there are. The
 //! ends of forms are used because keys of one provider all begin alike.
+//!
+//! Values are indexed when they are first searched for, since in a large policy most never are.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use super::forms::{self, Form};
 use super::shape::Class;
@@ -20,7 +22,12 @@ const FILTER_BITS_PER_GRAM: usize = 128;
 
 /// The searchable forms of some secret values. It has no `Debug`, on purpose.
 #[derive(Default)]
-pub struct Needles(Vec<Arc<Table>>);
+pub struct Needles(Vec<Arc<Part>>);
+
+struct Part {
+    values: Vec<Secret>,
+    table: OnceLock<Table>,
+}
 
 #[derive(Default)]
 struct Table {
@@ -57,7 +64,8 @@ pub struct Match {
 
 impl Needles {
     pub fn new(values: &[Secret]) -> Self {
-        Self(vec![Arc::new(Table::new(values))])
+        let (values, table) = (values.to_vec(), OnceLock::new());
+        Self(vec![Arc::new(Part { values, table })])
     }
 
     /// All of `parts` as one, without indexing anything again. Each part costs a search one pass.
@@ -65,13 +73,27 @@ impl Needles {
         Self(parts.flat_map(|part| &part.0).cloned().collect())
     }
 
+    /// Whether it has been searched with, or `prepare`d.
+    pub fn is_in_use(&self) -> bool {
+        self.0.iter().any(|part| part.table.get().is_some())
+    }
+
+    /// Indexes the values now, so that no search has to wait for that.
+    pub fn prepare(&self) {
+        self.tables().for_each(drop);
+    }
+
+    fn tables(&self) -> impl Iterator<Item = &Table> {
+        (self.0.iter()).map(|part| part.table.get_or_init(|| Table::new(&part.values)))
+    }
+
     pub(super) fn longest(&self) -> usize {
-        let each = self.0.iter().map(|table| table.longest);
+        let each = self.tables().map(|table| table.longest);
         each.max().unwrap_or_default()
     }
 
     pub(super) fn class(&self) -> Class {
-        let each = self.0.iter().map(|table| table.class);
+        let each = self.tables().map(|table| table.class);
         each.max().unwrap_or_default()
     }
 
@@ -83,7 +105,7 @@ impl Needles {
         case: Case,
         mut report: impl FnMut(Match),
     ) {
-        for table in &self.0 {
+        for table in self.tables() {
             table.find(bytes, from, case, &mut report);
         }
     }

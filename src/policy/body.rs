@@ -50,7 +50,9 @@ impl<'a> View<'a> {
     where
         'a: 'f,
     {
-        (self.sites_at(facts.target.origin())).find(|site| site.reads_bodies)?;
+        if !facts.sites.read_bodies() {
+            return None;
+        }
         let mut found = Vec::new();
         for kind in [Kind::Deny, Kind::Ask, Kind::Allow] {
             self.first(kind, facts, |rule| {

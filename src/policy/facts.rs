@@ -5,6 +5,7 @@ use std::cell::OnceCell;
 use http::{HeaderMap, Method};
 
 use super::fields::{decode, is_header_like, parameters_like};
+use super::reach::Sites;
 use super::{Caller, glob};
 use crate::refusal::Refusal;
 use crate::target::Target;
@@ -23,6 +24,8 @@ pub struct Facts<'a> {
     pub target: &'a Target,
     pub headers: &'a HeaderMap,
     pub caller: Caller<'a>,
+    /// Those of the caller's at the target's origin.
+    pub sites: Sites<'a>,
     /// The method that the request asks the origin to assume in place of its own.
     second_method: Option<Method>,
     folded_paths: OnceCell<Vec<(String, Choices)>>,
@@ -31,6 +34,7 @@ pub struct Facts<'a> {
 impl<'a> Facts<'a> {
     pub fn gather(
         caller: Caller<'a>,
+        sites: Sites<'a>,
         target: &'a Target,
         headers: &'a HeaderMap,
     ) -> Result<Self, Refusal> {
@@ -38,6 +42,7 @@ impl<'a> Facts<'a> {
             target,
             headers,
             caller,
+            sites,
             second_method: None,
             folded_paths: OnceCell::new(),
         };

@@ -98,6 +98,15 @@ impl ValuePattern {
         self.alternatives.iter().map(|text| text.len() + 32).sum()
     }
 
+    /// Texts of which any value that matches must start with one.
+    pub(super) fn starts(&self) -> impl Iterator<Item = &str> {
+        let literal = self.alternatives.iter();
+        literal.map(|tokens| match self.mode {
+            Match::Surely => tokens.split(char::is_control).next().unwrap_or_default(),
+            Match::Possibly => "",
+        })
+    }
+
     pub fn params(&self) -> impl Iterator<Item = &str> {
         (self.alternatives.iter()).flat_map(|tokens| params::names(tokens))
     }

@@ -11,6 +11,7 @@ mod fields;
 mod glob;
 mod hosts;
 mod index;
+mod logins;
 mod no_rule;
 mod params;
 mod permit;
@@ -18,6 +19,7 @@ mod reach;
 mod request;
 mod role;
 mod rule;
+mod secrets;
 mod service;
 #[cfg(test)]
 mod tests;
@@ -35,11 +37,13 @@ pub use content::{Content, GitRule, GraphqlRule, McpRule, Patterns, Protocol, Sh
 pub use expect::{Choice, Expect, Expectations};
 pub use fields::{Fields, ValuePattern};
 pub use hosts::{HostMap, HostPattern, Names};
+pub use logins::Logins;
 pub use params::check_name as check_param_name;
 pub use permit::{Admission, Approvals, Decision, Permit, Question, Webhook, WebhookFormat};
 pub use request::RequestPattern;
 pub use role::{Caller, Identify, JwtRule, Role};
 pub use rule::{Effect, Excuse, Grant, Kind, Limited, Match, Place, Rule};
+pub use secrets::SecretSet;
 pub use service::{Auth, Credential, Inject, Placeholder, Service, Strip};
 pub use tools::ToolFilter;
 
@@ -48,6 +52,7 @@ use crate::quota::{Limit, Prices};
 use crate::refusal::Refusal;
 use crate::target::{Host, Target};
 use reach::{Claim, Reach};
+use secrets::SecretSets;
 use service::aws_region;
 use view::View;
 
@@ -59,7 +64,9 @@ pub struct Policy {
     by_role: HashMap<Arc<str>, (Arc<Role>, Arc<Reach>)>,
     /// What every caller reaches, if there are no roles.
     anonymous: Option<Arc<Reach>>,
+    logins: Logins,
     claims: HostMap<Claim>,
+    secrets: SecretSets,
     blocked: HostMap<()>,
     settings: Settings,
     /// The services that some `after` names.
@@ -104,7 +111,9 @@ impl Policy {
         Ok(Self {
             watched: fields.flat_map(|fields| &fields.after).cloned().collect(),
             reads_bodies: rules.iter().any(|rule| rule.contents().next().is_some()),
+            logins: Logins::new(&roles),
             claims: builder.claims(),
+            secrets: SecretSets::new(&services),
             anonymous: anonymous.transpose()?,
             services,
             rules,
@@ -124,6 +133,10 @@ impl Policy {
         self.by_role.get(name).map(|(role, _)| role)
     }
 
+    pub fn logins(&self) -> &Logins {
+        &self.logins
+    }
+
     pub fn placeholders(&self, role: &str) -> Vec<Placeholder> {
         let services = self.services_of(role);
         let placeholders = services.iter().flat_map(|service| &service.placeholders);
@@ -137,7 +150,7 @@ impl Policy {
         let services = self.services_of(role);
         let of_rules = (self.rules.iter())
             .filter_map(|rule| Some((&rule.service, rule.limited.as_ref()?)))
-            .filter(|(owner, _)| services.iter().any(|service| service.index == owner.index))
+            .filter(|(owner, _)| (services.binary_search_by_key(&owner.index, |s| s.index)).is_ok())
             .flat_map(|(_, limited)| &limited.limits);
         let of_role = self.role(role).into_iter().flat_map(|role| &role.limits);
         let of_services = services.iter().flat_map(|service| &service.limits);
@@ -164,9 +177,14 @@ impl Policy {
         &self.rules
     }
 
-    /// The secrets that can go to this host, on any port or scheme. Names may repeat.
-    pub fn secrets_for<'a>(&'a self, host: &Host) -> impl Iterator<Item = &'a Arc<str>> {
-        self.claims.get(host).flat_map(|claim| &*claim.secrets)
+    pub fn secret_sets(&self) -> &[SecretSet] {
+        &self.secrets.sets
+    }
+
+    /// The secrets that can go to this host, as positions in `secret_sets`: one for its name, and
+    /// one for each wildcard that covers it.
+    pub fn secrets_for(&self, host: &Host) -> impl Iterator<Item = usize> {
+        self.secrets.at(host)
     }
 
     pub fn approvals(&self) -> &Approvals {

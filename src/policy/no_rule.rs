@@ -83,7 +83,7 @@ impl View<'_> {
 
     pub(super) fn no_rule(self, gap: Gap, method: &Method, facts: &Facts) -> Refusal {
         let target = facts.target;
-        let mut sites: Vec<&Site> = self.sites_at(target.origin()).collect();
+        let mut sites: Vec<&Site> = facts.sites.iter().collect();
         sites.sort_by_key(|site| site.first.index);
         sites.dedup_by_key(|site| site.first.index);
 

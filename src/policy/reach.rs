@@ -33,10 +33,41 @@ pub struct Site {
     pub reads_bodies: bool,
 }
 
+/// The sites at one origin. Nearly always there is just one, which costs no allocation.
+#[derive(Default)]
+pub struct Sites<'a> {
+    first: Option<&'a Site>,
+    rest: Vec<&'a Site>,
+}
+
+impl<'a> FromIterator<&'a Site> for Sites<'a> {
+    fn from_iter<I: IntoIterator<Item = &'a Site>>(sites: I) -> Self {
+        let mut all = Self::default();
+        sites.into_iter().for_each(|site| match all.first {
+            None => all.first = Some(site),
+            Some(_) => all.rest.push(site),
+        });
+        all
+    }
+}
+
+impl Sites<'_> {
+    pub fn is_empty(&self) -> bool {
+        self.first.is_none()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Site> {
+        self.first.iter().chain(&self.rest).map(|site| &**site)
+    }
+
+    pub fn read_bodies(&self) -> bool {
+        self.iter().any(|site| site.reads_bodies)
+    }
+}
+
 /// That some service, of whatever role, lists a host.
 pub struct Claim {
     pub group: usize,
-    pub secrets: Arc<[Arc<str>]>,
 }
 
 pub struct Builder<'a> {
@@ -75,14 +106,8 @@ impl<'a> Builder<'a> {
     pub fn claims(&self) -> HostMap<Claim> {
         let mut claims = HostMap::default();
         for (group, services) in self.grouped(self.services) {
-            let credentials = services.iter().filter_map(|s| s.credential.as_ref());
-            let mut secrets: Vec<_> = credentials.map(|c| c.secret.clone()).collect();
-            secrets.sort_unstable();
-            secrets.dedup();
-            let secrets = Arc::<[_]>::from(secrets);
             for host in services.iter().take(1).flat_map(|first| &first.hosts) {
-                let secrets = secrets.clone();
-                claims.insert(&host.names, Claim { group, secrets });
+                claims.insert(&host.names, Claim { group });
             }
         }
         claims

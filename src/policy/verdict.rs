@@ -57,7 +57,7 @@ impl<'a> View<'a> {
     ) -> Option<&'a Rule> {
         let rules = &self.policy.rules;
         let mut test = |position| rules.get(position).is_some_and(&mut test);
-        let found = self.sites_at(facts.target.origin()).filter_map(|site| {
+        let found = facts.sites.iter().filter_map(|site| {
             let folded = || facts.folded_paths().iter().map(|(text, _)| text.as_str());
             // Every reading must match, so the first is enough to find the candidates.
             let standard = || facts.target.readings().take(1).map(|(text, _)| text);
@@ -91,7 +91,7 @@ impl<'a> View<'a> {
                     .any(|excuse| meets(excuse) == Some(true))
         };
         let mut counted = Vec::new();
-        for site in self.sites_at(facts.target.origin()) {
+        for site in facts.sites.iter() {
             let folded = || facts.folded_paths().iter().map(|(text, _)| text.as_str());
             site.limited.find(folded, |position| {
                 let rule = self.policy.rules.get(position);

@@ -6,7 +6,7 @@ use http::HeaderMap;
 
 use super::body::Candidates;
 use super::facts::Facts;
-use super::reach::{Listing, Reach, Site};
+use super::reach::{Listing, Reach, Site, Sites};
 use super::{
     Admission, Auth, Caller, Decision, Permit, Policy, Question, Role, Service, Unmatched,
 };
@@ -71,8 +71,9 @@ impl<'a> View<'a> {
     ) -> Result<Decision, Refusal> {
         let origin = target.origin();
         self.check_blocks(&origin.host)?;
-        if self.sites_at(origin).next().is_some() {
-            let facts = Facts::gather(self.caller, target, headers)?;
+        let sites: Sites = self.sites_at(origin).collect();
+        if !sites.is_empty() {
+            let facts = Facts::gather(self.caller, sites, target, headers)?;
             return match self.candidates(&facts) {
                 Some(candidates) => self.apply_to_body(&candidates, &facts, body),
                 None => self.apply_rules(&facts),
@@ -98,9 +99,9 @@ impl<'a> View<'a> {
         headers: &HeaderMap,
         ask: impl FnOnce(&Candidates, &Facts) -> Option<T>,
     ) -> Option<T> {
-        (self.sites_at(target.origin())).find(|site| site.reads_bodies)?;
+        let sites = Some(self.sites_at(target.origin()).collect()).filter(Sites::read_bodies)?;
         self.check_blocks(&target.origin().host).ok()?;
-        let facts = Facts::gather(self.caller, target, headers).ok()?;
+        let facts = Facts::gather(self.caller, sites, target, headers).ok()?;
         ask(&self.candidates(&facts)?, &facts)
     }
 

@@ -78,7 +78,7 @@ impl Snapshot {
     }
 
     pub fn masker(&self, host: &Host) -> Masker {
-        self.keyring.masker(self.policy.secrets_for(host))
+        self.keyring.masker_for(self.policy.secrets_for(host))
     }
 
     pub fn leak_guard(&self) -> Arc<leak::Guard> {

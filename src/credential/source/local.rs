@@ -1,7 +1,9 @@
 //! Secrets in the gateway's environment and in files.
 
+use std::collections::{HashMap, HashSet};
 use std::future::ready;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
@@ -9,29 +11,85 @@ use futures_util::future::BoxFuture;
 
 use super::{Answer, Issuer, Kind, trimmed};
 use crate::credential::grant::{FOREVER, Grant, Term};
+use crate::credential::{Name, Source, Specs};
+use crate::policy::{Identify, Role};
 use crate::sandbox::Params;
 use crate::secret::Secret;
 use crate::text;
 
 const MAX_FILE: u64 = 64 * 1024;
 const POLL: Duration = Duration::from_millis(500);
-/// How long a file's last value serves while the file is missing or empty, as during a save.
-const GRACE: Duration = Duration::from_secs(5);
+/// With more files than this, each is read less often, so that reading costs no more in all.
+const FILES_PER_POLL: usize = 250;
+/// How long past its next read a file's value serves while the file is missing or empty, as during
+/// a save.
+const GRACE: Duration = Duration::from_millis(4500);
 
-pub struct Env(pub String);
+/// What one policy's variables and files have in common.
+pub struct Local {
+    /// Read in one pass, since looking up one variable scans them all.
+    variables: HashMap<String, Secret>,
+    files: usize,
+    /// Changing one of these shuts a client out, which must never wait.
+    logins: HashSet<Name>,
+}
 
-pub struct File(pub PathBuf);
+pub struct Env {
+    name: String,
+    value: Option<Secret>,
+}
+
+pub struct File {
+    path: PathBuf,
+    poll: Duration,
+}
+
+impl Local {
+    pub fn new(specs: &Specs, roles: &[Arc<Role>]) -> Self {
+        let mut variables = HashMap::new();
+        for (name, value) in std::env::vars_os() {
+            if let (Ok(name), Ok(value)) = (name.into_string(), value.into_string()) {
+                variables.entry(name).or_insert(Secret::new(value));
+            }
+        }
+        let ways = roles.iter().flat_map(|role| &role.identify);
+        let logins = ways.filter_map(|way| match way {
+            Identify::Token { secret } => Some(secret.clone()),
+            _ => None,
+        });
+        let files = (specs.secrets.values()).filter(|spec| matches!(spec.source, Source::File(_)));
+        Self {
+            variables,
+            files: files.count(),
+            logins: logins.collect(),
+        }
+    }
+
+    pub(super) fn variable(&self, name: String) -> Env {
+        let value = self.variables.get(&name).cloned();
+        Env { name, value }
+    }
+
+    pub(super) fn file(&self, secret: &str, path: PathBuf) -> File {
+        let poll = match self.logins.contains(secret) {
+            true => POLL,
+            false => POLL.mul_f64(self.files.div_ceil(FILES_PER_POLL) as f64),
+        };
+        File { path, poll }
+    }
+}
 
 impl Issuer for Env {
     fn kind(&self) -> BoxFuture<'_, Kind> {
         Box::pin(ready(Kind::Local))
     }
 
+    #[expect(clippy::disallowed_methods, reason = "trimmed, and wrapped again")]
     fn fetch<'a>(&'a self, _: &'a Params) -> Answer<'a, Grant> {
-        let name = &self.0;
-        // The standard error would print the value.
-        let text = std::env::var(name).map_err(|_| anyhow!("${name} is not set, or is not text"));
-        let value = text.and_then(|text| trimmed(&text).with_context(|| format!("${name}")));
+        let Self { name, value } = self;
+        let text = (value.as_ref()).ok_or_else(|| anyhow!("${name} is not set, or is not text"));
+        let value =
+            text.and_then(|text| trimmed(text.expose()).with_context(|| format!("${name}")));
         let grant = value.map(|value| Grant::new(value, Term::assumed(FOREVER)));
         Box::pin(ready(grant))
     }
@@ -43,7 +101,13 @@ impl Issuer for File {
     }
 
     fn fetch<'a>(&'a self, _: &'a Params) -> Answer<'a, Grant> {
-        Box::pin(async { Ok(Grant::new(read(&self.0).await?, Term::polled(POLL, GRACE))) })
+        Box::pin(async {
+            let value = read(&self.path).await?;
+            Ok(Grant::new(
+                value,
+                Term::polled(self.poll, self.poll + GRACE),
+            ))
+        })
     }
 }
 
@@ -51,4 +115,26 @@ pub async fn read(path: &Path) -> anyhow::Result<Secret> {
     let owned = path.to_owned();
     let read = tokio::task::spawn_blocking(move || trimmed(&text::read(&owned, MAX_FILE)?));
     read.await?.with_context(|| path.display().to_string())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn many_files_are_each_read_less_often_unless_clients_log_in_with_them() {
+        let poll = |files, secret| {
+            let local = Local {
+                variables: HashMap::new(),
+                files,
+                logins: ["login".into()].into(),
+            };
+            local.file(secret, PathBuf::new()).poll.as_millis()
+        };
+        assert_eq!(
+            [1, 250, 251].map(|files| poll(files, "key")),
+            [500, 500, 1000]
+        );
+        assert_eq!([poll(10_000, "key"), poll(10_000, "login")], [20_000, 500]);
+    }
 }

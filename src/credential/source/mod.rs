@@ -18,6 +18,7 @@ use std::sync::Arc;
 use anyhow::{Context, anyhow, ensure};
 use futures_util::future::BoxFuture;
 
+pub use local::Local;
 pub use vault::Vault;
 
 use super::grant::{Grant, Term};
@@ -63,15 +64,17 @@ pub trait Issuer: Send + Sync {
 }
 
 pub fn issuer(
+    name: &str,
     spec: &Spec,
     needs: Needs,
+    local: &Local,
     leases: &Arc<Leases>,
     vault: impl FnOnce() -> Arc<Vault>,
 ) -> Box<dyn Issuer> {
     let (dialer, ttl) = (&leases.dialer, spec.ttl);
     match spec.source.clone() {
-        Source::Env(name) => Box::new(local::Env(name)),
-        Source::File(path) => Box::new(local::File(path)),
+        Source::Env(variable) => Box::new(local.variable(variable)),
+        Source::File(path) => Box::new(local.file(name, path)),
         Source::Vault(spec) => Box::new(vault::Read::new(spec, ttl, vault())),
         Source::Command(spec) => Box::new(command::Run { spec, ttl }),
         Source::OAuth2(spec) => Box::new(oauth2::Client::new(*spec, ttl, needs, leases)),

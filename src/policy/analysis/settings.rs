@@ -50,7 +50,9 @@ impl Pair<'_> {
             // Derived from those.
             by_role: _,
             anonymous: _,
+            logins: _,
             claims: _,
+            secrets: _,
             watched: _,
             reads_bodies: _,
             settings:

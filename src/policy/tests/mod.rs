@@ -3,6 +3,7 @@
 mod actions;
 mod asking;
 mod limits;
+mod lookups;
 mod properties;
 mod roles;
 mod verdicts;
