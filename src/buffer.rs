@@ -212,7 +212,8 @@ impl Held {
         if own > self.pool.cap / 2 {
             return full("this sandbox has too many large bodies under inspection at once");
         }
-        if used.total + more > self.pool.cap {
+        // An owner leaves as much free as it holds, so that a few cannot shut out the rest.
+        if used.total + more + own > self.pool.cap {
             return full("it has too many large bodies under inspection at once");
         }
         used.total += more;
@@ -290,15 +291,18 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn an_owner_gets_half_the_cap_until_its_bytes_are_gone() {
+    async fn an_owner_gets_half_of_what_is_left_until_its_bytes_are_gone() {
         static POOL: Pool = Pool::new(8);
-        let read = |owner| fill(Held::new(&POOL, owner), sized("abcd"), 9, |_| false);
-        let sent = read("a").await.unwrap().frame().await;
-        assert_eq!(read("a").await.err().unwrap().code(), "overloaded");
-        let other = read("b").await.unwrap();
-        assert_eq!(read("c").await.err().unwrap().code(), "overloaded");
-        drop((sent, other));
-        assert!(read("a").await.is_ok());
+        let read = |owner, body| fill(Held::new(&POOL, owner), sized(body), 9, |_| false);
+        let sent = read("a", "abcd").await.unwrap().frame().await;
+        assert_eq!(read("a", "a").await.err().unwrap().code(), "overloaded");
+        assert_eq!(read("b", "abc").await.err().unwrap().code(), "overloaded");
+        let others = (
+            read("b", "ab").await.unwrap(),
+            read("c", "a").await.unwrap(),
+        );
+        drop((sent, others));
+        assert!(read("a", "abcd").await.is_ok());
         assert!(POOL.used.lock().by_owner.is_empty());
     }
 

@@ -14,6 +14,7 @@ pub struct Metrics {
     pub leaks: IntCounterVec,
     pub added_latency: Histogram,
     pub connections: IntGauge,
+    tasks: IntGauge,
     pub handshake_failures: IntCounter,
     pub secret_fetches: IntCounterVec,
     pub policy_reloads: IntCounterVec,
@@ -69,6 +70,7 @@ impl Metrics {
                 "From a request's arrival until it is ready to go upstream.",
             )?,
             connections: gauge("connections", "Open client connections.")?,
+            tasks: gauge("tasks", "Live asynchronous tasks.")?,
             handshake_failures: counter(
                 "handshake_failures_total",
                 "Failed TLS handshakes with clients, most often for want of trust in the CA.",
@@ -114,6 +116,9 @@ impl Metrics {
     }
 
     pub fn render(&self) -> prometheus::Result<String> {
+        if let Ok(runtime) = tokio::runtime::Handle::try_current() {
+            self.tasks.set(runtime.metrics().num_alive_tasks() as i64);
+        }
         TextEncoder::new().encode_to_string(&self.registry.gather())
     }
 }

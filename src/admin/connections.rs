@@ -13,7 +13,6 @@ use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
-use rustix::process::{Resource, getrlimit};
 use rustls::ServerConfig;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinHandle;
@@ -41,8 +40,7 @@ struct Connection {
 }
 
 pub async fn accept(listener: TcpListener, tls: Option<Arc<ServerConfig>>, routes: Router) {
-    let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-    let most = (descriptors / 32).clamp(32, 512) as usize;
+    let most = crate::descriptors::for_admin();
     let mut open = VecDeque::new();
     loop {
         let Ok((stream, _)) = listener.accept().await else {

@@ -3,13 +3,10 @@
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use anyhow::Context;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::{TcpListener, TcpSocket};
 
-const BACKLOG: u32 = 4096;
-/// Descriptors kept for files and for turning clients away. The admin listener takes up to a
-/// thirty-second of the limit besides.
-const RESERVED: u64 = 96;
+use crate::descriptors;
+use crate::proxy::BACKLOG;
 
 pub enum Listen {
     Address(SocketAddr),
@@ -65,19 +62,10 @@ pub fn local_url(mut address: SocketAddr, tls: bool) -> String {
 /// Raises the descriptor limit as far as is allowed, and returns how many of the `wanted`
 /// connections fit under it, each with one to an origin.
 pub fn connection_cap(wanted: usize) -> usize {
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    let _ = setrlimit(
-        Resource::Nofile,
-        Rlimit {
-            current: maximum,
-            maximum,
-        },
-    );
-    let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-    let fit = usize::try_from(descriptors.saturating_sub(RESERVED + descriptors / 32) / 2)
-        .unwrap_or(usize::MAX);
+    descriptors::raise();
+    let (limit, fit) = (descriptors::limit(), descriptors::for_clients());
     if fit < wanted {
-        tracing::info!("the limit of {descriptors} open files leaves room for {fit} connections");
+        tracing::info!("the limit of {limit} open files leaves room for {fit} connections");
     }
-    wanted.min(fit.max(1))
+    wanted.min(fit)
 }

@@ -16,6 +16,7 @@ use serde_json::json;
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
 
 pub use listen::{Listen, connection_cap, local_url};
 pub use options::Options;
@@ -30,7 +31,7 @@ use crate::proxy::{self, Door, Gateway, Snapshot};
 use crate::store::Store;
 use crate::tls::{self, Authority, Interceptor, Trust};
 use crate::upstream::Dialer;
-use crate::{audit, dns, otlp};
+use crate::{audit, descriptors, dns, otlp};
 
 /// How long the start waits for the first value of each secret.
 const FIRST_FETCH: Duration = Duration::from_secs(2);
@@ -44,6 +45,7 @@ pub struct App {
     leases: Arc<Leases>,
     export: Option<otlp::Export>,
     accepting: JoinSet<()>,
+    closing: CancellationToken,
     reload: Arc<Notify>,
     _signpost: Option<Signpost>,
     _background: JoinSet<()>,
@@ -150,7 +152,7 @@ impl App {
             dialer: dialer.clone(),
             identities,
             store,
-            shares: proxy::Shares::default(),
+            shares: proxy::Shares::new(descriptors::for_clients()),
             snapshot: ArcSwap::from_pointee(snapshot),
             interceptor: Interceptor::new(authority.clone())?,
             audit,
@@ -194,9 +196,14 @@ impl App {
         background.spawn(proxy::follow_store(gateway.clone()));
         background.spawn(proxy::watch(gateway.clone()));
         background.spawn(admin::serve(admin_listener, admin.clone()));
-        let mut accepting = JoinSet::new();
+        let (mut accepting, closing) = (JoinSet::new(), CancellationToken::new());
         for (listener, door) in doors {
-            accepting.spawn(proxy::accept(listener, door, gateway.clone()));
+            accepting.spawn(proxy::accept(
+                listener,
+                door,
+                gateway.clone(),
+                closing.clone(),
+            ));
         }
         Ok(Self {
             proxy_address,
@@ -206,6 +213,7 @@ impl App {
             leases,
             export,
             accepting,
+            closing,
             reload,
             _signpost: signpost,
             _background: background,
@@ -224,8 +232,9 @@ impl App {
     pub async fn stop(mut self, deadline: impl Future<Output = ()>) {
         let gateway = &self.admin.gateway;
         self.admin.draining.store(true, Ordering::Relaxed);
-        self.accepting.shutdown().await;
-        gateway.clients.finish_all();
+        gateway.clients.drain();
+        self.closing.cancel();
+        while self.accepting.join_next().await.is_some() {}
         gateway.approvals.drain();
         let all_closed = async || {
             while gateway.clients.len() > 0 {

@@ -96,7 +96,12 @@ impl Head {
         let start = out.len();
         self.seq = self.seq.saturating_add(1);
         out.extend(OPENING);
-        let _ = write!(out, r#"{:016x}","seq":{},"#, self.instance, self.seq);
+        let mut instance = [0; 16];
+        let _ = hex::encode_to_slice(self.instance.to_be_bytes(), &mut instance);
+        out.extend(&instance);
+        out.extend(br#"","seq":"#);
+        out.extend(itoa::Buffer::new().format(self.seq).as_bytes());
+        out.push(b',');
         start
     }
 

@@ -3,6 +3,7 @@
 //! Records queue here and one task writes them, so that many connections share a system call.
 
 mod chain;
+mod clock;
 mod console;
 mod flood;
 mod keys;
@@ -13,12 +14,12 @@ mod sink;
 pub mod verify;
 mod writer;
 
-use std::io::{self, Write};
+use std::io;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll};
-use std::time::{Instant, SystemTime};
+use std::time::Instant;
 
 use parking_lot::Mutex;
 use serde::Serialize;
@@ -54,6 +55,7 @@ struct Queue {
     text: Vec<u8>,
     entries: Vec<Entry>,
     lost: u64,
+    clock: clock::Clock,
     /// A write has blocked for too long, so there is no point in waiting behind it.
     stuck: bool,
 }
@@ -162,7 +164,7 @@ impl Shared {
 impl Queue {
     fn push(&mut self, event: &str, fields: &impl Serialize, waiter: Option<oneshot::Sender<()>>) {
         let start = self.text.len();
-        match serialize(&mut self.text, event, fields) {
+        match self.serialize(event, fields) {
             Ok(()) => self.entries.push(Entry {
                 length: self.text.len() - start,
                 waiter,
@@ -173,16 +175,18 @@ impl Queue {
             }
         }
     }
-}
 
-/// `fields` must be a struct or map with at least one field.
-fn serialize(text: &mut Vec<u8>, event: &str, fields: &impl Serialize) -> io::Result<()> {
-    let time = humantime::format_rfc3339_millis(SystemTime::now());
-    write!(text, r#""time":"{time}","event":"{event}""#)?;
-    let brace = text.len();
-    serde_json::to_writer(&mut *text, fields)?;
-    if let Some(brace) = text.get_mut(brace) {
-        *brace = b',';
+    /// `fields` must be a struct or map with at least one field.
+    fn serialize(&mut self, event: &str, fields: &impl Serialize) -> serde_json::Result<()> {
+        let Self { text, clock, .. } = self;
+        for part in [r#""time":""#, clock.now(), r#"","event":""#, event, "\""] {
+            text.extend_from_slice(part.as_bytes());
+        }
+        let brace = text.len();
+        serde_json::to_writer(&mut *text, fields)?;
+        if let Some(brace) = text.get_mut(brace) {
+            *brace = b',';
+        }
+        Ok(())
     }
-    Ok(())
 }

@@ -27,7 +27,8 @@ pub struct Request<'a> {
     pub sandbox: Option<&'a str>,
     pub sandbox_id: Option<&'a str>,
     pub role: Option<&'a str>,
-    pub client: std::net::SocketAddr,
+    /// Address and port.
+    pub client: &'a str,
     pub service: Option<&'a str>,
     pub method: Option<&'a str>,
     pub scheme: Option<&'a str>,
@@ -73,7 +74,9 @@ impl fmt::Display for Id {
 
 impl Serialize for Id {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_str(self)
+        let mut digits = [0; 32];
+        let _ = hex::encode_to_slice(self.0.to_be_bytes(), &mut digits);
+        serializer.serialize_str(str::from_utf8(&digits).unwrap_or_default())
     }
 }
 

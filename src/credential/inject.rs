@@ -6,18 +6,20 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use http::Request;
 use http::header::AUTHORIZATION;
+use http::request::Parts;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::Keyring;
 use super::keyring::Entry;
 use super::lease::{Headers, Lease, sensitive};
+use crate::http1::Spelling;
 use crate::inspect::{self, BODY_LIMIT, place};
 use crate::policy::{Credential, Inject, Permit};
 use crate::refusal::Refusal;
 use crate::sandbox::Sandbox;
 use crate::secret::Secret;
 use crate::target::Target;
-use crate::upstream::{Body, Spelling};
+use crate::upstream::Body;
 use crate::{buffer, sigv4};
 
 /// All but the unreserved characters of RFC 3986 §2.3.
@@ -45,30 +47,28 @@ pub async fn inject(
     keyring: &Keyring,
     sandbox: &Arc<Sandbox>,
     target: &Target,
-    mut request: Request<Body>,
-) -> Result<(Request<Body>, Used), Refusal> {
+    head: &mut Parts,
+    mut body: Body,
+) -> Result<(Body, Used), Refusal> {
     let Some(credential) = permit.credential() else {
-        return Ok((request, Used(None)));
+        return Ok((body, Used(None)));
     };
     let entry = keyring.entry(&credential.secret);
     let entry = entry.ok_or_else(|| unavailable(credential))?;
     let lease = entry.lease(sandbox).await;
     let mut lease = lease.map_err(|_| unavailable(credential))?;
-    if !in_head(&lease, credential, &mut request)? {
+    if !in_head(&lease, credential, head)? {
+        let request = Request::from_parts(head.clone(), body);
         let placed = with_body(entry, &mut lease, credential, sandbox, target, request);
-        request = Box::pin(placed).await?;
+        (*head, body) = Box::pin(placed).await?.into_parts();
     }
     entry.uses.iter().for_each(|uses| uses.inc());
-    Ok((request, Used(Some(lease))))
+    Ok((body, Used(Some(lease))))
 }
 
 /// False for the styles that may have to read the body.
 #[expect(clippy::disallowed_methods, reason = "to be injected")]
-fn in_head(
-    lease: &Lease,
-    credential: &Credential,
-    request: &mut Request<Body>,
-) -> Result<bool, Refusal> {
+fn in_head(lease: &Lease, credential: &Credential, head: &mut Parts) -> Result<bool, Refusal> {
     // AWS keys have no such form: they sign, and are never sent.
     let Some(Headers { plain, bearer }) = &lease.headers else {
         return Ok(false);
@@ -76,25 +76,25 @@ fn in_head(
     let too_long = |_| Refusal::BadRequest("its URL is too long to carry the key".into());
     let value = &lease.value;
     match &credential.inject {
-        Inject::Bearer => drop(request.headers_mut().insert(AUTHORIZATION, bearer.clone())),
+        Inject::Bearer => drop(head.headers.insert(AUTHORIZATION, bearer.clone())),
         Inject::Header { name, spelling } => {
-            request.headers_mut().insert(name, plain.clone());
-            request.extensions_mut().insert(Spelling(spelling.clone()));
+            head.headers.insert(name, plain.clone());
+            Spelling::insist(&mut head.extensions, spelling);
         }
         Inject::Basic { user } => {
             let pair = STANDARD.encode(format!("{user}:{}", value.expose()));
             let header = sensitive(format!("Basic {pair}")).map_err(|_| unavailable(credential))?;
-            request.headers_mut().insert(AUTHORIZATION, header);
+            head.headers.insert(AUTHORIZATION, header);
         }
         Inject::Query { name } => {
             let name = utf8_percent_encode(name, RESERVED);
             let value = utf8_percent_encode(value.expose(), RESERVED);
-            let uri = request.uri_mut();
+            let uri = &mut head.uri;
             let mark = if uri.query().is_some() { '&' } else { '?' };
             *uri = (format!("{uri}{mark}{name}={value}").try_into()).map_err(too_long)?;
         }
         Inject::Path { segment, prefix } => {
-            let uri = request.uri_mut();
+            let uri = &mut head.uri;
             let placed = place::path_segment(&uri.to_string(), *segment, prefix, value)?;
             *uri = placed.try_into().map_err(too_long)?;
         }

@@ -12,7 +12,7 @@ use hyper::ext::ReasonPhrase;
 
 use super::inflate::Coding;
 use super::needles::Case;
-use super::{Hits, Masker};
+use super::{Hits, Masker, Needles};
 
 const IDENTITY: HeaderValue = HeaderValue::from_static("identity");
 
@@ -59,12 +59,21 @@ impl Masker {
 
     /// Masks headers or trailers.
     pub(super) fn fields(&self, fields: &mut HeaderMap, hits: &Hits) {
+        let has_any = |needles: &Needles| {
+            fields.iter().any(|(name, value)| {
+                needles.occur_in(name.as_ref(), Case::Ignore)
+                    || needles.occur_in(value.as_bytes(), Case::Exact)
+            })
+        };
+        if !self.secrets().any(|live| has_any(&live.load())) {
+            return;
+        }
         for value in fields.values_mut() {
             if let Some(masked) = self.whole(value.as_bytes(), Case::Exact, hits) {
                 *value = HeaderValue::from_bytes(&masked).unwrap_or(HeaderValue::from_static("*"));
             }
         }
-        // Names are in lower case here, but hyper sends them on as the origin spelt them.
+        // Names are in lower case here, but are sent on as the origin spelt them.
         let mut renamed = Vec::new();
         for name in fields.keys() {
             if let Some(masked) = self.whole(name.as_str().as_bytes(), Case::Ignore, hits) {

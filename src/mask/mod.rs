@@ -87,6 +87,9 @@ impl Masker {
 
     /// Masks text for a log. Case is ignored, since host names arrive here in lower case.
     pub fn text<'a>(&self, text: &'a str) -> Cow<'a, str> {
+        if !self.finds(text.as_bytes()) {
+            return Cow::Borrowed(text);
+        }
         match self
             .search(text.as_bytes(), Case::Ignore)
             .overwritten(text.as_bytes())
@@ -98,7 +101,8 @@ impl Masker {
 
     /// Whether something complete holds a secret, in any letter case.
     pub fn finds(&self, bytes: &[u8]) -> bool {
-        self.search(bytes, Case::Ignore).count > 0
+        self.secrets()
+            .any(|live| live.load().occur_in(bytes, Case::Ignore))
     }
 
     pub fn websocket(&self, hits: Hits) -> Frames {

@@ -38,8 +38,11 @@ struct Table {
     filter: Vec<u64>,
     /// Sorted by hash.
     index: Vec<Gram>,
+    shortest: usize,
     longest: usize,
     class: Class,
+    /// Bits that no form has in any of eight bytes.
+    foreign: u64,
 }
 
 struct Gram {
@@ -97,6 +100,12 @@ impl Needles {
         each.max().unwrap_or_default()
     }
 
+    pub(super) fn occur_in(&self, bytes: &[u8], case: Case) -> bool {
+        let mut found = false;
+        self.find(bytes, 0, case, |_| found = true);
+        found
+    }
+
     /// Reports each occurrence that ends at or after `from`, in no set order.
     pub(super) fn find(
         &self,
@@ -148,7 +157,10 @@ impl Table {
             .iter()
             .map(|form| Class::of(&form.bytes).unwrap_or(Class::Line));
         let class = classes.max().unwrap_or_default();
+        let is_ascii = forms.iter().all(|form| form.bytes.is_ascii());
         Self {
+            foreign: u64::from(is_ascii) * 0x8080_8080_8080_8080,
+            shortest,
             forms,
             gram,
             step,
@@ -160,6 +172,9 @@ impl Table {
     }
 
     fn find(&self, bytes: &[u8], from: usize, case: Case, mut report: impl FnMut(Match)) {
+        if bytes.len() < self.shortest {
+            return;
+        }
         let mut check = |at: usize, hash: u32| {
             let first = self.index.partition_point(|gram| gram.hash < hash);
             for gram in self
@@ -191,11 +206,21 @@ impl Table {
         check: &mut dyn FnMut(usize, u32),
     ) {
         let (filter, step) = (self.filter.as_slice(), self.step);
-        while let Some(gram) = bytes.get(at..at + N) {
-            let hash = hash(gram);
-            let (word, bit) = slot(hash, filter.len());
-            if filter.get(word).is_some_and(|word| word & bit != 0) {
-                check(at, hash);
+        // Large downloads are mostly compressed, and nearly every sample of those ends here.
+        let foreign = if N == 8 { self.foreign } else { 0 };
+        let Some(last) = bytes.len().checked_sub(N) else {
+            return;
+        };
+        while at <= last {
+            if let Some(gram) = bytes
+                .get(at..at + N)
+                .filter(|gram| word(gram) & foreign == 0)
+            {
+                let hash = hash(gram);
+                let (word, bit) = slot(hash, filter.len());
+                if filter.get(word).is_some_and(|word| word & bit != 0) {
+                    check(at, hash);
+                }
             }
             at += step;
         }
@@ -227,12 +252,17 @@ fn confirm(form: &Form, bytes: &[u8], end: usize, case: Case) -> Option<Match> {
 /// Hashes up to eight bytes without their case bit, so that one index serves both kinds of search.
 #[inline(always)]
 fn hash(gram: &[u8]) -> u32 {
+    let folded = word(gram) | 0x2020_2020_2020_2020;
+    (folded.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as u32
+}
+
+#[inline(always)]
+fn word(gram: &[u8]) -> u64 {
     let mut word = [0; 8];
     if let Some(start) = word.get_mut(..gram.len()) {
         start.copy_from_slice(gram);
     }
-    let folded = u64::from_le_bytes(word) | 0x2020_2020_2020_2020;
-    (folded.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as u32
+    u64::from_le_bytes(word)
 }
 
 /// A hash's word and bit in the filter. The word comes from the top bits, which are mixed best.

@@ -6,31 +6,30 @@ use std::time::Duration;
 
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
+use tokio_util::sync::CancellationToken;
 
 use super::client::Client;
+use super::peer::Peer;
 use super::report::{self, Asked, Who};
 use super::{Door, Gateway, answer, session};
 use crate::refusal::Refusal;
 
+/// How many connections the system may hold for us to accept.
+pub const BACKLOG: u32 = 4096;
 /// Connections past the cap that are being told so; any more are just closed.
 const MAX_TURNED_AWAY: usize = 16;
 const PAUSE: Duration = Duration::from_millis(50);
 
-/// Runs until it is dropped, which closes the listener.
-pub async fn accept(listener: TcpListener, door: Door, gateway: Arc<Gateway>) {
+/// Runs until `closing`, and then takes those that the system has already said yes to.
+pub async fn accept(
+    listener: TcpListener,
+    door: Door,
+    gateway: Arc<Gateway>,
+    closing: CancellationToken,
+) {
     let turned_away = Arc::new(Semaphore::new(MAX_TURNED_AWAY));
-    loop {
-        let (stream, peer) = match listener.accept().await {
-            Ok((stream, peer)) => (
-                stream,
-                SocketAddr::new(peer.ip().to_canonical(), peer.port()),
-            ),
-            Err(error) => {
-                tracing::warn!("cannot accept a connection: {error}");
-                tokio::time::sleep(PAUSE).await;
-                continue;
-            }
-        };
+    let take = |stream: TcpStream, peer: SocketAddr| {
+        let peer = Peer::new(peer);
         if has_room(&gateway) {
             let _ = stream.set_nodelay(true);
             Client::spawn(&gateway, peer, |client| door.clone().serve(client, stream));
@@ -41,7 +40,30 @@ pub async fn accept(listener: TcpListener, door: Door, gateway: Arc<Gateway>) {
                 drop(turn);
             });
         }
-    }
+    };
+    let accepting = async {
+        loop {
+            match listener.accept().await {
+                Ok((stream, peer)) => take(stream, peer),
+                Err(error) => {
+                    tracing::warn!("cannot accept a connection: {error}");
+                    tokio::time::sleep(PAUSE).await;
+                }
+            }
+        }
+    };
+    closing.run_until_cancelled(accepting).await;
+    // Past the runtime, which may not have heard of them yet.
+    let queued = listener.into_std().into_iter().flat_map(|listener| {
+        std::iter::from_fn(move || {
+            let (stream, peer) = listener.accept().ok()?;
+            stream.set_nonblocking(true).ok()?;
+            Some((TcpStream::from_std(stream).ok()?, peer))
+        })
+    });
+    queued
+        .take(BACKLOG as usize)
+        .for_each(|(stream, peer)| take(stream, peer));
 }
 
 fn has_room(gateway: &Gateway) -> bool {
@@ -56,12 +78,12 @@ fn has_room(gateway: &Gateway) -> bool {
     made_room || clients.len() < settings.max_connections
 }
 
-async fn turn_away(gateway: &Gateway, peer: SocketAddr, stream: TcpStream) {
+async fn turn_away(gateway: &Gateway, peer: Peer, stream: TcpStream) {
     let refusal = Refusal::Overloaded("it has as many connections as it can take".into());
     let id = report::refusal(
         gateway,
         Who {
-            peer,
+            peer: &peer,
             sandbox: None,
         },
         Asked::default(),

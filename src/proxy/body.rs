@@ -8,11 +8,15 @@ use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
 use http_body_util::Full;
 
-use super::client::Busy;
 use super::exchange::{Cut, Exchange};
 use super::hop;
+use crate::count::Place;
 use crate::credential;
+use crate::refusal::Refusal;
 use crate::upstream::{self, BoxError, Loan};
+
+/// A reply with no more than this to come can hold little memory, however slowly it is read.
+const SMALL_REST: u64 = 16 * 1024;
 
 type Polled = Poll<Option<Result<Frame<Bytes>, BoxError>>>;
 
@@ -86,7 +90,7 @@ impl Body for Upload {
         self.next.is_none() && self.body.is_end_stream()
     }
 
-    /// hyper asks before the first frame.
+    /// Asked only before the first frame.
     fn size_hint(&self) -> SizeHint {
         self.body.size_hint()
     }
@@ -96,53 +100,61 @@ impl Body for Upload {
 pub struct Download {
     body: upstream::Body,
     exchange: Arc<Exchange>,
+    /// Held while it is the client's turn to ask for more.
+    unread: Option<Place>,
     _loan: Loan,
 }
 
 impl Download {
-    pub fn new(body: upstream::Body, exchange: Arc<Exchange>, loan: Loan) -> Self {
-        if body.is_end_stream() && !exchange.is_upgraded() {
-            exchange.complete();
-        }
-        Self {
+    pub fn new(body: upstream::Body, exchange: Arc<Exchange>, loan: Loan) -> Result<Self, Refusal> {
+        let mut download = Self {
             body,
             exchange,
+            unread: None,
             _loan: loan,
-        }
+        };
+        download.await_client()?;
+        Ok(download)
     }
 
-    fn poll_frame(&mut self, cx: &mut Context<'_>) -> Polled {
-        let Self { body, exchange, .. } = self;
-        if let Poll::Ready(refusal) = exchange.poll_cut(cx) {
-            return Poll::Ready(Some(Err(refusal.into())));
+    /// Nobody may ask again once all is said to have come, so that is when the exchange is complete.
+    fn await_client(&mut self) -> Result<(), Refusal> {
+        let left = self.body.size_hint().exact();
+        if self.body.is_end_stream() || left == Some(0) {
+            self.exchange.complete();
+        } else if left.is_none_or(|left| left > SMALL_REST) {
+            self.unread = Some(self.exchange.unread()?);
         }
-        let Some(frame) = ready!(Pin::new(&mut *body).poll_frame(cx)) else {
+        Ok(())
+    }
+
+    fn poll_frame(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Refusal>>> {
+        let Self { body, exchange, .. } = self;
+        self.unread = None;
+        if let Poll::Ready(refusal) = exchange.poll_cut(cx) {
+            return Poll::Ready(Some(Err(refusal)));
+        }
+        let Some(frame) = ready!(Pin::new(body).poll_frame(cx)) else {
             exchange.complete();
             return Poll::Ready(None);
         };
         // A fresh error, since hyper would pass on an origin's reset, even one that says "no error".
-        let mut frame = frame.map_err(|error| {
-            let refusal = exchange.broken(error);
-            exchange.cut(Cut::Refused(refusal.clone()));
-            refusal
-        })?;
-        if let Some(data) = frame.data_ref() {
-            exchange.received(data);
-        }
+        let mut frame = frame.map_err(|error| exchange.broken(error))?;
         if let Some(trailers) = frame.trailers_mut() {
             hop::strip_reply(trailers);
             if let Some(service) = exchange.strips_for() {
                 credential::strip_reply(trailers, service);
             }
-        }
-        // hyper does not ask again after either.
-        if frame.is_trailers() || body.is_end_stream() {
             exchange.complete();
+        } else if let Some(data) = frame.data_ref() {
+            exchange.received(data);
+            self.await_client()?;
         }
         Poll::Ready(Some(Ok(frame)))
     }
 }
 
+/// The body of every reply to a client.
 pub enum Content {
     Ours(Full<Bytes>),
     Origin(Download),
@@ -158,43 +170,31 @@ impl Content {
     }
 }
 
-/// The body of every reply to a client.
-pub struct Reply {
-    content: Content,
-    _busy: Busy,
-}
-
-impl Reply {
-    pub fn new(content: Content, busy: Busy) -> Self {
-        Self {
-            content,
-            _busy: busy,
-        }
-    }
-}
-
-impl Body for Reply {
+impl Body for Content {
     type Data = Bytes;
     type Error = BoxError;
 
-    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled {
-        match &mut self.content {
-            Content::Ours(body) => Pin::new(body).poll_frame(cx).map_err(Into::into),
-            Content::Origin(download) => download.poll_frame(cx),
+    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled {
+        match self.get_mut() {
+            Self::Ours(body) => Pin::new(body).poll_frame(cx).map_err(Into::into),
+            Self::Origin(download) => download.poll_frame(cx).map_err(|refusal| {
+                download.exchange.cut(Cut::Refused(refusal.clone()));
+                refusal.into()
+            }),
         }
     }
 
     fn is_end_stream(&self) -> bool {
-        match &self.content {
-            Content::Ours(body) => body.is_end_stream(),
-            Content::Origin(download) => download.body.is_end_stream(),
+        match self {
+            Self::Ours(body) => body.is_end_stream(),
+            Self::Origin(download) => download.body.is_end_stream(),
         }
     }
 
     fn size_hint(&self) -> SizeHint {
-        match &self.content {
-            Content::Ours(body) => body.size_hint(),
-            Content::Origin(download) => download.body.size_hint(),
+        match self {
+            Self::Ours(body) => body.size_hint(),
+            Self::Origin(download) => download.body.size_hint(),
         }
     }
 }

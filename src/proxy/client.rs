@@ -1,9 +1,8 @@
 //! One client connection's shared state, and the register of all that are open.
 
 use std::collections::{BTreeSet, HashMap};
-use std::net::SocketAddr;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock, Weak};
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
@@ -15,8 +14,9 @@ use tokio::task::AbortHandle;
 use super::Gateway;
 use super::connect::Handoff;
 use super::exchange::{Cut, Exchange};
-use super::share::Place;
+use super::peer::Peer;
 use super::visitor::Visitor;
+use crate::count::Place;
 use crate::refusal::Refusal;
 
 #[derive(Default)]
@@ -25,47 +25,33 @@ pub struct Clients {
     /// Those that have yet to say who they are, oldest first.
     strangers: Mutex<BTreeSet<u64>>,
     next: AtomicU64,
+    draining: AtomicBool,
 }
 
 pub struct Client {
     id: u64,
     pub gateway: Arc<Gateway>,
-    pub peer: SocketAddr,
+    pub peer: Peer,
     /// Whoever opened the tunnel, once there is one.
     pub visitor: OnceLock<Visitor>,
     /// In the count of the first sandbox that used the connection.
     seat: OnceLock<Place>,
     /// Requests begun.
     requests: AtomicU64,
-    /// Requests whose reply is not yet wholly handed to hyper.
-    busy: AtomicUsize,
     /// A request head or a handshake is due, so the short timeout applies.
     pub awaited: AtomicBool,
     /// The client takes an orderly close for the end of what it was sent.
-    pub close_means_end: AtomicBool,
-    order: Mutex<Option<Order>>,
+    pub close_means_end: Arc<AtomicBool>,
+    /// It has been silent for too long, and is to begin nothing more.
+    late: AtomicBool,
     waker: AtomicWaker,
     task: OnceLock<AbortHandle>,
     exchanges: Mutex<Vec<Weak<Exchange>>>,
     /// What takes the connection over once the current reply is out.
     pub handoff: Mutex<Option<Handoff>>,
-    /// The start of a request line, if a fragment followed it.
-    pub before_fragment: Mutex<Option<Vec<u8>>>,
     quiet: Quiet<(u64, bool, bool)>,
     ended: Quiet<()>,
 }
-
-/// What the connection's task has been told from outside.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Order {
-    /// End what is in flight, then close.
-    Finish,
-    /// What was due has not come.
-    TimeOut,
-}
-
-/// Marks a request as being answered for as long as it lives.
-pub struct Busy(Arc<Client>);
 
 impl Clients {
     pub fn len(&self) -> usize {
@@ -88,10 +74,14 @@ impl Clients {
         client.inspect(|client| client.abort()).is_some()
     }
 
-    pub fn finish_all(&self) {
-        self.all()
-            .iter()
-            .for_each(|client| client.tell(Order::Finish));
+    /// Each connection ends after its next reply, or when the watchdog finds it silent.
+    pub fn drain(&self) {
+        self.draining.store(true, Relaxed);
+        self.all().iter().for_each(|client| client.waker.wake());
+    }
+
+    pub fn are_draining(&self) -> bool {
+        self.draining.load(Relaxed)
     }
 
     pub fn abort_all(&self) {
@@ -124,7 +114,7 @@ impl Drop for Registered {
 }
 
 impl Client {
-    pub fn spawn<F>(gateway: &Arc<Gateway>, peer: SocketAddr, serve: impl FnOnce(Arc<Self>) -> F)
+    pub fn spawn<F>(gateway: &Arc<Gateway>, peer: Peer, serve: impl FnOnce(Arc<Self>) -> F)
     where
         F: Future<Output = ()> + Send + 'static,
     {
@@ -135,16 +125,14 @@ impl Client {
             visitor: OnceLock::new(),
             seat: OnceLock::new(),
             requests: AtomicU64::new(0),
-            busy: AtomicUsize::new(0),
             awaited: AtomicBool::new(true),
-            close_means_end: AtomicBool::new(false),
+            close_means_end: Arc::default(),
             ended: Quiet::default(),
-            order: Mutex::default(),
+            late: AtomicBool::new(false),
             waker: AtomicWaker::new(),
             task: OnceLock::new(),
             exchanges: Mutex::default(),
             handoff: Mutex::default(),
-            before_fragment: Mutex::default(),
             quiet: Quiet::default(),
         });
         gateway
@@ -171,19 +159,9 @@ impl Client {
         Ok(())
     }
 
-    pub fn begin_request(self: &Arc<Self>) -> Busy {
+    pub fn begin_request(&self) {
         self.requests.fetch_add(1, Relaxed);
-        self.busy.fetch_add(1, Relaxed);
         self.awaited.store(false, Relaxed);
-        Busy(self.clone())
-    }
-
-    pub fn requests(&self) -> u64 {
-        self.requests.load(Relaxed)
-    }
-
-    pub fn is_busy(&self) -> bool {
-        self.busy.load(Relaxed) > 0
     }
 
     pub fn track(&self, exchange: &Arc<Exchange>) {
@@ -200,8 +178,14 @@ impl Client {
 
     /// For how long the watchdog has seen the connection in its present state.
     pub fn quiet_for(&self, working: bool, now: Instant) -> Duration {
-        self.quiet
-            .observe((self.requests(), self.awaited.load(Relaxed), working), now)
+        self.quiet.observe(
+            (
+                self.requests.load(Relaxed),
+                self.awaited.load(Relaxed),
+                working,
+            ),
+            now,
+        )
     }
 
     /// For how long the watchdog has seen the tunnel's sandbox revoked or expired.
@@ -212,22 +196,26 @@ impl Client {
         }
     }
 
-    pub fn tell(&self, order: Order) {
-        *self.order.lock() = Some(order);
+    pub fn time_out(&self) {
+        self.late.store(true, Relaxed);
         self.waker.wake();
     }
 
-    pub fn poll_order(&self, cx: &mut Context<'_>) -> Poll<Order> {
+    /// The start of a drain wakes the task too.
+    pub fn poll_late(&self, cx: &mut Context<'_>) -> Poll<()> {
         self.waker.register(cx.waker());
-        self.order.lock().map_or(Poll::Pending, Poll::Ready)
+        match self.late.load(Relaxed) {
+            true => Poll::Ready(()),
+            false => Poll::Pending,
+        }
     }
 
-    /// Runs `work` unless an order comes first.
-    pub async fn unless_told<T>(&self, work: impl Future<Output = T>) -> Option<T> {
+    /// Runs `work` unless the connection times out first.
+    pub async fn unless_late<T>(&self, work: impl Future<Output = T>) -> Option<T> {
         tokio::select! {
             biased;
             done = work => Some(done),
-            _ = std::future::poll_fn(|cx| self.poll_order(cx)) => None,
+            () = std::future::poll_fn(|cx| self.poll_late(cx)) => None,
         }
     }
 
@@ -235,12 +223,6 @@ impl Client {
         if let Some(task) = self.task.get() {
             task.abort();
         }
-    }
-}
-
-impl Drop for Busy {
-    fn drop(&mut self) {
-        self.0.busy.fetch_sub(1, Relaxed);
     }
 }
 

@@ -5,7 +5,6 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::Context;
 use http::{Request, Response};
-use hyper::body::Incoming;
 use rustls::server::Acceptor;
 use tokio_rustls::LazyConfigAcceptor;
 
@@ -20,8 +19,9 @@ use super::{answer, pipeline};
 use crate::audit::Id;
 use crate::policy::Admission;
 use crate::refusal::Refusal;
-use crate::stream::{Stream, peek};
+use crate::stream::{Stream, TLS_BUFFER, peek};
 use crate::target::{Host, Origin, Scheme, parse_authority};
+use crate::upstream;
 
 /// The first byte of a TLS handshake record (RFC 8446 §5.1). No HTTP request starts with it.
 pub const TLS_HANDSHAKE: u8 = 22;
@@ -34,11 +34,12 @@ pub enum Handoff {
     Relay(Box<Relay>),
 }
 
-pub async fn handle(client: &Client, request: Request<Incoming>) -> Response<Content> {
+pub async fn handle(client: &Client, request: Request<upstream::Body>) -> Response<Content> {
     let snapshot = client.gateway.snapshot.load_full();
     let destination = destination(&request);
+    let (head, _) = request.into_parts();
     let opened = match (
-        Visitor::of(client, &snapshot, request.headers()).await,
+        Visitor::of(client, &snapshot, &head.headers).await,
         destination,
     ) {
         (Ok(visitor), Ok((host, port))) => open(client, visitor, &host, port).await,
@@ -103,7 +104,7 @@ pub async fn refuse(
     (refusal, id)
 }
 
-fn destination(request: &Request<Incoming>) -> Result<(Host, u16), Refusal> {
+fn destination(request: &Request<upstream::Body>) -> Result<(Host, u16), Refusal> {
     let malformed = || Refusal::BadRequest("CONNECT takes a host and a port, and no body".into());
     let authority = request
         .uri()
@@ -125,7 +126,7 @@ impl Handoff {
             }
             Self::Inspect(host, port) => {
                 client
-                    .unless_told(inspect(client, stream, host, port))
+                    .unless_late(inspect(client, stream, host, port))
                     .await?
             }
             Self::Transparent(host, port) => {
@@ -135,7 +136,7 @@ impl Handoff {
                     port,
                 };
                 client
-                    .unless_told(intercept(client, stream, &host, scope))
+                    .unless_late(intercept(client, stream, &host, scope))
                     .await?
             }
         }
@@ -186,7 +187,8 @@ async fn intercept(
             }
             None => (interceptor.for_host(host.as_str())?, true),
         };
-        anyhow::Ok((start.into_stream(config).await?, agrees))
+        let accepted = start.into_stream_with(config, |tls| tls.set_buffer_limit(Some(TLS_BUFFER)));
+        anyhow::Ok((accepted.await?, agrees))
     };
     let done = handshake.await.inspect_err(|error| {
         client.gateway.metrics.handshake_failures.inc();

@@ -12,11 +12,10 @@ use super::client::Client;
 use super::connect::{self, Handoff, TLS_HANDSHAKE};
 use super::scope::Scope;
 use super::session::{self, Stage};
-use super::socket::Socket;
 use super::socks;
 use super::visitor::Visitor;
 use crate::policy::Admission;
-use crate::stream::{Stream, peek, rewind};
+use crate::stream::{Stream, Tcp, peek, rewind};
 use crate::target::{Host, Scheme};
 
 const MAX_CLIENT_HELLO: usize = 64 * 1024;
@@ -31,8 +30,8 @@ pub enum Door {
 
 impl Door {
     pub async fn serve(self, client: Arc<Client>, stream: TcpStream) {
-        let stream = Socket::new(stream, client.clone());
-        let first = Box::pin(client.unless_told(async {
+        let stream = Tcp::new(stream, Some(client.close_means_end.clone()));
+        let first = Box::pin(client.unless_late(async {
             match self {
                 Self::Proxy(tls) => proxy(&client, stream, tls).await,
                 Self::Transparent => transparent(&client, stream).await,
@@ -44,7 +43,7 @@ impl Door {
     }
 }
 
-async fn proxy(client: &Client, stream: Socket, tls: Option<Arc<ServerConfig>>) -> Option<Stage> {
+async fn proxy(client: &Client, stream: Tcp, tls: Option<Arc<ServerConfig>>) -> Option<Stage> {
     let stream: Stream = match tls {
         None => Box::new(stream),
         Some(config) => {
@@ -88,8 +87,8 @@ async fn socks(client: &Client, mut stream: Stream) -> Option<Stage> {
 
 /// The address that the client dialled gives only the port: the gateway resolves the name itself,
 /// so a client cannot pair an allowed name with an address of its choosing.
-async fn transparent(client: &Client, stream: Socket) -> Option<Stage> {
-    let dialled = redirected_from(&stream.tcp);
+async fn transparent(client: &Client, stream: Tcp) -> Option<Stage> {
+    let dialled = redirected_from(&stream.socket);
     let port = dialled.map(|address| address.port());
     let address = dialled.and_then(|address| Host::parse(&address.ip().to_string()).ok());
     let snapshot = client.gateway.snapshot.load_full();

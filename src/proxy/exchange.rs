@@ -3,7 +3,7 @@
 //! Whatever moves its bytes holds a reference, and dropping the last writes the closing record.
 
 use std::future::poll_fn;
-use std::net::SocketAddr;
+use std::pin::Pin;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU16, AtomicU64, AtomicUsize};
 use std::sync::{Arc, OnceLock};
@@ -15,11 +15,12 @@ use futures_util::task::AtomicWaker;
 use http::{HeaderMap, StatusCode};
 
 use super::client::{Client, Quiet};
+use super::peer::Peer;
 use super::report::{self, Asked, Decision, Who};
-use super::share::Place;
 use super::visitor::Visitor;
 use super::{Gateway, Snapshot};
 use crate::audit::{self, Id, Verdict};
+use crate::count::Place;
 use crate::inspect::leak::Mode;
 use crate::limit::{End, Ticket};
 use crate::mask;
@@ -32,11 +33,11 @@ use crate::upstream::{BoxError, Failure, Timeouts};
 pub struct Exchange {
     pub id: Id,
     gateway: Arc<Gateway>,
-    peer: SocketAddr,
+    peer: Peer,
     visitor: Visitor,
     hides_path: bool,
     approval: Option<Arc<str>>,
-    _place: Place,
+    _places: [Place; 2],
     pub ticket: Ticket,
     subject: Subject,
     service: Option<Arc<Service>>,
@@ -70,7 +71,7 @@ pub struct Clearance {
     pub subject: Subject,
     pub hides_path: bool,
     pub approval: Option<Arc<str>>,
-    pub place: Place,
+    pub places: [Place; 2],
     pub ticket: Ticket,
 }
 
@@ -111,17 +112,17 @@ impl Exchange {
             subject,
             hides_path,
             approval,
-            place,
+            places,
             ticket,
         } = clearance;
         let exchange = Arc::new(Self {
             id,
             gateway: client.gateway.clone(),
-            peer: client.peer,
+            peer: client.peer.clone(),
             visitor,
             hides_path,
             approval,
-            _place: place,
+            _places: places,
             ticket,
             subject,
             // As if it had none, so that one set since the verdict cannot be missed.
@@ -177,14 +178,13 @@ impl Exchange {
     /// Runs `work`, which yields the head of the reply, unless the exchange is cut first.
     pub async fn answer<T>(
         &self,
-        work: impl Future<Output = Result<T, Refusal>>,
+        mut work: Pin<&mut impl Future<Output = Result<T, Refusal>>>,
     ) -> Result<T, Refusal> {
-        let answered = tokio::select! {
-            biased;
-            refusal = poll_fn(|cx| self.poll_cut(cx)) => Err(refusal),
-            answered = work => answered,
-        };
-        answered.map_err(|refusal| {
+        let answered = poll_fn(|cx| match self.poll_cut(cx) {
+            Poll::Ready(refusal) => Poll::Ready(Err(refusal)),
+            Poll::Pending => work.as_mut().poll(cx),
+        });
+        answered.await.map_err(|refusal| {
             self.cut(Cut::Refused(refusal.clone()));
             // An earlier cut, such as a broken upload, is the cause of whatever followed it.
             let refusal = self.refusal().unwrap_or(refusal);
@@ -225,6 +225,16 @@ impl Exchange {
         Poll::Ready(Ok(()))
     }
 
+    /// A place among the replies that wait for the sandbox to read on.
+    pub fn unread(&self) -> Result<Place, Refusal> {
+        let Gateway {
+            snapshot, settings, ..
+        } = &*self.gateway;
+        self.visitor
+            .share
+            .unread_reply(snapshot.load().cap_per_sandbox(settings))
+    }
+
     pub fn received(&self, bytes: &[u8]) {
         self.bytes_down.fetch_add(bytes.len() as u64, Relaxed);
         self.ticket.reply_bytes(bytes);
@@ -238,10 +248,6 @@ impl Exchange {
 
     pub fn was_sent(&self) -> bool {
         self.sent.load(Relaxed)
-    }
-
-    pub fn is_upgraded(&self) -> bool {
-        self.status.load(Relaxed) == StatusCode::SWITCHING_PROTOCOLS
     }
 
     /// Tells the operator the cause, and returns what the agent may know of it.
@@ -409,7 +415,7 @@ impl Exchange {
 
     fn who(&self) -> Who<'_> {
         Who {
-            peer: self.peer,
+            peer: &self.peer,
             sandbox: Some(self.visitor.sandbox()),
         }
     }

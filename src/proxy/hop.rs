@@ -1,9 +1,10 @@
-//! What belongs to one hop and must not travel on (RFC 9110 §7.6.1), and framing that we refuse.
+//! What belongs to one hop and must not travel on (RFC 9110 §7.6.1), and heads that we refuse.
 
-use http::header::{CONNECTION, CONTENT_LENGTH, TE, TRANSFER_ENCODING, UPGRADE};
+use http::header::{CONNECTION, TE, UPGRADE};
 use http::request::Parts;
-use http::{HeaderMap, HeaderName, HeaderValue, Response, Version};
+use http::{HeaderMap, HeaderName, HeaderValue};
 
+use crate::http1::Fragment;
 use crate::refusal::Refusal;
 
 pub const MAX_HEAD: usize = 64 * 1024;
@@ -46,8 +47,7 @@ fn overrides_target(name: &str) -> bool {
     )
 }
 
-/// `before_fragment` is the start of a request line in which the wire saw a `#`.
-pub fn check_head(head: &Parts, before_fragment: Option<Vec<u8>>) -> Result<(), Refusal> {
+pub fn check_head(head: &Parts) -> Result<(), Refusal> {
     let target = head
         .uri
         .path_and_query()
@@ -59,40 +59,12 @@ pub fn check_head(head: &Parts, before_fragment: Option<Vec<u8>>) -> Result<(), 
     if target.len() + fields.sum::<usize>() > MAX_HEAD {
         return Err(Refusal::HeadTooLarge);
     }
-    if before_fragment.is_some_and(|line| line.ends_with(target.as_bytes())) {
+    if head.extensions.get::<Fragment>().is_some() {
         return Err(Refusal::AmbiguousPath(
             "its target has a fragment; leave out the `#` and what follows".into(),
         ));
     }
-    if !is_plainly_framed(&head.headers) {
-        return Err(Refusal::BadRequest(
-            "it has a transfer coding other than chunked".into(),
-        ));
-    }
     Ok(())
-}
-
-/// Leaves framing to the client's side of the gateway.
-pub fn check_reply<B>(reply: &mut Response<B>) -> Result<(), Refusal> {
-    *reply.version_mut() = Version::HTTP_11;
-    let headers = reply.headers_mut();
-    if !is_plainly_framed(headers) {
-        return Err(Refusal::UpstreamFailed(
-            "the origin used a transfer coding other than chunked".into(),
-        ));
-    }
-    if headers.remove(TRANSFER_ENCODING).is_some() {
-        headers.remove(CONTENT_LENGTH);
-    }
-    Ok(())
-}
-
-fn is_plainly_framed(headers: &HeaderMap) -> bool {
-    let mut codings = headers.get_all(TRANSFER_ENCODING).iter();
-    codings
-        .next()
-        .is_none_or(|coding| coding.as_bytes().eq_ignore_ascii_case(b"chunked"))
-        && codings.next().is_none()
 }
 
 pub fn strip_request(fields: &mut HeaderMap, websocket: bool) {

@@ -10,6 +10,7 @@ mod door;
 mod exchange;
 mod hop;
 mod leaks;
+mod peer;
 mod pipeline;
 mod relay;
 mod reply;
@@ -18,18 +19,16 @@ mod scope;
 mod session;
 mod share;
 mod snapshot;
-mod socket;
 mod socks;
 mod visitor;
 mod watchdog;
-mod wire;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
 
-pub use accept::accept;
+pub use accept::{BACKLOG, accept};
 pub use client::Clients;
 pub use door::Door;
 pub use share::Shares;

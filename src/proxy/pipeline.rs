@@ -1,14 +1,13 @@
 //! The one path from a request to an origin. Read `handle`, `clear` and `forward` as the security
 //! argument.
 
+use std::mem;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Instant;
 
 use http::header::ACCEPT_ENCODING;
 use http::{HeaderValue, Request, Response, StatusCode};
-use http_body::Body as _;
-use http_body_util::BodyExt;
-use hyper::body::Incoming;
 
 use super::answer::Form;
 use super::body::{Content, Upload};
@@ -30,7 +29,7 @@ use crate::{credential, upstream};
 pub async fn handle(
     client: &Client,
     scope: &Scope,
-    request: Request<Incoming>,
+    request: Request<upstream::Body>,
 ) -> Response<Content> {
     let arrived = Instant::now();
     let (head, body) = request.into_parts();
@@ -39,8 +38,7 @@ pub async fn handle(
 
     // Identify, and parse: `Target` is the only reading of host, method and path.
     let visitor = Visitor::of(client, &snapshot, &head.headers).await;
-    let target = hop::check_head(&head, client.before_fragment.lock().take())
-        .and_then(|()| scope.parse(&head));
+    let target = hop::check_head(&head).and_then(|()| scope.parse(&head));
     let (visitor, target) = match (visitor, target) {
         (Ok(visitor), Ok(target)) => (visitor, target),
         (ref visitor @ Err(ref refusal), ref target)
@@ -52,11 +50,6 @@ pub async fn handle(
             let id = Box::pin(report::refusal(&client.gateway, who, asked, refusal)).await;
             return form.refuse(refusal, id);
         }
-    };
-    let body = if body.is_end_stream() {
-        upstream::Body::default()
-    } else {
-        upstream::Body::new(body.map_err(Into::into))
     };
     let mut call = Call {
         id: Id::new(),
@@ -80,7 +73,7 @@ pub async fn handle(
         Err(refusal) => (Box::pin(call.refuse(refusal)).await, false),
         Ok((exchange, permit, treatment)) => {
             let reply = exchange
-                .answer(forward(call, &exchange, permit, treatment))
+                .answer(pin!(forward(&mut call, &exchange, permit, treatment)))
                 .await;
             (
                 reply.unwrap_or_else(|refusal| form.refuse(&refusal, exchange.id)),
@@ -97,7 +90,7 @@ pub async fn handle(
 
 /// Everything that can refuse a request before it is recorded as going out.
 async fn clear(call: &mut Call<'_>) -> Result<(Arc<Exchange>, Permit, Treatment), Refusal> {
-    let place = call.visitor.place(call.gateway(), &call.snapshot)?;
+    let places = call.visitor.places(call.gateway(), &call.snapshot)?;
 
     // Decide: only the policy can make a permit.
     let permit = match call.decide().await? {
@@ -144,7 +137,7 @@ async fn clear(call: &mut Call<'_>) -> Result<(Arc<Exchange>, Permit, Treatment)
         subject,
         hides_path: call.hides_path,
         approval: call.question.take().and_then(|question| question.approval),
-        place,
+        places,
         ticket,
     };
     let treatment = Treatment::new(&call.snapshot, &call.target, &permit, guard);
@@ -156,7 +149,7 @@ async fn clear(call: &mut Call<'_>) -> Result<(Arc<Exchange>, Permit, Treatment)
 }
 
 async fn forward(
-    call: Call<'_>,
+    call: &mut Call<'_>,
     exchange: &Arc<Exchange>,
     permit: Permit,
     treatment: Treatment,
@@ -166,13 +159,13 @@ async fn forward(
         snapshot,
         visitor,
         target,
-        mut head,
+        head,
         body,
         ..
     } = call;
 
     // Record: before any lookup, connection or byte.
-    exchange.record(&snapshot).await?;
+    exchange.record(snapshot).await?;
 
     // Ask for a reply that we can read.
     treatment.masker.prepare(&mut head.headers);
@@ -183,20 +176,14 @@ async fn forward(
 
     // Inject: the last change, which uses up the permit.
     let pool = snapshot.pool(&permit);
-    let request = Request::from_parts(head, Upload::of(body, exchange));
-    let (request, used) = credential::inject(
-        permit,
-        &snapshot.keyring,
-        visitor.sandbox(),
-        &target,
-        request,
-    )
-    .await?;
+    let upload = Upload::of(mem::take(body), exchange);
+    let (keyring, sandbox) = (&snapshot.keyring, visitor.sandbox());
+    let (upload, used) = credential::inject(permit, keyring, sandbox, target, head, upload).await?;
 
     // Send: the pool resolves the name, vets the address and verifies the origin.
     exchange.check()?;
     exchange.sending();
-    let sent = pool.send(target.origin(), request).await;
+    let sent = pool.send(target.origin(), head, upload).await;
     let (reply, loan) = sent.map_err(|failure| exchange.failed(&failure))?;
     if reply.status() == StatusCode::UNAUTHORIZED {
         used.rejected();
@@ -209,7 +196,7 @@ async fn forward(
     }
     if reply.status() == StatusCode::SWITCHING_PROTOCOLS {
         Box::pin(reply::upgrade(
-            client, exchange, &target, treatment, reply, loan,
+            client, exchange, target, treatment, reply, loan,
         ))
         .await
     } else {
@@ -240,7 +227,7 @@ pub async fn tunnel(
             subject: Subject::Tunnel(host.clone(), port),
             hides_path: false,
             approval: None,
-            place: visitor.place(gateway, snapshot)?,
+            places: visitor.places(gateway, snapshot)?,
             ticket: gateway
                 .limits
                 .admit_tunnel(visitor.sandbox(), &permit)
@@ -266,7 +253,7 @@ pub async fn tunnel(
         Ok(Relay::opaque(origin, exchange.clone()))
     };
     exchange
-        .answer(opened)
+        .answer(pin!(opened))
         .await
         .map_err(|refusal| (refusal, exchange.id))
 }

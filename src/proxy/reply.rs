@@ -3,9 +3,8 @@
 use std::sync::Arc;
 
 use http::Response;
+use http::response::Parts;
 use http_body_util::BodyExt;
-use hyper::body::Incoming;
-use hyper_util::rt::TokioIo;
 
 use super::body::{Content, Download};
 use super::client::Client;
@@ -19,7 +18,7 @@ use crate::mask::Masker;
 use crate::policy::{Permit, ToolFilter};
 use crate::refusal::Refusal;
 use crate::target::Target;
-use crate::upstream::{Body, Loan};
+use crate::upstream::{Body, Incoming, Loan};
 
 /// What the verdict says about the reply, kept for when the permit is used up.
 pub struct Treatment {
@@ -51,10 +50,20 @@ impl Treatment {
 pub async fn pass_on(
     exchange: &Arc<Exchange>,
     treatment: &Treatment,
-    mut reply: Response<Incoming>,
+    reply: Response<Incoming>,
     loan: Loan,
 ) -> Result<Response<Content>, Refusal> {
-    hop::check_reply(&mut reply)?;
+    let (head, body) = treat(exchange, treatment, reply).await?;
+    let download = Download::new(body, exchange.clone(), loan)?;
+    exchange.replied(head.status);
+    Ok(Response::from_parts(head, Content::Origin(download)))
+}
+
+async fn treat(
+    exchange: &Exchange,
+    treatment: &Treatment,
+    reply: Response<Incoming>,
+) -> Result<(Parts, Body), Refusal> {
     let masked = treatment.masker.reply(reply, exchange.hits.clone()).await;
     let (mut head, body) = masked
         .map_err(|error| exchange.broken(error.into()))?
@@ -70,11 +79,7 @@ pub async fn pass_on(
     if let Some(service) = exchange.strips_for() {
         credential::strip_reply(&mut head.headers, service);
     }
-    exchange.replied(head.status);
-    Ok(Response::from_parts(
-        head,
-        Content::Origin(Download::new(body, exchange.clone(), loan)),
-    ))
+    Ok((head, body))
 }
 
 /// Bytes are relayed unjudged only after a real switch to the WebSocket that the rule allowed.
@@ -83,8 +88,8 @@ pub async fn upgrade(
     exchange: &Arc<Exchange>,
     target: &Target,
     treatment: Treatment,
-    mut reply: Response<Incoming>,
-    loan: Loan,
+    reply: Response<Incoming>,
+    mut loan: Loan,
 ) -> Result<Response<Content>, Refusal> {
     let unasked = || {
         Refusal::UpstreamFailed("the origin switched to a protocol that was not asked for".into())
@@ -92,18 +97,12 @@ pub async fn upgrade(
     if !target.is_websocket() || !hop::is_websocket(reply.headers()) {
         return Err(unasked());
     }
-    let origin = hyper::upgrade::on(&mut reply)
-        .await
-        .map_err(|_| unasked())?;
-    let mut reply = pass_on(exchange, &treatment, reply, loan).await?;
-    hop::offer_websocket(reply.headers_mut());
+    let origin = loan.upgrade().ok_or_else(unasked)?;
+    let (mut head, _) = treat(exchange, &treatment, reply).await?;
+    hop::offer_websocket(&mut head.headers);
+    exchange.replied(head.status);
     let frames = treatment.masker.websocket(exchange.hits.clone());
-    let relay = Relay::websocket(
-        Box::new(TokioIo::new(origin)),
-        exchange.clone(),
-        frames,
-        treatment.guard,
-    );
+    let relay = Relay::websocket(origin, exchange.clone(), frames, treatment.guard);
     *client.handoff.lock() = Some(Handoff::Relay(Box::new(relay)));
-    Ok(reply)
+    Ok(Response::from_parts(head, Content::empty()))
 }

@@ -1,12 +1,12 @@
 //! Tells the audit log, the metrics and the terminal what happened to a request.
 
 use std::borrow::Cow;
-use std::net::SocketAddr;
 use std::sync::Arc;
 
 use http::request::Parts;
 
 use super::client::Client;
+use super::peer::Peer;
 use super::scope::Scope;
 use super::visitor::Visitor;
 use super::{Gateway, Snapshot};
@@ -20,7 +20,7 @@ const MAX_METHOD: usize = 32;
 
 #[derive(Clone, Copy)]
 pub struct Who<'a> {
-    pub peer: SocketAddr,
+    pub peer: &'a Peer,
     /// `None` for a client that could not be identified.
     pub sandbox: Option<&'a Arc<Sandbox>>,
 }
@@ -29,7 +29,7 @@ impl<'a> Who<'a> {
     pub fn of(client: &'a Client, visitor: Option<&'a Visitor>) -> Self {
         let sandbox = visitor.or(client.visitor.get()).map(Visitor::sandbox);
         Self {
-            peer: client.peer,
+            peer: &client.peer,
             sandbox,
         }
     }
@@ -185,7 +185,7 @@ pub fn request(
         sandbox: who.sandbox.map(|sandbox| &*sandbox.name),
         sandbox_id: who.sandbox.map(|sandbox| &*sandbox.id),
         role: who.sandbox.map(|sandbox| &*sandbox.role),
-        client: who.peer,
+        client: who.peer.as_str(),
         service: decision.service,
         method: method
             .as_deref()

@@ -2,29 +2,33 @@
 
 use std::convert::Infallible;
 use std::future::poll_fn;
-use std::pin::{Pin, pin};
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::Poll;
 use std::time::Duration;
 
-use futures_util::future::BoxFuture;
-use http::{Method, Request, Response};
+use bytes::Bytes;
+use http::{Method, Request, Version};
+use http_body::Body;
+use http_body_util::BodyExt;
 use hyper::body::Incoming;
-use hyper::server::conn::{http1, http2};
+use hyper::server::conn::http2;
+use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::timeout;
 
-use super::body::{Content, Reply};
-use super::client::{Client, Order};
+use super::body::Content;
+use super::client::Client;
 use super::connect::{self, Handoff};
 use super::report::{self, Asked, Who};
 use super::scope::Scope;
-use super::wire::Wire;
 use super::{answer, hop, pipeline};
+use crate::http1;
 use crate::refusal::Refusal;
-use crate::stream::{Stream, rewind};
+use crate::stream::{BATCH, Stream};
+use crate::upstream::{self, BoxError};
 
 const MAX_STREAMS: u32 = 256;
 const STREAM_WINDOW: u32 = 512 * 1024;
@@ -51,130 +55,138 @@ pub async fn serve(client: &Arc<Client>, first: Stage) {
     }
 }
 
-struct Handler {
-    client: Arc<Client>,
-    scope: Arc<Scope>,
+async fn serve_http1(client: &Client, stream: Stream, scope: Arc<Scope>) -> Option<Stage> {
+    let mut server = http1::Server::new(stream, hop::MAX_HEAD);
+    let refusal = loop {
+        let next = poll_fn(|cx| {
+            let Poll::Ready(next) = server.poll_request(cx) else {
+                if server.has_begun() {
+                    client.awaited.store(true, Relaxed);
+                }
+                return client.poll_late(cx).map(|()| None);
+            };
+            Poll::Ready(Some(next))
+        });
+        let request = match next.await {
+            Some(Ok(request)) => request.map(boxed),
+            Some(Err(http1::Error::Http2)) => {
+                return Some(Stage::Http2(server.into_stream()?, scope));
+            }
+            Some(Err(http1::Error::TooLarge)) => break Some(Refusal::HeadTooLarge),
+            Some(Err(http1::Error::Malformed(why))) => {
+                break Some(Refusal::BadRequest(
+                    format!("it is not valid HTTP/1.1 ({why})").into(),
+                ));
+            }
+            Some(Err(_)) => break None,
+            None => break server.has_begun().then_some(Refusal::HeadTooSlow),
+        };
+        // No orderly close on failure: a reply that broke off must not look complete.
+        let persists = Box::pin(answer_http1(client, &scope, &mut server, request)).await?;
+        if let Some(handoff) = client.handoff.lock().take() {
+            return Some(Stage::Handed(server.into_stream()?, handoff));
+        }
+        if !persists {
+            break None;
+        }
+    };
+    Box::pin(end_http1(client, &scope, server.into_stream()?, refusal)).await;
+    None
 }
 
-impl hyper::service::Service<Request<Incoming>> for Handler {
-    type Response = Response<Reply>;
-    type Error = Infallible;
-    type Future = BoxFuture<'static, Result<Response<Reply>, Infallible>>;
+/// Says whether the connection goes on. `None` if the client left or the reply broke off.
+async fn answer_http1(
+    client: &Client,
+    scope: &Scope,
+    server: &mut http1::Server,
+    request: Request<upstream::Body>,
+) -> Option<bool> {
+    client.begin_request();
+    let opens_tunnel = request.method() == Method::CONNECT && matches!(scope, Scope::Proxy);
+    if request.version() == Version::HTTP_10 && !opens_tunnel {
+        client.close_means_end.store(true, Relaxed);
+    }
+    let reply = if opens_tunnel {
+        server
+            .unless_gone(pin!(Box::pin(connect::handle(client, request))))
+            .await?
+    } else {
+        server
+            .unless_gone(pin!(pipeline::handle(client, scope, request)))
+            .await?
+    };
+    server
+        .reply(reply, client.gateway.clients.are_draining())
+        .await
+}
 
-    fn call(&self, request: Request<Incoming>) -> Self::Future {
-        let (client, scope) = (self.client.clone(), self.scope.clone());
-        let busy = client.begin_request();
-        let is_connect =
-            request.method() == Method::CONNECT && request.version() < http::Version::HTTP_2;
-        if request.version() == http::Version::HTTP_10 && !is_connect {
-            client.close_means_end.store(true, Relaxed);
-        }
+async fn end_http1(client: &Client, scope: &Scope, stream: Stream, refusal: Option<Refusal>) {
+    client.awaited.store(false, Relaxed);
+    let mut last = Vec::new();
+    if let Some(refusal) = refusal {
+        let (who, asked) = (Who::of(client, None), Asked::within(scope));
+        let id = report::refusal(&client.gateway, who, asked, &refusal).await;
+        last = answer::on_the_wire(&refusal, id);
+    }
+    close(stream, &last).await;
+}
+
+async fn serve_http2(client: &Arc<Client>, mut stream: Stream, scope: Arc<Scope>) -> Option<Stage> {
+    client.awaited.store(false, Relaxed);
+    let answer = service_fn(|request: Request<Incoming>| {
+        let (client, scope) = (client.clone(), scope.clone());
+        client.begin_request();
         let is_head = request.method() == Method::HEAD;
+        // Boxed, or the runtime would copy all its state about.
         Box::pin(async move {
-            let reply = match *scope {
-                Scope::Proxy if is_connect => Box::pin(connect::handle(&client, request)).await,
-                _ => pipeline::handle(&client, &scope, request).await,
-            };
-            Ok(reply.map(|content| match content {
-                // On HTTP/2, hyper would send it.
-                Content::Ours(_) if is_head => Reply::new(Content::empty(), busy),
-                content => Reply::new(content, busy),
+            let reply = pipeline::handle(&client, &scope, request.map(boxed)).await;
+            Ok::<_, Infallible>(reply.map(|content| match content {
+                // hyper would send it.
+                Content::Ours(_) if is_head => Content::empty(),
+                content => content,
             }))
         })
-    }
-}
-
-async fn serve_http1(client: &Arc<Client>, stream: Stream, scope: Arc<Scope>) -> Option<Stage> {
-    let handler = Handler {
-        client: client.clone(),
-        scope: scope.clone(),
-    };
-    let mut connection = http1::Builder::new()
-        .preserve_header_case(true)
-        .title_case_headers(true)
-        // The watchdog times heads, and tells a stalled one from an idle connection.
-        .header_read_timeout(None)
-        .max_header_size(hop::MAX_HEAD)
-        .serve_connection(TokioIo::new(Wire::new(stream, client.clone())), handler);
-    let mut finishing = false;
-    let ended = poll_fn(|cx| {
-        match client.poll_order(cx) {
-            Poll::Ready(Order::TimeOut) => return Poll::Ready(None),
-            Poll::Ready(Order::Finish) if !finishing => {
-                finishing = true;
-                Pin::new(&mut connection).graceful_shutdown();
-            }
-            _ => {}
-        }
-        connection.poll_without_shutdown(cx).map(Some)
-    })
-    .await;
-    let http1::Parts { io, read_buf, .. } = connection.into_parts();
-    let mut wire = io.into_inner();
-    wire.owes_reply |= ended.is_none();
-    let refusal = match ended {
-        Some(Ok(())) => {
-            let handoff = client.handoff.lock().take();
-            if let Some(handoff) = handoff {
-                return Some(Stage::Handed(rewind(&read_buf, wire.stream), handoff));
-            }
-            Box::pin(close(wire.stream, b"")).await;
-            return None;
-        }
-        Some(Err(error)) if error.is_parse_version_h2() => {
-            return Some(Stage::Http2(rewind(&read_buf, wire.stream), scope));
-        }
-        Some(Err(error)) if error.is_parse_too_large() => Refusal::HeadTooLarge,
-        Some(Err(error)) if error.is_parse() => {
-            Refusal::BadRequest(format!("it is not valid HTTP/1.1 ({error})").into())
-        }
-        None if !read_buf.is_empty() => Refusal::HeadTooSlow,
-        // No orderly close here: a reply that broke off must not look complete.
-        Some(Err(_)) | None => return None,
-    };
-    Box::pin(refuse_head(client, &scope, wire, refusal)).await;
-    None
-}
-
-async fn refuse_head(client: &Client, scope: &Scope, wire: Wire, refusal: Refusal) {
-    client.awaited.store(false, Relaxed);
-    let id = report::refusal(
-        &client.gateway,
-        Who::of(client, None),
-        Asked::within(scope),
-        &refusal,
-    )
-    .await;
-    // Behind a pipelined request, hyper's own status has already gone out.
-    let reply = if wire.owes_reply {
-        answer::on_the_wire(&refusal, id)
-    } else {
-        Vec::new()
-    };
-    close(wire.stream, &reply).await;
-}
-
-async fn serve_http2(client: &Arc<Client>, stream: Stream, scope: Arc<Scope>) -> Option<Stage> {
-    client.awaited.store(false, Relaxed);
-    let connection = http2::Builder::new(TokioExecutor::new())
-        .max_concurrent_streams(MAX_STREAMS)
-        .initial_stream_window_size(STREAM_WINDOW)
-        .initial_connection_window_size(CONNECTION_WINDOW)
-        // Above our own limit, so that most heads past it get a refusal that says why.
-        .max_header_list_size(2 * hop::MAX_HEAD as u32)
-        .serve_connection(
-            TokioIo::new(stream),
-            Handler {
-                client: client.clone(),
-                scope,
-            },
+    });
+    let served = {
+        let mut connection = pin!(
+            http2::Builder::new(TokioExecutor::new())
+                .max_concurrent_streams(MAX_STREAMS)
+                .initial_stream_window_size(STREAM_WINDOW)
+                .initial_connection_window_size(CONNECTION_WINDOW)
+                .max_send_buf_size(2 * BATCH)
+                // Above our own limit, so that most heads past it get a refusal that says why.
+                .max_header_list_size(2 * hop::MAX_HEAD as u32)
+                .serve_connection(TokioIo::new(&mut stream), answer)
         );
-    let mut connection = pin!(connection);
-    if client.unless_told(&mut connection).await.is_none() {
-        connection.as_mut().graceful_shutdown();
-        let _ = connection.await;
+        let mut is_ending = false;
+        poll_fn(|cx| {
+            if !is_ending
+                && (client.poll_late(cx).is_ready() || client.gateway.clients.are_draining())
+            {
+                is_ending = true;
+                connection.as_mut().graceful_shutdown();
+            }
+            connection.as_mut().poll(cx)
+        })
+        .await
+    };
+    // The client's window updates would draw a reset, which loses what it has yet to read.
+    if served.is_ok() {
+        close(stream, b"").await;
     }
     None
+}
+
+/// No body costs no allocation.
+fn boxed<B>(body: B) -> upstream::Body
+where
+    B: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
+{
+    if body.is_end_stream() {
+        upstream::Body::default()
+    } else {
+        upstream::Body::new(body.map_err(Into::into))
+    }
 }
 
 /// Writes `last` and closes, reading on for a while: closing over unread bytes would reset the

@@ -2,13 +2,12 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 
+use crate::count::{Count, Place};
 use crate::marks::Marks;
 use crate::rate::Bucket;
 use crate::refusal::Refusal;
@@ -16,27 +15,47 @@ use crate::refusal::Refusal;
 /// Signing a certificate for a new host costs far more than asking for one.
 const NEW_HOSTS_BURST: u32 = 500;
 const NEW_HOSTS_PER_SECOND: u32 = 20;
+/// All the streams of one HTTP/2 connection.
+const MIN_UNREAD: usize = 256;
 
-#[derive(Default)]
-pub struct Shares(Mutex<HashMap<Arc<str>, Arc<Share>>>);
+pub struct Shares {
+    by_sandbox: Mutex<HashMap<Arc<str>, Arc<Share>>>,
+    /// Of all sandboxes. Each may need a socket, however few connections they came on.
+    requests: Count,
+    max_requests: usize,
+}
 
 pub struct Share {
-    connections: Arc<AtomicUsize>,
-    requests: Arc<AtomicUsize>,
+    connections: Count,
+    requests: Count,
+    /// Replies that wait for the sandbox to read on, each with buffers full.
+    unread: Count,
     new_hosts: Mutex<Bucket>,
     /// A copy of the sandbox's marks, for its open streams to be held to.
     pub marks: ArcSwap<Marks>,
 }
 
-/// One place in a count, given back when dropped.
-pub struct Place(Arc<AtomicUsize>);
-
 impl Shares {
+    pub fn new(max_requests: usize) -> Self {
+        Self {
+            by_sandbox: Mutex::default(),
+            requests: Count::default(),
+            max_requests,
+        }
+    }
+
+    pub fn request(&self) -> Result<Place, Refusal> {
+        let full =
+            || Refusal::Overloaded("it has as many requests in flight as it can take".into());
+        self.requests.take(self.max_requests).ok_or_else(full)
+    }
+
     pub fn of(&self, sandbox_id: &Arc<str>) -> Arc<Share> {
         let new = || {
             Arc::new(Share {
-                connections: Arc::default(),
-                requests: Arc::default(),
+                connections: Count::default(),
+                requests: Count::default(),
+                unread: Count::default(),
                 marks: ArcSwap::default(),
                 new_hosts: Mutex::new(Bucket::new(
                     NEW_HOSTS_BURST,
@@ -45,7 +64,7 @@ impl Shares {
                 )),
             })
         };
-        self.0
+        self.by_sandbox
             .lock()
             .entry(sandbox_id.clone())
             .or_insert_with(new)
@@ -53,15 +72,13 @@ impl Shares {
     }
 
     pub fn find(&self, sandbox_id: &str) -> Option<Arc<Share>> {
-        self.0.lock().get(sandbox_id).cloned()
+        self.by_sandbox.lock().get(sandbox_id).cloned()
     }
 
     /// Forgets the sandboxes that have nothing open and nothing to wait out.
     pub fn sweep(&self, now: Instant) {
-        self.0.lock().retain(|_, share| {
-            let in_use = [&share.connections, &share.requests]
-                .iter()
-                .any(|count| count.load(Relaxed) > 0);
+        self.by_sandbox.lock().retain(|_, share| {
+            let in_use = !share.connections.is_zero() || !share.requests.is_zero();
             in_use || Arc::strong_count(share) > 1 || !share.new_hosts.lock().is_full(now)
         });
     }
@@ -69,11 +86,17 @@ impl Shares {
 
 impl Share {
     pub fn connection(&self, cap: usize) -> Result<Place, Refusal> {
-        Place::take(&self.connections, cap, "connections")
+        take(&self.connections, cap, "connections open")
     }
 
     pub fn request(&self, cap: usize) -> Result<Place, Refusal> {
-        Place::take(&self.requests, cap, "requests")
+        take(&self.requests, cap, "requests open")
+    }
+
+    /// `requests` is the cap on those.
+    pub fn unread_reply(&self, requests: usize) -> Result<Place, Refusal> {
+        let cap = (requests / 16).max(MIN_UNREAD);
+        take(&self.unread, cap, "replies that it is not reading")
     }
 
     /// Adds and never removes, since a reading of the store may be older than what is here.
@@ -94,20 +117,7 @@ impl Share {
     }
 }
 
-impl Place {
-    fn take(count: &Arc<AtomicUsize>, cap: usize, what: &str) -> Result<Self, Refusal> {
-        let place = Self(count.clone());
-        if count.fetch_add(1, Relaxed) >= cap {
-            return Err(Refusal::Overloaded(
-                format!("this sandbox already has {cap} {what} open").into(),
-            ));
-        }
-        Ok(place)
-    }
-}
-
-impl Drop for Place {
-    fn drop(&mut self) {
-        self.0.fetch_sub(1, Relaxed);
-    }
+fn take(count: &Count, cap: usize, what: &str) -> Result<Place, Refusal> {
+    let full = || Refusal::Overloaded(format!("this sandbox already has {cap} {what}").into());
+    count.take(cap).ok_or_else(full)
 }

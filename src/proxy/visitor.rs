@@ -6,8 +6,9 @@ use http::HeaderMap;
 use serde_json::json;
 
 use super::client::Client;
-use super::share::{Place, Share};
+use super::share::Share;
 use super::{Gateway, Snapshot};
+use crate::count::Place;
 use crate::identity::{self, Pass};
 use crate::inspect;
 use crate::marks::{self, Marks};
@@ -89,9 +90,12 @@ impl Visitor {
         self.pass.sandbox()
     }
 
-    pub fn place(&self, gateway: &Gateway, snapshot: &Snapshot) -> Result<Place, Refusal> {
-        self.share
-            .request(snapshot.cap_per_sandbox(&gateway.settings))
+    /// Among the sandbox's requests, and among the gateway's.
+    pub fn places(&self, gateway: &Gateway, snapshot: &Snapshot) -> Result<[Place; 2], Refusal> {
+        let own = self
+            .share
+            .request(snapshot.cap_per_sandbox(&gateway.settings))?;
+        Ok([own, gateway.shares.request()?])
     }
 
     pub fn caller<'a>(&'a self, marks: &'a Marks) -> Caller<'a> {

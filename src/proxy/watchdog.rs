@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use super::client::{Client, Order};
+use super::client::Client;
 use super::exchange::{Cut, Exchange};
 use super::{Gateway, Snapshot};
 use crate::marks::{self, Marks};
@@ -17,6 +17,10 @@ const TICK: Duration = Duration::from_millis(200);
 const TICKS_PER_SWEEP: u64 = 5;
 /// How long a connection may go without a request.
 const IDLE: Duration = Duration::from_secs(10 * 60);
+/// The same during a drain. A busy client's next request may be on its way, and would be lost.
+const IDLE_IN_DRAIN: Duration = Duration::from_secs(1);
+/// How long a drain waits for a handshake or a head.
+const DUE_IN_DRAIN: Duration = Duration::from_secs(10);
 /// How long an ended sandbox keeps its connections, on which it is told that it has ended.
 const AFTER_THE_END: Duration = Duration::from_secs(60);
 /// How long a connection has to act on being told to end, before it is dropped.
@@ -103,9 +107,21 @@ fn review(client: &Client, snapshot: &Snapshot, now: Instant) {
         }
     } else if quiet > IDLE + GRACE || client.ended_for(now) > AFTER_THE_END {
         client.abort();
-    } else if client.awaited.load(Relaxed) && quiet > client.gateway.settings.head_timeout {
-        client.tell(Order::TimeOut);
-    } else if quiet > IDLE {
-        client.tell(Order::Finish);
+    } else if quiet > patience(client) {
+        client.time_out();
+    }
+}
+
+/// How long a connection with nothing in flight may be silent.
+fn patience(client: &Client) -> Duration {
+    let due = client.gateway.settings.head_timeout;
+    match (
+        client.awaited.load(Relaxed),
+        client.gateway.clients.are_draining(),
+    ) {
+        (true, false) => due,
+        (true, true) => due.min(DUE_IN_DRAIN),
+        (false, false) => IDLE,
+        (false, true) => IDLE_IN_DRAIN,
     }
 }

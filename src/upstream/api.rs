@@ -61,9 +61,10 @@ impl Api {
     /// Only the path and query of the request's URI are used.
     pub async fn call(&self, request: Request<Bytes>) -> Result<Response<Bytes>, ApiError> {
         self.pool.sweep(Instant::now());
-        let request = request.map(|bytes| Body::new(Full::new(bytes).map_err(Into::into)));
+        let (mut head, body) = request.into_parts();
+        let body = Body::new(Full::new(body).map_err(Into::into));
         let call = async {
-            let (reply, _loan) = self.pool.send(&self.origin, request).await?;
+            let (reply, _loan) = self.pool.send(&self.origin, &mut head, body).await?;
             let (head, body) = reply.into_parts();
             let body = Limited::new(body, MAX_REPLY)
                 .collect()

@@ -21,8 +21,9 @@ use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
 use super::guard::{Reach, VettedAddr};
+use super::shelf::Spares;
 use super::{Failure, Parent, Settings};
-use crate::stream::Stream;
+use crate::stream::{Stream, TLS_BUFFER, Tcp};
 use crate::target::{Host, Scheme};
 use crate::tls::Trust;
 
@@ -38,6 +39,7 @@ pub struct Dialer {
     dns: Option<SocketAddr>,
     resolver: OnceCell<TokioResolver>,
     listeners: Vec<SocketAddr>,
+    pub(super) spares: Arc<Spares>,
 }
 
 impl Dialer {
@@ -54,6 +56,7 @@ impl Dialer {
             dns,
             resolver: OnceCell::new(),
             listeners,
+            spares: Arc::new(Spares::new()),
         }
     }
 
@@ -117,7 +120,7 @@ impl Dialer {
         parent.open_tunnel(stream, host, port).await
     }
 
-    async fn direct(&self, host: &Host, port: u16, reach: Reach<'_>) -> Result<TcpStream, Failure> {
+    async fn direct(&self, host: &Host, port: u16, reach: Reach<'_>) -> Result<Tcp, Failure> {
         let mut vetted = Vec::new();
         let mut failure = Failure::Resolve("it has no address".into());
         for ip in self.resolve(host).await? {
@@ -131,7 +134,7 @@ impl Dialer {
         loop {
             attempts.extend(waiting.next().map(connect));
             match tokio::time::timeout(STAGGER, attempts.next()).await {
-                Ok(Some(Ok(stream))) => return Ok(stream),
+                Ok(Some(Ok(stream))) => return Ok(Tcp::new(stream, None)),
                 Ok(Some(Err(error))) => failure = Failure::Connect(error),
                 Ok(None) => return Err(failure),
                 Err(_still_trying) => {}
@@ -181,7 +184,7 @@ pub(super) async fn secure(
     let connector = TlsConnector::from(config.clone());
     connector
         .with_alpn(protocols)
-        .connect(name, stream)
+        .connect_with(name, stream, |tls| tls.set_buffer_limit(Some(TLS_BUFFER)))
         .await
         .map_err(tls_failure)
 }

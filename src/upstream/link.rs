@@ -5,20 +5,18 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Instant;
 
-use http::header::{COOKIE, HOST, TRANSFER_ENCODING};
+use http::header::{COOKIE, HOST};
+use http::request::Parts;
 use http::{HeaderMap, HeaderValue, Request, Response, Uri, Version};
 use http_body::Body as _;
-use hyper::body::Incoming;
-use hyper::client::conn::{TrySendError, http1, http2};
+use hyper::client::conn::http2;
 use hyper_util::rt::{TokioExecutor, TokioIo};
-use parking_lot::Mutex;
 
-use super::spelling::{self, Speller, Spelling};
-use super::{Body, Failure};
-use crate::stream::Stream;
-use crate::target::Origin;
+use super::{Body, Failure, Incoming};
+use crate::http1;
+use crate::stream::{BATCH, Stream};
+use crate::target::{Origin, Scheme};
 
 const MAX_REPLY_HEAD: usize = 128 * 1024;
 const MAX_STREAMS: usize = 100;
@@ -30,32 +28,31 @@ const CONNECTION_WINDOW: u32 = 1 << 30;
 
 pub struct Link {
     sender: Sender,
+    scheme: Scheme,
     host: HeaderValue,
-    pub last_used: Instant,
 }
 
 enum Sender {
-    Http1(http1::SendRequest<Body>, spelling::Next),
+    Http1(http1::Client),
     /// With the most streams that the origin allows. Each request in flight holds a clone of it.
     Http2(http2::SendRequest<Body>, Arc<AtomicUsize>),
 }
 
-/// The connections to one origin that can take a request.
-pub type Shelf = Arc<Mutex<Vec<Link>>>;
-
-/// A connection in use. It must outlive the reply's body, and goes back on its shelf when dropped.
-pub struct Loan {
-    link: Option<Link>,
-    shelf: Option<Shelf>,
+/// A request that got no reply.
+pub struct Unanswered {
+    pub failure: Failure,
+    /// Its body, if the request may go on another connection: none of it was written, or it is a
+    /// bare read, which is safe to repeat.
+    pub again: Option<Body>,
 }
 
 impl Link {
     pub async fn handshake(stream: Stream, origin: &Origin, http2: bool) -> Result<Self, Failure> {
-        let host = HeaderValue::try_from(origin.authority()).map_err(http::Error::from)?;
         let sender = if http2 {
             let (sender, mut connection) = http2::Builder::new(TokioExecutor::new())
                 .initial_stream_window_size(STREAM_WINDOW)
                 .initial_connection_window_size(CONNECTION_WINDOW)
+                .max_send_buf_size(2 * BATCH)
                 .max_header_list_size(MAX_REPLY_HEAD as u32)
                 .handshake(TokioIo::new(stream))
                 .await?;
@@ -72,41 +69,36 @@ impl Link {
             }));
             Sender::Http2(sender, allowed)
         } else {
-            let next = spelling::Next::default();
-            let (sender, connection) = http1::Builder::new()
-                .preserve_header_case(true)
-                .title_case_headers(true)
-                .max_header_size(MAX_REPLY_HEAD)
-                .handshake(TokioIo::new(Speller {
-                    stream,
-                    next: next.clone(),
-                }))
-                .await?;
-            tokio::spawn(connection.with_upgrades());
-            Sender::Http1(sender, next)
+            Sender::Http1(http1::Client::new(stream, MAX_REPLY_HEAD))
         };
         Ok(Self {
             sender,
-            host,
-            last_used: Instant::now(),
+            scheme: origin.scheme,
+            host: HeaderValue::try_from(origin.authority()).map_err(http::Error::from)?,
         })
     }
 
+    /// For a link that no request has to itself.
     pub fn is_closed(&self) -> bool {
         match &self.sender {
-            Sender::Http1(sender, _) => sender.is_closed(),
+            Sender::Http1(client) => !client.is_usable(),
             Sender::Http2(sender, _) => sender.is_closed(),
         }
     }
 
     pub fn has_room(&self) -> bool {
         match &self.sender {
-            Sender::Http1(sender, _) => sender.is_ready(),
+            Sender::Http1(client) => client.is_usable(),
             Sender::Http2(sender, allowed) => {
                 let in_flight = Arc::strong_count(allowed) - 1;
                 sender.is_ready() && in_flight < allowed.load(Relaxed)
             }
         }
+    }
+
+    /// Whether the request that had it to itself has left it fit for another.
+    pub fn is_free(&self) -> bool {
+        matches!(&self.sender, Sender::Http1(client) if client.is_free())
     }
 
     /// A second handle, if the connection can carry several requests at once.
@@ -116,8 +108,8 @@ impl Link {
         };
         Some(Self {
             sender: Sender::Http2(sender.clone(), allowed.clone()),
+            scheme: self.scheme,
             host: self.host.clone(),
-            last_used: self.last_used,
         })
     }
 
@@ -125,46 +117,75 @@ impl Link {
         matches!(self.sender, Sender::Http2(..))
     }
 
-    /// Names the origin and frames the body in the way that this connection's version wants.
-    pub fn address(&self, request: &mut Request<Body>, origin: &Origin) -> Result<(), Failure> {
-        let mut uri = Uri::builder();
-        if let Some(path) = request.uri().path_and_query() {
-            uri = uri.path_and_query(path.clone());
+    /// After a 101.
+    pub fn upgrade(&mut self) -> Option<Stream> {
+        match &mut self.sender {
+            Sender::Http1(client) => client.upgrade(),
+            Sender::Http2(..) => None,
         }
-        if self.is_http2() {
-            uri = uri
-                .scheme(origin.scheme.as_str())
-                .authority(self.host.as_bytes());
-            *request.version_mut() = Version::HTTP_2;
-            request.headers_mut().remove(HOST);
-        } else {
-            *request.version_mut() = Version::HTTP_11;
-            // Said outright, since hyper would drop a GET's body of unknown length.
-            let chunked =
-                !request.body().is_end_stream() && request.body().size_hint().exact().is_none();
-            let headers = request.headers_mut();
-            headers.insert(HOST, self.host.clone());
-            join_cookies(headers)?;
-            if chunked {
-                headers.insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
-            }
-        }
-        *request.uri_mut() = uri.build()?;
-        Ok(())
     }
 
+    /// Names the origin in the way that this connection's version wants, and sends.
     pub async fn send(
         &mut self,
-        mut request: Request<Body>,
-    ) -> Result<Response<Incoming>, TrySendError<Request<Body>>> {
+        head: &mut Parts,
+        body: Body,
+    ) -> Result<Response<Incoming>, Unanswered> {
+        let is_bare_read = head.method.is_safe() && body.is_end_stream();
         match &mut self.sender {
-            Sender::Http1(sender, next) => {
-                *next.lock() = request.extensions_mut().get::<Spelling>().cloned();
-                sender.try_send_request(request).await
+            Sender::Http1(client) => {
+                join_cookies(&mut head.headers)?;
+                match client.send(head, &self.host, body).await {
+                    Ok(reply) => Ok(reply.map(Incoming::Left)),
+                    Err(error) => Err(Unanswered {
+                        again: (is_bare_read && error.is_disconnect()).then(Body::default),
+                        failure: error.into(),
+                    }),
+                }
             }
-            Sender::Http2(sender, _) => sender.try_send_request(request).await,
+            Sender::Http2(sender, _) => {
+                let request = for_http2(head, body, self.scheme, &self.host)?;
+                match Box::pin(sender.try_send_request(request)).await {
+                    Ok(reply) => Ok(reply.map(Incoming::Right)),
+                    Err(mut failed) => Err(Unanswered {
+                        again: (failed.take_message().map(Request::into_body))
+                            .or_else(|| is_bare_read.then(Body::default)),
+                        failure: failed.into_error().into(),
+                    }),
+                }
+            }
         }
     }
+}
+
+impl From<http::Error> for Unanswered {
+    fn from(error: http::Error) -> Self {
+        Self {
+            failure: error.into(),
+            again: None,
+        }
+    }
+}
+
+fn for_http2(
+    head: &Parts,
+    body: Body,
+    scheme: Scheme,
+    host: &HeaderValue,
+) -> Result<Request<Body>, http::Error> {
+    let mut uri = Uri::builder()
+        .scheme(scheme.as_str())
+        .authority(host.as_bytes());
+    if let Some(path) = head.uri.path_and_query() {
+        uri = uri.path_and_query(path.clone());
+    }
+    let mut request = Request::new(body);
+    *request.method_mut() = head.method.clone();
+    *request.uri_mut() = uri.build()?;
+    *request.version_mut() = Version::HTTP_2;
+    *request.headers_mut() = head.headers.clone();
+    request.headers_mut().remove(HOST);
+    Ok(request)
 }
 
 /// HTTP/2 may split the Cookie field; HTTP/1.1 may not (RFC 9113 §8.2.3).
@@ -178,32 +199,4 @@ fn join_cookies(headers: &mut HeaderMap) -> Result<(), http::Error> {
         headers.insert(COOKIE, HeaderValue::try_from(crumbs.join(&b"; "[..]))?);
     }
     Ok(())
-}
-
-impl Loan {
-    const MAX_IDLE_PER_ORIGIN: usize = 128;
-
-    /// With no shelf, the connection is not used again.
-    pub(super) fn new(link: Link, shelf: Option<Shelf>) -> Self {
-        Self {
-            link: Some(link),
-            shelf,
-        }
-    }
-}
-
-impl Drop for Loan {
-    fn drop(&mut self) {
-        // An HTTP/2 connection never left the shelf.
-        if let (Some(mut link), Some(shelf)) = (self.link.take(), &self.shelf)
-            && !link.is_http2()
-            && !link.is_closed()
-        {
-            link.last_used = Instant::now();
-            let mut links = shelf.lock();
-            if links.len() < Self::MAX_IDLE_PER_ORIGIN {
-                links.push(link);
-            }
-        }
-    }
 }

@@ -7,23 +7,28 @@ mod link;
 mod parent;
 mod pool;
 mod settings;
-mod spelling;
+mod shelf;
+
+use std::error::Error;
 
 use bytes::Bytes;
+use http_body_util::Either;
 use http_body_util::combinators::UnsyncBoxBody;
 
 pub use api::Api;
 pub use dial::Dialer;
-pub use link::Loan;
 pub use parent::{Parent, ParentUrl};
 pub use pool::Pool;
 pub use settings::{ClientIdentity, Settings, Timeouts};
-pub use spelling::Spelling;
+pub use shelf::Loan;
 
+use crate::http1;
 use crate::refusal::Refusal;
 
-pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
+pub type BoxError = Box<dyn Error + Send + Sync>;
 pub type Body = UnsyncBoxBody<Bytes, BoxError>;
+/// The body of an origin's reply.
+pub type Incoming = Either<http1::Body, hyper::body::Incoming>;
 
 /// What went wrong, in the operator's words. The agent gets only the [`Refusal`] made from it.
 #[derive(Debug, thiserror::Error)]
@@ -45,7 +50,9 @@ pub enum Failure {
     #[error("TLS failed: {0}")]
     Tls(String),
     #[error("{0}")]
-    Http(#[from] hyper::Error),
+    Http1(#[from] http1::Error),
+    #[error("{0}")]
+    Http2(#[from] hyper::Error),
     #[error("the request cannot be put on the wire: {0}")]
     Request(#[from] http::Error),
 }
@@ -53,6 +60,14 @@ pub enum Failure {
 impl From<&Failure> for Refusal {
     fn from(failure: &Failure) -> Self {
         let failed = |why: &'static str| Self::UpstreamFailed(why.into());
+        // The request's own body may be what failed.
+        let broke = |error: &dyn Error| {
+            let cause = error
+                .source()
+                .and_then(|cause| cause.downcast_ref())
+                .cloned();
+            cause.unwrap_or_else(|| failed("the origin broke off or sent no valid reply"))
+        };
         match failure {
             Failure::Private(_) | Failure::OwnListener(_) => Self::PrivateAddress,
             Failure::Untrusted(_) => Self::UpstreamUntrusted,
@@ -62,13 +77,8 @@ impl From<&Failure> for Refusal {
             Failure::Resolve(_) => failed("the host's name did not resolve"),
             Failure::Connect(_) | Failure::Parent(_) => failed("the origin could not be reached"),
             Failure::Tls(_) => failed("the TLS handshake with the origin failed"),
-            Failure::Http(error) => {
-                // The request's own body may be what failed.
-                let cause = std::error::Error::source(error).and_then(|cause| cause.downcast_ref());
-                cause
-                    .cloned()
-                    .unwrap_or_else(|| failed("the origin broke off or sent no valid reply"))
-            }
+            Failure::Http1(error) => broke(error),
+            Failure::Http2(error) => broke(error),
             Failure::Request(_) => Self::BadRequest("its target is not a valid URL".into()),
         }
     }

@@ -3,23 +3,22 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
+use http::Response;
 use http::header::{CONTENT_TYPE, UPGRADE};
-use http::{Request, Response};
-use http_body::Body as _;
-use hyper::body::Incoming;
+use http::request::Parts;
 use parking_lot::Mutex;
 use rustls::ClientConfig;
 use tokio::sync::OnceCell;
 
 use super::dial::secure;
-use super::link::{Link, Loan, Shelf};
-use super::{Body, Dialer, Failure, Settings};
+use super::link::{Link, Unanswered};
+use super::shelf::{Loan, Shelf};
+use super::{Body, Dialer, Failure, Incoming, Settings};
 use crate::stream::Stream;
 use crate::target::{Host, Origin, Scheme};
 
-const IDLE: Duration = Duration::from_secs(55);
 /// Past this many origins, connections to further ones are used once and closed.
 const MAX_ORIGINS: usize = 1024;
 
@@ -27,7 +26,7 @@ pub struct Pool {
     dialer: Arc<Dialer>,
     settings: Settings,
     tls: OnceCell<Arc<ClientConfig>>,
-    shelves: Mutex<HashMap<Origin, Shelf>>,
+    shelves: Mutex<HashMap<Origin, Arc<Shelf>>>,
 }
 
 /// The HTTP versions that can carry a request.
@@ -41,11 +40,11 @@ enum Need {
 }
 
 impl Need {
-    fn of(request: &Request<Body>, origin: &Origin) -> Self {
-        let headers = request.headers();
+    fn of(head: &Parts, origin: &Origin) -> Self {
+        let headers = &head.headers;
         let is_grpc = || {
             let kind = headers.get(CONTENT_TYPE).map(|kind| kind.as_bytes());
-            request.version() == http::Version::HTTP_2
+            head.version == http::Version::HTTP_2
                 && kind.is_some_and(|kind| kind.starts_with(b"application/grpc"))
         };
         if headers.contains_key(UPGRADE) {
@@ -72,38 +71,34 @@ impl Pool {
         }
     }
 
-    /// Sends `request`, whose URI need hold only a path and query, to `origin`.
+    /// Sends a request, whose URI need hold only a path and query, to `origin`.
     pub async fn send(
         &self,
         origin: &Origin,
-        mut request: Request<Body>,
+        head: &mut Parts,
+        mut body: Body,
     ) -> Result<(Response<Incoming>, Loan), Failure> {
-        let need = Need::of(&request, origin);
+        let need = Need::of(head, origin);
         let shelf = self.shelf(origin);
-        // An origin may close a kept connection just as we use it. The request then goes on a new
-        // one if none of it was written, or if it is a bare read, which is safe to repeat.
-        if let Some(mut link) = shelf.as_ref().and_then(|shelf| take(shelf, need)) {
-            link.address(&mut request, origin)?;
-            let spare = copy_if_repeatable(&request);
-            request = match link.send(request).await {
+        let mut kept = (shelf.as_ref()).and_then(|shelf| shelf.take(|link| need.is_met_by(link)));
+        loop {
+            let is_new = kept.is_none();
+            let mut link = match kept.take() {
+                Some(link) => link,
+                None => Box::pin(self.in_time(self.open(origin, need))).await?,
+            };
+            if is_new && let (Some(shelf), Some(shared)) = (&shelf, link.share()) {
+                shelf.put(shared);
+            }
+            body = match link.send(head, body).await {
                 Ok(reply) => return Ok((reply, Loan::new(link, shelf))),
-                Err(mut failed) => match (failed.take_message(), spare) {
-                    (Some(unsent), _) => unsent,
-                    (None, Some(spare)) if !failed.error().is_parse() => spare,
-                    (None, _) => return Err(failed.into_error().into()),
-                },
+                // An origin may close a kept connection just as we use it.
+                Err(Unanswered {
+                    again: Some(body), ..
+                }) if !is_new => body,
+                Err(Unanswered { failure, .. }) => return Err(failure),
             };
         }
-        let mut link = Box::pin(self.in_time(self.open(origin, need))).await?;
-        if let (Some(shelf), Some(shared)) = (&shelf, link.share()) {
-            shelf.lock().push(std::mem::replace(&mut link, shared));
-        }
-        link.address(&mut request, origin)?;
-        let reply = link
-            .send(request)
-            .await
-            .map_err(|failed| failed.into_error())?;
-        Ok((reply, Loan::new(link, shelf)))
     }
 
     /// A bare connection, for an opaque tunnel.
@@ -114,19 +109,18 @@ impl Pool {
 
     /// Lets go of connections that have been idle for long. Requests in flight are not disturbed.
     pub fn sweep(&self, now: Instant) {
-        self.shelves.lock().retain(|_, shelf| {
-            let mut links = shelf.lock();
-            links.retain(|link| !link.is_closed() && now.duration_since(link.last_used) < IDLE);
-            !links.is_empty() || Arc::strong_count(shelf) > 1
-        });
+        let is_wanted = |shelf: &Arc<Shelf>| shelf.sweep(now) > 0 || Arc::strong_count(shelf) > 1;
+        self.shelves.lock().retain(|_, shelf| is_wanted(shelf));
     }
 
-    fn shelf(&self, origin: &Origin) -> Option<Shelf> {
+    fn shelf(&self, origin: &Origin) -> Option<Arc<Shelf>> {
         let mut shelves = self.shelves.lock();
         if let Some(shelf) = shelves.get(origin) {
             return Some(shelf.clone());
         }
-        (shelves.len() < MAX_ORIGINS).then(|| shelves.entry(origin.clone()).or_default().clone())
+        let new = || Arc::new(Shelf::new(self.dialer.spares.clone()));
+        (shelves.len() < MAX_ORIGINS)
+            .then(|| shelves.entry(origin.clone()).or_insert_with(new).clone())
     }
 
     async fn in_time<T>(
@@ -157,29 +151,4 @@ impl Pool {
         let http2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
         Link::handshake(Box::new(stream), origin, http2).await
     }
-}
-
-/// The most recently used connection that fits, so that spare ones go idle and close.
-fn take(shelf: &Shelf, need: Need) -> Option<Link> {
-    let mut links = shelf.lock();
-    let (index, link) = (links.iter_mut().enumerate())
-        .rfind(|(_, link)| need.is_met_by(link) && link.has_room())?;
-    match link.share() {
-        Some(shared) => {
-            link.last_used = Instant::now();
-            Some(shared)
-        }
-        None => Some(links.remove(index)),
-    }
-}
-
-fn copy_if_repeatable(request: &Request<Body>) -> Option<Request<Body>> {
-    (request.method().is_safe() && request.body().is_end_stream()).then(|| {
-        let mut copy = Request::new(Body::default());
-        *copy.method_mut() = request.method().clone();
-        *copy.uri_mut() = request.uri().clone();
-        *copy.headers_mut() = request.headers().clone();
-        *copy.extensions_mut() = request.extensions().clone();
-        copy
-    })
 }

@@ -1,11 +1,20 @@
 //! The one byte-stream type, so that TCP and any layers of TLS share the code above them.
 
+mod tcp;
+
 use std::io;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
+
+pub use tcp::Tcp;
+
+/// The most that is read at once. More would save few system calls and fall out of the CPU's cache.
+pub const BATCH: usize = 64 * 1024;
+/// Lets TLS take a batch whole, with its framing.
+pub const TLS_BUFFER: usize = BATCH + 32 * 1024;
 
 pub trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
