@@ -1,4 +1,4 @@
-//! A count of things in use, under a cap.
+//! A count of things or bytes in use, under a cap.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
@@ -7,13 +7,17 @@ use std::sync::atomic::Ordering::Relaxed;
 #[derive(Default)]
 pub struct Count(Arc<AtomicUsize>);
 
-/// One place in a count, given back when dropped.
-pub struct Place(Arc<AtomicUsize>);
+/// A part of a count, given back when dropped.
+pub struct Place {
+    count: Arc<AtomicUsize>,
+    size: usize,
+}
 
 impl Count {
-    pub fn take(&self, cap: usize) -> Option<Place> {
-        let place = Place(self.0.clone());
-        (self.0.fetch_add(1, Relaxed) < cap).then_some(place)
+    pub fn take(&self, size: usize, cap: usize) -> Option<Place> {
+        let count = self.0.clone();
+        let before = count.fetch_add(size, Relaxed);
+        Some(Place { count, size }).filter(|_| before + size <= cap)
     }
 
     pub fn is_zero(&self) -> bool {
@@ -23,6 +27,6 @@ impl Count {
 
 impl Drop for Place {
     fn drop(&mut self) {
-        self.0.fetch_sub(1, Relaxed);
+        self.count.fetch_sub(self.size, Relaxed);
     }
 }

@@ -121,24 +121,30 @@ pub fn framing(
     unstated: Framing,
 ) -> Result<(Framing, bool), Error> {
     let persists = persists(headers, version);
+    let length = length(headers)?;
     let mut codings = headers.get_all(TRANSFER_ENCODING).iter();
-    if let Some(coding) = codings.next() {
-        if version == Version::HTTP_10 {
-            return Err(Malformed("HTTP/1.0 has no transfer codings"));
-        }
-        if !coding.as_bytes().eq_ignore_ascii_case(b"chunked") || codings.next().is_some() {
-            return Err(Malformed("it has a transfer coding other than chunked"));
-        }
-        // RFC 9112 §6.1: whoever sent both may not agree with us on where the next message starts.
-        let had_both = headers.remove(CONTENT_LENGTH).is_some();
-        return Ok((Framing::Chunked, persists && !had_both));
+    let Some(coding) = codings.next() else {
+        let framing = length.map_or(unstated, Framing::Length);
+        return Ok((framing, persists && framing != Framing::UntilClose));
+    };
+    if version == Version::HTTP_10 {
+        return Err(Malformed("HTTP/1.0 has no transfer codings"));
     }
+    if !coding.as_bytes().eq_ignore_ascii_case(b"chunked") || codings.next().is_some() {
+        return Err(Malformed("it has a transfer coding other than chunked"));
+    }
+    headers.remove(CONTENT_LENGTH);
+    // RFC 9112 §6.1: whoever sent both may not agree with us on where the next message starts.
+    Ok((Framing::Chunked, persists && length.is_none()))
+}
+
+fn length(headers: &mut HeaderMap) -> Result<Option<u64>, Error> {
     let mut lengths = (headers.get_all(CONTENT_LENGTH).iter())
         .flat_map(|value| value.as_bytes().split(|&byte| byte == b','))
         .map(|digits| number(digits.trim_ascii(), 10))
         .peekable();
     let Some(first) = lengths.next() else {
-        return Ok((unstated, persists && unstated != Framing::UntilClose));
+        return Ok(None);
     };
     let is_repeated = lengths.peek().is_some();
     let length = first.filter(|_| lengths.all(|other| other == first));
@@ -146,7 +152,7 @@ pub fn framing(
     if is_repeated {
         headers.insert(CONTENT_LENGTH, length.into());
     }
-    Ok((Framing::Length(length), persists))
+    Ok(Some(length))
 }
 
 /// RFC 9112 §9.3.

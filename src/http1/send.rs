@@ -120,14 +120,12 @@ impl<B: Body<Data = Bytes, Error = BoxError> + Unpin> Sending<B> {
 
     fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
         let mut all = Buf::chain(&mut self.small, &mut self.large).chain(&mut self.after_large);
-        let mut wire = self.wire.lock();
         if self.is_writing || all.has_remaining() {
             self.is_writing = true;
-            ready!(wire.poll_write(cx, &mut all))?;
+            ready!(self.wire.lock().poll_write(cx, &mut all))?;
             // A stream that falls silent holds no buffer.
             (self.small, self.large, self.is_writing) = (Cursor::default(), Bytes::new(), false);
         }
-        wire.sending = self.body.is_some();
         Poll::Ready(Ok(()))
     }
 }
@@ -146,6 +144,7 @@ impl<B: Body<Data = Bytes, Error = BoxError> + Unpin> Future for Sending<B> {
             let gathered = gathered?;
             ready!(flushed)?;
             if self.body.is_none() {
+                self.wire.lock().sending = false;
                 return Poll::Ready(Ok(()));
             }
             ready!(gathered);

@@ -181,11 +181,13 @@ impl Drop for Server {
     }
 }
 
-/// A hang-up is seen only with none of the client's bytes in the way.
+/// A hang-up is seen only with no next request in the way.
 fn poll_gone(wire: &mut Wire, cx: &mut Context<'_>) -> Poll<()> {
-    let is_clear = ready!(poll_inbound(wire, cx)) == Inbound::Read && wire.unread.is_empty();
-    if is_clear && ready!(wire.poll_more(cx)).is_err() {
-        return Poll::Ready(());
+    let is_read = ready!(poll_inbound(wire, cx)) == Inbound::Read;
+    while is_read && wire.unread.len() <= b"\r\n".len() {
+        if ready!(wire.poll_more(cx)).is_err() {
+            return Poll::Ready(());
+        }
     }
     Poll::Pending
 }

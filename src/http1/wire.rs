@@ -1,6 +1,6 @@
 //! A connection's bytes. A body may be read by one task while another writes, so they are shared.
 
-use std::io::{self, IoSlice};
+use std::io::IoSlice;
 use std::mem::{self, MaybeUninit};
 use std::pin::Pin;
 use std::sync::Arc;
@@ -25,8 +25,8 @@ pub struct Wire {
     pub unread: Bytes,
     /// How much of `unread` is known to hold nothing complete.
     tried: usize,
-    /// Met behind `unread`. A socket reports a reset only once, and then looks cleanly closed.
-    failure: Option<io::Error>,
+    /// A socket reports a reset only once, to a read or a write, and then looks cleanly closed.
+    has_failed: bool,
     pub inbound: Inbound,
     /// A message has been begun and not wholly written.
     pub sending: bool,
@@ -52,7 +52,7 @@ impl Wire {
             stream: Some(stream),
             unread: Bytes::new(),
             tried: 0,
-            failure: None,
+            has_failed: false,
             inbound: Inbound::Read,
             sending: false,
             invitation: None,
@@ -102,18 +102,22 @@ impl Wire {
 
     /// Adds what has arrived to `unread`. False at an orderly end of the stream.
     pub fn poll_fill(&mut self, cx: &mut Context<'_>) -> Poll<Result<bool, Error>> {
-        if let Some(failure) = self.failure.take() {
-            self.stream = None;
-            return Poll::Ready(Err(failure.into()));
-        }
         let mut stream = Pin::new(self.stream.as_mut().ok_or(Error::Closed)?);
         let mut first = [MaybeUninit::uninit(); FIRST_READ];
         let mut first = ReadBuf::uninit(&mut first);
-        ready!(stream.as_mut().poll_read(cx, &mut first))?;
+        ready!(stream.as_mut().poll_read(cx, &mut first))
+            .inspect_err(|_| self.has_failed = true)?;
         let (is_full, first) = (first.remaining() == 0, first.filled());
+        if first.is_empty() {
+            return Poll::Ready(if self.has_failed {
+                Err(Error::Closed)
+            } else {
+                Ok(false)
+            });
+        }
         if self.unread.is_empty() && !is_full {
             self.unread = Bytes::copy_from_slice(first);
-            return Poll::Ready(Ok(!first.is_empty()));
+            return Poll::Ready(Ok(true));
         }
         let mut bytes = BytesMut::from(mem::take(&mut self.unread));
         bytes.reserve(if is_full { BATCH } else { first.len() });
@@ -123,14 +127,14 @@ impl Wire {
             match poll_read_buf(stream.as_mut(), cx, &mut bytes) {
                 Poll::Ready(Ok(1..)) => {}
                 Poll::Ready(Ok(0)) | Poll::Pending => break,
-                Poll::Ready(Err(failure)) => {
-                    self.failure = Some(failure);
+                Poll::Ready(Err(_)) => {
+                    self.has_failed = true;
                     break;
                 }
             }
         }
         self.unread = bytes.freeze();
-        Poll::Ready(Ok(!first.is_empty()))
+        Poll::Ready(Ok(true))
     }
 
     /// Ready when all of `bytes` is with the operating system.
@@ -144,7 +148,8 @@ impl Wire {
             let mut slices = [IoSlice::new(&[]); 3];
             let count = bytes.chunks_vectored(&mut slices);
             let slices = slices.get(..count).unwrap_or_default();
-            match ready!(stream.as_mut().poll_write_vectored(cx, slices))? {
+            let written = ready!(stream.as_mut().poll_write_vectored(cx, slices));
+            match written.inspect_err(|_| self.has_failed = true)? {
                 0 => return Poll::Ready(Err(Error::Closed)),
                 written => bytes.advance(written),
             }

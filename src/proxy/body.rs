@@ -1,5 +1,6 @@
 //! Bodies in flight: counted, stopped when their exchange is cut, and never buffered.
 
+use std::mem;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
@@ -15,8 +16,8 @@ use crate::credential;
 use crate::refusal::Refusal;
 use crate::upstream::{self, BoxError, Loan};
 
-/// A reply with no more than this to come can hold little memory, however slowly it is read.
-const SMALL_REST: u64 = 16 * 1024;
+/// A reply with no more than this to come is not worth counting as unread.
+const SMALL_REST: u64 = 4 * 1024;
 
 type Polled = Poll<Option<Result<Frame<Bytes>, BoxError>>>;
 
@@ -100,8 +101,10 @@ impl Body for Upload {
 pub struct Download {
     body: upstream::Body,
     exchange: Arc<Exchange>,
-    /// Held while it is the client's turn to ask for more.
+    /// For what the origin may send ahead, while it is the client's turn to ask for more.
     unread: Option<Place>,
+    /// Its pieces are queued for the client, and may outlive it there.
+    pub is_queued: bool,
     _loan: Loan,
 }
 
@@ -111,6 +114,7 @@ impl Download {
             body,
             exchange,
             unread: None,
+            is_queued: false,
             _loan: loan,
         };
         download.await_client()?;
@@ -123,7 +127,8 @@ impl Download {
         if self.body.is_end_stream() || left == Some(0) {
             self.exchange.complete();
         } else if left.is_none_or(|left| left > SMALL_REST) {
-            self.unread = Some(self.exchange.unread()?);
+            let ahead = left.unwrap_or(u64::MAX).min(upstream::READ_AHEAD.into());
+            self.unread = Some(self.exchange.unread(ahead as usize)?);
         }
         Ok(())
     }
@@ -146,11 +151,29 @@ impl Download {
                 credential::strip_reply(trailers, service);
             }
             exchange.complete();
-        } else if let Some(data) = frame.data_ref() {
+        } else if let Some(data) = frame.data_mut() {
+            if self.is_queued {
+                let _place = exchange.unread(data.len())?;
+                *data = Bytes::from_owner(Queued {
+                    data: mem::take(data),
+                    _place,
+                });
+            }
             exchange.received(data);
             self.await_client()?;
         }
         Poll::Ready(Some(Ok(frame)))
+    }
+}
+
+struct Queued {
+    data: Bytes,
+    _place: Place,
+}
+
+impl AsRef<[u8]> for Queued {
+    fn as_ref(&self) -> &[u8] {
+        &self.data
     }
 }
 

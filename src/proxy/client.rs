@@ -40,6 +40,8 @@ pub struct Client {
     requests: AtomicU64,
     /// A request head or a handshake is due, so the short timeout applies.
     pub awaited: AtomicBool,
+    /// A tunnel is open, and its first request has not come.
+    pub unused: AtomicBool,
     /// The client takes an orderly close for the end of what it was sent.
     pub close_means_end: Arc<AtomicBool>,
     /// It has been silent for too long, and is to begin nothing more.
@@ -126,6 +128,7 @@ impl Client {
             seat: OnceLock::new(),
             requests: AtomicU64::new(0),
             awaited: AtomicBool::new(true),
+            unused: AtomicBool::new(false),
             close_means_end: Arc::default(),
             ended: Quiet::default(),
             late: AtomicBool::new(false),
@@ -162,6 +165,7 @@ impl Client {
     pub fn begin_request(&self) {
         self.requests.fetch_add(1, Relaxed);
         self.awaited.store(false, Relaxed);
+        self.unused.store(false, Relaxed);
     }
 
     pub fn track(&self, exchange: &Arc<Exchange>) {

@@ -204,6 +204,7 @@ async fn intercept(
         );
     });
     let (stream, agrees) = done.ok()?;
+    client.unused.store(true, Relaxed);
     client.awaited.store(false, Relaxed);
     let scope = Arc::new(scope(agrees));
     Some(match stream.get_ref().1.alpn_protocol() {

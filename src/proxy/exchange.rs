@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures_util::task::AtomicWaker;
-use http::{HeaderMap, StatusCode};
+use http::{HeaderMap, Method, StatusCode};
 
 use super::client::{Client, Quiet};
 use super::peer::Peer;
@@ -209,6 +209,10 @@ impl Exchange {
     pub fn replied(&self, status: StatusCode) {
         self.status.store(status.as_u16(), Relaxed);
         report::count(&self.gateway, self.who(), &self.decision(None));
+        let is_head = matches!(&self.subject, Subject::Request(target, ..) if target.method() == Method::HEAD);
+        if is_head || matches!(status.as_u16(), 204 | 304) {
+            self.complete();
+        }
     }
 
     /// Whether the exchange may go on at this very moment, without waiting for the watchdog.
@@ -225,14 +229,12 @@ impl Exchange {
         Poll::Ready(Ok(()))
     }
 
-    /// A place among the replies that wait for the sandbox to read on.
-    pub fn unread(&self) -> Result<Place, Refusal> {
+    /// Charges the sandbox for memory that waits for it to read on.
+    pub fn unread(&self, bytes: usize) -> Result<Place, Refusal> {
         let Gateway {
             snapshot, settings, ..
         } = &*self.gateway;
-        self.visitor
-            .share
-            .unread_reply(snapshot.load().cap_per_sandbox(settings))
+        (self.visitor.share).unread(bytes, snapshot.load().cap_per_sandbox(settings))
     }
 
     pub fn received(&self, bytes: &[u8]) {

@@ -139,12 +139,14 @@ async fn serve_http2(client: &Arc<Client>, mut stream: Stream, scope: Arc<Scope>
         let is_head = request.method() == Method::HEAD;
         // Boxed, or the runtime would copy all its state about.
         Box::pin(async move {
-            let reply = pipeline::handle(&client, &scope, request.map(boxed)).await;
-            Ok::<_, Infallible>(reply.map(|content| match content {
+            let mut reply = pipeline::handle(&client, &scope, request.map(boxed)).await;
+            match reply.body_mut() {
                 // hyper would send it.
-                Content::Ours(_) if is_head => Content::empty(),
-                content => content,
-            }))
+                ours @ Content::Ours(_) if is_head => *ours = Content::empty(),
+                Content::Ours(_) => {}
+                Content::Origin(download) => download.is_queued = true,
+            }
+            Ok::<_, Infallible>(reply)
         })
     });
     let served = {
@@ -172,7 +174,7 @@ async fn serve_http2(client: &Arc<Client>, mut stream: Stream, scope: Arc<Scope>
     };
     // The client's window updates would draw a reset, which loses what it has yet to read.
     if served.is_ok() {
-        close(stream, b"").await;
+        linger(stream, b"", LINGER).await;
     }
     None
 }
@@ -191,12 +193,17 @@ where
 
 /// Writes `last` and closes, reading on for a while: closing over unread bytes would reset the
 /// connection, and a client in the middle of an upload would never see its refusal.
-pub async fn close(mut stream: Stream, last: &[u8]) {
+pub async fn close(stream: Stream, last: &[u8]) {
+    linger(stream, last, LINGER_QUIET).await;
+}
+
+/// The client is taken to be done when it closes too, or has been silent for `quiet`.
+async fn linger(mut stream: Stream, last: &[u8], quiet: Duration) {
     let linger = async {
         stream.write_all(last).await?;
         stream.shutdown().await?;
-        let mut ignored = Vec::with_capacity(16 * 1024);
-        while timeout(LINGER_QUIET, stream.read_buf(&mut ignored)).await?? > 0 {
+        let mut ignored = Vec::with_capacity(1024);
+        while timeout(quiet, stream.read_buf(&mut ignored)).await?? > 0 {
             ignored.clear();
         }
         std::io::Result::Ok(())

@@ -15,8 +15,9 @@ use crate::refusal::Refusal;
 /// Signing a certificate for a new host costs far more than asking for one.
 const NEW_HOSTS_BURST: u32 = 500;
 const NEW_HOSTS_PER_SECOND: u32 = 20;
-/// All the streams of one HTTP/2 connection.
-const MIN_UNREAD: usize = 256;
+/// Room for a large reply on each stream of one HTTP/2 connection.
+const MIN_UNREAD: usize = 160 << 20;
+const UNREAD_PER_REQUEST: usize = 40 << 10;
 
 pub struct Shares {
     by_sandbox: Mutex<HashMap<Arc<str>, Arc<Share>>>,
@@ -28,7 +29,7 @@ pub struct Shares {
 pub struct Share {
     connections: Count,
     requests: Count,
-    /// Replies that wait for the sandbox to read on, each with buffers full.
+    /// Bytes of replies that wait for the sandbox to read on.
     unread: Count,
     new_hosts: Mutex<Bucket>,
     /// A copy of the sandbox's marks, for its open streams to be held to.
@@ -47,7 +48,7 @@ impl Shares {
     pub fn request(&self) -> Result<Place, Refusal> {
         let full =
             || Refusal::Overloaded("it has as many requests in flight as it can take".into());
-        self.requests.take(self.max_requests).ok_or_else(full)
+        self.requests.take(1, self.max_requests).ok_or_else(full)
     }
 
     pub fn of(&self, sandbox_id: &Arc<str>) -> Arc<Share> {
@@ -86,17 +87,18 @@ impl Shares {
 
 impl Share {
     pub fn connection(&self, cap: usize) -> Result<Place, Refusal> {
-        take(&self.connections, cap, "connections open")
+        take(&self.connections, cap, "connections")
     }
 
     pub fn request(&self, cap: usize) -> Result<Place, Refusal> {
-        take(&self.requests, cap, "requests open")
+        take(&self.requests, cap, "requests")
     }
 
     /// `requests` is the cap on those.
-    pub fn unread_reply(&self, requests: usize) -> Result<Place, Refusal> {
-        let cap = (requests / 16).max(MIN_UNREAD);
-        take(&self.unread, cap, "replies that it is not reading")
+    pub fn unread(&self, bytes: usize, requests: usize) -> Result<Place, Refusal> {
+        let cap = requests.saturating_mul(UNREAD_PER_REQUEST).max(MIN_UNREAD);
+        let full = || Refusal::Overloaded("this sandbox leaves too many replies unread".into());
+        self.unread.take(bytes, cap).ok_or_else(full)
     }
 
     /// Adds and never removes, since a reading of the store may be older than what is here.
@@ -118,6 +120,6 @@ impl Share {
 }
 
 fn take(count: &Count, cap: usize, what: &str) -> Result<Place, Refusal> {
-    let full = || Refusal::Overloaded(format!("this sandbox already has {cap} {what}").into());
-    count.take(cap).ok_or_else(full)
+    let full = || Refusal::Overloaded(format!("this sandbox already has {cap} {what} open").into());
+    count.take(1, cap).ok_or_else(full)
 }

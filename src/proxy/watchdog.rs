@@ -19,7 +19,7 @@ const TICKS_PER_SWEEP: u64 = 5;
 const IDLE: Duration = Duration::from_secs(10 * 60);
 /// The same during a drain. A busy client's next request may be on its way, and would be lost.
 const IDLE_IN_DRAIN: Duration = Duration::from_secs(1);
-/// How long a drain waits for a handshake or a head.
+/// How long a drain waits for a handshake, a head, or a tunnel's first request.
 const DUE_IN_DRAIN: Duration = Duration::from_secs(10);
 /// How long an ended sandbox keeps its connections, on which it is told that it has ended.
 const AFTER_THE_END: Duration = Duration::from_secs(60);
@@ -122,6 +122,7 @@ fn patience(client: &Client) -> Duration {
         (true, false) => due,
         (true, true) => due.min(DUE_IN_DRAIN),
         (false, false) => IDLE,
+        (false, true) if client.unused.load(Relaxed) => DUE_IN_DRAIN,
         (false, true) => IDLE_IN_DRAIN,
     }
 }

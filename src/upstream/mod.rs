@@ -17,6 +17,7 @@ use http_body_util::combinators::UnsyncBoxBody;
 
 pub use api::Api;
 pub use dial::Dialer;
+pub use link::READ_AHEAD;
 pub use parent::{Parent, ParentUrl};
 pub use pool::Pool;
 pub use settings::{ClientIdentity, Settings, Timeouts};

@@ -69,7 +69,7 @@ impl Shelf {
     pub fn put(&self, link: Link) {
         let mut all = self.kept.lock();
         if all.len() < MAX_PER_ORIGIN
-            && let Some(_place) = self.spares.count.take(self.spares.cap)
+            && let Some(_place) = self.spares.count.take(1, self.spares.cap)
         {
             all.push(Kept {
                 link,
