@@ -5,7 +5,9 @@ use std::io::{self, Write};
 use http::Method;
 
 use super::Outcome;
-use super::admin_flags::{AdminFlags, field, render_list, segment, talk};
+use super::admin_client::{segment, talk};
+use super::admin_flags::AdminFlags;
+use super::listing::{field, render_list};
 use crate::text::printable;
 
 /// Block a host for every sandbox at once, open streams too

@@ -5,7 +5,9 @@ use std::io::{self, Write};
 use http::Method;
 
 use super::Outcome;
-use super::admin_flags::{AdminFlags, render_list, segment, talk};
+use super::admin_client::{segment, talk};
+use super::admin_flags::AdminFlags;
+use super::listing::render_list;
 use crate::text::printable;
 
 /// Show or clear what `after` rules remember: the services that each sandbox has read from

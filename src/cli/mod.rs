@@ -1,5 +1,6 @@
 //! The command line: one file per command.
 
+mod admin_client;
 mod admin_flags;
 mod approvals;
 mod audit;
@@ -12,19 +13,19 @@ mod demo;
 mod diff;
 mod doctor;
 mod env;
-mod firewall;
-mod learn;
-mod marks;
-mod run;
-mod sandbox;
-
 mod explain;
+mod firewall;
 mod flags;
 mod gateway_flags;
 mod init;
+mod learn;
+mod listing;
 mod logging;
+mod marks;
 mod policy_flags;
+mod run;
 mod runtime;
+mod sandbox;
 mod schema;
 mod serve;
 

@@ -12,8 +12,10 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::Outcome;
-use super::admin_flags::{AdminFlags, field, render_list, segment, talk};
+use super::admin_client::{segment, talk};
+use super::admin_flags::AdminFlags;
 use super::env::{Format, ProxyUrl, variables};
+use super::listing::{field, render_list};
 use crate::policy::Placeholder;
 use crate::text::printable;
 use crate::tls;

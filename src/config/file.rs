@@ -9,7 +9,8 @@ use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
 use super::approvals::Approvals;
-use super::content::{Git, Graphql, Mcp, Value};
+use super::body_value::Value;
+use super::content::{Git, Graphql, Mcp};
 use super::limits::{Limit, Price};
 use super::roles::Role;
 use super::secrets::{Secret, Vault};

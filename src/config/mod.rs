@@ -2,6 +2,7 @@
 //! network, and either gives a whole policy or an error.
 
 mod approvals;
+mod body_value;
 mod compile;
 mod conditions;
 mod content;

@@ -9,7 +9,9 @@ use http::Method;
 use serde_json::{Value, json};
 
 use super::Outcome;
-use super::admin_flags::{AdminFlags, Client, field, render_list, segment, talk};
+use super::admin_client::{Client, segment, talk};
+use super::admin_flags::AdminFlags;
+use super::listing::{field, render_list};
 use crate::text::printable;
 
 /// Decide the requests that `ask` rules hold

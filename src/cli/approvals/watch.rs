@@ -5,7 +5,8 @@ use std::io::{self, Write};
 use std::time::Duration;
 
 use super::{approve, describe, reject, render, waiting};
-use crate::cli::admin_flags::{AdminFlags, field};
+use crate::cli::admin_flags::AdminFlags;
+use crate::cli::listing::field;
 
 const POLL: Duration = Duration::from_millis(500);
 const PROMPT: &str =

@@ -1,0 +1,110 @@
+//! A client of the admin API, for the commands that talk to a running gateway.
+
+use std::fmt;
+use std::num::NonZeroUsize;
+
+use anyhow::Context;
+use bytes::Bytes;
+use http::header::{AUTHORIZATION, CONTENT_TYPE};
+use http::{HeaderValue, Method, Request, StatusCode};
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use serde_json::Value;
+
+use super::{Outcome, runtime};
+use crate::text::printable;
+use crate::upstream::Api;
+
+pub struct Client {
+    pub api: Api,
+    /// Without a final slash.
+    pub base: String,
+    pub authorization: HeaderValue,
+}
+
+/// The gateway's answer to a call that it did not carry out.
+#[derive(Debug)]
+struct Declined {
+    status: StatusCode,
+    message: String,
+}
+
+/// Runs a command's calls. Its answer is no if the thing to change is missing or in the way.
+pub fn talk(calls: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<Outcome> {
+    let Err(error) = runtime::block_on(NonZeroUsize::MIN, calls) else {
+        return Ok(Outcome::Yes);
+    };
+    match error
+        .downcast_ref::<Declined>()
+        .map(|declined| declined.status)
+    {
+        Some(StatusCode::NOT_FOUND | StatusCode::CONFLICT) => {
+            eprintln!("{error}");
+            Ok(Outcome::No)
+        }
+        _ => Err(error),
+    }
+}
+
+impl Client {
+    /// The reply's JSON, which is null if it has no body.
+    pub async fn call(
+        &self,
+        method: Method,
+        path: &str,
+        body: Option<Value>,
+    ) -> anyhow::Result<Value> {
+        let base = &self.base;
+        let request = Request::builder()
+            .method(method)
+            .uri(format!("{base}{path}"))
+            .header(AUTHORIZATION, &self.authorization)
+            .header(CONTENT_TYPE, "application/json")
+            .body(body.map_or_else(Bytes::new, |body| body.to_string().into()))?;
+        let reply = (self.api.call(request).await)
+            .with_context(|| format!("cannot reach the gateway at {base} (--admin)"))?;
+        let status = reply.status();
+        if status == StatusCode::NO_CONTENT {
+            return Ok(Value::Null);
+        }
+        let foreign = || format!("{base} answered {status}, and not as an admin listener does");
+        let json: Value = serde_json::from_slice(reply.body())
+            .ok()
+            .with_context(foreign)?;
+        if status.is_success() {
+            return Ok(json);
+        }
+        let message = json.pointer("/error/message").and_then(Value::as_str);
+        let message = printable(message.with_context(foreign)?);
+        Err(Declined { status, message }.into())
+    }
+
+    /// Every item of a list, over all its pages.
+    pub async fn list(&self, path: &str) -> anyhow::Result<Vec<Value>> {
+        #[derive(serde::Deserialize)]
+        struct Page {
+            items: Vec<Value>,
+            next: Option<String>,
+        }
+        let (mut items, mut next) = (Vec::new(), Some(String::new()));
+        while let Some(after) = next {
+            let path = format!("{path}?after={}", segment(&after));
+            let page: Page = serde_json::from_value(self.call(Method::GET, &path, None).await?)?;
+            items.extend(page.items);
+            next = page.next;
+        }
+        Ok(items)
+    }
+}
+
+/// Text as one segment of a path, or one value of a query.
+pub fn segment(text: &str) -> impl fmt::Display {
+    utf8_percent_encode(text, NON_ALPHANUMERIC)
+}
+
+impl fmt::Display for Declined {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Declined {}
