@@ -13,7 +13,6 @@ use super::api::Body;
 use super::operators::Operator;
 use super::problem::Problem;
 use crate::config::{Judgement, Persona, Trial};
-use crate::policy::{Auth, Place, Policy};
 use crate::sandbox::Params;
 
 #[derive(Deserialize)]
@@ -58,7 +57,7 @@ pub async fn explain(
         Trial::Unreadable(_) => Ok(()),
     };
     let judgement = Judgement(unblocked.and_then(|()| trial.judge(policy, &persona).0));
-    Ok(Json(report(&judgement, policy)))
+    Ok(Json(json!(judgement.explain(policy))))
 }
 
 fn headers(pairs: &[(String, String)]) -> Result<HeaderMap, Problem> {
@@ -69,29 +68,4 @@ fn headers(pairs: &[(String, String)]) -> Result<HeaderMap, Problem> {
         (headers.try_append(name, value)).map_err(Problem::bad_request)?;
     }
     Ok(headers)
-}
-
-fn report(judgement: &Judgement, policy: &Policy) -> Value {
-    let (permit, refusal) = (judgement.0.as_ref().ok(), judgement.0.as_ref().err());
-    let service = permit.and_then(|permit| permit.service());
-    let injects = permit.is_some_and(|permit| permit.auth() == Auth::Inject);
-    let credential = service.and_then(|service| service.credential.as_ref());
-    let rule = (policy.rules().iter()).find(|rule| Some(&*rule.name) == judgement.rule());
-    let (line, preset) = match rule.map(|rule| rule.place) {
-        Some(Place::Line(line)) => (Some(line), None),
-        Some(Place::Preset(name)) => (None, Some(name)),
-        None => (None, None),
-    };
-    json!({
-        "verdict": judgement.verdict(),
-        "service": service.map(|service| &*service.name).or_else(|| refusal?.service()),
-        "rule": judgement.rule(),
-        "pattern": rule.map(|rule| rule.request.as_str()),
-        "line": line,
-        "preset": preset,
-        "secret": credential.filter(|_| injects).map(|credential| &*credential.secret),
-        "status": refusal.map(|refusal| refusal.status().as_u16()),
-        "code": refusal.map(|refusal| refusal.code()),
-        "message": refusal.map(|refusal| refusal.message()),
-    })
 }

@@ -1,7 +1,6 @@
 //! `keystile explain`
 
 use std::io::{self, Write};
-use std::path::Path;
 
 use anyhow::Context;
 use http::{HeaderMap, HeaderName, HeaderValue};
@@ -9,8 +8,7 @@ use serde::Serialize;
 
 use super::Outcome;
 use super::policy_flags::PolicyFlags;
-use crate::config::{Judgement, Persona, Trial, Verdict};
-use crate::policy::{Auth, Place, Policy};
+use crate::config::{Explanation, Persona, Trial, Verdict};
 use crate::text::printable;
 
 /// Say what the gateway would do with a request, and which rule decides
@@ -73,18 +71,10 @@ pub struct Args {
 
 #[derive(Serialize)]
 struct Report<'a> {
-    verdict: Verdict,
-    service: Option<&'a str>,
-    rule: Option<&'a str>,
-    pattern: Option<&'a str>,
+    #[serde(flatten)]
+    explanation: Explanation<'a>,
+    /// That `line` is in.
     file: Option<String>,
-    line: Option<u32>,
-    preset: Option<&'a str>,
-    auth: Option<&'a str>,
-    secret: Option<&'a str>,
-    status: Option<u16>,
-    code: Option<&'a str>,
-    message: Option<String>,
 }
 
 pub fn run(args: Args) -> anyhow::Result<Outcome> {
@@ -103,14 +93,16 @@ pub fn run(args: Args) -> anyhow::Result<Outcome> {
     let persona = Persona::new(&policy, args.role.as_deref(), params, &args.after)
         .map_err(anyhow::Error::msg)?;
     let judgement = trial.judge(&policy, &persona);
-    let report = report(&judgement, &policy, source.file.as_deref());
+    let explanation = judgement.explain(&policy);
+    let file = (explanation.line.and(source.file)).map(|file| file.display().to_string());
+    let report = Report { explanation, file };
     let mut out = io::stdout().lock();
     if args.json {
         writeln!(out, "{}", serde_json::to_string_pretty(&report)?)?;
     } else {
         print(&report, &mut out)?;
     }
-    Ok(match report.verdict {
+    Ok(match judgement.verdict() {
         Verdict::Allow | Verdict::Observe => Outcome::Yes,
         Verdict::Ask | Verdict::Deny => Outcome::No,
     })
@@ -134,39 +126,9 @@ fn headers(lines: &[String]) -> anyhow::Result<HeaderMap> {
     Ok(headers)
 }
 
-fn report<'a>(judgement: &'a Judgement, policy: &'a Policy, file: Option<&Path>) -> Report<'a> {
-    let (permit, refusal) = (judgement.0.as_ref().ok(), judgement.0.as_ref().err());
-    let service = permit.and_then(|permit| permit.service());
-    let auth = permit.map(|permit| permit.auth());
-    let credential = service.and_then(|service| service.credential.as_ref());
-    let rule = (policy.rules().iter()).find(|rule| Some(&*rule.name) == judgement.rule());
-    let (line, preset) = match rule.map(|rule| rule.place) {
-        Some(Place::Line(line)) => (Some(line), None),
-        Some(Place::Preset(name)) => (None, Some(name)),
-        None => (None, None),
-    };
-    Report {
-        verdict: judgement.verdict(),
-        service: (service.map(|service| &*service.name)).or_else(|| refusal?.service()),
-        rule: judgement.rule(),
-        pattern: rule.map(|rule| rule.request.as_str()),
-        file: line.and(file).map(|file| file.display().to_string()),
-        line,
-        preset,
-        auth: auth.map(|auth| match auth {
-            Auth::Inject => "inject",
-            Auth::None => "none",
-            Auth::Keep => "keep",
-        }),
-        secret: (credential.filter(|_| auth == Some(Auth::Inject))).map(|c| &*c.secret),
-        status: refusal.map(|refusal| refusal.status().as_u16()),
-        code: refusal.map(|refusal| refusal.code()),
-        message: refusal.map(|refusal| refusal.message()),
-    }
-}
-
 fn print(report: &Report, out: &mut impl Write) -> io::Result<()> {
-    let in_file = report.file.as_ref().zip(report.line);
+    let (file, report) = (report.file.as_ref(), &report.explanation);
+    let in_file = file.zip(report.line);
     let place = (in_file.map(|(file, line)| format!("{file}:{line}")))
         .or_else(|| Some(format!("preset {}", report.preset?)));
     let rule = (report.rule.zip(place)).map(|(rule, place)| format!("{rule} ({place})"));

@@ -12,6 +12,7 @@ mod excerpt;
 mod file;
 mod files;
 mod gaps;
+mod judgement;
 mod limits;
 mod preset;
 mod risks;
@@ -29,8 +30,9 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 pub use error::{Error, Warning};
+pub use judgement::{Explanation, Judgement, Verdict};
 pub use preset::{PRESETS, Preset, preset};
-pub use trial::{Judgement, Persona, Test, Trial, Verdict, choose_role};
+pub use trial::{Persona, Test, Trial, choose_role};
 pub use yaml::parse as parse_yaml;
 
 use crate::credential::Specs;

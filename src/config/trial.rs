@@ -1,18 +1,16 @@
 //! A request that is judged but never sent: what `explain` asks and what the policy's `tests` hold.
 
-use std::fmt;
 use std::sync::Arc;
 
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderName, HeaderValue};
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
 
 use super::error::{Fault, suggest};
 use super::file;
+use super::judgement::{Judgement, Verdict};
 use super::yaml::At;
 use crate::inspect::{Body, too_large};
-use crate::policy::{Admission, BodyNeed, Caller, Decision, Permit, Policy};
+use crate::policy::{Admission, BodyNeed, Caller, Decision, Policy};
 use crate::refusal::Refusal;
 use crate::sandbox::{ANONYMOUS, Params};
 use crate::target::{Host, Target, parse_authority};
@@ -185,50 +183,6 @@ pub fn choose_role<'a>(policy: &'a Policy, name: Option<&str>) -> Result<&'a str
         )),
         (Some(name), _) => (policy.role(name).map(|role| &*role.name))
             .ok_or_else(|| format!("there is no such role; {}", advice(name))),
-    }
-}
-
-pub struct Judgement(pub Result<Permit, Refusal>);
-
-impl Judgement {
-    pub fn verdict(&self) -> Verdict {
-        match &self.0 {
-            Ok(permit) if permit.is_observed() => Verdict::Observe,
-            Ok(permit) if permit.was_asked() => Verdict::Ask,
-            Ok(_) => Verdict::Allow,
-            Err(_) => Verdict::Deny,
-        }
-    }
-
-    pub fn rule(&self) -> Option<&str> {
-        match &self.0 {
-            Ok(permit) => permit.rule().map(|rule| &**rule),
-            Err(refusal) => refusal.rule(),
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum Verdict {
-    /// A service lets the request out.
-    Allow,
-    /// The request waits for a person's approval.
-    Ask,
-    /// The request is refused, for whatever reason.
-    Deny,
-    /// No service lists the host, and `unmatched: observe` lets the request out.
-    Observe,
-}
-
-impl fmt::Display for Verdict {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(match self {
-            Self::Allow => "allow",
-            Self::Ask => "ask",
-            Self::Deny => "deny",
-            Self::Observe => "observe",
-        })
     }
 }
 
