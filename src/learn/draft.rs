@@ -1,18 +1,18 @@
 //! The text of a learned policy, with tests that are known to pass.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use anyhow::bail;
 
+use super::literal::{self, UNFIT};
 use super::paths::{self, PUSH};
 use super::presets::{Catalogue, Fit};
 use super::rules::{self, quote, times};
-use super::seen::{Kinds, Request, Site, UNFIT};
+use super::seen::{Kinds, Request, Site};
 use super::{LeftOut, load};
 use crate::config::Verdict;
 use crate::policy::{HostPattern, Policy};
 use crate::target::Scheme;
-use crate::text::cut;
 
 const HEADER: &str = "\
 # Drafted by `keystile learn`. The agent chose what is in the log, so read this before you use it,
@@ -26,7 +26,7 @@ const WITH_POLICY: &str = "\
 struct Draft {
     /// From each secret's name to its variable.
     secrets: BTreeMap<String, String>,
-    names: HashSet<String>,
+    names: BTreeSet<String>,
     services: Vec<String>,
     /// What each service is meant to allow and to refuse.
     claims: Vec<Claims>,
@@ -93,7 +93,8 @@ impl Draft {
     fn add(&mut self, mut site: Site, fit: Option<Fit>) {
         self.claims.push(Claims::of(&site));
         let origin = site.origin.to_string();
-        let name = self.new_name(fit.as_ref().map_or(&origin, |fit| fit.preset.name));
+        let wish = fit.as_ref().map_or(&*origin, |fit| fit.preset.name);
+        let name = literal::service_name(wish, &mut self.names);
         let mut lines = Vec::new();
         if let Some(service) = &site.listed_by {
             lines.push(format!(
@@ -145,7 +146,7 @@ impl Draft {
         let secrets: Vec<_> = site
             .secrets
             .iter()
-            .map(|name| plain_name(name, "-_."))
+            .map(|name| literal::name(name, "-_."))
             .collect();
         if let ([secret], Some(variable)) = (&secrets[..], variable)
             && site.kinds.values().all(|kind| kind.always_had_secret)
@@ -166,16 +167,6 @@ impl Draft {
 
     fn push(&mut self, lines: Vec<String>) {
         (self.services).push(lines.iter().map(|line| format!("  {line}\n")).collect());
-    }
-
-    fn new_name(&mut self, wish: &str) -> String {
-        let stem = plain_name(wish.strip_prefix("http://").unwrap_or(wish), "");
-        let (mut name, mut count) = (stem.clone(), 1);
-        while !self.names.insert(name.clone()) {
-            count += 1;
-            name = format!("{stem}-{count}");
-        }
-        name
     }
 
     fn body(&self) -> String {
@@ -270,14 +261,4 @@ fn test(request: &Request, origin: &HostPattern, expect: Verdict) -> String {
         "  - {{ request: {line}{}, expect: {expect} }}\n",
         data.unwrap_or_default()
     )
-}
-
-/// Letters, digits and `also`; anything else becomes a dash.
-fn plain_name(text: &str, also: &str) -> String {
-    let words = text.split(|c: char| !c.is_ascii_alphanumeric() && !also.contains(c));
-    let words: Vec<_> = words.filter(|word| !word.is_empty()).collect();
-    match words.is_empty() {
-        true => "unnamed".to_owned(),
-        false => cut(&words.join("-"), 90).to_owned(),
-    }
 }

@@ -1,6 +1,7 @@
 //! What an existing policy makes of a logged request.
 
-use super::seen::{Request, UNFIT};
+use super::literal::UNFIT;
+use super::seen::Request;
 use crate::audit::reader::Record;
 use crate::config::Verdict;
 use crate::policy::{Caller, HostPattern, Kind, Policy, Rule};

@@ -3,6 +3,7 @@
 
 mod draft;
 mod known;
+pub mod literal;
 mod paths;
 mod presets;
 mod rules;

@@ -3,10 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use http::HeaderMap;
-use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
+use super::literal::{self, UNFIT};
 use super::paths;
-use crate::audit::MAX_PATH;
 use crate::audit::reader::Record;
 use crate::config::{Judgement, Trial};
 use crate::policy::{Caller, HostPattern, Match, Names, Policy, RequestPattern};
@@ -14,19 +13,9 @@ use crate::sandbox::{ANONYMOUS, Params};
 use crate::target::{Host, Scheme};
 
 pub const REFUSED: &str = "refused at the time";
-pub const UNFIT: &str = "with a method, host or path that a rule cannot state";
 
 /// Different requests to one site. At twice as many, siblings are merged to make room.
 const MAX_KINDS: usize = 1000;
-
-/// Paths are judged after decoding, so an encoded character matches itself.
-const SPECIAL: &AsciiSet = &CONTROLS
-    .add(b' ')
-    .add(b'*')
-    .add(b'{')
-    .add(b'}')
-    .add(b'"')
-    .add(b'\\');
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Request {
@@ -67,25 +56,13 @@ impl Request {
             Some("allow" | "observe") => {}
             _ => return Err("let out by an approval, which is no standing permission"),
         }
-        let method = record.method.clone().ok_or(UNFIT)?;
-        // `ANY` and `GET|PUT` are valid as a request's method, and mean more in a rule.
-        let is_plain = method.bytes().all(|b| b.is_ascii_uppercase() || b == b'-');
-        if !is_plain || method == "ANY" || !(1..32).contains(&method.len()) {
-            return Err(UNFIT);
-        }
-        let (scheme, path) = match (method.as_str(), record.path.as_deref()) {
-            ("CONNECT", _) => ("https", ""),
-            // The log cuts a long path, at a character's boundary.
-            (_, Some(path)) if path.len() > MAX_PATH - char::MAX.len_utf8() => {
-                return Err("with a path that the log may have cut short");
-            }
-            (_, Some(path)) if path.contains("******") => {
-                return Err("with a masked secret in the path");
-            }
-            (_, Some(path)) if path.starts_with('/') && !path.contains(['?', '#']) => {
-                (record.scheme.as_deref().unwrap_or("https"), path)
-            }
-            _ => return Err(UNFIT),
+        let method = literal::method(record.method.as_deref().ok_or(UNFIT)?)?.to_owned();
+        let (scheme, path) = match method.as_str() {
+            "CONNECT" => ("https", String::new()),
+            _ => (
+                record.scheme.as_deref().unwrap_or("https"),
+                literal::path(record.path.as_deref().ok_or(UNFIT)?)?,
+            ),
         };
         let host = Host::parse(record.host.as_deref().ok_or(UNFIT)?).map_err(|_| UNFIT)?;
         let origin = HostPattern {
@@ -95,7 +72,7 @@ impl Request {
         };
         let status = record.response.as_ref().and_then(|end| end.status);
         let request = Self {
-            path: utf8_percent_encode(path, SPECIAL).to_string(),
+            path,
             websocket: method == "GET" && status == Some(101),
             method,
         };

@@ -3,21 +3,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
-
 use super::summary::Request;
-use crate::audit::MAX_PATH;
+use crate::learn::literal;
 use crate::policy::Policy;
 use crate::target::Host;
-
-/// Paths are judged after decoding, so an encoded character matches itself.
-const SPECIAL: &AsciiSet = &CONTROLS
-    .add(b' ')
-    .add(b'*')
-    .add(b'{')
-    .add(b'}')
-    .add(b'"')
-    .add(b'\\');
 
 /// Only a missing rule gets one: a `deny` rule or a block is somebody's decision.
 pub fn to_paste<'a>(
@@ -58,7 +47,8 @@ pub fn to_paste<'a>(
     }
     let mut taken = (policy.services().iter().map(|s| s.name.to_string())).collect();
     for (origin, rules) in by_origin {
-        lines.push(format!("  \"{}\":", new_name(&origin, &mut taken)));
+        let name = literal::service_name(&origin, &mut taken);
+        lines.push(format!("  \"{name}\":"));
         lines.push(format!("    hosts: [\"{origin}\"]"));
         lines.push(match rules.is_empty() {
             true => "    tunnel: true  # unchecked; for HTTPS, write `allow` rules instead".into(),
@@ -70,12 +60,9 @@ pub fn to_paste<'a>(
 }
 
 fn rule(request: &Request) -> Option<String> {
-    let (method, path) = request.method.as_deref().zip(request.path.as_deref())?;
-    // `ANY` and `GET|PUT` are valid as a request's method, and mean more in a rule.
-    let is_one_method = method != "ANY" && method.bytes().all(|byte| byte.is_ascii_uppercase());
-    // The log cuts a long path, at a character's boundary.
-    let is_whole = path.starts_with('/') && path.len() <= MAX_PATH - char::MAX.len_utf8();
-    (is_one_method && is_whole).then(|| format!("{method} {}", utf8_percent_encode(path, SPECIAL)))
+    let method = literal::method(request.method.as_deref()?).ok()?;
+    let path = literal::path(request.path.as_deref()?).ok()?;
+    Some(format!("{method} {path}"))
 }
 
 /// A refusal also names a service that has the host only on another port, or as a tunnel.
@@ -90,16 +77,4 @@ fn listing_service<'a>(request: &'a Request, policy: &Policy) -> Option<&'a str>
         None => true,
     };
     lists_it.then_some(name)
-}
-
-fn new_name(origin: &str, taken: &mut BTreeSet<String>) -> String {
-    let words = origin.split(|c: char| !c.is_ascii_alphanumeric());
-    let words: Vec<_> = words.filter(|word| !word.is_empty()).collect();
-    let stem = crate::text::cut(&words.join("-"), 48).to_owned();
-    let (mut name, mut count) = (stem.clone(), 1);
-    while !taken.insert(name.clone()) {
-        count += 1;
-        name = format!("{stem}-{count}");
-    }
-    name
 }
