@@ -2,12 +2,12 @@
 
 use std::fmt::Display;
 use std::io::{self, Write};
-use std::net::SocketAddr;
 use std::num::NonZeroUsize;
 
 use serde::Serialize;
 
 use super::Outcome;
+use super::network_flags::NetworkFlags;
 use super::policy_flags::PolicyFlags;
 use super::runtime::block_on;
 use crate::config::{Config, Test, Verdict, Warning};
@@ -30,10 +30,6 @@ pub struct Args {
     #[arg(long, env = "KEYSTILE_LIVE", value_parser = clap::builder::BoolishValueParser::new())]
     live: bool,
 
-    /// With --live: the name server to use [default: the system's]
-    #[arg(long, env = "KEYSTILE_DNS", value_name = "ADDR")]
-    dns: Option<SocketAddr>,
-
     /// Exit with 1 on a warning too
     #[arg(long, env = "KEYSTILE_STRICT", value_parser = clap::builder::BoolishValueParser::new())]
     strict: bool,
@@ -41,6 +37,9 @@ pub struct Args {
     /// Print the report as JSON
     #[arg(long, env = "KEYSTILE_JSON", value_parser = clap::builder::BoolishValueParser::new())]
     json: bool,
+
+    #[command(flatten, next_help_heading = "With --live")]
+    network: NetworkFlags,
 }
 
 #[derive(Serialize)]
@@ -78,7 +77,8 @@ pub fn run(args: Args) -> anyhow::Result<Outcome> {
     let tests: Vec<_> = config.tests.iter().map(|t| run_test(t, &config)).collect();
     let live = match args.live {
         true => block_on(NonZeroUsize::MIN, async {
-            let dialer = Dialer::new(Trust::system(&[]), args.dns, None, Vec::new());
+            let (dns, parent) = (args.network.dns, args.network.parent()?);
+            let dialer = Dialer::new(Trust::system(&[]), dns, parent, Vec::new());
             Ok(probe(&config.secrets, &config.policy, dialer.into()).await)
         })?,
         false => Vec::new(),

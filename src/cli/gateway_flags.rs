@@ -1,25 +1,18 @@
 //! Flags of the commands that run a gateway.
 
-use std::net::SocketAddr;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, anyhow};
-
 use super::audit_flags::AuditFlags;
 use super::ca::CaFlags;
-use super::flags::{StateFlags, name_server};
+use super::flags::StateFlags;
 use super::logging;
+use super::network_flags::NetworkFlags;
 use super::policy_flags::PolicyFlags;
 use crate::app::{self, Listen};
 use crate::audit::Destination;
-use crate::secret::Secret;
 use crate::store::Location;
-use crate::text;
-use crate::upstream::{Parent, ParentUrl};
-
-const MAX_PASSWORD_FILE: u64 = 64 * 1024;
 
 #[derive(clap::Args)]
 pub struct GatewayFlags {
@@ -46,34 +39,8 @@ pub struct GatewayFlags {
         hide_env_values = true
     )]
     store: Location,
-    /// Name server for origins' names [default: the system's]
-    #[arg(long, env = "KEYSTILE_DNS", value_name = "ADDR", value_parser = name_server)]
-    dns: Option<SocketAddr>,
-    /// Send all traffic through this proxy, such as http://user@proxy:8080
-    #[arg(
-        long,
-        env = "KEYSTILE_PARENT_PROXY",
-        value_name = "URL",
-        hide_env_values = true
-    )]
-    parent_proxy: Option<String>,
-    /// File that holds the parent proxy's password
-    #[arg(
-        long,
-        env = "KEYSTILE_PARENT_PROXY_PASSWORD_FILE",
-        value_name = "FILE",
-        requires = "parent_proxy"
-    )]
-    parent_proxy_password_file: Option<PathBuf>,
-    /// Domains and networks to reach without the parent proxy, separated by commas
-    #[arg(
-        long,
-        env = "KEYSTILE_PARENT_PROXY_EXCEPT",
-        value_name = "LIST",
-        value_delimiter = ',',
-        requires = "parent_proxy"
-    )]
-    parent_proxy_except: Vec<String>,
+    #[command(flatten)]
+    network: NetworkFlags,
     /// Most client connections at once
     #[arg(
         long,
@@ -101,8 +68,8 @@ impl GatewayFlags {
         self.audit.apply(&mut options)?;
         options.imported_ca = self.ca.imported();
         options.store = self.store.clone();
-        options.dns = self.dns;
-        options.parent = self.parent().context("--parent-proxy")?;
+        options.dns = self.network.dns;
+        options.parent = self.network.parent()?;
         options.proxy.max_connections = app::connection_cap(self.max_connections.get());
         options.proxy.head_timeout = self.head_timeout;
         Ok(options)
@@ -115,31 +82,11 @@ impl GatewayFlags {
         [
             ca_key,
             store_password,
-            self.parent_proxy_password_file.clone(),
+            self.network.parent_proxy_password_file.clone(),
         ]
         .into_iter()
         .chain(self.audit.private_files())
         .flatten()
         .collect()
-    }
-
-    /// Parsed here, since clap would repeat a bad URL, password and all, in its error.
-    fn parent(&self) -> anyhow::Result<Option<Parent>> {
-        let Some(url) = &self.parent_proxy else {
-            return Ok(None);
-        };
-        let url: ParentUrl = url.parse().map_err(|why: &str| anyhow!(why))?;
-        let read = |path: &PathBuf| {
-            text::read(path, MAX_PASSWORD_FILE).with_context(|| path.display().to_string())
-        };
-        let password = self
-            .parent_proxy_password_file
-            .as_ref()
-            .map(read)
-            .transpose()?;
-        let password = password.map(|text| Secret::new(text.trim()));
-        Ok(Some(
-            Parent::new(url, password, &self.parent_proxy_except).map_err(|why| anyhow!(why))?,
-        ))
     }
 }

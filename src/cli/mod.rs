@@ -22,6 +22,7 @@ mod learn;
 mod listing;
 mod logging;
 mod marks;
+mod network_flags;
 mod policy_flags;
 mod run;
 mod runtime;
