@@ -25,6 +25,11 @@ store:
   passwordSecret:
     name: ""
     key: password
+  # A Secret that holds 32 or more random characters. With it, a pod can revoke the leases that a
+  # lost one left in the store. Default: each pod has its own key, and such leases run until they expire.
+  leaseKeySecret:
+    name: ""
+    key: lease-key
 
 # The volume for the embedded store and a CA of the gateway's own. Unused with `store.url`.
 persistence:

@@ -39,6 +39,9 @@ labels: {{- include "keystile.labels" . | nindent 2 }}
 {{- if regexMatch "://[^@]*:.*@" $store.url }}
 {{- fail "store.url holds a password: put it in a Secret, and name that in store.passwordSecret" }}
 {{- end }}
+{{- if and $store.leaseKeySecret.name (not $store.url) }}
+{{- fail "store.leaseKeySecret needs store.url" }}
+{{- end }}
 {{- if and $store.passwordSecret.name (not $store.url) }}
 {{- fail "store.passwordSecret needs store.url" }}
 {{- end }}

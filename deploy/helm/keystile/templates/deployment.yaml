@@ -2,6 +2,7 @@
 {{- $any := ternary "[::]" "0.0.0.0" .Values.service.ipv6 }}
 {{- $scheme := empty .Values.adminTls.secretName | ternary "HTTP" "HTTPS" }}
 {{- $password := .Values.store.passwordSecret }}
+{{- $leaseKey := .Values.store.leaseKeySecret }}
 apiVersion: apps/v1
 kind: Deployment
 metadata: {{- include "keystile.metadata" . | nindent 2 }}
@@ -113,6 +114,9 @@ spec:
           volumeMounts:
             - { name: policy, mountPath: /etc/keystile, readOnly: true }
             - { name: state, mountPath: /var/lib/keystile }
+            {{- if $leaseKey.name }}
+            - { name: lease-key, mountPath: /var/lib/keystile/lease-key, subPath: lease-key, readOnly: true }
+            {{- end }}
             {{- range $volume, $secret := $secrets }}
             - { name: {{ $volume }}, mountPath: {{ last $secret | quote }}, readOnly: true }
             {{- end }}
@@ -127,6 +131,14 @@ spec:
           {{- else }}
           emptyDir: {}
           {{- end }}
+        {{- if $leaseKey.name }}
+        - name: lease-key
+          secret:
+            secretName: {{ quote $leaseKey.name }}
+            defaultMode: 0440
+            # So that a Secret without this key stops the pod, and does not mount as a folder.
+            items: [{ key: {{ quote $leaseKey.key }}, path: lease-key }]
+        {{- end }}
         {{- range $volume, $secret := $secrets }}
         - name: {{ $volume }}
           secret: { secretName: {{ first $secret | quote }}, defaultMode: 0440 }
