@@ -136,7 +136,8 @@ impl Approvals {
                 return Err(value.rejection());
             }
             // A rule asks about whatever it might match, but a person has granted only the plain case.
-            if request.target.readings().nth(1).is_none()
+            if request.question.is_plain()
+                && request.target.readings().nth(1).is_none()
                 && let Some(grant) = self.store.get::<Grant>(GRANTS, &grant_key).await?
             {
                 // Whatever waited under the rule is answered by the grant too.

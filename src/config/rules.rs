@@ -117,6 +117,7 @@ impl Rules {
             fields: self.conditions.of_rule(typed, setting.kind.mode())?,
             message: typed.message.as_ref().map(|text| text.trim().into()),
             limited: None,
+            plain: None,
         };
         if let (Some(mcp), Some(Shape::Mcp(compiled))) = (&typed.mcp, shape(&rule))
             && setting.kind != Kind::Allow
@@ -127,6 +128,9 @@ impl Rules {
             return Err(mcp
                 .at
                 .fault("this matches nothing; give `tools`, `resources` or `prompts`"));
+        }
+        if let Effect::Ask(grant) = rule.effect {
+            rule.plain = Some(self.twin(typed, &rule, Effect::Allow(grant))?.into());
         }
         if let Some(first) = typed.limits.items.first() {
             if setting.kind == Kind::Deny {
@@ -198,6 +202,7 @@ impl Rules {
             message: None,
             effect,
             limited: None,
+            plain: None,
         })
     }
 

@@ -2,7 +2,9 @@ use std::time::Duration;
 
 use super::*;
 use crate::credential;
-use crate::policy::{Auth, Inject};
+use crate::inspect::Body;
+use crate::policy::{Auth, Caller, Decision, Inject};
+use crate::sandbox::ANONYMOUS;
 
 fn load_with(policy: impl AsRef<[u8]>, presets: &[&str]) -> Result<Config, String> {
     let folder = tempfile::tempdir().unwrap();
@@ -449,6 +451,45 @@ services: { a: { hosts: a, secret: v } }\nroles:\n  r: ";
     assert!(error(&format!("{start}{{ services: a }}")).contains("add `team`"));
     assert!(error(&format!("{start}{{ identify: {{ token: v }} }}")).contains("one plain value"));
     load(&format!("{start}{{ services: a, params: team }}"));
+}
+
+#[test]
+#[rustfmt::skip]
+fn a_question_is_plain_only_if_an_allow_would_match() {
+    let config = load(
+        "services:
+  a:
+    hosts: a.test
+    allow: { request: ANY /r.git/**, git: { push: refs/heads/agent } }
+    ask:
+      - POST /pay
+      - { request: POST /credit, json: { /amount: { min: 1, max: 9 } } }
+      - { request: POST /mcp, mcp: { tools: send } }
+      - { request: ANY /r.git/**, git: { push: refs/heads/main } }",
+    );
+    let call = |tool| format!(r#"{{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{{"name":"{tool}"}}}}"#);
+    for (path, data, plain) in [
+        ("/pay", "", true),
+        ("/PAY", "", false),
+        ("/pay/", "", false),
+        ("/credit", r#"{"amount":5}"#, true),
+        ("/credit", r#"{"amount":"many"}"#, false),
+        ("/credit", "{}", false),
+        ("/mcp", &call("send"), true),
+        ("/mcp", &call("SEND"), false),
+        ("/r.git/git-receive-pack", "push refs/heads/main, push refs/heads/agent", true),
+    ] {
+        let url = format!("https://a.test{path}");
+        let Ok(Trial::Request(target, headers, data)) = Trial::parse("POST", &url, Default::default(), data.into()) else {
+            panic!("{path}");
+        };
+        let caller = Caller { role: ANONYMOUS, params: &Default::default(), marks: &[] };
+        let body = Body::new(&headers, &data, data.len());
+        let Ok(Decision::Ask(question)) = config.policy.judge(caller, &target, &headers, Some(&body)) else {
+            panic!("{path} is not asked about");
+        };
+        assert_eq!(question.is_plain(), plain, "{path} {}", String::from_utf8_lossy(&data));
+    }
 }
 
 #[test]

@@ -165,7 +165,14 @@ impl<'a> View<'a> {
             };
             permit.mcp_filter = Some(filter.into());
         }
-        Ok(tally.decision(permit))
+        let agree = |own: &Content, plain: &Content| match plain.holds_for_body(body, facts) {
+            Some(holds) => matches!(holds, Ok(true)),
+            None => actions.iter().all(|&action| {
+                matches!(own.holds_for(action, params), Ok(false))
+                    || matches!(plain.holds_for(action, params), Ok(true))
+            }),
+        };
+        Ok(tally.decision(permit, facts, agree))
     }
 }
 

@@ -88,6 +88,7 @@ impl Permit {
 pub struct Question {
     pub(super) permit: Permit,
     pub(super) message: Option<Arc<str>>,
+    pub(super) plain: bool,
 }
 
 impl Question {
@@ -103,6 +104,11 @@ impl Question {
 
     pub fn message(&self) -> Option<&Arc<str>> {
         self.message.as_ref()
+    }
+
+    /// False if the rule asks only out of doubt, as about another letter case or a mistyped value.
+    pub fn is_plain(&self) -> bool {
+        self.plain
     }
 
     pub fn approved(self) -> Permit {

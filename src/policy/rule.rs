@@ -29,6 +29,8 @@ pub struct Rule {
     pub message: Option<Arc<str>>,
     pub effect: Effect,
     pub limited: Option<Box<Limited>>,
+    /// An `ask` rule as `allow` would match it, without all that it asks about only in doubt.
+    pub plain: Option<Box<Rule>>,
 }
 
 #[derive(Debug)]
@@ -60,7 +62,7 @@ pub enum Effect {
     Deny { only_websocket: bool },
 }
 
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 pub struct Grant {
     pub auth: Auth,
     pub also_websocket: bool,

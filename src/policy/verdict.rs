@@ -45,7 +45,7 @@ impl<'a> View<'a> {
         }
         let none = || self.no_rule(Gap::NoRule, facts.target.method(), facts);
         let tally = tally.ok_or_else(none)?;
-        Ok(tally.decision(self.permit(tally, facts, |_| None)))
+        Ok(tally.decision(self.permit(tally, facts, |_| None), facts, |_, _| false))
     }
 
     /// The first rule of a kind, in the policy's order, that passes `test`.
@@ -112,12 +112,28 @@ impl<'a> View<'a> {
 }
 
 impl<'a> Tally<'a> {
-    pub fn decision(self, permit: Permit) -> Decision {
-        if permit.asked {
-            let message = self.rule.message.clone();
-            return Decision::Ask(Question { permit, message });
+    /// `agree` says whether the body meets the second condition wherever it meets the first.
+    pub fn decision(
+        self,
+        permit: Permit,
+        facts: &Facts,
+        agree: impl Fn(&Content, &Content) -> bool,
+    ) -> Decision {
+        if !permit.asked {
+            return Decision::Permit(permit);
         }
-        Decision::Permit(permit)
+        let plain = self.rule.plain.as_deref().is_some_and(|plain| {
+            let contents =
+                (self.rule.fields.content.as_deref()).zip(plain.fields.content.as_deref());
+            facts.methods().any(|method| plain.covers(method, facts))
+                && contents.is_none_or(|(own, plain)| agree(own, plain))
+        });
+        let message = self.rule.message.clone();
+        Decision::Ask(Question {
+            permit,
+            message,
+            plain,
+        })
     }
 
     /// `first` finds the first rule of a kind that matches the part and is wanted.

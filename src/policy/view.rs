@@ -88,6 +88,7 @@ impl<'a> View<'a> {
                     ..self.permit_for(None)
                 },
                 message: None,
+                plain: true,
             })),
         }
     }

@@ -159,6 +159,7 @@ impl<'a> Line<'a> {
             place: _,
             message: _,
             limited: _,
+            plain: _,
             service,
             request,
             fields,
