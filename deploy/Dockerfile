@@ -42,6 +42,7 @@ FROM ${BUILD_IMAGE} AS build
 WORKDIR /source
 COPY Cargo.toml Cargo.lock ./
 COPY src src
+COPY docs/keystile.schema.json docs/
 RUN cargo build --release --locked
 
 FROM runtime

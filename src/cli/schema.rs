@@ -10,6 +10,6 @@ use crate::config;
 pub struct Args {}
 
 pub fn run(_: Args) -> anyhow::Result<Outcome> {
-    io::stdout().write_all(config::schema().as_bytes())?;
+    io::stdout().write_all(config::SCHEMA.as_bytes())?;
     Ok(Outcome::Yes)
 }

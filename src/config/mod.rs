@@ -124,9 +124,6 @@ fn unreadable(file: &Path, why: &io::Error) -> Error {
     Error::new(format!("cannot read the policy {file}: {why}{advice}"))
 }
 
-/// The JSON Schema of the policy file.
-pub fn schema() -> String {
-    let generator = schemars::generate::SchemaSettings::draft07().into_generator();
-    let schema = generator.into_root_schema_for::<file::File>();
-    format!("{:#}\n", schema.as_value())
-}
+/// The JSON Schema of the policy file. A test derives it from the types and compares the two, which
+/// keeps the generator's 400 KiB out of the binary.
+pub const SCHEMA: &str = include_str!("../../docs/keystile.schema.json");

@@ -40,9 +40,14 @@ fn judge(config: &Config, request: &str) -> Judgement {
 
 #[test]
 fn the_published_schema_is_current() {
-    let published = include_str!("../../docs/keystile.schema.json");
-    let fix = "run `cargo run -- schema > docs/keystile.schema.json`";
-    assert!(published.lines().eq(schema().lines()), "{fix}");
+    let generator = schemars::generate::SchemaSettings::draft07().into_generator();
+    let schema = generator.into_root_schema_for::<file::File>();
+    let current = format!("{:#}\n", schema.as_value());
+    if !SCHEMA.lines().eq(current.lines()) {
+        let (_, path) = tempfile::NamedTempFile::new().unwrap().keep().unwrap();
+        std::fs::write(&path, current).unwrap();
+        panic!("run `cp {} docs/keystile.schema.json`", path.display());
+    }
 }
 
 #[test]
