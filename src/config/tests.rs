@@ -105,6 +105,7 @@ fn mistakes_in_a_service() {
         ("inject: header", 13, "a value of its own"),
         ("cookies: 'true'", 14, "`true` or `false`"),
         ("allow: { name: x }", 12, "`request` is missing"),
+        ("deny: { request: GET /, message: No, not this }", 42, "needs quotes"),
         ("auth: kep", 11, "did you mean `keep`?"),
         ("cookies: maybe", 14, "`true` or `false`"),
         ("timeouts: { idle: 10 }", 23, "with its unit"),

@@ -212,6 +212,11 @@ impl de::Error for Mismatch {
     }
 
     fn unknown_field(field: &str, known: &'static [&'static str]) -> Self {
+        if field.contains(' ') {
+            return Self::new(
+                "unknown key; a key has no space, and inside `{ }` a value with a comma needs quotes",
+            );
+        }
         let advice = suggest(field, known.iter().copied());
         Self::new(format!("unknown key{}; {advice}", quoted_key(field)))
     }
