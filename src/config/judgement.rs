@@ -31,7 +31,6 @@ impl Judgement {
         let (permit, refusal) = (self.0.as_ref().ok(), self.0.as_ref().err());
         let service = permit.and_then(|permit| permit.service());
         let auth = permit.map(|permit| permit.auth());
-        let credential = service.and_then(|service| service.credential.as_ref());
         let rule = (policy.rules().iter()).find(|rule| Some(&*rule.name) == self.rule());
         let (line, preset) = match rule.map(|rule| rule.place) {
             Some(Place::Line(line)) => (Some(line), None),
@@ -50,7 +49,7 @@ impl Judgement {
                 Auth::None => "none",
                 Auth::Keep => "keep",
             }),
-            secret: (credential.filter(|_| auth == Some(Auth::Inject))).map(|c| &*c.secret),
+            secret: permit.and_then(Permit::credential).map(|c| &*c.secret),
             status: refusal.map(|refusal| refusal.status().as_u16()),
             code: refusal.map(|refusal| refusal.code()),
             message: refusal.map(|refusal| refusal.message()),

@@ -202,6 +202,8 @@ fn a_grant_covers_its_rule_and_no_other() {
     pay(&gateway, "3").assert_ok();
     let wipe = || gateway.client("a.test", Http::H1).send(post("/wipe", ""));
     pending_id(&wipe());
+    // The rule asks about this spelling only out of doubt, which the grant does not settle.
+    pending_id(&gateway.client("a.test", Http::H1).send(post("/PAY", "4")));
     // Now the other rule is `ask[0]`.
     gateway.reload(&rules("/wipe", "/pay"));
     pending_id(&wipe());

@@ -207,6 +207,19 @@ fn a_parent_proxy_gets_the_name_and_the_login() {
 }
 
 #[test]
+fn a_live_check_goes_through_the_parent() {
+    let parent = RawOrigin::start();
+    let policy = "vault: { address: 'https://a.test' }
+secrets: { key: { vault: { path: kv/a, field: b } } }";
+    let setup = Setup::new(policy).env("VAULT_TOKEN", SECRET);
+    let command = format!("check --live --parent-proxy http://{}", parent.address);
+    let asked = std::thread::spawn(move || parent.accept().head());
+    setup.run(&command).assert_exit(1);
+    assert_has(&asked.join().unwrap(), "CONNECT a.test:443 HTTP/1.1");
+    assert!(setup.dns.queries().is_empty());
+}
+
+#[test]
 fn a_parent_that_refuses_or_is_down_is_never_gone_round() {
     let (parent, origin) = (RawOrigin::start(), Origin::ok());
     let gateway = behind(&parent, &origin, "");
