@@ -287,18 +287,21 @@ def test_an_unread_reply_is_cut_when_it_has_been_idle(besiege, client):
 @pytest.mark.parametrize("origin", VERSIONS)
 def test_unread_replies_on_many_streams(besiege, origin):
     """Under the default caps, which let one sandbox have four times as many."""
-    siege = besiege(origin, cap=1024 * MIB)
+    siege = besiege(origin, cap=512 * MIB)
     replies = []
 
-    with siege.watch(growth=256 * MIB):
+    with siege.watch(growth=176 * MIB):
         for _ in range(4):
             connection = siege.connect("h2")
             connection.granting = False
             batch = [connection.start(f"/bytes/{GIB}") for _ in range(256)]
             replies += map(connection.head, batch)
         siege.origin_is_held_back()
+        # All but 256 are refused, or cut once they too have come to wait.
+        wait_for(lambda: len(siege.gateway.audit("response", code="overloaded")) >= 768, "the cap")
+        assert siege.suspect.fetch("h2", "/ok").outcome == "200"
 
-    assert {reply.refusal or reply.status for reply in replies} <= {200, "overloaded"}
+    assert set(outcomes(replies)) <= {"open", "overloaded", "broken"}
 
 
 def test_unread_replies_that_are_small_enough_to_be_over(besiege):
@@ -329,11 +332,11 @@ def test_uploads_that_the_origin_never_reads(besiege):
         assert siege.bystander.fetch("h2", "/ok", bytes(MIB)).body == b"%d" % MIB
 
 
-@pytest.mark.parametrize("abusers", [1, 2])
-def test_unfinished_bodies_that_must_be_read_whole(besiege, stack, abusers):
+@pytest.mark.parametrize(("abusers", "held"), [(1, 128), (2, 192)])
+def test_unfinished_bodies_that_must_be_read_whole(besiege, stack, abusers, held):
     siege = besiege("http/1.1", cap=512 * MIB)
 
-    with siege.watch(growth=(128 * abusers + 48) * MIB):
+    with siege.watch(growth=held * MIB + 32 * MIB):
         for number in range(abusers):
             abuser, started = siege.sandbox(f"abuser-{number}"), []
             for _ in range(8):
@@ -381,7 +384,7 @@ def test_endless_new_hosts(besiege):
                     siege.suspect.tunnel(tcp, host)
                     admitted += 1
                     # Handshakes slow the flood, so on a slow machine they must end for it to bite.
-                    if admitted <= 200:
+                    if admitted <= 100:
                         siege.suspect.secure(tcp, "http/1.1", host).close()
             except Refused as refusal:
                 refused[str(refusal)] += 1

@@ -49,12 +49,13 @@ def test_an_excerpt_needs_partial_and_must_still_be_true(api, serve, tmp_path):
     gateway = serve(api.service)
     lines = log_of(gateway).read_text().splitlines(keepends=True)
     excerpt, keys = tmp_path / "excerpt", ["--public-key", gateway.state / "audit.pub"]
-    first = next(number for number, line in enumerate(lines) if "/v1/items" in line)
-    excerpt.write_text("".join(lines[first - 1 :]))
+    excerpt.write_text("".join(lines[1:]))
 
     assert verify(tmp_path, *keys, excerpt)["fault"]["kind"] == "missing"
     report = verify(tmp_path, *keys, "--partial", excerpt)
-    assert (report["fault"], [notice["kind"] for notice in report["notices"]]) == (None, ["head"])
+    # Nothing shows that its first record is true.
+    assert (report["fault"], report["unsigned"]) == (None, 1)
+    assert [notice["kind"] for notice in report["notices"]] == ["head", "unsigned"]
 
     excerpt.write_text(excerpt.read_text().replace("/v1/items", "/v1/other"))
     assert verify(tmp_path, *keys, "--partial", excerpt)["fault"]["kind"] == "changed"

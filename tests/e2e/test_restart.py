@@ -195,6 +195,25 @@ def test_idle_connections_do_not_hold_up_the_end(start, stack):
     assert_ended_well(caller.gateway)
 
 
+@pytest.mark.parametrize("cause", ["client_closed", "shutdown"])
+def test_streams_that_end_with_the_drain_are_all_recorded(start, stack, cause):
+    caller = start()
+    connections = [stack.enter_context(closing(caller.connect("h2"))) for _ in range(4)]
+    for connection in connections:
+        streams = [connection.start("/stream/never") for _ in range(250)]
+        connection.read_until(lambda: all(stream.size for stream in streams))
+
+    begin_to_stop(caller)
+    if cause == "shutdown":
+        caller.gateway.process.signal(signal.SIGTERM)
+    else:
+        for connection in connections:
+            connection.close()
+    caller.gateway.process.finish()
+
+    assert Counter(record["code"] for record in caller.gateway.audit("response")) == {cause: 1000}
+
+
 def test_a_rolling_restart_under_load(start, origin):
     replicas, numbers, over = [start(), start()], itertools.count(), threading.Event()
     answered, lost = [], []
