@@ -17,7 +17,13 @@ class Authority:
 
 def make_authority(folder: Path, name: str) -> Authority:
     made = Authority(*(folder / f"{name}-{part}.pem" for part in ("ca", "ca-key", "leaf")))
-    issue(made.key, made.cert, name, "-addext", "keyUsage=critical,keyCertSign")
+    issue(
+        made.key,
+        made.cert,
+        name,
+        *("-addext", "basicConstraints=critical,CA:TRUE"),
+        *("-addext", "keyUsage=critical,keyCertSign"),
+    )
     issue(
         made.leaf,
         made.leaf,

@@ -109,6 +109,4 @@ def tls_for(ca: Path) -> ssl.SSLContext:
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     tls.load_verify_locations(ca)
     tls.minimum_version = ssl.TLSVersion.TLSv1_3
-    # The one key exchange that all peers have.
-    tls.set_ecdh_curve("X25519")
     return tls

@@ -55,7 +55,7 @@ def start_origins(folder: Path, leaf: Path) -> Iterator[Origins]:
     files = nginx("origin.conf", folder, leaf=leaf, secret=SECRET, **values)
     live = Command(
         [sys.executable, "-B", "-m", "harness.live_origin", ports.live, leaf],
-        {"PYTHONPATH": str(ROOT / "bench")},
+        {"PYTHONPATH": str(ROOT / "bench"), "OPENSSL_CONF": str(ROOT / "bench/conf/openssl.cnf")},
     )
     (folder / "live").mkdir()
     with (
