@@ -25,7 +25,7 @@ def one_service(job: Job, size: int) -> Side:
 
 
 def many_services(job: Job, size: int) -> Side:
-    policy = {"secrets": KEY, "services": services(job, size)}
+    policy: Json = {"secrets": KEY, "services": services(job, size)}
     return Side(replace(job, policy=policy), [Call(path(n), host(n)) for n in spread(size)])
 
 
