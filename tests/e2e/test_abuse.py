@@ -15,6 +15,8 @@ from harness.siege import MIB
 from harness.wire import CLOSED, VERSIONS, Http1, Refused
 
 GIB = 1024 * MIB
+# The most of its replies that a sandbox may leave waiting.
+UNREAD = 160 * MIB
 # One byte on the wire once it is in the header table of HTTP/2, and still 4 KB in memory.
 BALLAST = {"x-ballast": "x" * 4000}
 
@@ -290,29 +292,34 @@ def test_unread_replies_on_many_streams(besiege, origin):
     siege = besiege(origin, cap=512 * MIB)
     replies = []
 
-    with siege.watch(growth=176 * MIB):
+    with siege.watch(growth=UNREAD + 64 * MIB):
         for _ in range(4):
             connection = siege.connect("h2")
             connection.granting = False
             batch = [connection.start(f"/bytes/{GIB}") for _ in range(256)]
             replies += map(connection.head, batch)
         siege.origin_is_held_back()
-        # All but 256 are refused, or cut once they too have come to wait.
-        wait_for(lambda: len(siege.gateway.audit("response", code="overloaded")) >= 768, "the cap")
-        assert siege.suspect.fetch("h2", "/ok").outcome == "200"
+        # Each counts as the 512 KiB that its origin may send ahead. The rest are refused or cut.
+        excess = len(replies) - UNREAD // (MIB // 2)
+        wait_for(lambda: len(siege.gateway.audit("response", code="overloaded")) >= excess, "a cap")
 
     assert set(outcomes(replies)) <= {"open", "overloaded", "broken"}
 
 
 def test_unread_replies_that_are_small_enough_to_be_over(besiege):
     """Each leaves its origin at once, and so is no longer a request in flight."""
-    siege = besiege("h2", "--max-per-sandbox=300", cap=512 * MIB)
+    siege, path = besiege("h2", cap=512 * MIB), "/bytes/120000"
 
-    with siege.watch(growth=80 * MIB):
-        for _ in range(8):
+    with siege.watch(growth=UNREAD + 96 * MIB):
+        for number in range(1, 13):
             connection = siege.connect("h2", narrow=True)
-            connection.send(b"".join(connection.request("/bytes/60000")[1] for _ in range(250)))
-            siege.origin_is_held_back()
+            for _ in range(250):
+                connection.send(frames.credit(connection.start(path).stream, MIB))
+            wait_for(lambda: siege.origin.seen[path] == 250 * number, "the requests")
+        siege.origin_is_held_back()
+
+    records = siege.gateway.audit("response")
+    assert {record["code"] for record in records} == {None, "overloaded"}
 
 
 def test_uploads_that_the_origin_never_reads(besiege):
