@@ -40,7 +40,7 @@ COPY dist/keystile /usr/local/bin/keystile
 
 FROM ${BUILD_IMAGE} AS build
 WORKDIR /source
-COPY Cargo.toml Cargo.lock ./
+COPY Cargo.toml Cargo.lock build.rs layout.ld ./
 COPY src src
 COPY docs/keystile.schema.json docs/
 RUN cargo build --release --locked

@@ -20,8 +20,8 @@ impl Count {
         Some(Place { count, size }).filter(|_| before + size <= cap)
     }
 
-    pub fn is_zero(&self) -> bool {
-        self.0.load(Relaxed) == 0
+    pub fn get(&self) -> usize {
+        self.0.load(Relaxed)
     }
 }
 

@@ -36,6 +36,9 @@ use crate::{audit, descriptors, dns, otlp};
 /// How long the start waits for the first value of each secret.
 const FIRST_FETCH: Duration = Duration::from_secs(2);
 
+/// How long the end waits for what it has cut.
+const LAST_RECORDS: Duration = Duration::from_secs(2);
+
 pub struct App {
     pub proxy_address: SocketAddr,
     pub admin_address: SocketAddr,
@@ -237,7 +240,8 @@ impl App {
         while self.accepting.join_next().await.is_some() {}
         gateway.approvals.drain();
         let all_closed = async || {
-            while gateway.clients.len() > 0 {
+            // HTTP/2 streams end in tasks of their own, and each has a record to write.
+            while gateway.clients.len() + gateway.shares.requests() > 0 {
                 sleep(Duration::from_millis(2)).await;
             }
         };
@@ -245,9 +249,7 @@ impl App {
             () = all_closed() => {}
             () = deadline => {
                 gateway.clients.abort_all();
-                all_closed().await;
-                // HTTP/2 streams end in tasks of their own.
-                sleep(Duration::from_millis(50)).await;
+                let _ = timeout(LAST_RECORDS, all_closed()).await;
             }
         }
         self.leases.shutdown().await;

@@ -22,7 +22,6 @@ use std::task::{Context, Poll};
 use std::time::Instant;
 
 use parking_lot::Mutex;
-use serde::Serialize;
 use tokio::sync::{Notify, oneshot};
 
 pub use console::{Line, print};
@@ -32,6 +31,7 @@ pub use rotation::Rotation;
 pub use sink::Destination;
 
 use crate::refusal::Refusal;
+use record::Fields;
 
 /// While the log cannot be written, this much waits in memory; further records are counted as lost.
 const MAX_QUEUED: usize = 4 * 1024 * 1024;
@@ -87,9 +87,10 @@ impl Log {
     }
 
     /// Queues a record at once. The future ends when the operating system has it.
-    pub fn commit(&self, event: &str, fields: &impl Serialize) -> Commit {
+    pub fn commit(&self, event: &str, fields: &impl Fields) -> Commit {
         let (waiter, written) = oneshot::channel();
         self.0.push(event, fields, Some(waiter));
+        self.0.queued.notify_one();
         Commit(written)
     }
 
@@ -109,8 +110,20 @@ impl Log {
     }
 
     /// Records something that has already happened. It waits in memory if the log is down.
-    pub fn note(&self, event: &str, fields: &impl Serialize) {
+    pub fn note(&self, event: &str, fields: &impl Fields) {
+        self.note_later(event, fields);
+        self.0.queued.notify_one();
+    }
+
+    /// The same, but it is written only with another record or at a `flush`.
+    pub fn note_later(&self, event: &str, fields: &impl Fields) {
         self.0.push(event, fields, None);
+    }
+
+    pub fn flush(&self) {
+        if !self.0.queue.lock().entries.is_empty() {
+            self.0.queued.notify_one();
+        }
     }
 
     /// Whether `client` may have one more refusal listed. If not, it is counted.
@@ -149,20 +162,18 @@ impl Future for Commit {
 }
 
 impl Shared {
-    fn push(&self, event: &str, fields: &impl Serialize, waiter: Option<oneshot::Sender<()>>) {
+    fn push(&self, event: &str, fields: &impl Fields, waiter: Option<oneshot::Sender<()>>) {
         let mut queue = self.queue.lock();
         if queue.text.len() > MAX_QUEUED || (queue.stuck && waiter.is_some()) {
             queue.lost += 1;
             return;
         }
         queue.push(event, fields, waiter);
-        drop(queue);
-        self.queued.notify_one();
     }
 }
 
 impl Queue {
-    fn push(&mut self, event: &str, fields: &impl Serialize, waiter: Option<oneshot::Sender<()>>) {
+    fn push(&mut self, event: &str, fields: &impl Fields, waiter: Option<oneshot::Sender<()>>) {
         let start = self.text.len();
         match self.serialize(event, fields) {
             Ok(()) => self.entries.push(Entry {
@@ -176,17 +187,13 @@ impl Queue {
         }
     }
 
-    /// `fields` must be a struct or map with at least one field.
-    fn serialize(&mut self, event: &str, fields: &impl Serialize) -> serde_json::Result<()> {
+    fn serialize(&mut self, event: &str, fields: &impl Fields) -> serde_json::Result<()> {
         let Self { text, clock, .. } = self;
-        for part in [r#""time":""#, clock.now(), r#"","event":""#, event, "\""] {
-            text.extend_from_slice(part.as_bytes());
-        }
-        let brace = text.len();
-        serde_json::to_writer(&mut *text, fields)?;
-        if let Some(brace) = text.get_mut(brace) {
-            *brace = b',';
-        }
-        Ok(())
+        text.extend_from_slice(br#""time":""#);
+        text.extend_from_slice(clock.now().as_bytes());
+        text.extend_from_slice(br#"","event":""#);
+        text.extend_from_slice(event.as_bytes());
+        text.push(b'"');
+        fields.write(text)
     }
 }

@@ -21,7 +21,6 @@ pub enum Verdict {
 }
 
 /// Method, host, port and path are null where the request was too broken to have them.
-#[derive(Serialize)]
 pub struct Request<'a> {
     pub id: Id,
     pub sandbox: Option<&'a str>,
@@ -39,11 +38,9 @@ pub struct Request<'a> {
     pub rule: Option<&'a str>,
     pub code: Option<&'a str>,
     pub secret: Option<&'a str>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub approval: Option<&'a str>,
 }
 
-#[derive(Serialize)]
 pub struct Response<'a> {
     pub id: Id,
     /// Null if the client left before there was one.
@@ -52,13 +49,53 @@ pub struct Response<'a> {
     pub bytes_down: u64,
     pub duration_ms: u64,
     pub masked: u64,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub tokens: Option<u64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub spend: Option<f64>,
     /// Why the exchange did not end well: a refusal's code, `client_closed` or `shutdown`.
     pub code: Option<&'a str>,
 }
+
+/// What a record says after its time and event.
+pub trait Fields {
+    /// Appends each field behind a comma, and then the closing brace.
+    fn write(&self, out: &mut Vec<u8>) -> serde_json::Result<()>;
+}
+
+/// It must be a struct or map with at least one field.
+impl<T: Serialize> Fields for T {
+    fn write(&self, out: &mut Vec<u8>) -> serde_json::Result<()> {
+        let brace = out.len();
+        serde_json::to_writer(&mut *out, self)?;
+        if let Some(brace) = out.get_mut(brace) {
+            *brace = b',';
+        }
+        Ok(())
+    }
+}
+
+/// As a derived `Serialize` would, but without searching each key for something to escape: every
+/// request pays for these two records. The fields after the semicolon are left out if `None`.
+macro_rules! fields {
+    ($record:ident: $($always:ident),+; $($optional:ident),+) => {
+        impl Fields for $record<'_> {
+            fn write(&self, out: &mut Vec<u8>) -> serde_json::Result<()> {
+                let Self { $($always,)+ $($optional,)+ } = self;
+                $(fields!(out, $always);)+
+                $(if $optional.is_some() { fields!(out, $optional); })+
+                out.push(b'}');
+                Ok(())
+            }
+        }
+    };
+    ($out:ident, $field:ident) => {
+        $out.extend_from_slice(concat!(",\"", stringify!($field), "\":").as_bytes());
+        serde_json::to_writer(&mut *$out, $field)?;
+    };
+}
+
+fields!(Request: id, sandbox, sandbox_id, role, client, service, method, scheme, host, port, path,
+    verdict, rule, code, secret; approval);
+fields!(Response: id, status, bytes_up, bytes_down, duration_ms, masked, code; tokens, spend);
 
 impl Id {
     pub fn new() -> Self {

@@ -74,16 +74,16 @@ pub fn strip_fields(fields: &mut HeaderMap, service: &Service) {
         _ => None,
     };
     let is_credential = |name: &&HeaderName| {
-        let listed = service
+        let text = name.as_str();
+        let mut listed = service
             .strip
             .headers
             .iter()
             .chain(injected)
             .map(HeaderName::as_str);
         (**name == COOKIE && !service.cookies)
-            || listed
-                .chain(KEY_HEADERS)
-                .any(|key| reads_as(name.as_str(), key))
+            || listed.any(|key| reads_as(text, key))
+            || KEY_HEADERS.iter().any(|key| reads_as(text, key))
     };
     let found: Vec<_> = fields.keys().filter(is_credential).cloned().collect();
     for name in found {

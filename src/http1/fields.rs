@@ -1,6 +1,5 @@
 //! Writes header fields, in the letter case that they came in: some peers mind it.
 
-use bytes::BufMut;
 use http::header::{self, CONTENT_LENGTH, HOST, TRAILER, TRANSFER_ENCODING};
 use http::{Extensions, HeaderMap, HeaderName};
 
@@ -29,8 +28,14 @@ impl Spelling {
     }
 
     pub(super) fn note(&mut self, name: &str) {
-        if !name.bytes().eq(title_case(name.as_bytes())) {
-            self.push(name);
+        let mut before = b'-';
+        for byte in name.bytes() {
+            if (before == b'-' && byte.is_ascii_lowercase())
+                || (before != b'-' && byte.is_ascii_uppercase())
+            {
+                return self.push(name);
+            }
+            before = byte;
         }
     }
 
@@ -42,7 +47,8 @@ impl Spelling {
 
     fn push(&mut self, name: &str) {
         if let Ok(length) = u8::try_from(name.len()) {
-            self.names.reserve(name.len().max(64));
+            self.names
+                .reserve(if self.names.is_empty() { 128 } else { 0 });
             self.names.push(length);
             self.names.extend_from_slice(name.as_bytes());
         }
@@ -82,16 +88,16 @@ impl<'a> Fields<'a> {
     pub fn add(&mut self, name: &HeaderName, value: &[u8]) {
         let name = name.as_str().as_bytes();
         match self.spelt(name) {
-            Some(spelt) => self.out.put_slice(spelt),
-            None => self.out.extend(title_case(name)),
+            Some(spelt) => self.out.extend_from_slice(spelt),
+            None => put_in_title_case(self.out, name),
         }
-        for part in [b": ", value, b"\r\n"] {
-            self.out.put_slice(part);
-        }
+        self.out.extend_from_slice(b": ");
+        self.out.extend_from_slice(value);
+        self.out.extend_from_slice(b"\r\n");
     }
 
     pub fn end(self) {
-        self.out.put_slice(b"\r\n");
+        self.out.extend_from_slice(b"\r\n");
     }
 
     fn spelt(&self, name: &[u8]) -> Option<&'a [u8]> {
@@ -99,7 +105,7 @@ impl<'a> Fields<'a> {
         loop {
             let length = *rest.split_off_first()?;
             let spelt = rest.split_off(..usize::from(length))?;
-            if spelt.eq_ignore_ascii_case(name) {
+            if spelt == name || spelt.eq_ignore_ascii_case(name) {
                 return Some(spelt);
             }
         }
@@ -131,13 +137,15 @@ pub fn announced_trailers(headers: &HeaderMap) -> Vec<HeaderName> {
         .collect()
 }
 
-fn title_case(name: &[u8]) -> impl Iterator<Item = u8> {
-    let mut starts_word = true;
-    name.iter().map(move |&byte| {
-        if std::mem::replace(&mut starts_word, byte == b'-') {
-            byte.to_ascii_uppercase()
-        } else {
-            byte.to_ascii_lowercase()
-        }
-    })
+/// `name` is in lower case.
+fn put_in_title_case(out: &mut Vec<u8>, name: &[u8]) {
+    let start = out.len();
+    out.extend_from_slice(name);
+    let words = out
+        .get_mut(start..)
+        .unwrap_or_default()
+        .split_mut(|&byte| byte == b'-');
+    words
+        .filter_map(<[u8]>::first_mut)
+        .for_each(u8::make_ascii_uppercase);
 }

@@ -1,7 +1,8 @@
 //! Host patterns, and a map that finds those covering a name in one look-up per label.
 
-use std::collections::HashMap;
 use std::fmt;
+
+use foldhash::HashMap;
 
 use crate::target::{Host, Origin, Scheme, split_port};
 
@@ -102,9 +103,9 @@ pub struct HostMap<T> {
 impl<T> Default for HostMap<T> {
     fn default() -> Self {
         Self {
-            exact: Table::new(),
-            one_label_under: Table::new(),
-            any_under: Table::new(),
+            exact: Table::default(),
+            one_label_under: Table::default(),
+            any_under: Table::default(),
             all: Vec::new(),
         }
     }
@@ -126,7 +127,8 @@ impl<T> HostMap<T> {
     pub fn get<'a>(&'a self, host: &Host) -> impl Iterator<Item = &'a T> {
         let name = host.as_str();
         let exact = self.exact.get(name).into_iter().flatten();
-        exact.chain(self.wildcards(parent(name)))
+        let has_wildcards = !self.one_label_under.is_empty() || !self.any_under.is_empty();
+        exact.chain(self.wildcards(has_wildcards.then(|| parent(name)).flatten()))
     }
 
     /// Every name that a pattern spells, and whether a wildcard stands before it.

@@ -46,6 +46,8 @@ pub struct Client {
     pub close_means_end: Arc<AtomicBool>,
     /// It has been silent for too long, and is to begin nothing more.
     late: AtomicBool,
+    /// No request has begun for a moment.
+    lulled: AtomicBool,
     waker: AtomicWaker,
     task: OnceLock<AbortHandle>,
     exchanges: Mutex<Vec<Weak<Exchange>>>,
@@ -132,6 +134,7 @@ impl Client {
             close_means_end: Arc::default(),
             ended: Quiet::default(),
             late: AtomicBool::new(false),
+            lulled: AtomicBool::new(false),
             waker: AtomicWaker::new(),
             task: OnceLock::new(),
             exchanges: Mutex::default(),
@@ -166,6 +169,7 @@ impl Client {
         self.requests.fetch_add(1, Relaxed);
         self.awaited.store(false, Relaxed);
         self.unused.store(false, Relaxed);
+        self.lulled.store(false, Relaxed);
     }
 
     pub fn track(&self, exchange: &Arc<Exchange>) {
@@ -200,12 +204,22 @@ impl Client {
         }
     }
 
+    pub fn lull(&self) {
+        if !self.lulled.swap(true, Relaxed) {
+            self.waker.wake();
+        }
+    }
+
+    pub fn is_lulled(&self) -> bool {
+        self.lulled.load(Relaxed)
+    }
+
     pub fn time_out(&self) {
         self.late.store(true, Relaxed);
         self.waker.wake();
     }
 
-    /// The start of a drain wakes the task too.
+    /// A lull and the start of a drain wake the task too.
     pub fn poll_late(&self, cx: &mut Context<'_>) -> Poll<()> {
         self.waker.register(cx.waker());
         match self.late.load(Relaxed) {

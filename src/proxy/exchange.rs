@@ -388,12 +388,7 @@ impl Exchange {
                 }
             },
         };
-        let credential = permit
-            .service()
-            .and_then(|service| service.credential.as_ref());
-        let secret = credential
-            .filter(|_| permit.auth() == Auth::Inject)
-            .map(|credential| &*credential.secret);
+        let secret = permit.credential().map(|credential| &*credential.secret);
         if self.secret().is_some_and(|used| secret != Some(used)) {
             return Err(withdrawn("the policy no longer gives it this secret"));
         }

@@ -17,6 +17,8 @@ use crate::target::{Host, Scheme, Target};
 use crate::text;
 
 const MAX_METHOD: usize = 32;
+/// Requests in flight.
+const BUSY: usize = 8;
 
 #[derive(Clone, Copy)]
 pub struct Who<'a> {
@@ -210,7 +212,12 @@ pub fn response(
     decision: &Decision<'_>,
     record: &audit::Response<'_>,
 ) {
-    gateway.audit.note("response", record);
+    // Then it shares a write with the next request's record, or waits for the watchdog.
+    if gateway.shares.requests() >= BUSY {
+        gateway.audit.note_later("response", record);
+    } else {
+        gateway.audit.note("response", record);
+    }
     let service = decision.service.unwrap_or_default();
     for (direction, bytes) in [("up", record.bytes_up), ("down", record.bytes_down)] {
         if bytes > 0 {

@@ -51,6 +51,11 @@ impl Shares {
         self.requests.take(1, self.max_requests).ok_or_else(full)
     }
 
+    /// In flight, from all sandboxes.
+    pub fn requests(&self) -> usize {
+        self.requests.get()
+    }
+
     pub fn of(&self, sandbox_id: &Arc<str>) -> Arc<Share> {
         let new = || {
             Arc::new(Share {
@@ -79,7 +84,7 @@ impl Shares {
     /// Forgets the sandboxes that have nothing open and nothing to wait out.
     pub fn sweep(&self, now: Instant) {
         self.by_sandbox.lock().retain(|_, share| {
-            let in_use = !share.connections.is_zero() || !share.requests.is_zero();
+            let in_use = share.connections.get() + share.requests.get() > 0;
             in_use || Arc::strong_count(share) > 1 || !share.new_hosts.lock().is_full(now)
         });
     }

@@ -33,6 +33,7 @@ pub async fn watch(gateway: Arc<Gateway>) {
         for client in gateway.clients.all() {
             review(&client, &snapshot, now);
         }
+        gateway.audit.flush();
         if tick % TICKS_PER_SWEEP == 0 {
             snapshot.sweep(now);
             gateway.shares.sweep(now);
@@ -101,6 +102,9 @@ fn review(client: &Client, snapshot: &Snapshot, now: Instant) {
         |exchange: &&Arc<Exchange>| exchange.review(snapshot, now) > GRACE && exchange.is_cut();
     let stuck = exchanges.iter().filter(is_stuck).count();
     let quiet = client.quiet_for(!exchanges.is_empty(), now);
+    if !quiet.is_zero() {
+        client.lull();
+    }
     if !exchanges.is_empty() {
         if stuck == exchanges.len() {
             client.abort();

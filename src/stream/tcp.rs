@@ -2,21 +2,31 @@
 //! tunnel, one that was not shut down on purpose is reset instead.
 
 use std::io::{self, IoSlice};
+use std::ops::Range;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use bytes::{Buf, BytesMut};
 use socket2::SockRef;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
+use tokio_util::io::poll_read_buf;
+
+use super::BATCH;
+
+/// What TLS asks for in a stream of full records. We then read several at once, which saves as
+/// many acknowledgements as system calls.
+const LARGE_RECORD: Range<usize> = 8 * 1024..20 * 1024;
 
 pub struct Tcp {
     pub socket: TcpStream,
     /// Set while the peer would take an orderly close for the end of what it was sent.
     close_means_end: Option<Arc<AtomicBool>>,
+    ahead: BytesMut,
 }
 
 impl Tcp {
@@ -24,6 +34,7 @@ impl Tcp {
         Self {
             socket,
             close_means_end,
+            ahead: BytesMut::new(),
         }
     }
 }
@@ -46,7 +57,23 @@ impl AsyncRead for Tcp {
         cx: &mut Context<'_>,
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.socket).poll_read(cx, buf)
+        let Self { socket, ahead, .. } = &mut *self;
+        if ahead.is_empty() {
+            if !LARGE_RECORD.contains(&buf.remaining()) {
+                return Pin::new(socket).poll_read(cx, buf);
+            }
+            ready!(socket.poll_read_ready(cx))?;
+            let mut batch = BytesMut::with_capacity(BATCH);
+            ready!(poll_read_buf(Pin::new(socket), cx, &mut batch))?;
+            *ahead = batch;
+        }
+        let (taken, _) = ahead.split_at(buf.remaining().min(ahead.len()));
+        buf.put_slice(taken);
+        ahead.advance(taken.len());
+        if ahead.is_empty() {
+            *ahead = BytesMut::new();
+        }
+        Poll::Ready(Ok(()))
     }
 }
 

@@ -81,13 +81,13 @@ pub fn parse_authority(text: &str) -> Result<(Host, Option<u16>), Refusal> {
 
 /// Takes the port off an authority, leaving the host unread.
 pub fn split_port(text: &str) -> Result<(&str, Option<u16>), Refusal> {
-    if text.contains('@') {
+    if text.as_bytes().contains(&b'@') {
         return Err(bad("a host must not come with a user name or password"));
     }
-    let Some((name, port)) = text.rsplit_once(':').filter(|_| !text.ends_with(']')) else {
+    let Some((name, port)) = text.rsplit_once([':']).filter(|_| !text.ends_with(']')) else {
         return Ok((text, None));
     };
-    if name.contains(':') && !name.ends_with(']') {
+    if name.as_bytes().contains(&b':') && !name.ends_with(']') {
         return Err(bad(
             "a host has one port, and an IPv6 address needs brackets",
         ));

@@ -42,7 +42,7 @@ pub enum Failure {
     OwnListener(std::net::SocketAddr),
     #[error("cannot connect: {0}")]
     Connect(std::io::Error),
-    #[error("no connection within the connect timeout")]
+    #[error("no address or no connection within the connect timeout")]
     ConnectTimeout,
     #[error("{0}; if the origin has a private CA, name it in `ca_file`")]
     Untrusted(rustls::Error),
@@ -72,9 +72,9 @@ impl From<&Failure> for Refusal {
         match failure {
             Failure::Private(_) | Failure::OwnListener(_) => Self::PrivateAddress,
             Failure::Untrusted(_) => Self::UpstreamUntrusted,
-            Failure::ConnectTimeout => {
-                Self::UpstreamTimeout("the origin did not accept a connection in time".into())
-            }
+            Failure::ConnectTimeout => Self::UpstreamTimeout(
+                "the origin was not found or did not accept a connection in time".into(),
+            ),
             Failure::Resolve(_) => failed("the host's name did not resolve"),
             Failure::Connect(_) | Failure::Parent(_) => failed("the origin could not be reached"),
             Failure::Tls(_) => failed("the TLS handshake with the origin failed"),

@@ -1,10 +1,10 @@
 //! Verified connections, kept by origin. A pool serves one set of upstream settings, so a
 //! connection made under one service's trust or networks never carries another's request.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Instant;
 
+use foldhash::HashMap;
 use http::Response;
 use http::header::{CONTENT_TYPE, UPGRADE};
 use http::request::Parts;

@@ -1,0 +1,122 @@
+//! HTTP/1.1 with a client: one request after another, all in the connection's own task.
+
+use std::future::poll_fn;
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll};
+
+use http::{Method, Request, Version};
+
+use super::{Stage, boxed, close};
+use crate::http1::{Body, Error, Server};
+use crate::proxy::client::Client;
+use crate::proxy::connect::{self, Handoff};
+use crate::proxy::report::{self, Asked, Who};
+use crate::proxy::scope::Scope;
+use crate::proxy::{answer, hop, pipeline};
+use crate::refusal::Refusal;
+use crate::stream::Stream;
+
+/// Why a connection has no further request.
+enum End {
+    Handed(Handoff),
+    Http2,
+    Refused(Refusal),
+    Orderly,
+    /// The client is gone, or a reply broke off and must not look complete.
+    Abrupt,
+}
+
+pub async fn serve(client: &Client, stream: Stream, scope: Arc<Scope>) -> Option<Stage> {
+    let mut server = Server::new(stream, hop::MAX_HEAD);
+    let end = loop {
+        let first = match poll_fn(|cx| poll_next(client, &mut server, cx)).await {
+            Ok(request) => request,
+            Err(end) => break end,
+        };
+        // A request's state takes some kilobytes, which an idle connection should not hold.
+        if let Err(end) = Box::pin(until_lull(client, &scope, &mut server, first)).await {
+            break end;
+        }
+    };
+    let stream = server.into_stream()?;
+    match end {
+        End::Handed(handoff) => return Some(Stage::Handed(stream, handoff)),
+        End::Http2 => return Some(Stage::Http2(stream, scope)),
+        End::Refused(refusal) => Box::pin(refuse(client, &scope, stream, refusal)).await,
+        End::Orderly => Box::pin(close(stream, b"")).await,
+        End::Abrupt => {}
+    }
+    None
+}
+
+async fn until_lull(
+    client: &Client,
+    scope: &Scope,
+    server: &mut Server,
+    mut request: Request<Body>,
+) -> Result<(), End> {
+    loop {
+        client.begin_request();
+        let reply = if request.method() == Method::CONNECT && matches!(scope, Scope::Proxy) {
+            let mut opening = Box::pin(connect::handle(client, request.map(boxed)));
+            server.unless_gone(opening.as_mut()).await
+        } else {
+            if request.version() == Version::HTTP_10 {
+                client.close_means_end.store(true, Relaxed);
+            }
+            let handling = pin!(pipeline::handle(client, scope, request.map(boxed)));
+            server.unless_gone(handling).await
+        };
+        let is_last = client.gateway.clients.are_draining();
+        let persists = server.reply(reply.ok_or(End::Abrupt)?, is_last).await;
+        let persists = persists.ok_or(End::Abrupt)?;
+        if let Some(handoff) = client.handoff.lock().take() {
+            return Err(End::Handed(handoff));
+        }
+        if !persists {
+            return Err(End::Orderly);
+        }
+        let next = poll_fn(|cx| match poll_next(client, server, cx) {
+            Poll::Pending if client.is_lulled() => Poll::Ready(None),
+            next => next.map(Some),
+        });
+        request = match next.await {
+            Some(next) => next?,
+            None => return Ok(()),
+        };
+    }
+}
+
+fn poll_next(
+    client: &Client,
+    server: &mut Server,
+    cx: &mut Context<'_>,
+) -> Poll<Result<Request<Body>, End>> {
+    let end = match server.poll_request(cx) {
+        Poll::Ready(Ok(request)) => return Poll::Ready(Ok(request)),
+        Poll::Ready(Err(Error::Http2)) => End::Http2,
+        Poll::Ready(Err(Error::TooLarge)) => End::Refused(Refusal::HeadTooLarge),
+        Poll::Ready(Err(Error::Malformed(why))) => End::Refused(Refusal::BadRequest(
+            format!("it is not valid HTTP/1.1 ({why})").into(),
+        )),
+        Poll::Ready(Err(Error::Io(_))) if !client.close_means_end.load(Relaxed) => End::Abrupt,
+        Poll::Ready(Err(_)) => End::Orderly,
+        Poll::Pending if server.has_begun() => {
+            client.awaited.store(true, Relaxed);
+            return client
+                .poll_late(cx)
+                .map(|()| Err(End::Refused(Refusal::HeadTooSlow)));
+        }
+        Poll::Pending => return client.poll_late(cx).map(|()| Err(End::Orderly)),
+    };
+    Poll::Ready(Err(end))
+}
+
+async fn refuse(client: &Client, scope: &Scope, stream: Stream, refusal: Refusal) {
+    client.awaited.store(false, Relaxed);
+    let (who, asked) = (Who::of(client, None), Asked::within(scope));
+    let id = report::refusal(&client.gateway, who, asked, &refusal).await;
+    close(stream, &answer::on_the_wire(&refusal, id)).await;
+}
