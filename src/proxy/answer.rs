@@ -232,7 +232,7 @@ pub fn plain(refusal: &Refusal, id: Id) -> Response<Content> {
     PLAIN.refuse(refusal, id)
 }
 
-/// A whole HTTP/1.1 reply, for a connection on which hyper has no request to answer.
+/// A whole HTTP/1.1 reply, for a connection that has no readable request to answer.
 pub fn on_the_wire(refusal: &Refusal, id: Id) -> Vec<u8> {
     let (head, body) = PLAIN.reply(refusal, id).into_parts();
     let mut text = format!("HTTP/1.1 {}\r\n", head.status);

@@ -2,13 +2,16 @@
 //!
 //! Whatever moves its bytes holds a reference, and dropping the last writes the closing record.
 
+mod records;
+mod review;
+
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU16, AtomicU64, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, ready};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use bytes::Bytes;
 use futures_util::task::AtomicWaker;
@@ -16,19 +19,17 @@ use http::{HeaderMap, Method, StatusCode};
 
 use super::client::{Client, Quiet};
 use super::peer::Peer;
-use super::report::{self, Asked, Decision, Who};
 use super::visitor::Visitor;
 use super::{Gateway, Snapshot};
-use crate::audit::{self, Id, Verdict};
+use crate::audit::{Id, Verdict};
 use crate::count::Place;
-use crate::inspect::leak::Mode;
 use crate::limit::{End, Ticket};
 use crate::mask;
-use crate::policy::{self, Admission, Auth, Permit, Policy, Service};
+use crate::policy::{Auth, Permit, Service};
 use crate::refusal::Refusal;
 use crate::sandbox::Sandbox;
 use crate::target::{Host, Target};
-use crate::upstream::{BoxError, Failure, Timeouts};
+use crate::upstream::{BoxError, Failure};
 
 pub struct Exchange {
     pub id: Id,
@@ -165,16 +166,6 @@ impl Exchange {
         self.service.as_deref().filter(|_| self.auth != Auth::Keep)
     }
 
-    pub fn record(&self, snapshot: &Snapshot) -> audit::Commit {
-        report::request(
-            &self.gateway,
-            snapshot,
-            self.who(),
-            &self.asked(),
-            &self.decision(None),
-        )
-    }
-
     /// Runs `work`, which yields the head of the reply, unless the exchange is cut first.
     pub async fn answer<T>(
         &self,
@@ -189,11 +180,7 @@ impl Exchange {
             // An earlier cut, such as a broken upload, is the cause of whatever followed it.
             let refusal = self.refusal().unwrap_or(refusal);
             self.status.store(refusal.status().as_u16(), Relaxed);
-            report::count(
-                &self.gateway,
-                self.who(),
-                &self.decision(Some(refusal.code())),
-            );
+            self.count(Some(refusal.code()));
             refusal
         })
     }
@@ -208,17 +195,11 @@ impl Exchange {
 
     pub fn replied(&self, status: StatusCode) {
         self.status.store(status.as_u16(), Relaxed);
-        report::count(&self.gateway, self.who(), &self.decision(None));
+        self.count(None);
         let is_head = matches!(&self.subject, Subject::Request(target, ..) if target.method() == Method::HEAD);
         if is_head || matches!(status.as_u16(), 204 | 304) {
             self.complete();
         }
-    }
-
-    /// Whether the exchange may go on at this very moment, without waiting for the watchdog.
-    pub fn check(&self) -> Result<(), Refusal> {
-        self.hold_to(&self.gateway.snapshot.load());
-        self.refusal().map_or(Ok(()), Err)
     }
 
     /// Clears `length` bytes of the sandbox's to go out: still permitted, and paid for.
@@ -312,167 +293,7 @@ impl Exchange {
         })
     }
 
-    /// The watchdog's check: cuts the exchange if it has lost its permission or gone silent.
-    /// Returns how long it has been in its present state.
-    pub fn review(&self, snapshot: &Snapshot, now: Instant) -> Duration {
-        self.hold_to(snapshot);
-        let status = self.status.load(Relaxed);
-        let progress = (
-            status,
-            self.bytes_up.load(Relaxed),
-            self.bytes_down.load(Relaxed),
-            self.is_cut(),
-        );
-        let quiet = self.quiet.observe(progress, now);
-        let timeouts = self
-            .service
-            .as_ref()
-            .map_or_else(Timeouts::default, |service| service.upstream.timeouts);
-        let (limit, why) = match status {
-            0 => (timeouts.response, "the origin did not reply in time"),
-            _ => (timeouts.idle, "the stream was silent for too long"),
-        };
-        if quiet > limit && !self.is_cut() {
-            self.cut(Cut::Refused(Refusal::UpstreamTimeout(why.into())));
-            return Duration::ZERO;
-        }
-        quiet
-    }
-
-    /// Confirms the sandbox, and judges again if the policy or the sandbox's marks have changed.
-    fn hold_to(&self, snapshot: &Snapshot) {
-        if let Err(refusal) = self
-            .visitor
-            .confirm(&self.gateway, snapshot, self.subject.host())
-        {
-            self.cut(Cut::Refused(refusal));
-        }
-        let marks = self.visitor.share.marks.load().len();
-        if self.generation.load(Relaxed) >= snapshot.generation && self.marks.load(Relaxed) == marks
-        {
-            return;
-        }
-        if let Err(refusal) = self.judge_again(&snapshot.policy) {
-            self.cut(Cut::Refused(refusal));
-        }
-        // Only now, so that another thread does not take the check for done while it runs.
-        self.generation.fetch_max(snapshot.generation, Relaxed);
-        self.marks.store(marks, Relaxed);
-    }
-
-    fn judge_again(&self, policy: &Policy) -> Result<(), Refusal> {
-        let withdrawn = |why: &'static str| Refusal::NoRule {
-            service: None,
-            why: why.into(),
-        };
-        let permit = match &self.subject {
-            Subject::Request(target, headers, body) => {
-                match self
-                    .visitor
-                    .judge(policy, target, headers, body.as_deref())?
-                {
-                    policy::Decision::Permit(permit) => permit,
-                    policy::Decision::Ask(question)
-                        if self.approval.is_some() && question.rule() == self.rule.as_ref() =>
-                    {
-                        question.approved()
-                    }
-                    policy::Decision::Ask(_) => return Err(withdrawn("it now needs approval")),
-                }
-            }
-            Subject::Tunnel(host, port) => match self.visitor.admit(policy, host, *port) {
-                Admission::Tunnel(permit) => permit,
-                Admission::Refuse(refusal) => return Err(refusal),
-                Admission::Inspect => {
-                    return Err(withdrawn("the policy no longer has this tunnel"));
-                }
-            },
-        };
-        let secret = permit.credential().map(|credential| &*credential.secret);
-        if self.secret().is_some_and(|used| secret != Some(used)) {
-            return Err(withdrawn("the policy no longer gives it this secret"));
-        }
-        // Neither can be put on a stream that is under way.
-        let guards = |service: Option<&Arc<Service>>| {
-            service.is_some_and(|service| service.leak_guard == Some(Mode::Refuse))
-        };
-        if permit.marks().is_some() && !self.marking
-            || guards(permit.service()) && !guards(self.service.as_ref())
-        {
-            return Err(withdrawn(
-                "the policy now watches such requests, so it must be sent anew",
-            ));
-        }
-        Ok(())
-    }
-
     pub fn sandbox(&self) -> &Arc<Sandbox> {
         self.visitor.sandbox()
-    }
-
-    fn who(&self) -> Who<'_> {
-        Who {
-            peer: &self.peer,
-            sandbox: Some(self.visitor.sandbox()),
-        }
-    }
-
-    fn asked(&self) -> Asked<'_> {
-        match &self.subject {
-            Subject::Request(target, ..) => Asked::target(target).hiding_path(self.hides_path),
-            Subject::Tunnel(host, port) => Asked::connect(Some((host, *port))),
-        }
-    }
-
-    fn decision(&self, code: Option<&'static str>) -> Decision<'_> {
-        Decision {
-            id: self.id,
-            verdict: self.verdict,
-            service: self.service.as_ref().map(|service| &*service.name),
-            rule: self.rule.as_deref(),
-            secret: self.secret(),
-            code,
-            approval: self.approval.as_deref(),
-        }
-    }
-}
-
-impl Drop for Exchange {
-    fn drop(&mut self) {
-        let code = match self.cut.get() {
-            // There is no opening record to close.
-            Some(Cut::Refused(Refusal::AuditUnavailable)) => return,
-            Some(Cut::Refused(refusal)) => Some(refusal.code()),
-            Some(Cut::Shutdown) => Some("shutdown"),
-            _ if self.complete.load(Relaxed) => None,
-            _ => Some("client_closed"),
-        };
-        let status = Some(self.status.load(Relaxed)).filter(|&status| status != 0);
-        if status.is_none() {
-            report::count(&self.gateway, self.who(), &self.decision(code));
-        }
-        let charge = self.ticket.finish(match code {
-            None => End::Complete,
-            Some(_) if self.bytes_up.load(Relaxed) > 0 && self.was_sent() => End::Cut,
-            Some(_) => End::Unsent,
-        });
-        let record = audit::Response {
-            tokens: charge.tokens,
-            spend: charge.spend,
-            id: self.id,
-            status,
-            bytes_up: self.bytes_up.load(Relaxed),
-            bytes_down: self.bytes_down.load(Relaxed),
-            duration_ms: self.arrived.elapsed().as_millis() as u64,
-            masked: self.hits.load(Relaxed),
-            code,
-        };
-        report::response(
-            &self.gateway,
-            self.who(),
-            &self.asked(),
-            &self.decision(code),
-            &record,
-        );
     }
 }
