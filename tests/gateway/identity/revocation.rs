@@ -137,8 +137,9 @@ fn a_reload_ends_the_logins_that_it_no_longer_accepts() {
 
     for (role, why) in [
         (role_with("params: [repo]"), "parameter"),
-        (role_with("lifetime: 1ms"), "expired"),
         (ROLE.replace("coder", "renamed"), "role no longer exists"),
+        // Last, since this ends the sandbox for good.
+        (role_with("lifetime: 1ms"), "expired"),
     ] {
         reload(&role);
         assert_turned_away(&gateway, Some(&token), why);
