@@ -49,6 +49,8 @@ def main() -> int:
     if seconds < 30:
         parser.error("--seconds must be at least 30")
 
+    # As for Ctrl-C, so that the gateway and Vault are stopped too.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     folder = Path(tempfile.mkdtemp(prefix="keystile-soak-"))
     print(f"Logs are in {folder}, which is kept if the soak fails.", flush=True)
     with ExitStack() as stack:
