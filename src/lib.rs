@@ -15,6 +15,8 @@ mod count;
 mod credential;
 mod descriptors;
 mod dns;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod http1;
 mod identity;
 mod inspect;

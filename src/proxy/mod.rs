@@ -19,7 +19,7 @@ mod scope;
 mod session;
 mod share;
 mod snapshot;
-mod socks;
+pub mod socks;
 mod visitor;
 mod watchdog;
 
