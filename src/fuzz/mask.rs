@@ -22,6 +22,9 @@ use crate::secret::Secret;
 
 const TEXT: &str = "text/plain";
 const JSON: &str = "application/json";
+/// All that the replies' heads hold. A secret in there would count as a hit of its own.
+const HEADS: &[u8] = b"content-type text/plain application/json application/grpc \
+    application/x-git-upload-pack-result content-encoding identity gzip deflate";
 
 struct Case<'a> {
     masker: Masker,
@@ -64,6 +67,7 @@ pub fn mask(mut input: &[u8]) -> Option<()> {
         body,
     };
     match kind {
+        _ if case.masker.finds(HEADS) => None,
         "plain" => case.plain(),
         "compress" => case.compressed_here(),
         "gzip" | "deflate" => case.compressed_already(kind),

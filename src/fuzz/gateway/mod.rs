@@ -17,6 +17,7 @@ use tempfile::TempDir;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::runtime::{Builder, Runtime};
+use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 
@@ -72,6 +73,8 @@ pub fn gateway(mut input: &[u8]) -> Option<()> {
 
 impl Rig {
     async fn start() -> Self {
+        // Rust's `main` ignores this signal, but libFuzzer's would die of it. The handler stays.
+        drop(signal(SignalKind::pipe()).unwrap());
         let folder = tempfile::tempdir().unwrap();
         let path = |name| folder.path().join(name);
         let witness = Arc::new(Mutex::new(Witness::new(path("state/audit.jsonl"))));
