@@ -37,10 +37,16 @@ def main() -> None:
         }
     lines, placed = [], set[str]()
     for title, names in tiers.items():
-        lines += [f"/* {title} */", *(f"*(.text.{name})" for name in sorted(names - placed))]
+        lines += [f"/* {title} */", *map(sections, sorted(names - placed))]
         placed |= names
-    head = "/* Written by `bench/run layout`. Do not edit. */\nSECTIONS { .text.serve : {\n"
-    (ROOT / "layout.ld").write_text(head + "\n".join(lines) + "\n} } INSERT BEFORE .text;\n")
+    head = "/* Written by `bench/run layout`. Do not edit. */\nSECTIONS { .text : {\n"
+    tail = "\n/* The rest */\n*(.text .text.*)\n} } INSERT BEFORE .init;\n"
+    (ROOT / "layout.ld").write_text(head + "\n".join(lines) + tail)
+
+
+def sections(name: str) -> str:
+    """The compiler puts a function that it takes for rare in a section of another name."""
+    return f"*(.text.{name} .text.unlikely.{name})"
 
 
 def requests(route: Route) -> None:
