@@ -125,6 +125,11 @@ fn mistakes_elsewhere() {
     let tunnel = |a, b| format!("services: {{ a: {{ hosts: '{a}' }}, t: {{ hosts: '{b}', tunnel: true }} }}");
     for (policy, words) in [
         ("version: 2".to_owned(), "`version: 1`"),
+        ("version: '1'".into(), "without quotes"),
+        ("version:\u{a0}1\nblock: a".into(), "p.yaml:1:9: this is a no-break space"),
+        ("services:\n\u{a0}\u{a0}a: {}".into(), "p.yaml:2:1: this is a no-break space"),
+        ("```yaml\nversion: 1\n```".into(), "p.yaml:1:1: this is a Markdown fence"),
+        ("# a:\u{a0}b\nblok: a".into(), "did you mean `block`?"),
         ("roles: {}".into(), "`roles` is empty"),
         ("unmatched: allow".into(), "`deny`, `ask`, `observe`"),
         ("roles:".into(), "`roles` is empty"),

@@ -24,10 +24,29 @@ const MISPLACED: &str =
 
 pub fn parse<T: DeserializeOwned + Default>(text: &str) -> Result<T, Fault> {
     let text = text.trim_start_matches('\u{feff}');
-    match &tree::read(text)? {
+    let read = tree::read(text).and_then(|root| match &root {
         Some(node) => T::deserialize(Reader { node, text }).map_err(|error| error.0),
         None => Ok(T::default()),
-    }
+    });
+    read.map_err(|fault| pasted(text, fault.at).unwrap_or(fault))
+}
+
+/// What text picks up in a chat or a web page. YAML trips over it only later, for another reason.
+fn pasted(text: &str, failed: Position) -> Option<Fault> {
+    (1..=failed.line)
+        .zip(text.lines())
+        .find_map(|(line, text)| {
+            let is_key = |c: char| c.is_ascii_alphanumeric() || " -_:".contains(c);
+            let (start, rest) = text.split_at(text.find(|c| !is_key(c))?);
+            let is_layout = start.trim().is_empty() || start.ends_with([':', '-']);
+            let why = match rest.chars().next()? {
+                '`' if text.starts_with("```") => "this is a Markdown fence; remove the line",
+                '\u{a0}' if is_layout => "this is a no-break space; type a plain one",
+                _ => return None,
+            };
+            let column = u32::try_from(start.len() + 1).ok()?;
+            Some(Position { line, column }.fault(why))
+        })
 }
 
 /// A key is repeated back only if it reads like one.

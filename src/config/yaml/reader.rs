@@ -13,7 +13,7 @@ use crate::config::error::{Fault, Position, suggest};
 const SINGLE: &str = "expected a single value; if it starts with `{` or `[`, put it in quotes";
 const KEYS: &str = "expected keys and values here, as in `{ env: NAME }` for a secret or \
                     `{ hosts: HOST }` for a service";
-const WHOLE: &str = "expected a whole number";
+const WHOLE: &str = "expected a whole number, without quotes";
 
 #[derive(Clone, Copy)]
 pub struct Reader<'a> {
