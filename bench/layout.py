@@ -12,18 +12,33 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from harness import ROOT
+from harness import LOOPBACK, ROOT, SECRET
 from harness.client import Connection, Route
 from harness.machine import PROXY_CORE
 from harness.origins import BODIES
 from harness.peers import KEYSTILE, Place, keystile
-from harness.server import PORTS, serve
+from harness.server import PORTS, Command, serve
 from harness.stage import Settings, Stage, open_stage
 
 REPEATS = 200
 # Long enough for every periodic task to have run.
 REST_SECONDS = 6
-CALLGRIND = "valgrind --tool=callgrind --demangle=no --compress-strings=no --separate-recs=1"
+CALLGRIND = ["valgrind", "--tool=callgrind", "--callgrind-out-file=trace"]
+CALLGRIND += ["--demangle=no", "--compress-strings=no", "--separate-recs=1"]
+USUAL_POLICY = """\
+version: 1
+secrets:
+  key: { env: KEY }
+services:
+  github: { preset: github, secret: key, allow: ["GET /repos/**"] }
+  shop:
+    hosts: [shop.test]
+    secret: key
+    inject: bearer
+    cookies: false
+    allow:
+      - GET /v1/**
+"""
 
 
 def main() -> None:
@@ -33,7 +48,7 @@ def main() -> None:
         tiers = {
             "Each request": repeated(trace(stage, requests) - at_rest),
             "Each connection": repeated(trace(stage, connections) - at_rest),
-            "The start, and timers": set(at_rest),
+            "The start, and timers": set(at_rest | trace_usual_start(stage)),
         }
     lines, placed = [], set[str]()
     for title, names in tiers.items():
@@ -70,13 +85,26 @@ def trace(stage: Stage, work: Callable[[Route], None]) -> Counter[str]:
     place = Place(stage.folder / str(port), port, next(PORTS), authority, stage.settings.binary)
     place.folder.mkdir()
     command = keystile(job, place)
-    words = [*CALLGRIND.split(), "--callgrind-out-file=trace", *command.words]
+    words = [*CALLGRIND, *command.words]
     with serve(replace(command, words=words), port, PROXY_CORE, place.folder):
         route = Route(port, job.origin_port, authority.cert, tunnels=True)
         with Connection(route) as connection:
             connection.expect("/small", BODIES["/small"])
         work(route)
     return own_costs((place.folder / "trace").read_text(), place.binary)
+
+
+def trace_usual_start(stage: Stage) -> Counter[str]:
+    """With a policy as people write it, the gateway's own CA and several threads."""
+    port, binary = next(PORTS), stage.settings.binary
+    folder = stage.folder / str(port)
+    folder.mkdir()
+    (folder / "keystile.yaml").write_text(USUAL_POLICY)
+    flags = [f"--listen={LOOPBACK}:{port}", f"--admin={LOOPBACK}:{next(PORTS)}", "--threads=2"]
+    words = [*CALLGRIND, binary, "serve", "--state-dir=state", *flags]
+    with serve(Command(words, {"KEY": SECRET}), port, PROXY_CORE, folder):
+        time.sleep(REST_SECONDS)
+    return own_costs((folder / "trace").read_text(), binary)
 
 
 def own_costs(trace: str, binary: Path) -> Counter[str]:

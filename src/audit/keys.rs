@@ -36,10 +36,10 @@ impl SigningKey {
         let named = format!("audit-{}.pub", public.id());
         let usual = state_dir.join("audit.pub");
         // Older records may need the key that is there, so it is never replaced.
-        let path = match PublicKey::read(&usual) {
-            Ok(there) if there.0 == public.0 => return Ok(key),
-            _ if usual.exists() => state_dir.join(named),
-            _ => usual,
+        let path = match usual.exists().then(|| PublicKey::read(&usual)) {
+            Some(Ok(there)) if there.0 == public.0 => return Ok(key),
+            Some(_) => state_dir.join(named),
+            None => usual,
         };
         if !path.exists() {
             create(&path, "PUBLIC KEY", &[SPKI, &public.0].concat(), 0o644)?;

@@ -35,6 +35,8 @@ pub struct Job {
     pub ttl: Option<Duration>,
     /// A service sends it to origins.
     pub sent: bool,
+    /// A role takes it as a token, so a change must be seen soon.
+    pub is_login: bool,
     pub masks: Arc<Masks>,
     pub leases: Arc<Leases>,
     /// What a shutdown waits for.

@@ -250,6 +250,9 @@ impl Builder<'_> {
         let unchanged = |old: &&Arc<Entry>| {
             old.spec == *spec
                 && old.job.sent == sent
+                && (old.job.is_login
+                    || !self.local.is_login(name)
+                    || !matches!(spec.source, Source::File(_)))
                 && spec.needs.iter().all(|need| self.kept.contains(need))
                 && (!matches!(spec.source, Source::Vault(_)) || self.kept_vault().is_some())
         };
@@ -271,6 +274,7 @@ impl Builder<'_> {
         let needs = self.needs(spec.needs.iter());
         let local = self.local;
         let job = Arc::new(Job {
+            is_login: local.is_login(name),
             name: name.clone(),
             issuer: source::issuer(name, spec, needs, local, &leases, || self.vault()),
             ttl: spec.ttl,

@@ -3,6 +3,7 @@
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
@@ -18,6 +19,10 @@ use super::send::Sending;
 use super::wire::{Inbound, Shared, Wire};
 use super::{Body, BoxError, Error};
 use crate::stream::Stream;
+
+/// How long an upload may go on after its reply has ended. Nothing else could stop one that the
+/// origin no longer reads.
+const LATE_UPLOAD: Duration = Duration::from_secs(10);
 
 pub struct Client {
     wire: Shared,
@@ -70,6 +75,8 @@ impl Client {
                     wire.lock().hand_over();
                 }
             });
+            // After a failure the origin is unlikely to read on.
+            self.persists &= reply.status().is_success();
             self.upload = Some(upload.abort_handle());
         }
         Ok(reply)
@@ -100,9 +107,19 @@ impl Client {
     {
         let length = (body.is_end_stream().then_some(0)).or_else(|| body.size_hint().exact());
         let framing = length.map_or(Framing::Chunked, Framing::Length);
-        let target = head.uri.path_and_query().map_or("/", |it| it.as_str());
+        let (mark, query) = head.uri.query().map_or(("", ""), |query| ("?", query));
+        let path = Some(head.uri.path())
+            .filter(|path| !path.is_empty())
+            .unwrap_or("/");
         let mut out = Vec::with_capacity(512);
-        for part in [head.method.as_str(), " ", target, " HTTP/1.1\r\n"] {
+        for part in [
+            head.method.as_str(),
+            " ",
+            path,
+            mark,
+            query,
+            " HTTP/1.1\r\n",
+        ] {
             out.extend_from_slice(part.as_bytes());
         }
         let mut fields = Fields::new(&mut out, &head.extensions);
@@ -153,9 +170,12 @@ impl Client {
 /// An upload outlives its reply only if the origin finished that and kept the connection.
 impl Drop for Client {
     fn drop(&mut self) {
-        if let Some(upload) = &self.upload
-            && !(self.persists && self.wire.lock().inbound == Inbound::Read)
-        {
+        let Some(upload) = self.upload.take().filter(|it| !it.is_finished()) else {
+            return;
+        };
+        if self.persists && self.wire.lock().inbound == Inbound::Read {
+            tokio::spawn(tokio::time::sleep(LATE_UPLOAD).map(move |()| upload.abort()));
+        } else {
             upload.abort();
         }
     }

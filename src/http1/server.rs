@@ -22,6 +22,7 @@ use crate::target::lists;
 const CONTINUE: &[u8] = b"HTTP/1.1 100 Continue\r\n\r\n";
 /// The most of an unwanted body that is read past, to keep the connection.
 const MAX_SKIPPED: u64 = 64 * 1024;
+const SMALL_BODY: usize = 8 * 1024;
 
 pub struct Server {
     wire: Shared,
@@ -140,6 +141,7 @@ impl Server {
         terms.persists &= !is_last
             && framing != Framing::UntilClose
             && can_go_past(wire.inbound)
+            && (wire.inbound != Inbound::Reading || head.status.is_success())
             && !lists(&head.headers, &CONNECTION, "close");
 
         status_line(&mut out, &head, terms.is_http10);
@@ -181,10 +183,15 @@ impl Drop for Server {
     }
 }
 
-/// A hang-up is seen only with no next request in the way.
+/// A hang-up is seen only with no more than a small body, or a stray line end, in the way.
 fn poll_gone(wire: &mut Wire, cx: &mut Context<'_>) -> Poll<()> {
-    let is_read = ready!(poll_inbound(wire, cx)) == Inbound::Read;
-    while is_read && wire.unread.len() <= b"\r\n".len() {
+    let most = match poll_inbound(wire, cx) {
+        Poll::Ready(Inbound::Read) => b"\r\n".len(),
+        // A reader that waits on the connection would see it first.
+        Poll::Pending if wire.reader.is_none() => SMALL_BODY,
+        _ => return Poll::Pending,
+    };
+    while wire.unread.len() <= most {
         if ready!(wire.poll_more(cx)).is_err() {
             return Poll::Ready(());
         }

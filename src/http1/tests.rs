@@ -5,7 +5,7 @@ use std::future::poll_fn;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use futures_util::stream;
+use futures_util::{FutureExt, stream};
 use http::{HeaderMap, HeaderValue, Request, Response};
 use http_body::Frame;
 use http_body_util::{BodyExt, Full, StreamBody};
@@ -441,4 +441,64 @@ async fn an_upload_goes_on_after_an_early_reply() {
     let mut got = String::new();
     origin.read_to_string(&mut got).await.unwrap();
     assert_eq!(got.matches('x').count(), 20_000);
+}
+
+#[tokio::test]
+async fn an_upload_that_the_origin_stops_reading_after_its_reply_is_ended() {
+    for status in [200, 413] {
+        let (ours, mut origin) = duplex(64);
+        let reply = format!("HTTP/1.1 {status} X\r\nContent-Length: 0\r\n\r\n");
+        origin.write_all(reply.as_bytes()).await.unwrap();
+        let mut client = Client::new(Box::new(ours), MAX_HEAD);
+        let (head, host) = (
+            Request::new(()).into_parts().0,
+            HeaderValue::from_static("a"),
+        );
+        let (held, dropped) = tokio::sync::oneshot::channel::<()>();
+        let body = Full::from(vec![b'x'; 20_000]).map_err(move |never| {
+            let _ = &held;
+            BoxError::from(never)
+        });
+        let endless =
+            stream::StreamExt::chain(http_body_util::BodyStream::new(body), stream::pending());
+        client
+            .send(&head, &host, upstream::Body::new(StreamBody::new(endless)))
+            .await
+            .unwrap();
+        drop(client);
+        let minute = std::time::Duration::from_secs(60);
+        assert!(
+            tokio::time::timeout(minute, dropped).await.is_ok(),
+            "{status}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_url_with_a_query_and_no_path_is_sent_with_a_slash() {
+    let (origin, got) = peer(b"HTTP/1.1 204 No Content\r\n\r\n", 1 << 16);
+    let (head, ()) = Request::get("http://a?b").body(()).unwrap().into_parts();
+    let host = HeaderValue::from_static("a");
+    Client::new(origin, MAX_HEAD)
+        .send(&head, &host, whole(""))
+        .await
+        .unwrap();
+    assert_eq!(got.await.unwrap(), "GET /?b HTTP/1.1\r\nHost: a\r\n\r\n");
+}
+
+#[tokio::test]
+async fn a_hang_up_is_seen_behind_a_small_body_that_nobody_has_read() {
+    let (ours, mut theirs) = duplex(1 << 16);
+    let mut server = Server::new(Box::new(ours), MAX_HEAD);
+    theirs
+        .write_all(b"POST / HTTP/1.1\r\nContent-Length: 2\r\n\r\n")
+        .await
+        .unwrap();
+    let _request = next(&mut server).await.unwrap();
+    theirs.write_all(b"ab").await.unwrap();
+    drop(theirs);
+    let gone = server
+        .unless_gone(std::pin::pin!(std::future::pending::<()>()))
+        .now_or_never();
+    assert_eq!(gone, Some(None));
 }

@@ -16,7 +16,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio_util::io::poll_read_buf;
 
-use super::BATCH;
+use super::{BATCH, pace};
 
 /// What TLS asks for in a stream of full records. We then read several at once, which saves as
 /// many acknowledgements as system calls.
@@ -60,11 +60,14 @@ impl AsyncRead for Tcp {
         let Self { socket, ahead, .. } = &mut *self;
         if ahead.is_empty() {
             if !LARGE_RECORD.contains(&buf.remaining()) {
-                return Pin::new(socket).poll_read(cx, buf);
+                return Pin::new(socket)
+                    .poll_read(cx, buf)
+                    .map_ok(|()| pace::count_read());
             }
             ready!(socket.poll_read_ready(cx))?;
             let mut batch = BytesMut::with_capacity(BATCH);
             ready!(poll_read_buf(Pin::new(socket), cx, &mut batch))?;
+            pace::count_read();
             *ahead = batch;
         }
         let (taken, _) = ahead.split_at(buf.remaining().min(ahead.len()));

@@ -65,13 +65,17 @@ impl Local {
         }
     }
 
+    pub fn is_login(&self, secret: &str) -> bool {
+        self.logins.contains(secret)
+    }
+
     pub(super) fn variable(&self, name: String) -> Env {
         let value = self.variables.get(&name).cloned();
         Env { name, value }
     }
 
     pub(super) fn file(&self, secret: &str, path: PathBuf) -> File {
-        let poll = match self.logins.contains(secret) {
+        let poll = match self.is_login(secret) {
             true => POLL,
             false => POLL.mul_f64(self.files.div_ceil(FILES_PER_POLL) as f64),
         };

@@ -32,6 +32,7 @@ impl Vault {
     pub fn start(settings: &VaultSettings, needs: Needs, leases: &Arc<Leases>) -> Self {
         let client = Arc::new(Client::new(settings, &leases.dialer));
         let login = Arc::new(Job {
+            is_login: false,
             name: VAULT_TOKEN.into(),
             issuer: Box::new(Login {
                 settings: settings.clone(),
