@@ -30,7 +30,7 @@ version: 1
 secrets:
   key: { env: KEY }
 services:
-  github: { preset: github, secret: key, allow: ["GET /repos/**"] }
+  github: { preset: github-api, secret: key, allow: ["GET /repos/**"] }
   shop:
     hosts: [shop.test]
     secret: key
