@@ -5,8 +5,8 @@ import resource
 import shutil
 import tempfile
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -20,6 +20,7 @@ from .server import PORTS, Server, serve
 
 # Some peers size their tables by it, so it must not be left to the machine.
 OPEN_FILES = 8192
+TURNS = 4
 
 T = TypeVar("T")
 
@@ -72,6 +73,20 @@ class Stage:
             for name, runs in samples.items():
                 with self.start(name, job) as proxy:
                     runs.append(measure(proxy))
+        return samples
+
+    def in_turns(
+        self, job: Job, measure: Callable[["Stage", Proxy], T], among: Collection[str] = PEERS
+    ) -> dict[str, list[T]]:
+        """Cuts each run into short turns, since a shared host changes speed within seconds."""
+        seconds = self.settings.seconds / TURNS
+        brief = replace(self, settings=replace(self.settings, seconds=seconds))
+        samples: dict[str, list[T]] = {name: [] for name in self.settings.peers if name in among}
+        for _ in range(self.settings.runs):
+            with ExitStack() as stack:
+                proxies = {name: stack.enter_context(self.start(name, job)) for name in samples}
+                for name, proxy in list(proxies.items()) * TURNS:
+                    samples[name].append(measure(brief, proxy))
         return samples
 
     @contextmanager

@@ -40,11 +40,11 @@ def beside_peers(
 ) -> Row:
     """Scores Keystile against the best that ran `of` some peers."""
     medians = {name: median(runs) for name, runs in samples.items()}
-    rivals = [name for name in of if medians.get(name, 0) > 0]
+    rivals = [name for name in of if min(samples.get(name, [0])) > 0]
     if not rivals:
         return Row("peers", title, samples, charted=charted)
     best = min(rivals, key=medians.__getitem__)
-    score = medians["keystile"] / medians[best]
+    score = median(ratios(samples["keystile"], samples[best]))
     return Row("peers", title, samples, score, best, at_most, charted=charted)
 
 

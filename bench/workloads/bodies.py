@@ -1,11 +1,13 @@
 """CPU for moving large bodies."""
 
 import zlib
+from functools import partial
 
 from harness import GIB, MIB, ROOT
 from harness.client import Connection
 from harness.oha import Load
 from harness.origins import BODIES
+from harness.peers import KEYSTILE
 from harness.stage import Proxy, Stage
 from report.results import Row, beside_peers
 
@@ -17,18 +19,19 @@ def downloads(stage: Stage) -> list[Row]:
     body = BODIES["/large"]
     load = Load("/large", len(body), CONNECTIONS)
 
-    def measure(proxy: Proxy) -> float:
+    def measure(stage: Stage, proxy: Proxy) -> float:
         with Connection(proxy.route) as connection:
             connection.expect(load.path, body)
         return seconds_per_gib(stage, proxy, load, len(body))
 
-    samples = stage.each_peer(stage.job(), measure)
+    samples = stage.in_turns(stage.job(), measure)
     return [beside_peers("CPU per GiB downloaded, s", samples, 0.7, ("haproxy",))]
 
 
 def uploads(stage: Stage) -> list[Row]:
+    """Without Squid, which broke most of these off."""
     load, job = upload(stage), stage.job(stage.origins.live)
-    samples = stage.each_peer(job, lambda proxy: upload_cost(stage, proxy, load))
+    samples = stage.in_turns(job, partial(upload_cost, load=load), (KEYSTILE, "nginx", "haproxy"))
     return [beside_peers("CPU per GiB uploaded, s", samples)]
 
 

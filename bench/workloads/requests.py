@@ -58,7 +58,7 @@ def compressed(stage: Stage) -> list[Row]:
 
 
 def per_request(stage: Stage, job: Job, load: Load, among: Collection[str]) -> Samples:
-    return stage.each_peer(job, lambda proxy: microseconds(stage, proxy, load), among)
+    return stage.in_turns(job, partial(microseconds, load=load), among)
 
 
 def microseconds(stage: Stage, proxy: Proxy, load: Load) -> float:
