@@ -2,6 +2,7 @@
 
 import json
 import resource
+import ssl
 import subprocess
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -20,7 +21,10 @@ from harness.origin import Origin, Request, Response, json_response
 from harness.pki import Certificate, make_ca
 from harness.scripted import ScriptedOrigin
 from harness.siege import MIB, Siege, siege_policy
+from harness.tls import TidySocket
 from harness.vault import Vault
+
+ssl.SSLContext.sslsocket_class = TidySocket
 
 
 def pytest_sessionstart() -> None:

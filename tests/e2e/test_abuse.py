@@ -2,6 +2,7 @@
 
 import asyncio
 import select
+import socket
 import ssl
 import time
 from collections import Counter
@@ -47,6 +48,19 @@ def pour(connection, data, most):
             sent += len(data)
     connection.socket.settimeout(DEADLINE)
     return sent
+
+
+def test_a_send_that_fails_here_does_not_break_another_connection(besiege):
+    """Or the tests below would blame the gateway for what their own TLS library did."""
+    siege = besiege("http/1.1")
+    healthy, closed = siege.connect("h2"), siege.connect("http/1.1")
+    stream = healthy.head(healthy.start("/events/5"))
+
+    socket.socket.shutdown(closed.socket, socket.SHUT_WR)
+    with pytest.raises(BrokenPipeError):
+        closed.socket.send(b"x")
+
+    assert healthy.finish(stream).outcome == "200"
 
 
 def test_idle_connections(besiege, stack):
