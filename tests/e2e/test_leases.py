@@ -180,7 +180,7 @@ def test_five_second_leases_under_traffic(vault, api, minted, start_gateway):
     sandbox, began = gateway.sandbox(), time.monotonic()
 
     with sandbox.start("python", CLIENTS / "traffic.py", URL, str(clients)) as traffic:
-        traffic.until(lambda: len(minted) >= 3, "a third lease")
+        traffic.until(lambda: steps(gateway, "issued") >= 3, "a third lease")
         vault.process.signal(signal.SIGSTOP)
         # The next refresh falls in the pause.
         time.sleep(life * 0.75)

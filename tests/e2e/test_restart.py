@@ -182,17 +182,21 @@ def test_connections_in_the_listeners_queue_are_served(start, stack):
 
 
 def test_idle_connections_do_not_hold_up_the_end(start, stack):
-    caller = start()
+    caller, readers = start(), []
     for version in VERSIONS:
         connection = stack.enter_context(closing(caller.connect(version)))
         assert connection.fetch("/ok").outcome == "200"
+        if version != "h2":
+            connection.expect()
         reader = threading.Thread(target=connection.read_until, args=[lambda: False], daemon=True)
         reader.start()
+        readers.append(reader)
 
     begin_to_stop(caller)
 
     # The drain's own deadline would end them too, and so is set beyond the test's.
     assert_ended_well(caller.gateway)
+    wait_for(lambda: not any(reader.is_alive() for reader in readers), "each to see the close")
 
 
 @pytest.mark.parametrize("cause", ["client_closed", "shutdown"])

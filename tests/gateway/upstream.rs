@@ -141,7 +141,7 @@ fn a_stalled_handshake_times_out() {
 #[test]
 fn a_reply_that_never_begins_times_out_and_is_cancelled() {
     let origin = Origin::scripted(Http::H2);
-    let policy = with_timeouts(&api(origin.address, ALLOW_ALL), "response: 1s");
+    let policy = with_timeouts(&api(origin.address, ALLOW_ALL), "response: 4s");
     let gateway = Gateway::start(&policy);
     gateway.get("/").assert_refused(504, "upstream_timeout");
     origin.next_call().wait_for_hang_up();
