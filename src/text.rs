@@ -41,6 +41,21 @@ pub fn printable(text: &str) -> String {
     shown
 }
 
+/// JSON in plain ASCII, since serde leaves some controls that a terminal obeys.
+pub fn ascii_json(json: &str) -> String {
+    let mut text = String::with_capacity(json.len());
+    for c in json.chars() {
+        if c < '\x7f' {
+            text.push(c);
+        } else {
+            let mut units = [0; 2];
+            let units = c.encode_utf16(&mut units).iter();
+            text.extend(units.map(|unit| format!("\\u{unit:04x}")));
+        }
+    }
+    text
+}
+
 /// The longest prefix of at most `limit` bytes.
 pub fn cut(text: &str, limit: usize) -> &str {
     let end = (0..=limit.min(text.len())).rfind(|&end| text.is_char_boundary(end));

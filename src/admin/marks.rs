@@ -12,7 +12,7 @@ use super::Admin;
 use super::api::{Page, Segment};
 use super::operators::{Operator, Right};
 use super::problem::Problem;
-use crate::marks::{KIND, Marks};
+use crate::marks::{self, KIND, Marks};
 use crate::refusal::Refusal;
 
 #[derive(Serialize)]
@@ -49,20 +49,16 @@ pub async fn clear(
 ) -> Result<StatusCode, Problem> {
     let operator = operator.acting(Right::Manage)?;
     let gateway = &admin.gateway;
-    if !gateway
-        .store
-        .delete(KIND, &id)
-        .await
-        .map_err(Refusal::from)?
-    {
+    let known = marks::of(&gateway.store, &id).await;
+    if known.map_err(Refusal::from)?.is_empty() {
         return Err(Problem::not_found("no sandbox with that id has marks"));
     }
+    // This lifts a restriction, so the record comes first.
+    let record = json!({ "action": "cleared", "sandbox_id": id, "operator": operator });
+    gateway.audit.commit("mark", &record).await?;
+    (gateway.store.delete(KIND, &id).await).map_err(Refusal::from)?;
     if let Some(share) = gateway.shares.find(&id) {
         share.marks.store(Arc::default());
     }
-    gateway.audit.note(
-        "mark",
-        &json!({ "action": "cleared", "sandbox_id": id, "operator": operator }),
-    );
     Ok(StatusCode::NO_CONTENT)
 }

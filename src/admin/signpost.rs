@@ -17,21 +17,23 @@ pub struct Signpost {
 }
 
 impl Signpost {
-    pub fn raise(state_dir: &Path, url: &str) -> io::Result<Self> {
+    pub fn raise(state_dir: &Path, url: &str, is_run: bool) -> io::Result<Self> {
         let folder = state_dir.join(FOLDER);
         fs::create_dir_all(&folder)?;
         let mut file = tempfile::Builder::new()
-            .prefix("admin-")
+            .prefix(if is_run { "run-" } else { "serve-" })
             .tempfile_in(folder)?;
         file.as_file().lock()?;
         file.write_all(url.as_bytes())?;
         Ok(Self { _locked: file })
     }
 
+    /// A `serve` comes before a `run`, which knows neither its operators nor its `--store`.
     pub fn find(state_dir: &Path) -> Option<String> {
-        fs::read_dir(state_dir.join(FOLDER))
-            .ok()?
-            .find_map(|entry| read(entry.ok()?.path()))
+        let entries = fs::read_dir(state_dir.join(FOLDER)).ok()?;
+        let mut paths: Vec<_> = entries.flatten().map(|entry| entry.path()).collect();
+        paths.sort();
+        paths.into_iter().rev().find_map(read)
     }
 }
 
@@ -44,5 +46,21 @@ fn read(path: PathBuf) -> Option<String> {
     match file.try_lock_shared() {
         Err(TryLockError::WouldBlock) => Some(url),
         _ => fs::remove_file(path).ok().and(None),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_serve_is_found_before_any_run() {
+        let state = tempfile::tempdir().unwrap();
+        let raise = |url, is_run| Signpost::raise(state.path(), url, is_run).unwrap();
+        let _runs: Vec<_> = (0..20).map(|_| raise("run", true)).collect();
+        let serve = raise("serve", false);
+        assert_eq!(Signpost::find(state.path()).unwrap(), "serve");
+        drop(serve);
+        assert_eq!(Signpost::find(state.path()).unwrap(), "run");
     }
 }

@@ -26,6 +26,7 @@ use crate::approval::Approvals;
 use crate::credential::Leases;
 use crate::identity::Identities;
 use crate::limit::Limits;
+use crate::mask::Masker;
 use crate::metrics::Metrics;
 use crate::proxy::{self, Door, Gateway, Snapshot};
 use crate::store::Store;
@@ -165,7 +166,9 @@ impl App {
         });
 
         // Over TLS, a command would need the certificate's name too.
-        let raise = || Signpost::raise(&options.state_dir, &local_url(admin_address, false));
+        let url = local_url(admin_address, false);
+        let raise =
+            || Signpost::raise(&options.state_dir, &url, gateway.settings.sandbox.is_some());
         let signpost = options.admin_tls.is_none().then(raise).transpose()?;
         let admin_tls = options
             .admin_tls
@@ -225,6 +228,17 @@ impl App {
 
     pub fn audit(&self) -> &audit::Log {
         &self.admin.gateway.audit
+    }
+
+    /// Finds every secret that has been read so far, canaries apart.
+    pub fn secrets(&self) -> Masker {
+        self.admin
+            .gateway
+            .snapshot
+            .load()
+            .leak_guard()
+            .secrets
+            .clone()
     }
 
     pub fn reload(&self) {

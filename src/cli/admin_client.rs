@@ -45,6 +45,12 @@ pub fn talk(calls: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<O
     }
 }
 
+/// Whether a gateway was reached, and did not take the token.
+pub fn is_unauthorized(error: &anyhow::Error) -> bool {
+    let declined = error.downcast_ref::<Declined>();
+    declined.is_some_and(|declined| declined.status == StatusCode::UNAUTHORIZED)
+}
+
 impl Client {
     /// The reply's JSON, which is null if it has no body.
     pub async fn call(

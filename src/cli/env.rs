@@ -13,8 +13,10 @@ use std::path::PathBuf;
 use super::Outcome;
 use super::ca::CaFlags;
 use super::flags::StateFlags;
+use super::logging::announce;
 use super::policy_flags::PolicyFlags;
 use crate::config::choose_role;
+use crate::policy::Identify;
 use crate::tls;
 
 pub use format::{Format, shell_quote};
@@ -76,6 +78,14 @@ pub fn run(args: Args) -> anyhow::Result<Outcome> {
     };
     let text = (args.format).render(&variables(&proxy, &bundle, &placeholders)?)?;
     tls::ensure_published(&dir, args.ca.imported().as_ref())?;
+    let mut ways = policy.roles().iter().flat_map(|role| &role.identify);
+    let by_address = ways.any(|way| matches!(way, Identify::Network(_)));
+    if !policy.roles().is_empty() && !by_address && proxy.login().is_none() {
+        announce(
+            "the policy has roles, so a sandbox must log in: put its token into --advertise, or \
+             use `keystile sandbox create --format`",
+        );
+    }
     io::stdout().write_all(text.as_bytes())?;
     Ok(Outcome::Yes)
 }

@@ -2,7 +2,25 @@
 
 use serde_json::Value;
 
-use crate::text::printable;
+use crate::text::{ascii_json, cut, printable};
+
+/// A sandbox chooses the length of some fields, and could push the others out of sight.
+const MAX_FIELD: usize = 300;
+
+pub fn render_json(reply: &Value) -> String {
+    ascii_json(&format!("{reply:#}\n"))
+}
+
+/// As `field`, but never more than a few lines.
+pub fn brief_field(item: &Value, name: &str) -> String {
+    let text = field(item, name);
+    match cut(&text, MAX_FIELD) {
+        start if start.len() < text.len() => {
+            format!("{start}... ({} more bytes)", text.len() - start.len())
+        }
+        _ => text,
+    }
+}
 
 /// One field of a reply, fit for a terminal.
 pub fn field(item: &Value, name: &str) -> String {
@@ -27,9 +45,9 @@ pub fn field(item: &Value, name: &str) -> String {
 /// A list as a JSON array, or as a table of the fields in `columns`.
 pub fn render_list(items: Vec<Value>, columns: &[&str], json: bool) -> String {
     if json {
-        return format!("{:#}\n", Value::Array(items));
+        return render_json(&Value::Array(items));
     }
-    let row = |item| columns.iter().map(|name| field(item, name)).collect();
+    let row = |item| columns.iter().map(|name| brief_field(item, name)).collect();
     let mut rows: Vec<Vec<String>> = vec![columns.iter().map(|name| name.to_uppercase()).collect()];
     rows.extend(items.iter().map(row));
     let width = |column: usize| {

@@ -1,8 +1,11 @@
 //! The flags that say where the policy comes from.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
+use super::logging::announce;
 use crate::config::Source;
+
+const DEFAULT: &str = "keystile.yaml";
 
 #[derive(clap::Args)]
 pub struct PolicyFlags {
@@ -22,7 +25,12 @@ pub struct PolicyFlags {
 
 impl PolicyFlags {
     pub fn source(&self) -> Source {
-        let default = || self.presets.is_empty().then(|| "keystile.yaml".into());
+        if self.policy.is_none() && !self.presets.is_empty() && Path::new(DEFAULT).exists() {
+            announce(&format!(
+                "{DEFAULT} is not read, since --preset is given without --policy"
+            ));
+        }
+        let default = || self.presets.is_empty().then(|| DEFAULT.into());
         Source {
             file: self.policy.clone().or_else(default),
             presets: self.presets.clone(),

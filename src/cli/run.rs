@@ -227,7 +227,7 @@ impl Args {
 
         let ending = async {
             let view = isolation.as_ref().map(|isolation| &isolation.view);
-            let job = self.job(config, sandbox, app.proxy_address, &state_dir, view)?;
+            let job = self.job(config, sandbox, &app, &state_dir, view)?;
             match isolation {
                 Some(Isolation { jail, view }) => {
                     let breach = walls::outgrown(&view, source, &reloaded);
@@ -245,13 +245,13 @@ impl Args {
         &self,
         config: &Config,
         sandbox: &Sandbox,
-        proxy: SocketAddr,
+        app: &App,
         state_dir: &Path,
         view: Option<&View>,
     ) -> anyhow::Result<Job> {
         let bundles = view.map_or(state_dir, |_| Path::new(jail::OWN_FOLDER));
         let mut ours = variables(
-            &ProxyUrl::of_listener(proxy)?,
+            &ProxyUrl::of_listener(app.proxy_address)?,
             &bundles.join(tls::BUNDLE_FILE),
             &config.policy.placeholders(&sandbox.role),
         )?;
@@ -262,10 +262,12 @@ impl Args {
         }
         let home = view.map(|view| view.home.as_path());
         let (program, args) = self.command.split_first().context("name a command")?;
+        let holds_secret = |value: &[u8]| app.secrets().finds(value);
+        let secret = config.secrets.variables();
         Ok(Job {
             program: program.clone(),
             args: args.to_vec(),
-            env: jail::environment(&self.env, &config.secrets.variables(), ours, home)?,
+            env: jail::environment(&self.env, &secret, holds_secret, ours, home)?,
             timeout: self.timeout,
             cpu_time: self.cpu_time,
             memory: self.memory,

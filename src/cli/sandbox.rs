@@ -15,7 +15,7 @@ use super::Outcome;
 use super::admin_client::{segment, talk};
 use super::admin_flags::AdminFlags;
 use super::env::{Format, ProxyUrl, variables};
-use super::listing::{field, render_list};
+use super::listing::{field, render_json, render_list};
 use crate::policy::Placeholder;
 use crate::text::printable;
 use crate::tls;
@@ -80,10 +80,10 @@ struct Create {
     #[arg(long, env = "KEYSTILE_LIMIT", value_name = "K=V")]
     limit: Vec<String>,
     /// Exchange the JWT in this file for a token of its own sandbox; needs no admin token
-    #[arg(long, env = "KEYSTILE_JWT_FILE", value_name = "FILE", conflicts_with_all = ["role", "name", "param", "limit"])]
+    #[arg(long, env = "KEYSTILE_JWT_FILE", value_name = "FILE")]
     jwt_file: Option<PathBuf>,
     /// Print JSON
-    #[arg(long, env = "KEYSTILE_JSON", value_parser = BoolishValueParser::new(), conflicts_with = "format")]
+    #[arg(long, env = "KEYSTILE_JSON", value_parser = BoolishValueParser::new())]
     json: bool,
     /// Print all of the sandbox's variables, as `env` does
     #[arg(long, env = "KEYSTILE_FORMAT", value_enum)]
@@ -140,14 +140,23 @@ pub fn run(args: Args) -> anyhow::Result<Outcome> {
 impl Create {
     async fn run(&self, admin: &AdminFlags) -> anyhow::Result<String> {
         // Whatever is wrong with the flags must show before there is a sandbox to lose.
+        let shapes = self.role.is_some() || self.name.is_some();
+        let shapes = shapes || !self.param.is_empty() || !self.limit.is_empty();
+        ensure!(
+            self.jwt_file.is_none() || !shapes,
+            "a JWT has its own sandbox, so --jwt-file takes no --role, --name, --param or --limit, \
+             nor their KEYSTILE_ variables"
+        );
+        ensure!(
+            !self.json || self.format.is_none(),
+            "give either --json (KEYSTILE_JSON) or --format (KEYSTILE_FORMAT)"
+        );
         let bundle = self.format.map(|_| self.bundle(admin)).transpose()?;
         let mut reply = self.ask(admin).await?;
         let mut issued = Issued::deserialize(&reply)?;
         if let Some(advertise) = &self.advertise {
-            let url = advertise.to_string();
-            let (scheme, rest) = url.split_once("://").context("--advertise")?;
-            let address = rest.rsplit('@').next().unwrap_or(rest);
-            issued.proxy_url = format!("{scheme}://sandbox:{}@{address}", issued.token);
+            let login = format!("sandbox:{}", issued.token);
+            issued.proxy_url = advertise.with_login(Some(login)).to_string();
             if let Some(proxy_url) = reply.get_mut("proxy_url") {
                 *proxy_url = issued.proxy_url.as_str().into();
             }
@@ -163,7 +172,7 @@ impl Create {
             )?);
         }
         if self.json {
-            return Ok(format!("{reply:#}\n"));
+            return Ok(render_json(&reply));
         }
         let line = |name: &str| format!("{name:12}{}\n", field(&reply, name));
         Ok(["name", "id", "role", "expires_at", "token", "proxy_url"]

@@ -125,7 +125,8 @@ pub fn run(args: Args) -> anyhow::Result<Outcome> {
     };
     let mut options = app::Options {
         admin: args.admin,
-        advertise: args.advertise.map(|url| url.to_string()),
+        // `env` reads the same variable, and there a login makes sense.
+        advertise: args.advertise.map(|url| url.with_login(None).to_string()),
         operators: args.operators,
         transparent: args.transparent,
         dns_listen: args.dns_listen,

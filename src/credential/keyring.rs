@@ -60,7 +60,7 @@ impl Keyring {
         let mut builder = Builder {
             specs,
             sent,
-            local: &Local::new(specs, policy.roles()),
+            local: &Local::new(specs, policy),
             old: old.map(|old| &*old.ring),
             kept: HashSet::new(),
             ring: Ring {

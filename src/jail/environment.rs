@@ -19,10 +19,12 @@ const INHERITED: &str = "PATH HOME USER LOGNAME SHELL TZ CI EDITOR VISUAL PAGER 
     RUSTUP_HOME RUSTUP_TOOLCHAIN GOROOT JAVA_HOME";
 
 /// `passed` are the user's `NAME` or `NAME=VALUE`; `secret` the variables that the gateway reads
-/// secrets from; `ours` the proxy settings and placeholders; `jail_home` is given under isolation.
+/// secrets from; `holds_secret` searches for those from any source; `ours` are the proxy settings and
+/// placeholders; `jail_home` is given under isolation.
 pub fn environment(
     passed: &[String],
     secret: &[&str],
+    holds_secret: impl Fn(&[u8]) -> bool,
     ours: Vec<(String, String)>,
     jail_home: Option<&Path>,
 ) -> anyhow::Result<Vec<(OsString, OsString)>> {
@@ -45,7 +47,7 @@ pub fn environment(
         let value: OsString = (value.or_else(|| std::env::var_os(name)))
             .with_context(|| format!("{flag}: that variable is not set"))?;
         ensure!(
-            !secret_values.contains(&value),
+            !secret_values.contains(&value) && !holds_secret(value.as_encoded_bytes()),
             "{flag} would hand the command one of the policy's secrets; the gateway attaches \
              those itself, and a service's `placeholder` fills the variable"
         );

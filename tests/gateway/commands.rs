@@ -39,6 +39,43 @@ fn demo_shows_a_call_a_refusal_and_a_masked_echo_and_leaves_nothing() {
 }
 
 #[test]
+fn a_preset_says_that_it_leaves_the_policy_file_unread() {
+    let check = |setup: Setup| setup.run("check --preset openai").assert_exit(0).stderr;
+    assert_has(&check(Setup::new(POLICY)), "keystile.yaml is not read");
+    assert_lacks(&check(Setup::without_policy()), "keystile.yaml");
+}
+
+#[test]
+fn a_placeholder_is_never_taken_for_the_secret() {
+    let setup = Setup::new(POLICY).env("API_KEY", "keystile-placeholder");
+    let check = setup.run("check --live").assert_exit(1);
+    assert_has(&check.stdout, "$API_KEY holds the placeholder");
+    let gateway = setup.start();
+    gateway
+        .get("/v1/x")
+        .assert_refused(503, "secret_unavailable");
+}
+
+#[test]
+fn under_roles_a_sandbox_gets_its_own_login_and_no_other() {
+    let policy = format!("{POLICY}roles:\n  ci: {{ services: [api], params: [repo] }}\n");
+    let policy = policy.replace("expect:", "params: { repo: a }, expect:");
+    let setup = Setup::new(&policy).env("KEYSTILE_JSON", "0");
+    assert_has(&setup.run("env").assert_exit(0).stderr, "must log in");
+    (setup.run("explain GET https://a.test/v1/x --param repo=a,b")).assert_exit(0);
+
+    let gateway = setup
+        .flags("--advertise http://user:static@gateway:3128")
+        .start();
+    let create = "sandbox create --role ci --param repo=a,b --format docker";
+    let variables = gateway.setup.run(create).assert_exit(0).stdout;
+    assert_has(&variables, "HTTPS_PROXY=http://sandbox:kst_");
+    assert_lacks(&variables, "static");
+    let both = gateway.setup.run(&format!("{create} --json"));
+    assert_has(&both.assert_exit(2).stderr, "KEYSTILE_JSON");
+}
+
+#[test]
 fn init_writes_a_policy_that_passes_check_and_never_overwrites_one() {
     for init in ["init", "init --preset anthropic --preset github-api"] {
         let setup = Setup::without_policy();

@@ -92,11 +92,19 @@ fn a_timeout_and_a_signal_show_in_the_status() {
 
 #[test]
 fn flags_that_cannot_be_honoured_stop_the_run() {
-    let policy = api(Origin::ok().address, ALLOW_ALL);
-    let setup = with_script(&policy, "echo ran").env("COPY", SECRET);
+    let policy = api(Origin::ok().address, ALLOW_ALL)
+        .replace("secrets:\n", "secrets:\n  other: { file: other }\n");
+    let setup = (with_script(&policy, "echo ran").file("other", "filed-Zk81mQ4xTb7w\n"))
+        .env("COPY", SECRET)
+        .env("AUTH", &bearer(SECRET));
     for (flags, words) in [
         ("--env API_KEY", "one of the policy's secrets"),
         ("--env COPY", "one of the policy's secrets"),
+        ("--env AUTH", "one of the policy's secrets"),
+        (
+            "--env DB=x:filed-Zk81mQ4xTb7w@db",
+            "one of the policy's secrets",
+        ),
         ("--env UNSET", "not set"),
         ("--env HTTPS_PROXY=x", "points the command at the gateway"),
         ("--audit-log -", "the command's alone"),

@@ -11,12 +11,12 @@ use serde_json::{Value, json};
 use super::Outcome;
 use super::admin_client::{Client, segment, talk};
 use super::admin_flags::AdminFlags;
-use super::listing::{field, render_list};
+use super::listing::{brief_field, field, render_json, render_list};
 use crate::text::printable;
 
 /// Decide the requests that `ask` rules hold
 ///
-/// Without --admin, any gateway that shares the state folder is used, a `run` included.
+/// Without --admin, this uses the `serve` that shares the state folder, or else a `run` that does.
 #[derive(clap::Args)]
 pub struct Args {
     #[command(subcommand)]
@@ -67,7 +67,7 @@ pub fn run(args: Args) -> anyhow::Result<Outcome> {
                 let columns = ["id", "sandbox", "rule", "method", "url", "expires_at"];
                 render_list(waiting(&client()?).await?, &columns, *json)
             }
-            Command::Show { id, json: true } => format!("{:#}\n", describe(&client()?, id).await?),
+            Command::Show { id, json: true } => render_json(&describe(&client()?, id).await?),
             Command::Show { id, json: false } => render(&describe(&client()?, id).await?),
             Command::Approve { id, time } => approve(&client()?, id, time.as_deref()).await?,
             Command::Reject { id, reason } => reject(&client()?, id, reason.as_deref()).await?,
@@ -114,6 +114,10 @@ async fn reject(client: &Client, id: &str, reason: Option<&str>) -> anyhow::Resu
 /// nor push ours off the screen.
 fn render(approval: &Value) -> String {
     let mut text = String::new();
+    let url = field(approval, "url");
+    if url != brief_field(approval, "url") {
+        let _ = writeln!(text, "  | {url}");
+    }
     let request = approval.get("request").unwrap_or(&Value::Null);
     for pair in request
         .get("headers")
@@ -155,7 +159,7 @@ fn render(approval: &Value) -> String {
         "expires_at",
     ] {
         if approval.get(name).is_some_and(|value| !value.is_null()) {
-            let _ = writeln!(text, "{name:<11}{}", field(approval, name));
+            let _ = writeln!(text, "{name:<11}{}", brief_field(approval, name));
         }
     }
     text

@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use std::time::Duration;
 
 use super::{approve, describe, reject, render, waiting};
+use crate::cli::admin_client::is_unauthorized;
 use crate::cli::admin_flags::AdminFlags;
 use crate::cli::listing::field;
 
@@ -42,6 +43,7 @@ pub async fn run(admin: &AdminFlags) -> anyhow::Result<()> {
         }
         let now = match found {
             Ok(_) => "Waiting for requests. Ctrl-C ends.".into(),
+            Err(error) if is_unauthorized(&error) => return Err(error),
             Err(error) => format!("Waiting for a gateway: {error:#}"),
         };
         if now != status {

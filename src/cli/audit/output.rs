@@ -85,21 +85,6 @@ impl Columns {
     }
 }
 
-/// JSON in plain ASCII, since serde leaves some controls that a terminal obeys.
-pub fn ascii(json: String) -> String {
-    let mut text = String::with_capacity(json.len());
-    for c in json.chars() {
-        if c < '\x7f' {
-            text.push(c);
-        } else {
-            let mut units = [0; 2];
-            let units = c.encode_utf16(&mut units).iter();
-            text.extend(units.map(|unit| format!("\\u{unit:04x}")));
-        }
-    }
-    text
-}
-
 pub fn csv_header(out: &mut impl Write, columns: &[&str]) -> io::Result<()> {
     writeln!(out, "{}", columns.join(","))
 }

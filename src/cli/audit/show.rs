@@ -8,6 +8,7 @@ use super::output::{self, Columns, Format, FormatFlags, Row, cell};
 use super::selection::Selection;
 use crate::audit::reader::Record;
 use crate::cli::Outcome;
+use crate::text::ascii_json;
 
 /// The table's columns are fitted to this many rows at a time.
 const PAGE: usize = 1000;
@@ -89,7 +90,7 @@ impl List {
             Format::Csv => output::csv_row(&mut self.out, &CSV_COLUMNS, &row)?,
             Format::Json => {
                 let before = if self.is_empty { "[" } else { "," };
-                let json = output::ascii(serde_json::to_string(&row)?);
+                let json = ascii_json(&serde_json::to_string(&row)?);
                 write!(self.out, "{before}\n{json}")?;
             }
             Format::Table => self.page.push(cells(record, &row)),

@@ -5,6 +5,7 @@ use std::io::{self, BufRead, BufReader, Read, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
+use clap::builder::BoolishValueParser;
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
 
@@ -30,10 +31,10 @@ pub struct Args {
     #[arg(long, env = "KEYSTILE_CHECKPOINT", value_name = "FILE")]
     checkpoint: Option<PathBuf>,
     /// Accept a chain that begins in the middle of a file, as in an excerpt
-    #[arg(long, env = "KEYSTILE_PARTIAL")]
+    #[arg(long, env = "KEYSTILE_PARTIAL", value_parser = BoolishValueParser::new())]
     partial: bool,
     /// Print JSON
-    #[arg(long)]
+    #[arg(long, env = "KEYSTILE_JSON", value_parser = BoolishValueParser::new())]
     json: bool,
     #[command(flatten)]
     state: StateFlags,

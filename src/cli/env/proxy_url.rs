@@ -32,6 +32,14 @@ impl ProxyUrl {
         app::local_url(address, false).parse()
     }
 
+    /// In place of any that it has.
+    pub fn with_login(&self, login: Option<String>) -> Self {
+        Self {
+            login,
+            ..self.clone()
+        }
+    }
+
     /// The user name and password, decoded.
     pub fn login(&self) -> Option<[String; 2]> {
         let login = self.login.as_deref()?;

@@ -3,7 +3,6 @@
 use std::collections::{HashMap, HashSet};
 use std::future::ready;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
@@ -12,7 +11,7 @@ use futures_util::future::BoxFuture;
 use super::{Answer, Issuer, Kind, trimmed};
 use crate::credential::grant::{FOREVER, Grant, Term};
 use crate::credential::{Name, Source, Specs};
-use crate::policy::{Identify, Role};
+use crate::policy::{Identify, Policy};
 use crate::sandbox::Params;
 use crate::secret::Secret;
 use crate::text;
@@ -29,6 +28,8 @@ const GRACE: Duration = Duration::from_millis(4500);
 pub struct Local {
     /// Read in one pass, since looking up one variable scans them all.
     variables: HashMap<String, Secret>,
+    /// Variables that hold what `keystile env` puts there, as in the shell of a sandbox.
+    placeholders: HashSet<String>,
     files: usize,
     /// Changing one of these shuts a client out, which must never wait.
     logins: HashSet<Name>,
@@ -36,7 +37,8 @@ pub struct Local {
 
 pub struct Env {
     name: String,
-    value: Option<Secret>,
+    /// Or what is wrong with the variable.
+    value: Result<Secret, &'static str>,
 }
 
 pub struct File {
@@ -45,14 +47,20 @@ pub struct File {
 }
 
 impl Local {
-    pub fn new(specs: &Specs, roles: &[Arc<Role>]) -> Self {
-        let mut variables = HashMap::new();
+    pub fn new(specs: &Specs, policy: &Policy) -> Self {
+        let given: HashSet<_> = (policy.services().iter().flat_map(|s| &s.placeholders))
+            .flat_map(|it| it.env.iter().map(|name| (name.as_str(), it.value.as_str())))
+            .collect();
+        let (mut variables, mut placeholders) = (HashMap::new(), HashSet::new());
         for (name, value) in std::env::vars_os() {
             if let (Ok(name), Ok(value)) = (name.into_string(), value.into_string()) {
+                if given.contains(&(&*name, &*value)) {
+                    placeholders.insert(name.clone());
+                }
                 variables.entry(name).or_insert(Secret::new(value));
             }
         }
-        let ways = roles.iter().flat_map(|role| &role.identify);
+        let ways = policy.roles().iter().flat_map(|role| &role.identify);
         let logins = ways.filter_map(|way| match way {
             Identify::Token { secret } => Some(secret.clone()),
             _ => None,
@@ -60,6 +68,7 @@ impl Local {
         let files = (specs.secrets.values()).filter(|spec| matches!(spec.source, Source::File(_)));
         Self {
             variables,
+            placeholders,
             files: files.count(),
             logins: logins.collect(),
         }
@@ -70,7 +79,10 @@ impl Local {
     }
 
     pub(super) fn variable(&self, name: String) -> Env {
-        let value = self.variables.get(&name).cloned();
+        let value = match self.placeholders.contains(&name) {
+            true => Err("holds the placeholder from `keystile env`, not the real secret"),
+            false => (self.variables.get(&name).cloned()).ok_or("is not set, or is not text"),
+        };
         Env { name, value }
     }
 
@@ -91,7 +103,7 @@ impl Issuer for Env {
     #[expect(clippy::disallowed_methods, reason = "trimmed, and wrapped again")]
     fn fetch<'a>(&'a self, _: &'a Params) -> Answer<'a, Grant> {
         let Self { name, value } = self;
-        let text = (value.as_ref()).ok_or_else(|| anyhow!("${name} is not set, or is not text"));
+        let text = (value.as_ref()).map_err(|wrong| anyhow!("${name} {wrong}"));
         let value =
             text.and_then(|text| trimmed(text.expose()).with_context(|| format!("${name}")));
         let grant = value.map(|value| Grant::new(value, Term::assumed(FOREVER)));
@@ -130,6 +142,7 @@ mod tests {
         let poll = |files, secret| {
             let local = Local {
                 variables: HashMap::new(),
+                placeholders: HashSet::new(),
                 files,
                 logins: ["login".into()].into(),
             };
