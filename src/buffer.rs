@@ -15,8 +15,9 @@ use http_body_util::BodyExt;
 use parking_lot::Mutex;
 
 use crate::inspect::too_large;
+use crate::message::BoxError;
 use crate::refusal::Refusal;
-use crate::upstream::{self, BoxError};
+use crate::upstream::{self};
 
 static GATEWAY: Pool = Pool::new(256 << 20);
 

@@ -89,8 +89,58 @@ macro_rules! fields {
     };
     ($out:ident, $field:ident) => {
         $out.extend_from_slice(concat!(",\"", stringify!($field), "\":").as_bytes());
-        serde_json::to_writer(&mut *$out, $field)?;
+        $field.write_value($out)?;
     };
+}
+
+/// A field's value. Most need no escape, and so skip serde.
+trait Value: Serialize {
+    fn write_value(&self, out: &mut Vec<u8>) -> serde_json::Result<()> {
+        serde_json::to_writer(out, self)
+    }
+}
+
+impl Value for u16 {}
+impl Value for u64 {}
+impl Value for f64 {}
+
+impl Value for &str {
+    fn write_value(&self, out: &mut Vec<u8>) -> serde_json::Result<()> {
+        let is_plain = |byte| byte >= b' ' && byte != b'"' && byte != b'\\';
+        if !self.bytes().fold(true, |all, byte| all & is_plain(byte)) {
+            return serde_json::to_writer(out, self);
+        }
+        quote(out, self.as_bytes());
+        Ok(())
+    }
+}
+
+impl Value for Verdict {
+    fn write_value(&self, out: &mut Vec<u8>) -> serde_json::Result<()> {
+        self.as_str().write_value(out)
+    }
+}
+
+impl Value for Id {
+    fn write_value(&self, out: &mut Vec<u8>) -> serde_json::Result<()> {
+        quote(out, &self.digits());
+        Ok(())
+    }
+}
+
+impl<T: Value> Value for Option<T> {
+    fn write_value(&self, out: &mut Vec<u8>) -> serde_json::Result<()> {
+        match self {
+            Some(value) => value.write_value(out),
+            None => serde_json::to_writer(out, self),
+        }
+    }
+}
+
+fn quote(out: &mut Vec<u8>, text: &[u8]) {
+    out.push(b'"');
+    out.extend_from_slice(text);
+    out.push(b'"');
 }
 
 fields!(Request: id, sandbox, sandbox_id, role, client, service, method, scheme, host, port, path,
@@ -100,6 +150,12 @@ fields!(Response: id, status, bytes_up, bytes_down, duration_ms, masked, code; t
 impl Id {
     pub fn new() -> Self {
         Self(fastrand::u128(..))
+    }
+
+    fn digits(self) -> [u8; 32] {
+        let mut digits = [0; 32];
+        let _ = hex::encode_to_slice(self.0.to_be_bytes(), &mut digits);
+        digits
     }
 }
 
@@ -111,9 +167,7 @@ impl fmt::Display for Id {
 
 impl Serialize for Id {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let mut digits = [0; 32];
-        let _ = hex::encode_to_slice(self.0.to_be_bytes(), &mut digits);
-        serializer.serialize_str(str::from_utf8(&digits).unwrap_or_default())
+        serializer.serialize_str(str::from_utf8(&self.digits()).unwrap_or_default())
     }
 }
 
@@ -124,6 +178,20 @@ impl Verdict {
             Self::Deny => "deny",
             Self::Ask => "ask",
             Self::Observe => "observe",
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    proptest::proptest! {
+        #[test]
+        fn text_is_written_as_serde_would(text in "(?s)[\\x00-\\x7f]{0,4}|.{0,40}") {
+            let mut written = Vec::new();
+            text.as_str().write_value(&mut written).unwrap();
+            assert_eq!(written, serde_json::to_vec(&text).unwrap());
         }
     }
 }

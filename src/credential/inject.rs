@@ -15,6 +15,7 @@ use super::lease::{Headers, Lease, sensitive};
 use crate::http1::Spelling;
 use crate::inspect::{self, BODY_LIMIT, place};
 use crate::policy::{Credential, Inject, Permit};
+use crate::rare::rare;
 use crate::refusal::Refusal;
 use crate::sandbox::Sandbox;
 use crate::secret::Secret;
@@ -60,7 +61,7 @@ pub async fn inject(
     if !in_head(&lease, credential, head)? {
         let request = Request::from_parts(head.clone(), body);
         let placed = with_body(entry, &mut lease, credential, sandbox, target, request);
-        (*head, body) = Box::pin(placed).await?.into_parts();
+        (*head, body) = rare(placed).await?.into_parts();
     }
     entry.uses.iter().for_each(|uses| uses.inc());
     Ok((body, Used(Some(lease))))

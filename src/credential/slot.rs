@@ -9,6 +9,7 @@ use tokio::time::timeout;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::lease::Lease;
+use crate::rare::rare;
 
 /// How long a request waits for a fetch that is under way.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -68,7 +69,7 @@ impl Slot {
     pub async fn lease(&self) -> Result<Arc<Lease>, Cause> {
         match self.current() {
             Some(lease) => Ok(lease),
-            None => Box::pin(self.wait(|_| true)).await,
+            None => rare(self.wait(|_| true)).await,
         }
     }
 

@@ -7,9 +7,10 @@ use std::task::{Context, Poll, ready};
 use bytes::Bytes;
 use http_body::{Frame, SizeHint};
 
+use super::Error;
 use super::parse::{self, Framing};
 use super::wire::{Inbound, Shared, Wire};
-use super::{BoxError, Error};
+use crate::message::BoxError;
 
 const MAX_CHUNK_LINE: usize = 4 * 1024;
 const MAX_TRAILERS: usize = 16 * 1024;

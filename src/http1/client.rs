@@ -17,8 +17,9 @@ use super::fields::{Fields, announced_trailers};
 use super::parse::{self, Framing};
 use super::send::Sending;
 use super::wire::{Inbound, Shared, Wire};
-use super::{Body, BoxError, Error};
-use crate::stream::Stream;
+use super::{Body, Error};
+use crate::message::{BoxError, is_bodiless};
+use crate::stream::{Stream, pace};
 
 /// How long an upload may go on after its reply has ended. Nothing else could stop one that the
 /// origin no longer reads.
@@ -57,6 +58,7 @@ impl Client {
         (self.persists, self.upload) = (false, None);
         self.wire.lock().sending = true;
         let mut sending = Some(self.request(head, host, body));
+        pace::line_up().await;
         let reply = poll_fn(|cx| {
             if let Some(Poll::Ready(sent)) = sending.as_mut().map(|it| Pin::new(it).poll(cx)) {
                 sending = None;
@@ -154,9 +156,9 @@ impl Client {
         };
         let framing;
         let version = reply.version();
-        (framing, self.persists) = match reply.status().as_u16() {
-            101 => (Framing::Length(0), false),
-            status if method == Method::HEAD || status == 204 || status == 304 => (
+        (framing, self.persists) = match reply.status() {
+            StatusCode::SWITCHING_PROTOCOLS => (Framing::Length(0), false),
+            status if is_bodiless(method == Method::HEAD, status) => (
                 Framing::Length(0),
                 parse::persists(reply.headers(), version),
             ),

@@ -4,6 +4,7 @@ use http::header::{self, CONTENT_LENGTH, HOST, TRAILER, TRANSFER_ENCODING};
 use http::{Extensions, HeaderMap, HeaderName};
 
 use super::parse::Framing;
+use crate::message::items;
 
 /// An extension of a request or reply: those of its header names that are not in Title-Case.
 #[derive(Clone, Default)]
@@ -129,9 +130,8 @@ pub fn announced_trailers(headers: &HeaderMap) -> Vec<HeaderName> {
         TRAILER,
         TRANSFER_ENCODING,
     ];
-    (headers.get_all(TRAILER).iter())
-        .flat_map(|value| value.as_bytes().split(|&byte| byte == b','))
-        .filter_map(|name| HeaderName::from_bytes(name.trim_ascii()).ok())
+    items(headers, &TRAILER)
+        .filter_map(|name| HeaderName::from_bytes(name).ok())
         .filter(|name| !HEAD_ONLY.contains(name))
         .take(super::parse::MAX_FIELDS)
         .collect()
@@ -139,13 +139,11 @@ pub fn announced_trailers(headers: &HeaderMap) -> Vec<HeaderName> {
 
 /// `name` is in lower case.
 fn put_in_title_case(out: &mut Vec<u8>, name: &[u8]) {
-    let start = out.len();
-    out.extend_from_slice(name);
-    let words = out
-        .get_mut(start..)
-        .unwrap_or_default()
-        .split_mut(|&byte| byte == b'-');
-    words
-        .filter_map(<[u8]>::first_mut)
-        .for_each(u8::make_ascii_uppercase);
+    let mut starts_word = true;
+    out.extend(name.iter().map(
+        |&byte| match std::mem::replace(&mut starts_word, byte == b'-') {
+            true => byte.to_ascii_uppercase(),
+            false => byte,
+        },
+    ));
 }

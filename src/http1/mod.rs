@@ -23,7 +23,7 @@ pub use fields::Spelling;
 pub use parse::Fragment;
 pub use server::Server;
 
-type BoxError = Box<dyn std::error::Error + Send + Sync>;
+use crate::message::BoxError;
 
 /// None of these quotes the peer.
 #[derive(Debug, thiserror::Error)]

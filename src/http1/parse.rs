@@ -12,7 +12,7 @@ use hyper::ext::ReasonPhrase;
 
 use super::Error::{self, Malformed};
 use super::Spelling;
-use crate::target::lists;
+use crate::message::{items, lists, number};
 
 pub const MAX_FIELDS: usize = 100;
 
@@ -139,35 +139,22 @@ pub fn framing(
 }
 
 fn length(headers: &mut HeaderMap) -> Result<Option<u64>, Error> {
-    let mut lengths = (headers.get_all(CONTENT_LENGTH).iter())
-        .flat_map(|value| value.as_bytes().split(|&byte| byte == b','))
-        .map(|digits| number(digits.trim_ascii(), 10))
-        .peekable();
-    let Some(first) = lengths.next() else {
-        return Ok(None);
-    };
-    let is_repeated = lengths.peek().is_some();
-    let length = first.filter(|_| lengths.all(|other| other == first));
-    let length = length.ok_or(Malformed("Content-Length is not one whole number"))?;
-    if is_repeated {
+    let (mut length, mut is_repeated) = (None, false);
+    for digits in items(headers, &CONTENT_LENGTH) {
+        is_repeated = length.is_some();
+        let agreed = number(digits, 10).filter(|&next| length.is_none_or(|first| first == next));
+        length = Some(agreed.ok_or(Malformed("Content-Length is not one whole number"))?);
+    }
+    if let Some(length) = length.filter(|_| is_repeated) {
         headers.insert(CONTENT_LENGTH, length.into());
     }
-    Ok(Some(length))
+    Ok(length)
 }
 
 /// RFC 9112 §9.3.
 pub fn persists(headers: &HeaderMap, version: Version) -> bool {
     !lists(headers, &CONNECTION, "close")
         && (version == Version::HTTP_11 || lists(headers, &CONNECTION, "keep-alive"))
-}
-
-/// Digits alone: `str::parse` would take a sign too.
-pub fn number(digits: &[u8], radix: u32) -> Option<u64> {
-    let add = |sum: u64, &digit: &u8| {
-        let digit = char::from(digit).to_digit(radix)?;
-        sum.checked_mul(radix.into())?.checked_add(digit.into())
-    };
-    (digits.iter().try_fold(0, add)).filter(|_| !digits.is_empty())
 }
 
 fn read_fields(bytes: &Bytes, fields: &[Header], map: &mut HeaderMap) -> Result<Spelling, Error> {

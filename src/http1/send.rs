@@ -8,10 +8,11 @@ use bytes::{Buf, Bytes};
 use http::{Extensions, HeaderMap, HeaderName};
 use http_body::Body;
 
+use super::Error;
 use super::fields::Fields;
 use super::parse::Framing;
 use super::wire::Shared;
-use super::{BoxError, Error};
+use crate::message::BoxError;
 
 /// Pieces up to this are copied together, and larger ones are written from where they are.
 const SMALL: usize = 8 * 1024;

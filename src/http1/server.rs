@@ -6,7 +6,7 @@ use std::task::{Context, Poll, Waker, ready};
 use std::time::SystemTime;
 
 use bytes::Bytes;
-use http::header::{CONNECTION, CONTENT_LENGTH, DATE, EXPECT, TE};
+use http::header::{CONNECTION, DATE, EXPECT, TE};
 use http::response::Parts;
 use http::{Method, Request, Response, StatusCode, Version};
 use hyper::ext::ReasonPhrase;
@@ -15,9 +15,9 @@ use super::fields::{Fields, announced_trailers};
 use super::parse::{self, Framing};
 use super::send::Sending;
 use super::wire::{Inbound, Shared, Wire};
-use super::{Body, BoxError, Error};
+use super::{Body, Error};
+use crate::message::{BoxError, is_bodiless, lists, stated_length};
 use crate::stream::Stream;
-use crate::target::lists;
 
 const CONTINUE: &[u8] = b"HTTP/1.1 100 Continue\r\n\r\n";
 /// The most of an unwanted body that is read past, to keep the connection.
@@ -111,25 +111,8 @@ impl Server {
     {
         let (head, body) = reply.into_parts();
         let (terms, mut wire) = (&mut self.terms, self.wire.lock());
-        let switches =
-            head.status.is_informational() || terms.is_connect && head.status.is_success();
         let length = body.size_hint().exact();
-        let (stated, framing) = match head.status {
-            _ if switches => (None, Framing::Length(0)),
-            StatusCode::NO_CONTENT => (None, Framing::Length(0)),
-            status if terms.is_head || status == StatusCode::NOT_MODIFIED => (
-                stated_length(&head).map(Framing::Length),
-                Framing::Length(0),
-            ),
-            _ => {
-                let framing = match length.or_else(|| stated_length(&head)) {
-                    Some(length) => Framing::Length(length),
-                    None if terms.is_http10 => Framing::UntilClose,
-                    None => Framing::Chunked,
-                };
-                (Some(framing), framing)
-            }
-        };
+        let (stated, framing) = terms.framing(&head, length);
 
         let mut out = Vec::with_capacity(512 + length.unwrap_or(0).min(4096) as usize);
         match wire.invitation.take() {
@@ -152,7 +135,7 @@ impl Server {
             fields.add(&DATE, httpdate::fmt_http_date(SystemTime::now()).as_bytes());
         }
         match (terms.persists, terms.is_http10) {
-            _ if switches || head.headers.contains_key(CONNECTION) => {}
+            _ if terms.switches(head.status) || head.headers.contains_key(CONNECTION) => {}
             (false, _) => fields.add(&CONNECTION, b"close"),
             (true, true) => fields.add(&CONNECTION, b"keep-alive"),
             (true, false) => {}
@@ -173,6 +156,30 @@ impl Server {
     /// `None` if it has failed.
     pub fn into_stream(self) -> Option<Stream> {
         self.wire.lock().hand_over()
+    }
+}
+
+impl Terms {
+    /// What the reply's head is to say of its body, and how the body is really sent.
+    fn framing(&self, head: &Parts, length: Option<u64>) -> (Option<Framing>, Framing) {
+        if self.switches(head.status) || head.status == StatusCode::NO_CONTENT {
+            return (None, Framing::Length(0));
+        }
+        let stated = || stated_length(&head.headers);
+        if is_bodiless(self.is_head, head.status) {
+            return (stated().map(Framing::Length), Framing::Length(0));
+        }
+        let framing = match length.or_else(stated) {
+            Some(length) => Framing::Length(length),
+            None if self.is_http10 => Framing::UntilClose,
+            None => Framing::Chunked,
+        };
+        (Some(framing), framing)
+    }
+
+    /// Whether the connection stops speaking HTTP after such a reply.
+    fn switches(&self, status: StatusCode) -> bool {
+        status.is_informational() || self.is_connect && status.is_success()
     }
 }
 
@@ -250,8 +257,4 @@ fn status_line(out: &mut Vec<u8>, head: &Parts, is_http10: bool) {
     ] {
         out.extend_from_slice(part);
     }
-}
-
-fn stated_length(head: &Parts) -> Option<u64> {
-    parse::number(head.headers.get(CONTENT_LENGTH)?.as_bytes(), 10)
 }

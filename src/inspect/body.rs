@@ -9,8 +9,8 @@ use http::{HeaderMap, HeaderName};
 
 use super::form::{self, Form};
 use super::{Json, json, too_large, unreadable};
+use crate::message::lists;
 use crate::refusal::Refusal;
-use crate::target::lists;
 
 type Cached<T> = OnceLock<Result<T, Refusal>>;
 

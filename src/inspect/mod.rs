@@ -29,8 +29,6 @@ const MAX_DEPTH: usize = 128;
 /// The most messages or operations in one request.
 const MAX_BATCH: usize = 1000;
 
-type BoxError = Box<dyn std::error::Error + Send + Sync>;
-
 pub fn too_large(limit: usize) -> Refusal {
     let size = match limit {
         _ if limit.is_multiple_of(1 << 20) => format!("{} MiB", limit >> 20),

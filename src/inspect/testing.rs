@@ -11,7 +11,7 @@ use http_body::{Body, Frame};
 use http_body_util::{BodyExt, StreamBody};
 use proptest::test_runner::{Config, RngSeed};
 
-use super::BoxError;
+use crate::message::BoxError;
 use crate::target::Target;
 
 pub const JSON: (&str, &str) = ("content-type", "application/json");

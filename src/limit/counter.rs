@@ -12,6 +12,7 @@ use tokio::time::sleep;
 
 use super::account::{self, Account, KIND, NEVER, Others, Share, millis, now};
 use crate::quota::{Limit, Measure};
+use crate::rare::rare;
 use crate::store::{Error, Store};
 
 /// How often `tick` and `flush` are called.
@@ -101,7 +102,7 @@ impl Counter {
     ) -> Result<Result<Hold, Short>, Error> {
         let ends = match self.take_booked(amount, ceiling) {
             Some(ends) => Ok(ends),
-            None => Box::pin(self.draw(amount, ceiling)).await?,
+            None => rare(self.draw(amount, ceiling)).await?,
         };
         Ok(ends.map(|ends| Hold {
             counter: self.clone(),

@@ -32,6 +32,7 @@ use crate::inspect::usage::{self, Meter};
 use crate::metrics::Metrics;
 use crate::policy::{Permit, Policy, Service};
 use crate::quota::{Limit, Measure};
+use crate::rare::rare;
 use crate::refusal::Refusal;
 use crate::sandbox::Sandbox;
 use crate::store::{self, Store};
@@ -100,7 +101,7 @@ impl Limits {
             return;
         }
         for limit in refusal_limits(sandbox, policy) {
-            let counted = Box::pin(self.suspensions.count(&self.ledger, sandbox, limit));
+            let counted = rare(self.suspensions.count(&self.ledger, sandbox, limit));
             if let Err(error) = counted.await {
                 tracing::debug!("a refusal was not counted: {error}");
             }

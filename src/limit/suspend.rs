@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::ledger::{self, Ledger};
 use crate::audit;
 use crate::quota::Limit;
+use crate::rare::rare;
 use crate::refusal::Refusal;
 use crate::sandbox::Sandbox;
 use crate::store::Error;
@@ -47,7 +48,7 @@ impl Suspensions {
             Some(known) => known,
             None => {
                 let name = ledger::name(sandbox, limit);
-                let stored = Box::pin(ledger.store.get(KIND, &name)).await?;
+                let stored = rare(ledger.store.get(KIND, &name)).await?;
                 // A suspension that began here meanwhile stands.
                 (self.known).get_with(key, || stored.map(|entry| entry.value))
             }

@@ -10,6 +10,7 @@ use http_body::{Body, Frame, SizeHint};
 use super::compressed::Compressed;
 use super::plain::Plain;
 use super::{Error, Hits, Masker, count};
+use crate::message::BoxError;
 
 pub struct Masked<B> {
     inner: B,
@@ -55,7 +56,7 @@ impl<B> Masked<B> {
 impl<B> Body for Masked<B>
 where
     B: Body<Data = Bytes> + Unpin,
-    B::Error: Into<Box<dyn std::error::Error + Send + Sync>>,
+    B::Error: Into<BoxError>,
 {
     type Data = Bytes;
     type Error = Error;
@@ -133,7 +134,7 @@ impl Guard {
     ) -> Poll<Result<Option<Frame<Bytes>>, Error>>
     where
         B: Body<Data = Bytes> + Unpin,
-        B::Error: Into<Box<dyn std::error::Error + Send + Sync>>,
+        B::Error: Into<BoxError>,
     {
         if self.origin == Origin::Failed {
             return Poll::Ready(Err(Error::Unreadable("it has already failed")));

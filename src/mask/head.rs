@@ -13,6 +13,7 @@ use hyper::ext::ReasonPhrase;
 use super::inflate::Coding;
 use super::needles::Case;
 use super::{Hits, Masker, Needles};
+use crate::message::items;
 
 const IDENTITY: HeaderValue = HeaderValue::from_static("identity");
 
@@ -182,11 +183,6 @@ fn without_parameters(item: &[u8]) -> &[u8] {
         .trim_ascii()
 }
 
-/// The items of a comma-separated field, over all of its lines.
 fn list(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &[u8]> {
-    let lines = headers.get_all(name).into_iter();
-    lines
-        .flat_map(|line| line.as_bytes().split(|&byte| byte == b','))
-        .map(<[u8]>::trim_ascii)
-        .filter(|item| !item.is_empty())
+    items(headers, &name).filter(|item| !item.is_empty())
 }

@@ -37,6 +37,8 @@ pub use websocket::Frames;
 use needles::Case;
 use scan::Found;
 
+use crate::message::BoxError;
+
 /// Some secrets' needles. They are swapped on rotation, so each search loads them afresh.
 pub type Live = Arc<ArcSwap<Needles>>;
 
@@ -49,7 +51,7 @@ const MAX_WAITING: usize = 256 * 1024;
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("the reply broke off: {0}")]
-    Body(#[source] Box<dyn std::error::Error + Send + Sync>),
+    Body(#[source] BoxError),
     #[error("a compressed reply holds a secret and cannot be rewritten")]
     Echo,
     #[error("the reply cannot be searched for secrets: {0}")]

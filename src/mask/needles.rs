@@ -205,13 +205,22 @@ impl Table {
         mut at: usize,
         check: &mut dyn FnMut(usize, u32),
     ) {
-        let (filter, step) = (self.filter.as_slice(), self.step);
+        let (filter, step) = (self.filter.as_slice(), self.step.min(MAX_STEP));
         // Large downloads are mostly compressed, and nearly every sample of those ends here.
         let foreign = if N == 8 { self.foreign } else { 0 };
         let Some(last) = bytes.len().checked_sub(N) else {
             return;
         };
+        let is_foreign =
+            |block: &[u8], at| word(block.get(at..at + N).unwrap_or_default()) & foreign != 0;
         while at <= last {
+            if N == 8
+                && let Some(block) = bytes.get(at..at + 3 * MAX_STEP + N)
+                && (0..4).all(|n| is_foreign(block, n * step))
+            {
+                at += 4 * step;
+                continue;
+            }
             if let Some(gram) = bytes
                 .get(at..at + N)
                 .filter(|gram| word(gram) & foreign == 0)

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
-use http::header::{CONTENT_LENGTH, TRANSFER_ENCODING};
+use http::header::CONTENT_LENGTH;
 use http::response::Parts;
 use http::{HeaderMap, Response, StatusCode};
 use http_body::Body;
@@ -16,6 +16,8 @@ use super::inflate::{self, Coding};
 use super::needles::Case;
 use super::plain::Plain;
 use super::{Error, Hits, Masked, Masker, count, head};
+use crate::message::{BoxError, stated_length};
+use crate::rare::rare;
 
 /// The largest compressed reply that can be rewritten, as it comes and once inflated.
 const SMALL: usize = 256 * 1024;
@@ -43,7 +45,7 @@ impl Masker {
     ) -> Result<Response<Masked<B>>, Error>
     where
         B: Body<Data = Bytes> + Unpin + Send,
-        B::Error: Into<Box<dyn std::error::Error + Send + Sync>>,
+        B::Error: Into<BoxError>,
     {
         if self.is_empty() {
             return Ok(reply.map(|body| Masked::new(body, None)));
@@ -61,18 +63,17 @@ impl Masker {
         let framing = Framing::of(&head::media_type(&head.headers));
         self.head(&mut head, &hits);
 
-        // The rarer paths are boxed, to keep every request's future small.
         let guard = match coding {
             Ok(None) => {
                 let filter = Filter::Plain(Plain::new(self.clone(), framing));
                 Guard::new(self.clone(), hits, filter, length)
             }
             Ok(Some(coding)) => {
-                Box::pin(self.compressed(&mut head, &mut body, coding, length, hits)).await?
+                rare(self.compressed(&mut head, &mut body, coding, length, hits)).await?
             }
             Err(reason) => {
                 // HTTP/2 may say that a body is empty only after the head.
-                let start = Box::pin(read_start(&mut body, 0, WAIT)).await?;
+                let start = rare(read_start(&mut body, 0, WAIT)).await?;
                 if !start.complete {
                     return Err(Error::Unreadable(reason));
                 }
@@ -92,7 +93,7 @@ impl Masker {
     ) -> Result<Guard, Error>
     where
         B: Body<Data = Bytes> + Unpin,
-        B::Error: Into<Box<dyn std::error::Error + Send + Sync>>,
+        B::Error: Into<BoxError>,
     {
         let Start {
             data,
@@ -158,18 +159,11 @@ fn patience(head: &Parts, length: Option<u64>) -> Option<Duration> {
     }
 }
 
-fn stated_length(headers: &HeaderMap) -> Option<u64> {
-    if headers.contains_key(TRANSFER_ENCODING) {
-        return None;
-    }
-    headers.get(CONTENT_LENGTH)?.to_str().ok()?.parse().ok()
-}
-
 /// Reads until the body ends, more than `limit` has come, or the wait is over.
 async fn read_start<B>(body: &mut B, limit: usize, wait: Duration) -> Result<Start, Error>
 where
     B: Body<Data = Bytes> + Unpin,
-    B::Error: Into<Box<dyn std::error::Error + Send + Sync>>,
+    B::Error: Into<BoxError>,
 {
     let mut start = Start::default();
     let read = async {

@@ -1,4 +1,5 @@
-//! Bodies in flight: counted, stopped when their exchange is cut, and never buffered.
+//! A reply's body on its way to the client: counted, stopped when its exchange is cut, and never
+//! buffered.
 
 use std::mem;
 use std::pin::Pin;
@@ -13,91 +14,16 @@ use super::exchange::{Cut, Exchange};
 use super::hop;
 use crate::count::Place;
 use crate::credential;
+use crate::message::BoxError;
 use crate::refusal::Refusal;
-use crate::upstream::{self, BoxError, Loan};
+use crate::upstream::{self, Loan};
 
 /// A reply with no more than this to come is not worth counting as unread.
 const SMALL_REST: u64 = 4 * 1024;
 
-type Polled = Poll<Option<Result<Frame<Bytes>, BoxError>>>;
+pub type Polled = Poll<Option<Result<Frame<Bytes>, BoxError>>>;
 
-/// A request's body on its way to the origin.
-pub struct Upload {
-    body: upstream::Body,
-    /// Read, and waiting to be paid for.
-    next: Option<Bytes>,
-    exchange: Arc<Exchange>,
-}
-
-impl Upload {
-    pub fn of(body: upstream::Body, exchange: &Arc<Exchange>) -> upstream::Body {
-        if body.is_end_stream() {
-            return upstream::Body::default();
-        }
-        upstream::Body::new(Self {
-            body,
-            next: None,
-            exchange: exchange.clone(),
-        })
-    }
-
-    fn poll(&mut self, cx: &mut Context<'_>) -> Polled {
-        let Self {
-            body,
-            next,
-            exchange,
-        } = self;
-        if next.is_none() {
-            let Some(frame) = ready!(Pin::new(body).poll_frame(cx)) else {
-                return Poll::Ready(None);
-            };
-            match frame?.into_data() {
-                Ok(data) => *next = Some(data),
-                Err(mut frame) => {
-                    exchange.check()?;
-                    if let Some(trailers) = frame.trailers_mut() {
-                        hop::strip_request(trailers, false);
-                        if let Some(service) = exchange.strips_for() {
-                            credential::strip_fields(trailers, service);
-                        }
-                    }
-                    return Poll::Ready(Some(Ok(frame)));
-                }
-            }
-        }
-        ready!(exchange.poll_send(cx, next.as_ref().map_or(0, Bytes::len)))?;
-        Poll::Ready(next.take().map(|data| Ok(Frame::data(data))))
-    }
-}
-
-impl Body for Upload {
-    type Data = Bytes;
-    type Error = BoxError;
-
-    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled {
-        let polled = self.poll(cx);
-        if let Poll::Ready(Some(Err(error))) = &polled {
-            self.exchange.cut(
-                error
-                    .downcast_ref()
-                    .cloned()
-                    .map_or(Cut::ClientClosed, Cut::Refused),
-            );
-        }
-        polled
-    }
-
-    fn is_end_stream(&self) -> bool {
-        self.next.is_none() && self.body.is_end_stream()
-    }
-
-    /// Asked only before the first frame.
-    fn size_hint(&self) -> SizeHint {
-        self.body.size_hint()
-    }
-}
-
-/// An origin's reply on its way to the client.
+/// The body of an origin's reply.
 pub struct Download {
     body: upstream::Body,
     exchange: Arc<Exchange>,

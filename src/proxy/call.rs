@@ -21,6 +21,7 @@ use crate::buffer::{self, Buffered};
 use crate::inspect::{self, git};
 use crate::limit::{self, Ticket};
 use crate::policy::{self, BodyNeed, Decision, Permit, Protocol};
+use crate::rare::rare;
 use crate::refusal::Refusal;
 use crate::target::Target;
 use crate::upstream;
@@ -73,11 +74,11 @@ impl Call<'_> {
             .policy
             .needs_body(visitor.caller(&marks), target, &self.head.headers);
         if let Some(need) = need {
-            Box::pin(self.read_body(need)).await?;
+            rare(self.read_body(need)).await?;
         }
         // Last, so that nothing in the request can have been written after they were read.
         if self.snapshot.policy.uses_marks() {
-            Box::pin(self.visitor.load_marks(&gateway.store)).await?;
+            rare(self.visitor.load_marks(&gateway.store)).await?;
         }
         self.visitor.judge(
             &self.snapshot.policy,
@@ -158,7 +159,7 @@ impl Call<'_> {
             let max = permit
                 .service()
                 .map_or(inspect::BODY_LIMIT, |service| service.max_body);
-            buffered = Some(Box::pin(self.take_body(BodyNeed::Whole { max })).await?);
+            buffered = Some(rare(self.take_body(BodyNeed::Whole { max })).await?);
         }
         let request = limit::Request {
             sandbox: self.visitor.sandbox(),

@@ -18,6 +18,7 @@ use super::visitor::Visitor;
 use super::{answer, pipeline};
 use crate::audit::Id;
 use crate::policy::Admission;
+use crate::rare::rare;
 use crate::refusal::Refusal;
 use crate::stream::{Stream, TLS_BUFFER, peek};
 use crate::target::{Host, Origin, Scheme, parse_authority};
@@ -78,7 +79,7 @@ pub async fn open(
         }
         Ok(None) => Handoff::Inspect(host.clone(), port),
         Ok(Some(permit)) => {
-            let relay = Box::pin(pipeline::tunnel(
+            let relay = rare(pipeline::tunnel(
                 client, &visitor, &snapshot, permit, host, port,
             ));
             Handoff::Relay(Box::new(relay.await?))

@@ -5,6 +5,7 @@ use http::request::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue};
 
 use crate::http1::Fragment;
+use crate::message::{items, lists};
 use crate::refusal::Refusal;
 
 pub const MAX_HEAD: usize = 64 * 1024;
@@ -68,7 +69,7 @@ pub fn check_head(head: &Parts) -> Result<(), Refusal> {
 }
 
 pub fn strip_request(fields: &mut HeaderMap, websocket: bool) {
-    let takes_trailers = tokens(fields, &TE).any(|token| token.eq_ignore_ascii_case(b"trailers"));
+    let takes_trailers = lists(fields, &TE, "trailers");
     // We answer `Expect` ourselves, as soon as the origin is ready for the body.
     strip(fields, |name| name == "expect" || overrides_target(name));
     if takes_trailers {
@@ -87,7 +88,9 @@ pub fn strip_reply(fields: &mut HeaderMap) {
 }
 
 fn strip(fields: &mut HeaderMap, also: impl Fn(&str) -> bool) {
-    let named = tokens(fields, &CONNECTION).filter_map(|token| HeaderName::from_bytes(token).ok());
+    // The usual item goes anyway, as one of the fixed names.
+    let named = (items(fields, &CONNECTION).filter(|item| item != b"keep-alive"))
+        .filter_map(|item| HeaderName::from_bytes(item).ok());
     let fixed = fields
         .keys()
         .filter(|name| is_hop_by_hop(name.as_str()) || also(name.as_str()));
@@ -105,14 +108,4 @@ pub fn is_websocket(headers: &HeaderMap) -> bool {
 pub fn offer_websocket(headers: &mut HeaderMap) {
     headers.insert(CONNECTION, HeaderValue::from_static("Upgrade"));
     headers.insert(UPGRADE, HeaderValue::from_static("websocket"));
-}
-
-fn tokens<'a>(
-    fields: &'a HeaderMap,
-    name: &HeaderName,
-) -> impl Iterator<Item = &'a [u8]> + use<'a> {
-    let values = fields.get_all(name).into_iter();
-    values
-        .flat_map(|value| value.as_bytes().split(|&byte| byte == b','))
-        .map(<[u8]>::trim_ascii)
 }

@@ -9,9 +9,10 @@ use serde_json::json;
 use super::call::Call;
 use crate::credential;
 use crate::inspect::leak::{Finding, Guarded, Mode, Stream, Watch};
+use crate::message::BoxError;
 use crate::policy::{BodyNeed, Service};
 use crate::refusal::Refusal;
-use crate::upstream::{self, BoxError};
+use crate::upstream::{self};
 
 /// A body of known length up to this is searched before anything at all is sent.
 const SMALL_BODY: usize = 1024 * 1024;

@@ -20,6 +20,7 @@ mod session;
 mod share;
 mod snapshot;
 pub mod socks;
+mod upload;
 mod visitor;
 mod watchdog;
 

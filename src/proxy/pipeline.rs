@@ -10,7 +10,7 @@ use http::header::ACCEPT_ENCODING;
 use http::{HeaderValue, Request, Response, StatusCode};
 
 use super::answer::Form;
-use super::body::{Content, Upload};
+use super::body::Content;
 use super::call::Call;
 use super::client::Client;
 use super::exchange::{Clearance, Exchange, Subject};
@@ -18,10 +18,12 @@ use super::relay::Relay;
 use super::reply::{self, Treatment};
 use super::report::{self, Asked, Who};
 use super::scope::Scope;
+use super::upload::Upload;
 use super::visitor::Visitor;
 use super::{Snapshot, hop};
 use crate::audit::Id;
 use crate::policy::{Auth, Decision, Permit};
+use crate::rare::rare;
 use crate::refusal::Refusal;
 use crate::target::Host;
 use crate::{credential, upstream};
@@ -47,7 +49,7 @@ pub async fn handle(
                 .as_ref()
                 .map_or(Asked::unparsed(&head, scope), Asked::target);
             let who = Who::of(client, visitor.as_ref().ok());
-            let id = Box::pin(report::refusal(&client.gateway, who, asked, refusal)).await;
+            let id = rare(report::refusal(&client.gateway, who, asked, refusal)).await;
             return form.refuse(refusal, id);
         }
     };
@@ -70,7 +72,7 @@ pub async fn handle(
     let cleared = clear(&mut call).await;
     let consent = call.consent.take();
     let (reply, sent) = match cleared {
-        Err(refusal) => (Box::pin(call.refuse(refusal)).await, false),
+        Err(refusal) => (rare(call.refuse(refusal)).await, false),
         Ok((exchange, permit, treatment)) => {
             let reply = exchange
                 .answer(pin!(forward(&mut call, &exchange, permit, treatment)))
@@ -83,7 +85,7 @@ pub async fn handle(
     };
     // A request that met a limit or an outage may be retried without asking a person again.
     if let Some(consent) = consent.filter(|_| !sent) {
-        Box::pin(client.gateway.approvals.give_back(&consent)).await;
+        rare(client.gateway.approvals.give_back(&consent)).await;
     }
     reply
 }
@@ -95,7 +97,7 @@ async fn clear(call: &mut Call<'_>) -> Result<(Arc<Exchange>, Permit, Treatment)
     // Decide: only the policy can make a permit.
     let permit = match call.decide().await? {
         Decision::Permit(permit) => permit,
-        Decision::Ask(question) => Box::pin(call.ask(question)).await?,
+        Decision::Ask(question) => rare(call.ask(question)).await?,
     };
     let subject = Subject::Request(
         call.target.clone(),
@@ -116,7 +118,7 @@ async fn clear(call: &mut Call<'_>) -> Result<(Arc<Exchange>, Permit, Treatment)
         .service()
         .and_then(|service| Some((service, service.leak_guard?)))
     {
-        Some((service, mode)) => Box::pin(call.guard(service, mode)).await?,
+        Some((service, mode)) => rare(call.guard(service, mode)).await?,
         None => None,
     };
     let ticket = call.admit(&permit).await?;
@@ -176,7 +178,7 @@ async fn forward(
 
     // Inject: the last change, which uses up the permit.
     let pool = snapshot.pool(&permit);
-    let upload = Upload::of(mem::take(body), exchange);
+    let upload = Upload::of(mem::take(body), head.version, exchange)?;
     let (keyring, sandbox) = (&snapshot.keyring, visitor.sandbox());
     let (upload, used) = credential::inject(permit, keyring, sandbox, target, head, upload).await?;
 
@@ -192,10 +194,10 @@ async fn forward(
     // Mark the sandbox as having read from the service, then mask: in that order, and before any
     // of the reply reaches it.
     if let Some(service) = &treatment.mark {
-        Box::pin(visitor.mark(&client.gateway, service)).await?;
+        rare(visitor.mark(&client.gateway, service)).await?;
     }
     if reply.status() == StatusCode::SWITCHING_PROTOCOLS {
-        Box::pin(reply::upgrade(
+        rare(reply::upgrade(
             client, exchange, target, treatment, reply, loan,
         ))
         .await

@@ -12,8 +12,8 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, ReadHalf, WriteHalf, split};
 use super::exchange::{Cut, Exchange};
 use crate::inspect::leak;
 use crate::mask::Frames;
+use crate::message::BoxError;
 use crate::stream::Stream;
-use crate::upstream::BoxError;
 
 const MIN_BUFFER: usize = 2 * 1024;
 const MAX_BUFFER: usize = 128 * 1024;

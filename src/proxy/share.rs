@@ -29,7 +29,7 @@ pub struct Shares {
 pub struct Share {
     connections: Count,
     requests: Count,
-    /// Bytes of replies that wait for the sandbox to read on.
+    /// Bytes of bodies that wait for the sandbox, or for its origins, to read on.
     unread: Count,
     new_hosts: Mutex<Bucket>,
     /// A copy of the sandbox's marks, for its open streams to be held to.
@@ -102,7 +102,9 @@ impl Share {
     /// `requests` is the cap on those.
     pub fn unread(&self, bytes: usize, requests: usize) -> Result<Place, Refusal> {
         let cap = requests.saturating_mul(UNREAD_PER_REQUEST).max(MIN_UNREAD);
-        let full = || Refusal::Overloaded("this sandbox leaves too many replies unread".into());
+        let full = || {
+            Refusal::Overloaded("too many of this sandbox's replies and uploads lie unread".into())
+        };
         self.unread.take(bytes, cap).ok_or_else(full)
     }
 

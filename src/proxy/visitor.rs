@@ -13,6 +13,7 @@ use crate::identity::{self, Pass};
 use crate::inspect;
 use crate::marks::{self, Marks};
 use crate::policy::{Admission, BodyNeed, Caller, Decision, Policy};
+use crate::rare::rare;
 use crate::refusal::Refusal;
 use crate::sandbox::Sandbox;
 use crate::secret::Secret;
@@ -36,7 +37,7 @@ impl Visitor {
         match client.visitor.get() {
             Some(visitor) => Ok(visitor.clone()),
             None => {
-                Box::pin(Self::identify(
+                rare(Self::identify(
                     client,
                     snapshot,
                     identity::password(headers),

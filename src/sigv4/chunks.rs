@@ -9,8 +9,9 @@ use bytes::{Bytes, BytesMut};
 use http_body::{Frame, SizeHint};
 
 use super::signer::Chain;
+use crate::message::BoxError;
 use crate::refusal::Refusal;
-use crate::upstream::{Body, BoxError};
+use crate::upstream::Body;
 
 /// SDKs send 64 to 128 KiB.
 const MAX_CHUNK: usize = 1024 * 1024;

@@ -13,7 +13,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 pub use tcp::Tcp;
 
 /// The most that is read at once. More would save few system calls and fall out of the CPU's cache.
-pub const BATCH: usize = 64 * 1024;
+pub const BATCH: usize = 128 * 1024;
 /// Lets TLS take a batch whole, with its framing.
 pub const TLS_BUFFER: usize = BATCH + 32 * 1024;
 

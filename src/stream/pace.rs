@@ -1,8 +1,12 @@
 //! Under heavy traffic, a thread that runs out of work pauses briefly before it looks for more, as
 //! a network card holds back its interrupts. Waking for each message costs it, and the sender, a
-//! quarter more than taking several together. Light traffic never meets the pause.
+//! quarter more than taking several together. It also sends the requests of such a round in one
+//! go. Light traffic meets neither.
 
 use std::cell::RefCell;
+use std::future::poll_fn;
+use std::mem;
+use std::task::Poll;
 use std::time::{Duration, Instant};
 
 const PAUSE: Duration = Duration::from_micros(150);
@@ -36,6 +40,21 @@ pub fn before_sleep() {
     }
 }
 
+/// In a crowd, lets the other tasks get this far too before any of them writes. Their system calls
+/// then follow one another, which keeps the kernel's code and ours from pushing each other out of
+/// the CPU's caches. `yield_now` would poll every socket first.
+pub async fn line_up() {
+    let mut waits = PACE.with_borrow(Pace::is_crowded);
+    poll_fn(|cx| match mem::take(&mut waits) {
+        true => {
+            cx.waker().wake_by_ref();
+            Poll::Pending
+        }
+        false => Poll::Ready(()),
+    })
+    .await;
+}
+
 impl Pace {
     fn new(now: Instant) -> Self {
         Self {
@@ -45,19 +64,27 @@ impl Pace {
         }
     }
 
+    fn is_crowded(&self) -> bool {
+        self.reads >= CROWD || self.last_round < self.crowded_until
+    }
+
     /// Says whether to pause.
     fn ends_round(&mut self, now: Instant) -> bool {
-        let reads = std::mem::take(&mut self.reads);
-        let took = now - std::mem::replace(&mut self.last_round, now);
+        let reads = mem::take(&mut self.reads);
+        let took = now - mem::replace(&mut self.last_round, now);
         if reads >= CROWD {
             self.crowded_until = now + CROWD_LASTS;
         }
-        now < self.crowded_until && SMALL_ROUND.contains(&reads) && took < MAX_GAP * reads
+        self.is_crowded() && SMALL_ROUND.contains(&reads) && took < MAX_GAP * reads
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::pin::pin;
+
+    use futures_util::FutureExt;
+
     use super::*;
 
     /// Each round is its reads and its microseconds.
@@ -68,6 +95,15 @@ mod tests {
             (pace.reads, now) = (reads, now + Duration::from_micros(micros));
             pace.ends_round(now)
         })
+    }
+
+    #[test]
+    fn only_a_crowd_lines_up_and_for_one_turn() {
+        assert_eq!(line_up().now_or_never(), Some(()));
+        (0..CROWD).for_each(|_| count_read());
+        let mut lining_up = pin!(line_up());
+        assert_eq!(lining_up.as_mut().now_or_never(), None);
+        assert_eq!(lining_up.now_or_never(), Some(()));
     }
 
     #[test]

@@ -9,10 +9,11 @@ mod tests;
 use http::header::{CONNECTION, HOST, UPGRADE};
 use http::request::Parts;
 use http::uri::PathAndQuery;
-use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Version};
+use http::{HeaderMap, HeaderValue, Method, Request, Version};
 
 pub use host::{Host, Origin, Scheme, parse_authority, split_port};
 
+use crate::message::lists;
 use crate::refusal::Refusal;
 use path::{Choices, Reading};
 
@@ -159,13 +160,6 @@ fn path_and_query(head: &Parts) -> Result<PathAndQuery, Refusal> {
         Some(b'?') => (format!("/{}", sent.as_str()).parse()).map_err(|_| invalid()),
         _ => Err(invalid()),
     }
-}
-
-/// Whether a header that is a comma-separated list holds `token`, in any letter case.
-pub fn lists(headers: &HeaderMap, name: &HeaderName, token: &str) -> bool {
-    (headers.get_all(name).iter())
-        .flat_map(|value| value.as_bytes().split(|&b| b == b','))
-        .any(|item| item.trim_ascii().eq_ignore_ascii_case(token.as_bytes()))
 }
 
 fn bad(why: &'static str) -> Refusal {

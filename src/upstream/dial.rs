@@ -23,6 +23,7 @@ use tokio_rustls::client::TlsStream;
 use super::guard::{Reach, VettedAddr};
 use super::shelf::Spares;
 use super::{Failure, Parent, Settings};
+use crate::rare::rare;
 use crate::stream::{Stream, TLS_BUFFER, Tcp};
 use crate::target::{Host, Scheme};
 use crate::tls::Trust;
@@ -80,7 +81,7 @@ impl Dialer {
             None => (host, port, Reach::Networks(&settings.networks)),
         };
         match self.parent.as_ref().filter(|parent| parent.carries(host)) {
-            Some(parent) => Box::pin(self.through(parent, host, port, reach)).await,
+            Some(parent) => rare(self.through(parent, host, port, reach)).await,
             None => Ok(Box::new(self.direct(host, port, reach).await?)),
         }
     }

@@ -20,7 +20,7 @@ use crate::target::{Origin, Scheme};
 
 const MAX_REPLY_HEAD: usize = 128 * 1024;
 const MAX_STREAMS: usize = 100;
-/// How much of a reply an origin may send before we ask for it: an HTTP/2 stream's window.
+/// How much of a body its sender may send before we ask for it: an HTTP/2 stream's window.
 pub const READ_AHEAD: u32 = 512 * 1024;
 /// Far more than all the streams' windows, so that a client who stops reading holds up no other.
 /// h2 also takes its allowance for unread small frames from this, and past that closes the
@@ -53,7 +53,7 @@ impl Link {
             let (sender, mut connection) = http2::Builder::new(TokioExecutor::new())
                 .initial_stream_window_size(READ_AHEAD)
                 .initial_connection_window_size(CONNECTION_WINDOW)
-                .max_send_buf_size(2 * BATCH)
+                .max_send_buf_size(BATCH)
                 .max_header_list_size(MAX_REPLY_HEAD as u32)
                 .handshake(TokioIo::new(stream))
                 .await?;

@@ -24,9 +24,9 @@ pub use settings::{ClientIdentity, Settings, Timeouts};
 pub use shelf::Loan;
 
 use crate::http1;
+use crate::message::BoxError;
 use crate::refusal::Refusal;
 
-pub type BoxError = Box<dyn Error + Send + Sync>;
 pub type Body = UnsyncBoxBody<Bytes, BoxError>;
 /// The body of an origin's reply.
 pub type Incoming = Either<http1::Body, hyper::body::Incoming>;

@@ -16,6 +16,7 @@ use super::dial::secure;
 use super::link::{Link, Unanswered};
 use super::shelf::{Loan, Shelf};
 use super::{Body, Dialer, Failure, Incoming, Settings};
+use crate::rare::rare;
 use crate::stream::Stream;
 use crate::target::{Host, Origin, Scheme};
 
@@ -85,7 +86,7 @@ impl Pool {
             let is_new = kept.is_none();
             let mut link = match kept.take() {
                 Some(link) => link,
-                None => Box::pin(self.in_time(self.open(origin, need))).await?,
+                None => rare(self.in_time(self.open(origin, need))).await?,
             };
             if is_new && let (Some(shelf), Some(shared)) = (&shelf, link.share()) {
                 shelf.put(shared);

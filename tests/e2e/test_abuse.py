@@ -7,6 +7,7 @@ import ssl
 import time
 from collections import Counter
 from contextlib import closing, suppress
+from functools import partial
 
 import pytest
 
@@ -18,8 +19,9 @@ from harness.wire import CLOSED, VERSIONS, Http1, Refused
 GIB = 1024 * MIB
 # The most of its replies that a sandbox may leave waiting.
 UNREAD = 160 * MIB
-# One byte on the wire once it is in the header table of HTTP/2, and still 4 KB in memory.
-BALLAST = {"x-ballast": "x" * 4000}
+# One byte on the wire once it is in the header table of HTTP/2, and still 4 KB in memory. With the
+# other fields it must fit in that table's 4,096 bytes.
+BALLAST = {"x-ballast": "x" * 3900}
 
 
 def outcomes(replies):
@@ -351,6 +353,45 @@ def test_uploads_that_the_origin_never_reads(besiege):
             sent = sum(map(len, data))
         wait_for(lambda: siege.origin.seen["/hold/uploads"] == 250, "the uploads")
         assert siege.bystander.fetch("h2", "/ok", bytes(MIB)).body == b"%d" % MIB
+
+
+@pytest.mark.parametrize("length", [GIB, None])
+def test_such_uploads_on_many_connections(besiege, length):
+    siege = besiege("h2", cap=512 * MIB)
+    uploads = []
+
+    with siege.watch(growth=UNREAD + 96 * MIB):
+        for _ in range(24):
+            connection = siege.connect("h2")
+            batch = [connection.start("/hold/uploads", length) for _ in range(30)]
+            for _ in range(3):
+                # A round trip brings whatever window the gateway has granted.
+                assert connection.fetch("/ok").outcome == "200"
+                for reply in batch:
+                    if reply.outcome == "open":
+                        connection.send(connection.codec.data(reply.stream, bytes(MIB))[0])
+            uploads += batch
+        # Each counts as the 512 KiB that it may send ahead.
+        excess = len(uploads) - UNREAD // (MIB // 2)
+        wait_for(lambda: len(siege.gateway.audit("response", code="overloaded")) >= excess, "a cap")
+        assert siege.bystander.fetch("h2", "/ok", bytes(MIB)).body == b"%d" % MIB
+
+    assert set(outcomes(uploads)) <= {"open", "overloaded"}
+
+
+def test_small_uploads_of_no_stated_length_count_for_little(besiege):
+    """As gRPC calls are. At 512 KiB each, only 320 could wait for their origin to answer a dial."""
+    siege, calls = besiege("h2"), []
+    last = partial(frames.frame, frames.DATA, frames.END_STREAM)
+
+    with siege.origin.frozen():
+        for connection in [siege.connect("h2") for _ in range(4)]:
+            requests = [connection.request("/ok", None) for _ in range(100)]
+            connection.send(b"".join(head + last(r.stream, b"12345") for r, head in requests))
+            calls += [(connection, reply) for reply, _ in requests]
+        wait_for(lambda: len(siege.gateway.audit("request")) == 400, "the calls")
+
+    assert Counter(connection.finish(reply).body for connection, reply in calls) == {b"5": 400}
 
 
 @pytest.mark.parametrize(("abusers", "held"), [(1, 128), (2, 192)])

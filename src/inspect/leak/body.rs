@@ -7,8 +7,8 @@ use bytes::Bytes;
 use http::HeaderMap;
 use http_body::{Body, Frame, SizeHint};
 
-use super::super::BoxError;
 use super::{Stream, Watch};
+use crate::message::BoxError;
 
 /// Content to search in one turn, after which other tasks get the thread.
 const TURN: u64 = 1 << 20;

@@ -10,8 +10,9 @@ use http::HeaderMap;
 use http::header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, ETAG};
 use http_body::{Body, Frame};
 
+use super::super::Json;
 use super::super::json::{Edit, edited};
-use super::super::{BoxError, Json};
+use crate::message::BoxError;
 use crate::refusal::Refusal;
 
 /// The most of one message that is held. A longer one passes only if it shows no sign of a list.

@@ -25,11 +25,12 @@ use crate::audit::{Id, Verdict};
 use crate::count::Place;
 use crate::limit::{End, Ticket};
 use crate::mask;
+use crate::message::{BoxError, is_bodiless};
 use crate::policy::{Auth, Permit, Service};
 use crate::refusal::Refusal;
 use crate::sandbox::Sandbox;
 use crate::target::{Host, Target};
-use crate::upstream::{BoxError, Failure};
+use crate::upstream::Failure;
 
 pub struct Exchange {
     pub id: Id,
@@ -197,7 +198,7 @@ impl Exchange {
         self.status.store(status.as_u16(), Relaxed);
         self.count(None);
         let is_head = matches!(&self.subject, Subject::Request(target, ..) if target.method() == Method::HEAD);
-        if is_head || matches!(status.as_u16(), 204 | 304) {
+        if is_bodiless(is_head, status) {
             self.complete();
         }
     }
@@ -210,7 +211,7 @@ impl Exchange {
         Poll::Ready(Ok(()))
     }
 
-    /// Charges the sandbox for memory that waits for it to read on.
+    /// Charges the sandbox for memory that waits for it, or for the origin, to read on.
     pub fn unread(&self, bytes: usize) -> Result<Place, Refusal> {
         let Gateway {
             snapshot, settings, ..

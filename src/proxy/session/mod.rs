@@ -15,8 +15,10 @@ use tokio::time::timeout;
 use super::client::Client;
 use super::connect::Handoff;
 use super::scope::Scope;
+use crate::message::BoxError;
+use crate::rare::rare;
 use crate::stream::Stream;
-use crate::upstream::{self, BoxError};
+use crate::upstream::{self};
 
 const LINGER_QUIET: Duration = Duration::from_millis(500);
 const LINGER: Duration = Duration::from_secs(10);
@@ -32,9 +34,9 @@ pub async fn serve(client: &Arc<Client>, first: Stage) {
     let mut next = Some(first);
     while let Some(stage) = next {
         next = match stage {
-            Stage::Http1(stream, scope) => Box::pin(one::serve(client, stream, scope)).await,
-            Stage::Http2(stream, scope) => Box::pin(two::serve(client, stream, scope)).await,
-            Stage::Handed(stream, handoff) => Box::pin(handoff.run(client, stream)).await,
+            Stage::Http1(stream, scope) => rare(one::serve(client, stream, scope)).await,
+            Stage::Http2(stream, scope) => rare(two::serve(client, stream, scope)).await,
+            Stage::Handed(stream, handoff) => rare(handoff.run(client, stream)).await,
         };
     }
 }

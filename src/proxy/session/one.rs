@@ -15,6 +15,7 @@ use crate::proxy::connect::{self, Handoff};
 use crate::proxy::report::{self, Asked, Who};
 use crate::proxy::scope::Scope;
 use crate::proxy::{answer, hop, pipeline};
+use crate::rare::rare;
 use crate::refusal::Refusal;
 use crate::stream::Stream;
 
@@ -44,8 +45,8 @@ pub async fn serve(client: &Client, stream: Stream, scope: Arc<Scope>) -> Option
     match end {
         End::Handed(handoff) => return Some(Stage::Handed(stream, handoff)),
         End::Http2 => return Some(Stage::Http2(stream, scope)),
-        End::Refused(refusal) => Box::pin(refuse(client, &scope, stream, refusal)).await,
-        End::Orderly => Box::pin(close(stream, b"")).await,
+        End::Refused(refusal) => rare(refuse(client, &scope, stream, refusal)).await,
+        End::Orderly => rare(close(stream, b"")).await,
         End::Abrupt => {}
     }
     None
@@ -60,8 +61,8 @@ async fn until_lull(
     loop {
         client.begin_request();
         let reply = if request.method() == Method::CONNECT && matches!(scope, Scope::Proxy) {
-            let mut opening = Box::pin(connect::handle(client, request.map(boxed)));
-            server.unless_gone(opening.as_mut()).await
+            let opening = pin!(rare(connect::handle(client, request.map(boxed))));
+            server.unless_gone(opening).await
         } else {
             if request.version() == Version::HTTP_10 {
                 client.close_means_end.store(true, Relaxed);

@@ -18,11 +18,11 @@ use crate::proxy::client::Client;
 use crate::proxy::scope::Scope;
 use crate::proxy::{hop, pipeline};
 use crate::stream::{BATCH, Stream};
+use crate::upstream::READ_AHEAD;
 
 const MAX_STREAMS: u32 = 256;
-const STREAM_WINDOW: u32 = 512 * 1024;
 /// Room for many streams, so that one upload to a slow origin does not stall the rest.
-const CONNECTION_WINDOW: u32 = 32 * STREAM_WINDOW;
+const CONNECTION_WINDOW: u32 = 32 * READ_AHEAD;
 
 pub async fn serve(client: &Arc<Client>, mut stream: Stream, scope: Arc<Scope>) -> Option<Stage> {
     client.awaited.store(false, Relaxed);
@@ -46,9 +46,9 @@ pub async fn serve(client: &Arc<Client>, mut stream: Stream, scope: Arc<Scope>) 
         let mut connection = pin!(
             http2::Builder::new(TokioExecutor::new())
                 .max_concurrent_streams(MAX_STREAMS)
-                .initial_stream_window_size(STREAM_WINDOW)
+                .initial_stream_window_size(READ_AHEAD)
                 .initial_connection_window_size(CONNECTION_WINDOW)
-                .max_send_buf_size(2 * BATCH)
+                .max_send_buf_size(BATCH)
                 // Above our own limit, so that most heads past it get a refusal that says why.
                 .max_header_list_size(2 * hop::MAX_HEAD as u32)
                 .serve_connection(TokioIo::new(&mut stream), answer)

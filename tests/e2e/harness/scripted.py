@@ -7,8 +7,8 @@ import struct
 import threading
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
-from collections.abc import Awaitable, Callable, Container, Mapping
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Container, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Self
 
@@ -64,6 +64,16 @@ class ScriptedOrigin:
 
     def release(self, gate: str) -> None:
         self._loop.call_soon_threadsafe(lambda: self.gates[gate].set())
+
+    @contextmanager
+    def frozen(self) -> Iterator[None]:
+        """Meanwhile it does nothing at all, not even a handshake."""
+        thaw = threading.Event()
+        self._loop.call_soon_threadsafe(thaw.wait)
+        try:
+            yield
+        finally:
+            thaw.set()
 
     def _run(self) -> None:
         async def listen() -> None:

@@ -144,7 +144,7 @@ class Connection(ABC):
     def _break_off(self) -> None: ...
 
 
-def _content(length: int) -> dict[str, str]:
+def _content(length: int | None) -> dict[str, str]:
     return {"content-type": "application/json", "content-length": str(length)} if length else {}
 
 
@@ -175,7 +175,7 @@ class Http1(Connection):
 
     def _read(self) -> None:
         reply, response = self._reply, self._response
-        assert response
+        assert response and not reply.complete, "no reply is expected"
         if reply.status is None:
             response.begin()
             reply.status, reply.refusal = response.status, response.getheader("Keystile-Refusal")
@@ -203,15 +203,16 @@ class Http2(Connection):
         self.send(frames.PREFACE + frames.settings(frames.DEFAULT_WINDOW))
 
     def request(
-        self, path: str, length: int = 0, fields: Mapping[str, str] = {}
+        self, path: str, length: int | None = 0, fields: Mapping[str, str] = {}
     ) -> tuple[Reply, bytes]:
+        """With a length of None, a body follows whose length is not stated."""
         reply = Reply(next(self._numbers))
         self._open[reply.stream] = reply
-        head = {":method": "POST" if length else "GET", ":scheme": "https"}
+        head = {":method": "GET" if length == 0 else "POST", ":scheme": "https"}
         head |= {":authority": self.host, ":path": path, **_content(length), **fields}
-        return reply, self.codec.headers(reply.stream, head, end=not length)
+        return reply, self.codec.headers(reply.stream, head, end=length == 0)
 
-    def start(self, path: str, length: int = 0) -> Reply:
+    def start(self, path: str, length: int | None = 0) -> Reply:
         reply, head = self.request(path, length)
         self.send(head)
         return reply
