@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 use crate::inspect::too_large;
 use crate::message::BoxError;
 use crate::refusal::Refusal;
-use crate::upstream::{self};
+use crate::upstream;
 
 static GATEWAY: Pool = Pool::new(256 << 20);
 

@@ -1,10 +1,17 @@
 //! What holds for any HTTP message, in whichever version and direction (RFC 9110).
 
+use std::task::Poll;
+
+use bytes::Bytes;
 use http::header::{CONTENT_LENGTH, TRANSFER_ENCODING};
 use http::{HeaderMap, HeaderName, StatusCode};
+use http_body::Frame;
 
 /// Why a body broke off.
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
+
+/// What a body gives when it is asked for more.
+pub type Polled = Poll<Option<Result<Frame<Bytes>, BoxError>>>;
 
 /// The items of a comma-separated field, over all of its lines. Some may be empty (§5.6.1).
 pub fn items<'a>(

@@ -43,7 +43,7 @@ enum Command {
 
 pub fn run(args: Args) -> anyhow::Result<Outcome> {
     talk(async {
-        let client = args.admin.client_of_any()?;
+        let client = args.admin.client()?;
         let path = |host| format!("/v1/blocks/{}", segment(host));
         let report = match &args.command {
             Command::Add { host } => {

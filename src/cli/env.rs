@@ -78,7 +78,9 @@ pub fn run(args: Args) -> anyhow::Result<Outcome> {
     };
     let text = (args.format).render(&variables(&proxy, &bundle, &placeholders)?)?;
     tls::ensure_published(&dir, args.ca.imported().as_ref())?;
-    let mut ways = policy.roles().iter().flat_map(|role| &role.identify);
+    let chosen = |name: &str| args.role.as_deref().is_none_or(|role| role == name);
+    let roles = policy.roles().iter().filter(|role| chosen(&role.name));
+    let mut ways = roles.flat_map(|role| &role.identify);
     let by_address = ways.any(|way| matches!(way, Identify::Network(_)));
     if !policy.roles().is_empty() && !by_address && proxy.login().is_none() {
         announce(

@@ -58,7 +58,7 @@ pub struct Args {
 
     /// A value for one of the role's parameters (repeatable)
     #[arg(long = "param", env = "KEYSTILE_PARAM", value_name = "NAME=VALUE")]
-    #[arg(value_parser = param)]
+    #[arg(value_parser = param, value_delimiter = ',')]
     params: Vec<(String, String)>,
 
     #[command(flatten)]

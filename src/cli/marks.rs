@@ -36,7 +36,7 @@ enum Command {
 
 pub fn run(args: Args) -> anyhow::Result<Outcome> {
     talk(async {
-        let client = args.admin.client_of_any()?;
+        let client = args.admin.client()?;
         let report = match &args.command {
             Command::List { json } => render_list(
                 client.list("/v1/marks").await?,

@@ -48,7 +48,12 @@ pub struct Args {
     #[arg(long, env = "KEYSTILE_ROLE", value_name = "ROLE")]
     role: Option<String>,
     /// A value for one of the role's parameters (repeatable)
-    #[arg(long, env = "KEYSTILE_PARAM", value_name = "K=V")]
+    #[arg(
+        long,
+        env = "KEYSTILE_PARAM",
+        value_name = "K=V",
+        value_delimiter = ','
+    )]
     param: Vec<String>,
     /// The sandbox's name in the audit log [default: run- and the start of its id]
     #[arg(long, env = "KEYSTILE_NAME", value_name = "NAME")]

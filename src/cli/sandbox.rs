@@ -74,7 +74,12 @@ struct Create {
     #[arg(long, env = "KEYSTILE_TTL", value_name = "D", value_parser = humantime::parse_duration)]
     ttl: Option<Duration>,
     /// A value for one of the role's parameters; repeat it for each
-    #[arg(long, env = "KEYSTILE_PARAM", value_name = "K=V")]
+    #[arg(
+        long,
+        env = "KEYSTILE_PARAM",
+        value_name = "K=V",
+        value_delimiter = ','
+    )]
     param: Vec<String>,
     /// Lower one of the role's limits or add one, such as spend=0.50 or requests=20/1h; repeatable
     #[arg(long, env = "KEYSTILE_LIMIT", value_name = "K=V")]

@@ -19,7 +19,7 @@ use super::send::Sending;
 use super::wire::{Inbound, Shared, Wire};
 use super::{Body, Error};
 use crate::message::{BoxError, is_bodiless};
-use crate::stream::{Stream, pace};
+use crate::stream::Stream;
 
 /// How long an upload may go on after its reply has ended. Nothing else could stop one that the
 /// origin no longer reads.
@@ -58,7 +58,6 @@ impl Client {
         (self.persists, self.upload) = (false, None);
         self.wire.lock().sending = true;
         let mut sending = Some(self.request(head, host, body));
-        pace::line_up().await;
         let reply = poll_fn(|cx| {
             if let Some(Poll::Ready(sent)) = sending.as_mut().map(|it| Pin::new(it).poll(cx)) {
                 sending = None;

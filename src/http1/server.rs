@@ -18,6 +18,7 @@ use super::wire::{Inbound, Shared, Wire};
 use super::{Body, Error};
 use crate::message::{BoxError, is_bodiless, lists, stated_length};
 use crate::stream::Stream;
+use crate::stream::pace::LineUp;
 
 const CONTINUE: &[u8] = b"HTTP/1.1 100 Continue\r\n\r\n";
 /// The most of an unwanted body that is read past, to keep the connection.
@@ -98,7 +99,8 @@ impl Server {
     where
         B: http_body::Body<Data = Bytes, Error = BoxError> + Unpin,
     {
-        let sending = pin!(self.begin_reply(reply, is_last));
+        let mut sending = pin!(self.begin_reply(reply, is_last));
+        sending.line_up = LineUp::if_crowded();
         self.unless_gone(sending).await?.ok()?;
         // An origin may answer before it has read all of the request.
         let inbound = poll_fn(|cx| poll_inbound(&mut self.wire.lock(), cx)).await;

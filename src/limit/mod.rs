@@ -20,7 +20,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::HeaderMap;
-use http::header::CONTENT_LENGTH;
 use tokio_util::task::AbortOnDropHandle;
 
 pub use lower::lower;
@@ -29,6 +28,7 @@ pub use ticket::{End, Ticket};
 
 use crate::audit;
 use crate::inspect::usage::{self, Meter};
+use crate::message::stated_length;
 use crate::metrics::Metrics;
 use crate::policy::{Permit, Policy, Service};
 use crate::quota::{Limit, Measure};
@@ -111,16 +111,7 @@ impl Limits {
     pub async fn admit(&self, request: Request<'_>) -> Result<Ticket, Refusal> {
         let limits = binding(request.sandbox, request.permit.limits().iter());
         let call = ModelCall::of(&self.ledger, &request, &limits)?;
-        let length = || {
-            request
-                .headers
-                .get(CONTENT_LENGTH)?
-                .to_str()
-                .ok()?
-                .parse()
-                .ok()
-        };
-        let length = || length().unwrap_or(request.body.len() as u64);
+        let length = || stated_length(request.headers).unwrap_or(request.body.len() as u64);
         self.take(request.sandbox, &limits, call, length).await
     }
 

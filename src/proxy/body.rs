@@ -14,14 +14,12 @@ use super::exchange::{Cut, Exchange};
 use super::hop;
 use crate::count::Place;
 use crate::credential;
-use crate::message::BoxError;
+use crate::message::{BoxError, Polled};
 use crate::refusal::Refusal;
 use crate::upstream::{self, Loan};
 
 /// A reply with no more than this to come is not worth counting as unread.
 const SMALL_REST: u64 = 4 * 1024;
-
-pub type Polled = Poll<Option<Result<Frame<Bytes>, BoxError>>>;
 
 /// The body of an origin's reply.
 pub struct Download {
@@ -53,8 +51,7 @@ impl Download {
         if self.body.is_end_stream() || left == Some(0) {
             self.exchange.complete();
         } else if left.is_none_or(|left| left > SMALL_REST) {
-            let ahead = left.unwrap_or(u64::MAX).min(upstream::READ_AHEAD.into());
-            self.unread = Some(self.exchange.unread(ahead as usize)?);
+            self.unread = Some(self.exchange.unread_body(left)?);
         }
         Ok(())
     }

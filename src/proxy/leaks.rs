@@ -12,7 +12,7 @@ use crate::inspect::leak::{Finding, Guarded, Mode, Stream, Watch};
 use crate::message::BoxError;
 use crate::policy::{BodyNeed, Service};
 use crate::refusal::Refusal;
-use crate::upstream::{self};
+use crate::upstream;
 
 /// A body of known length up to this is searched before anything at all is sent.
 const SMALL_BODY: usize = 1024 * 1024;

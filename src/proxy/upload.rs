@@ -1,6 +1,7 @@
 //! A request's body on its way to the origin: counted, stopped when its exchange is cut, and never
 //! buffered.
 
+use std::collections::VecDeque;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
@@ -9,19 +10,21 @@ use bytes::Bytes;
 use http::Version;
 use http_body::{Body, Frame, SizeHint};
 
-use super::body::Polled;
 use super::exchange::{Cut, Exchange};
 use super::hop;
 use crate::count::Place;
 use crate::credential;
-use crate::message::BoxError;
+use crate::message::{BoxError, Polled};
 use crate::refusal::Refusal;
-use crate::upstream::{self, READ_AHEAD};
+use crate::upstream;
+
+/// How many frames are read to see whether a body of no stated length is a small one.
+const EARLY_FRAMES: usize = 8;
 
 pub struct Upload {
     body: upstream::Body,
     /// Read, and waiting to be asked for or paid for.
-    next: Option<Result<Frame<Bytes>, BoxError>>,
+    held: VecDeque<Frame<Bytes>>,
     /// Whether the client can send more than we ask for, as in HTTP/2.
     sends_ahead: bool,
     /// For what it may send so, while it is the origin's turn to ask for more.
@@ -40,41 +43,51 @@ impl Upload {
         }
         let mut upload = Self {
             body,
-            next: None,
+            held: VecDeque::new(),
             sends_ahead: version == Version::HTTP_2,
             unread: None,
             exchange: exchange.clone(),
         };
         if upload.sends_ahead && upload.body.size_hint().exact().is_none() {
-            // A gRPC call states no length, but has mostly come whole, and so counts for little.
-            let _ = upload.poll_next(&mut Context::from_waker(Waker::noop()));
+            upload.read_early().map_err(|error| upload.fail(&error))?;
         }
         upload.await_origin()?;
         Ok(upstream::Body::new(upload))
     }
 
+    /// A gRPC call states no length, but has mostly come whole, and then counts for little.
+    fn read_early(&mut self) -> Result<(), BoxError> {
+        let cx = &mut Context::from_waker(Waker::noop());
+        while self.held.len() < EARLY_FRAMES
+            && !self.body.is_end_stream()
+            && self.poll_read(cx)?.is_ready()
+        {}
+        Ok(())
+    }
+
     fn await_origin(&mut self) -> Result<(), Refusal> {
         if self.sends_ahead {
+            let held: usize = self.held.iter().map(length).sum();
             let left = match self.body.is_end_stream() {
-                true => 0,
-                false => self.body.size_hint().exact().unwrap_or(u64::MAX),
+                true => Some(0),
+                false => self.body.size_hint().exact(),
             };
-            let ahead = left.min(READ_AHEAD.into()) as usize;
-            self.unread = Some(self.exchange.unread(ahead + self.next_length())?);
+            let size = left.and_then(|left| left.checked_add(held as u64));
+            self.unread = Some(self.exchange.unread_body(size)?);
         }
         Ok(())
     }
 
     fn poll(&mut self, cx: &mut Context<'_>) -> Polled {
-        if self.next.is_none() {
+        if self.held.is_empty() {
             self.unread = None;
-            ready!(self.poll_next(cx));
+            ready!(self.poll_read(cx))?;
             self.await_origin()?;
         }
-        let (length, exchange) = (self.next_length(), &self.exchange);
-        if let Some(Ok(frame)) = &mut self.next {
+        let exchange = &self.exchange;
+        if let Some(frame) = self.held.front_mut() {
             match frame.trailers_mut() {
-                None => ready!(exchange.poll_send(cx, length))?,
+                None => ready!(exchange.poll_send(cx, length(frame)))?,
                 Some(trailers) => {
                     exchange.check()?;
                     hop::strip_request(trailers, false);
@@ -84,21 +97,28 @@ impl Upload {
                 }
             }
         }
-        Poll::Ready(self.next.take())
+        Poll::Ready(self.held.pop_front().map(Ok))
     }
 
-    fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        self.next = ready!(Pin::new(&mut self.body).poll_frame(cx));
-        if self.next.is_none() {
-            self.body = upstream::Body::default();
+    fn poll_read(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
+        match ready!(Pin::new(&mut self.body).poll_frame(cx)) {
+            Some(frame) => self.held.push_back(frame?),
+            None => self.body = upstream::Body::default(),
         }
-        Poll::Ready(())
+        Poll::Ready(Ok(()))
     }
 
-    fn next_length(&self) -> usize {
-        let frame = self.next.as_ref().and_then(|next| next.as_ref().ok());
-        frame.and_then(Frame::data_ref).map_or(0, Bytes::len)
+    fn fail(&self, error: &BoxError) -> Refusal {
+        let refusal = error.downcast_ref().cloned();
+        let cause = refusal.map_or(Cut::ClientClosed, Cut::Refused);
+        let refusal = cause.refusal();
+        self.exchange.cut(cause);
+        refusal
     }
+}
+
+fn length(frame: &Frame<Bytes>) -> usize {
+    frame.data_ref().map_or(0, Bytes::len)
 }
 
 impl Body for Upload {
@@ -108,21 +128,20 @@ impl Body for Upload {
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled {
         let polled = self.poll(cx);
         if let Poll::Ready(Some(Err(error))) = &polled {
-            let refusal = error.downcast_ref().cloned();
-            (self.exchange).cut(refusal.map_or(Cut::ClientClosed, Cut::Refused));
+            self.fail(error);
         }
         polled
     }
 
     fn is_end_stream(&self) -> bool {
-        self.next.is_none() && self.body.is_end_stream()
+        self.held.is_empty() && self.body.is_end_stream()
     }
 
     /// Asked only before the first frame. A body that was read from early had no stated length.
     fn size_hint(&self) -> SizeHint {
-        match self.next {
-            None => self.body.size_hint(),
-            Some(_) => SizeHint::new(),
+        match self.held.is_empty() {
+            true => self.body.size_hint(),
+            false => SizeHint::new(),
         }
     }
 }

@@ -1,18 +1,18 @@
 //! Under heavy traffic, a thread that runs out of work pauses briefly before it looks for more, as
 //! a network card holds back its interrupts. Waking for each message costs it, and the sender, a
-//! quarter more than taking several together. It also sends the requests of such a round in one
+//! quarter more than taking several together. It also sends the replies of such a round in one
 //! go. Light traffic meets neither.
 
 use std::cell::RefCell;
-use std::future::poll_fn;
 use std::mem;
-use std::task::Poll;
+use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 const PAUSE: Duration = Duration::from_micros(150);
 /// Messages must come about this fast, or a pause would gather none.
 const MAX_GAP: Duration = Duration::from_micros(250);
-/// A round this large shows many peers at work. With few, all would just wait out the pause.
+/// So many reads in one round show many peers at work, or one with much to send. Otherwise all
+/// would just wait out the pause.
 const CROWD: u32 = 12;
 const CROWD_LASTS: Duration = Duration::from_millis(50);
 /// A larger round has nothing to gain, and the next is already waiting.
@@ -40,19 +40,28 @@ pub fn before_sleep() {
     }
 }
 
-/// In a crowd, lets the other tasks get this far too before any of them writes. Their system calls
-/// then follow one another, which keeps the kernel's code and ours from pushing each other out of
-/// the CPU's caches. `yield_now` would poll every socket first.
-pub async fn line_up() {
-    let mut waits = PACE.with_borrow(Pace::is_crowded);
-    poll_fn(|cx| match mem::take(&mut waits) {
-        true => {
-            cx.waker().wake_by_ref();
-            Poll::Pending
+/// One wait for the thread's other tasks to get as far. Their writes then follow one another, so
+/// that neither the kernel's code nor ours has to be fetched anew for each.
+#[derive(Default)]
+pub struct LineUp {
+    waits: bool,
+}
+
+impl LineUp {
+    pub fn if_crowded() -> Self {
+        Self {
+            waits: PACE.with_borrow(Pace::is_crowded),
         }
-        false => Poll::Ready(()),
-    })
-    .await;
+    }
+
+    /// `yield_now` would look at every socket first.
+    pub fn poll(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        if !mem::take(&mut self.waits) {
+            return Poll::Ready(());
+        }
+        cx.waker().wake_by_ref();
+        Poll::Pending
+    }
 }
 
 impl Pace {
@@ -81,9 +90,7 @@ impl Pace {
 
 #[cfg(test)]
 mod tests {
-    use std::pin::pin;
-
-    use futures_util::FutureExt;
+    use std::task::Waker;
 
     use super::*;
 
@@ -99,11 +106,12 @@ mod tests {
 
     #[test]
     fn only_a_crowd_lines_up_and_for_one_turn() {
-        assert_eq!(line_up().now_or_never(), Some(()));
+        let cx = &mut Context::from_waker(Waker::noop());
+        assert!(LineUp::if_crowded().poll(cx).is_ready());
         (0..CROWD).for_each(|_| count_read());
-        let mut lining_up = pin!(line_up());
-        assert_eq!(lining_up.as_mut().now_or_never(), None);
-        assert_eq!(lining_up.now_or_never(), Some(()));
+        let mut line_up = LineUp::if_crowded();
+        assert!(line_up.poll(cx).is_pending());
+        assert!(line_up.poll(cx).is_ready());
     }
 
     #[test]

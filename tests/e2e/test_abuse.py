@@ -7,7 +7,6 @@ import ssl
 import time
 from collections import Counter
 from contextlib import closing, suppress
-from functools import partial
 
 import pytest
 
@@ -379,15 +378,19 @@ def test_such_uploads_on_many_connections(besiege, length):
     assert set(outcomes(uploads)) <= {"open", "overloaded"}
 
 
-def test_small_uploads_of_no_stated_length_count_for_little(besiege):
+@pytest.mark.parametrize("pieces", [[b"12345"], [b"12", b"345", b""]], ids=["whole", "in_pieces"])
+def test_small_uploads_of_no_stated_length_count_for_little(besiege, pieces):
     """As gRPC calls are. At 512 KiB each, only 320 could wait for their origin to answer a dial."""
     siege, calls = besiege("h2"), []
-    last = partial(frames.frame, frames.DATA, frames.END_STREAM)
+
+    def body(stream):
+        flags = [0] * (len(pieces) - 1) + [frames.END_STREAM]
+        return b"".join(frames.frame(frames.DATA, f, stream, p) for f, p in zip(flags, pieces))
 
     with siege.origin.frozen():
         for connection in [siege.connect("h2") for _ in range(4)]:
             requests = [connection.request("/ok", None) for _ in range(100)]
-            connection.send(b"".join(head + last(r.stream, b"12345") for r, head in requests))
+            connection.send(b"".join(head + body(reply.stream) for reply, head in requests))
             calls += [(connection, reply) for reply, _ in requests]
         wait_for(lambda: len(siege.gateway.audit("request")) == 400, "the calls")
 

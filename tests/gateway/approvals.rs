@@ -85,8 +85,9 @@ fn a_held_request_is_shown_and_completes_when_approved() {
 #[test]
 fn an_agent_cannot_fill_or_steer_the_approvers_terminal() {
     let origin = Origin::ok();
-    let gateway = Gateway::start(&policy(&origin, "hold: 1ms"));
-    let target = format!("/pay?q={}", "x".repeat(60_000));
+    let policy = api(origin.address, "ask: [POST /**]") + "approvals: { hold: 1ms }\n";
+    let gateway = Gateway::start(&policy);
+    let target = format!("/pay/{}?q={}", "x".repeat(2000), "y".repeat(60_000));
     let mut client = gateway.client("a.test", Http::H1);
     let id = pending_id(&client.send(post(&target, "\u{9b}2J\u{202e}")));
     let run = |args: &str| approvals(&gateway, args).assert_exit(0).stdout;
@@ -95,7 +96,7 @@ fn an_agent_cannot_fill_or_steer_the_approvers_terminal() {
     let (theirs, ours) = shown.split_once("\nid ").unwrap();
     assert_has(theirs, &format!("  | https://a.test{target}"));
     for text in [ours, &run("list")] {
-        assert_has(text, "https://a.test/pay?q=xxx");
+        assert_has(text, "https://a.test/pay/xxx");
         assert_has(text, "more bytes)");
         assert!(text.len() < 1000, "{}", text.len());
     }
@@ -110,15 +111,6 @@ fn watch_ends_on_a_wrong_token() {
     gateway.setup.write("wrong", "not-the-token");
     let watch = approvals(&gateway, "watch --admin-token-file wrong").assert_exit(2);
     assert_has(&watch.stderr, "token");
-}
-
-#[test]
-fn block_and_marks_find_the_gateway_as_approvals_do() {
-    let gateway = Gateway::start(&policy(&Origin::ok(), ""));
-    for args in ["block add a.test", "marks list"] {
-        (gateway.setup.run_without("KEYSTILE_ADMIN", args)).assert_exit(0);
-    }
-    pay(&gateway, "x").assert_refused(403, "blocked");
 }
 
 #[test]

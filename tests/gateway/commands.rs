@@ -58,16 +58,20 @@ fn a_placeholder_is_never_taken_for_the_secret() {
 
 #[test]
 fn under_roles_a_sandbox_gets_its_own_login_and_no_other() {
-    let policy = format!("{POLICY}roles:\n  ci: {{ services: [api], params: [repo] }}\n");
-    let policy = policy.replace("expect:", "params: { repo: a }, expect:");
-    let setup = Setup::new(&policy).env("KEYSTILE_JSON", "0");
-    assert_has(&setup.run("env").assert_exit(0).stderr, "must log in");
-    (setup.run("explain GET https://a.test/v1/x --param repo=a,b")).assert_exit(0);
+    let policy = format!("{POLICY}roles:\n  ci: {{ services: [api], params: [repo, pr] }}\n");
+    let policy = policy.replace("expect:", "params: { repo: a, pr: b }, expect:");
+    let setup = Setup::new(&policy)
+        .env("KEYSTILE_JSON", "0")
+        .env("KEYSTILE_PARAM", "repo=a,pr=b");
+    let hint = |url| setup.run(&format!("env --advertise {url}")).stderr;
+    assert_has(&hint("gateway:3128"), "must log in");
+    assert_eq!(hint("ci:token@gateway:3128"), "");
+    (setup.run("explain GET https://a.test/v1/x")).assert_exit(0);
 
     let gateway = setup
         .flags("--advertise http://user:static@gateway:3128")
         .start();
-    let create = "sandbox create --role ci --param repo=a,b --format docker";
+    let create = "sandbox create --role ci --format docker";
     let variables = gateway.setup.run(create).assert_exit(0).stdout;
     assert_has(&variables, "HTTPS_PROXY=http://sandbox:kst_");
     assert_lacks(&variables, "static");

@@ -9,7 +9,7 @@ use super::output::{self, Columns, Format, FormatFlags, Row, cell};
 use super::selection::Selection;
 use super::summary::{COUNTS, DECISION, MAX_ROWS, Summary};
 use crate::cli::Outcome;
-use crate::text::ascii_json;
+use crate::cli::listing::render_json;
 
 /// A terminal gets this many rows of each table.
 const MAX_SHOWN: usize = 25;
@@ -120,8 +120,7 @@ fn json(out: &mut impl Write, summary: &Summary, skipped: u64) -> io::Result<()>
     put("approvals", json!(summary.decisions));
     put("capped", json!(capped(summary)));
     put("skipped_lines", json!(skipped));
-    let text = format!("{:#}", Value::Object(report));
-    writeln!(out, "{}", ascii_json(&text))
+    out.write_all(render_json(&Value::Object(report)).as_bytes())
 }
 
 /// One sheet, whose first column says which table a row is of.

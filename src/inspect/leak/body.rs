@@ -8,12 +8,10 @@ use http::HeaderMap;
 use http_body::{Body, Frame, SizeHint};
 
 use super::{Stream, Watch};
-use crate::message::BoxError;
+use crate::message::{BoxError, Polled};
 
 /// Content to search in one turn, after which other tasks get the thread.
 const TURN: u64 = 1 << 20;
-
-type Polled = Poll<Option<Result<Frame<Bytes>, BoxError>>>;
 
 /// Gives the bytes of `body` unchanged, or fails with a [`super::Finding`] and gives no more.
 pub struct Guarded<B> {

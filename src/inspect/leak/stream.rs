@@ -11,6 +11,7 @@ use super::search::Search;
 use super::websocket::WebSocket;
 use super::{Finding, Mode, Watch};
 use crate::mask::{Coding, Framing, Inflater, Queue};
+use crate::message::items;
 
 /// The most plain input in one step.
 const PLAIN_STEP: usize = 256 * 1024;
@@ -51,19 +52,13 @@ impl Stream {
     }
 
     pub(super) fn body(watch: Watch, headers: &HeaderMap) -> Self {
-        let lower =
-            |value: &http::HeaderValue| String::from_utf8_lossy(value.as_bytes()).to_lowercase();
-        let media_type = headers.get(CONTENT_TYPE).map(lower).unwrap_or_default();
-        let codings: Vec<_> = headers
-            .get_all(CONTENT_ENCODING)
-            .iter()
-            .map(lower)
-            .collect();
-        let codings = codings
-            .iter()
-            .flat_map(|list| list.split(','))
-            .map(str::trim);
-        let mut codings: Vec<_> = codings
+        let lower = |bytes: &[u8]| String::from_utf8_lossy(bytes).to_lowercase();
+        let media_type = headers
+            .get(CONTENT_TYPE)
+            .map(|value| lower(value.as_bytes()))
+            .unwrap_or_default();
+        let codings: Vec<_> = items(headers, &CONTENT_ENCODING).map(lower).collect();
+        let mut codings: Vec<_> = (codings.iter().map(String::as_str))
             .filter(|name| !matches!(*name, "" | "identity"))
             .collect();
         // This one only puts lengths between the bytes.

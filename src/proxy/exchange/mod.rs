@@ -30,7 +30,7 @@ use crate::policy::{Auth, Permit, Service};
 use crate::refusal::Refusal;
 use crate::sandbox::Sandbox;
 use crate::target::{Host, Target};
-use crate::upstream::Failure;
+use crate::upstream::{Failure, READ_AHEAD};
 
 pub struct Exchange {
     pub id: Id,
@@ -98,6 +98,17 @@ pub enum Cut {
     Refused(Refusal),
     ClientClosed,
     Shutdown,
+}
+
+impl Cut {
+    /// What the client is told, if it can still be told anything.
+    pub fn refusal(&self) -> Refusal {
+        match self {
+            Self::Refused(refusal) => refusal.clone(),
+            Self::ClientClosed => Refusal::BadRequest("its body is malformed or broke off".into()),
+            Self::Shutdown => Refusal::Overloaded("it is shutting down".into()),
+        }
+    }
 }
 
 impl Exchange {
@@ -219,6 +230,11 @@ impl Exchange {
         (self.visitor.share).unread(bytes, snapshot.load().cap_per_sandbox(settings))
     }
 
+    /// The same for as much of a body, which may be of unknown size, as can be sent ahead.
+    pub fn unread_body(&self, size: Option<u64>) -> Result<Place, Refusal> {
+        self.unread(size.unwrap_or(u64::MAX).min(READ_AHEAD.into()) as usize)
+    }
+
     pub fn received(&self, bytes: &[u8]) {
         self.bytes_down.fetch_add(bytes.len() as u64, Relaxed);
         self.ticket.reply_bytes(bytes);
@@ -287,11 +303,7 @@ impl Exchange {
     }
 
     fn refusal(&self) -> Option<Refusal> {
-        Some(match self.cut.get()? {
-            Cut::Refused(refusal) => refusal.clone(),
-            Cut::ClientClosed => Refusal::BadRequest("its body is malformed or broke off".into()),
-            Cut::Shutdown => Refusal::Overloaded("it is shutting down".into()),
-        })
+        self.cut.get().map(Cut::refusal)
     }
 
     pub fn sandbox(&self) -> &Arc<Sandbox> {

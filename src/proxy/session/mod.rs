@@ -18,7 +18,7 @@ use super::scope::Scope;
 use crate::message::BoxError;
 use crate::rare::rare;
 use crate::stream::Stream;
-use crate::upstream::{self};
+use crate::upstream;
 
 const LINGER_QUIET: Duration = Duration::from_millis(500);
 const LINGER: Duration = Duration::from_secs(10);
