@@ -364,8 +364,8 @@ def test_such_uploads_on_many_connections(besiege, length):
             connection = siege.connect("h2")
             batch = [connection.start("/hold/uploads", length) for _ in range(30)]
             for _ in range(3):
-                # A round trip brings whatever window the gateway has granted.
-                assert connection.fetch("/ok").outcome == "200"
+                # A round trip brings the gateway's window. At the cap, only a refusal is sure to.
+                assert connection.fetch("/admin").outcome == "denied"
                 for reply in batch:
                     if reply.outcome == "open":
                         connection.send(connection.codec.data(reply.stream, bytes(MIB))[0])

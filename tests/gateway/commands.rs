@@ -71,8 +71,11 @@ fn under_roles_a_sandbox_gets_its_own_login_and_no_other() {
     let gateway = setup
         .flags("--advertise http://user:static@gateway:3128")
         .start();
-    let create = "sandbox create --role ci --format docker";
-    let variables = gateway.setup.run(create).assert_exit(0).stdout;
+    let create = format!(
+        "sandbox create --role ci --format docker --admin {}",
+        gateway.admin
+    );
+    let variables = gateway.setup.run(&create).assert_exit(0).stdout;
     assert_has(&variables, "HTTPS_PROXY=http://sandbox:kst_");
     assert_lacks(&variables, "static");
     let both = gateway.setup.run(&format!("{create} --json"));
