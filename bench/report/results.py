@@ -40,8 +40,9 @@ def beside_peers(
 ) -> Row:
     """Scores Keystile against the best that ran `of` some peers."""
     medians = {name: median(runs) for name, runs in samples.items()}
-    rivals = [name for name in of if min(samples.get(name, [0])) > 0]
-    if not rivals:
+    rivals = [name for name in of if name in samples]
+    # An added delay may be lost in the noise, and then a ratio means nothing.
+    if not rivals or any(min(samples[name]) <= 0 for name in ["keystile", *rivals]):
         return Row("peers", title, samples, charted=charted)
     best = min(rivals, key=medians.__getitem__)
     score = median(ratios(samples["keystile"], samples[best]))

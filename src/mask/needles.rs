@@ -17,6 +17,9 @@ use crate::secret::Secret;
 /// Longer steps would grow the index for a speed that memory cannot feed.
 const MAX_STEP: usize = 16;
 
+/// Samples that are passed under one check of the bounds.
+const RUN: usize = 8;
+
 /// Lets under one clean sample in a hundred through to the index.
 const FILTER_BITS_PER_GRAM: usize = 128;
 
@@ -205,31 +208,25 @@ impl Table {
         mut at: usize,
         check: &mut dyn FnMut(usize, u32),
     ) {
+        // `min` changes nothing, but shows the compiler that a run stays within its bounds.
         let (filter, step) = (self.filter.as_slice(), self.step.min(MAX_STEP));
-        // Large downloads are mostly compressed, and nearly every sample of those ends here.
         let foreign = if N == 8 { self.foreign } else { 0 };
-        let Some(last) = bytes.len().checked_sub(N) else {
-            return;
-        };
-        let is_foreign =
-            |block: &[u8], at| word(block.get(at..at + N).unwrap_or_default()) & foreign != 0;
-        while at <= last {
-            if N == 8
-                && let Some(block) = bytes.get(at..at + 3 * MAX_STEP + N)
-                && (0..4).all(|n| is_foreign(block, n * step))
-            {
-                at += 4 * step;
+        let is_foreign = |gram: &[u8]| word(gram) & foreign != 0;
+        while let Some(gram) = bytes.get(at..at + N) {
+            if is_foreign(gram) {
+                at += step;
+                // Large downloads are mostly compressed, and nearly all of those is passed here.
+                while let Some(run) = bytes.get(at..at + RUN * MAX_STEP)
+                    && (0..RUN).all(|n| run.get(n * step..n * step + N).is_some_and(is_foreign))
+                {
+                    at += RUN * step;
+                }
                 continue;
             }
-            if let Some(gram) = bytes
-                .get(at..at + N)
-                .filter(|gram| word(gram) & foreign == 0)
-            {
-                let hash = hash(gram);
-                let (word, bit) = slot(hash, filter.len());
-                if filter.get(word).is_some_and(|word| word & bit != 0) {
-                    check(at, hash);
-                }
+            let hash = hash(gram);
+            let (word, bit) = slot(hash, filter.len());
+            if filter.get(word).is_some_and(|word| word & bit != 0) {
+                check(at, hash);
             }
             at += step;
         }

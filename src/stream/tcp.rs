@@ -2,7 +2,6 @@
 //! tunnel, one that was not shut down on purpose is reset instead.
 
 use std::io::{self, IoSlice};
-use std::ops::Range;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -18,15 +17,19 @@ use tokio_util::io::poll_read_buf;
 
 use super::{BATCH, pace};
 
-/// What TLS asks for in a stream of full records. We then read several at once, which saves as
-/// many acknowledgements as system calls.
-const LARGE_RECORD: Range<usize> = 8 * 1024..20 * 1024;
+/// TLS asks for this much at first, and for a record at most. After a read of this size we fetch a
+/// batch at once, which saves as many acknowledgements as system calls.
+const LARGE_READ: usize = 4096;
+/// Room for more than a record. Who has that reads for itself.
+const OWN_BATCH: usize = 20 * 1024;
 
 pub struct Tcp {
     pub socket: TcpStream,
     /// Set while the peer would take an orderly close for the end of what it was sent.
     close_means_end: Option<Arc<AtomicBool>>,
     ahead: BytesMut,
+    /// How much the socket last gave.
+    last_read: usize,
 }
 
 impl Tcp {
@@ -35,6 +38,7 @@ impl Tcp {
             socket,
             close_means_end,
             ahead: BytesMut::new(),
+            last_read: 0,
         }
     }
 }
@@ -57,16 +61,23 @@ impl AsyncRead for Tcp {
         cx: &mut Context<'_>,
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let Self { socket, ahead, .. } = &mut *self;
+        let Self {
+            socket,
+            ahead,
+            last_read,
+            ..
+        } = &mut *self;
         if ahead.is_empty() {
-            if !LARGE_RECORD.contains(&buf.remaining()) {
-                return Pin::new(socket)
-                    .poll_read(cx, buf)
-                    .map_ok(|()| pace::count_read());
+            let room = buf.remaining();
+            if *last_read < LARGE_READ || room >= OWN_BATCH {
+                ready!(Pin::new(socket).poll_read(cx, buf))?;
+                *last_read = room - buf.remaining();
+                pace::count_read();
+                return Poll::Ready(Ok(()));
             }
             ready!(socket.poll_read_ready(cx))?;
             let mut batch = BytesMut::with_capacity(BATCH);
-            ready!(poll_read_buf(Pin::new(socket), cx, &mut batch))?;
+            *last_read = ready!(poll_read_buf(Pin::new(socket), cx, &mut batch))?;
             pace::count_read();
             *ahead = batch;
         }
@@ -112,5 +123,35 @@ impl AsyncWrite for Tcp {
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         self.close_means_end = None;
         Pin::new(&mut self.socket).poll_shutdown(cx)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    use tokio::net::TcpListener;
+
+    use super::*;
+
+    #[tokio::test]
+    #[expect(clippy::disallowed_methods, reason = "the test's own listener")]
+    async fn small_reads_of_a_large_message_share_a_batch_that_is_not_kept() {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let peer = TcpStream::connect(listener.local_addr().unwrap()).await;
+        let mut tcp = Tcp::new(listener.accept().await.unwrap().0, None);
+        let sent: Vec<u8> = (0..4 * LARGE_READ).map(|n| (n % 251) as u8).collect();
+        peer.unwrap().write_all(&sent).await.unwrap();
+        let mut got = vec![0; sent.len()];
+        while tcp.socket.peek(&mut got).await.unwrap() < sent.len() {}
+
+        let (mut got, mut waiting) = (Vec::new(), Vec::new());
+        for _ in 0..5 {
+            let mut piece = [0; LARGE_READ];
+            let length = tcp.read(&mut piece).await.unwrap();
+            got.extend(&piece[..length]);
+            waiting.push(tcp.ahead.len() / LARGE_READ);
+        }
+        assert_eq!((got, waiting), (sent, vec![0, 2, 1, 0, 0]));
+        assert_eq!(tcp.ahead.capacity(), 0);
     }
 }

@@ -71,6 +71,18 @@ fn finds_values_of_any_length_at_any_offset() {
 }
 
 #[test]
+fn finds_a_value_anywhere_among_bytes_that_are_skipped() {
+    for length in [12, 16, 23, 40] {
+        let value: String = KEY.chars().cycle().take(length).collect();
+        let masker = masker(&[&value]);
+        for (before, after) in (0..300).flat_map(|before| [(before, 0), (before, 200)]) {
+            let bytes = [&vec![0xff; before], value.as_bytes(), &vec![0xff; after]].concat();
+            assert!(masker.finds(&bytes), "{length} bytes after {before}");
+        }
+    }
+}
+
+#[test]
 fn finds_each_of_a_thousand_values() {
     let mut random = fastrand::Rng::with_seed(1);
     let values: Vec<_> = (0..1000)
