@@ -1,12 +1,14 @@
 //! Under heavy traffic, a thread that runs out of work pauses briefly before it looks for more, as
-//! a network card holds back its interrupts. Waking for each message costs it, and the sender, a
-//! quarter more than taking several together. It also sends the replies of such a round in one
-//! go. Light traffic meets neither.
+//! a network card holds back its interrupts. Waking for each message or TLS record costs it, and
+//! the sender, a quarter more than taking several together. It also sends the replies of such a
+//! round in one go. Light traffic meets neither.
 
 use std::cell::RefCell;
 use std::mem;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
+
+use super::BATCH;
 
 const PAUSE: Duration = Duration::from_micros(150);
 /// Messages must come about this fast, or a pause would gather none.
@@ -17,6 +19,9 @@ const CROWD: u32 = 12;
 const CROWD_LASTS: Duration = Duration::from_millis(50);
 /// A larger round has nothing to gain, and the next is already waiting.
 const SMALL_ROUND: std::ops::Range<u32> = 3..32;
+/// A round of a transfer brings this much, at this many bytes a microsecond.
+const FLOW_BYTES: usize = 8 * 1024;
+const FLOW_RATE: u128 = 32;
 
 thread_local! {
     static PACE: RefCell<Pace> = RefCell::new(Pace::new(Instant::now()));
@@ -25,12 +30,17 @@ thread_local! {
 /// A round is the work between two sleeps.
 struct Pace {
     reads: u32,
+    bytes: usize,
+    was_flowing: bool,
     last_round: Instant,
     crowded_until: Instant,
 }
 
-pub(super) fn count_read() {
-    PACE.with_borrow_mut(|pace| pace.reads = pace.reads.saturating_add(1));
+pub(super) fn count_read(bytes: usize) {
+    PACE.with_borrow_mut(|pace| {
+        pace.reads = pace.reads.saturating_add(1);
+        pace.bytes = pace.bytes.saturating_add(bytes);
+    });
 }
 
 /// For the runtime to call when this thread has no task to run.
@@ -68,6 +78,8 @@ impl Pace {
     fn new(now: Instant) -> Self {
         Self {
             reads: 0,
+            bytes: 0,
+            was_flowing: false,
             last_round: now,
             crowded_until: now,
         }
@@ -79,12 +91,17 @@ impl Pace {
 
     /// Says whether to pause.
     fn ends_round(&mut self, now: Instant) -> bool {
-        let reads = mem::take(&mut self.reads);
+        let (reads, bytes) = (mem::take(&mut self.reads), mem::take(&mut self.bytes));
         let took = now - mem::replace(&mut self.last_round, now);
         if reads >= CROWD {
             self.crowded_until = now + CROWD_LASTS;
         }
-        self.is_crowded() && SMALL_ROUND.contains(&reads) && took < MAX_GAP * reads
+        let flows = bytes >= FLOW_BYTES && bytes as u128 > took.as_micros() * FLOW_RATE;
+        let flowed = mem::replace(&mut self.was_flowing, flows);
+        let gathers_messages =
+            self.is_crowded() && SMALL_ROUND.contains(&reads) && took < MAX_GAP * reads;
+        let fills_a_batch = flowed && flows && bytes < BATCH;
+        gathers_messages || fills_a_batch
     }
 }
 
@@ -105,10 +122,28 @@ mod tests {
     }
 
     #[test]
+    fn only_a_fast_transfer_in_small_pieces_pauses() {
+        // Each round is its KiB and its microseconds.
+        let pauses_after = |rounds: &[(usize, u64)]| {
+            let mut now = Instant::now();
+            let mut pace = Pace::new(now);
+            rounds.iter().fold(false, |_, &(kib, micros)| {
+                (pace.bytes, now) = (kib * 1024, now + Duration::from_micros(micros));
+                pace.ends_round(now)
+            })
+        };
+        assert!(pauses_after(&[(16, 100), (16, 100)]));
+        assert!(!pauses_after(&[(1, 100), (16, 100)]), "a lone reply");
+        assert!(!pauses_after(&[(4, 20), (4, 20)]), "events");
+        assert!(!pauses_after(&[(16, 100), (16, 1000)]), "a slow transfer");
+        assert!(!pauses_after(&[(16, 100), (128, 300)]), "a whole batch");
+    }
+
+    #[test]
     fn only_a_crowd_lines_up_and_for_one_turn() {
         let cx = &mut Context::from_waker(Waker::noop());
         assert!(LineUp::if_crowded().poll(cx).is_ready());
-        (0..CROWD).for_each(|_| count_read());
+        (0..CROWD).for_each(|_| count_read(1));
         let mut line_up = LineUp::if_crowded();
         assert!(line_up.poll(cx).is_pending());
         assert!(line_up.poll(cx).is_ready());

@@ -72,13 +72,13 @@ impl AsyncRead for Tcp {
             if *last_read < LARGE_READ || room >= OWN_BATCH {
                 ready!(Pin::new(socket).poll_read(cx, buf))?;
                 *last_read = room - buf.remaining();
-                pace::count_read();
+                pace::count_read(*last_read);
                 return Poll::Ready(Ok(()));
             }
             ready!(socket.poll_read_ready(cx))?;
             let mut batch = BytesMut::with_capacity(BATCH);
             *last_read = ready!(poll_read_buf(Pin::new(socket), cx, &mut batch))?;
-            pace::count_read();
+            pace::count_read(*last_read);
             *ahead = batch;
         }
         let (taken, _) = ahead.split_at(buf.remaining().min(ahead.len()));
