@@ -87,7 +87,10 @@ impl Witness {
 
         self.read_log();
         let request = summary([&head.method, head.scheme, &host, head.path()]);
-        let record = self.recorded.iter().position(|(it, _)| *it == request);
+        let record = self
+            .recorded
+            .iter()
+            .position(|(it, _)| is_record_of(it, &request));
         let record = record.unwrap_or_else(|| panic!("no record of {head:?}"));
         self.recorded.remove(record);
     }
@@ -131,6 +134,12 @@ impl Witness {
 /// Short enough that the log's own cut makes no difference.
 fn summary(parts: [&str; 4]) -> String {
     parts.join(" ").chars().take(120).collect()
+}
+
+/// The log masks the secret, whose encoded forms a fuzzer can learn from our comparisons.
+fn is_record_of(record: &str, request: &str) -> bool {
+    let mut pairs = record.bytes().zip(request.bytes());
+    record.len() == request.len() && pairs.all(|(shown, sent)| shown == sent || shown == b'*')
 }
 
 impl Head {
