@@ -11,6 +11,9 @@ from harness.process import run
 
 URL = "https://github.com/acme/app.git"
 AUTHOR = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
+# On libcurl 7.88, git now and then stops for good before the last piece of a push that is larger
+# than the window of HTTP/2.
+LARGE_PUSH = "http.version=HTTP/1.1"
 PUSH = [
     {"request": "GET /acme/app.git/info/refs", "query": {"service": "git-receive-pack"}},
     "POST /acme/app.git/git-receive-pack",
@@ -58,14 +61,18 @@ def test_git_clones(git_host, serve):
     assert [record["status"] for record in records] == [200] * len(git_host.seen)
 
 
-# Past 1 MiB, git probes first and then sends a body of unknown length.
-@pytest.mark.parametrize("size", [100, 5 << 20], ids=["small", "chunked"])
-def test_git_pushes(size, git_host, remote, serve):
+# Past its buffer, git probes first and then sends a body of unknown length.
+@pytest.mark.parametrize(
+    ("size", "setting"),
+    [(100, "http.version=HTTP/2"), (300 << 10, "http.postBuffer=65536"), (5 << 20, LARGE_PUSH)],
+    ids=["small", "streamed", "chunked"],
+)
+def test_git_pushes(size, setting, git_host, remote, serve):
     gateway = serve({"preset": "github-git", "upstream": git_host.upstream, "also_allow": PUSH})
     sandbox = gateway.sandbox()
     clone_and_commit(sandbox, size)
 
-    sandbox.run("git", "-C", "app", "push")
+    sandbox.run("git", "-C", "app", "-c", setting, "push")
 
     assert (
         remote("rev-parse", "main") == sandbox.run("git", "-C", "app", "rev-parse", "HEAD").stdout
