@@ -3,6 +3,7 @@
 //!
 //! Each gateway locks its own file, so a token is never sent to the port of one that has died.
 
+use std::ffi::OsStr;
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -10,6 +11,7 @@ use std::path::{Path, PathBuf};
 use tempfile::NamedTempFile;
 
 const FOLDER: &str = "gateways";
+const RUN: &str = "run-";
 
 /// Stands until it is dropped.
 pub struct Signpost {
@@ -21,7 +23,7 @@ impl Signpost {
         let folder = state_dir.join(FOLDER);
         fs::create_dir_all(&folder)?;
         let mut file = tempfile::Builder::new()
-            .prefix(if is_run { "run-" } else { "serve-" })
+            .prefix(if is_run { RUN } else { "serve-" })
             .tempfile_in(folder)?;
         file.as_file().lock()?;
         file.write_all(url.as_bytes())?;
@@ -32,8 +34,9 @@ impl Signpost {
     pub fn find(state_dir: &Path) -> Option<String> {
         let entries = fs::read_dir(state_dir.join(FOLDER)).ok()?;
         let mut paths: Vec<_> = entries.flatten().map(|entry| entry.path()).collect();
-        paths.sort();
-        paths.into_iter().rev().find_map(read)
+        let is_run = |name: &OsStr| name.as_encoded_bytes().starts_with(RUN.as_bytes());
+        paths.sort_by_key(|path| path.file_name().is_some_and(is_run));
+        paths.into_iter().find_map(read)
     }
 }
 

@@ -1,5 +1,5 @@
-//! A request's body on its way to the origin: counted, stopped when its exchange is cut, and never
-//! buffered.
+//! A request's body on its way to the origin: counted, and stopped when its exchange is cut. No more
+//! than a few frames of it are held.
 
 use std::collections::VecDeque;
 use std::pin::Pin;

@@ -111,27 +111,21 @@ mod tests {
 
     use super::*;
 
-    /// Each round is its reads and its microseconds.
-    fn pauses_after(rounds: &[(u32, u64)]) -> bool {
+    /// Each round is an amount, which `record` puts in, and its microseconds.
+    fn pauses<T: Copy>(rounds: &[(T, u64)], record: fn(&mut Pace, T)) -> bool {
         let mut now = Instant::now();
         let mut pace = Pace::new(now);
-        rounds.iter().fold(false, |_, &(reads, micros)| {
-            (pace.reads, now) = (reads, now + Duration::from_micros(micros));
+        rounds.iter().fold(false, |_, &(amount, micros)| {
+            record(&mut pace, amount);
+            now += Duration::from_micros(micros);
             pace.ends_round(now)
         })
     }
 
     #[test]
     fn only_a_fast_transfer_in_small_pieces_pauses() {
-        // Each round is its KiB and its microseconds.
-        let pauses_after = |rounds: &[(usize, u64)]| {
-            let mut now = Instant::now();
-            let mut pace = Pace::new(now);
-            rounds.iter().fold(false, |_, &(kib, micros)| {
-                (pace.bytes, now) = (kib * 1024, now + Duration::from_micros(micros));
-                pace.ends_round(now)
-            })
-        };
+        let pauses_after =
+            |rounds: &[(usize, u64)]| pauses(rounds, |pace, kib| pace.bytes = kib * 1024);
         assert!(pauses_after(&[(16, 100), (16, 100)]));
         assert!(!pauses_after(&[(1, 100), (16, 100)]), "a lone reply");
         assert!(!pauses_after(&[(4, 20), (4, 20)]), "events");
@@ -151,6 +145,7 @@ mod tests {
 
     #[test]
     fn only_fast_small_rounds_of_many_peers_pause() {
+        let pauses_after = |rounds: &[(u32, u64)]| pauses(rounds, |pace, reads| pace.reads = reads);
         assert!(pauses_after(&[(12, 600), (4, 200)]));
         assert!(!pauses_after(&[(11, 600), (4, 200)]), "few peers");
         assert!(!pauses_after(&[(12, 600), (1, 50)]), "a lone message");

@@ -24,12 +24,13 @@ const FILES_PER_POLL: usize = 250;
 /// a save.
 const GRACE: Duration = Duration::from_millis(4500);
 
+/// Its value, or what is wrong with it.
+type Variable = Result<Secret, &'static str>;
+
 /// What one policy's variables and files have in common.
 pub struct Local {
     /// Read in one pass, since looking up one variable scans them all.
-    variables: HashMap<String, Secret>,
-    /// Variables that hold what `keystile env` puts there, as in the shell of a sandbox.
-    placeholders: HashSet<String>,
+    variables: HashMap<String, Variable>,
     files: usize,
     /// Changing one of these shuts a client out, which must never wait.
     logins: HashSet<Name>,
@@ -37,8 +38,7 @@ pub struct Local {
 
 pub struct Env {
     name: String,
-    /// Or what is wrong with the variable.
-    value: Result<Secret, &'static str>,
+    value: Variable,
 }
 
 pub struct File {
@@ -48,16 +48,17 @@ pub struct File {
 
 impl Local {
     pub fn new(specs: &Specs, policy: &Policy) -> Self {
-        let given: HashSet<_> = (policy.services().iter().flat_map(|s| &s.placeholders))
+        let placeholders: HashSet<_> = (policy.services().iter().flat_map(|s| &s.placeholders))
             .flat_map(|it| it.env.iter().map(|name| (name.as_str(), it.value.as_str())))
             .collect();
-        let (mut variables, mut placeholders) = (HashMap::new(), HashSet::new());
+        let mut variables = HashMap::new();
         for (name, value) in std::env::vars_os() {
             if let (Ok(name), Ok(value)) = (name.into_string(), value.into_string()) {
-                if given.contains(&(&*name, &*value)) {
-                    placeholders.insert(name.clone());
-                }
-                variables.entry(name).or_insert(Secret::new(value));
+                let value = match placeholders.contains(&(&*name, &*value)) {
+                    true => Err("holds the placeholder from `keystile env`, not the real secret"),
+                    false => Ok(Secret::new(value)),
+                };
+                variables.entry(name).or_insert(value);
             }
         }
         let ways = policy.roles().iter().flat_map(|role| &role.identify);
@@ -68,7 +69,6 @@ impl Local {
         let files = (specs.secrets.values()).filter(|spec| matches!(spec.source, Source::File(_)));
         Self {
             variables,
-            placeholders,
             files: files.count(),
             logins: logins.collect(),
         }
@@ -79,10 +79,8 @@ impl Local {
     }
 
     pub(super) fn variable(&self, name: String) -> Env {
-        let value = match self.placeholders.contains(&name) {
-            true => Err("holds the placeholder from `keystile env`, not the real secret"),
-            false => (self.variables.get(&name).cloned()).ok_or("is not set, or is not text"),
-        };
+        let value = self.variables.get(&name).cloned();
+        let value = value.unwrap_or(Err("is not set, or is not text"));
         Env { name, value }
     }
 
@@ -142,7 +140,6 @@ mod tests {
         let poll = |files, secret| {
             let local = Local {
                 variables: HashMap::new(),
-                placeholders: HashSet::new(),
                 files,
                 logins: ["login".into()].into(),
             };
