@@ -2,6 +2,7 @@
 
 mod rules;
 mod summary;
+mod toolchains;
 mod walls;
 
 use std::ffi::OsString;

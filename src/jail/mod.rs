@@ -4,6 +4,7 @@
 //! program again (`init`). It binds the proxy's port there and hands the listener out, so no path
 //! or relay joins the two sides; then it starts the command and watches over it.
 
+mod additions;
 mod bubblewrap;
 mod channel;
 mod descriptors;
@@ -33,6 +34,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+pub use additions::{Additions, GeneratedFile, Placement};
 pub use bubblewrap::Jail;
 pub use environment::environment;
 pub use guard::Guarded;

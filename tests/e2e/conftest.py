@@ -1,9 +1,11 @@
 """Fixtures. Whatever they start is stopped when the test ends, last started first."""
 
 import json
+import os
 import resource
 import ssl
 import subprocess
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -22,6 +24,7 @@ from harness.pki import Certificate, make_ca
 from harness.scripted import ScriptedOrigin
 from harness.siege import MIB, Siege, siege_policy
 from harness.tls import TidySocket
+from harness.user import User
 from harness.vault import Vault
 
 ssl.SSLContext.sslsocket_class = TidySocket
@@ -119,6 +122,13 @@ def besiege(
         return Siege(stack, gateway, origin)
 
     return besiege
+
+
+@pytest.fixture
+def user(key: str) -> Iterator[User]:
+    with tempfile.TemporaryDirectory() as root:
+        os.chmod(root, 0o755)
+        yield User(Path(root), key)
 
 
 @pytest.fixture
