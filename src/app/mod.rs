@@ -4,6 +4,7 @@ mod certificates;
 mod listen;
 mod options;
 mod reload;
+mod secrets;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -19,14 +20,13 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 pub use listen::{Listen, connection_cap, local_url};
-pub use options::Options;
+pub use options::{Options, Vet};
 
 use crate::admin::{self, Admin, Signpost};
 use crate::approval::Approvals;
 use crate::credential::Leases;
 use crate::identity::Identities;
 use crate::limit::Limits;
-use crate::mask::Masker;
 use crate::metrics::Metrics;
 use crate::proxy::{self, Door, Gateway, Snapshot};
 use crate::store::Store;
@@ -58,6 +58,7 @@ pub struct App {
 impl App {
     pub async fn start(mut options: Options) -> anyhow::Result<Self> {
         let config = options.source.load()?;
+        (options.vet)(&config)?;
         let listen = options.listen.address()?;
         let exposed = options
             .transparent
@@ -188,6 +189,7 @@ impl App {
         let reload = Arc::new(Notify::new());
         let reloader = reload::Reloader {
             source: options.source,
+            vet: options.vet,
             gateway: gateway.clone(),
             dialer,
             leases: leases.clone(),
@@ -228,17 +230,6 @@ impl App {
 
     pub fn audit(&self) -> &audit::Log {
         &self.admin.gateway.audit
-    }
-
-    /// Finds every secret that has been read so far, canaries apart.
-    pub fn secrets(&self) -> Masker {
-        self.admin
-            .gateway
-            .snapshot
-            .load()
-            .leak_guard()
-            .secrets
-            .clone()
     }
 
     pub fn reload(&self) {

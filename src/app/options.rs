@@ -10,8 +10,12 @@ use crate::sandbox::Sandbox;
 use crate::upstream::Parent;
 use crate::{audit, config, otlp, proxy, store, tls};
 
+pub type Vet = Arc<dyn Fn(&config::Config) -> anyhow::Result<()> + Send + Sync>;
+
 pub struct Options {
     pub source: config::Source,
+    /// Asked before a policy is put in force, at the start and at each reload.
+    pub vet: Vet,
     pub state_dir: PathBuf,
     pub listen: Listen,
     pub tls: Option<Arc<tls::Listener>>,
@@ -42,6 +46,7 @@ impl Options {
     pub fn new(source: config::Source, state_dir: PathBuf, listen: Listen) -> Self {
         Self {
             source,
+            vet: Arc::new(|_| Ok(())),
             listen,
             tls: None,
             admin: ([127, 0, 0, 1], 0).into(),

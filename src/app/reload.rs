@@ -31,6 +31,7 @@ type Prints = Vec<(PathBuf, [u8; 32])>;
 
 pub struct Reloader {
     pub source: config::Source,
+    pub vet: super::Vet,
     pub gateway: Arc<Gateway>,
     pub dialer: Arc<Dialer>,
     pub leases: Arc<Leases>,

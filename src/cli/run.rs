@@ -1,5 +1,10 @@
 //! `keystile run`: a gateway of its own for one command, and a jail around the command.
 
+mod agents;
+mod confinement;
+mod keys;
+mod ports;
+mod programs;
 mod rules;
 mod summary;
 mod toolchains;
@@ -15,8 +20,6 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, anyhow, bail, ensure};
-use parking_lot::Mutex;
-use tokio::sync::Notify;
 
 use super::env::{ProxyUrl, variables};
 use super::gateway_flags::GatewayFlags;
@@ -25,13 +28,17 @@ use super::{Outcome, runtime};
 use crate::app::{App, Listen, Options};
 use crate::audit::Destination;
 use crate::config::Config;
-use crate::jail::{self, Ending, Grants, Jail, Job, Stage, Terminal, View};
+use crate::jail::files::{Grants, View};
+use crate::jail::process::{Confinement, Ending, Jail, Job, run_unconfined};
+use crate::jail::{self, Stage};
 use crate::policy::Policy;
-use crate::quota::Measure;
 use crate::sandbox::{ANONYMOUS, Params, Sandbox};
 use crate::text::printable;
 use crate::tls;
-use summary::Summary;
+use confinement::ConfinementFlags;
+pub use confinement::positive_duration;
+use ports::{PortFlags, Ports};
+use summary::Reporter;
 
 /// The command is gone, so this only lets the last records be written.
 const DRAIN: Duration = Duration::from_millis(200);
@@ -68,15 +75,10 @@ pub struct Args {
     /// Let the command change this folder or file (repeatable)
     #[arg(long, env = "KEYSTILE_WRITE", value_name = "DIR")]
     write: Vec<PathBuf>,
-    /// End the command and all that it started after this long, with status 124
-    #[arg(long, env = "KEYSTILE_TIMEOUT", value_name = "D", value_parser = positive_duration)]
-    timeout: Option<Duration>,
-    /// Most CPU time for each process
-    #[arg(long, env = "KEYSTILE_CPU_TIME", value_name = "D", value_parser = positive_duration)]
-    cpu_time: Option<Duration>,
-    /// Most memory for each process, such as 2GiB
-    #[arg(long, env = "KEYSTILE_MEMORY", value_name = "SIZE", value_parser = memory)]
-    memory: Option<u64>,
+    #[command(flatten)]
+    confinement: ConfinementFlags,
+    #[command(flatten)]
+    ports: PortFlags,
     /// Only set the variables: the command can go round the gateway and read your files
     #[arg(long, env = "KEYSTILE_NO_ISOLATION", value_parser = clap::builder::BoolishValueParser::new())]
     no_isolation: bool,
@@ -89,6 +91,16 @@ pub struct Args {
         required_unless_present = "stage"
     )]
     command: Vec<OsString>,
+}
+
+/// What is settled before anything starts.
+pub struct Plan {
+    pub config: Config,
+    pub sandbox: Arc<Sandbox>,
+    pub state_dir: PathBuf,
+    pub log: PathBuf,
+    pub program: OsString,
+    pub isolated: bool,
 }
 
 /// A jail that waits for its command.
@@ -114,16 +126,27 @@ pub fn run(args: Args) -> anyhow::Result<Outcome> {
         bail!("standard output is the command's alone; give --audit-log a file");
     };
 
-    let terminal = Terminal::controlling();
-    let isolation = args.isolate(&config, &mut options, &log, terminal.is_some())?;
-    let threads = std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN);
-    let work = args.supervise(&config, options, &sandbox, isolation, terminal.is_some());
-    let (ending, summary) = runtime::block_on(threads, work)?;
-    if let Some(terminal) = terminal {
-        terminal.restore(&ending);
+    let plan = Plan {
+        config,
+        sandbox,
+        state_dir: options.state_dir.clone(),
+        log,
+        program: args.command.first().context("name a command")?.clone(),
+        isolated: !args.no_isolation,
+    };
+    agents::advise(&plan);
+    let reporter = Reporter::new(&plan);
+    let confinement = args.confinement.settle(&plan)?;
+    let mut ports = args.ports.bind(&plan)?;
+    let isolation = args.isolate(&plan.config, &mut options, &plan.log, &confinement)?;
+    if let Some(isolation) = &isolation {
+        ports.attach(&isolation.jail, &mut options)?;
     }
+    let threads = std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN);
+    let work = args.supervise(&plan, options, isolation, confinement, ports, &reporter);
+    let ending = runtime::block_on(threads, work)?;
     args.explain(&ending);
-    announce(&summary.render(&config.policy, &sandbox.role, &log));
+    reporter.print(&plan);
     std::process::exit(ending.status())
 }
 
@@ -169,13 +192,12 @@ impl Args {
         config: &Config,
         options: &mut Options,
         log: &Path,
-        on_terminal: bool,
+        confinement: &Confinement,
     ) -> anyhow::Result<Option<Isolation>> {
         if self.no_isolation {
-            let has_caps = self.cpu_time.is_some() || self.memory.is_some();
             ensure!(
-                self.read.is_empty() && self.write.is_empty() && !has_caps,
-                "--no-isolation cannot enforce --read, --write, --cpu-time or --memory"
+                self.read.is_empty() && self.write.is_empty(),
+                "--no-isolation cannot enforce --read or --write"
             );
             announce(
                 "no isolation: only the variables are set, so the command can go round the \
@@ -201,83 +223,57 @@ impl Args {
         let view = View::new(&grants, &guarded)?;
         walls::check_commands(config, &view)?;
         view.warnings.iter().for_each(|warning| announce(warning));
-        let (jail, listener) = Jail::start(&view, on_terminal, self.memory)?;
+        let (jail, listener) = Jail::start(&view, confinement)?;
         options.listen = Listen::Socket(listener);
         Ok(Some(Isolation { jail, view }))
     }
 
     async fn supervise(
         &self,
-        config: &Config,
+        plan: &Plan,
         options: Options,
-        sandbox: &Sandbox,
         isolation: Option<Isolation>,
-        on_terminal: bool,
-    ) -> anyhow::Result<(Ending, Summary)> {
-        let (source, state_dir) = (options.source.clone(), options.state_dir.clone());
+        confinement: Confinement,
+        mut ports: Ports,
+        reporter: &Reporter,
+    ) -> anyhow::Result<Ending> {
         let app = App::start(options).await?;
-        let summary = Arc::new(Mutex::new(Summary::default()));
-        let reloaded = Arc::new(Notify::new());
-        app.audit().tap({
-            let (summary, reloaded) = (summary.clone(), reloaded.clone());
-            move |line| {
-                let Ok(record) = serde_json::from_slice::<summary::Record>(line) else {
-                    return;
-                };
-                match record.event.as_str() {
-                    "policy" => reloaded.notify_one(),
-                    _ => summary.lock().add(record),
-                }
-            }
-        });
-
         let ending = async {
+            keys::check(plan, &app).await?;
             let view = isolation.as_ref().map(|isolation| &isolation.view);
-            let job = self.job(config, sandbox, &app, &state_dir, view)?;
+            let mut additions = agents::additions(plan);
+            if plan.isolated {
+                additions.extend(toolchains::additions(plan, &app)?);
+                additions.extend(ports.serve(&app)?);
+            }
+            let bundles = view.map_or(&*plan.state_dir, |_| Path::new(jail::OWN_FOLDER));
+            let mut ours = variables(
+                &ProxyUrl::of_listener(app.proxy_address)?,
+                &bundles.join(tls::BUNDLE_FILE),
+                &plan.config.policy.placeholders(&plan.sandbox.role),
+            )?;
+            ours.extend(additions.variables);
+            let home = view.map(|view| view.home.as_path());
+            let holds_secret = |value: &[u8]| app.secrets().finds(value);
+            let secret = plan.config.secrets.variables();
+            let job = Job {
+                program: plan.program.clone(),
+                args: self.command.iter().skip(1).cloned().collect(),
+                env: jail::environment(&self.env, &secret, holds_secret, ours, home)?,
+                confinement,
+            };
+            reporter.follow(plan, &app);
             match isolation {
-                Some(Isolation { jail, view }) => {
-                    let breach = walls::outgrown(&view, source, &reloaded);
-                    jail.run(job, &view, &state_dir, breach).await
+                Some(Isolation { jail, .. }) => {
+                    let recorder = programs::recorder(plan, &app);
+                    (jail.run(job, &plan.state_dir, recorder, std::future::pending())).await
                 }
-                None => jail::run_unconfined(job, on_terminal).await,
+                None => run_unconfined(job).await,
             }
         };
         let ending = ending.await;
         app.stop(tokio::time::sleep(DRAIN)).await;
-        Ok((ending?, std::mem::take(&mut summary.lock())))
-    }
-
-    fn job(
-        &self,
-        config: &Config,
-        sandbox: &Sandbox,
-        app: &App,
-        state_dir: &Path,
-        view: Option<&View>,
-    ) -> anyhow::Result<Job> {
-        let bundles = view.map_or(state_dir, |_| Path::new(jail::OWN_FOLDER));
-        let mut ours = variables(
-            &ProxyUrl::of_listener(app.proxy_address)?,
-            &bundles.join(tls::BUNDLE_FILE),
-            &config.policy.placeholders(&sandbox.role),
-        )?;
-        for (name, value) in &mut ours {
-            if view.is_some() && name.eq_ignore_ascii_case("no_proxy") {
-                *value = walls::own_loopback(&config.policy);
-            }
-        }
-        let home = view.map(|view| view.home.as_path());
-        let (program, args) = self.command.split_first().context("name a command")?;
-        let holds_secret = |value: &[u8]| app.secrets().finds(value);
-        let secret = config.secrets.variables();
-        Ok(Job {
-            program: program.clone(),
-            args: args.to_vec(),
-            env: jail::environment(&self.env, &secret, holds_secret, ours, home)?,
-            timeout: self.timeout,
-            cpu_time: self.cpu_time,
-            memory: self.memory,
-        })
+        ending
     }
 
     fn explain(&self, ending: &Ending) {
@@ -309,18 +305,4 @@ fn own_log(state_dir: &Path, sandbox: &Sandbox) -> anyhow::Result<PathBuf> {
 fn private_folder(path: &Path) -> anyhow::Result<()> {
     (DirBuilder::new().recursive(true).mode(0o700).create(path))
         .with_context(|| format!("cannot make the folder {}", path.display()))
-}
-
-pub fn positive_duration(text: &str) -> anyhow::Result<Duration> {
-    let duration = humantime::parse_duration(text)?;
-    ensure!(!duration.is_zero(), "it must be more than zero");
-    Ok(duration)
-}
-
-/// Sizes are spelled as in the policy.
-fn memory(text: &str) -> Result<u64, &'static str> {
-    match Measure::Upload.parse(text)? {
-        bytes if bytes < 16 << 20 => Err("the least is 16MiB"),
-        bytes => Ok(bytes),
-    }
 }

@@ -2,10 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use serde::Deserialize;
 
-use super::rules;
+use super::{Plan, rules};
+use crate::app::App;
+use crate::cli::logging::announce;
 use crate::policy::Policy;
 use crate::text::printable;
 
@@ -37,8 +41,33 @@ pub struct Request {
     rule: Option<String>,
 }
 
+/// Gathers the summary from before the gateway starts until it has stopped.
 #[derive(Default)]
-pub struct Summary {
+pub struct Reporter(Arc<Mutex<Summary>>);
+
+impl Reporter {
+    pub fn new(_plan: &Plan) -> Self {
+        Self::default()
+    }
+
+    /// Just before the command starts.
+    pub fn follow(&self, _plan: &Plan, app: &App) {
+        let summary = self.0.clone();
+        app.audit().tap(move |line| {
+            if let Ok(record) = serde_json::from_slice(line) {
+                summary.lock().add(record);
+            }
+        });
+    }
+
+    pub fn print(self, plan: &Plan) {
+        let summary = self.0.lock();
+        announce(&summary.render(&plan.config.policy, &plan.sandbox.role, &plan.log));
+    }
+}
+
+#[derive(Default)]
+struct Summary {
     allowed: Tally<(String, String)>,
     refused: Tally<Request>,
     /// Allowed exchanges that did not end well, by code.

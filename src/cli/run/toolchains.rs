@@ -1,10 +1,10 @@
 //! What browsers and package managers need in the sandbox beyond the variables of `keystile env`.
 
-use std::path::Path;
-
+use super::Plan;
+use crate::app::App;
 use crate::jail::Additions;
-use crate::policy::Policy;
 
-pub fn additions(_policy: &Policy, _role: &str, _state_dir: &Path) -> anyhow::Result<Additions> {
+/// Only under isolation.
+pub fn additions(_plan: &Plan, _app: &App) -> anyhow::Result<Additions> {
     Ok(Additions::default())
 }

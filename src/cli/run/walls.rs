@@ -8,8 +8,7 @@ use tokio::task::spawn_blocking;
 use crate::app::Options;
 use crate::cli::gateway_flags::GatewayFlags;
 use crate::config::{Config, Source};
-use crate::jail::{Guarded, View};
-use crate::policy::{Names, Policy};
+use crate::jail::files::{Guarded, View};
 use crate::text::printable;
 
 pub fn guarded(
@@ -77,21 +76,4 @@ fn named_by(config: &Config) -> Guarded {
     fixed.extend(config.files.iter().map(|(path, _)| path.clone()));
     fixed.extend(config.secrets.programs());
     Guarded { secret, fixed }
-}
-
-/// NO_PROXY in the jail, whose loopback is its own: the command reaches the servers that it
-/// starts. A name that a service lists still goes to the gateway.
-pub fn own_loopback(policy: &Policy) -> String {
-    let is_listed = |name: &str| {
-        let mut hosts = policy.services().iter().flat_map(|service| &service.hosts);
-        hosts.any(|pattern| match &pattern.names {
-            Names::Exact(host) | Names::OneLabelUnder(host) | Names::AnyUnder(host) => {
-                host.as_str() == name || host.as_str().ends_with(&format!(".{name}"))
-            }
-            Names::All => false,
-        })
-    };
-    let names = ["localhost", "127.0.0.1"].into_iter();
-    let unlisted: Vec<_> = names.filter(|name| !is_listed(name)).collect();
-    unlisted.join(",")
 }

@@ -9,7 +9,6 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::ExitStatus;
-use std::sync::OnceLock;
 use std::time::Duration;
 
 use anyhow::ensure;
@@ -21,14 +20,13 @@ use tokio::io::AsyncReadExt;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::channel::{self, BUNDLES, Channel, Orders, PORT};
+use super::channel::{self, BUNDLES, Channel, PORT};
 use super::signals::Signals;
-use super::{Ending, GRACE, Job, OWN_FOLDER, descriptors, kernel};
+use super::{Ending, GRACE, Job, descriptors, kernel};
+use crate::jail::OWN_FOLDER;
 
 /// A signal that reaches both `run` and this process within this time was sent to their group.
 const SAME_SIGNAL: Duration = Duration::from_secs(1);
-
-static BREACH: OnceLock<String> = OnceLock::new();
 
 pub fn run() -> anyhow::Result<()> {
     // Anywhere else, `signal_all` would reach every process of the user.
@@ -41,6 +39,7 @@ pub fn run() -> anyhow::Result<()> {
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, PORT))?;
     channel::send_descriptor(&socket, listener.as_fd())?;
     drop(listener);
+    channel::send_descriptor(&socket, File::open("/proc")?.as_fd())?;
     let Ok(stdin) = channel::receive_descriptor(&socket) else {
         // The gateway did not start, and `run` says why.
         return Ok(());
@@ -54,16 +53,10 @@ pub fn run() -> anyhow::Result<()> {
     let mut runtime = tokio::runtime::Builder::new_current_thread();
     runtime.enable_all().build()?.block_on(async {
         let mut channel = Channel::new(socket)?;
-        let orders: Orders = channel.receive().await?;
-        let watched = orders.watched.into_iter().map(Into::into).collect();
-        kernel::watch(watched, |why| {
-            let _ = BREACH.set(why);
-            signal_all(Signal::KILL);
-        })?;
-        let ending = supervise(&orders.job, stdin, &mut channel).await?;
+        let job: Job = channel.receive().await?;
+        let ending = supervise(&job, stdin, &mut channel).await?;
         signal_all(Signal::KILL);
         while wait(WaitOptions::empty()).is_ok() {}
-        let ending = BREACH.get().cloned().map_or(ending, Ending::Breached);
         // It fails only if `run` is gone.
         let _ = channel.send(&ending).await;
         Ok(())
@@ -74,12 +67,12 @@ async fn supervise(job: &Job, stdin: OwnedFd, channel: &mut Channel) -> anyhow::
     let mut children = signal(SignalKind::child())?;
     let mut signals = Signals::catch()?;
     kernel::confine()?;
-    if let Some(time) = job.cpu_time {
+    if let Some(time) = job.confinement.cpu_time {
         // SIGXCPU, and a second later SIGKILL.
         let seconds = time.as_secs_f64().ceil() as u64;
         lower(Resource::Cpu, seconds, seconds.saturating_add(1))?;
     }
-    if let Some(bytes) = job.memory {
+    if let Some(bytes) = job.confinement.memory {
         // Not the address space, of which Node, Go and the JVM reserve far more than they use.
         lower(Resource::Data, bytes, bytes)?;
     }
@@ -90,7 +83,7 @@ async fn supervise(job: &Job, stdin: OwnedFd, channel: &mut Channel) -> anyhow::
 
     let mut time_is_up = std::pin::pin!(job.time_is_up());
     let mut sent_to_group = std::collections::HashMap::new();
-    while BREACH.get().is_none() {
+    loop {
         tokio::select! {
             biased;
             () = &mut time_is_up => {

@@ -1,20 +1,14 @@
-//! What only Linux has: the system call filter, and the watch on mounts that can fall off.
+//! What only Linux has: the system call filter.
 
-use std::collections::{BTreeMap, HashMap};
-use std::mem::MaybeUninit;
-use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
+use std::collections::BTreeMap;
 
 use anyhow::Context;
-use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use rustix::io::Errno;
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
     SeccompRule,
 };
-
-use super::shown;
 
 /// A system call's number on x86-64, and in the table that arm64 and RISC-V share.
 struct Call(i64, i64);
@@ -91,42 +85,4 @@ fn refuse(
     let filter = SeccompFilter::new(rules, SeccompAction::Allow, refusal, architecture)?;
     seccompiler::apply_filter(&BpfProgram::try_from(filter)?)
         .context("cannot filter the command's system calls")
-}
-
-/// Calls `breach` as soon as one of these mount points is renamed, removed or replaced, which only
-/// a process outside can do.
-pub fn watch(paths: Vec<PathBuf>, breach: fn(String)) -> anyhow::Result<()> {
-    if paths.is_empty() {
-        return Ok(());
-    }
-    let events = inotify::init(CreateFlags::CLOEXEC).context("cannot watch the policy's files")?;
-    let mut watched = HashMap::<i32, Vec<PathBuf>>::new();
-    for path in paths {
-        let folder = path.parent().context("the root cannot be watched")?;
-        let id = inotify::add_watch(&events, folder, WatchFlags::MOVE | WatchFlags::DELETE)
-            .with_context(|| format!("cannot watch {}", shown(folder)))?;
-        watched.entry(id).or_default().push(path);
-    }
-    std::thread::Builder::new().spawn(move || {
-        let mut buffer = [MaybeUninit::uninit(); 16 * 1024];
-        let mut reader = inotify::Reader::new(events, &mut buffer);
-        breach(loop {
-            let event = match reader.next() {
-                Err(Errno::INTR) => continue,
-                Ok(event) if !event.events().contains(ReadFlags::QUEUE_OVERFLOW) => event,
-                _ => break "the watch on the policy's files lost track".to_owned(),
-            };
-            let name = event.file_name().map(|name| name.to_bytes());
-            let mut paths = watched.get(&event.wd()).into_iter().flatten();
-            if let Some(path) = paths.find(|path| path.file_name().map(|n| n.as_bytes()) == name) {
-                break format!(
-                    "{} was replaced from outside, which lifts its protection. Check it before \
-                     the next run. To change it during a run, write it in place, or keep it \
-                     outside the command's folders",
-                    shown(path)
-                );
-            }
-        });
-    })?;
-    Ok(())
 }

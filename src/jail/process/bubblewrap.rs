@@ -3,20 +3,21 @@
 use std::fs::File;
 use std::io;
 use std::net::TcpListener;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Child, Command};
 
 use anyhow::{Context, bail, ensure};
 use tokio::io::AsyncWriteExt;
 
-use super::channel::{self, BUNDLES, Channel, Orders};
-use super::resolve::resolve;
+use super::channel::{self, BUNDLES, Channel};
 use super::signals::Signals;
-use super::view::{Mount, View};
-use super::{Ending, Job, OWN_FOLDER, descriptors, tools};
+use super::terminal::Terminal;
+use super::{Confinement, Ending, Job, descriptors};
+use crate::jail::OWN_FOLDER;
+use crate::jail::files::View;
 
 const MISSING: &str = "bubblewrap is missing: there is no `bwrap` on PATH. Install the package \
     `bubblewrap`, or pass --no-isolation to set the variables only";
@@ -29,6 +30,8 @@ const REFUSED: &str = "bubblewrap could not make the sandbox; its own message is
 pub struct Jail {
     bubblewrap: Child,
     socket: UnixStream,
+    procfs: OwnedFd,
+    terminal: Option<Terminal>,
 }
 
 impl Jail {
@@ -39,30 +42,29 @@ impl Jail {
             "isolation needs Linux and bubblewrap. Run the command in a container beside \
              `keystile serve`, or pass --no-isolation to set the variables only"
         );
-        find(&View::default()).context(MISSING).map(drop)
+        View::default()
+            .find_program("bwrap")
+            .context(MISSING)
+            .map(drop)
     }
 
     /// Also returns a listener on the jail's loopback: all the network that the command has.
-    /// `memory` caps each folder that is kept in memory.
-    pub fn start(
-        view: &View,
-        on_terminal: bool,
-        memory: Option<u64>,
-    ) -> anyhow::Result<(Self, TcpListener)> {
-        let found =
-            find(view).context("the only `bwrap` on PATH is where the command can write")?;
+    pub fn start(view: &View, confinement: &Confinement) -> anyhow::Result<(Self, TcpListener)> {
+        let found = view
+            .find_program("bwrap")
+            .context("the only `bwrap` on PATH is where the command can write")?;
         let mut command = descriptors::command_without_strays(&found)?;
         // Not --die-with-parent: Ctrl-C kills bubblewrap's outer process, and the command may
         // want to live on.
         command.args(["--unshare-user", "--unshare-net", "--unshare-pid"]);
         command.args(["--unshare-ipc", "--unshare-uts", "--as-pid-1"]);
         command.args(["--cap-drop", "ALL"]);
-        if !on_terminal {
+        let terminal = Terminal::controlling();
+        if terminal.is_none() {
             command.arg("--new-session").process_group(0);
         }
         let program = Path::new(OWN_FOLDER).join("bin/keystile");
-        mount(&mut command, view, &program, memory)?;
-        command.arg("--chdir").arg(&view.working);
+        view.add_arguments(&mut command, &program, confinement.memory)?;
         command.arg(program).args(["run", "--stage", "init"]);
 
         let (socket, theirs) = UnixStream::pair()?;
@@ -74,7 +76,21 @@ impl Jail {
             bubblewrap.wait()?;
             bail!(REFUSED);
         };
-        Ok((Self { bubblewrap, socket }, listener.into()))
+        let procfs = channel::receive_descriptor(&socket)?;
+        Ok((
+            Self {
+                bubblewrap,
+                socket,
+                procfs,
+                terminal,
+            },
+            listener.into(),
+        ))
+    }
+
+    /// The sandbox's own /proc, which lists its processes alone.
+    pub fn procfs(&self) -> BorrowedFd<'_> {
+        self.procfs.as_fd()
     }
 
     /// Runs the job to its end, or until `breach` says which wall has gone. No process of the
@@ -82,8 +98,8 @@ impl Jail {
     pub async fn run(
         mut self,
         job: Job,
-        view: &View,
         state_dir: &Path,
+        _on_program: impl Fn(&Path),
         breach: impl Future<Output = String>,
     ) -> anyhow::Result<Ending> {
         let mut signals = Signals::catch()?;
@@ -92,8 +108,7 @@ impl Jail {
             channel::send_descriptor(&self.socket, File::open(state_dir.join(name))?.as_fd())?;
         }
         let mut channel = Channel::new(self.socket)?;
-        let watched = view.watched.iter().map(Into::into).collect();
-        channel.send(&Orders { job, watched }).await?;
+        channel.send(&job).await?;
 
         let mut breach = std::pin::pin!(breach);
         let ending = loop {
@@ -109,63 +124,10 @@ impl Jail {
             }
         };
         self.bubblewrap.wait()?;
-        (ending.ok()).context("the sandbox ended without a word of the command")
+        let ending = (ending.ok()).context("the sandbox ended without a word of the command")?;
+        if let Some(terminal) = self.terminal {
+            terminal.restore(&ending);
+        }
+        Ok(ending)
     }
-}
-
-/// Never one that a command could have left for the next run.
-fn find(view: &View) -> Option<PathBuf> {
-    let candidates = super::search_path().into_iter();
-    (candidates.map(|folder| folder.join("bwrap")))
-        .filter(|path| tools::is_program(path))
-        .filter_map(|path| resolve(&path).ok())
-        .find(|path| !view.lets_write(&path.real) && view.loose_link(path).is_none())
-        .map(|path| path.real)
-}
-
-fn mount(
-    command: &mut Command,
-    view: &View,
-    program: &Path,
-    memory: Option<u64>,
-) -> io::Result<()> {
-    let size = memory.map(|bytes| ["--size".to_owned(), bytes.to_string()]);
-    let scratch = |command: &mut Command, path: &Path| {
-        command.args(size.iter().flatten()).arg("--tmpfs").arg(path);
-    };
-    command.args(["--proc", "/proc", "--dev", "/dev"]);
-    scratch(command, Path::new("/dev/shm"));
-    scratch(command, Path::new(OWN_FOLDER));
-    let own = std::env::current_exe()?;
-    command.arg("--ro-bind").arg(own).arg(program);
-
-    let mut sealed = vec![Path::new("/"), Path::new("/dev")];
-    if rustix::process::geteuid().is_root() {
-        // The kernel lets root write /proc/sys without any capability, and some of those settings
-        // name programs that it runs on the host.
-        sealed.push(Path::new("/proc"));
-    }
-    for (path, mount) in &view.mounts {
-        match mount {
-            Mount::Read => command.arg("--ro-bind").args([path, path]),
-            Mount::Write => command.arg("--bind").args([path, path]),
-            // bubblewrap mounts it `nodev`, so opening it fails.
-            Mount::Masked => command.args(["--ro-bind", "/dev/null"]).arg(path),
-            // A folder that was shown after the link was listed brings the link along.
-            Mount::Link(_) if path.parent().is_some_and(|folder| view.shows(folder)) => continue,
-            Mount::Link(target) => command.arg("--symlink").args([target, path]),
-            Mount::Sealed => {
-                sealed.push(path);
-                command.arg("--tmpfs").arg(path)
-            }
-            Mount::Scratch => {
-                scratch(command, path);
-                continue;
-            }
-        };
-    }
-    for path in sealed {
-        command.arg("--remount-ro").arg(path);
-    }
-    Ok(())
 }

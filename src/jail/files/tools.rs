@@ -59,6 +59,16 @@ const STORES: &[&str] = &[
 const DISTRIBUTION: &[&str] = &["/usr/bin", "/usr/sbin"];
 
 impl View {
+    /// A program on PATH to run outside: never one that a command could have left there.
+    pub fn find_program(&self, name: &str) -> Option<PathBuf> {
+        let candidates = super::search_path().into_iter();
+        (candidates.map(|folder| folder.join(name)))
+            .filter(|path| is_program(path))
+            .filter_map(|path| resolve(&path).ok())
+            .find(|path| !self.lets_write(&path.real) && self.loose_link(path).is_none())
+            .map(|path| path.real)
+    }
+
     pub(super) fn show_tools(&mut self, search_path: &[PathBuf]) {
         for store in STORES {
             self.show(&self.home.join(store));

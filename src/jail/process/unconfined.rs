@@ -5,11 +5,21 @@ use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 use tokio::time::timeout;
 
 use super::signals::Signals;
+use super::terminal::Terminal;
 use super::{Ending, GRACE, Job};
+
+pub async fn run(job: Job) -> anyhow::Result<Ending> {
+    let terminal = Terminal::controlling();
+    let ending = supervise(job, terminal.is_some()).await?;
+    if let Some(terminal) = terminal {
+        terminal.restore(&ending);
+    }
+    Ok(ending)
+}
 
 /// On a terminal the command must stay in this process group. Elsewhere it gets its own, so that a
 /// timeout reaches its children too.
-pub async fn run(job: Job, on_terminal: bool) -> anyhow::Result<Ending> {
+async fn supervise(job: Job, on_terminal: bool) -> anyhow::Result<Ending> {
     let mut signals = Signals::catch()?;
     let mut command = tokio::process::Command::from(job.command());
     if !on_terminal {

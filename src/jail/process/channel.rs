@@ -1,6 +1,6 @@
 //! The socket between `run` and the jail's first process, which has it as standard input.
 //!
-//! Out comes the listener. In go the real standard input, the CA bundles and the [`Orders`], and
+//! Out come the listener and /proc. In go the real standard input, the CA bundles and the job, and
 //! then a byte for each signal. Last, out comes the ending. Nothing passes through a command line
 //! or an environment, which /proc would show.
 
@@ -14,11 +14,10 @@ use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
 };
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 
-use super::Job;
 use crate::tls;
 
 /// The files of the state folder that the command gets a copy of.
@@ -27,12 +26,6 @@ pub const BUNDLES: [&str; 2] = [tls::BUNDLE_FILE, tls::JAVA_STORE_FILE];
 /// Not a usual proxy port: the gateway never dials its own address, and a parent proxy on the
 /// host's loopback may well have one of those.
 pub const PORT: u16 = 31280;
-
-#[derive(Serialize, Deserialize)]
-pub struct Orders {
-    pub job: Job,
-    pub watched: Vec<std::ffi::OsString>,
-}
 
 pub fn send_descriptor(socket: &UnixStream, descriptor: BorrowedFd<'_>) -> io::Result<()> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];

@@ -1,0 +1,5 @@
+# claude-code
+programs: [claude]
+services:
+  claude-code:
+    preset: anthropic

@@ -1,0 +1,6 @@
+# codex-login
+programs: [codex]
+services:
+  codex-login:
+    hosts: [auth.openai.com]
+    allow: [GET /]

@@ -1,0 +1,5 @@
+# codex
+programs: [codex]
+services:
+  codex:
+    preset: openai

@@ -1,0 +1,5 @@
+# gemini-cli
+programs: [gemini]
+services:
+  gemini-cli:
+    preset: gemini

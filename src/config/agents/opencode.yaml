@@ -1,0 +1,6 @@
+# opencode
+programs: [opencode]
+services:
+  opencode:
+    hosts: [models.dev]
+    allow: [GET /]

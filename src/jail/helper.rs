@@ -1,0 +1,73 @@
+//! A child of `run` that acts in one of the sandbox's namespaces, with the capabilities of their
+//! owner. It stays outside the PID namespace, so the command can neither see nor signal it.
+//!
+//! It is a process of its own because one with several threads cannot change its user namespace.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
+
+use anyhow::Context;
+use clap::ValueEnum;
+use rustix::fs::{Mode, OFlags, openat};
+
+use super::Stage;
+use super::process::channel::{receive_descriptor, send_descriptor};
+
+/// The process ends when this is dropped or `run` dies, since the socket closes.
+pub struct Helper {
+    pub socket: UnixStream,
+    process: Child,
+}
+
+impl Helper {
+    /// `procfs` is the sandbox's /proc.
+    pub fn start(stage: Stage, procfs: BorrowedFd<'_>) -> anyhow::Result<Self> {
+        let (socket, theirs) = UnixStream::pair()?;
+        let stage = stage.to_possible_value().context("the stage has no name")?;
+        let process = Command::new("/proc/self/exe")
+            .arg0("keystile")
+            .args(["run", "--stage", stage.get_name()])
+            .env_clear()
+            // Out of reach of the terminal's signals.
+            .process_group(0)
+            .stdin(OwnedFd::from(theirs))
+            .stdout(Stdio::null())
+            .spawn()
+            .context("cannot start a helper process")?;
+        send_descriptor(&socket, procfs)?;
+        Ok(Self { socket, process })
+    }
+}
+
+impl Drop for Helper {
+    fn drop(&mut self) {
+        let _ = self.process.kill();
+        let _ = self.process.wait();
+    }
+}
+
+/// In the helper: joins the sandbox's user namespace and the one of this name under /proc/1/ns.
+/// Returns the socket to `run`.
+pub fn enter(namespace: &str) -> anyhow::Result<UnixStream> {
+    let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let procfs = receive_descriptor(&socket)?;
+    let flags = OFlags::RDONLY | OFlags::CLOEXEC;
+    let open = |name| openat(&procfs, format!("1/ns/{name}"), flags, Mode::empty());
+    for namespace in [open("user")?, open(namespace)?] {
+        join(namespace.as_fd()).context("cannot enter the sandbox's namespaces")?;
+    }
+    Ok(socket)
+}
+
+#[cfg(target_os = "linux")]
+fn join(namespace: BorrowedFd<'_>) -> io::Result<()> {
+    Ok(rustix::thread::move_into_link_name_space(namespace, None)?)
+}
+
+#[cfg(not(target_os = "linux"))]
+fn join(_: BorrowedFd<'_>) -> io::Result<()> {
+    Err(io::ErrorKind::Unsupported.into())
+}

@@ -1,0 +1,81 @@
+//! What to run, within which bounds, and how it ended.
+
+use std::ffi::OsString;
+use std::io;
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Command, ExitStatus};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Serialize, Deserialize)]
+pub struct Job {
+    pub program: OsString,
+    pub args: Vec<OsString>,
+    /// The whole environment.
+    pub env: Vec<(OsString, OsString)>,
+    pub confinement: Confinement,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Confinement {
+    pub timeout: Option<Duration>,
+    pub cpu_time: Option<Duration>,
+    pub memory: Option<u64>,
+    /// The command may make user namespaces, from which it can undo the mounts that protect files.
+    pub nested: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Ending {
+    Exited(i32),
+    Signalled(i32),
+    TimedOut,
+    NotFound,
+    NotStarted(String),
+    /// A wall no longer stood, so the command was killed. Says which.
+    Breached(String),
+}
+
+impl Job {
+    pub(super) fn command(&self) -> Command {
+        let mut command = Command::new(&self.program);
+        (command.args(&self.args).env_clear()).envs(self.env.iter().cloned());
+        command
+    }
+
+    pub(super) async fn time_is_up(&self) {
+        match self.confinement.timeout {
+            Some(timeout) => tokio::time::sleep(timeout).await,
+            None => std::future::pending().await,
+        }
+    }
+}
+
+impl Ending {
+    /// As shells and `timeout` have it.
+    pub fn status(&self) -> i32 {
+        match self {
+            Self::Exited(status) => *status,
+            Self::Signalled(signal) => 128 + signal,
+            Self::TimedOut => 124,
+            Self::NotFound => 127,
+            Self::NotStarted(_) => 126,
+            Self::Breached(_) => 2,
+        }
+    }
+
+    pub(super) fn of_status(status: ExitStatus) -> Self {
+        match status.signal() {
+            Some(signal) => Self::Signalled(signal),
+            None => Self::Exited(status.code().unwrap_or(1)),
+        }
+    }
+
+    pub(super) fn of_failed_start(error: &io::Error) -> Self {
+        match error.kind() {
+            io::ErrorKind::NotFound => Self::NotFound,
+            _ => Self::NotStarted(error.to_string()),
+        }
+    }
+}

@@ -1,0 +1,28 @@
+//! The sandbox's processes: how they start, what they may ask of the kernel, and how they end.
+//!
+//! bubblewrap makes the namespaces. The first process inside is this program again (`init`). It
+//! binds the proxy's port there and hands the listener out, so no path or relay joins the two
+//! sides; then it starts the command and watches over it.
+
+mod bubblewrap;
+pub(super) mod channel;
+mod descriptors;
+pub(super) mod init;
+mod job;
+#[cfg(target_os = "linux")]
+mod kernel;
+#[cfg(not(target_os = "linux"))]
+#[path = "no_kernel.rs"]
+mod kernel;
+mod signals;
+pub(super) mod terminal;
+mod unconfined;
+
+use std::time::Duration;
+
+pub use bubblewrap::Jail;
+pub use job::{Confinement, Ending, Job};
+pub use unconfined::run as run_unconfined;
+
+/// From SIGTERM to SIGKILL, once the time is up.
+const GRACE: Duration = Duration::from_secs(2);
