@@ -35,6 +35,7 @@ pub fn run() -> anyhow::Result<()> {
         descriptors::strays()?.is_empty(),
         "an open descriptor has leaked into the sandbox"
     );
+    let working = std::env::current_dir()?;
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, PORT))?;
     channel::send_descriptor(&socket, listener.as_fd())?;
@@ -54,6 +55,8 @@ pub fn run() -> anyhow::Result<()> {
     runtime.enable_all().build()?.block_on(async {
         let mut channel = Channel::new(socket)?;
         let job: Job = channel.receive().await?;
+        // It may have been mounted over since bubblewrap entered it.
+        std::env::set_current_dir(&working)?;
         let ending = supervise(&job, stdin, &mut channel).await?;
         signal_all(Signal::KILL);
         while wait(WaitOptions::empty()).is_ok() {}
