@@ -37,6 +37,7 @@ struct Report {
 }
 
 pub fn run(args: Args) -> anyhow::Result<Outcome> {
+    let folder = std::path::absolute(&args.new)?.with_file_name("");
     let (old, new) = (load(args.old)?, load(args.new)?);
     let same = |before: &str, after: &str| same_source(&old.secrets, before, &new.secrets, after);
     let mut diff = analysis::diff(&old.policy, &new.policy, &same);
@@ -56,6 +57,13 @@ pub fn run(args: Args) -> anyhow::Result<Outcome> {
             });
         }
     }
+    let of_run = new.run.widenings(&old.run, &folder).into_iter();
+    diff.changes.extend(of_run.map(|(certain, reason)| Change {
+        certain,
+        reason,
+        role: None,
+        example: None,
+    }));
     let report = Report {
         ok: diff.is_complete && diff.changes.is_empty(),
         complete: diff.is_complete,

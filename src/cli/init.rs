@@ -14,7 +14,7 @@ use clap::builder::{BoolishValueParser, PossibleValue, PossibleValuesParser};
 
 use super::Outcome;
 use super::env::shell_quote;
-use crate::config::PRESETS;
+use crate::config::all_presets;
 use crate::text::printable;
 use draft::Draft;
 
@@ -44,7 +44,7 @@ pub struct Args {
 }
 
 fn preset_names() -> PossibleValuesParser {
-    let values = PRESETS.iter();
+    let values = all_presets();
     (values.map(|preset| PossibleValue::new(preset.name).help(draft::summary(preset)))).into()
 }
 

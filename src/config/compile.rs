@@ -4,19 +4,24 @@ use std::collections::HashSet;
 use std::path::Path;
 use std::sync::Arc;
 
+use super::agent::{self, AgentInUse, Entry};
 use super::context::Context;
 use super::error::{Fault, Position};
 use super::file::{self, File};
 use super::files::Files;
+use super::preset::{self, Base};
 use super::rules::Rules;
+use super::run::RunSettings;
 use super::yaml::At;
-use super::{Preset, Test, approvals, gaps, limits, risks, roles, secrets, service, yaml};
+use super::{Preset, Test, approvals, gaps, limits, risks, roles, secrets, service};
 use crate::credential::{Spec, Specs};
 use crate::policy::{HostMap, HostPattern, Names, Policy, Service, Settings, Unmatched};
 
 pub struct Compiled {
     pub policy: Policy,
     pub secrets: Specs,
+    pub run: RunSettings,
+    pub agents: Vec<AgentInUse>,
     pub tests: Vec<Test>,
     pub warnings: Vec<Fault>,
 }
@@ -38,10 +43,17 @@ pub fn compile(
         .map(|name| name.read(|n| blocked(n)));
     let block = block.collect::<Result<Vec<_>, _>>()?;
     let mut secrets = secrets::compile(&file.secrets, file.vault.as_ref(), folder)?;
-    let mut seen = HashSet::new();
-    for preset in presets.iter().filter(|preset| seen.insert(preset.name)) {
-        add_preset(preset, &mut file, &mut secrets)?;
-    }
+    let typed = std::mem::take(&mut file.services.0).into_iter();
+    let mut entries: Vec<_> = (typed.map(|(name, typed)| Entry {
+        name,
+        typed,
+        base: None,
+        owner: None,
+    }))
+    .collect();
+    add_presets(presets, &mut entries, &mut secrets)?;
+    let (entries, agents) = agent::expand(entries)?;
+    let run = file.run.compile(folder, !agents.is_empty())?;
 
     let mut context = Context {
         secrets: &secrets,
@@ -53,9 +65,13 @@ pub fn compile(
     let mut warnings = Vec::new();
     let mut rules = Rules::default();
     let mut services = Vec::new();
-    for (index, (name, mut typed)) in std::mem::take(&mut file.services.0).into_iter().enumerate() {
-        let preset = service::apply_preset(&mut typed, &mut warnings)?;
-        let service = Arc::new(service::compile(index, &name, &typed, &mut context)?);
+    let mut companions = Vec::new();
+    for (index, entry) in entries.into_iter().enumerate() {
+        let (name, mut typed) = (entry.name, entry.typed);
+        let preset = service::apply_preset(&mut typed, entry.base, &mut warnings)?;
+        let service = service::compile(index, &name, &typed, &preset, &mut context)?;
+        let service = Arc::new(service);
+        companions.extend(entry.owner.map(|owner| (owner, service.clone())));
         risks::of_service(&service, name.at, &typed, &preset, &mut warnings);
         rules.add(&service, &typed, &preset, &mut warnings)?;
         services.push(At {
@@ -68,6 +84,7 @@ pub fn compile(
     let roles = roles::compile(
         file.roles.as_ref(),
         &services,
+        &companions,
         &rules,
         &mut context,
         &mut warnings,
@@ -105,6 +122,8 @@ pub fn compile(
         tests: tests.collect::<Result<_, _>>()?,
         policy,
         secrets,
+        run,
+        agents,
         warnings,
     })
 }
@@ -117,8 +136,41 @@ fn blocked(text: &str) -> Result<Names, String> {
     Names::parse(text)
 }
 
+/// An agent's preset brings those of its vendors that nothing else does.
+fn add_presets(
+    presets: &[&'static Preset],
+    entries: &mut Vec<Entry>,
+    secrets: &mut Specs,
+) -> Result<(), Fault> {
+    let (mut seen, mut vendors) = (HashSet::new(), Vec::new());
+    for preset in presets.iter().filter(|preset| seen.insert(preset.name)) {
+        let base = match agent::find(preset.name) {
+            Some(_) => {
+                let parts = agent::parts(preset)?;
+                vendors.extend((parts.agent.vendors.into_iter()).map(|name| (preset.name, name)));
+                parts.api
+            }
+            None => Base::of(preset)?,
+        };
+        add_preset(&base, None, entries, secrets)?;
+    }
+    for (owner, name) in vendors {
+        let is_it = |e: &Entry| *e.name == name || e.typed.preset.as_deref() == Some(&name);
+        if !entries.iter().any(is_it) {
+            let preset = preset::find(&name).map_err(|why| Position::default().fault(why))?;
+            add_preset(&Base::of(preset)?, Some(owner), entries, secrets)?;
+        }
+    }
+    Ok(())
+}
+
 /// `--preset NAME` stands for a service of that name, whose secret is in its placeholder's variable.
-fn add_preset(preset: &Preset, file: &mut File, secrets: &mut Specs) -> Result<(), Fault> {
+fn add_preset(
+    preset: &Base,
+    owner: Option<&str>,
+    entries: &mut Vec<Entry>,
+    secrets: &mut Specs,
+) -> Result<(), Fault> {
     let name = preset.name;
     let at = Position::default();
     let text = |value: &str| At {
@@ -126,31 +178,34 @@ fn add_preset(preset: &Preset, file: &mut File, secrets: &mut Specs) -> Result<(
         at,
     };
     let fail = |why: &str| at.fault(format!("--preset {name}: {why}"));
-    if file.services.0.iter().any(|(other, _)| **other == name) {
+    if entries.iter().any(|other| *other.name == name) {
         return Err(fail("the policy already has a service of this name"));
     }
-    let block: file::Service = yaml::parse(preset.yaml)?;
-    if block.hosts.items.is_empty() {
+    if preset.block.hosts.items.is_empty() {
         return Err(fail(&format!(
             "it has rules but no hosts, since those differ from team to team; \
              `keystile init --preset {name}` writes a policy that names them"
         )));
     }
-    let variable = (block.placeholder.items.first()).and_then(|p| p.env.items.first());
+    let variable = preset.variable();
     if let Some(variable) = variable {
-        let spec = Spec::env(variable.as_str());
-        let entry = secrets.secrets.entry(variable.as_str().into());
+        let spec = Spec::env(variable);
+        let entry = secrets.secrets.entry(variable.into());
         if *entry.or_insert_with(|| spec.clone()) != spec {
-            let variable = variable.as_str();
             return Err(fail(&format!("the policy has another secret `{variable}`")));
         }
     }
     let service = file::Service {
         preset: Some(text(name)),
-        secret: variable.map(|variable| text(variable)),
+        secret: variable.map(text),
         ..Default::default()
     };
-    file.services.0.push((text(name), service));
+    entries.push(Entry {
+        name: text(name),
+        typed: service,
+        base: None,
+        owner: owner.map(str::to_owned),
+    });
     Ok(())
 }
 

@@ -14,6 +14,7 @@ use super::content::{Git, Graphql, Mcp};
 use super::judgement::Verdict;
 use super::limits::{Limit, Price};
 use super::roles::Role;
+use super::run::Run;
 use super::secrets::{Secret, Vault};
 use super::yaml::{At, List, Map};
 use crate::inspect::leak;
@@ -47,6 +48,8 @@ pub struct File {
     pub prices: Map<Price>,
     /// Names of secrets that are planted in sandboxes, for `leak_guard` to look for.
     pub canaries: List<String>,
+    /// Defaults for `keystile run`, to which its flags add.
+    pub run: Run,
     /// Requests and their expected verdicts, which `keystile check` runs.
     pub tests: List<Test>,
 }
@@ -70,8 +73,8 @@ pub enum Unmatched {
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Service {
-    /// A built-in service to start from. Other keys replace its own, but its deny rules stay.
-    #[schemars(extend("examples" = super::PRESETS.iter().map(|p| p.name).collect::<Vec<_>>()))]
+    /// A built-in service or agent to start from. Other keys replace its own, but its deny rules stay.
+    #[schemars(extend("examples" = super::preset::all().map(|p| p.name).collect::<Vec<_>>()))]
     pub preset: Option<At<String>>,
     /// `api.example.com`, `host:8443`, `http://host`, `*.example.com`, `**.example.com` or `**`.
     pub hosts: List<String>,
@@ -185,7 +188,7 @@ pub enum EncodedSlash {
     Literal,
 }
 
-#[derive(Default, Deserialize, JsonSchema)]
+#[derive(Clone, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Upstream {
     /// HOST:PORT to dial instead. TLS still verifies the request's host.
@@ -202,7 +205,7 @@ pub struct Upstream {
     pub timeouts: Option<At<Timeouts>>,
 }
 
-#[derive(Default, Deserialize, JsonSchema)]
+#[derive(Clone, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Timeouts {
     /// For name resolution, TCP and TLS together. Default: 10s.

@@ -1,6 +1,7 @@
 //! From the policy file and `--preset` flags to the compiled form. Loading needs no secret and no
 //! network, and either gives a whole policy or an error.
 
+mod agent;
 mod approvals;
 mod body_value;
 mod compile;
@@ -18,6 +19,7 @@ mod preset;
 mod risks;
 mod roles;
 mod rules;
+mod run;
 mod secrets;
 mod service;
 #[cfg(test)]
@@ -29,9 +31,11 @@ mod yaml;
 use std::io;
 use std::path::{Path, PathBuf};
 
+pub use agent::{AGENT_PRESETS, Agent, AgentInUse};
 pub use error::{Error, Warning};
 pub use judgement::{Explanation, Judgement, Verdict};
-pub use preset::{PRESETS, Preset, preset};
+pub use preset::{PRESETS, Preset, all as all_presets, preset};
+pub use run::{PROJECT_HOME, Publish, RunSettings, check_home_name};
 pub use trial::{Persona, Test, Trial, choose_role};
 pub use yaml::parse as parse_yaml;
 
@@ -49,6 +53,8 @@ pub struct Source {
 pub struct Config {
     pub policy: Policy,
     pub secrets: Specs,
+    pub run: RunSettings,
+    pub agents: Vec<AgentInUse>,
     pub tests: Vec<Test>,
     pub warnings: Vec<Warning>,
     /// In hex, of the policy file's bytes; without a file, of the presets' names.
@@ -62,6 +68,12 @@ pub struct Config {
 }
 
 impl Config {
+    /// The agent presets among a role's services.
+    pub fn agents_of(&self, role: &str) -> impl Iterator<Item = &AgentInUse> {
+        let services = self.policy.services_of(role);
+        (self.agents.iter()).filter(|agent| services.iter().any(|s| s.name == agent.service))
+    }
+
     /// A line for each of the policy's `tests` that fails.
     pub fn failing_tests(&self) -> impl Iterator<Item = String> {
         self.tests.iter().filter_map(|test| {
@@ -96,6 +108,8 @@ impl Source {
         Ok(Config {
             policy: compiled.policy,
             secrets: compiled.secrets,
+            run: compiled.run,
+            agents: compiled.agents,
             tests: compiled.tests,
             warnings: warnings.map(|fault| fault.into_warning(file)).collect(),
             sha256: hex::encode(digest),

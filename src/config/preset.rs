@@ -1,11 +1,12 @@
 //! The service blocks built into the binary.
 
-use super::error::{Error, suggest};
-use super::yaml;
+use super::agent::AGENT_PRESETS;
+use super::error::{Error, Fault, suggest};
+use super::{file, yaml};
 
 pub struct Preset {
     pub name: &'static str,
-    /// One ordinary service block, whose first line is a comment that sums it up.
+    /// One ordinary service block, or an agent's file. Its first line is a comment that sums it up.
     pub yaml: &'static str,
 }
 
@@ -45,12 +46,85 @@ pub const PRESETS: &[Preset] = presets![
     "container-registry"
 ];
 
+/// Those for agents, then those for services.
+pub fn all() -> impl Iterator<Item = &'static Preset> + Clone {
+    AGENT_PRESETS.iter().chain(PRESETS)
+}
+
 pub fn preset(name: &str) -> Result<&'static Preset, Error> {
     find(name).map_err(Error::new)
 }
 
 pub(super) fn find(name: &str) -> Result<&'static Preset, String> {
-    let names = PRESETS.iter().map(|preset| preset.name);
-    (PRESETS.iter().find(|preset| preset.name == name))
+    let names = all().map(|preset| preset.name);
+    (all().find(|preset| preset.name == name))
         .ok_or_else(|| format!("there is no such preset; {}", suggest(name, names)))
+}
+
+/// The block that a service starts from.
+pub(super) struct Base {
+    /// Of the preset that the policy names.
+    pub name: &'static str,
+    /// The service preset that it is, or builds on.
+    pub vendor: Option<&'static str>,
+    pub block: file::Service,
+    /// It is meant to have no secret.
+    pub is_keyless: bool,
+    pub quiet: Vec<String>,
+}
+
+impl Base {
+    pub fn of(preset: &'static Preset) -> Result<Self, Fault> {
+        Ok(Self {
+            vendor: Some(preset.name),
+            ..Self::new(preset.name, yaml::parse(preset.yaml)?)?
+        })
+    }
+
+    /// A block that names a service preset is merged with it.
+    pub fn new(name: &'static str, mut block: file::Service) -> Result<Self, Fault> {
+        let mut vendor = None;
+        if let Some(inner) = block.preset.take() {
+            let inner = Self::of(inner.read(|name| find(name))?)?;
+            vendor = inner.vendor;
+            block = merge(block, inner.block);
+        }
+        Ok(Self {
+            name,
+            vendor,
+            block,
+            is_keyless: false,
+            quiet: Vec::new(),
+        })
+    }
+
+    /// Where `--preset` finds the key.
+    pub fn variable(&self) -> Option<&str> {
+        let placeholder = self.block.placeholder.items.first()?;
+        let name = placeholder.env.items.first().filter(|_| !self.is_keyless)?;
+        Some(name)
+    }
+}
+
+fn merge(own: file::Service, mut base: file::Service) -> file::Service {
+    fn or<T>(own: yaml::List<T>, base: yaml::List<T>) -> yaml::List<T> {
+        if own.at.is_some() { own } else { base }
+    }
+    let mut allow = or(own.allow, base.allow);
+    allow.items.extend(own.also_allow.items);
+    base.deny.items.extend(own.deny.items);
+    file::Service {
+        hosts: or(own.hosts, base.hosts),
+        placeholder: or(own.placeholder, base.placeholder),
+        inject: own.inject.or(base.inject),
+        meter: own.meter.or(base.meter),
+        auth: own.auth.or(base.auth),
+        strip: own.strip.or(base.strip),
+        cookies: own.cookies.or(base.cookies),
+        encoded_slash: own.encoded_slash.or(base.encoded_slash),
+        timeouts: own.timeouts.or(base.timeouts),
+        allow,
+        deny: base.deny,
+        ..Default::default()
+    }
 }

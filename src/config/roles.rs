@@ -73,9 +73,13 @@ struct Jwt {
 /// The services by name, each with the parameters that it needs.
 struct Catalogue<'a>(BTreeMap<&'a str, (&'a Arc<Service>, BTreeSet<&'a str>)>);
 
+/// A service that an agent's preset brings, after the name of the one that it comes with.
+type Companion = (String, Arc<Service>);
+
 pub fn compile(
     typed: Option<&At<Map<Role>>>,
     services: &[At<Arc<Service>>],
+    companions: &[Companion],
     rules: &[Rule],
     context: &mut Context,
     warnings: &mut Vec<Fault>,
@@ -104,7 +108,9 @@ pub fn compile(
     }
     let mut roles = Vec::new();
     for (name, typed) in &typed.0 {
-        roles.push(Arc::new(role(name, typed, &catalogue, context)?));
+        roles.push(Arc::new(role(
+            name, typed, &catalogue, companions, context,
+        )?));
         let is_useless = |way: &&At<Identify>| way.jwt.is_none() && !typed.params.items.is_empty();
         warnings.extend(typed.identify.items.iter().filter(is_useless).map(|way| {
             way.at.fault(
@@ -116,7 +122,8 @@ pub fn compile(
     check_distinct(&roles, typed)?;
     let used = roles.iter().flat_map(|role| &role.services);
     let used: BTreeSet<_> = used.map(|service| service.index).collect();
-    for service in services.iter().filter(|s| !used.contains(&s.index)) {
+    let is_brought = |index| companions.iter().any(|(_, service)| service.index == index);
+    for service in (services.iter()).filter(|s| !used.contains(&s.index) && !is_brought(s.index)) {
         let why = format!("no role has the service `{}`", service.name);
         warnings.push(service.at.fault(why));
     }
@@ -140,6 +147,7 @@ fn role(
     name: &At<String>,
     typed: &Role,
     catalogue: &Catalogue,
+    companions: &[Companion],
     context: &mut Context,
 ) -> Result<policy::Role, Fault> {
     let mut params = BTreeSet::new();
@@ -159,6 +167,8 @@ fn role(
             )));
         }
         services.push(Arc::clone(service));
+        let brought = companions.iter().filter(|(owner, _)| *owner == **name);
+        services.extend(brought.map(|(_, service)| service.clone()));
     }
     services.sort_by_key(|service| service.index);
     services.dedup_by_key(|service| service.index);

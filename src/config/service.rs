@@ -8,10 +8,11 @@ use super::context::Context;
 use super::error::{Fault, Position};
 use super::file::{self, EncodedSlash, Rule};
 use super::limits::On;
-use super::yaml::{self, At, List};
-use super::{preset, values};
+use super::preset::Base;
+use super::values;
+use super::yaml::{At, List};
 use crate::inspect::BODY_LIMIT;
-use crate::policy::{Credential, HostPattern, Inject, Names, Placeholder, Service, Strip};
+use crate::policy::{Credential, HostPattern, Inject, Names, Placeholder, Quiet, Service, Strip};
 use crate::quota::Measure;
 use crate::target::{Host, Scheme, parse_authority};
 use crate::upstream::{Settings, Timeouts};
@@ -23,21 +24,22 @@ pub struct FromPreset {
     pub allow: List<Rule>,
     pub deny: List<Rule>,
     pub gave_hosts: bool,
+    pub quiet: Vec<String>,
 }
 
 /// Fills the keys that `typed` leaves out from its preset.
 pub fn apply_preset(
     typed: &mut file::Service,
+    preset: Option<Base>,
     warnings: &mut Vec<Fault>,
 ) -> Result<FromPreset, Fault> {
-    let Some(name) = &typed.preset else {
+    let (Some(name), Some(preset)) = (&typed.preset, preset) else {
         return match typed.also_allow.at {
             Some(at) => Err(at.fault("`also_allow` adds to a `preset`; without one write `allow`")),
             None => Ok(FromPreset::default()),
         };
     };
-    let (preset, at) = (name.read(|name| preset::find(name))?, name.at);
-    let base: file::Service = yaml::parse(preset.yaml)?;
+    let (base, at) = (preset.block, name.at);
     fn fill<T>(key: &mut Option<At<T>>, base: Option<At<T>>, at: Position) {
         *key = key.take().or(base.map(|At { value, .. }| At { value, at }));
     }
@@ -48,7 +50,7 @@ pub fn apply_preset(
             typed.placeholder = base.placeholder;
             typed.placeholder.items.iter_mut().for_each(|p| p.at = at);
         }
-    } else if base.inject.is_some() && typed.auth.is_none() {
+    } else if base.inject.is_some() && typed.auth.is_none() && !preset.is_keyless {
         let why = "this preset has no `secret`, so a sandbox's own key passes; \
                    add `secret`, or say `auth: none` or `auth: keep`";
         warnings.push(at.fault(why));
@@ -71,6 +73,7 @@ pub fn apply_preset(
         allow: (typed.allow.at).map_or(base.allow, |_| List::default()),
         deny: base.deny,
         gave_hosts,
+        quiet: preset.quiet,
     })
 }
 
@@ -78,6 +81,7 @@ pub fn compile(
     index: usize,
     name: &At<String>,
     typed: &file::Service,
+    preset: &FromPreset,
     context: &mut Context,
 ) -> Result<Service, Fault> {
     let tunnel = is_set(&typed.tunnel);
@@ -108,6 +112,7 @@ pub fn compile(
         meter: typed.meter.as_deref().copied(),
         max_body: (typed.max_body.as_ref()).map_or(Ok(BODY_LIMIT), |size| size.read(max_body))?,
         leak_guard: typed.leak_guard.as_deref().copied(),
+        quiet: name.read(|_| preset.quiet.iter().map(|text| Quiet::parse(text)).collect())?,
     })
 }
 

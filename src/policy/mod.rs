@@ -15,6 +15,7 @@ mod logins;
 mod no_rule;
 mod params;
 mod permit;
+mod quiet;
 mod reach;
 mod request;
 mod role;
@@ -40,6 +41,7 @@ pub use hosts::{HostMap, HostPattern, Names};
 pub use logins::Logins;
 pub use params::check_name as check_param_name;
 pub use permit::{Admission, Approvals, Decision, Permit, Question, Webhook, WebhookFormat};
+pub use quiet::Quiet;
 pub use request::RequestPattern;
 pub use role::{Caller, Identify, JwtRule, Role};
 pub use rule::{Effect, Excuse, Grant, Kind, Limited, Match, Place, Rule};
@@ -161,7 +163,7 @@ impl Policy {
             .collect()
     }
 
-    fn services_of(&self, role: &str) -> &[Arc<Service>] {
+    pub fn services_of(&self, role: &str) -> &[Arc<Service>] {
         match self.role(role) {
             Some(role) => &role.services,
             None if self.roles.is_empty() => &self.services,

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use http::HeaderName;
 
-use super::HostPattern;
+use super::{HostPattern, Quiet};
 use crate::inspect::leak;
 use crate::inspect::usage::Meter;
 use crate::quota::Limit;
@@ -29,6 +29,8 @@ pub struct Service {
     /// The most bytes of a body that are held in order to read it.
     pub max_body: usize,
     pub leak_guard: Option<leak::Mode>,
+    /// From an agent's preset, on any host.
+    pub quiet: Vec<Quiet>,
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
-use crate::config::{PRESETS, Preset};
+use crate::config::{Agent, PRESETS, Preset, preset};
 
 const HEADER: &str = "\
 # What sandboxes may reach through Keystile. Whatever this file does not allow is refused.
@@ -70,6 +70,8 @@ pub struct Draft {
     tests: Vec<String>,
     /// What the user should review or fill in.
     pub notes: Vec<String>,
+    /// The command of each agent whose preset it has.
+    pub programs: Vec<String>,
 }
 
 impl Draft {
@@ -78,6 +80,15 @@ impl Draft {
         let mut draft = Self::default();
         if names.is_empty() {
             draft.add_example();
+        }
+        let mut names = names.to_vec();
+        for agent in Agent::all() {
+            if names.iter().any(|name| name == agent.preset) {
+                draft.add_agent(&agent)?;
+                if !agent.vendors.iter().any(|vendor| names.contains(vendor)) {
+                    names.extend(vendors_with_a_key(&agent)?);
+                }
+            }
         }
         for preset in (PRESETS.iter()).filter(|preset| names.iter().any(|n| n == preset.name)) {
             let block = preset.block()?;
@@ -121,6 +132,23 @@ impl Draft {
         self.add_test("GET /v1/projects", "api.example.com", "allow");
         self.add_test("GET /v1/billing/cards", "api.example.com", "deny");
         (self.notes).push("example: put your API's host and paths in its place.".into());
+    }
+
+    fn add_agent(&mut self, agent: &Agent) -> anyhow::Result<()> {
+        let mut service = opening(preset(agent.preset)?, "");
+        if let Some(variable) = &agent.variable {
+            let name = agent.api.unwrap_or(agent.preset);
+            self.secrets.insert(name, variable.clone());
+            service += &format!("    secret: {name}\n");
+        }
+        self.services.push(service);
+        if let Some(api) = agent.api.map(preset).transpose()?
+            && let Some(host) = first(&api.block()?, "/hosts")
+        {
+            self.add_samples(api, host);
+        }
+        self.programs.extend(agent.programs.first().cloned());
+        Ok(())
     }
 
     fn add_api(&mut self, preset: &Preset, host: &str, variable: Option<&str>) {
@@ -183,6 +211,19 @@ impl Draft {
         let request = Value::from(request.replacen(' ', &format!(" {scheme}{host}"), 1));
         (self.tests).push(format!("  - {{ request: {request}, expect: {expect} }}\n"));
     }
+}
+
+/// All of them, if no key is set yet.
+fn vendors_with_a_key(agent: &Agent) -> anyhow::Result<Vec<String>> {
+    let mut found = Vec::new();
+    for name in &agent.vendors {
+        let key = first(&preset(name)?.block()?, "/placeholder/env").and_then(std::env::var_os);
+        found.extend(key.filter(|key| !key.is_empty()).map(|_| name.clone()));
+    }
+    Ok(match found.is_empty() {
+        true => agent.vendors.clone(),
+        false => found,
+    })
 }
 
 /// The comment on a preset's first line.

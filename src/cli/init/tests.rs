@@ -2,6 +2,7 @@ use clap::Parser;
 
 use super::*;
 use crate::cli::check;
+use crate::config::PRESETS;
 
 fn passes_check(path: &Path) -> bool {
     #[derive(Parser)]

@@ -1,12 +1,70 @@
 //! What the policy's agent presets mean for a run.
 
+use std::collections::BTreeMap;
+use std::path::Path;
+
 use super::Plan;
-use crate::jail::Additions;
+use crate::cli::logging::announce;
+use crate::config::{Agent, AgentInUse};
+use crate::jail::{Additions, GeneratedFile, Placement};
 
 /// Names the right preset, if the command is an agent whose own is not in use.
-pub fn advise(_plan: &Plan) {}
+pub fn advise(plan: &Plan) {
+    if presets_of_command(plan).next().is_some() {
+        return;
+    }
+    let mut presets = Agent::all().filter(|agent| is_command(agent, plan));
+    let Some(usual) = presets.next() else {
+        return;
+    };
+    let (program, name) = (command(plan), usual.preset);
+    let login =
+        (presets.next()).map(|other| format!(" (`{}` to sign in without a key)", other.preset));
+    let how = match plan.config.files.is_empty() {
+        true => format!("pass `--preset {name}`"),
+        false => format!("give it a service with `preset: {name}`"),
+    };
+    let login = login.unwrap_or_default();
+    announce(&format!(
+        "{program} has a preset with all that it needs: {how}{login}"
+    ));
+}
 
 /// Without isolation, only the variables are used.
-pub fn additions(_plan: &Plan) -> Additions {
-    Additions::default()
+pub fn additions(plan: &Plan) -> Additions {
+    let mut agents: Vec<_> = plan.config.agents_of(&plan.sandbox.role).collect();
+    // Where two presets set the same thing, the command's own wins, and then the first.
+    agents.sort_by_key(|in_use| !is_command(&in_use.agent, plan));
+    let (mut variables, mut files) = (BTreeMap::new(), BTreeMap::new());
+    for agent in agents.iter().rev().map(|in_use| &in_use.agent) {
+        variables.extend(agent.variables.iter().cloned());
+        for (list, placement) in [
+            (&agent.defaults, Placement::Default),
+            (&agent.settings, Placement::ReadOnly),
+        ] {
+            files.extend(list.iter().map(|(path, text)| (path, (text, placement))));
+        }
+    }
+    let file = |(path, (text, placement)): (&String, (&String, Placement))| GeneratedFile {
+        path: path.strip_prefix("~/").unwrap_or(path).into(),
+        content: text.clone().into(),
+        placement,
+    };
+    Additions {
+        variables: variables.into_iter().collect(),
+        files: files.into_iter().map(file).collect(),
+    }
+}
+
+pub(super) fn presets_of_command(plan: &Plan) -> impl Iterator<Item = &AgentInUse> {
+    (plan.config.agents_of(&plan.sandbox.role)).filter(|in_use| is_command(&in_use.agent, plan))
+}
+
+fn is_command(agent: &Agent, plan: &Plan) -> bool {
+    agent.programs.iter().any(|name| name == command(plan))
+}
+
+fn command(plan: &Plan) -> &str {
+    let name = Path::new(&plan.program).file_name();
+    name.and_then(|name| name.to_str()).unwrap_or_default()
 }

@@ -1,5 +1,6 @@
 # opencode
 programs: [opencode]
+vendors: [anthropic, openai, gemini]
 services:
   opencode:
     hosts: [models.dev]

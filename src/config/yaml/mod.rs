@@ -98,6 +98,7 @@ impl<'de, T: Deserialize<'de>> Deserialize<'de> for At<T> {
 }
 
 /// A list, or one value that stands for a list of one.
+#[derive(Clone)]
 pub struct List<T> {
     pub items: Vec<At<T>>,
     /// `None` if the key is absent. A key with nothing after it is an empty list, so that
@@ -151,6 +152,10 @@ impl<'de, T: Deserialize<'de>> Visitor<'de> for ShapeVisitor<T> {
 
     fn visit_str<E: serde::de::Error>(self, text: &str) -> Result<Self::Value, E> {
         T::deserialize(StrDeserializer::new(text)).map(Shape::One)
+    }
+
+    fn visit_u64<E: serde::de::Error>(self, number: u64) -> Result<Self::Value, E> {
+        self.visit_str(&number.to_string())
     }
 
     fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<Self::Value, A::Error> {

@@ -175,6 +175,8 @@ impl Pair<'_> {
             limits: _,
             // A sandbox can send any text without being given it.
             placeholders: _,
+            // It changes no verdict, and comes only with a preset's rules.
+            quiet: _,
             name,
             literal_slash,
             credential,
