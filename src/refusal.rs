@@ -40,6 +40,12 @@ pub enum Refusal {
         service: Option<Arc<str>>,
         why: Why,
     },
+    /// An upgrade to WebSocket on a path that rules allow for plain HTTP only.
+    #[error("{why}")]
+    HttpOnly { service: Arc<str>, why: Why },
+    /// Of a request that an agent's preset knows it can do without.
+    #[error("{0}")]
+    Quiet(Box<Refusal>),
     #[error("{}", message.as_deref().unwrap_or("a deny rule matches it"))]
     Denied {
         service: Arc<str>,
@@ -57,6 +63,9 @@ pub enum Refusal {
     ApprovalPending(Arc<str>),
     #[error("{0}")]
     ApprovalRejected(Why),
+
+    #[error("the secret `{0}` is missing: its variable or file gives the gateway no value")]
+    SecretMissing(Arc<str>),
 
     // A limit is reached.
     #[error("{why}")]
@@ -107,6 +116,9 @@ impl Refusal {
             Self::HeadTooSlow => (S::REQUEST_TIMEOUT, "bad_request", "http_request_error"),
             Self::HostMismatch(_) => (S::MISDIRECTED_REQUEST, "host_mismatch", "http_request_error"),
             Self::NoRule { .. } => (S::FORBIDDEN, "no_rule", "http_request_denied"),
+            Self::HttpOnly { .. } => (S::UPGRADE_REQUIRED, "http_only", "http_request_denied"),
+            Self::Quiet(refusal) => return refusal.names(),
+            Self::SecretMissing(_) => (S::FORBIDDEN, "secret_missing", "proxy_configuration_error"),
             Self::Denied { .. } => (S::FORBIDDEN, "denied", "http_request_denied"),
             Self::Blocked => (S::FORBIDDEN, "blocked", "http_request_denied"),
             Self::PrivateAddress => (S::FORBIDDEN, "private_address", "destination_ip_prohibited"),
@@ -142,7 +154,8 @@ impl Refusal {
     pub fn service(&self) -> Option<&str> {
         match self {
             Self::NoRule { service, .. } => service.as_deref(),
-            Self::Denied { service, .. } => Some(service),
+            Self::Denied { service, .. } | Self::HttpOnly { service, .. } => Some(service),
+            Self::Quiet(refusal) => refusal.service(),
             _ => None,
         }
     }
@@ -150,8 +163,14 @@ impl Refusal {
     pub fn rule(&self) -> Option<&str> {
         match self {
             Self::Denied { rule, .. } => Some(rule),
+            Self::Quiet(refusal) => refusal.rule(),
             _ => None,
         }
+    }
+
+    /// Whether honest agents meet it in the ordinary way, so that it counts against nobody.
+    pub fn is_quiet(&self) -> bool {
+        matches!(self, Self::Quiet(_) | Self::HttpOnly { .. })
     }
 
     pub fn approval(&self) -> Option<&str> {
@@ -174,6 +193,11 @@ impl Refusal {
             Self::ApprovalPending(_) => (
                 "has not yet sent",
                 "Send the identical request again in a while; it will go through once it is approved.",
+            ),
+            Self::HttpOnly { .. } => ("refused", "Send plain HTTP requests instead."),
+            Self::SecretMissing(_) => (
+                "refused",
+                "Do not retry; tell the user, who can supply it and start again.",
             ),
             Self::HeadTooSlow => ("refused", "Retrying may help."),
             Self::UpstreamUntrusted => ("could not complete", "Retrying will not help."),

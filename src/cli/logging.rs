@@ -1,13 +1,32 @@
 //! Diagnostics on standard error.
 
-use std::io::Write;
+use std::io::{self, IsTerminal, Write};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use parking_lot::Mutex;
 use tracing_subscriber::filter::{Targets, dynamic_filter_fn};
 use tracing_subscriber::prelude::*;
 
+use crate::credential::MISSING_TARGET;
 use crate::rate::Bucket;
+
+/// How many bytes may wait for the terminal before the log's lines, and then ours, are only counted.
+const MAX_LOGGED: usize = 16 << 10;
+const MAX_ANNOUNCED: usize = 1 << 20;
+
+/// Present while a command has the terminal.
+static HELD: Mutex<Option<Held>> = Mutex::new(None);
+static HIDES_MISSING: AtomicBool = AtomicBool::new(false);
+
+#[derive(Default)]
+struct Held {
+    text: Vec<u8>,
+    dropped: usize,
+}
+
+/// Takes one whole line of the log in each write.
+struct Log;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Level {
@@ -29,12 +48,15 @@ pub fn start(level: Level) {
     // A sandbox can cause warnings at will.
     let warnings = Mutex::new(Bucket::new(100, 5, Instant::now()));
     let bounded = dynamic_filter_fn(move |event, _| {
+        if event.target() == MISSING_TARGET && HIDES_MISSING.load(Ordering::Relaxed) {
+            return false;
+        }
         *event.level() != tracing::Level::WARN || warnings.lock().take(Instant::now())
     });
     let lines = tracing_subscriber::fmt::layer()
         .with_target(false)
         .log_internal_errors(false)
-        .with_writer(std::io::stderr);
+        .with_writer(|| Log);
     let _ = tracing_subscriber::registry()
         .with(lines.with_filter(bounded))
         .with(ours)
@@ -43,5 +65,51 @@ pub fn start(level: Level) {
 
 /// A line that shows whatever the level.
 pub fn announce(line: &str) {
-    let _ = std::io::stderr().write_all(format!("keystile: {line}\n").as_bytes());
+    emit(format!("keystile: {line}\n").as_bytes(), MAX_ANNOUNCED);
+}
+
+/// For as long as the caller names missing secrets itself.
+pub fn hide_missing_secrets(hidden: bool) {
+    HIDES_MISSING.store(hidden, Ordering::Relaxed);
+}
+
+/// Keeps every line back until [`release`], if standard error is a terminal. Says whether it is.
+pub fn hold() -> bool {
+    let is_terminal = io::stderr().is_terminal();
+    *HELD.lock() = is_terminal.then(Held::default);
+    is_terminal
+}
+
+pub fn release() {
+    let Some(Held { text, dropped }) = HELD.lock().take() else {
+        return;
+    };
+    let _ = io::stderr().write_all(&text);
+    if dropped > 0 {
+        announce(&format!(
+            "{dropped} more messages were dropped; send standard error to a file to keep them all"
+        ));
+    }
+}
+
+fn emit(line: &[u8], room: usize) {
+    if let Some(held) = &mut *HELD.lock() {
+        match held.text.len() + line.len() <= room {
+            true => held.text.extend_from_slice(line),
+            false => held.dropped += 1,
+        }
+        return;
+    }
+    let _ = io::stderr().write_all(line);
+}
+
+impl Write for Log {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        emit(line, MAX_LOGGED);
+        Ok(line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
 }

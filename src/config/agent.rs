@@ -65,6 +65,8 @@ pub struct Agent {
 pub struct AgentInUse {
     pub agent: Agent,
     pub service: Arc<str>,
+    /// The other services that the preset brings.
+    pub companions: Vec<Arc<str>>,
     /// The services whose secret is the agent's own key. One of them is enough.
     pub keyed: Vec<Arc<str>>,
 }
@@ -148,12 +150,15 @@ pub(super) fn expand(mut entries: Vec<Entry>) -> Result<(Vec<Entry>, Vec<AgentIn
             }));
         }
         entry.base = Some(api);
-        added.extend((others.into_iter()).map(|(key, base)| companion(entry, &key, base)));
+        let others = others.into_iter();
+        let others: Vec<_> = (others.map(|(key, base)| companion(entry, &key, base))).collect();
         agents.push(AgentInUse {
             agent,
             service: entry.name.as_str().into(),
+            companions: others.iter().map(|e| e.name.as_str().into()).collect(),
             keyed: Vec::new(),
         });
+        added.extend(others);
     }
     for new in added {
         if let Some(taken) = entries.iter().find(|entry| *entry.name == *new.name) {

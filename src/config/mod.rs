@@ -31,7 +31,7 @@ mod yaml;
 use std::io;
 use std::path::{Path, PathBuf};
 
-pub use agent::{AGENT_PRESETS, Agent, AgentInUse};
+pub use agent::{Agent, AgentInUse};
 pub use error::{Error, Warning};
 pub use judgement::{Explanation, Judgement, Verdict};
 pub use preset::{PRESETS, Preset, all as all_presets, preset};

@@ -57,7 +57,7 @@ pub async fn inject(
     let entry = keyring.entry(&credential.secret);
     let entry = entry.ok_or_else(|| unavailable(credential))?;
     let lease = entry.lease(sandbox).await;
-    let mut lease = lease.map_err(|_| unavailable(credential))?;
+    let mut lease = lease.map_err(|_| keyring.refusal(&credential.secret))?;
     if !in_head(&lease, credential, head)? {
         let request = Request::from_parts(head.clone(), body);
         let placed = with_body(entry, &mut lease, credential, sandbox, target, request);

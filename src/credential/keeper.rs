@@ -10,7 +10,6 @@ use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use super::Leases;
 use super::books::{Action, Subject};
 use super::grant::{Grant, left};
 use super::held::Held;
@@ -18,6 +17,7 @@ use super::lease::Lease;
 use super::masks::Masks;
 use super::slot::{Shared, Slot, State};
 use super::source::{Issuer, Kind};
+use super::{Leases, MISSING_TARGET};
 use crate::sandbox::{Params, Sandbox};
 
 /// The least time between fetches that the clock brings about.
@@ -248,7 +248,11 @@ impl Keeper {
             (state.failure.clone(), state.live().map(|live| live.usable))
         };
         if before.as_ref() != Some(&cause) {
-            tracing::warn!("cannot read {}: {cause}", self.subject());
+            let line = format!("cannot read {}: {cause}", self.subject());
+            match self.kind {
+                Kind::Local => tracing::warn!(target: MISSING_TARGET, "{line}"),
+                _ => tracing::warn!("{line}"),
+            }
         }
         if before.is_none() && self.kind != Kind::Local {
             self.job

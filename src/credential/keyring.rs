@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use futures_util::future::join_all;
 use parking_lot::RwLock;
 use prometheus::IntCounter;
 
@@ -16,7 +17,7 @@ use super::slot::{Cause, Shared, Slot};
 use super::source::{self, Issuer, Local, Needs, Vault};
 use super::status::Status;
 use super::tokens::Tokens;
-use super::{Leases, Name, Source, Spec, Specs};
+use super::{Leases, Missing, MissingSecrets, Name, Source, Spec, Specs};
 use crate::mask::{Live, Masker};
 use crate::policy::{Inject, Policy, Role};
 use crate::refusal::Refusal;
@@ -133,6 +134,69 @@ impl Keyring {
         }
     }
 
+    /// The missing secrets. From now on, a request that needs one is told not to retry.
+    pub async fn give_up_on_missing(&self) -> MissingSecrets {
+        (self.ring.leases.missing_is_final).store(true, Ordering::Relaxed);
+        let local = self.ring.entries.values().filter(|entry| entry.is_local());
+        join_all(
+            local
+                .filter_map(|entry| entry.shared())
+                .map(|slot| slot.settled()),
+        )
+        .await;
+        let names = self.ring.entries.keys();
+        (names.filter_map(|name| Some((name.clone(), self.missing(name)?)))).collect()
+    }
+
+    /// For a request that needs this secret, and has not got it.
+    pub(super) fn refusal(&self, name: &Name) -> Refusal {
+        let is_final = self.ring.leases.missing_is_final.load(Ordering::Relaxed);
+        match is_final && self.missing(name).is_some() {
+            true => Refusal::SecretMissing(name.clone()),
+            false => Refusal::SecretUnavailable(name.clone()),
+        }
+    }
+
+    fn missing(&self, name: &Name) -> Option<Missing> {
+        let entry = self.entry(name)?;
+        if !entry.is_local() {
+            return entry.spec.needs.iter().find_map(|need| self.missing(need));
+        }
+        let state = entry.shared()?.shared().state.borrow();
+        let cause = state.failure.clone().filter(|_| state.live().is_none())?;
+        let name = name.clone();
+        Some(Missing { name, cause })
+    }
+
+    /// Ends when each secret that this sandbox could have has been fetched, or failed to be, once.
+    pub async fn read_all(&self, sandbox: &Arc<Sandbox>) {
+        let slots = self
+            .fetchable(sandbox)
+            .map(|(_, entry)| entry.slot(sandbox));
+        join_all(slots.map(async |slot| slot.tried().await)).await;
+    }
+
+    /// Those of them that may have a value which no masker knows yet.
+    pub fn unread(&self, sandbox: &Sandbox) -> Vec<Name> {
+        let is_read = |slot: &Arc<Slot>| slot.shared().state.borrow().lease.is_some();
+        let unread = self
+            .fetchable(sandbox)
+            .filter(|(_, entry)| match &entry.slots {
+                Slots::Shared(slot) => !is_read(slot),
+                Slots::PerSandbox(slots) => !slots.read().get(&sandbox.id).is_some_and(is_read),
+            });
+        let mut names: Vec<_> = unread.map(|(name, _)| name.clone()).collect();
+        names.sort();
+        names
+    }
+
+    fn fetchable(&self, sandbox: &Sandbox) -> impl Iterator<Item = (&Name, &Arc<Entry>)> {
+        self.ring.entries.iter().filter(|(name, entry)| {
+            let mut params = entry.spec.params.iter();
+            params.all(|param| sandbox.params.contains_key(param)) && self.missing(name).is_none()
+        })
+    }
+
     pub fn status(&self) -> Vec<Status> {
         let uses = |name| Some(self.entry(name)?.uses.as_ref()?.get());
         (self.ring.slots())
@@ -177,13 +241,26 @@ impl Entry {
         let slot = match &self.slots {
             Slots::Shared(slot) => slot,
             Slots::PerSandbox(_) if !sandbox.is_live() => return Err("its sandbox ended".into()),
-            Slots::PerSandbox(slots) => {
-                let found = slots.read().get(&sandbox.id).cloned();
-                own = found.unwrap_or_else(|| self.open(slots, sandbox));
+            Slots::PerSandbox(_) => {
+                own = self.slot(sandbox);
                 &own
             }
         };
         slot.lease().await
+    }
+
+    fn slot(&self, sandbox: &Arc<Sandbox>) -> Arc<Slot> {
+        match &self.slots {
+            Slots::Shared(slot) => slot.clone(),
+            Slots::PerSandbox(slots) => {
+                let found = slots.read().get(&sandbox.id).cloned();
+                found.unwrap_or_else(|| self.open(slots, sandbox))
+            }
+        }
+    }
+
+    fn is_local(&self) -> bool {
+        matches!(self.spec.source, Source::Env(_) | Source::File(_))
     }
 
     fn open(

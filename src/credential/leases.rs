@@ -3,7 +3,7 @@
 
 use std::collections::HashMap;
 use std::path::Path;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, SystemTime};
 
@@ -39,6 +39,8 @@ pub struct Leases {
     pub(super) masks: Masks,
     /// Rises when a value that is not one sandbox's own is replaced or put aside.
     pub(super) changes: AtomicU64,
+    /// Nobody will supply a missing secret while a client retries, as under `run`.
+    pub(super) missing_is_final: AtomicBool,
     pub(super) keepers: TaskTracker,
     pub(super) closing: CancellationToken,
     /// Vault's token ends last, since revoking its leases needs it.
@@ -73,6 +75,7 @@ impl Leases {
     pub(super) fn unrecorded(dialer: Arc<Dialer>) -> Self {
         Self {
             dialer,
+            missing_is_final: AtomicBool::new(false),
             masks: Masks::default(),
             changes: AtomicU64::new(0),
             keepers: TaskTracker::new(),

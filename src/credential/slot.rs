@@ -100,6 +100,13 @@ impl Slot {
         let _ = state.wait_for(settled).await;
     }
 
+    /// Asks for a value, and ends with the first one or the first failure, however long that takes.
+    pub async fn tried(&self) {
+        self.current();
+        let mut state = self.shared.state.subscribe();
+        let _ = (state.wait_for(|s| s.lease.is_some() || s.failure.is_some())).await;
+    }
+
     async fn wait(&self, will_do: impl Fn(&Arc<Lease>) -> bool) -> Result<Arc<Lease>, Cause> {
         let outcome = |state: &State| match state.live().filter(|lease| will_do(lease)) {
             Some(lease) => Some(Ok(lease.clone())),

@@ -46,13 +46,15 @@ pub fn ask(policy: &Policy, record: &Record, origin: &HostPattern, request: &Req
                 Known::Settled("that the policy denies or blocks")
             }
             (_, Err(_)) if met_conditions(policy, record, origin) => return Known::Covered,
-            (_, Err(Refusal::NoRule { service, .. })) => match known {
-                Known::Missing { listed_by: None } => Known::Missing {
-                    listed_by: (service.filter(|name| lists(policy, name, origin)))
-                        .map(|name| name.to_string()),
-                },
-                known => known,
-            },
+            (_, Err(refusal @ (Refusal::NoRule { .. } | Refusal::HttpOnly { .. }))) => {
+                match known {
+                    Known::Missing { listed_by: None } => Known::Missing {
+                        listed_by: (refusal.service().filter(|name| lists(policy, name, origin)))
+                            .map(str::to_owned),
+                    },
+                    known => known,
+                }
+            }
             (_, Err(_)) => Known::Settled("that the policy judges by a body, which is not logged"),
             (_, Ok(_)) => known,
         };

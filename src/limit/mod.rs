@@ -97,7 +97,7 @@ impl Limits {
 
     /// Await it before answering, so that the sandbox's next request meets any suspension.
     pub async fn note_refusal(&self, sandbox: &Sandbox, policy: &Policy, refusal: &Refusal) {
-        if !OFFENCES.contains(&refusal.code()) {
+        if refusal.is_quiet() || !OFFENCES.contains(&refusal.code()) {
             return;
         }
         for limit in refusal_limits(sandbox, policy) {

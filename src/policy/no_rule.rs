@@ -56,8 +56,8 @@ impl View<'_> {
         facts: &Facts,
     ) -> Refusal {
         let rules: Vec<_> = rules.filter(|rule| rule.effect.grant().is_some()).collect();
-        let (Gap::NoRule, Some(what), Some(first)) = (&gap, action.describe(), rules.first())
-        else {
+        let what = action.describe().filter(|_| !facts.target.is_websocket());
+        let (Gap::NoRule, Some(what), Some(first)) = (&gap, what, rules.first()) else {
             return self.no_rule(gap, method, facts);
         };
         let refs = rules
@@ -98,6 +98,16 @@ impl View<'_> {
         }
         let asks = |rule: &Rule| rule.matches(method, facts);
         near.extend(self.first(Kind::Ask, facts, asks));
+        if let Some(rule) = http_only(&near, facts) {
+            let why = format!(
+                "the rule `{}` does not allow a WebSocket upgrade",
+                rule.name
+            );
+            return Refusal::HttpOnly {
+                service: rule.service.name.clone(),
+                why: why.into(),
+            };
+        }
         let hint = if matches!(gap, Gap::SecondQuestion) {
             "It falls under two `ask` rules; send a request for each".to_owned()
         } else if method != target.method() {
@@ -122,6 +132,15 @@ impl View<'_> {
             why: why.into(),
         }
     }
+}
+
+/// A rule for the path of an upgrade, if no rule for that path takes upgrades. Its method does not
+/// matter, since a client falls back from the upgrade's GET to a POST.
+fn http_only<'r>(near: &[&'r Rule], facts: &Facts) -> Option<&'r Rule> {
+    let opens = |rule: &&Rule| (rule.effect.grant()).is_some_and(|grant| grant.also_websocket);
+    let is_for = |rule: &&Rule| rule.request.matches_path(facts, rule.service.literal_slash);
+    let is_closed = facts.target.is_websocket() && !near.iter().any(opens);
+    near.iter().copied().find(is_for).filter(|_| is_closed)
 }
 
 /// Why a rule with the right method and path does not apply.

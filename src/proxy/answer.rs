@@ -211,7 +211,9 @@ impl Form {
                 "retry-after",
                 retry_after.as_millis().div_ceil(1000).max(1),
             ),
-            Refusal::BudgetSpent(_) => set(&mut reply, "x-should-retry", false),
+            Refusal::BudgetSpent(_) | Refusal::SecretMissing(_) => {
+                set(&mut reply, "x-should-retry", false);
+            }
             _ => {}
         }
         reply

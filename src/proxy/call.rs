@@ -29,6 +29,9 @@ use crate::upstream;
 /// How long a client has to send a body that must be read before the verdict.
 const BODY_TIMEOUT: Duration = Duration::from_secs(120);
 
+/// Hears of a refused request before it is recorded, with what the audit log must not hold.
+pub type RefusalTap = Box<dyn Fn(Id, &Refusal) + Send + Sync>;
+
 pub struct Call<'a> {
     pub id: Id,
     pub arrived: Instant,
@@ -205,8 +208,20 @@ impl Call<'_> {
         Asked::target(&self.target).hiding_path(self.hides_path)
     }
 
+    /// A secret or a canary in the request's line is never passed over.
+    fn is_expected(&self, refusal: &Refusal) -> bool {
+        let (marks, target) = (self.visitor.marks(), &self.target);
+        let caller = self.visitor.caller(&marks);
+        (self.snapshot.policy).expects(caller, target, &self.head.headers, refusal)
+            && !(self.snapshot.all_secrets).finds(target.path_and_query().as_str().as_bytes())
+    }
+
     /// Records the refusal, and words it in the protocol that the rules say the caller speaks.
     pub async fn refuse(mut self, refusal: Refusal) -> Response<Content> {
+        let refusal = match self.is_expected(&refusal) {
+            true => Refusal::Quiet(refusal.into()),
+            false => refusal,
+        };
         let who = Who::of(self.client, Some(&self.visitor));
         let question = self.question.as_deref();
         report::refusal_of(

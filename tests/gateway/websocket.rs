@@ -41,7 +41,7 @@ fn an_upgrade_needs_websocket_true_on_its_rule() {
     let gateway = Gateway::start(&api(origin.address, RULES));
     upgrade(&gateway, "/plain")
         .reply()
-        .assert_refused(403, "no_rule");
+        .assert_refused(426, "http_only");
     origin.assert_untouched();
 }
 
@@ -109,7 +109,7 @@ fn removing_the_rule_ends_an_open_websocket() {
     gateway.reload(&api(origin.address, "allow: [GET /ws]"));
     client.rest();
     server.rest();
-    assert_eq!(gateway.event("response", 0)["code"], "no_rule");
+    assert_eq!(gateway.event("response", 0)["code"], "http_only");
 }
 
 #[test]

@@ -6,14 +6,16 @@ use std::path::Path;
 use super::Plan;
 use crate::cli::logging::announce;
 use crate::config::{Agent, AgentInUse};
+use crate::credential::Source;
 use crate::jail::{Additions, GeneratedFile, Placement};
+use crate::policy::Service;
 
 /// Names the right preset, if the command is an agent whose own is not in use.
 pub fn advise(plan: &Plan) {
     if presets_of_command(plan).next().is_some() {
         return;
     }
-    let mut presets = Agent::all().filter(|agent| is_command(agent, plan));
+    let mut presets = known_presets(plan);
     let Some(usual) = presets.next() else {
         return;
     };
@@ -45,6 +47,7 @@ pub fn additions(plan: &Plan) -> Additions {
             files.extend(list.iter().map(|(path, text)| (path, (text, placement))));
         }
     }
+    variables.extend(unused_placeholders(plan).map(|name| (name.clone(), String::new())));
     let file = |(path, (text, placement)): (&String, (&String, Placement))| GeneratedFile {
         path: path.strip_prefix("~/").unwrap_or(path).into(),
         content: text.clone().into(),
@@ -54,6 +57,41 @@ pub fn additions(plan: &Plan) -> Additions {
         variables: variables.into_iter().collect(),
         files: files.into_iter().map(file).collect(),
     }
+}
+
+/// An agent that serves several vendors takes each placeholder for a key, and may pick that vendor.
+fn unused_placeholders(plan: &Plan) -> impl Iterator<Item = &String> {
+    let (config, role) = (&plan.config, &*plan.sandbox.role);
+    let is_vendor = |name| {
+        (config.agents_of(role)).any(|a| !a.agent.vendors.is_empty() && a.keyed.contains(name))
+    };
+    let services = config.policy.services_of(role).iter();
+    let unused =
+        services.filter(move |service| is_vendor(&service.name) && lacks_key(plan, service));
+    unused
+        .flat_map(|service| &service.placeholders)
+        .flat_map(|placeholder| &placeholder.env)
+}
+
+fn lacks_key(plan: &Plan, service: &Service) -> bool {
+    let secret = service
+        .credential
+        .as_ref()
+        .map(|credential| &credential.secret);
+    let spec = secret.and_then(|name| plan.config.secrets.secrets.get(name));
+    let is_key = |value: &str| {
+        !value.trim().is_empty() && service.placeholders.iter().all(|p| p.value != value)
+    };
+    match spec.map(|spec| &spec.source) {
+        Some(Source::Env(name)) => !std::env::var(name).is_ok_and(|value| is_key(&value)),
+        Some(Source::File(path)) => !path.metadata().is_ok_and(|file| file.len() > 0),
+        _ => false,
+    }
+}
+
+/// The built-in presets for the command, in use or not. The first is the usual one.
+pub(super) fn known_presets(plan: &Plan) -> impl Iterator<Item = Agent> {
+    Agent::all().filter(|agent| is_command(agent, plan))
 }
 
 pub(super) fn presets_of_command(plan: &Plan) -> impl Iterator<Item = &AgentInUse> {

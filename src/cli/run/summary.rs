@@ -9,7 +9,7 @@ use serde::Deserialize;
 
 use super::{Plan, rules};
 use crate::app::App;
-use crate::cli::logging::announce;
+use crate::cli::logging::{self, announce};
 use crate::policy::Policy;
 use crate::text::printable;
 
@@ -47,11 +47,13 @@ pub struct Reporter(Arc<Mutex<Summary>>);
 
 impl Reporter {
     pub fn new(_plan: &Plan) -> Self {
+        logging::hide_missing_secrets(true);
         Self::default()
     }
 
     /// Just before the command starts.
     pub fn follow(&self, _plan: &Plan, app: &App) {
+        logging::hide_missing_secrets(false);
         let summary = self.0.clone();
         app.audit().tap(move |line| {
             if let Ok(record) = serde_json::from_slice(line) {

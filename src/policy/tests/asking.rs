@@ -40,7 +40,7 @@ fn an_upgrade_is_asked_about_but_needs_a_rule_that_opens_it() {
     );
     let table = "
         GET wss://a.test/a => ask a.ask[1]
-        GET wss://a.test/b => no_rule
+        GET wss://a.test/b => http_only
         GET wss://a.test/c => ask a.ask[0]";
     assert_verdicts(&policy, table);
 }

@@ -246,7 +246,7 @@ fn a_websocket_needs_its_own_permission() {
          deny: [GET /ws/no, { request: GET /ws/plain, websocket: true }]",
     );
     let table = "
-        GET wss://a.test/x => no_rule
+        GET wss://a.test/x => http_only
         GET wss://a.test/ws => a.allow[1]
         GET wss://a.test/ws/no => denied
         GET wss://a.test/ws/plain => denied
