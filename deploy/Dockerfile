@@ -42,6 +42,7 @@ FROM ${BUILD_IMAGE} AS build
 WORKDIR /source
 COPY Cargo.toml Cargo.lock build.rs layout.ld ./
 COPY src src
+COPY deploy/apparmor deploy/apparmor
 COPY docs/keystile.schema.json docs/
 RUN cargo build --release --locked
 

@@ -19,7 +19,6 @@ pub const OWN_FOLDER: &str = "/run/keystile";
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Stage {
     Init,
-    Foreground,
     Network,
 }
 
@@ -27,7 +26,6 @@ impl Stage {
     pub fn run(self) -> anyhow::Result<()> {
         match self {
             Self::Init => process::init::run(),
-            Self::Foreground => process::terminal::take_foreground(),
             Self::Network => network::run_helper(),
         }
     }

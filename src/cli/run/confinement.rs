@@ -1,11 +1,13 @@
 //! The flags that bound the command's processes.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::ensure;
 
 use super::Plan;
-use crate::jail::process::Confinement;
+use crate::cli::logging::announce;
+use crate::jail::process::{Cgroup, Confinement};
 use crate::quota::Measure;
 
 #[derive(clap::Args)]
@@ -16,9 +18,12 @@ pub struct ConfinementFlags {
     /// Most CPU time for each process
     #[arg(long, env = "KEYSTILE_CPU_TIME", value_name = "D", value_parser = positive_duration)]
     cpu_time: Option<Duration>,
-    /// Most memory for each process, such as 2GiB
+    /// Most memory, such as 2GiB: for all processes together where you have a cgroup, else for each
     #[arg(long, env = "KEYSTILE_MEMORY", value_name = "SIZE", value_parser = memory)]
     memory: Option<u64>,
+    /// Let the command make a sandbox of its own. It can then undo the mounts that protect files
+    #[arg(long, env = "KEYSTILE_NESTED", value_parser = clap::builder::BoolishValueParser::new())]
+    nested: bool,
 }
 
 impl ConfinementFlags {
@@ -27,11 +32,19 @@ impl ConfinementFlags {
             plan.isolated || (self.cpu_time.is_none() && self.memory.is_none()),
             "--no-isolation cannot enforce --cpu-time or --memory"
         );
+        let cgroup = self.memory.map(Cgroup::create).transpose();
+        if cgroup.is_err() {
+            announce(
+                "--memory binds each process and not their sum, since you have no cgroup for it \
+                 here. Under systemd, start keystile with `systemd-run --user --scope`",
+            );
+        }
         Ok(Confinement {
             timeout: self.timeout,
             cpu_time: self.cpu_time,
             memory: self.memory,
-            nested: false,
+            cgroup: cgroup.ok().flatten().map(Arc::new),
+            nested: self.nested || plan.config.run.nested,
         })
     }
 }

@@ -1,10 +1,11 @@
 //! The socket between `run` and the jail's first process, which has it as standard input.
 //!
-//! Out come the listener and /proc. In go the real standard input, the CA bundles and the job, and
-//! then a byte for each signal. Last, out comes the ending. Nothing passes through a command line
-//! or an environment, which /proc would show.
+//! Out come the listener, /proc and a UDP socket. In go `Start` and the CA bundles; then the terminal, the streams
+//! and the watch on programs are set up in turn. While the command runs, `Request`s go in and
+//! `Report`s come out. Nothing passes through a command line or an environment, which /proc would
+//! show.
 
-use std::io::{self, IoSlice, IoSliceMut};
+use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
@@ -14,10 +15,12 @@ use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
 };
-use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 
+use super::streams::Source;
+use super::{Ending, Job};
 use crate::tls;
 
 /// The files of the state folder that the command gets a copy of.
@@ -26,6 +29,46 @@ pub const BUNDLES: [&str; 2] = [tls::BUNDLE_FILE, tls::JAVA_STORE_FILE];
 /// Not a usual proxy port: the gateway never dials its own address, and a parent proxy on the
 /// host's loopback may well have one of those.
 pub const PORT: u16 = 31280;
+
+#[derive(Serialize, Deserialize)]
+pub struct Start {
+    pub job: Job,
+    pub streams: [Source; 3],
+    pub has_terminal: bool,
+    /// `run` has a controlling terminal, so it is part of a shell's job.
+    pub in_job: bool,
+    pub has_cgroup: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Request {
+    SignalCommand(i32),
+    /// To the terminal's foreground group.
+    SignalForeground(i32),
+    Continue,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Report {
+    /// The command has stopped, and the rest with it, until a `Continue`.
+    Stopped,
+    Ended(Ending),
+}
+
+/// With its length first, so that the reader does not read into a descriptor that follows.
+pub fn send_message(mut socket: &UnixStream, message: &impl Serialize) -> io::Result<()> {
+    let text = serde_json::to_vec(message)?;
+    socket.write_all(&text.len().to_ne_bytes())?;
+    socket.write_all(&text)
+}
+
+pub fn receive_message<T: DeserializeOwned>(mut socket: &UnixStream) -> io::Result<T> {
+    let mut length = 0_usize.to_ne_bytes();
+    socket.read_exact(&mut length)?;
+    let mut text = vec![0; usize::from_ne_bytes(length)];
+    socket.read_exact(&mut text)?;
+    Ok(serde_json::from_slice(&text)?)
+}
 
 pub fn send_descriptor(socket: &UnixStream, descriptor: BorrowedFd<'_>) -> io::Result<()> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];

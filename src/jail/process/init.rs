@@ -1,32 +1,30 @@
 //! The jail's first process. It holds no secret. Being process 1, it cannot be killed or stopped
 //! from inside, and nothing inside outlives it.
 
-use std::fs::{self, File};
-use std::io;
+use std::fs::File;
+use std::io::{self, Write};
 use std::net::{Ipv4Addr, TcpListener};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::ExitStatusExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
-use std::process::ExitStatus;
+use std::process::{Command, ExitStatus};
 use std::time::Duration;
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use rustix::process::{
     Pid, Resource, Rlimit, Signal, WaitOptions, getpid, getrlimit, kill_process,
     kill_process_group, setrlimit, wait,
 };
-use tokio::io::AsyncReadExt;
+use rustix::termios::tcgetpgrp;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{sleep, timeout};
 
-use super::channel::{self, BUNDLES, Channel, PORT};
-use super::signals::Signals;
-use super::{Ending, GRACE, Job, descriptors, kernel};
+use super::channel::{self, BUNDLES, Channel, PORT, Report, Request, Start};
+use super::freeze::Frozen;
+use super::pty::Pty;
+use super::{Confinement, Ending, GRACE, descriptors, execs, kernel, streams};
 use crate::jail::OWN_FOLDER;
-
-/// A signal that reaches both `run` and this process within this time was sent to their group.
-const SAME_SIGNAL: Duration = Duration::from_secs(1);
 
 pub fn run() -> anyhow::Result<()> {
     // Anywhere else, `signal_all` would reach every process of the user.
@@ -41,51 +39,76 @@ pub fn run() -> anyhow::Result<()> {
     channel::send_descriptor(&socket, listener.as_fd())?;
     drop(listener);
     channel::send_descriptor(&socket, File::open("/proc")?.as_fd())?;
-    let Ok(stdin) = channel::receive_descriptor(&socket) else {
+    let resolver = socket2::Socket::new(socket2::Domain::IPV4, socket2::Type::DGRAM, None)?;
+    channel::send_descriptor(&socket, resolver.as_fd())?;
+    drop(resolver);
+    let Ok(start) = channel::receive_message::<Start>(&socket) else {
         // The gateway did not start, and `run` says why.
         return Ok(());
     };
-    for name in BUNDLES {
-        let mut bundle = File::from(channel::receive_descriptor(&socket)?);
-        let mut copy = File::create(Path::new(OWN_FOLDER).join(name))?;
-        io::copy(&mut bundle, &mut copy)?;
-    }
+    // It may have been mounted over since bubblewrap entered it.
+    std::env::set_current_dir(&working)?;
+    let (command, pty) = prepare(&socket, &start)?;
 
     let mut runtime = tokio::runtime::Builder::new_current_thread();
     runtime.enable_all().build()?.block_on(async {
         let mut channel = Channel::new(socket)?;
-        let job: Job = channel.receive().await?;
-        // It may have been mounted over since bubblewrap entered it.
-        std::env::set_current_dir(&working)?;
-        let ending = supervise(&job, stdin, &mut channel).await?;
+        let ending = supervise(&start, command, pty, &mut channel).await?;
         signal_all(Signal::KILL);
         while wait(WaitOptions::empty()).is_ok() {}
         // It fails only if `run` is gone.
-        let _ = channel.send(&ending).await;
+        let _ = channel.send(&Report::Ended(ending)).await;
         Ok(())
     })
 }
 
-async fn supervise(job: &Job, stdin: OwnedFd, channel: &mut Channel) -> anyhow::Result<Ending> {
+/// The other side of `Jail::prepare`.
+fn prepare(socket: &UnixStream, start: &Start) -> anyhow::Result<(Command, Option<Pty>)> {
+    for name in BUNDLES {
+        let mut bundle = File::from(channel::receive_descriptor(socket)?);
+        let mut copy = File::create(Path::new(OWN_FOLDER).join(name))?;
+        io::copy(&mut bundle, &mut copy)?;
+    }
+    if start.has_cgroup {
+        let mut members = File::from(channel::receive_descriptor(socket)?);
+        members.write_all(b"0").context("cannot enter the cgroup")?;
+    }
+    let mut command = start.job.command();
+    let pty = start.has_terminal.then(|| Pty::open(socket)).transpose();
+    let pty = pty.context("cannot make a terminal for the command")?;
+    if let Some(pty) = &pty {
+        command.process_group(pty.group.as_raw_nonzero().get());
+    }
+    streams::receive(socket, start.streams, pty.as_ref(), &mut command)?;
+
+    kernel::confine(start.job.confinement.nested)?;
+    let listener = execs::intercept().map_err(|why| why.to_string());
+    channel::send_message(socket, &listener.as_ref().err())?;
+    if let Ok(listener) = listener {
+        channel::send_descriptor(socket, listener.as_fd())?;
+    }
+    // `run` has set the terminal's modes and the input's position.
+    channel::receive_message::<()>(socket)?;
+    limit(&start.job.confinement, start.has_cgroup)?;
+    Ok((command, pty))
+}
+
+async fn supervise(
+    start: &Start,
+    mut launch: Command,
+    pty: Option<Pty>,
+    channel: &mut Channel,
+) -> anyhow::Result<Ending> {
     let mut children = signal(SignalKind::child())?;
-    let mut signals = Signals::catch()?;
-    kernel::confine()?;
-    if let Some(time) = job.confinement.cpu_time {
-        // SIGXCPU, and a second later SIGKILL.
-        let seconds = time.as_secs_f64().ceil() as u64;
-        lower(Resource::Cpu, seconds, seconds.saturating_add(1))?;
-    }
-    if let Some(bytes) = job.confinement.memory {
-        // Not the address space, of which Node, Go and the JVM reserve far more than they use.
-        lower(Resource::Data, bytes, bytes)?;
-    }
-    let command = match job.command().stdin(stdin).spawn() {
+    let command = match launch.spawn() {
         Ok(child) => Pid::from_child(&child),
         Err(error) => return Ok(Ending::of_failed_start(&error)),
     };
+    // It holds the command's streams open.
+    drop(launch);
 
-    let mut time_is_up = std::pin::pin!(job.time_is_up());
-    let mut sent_to_group = std::collections::HashMap::new();
+    let mut time_is_up = std::pin::pin!(start.job.time_is_up());
+    let mut frozen: Option<Frozen> = None;
     loop {
         tokio::select! {
             biased;
@@ -100,29 +123,52 @@ async fn supervise(job: &Job, stdin: OwnedFd, channel: &mut Channel) -> anyhow::
                 let _ = timeout(GRACE, all_ended).await;
                 return Ok(Ending::TimedOut);
             }
+            request = channel.receive() => match request {
+                Ok(Request::SignalCommand(number)) => send_signal(number, None, command),
+                Ok(Request::SignalForeground(number)) => {
+                    let group = pty.as_ref().and_then(|pty| tcgetpgrp(&pty.slave).ok());
+                    send_signal(number, group, command);
+                }
+                Ok(Request::Continue) => frozen.take().into_iter().for_each(Frozen::thaw),
+                Err(_) => break,
+            },
             _ = children.recv() => {
-                while let Ok(Some((pid, status))) = wait(WaitOptions::NOHANG) {
-                    if pid == command {
+                let options = WaitOptions::NOHANG | WaitOptions::UNTRACED;
+                while let Ok(Some((pid, status))) = wait(options) {
+                    if pid == command && !status.stopped() {
                         return Ok(Ending::of_status(ExitStatus::from_raw(status.as_raw())));
                     }
-                }
-            }
-            signal = signals.next() => drop(sent_to_group.insert(signal.as_raw(), Instant::now())),
-            number = channel.stream.read_u8() => {
-                let Ok(number) = number.map(i32::from) else { break };
-                // Our own copy of the signal may still be on its way through the runtime.
-                if let Ok(signal) = timeout(Duration::from_millis(10), signals.next()).await {
-                    sent_to_group.insert(signal.as_raw(), Instant::now());
-                }
-                let has_it = (sent_to_group.get(&number)).is_some_and(|at| at.elapsed() < SAME_SIGNAL)
-                    && is_in_callers_group(command);
-                if let Some(signal) = Signal::from_named_raw(number).filter(|_| !has_it) {
-                    let _ = kill_process(command, signal);
+                    if pid == command && start.in_job && frozen.is_none() {
+                        frozen = Some(Frozen::freeze(command).await);
+                        let _ = channel.send(&Report::Stopped).await;
+                    }
                 }
             }
         }
     }
     Ok(Ending::Signalled(Signal::KILL.as_raw()))
+}
+
+/// To the group if there is one, and else to the command.
+fn send_signal(number: i32, group: Option<Pid>, command: Pid) {
+    if let Some(signal) = Signal::from_named_raw(number)
+        && group.is_none_or(|group| kill_process_group(group, signal).is_err())
+    {
+        let _ = kill_process(command, signal);
+    }
+}
+
+fn limit(confinement: &Confinement, has_cgroup: bool) -> io::Result<()> {
+    if let Some(time) = confinement.cpu_time {
+        // SIGXCPU, and a second later SIGKILL.
+        let seconds = time.as_secs_f64().ceil() as u64;
+        lower(Resource::Cpu, seconds, seconds.saturating_add(1))?;
+    }
+    if let Some(bytes) = confinement.memory.filter(|_| !has_cgroup) {
+        // Not the address space, of which Node, Go and the JVM reserve far more than they use.
+        lower(Resource::Data, bytes, bytes)?;
+    }
+    Ok(())
 }
 
 fn lower(resource: Resource, soft: u64, hard: u64) -> io::Result<()> {
@@ -132,14 +178,6 @@ fn lower(resource: Resource, soft: u64, hard: u64) -> io::Result<()> {
         maximum: Some(hard.min(ceiling)),
     };
     Ok(setrlimit(resource, limit)?)
-}
-
-/// A group from outside the PID namespace shows as 0.
-fn is_in_callers_group(pid: Pid) -> bool {
-    let stat = fs::read(format!("/proc/{}/stat", pid.as_raw_nonzero())).unwrap_or_default();
-    let stat = String::from_utf8_lossy(&stat);
-    let fields = stat.rsplit_once(") ").map(|(_, fields)| fields);
-    fields.and_then(|fields| fields.split(' ').nth(2)) == Some("0")
 }
 
 /// `kill(-1)`: every other process of the namespace.

@@ -4,9 +4,12 @@ use std::ffi::OsString;
 use std::io;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, ExitStatus};
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+
+use super::Cgroup;
 
 #[derive(Serialize, Deserialize)]
 pub struct Job {
@@ -22,6 +25,9 @@ pub struct Confinement {
     pub timeout: Option<Duration>,
     pub cpu_time: Option<Duration>,
     pub memory: Option<u64>,
+    /// Where `memory` binds the whole tree. Without one it binds each process.
+    #[serde(skip)]
+    pub cgroup: Option<Arc<Cgroup>>,
     /// The command may make user namespaces, from which it can undo the mounts that protect files.
     pub nested: bool,
 }

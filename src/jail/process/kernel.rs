@@ -1,9 +1,12 @@
-//! What only Linux has: the system call filter.
+//! What only Linux has: the system call filter, and two calls on pipes.
 
 use std::collections::BTreeMap;
+use std::io;
+use std::os::fd::BorrowedFd;
 
 use anyhow::Context;
 use rustix::io::Errno;
+use rustix::pipe::{self, SpliceFlags};
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
@@ -34,7 +37,7 @@ const AF_VSOCK: u64 = 40;
 const CLONE_NEWUSER: u64 = 0x1000_0000;
 
 /// Closes what namespaces leave open, for this thread and all that it starts.
-pub fn confine() -> anyhow::Result<()> {
+pub fn confine(nested: bool) -> anyhow::Result<()> {
     // The command has the same user, and must not trace this process or take its descriptors.
     set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
 
@@ -50,20 +53,31 @@ pub fn confine() -> anyhow::Result<()> {
         equal(1, TIOCLINUX)?,
         equal(1, TIOCSETD)?,
     ];
-    let forbidden = [
-        // Typing into the user's terminal, or taking it over.
+    let mut forbidden = vec![
+        // Typing into a terminal, or taking it over.
         (IOCTL, terminal),
         // A virtual machine's line to its host, which a network namespace may not cut.
         (SOCKET, vec![equal(0, AF_VSOCK)?]),
-        // From a mount namespace of its own, a process can rename what is a mount point in ours.
-        (CLONE, vec![new_user.clone()]),
-        (UNSHARE, vec![new_user]),
     ];
+    if !nested {
+        // From a mount namespace of its own, a process can rename what is a mount point in ours.
+        forbidden.extend([(CLONE, vec![new_user.clone()]), (UNSHARE, vec![new_user])]);
+    }
     refuse(forbidden, Errno::PERM)?;
     // The session's keyring is inherited. A filter cannot read the arguments of the last two.
     // Programs fall back when told that the kernel lacks a call.
     let absent = [ADD_KEY, REQUEST_KEY, KEYCTL, IO_URING_SETUP, CLONE3];
     refuse(absent.map(|call| (call, Vec::new())), Errno::NOSYS)
+}
+
+/// Leaves the pipe room for one buffer.
+pub fn shrink_pipe(pipe: BorrowedFd<'_>) -> io::Result<()> {
+    Ok(pipe::fcntl_setpipe_size(pipe, 1).map(drop)?)
+}
+
+/// Copies between pipes, without waiting and without consuming.
+pub fn tee(from: BorrowedFd<'_>, to: BorrowedFd<'_>) -> io::Result<usize> {
+    Ok(pipe::tee(from, to, 1 << 16, SpliceFlags::NONBLOCK)?)
 }
 
 /// A call with no rule is always refused. A call by another architecture's convention kills.

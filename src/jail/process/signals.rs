@@ -4,8 +4,10 @@ use std::future::poll_fn;
 use std::io;
 use std::task::Poll;
 
+use nix::sys::signal::{SigSet, Signal::SIGTSTP, raise};
 use rustix::process::Signal;
 use tokio::signal::unix::{self, SignalKind};
+use tokio::sync::mpsc;
 
 const FORWARDED: [Signal; 6] = [
     Signal::HUP,
@@ -16,7 +18,25 @@ const FORWARDED: [Signal; 6] = [
     Signal::USR2,
 ];
 
-pub struct Signals(Vec<(Signal, unix::Signal)>);
+pub struct Signals {
+    caught: Vec<(Signal, unix::Signal)>,
+    suspensions: Option<mpsc::Receiver<()>>,
+}
+
+/// Keeps SIGTSTP from stopping this process before the command. Call it before any thread starts.
+///
+/// It is blocked and not caught, so that `suspend` can still use it: unlike SIGSTOP, it does not stop
+/// a process that no shell would continue.
+pub fn defer_suspension() -> io::Result<()> {
+    Ok(SigSet::from(SIGTSTP).thread_block()?)
+}
+
+/// Stops this process, and returns when it is continued.
+pub fn suspend() {
+    let set = SigSet::from(SIGTSTP);
+    let _ = raise(SIGTSTP).and(set.thread_unblock());
+    let _ = set.thread_block();
+}
 
 impl Signals {
     /// A signal that the caller ignores, as `nohup` does, is left so: the command inherits that.
@@ -28,12 +48,28 @@ impl Signals {
         let caught = (FORWARDED.into_iter())
             .filter(|signal| ignored & (1 << (signal.as_raw() - 1)) == 0)
             .map(|signal| Ok((signal, unix::signal(SignalKind::from_raw(signal.as_raw()))?)));
-        caught.collect::<io::Result<_>>().map(Self)
+        Ok(Self {
+            caught: caught.collect::<io::Result<_>>()?,
+            suspensions: None,
+        })
+    }
+
+    /// Also reports SIGTSTP, after `defer_suspension`.
+    pub fn catch_suspension(&mut self) {
+        let (sender, receiver) = mpsc::channel(1);
+        let set = SigSet::from(SIGTSTP);
+        std::thread::spawn(move || while set.wait().is_ok() && sender.blocking_send(()).is_ok() {});
+        self.suspensions = Some(receiver);
     }
 
     pub async fn next(&mut self) -> Signal {
         poll_fn(|context| {
-            let mut streams = self.0.iter_mut();
+            if let Some(suspensions) = &mut self.suspensions
+                && suspensions.poll_recv(context) == Poll::Ready(Some(()))
+            {
+                return Poll::Ready(Signal::TSTP);
+            }
+            let mut streams = self.caught.iter_mut();
             let arrived = streams.find_map(|(signal, stream)| {
                 stream.poll_recv(context).is_ready().then_some(*signal)
             });

@@ -1,49 +1,78 @@
-//! The controlling terminal, which the command shares and may leave in disorder.
+//! The user's terminal. Under isolation no descriptor of it enters the sandbox.
 
-use std::fs::File;
-use std::process::Command;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
+use nix::sys::signal::{SigSet, Signal::SIGTTOU};
+use rustix::fs::{Mode, OFlags, fstat, open};
 use rustix::io::Errno;
 use rustix::process::{getpgrp, test_kill_process_group};
-use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetpgrp, tcsetattr, tcsetpgrp};
-
-use super::Ending;
-
-const DEVICE: &str = "/dev/tty";
+use rustix::termios::{OptionalActions, isatty, tcgetpgrp, tcgetsid, tcsetattr, tcsetpgrp};
+use rustix::{stdio, termios::Termios};
 
 pub struct Terminal {
-    device: File,
-    /// Only if this process began in the foreground.
-    modes: Option<Termios>,
+    device: OwnedFd,
+    pub is_controlling: bool,
 }
 
 impl Terminal {
     pub fn controlling() -> Option<Self> {
-        let device = File::open(DEVICE).ok()?;
-        let modes = (tcgetattr(&device).ok()).filter(|_| tcgetpgrp(&device) == Ok(getpgrp()));
-        Some(Self { device, modes })
+        let flags = OFlags::RDWR | OFlags::NONBLOCK | OFlags::CLOEXEC;
+        Some(Self {
+            device: open("/dev/tty", flags, Mode::empty()).ok()?,
+            is_controlling: true,
+        })
     }
 
-    pub fn restore(self, ending: &Ending) {
-        // A shell in the jail takes the foreground, and cannot name the group to give it back to.
-        let holder = tcgetpgrp(&self.device);
-        if holder.is_ok_and(|group| test_kill_process_group(group) == Err(Errno::SRCH))
-            && let Ok(program) = std::env::current_exe()
-        {
-            // Taking it needs SIGTTOU ignored, which safe Rust cannot arrange.
-            let script = "trap '' TTOU; exec \"$0\" run --stage foreground";
-            let mut shell = Command::new("/bin/sh");
-            let _ = shell.args(["-c", script]).arg(program).env_clear().status();
+    /// The controlling one, or else the first among the standard streams.
+    pub fn find() -> Option<Self> {
+        Self::controlling().or_else(|| {
+            let streams = [stdio::stdin(), stdio::stdout(), stdio::stderr()];
+            let stream = streams.into_iter().find(|stream| isatty(stream))?;
+            Some(Self {
+                device: stream.try_clone_to_owned().ok()?,
+                is_controlling: false,
+            })
+        })
+    }
+
+    pub fn is(&self, stream: BorrowedFd<'_>) -> bool {
+        let number = |fd| fstat(fd).map(|stat| stat.st_rdev);
+        match self.is_controlling {
+            true => tcgetsid(stream).is_ok_and(|session| tcgetsid(self) == Ok(session)),
+            false => isatty(stream) && number(stream) == number(self.as_fd()),
         }
-        if !matches!(ending, Ending::Exited(_))
-            && tcgetpgrp(&self.device) == Ok(getpgrp())
-            && let Some(modes) = &self.modes
-        {
-            let _ = tcsetattr(&self.device, OptionalActions::Now, modes);
+    }
+
+    /// Job control binds only a controlling terminal.
+    pub fn in_foreground(&self) -> bool {
+        !self.is_controlling || tcgetpgrp(self) == Ok(getpgrp())
+    }
+
+    pub fn set_modes(&self, modes: &Termios) {
+        if self.in_foreground() {
+            let _ = tcsetattr(self, OptionalActions::Now, modes);
         }
+    }
+
+    /// Takes the foreground back from a group that has ended.
+    pub fn reclaim(&self) -> io::Result<()> {
+        if test_kill_process_group(tcgetpgrp(self)?) == Err(Errno::SRCH) {
+            SigSet::from(SIGTTOU).thread_block()?;
+            tcsetpgrp(self, getpgrp())?;
+        }
+        Ok(())
     }
 }
 
-pub fn take_foreground() -> anyhow::Result<()> {
-    Ok(tcsetpgrp(File::open(DEVICE)?, getpgrp())?)
+impl AsFd for Terminal {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.device.as_fd()
+    }
+}
+
+impl std::os::fd::AsRawFd for Terminal {
+    fn as_raw_fd(&self) -> std::os::fd::RawFd {
+        self.device.as_raw_fd()
+    }
 }

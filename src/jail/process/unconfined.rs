@@ -2,6 +2,7 @@
 
 use anyhow::Context;
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
+use rustix::termios::tcgetattr;
 use tokio::time::timeout;
 
 use super::signals::Signals;
@@ -10,9 +11,14 @@ use super::{Ending, GRACE, Job};
 
 pub async fn run(job: Job) -> anyhow::Result<Ending> {
     let terminal = Terminal::controlling();
+    let in_foreground = terminal.as_ref().filter(|it| it.in_foreground());
+    let modes = in_foreground.and_then(|terminal| tcgetattr(terminal).ok());
     let ending = supervise(job, terminal.is_some()).await?;
     if let Some(terminal) = terminal {
-        terminal.restore(&ending);
+        let _ = terminal.reclaim();
+        if let Some(modes) = modes.filter(|_| !matches!(ending, Ending::Exited(_))) {
+            terminal.set_modes(&modes);
+        }
     }
     Ok(ending)
 }

@@ -1,0 +1,52 @@
+//! Stops the whole sandbox along with the command, since a stopped `run` watches over nothing.
+
+use std::fs;
+use std::time::Duration;
+
+use rustix::process::{Pid, Signal, getpgid, kill_process, kill_process_group};
+use tokio::time::{sleep, timeout};
+
+/// How long the command's group has to put the screen in order and stop by itself.
+const SETTLE: Duration = Duration::from_secs(1);
+
+/// The processes that a shell inside had stopped before, and that are to stay so.
+pub struct Frozen(Vec<Pid>);
+
+impl Frozen {
+    pub async fn freeze(command: Pid) -> Self {
+        let group = getpgid(Some(command));
+        let in_group = |pid: &Pid| getpgid(Some(*pid)) == group;
+        let settled = async {
+            while processes().iter().any(|pid| in_group(pid) && runs(pid)) {
+                sleep(Duration::from_millis(5)).await;
+            }
+        };
+        let _ = timeout(SETTLE, settled).await;
+        let mut stopped = processes();
+        stopped.retain(|pid| !in_group(pid) && !runs(pid));
+        let _ = kill_process_group(Pid::INIT, Signal::STOP);
+        Self(stopped)
+    }
+
+    /// Children first, so that no shell sees its job stopped.
+    pub fn thaw(self) {
+        for pid in processes().into_iter().rev() {
+            if !self.0.contains(&pid) {
+                let _ = kill_process(pid, Signal::CONT);
+            }
+        }
+    }
+}
+
+/// All but this one, by rising id.
+fn processes() -> Vec<Pid> {
+    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    let pids = entries.filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?));
+    pids.filter(|pid| !pid.is_init()).collect()
+}
+
+fn runs(pid: &Pid) -> bool {
+    let stat = fs::read(format!("/proc/{}/stat", pid.as_raw_nonzero())).unwrap_or_default();
+    let stat = String::from_utf8_lossy(&stat);
+    (stat.rsplit_once(") ")).is_some_and(|(_, fields)| !fields.starts_with(['T', 'Z']))
+}

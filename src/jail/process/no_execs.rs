@@ -1,0 +1,10 @@
+//! Where there is no seccomp user notification to call.
+
+use std::os::fd::OwnedFd;
+use std::path::PathBuf;
+
+pub fn intercept() -> anyhow::Result<OwnedFd> {
+    anyhow::bail!("it needs Linux on x86-64 or arm64")
+}
+
+pub fn watch(_: &OwnedFd, _: &tokio::sync::mpsc::Sender<Option<PathBuf>>) {}

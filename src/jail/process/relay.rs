@@ -1,0 +1,326 @@
+//! Joins the user's terminal to the sandbox's pseudo-terminal.
+//!
+//! While the command leaves its terminal as it found it, so does the relay: the user's terminal
+//! edits lines and sends signals, and a pager or a script in the same job works as ever. Once the
+//! command changes the modes or the foreground group, the user's terminal is made raw and every
+//! byte passes.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::{Errno, read, write};
+use rustix::process::{Pid, Signal, kill_current_process_group};
+use rustix::stdio::{stdin, stdout};
+use rustix::termios::{
+    LocalModes, OptionalActions, SpecialCodeIndex as Code, Termios, Winsize, tcgetattr, tcgetpgrp,
+    tcgetwinsize, tcsetattr, tcsetwinsize,
+};
+use tokio::io::unix::AsyncFd;
+use tokio::signal::unix::{self, SignalKind};
+
+use super::modes;
+use super::terminal::Terminal;
+
+/// The kernel announces neither a new foreground group nor a reader that begins to wait.
+const TICK: Duration = Duration::from_millis(50);
+/// How long a typed line is left for others before it goes to a command that is not in `read`.
+const PATIENCE: Duration = Duration::from_millis(250);
+/// A stop or an end this soon after a key is taken to be its effect.
+const KEY_EFFECT: Duration = Duration::from_secs(2);
+const CHUNK: usize = 4096;
+
+pub struct Relay {
+    user: AsyncFd<Terminal>,
+    master: AsyncFd<OwnedFd>,
+    /// A change of modes wakes it.
+    slave: AsyncFd<OwnedFd>,
+    resized: unix::Signal,
+    continued: unix::Signal,
+    on_stdin: bool,
+    /// On standard input and output both, so no other part of a pipeline needs it.
+    interactive: bool,
+    first_group: Option<Pid>,
+    first_modes: Termios,
+    /// The command's modes when this process was last in the foreground.
+    accepted_modes: Termios,
+    size: Option<Winsize>,
+    raw: Option<Raw>,
+    output: Vec<u8>,
+    input: Vec<u8>,
+    /// The pseudo-terminal's echo of a line that the user's terminal has echoed already.
+    second_echo: Vec<u8>,
+    line_since: Option<Instant>,
+    last_key: Option<Instant>,
+    last_interrupt: Option<Instant>,
+    last_stop: Option<Instant>,
+}
+
+struct Raw {
+    saved: Termios,
+    set: Termios,
+}
+
+impl Relay {
+    #[allow(
+        deprecated,
+        reason = "each descriptor is owned, and the successor is unsafe"
+    )]
+    pub fn new(user: Terminal, master: OwnedFd, slave: OwnedFd) -> io::Result<Self> {
+        let on_stdin = user.is(stdin());
+        let interactive = on_stdin && user.is(stdout());
+        // Otherwise the modes are those of a shell's line editor, or of a pager.
+        let theirs = tcgetattr(&user)?;
+        if user.in_foreground() && (interactive || modes::is_canonical(&theirs)) {
+            tcsetattr(&slave, OptionalActions::Now, &theirs)?;
+        }
+        let mut relay = Self {
+            on_stdin,
+            interactive,
+            first_group: tcgetpgrp(&master).ok(),
+            first_modes: tcgetattr(&slave)?,
+            accepted_modes: tcgetattr(&slave)?,
+            user: AsyncFd::new(user)?,
+            master: AsyncFd::new(master)?,
+            slave: AsyncFd::new(slave)?,
+            resized: unix::signal(SignalKind::window_change())?,
+            continued: unix::signal(SignalKind::from_raw(Signal::CONT.as_raw()))?,
+            size: None,
+            raw: None,
+            output: Vec::new(),
+            input: Vec::new(),
+            second_echo: Vec::new(),
+            line_since: None,
+            last_key: None,
+            last_interrupt: None,
+            last_stop: None,
+        };
+        relay.copy_size()?;
+        Ok(relay)
+    }
+
+    /// Ends only if the user's terminal hangs up. Loses nothing if it is cancelled.
+    pub async fn run(&mut self) -> io::Result<()> {
+        loop {
+            if self.step()? {
+                tokio::task::yield_now().await;
+                continue;
+            }
+            // Each step tries everything, so any edge will do.
+            tokio::select! {
+                ready = self.user.readable() => ready?.clear_ready(),
+                ready = self.user.writable() => ready?.clear_ready(),
+                ready = self.master.readable() => ready?.clear_ready(),
+                ready = self.master.writable() => ready?.clear_ready(),
+                ready = self.slave.writable() => ready?.clear_ready(),
+                _ = self.resized.recv() => {}
+                // The shell has put its own modes back meanwhile.
+                _ = self.continued.recv() => {
+                    if let Some(raw) = &self.raw {
+                        self.user.get_ref().set_modes(&raw.set);
+                    }
+                }
+                () = tokio::time::sleep(TICK) => self.second_echo.clear(),
+            }
+        }
+    }
+
+    /// Writes out all that the command has written.
+    pub async fn drain(&mut self) -> io::Result<()> {
+        while self.read_output()? || !self.output.is_empty() {
+            if !pass_on(&mut self.output, &self.user)? && !self.output.is_empty() {
+                self.user.writable().await?.clear_ready();
+            }
+            tokio::task::coop::consume_budget().await;
+        }
+        Ok(())
+    }
+
+    /// Gives the user's terminal its modes back, unless another program has set its own since.
+    pub fn release(&mut self) {
+        if let Some(raw) = self.raw.take()
+            && tcgetattr(&self.user).is_ok_and(|now| modes::same(&now, &raw.set))
+        {
+            self.user.get_ref().set_modes(&raw.saved);
+        }
+    }
+
+    /// A key has just passed, which the user's terminal could not turn into a signal.
+    pub fn follows_key(&self) -> bool {
+        self.last_key.is_some_and(|at| at.elapsed() < KEY_EFFECT)
+    }
+
+    /// The same, for Ctrl-C.
+    pub fn follows_interrupt(&self) -> bool {
+        (self.last_interrupt).is_some_and(|at| at.elapsed() < KEY_EFFECT)
+    }
+
+    /// Does all that can be done without waiting, and says whether any byte moved.
+    fn step(&mut self) -> io::Result<bool> {
+        self.copy_size()?;
+        let inner = tcgetattr(&self.slave)?;
+        if !self.user.get_ref().in_foreground() {
+            self.raw = None;
+            self.line_since = None;
+            if !modes::same(&inner, &self.accepted_modes) {
+                self.stop_job(Signal::TTOU);
+            } else if self.has_blocked_reader() {
+                self.stop_job(Signal::TTIN);
+            }
+            return Ok(self.read_output()? | pass_on(&mut self.output, &self.user)?);
+        }
+        let listens = self.on_stdin || self.user.get_ref().is_controlling;
+        let group = tcgetpgrp(&self.master).ok();
+        if (!modes::same(&inner, &self.first_modes) && listens)
+            || (group.is_some() && group != self.first_group && listens)
+            || (self.raw.is_some() && self.interactive)
+        {
+            self.make_raw(&inner)?;
+        } else {
+            self.release();
+        }
+        let mut moved = pass_on(&mut self.output, &self.user)?;
+        moved |= self.read_output()?;
+        if listens && self.input.is_empty() {
+            match self.raw {
+                Some(_) => self.read_keys(&inner)?,
+                None => self.read_line(&inner)?,
+            }
+        }
+        self.accepted_modes = inner;
+        Ok(moved | pass_on(&mut self.input, &self.master)?)
+    }
+
+    fn copy_size(&mut self) -> io::Result<()> {
+        let size = tcgetwinsize(&self.user)?;
+        if self.size.replace(size) != Some(size) {
+            tcsetwinsize(&self.master, size)?;
+        }
+        Ok(())
+    }
+
+    /// As the kernel stops a background job that uses the terminal. An orphaned job does not stop,
+    /// and `kill %1` must get its turn, hence the pause.
+    fn stop_job(&mut self, signal: Signal) {
+        if self.last_stop.is_none_or(|at| at.elapsed() > PATIENCE) {
+            let _ = kill_current_process_group(signal);
+            self.last_stop = Some(Instant::now());
+        }
+    }
+
+    fn make_raw(&mut self, inner: &Termios) -> io::Result<()> {
+        let saved = match &self.raw {
+            Some(raw) => raw.saved.clone(),
+            None => tcgetattr(&self.user)?,
+        };
+        let set = modes::raw(&saved, inner);
+        if !(self.raw.as_ref()).is_some_and(|raw| modes::same(&raw.set, &set)) {
+            self.user.get_ref().set_modes(&set);
+            self.raw = Some(Raw { saved, set });
+        }
+        Ok(())
+    }
+
+    fn read_output(&mut self) -> io::Result<bool> {
+        if !self.output.is_empty() {
+            return Ok(false);
+        }
+        let Some(mut bytes) = read_ready(&self.master)? else {
+            return Ok(false);
+        };
+        if !self.second_echo.is_empty()
+            && let Some(start) = memchr::memmem::find(&bytes, &self.second_echo)
+        {
+            bytes.drain(start..start + self.second_echo.len());
+            self.second_echo.clear();
+        }
+        let inner = tcgetattr(&self.slave)?;
+        if self.raw.is_some() {
+            self.make_raw(&inner)?;
+        }
+        if modes::adds_returns(&inner) && modes::adds_returns(&tcgetattr(&self.user)?) {
+            bytes = modes::without_returns(&bytes);
+        }
+        self.output = bytes;
+        Ok(true)
+    }
+
+    fn read_keys(&mut self, inner: &Termios) -> io::Result<()> {
+        if let Some(keys) = read_ready(&self.user)? {
+            self.last_key = Some(Instant::now());
+            if keys.contains(&inner.special_codes[Code::VINTR]) {
+                self.last_interrupt = self.last_key;
+            }
+            self.input = keys;
+        }
+        Ok(())
+    }
+
+    /// A line that is read cannot be put back, and it may be meant for a pager or for the shell.
+    fn read_line(&mut self, inner: &Termios) -> io::Result<()> {
+        if !is_readable(&self.user) {
+            self.line_since = None;
+            return Ok(());
+        }
+        let outer = tcgetattr(&self.user)?;
+        let overdue = self.line_since.get_or_insert_with(Instant::now).elapsed() > PATIENCE
+            && self.on_stdin
+            && (self.interactive || modes::is_canonical(&outer));
+        if !(overdue || self.has_blocked_reader()) || !self.output.is_empty() {
+            return Ok(());
+        }
+        if let Some(mut line) = read_ready(&self.user)? {
+            if outer.local_modes.contains(LocalModes::ECHO) {
+                self.second_echo = modes::echo(&line, inner);
+            }
+            // Only Ctrl-D ends a line without a newline.
+            if modes::is_canonical(&outer) && !line.ends_with(b"\n") {
+                line.push(inner.special_codes[Code::VEOF]);
+            }
+            self.input = line;
+        }
+        Ok(())
+    }
+
+    /// A reader holds the terminal's read lock while it waits, so even an empty read gets EAGAIN.
+    fn has_blocked_reader(&self) -> bool {
+        !is_readable(&self.slave) && read(&self.slave, &mut [0; 0]) == Err(Errno::AGAIN)
+    }
+}
+
+impl Drop for Relay {
+    fn drop(&mut self) {
+        self.release();
+    }
+}
+
+fn is_readable(fd: &impl AsFd) -> bool {
+    let mut fds = [PollFd::new(fd, PollFlags::IN)];
+    poll(&mut fds, Some(&Timespec::default())) == Ok(1)
+}
+
+/// Polls first, since a terminal that is not the controlling one is open in blocking mode.
+fn read_ready(fd: &impl AsFd) -> io::Result<Option<Vec<u8>>> {
+    if !is_readable(fd) {
+        return Ok(None);
+    }
+    let mut bytes = Vec::with_capacity(CHUNK);
+    match read(fd, rustix::buffer::spare_capacity(&mut bytes)) {
+        Ok(_) => Ok(Some(bytes)),
+        Err(Errno::AGAIN | Errno::INTR) => Ok(None),
+        Err(error) => Err(error.into()),
+    }
+}
+
+/// Writes what fits, and says whether anything did.
+fn pass_on(bytes: &mut Vec<u8>, fd: &impl AsFd) -> io::Result<bool> {
+    if bytes.is_empty() {
+        return Ok(false);
+    }
+    match write(fd, bytes) {
+        Ok(count) => Ok(bytes.drain(..count).count() > 0),
+        Err(Errno::AGAIN | Errno::INTR) => Ok(false),
+        Err(error) => Err(error.into()),
+    }
+}
