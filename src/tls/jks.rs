@@ -1,4 +1,6 @@
-//! A trust store in JKS, which every Java version reads, and without a password.
+//! A trust store in JKS, which every Java version reads, and without a password. A Java agent
+//! follows it in the same file: a key store is read from its start, and a jar from its end. A JVM
+//! aborts if its agent is missing, so the agent must not be one more file to mount.
 
 use aws_lc_rs::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY};
 use rustls::pki_types::CertificateDer;
@@ -10,6 +12,8 @@ const TRUSTED_CERTIFICATE: u32 = 2;
 const PASSWORD: &str = "changeit";
 /// Fixed by the format.
 const SALT: &[u8] = b"Mighty Aphrodite";
+/// Built from `java/ProxyLogin.java` by `scripts/build-java-agent`.
+pub const AGENT: &[u8] = include_bytes!("java/proxy-login.jar");
 
 pub fn encode(certificates: &[CertificateDer<'_>]) -> Vec<u8> {
     let mut store = Vec::new();
@@ -32,6 +36,7 @@ pub fn encode(certificates: &[CertificateDer<'_>]) -> Vec<u8> {
     checksum.update(SALT);
     checksum.update(&store);
     store.extend_from_slice(checksum.finish().as_ref());
+    store.extend_from_slice(AGENT);
     store
 }
 

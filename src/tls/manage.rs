@@ -9,7 +9,7 @@ use rustls::pki_types::CertificateDer;
 use super::folder::{self, BUNDLE_FILE, CA_FILE, JAVA_STORE_FILE, KEY_FILE, Locked};
 use super::issuer::{self, DAY};
 use super::keyring::Keyring;
-use super::{Authority, Error, Imported, pem};
+use super::{Authority, Error, Imported, jks, pem};
 
 const LONGEST_OVERLAP: Duration = DAY.saturating_mul(365);
 const MOST_GENERATIONS: usize = 16;
@@ -26,7 +26,7 @@ pub struct Summary {
     pub trusted_until: Option<SystemTime>,
 }
 
-/// Sees to it that the bundles exist. If they do, it needs no key and changes nothing.
+/// Sees to it that the bundles exist, with this version's Java agent. If they exist, it needs no key.
 pub fn ensure_published(dir: &Path, imported: Option<&Imported>) -> Result<(), Error> {
     let published = pem::read_certificates(&dir.join(CA_FILE)).unwrap_or_default();
     let mut ready = !published.is_empty()
@@ -36,7 +36,16 @@ pub fn ensure_published(dir: &Path, imported: Option<&Imported>) -> Result<(), E
         let wanted = pem::read_certificates(&imported.cert)?;
         ready &= published.iter().all(|der| wanted.contains(der));
     }
-    if ready { Ok(()) } else { init(dir, imported) }
+    if !ready {
+        return init(dir, imported);
+    }
+    match std::fs::read(dir.join(JAVA_STORE_FILE)) {
+        Ok(store) if !store.ends_with(jks::AGENT) => {
+            let folder = Locked::new(dir)?;
+            folder.publish(&pem::read_certificates(&dir.join(CA_FILE))?)
+        }
+        _ => Ok(()),
+    }
 }
 
 /// Makes or checks the CA, and publishes it.

@@ -105,7 +105,13 @@ fn java_options(proxy: &ProxyUrl, store: &str) -> String {
     if proxy.login().is_some() {
         // By default the JDK will not send Basic on a CONNECT.
         options.push("-Djdk.http.auth.tunneling.disabledSchemes=".into());
+        // Few clients read the login from those properties. The JVM ends an agent's path at `=`.
+        if !store.contains('=') {
+            options.push(format!("-javaagent:{store}={}:{}", proxy.host, proxy.port));
+        }
     }
+    // From version 3.9, Maven ignores the proxy properties without this.
+    options.push("-Daether.connector.http.useSystemProperties=true".into());
     options.push("-Dhttp.nonProxyHosts=".into());
     options.push(format!("-Djavax.net.ssl.trustStore={store}"));
     options.push("-Djavax.net.ssl.trustStoreType=JKS".into());
