@@ -59,24 +59,32 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> anyhow::Result<Outcome> {
-    let policy = args.policy.source().load()?.policy;
+    let config = args.policy.source().load()?;
+    let policy = &config.policy;
     let dir = args.state.dir()?;
     let proxy = match args.advertise {
         Some(url) => url,
         None => ProxyUrl::of_listener(args.listen)?,
     };
     let bundle = (args.bundle_path).unwrap_or_else(|| dir.join(tls::BUNDLE_FILE));
-    let placeholders = match (choose_role(&policy, args.role.as_deref()), &args.role) {
-        (Ok(role), _) => policy.placeholders(role),
-        (Err(why), Some(_)) => anyhow::bail!(why),
-        // Placeholders are no secret, so one set may serve sandboxes of every role.
-        (Err(_), None) => (policy
-            .services()
-            .iter()
-            .flat_map(|s| s.placeholders.clone()))
-        .collect(),
-    };
-    let text = (args.format).render(&variables(&proxy, &bundle, &placeholders)?)?;
+    let (placeholders, agents): (_, Vec<_>) =
+        match (choose_role(policy, args.role.as_deref()), &args.role) {
+            (Ok(role), _) => (policy.placeholders(role), config.agents_of(role).collect()),
+            (Err(why), Some(_)) => anyhow::bail!(why),
+            // Neither is a secret, so one set may serve sandboxes of every role.
+            (Err(_), None) => {
+                let services = policy.services().iter();
+                let placeholders = services.flat_map(|s| s.placeholders.clone());
+                (placeholders.collect(), config.agents.iter().collect())
+            }
+        };
+    let mut all = variables(&proxy, &bundle, &placeholders)?;
+    for (name, value) in agents.iter().flat_map(|used| &used.agent.variables) {
+        if all.iter().all(|(taken, _)| taken != name) {
+            all.push((name.clone(), value.clone()));
+        }
+    }
+    let text = args.format.render(&all)?;
     tls::ensure_published(&dir, args.ca.imported().as_ref())?;
     let chosen = |name: &str| args.role.as_deref().is_none_or(|role| role == name);
     let roles = policy.roles().iter().filter(|role| chosen(&role.name));
