@@ -11,8 +11,9 @@ use x509_parser::asn1_rs::{Any, FromDer};
 
 use super::Error;
 
-const SEQUENCE: u8 = 0x30;
+pub const SEQUENCE: u8 = 0x30;
 const BIT_STRING: u8 = 0x03;
+const VERSION: u8 = 0xa0;
 
 /// What a certificate says of the CA that signed it.
 pub struct IssuerName {
@@ -45,6 +46,24 @@ fn with_issuer<'a>(draft: &'a [u8], name: &[u8]) -> Option<(Vec<u8>, &'a [u8])> 
     Some((wrap(SEQUENCE, &fields), algorithm))
 }
 
+/// What identifies a certificate, each part with its header.
+pub struct Names<'a> {
+    pub serial: &'a [u8],
+    pub issuer: &'a [u8],
+    pub subject: &'a [u8],
+}
+
+pub fn names(certificate: &[u8]) -> Option<Names<'_>> {
+    let fields = elements(elements(certificate)?.first()?)?;
+    // A version 1 certificate leaves its version out.
+    let mut fields = fields.into_iter().skip_while(|f| f.starts_with(&[VERSION]));
+    Some(Names {
+        serial: fields.next()?,
+        issuer: fields.nth(1)?,
+        subject: fields.nth(1)?,
+    })
+}
+
 /// The members of a sequence, each with its header.
 pub fn elements(sequence: &[u8]) -> Option<Vec<&[u8]>> {
     let mut rest = Any::from_der(sequence).ok()?.1.data;
@@ -57,12 +76,14 @@ pub fn elements(sequence: &[u8]) -> Option<Vec<&[u8]>> {
     Some(found)
 }
 
-/// One element, from content that is not empty.
-fn wrap(tag: u8, parts: &[&[u8]]) -> Vec<u8> {
+/// One element.
+pub fn wrap(tag: u8, parts: &[&[u8]]) -> Vec<u8> {
     let content = parts.concat();
     let digits = content.len().to_be_bytes().into_iter();
     let mut length: Vec<u8> = digits.skip_while(|&digit| digit == 0).collect();
-    if content.len() >= 0x80 {
+    if content.is_empty() {
+        length.push(0);
+    } else if content.len() >= 0x80 {
         length.insert(0, 0x80 | length.len() as u8);
     }
     [&[tag], length.as_slice(), &content].concat()

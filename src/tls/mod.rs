@@ -10,7 +10,9 @@ mod jks;
 mod keyring;
 mod listener;
 mod manage;
+pub mod nss;
 mod pem;
+mod subject_hash;
 #[cfg(test)]
 mod tests;
 mod trust;
@@ -22,7 +24,8 @@ pub use folder::{BUNDLE_FILE, CA_FILE, JAVA_STORE_FILE};
 pub use intercept::Interceptor;
 pub use listener::Listener;
 pub use manage::{Summary, describe, ensure_published, init, rotate};
-pub use pem::{read_certificates, read_key};
+pub use pem::{encode_certificates, read_certificates, read_key};
+pub use subject_hash::subject_hash;
 pub use trust::Trust;
 
 #[derive(Debug, thiserror::Error)]

@@ -1,10 +1,33 @@
 //! What browsers and package managers need in the sandbox beyond the variables of `keystile env`.
 
+mod browsers;
+mod mirrors;
+mod system_roots;
+
+use std::path::PathBuf;
+
 use super::Plan;
 use crate::app::App;
-use crate::jail::Additions;
+use crate::jail::{Additions, GeneratedFile, Placement};
+use crate::tls;
 
 /// Only under isolation.
-pub fn additions(_plan: &Plan, _app: &App) -> anyhow::Result<Additions> {
-    Ok(Additions::default())
+pub fn additions(plan: &Plan, app: &App) -> anyhow::Result<Additions> {
+    let ours = tls::read_certificates(&plan.state_dir.join(tls::CA_FILE))?;
+    let mut all = system_roots::additions(&plan.state_dir, &ours)?;
+    all.extend(browsers::additions(&ours, false)?);
+    all.extend(mirrors::additions(plan, app));
+    Ok(all)
+}
+
+fn file(
+    path: impl Into<PathBuf>,
+    content: impl Into<Vec<u8>>,
+    placement: Placement,
+) -> GeneratedFile {
+    GeneratedFile {
+        path: path.into(),
+        content: content.into(),
+        placement,
+    }
 }

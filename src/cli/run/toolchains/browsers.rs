@@ -1,0 +1,50 @@
+//! Browsers read the proxy's variables, but keep roots of their own.
+
+use std::path::Path;
+
+use rustls::pki_types::CertificateDer;
+
+use super::file;
+use crate::jail::{Additions, OWN_FOLDER, Placement};
+use crate::tls::{self, nss};
+
+/// Under home: where Chromium has always looked, and where it looks now if that one is absent.
+const NSS_FOLDERS: [&str; 2] = [".pki/nssdb", ".local/share/pki/nssdb"];
+
+/// Debian's launcher runs each file in it.
+const CHROMIUM_FLAGS_FOLDER: &str = "/etc/chromium.d";
+
+/// `nested` says whether the command may make user namespaces.
+pub fn additions(ours: &[CertificateDer<'static>], nested: bool) -> anyhow::Result<Additions> {
+    let mut all = firefox(ours);
+    let database = nss::encode(ours)?;
+    for folder in NSS_FOLDERS {
+        let path = Path::new(folder).join(nss::FILE);
+        (all.files).push(file(path, &*database, Placement::Temporary));
+    }
+    // Chromium aborts where it cannot make its own sandbox. It stays within ours.
+    let flags = Path::new(CHROMIUM_FLAGS_FOLDER);
+    if !nested && flags.is_dir() {
+        let line = "export CHROMIUM_FLAGS=\"$CHROMIUM_FLAGS --no-sandbox\"\n";
+        (all.files).push(file(flags.join("keystile"), line, Placement::ReadOnly));
+    }
+    Ok(all)
+}
+
+/// Each profile has its own database, so an enterprise policy installs the certificates.
+fn firefox(ours: &[CertificateDer<'static>]) -> Additions {
+    let folder = format!("{OWN_FOLDER}/firefox");
+    let mut all = Additions::default();
+    let mut paths = Vec::new();
+    for (index, der) in ours.iter().enumerate() {
+        let path = format!("{folder}/ca-{index}.pem");
+        let pem = tls::encode_certificates(std::slice::from_ref(der));
+        all.files.push(file(&path, pem, Placement::ReadOnly));
+        paths.push(path);
+    }
+    let policies = serde_json::json!({"policies": {"Certificates": {"Install": paths}}});
+    let path = format!("{folder}/policies/policies.json");
+    (all.files).push(file(path, policies.to_string(), Placement::ReadOnly));
+    (all.variables).push(("MOZ_SYSTEM_CONFIG_DIR".into(), folder));
+    all
+}

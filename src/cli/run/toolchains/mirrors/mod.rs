@@ -1,0 +1,156 @@
+//! The user's package mirrors, written anew for the sandbox without their logins.
+//!
+//! A variable stays a variable and a user's file a user's file, so a project's own settings win
+//! as they do outside. Only known keys are copied. No package manager is asked: that would be
+//! slow, and would run outside the sandbox a program or a setting that the sandbox can write.
+
+mod address;
+mod cargo;
+mod go;
+mod javascript;
+mod maven;
+mod python;
+#[cfg(test)]
+mod tests;
+mod tree;
+
+use std::collections::BTreeMap;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use super::{Plan, file};
+use crate::app::App;
+use crate::cli::logging::announce;
+use crate::jail::{Additions, Placement};
+use crate::policy::{HostMap, HostPattern};
+use crate::text::{self, printable};
+
+const FILE_LIMIT: u64 = 1 << 20;
+
+pub fn additions(plan: &Plan, app: &App) -> Additions {
+    let Some(home) = dirs::home_dir() else {
+        return Additions::default();
+    };
+    let variables = std::env::vars_os()
+        .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
+    let services = plan.config.policy.services_of(&plan.sandbox.role);
+    let hosts = services.iter().flat_map(|service| &service.hosts);
+    let secrets = app.secrets();
+    let holds_secret = |text: &str| secrets.finds(text.as_bytes());
+    let mirrors = Mirrors::find(home, variables.collect(), hosts, &holds_secret);
+    mirrors.warnings.iter().for_each(|line| announce(line));
+    mirrors.additions
+}
+
+struct Mirrors<'a> {
+    /// The user's own, never a kept one.
+    home: PathBuf,
+    variables: BTreeMap<String, String>,
+    listed: HostMap<&'a HostPattern>,
+    holds_secret: &'a dyn Fn(&str) -> bool,
+    /// The file or variable that is being read, for warnings.
+    source: String,
+    additions: Additions,
+    warnings: Vec<String>,
+}
+
+impl<'a> Mirrors<'a> {
+    fn find(
+        home: PathBuf,
+        variables: BTreeMap<String, String>,
+        hosts: impl IntoIterator<Item = &'a HostPattern>,
+        holds_secret: &'a dyn Fn(&str) -> bool,
+    ) -> Self {
+        let mut listed = HostMap::default();
+        for pattern in hosts {
+            listed.insert(&pattern.names, pattern);
+        }
+        let mut mirrors = Self {
+            home,
+            variables,
+            listed,
+            holds_secret,
+            source: String::new(),
+            additions: Additions::default(),
+            warnings: Vec::new(),
+        };
+        javascript::carry(&mut mirrors);
+        python::carry(&mut mirrors);
+        cargo::carry(&mut mirrors);
+        go::carry(&mut mirrors);
+        maven::carry(&mut mirrors);
+        mirrors
+    }
+
+    /// Passes on what `filter` leaves of each variable with a wanted name.
+    fn carry_variables(
+        &mut self,
+        wanted: impl Fn(&str) -> bool,
+        filter: impl Fn(&mut Self, &str) -> Option<String>,
+    ) {
+        let chosen = self.variables.iter().filter(|(name, _)| wanted(name));
+        let chosen: Vec<_> = chosen.map(|(n, v)| (n.clone(), v.clone())).collect();
+        for (name, value) in chosen {
+            self.source.clone_from(&name);
+            let kept = filter(self, &value);
+            (self.additions.variables).extend(kept.map(|value| (name, value)));
+        }
+    }
+
+    /// Writes what `filter` leaves of the file `from` to `to`, under the sandbox's home.
+    fn carry_file(
+        &mut self,
+        from: &Path,
+        to: &str,
+        filter: impl Fn(&mut Self, &str) -> Option<String>,
+    ) {
+        let kept = self.read(from).and_then(|text| filter(self, &text));
+        if let Some(text) = kept.filter(|text| !text.is_empty()) {
+            (self.additions.files).push(file(to, text, Placement::Default));
+        }
+    }
+
+    fn read(&mut self, path: &Path) -> Option<String> {
+        self.source = path.to_string_lossy().into_owned();
+        // Opening a FIFO would block.
+        if !path.is_file() {
+            return None;
+        }
+        match text::read(path, FILE_LIMIT) {
+            Ok(text) => Some(text),
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => None,
+            Err(error) => self.unreadable(&error.to_string()),
+        }
+    }
+
+    /// `why` must not quote the file, as a parser's error may.
+    fn unreadable<T>(&mut self, why: &str) -> Option<T> {
+        self.warn(&format!("{why}, so the sandbox gets no mirror from it"));
+        None
+    }
+
+    fn warn(&mut self, text: &str) {
+        let line = printable(&format!("{}: {text}", self.source));
+        if !self.warnings.contains(&line) {
+            self.warnings.push(line);
+        }
+    }
+
+    /// The path in the first of these variables that is set, or else `default` under home.
+    fn path(&self, variables: &[&str], default: &str) -> PathBuf {
+        let mut values = variables
+            .iter()
+            .filter_map(|&name| self.variables.get(name));
+        (values.find(|value| !value.is_empty())).map_or(self.home.join(default), PathBuf::from)
+    }
+
+    fn config_folder(&self) -> PathBuf {
+        self.path(&["XDG_CONFIG_HOME"], ".config")
+    }
+}
+
+/// Nothing, if there is no part.
+fn joined(parts: impl IntoIterator<Item = String>, separator: &str) -> Option<String> {
+    let parts: Vec<_> = parts.into_iter().collect();
+    (!parts.is_empty()).then(|| parts.join(separator))
+}
