@@ -164,6 +164,7 @@ impl App {
             metrics: metrics.clone(),
             clients: proxy::Clients::default(),
             settings: options.proxy,
+            refusal_tap: Default::default(),
         });
 
         // Over TLS, a command would need the certificate's name too.

@@ -1,10 +1,11 @@
-//! What `run` asks of the gateway's secrets before the command starts.
+//! What `run` asks of the gateway's secrets and refusals before the command starts.
 
 use std::sync::Arc;
 
 use super::App;
 use crate::credential::MissingSecrets;
 use crate::mask::Masker;
+use crate::proxy::RefusalTap;
 use crate::sandbox::Sandbox;
 
 impl App {
@@ -31,6 +32,11 @@ impl App {
         let sandbox = gateway.settings.sandbox.clone();
         let sandbox = sandbox.unwrap_or_else(|| Sandbox::anonymous().into());
         gateway.snapshot.load().keyring.unread(&sandbox)
+    }
+
+    /// Only the first tap counts.
+    pub fn tap_refusals(&self, tap: RefusalTap) {
+        let _ = self.admin.gateway.refusal_tap.set(tap);
     }
 
     /// The missing secrets. From now on, a request that needs one is told not to retry.

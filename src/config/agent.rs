@@ -93,8 +93,11 @@ pub(super) fn parts(preset: &'static Preset) -> Result<Parts, Fault> {
     let name = preset.name;
     let file: File = yaml::parse(preset.yaml)?;
     let (mut api, mut others) = (Base::new(name, Default::default())?, Vec::new());
+    // An agent that reaches only its vendors has a service with no host.
+    (api.block.hosts.at, api.is_keyless) = (Some(Default::default()), true);
     for (key, block) in file.services.0 {
         let mut base = Base::new(name, block)?;
+        base.takes_any_variable = true;
         base.is_keyless = *key != name
             || base.variable().is_none()
             || (base.block.auth.as_deref()).is_some_and(|auth| *auth != file::Auth::Inject);

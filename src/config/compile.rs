@@ -53,7 +53,7 @@ pub fn compile(
     .collect();
     add_presets(presets, &mut entries, &mut secrets)?;
     let (entries, agents) = agent::expand(entries)?;
-    let run = file.run.compile(folder, !agents.is_empty())?;
+    let run = (file.run.take().unwrap_or_default()).compile(folder, !agents.is_empty())?;
 
     let mut context = Context {
         secrets: &secrets,
@@ -158,7 +158,11 @@ fn add_presets(
         let is_it = |e: &Entry| *e.name == name || e.typed.preset.as_deref() == Some(&name);
         if !entries.iter().any(is_it) {
             let preset = preset::find(&name).map_err(|why| Position::default().fault(why))?;
-            add_preset(&Base::of(preset)?, Some(owner), entries, secrets)?;
+            let base = Base {
+                takes_any_variable: true,
+                ..Base::of(preset)?
+            };
+            add_preset(&base, Some(owner), entries, secrets)?;
         }
     }
     Ok(())
@@ -181,7 +185,7 @@ fn add_preset(
     if entries.iter().any(|other| *other.name == name) {
         return Err(fail("the policy already has a service of this name"));
     }
-    if preset.block.hosts.items.is_empty() {
+    if preset.block.hosts.at.is_none() {
         return Err(fail(&format!(
             "it has rules but no hosts, since those differ from team to team; \
              `keystile init --preset {name}` writes a policy that names them"

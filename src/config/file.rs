@@ -49,7 +49,7 @@ pub struct File {
     /// Names of secrets that are planted in sandboxes, for `leak_guard` to look for.
     pub canaries: List<String>,
     /// Defaults for `keystile run`, to which its flags add.
-    pub run: Run,
+    pub run: Option<Run>,
     /// Requests and their expected verdicts, which `keystile check` runs.
     pub tests: List<Test>,
 }

@@ -2,7 +2,8 @@
 
 use super::agent::AGENT_PRESETS;
 use super::error::{Error, Fault, suggest};
-use super::{file, yaml};
+use super::file;
+use super::yaml::{self, At};
 
 pub struct Preset {
     pub name: &'static str,
@@ -70,6 +71,8 @@ pub(super) struct Base {
     pub block: file::Service,
     /// It is meant to have no secret.
     pub is_keyless: bool,
+    /// An agent takes its key from whichever of its variables is set, and then so do we.
+    pub takes_any_variable: bool,
     pub quiet: Vec<String>,
 }
 
@@ -94,15 +97,20 @@ impl Base {
             vendor,
             block,
             is_keyless: false,
+            takes_any_variable: false,
             quiet: Vec::new(),
         })
     }
 
     /// Where `--preset` finds the key.
     pub fn variable(&self) -> Option<&str> {
-        let placeholder = self.block.placeholder.items.first()?;
-        let name = placeholder.env.items.first().filter(|_| !self.is_keyless)?;
-        Some(name)
+        let placeholder = self.block.placeholder.items.first();
+        let names = &placeholder.filter(|_| !self.is_keyless)?.env.items;
+        let is_set = |name: &&At<String>| {
+            self.takes_any_variable
+                && std::env::var_os(name.as_str()).is_some_and(|value| !value.is_empty())
+        };
+        Some(names.iter().find(is_set).or(names.first())?)
     }
 }
 

@@ -100,7 +100,9 @@ pub fn of_service(
     let lists = [&preset.allow, &typed.allow, &typed.also_allow, &typed.ask];
     let allows = lists.iter().any(|list| !list.items.is_empty());
     if service.hosts.is_empty() {
-        warn(at, "this service lists no host, so it allows nothing");
+        if !preset.gave_hosts || allows {
+            warn(at, "this service lists no host, so it allows nothing");
+        }
     } else if !service.tunnel && !allows && typed.deny.items.is_empty() {
         warn(at, "this service has no `allow` rule, so it allows nothing");
     }

@@ -1,3 +1,5 @@
+mod agents;
+
 use std::time::Duration;
 
 use super::*;

@@ -59,7 +59,7 @@ pub fn write(
             );
             continue;
         }
-        let fit = match site.listed_by.is_some() || site.is_tunnel() {
+        let fit = match site.listed_by.is_some() || site.is_literal || site.is_tunnel() {
             true => None,
             false => catalogue.fit(&mut site, &mut left_out)?,
         };
@@ -130,7 +130,7 @@ impl Draft {
             }
         }
         lines.extend(self.secret_lines(&site, fit.as_ref()));
-        paths::merge_siblings(&mut site.kinds);
+        site.merge_siblings();
         allow.extend(rules::allow(&site.kinds));
         for (key, rules) in [(key, allow), ("deny", deny)] {
             lines.extend((!rules.is_empty()).then(|| format!("  {key}:")));

@@ -3,8 +3,9 @@
 use super::literal::UNFIT;
 use super::seen::Request;
 use crate::audit::reader::Record;
-use crate::config::Verdict;
-use crate::policy::{Caller, HostPattern, Kind, Policy, Rule};
+use crate::config::{Trial, Verdict};
+use crate::inspect::{BODY_LIMIT, Body};
+use crate::policy::{Caller, Condition, HostPattern, Kind, Policy, Rule};
 use crate::refusal::Refusal;
 use crate::sandbox::{ANONYMOUS, Params};
 
@@ -46,6 +47,11 @@ pub fn ask(policy: &Policy, record: &Record, origin: &HostPattern, request: &Req
                 Known::Settled("that the policy denies or blocks")
             }
             (_, Err(_)) if met_conditions(policy, record, origin) => return Known::Covered,
+            (_, Err(Refusal::NoRule { .. } | Refusal::HttpOnly { .. }))
+                if gets_round(policy, caller, &trial) =>
+            {
+                Known::Settled("for which a rule would get round a narrower one of the policy")
+            }
             (_, Err(refusal @ (Refusal::NoRule { .. } | Refusal::HttpOnly { .. }))) => {
                 match known {
                     Known::Missing { listed_by: None } => Known::Missing {
@@ -60,6 +66,25 @@ pub fn ask(policy: &Policy, record: &Record, origin: &HostPattern, request: &Req
         };
     }
     known
+}
+
+/// The log lacks what conditions are about, so a learned rule has none. A fetch is the exception.
+fn gets_round(policy: &Policy, caller: Caller, trial: &Trial) -> bool {
+    match trial {
+        Trial::Request(target, headers, data) => {
+            let remedy = || {
+                policy.remedy(
+                    caller,
+                    target,
+                    headers,
+                    &Body::new(headers, data, BODY_LIMIT),
+                )
+            };
+            policy.has_conditions_for(caller, target) && remedy().conditions != [Condition::Fetch]
+        }
+        Trial::Tunnel(host, _) => policy.inspects(host),
+        Trial::Unreadable(_) => false,
+    }
 }
 
 /// Queries, headers, bodies and parameters are not logged. But the log names the rule that they

@@ -39,6 +39,12 @@ pub fn path(path: &str) -> Result<String, &'static str> {
     }
 }
 
+/// The name of a ref, tool or field, if it means the same as a pattern and inside quotes.
+pub fn word(name: &str) -> Option<&str> {
+    let is_plain = |b: u8| b.is_ascii_alphanumeric() || b"-_./:@+=".contains(&b);
+    ((1..=200).contains(&name.len()) && name.bytes().all(is_plain)).then_some(name)
+}
+
 /// A name for a new service, which is added to `taken`.
 pub fn service_name(wish: &str, taken: &mut BTreeSet<String>) -> String {
     let stem = name(wish.strip_prefix("http://").unwrap_or(wish), "");

@@ -18,7 +18,7 @@ use anyhow::Context;
 
 use crate::audit::reader::Record;
 use crate::config::{Config, Source};
-use crate::policy::Policy;
+use crate::policy::{Names, Policy};
 use known::Known;
 use seen::{Request, Site};
 
@@ -85,7 +85,13 @@ impl<'a> Learner<'a> {
             }
             request.check(&origin)?;
         }
-        let site = (self.sites.entry(key)).or_insert_with(|| Site::new(origin, listed_by));
+        let site = (self.sites.entry(key)).or_insert_with(|| {
+            let is_literal = match (self.policy, &origin.names) {
+                (Some(policy), Names::Exact(host)) => policy.has_conditions_on(host),
+                _ => false,
+            };
+            Site::new(origin, listed_by, is_literal)
+        });
         self.kinds -= site.kinds.len();
         // A host's first request always has room, so that a busy one cannot crowd the others out.
         let has_room = site.kinds.is_empty() || self.kinds + site.kinds.len() < MAX_KINDS;

@@ -33,6 +33,8 @@ pub struct Site {
     pub kinds: Kinds,
     /// Up to two, which is enough to tell one from several.
     pub secrets: BTreeSet<String>,
+    /// The given policy has conditions on this host, which a wildcard could get round.
+    pub is_literal: bool,
     /// Merging siblings made too little room.
     is_full: bool,
 }
@@ -147,18 +149,25 @@ impl Request {
 }
 
 impl Site {
-    pub fn new(origin: HostPattern, listed_by: Option<String>) -> Self {
+    pub fn new(origin: HostPattern, listed_by: Option<String>, is_literal: bool) -> Self {
         Self {
             origin,
             listed_by,
             kinds: Kinds::new(),
             secrets: BTreeSet::new(),
+            is_literal,
             is_full: false,
         }
     }
 
     pub fn is_tunnel(&self) -> bool {
         self.kinds.keys().any(Request::is_tunnel)
+    }
+
+    pub fn merge_siblings(&mut self) {
+        if !self.is_literal {
+            paths::merge_siblings(&mut self.kinds);
+        }
     }
 
     /// False if the request is of a new kind, and there is no room for one.
@@ -169,7 +178,10 @@ impl Site {
         has_room: bool,
     ) -> Result<bool, &'static str> {
         let pattern = Request {
-            path: paths::without_ids(&request.path),
+            path: match self.is_literal {
+                true => request.path.clone(),
+                false => paths::without_ids(&request.path),
+            },
             ..request.clone()
         };
         if !self.kinds.contains_key(&pattern) {
@@ -188,7 +200,7 @@ impl Site {
             self.secrets.extend(secret.map(str::to_owned));
         }
         if !self.is_full && self.kinds.len() >= 2 * MAX_KINDS {
-            paths::merge_siblings(&mut self.kinds);
+            self.merge_siblings();
             self.is_full = self.kinds.len() > MAX_KINDS;
         }
         Ok(true)

@@ -277,3 +277,23 @@ services:
         &[lines[0], lines[1], "GET https://a.test/find"],
     );
 }
+
+#[test]
+fn nothing_learned_gets_round_a_condition_of_the_policy() {
+    let policy = "services:
+  api:
+    hosts: [a.test]
+    allow:
+      - { request: GET /items/7, query: { q: x } }
+      - { request: ANY /r.git/**, git: { push: refs/heads/agent/** } }";
+    let lines = [
+        "GET https://a.test/items/7",
+        "POST https://a.test/r.git/git-receive-pack",
+        "GET https://a.test/items/8",
+        "GET https://a.test/r.git/info/refs",
+    ];
+    let text = draft_of(lines.map(observed), Some(policy));
+    assert!(text.contains("2 requests for which a rule would"), "{text}");
+    let push = format!("{} push refs/heads/main", lines[1]);
+    assert_verdicts(&text, &lines[2..], &[lines[0], &push]);
+}

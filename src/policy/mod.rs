@@ -17,6 +17,7 @@ mod params;
 mod permit;
 mod quiet;
 mod reach;
+mod remedy;
 mod request;
 mod role;
 mod rule;
@@ -42,6 +43,7 @@ pub use logins::Logins;
 pub use params::check_name as check_param_name;
 pub use permit::{Admission, Approvals, Decision, Permit, Question, Webhook, WebhookFormat};
 pub use quiet::Quiet;
+pub use remedy::{Condition, Remedy};
 pub use request::RequestPattern;
 pub use role::{Caller, Identify, JwtRule, Role};
 pub use rule::{Effect, Excuse, Grant, Kind, Limited, Match, Place, Rule};
@@ -187,6 +189,10 @@ impl Policy {
     /// one for each wildcard that covers it.
     pub fn secrets_for(&self, host: &Host) -> impl Iterator<Item = usize> {
         self.secrets.at(host)
+    }
+
+    pub fn unmatched(&self) -> Unmatched {
+        self.settings.unmatched
     }
 
     pub fn approvals(&self) -> &Approvals {

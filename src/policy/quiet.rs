@@ -10,16 +10,18 @@ use crate::target::{Host, Target};
 
 #[derive(Debug)]
 pub struct Quiet {
-    host: Host,
+    /// `None` is any, for a service that has mirrors.
+    host: Option<Host>,
     request: RequestPattern,
 }
 
 impl Quiet {
-    /// From `HOST/PATH-PATTERN`.
+    /// From `HOST/PATH-PATTERN`, where the host may be `**`.
     pub fn parse(text: &str) -> Result<Self, String> {
         let (host, path) = text.split_once('/').ok_or("expected HOST/PATH")?;
         Ok(Self {
-            host: Host::parse(host).map_err(|why| why.to_string())?,
+            host: ((host != "**").then(|| Host::parse(host)).transpose())
+                .map_err(|why| why.to_string())?,
             request: RequestPattern::parse(&format!("ANY /{path}"), Match::Surely)?,
         })
     }
@@ -37,7 +39,9 @@ impl Policy {
     ) -> bool {
         let origin = target.origin();
         let listed = self.services_of(caller.role).iter().flat_map(|s| &s.quiet);
-        let listed: Vec<_> = listed.filter(|quiet| quiet.host == origin.host).collect();
+        let is_here =
+            |quiet: &&Quiet| (quiet.host.as_ref()).is_none_or(|host| *host == origin.host);
+        let listed: Vec<_> = listed.filter(is_here).collect();
         if listed.is_empty() || !matches!(refusal, Refusal::NoRule { .. } | Refusal::Denied { .. })
         {
             return false;

@@ -121,6 +121,16 @@ impl RequestPattern {
             .any(|(text, _)| (self.tokens()).any(|tokens| self.fits(tokens, text, facts)))
     }
 
+    /// Whether a `deny` rule with this path would match, for any values of its parameters.
+    pub(super) fn may_mean_path(&self, facts: &Facts) -> bool {
+        self.tokens().any(|tokens| {
+            let tokens = glob::fold(&params::widen(tokens));
+            let matches = |text| glob::matches(&tokens, text, Syntax::Path);
+            let mut paths = facts.folded_paths().iter();
+            paths.any(|(text, _)| matches(text) || text.strip_suffix('/').is_some_and(matches))
+        })
+    }
+
     fn fits(&self, tokens: &str, path: &str, facts: &Facts) -> bool {
         match params::fill(tokens, facts.caller.params, self.mode) {
             Some(tokens) => glob::matches(&tokens, path, Syntax::Path),

@@ -20,7 +20,7 @@ use crate::audit::Id;
 use crate::buffer::{self, Buffered};
 use crate::inspect::{self, git};
 use crate::limit::{self, Ticket};
-use crate::policy::{self, BodyNeed, Decision, Permit, Protocol};
+use crate::policy::{self, BodyNeed, Decision, Permit, Protocol, Remedy};
 use crate::rare::rare;
 use crate::refusal::Refusal;
 use crate::target::Target;
@@ -30,7 +30,7 @@ use crate::upstream;
 const BODY_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Hears of a refused request before it is recorded, with what the audit log must not hold.
-pub type RefusalTap = Box<dyn Fn(Id, &Refusal) + Send + Sync>;
+pub type RefusalTap = Box<dyn Fn(Id, &Refusal, Remedy) + Send + Sync>;
 
 pub struct Call<'a> {
     pub id: Id,
@@ -216,12 +216,28 @@ impl Call<'_> {
             && !(self.snapshot.all_secrets).finds(target.path_and_query().as_str().as_bytes())
     }
 
+    fn remedy(&self, refusal: &Refusal) -> Remedy {
+        let (headers, read) = (&self.head.headers, self.read.as_deref().unwrap_or_default());
+        // A remedy repeats names from the body.
+        if !matches!(refusal, Refusal::NoRule { .. }) || self.snapshot.all_secrets.finds(read) {
+            return Remedy::default();
+        }
+        let (marks, body) = (
+            self.visitor.marks(),
+            inspect::Body::new(headers, read, inspect::BODY_LIMIT),
+        );
+        (self.snapshot.policy).remedy(self.visitor.caller(&marks), &self.target, headers, &body)
+    }
+
     /// Records the refusal, and words it in the protocol that the rules say the caller speaks.
     pub async fn refuse(mut self, refusal: Refusal) -> Response<Content> {
         let refusal = match self.is_expected(&refusal) {
             true => Refusal::Quiet(refusal.into()),
             false => refusal,
         };
+        if let Some(tap) = self.gateway().refusal_tap.get() {
+            tap(self.id, &refusal, self.remedy(&refusal));
+        }
         let who = Who::of(self.client, Some(&self.visitor));
         let question = self.question.as_deref();
         report::refusal_of(

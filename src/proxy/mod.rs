@@ -30,6 +30,7 @@ use std::time::Duration;
 use arc_swap::ArcSwap;
 
 pub use accept::{BACKLOG, accept};
+pub use call::RefusalTap;
 pub use client::Clients;
 pub use door::Door;
 pub use share::Shares;
@@ -61,6 +62,7 @@ pub struct Gateway {
     pub clients: Clients,
     pub shares: Shares,
     pub settings: Settings,
+    pub refusal_tap: std::sync::OnceLock<RefusalTap>,
 }
 
 pub struct Settings {

@@ -62,3 +62,27 @@ fn check_names_a_rule_that_can_never_apply() {
         "new.yaml:4:1: the rule `api.allow[0]` can never",
     );
 }
+
+#[test]
+fn whatever_widens_run_is_a_change() {
+    let before =
+        format!("{OLD}run: {{ home: a, read: [/r], write: [/w], env: [A=1], publish: 80 }}");
+    for (from, to) in [
+        ("home: a", "home: b"),
+        ("/r]", "/r, /r/.env]"),
+        ("/w]", "/w, /r]"),
+        ("A=1", "A=2"),
+        ("A=1", "A"),
+        ("80", "'80:81'"),
+        ("80", "80, nested: true"),
+    ] {
+        let setup = with(&before.replace(from, to)).file("old.yaml", &before);
+        let run = setup.run("diff old.yaml new.yaml").assert_exit(1);
+        assert_has(&run.stdout, "widens: `run.");
+    }
+    let setup = with(OLD).file("before.yaml", &before);
+    setup.run("diff before.yaml new.yaml").assert_exit(0);
+    let setup = with(OLD).file("before.yaml", &format!("{OLD}run: {{ read: docs }}"));
+    let run = setup.run("diff before.yaml new.yaml").assert_exit(1);
+    assert_has(&run.stdout, "may widen: `run.read`");
+}

@@ -44,7 +44,7 @@ fn the_rules_in_the_summary_allow_what_was_refused_and_no_more() {
     let origin = Origin::ok();
     let policy = api(origin.address, "deny: [ANY /admin]\nallow:\n  - GET /ok");
     let script = r#"
-        for url in 'a.test/**' 'a.test/{a,b}"' a.test/admin b.test/x a.test:8443/; do
+        for url in 'a.test/**' 'a.test/{a,b}"' a.test/admin b.test/x a.test:8443/ c.test:8443/; do
             curl -gs -o /dev/null "https://$url"
         done
         curl -s -o /dev/null -X ANY https://a.test/any
@@ -52,7 +52,7 @@ fn the_rules_in_the_summary_allow_what_was_refused_and_no_more() {
         curl -s -o /dev/null http://a.test/plain"#;
     let setup = with_script(&policy, script);
     let summary = setup.run(&unconfined("")).assert_exit(0).stderr;
-    assert_has(&summary, "0 allowed, 8 refused");
+    assert_has(&summary, "0 allowed, 9 refused");
     assert_has(&summary, "GET a.test/admin  denied api.deny[0]");
 
     let (_, rules) = summary.split_once("with a preset):\n").expect(&summary);
@@ -68,7 +68,8 @@ fn the_rules_in_the_summary_allow_what_was_refused_and_no_more() {
     ] {
         setup.run(&format!("explain {request}")).assert_exit(status);
     }
-    assert_has(rules, "hosts: [\"a.test:8443\"]\n    tunnel: true");
+    assert_has(rules, "hosts: [\"c.test:8443\"]\n    tunnel: true");
+    assert_lacks(rules, "a.test:8443");
 }
 
 #[test]

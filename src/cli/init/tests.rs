@@ -2,7 +2,7 @@ use clap::Parser;
 
 use super::*;
 use crate::cli::check;
-use crate::config::PRESETS;
+use crate::config::{Agent, PRESETS};
 
 fn passes_check(path: &Path) -> bool {
     #[derive(Parser)]
@@ -41,6 +41,17 @@ fn every_draft_passes_check() {
         assert_eq!(found.matches("expect: allow").count(), services);
         let none = Draft::new(names, |_| Vec::new()).unwrap().text();
         assert!(text_passes_check(&none), "{none}");
+    }
+}
+
+#[test]
+fn every_agents_draft_passes_check() {
+    let all: Vec<_> = Agent::all().map(|agent| agent.preset.to_owned()).collect();
+    let with_services = [all.clone(), all_presets()].concat();
+    for names in all.chunks(1).chain([&all[..], &with_services]) {
+        let text = Draft::new(names, mirrors).unwrap().text();
+        assert!(text.contains(&format!("preset: {}\n", names[0])), "{text}");
+        assert!(text_passes_check(&text), "{text}");
     }
 }
 

@@ -4,35 +4,45 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::summary::Request;
+use crate::config::Config;
 use crate::learn::literal;
-use crate::policy::Policy;
+use crate::policy::Condition;
 use crate::target::Host;
 
 /// Only a missing rule gets one: a `deny` rule or a block is somebody's decision.
 pub fn to_paste<'a>(
     refused: impl Iterator<Item = &'a Request>,
-    policy: &Policy,
+    config: &Config,
     role: &str,
 ) -> Vec<String> {
+    let policy = &config.policy;
     let mut by_service = BTreeMap::<&str, BTreeSet<String>>::new();
     // With no rule, an origin stands for a tunnel.
     let mut by_origin = BTreeMap::<String, BTreeSet<String>>::new();
     for request in refused.filter(|request| request.code.as_deref() == Some("no_rule")) {
-        if (request.host.as_deref()).is_none_or(|host| Host::parse(host).is_err()) {
+        let Some(host) = (request.host.as_deref()).and_then(|host| Host::parse(host).ok()) else {
+            continue;
+        };
+        // Only a refused CONNECT has no scheme.
+        if request.scheme.is_none() {
+            if !policy.inspects(&host) {
+                by_origin.entry(request.origin()).or_default();
+            }
             continue;
         }
-        let rule = rule(request);
-        let rules = match listing_service(request, policy) {
-            // Only a refused CONNECT has no scheme.
-            _ if rule.is_none() && request.scheme.is_some() => continue,
-            Some(service) if rule.is_some() => by_service.entry(service).or_default(),
-            _ => by_origin.entry(request.origin()).or_default(),
+        let conditions = request.remedy.conditions.iter();
+        let rules: Option<Vec<_>> = conditions.map(|it| rule(request, it)).collect();
+        let Some(rules) = rules.filter(|rules| !rules.is_empty()) else {
+            continue;
         };
-        rules.extend(rule);
+        match listing_service(request, config) {
+            Some(service) => by_service.entry(service).or_default().extend(rules),
+            None => by_origin.entry(request.origin()).or_default().extend(rules),
+        }
     }
 
     let mut lines = Vec::new();
-    let items = |rules: BTreeSet<_>| (rules.into_iter()).map(|rule| format!("      - \"{rule}\""));
+    let items = |rules: BTreeSet<_>| (rules.into_iter()).map(|rule| format!("      - {rule}"));
     for (service, rules) in by_service {
         lines.push(format!(
             "# To allow these, add to `allow` of the service `{service}` (`also_allow` with a preset):"
@@ -59,16 +69,39 @@ pub fn to_paste<'a>(
     lines
 }
 
-fn rule(request: &Request) -> Option<String> {
+fn rule(request: &Request, condition: &Condition) -> Option<String> {
     let method = literal::method(request.method.as_deref()?).ok()?;
     let path = literal::path(request.path.as_deref()?).ok()?;
-    Some(format!("{method} {path}"))
+    let list = |name: &str| Some(format!("[\"{}\"]", literal::word(name)?));
+    let refs = |name: &String| list(name).filter(|_| name.starts_with("refs/"));
+    let condition = match condition {
+        Condition::None => return Some(format!("\"{method} {path}\"")),
+        Condition::Fetch => {
+            let ends = ["/info/refs", "/git-upload-pack"];
+            let repository = ends.iter().find_map(|end| path.strip_suffix(end))?;
+            return Some(format!(
+                "{{ request: \"GET|POST {repository}/{{info/refs,git-upload-pack}}\", \
+                 git: {{ fetch: true }} }}"
+            ));
+        }
+        Condition::Websocket => "websocket: true".to_owned(),
+        Condition::Push(name) => format!("git: {{ push: {} }}", refs(name)?),
+        Condition::Delete(name) => format!("git: {{ delete: {} }}", refs(name)?),
+        Condition::Tool(name) => format!("mcp: {{ tools: {} }}", list(name)?),
+        Condition::Prompt(name) => format!("mcp: {{ prompts: {} }}", list(name)?),
+        Condition::Field(operation, name) => format!(
+            "graphql: {{ operation: {operation}, fields: {} }}",
+            list(name)?
+        ),
+    };
+    Some(format!("{{ request: \"{method} {path}\", {condition} }}"))
 }
 
-/// A refusal also names a service that has the host only on another port, or as a tunnel.
-fn listing_service<'a>(request: &'a Request, policy: &Policy) -> Option<&'a str> {
-    let name = request.service.as_deref()?;
-    let lists_it = match policy.services().iter().find(|s| &*s.name == name) {
+/// A refusal also names a service that has the host only on another port, or as a tunnel, or that
+/// an agent's preset brought and the policy cannot add to.
+fn listing_service<'a>(request: &'a Request, config: &Config) -> Option<&'a str> {
+    let name = (request.remedy.service.as_deref()).or(request.service.as_deref())?;
+    let lists_it = match config.policy.services().iter().find(|s| &*s.name == name) {
         Some(service) => service.hosts.iter().any(|host| {
             let place = (Some(host.scheme.as_str()), Some(host.port));
             !service.tunnel && place == (request.scheme.as_deref(), request.port)
@@ -76,5 +109,6 @@ fn listing_service<'a>(request: &'a Request, policy: &Policy) -> Option<&'a str>
         // A reload brought it.
         None => true,
     };
-    lists_it.then_some(name)
+    let mut companions = config.agents.iter().flat_map(|agent| &agent.companions);
+    (lists_it && !companions.any(|other| &**other == name)).then_some(name)
 }

@@ -1,7 +1,7 @@
 //! What the command was allowed and refused, counted from its audit records.
 
-use std::collections::BTreeMap;
-use std::path::Path;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::io::{IsTerminal, Write};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -10,17 +10,24 @@ use serde::Deserialize;
 use super::{Plan, rules};
 use crate::app::App;
 use crate::cli::logging::{self, announce};
-use crate::policy::Policy;
+use crate::policy::{Kind, Remedy, Unmatched};
 use crate::text::printable;
 
 /// The command chooses how many different requests it makes. Past this they are only counted.
 const MAX_LINES: usize = 100;
+const MAX_HOSTS: usize = 5;
+/// Refusals whose record is yet to come. In a flood, most get none.
+const MAX_PENDING: usize = 1000;
+/// Of the rules that one request may suggest, as a push does for each ref.
+const MAX_CONDITIONS: usize = 10;
 
 /// The fields that matter here, of any kind of record.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct Record {
     pub event: String,
+    id: String,
+    action: Option<String>,
     verdict: Option<String>,
     /// Of refusals that the log did not list.
     count: u64,
@@ -39,33 +46,67 @@ pub struct Request {
     pub service: Option<String>,
     pub code: Option<String>,
     rule: Option<String>,
+    #[serde(skip)]
+    pub remedy: Remedy,
 }
 
-/// Gathers the summary from before the gateway starts until it has stopped.
-#[derive(Default)]
+/// Gathers the summary from before the gateway starts until it has stopped. While the command has
+/// the terminal, it keeps our other lines back too.
 pub struct Reporter(Arc<Mutex<Summary>>);
 
 impl Reporter {
     pub fn new(_plan: &Plan) -> Self {
+        // `keys::check` names them.
         logging::hide_missing_secrets(true);
-        Self::default()
+        Self(Arc::default())
     }
 
     /// Just before the command starts.
-    pub fn follow(&self, _plan: &Plan, app: &App) {
+    pub fn follow(&self, plan: &Plan, app: &App) {
         logging::hide_missing_secrets(false);
+        if std::io::stderr().is_terminal() && may_ask(plan) {
+            announce(
+                "the bell rings when a request waits for approval; \
+                 answer with `keystile approvals watch` in another terminal",
+            );
+        }
+        let on_terminal = logging::hold();
+        let summary = self.0.clone();
+        app.tap_refusals(Box::new(move |id, refusal, remedy| {
+            (summary.lock()).expect(id.to_string(), refusal.is_quiet(), remedy);
+        }));
         let summary = self.0.clone();
         app.audit().tap(move |line| {
-            if let Ok(record) = serde_json::from_slice(line) {
-                summary.lock().add(record);
+            let Ok(record) = serde_json::from_slice::<Record>(line) else {
+                return;
+            };
+            let waits = record.event == "approval" && record.action.as_deref() == Some("requested");
+            if waits && on_terminal {
+                // A terminal that takes no output must not hold up the audit log.
+                tokio::task::spawn_blocking(|| std::io::stderr().write_all(b"\x07"));
             }
+            summary.lock().add(record);
         });
     }
 
     pub fn print(self, plan: &Plan) {
-        let summary = self.0.lock();
-        announce(&summary.render(&plan.config.policy, &plan.sandbox.role, &plan.log));
+        logging::release();
+        announce(&self.0.lock().render(plan));
     }
+}
+
+impl Drop for Reporter {
+    fn drop(&mut self) {
+        logging::release();
+    }
+}
+
+fn may_ask(plan: &Plan) -> bool {
+    let policy = &plan.config.policy;
+    let services = policy.services_of(&plan.sandbox.role);
+    let mut asks = (policy.rules().iter()).filter(|rule| rule.effect.kind() == Kind::Ask);
+    policy.unmatched() == Unmatched::Ask
+        || asks.any(|rule| services.iter().any(|s| s.index == rule.service.index))
 }
 
 #[derive(Default)]
@@ -74,6 +115,10 @@ struct Summary {
     refused: Tally<Request>,
     /// Allowed exchanges that did not end well, by code.
     failed: Tally<String>,
+    /// What the gateway has said of a refusal beyond its record: by its id, `None` for a quiet one.
+    pending: VecDeque<(String, Option<Remedy>)>,
+    /// Quiet refusals that no record has been matched with. The log may only have counted them.
+    quiet: u64,
 }
 
 #[derive(Default)]
@@ -83,14 +128,31 @@ struct Tally<K> {
 }
 
 impl Summary {
-    pub fn add(&mut self, record: Record) {
+    fn expect(&mut self, id: String, is_quiet: bool, mut remedy: Remedy) {
+        if self.pending.len() == MAX_PENDING {
+            self.pending.pop_front();
+        }
+        remedy.conditions.truncate(MAX_CONDITIONS);
+        remedy.conditions.shrink_to_fit();
+        self.quiet += u64::from(is_quiet);
+        self.pending.push_back((id, (!is_quiet).then_some(remedy)));
+    }
+
+    fn add(&mut self, record: Record) {
         let request = record.request;
         match (record.event.as_str(), request.code.as_deref()) {
             ("request", None) => {
                 let service = request.service.clone().or(record.verdict);
                 (self.allowed).add((request.origin(), service.unwrap_or_default()));
             }
-            ("request", Some(_)) => self.refused.add(request),
+            ("request", Some(_)) => {
+                let place = self.pending.iter().rposition(|(id, _)| *id == record.id);
+                match place.and_then(|place| self.pending.remove(place)) {
+                    Some((_, Some(remedy))) => self.refused.add(Request { remedy, ..request }),
+                    Some((_, None)) => self.quiet -= 1,
+                    None => self.refused.add(request),
+                }
+            }
             ("refusals", _) => self.refused.total += record.count,
             ("response", Some(code)) if !["client_closed", "shutdown"].contains(&code) => {
                 self.failed.add(code.to_owned());
@@ -99,18 +161,40 @@ impl Summary {
         }
     }
 
-    pub fn render(&self, policy: &Policy, role: &str, log: &Path) -> String {
+    fn render(&mut self, plan: &Plan) -> String {
+        self.refused.total = self.refused.total.saturating_sub(self.quiet);
         let (allowed, refused) = (self.allowed.total, self.refused.total);
         let mut lines = vec![format!(
             "{allowed} allowed, {refused} refused; audit log {}",
-            log.display()
+            plan.log.display()
         )];
-        lines.extend((self.allowed).lines("allowed", |(origin, by)| format!("{origin}  {by}")));
-        lines.extend(self.failed.lines("failed", Clone::clone));
-        lines.extend(self.refused.lines("refused", Request::describe));
-        lines.extend(rules::to_paste(self.refused.lines.keys(), policy, role));
+        if refused + self.failed.total == 0 {
+            lines.extend(self.hosts());
+        } else {
+            lines.extend((self.allowed).lines("allowed", |(origin, by)| format!("{origin}  {by}")));
+            lines.extend(self.failed.lines("failed", Clone::clone));
+            lines.extend(self.refused.lines("refused", Request::describe));
+            let requests = self.refused.lines.keys();
+            lines.extend(rules::to_paste(requests, &plan.config, &plan.sandbox.role));
+        }
         let lines: Vec<_> = lines.iter().map(|line| printable(line)).collect();
         lines.join("\n")
+    }
+
+    fn hosts(&self) -> Option<String> {
+        let all: BTreeSet<_> = self
+            .allowed
+            .lines
+            .keys()
+            .map(|(origin, _)| &**origin)
+            .collect();
+        let shown: Vec<_> = all.iter().copied().take(MAX_HOSTS).collect();
+        let more = if all.len() > MAX_HOSTS {
+            " and more"
+        } else {
+            ""
+        };
+        (!all.is_empty()).then(|| format!("  to {}{more}", shown.join(", ")))
     }
 }
 
@@ -123,7 +207,7 @@ impl<K: Ord> Tally<K> {
     }
 
     fn lines(&self, word: &str, describe: impl Fn(&K) -> String) -> Vec<String> {
-        let rest = self.total - self.lines.values().sum::<u64>();
+        let rest = self.total.saturating_sub(self.lines.values().sum());
         let listed = (self.lines.iter()).map(|(key, &count)| (count, describe(key)));
         let rest = (rest > 0).then(|| (rest, "others".to_owned()));
         (listed.chain(rest))

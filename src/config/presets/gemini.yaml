@@ -1,7 +1,7 @@
 # Gemini API: generation, embeddings, token counts and the list of models
 hosts: [generativelanguage.googleapis.com]
 inject: { header: x-goog-api-key }
-placeholder: { env: GEMINI_API_KEY, value: AIza-keystile-placeholder }
+placeholder: { env: [GEMINI_API_KEY, GOOGLE_GENERATIVE_AI_API_KEY], value: AIza-keystile-placeholder }
 # Google's front end also takes a credential, or a project to bill, from these places.
 strip:
   headers: [x-goog-user-project]

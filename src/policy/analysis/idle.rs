@@ -1,12 +1,13 @@
-//! Rules that can never decide a request.
+//! Rules that can never decide a request, or whose conditions bind nothing.
 
 use std::collections::{HashMap, HashSet};
 
 use super::origins::{self, caller};
+use super::swallowed::{self, Swallowed};
 use super::table::{self, Case, Hit, Line};
 use super::{Budget, GaveUp};
 use crate::policy::view::View;
-use crate::policy::{Kind, Place, Policy};
+use crate::policy::{Kind, Place, Policy, Protocol};
 
 const STEPS: usize = 20_000_000;
 
@@ -35,21 +36,40 @@ pub fn idle_rules(policy: &Policy) -> Vec<(u32, String)> {
         };
         (told.insert(name)).then(|| (line, format!("the rule `{name}` can never apply: {why}")))
     });
-    idle.collect()
+    let mut warnings: Vec<_> = idle.collect();
+    let swallowed = usage.swallowed.values();
+    for (narrow, broad) in swallowed.filter(|(narrow, _)| !told.contains(&*narrow.name)) {
+        let ((Place::Line(line), _) | (_, Place::Line(line))) = (broad.place, narrow.place) else {
+            continue;
+        };
+        let (broad, narrow) = (&broad.name, &narrow.name);
+        let why = format!(
+            "the rule `{broad}` swallows `{narrow}`: it allows the same requests without that \
+             rule's conditions; remove it, or give it the conditions too"
+        );
+        warnings.push((line, why));
+    }
+    warnings
 }
 
 /// By the rules' names.
 #[derive(Default)]
-struct Usage {
+struct Usage<'a> {
+    swallowed: Swallowed<'a>,
     reached: HashSet<String>,
     applies: HashSet<String>,
     beaten_by: HashMap<String, String>,
 }
 
-impl Usage {
-    fn survey(&mut self, policy: &Policy, budget: &mut Budget) -> Result<(), GaveUp> {
+impl<'a> Usage<'a> {
+    fn survey(&mut self, policy: &'a Policy, budget: &mut Budget) -> Result<(), GaveUp> {
         let params = origins::sample_params(&[policy]);
-        let (hosts, lines) = (origins::hosts(&[policy]), table::lines(policy, &params));
+        let (hosts, mut lines) = (origins::hosts(&[policy]), table::lines(policy, &params));
+        for line in lines.iter_mut().flatten() {
+            if (line.rule.contents()).any(|content| content.protocol() == Some(Protocol::Git)) {
+                line.tell_apart(swallowed::PUSH);
+            }
+        }
         let mut seen = HashSet::new();
         for role in origins::role_names(policy) {
             let Ok(view) = View::new(policy, caller(role, &params)) else {
@@ -63,7 +83,9 @@ impl Usage {
                 budget.spend(20 + 8 * rules.len())?;
                 if seen.insert(rules.clone()) {
                     let here = rules.iter().filter_map(|&rule| lines.get(rule)?.first());
-                    self.survey_site(&here.collect::<Vec<_>>(), budget)?;
+                    let here: Vec<_> = here.collect();
+                    self.survey_site(&here, budget)?;
+                    swallowed::survey(&here, &mut self.swallowed, budget)?;
                 }
             }
         }

@@ -12,6 +12,7 @@ mod origins;
 mod outcome;
 mod paths;
 mod settings;
+mod swallowed;
 mod table;
 #[cfg(test)]
 mod tests;

@@ -181,6 +181,14 @@ impl<'a> Line<'a> {
         }
     }
 
+    /// Gives the paths that end so a class of their own, wherever this line is.
+    pub fn tell_apart(&mut self, ending: &str) {
+        let pattern = Pattern::new(&format!("/{GLOBSTAR}{ending}"), Match::Surely);
+        if let Some(own) = self.parts.first_mut() {
+            own.samples.push(pattern);
+        }
+    }
+
     /// `None` for a twin.
     pub fn kind(&self) -> Option<Kind> {
         self.limits.is_empty().then(|| self.rule.effect.kind())

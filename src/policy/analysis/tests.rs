@@ -204,3 +204,36 @@ fn idle_rules_agree_with_brute_force() {
         }
     }
 }
+
+#[test]
+fn a_broad_rule_that_swallows_a_narrow_one_is_named() {
+    const GIT: &str = "{ request: ANY /r.git/**, git: { push: refs/heads/agent/** } }";
+    const MCP: &str = "{ request: ANY /mcp, mcp: { tools: read } }";
+    const QUERY: &str = "{ request: GET /q/*, query: { a: b } }";
+    for (narrow, broad, warns) in [
+        (GIT, "POST /r.git/git-receive-pack", true),
+        (GIT, "ANY /**", true),
+        (GIT, "GET /**", false),
+        (GIT, "POST /r.git/issues", false),
+        (GIT, "{ request: POST /**, auth: none }", false),
+        (MCP, "POST /mcp", true),
+        (MCP, "GET /**", false),
+        (
+            "{ request: POST /g, graphql: { operation: query } }",
+            "POST /*",
+            true,
+        ),
+        ("{ request: POST /j, json: { /a: b } }", "POST /j", true),
+        ("{ request: POST /f, form: { a: b } }", "POST /f", true),
+        ("{ request: GET /h, headers: { a: b } }", "GET /h", true),
+        (QUERY, "GET /q/**", true),
+        (QUERY, "GET /q/public", false),
+    ] {
+        let policy = load(&format!(
+            "services: {{ a: {{ hosts: a.test, secret: k, allow: [{narrow}, {broad}] }} }}"
+        ));
+        let warnings = idle_rules(&policy);
+        let named = |(_, why): &(_, String)| why.contains("`a.allow[1]` swallows `a.allow[0]`");
+        assert_eq!(warnings.iter().any(named), warns, "{narrow}, {broad}");
+    }
+}

@@ -5,6 +5,7 @@ mod asking;
 mod limits;
 mod lookups;
 mod properties;
+mod remedies;
 mod roles;
 mod verdicts;
 

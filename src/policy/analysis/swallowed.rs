@@ -1,0 +1,97 @@
+//! Rules whose conditions bind nothing, because a broad rule allows the same requests without them.
+
+use std::collections::{BTreeMap, HashMap};
+
+use http::Method;
+
+use super::table::{self, Case, Hit, Line};
+use super::{Budget, GaveUp};
+use crate::policy::{Auth, Effect, Kind, Protocol, Rule};
+
+pub const PUSH: &str = "/git-receive-pack";
+
+/// By the narrow rule's name: that rule, and the broad one.
+pub type Swallowed<'a> = BTreeMap<&'a str, (&'a Rule, &'a Rule)>;
+
+/// `lines` are those of one origin.
+pub fn survey<'a>(
+    lines: &[&Line<'a>],
+    found: &mut Swallowed<'a>,
+    budget: &mut Budget,
+) -> Result<(), GaveUp> {
+    let asks = |name| (lines.iter()).any(|l| l.rule.name == name && l.kind() == Some(Kind::Ask));
+    let is_narrow = |line: &Line| {
+        let rule = line.rule;
+        line.kind() == Some(Kind::Allow)
+            && !rule.fields.is_empty()
+            // Its conditions choose what its limits count.
+            && rule.limited.is_none()
+    };
+    let open: Vec<_> = lines.iter().map(|&line| (line, is_narrow(line))).collect();
+    if !open.iter().any(|(_, is_narrow)| *is_narrow) {
+        return Ok(());
+    }
+    // For each narrow rule: a rule that swallows it somewhere, and whether one does everywhere.
+    let mut seen = HashMap::<usize, (Option<usize>, bool)>::new();
+    table::each_case(&open, false, budget, |case, budget| {
+        let narrow = case.hits.iter().filter(|hit| is_narrow(hit.line));
+        for hit in narrow.filter(|hit| matters(hit.line.rule, case)) {
+            budget.spend(8 + case.hits.len())?;
+            let broad = broad_rule(hit, case);
+            let (first, always) = seen.entry(hit.position).or_insert((None, true));
+            (*first, *always) = (first.or(broad), *always && broad.is_some());
+        }
+        Ok(())
+    })?;
+    for (narrow, (broad, always)) in seen {
+        let rule = |position: usize| Some(lines.get(position)?.rule);
+        // One repository that takes any push is enough, since a `git` rule often spans a host.
+        if let (Some(narrow), Some(broad)) = (rule(narrow), broad.and_then(rule))
+            && (always || protocol(narrow) == Some(Protocol::Git))
+        {
+            budget.spend(lines.len())?;
+            if !asks(narrow.name.clone()) {
+                found.entry(&narrow.name).or_insert((narrow, broad));
+            }
+        }
+    }
+    Ok(())
+}
+
+fn protocol(rule: &Rule) -> Option<Protocol> {
+    rule.fields.content.as_ref()?.protocol()
+}
+
+/// Whether these are the requests that the rule's conditions are about.
+fn matters(rule: &Rule, case: &Case) -> bool {
+    let is_post = case.method == Method::POST;
+    !case.websocket
+        && match protocol(rule) {
+            Some(Protocol::Git) => is_post && case.path.ends_with(PUSH),
+            Some(_) => is_post,
+            None => rule.fields.content.is_none() || !case.method.is_safe(),
+        }
+}
+
+/// A rule that lets the same requests out, with the same credential, whatever they hold.
+fn broad_rule(narrow: &Hit, case: &Case) -> Option<usize> {
+    let sends = |hit: &Hit| match hit.line.rule.effect {
+        Effect::Allow(grant) => {
+            let credential = hit.line.rule.service.credential.clone();
+            Some((
+                grant.auth,
+                credential.filter(|_| grant.auth == Auth::Inject),
+            ))
+        }
+        _ => None,
+    };
+    let mut certain = case.hits.iter().filter(|hit| hit.always_holds());
+    if certain
+        .clone()
+        .any(|hit| matches!(hit.line.kind(), Some(Kind::Deny | Kind::Ask)))
+    {
+        return None;
+    }
+    let broad = certain.find(|hit| hit.line.kind() == Some(Kind::Allow))?;
+    (sends(broad) == sends(narrow)).then_some(broad.position)
+}
