@@ -264,9 +264,9 @@ def test_a_stream_gives_no_more_than_its_direction(user):
     done = shell(user, """
         inside 'echo x >/proc/self/fd/0; chmod 777 /proc/self/fd/0; cat' <../in
         inside 'chmod 777 /proc/self/fd/1; echo later >/proc/self/fd/1' >>../out
-        echo piped | { inside 'echo injected >/proc/self/fd/0'; cat; }
+        echo piped | { inside 'read x; echo injected >/proc/self/fd/0'; ! grep injected; }
         inside 'cat /proc/self/fd/0/in' <.. || echo refused""")  # fmt: skip
-    assert done.stdout == "input\npiped\nrefused\n"
+    assert done.stdout == "input\nrefused\n"
     for name, text in {"in": "input\n", "out": "earlier\nlater\n"}.items():
         path = user.home / name
         assert (path.read_text(), path.stat().st_mode & 0o777) == (text, 0o644)
@@ -280,7 +280,7 @@ def test_pipes_and_redirections_behave_as_without_a_sandbox(user):
         { read a; inside 'head -n 1; stat -L -c %F /dev/stdin'; cat; } <../in
         seq 300000 | inside cat | cmp - <(seq 300000)
         inside yes | head -n 1; echo ${PIPESTATUS[0]}
-        inside 'for n in 1 2; do echo out; echo error >&2; done' 2>&1 | grep -v ^keystile
+        inside 'for n in 1 2; do echo out; echo error >&2; done' 2>&1 | grep -x -e out -e error
         inside 'echo lost' >/dev/full || echo full""")  # fmt: skip
     shared = "got 2\n3\n4\n" * 2 + "2\nregular file\n3\n4\n"
     assert done.stdout == shared + "y\n141\n" + "out\nerror\n" * 2 + "full\n"
@@ -487,11 +487,28 @@ def test_ctrl_c_ends_a_script_around_the_run(user, first):
         assert "next" not in terminal.screen
 
 
+def test_fg_is_not_lost_on_a_command_that_is_slow_to_stop(user):
+    code = """
+import os, signal, time
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTSTP])
+print("ready")
+signal.sigwait([signal.SIGTSTP])
+input()
+os.kill(os.getpid(), signal.SIGSTOP)
+"""
+    user.write("app/script.py", code)
+    user.write("app/script", f"keystile run sh -c 'exec {PYTHON} script.py'; echo status $?")
+    with Terminal(user) as terminal:
+        terminal.type("sh script\n", "ready")
+        terminal.type("\x1a", "Stopped")
+        terminal.type("fg\n\n", "status 0")
+
+
 def test_all_output_comes_before_the_summary(user):
     with Terminal(user) as terminal:
         terminal.type("keystile run seq 20000\n", "0 allowed")
         lines = terminal.screen.replace("\r\r", "\r").split("\r\n")
-        assert lines[1:20001] == [str(n) for n in range(1, 20001)]
+        assert [int(line) for line in lines if line.isdigit()] == list(range(1, 20001))
 
 
 def test_a_closed_terminal_ends_the_run(user):

@@ -27,7 +27,7 @@ use super::terminal::Terminal;
 const TICK: Duration = Duration::from_millis(50);
 /// How long a typed line is left for others before it goes to a command that is not in `read`.
 const PATIENCE: Duration = Duration::from_millis(250);
-/// A stop or an end this soon after a key is taken to be its effect.
+/// An echo, a stop or an end this soon after a key is taken to be its effect.
 const KEY_EFFECT: Duration = Duration::from_secs(2);
 const CHUNK: usize = 4096;
 
@@ -49,8 +49,8 @@ pub struct Relay {
     raw: Option<Raw>,
     output: Vec<u8>,
     input: Vec<u8>,
-    /// The pseudo-terminal's echo of a line that the user's terminal has echoed already.
-    second_echo: Vec<u8>,
+    /// The pseudo-terminal's echoes to come, of lines that the user's terminal has echoed already.
+    second_echoes: Vec<(Instant, Vec<u8>)>,
     line_since: Option<Instant>,
     last_key: Option<Instant>,
     last_interrupt: Option<Instant>,
@@ -90,7 +90,7 @@ impl Relay {
             raw: None,
             output: Vec::new(),
             input: Vec::new(),
-            second_echo: Vec::new(),
+            second_echoes: Vec::new(),
             line_since: None,
             last_key: None,
             last_interrupt: None,
@@ -121,7 +121,7 @@ impl Relay {
                         self.user.get_ref().set_modes(&raw.set);
                     }
                 }
-                () = tokio::time::sleep(TICK) => self.second_echo.clear(),
+                () = tokio::time::sleep(TICK) => {}
             }
         }
     }
@@ -172,10 +172,9 @@ impl Relay {
         }
         let listens = self.on_stdin || self.user.get_ref().is_controlling;
         let group = tcgetpgrp(&self.master).ok();
-        if (!modes::same(&inner, &self.first_modes) && listens)
-            || (group.is_some() && group != self.first_group && listens)
-            || (self.raw.is_some() && self.interactive)
-        {
+        let changed = !modes::same(&inner, &self.first_modes)
+            || (group.is_some() && group != self.first_group);
+        if (changed && listens) || (self.raw.is_some() && self.interactive) {
             self.make_raw(&inner)?;
         } else {
             self.release();
@@ -229,12 +228,12 @@ impl Relay {
         let Some(mut bytes) = read_ready(&self.master)? else {
             return Ok(false);
         };
-        if !self.second_echo.is_empty()
-            && let Some(start) = memchr::memmem::find(&bytes, &self.second_echo)
-        {
-            bytes.drain(start..start + self.second_echo.len());
-            self.second_echo.clear();
-        }
+        self.second_echoes.retain(|(since, echo)| {
+            since.elapsed() < KEY_EFFECT
+                && (memchr::memmem::find(&bytes, echo))
+                    .map(|start| drop(bytes.drain(start..start + echo.len())))
+                    .is_none()
+        });
         let inner = tcgetattr(&self.slave)?;
         if self.raw.is_some() {
             self.make_raw(&inner)?;
@@ -272,7 +271,7 @@ impl Relay {
         }
         if let Some(mut line) = read_ready(&self.user)? {
             if outer.local_modes.contains(LocalModes::ECHO) {
-                self.second_echo = modes::echo(&line, inner);
+                (self.second_echoes).push((Instant::now(), modes::echo(&line, inner)));
             }
             // Only Ctrl-D ends a line without a newline.
             if modes::is_canonical(&outer) && !line.ends_with(b"\n") {

@@ -54,12 +54,15 @@ impl Signals {
         })
     }
 
-    /// Also reports SIGTSTP, after `defer_suspension`.
-    pub fn catch_suspension(&mut self) {
+    /// Also reports SIGCONT and SIGTSTP, after `defer_suspension`.
+    pub fn catch_suspension(&mut self) -> io::Result<()> {
+        let continued = unix::signal(SignalKind::from_raw(Signal::CONT.as_raw()))?;
+        self.caught.push((Signal::CONT, continued));
         let (sender, receiver) = mpsc::channel(1);
         let set = SigSet::from(SIGTSTP);
         std::thread::spawn(move || while set.wait().is_ok() && sender.blocking_send(()).is_ok() {});
         self.suspensions = Some(receiver);
+        Ok(())
     }
 
     pub async fn next(&mut self) -> Signal {

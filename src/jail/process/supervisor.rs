@@ -22,6 +22,18 @@ pub struct Supervisor {
     pub programs: Receiver<Option<PathBuf>>,
 }
 
+/// How far a Ctrl-Z has got.
+#[derive(Clone, Copy, PartialEq)]
+enum Stop {
+    None,
+    /// The command has been sent SIGTSTP.
+    Asked,
+    /// The job was continued before the command had stopped.
+    Cancelled,
+    /// The command has stopped, and SIGTSTP is on its way to the job.
+    Spreading,
+}
+
 impl Supervisor {
     /// `None` if the sandbox's first process has died.
     pub async fn wait(
@@ -31,17 +43,27 @@ impl Supervisor {
     ) -> Option<Ending> {
         let mut breach = std::pin::pin!(breach);
         let mut breached = None;
-        let mut stopped = false;
+        let mut stop = Stop::None;
         let ending = loop {
             tokio::select! {
                 report = self.channel.receive() => match report {
                     Ok(Report::Ended(ending)) => break Some(ending),
-                    Ok(Report::Stopped) => stopped = self.follow_stop().await,
+                    Ok(Report::Stopped) if stop == Stop::Cancelled => {
+                        stop = Stop::None;
+                        self.ask(Request::Continue).await;
+                    }
+                    Ok(Report::Stopped) => stop = self.follow_stop().await,
                     Err(_) => break None,
                 },
                 signal = self.signals.next() => match signal {
-                    Signal::TSTP if std::mem::take(&mut stopped) => self.suspend().await,
-                    Signal::INT | Signal::QUIT | Signal::TSTP if self.in_job => {
+                    Signal::CONT if stop == Stop::Asked => stop = Stop::Cancelled,
+                    Signal::CONT => {}
+                    Signal::TSTP if stop == Stop::Spreading => stop = self.suspend().await,
+                    Signal::TSTP => {
+                        stop = Stop::Asked;
+                        self.ask(Request::SignalForeground(signal.as_raw())).await;
+                    }
+                    Signal::INT | Signal::QUIT if self.in_job => {
                         self.ask(Request::SignalForeground(signal.as_raw())).await;
                     }
                     _ => self.ask(Request::SignalCommand(signal.as_raw())).await,
@@ -71,9 +93,11 @@ impl Supervisor {
             streams.finish().await
         };
         let patience = async {
-            if !matches!(ending, Ending::TimedOut | Ending::Breached(_)) {
-                while self.signals.next().await == Signal::TSTP {
-                    signals::suspend();
+            while !matches!(ending, Ending::TimedOut | Ending::Breached(_)) {
+                match self.signals.next().await {
+                    Signal::TSTP => signals::suspend(),
+                    Signal::CONT => {}
+                    _ => break,
                 }
             }
             tokio::time::sleep(GRACE).await;
@@ -89,23 +113,23 @@ impl Supervisor {
         written
     }
 
-    /// The rest of the job stops only if the user asked. Says whether a SIGTSTP is then on its way.
-    async fn follow_stop(&mut self) -> bool {
+    /// The rest of the job stops only if the user asked.
+    async fn follow_stop(&mut self) -> Stop {
         if let Some(relay) = &mut self.relay {
             let _ = timeout(GRACE, relay.drain()).await;
             relay.release();
-            if relay.follows_key() {
-                return kill_current_process_group(Signal::TSTP).is_ok();
+            if relay.follows_key() && kill_current_process_group(Signal::TSTP).is_ok() {
+                return Stop::Spreading;
             }
         }
-        self.suspend().await;
-        false
+        self.suspend().await
     }
 
-    async fn suspend(&mut self) {
+    async fn suspend(&mut self) -> Stop {
         self.relay.iter_mut().for_each(Relay::release);
         signals::suspend();
         self.ask(Request::Continue).await;
+        Stop::None
     }
 
     /// It fails only if the sandbox has ended, which `wait` is about to learn.
