@@ -1,7 +1,20 @@
-# opencode
+# opencode with an Anthropic, OpenAI or Gemini API key
 programs: [opencode]
 vendors: [anthropic, openai, gemini]
 services:
+  # Its search tools download ripgrep unless `rg` is on PATH.
   opencode:
-    hosts: [models.dev]
-    allow: [GET /]
+    hosts: [github.com]
+    auth: none
+    allow:
+      - { name: ripgrep, request: GET /BurntSushi/ripgrep/releases/download/*/* }
+  opencode-assets:
+    hosts: [release-assets.githubusercontent.com]
+    auth: none
+    allow:
+      # The number is the id of ripgrep's repository.
+      - { name: ripgrep, request: GET /github-production-release-asset/53631945/* }
+variables:
+  OPENCODE_DISABLE_AUTOUPDATE: "1"
+  # It has a list of models built in.
+  OPENCODE_DISABLE_MODELS_FETCH: "1"
