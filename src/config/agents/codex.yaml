@@ -4,10 +4,16 @@ services:
   codex:
     preset: openai
     placeholder: { env: [OPENAI_API_KEY, CODEX_API_KEY], value: sk-proj-keystile-placeholder }
+    also_allow:
+      - name: cached-search
+        request: POST /v1/alpha/search
+        json: { /settings/external_web_access: false }
 settings:
-  # Its own sandbox needs user namespaces. Only a requirement outranks `--sandbox`.
+  # Its own sandbox needs user namespaces, and only a requirement outranks `--sandbox`. Without
+  # that sandbox it would turn to live search, in which the vendor contacts any host.
   /etc/codex/requirements.toml: |
     default_permissions = ":danger-full-access"
+    allowed_web_search_modes = ["cached"]
 
     [allowed_permission_profiles]
     ":danger-full-access" = true
@@ -25,6 +31,7 @@ settings:
 
     [features]
     api_key_model_discovery = false
+    # A daemon would also serve other runs that share the home, under this run's policy.
     daemon_auto_start = false
     plugins = false
 quiet:

@@ -18,3 +18,6 @@ variables:
   OPENCODE_DISABLE_AUTOUPDATE: "1"
   # It has a list of models built in.
   OPENCODE_DISABLE_MODELS_FETCH: "1"
+quiet:
+  # At each start it asks the user's npm registry for a library that only plugins need.
+  - "**/**/@opencode-ai%2fplugin"

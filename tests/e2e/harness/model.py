@@ -53,7 +53,7 @@ class Model:
         turn = self._next_turn(body)
         if path == "/v1/messages":
             return _anthropic(turn, body)
-        if path == "/v1/responses":
+        if path.endswith("/responses"):
             return _event_stream(_openai(turn, body))
         if re.fullmatch(r"/v1beta/models/.*:(streamG|g)enerateContent", path):
             return _gemini(turn, body, ":stream" in path)
