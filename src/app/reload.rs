@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use anyhow::Context;
 use aws_lc_rs::digest::{SHA256, digest};
 use serde_json::json;
 use tokio::sync::Notify;
@@ -58,8 +59,13 @@ impl Reloader {
                     break;
                 }
             }
-            let source = self.source.clone();
-            let Ok(loaded) = spawn_blocking(move || source.load()).await else {
+            let (source, vet) = (self.source.clone(), self.vet.clone());
+            let load = move || {
+                let config = source.load().context("the new one is broken")?;
+                vet(&config).context("the new one was not taken")?;
+                anyhow::Ok(config)
+            };
+            let Ok(loaded) = spawn_blocking(load).await else {
                 return;
             };
             let changed_meanwhile = |config: &Config| {
@@ -106,13 +112,16 @@ impl Reloader {
         config.files
     }
 
-    fn reject(&self, error: &config::Error) {
+    fn reject(&self, error: &anyhow::Error) {
         self.gateway
             .metrics
             .policy_reloads
             .with_label_values(&["error"])
             .inc();
-        tracing::error!("the last good policy stays, since the new one is broken:\n{error}");
+        tracing::error!(
+            "the last good policy stays, since {error}:\n{}",
+            error.root_cause()
+        );
     }
 }
 

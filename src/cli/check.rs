@@ -7,6 +7,7 @@ use std::num::NonZeroUsize;
 use serde::Serialize;
 
 use super::Outcome;
+use super::flags::StateFlags;
 use super::network_flags::NetworkFlags;
 use super::policy_flags::PolicyFlags;
 use super::runtime::block_on;
@@ -40,6 +41,9 @@ pub struct Args {
 
     #[command(flatten, next_help_heading = "With --live")]
     network: NetworkFlags,
+
+    #[command(flatten)]
+    state: StateFlags,
 }
 
 #[derive(Serialize)]
@@ -71,6 +75,9 @@ struct TestResult<'a> {
 pub fn run(args: Args) -> anyhow::Result<Outcome> {
     let source = args.policy.source();
     let mut config = source.load()?;
+    if args.live {
+        args.policy.require_acceptance(&config, &args.state)?;
+    }
     let idle = idle_rules(&config.policy).into_iter();
     let idle = idle.map(|(line, why)| Warning::on_line(source.file.as_deref(), line, why));
     config.warnings.extend(idle);

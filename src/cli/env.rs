@@ -60,6 +60,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> anyhow::Result<Outcome> {
     let config = args.policy.source().load()?;
+    args.policy.require_acceptance(&config, &args.state)?;
     let policy = &config.policy;
     let dir = args.state.dir()?;
     let proxy = match args.advertise {

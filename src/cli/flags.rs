@@ -14,12 +14,19 @@ pub struct StateFlags {
 
 impl StateFlags {
     pub fn dir(&self) -> anyhow::Result<PathBuf> {
-        let platform = || dirs::state_dir().or_else(dirs::data_local_dir);
         let dir = (self.state_dir.clone())
-            .or_else(|| Some(platform()?.join("keystile")))
+            .or_else(default_state_dir)
             .context("there is no home folder to keep state in; pass --state-dir")?;
         Ok(std::path::absolute(dir)?)
     }
+}
+
+pub fn default_state_dir() -> Option<PathBuf> {
+    Some(
+        dirs::state_dir()
+            .or_else(dirs::data_local_dir)?
+            .join("keystile"),
+    )
 }
 
 /// An address whose port may be left out.

@@ -10,6 +10,7 @@ use super::flags::StateFlags;
 use super::logging;
 use super::network_flags::NetworkFlags;
 use super::policy_flags::PolicyFlags;
+use super::trust::Acceptance;
 use crate::app::{self, Listen};
 use crate::audit::Destination;
 use crate::store::Location;
@@ -17,7 +18,7 @@ use crate::store::Location;
 #[derive(clap::Args)]
 pub struct GatewayFlags {
     #[command(flatten)]
-    policy: PolicyFlags,
+    pub policy: PolicyFlags,
     #[command(flatten)]
     state: StateFlags,
     #[command(flatten)]
@@ -59,6 +60,16 @@ pub struct GatewayFlags {
 
 impl GatewayFlags {
     pub fn options(&self, listen: Listen) -> anyhow::Result<app::Options> {
+        let mut options = self.unvetted_options(listen)?;
+        if self.policy.is_found() {
+            let acceptance = Acceptance::obtain(&options.source.load()?, true, &options.state_dir)?;
+            options.vet = acceptance.without_sandbox();
+        }
+        Ok(options)
+    }
+
+    /// The caller obtains the policy's acceptance, and sets `vet`.
+    pub fn unvetted_options(&self, listen: Listen) -> anyhow::Result<app::Options> {
         let mut options = app::Options::new(self.policy.source(), self.state.dir()?, listen);
         match &self.audit_log {
             Some(path) if path.as_os_str() == "-" => options.audit_log = Destination::Stdout,

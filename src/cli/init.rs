@@ -14,11 +14,12 @@ use clap::builder::{BoolishValueParser, PossibleValue, PossibleValuesParser};
 
 use super::Outcome;
 use super::env::shell_quote;
-use crate::config::all_presets;
+use super::flags::StateFlags;
+use super::policy_flags::DEFAULT;
+use super::trust;
+use crate::config::{Source, all_presets};
 use crate::text::printable;
 use draft::Draft;
-
-const USUAL_FILE: &str = "keystile.yaml";
 
 /// Write a commented policy to start from
 ///
@@ -36,11 +37,13 @@ pub struct Args {
     #[arg(value_parser = preset_names())]
     preset: Vec<String>,
     /// The file to write
-    #[arg(long, env = "KEYSTILE_POLICY", value_name = "FILE", default_value = USUAL_FILE)]
+    #[arg(long, env = "KEYSTILE_POLICY", value_name = "FILE", default_value = DEFAULT)]
     policy: PathBuf,
     /// Replace the file if it exists
     #[arg(long, env = "KEYSTILE_FORCE", value_parser = BoolishValueParser::new())]
     force: bool,
+    #[command(flatten)]
+    state: StateFlags,
 }
 
 fn preset_names() -> PossibleValuesParser {
@@ -51,6 +54,19 @@ fn preset_names() -> PossibleValuesParser {
 pub fn run(args: Args) -> anyhow::Result<Outcome> {
     let draft = Draft::new(&args.preset, toolchain::hosts)?;
     save(&args.policy, &draft.text(), args.force)?;
+    let source = Source {
+        file: Some(args.policy.clone()),
+        presets: Vec::new(),
+    };
+    let accepted = args
+        .state
+        .dir()
+        .and_then(|dir| trust::accept(&source.load()?, &dir));
+    if let Err(error) = accepted {
+        super::logging::announce(&format!(
+            "the new policy still needs `keystile trust`: {error:#}"
+        ));
+    }
     next_steps(&mut io::stdout(), &args.policy, &draft)?;
     Ok(Outcome::Yes)
 }
@@ -73,7 +89,7 @@ fn save(path: &Path, text: &str, force: bool) -> anyhow::Result<()> {
 fn next_steps(out: &mut impl Write, path: &Path, draft: &Draft) -> io::Result<()> {
     let shown = printable(&path.to_string_lossy());
     let flag = match shown.as_str() {
-        USUAL_FILE => String::new(),
+        DEFAULT => String::new(),
         other => format!(" --policy {}", shell_quote(other)),
     };
     writeln!(out, "Wrote {shown}.")?;
@@ -83,8 +99,13 @@ fn next_steps(out: &mut impl Write, path: &Path, draft: &Draft) -> io::Result<()
     let keys: String = (draft.variables().map(|name| format!("{name}=... "))).collect();
     writeln!(out, "\n1. Read it, and run its tests:")?;
     writeln!(out, "     keystile check{flag}")?;
-    writeln!(out, "2. Start the gateway, outside the sandbox:")?;
+    let program = draft.programs.first().map_or("COMMAND", String::as_str);
+    writeln!(out, "2. Run the agent in a sandbox:")?;
+    writeln!(out, "     {keys}keystile run{flag} -- {program}")?;
+    writeln!(
+        out,
+        "   Or, for a sandbox of your own, start the gateway and print its variables:"
+    )?;
     writeln!(out, "     {keys}keystile serve{flag}")?;
-    writeln!(out, "3. In the shell that starts the agent:")?;
-    writeln!(out, "     eval \"$(keystile env{flag})\"")
+    writeln!(out, "     keystile env{flag}")
 }

@@ -17,6 +17,7 @@ mod explain;
 mod firewall;
 mod flags;
 mod gateway_flags;
+mod home;
 mod init;
 mod learn;
 mod listing;
@@ -29,6 +30,7 @@ mod runtime;
 mod sandbox;
 mod schema;
 mod serve;
+mod trust;
 
 use std::process::ExitCode;
 
@@ -54,6 +56,8 @@ enum Command {
     Explain(explain::Args),
     Diff(diff::Args),
     Run(Box<run::Args>),
+    Trust(trust::Args),
+    Home(home::Args),
     Doctor(doctor::Args),
     Firewall(firewall::Args),
     Sandbox(sandbox::Args),
@@ -85,6 +89,8 @@ pub fn main() -> ExitCode {
         Command::Explain(args) => explain::run(args),
         Command::Diff(args) => diff::run(args),
         Command::Run(args) => run::run(*args),
+        Command::Trust(args) => trust::run(args),
+        Command::Home(args) => home::run(args),
         Command::Doctor(args) => doctor::run(args),
         Command::Firewall(args) => firewall::run(args),
         Command::Sandbox(args) => sandbox::run(args),

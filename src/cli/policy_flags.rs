@@ -2,14 +2,16 @@
 
 use std::path::{Path, PathBuf};
 
+use super::flags::StateFlags;
 use super::logging::announce;
-use crate::config::Source;
+use super::trust::Acceptance;
+use crate::config::{Config, Source};
 
-const DEFAULT: &str = "keystile.yaml";
+pub const DEFAULT: &str = "keystile.yaml";
 
 #[derive(clap::Args)]
 pub struct PolicyFlags {
-    /// The policy file [default: keystile.yaml, unless --preset is given]
+    /// The policy file [default: keystile.yaml, unless --preset is given; see `keystile trust`]
     #[arg(long, env = "KEYSTILE_POLICY", value_name = "FILE")]
     policy: Option<PathBuf>,
 
@@ -24,6 +26,19 @@ pub struct PolicyFlags {
 }
 
 impl PolicyFlags {
+    /// Whether the policy is whatever file of the usual name lies in the working folder.
+    pub fn is_found(&self) -> bool {
+        self.policy.is_none() && self.presets.is_empty()
+    }
+
+    /// For a command that fetches secrets or prints variables.
+    pub fn require_acceptance(&self, config: &Config, state: &StateFlags) -> anyhow::Result<()> {
+        if self.is_found() {
+            Acceptance::obtain(config, true, &state.dir()?)?;
+        }
+        Ok(())
+    }
+
     pub fn source(&self) -> Source {
         if self.policy.is_none() && !self.presets.is_empty() && Path::new(DEFAULT).exists() {
             announce(&format!(

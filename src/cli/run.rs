@@ -2,6 +2,8 @@
 
 mod agents;
 mod confinement;
+mod git_hosts;
+mod isolation;
 mod keys;
 mod ports;
 mod programs;
@@ -11,10 +13,8 @@ mod toolchains;
 mod walls;
 
 use std::ffi::OsString;
-use std::fs::{DirBuilder, OpenOptions};
 use std::net::{Ipv4Addr, SocketAddr};
 use std::num::NonZeroUsize;
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -24,19 +24,21 @@ use anyhow::{Context, anyhow, bail, ensure};
 use super::env::{ProxyUrl, variables};
 use super::gateway_flags::GatewayFlags;
 use super::logging::{self, Level, announce};
+use super::trust::Acceptance;
 use super::{Outcome, runtime};
-use crate::app::{App, Listen, Options};
+use crate::app::{App, Listen};
 use crate::audit::Destination;
 use crate::config::Config;
-use crate::jail::files::{Grants, View};
-use crate::jail::process::{Confinement, Ending, Jail, Job, run_unconfined};
-use crate::jail::{self, Stage};
+use crate::jail::files::{Protection, private_folder};
+use crate::jail::process::{Confinement, Ending, Job, run_unconfined};
+use crate::jail::{self, Environment, Stage};
 use crate::policy::Policy;
 use crate::sandbox::{ANONYMOUS, Params, Sandbox};
 use crate::text::printable;
 use crate::tls;
 use confinement::ConfinementFlags;
 pub use confinement::positive_duration;
+use isolation::{FileFlags, Isolation};
 use ports::{PortFlags, Ports};
 use summary::Reporter;
 
@@ -69,12 +71,8 @@ pub struct Args {
     /// Pass on this variable, or set it with NAME=VALUE (repeatable)
     #[arg(long, env = "KEYSTILE_ENV", value_name = "NAME")]
     env: Vec<String>,
-    /// Let the command read this folder or file (repeatable)
-    #[arg(long, env = "KEYSTILE_READ", value_name = "DIR")]
-    read: Vec<PathBuf>,
-    /// Let the command change this folder or file (repeatable)
-    #[arg(long, env = "KEYSTILE_WRITE", value_name = "DIR")]
-    write: Vec<PathBuf>,
+    #[command(flatten)]
+    files: FileFlags,
     #[command(flatten)]
     confinement: ConfinementFlags,
     #[command(flatten)]
@@ -101,12 +99,7 @@ pub struct Plan {
     pub log: PathBuf,
     pub program: OsString,
     pub isolated: bool,
-}
-
-/// A jail that waits for its command.
-struct Isolation {
-    jail: Jail,
-    view: View,
+    pub nested: bool,
 }
 
 pub fn run(args: Args) -> anyhow::Result<Outcome> {
@@ -115,8 +108,14 @@ pub fn run(args: Args) -> anyhow::Result<Outcome> {
     }
     logging::start(args.gateway.log_level.unwrap_or(Level::Warn));
     let any_port = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));
-    let mut options = args.gateway.options(Listen::Address(any_port))?;
+    let mut options = args.gateway.unvetted_options(Listen::Address(any_port))?;
+    // First, since what a killed run left may be a policy.
+    Protection::recover(&options.state_dir)
+        .iter()
+        .for_each(|message| announce(message));
     let config = options.source.load()?;
+    let acceptance =
+        Acceptance::obtain(&config, args.gateway.policy.is_found(), &options.state_dir)?;
     let sandbox = Arc::new(args.sandbox(&config.policy)?);
     options.sandbox = Some(sandbox.clone());
     if args.gateway.audit_log.is_none() {
@@ -127,6 +126,7 @@ pub fn run(args: Args) -> anyhow::Result<Outcome> {
     };
 
     let plan = Plan {
+        nested: args.confinement.is_nested(&config),
         config,
         sandbox,
         state_dir: options.state_dir.clone(),
@@ -138,15 +138,52 @@ pub fn run(args: Args) -> anyhow::Result<Outcome> {
     let reporter = Reporter::new(&plan);
     let confinement = args.confinement.settle(&plan)?;
     let mut ports = args.ports.bind(&plan)?;
-    let isolation = args.isolate(&plan.config, &mut options, &plan.log, &confinement)?;
-    if let Some(isolation) = &isolation {
-        ports.attach(&isolation.jail, &mut options)?;
-    }
+    let mut isolation = if plan.isolated {
+        let (files, gateway) = (&args.files, &args.gateway);
+        Some(Isolation::start(
+            &plan,
+            files,
+            gateway,
+            &confinement,
+            acceptance,
+            &mut options,
+        )?)
+    } else {
+        args.files.refuse_without_isolation()?;
+        announce(
+            "no isolation: only the variables are set, so the command can go round the \
+             gateway and read whatever you can, secrets included",
+        );
+        options.vet = acceptance.without_sandbox();
+        None
+    };
     let threads = std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN);
-    let work = args.supervise(&plan, options, isolation, confinement, ports, &reporter);
-    let ending = runtime::block_on(threads, work)?;
-    args.explain(&ending);
-    reporter.print(&plan);
+    let ending = runtime::block_on(threads, async {
+        if let Some(isolation) = &isolation {
+            ports.attach(isolation.jail()?, &mut options)?;
+        }
+        let app = App::start(options).await?;
+        let ending = args
+            .supervise(
+                &plan,
+                &app,
+                isolation.as_mut(),
+                confinement,
+                &mut ports,
+                &reporter,
+            )
+            .await;
+        app.stop(tokio::time::sleep(DRAIN)).await;
+        ending
+    });
+    drop(ports);
+    let left = isolation.map(Isolation::finish).unwrap_or_default();
+    if let Ok(ending) = &ending {
+        args.explain(ending);
+        reporter.print(&plan);
+    }
+    left.iter().for_each(|message| announce(message));
+    let ending = ending?;
     std::process::exit(ending.status())
 }
 
@@ -186,94 +223,69 @@ impl Args {
         ))
     }
 
-    /// Builds the jail, and has the gateway listen inside it.
-    fn isolate(
-        &self,
-        config: &Config,
-        options: &mut Options,
-        log: &Path,
-        confinement: &Confinement,
-    ) -> anyhow::Result<Option<Isolation>> {
-        if self.no_isolation {
-            ensure!(
-                self.read.is_empty() && self.write.is_empty(),
-                "--no-isolation cannot enforce --read or --write"
-            );
-            announce(
-                "no isolation: only the variables are set, so the command can go round the \
-                 gateway and read whatever you can, secrets included",
-            );
-            return Ok(None);
-        }
-        Jail::check_system()?;
-        // Only what exists can be covered.
-        private_folder(&options.state_dir)?;
-        if self.gateway.audit_log.is_some() && !log.exists() {
-            let mut new = OpenOptions::new();
-            (new.append(true).create(true).mode(0o640).open(log))
-                .with_context(|| format!("cannot open the audit log {}", log.display()))?;
-        }
-        let grants = Grants {
-            working: std::env::current_dir().context("cannot find the working folder")?,
-            home: dirs::home_dir(),
-            read: self.read.clone(),
-            write: self.write.clone(),
-        };
-        let guarded = walls::guarded(config, options, &self.gateway, log)?;
-        let view = View::new(&grants, &guarded)?;
-        walls::check_commands(config, &view)?;
-        view.warnings.iter().for_each(|warning| announce(warning));
-        let (jail, listener) = Jail::start(&view, confinement)?;
-        options.listen = Listen::Socket(listener);
-        Ok(Some(Isolation { jail, view }))
-    }
-
     async fn supervise(
         &self,
         plan: &Plan,
-        options: Options,
-        isolation: Option<Isolation>,
+        app: &App,
+        isolation: Option<&mut Isolation>,
         confinement: Confinement,
-        mut ports: Ports,
+        ports: &mut Ports,
         reporter: &Reporter,
     ) -> anyhow::Result<Ending> {
-        let app = App::start(options).await?;
-        let ending = async {
-            keys::check(plan, &app).await?;
-            let view = isolation.as_ref().map(|isolation| &isolation.view);
-            let mut additions = agents::additions(plan);
-            if plan.isolated {
-                additions.extend(toolchains::additions(plan, &app)?);
-                additions.extend(ports.serve(&app)?);
-            }
-            let bundles = view.map_or(&*plan.state_dir, |_| Path::new(jail::OWN_FOLDER));
-            let mut ours = variables(
+        keys::check(plan, app).await?;
+        let mut additions = agents::additions(plan);
+        if plan.isolated {
+            additions.extend(toolchains::additions(plan, app)?);
+            additions.extend(ports.serve(app)?);
+        }
+        let home = isolation.as_ref().map(|isolation| &*isolation.view.home);
+        let job = Job {
+            program: plan.program.clone(),
+            args: self.command.iter().skip(1).cloned().collect(),
+            env: self
+                .environment(plan, app, additions.variables, home)
+                .await?,
+            confinement,
+        };
+        let Some(isolation) = isolation else {
+            reporter.follow(plan, app);
+            return run_unconfined(job).await;
+        };
+        let redactor = isolation.mount(plan, app, additions.files)?;
+        reporter.follow(plan, app);
+        isolation.run(job, plan, app, &redactor).await
+    }
+
+    async fn environment(
+        &self,
+        plan: &Plan,
+        app: &App,
+        added: Vec<(String, String)>,
+        jail_home: Option<&Path>,
+    ) -> anyhow::Result<Vec<(OsString, OsString)>> {
+        let Plan {
+            config, sandbox, ..
+        } = plan;
+        let passed = [&config.run.env[..], &self.env].concat();
+        if !passed.is_empty() {
+            app.read_secrets(sandbox).await;
+        }
+        let bundles = jail_home.map_or(&*plan.state_dir, |_| Path::new(jail::OWN_FOLDER));
+        let environment = Environment {
+            passed: &passed,
+            optional: &config.run.env,
+            ours: variables(
                 &ProxyUrl::of_listener(app.proxy_address)?,
                 &bundles.join(tls::BUNDLE_FILE),
-                &plan.config.policy.placeholders(&plan.sandbox.role),
-            )?;
-            ours.extend(additions.variables);
-            let home = view.map(|view| view.home.as_path());
-            let holds_secret = |value: &[u8]| app.secrets().finds(value);
-            let secret = plan.config.secrets.variables();
-            let job = Job {
-                program: plan.program.clone(),
-                args: self.command.iter().skip(1).cloned().collect(),
-                env: jail::environment(&self.env, &secret, holds_secret, ours, home)?,
-                confinement,
-            };
-            reporter.follow(plan, &app);
-            match isolation {
-                Some(Isolation { jail, .. }) => {
-                    let recorder = programs::recorder(plan, &app);
-                    (jail.run(job, &plan.state_dir, recorder, std::future::pending())).await
-                }
-                None => run_unconfined(job).await,
-            }
+                &config.policy.placeholders(&sandbox.role),
+            )?,
+            added,
+            secret_variables: &config.secrets.variables(),
+            secrets: &app.secrets(),
+            unread_secrets: &app.unread_secrets(),
+            jail_home,
         };
-        let ending = ending.await;
-        app.stop(tokio::time::sleep(DRAIN)).await;
-        ending
+        environment.build()
     }
 
     fn explain(&self, ending: &Ending) {
@@ -296,13 +308,9 @@ impl Args {
 /// Runs share the state folder, and a log has one writer.
 fn own_log(state_dir: &Path, sandbox: &Sandbox) -> anyhow::Result<PathBuf> {
     let folder = state_dir.join("runs");
-    private_folder(&folder)?;
+    private_folder(&folder)
+        .with_context(|| format!("cannot make the folder {}", folder.display()))?;
     let now = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
     let now = now.replace(['-', ':'], "");
     Ok(folder.join(format!("{now}-{}.jsonl", sandbox.id)))
-}
-
-fn private_folder(path: &Path) -> anyhow::Result<()> {
-    (DirBuilder::new().recursive(true).mode(0o700).create(path))
-        .with_context(|| format!("cannot make the folder {}", path.display()))
 }

@@ -31,6 +31,15 @@ pub enum Place {
     AwsPolicy,
 }
 
+impl std::fmt::Display for Template {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        self.0.iter().try_for_each(|part| match part {
+            Part::Text(text) => f.write_str(text),
+            Part::Param(name) => write!(f, "${{{name}}}"),
+        })
+    }
+}
+
 impl Template {
     /// `$${` stands for `${`. What is not shaped like a name, such as `${aws:userid}`, is text.
     pub fn parse(mut text: &str) -> Self {

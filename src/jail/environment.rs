@@ -3,10 +3,12 @@
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::Path;
+use std::sync::Arc;
 
-use anyhow::{Context, ensure};
+use anyhow::{bail, ensure};
 
 use super::OWN_FOLDER;
+use crate::mask::Masker;
 use crate::text::printable;
 
 pub const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
@@ -16,53 +18,89 @@ const INHERITED: &str = "PATH HOME USER LOGNAME SHELL TZ CI EDITOR VISUAL PAGER 
     TERM TERM_PROGRAM COLORTERM COLUMNS LINES NO_COLOR FORCE_COLOR CLICOLOR \
     LANG LANGUAGE LC_ALL LC_COLLATE LC_CTYPE LC_MESSAGES LC_MONETARY LC_NUMERIC LC_TIME \
     VIRTUAL_ENV CONDA_PREFIX PYENV_ROOT PYENV_VERSION RBENV_ROOT RBENV_VERSION NVM_DIR VOLTA_HOME \
-    RUSTUP_HOME RUSTUP_TOOLCHAIN GOROOT JAVA_HOME";
+    RUSTUP_HOME RUSTUP_TOOLCHAIN GOROOT JAVA_HOME \
+    EMAIL GIT_AUTHOR_NAME GIT_AUTHOR_EMAIL GIT_COMMITTER_NAME GIT_COMMITTER_EMAIL";
 
-/// `passed` are the user's `NAME` or `NAME=VALUE`; `secret` the variables that the gateway reads
-/// secrets from; `holds_secret` searches for those from any source; `ours` are the proxy settings and
-/// placeholders; `jail_home` is given under isolation.
-pub fn environment(
-    passed: &[String],
-    secret: &[&str],
-    holds_secret: impl Fn(&[u8]) -> bool,
-    ours: Vec<(String, String)>,
-    jail_home: Option<&Path>,
-) -> anyhow::Result<Vec<(OsString, OsString)>> {
-    let mut all = BTreeMap::<OsString, OsString>::new();
-    for name in INHERITED.split(' ').filter(|name| !secret.contains(name)) {
-        all.extend(std::env::var_os(name).map(|value| (name.into(), value)));
+/// Shorter values pass even while the gateway does not know all its secrets.
+const SHORTEST_SECRET: usize = 8;
+
+pub struct Environment<'a> {
+    /// The user's `NAME` or `NAME=VALUE`.
+    pub passed: &'a [String],
+    /// Those of them that need not be set.
+    pub optional: &'a [String],
+    /// The proxy settings and placeholders.
+    pub ours: Vec<(String, String)>,
+    /// From presets and toolchains. They replace ours, and the user's replace them.
+    pub added: Vec<(String, String)>,
+    /// The variables that the gateway reads secrets from.
+    pub secret_variables: &'a [&'a str],
+    pub secrets: &'a Masker,
+    /// The names of the secrets that `secrets` cannot find.
+    pub unread_secrets: &'a [Arc<str>],
+    /// Given under isolation.
+    pub jail_home: Option<&'a Path>,
+}
+
+impl Environment<'_> {
+    pub fn build(self) -> anyhow::Result<Vec<(OsString, OsString)>> {
+        let mut all = BTreeMap::<OsString, OsString>::new();
+        for name in INHERITED
+            .split(' ')
+            .filter(|name| !self.secret_variables.contains(name))
+        {
+            all.extend(std::env::var_os(name).map(|value| (name.into(), value)));
+        }
+        all.extend(self.jail_home.map(|home| ("HOME".into(), home.into())));
+        let set = self.ours.iter().chain(&self.added);
+        all.extend(set.map(|(name, value)| (name.into(), value.into())));
+        for given in self.passed {
+            all.extend(self.pass(given)?);
+        }
+        if self.jail_home.is_some() {
+            // For `keystile doctor`.
+            let path = all.entry("PATH".into()).or_insert(DEFAULT_PATH.into());
+            path.push(format!(":{OWN_FOLDER}/bin"));
+        }
+        Ok(all.into_iter().collect())
     }
-    all.extend(jail_home.map(|home| ("HOME".into(), home.into())));
 
-    let secret_values: Vec<_> = (secret.iter().filter_map(std::env::var_os))
-        .filter(|value| !value.is_empty())
-        .collect();
-    for given in passed {
+    fn pass(&self, given: &String) -> anyhow::Result<Option<(OsString, OsString)>> {
         let (name, value) = match given.split_once('=') {
             Some((name, value)) => (name, Some(value.into())),
-            None => (given.as_str(), None),
+            None => (given.as_str(), std::env::var_os(given)),
         };
         ensure!(!name.is_empty(), "--env takes NAME or NAME=VALUE");
         let flag = format!("--env {}", printable(name));
-        let value: OsString = (value.or_else(|| std::env::var_os(name)))
-            .with_context(|| format!("{flag}: that variable is not set"))?;
+        let Some(value) = value else {
+            ensure!(
+                self.optional.contains(given),
+                "{flag}: that variable is not set"
+            );
+            return Ok(None);
+        };
+        let mut secret_values = self.secret_variables.iter().filter_map(std::env::var_os);
         ensure!(
-            !secret_values.contains(&value) && !holds_secret(value.as_encoded_bytes()),
+            value.is_empty()
+                || !(secret_values.any(|secret| secret == value)
+                    || self.secrets.finds(value.as_encoded_bytes())),
             "{flag} would hand the command one of the policy's secrets; the gateway attaches \
              those itself, and a service's `placeholder` fills the variable"
         );
+        if let Some(unread) = self
+            .unread_secrets
+            .first()
+            .filter(|_| value.len() >= SHORTEST_SECRET)
+        {
+            bail!(
+                "{flag} might hand the command the secret `{unread}`, which could not be read to \
+                 compare them; `keystile check --live` says why"
+            );
+        }
         ensure!(
-            ours.iter().all(|(taken, _)| taken != name),
+            self.ours.iter().all(|(taken, _)| taken != name),
             "{flag}: that variable holds a placeholder or points the command at the gateway"
         );
-        all.insert(name.into(), value);
+        Ok(Some((name.into(), value)))
     }
-    all.extend((ours.into_iter()).map(|(name, value)| (name.into(), value.into())));
-
-    if jail_home.is_some() {
-        // For `keystile doctor`.
-        let path = all.entry("PATH".into()).or_insert(DEFAULT_PATH.into());
-        path.push(format!(":{OWN_FOLDER}/bin"));
-    }
-    Ok(all.into_iter().collect())
 }

@@ -40,6 +40,12 @@ impl Helper {
         send_descriptor(&socket, procfs)?;
         Ok(Self { socket, process })
     }
+
+    /// Closes the socket, and lets the helper end by itself.
+    pub fn finish(mut self) {
+        let _ = self.socket.shutdown(std::net::Shutdown::Both);
+        let _ = self.process.wait();
+    }
 }
 
 impl Drop for Helper {

@@ -10,7 +10,7 @@ pub mod process;
 use std::path::{Path, PathBuf};
 
 pub use additions::{Additions, GeneratedFile, Placement};
-pub use environment::environment;
+pub use environment::Environment;
 
 /// Inside the jail: the CA bundle, and this program in `bin`.
 pub const OWN_FOLDER: &str = "/run/keystile";
@@ -20,12 +20,17 @@ pub const OWN_FOLDER: &str = "/run/keystile";
 pub enum Stage {
     Init,
     Network,
+    Mounts,
 }
 
 impl Stage {
     pub fn run(self) -> anyhow::Result<()> {
         match self {
             Self::Init => process::init::run(),
+            #[cfg(target_os = "linux")]
+            Self::Mounts => files::mounter::run(),
+            #[cfg(not(target_os = "linux"))]
+            Self::Mounts => anyhow::bail!("isolation needs Linux"),
             Self::Network => network::run_helper(),
         }
     }

@@ -7,6 +7,7 @@ use anyhow::ensure;
 
 use super::Plan;
 use crate::cli::logging::announce;
+use crate::config::Config;
 use crate::jail::process::{Cgroup, Confinement};
 use crate::quota::Measure;
 
@@ -27,6 +28,10 @@ pub struct ConfinementFlags {
 }
 
 impl ConfinementFlags {
+    pub fn is_nested(&self, config: &Config) -> bool {
+        self.nested || config.run.nested
+    }
+
     pub fn settle(&self, plan: &Plan) -> anyhow::Result<Confinement> {
         ensure!(
             plan.isolated || (self.cpu_time.is_none() && self.memory.is_none()),
@@ -44,7 +49,7 @@ impl ConfinementFlags {
             cpu_time: self.cpu_time,
             memory: self.memory,
             cgroup: cgroup.ok().flatten().map(Arc::new),
-            nested: self.nested || plan.config.run.nested,
+            nested: plan.nested,
         })
     }
 }

@@ -1,13 +1,15 @@
 //! What the policy and the flags mean for the jail.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use tokio::sync::Notify;
-use tokio::task::spawn_blocking;
+use tokio::sync::mpsc;
 
-use crate::app::Options;
+use crate::app::{Options, Vet};
 use crate::cli::gateway_flags::GatewayFlags;
-use crate::config::{Config, Source};
+use crate::cli::policy_flags::DEFAULT;
+use crate::cli::trust::{Acceptance, Exposure};
+use crate::config::Config;
 use crate::jail::files::{Guarded, View};
 use crate::text::printable;
 
@@ -17,23 +19,17 @@ pub fn guarded(
     flags: &GatewayFlags,
     log: &Path,
 ) -> anyhow::Result<Guarded> {
-    let Guarded {
-        mut secret,
-        mut fixed,
-    } = named_by(config);
-    secret.insert(0, options.state_dir.clone());
-    secret.extend(flags.private_files());
-    let others = [
-        log.to_owned(),
-        // A later run in this folder would read these, whatever this one does.
-        PathBuf::from("keystile.yaml"),
-        std::env::current_exe()?,
-    ];
+    let mut guarded = named_by(config);
+    guarded.secret.insert(0, options.state_dir.clone());
+    guarded.secret.extend(flags.private_files());
     let certificate = options.imported_ca.as_ref().map(|ca| ca.cert.clone());
     let roots = std::env::var_os("SSL_CERT_FILE").map(PathBuf::from);
-    let others = others.into_iter().chain(certificate).chain(roots);
-    fixed.extend(others.filter(|path| path.is_file()));
-    Ok(Guarded { secret, fixed })
+    let fixed = [log.to_owned()].into_iter().chain(certificate).chain(roots);
+    guarded.fixed.extend(fixed.filter(|path| path.is_file()));
+    // A later run in this folder would use these, whatever this one does.
+    let later = [DEFAULT.into(), std::env::current_exe()?].into_iter();
+    (guarded.replaceable).extend(later.filter(|path: &PathBuf| path.is_file()));
+    Ok(guarded)
 }
 
 /// A secret's command runs outside the jail, so the sandbox must have no say in what that is.
@@ -49,31 +45,47 @@ pub fn check_commands(config: &Config, view: &View) -> anyhow::Result<()> {
     }
 }
 
-/// Ends, with the reason, once a reloaded policy names a file that the jail leaves open.
-pub async fn outgrown(view: &View, source: Source, reloaded: &Notify) -> String {
-    loop {
-        reloaded.notified().await;
-        let source = source.clone();
-        let Ok(Ok(config)) = spawn_blocking(move || source.load()).await else {
-            continue;
-        };
-        if let Err(why) = check_commands(&config, view) {
-            return why.to_string();
-        }
-        if let Some(path) = view.exposed(&named_by(&config)) {
-            return format!(
-                "the policy now names {}, which only a new run can protect",
-                printable(&path.to_string_lossy())
-            );
-        }
-    }
+/// Judges each reload. `breach` is told of one that names a file which the sandbox has had all along.
+pub fn vet(
+    acceptance: Acceptance,
+    view: Arc<View>,
+    nested: bool,
+    breach: mpsc::Sender<String>,
+) -> Vet {
+    Arc::new(move |config| {
+        acceptance.check(config, |file| {
+            let real = file.canonicalize().unwrap_or_else(|_| file.into());
+            let is_in_writable = |path: &Path| {
+                path.parent()
+                    .is_some_and(|folder| view.can_plant_in(folder))
+            };
+            match is_in_writable(file) || is_in_writable(&real) {
+                true if nested => Exposure::Writable,
+                true => Exposure::Covered,
+                false => Exposure::OutOfReach,
+            }
+        })?;
+        let fits =
+            check_commands(config, &view).and_then(|()| match view.exposed(&named_by(config)) {
+                None => Ok(()),
+                Some(path) => anyhow::bail!(
+                    "the policy now names {}, which only a new run can protect",
+                    printable(&path.to_string_lossy())
+                ),
+            });
+        fits.inspect_err(|why| drop(breach.try_send(why.to_string())))
+    })
 }
 
 fn named_by(config: &Config) -> Guarded {
     let mut secret = config.private_files.clone();
     secret.extend(config.secrets.files().into_iter().map(PathBuf::from));
     let mut fixed = config.watched_files.clone();
-    fixed.extend(config.files.iter().map(|(path, _)| path.clone()));
     fixed.extend(config.secrets.programs());
-    Guarded { secret, fixed }
+    let replaceable = config.files.iter().map(|(path, _)| path.clone()).collect();
+    Guarded {
+        secret,
+        fixed,
+        replaceable,
+    }
 }

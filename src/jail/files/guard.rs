@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
 
+use super::orders::Cover;
 use super::resolve::resolve;
 use super::shown;
 use super::view::{Mount, View};
@@ -22,6 +23,8 @@ pub struct Guarded {
     pub secret: Vec<PathBuf>,
     /// Files that it must not change.
     pub fixed: Vec<PathBuf>,
+    /// Likewise, but the user may replace these during a run.
+    pub replaceable: Vec<PathBuf>,
 }
 
 impl View {
@@ -29,8 +32,10 @@ impl View {
         for path in &guarded.secret {
             (self.conceal(path)).with_context(|| format!("cannot hide {}", shown(path)))?;
         }
-        for path in &guarded.fixed {
-            (self.fix(path)).with_context(|| format!("cannot protect {}", shown(path)))?;
+        let fixed = guarded.fixed.iter().map(|path| (path, true));
+        for (path, is_vital) in fixed.chain(guarded.replaceable.iter().map(|path| (path, false))) {
+            (self.fix(path, is_vital))
+                .with_context(|| format!("cannot protect {}", shown(path)))?;
         }
         Ok(())
     }
@@ -41,7 +46,16 @@ impl View {
             !resolve(path).is_ok_and(|to| !open(self, &to.real) && self.loose_link(&to).is_none())
         };
         let secret = (guarded.secret.iter()).find(|path| is_open(path, Self::shows));
-        secret.or_else(|| (guarded.fixed.iter()).find(|path| is_open(path, Self::lets_write)))
+        secret.or_else(|| {
+            (guarded.fixed.iter().chain(&guarded.replaceable))
+                .find(|path| is_open(path, Self::lets_write))
+        })
+    }
+
+    /// A secret file that only a mount keeps from the command.
+    pub fn secret_in_writable_folder(&self) -> Option<&PathBuf> {
+        (self.concealed.iter())
+            .find(|secret| secret.ancestors().any(|folder| self.lets_write(folder)))
     }
 
     fn conceal(&mut self, path: &Path) -> anyhow::Result<()> {
@@ -56,6 +70,7 @@ impl View {
                 self.freeze_link(&link.path, real)?;
             }
         }
+        self.concealed.insert(real.clone());
         self.mounts.retain(|path, _| !path.starts_with(real));
         if !self.shows(real) {
             return Ok(());
@@ -84,7 +99,7 @@ impl View {
         Ok(())
     }
 
-    fn fix(&mut self, path: &Path) -> anyhow::Result<()> {
+    fn fix(&mut self, path: &Path, is_vital: bool) -> anyhow::Result<()> {
         let resolved = resolve(path)?;
         for link in &resolved.links {
             if self.lets_write(&link.path) {
@@ -96,7 +111,13 @@ impl View {
                 resolved.real.exists(),
                 "it does not exist yet, and the command could make it"
             );
-            self.cover(&resolved.real, Mount::Read);
+            if is_vital {
+                self.cover(&resolved.real, Mount::Read);
+            } else {
+                self.pin(&resolved.real);
+                self.mounts.insert(resolved.real.clone(), Mount::Read);
+                self.watched.insert(resolved.real, Cover::ReadOnly);
+            }
         }
         Ok(())
     }
@@ -144,7 +165,7 @@ impl View {
         self.mounts.insert(real.into(), mount);
         for path in real.ancestors() {
             if path.parent().is_some_and(|folder| self.shows(folder)) {
-                self.watched.insert(path.into());
+                self.watched.insert(path.into(), Cover::Vital);
             }
         }
     }

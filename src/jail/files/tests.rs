@@ -36,6 +36,7 @@ impl Home {
         Guarded {
             secret: paths(secret),
             fixed: paths(fixed),
+            replaceable: Vec::new(),
         }
     }
 
@@ -43,8 +44,8 @@ impl Home {
         let grants = Grants {
             working: self.path("app"),
             home: Some(self.path("")),
-            read: Vec::new(),
-            write: Vec::new(),
+            state_dir: self.path("state"),
+            ..Grants::default()
         };
         View::new(&grants, &self.guarded(secret, fixed)).map_err(|error| format!("{error:#}"))
     }
@@ -55,7 +56,7 @@ fn two_secrets_leave_their_folder_and_its_other_files_stay() {
     let home = Home::with(&["app/a/b/one", "app/a/b/two", "app/a/b/notes"]);
     let view = (home.view(&["app/a/b/one", "app/a/b/two", "app/a/b/later"], &[])).unwrap();
     let mount = |name| view.mounts.get(&home.path(name));
-    assert_eq!(mount("app/a"), Some(&Mount::Write));
+    assert!(view.pins.contains(&home.path("app/a")));
     assert_eq!(mount("app/a/b"), Some(&Mount::Sealed));
     assert_eq!(mount("app/a/b/notes"), Some(&Mount::Write));
     assert_eq!([mount("app/a/b/one"), mount("app/a/b/two")], [None, None]);

@@ -5,11 +5,13 @@ use std::fs;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, bail, ensure};
 use rustix::fs::{Access, access};
 
+use super::git::{Git, Repository};
+use super::orders::Cover;
 use super::resolve::{Resolved, resolve};
-use super::{Guarded, shown};
+use super::written::Written;
+use super::{Grants, Guarded};
 
 /// /var and /run are left out: that is where services keep their sockets and data.
 const SYSTEM: &[&str] = &[
@@ -48,17 +50,6 @@ const CREDENTIALS: &[&str] = &[
     ".vault-token",
 ];
 
-/// For a user whose HOME is unset or the root folder.
-const SPARE_HOME: &str = "/home/sandbox";
-
-/// What the user lets the command have.
-pub struct Grants {
-    pub working: PathBuf,
-    pub home: Option<PathBuf>,
-    pub read: Vec<PathBuf>,
-    pub write: Vec<PathBuf>,
-}
-
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum Mount {
     /// The host's file or folder of the same path.
@@ -71,18 +62,30 @@ pub(super) enum Mount {
     /// A file that cannot be opened.
     Masked,
     Link(PathBuf),
+    Device,
 }
 
 #[derive(Default)]
 pub struct View {
     /// By real path. A folder sorts before what it holds, which is the order to mount them in.
     pub(super) mounts: BTreeMap<PathBuf, Mount>,
-    pub(super) working: PathBuf,
+    pub working: PathBuf,
     pub home: PathBuf,
     /// The real paths of the grants, with `Read` or `Write`.
     pub(super) granted: BTreeMap<PathBuf, Mount>,
-    /// Mounts that protect something, and that fall off if the host replaces what they cover.
-    pub(super) watched: BTreeSet<PathBuf>,
+    /// What the user named with `--write`, which no cover closes. Some may be absent.
+    pub(super) opened: BTreeSet<PathBuf>,
+    /// The gateway's own files that rest on one mount, and what follows if that falls off.
+    pub(super) watched: BTreeMap<PathBuf, Cover>,
+    /// The real paths of the gateway's secret files.
+    pub(super) concealed: BTreeSet<PathBuf>,
+    /// Folders that the command must not rename.
+    pub(super) pins: BTreeSet<PathBuf>,
+    /// Folders of the host's for the mounter alone, each with its name on the stage.
+    pub(super) staged: Vec<(&'static str, PathBuf)>,
+    pub(super) git: Git,
+    pub(super) repository: Option<Repository>,
+    pub(super) written: Written,
     pub warnings: Vec<String>,
 }
 
@@ -96,68 +99,14 @@ impl View {
         for scratch in ["/tmp", "/var/tmp"] {
             view.mounts.insert(scratch.into(), Mount::Scratch);
         }
+        view.written = Written::new(&grants.state_dir);
         view.grant(grants)?;
         view.show_tools(&super::search_path());
         for name in CREDENTIALS {
             view.hide(&resolve(&view.home.join(name))?.real);
         }
         view.guard(guarded)?;
-        view.hide_sockets()?;
         Ok(view)
-    }
-
-    fn grant(&mut self, grants: &Grants) -> anyhow::Result<()> {
-        let home = (grants.home.as_deref())
-            .filter(|home| home.is_absolute() && home.parent().is_some())
-            .unwrap_or(Path::new(SPARE_HOME));
-        let home = resolve(home)?;
-        self.home = home.real.clone();
-        self.working = resolve(&grants.working)?.real;
-
-        let read = grants.read.iter().map(|path| (path, Mount::Read));
-        let write = grants.write.iter().map(|path| (path, Mount::Write));
-        let mut named = Vec::new();
-        for (path, mount) in read.chain(write) {
-            let resolved = (fs::metadata(path).and_then(|_| resolve(path)))
-                .with_context(|| format!("cannot give the command {}", shown(path)))?;
-            self.granted.insert(resolved.real.clone(), mount);
-            named.push(resolved);
-        }
-        if !self.granted.contains_key(&self.working) {
-            ensure!(
-                self.working != self.home && self.working != Path::new("/home"),
-                "the working folder is {}, so the command could read and change a whole home \
-                 folder; run it in a project's folder, or pass `--write .` if you mean that",
-                shown(&self.working)
-            );
-            self.granted.insert(self.working.clone(), Mount::Write);
-        }
-        if let Some(path) = self.granted.keys().find(|path| is_the_jails_own(path)) {
-            bail!(
-                "the command cannot be given {}, as the working folder or otherwise; \
-                 choose a project's folder",
-                shown(path)
-            );
-        }
-        self.mounts.extend(self.granted.clone());
-
-        for resolved in named {
-            if let Some(link) = self.loose_link(&resolved) {
-                bail!(
-                    "{} is a link that an earlier command could have made; if you mean {}, name that",
-                    shown(link),
-                    shown(&resolved.real)
-                );
-            }
-            self.add_links(resolved);
-        }
-        let has_place = self.home.is_dir() || !self.shows(&self.home);
-        if has_place && !self.granted.contains_key(&self.home) {
-            self.pin(&home.real);
-            self.mounts.insert(home.real.clone(), Mount::Scratch);
-        }
-        self.add_links(home);
-        Ok(())
     }
 
     /// Shows `path` read-only and returns its real path, unless it is missing, holds far more than
@@ -179,7 +128,7 @@ impl View {
         Some(real)
     }
 
-    fn add_links(&mut self, resolved: Resolved) {
+    pub(super) fn add_links(&mut self, resolved: Resolved) {
         for link in resolved.links {
             if matches!(self.mount_at(&link.path), None | Some(Mount::Scratch)) {
                 self.mounts.insert(link.path, Mount::Link(link.target));
@@ -217,40 +166,57 @@ impl View {
         }
     }
 
-    /// A read-only mount does not stop a connection. The kernel lists each socket under the name
-    /// that it was bound to, which may have been relative or have changed since, so the folders of
-    /// those names and the granted ones are searched.
-    fn hide_sockets(&mut self) -> anyhow::Result<()> {
-        let table = fs::read("/proc/net/unix").context("cannot list the host's sockets")?;
-        let table = String::from_utf8_lossy(&table);
-        let names = (table.lines()).filter_map(|line| line.get(line.find(" /")? + 1..));
-        let folders: BTreeSet<_> = names.filter_map(|name| Path::new(name).parent()).collect();
-        let folders: BTreeSet<_> = (folders.into_iter())
-            .filter_map(|folder| folder.canonicalize().ok())
-            .chain(self.granted.keys().cloned())
-            .filter(|folder| self.shows(folder))
-            .collect();
-        for entry in folders.iter().flat_map(fs::read_dir).flatten().flatten() {
-            if entry.file_type().is_ok_and(|kind| kind.is_socket()) {
-                self.hide(&entry.path());
-            }
-        }
-        Ok(())
+    pub(super) fn pin(&mut self, real: &Path) {
+        self.pins.extend(self.renamable_above(real));
     }
 
-    /// Makes a mount point of each writable folder above `real`, since those cannot be renamed.
-    pub(super) fn pin(&mut self, real: &Path) {
-        for folder in real.ancestors().skip(1) {
-            if self.lets_write(folder) {
-                self.mounts.insert(folder.into(), Mount::Write);
-            }
-        }
+    pub(super) fn renamable_above(&self, real: &Path) -> Vec<PathBuf> {
+        let above = real.ancestors().skip(1);
+        let in_writable =
+            |path: &&Path| path.parent().is_some_and(|folder| self.lets_write(folder));
+        above.filter(in_writable).map(Into::into).collect()
+    }
+
+    /// The folders that are searched for what needs protection.
+    pub(super) fn surveyed(&self) -> impl Iterator<Item = &Path> {
+        let writable = self
+            .granted
+            .iter()
+            .filter(|(_, mount)| **mount == Mount::Write);
+        let repository = self
+            .repository
+            .iter()
+            .flat_map(|found| [&found.top, &found.common]);
+        (writable
+            .map(|(path, _)| path)
+            .chain([&self.working])
+            .chain(repository))
+        .map(|path| &**path)
+    }
+
+    /// The outermost of the mounts below home.
+    pub(super) fn mounts_in_home(&self) -> impl Iterator<Item = &PathBuf> {
+        self.mounts.keys().filter(|path| {
+            let mut above = path.ancestors().skip(1);
+            above.find(|folder| self.mounts.contains_key(*folder)) == Some(&self.home)
+        })
+    }
+
+    pub fn can_keep_home(&self) -> bool {
+        self.mounts.get(&self.home) == Some(&Mount::Scratch)
+    }
+
+    /// The host's sockets that the user named.
+    pub fn given_sockets(&self) -> impl Iterator<Item = &PathBuf> {
+        let is_socket =
+            |path: &&PathBuf| fs::metadata(path).is_ok_and(|found| found.file_type().is_socket());
+        self.granted.keys().filter(is_socket)
     }
 
     /// The first link on the way that a command could have made or changed.
     pub(super) fn loose_link<'a>(&self, resolved: &'a Resolved) -> Option<&'a Path> {
         let mut links = resolved.links.iter().map(|link| link.path.as_path());
-        links.find(|link| self.lets_write(link))
+        links.find(|link| self.lets_write(link) || self.written.may_be_a_commands(link))
     }
 
     /// Whether the command could put a file in `folder`, making the folder first if need be.
@@ -265,7 +231,7 @@ impl View {
         matches!(self.mount_at(real), Some(Mount::Read | Mount::Write))
     }
 
-    pub(super) fn lets_write(&self, real: &Path) -> bool {
+    pub fn lets_write(&self, real: &Path) -> bool {
         self.mount_at(real) == Some(&Mount::Write)
     }
 
@@ -275,7 +241,7 @@ impl View {
 }
 
 /// The host's version of these would undo the walls.
-fn is_the_jails_own(real: &Path) -> bool {
+pub(super) fn is_the_jails_own(real: &Path) -> bool {
     Path::new(super::OWN_FOLDER).starts_with(real)
         || real.starts_with("/proc")
         || real == Path::new("/dev")

@@ -24,12 +24,12 @@ class User:
         self.binary = root / "keystile"
         shutil.copy(os.environ["KEYSTILE_BIN"], self.binary)
         self.env = {"HOME": str(self.home), "PATH": SYSTEM_PATH, "REAL_KEY": key}
-        self.policy({})
         # Started without root, scripts/e2e has a namespace with one user, and can only rename it.
         self.has_users = Path("/proc/self/uid_map").read_text().split()[2] != "1"
         self.become = ["unshare", f"--map-user={UID}", f"--map-group={UID}"]
         if self.has_users:
             self.become = ["setpriv", f"--reuid={UID}", f"--regid={UID}", "--clear-groups"]
+        self.policy({})
 
     def write(self, name, content, mode=0o644):
         path = self.home / name
@@ -45,7 +45,14 @@ class User:
             ca = self.write("app/certs/ca.pem", Path(service["upstream"]["ca_file"]).read_text())
             upstream = service["upstream"] | {"ca_file": str(ca)}
             policy["services"][label] = service | {"secret": "key", "upstream": upstream}
-        return self.write(name, yaml.safe_dump(policy))
+        path = self.write(name, yaml.safe_dump(policy))
+        # Some tests write a policy that cannot be loaded, and so cannot be accepted.
+        self.outside(self.binary, "trust", path, cwd=self.home, check=False)
+        return path
+
+    def outside(self, *argv, cwd=None, check=True):
+        """Runs a program as this user, in no sandbox."""
+        return Process(self.argv(*argv, cwd=cwd), self.home, self.env).finish(check=check)
 
     def argv(self, *argv, cwd=None):
         if self.has_users:

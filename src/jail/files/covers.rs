@@ -1,0 +1,178 @@
+//! The mounts that keep the command from changing what is obeyed outside.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use rustix::fs::FileType;
+
+use super::nofollow::{self, Folder};
+use super::orders::{Cover, RawPath};
+use super::resolve::resolve;
+use super::shown;
+use super::stubs::{Stub, Stubs};
+use super::view::View;
+
+/// Settings folders keep their links near the top.
+const LINK_DEPTH: usize = 2;
+
+pub struct Covers<'a> {
+    pub view: &'a View,
+    pub all: BTreeMap<PathBuf, Cover>,
+    pub pins: BTreeSet<PathBuf>,
+    pub stubs: Stubs,
+    /// Paths that are obeyed outside although their names are on no list. Some may be absent.
+    pub named: BTreeSet<RawPath>,
+}
+
+impl<'a> Covers<'a> {
+    pub fn new(view: &'a View) -> Self {
+        Self {
+            view,
+            all: view.watched.clone(),
+            pins: view.pins.clone(),
+            stubs: Stubs::default(),
+            named: BTreeSet::new(),
+        }
+    }
+
+    /// Whether the command could change this, and the user has not asked for that.
+    pub fn is_exposed(&self, real: &Path) -> bool {
+        self.is_writable(real) && !self.view.opened.contains(real)
+    }
+
+    pub fn is_writable(&self, real: &Path) -> bool {
+        self.view.lets_write(real) && !self.is_covered(real)
+    }
+
+    fn is_covered(&self, real: &Path) -> bool {
+        let mut near = real
+            .ancestors()
+            .take_while(|path| !self.view.opened.contains(*path));
+        near.any(|path| self.all.contains_key(path))
+    }
+
+    /// Keeps what `path` leads to, and the way there, as they are. Where it is absent and there is no
+    /// stub, it is disarmed at exit.
+    pub fn protect(&mut self, path: &Path, stub: Option<Stub>) -> anyhow::Result<()> {
+        let Ok(resolved) = resolve(path) else {
+            return Ok(());
+        };
+        if self.view.opened.contains(path) {
+            return Ok(());
+        }
+        for link in &resolved.links {
+            if self.is_exposed(&link.path) {
+                self.named.insert(path.into());
+                self.pin_above(&link.path);
+                self.all.insert(link.path.clone(), Cover::ReadOnly);
+            }
+        }
+        let real = &resolved.real;
+        let holds_working = self.view.working.starts_with(real);
+        if !self.is_exposed(real) || holds_working {
+            return Ok(());
+        }
+        self.named.insert(path.into());
+        let first_absent = real
+            .ancestors()
+            .take_while(|path| fs::symlink_metadata(path).is_err())
+            .last();
+        let covered = match (first_absent, stub) {
+            (Some(_), None) => return Ok(()),
+            (Some(first_absent), Some(_)) if first_absent != real => {
+                self.stub(first_absent, Stub::Folder)?;
+                first_absent
+            }
+            (_, stub) => {
+                stub.map(|stub| self.stub(real, stub)).transpose()?;
+                real
+            }
+        };
+        self.pin_above(covered);
+        self.cover(covered, Cover::ReadOnly)
+    }
+
+    /// Also protects what the links in a folder lead to.
+    pub fn cover(&mut self, real: &Path, cover: Cover) -> anyhow::Result<()> {
+        self.all.insert(real.into(), cover);
+        for (link, _) in members(real, LINK_DEPTH)
+            .into_iter()
+            .filter(|(_, kind)| *kind == FileType::Symlink)
+        {
+            self.protect(&link, None)?;
+        }
+        Ok(())
+    }
+
+    /// In a folder that this user cannot write, the command can make nothing either, unless it first
+    /// changes the folder's mode. What it then makes is disarmed at exit.
+    pub fn stub(&mut self, real: &Path, stub: Stub) -> anyhow::Result<()> {
+        use io::ErrorKind::{NotADirectory, PermissionDenied, ReadOnlyFilesystem};
+        match self.stubs.ensure(real, stub) {
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    PermissionDenied | ReadOnlyFilesystem | NotADirectory
+                ) =>
+            {
+                Ok(())
+            }
+            made => made.with_context(|| format!("cannot protect {}", shown(real))),
+        }
+    }
+
+    pub fn pin_above(&mut self, real: &Path) {
+        self.pins.extend(self.view.renamable_above(real));
+    }
+
+    /// What the user named stays writable inside a covered folder.
+    pub fn open_named(&mut self) -> anyhow::Result<()> {
+        for path in &self.view.opened {
+            if path.parent().is_some_and(|folder| self.is_covered(folder))
+                && !self.all.contains_key(path)
+            {
+                anyhow::ensure!(
+                    nofollow::metadata(path).is_ok(),
+                    "{} does not exist, and its folder is protected; create it first, or pass the folder to --write",
+                    shown(path)
+                );
+                self.all.insert(path.clone(), Cover::Writable);
+            }
+        }
+        Ok(())
+    }
+
+    /// The covered files that have other names too, by inode.
+    pub fn hard_linked(&self) -> BTreeMap<u64, Cover> {
+        use std::os::unix::fs::MetadataExt;
+        let inner = self.all.keys().flat_map(|path| members(path, LINK_DEPTH));
+        let inner: Vec<_> = inner.map(|(path, _)| (path, Cover::ReadOnly)).collect();
+        let concealed = (self.view.concealed.iter()).map(|path| (path.clone(), Cover::Hidden));
+        let own = self.all.iter().map(|(path, cover)| match cover {
+            Cover::Replaced(_) | Cover::Hidden => (path.clone(), Cover::Hidden),
+            _ => (path.clone(), Cover::ReadOnly),
+        });
+        let linked = (inner.into_iter().chain(own).chain(concealed)).filter_map(|(path, cover)| {
+            let found = nofollow::metadata(&path).ok()?;
+            (found.is_file() && found.nlink() > 1).then_some((found.ino(), cover))
+        });
+        linked.collect()
+    }
+}
+
+fn members(folder: &Path, depth: usize) -> Vec<(PathBuf, FileType)> {
+    let entries = Folder::open(folder).and_then(|folder| folder.entries());
+    let mut all = Vec::new();
+    for entry in entries.unwrap_or_default() {
+        let path = folder.join(&entry.name);
+        let is_dependency = super::names::is_among(super::names::DEPENDENCY_FOLDERS, &entry.name);
+        if entry.kind == FileType::Directory && depth > 1 && !is_dependency {
+            all.extend(members(&path, depth - 1));
+        }
+        all.push((path, entry.kind));
+    }
+    all
+}

@@ -1,0 +1,180 @@
+//! What each of git's settings can do.
+
+use std::path::{Path, PathBuf};
+
+use super::Setting;
+
+/// Sections with no setting that runs a program, names a file or reaches a host.
+const INERT_SECTIONS: &[&str] = &[
+    "advice", "checkout", "color", "column", "feature", "gitflow", "index", "pack", "pretty",
+    "rerere", "status", "user",
+];
+
+/// By section and name, whatever the subsection.
+const INERT: &[(&str, &str)] = &[
+    (
+        "branch",
+        "autosetupmerge autosetuprebase description gh-merge-base github-pr-base-branch github-pr-owner-number merge rebase sort vscode-merge-base",
+    ),
+    ("commit", "cleanup gpgsign verbose"),
+    (
+        "core",
+        "abbrev autocrlf bare commentchar compression eol filemode ignorecase logallrefupdates longpaths precomposeunicode quotepath repositoryformatversion safecrlf sparsecheckout sparsecheckoutcone symlinks untrackedcache whitespace",
+    ),
+    ("diff", "algorithm colormoved renames"),
+    (
+        "extensions",
+        "objectformat refstorage relativeworktrees worktreeconfig",
+    ),
+    ("fetch", "prune prunetags"),
+    ("gc", "auto autodetach"),
+    ("gui", "geometry wmstate"),
+    ("http", "postbuffer version"),
+    ("init", "defaultbranch"),
+    ("lfs", "access locksverify repositoryformatversion"),
+    ("maintenance", "auto"),
+    ("merge", "conflictstyle ff"),
+    ("pull", "ff rebase"),
+    ("push", "autosetupremote default followtags"),
+    ("rebase", "autosquash autostash updaterefs"),
+    (
+        "receive",
+        "denycurrentbranch denydeletes denynonfastforwards",
+    ),
+    (
+        "remote",
+        "fetch gh-resolved mirror partialclonefilter promisor prune tagopt",
+    ),
+    ("submodule", "active branch"),
+    ("tag", "gpgsign sort"),
+];
+
+/// These take a remote's name or a URL.
+const PLACES: &[(&str, &str)] = &[
+    ("branch", "pushremote remote"),
+    ("remote", "pushdefault pushurl url"),
+    ("submodule", "url"),
+];
+
+/// What `git lfs install` writes.
+const LFS: &[&str] = &[
+    "git-lfs clean -- %f",
+    "git-lfs smudge -- %f",
+    "git-lfs filter-process",
+    "true",
+];
+
+/// The last parts of the keys whose value is a command.
+const COMMANDS: &str = "askpass clean cmd command difffilter driver editor external fsmonitor \
+    gitproxy helper pager process program receivepack smudge sshcommand textconv uploadpack";
+
+/// Something that git runs or obeys because a setting names it.
+pub enum Named {
+    Hooks(PathBuf),
+    Include(PathBuf),
+    Program(PathBuf),
+}
+
+impl Setting {
+    /// Whether git outside may obey it although the sandbox wrote it. What is not known is not inert.
+    pub fn is_inert(&self) -> bool {
+        let (section, subsection, name) = self.parts();
+        let is_in = |table: &[(&str, &str)]| {
+            let mut rows = table.iter().filter(|(listed, _)| *listed == section);
+            rows.any(|(_, names)| names.split(' ').any(|listed| listed == name))
+        };
+        INERT_SECTIONS.contains(&section)
+            || is_in(INERT)
+            // `NAME::` runs a helper, and ssh takes a leading dash for an option.
+            || (is_in(PLACES) && !self.value.contains("::") && !self.value.starts_with('-'))
+            || ((section, subsection) == ("filter", Some("lfs")) && LFS.contains(&&*self.value))
+    }
+
+    /// `file` has this setting, and `top` is the folder in which git runs hooks and commands.
+    pub fn named(&self, file: &Path, top: &Path) -> Vec<Named> {
+        let (section, _, name) = self.parts();
+        if let Some(included) = self.included(file) {
+            return vec![Named::Include(included)];
+        }
+        if ["core.hookspath", "init.templatedir"].contains(&&*self.key) && !self.value.is_empty() {
+            return vec![Named::Hooks(expand(&self.value, top))];
+        }
+        if section != "pager" && !COMMANDS.split(' ').any(|listed| listed == name) {
+            return Vec::new();
+        }
+        let words = self
+            .value
+            .split(|c: char| c.is_whitespace() || "\"'!;|&()<>=".contains(c));
+        let words = words.filter(|word| !word.is_empty()).enumerate();
+        let paths = words.filter_map(|(at, word)| {
+            let path = expand(word, top);
+            (path.is_file() || (at == 0 && word.contains('/'))).then_some(path)
+        });
+        let whole = Some(expand(&self.value, top)).filter(|path| path.is_file());
+        paths.chain(whole).map(Named::Program).collect()
+    }
+
+    pub(super) fn included(&self, file: &Path) -> Option<PathBuf> {
+        let (section, _, name) = self.parts();
+        (["include", "includeif"].contains(&section) && name == "path")
+            .then(|| expand(&self.value, file.parent().unwrap_or(file)))
+    }
+}
+
+impl Named {
+    pub fn path(&self) -> &Path {
+        let (Self::Hooks(path) | Self::Include(path) | Self::Program(path)) = self;
+        path
+    }
+
+    /// husky's hooks, in `.husky/_`, run the scripts beside that folder.
+    pub fn whole(&self) -> &Path {
+        match self {
+            Self::Hooks(path) if path.ends_with("_") => path.parent().unwrap_or(path),
+            _ => self.path(),
+        }
+    }
+}
+
+pub fn expand(path: &str, base: &Path) -> PathBuf {
+    match path.strip_prefix("~/").zip(dirs::home_dir()) {
+        Some((rest, home)) => home.join(rest),
+        None => base.join(path),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_a_clone_writes_is_inert_and_what_runs_is_not() {
+        let is_inert = |line: &str| {
+            let (key, value) = line.split_once('=').unwrap();
+            Setting::new(key, value).is_inert()
+        };
+        for line in [
+            "core.bare=false",
+            "remote.origin.url=git@a.test:x",
+            "branch.a.b.merge=refs/heads/a.b",
+            "user.name=A",
+        ] {
+            assert!(is_inert(line), "{line}");
+        }
+        for line in [
+            "core.fsmonitor=x",
+            "core.worktree=/",
+            "alias.st=!x",
+            "include.path=x",
+            "filter.lfs.clean=x",
+            "remote.origin.url=ext::x",
+            "remote.origin.uploadpack=x",
+            "submodule.a.update=!x",
+            "branch.main.mergeoptions=-s x",
+            "hook.a.command=x",
+            "unheard.of=x",
+        ] {
+            assert!(!is_inert(line), "{line}");
+        }
+    }
+}

@@ -1,0 +1,207 @@
+//! git in the sandbox, and what git outside would obey.
+//!
+//! Settings are read by the user's own git, so that we cannot read them differently than it will.
+
+pub mod commits;
+pub mod exclude;
+mod keys;
+pub mod private_config;
+mod repository;
+pub mod user_settings;
+
+use std::ffi::OsStr;
+use std::io::{Seek, Write};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use serde::{Deserialize, Serialize};
+
+pub use keys::Named;
+pub use repository::{Repository, common_folder, folder_named_by, pointer};
+
+use super::nofollow;
+use super::orders::RawPath;
+use super::resolve::resolve;
+
+pub const MAX_CONFIG: u64 = 8 << 20;
+/// git's own limit.
+const MAX_INCLUDE_DEPTH: usize = 10;
+
+/// Nothing of the repository's runs, and no missing object is fetched.
+const QUIET: [&str; 5] = [
+    "--no-pager",
+    "-c",
+    "core.fsmonitor=false",
+    "-c",
+    "protocol.allow=never",
+];
+/// Set while a hook of another repository runs us.
+const INHERITED: [&str; 4] = ["GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_CONFIG"];
+
+/// The program, if it is installed where no sandbox can change it.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Git(pub Option<RawPath>);
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Setting {
+    /// As git lists it: its first and last parts are in lower case.
+    pub key: String,
+    pub value: String,
+}
+
+/// A setting and the file that has it.
+pub type Sourced = (PathBuf, Setting);
+
+impl Git {
+    /// What it prints, if it succeeds.
+    pub fn run<A: AsRef<OsStr>>(
+        &self,
+        folder: &Path,
+        args: impl IntoIterator<Item = A>,
+        input: &[u8],
+    ) -> Option<Vec<u8>> {
+        let mut command = Command::new(self.0.as_deref()?);
+        // A version manager's shim would obey the files of its working folder.
+        command
+            .current_dir("/")
+            .arg("-C")
+            .arg(folder)
+            .args(QUIET)
+            .args(args);
+        for name in INHERITED {
+            command.env_remove(name);
+        }
+        command.stdin(Stdio::null()).stderr(Stdio::null());
+        if !input.is_empty() {
+            let mut file = tempfile::tempfile().ok()?;
+            file.write_all(input).and_then(|()| file.rewind()).ok()?;
+            command.stdin(file);
+        }
+        let output = command.env("GIT_NO_LAZY_FETCH", "1").output().ok()?;
+        output.status.success().then_some(output.stdout)
+    }
+
+    /// One file, without those that it includes.
+    pub fn read(&self, path: &Path) -> Option<Vec<Setting>> {
+        let content = nofollow::read(path, MAX_CONFIG).ok()?;
+        if content.is_empty() {
+            return Some(Vec::new());
+        }
+        let args = ["config", "--no-includes", "--file", "-", "--list", "-z"];
+        let listed = self.run(Path::new("/"), args, &content)?;
+        Some(fields(&listed).map(Setting::parse).collect())
+    }
+
+    /// Adds the settings of every file that these may include, whatever the condition.
+    pub fn with_includes(&self, mut all: Vec<Sourced>) -> Vec<Sourced> {
+        let (mut seen, mut done) = (Vec::new(), 0);
+        for _ in 0..MAX_INCLUDE_DEPTH {
+            let new = all.iter().skip(done);
+            let included: Vec<_> = new
+                .filter_map(|(file, setting)| setting.included(file))
+                .collect();
+            done = all.len();
+            for file in included {
+                if let Ok(resolved) = resolve(&file)
+                    && !seen.contains(&resolved.real)
+                {
+                    all.extend(sourced(
+                        &file,
+                        self.read(&resolved.real).unwrap_or_default(),
+                    ));
+                    seen.push(resolved.real);
+                }
+            }
+        }
+        all
+    }
+
+    /// The system's and the user's settings, as they hold in this folder.
+    pub fn outer_settings(&self, folder: &Path) -> Vec<Sourced> {
+        let args = ["config", "--list", "--show-scope", "--show-origin", "-z"];
+        let listed = self.run(folder, args, &[]).unwrap_or_default();
+        let fields: Vec<_> = fields(&listed).collect();
+        let (records, _) = fields.as_chunks();
+        let outer = records.iter().filter_map(|[scope, origin, setting]| {
+            let file = origin.strip_prefix(b"file:")?;
+            matches!(*scope, b"system" | b"global")
+                .then(|| (path_of(file).into(), Setting::parse(setting)))
+        });
+        outer.collect()
+    }
+}
+
+impl Setting {
+    pub fn new(key: impl Into<String>, value: impl Into<String>) -> Self {
+        Self {
+            key: key.into(),
+            value: value.into(),
+        }
+    }
+
+    fn parse(listed: &[u8]) -> Self {
+        let listed = String::from_utf8_lossy(listed);
+        let (key, value) = listed.split_once('\n').unwrap_or((&listed, "true"));
+        Self::new(key, value)
+    }
+
+    /// Section, subsection and name.
+    pub fn parts(&self) -> (&str, Option<&str>, &str) {
+        let (section, rest) = self.key.split_once('.').unwrap_or(("", &self.key));
+        match rest.rsplit_once('.') {
+            Some((subsection, name)) => (section, Some(subsection), name),
+            None => (section, None, rest),
+        }
+    }
+}
+
+pub fn sourced(file: &Path, settings: Vec<Setting>) -> impl Iterator<Item = Sourced> {
+    settings.into_iter().map(|setting| (file.into(), setting))
+}
+
+/// As a settings file.
+pub fn render(settings: &[Setting]) -> String {
+    let quoted = |text: &str| {
+        let escaped = text.replace('\\', r"\\").replace('"', "\\\"");
+        format!("\"{}\"", escaped.replace('\n', r"\n"))
+    };
+    let (mut text, mut last) = (String::new(), None);
+    for setting in settings {
+        let (section, subsection, name) = setting.parts();
+        if last.replace((section, subsection)) != Some((section, subsection)) && !section.is_empty()
+        {
+            let subsection = subsection.map(|name| format!(" {}", quoted(name)));
+            text += &format!("[{section}{}]\n", subsection.unwrap_or_default());
+        }
+        let is_bare = |c: char| c.is_ascii_alphanumeric() || "+-_./:@*".contains(c);
+        text += &match setting.value.chars().all(is_bare) {
+            true => format!("\t{name} = {}\n", setting.value),
+            false => format!("\t{name} = {}\n", quoted(&setting.value)),
+        };
+    }
+    text
+}
+
+/// Of output that `-z` has ended each with a NUL.
+fn fields(output: &[u8]) -> impl Iterator<Item = &[u8]> {
+    let fields = output.split_inclusive(|&byte| byte == 0);
+    fields.filter_map(|field| field.strip_suffix(&[0]))
+}
+
+fn path_of(bytes: &[u8]) -> &Path {
+    Path::new(std::os::unix::ffi::OsStrExt::from_bytes(bytes) as &OsStr)
+}
+
+/// A pattern of gitignore or gitattributes that matches this path, from the top, and no other.
+pub fn pattern(relative: &Path) -> String {
+    let escaped = relative
+        .to_string_lossy()
+        .chars()
+        .map(|c| match c {
+            '*' | '?' | '[' | '\\' => format!("\\{c}"),
+            _ if c.is_whitespace() || c.is_control() || c == '\u{fffd}' => "?".into(),
+            _ => c.into(),
+        })
+        .collect::<String>();
+    format!("/{escaped}")
+}

@@ -1,0 +1,79 @@
+//! Finds the repository that the working folder belongs to.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use super::super::nofollow;
+use super::super::resolve::{Resolved, resolve};
+use super::{Git, path_of};
+
+const MAX_POINTER: u64 = 8192;
+
+#[derive(Clone)]
+pub struct Repository {
+    /// The top of the working tree.
+    pub top: PathBuf,
+    /// Holds the objects, refs and settings that all its worktrees share.
+    pub common: PathBuf,
+}
+
+impl Repository {
+    /// An earlier command may have written any `.git` on the way. So a folder that one names counts
+    /// only if it names this working tree in turn. A repository that holds all of home is passed over.
+    pub fn around(working: &Path, home: &Path, git: &Git) -> Option<Self> {
+        let mut folders = working
+            .ancestors()
+            .take_while(|folder| !home.starts_with(folder));
+        let (top, found) =
+            folders.find_map(|top| Some((top, nofollow::metadata(&top.join(".git")).ok()?)))?;
+        if top != working && found.uid() != rustix::process::geteuid().as_raw() {
+            return None;
+        }
+        let dot_git = top.join(".git");
+        let common = if found.is_dir() {
+            dot_git
+        } else {
+            let own = folder_named_by(&dot_git)?.real;
+            let common = common_folder(&own);
+            let is_worktree = own.parent() == Some(&common.join("worktrees"))
+                && pointer(&own.join("gitdir"), "").is_some_and(|back| back.real == dot_git);
+            let is_submodule = || {
+                let settings = git.read(&own.join("config")).unwrap_or_default();
+                (settings
+                    .iter()
+                    .filter(|setting| setting.key == "core.worktree"))
+                .any(|setting| {
+                    resolve(&own.join(&setting.value)).is_ok_and(|back| back.real == top)
+                })
+            };
+            (is_worktree || (common == own && is_submodule())).then_some(common)?
+        };
+        Some(Self {
+            top: top.into(),
+            common,
+        })
+    }
+}
+
+/// By a `.git` file.
+pub fn folder_named_by(dot_git: &Path) -> Option<Resolved> {
+    pointer(dot_git, "gitdir: ")
+}
+
+pub fn common_folder(git_folder: &Path) -> PathBuf {
+    pointer(&git_folder.join("commondir"), "").map_or(git_folder.into(), |common| common.real)
+}
+
+/// The path in one of git's one-line files.
+pub fn pointer(file: &Path, prefix: &str) -> Option<Resolved> {
+    let content = nofollow::read(file, MAX_POINTER).ok()?;
+    let mut path = content.strip_prefix(prefix.as_bytes())?;
+    while let [rest @ .., b'\n' | b'\r'] = path {
+        path = rest;
+    }
+    // git would stop reading there.
+    if path.contains(&0) {
+        return None;
+    }
+    resolve(&file.parent()?.join(path_of(path))).ok()
+}

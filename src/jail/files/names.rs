@@ -1,0 +1,246 @@
+//! The published lists of file names. docs/files.md has them too, and a test compares the two.
+
+use std::ffi::OsStr;
+use std::path::Path;
+
+use super::redact::Style;
+use super::stubs::Stub;
+
+/// Folders of settings that editors and agents obey when they open a folder. At the top of the
+/// working folder, the command has a layer of its own over each.
+pub const SETTINGS_FOLDERS: &[&str] = &[
+    ".claude",
+    ".codex",
+    ".cursor",
+    ".gemini",
+    ".idea",
+    ".opencode",
+    ".vscode",
+    ".zed",
+];
+
+/// Files that are obeyed likewise, with what stands in for each at the top of the working folder.
+pub const SETTINGS_FILES: &[(&str, Stub)] = &[
+    (".envrc", Stub::Folder),
+    (".mcp.json", Stub::File("{}\n")),
+    ("opencode.json", Stub::File("{}\n")),
+    ("opencode.jsonc", Stub::File("{}\n")),
+];
+
+/// Obeyed too, but too rare or too many for a stub.
+pub const OTHER_SETTINGS: &[&str] = &[
+    ".aider.conf.yml",
+    ".amazonq",
+    ".continue",
+    ".direnv",
+    ".fleet",
+    ".helix",
+    ".kiro",
+    ".lefthook",
+    ".lefthook-local",
+    ".lefthook-local.yml",
+    ".lefthook.yaml",
+    ".lefthook.yml",
+    ".pre-commit-config.yaml",
+    ".qwen",
+    ".roo",
+    ".windsurf",
+    "lefthook-local.yml",
+    "lefthook.toml",
+    "lefthook.yaml",
+    "lefthook.yml",
+];
+
+/// Their programs ask before they obey a new or changed one.
+pub const ASKED_FIRST: &[&str] = &[
+    ".devcontainer",
+    ".devcontainer.json",
+    ".dir-locals.el",
+    ".envrc",
+    ".exrc",
+    ".nvim.lua",
+    ".nvimrc",
+    "keystile.yaml",
+];
+
+/// mise asks once for a folder, and not again when a file changes.
+pub const MISE: &[&str] = &[
+    ".mise.local.toml",
+    ".mise.toml",
+    "mise.local.toml",
+    "mise.toml",
+];
+
+/// Under home, for when home or the folder that a link there leads to is writable.
+pub const UNDER_HOME: &[&str] = &[
+    ".bash_aliases",
+    ".bash_login",
+    ".bash_logout",
+    ".bash_profile",
+    ".bashrc",
+    ".bashrc.d",
+    ".claude.json",
+    ".config/Code/User",
+    ".config/autostart",
+    ".config/direnv",
+    ".config/environment.d",
+    ".config/fish",
+    ".config/git",
+    ".config/nvim",
+    ".config/opencode",
+    ".config/systemd",
+    ".emacs",
+    ".emacs.d",
+    ".gitconfig",
+    ".local/share/applications",
+    ".profile",
+    ".ssh",
+    ".tmux.conf",
+    ".vim",
+    ".vimrc",
+    ".xprofile",
+    ".zlogin",
+    ".zlogout",
+    ".zprofile",
+    ".zshenv",
+    ".zshrc",
+];
+
+/// What git and a shell's prompt start by name, for when a folder on PATH is writable.
+pub const ON_PATH: &[&str] = &[
+    "bash", "bwrap", "direnv", "env", "git", "git-lfs", "gpg", "keystile", "less", "ls", "nano",
+    "sh", "ssh", "sudo", "vi", "vim",
+];
+
+/// Tools fill and remove these as they like, so nothing in them is mounted over.
+pub const DEPENDENCY_FOLDERS: &[&str] = &[
+    ".cache",
+    ".cargo",
+    ".terraform",
+    ".tox",
+    "_deps",
+    "node_modules",
+    "site-packages",
+    "target",
+];
+
+const VARIABLES: &[&str] = &[
+    ".env",
+    ".env.*",
+    ".env-*",
+    ".env_*",
+    "*.env",
+    ".dev.vars",
+    ".flaskenv",
+];
+const TEMPLATES: &[&str] = &[
+    "*.example",
+    "*.sample",
+    "*.template",
+    "*.dist",
+    "*example.env",
+    "*sample.env",
+];
+const ALL_SECRET: &[&str] = &[
+    ".secrets",
+    "secrets.json",
+    "secrets.toml",
+    "secrets.yaml",
+    "secrets.yml",
+];
+const WITH_LOGINS: &[&str] = &[
+    ".envrc",
+    ".git-credentials",
+    ".mcp.json",
+    ".netrc",
+    ".npmrc",
+    ".pypirc",
+    ".yarnrc.yml",
+    "*.key",
+    "*.tfstate",
+    "*.tfstate.backup",
+    "*.tfvars",
+    "auth.json",
+    "client_secret*.json",
+    "credentials",
+    "credentials.json",
+    "kubeconfig",
+    "local.settings.json",
+    "opencode.json",
+    "opencode.jsonc",
+    "service-account*.json",
+];
+/// Directly in one of the `SETTINGS_FOLDERS`.
+const SETTINGS_WITH_LOGINS: &[&str] = &["*.json", "*.toml"];
+const KEYS: &[&str] = &["*.pem", "id_dsa", "id_ecdsa", "id_ed25519", "id_rsa"];
+const OPAQUE: &[&str] = &[".pgpass", ".vault-token", "*.p12", "*.pfx"];
+
+pub fn is_obeyed(name: &OsStr) -> bool {
+    let files = SETTINGS_FILES.iter().map(|(name, _)| name);
+    let mut all = files.chain(
+        [SETTINGS_FOLDERS, OTHER_SETTINGS, ASKED_FIRST, MISE]
+            .into_iter()
+            .flatten(),
+    );
+    all.any(|listed| name.eq_ignore_ascii_case(listed))
+}
+
+/// How to take the secrets out of the file `name` in `folder`, if it is of a kind that has any.
+pub fn redaction(folder: &Path, name: &OsStr) -> Option<Style> {
+    let is = |patterns| is_among(patterns, name);
+    let in_settings = || is_among(SETTINGS_FOLDERS, folder.file_name().unwrap_or_default());
+    Some(match () {
+        () if is(VARIABLES) && is(TEMPLATES) => Style::Template,
+        () if is(VARIABLES) => Style::Variables,
+        () if is(ALL_SECRET) => Style::EveryValue,
+        () if is(WITH_LOGINS) || (is(SETTINGS_WITH_LOGINS) && in_settings()) => Style::Settings,
+        () if is(KEYS) => Style::Keys,
+        () if is(OPAQUE) => Style::Opaque,
+        () => return None,
+    })
+}
+
+/// A pattern may have one `*`. Case is ignored, as some file systems do.
+pub fn is_among(patterns: &[&str], name: &OsStr) -> bool {
+    let name = name.as_encoded_bytes();
+    patterns.iter().any(|pattern| {
+        let Some((start, end)) = pattern.split_once('*') else {
+            return name.eq_ignore_ascii_case(pattern.as_bytes());
+        };
+        name.split_at_checked(start.len())
+            .is_some_and(|(first, rest)| {
+                let last = rest.get(rest.len().saturating_sub(end.len())..);
+                first.eq_ignore_ascii_case(start.as_bytes())
+                    && last.is_some_and(|last| last.eq_ignore_ascii_case(end.as_bytes()))
+            })
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_manual_has_every_name() {
+        let manual = include_str!("../../../docs/files.md");
+        let lists = [
+            SETTINGS_FOLDERS,
+            OTHER_SETTINGS,
+            ASKED_FIRST,
+            MISE,
+            UNDER_HOME,
+            ON_PATH,
+            DEPENDENCY_FOLDERS,
+            VARIABLES,
+            TEMPLATES,
+            ALL_SECRET,
+            WITH_LOGINS,
+            KEYS,
+            OPAQUE,
+        ];
+        let files = SETTINGS_FILES.iter().map(|(name, _)| name);
+        for name in lists.into_iter().flatten().chain(files) {
+            assert!(manual.contains(&format!("`{name}`")), "{name}");
+        }
+    }
+}

@@ -1,0 +1,315 @@
+//! After the command: disarms what no mount could prevent. Disarming renames a file to
+//! `NAME.disarmed`, so nothing is lost.
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::fs::Metadata;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use super::git::{self, Setting};
+use super::journal::{self, Journal, Trigger, Version};
+use super::names;
+use super::nofollow::{self, Folder};
+use super::orders::Epilogue;
+use super::report::Report;
+use super::repositories::Checkout;
+use super::resolve::resolve;
+use super::survey::{Finding, Kind, Survey};
+
+const SUFFIX: &str = "disarmed";
+
+pub struct Sweep<'a> {
+    journal: &'a Journal,
+    state_dir: &'a Path,
+    layout: BTreeMap<&'a Path, bool>,
+    /// What was made after this is the user's.
+    ended: Option<SystemTime>,
+    replaced: BTreeSet<&'a Path>,
+    report: &'a mut Report,
+}
+
+impl<'a> Sweep<'a> {
+    /// `is_late` says that the user may have worked in the folders since the command ended.
+    pub fn new(
+        journal: &'a Journal,
+        epilogue: Option<&'a Epilogue>,
+        is_late: bool,
+        state_dir: &'a Path,
+        report: &'a mut Report,
+    ) -> Self {
+        // From a namespace of its own, the command can replace a file just as the user would.
+        let replaced = epilogue
+            .filter(|_| !journal.nested)
+            .map(|epilogue| &epilogue.replaced);
+        Self {
+            journal,
+            state_dir,
+            layout: journal.layout(),
+            ended: epilogue.filter(|_| is_late).map(|epilogue| epilogue.ended),
+            replaced: replaced.into_iter().flatten().map(|path| &**path).collect(),
+            report,
+        }
+    }
+
+    pub fn run(mut self) -> anyhow::Result<()> {
+        let survey = Survey {
+            enters: &|path| self.layout.get(path) != Some(&false),
+            unlocks: true,
+            inodes: &HashSet::new(),
+        };
+        let roots = self.layout.iter().filter(|(_, writable)| **writable);
+        let found = survey.of(roots.map(|(path, _)| *path))?;
+        let git_folders = found
+            .iter()
+            .filter(|finding| finding.kind == Kind::GitFolder);
+        let git_folders: BTreeSet<_> = git_folders.map(|finding| &*finding.path).collect();
+        // Deepest first, so that no rename spoils a later path.
+        for finding in found.iter().rev() {
+            self.check(finding, &git_folders);
+        }
+        for path in &self.journal.named {
+            self.check_named(path);
+        }
+        self.check_new_checkouts(&found);
+        self.check_commits();
+        Ok(())
+    }
+
+    fn check(&mut self, finding: &Finding, git_folders: &BTreeSet<&Path>) {
+        let path = &*finding.path;
+        match finding.kind {
+            Kind::GitFolder => self.check_git_folder(path, git_folders),
+            Kind::Secrets(_) | Kind::HardLink(_) | Kind::Socket | Kind::Unreadable => {}
+            _ if !self.is_new(path) => {}
+            Kind::Obeyed => self.disarm_obeyed(path),
+            Kind::GitLink => self.disarm(path),
+            Kind::GitFile => {
+                let is_swept = git::folder_named_by(path).is_some_and(|folder| {
+                    git_folders.contains(&*folder.real)
+                        && !folder
+                            .links
+                            .iter()
+                            .any(|link| self.was_writable(&link.path))
+                });
+                // uv marks its cache with an empty one.
+                if !is_swept && !is_blank(path) {
+                    self.disarm(path);
+                }
+            }
+            Kind::StateLink => {
+                if resolve(path).is_ok_and(|to| to.real.starts_with(self.state_dir)) {
+                    self.disarm(path);
+                }
+            }
+            Kind::TooDeep => self.report.closed(
+                path,
+                Folder::open(path).and_then(|folder| folder.set_mode(0)),
+            ),
+        }
+    }
+
+    fn check_git_folder(&mut self, folder: &Path, git_folders: &BTreeSet<&Path>) {
+        for hook in journal::hooks(folder) {
+            if self.is_new(&hook) {
+                self.disarm(&hook);
+            }
+        }
+        for name in journal::GIT_FILES {
+            let path = folder.join(name);
+            // The user's git rewrites a settings file whole, with whatever the command put in it.
+            let is_commands_repository = || {
+                name.starts_with("config")
+                    && self.ended.is_some()
+                    && !self
+                        .journal
+                        .checkouts
+                        .iter()
+                        .any(|top| folder == &**top || folder == top.join(".git"))
+                    && nofollow::metadata(folder).is_ok_and(|found| !self.is_after_the_end(&found))
+                    && path.is_file()
+                    && self.was_writable(&path)
+            };
+            if !self.is_new(&path) && !is_commands_repository() {
+                continue;
+            }
+            let content = nofollow::read(&path, git::MAX_CONFIG);
+            let is_harmless = |content: &[u8]| match name {
+                "commondir" => match content {
+                    b".\n" => true,
+                    b"../..\n" => folder
+                        .ancestors()
+                        .nth(2)
+                        .is_some_and(|common| git_folders.contains(common)),
+                    _ => false,
+                },
+                "rebase-merge/git-rebase-todo" => {
+                    let mut commands = content
+                        .split(|&byte| byte == b'\n')
+                        .map(<[u8]>::trim_ascii_start);
+                    !commands
+                        .any(|command| command.starts_with(b"x") || command.starts_with(b"exec"))
+                }
+                // A merge strategy with a slash in its name is a program in the working tree.
+                _ => !content.contains(&b'/'),
+            };
+            if name.starts_with("config") {
+                let journal = self.journal;
+                self.disarm_settings(&path, |setting| {
+                    journal.allows(folder, setting) || is_submodules_tree(folder, setting)
+                });
+            } else if !content.is_ok_and(|content| is_harmless(&content)) {
+                self.disarm(&path);
+            }
+        }
+    }
+
+    fn check_named(&mut self, path: &Path) {
+        let Ok(resolved) = resolve(path) else { return };
+        let links = resolved.links.into_iter().map(|link| link.path);
+        if !self.journal.opened.contains(path)
+            && let Some(new) = links.chain([resolved.real]).find(|path| self.is_new(path))
+        {
+            self.disarm_obeyed(&new);
+        }
+    }
+
+    /// A hooks path is relative to each working tree, so the user's own setting arms a new one.
+    fn check_new_checkouts(&mut self, found: &[Finding]) {
+        let journal = self.journal;
+        let checkouts = found.iter().filter_map(Checkout::of);
+        for checkout in checkouts.filter(|checkout| !journal.checkouts.contains(&*checkout.top)) {
+            let outer = journal.git.outer_settings(&checkout.top);
+            for (file, setting) in checkout.settings(&outer, &journal.git) {
+                for named in setting.named(&file, &checkout.top) {
+                    if named.path().exists() && !checkout.top.starts_with(named.path()) {
+                        self.check_named(named.path());
+                    }
+                }
+            }
+        }
+    }
+
+    fn check_commits(&mut self) {
+        let journal = self.journal;
+        let Some(history) = journal
+            .history
+            .as_ref()
+            .filter(|_| !self.report.has_failed())
+        else {
+            return;
+        };
+        let protected = journal.named.iter().map(|path| &**path);
+        let targets = journal.triggers.iter().map(|(path, _)| &**path);
+        let protected: BTreeSet<_> = protected
+            .chain(targets)
+            .filter(|path| !journal.opened.contains(*path))
+            .collect();
+        for changed in history.changes(protected.into_iter(), &journal.git) {
+            for (_, trigger) in journal
+                .triggers
+                .iter()
+                .filter(|(path, _)| changed.starts_with(&**path))
+            {
+                match trigger {
+                    Trigger::Hook(hook) if hook.is_symlink() => self.disarm(hook),
+                    Trigger::Hook(_) => {}
+                    Trigger::Setting(file, key) => {
+                        self.disarm_settings(file, |setting| setting.key != *key)
+                    }
+                }
+            }
+            self.report.committed.push(changed);
+        }
+    }
+
+    fn disarm_obeyed(&mut self, path: &Path) {
+        let was_there = self
+            .journal
+            .covered
+            .iter()
+            .any(|(covered, _)| **covered == *path);
+        let asks_first = names::is_among(names::ASKED_FIRST, path.file_name().unwrap_or_default());
+        let was_the_users = was_there && !self.journal.stubs.iter().any(|stub| **stub == *path);
+        if is_blank(path) || (was_the_users && asks_first) {
+            return;
+        }
+        match self.replaced.contains(path) {
+            true => drop(self.report.replaced.insert(path.into())),
+            false => self.disarm(path),
+        }
+    }
+
+    fn disarm(&mut self, path: &Path) {
+        let outcome = nofollow::set_aside(path, SUFFIX);
+        self.report.disarmed(path, String::new(), outcome);
+    }
+
+    /// The file keeps the settings that `stays` accepts, and the whole of it is saved beside it.
+    fn disarm_settings(&mut self, file: &Path, stays: impl Fn(&Setting) -> bool) {
+        let Some(settings) = self.journal.git.read(file) else {
+            return self.disarm(file);
+        };
+        let (kept, dropped): (Vec<_>, Vec<_>) = settings.into_iter().partition(stays);
+        if dropped.is_empty() {
+            return;
+        }
+        // A subsection may be a URL with a login.
+        let keys = dropped.iter().map(|setting| match setting.parts() {
+            (section, Some(_), name) => format!("{section}.*.{name}"),
+            (_, None, _) => setting.key.clone(),
+        });
+        let keys = keys
+            .collect::<BTreeSet<_>>()
+            .into_iter()
+            .collect::<Vec<_>>();
+        let outcome = nofollow::set_aside(file, SUFFIX).and_then(|aside| {
+            nofollow::replace(file, git::render(&kept).as_bytes())?;
+            Ok(aside)
+        });
+        self.report.disarmed(file, keys.join(", "), outcome);
+    }
+
+    /// Whether the command may have made or changed this.
+    fn is_new(&self, path: &Path) -> bool {
+        let is_opened = |path: &Path| self.journal.opened.contains(path);
+        let is_opened_hook = path
+            .parent()
+            .is_some_and(|folder| folder.ends_with("hooks") && is_opened(folder));
+        self.was_writable(path)
+            && !is_opened(path)
+            && !is_opened_hook
+            && nofollow::metadata(path).is_ok_and(|found| {
+                !self.journal.unchanged.contains(&Version::of(&found))
+                    && !self.is_after_the_end(&found)
+            })
+    }
+
+    fn was_writable(&self, path: &Path) -> bool {
+        path.ancestors().find_map(|path| self.layout.get(path)) == Some(&true)
+    }
+
+    fn is_after_the_end(&self, found: &Metadata) -> bool {
+        self.ended
+            .zip(found.created().ok())
+            .is_some_and(|(ended, born)| born > ended)
+    }
+}
+
+/// `core.worktree` elsewhere would have a checkout write over any folder of the user's.
+fn is_submodules_tree(git_folder: &Path, setting: &Setting) -> bool {
+    let names_it_back = |top: PathBuf| {
+        git::folder_named_by(&top.join(".git")).is_some_and(|to| to.real == git_folder)
+    };
+    setting.key == "core.worktree"
+        && resolve(&git_folder.join(&setting.value)).is_ok_and(|top| names_it_back(top.real))
+}
+
+/// As every stub is.
+fn is_blank(path: &Path) -> bool {
+    match Folder::open(path) {
+        Ok(folder) => folder.entries().is_ok_and(|entries| entries.is_empty()),
+        Err(_) => {
+            nofollow::read(path, 8).is_ok_and(|content| matches!(content.trim_ascii(), b"" | b"{}"))
+        }
+    }
+}
