@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 import yaml
-from test_approvals import read_until
-from test_github import AUTHOR, URL, git_host, remote  # noqa: F401
 
 from harness.origin import json_response
 from harness.process import DEADLINE, Process, free_port
+from test_approvals import read_until
+from test_github import AUTHOR, URL, git_host, remote  # noqa: F401
 
 STATUS = "curl -s -o /dev/null -w '%{http_code} '"
 UPGRADE = "--http1.1 -H 'Connection: Upgrade' -H 'Upgrade: websocket' -H 'Sec-WebSocket-Key: a2V5'"
@@ -83,6 +83,15 @@ def test_opencode_takes_whichever_key_is_set(user):
     assert "missing" not in done.stderr
 
 
+def test_init_gives_opencode_the_vendors_whose_key_is_set(user):
+    user.env["GOOGLE_GENERATIVE_AI_API_KEY"] = user.env["REAL_KEY"]
+    path = user.home / "new.yaml"
+    assert keystile(user, "init", "--preset=opencode", f"--policy={path}").status == 0
+    assert list(yaml.safe_load(path.read_text())["services"]) == ["opencode", "gemini"]
+    done = user.run("echo $GOOGLE_GENERATIVE_AI_API_KEY", f"--policy={path}")
+    assert done.stdout == "AIza-keystile-placeholder\n"
+
+
 def test_codex_takes_its_key_from_either_variable(user):
     user.env["CODEX_API_KEY"] = user.env["REAL_KEY"]
     done = user.run("echo $CODEX_API_KEY", "--preset=codex")
@@ -114,7 +123,10 @@ def test_quiet_refusals_are_recorded_and_do_not_count(user, start_origin, key):
         f"keystile: 1 allowed, 0 refused; audit log {log}",
         f"  to {host}",
     ]
-    assert [log.read_text().count(f'"code":"{code}"') for code in ["no_rule", "http_only"]] == [3, 3]
+    assert [log.read_text().count(f'"code":"{code}"') for code in ["no_rule", "http_only"]] == [
+        3,
+        3,
+    ]
 
     loud = f"{STATUS} -d x https://play.googleapis.com/other;"
     assert user.run(loud * 2 + f"{STATUS} {MODEL}", policy).stdout == "403 403 403 "

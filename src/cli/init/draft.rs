@@ -86,7 +86,7 @@ impl Draft {
             if names.iter().any(|name| name == agent.preset) {
                 draft.add_agent(&agent)?;
                 if !agent.vendors.iter().any(|vendor| names.contains(vendor)) {
-                    names.extend(vendors_with_a_key(&agent)?);
+                    names.extend(draft.choose_vendors(&agent)?);
                 }
             }
         }
@@ -151,12 +151,32 @@ impl Draft {
         Ok(())
     }
 
+    /// Those whose key is set, or all of them if none is yet.
+    fn choose_vendors(&mut self, agent: &Agent) -> anyhow::Result<Vec<String>> {
+        let mut found = Vec::new();
+        for name in &agent.vendors {
+            let vendor = preset(name)?;
+            let block = vendor.block()?;
+            let names = block.pointer("/placeholder/env").unwrap_or(&Value::Null);
+            let names = (names.as_array()).map_or(std::slice::from_ref(names), Vec::as_slice);
+            let is_set = |name: &&str| std::env::var_os(name).is_some_and(|key| !key.is_empty());
+            if let Some(variable) = names.iter().filter_map(Value::as_str).find(is_set) {
+                self.secrets.insert(vendor.name, variable.into());
+                found.push(name.clone());
+            }
+        }
+        Ok(match found.is_empty() {
+            true => agent.vendors.clone(),
+            false => found,
+        })
+    }
+
     fn add_api(&mut self, preset: &Preset, host: &str, variable: Option<&str>) {
         let mut service = opening(preset, "");
         if let Some(variable) = variable {
             // One vendor's presets share a secret.
             let vendor = preset.name.split('-').next().unwrap_or(preset.name);
-            self.secrets.insert(vendor, variable.into());
+            self.secrets.entry(vendor).or_insert(variable.into());
             service += &format!("    secret: {vendor}\n");
         }
         self.services.push(service);
@@ -211,19 +231,6 @@ impl Draft {
         let request = Value::from(request.replacen(' ', &format!(" {scheme}{host}"), 1));
         (self.tests).push(format!("  - {{ request: {request}, expect: {expect} }}\n"));
     }
-}
-
-/// All of them, if no key is set yet.
-fn vendors_with_a_key(agent: &Agent) -> anyhow::Result<Vec<String>> {
-    let mut found = Vec::new();
-    for name in &agent.vendors {
-        let key = first(&preset(name)?.block()?, "/placeholder/env").and_then(std::env::var_os);
-        found.extend(key.filter(|key| !key.is_empty()).map(|_| name.clone()));
-    }
-    Ok(match found.is_empty() {
-        true => agent.vendors.clone(),
-        false => found,
-    })
 }
 
 /// The comment on a preset's first line.
