@@ -27,13 +27,14 @@ const MAX_OPEN: usize = 20_000;
 const GATHER: Duration = Duration::from_millis(200);
 const LAST_CHANCE: Duration = Duration::from_secs(2);
 /// Span attributes that have a name in OpenTelemetry's conventions.
-const CONVENTIONS: [(&str, &str); 6] = [
+const CONVENTIONS: [(&str, &str); 7] = [
     ("method", "http.request.method"),
     ("status", "http.response.status_code"),
     ("scheme", "url.scheme"),
     ("path", "url.path"),
     ("host", "server.address"),
     ("port", "server.port"),
+    ("program", "process.executable.path"),
 ];
 
 type Record = Map<String, Value>;
@@ -194,8 +195,10 @@ impl Exporter {
 /// The body is the line itself, so that a collector's copy can be verified.
 fn log_record(record: &Record, line: &[u8]) -> Value {
     let event = word(record, "event");
-    let id = Some(word(record, "id")).filter(|id| id.len() == 32);
-    let refused = word(record, "verdict") == "deny";
+    // A connection to a published port has an id, but no span.
+    let id = Some(word(record, "id")).filter(|id| id.len() == 32 && event != "inbound");
+    let refused = word(record, "verdict") == "deny"
+        || word(record, "action") == "refused" && event == "inbound";
     json!({
         "timeUnixNano": nanos(record).to_string(),
         "severityNumber": if refused { 13 } else { 9 },
@@ -233,7 +236,11 @@ fn attributes(record: &Record) -> Vec<Value> {
             Value::Number(n) => json!({ "doubleValue": n }),
             other => json!({ "stringValue": other.to_string() }),
         };
-        let known = CONVENTIONS.iter().find(|(ours, _)| *ours == field.as_str());
+        let name = match (word(record, "event"), field.as_str()) {
+            ("program", "path") => "program",
+            (_, name) => name,
+        };
+        let known = CONVENTIONS.iter().find(|(ours, _)| *ours == name);
         let key = known.map_or_else(|| format!("keystile.{field}"), |(_, key)| (*key).into());
         Some(json!({ "key": key, "value": value }))
     };

@@ -101,6 +101,9 @@ impl App {
             other_addresses.push(("transparent", listener.local_addr()?));
             doors.push((listener, Door::Transparent));
         }
+        for (listener, door) in options.listeners {
+            doors.push((Listen::Socket(listener).open()?, door));
+        }
         for &address in &options.dns_listen {
             let server = dns::Server::bind(address, &options.dns_answers).await;
             let server =
@@ -231,6 +234,13 @@ impl App {
 
     pub fn audit(&self) -> &audit::Log {
         &self.admin.gateway.audit
+    }
+
+    pub fn listeners(&self) -> proxy::Listeners {
+        proxy::Listeners {
+            gateway: self.admin.gateway.clone(),
+            closing: self.closing.clone(),
+        }
     }
 
     pub fn reload(&self) {

@@ -26,6 +26,8 @@ pub struct Options {
     /// The proxy's URL as sandboxes see it, if that is not the listen address.
     pub advertise: Option<String>,
     pub transparent: Vec<SocketAddr>,
+    /// Bound already, for a sandbox that `run` started.
+    pub listeners: Vec<(std::net::TcpListener, proxy::Door)>,
     pub dns_listen: Vec<SocketAddr>,
     pub dns_answers: Vec<IpAddr>,
     pub store: store::Location,
@@ -54,6 +56,7 @@ impl Options {
             operators: None,
             advertise: None,
             transparent: Vec::new(),
+            listeners: Vec::new(),
             dns_listen: Vec::new(),
             dns_answers: Vec::new(),
             store: store::Location::default(),
@@ -68,6 +71,7 @@ impl Options {
             parent: None,
             proxy: proxy::Settings {
                 sandbox: None,
+                namespace: None,
                 allow_anonymous: false,
                 max_per_sandbox: None,
                 max_connections: 400,

@@ -39,6 +39,8 @@ pub struct Request<'a> {
     pub code: Option<&'a str>,
     pub secret: Option<&'a str>,
     pub approval: Option<&'a str>,
+    /// The path of the client's executable, under `run`.
+    pub program: Option<&'a str>,
 }
 
 pub struct Response<'a> {
@@ -144,7 +146,7 @@ fn quote(out: &mut Vec<u8>, text: &[u8]) {
 }
 
 fields!(Request: id, sandbox, sandbox_id, role, client, service, method, scheme, host, port, path,
-    verdict, rule, code, secret; approval);
+    verdict, rule, code, secret; approval, program);
 fields!(Response: id, status, bytes_up, bytes_down, duration_ms, masked, code; tokens, spend);
 
 impl Id {

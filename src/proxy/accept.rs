@@ -11,7 +11,7 @@ use tokio_util::sync::CancellationToken;
 use super::client::Client;
 use super::peer::Peer;
 use super::report::{self, Asked, Who};
-use super::{Door, Gateway, answer, session};
+use super::{Door, Gateway, Snapshot, answer, session};
 use crate::refusal::Refusal;
 
 /// How many connections the system may hold for us to accept.
@@ -19,6 +19,27 @@ pub const BACKLOG: u32 = 4096;
 /// Connections past the cap that are being told so; any more are just closed.
 const MAX_TURNED_AWAY: usize = 16;
 const PAUSE: Duration = Duration::from_millis(50);
+
+/// Adds listeners to a running gateway.
+#[derive(Clone)]
+pub struct Listeners {
+    pub gateway: Arc<Gateway>,
+    pub closing: CancellationToken,
+}
+
+impl Listeners {
+    pub fn add(&self, listener: std::net::TcpListener, door: Door) {
+        let Self { gateway, closing } = self.clone();
+        match (listener.set_nonblocking(true)).and_then(|()| listener.try_into()) {
+            Ok(listener) => drop(tokio::spawn(accept(listener, door, gateway, closing))),
+            Err(error) => tracing::warn!("cannot use a listener: {error}"),
+        }
+    }
+
+    pub fn snapshot(&self) -> Arc<Snapshot> {
+        self.gateway.snapshot.load_full()
+    }
+}
 
 /// Runs until `closing`, and then takes those that the system has already said yes to.
 pub async fn accept(
@@ -29,7 +50,10 @@ pub async fn accept(
 ) {
     let turned_away = Arc::new(Semaphore::new(MAX_TURNED_AWAY));
     let take = |stream: TcpStream, peer: SocketAddr| {
-        let peer = Peer::new(peer);
+        let peer = match gateway.settings.namespace {
+            Some(_) => Peer::local(peer),
+            None => Peer::new(peer),
+        };
         if has_room(&gateway) {
             let _ = stream.set_nodelay(true);
             Client::spawn(&gateway, peer, |client| door.clone().serve(client, stream));

@@ -104,6 +104,8 @@ impl AsRef<[u8]> for Queued {
 pub enum Content {
     Ours(Full<Bytes>),
     Origin(Download),
+    /// From one of the sandbox's own servers.
+    Loopback(upstream::Body),
 }
 
 impl Content {
@@ -123,6 +125,7 @@ impl Body for Content {
     fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled {
         match self.get_mut() {
             Self::Ours(body) => Pin::new(body).poll_frame(cx).map_err(Into::into),
+            Self::Loopback(body) => Pin::new(body).poll_frame(cx),
             Self::Origin(download) => download.poll_frame(cx).map_err(|refusal| {
                 download.exchange.cut(Cut::Refused(refusal.clone()));
                 refusal.into()
@@ -133,6 +136,7 @@ impl Body for Content {
     fn is_end_stream(&self) -> bool {
         match self {
             Self::Ours(body) => body.is_end_stream(),
+            Self::Loopback(body) => body.is_end_stream(),
             Self::Origin(download) => download.body.is_end_stream(),
         }
     }
@@ -140,6 +144,7 @@ impl Body for Content {
     fn size_hint(&self) -> SizeHint {
         match self {
             Self::Ours(body) => body.size_hint(),
+            Self::Loopback(body) => body.size_hint(),
             Self::Origin(download) => download.body.size_hint(),
         }
     }

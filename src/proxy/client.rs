@@ -16,7 +16,7 @@ use super::connect::Handoff;
 use super::exchange::{Cut, Exchange};
 use super::peer::Peer;
 use super::visitor::Visitor;
-use crate::count::Place;
+use crate::count::{Count, Place};
 use crate::refusal::Refusal;
 
 #[derive(Default)]
@@ -38,6 +38,8 @@ pub struct Client {
     seat: OnceLock<Place>,
     /// Requests begun.
     requests: AtomicU64,
+    /// Work that has no exchange, since it does not leave the machine.
+    local_work: Count,
     /// A request head or a handshake is due, so the short timeout applies.
     pub awaited: AtomicBool,
     /// A tunnel is open, and its first request has not come.
@@ -129,6 +131,7 @@ impl Client {
             visitor: OnceLock::new(),
             seat: OnceLock::new(),
             requests: AtomicU64::new(0),
+            local_work: Count::default(),
             awaited: AtomicBool::new(true),
             unused: AtomicBool::new(false),
             close_means_end: Arc::default(),
@@ -172,6 +175,11 @@ impl Client {
         self.lulled.store(false, Relaxed);
     }
 
+    /// Keeps the watchdog from taking the connection for idle, until the result is dropped.
+    pub fn busy(&self) -> Option<Place> {
+        self.local_work.take(1, usize::MAX)
+    }
+
     pub fn track(&self, exchange: &Arc<Exchange>) {
         let mut exchanges = self.exchanges.lock();
         exchanges.retain(|exchange| exchange.strong_count() > 0);
@@ -186,6 +194,9 @@ impl Client {
 
     /// For how long the watchdog has seen the connection in its present state.
     pub fn quiet_for(&self, working: bool, now: Instant) -> Duration {
+        if self.local_work.get() > 0 {
+            *self.quiet.0.lock() = None;
+        }
         self.quiet.observe(
             (
                 self.requests.load(Relaxed),

@@ -10,6 +10,7 @@ use tokio_rustls::LazyConfigAcceptor;
 
 use super::body::Content;
 use super::client::Client;
+use super::loopback::OwnServer;
 use super::relay::Relay;
 use super::report::{self, Asked, Who};
 use super::scope::Scope;
@@ -33,6 +34,8 @@ pub enum Handoff {
     /// TLS on a redirected connection, whose port may be unknown.
     Transparent(Host, Option<u16>),
     Relay(Box<Relay>),
+    /// To one of the sandbox's own servers.
+    Loopback(Stream),
 }
 
 pub async fn handle(client: &Client, request: Request<upstream::Body>) -> Response<Content> {
@@ -67,6 +70,13 @@ pub async fn open(
     port: u16,
 ) -> Result<Handoff, (Refusal, Id)> {
     let gateway = &*client.gateway;
+    let named = (gateway.settings.namespace.as_ref().zip(host.ip()))
+        .and_then(|(namespace, address)| namespace.name_at(address));
+    let host = named.as_ref().unwrap_or(host);
+    if let Some(server) = OwnServer::at(client, host, port) {
+        let connected = rare(server.connect()).await;
+        return (connected.map(Handoff::Loopback)).map_err(|refusal| (refusal, Id::new()));
+    }
     let snapshot = gateway.snapshot.load_full();
     let admitted = match visitor.admit(&snapshot.policy, host, port) {
         Admission::Refuse(refusal) => Err(refusal),
@@ -123,6 +133,12 @@ impl Handoff {
             Self::Relay(relay) => {
                 client.close_means_end.store(true, Relaxed);
                 relay.run(stream).await;
+                None
+            }
+            Self::Loopback(mut server) => {
+                let (_busy, mut stream) = (client.busy(), stream);
+                client.close_means_end.store(true, Relaxed);
+                let _ = rare(tokio::io::copy_bidirectional(&mut stream, &mut server)).await;
                 None
             }
             Self::Inspect(host, port) => {

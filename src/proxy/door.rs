@@ -2,23 +2,31 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use rustls::ServerConfig;
 use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
+use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
 use super::client::Client;
 use super::connect::{self, Handoff, TLS_HANDSHAKE};
+use super::inbound::PublishedPort;
+use super::namespace::Namespace;
 use super::scope::Scope;
 use super::session::{self, Stage};
 use super::socks;
 use super::visitor::Visitor;
 use crate::policy::Admission;
+use crate::rare::rare;
 use crate::stream::{Stream, Tcp, peek, rewind};
 use crate::target::{Host, Scheme};
 
 const MAX_CLIENT_HELLO: usize = 64 * 1024;
+/// After this, a connection goes on without the name of its program.
+const PROGRAM_LOOKUP: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
 pub enum Door {
@@ -26,20 +34,47 @@ pub enum Door {
     Proxy(Option<Arc<ServerConfig>>),
     /// Connections that a firewall redirected.
     Transparent,
+    /// Under `run`, connections to a listed host's own port. The listener may stand for one host.
+    Direct(Option<Host>),
+    /// Under `run`, connections from the host into the sandbox.
+    Published(Arc<PublishedPort>),
 }
 
 impl Door {
     pub async fn serve(self, client: Arc<Client>, stream: TcpStream) {
         let stream = Tcp::new(stream, Some(client.close_means_end.clone()));
         let first = Box::pin(client.unless_late(async {
+            if let Some(namespace) = &client.gateway.settings.namespace
+                && !matches!(self, Self::Published(_))
+            {
+                rare(find_program(&client, &**namespace, &stream.socket)).await;
+            }
             match self {
                 Self::Proxy(tls) => proxy(&client, stream, tls).await,
-                Self::Transparent => transparent(&client, stream).await,
+                Self::Transparent => {
+                    let dialled = redirected_from(&stream.socket);
+                    let address = dialled.and_then(host_of);
+                    transparent(&client, stream, address, dialled.map(|it| it.port())).await
+                }
+                Self::Direct(host) => rare(direct(&client, stream, host)).await,
+                Self::Published(port) => {
+                    rare(port.serve(&client, stream)).await;
+                    None
+                }
             }
         }));
         if let Some(stage) = first.await.flatten() {
             session::serve(&client, stage).await;
         }
+    }
+}
+
+/// Before the first read, since a client that has its answer may be gone.
+async fn find_program(client: &Client, namespace: &dyn Namespace, stream: &TcpStream) {
+    if let (Ok(peer), Ok(local)) = (stream.peer_addr(), stream.local_addr())
+        && let Ok(Ok(path)) = timeout(PROGRAM_LOOKUP, namespace.program(peer, local)).await
+    {
+        client.peer.set_program(path.to_string_lossy().into_owned());
     }
 }
 
@@ -85,12 +120,45 @@ async fn socks(client: &Client, mut stream: Stream) -> Option<Stage> {
     Some(Stage::Handed(stream, opened.ok()?))
 }
 
+async fn direct(client: &Client, stream: Tcp, host: Option<Host>) -> Option<Stage> {
+    let dialled = stream.socket.local_addr().ok()?;
+    let (namespace, port) = (client.gateway.settings.namespace.as_ref()?, dialled.port());
+    let host = host.or_else(|| match dialled.ip() {
+        ip if ip.is_loopback() => None,
+        ip => namespace.name_at(ip).or_else(|| host_of(dialled)),
+    });
+    // The client's protocol is unknown, so a reset is the only way to say no.
+    client.close_means_end.store(true, Relaxed);
+    if let Some(host) = &host {
+        let snapshot = client.gateway.snapshot.load_full();
+        let visitor = Visitor::identify(client, &snapshot, None).await;
+        let admission = match &visitor {
+            Ok(visitor) => visitor.admit(&snapshot.policy, host, port),
+            Err(refusal) => Admission::Refuse(refusal.clone()),
+        };
+        // At once, since the client may be waiting for the server to speak.
+        if let Admission::Refuse(refusal) = admission {
+            connect::refuse(client, visitor.as_ref().ok(), Some((host, port)), refusal).await;
+            return None;
+        }
+    }
+    let stage = transparent(client, stream, host, Some(port)).await?;
+    client.close_means_end.store(false, Relaxed);
+    Some(stage)
+}
+
+fn host_of(address: SocketAddr) -> Option<Host> {
+    Host::parse(&address.ip().to_string()).ok()
+}
+
 /// The address that the client dialled gives only the port: the gateway resolves the name itself,
 /// so a client cannot pair an allowed name with an address of its choosing.
-async fn transparent(client: &Client, stream: Tcp) -> Option<Stage> {
-    let dialled = redirected_from(&stream.socket);
-    let port = dialled.map(|address| address.port());
-    let address = dialled.and_then(|address| Host::parse(&address.ip().to_string()).ok());
+async fn transparent(
+    client: &Client,
+    stream: Tcp,
+    address: Option<Host>,
+    port: Option<u16>,
+) -> Option<Stage> {
     let snapshot = client.gateway.snapshot.load_full();
     // A stranger is let in as far as its first request, whose refusal can say why.
     let visitor = Visitor::identify(client, &snapshot, None).await.ok();

@@ -9,7 +9,10 @@ mod connect;
 mod door;
 mod exchange;
 mod hop;
+mod inbound;
 mod leaks;
+mod loopback;
+mod namespace;
 mod peer;
 mod pipeline;
 mod relay;
@@ -29,10 +32,12 @@ use std::time::Duration;
 
 use arc_swap::ArcSwap;
 
-pub use accept::{BACKLOG, accept};
+pub use accept::{BACKLOG, Listeners, accept};
 pub use call::RefusalTap;
 pub use client::Clients;
 pub use door::Door;
+pub use inbound::PublishedPort;
+pub use namespace::Namespace;
 pub use share::Shares;
 pub use snapshot::Snapshot;
 pub use watchdog::{follow_store, watch};
@@ -68,6 +73,8 @@ pub struct Gateway {
 pub struct Settings {
     /// Every client is this sandbox, with no login.
     pub sandbox: Option<Arc<Sandbox>>,
+    /// That sandbox's network, if the gateway can see into it.
+    pub namespace: Option<Arc<dyn Namespace>>,
     /// Whether a policy without roles may serve whoever connects.
     pub allow_anonymous: bool,
     pub max_connections: usize,

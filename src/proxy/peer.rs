@@ -2,19 +2,43 @@
 
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 #[derive(Clone)]
 pub struct Peer {
     ip: IpAddr,
     text: Arc<str>,
+    /// Only where the gateway can look it up.
+    program: Option<Arc<OnceLock<String>>>,
 }
 
 impl Peer {
     pub fn new(address: SocketAddr) -> Self {
         let ip = address.ip().to_canonical();
         let text = SocketAddr::new(ip, address.port()).to_string().into();
-        Self { ip, text }
+        Self {
+            ip,
+            text,
+            program: None,
+        }
+    }
+
+    /// With room for the path of its program.
+    pub fn local(address: SocketAddr) -> Self {
+        Self {
+            program: Some(Arc::default()),
+            ..Self::new(address)
+        }
+    }
+
+    pub fn set_program(&self, path: String) {
+        if let Some(program) = &self.program {
+            let _ = program.set(path);
+        }
+    }
+
+    pub fn program(&self) -> Option<&str> {
+        Some(self.program.as_ref()?.get()?)
     }
 
     pub fn ip(&self) -> IpAddr {

@@ -14,6 +14,7 @@ use super::body::Content;
 use super::call::Call;
 use super::client::Client;
 use super::exchange::{Clearance, Exchange, Subject};
+use super::loopback::OwnServer;
 use super::relay::Relay;
 use super::reply::{self, Treatment};
 use super::report::{self, Asked, Who};
@@ -35,6 +36,11 @@ pub async fn handle(
 ) -> Response<Content> {
     let arrived = Instant::now();
     let (head, body) = request.into_parts();
+    if matches!(scope, Scope::Proxy)
+        && let Some(server) = OwnServer::named_by(client, &head)
+    {
+        return rare(server.forward(client, head, body)).await;
+    }
     let form = Form::of(&head, scope);
     let snapshot = client.gateway.snapshot.load_full();
 

@@ -182,6 +182,7 @@ pub fn request(
     decision: &Decision<'_>,
 ) -> audit::Commit {
     let [method, host, path] = shown(snapshot, asked);
+    let program = (who.peer.program()).map(|path| snapshot.all_secrets.text(path));
     let record = audit::Request {
         id: decision.id,
         sandbox: who.sandbox.map(|sandbox| &*sandbox.name),
@@ -201,6 +202,7 @@ pub fn request(
         code: decision.code,
         secret: decision.secret,
         approval: decision.approval,
+        program: (program.as_deref()).map(|path| text::cut(path, audit::MAX_PATH)),
     };
     gateway.audit.commit("request", &record)
 }

@@ -7,7 +7,7 @@ import { $, ask, facts, h, list, meter, number, pill, text } from "./dom.js";
 const KEPT = 5000;
 const SHOWN = 100;
 const LABELS = { allow: "Allowed", deny: "Refused", ask: "Approved", observe: "Observed" };
-const SEARCHED = ["sandbox", "role", "service", "method", "host", "path", "rule", "code", "secret", "id"];
+const SEARCHED = ["sandbox", "role", "service", "method", "host", "path", "rule", "code", "secret", "program", "id"];
 
 /** By id, oldest first. Each gains its `response` when that arrives. */
 const requests = new Map();
@@ -97,6 +97,7 @@ function describe(request) {
     ["Sandbox", request.sandbox],
     ["Role", request.role],
     ["Client", request.client],
+    ["Program", request.program],
     ["Method", request.method],
     ["Host", request.host && `${request.host}:${request.port}`],
     ["Path", request.path],

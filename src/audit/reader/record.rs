@@ -6,7 +6,9 @@ use time::OffsetDateTime;
 use time::format_description::well_known::Rfc3339;
 
 /// The events whose fields must have the types below. Any other may use the names as it likes.
-const UNDERSTOOD: [&str; 4] = ["request", "response", "refusals", "approval"];
+const UNDERSTOOD: [&str; 6] = [
+    "request", "response", "refusals", "approval", "inbound", "program",
+];
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -30,6 +32,9 @@ pub struct Record {
     pub rule: Option<String>,
     pub code: Option<String>,
     pub secret: Option<String>,
+    pub program: Option<String>,
+    /// Of a published port.
+    pub host_port: Option<u16>,
     pub status: Option<u16>,
     pub bytes_up: Option<u64>,
     pub bytes_down: Option<u64>,
@@ -37,7 +42,7 @@ pub struct Record {
     pub masked: Option<u64>,
     pub tokens: Option<u64>,
     pub spend: Option<f64>,
-    /// Of refusals that the log did not list.
+    /// Of refusals that the log did not list, or of a program's starts.
     pub count: u64,
     pub action: Option<String>,
     /// As the log has it.

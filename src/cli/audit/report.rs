@@ -19,6 +19,9 @@ const CSV_KEYS: [&str; 9] = [
     "table", "sandbox", "sandbox_id", "role", "service", "secret", "host", "code", "rule",
 ];
 
+/// At the end of the sheet, so that released columns keep their places.
+const CSV_LAST: [&str; 5] = ["program", "starts", "host_port", "port", "connections"];
+
 /// Sum up what each sandbox reached, with which secret, at what cost, and what was refused
 #[derive(clap::Args)]
 pub struct Args {
@@ -70,6 +73,7 @@ fn tables(out: &mut impl Write, summary: &Summary) -> io::Result<()> {
         masked,
         tokens,
         spend,
+        ..,
     ] = COUNTS.map(|name| shown(&total, name));
     writeln!(
         out,
@@ -127,6 +131,8 @@ fn json(out: &mut impl Write, summary: &Summary, skipped: u64) -> io::Result<()>
 fn csv(out: &mut impl Write, summary: &Summary) -> io::Result<()> {
     let mut columns = [&CSV_KEYS[..], &COUNTS[..]].concat();
     columns.extend(DECISION.iter().filter(|name| !CSV_KEYS.contains(name)));
+    columns.retain(|name| !CSV_LAST.contains(name));
+    columns.extend(CSV_LAST);
     output::csv_header(out, &columns)?;
     let mut write = |table: &str, mut row: Row| {
         row.insert("table".into(), table.into());

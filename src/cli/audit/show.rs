@@ -14,10 +14,11 @@ use crate::text::ascii_json;
 const PAGE: usize = 1000;
 
 #[rustfmt::skip]
-const CSV_COLUMNS: [&str; 29] = [
+const CSV_COLUMNS: [&str; 31] = [
     "time", "event", "id", "sandbox", "sandbox_id", "role", "client", "service", "method", "scheme",
     "host", "port", "path", "verdict", "rule", "code", "secret", "approval", "status", "bytes_up",
     "bytes_down", "duration_ms", "masked", "tokens", "spend", "error", "action", "operator", "count",
+    "program", "host_port",
 ];
 
 /// What the table leaves out of an event's details, or shows in a column of its own.
@@ -32,7 +33,7 @@ pub struct Args {
     #[command(flatten)]
     selection: Selection,
 
-    /// The kind of record to list, such as approval or refusals, or all (repeatable)
+    /// The kind of record to list, such as approval, program or inbound, or all (repeatable)
     #[arg(long, env = "KEYSTILE_AUDIT_EVENT", default_value = "request")]
     event: Vec<String>,
 
@@ -160,7 +161,10 @@ fn cells(record: &Record, row: &Row) -> Vec<String> {
     let result = ["status", "code", "error"].map(get);
     let result: Vec<_> = result.into_iter().filter(|text| !text.is_empty()).collect();
     let origin = cell(Some(&json!(record.origin())));
-    let request = format!("{} {origin}{}", get("method"), get("path"));
+    let mut request = format!("{} {origin}{}", get("method"), get("path"));
+    if record.program.is_some() {
+        request += &format!(" by {}", get("program"));
+    }
     let [verdict, secret, rule] = ["verdict", "secret", "rule"].map(get);
     vec![
         time,

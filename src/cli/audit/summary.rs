@@ -16,9 +16,9 @@ const MAX_KEY: usize = 512;
 const PARTS_OF_MONEY: f64 = 1e9;
 
 #[rustfmt::skip]
-pub const COUNTS: [&str; 10] = [
+pub const COUNTS: [&str; 12] = [
     "requests", "allowed", "observed", "refused", "failed", "bytes_up", "bytes_down", "masked",
-    "tokens", "spend",
+    "tokens", "spend", "starts", "connections",
 ];
 
 #[rustfmt::skip]
@@ -26,9 +26,12 @@ pub const DECISION: [&str; 10] = [
     "time", "action", "operator", "approval", "sandbox", "rule", "method", "host", "path", "reason",
 ];
 
+/// The events of requests.
+const OUTBOUND: &[&str] = &["request", "response", "refusals"];
+
 pub struct Summary {
     pub total: Counts,
-    pub tables: [Table; 6],
+    pub tables: [Table; 8],
     /// The latest decisions on approvals.
     pub decisions: VecDeque<Row>,
     pub dropped_decisions: u64,
@@ -40,7 +43,8 @@ pub struct Table {
     pub keys: &'static [&'static str],
     /// The counts that a terminal shows. Rows are sorted by the first.
     pub shown: &'static [&'static str],
-    /// Whether a record belongs here.
+    events: &'static [&'static str],
+    /// Whether a record of those events belongs here.
     takes: fn(&Record, &Counts) -> bool,
     rows: BTreeMap<Vec<Option<String>>, Counts>,
     /// Whatever came with a new key once the table was full.
@@ -95,6 +99,24 @@ impl Summary {
                 &["refused"],
                 |_, counts| counts.get("refused") > 0,
             ),
+            Table {
+                events: &["request", "program"],
+                ..Table::new(
+                    "programs",
+                    &["sandbox", "program"],
+                    &["requests", "refused", "starts"],
+                    |record, _| record.event == "program" || record.program.is_some(),
+                )
+            },
+            Table {
+                events: &["inbound"],
+                ..Table::new(
+                    "published",
+                    &["sandbox", "host_port", "port"],
+                    &["connections", "refused", "failed", "bytes_up", "bytes_down"],
+                    |_, _| true,
+                )
+            },
         ];
         Self {
             total: Counts::default(),
@@ -108,9 +130,12 @@ impl Summary {
     pub fn add(&mut self, record: &Record) {
         match (record.event.as_str(), record.action.as_deref()) {
             ("approval", Some("approved" | "rejected" | "expired")) => self.add_decision(record),
-            ("request" | "response" | "refusals", _) => {
+            (event @ ("request" | "response" | "refusals" | "program" | "inbound"), _) => {
                 let counts = Counts::of(record);
-                self.total.add(&counts);
+                self.total.add(&match event {
+                    "program" | "inbound" => counts.only(&["starts", "connections"]),
+                    _ => counts,
+                });
                 (self.tables.iter_mut()).for_each(|table| table.add(record, &counts));
             }
             _ => return,
@@ -153,6 +178,7 @@ impl Table {
             name,
             keys,
             shown,
+            events: OUTBOUND,
             takes,
             rows: BTreeMap::new(),
             others: None,
@@ -160,7 +186,7 @@ impl Table {
     }
 
     fn add(&mut self, record: &Record, counts: &Counts) {
-        if !(self.takes)(record, counts) {
+        if !self.events.contains(&record.event.as_str()) || !(self.takes)(record, counts) {
             return;
         }
         let key: Vec<_> = self.keys.iter().map(|name| key(record, name)).collect();
@@ -201,6 +227,10 @@ fn key(record: &Record, name: &str) -> Option<String> {
         "secret" => &record.secret,
         "rule" => &record.rule,
         "host" => &record.origin(),
+        "program" if record.event == "program" => &record.path,
+        "program" => &record.program,
+        "port" => &record.port.map(|port| port.to_string()),
+        "host_port" => &record.host_port.map(|port| port.to_string()),
         "code" if record.event == "refusals" => &Some("(not listed)".to_owned()),
         "code" => &record.code,
         _ => &None,
@@ -214,6 +244,8 @@ impl Counts {
             "request" if record.was_let_out() => (1, 0),
             "request" => (0, 1),
             "refusals" => (0, record.count),
+            "inbound" => return Self::of_inbound(record),
+            "program" => return Self::named(&[("starts", record.count)]),
             // A response whose request is in no log that was read still cost what it did.
             _ => (0, 0),
         };
@@ -231,7 +263,30 @@ impl Counts {
             end.masked.unwrap_or(0),
             end.tokens.unwrap_or(0),
             (end.spend.unwrap_or(0.0) * PARTS_OF_MONEY).round() as u64,
+            0,
+            0,
         ])
+    }
+
+    fn of_inbound(record: &Record) -> Self {
+        let is = |action| record.action.as_deref() == Some(action);
+        let failed = is("closed") && record.code.as_deref() == Some("upstream_failed");
+        Self::named(&[
+            ("connections", (!is("closed")).into()),
+            ("refused", is("refused").into()),
+            ("failed", failed.into()),
+            ("bytes_up", record.bytes_up.unwrap_or(0)),
+            ("bytes_down", record.bytes_down.unwrap_or(0)),
+        ])
+    }
+
+    fn named(counts: &[(&str, u64)]) -> Self {
+        let count = |name| counts.iter().find(|(own, _)| *own == name);
+        Self(COUNTS.map(|name| count(name).map_or(0, |&(_, count)| count)))
+    }
+
+    fn only(&self, names: &[&str]) -> Self {
+        Self(COUNTS.map(|name| u64::from(names.contains(&name)) * self.get(name)))
     }
 
     fn add(&mut self, other: &Self) {

@@ -1,59 +1,137 @@
 //! Ports into the sandbox, and the names that it can dial without knowing of a proxy.
 
+use std::io::ErrorKind;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener};
+use std::sync::Arc;
+
+use anyhow::{Context, bail, ensure};
+
 use super::Plan;
 use crate::app::{App, Options};
+use crate::config::Publish;
 use crate::jail::Additions;
+use crate::jail::network::{Listed, Network, PROXY_PORT, lacks_ipv6};
 use crate::jail::process::Jail;
-use crate::policy::{Names, Policy};
+use crate::proxy::{Door, PublishedPort};
+
+/// Only spellings that every client reads alike. The host name is left to the gateway, since
+/// clients match these as suffixes, and a machine called `dev` would take `*.dev` along.
+const NO_PROXY: &str = "localhost,127.0.0.1,::1";
 
 #[derive(clap::Args)]
-pub struct PortFlags {}
+pub struct PortFlags {
+    /// Make a server in the sandbox reachable on this machine's loopback (repeatable)
+    #[arg(
+        long,
+        env = "KEYSTILE_PUBLISH",
+        value_name = "[HOST_PORT:]PORT",
+        value_delimiter = ','
+    )]
+    publish: Vec<Publish>,
+}
 
 /// Lasts as long as the gateway.
+#[derive(Default)]
 pub struct Ports {
-    no_proxy: String,
+    role: Arc<str>,
+    listed: Listed,
+    published: Vec<(TcpListener, Door)>,
+    network: Option<Arc<Network>>,
 }
 
 impl PortFlags {
     /// Before anything starts.
     pub fn bind(&self, plan: &Plan) -> anyhow::Result<Ports> {
+        if !plan.isolated {
+            ensure!(
+                self.publish.is_empty(),
+                "--no-isolation needs no --publish: the command's servers are on this machine's \
+                 loopback already"
+            );
+            return Ok(Ports::default());
+        }
+        let listed = Listed::new(plan.config.policy.services_of(&plan.sandbox.role));
+        // A flag moves the policy's entry for its port, so that two runs can share a policy.
+        let is_moved = |entry: &Publish| self.publish.iter().any(|flag| flag.port == entry.port);
+        let mut all = plan.config.run.publish.clone();
+        all.retain(|entry| !is_moved(entry));
+        all.extend(&self.publish);
+        all.sort();
+        all.dedup();
+        if let Some([one, other]) =
+            (all.windows(2)).find(|pair| matches!(pair, [a, b] if a.host_port == b.host_port))
+        {
+            bail!("cannot publish both {one} and {other}: give each its own host port");
+        }
+        let mut published = Vec::new();
+        for entry in all {
+            let listeners = listen(entry, &listed);
+            let listeners = listeners.with_context(|| format!("cannot publish {entry}"))?;
+            let port = Arc::new(PublishedPort::new(entry.host_port, entry.port));
+            let door = Door::Published(port);
+            published.extend(listeners.into_iter().map(|it| (it, door.clone())));
+        }
         Ok(Ports {
-            no_proxy: own_loopback(&plan.config.policy),
+            role: plan.sandbox.role.clone(),
+            listed,
+            published,
+            network: None,
         })
     }
+}
+
+/// On both addresses of `localhost`, or a browser could reach another server by that name.
+fn listen(
+    Publish { host_port, port }: Publish,
+    listed: &Listed,
+) -> anyhow::Result<Vec<TcpListener>> {
+    ensure!(
+        port != PROXY_PORT && !listed.takes(port),
+        "in the sandbox, port {port} is the gateway's, and other users of this machine could use \
+         your secrets through it. Have the server listen on another port"
+    );
+    let mut listeners = Vec::new();
+    for ip in [
+        IpAddr::from(Ipv4Addr::LOCALHOST),
+        Ipv6Addr::LOCALHOST.into(),
+    ] {
+        match TcpListener::bind((ip, host_port)) {
+            Ok(listener) => listeners.push(listener),
+            Err(error) if ip.is_ipv6() && lacks_ipv6(&error) => {}
+            Err(error) => {
+                let why = match error.kind() {
+                    ErrorKind::AddrInUse => "is taken. Stop what listens there, or choose",
+                    ErrorKind::PermissionDenied => "is only for root. Choose",
+                    _ => return Err(error.into()),
+                };
+                let free = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?
+                    .local_addr()?
+                    .port();
+                bail!("port {host_port} of this machine {why} another: --publish {free}:{port}");
+            }
+        }
+    }
+    Ok(listeners)
 }
 
 impl Ports {
     /// Once the sandbox's namespaces exist, before the gateway starts. Only under isolation.
-    pub fn attach(&mut self, _jail: &Jail, _options: &mut Options) -> anyhow::Result<()> {
+    pub fn attach(&mut self, jail: &Jail, options: &mut Options) -> anyhow::Result<()> {
+        let network = Arc::new(Network::new(jail, std::mem::take(&mut self.listed))?);
+        options.listeners.extend(network.listen_on_loopback()?);
+        options.listeners.append(&mut self.published);
+        options.proxy.namespace = Some(network.clone());
+        self.network = Some(network);
         Ok(())
     }
 
     /// Once the gateway runs, before the command starts. Only under isolation.
-    pub fn serve(&mut self, _app: &App) -> anyhow::Result<Additions> {
+    pub fn serve(&mut self, app: &App) -> anyhow::Result<Additions> {
+        let network = self.network.as_ref().context("there is no sandbox")?;
         let names = ["NO_PROXY", "no_proxy"];
         Ok(Additions {
-            variables: names
-                .map(|name| (name.into(), self.no_proxy.clone()))
-                .into(),
-            files: Vec::new(),
+            variables: names.map(|name| (name.into(), NO_PROXY.into())).into(),
+            files: network.serve_names(app.listeners(), self.role.clone())?,
         })
     }
-}
-
-/// NO_PROXY in the jail, whose loopback is its own: the command reaches the servers that it
-/// starts. A name that a service lists still goes to the gateway.
-fn own_loopback(policy: &Policy) -> String {
-    let is_listed = |name: &str| {
-        let mut hosts = policy.services().iter().flat_map(|service| &service.hosts);
-        hosts.any(|pattern| match &pattern.names {
-            Names::Exact(host) | Names::OneLabelUnder(host) | Names::AnyUnder(host) => {
-                host.as_str() == name || host.as_str().ends_with(&format!(".{name}"))
-            }
-            Names::All => false,
-        })
-    };
-    let names = ["localhost", "127.0.0.1"].into_iter();
-    let unlisted: Vec<_> = names.filter(|name| !is_listed(name)).collect();
-    unlisted.join(",")
 }

@@ -36,7 +36,7 @@ pub async fn serve(client: &Arc<Client>, mut stream: Stream, scope: Arc<Scope>) 
             match reply.body_mut() {
                 // hyper would send it.
                 ours @ Content::Ours(_) if is_head => *ours = Content::empty(),
-                Content::Ours(_) => {}
+                Content::Ours(_) | Content::Loopback(_) => {}
                 Content::Origin(download) => download.is_queued = true,
             }
             Ok::<_, Infallible>(reply)

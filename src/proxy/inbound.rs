@@ -1,0 +1,200 @@
+//! A connection from the host to a port that `run` published.
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use serde::Serialize;
+use tokio::io::copy_bidirectional;
+use tokio_util::io::{InspectReader, InspectWriter};
+
+use super::client::Client;
+use super::namespace;
+use crate::audit::Id;
+use crate::count::Count;
+use crate::refusal::Refusal;
+use crate::sandbox::Sandbox;
+use crate::stream::Tcp;
+
+/// On each published port.
+const MAX_CONNECTIONS: usize = 256;
+/// How often an open connection asks whether its sandbox has ended.
+const REVIEW: Duration = Duration::from_millis(200);
+const LOOPBACK: [IpAddr; 2] = [
+    IpAddr::V4(Ipv4Addr::LOCALHOST),
+    IpAddr::V6(Ipv6Addr::LOCALHOST),
+];
+
+pub struct PublishedPort {
+    host_port: u16,
+    port: u16,
+    connections: Count,
+}
+
+#[derive(Serialize)]
+struct Record<'a> {
+    action: &'static str,
+    id: Id,
+    sandbox: &'a str,
+    sandbox_id: &'a str,
+    role: &'a str,
+    client: &'a str,
+    host_port: u16,
+    port: u16,
+    code: Option<&'static str>,
+    #[serde(flatten)]
+    totals: Option<Totals>,
+}
+
+/// Up is out of the sandbox, as in a `response` record.
+#[derive(Serialize)]
+struct Totals {
+    bytes_up: u64,
+    bytes_down: u64,
+    duration_ms: u64,
+}
+
+struct Connection<'a> {
+    id: Id,
+    client: &'a Client,
+    sandbox: &'a Arc<Sandbox>,
+    published: &'a PublishedPort,
+}
+
+/// A connection that is on record. Dropping it writes the closing record.
+struct Recorded<'a> {
+    connection: Connection<'a>,
+    opened: Instant,
+    bytes_up: AtomicU64,
+    bytes_down: AtomicU64,
+    code: Mutex<Option<&'static str>>,
+}
+
+impl PublishedPort {
+    pub fn new(host_port: u16, port: u16) -> Self {
+        Self {
+            host_port,
+            port,
+            connections: Count::default(),
+        }
+    }
+
+    pub(super) async fn serve(&self, client: &Client, stream: Tcp) {
+        let gateway = &client.gateway;
+        let Some(sandbox) = &gateway.settings.sandbox else {
+            return;
+        };
+        // A connection that is refused or cut gets a reset.
+        client.close_means_end.store(true, Relaxed);
+        let _busy = client.busy();
+        let connection = Connection {
+            id: Id::new(),
+            client,
+            sandbox,
+            published: self,
+        };
+        if let Err(refusal) = connection.admit().await {
+            if gateway.audit.lists_refusal_of(&sandbox.id) {
+                let record = connection.record("refused", Some(refusal.code()));
+                gateway.audit.note("inbound", &record);
+            }
+            return;
+        }
+        let written = (gateway.audit).commit("inbound", &connection.record("opened", None));
+        if written.await.is_err() {
+            return;
+        }
+        let recorded = Recorded {
+            connection,
+            opened: Instant::now(),
+            bytes_up: AtomicU64::new(0),
+            bytes_down: AtomicU64::new(0),
+            code: Mutex::new(Some("shutdown")),
+        };
+        let code = tokio::select! {
+            refusal = recorded.connection.revoked() => Some(refusal.code()),
+            relayed = recorded.relay(stream) => relayed.err(),
+        };
+        *recorded.code.lock() = code;
+    }
+}
+
+impl Connection<'_> {
+    async fn admit(&self) -> Result<(), Refusal> {
+        self.confirm().await?;
+        let full = || Refusal::Overloaded("the published port has too many connections".into());
+        let connections = &self.published.connections;
+        (self.client).seat(|| connections.take(1, MAX_CONNECTIONS).ok_or_else(full))
+    }
+
+    async fn confirm(&self) -> Result<(), Refusal> {
+        if !self.sandbox.is_live() {
+            return Err(Refusal::Unauthenticated("this sandbox has ended".into()));
+        }
+        let gateway = &self.client.gateway;
+        let policy = &gateway.snapshot.load_full().policy;
+        gateway.limits.check_suspended(self.sandbox, policy).await
+    }
+
+    async fn revoked(&self) -> Refusal {
+        loop {
+            tokio::time::sleep(REVIEW).await;
+            if let Err(refusal) = self.confirm().await {
+                return refusal;
+            }
+        }
+    }
+
+    fn record(&self, action: &'static str, code: Option<&'static str>) -> Record<'_> {
+        Record {
+            action,
+            id: self.id,
+            sandbox: &self.sandbox.name,
+            sandbox_id: &self.sandbox.id,
+            role: &self.sandbox.role,
+            client: self.client.peer.as_str(),
+            host_port: self.published.host_port,
+            port: self.published.port,
+            code,
+            totals: None,
+        }
+    }
+}
+
+impl Recorded<'_> {
+    /// The error is the closing record's code.
+    async fn relay(&self, mut outside: Tcp) -> Result<(), &'static str> {
+        let Connection {
+            client, published, ..
+        } = self.connection;
+        let connected = match &client.gateway.settings.namespace {
+            Some(namespace) => namespace::connect(namespace, &LOOPBACK, published.port).await,
+            None => Err(io::ErrorKind::NotConnected.into()),
+        };
+        let inside = connected.map_err(|_| "upstream_failed")?;
+        let inside = Tcp::new(inside, Some(Arc::new(AtomicBool::new(true))));
+        let add = |sum: &AtomicU64, bytes: &[u8]| _ = sum.fetch_add(bytes.len() as u64, Relaxed);
+        let inside = InspectReader::new(inside, |bytes| add(&self.bytes_up, bytes));
+        let mut inside = InspectWriter::new(inside, |bytes| add(&self.bytes_down, bytes));
+        let copied = copy_bidirectional(&mut outside, &mut inside).await;
+        copied.map(drop).map_err(|_| "reset")
+    }
+}
+
+impl Drop for Recorded<'_> {
+    fn drop(&mut self) {
+        let record = Record {
+            totals: Some(Totals {
+                bytes_up: self.bytes_up.load(Relaxed),
+                bytes_down: self.bytes_down.load(Relaxed),
+                duration_ms: self.opened.elapsed().as_millis() as u64,
+            }),
+            ..self.connection.record("closed", *self.code.lock())
+        };
+        (self.connection.client.gateway.audit).note("inbound", &record);
+    }
+}
