@@ -1,11 +1,13 @@
 """The processes of `keystile run`: signals, streams, limits, nesting and the terminal."""
 
 import contextlib
+import ctypes
 import fcntl
 import json
 import os
 import re
 import signal
+import socket
 import struct
 import subprocess
 import termios
@@ -178,6 +180,39 @@ def test_ubuntus_restriction_gets_one_command_that_installs_the_profile(user):
         profile = profile.replace("abi/4.0", "abi/3.0").replace("userns,", "")
     path = user.write("profile", profile)
     run("apparmor_parser", "--skip-kernel-load", "--skip-cache", path, home=user.home)
+
+
+def test_landlock_refuses_a_host_socket_that_appears_later(user, stack):
+    def listen(name):
+        # Bound under one name and then moved, so that no list of the kernel's shows its place.
+        server = stack.enter_context(socket.socket(socket.AF_UNIX))
+        server.bind(str(user.root / "new"))
+        server.listen()
+        (user.root / "new").chmod(0o777)
+        (user.root / "new").rename(user.home / name)
+
+    code = """
+import os, socket
+own = socket.socket(socket.AF_UNIX)
+own.bind("own")
+own.listen()
+os.mkdir("folder")
+os.rename("own", "folder/own")
+input("ready ")
+names = ["folder/own", "../given", "deep/late"]
+print(*(socket.socket(socket.AF_UNIX).connect_ex(name) == 0 for name in names))
+"""
+    user.write("app/script.py", code)
+    (user.app / "deep").mkdir()
+    listen("given")
+    with user.start(f"{PYTHON} script.py", "--write=../given") as command:
+        command.expect("ready")
+        listen("app/deep/late")
+        command.send("")
+        _, own, given, late = command.finish().stdout.split()
+    abi = ctypes.CDLL(None).syscall(444, None, 0, 1)  # landlock_create_ruleset's version query
+    assert (own, given) == ("True", "True")
+    assert late == "False" or abi < 9
 
 
 def programs(user, script, *flags):

@@ -44,6 +44,9 @@ impl ConfinementFlags {
                  here. Under systemd, start keystile with `systemd-run --user --scope`",
             );
         }
+        if plan.nested && plan.isolated && rustix::process::geteuid().is_root() {
+            announce("a command of root's cannot make a sandbox of its own; use another user");
+        }
         Ok(Confinement {
             timeout: self.timeout,
             cpu_time: self.cpu_time,

@@ -1,5 +1,6 @@
 //! The jail from outside: starts bubblewrap and talks to the first process within.
 
+use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Write};
 use std::net::TcpListener;
@@ -37,6 +38,7 @@ pub struct Jail {
     udp_socket: OwnedFd,
     terminal: Option<Terminal>,
     streams: Streams,
+    sockets: Vec<OsString>,
 }
 
 impl Jail {
@@ -92,6 +94,7 @@ impl Jail {
                 udp_socket,
                 terminal,
                 streams,
+                sockets: view.given_sockets().map(Into::into).collect(),
             },
             listener.into(),
         ))
@@ -168,6 +171,7 @@ impl Jail {
             streams: self.streams.sources,
             has_terminal: self.terminal.is_some(),
             has_cgroup: job.confinement.cgroup.is_some(),
+            sockets: self.sockets.clone(),
             in_job,
             job,
         };

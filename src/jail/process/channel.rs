@@ -5,6 +5,7 @@
 //! `Report`s come out. Nothing passes through a command line or an environment, which /proc would
 //! show.
 
+use std::ffi::OsString;
 use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, OwnedFd};
@@ -38,6 +39,8 @@ pub struct Start {
     /// `run` has a controlling terminal, so it is part of a shell's job.
     pub in_job: bool,
     pub has_cgroup: bool,
+    /// The host's sockets that the command may use.
+    pub sockets: Vec<OsString>,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -82,6 +82,9 @@ fn prepare(socket: &UnixStream, start: &Start) -> anyhow::Result<(Command, Optio
     streams::receive(socket, start.streams, pty.as_ref(), &mut command)?;
 
     kernel::confine(start.job.confinement.nested)?;
+    if !start.job.confinement.nested {
+        kernel::refuse_host_sockets(&start.sockets).context("cannot close the host's sockets")?;
+    }
     let listener = execs::intercept().map_err(|why| why.to_string());
     channel::send_message(socket, &listener.as_ref().err())?;
     if let Ok(listener) = listener {

@@ -1,10 +1,15 @@
-//! What only Linux has: the system call filter, and two calls on pipes.
+//! What only Linux has: the system call filter, Landlock, and two calls on pipes.
 
 use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::io;
 use std::os::fd::BorrowedFd;
 
 use anyhow::Context;
+use landlock::{
+    AccessFs, CompatLevel, Compatible, PathBeneath, PathFd, Ruleset, RulesetAttr,
+    RulesetCreatedAttr,
+};
 use rustix::io::Errno;
 use rustix::pipe::{self, SpliceFlags};
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
@@ -68,6 +73,24 @@ pub fn confine(nested: bool) -> anyhow::Result<()> {
     // Programs fall back when told that the kernel lacks a call.
     let absent = [ADD_KEY, REQUEST_KEY, KEYCTL, IO_URING_SETUP, CLONE3];
     refuse(absent.map(|call| (call, Vec::new())), Errno::NOSYS)
+}
+
+/// Where the kernel can, refuses every Unix socket that was made outside, but for those `given`.
+/// It also forbids mounting, so it is not for a nested sandbox.
+pub fn refuse_host_sockets(given: &[OsString]) -> anyhow::Result<()> {
+    let ruleset = Ruleset::default().set_compatibility(CompatLevel::HardRequirement);
+    let Ok(ruleset) = ruleset.handle_access(AccessFs::ResolveUnix | AccessFs::Refer) else {
+        return Ok(());
+    };
+    // Under any ruleset, moving a file to another folder needs a rule.
+    let moves = PathBeneath::new(PathFd::new("/")?, AccessFs::Refer);
+    let mut ruleset = ruleset.create()?.add_rule(moves)?;
+    for socket in given {
+        let rule = PathBeneath::new(PathFd::new(socket)?, AccessFs::ResolveUnix);
+        ruleset = ruleset.add_rule(rule)?;
+    }
+    ruleset.restrict_self()?;
+    Ok(())
 }
 
 /// Leaves the pipe room for one buffer.

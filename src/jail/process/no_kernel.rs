@@ -7,6 +7,10 @@ pub fn confine(_nested: bool) -> anyhow::Result<()> {
     anyhow::bail!("isolation needs Linux")
 }
 
+pub fn refuse_host_sockets(_: &[std::ffi::OsString]) -> anyhow::Result<()> {
+    anyhow::bail!("isolation needs Linux")
+}
+
 pub fn shrink_pipe(_: BorrowedFd<'_>) -> io::Result<()> {
     Err(io::ErrorKind::Unsupported.into())
 }
