@@ -39,7 +39,6 @@ impl Pty {
 
 /// A group that holds one zombie. It must be in the foreground before the command starts, and
 /// cannot be this process's own: that one is orphaned, so the kernel would drop its SIGTSTP.
-#[expect(clippy::zombie_processes, reason = "process 1 reaps every child")]
 fn new_group() -> io::Result<Pid> {
     let mut command = Command::new("/proc/self/exe");
     command.arg("--version").process_group(0);

@@ -65,6 +65,17 @@ impl Signals {
         Ok(())
     }
 
+    /// Waits for one that asks for more than a pause.
+    pub async fn next_to_end(&mut self) {
+        loop {
+            match self.next().await {
+                Signal::TSTP => suspend(),
+                Signal::CONT => {}
+                _ => return,
+            }
+        }
+    }
+
     pub async fn next(&mut self) -> Signal {
         poll_fn(|context| {
             if let Some(suspensions) = &mut self.suspensions

@@ -14,6 +14,7 @@ use std::process::Command;
 
 use anyhow::{Context, ensure};
 use rustix::event::{PollFd, PollFlags, poll};
+use rustix::fs::{Access, access};
 use rustix::io::{ioctl_fionread, retry_on_intr};
 use rustix::stdio;
 use serde::{Deserialize, Serialize};
@@ -72,7 +73,9 @@ impl Streams {
             "standard input is a folder, through which the command could reach every file"
         );
         let path = fs::read_link("/proc/self/fd/0")?;
-        let first = if metadata.is_file() && is_same(fs::metadata(&path), input) {
+        let has_name =
+            is_same(fs::metadata(&path), input) && access(&path, Access::READ_OK).is_ok();
+        let first = if metadata.is_file() && has_name {
             bubblewrap.arg("--ro-bind").arg(path).arg(mount_point());
             Source::Mounted
         } else if metadata.file_type().is_fifo() {

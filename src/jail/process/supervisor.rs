@@ -92,13 +92,10 @@ impl Supervisor {
             }
             streams.finish().await
         };
+        let cut_short = matches!(ending, Ending::TimedOut | Ending::Breached(_));
         let patience = async {
-            while !matches!(ending, Ending::TimedOut | Ending::Breached(_)) {
-                match self.signals.next().await {
-                    Signal::TSTP => signals::suspend(),
-                    Signal::CONT => {}
-                    _ => break,
-                }
+            if !cut_short {
+                self.signals.next_to_end().await;
             }
             tokio::time::sleep(GRACE).await;
         };
