@@ -37,6 +37,7 @@ def test_root_has_no_capabilities_inside(user):
     done = user.run("grep ^Cap /proc/self/status; ! cat /etc/shadow && ! umount keystile.yaml")
     assert {line.split()[1] for line in done.stdout.splitlines()} == {"0" * 16}
     assert user.run("find /proc/sys -type f -writable; echo x >/dev/stdout").stdout == "x\n"
+    assert user.succeeding(["touch -c /dev/null", "echo >/dev/null"]) == ["echo >/dev/null"]
 
 
 def test_input_output_and_status_are_the_commands(user):
@@ -256,7 +257,7 @@ os.execve(os.open("/usr/bin/uname", os.O_RDONLY), ["uname"], {})
     once = ["/usr/bin/cat", "/usr/bin/env", "/usr/bin/seq", "/usr/bin/id", "/usr/bin/uname"]
     once += [os.path.realpath(PYTHON), f"{user.app}/tool", str(deep)[:512]]
     once += [f"{user.app}/named/{'*' * len(key)}"]
-    assert programs(user, script) == dict.fromkeys(once, [1]) | {
+    assert programs(user, script) == {path: [1] for path in once} | {
         f"{user.app}/static": [1, 4],
         os.path.realpath("/bin/sh"): [1, 1],
         "/usr/bin/true": [1, 1],
@@ -282,7 +283,7 @@ for n in range(400):
 def test_debuggers_work_inside(user):
     script = "strace -f -e execve sh -c /usr/bin/true; gdb -batch -ex run --args /usr/bin/seq 7 7"
     done = user.run(script)
-    assert re.search(r'execve\("/usr/bin/true".* = 0', done.stderr, re.S)
+    assert re.search(r'execve\("/usr/bin/true".* = 0', done.stderr, re.DOTALL)
     assert "7\n" in done.stdout and "exited normally" in done.stdout
 
 
@@ -433,7 +434,9 @@ def test_in_the_background_the_command_writes_but_cannot_read(user):
         terminal.type("read y; echo shell $y\nprivate\n", "shell private")
         terminal.type("fg\n", "sh script\r\n")
         terminal.type("public\n", r"got public[\s\S]*outer> ")
-        terminal.type("keystile run seq 41 42 & wait; echo status $?\n", r"41\r\n42\r\n[\s\S]*status 0")
+        terminal.type(
+            "keystile run seq 41 42 & wait; echo status $?\n", r"41\r\n42\r\n[\s\S]*status 0"
+        )
         terminal.type("keystile run sh -c 'stty -echo; sleep 600' &\n", "Stopped")
         assert termios.tcgetattr(terminal.master)[3] & termios.ECHO
         terminal.type("kill %%\n", "Exit 143")
