@@ -34,6 +34,7 @@ def is_running(marker):
 
 def test_root_has_no_capabilities_inside(user):
     user.become, user.has_users = [], False
+    run("chown", "-R", "0:0", user.home, home=user.home)
     done = user.run("grep ^Cap /proc/self/status; ! cat /etc/shadow && ! umount keystile.yaml")
     assert {line.split()[1] for line in done.stdout.splitlines()} == {"0" * 16}
     assert user.run("find /proc/sys -type f -writable; echo x >/dev/stdout").stdout == "x\n"
