@@ -382,3 +382,15 @@ fn our_own_ca_is_never_trusted_upstream() {
     assert!(!trusts(Trust::new(ours.clone(), &ours), &[]));
     assert!(!trusts(Trust::system(&ours), &ours));
 }
+
+#[test]
+fn a_java_store_without_the_agent_gets_it_with_no_key() {
+    let dir = tempdir().unwrap();
+    open(dir.path());
+    let path = dir.path().join(JAVA_STORE_FILE);
+    let whole = fs::read(&path).unwrap();
+    fs::write(&path, whole.strip_suffix(jks::AGENT).unwrap()).unwrap();
+    fs::remove_file(dir.path().join("ca-key.pem")).unwrap();
+    ensure_published(dir.path(), None).unwrap();
+    assert!(fs::read(&path).unwrap() == whole);
+}

@@ -61,7 +61,9 @@ def test_the_jdks_clients_log_in(client, gateway, sandbox):
 def test_maven_logs_in(gateway, sandbox):
     repository = "<repository><id>corp</id><url>https://java.corp.test/maven2</url></repository>"
     project = f"<parent>{MAVEN_PARENT}</parent><artifactId>app</artifactId>"
-    (sandbox.home / "pom.xml").write_text(pom(f"{project}<repositories>{repository}</repositories>"))
+    (sandbox.home / "pom.xml").write_text(
+        pom(f"{project}<repositories>{repository}</repositories>")
+    )
 
     sandbox.run("mvn", "-B", "-C", "-Dmaven.repo.local=repository", "validate")
 
@@ -85,7 +87,9 @@ def test_each_call_logs_in_and_no_other_process_can(url, gateway, sandbox):
 def test_keytool_still_reads_the_store(gateway):
     store = gateway.state / "ca-bundle.jks"
 
-    listed = run("keytool", "-list", "-storepass", "changeit", "-keystore", store, home=gateway.home)
+    listed = run(
+        "keytool", "-list", "-storepass", "changeit", "-keystore", store, home=gateway.home
+    )
 
     certificates = (gateway.state / "ca-bundle.pem").read_text().count("BEGIN CERTIFICATE")
     assert listed.count("trustedCertEntry") == certificates
@@ -99,4 +103,6 @@ def test_the_embedded_agent_is_built_from_its_source(gateway):
         with zipfile.ZipFile(path) as jar:
             return {name: jar.read(name) for name in jar.namelist()}
 
-    assert entries(gateway.state / "ca-bundle.jks") == entries(fresh), "run scripts/build-java-agent"
+    assert entries(gateway.state / "ca-bundle.jks") == entries(fresh), (
+        "run scripts/build-java-agent"
+    )

@@ -15,7 +15,7 @@ use crate::tls;
 pub fn additions(plan: &Plan, app: &App) -> anyhow::Result<Additions> {
     let ours = tls::read_certificates(&plan.state_dir.join(tls::CA_FILE))?;
     let mut all = system_roots::additions(&plan.state_dir, &ours)?;
-    all.extend(browsers::additions(&ours, false)?);
+    all.extend(browsers::additions(&ours, plan.nested)?);
     all.extend(mirrors::additions(plan, app));
     Ok(all)
 }

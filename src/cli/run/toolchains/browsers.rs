@@ -14,6 +14,15 @@ const NSS_FOLDERS: [&str; 2] = [".pki/nssdb", ".local/share/pki/nssdb"];
 /// Debian's launcher runs each file in it.
 const CHROMIUM_FLAGS_FOLDER: &str = "/etc/chromium.d";
 
+/// Where distributions and Mozilla's own archive put it.
+const FIREFOX_FOLDERS: &[&str] = &[
+    "/usr/lib/firefox",
+    "/usr/lib/firefox-esr",
+    "/usr/lib64/firefox",
+    "/opt/firefox",
+];
+const FIREFOX_POLICIES: &str = "/etc/firefox/policies/policies.json";
+
 /// `nested` says whether the command may make user namespaces.
 pub fn additions(ours: &[CertificateDer<'static>], nested: bool) -> anyhow::Result<Additions> {
     let mut all = firefox(ours);
@@ -33,18 +42,19 @@ pub fn additions(ours: &[CertificateDer<'static>], nested: bool) -> anyhow::Resu
 
 /// Each profile has its own database, so an enterprise policy installs the certificates.
 fn firefox(ours: &[CertificateDer<'static>]) -> Additions {
-    let folder = format!("{OWN_FOLDER}/firefox");
     let mut all = Additions::default();
+    if !FIREFOX_FOLDERS.iter().any(|path| Path::new(path).is_dir()) {
+        return all;
+    }
     let mut paths = Vec::new();
     for (index, der) in ours.iter().enumerate() {
-        let path = format!("{folder}/ca-{index}.pem");
+        let path = format!("{OWN_FOLDER}/firefox-ca-{index}.pem");
         let pem = tls::encode_certificates(std::slice::from_ref(der));
         all.files.push(file(&path, pem, Placement::ReadOnly));
         paths.push(path);
     }
     let policies = serde_json::json!({"policies": {"Certificates": {"Install": paths}}});
-    let path = format!("{folder}/policies/policies.json");
-    (all.files).push(file(path, policies.to_string(), Placement::ReadOnly));
-    (all.variables).push(("MOZ_SYSTEM_CONFIG_DIR".into(), folder));
+    let policies = policies.to_string();
+    (all.files).push(file(FIREFOX_POLICIES, policies, Placement::ReadOnly));
     all
 }
