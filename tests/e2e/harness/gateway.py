@@ -18,6 +18,9 @@ from harness.sandbox import Sandbox
 
 type Record = dict[str, Any]
 
+# A policy that is only found in the working folder needs `keystile trust`.
+NAMED_POLICY = {"KEYSTILE_POLICY": "keystile.yaml"}
+
 
 class Gateway:
     """`keystile serve`, which must end cleanly and never print or record a key."""
@@ -38,7 +41,7 @@ class Gateway:
         argv: list[Arg] = [os.environ["KEYSTILE_BIN"], "serve", "--state-dir", self.state]
         argv += ["--listen", "127.0.0.1:0", "--admin", "127.0.0.1:0"]
         argv += ["--audit-log", self._audit_log, *flags]
-        self.process = Process([*within, *argv], self.home, env)
+        self.process = Process([*within, *argv], self.home, {**NAMED_POLICY, **env})
 
     def __enter__(self) -> Self:
         try:
@@ -59,7 +62,8 @@ class Gateway:
 
     def command(self, *args: Arg) -> str:
         """Runs another command beside the gateway: same policy and state, but no secrets."""
-        return run(os.environ["KEYSTILE_BIN"], *args, "--state-dir", self.state, home=self.home)
+        argv: list[Arg] = [os.environ["KEYSTILE_BIN"], *args, "--state-dir", self.state]
+        return run(*argv, home=self.home, env=NAMED_POLICY)
 
     def env(self, *args: Arg) -> str:
         return self.command("env", "--advertise", f"http://{self.proxy}", *args)
