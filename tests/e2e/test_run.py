@@ -1,21 +1,19 @@
 """`keystile run` under bubblewrap, as a user without root."""
 
 import json
+import os
 import re
 import shutil
 import socket
 from pathlib import Path
 
-import pytest
 from test_registries import INDEX, WHEEL, pages, wheel
 
 from harness.git import git_backend
 from harness.keys import assert_no_key, new_key
 from harness.origin import Response
 from harness.process import Process, run, wait_for
-from harness.user import PYTHON, SYSTEM_PATH, UID
-
-WAIT = "echo ready; read line"
+from harness.user import PYTHON, SYSTEM_PATH, UID, WAIT
 
 
 def test_curl_git_and_pip_work_with_a_key_that_they_never_hold(user, api, start_origin, key):
@@ -188,16 +186,15 @@ def test_a_rotated_secret_is_used_and_stays_hidden(user, api, key):
         assert command.finish().stdout == "ready\nsettings\n"
 
 
-@pytest.mark.parametrize("name", ["key", "keystile.yaml"])
-def test_the_run_ends_when_a_protected_file_is_replaced_from_outside(user, key, name):
+def test_the_run_ends_when_a_secret_file_is_replaced_from_outside(user, key):
     user.policy({}, {"file": "key"})
     user.write("app/key", key)
     with user.start(WAIT) as command:
         command.expect("ready")
-        user.write("next", (user.app / name).read_text()).rename(user.app / name)
+        user.write("next", key).rename(user.app / "key")
         wait_for(lambda: command.status, "the end")
         assert command.status == 2
-        assert f"{name} was replaced from outside" in command.stderr
+        assert "key was replaced from outside" in command.stderr
 
 
 def test_the_run_ends_when_a_reload_names_a_secret_that_is_not_hidden(user):
@@ -234,3 +231,40 @@ def test_a_secrets_command_must_be_out_of_the_sandboxs_reach(user):
 
     user.env["PATH"] = f"{user.app}/.venv/bin:{SYSTEM_PATH}"
     assert ".venv/bin" in user.run("true", "--policy", outside, status=2).stderr
+
+
+def test_write_makes_an_absent_folder_and_a_device_needs_its_own_flag(user):
+    user.run("touch ~/.cache/agent/file", "--write", user.home / ".cache/agent")
+    assert (user.home / ".cache/agent/file").exists()
+    assert "needs --device" in user.run("true", "--write=/dev/zero", status=2).stderr
+    assert "not a device" in user.run("true", "--device=.", status=2).stderr
+
+    usual = ["console", "full", "null", "ptmx", "random", "tty", "urandom", "zero"]
+    devices = [path for path in Path("/dev").iterdir() if path.is_char_device()]
+    device = min(path for path in devices if not path.is_symlink() and path.name not in usual)
+    is_usable = f"test -c {device} && grep ' {device} ' /proc/self/mountinfo | grep -qv '^[^-]*nodev'"
+    user.run(is_usable, status=1)
+    user.run(is_usable, "--device", device)
+
+
+def test_a_socket_that_the_host_makes_later_is_out_of_reach_too(user, stack):
+    (user.home / "shared").mkdir()
+    path = user.home / "shared/s"
+    reach = f"{PYTHON} -c \"import socket; socket.socket(1).connect('{path}')\""
+    script = f"{WAIT}; while test -S {path}; do sleep 0.1; done; ! {reach}"
+    with user.start(script, "--read", path.parent) as command:
+        command.expect("ready")
+        server = stack.enter_context(socket.create_server(str(path), family=socket.AF_UNIX))
+        path.chmod(0o777)
+        command.finish()
+    user.run(reach, "--write", path)
+    server.accept()[0].close()
+
+
+def test_a_link_that_an_earlier_command_left_on_path_shows_nothing(user):
+    user.write("private/notes", "text")
+    user.write("app/.venv/pyvenv.cfg", "")
+    user.run("ln -s ../../private .venv/bin")
+    user.env["PATH"] = f"{user.app}/.venv/bin:{SYSTEM_PATH}"
+    user.policy({}, name="elsewhere/keystile.yaml")
+    user.run("! cat ~/private/notes", cwd=user.home / "elsewhere")

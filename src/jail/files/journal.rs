@@ -37,6 +37,8 @@ pub const GIT_FILES: [&str; 6] = [
 pub struct Journal {
     pub started: SystemTime,
     pub working: RawPath,
+    /// The top of its repository's working tree.
+    pub top: Option<RawPath>,
     /// This working folder's part of the state folder.
     pub project: RawPath,
     pub git: Git,
@@ -96,6 +98,7 @@ impl Journal {
         Self {
             started: SystemTime::now(),
             working: (&view.working).into(),
+            top: view.repository.as_ref().map(|found| (&found.top).into()),
             project: project.into(),
             git: view.git.clone(),
             nested,

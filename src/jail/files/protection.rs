@@ -1,6 +1,6 @@
 //! The sandbox's files over one run: prepared, mounted, kept up, and swept.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::io::{BufRead, BufReader, Write};
 use std::os::fd::BorrowedFd;
 use std::os::unix::net::UnixStream;
@@ -18,10 +18,11 @@ use super::git::user_settings::{self, GitHosts};
 use super::homes::{Home, project_name};
 use super::journal::Journal;
 use super::orders::{Cover, KEPT_HOME, KeptHome, Orders, PROJECT, RUN};
-use super::redact::Redactor;
+use super::redact::{Redactor, Style};
 use super::repositories::Repositories;
 use super::run_folder::{RunFolder, private_folder};
 use super::secret_files::SecretFiles;
+use super::survey::Kind;
 use super::view::View;
 use super::written::Written;
 use super::{generated, git, hidden, settings, shown, stubs};
@@ -124,7 +125,11 @@ impl Protection {
         let found = hidden::survey(view, &HashSet::new())?;
         let mut places = Vec::new();
         settings::protect(covers, &found, &self.project, redactor)?;
-        self.secret_files = SecretFiles::cover(covers, &found, redactor, &self.run)?;
+        let with_secrets = found.iter().filter_map(|finding| match finding.kind {
+            Kind::Secrets(style) => Some((finding.path.clone(), style)),
+            _ => None,
+        });
+        (self.secret_files).cover(covers, with_secrets, redactor, &self.run)?;
         let repository = view.repository.as_ref();
         let top = repository.map_or(&view.working, |repository| &repository.top);
         let filter = self.secret_files.git_filter(top, &self.run, &mut places)?;
@@ -136,8 +141,14 @@ impl Protection {
             redactor,
             run: &self.run,
             outer: &outer,
+            config_files: BTreeSet::new(),
         };
         let own_settings = repositories.protect(&found, &filter)?;
+        let config_files = repositories
+            .config_files
+            .into_iter()
+            .map(|file| (file, Style::Git));
+        (self.secret_files).cover(covers, config_files, redactor, &self.run)?;
         hidden::cover(covers, &found)?;
         covers.open_named()?;
         ensure!(

@@ -1,5 +1,6 @@
 //! Protects git's hooks and settings, by whatever route git comes to them.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -14,6 +15,8 @@ use super::run_folder::RunFolder;
 use super::stubs::Stub;
 use super::survey::{Finding, Kind};
 
+const MAX_REFLOG: u64 = 256 << 20;
+
 pub struct Repositories<'a, 'v> {
     pub covers: &'a mut Covers<'v>,
     pub journal: &'a mut Journal,
@@ -21,6 +24,8 @@ pub struct Repositories<'a, 'v> {
     pub redactor: &'a Redactor,
     pub run: &'a RunFolder,
     pub outer: &'a [Sourced],
+    /// Gathers the files of settings that git may read.
+    pub config_files: BTreeSet<PathBuf>,
 }
 
 /// A working tree, or a bare repository, and the folder that git keeps for it.
@@ -74,8 +79,15 @@ impl Repositories<'_, '_> {
         for (file, _) in self.outer {
             self.covers.protect(file, None)?;
         }
-        for finding in found.iter().filter(|finding| !finding.in_dependency) {
+        for finding in found {
             let path = &finding.path;
+            if finding.kind == Kind::GitFolder {
+                (self.config_files)
+                    .extend(["config", "config.worktree"].map(|name| path.join(name)));
+            }
+            if finding.in_dependency {
+                continue;
+            }
             if finding.kind == Kind::GitLink && path.ends_with(".git") {
                 self.protect_link(path)?;
             }
@@ -89,6 +101,7 @@ impl Repositories<'_, '_> {
                 continue;
             }
             let settings = checkout.settings(self.outer, &view.git);
+            (self.config_files).extend(settings.iter().map(|(file, _)| file.clone()));
             self.protect_named(&checkout, &settings)?;
             if finding.kind == Kind::GitFile {
                 self.covers.protect(path, None)?;
@@ -147,9 +160,14 @@ impl Repositories<'_, '_> {
         if dot_git.exists() && self.covers.is_exposed(folder) {
             let layer = self.run.folder()?;
             fs::write(layer.on_host.join("locked"), "it is outside the sandbox\n")?;
+            // `git gc` rewrites every worktree's reflog, and keeps the commits in it.
+            fs::create_dir(layer.on_host.join("logs"))?;
+            if let Ok(reflog) = nofollow::read(&folder.join("logs/HEAD"), MAX_REFLOG) {
+                fs::write(layer.on_host.join("logs/HEAD"), reflog)?;
+            }
             let cover = Cover::Layered {
                 source: layer.source.into(),
-                except: Vec::new(),
+                except: vec!["logs".into()],
             };
             self.covers.pin_above(folder);
             self.covers.cover(folder, cover)?;

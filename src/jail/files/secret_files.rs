@@ -16,7 +16,6 @@ use super::redact::{Redactor, Style};
 use super::resolve::resolve;
 use super::run_folder::RunFolder;
 use super::shown;
-use super::survey::{Finding, Kind};
 use crate::jail::OWN_FOLDER;
 
 /// A larger one is hidden whole.
@@ -39,16 +38,16 @@ struct Copy {
 
 impl SecretFiles {
     pub fn cover(
+        &mut self,
         covers: &mut Covers,
-        found: &[Finding],
+        found: impl Iterator<Item = (PathBuf, Style)>,
         redactor: &Redactor,
         run: &RunFolder,
-    ) -> anyhow::Result<Self> {
+    ) -> anyhow::Result<()> {
         let view = covers.view;
         let mut files = BTreeMap::new();
-        for finding in found {
-            if let Kind::Secrets(style) = finding.kind
-                && let Ok(resolved) = resolve(&finding.path)
+        for (path, style) in found {
+            if let Ok(resolved) = resolve(&path)
                 && nofollow::metadata(&resolved.real).is_ok_and(|found| found.is_file())
                 && view.shows(&resolved.real)
                 && !has_own_copy(covers, &resolved.real)
@@ -60,16 +59,15 @@ impl SecretFiles {
         let staged =
             repository.map(|repository| commits::staged(&repository.top, files.keys(), &view.git));
         let staged = staged.unwrap_or_default();
-        let mut covered = Self::default();
         for (real, style) in files {
             let staged = staged.get(&real).map(Vec::as_slice);
-            if let Some(cover) = covered.one(&real, style, staged, covers, redactor, run)? {
+            if let Some(cover) = self.one(&real, style, staged, covers, redactor, run)? {
                 // Under another name, a later run would not find it.
                 covers.pin_above(&real);
                 covers.all.insert(real, cover);
             }
         }
-        Ok(covered)
+        Ok(())
     }
 
     fn one(
@@ -168,8 +166,9 @@ impl SecretFiles {
 }
 
 fn has_own_copy(covers: &Covers, real: &Path) -> bool {
-    let cover = real.parent().and_then(|folder| covers.all.get(folder));
-    matches!(cover, Some(Cover::Layered { except, .. }) if except.iter().any(|name| real.ends_with(name)))
+    let layer = real.parent().and_then(|folder| covers.all.get(folder));
+    matches!(covers.all.get(real), Some(Cover::Replaced(_)))
+        || matches!(layer, Some(Cover::Layered { except, .. }) if except.iter().any(|name| real.ends_with(name)))
 }
 
 fn modified(real: &Path) -> Option<SystemTime> {

@@ -17,6 +17,7 @@ use super::resolve::resolve;
 use super::survey::{Finding, Kind, Survey};
 
 const SUFFIX: &str = "disarmed";
+const MAX_COPY_DEPTH: usize = 16;
 
 pub struct Sweep<'a> {
     journal: &'a Journal,
@@ -230,13 +231,29 @@ impl<'a> Sweep<'a> {
             .any(|(covered, _)| **covered == *path);
         let asks_first = names::is_among(names::ASKED_FIRST, path.file_name().unwrap_or_default());
         let was_the_users = was_there && !self.journal.stubs.iter().any(|stub| **stub == *path);
-        if is_blank(path) || (was_the_users && asks_first) {
+        if is_blank(path) || (was_the_users && asks_first) || self.is_the_users_copy(path) {
             return;
         }
         match self.replaced.contains(path) {
             true => drop(self.report.replaced.insert(path.into())),
             false => self.disarm(path),
         }
+    }
+
+    /// A new worktree or clone of the user's repository has the settings that the user has.
+    fn is_the_users_copy(&self, path: &Path) -> bool {
+        let mut tops = path.ancestors().skip(1);
+        let relative = tops
+            .find(|top| top.join(".git").exists())
+            .and_then(|top| path.strip_prefix(top).ok());
+        let original = self
+            .journal
+            .top
+            .as_ref()
+            .zip(relative)
+            .map(|(top, relative)| top.join(relative));
+        original
+            .is_some_and(|original| !self.was_writable(&original) && is_part_of(path, &original, 0))
     }
 
     fn disarm(&mut self, path: &Path) {
@@ -311,5 +328,18 @@ fn is_blank(path: &Path) -> bool {
         Err(_) => {
             nofollow::read(path, 8).is_ok_and(|content| matches!(content.trim_ascii(), b"" | b"{}"))
         }
+    }
+}
+
+/// Whether `copy` holds nothing but regular files that `original` has too.
+fn is_part_of(copy: &Path, original: &Path, depth: usize) -> bool {
+    let read = |path| nofollow::read(path, git::MAX_CONFIG).ok();
+    match Folder::open(copy).and_then(|folder| folder.entries()) {
+        Ok(entries) => {
+            let mut names = entries.iter().map(|entry| &entry.name);
+            depth < MAX_COPY_DEPTH
+                && names.all(|name| is_part_of(&copy.join(name), &original.join(name), depth + 1))
+        }
+        Err(_) => read(copy).is_some_and(|content| Some(content) == read(original)),
     }
 }

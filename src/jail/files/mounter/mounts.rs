@@ -136,7 +136,6 @@ impl Mounts {
     ) -> io::Result<()> {
         let host = folder.child(name)?;
         let mut entries = host.entries()?;
-        entries.retain(|entry| !except.contains(&entry.name));
         let own = Folder(bind(&self.source(source)?, folder, name)?.into());
         for old in own.entries()? {
             let is_stub = stubs::is_marked(&own.handle(&old.name)?.metadata()?);
@@ -144,6 +143,7 @@ impl Mounts {
                 let _ = own.remove(&old.name);
             }
         }
+        entries.retain(|entry| !except.contains(&entry.name));
         for entry in entries {
             make_mount_point(&own, &entry.name, entry.kind == FileType::Directory)?;
             remount(bind(&host.handle(&entry.name)?, &own, &entry.name)?, true)?;
