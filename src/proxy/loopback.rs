@@ -14,7 +14,6 @@ use super::connect::Handoff;
 use super::namespace::{self, Namespace};
 use super::{answer, hop};
 use crate::audit::Id;
-use crate::message::BoxError;
 use crate::policy::{HostMap, HostPattern};
 use crate::refusal::Refusal;
 use crate::stream::{Stream, Tcp};
@@ -105,9 +104,9 @@ impl OwnServer {
             return Ok(Response::from_parts(reply, Content::empty()));
         }
         // The closure keeps the connection for as long as the body.
-        let body = body.map_err(move |error| -> BoxError {
+        let body = body.map_err(move |error| {
             let _kept = (&server, &busy);
-            error.into()
+            error
         });
         let body = Content::Loopback(upstream::Body::new(body));
         Ok(Response::from_parts(reply, body))

@@ -66,9 +66,11 @@ createServer().on("upgrade", (request, socket) => {
 """
 
 
-def policy(user, services={}, **more):
+def policy(user, services=(), **more):
     """Writes a policy outside the working folder, and returns the flags for a run under it."""
-    path = user.write("policy.yaml", yaml.safe_dump({"version": 1, "services": services, **more}))
+    path = user.write(
+        "policy.yaml", yaml.safe_dump({"version": 1, "services": dict(services), **more})
+    )
     user.write("app/echo.py", ECHO)
     user.write("app/dial.py", DIAL)
     return ["--policy", path, "--audit-log", user.home / "audit.jsonl"]
@@ -127,7 +129,9 @@ def site(stack):
                 self.end_headers()
                 self.wfile.write(b"host\n")
 
-        return start(stack, http.server.ThreadingHTTPServer(("127.0.0.1", free_port()), Handler)), seen
+        return start(
+            stack, http.server.ThreadingHTTPServer(("127.0.0.1", free_port()), Handler)
+        ), seen
 
     return start_one
 
@@ -151,7 +155,9 @@ def is_reset(port):
 
 def test_a_browser_on_the_host_opens_a_dev_server_inside(user, stack):
     page, socket_port = free_port(), free_port()
-    user.write("app/index.html", "<p id=out></p><script>out.textContent = 'built ' + 'inside'</script>")
+    user.write(
+        "app/index.html", "<p id=out></p><script>out.textContent = 'built ' + 'inside'</script>"
+    )
     user.write("app/socket.mjs", WEBSOCKET)
     with_tools(user, "node")
     flags = policy(user, run={"publish": [page]})
@@ -231,7 +237,9 @@ def test_published_connections_are_capped_and_need_the_log(user, stack):
     script = f"{PYTHON} echo.py 127.0.0.1 {port} & read line"
     # A write past the limit on file sizes then fails, as on a full disk.
     before = ["sh", "-c", 'trap "" XFSZ; exec "$@"', "sh"]
-    sandbox = stack.enter_context(user.start(script, *policy(user), f"--publish={port}", before=before))
+    sandbox = stack.enter_context(
+        user.start(script, *policy(user), f"--publish={port}", before=before)
+    )
     sandbox.expect("listening")
     clients = []
     for _ in range(256):
@@ -245,7 +253,9 @@ def test_published_connections_are_capped_and_need_the_log(user, stack):
 
     for client in clients:
         client.close()
-    wait_for(lambda: sum(r["action"] == "closed" for r in records(user, "inbound")) == 257, "the ends")
+    wait_for(
+        lambda: sum(r["action"] == "closed" for r in records(user, "inbound")) == 257, "the ends"
+    )
     limit = f"--fsize={(user.home / 'audit.jsonl').stat().st_size}:{resource.RLIM_INFINITY}"
     run(*user.argv("prlimit", f"--pid={sandbox.pid}", limit), home=user.home)
     assert is_reset(port)
@@ -284,7 +294,9 @@ def test_a_client_that_knows_no_proxy_dials_what_its_role_lists(user, stack, dat
     upstream_dns.bind(("127.0.0.1", 0))
     flags = [*policy(user, services, roles=roles), "--role=agent"]
     flags.append(f"--dns=127.0.0.1:{upstream_dns.getsockname()[1]}")
-    expected = {host.replace("[", "").replace("]", ""): f"s{n}:ping" for n, host in enumerate(listed)}
+    expected = {
+        host.replace("[", "").replace("]", ""): f"s{n}:ping" for n, host in enumerate(listed)
+    }
     expected |= {f"localhost:{local}": "local:ping", "a.shards.test:7000": "wild:ping"}
     allowed = list(expected)
     expected |= {
@@ -309,7 +321,7 @@ def test_a_program_without_the_proxys_variables_gets_the_secret_and_the_rules(us
     user.policy({"api": api.service | {"allow": ["GET /v1/x"]}})
     curl = 'env -i SSL_CERT_FILE="$SSL_CERT_FILE" /usr/bin/curl -sS https://api.corp.test'
 
-    done = user.run(f"{curl}/v1/x {curl[curl.index('https'):]}/v1/y", "--policy=keystile.yaml")
+    done = user.run(f"{curl}/v1/x {curl[curl.index('https') :]}/v1/y", "--policy=keystile.yaml")
 
     assert '"ok": true' in done.stdout and "no_rule" in done.stdout
     assert [seen.headers["Authorization"] for seen in api.origin.seen] == [f"Bearer {key}"]
@@ -338,7 +350,9 @@ except ConnectionResetError:
     print(address + ":5432")
 """
     user.write("app/hold.py", code)
-    script = f"{PYTHON} hold.py | tee /tmp/out; {PYTHON} dial.py $(tail -1 /tmp/out) new.corp.test:6000"
+    script = (
+        f"{PYTHON} hold.py | tee /tmp/out; {PYTHON} dial.py $(tail -1 /tmp/out) new.corp.test:6000"
+    )
     sandbox = stack.enter_context(user.start(script, *flags))
     sandbox.expect("old:")
 
@@ -389,8 +403,16 @@ class Get {
 def test_own_servers_stay_the_sandboxs_beside_a_listed_port_of_the_host(user, site, client):
     (listed, _), (own, reached_host) = site(), site()
     services = {
-        "model": {"hosts": [f"http://localhost:{listed}"], "upstream": LOOPBACK, "allow": ["GET /"]},
-        "web": {"hosts": [f"http://**:{own}"], "upstream": {"networks": ["127.0.0.0/8"]}, "allow": ["GET /**"]},
+        "model": {
+            "hosts": [f"http://localhost:{listed}"],
+            "upstream": LOOPBACK,
+            "allow": ["GET /"],
+        },
+        "web": {
+            "hosts": [f"http://**:{own}"],
+            "upstream": {"networks": ["127.0.0.0/8"]},
+            "allow": ["GET /**"],
+        },
     }
     flags = policy(user, services)
     for name, source in (SOURCES | {"index.html": "own\n"}).items():
@@ -399,7 +421,15 @@ def test_own_servers_stay_the_sandboxs_beside_a_listed_port_of_the_host(user, si
         build = ["go", "build", "-C", user.app, "get.go"]
         run(*build, home=user.home, env={"CGO_ENABLED": "0", "GOCACHE": str(user.root / "go")})
     with_tools(user, "node")
-    names = ["localhost", "app.localhost", "127.0.0.1", "127.8.9.10", "[::1]", "0.0.0.0", os.uname().nodename]
+    names = [
+        "localhost",
+        "app.localhost",
+        "127.0.0.1",
+        "127.8.9.10",
+        "[::1]",
+        "0.0.0.0",
+        os.uname().nodename,
+    ]
     urls = [f"http://{name}:{own}/" for name in names] + [f"http://localhost:{listed}/"]
     script = f"""set -f
         mkfifo /tmp/up; {PYTHON} -u -m http.server -b :: {own} >/tmp/up & read line </tmp/up
@@ -458,5 +488,58 @@ print(sum(connection.getresponse().status == 200 for connection in connections))
     rows = {row["program"]: row for row in sheet if row["table"] == "programs"}
     assert (rows["/usr/bin/curl"]["requests"], rows["/usr/bin/curl"]["refused"]) == ("3", "1")
     assert rows[python]["requests"] == "100"
+    assert rows["/usr/bin/curl"]["starts"] == "2"
     assert "/usr/bin" not in keystile(user, "learn")
     keystile(user, "audit", "verify")
+
+
+def test_the_collector_gets_the_program_under_opentelemetrys_name(user, stack):
+    bodies = {}
+
+    class Collector(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = self.rfile.read(int(self.headers["Content-Length"]))
+            bodies.setdefault(self.path, []).append(json.loads(body))
+            self.send_response(200)
+            self.end_headers()
+
+    def programs(path, *keys):
+        items = [
+            item for body in bodies.get(path, []) for item in body[keys[0]][0][keys[1]][0][keys[2]]
+        ]
+        return {
+            (item.get("eventName"), attribute["value"]["stringValue"])
+            for item in items
+            for attribute in item["attributes"]
+            if attribute["key"] == "process.executable.path"
+        }
+
+    port = start(stack, http.server.ThreadingHTTPServer(("127.0.0.1", free_port()), Collector))
+    flags = [*policy(user), f"--otlp-endpoint=http://127.0.0.1:{port}"]
+    sandbox = stack.enter_context(user.start("curl -s https://unlisted.test; read line", *flags))
+
+    spans = sandbox.until(
+        lambda: programs("/v1/traces", "resourceSpans", "scopeSpans", "spans"), "a span"
+    )
+    assert spans == {(None, "/usr/bin/curl")}
+    logs = programs("/v1/logs", "resourceLogs", "scopeLogs", "logRecords")
+    assert {("keystile.program", "/usr/bin/curl"), ("keystile.request", "/usr/bin/curl")} <= logs
+
+
+def test_a_run_without_connections_starts_no_network_helper(user, api, stack):
+    def helpers():
+        tasks = Path(f"/proc/{sandbox.pid}/task").iterdir()
+        children = [pid for task in tasks for pid in (task / "children").read_text().split()]
+        return sum(
+            b"--stage\0network" in Path(f"/proc/{pid}/cmdline").read_bytes() for pid in children
+        )
+
+    user.policy({"api": api.service})
+    script = f"getent hosts app.localhost; {WAIT}; curl -s https://api.corp.test/v1/x; read line"
+    sandbox = stack.enter_context(user.start(script))
+    sandbox.expect("app.localhost\nready")
+    assert helpers() == 0
+
+    sandbox.send("")
+    sandbox.expect('"ok": true')
+    assert helpers() == 1

@@ -113,7 +113,13 @@ impl Sockets {
 }
 
 pub fn run_helper() -> anyhow::Result<()> {
-    let mut socket = helper::enter("net")?;
+    let mut socket = match helper::enter("net") {
+        // A command may end right after its first connection.
+        Err(error) if matches!(error.downcast_ref(), Some(&(Errno::NOENT | Errno::SRCH))) => {
+            return Ok(());
+        }
+        entered => entered?,
+    };
     let sandbox = File::open(OWN_NAMESPACE)?;
     let mut gateway = None;
     let mut request = [0; 2];
