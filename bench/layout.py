@@ -101,7 +101,7 @@ def trace_usual_start(stage: Stage) -> Counter[str]:
     folder.mkdir()
     (folder / "keystile.yaml").write_text(USUAL_POLICY)
     flags = [f"--listen={LOOPBACK}:{port}", f"--admin={LOOPBACK}:{next(PORTS)}", "--threads=2"]
-    words = [*CALLGRIND, binary, "serve", "--state-dir=state", *flags]
+    words = [*CALLGRIND, binary, "serve", "--policy=keystile.yaml", "--state-dir=state", *flags]
     with serve(Command(words, {"KEY": SECRET}), port, PROXY_CORE, folder):
         time.sleep(REST_SECONDS)
     return own_costs((folder / "trace").read_text(), binary)

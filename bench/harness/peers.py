@@ -56,6 +56,7 @@ class Place:
 def keystile(job: Job, place: Place) -> Command:
     (place.folder / "keystile.yaml").write_text(json.dumps(job.policy or job.usual_policy()))
     flags = {
+        "--policy": "keystile.yaml",
         "--listen": f"{LOOPBACK}:{place.port}",
         "--admin": f"{LOOPBACK}:{place.admin_port}",
         "--threads": 1,

@@ -55,6 +55,7 @@ class Replica(Gateway):
         self.home, self.state = first.home, first.state
         self._audit_log = self.home / f"audit-{free_port()}.jsonl"
         argv = [os.environ["KEYSTILE_BIN"], "serve", "--state-dir", self.state]
+        argv += ["--policy=keystile.yaml"]
         argv += ["--listen=127.0.0.1:0", "--admin=127.0.0.1:0", "--audit-log", self._audit_log]
         self.process = Process(argv, self.home, env)
 

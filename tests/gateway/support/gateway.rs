@@ -107,12 +107,24 @@ impl Setup {
     #[track_caller]
     fn finish(&self, mut command: Command, args: &str) -> Finished {
         command.args(args.split(' '));
+        self.name_policy(&mut command);
         command.stdout(File::create(self.path("run.out")).unwrap());
         command.stderr(File::create(self.path("run.err")).unwrap());
         Finished {
             status: Process(command.spawn().unwrap()).wait(),
             stdout: self.read("run.out"),
             stderr: self.read("run.err"),
+        }
+    }
+
+    /// As a script would, since a policy that is merely found needs `keystile trust`.
+    fn name_policy(&self, command: &mut Command) {
+        let has_preset = command.get_args().any(|arg| arg == "--preset");
+        let is_named = (command.get_envs()).any(|(name, _)| name == "KEYSTILE_POLICY");
+        let is_trusting = (command.get_args().next())
+            .is_some_and(|name| ["check", "env", "run", "serve"].iter().any(|n| name == *n));
+        if is_trusting && !has_preset && !is_named && self.path("keystile.yaml").exists() {
+            command.env("KEYSTILE_POLICY", "keystile.yaml");
         }
     }
 
@@ -131,6 +143,7 @@ impl Setup {
     fn spawn(&self) -> (Process, SocketAddr, SocketAddr) {
         let mut command = self.command();
         command.arg("serve").args(&self.flags);
+        self.name_policy(&mut command);
         command.arg(format!("--dns={}", self.dns.address));
         command.stdout(Stdio::piped());
         command.stderr(File::create(self.path("stderr")).unwrap());
