@@ -346,6 +346,15 @@ class Terminal:
         os.close(self.master)
         self.shell.kill()
         self.shell.wait()
+        wait_for(self.is_deserted, "the end of the terminal's processes")
+
+    def is_deserted(self):
+        for stat in Path("/proc").glob("[0-9]*/stat"):
+            with contextlib.suppress(OSError):
+                state, _, _, session, *_ = stat.read_bytes().rpartition(b") ")[2].split()
+                if int(session) == self.shell.pid and state != b"Z":
+                    return False
+        return True
 
     @property
     def is_raw(self):
@@ -532,6 +541,7 @@ import os, signal, time
 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTSTP])
 print("ready")
 signal.sigwait([signal.SIGTSTP])
+open("asked", "w").close()
 input()
 os.kill(os.getpid(), signal.SIGSTOP)
 """
@@ -540,6 +550,7 @@ os.kill(os.getpid(), signal.SIGSTOP)
     with Terminal(user) as terminal:
         terminal.type("sh script\n", "ready")
         terminal.type("\x1a", "Stopped")
+        wait_for((user.app / "asked").exists, "the signal")
         terminal.type("fg\n\n", "status 0")
 
 

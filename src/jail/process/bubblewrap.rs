@@ -122,7 +122,7 @@ impl Jail {
         let mut signals = Signals::catch()?;
         let in_job = self.terminal.as_ref().is_some_and(|it| it.is_controlling);
         if in_job {
-            signals.catch_suspension()?;
+            signals.catch_suspension();
         }
         let cgroup = job.confinement.cgroup.clone();
         let (sender, programs) = mpsc::channel(1024);

@@ -37,7 +37,6 @@ pub struct Relay {
     /// A change of modes wakes it.
     slave: AsyncFd<OwnedFd>,
     resized: unix::Signal,
-    continued: unix::Signal,
     on_stdin: bool,
     /// On standard input and output both, so no other part of a pipeline needs it.
     interactive: bool,
@@ -85,7 +84,6 @@ impl Relay {
             master: AsyncFd::new(master)?,
             slave: AsyncFd::new(slave)?,
             resized: unix::signal(SignalKind::window_change())?,
-            continued: unix::signal(SignalKind::from_raw(Signal::CONT.as_raw()))?,
             size: None,
             raw: None,
             output: Vec::new(),
@@ -115,12 +113,6 @@ impl Relay {
                 ready = self.master.writable() => ready?.clear_ready(),
                 ready = self.slave.writable() => ready?.clear_ready(),
                 _ = self.resized.recv() => {}
-                // The shell has put its own modes back meanwhile.
-                _ = self.continued.recv() => {
-                    if let Some(raw) = &self.raw {
-                        self.user.get_ref().set_modes(&raw.set);
-                    }
-                }
                 () = tokio::time::sleep(TICK) => {}
             }
         }
@@ -143,6 +135,13 @@ impl Relay {
             && tcgetattr(&self.user).is_ok_and(|now| modes::same(&now, &raw.set))
         {
             self.user.get_ref().set_modes(&raw.saved);
+        }
+    }
+
+    /// After a SIGSTOP, during which the shell has put its own modes back.
+    pub fn resume(&self) {
+        if let Some(raw) = &self.raw {
+            self.user.get_ref().set_modes(&raw.set);
         }
     }
 

@@ -4,7 +4,7 @@ use std::future::poll_fn;
 use std::io;
 use std::task::Poll;
 
-use nix::sys::signal::{SigSet, Signal::SIGTSTP, raise};
+use nix::sys::signal::{SigSet, Signal::SIGCONT, Signal::SIGTSTP, raise};
 use rustix::process::Signal;
 use tokio::signal::unix::{self, SignalKind};
 use tokio::sync::mpsc;
@@ -20,7 +20,7 @@ const FORWARDED: [Signal; 6] = [
 
 pub struct Signals {
     caught: Vec<(Signal, unix::Signal)>,
-    suspensions: Option<mpsc::Receiver<()>>,
+    suspensions: Option<mpsc::Receiver<Signal>>,
 }
 
 /// Keeps SIGTSTP from stopping this process before the command. Call it before any thread starts.
@@ -28,7 +28,7 @@ pub struct Signals {
 /// It is blocked and not caught, so that `suspend` can still use it: unlike SIGSTOP, it does not stop
 /// a process that no shell would continue.
 pub fn defer_suspension() -> io::Result<()> {
-    Ok(SigSet::from(SIGTSTP).thread_block()?)
+    Ok((SIGTSTP | SIGCONT).thread_block()?)
 }
 
 /// Stops this process, and returns when it is continued.
@@ -54,15 +54,17 @@ impl Signals {
         })
     }
 
-    /// Also reports SIGCONT and SIGTSTP, after `defer_suspension`.
-    pub fn catch_suspension(&mut self) -> io::Result<()> {
-        let continued = unix::signal(SignalKind::from_raw(Signal::CONT.as_raw()))?;
-        self.caught.push((Signal::CONT, continued));
-        let (sender, receiver) = mpsc::channel(1);
-        let set = SigSet::from(SIGTSTP);
-        std::thread::spawn(move || while set.wait().is_ok() && sender.blocking_send(()).is_ok() {});
+    /// Also reports SIGTSTP and SIGCONT, after `defer_suspension`. One thread takes both, which keeps
+    /// their order.
+    pub fn catch_suspension(&mut self) {
+        let (sender, receiver) = mpsc::channel(8);
+        std::thread::spawn(move || {
+            while let Ok(signal) = (SIGTSTP | SIGCONT).wait()
+                && let Some(signal) = Signal::from_named_raw(signal as i32)
+                && sender.blocking_send(signal).is_ok()
+            {}
+        });
         self.suspensions = Some(receiver);
-        Ok(())
     }
 
     /// Waits for one that asks for more than a pause.
@@ -79,9 +81,9 @@ impl Signals {
     pub async fn next(&mut self) -> Signal {
         poll_fn(|context| {
             if let Some(suspensions) = &mut self.suspensions
-                && suspensions.poll_recv(context) == Poll::Ready(Some(()))
+                && let Poll::Ready(Some(signal)) = suspensions.poll_recv(context)
             {
-                return Poll::Ready(Signal::TSTP);
+                return Poll::Ready(signal);
             }
             let mut streams = self.caught.iter_mut();
             let arrived = streams.find_map(|(signal, stream)| {

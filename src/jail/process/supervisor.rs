@@ -57,7 +57,7 @@ impl Supervisor {
                 },
                 signal = self.signals.next() => match signal {
                     Signal::CONT if stop == Stop::Asked => stop = Stop::Cancelled,
-                    Signal::CONT => {}
+                    Signal::CONT => self.relay.iter().for_each(Relay::resume),
                     Signal::TSTP if stop == Stop::Spreading => stop = self.suspend().await,
                     Signal::TSTP => {
                         stop = Stop::Asked;
