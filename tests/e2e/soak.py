@@ -151,7 +151,7 @@ class Soak:
                         self.done[what] += 1
                     if self._over.wait(pause):
                         return
-            except Exception as error:
+            except Exception as error:  # noqa: BLE001
                 self.failures.append(repr(error))
 
     def _reloads(self) -> Iterator[str]:
@@ -286,6 +286,6 @@ def start_vault(stack: ExitStack, folder: Path, ca: Certificate, live: set[str])
 if __name__ == "__main__":
     try:
         sys.exit(main())
-    except Exception as error:
+    except Exception as error:  # noqa: BLE001
         traceback.print_exc()
         sys.exit(1 if isinstance(error, AssertionError) else 2)

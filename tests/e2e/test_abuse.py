@@ -138,7 +138,7 @@ def test_dribbled_heads_and_handshakes(besiege, stack):
             stack.callback(connection.close)
             connection.send(start)
             stages[connection] = stage
-        wait_for(lambda: all([c in ends or has_ended(c) for c in stages]), "the ends")
+        wait_for(lambda: all([c in ends or has_ended(c) for c in stages]), "the ends")  # noqa: C419
 
     for connection, stage in stages.items():
         expected = b"" if stage is in_the_handshake else b"HTTP/1.1 408"

@@ -5,12 +5,12 @@ import re
 from pathlib import Path
 
 import pytest
-from test_github import LARGE_PUSH, URL, clone_and_commit, git_host, remote  # noqa: F401
 
 from harness.origin import json_response
 from harness.pki import make_leaf
 from harness.process import Process, free_port
 from harness.sandbox import CLIENTS
+from test_github import LARGE_PUSH, URL, clone_and_commit, git_host, remote  # noqa: F401
 
 AGENT_BRANCHES = {"request": "ANY /acme/app.git/**", "git": {"push": ["refs/heads/agent/**"]}}
 

@@ -13,6 +13,7 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+
 from harness.process import DEADLINE, Process, wait_for
 
 BIN = os.environ["KEYSTILE_BIN"]

@@ -14,6 +14,7 @@ import boto3
 import pytest
 import requests
 from botocore.config import Config
+
 from harness.keys import new_key
 from harness.pki import make_leaf
 from harness.process import DEADLINE, Process, free_port

@@ -6,7 +6,6 @@ import socket
 import threading
 
 import pytest
-from test_run import user as user
 
 from harness.keys import assert_no_key
 from harness.process import Process

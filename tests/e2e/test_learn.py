@@ -3,12 +3,12 @@
 import os
 
 import yaml
-from test_github import AUTHOR, remote  # noqa: F401
-from test_registries import INDEX, WHEEL, pages, wheel
 
 from harness.git import git_backend
 from harness.origin import Response
 from harness.process import run
+from test_github import AUTHOR, remote  # noqa: F401
+from test_registries import INDEX, WHEEL, pages, wheel
 
 URL = "https://git.corp.test/acme/app.git"
 

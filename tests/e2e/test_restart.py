@@ -161,7 +161,7 @@ def test_a_request_is_served_from_any_stage(start, stage):
 
     begin_to_stop(caller)
 
-    assert [list(client)[0].outcome for client in clients] == ["200", "200"]
+    assert [list(client)[0].outcome for client in clients] == ["200", "200"]  # noqa: RUF015
     assert_ended_well(caller.gateway)
 
 

@@ -38,6 +38,7 @@ def test_the_suite_of_the_embedded_store_passes_on_valkey(suite, valkey):
         env=os.environ | {"KEYSTILE_TEST_STORE": valkey.url},
         capture_output=True,
         text=True,
+        check=False,
     )
     assert tests.returncode == 0, tests.stdout + tests.stderr
     assert re.search(r"ok\. [1-9]\d* passed", tests.stdout)

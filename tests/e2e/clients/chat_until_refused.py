@@ -1,8 +1,9 @@
 """Streams answers through the SDK's call that is named, and prints each, until one is refused."""
 
 import sys
+from typing import Any
 
-MESSAGES = [{"role": "user", "content": "Count"}]
+MESSAGES: Any = [{"role": "user", "content": "Count"}]
 
 
 def anthropic_messages() -> str:
@@ -19,7 +20,7 @@ def openai_chat() -> str:
     stream = openai.OpenAI().chat.completions.create(
         model="test", max_completion_tokens=500, messages=MESSAGES, stream=True
     )
-    return "".join(choice.delta.content for chunk in stream for choice in chunk.choices)
+    return "".join(choice.delta.content or "" for chunk in stream for choice in chunk.choices)
 
 
 def openai_responses() -> str:

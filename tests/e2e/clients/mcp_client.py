@@ -18,6 +18,7 @@ async def main(mode: str, *calls: str) -> None:
         results = []
         for name, owner in (call.split(":") for call in calls):
             result = await client.call_tool(name, {"owner": owner})
+            assert result.content[0].type == "text"
             results.append([result.is_error, result.content[0].text])
     print(json.dumps({"tools": tools, "results": results}))
 

@@ -93,7 +93,7 @@ class Gateway:
     def metric(self, name: str) -> float:
         """The sum of the series that begin with `keystile_` and this."""
         series = re.findall(
-            rf"^keystile_{re.escape(name)}(?:\W.*)? (\S+)$", self.get("/metrics"), re.M
+            rf"^keystile_{re.escape(name)}(?:\W.*)? (\S+)$", self.get("/metrics"), re.MULTILINE
         )
         return sum(map(float, series))
 

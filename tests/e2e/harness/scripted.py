@@ -150,7 +150,7 @@ class Call(ABC):
     ) -> None:
         self.origin, self.writer, self.fields = origin, writer, fields
         self.path = fields[":path"]
-        self.arg = [*self.path.split("/"), ""][2]
+        self.arg = "".join(self.path.split("/")[2:3])
 
     async def raw(self, data: bytes) -> None:
         if self.writer.is_closing():
