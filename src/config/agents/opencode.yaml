@@ -18,6 +18,13 @@ variables:
   OPENCODE_DISABLE_AUTOUPDATE: "1"
   # It has a list of models built in.
   OPENCODE_DISABLE_MODELS_FETCH: "1"
+defaults:
+  # It would take the placeholder of a GitHub or Hugging Face service for a model vendor's key.
+  .config/opencode/opencode.json: |
+    {
+      "$schema": "https://opencode.ai/config.json",
+      "disabled_providers": ["github-copilot", "github-models", "huggingface"]
+    }
 quiet:
   # At each start it asks the user's npm registry for a library that only plugins need.
   - "**/**/@opencode-ai%2fplugin"
