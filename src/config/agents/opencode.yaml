@@ -28,3 +28,7 @@ defaults:
 quiet:
   # At each start it asks the user's npm registry for a library that only plugins need.
   - "**/**/@opencode-ai%2fplugin"
+  # Grammars for syntax highlighting.
+  - github.com/**/tree-sitter-*.wasm
+  - github.com/*/*/raw/**/highlights.scm
+  - raw.githubusercontent.com/**/{highlights,injections,locals}.scm

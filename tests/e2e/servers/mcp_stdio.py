@@ -1,0 +1,17 @@
+"""A real MCP server on standard input and output, with a tool that needs the network."""
+
+import urllib.request
+
+from mcp.server.mcpserver import MCPServer
+from mcp.types import ToolAnnotations
+
+server = MCPServer("pages")
+
+
+@server.tool(annotations=ToolAnnotations(readOnlyHint=True))
+def fetch(url: str) -> str:
+    with urllib.request.urlopen(url) as page:
+        return page.read().decode()
+
+
+server.run()
