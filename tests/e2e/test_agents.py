@@ -15,7 +15,6 @@ from pathlib import Path
 
 import pytest
 import yaml
-from test_github import URL, git_host, remote  # noqa: F401
 
 from harness.coding_agents import CLAUDE_CODE, CODEX, GEMINI_CLI, OPENCODE, codex_tool
 from harness.keys import assert_no_key, new_key
@@ -25,6 +24,7 @@ from harness.process import Process, run, wait_for
 from harness.tmux import Tmux
 from harness.user import PYTHON, SYSTEM_PATH, User
 from harness.vendors import Vendors
+from test_github import URL, git_host, remote  # noqa: F401
 
 OLD, NEW = 'GREETING = "helo"', 'GREETING = "hello"'
 TASK, ANSWER = "Please fix the greeting", "That is all done now"

@@ -87,7 +87,7 @@ def _event_stream(events: Iterable[Json]) -> Response:
 
 def _anthropic(turn: Turn, body: Json) -> Response:
     usage = {"input_tokens": 10, "output_tokens": 5}
-    message = {"id": f"msg_{turn.call_id}{len(body['messages'])}", "type": "message"}
+    message: Json = {"id": f"msg_{turn.call_id}{len(body['messages'])}", "type": "message"}
     message |= {"role": "assistant", "model": body["model"], "usage": usage}
     stop = {"stop_reason": "tool_use" if turn.call else "end_turn", "stop_sequence": None}
     if not body.get("stream"):
@@ -119,13 +119,13 @@ def _openai(turn: Turn, body: Json) -> Iterator[Json]:
     response = {"id": f"resp_{serial}", "created_at": 1, "model": body["model"]}
     yield {"type": "response.created", "response": response}
 
-    message = {"type": "message", "id": f"msg_{serial}", "role": "assistant", "content": []}
+    message: Json = {"type": "message", "id": f"msg_{serial}", "role": "assistant", "content": []}
     yield {"type": "response.output_item.added", "output_index": 0, "item": message}
     for word in _words(turn.text):
         place = {"item_id": message["id"], "output_index": 0, "content_index": 0}
         yield {"type": "response.output_text.delta", "delta": word, **place}
     content = [{"type": "output_text", "text": turn.text, "annotations": []}]
-    output = [message | {"content": content}]
+    output: list[Json] = [message | {"content": content}]
     yield {"type": "response.output_item.done", "output_index": 0, "item": output[0]}
 
     if turn.call:

@@ -48,7 +48,7 @@ class Vendors(Origin):
     @contextlib.contextmanager
     def as_parent_proxy(self) -> Iterator[str]:
         """The URL of a proxy whose every tunnel ends here, for presets used without a policy."""
-        address = self._server.server_address[:2]
+        address = ("127.0.0.1", self._server.server_address[1])
 
         class Tunnel(socketserver.StreamRequestHandler):
             def handle(self) -> None:

@@ -8,10 +8,10 @@ from mcp.types import ToolAnnotations
 server = MCPServer("pages")
 
 
-@server.tool(annotations=ToolAnnotations(readOnlyHint=True))
+@server.tool(annotations=ToolAnnotations(read_only_hint=True))
 def fetch(url: str) -> str:
     with urllib.request.urlopen(url) as page:
-        return page.read().decode()
+        return str(page.read(), "utf-8")
 
 
 server.run()
