@@ -47,7 +47,7 @@ class Tmux:
     def expect(self, pattern: str, answers: Mapping[str, str] = {}) -> list[str]:
         """Waits for `pattern`. Meanwhile presses the key for each question in `answers` that shows,
         and returns those questions."""
-        asked = []
+        asked: list[str] = []
         while True:
             screen = self._wait(
                 lambda s: any(re.search(p, s) for p in [pattern, *answers]), pattern
