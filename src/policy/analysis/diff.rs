@@ -3,6 +3,8 @@
 //! The model proposes requests. One counts as proof only if the real decision code, under both
 //! policies, shows the same widening; if not, the policy "may widen".
 
+mod compound;
+
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
@@ -158,13 +160,19 @@ impl Search<'_> {
         let unchanged = self.unchanged(spot);
         let lines = all.map(|&line| (line, !unchanged.contains(&*line.meaning)));
         let lines: Vec<_> = lines.collect();
+        let mut is_same = true;
         table::each_case(&lines, spot.new.fixed.is_some(), budget, |case, budget| {
             for finding in self.findings(spot, case, &unchanged, budget)? {
                 budget.spend(100)?;
+                is_same = false;
                 self.record(spot, case, finding, budget)?;
             }
             Ok(())
-        })
+        })?;
+        match is_same && lines.iter().any(|(_, is_changed)| *is_changed) {
+            true => self.compare_compound(spot, &lines, &unchanged, budget),
+            false => Ok(()),
+        }
     }
 
     /// Lines that both sides have, in the same order and with no looser settings. A request that
@@ -216,9 +224,8 @@ impl Search<'_> {
         if spot.new.fixed.is_none() && (!can_pass || case.hits.iter().all(is_same)) {
             return Ok(Vec::new());
         }
-        let unknowns: BTreeSet<_> = case.hits.iter().flat_map(Hit::unknowns).collect();
-        let is_too_many = unknowns.len() > MAX_UNKNOWNS;
-        let unknowns: Vec<_> = unknowns.into_iter().filter(|_| !is_too_many).collect();
+        let assignments = assignments(case, budget)?;
+        let is_too_many = assignments.is_none();
         let outcomes = |truths: &[&str]| {
             let old = spot.old.outcome(case, old_hits, truths);
             (old, spot.new.outcome(case, new_hits, truths))
@@ -235,18 +242,7 @@ impl Search<'_> {
         let read = readers(old_hits);
         let reads_differ = !read.is_empty() && read != readers(new_hits);
         let mut is_plain = true;
-        for bits in 0..1_usize << unknowns.len() {
-            budget.spend(40 + 8 * case.hits.len() * (1 + unknowns.len()))?;
-            let (mut truths, mut lies) = (Vec::new(), Vec::new());
-            for (bit, &name) in unknowns.iter().enumerate() {
-                match bits >> bit & 1 {
-                    1 => truths.push(name),
-                    _ => lies.push(name),
-                }
-            }
-            if (truths.iter()).any(|truth| lies.iter().any(|lie| table::implies(truth, lie))) {
-                continue;
-            }
+        for truths in assignments.unwrap_or_else(|| vec![Vec::new()]) {
             let (old, new) = outcomes(&truths);
             let mut reasons = self.pair.of_request(&old, &new);
             if reasons.is_empty() && new.level == Level::Allow {
@@ -346,6 +342,32 @@ impl Search<'_> {
         }
         Ok(())
     }
+}
+
+/// Each set of the case's unknowns that can hold together. `None` if there are too many.
+fn assignments<'a>(
+    case: &Case<'a>,
+    budget: &mut Budget,
+) -> Result<Option<Vec<Vec<&'a str>>>, GaveUp> {
+    let unknowns: BTreeSet<_> = case.hits.iter().flat_map(Hit::unknowns).collect();
+    if unknowns.len() > MAX_UNKNOWNS {
+        return Ok(None);
+    }
+    let mut all = Vec::new();
+    for bits in 0..1_usize << unknowns.len() {
+        budget.spend(40 + 8 * case.hits.len() * (1 + unknowns.len()))?;
+        let (mut truths, mut lies) = (Vec::new(), Vec::new());
+        for (bit, &name) in unknowns.iter().enumerate() {
+            match bits >> bit & 1 {
+                1 => truths.push(name),
+                _ => lies.push(name),
+            }
+        }
+        if !(truths.iter()).any(|truth| lies.iter().any(|lie| table::implies(truth, lie))) {
+            all.push(truths);
+        }
+    }
+    Ok(Some(all))
 }
 
 /// The conditions of each rule that reads the body.

@@ -59,18 +59,30 @@ impl Outcome {
 
     /// When just the unknowns in `truths` hold. It mirrors `Tally::add`.
     pub fn modelled(view: View, case: &Case, hits: &[Hit], truths: &[&str]) -> Self {
+        Self::modelled_within(view, case, hits, truths, None)
+    }
+
+    /// The same, if only the service at this index may grant it.
+    pub fn modelled_within(
+        view: View,
+        case: &Case,
+        hits: &[Hit],
+        truths: &[&str],
+        service: Option<usize>,
+    ) -> Self {
+        let fits = |hit: &&Hit| service.is_none_or(|index| hit.line.rule.service.index == index);
         let of_kind =
             |kind| (hits.iter()).filter(move |hit| hit.line.kind() == kind && hit.holds(truths));
         if let Some(hit) = of_kind(Some(Kind::Deny)).next() {
             return Self::denied(Some(hit.line.rule.name.clone()));
         }
-        let mut allows = of_kind(Some(Kind::Allow));
+        let mut allows = of_kind(Some(Kind::Allow)).filter(fits);
         let (level, hit) = match of_kind(Some(Kind::Ask)).next() {
             Some(ask) => {
                 let owner = ask.line.rule.service.index;
                 let is_granted = ask.grants(case.websocket, truths)
                     || allows.any(|allow| allow.line.rule.service.index == owner);
-                (Level::Ask, is_granted.then_some(ask))
+                (Level::Ask, is_granted.then_some(ask).filter(fits))
             }
             None => (Level::Allow, allows.next()),
         };

@@ -1,14 +1,14 @@
 //! Rules as the analysis sees them: exact for methods and paths, with every other condition an
 //! unknown that is named by its compiled form. Equal names are the same condition.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
 
 use http::Method;
 
 use super::paths::{self, Pattern};
 use super::{Budget, GaveUp};
-use crate::policy::glob::{GLOBSTAR, PARAM};
+use crate::policy::glob::{GLOBSTAR, PARAM, STAR};
 use crate::policy::{
     Effect, Excuse, Fields, Grant, Kind, Limited, Match, Policy, RequestPattern, Rule, params,
 };
@@ -38,6 +38,8 @@ struct Part<'a> {
     paths: Vec<(Pattern, Option<String>)>,
     /// With sample parameters. They decide nothing, but bring up paths that make good examples.
     samples: Vec<Pattern>,
+    /// For each pattern with a wildcard, all paths that begin as it does.
+    stems: Vec<Pattern>,
     conditions: Vec<String>,
 }
 
@@ -47,7 +49,12 @@ pub struct Case<'a> {
     pub path: &'a str,
     pub websocket: bool,
     pub hits: Vec<Hit<'a>>,
+    /// It begins the cases that differ only in their method.
+    pub is_first: bool,
 }
+
+/// A pattern that a path matches: the line's position, the line, its part's number, and an unknown.
+type Owner<'a> = (usize, &'a Line<'a>, usize, Option<&'a str>);
 
 pub struct Hit<'a> {
     /// Its place in the list that `each_case` was given.
@@ -83,7 +90,94 @@ pub fn each_case(
     mut visit: impl FnMut(&Case, &mut Budget) -> Result<(), GaveUp>,
 ) -> Result<(), GaveUp> {
     let any_path = Pattern::new(&format!("/{GLOBSTAR}"), Match::Surely);
-    let (mut patterns, mut owners) = (vec![(&any_path, every_path)], vec![None]);
+    let (patterns, owners) = patterns(lines, (&any_path, every_path));
+    budget.spend(8 * patterns.len())?;
+    for class in paths::classes(&patterns, budget)? {
+        let matched = class.matched.iter().filter_map(|&p| *owners.get(p)?);
+        let matched: Vec<_> = matched.collect();
+        each_method(&class.path, &matched, every_path, budget, &mut visit)?;
+    }
+    Ok(())
+}
+
+/// The same, with the paths whose readings fall into several classes. The lines from `first_new`
+/// on are the new policy's.
+///
+/// A rule that allows such a path matches its odd characters with a wildcard, and every reading
+/// keeps what comes before that. `allow` and `unless` must match them all; for `ask` and `deny`,
+/// each reading takes its turn as the one that counts.
+pub fn each_mixed_case(
+    lines: &[(&Line, bool)],
+    first_new: usize,
+    budget: &mut Budget,
+    mut visit: impl FnMut(&Case, &mut Budget) -> Result<(), GaveUp>,
+) -> Result<(), GaveUp> {
+    let any_path = Pattern::new(&format!("/{GLOBSTAR}"), Match::Surely);
+    let (mut patterns, owners) = patterns(lines, (&any_path, true));
+    let mut stem_of = BTreeMap::new();
+    for (position, (line, _)) in lines.iter().enumerate().skip(first_new) {
+        let own = (line.parts.first()).filter(|_| line.kind() == Some(Kind::Allow));
+        for stem in own.into_iter().flat_map(|own| &own.stems) {
+            stem_of.insert(patterns.len(), position);
+            patterns.push((stem, false));
+        }
+    }
+    budget.spend(8 * patterns.len())?;
+    let classes = paths::classes(&patterns, budget)?;
+    let owners_of = |class: &paths::Class| -> Vec<Owner> {
+        let matched = class.matched.iter();
+        matched.filter_map(|&p| *owners.get(p)?).collect()
+    };
+    let stems_of = |class: &paths::Class, matched: &[Owner]| -> Vec<usize> {
+        let is_allowed = |line: &usize| matched.iter().any(|owner| owner.0 == *line);
+        let stems = class.matched.iter().copied();
+        (stems.filter(|stem| stem_of.get(stem).is_some_and(is_allowed))).collect()
+    };
+    let parts = |matched: &[Owner]| BTreeSet::from_iter(matched.iter().map(|o| (o.0, o.2)));
+    let mut under = BTreeMap::<_, BTreeSet<_>>::new();
+    for class in &classes {
+        let matched = owners_of(class);
+        for stem in stems_of(class, &matched) {
+            budget.spend(16 * matched.len())?;
+            under.entry(stem).or_default().insert(parts(&matched));
+        }
+    }
+    for class in &classes {
+        let matched = owners_of(class);
+        if !(matched.iter()).any(|owner| lines.get(owner.0).is_some_and(|line| line.1)) {
+            continue;
+        }
+        each_method(&class.path, &matched, false, budget, &mut visit)?;
+        let mut visited = HashSet::from([parts(&matched)]);
+        for stem in stems_of(class, &matched) {
+            let (mut queue, mut seen) = (vec![matched.clone()], HashSet::from([parts(&matched)]));
+            while let Some(so_far) = queue.pop() {
+                for other in under.get(&stem).into_iter().flatten() {
+                    budget.spend(16 + 8 * so_far.len())?;
+                    let mut both = so_far.clone();
+                    both.retain(|&(position, line, number, _)| {
+                        let needs_all = number > 0 || line.kind() == Some(Kind::Allow);
+                        !needs_all || other.contains(&(position, number))
+                    });
+                    if visited.insert(parts(&both)) {
+                        each_method(&class.path, &both, false, budget, &mut visit)?;
+                    }
+                    if seen.insert(parts(&both)) {
+                        queue.push(both);
+                    }
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Every pattern, with whether it is of interest, and beside each the part that it decides.
+fn patterns<'a>(
+    lines: &[(&'a Line<'a>, bool)],
+    any_path: (&'a Pattern, bool),
+) -> (Vec<(&'a Pattern, bool)>, Vec<Option<Owner<'a>>>) {
+    let (mut patterns, mut owners) = (vec![any_path], vec![None]);
     for (position, &(line, of_interest)) in lines.iter().enumerate() {
         for (number, part) in line.parts.iter().enumerate() {
             for (pattern, unknown) in &part.paths {
@@ -94,54 +188,60 @@ pub fn each_case(
             owners.resize(patterns.len(), None);
         }
     }
-    budget.spend(8 * patterns.len())?;
-    for class in paths::classes(&patterns, budget)? {
-        let matched = class.matched.iter().filter_map(|&p| *owners.get(p)?);
-        let matched: Vec<(usize, &Line, usize, Option<&str>)> = matched.collect();
-        let mut methods = Vec::from([Method::GET, Method::POST, Method::PUT, Method::PATCH]);
-        methods.extend([Method::DELETE, Method::HEAD, Method::OPTIONS]);
-        // Where no rule is needed, methods that none names get through too.
-        methods.extend(every_path.then_some(Method::TRACE));
-        let named = (matched.iter()).filter_map(|owner| owner.1.rule.request.methods());
-        for method in named.flatten() {
-            budget.spend(methods.len())?;
-            if !methods.contains(method) {
-                methods.push(method.clone());
-            }
+    (patterns, owners)
+}
+
+fn each_method(
+    path: &str,
+    matched: &[Owner],
+    every_path: bool,
+    budget: &mut Budget,
+    visit: &mut impl FnMut(&Case, &mut Budget) -> Result<(), GaveUp>,
+) -> Result<(), GaveUp> {
+    let mut methods = Vec::from([Method::GET, Method::POST, Method::PUT, Method::PATCH]);
+    methods.extend([Method::DELETE, Method::HEAD, Method::OPTIONS]);
+    // Where no rule is needed, methods that none names get through too.
+    methods.extend(every_path.then_some(Method::TRACE));
+    let named = (matched.iter()).filter_map(|owner| owner.1.rule.request.methods());
+    for method in named.flatten() {
+        budget.spend(methods.len())?;
+        if !methods.contains(method) {
+            methods.push(method.clone());
         }
-        // A method override can put any method on a WebSocket's GET.
-        for (websocket, method) in [false, true]
-            .into_iter()
-            .flat_map(|websocket| methods.iter().map(move |method| (websocket, method)))
-        {
-            budget.spend(16 + 16 * matched.len())?;
-            let hits = matched.chunk_by(|a, b| a.0 == b.0).filter_map(|owners| {
-                let &(position, line, ..) = owners.first()?;
-                let mut tests = line.parts.iter().enumerate().map(|(number, part)| {
-                    let any: Vec<_> = match part.request {
-                        None => vec![None],
-                        Some(request) if !request.matches_method(method) => return None,
-                        Some(_) => (owners.iter().filter(|o| o.2 == number).map(|o| o.3)).collect(),
-                    };
-                    let all = &part.conditions;
-                    (!any.is_empty()).then_some(Test { any, all })
-                });
-                line.takes(method, websocket).then_some(())?;
-                Some(Hit {
-                    position,
-                    line,
-                    own: tests.next()??,
-                    excuses: tests.flatten().collect(),
-                })
+    }
+    // A method override can put any method on a WebSocket's GET.
+    for (websocket, method) in [false, true]
+        .into_iter()
+        .flat_map(|websocket| methods.iter().map(move |method| (websocket, method)))
+    {
+        budget.spend(16 + 16 * matched.len())?;
+        let hits = matched.chunk_by(|a, b| a.0 == b.0).filter_map(|owners| {
+            let &(position, line, ..) = owners.first()?;
+            let mut tests = line.parts.iter().enumerate().map(|(number, part)| {
+                let any: Vec<_> = match part.request {
+                    None => vec![None],
+                    Some(request) if !request.matches_method(method) => return None,
+                    Some(_) => (owners.iter().filter(|o| o.2 == number).map(|o| o.3)).collect(),
+                };
+                let all = &part.conditions;
+                (!any.is_empty()).then_some(Test { any, all })
             });
-            let case = Case {
-                method,
-                path: &class.path,
-                websocket,
-                hits: hits.collect(),
-            };
-            visit(&case, budget)?;
-        }
+            line.takes(method, websocket).then_some(())?;
+            Some(Hit {
+                position,
+                line,
+                own: tests.next()??,
+                excuses: tests.flatten().collect(),
+            })
+        });
+        let case = Case {
+            method,
+            path,
+            websocket,
+            hits: hits.collect(),
+            is_first: method == Method::GET,
+        };
+        visit(&case, budget)?;
     }
     Ok(())
 }
@@ -235,8 +335,12 @@ impl<'a> Part<'a> {
             let text = request.and_then(|r| r.as_str().split_whitespace().nth(1));
             format!("readings {mode:?} {text:?}")
         });
-        let (mut paths, mut samples) = (Vec::new(), Vec::new());
+        let (mut paths, mut samples, mut stems) = (Vec::new(), Vec::new(), Vec::new());
         for tokens in all {
+            if let Some((start, _)) = tokens.split_once([STAR, GLOBSTAR]) {
+                let start = params::widen(start.trim_end_matches(['.', ' ']));
+                stems.push(Pattern::new(&format!("{start}{GLOBSTAR}"), mode));
+            }
             let mut unknown = readings.clone();
             if tokens.contains(PARAM) {
                 unknown = unknown.or_else(|| Some(format!("{FILLED}{mode:?} {tokens}")));
@@ -249,6 +353,7 @@ impl<'a> Part<'a> {
             request,
             paths,
             samples,
+            stems,
             conditions,
         }
     }

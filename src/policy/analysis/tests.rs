@@ -1,13 +1,13 @@
 //! The analysis against brute force, and a table of changes that users make.
 
-use http::Method;
+use http::{HeaderMap, Method};
 
 use super::outcome::{Level, Outcome};
 use super::settings::Pair;
 use super::{diff, idle_rules, origins};
 use crate::config::Source;
 use crate::policy::view::View;
-use crate::policy::{Place, Policy};
+use crate::policy::{Auth, Decision, Place, Policy};
 use crate::target::Target;
 
 fn load(yaml: &str) -> Policy {
@@ -51,6 +51,12 @@ fn changes_are_judged_by_meaning() {
         allow: [GET /a] => allow: [GET /a], cookies: true => widens
         allow: [GET /a] => allow: [GET /a], upstream: { address: 'b.test:443' } => widens
         allow: [GET /a], leak_guard: refuse => allow: [GET /a], leak_guard: record => may
+        allow: [GET /a/**, GET /b/*] => allow: ['GET /{a/**,b/*}'] => same
+        allow: [GET /a, POST /a] => allow: [GET|POST /a] => same
+        allow: [GET /a/*, GET /a/*/*] => allow: ['GET /a/{*,*/*}'] => may
+        allow: ['GET /{a,a/*}', 'GET /{a/*,a/*/*}', 'GET /{a,a/*/*}'] => allow: ['GET /{a,a/*,a/*/*}'] => may
+        ask: [GET /a, POST /a] => ask: [GET|POST /a] => may
+        allow: [GET /**], deny: [{ request: GET /a/**, unless: [{ request: GET /a/* }, { request: GET /a/*/* }] }] => allow: [GET /**], deny: [{ request: GET /a/**, unless: [{ request: 'GET /a/{*,*/*}' }] }] => may
         allow: [GET /a] => allow: [GET /a, GET /b%2Fc] => widens";
     for line in table.trim().lines() {
         let parts: Vec<_> = line.trim().split(" => ").collect();
@@ -181,6 +187,83 @@ fn diff_agrees_with_brute_force() {
         widened += usize::from(answer == "widens");
     }
     assert!((5..75).contains(&widened), "{widened}");
+}
+
+/// The verdict on each request that stands for several, by rank, and whether it gets the secret.
+fn compound_outcomes(policy: &Policy) -> Vec<(u8, bool)> {
+    let params = Default::default();
+    let view = View::new(policy, origins::caller("", &params)).unwrap();
+    let mut all = Vec::new();
+    for path in
+        "/a /a/x /a/x%2Fy /a%2Fb /a;x /a/x;y/b /a/%3Fx/b /a/x%2Fy%2Fb /a//b /ax%2Fb".split(' ')
+    {
+        for (method, other) in [
+            ("GET", "GET"),
+            ("POST", "GET"),
+            ("POST", "PUT"),
+            ("GET", "POST"),
+        ] {
+            let mut headers = HeaderMap::new();
+            headers.insert("x-http-method-override", other.parse().unwrap());
+            let target = Target::from_url(method, &format!("https://a.test{path}"), &headers);
+            all.push(match view.decide(&target.unwrap(), &headers, None) {
+                Ok(Decision::Permit(permit)) => (2, permit.auth == Auth::Inject),
+                Ok(Decision::Ask(question)) => (1, question.permit.auth == Auth::Inject),
+                Err(_) => (0, false),
+            });
+        }
+    }
+    all
+}
+
+#[test]
+fn regrouped_rules_are_never_the_same_where_a_compound_request_gains() {
+    let mut random = fastrand::Rng::with_seed(8);
+    let (mut gains, mut same) = (0, 0);
+    for _ in 0..150 {
+        let mut pick = |options: &[&'static str]| options[random.usize(..options.len())];
+        let paths = ["a", "a/*", "a/*/*", "a/**", "*", "a*", "*/b", "**"];
+        let [p, q, r] = [(); 3].map(|()| pick(&paths));
+        let key = pick(&["allow", "allow", "ask"]);
+        let service = |name, rules: String| {
+            format!("  {name}: {{ hosts: a.test, secret: k, {key}: [{rules}] }}\n")
+        };
+        let bare = |rule: String| format!("{{ request: '{rule}', auth: none }}");
+        let (one, other) = match pick(&["paths", "methods", "services", "secret"]) {
+            "paths" => (
+                service("s", format!("'ANY /{p}', 'ANY /{q}'")),
+                service("s", format!("'ANY /{{{p},{q}}}'")),
+            ),
+            "methods" => (
+                service("s", format!("'GET /{p}', 'POST /{p}'")),
+                service("s", format!("'GET|POST /{p}'")),
+            ),
+            "services" => (
+                service("s", format!("'GET /{p}'")) + &service("t", format!("'POST /{q}'")),
+                service("s", format!("'GET /{p}', 'POST /{q}'")),
+            ),
+            _ => {
+                let [p, q, both] =
+                    [p, q, &format!("{{{p},{q}}}")].map(|p| bare(format!("ANY /{p}")));
+                (
+                    service("s", format!("{p}, {q}, 'ANY /{r}'")),
+                    service("s", format!("{both}, 'ANY /{r}'")),
+                )
+            }
+        };
+        for (before, after) in [(&one, &other), (&other, &one)] {
+            let [old, new] = [before, after].map(|text| load(&format!("services:\n{text}")));
+            let mut both = compound_outcomes(&old)
+                .into_iter()
+                .zip(compound_outcomes(&new));
+            let has_gain = both.any(|(old, new)| new.0 > old.0 || (new.1 && !old.1));
+            let is_same = answer(&old, &new) == "same";
+            assert!(!(has_gain && is_same), "{before}\n{after}");
+            gains += usize::from(has_gain);
+            same += usize::from(is_same);
+        }
+    }
+    assert!(gains > 20 && same > 100, "{gains} {same}");
 }
 
 #[test]

@@ -1,0 +1,117 @@
+//! Requests that stand for several. One can newly pass though each of its meanings passed before:
+//! a single rule must allow every reading of a path, and a single service every method of an
+//! override and every call of a batch.
+
+use std::collections::{BTreeSet, HashSet};
+use std::sync::Arc;
+
+use super::{Finding, Search, Side, Spot, assignments};
+use crate::policy::Auth;
+use crate::policy::analysis::outcome::{Level, Outcome};
+use crate::policy::analysis::settings::{Reason, maybe};
+use crate::policy::analysis::table::{self, Case, Hit, Line};
+use crate::policy::analysis::{Budget, GaveUp};
+
+const READINGS: Reason = maybe(
+    "a path like this one that origins read in several ways, as with `%2F` or `;`, may newly pass",
+);
+const PARTS: Reason =
+    maybe("a method override or a batch that includes this request may newly pass as a whole");
+
+/// What one side does with one method, or one call of a batch.
+struct Part {
+    alone: Outcome,
+    /// After another part has chosen the service, for each service that could then grant this one.
+    joined: Vec<Outcome>,
+}
+
+impl Search<'_> {
+    pub(super) fn compare_compound(
+        &mut self,
+        spot: &Spot,
+        lines: &[(&Line, bool)],
+        unchanged: &HashSet<&str>,
+        budget: &mut Budget,
+    ) -> Result<(), GaveUp> {
+        let (mut parts, mut known) = (Vec::new(), HashSet::new());
+        let old_lines = spot.old.lines.len();
+        table::each_mixed_case(lines, old_lines, budget, |case, budget| {
+            if case.is_first {
+                (parts, known) = Default::default();
+            }
+            let mut found: Option<Finding> = None;
+            if let Some((_, old, new)) = self.findings(spot, case, unchanged, budget)?.pop() {
+                found = Some((READINGS, old, new));
+            }
+            let is_old = |hit: &Hit| hit.position < old_lines;
+            let (old_hits, new_hits) = case.hits.split_at(case.hits.partition_point(is_old));
+            for truths in assignments(case, budget)?.unwrap_or_default() {
+                let old = Part::of(&spot.old, case, old_hits, &truths);
+                let new = Part::of(&spot.new, case, new_hits, &truths);
+                if new.alone.level == Level::Deny || !known.insert([old.key(), new.key()]) {
+                    continue;
+                }
+                budget.spend(100 * parts.len())?;
+                let own = [old, new];
+                let pairs = parts
+                    .iter()
+                    .flat_map(|other| [[&own, other], [other, &own]]);
+                for [[old_first, new_first], [old_second, new_second]] in pairs {
+                    let (old, new) = (old_first.with(old_second), new_first.with(new_second));
+                    if found.is_none() && !self.pair.of_request(&old, &new).is_empty() {
+                        found = Some((PARTS, old, new));
+                    }
+                }
+                parts.push(own);
+            }
+            found.map_or(Ok(()), |found| self.record(spot, case, found, budget))
+        })
+    }
+}
+
+impl Part {
+    fn of(side: &Side, case: &Case, hits: &[Hit], truths: &[&str]) -> Self {
+        let services: BTreeSet<_> = hits.iter().map(|hit| hit.line.rule.service.index).collect();
+        let view = side.view.filter(|_| side.fixed.is_none());
+        let joined = services.into_iter().filter_map(|service| {
+            let outcome = Outcome::modelled_within(view?, case, hits, truths, Some(service));
+            (outcome.level != Level::Deny).then_some(outcome)
+        });
+        Self {
+            joined: joined.collect(),
+            alone: side.outcome(case, hits, truths),
+        }
+    }
+
+    fn key(&self) -> Vec<(Option<Arc<str>>, usize)> {
+        let all = [&self.alone].into_iter().chain(&self.joined);
+        all.map(|one| (one.rule.clone(), one.limits.len()))
+            .collect()
+    }
+
+    /// It mirrors `Tally::add`.
+    fn with(&self, second: &Self) -> Outcome {
+        let first = &self.alone;
+        let Some(service) = &first.service else {
+            return first.clone();
+        };
+        let is_ours = |one: &&Outcome| {
+            one.service
+                .as_ref()
+                .is_some_and(|s| s.index == service.index)
+        };
+        let Some(second) = second.joined.iter().find(is_ours) else {
+            return Outcome::denied(None);
+        };
+        let mut whole = match (first.level, second.level) {
+            (Level::Ask, Level::Ask) if first.rule != second.rule => return Outcome::denied(None),
+            (_, Level::Ask) => second.clone(),
+            _ => first.clone(),
+        };
+        whole.limits = [&first.limits[..], &second.limits].concat();
+        if first.auth != second.auth {
+            whole.auth = Auth::None;
+        }
+        whole
+    }
+}
