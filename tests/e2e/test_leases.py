@@ -8,9 +8,10 @@ import urllib.request
 
 import pytest
 
+from harness.agent import Agent
 from harness.keys import new_key
 from harness.origin import Response, json_response
-from harness.process import DEADLINE, run, wait_for
+from harness.process import DEADLINE, Process, free_port, run, wait_for
 from harness.sandbox import CLIENTS, Sandbox
 
 URL = "https://api.corp.test/v1/items"
@@ -230,3 +231,41 @@ def test_lease_and_token_are_renewed(login, vault, api, minted, start_gateway):
     assert len(minted) == 1 and steps(gateway, "renewed") >= 2
     gateway.process.stop()
     assert api.origin.accepted == set()
+
+
+def test_each_sandbox_has_its_own_lease_behind_a_caching_agent(
+    vault, api, minted, start_gateway, stack, tmp_path
+):
+    free_port()  # Vault has taken the port after its own, for its cluster.
+    address, home = f"127.0.0.1:{free_port()}", tmp_path / "agent"
+    home.mkdir()
+    settings = {
+        "vault": {"address": vault.url},
+        "cache": {},
+        "api_proxy": {"use_auto_auth_token": "force"},
+        "listener": [{"type": "tcp", "address": address, "tls_disable": True}],
+    }
+    vault.write("sys/auth/approle", {"type": "approle"})
+    vault.write("auth/approle/role/agent", {"role_id": "agent", "token_policies": "gateway"})
+    vault.write("auth/approle/role/agent/custom-secret-id", {"secret_id": (secret := new_key())})
+    (home / "role").write_text("agent")
+    (home / "secret").write_text(secret)
+    login = {"role_id_file_path": "role", "secret_id_file_path": "secret"}
+    settings["auto_auth"] = {"method": [{"type": "approle", "config": login}]}
+    (home / "agent.json").write_text(json.dumps(settings))
+    agent = stack.enter_context(Process(["vault", "agent", "-config=agent.json"], home))
+    agent.expect("authentication successful")
+    rules = policy(api) | {"roles": {"agent": {"services": "api"}}}
+    rules["secrets"]["key"]["per"] = "sandbox"
+    gateway = start_gateway(rules, {"VAULT_ADDR": f"http://{address}", "VAULT_TOKEN": "unused"})
+    one, two = (
+        Agent(gateway, gateway.api("POST", "/v1/sandboxes", {"role": "agent", "name": n})["token"])
+        for n in ("one", "two")
+    )
+
+    assert [one.get("/v1/a"), two.get("/v1/a")] == ["200", "200"]
+
+    assert len(minted) == 2
+    gateway.api("DELETE", "/v1/sandboxes/one")
+    wait_for(lambda: steps(gateway, "revoked") == 1, "the revocation")
+    assert two.get("/v1/a") == "200" and api.origin.accepted == {f"Bearer {minted[1]}"}

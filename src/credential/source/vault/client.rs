@@ -67,6 +67,8 @@ impl Client {
         let server = server.context("set `vault.address` in the policy, or VAULT_ADDR")?;
         let request = || {
             let mut request = Request::builder().header("x-vault-request", "true");
+            // A caching Vault Agent or Proxy answers equal requests with one lease.
+            request = request.header("x-keystile-nonce", format!("{:032x}", fastrand::u128(..)));
             if body.is_some() {
                 request = (request.method(Method::POST)).header(CONTENT_TYPE, "application/json");
             }
