@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::sandbox::Sandbox;
-use crate::store::{Error, Store};
+use crate::store::{Error, Merge, Store};
 
 pub const KIND: &str = "marks";
 /// Past a sandbox's expiry, since a JWT's sandbox can be given a longer life.
@@ -44,4 +44,21 @@ pub async fn set(
             return Ok((marks, true));
         }
     }
+}
+
+pub async fn forget(store: &Store, sandbox_id: &str) -> Result<(), Error> {
+    store.delete(KIND, sandbox_id).await.map(drop)
+}
+
+/// After a loss of data, a sandbox has every mark that either version has.
+pub fn merge() -> Merge {
+    Merge::with::<Marks>(KIND, |versions| {
+        let mut marks = versions.stored.unwrap_or_default();
+        for mark in versions.copy.unwrap_or_default() {
+            if !marks.contains(&mark) {
+                marks.push(mark);
+            }
+        }
+        Some(marks)
+    })
 }

@@ -88,7 +88,7 @@ impl Export {
             Err(_) => dropped.inc(),
         });
         let (closing, closed) = oneshot::channel();
-        let task = tokio::spawn(exporter.run(queued, closed));
+        let task = crate::tasks::spawn("OTLP export", exporter.run(queued, closed));
         Ok(Self { closing, task })
     }
 

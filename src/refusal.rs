@@ -88,6 +88,8 @@ pub enum Refusal {
     SecretUnavailable(Arc<str>),
     #[error("its store cannot be reached")]
     StoreUnavailable,
+    #[error("its store has lost data, and it waits for the operator's `keystile store accept`")]
+    StoreLost,
     #[error("the audit log cannot be written, and nothing leaves unrecorded")]
     AuditUnavailable,
     #[error("{0}")]
@@ -132,7 +134,7 @@ impl Refusal {
             Self::UpstreamUntrusted => (S::BAD_GATEWAY, "upstream_untrusted", "tls_certificate_error"),
             Self::UpstreamTimeout(_) => (S::GATEWAY_TIMEOUT, "upstream_timeout", "http_response_timeout"),
             Self::SecretUnavailable(_) => (S::SERVICE_UNAVAILABLE, "secret_unavailable", "proxy_internal_error"),
-            Self::StoreUnavailable => (S::SERVICE_UNAVAILABLE, "store_unavailable", "proxy_internal_error"),
+            Self::StoreUnavailable | Self::StoreLost => (S::SERVICE_UNAVAILABLE, "store_unavailable", "proxy_internal_error"),
             Self::AuditUnavailable => (S::SERVICE_UNAVAILABLE, "audit_unavailable", "proxy_internal_error"),
             Self::Overloaded(_) => (S::SERVICE_UNAVAILABLE, "overloaded", "connection_limit_reached"),
         };

@@ -153,3 +153,25 @@ tests:
         exp_alerts:
           - exp_labels: { job: keystile, instance: a, severity: warning }
             exp_annotations: { summary: "Clients keep failing the TLS handshake." }
+  - interval: 1m
+    input_series:
+      - series: keystile_store_lost{job="keystile",instance="a"}
+        values: 0x29 1x60
+    alert_rule_test:
+      - { alertname: KeystileStoreLostData, eval_time: 25m }
+      - alertname: KeystileStoreLostData
+        eval_time: 60m
+        exp_alerts:
+          - exp_labels: { job: keystile, instance: a, severity: critical }
+            exp_annotations: { summary: "The store came back empty or older, and what needs it is refused." }
+  - interval: 1m
+    input_series:
+      - series: keystile_store_unsaved{job="keystile",instance="a"}
+        values: 0x29 1x60
+    alert_rule_test:
+      - { alertname: KeystileStoreUnwritable, eval_time: 25m }
+      - alertname: KeystileStoreUnwritable
+        eval_time: 60m
+        exp_alerts:
+          - exp_labels: { job: keystile, instance: a, severity: critical }
+            exp_annotations: { summary: "A revocation or block cannot be stored." }

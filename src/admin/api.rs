@@ -16,7 +16,10 @@ use serde::{Deserialize, Serialize};
 
 use super::operators::Operator;
 use super::problem::Problem;
-use super::{Admin, approvals, blocks, explain, marks, operators, sandboxes, secrets, traffic};
+use super::{
+    Admin, approvals, blocks, explain, marks, operators, sandboxes, secrets, store, traffic,
+};
+use crate::identity::Applied;
 
 const DESCRIPTION: &str = include_str!("openapi.json");
 const MAX_BODY: usize = 64 * 1024;
@@ -41,6 +44,7 @@ fn routes() -> Vec<(&'static str, MethodRouter<Arc<Admin>>)> {
         ("/v1/blocks", get(blocks::list)),
         ("/v1/blocks/{host}", put(blocks::add)),
         ("/v1/blocks/{host}", delete(blocks::remove)),
+        ("/v1/store/accept", post(store::accept)),
         ("/v1/operator", get(operators::describe)),
         ("/v1/traffic", get(traffic::records)),
         ("/v1/traffic/summary", get(traffic::summary)),
@@ -77,6 +81,17 @@ async fn run_to_the_end(request: Request, next: Next) -> impl IntoResponse {
 
 async fn description(_: Operator) -> impl IntoResponse {
     ([(CONTENT_TYPE, "application/json")], DESCRIPTION)
+}
+
+/// 202 says that the change is in force here, and still on its way to the store.
+impl<T: Serialize> IntoResponse for Applied<T> {
+    fn into_response(self) -> Response {
+        let status = match self.is_stored {
+            true => StatusCode::OK,
+            false => StatusCode::ACCEPTED,
+        };
+        (status, Json(self.value)).into_response()
+    }
 }
 
 /// A JSON body, whatever its content type. No body reads as `{}`.

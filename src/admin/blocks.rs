@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use axum::Json;
 use axum::extract::State;
 use axum::response::Response;
 use http::StatusCode;
@@ -11,7 +10,7 @@ use super::Admin;
 use super::api::{Page, Segment};
 use super::operators::{Operator, Right};
 use super::problem::Problem;
-use crate::identity::Block;
+use crate::identity::{Applied, Block};
 
 pub async fn list(
     State(admin): State<Arc<Admin>>,
@@ -26,9 +25,9 @@ pub async fn add(
     State(admin): State<Arc<Admin>>,
     operator: Operator,
     Segment(host): Segment,
-) -> Result<Json<Block>, Problem> {
+) -> Result<Applied<Block>, Problem> {
     let operator = operator.acting(Right::Manage)?;
-    Ok(Json(admin.gateway.identities.block(&host, operator).await?))
+    Ok(admin.gateway.identities.block(&host, operator).await?)
 }
 
 pub async fn remove(

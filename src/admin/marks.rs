@@ -56,7 +56,10 @@ pub async fn clear(
     // This lifts a restriction, so the record comes first.
     let record = json!({ "action": "cleared", "sandbox_id": id, "operator": operator });
     gateway.audit.commit("mark", &record).await?;
-    (gateway.store.delete(KIND, &id).await).map_err(Refusal::from)?;
+    if let Err(error) = marks::forget(&gateway.store, &id).await {
+        gateway.audit.retract("mark", record);
+        return Err(Refusal::from(error).into());
+    }
     if let Some(share) = gateway.shares.find(&id) {
         share.marks.store(Arc::default());
     }

@@ -15,6 +15,7 @@ mod recent;
 mod sandboxes;
 mod secrets;
 mod signpost;
+mod store;
 mod traffic;
 
 use std::path::{Path, PathBuf};
@@ -33,6 +34,7 @@ pub use credentials::TOKEN_FILE;
 pub use signpost::Signpost;
 
 use crate::proxy::Gateway;
+use crate::tasks;
 
 pub struct Admin {
     pub gateway: Arc<Gateway>,
@@ -67,7 +69,7 @@ impl Admin {
 pub async fn serve(listener: TcpListener, admin: Arc<Admin>) {
     let tls = admin.tls.clone();
     let routes = Router::new()
-        .route("/healthz", get(async || "ok\n"))
+        .route("/healthz", get(healthy))
         .route("/readyz", get(ready))
         .route("/metrics", get(metrics))
         .merge(console::router())
@@ -79,17 +81,32 @@ pub async fn serve(listener: TcpListener, admin: Arc<Admin>) {
     }
 }
 
-async fn ready(State(admin): State<Arc<Admin>>) -> (StatusCode, &'static str) {
-    if admin.draining.load(Ordering::Relaxed) {
-        (StatusCode::SERVICE_UNAVAILABLE, "draining\n")
-    } else if !admin.gateway.audit.is_healthy() {
-        (
-            StatusCode::SERVICE_UNAVAILABLE,
-            "the audit log cannot be written\n",
-        )
-    } else {
-        (StatusCode::OK, "ready\n")
+/// Fails only for what a restart would mend.
+async fn healthy() -> (StatusCode, String) {
+    match tasks::failure() {
+        Some(failure) => (StatusCode::SERVICE_UNAVAILABLE, format!("{failure}\n")),
+        None => (StatusCode::OK, "ok\n".into()),
     }
+}
+
+async fn ready(State(admin): State<Arc<Admin>>) -> (StatusCode, &'static str) {
+    let gateway = &admin.gateway;
+    let identifies =
+        gateway.settings.sandbox.is_none() && !gateway.snapshot.load().policy.roles().is_empty();
+    let why = if tasks::failure().is_some() {
+        "a background task has failed\n"
+    } else if admin.draining.load(Ordering::Relaxed) {
+        "draining\n"
+    } else if !gateway.audit.is_healthy() {
+        "the audit log cannot be written\n"
+    } else if gateway.store.is_lost() {
+        "the store has lost data; see `keystile store accept`\n"
+    } else if identifies && gateway.identities.check_fresh().is_err() {
+        "the store cannot be read, so every sandbox is refused\n"
+    } else {
+        return (StatusCode::OK, "ready\n");
+    };
+    (StatusCode::SERVICE_UNAVAILABLE, why)
 }
 
 async fn metrics(State(admin): State<Arc<Admin>>) -> Result<impl IntoResponse, StatusCode> {

@@ -16,7 +16,7 @@ use super::Admin;
 use super::api::{Body, Page, Segment};
 use super::operators::{Operator, Right, bearer};
 use super::problem::Problem;
-use crate::identity::{Issued, Order, Summary};
+use crate::identity::{Applied, Issued, Order, Summary};
 use crate::limit;
 use crate::policy::Policy;
 use crate::quota::Limit;
@@ -137,11 +137,11 @@ pub async fn revoke(
     State(admin): State<Arc<Admin>>,
     operator: Operator,
     Segment(name): Segment,
-) -> Result<Json<Summary>, Problem> {
+) -> Result<Applied<Summary>, Problem> {
     let operator = operator.acting(Right::Manage)?;
     let snapshot = admin.gateway.snapshot.load_full();
     let sandbox = (admin.gateway.identities).revoke(&snapshot.policy, &name, operator);
-    Ok(Json(sandbox.await?))
+    Ok(sandbox.await?)
 }
 
 pub async fn reinstate(

@@ -5,6 +5,7 @@ mod listen;
 mod options;
 mod reload;
 mod secrets;
+mod state;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -21,6 +22,7 @@ use tokio_util::sync::CancellationToken;
 
 pub use listen::{Listen, connection_cap, local_url};
 pub use options::{Options, Vet};
+pub use state::merges;
 
 use crate::admin::{self, Admin, Signpost};
 use crate::approval::Approvals;
@@ -30,6 +32,7 @@ use crate::limit::Limits;
 use crate::metrics::Metrics;
 use crate::proxy::{self, Door, Gateway, Snapshot};
 use crate::store::Store;
+use crate::tasks::{endless, supervised};
 use crate::tls::{self, Authority, Interceptor, Trust};
 use crate::upstream::Dialer;
 use crate::{audit, descriptors, dns, otlp};
@@ -39,6 +42,9 @@ const FIRST_FETCH: Duration = Duration::from_secs(2);
 
 /// How long the end waits for what it has cut.
 const LAST_RECORDS: Duration = Duration::from_secs(2);
+
+/// How long the end waits for the store, whose disk may be frozen.
+const LAST_WRITES: Duration = Duration::from_secs(8);
 
 pub struct App {
     pub proxy_address: SocketAddr,
@@ -52,13 +58,14 @@ pub struct App {
     closing: CancellationToken,
     reload: Arc<Notify>,
     _signpost: Option<Signpost>,
-    _background: JoinSet<()>,
+    background: JoinSet<()>,
 }
 
 impl App {
     pub async fn start(mut options: Options) -> anyhow::Result<Self> {
         let config = options.source.load()?;
         (options.vet)(&config)?;
+        reload::check_tests(&config)?;
         let listen = options.listen.address()?;
         let exposed = options
             .transparent
@@ -73,6 +80,12 @@ impl App {
                 "anyone who can reach {address} could use your secrets; add `roles` to the policy, or pass \
              --allow-anonymous if only your sandboxes can reach that address"
             );
+        }
+        // A socket that is bound already lies in a sandbox's own network namespace.
+        let is_shared = matches!(options.listen, Listen::Address(_));
+        if is_shared && !(options.proxy.allow_anonymous && options.agent_uids.is_empty()) {
+            let own = rustix::process::geteuid().as_raw();
+            options.proxy.local_users = Some([&[0, own], &*options.agent_uids].concat());
         }
         options.proxy.allow_anonymous |= exposed.is_none();
         options.proxy.sandbox = options.sandbox;
@@ -109,7 +122,7 @@ impl App {
             let server =
                 server.with_context(|| format!("--dns-listen: cannot listen on {address}"))?;
             other_addresses.push(("dns", server.address()?));
-            background.spawn(server.run());
+            background.spawn(endless("DNS", server.run()));
         }
         let key = audit::SigningKey::open(&options.state_dir, options.audit_key.as_deref())
             .context("cannot use the audit log's signing key")?;
@@ -139,6 +152,8 @@ impl App {
         let start = json!({ "version": env!("CARGO_PKG_VERSION"), "listen": proxy_address });
         let _ = audit.commit("start", &start).await;
         reload::announce(&config, &audit, &metrics);
+        (store.keep_copy(&options.state_dir, merges(), Some(audit.clone()))).await?;
+        background.spawn(endless("store copy", store.clone().maintain_copy()));
         let leases = Leases::start(
             dialer.clone(),
             store.clone(),
@@ -150,9 +165,9 @@ impl App {
         let _ = timeout(FIRST_FETCH, snapshot.keyring.settled()).await;
         let identities =
             Identities::start(store.clone(), dialer.clone(), audit.clone(), &metrics).await?;
-        background.spawn(identities.clone().run());
+        background.spawn(endless("revocations", identities.clone().run()));
         let approvals = Arc::new(Approvals::new(store.clone(), audit.clone(), &metrics)?);
-        background.spawn(approvals.clone().run());
+        background.spawn(endless("approvals", approvals.clone().run()));
         let limits = Limits::start(store.clone(), audit.clone(), &metrics)?;
         let gateway = Arc::new(Gateway {
             approvals,
@@ -199,23 +214,20 @@ impl App {
             leases: leases.clone(),
             asked: reload.clone(),
         };
-        background.spawn(reloader.run(config.files));
-        background.spawn(certificates::follow(
-            authority,
-            [options.tls, options.admin_tls],
-            metrics,
+        background.spawn(endless("reload", reloader.run(config.files)));
+        let renewals = certificates::follow(authority, [options.tls, options.admin_tls], metrics);
+        background.spawn(endless("certificates", renewals));
+        background.spawn(endless("clean-up", state::clean_up(gateway.clone())));
+        background.spawn(endless("marks", proxy::follow_store(gateway.clone())));
+        background.spawn(endless("watchdog", proxy::watch(gateway.clone())));
+        background.spawn(endless(
+            "admin",
+            admin::serve(admin_listener, admin.clone()),
         ));
-        background.spawn(proxy::follow_store(gateway.clone()));
-        background.spawn(proxy::watch(gateway.clone()));
-        background.spawn(admin::serve(admin_listener, admin.clone()));
         let (mut accepting, closing) = (JoinSet::new(), CancellationToken::new());
         for (listener, door) in doors {
-            accepting.spawn(proxy::accept(
-                listener,
-                door,
-                gateway.clone(),
-                closing.clone(),
-            ));
+            let accept = proxy::accept(listener, door, gateway.clone(), closing.clone());
+            accepting.spawn(supervised("listener", accept));
         }
         Ok(Self {
             proxy_address,
@@ -228,7 +240,7 @@ impl App {
             closing,
             reload,
             _signpost: signpost,
-            _background: background,
+            background,
         })
     }
 
@@ -269,10 +281,11 @@ impl App {
             }
         }
         self.leases.shutdown().await;
-
-        gateway.limits.close().await;
-        gateway.store.close().await;
-        gateway.audit.note_unlisted();
+        self.background.shutdown().await;
+        if timeout(LAST_WRITES, state::close(gateway)).await.is_err() {
+            tracing::warn!("the store does not answer, so it is left as it is");
+        }
+        gateway.audit.note_all_unlisted();
         let _ = gateway
             .audit
             .commit("stop", &json!({ "version": env!("CARGO_PKG_VERSION") }))

@@ -30,6 +30,8 @@ pub struct Options {
     pub listeners: Vec<(std::net::TcpListener, proxy::Door)>,
     pub dns_listen: Vec<SocketAddr>,
     pub dns_answers: Vec<IpAddr>,
+    /// Without roles, the other users that a loopback listener serves. Empty adds none.
+    pub agent_uids: Vec<u32>,
     pub store: store::Location,
     /// Every client is this sandbox, with no login.
     pub sandbox: Option<Arc<Sandbox>>,
@@ -59,6 +61,7 @@ impl Options {
             listeners: Vec::new(),
             dns_listen: Vec::new(),
             dns_answers: Vec::new(),
+            agent_uids: Vec::new(),
             store: store::Location::default(),
             sandbox: None,
             imported_ca: None,
@@ -73,6 +76,7 @@ impl Options {
                 sandbox: None,
                 namespace: None,
                 allow_anonymous: false,
+                local_users: None,
                 max_per_sandbox: None,
                 max_connections: 400,
                 head_timeout: Duration::from_secs(30),

@@ -13,7 +13,7 @@ use tokio::sync::Notify;
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 
-use crate::config::{self, Config};
+use crate::config::{self, Config, Verdict};
 use crate::credential::Leases;
 use crate::metrics::Metrics;
 use crate::proxy::{Gateway, Snapshot};
@@ -63,6 +63,7 @@ impl Reloader {
             let load = move || {
                 let config = source.load().context("the new one is broken")?;
                 vet(&config).context("the new one was not taken")?;
+                check_tests(&config).context("the new one was not taken")?;
                 anyhow::Ok(config)
             };
             let Ok(loaded) = spawn_blocking(load).await else {
@@ -123,6 +124,31 @@ impl Reloader {
             error.root_cause()
         );
     }
+}
+
+/// Refuses a policy that is more open than one of its own tests expects. One that is stricter only
+/// gets a warning, so that an urgent block takes effect.
+pub fn check_tests(config: &Config) -> anyhow::Result<()> {
+    let openness = |verdict| match verdict {
+        Verdict::Deny => 0,
+        Verdict::Ask => 1,
+        Verdict::Allow | Verdict::Observe => 2,
+    };
+    let failures = config.tests.iter().filter_map(|test| {
+        let judgement = test.trial.judge(&config.policy, &test.persona);
+        let (line, expected, verdict) = (test.line, test.expect, judgement.verdict());
+        let by = judgement.rule().map(|rule| format!(" by {rule}"));
+        let by = by.unwrap_or_default();
+        (openness(verdict) > openness(expected)).then(|| {
+            format!("\n  the test on line {line} expects {expected} and gets {verdict}{by}")
+        })
+    });
+    let failures: String = failures.collect();
+    anyhow::ensure!(
+        failures.is_empty(),
+        "the policy lets out what its own tests forbid; mend the rule or the test:{failures}"
+    );
+    Ok(())
 }
 
 /// Says which policy is about to be in force.

@@ -98,6 +98,7 @@ impl Approvals {
             self.store
                 .put(GRANTS, &key, &grant, granted_until)
                 .await
+                .inspect_err(|_| self.note("grant_failed", &approval))
                 .map_err(Refusal::from)?;
             self.decided.notify_waiters();
         }

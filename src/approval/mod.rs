@@ -3,6 +3,7 @@
 //! An approval is a record in the store under the request's fingerprint, so copies and retries meet
 //! the same one on any replica, and using it is a compare-and-swap that only one of them wins.
 
+mod consent;
 mod decide;
 mod fingerprint;
 mod held;
@@ -10,7 +11,7 @@ mod record;
 mod view;
 mod webhook;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
 use http::HeaderMap;
@@ -20,6 +21,7 @@ use tokio::sync::{Mutex, Notify};
 use tokio::time::{Instant, timeout_at};
 use tokio_util::sync::CancellationToken;
 
+pub use consent::Consent;
 pub use decide::{Answer, Error};
 pub use record::{Approval, Shown};
 pub use webhook::Hook;
@@ -27,10 +29,10 @@ pub use webhook::Hook;
 use crate::audit;
 use crate::mask::Masker;
 use crate::metrics::Metrics;
-use crate::policy::{Permit, Policy, Question};
+use crate::policy::{Policy, Question};
 use crate::refusal::Refusal;
 use crate::sandbox::Sandbox;
-use crate::store::{Entry, Store};
+use crate::store::{Entry, Merge, Store};
 use crate::target::Target;
 use fingerprint::scope;
 use record::{APPROVALS, GRANTS, Grant, State, VIEWS};
@@ -65,30 +67,6 @@ pub struct Request<'a> {
     pub masker: &'a Masker,
 }
 
-/// A person's yes to one request under one rule.
-#[derive(Clone)]
-pub struct Consent {
-    pub approval: Arc<str>,
-    scope: String,
-    key: String,
-}
-
-impl Consent {
-    /// The permit, if the question that the policy asks now is the one that was answered.
-    pub fn permit(
-        &self,
-        policy: &Policy,
-        target: &Target,
-        question: Question,
-    ) -> Result<Permit, Refusal> {
-        if scope(policy, &question, target) != self.scope {
-            let why = "the policy changed while it waited; send it again to ask under the new rule";
-            return Err(Refusal::ApprovalRejected(why.into()));
-        }
-        Ok(question.approved())
-    }
-}
-
 impl Approvals {
     pub fn new(store: Store, audit: audit::Log, metrics: &Metrics) -> prometheus::Result<Self> {
         let events = Opts::new(
@@ -110,22 +88,20 @@ impl Approvals {
         })
     }
 
-    /// Waits for a decision until the policy's `hold` is over. `announce` is called if the question
-    /// is a new one. Dropping the future, as when the client leaves, uses nothing up.
+    /// Waits for a decision until the policy's `hold` is over. `waits_for` gets the approval's id,
+    /// and `announce` is called if the question is a new one.
+    ///
+    /// Dropping the future, as when the client leaves, uses nothing up.
     pub async fn hold(
-        &self,
+        self: &Arc<Self>,
         request: &Request<'_>,
+        waits_for: &OnceLock<Arc<str>>,
         announce: impl Fn(&Approval),
     ) -> Result<Consent, Refusal> {
         let deadline = Instant::now() + request.policy.approvals().hold;
         let scope = scope(request.policy, request.question, request.target);
         let key = fingerprint::of(request, &scope);
         let grant_key = record::grant_key(&request.sandbox.id, &scope);
-        let consent = |approval: &str| Consent {
-            approval: approval.into(),
-            scope: scope.clone(),
-            key: key.clone(),
-        };
         let seat = self.held.seat(&request.sandbox.id);
         loop {
             let decided = self.decided.notified();
@@ -144,13 +120,12 @@ impl Approvals {
                 if let Some(entry) = entry.filter(|entry| entry.value.state != State::Used) {
                     self.consume(entry).await?;
                 }
-                return Ok(consent(&grant.value.approval));
+                return Ok(Consent::granted(&grant.value.approval, scope));
             }
             let id = match entry {
                 Some(entry) if entry.value.state == State::Approved => {
-                    let id = entry.value.id.clone();
-                    if self.consume(entry).await? {
-                        return Ok(consent(&id));
+                    if let Some(consent) = Consent::take(self, entry).await? {
+                        return Ok(consent);
                     }
                     continue;
                 }
@@ -167,6 +142,7 @@ impl Approvals {
                     continue;
                 }
             };
+            waits_for.get_or_init(|| id.as_str().into());
             if seat.is_none() || Instant::now() >= deadline || self.draining.is_cancelled() {
                 return Err(Refusal::ApprovalPending(id.into()));
             }
@@ -178,10 +154,10 @@ impl Approvals {
     }
 
     /// Undoes the use of an approval whose request did not go out after all.
-    pub async fn give_back(&self, consent: &Consent) {
-        if let Ok(Some(entry)) = self.store.get::<Approval>(APPROVALS, &consent.key).await
+    async fn give_back(&self, key: &str, id: &str) {
+        if let Ok(Some(entry)) = self.store.get::<Approval>(APPROVALS, key).await
             && entry.value.state == State::Used
-            && *entry.value.id == *consent.approval
+            && entry.value.id == id
             && entry.value.granted_until.is_none()
         {
             let _ = self
@@ -263,6 +239,7 @@ impl Approvals {
             key,
             value: mut approval,
             revision,
+            ..
         } = entry;
         change(&mut approval);
         let kept = Some(approval.kept_until());
@@ -323,6 +300,11 @@ impl Approvals {
         });
         self.audit.note("approval", &record);
     }
+}
+
+/// An answer in a store that has lost data may have been used since, so it is asked for again.
+pub fn merges() -> Vec<Merge> {
+    vec![Merge::discard(APPROVALS), Merge::discard(GRANTS)]
 }
 
 fn rfc3339(time: SystemTime) -> String {

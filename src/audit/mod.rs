@@ -7,10 +7,12 @@ mod clock;
 mod console;
 mod flood;
 mod keys;
+mod quota;
 pub mod reader;
 mod record;
 mod rotation;
 mod sink;
+mod sync;
 pub mod verify;
 mod writer;
 
@@ -19,7 +21,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
@@ -31,10 +33,15 @@ pub use rotation::Rotation;
 pub use sink::Destination;
 
 use crate::refusal::Refusal;
+use crate::tasks;
 use record::Fields;
 
 /// While the log cannot be written, this much waits in memory; further records are counted as lost.
 const MAX_QUEUED: usize = 4 * 1024 * 1024;
+/// About what the chain adds to a request's record, and all of its `response` record.
+const CHARGED_BESIDE: u64 = 512;
+/// How long the end waits for the disk.
+const LAST_SYNC: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
 pub struct Log(Arc<Shared>);
@@ -44,6 +51,8 @@ struct Shared {
     queued: Notify,
     healthy: AtomicBool,
     flood: Mutex<flood::Flood>,
+    quota: Mutex<quota::Quota>,
+    syncer: sync::Syncer,
     taps: Mutex<Vec<Tap>>,
 }
 
@@ -65,6 +74,8 @@ struct Entry {
     length: usize,
     /// Told once the record is written; dropped if it cannot be.
     waiter: Option<oneshot::Sender<()>>,
+    /// Its waiter was refused during a write that blocked, so what it announces did not happen.
+    refused: bool,
 }
 
 impl Log {
@@ -75,14 +86,20 @@ impl Log {
     ) -> io::Result<Self> {
         let (sink, head) = sink::Sink::open(destination)?;
         let head = head.unwrap_or_else(chain::Head::new);
+        let mut quota = quota::Quota::default();
+        quota.measured(sink.space(&rotation, 0));
         let shared = Arc::new(Shared {
             queue: Mutex::default(),
             queued: Notify::new(),
             healthy: AtomicBool::new(true),
             flood: Mutex::default(),
+            quota: Mutex::new(quota),
+            syncer: sync::Syncer::default(),
             taps: Mutex::default(),
         });
-        tokio::spawn(writer::run(shared.clone(), sink, head, key, rotation));
+        let writer = writer::run(shared.clone(), sink, head, key, rotation);
+        tasks::spawn("audit writer", writer);
+        tasks::spawn("audit sync", sync::run(shared.clone()));
         Ok(Self(shared))
     }
 
@@ -94,7 +111,31 @@ impl Log {
         Commit(written)
     }
 
-    /// Signs all that was recorded, as the process's last act.
+    /// The same for a record that `client` causes, and which counts towards its share of the disk.
+    pub fn commit_for(&self, client: &str, event: &str, fields: &impl Fields) -> Commit {
+        let (waiter, written) = oneshot::channel();
+        let length = self.0.push(event, fields, Some(waiter));
+        self.0.queued.notify_one();
+        (self.0.quota.lock()).charge(client, length as u64 + CHARGED_BESIDE);
+        Commit(written)
+    }
+
+    /// Refuses a sandbox whose records have filled its share of the disk.
+    pub fn check_share(&self, sandbox_id: &str) -> Result<(), Refusal> {
+        match self.0.quota.lock().is_spent(sandbox_id) && self.is_healthy() {
+            true => Err(Refusal::Overloaded(
+                "this sandbox's records have filled its share of the audit log's disk".into(),
+            )),
+            false => Ok(()),
+        }
+    }
+
+    /// Says that a change which was committed ahead of time could not be made after all.
+    pub fn retract(&self, event: &str, fields: serde_json::Value) {
+        self.note(event, &writer::failed(fields));
+    }
+
+    /// Signs all that was recorded and has it put on disk, as the process's last act.
     pub async fn close(&self) {
         let (waiter, written) = oneshot::channel();
         {
@@ -102,11 +143,11 @@ impl Log {
             if queue.stuck {
                 return;
             }
-            let waiter = Some(waiter);
-            queue.entries.push(Entry { length: 0, waiter });
+            queue.entries.push(Entry::new(0, Some(waiter)));
         }
         self.0.queued.notify_one();
         let _ = written.await;
+        let _ = tokio::time::timeout(LAST_SYNC, sync::sync(&self.0)).await;
     }
 
     /// Records something that has already happened. It waits in memory if the log is down.
@@ -128,7 +169,8 @@ impl Log {
 
     /// Whether `client` may have one more refusal listed. If not, it is counted.
     pub fn lists_refusal_of(&self, client: &str) -> bool {
-        self.0.flood.lock().admit(client, Instant::now())
+        let is_spent = self.0.quota.lock().is_spent(client);
+        self.0.flood.lock().admit(client, is_spent, Instant::now())
     }
 
     /// Writes out the counts of refusals that were not listed.
@@ -137,6 +179,12 @@ impl Log {
         for count in counts {
             self.note("refusals", &count);
         }
+    }
+
+    /// The same with those that would wait for their minute to pass.
+    pub fn note_all_unlisted(&self) {
+        self.0.flood.lock().release();
+        self.note_unlisted();
     }
 
     /// Shows `each_line` every record from now on, once it is written. It must not block.
@@ -162,13 +210,36 @@ impl Future for Commit {
 }
 
 impl Shared {
-    fn push(&self, event: &str, fields: &impl Fields, waiter: Option<oneshot::Sender<()>>) {
+    /// Returns the length of what it queued.
+    fn push(
+        &self,
+        event: &str,
+        fields: &impl Fields,
+        waiter: Option<oneshot::Sender<()>>,
+    ) -> usize {
         let mut queue = self.queue.lock();
         if queue.text.len() > MAX_QUEUED || (queue.stuck && waiter.is_some()) {
             queue.lost += 1;
-            return;
+            return 0;
         }
+        let start = queue.text.len();
         queue.push(event, fields, waiter);
+        queue.text.len() - start
+    }
+}
+
+impl Entry {
+    fn new(length: usize, waiter: Option<oneshot::Sender<()>>) -> Self {
+        Self {
+            length,
+            waiter,
+            refused: false,
+        }
+    }
+
+    /// A waiter that has left writes a closing record of its own, which needs this one.
+    fn is_awaited(&self) -> bool {
+        self.refused || (self.waiter.as_ref()).is_some_and(|waiter| !waiter.is_closed())
     }
 }
 
@@ -176,15 +247,29 @@ impl Queue {
     fn push(&mut self, event: &str, fields: &impl Fields, waiter: Option<oneshot::Sender<()>>) {
         let start = self.text.len();
         match self.serialize(event, fields) {
-            Ok(()) => self.entries.push(Entry {
-                length: self.text.len() - start,
-                waiter,
-            }),
+            Ok(()) => (self.entries).push(Entry::new(self.text.len() - start, waiter)),
             Err(_) => {
                 self.text.truncate(start);
                 self.lost += 1;
             }
         }
+    }
+
+    /// Takes out the entries, whose text begins at `offset`, and returns those that tell of what has
+    /// already happened. The others count as lost, and whoever waits on them is refused.
+    fn drop_awaited(&mut self, offset: usize) -> (Vec<u8>, Vec<Entry>) {
+        let mut rest = self.text.get(offset..).unwrap_or_default();
+        let (mut text, mut entries) = (Vec::new(), Vec::new());
+        for entry in self.entries.drain(..) {
+            let record = rest.split_off(..entry.length).unwrap_or_default();
+            if entry.is_awaited() {
+                self.lost += 1;
+            } else {
+                text.extend(record);
+                entries.push(entry);
+            }
+        }
+        (text, entries)
     }
 
     fn serialize(&mut self, event: &str, fields: &impl Fields) -> serde_json::Result<()> {

@@ -5,9 +5,11 @@ use std::io::{self, Write};
 use std::os::fd::AsFd;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::chain::{Head, Link};
-use super::rotation::Rotation;
+use super::quota::Space;
+use super::rotation::{self, Rotation};
 
 /// How far from its end a file's last record is looked for.
 const MAX_TAIL: u64 = 256 * 1024;
@@ -23,8 +25,10 @@ pub struct Sink {
     file: File,
     /// None for a stream.
     path: Option<PathBuf>,
-    /// A pipe or terminal, whose reader can make a write wait without end.
-    pub may_block: bool,
+    /// Not a pipe or terminal.
+    pub is_file: bool,
+    /// The file may be new, and its folder has not been synced.
+    is_new: AtomicBool,
     /// The last line was cut short, so the next must not be glued to it.
     pub torn: bool,
 }
@@ -44,7 +48,8 @@ impl Sink {
     fn stream(file: File) -> io::Result<Self> {
         let metadata = file.metadata()?;
         Ok(Self {
-            may_block: !metadata.is_file(),
+            is_file: metadata.is_file(),
+            is_new: AtomicBool::new(true),
             file,
             path: None,
             // Standard output may be appended to a file that we cannot read. A blank line is harmless.
@@ -55,7 +60,7 @@ impl Sink {
     fn open_file(path: &Path) -> io::Result<(Self, Option<Head>)> {
         let file = (OpenOptions::new().append(true).create(true).mode(0o640)).open(path)?;
         let mut sink = Self::stream(file)?;
-        if sink.may_block {
+        if !sink.is_file {
             return Ok((sink, None));
         }
         // Every writer holds a shared lock. While another lives, the last chain may be its own.
@@ -95,6 +100,38 @@ impl Sink {
 
     pub fn is_deleted(&self) -> bool {
         (self.file.metadata()).is_ok_and(|metadata| metadata.nlink() == 0)
+    }
+
+    /// `None` if the log cannot fill a disk. It has been sent about `written` bytes.
+    pub fn space(&self, rotation: &Rotation, written: u64) -> Option<Space> {
+        let disk = rustix::fs::fstatvfs(&self.file).ok();
+        // A file system without a size says that it has no blocks.
+        let disk = disk.filter(|disk| self.is_file && disk.f_blocks > 0)?;
+        let free = disk.f_bavail.saturating_mul(disk.f_frsize);
+        if written <= free / 2 {
+            return Some(Space { free, stored: None });
+        }
+        let rotated = self.path.as_deref().map_or(0, rotation::size_of_rotated);
+        let stored = self.file.metadata().ok()?.len() + rotated;
+        let fits = self.path.is_some() && rotation.most().is_some_and(|most| most < free + stored);
+        let stored = Some(stored);
+        (!fits).then_some(Space { free, stored })
+    }
+
+    pub fn sync(&self) -> io::Result<()> {
+        match self.file.sync_data() {
+            // The file system has no such thing.
+            Err(error) if error.kind() == io::ErrorKind::InvalidInput => return Ok(()),
+            other => other?,
+        }
+        if let Some(path) = &self.path
+            && self.is_new.swap(false, Ordering::Relaxed)
+        {
+            // We may be allowed to write the file, and not to open its folder.
+            let folder = std::path::absolute(path)?.with_file_name("");
+            let _ = File::open(folder).and_then(|folder| folder.sync_all());
+        }
+        Ok(())
     }
 
     /// On failure, also says how many bytes were taken.

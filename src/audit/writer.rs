@@ -1,4 +1,6 @@
 //! The task that chains queued records and hands them to the operating system.
+//!
+//! Every call that touches the disk runs on a blocking thread, since a frozen disk never returns it.
 
 use std::io;
 use std::mem;
@@ -6,13 +8,14 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::chain::{Head, MAX_UNSIGNED, Reason};
 use super::keys::SigningKey;
 use super::rotation::Rotation;
 use super::sink::Sink;
 use super::{Entry, Queue, Shared};
+use crate::refusal::Refusal;
 
 const RETRY: Duration = Duration::from_millis(500);
 /// A write that blocks for this long counts as failed until it ends.
@@ -99,7 +102,13 @@ impl Writer {
             return;
         }
         (self.looked, self.written_since_look) = (Instant::now(), 0);
-        let next = self.sink.successor(&self.rotation);
+        let (sink, rotation) = (self.sink.clone(), self.rotation);
+        let written = self.shared.quota.lock().total();
+        let look = move || (sink.successor(&rotation), sink.space(&rotation, written));
+        let Ok((next, space)) = self.on_disk(&mut [], look).await else {
+            return;
+        };
+        self.shared.quota.lock().measured(space);
         let known = mem::replace(&mut self.cannot_rotate, next.is_err());
         match next {
             Ok(Some(next)) => {
@@ -124,6 +133,10 @@ impl Writer {
         let (whole, failure) = self.append(batch).await;
         let mut offset = 0;
         for entry in batch.entries.drain(..whole) {
+            if entry.refused {
+                let record = batch.text.get(offset..offset + entry.length);
+                retract(&self.shared, record.unwrap_or_default());
+            }
             offset += entry.length;
             entry.waiter.map(|waiter| waiter.send(()));
         }
@@ -208,49 +221,55 @@ impl Writer {
     }
 
     async fn write(&mut self, entries: &mut [Entry]) -> Result<(), (usize, io::Error)> {
-        if self.cannot_rotate && self.sink.is_deleted() {
-            return Err((0, io::Error::other("its file was deleted")));
+        self.shared.syncer.check().map_err(|error| (0, error))?;
+        if self.lines.is_empty() && !self.cannot_rotate {
+            return Ok(());
         }
-        if !self.sink.may_block {
-            return self.sink.write(&self.lines);
-        }
-        let (sink, lines) = (self.sink.clone(), self.lines.clone());
-        let mut write = tokio::task::spawn_blocking(move || sink.write(&lines));
-        let done = match tokio::time::timeout(STUCK, &mut write).await {
-            Ok(done) => done,
-            Err(_) => {
-                self.give_up_waiting(entries);
-                let done = write.await;
-                self.shared.queue.lock().stuck = false;
-                done
-            }
+        let (sink, lines) = (self.sink.clone(), mem::take(&mut self.lines));
+        let may_be_deleted = self.cannot_rotate;
+        let write = move || match may_be_deleted && sink.is_deleted() {
+            true => (Err((0, io::Error::other("its file was deleted"))), lines),
+            false => (sink.write(&lines), lines),
         };
-        done.unwrap_or_else(|error| Err((0, error.into())))
+        let written;
+        (written, self.lines) = (self.on_disk(entries, write).await).map_err(|error| (0, error))?;
+        self.shared.syncer.add(&self.sink);
+        written
+    }
+
+    /// If `job` takes too long, all who wait for a record are refused, those of `entries` too.
+    async fn on_disk<T: Send + 'static>(
+        &self,
+        entries: &mut [Entry],
+        job: impl FnOnce() -> T + Send + 'static,
+    ) -> io::Result<T> {
+        let mut job = tokio::task::spawn_blocking(job);
+        if let Ok(done) = tokio::time::timeout(STUCK, &mut job).await {
+            return Ok(done?);
+        }
+        self.give_up_waiting(entries);
+        let done = job.await;
+        self.shared.queue.lock().stuck = false;
+        Ok(done?)
     }
 
     fn give_up_waiting(&self, entries: &mut [Entry]) {
-        self.set_health(Some(io::Error::other("its reader has stopped reading")));
+        self.set_health(Some(io::Error::other(match self.sink.is_file {
+            true => "its disk does not answer",
+            false => "its reader has stopped reading",
+        })));
         let mut queue = self.shared.queue.lock();
         queue.stuck = true;
-        for entry in entries.iter_mut().chain(&mut queue.entries) {
+        (queue.text, queue.entries) = queue.drop_awaited(0);
+        for entry in entries {
+            entry.refused = entry.is_awaited();
             entry.waiter = None;
         }
     }
 
-    /// Puts what has already happened back at the head of the queue. Requests that wait on their
-    /// record are refused instead.
+    /// Puts what has already happened back at the head of the queue.
     fn requeue(&self, batch: &mut Queue, offset: usize) {
-        let mut rest = batch.text.get(offset..).unwrap_or_default();
-        let (mut text, mut entries) = (Vec::new(), Vec::new());
-        for entry in batch.entries.drain(..) {
-            let record = rest.split_off(..entry.length).unwrap_or_default();
-            if entry.waiter.is_some() {
-                batch.lost += 1;
-            } else {
-                text.extend(record);
-                entries.push(entry);
-            }
-        }
+        let (text, entries) = batch.drop_awaited(offset);
         let mut queue = self.shared.queue.lock();
         queue.text.splice(..0, text);
         queue.entries.splice(..0, entries);
@@ -268,4 +287,37 @@ impl Writer {
             _ => {}
         }
     }
+}
+
+/// Follows a record that reached the log after its waiter was refused with one that says so.
+fn retract(shared: &Shared, record: &[u8]) {
+    let Ok(Value::Object(mut fields)) = serde_json::from_slice(&[b"{", record].concat()) else {
+        return;
+    };
+    fields.shift_remove("time");
+    let event = fields.shift_remove("event").unwrap_or_default();
+    match event.as_str() {
+        Some("request") if fields.get("code").is_some_and(Value::is_null) => {
+            let refusal = Refusal::AuditUnavailable;
+            let response = json!({
+                "id": fields.get("id"), "status": refusal.status().as_u16(), "bytes_up": 0,
+                "bytes_down": 0, "duration_ms": STUCK.as_millis() as u64, "masked": 0,
+                "code": refusal.code(),
+            });
+            shared.push("response", &response, None);
+        }
+        Some(event) if fields.contains_key("action") => {
+            shared.push(event, &failed(fields.into()), None);
+        }
+        _ => return,
+    }
+    shared.queued.notify_one();
+}
+
+/// The same fields, with `_failed` after the action.
+pub fn failed(mut fields: Value) -> Value {
+    if let Some(Value::String(action)) = fields.get_mut("action") {
+        action.push_str("_failed");
+    }
+    fields
 }

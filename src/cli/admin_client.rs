@@ -76,6 +76,12 @@ impl Client {
         let json: Value = serde_json::from_slice(reply.body())
             .ok()
             .with_context(foreign)?;
+        if status == StatusCode::ACCEPTED {
+            eprintln!(
+                "warning: this is in force on that gateway, but its store cannot be written. The \
+                 gateway keeps trying; until then other replicas lack it, and a restart loses it"
+            );
+        }
         if status.is_success() {
             return Ok(json);
         }

@@ -78,6 +78,11 @@ impl AdminFlags {
         .client()
     }
 
+    /// Whether `client_of_any` has more to go by than the default address.
+    pub fn finds_gateway(&self) -> bool {
+        self.admin.is_some() || (self.state.dir()).is_ok_and(|dir| Signpost::find(&dir).is_some())
+    }
+
     pub fn client_with_token_in(&self, path: &Path) -> anyhow::Result<Client> {
         self.client_with(&read_token(path)?)
     }

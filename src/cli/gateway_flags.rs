@@ -42,6 +42,9 @@ pub struct GatewayFlags {
     store: Location,
     #[command(flatten)]
     network: NetworkFlags,
+    /// Serve whoever reaches the port without a login: other users, and other machines
+    #[arg(long, env = "KEYSTILE_ALLOW_ANONYMOUS", value_parser = clap::builder::BoolishValueParser::new())]
+    allow_anonymous: bool,
     /// Most client connections at once
     #[arg(
         long,
@@ -82,6 +85,7 @@ impl GatewayFlags {
         options.dns = self.network.dns;
         options.parent = self.network.parent()?;
         options.proxy.max_connections = app::connection_cap(self.max_connections.get());
+        options.proxy.allow_anonymous = self.allow_anonymous;
         options.proxy.head_timeout = self.head_timeout;
         Ok(options)
     }

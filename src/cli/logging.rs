@@ -100,7 +100,7 @@ fn emit(line: &[u8], room: usize) {
         }
         return;
     }
-    let _ = io::stderr().write_all(line);
+    super::stderr::write(line);
 }
 
 impl Write for Log {

@@ -30,6 +30,8 @@ mod runtime;
 mod sandbox;
 mod schema;
 mod serve;
+mod stderr;
+mod store;
 mod trust;
 
 use std::process::ExitCode;
@@ -64,6 +66,7 @@ enum Command {
     Block(block::Args),
     Approvals(approvals::Args),
     Marks(marks::Args),
+    Store(store::Args),
     Audit(audit::Args),
     Learn(Box<learn::Args>),
     Ca(ca::Args),
@@ -97,6 +100,7 @@ pub fn main() -> ExitCode {
         Command::Block(args) => block::run(args),
         Command::Approvals(args) => approvals::run(args),
         Command::Marks(args) => marks::run(args),
+        Command::Store(args) => store::run(args),
         Command::Audit(args) => audit::run(args),
         Command::Learn(args) => learn::run(*args),
         Command::Ca(args) => ca::run(args),

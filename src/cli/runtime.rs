@@ -1,10 +1,15 @@
 //! Runs a command's asynchronous part.
 
 use std::num::NonZeroUsize;
+use std::time::Duration;
 
 use tokio::runtime::Builder;
 
 use crate::stream::pace;
+use crate::tasks;
+
+/// How long a command has to wind up after a background task has failed.
+const AFTER_FAILURE: Duration = Duration::from_secs(10);
 
 pub fn block_on<T>(
     threads: NonZeroUsize,
@@ -16,8 +21,17 @@ pub fn block_on<T>(
     };
     let builder = builder.worker_threads(threads.get()).enable_all();
     let runtime = builder.on_thread_park(pace::before_sleep).build()?;
-    let done = runtime.block_on(work);
+    let done = runtime.block_on(async {
+        let too_late = async {
+            tasks::failed().await;
+            tokio::time::sleep(AFTER_FAILURE).await;
+        };
+        tokio::select! {
+            done = work => done,
+            () = too_late => Err(anyhow::anyhow!("it did not stop in time")),
+        }
+    });
     // A write to a pipe that nobody reads must not keep the process alive.
     runtime.shutdown_background();
-    done
+    tasks::failure().map_or(done, |failure| Err(failure.clone().into()))
 }

@@ -11,9 +11,9 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::env::ProxyUrl;
 use super::gateway_flags::GatewayFlags;
-use super::{Outcome, logging, runtime};
+use super::{Outcome, logging, runtime, stderr};
 use crate::app::{self, App, Listen};
-use crate::{admin, tls};
+use crate::{admin, tasks, tls};
 
 /// Run the gateway
 ///
@@ -45,9 +45,9 @@ pub struct Args {
     /// File of operators, each with a token and rights, for the admin API
     #[arg(long, env = "KEYSTILE_OPERATORS", value_name = "FILE")]
     operators: Option<PathBuf>,
-    /// Serve unidentified clients on an address other than loopback
-    #[arg(long, env = "KEYSTILE_ALLOW_ANONYMOUS", value_parser = clap::builder::BoolishValueParser::new())]
-    allow_anonymous: bool,
+    /// Without roles, serve on loopback only these users, beside the gateway's own and root
+    #[arg(long, env = "KEYSTILE_AGENT_UID", value_name = "UID,...", value_parser = uids, default_value = "", hide_default_value = true)]
+    agent_uid: Uids,
     /// Also take connections that a firewall redirects here (repeatable; see `keystile firewall`)
     #[arg(
         long,
@@ -116,6 +116,15 @@ pub struct Args {
     drain_timeout: Duration,
 }
 
+#[derive(Clone)]
+struct Uids(Vec<u32>);
+
+/// The variable may be set and empty, as in the systemd unit's file.
+fn uids(text: &str) -> Result<Uids, std::num::ParseIntError> {
+    let each = text.split(',').map(str::trim).filter(|uid| !uid.is_empty());
+    each.map(str::parse).collect::<Result<_, _>>().map(Uids)
+}
+
 pub fn run(args: Args) -> anyhow::Result<Outcome> {
     logging::start(args.gateway.log_level.unwrap_or(logging::Level::Info));
     let listener_tls = |cert: Option<PathBuf>, key| {
@@ -128,6 +137,7 @@ pub fn run(args: Args) -> anyhow::Result<Outcome> {
         // `env` reads the same variable, and there a login makes sense.
         advertise: args.advertise.map(|url| url.with_login(None).to_string()),
         operators: args.operators,
+        agent_uids: args.agent_uid.0,
         transparent: args.transparent,
         dns_listen: args.dns_listen,
         dns_answers: args.dns_answer,
@@ -136,13 +146,15 @@ pub fn run(args: Args) -> anyhow::Result<Outcome> {
             .context("--admin-tls-cert")?,
         ..args.gateway.options(Listen::Address(args.listen))?
     };
-    options.proxy.allow_anonymous = args.allow_anonymous;
     options.proxy.max_per_sandbox = args.max_per_sandbox.map(NonZeroUsize::get);
     options.proxy.console = std::io::stderr().is_terminal();
     let threads = args
         .threads
         .map_or_else(std::thread::available_parallelism, Ok)?;
-    runtime::block_on(threads, serve(options, args.drain_timeout))
+    stderr::detach()?;
+    let served = runtime::block_on(threads, serve(options, args.drain_timeout));
+    stderr::flush();
+    served
 }
 
 async fn serve(options: app::Options, drain_timeout: Duration) -> anyhow::Result<Outcome> {
@@ -175,11 +187,16 @@ async fn serve(options: app::Options, drain_timeout: Duration) -> anyhow::Result
         tokio::select! {
             _ = hang_up.recv() => app.reload(),
             () = told_to_stop() => break,
+            () = tasks::failed() => break,
         }
     }
     tracing::info!("draining");
     let deadline = async {
-        let _ = tokio::time::timeout(drain_timeout, told_to_stop()).await;
+        tokio::select! {
+            _ = tokio::time::timeout(drain_timeout, told_to_stop()) => {}
+            // Open streams may no longer be held to the policy.
+            () = tasks::failed() => {}
+        }
     };
     app.stop(deadline).await;
     Ok(Outcome::Yes)

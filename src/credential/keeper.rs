@@ -56,7 +56,7 @@ struct Keeper {
 pub fn keep(job: &Arc<Job>, sandbox: Option<Arc<Sandbox>>, closing: &CancellationToken) -> Slot {
     let kept = Slot::new(closing.child_token());
     let (tasks, job, slot) = (&job.tasks, job.clone(), kept.shared().clone());
-    tasks.spawn(async move {
+    tasks.spawn(crate::tasks::supervised("secret refresh", async move {
         let kind = match sandbox {
             Some(_) => Kind::Minted,
             None => job.issuer.kind().await,
@@ -71,7 +71,7 @@ pub fn keep(job: &Arc<Job>, sandbox: Option<Arc<Sandbox>>, closing: &Cancellatio
         };
         keeper.run().await;
         Box::pin(keeper.finish()).await;
-    });
+    }));
     kept
 }
 

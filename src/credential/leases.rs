@@ -25,6 +25,7 @@ use crate::mask::Masker;
 use crate::metrics::Metrics;
 use crate::secret::Secret;
 use crate::store::{Entry, Store};
+use crate::tasks;
 use crate::text::printable;
 use crate::upstream::Dialer;
 
@@ -68,6 +69,7 @@ impl Leases {
         leases.records = Some((books, Ledger::new(store, state_dir)));
         let leases = Arc::new(leases);
         let sweeps = leases.clone().sweep();
+        let sweeps = tasks::supervised("lease recovery", sweeps);
         tokio::spawn(leases.closing.clone().run_until_cancelled_owned(sweeps));
         Ok(leases)
     }

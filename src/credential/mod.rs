@@ -30,6 +30,7 @@ pub use keyring::Keyring;
 pub use leases::Leases;
 pub use missing::{MISSING_TARGET, Missing, MissingSecrets};
 pub use probe::probe;
+pub use source::merge_refresh_tokens;
 pub use spec::*;
 pub use strip::{strip_fields, strip_reply, strip_request};
 pub use template::Template;

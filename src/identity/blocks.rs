@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::record::timestamp;
-use super::{Error, Identities};
+use super::{Applied, Error, Identities};
 use crate::policy::{HostMap, HostPattern, Names};
 use crate::refusal::Refusal;
 use crate::store::Changes;
@@ -40,11 +40,14 @@ impl Identities {
         }
     }
 
-    pub async fn block(&self, host: &str, operator: &str) -> Result<Block, Error> {
+    pub async fn block(&self, host: &str, operator: &str) -> Result<Applied<Block>, Error> {
         let host = spelling(host)?;
-        self.catch_up().await?;
-        if let Some(block) = self.blocks.read().listed.get(&host) {
-            return Ok(block.clone());
+        self.refresh().await;
+        let known = self.blocks.read().listed.get(&host).cloned();
+        if let Some(block) = known {
+            // Another replica may have lifted it, unknown to one that cannot read the store.
+            self.unsaved.blocks.lock().insert(host, block.clone());
+            return Ok(self.apply_now(block).await);
         }
         if self.blocks.read().len() >= MAX_BLOCKS {
             let why = format!("{MAX_BLOCKS} hosts are blocked already; use the policy's `block`");
@@ -55,28 +58,31 @@ impl Identities {
             operator: operator.into(),
             created_at: timestamp(SystemTime::now()),
         };
-        self.store.put(KIND, &block.host, &block, None).await?;
+        (self.unsaved.blocks.lock()).insert(block.host.clone(), block.clone());
         let event = json!({ "action": "add", "host": block.host, "operator": operator });
         self.audit.note("block", &event);
-        self.catch_up().await?;
-        Ok(block)
+        Ok(self.apply_now(block).await)
     }
 
     pub async fn unblock(&self, host: &str, operator: &str) -> Result<(), Error> {
         let host = spelling(host)?;
+        self.save_unsaved().await?;
         self.catch_up().await?;
         if !self.blocks.read().listed.contains_key(&host) {
             return Err(Error::NotFound(format!("`{host}` is not on the list")));
         }
         let event = json!({ "action": "remove", "host": host, "operator": operator });
         self.audit.commit("block", &event).await?;
-        self.store.delete(KIND, &host).await?;
+        if let Err(error) = self.store.delete(KIND, &host).await {
+            self.audit.retract("block", event);
+            return Err(error.into());
+        }
         Ok(self.catch_up().await?)
     }
 
     /// Up to `limit` blocks whose hosts come after `after`, in order.
     pub async fn blocked(&self, after: &str, limit: usize) -> Result<Vec<Block>, Error> {
-        self.catch_up().await?;
+        self.catch_up_to_list().await?;
         let blocks = self.blocks.read();
         let range = (Bound::Excluded(after), Bound::Unbounded);
         let page = blocks.listed.range::<str, _>(range).take(limit);
@@ -108,8 +114,10 @@ impl Blocks {
         }
     }
 
-    fn insert(&mut self, block: Block) {
-        if let Ok(names) = Names::parse(&block.host) {
+    pub fn insert(&mut self, block: Block) {
+        if !self.listed.contains_key(&block.host)
+            && let Ok(names) = Names::parse(&block.host)
+        {
             self.hosts.insert(&names, ());
         }
         self.listed.insert(block.host.clone(), block);

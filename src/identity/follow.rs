@@ -10,9 +10,10 @@ use tokio::time::{sleep, timeout};
 
 use super::record::{self, Kind, Record, has_passed};
 use super::table::Member;
-use super::{Identities, blocks};
+use super::{Identities, blocks, unsaved};
 use crate::metrics::Metrics;
 use crate::refusal::Refusal;
+use crate::sandbox::Sandbox;
 use crate::store::{self, Cursor};
 
 const POLL: Duration = Duration::from_millis(200);
@@ -25,6 +26,7 @@ const RENEWALS_PER_SWEEP: usize = 100;
 pub struct Position {
     sandboxes: Option<Cursor>,
     blocks: Option<Cursor>,
+    blocks_while_lost: Option<Cursor>,
     /// The tables hold every change from before this.
     read: Option<Instant>,
 }
@@ -33,12 +35,46 @@ pub struct Gauges {
     sandboxes: IntGaugeVec,
     blocks: IntGauge,
     stale: IntGauge,
+    lost: IntGauge,
+    unsaved: IntGauge,
 }
 
 impl Identities {
     /// Runs until it is dropped.
     pub async fn run(self: Arc<Self>) {
-        tokio::join!(self.follow(), self.sweep());
+        tokio::join!(self.follow(), self.sweep(), self.retry_unsaved());
+    }
+
+    async fn retry_unsaved(&self) {
+        loop {
+            sleep(SWEEP).await;
+            if self.unsaved.len() > 0 && self.save_unsaved().await.is_ok() {
+                tracing::info!("the store now has every revocation and block");
+            }
+        }
+    }
+
+    /// The first reading. An operator can revoke and block even if the store has lost data.
+    pub(super) async fn load(&self) -> Result<(), store::Error> {
+        if self.store.is_lost() {
+            let sandboxes = self.store.despite_loss();
+            let sandboxes = sandboxes.changes(record::KIND, None).await?;
+            self.table.write().apply(sandboxes, &self.audit);
+            self.stale.store(true, Relaxed);
+        }
+        self.catch_up_to_list().await
+    }
+
+    /// Catches up if the store allows that within a moment.
+    pub async fn refresh(&self) {
+        if let Ok(Ok(())) = timeout(unsaved::PATIENCE, self.catch_up()).await {
+            self.set_stale(None);
+        }
+    }
+
+    /// Sandboxes that were removed at least `age` ago. Each is returned once.
+    pub fn take_removed(&self, age: Duration) -> Vec<Arc<Sandbox>> {
+        self.table.write().take_removed(age)
     }
 
     async fn follow(&self) {
@@ -58,6 +94,7 @@ impl Identities {
                     answered = Instant::now();
                     self.set_stale(None);
                 }
+                Err(error @ store::Error::Lost) => self.set_stale(Some(&error)),
                 Err(error) if answered.elapsed() > PATIENCE => self.set_stale(Some(&error)),
                 Err(_) => {}
             }
@@ -75,7 +112,11 @@ impl Identities {
         }
     }
 
-    pub(super) fn check_fresh(&self) -> Result<(), Refusal> {
+    /// Whether identified sandboxes can be served.
+    pub fn check_fresh(&self) -> Result<(), Refusal> {
+        if self.store.is_lost() {
+            return Err(Refusal::StoreLost);
+        }
         match self.stale.load(Relaxed) {
             true => Err(Refusal::StoreUnavailable),
             false => Ok(()),
@@ -90,13 +131,39 @@ impl Identities {
             return Ok(());
         }
         let started = Instant::now();
-        let changes = self.store.changes(record::KIND, position.sandboxes).await?;
+        let read = self.read(&mut position).await;
+        if let Err(store::Error::Lost) = read {
+            // Policies without roles go on. A block that is absent now may only have been lost.
+            let store = self.store.despite_loss();
+            let changes = store
+                .changes(blocks::KIND, position.blocks_while_lost)
+                .await?;
+            position.blocks_while_lost = Some(changes.cursor);
+            let mut blocks = self.blocks.write();
+            (changes.put.into_iter()).for_each(|entry| blocks.insert(entry.value));
+        }
+        read?;
+        position.read = Some(started);
+        Ok(())
+    }
+
+    async fn read(&self, position: &mut Position) -> Result<(), store::Error> {
+        let mut changes = self.store.changes(record::KIND, position.sandboxes).await?;
         position.sandboxes = Some(changes.cursor);
-        self.table.write().apply(changes, &self.audit);
+        {
+            let revoked = self.unsaved.revoked.lock();
+            for entry in &mut changes.put {
+                let record: &mut Record = &mut entry.value;
+                record.revoked |= revoked.get(&*entry.key).is_some_and(|r| r.id == record.id);
+            }
+            self.table.write().apply(changes, &self.audit);
+        }
         let changes = self.store.changes(blocks::KIND, position.blocks).await?;
         position.blocks = Some(changes.cursor);
-        self.blocks.write().apply(changes);
-        position.read = Some(started);
+        let unsaved = self.unsaved.blocks.lock();
+        let mut blocks = self.blocks.write();
+        blocks.apply(changes);
+        (unsaved.values()).for_each(|block| blocks.insert(block.clone()));
         Ok(())
     }
 
@@ -108,6 +175,8 @@ impl Identities {
                 let gauge = self.gauges.sandboxes.with_label_values(&[kind.as_str()]);
                 gauge.set(survey.live.get(&kind).copied().unwrap_or(0));
             }
+            self.gauges.lost.set(self.store.is_lost().into());
+            self.gauges.unsaved.set(self.unsaved.len() as i64);
             self.gauges.blocks.set(self.blocks.read().len() as i64);
             for name in survey.to_forget {
                 let mut table = self.table.write();
@@ -172,6 +241,14 @@ impl Gauges {
         Ok(Self {
             sandboxes: metrics.register(IntGaugeVec::new(sandboxes, &["kind"]))?,
             blocks: gauge("blocked_hosts", "Hosts blocked by `keystile block`.")?,
+            lost: gauge(
+                "store_lost",
+                "1 while the store has lost data and that has not been accepted.",
+            )?,
+            unsaved: gauge(
+                "store_unsaved",
+                "Revocations and blocks that are in force here and not yet in the store.",
+            )?,
             stale: gauge(
                 "sandboxes_stale",
                 "1 while sandboxes are refused because the store cannot be read.",

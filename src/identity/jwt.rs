@@ -1,5 +1,6 @@
 //! JWTs: which role accepts one, whether it is genuine, and which sandbox it speaks for.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
@@ -30,6 +31,7 @@ pub struct Unverified<'a> {
 
 pub struct Verified {
     pub claims: Arc<Value>,
+    pub key_source: Arc<str>,
     pub expires: SystemTime,
 }
 
@@ -57,6 +59,7 @@ impl<'a> Unverified<'a> {
             "no role accepts this JWT's audience, subject and claims",
         ));
         // Two clusters may share an issuer's name, so it is the keys that decide between rules.
+        let mut doubts = Vec::new();
         for (role, rule) in fitting {
             match (self.check(&header, rule, issuers).await, &found) {
                 (Ok(()), Err(_)) => found = Ok((role, rule)),
@@ -65,8 +68,13 @@ impl<'a> Unverified<'a> {
                 }
                 (Err(wrong @ Refusal::Unauthenticated(_)), Err(_)) => found = Err(wrong),
                 (Ok(()) | Err(Refusal::Unauthenticated(_)), Ok(_)) => {}
-                (Err(doubt), _) => return Err(doubt),
+                (Err(doubt), _) => doubts.push((role, doubt)),
             }
+        }
+        // Keys that cannot be fetched might have given it another role, but no more within its own.
+        doubts.retain(|(role, _)| !matches!(found, Ok((own, _)) if own.name == role.name));
+        if let Some((_, doubt)) = doubts.pop() {
+            return Err(doubt);
         }
         let (role, rule) = found?;
         let seconds = self.claims.get("exp").and_then(Value::as_f64);
@@ -76,7 +84,12 @@ impl<'a> Unverified<'a> {
             .ok_or_else(|| unauthenticated(EXPIRED))?;
         let arrival = arrival(role, rule, &self.claims)?;
         let claims = Arc::new(self.claims);
-        Ok((arrival, Verified { claims, expires }))
+        let verified = Verified {
+            claims,
+            key_source: key_source(rule).into(),
+            expires,
+        };
+        Ok((arrival, verified))
     }
 
     async fn check(
@@ -107,6 +120,15 @@ impl<'a> Unverified<'a> {
             }
         }
         Err(unauthenticated(why))
+    }
+}
+
+/// Where a rule's keys come from, which tells apart clusters that share an issuer's name. Empty
+/// for discovery.
+pub fn key_source(rule: &JwtRule) -> Cow<'_, str> {
+    match (&rule.jwks_file, &rule.jwks_url) {
+        (Some(path), _) => path.to_string_lossy(),
+        (None, url) => url.as_deref().unwrap_or_default().into(),
     }
 }
 

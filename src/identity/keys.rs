@@ -19,8 +19,8 @@ use tokio::time::timeout;
 use crate::metrics::Metrics;
 use crate::policy::JwtRule;
 use crate::refusal::Refusal;
-use crate::text;
 use crate::upstream::{Api, Dialer};
+use crate::{tasks, text};
 
 /// Older keys are fetched again before use, so that a withdrawn one stops working.
 const REFRESH: Duration = Duration::from_secs(5 * 60);
@@ -109,7 +109,8 @@ impl Issuers {
         });
         if is_ours {
             // In a task of its own, so that a client's hang-up does not cancel it.
-            tokio::spawn(
+            tasks::spawn(
+                "issuer keys",
                 source
                     .clone()
                     .update(self.dialer.clone(), self.fetches.clone()),

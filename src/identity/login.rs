@@ -74,7 +74,10 @@ impl Identities {
         if let Some(jwt) = jwt::Unverified::read(password, policy) {
             let (arrival, verified) = jwt.verify(policy, &self.issuers).await?;
             let member = self.admit(arrival).await?;
-            let proof = Proof::Claims(verified.claims);
+            let proof = Proof::Claims {
+                claims: verified.claims,
+                key_source: Some(verified.key_source),
+            };
             return Ok(Pass::new(member, proof, Some(verified.expires)));
         }
         self.by_static_token(keyring, password).await
@@ -84,7 +87,10 @@ impl Identities {
         let find = || {
             let member = self.table.read().with_id(id)?;
             let token = (member.record.tokens.iter()).find(|token| token.sha256 == *digest)?;
-            let proof = token.claims.clone().map_or(Proof::Issued, Proof::Claims);
+            let proof = token.claims.clone().map_or(Proof::Issued, |claims| {
+                let key_source = token.key_source.clone();
+                Proof::Claims { claims, key_source }
+            });
             Some(Pass::new(member.clone(), proof, token.expires))
         };
         if let Some(pass) = find() {

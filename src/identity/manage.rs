@@ -1,14 +1,16 @@
 //! What operators do with sandboxes: create, list, revoke and reinstate them.
 //!
-//! A change that takes access away is made even while the audit log is down. One that grants
+//! A change that takes access away is made even while the audit log or the store is down. One that grants
 //! access waits for its record.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use tokio::time::timeout;
+
 use super::record::{self, Kind, MEMORY, Record, State, Summary, Token, after, has_passed};
 use super::table::Member;
-use super::{Identities, jwt, token, unauthenticated};
+use super::{Applied, Identities, jwt, token, unauthenticated, unsaved};
 use crate::policy::Policy;
 use crate::quota::Limit;
 use crate::refusal::Refusal;
@@ -71,6 +73,7 @@ impl Identities {
             sha256,
             expires: None,
             claims: None,
+            key_source: None,
         });
         let claim_name = |holder: Option<Record>| match holder {
             Some(holder) if holder.state(policy) == State::Live => Err(Error::Conflict(format!(
@@ -100,6 +103,7 @@ impl Identities {
         let (arrival, verified) = jwt.verify(policy, &self.issuers).await?;
         let member = self.admit(arrival).await?;
         member.set_seen(true);
+        self.audit.check_share(&member.record.id)?;
         let (name, id, now) = (&member.sandbox.name, &member.record.id, SystemTime::now());
         // The caller is the sandbox itself, so it cannot have a token without an end.
         let latest =
@@ -116,6 +120,7 @@ impl Identities {
                 sha256: sha256.clone(),
                 expires: Some(expires),
                 claims: Some(verified.claims.clone()),
+                key_source: Some(verified.key_source.clone()),
             };
             record.tokens.insert(0, new);
             record.remember(now);
@@ -127,7 +132,7 @@ impl Identities {
             ..member.record.clone()
         };
         let event = as_issued.event(name, "exchange", None);
-        self.audit.commit("sandbox", &event).await?;
+        self.audit.commit_for(id, "sandbox", &event).await?;
         let sandbox = as_issued.summary(name, policy);
         Ok(Issued { sandbox, token })
     }
@@ -139,7 +144,7 @@ impl Identities {
         after: &str,
         limit: usize,
     ) -> Result<Vec<Summary>, Error> {
-        self.catch_up().await?;
+        self.catch_up_to_list().await?;
         let (table, now) = (self.table.read(), SystemTime::now());
         let members = table.after(after);
         Ok(members
@@ -150,7 +155,8 @@ impl Identities {
     }
 
     pub async fn describe(&self, policy: &Policy, name_or_id: &str) -> Result<Summary, Error> {
-        let member = self.find(name_or_id).await?;
+        self.catch_up_to_list().await?;
+        let member = self.find(name_or_id)?;
         Ok(member.record.summary(&member.sandbox.name, policy))
     }
 
@@ -159,8 +165,15 @@ impl Identities {
         policy: &Policy,
         name_or_id: &str,
         operator: &str,
-    ) -> Result<Summary, Error> {
-        let member = self.find(name_or_id).await?;
+    ) -> Result<Applied<Summary>, Error> {
+        let caught_up = timeout(unsaved::PATIENCE, self.catch_up()).await;
+        let member = match (self.find(name_or_id), caught_up) {
+            (Ok(member), _) => member,
+            (Err(unknown), Ok(Ok(()))) => return Err(unknown),
+            // Another replica may know it.
+            (Err(_), Ok(Err(error))) => return Err(error.into()),
+            (Err(_), Err(_)) => return Err(Refusal::StoreUnavailable.into()),
+        };
         let name = &member.sandbox.name;
         let record = Record {
             revoked: true,
@@ -168,16 +181,10 @@ impl Identities {
             tokens: Vec::new(),
             ..member.record.clone()
         };
-        // Unconditional writes, so that a sandbox cannot put this off by changing its own record.
-        if record.kind == Kind::Issued {
-            self.store.delete(record::KIND, name).await?;
-        } else {
-            self.store.put(record::KIND, name, &record, None).await?;
-        }
+        (self.unsaved.revoked.lock()).insert(name.clone(), record.clone());
         let event = record.event(name, "revoke", Some(operator));
         self.audit.note("sandbox", &event);
-        self.catch_up().await?;
-        Ok(record.summary(name, policy))
+        Ok(self.apply_now(record.summary(name, policy)).await)
     }
 
     /// Forgets an ended sandbox, so that its static token, address or JWT starts a new one.
@@ -187,19 +194,31 @@ impl Identities {
         name_or_id: &str,
         operator: &str,
     ) -> Result<(), Error> {
-        let member = self.find(name_or_id).await?;
+        self.save_unsaved().await?;
+        self.catch_up().await?;
+        let member = self.find(name_or_id)?;
         let (name, record) = (&member.sandbox.name, &member.record);
         if record.state(policy) == State::Live {
             return Err(Error::Conflict(format!("`{name}` has not ended")));
         }
         let event = record.event(name, "reinstate", Some(operator));
         self.audit.commit("sandbox", &event).await?;
-        self.store.delete(record::KIND, name).await?;
+        if let Err(error) = self.store.delete(record::KIND, name).await {
+            self.audit.retract("sandbox", event);
+            return Err(error.into());
+        }
         Ok(self.catch_up().await?)
     }
 
-    async fn find(&self, name_or_id: &str) -> Result<Arc<Member>, Error> {
-        self.catch_up().await?;
+    /// After a loss of data, the operator needs to see what this process knows.
+    pub(super) async fn catch_up_to_list(&self) -> Result<(), store::Error> {
+        match self.catch_up().await {
+            Err(store::Error::Lost) => Ok(()),
+            other => other,
+        }
+    }
+
+    fn find(&self, name_or_id: &str) -> Result<Arc<Member>, Error> {
         let table = self.table.read();
         (table
             .with_id(name_or_id)

@@ -15,6 +15,7 @@ mod pass;
 mod record;
 mod table;
 mod token;
+mod unsaved;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -27,12 +28,13 @@ pub use manage::{Error, Issued, Order};
 pub use pass::Pass;
 pub use record::Summary;
 pub use token::{Digest, password, random_hex};
+pub use unsaved::Applied;
 
 use crate::audit;
 use crate::metrics::Metrics;
 use crate::refusal::Refusal;
 use crate::sandbox::Sandbox;
-use crate::store::Store;
+use crate::store::{Merge, Store};
 use crate::upstream::Dialer;
 
 /// Lives across reloads of the policy.
@@ -41,6 +43,7 @@ pub struct Identities {
     audit: audit::Log,
     table: RwLock<table::Table>,
     blocks: RwLock<blocks::Blocks>,
+    unsaved: unsaved::Unsaved,
     issuers: keys::Issuers,
     anonymous: Arc<Sandbox>,
     position: tokio::sync::Mutex<follow::Position>,
@@ -61,15 +64,24 @@ impl Identities {
             audit,
             table: RwLock::default(),
             blocks: RwLock::default(),
+            unsaved: unsaved::Unsaved::default(),
             issuers: keys::Issuers::new(dialer, metrics)?,
             anonymous: Arc::new(Sandbox::anonymous()),
             position: tokio::sync::Mutex::default(),
             stale: AtomicBool::new(false),
             gauges: follow::Gauges::new(metrics)?,
         };
-        (identities.catch_up().await).context("cannot read the sandboxes in the store")?;
+        (identities.load().await).context("cannot read the sandboxes in the store")?;
         Ok(Arc::new(identities))
     }
+}
+
+/// What becomes of sandboxes and blocks if the store loses data.
+pub fn merges() -> Vec<Merge> {
+    vec![
+        Merge::with(record::KIND, record::merge),
+        Merge::newest(blocks::KIND),
+    ]
 }
 
 fn unauthenticated(why: &'static str) -> Refusal {

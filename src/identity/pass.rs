@@ -33,9 +33,16 @@ struct Login {
 /// What the policy must go on accepting.
 pub enum Proof {
     Issued,
-    Token { secret: Arc<str>, value: Secret },
+    Token {
+        secret: Arc<str>,
+        value: Secret,
+    },
     Network(IpAddr),
-    Claims(Arc<serde_json::Value>),
+    Claims {
+        claims: Arc<serde_json::Value>,
+        /// Of the keys that verified them.
+        key_source: Option<Arc<str>>,
+    },
 }
 
 impl Pass {
@@ -122,9 +129,10 @@ impl Proof {
         Ok(match self {
             Self::Issued => true,
             Self::Network(address) => is_in_network(role, *address),
-            Self::Claims(claims) => {
-                ways.any(|way| matches!(way, Identify::Jwt(rule) if jwt::fits(rule, claims)))
-            }
+            Self::Claims { claims, key_source } => ways.any(|way| {
+                matches!(way, Identify::Jwt(rule) if jwt::fits(rule, claims)
+                    && key_source.as_deref().is_none_or(|own| own == jwt::key_source(rule)))
+            }),
             Self::Token {
                 secret: name,
                 value,

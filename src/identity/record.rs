@@ -9,6 +9,7 @@ use super::token::{self, Digest};
 use crate::policy::{Policy, Role};
 use crate::quota::Limit;
 use crate::sandbox::{Params, Sandbox};
+use crate::store::Versions;
 
 pub const KIND: &str = "sandbox";
 
@@ -55,6 +56,9 @@ pub struct Token {
     pub expires: Option<SystemTime>,
     /// Those of the JWT that it was exchanged for, which the role must go on accepting.
     pub claims: Option<Arc<serde_json::Value>>,
+    /// Names the keys that verified that JWT. Earlier versions did not record it.
+    #[serde(default)]
+    pub key_source: Option<Arc<str>>,
 }
 
 #[derive(Serialize)]
@@ -186,6 +190,29 @@ impl Kind {
             Self::Network => "network",
             Self::Jwt => "jwt",
         }
+    }
+}
+
+/// What has ended stays so, and whatever can log in again keeps the id on which its counts hang.
+/// No token comes back, since the copy may not have heard of its revocation.
+pub fn merge(versions: Versions<Record>) -> Option<Record> {
+    let (copy, stored) = (versions.copy, versions.stored);
+    let Some(copy) = copy else {
+        return stored.filter(|stored| stored.kind != Kind::Issued);
+    };
+    if copy.kind == Kind::Issued {
+        return stored.filter(|stored| stored.id == copy.id || stored.created > copy.created);
+    }
+    // A replica that was unaware of the loss may have taken it for new, so the first id stands.
+    let stands = |stored: &Record| {
+        stored.id == copy.id || (stored.created < copy.created && !versions.copy_is_newer)
+    };
+    match stored {
+        Some(stored) if stored.revoked || (!copy.revoked && stands(&stored)) => Some(stored),
+        _ => Some(Record {
+            tokens: Vec::new(),
+            ..copy
+        }),
     }
 }
 

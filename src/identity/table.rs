@@ -1,10 +1,10 @@
 //! This process's copy of the sandboxes in the store.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::ops::Bound;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::SystemTime;
+use std::time::{Duration, Instant, SystemTime};
 
 use super::agenda::Agenda;
 use super::record::{Kind, Record, has_passed};
@@ -21,6 +21,8 @@ pub struct Table {
     by_name: BTreeMap<Arc<str>, Arc<Member>>,
     by_id: HashMap<Arc<str>, Arc<Member>>,
     agenda: Agenda,
+    /// With the time of each removal, oldest first.
+    removed: VecDeque<(Instant, Arc<Sandbox>)>,
 }
 
 /// One version of a record. All versions with one id and the same parameters share `sandbox` and `flags`.
@@ -78,6 +80,20 @@ impl Table {
         }
     }
 
+    /// Ends the sandbox ahead of the store, if the name is still its own.
+    pub fn revoke(&mut self, name: &str, revoked: &Record, audit: &audit::Log) {
+        if (self.named(name)).is_some_and(|member| member.record.id == revoked.id) {
+            self.put(name, revoked.clone(), audit);
+        }
+    }
+
+    pub fn take_removed(&mut self, age: Duration) -> Vec<Arc<Sandbox>> {
+        let due = self.removed.partition_point(|(at, _)| at.elapsed() >= age);
+        let removed = self.removed.drain(..due).map(|(_, sandbox)| sandbox);
+        // A change of parameters keeps the id.
+        (removed.filter(|sandbox| !self.by_id.contains_key(&sandbox.id))).collect()
+    }
+
     fn put(&mut self, name: &str, record: Record, audit: &audit::Log) {
         let is_same =
             |old: &Arc<Member>| old.record.id == record.id && old.record.params == record.params;
@@ -111,6 +127,7 @@ impl Table {
         member.end(audit);
         self.by_id.remove(&member.record.id);
         self.agenda.remove(&member.sandbox.name, &member.record);
+        (self.removed).push_back((Instant::now(), member.sandbox.clone()));
     }
 
     /// Ends the sandboxes that a lowered `lifetime` has caught up with, and so their leases.

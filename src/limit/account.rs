@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use serde::{Deserialize, Serialize};
 
 use crate::quota::Measure;
-use crate::store::{Error, Store};
+use crate::store::{Error, Store, Versions};
 
 pub const KIND: &str = "count";
 /// The end of a period that has none.
@@ -108,6 +108,29 @@ impl Account {
     pub fn is_empty(&self) -> bool {
         self.merged == 0 && self.shares.is_empty()
     }
+}
+
+/// What was spent stays spent: each process's share is the greater of the two.
+pub fn merge(versions: Versions<Account>) -> Option<Account> {
+    let is_slots = versions.key.split('/').nth(1) == Some(Measure::Concurrent.name());
+    if is_slots && versions.copy_is_newer {
+        return versions.copy;
+    }
+    let is_current = |account: &Account| now() < account.ends;
+    let (copy, mut account) = match (versions.copy.filter(is_current), versions.stored) {
+        (Some(copy), Some(stored)) if is_current(&stored) && !is_slots => (copy, stored),
+        (_, Some(stored)) if is_current(&stored) => return Some(stored),
+        (copy, stored) => return copy.or(stored),
+    };
+    // Shares that one version has merged, the other may still list: then both count.
+    account.merged = account.merged.max(copy.merged);
+    for (owner, share) in copy.shares {
+        let stored = account.shares.entry(owner).or_default();
+        if share.booked > stored.booked {
+            *stored = share;
+        }
+    }
+    Some(account)
 }
 
 pub fn now() -> u64 {

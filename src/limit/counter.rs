@@ -13,12 +13,14 @@ use tokio::time::sleep;
 use super::account::{self, Account, KIND, NEVER, Others, Share, millis, now};
 use crate::quota::{Limit, Measure};
 use crate::rare::rare;
-use crate::store::{Error, Store};
+use crate::store::{Entry, Error, Store};
 
 /// How often `tick` and `flush` are called.
 pub const TICK: Duration = Duration::from_secs(1);
 /// By when what was drawn ahead is back, unless its process has died.
 const DUE_MS: u64 = 3000;
+/// By how much the clock of the replica that began a period may be ahead of ours.
+pub const SKEW: Duration = Duration::from_secs(2);
 /// From this many recent requests on, a counter is busy enough to draw ahead.
 const BUSY: u64 = 32;
 /// It draws at most one part in this many of what is left, which bounds the loss in a crash.
@@ -213,18 +215,49 @@ impl Counter {
         Ok(())
     }
 
+    /// A period that would end later than a new one began before the clock went back, and is cut
+    /// short. Its use still counts.
+    async fn fetch(&self) -> Result<Option<Entry<Account>>, Error> {
+        loop {
+            match (self.store.get::<Account>(KIND, &self.key).await?, self.per) {
+                (Some(mut entry), Some(per)) if entry.value.ends > self.latest_end() => {
+                    entry.value.ends = now() + millis(per);
+                    let (revision, ends) = (Some(entry.revision), account::time(entry.value.ends));
+                    (self
+                        .store
+                        .swap(KIND, &self.key, revision, &entry.value, ends))
+                    .await?;
+                }
+                (entry, _) => return Ok(entry),
+            }
+        }
+    }
+
+    fn latest_end(&self) -> u64 {
+        (self.per).map_or(NEVER, |per| now().saturating_add(millis(per + SKEW)))
+    }
+
     async fn read(&self) -> Result<(Account, Option<u64>), Error> {
-        let entry = self.store.get::<Account>(KIND, &self.key).await?;
+        let entry = self.fetch().await?;
         let revision = entry.as_ref().map(|entry| entry.revision);
         let (mut local, now) = (self.local.lock(), now());
         let account = match entry.filter(|entry| now < entry.value.ends) {
             Some(entry) => entry.value,
             // If the store has lost the record, our part of it is booked again.
-            None if now < local.ends && local.used > 0 => Account::new(local.ends),
+            None if now < local.ends && local.used > 0 => {
+                Account::new(match self.per.filter(|_| local.ends > self.latest_end()) {
+                    Some(per) => now + millis(per),
+                    None => local.ends,
+                })
+            }
             None => Account::new(self.per.map_or(NEVER, |per| now + millis(per))),
         };
         let share = account.shares.get(self.store.owner());
         let share = share.copied().unwrap_or_default();
+        if account.ends < local.ends && now < account.ends && local.ends > self.latest_end() {
+            // The same period, cut short.
+            local.ends = account.ends;
+        }
         if local.ends != account.ends {
             (local.ends, local.used, local.open) = (account.ends, share.booked, 0);
         }

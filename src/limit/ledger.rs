@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use parking_lot::RwLock;
 
+use super::account;
 use super::counter::{Counter, Hold};
 use super::metrics::Meters;
 use super::words;
@@ -62,6 +63,17 @@ impl Ledger {
         let mut counters = self.counters.write();
         let (counter, _) = (counters.entry(key)).or_insert((Arc::new(counter), limit.clone()));
         counter.clone()
+    }
+
+    pub async fn forget(&self, sandbox: &Sandbox, limit: &Limit) -> Result<(), Error> {
+        let key = (limit.counter.clone(), Some(sandbox.id.clone()));
+        let counter = self.counters.write().remove(&key);
+        if let Some((counter, _)) = counter {
+            // Or a write that is under way would bring the record back.
+            counter.flush().await?;
+        }
+        let name = name(sandbox, limit);
+        self.store.delete(account::KIND, &name).await.map(drop)
     }
 
     /// Gives back what was drawn ahead, and drops the counters that nobody uses.

@@ -35,8 +35,9 @@ use crate::quota::{Limit, Measure};
 use crate::rare::rare;
 use crate::refusal::Refusal;
 use crate::sandbox::Sandbox;
-use crate::store::{self, Store};
+use crate::store::{self, Merge, Store};
 use crate::target::Target;
+use crate::tasks;
 use ledger::Ledger;
 use model::ModelCall;
 use suspend::Suspensions;
@@ -66,7 +67,7 @@ impl Limits {
     pub fn start(store: Store, audit: audit::Log, metrics: &Metrics) -> prometheus::Result<Self> {
         let ledger = Arc::new(Ledger::new(store, metrics::Meters::new(metrics)?));
         let tidied = ledger.clone();
-        let tidying = tokio::spawn(async move {
+        let tidying = tasks::spawn("counts", async move {
             loop {
                 tokio::time::sleep(counter::TICK).await;
                 if let Err(error) = tidied.tidy().await {
@@ -173,6 +174,20 @@ impl Limits {
         Ok(Ticket::new(held))
     }
 
+    /// Deletes what the store holds of a sandbox that can never call again.
+    pub async fn forget(&self, sandbox: &Sandbox, policy: &Policy) -> Result<(), store::Error> {
+        let limits = policy.limits_of(&sandbox.role);
+        let own = binding(sandbox, limits.iter()).into_iter();
+        for limit in own.filter(|limit| !limit.shared) {
+            self.ledger.forget(sandbox, limit).await?;
+            if limit.measure == Measure::Refusals {
+                let name = ledger::name(sandbox, limit);
+                self.ledger.store.delete(suspend::KIND, &name).await?;
+            }
+        }
+        Ok(())
+    }
+
     /// Use against each limit that can bind the sandbox.
     pub async fn report(
         &self,
@@ -187,6 +202,14 @@ impl Limits {
         }
         Ok(uses)
     }
+}
+
+/// What becomes of counts and suspensions if the store loses data.
+pub fn merges() -> Vec<Merge> {
+    vec![
+        Merge::with(account::KIND, account::merge),
+        Merge::newest(suspend::KIND),
+    ]
 }
 
 /// Whether `admit` must be given the request's body.

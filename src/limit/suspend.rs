@@ -6,6 +6,7 @@ use std::time::{Duration, SystemTime};
 use moka::sync::Cache;
 use serde::{Deserialize, Serialize};
 
+use super::counter::SKEW;
 use super::ledger::{self, Ledger};
 use crate::audit;
 use crate::quota::Limit;
@@ -14,7 +15,7 @@ use crate::refusal::Refusal;
 use crate::sandbox::Sandbox;
 use crate::store::Error;
 
-const KIND: &str = "suspension";
+pub const KIND: &str = "suspension";
 /// How late a suspension by another process may be noticed.
 const FRESH: Duration = Duration::from_millis(500);
 
@@ -47,10 +48,9 @@ impl Suspensions {
         let known = match self.known.get(&key) {
             Some(known) => known,
             None => {
-                let name = ledger::name(sandbox, limit);
-                let stored = rare(ledger.store.get(KIND, &name)).await?;
+                let stored = rare(read(ledger, sandbox, limit)).await?;
                 // A suspension that began here meanwhile stands.
-                (self.known).get_with(key, || stored.map(|entry| entry.value))
+                (self.known).get_with(key, || stored)
             }
         };
         let Some(suspension) = known.filter(|known| known.holds(limit)) else {
@@ -109,6 +109,28 @@ impl Suspensions {
         }
         Ok(())
     }
+}
+
+/// One that would outlast a new one began before the clock went back, and is cut short.
+async fn read(
+    ledger: &Ledger,
+    sandbox: &Sandbox,
+    limit: &Limit,
+) -> Result<Option<Suspension>, Error> {
+    let name = ledger::name(sandbox, limit);
+    let Some(mut entry) = ledger.store.get::<Suspension>(KIND, &name).await? else {
+        return Ok(None);
+    };
+    let latest = limit.per.map(|per| SystemTime::now() + per);
+    if latest.is_some_and(|latest| entry.value.until > Some(latest + SKEW)) {
+        entry.value.until = latest;
+        let revision = Some(entry.revision);
+        (ledger
+            .store
+            .swap(KIND, &name, revision, &entry.value, latest))
+        .await?;
+    }
+    Ok(Some(entry.value))
 }
 
 impl Suspension {

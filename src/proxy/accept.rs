@@ -9,6 +9,7 @@ use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
 use super::client::Client;
+use super::local_user::UserLookup;
 use super::peer::Peer;
 use super::report::{self, Asked, Who};
 use super::{Door, Gateway, Snapshot, answer, session};
@@ -49,11 +50,17 @@ pub async fn accept(
     closing: CancellationToken,
 ) {
     let turned_away = Arc::new(Semaphore::new(MAX_TURNED_AWAY));
-    let take = |stream: TcpStream, peer: SocketAddr| {
-        let peer = match gateway.settings.namespace {
-            Some(_) => Peer::local(peer),
-            None => Peer::new(peer),
+    let is_exposed = (listener.local_addr()).is_ok_and(|address| !address.ip().is_loopback());
+    let served = (gateway.settings.local_users.as_deref()).filter(|_| !is_exposed);
+    let users = served.map(|served| UserLookup::new(served, &door));
+    let take = |stream: TcpStream, address: SocketAddr| {
+        let mut peer = match gateway.settings.namespace {
+            Some(_) => Peer::local(address),
+            None => Peer::new(address),
         };
+        if let Some(users) = &users {
+            peer.user = users.of(&stream, address);
+        }
         if has_room(&gateway) {
             let _ = stream.set_nodelay(true);
             Client::spawn(&gateway, peer, |client| door.clone().serve(client, stream));

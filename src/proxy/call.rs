@@ -1,6 +1,6 @@
 //! A request from an identified sandbox, on its way to a verdict.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -12,6 +12,7 @@ use tokio::time::timeout;
 use super::answer::Form;
 use super::body::Content;
 use super::client::Client;
+use super::on_drop::OnDrop;
 use super::report::{self, Asked, Question, Who};
 use super::visitor::Visitor;
 use super::{Gateway, Snapshot, hop};
@@ -108,14 +109,19 @@ impl Call<'_> {
         if let Some(service) = question.service() {
             self.search_before_asking(service, &headers)?;
         }
-        let consent = self.hold(&question, &headers).await?;
+        let waits_for = OnceLock::new();
+        let unanswered = self.record_if_abandoned(&waits_for);
+        let consent = self.hold(&question, &headers, &waits_for).await;
+        unanswered.dismiss();
+        let consent = consent?;
         if let Some(question) = &mut self.question {
             question.approval = Some(consent.approval.clone());
         }
-        self.consent = Some(Box::new(consent.clone()));
         self.arrived = Instant::now();
         self.snapshot = self.gateway().snapshot.load_full();
-        match self.decide().await? {
+        let decided = self.decide().await;
+        let consent = self.consent.insert(Box::new(consent));
+        match decided? {
             Decision::Permit(permit) => Ok(permit),
             Decision::Ask(question) => {
                 consent.permit(&self.snapshot.policy, &self.target, question)
@@ -123,10 +129,27 @@ impl Call<'_> {
         }
     }
 
+    fn record_if_abandoned<'s>(
+        &'s self,
+        approval: &'s OnceLock<Arc<str>>,
+    ) -> OnDrop<impl FnOnce() + Send + 's> {
+        let (id, client, asked) = (self.id, self.client, self.asked());
+        let (who, question) = (Who::of(client, Some(&self.visitor)), &self.question);
+        OnDrop::new(move || {
+            let question = Question {
+                service: question.as_ref().and_then(|asked| asked.service.clone()),
+                rule: question.as_ref().and_then(|asked| asked.rule.clone()),
+                approval: approval.get().cloned(),
+            };
+            report::abandoned(&client.gateway, id, who, &asked, &question);
+        })
+    }
+
     fn hold<'s>(
         &'s self,
         question: &'s policy::Question,
         headers: &'s HeaderMap,
+        waits_for: &'s OnceLock<Arc<str>>,
     ) -> impl Future<Output = Result<Consent, Refusal>> + Send + 's {
         let (gateway, snapshot) = (&self.client.gateway, &self.snapshot);
         let request = approval::Request {
@@ -146,7 +169,7 @@ impl Call<'_> {
                 approval.clone(),
             ));
         };
-        async move { gateway.approvals.hold(&request, announce).await }
+        async move { gateway.approvals.hold(&request, waits_for, announce).await }
     }
 
     /// Takes the request's place under every limit, reserving what a model call may cost.

@@ -204,7 +204,7 @@ async fn transparent(
 
 /// `None` if the client dialled the listener itself.
 #[cfg(target_os = "linux")]
-fn redirected_from(stream: &TcpStream) -> Option<SocketAddr> {
+pub(super) fn redirected_from(stream: &TcpStream) -> Option<SocketAddr> {
     let (socket, local) = (socket2::SockRef::from(stream), stream.local_addr().ok()?);
     let local = SocketAddr::new(local.ip().to_canonical(), local.port());
     let dialled = if local.is_ipv4() {
@@ -219,7 +219,7 @@ fn redirected_from(stream: &TcpStream) -> Option<SocketAddr> {
 }
 
 #[cfg(not(target_os = "linux"))]
-fn redirected_from(_: &TcpStream) -> Option<SocketAddr> {
+pub(super) fn redirected_from(_: &TcpStream) -> Option<SocketAddr> {
     None
 }
 

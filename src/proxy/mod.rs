@@ -11,8 +11,10 @@ mod exchange;
 mod hop;
 mod inbound;
 mod leaks;
+mod local_user;
 mod loopback;
 mod namespace;
+mod on_drop;
 mod peer;
 mod pipeline;
 mod relay;
@@ -77,6 +79,8 @@ pub struct Settings {
     pub namespace: Option<Arc<dyn Namespace>>,
     /// Whether a policy without roles may serve whoever connects.
     pub allow_anonymous: bool,
+    /// The uids that a loopback listener serves without a login. `None` is all.
+    pub local_users: Option<Vec<u32>>,
     pub max_connections: usize,
     /// For one sandbox's connections, and for its requests in flight.
     pub max_per_sandbox: Option<usize>,

@@ -4,12 +4,15 @@ use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, OnceLock};
 
+use super::local_user::LocalUser;
+
 #[derive(Clone)]
 pub struct Peer {
     ip: IpAddr,
     text: Arc<str>,
     /// Only where the gateway can look it up.
     program: Option<Arc<OnceLock<String>>>,
+    pub user: LocalUser,
 }
 
 impl Peer {
@@ -20,6 +23,7 @@ impl Peer {
             ip,
             text,
             program: None,
+            user: LocalUser::default(),
         }
     }
 

@@ -15,6 +15,7 @@ use super::call::Call;
 use super::client::Client;
 use super::exchange::{Clearance, Exchange, Subject};
 use super::loopback::OwnServer;
+use super::on_drop::OnDrop;
 use super::relay::Relay;
 use super::reply::{self, Treatment};
 use super::report::{self, Asked, Who};
@@ -76,22 +77,24 @@ pub async fn handle(
     };
 
     let cleared = clear(&mut call).await;
-    let consent = call.consent.take();
-    let (reply, sent) = match cleared {
-        Err(refusal) => (rare(call.refuse(refusal)).await, false),
+    let mut consent = call.consent.take();
+    let reply = match cleared {
+        Err(refusal) => rare(call.refuse(refusal)).await,
         Ok((exchange, permit, treatment)) => {
+            let _spend = OnDrop::new(|| {
+                if let Some(consent) = consent.take_if(|_| exchange.was_sent()) {
+                    consent.spend();
+                }
+            });
             let reply = exchange
                 .answer(pin!(forward(&mut call, &exchange, permit, treatment)))
                 .await;
-            (
-                reply.unwrap_or_else(|refusal| form.refuse(&refusal, exchange.id)),
-                exchange.was_sent(),
-            )
+            reply.unwrap_or_else(|refusal| form.refuse(&refusal, exchange.id))
         }
     };
-    // A request that met a limit or an outage may be retried without asking a person again.
-    if let Some(consent) = consent.filter(|_| !sent) {
-        rare(client.gateway.approvals.give_back(&consent)).await;
+    // A request that never reached its origin may be retried without asking a person again.
+    if let Some(consent) = consent {
+        rare(consent.give_back()).await;
     }
     reply
 }

@@ -35,6 +35,14 @@ impl<'a> Who<'a> {
             sandbox,
         }
     }
+
+    /// Whose allowance its records come out of.
+    fn client(self) -> Cow<'a, str> {
+        match self.sandbox {
+            Some(sandbox) if &*sandbox.id != ANONYMOUS => Cow::Borrowed(&sandbox.id),
+            _ => self.peer.ip().to_string().into(),
+        }
+    }
 }
 
 /// As much as is known of what a client asked for.
@@ -156,11 +164,7 @@ pub async fn refusal_of(
             .await;
     }
     count(gateway, who, &decision);
-    let client = match who.sandbox {
-        Some(sandbox) if &*sandbox.id != ANONYMOUS => sandbox.id.to_string(),
-        _ => who.peer.ip().to_string(),
-    };
-    if gateway.audit.lists_refusal_of(&client) {
+    if gateway.audit.lists_refusal_of(&who.client()) {
         print(
             gateway,
             who,
@@ -171,6 +175,31 @@ pub async fn refusal_of(
         );
         let written = request(gateway, &gateway.snapshot.load(), who, &asked, &decision);
         let _ = written.await;
+    }
+}
+
+/// Records a request whose client left while it waited for approval.
+pub fn abandoned(gateway: &Gateway, id: Id, who: Who<'_>, asked: &Asked<'_>, question: &Question) {
+    let decision = Decision {
+        id,
+        verdict: Verdict::Ask,
+        service: question.service.as_deref(),
+        rule: question.rule.as_deref(),
+        secret: None,
+        code: Some("client_closed"),
+        approval: question.approval.as_deref(),
+    };
+    count(gateway, who, &decision);
+    if gateway.audit.lists_refusal_of(&who.client()) {
+        print(gateway, who, asked, &decision, None, None);
+        // It is queued, whether or not anyone waits.
+        drop(request(
+            gateway,
+            &gateway.snapshot.load(),
+            who,
+            asked,
+            &decision,
+        ));
     }
 }
 
@@ -204,7 +233,12 @@ pub fn request(
         approval: decision.approval,
         program: (program.as_deref()).map(|path| text::cut(path, audit::MAX_PATH)),
     };
-    gateway.audit.commit("request", &record)
+    let audit = &gateway.audit;
+    match who.sandbox.filter(|sandbox| &*sandbox.id != ANONYMOUS) {
+        // The anonymous sandbox has the gateway to itself, and so the whole disk.
+        None if decision.code.is_none() => audit.commit("request", &record),
+        _ => audit.commit_for(&who.client(), "request", &record),
+    }
 }
 
 pub fn response(

@@ -62,6 +62,9 @@ impl Visitor {
             shares,
             ..
         } = &*client.gateway;
+        if settings.sandbox.is_some() || snapshot.policy.roles().is_empty() {
+            client.peer.user.check()?;
+        }
         let pass = match &settings.sandbox {
             Some(sandbox) => Pass::fixed(sandbox.clone()),
             // A reload must not open a network listener to everyone.
@@ -93,6 +96,7 @@ impl Visitor {
 
     /// Among the sandbox's requests, and among the gateway's.
     pub fn places(&self, gateway: &Gateway, snapshot: &Snapshot) -> Result<[Place; 2], Refusal> {
+        gateway.audit.check_share(&self.sandbox().id)?;
         let own = self
             .share
             .request(snapshot.cap_per_sandbox(&gateway.settings))?;

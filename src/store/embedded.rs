@@ -12,10 +12,18 @@ use tokio::time::timeout;
 
 use super::presence::{Door, Presence};
 use super::schema::{self, Fault};
-use super::{Changes, Cursor, Entry, Error, Expect, MEMORY_MS, Write, millis, unavailable};
+use super::{
+    Answer, Changes, Check, Cursor, Entry, Error, Expect, MEMORY_MS, Standing, Watermark, Write,
+};
+use super::{millis, time, unavailable};
 
 /// How long a call waits for those before it.
 const QUEUE_TIME: Duration = Duration::from_secs(5);
+
+/// A call that takes longer counts as failed, though it may yet succeed.
+const DISK_TIME: Duration = Duration::from_secs(20);
+/// The kind and key of the record that flags a loss of data.
+const FLAG: (&str, &str) = ("store", "lost");
 
 /// Empty once closed.
 pub struct Embedded(Arc<Mutex<Option<Open>>>);
@@ -48,22 +56,52 @@ impl Embedded {
         let _ = spawn_blocking(move || drop(open)).await;
     }
 
-    pub async fn get(&self, kind: &'static str, key: &str) -> Result<Option<Entry<String>>, Error> {
+    pub async fn get(
+        &self,
+        check: &Check,
+        kind: &'static str,
+        key: &str,
+    ) -> Answer<Option<Entry<String>>> {
         let key = key.to_owned();
-        self.run(move |open| get(&open.db, kind, &key)).await
+        self.checked(check, move |db| get(db, kind, &key)).await
     }
 
-    pub async fn write(&self, change: Write) -> Result<Option<u64>, Error> {
-        self.run(move |open| write(&mut open.db, &change)).await
+    pub async fn write(&self, check: &Check, change: Write) -> Answer<Option<u64>> {
+        self.checked(check, move |db| write(db, &change)).await
     }
 
     pub async fn changes(
         &self,
+        check: &Check,
         kind: &'static str,
-        since: Option<Cursor>,
-    ) -> Result<Changes<String>, Error> {
-        self.run(move |open| changes(&mut open.db, kind, since))
-            .await
+        since: Option<u64>,
+    ) -> Answer<Changes<String>> {
+        (self.checked(check, move |db| changes(db, kind, since))).await
+    }
+
+    pub async fn review(&self, check: &Check) -> Result<Standing, Error> {
+        let seen = check.seen.clone();
+        self.run(move |open| review(&mut open.db, &seen)).await
+    }
+
+    pub async fn accept(&self) -> Result<(), Error> {
+        let clear = Write::delete(FLAG.0, FLAG.1, Expect::Present);
+        (self.run(move |open| write(&mut open.db, &clear).map(drop))).await
+    }
+
+    async fn checked<T: Send + 'static>(
+        &self,
+        check: &Check,
+        job: impl FnOnce(&mut Connection) -> rusqlite::Result<T> + Send + 'static,
+    ) -> Answer<T> {
+        let (seen, is_strict) = (check.seen.clone(), check.is_strict);
+        let done = self.run(move |Open { db, .. }| -> rusqlite::Result<_> {
+            if review(db, &seen)?.loss.is_some() && is_strict {
+                return Ok(None);
+            }
+            Ok(Some((job(db)?, latest(db)?)))
+        });
+        done.await?.ok_or(Error::Lost)
     }
 
     pub async fn is_running(&self, owner: &str) -> Result<bool, Error> {
@@ -81,13 +119,43 @@ impl Embedded {
             Some(open) => job(open).map_err(unavailable),
             None => Err(unavailable("it is closed")),
         });
-        done.await.map_err(unavailable)?
+        let done = timeout(DISK_TIME, done).await;
+        (done.map_err(|_| unavailable("its disk does not answer"))?).map_err(unavailable)?
     }
+}
+
+fn latest(db: &Connection) -> rusqlite::Result<Watermark> {
+    let mut select = db.prepare_cached("SELECT revision FROM history")?;
+    let revision = select.query_row([], |row| row.get(0).map(i64::cast_unsigned))?;
+    Ok(Watermark {
+        revision,
+        ..Watermark::default()
+    })
+}
+
+/// Flags a store that is behind `seen`. All its users share one state folder, and so what was seen:
+/// none can write to it unaware, and a count of writes is enough.
+fn review(db: &mut Connection, seen: &Watermark) -> rusqlite::Result<Standing> {
+    let is_intact = latest(db)?.revision >= seen.revision;
+    if !is_intact {
+        let db = db.transaction_with_behavior(TransactionBehavior::Immediate)?;
+        // No revision may come back.
+        let raise = "UPDATE history SET revision = max(revision, ?1) + 1";
+        db.execute(raise, [seen.revision.cast_signed()])?;
+        let flag = "REPLACE INTO records SELECT ?1, ?2, 'true', revision, NULL FROM history";
+        db.execute(flag, FLAG)?;
+        db.commit()?;
+    }
+    Ok(Standing {
+        latest: latest(db)?,
+        is_intact,
+        loss: get(db, FLAG.0, FLAG.1)?.map(|flag| flag.revision),
+    })
 }
 
 fn get(db: &Connection, kind: &str, key: &str) -> rusqlite::Result<Option<Entry<String>>> {
     let mut select = db.prepare_cached(
-        "SELECT value, revision FROM records
+        "SELECT value, revision, expires FROM records
          WHERE kind = ?1 AND key = ?2 AND value IS NOT NULL AND (expires IS NULL OR expires > ?3)",
     )?;
     let entry = select.query_row(params![kind, key, millis(SystemTime::now())], |row| {
@@ -95,6 +163,7 @@ fn get(db: &Connection, kind: &str, key: &str) -> rusqlite::Result<Option<Entry<
             key: key.to_owned(),
             value: row.get(0)?,
             revision: row.get::<_, i64>(1)?.cast_unsigned(),
+            expires: row.get::<_, Option<i64>>(2)?.map(time),
         })
     });
     entry.optional()
@@ -141,13 +210,13 @@ fn sweep(db: &Connection, before: i64) -> rusqlite::Result<i64> {
 fn changes(
     db: &mut Connection,
     kind: &str,
-    since: Option<Cursor>,
+    since: Option<u64>,
 ) -> rusqlite::Result<Changes<String>> {
     let db = db.transaction()?;
     let (latest, forgotten): (i64, i64) = db
         .prepare_cached("SELECT revision, forgotten FROM history")?
         .query_row([], |row| Ok((row.get(0)?, row.get(1)?)))?;
-    let since = since.map(|cursor| cursor.revision.cast_signed());
+    let since = since.map(u64::cast_signed);
     let since = since.filter(|since| (forgotten..=latest).contains(since));
     let mut changes = Changes {
         cursor: Cursor {
@@ -159,7 +228,7 @@ fn changes(
         deleted: Vec::new(),
     };
     let mut select = db.prepare_cached(
-        "SELECT key, iif(expires <= ?3, NULL, value), revision
+        "SELECT key, iif(expires <= ?3, NULL, value), revision, expires
          FROM records INDEXED BY records_by_revision WHERE kind = ?1 AND revision > ?2",
     )?;
     let mut rows = select.query(params![kind, since.unwrap_or(0), millis(SystemTime::now())])?;
@@ -169,6 +238,7 @@ fn changes(
                 key: row.get(0)?,
                 value,
                 revision: row.get::<_, i64>(2)?.cast_unsigned(),
+                expires: row.get::<_, Option<i64>>(3)?.map(time),
             }),
             None if changes.complete => {}
             None => changes.deleted.push(row.get(0)?),

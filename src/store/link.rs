@@ -19,7 +19,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::location::Server;
 use super::{Error, unavailable};
 use crate::secret::Secret;
-use crate::{text, tls};
+use crate::{tasks, text, tls};
 
 const CONNECT_TIME: Duration = Duration::from_secs(5);
 const ANSWER_TIME: Duration = Duration::from_secs(2);
@@ -49,7 +49,10 @@ impl Link {
         let server = Arc::new(server);
         let session = connect(&server, &beat).await.map_err(unavailable)?;
         let state = Arc::new(Mutex::new(Ok((session.connection.clone(), 0))));
-        let keeper = tokio::spawn(keep(server, beat, session, state.clone()));
+        let keeper = tasks::spawn(
+            "store connection",
+            keep(server, beat, session, state.clone()),
+        );
         let keeper = Mutex::new(Some(AbortOnDropHandle::new(keeper)));
         Ok(Self { state, keeper })
     }

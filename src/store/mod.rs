@@ -1,13 +1,17 @@
 //! State that outlasts a process and is shared between processes: JSON records by kind and key.
 //!
 //! A backend offers a read, a conditional write and a feed of changes. Everything else is built on
-//! those three, so that it behaves alike on every backend.
+//! those three, so that it behaves alike on every backend. `recovery` deals with a loss of data.
 
+mod backend;
+mod copy;
 mod embedded;
 mod link;
 mod location;
 mod lock;
+mod merge;
 mod presence;
+mod recovery;
 mod remote;
 mod schema;
 #[cfg(test)]
@@ -15,18 +19,23 @@ pub mod tests;
 
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use tokio::sync::Notify;
 
 use crate::rate::Bucket;
 use crate::refusal::Refusal;
 use crate::text;
+use backend::{Answer, Backend, Check, Standing, Watermark};
 use embedded::Embedded;
 pub use location::Location;
+pub use merge::{Merge, Versions};
+use recovery::Recovery;
 use remote::Remote;
 
 /// How long a deletion can be learnt of. Whoever asks later gets a full listing.
@@ -36,6 +45,10 @@ const MEMORY_MS: i64 = 60_000;
 pub enum Error {
     #[error("the store {} {why}", path.display())]
     File { path: PathBuf, why: String },
+    #[error("cannot use {}, the state folder's copy of the store: {why}", path.display())]
+    Copy { path: PathBuf, why: String },
+    #[error("the store has lost data; see `keystile store accept`")]
+    Lost,
     #[error("--store: {0}")]
     Setting(String),
     #[error("the store cannot be used: {0}")]
@@ -45,16 +58,30 @@ pub enum Error {
 }
 
 #[derive(Clone)]
-pub struct Store(Arc<Shared>);
+pub struct Store {
+    shared: Arc<Shared>,
+    on_loss: OnLoss,
+}
 
 struct Shared {
     owner: String,
     backend: Backend,
+    /// The latest write that this process, or its state folder, knows the store to have had.
+    seen: Mutex<Watermark>,
+    /// From when a loss is noticed until it is accepted and the copy merged.
+    lost: AtomicBool,
+    noticed: Notify,
+    epoch: AtomicU64,
+    recovery: OnceLock<Recovery>,
 }
 
-enum Backend {
-    Embedded(Embedded),
-    Remote(Remote),
+/// What calls do while the store counts as having lost data.
+#[derive(Clone, Copy, PartialEq)]
+enum OnLoss {
+    Fail,
+    GoOn,
+    /// Go on, and leave the copy as it is.
+    Merge,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -63,12 +90,13 @@ pub struct Entry<T> {
     pub value: T,
     /// Differs after every write, even if the record was deleted in between.
     pub revision: u64,
+    pub expires: Option<SystemTime>,
 }
 
 /// A place in the store's history.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Cursor {
-    /// Revisions of different epochs cannot be compared.
+    /// A loss of data starts a new epoch, whose changes do not follow from those before.
     epoch: u64,
     revision: u64,
 }
@@ -107,15 +135,41 @@ impl Store {
             Location::Embedded => Backend::Embedded(Embedded::open(state_dir, &owner).await?),
             Location::Redis(url) => Backend::Remote(Remote::open(url, &owner).await?),
         };
-        Ok(Self(Arc::new(Shared { owner, backend })))
+        let shared = Arc::new(Shared {
+            owner,
+            backend,
+            seen: Mutex::default(),
+            lost: AtomicBool::new(false),
+            noticed: Notify::new(),
+            epoch: AtomicU64::new(0),
+            recovery: OnceLock::new(),
+        });
+        let on_loss = OnLoss::Fail;
+        Ok(Self { shared, on_loss })
     }
 
     /// From here on this process no longer counts as running, and every call fails.
     pub async fn close(&self) {
-        match &self.0.backend {
-            Backend::Embedded(backend) => backend.close().await,
-            Backend::Remote(backend) => backend.close().await,
-        };
+        self.save_copy().await;
+        if let Some(recovery) = self.shared.recovery.get() {
+            recovery.close().await;
+        }
+        self.shared.backend.close().await;
+    }
+
+    /// Whether it has come back empty or older, and that has not been accepted.
+    pub fn is_lost(&self) -> bool {
+        self.shared.lost.load(Relaxed)
+    }
+
+    /// For what only takes access away, and so need not wait for a loss to be accepted.
+    pub fn despite_loss(&self) -> Self {
+        self.with(OnLoss::GoOn)
+    }
+
+    fn with(&self, on_loss: OnLoss) -> Self {
+        let shared = self.shared.clone();
+        Self { shared, on_loss }
     }
 
     pub async fn get<T: DeserializeOwned>(
@@ -123,10 +177,7 @@ impl Store {
         kind: &'static str,
         key: &str,
     ) -> Result<Option<Entry<T>>, Error> {
-        let entry = match &self.0.backend {
-            Backend::Embedded(backend) => backend.get(kind, key).await?,
-            Backend::Remote(backend) => backend.get(kind, key).await?,
-        };
+        let entry = self.raw_get(kind, key).await?;
         entry.map(|entry| decode(kind, entry)).transpose()
     }
 
@@ -171,16 +222,19 @@ impl Store {
         Ok(self.write(write).await?.is_some())
     }
 
+    /// Deletes even a record that the store lacks, so that no copy of it counts for more.
+    pub async fn erase(&self, kind: &'static str, key: &str) -> Result<(), Error> {
+        let write = Write::delete(kind, key, Expect::Anything);
+        self.write(write).await.map(drop)
+    }
+
     /// What was written or deleted after `since`. An expiry is not reported.
     pub async fn changes<T: DeserializeOwned>(
         &self,
         kind: &'static str,
         since: Option<Cursor>,
     ) -> Result<Changes<T>, Error> {
-        let changes = match &self.0.backend {
-            Backend::Embedded(backend) => backend.changes(kind, since).await?,
-            Backend::Remote(backend) => backend.changes(kind, since).await?,
-        };
+        let changes = self.raw_changes(kind, since).await?;
         let put = changes.put.into_iter().map(|entry| decode(kind, entry));
         Ok(Changes {
             cursor: changes.cursor,
@@ -192,20 +246,17 @@ impl Store {
 
     /// This process, among all that ever used the store.
     pub fn owner(&self) -> &str {
-        &self.0.owner
+        &self.shared.owner
     }
 
     pub async fn is_running(&self, owner: &str) -> Result<bool, Error> {
-        match &self.0.backend {
-            Backend::Embedded(backend) => backend.is_running(owner).await,
-            Backend::Remote(backend) => backend.is_running(owner).await,
-        }
+        self.shared.backend.is_running(owner).await
     }
 
     /// For how long `is_running` must say no before something is done that cannot be undone. A file
     /// lock is sure, but a heartbeat also stops when its process only cannot reach the store.
     pub fn time_to_presume_dead(&self) -> Duration {
-        match &self.0.backend {
+        match &self.shared.backend {
             Backend::Embedded(_) => Duration::ZERO,
             Backend::Remote(_) => Duration::from_secs(55),
         }
@@ -213,10 +264,65 @@ impl Store {
 
     /// The new revision, if the expectation held.
     async fn write(&self, write: Write) -> Result<Option<u64>, Error> {
-        match &self.0.backend {
-            Backend::Embedded(backend) => backend.write(write).await,
-            Backend::Remote(backend) => backend.write(write).await,
+        let check = self.check()?;
+        let recovery = (self.shared.recovery.get()).filter(|_| self.on_loss != OnLoss::Merge);
+        let copied = recovery.and_then(|recovery| Some((recovery, recovery.row_of(&write)?)));
+        let written = self.answered(&check, self.shared.backend.write(&check, write).await)?;
+        if let Some(((recovery, (key, row)), revision)) = copied.zip(written) {
+            recovery.wrote(key, copy::Row { revision, ..row });
         }
+        Ok(written)
+    }
+
+    async fn raw_get(&self, kind: &'static str, key: &str) -> Result<Option<Entry<String>>, Error> {
+        let check = self.check()?;
+        self.answered(&check, self.shared.backend.get(&check, kind, key).await)
+    }
+
+    async fn raw_changes(
+        &self,
+        kind: &'static str,
+        since: Option<Cursor>,
+    ) -> Result<Changes<String>, Error> {
+        let check = self.check()?;
+        let since = since.filter(|cursor| cursor.epoch == check.epoch);
+        let changes = (self.shared.backend).changes(&check, kind, since.map(|c| c.revision));
+        let mut changes = self.answered(&check, changes.await)?;
+        changes.cursor.epoch = check.epoch;
+        Ok(changes)
+    }
+
+    fn check(&self) -> Result<Check, Error> {
+        match (self.is_lost(), self.on_loss) {
+            (true, OnLoss::Fail) => Err(Error::Lost),
+            (true, _) => Ok(self.lenient_check()),
+            (false, _) => Ok(Check {
+                is_strict: true,
+                ..self.lenient_check()
+            }),
+        }
+    }
+
+    fn lenient_check(&self) -> Check {
+        Check {
+            seen: self.shared.seen.lock().clone(),
+            is_strict: false,
+            epoch: self.shared.epoch.load(Relaxed),
+        }
+    }
+
+    fn answered<T>(&self, check: &Check, answer: Answer<T>) -> Result<T, Error> {
+        // A call from before the last merge tells of the loss that was merged.
+        let is_news = check.epoch == self.shared.epoch.load(Relaxed);
+        if matches!(answer, Err(Error::Lost)) && is_news && !self.shared.lost.swap(true, Relaxed) {
+            self.shared.noticed.notify_one();
+        }
+        let (value, latest) = answer?;
+        let mut seen = self.shared.seen.lock();
+        if check.is_strict && latest.revision > seen.revision {
+            *seen = latest;
+        }
+        Ok(value)
     }
 }
 
@@ -257,12 +363,13 @@ fn decode<T: DeserializeOwned>(
     kind: &'static str,
     entry: Entry<String>,
 ) -> Result<Entry<T>, Error> {
-    let Entry { key, revision, .. } = entry;
+    let (key, revision, expires) = (entry.key, entry.revision, entry.expires);
     match serde_json::from_str(&entry.value) {
         Ok(value) => Ok(Entry {
             key,
             value,
             revision,
+            expires,
         }),
         Err(_) => Err(Error::Record { kind, key }),
     }
@@ -278,8 +385,15 @@ fn millis(time: SystemTime) -> i64 {
     since.as_millis().try_into().unwrap_or(i64::MAX)
 }
 
+fn time(millis: i64) -> SystemTime {
+    UNIX_EPOCH + Duration::from_millis(millis.try_into().unwrap_or(0))
+}
+
 impl From<Error> for Refusal {
     fn from(error: Error) -> Self {
+        if let Error::Lost = error {
+            return Self::StoreLost;
+        }
         // An outage fails every request that needs the store, and one line a second says as much.
         static LINES: Mutex<Option<Bucket>> = Mutex::new(None);
         let now = Instant::now();

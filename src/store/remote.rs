@@ -2,11 +2,15 @@
 
 use std::time::SystemTime;
 
+use aws_lc_rs::digest::{SHA256, digest};
 use redis::{FromRedisValue, Script, ToRedisArgs};
 
 use super::link::Link;
 use super::location::Server;
-use super::{Changes, Cursor, Entry, Error, Expect, MEMORY_MS, Write, millis, unavailable};
+use super::{
+    Answer, Changes, Check, Cursor, Entry, Error, Expect, MEMORY_MS, Standing, Watermark, Write,
+};
+use super::{millis, time, unavailable};
 use crate::secret::Secret;
 use crate::text;
 
@@ -15,20 +19,31 @@ pub struct Remote {
     script: Script,
     prefix: String,
     owner: String,
+    /// Stands for the server, its database and the prefix in a file's name.
+    pub suffix: String,
 }
+
+/// A record's revision, value and the milliseconds that it has left.
+type Found = (u64, String, Option<i64>);
 
 impl Remote {
     pub async fn open(url: &Secret, owner: &str) -> Result<Self, Error> {
         let server = Server::of(url).map_err(|why| Error::Setting(why.into()))?;
         let prefix = server.prefix.clone();
+        let place = format!(
+            "{}:{}/{}/{prefix}",
+            server.host, server.port, server.database
+        );
+        let suffix = format!("-{:.16}", hex::encode(digest(&SHA256, place.as_bytes())));
         let remote = Self {
+            suffix,
             link: Link::open(server, &alive(&prefix, owner)).await?,
             script: Script::new(include_str!("remote.lua")),
             prefix,
             owner: owner.to_owned(),
         };
         // Shows now whether the format is ours and the login may run scripts.
-        remote.get("lock", "").await?;
+        remote.review(&Check::default()).await?;
         Ok(remote)
     }
 
@@ -37,16 +52,12 @@ impl Remote {
         self.link.close().await;
     }
 
-    pub async fn get(&self, kind: &str, key: &str) -> Result<Option<Entry<String>>, Error> {
-        let found: Option<(u64, String)> = self.run(kind, |_| ("get", key)).await?.0;
-        Ok(found.map(|(revision, value)| Entry {
-            key: key.to_owned(),
-            value,
-            revision,
-        }))
+    pub async fn get(&self, check: &Check, kind: &str, key: &str) -> Answer<Option<Entry<String>>> {
+        let (found, latest): (Option<Found>, _) = self.run(check, kind, ("get", key)).await?;
+        Ok((found.map(|found| entry(key.to_owned(), found)), latest))
     }
 
-    pub async fn write(&self, write: Write) -> Result<Option<u64>, Error> {
+    pub async fn write(&self, check: &Check, write: Write) -> Answer<Option<u64>> {
         let expect = match write.expect {
             Expect::Anything => "anything".to_owned(),
             Expect::Absent => "absent".to_owned(),
@@ -57,33 +68,41 @@ impl Remote {
         let life = write.expires.map(life).unwrap_or_default();
         let value = write.value.unwrap_or_default();
         let arguments = ("write", write.key, expect, value, life, MEMORY_MS);
-        Ok(self.run(write.kind, |_| arguments).await?.0)
+        self.run(check, write.kind, arguments).await
     }
 
     pub async fn changes(
         &self,
+        check: &Check,
         kind: &str,
-        since: Option<Cursor>,
-    ) -> Result<Changes<String>, Error> {
-        // After a failover or a restart, the server may lack writes that the caller has seen.
-        let arguments = |epoch| {
-            let since = since.filter(|cursor| cursor.epoch == epoch);
-            ("list", since.map_or(0, |cursor| cursor.revision))
-        };
-        type Listing = (u64, bool, Vec<(String, u64, String)>, Vec<String>);
-        let ((revision, complete, put, deleted), epoch): (Listing, _) =
-            self.run(kind, arguments).await?;
-        let put = put.into_iter().map(|(key, revision, value)| Entry {
-            key,
-            value,
-            revision,
-        });
-        Ok(Changes {
-            cursor: Cursor { epoch, revision },
+        since: Option<u64>,
+    ) -> Answer<Changes<String>> {
+        type Listing = (bool, Vec<(String, u64, String, Option<i64>)>, Vec<String>);
+        let ((complete, put, deleted), latest): (Listing, _) =
+            self.run(check, kind, ("list", since.unwrap_or(0))).await?;
+        let put = put.into_iter();
+        let put = put.map(|(key, revision, value, life)| entry(key, (revision, value, life)));
+        let revision = latest.revision;
+        let changes = Changes {
+            cursor: Cursor { epoch: 0, revision },
             complete,
             put: put.collect(),
             deleted,
+        };
+        Ok((changes, latest))
+    }
+
+    pub async fn review(&self, check: &Check) -> Result<Standing, Error> {
+        let ((is_intact, loss), latest) = self.run(check, "", "review").await?;
+        Ok(Standing {
+            latest,
+            is_intact,
+            loss,
         })
+    }
+
+    pub async fn accept(&self, check: &Check) -> Result<(), Error> {
+        self.run::<bool>(check, "", "accept").await.map(drop)
     }
 
     pub async fn is_running(&self, owner: &str) -> Result<bool, Error> {
@@ -97,21 +116,33 @@ impl Remote {
         (command.query_async(&mut connection).await).map_err(unavailable)
     }
 
-    /// `arguments` is told the connection's epoch, which is also returned.
-    async fn run<T: FromRedisValue, A: ToRedisArgs>(
+    async fn run<T: FromRedisValue>(
         &self,
+        check: &Check,
         kind: &str,
-        arguments: impl FnOnce(u64) -> A,
-    ) -> Result<(T, u64), Error> {
-        let (mut connection, epoch) = self.link.connection()?;
+        arguments: impl ToRedisArgs,
+    ) -> Answer<T> {
+        let (mut connection, connections) = self.link.connection()?;
         let prefix = &self.prefix;
         let mut call = self.script.key(format!("{prefix}:history"));
         for part in ["records", "changes", "expiry"] {
             call.key(format!("{prefix}:{part}:{kind}"));
         }
-        call.arg(arguments(epoch));
+        call.key(format!("{prefix}:writers"));
+        let (seen, is_strict) = (&check.seen, check.is_strict);
+        call.arg((format!("{}/{connections}", self.owner), is_strict));
+        call.arg((seen.first, &seen.writer, seen.revision));
+        call.arg(arguments);
         match call.invoke_async(&mut connection).await {
-            Ok(answer) => Ok((answer, epoch)),
+            Ok((answer, first, writer, revision)) => {
+                let latest = Watermark {
+                    first,
+                    writer,
+                    revision,
+                };
+                Ok((answer, latest))
+            }
+            Err(error) if error.code() == Some("LOST") => Err(Error::Lost),
             Err(error) if error.code() == Some("FORMAT") => Err(unavailable(format!(
                 "it was written by a newer Keystile (format {}) and was left as it is. \
                  Upgrade Keystile, or use another prefix",
@@ -119,6 +150,15 @@ impl Remote {
             ))),
             Err(error) => Err(unavailable(error)),
         }
+    }
+}
+
+fn entry(key: String, (revision, value, life): Found) -> Entry<String> {
+    Entry {
+        key,
+        value,
+        revision,
+        expires: life.map(|life| time(millis(SystemTime::now()).saturating_add(life))),
     }
 }
 

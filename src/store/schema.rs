@@ -30,8 +30,8 @@ const MIGRATIONS: &[&str] = &["
 #[derive(Debug, thiserror::Error)]
 pub enum Fault {
     #[error(
-        "is damaged ({0}) and was left as it is. Restore it from a backup, or move it away to \
-         start with no sandboxes, blocks or used budgets"
+        "is damaged ({0}) and was left as it is. Restore it from a backup, or move it away, and \
+         then run `keystile store accept`"
     )]
     Damaged(String),
     #[error(
@@ -75,7 +75,17 @@ pub fn open(dir: &Path) -> Result<Connection, Fault> {
          PRAGMA wal_autocheckpoint = 256; PRAGMA journal_size_limit = 2097152;",
     )?;
     migrate(&mut db, version)?;
+    reserve(dir);
     Ok(db)
+}
+
+/// Sets disk space aside for the write-ahead log, so that a hundred or more writes still succeed
+/// once something else has filled the disk. SQLite holds no lock on this file that closing it drops.
+fn reserve(dir: &Path) {
+    #[cfg(target_os = "linux")]
+    if let Ok(log) = (fs::OpenOptions::new().write(true)).open(dir.join(format!("{FILE}-wal"))) {
+        let _ = rustix::fs::fallocate(log, rustix::fs::FallocateFlags::KEEP_SIZE, 0, 2 << 20);
+    }
 }
 
 fn create(dir: &Path) -> Result<(), Fault> {
@@ -96,7 +106,7 @@ fn create(dir: &Path) -> Result<(), Fault> {
     Ok(File::open(dir)?.sync_all()?)
 }
 
-fn connect(path: &Path) -> Result<Connection, Fault> {
+pub fn connect(path: &Path) -> Result<Connection, Fault> {
     let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
     // An absolute path cannot be mistaken for a `file:` URI.
     let db = Connection::open_with_flags(std::path::absolute(path)?, flags)?;

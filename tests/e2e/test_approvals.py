@@ -41,7 +41,7 @@ def test_watch_decides_the_requests_of_a_run(api, key, tmp_path, stack):
 
     pay = "curl -s https://api.corp.test/v1/pay -d"
     script = f"{pay} 'amount=5&note=%1b[2J'; {pay} amount=5000"
-    argv = [keystile, "run", "--no-isolation", "--", "sh", "-c", script]
+    argv = [keystile, "run", "--policy=keystile.yaml", "--no-isolation", "--", "sh", "-c", script]
     agent = stack.enter_context(Process(argv, home, {"REAL_KEY": key}))
 
     shown = read_until(terminal, "[q]uit: ")

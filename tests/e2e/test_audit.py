@@ -48,7 +48,7 @@ def origin(stack, tmp_path):
 def start(stack, tmp_path, origin):
     def start(*flags, within=()):
         argv = [*within, BIN, "serve", "--state-dir", tmp_path / "state", *flags]
-        argv += ["--listen", "127.0.0.1:0", "--admin", "127.0.0.1:0"]
+        argv += ["--policy=keystile.yaml", "--listen", "127.0.0.1:0", "--admin", "127.0.0.1:0"]
         process = stack.enter_context(Process(argv, tmp_path))
         process.proxy = process.expect(r"proxy listening on ([\d.]+:\d+)\D")[1]
         process.admin = process.expect(r"admin listening on ([\d.]+:\d+)\D")[1]

@@ -4,13 +4,14 @@ files before their own validators."""
 import json
 import os
 import shlex
+import socket
 import urllib.parse
 
 import pytest
 import yaml
 
 from harness.podman import ROOT
-from harness.process import Process, run
+from harness.process import Process, free_port, run
 
 KEYSTILE = os.environ["KEYSTILE_BIN"]
 DEPLOY = ROOT / "deploy"
@@ -144,7 +145,7 @@ def test_the_sidecar_is_accepted_and_only_its_firewall_is_privileged(kubernetes,
     [
         ({}, {"PersistentVolumeClaim"}),
         (EVERYTHING_ELSE, {"PersistentVolumeClaim", "PodMonitor"}),
-        (REPLICATED, {"PodDisruptionBudget"}),
+        (REPLICATED, {"PodDisruptionBudget", "Secret"}),
     ],
     ids=["least", "most", "replicated"],
 )
@@ -188,6 +189,22 @@ def test_helm_installs_the_chart_and_agents_may_reach_only_the_gateway(kubernete
     assert peer["podSelector"] == deployment["spec"]["selector"]
     (gate,) = (item["spec"] for item in kubernetes.call(policies.format(namespace))["items"])
     assert [rule["ports"] for rule in gate["ingress"]] == [way_out["ports"]]
+
+
+def test_replicas_share_a_lease_key_that_outlasts_an_upgrade(kubernetes, home):
+    namespace, agents = kubernetes.namespace(), kubernetes.namespace()
+    cluster = ["--kubeconfig", kubernetes.kubeconfig, "--namespace", namespace]
+
+    def key_after(action):
+        done = helm(home, REPLICATED, action, *cluster, agents=agents)
+        assert done.status == 0, str(done)
+        deployment = kubernetes.call(f"/apis/apps/v1/namespaces/{namespace}/deployments/keystile")
+        volumes = deployment["spec"]["template"]["spec"]["volumes"]
+        (name,) = (each["secret"]["secretName"] for each in volumes if each["name"] == "lease-key")
+        return kubernetes.call(f"/api/v1/namespaces/{namespace}/secrets/{name}")["data"]["lease-key"]
+
+    first = key_after("install")
+    assert len(first) == 64 and key_after("upgrade") == first
 
 
 @pytest.mark.parametrize(("url", "joint"), [("redis://v", "?"), ("redis://me@v/1?prefix=a", "&")])
@@ -321,3 +338,30 @@ def test_the_shipped_variables_are_what_env_prints(home, folder):
     printed = run("env", "-C", DEPLOY / folder, KEYSTILE, *args, home=home)
 
     assert variables == printed, f"make deploy/{folder}/agent.env again, as its first line says"
+
+
+@pytest.mark.parametrize("folder", ["sidecar", "shared"])
+def test_a_clouds_identity_is_kept_from_every_container_but_the_gateway(folder):
+    job = yaml.safe_load((DEPLOY / "kubernetes" / folder / "job.yaml").read_text())
+    pod = job["spec"]["template"]
+    names = {each["name"] for each in pod["spec"]["initContainers"] + pod["spec"]["containers"]}
+
+    for cloud, separator in [("eks.amazonaws.com", ","), ("azure.workload.identity", ";")]:
+        skipped = pod["metadata"]["annotations"][f"{cloud}/skip-containers"]
+        assert set(skipped.split(separator)) == names - {"gateway"}
+
+
+def test_the_shared_job_starts_its_agent_only_once_the_pod_is_confined(home):
+    job = yaml.safe_load((DEPLOY / "kubernetes/shared/job.yaml").read_text())
+    (container,) = job["spec"]["template"]["spec"]["initContainers"]
+
+    def status(gateway_port, api_port):
+        *shell, script = container["command"]
+        script = script.replace("keystile 3128", f"127.0.0.1 {gateway_port}")
+        env = {"KUBERNETES_SERVICE_HOST": "127.0.0.1", "KUBERNETES_SERVICE_PORT": str(api_port)}
+        return Process([*shell, script], home, env | {"TRIES": "4"}).finish(check=False).status
+
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        reached, closed = server.getsockname()[1], free_port()
+        assert [status(reached, reached), status(closed, closed)] == [1, 1]
+        assert status(reached, closed) == 0

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from harness.agent import Agent
+from harness.gateway import NAMED_POLICY
 from harness.keys import new_key
 from harness.pki import make_leaf
 from harness.process import Process, wait_for
@@ -25,7 +26,7 @@ def failed_start(tmp_path, url, env={}):
     home.mkdir(exist_ok=True)
     (home / "keystile.yaml").write_text("version: 1\n")
     argv = [os.environ["KEYSTILE_BIN"], "serve", "--listen=127.0.0.1:0", "--admin=127.0.0.1:0"]
-    serve = Process(argv, home, {"KEYSTILE_STORE": url, **env}).finish(check=False)
+    serve = Process(argv, home, {"KEYSTILE_STORE": url, **NAMED_POLICY, **env}).finish(check=False)
     assert serve.status == 2, serve
     return serve.stderr
 

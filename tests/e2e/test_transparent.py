@@ -27,7 +27,7 @@ from harness.process import DEADLINE, Process, free_port
 from harness.sandbox import CLIENTS
 
 KEYSTILE = os.environ["KEYSTILE_BIN"]
-AGENT, OTHER, GATEWAY = 41001, 41002, 31280
+AGENT, OTHER, UNNAMED, GATEWAY = 41001, 41002, 41003, 31280
 URL = "https://api.corp.test/v1/items"
 
 
@@ -166,8 +166,8 @@ def test_one_user_of_a_shared_host_is_confined(host, stack, start_origin, serve,
     service["upstream"] = {"networks": NETWORK_V4, "ca_file": origin.upstream["ca_file"]}
     flags = ["--transparent=127.0.0.1:3129,[::1]:3129", "--dns-listen=127.0.0.1:3153,[::1]:3153"]
     with host.inside.entered():
-        gateway = serve(service, flags=[*flags, f"--dns={OUTSIDE_V4}"])
-    host.firewall(f"--agent-uid={AGENT}", f"--local-port={gateway.proxy.split(':')[1]}")
+        gateway = serve(service, flags=[*flags, f"--dns={OUTSIDE_V4}", f"--agent-uid={AGENT}"])
+    host.firewall(f"--agent-uid={AGENT},{UNNAMED}", f"--local-port={gateway.proxy.split(':')[1]}")
 
     def curl(uid, *args):
         argv = ["curl", "-sS", "--fail", "--cacert", gateway.state / "ca.pem", *args]
@@ -175,6 +175,7 @@ def test_one_user_of_a_shared_host_is_confined(host, stack, start_origin, serve,
 
     assert curl(AGENT, "https://api.corp.test:8443/v1/redirected") == 0
     assert curl(AGENT, "--proxy", gateway.proxy, "https://api.corp.test:8443/v1/proxied") == 0
+    assert curl(UNNAMED, "https://api.corp.test:8443/v1/redirected") == 22
     assert origin.lines() == ["GET /v1/redirected", "GET /v1/proxied"] and not origin.rejected
     assert gateway.exchanges(path="/v1/redirected")[0]["port"] == 8443
 

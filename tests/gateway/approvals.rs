@@ -376,3 +376,17 @@ fn copies_past_the_cap_are_not_kept_waiting() {
     let _copies: Vec<_> = (0..51).map(|_| client.start(post("/pay", "x"))).collect();
     assert_eq!(gateway.event("request", 0)["code"], "approval_pending");
 }
+
+#[test]
+fn a_held_request_whose_client_leaves_has_a_record() {
+    let origin = Origin::ok();
+    let gateway = Gateway::start(&policy(&origin, ""));
+    let mut client = gateway.client("a.test", Http::H1);
+    let held = client.start(post("/pay", "1"));
+    let id = first_waiting(&gateway);
+    client.hang_up(Some(held));
+    assert_fields(
+        &gateway.event("request", 0),
+        json!({ "verdict": "ask", "code": "client_closed", "approval": id, "rule": "api.pay" }),
+    );
+}

@@ -139,3 +139,26 @@ fn a_file_that_is_still_being_written_is_not_taken() {
         true
     });
 }
+
+#[test]
+fn a_policy_that_lets_out_what_its_own_test_forbids_is_not_served() {
+    let origin = Origin::ok();
+    let policy = |rules: &str, expect: &str| {
+        let test = format!("tests: [{{ request: GET https://a.test/admin, expect: {expect} }}]\n");
+        api(origin.address, rules) + &test
+    };
+    let asks = "ask: [GET /admin]";
+    for (rules, expect) in [(ALLOW_ALL, "deny"), (ALLOW_ALL, "ask"), (asks, "deny")] {
+        let refused = Setup::new(&policy(rules, expect)).run("serve");
+        assert_has(&refused.assert_exit(2).stderr, &format!("expects {expect}"));
+    }
+
+    // Stricter than its test is only a warning.
+    let gateway = Gateway::start(&policy("allow: [GET /ok]", "ask"));
+    (gateway.setup).write("keystile.yaml", &policy(ALLOW_ALL, "ask"));
+    wait_until("the policy is stale", || {
+        gateway.metric("keystile_policy_stale", &[]) == 1
+    });
+    assert_has(&gateway.stderr(), "expects ask and gets allow by api.allow");
+    gateway.get("/admin").assert_refused(403, "no_rule");
+}

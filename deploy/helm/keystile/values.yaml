@@ -26,7 +26,7 @@ store:
     name: ""
     key: password
   # A Secret that holds 32 or more random characters. With it, a pod can revoke the leases that a
-  # lost one left in the store. Default: each pod has its own key, and such leases run until they expire.
+  # lost one left in the store. Default: one that the chart makes.
   leaseKeySecret:
     name: ""
     key: lease-key

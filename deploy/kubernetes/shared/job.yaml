@@ -8,6 +8,11 @@ spec:
   # The token is read once, so it has to outlast the Job.
   activeDeadlineSeconds: 3600
   template:
+    metadata:
+      annotations:
+        # A cloud's workload identity is mounted in every container that is not named here.
+        eks.amazonaws.com/skip-containers: agent,confined
+        azure.workload.identity/skip-containers: agent;confined
     spec:
       restartPolicy: Never
       automountServiceAccountToken: false
@@ -19,6 +24,38 @@ spec:
         runAsUser: 1000
         runAsGroup: 1000
         seccompProfile: { type: RuntimeDefault }
+      initContainers:
+        # Some network plugins, such as that of EKS, let a new pod out until they have applied its
+        # NetworkPolicy. This holds the agent back until the gateway answers and the API server,
+        # which any unconfined pod reaches, has failed to three times in a row.
+        - name: confined
+          image: localhost/keystile:dev
+          command:
+            - busybox
+            - sh
+            - -uc
+            - |
+              reaches() { busybox nc -w 1 "$1" "$2" -e busybox true 2>/dev/null; }
+              closed=0
+              for try in `busybox seq "$TRIES"`; do
+                if reaches keystile 3128 && ! reaches "$KUBERNETES_SERVICE_HOST" "$KUBERNETES_SERVICE_PORT"
+                then closed=`busybox expr "$closed" + 1`
+                else closed=0
+                fi
+                [ "$closed" = 3 ] && exit 0
+                busybox sleep 0.3
+              done
+              echo "the gateway does not answer, or the NetworkPolicy does not confine this pod" >&2
+              exit 1
+          env:
+            - { name: TRIES, value: "200" }
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: { drop: [ALL] }
+          resources:
+            requests: { cpu: 10m, memory: 16Mi }
+            limits: { memory: 64Mi }
       containers:
         - name: agent
           image: localhost/agent:dev

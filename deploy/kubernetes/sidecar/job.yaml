@@ -7,6 +7,12 @@ metadata:
 spec:
   backoffLimit: 0
   template:
+    metadata:
+      annotations:
+        # A cloud's workload identity is mounted in every container that is not named here. List
+        # all but the gateway, and any that you add.
+        eks.amazonaws.com/skip-containers: agent,firewall,trust
+        azure.workload.identity/skip-containers: agent;firewall;trust
     spec:
       restartPolicy: Never
       automountServiceAccountToken: false
@@ -45,6 +51,8 @@ spec:
           args:
             - serve
             - --admin=0.0.0.0:9901
+            # The agent is another user, and only this pod can reach its loopback.
+            - --allow-anonymous
             - --transparent=127.0.0.1:3129
             - --dns-listen=127.0.0.1:3153
             # Remove these two if IPv6 is turned off on your nodes.

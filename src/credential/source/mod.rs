@@ -18,6 +18,8 @@ use std::sync::Arc;
 use anyhow::{Context, anyhow, ensure};
 use futures_util::future::BoxFuture;
 
+pub use refresh::merge as merge_refresh_tokens;
+
 pub use local::Local;
 pub use vault::Vault;
 

@@ -13,7 +13,7 @@ use super::server::secret_at;
 use crate::credential::Leases;
 use crate::credential::seal::Seal;
 use crate::secret::Secret;
-use crate::store::Store;
+use crate::store::{Merge, Store};
 
 const KIND: &str = "refresh_token";
 /// Well past the time limits of all that happens under the lock.
@@ -26,6 +26,11 @@ struct Chain<'a> {
     seed: Secret,
     seal: Seal,
     key: String,
+}
+
+/// A store that has lost data must not bring a replaced token back into use.
+pub fn merge() -> Merge {
+    Merge::newest(KIND)
 }
 
 /// Gives the latest token to `call`, and saves any new one in its reply before returning that.

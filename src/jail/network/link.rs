@@ -10,8 +10,8 @@ use std::os::fd::AsRawFd;
 
 use ipnet::{IpNet, Ipv4Net};
 
-use super::netlink::{NLM_F_ACK, NLM_F_CREATE, Netlink, attribute, family_and_bytes};
 use super::sockets::{Kind, Side, Sockets};
+use crate::netlink::{NLM_F_ACK, NLM_F_CREATE, Netlink, attribute, family_and_bytes};
 
 /// Listed names get their addresses from here. RFC 2544 keeps 198.18.0.0/15 off the internet.
 pub const NAMES: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(198, 18, 0, 0), 16);

@@ -3,7 +3,6 @@
 mod hosts_file;
 mod link;
 mod listed;
-mod netlink;
 mod programs;
 mod resolver;
 mod routes;

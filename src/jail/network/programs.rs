@@ -13,15 +13,9 @@ use std::sync::{Arc, OnceLock, mpsc};
 use rustix::fs::{Dir, Mode, OFlags, openat, readlinkat};
 use tokio::sync::oneshot;
 
-use super::netlink::{Netlink, family_and_bytes, field};
 use super::sockets::{Kind, Side, Sockets};
+use crate::netlink::Netlink;
 
-const SOCK_DIAG_BY_FAMILY: u16 = 20;
-const IPPROTO_TCP: u8 = 6;
-const TCP_LISTEN: u8 = 10;
-/// Offsets in `struct inet_diag_msg`.
-const STATE: usize = 1;
-const INODE: usize = 68;
 /// A process's next socket usually has the number of its last one, or one soon after.
 const NEARBY: u32 = 8;
 
@@ -81,37 +75,13 @@ fn serve(sockets: &Sockets, lookups: &mpsc::Receiver<Lookup>) -> io::Result<()> 
     };
     while let Ok(first) = lookups.recv() {
         let batch = [first].into_iter().chain(lookups.try_iter());
-        let wanted = |lookup: Lookup| Some((inode(&diag, &lookup).ok()?, lookup.reply));
+        let wanted = |lookup: Lookup| {
+            let socket = diag.tcp_socket(lookup.client, lookup.server).ok()?;
+            Some((socket.inode, lookup.reply))
+        };
         search.run(batch.filter_map(wanted).collect());
     }
     Ok(())
-}
-
-fn inode(diag: &Netlink, Lookup { client, server, .. }: &Lookup) -> io::Result<u32> {
-    let (family, mut source) = family_and_bytes(client.ip());
-    let (_, mut destination) = family_and_bytes(server.ip());
-    source.resize(16, 0);
-    destination.resize(16, 0);
-    // `struct inet_diag_req_v2`: in any state, on any interface, with no cookie.
-    let request = [
-        &[family, IPPROTO_TCP, 0, 0][..],
-        &[0xff; 4],
-        &client.port().to_be_bytes(),
-        &server.port().to_be_bytes(),
-        &source,
-        &destination,
-        &[0; 4],
-        &[0xff; 8],
-    ];
-    let reply = diag.request(SOCK_DIAG_BY_FAMILY, 0, &request.concat())?;
-    match (
-        field(&reply, STATE)?,
-        u32::from_ne_bytes(field(&reply, INODE)?),
-    ) {
-        // The client has closed its socket.
-        ([TCP_LISTEN], _) | (_, 0) => Err(io::ErrorKind::NotFound.into()),
-        (_, inode) => Ok(inode),
-    }
 }
 
 impl Search<'_> {

@@ -13,11 +13,10 @@ use socket2::{Domain, Socket, Type};
 use crate::jail::Stage;
 use crate::jail::helper::{self, Helper};
 use crate::jail::process::channel::{receive_descriptor, send_descriptor};
+use crate::netlink::{AF_NETLINK, NETLINK_SOCK_DIAG};
 use crate::proxy::BACKLOG;
 
-const AF_NETLINK: i32 = 16;
 const NETLINK_ROUTE: i32 = 0;
-const NETLINK_SOCK_DIAG: i32 = 4;
 const OWN_NAMESPACE: &str = "/proc/self/ns/net";
 
 #[derive(Clone, Copy)]

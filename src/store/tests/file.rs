@@ -5,7 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 
 use tempfile::TempDir;
 
-use crate::store::{Location, Store, schema::FILE};
+use crate::store::{Error, Location, Merge, Store, schema::FILE};
 
 async fn filled() -> TempDir {
     let dir = TempDir::new().unwrap();
@@ -48,5 +48,50 @@ async fn a_bad_file_is_refused_and_left_untouched() {
         let error = opened.err().unwrap().to_string();
         assert!(error.contains(words) && error.contains(FILE), "{error}");
         assert!(fs::read(&path).unwrap() == bytes, "{error}");
+    }
+}
+
+async fn guarded(dir: &TempDir) -> Store {
+    let store = Store::open(&Location::Embedded, dir.path()).await.unwrap();
+    let merges = vec![Merge::newest("kept"), Merge::discard("once")];
+    store.keep_copy(dir.path(), merges, None).await.unwrap();
+    store
+}
+
+#[tokio::test]
+async fn a_file_that_is_gone_or_older_is_refused_until_accepted_and_gets_its_records_back() {
+    for is_restored in [false, true] {
+        let dir = TempDir::new().unwrap();
+        let (path, backup) = (dir.path().join(FILE), dir.path().join("backup"));
+        let store = guarded(&dir).await;
+        store.put("kept", "k", &1, None).await.unwrap();
+        store.put("once", "k", &1, None).await.unwrap();
+        store.close().await;
+        fs::copy(&path, &backup).unwrap();
+        let store = guarded(&dir).await;
+        assert!(!store.accept().await.unwrap());
+        store.put("kept", "k", &2, None).await.unwrap();
+        store.close().await;
+
+        match is_restored {
+            true => fs::rename(&backup, &path).unwrap(),
+            false => fs::remove_file(&path).unwrap(),
+        }
+
+        // The merge's own writes must not hide the loss from the next process.
+        guarded(&dir).await.close().await;
+        let store = guarded(&dir).await;
+        assert!(matches!(
+            store.get::<u32>("kept", "k").await,
+            Err(Error::Lost)
+        ));
+        assert!(store.accept().await.unwrap());
+        store.close().await;
+        let store = guarded(&dir).await;
+        assert_eq!(
+            store.get::<u32>("kept", "k").await.unwrap().unwrap().value,
+            2
+        );
+        assert_eq!(store.get::<u32>("once", "k").await.unwrap(), None);
     }
 }

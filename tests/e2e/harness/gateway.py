@@ -25,6 +25,8 @@ NAMED_POLICY = {"KEYSTILE_POLICY": "keystile.yaml"}
 class Gateway:
     """`keystile serve`, which must end cleanly and never print or record a key."""
 
+    _ready = True
+
     def __init__(
         self,
         folder: Path,
@@ -32,8 +34,13 @@ class Gateway:
         env: Mapping[str, str] = {},
         flags: Sequence[Arg] = (),
         within: Sequence[Arg] = (),
+        ready: bool = True,
     ) -> None:
-        """`within` is a command that becomes the gateway, such as `prlimit`."""
+        """`within` is a command that becomes the gateway, such as `prlimit`.
+
+        Entering waits for /readyz if it is expected to be `ready`.
+        """
+        self._ready = ready
         self.home = Path(tempfile.mkdtemp(prefix="gateway-", dir=folder))
         self.state = self.home / "state"
         self._audit_log = self.home / "audit.jsonl"
@@ -47,7 +54,8 @@ class Gateway:
         try:
             self.proxy = self.process.expect(r"proxy listening on ([\d.]+:\d+)\D")[1]
             self.admin = self.process.expect(r"admin listening on ([\d.]+:\d+)\D")[1]
-            self.process.until(self._is_ready, "readiness")
+            if self._ready:
+                self.process.until(self._is_ready, "readiness")
         except BaseException:
             self.process.stop()
             raise

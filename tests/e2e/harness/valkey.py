@@ -16,6 +16,7 @@ class Valkey:
         self, folder: Path, flags: Sequence[Arg] = (), tls: Certificate | None = None
     ) -> None:
         self._home = Path(tempfile.mkdtemp(prefix="valkey-", dir=folder))
+        self.data = self._home / "appendonlydir"
         self.port = self._plain = free_port()
         self._argv: list[Arg] = ["valkey-server", "--bind", "127.0.0.1", "--port", str(self.port)]
         self._argv += ["--appendonly", "yes", "--save", "", *flags]

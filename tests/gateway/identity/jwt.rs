@@ -269,3 +269,37 @@ fn an_exchanged_token_outlives_its_jwt_but_not_its_rule_or_sandbox() {
     assert_turned_away(&gateway, Some(&token), "revoked");
     assert_eq!(call(&gateway, &fresh, "POST /v1/exchange", "").0, 401);
 }
+
+#[test]
+fn of_two_clusters_with_one_issuer_name_the_removed_one_loses_its_streams_and_tokens() {
+    let (origin, issuer) = (Origin::scripted(Http::H1), Issuer::start());
+    let role = |clusters: &[&str]| {
+        let url = &issuer.url;
+        let rule = |name| {
+            format!(
+                "{{ jwt: {{ issuer: '{url}', audience: keystile, subject: '*', jwks_file: {name} }} }}"
+            )
+        };
+        let rules: Vec<_> = clusters.iter().map(rule).collect();
+        format!(
+            "pod: {{ services: [api], identify: [{}] }}",
+            rules.join(", ")
+        )
+    };
+    let keys = [Key::new("east"), Key::new("west")];
+    let setup = setup(&origin, &role(&["east", "west"]));
+    let setup = (keys.iter()).fold(setup, |setup, key| setup.file(key.id, &key.published()));
+    let gateway = setup.start();
+    let [(mut east, east_token), (west, west_token)] = keys.map(|key| {
+        let jwt = key.sign(&issuer.claims(json!({})));
+        let token = string(&call(&gateway, &jwt, "POST /v1/exchange", "").1["token"]);
+        (Stream::open(&gateway, &origin, "a.test", Some(&jwt)), token)
+    });
+
+    gateway.reload(&policy(&origin, &role(&["east"])));
+
+    assert_turned_away(&gateway, Some(&west_token), "no longer accepts");
+    west.assert_breaks();
+    east.assert_flows();
+    assert!(is_admitted(&gateway, Some(&east_token)));
+}

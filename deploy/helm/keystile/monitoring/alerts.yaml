@@ -20,6 +20,18 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "The store cannot be read, so sandboxes are refused."
+      - alert: KeystileStoreLostData
+        expr: keystile_store_lost == 1
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "The store came back empty or older, and what needs it is refused."
+      - alert: KeystileStoreUnwritable
+        expr: keystile_store_unsaved > 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "A revocation or block cannot be stored."
       - alert: KeystileLeakDetected
         # A counter that is new has not increased, but counts all the same.
         expr: |

@@ -3,6 +3,9 @@
 {{- $scheme := empty .Values.adminTls.secretName | ternary "HTTP" "HTTPS" }}
 {{- $password := .Values.store.passwordSecret }}
 {{- $leaseKey := .Values.store.leaseKeySecret }}
+{{- if and .Values.store.url (not $leaseKey.name) }}
+{{- $leaseKey = dict "name" (printf "%s-shared-key" (include "keystile.name" .)) "key" "lease-key" }}
+{{- end }}
 apiVersion: apps/v1
 kind: Deployment
 metadata: {{- include "keystile.metadata" . | nindent 2 }}

@@ -1,22 +1,68 @@
 //! One netlink(7) request, and the kernel's one reply.
 
 use std::io::{self, Read};
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::OwnedFd;
 
-use socket2::Socket;
+use socket2::{Socket, Type};
 
+pub const AF_NETLINK: i32 = 16;
+pub const NETLINK_SOCK_DIAG: i32 = 4;
 const HEADER: usize = 16;
 const NLMSG_ERROR: u16 = 2;
 const NLM_F_REQUEST: u16 = 1;
 pub const NLM_F_ACK: u16 = 4;
 pub const NLM_F_CREATE: u16 = 0x400;
+const SOCK_DIAG_BY_FAMILY: u16 = 20;
+const IPPROTO_TCP: u8 = 6;
+const TCP_LISTEN: u8 = 10;
+/// Offsets in `struct inet_diag_msg`.
+const STATE: usize = 1;
+const UID: usize = 64;
+const INODE: usize = 68;
 
 pub struct Netlink(Socket);
+
+pub struct TcpSocket {
+    pub uid: u32,
+    pub inode: u32,
+}
 
 impl Netlink {
     pub fn new(socket: OwnedFd) -> Self {
         Self(socket.into())
+    }
+
+    /// For `tcp_socket`, in this thread's network namespace.
+    pub fn sock_diag() -> io::Result<Self> {
+        let protocol = Some(NETLINK_SOCK_DIAG.into());
+        Socket::new(AF_NETLINK.into(), Type::DGRAM, protocol).map(Self)
+    }
+
+    /// The client's end of a connection, by sock_diag(7).
+    pub fn tcp_socket(&self, client: SocketAddr, server: SocketAddr) -> io::Result<TcpSocket> {
+        let (family, mut source) = family_and_bytes(client.ip());
+        let (_, mut destination) = family_and_bytes(server.ip());
+        source.resize(16, 0);
+        destination.resize(16, 0);
+        // `struct inet_diag_req_v2`: in any state, on any interface, with no cookie.
+        let request = [
+            &[family, IPPROTO_TCP, 0, 0][..],
+            &[0xff; 4],
+            &client.port().to_be_bytes(),
+            &server.port().to_be_bytes(),
+            &source,
+            &destination,
+            &[0; 4],
+            &[0xff; 8],
+        ];
+        let reply = self.request(SOCK_DIAG_BY_FAMILY, 0, &request.concat())?;
+        let number = |offset| field(&reply, offset).map(u32::from_ne_bytes);
+        match (field(&reply, STATE)?, number(INODE)?, number(UID)?) {
+            // The client has closed its socket. What is left of that shows as root's.
+            ([TCP_LISTEN], ..) | (_, 0, _) => Err(io::ErrorKind::NotFound.into()),
+            (_, inode, uid) => Ok(TcpSocket { uid, inode }),
+        }
     }
 
     /// Returns the reply's payload.
@@ -44,7 +90,7 @@ impl Netlink {
     }
 }
 
-pub fn field<const N: usize>(message: &[u8], offset: usize) -> io::Result<[u8; N]> {
+fn field<const N: usize>(message: &[u8], offset: usize) -> io::Result<[u8; N]> {
     let bytes = message.get(offset..).and_then(<[u8]>::first_chunk);
     bytes.copied().ok_or(io::ErrorKind::UnexpectedEof.into())
 }

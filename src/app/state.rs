@@ -1,0 +1,56 @@
+//! The records in the store that several modules have a part in.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::proxy::Gateway;
+use crate::sandbox::Sandbox;
+use crate::store::Merge;
+use crate::{approval, credential, identity, limit, marks};
+
+/// By then a removed sandbox's streams have been cut and have settled, on every replica.
+const SETTLED: Duration = Duration::from_secs(2);
+
+/// What becomes of each kind of record if the store loses data.
+pub fn merges() -> Vec<Merge> {
+    let each = [
+        identity::merges(),
+        limit::merges(),
+        approval::merges(),
+        vec![marks::merge(), credential::merge_refresh_tokens()],
+    ];
+    each.into_iter().flatten().collect()
+}
+
+/// Deletes the counts and marks of sandboxes whose ids will never be used again.
+pub async fn clean_up(gateway: Arc<Gateway>) {
+    loop {
+        tokio::time::sleep(SETTLED / 2).await;
+        for sandbox in gateway.identities.take_removed(SETTLED) {
+            forget(&gateway, &sandbox).await;
+        }
+    }
+}
+
+/// Call it after the last exchange has ended.
+pub async fn close(gateway: &Gateway) {
+    gateway.identities.close().await;
+    gateway.limits.close().await;
+    let removed = gateway.identities.take_removed(Duration::ZERO);
+    // The sandbox of a `run` ends with its gateway.
+    for sandbox in removed.iter().chain(&gateway.settings.sandbox) {
+        forget(gateway, sandbox).await;
+    }
+    gateway.store.close().await;
+}
+
+async fn forget(gateway: &Gateway, sandbox: &Sandbox) {
+    let snapshot = gateway.snapshot.load_full();
+    let mut forgotten = gateway.limits.forget(sandbox, &snapshot.policy).await;
+    if snapshot.policy.uses_marks() {
+        forgotten = forgotten.and(marks::forget(&gateway.store, &sandbox.id).await);
+    }
+    if let Err(error) = forgotten {
+        tracing::debug!("an ended sandbox's counts stay in the store: {error}");
+    }
+}

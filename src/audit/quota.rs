@@ -1,0 +1,106 @@
+//! Each client's share of the log's disk: its records may take as much room as is still free. So
+//! one gets at most half of what the others leave.
+
+use std::collections::HashMap;
+
+/// Nobody is held to less, so that a disk which something else has filled shows as that.
+const MIN_SHARE: u64 = 32 * 1024;
+/// Past this many, those that have written least are forgotten.
+const MAX_CLIENTS: usize = 10_000;
+
+#[derive(Default)]
+pub struct Quota {
+    /// `None` where the log cannot fill a disk.
+    free: Option<u64>,
+    used: HashMap<String, u64>,
+    total: u64,
+}
+
+pub struct Space {
+    pub free: u64,
+    /// The size of the log with its rotated files, if it was measured.
+    pub stored: Option<u64>,
+}
+
+impl Quota {
+    pub fn charge(&mut self, client: &str, bytes: u64) {
+        let Some(free) = &mut self.free else { return };
+        *free = free.saturating_sub(bytes);
+        self.total += bytes;
+        if let Some(used) = self.used.get_mut(client) {
+            *used += bytes;
+            return;
+        }
+        if self.used.len() >= MAX_CLIENTS {
+            let mut sizes: Vec<_> = self.used.values().copied().collect();
+            let median = *sizes.select_nth_unstable(MAX_CLIENTS / 2).1;
+            self.used.retain(|_, used| *used > median);
+        }
+        self.used.insert(client.into(), bytes);
+    }
+
+    pub fn is_spent(&self, client: &str) -> bool {
+        let Some(share) = self.free.map(|free| free.max(MIN_SHARE)) else {
+            return false;
+        };
+        self.total > share && self.used.get(client).is_some_and(|&used| used > share)
+    }
+
+    /// All that has been charged.
+    pub fn total(&self) -> u64 {
+        self.total
+    }
+
+    /// Records that were deleted or moved away count no more, and everyone gains in proportion.
+    pub fn measured(&mut self, space: Option<Space>) {
+        self.free = space.as_ref().map(|space| space.free);
+        let stored = space.and_then(|space| space.stored);
+        if let Some(stored) = stored.filter(|&stored| stored < self.total) {
+            let kept = stored as f64 / self.total as f64;
+            (self.used.values_mut()).for_each(|used| *used = (*used as f64 * kept) as u64);
+            self.total = stored;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MIB: u64 = 1 << 20;
+
+    fn with_free(free: u64) -> Quota {
+        let mut quota = Quota::default();
+        quota.measured(Some(Space { free, stored: None }));
+        quota
+    }
+
+    /// How many MiB the client gets to write.
+    fn fill(quota: &mut Quota, client: &str) -> u64 {
+        let mut written = 0;
+        while !quota.is_spent(client) {
+            quota.charge(client, 1024);
+            written += 1024;
+        }
+        (written + MIB / 2) / MIB
+    }
+
+    #[test]
+    fn each_gets_half_of_what_is_left_until_the_log_is_moved_away() {
+        let mut quota = with_free(64 * MIB);
+        assert_eq!(["a", "b", "a"].map(|c| fill(&mut quota, c)), [32, 16, 0]);
+        quota.measured(Some(Space {
+            free: 64 * MIB,
+            stored: Some(0),
+        }));
+        assert_eq!(fill(&mut quota, "a"), 32);
+    }
+
+    #[test]
+    fn a_crowd_does_not_push_a_heavy_writer_out_of_memory() {
+        let mut quota = with_free(64 * MIB);
+        fill(&mut quota, "heavy");
+        (0..3 * MAX_CLIENTS).for_each(|n| quota.charge(&n.to_string(), 100));
+        assert!(quota.is_spent("heavy") && quota.used.len() <= MAX_CLIENTS);
+    }
+}

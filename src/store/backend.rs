@@ -1,0 +1,118 @@
+//! The two backends behind one set of calls, each of which also checks that no data was lost.
+
+use super::embedded::Embedded;
+use super::remote::Remote;
+use super::{Changes, Entry, Error, Write};
+
+pub enum Backend {
+    Embedded(Embedded),
+    Remote(Remote),
+}
+
+/// Names a write. A store that has this one has all before it.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Watermark {
+    /// The revision at which the store began.
+    pub first: u64,
+    /// The connection that made it, if known. A later write by another cannot pass for it.
+    pub writer: String,
+    pub revision: u64,
+}
+
+#[derive(Clone, Default)]
+pub struct Check {
+    pub seen: Watermark,
+    /// Fail with `Error::Lost` if the store lacks that write, or is flagged.
+    pub is_strict: bool,
+    /// The caller's, as in `Cursor`.
+    pub epoch: u64,
+}
+
+pub struct Standing {
+    pub latest: Watermark,
+    /// It has the write that was seen.
+    pub is_intact: bool,
+    /// The revision at which a loss was flagged, until that is accepted.
+    pub loss: Option<u64>,
+}
+
+/// With the store's latest write.
+pub type Answer<T> = Result<(T, Watermark), Error>;
+
+impl Watermark {
+    /// Nothing had been written, so nothing can be lost.
+    pub fn is_blank(&self) -> bool {
+        self.revision == self.first
+    }
+}
+
+impl Backend {
+    /// Tells this store's copy from those of others that the state folder has known.
+    pub fn suffix(&self) -> &str {
+        match self {
+            Self::Embedded(_) => "",
+            Self::Remote(backend) => &backend.suffix,
+        }
+    }
+
+    pub async fn close(&self) {
+        match self {
+            Self::Embedded(backend) => backend.close().await,
+            Self::Remote(backend) => backend.close().await,
+        }
+    }
+
+    pub async fn get(
+        &self,
+        check: &Check,
+        kind: &'static str,
+        key: &str,
+    ) -> Answer<Option<Entry<String>>> {
+        match self {
+            Self::Embedded(backend) => backend.get(check, kind, key).await,
+            Self::Remote(backend) => backend.get(check, kind, key).await,
+        }
+    }
+
+    /// The new revision, if the expectation held.
+    pub async fn write(&self, check: &Check, write: Write) -> Answer<Option<u64>> {
+        match self {
+            Self::Embedded(backend) => backend.write(check, write).await,
+            Self::Remote(backend) => backend.write(check, write).await,
+        }
+    }
+
+    pub async fn changes(
+        &self,
+        check: &Check,
+        kind: &'static str,
+        since: Option<u64>,
+    ) -> Answer<Changes<String>> {
+        match self {
+            Self::Embedded(backend) => backend.changes(check, kind, since).await,
+            Self::Remote(backend) => backend.changes(check, kind, since).await,
+        }
+    }
+
+    pub async fn review(&self, check: &Check) -> Result<Standing, Error> {
+        match self {
+            Self::Embedded(backend) => backend.review(check).await,
+            Self::Remote(backend) => backend.review(check).await,
+        }
+    }
+
+    /// Clears the flag of a loss.
+    pub async fn accept(&self, check: &Check) -> Result<(), Error> {
+        match self {
+            Self::Embedded(backend) => backend.accept().await,
+            Self::Remote(backend) => backend.accept(check).await,
+        }
+    }
+
+    pub async fn is_running(&self, owner: &str) -> Result<bool, Error> {
+        match self {
+            Self::Embedded(backend) => backend.is_running(owner).await,
+            Self::Remote(backend) => backend.is_running(owner).await,
+        }
+    }
+}

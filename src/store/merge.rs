@@ -1,0 +1,132 @@
+//! Puts the copy's records back into a store that has lost data.
+//!
+//! A copy may be out of date, and each replica has its own. So a merge may only take access away:
+//! then it is safe to repeat, and in any order.
+
+use std::collections::{BTreeSet, HashMap};
+use std::time::SystemTime;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::copy::Row;
+use super::{Entry, Error, Expect, Store, Write};
+
+/// What becomes of the records of one kind.
+pub struct Merge {
+    pub(super) kind: &'static str,
+    /// `None` for a kind that is not copied.
+    decide: Option<Decide>,
+}
+
+type Decide = Box<dyn Fn(Versions<&str>) -> serde_json::Result<Option<String>> + Send + Sync>;
+
+/// One record, as the copy and the store have it.
+pub struct Versions<'a, T> {
+    pub key: &'a str,
+    /// `None` if it was deleted after the version in the store.
+    pub copy: Option<T>,
+    pub stored: Option<T>,
+    /// The copy's version was written after the store's.
+    pub copy_is_newer: bool,
+}
+
+impl Merge {
+    /// `decide` says what the store is to hold.
+    pub fn with<T: Serialize + DeserializeOwned + 'static>(
+        kind: &'static str,
+        decide: fn(Versions<T>) -> Option<T>,
+    ) -> Self {
+        let decide = move |versions: Versions<&str>| {
+            let versions = Versions {
+                key: versions.key,
+                copy: versions.copy.map(serde_json::from_str).transpose()?,
+                stored: versions.stored.map(serde_json::from_str).transpose()?,
+                copy_is_newer: versions.copy_is_newer,
+            };
+            let decided = decide(versions);
+            decided.as_ref().map(serde_json::to_string).transpose()
+        };
+        let decide = Some(Box::new(decide) as Decide);
+        Self { kind, decide }
+    }
+
+    /// The newer version stands, and nothing is deleted.
+    pub fn newest(kind: &'static str) -> Self {
+        Self::with::<serde_json::Value>(kind, |versions| match versions.copy_is_newer {
+            true => versions.copy.or(versions.stored),
+            false => versions.stored.or(versions.copy),
+        })
+    }
+
+    /// For records that grant something once, and may have been used since.
+    pub fn discard(kind: &'static str) -> Self {
+        Self { kind, decide: None }
+    }
+
+    pub(super) fn is_copied(&self) -> bool {
+        self.decide.is_some()
+    }
+
+    /// `copy` has every change up to the revision `listed`, and some up to `seen`.
+    pub(super) async fn apply(
+        &self,
+        store: &Store,
+        copy: &HashMap<String, Row>,
+        listed: u64,
+        seen: u64,
+    ) -> Result<(), Error> {
+        let all = store.raw_changes(self.kind, None).await?.put;
+        let mut all: HashMap<_, _> = all.into_iter().map(|e| (e.key.clone(), e)).collect();
+        let keys: BTreeSet<_> = all.keys().chain(copy.keys()).cloned().collect();
+        let known = if self.is_copied() { listed } else { seen };
+        for key in keys {
+            let mut stored = all.remove(&key);
+            while let Some(write) = self.plan(&key, copy.get(&key), stored.as_ref(), known)? {
+                if store.write(write).await?.is_some() {
+                    break;
+                }
+                stored = store.raw_get(self.kind, &key).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// A record up to the revision `known` that the copy lacks was deleted.
+    fn plan(
+        &self,
+        key: &str,
+        row: Option<&Row>,
+        stored: Option<&Entry<String>>,
+        known: u64,
+    ) -> Result<Option<Write>, Error> {
+        let is_live = |row: &&Row| row.expires.is_none_or(|end| SystemTime::now() < end);
+        let live = row.filter(is_live).filter(|row| row.value.is_some());
+        let revision = stored.map(|entry| entry.revision);
+        let copy_is_newer = revision <= Some(row.map_or(known, |row| row.revision));
+        if live.is_none() && (stored.is_none() || !copy_is_newer) {
+            return Ok(None);
+        }
+        let versions = Versions {
+            key,
+            copy: live.and_then(|row| row.value.as_deref()),
+            stored: stored.map(|entry| &*entry.value),
+            copy_is_newer,
+        };
+        let (kind, before) = (self.kind, versions.stored);
+        let value = self.decide.as_ref().map_or(Ok(None), |f| f(versions));
+        let key = key.to_owned();
+        let Ok(value) = value else {
+            return Err(Error::Record { kind, key });
+        };
+        let ends = (live.map(|row| row.expires).into_iter()).chain(stored.map(|e| e.expires));
+        let ends: Option<Vec<_>> = ends.collect();
+        Ok((value.as_deref() != before).then(|| Write {
+            kind,
+            key,
+            expect: revision.map_or(Expect::Absent, Expect::Revision),
+            value,
+            expires: ends.and_then(|ends| ends.into_iter().max()),
+        }))
+    }
+}

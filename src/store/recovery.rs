@@ -1,0 +1,258 @@
+//! Keeps the state folder's copy up to date, and acts on a store that has lost data.
+//!
+//! Every call carries the latest write that was seen, and the backend flags a store that lacks it.
+//! Calls then fail on every replica, each merges its copy, and an operator clears the flag.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use serde_json::json;
+use tokio::task::spawn_blocking;
+use tokio::time::timeout;
+
+use super::copy::{Copy, Row, Rows, Update};
+use super::{Cursor, Error, Merge, OnLoss, Store, Watermark, Write, unavailable};
+use crate::audit;
+
+const SAVE_EVERY: Duration = Duration::from_secs(1);
+const LOOK_WHILE_LOST: Duration = Duration::from_millis(200);
+
+pub struct Recovery {
+    merges: Vec<Merge>,
+    audit: Option<audit::Log>,
+    copy: Arc<Mutex<Copy>>,
+    /// This process's writes since the last save. The store may lose them before they are listed.
+    written: Mutex<Rows>,
+    progress: tokio::sync::Mutex<Progress>,
+}
+
+#[derive(Default)]
+struct Progress {
+    saved: Option<Watermark>,
+    /// The copy holds every change up to this revision. `None` asks for a full listing.
+    listed: Option<u64>,
+    /// The loss for which the copy has been merged.
+    merged: Option<u64>,
+    cannot_save: bool,
+}
+
+impl Store {
+    /// Holds the store to what `state_dir` last saw of it. Call it before any other use.
+    pub async fn keep_copy(
+        &self,
+        state_dir: &Path,
+        merges: Vec<Merge>,
+        audit: Option<audit::Log>,
+    ) -> Result<(), Error> {
+        let path = state_dir.join(format!("store-copy{}.db", self.shared.backend.suffix()));
+        let mut recovery = Recovery {
+            merges,
+            audit,
+            copy: Arc::new(Mutex::new(Copy::new(path))),
+            written: Mutex::default(),
+            progress: tokio::sync::Mutex::default(),
+        };
+        if let Some((seen, listed)) = recovery.with_copy(Copy::seen).await? {
+            let progress = recovery.progress.get_mut();
+            progress.listed = Some(listed);
+            progress.saved = (listed == seen.revision).then(|| seen.clone());
+            *self.shared.seen.lock() = seen;
+        }
+        self.shared.recovery.get_or_init(|| recovery);
+        self.review().await.map(drop)
+    }
+
+    /// Runs until it is dropped.
+    pub async fn maintain_copy(self) {
+        loop {
+            let pause = match self.is_lost() {
+                true => LOOK_WHILE_LOST,
+                false => SAVE_EVERY,
+            };
+            let _ = timeout(pause, self.shared.noticed.notified()).await;
+            if self.is_lost()
+                && let Err(error) = self.review().await
+            {
+                tracing::warn!("cannot yet merge the state folder's copy into the store: {error}");
+                tokio::time::sleep(SAVE_EVERY).await;
+            }
+            self.save_copy().await;
+        }
+    }
+
+    /// Brings the copy up to date now. A failure is reported, and made good later.
+    pub async fn save_copy(&self) {
+        let Some(recovery) = self.shared.recovery.get() else {
+            return;
+        };
+        let mut progress = recovery.progress.lock().await;
+        let saved = recovery.save(self, &mut progress).await;
+        if let (false, Err(error)) = (progress.cannot_save, &saved) {
+            tracing::warn!("{error}");
+        }
+        progress.cannot_save = saved.is_err();
+    }
+
+    /// Asks the store now whether it has a loss that has not been accepted.
+    pub async fn review(&self) -> Result<bool, Error> {
+        if let Some(recovery) = self.shared.recovery.get() {
+            recovery.review(self).await?;
+        }
+        Ok(self.is_lost())
+    }
+
+    /// Goes on with a store that has lost data, on every replica. False if it has lost none.
+    pub async fn accept(&self) -> Result<bool, Error> {
+        if !self.review().await? {
+            return Ok(false);
+        }
+        self.shared.backend.accept(&self.lenient_check()).await?;
+        self.review().await?;
+        self.save_copy().await;
+        Ok(true)
+    }
+}
+
+impl Recovery {
+    /// What to pass to `wrote`, if the kind is copied.
+    pub(super) fn row_of(&self, write: &Write) -> Option<((&'static str, String), Row)> {
+        let is_copied = |merge: &Merge| merge.kind == write.kind && merge.is_copied();
+        self.merges.iter().any(is_copied).then(|| {
+            let row = Row {
+                value: write.value.clone(),
+                revision: 0,
+                expires: write.expires,
+            };
+            ((write.kind, write.key.clone()), row)
+        })
+    }
+
+    pub(super) fn wrote(&self, key: (&'static str, String), row: Row) {
+        let mut written = self.written.lock();
+        if (written.get(&key)).is_none_or(|old| old.revision < row.revision) {
+            written.insert(key, row);
+        }
+    }
+
+    pub(super) async fn close(&self) {
+        let copy = self.copy.clone();
+        let _ = spawn_blocking(move || copy.lock().close()).await;
+    }
+
+    async fn review(&self, store: &Store) -> Result<(), Error> {
+        let mut progress = self.progress.lock().await;
+        let shared = &store.shared;
+        let standing = shared.backend.review(&store.lenient_check()).await?;
+        if standing.loss.is_none() && standing.is_intact && !store.is_lost() {
+            return Ok(());
+        }
+        shared.lost.store(true, Relaxed);
+        if standing.loss.is_some() && standing.loss == progress.merged {
+            return Ok(());
+        }
+        self.merge(store, &progress).await?;
+        shared.epoch.fetch_add(1, Relaxed);
+        let was_flagged = std::mem::replace(&mut progress.merged, standing.loss).is_some();
+        if standing.loss.is_some() {
+            tracing::error!(
+                "the store has lost data: it is empty, or older than it was. The revocations, \
+                 blocks and counts that this state folder knows of are back in it. What needs the \
+                 store is refused until its latest data is restored, or `keystile store accept`"
+            );
+        }
+        if standing.loss.is_some() || !was_flagged {
+            self.note("lost");
+        }
+        if standing.loss.is_none() {
+            (*shared.seen.lock(), progress.listed) = (standing.latest, None);
+            shared.lost.store(false, Relaxed);
+            tracing::info!("the store is in use again, after its loss of data");
+            self.note("resumed");
+        }
+        Ok(())
+    }
+
+    async fn merge(&self, store: &Store, progress: &Progress) -> Result<(), Error> {
+        let listed = self.with_copy(Copy::seen).await?.map(|(_, listed)| listed);
+        let listed = listed.max(progress.listed).unwrap_or(0);
+        let seen = store.shared.seen.lock().revision;
+        for merge in &self.merges {
+            let kind = merge.kind;
+            let mut rows = self.with_copy(move |copy| copy.rows(kind)).await?;
+            for ((_, key), row) in self.written.lock().iter().filter(|(key, _)| key.0 == kind) {
+                if rows.get(key).is_none_or(|old| old.revision < row.revision) {
+                    rows.insert(key.clone(), row.clone());
+                }
+            }
+            (merge.apply(&store.with(OnLoss::Merge), &rows, listed, seen)).await?;
+        }
+        Ok(())
+    }
+
+    async fn save(&self, store: &Store, progress: &mut Progress) -> Result<(), Error> {
+        let seen = store.shared.seen.lock().clone();
+        let written = self.written.lock().clone();
+        let is_news = !seen.is_blank() && progress.saved.as_ref() != Some(&seen);
+        if !is_news && written.is_empty() {
+            return Ok(());
+        }
+        // What was seen and written is worth saving even if the store is gone.
+        let changes = self.list(store, progress.listed).await.ok();
+        let is_listed = changes.is_some();
+        let update = Update {
+            listed: if is_listed { seen.revision } else { 0 },
+            changes: changes.unwrap_or_default(),
+            seen,
+            written,
+        };
+        let update = self.with_copy(move |copy| copy.update(&update).map(|()| update));
+        let update = update.await?;
+        let is_saved = |key: &_, row: &Row| {
+            (update.written.get(key)).is_some_and(|saved| saved.revision == row.revision)
+        };
+        self.written.lock().retain(|key, row| !is_saved(key, row));
+        progress.saved = Some(update.seen);
+        if is_listed {
+            progress.listed = Some(update.listed);
+        }
+        Ok(())
+    }
+
+    async fn list(
+        &self,
+        store: &Store,
+        since: Option<u64>,
+    ) -> Result<Vec<(&'static str, super::Changes<String>)>, Error> {
+        let epoch = store.shared.epoch.load(Relaxed);
+        let since = since.map(|revision| Cursor { epoch, revision });
+        let (store, mut all) = (store.with(OnLoss::Fail), Vec::new());
+        for merge in self.merges.iter().filter(|merge| merge.is_copied()) {
+            all.push((merge.kind, store.raw_changes(merge.kind, since).await?));
+        }
+        Ok(all)
+    }
+
+    async fn with_copy<T: Send + 'static>(
+        &self,
+        job: impl FnOnce(&mut Copy) -> anyhow::Result<T> + Send + 'static,
+    ) -> Result<T, Error> {
+        let copy = self.copy.clone();
+        let done = spawn_blocking(move || {
+            let mut copy = copy.lock();
+            job(&mut copy).map_err(|error| Error::Copy {
+                path: copy.path.clone(),
+                why: error.to_string(),
+            })
+        });
+        done.await.map_err(unavailable)?
+    }
+
+    fn note(&self, action: &str) {
+        if let Some(audit) = &self.audit {
+            audit.note("store", &json!({ "action": action }));
+        }
+    }
+}

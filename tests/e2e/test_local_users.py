@@ -1,0 +1,81 @@
+"""Without roles, a loopback listener is the gateway's user's alone."""
+
+import signal
+import sys
+
+import pytest
+
+from harness.process import Process, wait_for
+from harness.user import UID
+
+OWNER, STRANGER = 41001, 41002
+URL = "https://api.corp.test/v1/items"
+
+
+def become(uid):
+    # The capability only lets it use the test's programs and files, which are root's.
+    rights = ["--inh-caps=+dac_override", "--ambient-caps=+dac_override"]
+    return ["setpriv", f"--reuid={uid}", f"--regid={uid}", "--clear-groups", *rights]
+
+
+def curl(uid, proxy, home):
+    argv = ["curl", "-sko/dev/null", "-w%{http_connect} %{http_code}", "--proxy", proxy, URL]
+    return Process([*become(uid), *argv], home).finish(check=False).stdout
+
+
+def test_only_the_gateways_user_and_root_are_served(serve, api):
+    gateway = serve(api.service, within=become(OWNER))
+    # Java reaches an IPv4 address through an IPv6 socket.
+    mapped = "[::ffff:127.0.0.1]:" + gateway.proxy.split(":")[1]
+
+    for proxy in (gateway.proxy, mapped):
+        outcomes = [curl(uid, proxy, gateway.home) for uid in (OWNER, 0, STRANGER)]
+        assert outcomes == ["200 200", "200 200", "407 000"]
+    socks = f"socks5h://{gateway.proxy}"
+    assert [curl(uid, socks, gateway.home) for uid in (OWNER, STRANGER)] == ["000 200", "000 000"]
+
+    assert len(api.origin.seen) == 5
+    assert len(gateway.audit("request", code="unauthenticated")) == 3
+
+
+@pytest.mark.parametrize(
+    ("flags", "env", "served"),
+    [
+        (["--allow-anonymous"], {}, [OWNER, STRANGER]),
+        ([f"--agent-uid=7,{OWNER}"], {}, [OWNER]),
+        # As the systemd unit has it, before and after the agents' uids are filled in.
+        ([], {"KEYSTILE_ALLOW_ANONYMOUS": "true", "KEYSTILE_AGENT_UID": ""}, [OWNER, STRANGER]),
+        ([], {"KEYSTILE_ALLOW_ANONYMOUS": "true", "KEYSTILE_AGENT_UID": str(OWNER)}, [OWNER]),
+    ],
+)
+def test_the_operator_lets_others_in(serve, api, flags, env, served):
+    within = ["env", *(f"{name}={value}" for name, value in env.items())]
+    gateway = serve(api.service, flags=flags, within=within)
+
+    outcomes = {uid: curl(uid, gateway.proxy, gateway.home) for uid in (OWNER, STRANGER)}
+
+    assert [uid for uid, outcome in outcomes.items() if outcome == "200 200"] == served
+
+
+def test_a_socket_that_is_closed_already_does_not_pass_for_roots(serve, api):
+    gateway = serve(api.service)
+    script = f"""
+import socket
+with socket.create_connection(("127.0.0.1", {gateway.proxy.split(":")[1]})) as out:
+    out.sendall(b"GET {URL} HTTP/1.1\\r\\nHost: api.corp.test\\r\\n\\r\\n")
+"""
+    gateway.process.signal(signal.SIGSTOP)
+    Process([*become(STRANGER), sys.executable, "-Ic", script], gateway.home).finish(check=False)
+    gateway.process.signal(signal.SIGCONT)
+
+    [record] = wait_for(lambda: gateway.audit("request"), "its record")
+    assert record["code"] == "unauthenticated"
+
+
+def test_the_gateway_of_a_run_without_isolation_is_its_users_alone(user, api):
+    user.policy({"api": api.service})
+    script = 'echo "proxy $HTTPS_PROXY"; read line'
+
+    with user.start(script, "--no-isolation") as run:
+        proxy = run.expect(r"proxy (http\S+)\n")[1]
+        assert [curl(uid, proxy, user.home) for uid in (UID, STRANGER)] == ["200 200", "407 000"]
