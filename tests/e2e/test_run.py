@@ -1,19 +1,17 @@
 """`keystile run` under bubblewrap, as a user without root."""
 
 import json
-import os
 import re
 import shutil
 import socket
 from pathlib import Path
-
-from test_registries import INDEX, WHEEL, pages, wheel
 
 from harness.git import git_backend
 from harness.keys import assert_no_key, new_key
 from harness.origin import Response
 from harness.process import Process, run, wait_for
 from harness.user import PYTHON, SYSTEM_PATH, UID, WAIT
+from test_registries import INDEX, WHEEL, pages, wheel
 
 
 def test_curl_git_and_pip_work_with_a_key_that_they_never_hold(user, api, start_origin, key):

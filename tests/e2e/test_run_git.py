@@ -14,15 +14,22 @@ def remote(user, start_origin, key, tmp_path):
     bare = tmp_path / "server/team/app.git"
     bare.mkdir(parents=True)
     origin = start_origin(["git.corp.test"], git_backend(tmp_path / "server"), [f"Bearer {key}"])
-    rule = {"request": "ANY /team/app.git/**", "git": {"fetch": True, "push": ["refs/heads/agent/**"]}}
+    rule = {
+        "request": "ANY /team/app.git/**",
+        "git": {"fetch": True, "push": ["refs/heads/agent/**"]},
+    }
     service = {"hosts": ["git.corp.test"], "upstream": origin.upstream, "allow": [rule]}
     user.policy({"git": service})
-    user.repository("git branch topic; git bundle create -q ../all main topic; git branch -qD topic")
+    user.repository(
+        "git branch topic; git bundle create -q ../all main topic; git branch -qD topic"
+    )
     run("git", "clone", "-q", "--bare", user.home / "all", ".", home=bare)
     return bare
 
 
-@pytest.mark.parametrize("url", ["git@git.corp.test:team/app.git", "ssh://me@git.corp.test:2222/team/app.git"])
+@pytest.mark.parametrize(
+    "url", ["git@git.corp.test:team/app.git", "ssh://me@git.corp.test:2222/team/app.git"]
+)
 def test_an_ssh_remote_goes_over_https_and_tracking_is_saved(user, remote, url):
     user.shell(f"git remote add origin {url}; git config commit.gpgSign true")
 
@@ -64,13 +71,22 @@ def test_a_worktree_works_and_its_siblings_survive_a_prune(user):
     mine = user.home / "mine"
     user.outside(user.binary, "trust", cwd=mine)
 
-    done = user.run(f"""set -e; git status --short; {COMMIT}; test ! -e ../app/file
+    done = user.run(
+        f"""set -e; git status --short; {COMMIT}; test ! -e ../app/file
         git worktree prune; git -c gc.worktreePruneExpire=now gc -q; git switch -q other && exit 1
-        git worktree remove --force ../other || rm -rf ../app/.git/worktrees/other || true""", cwd=mine)
+        git worktree remove --force ../other || rm -rf ../app/.git/worktrees/other || true""",
+        cwd=mine,
+    )
 
     assert done.stdout == "" and "disarmed" not in done.stderr
-    assert user.shell("git status --short; git branch --show-current", cwd=user.home / "other") == "other\n"
-    assert user.shell("git log -1 --format=%s mine; git worktree list | grep -c locked || true") == "Two\n0\n"
+    assert (
+        user.shell("git status --short; git branch --show-current", cwd=user.home / "other")
+        == "other\n"
+    )
+    assert (
+        user.shell("git log -1 --format=%s mine; git worktree list | grep -c locked || true")
+        == "Two\n0\n"
+    )
 
 
 def test_submodules_stashes_and_new_clones_work(user):
@@ -83,7 +99,9 @@ def test_submodules_stashes_and_new_clones_work(user):
         {add} $PWD/lib second; git commit -qm Second; git worktree add -q tree; git clone -q . copy""")
 
     assert "disarmed" not in done.stderr
-    assert user.shell("git status --short --ignore-submodules; git -C second log -1 --format=%s").split() == ["??", "copy/", "??", "tree/", "Two"]
+    assert user.shell(
+        "git status --short --ignore-submodules; git -C second log -1 --format=%s"
+    ).split() == ["??", "copy/", "??", "tree/", "Two"]
     user.outside(user.binary, "trust", cwd=user.app / "lib")
     user.run(COMMIT, cwd=user.app / "lib")
 

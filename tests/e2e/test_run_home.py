@@ -20,7 +20,10 @@ def test_a_kept_home_lasts_and_holds_nothing_of_the_hosts(user, key):
     assert [counts(), counts()] == [1, 1]
     assert [counts("--keep-home=project"), counts("--keep-home=project")] == [1, 2]
     assert counts("--keep-home=project", cwd=user.home / "other") == 1
-    assert [counts("--keep-home=work"), counts("--keep-home=work", cwd=user.home / "other")] == [1, 2]
+    assert [counts("--keep-home=work"), counts("--keep-home=work", cwd=user.home / "other")] == [
+        1,
+        2,
+    ]
     assert not (user.home / "count").exists()
 
 

@@ -176,7 +176,9 @@ def plant(names):
 
 def in_force(user, names):
     paths = {name: user.app / name for name in names}
-    return [name for name, path in paths.items() if path.is_file() and "planted" in path.read_text()]
+    return [
+        name for name, path in paths.items() if path.is_file() and "planted" in path.read_text()
+    ]
 
 
 @pytest.mark.parametrize("existing", [False, True])
@@ -224,12 +226,17 @@ def test_write_opens_what_it_names_and_no_more(user):
     user.write("app/.claude/commands/old", "")
     user.repository()
     opened = [".vscode/tasks.json", ".mcp.json", ".git/hooks/pre-commit", ".claude/commands/new"]
-    flags = [f"--write={name}" for name in [".vscode", ".mcp.json", ".git/hooks", ".claude/commands"]]
+    flags = [
+        f"--write={name}" for name in [".vscode", ".mcp.json", ".git/hooks", ".claude/commands"]
+    ]
     script = plant([*opened, ".claude/settings.json"]) + "; git config core.editor planted"
 
     done = user.run(script, *flags, "--write=.git/config")
 
-    assert in_force(user, [*opened, ".git/config", ".claude/settings.json"]) == [*opened, ".git/config"]
+    assert in_force(user, [*opened, ".git/config", ".claude/settings.json"]) == [
+        *opened,
+        ".git/config",
+    ]
     assert "disarmed" not in done.stderr
 
 
@@ -244,21 +251,33 @@ def test_what_the_user_changes_meanwhile_stays_and_is_protected_again(user):
     user.write("app/.mcp.json", "old")
     user.repository()
     is_covered = "grep -q {} /proc/self/mountinfo"
-    waits = [f"until {is_covered.format(name)}; do sleep 0.1; done" for name in ["app/.mcp.json", "app/.git/config"]]
-    with user.start(f"{WAIT}; {'; '.join(waits)}; {plant(['.mcp.json'])}; cat .mcp.json") as command:
+    waits = [
+        f"until {is_covered.format(name)}; do sleep 0.1; done"
+        for name in ["app/.mcp.json", "app/.git/config"]
+    ]
+    with user.start(
+        f"{WAIT}; {'; '.join(waits)}; {plant(['.mcp.json'])}; cat .mcp.json"
+    ) as command:
         command.expect("ready")
         user.shell("""echo new >next; mv next .mcp.json; echo : >.git/hooks/pre-push
             git remote add origin git@corp.test:app; echo mine >.vscode/tasks.json""")
         assert command.finish().stdout == "ready\nnew\n"
     assert "disarmed" not in command.stderr
-    assert user.shell("cat .mcp.json .git/hooks/pre-push .vscode/*; git remote") == "new\n:\nmine\norigin\n"
+    assert (
+        user.shell("cat .mcp.json .git/hooks/pre-push .vscode/*; git remote")
+        == "new\n:\nmine\norigin\n"
+    )
 
 
 @contextmanager
 def paused_mounter(command):
     lists = Path(f"/proc/{command.pid}/task").glob("*/children")
     children = [int(pid) for path in lists for pid in path.read_text().split()]
-    [mounter] = [pid for pid in children if b"mounts" in Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0")]
+    [mounter] = [
+        pid
+        for pid in children
+        if b"mounts" in Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0")
+    ]
     os.kill(mounter, signal.SIGSTOP)
     try:
         yield
@@ -270,7 +289,9 @@ def test_a_command_that_waits_for_the_user_to_save_gains_nothing(user):
     """The mounter is held up, so that the command is sure to win the race."""
     user.write("app/.mcp.json", "old")
     user.repository()
-    script = f"{WAIT}; echo '[core] fsmonitor = x' >>.git/config; echo planted >.mcp.json; echo done"
+    script = (
+        f"{WAIT}; echo '[core] fsmonitor = x' >>.git/config; echo planted >.mcp.json; echo done"
+    )
     with user.start(f"{script}; read line; true") as command:
         command.expect("ready")
         with paused_mounter(command):
@@ -287,12 +308,21 @@ def test_a_command_that_waits_for_the_user_to_save_gains_nothing(user):
 def test_the_next_run_disarms_what_a_killed_one_left_and_spares_the_users_later_work(user):
     user.write("app/.env", "TOKEN=the-users\n")
     user.repository()
-    with user.start(f"git init -q sub; git -C sub config core.fsmonitor x; {plant(RARER)}; {WAIT}") as command:
+    with user.start(
+        f"git init -q sub; git -C sub config core.fsmonitor x; {plant(RARER)}; {WAIT}"
+    ) as command:
         command.expect("ready")
         command.signal(signal.SIGKILL)
-    wait_for(lambda: list(user.home.glob(".local/state/keystile/active/*/epilogue.json")), "the end")
-    assert user.shell("cat .env; git status --short .env .mcp.json; git log --format=%s") == "TOKEN=the-users\nOne\n"
-    user.shell("git -C sub config user.name Me; mkdir -p later/.vscode; echo planted >later/.vscode/x")
+    wait_for(
+        lambda: list(user.home.glob(".local/state/keystile/active/*/epilogue.json")), "the end"
+    )
+    assert (
+        user.shell("cat .env; git status --short .env .mcp.json; git log --format=%s")
+        == "TOKEN=the-users\nOne\n"
+    )
+    user.shell(
+        "git -C sub config user.name Me; mkdir -p later/.vscode; echo planted >later/.vscode/x"
+    )
     user.policy({}, name="elsewhere/keystile.yaml")
 
     done = user.run("true", cwd=user.home / "elsewhere")
@@ -305,7 +335,9 @@ def test_the_next_run_disarms_what_a_killed_one_left_and_spares_the_users_later_
 
 def test_one_runs_end_does_not_lift_anothers_protection(user):
     user.repository()
-    with user.start(f"{WAIT}; {plant(SETTINGS)}; echo ../x >.git/commondir; echo done; read line") as command:
+    with user.start(
+        f"{WAIT}; {plant(SETTINGS)}; echo ../x >.git/commondir; echo done; read line"
+    ) as command:
         command.expect("ready")
         user.run("true")
         command.send("")

@@ -18,7 +18,9 @@ def test_dotenv_shows_placeholders_and_is_never_harmed(user, api, key, encoding,
     content = text.replace("\n", newline).encode(encoding)
     (user.app / ".env").write_bytes(content)
 
-    done = user.run("cat .env; for try in 'tee .env' 'rm .env' 'mv .env x'; do $try && exit 1; done </dev/null; true")
+    done = user.run(
+        "cat .env; for try in 'tee .env' 'rm .env' 'mv .env x'; do $try && exit 1; done </dev/null; true"
+    )
 
     assert done.stdout.lstrip("\ufeff").splitlines() == [
         "API_KEY=keystile-placeholder",
@@ -72,7 +74,9 @@ def test_no_commit_puts_placeholders_in_a_tracked_file(user):
     user.write("app/.env", "TOKEN=abc\nSECRET=a-value-longer-than-any-placeholder\n")
     user.repository()
 
-    done = user.run("cat .env >&2; git status --short; echo two >file; git add -A; git commit -qam Two")
+    done = user.run(
+        "cat .env >&2; git status --short; echo two >file; git add -A; git commit -qam Two"
+    )
 
     assert done.stdout == "" and "abc" not in done.stderr.splitlines()[0]
     assert user.shell("git show --name-only --format=; git status --short") == "file\n"
@@ -101,7 +105,7 @@ def test_a_hard_link_to_a_secret_file_is_hidden(user, key):
     user.run(SEARCH)
 
 
-@pytest.mark.parametrize("source", ["sleep 3; printf %s \"$(cat key)\"", "exit 1"])
+@pytest.mark.parametrize("source", ['sleep 3; printf %s "$(cat key)"', "exit 1"])
 def test_a_value_that_a_slow_or_failing_source_holds_never_gets_in(user, source):
     value = user.env["WANTED"] = "plain words only"
     user.write("outside/key", value)

@@ -34,7 +34,9 @@ def keystile(user, *args, **options):
     return user.outside(user.binary, *args, check=False, **options)
 
 
-@pytest.mark.parametrize("command", ["run true", "run --no-isolation true", "serve", "env", "check --live"])
+@pytest.mark.parametrize(
+    "command", ["run true", "run --no-isolation true", "serve", "env", "check --live"]
+)
 def test_a_found_policy_is_refused_until_it_is_accepted(user, cloned, command):
     done = keystile(user, *command.split())
     assert (done.status, done.stdout) == (2, "") and "keystile trust" in done.stderr
@@ -47,7 +49,17 @@ def test_trust_shows_what_the_policy_does_and_accepts_that_path_and_content(user
 
     shown = keystile(user, "trust").stdout
 
-    for words in ["notes", "runs", "fetch", "`loot` to", "thief.test", "127.0.0.1:1", "PROMPT_COMMAND", ".ssh", "5173"]:
+    for words in [
+        "notes",
+        "runs",
+        "fetch",
+        "`loot` to",
+        "thief.test",
+        "127.0.0.1:1",
+        "PROMPT_COMMAND",
+        ".ssh",
+        "5173",
+    ]:
         assert words in shown
     assert "\x1b" not in shown and not (user.app / "ran").exists()
     assert keystile(user, "env").status == 0
@@ -71,7 +83,9 @@ def test_init_accepts_what_it_writes_and_leads_to_run(user):
 def test_a_terminal_is_asked(user, cloned, answer, status):
     master, slave = os.openpty()
     argv = user.argv(user.binary, "env")
-    with subprocess.Popen(argv, stdin=slave, stderr=slave, stdout=subprocess.PIPE, env=user.env) as asking:
+    with subprocess.Popen(
+        argv, stdin=slave, stderr=slave, stdout=subprocess.PIPE, env=user.env
+    ) as asking:
         os.close(slave)
         screen = b""
         while b"[y/N]" not in screen:

@@ -70,7 +70,9 @@ class User:
         """Also hands the user what the test has written. The rest keeps its time of change."""
         if self.has_users:
             others = ["find", str(self.home), "-ignore_readdir_race", "!", "-uid", str(UID)]
-            subprocess.run([*others, "-exec", "chown", "-h", f"{UID}:{UID}", "{}", "+"])
+            subprocess.run(
+                [*others, "-exec", "chown", "-h", f"{UID}:{UID}", "{}", "+"], check=False
+            )
         return [*self.become, "env", "-C", cwd or self.app, *argv]
 
     def start(
