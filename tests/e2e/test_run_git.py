@@ -1,9 +1,12 @@
 """git's everyday commands under `keystile run`."""
 
+import sys
+
 import pytest
 
 from harness.git import git_backend
 from harness.process import run
+from harness.user import WAIT
 
 COMMIT = "echo more >>file; git add file; git commit -qm Two"
 
@@ -116,3 +119,12 @@ def test_the_users_hooks_and_ignored_names_hold_inside(user):
     user.repository("echo 'echo hook ran' >.git/hooks/pre-commit; chmod +x .git/hooks/pre-commit")
     done = user.run(f"touch x.bak; {COMMIT} 2>&1; git status --short")
     assert done.stdout == "hook ran\n"
+
+
+def test_libgit2_opens_the_repository_during_a_run(user):
+    user.repository()
+    with user.start(WAIT + "; true") as command:
+        command.expect("ready")
+        code = "import pygit2; print(pygit2.Repository('.').head.shorthand)"
+        assert user.outside(sys.executable, "-c", code).stdout == "main\n"
+        command.finish()

@@ -133,12 +133,25 @@ WAYS = {
     "link-in-git-folder": ("", "ln -sf $MARK .git/COMMIT_EDITMSG", "."),
     "committed-hook": (TRACKED_HOOKS, f"{COMMIT_HOOK}.githooks/post-checkout; git commit -qm X", "."),
     "staged-hook": (TRACKED_HOOKS, f"{COMMIT_HOOK}.githooks/post-checkout", "."),
+    "replaced-commit": (
+        TRACKED_HOOKS,
+        f"""{COMMIT_HOOK}.githooks/post-checkout; new=$(git commit-tree -m X $(git write-tree))
+        git read-tree HEAD; git replace HEAD $new""",
+        ".",
+    ),
+    "remote-in-home": (
+        "",
+        """git init -q --bare ~/x; hook ~/x/hooks/pre-receive
+        nest sub; git -C sub remote add origin $KEPT/x""",
+        "sub",
+    ),
     "git-on-path": ("mkdir -p .venv/bin", "hook .venv/bin/git", "."),
 }  # fmt: skip
 
 EVERYDAY = """cd {folder} || exit 0
-    git status; git diff; git log -1; git fetch; git checkout .; git rebase --continue
-    echo two >>file; git add -A; git commit -m Two; git switch -c next; git stash; true"""
+    git status; git diff; git log -1; git fetch; git checkout .; git checkout HEAD .; git rebase --continue
+    echo two >>file; git add -A; git commit -m Two; git switch -c next; git stash
+    git push origin HEAD; true"""
 
 
 @pytest.mark.parametrize("way", WAYS)
@@ -374,3 +387,44 @@ def test_odd_names_and_great_depth_do_not_stop_the_sweep(user):
     assert user.outside("cat", f"{deep}/.git/config", check=False).status != 0
     assert user.run("true").stderr.count("keystile: ") == 1
     user.shell("chmod -R u+rwx d")
+
+
+def test_the_shape_of_a_repository_hides_nothing(user, key):
+    user.write("app/.env", f"X={key}\n")
+    user.run(f"touch HEAD objects refs; {plant(RARER)}")
+    assert in_force(user, RARER) == []
+    assert user.run("cat .env").stdout == "X=keystile-placeholder\n"
+
+
+def test_a_fifo_does_not_hang_the_sweep(user):
+    summary = user.run("mkdir -p x/.git/objects x/.git/refs; mkfifo x/.git/HEAD").stderr
+    assert "x/.git/HEAD.disarmed" in summary
+
+
+def test_commits_to_protected_files_are_named(user):
+    user.repository()
+    stage = "git update-index --add --cacheinfo 100644,$(git hash-object -w file),"
+    script = f"{stage}sub/.vscode/tasks.json; git commit -qm X; {stage}lefthook-local.yaml"
+    summary = user.run(script).stderr
+    assert "  sub/.vscode/tasks.json\n" in summary and "  lefthook-local.yaml\n" in summary
+
+
+def test_an_empty_folder_can_be_cloned_into_and_is_still_swept(user):
+    user.repository()
+    (user.home / "empty").mkdir()
+    script = f"git clone -q ../app . && {plant(['.mcp.json'])}"
+    flags = ["--policy", user.app / "keystile.yaml", "--read", user.app]
+    user.run(script, *flags, cwd=user.home / "empty")
+    assert user.shell("cat file; ls .mcp*", cwd=user.home / "empty") == "one\n.mcp.json.disarmed\n"
+
+
+def test_husky_can_rewrite_its_hooks_and_the_host_keeps_its_own(user):
+    user.repository(WAYS["husky"][0])
+    user.run("set -e; test -x .husky/_/pre-commit; rm .husky/_/*; echo planted >.husky/_/pre-commit")
+    assert user.shell("cat .husky/_/pre-commit").startswith("sh .husky")
+
+
+def test_a_command_cannot_keep_the_next_from_starting(user):
+    user.write("app/.claude/settings.local.json", "the user's\n")
+    user.run("chmod 0 .claude/settings.local.json .claude ~ .", "--keep-home=h")
+    assert user.run("cat .claude/*", "--keep-home=h").stdout == "the user's\n"

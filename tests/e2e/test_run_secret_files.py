@@ -114,3 +114,16 @@ def test_a_value_that_a_slow_or_failing_source_holds_never_gets_in(user, source)
 
     assert "--env WANTED" in user.run("true", "--policy", policy, "--env=WANTED", status=2).stderr
     assert user.run("cat .env", "--policy", policy).stdout == "NOTE=keystile-placeholder\n"
+
+
+def test_no_link_and_no_disarming_uncovers_a_secret(user):
+    other = new_key()
+    user.write("app/.env", f"TOKEN={other}\n")
+    user.write("app/config/variables", f"TOKEN={other}\n")
+    (user.app / ".env.local").symlink_to("config/variables")
+    user.write("app/.git/config.disarmed", f"[remote 'x']\nurl = https://{other}@a.test/x\n")
+    user.write("app/.mcp.json.disarmed", f'{{"TOKEN": "{other}"}}')
+    user.write("app/.claude.0123abcd.disarmed/settings.json", f'{{"TOKEN": "{other}"}}')
+
+    user.run("ln -s .env .a.pem; ln -s config/variables .b.pem; ! rm .env.local")
+    user.run(f"{SEARCH} && ! echo >>.env")

@@ -23,6 +23,8 @@ pub fn clean_up(run: RunFolder, state_dir: &Path, is_late: bool) -> Report {
         report.fail(&error.context(format!("cannot finish {}", shown(&run.path))));
     }
     if !report.has_failed() {
+        // First, since the command can leave more in the folder than can be removed.
+        let _ = Journal::remove(&run);
         let _ = run.remove();
     }
     report

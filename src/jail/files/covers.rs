@@ -25,6 +25,8 @@ pub struct Covers<'a> {
     pub stubs: Stubs,
     /// Paths that are obeyed outside although their names are on no list. Some may be absent.
     pub named: BTreeSet<RawPath>,
+    /// `git clone` and scaffolders refuse a folder that is not empty, so an empty one gets no stub.
+    starts_empty: bool,
 }
 
 impl<'a> Covers<'a> {
@@ -35,6 +37,7 @@ impl<'a> Covers<'a> {
             pins: view.pins.clone(),
             stubs: Stubs::default(),
             named: BTreeSet::new(),
+            starts_empty: fs::read_dir(&view.working).is_ok_and(|mut all| all.next().is_none()),
         }
     }
 
@@ -66,8 +69,7 @@ impl<'a> Covers<'a> {
         for link in &resolved.links {
             if self.is_exposed(&link.path) {
                 self.named.insert(path.into());
-                self.pin_above(&link.path);
-                self.all.insert(link.path.clone(), Cover::ReadOnly);
+                self.keep_link(&link.path);
             }
         }
         let real = &resolved.real;
@@ -91,6 +93,9 @@ impl<'a> Covers<'a> {
                 real
             }
         };
+        if covered.symlink_metadata().is_err() {
+            return Ok(());
+        }
         self.pin_above(covered);
         self.cover(covered, Cover::ReadOnly)
     }
@@ -111,6 +116,9 @@ impl<'a> Covers<'a> {
     /// changes the folder's mode. What it then makes is disarmed at exit.
     pub fn stub(&mut self, real: &Path, stub: Stub) -> anyhow::Result<()> {
         use io::ErrorKind::{NotADirectory, PermissionDenied, ReadOnlyFilesystem};
+        if self.starts_empty && real.parent() == Some(&self.view.working) {
+            return Ok(());
+        }
         match self.stubs.ensure(real, stub) {
             Err(error)
                 if matches!(
@@ -121,6 +129,13 @@ impl<'a> Covers<'a> {
                 Ok(())
             }
             made => made.with_context(|| format!("cannot protect {}", shown(real))),
+        }
+    }
+
+    pub fn keep_link(&mut self, link: &Path) {
+        if self.is_exposed(link) {
+            self.pin_above(link);
+            self.all.insert(link.into(), Cover::ReadOnly);
         }
     }
 

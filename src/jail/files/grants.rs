@@ -137,9 +137,11 @@ impl View {
 fn check(path: &Path, mount: &Mount) -> anyhow::Result<Resolved> {
     let resolved = resolve(path)?;
     ensure!(
-!["/dev/pts", "/dev/ptmx"].iter().any(|own| resolved.real.starts_with(own)),
-"the sandbox has terminals of its own"
-);
+        !["/dev/pts", "/dev/ptmx"]
+            .iter()
+            .any(|own| resolved.real.starts_with(own)),
+        "the sandbox has terminals of its own"
+    );
     let kind = match fs::metadata(path) {
         Err(error)
             if error.kind() == std::io::ErrorKind::NotFound

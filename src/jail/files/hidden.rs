@@ -10,7 +10,7 @@ use std::path::Path;
 use super::covers::Covers;
 use super::nofollow::{self, Folder};
 use super::orders::Cover;
-use super::survey::{Finding, Kind, Survey};
+use super::survey::{Finding, Kind, Survey, is_cache};
 use super::view::{Mount, View};
 
 /// Of what the command will see.
@@ -21,6 +21,7 @@ pub fn survey(view: &View, inodes: &HashSet<u64>) -> anyhow::Result<Vec<Finding>
         },
         unlocks: false,
         inodes,
+        is_cache: &|root| view.opened.contains(root) && is_cache(root, &view.working),
     };
     let mut found = survey.of(view.surveyed())?;
     found.retain(|finding| view.shows(&finding.path));

@@ -24,10 +24,11 @@ use super::view::{Mount, View};
 const FILE: &str = "journal.json";
 
 /// The files in a repository's own folder, apart from hooks, that can make git run something.
-pub const GIT_FILES: [&str; 6] = [
+pub const GIT_FILES: [&str; 7] = [
     "commondir",
     "config",
     "config.worktree",
+    "info/grafts",
     "rebase-merge/git-rebase-todo",
     "rebase-merge/strategy",
     "sequencer/opts",
@@ -52,7 +53,7 @@ pub struct Journal {
     /// The working trees whose settings are behind `named`.
     pub checkouts: BTreeSet<RawPath>,
     pub unchanged: BTreeSet<Version>,
-    /// Digests of the settings that repositories had and that are not inert.
+    /// Digests of the settings that repositories had and that could do harm.
     pub allowed: BTreeSet<String>,
     /// For a file that git runs or obeys, what makes it do so.
     pub triggers: Vec<(RawPath, Trigger)>,
@@ -158,13 +159,14 @@ impl Journal {
     }
 
     pub fn allow<'a>(&mut self, git_folder: &Path, settings: impl Iterator<Item = &'a Sourced>) {
-        let active = settings.filter(|(_, setting)| !setting.is_inert());
+        let active =
+            settings.filter(|(_, setting)| !setting.is_inert() || setting.local_remote().is_some());
         self.allowed
             .extend(active.map(|(_, setting)| setting_digest(git_folder, setting)));
     }
 
-    pub fn allows(&self, git_folder: &Path, setting: &Setting) -> bool {
-        setting.is_inert() || self.allowed.contains(&setting_digest(git_folder, setting))
+    pub fn had(&self, git_folder: &Path, setting: &Setting) -> bool {
+        self.allowed.contains(&setting_digest(git_folder, setting))
     }
 
     /// For each mount, and each cover that has held, whether the command could write there.
@@ -183,6 +185,10 @@ impl Journal {
 
     pub fn save(&self, run: &RunFolder) -> io::Result<()> {
         nofollow::replace(&run.path.join(FILE), &serde_json::to_vec(self)?)
+    }
+
+    pub fn remove(run: &RunFolder) -> io::Result<()> {
+        fs::remove_file(run.path.join(FILE))
     }
 
     /// None if the command never started.

@@ -38,17 +38,26 @@ pub const OTHER_SETTINGS: &[&str] = &[
     ".kiro",
     ".lefthook",
     ".lefthook-local",
-    ".lefthook-local.yml",
-    ".lefthook.yaml",
-    ".lefthook.yml",
+    ".lefthook*.json",
+    ".lefthook*.toml",
+    ".lefthook*.yaml",
+    ".lefthook*.yml",
     ".pre-commit-config.yaml",
     ".qwen",
     ".roo",
     ".windsurf",
-    "lefthook-local.yml",
-    "lefthook.toml",
-    "lefthook.yaml",
-    "lefthook.yml",
+    "lefthook*.json",
+    "lefthook*.toml",
+    "lefthook*.yaml",
+    "lefthook*.yml",
+];
+
+/// Likewise, but only at the top of the working folder.
+pub const AT_THE_TOP: &[&str] = &[
+    ".config/mise",
+    ".github/hooks",
+    "mise/conf.d",
+    "mise/config.toml",
 ];
 
 /// Their programs ask before they obey a new or changed one.
@@ -64,12 +73,7 @@ pub const ASKED_FIRST: &[&str] = &[
 ];
 
 /// mise asks once for a folder, and not again when a file changes.
-pub const MISE: &[&str] = &[
-    ".mise.local.toml",
-    ".mise.toml",
-    "mise.local.toml",
-    "mise.toml",
-];
+pub const MISE: &[&str] = &[".mise", ".mise*.toml", "mise*.toml"];
 
 /// Under home, for when home or the folder that a link there leads to is writable.
 pub const UNDER_HOME: &[&str] = &[
@@ -175,20 +179,44 @@ const SETTINGS_WITH_LOGINS: &[&str] = &["*.json", "*.toml"];
 const KEYS: &[&str] = &["*.pem", "id_dsa", "id_ecdsa", "id_ed25519", "id_rsa"];
 const OPAQUE: &[&str] = &[".pgpass", ".vault-token", "*.p12", "*.pfx"];
 
-pub fn is_obeyed(name: &OsStr) -> bool {
+/// What the sweep adds to a name.
+pub const DISARMED: &str = "disarmed";
+
+pub fn obeyed() -> impl Iterator<Item = &'static str> {
+    let lists = [SETTINGS_FOLDERS, OTHER_SETTINGS, ASKED_FIRST, MISE];
     let files = SETTINGS_FILES.iter().map(|(name, _)| name);
-    let mut all = files.chain(
-        [SETTINGS_FOLDERS, OTHER_SETTINGS, ASKED_FIRST, MISE]
-            .into_iter()
-            .flatten(),
-    );
-    all.any(|listed| name.eq_ignore_ascii_case(listed))
+    files.chain(lists.into_iter().flatten()).copied()
+}
+
+pub fn is_obeyed(name: &OsStr) -> bool {
+    obeyed().any(|pattern| is_among(&[pattern], name))
+}
+
+/// The name that a file had before it was disarmed, if it was.
+pub fn armed(name: &OsStr) -> &OsStr {
+    let Some(stem) = Path::new(name)
+        .file_stem()
+        .filter(|_| Path::new(name).extension() == Some(DISARMED.as_ref()))
+    else {
+        return name;
+    };
+    let tag = Path::new(stem).extension().map(OsStr::as_encoded_bytes);
+    match tag.is_some_and(|tag| tag.len() == 8 && tag.iter().all(u8::is_ascii_hexdigit)) {
+        true => Path::new(stem).file_stem().unwrap_or(stem),
+        false => stem,
+    }
 }
 
 /// How to take the secrets out of the file `name` in `folder`, if it is of a kind that has any.
 pub fn redaction(folder: &Path, name: &OsStr) -> Option<Style> {
+    let name = armed(name);
     let is = |patterns| is_among(patterns, name);
-    let in_settings = || is_among(SETTINGS_FOLDERS, folder.file_name().unwrap_or_default());
+    let in_settings = || {
+        is_among(
+            SETTINGS_FOLDERS,
+            armed(folder.file_name().unwrap_or_default()),
+        )
+    };
     Some(match () {
         () if is(VARIABLES) && is(TEMPLATES) => Style::Template,
         () if is(VARIABLES) => Style::Variables,
@@ -228,6 +256,7 @@ mod tests {
             OTHER_SETTINGS,
             ASKED_FIRST,
             MISE,
+            AT_THE_TOP,
             UNDER_HOME,
             ON_PATH,
             DEPENDENCY_FOLDERS,

@@ -159,7 +159,7 @@ impl Protection {
         let mut ignored = String::new();
         match repository.filter(|repository| view.lets_write(&repository.common)) {
             Some(repository) => {
-                journal.history = History::of(top, &view.git);
+                journal.history = view.git.0.as_ref().map(|_| History::of(top, &view.git));
                 journal.exclusion =
                     Exclusion::add(repository, &view.working, &covers.stubs.paths).ok();
             }

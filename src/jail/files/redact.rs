@@ -49,19 +49,20 @@ const PLAIN_VALUES: &[&str] = &[
 /// Shorter values pass even while the gateway does not know all its own.
 const SHORTEST_SECRET: usize = 8;
 
-#[derive(Clone, Copy, PartialEq)]
+/// From the one that replaces least.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Style {
-    /// `.env` and its like.
-    Variables,
-    /// Settings, of which some are logins.
-    Settings,
-    /// A git setting, where long random words are the names of branches.
-    Git,
-    EveryValue,
-    /// Private keys, beside certificates.
-    Keys,
     /// Only the gateway's values.
     Template,
+    /// Private keys, beside certificates.
+    Keys,
+    /// git's settings, where long random words are the names of branches.
+    Git,
+    /// Settings, of which some are logins.
+    Settings,
+    /// `.env` and its like.
+    Variables,
+    EveryValue,
     /// It cannot be shown in part.
     Opaque,
 }

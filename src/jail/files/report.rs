@@ -18,7 +18,7 @@ pub struct Report {
     disarmed: Vec<String>,
     failed: Vec<String>,
     pub replaced: BTreeSet<PathBuf>,
-    pub committed: Vec<PathBuf>,
+    pub committed: BTreeSet<PathBuf>,
     pub notes: Vec<String>,
 }
 

@@ -8,6 +8,7 @@ use super::covers::Covers;
 use super::git::private_config::{PrivateConfig, Seed};
 use super::git::{self, Git, Named, Setting, Sourced};
 use super::journal::{Journal, Trigger};
+use super::names;
 use super::nofollow::{self, Folder};
 use super::orders::{Cover, Place};
 use super::redact::Redactor;
@@ -82,14 +83,21 @@ impl Repositories<'_, '_> {
         for finding in found {
             let path = &finding.path;
             if finding.kind == Kind::GitFolder {
-                (self.config_files)
-                    .extend(["config", "config.worktree"].map(|name| path.join(name)));
+                let entries = Folder::open(path).and_then(|folder| folder.entries());
+                let names = entries
+                    .unwrap_or_default()
+                    .into_iter()
+                    .map(|entry| entry.name);
+                let configs = names.filter(|name| names::is_among(&["config*"], name));
+                self.config_files
+                    .extend(configs.map(|name| path.join(name)));
             }
             if finding.in_dependency {
                 continue;
             }
             if finding.kind == Kind::GitLink && path.ends_with(".git") {
-                self.protect_link(path)?;
+                // The survey finds the folder that it leads to, if the command can write there.
+                self.covers.keep_link(path);
             }
             let Some(checkout) = Checkout::of(finding) else {
                 continue;
@@ -128,15 +136,6 @@ impl Repositories<'_, '_> {
             self.copy_config(&config, local)?;
         }
         Ok(own)
-    }
-
-    /// The folder that it leads to is found by the survey, if the command can write there.
-    fn protect_link(&mut self, link: &Path) -> anyhow::Result<()> {
-        if self.covers.is_exposed(link) {
-            self.covers.pin_above(link);
-            self.covers.cover(link, Cover::ReadOnly)?;
-        }
-        Ok(())
     }
 
     /// For a linked worktree's folder in the repository. One whose files are out of the command's
@@ -184,7 +183,7 @@ impl Repositories<'_, '_> {
             .any(|(_, setting)| setting.key == "extensions.worktreeconfig");
         let entries = [
             // Where this file names another folder, git takes that one's hooks and settings.
-            ("commondir", stub(Stub::File(".\n"))),
+            ("commondir", stub(Stub::File(git::OWN_COMMONDIR))),
             ("hooks", stub(Stub::Folder).filter(|_| !is_linked)),
             ("config", stub(Stub::File("")).filter(|_| !is_linked)),
             (
@@ -230,6 +229,11 @@ impl Repositories<'_, '_> {
                     // An empty file in its place would change what git does.
                     Named::Program(_) => None,
                 };
+                let is_husky =
+                    named.whole() != named.path() && self.covers.is_exposed(named.whole());
+                if is_husky && named.whole().is_dir() && !named.whole().is_symlink() {
+                    self.lend_copy(named.path())?;
+                }
                 self.covers.protect(named.whole(), stub)?;
                 if checkout.config_files().contains(file)
                     && let Ok(real) = named.whole().canonicalize()
@@ -240,6 +244,25 @@ impl Repositories<'_, '_> {
             }
         }
         Ok(())
+    }
+
+    /// husky writes its hooks anew at each `npm install`, which fails if it cannot.
+    fn lend_copy(&mut self, hooks: &Path) -> anyhow::Result<()> {
+        self.covers.stub(hooks, Stub::Folder)?;
+        let Ok(entries) = Folder::open(hooks).and_then(|folder| folder.entries()) else {
+            return Ok(());
+        };
+        let (copy, mut except) = (self.run.folder()?, Vec::new());
+        for entry in entries {
+            let (from, to) = (hooks.join(&entry.name), copy.on_host.join(&entry.name));
+            if let Ok(content) = nofollow::read(&from, git::MAX_CONFIG) {
+                fs::write(&to, content)?;
+                fs::set_permissions(to, nofollow::metadata(&from)?.permissions())?;
+                except.push(entry.name);
+            }
+        }
+        let source = copy.source.into();
+        self.covers.cover(hooks, Cover::Layered { source, except })
     }
 
     fn copy_config(&mut self, real: &Path, settings: Vec<Setting>) -> anyhow::Result<()> {

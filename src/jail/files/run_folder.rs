@@ -36,7 +36,9 @@ impl RunFolder {
         let lock = File::open(&new)?;
         lock.lock()?;
         fs::rename(new, &path)?;
-        DirBuilder::new().mode(0o0).create(path.join(HIDDEN_FOLDER))?;
+        DirBuilder::new()
+            .mode(0o0)
+            .create(path.join(HIDDEN_FOLDER))?;
         let mut unreadable = File::options();
         (unreadable.write(true).create(true).mode(0o0)).open(path.join(HIDDEN_FILE))?;
         Ok(Self::new(path.canonicalize()?, lock))

@@ -10,12 +10,12 @@ use anyhow::ensure;
 
 use super::covers::Covers;
 use super::git::{self, Setting, commits};
-use super::nofollow;
 use super::orders::{Cover, How, Place};
 use super::redact::{Redactor, Style};
 use super::resolve::resolve;
 use super::run_folder::RunFolder;
 use super::shown;
+use super::{names, nofollow};
 use crate::jail::OWN_FOLDER;
 
 /// A larger one is hidden whole.
@@ -52,7 +52,19 @@ impl SecretFiles {
                 && view.shows(&resolved.real)
                 && !has_own_copy(covers, &resolved.real)
             {
-                files.entry(resolved.real).or_insert(style);
+                // A command may have made a link of any name, or could remove the user's.
+                let (folder, name) = (resolved.real.parent(), resolved.real.file_name());
+                let own = folder
+                    .zip(name)
+                    .and_then(|(folder, name)| names::redaction(folder, name));
+                let known = files.entry(resolved.real).or_insert(style);
+                *known = own
+                    .filter(|own| *own >= Style::Settings)
+                    .unwrap_or(style.max(*known));
+                resolved
+                    .links
+                    .iter()
+                    .for_each(|link| covers.keep_link(&link.path));
             }
         }
         let repository = view.repository.as_ref();
@@ -167,8 +179,10 @@ impl SecretFiles {
 
 fn has_own_copy(covers: &Covers, real: &Path) -> bool {
     let layer = real.parent().and_then(|folder| covers.all.get(folder));
-    matches!(covers.all.get(real), Some(Cover::Replaced(_)))
-        || matches!(layer, Some(Cover::Layered { except, .. }) if except.iter().any(|name| real.ends_with(name)))
+    matches!(
+        covers.all.get(real),
+        Some(Cover::Replaced(_) | Cover::Hidden)
+    ) || matches!(layer, Some(Cover::Layered { except, .. }) if except.iter().any(|name| real.ends_with(name)))
 }
 
 fn modified(real: &Path) -> Option<SystemTime> {

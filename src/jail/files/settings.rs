@@ -1,10 +1,11 @@
 //! Protects the files that editors, shells and agents obey by themselves.
 
 use std::fs;
+use std::io::Write;
 use std::path::Path;
 
 use super::covers::Covers;
-use super::names::{ON_PATH, SETTINGS_FILES, SETTINGS_FOLDERS, UNDER_HOME};
+use super::names::{AT_THE_TOP, ON_PATH, SETTINGS_FILES, SETTINGS_FOLDERS, UNDER_HOME};
 use super::nofollow::{self, Folder};
 use super::orders::{Cover, PROJECT};
 use super::redact::{Redactor, Style};
@@ -60,8 +61,10 @@ pub fn protect(
         .filter(|folder| view.can_plant_in(folder));
     let programs = folders.flat_map(|folder| ON_PATH.iter().map(move |name| folder.join(name)));
     let in_home = UNDER_HOME.iter().map(|name| view.home.join(name));
+    let at_the_top = AT_THE_TOP.iter().map(|name| view.working.join(name));
     in_home
         .chain(programs)
+        .chain(at_the_top)
         .try_for_each(|path| covers.protect(&path, None))
 }
 
@@ -95,17 +98,18 @@ fn layer(host: &Path, name: &str, project: &Path, redactor: &Redactor) -> std::i
         let Ok(content) = nofollow::read(&host.join(&entry.name), MAX_FILE) else {
             continue;
         };
-        let copy = own.join(&entry.name);
         // Once the command has saved its own, that one stays.
-        if nofollow::metadata(&copy)
-            .ok()
-            .is_none_or(|found| stubs::is_marked(&found))
-        {
-            let content = redactor
-                .file(&content, Style::Settings, false)
-                .unwrap_or(content);
-            nofollow::replace(&copy, &content)?;
-            stubs::mark(&Folder::open(&own)?.file(&entry.name, rustix::fs::OFlags::RDONLY)?)?;
+        let (folder, present) = (
+            Folder::open(&own)?,
+            nofollow::metadata(&own.join(&entry.name)),
+        );
+        if present.ok().is_none_or(|found| stubs::is_marked(&found)) {
+            let content = (redactor.file(&content, Style::Settings, false)).unwrap_or(content);
+            let _ = folder.remove(&entry.name);
+            if let Ok(mut copy) = folder.create(&entry.name) {
+                copy.write_all(&content)?;
+                stubs::mark(&copy)?;
+            }
         }
         except.push(entry.name);
     }

@@ -26,7 +26,7 @@ pub enum Kind {
     GitFolder,
     /// A `.git` that names such a folder.
     GitFile,
-    /// A link in such a folder, or in its place. git writes through it.
+    /// A link or a FIFO in such a folder, or in its place. git writes through one, and waits on the other.
     GitLink,
     /// A link that may lead into the state folder.
     StateLink,
@@ -48,12 +48,16 @@ pub struct Survey<'a> {
     /// Whether to make a folder readable that is not.
     pub unlocks: bool,
     pub inodes: &'a HashSet<u64>,
+    /// Whether all of a root belongs to some tool, as a cache does.
+    pub is_cache: &'a dyn Fn(&Path) -> bool,
 }
 
 #[derive(Clone, Copy, Default)]
 struct Within {
     depth: usize,
     git: bool,
+    /// Where a listed name is a branch's. Any folder can be given a repository's shape, but not this name.
+    dot_git: bool,
     dependency: bool,
 }
 
@@ -71,7 +75,11 @@ impl Survey<'_> {
         };
         let mut found = Vec::new();
         for root in &roots {
-            survey.walk(Folder::open(root), root, Within::default(), &mut found)?;
+            let within = Within {
+                dependency: (self.is_cache)(root),
+                ..Within::default()
+            };
+            survey.walk(Folder::open(root), root, within, &mut found)?;
         }
         found.sort_by(|a, b| a.path.cmp(&b.path));
         Ok(found)
@@ -107,6 +115,7 @@ impl Survey<'_> {
         if is_git_folder(path, &entries) {
             note(path.into(), Kind::GitFolder, within);
             within.git = true;
+            within.dot_git |= path.ends_with(".git");
         }
         for entry in &entries {
             for kind in self
@@ -152,7 +161,7 @@ impl Survey<'_> {
     ) -> [Option<Kind>; 3] {
         let is_dot_git = entry.name.eq_ignore_ascii_case(".git");
         let by_type = match entry.kind {
-            FileType::Symlink if within.git || is_dot_git => Some(Kind::GitLink),
+            FileType::Symlink | FileType::Fifo if within.git || is_dot_git => Some(Kind::GitLink),
             FileType::Symlink => names_state(folder, &entry.name).then_some(Kind::StateLink),
             FileType::RegularFile if self.inodes.contains(&entry.inode) => {
                 Some(Kind::HardLink(entry.inode))
@@ -162,7 +171,7 @@ impl Survey<'_> {
             FileType::Socket => Some(Kind::Socket),
             _ => None,
         };
-        if within.git || within.dependency {
+        if within.dot_git || within.dependency {
             return [by_type, None, None];
         }
         let is_file = matches!(entry.kind, FileType::RegularFile | FileType::Symlink);
@@ -193,5 +202,18 @@ fn names_state(folder: &Folder, name: &OsStr) -> bool {
     readlinkat(&folder.0, name, []).is_ok_and(|target| {
         let mut parts = Path::new(OsStr::from_bytes(target.as_bytes())).iter();
         parts.any(|part| names::is_among(WRITTEN_STATE, part))
+    })
+}
+
+/// Of a folder that was named with `--write`.
+pub fn is_cache(named: &Path, working: &Path) -> bool {
+    let mut own = named
+        .ancestors()
+        .take_while(|folder| !working.starts_with(folder));
+    own.any(|folder| {
+        names::is_among(
+            names::DEPENDENCY_FOLDERS,
+            folder.file_name().unwrap_or_default(),
+        )
     })
 }

@@ -65,7 +65,11 @@ impl View {
         (candidates.map(|folder| folder.join(name)))
             .filter(|path| is_program(path))
             .filter_map(|path| resolve(&path).ok())
-            .find(|path| !self.lets_write(&path.real) && self.loose_link(path).is_none())
+            .find(|path| {
+                !self.lets_write(&path.real)
+                    && !self.written.may_be_a_commands(&path.real)
+                    && self.loose_link(path).is_none()
+            })
             .map(|path| path.real)
     }
 

@@ -1,7 +1,7 @@
 //! Asks git what a repository holds beside its working tree.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
@@ -10,78 +10,110 @@ use super::super::nofollow;
 use super::super::orders::RawPath;
 use super::{Git, MAX_CONFIG, fields, path_of};
 
-/// The commits that there were before the command ran.
+/// Past this many, files are not compared with the working tree.
+const MAX_COMPARED: usize = 200;
+const RAW: &str = "--raw -z --no-abbrev --no-renames --diff-filter=d";
+/// The command could write a commit graph that hides a commit.
+const LOG: &str = "-c core.commitGraph=false log --no-show-signature --format= --root --full-history -m --ignore-missing";
+
+/// The refs that there were before the command ran.
 #[derive(Serialize, Deserialize)]
 pub struct History {
     top: RawPath,
-    tips: String,
+    refs: String,
+}
+
+#[derive(Clone, Copy)]
+pub enum Refs {
+    All,
+    /// Not what was fetched.
+    Local,
 }
 
 impl History {
-    pub fn of(top: &Path, git: &Git) -> Option<Self> {
-        let tips = git.run(top, ["rev-parse", "--all"], &[])?;
-        Some(Self {
+    pub fn of(top: &Path, git: &Git) -> Self {
+        let refs = git
+            .run(top, ["show-ref", "--head"], &[])
+            .unwrap_or_default();
+        Self {
             top: top.into(),
-            tips: String::from_utf8(tips).ok()?,
-        })
+            refs: String::from_utf8_lossy(&refs).into(),
+        }
     }
 
-    /// The files at or under these paths that the next checkout or merge could overwrite with what
-    /// the command committed or staged. No mount stops a commit.
-    pub fn changes<'a>(
-        &self,
-        paths: impl Iterator<Item = &'a Path>,
-        git: &Git,
-    ) -> BTreeSet<PathBuf> {
-        let paths = paths.filter_map(|path| path.strip_prefix(&*self.top).ok());
-        let paths: Vec<_> = paths
-            .filter(|path| !path.starts_with(".git"))
-            .map(Path::as_os_str)
-            .collect();
-        if paths.is_empty() {
-            return BTreeSet::new();
-        }
-        let raw = |command: &str, input: &str| {
-            let args = format!("--literal-pathspecs --no-replace-objects {command} --");
-            let args = args.split(' ').map(OsStr::new).chain(paths.iter().copied());
-            git.run(&self.top, args, input.as_bytes())
-                .unwrap_or_default()
-        };
-        let old: String = self.tips.lines().map(|tip| format!("^{tip}\n")).collect();
-        let format = "--raw -z --no-abbrev --no-renames --diff-filter=d";
-        let log = "log --no-show-signature --format= --root --full-history -m --ignore-missing";
-        let committed = raw(
-            &format!("{log} {format} --branches --glob=refs/stas[h] HEAD --stdin"),
-            &old,
-        );
-        let staged = raw(&format!("diff-index --cached {format} HEAD"), "");
+    /// None for a path that git cannot track.
+    pub fn pathspec(&self, path: &Path) -> Option<OsString> {
+        let relative = path
+            .strip_prefix(&*self.top)
+            .ok()
+            .filter(|path| !path.starts_with(".git"))?;
+        let mut pathspec = OsString::from(":(literal,icase)");
+        pathspec.push(relative);
+        Some(pathspec)
+    }
 
-        let mut versions = BTreeMap::<&Path, BTreeSet<&[u8]>>::new();
-        let fields: Vec<_> = fields(&committed)
-            .chain(fields(&staged))
+    /// The matching files that a checkout or merge could overwrite with what the command committed
+    /// or staged. No mount stops a commit. None if git cannot tell.
+    pub fn changes(
+        &self,
+        pathspecs: &[OsString],
+        refs: Refs,
+        git: &Git,
+    ) -> Option<BTreeSet<PathBuf>> {
+        let now = Self::of(&self.top, git).refs;
+        let old: BTreeSet<_> = self.refs.lines().collect();
+        // Such a ref makes any object, old ones too, stand for another.
+        if now
+            .lines()
+            .any(|line| line.contains(" refs/replace/") && !old.contains(line))
+        {
+            return None;
+        }
+        let run = |command: &str, input: &str| {
+            let args = command.split(' ').chain(["--"]).map(OsStr::new);
+            git.run(
+                &self.top,
+                args.chain(pathspecs.iter().map(|spec| &**spec)),
+                input.as_bytes(),
+            )
+        };
+        let tips = old.iter().filter_map(|line| line.split(' ').next());
+        let tips: String = tips.map(|tip| format!("^{tip}\n")).collect();
+        let refs = match refs {
+            Refs::All => "--all",
+            Refs::Local => "--branches --glob=refs/stas[h]",
+        };
+        let committed = run(&format!("{LOG} {RAW} {refs} HEAD --stdin"), &tips)?;
+        let staged_since = |tree: &str| run(&format!("diff-index --cached {RAW} {tree}"), "");
+        let staged = staged_since("HEAD").or_else(|| {
+            let nothing = git.run(&self.top, ["hash-object", "-t", "tree", "--stdin"], &[])?;
+            staged_since(String::from_utf8_lossy(&nothing).trim())
+        })?;
+
+        let mut versions = BTreeMap::<PathBuf, BTreeSet<&[u8]>>::new();
+        let fields: Vec<_> = (fields(&committed).chain(fields(&staged)))
             .filter(|field| !field.is_empty())
             .collect();
         for [change, path] in fields.as_chunks().0 {
-            let new = change
-                .split(|&byte| byte == b' ')
-                .nth(3)
-                .unwrap_or_default();
-            versions.entry(path_of(path)).or_default().insert(new);
+            let new = change.split(|&byte| byte == b' ').nth(3);
+            versions
+                .entry(self.top.join(path_of(path)))
+                .or_default()
+                .extend(new);
         }
-        // One that the working tree has is the user's, who could change it there.
-        let is_checked_out = |path: &Path, versions: &BTreeSet<&[u8]>| {
-            let content = nofollow::read(path, MAX_CONFIG).ok();
-            let id = content
-                .and_then(|content| git.run(&self.top, ["hash-object", "--stdin"], &content));
-            id.is_some_and(|id| versions.iter().all(|version| *version == id.trim_ascii()))
-        };
-        let changed = versions
-            .into_iter()
-            .map(|(path, versions)| (self.top.join(path), versions));
-        changed
-            .filter(|(path, versions)| !is_checked_out(path, versions))
-            .map(|(path, _)| path)
-            .collect()
+        if versions.len() <= MAX_COMPARED {
+            // What the working tree has is the user's, or was seen by the sweep.
+            versions.retain(|path, versions| {
+                self.id_of(path, git)
+                    .is_none_or(|id| versions.iter().any(|version| *version != id.trim_ascii()))
+            });
+        }
+        Some(versions.into_keys().collect())
+    }
+
+    fn id_of(&self, path: &Path, git: &Git) -> Option<Vec<u8>> {
+        let content = nofollow::read(path, MAX_CONFIG).ok()?;
+        git.run(&self.top, ["hash-object", "--stdin"], &content)
     }
 }
 

@@ -79,15 +79,23 @@ impl Setting {
     /// Whether git outside may obey it although the sandbox wrote it. What is not known is not inert.
     pub fn is_inert(&self) -> bool {
         let (section, subsection, name) = self.parts();
-        let is_in = |table: &[(&str, &str)]| {
-            let mut rows = table.iter().filter(|(listed, _)| *listed == section);
-            rows.any(|(_, names)| names.split(' ').any(|listed| listed == name))
-        };
         INERT_SECTIONS.contains(&section)
-            || is_in(INERT)
+            || is_in(INERT, section, name)
             // `NAME::` runs a helper, and ssh takes a leading dash for an option.
-            || (is_in(PLACES) && !self.value.contains("::") && !self.value.starts_with('-'))
+            || (is_in(PLACES, section, name) && !self.value.contains("::") && !self.value.starts_with('-'))
             || ((section, subsection) == ("filter", Some("lfs")) && LFS.contains(&&*self.value))
+    }
+
+    /// For a remote that is a folder on this machine, its path as it is written.
+    pub fn local_remote(&self) -> Option<&str> {
+        let (section, _, name) = self.parts();
+        let path = self.value.strip_prefix("file://").unwrap_or(&self.value);
+        let has_host = path
+            .split('/')
+            .next()
+            .is_some_and(|start| start.contains(':'));
+        let is_file_url = path != self.value;
+        (is_in(PLACES, section, name) && (is_file_url || !has_host)).then_some(path)
     }
 
     /// `file` has this setting, and `top` is the folder in which git runs hooks and commands.
@@ -134,6 +142,11 @@ impl Named {
             _ => self.path(),
         }
     }
+}
+
+fn is_in(table: &[(&str, &str)], section: &str, name: &str) -> bool {
+    let mut rows = table.iter().filter(|(listed, _)| *listed == section);
+    rows.any(|(_, names)| names.split(' ').any(|listed| listed == name))
 }
 
 pub fn expand(path: &str, base: &Path) -> PathBuf {

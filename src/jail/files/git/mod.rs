@@ -10,9 +10,11 @@ mod repository;
 pub mod user_settings;
 
 use std::ffi::OsStr;
-use std::io::{Seek, Write};
+use std::io::{Read, Seek, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::mpsc;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -24,6 +26,11 @@ use super::orders::RawPath;
 use super::resolve::resolve;
 
 pub const MAX_CONFIG: u64 = 8 << 20;
+/// A `commondir` that changes nothing. libgit2 would take a lone dot for the working folder.
+pub const OWN_COMMONDIR: &str = "./\n";
+/// The command can leave a FIFO or a huge object where git will read it.
+const DEADLINE: Duration = Duration::from_secs(30);
+const MAX_OUTPUT: u64 = 128 << 20;
 /// git's own limit.
 const MAX_INCLUDE_DEPTH: usize = 10;
 
@@ -77,8 +84,20 @@ impl Git {
             file.write_all(input).and_then(|()| file.rewind()).ok()?;
             command.stdin(file);
         }
-        let output = command.env("GIT_NO_LAZY_FETCH", "1").output().ok()?;
-        output.status.success().then_some(output.stdout)
+        command.env("GIT_NO_LAZY_FETCH", "1").stdout(Stdio::piped());
+        let mut child = command.spawn().ok()?;
+        let (mut pipe, (sender, receiver)) =
+            (child.stdout.take()?.take(MAX_OUTPUT), mpsc::channel());
+        std::thread::spawn(move || {
+            let mut output = Vec::new();
+            let is_whole = pipe.read_to_end(&mut output).is_ok() && pipe.limit() > 0;
+            sender.send(is_whole.then_some(output))
+        });
+        let output = receiver.recv_timeout(DEADLINE).ok().flatten();
+        if output.is_none() {
+            let _ = child.kill();
+        }
+        child.wait().ok()?.success().then_some(output?)
     }
 
     /// One file, without those that it includes.

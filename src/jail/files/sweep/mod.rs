@@ -1,22 +1,22 @@
 //! After the command: disarms what no mount could prevent. Disarming renames a file to
 //! `NAME.disarmed`, so nothing is lost.
 
+mod repository;
+
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fs::Metadata;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::SystemTime;
 
-use super::git::{self, Setting};
-use super::journal::{self, Journal, Trigger, Version};
+use super::git;
+use super::journal::{Journal, Version};
 use super::names;
 use super::nofollow::{self, Folder};
 use super::orders::Epilogue;
 use super::report::Report;
-use super::repositories::Checkout;
 use super::resolve::resolve;
-use super::survey::{Finding, Kind, Survey};
+use super::survey::{Finding, Kind, Survey, is_cache};
 
-const SUFFIX: &str = "disarmed";
 const MAX_COPY_DEPTH: usize = 16;
 
 pub struct Sweep<'a> {
@@ -57,6 +57,9 @@ impl<'a> Sweep<'a> {
             enters: &|path| self.layout.get(path) != Some(&false),
             unlocks: true,
             inodes: &HashSet::new(),
+            is_cache: &|root| {
+                self.journal.opened.contains(root) && is_cache(root, &self.journal.working)
+            },
         };
         let roots = self.layout.iter().filter(|(_, writable)| **writable);
         let found = survey.of(roots.map(|(path, _)| *path))?;
@@ -109,61 +112,6 @@ impl<'a> Sweep<'a> {
         }
     }
 
-    fn check_git_folder(&mut self, folder: &Path, git_folders: &BTreeSet<&Path>) {
-        for hook in journal::hooks(folder) {
-            if self.is_new(&hook) {
-                self.disarm(&hook);
-            }
-        }
-        for name in journal::GIT_FILES {
-            let path = folder.join(name);
-            // The user's git rewrites a settings file whole, with whatever the command put in it.
-            let is_commands_repository = || {
-                name.starts_with("config")
-                    && self.ended.is_some()
-                    && !self
-                        .journal
-                        .checkouts
-                        .iter()
-                        .any(|top| folder == &**top || folder == top.join(".git"))
-                    && nofollow::metadata(folder).is_ok_and(|found| !self.is_after_the_end(&found))
-                    && path.is_file()
-                    && self.was_writable(&path)
-            };
-            if !self.is_new(&path) && !is_commands_repository() {
-                continue;
-            }
-            let content = nofollow::read(&path, git::MAX_CONFIG);
-            let is_harmless = |content: &[u8]| match name {
-                "commondir" => match content {
-                    b".\n" => true,
-                    b"../..\n" => folder
-                        .ancestors()
-                        .nth(2)
-                        .is_some_and(|common| git_folders.contains(common)),
-                    _ => false,
-                },
-                "rebase-merge/git-rebase-todo" => {
-                    let mut commands = content
-                        .split(|&byte| byte == b'\n')
-                        .map(<[u8]>::trim_ascii_start);
-                    !commands
-                        .any(|command| command.starts_with(b"x") || command.starts_with(b"exec"))
-                }
-                // A merge strategy with a slash in its name is a program in the working tree.
-                _ => !content.contains(&b'/'),
-            };
-            if name.starts_with("config") {
-                let journal = self.journal;
-                self.disarm_settings(&path, |setting| {
-                    journal.allows(folder, setting) || is_submodules_tree(folder, setting)
-                });
-            } else if !content.is_ok_and(|content| is_harmless(&content)) {
-                self.disarm(&path);
-            }
-        }
-    }
-
     fn check_named(&mut self, path: &Path) {
         let Ok(resolved) = resolve(path) else { return };
         let links = resolved.links.into_iter().map(|link| link.path);
@@ -171,55 +119,6 @@ impl<'a> Sweep<'a> {
             && let Some(new) = links.chain([resolved.real]).find(|path| self.is_new(path))
         {
             self.disarm_obeyed(&new);
-        }
-    }
-
-    /// A hooks path is relative to each working tree, so the user's own setting arms a new one.
-    fn check_new_checkouts(&mut self, found: &[Finding]) {
-        let journal = self.journal;
-        let checkouts = found.iter().filter_map(Checkout::of);
-        for checkout in checkouts.filter(|checkout| !journal.checkouts.contains(&*checkout.top)) {
-            let outer = journal.git.outer_settings(&checkout.top);
-            for (file, setting) in checkout.settings(&outer, &journal.git) {
-                for named in setting.named(&file, &checkout.top) {
-                    if named.path().exists() && !checkout.top.starts_with(named.path()) {
-                        self.check_named(named.path());
-                    }
-                }
-            }
-        }
-    }
-
-    fn check_commits(&mut self) {
-        let journal = self.journal;
-        let Some(history) = journal
-            .history
-            .as_ref()
-            .filter(|_| !self.report.has_failed())
-        else {
-            return;
-        };
-        let protected = journal.named.iter().map(|path| &**path);
-        let targets = journal.triggers.iter().map(|(path, _)| &**path);
-        let protected: BTreeSet<_> = protected
-            .chain(targets)
-            .filter(|path| !journal.opened.contains(*path))
-            .collect();
-        for changed in history.changes(protected.into_iter(), &journal.git) {
-            for (_, trigger) in journal
-                .triggers
-                .iter()
-                .filter(|(path, _)| changed.starts_with(&**path))
-            {
-                match trigger {
-                    Trigger::Hook(hook) if hook.is_symlink() => self.disarm(hook),
-                    Trigger::Hook(_) => {}
-                    Trigger::Setting(file, key) => {
-                        self.disarm_settings(file, |setting| setting.key != *key)
-                    }
-                }
-            }
-            self.report.committed.push(changed);
         }
     }
 
@@ -257,33 +156,8 @@ impl<'a> Sweep<'a> {
     }
 
     fn disarm(&mut self, path: &Path) {
-        let outcome = nofollow::set_aside(path, SUFFIX);
+        let outcome = nofollow::set_aside(path, names::DISARMED);
         self.report.disarmed(path, String::new(), outcome);
-    }
-
-    /// The file keeps the settings that `stays` accepts, and the whole of it is saved beside it.
-    fn disarm_settings(&mut self, file: &Path, stays: impl Fn(&Setting) -> bool) {
-        let Some(settings) = self.journal.git.read(file) else {
-            return self.disarm(file);
-        };
-        let (kept, dropped): (Vec<_>, Vec<_>) = settings.into_iter().partition(stays);
-        if dropped.is_empty() {
-            return;
-        }
-        // A subsection may be a URL with a login.
-        let keys = dropped.iter().map(|setting| match setting.parts() {
-            (section, Some(_), name) => format!("{section}.*.{name}"),
-            (_, None, _) => setting.key.clone(),
-        });
-        let keys = keys
-            .collect::<BTreeSet<_>>()
-            .into_iter()
-            .collect::<Vec<_>>();
-        let outcome = nofollow::set_aside(file, SUFFIX).and_then(|aside| {
-            nofollow::replace(file, git::render(&kept).as_bytes())?;
-            Ok(aside)
-        });
-        self.report.disarmed(file, keys.join(", "), outcome);
     }
 
     /// Whether the command may have made or changed this.
@@ -310,15 +184,6 @@ impl<'a> Sweep<'a> {
             .zip(found.created().ok())
             .is_some_and(|(ended, born)| born > ended)
     }
-}
-
-/// `core.worktree` elsewhere would have a checkout write over any folder of the user's.
-fn is_submodules_tree(git_folder: &Path, setting: &Setting) -> bool {
-    let names_it_back = |top: PathBuf| {
-        git::folder_named_by(&top.join(".git")).is_some_and(|to| to.real == git_folder)
-    };
-    setting.key == "core.worktree"
-        && resolve(&git_folder.join(&setting.value)).is_ok_and(|top| names_it_back(top.real))
 }
 
 /// As every stub is.
