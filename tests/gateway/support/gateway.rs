@@ -121,8 +121,8 @@ impl Setup {
     fn name_policy(&self, command: &mut Command) {
         let has_preset = command.get_args().any(|arg| arg == "--preset");
         let is_named = (command.get_envs()).any(|(name, _)| name == "KEYSTILE_POLICY");
-        let is_trusting = (command.get_args().next())
-            .is_some_and(|name| ["check", "env", "run", "serve"].iter().any(|n| name == *n));
+        let is_trusting = (command.get_args())
+            .any(|name| ["check", "env", "run", "serve"].iter().any(|n| name == *n));
         if is_trusting && !has_preset && !is_named && self.path("keystile.yaml").exists() {
             command.env("KEYSTILE_POLICY", "keystile.yaml");
         }
