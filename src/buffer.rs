@@ -5,6 +5,8 @@
 
 use std::collections::BTreeMap;
 use std::pin::Pin;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
@@ -14,12 +16,17 @@ use http_body::{Body, Frame, SizeHint};
 use http_body_util::BodyExt;
 use parking_lot::Mutex;
 
-use crate::inspect::too_large;
+use crate::inspect::{BODY_LIMIT, too_large};
 use crate::message::BoxError;
 use crate::refusal::Refusal;
 use crate::upstream;
 
 static GATEWAY: Pool = Pool::new(256 << 20);
+/// For the bodies past the default limit, which only a raised `max_body` lets in. It has room for
+/// two of the largest that may come, so that one fits in a sandbox's share.
+static OVERSIZED: Pool = Pool::new(256 << 20);
+/// No connection gives so much at once, so such a frame is a body that is held here already.
+const READ_BEFORE: usize = 4 << 20;
 
 /// Reads all of a body, which may be `limit` bytes long. `owner` is the sandbox's id.
 pub async fn read(body: upstream::Body, limit: usize, owner: &str) -> Result<Buffered, Refusal> {
@@ -36,6 +43,7 @@ pub async fn read_until(
     owner: &str,
     enough: impl FnMut(&[u8]) -> bool,
 ) -> Result<Buffered, Refusal> {
+    OVERSIZED.cap.fetch_max(limit.saturating_mul(2), Relaxed);
     fill(Held::new(&GATEWAY, owner), body, limit, enough).await
 }
 
@@ -57,6 +65,18 @@ async fn fill(
                 break;
             }
         };
+        if held.bytes.is_empty()
+            && (READ_BEFORE..=limit).contains(&data.len())
+            && body.is_end_stream()
+        {
+            return Ok(Buffered {
+                pool: held.pool,
+                owner: held.owner.clone(),
+                bytes: data,
+                next: None,
+                rest: None,
+            });
+        }
         let fitting = data.split_to(data.len().min(limit - held.bytes.len()));
         held.extend(&fitting, most)?;
         if enough(&held.bytes) {
@@ -101,7 +121,10 @@ impl Buffered {
     /// Puts uncompressed `bytes` in place of a body that was read in full, and makes `headers` fit.
     pub fn replace(&mut self, bytes: Vec<u8>, headers: &mut HeaderMap) -> Result<(), Refusal> {
         let mut held = Held::new(self.pool, &self.owner);
-        held.charge(bytes.capacity())?;
+        // A sandbox's share has room for just one oversized body, which this one stands for.
+        if self.bytes.len() <= BODY_LIMIT {
+            held.charge(bytes.capacity())?;
+        }
         held.bytes = bytes;
         self.bytes = Bytes::from_owner(held);
         headers.remove(CONTENT_ENCODING);
@@ -157,7 +180,7 @@ impl Body for Buffered {
 }
 
 struct Pool {
-    cap: usize,
+    cap: AtomicUsize,
     used: Mutex<Used>,
 }
 
@@ -172,7 +195,10 @@ impl Pool {
             total: 0,
             by_owner: BTreeMap::new(),
         });
-        Self { cap, used }
+        Self {
+            cap: AtomicUsize::new(cap),
+            used,
+        }
     }
 }
 
@@ -199,8 +225,14 @@ impl Held {
         let needed = self.bytes.len() + more.len();
         if needed > self.charged {
             let capacity = (self.charged * 2).min(most).max(needed);
+            if capacity > BODY_LIMIT && !std::ptr::eq(self.pool, &OVERSIZED) {
+                let mut moved = Self::new(&OVERSIZED, &self.owner);
+                moved.bytes = std::mem::take(&mut self.bytes);
+                *self = moved;
+            }
             self.charge(capacity - self.charged)?;
-            self.bytes.reserve_exact(capacity - self.bytes.len());
+            (self.bytes.try_reserve_exact(capacity - self.bytes.len()))
+                .map_err(|_| Refusal::Overloaded("it has no memory for so large a body".into()))?;
         }
         self.bytes.extend_from_slice(more);
         Ok(())
@@ -210,11 +242,12 @@ impl Held {
         let mut used = self.pool.used.lock();
         let own = used.by_owner.get(&self.owner).unwrap_or(&0) + more;
         let full = |why: &'static str| Err(Refusal::Overloaded(why.into()));
-        if own > self.pool.cap / 2 {
+        let cap = self.pool.cap.load(Relaxed);
+        if own > cap / 2 {
             return full("this sandbox has too many large bodies under inspection at once");
         }
         // An owner leaves as much free as it holds, so that a few cannot shut out the rest.
-        if used.total + more + own > self.pool.cap {
+        if used.total + more + own > cap {
             return full("it has too many large bodies under inspection at once");
         }
         used.total += more;
@@ -305,6 +338,19 @@ mod tests {
         drop((sent, others));
         assert!(read("a", "abcd").await.is_ok());
         assert!(POOL.used.lock().by_owner.is_empty());
+    }
+
+    #[tokio::test]
+    async fn an_oversized_body_leaves_the_usual_share_free_and_is_not_held_twice() {
+        let large = Bytes::from(vec![0; BODY_LIMIT + 1]);
+        let pieces = [Bytes::from("a"), large].map(|piece| Ok(Frame::data(piece)));
+        let body = upstream::Body::new(StreamBody::new(stream::iter(pieces)));
+        let first = read(body, 1 << 30, "large").await.unwrap();
+        let bytes = first.bytes().clone();
+        let again = read(first.into_body(), 1 << 30, "large").await.unwrap();
+        assert_eq!(again.bytes().as_ptr(), bytes.as_ptr());
+        assert_eq!(GATEWAY.used.lock().by_owner.get("large"), None);
+        assert_eq!(OVERSIZED.used.lock().by_owner["large"], BODY_LIMIT + 2);
     }
 
     #[tokio::test]

@@ -13,11 +13,24 @@ pub struct Place {
     size: usize,
 }
 
+/// A part of one owner's count and of a total. An owner leaves as much of the total free as it
+/// holds, so that a few cannot shut out the rest.
+pub struct FairPlace {
+    own: Place,
+    total: Place,
+}
+
 impl Count {
     pub fn take(&self, size: usize, cap: usize) -> Option<Place> {
-        let count = self.0.clone();
-        let before = count.fetch_add(size, Relaxed);
-        Some(Place { count, size }).filter(|_| before + size <= cap)
+        let mut place = self.empty();
+        place.resize(size, cap).then_some(place)
+    }
+
+    pub fn empty(&self) -> Place {
+        Place {
+            count: self.0.clone(),
+            size: 0,
+        }
     }
 
     pub fn get(&self) -> usize {
@@ -25,8 +38,75 @@ impl Count {
     }
 }
 
+impl Place {
+    /// False, with nothing changed, if it would grow and take the count past `cap`.
+    #[must_use]
+    pub fn resize(&mut self, size: usize, cap: usize) -> bool {
+        if size > self.size {
+            let grown = |count: usize| Some(count + (size - self.size)).filter(|&it| it <= cap);
+            if self.count.fetch_update(Relaxed, Relaxed, grown).is_err() {
+                return false;
+            }
+            self.size = size;
+        }
+        self.shrink_to(size);
+        true
+    }
+
+    pub fn shrink_to(&mut self, size: usize) {
+        if size < self.size {
+            self.count.fetch_sub(self.size - size, Relaxed);
+            self.size = size;
+        }
+    }
+}
+
 impl Drop for Place {
     fn drop(&mut self) {
-        self.count.fetch_sub(self.size, Relaxed);
+        self.shrink_to(0);
+    }
+}
+
+impl FairPlace {
+    pub fn empty(own: &Count, total: &Count) -> Self {
+        Self {
+            own: own.empty(),
+            total: total.empty(),
+        }
+    }
+
+    /// `cap` is that of the total.
+    #[must_use]
+    pub fn grow(&mut self, more: usize, cap: usize) -> bool {
+        let size = self.own.size + more;
+        let kept_free = self.own.count.load(Relaxed) + more;
+        self.total.resize(size, cap.saturating_sub(kept_free)) && self.own.resize(size, usize::MAX)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_place_that_cannot_grow_keeps_its_size() {
+        let count = Count::default();
+        let mut place = count.take(3, 4).unwrap();
+        assert!(count.take(2, 4).is_none() && !place.resize(5, 4));
+        assert_eq!(count.get(), 3);
+        assert!(place.resize(2, 0));
+        assert_eq!(count.get(), 2);
+        drop(place);
+        assert_eq!(count.get(), 0);
+    }
+
+    #[test]
+    fn each_owner_gets_half_of_what_the_others_leave() {
+        let total = Count::default();
+        let mut places = [(); 3].map(|()| FairPlace::empty(&Count::default(), &total));
+        let taken = (places.each_mut()).map(|it| (0..).take_while(|_| it.grow(1, 16)).count());
+        assert_eq!(taken, [8, 4, 2]);
+        drop(places);
+        assert_eq!(total.get(), 0);
     }
 }

@@ -1,6 +1,7 @@
 //! A name server for sandboxes whose traffic is redirected to the gateway. It gives every name
 //! the same address and asks nobody, so a query can carry nothing out.
 
+use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,11 +10,13 @@ use hickory_resolver::proto::op::{Message, MessageType, OpCode, ResponseCode};
 use hickory_resolver::proto::rr::{DNSClass, RData, Record, RecordType};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
-use tokio::sync::Semaphore;
+
+use crate::count::{Count, FairPlace};
 
 const TTL: u32 = 60;
 const MAX_QUERY: usize = 1232;
-const MAX_CONNECTIONS: usize = 16;
+/// One address gets half of what the others leave.
+const MAX_CONNECTIONS: usize = 32;
 const CONNECTION_LIFE: Duration = Duration::from_secs(5);
 
 pub struct Server {
@@ -55,12 +58,17 @@ impl Server {
     }
 
     async fn serve_tcp(&self) {
-        let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-        while let Ok(place) = room.clone().acquire_owned().await {
-            let Ok((stream, _)) = self.tcp.accept().await else {
+        let (total, mut by_address) = (Count::default(), HashMap::<IpAddr, Count>::new());
+        loop {
+            let Ok((stream, peer)) = self.tcp.accept().await else {
                 tokio::time::sleep(Duration::from_millis(50)).await;
                 continue;
             };
+            by_address.retain(|_, count| count.get() > 0);
+            let mut place = FairPlace::empty(by_address.entry(peer.ip()).or_default(), &total);
+            if !place.grow(1, MAX_CONNECTIONS) {
+                continue;
+            }
             let answers = self.answers.clone();
             tokio::spawn(async move {
                 tokio::time::timeout(CONNECTION_LIFE, converse(stream, &answers))

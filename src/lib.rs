@@ -29,6 +29,7 @@ mod message;
 mod metrics;
 mod netlink;
 mod otlp;
+mod patience;
 mod policy;
 mod proxy;
 mod quota;

@@ -80,6 +80,7 @@ impl Options {
                 max_per_sandbox: None,
                 max_connections: 400,
                 head_timeout: Duration::from_secs(30),
+                idle_timeout: Duration::from_secs(10 * 60),
                 console: false,
             },
         }

@@ -56,6 +56,9 @@ pub struct GatewayFlags {
     /// Time that a client has for a request's headers or a TLS handshake
     #[arg(long, env = "KEYSTILE_HEAD_TIMEOUT", value_name = "D", default_value = "30s", value_parser = humantime::parse_duration)]
     head_timeout: Duration,
+    /// Time after which a client's connection with no request in flight is closed
+    #[arg(long, env = "KEYSTILE_IDLE_TIMEOUT", value_name = "D", default_value = "10m", value_parser = humantime::parse_duration)]
+    idle_timeout: Duration,
     /// How much to say on standard error [default: info for serve, warn for run]
     #[arg(long, env = "KEYSTILE_LOG_LEVEL", value_name = "LEVEL")]
     pub log_level: Option<logging::Level>,
@@ -87,6 +90,7 @@ impl GatewayFlags {
         options.proxy.max_connections = app::connection_cap(self.max_connections.get());
         options.proxy.allow_anonymous = self.allow_anonymous;
         options.proxy.head_timeout = self.head_timeout;
+        options.proxy.idle_timeout = self.idle_timeout;
         Ok(options)
     }
 

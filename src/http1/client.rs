@@ -2,6 +2,7 @@
 
 use std::future::poll_fn;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -19,11 +20,11 @@ use super::send::Sending;
 use super::wire::{Inbound, Shared, Wire};
 use super::{Body, Error};
 use crate::message::{BoxError, is_bodiless};
-use crate::stream::Stream;
+use crate::stream::{Controls, Stream};
 
 /// How long an upload may go on after its reply has ended. Nothing else could stop one that the
 /// origin no longer reads.
-const LATE_UPLOAD: Duration = Duration::from_secs(10);
+pub const LATE_UPLOAD: Duration = Duration::from_secs(10);
 
 pub struct Client {
     wire: Shared,
@@ -42,6 +43,11 @@ impl Client {
             persists: false,
             upload: None,
         }
+    }
+
+    /// Reads no more at once than these allow.
+    pub fn follow(&self, controls: Arc<Controls>) {
+        self.wire.lock().controls = Some(controls);
     }
 
     /// For the first request, and then whenever the connection `is_usable`. Only the path and

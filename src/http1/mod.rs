@@ -18,7 +18,7 @@ mod tests;
 mod wire;
 
 pub use body::Body;
-pub use client::Client;
+pub use client::{Client, LATE_UPLOAD};
 pub use fields::Spelling;
 pub use parse::Fragment;
 pub use server::Server;

@@ -2,6 +2,7 @@
 
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
+use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 use std::time::SystemTime;
 
@@ -17,8 +18,8 @@ use super::send::Sending;
 use super::wire::{Inbound, Shared, Wire};
 use super::{Body, Error};
 use crate::message::{BoxError, is_bodiless, lists, stated_length};
-use crate::stream::Stream;
 use crate::stream::pace::LineUp;
+use crate::stream::{Controls, Stream};
 
 const CONTINUE: &[u8] = b"HTTP/1.1 100 Continue\r\n\r\n";
 /// The most of an unwanted body that is read past, to keep the connection.
@@ -50,6 +51,11 @@ impl Server {
         }
     }
 
+    /// Reads no more at once than these allow.
+    pub fn follow(&self, controls: Arc<Controls>) {
+        self.wire.lock().controls = Some(controls);
+    }
+
     /// For the first request, and then whenever `reply` has said yes.
     pub fn poll_request(&mut self, cx: &mut Context<'_>) -> Poll<Result<Request<Body>, Error>> {
         let wire = &mut *self.wire.lock();
@@ -77,9 +83,9 @@ impl Server {
         Poll::Ready(Ok(request.map(|()| body)))
     }
 
-    /// Whether part of the next request has come.
-    pub fn has_begun(&self) -> bool {
-        !self.wire.lock().unread.is_empty()
+    /// How much of the next request has come.
+    pub fn begun(&self) -> usize {
+        self.wire.lock().unread.len()
     }
 
     /// Runs `work`, unless the client hangs up first.

@@ -12,7 +12,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio_util::io::poll_read_buf;
 
 use super::Error;
-use crate::stream::{BATCH, Stream, rewind};
+use crate::stream::{BATCH, Controls, Stream, rewind};
 
 /// Most heads and events fit in this, and are kept in an allocation of just their size.
 const FIRST_READ: usize = 4096;
@@ -23,6 +23,7 @@ pub struct Wire {
     /// `None` once it is closed or handed over.
     stream: Option<Stream>,
     pub unread: Bytes,
+    pub controls: Option<Arc<Controls>>,
     /// How much of `unread` is known to hold nothing complete.
     tried: usize,
     /// A socket reports a reset only once, to a read or a write, and then looks cleanly closed.
@@ -51,6 +52,7 @@ impl Wire {
         Arc::new(Mutex::new(Self {
             stream: Some(stream),
             unread: Bytes::new(),
+            controls: None,
             tried: 0,
             has_failed: false,
             inbound: Inbound::Read,
@@ -120,10 +122,11 @@ impl Wire {
             return Poll::Ready(Ok(true));
         }
         let mut bytes = BytesMut::from(mem::take(&mut self.unread));
-        bytes.reserve(if is_full { BATCH } else { first.len() });
+        let batch = self.controls.as_deref().map_or(BATCH, Controls::batch);
+        bytes.reserve(if is_full { batch } else { first.len() });
         bytes.extend_from_slice(first);
         // TLS gives one record per read.
-        while is_full && bytes.len() < BATCH {
+        while is_full && bytes.len() < batch {
             match poll_read_buf(stream.as_mut(), cx, &mut bytes) {
                 Poll::Ready(Ok(1..)) => {}
                 Poll::Ready(Ok(0)) | Poll::Pending => break,

@@ -82,7 +82,7 @@ impl Identities {
         loop {
             sleep(POLL).await;
             let mut reading = pin!(self.catch_up());
-            let read = match timeout(PATIENCE, &mut reading).await {
+            let read = match crate::patience::timeout(PATIENCE, &mut reading).await {
                 Ok(read) => read,
                 Err(_) => {
                     self.set_stale(Some(&"it does not answer"));

@@ -8,59 +8,51 @@ use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
-use http_body_util::Full;
 
 use super::exchange::{Cut, Exchange};
 use super::hop;
-use crate::count::Place;
+use super::session::FRAME_OVERHEAD;
+use super::share::Charge;
 use crate::credential;
 use crate::message::{BoxError, Polled};
 use crate::refusal::Refusal;
 use crate::upstream::{self, Loan};
 
-/// A reply with no more than this to come is not worth counting as unread.
-const SMALL_REST: u64 = 4 * 1024;
-
 /// The body of an origin's reply.
 pub struct Download {
     body: upstream::Body,
     exchange: Arc<Exchange>,
-    /// For what the origin may send ahead, while it is the client's turn to ask for more.
-    unread: Option<Place>,
     /// Its pieces are queued for the client, and may outlive it there.
     pub is_queued: bool,
     _loan: Loan,
 }
 
 impl Download {
-    pub fn new(body: upstream::Body, exchange: Arc<Exchange>, loan: Loan) -> Result<Self, Refusal> {
-        let mut download = Self {
+    pub fn new(body: upstream::Body, exchange: Arc<Exchange>, loan: Loan) -> Self {
+        let download = Self {
             body,
             exchange,
-            unread: None,
             is_queued: false,
             _loan: loan,
         };
-        download.await_client()?;
-        Ok(download)
+        download.note_end();
+        download
     }
 
     /// Nobody may ask again once all is said to have come, so that is when the exchange is complete.
-    fn await_client(&mut self) -> Result<(), Refusal> {
-        let left = self.body.size_hint().exact();
-        if self.body.is_end_stream() || left == Some(0) {
+    fn note_end(&self) {
+        if self.body.is_end_stream() || self.body.size_hint().exact() == Some(0) {
             self.exchange.complete();
-        } else if left.is_none_or(|left| left > SMALL_REST) {
-            self.unread = Some(self.exchange.unread_body(left)?);
         }
-        Ok(())
     }
 
     fn poll_frame(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Refusal>>> {
         let Self { body, exchange, .. } = self;
-        self.unread = None;
         if let Poll::Ready(refusal) = exchange.poll_cut(cx) {
             return Poll::Ready(Some(Err(refusal)));
+        }
+        if exchange.is_queue_full() {
+            return Poll::Pending;
         }
         let Some(frame) = ready!(Pin::new(body).poll_frame(cx)) else {
             exchange.complete();
@@ -76,22 +68,29 @@ impl Download {
             exchange.complete();
         } else if let Some(data) = frame.data_mut() {
             if self.is_queued {
-                let _place = exchange.unread(data.len())?;
+                exchange.enqueue(data.len() + FRAME_OVERHEAD);
                 *data = Bytes::from_owner(Queued {
                     data: mem::take(data),
-                    _place,
+                    exchange: exchange.clone(),
                 });
             }
             exchange.received(data);
-            self.await_client()?;
+            self.note_end();
         }
         Poll::Ready(Some(Ok(frame)))
     }
 }
 
+/// Keeps its request in flight, and so within the sandbox's cap, until it is written.
 struct Queued {
     data: Bytes,
-    _place: Place,
+    exchange: Arc<Exchange>,
+}
+
+impl Drop for Queued {
+    fn drop(&mut self) {
+        self.exchange.dequeue(self.data.len() + FRAME_OVERHEAD);
+    }
 }
 
 impl AsRef<[u8]> for Queued {
@@ -100,9 +99,36 @@ impl AsRef<[u8]> for Queued {
     }
 }
 
+/// The body of a reply of the gateway's own.
+#[derive(Default)]
+pub struct OwnBody(Bytes);
+
+struct Charged {
+    data: Bytes,
+    _charge: Charge,
+}
+
+impl AsRef<[u8]> for Charged {
+    fn as_ref(&self) -> &[u8] {
+        &self.data
+    }
+}
+
+impl OwnBody {
+    /// Until it is written.
+    pub fn charge_to(&mut self, mut charge: Charge, overhead: usize) -> Result<(), Refusal> {
+        charge.set(self.0.len() + overhead)?;
+        self.0 = Bytes::from_owner(Charged {
+            data: mem::take(&mut self.0),
+            _charge: charge,
+        });
+        Ok(())
+    }
+}
+
 /// The body of every reply to a client.
 pub enum Content {
-    Ours(Full<Bytes>),
+    Ours(OwnBody),
     Origin(Download),
     /// From one of the sandbox's own servers.
     Loopback(upstream::Body),
@@ -110,11 +136,11 @@ pub enum Content {
 
 impl Content {
     pub fn of(bytes: Vec<u8>) -> Self {
-        Self::Ours(bytes.into())
+        Self::Ours(OwnBody(bytes.into()))
     }
 
     pub fn empty() -> Self {
-        Self::Ours(Full::default())
+        Self::Ours(OwnBody::default())
     }
 }
 
@@ -124,7 +150,8 @@ impl Body for Content {
 
     fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled {
         match self.get_mut() {
-            Self::Ours(body) => Pin::new(body).poll_frame(cx).map_err(Into::into),
+            Self::Ours(OwnBody(bytes)) if bytes.is_empty() => Poll::Ready(None),
+            Self::Ours(OwnBody(bytes)) => Poll::Ready(Some(Ok(Frame::data(mem::take(bytes))))),
             Self::Loopback(body) => Pin::new(body).poll_frame(cx),
             Self::Origin(download) => download.poll_frame(cx).map_err(|refusal| {
                 download.exchange.cut(Cut::Refused(refusal.clone()));
@@ -135,7 +162,7 @@ impl Body for Content {
 
     fn is_end_stream(&self) -> bool {
         match self {
-            Self::Ours(body) => body.is_end_stream(),
+            Self::Ours(OwnBody(bytes)) => bytes.is_empty(),
             Self::Loopback(body) => body.is_end_stream(),
             Self::Origin(download) => download.body.is_end_stream(),
         }
@@ -143,7 +170,7 @@ impl Body for Content {
 
     fn size_hint(&self) -> SizeHint {
         match self {
-            Self::Ours(body) => body.size_hint(),
+            Self::Ours(OwnBody(bytes)) => SizeHint::with_exact(bytes.len() as u64),
             Self::Loopback(body) => body.size_hint(),
             Self::Origin(download) => download.body.size_hint(),
         }

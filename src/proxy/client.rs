@@ -15,9 +15,12 @@ use super::Gateway;
 use super::connect::Handoff;
 use super::exchange::{Cut, Exchange};
 use super::peer::Peer;
+use super::share::{Charge, Memory, Seat, Share};
+use super::upload_window::UploadWindow;
 use super::visitor::Visitor;
 use crate::count::{Count, Place};
 use crate::refusal::Refusal;
+use crate::stream::{BufferSize, Controls};
 
 #[derive(Default)]
 pub struct Clients {
@@ -35,17 +38,18 @@ pub struct Client {
     /// Whoever opened the tunnel, once there is one.
     pub visitor: OnceLock<Visitor>,
     /// In the count of the first sandbox that used the connection.
-    seat: OnceLock<Place>,
+    seat: OnceLock<Seat>,
+    /// Only in HTTP/2.
+    pub upload_window: OnceLock<Arc<UploadWindow>>,
     /// Requests begun.
     requests: AtomicU64,
-    /// Work that has no exchange, since it does not leave the machine.
-    local_work: Count,
+    /// Work that may have no exchange: it awaits its verdict, or does not leave the machine.
+    work: Count,
     /// A request head or a handshake is due, so the short timeout applies.
     pub awaited: AtomicBool,
     /// A tunnel is open, and its first request has not come.
     pub unused: AtomicBool,
-    /// The client takes an orderly close for the end of what it was sent.
-    pub close_means_end: Arc<AtomicBool>,
+    pub controls: Arc<Controls>,
     /// It has been silent for too long, and is to begin nothing more.
     late: AtomicBool,
     /// No request has begun for a moment.
@@ -131,10 +135,11 @@ impl Client {
             visitor: OnceLock::new(),
             seat: OnceLock::new(),
             requests: AtomicU64::new(0),
-            local_work: Count::default(),
+            work: Count::default(),
             awaited: AtomicBool::new(true),
             unused: AtomicBool::new(false),
-            close_means_end: Arc::default(),
+            controls: Controls::new(BufferSize::Small),
+            upload_window: OnceLock::new(),
             ended: Quiet::default(),
             late: AtomicBool::new(false),
             lulled: AtomicBool::new(false),
@@ -160,12 +165,30 @@ impl Client {
         client.task.get_or_init(|| task.abort_handle());
     }
 
-    pub fn seat(&self, take: impl FnOnce() -> Result<Place, Refusal>) -> Result<(), Refusal> {
+    pub fn seat(&self, take: impl FnOnce() -> Result<Seat, Refusal>) -> Result<(), Refusal> {
         if self.seat.get().is_none() {
             let _ = self.seat.set(take()?);
+            self.controls.set_buffers(self.buffers());
             self.gateway.clients.strangers.lock().remove(&self.id);
         }
         Ok(())
+    }
+
+    pub fn share(&self) -> &Share {
+        (self.seat.get()).map_or(&self.gateway.shares.strangers, |seat| &seat.share)
+    }
+
+    pub fn buffers(&self) -> BufferSize {
+        (self.seat.get()).map_or(BufferSize::Small, |seat| seat.buffers.size)
+    }
+
+    /// On one sandbox's connections, and on its requests.
+    pub fn cap(&self) -> usize {
+        (self.gateway.snapshot.load()).cap_per_sandbox(&self.gateway.settings)
+    }
+
+    pub fn charge(&self, kind: Memory) -> Charge {
+        self.share().charge(kind, self.cap())
     }
 
     pub fn begin_request(&self) {
@@ -177,7 +200,11 @@ impl Client {
 
     /// Keeps the watchdog from taking the connection for idle, until the result is dropped.
     pub fn busy(&self) -> Option<Place> {
-        self.local_work.take(1, usize::MAX)
+        self.work.take(1, usize::MAX)
+    }
+
+    pub fn is_busy(&self) -> bool {
+        self.work.get() > 0
     }
 
     pub fn track(&self, exchange: &Arc<Exchange>) {
@@ -194,7 +221,7 @@ impl Client {
 
     /// For how long the watchdog has seen the connection in its present state.
     pub fn quiet_for(&self, working: bool, now: Instant) -> Duration {
-        if self.local_work.get() > 0 {
+        if self.is_busy() {
             *self.quiet.0.lock() = None;
         }
         self.quiet.observe(

@@ -21,7 +21,7 @@ use crate::audit::Id;
 use crate::policy::Admission;
 use crate::rare::rare;
 use crate::refusal::Refusal;
-use crate::stream::{Stream, TLS_BUFFER, peek};
+use crate::stream::{Stream, peek};
 use crate::target::{Host, Origin, Scheme, parse_authority};
 use crate::upstream;
 
@@ -131,13 +131,13 @@ impl Handoff {
         client.awaited.store(true, Relaxed);
         match self {
             Self::Relay(relay) => {
-                client.close_means_end.store(true, Relaxed);
+                client.controls.close_means_end.store(true, Relaxed);
                 relay.run(stream).await;
                 None
             }
             Self::Loopback(mut server) => {
                 let (_busy, mut stream) = (client.busy(), stream);
-                client.close_means_end.store(true, Relaxed);
+                client.controls.close_means_end.store(true, Relaxed);
                 let _ = rare(tokio::io::copy_bidirectional(&mut stream, &mut server)).await;
                 None
             }
@@ -204,7 +204,8 @@ async fn intercept(
             }
             None => (interceptor.for_host(host.as_str())?, true),
         };
-        let accepted = start.into_stream_with(config, |tls| tls.set_buffer_limit(Some(TLS_BUFFER)));
+        let limit = Some(client.buffers().tls());
+        let accepted = start.into_stream_with(config, |tls| tls.set_buffer_limit(limit));
         anyhow::Ok((accepted.await?, agrees))
     };
     let done = handshake.await.inspect_err(|error| {

@@ -42,7 +42,7 @@ pub enum Door {
 
 impl Door {
     pub async fn serve(self, client: Arc<Client>, stream: TcpStream) {
-        let stream = Tcp::new(stream, Some(client.close_means_end.clone()));
+        let stream = Tcp::new(stream, client.controls.clone());
         let first = Box::pin(client.unless_late(async {
             if let Some(namespace) = &client.gateway.settings.namespace
                 && !matches!(self, Self::Published(_))
@@ -128,7 +128,7 @@ async fn direct(client: &Client, stream: Tcp, host: Option<Host>) -> Option<Stag
         ip => namespace.name_at(ip).or_else(|| host_of(dialled)),
     });
     // The client's protocol is unknown, so a reset is the only way to say no.
-    client.close_means_end.store(true, Relaxed);
+    client.controls.close_means_end.store(true, Relaxed);
     if let Some(host) = &host {
         let snapshot = client.gateway.snapshot.load_full();
         let visitor = Visitor::identify(client, &snapshot, None).await;
@@ -143,7 +143,7 @@ async fn direct(client: &Client, stream: Tcp, host: Option<Host>) -> Option<Stag
         }
     }
     let stage = transparent(client, stream, host, Some(port)).await?;
-    client.close_means_end.store(false, Relaxed);
+    client.controls.close_means_end.store(false, Relaxed);
     Some(stage)
 }
 
@@ -189,17 +189,20 @@ async fn transparent(
     }
     let (name, stream) = server_name(stream).await?;
     let host = name.or(address)?;
-    if let Some(Err(refusal)) = visitor
-        .as_ref()
-        .map(|visitor| visitor.may_intercept(&client.gateway, host.as_str()))
-    {
+    if let Some(opened) = tunnel(Some(&host)).await {
+        return Some(Stage::Handed(stream, opened?));
+    }
+    let gateway = &client.gateway;
+    let may_intercept = match &visitor {
+        Some(visitor) => visitor.may_intercept(gateway, host.as_str()),
+        None if gateway.interceptor.has_leaf(host.as_str()) => Ok(()),
+        None => gateway.shares.strangers.new_host(host.as_str()),
+    };
+    if let Err(refusal) = may_intercept {
         connect::refuse(client, visitor.as_ref(), None, refusal).await;
         return None;
     }
-    let handoff = tunnel(Some(&host))
-        .await
-        .unwrap_or(Some(Handoff::Transparent(host.clone(), port)));
-    Some(Stage::Handed(stream, handoff?))
+    Some(Stage::Handed(stream, Handoff::Transparent(host, port)))
 }
 
 /// `None` if the client dialled the listener itself.

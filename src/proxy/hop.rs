@@ -48,7 +48,7 @@ fn overrides_target(name: &str) -> bool {
     )
 }
 
-pub fn check_head(head: &Parts) -> Result<(), Refusal> {
+pub fn head_size(head: &Parts) -> usize {
     let target = head
         .uri
         .path_and_query()
@@ -57,7 +57,11 @@ pub fn check_head(head: &Parts) -> Result<(), Refusal> {
         .headers
         .iter()
         .map(|(name, value)| name.as_str().len() + value.len());
-    if target.len() + fields.sum::<usize>() > MAX_HEAD {
+    target.len() + fields.sum::<usize>()
+}
+
+pub fn check_head(head: &Parts) -> Result<(), Refusal> {
+    if head_size(head) > MAX_HEAD {
         return Err(Refusal::HeadTooLarge);
     }
     if head.extensions.get::<Fragment>().is_some() {

@@ -3,8 +3,8 @@
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -18,7 +18,7 @@ use crate::audit::Id;
 use crate::count::Count;
 use crate::refusal::Refusal;
 use crate::sandbox::Sandbox;
-use crate::stream::Tcp;
+use crate::stream::{BufferSize, Controls, Tcp};
 
 /// On each published port.
 const MAX_CONNECTIONS: usize = 256;
@@ -89,7 +89,7 @@ impl PublishedPort {
             return;
         };
         // A connection that is refused or cut gets a reset.
-        client.close_means_end.store(true, Relaxed);
+        client.controls.close_means_end.store(true, Relaxed);
         let _busy = client.busy();
         let connection = Connection {
             id: Id::new(),
@@ -128,7 +128,8 @@ impl Connection<'_> {
         self.confirm().await?;
         let full = || Refusal::Overloaded("the published port has too many connections".into());
         let connections = &self.published.connections;
-        (self.client).seat(|| connections.take(1, MAX_CONNECTIONS).ok_or_else(full))
+        let place = connections.take(1, MAX_CONNECTIONS).ok_or_else(full)?;
+        (self.client).seat(|| Ok(self.client.gateway.shares.seat_apart(place)))
     }
 
     async fn confirm(&self) -> Result<(), Refusal> {
@@ -176,7 +177,9 @@ impl Recorded<'_> {
             None => Err(io::ErrorKind::NotConnected.into()),
         };
         let inside = connected.map_err(|_| "upstream_failed")?;
-        let inside = Tcp::new(inside, Some(Arc::new(AtomicBool::new(true))));
+        let controls = Controls::new(BufferSize::Large);
+        controls.close_means_end.store(true, Relaxed);
+        let inside = Tcp::new(inside, controls);
         let add = |sum: &AtomicU64, bytes: &[u8]| _ = sum.fetch_add(bytes.len() as u64, Relaxed);
         let inside = InspectReader::new(inside, |bytes| add(&self.bytes_up, bytes));
         let mut inside = InspectWriter::new(inside, |bytes| add(&self.bytes_down, bytes));

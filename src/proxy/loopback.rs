@@ -16,7 +16,7 @@ use super::{answer, hop};
 use crate::audit::Id;
 use crate::policy::{HostMap, HostPattern};
 use crate::refusal::Refusal;
-use crate::stream::{Stream, Tcp};
+use crate::stream::{BufferSize, Controls, Stream, Tcp};
 use crate::target::{Host, Scheme, parse_authority};
 use crate::{http1, upstream};
 
@@ -55,7 +55,7 @@ impl OwnServer {
 
     pub async fn connect(&self) -> Result<Stream, Refusal> {
         match namespace::connect(&self.namespace, &self.addresses, self.port).await {
-            Ok(stream) => Ok(Box::new(Tcp::new(stream, None))),
+            Ok(stream) => Ok(Box::new(Tcp::new(stream, Controls::new(BufferSize::Large)))),
             Err(error) => Err(Refusal::UpstreamFailed(
                 format!(
                     "this host is the sandbox itself, where port {} gave: {error}. A server \

@@ -26,6 +26,7 @@ mod share;
 mod snapshot;
 pub mod socks;
 mod upload;
+mod upload_window;
 mod visitor;
 mod watchdog;
 
@@ -86,6 +87,8 @@ pub struct Settings {
     pub max_per_sandbox: Option<usize>,
     /// For a request head or a TLS handshake, once it is due.
     pub head_timeout: Duration,
+    /// For a connection with no request.
+    pub idle_timeout: Duration,
     /// Also print each request for a person to read.
     pub console: bool,
 }

@@ -35,7 +35,7 @@ pub async fn handle(
     scope: &Scope,
     request: Request<upstream::Body>,
 ) -> Response<Content> {
-    let arrived = Instant::now();
+    let (arrived, _busy) = (Instant::now(), client.busy());
     let (head, body) = request.into_parts();
     if matches!(scope, Scope::Proxy)
         && let Some(server) = OwnServer::named_by(client, &head)
@@ -102,6 +102,8 @@ pub async fn handle(
 /// Everything that can refuse a request before it is recorded as going out.
 async fn clear(call: &mut Call<'_>) -> Result<(Arc<Exchange>, Permit, Treatment), Refusal> {
     let places = call.visitor.places(call.gateway(), &call.snapshot)?;
+    let cap = call.snapshot.cap_per_sandbox(&call.gateway().settings);
+    let head_charge = call.visitor.share.head(&call.head, cap)?;
 
     // Decide: only the policy can make a permit.
     let permit = match call.decide().await? {
@@ -149,6 +151,7 @@ async fn clear(call: &mut Call<'_>) -> Result<(Arc<Exchange>, Permit, Treatment)
         hides_path: call.hides_path,
         approval: call.question.take().and_then(|question| question.approval),
         places,
+        head_charge,
         ticket,
     };
     let treatment = Treatment::new(&call.snapshot, &call.target, &permit, guard);
@@ -187,14 +190,16 @@ async fn forward(
 
     // Inject: the last change, which uses up the permit.
     let pool = snapshot.pool(&permit);
-    let upload = Upload::of(mem::take(body), head.version, exchange)?;
+    let upload = Upload::of(mem::take(body), client, exchange)?;
     let (keyring, sandbox) = (&snapshot.keyring, visitor.sandbox());
     let (upload, used) = credential::inject(permit, keyring, sandbox, target, head, upload).await?;
 
     // Send: the pool resolves the name, vets the address and verifies the origin.
     exchange.check()?;
     exchange.sending();
-    let sent = pool.send(target.origin(), head, upload).await;
+    let sent = pool
+        .send(exchange.sender(), target.origin(), head, upload)
+        .await;
     let (reply, loan) = sent.map_err(|failure| exchange.failed(&failure))?;
     if reply.status() == StatusCode::UNAUTHORIZED {
         used.rejected();
@@ -239,6 +244,7 @@ pub async fn tunnel(
             hides_path: false,
             approval: None,
             places: visitor.places(gateway, snapshot)?,
+            head_charge: None,
             ticket: gateway
                 .limits
                 .admit_tunnel(visitor.sandbox(), &permit)
@@ -255,7 +261,10 @@ pub async fn tunnel(
     };
     let opened = async {
         exchange.record(snapshot).await?;
-        let origin = snapshot.pool(&permit).tunnel(host, port).await;
+        let origin = snapshot
+            .pool(&permit)
+            .tunnel(exchange.sender(), host, port)
+            .await;
         let origin = origin.map_err(|failure| exchange.failed(&failure))?;
         if let Some(service) = permit.marks() {
             visitor.mark(gateway, service).await?;

@@ -16,7 +16,6 @@ use crate::message::BoxError;
 use crate::stream::Stream;
 
 const MIN_BUFFER: usize = 2 * 1024;
-const MAX_BUFFER: usize = 128 * 1024;
 
 pub struct Relay {
     origin: Stream,
@@ -57,9 +56,10 @@ impl Relay {
             mut frames,
             mut guard,
         } = self;
+        let batch = exchange.buffers().batch();
         let half_closes = frames.is_none();
-        let (mut from_client, mut to_client) = halves(client);
-        let (mut from_origin, mut to_origin) = halves(origin);
+        let (mut from_client, mut to_client) = halves(client, batch);
+        let (mut from_origin, mut to_origin) = halves(origin, batch);
         let origin_failed = |error: BoxError| Cut::Refused(exchange.broken(error));
         let up = async {
             while let Some(mut bytes) = from_client.next().await.map_err(|_| Cut::ClientClosed)? {
@@ -119,14 +119,16 @@ impl Relay {
 struct Reader {
     half: ReadHalf<Stream>,
     size: usize,
+    batch: usize,
 }
 
-fn halves(stream: Stream) -> (Reader, WriteHalf<Stream>) {
+fn halves(stream: Stream, batch: usize) -> (Reader, WriteHalf<Stream>) {
     let (half, writer) = split(stream);
     (
         Reader {
             half,
             size: MIN_BUFFER,
+            batch,
         },
         writer,
     )
@@ -141,7 +143,7 @@ impl Reader {
             read => read?,
         };
         // Busy streams get large buffers, and quiet ones go back to small.
-        self.size = (read * 2).clamp(MIN_BUFFER, MAX_BUFFER);
+        self.size = (read * 2).clamp(MIN_BUFFER, self.batch);
         Ok((read > 0).then(|| buffer.freeze()))
     }
 }

@@ -54,7 +54,7 @@ pub async fn pass_on(
     loan: Loan,
 ) -> Result<Response<Content>, Refusal> {
     let (head, body) = treat(exchange, treatment, reply).await?;
-    let download = Download::new(body, exchange.clone(), loan)?;
+    let download = Download::new(body, exchange.clone(), loan);
     exchange.replied(head.status);
     Ok(Response::from_parts(head, Content::Origin(download)))
 }

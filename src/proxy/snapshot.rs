@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
+use super::share::DEFAULT_CAP;
 use crate::credential::{Keyring, Leases, Specs};
 use crate::inspect::leak;
 use crate::mask::Masker;
@@ -99,13 +100,12 @@ impl Snapshot {
 
     /// A lone sandbox may have the whole gateway; one of several, no more than half.
     pub fn cap_per_sandbox(&self, settings: &super::Settings) -> usize {
-        const DEFAULT: usize = 4096;
         settings
             .max_per_sandbox
             .unwrap_or(if self.policy.roles().is_empty() {
                 settings.max_connections
             } else {
-                DEFAULT.min(settings.max_connections.div_ceil(2))
+                DEFAULT_CAP.min(settings.max_connections.div_ceil(2))
             })
     }
 

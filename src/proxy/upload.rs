@@ -7,12 +7,12 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 
 use bytes::Bytes;
-use http::Version;
 use http_body::{Body, Frame, SizeHint};
 
+use super::client::Client;
 use super::exchange::{Cut, Exchange};
 use super::hop;
-use crate::count::Place;
+use super::upload_window::{Claim, UploadWindow};
 use crate::credential;
 use crate::message::{BoxError, Polled};
 use crate::refusal::Refusal;
@@ -25,17 +25,17 @@ pub struct Upload {
     body: upstream::Body,
     /// Read, and waiting to be asked for or paid for.
     held: VecDeque<Frame<Bytes>>,
-    /// Whether the client can send more than we ask for, as in HTTP/2.
-    sends_ahead: bool,
+    /// If the client can send more than we ask for, as in HTTP/2.
+    window: Option<Arc<UploadWindow>>,
     /// For what it may send so, while it is the origin's turn to ask for more.
-    unread: Option<Place>,
+    unread: Option<Claim>,
     exchange: Arc<Exchange>,
 }
 
 impl Upload {
     pub fn of(
         body: upstream::Body,
-        version: Version,
+        client: &Client,
         exchange: &Arc<Exchange>,
     ) -> Result<upstream::Body, Refusal> {
         if body.is_end_stream() {
@@ -44,11 +44,11 @@ impl Upload {
         let mut upload = Self {
             body,
             held: VecDeque::new(),
-            sends_ahead: version == Version::HTTP_2,
+            window: client.upload_window.get().cloned(),
             unread: None,
             exchange: exchange.clone(),
         };
-        if upload.sends_ahead && upload.body.size_hint().exact().is_none() {
+        if upload.window.is_some() && upload.body.size_hint().exact().is_none() {
             upload.read_early().map_err(|error| upload.fail(&error))?;
         }
         upload.await_origin()?;
@@ -66,14 +66,14 @@ impl Upload {
     }
 
     fn await_origin(&mut self) -> Result<(), Refusal> {
-        if self.sends_ahead {
+        if let Some(window) = &self.window {
             let held: usize = self.held.iter().map(length).sum();
             let left = match self.body.is_end_stream() {
                 true => Some(0),
                 false => self.body.size_hint().exact(),
             };
             let size = left.and_then(|left| left.checked_add(held as u64));
-            self.unread = Some(self.exchange.unread_body(size)?);
+            self.unread = Some(window.claim(size)?);
         }
         Ok(())
     }

@@ -160,7 +160,7 @@ impl Visitor {
     pub fn may_intercept(&self, gateway: &Gateway, name: &str) -> Result<(), Refusal> {
         let shared = !gateway.snapshot.load().policy.roles().is_empty();
         if shared && !gateway.interceptor.has_leaf(name) {
-            self.share.new_host()
+            self.share.new_host(name)
         } else {
             Ok(())
         }

@@ -15,9 +15,8 @@ use crate::store::Cursor;
 
 const TICK: Duration = Duration::from_millis(200);
 const TICKS_PER_SWEEP: u64 = 5;
-/// How long a connection may go without a request.
-const IDLE: Duration = Duration::from_secs(10 * 60);
-/// The same during a drain. A busy client's next request may be on its way, and would be lost.
+/// How long a connection may go without a request during a drain. A busy client's next request may
+/// be on its way, and would be lost.
 const IDLE_IN_DRAIN: Duration = Duration::from_secs(1);
 /// How long a drain waits for a handshake, a head, or a tunnel's first request.
 const DUE_IN_DRAIN: Duration = Duration::from_secs(10);
@@ -105,11 +104,13 @@ fn review(client: &Client, snapshot: &Snapshot, now: Instant) {
     if !quiet.is_zero() {
         client.lull();
     }
+    let settings = &client.gateway.settings;
+    let longest = settings.idle_timeout.max(settings.head_timeout);
     if !exchanges.is_empty() {
-        if stuck == exchanges.len() {
+        if stuck == exchanges.len() && !client.is_busy() {
             client.abort();
         }
-    } else if quiet > IDLE + GRACE || client.ended_for(now) > AFTER_THE_END {
+    } else if quiet.saturating_sub(GRACE) > longest || client.ended_for(now) > AFTER_THE_END {
         client.abort();
     } else if quiet > patience(client) {
         client.time_out();
@@ -125,7 +126,7 @@ fn patience(client: &Client) -> Duration {
     ) {
         (true, false) => due,
         (true, true) => due.min(DUE_IN_DRAIN),
-        (false, false) => IDLE,
+        (false, false) => client.gateway.settings.idle_timeout,
         (false, true) if client.unused.load(Relaxed) => DUE_IN_DRAIN,
         (false, true) => IDLE_IN_DRAIN,
     }

@@ -8,7 +8,6 @@ use std::time::{Duration, SystemTime};
 use rusqlite::{Connection, OptionalExtension, TransactionBehavior, params};
 use tokio::sync::Mutex;
 use tokio::task::spawn_blocking;
-use tokio::time::timeout;
 
 use super::presence::{Door, Presence};
 use super::schema::{self, Fault};
@@ -16,6 +15,7 @@ use super::{
     Answer, Changes, Check, Cursor, Entry, Error, Expect, MEMORY_MS, Standing, Watermark, Write,
 };
 use super::{millis, time, unavailable};
+use crate::patience::timeout;
 
 /// How long a call waits for those before it.
 const QUEUE_TIME: Duration = Duration::from_secs(5);

@@ -5,6 +5,9 @@ mod tcp;
 
 use std::io;
 use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
@@ -14,8 +17,65 @@ pub use tcp::Tcp;
 
 /// The most that is read at once. More would save few system calls and fall out of the CPU's cache.
 pub const BATCH: usize = 128 * 1024;
-/// Lets TLS take a batch whole, with its framing.
-pub const TLS_BUFFER: usize = BATCH + 32 * 1024;
+
+/// How much memory one transfer may fill while it waits for its reader. Large buffers are the
+/// fastest, and a sandbox gets only so many, so that its memory is bounded and nothing is refused.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum BufferSize {
+    Large,
+    Medium,
+    Small,
+}
+
+impl BufferSize {
+    /// The most that is read at once.
+    pub fn batch(self) -> usize {
+        match self {
+            Self::Large => BATCH,
+            Self::Medium => 16 * 1024,
+            Self::Small => 8 * 1024,
+        }
+    }
+
+    /// Lets TLS take a batch whole, with its framing.
+    pub fn tls(self) -> usize {
+        self.batch() + self.batch() / 4
+    }
+
+    /// How much of a body its sender may send before we ask for it: an HTTP/2 stream's window.
+    pub fn window(self) -> u32 {
+        match self {
+            Self::Large => 512 * 1024,
+            Self::Medium => 64 * 1024,
+            Self::Small => 16 * 1024,
+        }
+    }
+}
+
+/// What may change about a connection after it has gone under other layers.
+pub struct Controls {
+    /// The peer would take an orderly close for the end of what it was sent.
+    pub close_means_end: AtomicBool,
+    batch: AtomicUsize,
+}
+
+impl Controls {
+    pub fn new(buffers: BufferSize) -> Arc<Self> {
+        Arc::new(Self {
+            close_means_end: AtomicBool::new(false),
+            batch: buffers.batch().into(),
+        })
+    }
+
+    pub fn set_buffers(&self, buffers: BufferSize) {
+        self.batch.store(buffers.batch(), Relaxed);
+    }
+
+    /// The most that is read at once.
+    pub fn batch(&self) -> usize {
+        self.batch.load(Relaxed)
+    }
+}
 
 pub trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}

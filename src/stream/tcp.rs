@@ -4,7 +4,6 @@
 use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
@@ -15,7 +14,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio_util::io::poll_read_buf;
 
-use super::{BATCH, pace};
+use super::{BATCH, Controls, pace};
 
 /// TLS asks for this much at first, and for a record at most. After a read of this size we fetch a
 /// batch at once, which saves as many acknowledgements as system calls.
@@ -25,18 +24,19 @@ const OWN_BATCH: usize = 20 * 1024;
 
 pub struct Tcp {
     pub socket: TcpStream,
-    /// Set while the peer would take an orderly close for the end of what it was sent.
-    close_means_end: Option<Arc<AtomicBool>>,
+    controls: Arc<Controls>,
+    is_shut_down: bool,
     ahead: BytesMut,
     /// How much the socket last gave.
     last_read: usize,
 }
 
 impl Tcp {
-    pub fn new(socket: TcpStream, close_means_end: Option<Arc<AtomicBool>>) -> Self {
+    pub fn new(socket: TcpStream, controls: Arc<Controls>) -> Self {
         Self {
             socket,
-            close_means_end,
+            controls,
+            is_shut_down: false,
             ahead: BytesMut::new(),
             last_read: 0,
         }
@@ -45,11 +45,7 @@ impl Tcp {
 
 impl Drop for Tcp {
     fn drop(&mut self) {
-        if self
-            .close_means_end
-            .take()
-            .is_some_and(|it| it.load(Relaxed))
-        {
+        if !self.is_shut_down && self.controls.close_means_end.load(Relaxed) {
             let _ = SockRef::from(&self.socket).set_linger(Some(Duration::ZERO));
         }
     }
@@ -63,13 +59,14 @@ impl AsyncRead for Tcp {
     ) -> Poll<io::Result<()>> {
         let Self {
             socket,
+            controls,
             ahead,
             last_read,
             ..
         } = &mut *self;
         if ahead.is_empty() {
             let room = buf.remaining();
-            if *last_read < LARGE_READ || room >= OWN_BATCH {
+            if *last_read < LARGE_READ || room >= OWN_BATCH || controls.batch() < BATCH {
                 ready!(Pin::new(socket).poll_read(cx, buf))?;
                 *last_read = room - buf.remaining();
                 pace::count_read(*last_read);
@@ -121,7 +118,7 @@ impl AsyncWrite for Tcp {
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.close_means_end = None;
+        self.is_shut_down = true;
         Pin::new(&mut self.socket).poll_shutdown(cx)
     }
 }
@@ -138,7 +135,8 @@ mod tests {
     async fn small_reads_of_a_large_message_share_a_batch_that_is_not_kept() {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let peer = TcpStream::connect(listener.local_addr().unwrap()).await;
-        let mut tcp = Tcp::new(listener.accept().await.unwrap().0, None);
+        let controls = Controls::new(crate::stream::BufferSize::Large);
+        let mut tcp = Tcp::new(listener.accept().await.unwrap().0, controls);
         let sent: Vec<u8> = (0..4 * LARGE_READ).map(|n| (n % 251) as u8).collect();
         peer.unwrap().write_all(&sent).await.unwrap();
         let mut got = vec![0; sent.len()];

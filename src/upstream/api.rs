@@ -1,6 +1,7 @@
 //! The gateway's own calls to a server that the operator named, such as a vault.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -8,7 +9,8 @@ use http::{Request, Response, Uri};
 use http_body_util::{BodyExt, Full, Limited};
 use rustls::pki_types::CertificateDer;
 
-use super::{Body, Dialer, Failure, Pool, Settings};
+use super::{Body, Dialer, Failure, Pool, Sender, Settings, Tenant};
+use crate::stream::BufferSize;
 use crate::target::{Origin, Scheme, parse_authority};
 
 const MAX_REPLY: usize = 1024 * 1024;
@@ -17,6 +19,7 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 pub struct Api {
     origin: Origin,
     pool: Pool,
+    tenant: Arc<Tenant>,
 }
 
 /// None of these holds a byte of the request or the reply.
@@ -55,6 +58,7 @@ impl Api {
         Ok(Self {
             origin: Origin { scheme, host, port },
             pool: Pool::new(dialer, settings),
+            tenant: Arc::default(),
         })
     }
 
@@ -63,8 +67,16 @@ impl Api {
         self.pool.sweep(Instant::now());
         let (mut head, body) = request.into_parts();
         let body = Body::new(Full::new(body).map_err(Into::into));
+        let sender = Sender {
+            tenant: &self.tenant,
+            buffers: BufferSize::Large,
+            sent: &AtomicBool::new(false),
+        };
         let call = async {
-            let (reply, _loan) = self.pool.send(&self.origin, &mut head, body).await?;
+            let (reply, _loan) = self
+                .pool
+                .send(sender, &self.origin, &mut head, body)
+                .await?;
             let (head, body) = reply.into_parts();
             let body = Limited::new(body, MAX_REPLY)
                 .collect()

@@ -3,11 +3,16 @@
 mod api;
 mod dial;
 mod guard;
+mod http2;
 mod link;
+mod loan;
 mod parent;
 mod pool;
+mod replay;
+mod resolve;
 mod settings;
 mod shelf;
+mod tenant;
 
 use std::error::Error;
 
@@ -17,11 +22,11 @@ use http_body_util::combinators::UnsyncBoxBody;
 
 pub use api::Api;
 pub use dial::Dialer;
-pub use link::READ_AHEAD;
+pub use loan::Loan;
 pub use parent::{Parent, ParentUrl};
 pub use pool::Pool;
 pub use settings::{ClientIdentity, Settings, Timeouts};
-pub use shelf::Loan;
+pub use tenant::{Sender, Tenant};
 
 use crate::http1;
 use crate::message::BoxError;
@@ -29,7 +34,7 @@ use crate::refusal::Refusal;
 
 pub type Body = UnsyncBoxBody<Bytes, BoxError>;
 /// The body of an origin's reply.
-pub type Incoming = Either<http1::Body, hyper::body::Incoming>;
+pub type Incoming = Either<http1::Body, http2::Reply>;
 
 /// What went wrong, in the operator's words. The agent gets only the [`Refusal`] made from it.
 #[derive(Debug, thiserror::Error)]
@@ -53,7 +58,11 @@ pub enum Failure {
     #[error("{0}")]
     Http1(#[from] http1::Error),
     #[error("{0}")]
-    Http2(#[from] hyper::Error),
+    Http2(#[from] h2::Error),
+    #[error("the body to be sent failed: {0}")]
+    Body(#[source] BoxError),
+    #[error("the origin would not begin it, and it could not be sent once more")]
+    NotBegun,
     #[error("the request cannot be put on the wire: {0}")]
     Request(#[from] http::Error),
 }
@@ -79,7 +88,10 @@ impl From<&Failure> for Refusal {
             Failure::Connect(_) | Failure::Parent(_) => failed("the origin could not be reached"),
             Failure::Tls(_) => failed("the TLS handshake with the origin failed"),
             Failure::Http1(error) => broke(error),
-            Failure::Http2(error) => broke(error),
+            Failure::Http2(_) | Failure::Body(_) => broke(failure),
+            Failure::NotBegun => {
+                failed("the origin would not begin it, so it is safe to send again")
+            }
             Failure::Request(_) => Self::BadRequest("its target is not a valid URL".into()),
         }
     }

@@ -11,20 +11,17 @@ from contextlib import closing, suppress
 import pytest
 
 from harness import frames
-from harness.process import DEADLINE, wait_for
-from harness.siege import MIB
+from harness.process import wait_for
+from harness.siege import GIB, MIB, leave_block_unfinished, outcomes, pour
 from harness.wire import CLOSED, VERSIONS, Http1, Refused
 
-GIB = 1024 * MIB
-# The most of its replies that a sandbox may leave waiting.
-UNREAD = 160 * MIB
+# The most that a sandbox's HTTP/2 uploads may hold while they wait for their origins.
+UPLOADS = 128 * MIB
+# The most of its bodies that is kept, in case the origin says that it never began them.
+KEPT = 64 * MIB
 # One byte on the wire once it is in the header table of HTTP/2, and still 4 KB in memory. With the
 # other fields it must fit in that table's 4,096 bytes.
 BALLAST = {"x-ballast": "x" * 3900}
-
-
-def outcomes(replies):
-    return Counter(reply.outcome for reply in replies)
 
 
 def is_readable(tcp):
@@ -37,18 +34,6 @@ def open_streams(connection, path, count):
     requests = [connection.request(path, fields=BALLAST) for _ in range(count)]
     connection.send(b"".join(head for _, head in requests))
     return [reply for reply, _ in requests]
-
-
-def pour(connection, data, most):
-    """Sends `data` over and over, reading nothing. Gives how much went before a stop."""
-    sent = 0
-    connection.socket.settimeout(2)
-    with suppress(TimeoutError, *CLOSED):
-        while sent < most:
-            connection.socket.sendall(data)
-            sent += len(data)
-    connection.socket.settimeout(DEADLINE)
-    return sent
 
 
 def test_a_send_that_fails_here_does_not_break_another_connection(besiege):
@@ -303,38 +288,126 @@ def test_an_unread_reply_is_cut_when_it_has_been_idle(besiege, client):
 
 @pytest.mark.parametrize("origin", VERSIONS)
 def test_unread_replies_on_many_streams(besiege, origin):
-    """Under the default caps, which let one sandbox have four times as many."""
+    """Later ones get smaller buffers, so none need be refused."""
     siege = besiege(origin, cap=512 * MIB)
     replies = []
 
-    with siege.watch(growth=UNREAD + 64 * MIB):
+    with siege.watch(growth=192 * MIB):
         for _ in range(4):
             connection = siege.connect("h2")
             connection.granting = False
             batch = [connection.start(f"/bytes/{GIB}") for _ in range(256)]
             replies += map(connection.head, batch)
         siege.origin_is_held_back()
-        # Each counts as the 512 KiB that its origin may send ahead. The rest are refused or cut.
-        excess = len(replies) - UNREAD // (MIB // 2)
-        wait_for(lambda: len(siege.gateway.audit("response", code="overloaded")) >= excess, "a cap")
 
-    assert set(outcomes(replies)) <= {"open", "overloaded", "broken"}
+    assert outcomes(replies) == {"open": 1024}
+
+
+def test_unread_replies_on_many_connections(besiege):
+    siege = besiege("http/1.1", cap=512 * MIB)
+
+    with siege.watch(growth=96 * MIB):
+        for _ in range(400):
+            connection = siege.connect("http/1.1", narrow=True)
+            assert connection.head(connection.start(f"/bytes/{GIB}")).status == 200
+        siege.origin_is_held_back()
 
 
 def test_unread_replies_that_are_small_enough_to_be_over(besiege):
-    """Each leaves its origin at once, and so is no longer a request in flight."""
-    siege, path = besiege("h2", cap=512 * MIB), "/bytes/120000"
+    """Each leaves its origin at once, and is still a request in flight until it is written."""
+    siege, path = besiege("h2", "--max-per-sandbox=300"), "/bytes/20000"
 
-    with siege.watch(growth=UNREAD + 96 * MIB):
-        for number in range(1, 13):
+    with siege.watch(growth=48 * MIB):
+        for number in range(1, 4):
             connection = siege.connect("h2", narrow=True)
             for _ in range(250):
-                connection.send(frames.credit(connection.start(path).stream, MIB))
-            wait_for(lambda: siege.origin.seen[path] == 250 * number, "the requests")
+                connection.start(path)
+            wait_for(lambda: len(siege.gateway.audit("request", path=path)) >= 100 * number, "some")
         siege.origin_is_held_back()
 
-    records = siege.gateway.audit("response")
-    assert {record["code"] for record in records} == {None, "overloaded"}
+    assert siege.gateway.audit("request", code="overloaded")
+    assert 300 <= siege.origin.seen[path] < 400
+
+
+def test_unread_refusals(besiege):
+    """They are no requests in flight, and each connection may have 256."""
+    siege, connections = besiege("http/1.1"), []
+
+    with siege.watch(growth=96 * MIB):
+        for _ in range(64):
+            connections.append(connection := siege.connect("h2"))
+            connection.send(frames.frame(frames.SETTINGS, 0, 0, b"\0\4\0\0\0\0"))
+            requests = [connection.request("/admin") for _ in range(250)]
+            connection.send(b"".join(head for _, head in requests))
+            connection.read_until(lambda: all(reply.status for reply, _ in requests))
+
+    assert connections[0].reusable and not connections[-1].reusable
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_unfinished_headers_on_many_connections(besiege, version):
+    siege = besiege("http/1.1", "--head-timeout=10m")
+
+    with siege.watch(growth=48 * MIB):
+        for _ in range(400):
+            connection = siege.connect(version)
+            if version == "h2":
+                leave_block_unfinished(connection)
+            else:
+                connection.send(b"GET /ok HTTP/1.1\r\nX: " + b"x" * 60_000)
+        wait_for(lambda: siege.gateway.audit("request", code="overloaded"), "a refusal")
+        wait_for(lambda: siege.gateway.metric("connections") < 250, "the rest to be closed")
+        with closing(siege.bystander.connect("h2")) as honest:
+            reply, head = honest.request("/ok", fields={"x-large": "x" * 40_000})
+            honest.send(head)
+            assert honest.finish(reply).outcome == "200"
+
+
+def test_unfinished_header_blocks_time_out(besiege):
+    siege = besiege("http/1.1", "--head-timeout=3s")
+    silent, busy, halved, patient = connections = [siege.connect("h2") for _ in range(4)]
+    assert outcomes(connection.fetch("/ok") for connection in connections) == {"200": 4}
+
+    leave_block_unfinished(silent, 3)
+    busy.head(busy.start("/stream/never"))
+    busy.send(frames.frame(frames.HEADERS, 0, 5, b"\x82"))
+    halved.send(halved.request("/ok")[1][:-1])
+
+    for connection in [silent, busy, halved]:
+        connection.read_until(lambda: False)
+    assert len(siege.gateway.audit("request", sandbox="suspect", code="bad_request")) == 3
+    assert patient.fetch("/ok").outcome == "200"
+
+
+def test_many_requests_with_large_headers(besiege):
+    siege, replies = besiege("http/1.1"), []
+    fields = {f"x-{number}": "x" * 3000 for number in range(20)}
+
+    with siege.watch(growth=96 * MIB):
+        for _ in range(3):
+            connection = siege.connect("h2")
+            for _ in range(180):
+                reply, head = connection.request("/stream/never", fields=fields)
+                connection.send(head)
+                replies.append(connection.head(reply))
+
+    assert set(Counter(reply.status for reply in replies)) == {200, 503}
+
+
+def test_stalled_uploads_on_many_connections(besiege):
+    siege = besiege("h2", cap=512 * MIB)
+
+    with siege.watch(growth=96 * MIB):
+        uploads = [siege.connect("http/1.1", narrow=True) for _ in range(400)]
+        for connection in uploads:
+            connection.start("/hold/uploads", MIB)
+            connection.socket.setblocking(False)
+        wait_for(lambda: siege.origin.seen["/hold/uploads"] == 400, "the uploads")
+        for _ in range(10):
+            for connection in uploads:
+                with suppress(ssl.SSLWantWriteError):
+                    connection.socket.send(bytes(65536))
+            siege.others_are_served()
 
 
 def test_uploads_that_the_origin_never_reads(besiege):
@@ -359,8 +432,8 @@ def test_such_uploads_on_many_connections(besiege, length):
     siege = besiege("h2", cap=512 * MIB)
     uploads = []
 
-    with siege.watch(growth=UNREAD + 96 * MIB):
-        for _ in range(24):
+    with siege.watch(growth=UPLOADS + KEPT + 96 * MIB):
+        for _ in range(56):
             connection = siege.connect("h2")
             batch = [connection.start("/hold/uploads", length) for _ in range(30)]
             for _ in range(3):
@@ -370,17 +443,30 @@ def test_such_uploads_on_many_connections(besiege, length):
                     if reply.outcome == "open":
                         connection.send(connection.codec.data(reply.stream, bytes(MIB))[0])
             uploads += batch
-        # Each counts as the 512 KiB that it may send ahead.
-        excess = len(uploads) - UNREAD // (MIB // 2)
-        wait_for(lambda: len(siege.gateway.audit("response", code="overloaded")) >= excess, "a cap")
+        wait_for(lambda: siege.gateway.audit("response", code="overloaded"), "a cap")
         assert siege.bystander.fetch("h2", "/ok", bytes(MIB)).body == b"%d" % MIB
 
-    assert set(outcomes(uploads)) <= {"open", "overloaded"}
+    assert set(outcomes(uploads)) <= {"open", "overloaded", "broken"}
+
+
+def test_such_uploads_in_frames_of_one_byte(besiege):
+    """Each frame takes far more memory than it takes of the window."""
+    siege = besiege("h2", cap=512 * MIB)
+
+    with siege.origin.frozen():
+        for _ in range(150):
+            connection = siege.connect("h2")
+            stream = connection.start("/ok", GIB).stream
+            connection.send(frames.frame(frames.DATA, 0, stream, b"x") * 4000)
+        audit = siege.gateway.audit
+        wait_for(lambda: any(audit(it, code="overloaded") for it in ["request", "response"]), "a cap")
+
+    assert siege.bystander.fetch("h2", "/ok", bytes(MIB)).body == b"%d" % MIB
 
 
 @pytest.mark.parametrize("pieces", [[b"12345"], [b"12", b"345", b""]], ids=["whole", "in_pieces"])
 def test_small_uploads_of_no_stated_length_count_for_little(besiege, pieces):
-    """As gRPC calls are. At 512 KiB each, only 320 could wait for their origin to answer a dial."""
+    """As gRPC calls are. They wait here for their origin to answer a dial."""
     siege, calls = besiege("h2"), []
 
     def body(stream):

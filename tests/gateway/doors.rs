@@ -174,8 +174,9 @@ fn the_proxy_port_can_speak_tls_and_takes_a_renewed_certificate() {
 }
 
 fn behind(parent: &RawOrigin, origin: &Origin, flags: &str) -> Gateway {
-    let policy =
-        api(origin.address, RULES) + "  plain: { hosts: ['http://c.test'], allow: [GET /**] }\n";
+    let policy = api(origin.address, RULES)
+        + "  plain: { hosts: ['http://c.test'], upstream: { networks: [127.0.0.1/32] }, \
+           allow: [GET /**] }\n";
     Setup::new(&policy)
         .file("password", "\u{feff}s3cret:pw\r\n")
         .flags(&format!(
@@ -203,7 +204,6 @@ fn a_parent_proxy_gets_the_name_and_the_login() {
     assert_lacks(&inside, "Authorization");
     wire.send("HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok");
     client.reply().assert_ok();
-    assert!(gateway.setup.dns.queries().is_empty());
 }
 
 #[test]

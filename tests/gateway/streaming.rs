@@ -45,6 +45,30 @@ fn a_slow_reply_has_no_total_deadline() {
 }
 
 #[test]
+fn a_connection_whose_request_is_held_for_approval_is_not_idle() {
+    let origin = Origin::ok();
+    let policy = api(origin.address, "ask: [POST /pay]") + "approvals: { hold: 15m }\n";
+    let flags = "--idle-timeout 3s --head-timeout 3s";
+    let gateway = Setup::new(&policy).flags(flags).start();
+    let mut clients = [Http::H1, Http::H2].map(|http| gateway.client("a.test", http));
+    let [one, two] = &mut clients;
+    let held = [one.start(post("/pay", "1")), two.start(post("/pay", "2"))];
+    let ids = [0, 1].map(|index| gateway.event("approval", index)["approval"].clone());
+
+    // Each is closed for being idle, and was opened after the held requests were sent.
+    for _ in 0..2 {
+        assert_eq!(gateway.tls_wire("a.test").rest(), "");
+    }
+    for id in ids {
+        let approve = format!("approvals approve {}", id.as_str().unwrap());
+        (gateway.setup.run_without("KEYSTILE_ADMIN", &approve)).assert_exit(0);
+    }
+    for exchange in held {
+        exchange.reply().assert_ok();
+    }
+}
+
+#[test]
 fn a_client_that_leaves_cancels_the_upstream_call() {
     for (http, server) in PAIRINGS {
         let origin = Origin::scripted(server);
@@ -167,6 +191,24 @@ mod size {
             transfer(64, writer, call.body);
             assert!(gateway.peak_memory() < before + ALLOWANCE);
         }
+    }
+
+    #[test]
+    fn a_body_past_a_sandboxs_usual_share_passes_under_a_raised_max_body() {
+        const SIZE: usize = 129 * MIB;
+        let origin = Origin::scripted(Http::H1);
+        let rules = "max_body: 1GiB\nask: [PUT /file]";
+        let gateway = Gateway::start(&api(origin.address, rules));
+        let mut client = gateway.client("a.test", Http::H1);
+        let (writer, exchange) = client.upload(request("PUT", "/file"), Some(SIZE as u64));
+        assert!((0..SIZE / MIB).all(|_| writer.send(vec![0; MIB])));
+        let id = gateway.event("approval", 0)["approval"].clone();
+        let approve = format!("approvals approve {}", id.as_str().unwrap());
+        (gateway.setup.run_without("KEYSTILE_ADMIN", &approve)).assert_exit(0);
+        let mut call = origin.next_call();
+        assert_eq!(call.body.rest().len(), SIZE);
+        call.stream(&[]).send("ok");
+        exchange.reply().assert_ok();
     }
 
     fn transfer(mebibytes: usize, writer: Writer, mut reader: Reader) {

@@ -281,3 +281,84 @@ fn the_gateway_ignores_its_own_proxy_variables() {
     gateway.get("/").assert_ok();
     other.assert_untouched();
 }
+
+#[test]
+fn a_resolver_that_drops_aaaa_queries_does_not_hold_up_the_a_answer() {
+    let origin = Origin::plain(Call::ok);
+    let hosts = [format!("no-aaaa.test:{}", origin.address.port())];
+    let [host] = &hosts;
+    let gateway = Gateway::start(&resolved(&hosts, "127.0.0.1/32"));
+    let ask = || gateway.wire().ask(&format!("GET http://{host}/"), host);
+    ask().assert_ok();
+    gateway.reload(&resolved(&hosts, ""));
+    ask().assert_refused(403, "private_address");
+}
+
+fn behind(parent: &RawOrigin, policy: &str) -> Gateway {
+    let flags = format!("--parent-proxy http://{}", parent.address);
+    Setup::new(policy).flags(&flags).start()
+}
+
+#[test]
+fn behind_a_parent_every_address_of_a_name_is_vetted() {
+    let parent = RawOrigin::start();
+    let hosts = ["a.test", "no-aaaa.test", "no-a.test", "dual.test"].map(String::from);
+    let gateway = behind(&parent, &resolved(&hosts, ""));
+    let ask = |host| gateway.wire().ask(&format!("GET http://{host}/"), host);
+    for host in &hosts {
+        ask(host).assert_refused(403, "private_address");
+    }
+    // The parent might pick the one that is not listed.
+    gateway.reload(&resolved(&hosts, "127.0.0.1/32"));
+    ask("dual.test").assert_refused(403, "private_address");
+    parent.assert_untouched();
+}
+
+#[test]
+fn a_name_that_only_the_parent_can_resolve_goes_to_it() {
+    let parent = RawOrigin::start();
+    let hosts = ["missing.test", "silent.test"].map(String::from);
+    let gateway = behind(&parent, &resolved(&hosts, ""));
+    for host in &hosts {
+        let mut client = gateway.wire();
+        client.send(format!(
+            "GET http://{host}/ HTTP/1.1\r\nHost: {host}\r\n\r\n"
+        ));
+        let mut wire = parent.accept();
+        assert_has(&wire.head(), &format!("CONNECT {host}:80 "));
+        wire.send("HTTP/1.1 200 OK\r\n\r\n").head();
+        wire.send("HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok");
+        client.reply().assert_ok();
+    }
+}
+
+#[test]
+fn an_origin_that_pauses_reading_meets_only_the_services_timeout() {
+    for server in [Http::H1, Http::H2] {
+        let origin = Origin::scripted(server);
+        let policy = with_timeouts(&api(origin.address, ALLOW_ALL), "response: 2s");
+        let gateway = Gateway::start(&policy);
+        let mut client = gateway.client("a.test", Http::H2);
+        let (upload, exchange) = client.upload(request("PUT", "/"), None);
+        std::thread::spawn(move || while upload.send(vec![0; MIB]) {});
+        let _unread = origin.next_call();
+        exchange.reply().assert_refused(504, "upstream_timeout");
+    }
+}
+
+#[test]
+fn a_large_upload_that_stalls_holds_up_no_other_client_of_its_sandbox() {
+    let origin = Origin::scripted(Http::H2);
+    let gateway = Gateway::start(&api(origin.address, ALLOW_ALL));
+    let mut stalled = gateway.client("a.test", Http::H1);
+    let (upload, _exchange) = stalled.upload(request("PUT", "/"), Some(64 * MIB as u64));
+    // More than the origin's window for the whole connection.
+    upload.send(vec![0; 2 * MIB]);
+    let _unread = origin.next_call();
+
+    let mut other = gateway.client("a.test", Http::H1);
+    let exchange = other.start(post("/", &"x".repeat(MIB / 2)));
+    origin.next_call().ok();
+    exchange.reply().assert_ok();
+    assert_eq!(origin.connections(), 2);
+}

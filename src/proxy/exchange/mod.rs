@@ -19,6 +19,7 @@ use http::{HeaderMap, Method, StatusCode};
 
 use super::client::{Client, Quiet};
 use super::peer::Peer;
+use super::share::{Buffers, Charge};
 use super::visitor::Visitor;
 use super::{Gateway, Snapshot};
 use crate::audit::{Id, Verdict};
@@ -29,8 +30,9 @@ use crate::message::{BoxError, is_bodiless};
 use crate::policy::{Auth, Permit, Service};
 use crate::refusal::Refusal;
 use crate::sandbox::Sandbox;
+use crate::stream::BufferSize;
 use crate::target::{Host, Target};
-use crate::upstream::{Failure, READ_AHEAD};
+use crate::upstream::{Failure, Sender};
 
 pub struct Exchange {
     pub id: Id,
@@ -40,6 +42,8 @@ pub struct Exchange {
     hides_path: bool,
     approval: Option<Arc<str>>,
     _places: [Place; 2],
+    _head_charge: Option<Box<Charge>>,
+    buffers: Buffers,
     pub ticket: Ticket,
     subject: Subject,
     service: Option<Arc<Service>>,
@@ -57,6 +61,7 @@ pub struct Exchange {
     status: AtomicU16,
     bytes_up: AtomicU64,
     bytes_down: AtomicU64,
+    queued: AtomicUsize,
     pub hits: mask::Hits,
     sent: AtomicBool,
     complete: AtomicBool,
@@ -74,6 +79,7 @@ pub struct Clearance {
     pub hides_path: bool,
     pub approval: Option<Arc<str>>,
     pub places: [Place; 2],
+    pub head_charge: Option<Box<Charge>>,
     pub ticket: Ticket,
 }
 
@@ -126,16 +132,20 @@ impl Exchange {
             hides_path,
             approval,
             places,
+            head_charge,
             ticket,
         } = clearance;
+        let cap = snapshot.cap_per_sandbox(&client.gateway.settings);
         let exchange = Arc::new(Self {
             id,
             gateway: client.gateway.clone(),
             peer: client.peer.clone(),
+            buffers: visitor.share.request_buffers(cap),
             visitor,
             hides_path,
             approval,
             _places: places,
+            _head_charge: head_charge,
             ticket,
             subject,
             // As if it had none, so that one set since the verdict cannot be missed.
@@ -157,6 +167,7 @@ impl Exchange {
             status: AtomicU16::new(0),
             bytes_up: AtomicU64::new(0),
             bytes_down: AtomicU64::new(0),
+            queued: AtomicUsize::new(0),
             hits: mask::Hits::default(),
             complete: AtomicBool::new(false),
             cut: OnceLock::new(),
@@ -197,8 +208,15 @@ impl Exchange {
         })
     }
 
+    pub fn sender(&self) -> Sender<'_> {
+        Sender {
+            tenant: &self.visitor.share.upstream,
+            buffers: self.buffers(),
+            sent: &self.sent,
+        }
+    }
+
     pub fn sending(&self) {
-        self.sent.store(true, Relaxed);
         self.gateway
             .metrics
             .added_latency
@@ -222,17 +240,30 @@ impl Exchange {
         Poll::Ready(Ok(()))
     }
 
-    /// Charges the sandbox for memory that waits for it, or for the origin, to read on.
-    pub fn unread(&self, bytes: usize) -> Result<Place, Refusal> {
-        let Gateway {
-            snapshot, settings, ..
-        } = &*self.gateway;
-        (self.visitor.share).unread(bytes, snapshot.load().cap_per_sandbox(settings))
+    pub fn buffers(&self) -> BufferSize {
+        self.buffers.size
     }
 
-    /// The same for as much of a body, which may be of unknown size, as can be sent ahead.
-    pub fn unread_body(&self, size: Option<u64>) -> Result<Place, Refusal> {
-        self.unread(size.unwrap_or(u64::MAX).min(READ_AHEAD.into()) as usize)
+    /// Notes bytes of the reply that wait in a queue for the client.
+    pub fn enqueue(&self, bytes: usize) {
+        self.queued.fetch_add(bytes, Relaxed);
+    }
+
+    /// Wakes whoever waits in `poll_cut`, if that makes room.
+    pub fn dequeue(&self, bytes: usize) {
+        let before = self.queued.fetch_sub(bytes, Relaxed);
+        if (before - bytes..before).contains(&self.max_queued()) {
+            self.waker.wake();
+        }
+    }
+
+    pub fn is_queue_full(&self) -> bool {
+        self.queued.load(Relaxed) > self.max_queued()
+    }
+
+    /// Leaves room to read one batch while another goes out.
+    fn max_queued(&self) -> usize {
+        self.buffers().batch() * 3 / 2
     }
 
     pub fn received(&self, bytes: &[u8]) {
@@ -246,6 +277,7 @@ impl Exchange {
         self.ticket.finish(End::Complete);
     }
 
+    /// Whether the origin may have begun the request.
     pub fn was_sent(&self) -> bool {
         self.sent.load(Relaxed)
     }

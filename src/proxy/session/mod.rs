@@ -1,5 +1,7 @@
 //! Speaks HTTP with a client, and follows the connection through CONNECT, TLS and upgrades.
 
+mod caps;
+mod frames;
 mod one;
 mod two;
 
@@ -12,11 +14,16 @@ use http_body_util::BodyExt;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::timeout;
 
+pub use frames::FRAME_OVERHEAD;
+
 use super::client::Client;
 use super::connect::Handoff;
+use super::report::{self, Asked, Who};
 use super::scope::Scope;
+use crate::audit::Id;
 use crate::message::BoxError;
 use crate::rare::rare;
+use crate::refusal::Refusal;
 use crate::stream::Stream;
 use crate::upstream;
 
@@ -39,6 +46,12 @@ pub async fn serve(client: &Arc<Client>, first: Stage) {
             Stage::Handed(stream, handoff) => rare(handoff.run(client, stream)).await,
         };
     }
+}
+
+/// Records a refusal that ends the connection, where there is no request to refuse.
+async fn record(client: &Client, scope: &Scope, refusal: &Refusal) -> Id {
+    let (who, asked) = (Who::of(client, None), Asked::within(scope));
+    report::refusal(&client.gateway, who, asked, refusal).await
 }
 
 /// No body costs no allocation.

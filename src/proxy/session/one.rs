@@ -8,16 +8,19 @@ use std::task::{Context, Poll};
 
 use http::{Method, Request, Version};
 
-use super::{Stage, boxed, close};
+use super::{Stage, boxed, close, record};
 use crate::http1::{Body, Error, Server};
 use crate::proxy::client::Client;
 use crate::proxy::connect::{self, Handoff};
-use crate::proxy::report::{self, Asked, Who};
 use crate::proxy::scope::Scope;
+use crate::proxy::share::{Charge, Memory};
 use crate::proxy::{answer, hop, pipeline};
 use crate::rare::rare;
 use crate::refusal::Refusal;
 use crate::stream::Stream;
+
+/// Unfinished headers under this size are covered by the cap on connections.
+const SMALL_HEAD: usize = 4096;
 
 /// Why a connection has no further request.
 enum End {
@@ -31,8 +34,10 @@ enum End {
 
 pub async fn serve(client: &Client, stream: Stream, scope: Arc<Scope>) -> Option<Stage> {
     let mut server = Server::new(stream, hop::MAX_HEAD);
+    server.follow(client.controls.clone());
     let end = loop {
-        let first = match poll_fn(|cx| poll_next(client, &mut server, cx)).await {
+        let (reading, mut charge) = (&mut server, None);
+        let first = match poll_fn(move |cx| poll_next(client, reading, &mut charge, cx)).await {
             Ok(request) => request,
             Err(end) => break end,
         };
@@ -65,7 +70,7 @@ async fn until_lull(
             server.unless_gone(opening).await
         } else {
             if request.version() == Version::HTTP_10 {
-                client.close_means_end.store(true, Relaxed);
+                client.controls.close_means_end.store(true, Relaxed);
             }
             let handling = pin!(pipeline::handle(client, scope, request.map(boxed)));
             server.unless_gone(handling).await
@@ -79,7 +84,8 @@ async fn until_lull(
         if !persists {
             return Err(End::Orderly);
         }
-        let next = poll_fn(|cx| match poll_next(client, server, cx) {
+        let mut charge = None;
+        let next = poll_fn(|cx| match poll_next(client, server, &mut charge, cx) {
             Poll::Pending if client.is_lulled() => Poll::Ready(None),
             next => next.map(Some),
         });
@@ -90,9 +96,11 @@ async fn until_lull(
     }
 }
 
+/// `charge` is for what has come of the request so far.
 fn poll_next(
     client: &Client,
     server: &mut Server,
+    charge: &mut Option<Box<Charge>>,
     cx: &mut Context<'_>,
 ) -> Poll<Result<Request<Body>, End>> {
     let end = match server.poll_request(cx) {
@@ -102,9 +110,17 @@ fn poll_next(
         Poll::Ready(Err(Error::Malformed(why))) => End::Refused(Refusal::BadRequest(
             format!("it is not valid HTTP/1.1 ({why})").into(),
         )),
-        Poll::Ready(Err(Error::Io(_))) if !client.close_means_end.load(Relaxed) => End::Abrupt,
+        Poll::Ready(Err(Error::Io(_))) if !client.controls.close_means_end.load(Relaxed) => {
+            End::Abrupt
+        }
         Poll::Ready(Err(_)) => End::Orderly,
-        Poll::Pending if server.has_begun() => {
+        Poll::Pending if server.begun() > 0 => {
+            if server.begun() >= SMALL_HEAD {
+                let nothing = || Box::new(client.charge(Memory::UnfinishedHeads));
+                // The buffer grows by doubling.
+                let size = 2 * server.begun() + client.controls.batch();
+                (charge.get_or_insert_with(nothing).set(size)).map_err(End::Refused)?;
+            }
             client.awaited.store(true, Relaxed);
             return client
                 .poll_late(cx)
@@ -117,7 +133,6 @@ fn poll_next(
 
 async fn refuse(client: &Client, scope: &Scope, stream: Stream, refusal: Refusal) {
     client.awaited.store(false, Relaxed);
-    let (who, asked) = (Who::of(client, None), Asked::within(scope));
-    let id = report::refusal(&client.gateway, who, asked, &refusal).await;
+    let id = record(client, scope, &refusal).await;
     close(stream, &answer::on_the_wire(&refusal, id)).await;
 }

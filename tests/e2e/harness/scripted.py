@@ -5,6 +5,7 @@ import socket
 import ssl
 import struct
 import threading
+import zlib
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Container, Iterator, Mapping
@@ -37,6 +38,8 @@ class ScriptedOrigin:
         self.scripts: dict[str, Script] = {"ok": _ok, "json": _ok, "bytes": _bytes}
         self.scripts |= {"events": _events, "hold": _hold, "stream": _stream}
         self.seen: Counter[str] = Counter()
+        # By path, the connection that last brought it.
+        self.connections: dict[str, object] = {}
         self.sent = 0
         self.gates: defaultdict[str, asyncio.Event] = defaultdict(asyncio.Event)
         self._version, self._accepted = version, accepted
@@ -133,6 +136,7 @@ class ScriptedOrigin:
                 task.cancel()
 
     async def _answer(self, call: "Call") -> None:
+        self.connections[call.path] = call.writer
         self.seen[call.path] += 1
         with suppress(OSError):
             if call.fields.get("authorization", "") in self._accepted:
@@ -224,9 +228,12 @@ class Http2Call(Call):
         super().__init__(origin, writer, fields)
         self.codec, self.stream = codec, stream
         self._received, self._uploaded, self._changed = 0, False, asyncio.Event()
+        self.checksum = 0
 
     def take(self, frame: frames.Frame) -> None:
-        self._received += len(frame.payload) if frame.kind == frames.DATA else 0
+        if frame.kind == frames.DATA:
+            self._received += len(frame.payload)
+            self.checksum = zlib.crc32(frame.payload, self.checksum)
         self._uploaded |= frame.ends_stream
         self._changed.set()
 

@@ -2,15 +2,42 @@
 
 import threading
 import time
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 
+from harness import frames
 from harness.gateway import Gateway
+from harness.process import DEADLINE
 from harness.scripted import EVENT, ScriptedOrigin
-from harness.wire import HOST, VERSIONS, Caller, Connection
+from harness.wire import CLOSED, HOST, VERSIONS, Caller, Connection, Reply
 
 MIB = 1 << 20
+GIB = 1 << 30
+
+
+def outcomes(replies: Iterable[Reply]) -> Counter[str]:
+    return Counter(reply.outcome for reply in replies)
+
+
+def pour(connection: Connection, data: bytes, most: int) -> int:
+    """Sends `data` over and over, reading nothing. Gives how much went before a stop."""
+    sent = 0
+    connection.socket.settimeout(2)
+    with suppress(TimeoutError, *CLOSED):
+        while sent < most:
+            connection.socket.sendall(data)
+            sent += len(data)
+    connection.socket.settimeout(DEADLINE)
+    return sent
+
+
+def leave_block_unfinished(connection: Connection, stream: int = 1) -> None:
+    """Sends 112 KiB of HTTP/2 headers, and not their end."""
+    fields = (b"\x00\x01x\x7c" + b"x" * 0x7C) * 128
+    more = frames.frame(frames.CONTINUATION, 0, stream, fields)
+    connection.send(frames.frame(frames.HEADERS, 0, stream, fields) + more * 6)
 
 
 def siege_policy(origin: ScriptedOrigin) -> dict[str, object]:

@@ -45,12 +45,15 @@ class Reply:
 
     def add(self, data: bytes) -> None:
         self.size += len(data)
-        self.body += data[: 256 * 1024 - len(self.body)]
+        if len(self.body) < 256 * 1024:
+            self.body += data[: 256 * 1024 - len(self.body)]
 
 
 class Caller:
-    def __init__(self, gateway: Gateway, token: str) -> None:
-        self.gateway, self.login = gateway, basic("agent", token)
+    def __init__(self, gateway: Gateway, token: str | None, source: str = "127.0.0.1") -> None:
+        """Without a token, it is known by the address `source`."""
+        self.gateway, self.source = gateway, source
+        self.login = basic("agent", token) if token else None
         self.trust = {version: ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT) for version in VERSIONS}
         for version, context in self.trust.items():
             context.load_verify_locations(gateway.state / "ca.pem")
@@ -72,12 +75,15 @@ class Caller:
             tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 1400)
             tcp.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 16384)
             tcp.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 16384)
+        if self.source != "127.0.0.1":
+            tcp.bind((self.source, 0))
         address, port = self.gateway.proxy.split(":")
         tcp.connect((address, int(port)))
         return tcp
 
     def connect_head(self, host: str = HOST) -> bytes:
-        return f"CONNECT {host}:443 HTTP/1.1\r\nProxy-Authorization: {self.login}\r\n\r\n".encode()
+        login = f"Proxy-Authorization: {self.login}\r\n" if self.login else ""
+        return f"CONNECT {host}:443 HTTP/1.1\r\n{login}\r\n".encode()
 
     def tunnel(self, tcp: socket.socket, host: str = HOST, sent: int = 0) -> socket.socket:
         """`sent` is how much of the CONNECT has gone already."""

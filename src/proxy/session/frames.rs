@@ -1,0 +1,197 @@
+//! Follows the frames that an HTTP/2 client sends, for what h2 holds and does not report: header
+//! blocks that never end, and small DATA frames. It changes no byte (RFC 9113 §4.1).
+
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use parking_lot::Mutex;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+
+use crate::stream::Stream;
+
+const PREFACE: usize = 24;
+const FRAME_HEADER: usize = 9;
+const DATA: u8 = 0;
+const HEADERS: u8 = 1;
+const PUSH_PROMISE: u8 = 5;
+const CONTINUATION: u8 = 9;
+const END_HEADERS: u8 = 4;
+/// About what h2 takes to hold a frame, beside its bytes.
+pub const FRAME_OVERHEAD: usize = 256;
+
+pub struct Watched<'a> {
+    pub stream: &'a mut Stream,
+    pub frames: &'a Mutex<Frames>,
+}
+
+pub struct Frames {
+    /// Of the present frame's payload.
+    left: usize,
+    header: [u8; FRAME_HEADER],
+    filled: usize,
+    /// The present frame is the last of a header block.
+    ends_block: bool,
+    blocks: u64,
+    pub unfinished: Option<HeaderBlock>,
+    /// DATA frames that are smaller than their overhead.
+    pub small: usize,
+    /// The last write had to wait for the client to read.
+    pub is_blocked: bool,
+    /// Some write has not had to.
+    pub has_written: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct HeaderBlock {
+    pub number: u64,
+    /// It has several frames, of which h2 holds the first ones decoded.
+    pub is_continued: bool,
+}
+
+impl Frames {
+    pub fn new() -> Self {
+        Self {
+            left: PREFACE,
+            header: [0; FRAME_HEADER],
+            filled: 0,
+            ends_block: false,
+            blocks: 0,
+            unfinished: None,
+            small: 0,
+            is_blocked: false,
+            has_written: false,
+        }
+    }
+
+    fn read(&mut self, mut bytes: &[u8]) {
+        loop {
+            let skipped = self.left.min(bytes.len());
+            self.left -= skipped;
+            if self.left > 0 {
+                return;
+            }
+            if self.ends_block {
+                self.unfinished = None;
+            }
+            bytes = bytes.split_at(skipped).1;
+            let (_, room) = self.header.split_at_mut(self.filled);
+            let (taken, rest) = bytes.split_at(room.len().min(bytes.len()));
+            room.split_at_mut(taken.len()).0.copy_from_slice(taken);
+            self.filled += taken.len();
+            if self.filled < FRAME_HEADER {
+                return;
+            }
+            bytes = rest;
+            self.begin_frame();
+        }
+    }
+
+    fn begin_frame(&mut self) {
+        let [high, middle, low, kind, flags, ..] = self.header;
+        self.left = u32::from_be_bytes([0, high, middle, low]) as usize;
+        self.filled = 0;
+        let has_headers = matches!(kind, HEADERS | PUSH_PROMISE | CONTINUATION);
+        self.ends_block = has_headers && flags & END_HEADERS != 0;
+        if has_headers && self.unfinished.is_none() {
+            self.blocks += 1;
+            self.unfinished = Some(HeaderBlock {
+                number: self.blocks,
+                is_continued: !self.ends_block,
+            });
+        }
+        self.small += usize::from(kind == DATA && self.left < FRAME_OVERHEAD);
+    }
+}
+
+impl Watched<'_> {
+    fn note(&self, written: Poll<io::Result<usize>>) -> Poll<io::Result<usize>> {
+        let mut frames = self.frames.lock();
+        frames.is_blocked = written.is_pending();
+        frames.has_written |= written.is_ready();
+        written
+    }
+}
+
+impl AsyncRead for Watched<'_> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let before = buf.filled().len();
+        ready!(Pin::new(&mut self.stream).poll_read(cx, buf))?;
+        self.frames.lock().read(buf.filled().split_at(before).1);
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for Watched<'_> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        let written = Pin::new(&mut self.stream).poll_write(cx, buf);
+        self.note(written)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bufs: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        let written = Pin::new(&mut self.stream).poll_write_vectored(cx, bufs);
+        self.note(written)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        self.stream.is_write_vectored()
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(cx)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn frame(kind: u8, flags: u8, length: u16) -> Vec<u8> {
+        let [high, low] = length.to_be_bytes();
+        let mut frame = vec![0, high, low, kind, flags, 0, 0, 0, 1];
+        frame.resize(FRAME_HEADER + usize::from(length), HEADERS);
+        frame
+    }
+
+    #[test]
+    fn a_block_is_unfinished_until_its_last_byte_however_the_bytes_come() {
+        let bytes = [
+            vec![HEADERS; PREFACE],
+            frame(HEADERS, END_HEADERS, 0),
+            frame(DATA, END_HEADERS, 300),
+            frame(DATA, 0, 1),
+            frame(HEADERS, 0, 20),
+            frame(CONTINUATION, 0, 0),
+            frame(CONTINUATION, END_HEADERS, 5),
+        ]
+        .concat();
+        let (last, most) = bytes.split_last().unwrap();
+        for size in 1..=bytes.len() {
+            let mut frames = Frames::new();
+            most.chunks(size).for_each(|piece| frames.read(piece));
+            let block = HeaderBlock {
+                number: 2,
+                is_continued: true,
+            };
+            assert_eq!((frames.unfinished, frames.small), (Some(block), 1));
+            frames.read(&[*last]);
+            assert_eq!(frames.unfinished, None);
+        }
+    }
+}
