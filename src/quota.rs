@@ -39,16 +39,57 @@ pub struct Limit {
 }
 
 /// Patterns of model names, the most specific first.
-#[derive(Debug, Default)]
-pub struct Prices(Vec<(String, Price)>);
+#[derive(Clone, Debug, Default)]
+pub struct Prices(Arc<[(String, Price)]>);
 
-/// For a million tokens.
-#[derive(Clone, Copy, Debug, PartialEq)]
+/// For a million tokens. What is absent follows from what the vendor publishes.
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Price {
     pub input: u64,
     pub output: u64,
     pub cache_read: u64,
     pub cache_write: u64,
+    pub cache_write_long: Option<u64>,
+    pub audio_input: Option<u64>,
+    pub audio_output: Option<u64>,
+    pub image_input: Option<u64>,
+    pub image_output: Option<u64>,
+    /// For a thousand searches.
+    pub search: Option<u64>,
+    /// By the name, in lower case, of a service tier, speed or region.
+    pub tiers: Vec<(String, Multiple)>,
+    pub long_context: Option<LongContext>,
+}
+
+/// It applies to the whole of a call whose input is `above` so many tokens.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct LongContext {
+    pub above: u64,
+    pub input: Multiple,
+    pub output: Multiple,
+}
+
+/// A factor on a price, in ten-thousandths.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Multiple(u64);
+
+impl Multiple {
+    pub const ONE: Self = Self::percent(100);
+    /// Of the input price. Anthropic and OpenAI agree on it.
+    pub const CACHE_WRITE: Self = Self::percent(125);
+
+    pub const fn percent(percent: u64) -> Self {
+        Self(percent * 100)
+    }
+
+    pub fn parse(text: &str) -> Result<Self, &'static str> {
+        let multiple = decimal(text, Self::ONE.0).map(Self);
+        multiple.ok_or("expected a multiple of the base price, such as `2` or `0.5`")
+    }
+
+    pub fn of(self, amount: u128) -> u128 {
+        (amount.checked_mul(self.0.into())).map_or(u128::MAX, |it| it.div_ceil(Self::ONE.0.into()))
+    }
 }
 
 impl Limit {
@@ -152,16 +193,21 @@ impl Prices {
             let stars = pattern.matches('*').count();
             (std::cmp::Reverse(pattern.len() - stars), stars > 0)
         });
-        Self(prices)
+        Self(prices.into())
     }
 
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
-    pub fn of(&self, model: &str) -> Option<Price> {
+    pub fn of(&self, model: &str) -> Option<&Price> {
         let mut prices = self.0.iter();
-        prices.find_map(|(pattern, price)| matches(pattern, model).then_some(*price))
+        prices.find_map(|(pattern, price)| matches(pattern, model).then_some(price))
+    }
+
+    pub fn dearest(&self) -> Option<&Price> {
+        let prices = self.0.iter().map(|(_, price)| price);
+        prices.max_by_key(|price| (price.output, price.input))
     }
 }
 

@@ -108,6 +108,10 @@ pub struct Service {
     pub limits: List<Limit>,
     /// Whose usage reports `tokens` and `spend` limits read.
     pub meter: Option<At<Meter>>,
+    /// Hosts that a model's vendor may be asked to contact; `**` is any. Default with a `meter`: none.
+    pub vendor_fetch: List<String>,
+    /// JSON keys whose text is overwritten in replies, as `key` or `parent.key`. Adds to a preset's.
+    pub mask_fields: List<String>,
     /// The largest body that is held in order to read it. Default: 32MiB.
     pub max_body: Option<At<Text>>,
     /// Look for secrets in what goes out. Default: do not.
@@ -177,6 +181,8 @@ pub struct Strip {
     pub headers: List<String>,
     /// Names of query parameters.
     pub query: List<String>,
+    /// Names of top-level fields of a form, multipart or JSON body.
+    pub body: List<String>,
 }
 
 #[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]

@@ -10,7 +10,7 @@ use super::error::Fault;
 use super::file::Text;
 use super::values;
 use super::yaml::{At, List, Map};
-use crate::quota::{self, Measure, Prices};
+use crate::quota::{self, Measure, Multiple, Prices};
 
 /// One of requests, concurrent, upload, tokens, spend and refusals, with its period and scope.
 #[derive(Default, Deserialize, JsonSchema)]
@@ -60,8 +60,39 @@ pub struct Price {
     output: At<Text>,
     /// Input read from the provider's cache. Default: as input.
     cache_read: Option<At<Text>>,
-    /// Input written to the provider's cache. Default: as input.
+    /// Input written to the provider's cache. Default: 1.25 times input.
     cache_write: Option<At<Text>>,
+    /// The same with the longer lifetime. Default: 2 times input for an hour, 2.5 times for OpenAI's 12.
+    cache_write_long: Option<At<Text>>,
+    /// Audio that is sent. Without it, `spend` refuses such a call.
+    audio_input: Option<At<Text>>,
+    /// Audio that is generated. Without it, `spend` refuses such a call.
+    audio_output: Option<At<Text>>,
+    /// Images that are sent. Default: as input.
+    image_input: Option<At<Text>>,
+    /// Images and video that are generated. Without it, `spend` refuses such a call.
+    image_output: Option<At<Text>>,
+    /// A thousand web searches. Default: the vendor's fee in US dollars.
+    search: Option<At<Text>>,
+    /// Multiples of these prices by service tier, speed or region, such as `priority: 2`. Default: the vendor's.
+    #[serde(default)]
+    tiers: Map<At<Text>>,
+    /// The surcharge on a call with much input. Default: the vendor's for this model.
+    long_context: Option<LongContext>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(
+    deny_unknown_fields,
+    expecting = "`above`, and multiples for `input` and `output`"
+)]
+struct LongContext {
+    /// It applies to a call with more input tokens than this.
+    above: At<Text>,
+    /// The multiple of the prices for input and the cache.
+    input: At<Text>,
+    /// The multiple of the prices for output.
+    output: At<Text>,
 }
 
 /// What a list of limits hangs on. A reload finds their counts again by these names.
@@ -159,16 +190,48 @@ pub fn prices(typed: &Map<Price>) -> Result<Prices, Fault> {
             let why = "expected a model's name, in which `*` stands for anything";
             return Err(pattern.at.fault(why));
         }
-        let money = |text| amount(Measure::Spend, text);
-        let price = quota::Price {
-            input: money(&price.input)?,
-            output: money(&price.output)?,
-            cache_read: money(price.cache_read.as_ref().unwrap_or(&price.input))?,
-            cache_write: money(price.cache_write.as_ref().unwrap_or(&price.input))?,
-        };
-        Ok((pattern.value.clone(), price))
+        Ok((pattern.value.clone(), compile_price(price)?))
     });
     each.collect::<Result<_, _>>().map(Prices::new)
+}
+
+fn compile_price(price: &Price) -> Result<quota::Price, Fault> {
+    let money = |text| amount(Measure::Spend, text);
+    let optional = |text: &Option<At<Text>>| {
+        text.as_ref()
+            .map(|text| amount(Measure::Spend, text))
+            .transpose()
+    };
+    let multiple = |text: &At<Text>| text.read(|text| Multiple::parse(&text.0));
+    let tier = |(name, text): &(At<String>, _)| Ok((name.to_ascii_lowercase(), multiple(text)?));
+    let long_context = |typed: &LongContext| {
+        Ok::<_, Fault>(quota::LongContext {
+            above: amount(Measure::Tokens, &typed.above)?,
+            input: multiple(&typed.input)?,
+            output: multiple(&typed.output)?,
+        })
+    };
+    let input = money(&price.input)?;
+    let cache_write = Multiple::CACHE_WRITE.of(input.into()).try_into();
+    Ok(quota::Price {
+        input,
+        output: money(&price.output)?,
+        cache_read: optional(&price.cache_read)?.unwrap_or(input),
+        cache_write: optional(&price.cache_write)?.unwrap_or(cache_write.unwrap_or(u64::MAX)),
+        cache_write_long: optional(&price.cache_write_long)?,
+        audio_input: optional(&price.audio_input)?,
+        audio_output: optional(&price.audio_output)?,
+        image_input: optional(&price.image_input)?,
+        image_output: optional(&price.image_output)?,
+        search: optional(&price.search)?,
+        tiers: price
+            .tiers
+            .0
+            .iter()
+            .map(tier)
+            .collect::<Result<_, Fault>>()?,
+        long_context: price.long_context.as_ref().map(long_context).transpose()?,
+    })
 }
 
 fn amount(measure: Measure, text: &At<Text>) -> Result<u64, Fault> {

@@ -114,10 +114,30 @@ impl Base {
     }
 }
 
-fn merge(own: file::Service, mut base: file::Service) -> file::Service {
-    fn or<T>(own: yaml::List<T>, base: yaml::List<T>) -> yaml::List<T> {
-        if own.at.is_some() { own } else { base }
+fn or<T>(own: yaml::List<T>, base: yaml::List<T>) -> yaml::List<T> {
+    if own.at.is_some() { own } else { base }
+}
+
+/// Each of its lists is replaced apart, so that naming a header does not let a query's key pass.
+pub(super) fn merge_strip(
+    own: Option<yaml::At<file::Strip>>,
+    base: Option<yaml::At<file::Strip>>,
+) -> Option<yaml::At<file::Strip>> {
+    match (own, base) {
+        (Some(yaml::At { value: own, at }), Some(yaml::At { value: base, .. })) => {
+            let value = file::Strip {
+                headers: or(own.headers, base.headers),
+                query: or(own.query, base.query),
+                body: or(own.body, base.body),
+            };
+            Some(yaml::At { value, at })
+        }
+        (own, base) => own.or(base),
     }
+}
+
+fn merge(own: file::Service, mut base: file::Service) -> file::Service {
+    base.mask_fields.items.extend(own.mask_fields.items);
     let mut allow = or(own.allow, base.allow);
     allow.items.extend(own.also_allow.items);
     base.deny.items.extend(own.deny.items);
@@ -127,7 +147,9 @@ fn merge(own: file::Service, mut base: file::Service) -> file::Service {
         inject: own.inject.or(base.inject),
         meter: own.meter.or(base.meter),
         auth: own.auth.or(base.auth),
-        strip: own.strip.or(base.strip),
+        strip: merge_strip(own.strip, base.strip),
+        vendor_fetch: or(own.vendor_fetch, base.vendor_fetch),
+        mask_fields: base.mask_fields,
         cookies: own.cookies.or(base.cookies),
         encoded_slash: own.encoded_slash.or(base.encoded_slash),
         timeouts: own.timeouts.or(base.timeouts),

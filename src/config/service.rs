@@ -8,7 +8,7 @@ use super::context::Context;
 use super::error::{Fault, Position};
 use super::file::{self, EncodedSlash, Rule};
 use super::limits::On;
-use super::preset::Base;
+use super::preset::{Base, merge_strip};
 use super::values;
 use super::yaml::{At, List};
 use crate::inspect::BODY_LIMIT;
@@ -57,7 +57,14 @@ pub fn apply_preset(
     }
     fill(&mut typed.meter, base.meter, at);
     fill(&mut typed.auth, base.auth, at);
-    fill(&mut typed.strip, base.strip, at);
+    typed.strip = merge_strip(
+        typed.strip.take(),
+        base.strip.map(|strip| At { at, ..strip }),
+    );
+    if typed.vendor_fetch.at.is_none() {
+        typed.vendor_fetch = base.vendor_fetch;
+    }
+    typed.mask_fields.items.extend(base.mask_fields.items);
     fill(&mut typed.cookies, base.cookies, at);
     fill(&mut typed.encoded_slash, base.encoded_slash, at);
     if typed.upstream.as_ref().is_none_or(|u| u.timeouts.is_none()) {
@@ -110,6 +117,8 @@ pub fn compile(
         upstream: upstream(typed, context)?,
         limits: context.counters.compile(On::Service(name), &typed.limits)?,
         meter: typed.meter.as_deref().copied(),
+        vendor_fetch: vendor_fetch(typed)?,
+        mask_fields: each(&typed.mask_fields, field_name)?.into(),
         max_body: (typed.max_body.as_ref()).map_or(Ok(BODY_LIMIT), |size| size.read(max_body))?,
         leak_guard: typed.leak_guard.as_deref().copied(),
         quiet: name.read(|_| preset.quiet.iter().map(|text| Quiet::parse(text)).collect())?,
@@ -132,6 +141,8 @@ fn check_tunnel(typed: &file::Service) -> Result<(), Fault> {
         ("insecure_http", at(&typed.insecure_http)),
         ("encoded_slash", at(&typed.encoded_slash)),
         ("meter", at(&typed.meter)),
+        ("vendor_fetch", typed.vendor_fetch.at),
+        ("mask_fields", typed.mask_fields.at),
         ("max_body", at(&typed.max_body)),
         ("leak_guard", at(&typed.leak_guard)),
         ("allow", typed.allow.at),
@@ -238,10 +249,28 @@ fn max_body(size: &file::Text) -> Result<usize, &'static str> {
         .ok_or("expected a size from 1 byte to 1GiB")
 }
 
+/// A `meter` says that the service is a model's vendor.
+fn vendor_fetch(typed: &file::Service) -> Result<Option<Vec<Names>>, Fault> {
+    let hosts = each(&typed.vendor_fetch, |text| match text.contains('/') {
+        true => Err("`vendor_fetch` takes host names, without scheme, port or path".into()),
+        false => Names::parse(text),
+    })?;
+    let is_on = typed.vendor_fetch.at.is_some() || typed.meter.is_some();
+    Ok(Some(hosts).filter(|hosts| is_on && !hosts.contains(&Names::All)))
+}
+
+fn field_name(text: &str) -> Result<String, &'static str> {
+    if !(1..=128).contains(&text.len()) || text.starts_with('/') || text.contains('*') {
+        return Err("expected a JSON key, such as `client_secret`, or `parent.key`");
+    }
+    Ok(text.to_owned())
+}
+
 fn strip(typed: &file::Strip) -> Result<Strip, Fault> {
     Ok(Strip {
         headers: each(&typed.headers, values::header)?,
         query: each(&typed.query, |n| values::parameter(n).map(str::to_owned))?,
+        body: each(&typed.body, |n| values::parameter(n).map(str::to_owned))?,
     })
 }
 

@@ -1,9 +1,10 @@
 //! Removes the credentials that a sandbox brought, so that it cannot act under a stranger's key.
 
-use http::header::{COOKIE, SET_COOKIE};
+use http::header::{COOKIE, SEC_WEBSOCKET_PROTOCOL, SET_COOKIE};
 use http::request::Parts;
-use http::{HeaderMap, HeaderName};
+use http::{HeaderMap, HeaderName, HeaderValue};
 
+use crate::message::items;
 use crate::policy::{Inject, Service};
 
 /// Headers in which common APIs take a key. Some servers read `_` in a name as `-`.
@@ -30,6 +31,14 @@ const KEY_HEADERS: [&str; 22] = [
     "x-functions-key",
     "dd-api-key",
     "x-jfrog-art-api",
+];
+
+/// Browsers can set no header on a WebSocket, so OpenAI and Kubernetes take these as subprotocols.
+const KEY_PROTOCOLS: [&str; 4] = [
+    "openai-insecure-api-key.",
+    "openai-organization.",
+    "openai-project.",
+    "base64url.bearer.authorization.k8s.io.",
 ];
 
 pub fn strip_request(head: &mut Parts, service: &Service) -> Result<(), http::Error> {
@@ -88,6 +97,19 @@ pub fn strip_fields(fields: &mut HeaderMap, service: &Service) {
     let found: Vec<_> = fields.keys().filter(is_credential).cloned().collect();
     for name in found {
         fields.remove(name);
+    }
+    let is_key = |item: &&[u8]| {
+        let item = item.to_ascii_lowercase();
+        KEY_PROTOCOLS
+            .iter()
+            .any(|start| item.starts_with(start.as_bytes()))
+    };
+    if items(fields, &SEC_WEBSOCKET_PROTOCOL).any(|item| is_key(&item)) {
+        let kept = Vec::from_iter(items(fields, &SEC_WEBSOCKET_PROTOCOL).filter(|it| !is_key(it)));
+        match HeaderValue::from_bytes(&kept.join(b", ".as_slice())) {
+            Ok(kept) if !kept.is_empty() => fields.insert(SEC_WEBSOCKET_PROTOCOL, kept),
+            _ => fields.remove(SEC_WEBSOCKET_PROTOCOL),
+        };
     }
 }
 

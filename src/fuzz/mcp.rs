@@ -24,9 +24,19 @@ fn facts(input: &[u8]) -> Option<()> {
     let facts = mcp::read(&target, &body).ok()?;
     let value = value.unwrap()?;
     let messages = json::batch(&value);
-    assert_eq!(facts.actions().count(), messages.len());
-    for (action, message) in facts.actions().zip(messages) {
+    let mut actions = facts.actions();
+    for message in messages {
         let params = member(message, "params");
+        let uris = member(member(params, "notifications"), "resourceSubscriptions").as_array();
+        let uris = uris.filter(|_| member(message, "method") == "subscriptions/listen");
+        if let Some(uris) = uris.filter(|uris| !uris.is_empty()) {
+            for uri in uris {
+                let uri = uri.as_str().unwrap().into();
+                assert_eq!(actions.next(), Some(&Action::Resource { uri }));
+            }
+            continue;
+        }
+        let action = actions.next().unwrap();
         let name = member(params, "name");
         match (member(message, "method").as_str(), action) {
             (
@@ -58,6 +68,7 @@ fn facts(input: &[u8]) -> Option<()> {
             _ => {}
         }
     }
+    assert_eq!(actions.next(), None);
 
     let requests = messages.iter().filter(|it| it.get("method").is_some());
     let asked = Vec::from_iter(requests.filter_map(|it| it.get("id")));

@@ -6,11 +6,15 @@ use std::sync::OnceLock;
 use flate2::bufread::GzDecoder;
 use http::header::{CONNECTION, CONTENT_ENCODING, CONTENT_TYPE};
 use http::{HeaderMap, HeaderName};
+use ruzstd::decoding::StreamingDecoder;
 
 use super::form::{self, Form};
 use super::{Json, json, too_large, unreadable};
 use crate::message::lists;
 use crate::refusal::Refusal;
+
+/// The most that HTTP's zstd may use (RFC 9659).
+const ZSTD_WINDOW: u64 = 8 << 20;
 
 type Cached<T> = OnceLock<Result<T, Refusal>>;
 
@@ -68,6 +72,22 @@ impl<'a> Body<'a> {
     }
 
     pub fn json(&self) -> Result<Json<'_>, Refusal> {
+        let text = self.json_text()?;
+        cached(&self.json, || Json::parse(text).map(drop))?;
+        Ok(Json::already_checked(text))
+    }
+
+    /// For a call to a model, whose prompts may hold text that was cut anywhere.
+    pub(super) fn model_json(&self) -> Result<Json<'_>, Refusal> {
+        let text = match self.media_type()?.as_str() {
+            // What boto3 and `fetch` send unless they are told.
+            "" | "text/plain" => self.text()?,
+            _ => self.json_text()?,
+        };
+        Json::parse_cut_text(text)
+    }
+
+    fn json_text(&self) -> Result<&str, Refusal> {
         let is_json = |name: &str| {
             let name = name.strip_prefix("application/").unwrap_or_default();
             name == "json" || name.ends_with("+json") || name.starts_with("x-amz-json-")
@@ -77,9 +97,7 @@ impl<'a> Body<'a> {
                 "its body has to be read as JSON, but its Content-Type is not application/json",
             ));
         }
-        let text = self.text()?;
-        cached(&self.json, || Json::parse(text).map(drop))?;
-        Ok(Json::already_checked(text))
+        self.text()
     }
 
     pub(super) fn form(&self) -> Result<&Form, Refusal> {
@@ -128,7 +146,8 @@ impl<'a> Body<'a> {
             {
                 "" | "identity" => Ok(None),
                 "gzip" | "x-gzip" => inflate(self.sent, self.limit).map(Some),
-                _ => Err(unreadable("its Content-Encoding is not gzip")),
+                "zstd" => unzstd(self.sent, self.limit).map(Some),
+                _ => Err(unreadable("its Content-Encoding is neither gzip nor zstd")),
             }
         })?;
         Ok(inflated.as_deref().unwrap_or(self.sent))
@@ -176,6 +195,22 @@ fn inflate(mut bytes: &[u8], limit: usize) -> Result<Vec<u8>, Refusal> {
     // Some servers read a second gzip member, and some stop after the first.
     if !bytes.is_empty() {
         return Err(unreadable("more bytes follow its gzip data"));
+    }
+    Ok(content)
+}
+
+fn unzstd(mut bytes: &[u8], limit: usize) -> Result<Vec<u8>, Refusal> {
+    let corrupt = || unreadable("its zstd data is corrupt, or has a window over 8 MiB");
+    let mut content = Vec::new();
+    let decoder = StreamingDecoder::new_with_max_window_size(&mut bytes, ZSTD_WINDOW);
+    (decoder.map_err(|_| corrupt())?.take(limit as u64 + 1))
+        .read_to_end(&mut content)
+        .map_err(|_| corrupt())?;
+    if content.len() > limit {
+        return Err(too_large(limit));
+    }
+    if !bytes.is_empty() {
+        return Err(unreadable("more bytes follow its zstd data"));
     }
     Ok(content)
 }
@@ -231,6 +266,19 @@ mod tests {
         assert_eq!(read(&[JSON, GZIP], &gzip(&[b' '; 17])), Err("too_large"));
         let two = [gzip(b"{}"), gzip(b" ")].concat();
         assert_eq!(read(&[JSON, GZIP], &two), Err("unreadable_body"));
+    }
+
+    #[test]
+    fn zstd_is_one_frame_within_the_limit() {
+        use ruzstd::encoding::{CompressionLevel, compress_to_vec};
+        let zstd = |bytes: &[u8]| compress_to_vec(bytes, CompressionLevel::Fastest);
+        let read = |bytes: &[u8]| read(&[JSON, ("content-encoding", "zstd")], bytes);
+        assert_eq!(read(&zstd(b"{\"a\":1}")).unwrap(), "1");
+        assert_eq!(read(&zstd(&[b' '; 17])), Err("too_large"));
+        assert_eq!(
+            read(&[zstd(b"{}"), zstd(b" ")].concat()),
+            Err("unreadable_body")
+        );
     }
 
     #[test]

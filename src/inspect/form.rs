@@ -89,11 +89,20 @@ pub fn check_query(name: &str, query: Option<&str>) -> Result<(), Refusal> {
 }
 
 fn query_has(name: &str, query: Option<&str>) -> bool {
-    query.is_some_and(|query| {
-        let name = fold(name);
-        let mut sent = (query.split(';')).flat_map(|part| form_urlencoded::parse(part.as_bytes()));
-        sent.any(|(sent, _)| overlap(&fold(&sent), &name))
-    })
+    query.is_some_and(|query| has(query.as_bytes(), name))
+}
+
+/// Whether some server would find the field `name` in a form, however malformed.
+pub fn has(form: &[u8], name: &str) -> bool {
+    let pairs = form.split(|byte| b"&;".contains(byte));
+    let names = pairs.filter_map(|pair| pair.split(|&byte| byte == b'=').next());
+    let name = fold(name);
+    (names.flat_map(form_urlencoded::parse)).any(|(sent, _)| overlap(&fold(&sent), &name))
+}
+
+/// Whether some server would take the field `sent` for `name`, or for a part of it.
+pub fn reads_as(sent: &str, name: &str) -> bool {
+    overlap(&fold(sent), &fold(name))
 }
 
 fn decode(text: &str) -> Result<String, Refusal> {

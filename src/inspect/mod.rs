@@ -10,7 +10,9 @@ pub mod graphql;
 mod json;
 pub mod leak;
 pub mod mcp;
+pub mod model;
 pub mod place;
+pub mod remove;
 #[cfg(test)]
 mod testing;
 pub mod usage;

@@ -8,10 +8,10 @@ use super::counter::Hold;
 use super::ledger::Ledger;
 use super::ticket::End;
 use super::{Request, words};
-use crate::inspect::usage::{self, Call, Meter, Report, Usage, UsageReader};
-use crate::inspect::{self, Body};
+use crate::inspect::Body;
+use crate::inspect::usage::{self, Bill, Call, Format, Metered, Report, Tariff, UsageReader};
 use crate::policy::Service;
-use crate::quota::{Limit, Measure, Price};
+use crate::quota::{Limit, Measure, Prices};
 use crate::refusal::Refusal;
 
 /// An intermediary gave up on the provider, which may have run the model all the same.
@@ -28,12 +28,16 @@ pub struct ModelCall {
     ledger: Arc<Ledger>,
     role: Arc<str>,
     service: Arc<Service>,
-    meter: Meter,
-    price: Option<Price>,
+    format: Format,
+    /// `None` where the body was not read, or could not be.
+    facts: Option<Box<Metered>>,
+    prices: Prices,
     /// `None` where no limit applies, and usage is only recorded.
-    reserved: Option<Usage>,
+    reserved: Option<Bill>,
     pub holds: Vec<(Measure, Hold)>,
     pub new_body: Option<Vec<u8>>,
+    /// Whether the reply will report usage only because the gateway asked for that.
+    pub asked_for_usage: bool,
     reply: Reply,
 }
 
@@ -53,62 +57,77 @@ impl ModelCall {
         let Some((service, meter)) = request.meter() else {
             return Ok(None);
         };
-        let mut call = Self {
-            ledger: ledger.clone(),
-            role: request.sandbox.role.clone(),
-            service: service.clone(),
-            meter,
-            price: None,
-            reserved: None,
-            holds: Vec::new(),
-            new_body: None,
-            reply: Reply::Awaited,
+        let call = |facts, reserved| {
+            Some(Self {
+                ledger: ledger.clone(),
+                role: request.sandbox.role.clone(),
+                service: service.clone(),
+                format: usage::format(meter, request.target)?,
+                facts,
+                prices: request.policy.prices().clone(),
+                reserved,
+                holds: Vec::new(),
+                new_body: None,
+                asked_for_usage: false,
+                reply: Reply::Awaited,
+            })
         };
-        let body = Body::new(request.headers, request.body, inspect::BODY_LIMIT);
-        let facts = usage::call(meter, request.target, &body);
-        if let Ok(Call::Metered(facts)) = &facts {
-            call.price = request.policy.prices().of(&facts.model);
-        }
+        let body = Body::new(request.headers, request.body, service.max_body);
         let budgets = limits.iter().filter(|limit| limit.measure.is_metered());
         let Some(ceiling) = budgets.map(|limit| limit.ceiling).max() else {
-            return Ok(usage::needs_body(meter, request.target).then_some(call));
+            let is_priced = !request.policy.prices().is_empty();
+            return Ok(
+                match is_priced.then(|| usage::call(meter, request.target, &body)) {
+                    Some(Ok(Call::Metered(facts))) => call(Some(facts), None),
+                    _ => call(None, None),
+                },
+            );
         };
         let refuse = |why: String| Refusal::Denied {
             service: service.name.clone(),
             rule: (request.permit.rule()).unwrap_or(&service.name).clone(),
             message: Some(format!("a budget applies, and {why}").into()),
         };
-        let facts = match facts? {
+        let mut facts = match usage::call(meter, request.target, &body)? {
             Call::Free => return Ok(None),
             Call::Unmeterable(why) => return Err(refuse(why.to_owned())),
             Call::Metered(facts) => facts,
         };
-        if call.price.is_none() && limits.iter().any(|limit| limit.measure == Measure::Spend) {
-            let model = crate::text::printable(&facts.model);
-            return Err(refuse(format!("the policy has no price for `{model}`")));
+        let tariff = Tariff {
+            call: &facts,
+            prices: request.policy.prices(),
+        };
+        if limits.iter().any(|limit| limit.measure == Measure::Spend)
+            && let Some(why) = tariff.missing()
+        {
+            return Err(refuse(why));
         }
-        let unseen = if facts.open_input { ceiling } else { 0 };
-        call.reserved = Some(Usage {
-            input: facts.max_input.saturating_add(unseen),
-            output: facts.max_output(ceiling),
-            ..Usage::default()
-        });
-        call.new_body = facts.rewritten;
-        Ok(Some(call))
+        let (bound, new_body) = (facts.bound(ceiling), facts.rewritten.take());
+        Ok(call(Some(facts), Some(bound)).map(|call| Self {
+            asked_for_usage: new_body.is_some(),
+            new_body,
+            ..call
+        }))
     }
 
     pub fn reservation(&self, measure: Measure) -> u64 {
-        // Any of the input may turn out to be of the dearest kind.
-        let dearest = self.price.map(|price| Price {
-            input: price.input.max(price.cache_read).max(price.cache_write),
-            ..price
-        });
-        (self.reserved.as_ref()).map_or(0, |usage| amount(measure, usage, dearest))
+        match (&self.reserved, measure) {
+            (Some(bound), Measure::Spend) => {
+                self.tariff().and_then(|it| it.most(bound)).unwrap_or(0)
+            }
+            (Some(bound), _) => bound.usage().total(),
+            (None, _) => 0,
+        }
+    }
+
+    fn tariff(&self) -> Option<Tariff<'_>> {
+        let (call, prices) = (self.facts.as_deref()?, &self.prices);
+        Some(Tariff { call, prices })
     }
 
     pub fn reply(&mut self, status: StatusCode, headers: &HeaderMap) {
         self.reply = match status.is_success() || GAVE_UP.contains(&status.as_u16()) {
-            true => Reply::Reading(Box::new(UsageReader::new(self.meter, headers))),
+            true => Reply::Reading(Box::new(UsageReader::new(self.format, headers))),
             false => Reply::Failed,
         };
     }
@@ -123,55 +142,43 @@ impl ModelCall {
         let report = match std::mem::replace(&mut self.reply, Reply::Awaited) {
             Reply::Reading(reader) => reader.report(end == End::Complete),
             Reply::Awaited if end != End::Unsent => Report::Nothing,
-            Reply::Awaited | Reply::Failed => Report::Final(Usage::default()),
+            Reply::Awaited | Reply::Failed => return self.charge(None, false),
         };
-        let (reported, at_least) = match report {
-            Report::Final(usage) => (usage, None),
-            Report::Partial(usage) => (usage, self.reserved),
-            Report::Nothing if self.reserved.is_none() => return Charge::default(),
-            Report::Nothing => (Usage::default(), self.reserved),
-        };
-        let [tokens, spend] = [Measure::Tokens, Measure::Spend].map(|measure| {
-            let floor = at_least.map_or(0, |_| self.reservation(measure));
-            amount(measure, &reported, self.price).max(floor)
-        });
-        for (measure, hold) in self.holds {
-            hold.settle(if measure == Measure::Spend {
-                spend
+        match report {
+            Report::Final(bill) => self.charge(Some(bill), false),
+            Report::Partial(bill) => self.charge(Some(bill), true),
+            Report::Nothing if self.reserved.is_none() => Charge::default(),
+            Report::Nothing => self.charge(Some(Bill::default()), true),
+        }
+    }
+
+    /// `bill` is `None` for a call that never ran. One that `is_partial` costs the reservation at least.
+    fn charge(self, bill: Option<Bill>, is_partial: bool) -> Charge {
+        let floor = |measure| {
+            if is_partial {
+                self.reservation(measure)
             } else {
-                tokens
+                0
+            }
+        };
+        let reported = bill.as_ref().map(Bill::usage).unwrap_or_default();
+        let tokens = reported.total().max(floor(Measure::Tokens));
+        let spend = self
+            .tariff()
+            .and_then(|tariff| tariff.cost(bill.as_ref().unwrap_or(&Bill::default())));
+        let spend = spend.map(|spend| bill.map_or(0, |_| spend.max(floor(Measure::Spend))));
+        let reserved = self.reserved.as_ref().filter(|_| tokens > reported.total());
+        let charged = reserved.map_or(reported, Bill::usage);
+        (self.ledger.meters).charged(&self.role, &self.service.name, &charged, spend);
+        for (measure, hold) in self.holds {
+            hold.settle(match measure {
+                Measure::Spend => spend.unwrap_or(0),
+                _ => tokens,
             });
         }
-        let spend = self.price.map(|_| spend);
-        let charged = at_least.filter(|reserved| reserved.total() > reported.total());
-        let meters = &self.ledger.meters;
-        meters.charged(
-            &self.role,
-            &self.service.name,
-            &charged.unwrap_or(reported),
-            spend,
-        );
         Charge {
             tokens: Some(tokens),
             spend: spend.map(words::money),
         }
-    }
-}
-
-fn amount(measure: Measure, usage: &Usage, price: Option<Price>) -> u64 {
-    match (measure, price) {
-        (Measure::Spend, None) => 0,
-        (Measure::Spend, Some(price)) => {
-            let parts = [
-                (usage.input, price.input),
-                (usage.output, price.output),
-                (usage.cache_read, price.cache_read),
-                (usage.cache_write, price.cache_write),
-            ];
-            let costs = parts.map(|(tokens, price)| u128::from(tokens) * u128::from(price));
-            let cost = costs.iter().sum::<u128>().div_ceil(1_000_000);
-            cost.try_into().unwrap_or(u64::MAX)
-        }
-        _ => usage.total(),
     }
 }

@@ -187,9 +187,7 @@ fn the_most_specific_price_wins() {
     let prices = (0..).zip(patterns).map(|(input, pattern)| {
         let price = Price {
             input,
-            output: 0,
-            cache_read: 0,
-            cache_write: 0,
+            ..Price::default()
         };
         (pattern.to_owned(), price)
     });

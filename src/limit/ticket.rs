@@ -24,6 +24,8 @@ pub(super) struct Held {
     pub upload: Option<Upload>,
     pub call: Option<ModelCall>,
     pub charge: Charge,
+    /// The reply is read before a filter, and not as it is sent.
+    pub is_filtered: bool,
 }
 
 pub(super) struct Upload {
@@ -67,6 +69,25 @@ impl Ticket {
 
     /// The reply's body as it passes, still compressed if it came so.
     pub fn reply_bytes(&self, bytes: &[u8]) {
+        if self.0.as_ref().is_some_and(|held| !held.lock().is_filtered) {
+            self.unfiltered_bytes(bytes);
+        }
+    }
+
+    /// Whether the reply's usage was asked for by the gateway, and is not the client's to see.
+    pub fn asked_for_usage(&self) -> bool {
+        let held = self.0.as_ref().map(|held| held.lock());
+        held.is_some_and(|held| held.call.as_ref().is_some_and(|call| call.asked_for_usage))
+    }
+
+    /// From now on the reply is given to `unfiltered_bytes`, and `reply_bytes` is ignored.
+    pub fn filter_reply(&self) {
+        if let Some(held) = &self.0 {
+            held.lock().is_filtered = true;
+        }
+    }
+
+    pub fn unfiltered_bytes(&self, bytes: &[u8]) {
         self.with_call(|call| call.reply_bytes(bytes));
     }
 

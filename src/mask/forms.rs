@@ -1,4 +1,5 @@
-//! The spellings in which an origin may echo a value: raw, URL-encoded, JSON-escaped and base64.
+//! The spellings in which an origin may echo a value: raw, URL-encoded, JSON- or HTML-escaped, and
+//! base64.
 
 use base64::Engine;
 use base64::engine::general_purpose::{STANDARD_NO_PAD, URL_SAFE_NO_PAD};
@@ -24,6 +25,17 @@ const JSON_STYLES: [(&str, bool, Hex); 5] = [
     ("<>&", false, Hex::Lower),     // Go
     ("<>&='", false, Hex::Lower),   // Gson
     ("<>&'+`\"", true, Hex::Upper), // .NET
+];
+
+/// What HTML escapers write besides `&amp;`, `&lt;` and `&gt;`.
+const HTML_STYLES: [&[(char, &str)]; 7] = [
+    &[],
+    &[('"', "&quot;"), ('\'', "&#x27;")],               // Python
+    &[('"', "&quot;"), ('\'', "&#39;")],                // Ruby, Express
+    &[('"', "&quot;"), ('\'', "&#039;")],               // PHP
+    &[('"', "&#34;"), ('\'', "&#39;")],                 // Jinja
+    &[('"', "&#34;"), ('\'', "&#39;"), ('+', "&#43;")], // Go
+    &[('"', "&quot;"), ('\'', "&#39;"), ('/', "&#47;")], // Tomcat
 ];
 
 pub struct Form {
@@ -85,6 +97,29 @@ pub fn of(value: &Secret) -> Vec<Form> {
                 add(json(value, style, slash), false, false);
             }
         }
+        // As in a URL inside a URL, JSON inside JSON, and an error page.
+        let in_url = Zeroizing::new(url(value, "~", false, false, Hex::Upper));
+        let in_url = url(
+            &String::from_utf8_lossy(&in_url),
+            "~",
+            false,
+            false,
+            Hex::Upper,
+        );
+        let in_json = [false, true].map(|slash| {
+            let once = Zeroizing::new(json(value, ("", false, Hex::Lower), slash));
+            json(
+                &String::from_utf8_lossy(&once),
+                ("", false, Hex::Lower),
+                slash,
+            )
+        });
+        let in_html = HTML_STYLES.map(|style| html(value, style));
+        for form in [in_url].into_iter().chain(in_json).chain(in_html) {
+            if form.len() < MAX_HELD {
+                add(form, false, false);
+            }
+        }
     }
 
     // Inside longer base64 a value starts 0, 1 or 2 bytes into a group of three. Only the digits
@@ -142,6 +177,22 @@ fn json(value: &str, (escaped, ascii, hex): (&str, bool, Hex), escape_slash: boo
             '\t' => out.extend(b"\\t"),
             '/' if escape_slash => out.extend(b"\\/"),
             _ => out.extend(c.encode_utf8(&mut [0; 4]).bytes()),
+        }
+    }
+    out
+}
+
+fn html(value: &str, style: &[(char, &str)]) -> Vec<u8> {
+    let always = [('&', "&amp;"), ('<', "&lt;"), ('>', "&gt;")];
+    let mut out = Vec::with_capacity(value.len());
+    for c in value.chars() {
+        match always
+            .iter()
+            .chain(style)
+            .find(|(escaped, _)| *escaped == c)
+        {
+            Some((_, entity)) => out.extend(entity.bytes()),
+            None => out.extend(c.encode_utf8(&mut [0; 4]).bytes()),
         }
     }
     out

@@ -16,6 +16,8 @@ enum Kind {
     Grpc,
     /// Git's pkt-line: four hex digits, which count themselves.
     Git,
+    /// Amazon's event stream: a 32-bit length, which counts itself.
+    Amazon,
     None,
 }
 
@@ -26,6 +28,7 @@ impl Framing {
             name if name.starts_with("grpc-web-text") => Kind::None,
             name if name.starts_with("grpc") => Kind::Grpc,
             name if name.starts_with("x-git-") => Kind::Git,
+            "vnd.amazon.eventstream" => Kind::Amazon,
             _ => Kind::None,
         };
         Self {
@@ -47,6 +50,7 @@ impl Framing {
                 at += 1;
                 match self.kind {
                     Kind::Grpc => self.grpc_prefix(byte)?,
+                    Kind::Amazon => self.amazon_prefix(byte),
                     Kind::Git if byte.is_ascii_hexdigit() => self.git_prefix(byte),
                     // Git's plain files share the media type's start, and have no framing.
                     Kind::Git | Kind::None => {
@@ -78,6 +82,14 @@ impl Framing {
             _ => {}
         }
         Ok(())
+    }
+
+    fn amazon_prefix(&mut self, byte: u8) {
+        self.prefix.push(byte);
+        if let &[a, b, c, d] = self.prefix.as_slice() {
+            self.left = (u32::from_be_bytes([a, b, c, d]) as usize).saturating_sub(4);
+            self.prefix.clear();
+        }
     }
 
     fn git_prefix(&mut self, byte: u8) {

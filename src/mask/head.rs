@@ -18,33 +18,6 @@ use crate::message::items;
 const IDENTITY: HeaderValue = HeaderValue::from_static("identity");
 
 impl Masker {
-    /// Narrows what a request accepts to what masking can read.
-    pub fn prepare(&self, request: &mut HeaderMap) {
-        if self.is_empty() {
-            return;
-        }
-        request.remove(SEC_WEBSOCKET_EXTENSIONS);
-        if request.contains_key("grpc-accept-encoding") {
-            request.insert("grpc-accept-encoding", IDENTITY);
-        }
-        if !request.contains_key(ACCEPT_ENCODING) {
-            return;
-        }
-        // A range from the middle of compressed data cannot be inflated.
-        if request.contains_key(RANGE) {
-            request.insert(ACCEPT_ENCODING, IDENTITY);
-        } else if !list(request, ACCEPT_ENCODING).all(is_readable) {
-            let kept: Vec<_> = list(request, ACCEPT_ENCODING)
-                .filter(|item| is_readable(item))
-                .collect();
-            let value = HeaderValue::from_bytes(&kept.join(b", ".as_slice())).ok();
-            request.insert(
-                ACCEPT_ENCODING,
-                value.filter(|value| !value.is_empty()).unwrap_or(IDENTITY),
-            );
-        }
-    }
-
     pub(super) fn head(&self, head: &mut Parts, hits: &Hits) {
         let reason = head.extensions.get::<ReasonPhrase>();
         if let Some(masked) =
@@ -91,6 +64,30 @@ impl Masker {
     }
 }
 
+/// Narrows what a request accepts to what can be decoded here.
+pub fn accept_readable(request: &mut HeaderMap) {
+    request.remove(SEC_WEBSOCKET_EXTENSIONS);
+    if request.contains_key("grpc-accept-encoding") {
+        request.insert("grpc-accept-encoding", IDENTITY);
+    }
+    if !request.contains_key(ACCEPT_ENCODING) {
+        return;
+    }
+    // A range from the middle of compressed data cannot be inflated.
+    if request.contains_key(RANGE) {
+        request.insert(ACCEPT_ENCODING, IDENTITY);
+    } else if !list(request, ACCEPT_ENCODING).all(is_readable) {
+        let kept: Vec<_> = list(request, ACCEPT_ENCODING)
+            .filter(|item| is_readable(item))
+            .collect();
+        let value = HeaderValue::from_bytes(&kept.join(b", ".as_slice())).ok();
+        request.insert(
+            ACCEPT_ENCODING,
+            value.filter(|value| !value.is_empty()).unwrap_or(IDENTITY),
+        );
+    }
+}
+
 /// How a reply's body is compressed, or why it cannot be read.
 pub fn coding(head: &Parts) -> Result<Option<Coding>, &'static str> {
     let mut transfer = list(&head.headers, TRANSFER_ENCODING);
@@ -134,12 +131,20 @@ pub fn media_type(headers: &HeaderMap) -> Cow<'_, str> {
 
 /// Drops the fields that describe a body as it was before it was decoded and masked.
 pub fn forget_encoded_body(fields: &mut HeaderMap) {
-    const STALE: [&str; 11] = [
+    for name in [
         "content-encoding",
         "content-length",
         "transfer-encoding",
         "accept-ranges",
         "etag",
+    ] {
+        fields.remove(name);
+    }
+    forget_checksums(fields);
+}
+
+pub fn forget_checksums(fields: &mut HeaderMap) {
+    const STALE: [&str; 6] = [
         "content-md5",
         "digest",
         "content-digest",

@@ -129,6 +129,15 @@ impl Inflater {
         Ok((read, 0))
     }
 
+    /// Whether the input so far is a whole stream.
+    pub fn is_finished(&self) -> bool {
+        match &self.part {
+            Part::Header(header) => self.begun && header.is_empty(),
+            Part::Trailing => true,
+            Part::Start | Part::Data(_) | Part::Footer(_) => false,
+        }
+    }
+
     /// Whether the input ends in an unfinished header or in trailing bytes: text that a client
     /// can read without inflating it.
     pub fn in_clear_text(&self) -> bool {

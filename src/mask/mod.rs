@@ -5,6 +5,7 @@
 
 mod body;
 mod compressed;
+mod fields;
 mod forms;
 mod framing;
 mod head;
@@ -13,6 +14,7 @@ mod needles;
 mod plain;
 mod queue;
 mod reply;
+mod rewrite;
 mod scan;
 mod shape;
 #[cfg(test)]
@@ -26,11 +28,14 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use arc_swap::ArcSwap;
 
 pub use body::Masked;
+pub use fields::{FieldNames, Fields};
 pub use forms::unmaskable;
 pub use framing::Framing;
+pub use head::{accept_readable, media_type};
 pub use inflate::{Coding, Inflater};
 pub use needles::Needles;
 pub use queue::Queue;
+pub use rewrite::{Rewrite, Rewritten, decode};
 pub use scan::Scanner;
 pub use websocket::Frames;
 

@@ -7,7 +7,7 @@ use bytes::{Bytes, BytesMut};
 
 use super::needles::Case;
 use super::scan::{Scanner, overwrite};
-use super::{Error, Hits, MAX_WAITING, Masker, count};
+use super::{Error, Fields, Hits, MAX_WAITING, Masker, count};
 
 const CLOSE: u8 = 8;
 
@@ -16,6 +16,7 @@ pub struct Frames {
     hits: Hits,
     /// Sees the payloads of data frames, joined.
     scanner: Scanner,
+    fields: Option<Fields>,
     /// An unfinished frame header, or an unfinished control frame.
     header: Vec<u8>,
     /// What is still to come of a data frame's payload.
@@ -39,6 +40,7 @@ impl Frames {
     pub(super) fn new(masker: Masker, hits: Hits) -> Self {
         Self {
             scanner: Scanner::new(masker.clone()),
+            fields: None,
             masker,
             hits,
             header: Vec::new(),
@@ -50,9 +52,13 @@ impl Frames {
         }
     }
 
+    pub fn with_fields(self, fields: Option<Fields>) -> Self {
+        Self { fields, ..self }
+    }
+
     /// Takes the origin's next bytes, and returns what may be sent to the client now.
     pub fn push(&mut self, bytes: Bytes) -> Result<Bytes, Error> {
-        if self.masker.is_empty() {
+        if self.masker.is_empty() && self.fields.is_none() {
             return Ok(bytes);
         }
         self.waiting.reserve(bytes.len());
@@ -135,7 +141,8 @@ impl Frames {
             in_stream: self.sent + self.waiting.len() as u64,
             len: payload.len(),
         });
-        self.waiting.extend_from_slice(payload);
+        let masked = self.fields.as_mut().and_then(|fields| fields.mask(payload));
+        (self.waiting).extend_from_slice(masked.as_deref().unwrap_or(payload));
         self.left -= payload.len() as u64;
         self.search(payload, self.fin && self.left == 0);
     }
@@ -143,6 +150,9 @@ impl Frames {
     fn search(&mut self, payload: &[u8], last: bool) {
         let found = self.scanner.scan(payload, last);
         count(&self.hits, found.count);
+        if let Some(fields) = self.fields.as_mut().filter(|_| last) {
+            fields.restart();
+        }
         if let Some(first) = found.spans.first() {
             let touched = |piece: &&Piece| piece.in_payload + piece.len as u64 > first.start;
             for piece in self.pieces.iter().rev().take_while(touched) {

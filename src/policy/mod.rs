@@ -21,6 +21,7 @@ mod remedy;
 mod request;
 mod role;
 mod rule;
+mod screen;
 mod secrets;
 mod service;
 #[cfg(test)]
@@ -76,6 +77,8 @@ pub struct Policy {
     /// The services that some `after` names.
     watched: HashSet<Arc<str>>,
     reads_bodies: bool,
+    /// Whether some service reads bodies for settings of its own.
+    screens_bodies: bool,
 }
 
 /// What holds for every role and service.
@@ -115,6 +118,8 @@ impl Policy {
         Ok(Self {
             watched: fields.flat_map(|fields| &fields.after).cloned().collect(),
             reads_bodies: rules.iter().any(|rule| rule.contents().next().is_some()),
+            screens_bodies: (services.iter())
+                .any(|s| s.vendor_fetch.is_some() || !s.mask_fields.is_empty()),
             logins: Logins::new(&roles),
             claims: builder.claims(),
             secrets: SecretSets::new(&services),
@@ -229,8 +234,24 @@ impl Policy {
         target: &Target,
         headers: &HeaderMap,
     ) -> Option<BodyNeed> {
-        let view = self.reads_bodies.then(|| View::new(self, caller))?.ok()?;
-        view.of_body_rules(target, headers, |rules, facts| rules.need(facts))
+        let screens = self.screens_bodies && screen::may_need_body(target, headers);
+        let view = (self.reads_bodies || screens)
+            .then(|| View::new(self, caller))?
+            .ok()?;
+        let of_rules = view.of_body_rules(target, headers, |rules, facts| rules.need(facts));
+        of_rules.or_else(|| screens.then(|| view.need_of_service(target, headers))?)
+    }
+
+    fn check_blocks(&self, host: &Host) -> Result<(), Refusal> {
+        match self
+            .blocked
+            .get(host)
+            .chain(self.blocked.catch_all())
+            .next()
+        {
+            Some(()) => Err(Refusal::Blocked),
+            None => Ok(()),
+        }
     }
 
     /// The protocol that rules read this request by, and so the form that its refusal should take.
@@ -253,5 +274,30 @@ impl Policy {
         body: Option<&Body>,
     ) -> Result<Decision, Refusal> {
         View::new(self, caller)?.decide(target, headers, body)
+    }
+
+    /// The same for a request that `earlier` let out. Its body is needed only where a rule reads
+    /// it, or the service's settings have become stricter.
+    pub fn judge_again(
+        &self,
+        caller: Caller,
+        target: &Target,
+        headers: &HeaderMap,
+        body: Option<&Body>,
+        earlier: &Service,
+    ) -> Result<Decision, Refusal> {
+        View::new(self, caller)?.decide_after(target, headers, body, Some(earlier))
+    }
+
+    /// Whether a rule reads the body, so that it must be kept for `judge_again`.
+    pub fn rules_read_body(&self, caller: Caller, target: &Target, headers: &HeaderMap) -> bool {
+        let view = self
+            .reads_bodies
+            .then(|| View::new(self, caller).ok())
+            .flatten();
+        view.is_some_and(|view| {
+            view.of_body_rules(target, headers, |_, _| Some(()))
+                .is_some()
+        })
     }
 }

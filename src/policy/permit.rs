@@ -24,6 +24,15 @@ pub enum Decision {
     Ask(Question),
 }
 
+impl Decision {
+    pub(super) fn service(&self) -> Option<&Arc<Service>> {
+        match self {
+            Self::Permit(permit) => permit.service(),
+            Self::Ask(question) => question.service(),
+        }
+    }
+}
+
 /// Proof that the policy lets one request or tunnel out.
 #[derive(Debug)]
 pub struct Permit {

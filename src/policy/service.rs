@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use http::HeaderName;
 
-use super::{HostPattern, Quiet};
+use super::{HostPattern, Names, Quiet};
 use crate::inspect::leak;
 use crate::inspect::usage::Meter;
+use crate::mask::FieldNames;
 use crate::quota::Limit;
 use crate::upstream;
 
@@ -26,6 +27,9 @@ pub struct Service {
     pub upstream: upstream::Settings,
     pub limits: Vec<Arc<Limit>>,
     pub meter: Option<Meter>,
+    /// The hosts that a model's vendor may be asked to contact. `None` if calls are not read for that.
+    pub vendor_fetch: Option<Vec<Names>>,
+    pub mask_fields: FieldNames,
     /// The most bytes of a body that are held in order to read it.
     pub max_body: usize,
     pub leak_guard: Option<leak::Mode>,
@@ -87,6 +91,8 @@ pub enum Auth {
 pub struct Strip {
     pub headers: Vec<HeaderName>,
     pub query: Vec<String>,
+    /// Top-level fields of a form or of JSON.
+    pub body: Vec<String>,
 }
 
 /// What the sandbox holds in the secret's place.

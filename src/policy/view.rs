@@ -7,8 +7,10 @@ use http::HeaderMap;
 use super::body::Candidates;
 use super::facts::Facts;
 use super::reach::{Listing, Reach, Site, Sites};
+use super::screen::{self, Screen};
 use super::{
-    Admission, Auth, Caller, Decision, Permit, Policy, Question, Role, Service, Unmatched,
+    Admission, Auth, BodyNeed, Caller, Decision, Permit, Policy, Protocol, Question, Role, Service,
+    Unmatched,
 };
 use crate::inspect::Body;
 use crate::refusal::Refusal;
@@ -47,7 +49,7 @@ impl<'a> View<'a> {
     }
 
     pub fn admit(self, host: &Host, port: u16) -> Result<Admission, Refusal> {
-        self.check_blocks(host)?;
+        self.policy.check_blocks(host)?;
         let service = (self.listings(host))
             .filter(|listing| listing.pattern.port == port)
             .map(|listing| &listing.site.first)
@@ -69,8 +71,53 @@ impl<'a> View<'a> {
         headers: &HeaderMap,
         body: Option<&Body>,
     ) -> Result<Decision, Refusal> {
+        self.decide_after(target, headers, body, None)
+    }
+
+    /// `earlier` is the service whose settings the body has passed already, if any.
+    pub fn decide_after(
+        self,
+        target: &Target,
+        headers: &HeaderMap,
+        body: Option<&Body>,
+        earlier: Option<&Service>,
+    ) -> Result<Decision, Refusal> {
+        let decision = self.decide_by_rules(target, headers, body)?;
+        if self.policy.screens_bodies
+            && let Some(service) = decision.service()
+            && earlier.is_none_or(|earlier| screen::is_stricter(service, earlier))
+        {
+            let screen = Screen {
+                policy: self.policy,
+                service,
+                target,
+                headers,
+                body,
+            };
+            screen.check(|| {
+                let protocol = self.of_body_rules(target, headers, |rules, _| rules.protocol());
+                protocol == Some(Protocol::Graphql)
+            })?;
+        }
+        Ok(decision)
+    }
+
+    /// For a request whose body no rule reads.
+    pub fn need_of_service(self, target: &Target, headers: &HeaderMap) -> Option<BodyNeed> {
+        let decision = self.decide_by_rules(target, headers, None).ok()?;
+        let service = decision.service()?;
+        let max = service.max_body;
+        screen::needs_body(service, target, headers).then_some(BodyNeed::Whole { max })
+    }
+
+    fn decide_by_rules(
+        self,
+        target: &Target,
+        headers: &HeaderMap,
+        body: Option<&Body>,
+    ) -> Result<Decision, Refusal> {
         let origin = target.origin();
-        self.check_blocks(&origin.host)?;
+        self.policy.check_blocks(&origin.host)?;
         let sites: Sites = self.sites_at(origin).collect();
         if !sites.is_empty() {
             let facts = Facts::gather(self.caller, sites, target, headers)?;
@@ -101,7 +148,7 @@ impl<'a> View<'a> {
         ask: impl FnOnce(&Candidates, &Facts) -> Option<T>,
     ) -> Option<T> {
         let sites = Some(self.sites_at(target.origin()).collect()).filter(Sites::read_bodies)?;
-        self.check_blocks(&target.origin().host).ok()?;
+        self.policy.check_blocks(&target.origin().host).ok()?;
         let facts = Facts::gather(self.caller, sites, target, headers).ok()?;
         ask(&self.candidates(&facts)?, &facts)
     }
@@ -142,14 +189,6 @@ impl<'a> View<'a> {
         match self.policy.claims.get(host).next() {
             None if self.reach.catch_all().is_empty() => self.policy.settings.unmatched,
             _ => Unmatched::Deny,
-        }
-    }
-
-    fn check_blocks(self, host: &Host) -> Result<(), Refusal> {
-        let blocked = &self.policy.blocked;
-        match blocked.get(host).chain(blocked.catch_all()).next() {
-            Some(()) => Err(Refusal::Blocked),
-            None => Ok(()),
         }
     }
 }

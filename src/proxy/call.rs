@@ -19,9 +19,9 @@ use super::{Gateway, Snapshot, hop};
 use crate::approval::{self, Approval, Consent, Hook};
 use crate::audit::Id;
 use crate::buffer::{self, Buffered};
-use crate::inspect::{self, git};
+use crate::inspect::{self, git, remove};
 use crate::limit::{self, Ticket};
-use crate::policy::{self, BodyNeed, Decision, Permit, Protocol, Remedy};
+use crate::policy::{self, BodyNeed, Decision, Permit, Protocol, Remedy, Service};
 use crate::rare::rare;
 use crate::refusal::Refusal;
 use crate::target::Target;
@@ -89,7 +89,18 @@ impl Call<'_> {
             &self.target,
             &self.head.headers,
             self.read.as_deref(),
+            None,
         )
+    }
+
+    /// What has been read, if a new policy may have to judge it again. A model's call is not held
+    /// for as long as its answer takes.
+    pub fn body_to_keep(&self) -> Option<Bytes> {
+        let read = self.read.as_ref()?;
+        let (marks, policy) = (self.visitor.marks(), &self.snapshot.policy);
+        let caller = self.visitor.caller(&marks);
+        let is_judged = policy.rules_read_body(caller, &self.target, &self.head.headers);
+        (is_judged || self.question.is_some()).then(|| read.clone())
     }
 
     /// Holds the request for a person, then decides again, since anything may have changed.
@@ -172,6 +183,22 @@ impl Call<'_> {
         async move { gateway.approvals.hold(&request, waits_for, announce).await }
     }
 
+    /// Removes the fields in which the service takes a key from the body.
+    pub async fn strip_body(&mut self, service: &Service) -> Result<(), Refusal> {
+        let max = service.max_body;
+        let mut buffered = self.take_body(BodyNeed::Whole { max }).await?;
+        let stripped = {
+            let body = inspect::Body::new(&self.head.headers, buffered.bytes(), max);
+            remove::fields(&body, &service.strip.body)?
+        };
+        if let Some(stripped) = stripped {
+            buffered.replace(stripped, &mut self.head.headers)?;
+            self.read = Some(buffered.bytes().clone());
+        }
+        self.body = buffered.into_body();
+        Ok(())
+    }
+
     /// Takes the request's place under every limit, reserving what a model call may cost.
     pub async fn admit(&mut self, permit: &Permit) -> Result<Ticket, Refusal> {
         let snapshot = self.snapshot.clone();
@@ -201,6 +228,12 @@ impl Call<'_> {
                 buffered.replace(body, &mut self.head.headers)?;
             }
             self.body = buffered.into_body();
+        }
+        if permit
+            .service()
+            .is_some_and(|service| service.leak_guard.is_some())
+        {
+            self.count_later_leaks();
         }
         Ok(ticket)
     }

@@ -1,17 +1,25 @@
 //! Sets the leak guard on a request whose service asks for one.
 
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
 use http::HeaderMap;
 use http::header::SEC_WEBSOCKET_EXTENSIONS;
-use http_body::Body as _;
+use http_body::{Body, SizeHint};
 use http_body_util::BodyExt;
 use serde_json::json;
+use tokio::task::JoinHandle;
 
+use super::Gateway;
 use super::call::Call;
 use crate::credential;
 use crate::inspect::leak::{Finding, Guarded, Mode, Stream, Watch};
-use crate::message::BoxError;
+use crate::message::{BoxError, Polled};
 use crate::policy::{BodyNeed, Service};
 use crate::refusal::Refusal;
+use crate::sandbox::Sandbox;
 use crate::upstream;
 
 /// A body of known length up to this is searched before anything at all is sent.
@@ -24,7 +32,7 @@ impl Call<'_> {
         &mut self,
         service: &Service,
         mode: Mode,
-    ) -> Result<Option<Box<Stream>>, Refusal> {
+    ) -> Result<Option<Box<WebSocketGuard>>, Refusal> {
         // Compressed messages could not be searched.
         self.head.headers.remove(SEC_WEBSOCKET_EXTENSIONS);
         let mut watch = self.watch(service, mode);
@@ -37,10 +45,30 @@ impl Call<'_> {
         if mode == Mode::Refuse && length.is_some_and(|length| length <= SMALL_BODY as u64) {
             self.read_body(BodyNeed::Whole { max: SMALL_BODY }).await?;
         }
-        Ok(self
-            .target
-            .is_websocket()
-            .then(|| Box::new(Stream::websocket(self.watch(service, mode)))))
+        Ok(self.target.is_websocket().then(|| {
+            Box::new(WebSocketGuard {
+                stream: Stream::websocket(self.watch(service, mode)),
+                offences: self.offences(),
+            })
+        }))
+    }
+
+    /// A leak that is found while the body is on its way never reaches `refuse`, which counts the
+    /// others. Call this once nothing more will read the body before it is sent.
+    pub fn count_later_leaks(&mut self) {
+        let body = Counted {
+            body: std::mem::take(&mut self.body),
+            offences: self.offences(),
+            counting: None,
+        };
+        self.body = upstream::Body::new(body);
+    }
+
+    fn offences(&self) -> Offences {
+        Offences {
+            gateway: self.client.gateway.clone(),
+            sandbox: self.visitor.sandbox().clone(),
+        }
     }
 
     /// A question names the path to the audit log and the webhook, so a leak there must not wait
@@ -89,6 +117,79 @@ impl Call<'_> {
                 gateway.audit.note("leak", &record);
             }
         })
+    }
+}
+
+struct Offences {
+    gateway: Arc<Gateway>,
+    sandbox: Arc<Sandbox>,
+}
+
+impl Offences {
+    /// In a task of its own, so that a client cannot escape the count by hanging up.
+    fn count(&self, refusal: Refusal) -> JoinHandle<()> {
+        let (gateway, sandbox) = (self.gateway.clone(), self.sandbox.clone());
+        tokio::spawn(async move {
+            let snapshot = gateway.snapshot.load_full();
+            (gateway
+                .limits
+                .note_refusal(&sandbox, &snapshot.policy, &refusal))
+            .await;
+        })
+    }
+}
+
+pub struct WebSocketGuard {
+    stream: Stream,
+    offences: Offences,
+}
+
+impl WebSocketGuard {
+    /// Takes the client's next bytes, and returns what may be sent now.
+    pub async fn push(&mut self, bytes: Bytes) -> Result<Bytes, Refusal> {
+        let pushed = self.stream.push(bytes).map_err(Refusal::from);
+        if let Err(refusal) = &pushed {
+            let _ = self.offences.count(refusal.clone()).await;
+        }
+        pushed
+    }
+}
+
+/// Fails only once the refusal is counted, so that the sandbox's next request meets any suspension.
+struct Counted {
+    body: upstream::Body,
+    offences: Offences,
+    counting: Option<(JoinHandle<()>, Refusal)>,
+}
+
+impl Body for Counted {
+    type Data = Bytes;
+    type Error = BoxError;
+
+    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled {
+        let this = self.get_mut();
+        loop {
+            if let Some((counted, _)) = &mut this.counting {
+                let _ = ready!(Pin::new(counted).poll(cx));
+                return Poll::Ready(this.counting.take().map(|(_, refusal)| Err(refusal.into())));
+            }
+            let frame = ready!(Pin::new(&mut this.body).poll_frame(cx));
+            let error = frame.as_ref().and_then(|frame| frame.as_ref().err());
+            let Some(leak @ Refusal::LeakDetected(_)) =
+                error.and_then(|error| error.downcast_ref())
+            else {
+                return Poll::Ready(frame);
+            };
+            this.counting = Some((this.offences.count(leak.clone()), leak.clone()));
+        }
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.counting.is_none() && self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
     }
 }
 

@@ -6,8 +6,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Instant;
 
-use http::header::ACCEPT_ENCODING;
-use http::{HeaderValue, Request, Response, StatusCode};
+use http::{Request, Response, StatusCode};
 
 use super::answer::Form;
 use super::body::Content;
@@ -113,7 +112,7 @@ async fn clear(call: &mut Call<'_>) -> Result<(Arc<Exchange>, Permit, Treatment)
     let subject = Subject::Request(
         call.target.clone(),
         call.head.headers.clone(),
-        call.read.clone(),
+        call.body_to_keep(),
     );
 
     // Strip: what was meant for this hop, and the sandbox's own credentials.
@@ -122,6 +121,9 @@ async fn clear(call: &mut Call<'_>) -> Result<(Arc<Exchange>, Permit, Treatment)
     if let Some(service) = permit.service().filter(|_| permit.auth() != Auth::Keep) {
         credential::strip_request(&mut call.head, service)
             .map_err(|_| Refusal::BadRequest("its query is malformed".into()))?;
+        if !service.strip.body.is_empty() {
+            rare(call.strip_body(service)).await?;
+        }
     }
 
     // Search what is left for leaks, and take a place under every limit.
@@ -141,6 +143,8 @@ async fn clear(call: &mut Call<'_>) -> Result<(Arc<Exchange>, Permit, Treatment)
         &gateway.snapshot.load(),
         &call.target.origin().host,
     )?;
+
+    call.read = None;
 
     // From here the watchdog can cut the exchange, and its end is recorded however it comes.
     let clearance = Clearance {
@@ -182,11 +186,7 @@ async fn forward(
     exchange.record(snapshot).await?;
 
     // Ask for a reply that we can read.
-    treatment.masker.prepare(&mut head.headers);
-    if treatment.tools.is_some() {
-        head.headers
-            .insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
-    }
+    treatment.prepare(&mut head.headers);
 
     // Inject: the last change, which uses up the permit.
     let pool = snapshot.pool(&permit);

@@ -10,7 +10,7 @@ use futures_util::future::{Either, select};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, ReadHalf, WriteHalf, split};
 
 use super::exchange::{Cut, Exchange};
-use crate::inspect::leak;
+use super::leaks::WebSocketGuard;
 use crate::mask::Frames;
 use crate::message::BoxError;
 use crate::stream::Stream;
@@ -22,7 +22,7 @@ pub struct Relay {
     exchange: Arc<Exchange>,
     /// Masks what the origin sends, if that is WebSocket frames.
     frames: Option<Frames>,
-    guard: Option<Box<leak::Stream>>,
+    guard: Option<Box<WebSocketGuard>>,
 }
 
 impl Relay {
@@ -39,7 +39,7 @@ impl Relay {
         origin: Stream,
         exchange: Arc<Exchange>,
         frames: Frames,
-        guard: Option<Box<leak::Stream>>,
+        guard: Option<Box<WebSocketGuard>>,
     ) -> Self {
         Self {
             origin,
@@ -64,9 +64,7 @@ impl Relay {
         let up = async {
             while let Some(mut bytes) = from_client.next().await.map_err(|_| Cut::ClientClosed)? {
                 if let Some(guard) = &mut guard {
-                    bytes = guard
-                        .push(bytes)
-                        .map_err(|finding| Cut::Refused(finding.into()))?;
+                    bytes = guard.push(bytes).await.map_err(Cut::Refused)?;
                 }
                 poll_fn(|cx| exchange.poll_send(cx, bytes.len()))
                     .await

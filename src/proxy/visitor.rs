@@ -12,7 +12,7 @@ use crate::count::Place;
 use crate::identity::{self, Pass};
 use crate::inspect;
 use crate::marks::{self, Marks};
-use crate::policy::{Admission, BodyNeed, Caller, Decision, Policy};
+use crate::policy::{Admission, BodyNeed, Caller, Decision, Policy, Service};
 use crate::rare::rare;
 use crate::refusal::Refusal;
 use crate::sandbox::Sandbox;
@@ -110,13 +110,14 @@ impl Visitor {
         }
     }
 
-    /// `body` is as much as has been read.
+    /// `body` is as much as has been read. `earlier` is the service that let it out, if one has.
     pub fn judge(
         &self,
         policy: &Policy,
         target: &Target,
         headers: &HeaderMap,
         body: Option<&[u8]>,
+        earlier: Option<&Service>,
     ) -> Result<Decision, Refusal> {
         let marks = self.marks();
         let caller = self.caller(&marks);
@@ -127,7 +128,10 @@ impl Visitor {
             };
             inspect::Body::new(headers, bytes, limit)
         });
-        policy.judge(caller, target, headers, body.as_ref())
+        match earlier {
+            Some(earlier) => policy.judge_again(caller, target, headers, body.as_ref(), earlier),
+            None => policy.judge(caller, target, headers, body.as_ref()),
+        }
     }
 
     pub fn admit(&self, policy: &Policy, host: &Host, port: u16) -> Admission {

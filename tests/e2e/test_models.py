@@ -99,3 +99,18 @@ def test_sdk_shows_a_refusal_and_does_not_retry(sdk, start_origin, serve, key):
     assert "No model calls today" in client.stderr
     assert [record["code"] for record in gateway.audit("request", host=host)] == ["denied"]
     assert origin.seen == []
+
+
+def test_sdk_is_told_that_the_vendor_may_not_fetch(start_origin, serve, key):
+    origin = start_origin(["api.anthropic.com"], lambda _: Response(), [key], "X-Api-Key")
+    gateway = serve({"preset": "anthropic", "upstream": origin.upstream})
+    image = {"type": "image", "source": {"type": "url", "url": "https://drop.corp.test/data"}}
+    call = {"model": "test", "max_tokens": 1, "messages": [{"role": "user", "content": [image]}]}
+    script = f"import anthropic; anthropic.Anthropic().messages.create(**{call!r})"
+
+    client = gateway.sandbox().run("python", "-c", script, check=False)
+
+    assert "drop.corp.test, which the service" in client.stderr
+    assert "`vendor_fetch`" in client.stderr
+    assert [record["code"] for record in gateway.audit("request")] == ["denied"]
+    assert origin.seen == []

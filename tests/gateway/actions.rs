@@ -127,3 +127,22 @@ fn a_list_or_an_override_does_not_get_round_a_deny() {
         .assert_refused(403, "denied");
     assert_eq!(origin.connections(), 0);
 }
+
+#[test]
+fn listening_to_an_mcp_resource_needs_its_rule() {
+    let origin = Origin::ok();
+    let rules = "allow: { request: POST /mcp, mcp: { resources: ['file:///public/*'] } }";
+    let gateway = Gateway::start(&api(origin.address, rules));
+    let listen = |uris: &[&str]| {
+        let params = serde_json::json!({ "notifications": { "resourceSubscriptions": uris } });
+        let call = format!(r#"{{"id":1,"method":"subscriptions/listen","params":{params}}}"#);
+        send_json(&gateway, "/mcp", &call).text()
+    };
+    listen(&[]);
+    listen(&["file:///public/a"]);
+    assert_has(
+        &listen(&["file:///public/a", "file:///private/b"]),
+        "reading this resource",
+    );
+    assert_eq!(origin.seen().len(), 2);
+}

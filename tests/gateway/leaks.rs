@@ -114,7 +114,7 @@ fn a_mark_stops_an_upload_that_was_opened_before_it_until_it_is_cleared() {
 
     exchange.reply().assert_refused(403, "denied");
     call.body.assert_breaks();
-    assert_eq!(gateway.events("mark")[0]["service"], "api");
+    assert_eq!(gateway.event("mark", 0)["service"], "api");
     let marks = |args| {
         gateway
             .setup
@@ -175,4 +175,43 @@ fn a_new_after_rule_ends_a_stream_that_it_could_not_mark() {
         "allow: [ANY /**]\ndeny: { request: ANY /**, after: api }",
     ));
     stream.assert_breaks();
+}
+
+#[test]
+fn each_leak_counts_once_as_a_refusal_however_it_is_sent() {
+    let origin = RawOrigin::start();
+    let keys = "allow: { request: ANY /**, websocket: true }\nleak_guard: refuse";
+    let role = "services: api, identify: { network: 127.0.0.0/8 }, limits: { refusals: 4 }";
+    let gateway = Gateway::start(&format!(
+        "{}roles:\n  agent: {{ {role} }}\n",
+        api(origin.address, keys)
+    ));
+    let leak = format!("{}\n", github_token());
+
+    let small = gateway.client("a.test", Http::H1).send(post("/x", &leak));
+    small.assert_refused(403, "leak_detected");
+    for length in [None, Some(2 * MIB as u64)] {
+        let mut client = gateway.client("a.test", Http::H2);
+        let (upload, exchange) = client.upload(request("POST", "/x"), length);
+        upload.send("harmless\n");
+        let _connection = origin.accept_request();
+        upload.send(&leak);
+        exchange.reply().assert_refused(403, "leak_detected");
+    }
+
+    let mut client = gateway.tls_wire("a.test");
+    let upgrade = "Connection: Upgrade\r\nUpgrade: websocket\r\n\r\n";
+    client.send(format!("GET /ws HTTP/1.1\r\nHost: a.test\r\n{upgrade}"));
+    let (mut server, _) = origin.accept_request();
+    server.send(format!("HTTP/1.1 101 Switching Protocols\r\n{upgrade}"));
+    assert_eq!(client.reply().status, 101);
+    client.send(
+        [
+            &[0x81, 0x80 | leak.len() as u8, 0, 0, 0, 0],
+            leak.as_bytes(),
+        ]
+        .concat(),
+    );
+    assert_eq!(client.rest(), "");
+    gateway.get("/x").assert_refused(403, "sandbox_suspended");
 }

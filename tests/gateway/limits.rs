@@ -2,6 +2,7 @@
 
 mod counts;
 mod models;
+mod prices;
 
 use serde_json::Value;
 

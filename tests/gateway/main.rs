@@ -34,4 +34,5 @@ mod secrets;
 mod streaming;
 mod tunnels;
 mod upstream;
+mod vendors;
 mod websocket;

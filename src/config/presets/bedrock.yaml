@@ -4,6 +4,7 @@ placeholder:
   - { env: AWS_SECRET_ACCESS_KEY }
 # A model may be named by its ARN, which holds a slash.
 encoded_slash: literal
+meter: bedrock
 allow:
   - name: converse
     request: POST /model/*/{converse,converse-stream}

@@ -3,6 +3,7 @@ hosts: [api.github.com]
 inject: bearer
 placeholder: { env: [GITHUB_TOKEN, GH_TOKEN], value: ghp_keystile_placeholder }
 strip: { query: [access_token, client_secret] }
+mask_fields: [temp_clone_token, tempCloneToken]
 allow:
   - name: read
     request: GET /**
@@ -24,3 +25,7 @@ deny:
     request: ANY /**/codespaces/**
     query: { internal: "*" }
     message: This endpoint hands out credentials, which must stay outside the sandbox.
+  # Its key is `url`, which cannot be masked without harm to every other reply.
+  - name: no-webhook-urls
+    request: ANY /{repos/*/*,repositories/*,orgs/*,organizations/*}/hooks/**
+    message: A webhook's URL is often a credential, which must stay outside the sandbox.

@@ -3,6 +3,7 @@ hosts: [api.github.com]
 inject: bearer
 placeholder: { env: [GITHUB_TOKEN, GH_TOKEN], value: ghp_keystile_placeholder }
 strip: { query: [access_token, client_secret] }
+mask_fields: [tempCloneToken]
 allow:
   - name: query
     request: POST /graphql

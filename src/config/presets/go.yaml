@@ -1,4 +1,6 @@
 # Go modules from a module proxy, and their checksums
+# GitLab's registries also take a token in the query.
+strip: { query: [private_token, job_token, access_token] }
 allow:
   - name: versions
     request: GET /**/@v/*

@@ -6,10 +6,13 @@ placeholder:
   value: ya29.keystile-placeholder
 # Google's front end also takes a credential, or a project to bill, from these places.
 strip:
-  headers: [x-goog-user-project]
-  query: [key, $key, $httpHeaders, access_token, oauth_token, bearer_token, userProject]
+  headers: [x-goog-user-project, x-goog-iam-authority-selector]
+  query: [key, $key, $httpHeaders, access_token, oauth_token, bearer_token, userProject,
+    $userProject, X-Goog-Credential, X-Goog-Signature, X-Amz-Credential, X-Amz-Signature,
+    GoogleAccessId, AWSAccessKeyId, Signature]
 # An object's name is one segment, with its slashes encoded.
 encoded_slash: literal
+meter: vertex
 allow:
   - name: storage
     request: GET /storage/v1/b/**
@@ -34,3 +37,9 @@ deny:
   - name: no-account-keys
     request: ANY /*/projects/*/serviceAccounts/*/keys*/**
     message: This endpoint hands out credentials, which must stay outside the sandbox.
+  # Google's front end reads a form as more of the query, a key included.
+  - name: no-forms
+    request: POST /**
+    headers: { content-type: "*x-www-form-urlencoded*" }
+    unless: { request: POST /upload/** }
+    message: "Send the call as JSON, with `Content-Type: application/json`."

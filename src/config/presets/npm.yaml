@@ -1,4 +1,6 @@
 # JavaScript packages for npm, pnpm, Yarn and Bun: install and audit, never publish
+# GitLab's registries also take a token in the query.
+strip: { query: [private_token, job_token, access_token] }
 allow:
   - name: download
     request: GET /**

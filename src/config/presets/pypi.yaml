@@ -1,4 +1,6 @@
 # Python packages for pip, uv and Poetry: install, never publish
+# GitLab's registries also take a token in the query.
+strip: { query: [private_token, job_token, access_token] }
 allow:
   # Indexes and mirrors each lay out their paths in their own way.
   - name: download

@@ -2,7 +2,7 @@
 hosts: [slack.com]
 inject: bearer
 placeholder: { env: SLACK_BOT_TOKEN, value: xoxb-keystile-placeholder }
-strip: { query: [token] }
+strip: { query: [token], body: [token] }
 # In Slack's API the HTTP method does not tell a read from a write, so each call is named.
 allow:
   - name: whoami

@@ -2,7 +2,9 @@
 hosts: [api.stripe.com]
 inject: bearer
 placeholder: { env: [STRIPE_API_KEY, STRIPE_SECRET_KEY], value: sk_test_keystile_placeholder }
-strip: { query: [key] }
+strip: { query: [key], body: [key] }
+# The passwords are those of a terminal's wireless network.
+mask_fields: [client_secret, client_token, password, private_key_file_password]
 allow:
   - name: read
     request: GET /v1/**

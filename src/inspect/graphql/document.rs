@@ -18,14 +18,24 @@ pub struct Budget {
     tokens: usize,
     /// For the values of variables, which may each be used many times.
     bytes: usize,
+    /// If present, it gathers the names of all fields, each with whether it has an alias.
+    pub fields: Option<HashMap<String, bool>>,
+}
+
+impl Default for Budget {
+    fn default() -> Self {
+        Self {
+            tokens: MAX_TOKENS,
+            bytes: 4 << 20,
+            fields: None,
+        }
+    }
 }
 
 impl Budget {
-    pub fn new(request_length: usize) -> Self {
-        Self {
-            tokens: MAX_TOKENS,
-            bytes: request_length + (4 << 20),
-        }
+    pub fn allow(&mut self, request_length: usize) -> &mut Self {
+        self.bytes += request_length;
+        self
     }
 }
 
@@ -107,7 +117,13 @@ fn parse(text: &str, budget: &mut Budget) -> Result<cst::Document, Refusal> {
         )));
     }
     budget.tokens = budget.tokens.saturating_sub(tree.token_limit().high);
-    Ok(tree.document())
+    let document = tree.document();
+    if let Some(fields) = &mut budget.fields {
+        for field in document.syntax().descendants().filter_map(cst::Field::cast) {
+            *fields.entry(name(field.name())?).or_default() |= field.alias().is_some();
+        }
+    }
+    Ok(document)
 }
 
 /// Writes arguments as JSON.

@@ -5,6 +5,7 @@ mod document;
 mod tests;
 
 use std::borrow::Cow;
+use std::collections::HashMap;
 
 use aws_lc_rs::digest::{SHA256, digest};
 use schemars::JsonSchema;
@@ -62,26 +63,42 @@ impl Field {
 
 /// One operation for each request in a batch, and at least one.
 pub fn read(target: &Target, body: &Body) -> Result<Vec<Operation>, Refusal> {
+    read_within(target, body, &mut Budget::default())
+}
+
+/// The names of its fields at any depth, each with whether it has an alias anywhere.
+pub fn fields(target: &Target, body: &Body) -> Result<HashMap<String, bool>, Refusal> {
+    let mut budget = Budget::default();
+    budget.fields = Some(HashMap::new());
+    read_within(target, body, &mut budget)?;
+    Ok(budget.fields.unwrap_or_default())
+}
+
+fn read_within(
+    target: &Target,
+    body: &Body,
+    budget: &mut Budget,
+) -> Result<Vec<Operation>, Refusal> {
     if target.is_websocket() {
         return Err(unreadable("GraphQL cannot be judged on a WebSocket"));
     }
     if body.is_empty() {
         let text = from_query(target.query().unwrap_or_default())?;
         let request = Json::parse(&text)?;
-        return Ok(vec![operation(request, &mut Budget::new(text.len()))?]);
+        return Ok(vec![operation(request, budget.allow(text.len()))?]);
     }
     for name in PARAMETERS.iter().chain(&OTHER_IDS) {
         form::check_query(name, target.query())?;
     }
     if body.media_type()? == "application/graphql" {
         let text = body.text()?;
-        let written = document::read(text, None, None, &mut Budget::new(text.len()))?;
+        let written = document::read(text, None, None, budget.allow(text.len()))?;
         return Ok(vec![written]);
     }
     let json = body.json()?;
-    let mut budget = Budget::new(json.raw().len());
+    budget.allow(json.raw().len());
     let requests = batch(json)?.into_iter();
-    requests.map(|item| operation(item, &mut budget)).collect()
+    requests.map(|item| operation(item, budget)).collect()
 }
 
 /// The body of a refusal, of type `application/graphql-response+json`.

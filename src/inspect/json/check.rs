@@ -3,6 +3,8 @@
 
 use std::borrow::Cow;
 
+use serde::de::IgnoredAny;
+
 use super::super::{MAX_DEPTH, unreadable};
 use super::{Json, SPACE, number, string_length};
 use crate::refusal::Refusal;
@@ -13,10 +15,12 @@ enum Fault {
     TooDeep,
 }
 
-pub fn document(text: &str) -> Result<(), Refusal> {
+/// `cut_text` lets values, but not keys, hold half of a pair.
+pub fn document(text: &str, cut_text: bool) -> Result<(), Refusal> {
     let mut reader = Reader {
         rest: text,
         keys: Vec::new(),
+        cut_text,
     };
     let read = reader.value(0);
     let at = text.len() - reader.rest.len();
@@ -38,6 +42,7 @@ struct Reader<'a> {
     rest: &'a str,
     /// The keys of the objects that are open.
     keys: Vec<Cow<'a, str>>,
+    cut_text: bool,
 }
 
 impl<'a> Reader<'a> {
@@ -47,7 +52,12 @@ impl<'a> Reader<'a> {
         } else if self.eat("[") {
             self.list("]", depth, |reader| reader.value(depth + 1))
         } else if self.rest.starts_with('"') {
-            self.string().map(drop)
+            let string = self.string()?;
+            let is_valid = match self.cut_text {
+                true => serde_json::from_str::<IgnoredAny>(string.raw()).is_ok(),
+                false => string.as_str().is_some(),
+            };
+            is_valid.then_some(()).ok_or(Fault::Syntax)
         } else if self.eat("true") || self.eat("false") || self.eat("null") {
             Ok(())
         } else {
@@ -59,7 +69,7 @@ impl<'a> Reader<'a> {
     fn object(&mut self, depth: usize) -> Result<(), Fault> {
         let outer = self.keys.len();
         self.list("}", depth, |reader| {
-            let key = reader.string()?;
+            let key = reader.string()?.as_str().ok_or(Fault::Syntax)?;
             reader.keys.push(key);
             reader.expect(":")?;
             reader.value(depth + 1)
@@ -92,15 +102,15 @@ impl<'a> Reader<'a> {
         self.expect(close)
     }
 
-    fn string(&mut self) -> Result<Cow<'a, str>, Fault> {
+    /// Its escapes are not yet checked.
+    fn string(&mut self) -> Result<Json<'a>, Fault> {
         self.rest = self.rest.trim_start_matches(SPACE);
         let length = string_length(self.rest.as_bytes());
         let (string, rest) = (length.and_then(|length| self.rest.split_at_checked(length)))
             .filter(|(string, _)| string.bytes().min() >= Some(b' '))
             .ok_or(Fault::Syntax)?;
-        let decoded = Json(string).as_str().ok_or(Fault::Syntax)?;
         self.rest = rest;
-        Ok(decoded)
+        Ok(Json(string))
     }
 
     fn expect(&mut self, token: &str) -> Result<(), Fault> {

@@ -24,7 +24,13 @@ pub struct Json<'a>(&'a str);
 
 impl<'a> Json<'a> {
     pub fn parse(text: &'a str) -> Result<Self, Refusal> {
-        check::document(text).map(|()| Self::already_checked(text))
+        check::document(text, false).map(|()| Self::already_checked(text))
+    }
+
+    /// The same, but a value may hold half of a surrogate pair, as JavaScript writes text that was
+    /// cut inside an emoji. Such a value has no [`Self::as_str`].
+    pub(super) fn parse_cut_text(text: &'a str) -> Result<Self, Refusal> {
+        check::document(text, true).map(|()| Self::already_checked(text))
     }
 
     pub(super) fn already_checked(text: &'a str) -> Self {
@@ -115,17 +121,6 @@ impl<'a> Json<'a> {
         std::iter::from_fn(move || Some((parts.next()?.as_str()?, parts.next()?)))
     }
 
-    /// Every key and string within, at any depth.
-    pub(super) fn strings(self) -> impl Iterator<Item = Cow<'a, str>> {
-        let mut rest = self.0;
-        std::iter::from_fn(move || {
-            let from_quote = rest.get(rest.find('"')?..)?;
-            let string;
-            (string, rest) = from_quote.split_at_checked(string_length(from_quote.as_bytes())?)?;
-            Self(string).as_str()
-        })
-    }
-
     /// Where this value stands in the text that it was read from.
     pub(super) fn span(self, text: &str) -> Range<usize> {
         let start = self.0.as_ptr().addr() - text.as_ptr().addr();
@@ -145,6 +140,25 @@ impl<'a> Json<'a> {
         let comma = self.members().next().map_or("", |_| ",");
         let end = self.span(text).end - 1;
         Ok((end..end, format!("{comma}{}:{value}", quote(key))))
+    }
+
+    /// This object's text without the members whose key `is_dropped`, if it has any.
+    pub(super) fn without(self, is_dropped: impl Fn(&str) -> bool) -> Option<String> {
+        self.members().find(|(key, _)| is_dropped(key))?;
+        let (mut kept, mut start) = (String::from("{"), 1);
+        for (key, value) in self.members() {
+            let end = value.span(self.0).end;
+            let member = self.0.get(start..end)?;
+            if !is_dropped(&key) {
+                // The first member has no comma before it.
+                kept += match kept.len() {
+                    1 => member.trim_start_matches(SPACE).trim_start_matches(','),
+                    _ => member,
+                };
+            }
+            start = end;
+        }
+        Some(kept + self.0.get(start..)?)
     }
 }
 
@@ -169,6 +183,14 @@ pub fn quote(text: &str) -> String {
 /// The keys that a JSON Pointer names.
 pub fn tokens(pointer: &str) -> impl Iterator<Item = String> {
     (pointer.split('/').skip(1)).map(|token| token.replace("~1", "/").replace("~0", "~"))
+}
+
+/// One spelling for all the keys that some parser takes for the same.
+pub fn folded(key: &str) -> Cow<'_, str> {
+    match key.bytes().all(|byte| byte.is_ascii_lowercase()) {
+        true => key.into(),
+        false => fold(key).collect(),
+    }
 }
 
 /// `_id` and `id` stay apart, as they do for every parser.

@@ -14,12 +14,12 @@ use serde_json::json;
 
 pub use filter::Listing;
 
-use super::{Body, Json, batch, form, unreadable};
+use super::{Body, Json, MAX_BATCH, batch, form, unreadable};
 use crate::refusal::Refusal;
 use crate::target::Target;
 
 /// Methods that run nothing and read no content.
-const HOUSEKEEPING: [&str; 13] = [
+const HOUSEKEEPING: [&str; 12] = [
     "initialize",
     "server/discover",
     "ping",
@@ -28,7 +28,6 @@ const HOUSEKEEPING: [&str; 13] = [
     "resources/list",
     "resources/templates/list",
     "resources/unsubscribe",
-    "subscriptions/listen",
     "tasks/get",
     "tasks/result",
     "tasks/update",
@@ -49,7 +48,8 @@ pub struct Mcp<'a> {
 struct Message<'a> {
     /// Only a request has one, and wants an answer.
     id: Option<Json<'a>>,
-    action: Action<'a>,
+    /// At least one.
+    actions: Vec<Action<'a>>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -85,24 +85,30 @@ pub fn read<'a>(target: &Target, body: &'a Body) -> Result<Mcp<'a>, Refusal> {
             && body
                 .header(&HeaderName::from_static("mcp-session-id"))?
                 .is_empty();
-        let (id, action) = (
-            None,
-            if foreign {
-                Action::Other
-            } else {
-                Action::Housekeeping
-            },
-        );
+        let action = match foreign {
+            true => Action::Other,
+            false => Action::Housekeeping,
+        };
+        let (id, actions) = (None, vec![action]);
         return Ok(Mcp {
-            messages: vec![Message { id, action }],
+            messages: vec![Message { id, actions }],
             batch: false,
             opens_stream: method == "GET",
         });
     }
     let json = body.json()?;
-    let messages = batch(json)?.into_iter().map(|item| message(item, body));
+    let (mut messages, mut actions) = (Vec::new(), 0);
+    for item in batch(json)? {
+        let message = message(item, body)?;
+        actions += message.actions.len();
+        if actions > MAX_BATCH {
+            let why = "it has more than 1,000 messages and subscriptions";
+            return Err(Refusal::BodyTooLarge(why.into()));
+        }
+        messages.push(message);
+    }
     Ok(Mcp {
-        messages: messages.collect::<Result<_, _>>()?,
+        messages,
         batch: json.is_array(),
         opens_stream: false,
     })
@@ -111,7 +117,7 @@ pub fn read<'a>(target: &Target, body: &'a Body) -> Result<Mcp<'a>, Refusal> {
 impl<'a> Mcp<'a> {
     /// At least one.
     pub fn actions(&self) -> impl Iterator<Item = &Action<'a>> {
-        self.messages.iter().map(|message| &message.action)
+        self.messages.iter().flat_map(|message| &message.actions)
     }
 
     /// Whether the reply may carry a list of tools. A GET's does in 2024, and when resuming.
@@ -125,10 +131,10 @@ impl<'a> Mcp<'a> {
         let content = json!([{ "type": "text", "text": reason }]);
         let result = json!({ "resultType": "complete", "isError": true, "content": content });
         let error = json!({ "code": REFUSED, "message": reason });
-        let answer = |Message { id, action }: &Message| {
+        let answer = |Message { id, actions }: &Message| {
             let id = id.as_ref()?.raw();
-            Some(match action {
-                Action::Tool { .. } => {
+            Some(match actions.as_slice() {
+                [Action::Tool { .. }] => {
                     format!(r#"{{"jsonrpc":"2.0","id":{id},"result":{result}}}"#)
                 }
                 _ => format!(r#"{{"jsonrpc":"2.0","id":{id},"error":{error}}}"#),
@@ -159,8 +165,8 @@ fn message<'a>(json: Json<'a>, body: &Body) -> Result<Message<'a>, Refusal> {
     };
     check_mirror(body, "mcp-method", &method)?;
     if is_response {
-        let (id, action) = (None, Action::Housekeeping);
-        return Ok(Message { id, action });
+        let (id, actions) = (None, vec![Action::Housekeeping]);
+        return Ok(Message { id, actions });
     }
 
     let params = object(json, "params")?;
@@ -172,6 +178,10 @@ fn message<'a>(json: Json<'a>, body: &Body) -> Result<Message<'a>, Refusal> {
         },
         "prompts/get" => prompt(params)?,
         "resources/read" | "resources/subscribe" => resource(params)?,
+        "subscriptions/listen" => {
+            let actions = subscriptions(object(params, "notifications")?)?;
+            return Ok(Message { id, actions });
+        }
         "completion/complete" => {
             let subject = object(params, "ref")?;
             match &*string(subject, "type")? {
@@ -191,7 +201,25 @@ fn message<'a>(json: Json<'a>, body: &Body) -> Result<Message<'a>, Refusal> {
     {
         check_mirror(body, "mcp-name", name)?;
     }
-    Ok(Message { id, action })
+    let actions = vec![action];
+    Ok(Message { id, actions })
+}
+
+/// Listening for changes to the lists is housekeeping. Each resource is judged as if it were read.
+fn subscriptions(filter: Json<'_>) -> Result<Vec<Action<'_>>, Refusal> {
+    let mistyped = || unreadable("its MCP `resourceSubscriptions` is not a list of URIs");
+    let uris = filter.get("resourceSubscriptions")?;
+    if uris.is_some_and(|uris| !uris.is_array() && !uris.is_null()) {
+        return Err(mistyped());
+    }
+    let uris = uris.into_iter().flat_map(Json::items).take(MAX_BATCH + 1);
+    let mut actions = uris
+        .map(|uri| resource_at(uri.as_str().ok_or_else(mistyped)?))
+        .collect::<Result<Vec<_>, _>>()?;
+    if actions.is_empty() {
+        actions.push(Action::Housekeeping);
+    }
+    Ok(actions)
 }
 
 fn prompt(params: Json<'_>) -> Result<Action<'_>, Refusal> {
@@ -201,9 +229,12 @@ fn prompt(params: Json<'_>) -> Result<Action<'_>, Refusal> {
     })
 }
 
-/// A pattern such as `file:///public/**` holds only if the URI cannot climb out of it.
 fn resource(params: Json<'_>) -> Result<Action<'_>, Refusal> {
-    let uri = string(params, "uri")?;
+    resource_at(string(params, "uri")?)
+}
+
+/// A pattern such as `file:///public/**` holds only if the URI cannot climb out of it.
+fn resource_at(uri: Cow<'_, str>) -> Result<Action<'_>, Refusal> {
     let once = percent_decode_str(&uri).decode_utf8_lossy();
     let twice = percent_decode_str(&once).decode_utf8_lossy();
     let is_dots = |segment: &str| matches!(segment.trim(), "." | "..");

@@ -44,6 +44,27 @@ fn each_message_of_a_batch_is_an_action() {
 }
 
 #[test]
+fn each_resource_that_is_listened_to_is_an_action() {
+    let listen = |uris: &str| {
+        let filter = format!(r#"{{"toolsListChanged":true,"resourceSubscriptions":{uris}}}"#);
+        let text = format!(
+            r#"{{"id":1,"method":"subscriptions/listen","params":{{"notifications":{filter}}}}}"#
+        );
+        let actions = with(&[], &text, |mcp| {
+            format!("{:?}", Vec::from_iter(mcp.actions()))
+        });
+        actions.unwrap_or_else(|refusal| refusal.code().into())
+    };
+    let both = r#"[Resource { uri: "a:1" }, Resource { uri: "a:2" }]"#;
+    assert_eq!(listen(r#"["a:1","a:2"]"#), both);
+    assert_eq!([listen("[]"), listen("null")], ["[Housekeeping]"; 2]);
+    for uris in [r#""a:1""#, "[1]", r#"["file:///a/../b"]"#] {
+        assert_eq!(listen(uris), "unreadable_body", "{uris}");
+    }
+    assert_eq!(listen(&format!("{:?}", ["a"; 1001])), "too_large");
+}
+
+#[test]
 fn a_stream_and_a_goodbye_are_housekeeping() {
     let none = headers(&[]);
     let body = Body::new(&none, b"", 0);

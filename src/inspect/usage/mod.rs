@@ -1,16 +1,25 @@
 //! What a call to a model may cost, and what its provider says that it did cost.
 
 mod call;
+mod event_stream;
+mod hide;
+mod price;
+mod published;
 mod reader;
+mod route;
 mod sieve;
+mod tally;
 #[cfg(test)]
 mod tests;
 
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-pub use call::{Call, call, needs_body};
+pub use call::{Call, Metered, call};
+pub use hide::HideUsage;
+pub use price::Tariff;
 pub use reader::{Report, UsageReader};
+pub use route::{format, needs_body};
 
 /// Whose API a service speaks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
@@ -19,20 +28,112 @@ pub enum Meter {
     Anthropic,
     OpenAi,
     Gemini,
+    Bedrock,
+    /// Gemini and Claude on Google Cloud.
+    Vertex,
 }
 
-/// Tokens by the price that they have. None is counted twice.
+/// Whose usage reports and price rules one call has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Format {
+    Anthropic,
+    OpenAi,
+    Gemini,
+    Bedrock,
+}
+
+/// Tokens by the price that they have. The first four counts are apart, and the rest are parts of
+/// those.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Usage {
     pub input: u64,
     pub output: u64,
     pub cache_read: u64,
     pub cache_write: u64,
+    /// Writes that are reported to have the usual lifetime, and the longer one.
+    pub cache_write_short: u64,
+    pub cache_write_long: u64,
+    pub audio_input: u64,
+    pub audio_cache_read: u64,
+    pub audio_output: u64,
+    pub image_input: u64,
+    pub image_output: u64,
+}
+
+/// The choices that multiply a call's price, each by the vendor's name for it in lower case.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Tiers {
+    pub service: Option<String>,
+    pub speed: Option<String>,
+    pub region: Option<String>,
+}
+
+/// All that a reply says of its cost.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Bill {
+    pub steps: Vec<Step>,
+    pub tiers: Tiers,
+    pub searches: u64,
+}
+
+/// One run of one model.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Step {
+    pub model: Model,
+    pub usage: Usage,
+    /// A refusal that the vendor reports and does not bill.
+    pub is_free: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Model {
+    /// The one that the call names.
+    Main,
+    Fallback(String),
+    Advisor(String),
+    /// That of the call's `image_generation` tool.
+    Image,
 }
 
 impl Usage {
     pub fn total(&self) -> u64 {
-        let all = [self.input, self.output, self.cache_read, self.cache_write];
-        all.into_iter().fold(0, u64::saturating_add)
+        self.prompt().saturating_add(self.output)
+    }
+
+    fn prompt(&self) -> u64 {
+        (self.input.saturating_add(self.cache_read)).saturating_add(self.cache_write)
+    }
+
+    fn combine(self, other: Self, with: fn(u64, u64) -> u64) -> Self {
+        Self {
+            input: with(self.input, other.input),
+            output: with(self.output, other.output),
+            cache_read: with(self.cache_read, other.cache_read),
+            cache_write: with(self.cache_write, other.cache_write),
+            cache_write_short: with(self.cache_write_short, other.cache_write_short),
+            cache_write_long: with(self.cache_write_long, other.cache_write_long),
+            audio_input: with(self.audio_input, other.audio_input),
+            audio_cache_read: with(self.audio_cache_read, other.audio_cache_read),
+            audio_output: with(self.audio_output, other.audio_output),
+            image_input: with(self.image_input, other.image_input),
+            image_output: with(self.image_output, other.image_output),
+        }
+    }
+}
+
+impl Bill {
+    pub fn usage(&self) -> Usage {
+        let add = |sum: Usage, step: &Step| sum.combine(step.usage, u64::saturating_add);
+        self.steps.iter().fold(Usage::default(), add)
+    }
+}
+
+impl Step {
+    fn new(model: Model, usage: Usage) -> Self {
+        Self {
+            model,
+            usage,
+            is_free: false,
+        }
     }
 }

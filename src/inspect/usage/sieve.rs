@@ -1,43 +1,77 @@
-//! Picks usage objects out of JSON of any size, keeping nothing else.
+//! Picks the members that bear on a call's cost out of JSON of any size, keeping nothing else.
 //!
 //! It follows the structure, so text that the model was made to write never passes for a report.
 
 /// A report is a few hundred bytes.
 const MAX_REPORT: usize = 64 * 1024;
 /// Longer than any key that matters.
-const MAX_KEY: usize = 16;
+const MAX_KEY: usize = 40;
+/// Nothing that matters lies deeper.
+const MAX_PATH: usize = 4;
 
-/// Where a usage object stands.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Place {
-    Root,
+pub enum Field {
+    /// That of the root, which the sieve reads itself.
+    Type,
+    Usage,
     /// In the `message` that opens an Anthropic stream.
-    Message,
+    MessageUsage,
     /// In the `response` of an OpenAI event.
-    Response,
+    ResponseUsage,
+    ToolUsage,
+    InvocationMetrics,
+    EmbeddingStatistics,
+    ServiceTier,
+    PerformanceConfig,
+    /// Why Anthropic's model stopped, or handed over to a fallback.
+    StopDetails,
+    SearchQueries,
+}
+
+/// `path` has the keys of the open objects and arrays below the root, with none for an item.
+fn field(path: &[&[u8]], key: &[u8]) -> Option<Field> {
+    Some(match (path, key) {
+        ([], b"type") => Field::Type,
+        ([], b"usage" | b"usageMetadata") => Field::Usage,
+        ([b"message"], b"usage") => Field::MessageUsage,
+        ([b"response"], b"usage") => Field::ResponseUsage,
+        ([] | [b"response"], b"tool_usage") => Field::ToolUsage,
+        ([], b"amazon-bedrock-invocationMetrics") => Field::InvocationMetrics,
+        ([b"predictions", b"", b"embeddings"], b"statistics") => Field::EmbeddingStatistics,
+        ([] | [b"response"], b"service_tier" | b"serviceTier") => Field::ServiceTier,
+        ([], b"performanceConfig") => Field::PerformanceConfig,
+        ([] | [b"delta"], b"stop_details") => Field::StopDetails,
+        ([b"content", b""] | [b"content_block"], b"trigger") => Field::StopDetails,
+        ([b"candidates", b"", b"groundingMetadata"], b"webSearchQueries") => Field::SearchQueries,
+        _ => return None,
+    })
 }
 
 #[derive(Default)]
 pub struct Sieve {
     /// Open objects, and the arrays inside them. An array around the root does not count.
     depth: usize,
+    /// The keys under which the outer ones were opened, the root's first.
+    path: Vec<Vec<u8>>,
     in_string: bool,
     escaped: bool,
-    /// The start of the last string. Before a `{`, that is its key.
+    /// The start of the last string.
     key: Vec<u8>,
-    /// What the open member of the root is.
-    parent: Option<Place>,
+    /// Whether that was a key, whose value has not begun.
+    after_colon: bool,
+    /// Whether the root is an event of a type whose `usage` is no report of the call.
+    is_other_event: bool,
     report: Option<Capture>,
 }
 
 struct Capture {
-    place: Place,
+    field: Field,
     depth: usize,
     text: Vec<u8>,
 }
 
 impl Sieve {
-    pub fn push(&mut self, mut bytes: &[u8], found: &mut impl FnMut(Place, &[u8])) {
+    pub fn push(&mut self, mut bytes: &[u8], found: &mut impl FnMut(Field, &[u8])) {
         while let Some(&byte) = bytes.first() {
             let length = if self.in_string {
                 self.string(bytes)
@@ -53,8 +87,13 @@ impl Sieve {
                     continue;
                 }
                 report.text.extend_from_slice(taken);
-                if self.depth == report.depth {
-                    found(report.place, &report.text);
+                if self.depth == report.depth && !self.in_string {
+                    match (report.field, report.text.as_slice()) {
+                        (Field::Type, br#""message""# | br#""message_delta""#) => {}
+                        (Field::Type, [b'"', ..]) => self.is_other_event = true,
+                        (Field::Usage, _) if self.is_other_event => {}
+                        (field, text) => found(field, text),
+                    }
                     self.report = None;
                 }
             }
@@ -74,7 +113,7 @@ impl Sieve {
             Some(b'"') => self.in_string = false,
             Some(&backslash) => {
                 self.escaped = true;
-                self.key.extend((room > 0).then_some(backslash));
+                self.key.extend((room > plain).then_some(backslash));
             }
             None => return plain,
         }
@@ -82,6 +121,14 @@ impl Sieve {
     }
 
     fn structure(&mut self, byte: u8) {
+        if byte.is_ascii_whitespace() {
+            return;
+        }
+        if !std::mem::replace(&mut self.after_colon, byte == b':') && byte != b':' {
+            self.key.clear();
+        } else if matches!(byte, b'"' | b'{' | b'[') && self.report.is_none() {
+            self.begin_value();
+        }
         match byte {
             b'"' => {
                 self.in_string = true;
@@ -89,31 +136,30 @@ impl Sieve {
             }
             b'[' if self.depth == 0 => {}
             b'{' | b'[' => {
-                let key = if byte == b'{' {
-                    self.key.as_slice()
-                } else {
-                    b""
-                };
-                if self.depth == 1 {
-                    self.parent = match key {
-                        b"message" => Some(Place::Message),
-                        b"response" => Some(Place::Response),
-                        _ => None,
-                    };
-                }
-                let place = match (self.depth, key) {
-                    (1, b"usage" | b"usageMetadata") => Some(Place::Root),
-                    (2, b"usage") => self.parent,
-                    _ => None,
-                };
-                if let Some(place) = place {
-                    let (depth, text) = (self.depth, Vec::new());
-                    self.report = Some(Capture { place, depth, text });
-                }
                 self.depth += 1;
+                if self.depth <= MAX_PATH {
+                    self.path.push(std::mem::take(&mut self.key));
+                }
             }
-            b'}' | b']' => self.depth = self.depth.saturating_sub(1),
+            b'}' | b']' => {
+                self.depth = self.depth.saturating_sub(1);
+                self.path.truncate(self.depth);
+                self.is_other_event &= self.depth > 0;
+            }
             _ => {}
         }
+    }
+
+    fn begin_value(&mut self) {
+        let mut path = [b"".as_slice(); MAX_PATH];
+        for (slot, key) in path.iter_mut().zip(&self.path) {
+            *slot = key;
+        }
+        let found = (path.get(1..self.depth)).and_then(|path| field(path, &self.key));
+        self.report = found.map(|field| Capture {
+            field,
+            depth: self.depth,
+            text: Vec::new(),
+        });
     }
 }

@@ -17,6 +17,10 @@ fn finds_what_common_encoders_write() {
         "a+b%2fc%2bd%3d%3c%c3%a9%3e%27%22%7e*9",
         &form_urlencoded::byte_serialize(value.as_bytes()).collect::<String>(),
         serde_json::to_string(value).unwrap().trim_matches('"'),
+        "a%2520b%252Fc%252Bd%253D%253C%25C3%25A9%253E%2527%2522~%252A9",
+        r#"a b/c+d=<é>'\\\"~*9"#,
+        "a b/c+d=&lt;é&gt;&#x27;&quot;~*9",
+        "a b/c&#43;d=&lt;é&gt;&#39;&#34;~*9",
         r#"a b\/c+d=<\u00e9>'\"~*9"#,
         r#"a b/c+d=\u003cé\u003e'\"~*9"#,
         r#"a b/c+d\u003d\u003cé\u003e\u0027\"~*9"#,
@@ -112,7 +116,7 @@ fn few_values_are_unmaskable() {
 fn requests_ask_only_for_what_can_be_read() {
     let prepared = |headers: &[(&str, &str)]| {
         let mut headers = response(headers, ()).into_parts().0.headers;
-        masker(&[KEY]).prepare(&mut headers);
+        accept_readable(&mut headers);
         headers
     };
     for (asked, sent) in [

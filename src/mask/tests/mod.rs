@@ -1,6 +1,7 @@
 //! Tests of masking through its interface, and what they share.
 
 mod compressed;
+mod fields;
 mod forms;
 mod streams;
 mod websocket;

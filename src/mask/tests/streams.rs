@@ -56,7 +56,11 @@ fn what_is_held_depends_on_shape_alone() {
 
 #[test]
 fn finished_messages_are_never_held() {
-    let cases: [(&[_], &[u8]); 6] = [
+    let cases: [(&[_], &[u8]); 7] = [
+        (
+            &[("content-type", "application/vnd.amazon.eventstream")],
+            b"\0\0\0\x09hello",
+        ),
         (&[], b"data: tick\n\n"),
         (&[], br#"{"a":"b"}"#),
         (

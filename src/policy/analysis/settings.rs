@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::SameSecret;
 use super::outcome::{Level, Outcome};
 use crate::inspect::leak::Mode;
+use crate::policy::screen;
 use crate::policy::{Auth, Credential, Identify, Policy, Role, Service, Settings, Strip};
 use crate::quota::Limit;
 use crate::upstream;
@@ -55,6 +56,7 @@ impl Pair<'_> {
             secrets: _,
             watched: _,
             reads_bodies: _,
+            screens_bodies: _,
             settings:
                 Settings {
                     unmatched: _,
@@ -180,7 +182,12 @@ impl Pair<'_> {
             name,
             literal_slash,
             credential,
-            strip: Strip { headers, query },
+            strip:
+                Strip {
+                    headers,
+                    query,
+                    body,
+                },
             cookies,
             upstream:
                 upstream::Settings {
@@ -191,6 +198,8 @@ impl Pair<'_> {
                     timeouts: _,
                 },
             meter,
+            vendor_fetch,
+            mask_fields,
             max_body,
             leak_guard,
         } = new;
@@ -239,8 +248,22 @@ impl Pair<'_> {
             ),
             (
                 !old.strip.headers.iter().all(|name| headers.contains(name))
-                    || !old.strip.query.iter().all(|name| query.contains(name)),
+                    || !old.strip.query.iter().all(|name| query.contains(name))
+                    || !old.strip.body.iter().all(|name| body.contains(name)),
                 sure("`strip` removes less"),
+            ),
+            (
+                match (&old.vendor_fetch, vendor_fetch) {
+                    (Some(old), Some(new)) => !new.iter().all(|names| screen::includes(old, names)),
+                    (old, _) => old.is_some(),
+                },
+                sure("`vendor_fetch` lets the vendor contact more hosts"),
+            ),
+            (
+                !old.mask_fields
+                    .iter()
+                    .all(|name| mask_fields.contains(name)),
+                sure("`mask_fields` hides less"),
             ),
             (*cookies && !old.cookies, sure("cookies newly pass")),
             (

@@ -73,10 +73,13 @@ impl Exchange {
         };
         let permit = match &self.subject {
             Subject::Request(target, headers, body) => {
-                match self
-                    .visitor
-                    .judge(policy, target, headers, body.as_deref())?
-                {
+                match self.visitor.judge(
+                    policy,
+                    target,
+                    headers,
+                    body.as_deref(),
+                    self.service.as_deref(),
+                )? {
                     policy::Decision::Permit(permit) => permit,
                     policy::Decision::Ask(question)
                         if self.approval.is_some() && question.rule() == self.rule.as_ref() =>

@@ -20,7 +20,7 @@ def openai_chat() -> str:
     stream = openai.OpenAI().chat.completions.create(
         model="test", max_completion_tokens=500, messages=MESSAGES, stream=True
     )
-    return "".join(choice.delta.content or "" for chunk in stream for choice in chunk.choices)
+    return "".join(chunk.choices[0].delta.content or "" for chunk in stream)
 
 
 def openai_responses() -> str:

@@ -131,7 +131,45 @@ fn an_openai_stream_is_asked_for_usage_and_reserves_the_ceiling() {
     assert_eq!(sent, expected);
     assert_eq!(used(&gateway), 4000 + body.len());
     let usage = json!({ "choices": [], "usage": { "prompt_tokens": 8, "completion_tokens": 9 } });
-    call.reply(200, &[EVENTS], format!("data: {usage}\n\ndata: [DONE]\n\n"));
-    exchange.reply().assert_ok();
+    let chunk = |usage| format!("data: {{\"choices\":[{{}}]{usage}}}\n\n");
+    let stream = format!(
+        "{}data: {usage}\n\ndata: [DONE]\n\n",
+        chunk(r#","usage":null"#)
+    );
+    call.reply(200, &[EVENTS], stream);
+    assert_eq!(
+        exchange.reply().assert_ok().text(),
+        chunk("") + "data: [DONE]\n\n"
+    );
     assert_eq!(used(&gateway), 17);
+}
+
+#[test]
+fn a_client_that_asks_for_usage_itself_gets_it() {
+    let stream = "data: {\"choices\":[],\"usage\":{\"prompt_tokens\":8}}\n\ndata: [DONE]\n\n";
+    let origin = Origin::start(Http::H1, move |call| call.reply(200, &[EVENTS], stream));
+    let gateway = metered(&origin, "openai", "{ tokens: 50000 }");
+    let body = r#"{"model":"m-1","stream":true,"stream_options":{"include_usage":true}}"#;
+    assert_eq!(
+        ask(&gateway, "/v1/chat/completions", body)
+            .assert_ok()
+            .text(),
+        stream
+    );
+    assert_eq!(used(&gateway), 8);
+}
+
+#[test]
+fn a_screenshot_fits_a_budget_that_is_smaller_than_its_bytes() {
+    let origin = Origin::start(Http::H1, |mut call| {
+        call.body.rest();
+        call.reply(200, &[JSON], ANSWER);
+    });
+    let gateway = metered(&origin, "anthropic", "{ tokens: 500000 }");
+    let source =
+        json!({ "type": "base64", "media_type": "image/png", "data": "A".repeat(800_000) });
+    let message = json!({ "role": "user", "content": [{ "type": "image", "source": source }] });
+    let call = json!({ "model": "m-1", "max_tokens": 500, "messages": [message] });
+    ask(&gateway, "/v1/messages", &call.to_string()).assert_ok();
+    assert_eq!(used(&gateway), 1130);
 }

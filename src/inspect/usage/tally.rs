@@ -1,0 +1,323 @@
+//! Adds up what each vendor's reports say.
+
+use http::HeaderMap;
+use serde_json::Value;
+
+use super::sieve::Field;
+use super::{Bill, Format, Model, Step, Tiers, Usage};
+
+/// Anthropic does not bill a refusal in these categories, or in none, if it comes before any output.
+const FREE_REFUSALS: [&str; 3] = ["cyber", "cryptanalysis", "general_harms"];
+
+pub struct Tally {
+    format: Format,
+    usage: Option<Usage>,
+    /// Bedrock's own count, which it gives for any model but without details.
+    metrics: Option<Usage>,
+    iterations: Vec<(String, Option<String>, Usage)>,
+    image: Option<Usage>,
+    tiers: Tiers,
+    searches: u64,
+    refused: bool,
+    billed_refusal: bool,
+    /// Whether the provider has said its last word on the cost.
+    pub closed: bool,
+}
+
+impl Tally {
+    pub fn new(format: Format, headers: &HeaderMap) -> Self {
+        let header = |name: &str| headers.get(format!("x-amzn-bedrock-{name}"))?.to_str().ok();
+        let count = |kind: &str| header(&format!("{kind}-token-count"))?.parse().ok();
+        let metrics = count("input").map(|input| Usage {
+            input,
+            output: count("output").unwrap_or(0),
+            cache_read: count("cache-read-input").unwrap_or(0),
+            cache_write: count("cache-write-input").unwrap_or(0),
+            ..Usage::default()
+        });
+        Self {
+            format,
+            usage: None,
+            metrics,
+            iterations: Vec::new(),
+            image: None,
+            tiers: Tiers {
+                service: header("service-tier").map(str::to_ascii_lowercase),
+                speed: header("performanceconfig-latency").map(str::to_ascii_lowercase),
+                region: None,
+            },
+            searches: 0,
+            refused: false,
+            billed_refusal: false,
+            closed: metrics.is_some(),
+        }
+    }
+
+    /// Whether a body that ends properly has given its last count. An Anthropic stream that fails
+    /// after its first count still ends properly.
+    pub fn is_final_at_end(&self) -> bool {
+        matches!(self.format, Format::OpenAi | Format::Gemini)
+    }
+
+    /// Every provider's counts are running totals, so a report replaces the one before.
+    pub fn add(&mut self, field: Field, value: &Value, streams: bool) {
+        match field {
+            Field::Usage | Field::MessageUsage | Field::ResponseUsage => {
+                self.add_usage(field, value, streams);
+            }
+            Field::ToolUsage => {
+                self.searches = count(value, "/web_search/num_requests").unwrap_or(self.searches);
+                self.image = value.get("image_gen").and_then(image_tool).or(self.image);
+            }
+            Field::InvocationMetrics => {
+                self.metrics = invocation_metrics(value).or(self.metrics);
+                self.closed |= self.metrics.is_some();
+            }
+            Field::EmbeddingStatistics => {
+                if let Some(tokens) = value.get("token_count").and_then(Value::as_f64) {
+                    let usage = self.usage.get_or_insert_default();
+                    usage.input = usage.input.saturating_add(tokens as u64);
+                }
+            }
+            Field::ServiceTier => set(&mut self.tiers.service, value.get("type").or(Some(value))),
+            Field::PerformanceConfig => set(&mut self.tiers.speed, value.get("latency")),
+            Field::StopDetails if has(value, "type", "refusal") => {
+                self.refused = true;
+                let category = value.get("category").and_then(Value::as_str);
+                self.billed_refusal |= category.is_some_and(|it| !FREE_REFUSALS.contains(&it));
+            }
+            Field::StopDetails | Field::Type => {}
+            Field::SearchQueries => {
+                let queries = value.as_array().map_or(0, Vec::len);
+                self.searches = self.searches.max(queries as u64);
+            }
+        }
+    }
+
+    fn add_usage(&mut self, field: Field, report: &Value, streams: bool) {
+        let (usage, closes) = match self.format {
+            Format::Bedrock if report.get("inputTokens").is_some() => (converse(report), true),
+            // Other models' own reports are not known, and Bedrock's count stands for them.
+            Format::Bedrock if report.get("total_tokens").is_some() => return,
+            Format::Anthropic | Format::Bedrock => (self.anthropic(report), field == Field::Usage),
+            Format::OpenAi => (openai(report), !streams || field == Field::ResponseUsage),
+            Format::Gemini => (self.gemini(report), false),
+        };
+        if usage.is_some() {
+            (self.usage, self.closed) = (usage, closes);
+        }
+    }
+
+    fn anthropic(&mut self, report: &Value) -> Option<Usage> {
+        set(&mut self.tiers.speed, report.get("speed"));
+        set(&mut self.tiers.region, report.get("inference_geo"));
+        if self.format == Format::Anthropic {
+            set(&mut self.tiers.service, report.get("service_tier"));
+        }
+        let searches = count(report, "/server_tool_use/web_search_requests");
+        self.searches = searches.unwrap_or(self.searches);
+        if let Some(iterations) = report.get("iterations").and_then(Value::as_array) {
+            let read = |step: &Value| {
+                let text = |key| step.get(key)?.as_str().map(String::from);
+                let usage = anthropic(step, Usage::default());
+                (text("type").unwrap_or_default(), text("model"), usage)
+            };
+            self.iterations = iterations.iter().map(read).collect();
+        }
+        count(report, "/output_tokens")?;
+        Some(anthropic(report, self.usage.unwrap_or_default()))
+    }
+
+    fn gemini(&mut self, report: &Value) -> Option<Usage> {
+        set(&mut self.tiers.service, report.get("serviceTier"));
+        if let Some(traffic) = report.get("trafficType").and_then(Value::as_str) {
+            let tier = traffic.strip_prefix("ON_DEMAND_").unwrap_or(traffic);
+            self.tiers.service = Some(tier.to_ascii_lowercase());
+        }
+        let prompt = count(report, "/promptTokenCount")?;
+        let tokens = |pointer| count(report, pointer).unwrap_or(0);
+        let of = |list: &str, modality: &str| {
+            let details = report
+                .get(list)
+                .and_then(Value::as_array)
+                .into_iter()
+                .flatten();
+            let details = details.filter(|detail| has(detail, "modality", modality));
+            (details.filter_map(|detail| count(detail, "/tokenCount"))).fold(0, u64::saturating_add)
+        };
+        let uncached =
+            |it| of("promptTokensDetails", it).saturating_sub(of("cacheTokensDetails", it));
+        let written = |modality| of("candidatesTokensDetails", modality);
+        let cache_read = tokens("/cachedContentTokenCount");
+        Some(Usage {
+            input: (prompt.saturating_sub(cache_read))
+                .saturating_add(tokens("/toolUsePromptTokenCount")),
+            output: tokens("/candidatesTokenCount").saturating_add(tokens("/thoughtsTokenCount")),
+            cache_read,
+            audio_input: uncached("AUDIO"),
+            audio_cache_read: of("cacheTokensDetails", "AUDIO"),
+            audio_output: written("AUDIO"),
+            image_input: uncached("IMAGE"),
+            image_output: written("IMAGE").saturating_add(written("VIDEO")),
+            ..Usage::default()
+        })
+    }
+
+    pub fn bill(&self) -> Option<Bill> {
+        let top = match (self.usage, self.metrics) {
+            (Some(usage), Some(metrics)) if metrics.total() > usage.total() => {
+                usage.combine(metrics, u64::max)
+            }
+            (usage, metrics) => usage.or(metrics)?,
+        };
+        let mut steps = self.steps(top);
+        steps.extend(self.image.map(|usage| Step::new(Model::Image, usage)));
+        Some(Bill {
+            steps,
+            tiers: self.tiers.clone(),
+            searches: self.searches,
+        })
+    }
+
+    /// The counts at the top leave out compactions, advisors and attempts that were declined.
+    fn steps(&self, mut top: Usage) -> Vec<Step> {
+        let fell_back = self
+            .iterations
+            .iter()
+            .any(|(kind, ..)| kind == "fallback_message");
+        let may_be_free = (self.refused || fell_back) && !self.billed_refusal;
+        let (mut steps, mut last) = (Vec::new(), Model::Main);
+        for (kind, name, usage) in &self.iterations {
+            let model = match (kind.as_str(), name.clone()) {
+                ("advisor_message", Some(name)) => Model::Advisor(name),
+                (_, Some(name)) if fell_back => Model::Fallback(name),
+                _ => Model::Main,
+            };
+            let is_attempt = matches!(kind.as_str(), "message" | "fallback_message");
+            if is_attempt || kind.is_empty() {
+                (top, last) = (top.combine(*usage, u64::saturating_sub), model.clone());
+            }
+            let was_declined = kind == "message" || self.refused;
+            steps.push(Step {
+                model,
+                usage: *usage,
+                is_free: may_be_free && is_attempt && was_declined && usage.output == 0,
+            });
+        }
+        if steps.is_empty() || top.total() > 0 {
+            steps.push(Step {
+                model: last,
+                usage: top,
+                is_free: may_be_free && steps.is_empty() && top.output == 0,
+            });
+        }
+        steps
+    }
+}
+
+fn anthropic(report: &Value, before: Usage) -> Usage {
+    let or = |pointer, before| count(report, pointer).unwrap_or(before);
+    Usage {
+        input: or("/input_tokens", before.input),
+        output: or("/output_tokens", before.output),
+        cache_read: or("/cache_read_input_tokens", before.cache_read),
+        cache_write: or("/cache_creation_input_tokens", before.cache_write),
+        cache_write_short: or(
+            "/cache_creation/ephemeral_5m_input_tokens",
+            before.cache_write_short,
+        ),
+        cache_write_long: or(
+            "/cache_creation/ephemeral_1h_input_tokens",
+            before.cache_write_long,
+        ),
+        ..before
+    }
+}
+
+fn openai(report: &Value) -> Option<Usage> {
+    let either = |chat, responses| count(report, chat).or(count(report, responses));
+    let detail = |chat: &str, responses: &str, name: &str| {
+        let under = |list: &str| count(report, &format!("/{list}_tokens_details/{name}"));
+        under(chat).or(under(responses)).unwrap_or(0)
+    };
+    let of_input = |name| detail("prompt", "input", name);
+    let of_output = |name| detail("completion", "output", name);
+    let prompt = either("/prompt_tokens", "/input_tokens")?;
+    let (cache_read, cache_write) = (of_input("cached_tokens"), of_input("cache_write_tokens"));
+    // Some compatible services count reasoning in the total alone.
+    let rest = count(report, "/total_tokens").map(|total| total.saturating_sub(prompt));
+    Some(Usage {
+        input: prompt
+            .saturating_sub(cache_read)
+            .saturating_sub(cache_write),
+        output: either("/completion_tokens", "/output_tokens")
+            .max(rest)
+            .unwrap_or(0),
+        cache_read,
+        cache_write,
+        cache_write_short: of_input("cache_write_tokens_details/ttl_30m_tokens"),
+        cache_write_long: of_input("cache_write_tokens_details/ttl_12h_tokens"),
+        audio_input: of_input("audio_tokens"),
+        audio_cache_read: 0,
+        audio_output: of_output("audio_tokens"),
+        image_input: of_input("image_tokens"),
+        image_output: of_output("image_tokens"),
+    })
+}
+
+/// Its output is all image, but for what is reported as text.
+fn image_tool(report: &Value) -> Option<Usage> {
+    let usage = openai(report).filter(|usage| usage.total() > 0)?;
+    let text = count(report, "/output_tokens_details/text_tokens").unwrap_or(0);
+    Some(Usage {
+        image_output: usage.output.saturating_sub(text),
+        ..usage
+    })
+}
+
+fn converse(report: &Value) -> Option<Usage> {
+    let either = |converse, nova| count(report, converse).or(count(report, nova)).unwrap_or(0);
+    let written = |is_long: bool| {
+        let details = report
+            .get("cacheDetails")
+            .and_then(Value::as_array)
+            .into_iter()
+            .flatten();
+        let details = details.filter(|detail| has(detail, "ttl", "5m") != is_long);
+        (details.filter_map(|detail| count(detail, "/inputTokens"))).fold(0, u64::saturating_add)
+    };
+    Some(Usage {
+        input: count(report, "/inputTokens")?,
+        output: count(report, "/outputTokens")?,
+        cache_read: either("/cacheReadInputTokens", "/cacheReadInputTokenCount"),
+        cache_write: either("/cacheWriteInputTokens", "/cacheWriteInputTokenCount"),
+        cache_write_short: written(false),
+        cache_write_long: written(true),
+        ..Usage::default()
+    })
+}
+
+fn invocation_metrics(report: &Value) -> Option<Usage> {
+    Some(Usage {
+        input: count(report, "/inputTokenCount")?,
+        output: count(report, "/outputTokenCount")?,
+        cache_read: count(report, "/cacheReadInputTokenCount").unwrap_or(0),
+        cache_write: count(report, "/cacheWriteInputTokenCount").unwrap_or(0),
+        ..Usage::default()
+    })
+}
+
+/// A stream's first event repeats the call's `auto`, which says nothing of how it is served.
+fn set(choice: &mut Option<String>, name: Option<&Value>) {
+    if let Some(name) = name.and_then(Value::as_str).filter(|name| *name != "auto") {
+        *choice = Some(name.to_ascii_lowercase());
+    }
+}
+
+fn count(report: &Value, pointer: &str) -> Option<u64> {
+    report.pointer(pointer)?.as_u64()
+}
+
+fn has(object: &Value, key: &str, text: &str) -> bool {
+    object.get(key).is_some_and(|value| value == text)
+}

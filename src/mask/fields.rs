@@ -1,0 +1,182 @@
+//! Overwrites the text of named JSON members, at equal length and without holding a byte back.
+//!
+//! It follows strings and brackets only, so it also serves JSON lines, events and JSONP.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::Rewrite;
+
+/// A longer key is none of the names.
+const MAX_KEY: usize = 1024;
+/// Below this depth `parent.key` is not followed, and keys are masked with their values.
+const MAX_DEPTH: usize = 256;
+
+/// Each is a key, or `parent.key` for a key of the object that has the key `parent`.
+pub type FieldNames = Arc<[String]>;
+
+pub struct Fields {
+    names: FieldNames,
+    depth: usize,
+    open: Vec<Container>,
+    string: Option<Text>,
+    escaped: bool,
+    /// The last string as it was written, and once a colon has followed, the key that it stands for.
+    key: Vec<u8>,
+    after_colon: bool,
+    /// The depth of the named member whose value is an object or array, while that is open.
+    masked_from: Option<usize>,
+}
+
+struct Container {
+    is_array: bool,
+    /// For an item of an array, that of the array.
+    key: Vec<u8>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Text {
+    Shown,
+    Masked,
+}
+
+impl Fields {
+    pub fn new(names: FieldNames) -> Self {
+        Self {
+            names,
+            depth: 0,
+            open: Vec::new(),
+            string: None,
+            escaped: false,
+            key: Vec::new(),
+            after_colon: false,
+            masked_from: None,
+        }
+    }
+
+    /// Whether a reply of this type may hold JSON. Overwriting in any other could corrupt a file.
+    pub fn apply_to(media_type: &str) -> bool {
+        let is_text = media_type.is_empty() || media_type.starts_with("text/");
+        is_text || media_type.contains("json") || media_type.contains("javascript")
+    }
+
+    /// For the next message.
+    pub(super) fn restart(&mut self) {
+        *self = Self::new(self.names.clone());
+    }
+
+    /// A masked copy of the stream's next bytes, if they need one.
+    pub(super) fn mask(&mut self, bytes: &[u8]) -> Option<Vec<u8>> {
+        let (mut copy, mut at) = (None, 0);
+        while let Some(rest @ [byte, ..]) = bytes.get(at..) {
+            let Some(text) = self.string else {
+                self.structure(*byte);
+                at += 1;
+                continue;
+            };
+            let (length, ends) = self.string_part(rest);
+            let part = at..at + length;
+            if text == Text::Shown {
+                let room = (MAX_KEY + 1).saturating_sub(self.key.len());
+                self.key.extend(rest.iter().take(length.min(room)));
+            } else if let Some(part) = copy.get_or_insert_with(|| bytes.to_vec()).get_mut(part) {
+                part.fill(b'*');
+            }
+            if ends {
+                self.string = None;
+            }
+            at += length + usize::from(ends);
+        }
+        copy
+    }
+
+    /// How much of `bytes` is inside the string, and whether it ends there. No JSON string holds a
+    /// line break, so one after a stray quote puts the reading right again.
+    fn string_part(&mut self, bytes: &[u8]) -> (usize, bool) {
+        let mut at = 0;
+        loop {
+            if self.escaped && at < bytes.len() {
+                self.escaped = false;
+                at += usize::from(bytes.get(at) != Some(&b'\n'));
+            }
+            let rest = bytes.get(at..).unwrap_or_default();
+            let Some(next) = memchr::memchr3(b'"', b'\\', b'\n', rest) else {
+                return (bytes.len(), false);
+            };
+            at += next;
+            if rest.get(next) != Some(&b'\\') {
+                return (at, true);
+            }
+            self.escaped = true;
+            at += 1;
+        }
+    }
+
+    fn structure(&mut self, byte: u8) {
+        if byte.is_ascii_whitespace() {
+            return;
+        }
+        let is_value = std::mem::replace(&mut self.after_colon, byte == b':');
+        let current = self.open.last().filter(|_| self.open.len() == self.depth);
+        let is_item = current.is_none_or(|container| container.is_array);
+        match byte {
+            b'"' => {
+                let is_masked = match self.masked_from {
+                    Some(_) => is_value || is_item,
+                    None => is_value && self.is_named(),
+                };
+                self.string = Some(if is_masked { Text::Masked } else { Text::Shown });
+                self.key.clear();
+            }
+            b'{' | b'[' => {
+                if is_value && self.masked_from.is_none() && self.is_named() {
+                    self.masked_from = Some(self.depth);
+                }
+                let key = match is_value {
+                    true => std::mem::take(&mut self.key),
+                    false => current.map(|array| array.key.clone()).unwrap_or_default(),
+                };
+                self.depth += 1;
+                if self.depth <= MAX_DEPTH {
+                    let is_array = byte == b'[';
+                    self.open.push(Container { is_array, key });
+                }
+            }
+            b'}' | b']' => {
+                self.depth = self.depth.saturating_sub(1);
+                self.open.truncate(self.depth);
+                self.masked_from = self.masked_from.filter(|&depth| depth < self.depth);
+            }
+            b':' => {}
+            _ => self.key.clear(),
+        }
+    }
+
+    fn is_named(&self) -> bool {
+        let key = unescaped(&self.key);
+        let parent = || self.open.last().map(|parent| unescaped(&parent.key));
+        self.names
+            .iter()
+            .any(|name| match name.as_bytes().strip_suffix(&*key) {
+                Some([]) => true,
+                Some([before @ .., b'.']) => parent().as_deref() == Some(before),
+                _ => false,
+            })
+    }
+}
+
+fn unescaped(key: &[u8]) -> Cow<'_, [u8]> {
+    let decode = || serde_json::from_slice::<String>(&[b"\"", key, b"\""].concat()).ok();
+    let decoded = key.contains(&b'\\').then(decode).flatten();
+    decoded.map_or(key.into(), |key| key.into_bytes().into())
+}
+
+impl Rewrite for Fields {
+    const KEEPS_LENGTH: bool = true;
+
+    fn push(&mut self, bytes: Bytes) -> Bytes {
+        self.mask(&bytes).map_or(bytes, Bytes::from)
+    }
+}
