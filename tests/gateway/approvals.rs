@@ -390,3 +390,34 @@ fn a_held_request_whose_client_leaves_has_a_record() {
         json!({ "verdict": "ask", "code": "client_closed", "approval": id, "rule": "api.pay" }),
     );
 }
+
+#[test]
+fn an_approval_outlasts_a_closed_port_and_a_client_that_leaves_during_the_dial() {
+    let (origin, mute) = (Origin::ok(), RawOrigin::start());
+    let closed = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let closed = { closed }.local_addr().unwrap();
+    let at = |address| api(address, RULES) + "approvals: { hold: 1ms }\n";
+    let gateway = Gateway::start(&at(closed));
+    let id = pending_id(&pay(&gateway, "1"));
+    approvals(&gateway, &format!("approve {id}")).assert_exit(0);
+
+    pay(&gateway, "1").assert_refused(502, "upstream_failed");
+
+    gateway.reload(&at(mute.address));
+    let mut client = gateway.client("a.test", Http::H1);
+    let dialling = client.start(post("/pay", "1"));
+    let _handshake = mute.accept();
+    client.hang_up(Some(dialling));
+    let returned = || {
+        actions(&gateway)
+            .iter()
+            .filter(|a| *a == "returned")
+            .count()
+    };
+    wait_until("the approval is back", || returned() == 2);
+
+    gateway.reload(&at(origin.address));
+    pay(&gateway, "1").assert_ok();
+    assert_ne!(pending_id(&pay(&gateway, "1")), id);
+    assert_eq!(origin.targets(), ["/pay"]);
+}
