@@ -234,8 +234,8 @@ impl Args {
     ) -> anyhow::Result<Ending> {
         keys::check(plan, app).await?;
         let mut additions = agents::additions(plan);
-        if plan.isolated {
-            additions.extend(toolchains::additions(plan, app)?);
+        if let Some(isolation) = &isolation {
+            additions.extend(toolchains::additions(plan, app, &isolation.view)?);
             additions.extend(ports.serve(app)?);
         }
         let home = isolation.as_ref().map(|isolation| &*isolation.view.home);

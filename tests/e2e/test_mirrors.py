@@ -192,3 +192,67 @@ def test_a_kept_home_follows_the_users_mirror_until_a_program_saves_the_file(use
     saved = inside("new", "echo fund=false >>~/.npmrc")
     assert saved == f"registry={NPM}/new\nfund=false\n"
     assert inside("newer") == saved
+
+
+VARIABLES = {"TEAM": "tulip", "DEPLOY_TOKEN": "orchid"}
+IN_HOST, IN_PATH = "https://${TEAM}.pkg.test/", "https://x.pkg.test/${TEAM}/"
+PLAIN = "@plain:registry=https://x.pkg.test/\n"
+WITH_VARIABLES = f"@host:registry={IN_HOST}\n@path:registry={IN_PATH}\n{PLAIN}"
+
+
+@pytest.fixture
+def settings(user):
+    """Runs a sandbox that may reach *.pkg.test, and has it print its settings."""
+    user.env |= VARIABLES
+
+    def inside(*flags, script="cat ~/.npmrc", run="{}"):
+        services = "{pkg: {hosts: ['*.pkg.test'], allow: ['GET /**']}}"
+        policy = user.write("policy.yaml", f"version: 1\nservices: {services}\nrun: {run}\n")
+        return user.run(f"{script}; true", "--policy", policy, *flags)
+
+    return inside
+
+
+def test_variables_are_filled_in_only_where_the_tool_does_so(user, settings):
+    user.write(".npmrc", WITH_VARIABLES + "@token:registry=https://${DEPLOY_TOKEN}.pkg.test/\n")
+    user.write(".yarnrc.yml", "npmRegistryServer: https://x.pkg.test/${TEAM:-other}/\n")
+    mirror = "<mirror><id>m</id><url>https://x.pkg.test/${env.TEAM}/</url></mirror>"
+    user.write(".m2/settings.xml", f"<settings><mirrors>{mirror}</mirrors></settings>")
+    user.write(".condarc", f"channel_alias: {IN_PATH}\n")
+    registries = f"a.index = 'sparse+{IN_HOST}'\nb.index = 'sparse+{IN_PATH}'\n"
+    user.write(".cargo/config.toml", f"[registries]\n{registries}")
+    user.write(".config/pip/pip.conf", f"[global]\nfind-links = {IN_HOST} {IN_PATH}\n")
+    user.write(".config/uv/uv.toml", f"index-url = '{IN_PATH}'\n")
+    user.write(".config/go/env", f"GOPROXY={IN_HOST},{IN_PATH}\n")
+    user.env["PIP_INDEX_URL"] = IN_PATH
+
+    filled = WITH_VARIABLES.replace("${TEAM}", "tulip")
+    assert sorted(settings().stdout.split()) == sorted(filled.split())
+    found = settings(script="env | grep tulip; cd; grep -rl tulip .[a-z]*").stdout.split()
+    assert sorted(found) == [".condarc", ".m2/settings.xml", ".npmrc", ".yarnrc.yml"]
+
+
+@pytest.mark.parametrize("place", ["app/npmrc", "app/.npmrc", "cloned/npmrc"])
+def test_a_moved_file_gets_no_variable(user, settings, place):
+    user.env["NPM_CONFIG_USERCONFIG"] = str(user.write(place, WITH_VARIABLES))
+    assert settings().stdout == PLAIN
+
+
+def test_a_writable_file_gets_no_variable(user, settings):
+    (user.home / ".npmrc").symlink_to(user.write("dotfiles/npmrc", WITH_VARIABLES))
+    assert "tulip" in settings().stdout
+    assert settings("--write=../dotfiles").stdout == PLAIN
+    assert settings(run=f"{{write: ['{user.home}/dotfiles']}}").stdout == PLAIN
+    (user.home / ".npmrc").unlink()
+    (user.home / ".npmrc").symlink_to(user.write("app/npmrc", WITH_VARIABLES))
+    assert settings().stdout == PLAIN
+
+
+@pytest.mark.parametrize("named", ["app/link/npmrc", "hop/npmrc"])
+def test_a_link_in_a_writable_folder_is_not_followed(user, settings, named):
+    user.write("private/npmrc", PLAIN)
+    (user.app / "link").symlink_to("../private")
+    (user.home / "hop").symlink_to("app/link/")
+    user.env["NPM_CONFIG_USERCONFIG"] = str(user.home / named)
+    done = settings()
+    assert done.stdout == "" and "a link on the way to it" in done.stderr

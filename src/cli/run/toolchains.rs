@@ -8,15 +8,16 @@ use std::path::PathBuf;
 
 use super::Plan;
 use crate::app::App;
+use crate::jail::files::View;
 use crate::jail::{Additions, GeneratedFile, Placement};
 use crate::tls;
 
 /// Only under isolation.
-pub fn additions(plan: &Plan, app: &App) -> anyhow::Result<Additions> {
+pub fn additions(plan: &Plan, app: &App, view: &View) -> anyhow::Result<Additions> {
     let ours = tls::read_certificates(&plan.state_dir.join(tls::CA_FILE))?;
     let mut all = system_roots::additions(&plan.state_dir, &ours)?;
     all.extend(browsers::additions(&ours, plan.nested)?);
-    all.extend(mirrors::additions(plan, app));
+    all.extend(mirrors::additions(plan, app, view));
     Ok(all)
 }
 

@@ -4,6 +4,7 @@ use http::HeaderMap;
 use percent_encoding::percent_decode_str;
 
 use super::{Mirrors, joined};
+use crate::policy::{HostPattern, Names};
 use crate::target::{Host, Origin, Scheme, Target, parse_authority};
 
 /// In the name of a variable that holds a credential, in upper case.
@@ -11,8 +12,6 @@ const CREDENTIAL_NAMES: &[&str] = &["TOKEN", "SECRET", "PASS", "KEY", "AUTH", "C
 
 /// What registries put before a token in a path.
 const TOKEN_MARKERS: &[&str] = &["t", "token", "tokens", "priv", "auth", "key", "secret"];
-
-const URL_LIMIT: usize = 2048;
 
 impl Mirrors<'_> {
     /// The URL without its login, if the policy lists its host and the rest holds no token.
@@ -28,14 +27,14 @@ impl Mirrors<'_> {
         let (login, host) = authority.rsplit_once('@').unwrap_or(("", authority));
         let root = Target::from_url("GET", &format!("{scheme}://{host}/"), &HeaderMap::new());
         let origin = root.ok()?.origin().clone();
-        if !self.lists(&origin) {
-            return None;
-        }
+        let labels = self.unlisted_labels(&origin)?;
         let url = format!("{protocol}{scheme}://{host}{path}");
         let password = login.split_once(':').map(|(_, password)| password);
+        let free_text = format!("{labels}{path}");
         if may_hold_token(path)
-            || password.is_some_and(|password| repeats(path, password))
-            || self.repeats_credential(path)
+            || !labels.split('.').all(is_name)
+            || password.is_some_and(|password| repeats(&free_text, password))
+            || self.repeats_credential(&free_text)
             || (self.holds_secret)(&url)
         {
             self.warn(
@@ -63,50 +62,41 @@ impl Mirrors<'_> {
     /// A host that a client is told to use without TLS, if the policy lists it so.
     pub(super) fn plain_http_host(&self, value: &str) -> Option<String> {
         let (host, _) = parse_authority(value).ok()?;
-        let is_listed = self
-            .listings(&host)
-            .any(|(scheme, _)| scheme == Scheme::Http);
+        let is_listed = (self.listings(&host)).any(|pattern| pattern.scheme == Scheme::Http);
         (is_listed && !(self.holds_secret)(value)).then(|| value.to_owned())
     }
 
-    fn lists(&self, origin: &Origin) -> bool {
-        (self.listings(&origin.host)).any(|listing| listing == (origin.scheme, origin.port))
+    /// The part of the host that a wildcard stands for. `None` if the policy does not list the origin.
+    fn unlisted_labels<'o>(&self, origin: &'o Origin) -> Option<&'o str> {
+        let name = origin.host.as_str();
+        (self.listings(&origin.host))
+            .filter(|pattern| (pattern.scheme, pattern.port) == (origin.scheme, origin.port))
+            .map(|pattern| match &pattern.names {
+                Names::Exact(host) | Names::OneLabelUnder(host) | Names::AnyUnder(host) => {
+                    name.strip_suffix(host.as_str()).unwrap_or(name)
+                }
+                _ => name,
+            })
+            .min_by_key(|labels| labels.len())
     }
 
-    fn listings(&self, host: &Host) -> impl Iterator<Item = (Scheme, u16)> {
+    fn listings(&self, host: &Host) -> impl Iterator<Item = &HostPattern> {
         let patterns = self.listed.get(host).chain(self.listed.catch_all());
-        patterns.map(|pattern| (pattern.scheme, pattern.port))
+        patterns.map(|pattern| &**pattern)
     }
 
-    fn repeats_credential(&self, path: &str) -> bool {
+    fn repeats_credential(&self, text: &str) -> bool {
         self.variables.iter().any(|(name, value)| {
             let name = name.to_ascii_uppercase();
-            CREDENTIAL_NAMES.iter().any(|part| name.contains(part)) && repeats(path, value)
+            CREDENTIAL_NAMES.iter().any(|part| name.contains(part)) && repeats(text, value)
         })
-    }
-
-    /// Fills in `${NAME}`, Yarn's `${NAME:-default}` and Maven's `${env.NAME}`. An unset variable
-    /// stays as it is: in a login that is harmless, and elsewhere the URL is then refused.
-    fn expand(&self, value: &str) -> Option<String> {
-        let (mut done, mut rest) = (String::new(), value);
-        while let Some((before, after)) = rest.split_once("${")
-            && let Some((inner, after)) = after.split_once('}')
-            && done.len() <= URL_LIMIT
-        {
-            let (name, default) = inner.split_once(":-").unwrap_or((inner, "${}"));
-            let name = name.strip_prefix("env.").unwrap_or(name);
-            done += before;
-            done += self.variables.get(name).map_or(default, String::as_str);
-            rest = after;
-        }
-        done += rest;
-        (done.len() <= URL_LIMIT).then_some(done)
     }
 }
 
-/// Shorter values are switches, such as `true`, and would match by chance.
-fn repeats(path: &str, credential: &str) -> bool {
-    credential.len() >= 6 && path.contains(credential)
+/// In any case, as a host has none. Shorter values are switches, such as `true`, and would match by
+/// chance.
+fn repeats(text: &str, credential: &str) -> bool {
+    credential.len() >= 6 && (text.to_ascii_lowercase()).contains(&credential.to_ascii_lowercase())
 }
 
 /// Tokens have no one form, so a path passes only if it reads as words and small numbers. A query

@@ -6,6 +6,7 @@
 
 mod address;
 mod cargo;
+mod expand;
 mod go;
 mod javascript;
 mod maven;
@@ -21,13 +22,17 @@ use std::path::{Path, PathBuf};
 use super::{Plan, file};
 use crate::app::App;
 use crate::cli::logging::announce;
+use crate::jail::files::View;
 use crate::jail::{Additions, Placement};
 use crate::policy::{HostMap, HostPattern};
 use crate::text::{self, printable};
+use expand::Syntax;
 
 const FILE_LIMIT: u64 = 1 << 20;
+/// The kernel's own limit.
+const MAX_LINKS: usize = 40;
 
-pub fn additions(plan: &Plan, app: &App) -> Additions {
+pub fn additions(plan: &Plan, app: &App, view: &View) -> Additions {
     let Some(home) = dirs::home_dir() else {
         return Additions::default();
     };
@@ -37,7 +42,17 @@ pub fn additions(plan: &Plan, app: &App) -> Additions {
     let hosts = services.iter().flat_map(|service| &service.hosts);
     let secrets = app.secrets();
     let holds_secret = |text: &str| secrets.finds(text.as_bytes());
-    let mirrors = Mirrors::find(home, variables.collect(), hosts, &holds_secret);
+    // A cover on a file does not say who wrote it, so the folders above it count too.
+    let is_writable = |real: &Path| {
+        real.starts_with(&view.working) || real.ancestors().any(|path| view.lets_write(path))
+    };
+    let mirrors = Mirrors::find(
+        home,
+        variables.collect(),
+        hosts,
+        &holds_secret,
+        &is_writable,
+    );
     mirrors.warnings.iter().for_each(|line| announce(line));
     mirrors.additions
 }
@@ -48,6 +63,10 @@ struct Mirrors<'a> {
     variables: BTreeMap<String, String>,
     listed: HostMap<&'a HostPattern>,
     holds_secret: &'a dyn Fn(&str) -> bool,
+    /// Whether a real path is one that a sandbox or a cloned repository may have written.
+    is_writable: &'a dyn Fn(&Path) -> bool,
+    /// Set only while a file is read whose variables may be filled in.
+    syntax: Option<Syntax>,
     /// The file or variable that is being read, for warnings.
     source: String,
     additions: Additions,
@@ -60,6 +79,7 @@ impl<'a> Mirrors<'a> {
         variables: BTreeMap<String, String>,
         hosts: impl IntoIterator<Item = &'a HostPattern>,
         holds_secret: &'a dyn Fn(&str) -> bool,
+        is_writable: &'a dyn Fn(&Path) -> bool,
     ) -> Self {
         let mut listed = HostMap::default();
         for pattern in hosts {
@@ -70,6 +90,8 @@ impl<'a> Mirrors<'a> {
             variables,
             listed,
             holds_secret,
+            is_writable,
+            syntax: None,
             source: String::new(),
             additions: Additions::default(),
             warnings: Vec::new(),
@@ -104,18 +126,48 @@ impl<'a> Mirrors<'a> {
         to: &str,
         filter: impl Fn(&mut Self, &str) -> Option<String>,
     ) {
-        let kept = self.read(from).and_then(|text| filter(self, &text));
+        let Some(real) = self.locate(from) else {
+            return;
+        };
+        // A variable may have moved the file into any repository, not only this one.
+        let is_users_own = from == self.home.join(to) && !(self.is_writable)(&real);
+        self.syntax = Syntax::of(to).filter(|_| is_users_own);
+        let kept = self.read(&real).and_then(|text| filter(self, &text));
+        self.syntax = None;
         if let Some(text) = kept.filter(|text| !text.is_empty()) {
             (self.additions.files).push(file(to, text, Placement::Default));
         }
     }
 
-    fn read(&mut self, path: &Path) -> Option<String> {
+    /// The real path of a settings file.
+    fn locate(&mut self, path: &Path) -> Option<PathBuf> {
         self.source = path.to_string_lossy().into_owned();
         // Opening a FIFO would block.
         if !path.is_file() {
             return None;
         }
+        if self.has_writable_link(&std::path::absolute(path).ok()?, MAX_LINKS) {
+            return self.unreadable("a link on the way to it is in a writable folder");
+        }
+        path.canonicalize().ok()
+    }
+
+    fn has_writable_link(&self, path: &Path, depth: usize) -> bool {
+        // With a slash at its end, a link would pass for a folder.
+        let path: PathBuf = path.components().collect();
+        path.ancestors().any(|link| {
+            let (Ok(target), Some(folder)) = (link.read_link(), link.parent()) else {
+                return false;
+            };
+            folder.canonicalize().ok().is_none_or(|folder| {
+                depth == 0
+                    || (self.is_writable)(&folder)
+                    || self.has_writable_link(&folder.join(target), depth - 1)
+            })
+        })
+    }
+
+    fn read(&mut self, path: &Path) -> Option<String> {
         match text::read(path, FILE_LIMIT) {
             Ok(text) => Some(text),
             Err(error) if error.kind() == ErrorKind::PermissionDenied => None,

@@ -19,7 +19,13 @@ fn carried(
     let hosts = hosts.map(|host| HostPattern::parse(host).unwrap());
     let variables = variables.iter().map(|&(n, v)| (n.into(), v.into()));
     let holds = |text: &str| text.contains(HELD);
-    let found = Mirrors::find(home.path().into(), variables.collect(), &hosts, &holds);
+    let found = Mirrors::find(
+        home.path().into(),
+        variables.collect(),
+        &hosts,
+        &holds,
+        &|_| false,
+    );
     let files = found.additions.files.into_iter().map(|file| {
         let text = String::from_utf8(file.content).unwrap();
         (file.path.to_str().unwrap().to_owned(), text)
@@ -93,7 +99,15 @@ fn a_url_that_may_hold_a_token_stays_outside_with_a_warning() {
         assert_eq!(address(&url), (None, 1), "{url}");
     }
     assert_eq!(address("https://ci:password@a.test/password/"), (None, 1));
-    assert_eq!(address("https://heldvalue.b.test:8443/"), (None, 1));
+    for label in [
+        "heldvalue",
+        "PlainWords",
+        "Zk3pQ9vLm2XwB7aT",
+        "ci:password@password",
+    ] {
+        let url = format!("https://{label}.b.test:8443/");
+        assert_eq!(address(&url), (None, 1), "{url}");
+    }
 }
 
 #[test]
