@@ -441,6 +441,29 @@ def test_own_servers_stay_the_sandboxs_beside_a_listed_port_of_the_host(user, si
     assert [(r["port"], r["service"]) for r in records(user, "request")] == [(listed, "model")]
 
 
+def test_the_hosts_aliases_for_loopback_are_the_sandboxs_own(user, site, database):
+    own, reached_host = site()
+    lines = (
+        "127.0.0.1 localhost MyApp.test db.test # not.test\n127.0.0.7 seven.test\n::1 six.test\n"
+    )
+    cover = f'mount --bind {user.write("hosts", lines)} /etc/hosts && exec "$@"'
+    user.become = ["unshare", "--mount", "sh", "-c", cover, "sh", *user.become]
+    flags = policy(user, {"db": tunnel("db.test:5432", database("db"))})
+    user.write("app/index.html", "own\n")
+    urls = " ".join(f"http://{name}.test:{own}/" for name in ["myapp", "seven", "six"])
+    script = f"""
+        mkfifo /tmp/up; {PYTHON} -u -m http.server -b :: {own} >/tmp/up & read line </tmp/up
+        curl -sS {urls} http://db.test:{own}/; curl -sS --proxytunnel {urls}
+        curl -sS --noproxy '*' {urls}
+        {PYTHON} dial.py db.test:5432
+        curl -s -o /dev/null -w '%{{http_code}}' http://not.test:{own}/"""
+
+    assert user.run(script, *flags).stdout.split() == ["own"] * 10 + ["db:ping", "403"]
+
+    assert reached_host == []
+    assert [r["host"] for r in records(user, "request")] == ["db.test", "not.test"]
+
+
 def test_a_closed_port_inside_is_not_looked_for_on_the_host(user, site):
     port, seen = site()
     flags = policy(user, unmatched="observe")

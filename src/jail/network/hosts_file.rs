@@ -10,8 +10,7 @@ use crate::target::Host;
 
 /// `named` are listed names with their addresses.
 pub fn generate(listed: &Listed, named: &[(Host, IpAddr)]) -> Vec<GeneratedFile> {
-    let original = std::fs::read("/etc/hosts").unwrap_or_default();
-    let hosts = hosts(&String::from_utf8_lossy(&original), listed, named);
+    let hosts = hosts(listed, named);
     let resolv = format!("nameserver {}\nsearch .\n", resolver::ADDRESS);
     let file = |(path, content): (&str, String)| {
         // A link into /run leads nowhere in the sandbox, and resolvers then ask loopback.
@@ -33,7 +32,7 @@ pub fn generate(listed: &Listed, named: &[(Host, IpAddr)]) -> Vec<GeneratedFile>
 
 /// Keeps the host's names for loopback. Its other addresses mean nothing inside, and would hide
 /// the name server's answers.
-fn hosts(original: &str, listed: &Listed, named: &[(Host, IpAddr)]) -> String {
+fn hosts(listed: &Listed, named: &[(Host, IpAddr)]) -> String {
     let mut text = String::new();
     for (name, address) in named {
         let _ = writeln!(text, "{address} {name}");
@@ -44,23 +43,27 @@ fn hosts(original: &str, listed: &Listed, named: &[(Host, IpAddr)]) -> String {
         "127.0.0.1 localhost {}",
         hostname.map_or("", Host::as_str)
     );
-    for line in original.lines() {
-        let mut words = line
-            .split('#')
-            .next()
-            .unwrap_or_default()
-            .split_whitespace();
-        let address = words.next().and_then(|word| word.parse::<IpAddr>().ok());
-        let Some(address) = address.filter(IpAddr::is_loopback) else {
-            continue;
-        };
-        for name in words.filter_map(|word| Host::parse(word).ok()) {
-            let is_written =
-                Some(&name) == hostname || name.as_str() == "localhost" && address.is_ipv4();
-            if !is_written && listed.names.get(&name).next().is_none() {
-                let _ = writeln!(text, "{address} {name}");
-            }
+    for (name, address) in loopback_names() {
+        let is_written =
+            Some(&name) == hostname || name.as_str() == "localhost" && address.is_ipv4();
+        if !is_written && listed.names.get(&name).next().is_none() {
+            let _ = writeln!(text, "{address} {name}");
         }
     }
     text
+}
+
+/// The names that the host's /etc/hosts gives to loopback, in its order.
+pub fn loopback_names() -> Vec<(Host, IpAddr)> {
+    let original = std::fs::read("/etc/hosts").unwrap_or_default();
+    let mut names = Vec::new();
+    for line in String::from_utf8_lossy(&original).lines() {
+        let entry = line.split('#').next().unwrap_or_default();
+        let mut words = entry.split_whitespace();
+        let address = words.next().and_then(|word| word.parse::<IpAddr>().ok());
+        if let Some(address) = address.filter(IpAddr::is_loopback) {
+            names.extend(words.filter_map(|word| Some((Host::parse(word).ok()?, address))));
+        }
+    }
+    names
 }

@@ -1,10 +1,10 @@
 //! Which of a role's hosts can be dialled without the proxy, and which names are the sandbox's own.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 
-use super::link;
+use super::{hosts_file, link};
 use crate::policy::{HostMap, HostPattern, Names, Service};
 use crate::target::Host;
 
@@ -16,6 +16,8 @@ const LOOPBACK: [IpAddr; 2] = [
 #[derive(Default)]
 pub struct Listed {
     pub(super) hostname: Option<Host>,
+    /// The host's names for loopback, which the sandbox keeps.
+    aliases: HashMap<Host, Vec<IpAddr>>,
     /// Listeners on the sandbox's loopback. One with no host reads it from TLS or `Host`.
     pub(super) loopback: BTreeMap<SocketAddr, Option<Host>>,
     /// The other hosts, which lie across the link, each with its port.
@@ -31,6 +33,9 @@ impl Listed {
             hostname: Host::parse(&system.nodename().to_string_lossy()).ok(),
             ..Self::default()
         };
+        for (name, address) in hosts_file::loopback_names() {
+            listed.aliases.entry(name).or_default().push(address);
+        }
         for service in services {
             (service.hosts.iter()).for_each(|pattern| listed.add(pattern, service.tunnel));
         }
@@ -89,6 +94,15 @@ impl Listed {
 
     /// Empty unless `host` is the sandbox itself.
     pub(super) fn own_addresses(&self, host: &Host) -> Vec<IpAddr> {
+        let standard = self.standard_addresses(host);
+        match self.aliases.get(host) {
+            Some(addresses) if standard.is_empty() && host.ip().is_none() => addresses.clone(),
+            _ => standard,
+        }
+    }
+
+    /// The same, without the aliases.
+    fn standard_addresses(&self, host: &Host) -> Vec<IpAddr> {
         let is_on_link = |ip| ip == link::IPV4.sandbox || ip == link::IPV6.sandbox;
         match host.ip() {
             Some(ip) if ip.is_loopback() || is_on_link(ip) => vec![ip],
@@ -100,7 +114,7 @@ impl Listed {
 
     /// Whether `host` is the sandbox itself by a spelling that no resolver may move elsewhere.
     fn is_fixed(&self, host: &Host) -> bool {
-        !self.own_addresses(host).is_empty() && !host.as_str().ends_with(".localhost")
+        !self.standard_addresses(host).is_empty() && !host.as_str().ends_with(".localhost")
     }
 }
 
