@@ -141,7 +141,7 @@ def test_the_cgroup_cannot_be_changed_and_goes_even_after_a_kill(user, cgroup):
     with user.start("unshare -rmC sh raise", "--memory=128MiB", "--nested") as command:
         command.expect("ready")
         [made] = cgroup.glob("keystile-*")
-        [limit] = [*made.glob("memory.max"), *made.glob("memory.limit_in_bytes")]
+        [limit] = list(made.glob("memory.max")) + list(made.glob("memory.limit_in_bytes"))
         assert int(limit.read_text()) == 128 << 20
         members = (made / "sandbox/cgroup.procs").read_text().split()
         assert members and str(command.pid) not in members
@@ -552,6 +552,77 @@ os.kill(os.getpid(), signal.SIGSTOP)
         terminal.type("\x1a", "Stopped")
         wait_for((user.app / "asked").exists, "the signal")
         terminal.type("fg\n\n", "status 0")
+
+
+@pytest.mark.parametrize("first", ["true", "stty raw", "stty raw; echo ready; head -c 1"])
+def test_a_command_that_stops_itself_still_times_out(user, first):
+    user.write(
+        "app/script", f"keystile run --timeout 4s sh -c '{first}; kill -STOP $$'; echo status $?"
+    )
+    with Terminal(user) as terminal:
+        if "ready" in first:
+            terminal.type("sh script\n", "ready")
+            terminal.type("x", "status 124")
+        else:
+            terminal.type("sh script\n", "status 124")
+        assert "Stopped" not in terminal.screen
+
+
+@pytest.mark.parametrize("first", ["true", "stty -echo", "stty raw"])
+def test_a_command_that_stops_itself_still_hears_keys(user, first):
+    user.write("app/script", f"keystile run sh -c '{first}; kill -STOP $$; echo $((6*7))'")
+    with Terminal(user) as terminal:
+        terminal.type("sh script\n", "stopped itself")
+        terminal.type("\x03", "outer> ")
+        terminal.type("echo status $?\n", "status 130")
+        terminal.type("sh script\n", "stopped itself")
+        terminal.type("\x1a", "Stopped")
+        terminal.type("fg\n", r"42[\s\S]*0 allowed")
+
+
+@pytest.mark.parametrize("flags", [[], ["--no-isolation"]])
+def test_a_signal_ends_a_command_that_has_stopped_itself(user, flags):
+    user.write("app/script", f"exec sh -c 'kill -STOP $$; sleep 600' {user.root}/marker")
+    with user.start("exec sh script", *flags) as command:
+        wait_for(lambda: state_of(f"{user.root}/marker") == "T", "the stop")
+        command.signal(signal.SIGTERM)
+        assert command.finish(check=False).status == 143
+
+
+def test_a_program_can_stop_the_job_on_a_key_of_its_own(user):
+    user.write("app/inside", "stty raw; echo ready; head -c 1; kill -STOP $$; echo $((6*7))")
+    user.write("app/script", "keystile run sh inside; true")
+    with Terminal(user) as terminal:
+        terminal.type("sh script\n", "ready")
+        terminal.type("s", "Stopped")
+        terminal.type("fg\n", r"42[\s\S]*0 allowed")
+
+
+@pytest.mark.parametrize(
+    ("cause", "job"),
+    [
+        ("read x", "{} &"),
+        ("stty -echo; read x", "{} &"),
+        ("echo text; read x <fifo", "stty tostop; {} &"),
+        ("echo text; read x <fifo", "{} | sh -c 'read x; read x </dev/tty; cat' &"),
+    ],
+)
+def test_a_job_that_stops_in_the_background_stops_the_whole_sandbox(user, cause, job):
+    marker = f"{user.root}/other"
+    other = f"setsid sh -c 'touch up; sleep 600; :' {marker} &"
+    user.write("app/inside", f"mkfifo fifo; {other} until [ -e up ]; do sleep 0.1; done; {cause}")
+    with Terminal(user) as terminal:
+        terminal.type(f"set -b; {job.format('keystile run sh inside')}\n", "Stopped")
+        wait_for(lambda: state_of(marker) == "T", "the rest to stop")
+        terminal.type("fg\n", "sh inside")
+        wait_for(lambda: state_of(marker) == "S", "the rest to go on")
+
+
+def test_a_background_job_that_cannot_stop_goes_on(user):
+    user.write("app/inside", "echo $((6*7))x; sleep 600")
+    with Terminal(user) as terminal:
+        terminal.type("stty tostop; (trap '' TTOU; keystile run sh inside) &\n", "42x")
+        terminal.type("kill %%\n", "outer> ")
 
 
 def test_all_output_comes_before_the_summary(user):

@@ -124,6 +124,7 @@ impl Jail {
         if in_job {
             signals.catch_suspension();
         }
+        let has_timeout = job.confinement.timeout.is_some();
         let cgroup = job.confinement.cgroup.clone();
         let (sender, programs) = mpsc::channel(1024);
         let relay = match self.prepare(job, in_job, state_dir, sender) {
@@ -139,6 +140,7 @@ impl Jail {
             signals,
             relay,
             in_job,
+            has_timeout,
             programs,
         };
         let ending = supervisor.wait(on_program, breach).await;
@@ -201,6 +203,6 @@ impl Jail {
     }
 }
 
-fn tell(line: &str) {
+pub(super) fn tell(line: &str) {
     let _ = io::stderr().write_all(format!("keystile: {line}\n").as_bytes());
 }

@@ -48,6 +48,8 @@ pub enum Request {
     SignalCommand(i32),
     /// To the terminal's foreground group.
     SignalForeground(i32),
+    /// Stops every process, until a `Continue`.
+    Freeze,
     Continue,
 }
 
@@ -55,6 +57,8 @@ pub enum Request {
 pub enum Report {
     /// The command has stopped, and the rest with it, until a `Continue`.
     Stopped,
+    /// The answer to `Freeze`.
+    Frozen,
     Ended(Ending),
 }
 

@@ -13,7 +13,8 @@ const SETTLE: Duration = Duration::from_secs(1);
 pub struct Frozen(Vec<Pid>);
 
 impl Frozen {
-    pub async fn freeze(command: Pid) -> Self {
+    /// Once the command has stopped.
+    pub async fn after(command: Pid) -> Self {
         let group = getpgid(Some(command));
         let in_group = |pid: &Pid| getpgid(Some(*pid)) == group;
         let settled = async {
@@ -22,6 +23,12 @@ impl Frozen {
             }
         };
         let _ = timeout(SETTLE, settled).await;
+        Self::now(command)
+    }
+
+    pub fn now(command: Pid) -> Self {
+        let group = getpgid(Some(command));
+        let in_group = |pid: &Pid| getpgid(Some(*pid)) == group;
         let mut stopped = processes();
         stopped.retain(|pid| !in_group(pid) && !runs(pid));
         let _ = kill_process_group(Pid::INIT, Signal::STOP);
@@ -34,6 +41,15 @@ impl Frozen {
             if !self.0.contains(&pid) {
                 let _ = kill_process(pid, Signal::CONT);
             }
+        }
+    }
+}
+
+/// Continues what is stopped of a process group, so that it can act on a signal.
+pub fn wake(group: Pid) {
+    for pid in processes().into_iter().rev() {
+        if getpgid(Some(pid)) == Ok(group) && !runs(&pid) {
+            let _ = kill_process(pid, Signal::CONT);
         }
     }
 }

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use rustix::process::{
-    Pid, Resource, Rlimit, Signal, WaitOptions, getpid, getrlimit, kill_process,
+    Pid, Resource, Rlimit, Signal, WaitOptions, getpgid, getpid, getrlimit, kill_process,
     kill_process_group, setrlimit, wait,
 };
 use rustix::termios::tcgetpgrp;
@@ -21,9 +21,9 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::{sleep, timeout};
 
 use super::channel::{self, BUNDLES, Channel, PORT, Report, Request, Start};
-use super::freeze::Frozen;
+use super::freeze::{self, Frozen};
 use super::pty::Pty;
-use super::{Confinement, Ending, GRACE, descriptors, execs, kernel, streams};
+use super::{Confinement, Ending, GRACE, descriptors, execs, kernel, signals, streams};
 use crate::jail::OWN_FOLDER;
 
 pub fn run() -> anyhow::Result<()> {
@@ -127,10 +127,16 @@ async fn supervise(
                 return Ok(Ending::TimedOut);
             }
             request = channel.receive() => match request {
-                Ok(Request::SignalCommand(number)) => send_signal(number, None, command),
+                Ok(Request::SignalCommand(number)) => {
+                    send_signal(number, None, command, frozen.is_some());
+                }
                 Ok(Request::SignalForeground(number)) => {
                     let group = pty.as_ref().and_then(|pty| tcgetpgrp(&pty.slave).ok());
-                    send_signal(number, group, command);
+                    send_signal(number, group, command, frozen.is_some());
+                }
+                Ok(Request::Freeze) => {
+                    frozen.get_or_insert_with(|| Frozen::now(command));
+                    let _ = channel.send(&Report::Frozen).await;
                 }
                 Ok(Request::Continue) => frozen.take().into_iter().for_each(Frozen::thaw),
                 Err(_) => break,
@@ -142,7 +148,7 @@ async fn supervise(
                         return Ok(Ending::of_status(ExitStatus::from_raw(status.as_raw())));
                     }
                     if pid == command && start.in_job && frozen.is_none() {
-                        frozen = Some(Frozen::freeze(command).await);
+                        frozen = Some(Frozen::after(command).await);
                         let _ = channel.send(&Report::Stopped).await;
                     }
                 }
@@ -153,11 +159,19 @@ async fn supervise(
 }
 
 /// To the group if there is one, and else to the command.
-fn send_signal(number: i32, group: Option<Pid>, command: Pid) {
-    if let Some(signal) = Signal::from_named_raw(number)
-        && group.is_none_or(|group| kill_process_group(group, signal).is_err())
-    {
+fn send_signal(number: i32, group: Option<Pid>, command: Pid, is_frozen: bool) {
+    let Some(signal) = Signal::from_named_raw(number) else {
+        return;
+    };
+    let reached = group.filter(|&group| kill_process_group(group, signal).is_ok());
+    if reached.is_none() {
         let _ = kill_process(command, signal);
+    }
+    if signals::ENDING.contains(&signal)
+        && !is_frozen
+        && let Some(group) = reached.or_else(|| getpgid(Some(command)).ok())
+    {
+        freeze::wake(group);
     }
 }
 

@@ -53,7 +53,16 @@ pub struct Relay {
     line_since: Option<Instant>,
     last_key: Option<Instant>,
     last_interrupt: Option<Instant>,
-    last_stop: Option<Instant>,
+    last_suspend: Option<Instant>,
+    /// From when the job may be stopped. `None` if it has not been continued since the last try.
+    next_stop: Option<Instant>,
+    last_stop: Instant,
+}
+
+pub enum Key {
+    /// Ctrl-Z.
+    Suspend,
+    Other,
 }
 
 struct Raw {
@@ -92,7 +101,9 @@ impl Relay {
             line_since: None,
             last_key: None,
             last_interrupt: None,
-            last_stop: None,
+            last_suspend: None,
+            next_stop: Some(Instant::now()),
+            last_stop: Instant::now(),
         };
         relay.copy_size()?;
         Ok(relay)
@@ -138,19 +149,31 @@ impl Relay {
         }
     }
 
-    /// After a SIGSTOP, during which the shell has put its own modes back.
-    pub fn resume(&self) {
+    /// After a stop, during which the shell has put its own modes back. `kill %1` must get its
+    /// turn before the next one, hence the pause.
+    pub fn resume(&mut self) {
+        self.next_stop = Some(Instant::now() + PATIENCE);
         if let Some(raw) = &self.raw {
             self.user.get_ref().set_modes(&raw.set);
         }
     }
 
-    /// A key has just passed, which the user's terminal could not turn into a signal.
-    pub fn follows_key(&self) -> bool {
-        self.last_key.is_some_and(|at| at.elapsed() < KEY_EFFECT)
+    pub fn in_foreground(&self) -> bool {
+        self.user.get_ref().in_foreground()
     }
 
-    /// The same, for Ctrl-C.
+    /// The key that has just passed, and that the user's terminal could not turn into a signal. Each
+    /// explains one stop, and Ctrl-C none.
+    pub fn take_key(&mut self) -> Option<Key> {
+        let is_recent = |at: Option<Instant>| at.is_some_and(|at| at.elapsed() < KEY_EFFECT);
+        let (suspend, any) = (self.last_suspend.take(), self.last_key.take());
+        if is_recent(suspend) {
+            return Some(Key::Suspend);
+        }
+        (is_recent(any) && !self.follows_interrupt()).then_some(Key::Other)
+    }
+
+    /// Ctrl-C has just passed as a key.
     pub fn follows_interrupt(&self) -> bool {
         (self.last_interrupt).is_some_and(|at| at.elapsed() < KEY_EFFECT)
     }
@@ -167,8 +190,17 @@ impl Relay {
             } else if self.has_blocked_reader() {
                 self.stop_job(Signal::TTIN);
             }
-            return Ok(self.read_output()? | pass_on(&mut self.output, &self.user)?);
+            let moved = self.read_output()?;
+            // The kernel leaves this to a writer that blocks SIGTTOU.
+            let stops_writers = (tcgetattr(&self.user)?.local_modes).contains(LocalModes::TOSTOP);
+            let can_stop = self.next_stop.is_some() || self.last_stop.elapsed() < KEY_EFFECT;
+            if stops_writers && can_stop && !self.output.is_empty() {
+                self.stop_job(Signal::TTOU);
+                return Ok(false);
+            }
+            return Ok(moved | pass_on(&mut self.output, &self.user)?);
         }
+        self.next_stop.get_or_insert_with(Instant::now);
         let listens = self.on_stdin || self.user.get_ref().is_controlling;
         let group = tcgetpgrp(&self.master).ok();
         let changed = !modes::same(&inner, &self.first_modes)
@@ -198,12 +230,20 @@ impl Relay {
         Ok(())
     }
 
-    /// As the kernel stops a background job that uses the terminal. An orphaned job does not stop,
-    /// and `kill %1` must get its turn, hence the pause.
+    /// As the kernel stops a background job that uses the terminal. This process defers the signal
+    /// until the sandbox is frozen. An orphaned job does not stop, and is not asked again.
     fn stop_job(&mut self, signal: Signal) {
-        if self.last_stop.is_none_or(|at| at.elapsed() > PATIENCE) {
+        if self.next_stop.take_if(|at| *at <= Instant::now()).is_some() {
             let _ = kill_current_process_group(signal);
-            self.last_stop = Some(Instant::now());
+            self.last_stop = Instant::now();
+        }
+    }
+
+    /// With SIGTTIN blocked, a read fails if the job has just lost the foreground.
+    fn read_user(&self) -> io::Result<Option<Vec<u8>>> {
+        match read_ready(&self.user) {
+            Err(_) if !self.in_foreground() => Ok(None),
+            read => read,
         }
     }
 
@@ -245,10 +285,15 @@ impl Relay {
     }
 
     fn read_keys(&mut self, inner: &Termios) -> io::Result<()> {
-        if let Some(keys) = read_ready(&self.user)? {
+        if let Some(keys) = self.read_user()? {
             self.last_key = Some(Instant::now());
             if keys.contains(&inner.special_codes[Code::VINTR]) {
                 self.last_interrupt = self.last_key;
+            }
+            // The user's own key, since the command can make any its terminal's.
+            let suspend = (self.raw.as_ref()).map(|raw| raw.saved.special_codes[Code::VSUSP]);
+            if suspend.is_some_and(|key| keys.contains(&key)) {
+                self.last_suspend = self.last_key;
             }
             self.input = keys;
         }
@@ -268,7 +313,7 @@ impl Relay {
         if !(overdue || self.has_blocked_reader()) || !self.output.is_empty() {
             return Ok(());
         }
-        if let Some(mut line) = read_ready(&self.user)? {
+        if let Some(mut line) = self.read_user()? {
             if outer.local_modes.contains(LocalModes::ECHO) {
                 (self.second_echoes).push((Instant::now(), modes::echo(&line, inner)));
             }

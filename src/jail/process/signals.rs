@@ -4,7 +4,8 @@ use std::future::poll_fn;
 use std::io;
 use std::task::Poll;
 
-use nix::sys::signal::{SigSet, Signal::SIGCONT, Signal::SIGTSTP, raise};
+use nix::sys::signal::Signal::{SIGCONT, SIGTSTP, SIGTTIN, SIGTTOU};
+use nix::sys::signal::{SigSet, raise};
 use rustix::process::Signal;
 use tokio::signal::unix::{self, SignalKind};
 use tokio::sync::mpsc;
@@ -18,24 +19,33 @@ const FORWARDED: [Signal; 6] = [
     Signal::USR2,
 ];
 
+/// Those that must take effect even on a command that is stopped.
+pub const ENDING: [Signal; 4] = [Signal::HUP, Signal::INT, Signal::QUIT, Signal::TERM];
+
 pub struct Signals {
     caught: Vec<(Signal, unix::Signal)>,
     suspensions: Option<mpsc::Receiver<Signal>>,
 }
 
-/// Keeps SIGTSTP from stopping this process before the command. Call it before any thread starts.
+/// Keeps job control from stopping this process before the sandbox. Call it before any thread starts.
 ///
-/// It is blocked and not caught, so that `suspend` can still use it: unlike SIGSTOP, it does not stop
-/// a process that no shell would continue.
+/// Its signals are blocked and not caught, so that `suspend` can still use them: unlike SIGSTOP, they
+/// do not stop a process that no shell would continue.
 pub fn defer_suspension() -> io::Result<()> {
-    Ok((SIGTSTP | SIGCONT).thread_block()?)
+    Ok(job_control().thread_block()?)
 }
 
-/// Stops this process, and returns when it is continued.
-pub fn suspend() {
-    let set = SigSet::from(SIGTSTP);
-    let _ = raise(SIGTSTP).and(set.thread_unblock());
-    let _ = set.thread_block();
+/// Stops this process by a deferred signal, and returns when it is continued.
+pub fn suspend(signal: Signal) {
+    if let Ok(signal) = nix::sys::signal::Signal::try_from(signal.as_raw()) {
+        let set = SigSet::from(signal);
+        let _ = raise(signal).and(set.thread_unblock());
+        let _ = set.thread_block();
+    }
+}
+
+fn job_control() -> SigSet {
+    SIGTSTP | SIGTTIN | SIGTTOU | SIGCONT
 }
 
 impl Signals {
@@ -54,12 +64,12 @@ impl Signals {
         })
     }
 
-    /// Also reports SIGTSTP and SIGCONT, after `defer_suspension`. One thread takes both, which keeps
+    /// Also reports job control's signals, after `defer_suspension`. One thread takes all, which keeps
     /// their order.
     pub fn catch_suspension(&mut self) {
         let (sender, receiver) = mpsc::channel(8);
         std::thread::spawn(move || {
-            while let Ok(signal) = (SIGTSTP | SIGCONT).wait()
+            while let Ok(signal) = job_control().wait()
                 && let Some(signal) = Signal::from_named_raw(signal as i32)
                 && sender.blocking_send(signal).is_ok()
             {}
@@ -71,7 +81,7 @@ impl Signals {
     pub async fn next_to_end(&mut self) {
         loop {
             match self.next().await {
-                Signal::TSTP => suspend(),
+                signal @ (Signal::TSTP | Signal::TTIN | Signal::TTOU) => suspend(signal),
                 Signal::CONT => {}
                 _ => return,
             }

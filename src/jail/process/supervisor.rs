@@ -1,4 +1,4 @@
-//! `run` while the command runs: passes signals in, relays the terminal, and stops with the command.
+//! `run` while the command runs: passes signals in, relays the terminal, and stops with the job.
 
 use std::future::pending;
 use std::path::{Path, PathBuf};
@@ -8,17 +8,22 @@ use tokio::io::AsyncWriteExt;
 use tokio::sync::mpsc::Receiver;
 use tokio::time::timeout;
 
+use super::bubblewrap::tell;
 use super::channel::{Channel, Report, Request};
-use super::relay::Relay;
+use super::relay::{Key, Relay};
 use super::signals::{self, Signals};
 use super::streams::Streams;
 use super::{Ending, GRACE};
+
+const STOPPED_ITSELF: &str =
+    "the command has stopped itself; Ctrl-C interrupts it, and Ctrl-Z and then `fg` continue it";
 
 pub struct Supervisor {
     pub channel: Channel,
     pub signals: Signals,
     pub relay: Option<Relay>,
     pub in_job: bool,
+    pub has_timeout: bool,
     pub programs: Receiver<Option<PathBuf>>,
 }
 
@@ -32,6 +37,14 @@ enum Stop {
     Cancelled,
     /// The command has stopped, and SIGTSTP is on its way to the job.
     Spreading,
+    /// The command has stopped unasked. `run` stays awake, since no shell may be there to notice.
+    Unasked,
+}
+
+impl Stop {
+    fn is_frozen(self) -> bool {
+        matches!(self, Self::Spreading | Self::Unasked)
+    }
 }
 
 impl Supervisor {
@@ -44,33 +57,53 @@ impl Supervisor {
         let mut breach = std::pin::pin!(breach);
         let mut breached = None;
         let mut stop = Stop::None;
+        // SIGTTIN or SIGTTOU, while the sandbox is being frozen.
+        let mut deferred = None;
         let ending = loop {
             tokio::select! {
                 report = self.channel.receive() => match report {
                     Ok(Report::Ended(ending)) => break Some(ending),
-                    Ok(Report::Stopped) if stop == Stop::Cancelled => {
-                        stop = Stop::None;
-                        self.ask(Request::Continue).await;
+                    Ok(Report::Stopped) => {
+                        deferred = None;
+                        stop = self.follow_stop(stop).await;
                     }
-                    Ok(Report::Stopped) => stop = self.follow_stop().await,
+                    Ok(Report::Frozen) => if let Some(signal) = deferred.take() {
+                        if !self.relay.as_ref().is_some_and(Relay::in_foreground) {
+                            signals::suspend(signal);
+                        }
+                        stop = self.thaw(stop).await;
+                    },
                     Err(_) => break None,
                 },
                 signal = self.signals.next() => match signal {
-                    Signal::CONT if stop == Stop::Asked => stop = Stop::Cancelled,
-                    Signal::CONT => self.relay.iter().for_each(Relay::resume),
-                    Signal::TSTP if stop == Stop::Spreading => stop = self.suspend().await,
+                    Signal::CONT => {
+                        self.relay.iter_mut().for_each(Relay::resume);
+                        if deferred.take().is_some() || stop.is_frozen() {
+                            stop = self.thaw(stop).await;
+                        }
+                        if stop == Stop::Asked {
+                            stop = Stop::Cancelled;
+                        }
+                    }
+                    Signal::TSTP if stop.is_frozen() => stop = self.suspend().await,
                     Signal::TSTP => {
                         stop = Stop::Asked;
                         self.ask(Request::SignalForeground(signal.as_raw())).await;
                     }
-                    Signal::INT | Signal::QUIT if self.in_job => {
-                        self.ask(Request::SignalForeground(signal.as_raw())).await;
+                    Signal::TTIN | Signal::TTOU => {
+                        deferred = Some(signal);
+                        self.ask(Request::Freeze).await;
                     }
-                    _ => self.ask(Request::SignalCommand(signal.as_raw())).await,
+                    _ => {
+                        self.forward(signal).await;
+                        if stop == Stop::Unasked && signals::ENDING.contains(&signal) {
+                            stop = self.thaw(stop).await;
+                        }
+                    }
                 },
                 Some(path) = self.programs.recv() => on_program(path.as_deref()),
-                // Closing the master passes the hangup on.
-                () = until_hangup(self.relay.as_mut()) => self.relay = None,
+                // Closing the master passes the hangup on. A frozen sandbox has no use for keys.
+                () = until_hangup(self.relay.as_mut()), if !stop.is_frozen() => self.relay = None,
                 why = &mut breach, if breached.is_none() => {
                     breached = Some(Ending::Breached(why));
                     let _ = self.channel.stream.shutdown().await;
@@ -110,23 +143,51 @@ impl Supervisor {
         written
     }
 
-    /// The rest of the job stops only if the user asked.
-    async fn follow_stop(&mut self) -> Stop {
+    async fn forward(&mut self, signal: Signal) {
+        let number = signal.as_raw();
+        let request = match signal {
+            Signal::INT | Signal::QUIT if self.in_job => Request::SignalForeground(number),
+            _ => Request::SignalCommand(number),
+        };
+        self.ask(request).await;
+    }
+
+    /// `run` stops only if the user asked. Any key may ask, as with an editor's `:suspend`. But a
+    /// command can have the terminal send keys, so only Ctrl-Z outlasts a timeout.
+    async fn follow_stop(&mut self, stop: Stop) -> Stop {
+        if stop == Stop::Cancelled {
+            return self.thaw(Stop::None).await;
+        }
         if let Some(relay) = &mut self.relay {
+            let by_key = match relay.take_key() {
+                Some(Key::Suspend) => true,
+                Some(Key::Other) => !self.has_timeout,
+                None => false,
+            };
             let _ = timeout(GRACE, relay.drain()).await;
             relay.release();
-            if relay.follows_key() && kill_current_process_group(Signal::TSTP).is_ok() {
+            if by_key && kill_current_process_group(Signal::TSTP).is_ok() {
                 return Stop::Spreading;
             }
         }
-        self.suspend().await
+        if stop == Stop::Asked {
+            return self.suspend().await;
+        }
+        // Apart, since standard error may be a pipe that the command has filled.
+        std::thread::spawn(|| tell(STOPPED_ITSELF));
+        Stop::Unasked
     }
 
     async fn suspend(&mut self) -> Stop {
         self.relay.iter_mut().for_each(Relay::release);
-        signals::suspend();
+        signals::suspend(Signal::TSTP);
+        self.thaw(Stop::None).await
+    }
+
+    /// Returns what is left of `stop`.
+    async fn thaw(&mut self, stop: Stop) -> Stop {
         self.ask(Request::Continue).await;
-        Stop::None
+        if stop.is_frozen() { Stop::None } else { stop }
     }
 
     /// It fails only if the sandbox has ended, which `wait` is about to learn.

@@ -5,7 +5,7 @@ use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 use rustix::termios::tcgetattr;
 use tokio::time::timeout;
 
-use super::signals::Signals;
+use super::signals::{ENDING, Signals};
 use super::terminal::Terminal;
 use super::{Ending, GRACE, Job};
 
@@ -45,6 +45,10 @@ async fn supervise(job: Job, on_terminal: bool) -> anyhow::Result<Ending> {
                 // The terminal has sent those to the whole group.
                 if !(on_terminal && [Signal::INT, Signal::QUIT].contains(&signal)) {
                     let _ = kill_process(pid, signal);
+                }
+                // It may have stopped itself.
+                if ENDING.contains(&signal) {
+                    let _ = kill_process(pid, Signal::CONT);
                 }
             }
             () = &mut time_is_up => break,
