@@ -2,6 +2,7 @@
 
 use std::future::poll_fn;
 use std::io;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::Poll;
 
 use nix::sys::signal::Signal::{SIGCONT, SIGTSTP, SIGTTIN, SIGTTOU};
@@ -22,6 +23,9 @@ const FORWARDED: [Signal; 6] = [
 /// Those that must take effect even on a command that is stopped.
 pub const ENDING: [Signal; 4] = [Signal::HUP, Signal::INT, Signal::QUIT, Signal::TERM];
 
+/// Whether the last of job control's signals to be taken was SIGCONT.
+static CONTINUED: AtomicBool = AtomicBool::new(false);
+
 pub struct Signals {
     caught: Vec<(Signal, unix::Signal)>,
     suspensions: Option<mpsc::Receiver<Signal>>,
@@ -37,11 +41,27 @@ pub fn defer_suspension() -> io::Result<()> {
 
 /// Stops this process by a deferred signal, and returns when it is continued.
 pub fn suspend(signal: Signal) {
+    // A shell continues a job once, and may have done so as soon as the rest of it had stopped.
+    if has(status_mask("ShdPnd:"), Signal::CONT) || CONTINUED.load(Ordering::SeqCst) {
+        return;
+    }
     if let Ok(signal) = nix::sys::signal::Signal::try_from(signal.as_raw()) {
         let set = SigSet::from(signal);
         let _ = raise(signal).and(set.thread_unblock());
         let _ = set.thread_block();
     }
+}
+
+/// A set of signals in /proc/self/status.
+fn status_mask(field: &str) -> u64 {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    (status.lines().find_map(|line| line.strip_prefix(field)))
+        .and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok())
+        .unwrap_or_default()
+}
+
+fn has(mask: u64, signal: Signal) -> bool {
+    mask & (1 << (signal.as_raw() - 1)) != 0
 }
 
 fn job_control() -> SigSet {
@@ -51,12 +71,9 @@ fn job_control() -> SigSet {
 impl Signals {
     /// A signal that the caller ignores, as `nohup` does, is left so: the command inherits that.
     pub fn catch() -> io::Result<Self> {
-        let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-        let ignored = (status.lines().find_map(|line| line.strip_prefix("SigIgn:")))
-            .and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok())
-            .unwrap_or_default();
+        let ignored = status_mask("SigIgn:");
         let caught = (FORWARDED.into_iter())
-            .filter(|signal| ignored & (1 << (signal.as_raw() - 1)) == 0)
+            .filter(|&signal| !has(ignored, signal))
             .map(|signal| Ok((signal, unix::signal(SignalKind::from_raw(signal.as_raw()))?)));
         Ok(Self {
             caught: caught.collect::<io::Result<_>>()?,
@@ -71,8 +88,12 @@ impl Signals {
         std::thread::spawn(move || {
             while let Ok(signal) = job_control().wait()
                 && let Some(signal) = Signal::from_named_raw(signal as i32)
-                && sender.blocking_send(signal).is_ok()
-            {}
+            {
+                CONTINUED.store(signal == Signal::CONT, Ordering::SeqCst);
+                if sender.blocking_send(signal).is_err() {
+                    break;
+                }
+            }
         });
         self.suspensions = Some(receiver);
     }
