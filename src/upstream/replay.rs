@@ -138,7 +138,7 @@ impl http_body::Body for Replay {
 
     /// Asked only before a sending's first frame.
     fn size_hint(&self) -> SizeHint {
-        (self.kept.as_ref()).map_or_else(|| self.rest.size_hint(), |kept| kept.size_hint.clone())
+        (self.kept.as_ref()).map_or_else(|| self.rest.size_hint(), |kept| kept.size_hint)
     }
 }
 

@@ -151,13 +151,17 @@ def test_an_upload_that_stalls_in_haproxy_holds_up_no_other_sandbox(site, chunke
 @pytest.mark.parametrize("settings", ["", "keepalive_requests 100;"], ids=["default", "100"])
 def test_3000_parallel_posts_to_nginx_all_arrive_once(site, settings):
     site, paths = site(settings), [f"/{number}" for number in range(3000)]
+    # By default nginx ends a connection after 1,000 requests, and the burst is to cross that.
+    for number in [1, 49] + [50] * 18:
+        assert outcomes(in_parallel(site.first, NGINX, ["/early"] * number)) == {"200": number}
 
     replies = in_parallel(site.first, NGINX, paths, bytes(2000))
 
     assert outcomes(replies) == {"200": 3000}
-    wait_for(lambda: site.nginx.logged().total() >= 3000, "nginx's log")
-    assert site.nginx.logged() == Counter(f"POST {path} 2000" for path in paths)
-    assert len(site.gateway.exchanges()) == 3000
+    wait_for(lambda: site.nginx.logged().total() >= 3950, "nginx's log")
+    posts = Counter(f"POST {path} 2000" for path in paths)
+    assert site.nginx.logged() == posts + Counter({"GET /early -": 950})
+    assert len(site.gateway.exchanges(method="POST")) == 3000
 
 
 def test_1000_parallel_downloads_from_nginx_all_succeed(site):
