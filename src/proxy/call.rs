@@ -287,7 +287,7 @@ impl Call<'_> {
 
     /// Records the refusal, and words it in the protocol that the rules say the caller speaks.
     pub async fn refuse(mut self, refusal: Refusal) -> Response<Content> {
-        let refusal = match self.is_expected(&refusal) {
+        let refusal = match self.is_expected(&refusal) && self.visitor.share.may_be_quiet() {
             true => Refusal::Quiet(refusal.into()),
             false => refusal,
         };

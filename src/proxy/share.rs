@@ -26,6 +26,9 @@ const LARGE_UPLOAD_WINDOWS: usize = 8;
 /// Signing a certificate for a new host costs far more than asking for one.
 const NEW_HOSTS_BURST: u32 = 500;
 const NEW_HOSTS_PER_SECOND: u32 = 20;
+/// An agent makes few of the requests that its preset expects to be refused. More are probes.
+const QUIET_BURST: u32 = 100;
+const QUIET_PER_SECOND: u32 = 1;
 /// What a header field takes in memory, beside its name and value.
 pub const FIELD_OVERHEAD: usize = 128;
 /// Headers up to this size are covered by the cap on requests.
@@ -61,6 +64,7 @@ pub struct Share {
     /// By `Memory`.
     memory: [Count; 4],
     new_hosts: Mutex<NewHosts>,
+    quiet_refusals: Mutex<Option<Bucket>>,
     pub upstream: Arc<Tenant>,
     /// A copy of the sandbox's marks, for its open streams to be held to.
     pub marks: ArcSwap<Marks>,
@@ -136,6 +140,7 @@ impl Shares {
         self.strangers.new_hosts.lock().sweep(now);
         self.by_sandbox.lock().retain(|_, share| {
             !share.new_hosts.lock().sweep(now)
+                || (share.quiet_refusals.lock().as_mut()).is_some_and(|used| !used.is_full(now))
                 || Arc::strong_count(share) > 1
                 || share.requests.get() > 0
                 || share.upstream.has_idle_connections()
@@ -206,6 +211,11 @@ impl Share {
                 known.iter().chain(new).cloned().collect::<Marks>()
             });
         }
+    }
+
+    pub fn may_be_quiet(&self) -> bool {
+        let (now, mut bucket) = (Instant::now(), self.quiet_refusals.lock());
+        (bucket.get_or_insert_with(|| Bucket::new(QUIET_BURST, QUIET_PER_SECOND, now))).take(now)
     }
 
     pub fn new_host(&self, name: &str) -> Result<(), Refusal> {

@@ -131,6 +131,9 @@ def test_quiet_refusals_are_recorded_and_do_not_count(user, start_origin, key):
     loud = f"{STATUS} -d x https://play.googleapis.com/other;"
     assert user.run(loud * 2 + f"{STATUS} {MODEL}", policy).stdout == "403 403 403 "
 
+    flood = "curl -s 'https://play.googleapis.com/log?[1-1000]' >/dev/null;"
+    assert user.run(flood + f"{STATUS} {MODEL}", policy).stdout == "403 "
+
 
 def test_a_refused_push_suggests_a_rule_for_its_ref_alone(user, git_host, remote):  # noqa: F811
     rules = [{"request": "ANY /acme/app.git/**", "git": {"push": ["refs/heads/agent/**"]}}]
