@@ -147,9 +147,13 @@ impl Identities {
                     None => Some(fresh.clone()),
                 })
             };
-            if let Some(record) = self.amend(&name, first_sight).await? {
-                (self.audit).note("sandbox", &record.event(&name, "start", None));
-            }
+            let record = async {
+                if let Some(record) = self.amend(&name, first_sight).await? {
+                    (self.audit).note("sandbox", &record.event(&name, "start", None));
+                }
+                Ok(())
+            };
+            self.first_sights.once(&name, record).await?;
         }
         let member = known().ok_or(Refusal::StoreUnavailable)?;
         if member.record.params != arrival.params && !member.record.revoked {

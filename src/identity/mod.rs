@@ -6,6 +6,7 @@
 
 mod agenda;
 mod blocks;
+mod first_sights;
 mod follow;
 mod jwt;
 mod keys;
@@ -50,6 +51,7 @@ pub struct Identities {
     /// The store has not answered for a while, so a revocation may have been missed.
     stale: AtomicBool,
     gauges: follow::Gauges,
+    first_sights: first_sights::FirstSights,
 }
 
 impl Identities {
@@ -70,6 +72,7 @@ impl Identities {
             position: tokio::sync::Mutex::default(),
             stale: AtomicBool::new(false),
             gauges: follow::Gauges::new(metrics)?,
+            first_sights: first_sights::FirstSights::default(),
         };
         (identities.load().await).context("cannot read the sandboxes in the store")?;
         Ok(Arc::new(identities))

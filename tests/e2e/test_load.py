@@ -171,7 +171,12 @@ def test_1000_parallel_downloads_from_nginx_all_succeed(site):
 
 
 def test_1200_redirected_connections_to_a_tunnel_all_get_through(site):
-    assert open_tunnels(site(), 1200) == 1200
+    """They are also the sandbox's first, so each of them finds it unknown."""
+    site = site()
+
+    assert open_tunnels(site, 1200) == 1200
+    assert len(site.gateway.audit("request", role="local", verdict="allow")) == 1200
+    assert not site.gateway.audit("response")
 
 
 def test_parallel_uploads_that_wait_for_their_origin_are_not_refused(besiege):
