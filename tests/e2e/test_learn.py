@@ -45,7 +45,7 @@ def test_pip_and_git_run_again_and_a_push_is_refused(
 
     lax = start({"services": {host: {"hosts": [host], "allow": ["ANY /**"]} for host in origins}})
     work(lax)
-    draft = lax.command("learn", "audit.jsonl")
+    draft = run(os.environ["KEYSTILE_BIN"], "learn", "audit.jsonl", home=lax.home)
     (lax.home / "learned.yaml").write_text(draft)
     run(os.environ["KEYSTILE_BIN"], "check", "--strict", "--policy", "learned.yaml", home=lax.home)
     learned = yaml.safe_load(draft)

@@ -58,7 +58,8 @@ CODEX = CodingAgent(
     program="codex",
     headless=["exec", "-s", "workspace-write"],
     resume=["resume"],
-    ready=r"GPT-\S+ \w+ · ",
+    # The model's id, or its display name if Codex has that by then.
+    ready=r"(?i)gpt-\S+ \w+ · ",
     trust_questions={r"› 1\. Trust and continue": "Enter"},
     approval_questions={r"› 1\. Yes, proceed": "Enter"},
     session_id=r"codex resume ([0-9a-f-]{36})",
