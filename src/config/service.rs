@@ -12,6 +12,7 @@ use super::preset::{Base, merge_strip};
 use super::values;
 use super::yaml::{At, List};
 use crate::inspect::BODY_LIMIT;
+use crate::mask::FieldNames;
 use crate::policy::{Credential, HostPattern, Inject, Names, Placeholder, Quiet, Service, Strip};
 use crate::quota::Measure;
 use crate::target::{Host, Scheme, parse_authority};
@@ -24,6 +25,8 @@ pub struct FromPreset {
     pub allow: List<Rule>,
     pub deny: List<Rule>,
     pub gave_hosts: bool,
+    /// How many of the service's `mask_fields`, at their end, are the preset's.
+    pub mask_fields: usize,
     pub quiet: Vec<String>,
 }
 
@@ -64,6 +67,7 @@ pub fn apply_preset(
     if typed.vendor_fetch.at.is_none() {
         typed.vendor_fetch = base.vendor_fetch;
     }
+    let mask_fields = base.mask_fields.items.len();
     typed.mask_fields.items.extend(base.mask_fields.items);
     fill(&mut typed.cookies, base.cookies, at);
     fill(&mut typed.encoded_slash, base.encoded_slash, at);
@@ -80,6 +84,7 @@ pub fn apply_preset(
         allow: (typed.allow.at).map_or(base.allow, |_| List::default()),
         deny: base.deny,
         gave_hosts,
+        mask_fields,
         quiet: preset.quiet,
     })
 }
@@ -118,7 +123,10 @@ pub fn compile(
         limits: context.counters.compile(On::Service(name), &typed.limits)?,
         meter: typed.meter.as_deref().copied(),
         vendor_fetch: vendor_fetch(typed)?,
-        mask_fields: each(&typed.mask_fields, field_name)?.into(),
+        mask_fields: FieldNames::new(
+            each(&typed.mask_fields, field_name)?,
+            typed.mask_fields.items.len() - preset.mask_fields,
+        ),
         max_body: (typed.max_body.as_ref()).map_or(Ok(BODY_LIMIT), |size| size.read(max_body))?,
         leak_guard: typed.leak_guard.as_deref().copied(),
         quiet: name.read(|_| preset.quiet.iter().map(|text| Quiet::parse(text)).collect())?,

@@ -4,6 +4,7 @@ use http::header::{COOKIE, SEC_WEBSOCKET_PROTOCOL, SET_COOKIE};
 use http::request::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue};
 
+use crate::inspect::field_reads_as;
 use crate::message::items;
 use crate::policy::{Inject, Service};
 
@@ -63,9 +64,7 @@ pub fn strip_request(head: &mut Parts, service: &Service) -> Result<(), http::Er
             .chain(injected)
     };
     if names().next().is_some() {
-        let kept = without(query, |key| {
-            names().any(|name| name.eq_ignore_ascii_case(key))
-        });
+        let kept = without(query, |key| names().any(|name| field_reads_as(key, name)));
         let mark = if kept.is_empty() { "" } else { "?" };
         head.uri = format!("{}{mark}{kept}", head.uri.path()).try_into()?;
     }
@@ -127,12 +126,12 @@ fn reads_as(name: &str, key: &str) -> bool {
 
 /// The query less the parameters whose decoded name `is_key`; the rest keep their bytes.
 fn without(query: &str, is_key: impl Fn(&str) -> bool) -> String {
-    // Some servers also split at `;`, and read `key[]` as `key`.
+    // Some servers also split at `;`.
     let holds_key = |pair: &str| {
         let mut keys = pair
             .split(';')
             .flat_map(|part| form_urlencoded::parse(part.as_bytes()));
-        keys.any(|(key, _)| is_key(&key) || key.split_once('[').is_some_and(|(key, _)| is_key(key)))
+        keys.any(|(key, _)| is_key(&key))
     };
     query
         .split('&')
@@ -146,6 +145,7 @@ mod tests {
     #[test]
     fn a_key_goes_in_any_spelling_and_the_rest_keeps_its_bytes() {
         let query = "a=%7e+&key=1&%6bey=2&key&b=1;key=3&key[]=4&keys=5";
-        assert_eq!(super::without(query, |name| name == "key"), "a=%7e+&keys=5");
+        let is_key = |name: &str| super::field_reads_as(name, "key");
+        assert_eq!(super::without(query, is_key), "a=%7e+&keys=5");
     }
 }

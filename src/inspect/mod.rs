@@ -18,6 +18,7 @@ mod testing;
 pub mod usage;
 
 pub use body::Body;
+pub use form::reads_as as field_reads_as;
 pub use json::{Json, Number};
 
 use crate::refusal::{Refusal, Why};

@@ -34,6 +34,8 @@ pub struct ModelCall {
     prices: Prices,
     /// `None` where no limit applies, and usage is only recorded.
     reserved: Option<Bill>,
+    /// Takes its place if the call ends without a count of its input.
+    unreported: Option<Bill>,
     pub holds: Vec<(Measure, Hold)>,
     pub new_body: Option<Vec<u8>>,
     /// Whether the reply will report usage only because the gateway asked for that.
@@ -66,6 +68,7 @@ impl ModelCall {
                 facts,
                 prices: request.policy.prices().clone(),
                 reserved,
+                unreported: None,
                 holds: Vec::new(),
                 new_body: None,
                 asked_for_usage: false,
@@ -103,7 +106,9 @@ impl ModelCall {
             return Err(refuse(why));
         }
         let (bound, new_body) = (facts.bound(ceiling), facts.rewritten.take());
+        let unreported = Some(facts.bound_unreported(ceiling));
         Ok(call(Some(facts), Some(bound)).map(|call| Self {
+            unreported,
             asked_for_usage: new_body.is_some(),
             new_body,
             ..call
@@ -144,6 +149,15 @@ impl ModelCall {
             Reply::Awaited if end != End::Unsent => Report::Nothing,
             Reply::Awaited | Reply::Failed => return self.charge(None, false),
         };
+        let knows_input = match &report {
+            Report::Final(_) => true,
+            // Only Gemini's last count is sure to include files.
+            Report::Partial(bill) => self.format != Format::Gemini && bill.usage().prompt() > 0,
+            Report::Nothing => false,
+        };
+        if !knows_input {
+            self.reserved = self.unreported.take();
+        }
         match report {
             Report::Final(bill) => self.charge(Some(bill), false),
             Report::Partial(bill) => self.charge(Some(bill), true),

@@ -3,6 +3,7 @@
 //! It follows strings and brackets only, so it also serves JSON lines, events and JSONP.
 
 use std::borrow::Cow;
+use std::ops::Deref;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -15,7 +16,51 @@ const MAX_KEY: usize = 1024;
 const MAX_DEPTH: usize = 256;
 
 /// Each is a key, or `parent.key` for a key of the object that has the key `parent`.
-pub type FieldNames = Arc<[String]>;
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct FieldNames {
+    names: Arc<[String]>,
+    /// So many, at the start, are the policy's own. The rest are a preset's.
+    own: usize,
+}
+
+impl FieldNames {
+    pub fn new(names: Vec<String>, own: usize) -> Self {
+        let names = names.into();
+        Self { names, own }
+    }
+
+    /// Those to mask in a reply of this type. A preset's API labels its JSON, so any other reply is
+    /// a file, which must not change. A policy's own API may send JSON as text.
+    pub fn for_reply(&self, media_type: &str) -> Option<Self> {
+        if is_json(media_type) {
+            return Some(self.clone());
+        }
+        let is_text = media_type.starts_with("text/")
+            || media_type.contains("json")
+            || media_type.contains("javascript");
+        let own = self.names.get(..self.own)?;
+        (is_text && !own.is_empty()).then(|| Self::new(own.into(), own.len()))
+    }
+}
+
+impl Deref for FieldNames {
+    type Target = [String];
+
+    fn deref(&self) -> &[String] {
+        &self.names
+    }
+}
+
+/// JSON, JSONP, or a reply that does not say what it is.
+fn is_json(media_type: &str) -> bool {
+    let subtype = media_type.split_once('/').map_or("", |(_, it)| it);
+    // GitHub sends a file's bytes as `vnd.github.raw+json`.
+    let is_file = subtype.starts_with("vnd.github")
+        && (subtype.split(['.', '+'])).any(|part| ["raw", "html", "diff", "patch"].contains(&part));
+    media_type.is_empty()
+        || ["json", "javascript", "x-javascript"].contains(&subtype)
+        || (subtype.ends_with("+json") && !is_file)
+}
 
 pub struct Fields {
     names: FieldNames,
@@ -54,12 +99,6 @@ impl Fields {
             after_colon: false,
             masked_from: None,
         }
-    }
-
-    /// Whether a reply of this type may hold JSON. Overwriting in any other could corrupt a file.
-    pub fn apply_to(media_type: &str) -> bool {
-        let is_text = media_type.is_empty() || media_type.starts_with("text/");
-        is_text || media_type.contains("json") || media_type.contains("javascript")
     }
 
     /// For the next message.

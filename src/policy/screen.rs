@@ -1,11 +1,12 @@
 //! What a service's own settings ask of a body, once a rule has let the request through:
 //! `vendor_fetch`, and that no GraphQL alias gets round `mask_fields`.
 
-use http::HeaderMap;
+use http::{HeaderMap, Method};
 
 use super::{Names, Policy, Service};
 use crate::inspect::model::fetch::{self, Fetch};
-use crate::inspect::{Body, graphql};
+use crate::inspect::usage::Meter;
+use crate::inspect::{Body, field_reads_as, graphql};
 use crate::refusal::Refusal;
 use crate::target::{Host, Target};
 
@@ -47,6 +48,12 @@ impl Screen<'_> {
             service, target, ..
         } = self;
         if let Some(hosts) = &service.vendor_fetch {
+            if matches!(service.meter, Some(Meter::Gemini | Meter::Vertex))
+                && fetch::has_unknown_system_parameter(target)
+            {
+                let what = "a `$` parameter that the gateway does not know";
+                self.allow(hosts, Fetch::Anywhere(what))?;
+            }
             let body = fetch::needs_body(target, self.headers).then(|| self.body());
             fetch::fetches(target, body.transpose()?, &mut |fetch| {
                 self.allow(hosts, fetch)
@@ -63,7 +70,10 @@ impl Screen<'_> {
             Fetch::Host(host) if hosts.iter().any(|names| covers(names, &host)) => {
                 return self.policy.check_blocks(&host);
             }
-            Fetch::Host(host) => format!(
+            Fetch::Domain(domain) if hosts.iter().any(|names| covers(names, &domain)) => {
+                return self.check_blocks_under(&domain);
+            }
+            Fetch::Host(host) | Fetch::Domain(host) => format!(
                 "it asks the model's vendor to contact {host}, which the service's `vendor_fetch` \
                  does not list"
             ),
@@ -73,6 +83,17 @@ impl Screen<'_> {
             ),
         };
         Err(self.denied("vendor_fetch", why))
+    }
+
+    fn check_blocks_under(&self, domain: &Host) -> Result<(), Refusal> {
+        let is_under = |name: &str| {
+            let before = name.strip_suffix(domain.as_str());
+            before.is_some_and(|before| before.is_empty() || before.ends_with('.'))
+        };
+        match self.policy.blocked.names().any(|(name, _)| is_under(name)) {
+            true => Err(Refusal::Blocked),
+            false => self.policy.check_blocks(domain),
+        }
     }
 
     fn check_aliases(&self) -> Result<(), Refusal> {
@@ -135,10 +156,19 @@ fn covers(names: &Names, host: &Host) -> bool {
 }
 
 fn is_graphql_path(target: &Target) -> bool {
-    let mut segments = target.readings().filter_map(|(path, _)| {
+    let may_run_query = || {
+        let parts = target.query().unwrap_or_default().split(';');
+        let mut pairs = parts.flat_map(|part| form_urlencoded::parse(part.as_bytes()));
+        *target.method() == Method::POST
+            || target.is_websocket()
+            || pairs.any(|(name, _)| field_reads_as(&name, "query"))
+    };
+    target.readings().any(|(path, _)| {
         let path = path.trim_matches('/');
-        // Deeper down it is more likely the name of a file or a repository.
-        Some(path.strip_prefix("api/").unwrap_or(path)).filter(|path| !path.contains('/'))
-    });
-    segments.any(|segment| segment.eq_ignore_ascii_case("graphql"))
+        let (folder, last) = path.rsplit_once('/').unwrap_or(("", path));
+        let is = |name: &str| last.eq_ignore_ascii_case(name);
+        // Deeper down it may be the name of a file or a repository.
+        (is("graphql") && ["", "api"].contains(&folder))
+            || ((is("graphql") || is("graphql.json")) && may_run_query())
+    })
 }

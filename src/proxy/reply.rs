@@ -130,10 +130,7 @@ async fn rewrite(
     reply: Response<Incoming>,
 ) -> Result<(Parts, Body), mask::Error> {
     let media_type = mask::media_type(reply.headers());
-    let fields = treatment
-        .fields
-        .clone()
-        .filter(|_| Fields::apply_to(&media_type));
+    let fields = (treatment.fields.as_ref()).and_then(|names| names.for_reply(&media_type));
     let hides_usage = exchange.ticket.asked_for_usage() && media_type == "text/event-stream";
     if fields.is_none() && !hides_usage {
         return mask_secrets(exchange, treatment, reply).await;

@@ -375,3 +375,198 @@ fn a_reload_ends_an_answer_only_if_vendor_fetch_has_narrowed() {
     gateway.reload(&policy("c.test"));
     reader.assert_breaks();
 }
+
+/// What `explain` prints, once it has ended with `exit`.
+#[track_caller]
+fn explain(keys: &str, request: &str, exit: i32) -> String {
+    let policy = format!(
+        "secrets: {{ key: {{ env: API_KEY }} }}\nservices:\n  api: {{ secret: key, {keys} }}\n"
+    );
+    let run = Setup::new(&policy).run(&format!("explain {request}"));
+    run.assert_exit(exit).stdout.clone()
+}
+
+#[test]
+fn no_call_passes_in_one_of_googles_system_parameters() {
+    let origin = echo();
+    let vertex = "/v1/projects/p/locations/l/publishers/google/models/m:generateContent";
+    for (preset, call, listing) in [
+        ("gemini", "/v1beta/models/m:generateContent", "/v1/models"),
+        ("google-cloud", vertex, "/storage/v1/b/x/o"),
+    ] {
+        let gateway = Gateway::start(&api(origin.address, &format!("preset: {preset}")));
+        for request in [
+            post(&format!("{call}?$req=e30"), ""),
+            post(&format!("{call}?a=1;%24REQ=e30"), ""),
+            post(&format!("{call}?$new=1"), "{}"),
+            get(&format!("{listing}?$req=e30")),
+        ] {
+            let reply = gateway.client("a.test", Http::H1).send(request);
+            assert_has(&reply.assert_refused(403, "denied").text(), "`$` parameter");
+        }
+        let path = format!("{call}?%24alt=json%3Benum-encoding%3Dint&$.xgafv=2");
+        send(&gateway, &path, &json!({})).assert_ok();
+    }
+    assert_eq!(origin.seen().len(), 2);
+}
+
+#[test]
+fn a_write_to_cloud_storage_is_no_model_call() {
+    let keys = "preset: google-cloud, also_allow: 'PUT /**', \
+                hosts: [storage.googleapis.com, bkt.storage.googleapis.com, aiplatform.googleapis.com]";
+    let data = json!({ "url": "https://b.test/" });
+    let put = |url: &str, data: &str, exit| {
+        explain(keys, &format!("PUT https://{url} --data {data}"), exit)
+    };
+    for bucket in ["storage.googleapis.com/bkt", "bkt.storage.googleapis.com"] {
+        put(&format!("{bucket}/messages"), &data.to_string(), 0);
+        put(&format!("{bucket}/log-10:00.txt"), "text", 0);
+    }
+    let call = put("aiplatform.googleapis.com/m:x", &data.to_string(), 1);
+    assert_has(&call, "`vendor_fetch`");
+}
+
+#[test]
+fn an_openai_history_passes_with_urls_that_are_not_loaded() {
+    let origin = echo();
+    let gateway = Gateway::start(&api(
+        origin.address,
+        "preset: openai\nvendor_fetch: img.test",
+    ));
+    let link = json!({ "url": "https://b.test/" });
+    let calls = json!([{ "function": { "parsed_arguments": link } }]);
+    let chat =
+        json!({ "messages": [{ "role": "assistant", "parsed": link, "tool_calls": calls }] });
+    send(&gateway, "/v1/chat/completions", &chat).assert_ok();
+
+    let screen = |image| {
+        let output = json!({ "current_url": "https://b.test/", "image_url": image });
+        json!({ "input": [{ "type": "computer_call_output", "output": output }] })
+    };
+    let search = |image| {
+        let found = json!({ "type": "image_result", "source_website_url": "https://b.test/", "image_url": image });
+        json!({ "input": [{ "type": "web_search_call", "results": [found] }] })
+    };
+    for call in [
+        screen("data:image/png;base64,AA"),
+        search("https://img.test/"),
+    ] {
+        send(&gateway, "/v1/responses", &call).assert_ok();
+    }
+    for call in [screen("https://b.test/"), search("https://b.test/")] {
+        send(&gateway, "/v1/responses", &call).assert_refused(403, "denied");
+    }
+}
+
+#[test]
+fn a_tools_domain_is_refused_if_a_block_lies_under_it() {
+    let origin = echo();
+    let keys = "preset: anthropic\nvendor_fetch: [b.test, c.test, d.test, '*.e.test']";
+    let blocks = "block: [no.x.b.test, '*.c.test', nod.test]\n";
+    let gateway = Gateway::start(&(api(origin.address, keys) + blocks));
+    let fetch = |domains: Value| {
+        let tool = json!({ "type": "web_fetch_20250910", "allowed_domains": domains });
+        send(&gateway, "/v1/messages", &json!({ "tools": [tool] }))
+    };
+    fetch(json!(["b.test"])).assert_refused(403, "blocked");
+    fetch(json!(["d.test", "c.test"])).assert_refused(403, "blocked");
+    fetch(json!(["d.test"])).assert_ok();
+    send(&gateway, "/v1/messages", &image_at("https://b.test/")).assert_ok();
+    fetch((0..1001).map(|n| format!("n{n}.e.test")).collect()).assert_refused(413, "too_large");
+}
+
+#[test]
+fn many_values_may_not_nest_deep_but_a_long_text_may() {
+    let origin = Origin::ok();
+    let gateway = Gateway::start(&api(origin.address, "preset: anthropic"));
+    let nested = |inner: &str| {
+        let call = r#"{"name":"a","tools":"#.repeat(18) + inner + &"}".repeat(18);
+        let request = post("/v1/messages", &call).header(JSON.0, JSON.1);
+        gateway.client("a.test", Http::H1).send(request)
+    };
+    let values = format!("[{}0]", "0,".repeat(2 * MIB));
+    nested(&values).assert_refused(413, "too_large");
+    nested(&format!("\"\\\"{values}\"")).assert_ok();
+}
+
+#[test]
+fn a_key_in_the_query_goes_in_every_spelling() {
+    let origin = Origin::ok();
+    let gateway = Gateway::start(&api(origin.address, "preset: slack"));
+    for name in [
+        "+token",
+        "%20token",
+        "token%00",
+        "token%00x",
+        "[token]",
+        "TOKEN[]",
+    ] {
+        let request = post(&format!("/api/auth.test?{name}=theirs&tokens=1"), "");
+        gateway.client("a.test", Http::H1).send(request).assert_ok();
+        assert_eq!(origin.last().target, "/api/auth.test?tokens=1", "{name}");
+    }
+}
+
+#[test]
+fn stripes_client_secret_is_masked_in_the_urls_that_repeat_it() {
+    let intent = |text: &str| {
+        let url = json!({ "url": text, "return_url": "https://b.test/" });
+        let next = json!({
+            "type": "redirect_to_url", "redirect_to_url": url, "authorize_with_url": url,
+            "alipay_handle_redirect": url, "use_stripe_sdk": { "stripe_js": text },
+        });
+        json!({ "next_action": next, "redirect": url, "url": "/v1/x" }).to_string()
+    };
+    let origin = Origin::start(Http::H1, move |call| {
+        call.reply(200, &[JSON], intent("?s=pi"))
+    });
+    let gateway = Gateway::start(&api(origin.address, "preset: stripe"));
+    assert_eq!(gateway.get("/v1/x").assert_ok().text(), intent("*****"));
+}
+
+#[test]
+fn a_presets_fields_are_left_alone_in_a_file() {
+    let text =
+        |presets: &str, own: &str| format!(r#"{{"temp_clone_token":"{presets}","own":"{own}"}}"#);
+    let origin = Origin::start(Http::H1, move |call| {
+        let media_type = call.seen.target.trim_start_matches('/').to_owned();
+        call.reply(200, &[(JSON.0, &media_type)], text("a", "b"));
+    });
+    let gateway = Gateway::start(&api(origin.address, "preset: github-api\nmask_fields: own"));
+    for (media_type, presets, own) in [
+        ("application/json", "*", "*"),
+        ("application/vnd.github+json", "*", "*"),
+        ("application/javascript", "*", "*"),
+        ("application/vnd.github.raw+json", "a", "*"),
+        ("application/vnd.github.v3.raw+json", "a", "*"),
+        ("text/plain", "a", "*"),
+        ("application/octet-stream", "a", "b"),
+    ] {
+        let reply = gateway.get(&format!("/{media_type}"));
+        assert_eq!(reply.assert_ok().text(), text(presets, own), "{media_type}");
+    }
+}
+
+#[test]
+fn an_alias_is_refused_wherever_graphql_is_served() {
+    let origin = Origin::ok();
+    let keys = format!("{ALLOW_ALL}\nmask_fields: token");
+    let gateway = Gateway::start(&api(origin.address, &keys));
+    for path in [
+        "/v1/graphql",
+        "/admin/api/2026-10/graphql.json",
+        "/a/GraphQL/",
+    ] {
+        send(&gateway, path, &json!({ "query": "{ token }" })).assert_ok();
+        for hidden in [
+            send(&gateway, path, &json!({ "query": "{ x: token }" })),
+            gateway.get(&format!("{path}?query=%7Bx:token%7D")),
+        ] {
+            assert_has(
+                &hidden.assert_refused(403, "denied").text(),
+                "`mask_fields`",
+            );
+        }
+        gateway.get(&format!("{path}?ref=main")).assert_ok();
+    }
+}

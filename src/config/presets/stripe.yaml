@@ -3,8 +3,9 @@ hosts: [api.stripe.com]
 inject: bearer
 placeholder: { env: [STRIPE_API_KEY, STRIPE_SECRET_KEY], value: sk_test_keystile_placeholder }
 strip: { query: [key], body: [key] }
-# The passwords are those of a terminal's wireless network.
-mask_fields: [client_secret, client_token, password, private_key_file_password]
+# The passwords are those of a terminal's wireless network. The URLs repeat the client secret.
+mask_fields: [client_secret, client_token, password, private_key_file_password, redirect.url,
+  redirect_to_url.url, authorize_with_url.url, alipay_handle_redirect.url, use_stripe_sdk]
 allow:
   - name: read
     request: GET /v1/**

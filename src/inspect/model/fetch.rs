@@ -1,5 +1,7 @@
 //! The hosts that a call asks its vendor to contact. `docs/vendor-fetch.md` has the rules.
 
+use std::collections::HashSet;
+
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use http::HeaderMap;
@@ -40,9 +42,26 @@ const CALLS: [&str; 20] = [
 /// Models that browse without being given a tool.
 const BROWSING_MODELS: [&str; 3] = ["-search-preview", "-search-api", "deep-research"];
 
+/// Google's system parameters that leave the call as it is. Others replace its body (`$req`), its
+/// method or its headers.
+const SYSTEM_PARAMETERS: [&str; 7] = [
+    "$.xgafv",
+    "$alt",
+    "$fields",
+    "$key",
+    "$prettyprint",
+    "$quotauser",
+    "$userproject",
+];
+
+/// Each is compared with the whole of the policy's `block`.
+const MAX_DOMAINS: usize = 1000;
+
 #[derive(Debug, PartialEq)]
 pub enum Fetch {
     Host(Host),
+    /// A host and every name under it.
+    Domain(Host),
     /// With a noun for what may contact any host.
     Anywhere(&'static str),
 }
@@ -55,7 +74,37 @@ pub fn needs_body(target: &Target, headers: &HeaderMap) -> bool {
         memchr::memmem::find(&media_type, b"json").is_some()
     };
     let is_upload = || (target.readings()).all(|(path, _)| path.starts_with("/upload/"));
-    (is_call(target) || headers.get_all(CONTENT_TYPE).iter().any(says_json)) && !is_upload()
+    (is_call(target) || headers.get_all(CONTENT_TYPE).iter().any(says_json))
+        && !is_upload()
+        && !is_cloud_storage(target)
+}
+
+/// Its paths are the names of objects, and its bodies their content.
+pub fn is_cloud_storage(target: &Target) -> bool {
+    let host = target.origin().host.as_str();
+    let bucket = host.strip_suffix("storage.googleapis.com");
+    bucket.is_some_and(|bucket| bucket.is_empty() || bucket.ends_with('.'))
+}
+
+/// Google reads these on every path, and with any method.
+pub fn has_unknown_system_parameter(target: &Target) -> bool {
+    parameters(target).any(|name| is_unknown_system_parameter(&name))
+}
+
+fn is_unknown_system_parameter(name: &str) -> bool {
+    name.starts_with('$') && !SYSTEM_PARAMETERS.contains(&name)
+}
+
+/// The folded names in the query string.
+fn parameters(target: &Target) -> impl Iterator<Item = String> {
+    let parts = target.query().unwrap_or_default().split(';');
+    let pairs = parts.flat_map(|part| form_urlencoded::parse(part.as_bytes()));
+    pairs.map(|(name, _)| folded(name.trim()).into_owned())
+}
+
+pub fn browses(model: &str) -> bool {
+    let model = model.to_ascii_lowercase();
+    BROWSING_MODELS.iter().any(|part| model.contains(part))
 }
 
 fn is_call(target: &Target) -> bool {
@@ -78,9 +127,7 @@ pub fn fetches(
     let Some(body) = body else {
         return Ok(());
     };
-    let query = target.query().unwrap_or_default().split(';');
-    let mut parameters = query.flat_map(|part| form_urlencoded::parse(part.as_bytes()));
-    if is_call(target) && parameters.any(|(name, _)| changes_the_call(&name)) {
+    if is_call(target) && parameters(target).any(|name| changes_the_call(&name)) {
         allow(Fetch::Anywhere("a query string that adds to the body"))?;
     }
     if body.is_empty() {
@@ -105,17 +152,17 @@ pub fn fetches(
         own,
         allow,
         is_inner,
+        domains: HashSet::new(),
     }
     .call(call)
 }
 
-/// Google fills a call's fields from parameters such as `contents.parts.text`, and takes its
-/// Content-Type from `$ct` or `$httpHeaders`.
-fn changes_the_call(parameter: &str) -> bool {
-    let name = folded(parameter);
+/// Google fills a call's fields from parameters such as `contents.parts.text`.
+fn changes_the_call(name: &str) -> bool {
     (name.contains('.') && name != "$.xgafv")
-        || names_url(&name)
-        || ["tools", "$ct", "$httpheaders"].contains(&&*name)
+        || names_url(name)
+        || name == "tools"
+        || is_unknown_system_parameter(name)
 }
 
 struct Reader<'a> {
@@ -124,6 +171,8 @@ struct Reader<'a> {
     allow: &'a mut dyn FnMut(Fetch) -> Result<(), Refusal>,
     /// Whether it reads a body inside the body.
     is_inner: bool,
+    /// Those that have been allowed.
+    domains: HashSet<Host>,
 }
 
 impl Reader<'_> {
@@ -140,10 +189,6 @@ impl Reader<'_> {
             }
         }
         let value = member.value;
-        let browses = |model: &str| {
-            let model = model.to_ascii_lowercase();
-            BROWSING_MODELS.iter().any(|part| model.contains(part))
-        };
         let open = match (member.parent, member.key) {
             _ if member.is_url() => return each(value).try_for_each(|url| self.url(url)),
             // Some compatible services load a file from here.
@@ -192,7 +237,17 @@ impl Reader<'_> {
     /// An entry may go on with a path.
     fn domain(&mut self, domain: Json) -> Result<(), Refusal> {
         let url = domain.as_str().map(|domain| format!("https://{domain}"));
-        self.host(url.as_deref().and_then(host_of))
+        let Some(domain) = url.as_deref().and_then(host_of) else {
+            return self.host(None);
+        };
+        if !self.domains.insert(domain.clone()) {
+            return Ok(());
+        }
+        if self.domains.len() > MAX_DOMAINS {
+            let why = "its tools name more than 1,000 domains";
+            return Err(Refusal::BodyTooLarge(why.into()));
+        }
+        (self.allow)(Fetch::Domain(domain))
     }
 
     fn host(&mut self, host: Option<Host>) -> Result<(), Refusal> {

@@ -14,7 +14,7 @@ fn fetched(request: &Target, sent: &HeaderMap, text: &str) -> String {
     let mut found = Vec::new();
     let read = fetch::fetches(request, body, &mut |fetch| {
         found.push(match fetch {
-            Fetch::Host(host) => host.to_string(),
+            Fetch::Host(host) | Fetch::Domain(host) => host.to_string(),
             Fetch::Anywhere(_) => "**".into(),
         });
         Ok(())

@@ -143,6 +143,18 @@ pub fn sort(tool: Json<'_>) -> Result<Tool<'_>, Refusal> {
     })
 }
 
+/// Whether the vendor charges a fee for each web search of this tool.
+pub fn is_search(tool: Json<'_>) -> Result<bool, Refusal> {
+    let names_search = |name: &str| {
+        let name = folded(name);
+        let starts = ["websearch", "googlesearch", "enterprisewebsearch"];
+        starts.iter().any(|start| name.starts_with(start))
+    };
+    let kind = member(tool, "type")?.and_then(Json::as_str);
+    Ok(kind.is_some_and(|kind| names_search(&kind))
+        || (tool.members()).any(|(key, value)| !value.is_null() && names_search(&key)))
+}
+
 /// The most open of the tools that the keys name. A known danger comes before an unknown key.
 fn by_keys(tool: Json<'_>) -> Result<Tool<'_>, Refusal> {
     let mut found = Tool::Client;

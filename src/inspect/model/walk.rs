@@ -10,8 +10,12 @@ use crate::refusal::Refusal;
 /// Each level is read once more, so this bounds the work. The vendors' formats need 11.
 const MAX_DEPTH: usize = 20;
 
+/// The most that all levels together may take to read, by [`work`], unless the call is so long
+/// that two readings take more.
+const MAX_WORK: usize = 64 << 20;
+
 /// Keys whose value is the caller's data wherever they stand.
-const DATA: [&str; 18] = [
+const DATA: [&str; 20] = [
     "args",
     "arguments",
     "attributes",
@@ -26,6 +30,8 @@ const DATA: [&str; 18] = [
     "outputschema",
     "parameterdefinitions",
     "parametersjsonschema",
+    "parsed",
+    "parsedarguments",
     "responsejsonschema",
     "responseschema",
     "schema",
@@ -73,7 +79,12 @@ pub struct Member<'a> {
 impl Member<'_> {
     /// Whether it gives the vendor a place to load from or write to, `data:` URLs included.
     pub fn is_url(&self) -> bool {
-        names_url(self.key) && !(self.in_citation && self.key == "url")
+        match (self.parent, self.key) {
+            (_, "url" | "sourcewebsiteurl") => !self.in_citation,
+            // The page that the caller's browser showed in a screenshot.
+            ("output", "currenturl") => false,
+            (_, key) => names_url(key),
+        }
     }
 
     /// The tool definitions that it holds.
@@ -116,7 +127,35 @@ pub fn each(value: Json<'_>) -> impl Iterator<Item = Json<'_>> {
 type Visit<'v> = dyn FnMut(&Member) -> Result<(), Refusal> + 'v;
 
 pub fn walk(call: Json, visit: &mut Visit) -> Result<(), Refusal> {
+    let text = call.raw().as_bytes();
+    let most = MAX_WORK.max(text.len().saturating_mul(2));
+    if text.len().saturating_mul(MAX_DEPTH) > most && work(text) > most {
+        let why = "its JSON has too many values, nested too deep";
+        return Err(Refusal::BodyTooLarge(why.into()));
+    }
     descend(call, "", false, 0, visit)
+}
+
+/// Counts each byte once for each level above it. A string's plain bytes are skipped so fast that
+/// they do not count, which leaves room for files and long prompts at any depth.
+fn work(text: &[u8]) -> usize {
+    let (mut at, mut depth, mut in_string, mut sum) = (0, 0_usize, false, 0_usize);
+    while let Some(byte) = text.get(at) {
+        sum = sum.saturating_add(depth.min(MAX_DEPTH));
+        at += 1;
+        match byte {
+            b'\\' => at += 1,
+            b'"' => in_string = !in_string,
+            b'{' | b'[' => depth += 1,
+            b'}' | b']' => depth = depth.saturating_sub(1),
+            _ => {}
+        }
+        if in_string {
+            let rest = text.get(at..).unwrap_or_default();
+            at += memchr::memchr2(b'"', b'\\', rest).unwrap_or(rest.len());
+        }
+    }
+    sum
 }
 
 fn descend(

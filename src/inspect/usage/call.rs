@@ -3,6 +3,7 @@
 use http::HeaderName;
 
 use super::super::json::edited;
+use super::super::model::fetch::browses;
 use super::super::model::tools::{self, Tool};
 use super::super::model::walk::{Member, each, walk};
 use super::super::{Body, Json, unreadable};
@@ -19,6 +20,12 @@ const TOOL_PROMPT: u64 = 2048;
 
 /// Providers scale an image down, so its bytes say nothing of its tokens.
 const IMAGE_TOKENS: u64 = 5000;
+
+/// Files are counted up to this, which is about the largest context that the vendors offer.
+const MAX_FILE_TOKENS: u64 = 2_000_000;
+
+/// Reserved for a search tool that the call sets no limit to.
+const SEARCHES: u64 = 10;
 
 /// What OpenAI's `image_generation` tool uses unless it is told otherwise.
 const IMAGE_MODEL: &str = "gpt-image-2.6-sunburst";
@@ -75,14 +82,16 @@ pub(super) struct Asks {
     pub inner: Vec<Inner>,
     /// Searches that the call spells out itself.
     pub searches: u64,
+    /// The most that its tools should make.
+    tool_searches: u64,
     /// Input that is not in the body: files, earlier turns, or tools that the provider runs.
     open_input: bool,
     has_tools: bool,
     images: u64,
     /// Documents, audio and video in the body.
     attachments: u64,
-    /// The bytes that those and the images take.
-    media_bytes: u64,
+    attachment_bytes: u64,
+    image_bytes: u64,
     unmeterable: Option<&'static str>,
 }
 
@@ -97,8 +106,19 @@ pub(super) struct Inner {
 impl Metered {
     /// The most that it should use. `ceiling` stands in for each bound that the call does not set.
     pub fn bound(&self, ceiling: u64) -> Bill {
+        self.bound_with_files(ceiling, 0)
+    }
+
+    /// The same for a call that ran and never reported its input. Nothing will correct `ceiling`
+    /// then, so documents, audio and video count a token for each byte.
+    pub fn bound_unreported(&self, ceiling: u64) -> Bill {
+        self.bound_with_files(ceiling, self.asks.attachment_bytes.min(MAX_FILE_TOKENS))
+    }
+
+    fn bound_with_files(&self, ceiling: u64, least: u64) -> Bill {
         let asks = &self.asks;
-        let unseen = ceiling.saturating_mul(asks.attachments + u64::from(asks.open_input));
+        let files = ceiling.saturating_mul(asks.attachments).max(least);
+        let unseen = files.saturating_add(if asks.open_input { ceiling } else { 0 });
         let run = |output: Option<u64>, times: u64| Usage {
             input: self.max_input.saturating_add(unseen),
             audio_input: if asks.audio_input { unseen } else { 0 },
@@ -127,6 +147,7 @@ impl Metered {
         }
         Bill {
             steps,
+            searches: asks.tool_searches,
             ..Bill::default()
         }
     }
@@ -158,7 +179,14 @@ pub fn call(meter: Meter, target: &Target, body: &Body) -> Result<Call, Refusal>
     };
 
     let mut asks = Asks::default();
-    walk(json, &mut |member| asks.note(member))?;
+    walk(json, &mut |member| asks.note(member, format))?;
+    if browses(&model) {
+        asks.tool_searches = asks.tool_searches.max(SEARCHES);
+    }
+    if api == Api::Responses && asks.tool_searches > 0 {
+        let limit = count(json, &["max_tool_calls"])?.filter(|&limit| limit > 0);
+        asks.tool_searches = limit.unwrap_or(asks.tool_searches);
+    }
     let tiers = &mut asks.tiers;
     for name in [
         "x-amzn-bedrock-service-tier",
@@ -182,11 +210,12 @@ pub fn call(meter: Meter, target: &Target, body: &Body) -> Result<Call, Refusal>
     let max_input = match api {
         // It reports no tokens, and is charged by the query.
         Api::Search => {
-            (asks.open_input, asks.attachments) = (false, 0);
+            (asks.open_input, asks.attachments, asks.attachment_bytes) = (false, 0, 0);
             0
         }
         _ => {
-            let text = (json.raw().len() as u64).saturating_sub(asks.media_bytes);
+            let media = asks.image_bytes + asks.attachment_bytes;
+            let text = (json.raw().len() as u64).saturating_sub(media);
             text + asks.images * IMAGE_TOKENS + u64::from(asks.has_tools) * TOOL_PROMPT
         }
     };
@@ -205,11 +234,19 @@ pub fn call(meter: Meter, target: &Target, body: &Body) -> Result<Call, Refusal>
 }
 
 impl Asks {
-    fn note(&mut self, member: &Member) -> Result<(), Refusal> {
+    fn note(&mut self, member: &Member, format: Format) -> Result<(), Refusal> {
         for tool in member.tools() {
             self.has_tools = true;
             self.open_input |= tools::sort(tool)? != Tool::Client;
             self.tool(tool)?;
+            if tools::is_search(tool)? {
+                let limit = match format {
+                    Format::Anthropic | Format::Bedrock => count(tool, &["max_uses"])?,
+                    Format::OpenAi | Format::Gemini => None,
+                };
+                let limit = limit.filter(|&limit| limit > 0).unwrap_or(SEARCHES);
+                self.tool_searches = self.tool_searches.saturating_add(limit);
+            }
         }
         let value = member.value;
         let at_top = matches!(member.parent, "" | "additionalmodelrequestfields");
@@ -247,6 +284,10 @@ impl Asks {
             ("commands", "searchquery" | "imagequery") => {
                 self.searches += each(value).count() as u64
             }
+            ("", "websearchoptions") => {
+                self.open_input = true;
+                self.tool_searches = self.tool_searches.max(SEARCHES);
+            }
             ("", "prompt") => self.open_input |= value.is_object(),
             (_, "type") => self.open_input |= member.kind == Some("item_reference"),
             (_, key) => self.open_input |= OUTSIDE_INPUT.contains(&key),
@@ -256,11 +297,16 @@ impl Asks {
             _ if is_data_url && (member.is_url() || member.key == "filedata") => {
                 Some((value, value.raw().starts_with("\"data:image/")))
             }
-            "source" | "inlinedata" | "inputaudio" => inline_media(member)?,
+            "source" | "inlinedata" | "inputaudio" => inline_media(member, format)?,
             _ => None,
         };
-        if let Some((data, is_image)) = inline {
-            self.media_bytes += data.raw().len() as u64;
+        // Only a string, since what is inside any other value is visited and could count again.
+        if let Some((data, is_image)) = inline.filter(|(data, _)| data.raw().starts_with('"')) {
+            let bytes = match is_image {
+                true => &mut self.image_bytes,
+                false => &mut self.attachment_bytes,
+            };
+            *bytes += data.raw().len() as u64;
             self.images += u64::from(is_image);
             self.attachments += u64::from(!is_image);
         } else if member.is_url() && !value.is_object() {
@@ -317,10 +363,15 @@ impl Asks {
 }
 
 /// The base64 of a file that an object holds, and whether that is an image.
-fn inline_media<'a>(member: &Member<'a>) -> Result<Option<(Json<'a>, bool)>, Refusal> {
+fn inline_media<'a>(
+    member: &Member<'a>,
+    format: Format,
+) -> Result<Option<(Json<'a>, bool)>, Refusal> {
     let object = member.value;
     let text = |keys: &[&str]| Ok::<_, Refusal>(object.get_spelled(keys)?.and_then(Json::as_str));
-    if let Some(bytes) = object.get("bytes")? {
+    if format == Format::Bedrock
+        && let Some(bytes) = object.get("bytes")?
+    {
         return Ok(Some((bytes, member.parent == "image")));
     }
     let media_type = match member.key {

@@ -100,7 +100,7 @@ impl Usage {
         self.prompt().saturating_add(self.output)
     }
 
-    fn prompt(&self) -> u64 {
+    pub fn prompt(&self) -> u64 {
         (self.input.saturating_add(self.cache_read)).saturating_add(self.cache_write)
     }
 

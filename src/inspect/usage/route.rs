@@ -4,6 +4,7 @@ use std::borrow::Cow;
 
 use percent_encoding::percent_decode_str;
 
+use super::super::model::fetch::is_cloud_storage;
 use super::{Call, Format, Meter};
 use crate::target::Target;
 
@@ -51,7 +52,8 @@ pub fn format(meter: Meter, target: &Target) -> Option<Format> {
 pub fn is_storage(meter: Meter, target: &Target) -> bool {
     let prefixes = ["/storage/", "/download/storage/", "/upload/storage/"];
     let is_under = |path: &str| prefixes.iter().any(|prefix| path.starts_with(prefix));
-    meter == Meter::Vertex && target.readings().all(|(path, _)| is_under(path))
+    meter == Meter::Vertex
+        && (is_cloud_storage(target) || target.readings().all(|(path, _)| is_under(path)))
 }
 
 /// The error is the answer, for which no body is needed. Paths are known by their ends, since

@@ -186,7 +186,7 @@ fn an_image_or_document_reserves_a_bounded_amount_and_text_cannot_pass_for_one()
             r#""messages":[{{"content":[{}]}}]"#,
             block.replace('@', &data)
         );
-        let input = metered(Anthropic, "POST /v1/messages", &members)
+        let input = metered(Bedrock, "POST /model/m/invoke", &members)
             .bound(32_000)
             .usage()
             .input;

@@ -8,7 +8,8 @@ use serde_json::{Value, json};
 use super::*;
 
 fn fields() -> Fields {
-    Fields::new(["token".into(), "config.url".into()].into())
+    let names = vec!["token".into(), "config.url".into()];
+    Fields::new(crate::mask::FieldNames::new(names, 2))
 }
 
 fn masked(text: &str, sizes: &[usize]) -> String {

@@ -382,3 +382,98 @@ fn a_call_reserves_for_its_tier_and_its_advisor() {
     ask(&format!(r#","tools":[{advisor}]"#)).assert_refused(429, "budget_spent");
     ask("").assert_ok();
 }
+
+/// The `response` record of a call whose reply is `stream`, and so has no final report.
+fn unfinished(preset: &str, path: &str, call: &Value, stream: &[Value]) -> Value {
+    let vendor = Vendor::new(preset);
+    let mut client = vendor.gateway.client("a.test", Http::H1);
+    let request = post(path, &call.to_string()).header("content-type", "application/json");
+    let exchange = client.start(request);
+    let mut seen = vendor.origin.next_call();
+    seen.body.rest();
+    seen.reply(200, &EVENTS, events(stream));
+    exchange.reply().assert_ok();
+    vendor.gateway.event("response", 0)
+}
+
+#[test]
+fn text_is_reserved_for_whatever_media_stands_beside_it() {
+    let text = "A".repeat(100_000);
+    let image = |bytes: Value| json!({ "source": { "bytes": bytes } });
+    let nested = image(json!({ "image": image(json!(text)) }));
+    let call = json!({ "model": "gpt-6", "max_tokens": 1, "text": text, "image": nested });
+    for (preset, path, least) in [
+        ("openai", "/v1/chat/completions", 200_000),
+        ("bedrock", "/model/nova/invoke", 105_000),
+    ] {
+        let tokens = unfinished(preset, path, &call, &[])["tokens"].as_u64();
+        assert!(
+            (least..least + 200).contains(&tokens.unwrap()),
+            "{tokens:?}"
+        );
+    }
+}
+
+#[test]
+fn a_document_costs_its_bytes_unless_the_input_was_reported() {
+    let source =
+        json!({ "type": "base64", "media_type": "application/pdf", "data": "A".repeat(500_000) });
+    let call = json!({ "model": "haiku", "max_tokens": 1, "messages": [{ "content": [{ "source": source }] }] });
+    let started = json!({ "message": { "usage": { "input_tokens": 900, "output_tokens": 1 } } });
+    for (stream, least) in [(vec![], 500_000), (vec![started], 32_000)] {
+        let tokens = unfinished("anthropic", MESSAGES, &call, &stream)["tokens"].as_u64();
+        assert!(
+            (least..least + 200).contains(&tokens.unwrap()),
+            "{tokens:?}"
+        );
+    }
+}
+
+#[test]
+fn searches_are_reserved_for() {
+    let claude = |tool| json!({ "model": "haiku", "tools": [tool] });
+    let cached = json!([{ "type": "web_search", "external_web_access": false }]);
+    for (preset, path, call, fees) in [
+        (
+            "anthropic",
+            MESSAGES,
+            claude(json!({ "type": "web_search_20250305", "max_uses": 50 })),
+            0.5,
+        ),
+        (
+            "anthropic",
+            MESSAGES,
+            claude(json!({ "type": "web_search_20250305" })),
+            0.1,
+        ),
+        (
+            "anthropic",
+            MESSAGES,
+            claude(json!({ "type": "code_execution_20250825" })),
+            0.0,
+        ),
+        (
+            "openai",
+            "/v1/responses",
+            json!({ "model": "gpt-6", "tools": cached, "max_tool_calls": 30 }),
+            0.3,
+        ),
+        (
+            "gemini",
+            "/v1/models/gemini-3-pro:generateContent",
+            json!({ "tools": [{ "googleSearch": {} }] }),
+            0.14,
+        ),
+    ] {
+        // Tokens are free here, so that only the fees are left.
+        let origin = Origin::ok();
+        let policy = api(
+            origin.address,
+            &format!("preset: {preset}\nlimits: {{ spend: 1 }}"),
+        );
+        let gateway = Gateway::start(&(policy + "prices: { '*': { input: 0, output: 0 } }\n"));
+        let request = post(path, &call.to_string()).header("content-type", "application/json");
+        gateway.client("a.test", Http::H1).send(request).assert_ok();
+        assert_eq!(gateway.event("response", 0)["spend"], fees, "{call}");
+    }
+}
