@@ -30,6 +30,7 @@ use crate::credential::Leases;
 use crate::identity::Identities;
 use crate::limit::Limits;
 use crate::metrics::Metrics;
+use crate::netlink::Netlink;
 use crate::proxy::{self, Door, Gateway, Snapshot};
 use crate::store::Store;
 use crate::tasks::{endless, supervised};
@@ -86,6 +87,11 @@ impl App {
         if is_shared && !(options.proxy.allow_anonymous && options.agent_uids.is_empty()) {
             let own = rustix::process::geteuid().as_raw();
             options.proxy.local_users = Some([&[0, own], &*options.agent_uids].concat());
+            let mut addresses = options.transparent.iter().chain([&listen]);
+            let has_login = options.sandbox.is_none() && !config.policy.roles().is_empty();
+            if !has_login && addresses.any(|address| address.ip().is_loopback()) {
+                check_sock_diag(&options)?;
+            }
         }
         options.proxy.allow_anonymous |= exposed.is_none();
         options.proxy.sandbox = options.sandbox;
@@ -295,4 +301,24 @@ impl App {
             export.close().await;
         }
     }
+}
+
+/// Without it, a listener that serves only some users would refuse them all.
+fn check_sock_diag(options: &Options) -> anyhow::Result<()> {
+    let Err(error) = Netlink::sock_diag() else {
+        return Ok(());
+    };
+    let roles = match options.sandbox {
+        Some(_) => "",
+        None => "add `roles` to the policy, ",
+    };
+    let uids = match options.agent_uids.is_empty() {
+        true => "",
+        false => " and neither --agent-uid nor KEYSTILE_AGENT_UID",
+    };
+    anyhow::bail!(
+        "cannot tell which user a client is, since sock_diag is unavailable: {error}. Allow \
+         AF_NETLINK (under systemd, in RestrictAddressFamilies=), {roles}or serve every user of \
+         this machine with --allow-anonymous{uids}"
+    )
 }

@@ -57,12 +57,12 @@ impl LocalUser {
         let why = match self {
             Self::Served => return Ok(()),
             Self::Other => {
-                "it comes from another user than the gateway's; its operator can pass \
-                 --allow-anonymous, or name the user with `serve --agent-uid`"
+                "it comes from another user than the gateway's; its operator can name the user \
+                 with `serve --agent-uid`, or pass --allow-anonymous without --agent-uid"
             }
             Self::Unknown => {
                 "the system does not say which user it comes from; the gateway's operator can \
-                 pass --allow-anonymous"
+                 allow AF_NETLINK, or pass --allow-anonymous without --agent-uid"
             }
         };
         Err(Refusal::Unauthenticated(why.into()))

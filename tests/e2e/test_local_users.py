@@ -5,11 +5,32 @@ import sys
 
 import pytest
 
+from harness.gateway import Gateway
 from harness.process import Process, wait_for
 from harness.user import UID
 
 OWNER, STRANGER = 41001, 41002
 URL = "https://api.corp.test/v1/items"
+
+# Becomes its arguments, under the seccomp filter of a systemd unit that lacks AF_NETLINK.
+NO_NETLINK = """
+import ctypes, errno, os, socket, struct, sys
+LOAD, JUMP_IF_EQUAL, RETURN = 0x20, 0x15, 0x06
+steps = [
+    (LOAD, 0, 0, 0),
+    (JUMP_IF_EQUAL, 0, 3, {"x86_64": 41, "aarch64": 198}[os.uname().machine]),
+    (LOAD, 0, 0, 16),
+    (JUMP_IF_EQUAL, 0, 1, socket.AF_NETLINK),
+    (RETURN, 0, 0, 0x50000 | errno.EAFNOSUPPORT),
+    (RETURN, 0, 0, 0x7FFF0000),
+]
+code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+program = struct.pack("HP", len(steps), ctypes.addressof(code))
+PR_SET_SECCOMP, SECCOMP_MODE_FILTER = 22, 2
+assert ctypes.CDLL(None).prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, program, 0, 0) == 0
+os.execv(sys.argv[1], sys.argv[1:])
+"""
+WITHOUT_NETLINK = ["setpriv", "--no-new-privs", sys.executable, "-Ic", NO_NETLINK]
 
 
 def become(uid):
@@ -55,6 +76,36 @@ def test_the_operator_lets_others_in(serve, api, flags, env, served):
     outcomes = {uid: curl(uid, gateway.proxy, gateway.home) for uid in (OWNER, STRANGER)}
 
     assert [uid for uid, outcome in outcomes.items() if outcome == "200 200"] == served
+
+
+@pytest.mark.parametrize(
+    ("env", "advice"),
+    [
+        ({}, "with --allow-anonymous\n"),
+        (
+            {"KEYSTILE_ALLOW_ANONYMOUS": "true", "KEYSTILE_AGENT_UID": str(OWNER)},
+            "neither --agent-uid nor KEYSTILE_AGENT_UID\n",
+        ),
+    ],
+)
+def test_a_gateway_that_cannot_tell_users_apart_does_not_start(tmp_path, env, advice):
+    process = Gateway(tmp_path, {}, env, within=WITHOUT_NETLINK).process.finish(check=False)
+
+    assert process.status == 2
+    assert "AF_NETLINK" in process.stderr and advice in process.stderr
+
+
+def test_the_ways_out_work_without_netlink(serve, start_gateway, api, key):
+    anonymous = serve(api.service, flags=["--allow-anonymous"], within=WITHOUT_NETLINK)
+    policy = {
+        "secrets": {"key": {"env": "KEY"}},
+        "services": {"api": api.service | {"secret": "key"}},
+        "roles": {"agent": {"services": "api", "identify": {"network": "127.0.0.1/32"}}},
+    }
+    with_roles = start_gateway(policy, {"KEY": key}, within=WITHOUT_NETLINK)
+
+    for gateway in (anonymous, with_roles):
+        assert curl(STRANGER, gateway.proxy, gateway.home) == "200 200"
 
 
 def test_a_socket_that_is_closed_already_does_not_pass_for_roots(serve, api):
