@@ -54,7 +54,7 @@ pub fn run(args: Args) -> anyhow::Result<Outcome> {
             );
             let store = Store::open(location, &state_dir).await?;
             store.keep_copy(&state_dir, app::merges(), None).await?;
-            let accepted = store.accept().await?;
+            let accepted = store.accept_offline().await?;
             store.close().await;
             match location {
                 Location::Embedded => (accepted, "the embedded store"),

@@ -167,20 +167,16 @@ impl Identities {
         operator: &str,
     ) -> Result<Applied<Summary>, Error> {
         let caught_up = timeout(unsaved::PATIENCE, self.catch_up()).await;
-        let member = match (self.find(name_or_id), caught_up) {
-            (Ok(member), _) => member,
+        let (name, record) = match (self.find(name_or_id), caught_up) {
+            (Ok(member), _) => (member.sandbox.name.clone(), member.record.clone()),
             (Err(unknown), Ok(Ok(()))) => return Err(unknown),
+            // A restore would bring it back.
+            (Err(_), Ok(Err(store::Error::Lost))) => self.find_in_copy(name_or_id).await?,
             // Another replica may know it.
             (Err(_), Ok(Err(error))) => return Err(error.into()),
             (Err(_), Err(_)) => return Err(Refusal::StoreUnavailable.into()),
         };
-        let name = &member.sandbox.name;
-        let record = Record {
-            revoked: true,
-            forget: None,
-            tokens: Vec::new(),
-            ..member.record.clone()
-        };
+        let (name, record) = (&name, record.into_revoked());
         (self.unsaved.revoked.lock()).insert(name.clone(), record.clone());
         let event = record.event(name, "revoke", Some(operator));
         self.audit.note("sandbox", &event);
@@ -216,6 +212,14 @@ impl Identities {
             Err(store::Error::Lost) => Ok(()),
             other => other,
         }
+    }
+
+    async fn find_in_copy(&self, name_or_id: &str) -> Result<(Arc<str>, Record), store::Error> {
+        let all = self.store.copied::<Record>(record::KIND).await?;
+        let with_id = all.iter().find(|(_, record)| *record.id == *name_or_id);
+        let found = with_id.or_else(|| all.iter().find(|(name, _)| name == name_or_id));
+        let (name, record) = found.ok_or(store::Error::Lost)?;
+        Ok((name.as_str().into(), record.clone()))
     }
 
     fn find(&self, name_or_id: &str) -> Result<Arc<Member>, Error> {

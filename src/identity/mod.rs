@@ -82,7 +82,7 @@ impl Identities {
 /// What becomes of sandboxes and blocks if the store loses data.
 pub fn merges() -> Vec<Merge> {
     vec![
-        Merge::with(record::KIND, record::merge),
+        Merge::with(record::KIND, record::merge).permanent_if(record::is_revoked),
         Merge::newest(blocks::KIND),
     ]
 }

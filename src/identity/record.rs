@@ -10,6 +10,7 @@ use crate::policy::{Policy, Role};
 use crate::quota::Limit;
 use crate::sandbox::{Params, Sandbox};
 use crate::store::Versions;
+use crate::text;
 
 pub const KIND: &str = "sandbox";
 
@@ -110,6 +111,19 @@ impl Record {
         };
     }
 
+    pub fn into_revoked(self) -> Self {
+        Self {
+            revoked: true,
+            forget: None,
+            ..self.without_tokens()
+        }
+    }
+
+    fn without_tokens(mut self) -> Self {
+        self.tokens.clear();
+        self
+    }
+
     /// From when a call must put `forget` off.
     pub fn renewal(&self) -> Option<SystemTime> {
         let forget = self.forget.filter(|_| self.kind != Kind::Issued)?;
@@ -198,22 +212,31 @@ impl Kind {
 pub fn merge(versions: Versions<Record>) -> Option<Record> {
     let (copy, stored) = (versions.copy, versions.stored);
     let Some(copy) = copy else {
-        return stored.filter(|stored| stored.kind != Kind::Issued);
+        let stored = stored.filter(|stored| stored.kind != Kind::Issued);
+        return stored.map(Record::without_tokens);
     };
     if copy.kind == Kind::Issued {
         return stored.filter(|stored| stored.id == copy.id || stored.created > copy.created);
     }
-    // A replica that was unaware of the loss may have taken it for new, so the first id stands.
-    let stands = |stored: &Record| {
-        stored.id == copy.id || (stored.created < copy.created && !versions.copy_is_newer)
-    };
     match stored {
-        Some(stored) if stored.revoked || (!copy.revoked && stands(&stored)) => Some(stored),
-        _ => Some(Record {
-            tokens: Vec::new(),
-            ..copy
-        }),
+        Some(stored) if stored.revoked => Some(stored),
+        Some(stored) if !copy.revoked && stored.id == copy.id => Some(stored),
+        // A replica that was unaware of the loss may have taken it for new. Under either id, it
+        // would be rid of the other's counts and marks.
+        Some(stored) if !copy.revoked => {
+            tracing::warn!(
+                "`{}` has had two ids across the store's loss of data, so it is revoked until \
+                 `keystile sandbox reinstate`",
+                text::printable(versions.key)
+            );
+            Some(stored.into_revoked())
+        }
+        _ => Some(copy.without_tokens()),
     }
+}
+
+pub fn is_revoked(json: &str) -> bool {
+    serde_json::from_str(json).is_ok_and(|record: Record| record.revoked)
 }
 
 pub fn after(start: SystemTime, life: Duration) -> SystemTime {

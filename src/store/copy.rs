@@ -21,6 +21,8 @@ const SCHEMA: &str = "
         id INTEGER PRIMARY KEY, first INTEGER NOT NULL, writer TEXT NOT NULL,
         revision INTEGER NOT NULL, listed INTEGER NOT NULL
     ) STRICT;
+    -- One row, from a loss of data until the store is in use again.
+    CREATE TABLE IF NOT EXISTS loss (id INTEGER PRIMARY KEY) STRICT;
     -- A record that was deleted after `listed` has no value.
     CREATE TABLE IF NOT EXISTS records (
         kind TEXT NOT NULL, key TEXT NOT NULL, value TEXT, revision INTEGER NOT NULL,
@@ -52,6 +54,8 @@ pub struct Update {
     pub changes: Vec<(&'static str, Changes<String>)>,
     /// This process's writes, which may be newer.
     pub written: Rows,
+    /// They may have gone to a store that is about to be replaced.
+    pub is_lost: bool,
 }
 
 impl Copy {
@@ -75,6 +79,26 @@ impl Copy {
             Ok((seen, number(3)?))
         });
         Ok(seen.optional()?)
+    }
+
+    pub fn has_outstanding_loss(&mut self) -> anyhow::Result<bool> {
+        let Some(db) = self.existing()? else {
+            return Ok(false);
+        };
+        Ok(db.prepare("SELECT 1 FROM loss")?.exists([])?)
+    }
+
+    /// The copy has been merged into a store that is now at the revision `latest`.
+    pub fn end_loss(&mut self, latest: u64) -> anyhow::Result<()> {
+        let Some(db) = self.existing()? else {
+            return Ok(());
+        };
+        let db = db.transaction_with_behavior(TransactionBehavior::Immediate)?;
+        // A restored store will use the revisions of the one that it replaced again.
+        let lower = "UPDATE records SET revision = ?1 WHERE revision > ?1";
+        db.execute(lower, [latest.cast_signed()])?;
+        db.execute("DELETE FROM loss", [])?;
+        Ok(db.commit()?)
     }
 
     pub fn rows(&mut self, kind: &str) -> anyhow::Result<HashMap<String, Row>> {
@@ -140,6 +164,9 @@ impl Copy {
             params![first.cast_signed(), writer, revision.cast_signed()],
         )?;
         db.execute("UPDATE seen SET listed = ?1", [listed])?;
+        if update.is_lost {
+            db.execute("REPLACE INTO loss VALUES (0)", [])?;
+        }
         let deleted = "DELETE FROM records WHERE value IS NULL AND revision <= ?1";
         db.execute(deleted, [listed])?;
         let expired = "DELETE FROM records WHERE expires < ?1 AND revision <= ?2";

@@ -17,6 +17,7 @@ pub struct Merge {
     pub(super) kind: &'static str,
     /// `None` for a kind that is not copied.
     decide: Option<Decide>,
+    is_permanent: fn(&str) -> bool,
 }
 
 type Decide = Box<dyn Fn(Versions<&str>) -> serde_json::Result<Option<String>> + Send + Sync>;
@@ -48,7 +49,16 @@ impl Merge {
             decided.as_ref().map(serde_json::to_string).transpose()
         };
         let decide = Some(Box::new(decide) as Decide);
-        Self { kind, decide }
+        Self {
+            decide,
+            ..Self::discard(kind)
+        }
+    }
+
+    /// A result whose JSON passes this test never expires. Others keep the later expiry.
+    pub fn permanent_if(mut self, is_permanent: fn(&str) -> bool) -> Self {
+        self.is_permanent = is_permanent;
+        self
     }
 
     /// The newer version stands, and nothing is deleted.
@@ -61,7 +71,11 @@ impl Merge {
 
     /// For records that grant something once, and may have been used since.
     pub fn discard(kind: &'static str) -> Self {
-        Self { kind, decide: None }
+        Self {
+            kind,
+            decide: None,
+            is_permanent: |_| false,
+        }
     }
 
     pub(super) fn is_copied(&self) -> bool {
@@ -121,6 +135,7 @@ impl Merge {
         };
         let ends = (live.map(|row| row.expires).into_iter()).chain(stored.map(|e| e.expires));
         let ends: Option<Vec<_>> = ends.collect();
+        let ends = ends.filter(|_| !value.as_deref().is_some_and(self.is_permanent));
         Ok((value.as_deref() != before).then(|| Write {
             kind,
             key,

@@ -10,6 +10,7 @@ mod link;
 mod location;
 mod lock;
 mod merge;
+mod offline;
 mod presence;
 mod recovery;
 mod remote;

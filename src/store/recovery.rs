@@ -3,12 +3,14 @@
 //! Every call carries the latest write that was seen, and the backend flags a store that lacks it.
 //! Calls then fail on every replica, each merges its copy, and an operator clears the flag.
 
+use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use serde::de::DeserializeOwned;
 use serde_json::json;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
@@ -36,6 +38,8 @@ struct Progress {
     listed: Option<u64>,
     /// The loss for which the copy has been merged.
     merged: Option<u64>,
+    /// The copy says that a loss is outstanding.
+    is_loss_saved: bool,
     cannot_save: bool,
 }
 
@@ -61,13 +65,26 @@ impl Store {
             progress.saved = (listed == seen.revision).then(|| seen.clone());
             *self.shared.seen.lock() = seen;
         }
+        // A store that was restored meanwhile looks intact, but lacks what was done during the loss.
+        if recovery.with_copy(Copy::has_outstanding_loss).await? {
+            recovery.progress.get_mut().is_loss_saved = true;
+            self.shared.lost.store(true, Relaxed);
+        }
         self.shared.recovery.get_or_init(|| recovery);
         self.review().await.map(drop)
     }
 
     /// Runs until it is dropped.
     pub async fn maintain_copy(self) {
+        let audit = (self.shared.recovery.get()).and_then(|recovery| recovery.audit.as_ref());
+        let mut recorded = None;
         loop {
+            let epoch = Some(self.shared.epoch.load(Relaxed));
+            if let Some(audit) = audit.filter(|_| recorded != epoch)
+                && self.record_offline_accepts(audit).await.is_some()
+            {
+                recorded = epoch;
+            }
             let pause = match self.is_lost() {
                 true => LOOK_WHILE_LOST,
                 false => SAVE_EVERY,
@@ -94,6 +111,23 @@ impl Store {
             tracing::warn!("{error}");
         }
         progress.cannot_save = saved.is_err();
+    }
+
+    /// The records of a kind as the state folder's copy has them, by key.
+    pub async fn copied<T: DeserializeOwned>(
+        &self,
+        kind: &'static str,
+    ) -> Result<Vec<(String, T)>, Error> {
+        let Some(recovery) = self.shared.recovery.get() else {
+            return Ok(Vec::new());
+        };
+        let rows = recovery.rows(kind).await?.into_iter();
+        rows.filter_map(|(key, row)| Some((key, row.value?)))
+            .map(|(key, value)| match serde_json::from_str(&value) {
+                Ok(value) => Ok((key, value)),
+                Err(_) => Err(Error::Record { kind, key }),
+            })
+            .collect()
     }
 
     /// Asks the store now whether it has a loss that has not been accepted.
@@ -167,6 +201,12 @@ impl Recovery {
             self.note("lost");
         }
         if standing.loss.is_none() {
+            let latest = standing.latest.revision;
+            // At worst, the next start merges once more.
+            if let Err(error) = self.with_copy(move |copy| copy.end_loss(latest)).await {
+                tracing::warn!("{error}");
+            }
+            progress.is_loss_saved = false;
             (*shared.seen.lock(), progress.listed) = (standing.latest, None);
             shared.lost.store(false, Relaxed);
             tracing::info!("the store is in use again, after its loss of data");
@@ -180,23 +220,30 @@ impl Recovery {
         let listed = listed.max(progress.listed).unwrap_or(0);
         let seen = store.shared.seen.lock().revision;
         for merge in &self.merges {
-            let kind = merge.kind;
-            let mut rows = self.with_copy(move |copy| copy.rows(kind)).await?;
-            for ((_, key), row) in self.written.lock().iter().filter(|(key, _)| key.0 == kind) {
-                if rows.get(key).is_none_or(|old| old.revision < row.revision) {
-                    rows.insert(key.clone(), row.clone());
-                }
-            }
+            let rows = self.rows(merge.kind).await?;
             (merge.apply(&store.with(OnLoss::Merge), &rows, listed, seen)).await?;
         }
         Ok(())
+    }
+
+    /// With this process's writes that have yet to be saved.
+    async fn rows(&self, kind: &'static str) -> Result<HashMap<String, Row>, Error> {
+        let mut rows = self.with_copy(move |copy| copy.rows(kind)).await?;
+        for ((_, key), row) in self.written.lock().iter().filter(|(key, _)| key.0 == kind) {
+            if rows.get(key).is_none_or(|old| old.revision < row.revision) {
+                rows.insert(key.clone(), row.clone());
+            }
+        }
+        Ok(rows)
     }
 
     async fn save(&self, store: &Store, progress: &mut Progress) -> Result<(), Error> {
         let seen = store.shared.seen.lock().clone();
         let written = self.written.lock().clone();
         let is_news = !seen.is_blank() && progress.saved.as_ref() != Some(&seen);
-        if !is_news && written.is_empty() {
+        let is_lost = store.is_lost();
+        let is_new_loss = is_lost && !progress.is_loss_saved;
+        if !is_news && !is_new_loss && written.is_empty() {
             return Ok(());
         }
         // What was seen and written is worth saving even if the store is gone.
@@ -207,6 +254,7 @@ impl Recovery {
             changes: changes.unwrap_or_default(),
             seen,
             written,
+            is_lost,
         };
         let update = self.with_copy(move |copy| copy.update(&update).map(|()| update));
         let update = update.await?;
@@ -215,6 +263,7 @@ impl Recovery {
         };
         self.written.lock().retain(|key, row| !is_saved(key, row));
         progress.saved = Some(update.seen);
+        progress.is_loss_saved |= is_lost;
         if is_listed {
             progress.listed = Some(update.listed);
         }

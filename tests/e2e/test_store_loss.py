@@ -1,10 +1,12 @@
 """A real Valkey comes back empty or older: what was ended stays ended."""
 
+import base64
 import json
 import os
 import shutil
 import signal
 import sqlite3
+import time
 import urllib.error
 from contextlib import closing
 
@@ -115,10 +117,10 @@ def end_things(gateway, tokens, issued):
     operate(gateway, "block", "add", "b.corp.test")
     assert [get(gateway, tokens["spender"]) for _ in range(3)] == ["200", "200", "budget_spent"]
 
-    def check(gateway):
+    def check(gateway, spender="budget_spent"):
         wait_for(lambda: readiness(gateway) == "ready\n", "readiness")
         assert [get(gateway, tokens["revoked"]), get(gateway, issued)] == ["407", "407"]
-        assert get(gateway, tokens["spender"]) == "budget_spent"
+        assert get(gateway, tokens["spender"]) == spender
         assert [block["host"] for block in manage(gateway, "block", "list")] == ["b.corp.test"]
 
     return check
@@ -169,8 +171,32 @@ def test_a_state_folder_notices_though_another_replica_has_written_since(
     wait_for_loss(unaware)
     restarted.process.stop()
     assert "accepted" in restarted.command("store", "accept", "--store", valkey.url)
-    check(unaware)
-    check(start(after=gateway))
+    # It has spent under two ids.
+    check(unaware, spender="407")
+    last = start(after=gateway)
+    check(last, spender="407")
+    wait_for(lambda: valkey.cli("hlen", "keystile:records:accept") == "0", "the accept's record")
+    assert any(replica.audit("store", action="accept") for replica in (unaware, last))
+
+
+def test_a_second_id_does_not_bring_a_second_budget(start, valkey, tokens):
+    gateway = start()
+    assert get(gateway, tokens["spender"]) == "200"
+    gateway.process.stop()
+    valkey.cli("flushall")
+    unaware = start()
+    assert [get(unaware, tokens["spender"]) for _ in range(3)] == ["200", "200", "budget_spent"]
+
+    restarted = start(after=gateway)
+    wait_for_loss(unaware)
+    operate(restarted, "store", "accept")
+
+    wait_for(lambda: readiness(restarted) == readiness(unaware) == "ready\n", "readiness")
+    assert get(restarted, tokens["spender"]) == "407"
+    wait_for(lambda: get(unaware, tokens["spender"]) == "407", "the revocation")
+    assert "`agent:token:spender` has had two ids" in restarted.process.stderr
+    operate(restarted, "sandbox", "reinstate", "agent:token:spender")
+    assert get(restarted, tokens["spender"]) == "200"
 
 
 def test_restoring_the_latest_data_needs_no_accept_and_loses_no_token(
@@ -279,3 +305,129 @@ def test_the_embedded_store_is_moved_away(start_gateway, api, key):
     assert get(gateway, None) == "store_unavailable"
     run(BIN, "store", "accept", "--state-dir", gateway.state, home=gateway.home)
     assert get(gateway, None) == "budget_spent"
+
+
+@pytest.fixture
+def jwt(tmp_path):
+    """A JWT, and the rule that accepts it."""
+
+    def encode(data):
+        return base64.urlsafe_b64encode(data).decode().rstrip("=")
+
+    home = tmp_path / "issuer"
+    home.mkdir()
+    run("openssl", "genrsa", "-out", "key", "2048", home=home)
+    modulus = run("openssl", "rsa", "-in", "key", "-noout", "-modulus", home=home).split("=")[1]
+    public = {"kty": "RSA", "kid": "k", "e": "AQAB", "n": encode(bytes.fromhex(modulus))}
+    (home / "jwks").write_text(json.dumps({"keys": [public]}))
+    claims = {"iss": "https://id.test", "aud": "keystile", "sub": "job"}
+    parts = [{"alg": "RS256", "kid": "k"}, claims | {"exp": int(time.time()) + 3600}]
+    signed = ".".join(encode(json.dumps(part).encode()) for part in parts)
+    (home / "signed").write_text(signed)
+    run("openssl", "dgst", "-sha256", "-sign", "key", "-out", "signature", "signed", home=home)
+    (home / "jwt").write_text(f"{signed}.{encode((home / 'signature').read_bytes())}")
+    rule = {"issuer": claims["iss"], "audience": "keystile", "subject": "job"}
+    return home / "jwt", rule | {"jwks_file": str(home / "jwks")}
+
+
+@pytest.fixture
+def embedded(start_gateway, api, key, tokens, jwt):
+    """Starts a gateway on the embedded store, in a copy of the state folder of `after`."""
+
+    def start(after=None):
+        identify = [{"token": "revoked"}, {"jwt": jwt[1]}, {"network": "127.0.0.1/32"}]
+        policy = {
+            "secrets": {"key": {"env": "key"}, "revoked": {"env": "revoked"}},
+            "services": {"api": api.service | {"secret": "key"}},
+            "roles": {"agent": {"services": "api", "identify": identify}},
+        }
+        within = ["sh", "-c", 'cp -a "$0" state && exec "$@"', after.state] if after else []
+        return start_gateway(policy, {"key": key, **tokens}, within=within, ready=False)
+
+    return start
+
+
+def take_store(gateway, to):
+    gateway.process.stop()
+    return (gateway.state / "store.db").rename(to)
+
+
+def test_what_is_ended_during_a_loss_outlasts_a_restore_between_two_starts(
+    embedded, tokens, tmp_path
+):
+    gateway = embedded()
+    issued, kept = create(gateway, "issued"), create(gateway, "kept")
+    assert {get(gateway, token) for token in (issued, kept, tokens["revoked"])} == {"200"}
+    latest = take_store(gateway, tmp_path / "latest.db")
+    gateway = embedded(after=gateway)
+    wait_for_loss(gateway)
+    operate(gateway, "block", "add", "b.corp.test")
+    operate(gateway, "sandbox", "revoke", "agent:token:revoked")
+    operate(gateway, "sandbox", "revoke", "issued")
+    gateway.process.stop()
+
+    latest.rename(gateway.state / "store.db")
+    gateway = embedded(after=gateway)
+
+    outcomes = [get(gateway, token) for token in (issued, tokens["revoked"], kept)]
+    assert outcomes == ["407", "407", "200"]
+    assert [block["host"] for block in manage(gateway, "block", "list")] == ["b.corp.test"]
+    operate(gateway, "block", "remove", "b.corp.test")
+    gateway.process.stop()
+    gateway = embedded(after=gateway)
+    assert manage(gateway, "block", "list") == []
+    assert gateway.audit("store") == []
+
+
+def test_a_backup_does_not_bring_back_a_reinstated_sandboxs_tokens(embedded, jwt, tmp_path):
+    gateway = embedded()
+    exchanged = manage(gateway, "sandbox", "create", "--jwt-file", str(jwt[0]))
+    assert get(gateway, exchanged["token"]) == "200"
+    gateway.process.stop()
+    backup = shutil.copy(gateway.state / "store.db", tmp_path)
+    gateway = embedded(after=gateway)
+    operate(gateway, "sandbox", "revoke", exchanged["id"])
+    operate(gateway, "sandbox", "reinstate", exchanged["id"])
+    gateway.process.stop()
+
+    shutil.copy(backup, gateway.state / "store.db")
+    gateway = embedded(after=gateway)
+    assert "accepted" in operate(gateway, "store", "accept")
+
+    assert get(gateway, exchanged["token"]) == "407"
+    assert get(gateway, jwt[0].read_text()) == "200"
+
+
+def test_an_address_with_two_ids_is_not_forgotten(embedded, tmp_path):
+    gateway = embedded()
+    assert get(gateway, None) == "200"
+    gateway.process.stop()
+    backup = shutil.copy(gateway.state / "store.db", tmp_path)
+    gateway = embedded(after=gateway)
+    operate(gateway, "sandbox", "revoke", "agent:network:127.0.0.1")
+    operate(gateway, "sandbox", "reinstate", "agent:network:127.0.0.1")
+    assert get(gateway, None) == "200"
+    gateway.process.stop()
+
+    shutil.copy(backup, gateway.state / "store.db")
+    gateway = embedded(after=gateway)
+    operate(gateway, "store", "accept")
+
+    assert get(gateway, None) == "407"
+    gateway.process.stop()
+    with closing(sqlite3.connect(gateway.state / "store.db")) as store:
+        expiries = store.execute("SELECT expires FROM records WHERE kind = 'sandbox'").fetchall()
+    assert expiries == [(None,)]
+
+
+def test_an_accept_without_a_gateway_is_recorded_by_the_next_one(embedded, tmp_path):
+    gateway = embedded()
+    create(gateway, "issued")
+    take_store(gateway, tmp_path / "lost.db")
+    assert "accepted the embedded store" in gateway.command("store", "accept")
+
+    gateway = embedded(after=gateway)
+
+    [record] = wait_for(lambda: gateway.audit("store"), "its record")
+    assert (record["action"], record["operator"], record["uid"]) == ("accept", None, os.geteuid())
+    assert record["accepted_at"]

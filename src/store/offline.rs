@@ -1,0 +1,43 @@
+//! `store accept` where no gateway runs has no audit log. It leaves its record in the store, for
+//! the next gateway that uses the store to write down.
+
+use std::time::SystemTime;
+
+use serde_json::{Value, json};
+
+use super::{Error, Store};
+use crate::audit;
+
+const KIND: &str = "accept";
+
+impl Store {
+    /// As `accept`.
+    pub async fn accept_offline(&self) -> Result<bool, Error> {
+        if !self.review().await? {
+            return Ok(false);
+        }
+        let record = json!({
+            "action": "accept",
+            "operator": null,
+            "uid": rustix::process::geteuid().as_raw(),
+            "accepted_at": humantime::format_rfc3339_millis(SystemTime::now()).to_string(),
+        });
+        // This lifts a restriction, so the record comes first.
+        let store = self.despite_loss();
+        store.put(KIND, self.owner(), &record, None).await?;
+        let accepted = self.accept().await;
+        if accepted.is_err() && matches!(self.review().await, Ok(true)) {
+            let _ = store.delete(KIND, self.owner()).await;
+        }
+        accepted
+    }
+
+    /// `None` if it must be tried again.
+    pub(super) async fn record_offline_accepts(&self, audit: &audit::Log) -> Option<()> {
+        for entry in self.list::<Value>(KIND).await.ok()? {
+            audit.commit("store", &entry.value).await.ok()?;
+            self.delete(KIND, &entry.key).await.ok()?;
+        }
+        Some(())
+    }
+}
