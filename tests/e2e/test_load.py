@@ -106,6 +106,8 @@ def in_parallel(caller, host, paths, body=b""):
         batches, messages = [], []
         for at in range(0, len(paths), 250):
             connection = stack.enter_context(closing(caller.connect("h2", host)))
+            # Data past the window that the gateway has announced would end the connection.
+            connection.read_until(lambda: connection.codec.room() >= 250 * len(body))
             requests = [connection.request(path, len(body)) for path in paths[at : at + 250]]
             batches.append((connection, [reply for reply, _ in requests]))
             messages.append(b"".join(head + whole_body(r, body) for r, head in requests))

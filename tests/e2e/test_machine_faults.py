@@ -199,7 +199,10 @@ def test_the_log_is_synced_without_a_further_request(faulty, home):
     wait_for(lambda: faulty.records("response"), "the closing record")
     size, synced = (faulty.state / "audit.jsonl").stat().st_size, home / "synced"
 
-    wait_for(lambda: synced.exists() and int(synced.read_text().split()[-1]) >= size, "a sync")
+    def sizes():
+        return map(int, synced.read_text().split()) if synced.exists() else []
+
+    wait_for(lambda: max(sizes(), default=0) >= size, "a sync")
 
 
 def test_a_failing_sync_refuses_requests_until_it_passes(faulty, home):

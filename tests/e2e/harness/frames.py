@@ -71,11 +71,15 @@ class Codec:
     def data(self, stream: int, data: bytes) -> tuple[bytes, bytes]:
         """The frames for as much as the windows allow, and the rest."""
         balance = self._balance.setdefault(stream, 0)
-        size = max(0, min(len(data), self._initial + balance, DEFAULT_WINDOW + self._balance[0]))
+        size = max(0, min(len(data), self._initial + balance, self.room()))
         self._balance[stream] -= size
         self._balance[0] -= size
         pieces = (data[at : min(at + MAX_PAYLOAD, size)] for at in range(0, size, MAX_PAYLOAD))
         return b"".join(frame(DATA, 0, stream, piece) for piece in pieces), data[size:]
+
+    def room(self) -> int:
+        """How much data the connection's window allows."""
+        return DEFAULT_WINDOW + self._balance[0]
 
     def forget(self, stream: int) -> None:
         self._balance.pop(stream, None)
