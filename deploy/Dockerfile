@@ -40,7 +40,7 @@ COPY dist/keystile /usr/local/bin/keystile
 
 FROM ${BUILD_IMAGE} AS build
 WORKDIR /source
-COPY Cargo.toml Cargo.lock build.rs layout.ld ./
+COPY Cargo.toml Cargo.lock ./
 COPY src src
 COPY deploy/apparmor deploy/apparmor
 COPY docs/keystile.schema.json docs/

@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use tokio::runtime::Builder;
 
-use crate::stream::pace;
 use crate::tasks;
 
 /// How long a command has to wind up after a background task has failed.
@@ -20,7 +19,7 @@ pub fn block_on<T>(
         _ => Builder::new_multi_thread(),
     };
     let builder = builder.worker_threads(threads.get()).enable_all();
-    let runtime = builder.on_thread_park(pace::before_sleep).build()?;
+    let runtime = builder.build()?;
     let done = runtime.block_on(async {
         let too_late = async {
             tasks::failed().await;

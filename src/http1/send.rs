@@ -13,7 +13,6 @@ use super::fields::Fields;
 use super::parse::Framing;
 use super::wire::Shared;
 use crate::message::BoxError;
-use crate::stream::pace::LineUp;
 
 /// Pieces up to this are copied together, and larger ones are written from where they are.
 const SMALL: usize = 8 * 1024;
@@ -33,8 +32,6 @@ pub struct Sending<B> {
     after_large: &'static [u8],
     /// They must be out before more is gathered.
     is_writing: bool,
-    /// Comes before the first write.
-    pub line_up: LineUp,
 }
 
 impl<B: Body<Data = Bytes, Error = BoxError> + Unpin> Sending<B> {
@@ -55,7 +52,6 @@ impl<B: Body<Data = Bytes, Error = BoxError> + Unpin> Sending<B> {
             large: Bytes::new(),
             after_large: b"",
             is_writing: false,
-            line_up: LineUp::default(),
         }
     }
 
@@ -127,7 +123,6 @@ impl<B: Body<Data = Bytes, Error = BoxError> + Unpin> Sending<B> {
         let mut all = Buf::chain(&mut self.small, &mut self.large).chain(&mut self.after_large);
         if self.is_writing || all.has_remaining() {
             self.is_writing = true;
-            ready!(self.line_up.poll(cx));
             ready!(self.wire.lock().poll_write(cx, &mut all))?;
             // A stream that falls silent holds no buffer.
             (self.small, self.large, self.is_writing) = (Cursor::default(), Bytes::new(), false);
@@ -146,9 +141,6 @@ impl<B: Body<Data = Bytes, Error = BoxError> + Unpin> Future for Sending<B> {
             }
             let gathered = self.gather(cx);
             // What came before a failure still goes out, if it can at once.
-            if matches!(gathered, Poll::Ready(Err(_))) {
-                self.line_up = LineUp::default();
-            }
             let flushed = self.poll_flush(cx);
             let gathered = gathered?;
             ready!(flushed)?;

@@ -18,7 +18,6 @@ use super::send::Sending;
 use super::wire::{Inbound, Shared, Wire};
 use super::{Body, Error};
 use crate::message::{BoxError, is_bodiless, lists, stated_length};
-use crate::stream::pace::LineUp;
 use crate::stream::{Controls, Stream};
 
 const CONTINUE: &[u8] = b"HTTP/1.1 100 Continue\r\n\r\n";
@@ -105,8 +104,7 @@ impl Server {
     where
         B: http_body::Body<Data = Bytes, Error = BoxError> + Unpin,
     {
-        let mut sending = pin!(self.begin_reply(reply, is_last));
-        sending.line_up = LineUp::if_crowded();
+        let sending = pin!(self.begin_reply(reply, is_last));
         self.unless_gone(sending).await?.ok()?;
         // An origin may answer before it has read all of the request.
         let inbound = poll_fn(|cx| poll_inbound(&mut self.wire.lock(), cx)).await;

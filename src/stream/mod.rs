@@ -1,6 +1,5 @@
 //! The one byte-stream type, so that TCP and any layers of TLS share the code above them.
 
-pub mod pace;
 mod tcp;
 
 use std::io;

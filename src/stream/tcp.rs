@@ -14,7 +14,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio_util::io::poll_read_buf;
 
-use super::{BATCH, Controls, pace};
+use super::{BATCH, Controls};
 
 /// TLS asks for this much at first, and for a record at most. After a read of this size we fetch a
 /// batch at once, which saves as many acknowledgements as system calls.
@@ -69,13 +69,11 @@ impl AsyncRead for Tcp {
             if *last_read < LARGE_READ || room >= OWN_BATCH || controls.batch() < BATCH {
                 ready!(Pin::new(socket).poll_read(cx, buf))?;
                 *last_read = room - buf.remaining();
-                pace::count_read(*last_read);
                 return Poll::Ready(Ok(()));
             }
             ready!(socket.poll_read_ready(cx))?;
             let mut batch = BytesMut::with_capacity(BATCH);
             *last_read = ready!(poll_read_buf(Pin::new(socket), cx, &mut batch))?;
-            pace::count_read(*last_read);
             *ahead = batch;
         }
         let (taken, _) = ahead.split_at(buf.remaining().min(ahead.len()));
