@@ -4,47 +4,23 @@
 //! The product is the `keystile` command, so the library offers only its entry point.
 //! `docs/architecture.md` maps the modules.
 
-mod admin;
+mod access;
 mod app;
-mod approval;
-mod audit;
-mod buffer;
 mod cli;
+mod common;
 mod config;
-mod count;
-mod credential;
-mod descriptors;
-mod dns;
-#[cfg(any(test, fuzzing))]
-pub mod fuzz;
-mod http1;
-mod identity;
-mod inspect;
-mod jail;
-mod learn;
-mod limit;
-mod marks;
-mod mask;
-mod message;
-mod metrics;
-mod netlink;
-mod otlp;
-mod patience;
+mod net;
 mod policy;
+mod protocols;
 mod proxy;
-mod quota;
-mod rare;
-mod rate;
-mod refusal;
 mod sandbox;
-mod secret;
-mod sigv4;
+mod scan;
+mod secrets;
 mod store;
-mod stream;
-mod target;
-mod tasks;
-mod text;
-mod tls;
-mod upstream;
+mod telemetry;
+
+#[cfg(any(test, fuzzing))]
+#[path = "../tests/fuzz/mod.rs"]
+pub mod fuzz;
 
 pub use cli::main;

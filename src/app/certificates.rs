@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
-use crate::metrics::Metrics;
-use crate::tls::{self, Authority};
+use crate::net::tls::{self, Authority};
+use crate::telemetry::metrics::Metrics;
 
 const POLL: Duration = Duration::from_secs(1);
 

@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use anyhow::Context;
 use tokio::net::{TcpListener, TcpSocket};
 
-use crate::descriptors;
+use crate::net::descriptors;
 use crate::proxy::BACKLOG;
 
 pub enum Listen {

@@ -1,5 +1,6 @@
 //! Wires the parts into a running gateway, and drains it at the end.
 
+pub mod admin;
 mod certificates;
 mod listen;
 mod options;
@@ -24,19 +25,20 @@ pub use listen::{Listen, connection_cap, local_url};
 pub use options::{Options, Vet};
 pub use state::merges;
 
-use crate::admin::{self, Admin, Signpost};
-use crate::approval::Approvals;
-use crate::credential::Leases;
-use crate::identity::Identities;
-use crate::limit::Limits;
-use crate::metrics::Metrics;
-use crate::netlink::Netlink;
+use crate::access::approval::Approvals;
+use crate::access::identity::Identities;
+use crate::access::limits::Limits;
+use crate::common::runtime::tasks::{endless, supervised};
+use crate::net::netlink::Netlink;
+use crate::net::tls::{self, Authority, Interceptor, Trust};
+use crate::net::upstream::Dialer;
+use crate::net::{descriptors, dns};
 use crate::proxy::{self, Door, Gateway, Snapshot};
+use crate::secrets::Leases;
 use crate::store::Store;
-use crate::tasks::{endless, supervised};
-use crate::tls::{self, Authority, Interceptor, Trust};
-use crate::upstream::Dialer;
-use crate::{audit, descriptors, dns, otlp};
+use crate::telemetry::metrics::Metrics;
+use crate::telemetry::{audit, otlp};
+use admin::{Admin, Signpost};
 
 /// How long the start waits for the first value of each secret.
 const FIRST_FETCH: Duration = Duration::from_secs(2);

@@ -6,9 +6,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Listen;
-use crate::sandbox::Sandbox;
-use crate::upstream::Parent;
-use crate::{audit, config, otlp, proxy, store, tls};
+use crate::common::sandbox::Sandbox;
+use crate::net::tls;
+use crate::net::upstream::Parent;
+use crate::telemetry::{audit, otlp};
+use crate::{config, proxy, store};
 
 pub type Vet = Arc<dyn Fn(&config::Config) -> anyhow::Result<()> + Send + Sync>;
 

@@ -13,12 +13,13 @@ use tokio::sync::Notify;
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 
+use crate::common::text;
 use crate::config::{self, Config, Verdict};
-use crate::credential::Leases;
-use crate::metrics::Metrics;
+use crate::net::upstream::Dialer;
 use crate::proxy::{Gateway, Snapshot};
-use crate::upstream::Dialer;
-use crate::{audit, text};
+use crate::secrets::Leases;
+use crate::telemetry::audit;
+use crate::telemetry::metrics::Metrics;
 
 const POLL: Duration = Duration::from_millis(500);
 const SETTLE: Duration = Duration::from_secs(1);

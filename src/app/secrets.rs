@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use super::App;
-use crate::credential::MissingSecrets;
-use crate::mask::Masker;
+use crate::common::sandbox::Sandbox;
 use crate::proxy::RefusalTap;
-use crate::sandbox::Sandbox;
+use crate::scan::mask::Masker;
+use crate::secrets::MissingSecrets;
 
 impl App {
     /// Finds every secret that has been read so far, canaries apart.

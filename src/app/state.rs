@@ -3,10 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::access::{approval, identity, limits, marks};
+use crate::common::sandbox::Sandbox;
 use crate::proxy::Gateway;
-use crate::sandbox::Sandbox;
+use crate::secrets;
 use crate::store::Merge;
-use crate::{approval, credential, identity, limit, marks};
 
 /// By then a removed sandbox's streams have been cut and have settled, on every replica.
 const SETTLED: Duration = Duration::from_secs(2);
@@ -15,9 +16,9 @@ const SETTLED: Duration = Duration::from_secs(2);
 pub fn merges() -> Vec<Merge> {
     let each = [
         identity::merges(),
-        limit::merges(),
+        limits::merges(),
         approval::merges(),
-        vec![marks::merge(), credential::merge_refresh_tokens()],
+        vec![marks::merge(), secrets::merge_refresh_tokens()],
     ];
     each.into_iter().flatten().collect()
 }

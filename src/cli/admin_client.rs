@@ -11,8 +11,8 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::Value;
 
 use super::{Outcome, runtime};
-use crate::text::printable;
-use crate::upstream::Api;
+use crate::common::text::printable;
+use crate::net::upstream::Api;
 
 pub struct Client {
     pub api: Api,

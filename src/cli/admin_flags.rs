@@ -9,11 +9,11 @@ use http::{HeaderValue, Uri};
 
 use super::admin_client::Client;
 use super::flags::StateFlags;
-use crate::admin::{Signpost, TOKEN_FILE};
+use crate::app::admin::{Signpost, TOKEN_FILE};
 use crate::app::local_url;
-use crate::text;
-use crate::tls::{self, Trust};
-use crate::upstream::{Api, Dialer};
+use crate::common::text;
+use crate::net::tls::{self, Trust};
+use crate::net::upstream::{Api, Dialer};
 
 const TOKEN_VARIABLE: &str = "KEYSTILE_ADMIN_TOKEN";
 const MAX_TOKEN_FILE: u64 = 64 * 1024;

@@ -7,8 +7,10 @@ use http::{HeaderMap, HeaderName, HeaderValue, Uri};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 
-use crate::audit::Rotation;
-use crate::{app, otlp, text};
+use crate::app;
+use crate::common::text;
+use crate::telemetry::audit::Rotation;
+use crate::telemetry::otlp;
 
 const MAX_FILE: u64 = 1024 * 1024;
 const HEADERS: &str = "KEYSTILE_OTLP_HEADERS";

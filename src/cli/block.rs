@@ -8,7 +8,7 @@ use super::Outcome;
 use super::admin_client::{segment, talk};
 use super::admin_flags::AdminFlags;
 use super::listing::{field, render_list};
-use crate::text::printable;
+use crate::common::text::printable;
 
 /// Block a host for every sandbox at once, open streams too
 ///

@@ -8,8 +8,8 @@ use serde_json::json;
 
 use super::Outcome;
 use super::flags::StateFlags;
-use crate::text::printable;
-use crate::tls::{self, Summary};
+use crate::common::text::printable;
+use crate::net::tls::{self, Summary};
 
 /// Manage the CA that signs the certificates which sandboxes see
 #[derive(clap::Args)]

@@ -11,12 +11,12 @@ use super::flags::StateFlags;
 use super::network_flags::NetworkFlags;
 use super::policy_flags::PolicyFlags;
 use super::runtime::block_on;
+use crate::common::text::printable;
 use crate::config::{Config, Test, Verdict, Warning};
-use crate::credential::probe;
+use crate::net::tls::Trust;
+use crate::net::upstream::Dialer;
 use crate::policy::analysis::idle_rules;
-use crate::text::printable;
-use crate::tls::Trust;
-use crate::upstream::Dialer;
+use crate::secrets::probe;
 
 /// Validate the policy, warn of risky rules and run its tests
 ///

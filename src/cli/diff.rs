@@ -7,10 +7,10 @@ use anyhow::ensure;
 use serde::Serialize;
 
 use super::Outcome;
+use crate::common::text::printable;
 use crate::config::{Config, Source};
-use crate::credential::{self, Spec, Specs};
 use crate::policy::analysis::{self, Change, Verdict};
-use crate::text::printable;
+use crate::secrets::{self, Spec, Specs};
 
 /// Say what a new policy allows that the old one did not
 ///
@@ -46,7 +46,7 @@ pub fn run(args: Args) -> anyhow::Result<Outcome> {
         let sends = !spec.needs.is_empty()
             || !matches!(
                 spec.source,
-                credential::Source::Env(_) | credential::Source::File(_)
+                secrets::Source::Env(_) | secrets::Source::File(_)
             );
         if sends && !old.secrets.secrets.keys().any(|before| same(before, name)) {
             diff.changes.push(Change {
@@ -101,7 +101,7 @@ fn same_source(old: &Specs, before: &str, new: &Specs, after: &str) -> bool {
         ttl: _,
     } = spec;
     (source, *per_sandbox, params, needs) == (&was.source, was.per_sandbox, &was.params, &was.needs)
-        && (!matches!(source, credential::Source::Vault(_)) || *vault == old.vault)
+        && (!matches!(source, secrets::Source::Vault(_)) || *vault == old.vault)
         && needs.iter().all(|name| same_source(old, name, new, name))
 }
 

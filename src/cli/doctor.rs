@@ -14,7 +14,7 @@ use serde_json::json;
 
 use super::Outcome;
 use super::flags::name_server;
-use crate::text::printable;
+use crate::common::text::printable;
 
 /// Test a sandbox's walls, from inside it
 ///

@@ -16,8 +16,8 @@ use super::flags::StateFlags;
 use super::logging::announce;
 use super::policy_flags::PolicyFlags;
 use crate::config::choose_role;
+use crate::net::tls;
 use crate::policy::Identify;
-use crate::tls;
 
 pub use format::{Format, shell_quote};
 pub use proxy_url::ProxyUrl;

@@ -8,8 +8,8 @@ use serde::Serialize;
 
 use super::Outcome;
 use super::policy_flags::PolicyFlags;
+use crate::common::text::printable;
 use crate::config::{Explanation, Persona, Trial, Verdict};
-use crate::text::printable;
 
 /// Say what the gateway would do with a request, and which rule decides
 ///

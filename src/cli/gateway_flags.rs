@@ -12,8 +12,8 @@ use super::network_flags::NetworkFlags;
 use super::policy_flags::PolicyFlags;
 use super::trust::Acceptance;
 use crate::app::{self, Listen};
-use crate::audit::Destination;
 use crate::store::Location;
+use crate::telemetry::audit::Destination;
 
 #[derive(clap::Args)]
 pub struct GatewayFlags {

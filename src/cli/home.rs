@@ -9,7 +9,7 @@ use super::Outcome;
 use super::flags::StateFlags;
 use super::listing::render_list;
 use crate::config::check_home_name;
-use crate::jail::files::Home;
+use crate::sandbox::files::Home;
 
 /// List or remove the homes that `run` keeps between runs
 #[derive(clap::Args)]

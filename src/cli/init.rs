@@ -17,8 +17,8 @@ use super::env::shell_quote;
 use super::flags::StateFlags;
 use super::policy_flags::DEFAULT;
 use super::trust;
+use crate::common::text::printable;
 use crate::config::{Source, all_presets};
-use crate::text::printable;
 use draft::Draft;
 
 /// Write a commented policy to start from

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use super::Outcome;
 use super::audit::{Selection, unless_closed};
 use crate::config::Source;
-use crate::learn::Learner;
+use crate::config::learn::Learner;
 
 /// Draft a narrow policy from the allowed and observed requests in audit logs
 ///

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::text::{ascii_json, cut, printable};
+use crate::common::text::{ascii_json, cut, printable};
 
 /// A sandbox chooses the length of some fields, and could push the others out of sight.
 const MAX_FIELD: usize = 300;

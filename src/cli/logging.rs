@@ -8,8 +8,8 @@ use parking_lot::Mutex;
 use tracing_subscriber::filter::{Targets, dynamic_filter_fn};
 use tracing_subscriber::prelude::*;
 
-use crate::credential::MISSING_TARGET;
-use crate::rate::Bucket;
+use crate::common::runtime::token_bucket::Bucket;
+use crate::secrets::MISSING_TARGET;
 
 /// How many bytes may wait for the terminal before the log's lines, and then ours, are only counted.
 const MAX_LOGGED: usize = 16 << 10;

@@ -8,7 +8,7 @@ use super::Outcome;
 use super::admin_client::{segment, talk};
 use super::admin_flags::AdminFlags;
 use super::listing::render_list;
-use crate::text::printable;
+use crate::common::text::printable;
 
 /// Show or clear what `after` rules remember: the services that each sandbox has read from
 #[derive(clap::Args)]

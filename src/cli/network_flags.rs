@@ -6,9 +6,9 @@ use std::path::PathBuf;
 use anyhow::{Context, anyhow};
 
 use super::flags::name_server;
-use crate::secret::Secret;
-use crate::text;
-use crate::upstream::{Parent, ParentUrl};
+use crate::common::secret::Secret;
+use crate::common::text;
+use crate::net::upstream::{Parent, ParentUrl};
 
 const MAX_PASSWORD_FILE: u64 = 64 * 1024;
 

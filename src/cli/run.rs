@@ -27,15 +27,15 @@ use super::logging::{self, Level, announce};
 use super::trust::Acceptance;
 use super::{Outcome, runtime};
 use crate::app::{App, Listen};
-use crate::audit::Destination;
+use crate::common::sandbox::{ANONYMOUS, Params, Sandbox};
+use crate::common::text::printable;
 use crate::config::Config;
-use crate::jail::files::{Protection, private_folder};
-use crate::jail::process::{Confinement, Ending, Job, run_unconfined};
-use crate::jail::{self, Environment, Stage};
+use crate::net::tls;
 use crate::policy::Policy;
-use crate::sandbox::{ANONYMOUS, Params, Sandbox};
-use crate::text::printable;
-use crate::tls;
+use crate::sandbox::files::{Protection, private_folder};
+use crate::sandbox::process::{Confinement, Ending, Job, run_unconfined};
+use crate::sandbox::{self, Environment, Stage};
+use crate::telemetry::audit::Destination;
 use confinement::ConfinementFlags;
 pub use confinement::positive_duration;
 use isolation::{FileFlags, Isolation};
@@ -270,7 +270,7 @@ impl Args {
         if !passed.is_empty() {
             app.read_secrets(sandbox).await;
         }
-        let bundles = jail_home.map_or(&*plan.state_dir, |_| Path::new(jail::OWN_FOLDER));
+        let bundles = jail_home.map_or(&*plan.state_dir, |_| Path::new(sandbox::OWN_FOLDER));
         let environment = Environment {
             passed: &passed,
             optional: &config.run.env,

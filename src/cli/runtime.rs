@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::runtime::Builder;
 
-use crate::tasks;
+use crate::common::runtime::tasks;
 
 /// How long a command has to wind up after a background task has failed.
 const AFTER_FAILURE: Duration = Duration::from_secs(10);

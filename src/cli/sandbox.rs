@@ -16,9 +16,9 @@ use super::admin_client::{segment, talk};
 use super::admin_flags::AdminFlags;
 use super::env::{Format, ProxyUrl, variables};
 use super::listing::{field, render_json, render_list};
+use crate::common::text::printable;
+use crate::net::tls;
 use crate::policy::Placeholder;
-use crate::text::printable;
-use crate::tls;
 
 const COLUMNS: &[&str] = &[
     "name",

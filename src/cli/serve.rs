@@ -12,8 +12,10 @@ use tokio::signal::unix::{SignalKind, signal};
 use super::env::ProxyUrl;
 use super::gateway_flags::GatewayFlags;
 use super::{Outcome, logging, runtime, stderr};
+use crate::app::admin;
 use crate::app::{self, App, Listen};
-use crate::{admin, tasks, tls};
+use crate::common::runtime::tasks;
+use crate::net::tls;
 
 /// Run the gateway
 ///

@@ -9,8 +9,8 @@ use std::path::PathBuf;
 use super::Outcome;
 use super::flags::StateFlags;
 use super::policy_flags::DEFAULT;
+use crate::common::text::printable;
 use crate::config::Source;
-use crate::text::printable;
 pub use acceptance::{Acceptance, Exposure, accept};
 
 /// Show what a policy reads, runs and may send where, and accept it

@@ -14,8 +14,8 @@ use super::rules::Rules;
 use super::run::RunSettings;
 use super::yaml::At;
 use super::{Preset, Test, approvals, gaps, limits, risks, roles, secrets, service};
-use crate::credential::{Spec, Specs};
 use crate::policy::{HostMap, HostPattern, Names, Policy, Service, Settings, Unmatched};
+use crate::secrets::{Spec, Specs};
 
 pub struct Compiled {
     pub policy: Policy,

@@ -11,12 +11,12 @@ use super::error::{Fault, Position};
 use super::file::Text;
 use super::values;
 use super::yaml::{At, List, Map};
-use crate::inspect::Number;
-use crate::inspect::graphql::Kind;
 use crate::policy::{
     Choice, Content, Expect, Expectations, GitRule, GraphqlRule, Match, McpRule, Patterns, Shape,
     ValuePattern,
 };
+use crate::protocols::Number;
+use crate::protocols::graphql::Kind;
 
 /// The keys as a rule or an entry of `unless` has them.
 pub struct Keys<'a> {

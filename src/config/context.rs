@@ -12,8 +12,8 @@ use super::files::Files;
 use super::limits::Counters;
 use super::values;
 use super::yaml::At;
-use crate::credential::{Spec, Specs};
-use crate::upstream::ClientIdentity;
+use crate::net::upstream::ClientIdentity;
+use crate::secrets::{Spec, Specs};
 
 pub struct Context<'a> {
     pub secrets: &'a Specs,

@@ -9,7 +9,7 @@ use std::path::Path;
 use serde::Serialize;
 
 use super::excerpt::excerpt;
-use crate::text::printable;
+use crate::common::text::printable;
 
 /// Counted from 1. The default is nowhere: what a `--preset` flag brought in.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -99,7 +99,7 @@ pub fn suggest<'a>(typed: &str, valid: impl Iterator<Item = &'a str> + Clone) ->
 }
 
 pub fn nearest<'a>(typed: &str, valid: impl Iterator<Item = &'a str>) -> Option<&'a str> {
-    let typed = crate::text::cut(typed, 64).to_lowercase();
+    let typed = crate::common::text::cut(typed, 64).to_lowercase();
     valid
         .map(|name| (strsim::osa_distance(&typed, &name.to_lowercase()), name))
         .filter(|(distance, name)| *distance <= (name.len() / 3).max(1))

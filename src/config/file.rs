@@ -17,8 +17,8 @@ use super::roles::Role;
 use super::run::Run;
 use super::secrets::{Secret, Vault};
 use super::yaml::{At, List, Map};
-use crate::inspect::leak;
-use crate::inspect::usage::Meter;
+use crate::protocols::llm::usage::Meter;
+use crate::scan::leak;
 
 /// What sandboxes may reach through a Keystile gateway, and which secrets it attaches.
 #[derive(Default, Deserialize, JsonSchema)]

@@ -9,7 +9,7 @@ use rustls::RootCertStore;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 
-use crate::text;
+use crate::common::text;
 
 const LIMIT: u64 = 8 << 20;
 

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use super::error::{Fault, Position};
 use super::file::{File, Unmatched};
 use super::yaml::At;
-use crate::credential::{Source, Spec, Specs};
+use crate::common::limit::{Limit, Measure};
 use crate::policy::{Kind, Place, Role, Rule, Service, Shape};
-use crate::quota::{Limit, Measure};
+use crate::secrets::{Source, Spec, Specs};
 
 pub fn find(
     file: &File,

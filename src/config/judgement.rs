@@ -5,8 +5,8 @@ use std::fmt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::common::refusal::Refusal;
 use crate::policy::{Auth, Permit, Place, Policy};
-use crate::refusal::Refusal;
 
 pub struct Judgement(pub Result<Permit, Refusal>);
 

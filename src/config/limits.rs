@@ -10,7 +10,7 @@ use super::error::Fault;
 use super::file::Text;
 use super::values;
 use super::yaml::{At, List, Map};
-use crate::quota::{self, Measure, Multiple, Prices};
+use crate::common::limit::{self, Measure, Multiple, Prices};
 
 /// One of requests, concurrent, upload, tokens, spend and refusals, with its period and scope.
 #[derive(Default, Deserialize, JsonSchema)]
@@ -118,7 +118,7 @@ impl Counters {
         &mut self,
         on: On,
         typed: &List<Limit>,
-    ) -> Result<Vec<Arc<quota::Limit>>, Fault> {
+    ) -> Result<Vec<Arc<limit::Limit>>, Fault> {
         let each = typed.items.iter().map(|typed| {
             let limit = compile(on, typed)?;
             if self.0.insert(limit.counter.clone()) {
@@ -136,7 +136,7 @@ impl Counters {
     }
 }
 
-fn compile(on: On, typed: &At<Limit>) -> Result<quota::Limit, Fault> {
+fn compile(on: On, typed: &At<Limit>) -> Result<limit::Limit, Fault> {
     let amounts = [
         (Measure::Requests, &typed.requests),
         (Measure::Concurrent, &typed.concurrent),
@@ -177,7 +177,7 @@ fn compile(on: On, typed: &At<Limit>) -> Result<quota::Limit, Fault> {
             format!("rule {service}: {}", words.join(" "))
         }
     };
-    let mut limit = quota::Limit::new(&on, measure, amount(measure, text)?, per, shared);
+    let mut limit = limit::Limit::new(&on, measure, amount(measure, text)?, per, shared);
     if let Some(ceiling) = &typed.ceiling {
         limit.ceiling = amount(Measure::Tokens, ceiling)?;
     }
@@ -195,7 +195,7 @@ pub fn prices(typed: &Map<Price>) -> Result<Prices, Fault> {
     each.collect::<Result<_, _>>().map(Prices::new)
 }
 
-fn compile_price(price: &Price) -> Result<quota::Price, Fault> {
+fn compile_price(price: &Price) -> Result<limit::Price, Fault> {
     let money = |text| amount(Measure::Spend, text);
     let optional = |text: &Option<At<Text>>| {
         text.as_ref()
@@ -205,7 +205,7 @@ fn compile_price(price: &Price) -> Result<quota::Price, Fault> {
     let multiple = |text: &At<Text>| text.read(|text| Multiple::parse(&text.0));
     let tier = |(name, text): &(At<String>, _)| Ok((name.to_ascii_lowercase(), multiple(text)?));
     let long_context = |typed: &LongContext| {
-        Ok::<_, Fault>(quota::LongContext {
+        Ok::<_, Fault>(limit::LongContext {
             above: amount(Measure::Tokens, &typed.above)?,
             input: multiple(&typed.input)?,
             output: multiple(&typed.output)?,
@@ -213,7 +213,7 @@ fn compile_price(price: &Price) -> Result<quota::Price, Fault> {
     };
     let input = money(&price.input)?;
     let cache_write = Multiple::CACHE_WRITE.of(input.into()).try_into();
-    Ok(quota::Price {
+    Ok(limit::Price {
         input,
         output: money(&price.output)?,
         cache_read: optional(&price.cache_read)?.unwrap_or(input),

@@ -14,6 +14,7 @@ mod file;
 mod files;
 mod gaps;
 mod judgement;
+pub mod learn;
 mod limits;
 mod preset;
 mod risks;
@@ -39,8 +40,8 @@ pub use run::{PROJECT_HOME, Publish, RunSettings, check_home_name};
 pub use trial::{Persona, Test, Trial, choose_role};
 pub use yaml::parse as parse_yaml;
 
-use crate::credential::Specs;
 use crate::policy::Policy;
+use crate::secrets::Specs;
 use files::Files;
 
 /// Where a policy comes from.

@@ -10,8 +10,8 @@ use super::error::{Fault, Position, nearest};
 use super::file::{self, File, Unmatched};
 use super::service::FromPreset;
 use super::yaml::At;
+use crate::common::target::Scheme;
 use crate::policy::{Auth, Effect, Grant, Names, Placeholder, Role, Rule, Service};
-use crate::target::Scheme;
 
 const KNOWN_METHODS: [&str; 22] = [
     "GET",

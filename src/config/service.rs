@@ -11,12 +11,12 @@ use super::limits::On;
 use super::preset::{Base, merge_strip};
 use super::values;
 use super::yaml::{At, List};
-use crate::inspect::BODY_LIMIT;
-use crate::mask::FieldNames;
+use crate::common::body::BODY_LIMIT;
+use crate::common::limit::Measure;
+use crate::common::target::{Host, Scheme, parse_authority};
+use crate::net::upstream::{Settings, Timeouts};
 use crate::policy::{Credential, HostPattern, Inject, Names, Placeholder, Quiet, Service, Strip};
-use crate::quota::Measure;
-use crate::target::{Host, Scheme, parse_authority};
-use crate::upstream::{Settings, Timeouts};
+use crate::scan::mask::FieldNames;
 
 /// A preset's rules, which are kept apart because their lines are not the policy's.
 #[derive(Default)]

@@ -3,10 +3,10 @@ mod agents;
 use std::time::Duration;
 
 use super::*;
-use crate::credential;
-use crate::inspect::Body;
+use crate::common::sandbox::ANONYMOUS;
 use crate::policy::{Auth, Caller, Decision, Inject};
-use crate::sandbox::ANONYMOUS;
+use crate::protocols::Body;
+use crate::secrets;
 
 fn load_with(policy: impl AsRef<[u8]>, presets: &[&str]) -> Result<Config, String> {
     let folder = tempfile::tempdir().unwrap();
@@ -319,7 +319,7 @@ services:
     let secrets = &config.secrets;
     assert_eq!(
         secrets.secrets["f"].source,
-        credential::Source::File(path("key"))
+        secrets::Source::File(path("key"))
     );
     assert_eq!(secrets.secrets["v"].ttl, Some(Duration::from_secs(300)));
     assert_eq!(secrets.vault.token_file, Some(path("token")));
@@ -358,7 +358,7 @@ fn every_preset_loads() {
 fn the_preset_flag_takes_the_secret_from_the_placeholders_variable() {
     let config = load_with("", &["github-api", "github-git", "github-api"]).unwrap();
     let sources: Vec<_> = config.secrets.secrets.values().map(|s| &s.source).collect();
-    assert_eq!(sources, [&credential::Source::Env("GITHUB_TOKEN".into())]);
+    assert_eq!(sources, [&secrets::Source::Env("GITHUB_TOKEN".into())]);
     let permit = judge(&config, "GET https://api.github.com/user").0.unwrap();
     assert_eq!(permit.auth(), Auth::Inject);
     assert!(load_with("", &["pypi"]).err().unwrap().contains("no hosts"));

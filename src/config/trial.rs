@@ -9,11 +9,12 @@ use super::error::{Fault, suggest};
 use super::file;
 use super::judgement::{Judgement, Verdict};
 use super::yaml::At;
-use crate::inspect::{Body, too_large};
+use crate::common::body::too_large;
+use crate::common::refusal::Refusal;
+use crate::common::sandbox::{ANONYMOUS, Params};
+use crate::common::target::{Host, Target, parse_authority};
 use crate::policy::{Admission, BodyNeed, Caller, Decision, Policy};
-use crate::refusal::Refusal;
-use crate::sandbox::{ANONYMOUS, Params};
-use crate::target::{Host, Target, parse_authority};
+use crate::protocols::Body;
 
 pub enum Trial {
     Request(Box<Target>, HeaderMap, Vec<u8>),

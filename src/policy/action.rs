@@ -3,11 +3,11 @@
 
 use super::Protocol;
 use super::facts::Facts;
-use crate::inspect::git::{Change, Git};
-use crate::inspect::graphql::{Field, Kind, Operation};
-use crate::inspect::{Body, git, graphql, mcp};
-use crate::refusal::Refusal;
-use crate::text::cut;
+use crate::common::refusal::Refusal;
+use crate::common::text::cut;
+use crate::protocols::git::{Change, Git};
+use crate::protocols::graphql::{Field, Kind, Operation};
+use crate::protocols::{Body, git, graphql, mcp};
 
 /// One thing that a request does, in the terms of each protocol that a rule reads it by.
 #[derive(Clone, Copy, Default)]

@@ -12,8 +12,8 @@ use super::tools::ToolFilter;
 use super::verdict::{Gap, Tally, denied};
 use super::view::View;
 use super::{Decision, Kind, Match, Rule};
-use crate::inspect::{self, Body, git};
-use crate::refusal::Refusal;
+use crate::common::refusal::Refusal;
+use crate::protocols::{Body, git};
 
 /// How much of a request's body the policy has to see.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -219,7 +219,7 @@ impl<'a> Candidates<'a> {
         let max = reading
             .map(|candidate| candidate.rule.service.max_body)
             .min();
-        let max = max.unwrap_or(inspect::BODY_LIMIT);
+        let max = max.unwrap_or(crate::common::body::BODY_LIMIT);
         let only_git = self.contents().all(|c| c.protocol() == Some(Protocol::Git));
         match only_git.then(|| git::needs(facts.target)) {
             Some(git::Needs::Nothing) => None,

@@ -7,10 +7,10 @@ use super::expect::Expectations;
 use super::facts::Facts;
 use super::fields::decode;
 use super::{Match, ValuePattern};
-use crate::inspect::git::Change;
-use crate::inspect::{Body, graphql, mcp};
-use crate::refusal::Refusal;
-use crate::sandbox::Params;
+use crate::common::refusal::Refusal;
+use crate::common::sandbox::Params;
+use crate::protocols::git::Change;
+use crate::protocols::{Body, graphql, mcp};
 
 #[derive(Debug)]
 pub struct Content {

@@ -4,9 +4,9 @@
 //! possibly does.
 
 use super::{Match, ValuePattern};
-use crate::inspect::{Json, Number};
-use crate::refusal::Refusal;
-use crate::sandbox::Params;
+use crate::common::refusal::Refusal;
+use crate::common::sandbox::Params;
+use crate::protocols::{Json, Number};
 
 #[derive(Debug)]
 pub enum Expect {

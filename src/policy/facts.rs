@@ -7,9 +7,9 @@ use http::{HeaderMap, Method};
 use super::fields::{decode, is_header_like, parameters_like};
 use super::reach::Sites;
 use super::{Caller, glob};
-use crate::refusal::Refusal;
-use crate::target::Target;
-use crate::target::path::Choices;
+use crate::common::refusal::Refusal;
+use crate::common::target::Target;
+use crate::common::target::path::Choices;
 
 const METHOD_OVERRIDES: [&str; 3] = [
     "x-http-method-override",

@@ -15,8 +15,8 @@ use super::facts::Facts;
 use super::glob::{self, Syntax};
 use super::params;
 use super::rule::Match;
-use crate::message::lists;
-use crate::sandbox::Params;
+use crate::common::message::lists;
+use crate::common::sandbox::Params;
 
 #[derive(Debug, Default)]
 pub struct Fields {

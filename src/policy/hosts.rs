@@ -4,7 +4,7 @@ use std::fmt;
 
 use foldhash::HashMap;
 
-use crate::target::{Host, Origin, Scheme, split_port};
+use crate::common::target::{Host, Origin, Scheme, split_port};
 
 /// A set of host names.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

@@ -52,10 +52,10 @@ pub use secrets::SecretSet;
 pub use service::{Auth, Credential, Inject, Placeholder, Service, Strip};
 pub use tools::ToolFilter;
 
-use crate::inspect::Body;
-use crate::quota::{Limit, Prices};
-use crate::refusal::Refusal;
-use crate::target::{Host, Target};
+use crate::common::limit::{Limit, Prices};
+use crate::common::refusal::Refusal;
+use crate::common::target::{Host, Target};
+use crate::protocols::Body;
 use reach::{Claim, Reach};
 use secrets::SecretSets;
 use service::aws_region;

@@ -11,9 +11,9 @@ use super::reach::Site;
 use super::verdict::Gap;
 use super::view::View;
 use super::{Kind, Rule};
-use crate::refusal::Refusal;
-use crate::target::Host;
-use crate::text::cut;
+use crate::common::refusal::Refusal;
+use crate::common::target::Host;
+use crate::common::text::cut;
 
 const MAX_QUOTED: usize = 8;
 const MAX_LENGTH: usize = 200;

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 
 use super::glob::{self, GLOBSTAR, PARAM};
 use super::rule::Match;
-use crate::sandbox::Params;
+use crate::common::sandbox::Params;
 
 const MAX_NAME: usize = 64;
 const MAX_VALUE: usize = 256;

@@ -6,8 +6,8 @@ use std::time::Duration;
 use rustls::pki_types::CertificateDer;
 
 use super::{Auth, Credential, Service, ToolFilter};
-use crate::quota::Limit;
-use crate::refusal::Refusal;
+use crate::common::limit::Limit;
+use crate::common::refusal::Refusal;
 
 /// The answer to a CONNECT.
 #[derive(Debug)]

@@ -5,8 +5,8 @@ use http::HeaderMap;
 use super::facts::Facts;
 use super::view::View;
 use super::{Caller, Kind, Match, Place, Policy, RequestPattern, Rule};
-use crate::refusal::Refusal;
-use crate::target::{Host, Target};
+use crate::common::refusal::Refusal;
+use crate::common::target::{Host, Target};
 
 #[derive(Debug)]
 pub struct Quiet {

@@ -11,9 +11,9 @@ use super::action::{Action, GitStep, GraphqlStep, Parsed};
 use super::facts::Facts;
 use super::view::View;
 use super::{Auth, Caller, Policy, Protocol, Rule, Shape};
-use crate::inspect::git::{self, Change};
-use crate::inspect::{Body, graphql, mcp};
-use crate::target::{Host, Target};
+use crate::common::target::{Host, Target};
+use crate::protocols::git::{self, Change};
+use crate::protocols::{Body, graphql, mcp};
 
 /// What the rule says beside the request's own method and path. The sandbox chose every name here.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -6,7 +6,7 @@ use super::facts::Facts;
 use super::glob::{self, Syntax};
 use super::params;
 use super::rule::Match;
-use crate::target::path::{self, Choices, Reading};
+use crate::common::target::path::{self, Choices, Reading};
 
 /// What `ANY` means where it permits.
 const USUAL_METHODS: [&str; 7] = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"];

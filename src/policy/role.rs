@@ -10,8 +10,8 @@ use rustls::pki_types::CertificateDer;
 use serde_json::Value;
 
 use super::{Service, ValuePattern, params};
-use crate::quota::Limit;
-use crate::sandbox::{Params, Sandbox};
+use crate::common::limit::Limit;
+use crate::common::sandbox::{Params, Sandbox};
 
 /// Who asks for a verdict. Under a policy without `roles`, the role is ignored.
 #[derive(Clone, Copy, Debug)]
@@ -27,7 +27,7 @@ impl Caller<'static> {
     pub fn anonymous() -> Self {
         static NONE: Params = Params::new();
         Self {
-            role: crate::sandbox::ANONYMOUS,
+            role: crate::common::sandbox::ANONYMOUS,
             params: &NONE,
             marks: &[],
         }

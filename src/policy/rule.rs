@@ -6,7 +6,7 @@ use http::Method;
 
 use super::facts::Facts;
 use super::{Auth, Content, Fields, RequestPattern, Service};
-use crate::quota::Limit;
+use crate::common::limit::Limit;
 
 /// On which side doubt falls when origins could read a request in several ways.
 #[derive(Clone, Copy, Debug, PartialEq)]

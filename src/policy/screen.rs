@@ -4,11 +4,11 @@
 use http::{HeaderMap, Method};
 
 use super::{Names, Policy, Service};
-use crate::inspect::model::fetch::{self, Fetch};
-use crate::inspect::usage::Meter;
-use crate::inspect::{Body, field_reads_as, graphql};
-use crate::refusal::Refusal;
-use crate::target::{Host, Target};
+use crate::common::refusal::Refusal;
+use crate::common::target::{Host, Target};
+use crate::protocols::llm::request::fetch::{self, Fetch};
+use crate::protocols::llm::usage::Meter;
+use crate::protocols::{Body, field_reads_as, graphql};
 
 /// Whether any service could need the body. It spares most requests a closer look.
 pub fn may_need_body(target: &Target, headers: &HeaderMap) -> bool {

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use super::{HostMap, Names, Service};
-use crate::target::Host;
+use crate::common::target::Host;
 
 /// The secrets of all services that list one name or wildcard, on any port or scheme.
 pub type SecretSet = BTreeSet<Arc<str>>;

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use http::HeaderName;
 
 use super::{HostPattern, Names, Quiet};
-use crate::inspect::leak;
-use crate::inspect::usage::Meter;
-use crate::mask::FieldNames;
-use crate::quota::Limit;
-use crate::upstream;
+use crate::common::limit::Limit;
+use crate::net::upstream;
+use crate::protocols::llm::usage::Meter;
+use crate::scan::leak;
+use crate::scan::mask::FieldNames;
 
 #[derive(Debug)]
 pub struct Service {

@@ -6,7 +6,7 @@ use super::body::Candidate;
 use super::content::{Content, Patterns, Shape, any};
 use super::facts::Facts;
 use super::{Kind, Policy, Protocol, Rule, Service};
-use crate::sandbox::Params;
+use crate::common::sandbox::Params;
 
 /// `None` stands for every tool.
 type Tools = Option<Patterns>;

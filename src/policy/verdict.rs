@@ -11,7 +11,7 @@ use super::facts::Facts;
 use super::rule::{Grant, Kind, Limited};
 use super::view::View;
 use super::{Auth, Content, Decision, Permit, Question, Rule};
-use crate::refusal::Refusal;
+use crate::common::refusal::Refusal;
 
 /// The rule that decides, among those that have let a part of the request through so far.
 #[derive(Clone, Copy)]

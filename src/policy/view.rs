@@ -12,9 +12,9 @@ use super::{
     Admission, Auth, BodyNeed, Caller, Decision, Permit, Policy, Protocol, Question, Role, Service,
     Unmatched,
 };
-use crate::inspect::Body;
-use crate::refusal::Refusal;
-use crate::target::{Host, Origin, Target};
+use crate::common::refusal::Refusal;
+use crate::common::target::{Host, Origin, Target};
+use crate::protocols::Body;
 
 #[derive(Clone, Copy)]
 pub struct View<'a> {

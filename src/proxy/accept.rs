@@ -13,7 +13,7 @@ use super::local_user::UserLookup;
 use super::peer::Peer;
 use super::report::{self, Asked, Who};
 use super::{Door, Gateway, Snapshot, answer, session};
-use crate::refusal::Refusal;
+use crate::common::refusal::Refusal;
 
 /// How many connections the system may hold for us to accept.
 pub const BACKLOG: u32 = 4096;

@@ -10,11 +10,11 @@ use serde_json::json;
 
 use super::body::Content;
 use super::scope::Scope;
-use crate::audit::Id;
-use crate::inspect::{self, git, graphql, mcp};
+use crate::common::refusal::Refusal;
+use crate::common::target::Target;
 use crate::policy;
-use crate::refusal::Refusal;
-use crate::target::Target;
+use crate::protocols::{self, git, graphql, mcp};
+use crate::telemetry::audit::Id;
 
 #[derive(Clone, Copy)]
 pub struct Form {
@@ -88,7 +88,7 @@ impl Form {
         self,
         protocol: Option<policy::Protocol>,
         target: &Target,
-        body: &inspect::Body,
+        body: &protocols::Body,
         refusal: &Refusal,
         id: Id,
     ) -> Response<Content> {

@@ -13,14 +13,14 @@ use super::exchange::{Cut, Exchange};
 use super::hop;
 use super::session::FRAME_OVERHEAD;
 use super::share::Charge;
-use crate::credential;
-use crate::message::{BoxError, Polled};
-use crate::refusal::Refusal;
-use crate::upstream::{self, Loan};
+use crate::common::body::{BoxError, Polled};
+use crate::common::refusal::Refusal;
+use crate::net::upstream::Loan;
+use crate::secrets;
 
 /// The body of an origin's reply.
 pub struct Download {
-    body: upstream::Body,
+    body: crate::common::body::Body,
     exchange: Arc<Exchange>,
     /// Its pieces are queued for the client, and may outlive it there.
     pub is_queued: bool,
@@ -28,7 +28,7 @@ pub struct Download {
 }
 
 impl Download {
-    pub fn new(body: upstream::Body, exchange: Arc<Exchange>, loan: Loan) -> Self {
+    pub fn new(body: crate::common::body::Body, exchange: Arc<Exchange>, loan: Loan) -> Self {
         let download = Self {
             body,
             exchange,
@@ -63,7 +63,7 @@ impl Download {
         if let Some(trailers) = frame.trailers_mut() {
             hop::strip_reply(trailers);
             if let Some(service) = exchange.strips_for() {
-                credential::strip_reply(trailers, service);
+                secrets::strip_reply(trailers, service);
             }
             exchange.complete();
         } else if let Some(data) = frame.data_mut() {
@@ -131,7 +131,7 @@ pub enum Content {
     Ours(OwnBody),
     Origin(Download),
     /// From one of the sandbox's own servers.
-    Loopback(upstream::Body),
+    Loopback(crate::common::body::Body),
 }
 
 impl Content {

@@ -16,16 +16,16 @@ use super::on_drop::OnDrop;
 use super::report::{self, Asked, Question, Who};
 use super::visitor::Visitor;
 use super::{Gateway, Snapshot, hop};
-use crate::approval::{self, Approval, Consent, Hook};
-use crate::audit::Id;
-use crate::buffer::{self, Buffered};
-use crate::inspect::{self, git, remove};
-use crate::limit::{self, Ticket};
+use crate::access::approval::{self, Approval, Consent, Hook};
+use crate::access::limits::{self, Ticket};
+use crate::common::body::buffer::{self, Buffered};
+use crate::common::refusal::Refusal;
+use crate::common::runtime::cold::rare;
+use crate::common::target::Target;
 use crate::policy::{self, BodyNeed, Decision, Permit, Protocol, Remedy, Service};
-use crate::rare::rare;
-use crate::refusal::Refusal;
-use crate::target::Target;
-use crate::upstream;
+use crate::protocols::{self, git};
+use crate::secrets::remove;
+use crate::telemetry::audit::Id;
 
 /// How long a client has to send a body that must be read before the verdict.
 const BODY_TIMEOUT: Duration = Duration::from_secs(120);
@@ -42,7 +42,7 @@ pub struct Call<'a> {
     pub target: Target,
     pub head: Parts,
     /// All of the body, whether or not some of it has been read.
-    pub body: upstream::Body,
+    pub body: crate::common::body::Body,
     /// What has been read of it.
     pub read: Option<Bytes>,
     pub form: Form,
@@ -112,7 +112,7 @@ impl Call<'_> {
         }));
         let max = question
             .service()
-            .map_or(inspect::BODY_LIMIT, |service| service.max_body);
+            .map_or(crate::common::body::BODY_LIMIT, |service| service.max_body);
         self.read_body(BodyNeed::Whole { max }).await?;
         // What a person approves is what would be sent, not what `Connection` would take away.
         let mut headers = self.head.headers.clone();
@@ -188,7 +188,7 @@ impl Call<'_> {
         let max = service.max_body;
         let mut buffered = self.take_body(BodyNeed::Whole { max }).await?;
         let stripped = {
-            let body = inspect::Body::new(&self.head.headers, buffered.bytes(), max);
+            let body = protocols::Body::new(&self.head.headers, buffered.bytes(), max);
             remove::fields(&body, &service.strip.body)?
         };
         if let Some(stripped) = stripped {
@@ -203,7 +203,7 @@ impl Call<'_> {
     pub async fn admit(&mut self, permit: &Permit) -> Result<Ticket, Refusal> {
         let snapshot = self.snapshot.clone();
         let mut buffered = None;
-        if limit::needs_body(
+        if limits::needs_body(
             self.visitor.sandbox(),
             &snapshot.policy,
             permit,
@@ -211,10 +211,10 @@ impl Call<'_> {
         ) {
             let max = permit
                 .service()
-                .map_or(inspect::BODY_LIMIT, |service| service.max_body);
+                .map_or(crate::common::body::BODY_LIMIT, |service| service.max_body);
             buffered = Some(rare(self.take_body(BodyNeed::Whole { max })).await?);
         }
-        let request = limit::Request {
+        let request = limits::Request {
             sandbox: self.visitor.sandbox(),
             policy: &snapshot.policy,
             permit,
@@ -280,7 +280,7 @@ impl Call<'_> {
         }
         let (marks, body) = (
             self.visitor.marks(),
-            inspect::Body::new(headers, read, inspect::BODY_LIMIT),
+            protocols::Body::new(headers, read, crate::common::body::BODY_LIMIT),
         );
         (self.snapshot.policy).remedy(self.visitor.caller(&marks), &self.target, headers, &body)
     }
@@ -311,10 +311,10 @@ impl Call<'_> {
             &self.target,
             &self.head.headers,
         );
-        let body = inspect::Body::new(
+        let body = protocols::Body::new(
             &self.head.headers,
             self.read.as_deref().unwrap_or_default(),
-            inspect::BODY_LIMIT,
+            crate::common::body::BODY_LIMIT,
         );
         let reply = self
             .form

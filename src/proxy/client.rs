@@ -18,9 +18,9 @@ use super::peer::Peer;
 use super::share::{Charge, Memory, Seat, Share};
 use super::upload_window::UploadWindow;
 use super::visitor::Visitor;
-use crate::count::{Count, Place};
-use crate::refusal::Refusal;
-use crate::stream::{BufferSize, Controls};
+use crate::common::refusal::Refusal;
+use crate::common::runtime::capacity::{Count, Place};
+use crate::net::stream::{BufferSize, Controls};
 
 #[derive(Default)]
 pub struct Clients {

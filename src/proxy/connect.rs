@@ -17,13 +17,12 @@ use super::scope::Scope;
 use super::session::Stage;
 use super::visitor::Visitor;
 use super::{answer, pipeline};
-use crate::audit::Id;
+use crate::common::refusal::Refusal;
+use crate::common::runtime::cold::rare;
+use crate::common::target::{Host, Origin, Scheme, parse_authority};
+use crate::net::stream::{Stream, peek};
 use crate::policy::Admission;
-use crate::rare::rare;
-use crate::refusal::Refusal;
-use crate::stream::{Stream, peek};
-use crate::target::{Host, Origin, Scheme, parse_authority};
-use crate::upstream;
+use crate::telemetry::audit::Id;
 
 /// The first byte of a TLS handshake record (RFC 8446 §5.1). No HTTP request starts with it.
 pub const TLS_HANDSHAKE: u8 = 22;
@@ -38,7 +37,10 @@ pub enum Handoff {
     Loopback(Stream),
 }
 
-pub async fn handle(client: &Client, request: Request<upstream::Body>) -> Response<Content> {
+pub async fn handle(
+    client: &Client,
+    request: Request<crate::common::body::Body>,
+) -> Response<Content> {
     let snapshot = client.gateway.snapshot.load_full();
     let destination = destination(&request);
     let (head, _) = request.into_parts();
@@ -115,7 +117,7 @@ pub async fn refuse(
     (refusal, id)
 }
 
-fn destination(request: &Request<upstream::Body>) -> Result<(Host, u16), Refusal> {
+fn destination(request: &Request<crate::common::body::Body>) -> Result<(Host, u16), Refusal> {
     let malformed = || Refusal::BadRequest("CONNECT takes a host and a port, and no body".into());
     let authority = request
         .uri()

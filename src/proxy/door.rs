@@ -19,10 +19,10 @@ use super::scope::Scope;
 use super::session::{self, Stage};
 use super::socks;
 use super::visitor::Visitor;
+use crate::common::runtime::cold::rare;
+use crate::common::target::{Host, Scheme};
+use crate::net::stream::{Stream, Tcp, peek, rewind};
 use crate::policy::Admission;
-use crate::rare::rare;
-use crate::stream::{Stream, Tcp, peek, rewind};
-use crate::target::{Host, Scheme};
 
 const MAX_CLIENT_HELLO: usize = 64 * 1024;
 /// After this, a connection goes on without the name of its program.

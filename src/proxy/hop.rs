@@ -4,9 +4,9 @@ use http::header::{CONNECTION, TE, UPGRADE};
 use http::request::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue};
 
-use crate::http1::Fragment;
-use crate::message::{items, lists};
-use crate::refusal::Refusal;
+use crate::common::message::{items, lists};
+use crate::common::refusal::Refusal;
+use crate::net::http1::Fragment;
 
 pub const MAX_HEAD: usize = 64 * 1024;
 

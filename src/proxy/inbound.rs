@@ -14,11 +14,11 @@ use tokio_util::io::{InspectReader, InspectWriter};
 
 use super::client::Client;
 use super::namespace;
-use crate::audit::Id;
-use crate::count::Count;
-use crate::refusal::Refusal;
-use crate::sandbox::Sandbox;
-use crate::stream::{BufferSize, Controls, Tcp};
+use crate::common::refusal::Refusal;
+use crate::common::runtime::capacity::Count;
+use crate::common::sandbox::Sandbox;
+use crate::net::stream::{BufferSize, Controls, Tcp};
+use crate::telemetry::audit::Id;
 
 /// On each published port.
 const MAX_CONNECTIONS: usize = 256;

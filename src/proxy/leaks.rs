@@ -14,13 +14,12 @@ use tokio::task::JoinHandle;
 
 use super::Gateway;
 use super::call::Call;
-use crate::credential;
-use crate::inspect::leak::{Finding, Guarded, Mode, Stream, Watch};
-use crate::message::{BoxError, Polled};
+use crate::common::body::{BoxError, Polled};
+use crate::common::refusal::Refusal;
+use crate::common::sandbox::Sandbox;
 use crate::policy::{BodyNeed, Service};
-use crate::refusal::Refusal;
-use crate::sandbox::Sandbox;
-use crate::upstream;
+use crate::scan::leak::{Finding, Guarded, Mode, Stream, Watch};
+use crate::secrets;
 
 /// A body of known length up to this is searched before anything at all is sent.
 const SMALL_BODY: usize = 1024 * 1024;
@@ -41,7 +40,7 @@ impl Call<'_> {
         searched?;
         let length = self.body.size_hint().exact();
         let guarded = Guarded::new(watch, &self.head.headers, std::mem::take(&mut self.body));
-        self.body = upstream::Body::new(guarded.map_err(as_refusal));
+        self.body = crate::common::body::Body::new(guarded.map_err(as_refusal));
         if mode == Mode::Refuse && length.is_some_and(|length| length <= SMALL_BODY as u64) {
             self.read_body(BodyNeed::Whole { max: SMALL_BODY }).await?;
         }
@@ -61,7 +60,7 @@ impl Call<'_> {
             offences: self.offences(),
             counting: None,
         };
-        self.body = upstream::Body::new(body);
+        self.body = crate::common::body::Body::new(body);
     }
 
     fn offences(&self) -> Offences {
@@ -82,7 +81,7 @@ impl Call<'_> {
             return Ok(());
         };
         let mut headers = headers.clone();
-        credential::strip_fields(&mut headers, service);
+        secrets::strip_fields(&mut headers, service);
         let mut watch = match mode {
             Mode::Refuse => self.watch(service, mode),
             // It is recorded if the request goes out.
@@ -157,7 +156,7 @@ impl WebSocketGuard {
 
 /// Fails only once the refusal is counted, so that the sandbox's next request meets any suspension.
 struct Counted {
-    body: upstream::Body,
+    body: crate::common::body::Body,
     offences: Offences,
     counting: Option<(JoinHandle<()>, Refusal)>,
 }

@@ -8,8 +8,8 @@ use tokio::net::TcpStream;
 
 use super::Door;
 use super::door::redirected_from;
-use crate::netlink::Netlink;
-use crate::refusal::Refusal;
+use crate::common::refusal::Refusal;
+use crate::net::netlink::Netlink;
 
 #[derive(Clone, Copy, Default)]
 pub enum LocalUser {

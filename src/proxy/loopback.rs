@@ -13,12 +13,12 @@ use super::client::Client;
 use super::connect::Handoff;
 use super::namespace::{self, Namespace};
 use super::{answer, hop};
-use crate::audit::Id;
+use crate::common::refusal::Refusal;
+use crate::common::target::{Host, Scheme, parse_authority};
+use crate::net::http1;
+use crate::net::stream::{BufferSize, Controls, Stream, Tcp};
 use crate::policy::{HostMap, HostPattern};
-use crate::refusal::Refusal;
-use crate::stream::{BufferSize, Controls, Stream, Tcp};
-use crate::target::{Host, Scheme, parse_authority};
-use crate::{http1, upstream};
+use crate::telemetry::audit::Id;
 
 pub struct OwnServer {
     namespace: Arc<dyn Namespace>,
@@ -71,7 +71,7 @@ impl OwnServer {
         self,
         client: &Client,
         head: Parts,
-        body: upstream::Body,
+        body: crate::common::body::Body,
     ) -> Response<Content> {
         let reply = self.exchange(client, head, body).await;
         reply.unwrap_or_else(|refusal| answer::plain(&refusal, Id::new()))
@@ -81,7 +81,7 @@ impl OwnServer {
         self,
         client: &Client,
         mut head: Parts,
-        body: upstream::Body,
+        body: crate::common::body::Body,
     ) -> Result<Response<Content>, Refusal> {
         let broke = || Refusal::UpstreamFailed("the sandbox's own server broke off".into());
         let host = (head.uri.authority())
@@ -108,7 +108,7 @@ impl OwnServer {
             let _kept = (&server, &busy);
             error
         });
-        let body = Content::Loopback(upstream::Body::new(body));
+        let body = Content::Loopback(crate::common::body::Body::new(body));
         Ok(Response::from_parts(reply, body))
     }
 }

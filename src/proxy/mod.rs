@@ -45,15 +45,15 @@ pub use share::Shares;
 pub use snapshot::Snapshot;
 pub use watchdog::{follow_store, watch};
 
-use crate::approval::Approvals;
-use crate::audit;
-use crate::identity::Identities;
-use crate::limit::Limits;
-use crate::metrics::Metrics;
-use crate::sandbox::Sandbox;
+use crate::access::approval::Approvals;
+use crate::access::identity::Identities;
+use crate::access::limits::Limits;
+use crate::common::sandbox::Sandbox;
+use crate::net::tls::Interceptor;
+use crate::net::upstream::Dialer;
 use crate::store::Store;
-use crate::tls::Interceptor;
-use crate::upstream::Dialer;
+use crate::telemetry::audit;
+use crate::telemetry::metrics::Metrics;
 
 /// What every connection shares.
 pub struct Gateway {

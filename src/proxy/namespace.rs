@@ -10,7 +10,7 @@ use tokio::net::{TcpSocket, TcpStream};
 use tokio::sync::oneshot;
 use tokio::task::spawn_blocking;
 
-use crate::target::Host;
+use crate::common::target::Host;
 
 pub trait Namespace: Send + Sync {
     /// A new TCP socket inside, of the same family as `peer`. It may block.

@@ -22,17 +22,17 @@ use super::scope::Scope;
 use super::upload::Upload;
 use super::visitor::Visitor;
 use super::{Snapshot, hop};
-use crate::audit::Id;
+use crate::common::refusal::Refusal;
+use crate::common::runtime::cold::rare;
+use crate::common::target::Host;
 use crate::policy::{Auth, Decision, Permit};
-use crate::rare::rare;
-use crate::refusal::Refusal;
-use crate::target::Host;
-use crate::{credential, upstream};
+use crate::secrets;
+use crate::telemetry::audit::Id;
 
 pub async fn handle(
     client: &Client,
     scope: &Scope,
-    request: Request<upstream::Body>,
+    request: Request<crate::common::body::Body>,
 ) -> Response<Content> {
     let (arrived, _busy) = (Instant::now(), client.busy());
     let (head, body) = request.into_parts();
@@ -119,7 +119,7 @@ async fn clear(call: &mut Call<'_>) -> Result<(Arc<Exchange>, Permit, Treatment)
     call.head.uri = call.target.path_and_query().clone().into();
     hop::strip_request(&mut call.head.headers, call.target.is_websocket());
     if let Some(service) = permit.service().filter(|_| permit.auth() != Auth::Keep) {
-        credential::strip_request(&mut call.head, service)
+        secrets::strip_request(&mut call.head, service)
             .map_err(|_| Refusal::BadRequest("its query is malformed".into()))?;
         if !service.strip.body.is_empty() {
             rare(call.strip_body(service)).await?;
@@ -192,7 +192,7 @@ async fn forward(
     let pool = snapshot.pool(&permit);
     let upload = Upload::of(mem::take(body), client, exchange)?;
     let (keyring, sandbox) = (&snapshot.keyring, visitor.sandbox());
-    let (upload, used) = credential::inject(permit, keyring, sandbox, target, head, upload).await?;
+    let (upload, used) = secrets::inject(permit, keyring, sandbox, target, head, upload).await?;
 
     // Send: the pool resolves the name, vets the address and verifies the origin.
     exchange.check()?;

@@ -11,9 +11,9 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, ReadHalf, WriteHalf, split};
 
 use super::exchange::{Cut, Exchange};
 use super::leaks::WebSocketGuard;
-use crate::mask::Frames;
-use crate::message::BoxError;
-use crate::stream::Stream;
+use crate::common::body::BoxError;
+use crate::net::stream::Stream;
+use crate::scan::mask::Frames;
 
 const MIN_BUFFER: usize = 2 * 1024;
 

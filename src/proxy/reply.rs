@@ -15,16 +15,17 @@ use super::exchange::Exchange;
 use super::leaks::WebSocketGuard;
 use super::relay::Relay;
 use super::{Snapshot, hop};
-use crate::credential;
-use crate::inspect::mcp;
-use crate::inspect::usage::HideUsage;
-use crate::mask::{self, FieldNames, Fields, Masker, Rewrite, Rewritten};
-use crate::message::BoxError;
+use crate::common::body::Body;
+use crate::common::body::BoxError;
+use crate::common::refusal::Refusal;
+use crate::common::runtime::cold::rare;
+use crate::common::target::Target;
+use crate::net::upstream::{Incoming, Loan};
 use crate::policy::{Permit, ToolFilter};
-use crate::rare::rare;
-use crate::refusal::Refusal;
-use crate::target::Target;
-use crate::upstream::{Body, Incoming, Loan};
+use crate::protocols::llm::usage::HideUsage;
+use crate::protocols::mcp;
+use crate::scan::mask::{self, FieldNames, Fields, Masker, Rewrite, Rewritten};
+use crate::secrets;
 
 /// What the verdict says about the reply, kept for when the permit is used up.
 pub struct Treatment {
@@ -105,7 +106,7 @@ async fn treat(
     exchange.ticket.reply(head.status, &head.headers);
     hop::strip_reply(&mut head.headers);
     if let Some(service) = exchange.strips_for() {
-        credential::strip_reply(&mut head.headers, service);
+        secrets::strip_reply(&mut head.headers, service);
     }
     Ok((head, body))
 }

@@ -10,11 +10,11 @@ use super::peer::Peer;
 use super::scope::Scope;
 use super::visitor::Visitor;
 use super::{Gateway, Snapshot};
-use crate::audit::{self, Id, Verdict};
-use crate::refusal::Refusal;
-use crate::sandbox::{ANONYMOUS, Sandbox};
-use crate::target::{Host, Scheme, Target};
-use crate::text;
+use crate::common::refusal::Refusal;
+use crate::common::sandbox::{ANONYMOUS, Sandbox};
+use crate::common::target::{Host, Scheme, Target};
+use crate::common::text;
+use crate::telemetry::audit::{self, Id, Verdict};
 
 const MAX_METHOD: usize = 32;
 /// Requests in flight.

@@ -3,8 +3,8 @@
 use http::header::HOST;
 use http::request::Parts;
 
-use crate::refusal::Refusal;
-use crate::target::{Host, Origin, Scheme, Target, parse_authority};
+use crate::common::refusal::Refusal;
+use crate::common::target::{Host, Origin, Scheme, Target, parse_authority};
 
 pub enum Scope {
     /// The proxy port itself: CONNECT, and absolute URLs.

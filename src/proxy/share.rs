@@ -9,12 +9,12 @@ use http::request::Parts;
 use parking_lot::Mutex;
 
 use super::hop;
-use crate::count::{Count, Place};
-use crate::marks::Marks;
-use crate::rate::Bucket;
-use crate::refusal::Refusal;
-use crate::stream::BufferSize;
-use crate::upstream::Tenant;
+use crate::access::marks::Marks;
+use crate::common::refusal::Refusal;
+use crate::common::runtime::capacity::{Count, Place};
+use crate::common::runtime::token_bucket::Bucket;
+use crate::net::stream::BufferSize;
+use crate::net::upstream::Tenant;
 
 /// The default cap on a sandbox's connections and requests. One that may have several times as
 /// many gets that multiple of the amounts below.

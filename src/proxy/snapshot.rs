@@ -5,12 +5,12 @@ use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use super::share::DEFAULT_CAP;
-use crate::credential::{Keyring, Leases, Specs};
-use crate::inspect::leak;
-use crate::mask::Masker;
+use crate::common::target::Host;
+use crate::net::upstream::{Dialer, Pool, Settings};
 use crate::policy::{Permit, Policy};
-use crate::target::Host;
-use crate::upstream::{Dialer, Pool, Settings};
+use crate::scan::leak;
+use crate::scan::mask::Masker;
+use crate::secrets::{Keyring, Leases, Specs};
 
 pub struct Snapshot {
     /// Rises with each reload, so that an open exchange can tell that it must be judged again.

@@ -6,9 +6,9 @@ use std::net::IpAddr;
 
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-use crate::refusal::Refusal;
-use crate::secret::Secret;
-use crate::target::Host;
+use crate::common::refusal::Refusal;
+use crate::common::secret::Secret;
+use crate::common::target::Host;
 
 pub const VERSION: u8 = 5;
 const NO_LOGIN: u8 = 0;

@@ -13,16 +13,15 @@ use super::client::Client;
 use super::exchange::{Cut, Exchange};
 use super::hop;
 use super::upload_window::{Claim, UploadWindow};
-use crate::credential;
-use crate::message::{BoxError, Polled};
-use crate::refusal::Refusal;
-use crate::upstream;
+use crate::common::body::{BoxError, Polled};
+use crate::common::refusal::Refusal;
+use crate::secrets;
 
 /// How many frames are read to see whether a body of no stated length is a small one.
 const EARLY_FRAMES: usize = 8;
 
 pub struct Upload {
-    body: upstream::Body,
+    body: crate::common::body::Body,
     /// Read, and waiting to be asked for or paid for.
     held: VecDeque<Frame<Bytes>>,
     /// If the client can send more than we ask for, as in HTTP/2.
@@ -34,12 +33,12 @@ pub struct Upload {
 
 impl Upload {
     pub fn of(
-        body: upstream::Body,
+        body: crate::common::body::Body,
         client: &Client,
         exchange: &Arc<Exchange>,
-    ) -> Result<upstream::Body, Refusal> {
+    ) -> Result<crate::common::body::Body, Refusal> {
         if body.is_end_stream() {
-            return Ok(upstream::Body::default());
+            return Ok(crate::common::body::Body::default());
         }
         let mut upload = Self {
             body,
@@ -52,7 +51,7 @@ impl Upload {
             upload.read_early().map_err(|error| upload.fail(&error))?;
         }
         upload.await_origin()?;
-        Ok(upstream::Body::new(upload))
+        Ok(crate::common::body::Body::new(upload))
     }
 
     /// A gRPC call states no length, but has mostly come whole, and then counts for little.
@@ -92,7 +91,7 @@ impl Upload {
                     exchange.check()?;
                     hop::strip_request(trailers, false);
                     if let Some(service) = exchange.strips_for() {
-                        credential::strip_fields(trailers, service);
+                        secrets::strip_fields(trailers, service);
                     }
                 }
             }
@@ -103,7 +102,7 @@ impl Upload {
     fn poll_read(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
         match ready!(Pin::new(&mut self.body).poll_frame(cx)) {
             Some(frame) => self.held.push_back(frame?),
-            None => self.body = upstream::Body::default(),
+            None => self.body = crate::common::body::Body::default(),
         }
         Poll::Ready(Ok(()))
     }

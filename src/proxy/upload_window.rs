@@ -8,8 +8,8 @@ use parking_lot::Mutex;
 use super::client::Client;
 use super::session::FRAME_OVERHEAD;
 use super::share::{Buffers, Charge, Memory};
-use crate::refusal::Refusal;
-use crate::stream::BufferSize;
+use crate::common::refusal::Refusal;
+use crate::net::stream::BufferSize;
 
 /// One connection's.
 pub struct UploadWindow {

@@ -8,17 +8,17 @@ use serde_json::json;
 use super::client::Client;
 use super::share::Share;
 use super::{Gateway, Snapshot};
-use crate::count::Place;
-use crate::identity::{self, Pass};
-use crate::inspect;
-use crate::marks::{self, Marks};
+use crate::access::identity::{self, Pass};
+use crate::access::marks::{self, Marks};
+use crate::common::refusal::Refusal;
+use crate::common::runtime::capacity::Place;
+use crate::common::runtime::cold::rare;
+use crate::common::sandbox::Sandbox;
+use crate::common::secret::Secret;
+use crate::common::target::{Host, Target};
 use crate::policy::{Admission, BodyNeed, Caller, Decision, Policy, Service};
-use crate::rare::rare;
-use crate::refusal::Refusal;
-use crate::sandbox::Sandbox;
-use crate::secret::Secret;
+use crate::protocols;
 use crate::store::Store;
-use crate::target::{Host, Target};
 
 /// An identified sandbox, with its share of the gateway.
 #[derive(Clone)]
@@ -124,9 +124,9 @@ impl Visitor {
         let body = body.map(|bytes| {
             let limit = match policy.needs_body(caller, target, headers) {
                 Some(BodyNeed::Whole { max } | BodyNeed::GitCommands { max }) => max,
-                None => inspect::BODY_LIMIT,
+                None => crate::common::body::BODY_LIMIT,
             };
-            inspect::Body::new(headers, bytes, limit)
+            protocols::Body::new(headers, bytes, limit)
         });
         match earlier {
             Some(earlier) => policy.judge_again(caller, target, headers, body.as_ref(), earlier),

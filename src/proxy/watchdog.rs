@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 use super::client::Client;
 use super::exchange::{Cut, Exchange};
 use super::{Gateway, Snapshot};
-use crate::marks::{self, Marks};
+use crate::access::marks::{self, Marks};
+use crate::common::refusal::Refusal;
 use crate::policy::Role;
-use crate::refusal::Refusal;
 use crate::store::Cursor;
 
 const TICK: Duration = Duration::from_millis(200);

@@ -15,7 +15,7 @@ use super::{
     Answer, Changes, Check, Cursor, Entry, Error, Expect, MEMORY_MS, Standing, Watermark, Write,
 };
 use super::{millis, time, unavailable};
-use crate::patience::timeout;
+use crate::common::runtime::timeout::timeout;
 
 /// How long a call waits for those before it.
 const QUEUE_TIME: Duration = Duration::from_secs(5);

@@ -18,8 +18,10 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::location::Server;
 use super::{Error, unavailable};
-use crate::secret::Secret;
-use crate::{tasks, text, tls};
+use crate::common::runtime::tasks;
+use crate::common::secret::Secret;
+use crate::common::text;
+use crate::net::tls;
 
 const CONNECT_TIME: Duration = Duration::from_secs(5);
 const ANSWER_TIME: Duration = Duration::from_secs(2);

@@ -29,9 +29,9 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::Notify;
 
-use crate::rate::Bucket;
-use crate::refusal::Refusal;
-use crate::text;
+use crate::common::refusal::Refusal;
+use crate::common::runtime::token_bucket::Bucket;
+use crate::common::text;
 use backend::{Answer, Backend, Check, Standing, Watermark};
 use embedded::Embedded;
 pub use location::Location;

@@ -6,7 +6,7 @@ use std::time::SystemTime;
 use serde_json::{Value, json};
 
 use super::{Error, Store};
-use crate::audit;
+use crate::telemetry::audit;
 
 const KIND: &str = "accept";
 

@@ -17,7 +17,7 @@ use tokio::time::timeout;
 
 use super::copy::{Copy, Row, Rows, Update};
 use super::{Cursor, Error, Merge, OnLoss, Store, Watermark, Write, unavailable};
-use crate::audit;
+use crate::telemetry::audit;
 
 const SAVE_EVERY: Duration = Duration::from_secs(1);
 const LOOK_WHILE_LOST: Duration = Duration::from_millis(200);

@@ -11,8 +11,8 @@ use super::{
     Answer, Changes, Check, Cursor, Entry, Error, Expect, MEMORY_MS, Standing, Watermark, Write,
 };
 use super::{millis, time, unavailable};
-use crate::secret::Secret;
-use crate::text;
+use crate::common::secret::Secret;
+use crate::common::text;
 
 pub struct Remote {
     link: Link,

@@ -62,7 +62,7 @@ def test_the_leak_guard_passes_this_source_and_stops_a_key(git_gateway, remote):
     project = Path(__file__).parents[2]
     # The published signatures that the SigV4 tests check are made with AWS's sample key.
     sources = ["src", "docs", "deploy", "policy-examples", "scripts", "bench", "README.md"]
-    copy = 'tar -C "$0" --exclude src/sigv4/tests -c "$@" | tar -C app -x'
+    copy = 'tar -C "$0" --exclude src/secrets/sigv4/tests -c "$@" | tar -C app -x'
     sandbox.run("sh", "-c", copy, project, *sources)
 
     def push():

@@ -12,7 +12,7 @@ use super::Outcome;
 use super::admin_client::{Client, segment, talk};
 use super::admin_flags::AdminFlags;
 use super::listing::{brief_field, field, render_json, render_list};
-use crate::text::printable;
+use crate::common::text::printable;
 
 /// Decide the requests that `ask` rules hold
 ///

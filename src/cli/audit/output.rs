@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use serde_json::{Map, Value};
 
 use crate::cli::Outcome;
-use crate::text::printable;
+use crate::common::text::printable;
 
 pub type Row = Map<String, Value>;
 

@@ -6,10 +6,10 @@ use anyhow::ensure;
 use time::format_description::well_known::Rfc3339;
 use time::{Duration, OffsetDateTime};
 
-use crate::audit::reader::{Logs, Record};
 use crate::cli::flags::StateFlags;
+use crate::common::target::Host;
 use crate::policy::{HostMap, Names};
-use crate::target::Host;
+use crate::telemetry::audit::reader::{Logs, Record};
 
 #[derive(clap::Args)]
 pub struct Selection {

@@ -6,9 +6,9 @@ use serde_json::json;
 
 use super::output::{self, Columns, Format, FormatFlags, Row, cell};
 use super::selection::Selection;
-use crate::audit::reader::Record;
 use crate::cli::Outcome;
-use crate::text::ascii_json;
+use crate::common::text::ascii_json;
+use crate::telemetry::audit::reader::Record;
 
 /// The table's columns are fitted to this many rows at a time.
 const PAGE: usize = 1000;

@@ -7,8 +7,8 @@ use time::OffsetDateTime;
 use time::format_description::well_known::Rfc3339;
 
 use super::output::Row;
-use crate::audit::reader::Record;
-use crate::text::cut;
+use crate::common::text::cut;
+use crate::telemetry::audit::reader::Record;
 
 pub const MAX_ROWS: usize = 10_000;
 const MAX_KEY: usize = 512;

@@ -9,11 +9,11 @@ use clap::builder::BoolishValueParser;
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
 
-use crate::audit::PublicKey;
-use crate::audit::verify::{Finding, Place, Summary, Verifier, age};
 use crate::cli::Outcome;
 use crate::cli::flags::StateFlags;
-use crate::text::printable;
+use crate::common::text::printable;
+use crate::telemetry::audit::PublicKey;
+use crate::telemetry::audit::verify::{Finding, Place, Summary, Verifier, age};
 
 /// Longer than any record that the gateway queues.
 const MAX_LINE: u64 = 8 * 1024 * 1024;

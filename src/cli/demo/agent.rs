@@ -16,8 +16,8 @@ use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 
 use super::PLACEHOLDER;
-use crate::stream::Stream;
-use crate::tls::{self, Trust};
+use crate::net::stream::Stream;
+use crate::net::tls::{self, Trust};
 
 pub struct Agent {
     proxy: SocketAddr,

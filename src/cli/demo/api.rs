@@ -14,7 +14,7 @@ use serde_json::json;
 use tokio::net::TcpListener;
 use tokio_rustls::TlsAcceptor;
 
-use crate::tls::{Authority, Interceptor};
+use crate::net::tls::{Authority, Interceptor};
 
 /// The API has a CA of its own, in `folder`.
 pub async fn start(folder: &Path, key: &str) -> anyhow::Result<SocketAddr> {

@@ -14,7 +14,8 @@ use tokio::time::sleep;
 
 use super::agent::{self, Agent};
 use super::{BOLD, HOST};
-use crate::{admin, tls};
+use crate::app::admin;
+use crate::net::tls;
 
 const MODELS: &str = "models.demo.test";
 const GIT: &str = "git.demo.test";

@@ -17,7 +17,8 @@ use serde_json::Value;
 
 use super::{Outcome, logging, runtime};
 use crate::app::{App, Listen, Options};
-use crate::{config, tls};
+use crate::config;
+use crate::net::tls;
 
 const HOST: &str = "api.demo.test";
 const PLACEHOLDER: &str = "sk-placeholder";

@@ -13,7 +13,7 @@ use rustls::{ClientConnection, StreamOwned};
 use super::network::connect;
 use super::{Check, Verdict};
 use crate::cli::env::ProxyUrl;
-use crate::tls::Trust;
+use crate::net::tls::Trust;
 
 /// RFC 6761: no such name can exist.
 pub const NAME: &str = "doctor.keystile.invalid";

@@ -10,7 +10,7 @@ use rustix::fs::{Access, access};
 use super::Check;
 use super::Verdict::{Fail, Pass, Untested};
 use super::shapes::{in_text, in_variable};
-use crate::text;
+use crate::common::text;
 
 const MAX_FILE: u64 = 1024 * 1024;
 

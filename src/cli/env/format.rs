@@ -2,7 +2,7 @@
 
 use anyhow::ensure;
 
-use crate::text::printable;
+use crate::common::text::printable;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Format {

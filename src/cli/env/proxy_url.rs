@@ -8,7 +8,7 @@ use anyhow::{Context, ensure};
 use percent_encoding::percent_decode_str;
 
 use crate::app;
-use crate::target::Scheme;
+use crate::common::target::Scheme;
 
 const SHAPE: &str = "expected http://HOST:PORT, such as http://gateway:3128";
 

@@ -5,9 +5,9 @@ use std::path::Path;
 use anyhow::{Context, ensure};
 
 use super::ProxyUrl;
+use crate::common::text::printable;
+use crate::net::tls::JAVA_STORE_FILE;
 use crate::policy::Placeholder;
-use crate::text::printable;
-use crate::tls::JAVA_STORE_FILE;
 
 /// curl and wget read some of these only in lower case, and other clients only in upper.
 const PROXY: &[&str] = &[

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::{env, fs};
 
-use crate::text;
+use crate::common::text;
 
 const FILE_LIMIT: u64 = 1 << 20;
 

@@ -6,9 +6,9 @@ use std::path::Path;
 use super::Plan;
 use crate::cli::logging::announce;
 use crate::config::{Agent, AgentInUse};
-use crate::credential::Source;
-use crate::jail::{Additions, GeneratedFile, Placement};
 use crate::policy::Service;
+use crate::sandbox::{Additions, GeneratedFile, Placement};
+use crate::secrets::Source;
 
 /// Names the right preset, if the command is an agent whose own is not in use.
 pub fn advise(plan: &Plan) {

@@ -7,9 +7,9 @@ use anyhow::ensure;
 
 use super::Plan;
 use crate::cli::logging::announce;
+use crate::common::limit::Measure;
 use crate::config::Config;
-use crate::jail::process::{Cgroup, Confinement};
-use crate::quota::Measure;
+use crate::sandbox::process::{Cgroup, Confinement};
 
 #[derive(clap::Args)]
 pub struct ConfinementFlags {

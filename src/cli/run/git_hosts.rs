@@ -1,9 +1,9 @@
 //! The hosts at which git in the sandbox can use HTTPS in place of SSH.
 
 use super::Plan;
-use crate::jail::files::GitHosts;
+use crate::common::target::{Host, Scheme};
 use crate::policy::{HostMap, Names};
-use crate::target::{Host, Scheme};
+use crate::sandbox::files::GitHosts;
 
 #[derive(Default)]
 pub struct HttpsHosts {

@@ -14,13 +14,13 @@ use crate::app::{App, Listen, Options};
 use crate::cli::gateway_flags::GatewayFlags;
 use crate::cli::logging::announce;
 use crate::cli::trust::Acceptance;
+use crate::common::text::printable;
 use crate::config::{PROJECT_HOME, check_home_name};
-use crate::jail::GeneratedFile;
-use crate::jail::files::{
+use crate::sandbox::GeneratedFile;
+use crate::sandbox::files::{
     Grants, Inputs, Protection, Redactor, View, private_folder, project_name,
 };
-use crate::jail::process::{Confinement, Ending, Jail, Job};
-use crate::text::printable;
+use crate::sandbox::process::{Confinement, Ending, Jail, Job};
 
 #[derive(clap::Args)]
 pub struct FileFlags {

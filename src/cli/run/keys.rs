@@ -7,10 +7,10 @@ use anyhow::bail;
 use super::{Plan, agents};
 use crate::app::App;
 use crate::cli::logging::announce;
+use crate::common::text::printable;
 use crate::config::{Agent, AgentInUse};
-use crate::credential::{Missing, MissingSecrets, Name, Source};
 use crate::policy::Service;
-use crate::text::printable;
+use crate::secrets::{Missing, MissingSecrets, Name, Source};
 
 /// Secrets of which any one is enough.
 type Keys<'a> = BTreeSet<&'a Name>;

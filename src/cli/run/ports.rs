@@ -9,10 +9,10 @@ use anyhow::{Context, bail, ensure};
 use super::Plan;
 use crate::app::{App, Options};
 use crate::config::Publish;
-use crate::jail::Additions;
-use crate::jail::network::{Listed, Network, PROXY_PORT, lacks_ipv6};
-use crate::jail::process::Jail;
 use crate::proxy::{Door, PublishedPort};
+use crate::sandbox::Additions;
+use crate::sandbox::network::{Listed, Network, PROXY_PORT, lacks_ipv6};
+use crate::sandbox::process::Jail;
 
 /// Only spellings that every client reads alike. The host name is left to the gateway, since
 /// clients match these as suffixes, and a machine called `dev` would take `*.dev` along.

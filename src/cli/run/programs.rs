@@ -9,9 +9,9 @@ use serde::Serialize;
 
 use super::Plan;
 use crate::app::App;
-use crate::audit::MAX_PATH;
-use crate::sandbox::Sandbox;
-use crate::text;
+use crate::common::sandbox::Sandbox;
+use crate::common::text;
+use crate::telemetry::audit::MAX_PATH;
 
 /// Past either, new paths are only counted. The closing records then fit the log's queue.
 const MAX_PATHS: usize = 5000;

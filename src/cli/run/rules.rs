@@ -4,10 +4,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::summary::Request;
+use crate::common::target::Host;
 use crate::config::Config;
-use crate::learn::literal;
+use crate::config::learn::literal;
 use crate::policy::Condition;
-use crate::target::Host;
 
 /// Only a missing rule gets one: a `deny` rule or a block is somebody's decision.
 pub fn to_paste<'a>(

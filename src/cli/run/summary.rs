@@ -10,8 +10,8 @@ use serde::Deserialize;
 use super::{Plan, rules};
 use crate::app::App;
 use crate::cli::logging::{self, announce};
+use crate::common::text::printable;
 use crate::policy::{Kind, Remedy, Unmatched};
-use crate::text::printable;
 
 /// The command chooses how many different requests it makes. Past this they are only counted.
 const MAX_LINES: usize = 100;

@@ -8,9 +8,9 @@ use std::path::PathBuf;
 
 use super::Plan;
 use crate::app::App;
-use crate::jail::files::View;
-use crate::jail::{Additions, GeneratedFile, Placement};
-use crate::tls;
+use crate::net::tls;
+use crate::sandbox::files::View;
+use crate::sandbox::{Additions, GeneratedFile, Placement};
 
 /// Only under isolation.
 pub fn additions(plan: &Plan, app: &App, view: &View) -> anyhow::Result<Additions> {

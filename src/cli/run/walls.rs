@@ -9,9 +9,9 @@ use crate::app::{Options, Vet};
 use crate::cli::gateway_flags::GatewayFlags;
 use crate::cli::policy_flags::DEFAULT;
 use crate::cli::trust::{Acceptance, Exposure};
+use crate::common::text::printable;
 use crate::config::Config;
-use crate::jail::files::{Guarded, View};
-use crate::text::printable;
+use crate::sandbox::files::{Guarded, View};
 
 pub fn guarded(
     config: &Config,

@@ -14,9 +14,9 @@ use super::review;
 use crate::app::Vet;
 use crate::cli::env::shell_quote;
 use crate::cli::flags::default_state_dir;
+use crate::common::text::printable;
 use crate::config::Config;
-use crate::jail::files::{private_folder, project_name};
-use crate::text::printable;
+use crate::sandbox::files::{private_folder, project_name};
 
 const FOLDER: &str = "trusted";
 /// Programs here change with the system's updates, and no repository brings them.

@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 
 use crate::cli::env::shell_quote;
+use crate::common::text::printable;
 use crate::config::Config;
-use crate::credential::{Source, Specs};
 use crate::policy::{Service, Unmatched};
-use crate::text::printable;
+use crate::secrets::{Source, Specs};
 
 pub fn text(config: &Config) -> String {
     let mut lines: Vec<_> = lines(config).into_iter().collect();

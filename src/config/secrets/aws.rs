@@ -10,8 +10,8 @@ use super::reader::{Reader, Text, line, optional, optional_line};
 use crate::config::error::{Fault, Position};
 use crate::config::values;
 use crate::config::yaml::{At, List};
-use crate::credential::{self, AwsKeys, AwsRole, Source};
-use crate::sigv4::default_url;
+use crate::secrets::sigv4::default_url;
+use crate::secrets::{self, AwsKeys, AwsRole, Source};
 
 const STS_REGION: &str = "us-east-1";
 
@@ -108,7 +108,7 @@ impl Aws {
         }
         let region = optional(&self.region, region)?.unwrap_or(STS_REGION.into());
         let assume_role = self.assume_role.as_ref().map(|role| role.compile(reader));
-        Ok(Source::Aws(Box::new(credential::Aws {
+        Ok(Source::Aws(Box::new(secrets::Aws {
             keys,
             web_identity,
             assume_role: assume_role.transpose()?,
@@ -153,7 +153,7 @@ impl SecretsManager {
     pub fn compile(&self, reader: &mut Reader) -> Result<Source, Fault> {
         let region = self.region.read(|text| region(text))?;
         let default = default_url("secretsmanager", &region);
-        Ok(Source::SecretsManager(credential::SecretsManager {
+        Ok(Source::SecretsManager(secrets::SecretsManager {
             secret_id: reader.template(&line(&self.id)?, self.id.at)?,
             field: optional_line(&self.field)?,
             credentials: reader.reference(&self.credentials, true)?,

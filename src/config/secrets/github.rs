@@ -6,7 +6,7 @@ use serde::Deserialize;
 use super::reader::{Reader, Text, line};
 use crate::config::error::Fault;
 use crate::config::yaml::{At, List, Map};
-use crate::credential::{self, Source};
+use crate::secrets::{self, Source};
 
 const API: &str = "https://api.github.com";
 
@@ -52,7 +52,7 @@ impl GithubApp {
             "read" | "write" | "admin" => Ok((line(name)?, level.value.clone())),
             _ => Err(level.at.fault("expected `read`, `write` or `admin`")),
         });
-        Ok(Source::GithubApp(credential::GithubApp {
+        Ok(Source::GithubApp(secrets::GithubApp {
             api: reader.endpoint(&self.api_url, API, &self.ca_file)?,
             app_id: line(&self.app_id)?,
             installation_id: self.installation_id,

@@ -21,7 +21,7 @@ pub use vault::Vault;
 use super::error::{Fault, Position};
 use super::values;
 use super::yaml::{At, List, Map};
-use crate::credential::{Command, Name, Source, Spec, Specs};
+use crate::secrets::{Command, Name, Source, Spec, Specs};
 use reader::{Reader, optional};
 
 const ONE_SOURCE: &str = "a secret has one source: `{ env: NAME }`, `{ file: PATH }`, \

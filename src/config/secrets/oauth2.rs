@@ -6,7 +6,7 @@ use serde::Deserialize;
 use super::reader::{Reader, Text, optional_line};
 use crate::config::error::{Fault, Position};
 use crate::config::yaml::List;
-use crate::credential::{self, Flow, Source};
+use crate::secrets::{self, Flow, Source};
 
 /// The grant is client credentials, unless `refresh_token`, `jwt_bearer` or `token_exchange` is set.
 #[derive(Deserialize, JsonSchema)]
@@ -104,7 +104,7 @@ impl OAuth2 {
         if let Some(why) = fault {
             return Err(at.fault(why));
         }
-        Ok(Source::OAuth2(Box::new(credential::OAuth2 {
+        Ok(Source::OAuth2(Box::new(secrets::OAuth2 {
             token_url: reader.optional_url(&self.token_url)?,
             revocation_url: reader.optional_url(&self.revocation_url)?,
             ca_file: reader.path(&self.ca_file)?,
@@ -121,7 +121,7 @@ impl OAuth2 {
 
 impl JwtBearer {
     fn compile(&self, reader: &mut Reader) -> Result<Flow, Fault> {
-        Ok(Flow::JwtBearer(credential::JwtBearer {
+        Ok(Flow::JwtBearer(secrets::JwtBearer {
             private_key: reader.secret(&self.private_key)?,
             key_id: optional_line(&self.key_id)?,
             issuer: optional_line(&self.issuer)?,
@@ -139,7 +139,7 @@ impl TokenExchange {
         };
         let kind = |typed| Ok::<_, Fault>(urn(optional_line(typed)?.unwrap_or("jwt".into())));
         let actor = reader.optional_secret(&self.actor_token)?;
-        Ok(Flow::TokenExchange(credential::TokenExchange {
+        Ok(Flow::TokenExchange(secrets::TokenExchange {
             subject_token: reader.secret(&self.subject_token)?,
             subject_token_type: kind(&self.subject_token_type)?,
             actor: actor.zip(Some(kind(&self.actor_token_type)?)),

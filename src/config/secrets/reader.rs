@@ -6,11 +6,11 @@ use std::path::{Path, PathBuf};
 use http::Uri;
 
 use super::Typed;
+use crate::common::target::parse_authority;
 use crate::config::error::{Fault, Position, suggest};
 use crate::config::values;
 use crate::config::yaml::{At, List};
-use crate::credential::{Endpoint, Name, Template, Token};
-use crate::target::parse_authority;
+use crate::secrets::{Endpoint, Name, Template, Token};
 
 pub type Text = At<String>;
 

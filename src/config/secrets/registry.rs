@@ -6,7 +6,7 @@ use serde::Deserialize;
 use super::reader::{Reader, Text, line, optional_line};
 use crate::config::error::{Fault, Position};
 use crate::config::yaml::List;
-use crate::credential::{self, Endpoint, Source};
+use crate::secrets::{self, Endpoint, Source};
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -33,7 +33,7 @@ impl Registry {
             (None, None) => None,
             _ => return Err(at.fault("`username` and `password` go together")),
         };
-        Ok(Source::Registry(credential::Registry {
+        Ok(Source::Registry(secrets::Registry {
             realm: Endpoint {
                 url: reader.url(&self.realm)?,
                 ca_file: reader.path(&self.ca_file)?,

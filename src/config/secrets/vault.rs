@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::reader::{self, Reader, Text, line, optional, optional_line};
 use crate::config::error::{Fault, Position};
 use crate::config::yaml::{At, Map};
-use crate::credential::{Datum, Source, Token, VaultLogin, VaultMethod, VaultPath, VaultSettings};
+use crate::secrets::{Datum, Source, Token, VaultLogin, VaultMethod, VaultPath, VaultSettings};
 
 const POD_TOKEN: &str = "/var/run/secrets/kubernetes.io/serviceaccount/token";
 

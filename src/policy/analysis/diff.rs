@@ -17,10 +17,10 @@ use super::outcome::{Level, Outcome};
 use super::settings::{Pair, Reason, is_looser, maybe};
 use super::table::{self, BODY, Case, Hit, Line};
 use super::{Budget, GaveUp, SameSecret};
+use crate::common::sandbox::Params;
+use crate::common::target::Origin;
 use crate::policy::view::View;
 use crate::policy::{Auth, Kind, Policy};
-use crate::sandbox::Params;
-use crate::target::Origin;
 
 const STEPS: usize = 100_000_000;
 /// Every combination of up to this many unknowns is tried.

@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeSet, HashSet};
 
+use crate::common::sandbox::{ANONYMOUS, Params};
+use crate::common::target::{Host, Origin, Scheme};
 use crate::policy::view::View;
 use crate::policy::{Caller, Policy};
-use crate::sandbox::{ANONYMOUS, Params};
-use crate::target::{Host, Origin, Scheme};
 
 /// A name matters by itself, by its parent and by its nearest listed ancestor. So each listed name
 /// stands for itself, and one and two unlisted labels under it stand for all others.

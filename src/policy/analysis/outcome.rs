@@ -5,11 +5,11 @@ use std::sync::Arc;
 use http::{HeaderMap, Method};
 
 use super::table::{Case, Hit};
-use crate::inspect::Body;
+use crate::common::limit::Limit;
+use crate::common::target::{Origin, Target};
 use crate::policy::view::View;
 use crate::policy::{Admission, Auth, Decision, Kind, Permit, Service};
-use crate::quota::Limit;
-use crate::target::{Origin, Target};
+use crate::protocols::Body;
 
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
 pub enum Level {

@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use super::SameSecret;
 use super::outcome::{Level, Outcome};
-use crate::inspect::leak::Mode;
+use crate::common::limit::Limit;
+use crate::net::upstream;
 use crate::policy::screen;
 use crate::policy::{Auth, Credential, Identify, Policy, Role, Service, Settings, Strip};
-use crate::quota::Limit;
-use crate::upstream;
+use crate::scan::leak::Mode;
 
 #[derive(Clone, Copy)]
 pub struct Pair<'a> {

@@ -8,12 +8,12 @@ use http::Method;
 
 use super::paths::{self, Pattern};
 use super::{Budget, GaveUp};
+use crate::common::limit::Limit;
+use crate::common::sandbox::Params;
 use crate::policy::glob::{GLOBSTAR, PARAM, STAR};
 use crate::policy::{
     Effect, Excuse, Fields, Grant, Kind, Limited, Match, Policy, RequestPattern, Rule, params,
 };
-use crate::quota::Limit;
-use crate::sandbox::Params;
 
 /// Starts the name of a condition on the body.
 pub const BODY: &str = "body ";

@@ -5,10 +5,10 @@ use http::{HeaderMap, Method};
 use super::outcome::{Level, Outcome};
 use super::settings::Pair;
 use super::{diff, idle_rules, origins};
+use crate::common::target::Target;
 use crate::config::Source;
 use crate::policy::view::View;
 use crate::policy::{Auth, Decision, Place, Policy};
-use crate::target::Target;
 
 fn load(yaml: &str) -> Policy {
     let file = tempfile::NamedTempFile::new().unwrap();

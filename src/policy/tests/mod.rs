@@ -10,8 +10,8 @@ mod roles;
 mod verdicts;
 
 use super::*;
+use crate::common::sandbox::Params;
 use crate::config::{Source, Trial};
-use crate::sandbox::Params;
 
 fn policy(yaml: &str) -> Policy {
     let file = tempfile::NamedTempFile::new().unwrap();

@@ -1,7 +1,7 @@
 //! What is said about a refusal afterwards: whether it is quiet, and which rule would allow it.
 
 use super::*;
-use crate::inspect::BODY_LIMIT;
+use crate::common::body::BODY_LIMIT;
 
 /// `request` is `METHOD URL`, with any body after ` << `.
 fn refused<T>(

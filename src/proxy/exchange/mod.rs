@@ -22,17 +22,18 @@ use super::peer::Peer;
 use super::share::{Buffers, Charge};
 use super::visitor::Visitor;
 use super::{Gateway, Snapshot};
-use crate::audit::{Id, Verdict};
-use crate::count::Place;
-use crate::limit::{End, Ticket};
-use crate::mask;
-use crate::message::{BoxError, is_bodiless};
+use crate::access::limits::{End, Ticket};
+use crate::common::body::BoxError;
+use crate::common::message::is_bodiless;
+use crate::common::refusal::Refusal;
+use crate::common::runtime::capacity::Place;
+use crate::common::sandbox::Sandbox;
+use crate::common::target::{Host, Target};
+use crate::net::stream::BufferSize;
+use crate::net::upstream::{Failure, Sender};
 use crate::policy::{Auth, Permit, Service};
-use crate::refusal::Refusal;
-use crate::sandbox::Sandbox;
-use crate::stream::BufferSize;
-use crate::target::{Host, Target};
-use crate::upstream::{Failure, Sender};
+use crate::scan::mask;
+use crate::telemetry::audit::{Id, Verdict};
 
 pub struct Exchange {
     pub id: Id,
@@ -312,7 +313,7 @@ impl Exchange {
             let snapshot = self.gateway.snapshot.load();
             tracing::warn!(
                 "{}",
-                crate::text::printable(&snapshot.all_secrets.text(&text))
+                crate::common::text::printable(&snapshot.all_secrets.text(&text))
             );
         }
     }

@@ -3,11 +3,11 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::{Cut, Exchange, Subject};
-use crate::audit;
-use crate::limit::End;
+use crate::access::limits::End;
+use crate::common::refusal::Refusal;
 use crate::proxy::Snapshot;
 use crate::proxy::report::{self, Asked, Decision, Who};
-use crate::refusal::Refusal;
+use crate::telemetry::audit;
 
 impl Exchange {
     pub fn record(&self, snapshot: &Snapshot) -> audit::Commit {

@@ -5,11 +5,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use super::{Cut, Exchange, Subject};
-use crate::inspect::leak::Mode;
+use crate::common::refusal::Refusal;
+use crate::net::upstream::Timeouts;
 use crate::policy::{self, Admission, Policy, Service};
 use crate::proxy::Snapshot;
-use crate::refusal::Refusal;
-use crate::upstream::Timeouts;
+use crate::scan::leak::Mode;
 
 impl Exchange {
     /// Whether the exchange may go on at this very moment, without waiting for the watchdog.

@@ -9,10 +9,10 @@ use http::HeaderMap;
 use tokio::time::{Sleep, sleep};
 
 use super::frames::{Frames, HeaderBlock};
+use crate::common::refusal::Refusal;
 use crate::proxy::client::Client;
 use crate::proxy::share::{Charge, FIELD_OVERHEAD, Memory};
 use crate::proxy::upload_window::UploadWindow;
-use crate::refusal::Refusal;
 
 /// Compressed headers say nothing of their size, so a block counts as much as one may take.
 const HEADER_BLOCK: usize = 256 * 1024;

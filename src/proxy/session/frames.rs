@@ -8,7 +8,7 @@ use std::task::{Context, Poll, ready};
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use crate::stream::Stream;
+use crate::net::stream::Stream;
 
 const PREFACE: usize = 24;
 const FRAME_HEADER: usize = 9;

@@ -20,12 +20,11 @@ use super::client::Client;
 use super::connect::Handoff;
 use super::report::{self, Asked, Who};
 use super::scope::Scope;
-use crate::audit::Id;
-use crate::message::BoxError;
-use crate::rare::rare;
-use crate::refusal::Refusal;
-use crate::stream::Stream;
-use crate::upstream;
+use crate::common::body::BoxError;
+use crate::common::refusal::Refusal;
+use crate::common::runtime::cold::rare;
+use crate::net::stream::Stream;
+use crate::telemetry::audit::Id;
 
 const LINGER_QUIET: Duration = Duration::from_millis(500);
 const LINGER: Duration = Duration::from_secs(10);
@@ -55,14 +54,14 @@ async fn record(client: &Client, scope: &Scope, refusal: &Refusal) -> Id {
 }
 
 /// No body costs no allocation.
-fn boxed<B>(body: B) -> upstream::Body
+fn boxed<B>(body: B) -> crate::common::body::Body
 where
     B: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
 {
     if body.is_end_stream() {
-        upstream::Body::default()
+        crate::common::body::Body::default()
     } else {
-        upstream::Body::new(body.map_err(Into::into))
+        crate::common::body::Body::new(body.map_err(Into::into))
     }
 }
 

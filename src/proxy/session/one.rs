@@ -9,15 +9,15 @@ use std::task::{Context, Poll};
 use http::{Method, Request, Version};
 
 use super::{Stage, boxed, close, record};
-use crate::http1::{Body, Error, Server};
+use crate::common::refusal::Refusal;
+use crate::common::runtime::cold::rare;
+use crate::net::http1::{Body, Error, Server};
+use crate::net::stream::Stream;
 use crate::proxy::client::Client;
 use crate::proxy::connect::{self, Handoff};
 use crate::proxy::scope::Scope;
 use crate::proxy::share::{Charge, Memory};
 use crate::proxy::{answer, hop, pipeline};
-use crate::rare::rare;
-use crate::refusal::Refusal;
-use crate::stream::Stream;
 
 /// Unfinished headers under this size are covered by the cap on connections.
 const SMALL_HEAD: usize = 4096;

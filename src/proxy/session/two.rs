@@ -17,15 +17,15 @@ use parking_lot::Mutex;
 use super::caps::{self, Caps, STREAM_OVERHEAD};
 use super::frames::{Frames, Watched};
 use super::{LINGER, Stage, boxed, linger, record};
+use crate::common::refusal::Refusal;
+use crate::common::runtime::cold::rare;
+use crate::net::stream::{BATCH, Stream};
 use crate::proxy::body::Content;
 use crate::proxy::client::Client;
 use crate::proxy::scope::Scope;
 use crate::proxy::share::Memory;
 use crate::proxy::upload_window::UploadWindow;
 use crate::proxy::{hop, pipeline};
-use crate::rare::rare;
-use crate::refusal::Refusal;
-use crate::stream::{BATCH, Stream};
 
 const MAX_STREAMS: u32 = 256;
 

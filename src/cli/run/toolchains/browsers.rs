@@ -5,8 +5,8 @@ use std::path::Path;
 use rustls::pki_types::CertificateDer;
 
 use super::file;
-use crate::jail::{Additions, OWN_FOLDER, Placement};
-use crate::tls::{self, nss};
+use crate::net::tls::{self, nss};
+use crate::sandbox::{Additions, OWN_FOLDER, Placement};
 
 /// Under home: where Chromium has always looked, and where it looks now if that one is absent.
 const NSS_FOLDERS: [&str; 2] = [".pki/nssdb", ".local/share/pki/nssdb"];

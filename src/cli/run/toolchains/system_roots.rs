@@ -8,8 +8,8 @@ use anyhow::Context;
 use rustls::pki_types::CertificateDer;
 
 use super::file;
-use crate::jail::{Additions, Placement};
-use crate::tls;
+use crate::net::tls;
+use crate::sandbox::{Additions, Placement};
 
 const BUNDLES: &[&str] = &[
     // Debian, Ubuntu, Arch and Alpine

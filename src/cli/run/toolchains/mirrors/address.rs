@@ -4,8 +4,8 @@ use http::HeaderMap;
 use percent_encoding::percent_decode_str;
 
 use super::{Mirrors, joined};
+use crate::common::target::{Host, Origin, Scheme, Target, parse_authority};
 use crate::policy::{HostPattern, Names};
-use crate::target::{Host, Origin, Scheme, Target, parse_authority};
 
 /// In the name of a variable that holds a credential, in upper case.
 const CREDENTIAL_NAMES: &[&str] = &["TOKEN", "SECRET", "PASS", "KEY", "AUTH", "CREDENTIAL"];

@@ -22,10 +22,10 @@ use std::path::{Path, PathBuf};
 use super::{Plan, file};
 use crate::app::App;
 use crate::cli::logging::announce;
-use crate::jail::files::View;
-use crate::jail::{Additions, Placement};
+use crate::common::text::{self, printable};
 use crate::policy::{HostMap, HostPattern};
-use crate::text::{self, printable};
+use crate::sandbox::files::View;
+use crate::sandbox::{Additions, Placement};
 use expand::Syntax;
 
 const FILE_LIMIT: u64 = 1 << 20;

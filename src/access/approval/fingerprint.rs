@@ -1,0 +1,307 @@
+//! What makes two requests the same request. Everything counts but what is named here, which
+//! clients change on each retry.
+
+use aws_lc_rs::digest::{Context, SHA256};
+use http::header::{AUTHORIZATION, CONTENT_TYPE};
+use http::{HeaderMap, HeaderName};
+use serde::Deserialize;
+use serde_json::value::RawValue;
+
+use super::Request;
+use crate::common::target::Target;
+use crate::policy::{Policy, Question};
+
+#[rustfmt::skip]
+const INCIDENTAL_HEADERS: &[&str] = &[
+    // The connection and the framing.
+    "host", "te", "content-length", "accept-encoding", "user-agent", "sec-websocket-key",
+    "grpc-timeout",
+    // Retries.
+    "idempotency-key", "x-idempotency-key", "amz-sdk-invocation-id", "amz-sdk-request",
+    "x-stripe-client-telemetry", "x-stainless-retry-count",
+    // Dates and signatures.
+    "date", "x-amz-date", "x-ms-date", "signature", "signature-input",
+    // Traces.
+    "traceparent", "tracestate", "baggage", "b3", "x-b3-traceid", "x-b3-spanid",
+    "x-b3-parentspanid", "x-b3-sampled", "sentry-trace", "x-datadog-trace-id",
+    "x-datadog-parent-id", "x-datadog-tags", "x-datadog-sampling-priority", "x-request-id",
+    "x-correlation-id", "x-amzn-trace-id", "x-cloud-trace-context", "x-ms-client-request-id",
+];
+const INCIDENTAL_PARAMETERS: [&str; 2] = ["X-Amz-Date=", "X-Amz-Signature="];
+/// A shorter boundary could be chosen to match, and so to hide, a part's own text.
+const MIN_BOUNDARY: usize = 8;
+const MAX_ID: usize = 128;
+
+/// Length-prefixed fields, so that no two lists of them give the same bytes.
+struct Hasher(Context);
+
+impl Hasher {
+    fn new() -> Self {
+        Self(Context::new(&SHA256))
+    }
+
+    fn add(&mut self, field: impl AsRef<[u8]>) {
+        self.0.update(&field.as_ref().len().to_be_bytes());
+        self.0.update(field.as_ref());
+    }
+
+    fn finish(self) -> String {
+        hex::encode(self.0.finish())
+    }
+}
+
+/// Names the rule that asks: by its pattern too, since an edit can give its name to another rule.
+/// Under `unmatched: ask`, each origin is a rule of its own.
+pub fn scope(policy: &Policy, question: &Question, target: &Target) -> String {
+    let mut hasher = Hasher::new();
+    match policy
+        .rules()
+        .iter()
+        .find(|rule| Some(&rule.name) == question.rule())
+    {
+        Some(rule) => [&*rule.name, rule.request.as_str()]
+            .iter()
+            .for_each(|field| hasher.add(field)),
+        None => hasher.add(target.origin().to_string()),
+    }
+    let credential = question
+        .service()
+        .and_then(|service| service.credential.as_ref());
+    hasher.add(credential.map_or("", |credential| &credential.secret));
+    hasher.finish()
+}
+
+pub fn of(request: &Request<'_>, scope: &str) -> String {
+    digest(
+        &request.sandbox.id,
+        scope,
+        request.target,
+        request.headers,
+        request.body,
+    )
+}
+
+fn digest(
+    sandbox_id: &str,
+    scope: &str,
+    target: &Target,
+    headers: &HeaderMap,
+    body: &[u8],
+) -> String {
+    let mut hasher = Hasher::new();
+    let is_meant = |pair: &&str| {
+        !INCIDENTAL_PARAMETERS
+            .iter()
+            .any(|name| pair.starts_with(name))
+    };
+    let query: Vec<_> = target
+        .query()
+        .unwrap_or_default()
+        .split('&')
+        .filter(is_meant)
+        .collect();
+    for field in [
+        sandbox_id,
+        scope,
+        target.method().as_str(),
+        &target.origin().to_string(),
+        target.path(),
+        &query.join("&"),
+    ] {
+        hasher.add(field);
+    }
+    let multipart = boundary(headers).and_then(|boundary| Some((boundary, parts(body, boundary)?)));
+    let mut fields: Vec<_> = headers
+        .iter()
+        .filter(|(name, _)| bears_on_meaning(name))
+        .collect();
+    // Stable, so that a repeated name keeps the order of its values.
+    fields.sort_by_key(|(name, _)| name.as_str());
+    hasher.add(fields.len().to_be_bytes());
+    for (name, value) in fields {
+        hasher.add(name);
+        match (value.to_str(), &multipart) {
+            (Ok(text), Some((boundary, _))) if name == CONTENT_TYPE => {
+                hasher.add(text.replace(boundary, ""))
+            }
+            // Of a SigV4 header, only whose key it is.
+            (Ok(text), _) if name == AUTHORIZATION && text.starts_with("AWS4-") => {
+                hasher.add(text.split('/').next().unwrap_or(text))
+            }
+            _ => hasher.add(value),
+        }
+    }
+    let pieces = multipart.map_or_else(|| around_ids(body), |(_, parts)| parts);
+    pieces.into_iter().for_each(|piece| hasher.add(piece));
+    hasher.finish()
+}
+
+pub fn bears_on_meaning(name: &HeaderName) -> bool {
+    !INCIDENTAL_HEADERS.contains(&name.as_str())
+}
+
+fn boundary(headers: &HeaderMap) -> Option<&str> {
+    let kind = headers
+        .get(CONTENT_TYPE)?
+        .to_str()
+        .ok()?
+        .strip_prefix("multipart/")?;
+    let boundary = kind
+        .split(';')
+        .find_map(|parameter| parameter.trim().strip_prefix("boundary="))?
+        .trim_matches('"');
+    (boundary.len() >= MIN_BOUNDARY && kind.matches(boundary).count() == 1).then_some(boundary)
+}
+
+/// The bytes between delimiters. `None` if the boundary also stands where it is not one.
+fn parts<'a>(body: &'a [u8], boundary: &str) -> Option<Vec<&'a [u8]>> {
+    let mut parts = Vec::new();
+    let mut start = 0;
+    for at in memchr::memmem::find_iter(body, boundary) {
+        let (before, after) = (body.get(start..at)?, body.get(at + boundary.len()..)?);
+        let opens_line = before.ends_with(b"\r\n--") || (start == 0 && before == b"--");
+        if !opens_line || !(after.starts_with(b"\r\n") || after.starts_with(b"--")) {
+            return None;
+        }
+        parts.push(before);
+        start = at + boundary.len();
+    }
+    parts.push(body.get(start..)?);
+    Some(parts)
+}
+
+/// The body less a JSON-RPC call's id and progress token; every other byte is kept as it is.
+fn around_ids(body: &[u8]) -> Vec<&[u8]> {
+    #[derive(Deserialize)]
+    struct Call<'a> {
+        #[serde(rename = "jsonrpc")]
+        _version: &'a str,
+        #[serde(borrow)]
+        id: Option<&'a RawValue>,
+        #[serde(borrow)]
+        params: Option<&'a RawValue>,
+    }
+    #[derive(Deserialize)]
+    struct Params<'a> {
+        #[serde(borrow, rename = "_meta")]
+        meta: Meta<'a>,
+    }
+    #[derive(Deserialize)]
+    struct Meta<'a> {
+        #[serde(borrow, rename = "progressToken")]
+        token: &'a RawValue,
+    }
+    // serde would also fill a struct from an array, by position.
+    fn object<'a, T: Deserialize<'a>>(value: &'a RawValue) -> Option<T> {
+        value
+            .get()
+            .starts_with('{')
+            .then(|| serde_json::from_str(value.get()).ok())?
+    }
+
+    let messages = serde_json::from_slice::<Vec<&RawValue>>(body);
+    let messages = messages
+        .or_else(|_| serde_json::from_slice(body).map(|one| vec![one]))
+        .unwrap_or_default();
+    let mut ids: Vec<_> = (messages.into_iter().filter_map(object::<Call>))
+        .flat_map(|call| {
+            [
+                call.id,
+                call.params
+                    .and_then(object::<Params>)
+                    .map(|params| params.meta.token),
+            ]
+        })
+        .flatten()
+        .map(RawValue::get)
+        .filter(|id| id.len() <= MAX_ID && !id.starts_with(['{', '[']))
+        .collect();
+    ids.sort_by_key(|id| id.as_ptr());
+    let mut pieces = Vec::new();
+    let mut start = 0;
+    for id in ids {
+        let at = id.as_ptr().addr() - body.as_ptr().addr();
+        pieces.extend(body.get(start..at));
+        start = at + id.len();
+    }
+    pieces.extend(body.get(start..));
+    pieces
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn print(url: &str, headers: &[(&str, &str)], body: &str) -> String {
+        let headers = headers
+            .iter()
+            .map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap()))
+            .collect();
+        let target = Target::from_url("POST", url, &headers).unwrap();
+        digest("box", "scope", &target, &headers, body.as_bytes())
+    }
+
+    fn of_body(body: &str) -> String {
+        print("https://a.test/", &[], body)
+    }
+
+    #[test]
+    fn retry_noise_does_not_count_and_all_else_does() {
+        let with = |headers: &[(&str, &str)]| print("https://a.test/pay?to=a", headers, "1");
+        let plain = with(&[]);
+        assert_eq!(
+            plain,
+            with(&[
+                ("idempotency-key", "2"),
+                ("traceparent", "x"),
+                ("x-stainless-retry-count", "1")
+            ])
+        );
+        assert_ne!(plain, with(&[("stripe-account", "other")]));
+        assert_ne!(plain, print("https://a.test/pay?to=b", &[], "1"));
+        assert_ne!(plain, print("https://a.test/pay?to=a", &[], "2"));
+        let signed = |key, signature| {
+            with(&[(
+                "authorization",
+                &format!("AWS4-HMAC-SHA256 Credential={key}/2026, Signature={signature}"),
+            )])
+        };
+        assert_eq!(signed("A", 1), signed("A", 2));
+        assert_ne!(signed("A", 1), signed("B", 1));
+    }
+
+    #[test]
+    fn only_a_json_rpc_calls_own_ids_do_not_count() {
+        let call = |id: &str, argument| {
+            format!(
+                r#"{{"jsonrpc":"2.0","params":{{"id":{argument},"_meta":{{"progressToken":{id}}}}},"id":{id}}}"#
+            )
+        };
+        assert_eq!(of_body(&call("1", 5)), of_body(&call("\"two\"", 5)));
+        assert_eq!(
+            of_body(&format!("[{}]", call("1", 5))),
+            of_body(&format!("[{}]", call("2", 5)))
+        );
+        assert_ne!(of_body(&call("1", 5)), of_body(&call("1", 6)));
+        assert_ne!(of_body(r#"{"id":1}"#), of_body(r#"{"id":2}"#));
+        assert_ne!(
+            of_body(r#"[["2.0",1,null]]"#),
+            of_body(r#"[["2.0",2,null]]"#)
+        );
+    }
+
+    #[test]
+    fn a_boundary_does_not_count_and_cannot_hide_content() {
+        let form = |boundary: &str, value: &str| {
+            let kind = format!("multipart/form-data; boundary={boundary}");
+            print(
+                "https://a.test/",
+                &[("content-type", &kind)],
+                &format!("--{boundary}\r\n\r\n{value}\r\n--{boundary}--\r\n"),
+            )
+        };
+        assert_eq!(form("aaaaaaaa", "1"), form("bbbbbbbbbb", "1"));
+        assert_ne!(form("aaaaaaaa", "1"), form("aaaaaaaa", "2"));
+        assert_ne!(form("00000001", "00000001"), form("99999999", "99999999"));
+    }
+}

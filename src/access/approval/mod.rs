@@ -1,0 +1,312 @@
+//! Holds a request until a person decides.
+//!
+//! An approval is a record in the store under the request's fingerprint, so copies and retries meet
+//! the same one on any replica, and using it is a compare-and-swap that only one of them wins.
+
+mod consent;
+mod decide;
+mod fingerprint;
+mod held;
+mod record;
+mod view;
+mod webhook;
+
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, SystemTime};
+
+use http::HeaderMap;
+use prometheus::{IntCounterVec, IntGauge, Opts};
+use serde_json::json;
+use tokio::sync::{Mutex, Notify};
+use tokio::time::{Instant, timeout_at};
+use tokio_util::sync::CancellationToken;
+
+pub use consent::Consent;
+pub use decide::{Answer, Error};
+pub use record::{Approval, Shown};
+pub use webhook::Hook;
+
+use crate::common::refusal::Refusal;
+use crate::common::sandbox::Sandbox;
+use crate::common::target::Target;
+use crate::policy::{Policy, Question};
+use crate::scan::mask::Masker;
+use crate::store::{Entry, Merge, Store};
+use crate::telemetry::audit;
+use crate::telemetry::metrics::Metrics;
+use fingerprint::scope;
+use record::{APPROVALS, GRANTS, Grant, State, VIEWS};
+
+const MAX_WAITING: usize = 500;
+const MAX_WAITING_PER_SANDBOX: usize = 20;
+/// How often a held request looks for a decision that was made through another process.
+const POLL: Duration = Duration::from_millis(250);
+
+pub struct Approvals {
+    store: Store,
+    audit: audit::Log,
+    /// Makes counting and adding one step, so that the caps hold.
+    adding: Mutex<()>,
+    held: held::Held,
+    decided: Notify,
+    draining: CancellationToken,
+    waiting: IntGauge,
+    events: IntCounterVec,
+}
+
+pub struct Request<'a> {
+    pub sandbox: &'a Sandbox,
+    pub policy: &'a Policy,
+    pub question: &'a Question,
+    pub target: &'a Target,
+    /// The path holds something that no log or webhook may.
+    pub hides_path: bool,
+    pub headers: &'a HeaderMap,
+    pub body: &'a [u8],
+    /// Hides the gateway's secrets from whoever reads the request.
+    pub masker: &'a Masker,
+}
+
+impl Approvals {
+    pub fn new(store: Store, audit: audit::Log, metrics: &Metrics) -> prometheus::Result<Self> {
+        let events = Opts::new(
+            "keystile_approvals_total",
+            "Steps in the life of approvals.",
+        );
+        Ok(Self {
+            store,
+            audit,
+            adding: Mutex::default(),
+            held: held::Held::default(),
+            decided: Notify::new(),
+            draining: CancellationToken::new(),
+            waiting: metrics.register(IntGauge::new(
+                "keystile_approvals_waiting",
+                "Requests that wait for a decision.",
+            ))?,
+            events: metrics.register(IntCounterVec::new(events, &["action"]))?,
+        })
+    }
+
+    /// Waits for a decision until the policy's `hold` is over. `waits_for` gets the approval's id,
+    /// and `announce` is called if the question is a new one.
+    ///
+    /// Dropping the future, as when the client leaves, uses nothing up.
+    pub async fn hold(
+        self: &Arc<Self>,
+        request: &Request<'_>,
+        waits_for: &OnceLock<Arc<str>>,
+        announce: impl Fn(&Approval),
+    ) -> Result<Consent, Refusal> {
+        let deadline = Instant::now() + request.policy.approvals().hold;
+        let scope = scope(request.policy, request.question, request.target);
+        let key = fingerprint::of(request, &scope);
+        let grant_key = record::grant_key(&request.sandbox.id, &scope);
+        let seat = self.held.seat(&request.sandbox.id);
+        loop {
+            let decided = self.decided.notified();
+            let entry = self.store.get::<Approval>(APPROVALS, &key).await?;
+            if let Some(Entry { value, .. }) = &entry
+                && value.state == State::Rejected
+            {
+                return Err(value.rejection());
+            }
+            // A rule asks about whatever it might match, but a person has granted only the plain case.
+            if request.question.is_plain()
+                && request.target.readings().nth(1).is_none()
+                && let Some(grant) = self.store.get::<Grant>(GRANTS, &grant_key).await?
+            {
+                // Whatever waited under the rule is answered by the grant too.
+                if let Some(entry) = entry.filter(|entry| entry.value.state != State::Used) {
+                    self.consume(entry).await?;
+                }
+                return Ok(Consent::granted(&grant.value.approval, scope));
+            }
+            let id = match entry {
+                Some(entry) if entry.value.state == State::Approved => {
+                    if let Some(consent) = Consent::take(self, entry).await? {
+                        return Ok(consent);
+                    }
+                    continue;
+                }
+                Some(entry) if entry.value.is_overdue() => {
+                    self.expire(entry).await?;
+                    continue;
+                }
+                Some(entry) if entry.value.state == State::Pending => entry.value.id,
+                used => {
+                    let revision = used.map(|entry| entry.revision);
+                    self.add(request, &key, &scope, revision)
+                        .await?
+                        .inspect(&announce);
+                    continue;
+                }
+            };
+            waits_for.get_or_init(|| id.as_str().into());
+            if seat.is_none() || Instant::now() >= deadline || self.draining.is_cancelled() {
+                return Err(Refusal::ApprovalPending(id.into()));
+            }
+            if !request.sandbox.is_live() {
+                return Err(Refusal::Unauthenticated("its sandbox has ended".into()));
+            }
+            let _ = timeout_at(deadline.min(Instant::now() + POLL), decided).await;
+        }
+    }
+
+    /// Undoes the use of an approval whose request did not go out after all.
+    async fn give_back(&self, key: &str, id: &str) {
+        if let Ok(Some(entry)) = self.store.get::<Approval>(APPROVALS, key).await
+            && entry.value.state == State::Used
+            && entry.value.id == id
+            && entry.value.granted_until.is_none()
+        {
+            let _ = self
+                .change(entry, "returned", |approval| {
+                    approval.state = State::Approved
+                })
+                .await;
+        }
+    }
+
+    /// Tells held clients to retry, which another replica can serve.
+    pub fn drain(&self) {
+        self.draining.cancel();
+        self.decided.notify_waiters();
+    }
+
+    /// `None` if a copy of the request got there first.
+    async fn add(
+        &self,
+        request: &Request<'_>,
+        key: &str,
+        scope: &str,
+        revision: Option<u64>,
+    ) -> Result<Option<Approval>, Refusal> {
+        let _adding = self.adding.lock().await;
+        let waiting = self.pending().await?;
+        if waiting.iter().any(|entry| entry.key == key) {
+            return Ok(None);
+        }
+        let own = waiting
+            .iter()
+            .filter(|entry| *entry.value.sandbox_id == *request.sandbox.id)
+            .count();
+        if own >= MAX_WAITING_PER_SANDBOX || waiting.len() >= MAX_WAITING {
+            return Err(Refusal::Overloaded(
+                "too many requests already wait for approval".into(),
+            ));
+        }
+        let approval = Approval::new(request, scope);
+        let kept = Some(approval.kept_until());
+        self.store
+            .put(VIEWS, &approval.id, &view::of(request), kept)
+            .await?;
+        if !self
+            .store
+            .swap(APPROVALS, key, revision, &approval, kept)
+            .await?
+        {
+            self.store.delete(VIEWS, &approval.id).await?;
+            return Ok(None);
+        }
+        self.waiting.inc();
+        self.note("requested", &approval);
+        Ok(Some(approval))
+    }
+
+    async fn consume(&self, entry: Entry<Approval>) -> Result<bool, Refusal> {
+        self.change(entry, "used", |approval| approval.state = State::Used)
+            .await
+            .map(|changed| changed.is_some())
+    }
+
+    async fn expire(&self, entry: Entry<Approval>) -> Result<(), Refusal> {
+        let reject = |approval: &mut Approval| {
+            approval.settle(State::Rejected, None);
+            approval.reason = Some("nobody answered in time".into());
+        };
+        self.change(entry, "expired", reject).await.map(drop)
+    }
+
+    /// `None` if somebody else changed it first.
+    async fn change(
+        &self,
+        entry: Entry<Approval>,
+        action: &str,
+        change: impl FnOnce(&mut Approval),
+    ) -> Result<Option<Approval>, Refusal> {
+        let Entry {
+            key,
+            value: mut approval,
+            revision,
+            ..
+        } = entry;
+        change(&mut approval);
+        let kept = Some(approval.kept_until());
+        if !self
+            .store
+            .swap(APPROVALS, &key, Some(revision), &approval, kept)
+            .await?
+        {
+            return Ok(None);
+        }
+        self.note(action, &approval);
+        self.decided.notify_waiters();
+        // It would expire in any case.
+        let _ = self.store.delete(VIEWS, &approval.id).await;
+        Ok(Some(approval))
+    }
+
+    async fn pending(&self) -> Result<Vec<Entry<Approval>>, Refusal> {
+        let mut entries = self.store.list::<Approval>(APPROVALS).await?;
+        entries.retain(|entry| entry.value.state == State::Pending);
+        self.waiting.set(entries.len() as i64);
+        Ok(entries)
+    }
+
+    /// Rejects what nobody has answered in time, whether or not its client still asks.
+    pub async fn run(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(Duration::from_secs(2)).await;
+            for entry in self.pending().await.unwrap_or_default() {
+                if entry.value.is_overdue() {
+                    let _ = self.expire(entry).await;
+                }
+            }
+        }
+    }
+
+    fn note(&self, action: &str, approval: &Approval) {
+        self.events.with_label_values(&[action]).inc();
+        let Approval {
+            id,
+            sandbox,
+            sandbox_id,
+            role,
+            service,
+            rule,
+            method,
+            host,
+            path,
+            operator,
+            reason,
+            ..
+        } = approval;
+        let granted_until = approval.granted_until.map(rfc3339);
+        let record = json!({
+            "action": action, "approval": id, "sandbox": sandbox, "sandbox_id": sandbox_id,
+            "role": role, "service": service, "rule": rule, "method": method, "host": host,
+            "path": path, "operator": operator, "reason": reason, "granted_until": granted_until,
+        });
+        self.audit.note("approval", &record);
+    }
+}
+
+/// An answer in a store that has lost data may have been used since, so it is asked for again.
+pub fn merges() -> Vec<Merge> {
+    vec![Merge::discard(APPROVALS), Merge::discard(GRANTS)]
+}
+
+fn rfc3339(time: SystemTime) -> String {
+    humantime::format_rfc3339_seconds(time).to_string()
+}

@@ -1,0 +1,169 @@
+//! Approvals and grants as the store keeps them. A released format: add fields with defaults.
+
+use std::time::{Duration, SystemTime};
+
+use serde::{Deserialize, Serialize};
+
+use super::view::View;
+use super::{Request, rfc3339};
+use crate::common::refusal::Refusal;
+use crate::common::text;
+use crate::telemetry::audit;
+
+/// By the request's fingerprint.
+pub const APPROVALS: &str = "approval";
+/// By the approval's id, and only while it waits.
+pub const VIEWS: &str = "approval_view";
+/// By [`grant_key`].
+pub const GRANTS: &str = "approval_grant";
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Approval {
+    pub id: String,
+    pub(super) state: State,
+    pub(super) scope: String,
+    pub sandbox: String,
+    pub sandbox_id: String,
+    pub role: String,
+    pub service: Option<String>,
+    pub rule: Option<String>,
+    pub message: Option<String>,
+    pub method: String,
+    pub origin: String,
+    pub host: String,
+    /// As the audit log has it.
+    pub path: String,
+    pub created: SystemTime,
+    /// Of the question while it waits, then of the answer.
+    pub expires: SystemTime,
+    life: Duration,
+    pub operator: Option<String>,
+    pub reason: Option<String>,
+    pub granted_until: Option<SystemTime>,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    Pending,
+    Approved,
+    Rejected,
+    Used,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Grant {
+    pub approval: String,
+}
+
+pub fn grant_key(sandbox_id: &str, scope: &str) -> String {
+    format!("{scope}:{sandbox_id}")
+}
+
+/// An approval as the admin API gives it.
+#[derive(Serialize)]
+pub struct Shown {
+    pub id: String,
+    state: State,
+    sandbox: String,
+    sandbox_id: String,
+    role: String,
+    service: Option<String>,
+    rule: Option<String>,
+    message: Option<String>,
+    method: String,
+    /// With its query only where there is a `request`.
+    url: String,
+    created_at: String,
+    expires_at: String,
+    operator: Option<String>,
+    reason: Option<String>,
+    granted_until: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    request: Option<View>,
+}
+
+impl Approval {
+    pub(super) fn new(request: &Request<'_>, scope: &str) -> Self {
+        let Request {
+            sandbox,
+            question,
+            target,
+            masker,
+            ..
+        } = request;
+        let (now, life) = (SystemTime::now(), request.policy.approvals().expire);
+        Self {
+            id: format!("ap_{:012x}", fastrand::u64(..1 << 48)),
+            state: State::Pending,
+            scope: scope.into(),
+            sandbox: sandbox.name.to_string(),
+            sandbox_id: sandbox.id.to_string(),
+            role: sandbox.role.to_string(),
+            service: question.service().map(|service| service.name.to_string()),
+            rule: question.rule().map(|rule| rule.to_string()),
+            message: question.message().map(|message| message.to_string()),
+            method: text::cut(&masker.text(target.method().as_str()), 32).into(),
+            origin: masker.text(&target.origin().to_string()).into(),
+            host: masker.text(target.origin().host.as_str()).into(),
+            path: if request.hides_path {
+                "/(withheld)".into()
+            } else {
+                text::cut(&masker.text(target.path()), audit::MAX_PATH).into()
+            },
+            created: now,
+            expires: now + life,
+            life,
+            operator: None,
+            reason: None,
+            granted_until: None,
+        }
+    }
+
+    pub(super) fn is_overdue(&self) -> bool {
+        self.state == State::Pending && self.expires <= SystemTime::now()
+    }
+
+    /// An answer stands for as long as the question could have.
+    pub(super) fn settle(&mut self, state: State, operator: Option<&str>) {
+        self.state = state;
+        self.operator = operator.map(Into::into);
+        self.expires = SystemTime::now() + self.life;
+    }
+
+    /// A question outlives its time, so that it is seen to expire and does not just vanish.
+    pub(super) fn kept_until(&self) -> SystemTime {
+        match self.state {
+            State::Pending => self.expires + self.life.max(Duration::from_secs(60)),
+            State::Approved | State::Rejected => self.expires,
+            State::Used => SystemTime::now() + Duration::from_secs(60),
+        }
+    }
+
+    pub(super) fn rejection(&self) -> Refusal {
+        let reason = self.reason.as_deref().unwrap_or("no reason was given");
+        Refusal::ApprovalRejected(format!("approval {} was rejected: {reason}", self.id).into())
+    }
+
+    pub(super) fn show(self, request: Option<View>) -> Shown {
+        let target = request.as_ref().map_or(&self.path, |view| &view.target);
+        Shown {
+            url: format!("{}{target}", self.origin),
+            id: self.id,
+            state: self.state,
+            sandbox: self.sandbox,
+            sandbox_id: self.sandbox_id,
+            role: self.role,
+            service: self.service,
+            rule: self.rule,
+            message: self.message,
+            method: self.method,
+            created_at: rfc3339(self.created),
+            expires_at: rfc3339(self.expires),
+            operator: self.operator,
+            reason: self.reason,
+            granted_until: self.granted_until.map(rfc3339),
+            request,
+        }
+    }
+}

@@ -1,0 +1,126 @@
+//! A held request as a person reads it.
+
+use http::header::CONTENT_TYPE;
+use serde::{Deserialize, Serialize};
+
+use super::Request;
+use super::fingerprint::bears_on_meaning;
+use crate::common::text;
+use crate::protocols;
+
+const MAX_SHOWN: usize = 64 * 1024;
+/// Bodies past this are not decoded or laid out, since most of the result would be cut.
+const MAX_DECODED: usize = 1024 * 1024;
+const MAX_DEPTH: usize = 32;
+
+#[derive(Serialize, Deserialize)]
+pub struct View {
+    /// Path and query.
+    pub target: String,
+    /// Those that the approval covers.
+    headers: Vec<(String, String)>,
+    body: String,
+    body_bytes: usize,
+    /// The approval covers more than `body` shows.
+    body_cut: bool,
+}
+
+pub fn of(request: &Request<'_>) -> View {
+    let Request {
+        headers,
+        body,
+        masker,
+        ..
+    } = *request;
+    let shown = |bytes: &[u8]| masker.text(&String::from_utf8_lossy(bytes)).into_owned();
+    let header = |(name, value): (&http::HeaderName, &http::HeaderValue)| match name.as_str() {
+        "authorization" | "cookie" => (name.to_string(), "(hidden)".into()),
+        _ => (shown(name.as_ref()), shown(value.as_bytes())),
+    };
+    let inspected = protocols::Body::new(headers, body, MAX_DECODED);
+    let decoded = inspected.content().unwrap_or(body);
+    let start = decoded.get(..MAX_DECODED).unwrap_or(decoded);
+    let is_form = (headers.get(CONTENT_TYPE)).is_some_and(|kind| {
+        kind.as_bytes()
+            .starts_with(b"application/x-www-form-urlencoded")
+    });
+    let readable = if is_form {
+        let line = |(name, value)| {
+            format!(
+                "{} = {}\n",
+                text::printable(&format!("{name}")),
+                text::printable(&format!("{value}"))
+            )
+        };
+        form_urlencoded::parse(start)
+            .map(line)
+            .collect::<String>()
+            .into_bytes()
+    } else if serde_json::from_slice::<serde::de::IgnoredAny>(start).is_ok() {
+        indent(start)
+    } else {
+        start.to_vec()
+    };
+    let readable = shown(&readable);
+    View {
+        target: shown(request.target.path_and_query().as_str().as_bytes()),
+        headers: headers
+            .iter()
+            .filter(|(name, _)| bears_on_meaning(name))
+            .map(header)
+            .collect(),
+        body: text::cut(&readable, MAX_SHOWN).into(),
+        body_bytes: body.len(),
+        body_cut: readable.len() > MAX_SHOWN || start.len() < decoded.len(),
+    }
+}
+
+/// Lays out valid JSON by its white space alone. Parsing and printing it again would drop a
+/// repeated key and round a number, and so show something other than what is sent.
+fn indent(json: &[u8]) -> Vec<u8> {
+    let mut out = Vec::new();
+    let (mut depth, mut in_string, mut escaped) = (0_usize, false, false);
+    let new_line = |out: &mut Vec<u8>, depth: usize| {
+        out.push(b'\n');
+        out.resize(out.len() + 2 * depth.min(MAX_DEPTH), b' ');
+    };
+    for &byte in json {
+        match byte {
+            _ if in_string => {
+                out.push(byte);
+                in_string = escaped || byte != b'"';
+                escaped = !escaped && byte == b'\\';
+            }
+            b'{' | b'[' | b',' => {
+                out.push(byte);
+                depth += usize::from(byte != b',');
+                new_line(&mut out, depth);
+            }
+            b'}' | b']' => {
+                depth = depth.saturating_sub(1);
+                new_line(&mut out, depth);
+                out.push(byte);
+            }
+            b':' => out.extend(b": "),
+            _ if byte.is_ascii_whitespace() => {}
+            _ => {
+                out.push(byte);
+                in_string = byte == b'"';
+            }
+        }
+        if out.len() > 2 * MAX_SHOWN {
+            break;
+        }
+    }
+    out
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn json_is_laid_out_and_nothing_else_changes() {
+        let shown = super::indent(br#"{"a" : 1.10,"a":["x\", {y\\"]}"#);
+        let expected = "{\n  \"a\": 1.10,\n  \"a\": [\n    \"x\\\", {y\\\\\"\n  ]\n}";
+        assert_eq!(String::from_utf8(shown).unwrap(), expected);
+    }
+}

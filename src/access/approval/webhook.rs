@@ -1,0 +1,126 @@
+//! Announces a new question to a webhook. The message has no query, header or body of the request.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use anyhow::{Context, ensure};
+use aws_lc_rs::hmac;
+use http::header::CONTENT_TYPE;
+use http::{Request, Uri};
+use serde_json::{Value, json};
+
+use super::{Approval, rfc3339};
+use crate::common::secret::Secret;
+use crate::common::text::printable;
+use crate::net::upstream::{Api, Dialer};
+use crate::policy::{Webhook, WebhookFormat};
+
+const RETRIES: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(5)];
+
+/// The policy's webhook, with its secrets read.
+pub struct Hook<'a> {
+    pub settings: &'a Webhook,
+    pub url: Secret,
+    pub key: Option<Secret>,
+    pub dialer: &'a Arc<Dialer>,
+}
+
+impl Hook<'_> {
+    pub async fn announce(&self, approval: &Approval) -> anyhow::Result<()> {
+        let body = match self.settings.format {
+            WebhookFormat::Plain => plain(approval),
+            WebhookFormat::Slack => slack(approval),
+        };
+        let body = body.to_string();
+        for pause in RETRIES {
+            if self.post(&body).await.is_ok() {
+                return Ok(());
+            }
+            tokio::time::sleep(pause).await;
+        }
+        self.post(&body).await
+    }
+
+    #[expect(
+        clippy::disallowed_methods,
+        reason = "to call the webhook and sign for it"
+    )]
+    async fn post(&self, body: &str) -> anyhow::Result<()> {
+        let url: Uri = self
+            .url
+            .expose()
+            .parse()
+            .ok()
+            .context("its secret is not a URL")?;
+        let api = Api::new(self.dialer.clone(), &url, self.settings.roots.clone())?;
+        let mut request = Request::post(url).header(CONTENT_TYPE, "application/json");
+        if let Some(key) = &self.key {
+            // The time is signed too, so that a receiver can refuse a replay.
+            let time = SystemTime::now().duration_since(UNIX_EPOCH)?.as_secs();
+            let key = hmac::Key::new(hmac::HMAC_SHA256, key.expose().as_bytes());
+            let tag = hex::encode(hmac::sign(&key, format!("{time}.{body}").as_bytes()));
+            request = request.header("keystile-signature", format!("t={time},v1={tag}"));
+        }
+        let status = api
+            .call(request.body(body.to_owned().into())?)
+            .await?
+            .status();
+        ensure!(status.is_success(), "it answered {status}");
+        Ok(())
+    }
+}
+
+fn plain(approval: &Approval) -> Value {
+    let Approval {
+        id,
+        sandbox,
+        sandbox_id,
+        role,
+        service,
+        rule,
+        message,
+        method,
+        origin,
+        path,
+        ..
+    } = approval;
+    json!({
+        "event": "approval_requested", "id": id, "sandbox": sandbox, "sandbox_id": sandbox_id,
+        "role": role, "service": service, "rule": rule, "message": message, "method": method,
+        "url": format!("{origin}{path}"), "expires_at": rfc3339(approval.expires),
+    })
+}
+
+/// Whatever came from a sandbox stands only in `plain_text`, where Slack makes no mention or link.
+fn slack(approval: &Approval) -> Value {
+    let Approval {
+        id,
+        sandbox,
+        role,
+        method,
+        origin,
+        path,
+        ..
+    } = approval;
+    let plain = |text: String| json!({ "type": "section", "text": { "type": "plain_text", "text": printable(&text), "emoji": false } });
+    let rule = approval.rule.as_deref().unwrap_or("unmatched");
+    let message = approval
+        .message
+        .as_ref()
+        .map(|message| format!(": {message}"))
+        .unwrap_or_default();
+    let commands = format!(
+        "`keystile approvals show {id}`, then `approve` or `reject` it, by {}",
+        rfc3339(approval.expires)
+    );
+    json!({
+        "text": format!("A request waits for approval: {id}"),
+        "unfurl_links": false,
+        "blocks": [
+            plain(format!("Sandbox {sandbox} ({role}) asks to send")),
+            plain(format!("{method} {origin}{path}")),
+            plain(format!("Rule {rule}{message}")),
+            { "type": "context", "elements": [{ "type": "mrkdwn", "text": commands }] },
+        ],
+    })
+}

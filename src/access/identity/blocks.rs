@@ -1,0 +1,143 @@
+//! Hosts that an operator has cut off for every sandbox, without a change of policy.
+
+use std::collections::BTreeMap;
+use std::ops::Bound;
+use std::time::SystemTime;
+
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::record::timestamp;
+use super::{Applied, Error, Identities};
+use crate::common::refusal::Refusal;
+use crate::common::target::{Host, Scheme};
+use crate::policy::{HostMap, HostPattern, Names};
+use crate::store::Changes;
+
+pub const KIND: &str = "block";
+const MAX_BLOCKS: usize = 10_000;
+
+/// Stored under its `host`.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Block {
+    pub host: String,
+    operator: String,
+    created_at: String,
+}
+
+#[derive(Default)]
+pub struct Blocks {
+    listed: BTreeMap<String, Block>,
+    hosts: HostMap<()>,
+}
+
+impl Identities {
+    /// While the store is down, the last known list applies.
+    pub fn check_host(&self, host: &Host) -> Result<(), Refusal> {
+        match self.blocks.read().covers(host) {
+            true => Err(Refusal::Blocked),
+            false => Ok(()),
+        }
+    }
+
+    pub async fn block(&self, host: &str, operator: &str) -> Result<Applied<Block>, Error> {
+        let host = spelling(host)?;
+        self.refresh().await;
+        let known = self.blocks.read().listed.get(&host).cloned();
+        if let Some(block) = known {
+            // Another replica may have lifted it, unknown to one that cannot read the store.
+            self.unsaved.blocks.lock().insert(host, block.clone());
+            return Ok(self.apply_now(block).await);
+        }
+        if self.blocks.read().len() >= MAX_BLOCKS {
+            let why = format!("{MAX_BLOCKS} hosts are blocked already; use the policy's `block`");
+            return Err(Error::Conflict(why));
+        }
+        let block = Block {
+            host,
+            operator: operator.into(),
+            created_at: timestamp(SystemTime::now()),
+        };
+        (self.unsaved.blocks.lock()).insert(block.host.clone(), block.clone());
+        let event = json!({ "action": "add", "host": block.host, "operator": operator });
+        self.audit.note("block", &event);
+        Ok(self.apply_now(block).await)
+    }
+
+    pub async fn unblock(&self, host: &str, operator: &str) -> Result<(), Error> {
+        let host = spelling(host)?;
+        self.save_unsaved().await?;
+        self.catch_up().await?;
+        if !self.blocks.read().listed.contains_key(&host) {
+            return Err(Error::NotFound(format!("`{host}` is not on the list")));
+        }
+        let event = json!({ "action": "remove", "host": host, "operator": operator });
+        self.audit.commit("block", &event).await?;
+        if let Err(error) = self.store.delete(KIND, &host).await {
+            self.audit.retract("block", event);
+            return Err(error.into());
+        }
+        Ok(self.catch_up().await?)
+    }
+
+    /// Up to `limit` blocks whose hosts come after `after`, in order.
+    pub async fn blocked(&self, after: &str, limit: usize) -> Result<Vec<Block>, Error> {
+        self.catch_up_to_list().await?;
+        let blocks = self.blocks.read();
+        let range = (Bound::Excluded(after), Bound::Unbounded);
+        let page = blocks.listed.range::<str, _>(range).take(limit);
+        Ok(page.map(|(_, block)| block.clone()).collect())
+    }
+}
+
+impl Blocks {
+    pub fn len(&self) -> usize {
+        self.listed.len()
+    }
+
+    fn covers(&self, host: &Host) -> bool {
+        !self.listed.is_empty()
+            && (self.hosts.get(host).next().is_some() || !self.hosts.catch_all().is_empty())
+    }
+
+    pub fn apply(&mut self, changes: Changes<Block>) {
+        if changes.complete || !changes.deleted.is_empty() {
+            let mut kept = std::mem::take(self).listed;
+            for host in &changes.deleted {
+                kept.remove(host);
+            }
+            let kept = kept.into_values().filter(|_| !changes.complete);
+            kept.for_each(|block| self.insert(block));
+        }
+        for entry in changes.put {
+            self.insert(entry.value);
+        }
+    }
+
+    pub fn insert(&mut self, block: Block) {
+        if !self.listed.contains_key(&block.host)
+            && let Ok(names) = Names::parse(&block.host)
+        {
+            self.hosts.insert(&names, ());
+        }
+        self.listed.insert(block.host.clone(), block);
+    }
+}
+
+/// The one way to write a host or a wildcard.
+fn spelling(text: &str) -> Result<String, Error> {
+    let names = Names::parse(text.trim()).map_err(|why| {
+        Error::Invalid(match text.contains('/') || text.matches(':').count() == 1 {
+            true => "a block covers a whole host: leave out the scheme, port and path".into(),
+            false => why,
+        })
+    })?;
+    let scheme = Scheme::Https;
+    let port = scheme.default_port();
+    Ok(HostPattern {
+        scheme,
+        names,
+        port,
+    }
+    .to_string())
+}

@@ -1,0 +1,178 @@
+//! JWTs: which role accepts one, whether it is genuine, and which sandbox it speaks for.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use jsonwebtoken::errors::ErrorKind;
+use jsonwebtoken::{AlgorithmFamily, Header, Validation};
+use serde_json::Value;
+
+use super::keys::Issuers;
+use super::login::{Arrival, TWO_ROLES};
+use super::record::{Kind, after};
+use super::{Digest, unauthenticated};
+use crate::common::refusal::Refusal;
+use crate::common::sandbox::Params;
+use crate::policy::{JwtRule, Policy, Role};
+
+const MAX_TOKEN: usize = 16 * 1024;
+const MAX_LABEL: usize = 256;
+/// How far the issuer's clock may be ahead of ours. An expiry gets no such grace.
+const SKEW_SECONDS: u64 = 60;
+const POD_UID: &str = "/kubernetes.io/pod/uid";
+const EXPIRED: &str = "the JWT has expired";
+
+/// Its claims only choose which rules to try it against.
+pub struct Unverified<'a> {
+    text: &'a str,
+    claims: Value,
+}
+
+pub struct Verified {
+    pub claims: Arc<Value>,
+    pub key_source: Arc<str>,
+    pub expires: SystemTime,
+}
+
+impl<'a> Unverified<'a> {
+    /// `None` unless `text` is a JWT that claims an issuer which the policy names.
+    pub fn read(text: &'a str, policy: &Policy) -> Option<Self> {
+        let text = (text.len() <= MAX_TOKEN).then_some(text)?;
+        let claims: Value = jsonwebtoken::dangerous::insecure_decode_claims(text).ok()?;
+        let issuer = claims.get("iss")?.as_str()?;
+        let is_named = policy.logins().has_issuer(issuer);
+        is_named.then_some(Self { text, claims })
+    }
+
+    pub async fn verify<'p>(
+        self,
+        policy: &'p Policy,
+        issuers: &Issuers,
+    ) -> Result<(Arrival<'p>, Verified), Refusal> {
+        let header = jsonwebtoken::decode_header(self.text).ok();
+        let header = (header.filter(|header| header.alg.family() != AlgorithmFamily::Hmac))
+            .ok_or_else(|| unauthenticated("a JWT must be signed with RSA, ECDSA or Ed25519"))?;
+        let mut fitting = policy.logins().rules_for(&self.claims);
+        fitting.retain(|(_, rule)| fits(rule, &self.claims));
+        let mut found: Result<(&Role, _), _> = Err(unauthenticated(
+            "no role accepts this JWT's audience, subject and claims",
+        ));
+        // Two clusters may share an issuer's name, so it is the keys that decide between rules.
+        let mut doubts = Vec::new();
+        for (role, rule) in fitting {
+            match (self.check(&header, rule, issuers).await, &found) {
+                (Ok(()), Err(_)) => found = Ok((role, rule)),
+                (Ok(()), Ok((first, _))) if first.name != role.name => {
+                    return Err(unauthenticated(TWO_ROLES));
+                }
+                (Err(wrong @ Refusal::Unauthenticated(_)), Err(_)) => found = Err(wrong),
+                (Ok(()) | Err(Refusal::Unauthenticated(_)), Ok(_)) => {}
+                (Err(doubt), _) => doubts.push((role, doubt)),
+            }
+        }
+        // Keys that cannot be fetched might have given it another role, but no more within its own.
+        doubts.retain(|(role, _)| !matches!(found, Ok((own, _)) if own.name == role.name));
+        if let Some((_, doubt)) = doubts.pop() {
+            return Err(doubt);
+        }
+        let (role, rule) = found?;
+        let seconds = self.claims.get("exp").and_then(Value::as_f64);
+        let since_epoch = seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+        let expires = (since_epoch.map(|since| after(UNIX_EPOCH, since)))
+            .filter(|&expires| SystemTime::now() < expires)
+            .ok_or_else(|| unauthenticated(EXPIRED))?;
+        let arrival = arrival(role, rule, &self.claims)?;
+        let claims = Arc::new(self.claims);
+        let verified = Verified {
+            claims,
+            key_source: key_source(rule).into(),
+            expires,
+        };
+        Ok((arrival, verified))
+    }
+
+    async fn check(
+        &self,
+        header: &Header,
+        rule: &Arc<JwtRule>,
+        issuers: &Issuers,
+    ) -> Result<(), Refusal> {
+        let mut validation = Validation::new(header.alg);
+        validation.set_required_spec_claims(&["exp", "iss", "aud"]);
+        validation.set_issuer(&[&rule.issuer]);
+        validation.set_audience(&[&rule.audience]);
+        validation.validate_nbf = true;
+        validation.leeway = SKEW_SECONDS;
+        let keys = issuers.keys(rule, header).await?;
+        let mut why = "the JWT is not signed with one of its issuer's keys";
+        for key in keys.suiting(header) {
+            let Err(error) = jsonwebtoken::decode::<Value>(self.text, key, &validation) else {
+                return Ok(());
+            };
+            match error.kind() {
+                ErrorKind::ExpiredSignature => why = EXPIRED,
+                ErrorKind::ImmatureSignature => why = "the JWT is not valid yet",
+                ErrorKind::MissingRequiredClaim(_) | ErrorKind::InvalidClaimFormat(_) => {
+                    why = "the JWT's `exp` is missing, or it or `nbf` is not a time";
+                }
+                _ => {}
+            }
+        }
+        Err(unauthenticated(why))
+    }
+}
+
+/// Where a rule's keys come from, which tells apart clusters that share an issuer's name. Empty
+/// for discovery.
+pub fn key_source(rule: &JwtRule) -> Cow<'_, str> {
+    match (&rule.jwks_file, &rule.jwks_url) {
+        (Some(path), _) => path.to_string_lossy(),
+        (None, url) => url.as_deref().unwrap_or_default().into(),
+    }
+}
+
+/// Whether `rule` accepts a genuine token with these claims.
+pub fn fits(rule: &JwtRule, claims: &Value) -> bool {
+    let is_ours = |audience: &Value| *audience == rule.audience;
+    let for_us = match claims.get("aud") {
+        Some(Value::Array(audiences)) => audiences.iter().any(is_ours),
+        audience => audience.is_some_and(is_ours),
+    };
+    for_us && claims.get("iss").is_some_and(|iss| *iss == rule.issuer) && rule.matches(claims)
+}
+
+fn arrival<'p>(role: &'p Role, rule: &JwtRule, claims: &Value) -> Result<Arrival<'p>, Refusal> {
+    let required = |name: &str| {
+        let why = || format!("the JWT's claim `{name}` is missing, too long or not plain text");
+        claim(claims, name).ok_or_else(|| Refusal::Unauthenticated(why().into()))
+    };
+    let own = match &rule.sandbox_claim {
+        Some(name) => required(name)?,
+        None => claim(claims, POD_UID).map_or_else(|| required("sub"), Ok)?,
+    };
+    let params = (rule.params.iter())
+        .map(|(param, name)| Ok((param.clone(), required(name)?)))
+        .collect::<Result<Params, Refusal>>()?;
+    role.check_params(&params).map_err(|why| {
+        Refusal::Unauthenticated(format!("the JWT's claims do not suit its role: {why}").into())
+    })?;
+    // Two issuers may use the same subject.
+    let issuer = String::from(Digest::of(&rule.issuer));
+    Ok(Arrival {
+        kind: Kind::Jwt,
+        role,
+        label: format!("{issuer:.8}:{own}"),
+        params,
+        subject: claim(claims, "sub"),
+    })
+}
+
+fn claim(claims: &Value, name: &str) -> Option<String> {
+    let text = match JwtRule::claim(claims, name)? {
+        Value::String(text) => text.clone(),
+        Value::Number(number) => number.to_string(),
+        _ => return None,
+    };
+    ((1..=MAX_LABEL).contains(&text.len()) && !text.contains(char::is_control)).then_some(text)
+}

@@ -1,0 +1,254 @@
+//! What operators do with sandboxes: create, list, revoke and reinstate them.
+//!
+//! A change that takes access away is made even while the audit log or the store is down. One that grants
+//! access waits for its record.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use tokio::time::timeout;
+
+use super::record::{self, Kind, MEMORY, Record, State, Summary, Token, after, has_passed};
+use super::table::Member;
+use super::{Applied, Identities, jwt, token, unauthenticated, unsaved};
+use crate::common::limit::Limit;
+use crate::common::refusal::Refusal;
+use crate::common::sandbox::Params;
+use crate::common::secret::Secret;
+use crate::policy::Policy;
+use crate::store;
+
+const MAX_NAME: usize = 128;
+/// A sandbox's oldest exchanged token gives way to a new one past this.
+const MAX_TOKENS: usize = 16;
+
+pub struct Order {
+    pub role: String,
+    pub name: Option<String>,
+    pub ttl: Option<Duration>,
+    pub params: Params,
+    pub limits: Vec<Arc<Limit>>,
+}
+
+pub struct Issued {
+    /// Its `expires_at` is the token's.
+    pub sandbox: Summary,
+    pub token: Secret,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{0}")]
+    Invalid(String),
+    #[error("{0}")]
+    NotFound(String),
+    #[error("{0}")]
+    Conflict(String),
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+}
+
+impl From<store::Error> for Error {
+    fn from(error: store::Error) -> Self {
+        Self::Refused(error.into())
+    }
+}
+
+impl Identities {
+    pub async fn create(
+        &self,
+        policy: &Policy,
+        order: Order,
+        operator: &str,
+    ) -> Result<Issued, Error> {
+        let role = (policy.role(&order.role)).ok_or_else(|| no_role(policy, &order.role))?;
+        role.check_params(&order.params).map_err(Error::Invalid)?;
+        order.name.as_deref().map(check_name).transpose()?;
+        let mut record = Record::new(Kind::Issued, role, order.params, order.ttl);
+        record.limits = order.limits;
+        self.check_room(&record)?;
+        let name = (order.name).unwrap_or_else(|| format!("{}-{}", role.name, record.id));
+        let (token, sha256) = token::mint(&record.id);
+        record.tokens.push(Token {
+            sha256,
+            expires: None,
+            claims: None,
+            key_source: None,
+        });
+        let claim_name = |holder: Option<Record>| match holder {
+            Some(holder) if holder.state(policy) == State::Live => Err(Error::Conflict(format!(
+                "a live sandbox is already called `{name}`"
+            ))),
+            _ => Ok(Some(record.clone())),
+        };
+        self.amend(&name, claim_name).await?;
+        let event = record.event(&name, "create", Some(operator));
+        if let Err(unrecorded) = self.audit.commit("sandbox", &event).await {
+            self.store.delete(record::KIND, &name).await?;
+            return Err(unrecorded.into());
+        }
+        let sandbox = record.summary(&name, policy);
+        Ok(Issued { sandbox, token })
+    }
+
+    /// Gives the sandbox that `jwt` identifies a token of ours, which may outlive the JWT.
+    pub async fn exchange(
+        &self,
+        policy: &Policy,
+        jwt: &str,
+        ttl: Option<Duration>,
+    ) -> Result<Issued, Error> {
+        let jwt = jwt::Unverified::read(jwt, policy)
+            .ok_or_else(|| unauthenticated("this is no JWT from an issuer in the policy"))?;
+        let (arrival, verified) = jwt.verify(policy, &self.issuers).await?;
+        let member = self.admit(arrival).await?;
+        member.set_seen(true);
+        self.audit.check_share(&member.record.id)?;
+        let (name, id, now) = (&member.sandbox.name, &member.record.id, SystemTime::now());
+        // The caller is the sandbox itself, so it cannot have a token without an end.
+        let latest =
+            (member.record.deadline(policy.role(&member.record.role))).unwrap_or(now + MEMORY);
+        let expires = ttl.map_or(latest, |ttl| latest.min(after(now, ttl)));
+        let (token, sha256) = token::mint(id);
+        let add_token = |found: Option<Record>| {
+            let mut record = found
+                .filter(|found| found.id == *id && found.state(policy) == State::Live)
+                .ok_or_else(|| unauthenticated("this sandbox has expired or was revoked"))?;
+            record.tokens.retain(|old| !has_passed(old.expires, now));
+            record.tokens.truncate(MAX_TOKENS - 1);
+            let new = Token {
+                sha256: sha256.clone(),
+                expires: Some(expires),
+                claims: Some(verified.claims.clone()),
+                key_source: Some(verified.key_source.clone()),
+            };
+            record.tokens.insert(0, new);
+            record.remember(now);
+            Ok::<_, Error>(Some(record))
+        };
+        self.amend(name, add_token).await?;
+        let as_issued = Record {
+            expires: Some(expires),
+            ..member.record.clone()
+        };
+        let event = as_issued.event(name, "exchange", None);
+        self.audit.commit_for(id, "sandbox", &event).await?;
+        let sandbox = as_issued.summary(name, policy);
+        Ok(Issued { sandbox, token })
+    }
+
+    /// Up to `limit` sandboxes whose names come after `after`, in order.
+    pub async fn list(
+        &self,
+        policy: &Policy,
+        after: &str,
+        limit: usize,
+    ) -> Result<Vec<Summary>, Error> {
+        self.catch_up_to_list().await?;
+        let (table, now) = (self.table.read(), SystemTime::now());
+        let members = table.after(after);
+        Ok(members
+            .filter(|member| !has_passed(member.record.forget, now))
+            .take(limit)
+            .map(|member| member.record.summary(&member.sandbox.name, policy))
+            .collect())
+    }
+
+    pub async fn describe(&self, policy: &Policy, name_or_id: &str) -> Result<Summary, Error> {
+        self.catch_up_to_list().await?;
+        let member = self.find(name_or_id)?;
+        Ok(member.record.summary(&member.sandbox.name, policy))
+    }
+
+    pub async fn revoke(
+        &self,
+        policy: &Policy,
+        name_or_id: &str,
+        operator: &str,
+    ) -> Result<Applied<Summary>, Error> {
+        let caught_up = timeout(unsaved::PATIENCE, self.catch_up()).await;
+        let (name, record) = match (self.find(name_or_id), caught_up) {
+            (Ok(member), _) => (member.sandbox.name.clone(), member.record.clone()),
+            (Err(unknown), Ok(Ok(()))) => return Err(unknown),
+            // A restore would bring it back.
+            (Err(_), Ok(Err(store::Error::Lost))) => self.find_in_copy(name_or_id).await?,
+            // Another replica may know it.
+            (Err(_), Ok(Err(error))) => return Err(error.into()),
+            (Err(_), Err(_)) => return Err(Refusal::StoreUnavailable.into()),
+        };
+        let (name, record) = (&name, record.into_revoked());
+        (self.unsaved.revoked.lock()).insert(name.clone(), record.clone());
+        let event = record.event(name, "revoke", Some(operator));
+        self.audit.note("sandbox", &event);
+        Ok(self.apply_now(record.summary(name, policy)).await)
+    }
+
+    /// Forgets an ended sandbox, so that its static token, address or JWT starts a new one.
+    pub async fn reinstate(
+        &self,
+        policy: &Policy,
+        name_or_id: &str,
+        operator: &str,
+    ) -> Result<(), Error> {
+        self.save_unsaved().await?;
+        self.catch_up().await?;
+        let member = self.find(name_or_id)?;
+        let (name, record) = (&member.sandbox.name, &member.record);
+        if record.state(policy) == State::Live {
+            return Err(Error::Conflict(format!("`{name}` has not ended")));
+        }
+        let event = record.event(name, "reinstate", Some(operator));
+        self.audit.commit("sandbox", &event).await?;
+        if let Err(error) = self.store.delete(record::KIND, name).await {
+            self.audit.retract("sandbox", event);
+            return Err(error.into());
+        }
+        Ok(self.catch_up().await?)
+    }
+
+    /// After a loss of data, the operator needs to see what this process knows.
+    pub(super) async fn catch_up_to_list(&self) -> Result<(), store::Error> {
+        match self.catch_up().await {
+            Err(store::Error::Lost) => Ok(()),
+            other => other,
+        }
+    }
+
+    async fn find_in_copy(&self, name_or_id: &str) -> Result<(Arc<str>, Record), store::Error> {
+        let all = self.store.copied::<Record>(record::KIND).await?;
+        let with_id = all.iter().find(|(_, record)| *record.id == *name_or_id);
+        let found = with_id.or_else(|| all.iter().find(|(name, _)| name == name_or_id));
+        let (name, record) = found.ok_or(store::Error::Lost)?;
+        Ok((name.as_str().into(), record.clone()))
+    }
+
+    fn find(&self, name_or_id: &str) -> Result<Arc<Member>, Error> {
+        let table = self.table.read();
+        (table
+            .with_id(name_or_id)
+            .or_else(|| table.named(name_or_id)))
+        .filter(|member| !has_passed(member.record.forget, SystemTime::now()))
+        .ok_or_else(|| Error::NotFound(format!("there is no sandbox `{name_or_id}`")))
+    }
+}
+
+fn no_role(policy: &Policy, name: &str) -> Error {
+    let names: Vec<_> = policy.roles().iter().map(|role| &*role.name).collect();
+    Error::Invalid(match names.is_empty() {
+        true => "the gateway's policy has no `roles`, so every client is the same sandbox".into(),
+        false => format!("there is no role `{name}`; there is {}", names.join(", ")),
+    })
+}
+
+/// A colon is kept for the names that the gateway gives.
+fn check_name(name: &str) -> Result<(), Error> {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
+    let starts_well = name.starts_with(|c: char| c.is_ascii_alphanumeric());
+    if starts_well && name.len() <= MAX_NAME && name.chars().all(is_plain) {
+        return Ok(());
+    }
+    Err(Error::Invalid(format!(
+        "a name is up to {MAX_NAME} letters, digits, dots, dashes and underscores, and starts \
+         with a letter or digit"
+    )))
+}

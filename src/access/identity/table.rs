@@ -1,0 +1,202 @@
+//! This process's copy of the sandboxes in the store.
+
+use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
+use std::ops::Bound;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant, SystemTime};
+
+use super::agenda::Agenda;
+use super::record::{Kind, Record, has_passed};
+use crate::common::sandbox::Sandbox;
+use crate::policy::Policy;
+use crate::store::Changes;
+use crate::telemetry::audit;
+
+/// For each role and kind, so that a crowd of addresses shuts nobody else out.
+pub const MAX_SANDBOXES: usize = 50_000;
+
+#[derive(Default)]
+pub struct Table {
+    by_name: BTreeMap<Arc<str>, Arc<Member>>,
+    by_id: HashMap<Arc<str>, Arc<Member>>,
+    agenda: Agenda,
+    /// With the time of each removal, oldest first.
+    removed: VecDeque<(Instant, Arc<Sandbox>)>,
+}
+
+/// One version of a record. All versions with one id and the same parameters share `sandbox` and `flags`.
+pub struct Member {
+    pub sandbox: Arc<Sandbox>,
+    pub record: Record,
+    flags: Arc<Flags>,
+}
+
+#[derive(Default)]
+struct Flags {
+    /// It has called since its record was last renewed.
+    seen: AtomicBool,
+    ended: AtomicBool,
+}
+
+/// What one look at the sandboxes that are due found.
+#[derive(Default)]
+pub struct Survey {
+    pub live: HashMap<Kind, i64>,
+    pub to_renew: Vec<Arc<Member>>,
+    pub to_forget: Vec<Arc<str>>,
+}
+
+impl Table {
+    pub fn named(&self, name: &str) -> Option<Arc<Member>> {
+        self.by_name.get(name).cloned()
+    }
+
+    pub fn with_id(&self, id: &str) -> Option<Arc<Member>> {
+        self.by_id.get(id).cloned()
+    }
+
+    pub fn after(&self, name: &str) -> impl Iterator<Item = &Arc<Member>> {
+        let range = (Bound::Excluded(name), Bound::Unbounded);
+        self.by_name.range::<str, _>(range).map(|entry| entry.1)
+    }
+
+    pub fn has_room_for(&self, record: &Record) -> bool {
+        self.agenda.count_like(record) < MAX_SANDBOXES
+    }
+
+    pub fn apply(&mut self, changes: Changes<Record>, audit: &audit::Log) {
+        let mut gone = changes.deleted;
+        if changes.complete {
+            let kept: HashSet<_> = changes.put.iter().map(|entry| &*entry.key).collect();
+            let names = self.by_name.keys().filter(|name| !kept.contains(&***name));
+            gone.extend(names.map(|name| name.to_string()));
+        }
+        for name in gone {
+            self.forget(&name, audit);
+        }
+        for entry in changes.put {
+            self.put(&entry.key, entry.value, audit);
+        }
+    }
+
+    /// Ends the sandbox ahead of the store, if the name is still its own.
+    pub fn revoke(&mut self, name: &str, revoked: &Record, audit: &audit::Log) {
+        if (self.named(name)).is_some_and(|member| member.record.id == revoked.id) {
+            self.put(name, revoked.clone(), audit);
+        }
+    }
+
+    pub fn take_removed(&mut self, age: Duration) -> Vec<Arc<Sandbox>> {
+        let due = self.removed.partition_point(|(at, _)| at.elapsed() >= age);
+        let removed = self.removed.drain(..due).map(|(_, sandbox)| sandbox);
+        // A change of parameters keeps the id.
+        (removed.filter(|sandbox| !self.by_id.contains_key(&sandbox.id))).collect()
+    }
+
+    fn put(&mut self, name: &str, record: Record, audit: &audit::Log) {
+        let is_same =
+            |old: &Arc<Member>| old.record.id == record.id && old.record.params == record.params;
+        let member = match self.named(name).filter(is_same) {
+            Some(old) => {
+                self.agenda.remove(&old.sandbox.name, &old.record);
+                Member {
+                    sandbox: old.sandbox.clone(),
+                    flags: old.flags.clone(),
+                    record,
+                }
+            }
+            None => {
+                self.forget(name, audit);
+                Member::new(name, record)
+            }
+        };
+        if member.record.revoked {
+            member.end(audit);
+        }
+        self.agenda.insert(&member.sandbox.name, &member.record);
+        let member = Arc::new(member);
+        self.by_id.insert(member.record.id.clone(), member.clone());
+        self.by_name.insert(member.sandbox.name.clone(), member);
+    }
+
+    pub fn forget(&mut self, name: &str, audit: &audit::Log) {
+        let Some(member) = self.by_name.remove(name) else {
+            return;
+        };
+        member.end(audit);
+        self.by_id.remove(&member.record.id);
+        self.agenda.remove(&member.sandbox.name, &member.record);
+        (self.removed).push_back((Instant::now(), member.sandbox.clone()));
+    }
+
+    /// Ends the sandboxes that a lowered `lifetime` has caught up with, and so their leases.
+    pub fn end_outlived(&self, policy: &Policy, now: SystemTime, audit: &audit::Log) {
+        for name in self.agenda.outlived(policy, now) {
+            if let Some(member) = self.by_name.get(name) {
+                member.end(audit);
+            }
+        }
+    }
+
+    /// Ends the sandboxes that have expired.
+    pub fn survey(&self, now: SystemTime, audit: &audit::Log) -> Survey {
+        let mut survey = Survey {
+            live: self.agenda.unrevoked().clone(),
+            ..Survey::default()
+        };
+        let due = self.agenda.due(now);
+        for (name, member) in due.filter_map(|name| self.by_name.get_key_value(name)) {
+            let record = &member.record;
+            if has_passed(record.expires, now) {
+                member.end(audit);
+                *survey.live.entry(record.kind).or_default() -= i64::from(!record.revoked);
+            }
+            if has_passed(record.forget, now) {
+                survey.to_forget.push(name.clone());
+            } else if has_passed(record.renewal(), now) && member.flags.seen.load(Relaxed) {
+                survey.to_renew.push(member.clone());
+            }
+        }
+        survey
+    }
+}
+
+impl Member {
+    fn new(name: &str, record: Record) -> Self {
+        let sandbox = record.sandbox(name);
+        let flags = Flags::default();
+        // An expiry from before this process knew the sandbox is not its news to record.
+        if !sandbox.is_live() {
+            flags.ended.store(true, Relaxed);
+            sandbox.end();
+        }
+        Self {
+            sandbox: Arc::new(sandbox),
+            record,
+            flags: Arc::new(flags),
+        }
+    }
+
+    pub fn set_seen(&self, seen: bool) {
+        // Reading first keeps the cache line shared between threads.
+        if self.flags.seen.load(Relaxed) != seen {
+            self.flags.seen.store(seen, Relaxed);
+        }
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.flags.ended.load(Relaxed)
+    }
+
+    fn end(&self, audit: &audit::Log) {
+        if self.flags.ended.swap(true, Relaxed) {
+            return;
+        }
+        self.sandbox.end();
+        if has_passed(self.record.expires, SystemTime::now()) {
+            let event = self.record.event(&self.sandbox.name, "expire", None);
+            audit.note("sandbox", &event);
+        }
+    }
+}

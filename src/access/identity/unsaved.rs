@@ -1,0 +1,112 @@
+//! Revocations and blocks take effect in memory first, and wait here until the store has them. So
+//! neither a full disk nor an outage keeps an operator from stopping a sandbox.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::time::timeout;
+
+use super::record::{self, Kind, Record};
+use super::{Block, Identities, blocks};
+use crate::common::text;
+use crate::store;
+
+/// How long an operator waits for each call to the store, before memory alone has to do.
+pub const PATIENCE: Duration = Duration::from_secs(3);
+
+#[derive(Default)]
+pub struct Unsaved {
+    /// Revoked records, by name.
+    pub revoked: Mutex<BTreeMap<Arc<str>, Record>>,
+    pub blocks: Mutex<BTreeMap<String, Block>>,
+    /// Keeps a late save from undoing an unblocking or a reinstatement.
+    turn: tokio::sync::Mutex<()>,
+}
+
+/// A change that is in force in this process.
+pub struct Applied<T> {
+    pub value: T,
+    /// If not, other replicas lack it and a restart would lose it, until a retry succeeds.
+    pub is_stored: bool,
+}
+
+impl Unsaved {
+    pub fn len(&self) -> usize {
+        let revoked = self.revoked.lock().len();
+        revoked + self.blocks.lock().len()
+    }
+}
+
+impl Identities {
+    /// Lays what the store lacks over the tables.
+    pub(super) fn apply_unsaved(&self) {
+        for (name, record) in self.unsaved.revoked.lock().iter() {
+            self.table.write().revoke(name, record, &self.audit);
+        }
+        for block in self.unsaved.blocks.lock().values() {
+            self.blocks.write().insert(block.clone());
+        }
+    }
+
+    /// Puts the change just added in force, and tries to store it.
+    pub(super) async fn apply_now<T>(&self, value: T) -> Applied<T> {
+        self.apply_unsaved();
+        let failure = match timeout(PATIENCE, self.save_unsaved()).await {
+            Ok(saved) => saved.err().map(|error| error.to_string()),
+            Err(_) => Some("the store does not answer".into()),
+        };
+        if let Some(why) = &failure {
+            tracing::error!("a revocation or block is in force here, but not yet stored: {why}");
+        } else {
+            self.refresh().await;
+            let _ = timeout(PATIENCE, self.store.save_copy()).await;
+        }
+        let is_stored = failure.is_none();
+        Applied { value, is_stored }
+    }
+
+    /// The last attempt, as the process ends.
+    pub async fn close(&self) {
+        if let Err(error) = self.save_unsaved().await {
+            let revoked = Vec::from_iter(self.unsaved.revoked.lock().keys().map(Arc::to_string));
+            let blocks = Vec::from_iter(self.unsaved.blocks.lock().keys().cloned());
+            let names = text::printable(&[revoked, blocks].concat().join(", "));
+            tracing::error!(
+                "revoke or block these again, as they were never stored: {names}: {error}"
+            );
+        }
+    }
+
+    pub(super) async fn save_unsaved(&self) -> Result<(), store::Error> {
+        let _turn = self.unsaved.turn.lock().await;
+        let store = self.store.despite_loss();
+        let revoked = self.unsaved.revoked.lock().clone();
+        for (name, record) in revoked {
+            // Unconditional writes, so that a sandbox cannot put this off by changing its record.
+            if record.kind != Kind::Issued {
+                store.put(record::KIND, &name, &record, None).await?;
+            } else if (store.get::<Record>(record::KIND, &name).await?)
+                .is_none_or(|stored| stored.value.id == record.id)
+            {
+                store.erase(record::KIND, &name).await?;
+            }
+            self.settle(|unsaved| drop(unsaved.revoked.lock().remove(&name)))
+                .await;
+        }
+        let blocks = self.unsaved.blocks.lock().clone();
+        for (host, block) in blocks {
+            store.put(blocks::KIND, &host, &block, None).await?;
+            self.settle(|unsaved| drop(unsaved.blocks.lock().remove(&host)))
+                .await;
+        }
+        Ok(())
+    }
+
+    /// Waits out any read of the store that began before the write, and so may lack it.
+    async fn settle(&self, remove: impl FnOnce(&Unsaved)) {
+        let _no_reader = self.position.lock().await;
+        remove(&self.unsaved);
+    }
+}

@@ -1,0 +1,396 @@
+//! This process's side of one count.
+//!
+//! Nothing is used before it is booked in the store, so a crash hands nothing back. Under load a
+//! counter books a little ahead and most requests touch only memory. What is left of that goes
+//! back within `TICK`, and a process that finds too little waits for it: the total stays exact.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use parking_lot::Mutex;
+use tokio::time::sleep;
+
+use super::account::{self, Account, KIND, NEVER, Others, Share, millis, now};
+use crate::common::limit::{Limit, Measure};
+use crate::common::runtime::cold::rare;
+use crate::store::{Entry, Error, Store};
+
+/// How often `tick` and `flush` are called.
+pub const TICK: Duration = Duration::from_secs(1);
+/// By when what was drawn ahead is back, unless its process has died.
+const DUE_MS: u64 = 3000;
+/// By how much the clock of the replica that began a period may be ahead of ours.
+pub const SKEW: Duration = Duration::from_secs(2);
+/// From this many recent requests on, a counter is busy enough to draw ahead.
+const BUSY: u64 = 32;
+/// It draws at most one part in this many of what is left, which bounds the loss in a crash.
+const PARTS: u64 = 64;
+
+pub struct Counter {
+    store: Store,
+    key: String,
+    measure: Measure,
+    per: Option<Duration>,
+    /// When a count for life is of no more use.
+    forget: Option<SystemTime>,
+    local: Mutex<Local>,
+    /// Held while talking to the store.
+    turn: tokio::sync::Mutex<()>,
+}
+
+#[derive(Default)]
+struct Local {
+    /// Of the period that the rest is about.
+    ends: u64,
+    /// Reservations included.
+    used: u64,
+    open: u64,
+    /// The store is certain to hold at least this much in our name.
+    booked: u64,
+    /// The limit at the last request.
+    ceiling: u64,
+    /// The others' use when the store was last asked.
+    others: u64,
+    /// Our share in the store; `None` while a write's outcome is unknown.
+    stored: Option<Share>,
+    recent_requests: u64,
+    recent_amount: u64,
+    flush_queued: bool,
+}
+
+/// An amount in use. Dropping it gives it all back.
+pub struct Hold {
+    counter: Arc<Counter>,
+    pub amount: u64,
+    ends: u64,
+    keep: u64,
+}
+
+/// Why an amount was not granted.
+pub struct Short {
+    pub left: u64,
+    /// It would fit if requests in flight used less than they reserved.
+    pub for_now: bool,
+    pub renews_in: Option<Duration>,
+}
+
+enum Plan {
+    Taken(u64),
+    Book(Share),
+    Short,
+}
+
+impl Counter {
+    pub fn new(store: Store, key: String, limit: &Limit, forget: Option<SystemTime>) -> Self {
+        Self {
+            store,
+            key,
+            measure: limit.measure,
+            per: limit.per,
+            forget,
+            local: Mutex::new(Local {
+                ceiling: limit.amount,
+                ..Local::default()
+            }),
+            turn: tokio::sync::Mutex::new(()),
+        }
+    }
+
+    /// Takes `amount` if the count then stays within `ceiling`.
+    pub async fn take(
+        self: &Arc<Self>,
+        amount: u64,
+        ceiling: u64,
+    ) -> Result<Result<Hold, Short>, Error> {
+        let ends = match self.take_booked(amount, ceiling) {
+            Some(ends) => Ok(ends),
+            None => rare(self.draw(amount, ceiling)).await?,
+        };
+        Ok(ends.map(|ends| Hold {
+            counter: self.clone(),
+            amount,
+            ends,
+            keep: 0,
+        }))
+    }
+
+    /// Gives the end of the period that it counts in.
+    fn take_booked(&self, amount: u64, ceiling: u64) -> Option<u64> {
+        self.local.lock().take(self.measure, amount, ceiling)
+    }
+
+    async fn draw(&self, amount: u64, ceiling: u64) -> Result<Result<u64, Short>, Error> {
+        let patience = now() + DUE_MS;
+        let _turn = self.turn.lock().await;
+        loop {
+            if let Some(ends) = self.take_booked(amount, ceiling) {
+                return Ok(Ok(ends));
+            }
+            let (mut account, revision) = self.read().await?;
+            let mut others = account.others(self.store.owner(), now());
+            let mut plan = self.plan(amount, ceiling, others);
+            if matches!(plan, Plan::Short) {
+                others = (account.others_running(&self.store, self.measure, now())).await?;
+                plan = self.plan(amount, ceiling, others);
+            }
+            match plan {
+                Plan::Taken(ends) => return Ok(Ok(ends)),
+                Plan::Book(share) => {
+                    // Taken even if the period has just ended, or a short one could never be met.
+                    if self.write(&mut account, revision, share).await?
+                        && self.local.lock().take_spare(self.measure, amount)
+                    {
+                        return Ok(Ok(account.ends));
+                    }
+                }
+                Plan::Short => {
+                    let (used, open) = {
+                        let local = self.local.lock();
+                        (local.used, local.open)
+                    };
+                    let total = others.booked.saturating_add(used);
+                    let fits_without =
+                        |part: u64| amount <= ceiling.saturating_sub(total.saturating_sub(part));
+                    if fits_without(others.ahead) && now() < patience {
+                        sleep(Duration::from_millis(50)).await;
+                        continue;
+                    }
+                    let renews_in = Duration::from_millis(account.ends.saturating_sub(now()));
+                    return Ok(Err(Short {
+                        left: ceiling.saturating_sub(total),
+                        for_now: fits_without(others.open.saturating_add(open)),
+                        renews_in: self.per.map(|_| renews_in),
+                    }));
+                }
+            }
+        }
+    }
+
+    fn plan(&self, amount: u64, ceiling: u64, others: Others) -> Plan {
+        let mut local = self.local.lock();
+        if let Some(ends) = local.take(self.measure, amount, ceiling) {
+            return Plan::Taken(ends);
+        }
+        local.others = others.booked;
+        let used = local.used.saturating_add(amount);
+        let Some(left) = ceiling.checked_sub(others.booked.saturating_add(used)) else {
+            return Plan::Short;
+        };
+        let mut share = Share {
+            booked: used,
+            open: local.open + reserved(self.measure, amount),
+            ..Share::default()
+        };
+        if local.is_busy(self.measure) {
+            if self.measure == Measure::Concurrent {
+                share.booked += used.min(left / 2);
+            } else {
+                share.ahead = local.recent_amount.min(left / PARTS);
+                share.booked += share.ahead;
+                share.due = now() + DUE_MS;
+            }
+        }
+        local.booked = local.booked.min(share.booked);
+        Plan::Book(share)
+    }
+
+    /// Makes the store say what is really in use, no more and no less.
+    pub async fn flush(&self) -> Result<(), Error> {
+        let _turn = self.turn.lock().await;
+        self.local.lock().flush_queued = false;
+        while !self.local.lock().is_flushed() {
+            let (mut account, revision) = self.read().await?;
+            let share = {
+                let mut local = self.local.lock();
+                if local.is_flushed() {
+                    break;
+                }
+                local.booked = local.booked.min(local.used);
+                local.share()
+            };
+            if self.write(&mut account, revision, share).await? {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// A period that would end later than a new one began before the clock went back, and is cut
+    /// short. Its use still counts.
+    async fn fetch(&self) -> Result<Option<Entry<Account>>, Error> {
+        loop {
+            match (self.store.get::<Account>(KIND, &self.key).await?, self.per) {
+                (Some(mut entry), Some(per)) if entry.value.ends > self.latest_end() => {
+                    entry.value.ends = now() + millis(per);
+                    let (revision, ends) = (Some(entry.revision), account::time(entry.value.ends));
+                    (self
+                        .store
+                        .swap(KIND, &self.key, revision, &entry.value, ends))
+                    .await?;
+                }
+                (entry, _) => return Ok(entry),
+            }
+        }
+    }
+
+    fn latest_end(&self) -> u64 {
+        (self.per).map_or(NEVER, |per| now().saturating_add(millis(per + SKEW)))
+    }
+
+    async fn read(&self) -> Result<(Account, Option<u64>), Error> {
+        let entry = self.fetch().await?;
+        let revision = entry.as_ref().map(|entry| entry.revision);
+        let (mut local, now) = (self.local.lock(), now());
+        let account = match entry.filter(|entry| now < entry.value.ends) {
+            Some(entry) => entry.value,
+            // If the store has lost the record, our part of it is booked again.
+            None if now < local.ends && local.used > 0 => {
+                Account::new(match self.per.filter(|_| local.ends > self.latest_end()) {
+                    Some(per) => now + millis(per),
+                    None => local.ends,
+                })
+            }
+            None => Account::new(self.per.map_or(NEVER, |per| now + millis(per))),
+        };
+        let share = account.shares.get(self.store.owner());
+        let share = share.copied().unwrap_or_default();
+        if account.ends < local.ends && now < account.ends && local.ends > self.latest_end() {
+            // The same period, cut short.
+            local.ends = account.ends;
+        }
+        if local.ends != account.ends {
+            (local.ends, local.used, local.open) = (account.ends, share.booked, 0);
+        }
+        local.booked = local.booked.min(share.booked);
+        local.stored = Some(share);
+        local.others = account.others(self.store.owner(), now).booked;
+        Ok((account, revision))
+    }
+
+    async fn write(
+        &self,
+        account: &mut Account,
+        revision: Option<u64>,
+        share: Share,
+    ) -> Result<bool, Error> {
+        account.make_room(&self.store, self.measure).await?;
+        account.set(self.store.owner(), share);
+        let expires = match account.is_empty() {
+            true => Some(SystemTime::now()),
+            false => account::time(account.ends).or(self.forget),
+        };
+        self.local.lock().stored = None;
+        let written = (self.store.swap(KIND, &self.key, revision, account, expires)).await?;
+        if written {
+            let mut local = self.local.lock();
+            (local.booked, local.stored) = (share.booked, Some(share));
+        }
+        Ok(written)
+    }
+
+    /// What all processes use, and when that starts again from nothing.
+    pub async fn total(&self) -> Result<(u64, Option<SystemTime>), Error> {
+        let _turn = self.turn.lock().await;
+        let (account, revision) = self.read().await?;
+        let others = (account.others_running(&self.store, self.measure, now())).await?;
+        let used = others.booked.saturating_add(self.local.lock().used);
+        Ok((used, revision.and(account::time(account.ends))))
+    }
+
+    /// The part of the limit that was in use when the store was last asked.
+    pub fn ratio(&self) -> f64 {
+        let local = self.local.lock();
+        match now() < local.ends {
+            true => local.others.saturating_add(local.used) as f64 / local.ceiling.max(1) as f64,
+            false => 0.0,
+        }
+    }
+
+    /// Lets recent requests fade.
+    pub fn tick(&self) {
+        let mut local = self.local.lock();
+        local.recent_requests /= 2;
+        local.recent_amount /= 2;
+    }
+
+    /// Whether the store knows all that this counter does.
+    pub fn is_idle(&self) -> bool {
+        let local = self.local.lock();
+        local.recent_requests == 0 && local.is_flushed()
+    }
+
+    fn settle(self: &Arc<Self>, hold: &Hold) {
+        let mut local = self.local.lock();
+        let reserved = reserved(self.measure, hold.amount);
+        // Use belongs to the period in which it was admitted.
+        if local.ends != hold.ends || (hold.keep == hold.amount && reserved == 0) {
+            return;
+        }
+        local.used = (local.used.saturating_sub(hold.amount)).saturating_add(hold.keep);
+        local.open = local.open.saturating_sub(reserved);
+        if !local.is_busy(self.measure)
+            && !std::mem::replace(&mut local.flush_queued, true)
+            && let Ok(runtime) = tokio::runtime::Handle::try_current()
+        {
+            let counter = self.clone();
+            // A failure is made good at the next tick.
+            runtime.spawn(async move { counter.flush().await });
+        }
+    }
+}
+
+impl Local {
+    fn take(&mut self, measure: Measure, amount: u64, ceiling: u64) -> Option<u64> {
+        // A reload may have lowered the ceiling since the booking.
+        self.ceiling = ceiling;
+        let total = self.others.saturating_add(self.used).saturating_add(amount);
+        let valid = total <= ceiling && (self.ends == NEVER || now() < self.ends);
+        (valid && self.take_spare(measure, amount)).then_some(self.ends)
+    }
+
+    fn take_spare(&mut self, measure: Measure, amount: u64) -> bool {
+        let fits = self.used.saturating_add(amount) <= self.booked;
+        if fits {
+            self.used += amount;
+            self.open += reserved(measure, amount);
+            self.recent_requests += 1;
+            self.recent_amount = self.recent_amount.saturating_add(amount);
+        }
+        fits
+    }
+
+    /// Model calls are slow and dear, and refusals few: those are booked one by one.
+    fn is_busy(&self, measure: Measure) -> bool {
+        self.recent_requests >= BUSY && !measure.is_metered() && measure != Measure::Refusals
+    }
+
+    fn share(&self) -> Share {
+        Share {
+            booked: self.used,
+            open: self.open,
+            ..Share::default()
+        }
+    }
+
+    fn is_flushed(&self) -> bool {
+        self.ends <= now() || self.stored == Some(self.share())
+    }
+}
+
+/// The part of an amount that is expected back.
+fn reserved(measure: Measure, amount: u64) -> u64 {
+    if measure.is_metered() { amount } else { 0 }
+}
+
+impl Hold {
+    /// Keeps `used` for good, be it more or less than was held.
+    pub fn settle(mut self, used: u64) {
+        self.keep = used;
+    }
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        self.counter.settle(self);
+    }
+}

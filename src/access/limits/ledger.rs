@@ -1,0 +1,101 @@
+//! The counters that this process has in use.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::RwLock;
+
+use super::account;
+use super::counter::{Counter, Hold};
+use super::metrics::Meters;
+use super::words;
+use crate::common::limit::Limit;
+use crate::common::refusal::Refusal;
+use crate::common::sandbox::Sandbox;
+use crate::store::{Error, Store};
+
+/// Counts outlast their sandbox by more than any two clocks differ.
+const AFTERLIFE: Duration = Duration::from_secs(60 * 60);
+
+pub struct Ledger {
+    pub store: Store,
+    pub meters: Meters,
+    counters: RwLock<HashMap<Key, Entry>>,
+}
+
+type Entry = (Arc<Counter>, Arc<Limit>);
+
+/// The limit's counter, and the sandbox's id unless the limit is shared.
+type Key = (Arc<str>, Option<Arc<str>>);
+
+impl Ledger {
+    pub fn new(store: Store, meters: Meters) -> Self {
+        Self {
+            store,
+            meters,
+            counters: RwLock::default(),
+        }
+    }
+
+    pub async fn take(
+        &self,
+        sandbox: &Sandbox,
+        limit: &Arc<Limit>,
+        amount: u64,
+    ) -> Result<Hold, Refusal> {
+        let taken = (self.counter(sandbox, limit).take(amount, limit.amount)).await?;
+        taken.map_err(|short| {
+            self.meters.reached(limit);
+            words::refusal(limit, amount, &short)
+        })
+    }
+
+    pub fn counter(&self, sandbox: &Sandbox, limit: &Arc<Limit>) -> Arc<Counter> {
+        let whose = (!limit.shared).then(|| sandbox.id.clone());
+        let key = (limit.counter.clone(), whose);
+        if let Some((counter, _)) = self.counters.read().get(&key) {
+            return counter.clone();
+        }
+        let forget = sandbox.expires.filter(|_| !limit.shared);
+        let forget = forget.map(|expires| expires + AFTERLIFE);
+        let counter = Counter::new(self.store.clone(), name(sandbox, limit), limit, forget);
+        let mut counters = self.counters.write();
+        let (counter, _) = (counters.entry(key)).or_insert((Arc::new(counter), limit.clone()));
+        counter.clone()
+    }
+
+    pub async fn forget(&self, sandbox: &Sandbox, limit: &Limit) -> Result<(), Error> {
+        let key = (limit.counter.clone(), Some(sandbox.id.clone()));
+        let counter = self.counters.write().remove(&key);
+        if let Some((counter, _)) = counter {
+            // Or a write that is under way would bring the record back.
+            counter.flush().await?;
+        }
+        let name = name(sandbox, limit);
+        self.store.delete(account::KIND, &name).await.map(drop)
+    }
+
+    /// Gives back what was drawn ahead, and drops the counters that nobody uses.
+    pub async fn tidy(&self) -> Result<(), Error> {
+        let counters: Vec<_> = self.counters.read().values().cloned().collect();
+        for (counter, limit) in counters {
+            counter.tick();
+            counter.flush().await?;
+            if limit.shared {
+                self.meters.show_use(&limit, counter.ratio());
+            }
+        }
+        // Shared counters are few, and stay for their metric.
+        self.counters.write().retain(|_, (counter, limit)| {
+            limit.shared || Arc::strong_count(counter) > 1 || !counter.is_idle()
+        });
+        Ok(())
+    }
+}
+
+/// The key of a count in the store.
+pub fn name(sandbox: &Sandbox, limit: &Limit) -> String {
+    let whose = if limit.shared { "all" } else { &sandbox.id };
+    format!("{whose}/{}", limit.counter)
+}

@@ -1,0 +1,70 @@
+//! The metrics of limits and of model use. Every label comes from the policy.
+
+use prometheus::{CounterVec, GaugeVec, IntCounterVec, Opts};
+
+use super::words;
+use crate::common::limit::Limit;
+use crate::protocols::llm::usage::Usage;
+use crate::telemetry::metrics::Metrics;
+
+pub struct Meters {
+    reached: IntCounterVec,
+    used: GaugeVec,
+    tokens: IntCounterVec,
+    spend: CounterVec,
+}
+
+impl Meters {
+    pub fn new(metrics: &Metrics) -> prometheus::Result<Self> {
+        let opts = |name: &str, help: &str| Opts::new(name, help).namespace("keystile");
+        let limit = ["on", "limit", "per"];
+        Ok(Self {
+            reached: metrics.register(IntCounterVec::new(
+                opts(
+                    "limit_reached_total",
+                    "Refusals and suspensions by a limit.",
+                ),
+                &limit,
+            ))?,
+            used: metrics.register(GaugeVec::new(
+                opts("limit_used_ratio", "The part of a shared limit in use."),
+                &limit,
+            ))?,
+            tokens: metrics.register(IntCounterVec::new(
+                opts("tokens_total", "Tokens charged for model calls."),
+                &["role", "service", "kind"],
+            ))?,
+            spend: metrics.register(CounterVec::new(
+                opts("spend_total", "Money charged for model calls."),
+                &["role", "service"],
+            ))?,
+        })
+    }
+
+    pub fn reached(&self, limit: &Limit) {
+        self.reached.with_label_values(&labels(limit)).inc();
+    }
+
+    pub fn show_use(&self, limit: &Limit, ratio: f64) {
+        self.used.with_label_values(&labels(limit)).set(ratio);
+    }
+
+    pub fn charged(&self, role: &str, service: &str, usage: &Usage, spend: Option<u64>) {
+        for (kind, count) in [
+            ("input", usage.input),
+            ("output", usage.output),
+            ("cache_read", usage.cache_read),
+            ("cache_write", usage.cache_write),
+        ] {
+            (self.tokens.with_label_values(&[role, service, kind])).inc_by(count);
+        }
+        if let Some(spend) = spend {
+            (self.spend.with_label_values(&[role, service])).inc_by(words::money(spend));
+        }
+    }
+}
+
+fn labels(limit: &Limit) -> [String; 3] {
+    let per = limit.per.map(words::period).unwrap_or_default();
+    [limit.on.clone(), limit.measure.name().to_owned(), per]
+}

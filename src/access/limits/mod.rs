@@ -1,0 +1,255 @@
+//! Budgets and rates: what a sandbox may use, counted in the store.
+//!
+//! `admit` takes what a request needs from each of its limits, or from none. The `Ticket` follows
+//! the exchange and settles when it ends. `counter` explains how the counts stay exact and cheap.
+
+mod account;
+mod counter;
+mod ledger;
+mod lower;
+mod metrics;
+mod model;
+mod report;
+mod suspend;
+#[cfg(test)]
+mod tests;
+mod ticket;
+mod words;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::HeaderMap;
+use tokio_util::task::AbortOnDropHandle;
+
+pub use lower::lower;
+pub use report::Use;
+pub use ticket::{End, Ticket};
+
+use crate::common::limit::{Limit, Measure};
+use crate::common::message::stated_length;
+use crate::common::refusal::Refusal;
+use crate::common::runtime::cold::rare;
+use crate::common::runtime::tasks;
+use crate::common::sandbox::Sandbox;
+use crate::common::target::Target;
+use crate::policy::{Permit, Policy, Service};
+use crate::protocols::llm::usage::{self, Meter};
+use crate::store::{self, Merge, Store};
+use crate::telemetry::audit;
+use crate::telemetry::metrics::Metrics;
+use ledger::Ledger;
+use model::ModelCall;
+use suspend::Suspensions;
+use ticket::{Held, Payer, Upload};
+
+/// The refusals that count against a sandbox: those in which it broke a rule.
+const OFFENCES: [&str; 3] = ["no_rule", "denied", "leak_detected"];
+
+pub struct Limits {
+    ledger: Arc<Ledger>,
+    suspensions: Suspensions,
+    _tidying: AbortOnDropHandle<()>,
+}
+
+/// A request that the policy allows.
+pub struct Request<'a> {
+    pub sandbox: &'a Arc<Sandbox>,
+    pub policy: &'a Policy,
+    pub permit: &'a Permit,
+    pub target: &'a Target,
+    pub headers: &'a HeaderMap,
+    /// All of it if `needs_body`, and otherwise empty.
+    pub body: &'a [u8],
+}
+
+impl Limits {
+    pub fn start(store: Store, audit: audit::Log, metrics: &Metrics) -> prometheus::Result<Self> {
+        let ledger = Arc::new(Ledger::new(store, metrics::Meters::new(metrics)?));
+        let tidied = ledger.clone();
+        let tidying = tasks::spawn("counts", async move {
+            loop {
+                tokio::time::sleep(counter::TICK).await;
+                if let Err(error) = tidied.tidy().await {
+                    tracing::debug!("counts are not yet written back: {error}");
+                }
+            }
+        });
+        Ok(Self {
+            ledger,
+            suspensions: Suspensions::new(audit),
+            _tidying: AbortOnDropHandle::new(tidying),
+        })
+    }
+
+    /// Gives back what was booked and not used. Call it after the last exchange has ended.
+    pub async fn close(&self) {
+        if let Err(error) = self.ledger.tidy().await {
+            tracing::warn!("some unused budget stays booked: {error}");
+        }
+    }
+
+    pub async fn check_suspended(&self, sandbox: &Sandbox, policy: &Policy) -> Result<(), Refusal> {
+        for limit in refusal_limits(sandbox, policy) {
+            self.suspensions.check(&self.ledger, sandbox, limit).await?;
+        }
+        Ok(())
+    }
+
+    /// Await it before answering, so that the sandbox's next request meets any suspension.
+    pub async fn note_refusal(&self, sandbox: &Sandbox, policy: &Policy, refusal: &Refusal) {
+        if refusal.is_quiet() || !OFFENCES.contains(&refusal.code()) {
+            return;
+        }
+        for limit in refusal_limits(sandbox, policy) {
+            let counted = rare(self.suspensions.count(&self.ledger, sandbox, limit));
+            if let Err(error) = counted.await {
+                tracing::debug!("a refusal was not counted: {error}");
+            }
+        }
+    }
+
+    pub async fn admit(&self, request: Request<'_>) -> Result<Ticket, Refusal> {
+        let limits = binding(request.sandbox, request.permit.limits().iter());
+        let call = ModelCall::of(&self.ledger, &request, &limits)?;
+        let length = || stated_length(request.headers).unwrap_or(request.body.len() as u64);
+        self.take(request.sandbox, &limits, call, length).await
+    }
+
+    pub async fn admit_tunnel(
+        &self,
+        sandbox: &Arc<Sandbox>,
+        permit: &Permit,
+    ) -> Result<Ticket, Refusal> {
+        let limits = binding(sandbox, permit.limits().iter());
+        self.take(sandbox, &limits, None, || 0).await
+    }
+
+    /// On a refusal, or if the caller leaves, dropping the holds gives everything back.
+    async fn take(
+        &self,
+        sandbox: &Arc<Sandbox>,
+        limits: &[&Arc<Limit>],
+        call: Option<ModelCall>,
+        length: impl Fn() -> u64,
+    ) -> Result<Ticket, Refusal> {
+        let mut holds = Vec::new();
+        for limit in limits {
+            let amount = match limit.measure {
+                Measure::Requests | Measure::Concurrent => 1,
+                Measure::Upload => length(),
+                Measure::Tokens | Measure::Spend => {
+                    (call.as_ref()).map_or(0, |call| call.reservation(limit.measure))
+                }
+                Measure::Refusals => 0,
+            };
+            if amount > 0 {
+                let hold = self.ledger.take(sandbox, limit, amount).await?;
+                holds.push((limit.measure, hold));
+            }
+        }
+        let mut held = Held {
+            call,
+            ..Held::default()
+        };
+        let mut prepaid = Vec::new();
+        for (measure, hold) in holds {
+            match (measure, &mut held.call) {
+                (Measure::Concurrent, _) => held.slots.push(hold),
+                (Measure::Upload, _) => prepaid.push(hold),
+                (Measure::Tokens | Measure::Spend, Some(call)) => call.holds.push((measure, hold)),
+                _ => hold.settle(1),
+            }
+        }
+        let uploads = limits.iter().filter(|l| l.measure == Measure::Upload);
+        let limits: Vec<_> = uploads.map(|&limit| limit.clone()).collect();
+        if !limits.is_empty() {
+            let payer = Payer {
+                ledger: self.ledger.clone(),
+                sandbox: sandbox.clone(),
+                limits,
+            };
+            held.upload = Some(Upload::new(payer, prepaid, length()));
+        }
+        Ok(Ticket::new(held))
+    }
+
+    /// Deletes what the store holds of a sandbox that can never call again.
+    pub async fn forget(&self, sandbox: &Sandbox, policy: &Policy) -> Result<(), store::Error> {
+        let limits = policy.limits_of(&sandbox.role);
+        let own = binding(sandbox, limits.iter()).into_iter();
+        for limit in own.filter(|limit| !limit.shared) {
+            self.ledger.forget(sandbox, limit).await?;
+            if limit.measure == Measure::Refusals {
+                let name = ledger::name(sandbox, limit);
+                self.ledger.store.delete(suspend::KIND, &name).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Use against each limit that can bind the sandbox.
+    pub async fn report(
+        &self,
+        sandbox: &Sandbox,
+        policy: &Policy,
+    ) -> Result<Vec<Use>, store::Error> {
+        let limits = policy.limits_of(&sandbox.role);
+        let mut uses = Vec::new();
+        for limit in binding(sandbox, limits.iter()) {
+            let (used, renews) = self.ledger.counter(sandbox, limit).total().await?;
+            uses.push(Use::new(limit, used, renews));
+        }
+        Ok(uses)
+    }
+}
+
+/// What becomes of counts and suspensions if the store loses data.
+pub fn merges() -> Vec<Merge> {
+    vec![
+        Merge::with(account::KIND, account::merge),
+        Merge::newest(suspend::KIND),
+    ]
+}
+
+/// Whether `admit` must be given the request's body.
+pub fn needs_body(sandbox: &Sandbox, policy: &Policy, permit: &Permit, target: &Target) -> bool {
+    let meter = permit.service().and_then(|service| service.meter);
+    let has_budget =
+        || (permit.limits().iter().chain(&sandbox.limits)).any(|l| l.measure.is_metered());
+    meter.is_some_and(|meter| usage::needs_body(meter, target))
+        && (has_budget() || !policy.prices().is_empty())
+}
+
+impl Request<'_> {
+    fn meter(&self) -> Option<(&Arc<Service>, Meter)> {
+        let service = self.permit.service()?;
+        Some((service, service.meter?))
+    }
+}
+
+/// One limit for each count, the lowest. Those that renew come first, so that what a refused
+/// request holds for a moment never makes a budget for life look spent.
+fn binding<'a>(
+    sandbox: &'a Sandbox,
+    of_policy: impl Iterator<Item = &'a Arc<Limit>>,
+) -> Vec<&'a Arc<Limit>> {
+    let mut limits: Vec<_> = of_policy.chain(&sandbox.limits).collect();
+    limits.sort_unstable_by_key(|&limit| {
+        let lasts = match limit.measure {
+            Measure::Concurrent => Duration::ZERO,
+            _ => limit.per.unwrap_or(Duration::MAX),
+        };
+        (lasts, limit.shared, &limit.counter, limit.amount)
+    });
+    limits.dedup_by(|a, b| a.counter == b.counter);
+    limits
+}
+
+fn refusal_limits<'a>(sandbox: &'a Sandbox, policy: &'a Policy) -> Vec<&'a Arc<Limit>> {
+    let of_role = policy.role(&sandbox.role).into_iter();
+    let of_role = of_role.flat_map(|role| &role.limits);
+    let mut limits = binding(sandbox, of_role.filter(|l| l.measure == Measure::Refusals));
+    limits.retain(|limit| limit.measure == Measure::Refusals);
+    limits
+}

@@ -1,0 +1,200 @@
+//! A call to a model: reserve the most that it should cost, then settle for what it did cost.
+
+use std::sync::Arc;
+
+use http::{HeaderMap, StatusCode};
+
+use super::counter::Hold;
+use super::ledger::Ledger;
+use super::ticket::End;
+use super::{Request, words};
+use crate::common::limit::{Limit, Measure, Prices};
+use crate::common::refusal::Refusal;
+use crate::policy::Service;
+use crate::protocols::Body;
+use crate::protocols::llm::usage::{
+    self, Bill, Call, Format, Metered, Report, Tariff, UsageReader,
+};
+
+/// An intermediary gave up on the provider, which may have run the model all the same.
+const GAVE_UP: [u16; 3] = [502, 504, 524];
+
+/// For the `response` record.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Charge {
+    pub tokens: Option<u64>,
+    pub spend: Option<f64>,
+}
+
+pub struct ModelCall {
+    ledger: Arc<Ledger>,
+    role: Arc<str>,
+    service: Arc<Service>,
+    format: Format,
+    /// `None` where the body was not read, or could not be.
+    facts: Option<Box<Metered>>,
+    prices: Prices,
+    /// `None` where no limit applies, and usage is only recorded.
+    reserved: Option<Bill>,
+    /// Takes its place if the call ends without a count of its input.
+    unreported: Option<Bill>,
+    pub holds: Vec<(Measure, Hold)>,
+    pub new_body: Option<Vec<u8>>,
+    /// Whether the reply will report usage only because the gateway asked for that.
+    pub asked_for_usage: bool,
+    reply: Reply,
+}
+
+enum Reply {
+    Awaited,
+    Failed,
+    Reading(Box<UsageReader>),
+}
+
+impl ModelCall {
+    /// `None` for a request that costs no tokens.
+    pub fn of(
+        ledger: &Arc<Ledger>,
+        request: &Request,
+        limits: &[&Arc<Limit>],
+    ) -> Result<Option<Self>, Refusal> {
+        let Some((service, meter)) = request.meter() else {
+            return Ok(None);
+        };
+        let call = |facts, reserved| {
+            Some(Self {
+                ledger: ledger.clone(),
+                role: request.sandbox.role.clone(),
+                service: service.clone(),
+                format: usage::format(meter, request.target)?,
+                facts,
+                prices: request.policy.prices().clone(),
+                reserved,
+                unreported: None,
+                holds: Vec::new(),
+                new_body: None,
+                asked_for_usage: false,
+                reply: Reply::Awaited,
+            })
+        };
+        let body = Body::new(request.headers, request.body, service.max_body);
+        let budgets = limits.iter().filter(|limit| limit.measure.is_metered());
+        let Some(ceiling) = budgets.map(|limit| limit.ceiling).max() else {
+            let is_priced = !request.policy.prices().is_empty();
+            return Ok(
+                match is_priced.then(|| usage::call(meter, request.target, &body)) {
+                    Some(Ok(Call::Metered(facts))) => call(Some(facts), None),
+                    _ => call(None, None),
+                },
+            );
+        };
+        let refuse = |why: String| Refusal::Denied {
+            service: service.name.clone(),
+            rule: (request.permit.rule()).unwrap_or(&service.name).clone(),
+            message: Some(format!("a budget applies, and {why}").into()),
+        };
+        let mut facts = match usage::call(meter, request.target, &body)? {
+            Call::Free => return Ok(None),
+            Call::Unmeterable(why) => return Err(refuse(why.to_owned())),
+            Call::Metered(facts) => facts,
+        };
+        let tariff = Tariff {
+            call: &facts,
+            prices: request.policy.prices(),
+        };
+        if limits.iter().any(|limit| limit.measure == Measure::Spend)
+            && let Some(why) = tariff.missing()
+        {
+            return Err(refuse(why));
+        }
+        let (bound, new_body) = (facts.bound(ceiling), facts.rewritten.take());
+        let unreported = Some(facts.bound_unreported(ceiling));
+        Ok(call(Some(facts), Some(bound)).map(|call| Self {
+            unreported,
+            asked_for_usage: new_body.is_some(),
+            new_body,
+            ..call
+        }))
+    }
+
+    pub fn reservation(&self, measure: Measure) -> u64 {
+        match (&self.reserved, measure) {
+            (Some(bound), Measure::Spend) => {
+                self.tariff().and_then(|it| it.most(bound)).unwrap_or(0)
+            }
+            (Some(bound), _) => bound.usage().total(),
+            (None, _) => 0,
+        }
+    }
+
+    fn tariff(&self) -> Option<Tariff<'_>> {
+        let (call, prices) = (self.facts.as_deref()?, &self.prices);
+        Some(Tariff { call, prices })
+    }
+
+    pub fn reply(&mut self, status: StatusCode, headers: &HeaderMap) {
+        self.reply = match status.is_success() || GAVE_UP.contains(&status.as_u16()) {
+            true => Reply::Reading(Box::new(UsageReader::new(self.format, headers))),
+            false => Reply::Failed,
+        };
+    }
+
+    pub fn reply_bytes(&mut self, bytes: &[u8]) {
+        if let Reply::Reading(reader) = &mut self.reply {
+            reader.push(bytes);
+        }
+    }
+
+    pub fn settle(mut self, end: End) -> Charge {
+        let report = match std::mem::replace(&mut self.reply, Reply::Awaited) {
+            Reply::Reading(reader) => reader.report(end == End::Complete),
+            Reply::Awaited if end != End::Unsent => Report::Nothing,
+            Reply::Awaited | Reply::Failed => return self.charge(None, false),
+        };
+        let knows_input = match &report {
+            Report::Final(_) => true,
+            // Only Gemini's last count is sure to include files.
+            Report::Partial(bill) => self.format != Format::Gemini && bill.usage().prompt() > 0,
+            Report::Nothing => false,
+        };
+        if !knows_input {
+            self.reserved = self.unreported.take();
+        }
+        match report {
+            Report::Final(bill) => self.charge(Some(bill), false),
+            Report::Partial(bill) => self.charge(Some(bill), true),
+            Report::Nothing if self.reserved.is_none() => Charge::default(),
+            Report::Nothing => self.charge(Some(Bill::default()), true),
+        }
+    }
+
+    /// `bill` is `None` for a call that never ran. One that `is_partial` costs the reservation at least.
+    fn charge(self, bill: Option<Bill>, is_partial: bool) -> Charge {
+        let floor = |measure| {
+            if is_partial {
+                self.reservation(measure)
+            } else {
+                0
+            }
+        };
+        let reported = bill.as_ref().map(Bill::usage).unwrap_or_default();
+        let tokens = reported.total().max(floor(Measure::Tokens));
+        let spend = self
+            .tariff()
+            .and_then(|tariff| tariff.cost(bill.as_ref().unwrap_or(&Bill::default())));
+        let spend = spend.map(|spend| bill.map_or(0, |_| spend.max(floor(Measure::Spend))));
+        let reserved = self.reserved.as_ref().filter(|_| tokens > reported.total());
+        let charged = reserved.map_or(reported, Bill::usage);
+        (self.ledger.meters).charged(&self.role, &self.service.name, &charged, spend);
+        for (measure, hold) in self.holds {
+            hold.settle(match measure {
+                Measure::Spend => spend.unwrap_or(0),
+                _ => tokens,
+            });
+        }
+        Charge {
+            tokens: Some(tokens),
+            spend: spend.map(words::money),
+        }
+    }
+}

@@ -1,0 +1,140 @@
+//! Suspension of a sandbox that keeps breaking the rules.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use moka::sync::Cache;
+use serde::{Deserialize, Serialize};
+
+use super::counter::SKEW;
+use super::ledger::{self, Ledger};
+use crate::common::limit::Limit;
+use crate::common::refusal::Refusal;
+use crate::common::runtime::cold::rare;
+use crate::common::sandbox::Sandbox;
+use crate::store::Error;
+use crate::telemetry::audit;
+
+pub const KIND: &str = "suspension";
+/// How late a suspension by another process may be noticed.
+const FRESH: Duration = Duration::from_millis(500);
+
+pub struct Suspensions {
+    audit: audit::Log,
+    /// By sandbox id and counter.
+    known: Cache<(Arc<str>, Arc<str>), Option<Suspension>>,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+struct Suspension {
+    /// The limit that was reached. Raising it lifts the suspension.
+    refusals: u64,
+    until: Option<SystemTime>,
+}
+
+impl Suspensions {
+    pub fn new(audit: audit::Log) -> Self {
+        let known = Cache::builder().time_to_live(FRESH).build();
+        Self { audit, known }
+    }
+
+    pub async fn check(
+        &self,
+        ledger: &Ledger,
+        sandbox: &Sandbox,
+        limit: &Limit,
+    ) -> Result<(), Refusal> {
+        let key = (sandbox.id.clone(), limit.counter.clone());
+        let known = match self.known.get(&key) {
+            Some(known) => known,
+            None => {
+                let stored = rare(read(ledger, sandbox, limit)).await?;
+                // A suspension that began here meanwhile stands.
+                (self.known).get_with(key, || stored)
+            }
+        };
+        let Some(suspension) = known.filter(|known| known.holds(limit)) else {
+            return Ok(());
+        };
+        let until = (suspension.until.map(humantime::format_rfc3339_seconds))
+            .map(|until| format!(" until {until}"))
+            .unwrap_or_default();
+        let why =
+            format!("this sandbox is suspended{until}, since it reached the limit of {limit}");
+        Err(Refusal::Suspended(why.into()))
+    }
+
+    pub async fn count(
+        &self,
+        ledger: &Ledger,
+        sandbox: &Sandbox,
+        limit: &Arc<Limit>,
+    ) -> Result<(), Error> {
+        let counter = ledger.counter(sandbox, limit);
+        if let Ok(hold) = counter.take(1, limit.amount).await? {
+            hold.settle(1);
+            if counter.total().await?.0 < limit.amount {
+                return Ok(());
+            }
+        }
+        let name = ledger::name(sandbox, limit);
+        let stored = ledger.store.get::<Suspension>(KIND, &name).await?;
+        if (stored.as_ref()).is_some_and(|entry| entry.value.holds(limit)) {
+            return Ok(());
+        }
+        let suspension = Suspension {
+            refusals: limit.amount,
+            until: limit.per.map(|per| SystemTime::now() + per),
+        };
+        let revision = stored.map(|entry| entry.revision);
+        let expires = suspension.until.or(sandbox.expires);
+        let is_news = (ledger
+            .store
+            .swap(KIND, &name, revision, &suspension, expires))
+        .await?;
+        let key = (sandbox.id.clone(), limit.counter.clone());
+        self.known.insert(key, Some(suspension));
+        if is_news {
+            ledger.meters.reached(limit);
+            let until =
+                (suspension.until).map(|time| humantime::format_rfc3339_millis(time).to_string());
+            let event = serde_json::json!({
+                "action": "suspended",
+                "sandbox": sandbox.name,
+                "sandbox_id": sandbox.id,
+                "role": sandbox.role,
+                "until": until,
+            });
+            self.audit.note("sandbox", &event);
+        }
+        Ok(())
+    }
+}
+
+/// One that would outlast a new one began before the clock went back, and is cut short.
+async fn read(
+    ledger: &Ledger,
+    sandbox: &Sandbox,
+    limit: &Limit,
+) -> Result<Option<Suspension>, Error> {
+    let name = ledger::name(sandbox, limit);
+    let Some(mut entry) = ledger.store.get::<Suspension>(KIND, &name).await? else {
+        return Ok(None);
+    };
+    let latest = limit.per.map(|per| SystemTime::now() + per);
+    if latest.is_some_and(|latest| entry.value.until > Some(latest + SKEW)) {
+        entry.value.until = latest;
+        let revision = Some(entry.revision);
+        (ledger
+            .store
+            .swap(KIND, &name, revision, &entry.value, latest))
+        .await?;
+    }
+    Ok(Some(entry.value))
+}
+
+impl Suspension {
+    fn holds(&self, limit: &Limit) -> bool {
+        limit.amount <= self.refusals && self.until.is_none_or(|until| SystemTime::now() < until)
+    }
+}

@@ -1,0 +1,223 @@
+//! Counters as two processes on one store see them, and amounts as people write them.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+
+use super::counter::{Counter, Short};
+use super::{lower, words};
+use crate::common::limit::{COIN, Limit, Measure, Price, Prices};
+use crate::common::refusal::Refusal;
+use crate::store::Store;
+use crate::store::tests::pair;
+
+const MINUTE: Duration = Duration::from_secs(60);
+
+fn limit(measure: Measure, amount: u64, per: Option<Duration>) -> Arc<Limit> {
+    Arc::new(Limit::new("role r", measure, amount, per, false))
+}
+
+fn counter(store: &Store, measure: Measure, per: Option<Duration>) -> Arc<Counter> {
+    let limit = limit(measure, 0, per);
+    Arc::new(Counter::new(store.clone(), "k".into(), &limit, None))
+}
+
+/// How many of `tries` single units were granted.
+async fn spend(counter: &Arc<Counter>, tries: usize, ceiling: u64) -> usize {
+    let mut granted = 0;
+    for _ in 0..tries {
+        if let Ok(hold) = counter.take(1, ceiling).await.unwrap() {
+            hold.settle(1);
+            granted += 1;
+        }
+    }
+    granted
+}
+
+async fn short(counter: &Arc<Counter>, amount: u64, ceiling: u64) -> Short {
+    counter.take(amount, ceiling).await.unwrap().err().unwrap()
+}
+
+#[tokio::test]
+async fn two_processes_admit_exactly_the_limit() {
+    let (a, b, _dir) = pair().await;
+    let counters = [&a, &b].map(|store| counter(store, Measure::Requests, None));
+    let racers = counters.iter().cycle().take(20).map(|c| spend(c, 40, 400));
+    let granted = join_all(racers);
+    let tidy = async {
+        loop {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            join_all(counters.iter().map(|counter| counter.flush())).await;
+        }
+    };
+    tokio::select! {
+        granted = granted => assert_eq!(granted.iter().sum::<usize>(), 400),
+        () = tidy => {}
+    }
+}
+
+#[tokio::test]
+async fn a_busy_counter_books_ahead_and_a_flush_gives_that_back() {
+    let (a, b, _dir) = pair().await;
+    let [here, there] = [&a, &b].map(|store| counter(store, Measure::Requests, None));
+    assert_eq!(spend(&here, 5000, 1_000_000).await, 5000);
+    let after_a_crash = there.total().await.unwrap().0;
+    assert!((5001..5000 + 1_000_000 / 64).contains(&after_a_crash));
+    here.flush().await.unwrap();
+    assert_eq!(there.total().await.unwrap().0, 5000);
+}
+
+#[tokio::test]
+async fn what_was_booked_ahead_does_not_outlast_a_lowered_limit() {
+    let (a, _b, _dir) = pair().await;
+    let counter = counter(&a, Measure::Requests, None);
+    assert_eq!(spend(&counter, 100, 1_000_000).await, 100);
+    assert_eq!(spend(&counter, 10, 103).await, 3);
+}
+
+#[tokio::test]
+async fn a_counter_that_is_made_again_goes_on_counting() {
+    let (a, _b, _dir) = pair().await;
+    for granted in [3, 2, 0] {
+        let counter = counter(&a, Measure::Requests, None);
+        assert_eq!(spend(&counter, 3, 5).await, granted);
+    }
+}
+
+#[tokio::test]
+async fn a_period_ends_for_both() {
+    let (a, b, _dir) = pair().await;
+    let per = Some(Duration::from_millis(300));
+    let [here, there] = [&a, &b].map(|store| counter(store, Measure::Requests, per));
+    let refused = loop {
+        match here.take(2, 2).await.unwrap() {
+            Ok(hold) => hold.settle(2),
+            Err(short) => break short,
+        }
+    };
+    tokio::time::sleep(refused.renews_in.unwrap() + Duration::from_millis(5)).await;
+    assert_eq!(spend(&there, 1, 2).await + spend(&here, 1, 2).await, 2);
+}
+
+#[tokio::test]
+async fn a_process_that_is_gone_frees_its_slots_and_forfeits_its_reservations() {
+    for (measure, left) in [(Measure::Concurrent, 10), (Measure::Tokens, 2)] {
+        let (a, b, _dir) = pair().await;
+        let [here, there] = [&a, &b].map(|store| counter(store, measure, None));
+        let _held = there.take(8, 10).await.unwrap().ok().unwrap();
+        assert_eq!(short(&here, 3, 10).await.left, 2);
+        b.close().await;
+        let refused = short(&here, left + 1, 10).await;
+        assert_eq!((refused.left, refused.for_now), (left, false));
+    }
+}
+
+#[tokio::test]
+async fn a_settlement_may_be_less_or_more_than_its_reservation() {
+    let (a, b, _dir) = pair().await;
+    let [here, there] = [&a, &b].map(|store| counter(store, Measure::Tokens, None));
+    for (used, total) in [(5, 5), (200, 205)] {
+        let hold = here.take(80, 100).await.unwrap().ok().unwrap();
+        assert!(short(&there, 80, 100).await.for_now);
+        hold.settle(used);
+        here.flush().await.unwrap();
+        assert_eq!(there.total().await.unwrap().0, total);
+    }
+    assert!(!short(&there, 1, 100).await.for_now);
+}
+
+#[test]
+fn the_refusal_says_whether_to_wait() {
+    let wait = |measure, wanted, for_now, renews: Option<u64>| {
+        let renews_in = renews.map(Duration::from_millis);
+        let short = Short {
+            left: 0,
+            for_now,
+            renews_in,
+        };
+        match words::refusal(&limit(measure, 10, renews_in), wanted, &short) {
+            Refusal::RateLimited { retry_after, .. } => Some(retry_after.as_secs()),
+            _ => None,
+        }
+    };
+    assert_eq!(wait(Measure::Requests, 1, false, Some(90_001)), Some(91));
+    assert_eq!(wait(Measure::Requests, 1, false, None), None);
+    assert_eq!(wait(Measure::Concurrent, 1, false, None), Some(1));
+    assert_eq!(wait(Measure::Upload, 11, false, Some(1000)), None);
+    assert_eq!(wait(Measure::Tokens, 5, true, None), Some(1));
+    assert_eq!(wait(Measure::Spend, 5, false, Some(60_000)), Some(60));
+    assert_eq!(wait(Measure::Spend, 5, false, Some(61_000)), None);
+}
+
+#[test]
+fn amounts_are_read_and_shown_exactly() {
+    for (measure, text, amount, shown) in [
+        (Measure::Spend, "5", 5 * COIN, "5.00"),
+        (Measure::Spend, "0.01875", 18_750_000, "0.01875"),
+        (Measure::Upload, "50MiB", 50 << 20, "50MiB"),
+        (Measure::Upload, "1.5 kb", 1500, "1.5KiB"),
+        (Measure::Tokens, "2_000_000", 2_000_000, "2000000"),
+    ] {
+        assert_eq!(measure.parse(text), Ok(amount));
+        assert_eq!(words::amount(measure, amount), shown);
+    }
+    for text in [
+        "",
+        ".",
+        "-1",
+        "+1",
+        "1e3",
+        "$5",
+        "5,00",
+        "1M",
+        &"9".repeat(50),
+    ] {
+        assert!(
+            Measure::ALL.iter().all(|m| m.parse(text).is_err()),
+            "{text}"
+        );
+    }
+    assert!(Measure::Requests.parse("1.000").is_err());
+}
+
+#[test]
+fn the_most_specific_price_wins() {
+    let patterns = ["*", "gpt-*", "gpt-5*", "gpt-5", "gpt-*-mini*"];
+    let prices = (0..).zip(patterns).map(|(input, pattern)| {
+        let price = Price {
+            input,
+            ..Price::default()
+        };
+        (pattern.to_owned(), price)
+    });
+    let prices = Prices::new(prices.collect());
+    let models = ["o3", "gpt-4", "gpt-5.1", "gpt-5", "gpt-5-mini"];
+    let found = models.map(|model| prices.of(model).unwrap().input);
+    assert_eq!(found, [0, 1, 2, 3, 4]);
+}
+
+#[test]
+fn a_sandbox_can_only_lower_a_limit() {
+    let role = [
+        limit(Measure::Requests, 600, Some(MINUTE)),
+        limit(Measure::Tokens, 10, Some(MINUTE)),
+        limit(Measure::Tokens, 100, Some(60 * MINUTE)),
+    ];
+    let read = |key, value| lower(&role, key, value).map(|limit| limit.to_string());
+    assert_eq!(read("requests", "5").unwrap(), "5 requests per 1m (role r)");
+    assert_eq!(
+        read("spend", "0.5").unwrap(),
+        "0.50 in spend (this sandbox)"
+    );
+    assert_eq!(read("tokens", "9/1h").unwrap(), "9 tokens per 1h (role r)");
+    for (key, value, words) in [
+        ("requests", "601", "only lower"),
+        ("requests", "601/60s", "only lower"),
+        ("tokens", "1", "name the period"),
+        ("concurrent", "1/1m", "no period"),
+        ("request", "1", "one of"),
+    ] {
+        assert!(read(key, value).unwrap_err().contains(words), "{value}");
+    }
+}

@@ -1,0 +1,93 @@
+//! Limits in words, for the agent that meets one and the operator who lists them.
+
+use std::fmt;
+use std::time::Duration;
+
+use super::counter::Short;
+use crate::common::limit::{COIN, Limit, Measure};
+use crate::common::refusal::Refusal;
+
+/// The SDKs wait this long when told to. Told longer, some retry at once.
+const LONGEST_WAIT: Duration = Duration::from_secs(60);
+const SOON: Duration = Duration::from_secs(1);
+
+/// `rate_limited` where waiting helps, and `budget_spent` where the agent should stop.
+pub fn refusal(limit: &Limit, wanted: u64, short: &Short) -> Refusal {
+    let measure = limit.measure;
+    let (needs, left) = (amount(measure, wanted), amount(measure, short.left));
+    let mut why = match measure {
+        _ if short.left == 0 => format!("the limit of {limit} is reached"),
+        Measure::Tokens | Measure::Spend => format!(
+            "the limit of {limit} has {left} left, and this call could use {needs}, counting its \
+             size and its maximum output"
+        ),
+        _ => format!("the limit of {limit} has {left} left, and this request needs {needs}"),
+    };
+    let wait = match short.renews_in {
+        _ if wanted > limit.amount => None,
+        _ if measure == Measure::Concurrent => Some(SOON),
+        _ if short.for_now => {
+            why += "; calls in flight hold part of it";
+            Some(SOON)
+        }
+        Some(wait) => {
+            let wait = Duration::from_secs(wait.as_millis().div_ceil(1000).max(1) as u64);
+            why += &format!("; it renews in {}", period(wait));
+            Some(wait).filter(|wait| !measure.is_metered() || *wait <= LONGEST_WAIT)
+        }
+        None => None,
+    };
+    let why = why.into();
+    match wait {
+        Some(retry_after) => Refusal::RateLimited { why, retry_after },
+        None => Refusal::BudgetSpent(why),
+    }
+}
+
+impl fmt::Display for Limit {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let noun = match self.measure {
+            Measure::Concurrent => "concurrent requests",
+            Measure::Upload => "of uploads",
+            Measure::Spend => "in spend",
+            other => other.name(),
+        };
+        write!(f, "{} {noun}", amount(self.measure, self.amount))?;
+        if let Some(per) = self.per {
+            write!(f, " per {}", period(per))?;
+        }
+        let shared = if self.shared { ", all sandboxes" } else { "" };
+        write!(f, " ({}{shared})", self.on)
+    }
+}
+
+pub fn period(duration: Duration) -> String {
+    let text = humantime::format_duration(duration).to_string();
+    text.replace("days", "d").replace("day", "d")
+}
+
+pub fn amount(measure: Measure, amount: u64) -> String {
+    match measure {
+        Measure::Spend => {
+            let (cents, rest) = (amount % COIN / (COIN / 100), amount % (COIN / 100));
+            let rest = format!("{rest:07}");
+            format!("{}.{cents:02}{}", amount / COIN, rest.trim_end_matches('0'))
+        }
+        Measure::Upload => {
+            let units = [(1 << 30, "GiB"), (1 << 20, "MiB"), (1 << 10, "KiB")];
+            match units.into_iter().find(|(size, _)| amount >= *size) {
+                Some((size, unit)) if amount.is_multiple_of(size) => {
+                    format!("{}{unit}", amount / size)
+                }
+                Some((size, unit)) => format!("{:.1}{unit}", amount as f64 / size as f64),
+                None => format!("{amount}B"),
+            }
+        }
+        _ => amount.to_string(),
+    }
+}
+
+/// Money as the audit log, metrics and reports give it.
+pub fn money(amount: u64) -> f64 {
+    amount as f64 / COIN as f64
+}

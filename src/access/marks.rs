@@ -1,0 +1,64 @@
+//! Which services a sandbox has read from, for rules with `after`. They live in the store, by
+//! sandbox id, so that neither a restart nor another replica forgets them.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::common::sandbox::Sandbox;
+use crate::store::{Error, Merge, Store};
+
+pub const KIND: &str = "marks";
+/// Past a sandbox's expiry, since a JWT's sandbox can be given a longer life.
+const KEPT: Duration = Duration::from_secs(30 * 24 * 3600);
+
+/// Names of services.
+pub type Marks = Vec<Arc<str>>;
+
+pub async fn of(store: &Store, sandbox_id: &str) -> Result<Marks, Error> {
+    Ok(store
+        .get(KIND, sandbox_id)
+        .await?
+        .map(|entry| entry.value)
+        .unwrap_or_default())
+}
+
+/// Returns all of the sandbox's marks, and whether this one is new.
+pub async fn set(
+    store: &Store,
+    sandbox: &Sandbox,
+    service: &Arc<str>,
+) -> Result<(Marks, bool), Error> {
+    loop {
+        let entry = store.get::<Marks>(KIND, &sandbox.id).await?;
+        let revision = entry.as_ref().map(|entry| entry.revision);
+        let mut marks = entry.map(|entry| entry.value).unwrap_or_default();
+        if marks.contains(service) {
+            return Ok((marks, false));
+        }
+        marks.push(service.clone());
+        let expires = sandbox.expires.map(|expires| expires + KEPT);
+        if store
+            .swap(KIND, &sandbox.id, revision, &marks, expires)
+            .await?
+        {
+            return Ok((marks, true));
+        }
+    }
+}
+
+pub async fn forget(store: &Store, sandbox_id: &str) -> Result<(), Error> {
+    store.delete(KIND, sandbox_id).await.map(drop)
+}
+
+/// After a loss of data, a sandbox has every mark that either version has.
+pub fn merge() -> Merge {
+    Merge::with::<Marks>(KIND, |versions| {
+        let mut marks = versions.stored.unwrap_or_default();
+        for mark in versions.copy.unwrap_or_default() {
+            if !marks.contains(&mark) {
+                marks.push(mark);
+            }
+        }
+        Some(marks)
+    })
+}

@@ -1,0 +1,6 @@
+//! Access control that needs state: who is calling, their limits, approvals and `after` marks.
+
+pub mod approval;
+pub mod identity;
+pub mod limits;
+pub mod marks;

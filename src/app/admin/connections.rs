@@ -1,0 +1,109 @@
+//! The admin listener's connections. A sidecar's agent can reach it too, so their number is bounded;
+//! and at the bound an old one makes way, so that holding them open locks nobody out.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use axum::Router;
+use http::Request;
+use hyper::body::Incoming;
+use hyper::server::conn::http1;
+use hyper::service::{Service, service_fn};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use rustls::ServerConfig;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::task::JoinHandle;
+use tokio::time::{sleep, timeout};
+use tokio_rustls::TlsAcceptor;
+
+use crate::net::stream::Stream;
+
+/// For a TLS handshake, and for each request's head.
+const HEAD_TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_HEAD: usize = 64 * 1024;
+/// How long a connection is safe from making way: a stranger's, and an operator's.
+const STRANGER_GRACE: Duration = Duration::from_millis(100);
+const OPERATOR_GRACE: Duration = Duration::from_secs(5);
+const PAUSE: Duration = Duration::from_millis(10);
+
+/// Rides on each request, and is set once its connection has shown an operator's token.
+#[derive(Clone, Default)]
+pub struct Standing(Arc<AtomicBool>);
+
+struct Connection {
+    task: JoinHandle<Option<()>>,
+    opened: Instant,
+    standing: Standing,
+}
+
+pub async fn accept(listener: TcpListener, tls: Option<Arc<ServerConfig>>, routes: Router) {
+    let most = crate::net::descriptors::for_admin();
+    let mut open = VecDeque::new();
+    loop {
+        let Ok((stream, _)) = listener.accept().await else {
+            sleep(PAUSE).await;
+            continue;
+        };
+        while !make_room(&mut open, most).await {
+            sleep(PAUSE).await;
+        }
+        let standing = Standing::default();
+        open.push_back(Connection {
+            task: tokio::spawn(serve(stream, tls.clone(), routes.clone(), standing.clone())),
+            opened: Instant::now(),
+            standing,
+        });
+    }
+}
+
+async fn make_room(open: &mut VecDeque<Connection>, most: usize) -> bool {
+    open.retain(|connection| !connection.task.is_finished());
+    if open.len() < most {
+        return true;
+    }
+    let stranger = (open.iter()).position(|connection| !connection.standing.0.load(Relaxed));
+    let (index, grace) = stranger.map_or((0, OPERATOR_GRACE), |index| (index, STRANGER_GRACE));
+    let Some(oldest) = (open.get_mut(index)).filter(|oldest| oldest.opened.elapsed() > grace)
+    else {
+        return false;
+    };
+    oldest.task.abort();
+    let _ = (&mut oldest.task).await;
+    true
+}
+
+async fn serve(
+    stream: TcpStream,
+    tls: Option<Arc<ServerConfig>>,
+    routes: Router,
+    standing: Standing,
+) -> Option<()> {
+    let _ = stream.set_nodelay(true);
+    let stream: Stream = match tls {
+        Some(config) => {
+            let handshake = TlsAcceptor::from(config).accept(stream);
+            Box::new(timeout(HEAD_TIMEOUT, handshake).await.ok()?.ok()?)
+        }
+        None => Box::new(stream),
+    };
+    let routes = TowerToHyperService::new(routes);
+    let service = service_fn(move |mut request: Request<Incoming>| {
+        request.extensions_mut().insert(standing.clone());
+        routes.call(request)
+    });
+    let connection = http1::Builder::new()
+        .timer(TokioTimer::new())
+        .header_read_timeout(HEAD_TIMEOUT)
+        .max_buf_size(MAX_HEAD)
+        .serve_connection(TokioIo::new(stream), service);
+    connection.await.ok()
+}
+
+impl Standing {
+    pub fn raise(&self) {
+        self.0.store(true, Relaxed);
+    }
+}

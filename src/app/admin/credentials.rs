@@ -1,0 +1,166 @@
+//! Operators' tokens: `admin-token` in the state folder, and the named ones of `--operators`.
+
+use std::io::{self, ErrorKind, Write};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, anyhow, bail, ensure};
+use serde::Deserialize;
+use tempfile::NamedTempFile;
+use tokio::sync::Mutex;
+
+use super::operators::{Operator, Right};
+use crate::access::identity::{Digest, random_hex};
+use crate::common::text::{self, printable};
+use crate::config;
+
+pub const TOKEN_FILE: &str = "admin-token";
+/// The name under which that token's holder appears in the audit log.
+const ADMIN: &str = "admin";
+const MIN_TOKEN: usize = 16;
+const MAX_FILE: u64 = 1024 * 1024;
+/// How old a reading of the operators' file may be.
+const FRESH: Duration = Duration::from_millis(500);
+const SHAPE: &str = "expected a list of entries, each with `name`, `rights` (a list of view, \
+                     approve and manage) and either `token` or `token_sha256` (64 hex digits)";
+
+type Holders = Vec<(Digest, Operator)>;
+
+pub struct Credentials {
+    admin: Digest,
+    named: Option<Mutex<Named>>,
+}
+
+struct Named {
+    path: PathBuf,
+    read: Instant,
+    holders: Result<Holders, String>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Entry {
+    name: String,
+    rights: Vec<Right>,
+    token: Option<String>,
+    token_sha256: Option<Digest>,
+}
+
+impl Credentials {
+    pub fn open(state_dir: &Path, operators: Option<PathBuf>) -> anyhow::Result<Self> {
+        let path = state_dir.join(TOKEN_FILE);
+        let admin = admin_token(state_dir, &path).with_context(|| path.display().to_string())?;
+        let named = operators.map(|path| {
+            anyhow::Ok(Mutex::new(Named {
+                holders: Ok(read_operators(&path)?),
+                read: Instant::now(),
+                path,
+            }))
+        });
+        let named = named.transpose()?;
+        Ok(Self { admin, named })
+    }
+
+    pub async fn find(&self, token: &str) -> Option<Operator> {
+        let digest = Digest::of(token);
+        if digest == self.admin {
+            return Some(Operator {
+                name: ADMIN.into(),
+                rights: vec![Right::View, Right::Approve, Right::Manage],
+            });
+        }
+        let mut named = self.named.as_ref()?.lock().await;
+        if named.read.elapsed() > FRESH {
+            named.read_again().await;
+        }
+        let mut holders = named.holders.iter().flatten();
+        let (_, operator) = holders.find(|(known, _)| *known == digest)?;
+        Some(operator.clone())
+    }
+}
+
+impl Named {
+    /// A broken file admits nobody: the edit that broke it may have been meant to remove someone.
+    async fn read_again(&mut self) {
+        let path = self.path.clone();
+        let read = tokio::task::spawn_blocking(move || read_operators(&path)).await;
+        let holders = (read.map_err(Into::into).flatten()).map_err(|error| format!("{error:#}"));
+        if let Err(cause) = &holders
+            && self.holders.as_ref().err() != Some(cause)
+        {
+            tracing::error!("only the admin token works until this is mended: {cause}");
+        }
+        (self.holders, self.read) = (holders, Instant::now());
+    }
+}
+
+fn admin_token(state_dir: &Path, path: &Path) -> anyhow::Result<Digest> {
+    let make = || -> io::Result<()> {
+        // Only its owner can read a temporary file.
+        let mut file = NamedTempFile::new_in(state_dir)?;
+        writeln!(file, "ksa_{}", random_hex::<32>())?;
+        file.as_file().sync_all()?;
+        match file.persist_noclobber(path) {
+            // Unless another process was first.
+            Err(failed) if failed.error.kind() != ErrorKind::AlreadyExists => Err(failed.error),
+            _ => Ok(()),
+        }
+    };
+    if !path.try_exists()? {
+        make()?;
+    }
+    checked_digest(&text::read(path, MAX_FILE)?)
+}
+
+fn read_operators(path: &Path) -> anyhow::Result<Holders> {
+    let read = || parse_operators(&text::read(path, MAX_FILE)?);
+    read().with_context(|| format!("--operators {}", path.display()))
+}
+
+fn parse_operators(text: &str) -> anyhow::Result<Holders> {
+    let entries: Vec<Entry> =
+        config::parse_yaml(text).map_err(|fault| anyhow!("line {}: {SHAPE}", fault.at.line))?;
+    let mut holders = Holders::new();
+    for entry in entries {
+        let name = printable(&entry.name);
+        let holder = entry.check(&holders);
+        holders.push(holder.with_context(|| format!("the operator `{name}`"))?);
+    }
+    Ok(holders)
+}
+
+impl Entry {
+    fn check(self, earlier: &Holders) -> anyhow::Result<(Digest, Operator)> {
+        let Self { name, rights, .. } = self;
+        ensure!(
+            (1..=128).contains(&name.len()) && printable(&name) == name,
+            "a name is 1 to 128 printable characters"
+        );
+        ensure!(name != ADMIN, "that name is kept for `{TOKEN_FILE}`");
+        ensure!(!rights.is_empty(), "`rights` is empty");
+        let digest = match (self.token, self.token_sha256) {
+            (Some(token), None) => checked_digest(&token)?,
+            (None, Some(digest)) => digest,
+            _ => bail!("give either `token` or `token_sha256`"),
+        };
+        ensure!(
+            digest != Digest::of(""),
+            "`token_sha256` is that of an empty token"
+        );
+        ensure!(
+            earlier.iter().all(|(known, _)| *known != digest),
+            "an earlier entry has the same token"
+        );
+        let name = name.into();
+        Ok((digest, Operator { name, rights }))
+    }
+}
+
+fn checked_digest(token: &str) -> anyhow::Result<Digest> {
+    let token = token.trim();
+    ensure!(
+        token.len() >= MIN_TOKEN && token.chars().all(|c| c.is_ascii_graphic()),
+        "a token is one word of at least {MIN_TOKEN} ASCII characters"
+    );
+    Ok(Digest::of(token))
+}

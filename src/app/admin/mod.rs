@@ -1,0 +1,119 @@
+//! The admin listener: health, readiness and metrics for anyone; the API and the console for
+//! operators.
+
+mod api;
+mod approvals;
+mod blocks;
+mod connections;
+mod console;
+mod credentials;
+mod explain;
+mod marks;
+mod operators;
+mod problem;
+mod recent;
+mod sandboxes;
+mod secrets;
+mod signpost;
+mod store;
+mod traffic;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use axum::Router;
+use axum::extract::State;
+use axum::response::IntoResponse;
+use axum::routing::get;
+use http::StatusCode;
+use http::header::CONTENT_TYPE;
+use tokio::net::TcpListener;
+
+pub use credentials::TOKEN_FILE;
+pub use signpost::Signpost;
+
+use crate::common::runtime::tasks;
+use crate::proxy::Gateway;
+
+pub struct Admin {
+    pub gateway: Arc<Gateway>,
+    pub draining: AtomicBool,
+    tls: Option<Arc<rustls::ServerConfig>>,
+    credentials: credentials::Credentials,
+    advertise: String,
+    traffic: Arc<traffic::Traffic>,
+}
+
+impl Admin {
+    /// Makes the admin token if `state_dir` has none. `advertise` is the proxy's URL as sandboxes
+    /// see it, without a login.
+    pub fn new(
+        gateway: Arc<Gateway>,
+        state_dir: &Path,
+        tls: Option<Arc<rustls::ServerConfig>>,
+        operators: Option<PathBuf>,
+        advertise: String,
+    ) -> anyhow::Result<Self> {
+        Ok(Self {
+            traffic: traffic::Traffic::follow(&gateway.audit),
+            gateway,
+            draining: AtomicBool::new(false),
+            tls,
+            credentials: credentials::Credentials::open(state_dir, operators)?,
+            advertise,
+        })
+    }
+}
+
+pub async fn serve(listener: TcpListener, admin: Arc<Admin>) {
+    let tls = admin.tls.clone();
+    let routes = Router::new()
+        .route("/healthz", get(healthy))
+        .route("/readyz", get(ready))
+        .route("/metrics", get(metrics))
+        .merge(console::router())
+        .merge(api::router())
+        .with_state(admin.clone());
+    tokio::select! {
+        () = connections::accept(listener, tls, routes) => {}
+        _ = admin.traffic.count(&admin.gateway.metrics) => {}
+    }
+}
+
+/// Fails only for what a restart would mend.
+async fn healthy() -> (StatusCode, String) {
+    match tasks::failure() {
+        Some(failure) => (StatusCode::SERVICE_UNAVAILABLE, format!("{failure}\n")),
+        None => (StatusCode::OK, "ok\n".into()),
+    }
+}
+
+async fn ready(State(admin): State<Arc<Admin>>) -> (StatusCode, &'static str) {
+    let gateway = &admin.gateway;
+    let identifies =
+        gateway.settings.sandbox.is_none() && !gateway.snapshot.load().policy.roles().is_empty();
+    let why = if tasks::failure().is_some() {
+        "a background task has failed\n"
+    } else if admin.draining.load(Ordering::Relaxed) {
+        "draining\n"
+    } else if !gateway.audit.is_healthy() {
+        "the audit log cannot be written\n"
+    } else if gateway.store.is_lost() {
+        "the store has lost data; see `keystile store accept`\n"
+    } else if identifies && gateway.identities.check_fresh().is_err() {
+        "the store cannot be read, so every sandbox is refused\n"
+    } else {
+        return (StatusCode::OK, "ready\n");
+    };
+    (StatusCode::SERVICE_UNAVAILABLE, why)
+}
+
+async fn metrics(State(admin): State<Arc<Admin>>) -> Result<impl IntoResponse, StatusCode> {
+    let Gateway { metrics, audit, .. } = &*admin.gateway;
+    metrics.audit_healthy.set(audit.is_healthy().into());
+    let text = metrics
+        .render()
+        .map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)?;
+    Ok(([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], text))
+}

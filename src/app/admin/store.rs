@@ -1,0 +1,32 @@
+//! `/v1/store`
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::State;
+use serde_json::{Value, json};
+
+use super::Admin;
+use super::operators::{Operator, Right};
+use super::problem::Problem;
+use crate::common::refusal::Refusal;
+
+pub async fn accept(
+    State(admin): State<Arc<Admin>>,
+    operator: Operator,
+) -> Result<Json<Value>, Problem> {
+    let operator = operator.acting(Right::Manage)?;
+    let (store, audit) = (&admin.gateway.store, &admin.gateway.audit);
+    let accepted = store.review().await.map_err(Refusal::from)?;
+    if accepted {
+        // This lifts a restriction, so the record comes first.
+        let record = json!({ "action": "accept", "operator": operator });
+        audit.commit("store", &record).await?;
+        if let Err(error) = store.accept().await {
+            audit.retract("store", record);
+            return Err(Refusal::from(error).into());
+        }
+        admin.gateway.identities.refresh().await;
+    }
+    Ok(Json(json!({ "accepted": accepted })))
+}

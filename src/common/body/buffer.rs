@@ -1,0 +1,368 @@
+//! The one place where a request's body is held in memory, under a cap for the whole gateway.
+//!
+//! Memory is charged as it is taken, not as a client announces it, and is given back when the
+//! last of the bytes has been sent or dropped.
+
+use std::collections::BTreeMap;
+use std::pin::Pin;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use http::HeaderMap;
+use http::header::{CONTENT_ENCODING, CONTENT_LENGTH};
+use http_body::{Body, Frame, SizeHint};
+use http_body_util::BodyExt;
+use parking_lot::Mutex;
+
+use crate::common::body::BoxError;
+use crate::common::body::{BODY_LIMIT, too_large};
+use crate::common::refusal::Refusal;
+
+static GATEWAY: Pool = Pool::new(256 << 20);
+/// For the bodies past the default limit, which only a raised `max_body` lets in. It has room for
+/// two of the largest that may come, so that one fits in a sandbox's share.
+static OVERSIZED: Pool = Pool::new(256 << 20);
+/// No connection gives so much at once, so such a frame is a body that is held here already.
+const READ_BEFORE: usize = 4 << 20;
+
+/// Reads all of a body, which may be `limit` bytes long. `owner` is the sandbox's id.
+pub async fn read(
+    body: crate::common::body::Body,
+    limit: usize,
+    owner: &str,
+) -> Result<Buffered, Refusal> {
+    if body.size_hint().lower() > limit as u64 {
+        return Err(too_large(limit));
+    }
+    read_until(body, limit, owner, |_| false).await
+}
+
+/// Reads until `enough` is content with all the bytes so far. The rest has no limit, and streams.
+pub async fn read_until(
+    body: crate::common::body::Body,
+    limit: usize,
+    owner: &str,
+    enough: impl FnMut(&[u8]) -> bool,
+) -> Result<Buffered, Refusal> {
+    OVERSIZED.cap.fetch_max(limit.saturating_mul(2), Relaxed);
+    fill(Held::new(&GATEWAY, owner), body, limit, enough).await
+}
+
+async fn fill(
+    mut held: Held,
+    mut body: crate::common::body::Body,
+    limit: usize,
+    mut enough: impl FnMut(&[u8]) -> bool,
+) -> Result<Buffered, Refusal> {
+    let announced = body.size_hint().upper().unwrap_or(u64::MAX);
+    let most = announced.min(limit as u64) as usize;
+    let (mut next, mut rest) = (None, None);
+    while let Some(frame) = body.frame().await {
+        let frame = frame.map_err(broken)?;
+        let mut data = match frame.into_data() {
+            Ok(data) => data,
+            Err(trailers) => {
+                next = Some(trailers);
+                break;
+            }
+        };
+        if held.bytes.is_empty()
+            && (READ_BEFORE..=limit).contains(&data.len())
+            && body.is_end_stream()
+        {
+            return Ok(Buffered {
+                pool: held.pool,
+                owner: held.owner.clone(),
+                bytes: data,
+                next: None,
+                rest: None,
+            });
+        }
+        let fitting = data.split_to(data.len().min(limit - held.bytes.len()));
+        held.extend(&fitting, most)?;
+        if enough(&held.bytes) {
+            next = (!data.is_empty()).then(|| Frame::data(data));
+            rest = (!body.is_end_stream()).then_some(body);
+            break;
+        }
+        if !data.is_empty() {
+            return Err(too_large(limit));
+        }
+    }
+    Ok(Buffered {
+        pool: held.pool,
+        owner: held.owner.clone(),
+        bytes: Bytes::from_owner(held),
+        next,
+        rest,
+    })
+}
+
+fn broken(error: BoxError) -> Refusal {
+    match error.downcast::<Refusal>() {
+        Ok(refusal) => *refusal,
+        Err(_) => Refusal::UnreadableBody("its body broke off".into()),
+    }
+}
+
+/// What was read. As a body it replays exactly that, then whatever was left unread.
+pub struct Buffered {
+    pool: &'static Pool,
+    owner: Box<str>,
+    bytes: Bytes,
+    next: Option<Frame<Bytes>>,
+    rest: Option<crate::common::body::Body>,
+}
+
+impl Buffered {
+    pub fn bytes(&self) -> &Bytes {
+        &self.bytes
+    }
+
+    /// Puts uncompressed `bytes` in place of a body that was read in full, and makes `headers` fit.
+    pub fn replace(&mut self, bytes: Vec<u8>, headers: &mut HeaderMap) -> Result<(), Refusal> {
+        let mut held = Held::new(self.pool, &self.owner);
+        // A sandbox's share has room for just one oversized body, which this one stands for.
+        if self.bytes.len() <= BODY_LIMIT {
+            held.charge(bytes.capacity())?;
+        }
+        held.bytes = bytes;
+        self.bytes = Bytes::from_owner(held);
+        headers.remove(CONTENT_ENCODING);
+        for checksum in ["content-md5", "digest", "content-digest", "repr-digest"] {
+            headers.remove(checksum);
+        }
+        if headers.contains_key(CONTENT_LENGTH) {
+            headers.insert(CONTENT_LENGTH, self.bytes.len().into());
+        }
+        Ok(())
+    }
+
+    pub fn into_body(self) -> crate::common::body::Body {
+        crate::common::body::Body::new(self)
+    }
+}
+
+impl Body for Buffered {
+    type Data = Bytes;
+    type Error = BoxError;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+        if !self.bytes.is_empty() {
+            return Poll::Ready(Some(Ok(Frame::data(std::mem::take(&mut self.bytes)))));
+        }
+        match (self.next.take(), &mut self.rest) {
+            (None, Some(rest)) => Pin::new(rest).poll_frame(cx),
+            (next, _) => Poll::Ready(next.map(Ok)),
+        }
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.bytes.is_empty()
+            && self.next.is_none()
+            && self.rest.as_ref().is_none_or(Body::is_end_stream)
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        let next = self.next.as_ref().map(|frame| frame.data_ref());
+        let rest = (self.rest.as_ref()).map_or(Some(0), |rest| rest.size_hint().exact());
+        match (next, rest) {
+            // With a known length, HTTP/1.1 would have no place for the trailers.
+            (Some(None), _) | (_, None) => SizeHint::new(),
+            (next, Some(rest)) => {
+                let here = self.bytes.len() + next.flatten().map_or(0, Bytes::len);
+                SizeHint::with_exact(rest.saturating_add(here as u64))
+            }
+        }
+    }
+}
+
+struct Pool {
+    cap: AtomicUsize,
+    used: Mutex<Used>,
+}
+
+struct Used {
+    total: usize,
+    by_owner: BTreeMap<Box<str>, usize>,
+}
+
+impl Pool {
+    const fn new(cap: usize) -> Self {
+        let used = Mutex::new(Used {
+            total: 0,
+            by_owner: BTreeMap::new(),
+        });
+        Self {
+            cap: AtomicUsize::new(cap),
+            used,
+        }
+    }
+}
+
+/// Bytes, and their share of the cap.
+struct Held {
+    bytes: Vec<u8>,
+    pool: &'static Pool,
+    owner: Box<str>,
+    charged: usize,
+}
+
+impl Held {
+    fn new(pool: &'static Pool, owner: &str) -> Self {
+        Self {
+            bytes: Vec::new(),
+            pool,
+            owner: owner.into(),
+            charged: 0,
+        }
+    }
+
+    /// Grows by doubling, but not past `most`.
+    fn extend(&mut self, more: &[u8], most: usize) -> Result<(), Refusal> {
+        let needed = self.bytes.len() + more.len();
+        if needed > self.charged {
+            let capacity = (self.charged * 2).min(most).max(needed);
+            if capacity > BODY_LIMIT && !std::ptr::eq(self.pool, &OVERSIZED) {
+                let mut moved = Self::new(&OVERSIZED, &self.owner);
+                moved.bytes = std::mem::take(&mut self.bytes);
+                *self = moved;
+            }
+            self.charge(capacity - self.charged)?;
+            (self.bytes.try_reserve_exact(capacity - self.bytes.len()))
+                .map_err(|_| Refusal::Overloaded("it has no memory for so large a body".into()))?;
+        }
+        self.bytes.extend_from_slice(more);
+        Ok(())
+    }
+
+    fn charge(&mut self, more: usize) -> Result<(), Refusal> {
+        let mut used = self.pool.used.lock();
+        let own = used.by_owner.get(&self.owner).unwrap_or(&0) + more;
+        let full = |why: &'static str| Err(Refusal::Overloaded(why.into()));
+        let cap = self.pool.cap.load(Relaxed);
+        if own > cap / 2 {
+            return full("this sandbox has too many large bodies under inspection at once");
+        }
+        // An owner leaves as much free as it holds, so that a few cannot shut out the rest.
+        if used.total + more + own > cap {
+            return full("it has too many large bodies under inspection at once");
+        }
+        used.total += more;
+        used.by_owner.insert(self.owner.clone(), own);
+        self.charged += more;
+        Ok(())
+    }
+}
+
+impl AsRef<[u8]> for Held {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        let mut used = self.pool.used.lock();
+        used.total -= self.charged;
+        if let Some(own) = used.by_owner.get_mut(&self.owner) {
+            *own -= self.charged;
+            if *own == 0 {
+                used.by_owner.remove(&self.owner);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::stream;
+    use http_body_util::{Full, StreamBody};
+
+    use super::*;
+
+    fn chunked(pieces: &[&'static str], trailers: Option<HeaderMap>) -> crate::common::body::Body {
+        let data = pieces.iter().map(|piece| Frame::data(Bytes::from(*piece)));
+        let frames: Vec<_> = data.chain(trailers.map(Frame::trailers)).map(Ok).collect();
+        crate::common::body::Body::new(StreamBody::new(stream::iter(frames)))
+    }
+
+    fn sized(bytes: &'static str) -> crate::common::body::Body {
+        crate::common::body::Body::new(Full::from(bytes).map_err(Into::into))
+    }
+
+    #[tokio::test]
+    async fn the_bytes_and_trailers_are_replayed() {
+        let trailers = HeaderMap::from_iter([(http::header::ETAG, 1.into())]);
+        let body = chunked(&["ab", "", "cd"], Some(trailers.clone()));
+        let buffered = read(body, 4, "a").await.unwrap();
+        assert_eq!(buffered.bytes(), "abcd");
+        assert_eq!(buffered.size_hint().exact(), None);
+        let sent = buffered.into_body().collect().await.unwrap();
+        assert_eq!(sent.trailers(), Some(&trailers));
+        assert_eq!(sent.to_bytes(), "abcd");
+    }
+
+    #[tokio::test]
+    async fn a_byte_past_the_limit_is_refused() {
+        for body in [sized("abcde"), chunked(&["abcd", "e"], None)] {
+            assert_eq!(read(body, 4, "a").await.err(), Some(too_large(4)));
+        }
+    }
+
+    #[tokio::test]
+    async fn what_follows_enough_streams_past_the_limit() {
+        for body in [sized("abcdefg"), chunked(&["a", "bcde", "fg"], None)] {
+            let length = body.size_hint().exact();
+            let buffered = read_until(body, 3, "a", |bytes| bytes.len() > 1).await;
+            let buffered = buffered.unwrap();
+            assert_eq!(buffered.bytes(), "abc");
+            assert_eq!(buffered.size_hint().exact(), length);
+            assert_eq!(buffered.collect().await.unwrap().to_bytes(), "abcdefg");
+        }
+    }
+
+    #[tokio::test]
+    async fn an_owner_gets_half_of_what_is_left_until_its_bytes_are_gone() {
+        static POOL: Pool = Pool::new(8);
+        let read = |owner, body| fill(Held::new(&POOL, owner), sized(body), 9, |_| false);
+        let sent = read("a", "abcd").await.unwrap().frame().await;
+        assert_eq!(read("a", "a").await.err().unwrap().code(), "overloaded");
+        assert_eq!(read("b", "abc").await.err().unwrap().code(), "overloaded");
+        let others = (
+            read("b", "ab").await.unwrap(),
+            read("c", "a").await.unwrap(),
+        );
+        drop((sent, others));
+        assert!(read("a", "abcd").await.is_ok());
+        assert!(POOL.used.lock().by_owner.is_empty());
+    }
+
+    #[tokio::test]
+    async fn an_oversized_body_leaves_the_usual_share_free_and_is_not_held_twice() {
+        let large = Bytes::from(vec![0; BODY_LIMIT + 1]);
+        let pieces = [Bytes::from("a"), large].map(|piece| Ok(Frame::data(piece)));
+        let body = crate::common::body::Body::new(StreamBody::new(stream::iter(pieces)));
+        let first = read(body, 1 << 30, "large").await.unwrap();
+        let bytes = first.bytes().clone();
+        let again = read(first.into_body(), 1 << 30, "large").await.unwrap();
+        assert_eq!(again.bytes().as_ptr(), bytes.as_ptr());
+        assert_eq!(GATEWAY.used.lock().by_owner.get("large"), None);
+        assert_eq!(OVERSIZED.used.lock().by_owner["large"], BODY_LIMIT + 2);
+    }
+
+    #[tokio::test]
+    async fn a_replacement_corrects_the_headers() {
+        let mut headers =
+            HeaderMap::from_iter([(CONTENT_LENGTH, 2.into()), (CONTENT_ENCODING, 0.into())]);
+        let mut buffered = read(sized("ab"), 4, "a").await.unwrap();
+        buffered.replace("abc".into(), &mut headers).unwrap();
+        assert_eq!(headers, HeaderMap::from_iter([(CONTENT_LENGTH, 3.into())]));
+        assert_eq!(buffered.collect().await.unwrap().to_bytes(), "abc");
+    }
+}

@@ -1,0 +1,39 @@
+//! What holds for any HTTP message, in whichever version and direction (RFC 9110).
+
+use http::header::{CONTENT_LENGTH, TRANSFER_ENCODING};
+use http::{HeaderMap, HeaderName, StatusCode};
+
+/// The items of a comma-separated field, over all of its lines. Some may be empty (§5.6.1).
+pub fn items<'a>(
+    headers: &'a HeaderMap,
+    name: &HeaderName,
+) -> impl Iterator<Item = &'a [u8]> + use<'a> {
+    (headers.get_all(name).into_iter())
+        .flat_map(|line| line.as_bytes().split(|&byte| byte == b','))
+        .map(<[u8]>::trim_ascii)
+}
+
+/// Whether such a field holds `token`, in any letter case.
+pub fn lists(headers: &HeaderMap, name: &HeaderName, token: &str) -> bool {
+    items(headers, name).any(|item| item.eq_ignore_ascii_case(token.as_bytes()))
+}
+
+/// The Content-Length, unless a transfer coding overrides it.
+pub fn stated_length(headers: &HeaderMap) -> Option<u64> {
+    let digits = headers.get(CONTENT_LENGTH)?.as_bytes();
+    number(digits, 10).filter(|_| !headers.contains_key(TRANSFER_ENCODING))
+}
+
+/// Whether a final reply ends with its head, whatever that says of a body (§6.4.1).
+pub fn is_bodiless(answers_head: bool, status: StatusCode) -> bool {
+    answers_head || matches!(status, StatusCode::NO_CONTENT | StatusCode::NOT_MODIFIED)
+}
+
+/// Digits alone: `str::parse` would take a sign too.
+pub fn number(digits: &[u8], radix: u32) -> Option<u64> {
+    let add = |sum: u64, &digit: &u8| {
+        let digit = char::from(digit).to_digit(radix)?;
+        sum.checked_mul(radix.into())?.checked_add(digit.into())
+    };
+    (digits.iter().try_fold(0, add)).filter(|_| !digits.is_empty())
+}

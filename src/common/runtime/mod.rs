@@ -1,0 +1,7 @@
+//! Async helpers: supervised tasks, timeouts, capacity counters and rate limiting.
+
+pub mod capacity;
+pub mod cold;
+pub mod tasks;
+pub mod timeout;
+pub mod token_bucket;

@@ -1,0 +1,167 @@
+//! The only reading of a request's host, method and path. What is judged is a `Target`, and what
+//! is sent is built from the same one.
+
+mod host;
+pub mod path;
+#[cfg(test)]
+mod tests;
+
+use http::header::{CONNECTION, HOST, UPGRADE};
+use http::request::Parts;
+use http::uri::PathAndQuery;
+use http::{HeaderMap, HeaderValue, Method, Request, Version};
+
+pub use host::{Host, Origin, Scheme, parse_authority, split_port};
+
+use crate::common::message::lists;
+use crate::common::refusal::Refusal;
+use path::{Choices, Reading};
+
+#[derive(Clone, Debug)]
+pub struct Target {
+    origin: Origin,
+    method: Method,
+    path_and_query: PathAndQuery,
+    /// Empty when the path has no reading but itself.
+    readings: Vec<Reading>,
+    websocket: bool,
+}
+
+impl Target {
+    /// `tunnel` is the origin that the connection is bound to, or `None` on the bare proxy port.
+    pub fn parse(head: &Parts, tunnel: Option<&Origin>) -> Result<Self, Refusal> {
+        if head.method == Method::CONNECT {
+            return Err(bad(
+                "CONNECT is only for opening a tunnel at the proxy port",
+            ));
+        }
+        let origin = origin(head, tunnel)?;
+        let path_and_query = path_and_query(head)?;
+        let path = path_and_query.path();
+        let readings = if path::is_plain(path) {
+            Vec::new()
+        } else {
+            path::readings(path)
+                .map_err(|what| Refusal::AmbiguousPath(format!("the path holds {what}").into()))?
+        };
+        let websocket = head.version == Version::HTTP_11
+            && head.method == Method::GET
+            && lists(&head.headers, &UPGRADE, "websocket")
+            && lists(&head.headers, &CONNECTION, "upgrade");
+        Ok(Self {
+            origin,
+            method: head.method.clone(),
+            path_and_query,
+            readings,
+            websocket,
+        })
+    }
+
+    /// The request that a client would make for `url`; `ws` and `wss` ask for a WebSocket.
+    pub fn from_url(method: &str, url: &str, headers: &HeaderMap) -> Result<Self, Refusal> {
+        if url.contains('#') {
+            return Err(Refusal::AmbiguousPath("the URL holds a fragment".into()));
+        }
+        let (scheme, rest) = (url.split_once("://"))
+            .ok_or_else(|| bad("the URL must start with https:// or http://"))?;
+        let (scheme, websocket) = match scheme {
+            "ws" => (Scheme::Http, true),
+            "wss" => (Scheme::Https, true),
+            _ => (Scheme::parse(scheme)?, false),
+        };
+        let path = rest.trim_start_matches(|c| c != '/' && c != '?');
+        let origin = Origin::parse(scheme, rest.strip_suffix(path).unwrap_or(rest))?;
+
+        let (mut head, ()) = Request::new(()).into_parts();
+        head.method = method.parse().map_err(|_| bad("the method is not valid"))?;
+        head.uri = (format!("{origin}{path}").parse())
+            .map_err(|_| bad("the URL holds a character that must be percent-encoded"))?;
+        head.headers = headers.clone();
+        if websocket {
+            let value = HeaderValue::from_static;
+            head.headers.insert(CONNECTION, value("upgrade"));
+            head.headers.insert(UPGRADE, value("websocket"));
+        }
+        Self::parse(&head, None)
+    }
+
+    pub fn origin(&self) -> &Origin {
+        &self.origin
+    }
+
+    pub fn method(&self) -> &Method {
+        &self.method
+    }
+
+    pub fn path(&self) -> &str {
+        self.path_and_query.path()
+    }
+
+    pub fn query(&self) -> Option<&str> {
+        self.path_and_query.query()
+    }
+
+    /// The bytes as the client sent them.
+    pub fn path_and_query(&self) -> &PathAndQuery {
+        &self.path_and_query
+    }
+
+    pub fn is_websocket(&self) -> bool {
+        self.websocket
+    }
+
+    /// What origins may take the path for, the standard's reading first. Never empty.
+    pub fn readings(&self) -> impl Iterator<Item = (&str, Choices)> {
+        let plain = (self.readings.is_empty()).then(|| (self.path(), Choices::default()));
+        let others = self.readings.iter().map(|r| (&*r.text, r.choices));
+        plain.into_iter().chain(others)
+    }
+}
+
+/// The one origin that the tunnel, the request line and `Host` all name.
+fn origin(head: &Parts, tunnel: Option<&Origin>) -> Result<Origin, Refusal> {
+    let mut hosts = head.headers.get_all(HOST).iter();
+    let host = (hosts.next().map(HeaderValue::to_str).transpose())
+        .map_err(|_| bad("the Host header must be ASCII"))?;
+    if hosts.next().is_some() {
+        return Err(bad("it has more than one Host header"));
+    }
+    let scheme = head.uri.scheme_str().map(Scheme::parse).transpose()?;
+    let authority = head.uri.authority().map(|authority| authority.as_str());
+    if host.is_none() && authority.is_none() && head.version != Version::HTTP_10 {
+        return Err(bad("it has no Host header"));
+    }
+    let origin = match (tunnel, scheme, authority) {
+        (Some(tunnel), ..) => tunnel.clone(),
+        (None, Some(scheme), Some(authority)) => Origin::parse(scheme, authority)?,
+        _ => {
+            return Err(bad(
+                "this is a proxy, so a request needs CONNECT or a full URL; set HTTPS_PROXY",
+            ));
+        }
+    };
+    let mut agreed = scheme.is_none_or(|scheme| scheme == origin.scheme);
+    for name in [authority, host].into_iter().flatten() {
+        agreed &= origin.is_named_by(name)?;
+    }
+    if !agreed {
+        let why = format!("it is bound for {origin}, but its URL or Host header says otherwise");
+        return Err(Refusal::HostMismatch(why.into()));
+    }
+    Ok(origin)
+}
+
+fn path_and_query(head: &Parts) -> Result<PathAndQuery, Refusal> {
+    let invalid = || bad("the path must start with `/`");
+    let sent = head.uri.path_and_query().ok_or_else(invalid)?;
+    match sent.as_str().bytes().next() {
+        Some(b'/') => Ok(sent.clone()),
+        // RFC 9112 §3.2.1: an empty path is sent as `/`.
+        Some(b'?') => (format!("/{}", sent.as_str()).parse()).map_err(|_| invalid()),
+        _ => Err(invalid()),
+    }
+}
+
+fn bad(why: &'static str) -> Refusal {
+    Refusal::BadRequest(why.into())
+}

@@ -1,0 +1,264 @@
+//! The text of a learned policy, with tests that are known to pass.
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+
+use anyhow::bail;
+
+use super::literal::{self, UNFIT};
+use super::paths::{self, PUSH};
+use super::presets::{Catalogue, Fit};
+use super::rules::{self, quote, times};
+use super::seen::{Kinds, Request, Site};
+use super::{LeftOut, load};
+use crate::common::target::Scheme;
+use crate::config::Verdict;
+use crate::policy::{HostPattern, Policy};
+
+const HEADER: &str = "\
+# Drafted by `keystile learn`. The agent chose what is in the log, so read this before you use it,
+# above all the lines marked REVIEW. The log has no `upstream` settings, roles or limits.
+";
+const WITH_POLICY: &str = "\
+# This is only what the given policy lacks. Merge it in, and add new services to their roles.
+";
+
+#[derive(Default)]
+struct Draft {
+    /// From each secret's name to its variable.
+    secrets: BTreeMap<String, String>,
+    names: BTreeSet<String>,
+    services: Vec<String>,
+    /// What each service is meant to allow and to refuse.
+    claims: Vec<Claims>,
+}
+
+struct Claims {
+    origin: HostPattern,
+    /// Examples, each with the number of requests that it stands for.
+    allowed: Vec<(Request, u64)>,
+    refused: Vec<Request>,
+}
+
+pub fn write(
+    sites: Vec<Site>,
+    known: Option<&Policy>,
+    mut left_out: LeftOut,
+) -> anyhow::Result<String> {
+    let catalogue = Catalogue::new()?;
+    let mut draft = Draft::default();
+    let taken = known.iter().flat_map(|policy| policy.services());
+    draft.names = taken.map(|service| service.name.to_string()).collect();
+    let place = |site: &Site| (site.origin.names.clone(), site.origin.port);
+    let inspected: HashSet<_> = sites.iter().filter(|s| !s.is_tunnel()).map(place).collect();
+    for mut site in sites {
+        if site.is_tunnel() && (inspected.contains(&place(&site)) || site.listed_by.is_some()) {
+            let count = site.kinds.values().map(|kind| kind.count).sum();
+            left_out.add(
+                "for a tunnel that would get round the rules of its host",
+                count,
+            );
+            continue;
+        }
+        let fit = match site.listed_by.is_some() || site.is_literal || site.is_tunnel() {
+            true => None,
+            false => catalogue.fit(&mut site, &mut left_out)?,
+        };
+        draft.add(site, fit);
+    }
+
+    let body = draft.body();
+    let tests = draft.tests(&load(&body)?.policy, &mut left_out);
+    let mut text = HEADER.to_owned();
+    text += match (known, draft.services.is_empty()) {
+        (Some(_), true) => "# There is nothing to add to the given policy.\n",
+        (Some(_), false) => WITH_POLICY,
+        (None, true) => "# There was no request to learn from, so this refuses everything.\n",
+        (None, false) => "",
+    };
+    for (why, count) in left_out.0 {
+        let noun = if count == 1 { "request" } else { "requests" };
+        text += &format!("# Left out: {count} {noun} {why}.\n");
+    }
+    text += &body;
+    if !tests.is_empty() {
+        text += &format!("\ntests:\n{tests}");
+    }
+    if let Some(failure) = load(&text)?.failing_tests().next() {
+        bail!("the draft fails its own check: {failure}");
+    }
+    Ok(text)
+}
+
+impl Draft {
+    fn add(&mut self, mut site: Site, fit: Option<Fit>) {
+        self.claims.push(Claims::of(&site));
+        let origin = site.origin.to_string();
+        let wish = fit.as_ref().map_or(&*origin, |fit| fit.preset.name);
+        let name = literal::service_name(wish, &mut self.names);
+        let mut lines = Vec::new();
+        if let Some(service) = &site.listed_by {
+            lines.push(format!(
+                "# Add these rules to `{service}`, which lists this host (`also_allow` with a preset)."
+            ));
+        }
+        lines.push(format!("{}:", quote(&name)));
+        if let Some((request, kind)) = site.kinds.iter().find(|(request, _)| request.is_tunnel()) {
+            let seen = times(kind.count);
+            lines.push(format!("  hosts: [{}]", quote(&request.url(&site.origin))));
+            lines.push(format!(
+                "  tunnel: true # REVIEW: anything can pass unread; {seen}"
+            ));
+            return self.push(lines);
+        }
+        let plain = (site.origin.scheme == Scheme::Http).then_some(" # not encrypted");
+        lines.push(format!(
+            "  hosts: [{}]{}",
+            quote(&origin),
+            plain.unwrap_or_default()
+        ));
+
+        let deny = rules::deny(&site.kinds);
+        let (mut key, mut allow) = ("allow", Vec::new());
+        if let Some(fit) = &fit {
+            let covered: Kinds = (fit.covers.iter())
+                .filter_map(|pattern| site.kinds.remove_entry(pattern))
+                .collect();
+            lines.push(preset_line(fit, &covered));
+            match &fit.only {
+                Some(only) => allow.extend(only.iter().map(preset_rule)),
+                None => key = "also_allow",
+            }
+        }
+        lines.extend(self.secret_lines(&site, fit.as_ref()));
+        site.merge_siblings();
+        allow.extend(rules::allow(&site.kinds));
+        for (key, rules) in [(key, allow), ("deny", deny)] {
+            lines.extend((!rules.is_empty()).then(|| format!("  {key}:")));
+            lines.extend(rules.iter().map(|rule| format!("    - {rule}")));
+        }
+        self.push(lines);
+    }
+
+    /// The log names a secret, but not its source or its place in a request. Only a preset knows
+    /// those, and even then the secret goes with no learned rule whose requests went without it.
+    fn secret_lines(&mut self, site: &Site, fit: Option<&Fit>) -> Vec<String> {
+        let variable = fit.and_then(|fit| fit.variable.as_ref());
+        let secrets: Vec<_> = site
+            .secrets
+            .iter()
+            .map(|name| literal::name(name, "-_."))
+            .collect();
+        if let ([secret], Some(variable)) = (&secrets[..], variable)
+            && site.kinds.values().all(|kind| kind.always_had_secret)
+        {
+            (self.secrets.entry(secret.clone())).or_insert_with(|| variable.clone());
+            return vec![format!("  secret: {}", quote(secret))];
+        }
+        let note = |name| {
+            format!("  # REVIEW: requests carried the secret `{name}`; add `secret` and `inject`.")
+        };
+        let notes = secrets
+            .iter()
+            .filter(|_| site.listed_by.is_none())
+            .map(note);
+        let keep = "  auth: keep # the sandbox's own key passes; better to put `secret` here";
+        notes.chain(variable.map(|_| keep.to_owned())).collect()
+    }
+
+    fn push(&mut self, lines: Vec<String>) {
+        (self.services).push(lines.iter().map(|line| format!("  {line}\n")).collect());
+    }
+
+    fn body(&self) -> String {
+        let mut text = "version: 1\n".to_owned();
+        if !self.secrets.is_empty() {
+            text += "\n# REVIEW: the log does not say where these come from.\nsecrets:\n";
+            for (name, variable) in &self.secrets {
+                text += &format!("  {}: {{ env: {variable} }}\n", quote(name));
+            }
+        }
+        if !self.services.is_empty() {
+            text += &format!("\nservices:\n{}", self.services.join("\n"));
+        }
+        text
+    }
+
+    /// Judges an example of everything that was seen, and keeps a few for each service as tests.
+    fn tests(&self, policy: &Policy, left_out: &mut LeftOut) -> String {
+        let mut text = String::new();
+        for Claims {
+            origin,
+            allowed,
+            refused,
+        } in &self.claims
+        {
+            let mut methods = HashSet::new();
+            for (request, count) in allowed {
+                if request.judge(origin, policy).map(|j| j.verdict()) != Some(Verdict::Allow) {
+                    left_out.add(UNFIT, *count);
+                } else if methods.insert((&request.method, request.websocket)) {
+                    text += &test(request, origin, Verdict::Allow);
+                }
+            }
+            text.extend(
+                refused
+                    .iter()
+                    .map(|request| test(request, origin, Verdict::Deny)),
+            );
+        }
+        text
+    }
+}
+
+impl Claims {
+    fn of(site: &Site) -> Self {
+        let allowed: Vec<_> = (site.kinds.values())
+            .map(|kind| (kind.example.clone(), kind.count))
+            .collect();
+        let is_unseen = |method: &&str| allowed.iter().all(|(seen, _)| seen.method != *method);
+        let unseen = ["DELETE", "PUT", "POST", "PATCH"]
+            .into_iter()
+            .find(is_unseen);
+        let other_method = (allowed.first().filter(|_| !site.is_tunnel()).zip(unseen))
+            .map(|((seen, _), method)| Request::new(method, &seen.path));
+        let push = (rules::only_fetched(&site.kinds).first())
+            .map(|path| Request::new("POST", &format!("{path}/{PUSH}")));
+        Self {
+            origin: site.origin.clone(),
+            refused: other_method.into_iter().chain(push).collect(),
+            allowed,
+        }
+    }
+}
+
+fn preset_line(fit: &Fit, covered: &Kinds) -> String {
+    let summary = fit.preset.yaml.lines().next().unwrap_or_default();
+    let summary = summary.trim_start_matches(['#', ' ']);
+    let writes = |request: &Request| request.is_write() && paths::git(&request.path).is_none();
+    let review = match fit.only.is_none() && covered.keys().any(writes) {
+        true => "REVIEW: allows writes. ",
+        // A registry's preset has no hosts, so only the paths, which the agent chose, speak for it.
+        false if !fit.preset.yaml.contains("\nhosts:") => "REVIEW: guessed from the paths. ",
+        false => "",
+    };
+    format!("  preset: {} # {review}{summary}", fit.preset.name)
+}
+
+fn preset_rule(rule: &serde_json::Value) -> String {
+    let request = rule.get("request").and_then(|request| request.as_str());
+    match request.is_some_and(|request| request.starts_with("GET ")) {
+        true => format!("{} # from the preset", rules::flow(rule)),
+        false => format!("{} # REVIEW: a write; from the preset", rules::flow(rule)),
+    }
+}
+
+fn test(request: &Request, origin: &HostPattern, expect: Verdict) -> String {
+    let line = quote(&format!("{} {}", request.method, request.url(origin)));
+    let data = request
+        .data()
+        .map(|data| format!(", data: {}", quote(data)));
+    format!(
+        "  - {{ request: {line}{}, expect: {expect} }}\n",
+        data.unwrap_or_default()
+    )
+}

@@ -1,0 +1,67 @@
+//! An agent's words from an audit record, made safe to stand in a rule.
+
+use std::collections::BTreeSet;
+
+use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
+
+use crate::common::text::cut;
+use crate::telemetry::audit::MAX_PATH;
+
+pub const UNFIT: &str = "with a method, host or path that a rule cannot state";
+
+/// Paths are judged after decoding, so an encoded character matches itself.
+const SPECIAL: &AsciiSet = &CONTROLS
+    .add(b' ')
+    .add(b'*')
+    .add(b'{')
+    .add(b'}')
+    .add(b'"')
+    .add(b'\\');
+
+/// `ANY` and `GET|PUT` are valid as a request's method, and mean more in a rule.
+pub fn method(method: &str) -> Result<&str, &'static str> {
+    let is_plain = method.bytes().all(|b| b.is_ascii_uppercase() || b == b'-');
+    let is_one = is_plain && method != "ANY" && (1..32).contains(&method.len());
+    is_one.then_some(method).ok_or(UNFIT)
+}
+
+/// A pattern that matches this path alone.
+pub fn path(path: &str) -> Result<String, &'static str> {
+    // The log cuts a long path, at a character's boundary.
+    if path.len() > MAX_PATH - char::MAX.len_utf8() {
+        Err("with a path that the log may have cut short")
+    } else if path.contains("******") {
+        Err("with a masked secret in the path")
+    } else if !path.starts_with('/') || path.contains(['?', '#']) {
+        Err(UNFIT)
+    } else {
+        Ok(utf8_percent_encode(path, SPECIAL).to_string())
+    }
+}
+
+/// The name of a ref, tool or field, if it means the same as a pattern and inside quotes.
+pub fn word(name: &str) -> Option<&str> {
+    let is_plain = |b: u8| b.is_ascii_alphanumeric() || b"-_./:@+=".contains(&b);
+    ((1..=200).contains(&name.len()) && name.bytes().all(is_plain)).then_some(name)
+}
+
+/// A name for a new service, which is added to `taken`.
+pub fn service_name(wish: &str, taken: &mut BTreeSet<String>) -> String {
+    let stem = name(wish.strip_prefix("http://").unwrap_or(wish), "");
+    let (mut name, mut count) = (stem.clone(), 1);
+    while !taken.insert(name.clone()) {
+        count += 1;
+        name = format!("{stem}-{count}");
+    }
+    name
+}
+
+/// Letters, digits and `also`; anything else becomes a dash.
+pub fn name(text: &str, also: &str) -> String {
+    let words = text.split(|c: char| !c.is_ascii_alphanumeric() && !also.contains(c));
+    let words: Vec<_> = words.filter(|word| !word.is_empty()).collect();
+    match words.is_empty() {
+        true => "unnamed".to_owned(),
+        false => cut(&words.join("-"), 90).to_owned(),
+    }
+}

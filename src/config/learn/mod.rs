@@ -1,0 +1,120 @@
+//! Drafts a policy from audit records. An agent chose their hosts and paths, so none of its words
+//! may act as a pattern or as YAML, and the draft is judged by the real policy code before it is shown.
+
+mod draft;
+mod known;
+pub mod literal;
+mod paths;
+mod presets;
+mod rules;
+mod seen;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::io::Write;
+
+use anyhow::Context;
+
+use crate::config::{Config, Source};
+use crate::policy::{Names, Policy};
+use crate::telemetry::audit::reader::Record;
+use known::Known;
+use seen::{Request, Site};
+
+const MAX_SITES: usize = 1000;
+/// Different requests that are kept, over all sites. It keeps a draft within a policy's size.
+const MAX_KINDS: usize = 10_000;
+
+pub struct Learner<'a> {
+    policy: Option<&'a Policy>,
+    /// By origin, and whether it is a tunnel.
+    sites: BTreeMap<(String, bool), Site>,
+    kinds: usize,
+    left_out: LeftOut,
+}
+
+/// How many requests the draft does not allow, for each reason.
+#[derive(Default)]
+struct LeftOut(BTreeMap<&'static str, u64>);
+
+impl<'a> Learner<'a> {
+    /// With a policy, only what that lacks is learned.
+    pub fn new(policy: Option<&'a Policy>) -> Self {
+        Self {
+            policy,
+            sites: BTreeMap::new(),
+            kinds: 0,
+            left_out: LeftOut::default(),
+        }
+    }
+
+    pub fn add(&mut self, record: &Record) {
+        match record.event.as_str() {
+            "request" => (self.learn(record)).unwrap_or_else(|why| self.left_out.add(why, 1)),
+            "refusals" => self.left_out.add(seen::REFUSED, record.count),
+            _ => {}
+        }
+    }
+
+    pub fn draft(self) -> anyhow::Result<String> {
+        draft::write(
+            self.sites.into_values().collect(),
+            self.policy,
+            self.left_out,
+        )
+    }
+
+    fn learn(&mut self, record: &Record) -> Result<(), &'static str> {
+        const TOO_MANY: &str =
+            "past the limits on different hosts and paths; learn from less at a time";
+        let (origin, request) = Request::of(record)?;
+        let listed_by = match self
+            .policy
+            .map(|p| known::ask(p, record, &origin, &request))
+        {
+            Some(Known::Covered) => return Ok(()),
+            Some(Known::Settled(why)) => return Err(why),
+            Some(Known::Missing { listed_by }) => listed_by,
+            None => None,
+        };
+        let key = (origin.to_string(), request.is_tunnel());
+        if !self.sites.contains_key(&key) {
+            if self.sites.len() >= MAX_SITES {
+                return Err(TOO_MANY);
+            }
+            request.check(&origin)?;
+        }
+        let site = (self.sites.entry(key)).or_insert_with(|| {
+            let is_literal = match (self.policy, &origin.names) {
+                (Some(policy), Names::Exact(host)) => policy.has_conditions_on(host),
+                _ => false,
+            };
+            Site::new(origin, listed_by, is_literal)
+        });
+        self.kinds -= site.kinds.len();
+        // A host's first request always has room, so that a busy one cannot crowd the others out.
+        let has_room = site.kinds.is_empty() || self.kinds + site.kinds.len() < MAX_KINDS;
+        let added = site.add(request, record.secret.as_deref(), has_room);
+        self.kinds += site.kinds.len();
+        added?.then_some(()).ok_or(TOO_MANY)
+    }
+}
+
+impl LeftOut {
+    fn add(&mut self, why: &'static str, count: u64) {
+        let sum = self.0.entry(why).or_default();
+        *sum = sum.saturating_add(count);
+    }
+}
+
+/// Loads a policy's text as `check` would.
+fn load(text: &str) -> anyhow::Result<Config> {
+    let mut file = tempfile::NamedTempFile::new().context("cannot make a temporary file")?;
+    file.write_all(text.as_bytes())?;
+    let source = Source {
+        file: Some(file.path().into()),
+        presets: Vec::new(),
+    };
+    source.load().context("the draft is not a valid policy")
+}

@@ -1,0 +1,178 @@
+//! Which preset stands for a site, and how much of it may be used without adding a method.
+
+use std::collections::BTreeSet;
+
+use serde_json::Value;
+
+use super::paths::{self, PUSH};
+use super::seen::{Request, Site};
+use super::{LeftOut, load};
+use crate::common::refusal::Refusal;
+use crate::config::{PRESETS, Preset};
+use crate::policy::{HostMap, HostPattern, Names};
+
+type Shape = fn(&str) -> bool;
+
+/// A registry's preset has no hosts and reads every path. So it is chosen only if some path has the
+/// first shape, which is that registry's alone, and every other path has the second.
+#[rustfmt::skip]
+const REGISTRIES: [(&str, Shape, Shape); 6] = [
+    (
+        "pypi",
+        |p| p.ends_with(".whl") || p.ends_with(".whl.metadata") || is_python_index(p),
+        |p| (p.contains("/packages/") && p.ends_with(".tar.gz")) || (p.contains("/pypi/") && p.ends_with("/json")),
+    ),
+    (
+        "npm",
+        |p| p.contains("/-/") && p.ends_with(".tgz"),
+        |p| p.contains("/-/") || p.contains("/npm") || p.starts_with("/@") || p.matches('/').count() == 1,
+    ),
+    (
+        "crates",
+        |p| p.ends_with(".crate") || (p.contains("/crates/") && p.ends_with("/download")) || is_crate_index(p),
+        |p| p.ends_with("/config.json") || p.rsplit('/').skip(1).take(2).any(|s| ["1", "2", "3"].contains(&s)),
+    ),
+    ("go", |p| p.contains("/@v/") || p.ends_with("/@latest"), |p| p.contains("/sumdb/")),
+    ("debian", |p| p.ends_with("/InRelease") || p.ends_with(".deb"), |p| p.contains("/dists/")),
+    ("container-registry", |p| p.starts_with("/v2/") && p.contains("/manifests/"), |p| p.starts_with("/v2/")),
+];
+
+pub struct Catalogue {
+    blocks: Vec<(&'static Preset, Value)>,
+    /// Each host's entry, and its preset's place in `blocks`.
+    hosts: HostMap<(HostPattern, usize)>,
+}
+
+pub struct Fit {
+    pub preset: &'static Preset,
+    /// `None` if all of the preset's rules may stay; else those that were used and add no method.
+    pub only: Option<Vec<Value>>,
+    /// The kinds of request that those rules allow.
+    pub covers: BTreeSet<Request>,
+    /// Where the preset expects its secret, if it takes one.
+    pub variable: Option<String>,
+    denies: Vec<Request>,
+}
+
+impl Catalogue {
+    pub fn new() -> anyhow::Result<Self> {
+        let (mut blocks, mut hosts) = (Vec::new(), HostMap::default());
+        for (place, preset) in PRESETS.iter().enumerate() {
+            let block = preset.block()?;
+            for host in list(&block, "hosts").iter().filter_map(Value::as_str) {
+                let host = HostPattern::parse(host).map_err(anyhow::Error::msg)?;
+                hosts.insert(&host.names.clone(), (host, place));
+            }
+            blocks.push((preset, block));
+        }
+        Ok(Self { blocks, hosts })
+    }
+
+    /// Takes out of `site` what the preset denies, which is mostly endpoints that hand out credentials.
+    pub fn fit(&self, site: &mut Site, left_out: &mut LeftOut) -> anyhow::Result<Option<Fit>> {
+        let mut best: Option<Fit> = None;
+        for (preset, block) in self.candidates(site) {
+            if let Some(fit) = try_on(preset, block, site)?
+                && (best.as_ref()).is_none_or(|best| best.covers.len() < fit.covers.len())
+            {
+                best = Some(fit);
+            }
+        }
+        let denied = best.iter().flat_map(|fit| &fit.denies);
+        for kind in denied.filter_map(|pattern| site.kinds.remove(pattern)) {
+            left_out.add("that a preset's `deny` rules refuse", kind.count);
+        }
+        Ok(best)
+    }
+
+    fn candidates(&self, site: &Site) -> Vec<&(&'static Preset, Value)> {
+        let Names::Exact(host) = &site.origin.names else {
+            return Vec::new();
+        };
+        let by_host = (self.hosts.get(host))
+            .filter(|(own, _)| (own.scheme, own.port) == (site.origin.scheme, site.origin.port))
+            .filter_map(|(_, place)| self.blocks.get(*place));
+        let paths = || site.kinds.values().map(|kind| kind.example.path.as_str());
+        let by_shape = (REGISTRIES.iter())
+            .filter(|(_, own, other)| paths().any(own) && paths().all(|p| own(p) || other(p)))
+            .filter_map(|(name, ..)| self.blocks.iter().find(|(preset, _)| preset.name == *name));
+        by_host.chain(by_shape).collect()
+    }
+}
+
+fn try_on(preset: &'static Preset, block: &Value, site: &Site) -> anyhow::Result<Option<Fit>> {
+    let (name, origin) = (preset.name, &site.origin);
+    let text = format!("services: {{ p: {{ preset: {name}, hosts: [\"{origin}\"] }} }}");
+    let policy = load(&text)?.policy;
+    let (mut allowed, mut denies, mut methods) = (Vec::new(), Vec::new(), BTreeSet::new());
+    for (pattern, kind) in &site.kinds {
+        match kind
+            .example
+            .judge(origin, &policy)
+            .map(|judgement| judgement.0)
+        {
+            Some(Err(Refusal::Denied { .. })) => {
+                denies.push(pattern.clone());
+                continue;
+            }
+            Some(Ok(permit)) => allowed.extend(permit.rule().map(|rule| (rule.clone(), pattern))),
+            _ => {}
+        }
+        methods.insert(pattern.method.as_str());
+    }
+    if allowed.is_empty() {
+        return Ok(None);
+    }
+    let adds_no_method = |rule: &&Value| {
+        let own = text_at(rule, "/request").and_then(|request| request.split(' ').next());
+        own.is_some_and(|own| own.split('|').all(|method| methods.contains(method)))
+    };
+    let is_named = |rule: &Value, name: &str| name.strip_prefix("p.") == text_at(rule, "/name");
+    let rules = list(block, "allow");
+    let used: Vec<_> = (rules.iter().filter(adds_no_method))
+        .filter(|rule| allowed.iter().any(|(name, _)| is_named(rule, name)))
+        .cloned()
+        .collect();
+    // A push needs `info/refs` under its own rule, so its repository is left to that rule whole.
+    let is_pushed = |pattern: &Request| {
+        let push = |(path, _)| Request::new("POST", &format!("{path}/{PUSH}"));
+        (paths::git(&pattern.path).map(push)).is_some_and(|push| site.kinds.contains_key(&push))
+    };
+    let covers = (allowed.iter())
+        .filter(|(_, pattern)| !is_pushed(pattern))
+        .filter(|(name, _)| used.iter().any(|rule| is_named(rule, name)))
+        .map(|(_, pattern)| (*pattern).clone());
+    let variable = ["/placeholder/env", "/placeholder/env/0"].map(|at| text_at(block, at));
+    Ok(Some(Fit {
+        preset,
+        covers: covers.collect(),
+        only: (!rules.iter().all(|rule| adds_no_method(&rule))).then_some(used),
+        variable: variable.into_iter().flatten().next().map(str::to_owned),
+        denies,
+    }))
+}
+
+fn list<'a>(block: &'a Value, key: &str) -> &'a [Value] {
+    block
+        .get(key)
+        .and_then(Value::as_array)
+        .map_or(&[], Vec::as_slice)
+}
+
+fn text_at<'a>(value: &'a Value, pointer: &str) -> Option<&'a str> {
+    value.pointer(pointer)?.as_str()
+}
+
+/// `/simple/NAME/`, after any prefix.
+fn is_python_index(path: &str) -> bool {
+    let mut segments = path.rsplit('/');
+    segments.next() == Some("") && matches!(segments.nth(1), Some("simple" | "+simple"))
+}
+
+/// `/se/rd/serde`, after any prefix.
+fn is_crate_index(path: &str) -> bool {
+    match path.rsplit('/').take(3).collect::<Vec<_>>()[..] {
+        [name, second, first] => (name.get(..2), name.get(2..4)) == (Some(first), Some(second)),
+        _ => false,
+    }
+}

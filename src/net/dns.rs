@@ -1,0 +1,133 @@
+//! A name server for sandboxes whose traffic is redirected to the gateway. It gives every name
+//! the same address and asks nobody, so a query can carry nothing out.
+
+use std::collections::HashMap;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use hickory_resolver::proto::op::{Message, MessageType, OpCode, ResponseCode};
+use hickory_resolver::proto::rr::{DNSClass, RData, Record, RecordType};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream, UdpSocket};
+
+use crate::common::runtime::capacity::{Count, FairPlace};
+
+const TTL: u32 = 60;
+const MAX_QUERY: usize = 1232;
+/// One address gets half of what the others leave.
+const MAX_CONNECTIONS: usize = 32;
+const CONNECTION_LIFE: Duration = Duration::from_secs(5);
+
+pub struct Server {
+    udp: UdpSocket,
+    tcp: TcpListener,
+    answers: Arc<[IpAddr]>,
+}
+
+impl Server {
+    pub async fn bind(address: SocketAddr, answers: &[IpAddr]) -> std::io::Result<Self> {
+        let tcp = TcpListener::bind(address).await?;
+        let udp = UdpSocket::bind(tcp.local_addr()?).await?;
+        Ok(Self {
+            udp,
+            tcp,
+            answers: answers.into(),
+        })
+    }
+
+    pub fn address(&self) -> std::io::Result<SocketAddr> {
+        self.udp.local_addr()
+    }
+
+    pub async fn run(self) {
+        tokio::join!(self.serve_udp(), self.serve_tcp());
+    }
+
+    async fn serve_udp(&self) {
+        let mut buffer = [0; MAX_QUERY];
+        loop {
+            if let Ok((length, peer)) = self.udp.recv_from(&mut buffer).await
+                && let Some(reply) = buffer
+                    .get(..length)
+                    .and_then(|query| answer(query, &self.answers))
+            {
+                let _ = self.udp.send_to(&reply, peer).await;
+            }
+        }
+    }
+
+    async fn serve_tcp(&self) {
+        let (total, mut by_address) = (Count::default(), HashMap::<IpAddr, Count>::new());
+        loop {
+            let Ok((stream, peer)) = self.tcp.accept().await else {
+                tokio::time::sleep(Duration::from_millis(50)).await;
+                continue;
+            };
+            by_address.retain(|_, count| count.get() > 0);
+            let mut place = FairPlace::empty(by_address.entry(peer.ip()).or_default(), &total);
+            if !place.grow(1, MAX_CONNECTIONS) {
+                continue;
+            }
+            let answers = self.answers.clone();
+            tokio::spawn(async move {
+                tokio::time::timeout(CONNECTION_LIFE, converse(stream, &answers))
+                    .await
+                    .ok();
+                drop(place);
+            });
+        }
+    }
+}
+
+/// Over TCP, each message follows its length (RFC 1035 §4.2.2).
+async fn converse(mut stream: TcpStream, answers: &[IpAddr]) -> Option<()> {
+    let mut buffer = [0; MAX_QUERY];
+    loop {
+        let query = buffer.get_mut(..stream.read_u16().await.ok()?.into())?;
+        stream.read_exact(query).await.ok()?;
+        let reply = answer(query, answers)?;
+        let length = u16::try_from(reply.len()).ok()?.to_be_bytes();
+        stream
+            .write_all(&[&length, reply.as_slice()].concat())
+            .await
+            .ok()?;
+    }
+}
+
+/// `None` for whatever is not a query, so that two servers cannot be set talking to each other.
+pub fn answer(query: &[u8], answers: &[IpAddr]) -> Option<Vec<u8>> {
+    let query = Message::from_vec(query)
+        .ok()
+        .filter(|query| query.metadata.message_type == MessageType::Query)?;
+    let mut reply = Message::response(query.metadata.id, query.metadata.op_code);
+    reply.metadata.recursion_desired = query.metadata.recursion_desired;
+    reply.metadata.recursion_available = true;
+    match query.queries.as_slice() {
+        [question]
+            if query.metadata.op_code == OpCode::Query
+                && question.query_class() == DNSClass::IN =>
+        {
+            let kind = |ip: &IpAddr| {
+                if ip.is_ipv4() {
+                    RecordType::A
+                } else {
+                    RecordType::AAAA
+                }
+            };
+            for &ip in answers
+                .iter()
+                .filter(|ip| kind(ip) == question.query_type())
+            {
+                reply.add_answer(Record::from_rdata(
+                    question.name().clone(),
+                    TTL,
+                    RData::from(ip),
+                ));
+            }
+            reply.add_query(question.clone());
+        }
+        _ => reply.metadata.response_code = ResponseCode::NotImp,
+    }
+    reply.to_vec().ok()
+}

@@ -1,0 +1,194 @@
+//! Bytes to heads, and what a head says about its body and its connection.
+
+use std::mem::MaybeUninit;
+
+use bytes::Bytes;
+use http::header::{CONNECTION, CONTENT_LENGTH, TRANSFER_ENCODING};
+use http::{
+    HeaderMap, HeaderName, HeaderValue, Method, Request, Response, StatusCode, Uri, Version,
+};
+use httparse::{Header, ParserConfig, Status};
+use hyper::ext::ReasonPhrase;
+
+use super::Error::{self, Malformed};
+use super::Spelling;
+use crate::common::message::{items, lists, number};
+
+pub const MAX_FIELDS: usize = 100;
+
+/// What was found and its length, or `None` if more must come.
+type Parsed<T> = Result<Option<(usize, T)>, Error>;
+
+/// A request extension: the target had a `#`, and `Uri` has dropped it and all that followed.
+#[derive(Clone, Copy)]
+pub struct Fragment;
+
+/// How the end of a body is told (RFC 9112 §6.3).
+#[derive(Clone, Copy, PartialEq)]
+pub enum Framing {
+    Length(u64),
+    Chunked,
+    UntilClose,
+}
+
+pub fn request(bytes: &Bytes) -> Parsed<Option<Request<()>>> {
+    // Some clients end a body with a line too many (RFC 9112 §2.2).
+    let blank = bytes.iter().take_while(|b| b"\r\n".contains(b)).count();
+    if blank > 0 {
+        return Ok(Some((blank, None)));
+    }
+    let mut fields = [MaybeUninit::uninit(); MAX_FIELDS];
+    let mut head = httparse::Request::new(&mut []);
+    let length = match head.parse_with_uninit_headers(bytes, &mut fields) {
+        Ok(Status::Complete(length)) => length,
+        Ok(Status::Partial) => return Ok(None),
+        Err(_) if bytes.starts_with(b"PRI * HTTP/2") => return Err(Error::Http2),
+        Err(error) => return Err(error.into()),
+    };
+    let target = head.path.unwrap_or_default().as_bytes();
+    let mut request = Request::new(());
+    *request.method_mut() = Method::from_bytes(head.method.unwrap_or_default().as_bytes())
+        .map_err(|_| Malformed("the method is malformed"))?;
+    *request.uri_mut() = Uri::from_maybe_shared(bytes.slice_ref(target))
+        .map_err(|_| Malformed("the target is malformed"))?;
+    *request.version_mut() = version(head.version);
+    let spelling = read_fields(bytes, head.headers, request.headers_mut())?;
+    spelling.attach(request.extensions_mut());
+    if target.contains(&b'#') {
+        request.extensions_mut().insert(Fragment);
+    }
+    Ok(Some((length, Some(request))))
+}
+
+pub fn reply(bytes: &Bytes) -> Parsed<Response<()>> {
+    let mut fields = [MaybeUninit::uninit(); MAX_FIELDS];
+    let mut head = httparse::Response::new(&mut []);
+    let parsed =
+        ParserConfig::default().parse_response_with_uninit_headers(&mut head, bytes, &mut fields);
+    let Status::Complete(length) = parsed? else {
+        return Ok(None);
+    };
+    let mut reply = Response::new(());
+    *reply.status_mut() = StatusCode::from_u16(head.code.unwrap_or_default())
+        .map_err(|_| Malformed("the status is malformed"))?;
+    *reply.version_mut() = version(head.version);
+    let spelling = read_fields(bytes, head.headers, reply.headers_mut())?;
+    spelling.attach(reply.extensions_mut());
+    if head.reason != reply.status().canonical_reason()
+        && let Ok(reason) = ReasonPhrase::try_from(head.reason.unwrap_or_default().as_bytes())
+    {
+        reply.extensions_mut().insert(reason);
+    }
+    Ok(Some((length, reply)))
+}
+
+/// A chunk's first line: digits, perhaps extensions, and CRLF. httparse is laxer about it.
+pub fn chunk_size(bytes: &Bytes) -> Parsed<u64> {
+    let Some(end) = memchr::memchr(b'\n', bytes) else {
+        return Ok(None);
+    };
+    let line = bytes.get(..end).and_then(|line| line.strip_suffix(b"\r"));
+    let digits = (line.filter(|line| !line.contains(&b'\r')))
+        .and_then(|line| line.split(|&byte| byte == b';').next());
+    let size = digits.and_then(|digits| number(digits.trim_ascii_end(), 16));
+    let size = size.ok_or(Malformed("a chunk's size is malformed"))?;
+    Ok(Some((end + 1, size)))
+}
+
+pub fn chunk_end(bytes: &Bytes) -> Parsed<()> {
+    match **bytes {
+        [b'\r', b'\n', ..] => Ok(Some((2, ()))),
+        [b'\r'] => Ok(None),
+        _ => Err(Malformed("a chunk is longer than it said")),
+    }
+}
+
+pub fn trailers(bytes: &Bytes) -> Parsed<HeaderMap> {
+    let mut fields = [httparse::EMPTY_HEADER; MAX_FIELDS];
+    let Status::Complete((length, fields)) = httparse::parse_headers(bytes, &mut fields)? else {
+        return Ok(None);
+    };
+    let mut trailers = HeaderMap::new();
+    read_fields(bytes, fields, &mut trailers)?;
+    Ok(Some((length, trailers)))
+}
+
+/// Also says whether the connection may be used again. `unstated` is the framing of a message that
+/// names none. Leaves at most one Content-Length, and only if it holds.
+pub fn framing(
+    headers: &mut HeaderMap,
+    version: Version,
+    unstated: Framing,
+) -> Result<(Framing, bool), Error> {
+    let persists = persists(headers, version);
+    let length = length(headers)?;
+    let mut codings = headers.get_all(TRANSFER_ENCODING).iter();
+    let Some(coding) = codings.next() else {
+        let framing = length.map_or(unstated, Framing::Length);
+        return Ok((framing, persists && framing != Framing::UntilClose));
+    };
+    if version == Version::HTTP_10 {
+        return Err(Malformed("HTTP/1.0 has no transfer codings"));
+    }
+    if !coding.as_bytes().eq_ignore_ascii_case(b"chunked") || codings.next().is_some() {
+        return Err(Malformed("it has a transfer coding other than chunked"));
+    }
+    headers.remove(CONTENT_LENGTH);
+    // RFC 9112 §6.1: whoever sent both may not agree with us on where the next message starts.
+    Ok((Framing::Chunked, persists && length.is_none()))
+}
+
+fn length(headers: &mut HeaderMap) -> Result<Option<u64>, Error> {
+    let (mut length, mut is_repeated) = (None, false);
+    for digits in items(headers, &CONTENT_LENGTH) {
+        is_repeated = length.is_some();
+        let agreed = number(digits, 10).filter(|&next| length.is_none_or(|first| first == next));
+        length = Some(agreed.ok_or(Malformed("Content-Length is not one whole number"))?);
+    }
+    if let Some(length) = length.filter(|_| is_repeated) {
+        headers.insert(CONTENT_LENGTH, length.into());
+    }
+    Ok(length)
+}
+
+/// RFC 9112 §9.3.
+pub fn persists(headers: &HeaderMap, version: Version) -> bool {
+    !lists(headers, &CONNECTION, "close")
+        && (version == Version::HTTP_11 || lists(headers, &CONNECTION, "keep-alive"))
+}
+
+fn read_fields(bytes: &Bytes, fields: &[Header], map: &mut HeaderMap) -> Result<Spelling, Error> {
+    let mut spelling = Spelling::default();
+    // With room for a credential.
+    map.reserve(fields.len() + usize::from(!fields.is_empty()));
+    for Header { name, value } in fields {
+        spelling.note(name);
+        let name = HeaderName::from_bytes(name.as_bytes());
+        let value = HeaderValue::from_maybe_shared(bytes.slice_ref(value));
+        let (Ok(name), Ok(value)) = (name, value) else {
+            return Err(Malformed("a header is malformed"));
+        };
+        map.try_append(name, value).map_err(|_| Error::TooLarge)?;
+    }
+    Ok(spelling)
+}
+
+fn version(minor: Option<u8>) -> Version {
+    match minor {
+        Some(1) => Version::HTTP_11,
+        _ => Version::HTTP_10,
+    }
+}
+
+impl From<httparse::Error> for Error {
+    fn from(error: httparse::Error) -> Self {
+        use httparse::Error as E;
+        match error {
+            E::TooManyHeaders => Self::TooLarge,
+            E::HeaderName | E::HeaderValue => Malformed("a header is malformed"),
+            E::NewLine | E::Status | E::Token | E::Version => {
+                Malformed("its first line or a line's end is malformed")
+            }
+        }
+    }
+}

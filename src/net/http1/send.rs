@@ -1,0 +1,154 @@
+//! Writes one message: its head, then its body as that comes, in as few writes as may be.
+
+use std::io::{Cursor, Write};
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use bytes::{Buf, Bytes};
+use http::{Extensions, HeaderMap, HeaderName};
+use http_body::Body;
+
+use super::Error;
+use super::fields::Fields;
+use super::parse::Framing;
+use super::wire::Shared;
+use crate::common::body::BoxError;
+
+/// Pieces up to this are copied together, and larger ones are written from where they are.
+const SMALL: usize = 8 * 1024;
+
+/// Ready when the whole message is written. On failure the message is left unfinished.
+pub struct Sending<B> {
+    wire: Shared,
+    /// Dropped at its end, before the last write, so that what it holds is free for the peer's
+    /// next request.
+    body: Option<B>,
+    /// A length counts down.
+    framing: Framing,
+    trailers: Vec<HeaderName>,
+    /// These three are written in this order.
+    small: Cursor<Vec<u8>>,
+    large: Bytes,
+    after_large: &'static [u8],
+    /// They must be out before more is gathered.
+    is_writing: bool,
+}
+
+impl<B: Body<Data = Bytes, Error = BoxError> + Unpin> Sending<B> {
+    /// `trailers` names those that may be sent.
+    pub fn new(
+        wire: Shared,
+        head: Vec<u8>,
+        body: B,
+        framing: Framing,
+        trailers: Vec<HeaderName>,
+    ) -> Self {
+        Self {
+            wire,
+            body: (framing != Framing::Length(0)).then_some(body),
+            framing,
+            trailers,
+            small: Cursor::new(head),
+            large: Bytes::new(),
+            after_large: b"",
+            is_writing: false,
+        }
+    }
+
+    /// Takes what the body has ready, up to one write's worth. Pending if the body must wake us.
+    fn gather(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        while self.large.is_empty() && self.small.get_ref().len() < 2 * SMALL {
+            let Some(body) = &mut self.body else { break };
+            let frame = ready!(Pin::new(&mut *body).poll_frame(cx)).transpose();
+            let is_last = body.is_end_stream();
+            match frame.map_err(Error::Body)?.map(|frame| frame.into_data()) {
+                Some(Ok(data)) => self.add(data, is_last)?,
+                Some(Err(frame)) => self.end(frame.into_trailers().ok())?,
+                None => self.end(None)?,
+            }
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    fn add(&mut self, data: Bytes, is_last: bool) -> Result<(), Error> {
+        if data.is_empty() {
+            return Ok(());
+        }
+        let small = self.small.get_mut();
+        let after: &[u8] = match &mut self.framing {
+            Framing::Length(left) => {
+                *left = (left.checked_sub(data.len() as u64))
+                    .ok_or_else(|| Error::Body("it is longer than it said".into()))?;
+                b""
+            }
+            Framing::Chunked => {
+                write!(small, "{:X}\r\n", data.len())?;
+                if is_last { b"\r\n0\r\n\r\n" } else { b"\r\n" }
+            }
+            Framing::UntilClose => b"",
+        };
+        if data.len() <= SMALL {
+            small.extend_from_slice(&data);
+            small.extend_from_slice(after);
+        } else {
+            (self.large, self.after_large) = (data, after);
+        }
+        if self.framing == Framing::Length(0) || is_last && self.framing == Framing::Chunked {
+            self.body = None;
+        }
+        Ok(())
+    }
+
+    fn end(&mut self, trailers: Option<HeaderMap>) -> Result<(), Error> {
+        self.body = None;
+        match self.framing {
+            Framing::Length(_) => Err(Error::Body("it is shorter than it said".into())),
+            Framing::UntilClose => Ok(()),
+            Framing::Chunked => {
+                let (small, plain) = (self.small.get_mut(), Extensions::new());
+                small.extend_from_slice(b"0\r\n");
+                let mut fields = Fields::new(small, &plain);
+                for (name, value) in trailers.iter().flatten() {
+                    if self.trailers.contains(name) {
+                        fields.add(name, value.as_bytes());
+                    }
+                }
+                fields.end();
+                Ok(())
+            }
+        }
+    }
+
+    fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        let mut all = Buf::chain(&mut self.small, &mut self.large).chain(&mut self.after_large);
+        if self.is_writing || all.has_remaining() {
+            self.is_writing = true;
+            ready!(self.wire.lock().poll_write(cx, &mut all))?;
+            // A stream that falls silent holds no buffer.
+            (self.small, self.large, self.is_writing) = (Cursor::default(), Bytes::new(), false);
+        }
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl<B: Body<Data = Bytes, Error = BoxError> + Unpin> Future for Sending<B> {
+    type Output = Result<(), Error>;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        loop {
+            if self.is_writing {
+                ready!(self.poll_flush(cx))?;
+            }
+            let gathered = self.gather(cx);
+            // What came before a failure still goes out, if it can at once.
+            let flushed = self.poll_flush(cx);
+            let gathered = gathered?;
+            ready!(flushed)?;
+            if self.body.is_none() {
+                self.wire.lock().sending = false;
+                return Poll::Ready(Ok(()));
+            }
+            ready!(gathered);
+        }
+    }
+}

@@ -1,0 +1,267 @@
+//! Our side of a connection from a client: one request, then its reply, and so on.
+
+use std::future::poll_fn;
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker, ready};
+use std::time::SystemTime;
+
+use bytes::Bytes;
+use http::header::{CONNECTION, DATE, EXPECT, TE};
+use http::response::Parts;
+use http::{Method, Request, Response, StatusCode, Version};
+use hyper::ext::ReasonPhrase;
+
+use super::fields::{Fields, announced_trailers};
+use super::parse::{self, Framing};
+use super::send::Sending;
+use super::wire::{Inbound, Shared, Wire};
+use super::{Body, Error};
+use crate::common::body::BoxError;
+use crate::common::message::{is_bodiless, lists, stated_length};
+use crate::net::stream::{Controls, Stream};
+
+const CONTINUE: &[u8] = b"HTTP/1.1 100 Continue\r\n\r\n";
+/// The most of an unwanted body that is read past, to keep the connection.
+const MAX_SKIPPED: u64 = 64 * 1024;
+const SMALL_BODY: usize = 8 * 1024;
+
+pub struct Server {
+    wire: Shared,
+    max_head: usize,
+    terms: Terms,
+}
+
+/// What the last request said about its reply.
+#[derive(Default)]
+struct Terms {
+    is_head: bool,
+    is_connect: bool,
+    is_http10: bool,
+    takes_trailers: bool,
+    persists: bool,
+}
+
+impl Server {
+    pub fn new(stream: Stream, max_head: usize) -> Self {
+        Self {
+            wire: Wire::share(stream),
+            max_head,
+            terms: Terms::default(),
+        }
+    }
+
+    /// Reads no more at once than these allow.
+    pub fn follow(&self, controls: Arc<Controls>) {
+        self.wire.lock().controls = Some(controls);
+    }
+
+    /// For the first request, and then whenever `reply` has said yes.
+    pub fn poll_request(&mut self, cx: &mut Context<'_>) -> Poll<Result<Request<Body>, Error>> {
+        let wire = &mut *self.wire.lock();
+        ready!(poll_skip(wire, cx))?;
+        let mut request = loop {
+            if let Some(request) = ready!(wire.poll_parse(cx, self.max_head, parse::request))? {
+                break request;
+            }
+        };
+        let version = request.version();
+        let (framing, persists) =
+            parse::framing(request.headers_mut(), version, Framing::Length(0))?;
+        self.terms = Terms {
+            is_head: request.method() == Method::HEAD,
+            is_connect: request.method() == Method::CONNECT,
+            is_http10: version == Version::HTTP_10,
+            takes_trailers: lists(request.headers(), &TE, "trailers"),
+            persists,
+        };
+        let body = Body::new(&self.wire, wire, framing);
+        let waits = wire.inbound == Inbound::Reading
+            && version == Version::HTTP_11
+            && lists(request.headers(), &EXPECT, "100-continue");
+        wire.invitation = waits.then_some(CONTINUE);
+        Poll::Ready(Ok(request.map(|()| body)))
+    }
+
+    /// How much of the next request has come.
+    pub fn begun(&self) -> usize {
+        self.wire.lock().unread.len()
+    }
+
+    /// Runs `work`, unless the client hangs up first.
+    pub fn unless_gone<F: Future>(
+        &self,
+        mut work: Pin<&mut F>,
+    ) -> impl Future<Output = Option<F::Output>> {
+        poll_fn(move |cx| match work.as_mut().poll(cx) {
+            Poll::Ready(done) => Poll::Ready(Some(done)),
+            Poll::Pending => poll_gone(&mut self.wire.lock(), cx).map(|()| None),
+        })
+    }
+
+    /// Says whether another request may follow, or `None` if the reply could not be finished.
+    /// `is_last` tells the client that none may.
+    pub async fn reply<B>(&mut self, reply: Response<B>, is_last: bool) -> Option<bool>
+    where
+        B: http_body::Body<Data = Bytes, Error = BoxError> + Unpin,
+    {
+        let sending = pin!(self.begin_reply(reply, is_last));
+        self.unless_gone(sending).await?.ok()?;
+        // An origin may answer before it has read all of the request.
+        let inbound = poll_fn(|cx| poll_inbound(&mut self.wire.lock(), cx)).await;
+        Some(self.terms.persists && can_go_past(inbound))
+    }
+
+    fn begin_reply<B>(&mut self, reply: Response<B>, is_last: bool) -> Sending<B>
+    where
+        B: http_body::Body<Data = Bytes, Error = BoxError> + Unpin,
+    {
+        let (head, body) = reply.into_parts();
+        let (terms, mut wire) = (&mut self.terms, self.wire.lock());
+        let length = body.size_hint().exact();
+        let (stated, framing) = terms.framing(&head, length);
+
+        let mut out = Vec::with_capacity(512 + length.unwrap_or(0).min(4096) as usize);
+        match wire.invitation.take() {
+            // There is no telling whether a body that was not invited will come.
+            Some(CONTINUE) => terms.persists = false,
+            rest => out.extend_from_slice(rest.unwrap_or_default()),
+        }
+        wire.reader.take().into_iter().for_each(Waker::wake);
+        terms.persists &= !is_last
+            && framing != Framing::UntilClose
+            && can_go_past(wire.inbound)
+            && (wire.inbound != Inbound::Reading || head.status.is_success())
+            && !lists(&head.headers, &CONNECTION, "close");
+
+        status_line(&mut out, &head, terms.is_http10);
+        let mut fields = Fields::new(&mut out, &head.extensions);
+        fields.copy(&head.headers);
+        stated.into_iter().for_each(|stated| fields.frame(stated));
+        if !head.headers.contains_key(DATE) {
+            fields.add(&DATE, httpdate::fmt_http_date(SystemTime::now()).as_bytes());
+        }
+        match (terms.persists, terms.is_http10) {
+            _ if terms.switches(head.status) || head.headers.contains_key(CONNECTION) => {}
+            (false, _) => fields.add(&CONNECTION, b"close"),
+            (true, true) => fields.add(&CONNECTION, b"keep-alive"),
+            (true, false) => {}
+        }
+        fields.end();
+        let trailers = terms
+            .takes_trailers
+            .then(|| announced_trailers(&head.headers));
+        Sending::new(
+            self.wire.clone(),
+            out,
+            body,
+            framing,
+            trailers.unwrap_or_default(),
+        )
+    }
+
+    /// `None` if it has failed.
+    pub fn into_stream(self) -> Option<Stream> {
+        self.wire.lock().hand_over()
+    }
+}
+
+impl Terms {
+    /// What the reply's head is to say of its body, and how the body is really sent.
+    fn framing(&self, head: &Parts, length: Option<u64>) -> (Option<Framing>, Framing) {
+        if self.switches(head.status) || head.status == StatusCode::NO_CONTENT {
+            return (None, Framing::Length(0));
+        }
+        let stated = || stated_length(&head.headers);
+        if is_bodiless(self.is_head, head.status) {
+            return (stated().map(Framing::Length), Framing::Length(0));
+        }
+        let framing = match length.or_else(stated) {
+            Some(length) => Framing::Length(length),
+            None if self.is_http10 => Framing::UntilClose,
+            None => Framing::Chunked,
+        };
+        (Some(framing), framing)
+    }
+
+    /// Whether the connection stops speaking HTTP after such a reply.
+    fn switches(&self, status: StatusCode) -> bool {
+        status.is_informational() || self.is_connect && status.is_success()
+    }
+}
+
+/// The request's body may be elsewhere, and must not keep the connection open.
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.wire.lock().hand_over();
+    }
+}
+
+/// A hang-up is seen only with no more than a small body, or a stray line end, in the way.
+fn poll_gone(wire: &mut Wire, cx: &mut Context<'_>) -> Poll<()> {
+    let most = match poll_inbound(wire, cx) {
+        Poll::Ready(Inbound::Read) => b"\r\n".len(),
+        // A reader that waits on the connection would see it first.
+        Poll::Pending if wire.reader.is_none() => SMALL_BODY,
+        _ => return Poll::Pending,
+    };
+    while wire.unread.len() <= most {
+        if ready!(wire.poll_more(cx)).is_err() {
+            return Poll::Ready(());
+        }
+    }
+    Poll::Pending
+}
+
+/// Ready once nobody is reading the request's body.
+fn poll_inbound(wire: &mut Wire, cx: &mut Context<'_>) -> Poll<Inbound> {
+    if wire.inbound == Inbound::Reading {
+        wire.owner = Some(cx.waker().clone());
+        return Poll::Pending;
+    }
+    Poll::Ready(wire.inbound)
+}
+
+fn can_go_past(inbound: Inbound) -> bool {
+    !matches!(inbound, Inbound::Abandoned(left) if left.is_none_or(|left| left > MAX_SKIPPED))
+}
+
+fn poll_skip(wire: &mut Wire, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+    loop {
+        wire.inbound = match wire.inbound {
+            Inbound::Read => return Poll::Ready(Ok(())),
+            Inbound::Reading | Inbound::Abandoned(None) => return Poll::Ready(Err(Error::Closed)),
+            Inbound::Abandoned(Some(0)) => Inbound::Read,
+            Inbound::Abandoned(Some(left)) => {
+                if wire.unread.is_empty() {
+                    ready!(wire.poll_more(cx))?;
+                }
+                Inbound::Abandoned(Some(left - wire.take(left).len() as u64))
+            }
+        }
+    }
+}
+
+fn status_line(out: &mut Vec<u8>, head: &Parts, is_http10: bool) {
+    let usual = head
+        .status
+        .canonical_reason()
+        .unwrap_or_default()
+        .as_bytes();
+    let reason = head.extensions.get::<ReasonPhrase>();
+    let version: &[u8] = if is_http10 {
+        b"HTTP/1.0 "
+    } else {
+        b"HTTP/1.1 "
+    };
+    let status = head.status.as_str().as_bytes();
+    for part in [
+        version,
+        status,
+        b" ",
+        reason.map_or(usual, ReasonPhrase::as_bytes),
+        b"\r\n",
+    ] {
+        out.extend_from_slice(part);
+    }
+}

@@ -1,0 +1,510 @@
+//! Both ends against scripted peers, and against hyper as a second reader.
+
+use std::convert::Infallible;
+use std::future::poll_fn;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures_util::{FutureExt, stream};
+use http::{HeaderMap, HeaderValue, Request, Response};
+use http_body::Frame;
+use http_body_util::{BodyExt, Full, StreamBody};
+use hyper::service::service_fn;
+use hyper_util::rt::TokioIo;
+use parking_lot::Mutex;
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::sample::select;
+use proptest::test_runner::{Config, RngSeed};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, duplex};
+use tokio::task::coop::unconstrained;
+
+use super::*;
+use crate::net::stream::Stream;
+
+const MAX_HEAD: usize = 1024;
+
+/// A request's method and target, and its body.
+type Read = (String, Bytes);
+
+/// A peer that sends `bytes`, at most `piece` at a time, and then ends its side. It gives what it got.
+fn peer(bytes: &[u8], piece: usize) -> (Stream, tokio::task::JoinHandle<String>) {
+    let ((reader, mut to), (mut from, writer)) = (duplex(piece), duplex(1 << 16));
+    let ours = Box::new(tokio::io::join(reader, writer));
+    let bytes = bytes.to_vec();
+    tokio::spawn(async move {
+        to.write_all(&bytes).await?;
+        to.shutdown().await
+    });
+    let got = tokio::spawn(async move {
+        let mut got = String::new();
+        from.read_to_string(&mut got).await.unwrap();
+        got
+    });
+    (ours, got)
+}
+
+async fn next(server: &mut Server) -> Result<Request<Body>, Error> {
+    poll_fn(|cx| server.poll_request(cx)).await
+}
+
+fn whole(text: &'static str) -> crate::common::body::Body {
+    crate::common::body::Body::new(Full::from(text).map_err(Into::into))
+}
+
+fn streamed(frames: Vec<Result<Frame<Bytes>, BoxError>>) -> crate::common::body::Body {
+    crate::common::body::Body::new(StreamBody::new(stream::iter(frames)))
+}
+
+fn data(text: &'static str) -> Result<Frame<Bytes>, BoxError> {
+    Ok(Frame::data(text.into()))
+}
+
+/// The requests that we read whole from `bytes`, and why there were no more.
+async fn we_read(bytes: &[u8], piece: usize) -> (Vec<Read>, String) {
+    let mut server = Server::new(peer(bytes, piece).0, MAX_HEAD);
+    let mut all = Vec::new();
+    loop {
+        let (head, body) = match next(&mut server).await {
+            Ok(request) => request.into_parts(),
+            Err(error) => return (all, error.to_string()),
+        };
+        match body.collect().await {
+            Ok(body) => all.push((format!("{} {}", head.method, head.uri), body.to_bytes())),
+            Err(error) => return (all, error.to_string()),
+        }
+        if unconstrained(server.reply(Response::new(whole("")), false)).await != Some(true) {
+            return (all, "it was the last".into());
+        }
+    }
+}
+
+async fn hyper_reads(bytes: &[u8]) -> Vec<Read> {
+    let all = Arc::new(Mutex::new(Vec::new()));
+    let answer = service_fn(|request: Request<hyper::body::Incoming>| {
+        let (all, (head, body)) = (all.clone(), request.into_parts());
+        async move {
+            if let Ok(body) = body.collect().await {
+                let line = format!("{} {}", head.method, head.uri);
+                all.lock().push((line, body.to_bytes()));
+            }
+            Ok::<_, Infallible>(Response::new(String::new()))
+        }
+    });
+    let _ = hyper::server::conn::http1::Builder::new()
+        .half_close(true)
+        .serve_connection(TokioIo::new(peer(bytes, 1 << 16).0), answer)
+        .await;
+    all.lock().clone()
+}
+
+/// What a client that sent `request`, and stays, gets as `reply`; and what the server made of it.
+async fn answered(
+    request: &str,
+    reply: Response<crate::common::body::Body>,
+) -> (String, Option<bool>) {
+    let (ours, mut theirs) = duplex(1 << 16);
+    theirs.write_all(request.as_bytes()).await.unwrap();
+    let mut server = Server::new(Box::new(ours), MAX_HEAD);
+    drop(next(&mut server).await.unwrap());
+    let persists = server.reply(reply, false).await;
+    drop(server);
+    let mut got = String::new();
+    theirs.read_to_string(&mut got).await.unwrap();
+    let lines = got
+        .split_inclusive('\n')
+        .filter(|line| !line.starts_with("Date: "));
+    (lines.collect(), persists)
+}
+
+/// The body that we read from an origin that sends `reply` and then closes.
+async fn fetched(method: &str, reply: &str, piece: usize) -> Result<Bytes, String> {
+    let mut client = Client::new(peer(reply.as_bytes(), piece).0, MAX_HEAD);
+    let (head, ()) = Request::builder()
+        .method(method)
+        .body(())
+        .unwrap()
+        .into_parts();
+    let host = HeaderValue::from_static("a");
+    let reply = client
+        .send(&head, &host, whole(""))
+        .await
+        .map_err(|it| it.to_string())?;
+    let body = reply.collect().await.map_err(|it| it.to_string())?;
+    Ok(body.to_bytes())
+}
+
+fn message() -> impl Strategy<Value = String> {
+    const LINES: &[&str] = &[
+        "GET /a HTTP/1.1\r\n",
+        "POST /b?c HTTP/1.1\r\n",
+        "\r\nPUT /d HTTP/1.1\n",
+        "POST /e HTTP/1.0\r\n",
+    ];
+    const FIELDS: &[&str] = &[
+        "Host: a\r\n",
+        "Content-Length: 3\r\n",
+        "Content-Length: 3\r\n",
+        "content-length: 0\r\n",
+        "Content-Length: +3\r\n",
+        "Content-Length : 3\r\n",
+        "Transfer-Encoding: chunked\r\n",
+        "Transfer-Encoding: chunked\r\n",
+        "Transfer-Encoding:\tChunked\r\n",
+        "Transfer-Encoding: chunked, x\r\n",
+        " folded\r\n",
+        "Connection: close\r\n",
+        "Connection: keep-alive\r\n",
+        "X: a\rb\r\n",
+    ];
+    const BODIES: &[&str] = &[
+        "",
+        "",
+        "abc",
+        "0\r\n\r\n",
+        "3\r\nabc\r\n0\r\n\r\n",
+        "1;x=y\r\na\r\n02 \r\nbc\r\n0\r\nT: v\r\n\r\n",
+        "3\nabc\r\n0\r\n\r\n",
+        "3\r\nabc\n0\r\n\r\n",
+        "2\r\nabc\r\n0\r\n\r\n",
+        "\r\n\r\n",
+        "0x3\r\nabc\r\n0\r\n\r\n",
+        "3;\nx\r\nabc\r\n0\r\n\r\n",
+    ];
+    (select(LINES), vec(select(FIELDS), 0..3), select(BODIES))
+        .prop_map(|(line, fields, body)| format!("{line}{}\r\n{body}", fields.concat()))
+}
+
+#[test]
+fn what_we_read_hyper_reads_alike_however_it_is_split() {
+    let config = Config {
+        rng_seed: RngSeed::Fixed(8),
+        failure_persistence: None,
+        ..Config::with_cases(2000)
+    };
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .build()
+        .unwrap();
+    let with_bodies = std::cell::Cell::new(0);
+    proptest!(config, |(messages in vec(message(), 1..4), piece in 1..40_usize)| {
+        let bytes = messages.concat().into_bytes();
+        let (ours, _) = runtime.block_on(we_read(&bytes, 1 << 16));
+        prop_assert_eq!(&runtime.block_on(we_read(&bytes, piece)).0, &ours);
+        let theirs = runtime.block_on(hyper_reads(&bytes));
+        prop_assert!(theirs.starts_with(&ours), "{theirs:?} against our {ours:?}");
+        with_bodies.set(with_bodies.get() + ours.iter().filter(|read| !read.1.is_empty()).count());
+    });
+    assert!(with_bodies.get() > 100, "too few requests had a body");
+}
+
+#[tokio::test]
+async fn doubtful_framing_is_refused_with_its_cause() {
+    let chunked = |body: &str| format!("Transfer-Encoding: chunked\r\n\r\n{body}");
+    for (rest, cause) in [
+        (
+            "Content-Length: 1\r\nContent-Length: 2\r\n\r\nab".into(),
+            "one whole number",
+        ),
+        ("Content-Length: +1\r\n\r\na".into(), "one whole number"),
+        ("Content-Length:\r\n\r\n".into(), "one whole number"),
+        (
+            "Content-Length: 18446744073709551616\r\n\r\n".into(),
+            "one whole number",
+        ),
+        ("Content-Length: 2\r\n\r\na".into(), "closed before"),
+        (
+            "Transfer-Encoding: gzip, chunked\r\n\r\n".into(),
+            "other than chunked",
+        ),
+        (
+            format!("Transfer-Encoding: chunked\r\n{}", chunked("")),
+            "other than chunked",
+        ),
+        (format!("X: {}\r\n\r\n", "x".repeat(MAX_HEAD)), "too large"),
+        ("X:\r\n".repeat(101) + "\r\n", "too large"),
+        (chunked("\r\n\r\n"), "size is malformed"),
+        (chunked("1\na\r\n0\r\n\r\n"), "size is malformed"),
+        (chunked("1;\rx\r\na\r\n0\r\n\r\n"), "size is malformed"),
+        (chunked("10000000000000000\r\n"), "size is malformed"),
+        (chunked("1\r\nab\r\n0\r\n\r\n"), "longer than it said"),
+        (chunked("1\r\na\r\n"), "closed before"),
+        (chunked(&format!("1;{}", "x".repeat(5000))), "too large"),
+        (
+            chunked(&format!("0\r\nT: {}", "x".repeat(20_000))),
+            "too large",
+        ),
+    ] {
+        for piece in [1, 1 << 16] {
+            let request = format!("POST / HTTP/1.1\r\n{rest}");
+            let (read, why) = we_read(request.as_bytes(), piece).await;
+            assert!(read.is_empty() && why.contains(cause), "{rest:?}: {why}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn nothing_is_read_behind_a_request_with_two_framings() {
+    let requests = "POST /a HTTP/1.1\r\nContent-Length: 4\r\nTransfer-Encoding: chunked\r\n\r\n\
+                    1\r\nx\r\n0\r\n\r\nGET /b HTTP/1.1\r\n\r\n";
+    let (read, _) = we_read(requests.as_bytes(), 1 << 16).await;
+    assert_eq!(read, [("POST /a".into(), "x".into())]);
+}
+
+#[tokio::test]
+async fn an_unwanted_body_is_never_taken_for_a_request() {
+    let inner = "GET /inner HTTP/1.1\r\n\r\n";
+    let (ours, mut theirs) = duplex(1 << 16);
+    let mut server = Server::new(Box::new(ours), MAX_HEAD);
+    let head = format!("POST / HTTP/1.1\r\nContent-Length: {}\r\n\r\n", inner.len());
+    theirs.write_all(head.as_bytes()).await.unwrap();
+    drop(next(&mut server).await.unwrap());
+    assert_eq!(
+        server.reply(Response::new(whole("no")), false).await,
+        Some(true)
+    );
+    let rest = format!("{inner}GET /next#x HTTP/1.1\r\n\r\n");
+    theirs.write_all(rest.as_bytes()).await.unwrap();
+    let request = next(&mut server).await.unwrap();
+    assert_eq!(request.uri(), "/next");
+    assert!(request.extensions().get::<Fragment>().is_some());
+
+    for framing in [
+        "Transfer-Encoding: chunked",
+        "Content-Length: 65537",
+        "Content-Length: 1\r\nExpect: 100-continue",
+    ] {
+        let request = format!("POST / HTTP/1.1\r\n{framing}\r\n\r\n");
+        let got = answered(&request, Response::new(whole(""))).await;
+        let closing = "HTTP/1.1 200 OK\r\nContent-Length: 0\r\nConnection: close\r\n\r\n";
+        assert_eq!(got, (closing.into(), Some(false)), "{framing}");
+    }
+}
+
+#[tokio::test]
+async fn a_reply_is_framed_for_the_request_that_it_answers() {
+    let trailers = [("x-sum", "1"), ("x-unannounced", "2"), ("set-cookie", "3")];
+    let trailers: HeaderMap = (trailers.iter())
+        .map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap()))
+        .collect();
+    let head = "200 OK\r\nTrailer: x-sum, set-cookie\r\n";
+    for (request, expected, persists) in [
+        (
+            "GET / HTTP/1.1\r\n",
+            "Transfer-Encoding: chunked\r\n\r\n2\r\nab\r\n0\r\n\r\n",
+            true,
+        ),
+        (
+            "GET / HTTP/1.1\r\nTE: trailers\r\n",
+            "Transfer-Encoding: chunked\r\n\r\n2\r\nab\r\n0\r\nX-Sum: 1\r\n\r\n",
+            true,
+        ),
+        (
+            "GET / HTTP/1.0\r\nConnection: keep-alive\r\n",
+            "Connection: close\r\n\r\nab",
+            false,
+        ),
+        ("HEAD / HTTP/1.1\r\n", "\r\n", true),
+        ("CONNECT a:1 HTTP/1.1\r\n", "\r\n", true),
+    ] {
+        let body = streamed(vec![
+            data(""),
+            data("ab"),
+            Ok(Frame::trailers(trailers.clone())),
+        ]);
+        let reply = Response::builder().header("trailer", "x-sum, set-cookie");
+        let got = answered(&format!("{request}\r\n"), reply.body(body).unwrap()).await;
+        let minor = u8::from(!request.contains("1.0"));
+        assert_eq!(
+            got,
+            (format!("HTTP/1.{minor} {head}{expected}"), Some(persists))
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_body_that_fails_or_misstates_its_length_is_left_unfinished() {
+    for (length, frames, end) in [
+        (None, vec![data("ab"), Err("broke".into())], "2\r\nab\r\n"),
+        (Some(3), vec![data("ab")], "3\r\n\r\nab"),
+        (Some(3), vec![data("ab"), data("cd")], "3\r\n\r\nab"),
+    ] {
+        let mut reply = Response::new(streamed(frames));
+        let length = length.map(|length| (http::header::CONTENT_LENGTH, HeaderValue::from(length)));
+        reply.headers_mut().extend(length);
+        let (got, persists) = answered("GET / HTTP/1.1\r\n\r\n", reply).await;
+        assert!(got.ends_with(end) && persists.is_none(), "{got:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_request_goes_on_in_its_own_spelling_with_our_host_and_framing() {
+    let sent = "PUT /a?b HTTP/1.1\r\nx-key: old\r\nhost: theirs\r\nETag: 1\r\nX-Plain: 2\r\n\
+                Content-Length: 2, 2\r\n\r\nab";
+    let mut server = Server::new(peer(sent.as_bytes(), 1 << 16).0, MAX_HEAD);
+    let (mut head, _) = next(&mut server).await.unwrap().into_parts();
+    Spelling::insist(&mut head.extensions, "X-KEY");
+    let (origin, got) = peer(b"HTTP/1.1 204 No Content\r\n\r\n", 1 << 16);
+    let (mut client, host) = (
+        Client::new(origin, MAX_HEAD),
+        HeaderValue::from_static("ours"),
+    );
+    client
+        .send(&head, &host, streamed(vec![data("abc")]))
+        .await
+        .unwrap();
+    drop(client);
+    assert_eq!(
+        got.await.unwrap(),
+        "PUT /a?b HTTP/1.1\r\nhost: ours\r\nX-KEY: old\r\nETag: 1\r\nX-Plain: 2\r\n\
+         Transfer-Encoding: chunked\r\n\r\n3\r\nabc\r\n0\r\n\r\n"
+    );
+}
+
+#[tokio::test]
+async fn a_reply_ends_where_its_head_says() {
+    for (method, reply, body) in [
+        ("GET", "200 OK\r\n\r\nall", Some("all")),
+        (
+            "GET",
+            "103 Early\r\n\r\nHTTP/1.1 200\r\nContent-Length: 1\r\n\r\nab",
+            Some("a"),
+        ),
+        ("GET", "304 Same\r\nContent-Length: 2\r\n\r\nab", Some("")),
+        (
+            "HEAD",
+            "200 OK\r\nTransfer-Encoding: chunked\r\n\r\n",
+            Some(""),
+        ),
+        ("GET", "200 OK\r\nContent-Length: 3\r\n\r\nab", None),
+        (
+            "GET",
+            "200 OK\r\nTransfer-Encoding: chunked\r\n\r\n1\r\na\r\n",
+            None,
+        ),
+        ("GET", "200 OK\r\nTransfer-Encoding: gzip\r\n\r\nab", None),
+    ] {
+        for piece in [1, 1 << 16] {
+            let got = fetched(method, &format!("HTTP/1.1 {reply}"), piece).await;
+            assert_eq!(got.ok(), body.map(Bytes::from), "{reply:?}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn only_a_finished_and_silent_connection_is_used_again() {
+    for (reply, later, usable) in [
+        ("1.1 200 OK\r\nContent-Length: 1\r\n\r\na", "", true),
+        (
+            "1.1 200 OK\r\nContent-Length: 1\r\n\r\na",
+            "HTTP/1.1 408 Late\r\n\r\n",
+            false,
+        ),
+        ("1.1 200 OK\r\nContent-Length: 1\r\n\r\nab", "", false),
+        ("1.1 200 OK\r\nContent-Length: 2\r\n\r\na", "", false),
+        (
+            "1.1 200 OK\r\nContent-Length: 0\r\nConnection: x, close\r\n\r\n",
+            "",
+            false,
+        ),
+        ("1.0 200 OK\r\nContent-Length: 0\r\n\r\n", "", false),
+    ] {
+        let (ours, mut origin) = duplex(1 << 16);
+        origin
+            .write_all(format!("HTTP/{reply}").as_bytes())
+            .await
+            .unwrap();
+        let mut client = Client::new(Box::new(ours), MAX_HEAD);
+        let (head, host) = (
+            Request::new(()).into_parts().0,
+            HeaderValue::from_static("a"),
+        );
+        drop(client.send(&head, &host, whole("")).await.unwrap());
+        origin.write_all(later.as_bytes()).await.unwrap();
+        assert_eq!(client.is_usable(), usable, "{reply:?} then {later:?}");
+    }
+}
+
+#[tokio::test]
+async fn an_upload_goes_on_after_an_early_reply() {
+    let (ours, mut origin) = duplex(64);
+    origin
+        .write_all(b"HTTP/1.1 202 Accepted\r\nContent-Length: 0\r\n\r\n")
+        .await
+        .unwrap();
+    let mut client = Client::new(Box::new(ours), MAX_HEAD);
+    let (head, host) = (
+        Request::new(()).into_parts().0,
+        HeaderValue::from_static("a"),
+    );
+    let body = crate::common::body::Body::new(Full::from(vec![b'x'; 20_000]).map_err(Into::into));
+    assert_eq!(client.send(&head, &host, body).await.unwrap().status(), 202);
+    assert!(!client.is_free());
+    drop(client);
+    let mut got = String::new();
+    origin.read_to_string(&mut got).await.unwrap();
+    assert_eq!(got.matches('x').count(), 20_000);
+}
+
+#[tokio::test]
+async fn an_upload_that_the_origin_stops_reading_after_its_reply_is_ended() {
+    for status in [200, 413] {
+        let (ours, mut origin) = duplex(64);
+        let reply = format!("HTTP/1.1 {status} X\r\nContent-Length: 0\r\n\r\n");
+        origin.write_all(reply.as_bytes()).await.unwrap();
+        let mut client = Client::new(Box::new(ours), MAX_HEAD);
+        let (head, host) = (
+            Request::new(()).into_parts().0,
+            HeaderValue::from_static("a"),
+        );
+        let (held, dropped) = tokio::sync::oneshot::channel::<()>();
+        let body = Full::from(vec![b'x'; 20_000]).map_err(move |never| {
+            let _ = &held;
+            BoxError::from(never)
+        });
+        let endless =
+            stream::StreamExt::chain(http_body_util::BodyStream::new(body), stream::pending());
+        client
+            .send(
+                &head,
+                &host,
+                crate::common::body::Body::new(StreamBody::new(endless)),
+            )
+            .await
+            .unwrap();
+        drop(client);
+        let minute = std::time::Duration::from_secs(60);
+        assert!(
+            tokio::time::timeout(minute, dropped).await.is_ok(),
+            "{status}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_url_with_a_query_and_no_path_is_sent_with_a_slash() {
+    let (origin, got) = peer(b"HTTP/1.1 204 No Content\r\n\r\n", 1 << 16);
+    let (head, ()) = Request::get("http://a?b").body(()).unwrap().into_parts();
+    let host = HeaderValue::from_static("a");
+    Client::new(origin, MAX_HEAD)
+        .send(&head, &host, whole(""))
+        .await
+        .unwrap();
+    assert_eq!(got.await.unwrap(), "GET /?b HTTP/1.1\r\nHost: a\r\n\r\n");
+}
+
+#[tokio::test]
+async fn a_hang_up_is_seen_behind_a_small_body_that_nobody_has_read() {
+    let (ours, mut theirs) = duplex(1 << 16);
+    let mut server = Server::new(Box::new(ours), MAX_HEAD);
+    theirs
+        .write_all(b"POST / HTTP/1.1\r\nContent-Length: 2\r\n\r\n")
+        .await
+        .unwrap();
+    let _request = next(&mut server).await.unwrap();
+    theirs.write_all(b"ab").await.unwrap();
+    drop(theirs);
+    let gone = server
+        .unless_gone(std::pin::pin!(std::future::pending::<()>()))
+        .now_or_never();
+    assert_eq!(gone, Some(None));
+}

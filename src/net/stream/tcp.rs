@@ -1,0 +1,153 @@
+//! A TCP connection. Where the close itself says "that was all", as it does for HTTP/1.0 and in a
+//! tunnel, one that was not shut down on purpose is reset instead.
+
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use bytes::{Buf, BytesMut};
+use socket2::SockRef;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::TcpStream;
+use tokio_util::io::poll_read_buf;
+
+use super::{BATCH, Controls};
+
+/// TLS asks for this much at first, and for a record at most. After a read of this size we fetch a
+/// batch at once, which saves as many acknowledgements as system calls.
+const LARGE_READ: usize = 4096;
+/// Room for more than a record. Who has that reads for itself.
+const OWN_BATCH: usize = 20 * 1024;
+
+pub struct Tcp {
+    pub socket: TcpStream,
+    controls: Arc<Controls>,
+    is_shut_down: bool,
+    ahead: BytesMut,
+    /// How much the socket last gave.
+    last_read: usize,
+}
+
+impl Tcp {
+    pub fn new(socket: TcpStream, controls: Arc<Controls>) -> Self {
+        Self {
+            socket,
+            controls,
+            is_shut_down: false,
+            ahead: BytesMut::new(),
+            last_read: 0,
+        }
+    }
+}
+
+impl Drop for Tcp {
+    fn drop(&mut self) {
+        if !self.is_shut_down && self.controls.close_means_end.load(Relaxed) {
+            let _ = SockRef::from(&self.socket).set_linger(Some(Duration::ZERO));
+        }
+    }
+}
+
+impl AsyncRead for Tcp {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let Self {
+            socket,
+            controls,
+            ahead,
+            last_read,
+            ..
+        } = &mut *self;
+        if ahead.is_empty() {
+            let room = buf.remaining();
+            if *last_read < LARGE_READ || room >= OWN_BATCH || controls.batch() < BATCH {
+                ready!(Pin::new(socket).poll_read(cx, buf))?;
+                *last_read = room - buf.remaining();
+                return Poll::Ready(Ok(()));
+            }
+            ready!(socket.poll_read_ready(cx))?;
+            let mut batch = BytesMut::with_capacity(BATCH);
+            *last_read = ready!(poll_read_buf(Pin::new(socket), cx, &mut batch))?;
+            *ahead = batch;
+        }
+        let (taken, _) = ahead.split_at(buf.remaining().min(ahead.len()));
+        buf.put_slice(taken);
+        ahead.advance(taken.len());
+        if ahead.is_empty() {
+            *ahead = BytesMut::new();
+        }
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for Tcp {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.socket).poll_write(cx, buf)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bufs: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        match bufs {
+            // `send` goes straight to the socket, and `writev` by way of the file system's layers.
+            [only] => self.poll_write(cx, only),
+            _ => Pin::new(&mut self.socket).poll_write_vectored(cx, bufs),
+        }
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.is_shut_down = true;
+        Pin::new(&mut self.socket).poll_shutdown(cx)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    use tokio::net::TcpListener;
+
+    use super::*;
+
+    #[tokio::test]
+    #[expect(clippy::disallowed_methods, reason = "the test's own listener")]
+    async fn small_reads_of_a_large_message_share_a_batch_that_is_not_kept() {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let peer = TcpStream::connect(listener.local_addr().unwrap()).await;
+        let controls = Controls::new(crate::net::stream::BufferSize::Large);
+        let mut tcp = Tcp::new(listener.accept().await.unwrap().0, controls);
+        let sent: Vec<u8> = (0..4 * LARGE_READ).map(|n| (n % 251) as u8).collect();
+        peer.unwrap().write_all(&sent).await.unwrap();
+        let mut got = vec![0; sent.len()];
+        while tcp.socket.peek(&mut got).await.unwrap() < sent.len() {}
+
+        let (mut got, mut waiting) = (Vec::new(), Vec::new());
+        for _ in 0..5 {
+            let mut piece = [0; LARGE_READ];
+            let length = tcp.read(&mut piece).await.unwrap();
+            got.extend(&piece[..length]);
+            waiting.push(tcp.ahead.len() / LARGE_READ);
+        }
+        assert_eq!((got, waiting), (sent, vec![0, 2, 1, 0, 0]));
+        assert_eq!(tcp.ahead.capacity(), 0);
+    }
+}

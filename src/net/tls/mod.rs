@@ -1,0 +1,62 @@
+//! TLS on both sides of the gateway: the CA that signs what sandboxes see, and the trust that
+//! upstream servers are held to.
+
+mod authority;
+mod der;
+mod folder;
+mod intercept;
+mod issuer;
+mod jks;
+mod keyring;
+mod listener;
+mod manage;
+pub mod nss;
+mod pem;
+mod subject_hash;
+#[cfg(test)]
+mod tests;
+mod trust;
+
+use std::path::{Path, PathBuf};
+
+pub use authority::{Authority, Imported};
+pub use folder::{BUNDLE_FILE, CA_FILE, JAVA_STORE_FILE};
+pub use intercept::Interceptor;
+pub use listener::Listener;
+pub use manage::{Summary, describe, ensure_published, init, rotate};
+pub use pem::{encode_certificates, read_certificates, read_key};
+pub use subject_hash::subject_hash;
+pub use trust::Trust;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{}: {why}", crate::common::text::printable(&path.to_string_lossy()))]
+    File { path: PathBuf, why: String },
+    #[error("cannot make a certificate: {0}")]
+    Mint(String),
+    #[error("cannot rotate the CA: {0}")]
+    Rotate(String),
+    #[error("cannot set up TLS: {0}")]
+    Setup(rustls::Error),
+}
+
+impl Error {
+    fn file(path: &Path, why: impl ToString) -> Self {
+        Self::File {
+            path: path.to_owned(),
+            why: why.to_string(),
+        }
+    }
+}
+
+impl From<rcgen::Error> for Error {
+    fn from(error: rcgen::Error) -> Self {
+        Self::Mint(error.to_string())
+    }
+}
+
+impl From<rustls::Error> for Error {
+    fn from(error: rustls::Error) -> Self {
+        Self::Setup(error)
+    }
+}

@@ -1,0 +1,91 @@
+//! The gateway's own calls to a server that the operator named, such as a vault.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use http::{Request, Response, Uri};
+use http_body_util::{BodyExt, Full, Limited};
+use rustls::pki_types::CertificateDer;
+
+use super::{Body, Dialer, Failure, Pool, Sender, Settings, Tenant};
+use crate::common::target::{Origin, Scheme, parse_authority};
+use crate::net::stream::BufferSize;
+
+const MAX_REPLY: usize = 1024 * 1024;
+const TIMEOUT: Duration = Duration::from_secs(10);
+
+pub struct Api {
+    origin: Origin,
+    pool: Pool,
+    tenant: Arc<Tenant>,
+}
+
+/// None of these holds a byte of the request or the reply.
+#[derive(Debug, thiserror::Error)]
+pub enum ApiError {
+    #[error("the address must be a URL such as https://host:port")]
+    Url,
+    #[error(transparent)]
+    Failure(#[from] Failure),
+    #[error("the reply broke off or is larger than 1 MiB")]
+    Reply,
+    #[error("no complete reply within 10 s")]
+    Timeout,
+}
+
+impl Api {
+    /// A client for the origin of `url`, which trusts `roots` beside the system's.
+    pub fn new(
+        dialer: Arc<Dialer>,
+        url: &Uri,
+        roots: Vec<CertificateDer<'static>>,
+    ) -> Result<Self, ApiError> {
+        let scheme = match url.scheme_str() {
+            Some("https") => Scheme::Https,
+            Some("http") => Scheme::Http,
+            _ => return Err(ApiError::Url),
+        };
+        let authority = url.authority().ok_or(ApiError::Url)?;
+        let (host, port) = parse_authority(authority.as_str()).map_err(|_| ApiError::Url)?;
+        let port = port.unwrap_or(scheme.default_port());
+        let settings = Settings {
+            address: Some((host.clone(), port)),
+            roots,
+            ..Settings::default()
+        };
+        Ok(Self {
+            origin: Origin { scheme, host, port },
+            pool: Pool::new(dialer, settings),
+            tenant: Arc::default(),
+        })
+    }
+
+    /// Only the path and query of the request's URI are used.
+    pub async fn call(&self, request: Request<Bytes>) -> Result<Response<Bytes>, ApiError> {
+        self.pool.sweep(Instant::now());
+        let (mut head, body) = request.into_parts();
+        let body = Body::new(Full::new(body).map_err(Into::into));
+        let sender = Sender {
+            tenant: &self.tenant,
+            buffers: BufferSize::Large,
+            sent: &AtomicBool::new(false),
+        };
+        let call = async {
+            let (reply, _loan) = self
+                .pool
+                .send(sender, &self.origin, &mut head, body)
+                .await?;
+            let (head, body) = reply.into_parts();
+            let body = Limited::new(body, MAX_REPLY)
+                .collect()
+                .await
+                .map_err(|_| ApiError::Reply)?;
+            Ok(Response::from_parts(head, body.to_bytes()))
+        };
+        tokio::time::timeout(TIMEOUT, call)
+            .await
+            .unwrap_or(Err(ApiError::Timeout))
+    }
+}

@@ -1,0 +1,263 @@
+//! From a host name to a TCP connection. Called only after the verdict, since even a DNS query
+//! carries data out.
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use futures_util::future::{Either, select};
+use futures_util::stream::FuturesUnordered;
+use rustls::ClientConfig;
+use rustls::pki_types::ServerName;
+use rustls::sign::SingleCertAndKey;
+use socket2::{SockRef, TcpKeepalive};
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+use tokio_rustls::TlsConnector;
+use tokio_rustls::client::TlsStream;
+
+use super::guard::{Reach, VettedAddr};
+use super::resolve::{Addresses, Resolver};
+use super::tenant::Totals;
+use super::{Failure, Parent, Sender, Settings};
+use crate::common::runtime::cold::rare;
+use crate::common::target::{Host, Origin, Scheme};
+use crate::net::stream::{BufferSize, Controls, Stream, Tcp};
+use crate::net::tls::Trust;
+
+/// How long one address has before the next is tried beside it (RFC 8305 §5).
+const STAGGER: Duration = Duration::from_millis(250);
+const MAX_ADDRESSES: usize = 8;
+/// Keeps a NAT from forgetting a connection while a model thinks.
+const KEEPALIVE: Duration = Duration::from_secs(60);
+const KEEPALIVE_PROBES: u32 = 4;
+/// How long one address family may take to resolve, once the other's addresses have failed.
+const LATE_ANSWER: Duration = Duration::from_secs(2);
+/// Behind a parent proxy, queries for outside names may get no answer at all.
+const MAX_LOOKUP_FOR_PARENT: Duration = Duration::from_secs(3);
+
+pub struct Dialer {
+    trust: Trust,
+    parent: Option<Parent>,
+    resolver: Resolver,
+    listeners: Vec<SocketAddr>,
+    pub(super) totals: Arc<Totals>,
+}
+
+impl Dialer {
+    /// `dns` replaces the system's name servers. `listeners` are the gateway's own.
+    pub fn new(
+        trust: Trust,
+        dns: Option<SocketAddr>,
+        parent: Option<Parent>,
+        listeners: Vec<SocketAddr>,
+    ) -> Self {
+        Self {
+            trust,
+            parent,
+            resolver: Resolver::new(dns),
+            listeners,
+            totals: Arc::new(Totals::new()),
+        }
+    }
+
+    pub(super) fn tls_config(&self, settings: &Settings) -> Result<Arc<ClientConfig>, Failure> {
+        let config = self.trust.client_config(&settings.roots);
+        let mut config = config.map_err(|error| Failure::Tls(error.to_string()))?;
+        if let Some(identity) = &settings.client {
+            config.client_auth_cert_resolver = Arc::new(SingleCertAndKey::from(identity.0.clone()));
+        }
+        Ok(Arc::new(config))
+    }
+
+    pub(super) async fn dial(
+        &self,
+        sender: Sender<'_>,
+        host: &Host,
+        port: u16,
+        settings: &Settings,
+    ) -> Result<Stream, Failure> {
+        let (host, port, reach) = match &settings.address {
+            Some((host, port)) => (host, *port, Reach::Named),
+            None => (host, port, Reach::Networks(&settings.networks)),
+        };
+        let Some(parent) = self.parent.as_ref().filter(|parent| parent.carries(host)) else {
+            return Ok(Box::new(self.direct(sender, host, port, reach).await?));
+        };
+        let patience = MAX_LOOKUP_FOR_PARENT.min(settings.timeouts.connect / 2);
+        rare(self.vet_for_parent(sender, host, port, reach, patience)).await?;
+        rare(self.through(sender, parent, host, port)).await
+    }
+
+    /// The parent is given the name, which its own rules need, and may pick any of its addresses.
+    /// So all must pass. A name that does not resolve here passes too: often only the parent can.
+    async fn vet_for_parent(
+        &self,
+        sender: Sender<'_>,
+        host: &Host,
+        port: u16,
+        reach: Reach<'_>,
+        patience: Duration,
+    ) -> Result<(), Failure> {
+        let addresses = match (host.ip(), reach) {
+            (Some(ip), _) => vec![ip],
+            (None, Reach::Named) => Vec::new(),
+            (None, _) if is_localhost(host) => vec![Ipv4Addr::LOCALHOST.into()],
+            (None, _) => self.resolver.within(patience, host, sender.tenant).await,
+        };
+        addresses.into_iter().try_for_each(|ip| {
+            VettedAddr::new(SocketAddr::new(ip, port), reach, &self.listeners).map(drop)
+        })
+    }
+
+    async fn through(
+        &self,
+        sender: Sender<'_>,
+        parent: &Parent,
+        host: &Host,
+        port: u16,
+    ) -> Result<Stream, Failure> {
+        let reached = async {
+            let Origin { scheme, host, port } = parent.origin();
+            let stream = Box::new(self.direct(sender, host, *port, Reach::Named).await?);
+            if *scheme == Scheme::Http {
+                return Ok(stream as Stream);
+            }
+            let config = self.tls_config(&Settings::default())?;
+            let secured = secure(stream, &config, host, Vec::new(), sender.buffers).await?;
+            Ok::<Stream, Failure>(Box::new(secured))
+        };
+        let stream = reached
+            .await
+            .map_err(|failure| Failure::Parent(format!("cannot be reached: {failure}")))?;
+        parent.open_tunnel(stream, host, port).await
+    }
+
+    async fn direct(
+        &self,
+        sender: Sender<'_>,
+        host: &Host,
+        port: u16,
+        reach: Reach<'_>,
+    ) -> Result<Tcp, Failure> {
+        let Addresses { known, rest } = self.resolver.lookup(host, sender.tenant).await?;
+        let first = self.connect_to_any(known, port, reach);
+        let stream = match rest {
+            None => first.await?,
+            Some(rest) => {
+                let second = async { self.connect_to_any(rest.await?, port, reach).await };
+                rare(unless_other_succeeds(first, second)).await?
+            }
+        };
+        Ok(Tcp::new(stream, Controls::new(sender.buffers)))
+    }
+
+    async fn connect_to_any(
+        &self,
+        addresses: Vec<IpAddr>,
+        port: u16,
+        reach: Reach<'_>,
+    ) -> Result<TcpStream, Failure> {
+        let mut vetted = Vec::new();
+        let mut failure = Failure::Resolve("it has no address".into());
+        for ip in addresses {
+            match VettedAddr::new(SocketAddr::new(ip, port), reach, &self.listeners) {
+                Ok(address) => vetted.push(address),
+                Err(refused) => failure = refused,
+            }
+        }
+        let mut waiting = vetted.into_iter().take(MAX_ADDRESSES);
+        let mut attempts = FuturesUnordered::new();
+        loop {
+            attempts.extend(waiting.next().map(connect));
+            match timeout(STAGGER, attempts.next()).await {
+                Ok(Some(Ok(stream))) => return Ok(stream),
+                Ok(Some(Err(error))) => failure = Failure::Connect(error),
+                Ok(None) => return Err(failure),
+                Err(_still_trying) => {}
+            }
+        }
+    }
+}
+
+/// The outcome of `first`, unless `second` succeeds before it or soon after its failure.
+async fn unless_other_succeeds<T>(
+    first: impl Future<Output = Result<T, Failure>>,
+    second: impl Future<Output = Result<T, Failure>>,
+) -> Result<T, Failure> {
+    match select(pin!(first), pin!(second)).await {
+        Either::Left((Ok(done), _)) | Either::Right((Ok(done), _)) => Ok(done),
+        Either::Right((Err(_), first)) => first.await,
+        Either::Left((Err(failure), second)) => {
+            let late = timeout(LATE_ANSWER, second).await;
+            late.ok().and_then(Result::ok).ok_or(failure)
+        }
+    }
+}
+
+/// RFC 6761 §6.3.
+fn is_localhost(host: &Host) -> bool {
+    host.as_str().rsplit('.').next() == Some("localhost")
+}
+
+pub(super) async fn secure(
+    stream: Stream,
+    config: &Arc<ClientConfig>,
+    host: &Host,
+    protocols: Vec<Vec<u8>>,
+    buffers: BufferSize,
+) -> Result<TlsStream<Stream>, Failure> {
+    let name = ServerName::try_from(host.as_str().to_owned());
+    let name = name.map_err(|error| Failure::Tls(error.to_string()))?;
+    let connector = TlsConnector::from(config.clone());
+    connector
+        .with_alpn(protocols)
+        .connect_with(name, stream, |tls| {
+            tls.set_buffer_limit(Some(buffers.tls()))
+        })
+        .await
+        .map_err(tls_failure)
+}
+
+fn tls_failure(error: std::io::Error) -> Failure {
+    match error.downcast::<rustls::Error>() {
+        Ok(error @ rustls::Error::InvalidCertificate(_)) => Failure::Untrusted(error),
+        Ok(error) => Failure::Tls(error.to_string()),
+        Err(error) => Failure::Tls(error.to_string()),
+    }
+}
+
+#[expect(clippy::disallowed_methods, reason = "the one place that dials")]
+async fn connect(address: VettedAddr) -> std::io::Result<TcpStream> {
+    let stream = TcpStream::connect(address.get()).await?;
+    stream.set_nodelay(true)?;
+    // No TCP_USER_TIMEOUT: it also ends a connection whose origin is alive and has paused reading.
+    let keepalive = TcpKeepalive::new()
+        .with_time(KEEPALIVE)
+        .with_interval(KEEPALIVE / KEEPALIVE_PROBES)
+        .with_retries(KEEPALIVE_PROBES);
+    SockRef::from(&stream).set_tcp_keepalive(&keepalive)?;
+    Ok(stream)
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn the_kernel_gives_up_on_a_dead_origin_but_not_on_one_that_has_paused_reading() {
+        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let address = VettedAddr::new(listener.local_addr().unwrap(), Reach::Named, &[]);
+        let stream = connect(address.unwrap()).await.unwrap();
+        let socket = SockRef::from(&stream);
+        assert_eq!(socket.tcp_user_timeout().unwrap(), None);
+        let probing =
+            socket.tcp_keepalive_interval().unwrap() * socket.tcp_keepalive_retries().unwrap();
+        assert_eq!(
+            (socket.tcp_keepalive_time().unwrap() + probing).as_secs(),
+            120
+        );
+    }
+}

@@ -1,0 +1,235 @@
+//! An HTTP/2 connection to an origin. h2 is used without hyper, which cannot always tell whether a
+//! failed request went out.
+
+mod reply;
+mod upload;
+
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll, Waker};
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use h2::Reason;
+use h2::client::{Builder, ResponseFuture, SendRequest};
+use http::header::{CONTENT_LENGTH, HOST};
+use http::request::Parts;
+use http::{HeaderValue, Method, Request, Response, Uri, Version};
+use http_body::Body as _;
+use parking_lot::Mutex;
+use tokio::time::sleep;
+use tokio_util::task::AbortOnDropHandle;
+
+pub use reply::Reply;
+use upload::Upload;
+
+use super::Failure;
+use super::link::{MAX_REPLY_HEAD, Retry, Unanswered};
+use super::replay::Replay;
+use crate::common::target::Scheme;
+use crate::net::stream::{BufferSize, Stream};
+
+pub const MAX_STREAMS: usize = 100;
+/// Far more than all the streams' windows, so that a client who stops reading holds up no other.
+const CONNECTION_WINDOW: u32 = 1 << 30;
+/// How many stream windows' worth of memory unread small frames may take, beyond their bytes. Past
+/// that, h2 closes the connection.
+const SMALL_FRAME_WINDOWS: usize = 64;
+/// An origin that will not begin a request says so on reading its headers.
+const REFUSAL_DUE: Duration = Duration::from_secs(10);
+/// No request joins a connection whose uploads have stood still for this long, since they may have
+/// used up its window.
+const STALLED: Duration = Duration::from_secs(1);
+/// Nor one that has begun no reply for this long, since it may be dead.
+const SILENT: Duration = Duration::from_secs(30);
+
+pub struct Connection {
+    sender: SendRequest<Bytes>,
+    pub buffers: BufferSize,
+    /// It takes no further request.
+    retired: AtomicBool,
+    /// A stream was given up. Origins and h2 both allow a connection only so much of that.
+    had_reset: AtomicBool,
+    stalled_since: Mutex<Option<Instant>>,
+    silent_since: Mutex<Option<Instant>>,
+}
+
+/// The rest of a request's body, going out after the reply has begun.
+pub type LateUpload = AbortOnDropHandle<()>;
+
+impl Connection {
+    /// `streams` is how many the origin is taken to allow until it says.
+    pub async fn handshake(
+        stream: Stream,
+        buffers: BufferSize,
+        streams: usize,
+    ) -> Result<Arc<Self>, Failure> {
+        let (sender, connection) = Builder::new()
+            .enable_push(false)
+            .initial_max_send_streams(streams)
+            .initial_window_size(buffers.window())
+            .initial_connection_window_size(CONNECTION_WINDOW)
+            .data_frame_budget(SMALL_FRAME_WINDOWS * buffers.window() as usize)
+            .max_send_buffer_size(buffers.batch())
+            .max_header_list_size(MAX_REPLY_HEAD as u32)
+            .handshake(stream)
+            .await?;
+        tokio::spawn(connection);
+        Ok(Arc::new(Self {
+            sender,
+            buffers,
+            retired: AtomicBool::new(false),
+            had_reset: AtomicBool::new(false),
+            stalled_since: Mutex::default(),
+            silent_since: Mutex::default(),
+        }))
+    }
+
+    pub fn max_streams(&self) -> usize {
+        self.sender.current_max_send_streams().clamp(1, MAX_STREAMS)
+    }
+
+    pub fn takes_requests(&self, now: Instant) -> bool {
+        let within = |since: &Mutex<Option<Instant>>, most| {
+            (since.lock()).is_none_or(|since| now.duration_since(since) < most)
+        };
+        !self.retired.load(Relaxed)
+            && within(&self.stalled_since, STALLED)
+            && within(&self.silent_since, SILENT)
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.ready().is_err()
+    }
+
+    pub fn had_reset(&self) -> bool {
+        self.had_reset.load(Relaxed)
+    }
+
+    fn ready(&self) -> Result<SendRequest<Bytes>, h2::Error> {
+        let mut sender = self.sender.clone();
+        match sender.poll_ready(&mut Context::from_waker(Waker::noop())) {
+            Poll::Ready(Err(error)) => Err(error),
+            _ => Ok(sender),
+        }
+    }
+
+    pub async fn send(
+        self: &Arc<Self>,
+        request: Request<()>,
+        body: Replay,
+    ) -> Result<(Response<Reply>, Option<LateUpload>), Unanswered> {
+        let is_head = request.method() == Method::HEAD;
+        let has_body = !body.is_end_stream();
+        let is_bare_read = request.method().is_safe() && !has_body;
+        let unsent = |error, body| {
+            self.retired.store(true, Relaxed);
+            Unanswered::new(error, Retry::Unsent(body))
+        };
+        let (reply, stream) = match self
+            .ready()
+            .map(|mut it| it.send_request(request, !has_body))
+        {
+            Ok(Ok(opened)) => opened,
+            Ok(Err(error)) if !is_disconnect(&error) => {
+                return Err(Unanswered::new(error, Retry::Never));
+            }
+            Ok(Err(error)) | Err(error) => return Err(unsent(error, body)),
+        };
+        self.silent_since.lock().get_or_insert_with(Instant::now);
+
+        let mut upload = Upload::new(body, stream, self);
+        let mut unanswered = ResetGuard(Some(self));
+        let answer = exchange(reply, &mut upload).await;
+        let reply = match answer.map_err(|error| Unanswered::new(error, Retry::Never))? {
+            Ok(reply) => reply,
+            Err(error) => {
+                let is_refused = was_never_begun(&error);
+                if is_refused || is_disconnect(&error) {
+                    self.retired.store(true, Relaxed);
+                }
+                let retry = match is_refused {
+                    true => Retry::Refused(upload.into_body().rewound()),
+                    false if is_bare_read && is_disconnect(&error) => Retry::BareRead,
+                    false => Retry::Never,
+                };
+                return Err(Unanswered::new(error, retry));
+            }
+        };
+        unanswered.0 = None;
+        *self.silent_since.lock() = None;
+        let upload = upload.go_on();
+        Ok((Reply::of(reply, is_head, self, upload.as_ref()), upload))
+    }
+}
+
+/// Sends the body until the reply begins. The outer error is the body's own.
+async fn exchange(
+    mut reply: ResponseFuture,
+    upload: &mut Upload,
+) -> Result<Result<Response<h2::RecvStream>, h2::Error>, Failure> {
+    let mut refusal_due = None;
+    poll_fn(|cx| {
+        if upload.poll(cx).map_err(Failure::Body)?.is_ready() && upload.body.keeps_much() {
+            let due = refusal_due.get_or_insert_with(|| Box::pin(sleep(REFUSAL_DUE)));
+            if due.as_mut().poll(cx).is_ready() {
+                upload.body.forget();
+            }
+        }
+        Pin::new(&mut reply).poll(cx).map(Ok)
+    })
+    .await
+}
+
+/// Notes a reset unless it is emptied first.
+struct ResetGuard<'a>(Option<&'a Connection>);
+
+impl Drop for ResetGuard<'_> {
+    fn drop(&mut self) {
+        if let Some(connection) = self.0 {
+            connection.had_reset.store(true, Relaxed);
+        }
+    }
+}
+
+/// RFC 9113 §8.7. h2 gives the origin's GOAWAY only to the streams above its last one.
+fn was_never_begun(error: &h2::Error) -> bool {
+    error.is_remote() && (error.is_go_away() || error.reason() == Some(Reason::REFUSED_STREAM))
+}
+
+fn is_disconnect(error: &h2::Error) -> bool {
+    error.is_io() || error.is_go_away()
+}
+
+pub fn request(
+    head: &Parts,
+    body: &Replay,
+    scheme: Scheme,
+    host: &HeaderValue,
+) -> Result<Request<()>, http::Error> {
+    let mut uri = Uri::builder()
+        .scheme(scheme.as_str())
+        .authority(host.as_bytes());
+    if let Some(path) = head.uri.path_and_query() {
+        uri = uri.path_and_query(path.clone());
+    }
+    let mut request = Request::new(());
+    *request.method_mut() = head.method.clone();
+    *request.uri_mut() = uri.build()?;
+    *request.version_mut() = Version::HTTP_2;
+    let headers = request.headers_mut();
+    headers.clone_from(&head.headers);
+    headers.remove(HOST);
+    let expects_body = !head.method.is_safe() && head.method != Method::DELETE;
+    if let Some(length) = body.size_hint().exact()
+        && (length > 0 || expects_body)
+    {
+        headers
+            .entry(CONTENT_LENGTH)
+            .or_insert_with(|| length.into());
+    }
+    Ok(request)
+}

@@ -1,0 +1,141 @@
+//! Sends a request's body as the origin's window allows.
+
+use std::future::poll_fn;
+use std::mem;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll, ready};
+use std::time::Instant;
+
+use bytes::Bytes;
+use h2::{Reason, SendStream};
+use http_body::Body as _;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{Connection, LateUpload};
+use crate::common::body::BoxError;
+use crate::net::upstream::replay::Replay;
+
+pub struct Upload {
+    pub body: Replay,
+    /// `None` once all is sent, or the origin wants no more.
+    stream: Option<Open>,
+    /// Read, and waiting for the window.
+    unsent: Bytes,
+}
+
+/// Reset when dropped, so that half a body never looks whole. Some servers take CANCEL for its end.
+struct Open {
+    stream: SendStream<Bytes>,
+    connection: Arc<Connection>,
+    is_stalled: bool,
+    is_over: bool,
+}
+
+/// The stream is gone. The reply, or its absence, says why.
+struct Closed;
+
+impl Upload {
+    pub fn new(body: Replay, stream: SendStream<Bytes>, connection: &Arc<Connection>) -> Self {
+        let open = || Open {
+            stream,
+            connection: connection.clone(),
+            is_stalled: false,
+            is_over: false,
+        };
+        Self {
+            stream: (!body.is_end_stream()).then(open),
+            body,
+            unsent: Bytes::new(),
+        }
+    }
+
+    /// Fails only if the body does.
+    pub fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
+        while let Some(open) = &mut self.stream {
+            let is_over = if open.stream.poll_reset(cx).is_ready() {
+                true
+            } else if !self.unsent.is_empty() {
+                let is_last = self.body.is_end_stream();
+                let sent = ready!(open.poll_send(cx, &mut self.unsent, is_last));
+                sent.is_err() || is_last && self.unsent.is_empty()
+            } else {
+                let frame = ready!(Pin::new(&mut self.body).poll_frame(cx)).transpose()?;
+                match frame.map(|frame| frame.into_data()) {
+                    Some(Ok(data)) => {
+                        self.unsent = data;
+                        false
+                    }
+                    end => {
+                        let _ = match end.and_then(|frame| frame.err()?.into_trailers().ok()) {
+                            Some(trailers) => open.stream.send_trailers(trailers),
+                            None => open.stream.send_data(Bytes::new(), true),
+                        };
+                        true
+                    }
+                }
+            };
+            if is_over {
+                open.is_over = true;
+                (self.stream, self.unsent) = (None, Bytes::new());
+            }
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    pub fn into_body(self) -> Replay {
+        self.body
+    }
+
+    /// For when the reply has begun.
+    pub fn go_on(mut self) -> Option<LateUpload> {
+        self.stream.as_ref()?;
+        self.body.forget();
+        let rest = async move {
+            let _ = poll_fn(|cx| self.poll(cx)).await;
+        };
+        Some(AbortOnDropHandle::new(tokio::spawn(rest)))
+    }
+}
+
+impl Open {
+    /// Sends as much of `data` as there is room for.
+    fn poll_send(
+        &mut self,
+        cx: &mut Context<'_>,
+        data: &mut Bytes,
+        is_last: bool,
+    ) -> Poll<Result<(), Closed>> {
+        let batch = self.connection.buffers.batch();
+        self.stream.reserve_capacity(data.len().min(batch));
+        while self.stream.capacity() == 0 {
+            let Poll::Ready(more) = self.stream.poll_capacity(cx) else {
+                self.is_stalled = true;
+                (self.connection.stalled_since.lock()).get_or_insert_with(Instant::now);
+                return Poll::Pending;
+            };
+            more.and_then(Result::ok).ok_or(Closed)?;
+        }
+        self.resume();
+        let piece = data.split_to(data.len().min(self.stream.capacity()));
+        let sent = self.stream.send_data(piece, is_last && data.is_empty());
+        Poll::Ready(sent.map_err(|_| Closed))
+    }
+
+    fn resume(&mut self) {
+        if mem::take(&mut self.is_stalled) {
+            *self.connection.stalled_since.lock() = None;
+        }
+    }
+}
+
+impl Drop for Open {
+    fn drop(&mut self) {
+        self.resume();
+        if !self.is_over {
+            self.connection.had_reset.store(true, Relaxed);
+            self.stream.send_reset(Reason::INTERNAL_ERROR);
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! One HTTP connection to an origin, in whichever version the two agreed on.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use http::header::COOKIE;
+use http::request::Parts;
+use http::{HeaderMap, HeaderValue, Response};
+use http_body::Body as _;
+
+use super::replay::Replay;
+use super::{Failure, http2};
+use crate::net::http1;
+use crate::net::stream::BufferSize;
+
+pub const MAX_REPLY_HEAD: usize = 128 * 1024;
+
+pub enum Link {
+    Http1(http1::Client, BufferSize),
+    Http2(Arc<http2::Connection>),
+}
+
+/// A request that got no reply.
+pub struct Unanswered {
+    pub failure: Failure,
+    pub retry: Retry,
+}
+
+/// Why a request may go on another connection.
+pub enum Retry {
+    /// The origin may have acted on it.
+    Never,
+    /// The connection broke, and the request is safe to repeat.
+    BareRead,
+    /// None of it was written.
+    Unsent(Replay),
+    /// The origin said that it never began it. With the body, unless that was too large to keep.
+    Refused(Option<Replay>),
+}
+
+impl Link {
+    pub fn buffers(&self) -> BufferSize {
+        match self {
+            Self::Http1(_, buffers) => *buffers,
+            Self::Http2(connection) => connection.buffers,
+        }
+    }
+
+    pub fn is_http2(&self) -> bool {
+        matches!(self, Self::Http2(_))
+    }
+
+    /// For an idle one. That an HTTP/2 connection has closed shows when it is tried, at no risk.
+    pub fn is_usable(&self) -> bool {
+        match self {
+            Self::Http1(client, _) => client.is_usable(),
+            Self::Http2(connection) => connection.takes_requests(Instant::now()),
+        }
+    }
+
+    /// For an idle one.
+    pub fn is_closed(&self) -> bool {
+        !self.is_usable() || matches!(self, Self::Http2(connection) if connection.is_closed())
+    }
+}
+
+impl Unanswered {
+    pub fn new(failure: impl Into<Failure>, retry: Retry) -> Self {
+        Self {
+            failure: failure.into(),
+            retry,
+        }
+    }
+}
+
+impl From<http::Error> for Unanswered {
+    fn from(error: http::Error) -> Self {
+        Self::new(error, Retry::Never)
+    }
+}
+
+pub async fn send_http1(
+    client: &mut http1::Client,
+    head: &mut Parts,
+    host: &HeaderValue,
+    body: Replay,
+) -> Result<Response<http1::Body>, Unanswered> {
+    let is_bare_read = head.method.is_safe() && body.is_end_stream();
+    join_cookies(&mut head.headers)?;
+    client.send(head, host, body).await.map_err(|error| {
+        let retry = match is_bare_read && error.is_disconnect() {
+            true => Retry::BareRead,
+            false => Retry::Never,
+        };
+        Unanswered::new(error, retry)
+    })
+}
+
+/// HTTP/2 may split the Cookie field; HTTP/1.1 may not (RFC 9113 §8.2.3).
+fn join_cookies(headers: &mut HeaderMap) -> Result<(), http::Error> {
+    if headers.get_all(COOKIE).iter().nth(1).is_some() {
+        let crumbs: Vec<_> = headers
+            .get_all(COOKIE)
+            .iter()
+            .map(HeaderValue::as_bytes)
+            .collect();
+        headers.insert(COOKIE, HeaderValue::try_from(crumbs.join(&b"; "[..]))?);
+    }
+    Ok(())
+}

@@ -1,0 +1,177 @@
+//! A proxy through which every connection must go, as many company networks have.
+
+use std::str::FromStr;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use http::header::{HOST, PROXY_AUTHORIZATION};
+use http::{HeaderValue, Request, Uri};
+use hyper_util::rt::TokioIo;
+use ipnet::IpNet;
+use percent_encoding::percent_decode_str;
+
+use super::Failure;
+use crate::common::secret::Secret;
+use crate::common::target::{Host, Origin, Scheme, parse_authority};
+use crate::net::stream::Stream;
+
+pub struct Parent {
+    origin: Origin,
+    login: Option<HeaderValue>,
+    names: Vec<Host>,
+    networks: Vec<IpNet>,
+}
+
+/// `http[s]://[user[:password]@]host[:port]`
+#[derive(Clone)]
+pub struct ParentUrl {
+    origin: Origin,
+    user: Option<String>,
+    password: Option<Secret>,
+}
+
+impl FromStr for ParentUrl {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        const EXPECTED: &str = "expected a URL such as http://user@proxy.corp.example:8080";
+        let url: Uri = text.parse().map_err(|_| EXPECTED)?;
+        let scheme = match (url.scheme_str(), url.path()) {
+            (Some("http"), "/") => Scheme::Http,
+            (Some("https"), "/") => Scheme::Https,
+            _ => return Err(EXPECTED),
+        };
+        let authority = url.authority().ok_or(EXPECTED)?.as_str();
+        let (login, place) = authority.rsplit_once('@').unwrap_or(("", authority));
+        let (host, port) = parse_authority(place).map_err(|_| EXPECTED)?;
+        let (user, password) = login.split_once(':').unwrap_or((login, ""));
+        let decoded = |text: &str| {
+            (!text.is_empty()).then(|| percent_decode_str(text).decode_utf8_lossy().into_owned())
+        };
+        Ok(Self {
+            origin: Origin {
+                scheme,
+                host,
+                port: port.unwrap_or(scheme.default_port()),
+            },
+            user: decoded(user),
+            password: decoded(password).map(Secret::new),
+        })
+    }
+}
+
+impl Parent {
+    /// `except` is read as `no_proxy` is: a name stands for itself and all below it.
+    pub fn new(
+        url: ParentUrl,
+        password: Option<Secret>,
+        except: &[String],
+    ) -> Result<Self, String> {
+        let login = match (url.user, password.or(url.password)) {
+            (None, None) => None,
+            (None, Some(_)) => return Err("a password needs a user name in the URL".into()),
+            (Some(user), password) => Some(basic(&user, password.as_ref())?),
+        };
+        let (mut names, mut networks) = (Vec::new(), Vec::new());
+        for entry in except
+            .iter()
+            .map(|entry| entry.trim())
+            .filter(|entry| !entry.is_empty())
+        {
+            match (
+                entry.parse(),
+                Host::parse(entry.trim_start_matches(['*', '.'])),
+            ) {
+                (Ok(network), _) => networks.push(network),
+                (_, Ok(name)) => names.push(name),
+                _ => {
+                    return Err(format!(
+                        "the exception `{entry}` is neither a host nor a network"
+                    ));
+                }
+            }
+        }
+        Ok(Self {
+            origin: url.origin,
+            login,
+            names,
+            networks,
+        })
+    }
+
+    pub(super) fn origin(&self) -> &Origin {
+        &self.origin
+    }
+
+    pub(super) fn carries(&self, host: &Host) -> bool {
+        let is_under = |name: &Host| {
+            host.as_str()
+                .strip_suffix(name.as_str())
+                .is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
+        };
+        let is_within = |network: &IpNet| host.ip().is_some_and(|ip| network.contains(&ip));
+        !self.names.iter().any(is_under) && !self.networks.iter().any(is_within)
+    }
+
+    /// Plain HTTP is tunnelled too, so that the parent cannot send it anywhere but where we judged.
+    pub(super) async fn open_tunnel(
+        &self,
+        stream: Stream,
+        host: &Host,
+        port: u16,
+    ) -> Result<Stream, Failure> {
+        let broke = |error: hyper::Error| Failure::Parent(format!("broke off: {error}"));
+        let authority = format!("{host}:{port}");
+        let mut request = Request::connect(&authority).header(HOST, &authority);
+        if let Some(login) = &self.login {
+            request = request.header(PROXY_AUTHORIZATION, login);
+        }
+        let (mut sender, connection) = hyper::client::conn::http1::Builder::new()
+            .title_case_headers(true)
+            .handshake(TokioIo::new(stream))
+            .await
+            .map_err(broke)?;
+        tokio::spawn(connection.with_upgrades());
+        let reply = sender
+            .send_request(request.body(super::Body::default())?)
+            .await
+            .map_err(broke)?;
+        if !reply.status().is_success() {
+            return Err(Failure::Parent(format!("answered {}", reply.status())));
+        }
+        Ok(Box::new(TokioIo::new(
+            hyper::upgrade::on(reply).await.map_err(broke)?,
+        )))
+    }
+}
+
+#[expect(clippy::disallowed_methods, reason = "to log in to the parent")]
+fn basic(user: &str, password: Option<&Secret>) -> Result<HeaderValue, String> {
+    let pair = STANDARD.encode(format!("{user}:{}", password.map_or("", Secret::expose)));
+    let mut value =
+        HeaderValue::try_from(format!("Basic {pair}")).map_err(|error| error.to_string())?;
+    value.set_sensitive(true);
+    Ok(value)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn exceptions_cover_a_name_with_all_below_it_and_networks() {
+        let except = [".corp.test", "A.test", " 10.0.0.0/8", ""].map(String::from);
+        let parent = Parent::new("http://proxy.test:8080".parse().unwrap(), None, &except).unwrap();
+        let carries = |host| parent.carries(&Host::parse(host).unwrap());
+        assert!(
+            !["corp.test", "x.y.corp.test", "a.test", "10.1.2.3"]
+                .into_iter()
+                .any(carries)
+        );
+        assert!(
+            ["nota.test", "corp.test.evil.test", "11.0.0.1"]
+                .into_iter()
+                .all(carries)
+        );
+    }
+}

@@ -1,0 +1,225 @@
+//! From a name to its addresses, without waiting for an address family that gets no answer.
+
+use std::collections::HashSet;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, select_ok};
+use hickory_resolver::TokioResolver;
+use hickory_resolver::config::{LookupIpStrategy, NameServerConfig, ResolverConfig};
+use hickory_resolver::lookup_ip::LookupIp;
+use hickory_resolver::net::NetError;
+use hickory_resolver::net::runtime::TokioRuntimeProvider;
+use hickory_resolver::proto::rr::RecordType;
+use moka::sync::Cache;
+use parking_lot::Mutex;
+use tokio::sync::{OnceCell, SemaphorePermit};
+use tokio::time::sleep;
+
+use super::{Failure, Tenant};
+use crate::common::runtime::timeout::timeout;
+use crate::common::target::Host;
+
+/// How long both families are waited for, before either will do (RFC 8305 §3).
+const RESOLUTION_DELAY: Duration = Duration::from_millis(250);
+/// The further wait for the other family, where all addresses are wanted.
+const OTHER_FAMILY: Duration = Duration::from_millis(750);
+const UNANSWERED_NAMES: u64 = 1024;
+const UNANSWERED_FOR: Duration = Duration::from_secs(60);
+/// Lookups that go on after `within` has stopped waiting for them.
+const MAX_OVERDUE: usize = 128;
+
+pub struct Resolver {
+    /// In place of the system's name servers.
+    server: Option<SocketAddr>,
+    client: OnceCell<Arc<TokioResolver>>,
+    unanswered: OnceLock<Arc<Unanswered>>,
+}
+
+struct Unanswered {
+    /// Names that `within` has lately waited for in vain.
+    names: Cache<Host, ()>,
+    /// Those for which a lookup is still running.
+    overdue: Mutex<HashSet<Host>>,
+}
+
+type Outcome<'a> = Result<Addresses<'a>, NetError>;
+
+pub struct Addresses<'a> {
+    /// IPv4 and IPv6 by turns, so that one dead family delays the other but little.
+    pub known: Vec<IpAddr>,
+    /// Gives the others, if one family has yet to answer.
+    pub rest: Option<BoxFuture<'a, Result<Vec<IpAddr>, Failure>>>,
+}
+
+impl Resolver {
+    pub fn new(server: Option<SocketAddr>) -> Self {
+        Self {
+            server,
+            client: OnceCell::new(),
+            unanswered: OnceLock::new(),
+        }
+    }
+
+    pub async fn lookup<'a>(
+        &'a self,
+        host: &'a Host,
+        tenant: &'a Tenant,
+    ) -> Result<Addresses<'a>, Failure> {
+        if let Some(ip) = host.ip() {
+            return Ok(Addresses::all(vec![ip]));
+        }
+        let turn = tenant.lookups.acquire().await.ok();
+        let client = self.client().await.map_err(failed)?;
+        query(client, host.clone(), turn).await.map_err(failed)
+    }
+
+    /// As many of a name's addresses as can be had in that time, which may be none.
+    pub async fn within(&self, patience: Duration, host: &Host, tenant: &Tenant) -> Vec<IpAddr> {
+        // Outside the timeout, or a tenant could dodge the lookup by keeping its turns busy.
+        let _turn = tenant.lookups.acquire().await.ok();
+        let Ok(client) = self.client().await else {
+            return Vec::new();
+        };
+        let unanswered = self.unanswered.get_or_init(Unanswered::new);
+        // Read only now, since those ahead in the queue may have found it out.
+        let is_known_silent = unanswered.names.contains_key(host);
+        let patience = match is_known_silent {
+            true => patience.min(RESOLUTION_DELAY),
+            false => patience,
+        };
+        let mut lookup = query(client, host.clone(), None).boxed();
+        let Ok(found) = timeout(patience, &mut lookup).await else {
+            unanswered.timed_out(host, is_known_silent, lookup);
+            return Vec::new();
+        };
+        unanswered.ended(host, &found);
+        let Addresses { mut known, rest } = found.unwrap_or(Addresses::all(Vec::new()));
+        if let Some(rest) = rest
+            && let Ok(Ok(others)) = timeout(OTHER_FAMILY, rest).await
+        {
+            known.extend(others);
+        }
+        known
+    }
+
+    async fn client(&self) -> Result<Arc<TokioResolver>, NetError> {
+        let build = async || client(self.server).map(Arc::new);
+        self.client.get_or_try_init(build).await.cloned()
+    }
+}
+
+impl Unanswered {
+    fn new() -> Arc<Self> {
+        let names = Cache::builder().max_capacity(UNANSWERED_NAMES);
+        Arc::new(Self {
+            names: names.time_to_live(UNANSWERED_FOR).build(),
+            overdue: Mutex::default(),
+        })
+    }
+
+    /// Lets one lookup of the name finish, so that a name that is only slow gets its full time again.
+    fn timed_out(
+        self: &Arc<Self>,
+        host: &Host,
+        is_known_silent: bool,
+        lookup: BoxFuture<'static, Outcome<'static>>,
+    ) {
+        let mut overdue = self.overdue.lock();
+        if overdue.len() >= MAX_OVERDUE && !overdue.contains(host) {
+            // Its answer would go unheard, so it cannot count as silent.
+            self.names.invalidate(host);
+            return;
+        }
+        if !is_known_silent {
+            self.names.insert(host.clone(), ());
+        }
+        if overdue.insert(host.clone()) {
+            let (this, host) = (self.clone(), host.clone());
+            tokio::spawn(async move {
+                let found = lookup.await;
+                let mut overdue = this.overdue.lock();
+                this.ended(&host, &found);
+                overdue.remove(&host);
+            });
+        }
+    }
+
+    fn ended(&self, host: &Host, found: &Outcome<'_>) {
+        if (found.as_ref().err()).is_none_or(NetError::is_no_records_found) {
+            self.names.invalidate(host);
+        }
+    }
+}
+
+async fn query(
+    client: Arc<TokioResolver>,
+    host: Host,
+    turn: Option<SemaphorePermit<'_>>,
+) -> Outcome<'_> {
+    let mut both = {
+        let (client, host) = (client.clone(), host.clone());
+        async move {
+            let _turn = turn;
+            client.lookup_ip(host.as_str()).await.map(by_turns)
+        }
+        .boxed()
+    };
+    // A family that has answered is in the cache by then.
+    let either = async {
+        sleep(RESOLUTION_DELAY).await;
+        let ask = |kind| client.lookup(host.as_str(), kind).boxed();
+        let (found, _) = select_ok([RecordType::A, RecordType::AAAA].map(ask)).await?;
+        Ok::<_, NetError>(by_turns(found.into()))
+    };
+    let known = tokio::select! {
+        biased;
+        found = &mut both => return found.map(Addresses::all),
+        Ok(known) = either => known,
+    };
+    let had = known.clone();
+    let others = move |all: Vec<_>| all.into_iter().filter(|ip| !had.contains(ip)).collect();
+    Ok(Addresses {
+        known,
+        rest: Some(both.map(|found| found.map(others).map_err(failed)).boxed()),
+    })
+}
+
+impl Addresses<'_> {
+    fn all(known: Vec<IpAddr>) -> Self {
+        Self { known, rest: None }
+    }
+}
+
+fn by_turns(found: LookupIp) -> Vec<IpAddr> {
+    let (v4, v6): (Vec<_>, Vec<_>) = found.iter().partition(IpAddr::is_ipv4);
+    let mut ranked: Vec<_> = v4
+        .into_iter()
+        .enumerate()
+        .chain(v6.into_iter().enumerate())
+        .collect();
+    ranked.sort_by_key(|&(rank, _)| rank);
+    ranked.into_iter().map(|(_, ip)| ip).collect()
+}
+
+fn failed(error: NetError) -> Failure {
+    Failure::Resolve(error.to_string())
+}
+
+fn client(server: Option<SocketAddr>) -> Result<TokioResolver, NetError> {
+    let mut builder = match server {
+        None => TokioResolver::builder_tokio()?,
+        Some(address) => {
+            let mut server = NameServerConfig::udp_and_tcp(address.ip());
+            for connection in &mut server.connections {
+                connection.port = address.port();
+            }
+            let config = ResolverConfig::from_name_servers(vec![server]);
+            TokioResolver::builder_with_config(config, TokioRuntimeProvider::default())
+        }
+    };
+    builder.options_mut().ip_strategy = LookupIpStrategy::Ipv4AndIpv6;
+    builder.build()
+}

@@ -1,0 +1,76 @@
+//! How a service's origins are reached. Equal settings share connections; unequal ones never do.
+
+use std::hash::{Hash, Hasher};
+use std::sync::Arc;
+use std::time::Duration;
+
+use ipnet::IpNet;
+use rustls::crypto::aws_lc_rs::default_provider;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::sign::CertifiedKey;
+
+use crate::common::target::Host;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Settings {
+    /// Dial here instead, keeping the request's host for TLS.
+    pub address: Option<(Host, u16)>,
+    /// Networks that may be dialled although they are not public.
+    pub networks: Vec<IpNet>,
+    /// Trusted beside the system's roots.
+    pub roots: Vec<CertificateDer<'static>>,
+    pub client: Option<ClientIdentity>,
+    pub timeouts: Timeouts,
+}
+
+/// The certificate and key that the gateway shows to an origin.
+#[derive(Clone, Debug)]
+pub struct ClientIdentity(pub(super) Arc<CertifiedKey>);
+
+impl ClientIdentity {
+    /// Fails unless the key is that of the first certificate.
+    pub fn new(
+        chain: Vec<CertificateDer<'static>>,
+        key: PrivateKeyDer<'static>,
+    ) -> Result<Self, rustls::Error> {
+        Ok(Self(Arc::new(CertifiedKey::from_der(
+            chain,
+            key,
+            &default_provider(),
+        )?)))
+    }
+}
+
+impl PartialEq for ClientIdentity {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.cert == other.0.cert
+    }
+}
+
+impl Eq for ClientIdentity {}
+
+impl Hash for ClientIdentity {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.0.cert.hash(state);
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Timeouts {
+    /// For name resolution, TCP and TLS together.
+    pub connect: Duration,
+    /// From the last byte of the request to the reply's headers.
+    pub response: Duration,
+    /// Between bytes, in either direction, once the reply has begun.
+    pub idle: Duration,
+}
+
+impl Default for Timeouts {
+    fn default() -> Self {
+        Self {
+            connect: Duration::from_secs(10),
+            response: Duration::from_secs(15 * 60),
+            idle: Duration::from_secs(15 * 60),
+        }
+    }
+}

@@ -1,0 +1,296 @@
+//! A request's body with the headers that say how to read it. Each reading is made at most once.
+
+use std::io::Read;
+use std::sync::OnceLock;
+
+use flate2::bufread::GzDecoder;
+use http::header::{CONNECTION, CONTENT_ENCODING, CONTENT_TYPE};
+use http::{HeaderMap, HeaderName};
+use ruzstd::decoding::StreamingDecoder;
+
+use super::form::{self, Form};
+use super::{Json, json, unreadable};
+use crate::common::body::too_large;
+use crate::common::message::lists;
+use crate::common::refusal::Refusal;
+
+/// The most that HTTP's zstd may use (RFC 9659).
+const ZSTD_WINDOW: u64 = 8 << 20;
+
+type Cached<T> = OnceLock<Result<T, Refusal>>;
+
+pub struct Body<'a> {
+    headers: &'a HeaderMap,
+    sent: &'a [u8],
+    limit: usize,
+    inflated: Cached<Option<Vec<u8>>>,
+    json: Cached<()>,
+    form: Cached<Form>,
+}
+
+impl<'a> Body<'a> {
+    /// `limit` bounds what compressed `bytes` may inflate to.
+    pub fn new(headers: &'a HeaderMap, bytes: &'a [u8], limit: usize) -> Self {
+        Self {
+            headers,
+            sent: bytes,
+            limit,
+            inflated: OnceLock::new(),
+            json: OnceLock::new(),
+            form: OnceLock::new(),
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.sent.is_empty()
+    }
+
+    /// The value at a JSON Pointer. An empty body has none. Rails and others let the request's
+    /// `query` override the body, so it must not name the same field.
+    pub fn json_at(&self, pointer: &str, query: Option<&str>) -> Result<Option<Json<'_>>, Refusal> {
+        if let Some(name) = json::tokens(pointer).next() {
+            form::check_query(&name, query)?;
+        }
+        if self.is_empty() {
+            return Ok(None);
+        }
+        let json = self.json()?;
+        if json.get("_method")?.is_some() {
+            return Err(unreadable(
+                "its body has a `_method`, which some servers obey",
+            ));
+        }
+        json.pointer(pointer)
+    }
+
+    /// The decoded value of a form's field, on the same terms as [`Self::json_at`].
+    pub fn form_field(&self, name: &str, query: Option<&str>) -> Result<Option<&str>, Refusal> {
+        form::check_query(name, query)?;
+        if self.is_empty() {
+            return Ok(None);
+        }
+        Ok(self.form()?.get(name)?.map(|field| field.value.as_str()))
+    }
+
+    pub fn json(&self) -> Result<Json<'_>, Refusal> {
+        let text = self.json_text()?;
+        cached(&self.json, || Json::parse(text).map(drop))?;
+        Ok(Json::already_checked(text))
+    }
+
+    /// For a call to a model, whose prompts may hold text that was cut anywhere.
+    pub(super) fn model_json(&self) -> Result<Json<'_>, Refusal> {
+        let text = match self.media_type()?.as_str() {
+            // What boto3 and `fetch` send unless they are told.
+            "" | "text/plain" => self.text()?,
+            _ => self.json_text()?,
+        };
+        Json::parse_cut_text(text)
+    }
+
+    fn json_text(&self) -> Result<&str, Refusal> {
+        let is_json = |name: &str| {
+            let name = name.strip_prefix("application/").unwrap_or_default();
+            name == "json" || name.ends_with("+json") || name.starts_with("x-amz-json-")
+        };
+        if !is_json(&self.media_type()?) {
+            return Err(unreadable(
+                "its body has to be read as JSON, but its Content-Type is not application/json",
+            ));
+        }
+        self.text()
+    }
+
+    pub fn form(&self) -> Result<&Form, Refusal> {
+        cached(&self.form, || {
+            if self.media_type()? != "application/x-www-form-urlencoded" {
+                return Err(unreadable(
+                    "its body has to be read as a form, but its Content-Type is not \
+                     application/x-www-form-urlencoded",
+                ));
+            }
+            Form::parse(self.text()?)
+        })
+    }
+
+    /// The content as text, provided that the declared charset reads it as UTF-8 does.
+    pub fn text(&self) -> Result<&str, Refusal> {
+        let text =
+            str::from_utf8(self.content()?).map_err(|_| unreadable("its body is not UTF-8"))?;
+        if text.starts_with('\u{feff}') {
+            return Err(unreadable("its body starts with a byte order mark"));
+        }
+        let content_type = self.header(&CONTENT_TYPE)?.to_ascii_lowercase();
+        // Some servers look for the word anywhere, even inside another parameter.
+        for after in content_type.split("charset").skip(1) {
+            let value = after.split(';').next().unwrap_or_default();
+            match value.trim_matches(['=', '"', ' ']) {
+                "utf-8" | "utf8" => {}
+                "us-ascii" | "iso-8859-1" if text.is_ascii() => {}
+                _ => {
+                    return Err(unreadable(
+                        "its Content-Type has a charset other than UTF-8",
+                    ));
+                }
+            }
+        }
+        Ok(text)
+    }
+
+    /// The bytes without their content coding.
+    pub fn content(&self) -> Result<&[u8], Refusal> {
+        let inflated = cached(&self.inflated, || {
+            match self
+                .header(&CONTENT_ENCODING)?
+                .to_ascii_lowercase()
+                .as_str()
+            {
+                "" | "identity" => Ok(None),
+                "gzip" | "x-gzip" => inflate(self.sent, self.limit).map(Some),
+                "zstd" => unzstd(self.sent, self.limit).map(Some),
+                _ => Err(unreadable("its Content-Encoding is neither gzip nor zstd")),
+            }
+        })?;
+        Ok(inflated.as_deref().unwrap_or(self.sent))
+    }
+
+    /// In lower case, without parameters. Empty if there is none.
+    pub fn media_type(&self) -> Result<String, Refusal> {
+        let value = self.header(&CONTENT_TYPE)?;
+        let name = value.split(';').next().unwrap_or_default().trim();
+        if value.contains(',') || name.contains([' ', '\t']) {
+            return Err(unreadable("its Content-Type names more than one type"));
+        }
+        Ok(name.to_ascii_lowercase())
+    }
+
+    /// The one value of a header that will reach the origin. Empty if there is none.
+    pub fn header(&self, name: &HeaderName) -> Result<&'a str, Refusal> {
+        // CGI and its heirs cannot tell `Content_Type` from `Content-Type`.
+        let dashed = |b: u8| if b.is_ascii_alphanumeric() { b } else { b'-' };
+        let mut alike = (self.headers.iter())
+            .filter(|(sent, _)| sent.as_str().bytes().map(dashed).eq(name.as_str().bytes()));
+        let value = match (alike.next(), alike.next()) {
+            (None, _) => Some(""),
+            (Some((sent, value)), None) if sent == name => value.to_str().ok(),
+            _ => None,
+        };
+        let reaches_origin = !lists(self.headers, &CONNECTION, name.as_str());
+        (value.filter(|_| reaches_origin).map(str::trim))
+            .ok_or_else(|| unreadable(format!("its `{name}` header is repeated or ambiguous")))
+    }
+}
+
+fn cached<T>(cell: &Cached<T>, read: impl FnOnce() -> Result<T, Refusal>) -> Result<&T, Refusal> {
+    cell.get_or_init(read).as_ref().map_err(Refusal::clone)
+}
+
+fn inflate(mut bytes: &[u8], limit: usize) -> Result<Vec<u8>, Refusal> {
+    let mut content = Vec::new();
+    (GzDecoder::new(&mut bytes).take(limit as u64 + 1))
+        .read_to_end(&mut content)
+        .map_err(|_| unreadable("its gzip data is corrupt"))?;
+    if content.len() > limit {
+        return Err(too_large(limit));
+    }
+    // Some servers read a second gzip member, and some stop after the first.
+    if !bytes.is_empty() {
+        return Err(unreadable("more bytes follow its gzip data"));
+    }
+    Ok(content)
+}
+
+fn unzstd(mut bytes: &[u8], limit: usize) -> Result<Vec<u8>, Refusal> {
+    let corrupt = || unreadable("its zstd data is corrupt, or has a window over 8 MiB");
+    let mut content = Vec::new();
+    let decoder = StreamingDecoder::new_with_max_window_size(&mut bytes, ZSTD_WINDOW);
+    (decoder.map_err(|_| corrupt())?.take(limit as u64 + 1))
+        .read_to_end(&mut content)
+        .map_err(|_| corrupt())?;
+    if content.len() > limit {
+        return Err(too_large(limit));
+    }
+    if !bytes.is_empty() {
+        return Err(unreadable("more bytes follow its zstd data"));
+    }
+    Ok(content)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::testing::{FORM, JSON, gzip, headers};
+    use super::*;
+
+    const GZIP: (&str, &str) = ("content-encoding", "gzip");
+
+    fn read(pairs: &[(&str, &str)], bytes: &[u8]) -> Result<String, &'static str> {
+        let headers = headers(pairs);
+        let body = Body::new(&headers, bytes, 16);
+        let found = body.json_at("/a", None).map_err(|why| why.code())?;
+        Ok(found.map_or("", Json::raw).into())
+    }
+
+    #[test]
+    fn honest_spellings_are_read() {
+        for name in [
+            "Application/JSON; Charset=\"UTF-8\"",
+            "application/vnd.api+json",
+            "application/json;charset=ISO-8859-1",
+        ] {
+            assert_eq!(read(&[("content-type", name)], b"{\"a\":1}").unwrap(), "1");
+        }
+        assert_eq!(read(&[JSON, GZIP], &gzip(b"{\"a\":1}")).unwrap(), "1");
+        assert_eq!(read(&[], b"").unwrap(), "");
+    }
+
+    #[test]
+    fn headers_that_allow_another_reading_are_refused() {
+        let cases: [&[(&str, &str)]; 10] = [
+            &[],
+            &[FORM],
+            &[JSON, FORM],
+            &[JSON, ("content_type", "text/plain")],
+            &[JSON, ("connection", "Content-Type")],
+            &[JSON, ("content-encoding", "br")],
+            &[JSON, GZIP],
+            &[("content-type", "application/json; charset=utf-7")],
+            &[("content-type", "application/json; a=\"charset=ibm037\"")],
+            &[("content-type", "application/json;a=b, text/plain")],
+        ];
+        for pairs in cases {
+            assert_eq!(read(pairs, b"{}"), Err("unreadable_body"), "{pairs:?}");
+        }
+    }
+
+    #[test]
+    fn gzip_is_one_member_within_the_limit() {
+        assert_eq!(read(&[JSON, GZIP], &gzip(&[b' '; 17])), Err("too_large"));
+        let two = [gzip(b"{}"), gzip(b" ")].concat();
+        assert_eq!(read(&[JSON, GZIP], &two), Err("unreadable_body"));
+    }
+
+    #[test]
+    fn zstd_is_one_frame_within_the_limit() {
+        use ruzstd::encoding::{CompressionLevel, compress_to_vec};
+        let zstd = |bytes: &[u8]| compress_to_vec(bytes, CompressionLevel::Fastest);
+        let read = |bytes: &[u8]| read(&[JSON, ("content-encoding", "zstd")], bytes);
+        assert_eq!(read(&zstd(b"{\"a\":1}")).unwrap(), "1");
+        assert_eq!(read(&zstd(&[b' '; 17])), Err("too_large"));
+        assert_eq!(
+            read(&[zstd(b"{}"), zstd(b" ")].concat()),
+            Err("unreadable_body")
+        );
+    }
+
+    #[test]
+    fn the_query_may_not_carry_the_field() {
+        let (json, form) = (headers(&[JSON]), headers(&[FORM]));
+        let json = Body::new(&json, b"{\"a\":{\"b\":1}}", 99);
+        let form = Body::new(&form, b"a=1", 99);
+        for query in ["a=2", "x=1;A=2", "%61[b]=2"] {
+            assert!(json.json_at("/a/b", Some(query)).is_err(), "{query}");
+            assert!(form.form_field("a", Some(query)).is_err(), "{query}");
+        }
+        assert_eq!(form.form_field("a", Some("ab=2")), Ok(Some("1")));
+    }
+}

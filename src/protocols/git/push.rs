@@ -1,0 +1,198 @@
+//! The commands that open a push, and the report that refuses them (see `gitprotocol-pack`).
+
+use super::super::unreadable;
+use crate::common::refusal::Refusal;
+use crate::common::text;
+
+const FLUSH: &[u8] = b"0000";
+const MAX_PACKET: usize = 65520;
+const MAX_REF: usize = 4096;
+/// What fits in a packet of either side band.
+const BAND_DATA: usize = 995;
+
+#[derive(Debug, PartialEq)]
+pub struct Push {
+    /// Never empty.
+    pub commands: Vec<Command>,
+    side_band: bool,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Command {
+    /// The ref in full, such as `refs/heads/main`.
+    pub name: String,
+    pub change: Change,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Change {
+    Create,
+    /// Forced or not: the wire does not tell.
+    Update,
+    Delete,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Section {
+    Commands,
+    CertificateHeader,
+    SignedCommands,
+    Signature,
+    /// The certificate has ended, and so must the list.
+    End,
+}
+
+impl Push {
+    /// `None` if there are no commands, as in the probe that git sends before a large push.
+    pub(super) fn parse(mut bytes: &[u8]) -> Result<Option<Self>, Refusal> {
+        let malformed = || unreadable("its git commands are malformed or cut short");
+        let (mut commands, mut side_band) = (Vec::new(), false);
+        let mut section = Section::Commands;
+        while !bytes.starts_with(FLUSH) {
+            let packet;
+            (packet, bytes) = split_packet(bytes).ok_or_else(malformed)?;
+            let mut line = str::from_utf8(packet).map_err(|_| malformed())?;
+            if section != Section::Commands && !is_one_line(line) {
+                return Err(malformed());
+            }
+            line = line.strip_suffix('\n').unwrap_or(line);
+            if let Some((before, capabilities)) = line.split_once('\0') {
+                if !commands.is_empty() || capabilities.contains(char::is_control) {
+                    return Err(malformed());
+                }
+                side_band = capabilities.split(' ').any(|c| c.starts_with("side-band"));
+                line = before;
+            }
+            section = (section.read(line, &mut commands)).ok_or_else(malformed)?;
+        }
+        match section {
+            Section::Commands if commands.is_empty() && bytes == FLUSH => Ok(None),
+            Section::Commands | Section::End if !commands.is_empty() => Ok(Some(Self {
+                commands,
+                side_band,
+            })),
+            _ => Err(malformed()),
+        }
+    }
+
+    /// The body of a 200 reply, of type `application/x-git-receive-pack-result`, that makes git
+    /// print `reason` beside each ref. Git discards the body of any other status.
+    pub fn refusal(&self, reason: &str) -> Vec<u8> {
+        let reason = text::printable(reason);
+        let mut report = Vec::new();
+        write_packet(&mut report, b"unpack ok\n");
+        for Command { name, .. } in &self.commands {
+            // Repeating a long reason for each of many refs would multiply the request's size.
+            let room = if report.len() < 64 << 10 { 1000 } else { 40 };
+            let line = format!("ng {name} {}\n", text::cut(&reason, room));
+            write_packet(&mut report, line.as_bytes());
+        }
+        report.extend(FLUSH);
+        if !self.side_band {
+            return report;
+        }
+        let mut banded = Vec::new();
+        for part in report.chunks(BAND_DATA) {
+            write_packet(&mut banded, &[&[1], part].concat());
+        }
+        banded.extend(FLUSH);
+        banded
+    }
+}
+
+impl Section {
+    /// Takes a line, and gives the section of the next one.
+    fn read(self, line: &str, commands: &mut Vec<Command>) -> Option<Self> {
+        match (self, line) {
+            (Self::Commands, "push-cert") if commands.is_empty() => Some(Self::CertificateHeader),
+            (Self::Commands, _) if line.strip_prefix("shallow ").is_some_and(is_id) => Some(self),
+            (Self::CertificateHeader, "") => Some(Self::SignedCommands),
+            (Self::SignedCommands, _) if line.starts_with("-----BEGIN ") => Some(Self::Signature),
+            (Self::Signature, "push-cert-end") => Some(Self::End),
+            (Self::Commands | Self::SignedCommands, _) => {
+                commands.push(Command::parse(line)?);
+                Some(self)
+            }
+            // Servers differ on where a certificate's parts end, so nothing else may pass for
+            // a command or for the end.
+            (Self::CertificateHeader | Self::Signature, _) => {
+                let first_word = line.trim_start().split(' ').next().unwrap_or_default();
+                (!is_id(first_word) && !line.contains("push-cert-end")).then_some(self)
+            }
+            (Self::End, _) => None,
+        }
+    }
+}
+
+impl Command {
+    fn parse(line: &str) -> Option<Self> {
+        let (old, rest) = line.split_once(' ')?;
+        let (new, name) = rest.split_once(' ')?;
+        let is_zero = |id: &str| id.bytes().all(|b| b == b'0');
+        let change = match (is_zero(old), is_zero(new)) {
+            (_, true) => Change::Delete,
+            (true, false) => Change::Create,
+            (false, false) => Change::Update,
+        };
+        (is_id(old) && is_id(new) && old.len() == new.len() && is_ref(name)).then(|| Self {
+            name: name.into(),
+            change,
+        })
+    }
+}
+
+/// Follows a push as it arrives, without going over any byte twice.
+#[derive(Default)]
+pub struct Progress {
+    at: usize,
+    commanded: bool,
+}
+
+impl Progress {
+    /// Whether `bytes`, the body so far, hold all the commands. A body without any, or a
+    /// compressed one, has to be read to its end.
+    pub fn enough(&mut self, bytes: &[u8]) -> bool {
+        while let Some((packet, rest)) = bytes.get(self.at..).and_then(split_packet) {
+            self.commanded |= !packet.starts_with(b"shallow ");
+            self.at = bytes.len() - rest.len();
+        }
+        self.commanded && bytes.get(self.at..self.at + FLUSH.len()) == Some(FLUSH)
+    }
+}
+
+/// The data of the packet that starts `bytes`, and what follows it.
+fn split_packet(bytes: &[u8]) -> Option<(&[u8], &[u8])> {
+    let (digits, rest) = bytes.split_first_chunk::<4>()?;
+    let mut length = [0; 2];
+    hex::decode_to_slice(digits, &mut length).ok()?;
+    match u16::from_be_bytes(length).into() {
+        length @ 5..=MAX_PACKET => rest.split_at_checked(length - 4),
+        _ => None,
+    }
+}
+
+fn write_packet(out: &mut Vec<u8>, data: &[u8]) {
+    out.extend(format!("{:04x}", data.len() + 4).bytes());
+    out.extend(data);
+}
+
+/// Git joins a certificate's packets before it splits them into lines.
+fn is_one_line(packet: &str) -> bool {
+    (packet.strip_suffix('\n')).is_some_and(|line| !line.contains(['\n', '\0']))
+}
+
+/// SHA-1 or SHA-256.
+fn is_id(text: &str) -> bool {
+    matches!(text.len(), 40 | 64) && text.bytes().all(|b| b.is_ascii_hexdigit())
+}
+
+/// After `git check-ref-format`, and without the spaces that a server might trim.
+fn is_ref(name: &str) -> bool {
+    let is_part =
+        |part: &str| !part.is_empty() && !part.starts_with('.') && !part.ends_with(".lock");
+    let is_banned = |c: char| c.is_control() || c.is_whitespace() || "~^:?*[\\".contains(c);
+    name.len() <= MAX_REF
+        && (name.strip_prefix("refs/")).is_some_and(|rest| rest.split('/').all(is_part))
+        && !(name.contains(is_banned) || name.contains("..") || name.contains("@{"))
+        && !name.ends_with('.')
+}

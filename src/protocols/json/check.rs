@@ -1,0 +1,126 @@
+//! Checks that a text is JSON (RFC 8259) on which parsers agree (RFC 7493): no repeated key, and
+//! no half of a surrogate pair.
+
+use std::borrow::Cow;
+
+use serde::de::IgnoredAny;
+
+use super::super::{MAX_DEPTH, unreadable};
+use super::{Json, SPACE, number, string_length};
+use crate::common::refusal::Refusal;
+
+enum Fault {
+    Syntax,
+    RepeatedKey,
+    TooDeep,
+}
+
+/// `cut_text` lets values, but not keys, hold half of a pair.
+pub fn document(text: &str, cut_text: bool) -> Result<(), Refusal> {
+    let mut reader = Reader {
+        rest: text,
+        keys: Vec::new(),
+        cut_text,
+    };
+    let read = reader.value(0);
+    let at = text.len() - reader.rest.len();
+    match read {
+        Ok(()) if reader.rest.trim_start_matches(SPACE).is_empty() => Ok(()),
+        Ok(()) | Err(Fault::Syntax) => Err(unreadable(format!(
+            "its JSON is malformed after {at} bytes"
+        ))),
+        Err(Fault::RepeatedKey) => Err(unreadable(format!(
+            "its JSON repeats a key in the object that ends at byte {at}"
+        ))),
+        Err(Fault::TooDeep) => Err(Refusal::BodyTooLarge(
+            format!("its JSON is more than {MAX_DEPTH} levels deep").into(),
+        )),
+    }
+}
+
+struct Reader<'a> {
+    rest: &'a str,
+    /// The keys of the objects that are open.
+    keys: Vec<Cow<'a, str>>,
+    cut_text: bool,
+}
+
+impl<'a> Reader<'a> {
+    fn value(&mut self, depth: usize) -> Result<(), Fault> {
+        if self.eat("{") {
+            self.object(depth)
+        } else if self.eat("[") {
+            self.list("]", depth, |reader| reader.value(depth + 1))
+        } else if self.rest.starts_with('"') {
+            let string = self.string()?;
+            let is_valid = match self.cut_text {
+                true => serde_json::from_str::<IgnoredAny>(string.raw()).is_ok(),
+                false => string.as_str().is_some(),
+            };
+            is_valid.then_some(()).ok_or(Fault::Syntax)
+        } else if self.eat("true") || self.eat("false") || self.eat("null") {
+            Ok(())
+        } else {
+            (_, self.rest) = number::split(self.rest).ok_or(Fault::Syntax)?;
+            Ok(())
+        }
+    }
+
+    fn object(&mut self, depth: usize) -> Result<(), Fault> {
+        let outer = self.keys.len();
+        self.list("}", depth, |reader| {
+            let key = reader.string()?.as_str().ok_or(Fault::Syntax)?;
+            reader.keys.push(key);
+            reader.expect(":")?;
+            reader.value(depth + 1)
+        })?;
+        let own = self.keys.get_mut(outer..).unwrap_or_default();
+        own.sort_unstable();
+        if !own.is_sorted_by(|a, b| a < b) {
+            return Err(Fault::RepeatedKey);
+        }
+        self.keys.truncate(outer);
+        Ok(())
+    }
+
+    fn list(
+        &mut self,
+        close: &str,
+        depth: usize,
+        item: impl Fn(&mut Self) -> Result<(), Fault>,
+    ) -> Result<(), Fault> {
+        if depth == MAX_DEPTH {
+            return Err(Fault::TooDeep);
+        }
+        if self.eat(close) {
+            return Ok(());
+        }
+        item(self)?;
+        while self.eat(",") {
+            item(self)?;
+        }
+        self.expect(close)
+    }
+
+    /// Its escapes are not yet checked.
+    fn string(&mut self) -> Result<Json<'a>, Fault> {
+        self.rest = self.rest.trim_start_matches(SPACE);
+        let length = string_length(self.rest.as_bytes());
+        let (string, rest) = (length.and_then(|length| self.rest.split_at_checked(length)))
+            .filter(|(string, _)| string.bytes().min() >= Some(b' '))
+            .ok_or(Fault::Syntax)?;
+        self.rest = rest;
+        Ok(Json(string))
+    }
+
+    fn expect(&mut self, token: &str) -> Result<(), Fault> {
+        self.eat(token).then_some(()).ok_or(Fault::Syntax)
+    }
+
+    fn eat(&mut self, token: &str) -> bool {
+        self.rest = self.rest.trim_start_matches(SPACE);
+        let after = self.rest.strip_prefix(token);
+        self.rest = after.unwrap_or(self.rest);
+        after.is_some()
+    }
+}

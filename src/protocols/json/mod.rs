@@ -1,0 +1,244 @@
+//! JSON that is checked once and then read in place.
+//!
+//! No tree is built: it would take many times the body's size, round the numbers, and forget
+//! where each value stands, which injection has to know.
+
+mod check;
+mod number;
+#[cfg(test)]
+mod tests;
+
+use std::borrow::Cow;
+use std::ops::Range;
+
+pub use number::Number;
+
+use super::{fold_case, unreadable};
+use crate::common::refusal::Refusal;
+
+const SPACE: [char; 4] = [' ', '\t', '\r', '\n'];
+
+/// The text of one valid value, in which no object repeats a key.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Json<'a>(&'a str);
+
+impl<'a> Json<'a> {
+    pub fn parse(text: &'a str) -> Result<Self, Refusal> {
+        check::document(text, false).map(|()| Self::already_checked(text))
+    }
+
+    /// The same, but a value may hold half of a surrogate pair, as JavaScript writes text that was
+    /// cut inside an emoji. Such a value has no [`Self::as_str`].
+    pub fn parse_cut_text(text: &'a str) -> Result<Self, Refusal> {
+        check::document(text, true).map(|()| Self::already_checked(text))
+    }
+
+    pub(super) fn already_checked(text: &'a str) -> Self {
+        Self(text.trim_matches(SPACE))
+    }
+
+    /// The value as it was written.
+    pub fn raw(self) -> &'a str {
+        self.0
+    }
+
+    pub fn is_null(self) -> bool {
+        self.0 == "null"
+    }
+
+    pub fn is_object(self) -> bool {
+        self.0.starts_with('{')
+    }
+
+    pub fn is_array(self) -> bool {
+        self.0.starts_with('[')
+    }
+
+    pub fn as_bool(self) -> Option<bool> {
+        self.0.parse().ok()
+    }
+
+    pub fn as_number(self) -> Option<Number> {
+        Number::parse(self.0)
+    }
+
+    pub fn as_str(self) -> Option<Cow<'a, str>> {
+        let inner = self.0.strip_prefix('"')?.strip_suffix('"')?;
+        if inner.contains('\\') {
+            serde_json::from_str(self.0).ok().map(Cow::Owned)
+        } else {
+            Some(inner.into())
+        }
+    }
+
+    /// Follows a JSON Pointer (RFC 6901), each step on the terms of [`Self::get`].
+    pub fn pointer(self, pointer: &str) -> Result<Option<Self>, Refusal> {
+        let mut value = self;
+        for token in tokens(pointer) {
+            let next = match token.parse() {
+                Ok(index) if value.is_array() => value.items().nth(index),
+                // A server that takes one value or a list would look inside.
+                Err(_) if value.is_array() => {
+                    return Err(unreadable(
+                        "its JSON has a list where a rule expects an object",
+                    ));
+                }
+                _ => value.get(&token)?,
+            };
+            let Some(next) = next else { return Ok(None) };
+            value = next;
+        }
+        Ok(Some(value))
+    }
+
+    /// An object's member. Refuses if some parser would take another key for this one: Go's
+    /// ignore letter case, Protobuf's read `a_b` as `aB`, and some in C stop at a NUL.
+    pub fn get(self, key: &str) -> Result<Option<Self>, Refusal> {
+        self.get_spelled(&[key])
+    }
+
+    /// The same for a member with several right spellings, of which it may use one.
+    pub(super) fn get_spelled(self, keys: &[&str]) -> Result<Option<Self>, Refusal> {
+        let key = keys.first().copied().unwrap_or_default();
+        let mut alike = self.members().filter(|(sent, _)| fold(sent).eq(fold(key)));
+        match (alike.next(), alike.next()) {
+            (None, _) => Ok(None),
+            (Some((sent, value)), None) if keys.contains(&&*sent) => Ok(Some(value)),
+            _ => Err(unreadable(format!(
+                "its JSON has another spelling of the key `{key}`"
+            ))),
+        }
+    }
+
+    /// An array's values. Anything else has none.
+    pub fn items(self) -> impl Iterator<Item = Self> {
+        Parts(self.0.strip_prefix('[').unwrap_or_default())
+    }
+
+    /// An object's keys and values. Anything else has none.
+    pub fn members(self) -> impl Iterator<Item = (Cow<'a, str>, Self)> {
+        let mut parts = Parts(self.0.strip_prefix('{').unwrap_or_default());
+        std::iter::from_fn(move || Some((parts.next()?.as_str()?, parts.next()?)))
+    }
+
+    /// Where this value stands in the text that it was read from.
+    pub fn span(self, text: &str) -> Range<usize> {
+        let start = self.0.as_ptr().addr() - text.as_ptr().addr();
+        start..start + self.0.len()
+    }
+
+    /// The edit to `text` that gives this object's member `key` the JSON text `value`.
+    pub fn set(self, text: &str, key: &str, value: &str) -> Result<Edit, Refusal> {
+        if let Some(old) = self.get(key)? {
+            return Ok((old.span(text), value.into()));
+        }
+        if !self.is_object() {
+            return Err(unreadable(format!(
+                "its JSON has no object to hold `{key}`"
+            )));
+        }
+        let comma = self.members().next().map_or("", |_| ",");
+        let end = self.span(text).end - 1;
+        Ok((end..end, format!("{comma}{}:{value}", quote(key))))
+    }
+
+    /// This object's text without the members whose key `is_dropped`, if it has any.
+    pub fn without(self, is_dropped: impl Fn(&str) -> bool) -> Option<String> {
+        self.members().find(|(key, _)| is_dropped(key))?;
+        let (mut kept, mut start) = (String::from("{"), 1);
+        for (key, value) in self.members() {
+            let end = value.span(self.0).end;
+            let member = self.0.get(start..end)?;
+            if !is_dropped(&key) {
+                // The first member has no comma before it.
+                kept += match kept.len() {
+                    1 => member.trim_start_matches(SPACE).trim_start_matches(','),
+                    _ => member,
+                };
+            }
+            start = end;
+        }
+        Some(kept + self.0.get(start..)?)
+    }
+}
+
+/// A part of a text, and what takes its place.
+pub type Edit = (Range<usize>, String);
+
+/// `edits` are in order and apart.
+pub fn edited(text: &str, edits: &[Edit]) -> String {
+    let added: usize = edits.iter().map(|(_, new)| new.len()).sum();
+    let (mut result, mut at) = (String::with_capacity(text.len() + added), 0);
+    for (old, new) in edits {
+        result.extend([text.get(at..old.start).unwrap_or_default(), new]);
+        at = old.end;
+    }
+    result + text.get(at..).unwrap_or_default()
+}
+
+pub fn quote(text: &str) -> String {
+    serde_json::Value::from(text).to_string()
+}
+
+/// The keys that a JSON Pointer names.
+pub fn tokens(pointer: &str) -> impl Iterator<Item = String> {
+    (pointer.split('/').skip(1)).map(|token| token.replace("~1", "/").replace("~0", "~"))
+}
+
+/// One spelling for all the keys that some parser takes for the same.
+pub fn folded(key: &str) -> Cow<'_, str> {
+    match key.bytes().all(|byte| byte.is_ascii_lowercase()) {
+        true => key.into(),
+        false => fold(key).collect(),
+    }
+}
+
+/// `_id` and `id` stay apart, as they do for every parser.
+fn fold(key: &str) -> impl Iterator<Item = char> {
+    let kept = |&(at, c): &(usize, char)| at == 0 || (c != '_' && c != '-');
+    fold_case(key).enumerate().filter(kept).map(|(_, c)| c)
+}
+
+/// The keys and values in what follows an opening bracket.
+struct Parts<'a>(&'a str);
+
+impl<'a> Iterator for Parts<'a> {
+    type Item = Json<'a>;
+
+    fn next(&mut self) -> Option<Json<'a>> {
+        let rest = (self.0).trim_start_matches([' ', '\t', '\r', '\n', ',', ':']);
+        let (value, rest) = rest.split_at_checked(value_length(rest.as_bytes())?)?;
+        self.0 = rest;
+        Some(Json(value))
+    }
+}
+
+/// The length of the valid value that starts `bytes`, unless a closing bracket does.
+fn value_length(bytes: &[u8]) -> Option<usize> {
+    let (mut at, mut depth) = (0, 0_usize);
+    loop {
+        match bytes.get(at)? {
+            b'"' => at += string_length(bytes.get(at..)?)? - 1,
+            b'{' | b'[' => depth += 1,
+            b'}' | b']' => depth = depth.checked_sub(1)?,
+            _ if depth == 0 => return bytes.iter().position(|b| b",]} \t\r\n".contains(b)),
+            _ => {}
+        }
+        at += 1;
+        if depth == 0 {
+            return Some(at);
+        }
+    }
+}
+
+/// The length, with its quotes, of the string that starts `bytes`.
+fn string_length(bytes: &[u8]) -> Option<usize> {
+    let mut at = 1;
+    loop {
+        at += memchr::memchr2(b'"', b'\\', bytes.get(at..)?)?;
+        if bytes.get(at) == Some(&b'"') {
+            return Some(at + 1);
+        }
+        at += 2;
+    }
+}

@@ -1,0 +1,217 @@
+//! Who runs a tool, and which hosts it can contact if that is the vendor.
+
+use crate::common::refusal::Refusal;
+use crate::protocols::Json;
+use crate::protocols::json::folded;
+
+/// Types that the client runs, or that only steer the model.
+const CLIENT: [&str; 11] = [
+    "apply_patch",
+    "clock",
+    "computer",
+    "computer_use",
+    "computer_use_preview",
+    "custom",
+    "function",
+    "local_shell",
+    "namespace",
+    "tool_search",
+    "video_read",
+];
+
+/// The same for Anthropic's types, in every dated version.
+const DATED_CLIENT: [&str; 7] = [
+    "bash",
+    "browser_toolset",
+    "computer",
+    "computer_toolset",
+    "memory",
+    "text_editor",
+    "wait",
+];
+
+/// Types that the vendor runs with no way to a host of the caller's choosing. A new version may
+/// gain one, so each is named. The server of an `mcp_toolset` is judged under `mcp_servers`.
+const CLOSED: [&str; 20] = [
+    "advisor_20260301",
+    "code_execution",
+    "code_execution_20250522",
+    "code_execution_20250825",
+    "code_execution_20260120",
+    "code_execution_20260521",
+    "file_search",
+    "google_maps",
+    "google_search",
+    "image_generation",
+    "mcp_server",
+    "mcp_toolset",
+    "programmatic_tool_calling",
+    "tool_search_tool_bm25",
+    "tool_search_tool_bm25_20251119",
+    "tool_search_tool_regex",
+    "tool_search_tool_regex_20251119",
+    "web_search_20250305",
+    "web_search_20260209",
+    "web_search_20260318",
+];
+
+const WEB_FETCH: [&str; 4] = [
+    "web_fetch_20250910",
+    "web_fetch_20260209",
+    "web_fetch_20260309",
+    "web_fetch_20260318",
+];
+
+/// Google and Bedrock tell a tool by its key.
+const CLIENT_KEYS: [&str; 5] = [
+    "cachepoint",
+    "computeruse",
+    "function",
+    "functiondeclarations",
+    "toolspec",
+];
+/// Those that take a URL are judged by it.
+const CLOSED_KEYS: [&str; 8] = [
+    "codeexecution",
+    "enterprisewebsearch",
+    "filesearch",
+    "googlemaps",
+    "googlesearch",
+    "googlesearchretrieval",
+    "mcpservers",
+    "retrieval",
+];
+const THIRD_PARTY_KEYS: [&str; 2] = ["exaaisearch", "parallelaisearch"];
+
+const UNKNOWN: Tool = Tool::Open("a tool of a type that the gateway does not know");
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Tool<'a> {
+    Client,
+    /// It contacts no host, or only the URLs in its definition.
+    Closed,
+    /// It contacts the domains of this list, which is not empty.
+    Within(Json<'a>),
+    /// It may contact any host. With a noun for the refusal.
+    Open(&'static str),
+}
+
+pub fn sort(tool: Json<'_>) -> Result<Tool<'_>, Refusal> {
+    let by_keys = by_keys(tool)?;
+    let Some(kind) = member(tool, "type")? else {
+        return Ok(match by_keys {
+            UNKNOWN if member(tool, "name")?.is_some() => Tool::Client,
+            other => other,
+        });
+    };
+    if matches!(by_keys, Tool::Open(_)) && by_keys != UNKNOWN {
+        return Ok(by_keys);
+    }
+    let kind = kind.as_str().unwrap_or_default();
+    let family = kind.rsplit_once('_').filter(|(_, date)| is_date(date));
+    Ok(match &*kind {
+        kind if CLIENT.contains(&kind) => Tool::Client,
+        _ if family.is_some_and(|(name, _)| DATED_CLIENT.contains(&name)) => Tool::Client,
+        kind if CLOSED.contains(&kind) => Tool::Closed,
+        kind if WEB_FETCH.contains(&kind) => {
+            within(Some(tool), "a `web_fetch` tool without `allowed_domains`")?
+        }
+        // OpenAI's search opens pages, unless it is held to its index.
+        "web_search" | "web_search_2025_08_26" => {
+            match member(tool, "external_web_access")?.and_then(Json::as_bool) {
+                Some(false) => Tool::Closed,
+                _ => within(
+                    member(tool, "filters")?,
+                    "a `web_search` tool without `external_web_access: false` or `allowed_domains`",
+                )?,
+            }
+        }
+        "web_search_preview" | "web_search_preview_2025_03_11" => {
+            Tool::Open("a `web_search_preview` tool")
+        }
+        "url_context" => Tool::Open("a `url_context` tool"),
+        "mcp" => {
+            let has = |key| member(tool, key).map(|value| value.is_some());
+            match has("server_url")? && !has("connector_id")? && !has("tunnel_id")? {
+                true => Tool::Closed,
+                false => Tool::Open("an `mcp` tool that is not named by `server_url`"),
+            }
+        }
+        "code_interpreter" => container(member(tool, "container")?)?,
+        "shell" => container(member(tool, "environment")?)?,
+        _ => UNKNOWN,
+    })
+}
+
+/// Whether the vendor charges a fee for each web search of this tool.
+pub fn is_search(tool: Json<'_>) -> Result<bool, Refusal> {
+    let names_search = |name: &str| {
+        let name = folded(name);
+        let starts = ["websearch", "googlesearch", "enterprisewebsearch"];
+        starts.iter().any(|start| name.starts_with(start))
+    };
+    let kind = member(tool, "type")?.and_then(Json::as_str);
+    Ok(kind.is_some_and(|kind| names_search(&kind))
+        || (tool.members()).any(|(key, value)| !value.is_null() && names_search(&key)))
+}
+
+/// The most open of the tools that the keys name. A known danger comes before an unknown key.
+fn by_keys(tool: Json<'_>) -> Result<Tool<'_>, Refusal> {
+    let mut found = Tool::Client;
+    for (key, value) in tool.members().filter(|(_, value)| !value.is_null()) {
+        let next = match &*folded(&key) {
+            "urlcontext" => return Ok(Tool::Open("a `urlContext` tool")),
+            key if THIRD_PARTY_KEYS.contains(&key) => {
+                return Ok(Tool::Open("a third party's search tool"));
+            }
+            "systemtool" => match member(value, "name")?.and_then(Json::as_str).as_deref() {
+                Some("nova_code_interpreter") => Tool::Closed,
+                _ => return Ok(Tool::Open("a `systemTool`")),
+            },
+            key if CLIENT_KEYS.contains(&key) => continue,
+            key if CLOSED_KEYS.contains(&key) => Tool::Closed,
+            _ => UNKNOWN,
+        };
+        if found != UNKNOWN {
+            found = next;
+        }
+    }
+    Ok(found)
+}
+
+/// OpenAI's containers have no network unless they are given a policy.
+fn container(container: Option<Json<'_>>) -> Result<Tool<'_>, Refusal> {
+    let Some(container) = container else {
+        return Ok(Tool::Client);
+    };
+    let kind = |object| Ok::<_, Refusal>(member(object, "type")?.and_then(Json::as_str));
+    let policy = member(container, "network_policy")?;
+    Ok(match (kind(container)?.as_deref(), policy) {
+        (Some("local"), _) => Tool::Client,
+        (Some("auto" | "container_auto"), None) => Tool::Closed,
+        (Some("auto" | "container_auto"), Some(policy)) => match kind(policy)?.as_deref() {
+            Some("disabled") => Tool::Closed,
+            kind => within(
+                Some(policy).filter(|_| kind == Some("allowlist")),
+                "a container's `network_policy` without `allowed_domains`",
+            )?,
+        },
+        _ => Tool::Open("a container whose network policy was set earlier"),
+    })
+}
+
+/// To the vendors, an empty list is no list.
+fn within<'a>(holder: Option<Json<'a>>, without: &'static str) -> Result<Tool<'a>, Refusal> {
+    let domains = holder.map(|holder| member(holder, "allowed_domains"));
+    let domains = domains.transpose()?.flatten();
+    let domains = domains.filter(|domains| domains.items().next().is_some());
+    Ok(domains.map_or(Tool::Open(without), Tool::Within))
+}
+
+fn is_date(text: &str) -> bool {
+    text.len() == 8 && text.bytes().all(|byte| byte.is_ascii_digit())
+}
+
+fn member<'a>(object: Json<'a>, key: &str) -> Result<Option<Json<'a>>, Refusal> {
+    Ok(object.get(key)?.filter(|value| !value.is_null()))
+}

@@ -1,0 +1,87 @@
+//! What vendors publish about prices beyond a model's base price. The policy's `prices` come first.
+//! Where a multiple differs between models in no regular way, there is none here.
+
+use super::Format;
+use crate::common::limit::{COIN, LongContext, Multiple};
+
+/// Names for the base price.
+const STANDARD: [&str; 10] = [
+    "auto",
+    "default",
+    "global",
+    "not_available",
+    "on_demand",
+    "reserved",
+    "scale",
+    "standard",
+    "standard_only",
+    "unspecified",
+];
+
+pub fn tier(format: Format, model: &str, name: &str) -> Option<Multiple> {
+    let is = |parts: &[&str]| parts.iter().any(|part| model.contains(part));
+    Some(Multiple::percent(match (format, name) {
+        (_, name) if STANDARD.contains(&name) => 100,
+        (_, "flex") => 50,
+        (Format::OpenAi, "priority" | "fast") if is(&["gpt-5.5"]) => 250,
+        (Format::OpenAi, "priority" | "fast") => 200,
+        (Format::OpenAi | Format::Bedrock, "ultrafast") => 600,
+        (Format::Anthropic | Format::Bedrock, "fast") if is(&["opus-4-6", "opus-4-7"]) => 600,
+        (Format::Anthropic | Format::Bedrock, "fast") => 200,
+        (Format::Anthropic | Format::Bedrock, "us") => 110,
+        // Paid for in advance, by the month.
+        (Format::Anthropic, "priority") => 100,
+        (Format::Gemini, "priority") => 180,
+        (Format::Bedrock, "priority") => 175,
+        _ => return None,
+    }))
+}
+
+/// Of the input price, for Anthropic's hour or OpenAI's twelve.
+pub fn long_cache_write(format: Format) -> Multiple {
+    Multiple::percent(if format == Format::OpenAi { 250 } else { 200 })
+}
+
+pub fn long_context(model: &str) -> Option<LongContext> {
+    let after = |family| model.split_once(family).map(|(_, rest)| rest);
+    // `claude-sonnet-4-6` has one price throughout, and `claude-sonnet-4-20250514` is version 4.
+    let is_older_sonnet = after("claude-sonnet-4").is_some_and(|rest| {
+        !rest.starts_with('-') || ["-0", "-5", "-20"].iter().any(|it| rest.starts_with(it))
+    });
+    let is_gemini_pro =
+        after("gemini-").is_some_and(|rest| rest.contains("pro") || rest.contains("computer-use"));
+    let is_newer_gpt = after("gpt-").is_some_and(|rest| {
+        let version = rest.split(|c: char| !c.is_ascii_digit() && c != '.').next();
+        let version = version.and_then(|version| version.parse::<f32>().ok());
+        // Azure writes 3.5 as 35.
+        version.is_some_and(|version| (5.4..35.0).contains(&version))
+    });
+    let (above, input, output) = match () {
+        () if model.contains("claude-haiku-5") => (100_000, 500, 500),
+        () if is_older_sonnet || is_gemini_pro => (200_000, 200, 150),
+        () if is_newer_gpt || model.contains("daybreak") => (272_000, 200, 150),
+        () => return None,
+    };
+    Some(LongContext {
+        above,
+        input: Multiple::percent(input),
+        output: Multiple::percent(output),
+    })
+}
+
+/// US dollars for a thousand searches, and whether a call counts as one search at most.
+pub fn search_fee(format: Format, model: &str) -> (u64, bool) {
+    match format {
+        Format::Gemini if model.contains("gemini-2") => (35 * COIN, true),
+        Format::Gemini => (14 * COIN, false),
+        _ => (10 * COIN, false),
+    }
+}
+
+/// A call that asks for audio or images needs their prices. Where a report holds some that the
+/// call did not show, these high multiples of the text price stand in.
+pub fn unforeseen_audio_input(format: Format) -> Multiple {
+    Multiple::percent(if format == Format::Gemini { 334 } else { 1667 })
+}
+pub const UNFORESEEN_AUDIO_OUTPUT: Multiple = Multiple::percent(834);
+pub const UNFORESEEN_IMAGE_OUTPUT: Multiple = Multiple::percent(1200);

@@ -1,0 +1,158 @@
+//! Tells from a request's head which API it calls, and whether that is free or cannot be metered.
+
+use std::borrow::Cow;
+
+use percent_encoding::percent_decode_str;
+
+use super::{Call, Format, Meter};
+use crate::common::target::Target;
+use crate::protocols::llm::request::fetch::is_cloud_storage;
+
+/// Parts of the names of Bedrock's models that are priced by the image, second or query.
+const NOT_BY_TOKENS: [&str; 6] = [
+    "-image-",
+    "canvas",
+    "reel",
+    "rerank",
+    "stability.",
+    "twelvelabs.",
+];
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Api {
+    Messages,
+    Chat,
+    Responses,
+    Embeddings,
+    Generate,
+    /// Codex's web search.
+    Search,
+    Converse,
+    /// Bedrock's call with a body in the model's own format.
+    Invoke,
+}
+
+pub struct Route<'a> {
+    pub api: Api,
+    pub format: Format,
+    /// If the path names it.
+    pub model: Option<Cow<'a, str>>,
+}
+
+pub fn needs_body(meter: Meter, target: &Target) -> bool {
+    route(meter, target).is_ok()
+}
+
+/// `None` for a request that is no metered call.
+pub fn format(meter: Meter, target: &Target) -> Option<Format> {
+    route(meter, target).ok().map(|route| route.format)
+}
+
+/// Cloud Storage shares a service with Vertex AI, and uses no tokens.
+pub fn is_storage(meter: Meter, target: &Target) -> bool {
+    let prefixes = ["/storage/", "/download/storage/", "/upload/storage/"];
+    let is_under = |path: &str| prefixes.iter().any(|prefix| path.starts_with(prefix));
+    meter == Meter::Vertex
+        && (is_cloud_storage(target) || target.readings().all(|(path, _)| is_under(path)))
+}
+
+/// The error is the answer, for which no body is needed. Paths are known by their ends, since
+/// compatible services put them under other prefixes.
+pub fn route(meter: Meter, target: &Target) -> Result<Route<'_>, Call> {
+    if is_storage(meter, target) {
+        return Err(Call::Free);
+    }
+    let mut readings = target.readings();
+    let path = match (readings.next(), readings.next()) {
+        // A model's ARN holds `%2F`, which Bedrock reads as data.
+        _ if meter == Meter::Bedrock => target.path(),
+        (Some((path, _)), None) => path,
+        _ => return Err(Call::Unmeterable("servers read its path in different ways")),
+    };
+    if target.is_websocket() {
+        return Err(Call::Unmeterable("usage cannot be read from a WebSocket"));
+    }
+    let segments: Vec<_> = path.split('/').collect();
+    let verb = segments.last().and_then(|last| last.split_once(':'));
+    let verb = verb.filter(|_| matches!(meter, Meter::Gemini | Meter::Vertex));
+    match target.method().as_str() {
+        "POST" => {}
+        "GET" | "HEAD" | "OPTIONS" | "DELETE" if verb.is_none() => return Err(Call::Free),
+        _ => {
+            return Err(Call::Unmeterable(
+                "its method is not one whose cost is known",
+            ));
+        }
+    }
+    let mut parameters = form_urlencoded::parse(target.query().unwrap_or_default().as_bytes());
+    let is_harmless = |name: &str| ["alt", "$alt", "key", "beta", "api-version"].contains(&name);
+    if !parameters.all(|(name, value)| is_harmless(&name) && !value.contains(['&', '='])) {
+        return Err(Call::Unmeterable(
+            "its query string may change the call or its report",
+        ));
+    }
+    if let (Meter::Bedrock, ["", "model", model, action]) = (meter, segments.as_slice()) {
+        return bedrock(percent_decode_str(model).decode_utf8_lossy(), action);
+    }
+    let (api, format) = match (meter, segments.as_slice(), verb) {
+        (Meter::Anthropic, [.., "v1", "messages"], _)
+        | (Meter::Bedrock, ["", "anthropic", "v1", "messages"], _) => {
+            (Api::Messages, Format::Anthropic)
+        }
+        (Meter::OpenAi, [.., "completions"], _)
+        | (Meter::Bedrock, ["", "openai", "v1", "chat", "completions"], _) => {
+            (Api::Chat, Format::OpenAi)
+        }
+        (Meter::OpenAi, [.., "responses"] | [.., "responses", "compact"], _) => {
+            (Api::Responses, Format::OpenAi)
+        }
+        (Meter::OpenAi, [.., "alpha", "search"], _) => (Api::Search, Format::OpenAi),
+        (Meter::OpenAi, [.., "embeddings"], _) => (Api::Embeddings, Format::OpenAi),
+        (Meter::Anthropic, [.., "messages", "count_tokens"], _)
+        | (Meter::OpenAi, [.., "moderations"] | [.., "responses", "input_tokens"], _)
+        | (_, _, Some((_, "countTokens" | "computeTokens") | ("count-tokens", "rawPredict"))) => {
+            return Err(Call::Free);
+        }
+        (_, [.., "models", _], Some((_, "generateContent" | "streamGenerateContent"))) => {
+            (Api::Generate, Format::Gemini)
+        }
+        (_, [.., "models", _], Some((_, "embedContent" | "batchEmbedContents"))) => {
+            (Api::Embeddings, Format::Gemini)
+        }
+        (_, [.., "google", "models", _], Some((model, "predict")))
+            if model.contains("text-") && model.contains("embedding")
+                || model.starts_with("gemini-embedding") =>
+        {
+            (Api::Embeddings, Format::Gemini)
+        }
+        (_, [.., "anthropic", "models", _], Some((_, "rawPredict" | "streamRawPredict"))) => {
+            (Api::Messages, Format::Anthropic)
+        }
+        (_, [.., "batches"], _) | (_, _, Some((_, "batchGenerateContent"))) => {
+            return Err(Call::Unmeterable("a batch reports its usage only later"));
+        }
+        (_, [.., "images" | "audio", _], _) => {
+            return Err(Call::Unmeterable("images and audio are not priced as text"));
+        }
+        _ => return Err(UNKNOWN),
+    };
+    let model = verb.map(|(model, _)| model.into());
+    Ok(Route { api, format, model })
+}
+
+const UNKNOWN: Call = Call::Unmeterable("its endpoint is not one whose cost is known");
+
+fn bedrock<'a>(model: Cow<'a, str>, action: &str) -> Result<Route<'a>, Call> {
+    let api = match action {
+        "count-tokens" => return Err(Call::Free),
+        _ if NOT_BY_TOKENS.iter().any(|part| model.contains(part)) => {
+            return Err(Call::Unmeterable("its model is not priced by the token"));
+        }
+        "converse" | "converse-stream" => Api::Converse,
+        "invoke" | "invoke-with-response-stream" if model.contains("embed") => Api::Embeddings,
+        "invoke" | "invoke-with-response-stream" => Api::Invoke,
+        _ => return Err(UNKNOWN),
+    };
+    let (format, model) = (Format::Bedrock, Some(model));
+    Ok(Route { api, format, model })
+}

@@ -1,0 +1,357 @@
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use proptest::prelude::*;
+
+use super::Meter::{Anthropic, Bedrock, Gemini, OpenAi, Vertex};
+use super::*;
+use crate::protocols::Body;
+use crate::protocols::testing::{JSON, gzip, headers, seeded, target};
+
+const CHAT: &str = "POST /v1/chat/completions";
+const EVENTS: &str = "text/event-stream; charset=utf-8";
+const AMAZON: &str = "application/vnd.amazon.eventstream";
+
+fn sort(meter: Meter, request: &str, text: &str) -> Option<Call> {
+    call(
+        meter,
+        &target(request),
+        &Body::new(&headers(&[JSON]), text.as_bytes(), 0),
+    )
+    .ok()
+}
+
+fn metered(meter: Meter, request: &str, members: &str) -> Box<Metered> {
+    assert!(needs_body(meter, &target(request)));
+    match sort(meter, request, &format!(r#"{{"model":"m",{members}}}"#)) {
+        Some(Call::Metered(metered)) => metered,
+        other => panic!("{other:?}"),
+    }
+}
+
+#[test]
+fn only_known_calls_are_free_or_metered() {
+    for (meter, request) in [
+        (Anthropic, "POST /v1/messages/count_tokens?beta=true"),
+        (OpenAi, "GET /v1/models/ft:a"),
+        (Gemini, "POST /v1beta/models/m:countTokens"),
+        (Bedrock, "POST /model/a%2Fb%3A0/count-tokens"),
+        (Vertex, "GET /storage/v1/b/x/o/a%2Fb:c?alt=media"),
+        (
+            Vertex,
+            "POST /v1/publishers/anthropic/models/count-tokens:rawPredict",
+        ),
+    ] {
+        assert_eq!(sort(meter, request, ""), Some(Call::Free));
+    }
+    for (meter, request) in [
+        (Anthropic, "POST /v1/messages/batches"),
+        (Anthropic, "POST /v1/messages%3F/messages/count_tokens"),
+        (OpenAi, "POST /v1/images/generations"),
+        (Bedrock, "POST /model/amazon.nova-canvas-v1%3A0/invoke"),
+        (Bedrock, "POST /async-invoke"),
+        (
+            Vertex,
+            "POST /v1/publishers/google/models/imagen-4.0:predict",
+        ),
+        (OpenAi, "POST /v1/responses"),
+        (Gemini, "GET /v1/models/m:generateContent"),
+        (
+            Gemini,
+            "POST /v1/models/m:generateContent?fields=candidates",
+        ),
+    ] {
+        let call = sort(meter, request, r#"{"model":"m","background":true}"#);
+        assert!(matches!(call, Some(Call::Unmeterable(_))), "{request}");
+    }
+    for members in [
+        r#""n":"9""#,
+        r#""max_tokens":-1"#,
+        r#""stream":1"#,
+        r#""N":9"#,
+    ] {
+        assert_eq!(
+            sort(OpenAi, CHAT, &format!(r#"{{"model":"m",{members}}}"#)),
+            None
+        );
+    }
+}
+
+#[test]
+fn output_is_bounded_for_all_answers() {
+    let generate = "POST /v1/models/m:streamGenerateContent?alt=sse";
+    for (meter, request, members, most) in [
+        (Anthropic, "POST /v1/messages", r#""max_tokens":5"#, 5),
+        (
+            OpenAi,
+            CHAT,
+            r#""max_tokens":1,"max_completion_tokens":5,"n":3"#,
+            15,
+        ),
+        (OpenAi, CHAT, r#""max_tokens":null,"n":2"#, 200),
+        (
+            OpenAi,
+            "POST /v1/completions",
+            r#""max_tokens":5,"prompt":["a","b"]"#,
+            10,
+        ),
+        (
+            OpenAi,
+            "POST /v1/responses",
+            r#""max_output_tokens":0"#,
+            100,
+        ),
+        (OpenAi, "POST /v1/embeddings", r#""input":"a""#, 0),
+        (
+            Bedrock,
+            "POST /model/%6d/converse",
+            r#""inferenceConfig":{"maxTokens":5}"#,
+            5,
+        ),
+        (Bedrock, "POST /model/m/invoke", r#""max_gen_len":5"#, 5),
+        (
+            Vertex,
+            "POST /v1/publishers/anthropic/models/m:rawPredict",
+            r#""max_tokens":5"#,
+            5,
+        ),
+        (
+            Gemini,
+            generate,
+            r#""generation_config":{"maxOutputTokens":5,"candidate_count":2}"#,
+            10,
+        ),
+    ] {
+        let call = metered(meter, request, members);
+        let bound = call.bound(100).usage();
+        assert_eq!((&*call.model, bound.output), ("m", most));
+        assert_eq!(
+            bound.input,
+            (members.len() + r#"{"model":"m",}"#.len()) as u64
+        );
+    }
+}
+
+#[test]
+fn input_from_elsewhere_is_noticed() {
+    for (members, open) in [
+        (r#""previous_response_\u0069d":"a""#, true),
+        (r#""tools":[{"type":"web_search"}]"#, true),
+        (
+            r#""tools":[{"type":"function"}],"input":"an \"image\"""#,
+            false,
+        ),
+    ] {
+        let bound = metered(OpenAi, "POST /v1/responses", members).bound(1_000_000);
+        assert_eq!(bound.usage().input > 1_000_000, open, "{members}");
+    }
+}
+
+#[test]
+fn an_image_or_document_reserves_a_bounded_amount_and_text_cannot_pass_for_one() {
+    let data = "A".repeat(600_000);
+    for (block, least) in [
+        (
+            r#"{"source":{"type":"base64","media_type":"image/png","data":"@"}}"#,
+            5000,
+        ),
+        (
+            r#"{"source":{"type":"base64","media_type":"application/pdf","data":"@"}}"#,
+            32_000,
+        ),
+        (r#"{"image_url":{"url":"data:image/png;base64,@"}}"#, 5000),
+        (
+            r#"{"file":{"file_data":"data:application/pdf;base64,@"}}"#,
+            32_000,
+        ),
+        (
+            r#"{"inlineData":{"mimeType":"image/png","data":"@"}}"#,
+            5000,
+        ),
+        (r#"{"image":{"format":"png","source":{"bytes":"@"}}}"#, 5000),
+        (r#"{"text":"data:image/png;base64,@"}"#, 600_000),
+        (
+            r#"{"source":{"type":"text","media_type":"text/plain","data":"@"}}"#,
+            600_000,
+        ),
+        (
+            r#"{"inlineData":{"mimeType":"text/plain","data":"@"}}"#,
+            600_000,
+        ),
+        (
+            r#"{"type":"tool_use","input":{"image_url":"data:image/png;base64,@"}}"#,
+            600_000,
+        ),
+    ] {
+        let members = format!(
+            r#""messages":[{{"content":[{}]}}]"#,
+            block.replace('@', &data)
+        );
+        let input = metered(Bedrock, "POST /model/m/invoke", &members)
+            .bound(32_000)
+            .usage()
+            .input;
+        assert!((least..least + 200).contains(&input), "{input} for {block}");
+    }
+}
+
+#[test]
+fn what_the_gateway_asked_for_is_hidden_however_the_stream_is_cut() {
+    let long = format!("data: {{\"text\":\"{}\"}}\n\n", "x".repeat(300_000));
+    let unasked = "data: {\"choices\":[{}],\"usage\":{}}\n\n: alive\n\n";
+    let stream = |null: &str, usage: &str| {
+        format!("data: {{\"choices\":[]{null},\"a\":1}}\n\n{long}{unasked}{usage}data: [DONE]\n\n")
+    };
+    for end in ["\n", "\r\n", "\r"] {
+        let usage = "data: {\"choices\":[],\"usage\":{}}\n\n";
+        let sent = stream(",\"usage\":null", usage).replace('\n', end);
+        for size in [1, 7, 1 << 20] {
+            let (mut hide, mut got) = (HideUsage::default(), Vec::new());
+            sent.as_bytes()
+                .chunks(size)
+                .for_each(|chunk| hide.push(chunk, &mut got));
+            assert!(
+                got == stream("", "").replace('\n', end).as_bytes(),
+                "{end:?} {size}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_chat_stream_is_asked_for_its_usage() {
+    let asked = r#""stream":true,"stream_options":{"include_usage":true}"#;
+    for options in [
+        "",
+        r#","stream_options":null"#,
+        r#","stream_options":{"include_usage":false}"#,
+    ] {
+        let call = metered(OpenAi, CHAT, &format!(r#""stream":true{options}"#));
+        assert_eq!(
+            call.rewritten,
+            Some(format!(r#"{{"model":"m",{asked}}}"#).into())
+        );
+    }
+    for members in [asked, r#""stream":false"#] {
+        assert_eq!(metered(OpenAi, CHAT, members).rewritten, None);
+    }
+}
+
+/// The report's input, output and cache reads, and whether it is final.
+fn counts(report: Report) -> Option<([u64; 3], bool)> {
+    let (usage, is_final) = match report {
+        Report::Final(bill) => (bill.usage(), true),
+        Report::Partial(bill) => (bill.usage(), false),
+        Report::Nothing => return None,
+    };
+    Some(([usage.input, usage.output, usage.cache_read], is_final))
+}
+
+/// Bedrock's messages, a line each. Nothing here reads their checksums.
+fn amazon_events(lines: &str) -> Vec<u8> {
+    let message = |payload: &str| {
+        let lengths = [payload.len() as u32 + 19, 3]
+            .map(u32::to_be_bytes)
+            .concat();
+        [&lengths, &b"crc1{\"}"[..], payload.as_bytes(), b"crc2"].concat()
+    };
+    lines.lines().flat_map(message).collect()
+}
+
+/// Each comes to 10, 7 and 4, and says whether it is final even if the body's end is not seen.
+fn replies() -> Vec<(Format, &'static str, String, bool)> {
+    use Format::{Anthropic, Bedrock, Gemini, OpenAi};
+    let chunk = |event: &str| {
+        format!(
+            "{{\"bytes\":\"{}\",\"p\":\"ab\"}}\n",
+            STANDARD.encode(event)
+        )
+    };
+    let converse = r#"{"usage":{"inputTokens":10,"outputTokens":7,"cacheReadInputTokens":4}}"#;
+    let metrics = r#"{"amazon-bedrock-invocationMetrics":{"inputTokenCount":10,"outputTokenCount":7,"cacheReadInputTokenCount":4}}"#;
+    let decoy = r#""text":"\\\"usage\":{","input":{"usage":{"input_tokens":1,"output_tokens":1,"prompt_tokens":1}}"#;
+    let first = r#""usage":{"input_tokens":10,"cache_read_input_tokens":4,"output_tokens":1}"#;
+    let chat = r#""usage":{"prompt_tokens":14,"completion_tokens":7,"prompt_tokens_details":{"cached_tokens":4}}"#;
+    let responses = r#""usage":{"input_tokens":14,"output_tokens":7,"input_tokens_details":{"cached_tokens":4}}"#;
+    let early = r#"{"usageMetadata":{"promptTokenCount":12}}"#;
+    let gemini = r#"{"usageMetadata":{"promptTokenCount":12,"cachedContentTokenCount":4,"toolUsePromptTokenCount":2,"candidatesTokenCount":3,"thoughtsTokenCount":4}}"#;
+    let delta = r#"{"usage":{"input_tokens":null,"output_tokens":7}}"#;
+    vec![
+        (
+            Anthropic,
+            JSON.1,
+            format!("{{{},{decoy}}}", first.replace(":1}", ":7}")),
+            true,
+        ),
+        (
+            Anthropic,
+            EVENTS,
+            format!(
+                "event: a\ndata: {{\"message\":{{{first}}}}}\n\ndata:{delta}\n\ndata: {{{decoy}}}\n\n"
+            ),
+            true,
+        ),
+        (OpenAi, JSON.1, format!("{{{decoy},\n{chat}}}"), true),
+        (
+            OpenAi,
+            EVENTS,
+            format!("data: {{\"usage\":null}}\n\ndata: {{{chat}}}\n\ndata: [DONE]\n\n"),
+            true,
+        ),
+        (
+            OpenAi,
+            EVENTS,
+            format!(": \"{{\r\ndata: {{\"response\":\r\ndata: {{{decoy},{responses}}}}}\r\n\r\n"),
+            true,
+        ),
+        (
+            Gemini,
+            EVENTS,
+            format!("data: {early}\r\n\r\ndata: {gemini}\r\n\r\n"),
+            false,
+        ),
+        (Gemini, JSON.1, format!("[{early},\n{gemini}]"), false),
+        (Bedrock, JSON.1, converse.into(), true),
+        (Bedrock, AMAZON, format!("{{{decoy}}}\n{converse}"), true),
+        (
+            Bedrock,
+            AMAZON,
+            chunk(&format!("{{{decoy}}}")) + &chunk(metrics),
+            true,
+        ),
+        (
+            Bedrock,
+            AMAZON,
+            chunk(&format!("{{\"message\":{{{first}}}}}")) + &chunk(delta),
+            true,
+        ),
+    ]
+}
+
+#[test]
+fn a_stream_that_fails_is_not_final() {
+    let mut reader = UsageReader::new(Format::Anthropic, &headers(&[("content-type", EVENTS)]));
+    assert_eq!(reader.report(true), Report::Nothing);
+    reader.push(b"data: {\"message\":{\"usage\":{\"input_tokens\":3,\"output_tokens\":1}}}\n\n");
+    reader.push(b"data: {\"type\":\"new_event\",\"usage\":{\"output_tokens\":9}}\n\n");
+    reader.push(b"event: error\ndata: {}\n\n");
+    assert_eq!(counts(reader.report(true)), Some(([3, 1, 0], false)));
+}
+
+proptest! {
+    #![proptest_config(seeded(200))]
+
+    #[test]
+    fn usage_is_read_however_the_reply_is_cut(
+        (format, media_type, text, closed) in prop::sample::select(replies()),
+        size in 1..64_usize,
+        zipped: bool,
+    ) {
+        let bytes = if media_type == AMAZON { amazon_events(&text) } else { text.into() };
+        let (coding, bytes) = if zipped { ("gzip", gzip(&bytes)) } else { ("identity", bytes) };
+        let headers = headers(&[("content-type", media_type), ("content-encoding", coding)]);
+        let mut reader = UsageReader::new(format, &headers);
+        bytes.chunks(size).for_each(|chunk| reader.push(chunk));
+        prop_assert_eq!(counts(reader.report(true)), Some(([10, 7, 4], true)));
+        prop_assert_eq!(counts(reader.report(false)), Some(([10, 7, 4], closed)));
+    }
+}

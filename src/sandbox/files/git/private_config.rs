@@ -1,0 +1,171 @@
+//! The command's own copy of a repository's settings.
+//!
+//! A link to the copy is mounted over `.git/config`. git follows it when it saves, so `push -u` and
+//! `git config` work. Afterwards, which branch tracks what is carried over to the real file. Other
+//! changes hold in later runs, and never outside.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsStr;
+use std::fs;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::super::homes::project_name;
+use super::super::nofollow;
+use super::super::orders::{How, Place, RawPath};
+use super::super::redact::{Redactor, Style};
+use super::super::run_folder::RunFolder;
+use super::{Git, Setting, render};
+use crate::sandbox::OWN_FOLDER;
+
+/// The signing key stays outside, so these would fail every commit.
+const LEFT_OUT: &[&str] = &[
+    "commit.gpgsign",
+    "push.gpgsign",
+    "tag.forcesignannotated",
+    "tag.gpgsign",
+];
+
+/// For each key that was changed, its values now.
+type Changes = BTreeMap<String, Vec<String>>;
+
+#[derive(Serialize, Deserialize)]
+pub struct PrivateConfig {
+    /// None if the command may not change the repository.
+    real: Option<RawPath>,
+    copy: RawPath,
+    /// Holds the changes that stay in the sandbox.
+    kept: RawPath,
+    /// What the copy took from the real file.
+    seed: Vec<Setting>,
+}
+
+pub struct Seed<'a> {
+    pub real: &'a Path,
+    pub is_writable: bool,
+    pub settings: Vec<Setting>,
+    pub project: &'a Path,
+}
+
+impl PrivateConfig {
+    /// Also returns where the copy goes, and the link to it.
+    pub fn create(
+        seed: Seed,
+        redactor: &Redactor,
+        run: &RunFolder,
+    ) -> io::Result<(Self, Place, PathBuf)> {
+        let (folder, link) = (run.folder()?, run.slot());
+        let inside = Path::new(OWN_FOLDER)
+            .join("git")
+            .join(folder.on_host.file_name().unwrap_or_default());
+        std::os::unix::fs::symlink(inside.join("config"), &link.on_host)?;
+        let shown = seed
+            .settings
+            .iter()
+            .filter(|setting| !LEFT_OUT.contains(&&*setting.key));
+        let config = Self {
+            real: seed.is_writable.then(|| seed.real.into()),
+            copy: folder.on_host.join("config").into(),
+            kept: seed.project.join(project_name(seed.real) + ".json").into(),
+            seed: shown.map(|setting| redacted(setting, redactor)).collect(),
+        };
+        let kept = fs::read(&*config.kept).unwrap_or_default();
+        let kept: Changes = serde_json::from_slice(&kept).unwrap_or_default();
+        let mut settings = config.seed.clone();
+        settings.retain(|setting| !kept.contains_key(&setting.key));
+        for (key, values) in &kept {
+            settings.extend(values.iter().map(|value| Setting::new(key, value)));
+        }
+        fs::write(&*config.copy, render(&settings))?;
+        super::super::stubs::mark(&fs::File::open(&*config.copy)?)?;
+        let place = Place {
+            path: inside.into(),
+            source: folder.source.into(),
+            how: How::Writable,
+        };
+        Ok((config, place, link.source))
+    }
+
+    /// Returns false if a change could not be carried over.
+    pub fn save(&self, git: &Git) -> bool {
+        let is_untouched = nofollow::metadata(&self.copy)
+            .is_ok_and(|found| super::super::stubs::is_marked(&found));
+        let Some(now) = (!is_untouched).then(|| git.read(&self.copy)).flatten() else {
+            return true;
+        };
+        let (before, now) = (by_key(&self.seed), by_key(&now));
+        let keys: BTreeSet<_> = before.keys().chain(now.keys()).collect();
+        let (mut kept, mut all_saved) = (Changes::new(), true);
+        for key in keys
+            .into_iter()
+            .filter(|&key| before.get(key) != now.get(key))
+        {
+            let values = now.get(key).cloned().unwrap_or_default();
+            match self
+                .real
+                .as_deref()
+                .filter(|_| is_tracking(key, &values, &before))
+            {
+                Some(real) => all_saved &= set(git, real, key, values.first()),
+                None => drop(kept.insert(key.clone(), values)),
+            }
+        }
+        let kept = serde_json::to_vec(&kept).unwrap_or_default();
+        nofollow::replace(&self.kept, &kept).is_ok() && all_saved
+    }
+}
+
+fn redacted(setting: &Setting, redactor: &Redactor) -> Setting {
+    let (section, subsection, name) = setting.parts();
+    let key = match subsection.filter(|subsection| subsection.contains("://")) {
+        Some(url) => format!("{section}.{}.{name}", redactor.text(url, Style::Git)),
+        None => setting.key.clone(),
+    };
+    let line = redactor.text(&format!("{name}={}", setting.value), Style::Git);
+    Setting::new(key, line.split_once('=').unwrap_or_default().1)
+}
+
+fn by_key(settings: &[Setting]) -> Changes {
+    let mut values = Changes::new();
+    for setting in settings {
+        values
+            .entry(setting.key.clone())
+            .or_default()
+            .push(setting.value.clone());
+    }
+    values
+}
+
+/// A remote that the user does not have would be a host for their git to call.
+fn is_tracking(key: &str, values: &[String], real: &Changes) -> bool {
+    let name = key
+        .strip_prefix("branch.")
+        .and_then(|rest| rest.rsplit_once('.'));
+    match (name.map(|(_, name)| name), values) {
+        (Some(_), []) => true,
+        (Some("remote" | "pushremote"), [remote]) => {
+            remote == "." || real.contains_key(&format!("remote.{remote}.url"))
+        }
+        (Some("merge"), [branch]) => branch.starts_with("refs/"),
+        (Some("rebase" | "description"), [_]) => true,
+        _ => false,
+    }
+}
+
+fn set(git: &Git, file: &Path, key: &str, value: Option<&String>) -> bool {
+    let action = value.map_or("--unset-all", |_| "--replace-all");
+    let args = [
+        OsStr::new("config"),
+        "--file".as_ref(),
+        file.as_ref(),
+        action.as_ref(),
+        "--".as_ref(),
+        key.as_ref(),
+    ];
+    let args = args.into_iter().chain(value.map(OsStr::new));
+    nofollow::metadata(file).is_ok_and(|found| found.is_file())
+        // Unsetting fails where the user has done the same meanwhile.
+        && (git.run(Path::new("/"), args, &[]).is_some() || value.is_none())
+}

@@ -1,0 +1,137 @@
+//! git's settings in the sandbox's home: who the user is, a few habits, and HTTPS in place of SSH.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use super::super::redact::{Redactor, Style};
+use super::{MAX_CONFIG, Setting, Sourced, keys, render};
+use crate::common::text;
+use crate::sandbox::{GeneratedFile, Placement};
+
+/// The starts of the keys that are carried in. None can hold a login or need a program of the host's.
+const CARRIED: &[&str] = &[
+    "author.",
+    "branch.autosetup",
+    "committer.",
+    "core.autocrlf",
+    "core.eol",
+    "fetch.prune",
+    "filter.lfs.",
+    "init.defaultbranch",
+    "merge.conflictstyle",
+    "pull.ff",
+    "pull.rebase",
+    "push.autosetupremote",
+    "push.default",
+    "rebase.autosquash",
+    "rebase.autostash",
+    "user.email",
+    "user.name",
+];
+
+/// Which hosts git can reach over HTTPS.
+pub trait GitHosts {
+    /// Those that the policy names in full.
+    fn named(&self) -> &[String];
+    /// The start of this host's URLs, as in `https://host/`.
+    fn https_base(&self, host: &str) -> Option<String>;
+}
+
+/// They go where git looks before `~/.gitconfig`, which stays the command's to write.
+pub fn files(
+    outer: &[Sourced],
+    repository: &[Setting],
+    hosts: &dyn GitHosts,
+    ignored: &str,
+    redactor: &Redactor,
+) -> Vec<GeneratedFile> {
+    let outer = || outer.iter().map(|(_, setting)| setting);
+    let carried =
+        outer().filter(|setting| CARRIED.iter().any(|start| setting.key.starts_with(start)));
+    let mut settings: Vec<_> = carried.cloned().collect();
+    settings.extend(https_for_ssh(repository, hosts));
+
+    let users_ignore = (outer().rfind(|setting| setting.key == "core.excludesfile"))
+        .map(|setting| keys::expand(&setting.value, Path::new("/")))
+        .or_else(|| Some(dirs::config_dir()?.join("git/ignore")));
+    let users_ignore = users_ignore.and_then(|file| text::read(&file, MAX_CONFIG).ok());
+    let file = |path: &str, content: String, placement| GeneratedFile {
+        path: path.into(),
+        content: redactor.text(&content, Style::Template).into(),
+        placement,
+    };
+    vec![
+        file(".config/git/config", render(&settings), Placement::ReadOnly),
+        file(
+            ".config/git/ignore",
+            ignored.to_owned() + &users_ignore.unwrap_or_default(),
+            Placement::ReadOnly,
+        ),
+        file(".gitconfig", String::new(), Placement::Default),
+    ]
+}
+
+/// Over SSH the gateway could neither attach a token nor see which refs are pushed.
+fn https_for_ssh(repository: &[Setting], hosts: &dyn GitHosts) -> Vec<Setting> {
+    let named = hosts.named();
+    let usual = named
+        .iter()
+        .flat_map(|host| [format!("git@{host}:"), format!("ssh://git@{host}/")]);
+    let in_use = (repository.iter())
+        .filter(|setting| {
+            matches!(
+                setting.parts(),
+                ("remote" | "submodule", _, "url" | "pushurl")
+            )
+        })
+        .map(|setting| setting.value.clone());
+    let urls: Vec<_> = usual.chain(in_use).collect();
+    let starts: BTreeSet<_> = urls.iter().filter_map(|url| ssh_start(url)).collect();
+    let rewrite = |(start, host)| {
+        let base = hosts.https_base(host)?;
+        Some(Setting::new(format!("url.{base}.insteadof"), start))
+    };
+    starts.into_iter().filter_map(rewrite).collect()
+}
+
+/// What comes before the repository's path in an SSH URL, and the host in that.
+fn ssh_start(url: &str) -> Option<(&str, &str)> {
+    let (authority, path) = match url.split_once("://") {
+        Some(("ssh" | "git+ssh" | "ssh+git", rest)) => rest.split_once('/')?,
+        Some(_) => return None,
+        None => url
+            .split_once(':')
+            .filter(|(host, _)| !host.contains('/'))?,
+    };
+    let (user, host) = authority.rsplit_once('@').unwrap_or(("", authority));
+    let host = host.split(':').next().filter(|_| !user.contains(':'))?;
+    Some((url.strip_suffix(path.trim_start_matches('/'))?, host))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::ssh_start;
+
+    #[test]
+    fn every_spelling_of_an_ssh_remote_is_known() {
+        for start in [
+            "git@a.test:",
+            "a.test:/",
+            "ssh://me@a.test:2222/",
+            "git+ssh://a.test/",
+        ] {
+            assert_eq!(
+                ssh_start(&format!("{start}team/app.git")),
+                Some((start, "a.test"))
+            );
+        }
+        for other in [
+            "https://a.test/app",
+            "../app",
+            "./a:b",
+            "ssh://me:secret@a.test/app",
+        ] {
+            assert_eq!(ssh_start(other), None);
+        }
+    }
+}

@@ -1,0 +1,361 @@
+//! Puts placeholders in place of the secret values in a settings file, and leaves the rest, so that
+//! the project still runs. Apart from the gateway's own values, which are secret is a guess.
+
+use std::ops::Range;
+
+use regex_lite::Regex;
+
+use crate::scan::mask::Masker;
+
+pub const PLACEHOLDER: &str = "keystile-placeholder";
+
+/// Anywhere in a name.
+const SECRET_PARTS: &[&str] = &[
+    "apikey",
+    "credential",
+    "passw",
+    "passphrase",
+    "secret",
+    "token",
+];
+/// As a whole word of a name.
+const SECRET_WORDS: &[&str] = &[
+    "auth",
+    "authorization",
+    "cookie",
+    "dsn",
+    "extraheader",
+    "key",
+    "keys",
+    "pass",
+    "pat",
+    "pin",
+    "private",
+    "pw",
+    "pwd",
+    "salt",
+    "sig",
+    "signature",
+    "webhook",
+];
+/// As the last word of a name that would otherwise be a secret's.
+const PLAIN_ENDINGS: &[&str] = &[
+    "dir", "domain", "enabled", "endpoint", "file", "helper", "host", "method", "name", "path",
+    "port", "provider", "region", "ttl", "type", "uri", "url",
+];
+const PLAIN_VALUES: &[&str] = &[
+    "", "true", "false", "null", "none", "yes", "no", "{", "[", "|", ">",
+];
+/// Shorter values pass even while the gateway does not know all its own.
+const SHORTEST_SECRET: usize = 8;
+
+/// From the one that replaces least.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Style {
+    /// Only the gateway's values.
+    Template,
+    /// Private keys, beside certificates.
+    Keys,
+    /// git's settings, where long random words are the names of branches.
+    Git,
+    /// Settings, of which some are logins.
+    Settings,
+    /// `.env` and its like.
+    Variables,
+    EveryValue,
+    /// It cannot be shown in part.
+    Opaque,
+}
+
+pub struct Redactor {
+    gateways: Masker,
+    /// Whether `gateways` finds every secret that the gateway will come to hold.
+    is_complete: bool,
+    /// The policy's placeholders, by variable.
+    placeholders: Vec<(String, String)>,
+    name: Regex,
+    /// In each, the first group is a secret.
+    private_key: Regex,
+    logins: [Regex; 3],
+    word: Regex,
+}
+
+impl Redactor {
+    pub fn new(
+        gateways: Masker,
+        is_complete: bool,
+        placeholders: Vec<(String, String)>,
+    ) -> Result<Self, regex_lite::Error> {
+        Ok(Self {
+            gateways,
+            is_complete,
+            placeholders,
+            name: Regex::new(r#"([\w.-]+)["']?[ \t]*[:=][ \t]*"#)?,
+            private_key: Regex::new(
+                r"(?s)PRIVATE KEY[A-Z ]*-----(?:\s|\\n)*([^-\s].*?)(?:\s|\\n)*(?:-----END[A-Z ]*PRIVATE KEY[A-Z ]*-----|\z)",
+            )?,
+            logins: [
+                Regex::new(r#"(?i)https?://([^\s"'/]+)@"#)?,
+                Regex::new(r#"://[^\s"'/:@]*:(\d*[^\s"'/\d][^\s"']*|\d+)@"#)?,
+                Regex::new(
+                    r#"(?i)(?:\bpassword[ \t]+|--[\w-]*(?:token|key|secret|password)["',\s]+)([^\s"',=:$-][^\s"']*)"#,
+                )?,
+            ],
+            word: Regex::new(r"([A-Za-z0-9+_-]{20,})")?,
+        })
+    }
+
+    pub fn holds_gateways_secret(&self, bytes: &[u8]) -> bool {
+        self.gateways.finds(bytes) || self.gateways.finds(decode(bytes).as_bytes())
+    }
+
+    /// None if there is nothing to take out. `same_size` makes each placeholder as long as its value.
+    pub fn file(&self, bytes: &[u8], style: Style, same_size: bool) -> Option<Vec<u8>> {
+        let text = decode(bytes);
+        let redacted = self.redact(&text, style, same_size);
+        let mark = bytes.strip_suffix(text.as_bytes()).unwrap_or_default();
+        (redacted != text).then(|| [mark, redacted.as_bytes()].concat())
+    }
+
+    pub fn text(&self, text: &str, style: Style) -> String {
+        self.redact(text, style, false)
+    }
+
+    fn redact(&self, text: &str, style: Style, same_size: bool) -> String {
+        let masked = self.gateways.text(text);
+        let changed = (masked.bytes().zip(text.bytes()).enumerate()).filter(|(_, (a, b))| a != b);
+        let mut secrets: Vec<_> = changed.map(|(at, _)| (at..at + 1, PLACEHOLDER)).collect();
+        let text = &*masked;
+        let groups = |pattern: &Regex| {
+            let groups = pattern.captures_iter(text).filter_map(|found| found.get(1));
+            groups
+                .map(|group| (group.range(), PLACEHOLDER))
+                .collect::<Vec<_>>()
+        };
+        if style != Style::Template {
+            secrets.extend(groups(&self.private_key));
+        }
+        if !matches!(style, Style::Template | Style::Keys) {
+            secrets.extend(self.values(text, style));
+            secrets.extend(self.logins.iter().flat_map(groups));
+        }
+        if !matches!(style, Style::Template | Style::Keys | Style::Git) {
+            let words = groups(&self.word).into_iter();
+            secrets.extend(words.filter(|(word, _)| text.get(word.clone()).is_some_and(is_random)));
+        }
+        replace(text, secrets, same_size)
+    }
+
+    /// The values whose names say that they are secret.
+    fn values(&self, text: &str, style: Style) -> Vec<(Range<usize>, &str)> {
+        let (mut secrets, mut from) = (Vec::new(), 0);
+        while let Some(found) = self.name.captures_at(text, from)
+            && let Some((whole, name)) = found.get(0).zip(found.get(1))
+        {
+            from = whole.end();
+            let starts_line = starts_line(text.get(..name.start()).unwrap_or_default());
+            let name = name.as_str();
+            let own = self
+                .placeholders
+                .iter()
+                .find(|(variable, _)| variable == name);
+            let is_named = own.is_some() || is_secret_name(name) || style == Style::EveryValue;
+            let in_doubt = !self.is_complete && style == Style::Variables && starts_line;
+            if !is_named && !in_doubt {
+                continue;
+            }
+            let range = value_at(text, from, starts_line);
+            let value = text.get(range.clone()).unwrap_or_default();
+            if !is_plain(name, value) && (is_named || value.len() >= SHORTEST_SECRET) {
+                from = range.end;
+                secrets.push((range, own.map_or(PLACEHOLDER, |(_, value)| value)));
+            }
+        }
+        secrets
+    }
+}
+
+fn decode(bytes: &[u8]) -> std::borrow::Cow<'_, str> {
+    encoding_rs::UTF_8.decode(bytes).0
+}
+
+fn starts_line(before: &str) -> bool {
+    let indent = [' ', '\t', '#', ';', '-', '"', '\''];
+    let before = before.trim_end_matches(indent);
+    let before = before.strip_suffix("export").unwrap_or(before);
+    let before = before.trim_end_matches(indent);
+    before.is_empty() || before.ends_with(['\n', '\r'])
+}
+
+/// Without its quotes. One that starts a line and has none may hold anything up to the line's end.
+fn value_at(text: &str, start: usize, starts_line: bool) -> Range<usize> {
+    let rest = text.get(start..).unwrap_or_default();
+    for quote in ["\"\"\"", "'''", "\"", "'", "`"] {
+        if let Some(inner) = rest.strip_prefix(quote) {
+            let is_escaped = |at: usize| {
+                let before = inner.bytes().take(at).rev();
+                before.take_while(|&byte| byte == b'\\').count() % 2 == 1
+            };
+            let mut ends = inner.match_indices(quote).map(|(at, _)| at);
+            let length = ends.find(|&at| !is_escaped(at)).unwrap_or(inner.len());
+            return start + quote.len()..start + quote.len() + length;
+        }
+    }
+    let ends = |c| matches!(c, '\r' | '\n') || (!starts_line && "\"'&;,{[".contains(c));
+    let value = rest.split(ends).next().unwrap_or_default();
+    start..start + value.trim_end().trim_end_matches(',').len()
+}
+
+fn is_secret_name(name: &str) -> bool {
+    let mut spaced = String::new();
+    for c in name.chars() {
+        if c.is_uppercase() && spaced.ends_with(char::is_lowercase) {
+            spaced.push('_');
+        }
+        spaced.push(c);
+    }
+    let spaced = spaced.to_lowercase();
+    let words: Vec<_> = spaced.split(['_', '-', '.']).collect();
+    let is_webhook = words.contains(&"webhook");
+    (SECRET_PARTS.iter().any(|part| spaced.contains(part))
+        || words.iter().any(|word| SECRET_WORDS.contains(word)))
+        && (is_webhook
+            || words
+                .last()
+                .is_none_or(|last| !PLAIN_ENDINGS.contains(last)))
+}
+
+/// A switch, a count of tokens, or a reference to a value that is kept elsewhere.
+fn is_plain(name: &str, value: &str) -> bool {
+    let value = value.strip_prefix("Bearer ").unwrap_or(value);
+    let is_variable = |name: &str| {
+        name.bytes()
+            .all(|b| b.is_ascii_alphanumeric() || b"_:".contains(&b))
+    };
+    let inner = |start| value.strip_prefix(start)?.strip_suffix('}');
+    PLAIN_VALUES
+        .iter()
+        .any(|plain| value.eq_ignore_ascii_case(plain))
+        || (inner("${").or(inner("{env:"))).is_some_and(is_variable)
+        || (value.strip_prefix('$'))
+            .is_some_and(|name| is_variable(name) && name == name.to_uppercase())
+        || (name.to_lowercase().ends_with("tokens") && value.parse::<u32>().is_ok())
+}
+
+/// Keys change between letters, capitals and digits far more often than words and versions do.
+fn is_random(word: &str) -> bool {
+    let changes = word.bytes().zip(word.bytes().skip(1)).filter(|(a, b)| {
+        (a.is_ascii_lowercase() && b.is_ascii_uppercase())
+            || (a.is_ascii_alphabetic() && b.is_ascii_digit())
+            || (a.is_ascii_digit() && b.is_ascii_alphabetic())
+    });
+    changes.count() >= 5
+}
+
+fn replace(text: &str, mut secrets: Vec<(Range<usize>, &str)>, same_size: bool) -> String {
+    secrets.sort_by_key(|(range, placeholder)| (range.start, *placeholder == PLACEHOLDER));
+    let mut merged = Vec::<(Range<usize>, &str)>::new();
+    for (range, placeholder) in secrets {
+        match merged.last_mut() {
+            Some((last, _)) if range.start <= last.end => last.end = last.end.max(range.end),
+            _ => merged.push((range, placeholder)),
+        }
+    }
+    let (mut redacted, mut from) = (String::new(), 0);
+    for (range, placeholder) in merged {
+        redacted.push_str(text.get(from..range.start).unwrap_or_default());
+        match same_size {
+            true => redacted.extend("placeholder-".chars().cycle().take(range.len())),
+            false => redacted.push_str(placeholder),
+        }
+        from = range.end;
+    }
+    redacted + text.get(from..).unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn redactor(is_complete: bool) -> Redactor {
+        let placeholders = vec![("MODEL".into(), "sk-placeholder".into())];
+        Redactor::new(Masker::default(), is_complete, placeholders).unwrap()
+    }
+
+    /// In each text, the secrets stand between `<` and `>`.
+    fn assert_redacts(style: Style, texts: &[&str]) {
+        let marks = Regex::new("(?s)<.*?>").unwrap();
+        for marked in texts {
+            let text = marked.replace(['<', '>'], "");
+            let expected = marks.replace_all(marked, PLACEHOLDER);
+            assert_eq!(redactor(true).text(&text, style), expected);
+            let same_size = redactor(true).file(text.as_bytes(), style, true);
+            assert!(same_size.is_none_or(|bytes| bytes.len() == text.len()));
+        }
+    }
+
+    #[test]
+    fn variables_lose_their_secrets_and_keep_their_settings() {
+        assert_redacts(
+            Style::Variables,
+            &[
+                "PORT=3000\r\nDB_PASSWORD=<two words # and more>\r\nDEBUG=true\r\n",
+                "export STRIPE_KEY = '<short>' # a comment\n# OLD_TOKEN=<retired>\n",
+                "JWT_SECRET=\"<one \\\" line\nand another>\"\nNEXT=1",
+                "DATABASE_URL=postgres://app:<p@ss/word>@db:5432/app",
+                "CACHE=redis://:<1234>@localhost\nSITE=http://localhost:8080/@me",
+                "HOOK=https://hooks.test/<Zq7Xw9Kd2Lm4Np6Rt8Vb3c>\nAPI=https://a.test/?token=<abc>&page=2",
+                "CONNECTION=Server=db;Password=<abc>;Pooling=true",
+                "NAME=claude-sonnet-4-5-20250929\nMAX_TOKENS=4096\nAUTH_URL=http://localhost\nKEY=${OTHER}",
+                "X=\"-----BEGIN PRIVATE KEY-----\\n<abc\\ndef>\\n-----END PRIVATE KEY-----\\n\"",
+                "PASSWORD=<$uper>\nEMPTY_KEY=\nPIN=<1234>",
+            ],
+        );
+    }
+
+    #[test]
+    fn other_formats_lose_their_logins() {
+        assert_redacts(
+            Style::Settings,
+            &[
+                "//npm.test/:_authToken=<abc>\nregistry=https://npm.test/",
+                "machine a.test login me password <abc>\n",
+                r#"{"env": {"apiKey": "<abc>", "TOKEN": "${TOKEN}"}, "args": ["--api-key", "<abc>"]}"#,
+                "{\n  \"auth\": {\n    \"headers\": {\"Authorization\": \"<Bearer abc>\"}\n  }\n}",
+            ],
+        );
+        assert_redacts(
+            Style::Git,
+            &[
+                "https://<me:abc>@a.test/x.git",
+                "ssh://git@a.test:2222/Zq7Xw9Kd2Lm4Np6Rt8Vb3c",
+            ],
+        );
+        assert_redacts(
+            Style::Keys,
+            &["-----BEGIN CERTIFICATE-----\nZq7Xw9Kd2Lm4Np6Rt8Vb3c\n"],
+        );
+    }
+
+    #[test]
+    fn a_variable_gets_the_policys_placeholder() {
+        let redacted = redactor(true).text("MODEL=abc\n", Style::Variables);
+        assert_eq!(redacted, "MODEL=sk-placeholder\n");
+    }
+
+    #[test]
+    fn while_a_secret_is_unread_no_long_value_shows() {
+        let redacted = redactor(false).text("A=plain words\nB=3000\n", Style::Variables);
+        assert_eq!(redacted, format!("A={PLACEHOLDER}\nB=3000\n"));
+    }
+
+    #[test]
+    fn a_file_in_utf16_is_read() {
+        let units = "\u{feff}TOKEN=abc\r\n".encode_utf16();
+        let bytes: Vec<_> = units.flat_map(u16::to_le_bytes).collect();
+        let redacted = redactor(true)
+            .file(&bytes, Style::Variables, false)
+            .unwrap();
+        assert_eq!(redacted, format!("TOKEN={PLACEHOLDER}\r\n").as_bytes());
+    }
+}

@@ -1,0 +1,48 @@
+//! Runs a command whose only way out is the gateway.
+
+mod additions;
+mod environment;
+pub mod files;
+mod helper;
+pub mod network;
+pub mod process;
+
+use std::path::{Path, PathBuf};
+
+pub use additions::{Additions, GeneratedFile, Placement};
+pub use environment::Environment;
+
+/// Inside the jail: the CA bundle, and this program in `bin`.
+pub const OWN_FOLDER: &str = "/run/keystile";
+
+/// The steps for which this program runs itself.
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Stage {
+    Init,
+    Network,
+    Mounts,
+}
+
+impl Stage {
+    pub fn run(self) -> anyhow::Result<()> {
+        match self {
+            Self::Init => process::init::run(),
+            #[cfg(target_os = "linux")]
+            Self::Mounts => files::mounter::run(),
+            #[cfg(not(target_os = "linux"))]
+            Self::Mounts => anyhow::bail!("isolation needs Linux"),
+            Self::Network => network::run_helper(),
+        }
+    }
+}
+
+/// The folders on PATH, less those that depend on the working folder.
+fn search_path() -> Vec<PathBuf> {
+    let path = std::env::var_os("PATH").unwrap_or_else(|| environment::DEFAULT_PATH.into());
+    let folders = std::env::split_paths(&path);
+    folders.filter(|folder| folder.is_absolute()).collect()
+}
+
+fn shown(path: &Path) -> String {
+    crate::common::text::printable(&path.to_string_lossy())
+}

@@ -1,0 +1,117 @@
+//! The sandbox's network namespace, as `run` uses it from outside.
+
+mod hosts_file;
+mod link;
+mod listed;
+mod programs;
+mod resolver;
+mod routes;
+mod sockets;
+
+use std::io;
+use std::net::{IpAddr, SocketAddr, TcpListener};
+use std::os::fd::OwnedFd;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::Context;
+use socket2::Socket;
+use tokio::sync::oneshot;
+
+pub use listed::Listed;
+pub(super) use sockets::run_helper;
+
+use super::GeneratedFile;
+use super::process::Jail;
+use crate::common::target::Host;
+use crate::proxy::{Door, Listeners, Namespace};
+use programs::Programs;
+use resolver::Resolver;
+use routes::Routes;
+use sockets::{Kind, Side, Sockets};
+
+/// Where the gateway listens on the sandbox's loopback.
+pub const PROXY_PORT: u16 = super::process::channel::PORT;
+
+pub struct Network {
+    sockets: Arc<Sockets>,
+    programs: Programs,
+    routes: Routes,
+    /// As the policy was at the start.
+    listed: Listed,
+    resolver: Socket,
+}
+
+impl Network {
+    pub fn new(jail: &Jail, listed: Listed) -> anyhow::Result<Self> {
+        let sockets = Arc::new(Sockets::new(jail.procfs().try_clone_to_owned()?));
+        Ok(Self {
+            resolver: jail.udp_socket().try_clone_to_owned()?.into(),
+            programs: Programs::new(sockets.clone()),
+            routes: Routes::new(sockets.clone(), listed.addresses.clone()),
+            listed,
+            sockets,
+        })
+    }
+
+    /// For the listed services of the host's loopback, which keep their address inside.
+    pub fn listen_on_loopback(&self) -> anyhow::Result<Vec<(TcpListener, Door)>> {
+        let mut listeners = Vec::new();
+        for (&address, host) in &self.listed.loopback {
+            match self.sockets.listen(Side::Sandbox, address) {
+                Ok(listener) => listeners.push((listener, Door::Direct(host.clone()))),
+                Err(error) if address.is_ipv6() && lacks_ipv6(&error) => {}
+                Err(error) => {
+                    let what =
+                        format!("the policy lists {address}, which is not free in the sandbox");
+                    return Err(error).context(what);
+                }
+            }
+        }
+        Ok(listeners)
+    }
+
+    /// Lets the sandbox find and dial the other listed hosts. Returns the files for its resolvers.
+    pub fn serve_names(
+        self: &Arc<Self>,
+        listeners: Listeners,
+        role: Arc<str>,
+    ) -> anyhow::Result<Vec<GeneratedFile>> {
+        let mut named = Vec::new();
+        for host in self.listed.without_dns() {
+            let serve = |listener| listeners.add(listener, Door::Direct(None));
+            let address = self.routes.open(&host, &self.listed.ports_of(&host), serve);
+            named.extend(address.filter(|_| host.ip().is_none()).map(|ip| (host, ip)));
+        }
+        (Resolver::new(self.clone(), listeners, role).start(self.resolver.try_clone()?))
+            .context("cannot start the sandbox's name server")?;
+        Ok(hosts_file::generate(&self.listed, &named))
+    }
+}
+
+impl Namespace for Network {
+    fn tcp_socket(&self, peer: IpAddr) -> io::Result<OwnedFd> {
+        self.sockets.open(Side::Sandbox, Kind::tcp(peer))
+    }
+
+    fn own_addresses(&self, host: &Host) -> Vec<IpAddr> {
+        self.listed.own_addresses(host)
+    }
+
+    fn name_at(&self, address: IpAddr) -> Option<Host> {
+        self.routes.name_at(address)
+    }
+
+    fn program(&self, client: SocketAddr, server: SocketAddr) -> oneshot::Receiver<PathBuf> {
+        self.programs.find(client, server)
+    }
+}
+
+/// Whether binding `::1` failed because IPv6 is switched off.
+pub fn lacks_ipv6(error: &io::Error) -> bool {
+    use rustix::io::Errno;
+    matches!(
+        Errno::from_io_error(error),
+        Some(Errno::ADDRNOTAVAIL | Errno::AFNOSUPPORT)
+    )
+}

@@ -1,0 +1,100 @@
+//! Gives a listed host an address across the link, and the gateway a listener on each of its ports.
+//! All of it is made at the first need, so a run whose clients use the proxy pays nothing.
+
+use std::collections::{BTreeSet, HashMap};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
+use std::sync::{Arc, OnceLock};
+
+use ipnet::Ipv4AddrRange;
+use parking_lot::Mutex;
+
+use super::link;
+use super::sockets::{Side, Sockets};
+use crate::common::target::Host;
+
+pub struct Routes {
+    sockets: Arc<Sockets>,
+    /// The listed addresses, which the link carries beside those of names.
+    literals: BTreeSet<IpAddr>,
+    has_link: OnceLock<bool>,
+    ports: Mutex<BTreeSet<u16>>,
+    assigned: Mutex<Assigned>,
+}
+
+/// An address is never given twice, so a client may keep it for the whole run.
+struct Assigned {
+    by_name: HashMap<Host, IpAddr>,
+    by_address: HashMap<IpAddr, Host>,
+    free: Ipv4AddrRange,
+}
+
+impl Routes {
+    pub fn new(sockets: Arc<Sockets>, literals: BTreeSet<IpAddr>) -> Self {
+        let assigned = Assigned {
+            by_name: HashMap::new(),
+            by_address: HashMap::new(),
+            free: link::NAMES.hosts(),
+        };
+        Self {
+            sockets,
+            literals,
+            has_link: OnceLock::new(),
+            ports: Mutex::default(),
+            assigned: assigned.into(),
+        }
+    }
+
+    /// Returns the host's address, and gives each new listener to `serve`. It blocks.
+    pub fn open(
+        &self,
+        host: &Host,
+        ports: &BTreeSet<u16>,
+        serve: impl Fn(TcpListener),
+    ) -> Option<IpAddr> {
+        let has_link = self.has_link.get_or_init(|| {
+            let warn = |error: &_| {
+                tracing::warn!(
+                    "only clients that use the proxy can get out: cannot make a veth pair: {error}"
+                );
+            };
+            link::create(&self.sockets, &self.literals)
+                .inspect_err(warn)
+                .is_ok()
+        });
+        has_link.then_some(())?;
+        let mut families = vec![IpAddr::from(Ipv4Addr::UNSPECIFIED)];
+        if self.literals.iter().any(IpAddr::is_ipv6) {
+            families.push(Ipv6Addr::UNSPECIFIED.into());
+        }
+        for &port in ports.iter().filter(|&&port| self.ports.lock().insert(port)) {
+            for &any in &families {
+                match self
+                    .sockets
+                    .listen(Side::Gateway, SocketAddr::new(any, port))
+                {
+                    Ok(listener) => serve(listener),
+                    Err(error) => {
+                        tracing::warn!("cannot listen on port {port} for the sandbox: {error}")
+                    }
+                }
+            }
+        }
+        host.ip().or_else(|| self.assign(host))
+    }
+
+    fn assign(&self, name: &Host) -> Option<IpAddr> {
+        let mut assigned = self.assigned.lock();
+        if let Some(&address) = assigned.by_name.get(name) {
+            return Some(address);
+        }
+        let mut free = assigned.free.by_ref().map(IpAddr::from);
+        let address = free.find(|address| !self.literals.contains(address))?;
+        assigned.by_name.insert(name.clone(), address);
+        assigned.by_address.insert(address, name.clone());
+        Some(address)
+    }
+
+    pub fn name_at(&self, address: IpAddr) -> Option<Host> {
+        self.assigned.lock().by_address.get(&address).cloned()
+    }
+}

@@ -1,0 +1,182 @@
+//! Sockets in the sandbox's network namespace. A socket stays in the namespace in which it was
+//! made, so a helper process makes them there and passes them out. It starts at the first need.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::net::{IpAddr, SocketAddr, TcpListener};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use parking_lot::Mutex;
+use rustix::io::Errno;
+use socket2::{Domain, Socket, Type};
+
+use crate::net::netlink::{AF_NETLINK, NETLINK_SOCK_DIAG};
+use crate::proxy::BACKLOG;
+use crate::sandbox::Stage;
+use crate::sandbox::helper::{self, Helper};
+use crate::sandbox::process::channel::{receive_descriptor, send_descriptor};
+
+const NETLINK_ROUTE: i32 = 0;
+const OWN_NAMESPACE: &str = "/proc/self/ns/net";
+
+#[derive(Clone, Copy)]
+pub enum Side {
+    Sandbox,
+    /// A second namespace, with no process and no link but the one to the sandbox.
+    Gateway,
+}
+
+#[derive(Clone, Copy)]
+pub enum Kind {
+    Tcp4,
+    Tcp6,
+    Route,
+    SockDiag,
+    /// Not a socket: the namespace's own descriptor.
+    Namespace,
+}
+
+impl Kind {
+    const ALL: [Self; 5] = [
+        Self::Tcp4,
+        Self::Tcp6,
+        Self::Route,
+        Self::SockDiag,
+        Self::Namespace,
+    ];
+
+    pub fn tcp(address: IpAddr) -> Self {
+        match address {
+            IpAddr::V4(_) => Self::Tcp4,
+            IpAddr::V6(_) => Self::Tcp6,
+        }
+    }
+
+    fn open(self) -> io::Result<OwnedFd> {
+        let (domain, kind, protocol) = match self {
+            Self::Tcp4 => (Domain::IPV4, Type::STREAM, 0),
+            Self::Tcp6 => (Domain::IPV6, Type::STREAM, 0),
+            Self::Route => (AF_NETLINK.into(), Type::DGRAM, NETLINK_ROUTE),
+            Self::SockDiag => (AF_NETLINK.into(), Type::DGRAM, NETLINK_SOCK_DIAG),
+            Self::Namespace => return Ok(File::open(OWN_NAMESPACE)?.into()),
+        };
+        Ok(Socket::new(domain, kind, Some(protocol.into()))?.into())
+    }
+}
+
+pub struct Sockets {
+    procfs: OwnedFd,
+    helper: Mutex<Option<Helper>>,
+}
+
+impl Sockets {
+    pub fn new(procfs: OwnedFd) -> Self {
+        Self {
+            procfs,
+            helper: Mutex::default(),
+        }
+    }
+
+    pub fn procfs(&self) -> BorrowedFd<'_> {
+        self.procfs.as_fd()
+    }
+
+    /// This process owns the sandbox's user namespace, so it may bind any port there.
+    pub fn listen(&self, side: Side, address: SocketAddr) -> io::Result<TcpListener> {
+        let socket = Socket::from(self.open(side, Kind::tcp(address.ip()))?);
+        if address.is_ipv6() {
+            socket.set_only_v6(true)?;
+        }
+        socket.bind(&address.into())?;
+        socket.listen(BACKLOG.cast_signed())?;
+        Ok(socket.into())
+    }
+
+    /// Blocks until the helper has answered: with an error number, or zero and the descriptor.
+    pub fn open(&self, side: Side, kind: Kind) -> io::Result<OwnedFd> {
+        let mut helper = self.helper.lock();
+        let Helper { socket, .. } = match &mut *helper {
+            Some(helper) => helper,
+            none => {
+                none.insert(Helper::start(Stage::Network, self.procfs()).map_err(io::Error::other)?)
+            }
+        };
+        socket.write_all(&[side as u8, kind as u8])?;
+        let mut error = [0; 4];
+        socket.read_exact(&mut error)?;
+        match i32::from_ne_bytes(error) {
+            0 => receive_descriptor(socket),
+            error => Err(io::Error::from_raw_os_error(error)),
+        }
+    }
+}
+
+pub fn run_helper() -> anyhow::Result<()> {
+    let mut socket = match helper::enter("net") {
+        // A command may end right after its first connection.
+        Err(error) if matches!(error.downcast_ref(), Some(&(Errno::NOENT | Errno::SRCH))) => {
+            return Ok(());
+        }
+        entered => entered?,
+    };
+    let sandbox = File::open(OWN_NAMESPACE)?;
+    let mut gateway = None;
+    let mut request = [0; 2];
+    while socket.read_exact(&mut request).is_ok() {
+        let [side, kind] = request;
+        let kind = Kind::ALL.into_iter().find(|&known| known as u8 == kind);
+        let opened = match kind {
+            None => Err(Errno::INVAL.into()),
+            Some(kind) if side == Side::Sandbox as u8 => kind.open(),
+            Some(kind) => {
+                let opened = enter_or_create(&mut gateway).and_then(|()| kind.open());
+                enter(&sandbox)?;
+                opened
+            }
+        };
+        let number = |error: &io::Error| error.raw_os_error().unwrap_or(Errno::IO.raw_os_error());
+        let answered = (socket.write_all(&opened.as_ref().err().map_or(0, number).to_ne_bytes()))
+            .and_then(|()| opened.map_or(Ok(()), |it| send_descriptor(&socket, it.as_fd())));
+        if answered.is_err() {
+            break;
+        }
+    }
+    Ok(())
+}
+
+fn enter_or_create(namespace: &mut Option<File>) -> io::Result<()> {
+    match namespace {
+        Some(namespace) => enter(namespace),
+        None => {
+            unshare()?;
+            *namespace = Some(File::open(OWN_NAMESPACE)?);
+            Ok(())
+        }
+    }
+}
+
+#[cfg(target_os = "linux")]
+fn enter(namespace: &File) -> io::Result<()> {
+    Ok(rustix::thread::move_into_link_name_space(
+        namespace.as_fd(),
+        None,
+    )?)
+}
+
+#[cfg(target_os = "linux")]
+#[expect(deprecated, reason = "only unsharing the descriptor table is unsound")]
+fn unshare() -> io::Result<()> {
+    Ok(rustix::thread::unshare(
+        rustix::thread::UnshareFlags::NEWNET,
+    )?)
+}
+
+#[cfg(not(target_os = "linux"))]
+fn enter(_: &File) -> io::Result<()> {
+    Err(io::ErrorKind::Unsupported.into())
+}
+
+#[cfg(not(target_os = "linux"))]
+fn unshare() -> io::Result<()> {
+    Err(io::ErrorKind::Unsupported.into())
+}

@@ -1,0 +1,208 @@
+//! The jail from outside: starts bubblewrap and talks to the first process within.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{self, Write};
+use std::net::TcpListener;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Stdio};
+
+use anyhow::{Context, bail, ensure};
+use rustix::process::Signal;
+use tokio::sync::mpsc;
+
+use super::channel::{self, BUNDLES, Channel, Start};
+use super::relay::Relay;
+use super::signals::{self, Signals};
+use super::streams::Streams;
+use super::supervisor::Supervisor;
+use super::terminal::Terminal;
+use super::{Confinement, Ending, Job, apparmor, descriptors, execs};
+use crate::sandbox::OWN_FOLDER;
+use crate::sandbox::files::View;
+
+const MISSING: &str = "bubblewrap is missing: there is no `bwrap` on PATH. Install the package \
+    `bubblewrap`, or pass --no-isolation to set the variables only";
+
+const REFUSED: &str = "bubblewrap could not make the sandbox; its own message is above. It needs \
+    unprivileged user namespaces, which container runtimes turn off by default. See docs/isolation.md";
+
+/// Everything inside ends when this is dropped or this process dies, since the socket closes.
+pub struct Jail {
+    bubblewrap: Child,
+    socket: UnixStream,
+    procfs: OwnedFd,
+    udp_socket: OwnedFd,
+    terminal: Option<Terminal>,
+    streams: Streams,
+    sockets: Vec<OsString>,
+}
+
+impl Jail {
+    /// Says what is missing, before any lesser complaint.
+    pub fn check_system() -> anyhow::Result<()> {
+        ensure!(
+            cfg!(target_os = "linux"),
+            "isolation needs Linux and bubblewrap. Run the command in a container beside \
+             `keystile serve`, or pass --no-isolation to set the variables only"
+        );
+        View::default()
+            .find_program("bwrap")
+            .context(MISSING)
+            .map(drop)
+    }
+
+    /// Also returns a listener on the jail's loopback: all the network that the command has.
+    pub fn start(view: &View, confinement: &Confinement) -> anyhow::Result<(Self, TcpListener)> {
+        let found = view
+            .find_program("bwrap")
+            .context("the only `bwrap` on PATH is where the command can write")?;
+        let mut command = descriptors::command_without_strays(&found)?;
+        command.args(["--unshare-user", "--unshare-net", "--unshare-pid"]);
+        command.args(["--unshare-ipc", "--unshare-uts", "--as-pid-1"]);
+        command.args(["--cap-drop", "ALL"]);
+        command.arg("--new-session").process_group(0);
+        let program = Path::new(OWN_FOLDER).join("bin/keystile");
+        view.add_arguments(&mut command, &program, confinement.memory)?;
+        let terminal = Terminal::find();
+        let streams = Streams::plan(terminal.as_ref(), &mut command)?;
+        command.arg(program).args(["run", "--stage", "init"]);
+
+        let (socket, theirs) = UnixStream::pair()?;
+        command.env_clear().stdin(OwnedFd::from(theirs));
+        command.stdout(Stdio::null());
+        let mut bubblewrap = command.spawn().context("cannot start bubblewrap")?;
+        // It holds their end, which must close if bubblewrap fails.
+        drop(command);
+        let Ok(listener) = channel::receive_descriptor(&socket) else {
+            bubblewrap.wait()?;
+            bail!(apparmor::advice().unwrap_or_else(|| REFUSED.into()));
+        };
+        let procfs = channel::receive_descriptor(&socket)?;
+        let udp_socket = channel::receive_descriptor(&socket)?;
+        if terminal.as_ref().is_some_and(|it| it.is_controlling) {
+            signals::defer_suspension()?;
+        }
+        Ok((
+            Self {
+                bubblewrap,
+                socket,
+                procfs,
+                udp_socket,
+                terminal,
+                streams,
+                sockets: view.given_sockets().map(Into::into).collect(),
+            },
+            listener.into(),
+        ))
+    }
+
+    /// The sandbox's own /proc, which lists its processes alone.
+    pub fn procfs(&self) -> BorrowedFd<'_> {
+        self.procfs.as_fd()
+    }
+
+    /// An unbound UDP socket in the sandbox's network namespace, for its name server.
+    pub fn udp_socket(&self) -> BorrowedFd<'_> {
+        self.udp_socket.as_fd()
+    }
+
+    /// Runs the job to its end, or until `breach` says which wall has gone. No process of the
+    /// jail is left afterwards.
+    pub async fn run(
+        mut self,
+        job: Job,
+        state_dir: &Path,
+        on_program: impl Fn(Option<&Path>),
+        breach: impl Future<Output = String>,
+    ) -> anyhow::Result<Ending> {
+        let mut signals = Signals::catch()?;
+        let in_job = self.terminal.as_ref().is_some_and(|it| it.is_controlling);
+        if in_job {
+            signals.catch_suspension();
+        }
+        let has_timeout = job.confinement.timeout.is_some();
+        let cgroup = job.confinement.cgroup.clone();
+        let (sender, programs) = mpsc::channel(1024);
+        let relay = match self.prepare(job, in_job, state_dir, sender) {
+            Ok(relay) => relay,
+            Err(error) => {
+                drop(self.socket);
+                self.bubblewrap.wait()?;
+                return Err(error.context("cannot start the command in the sandbox"));
+            }
+        };
+        let mut supervisor = Supervisor {
+            channel: Channel::new(self.socket)?,
+            signals,
+            relay,
+            in_job,
+            has_timeout,
+            programs,
+        };
+        let ending = supervisor.wait(on_program, breach).await;
+        self.bubblewrap.wait()?;
+
+        let kills = cgroup.map_or(0, |cgroup| cgroup.kills());
+        let known = ending.is_some() || kills > 0;
+        let ending = ending.unwrap_or(Ending::Signalled(Signal::KILL.as_raw()));
+        supervisor.finish(self.streams, &ending).await?;
+        ensure!(known, "the sandbox ended without a word of the command");
+        if kills > 0 {
+            tell(&format!(
+                "the sandbox reached its --memory limit, and the kernel killed {kills} of its \
+                 processes"
+            ));
+        }
+        Ok(ending)
+    }
+
+    /// The other side of `init::prepare`. The command starts as this returns.
+    fn prepare(
+        &mut self,
+        job: Job,
+        in_job: bool,
+        state_dir: &Path,
+        programs: mpsc::Sender<Option<PathBuf>>,
+    ) -> anyhow::Result<Option<Relay>> {
+        let socket = &self.socket;
+        let start = Start {
+            streams: self.streams.sources,
+            has_terminal: self.terminal.is_some(),
+            has_cgroup: job.confinement.cgroup.is_some(),
+            sockets: self.sockets.clone(),
+            in_job,
+            job,
+        };
+        channel::send_message(socket, &start)?;
+        for name in BUNDLES {
+            channel::send_descriptor(socket, File::open(state_dir.join(name))?.as_fd())?;
+        }
+        if let Some(cgroup) = &start.job.confinement.cgroup {
+            channel::send_descriptor(socket, cgroup.open_members()?.as_fd())?;
+        }
+        let relay = self.terminal.take().map(|terminal| {
+            let master = channel::receive_descriptor(socket)?;
+            Relay::new(terminal, master, channel::receive_descriptor(socket)?)
+        });
+        let relay = relay.transpose()?;
+        self.streams.send(socket)?;
+        if let Some(why) = channel::receive_message::<Option<String>>(socket)? {
+            tell(&format!(
+                "the audit log will not list the programs that are started: {why}"
+            ));
+        } else {
+            let listener = channel::receive_descriptor(socket)?;
+            std::thread::spawn(move || execs::watch(&listener, &programs));
+        }
+        channel::send_message(socket, &())?;
+        Ok(relay)
+    }
+}
+
+pub(super) fn tell(line: &str) {
+    let _ = io::stderr().write_all(format!("keystile: {line}\n").as_bytes());
+}

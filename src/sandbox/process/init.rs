@@ -1,0 +1,203 @@
+//! The jail's first process. It holds no secret. Being process 1, it cannot be killed or stopped
+//! from inside, and nothing inside outlives it.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::net::{Ipv4Addr, TcpListener};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::Path;
+use std::process::{Command, ExitStatus};
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use rustix::process::{
+    Pid, Resource, Rlimit, Signal, WaitOptions, getpgid, getpid, getrlimit, kill_process,
+    kill_process_group, setrlimit, wait,
+};
+use rustix::termios::tcgetpgrp;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::time::{sleep, timeout};
+
+use super::channel::{self, BUNDLES, Channel, PORT, Report, Request, Start};
+use super::freeze::{self, Frozen};
+use super::pty::Pty;
+use super::{Confinement, Ending, GRACE, descriptors, execs, kernel, signals, streams};
+use crate::sandbox::OWN_FOLDER;
+
+pub fn run() -> anyhow::Result<()> {
+    // Anywhere else, `signal_all` would reach every process of the user.
+    ensure!(getpid().is_init(), "only `keystile run` starts this stage");
+    ensure!(
+        descriptors::strays()?.is_empty(),
+        "an open descriptor has leaked into the sandbox"
+    );
+    let working = std::env::current_dir()?;
+    let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, PORT))?;
+    channel::send_descriptor(&socket, listener.as_fd())?;
+    drop(listener);
+    channel::send_descriptor(&socket, File::open("/proc")?.as_fd())?;
+    let resolver = socket2::Socket::new(socket2::Domain::IPV4, socket2::Type::DGRAM, None)?;
+    channel::send_descriptor(&socket, resolver.as_fd())?;
+    drop(resolver);
+    let Ok(start) = channel::receive_message::<Start>(&socket) else {
+        // The gateway did not start, and `run` says why.
+        return Ok(());
+    };
+    // It may have been mounted over since bubblewrap entered it.
+    std::env::set_current_dir(&working)?;
+    let (command, pty) = prepare(&socket, &start)?;
+
+    let mut runtime = tokio::runtime::Builder::new_current_thread();
+    runtime.enable_all().build()?.block_on(async {
+        let mut channel = Channel::new(socket)?;
+        let ending = supervise(&start, command, pty, &mut channel).await?;
+        signal_all(Signal::KILL);
+        while wait(WaitOptions::empty()).is_ok() {}
+        // It fails only if `run` is gone.
+        let _ = channel.send(&Report::Ended(ending)).await;
+        Ok(())
+    })
+}
+
+/// The other side of `Jail::prepare`.
+fn prepare(socket: &UnixStream, start: &Start) -> anyhow::Result<(Command, Option<Pty>)> {
+    for name in BUNDLES {
+        let mut bundle = File::from(channel::receive_descriptor(socket)?);
+        let mut copy = File::create(Path::new(OWN_FOLDER).join(name))?;
+        io::copy(&mut bundle, &mut copy)?;
+    }
+    if start.has_cgroup {
+        let mut members = File::from(channel::receive_descriptor(socket)?);
+        members.write_all(b"0").context("cannot enter the cgroup")?;
+    }
+    let mut command = start.job.command();
+    let pty = start.has_terminal.then(|| Pty::open(socket)).transpose();
+    let pty = pty.context("cannot make a terminal for the command")?;
+    if let Some(pty) = &pty {
+        command.process_group(pty.group.as_raw_nonzero().get());
+    }
+    streams::receive(socket, start.streams, pty.as_ref(), &mut command)?;
+
+    kernel::confine(start.job.confinement.nested)?;
+    if !start.job.confinement.nested {
+        kernel::refuse_host_sockets(&start.sockets).context("cannot close the host's sockets")?;
+    }
+    let listener = execs::intercept().map_err(|why| why.to_string());
+    channel::send_message(socket, &listener.as_ref().err())?;
+    if let Ok(listener) = listener {
+        channel::send_descriptor(socket, listener.as_fd())?;
+    }
+    // `run` has set the terminal's modes and the input's position.
+    channel::receive_message::<()>(socket)?;
+    limit(&start.job.confinement, start.has_cgroup)?;
+    Ok((command, pty))
+}
+
+async fn supervise(
+    start: &Start,
+    mut launch: Command,
+    pty: Option<Pty>,
+    channel: &mut Channel,
+) -> anyhow::Result<Ending> {
+    let mut children = signal(SignalKind::child())?;
+    let command = match launch.spawn() {
+        Ok(child) => Pid::from_child(&child),
+        Err(error) => return Ok(Ending::of_failed_start(&error)),
+    };
+    // It holds the command's streams open.
+    drop(launch);
+
+    let mut time_is_up = std::pin::pin!(start.job.time_is_up());
+    let mut frozen: Option<Frozen> = None;
+    loop {
+        tokio::select! {
+            biased;
+            () = &mut time_is_up => {
+                signal_all(Signal::TERM);
+                signal_all(Signal::CONT);
+                let all_ended = async {
+                    while !matches!(wait(WaitOptions::NOHANG), Err(rustix::io::Errno::CHILD)) {
+                        sleep(Duration::from_millis(5)).await;
+                    }
+                };
+                let _ = timeout(GRACE, all_ended).await;
+                return Ok(Ending::TimedOut);
+            }
+            request = channel.receive() => match request {
+                Ok(Request::SignalCommand(number)) => {
+                    send_signal(number, None, command, frozen.is_some());
+                }
+                Ok(Request::SignalForeground(number)) => {
+                    let group = pty.as_ref().and_then(|pty| tcgetpgrp(&pty.slave).ok());
+                    send_signal(number, group, command, frozen.is_some());
+                }
+                Ok(Request::Freeze) => {
+                    frozen.get_or_insert_with(|| Frozen::now(command));
+                    let _ = channel.send(&Report::Frozen).await;
+                }
+                Ok(Request::Continue) => frozen.take().into_iter().for_each(Frozen::thaw),
+                Err(_) => break,
+            },
+            _ = children.recv() => {
+                let options = WaitOptions::NOHANG | WaitOptions::UNTRACED;
+                while let Ok(Some((pid, status))) = wait(options) {
+                    if pid == command && !status.stopped() {
+                        return Ok(Ending::of_status(ExitStatus::from_raw(status.as_raw())));
+                    }
+                    if pid == command && start.in_job && frozen.is_none() {
+                        frozen = Some(Frozen::after(command).await);
+                        let _ = channel.send(&Report::Stopped).await;
+                    }
+                }
+            }
+        }
+    }
+    Ok(Ending::Signalled(Signal::KILL.as_raw()))
+}
+
+/// To the group if there is one, and else to the command.
+fn send_signal(number: i32, group: Option<Pid>, command: Pid, is_frozen: bool) {
+    let Some(signal) = Signal::from_named_raw(number) else {
+        return;
+    };
+    let reached = group.filter(|&group| kill_process_group(group, signal).is_ok());
+    if reached.is_none() {
+        let _ = kill_process(command, signal);
+    }
+    if signals::ENDING.contains(&signal)
+        && !is_frozen
+        && let Some(group) = reached.or_else(|| getpgid(Some(command)).ok())
+    {
+        freeze::wake(group);
+    }
+}
+
+fn limit(confinement: &Confinement, has_cgroup: bool) -> io::Result<()> {
+    if let Some(time) = confinement.cpu_time {
+        // SIGXCPU, and a second later SIGKILL.
+        let seconds = time.as_secs_f64().ceil() as u64;
+        lower(Resource::Cpu, seconds, seconds.saturating_add(1))?;
+    }
+    if let Some(bytes) = confinement.memory.filter(|_| !has_cgroup) {
+        // Not the address space, of which Node, Go and the JVM reserve far more than they use.
+        lower(Resource::Data, bytes, bytes)?;
+    }
+    Ok(())
+}
+
+fn lower(resource: Resource, soft: u64, hard: u64) -> io::Result<()> {
+    let ceiling = getrlimit(resource).maximum.unwrap_or(u64::MAX);
+    let limit = Rlimit {
+        current: Some(soft.min(ceiling)),
+        maximum: Some(hard.min(ceiling)),
+    };
+    Ok(setrlimit(resource, limit)?)
+}
+
+/// `kill(-1)`: every other process of the namespace.
+fn signal_all(signal: Signal) {
+    let _ = kill_process_group(Pid::INIT, signal);
+}

@@ -1,0 +1,105 @@
+//! An upload under the guard.
+
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use http::HeaderMap;
+use http_body::{Body, Frame, SizeHint};
+
+use super::{Stream, Watch};
+use crate::common::body::{BoxError, Polled};
+
+/// Content to search in one turn, after which other tasks get the thread.
+const TURN: u64 = 1 << 20;
+
+/// Gives the bytes of `body` unchanged, or fails with a [`super::Finding`] and gives no more.
+pub struct Guarded<B> {
+    /// `None` once it has ended.
+    body: Option<B>,
+    stream: Stream,
+    unread: Bytes,
+    trailers: Option<Frame<Bytes>>,
+    /// Bytes taken from `body` and not yet given out.
+    owed: u64,
+    failed: bool,
+}
+
+impl<B: Body<Data = Bytes, Error: Into<BoxError>> + Unpin> Guarded<B> {
+    /// `headers` are the request's.
+    pub fn new(watch: Watch, headers: &HeaderMap, body: B) -> Self {
+        Self {
+            body: (!body.is_end_stream()).then_some(body),
+            stream: Stream::body(watch, headers),
+            unread: Bytes::new(),
+            trailers: None,
+            owed: 0,
+            failed: false,
+        }
+    }
+
+    fn poll(&mut self, cx: &mut Context<'_>) -> Polled {
+        let mut work = 0;
+        loop {
+            // A whole chunk is searched before any of it leaves, so a small request sends nothing.
+            while !self.unread.is_empty() {
+                if work > TURN {
+                    cx.waker().wake_by_ref();
+                    return Poll::Pending;
+                }
+                work += self.stream.step(&mut self.unread)? + 1024;
+            }
+            if self.body.is_none() {
+                self.stream.end();
+            }
+            if let Some(piece) = self.stream.pop() {
+                self.owed -= piece.len() as u64;
+                return Poll::Ready(Some(Ok(Frame::data(piece))));
+            }
+            let Some(body) = &mut self.body else {
+                return Poll::Ready(self.trailers.take().map(Ok));
+            };
+            let frame = ready!(Pin::new(&mut *body).poll_frame(cx));
+            let frame = frame.transpose().map_err(Into::into)?;
+            if body.is_end_stream() || !frame.as_ref().is_some_and(Frame::is_data) {
+                self.body = None;
+            }
+            match frame.map(Frame::into_data) {
+                Some(Ok(data)) => {
+                    self.owed += data.len() as u64;
+                    self.unread = data;
+                }
+                Some(Err(frame)) => {
+                    if let Some(trailers) = frame.trailers_ref() {
+                        self.stream.watch.fields(Vec::new(), trailers)?;
+                    }
+                    self.trailers = Some(frame);
+                }
+                None => {}
+            }
+        }
+    }
+}
+
+impl<B: Body<Data = Bytes, Error: Into<BoxError>> + Unpin> Body for Guarded<B> {
+    type Data = Bytes;
+    type Error = BoxError;
+
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled {
+        if self.failed {
+            return Poll::Ready(Some(Err("the upload has failed".into())));
+        }
+        let polled = self.poll(cx);
+        self.failed = matches!(polled, Poll::Ready(Some(Err(_))));
+        polled
+    }
+
+    fn is_end_stream(&self) -> bool {
+        !self.failed && self.body.is_none() && self.owed == 0 && self.trailers.is_none()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        let rest = (self.body.as_ref()).map_or(Some(0), |body| body.size_hint().exact());
+        rest.map_or_else(SizeHint::new, |rest| SizeHint::with_exact(rest + self.owed))
+    }
+}

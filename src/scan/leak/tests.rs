@@ -1,0 +1,280 @@
+use std::io::Write;
+use std::path::Path;
+
+use arc_swap::ArcSwap;
+use base64::Engine;
+use base64::engine::general_purpose::{STANDARD, URL_SAFE_NO_PAD};
+use bytes::Bytes;
+use flate2::write::ZlibEncoder;
+use futures_util::FutureExt;
+use http_body::Frame;
+use http_body_util::{BodyExt, StreamBody};
+use parking_lot::Mutex;
+use proptest::prelude::*;
+
+use super::*;
+use crate::common::secret::Secret;
+use crate::protocols::testing::{drain, frames, gzip, headers, seeded, target};
+use crate::scan::mask::Needles;
+
+type Heard = Arc<Mutex<Vec<&'static str>>>;
+
+const GZIP: (&str, &str) = ("content-encoding", "gzip");
+const PUSH: (&str, &str) = ("content-type", "application/x-git-receive-pack-request");
+
+fn secret() -> String {
+    "Gateway/7".repeat(3)
+}
+
+fn canary() -> String {
+    "Canary-9".repeat(3)
+}
+
+fn placeholder() -> String {
+    format!("ghp_{}", "keystile".repeat(5))
+}
+
+fn keys() -> Vec<(&'static str, String)> {
+    [
+        shapes::samples(),
+        vec![("secret", secret()), ("canary", canary())],
+    ]
+    .concat()
+}
+
+fn watch(mode: Mode) -> (Watch, Heard) {
+    let live = |value| Arc::new(ArcSwap::from_pointee(Needles::new(&[Secret::new(value)])));
+    let guard = Guard {
+        secrets: Masker::from_iter([live(secret())]),
+        canaries: Masker::from_iter([live(canary())]),
+        placeholders: vec![placeholder()],
+    };
+    let heard = Heard::default();
+    let ear = heard.clone();
+    let report = move |finding: Finding| ear.lock().push(finding.kind());
+    (Watch::new(Arc::new(guard), mode, report), heard)
+}
+
+/// What left, and the kinds that were reported.
+fn upload(
+    mode: Mode,
+    pairs: &[(&str, &str)],
+    bytes: &[u8],
+    size: usize,
+) -> (Vec<u8>, Vec<&'static str>) {
+    let (watch, heard) = watch(mode);
+    let (sent, error) = drain(Guarded::new(
+        watch,
+        &headers(pairs),
+        frames(bytes.chunks(size)),
+    ));
+    let heard = heard.lock().clone();
+    assert_eq!(error.is_some(), mode == Mode::Refuse && !heard.is_empty());
+    assert!(bytes.starts_with(&sent) && (error.is_some() || sent == bytes));
+    (sent, heard)
+}
+
+fn kinds(bytes: impl AsRef<[u8]>) -> Vec<&'static str> {
+    upload(Mode::Record, &[], bytes.as_ref(), 65536).1
+}
+
+fn frame(first: u8, payload: &[u8]) -> Vec<u8> {
+    let key = [1, 0x22, 0x83, 4];
+    let mut frame = match payload.len() {
+        length @ ..126 => vec![first, 0x80 | length as u8],
+        length => [[first, 0xfe], (length as u16).to_be_bytes()].concat(),
+    };
+    frame.extend(key);
+    frame.extend(payload.iter().zip(key.iter().cycle()).map(|(a, b)| a ^ b));
+    frame
+}
+
+/// A push of a blob and of both kinds of delta, the last of which holds `text`.
+fn push(text: &str) -> Vec<u8> {
+    let mut bytes = b"0009a b c0000PACK\0\0\0\x02\0\0\0\x03".to_vec();
+    let by_id = [&[0x71][..], &[0x80; 20]].concat();
+    for (header, content) in [
+        (&[0xb0, 1][..], ""),
+        (&[0x61, 0x81, 2], "b"),
+        (&by_id, text),
+    ] {
+        bytes.extend(header);
+        let mut encoder = ZlibEncoder::new(&mut bytes, Default::default());
+        encoder.write_all(content.as_bytes()).unwrap();
+        encoder.finish().unwrap();
+    }
+    [bytes, vec![b'c'; 20]].concat()
+}
+
+#[test]
+fn every_kind_is_found_plain_and_in_base64_at_every_offset() {
+    for (kind, key) in keys() {
+        for before in ["", " ", "a=", "a\\n", "a%20", "ab c:"] {
+            let text = format!("{before}{key}");
+            for text in [
+                STANDARD.encode(&text),
+                format!("={}", URL_SAFE_NO_PAD.encode(&text)),
+                text,
+            ] {
+                assert_eq!(kinds(&text), [kind], "{text}");
+            }
+        }
+        assert_eq!(kinds(key.split_at(key.len() - 1).0), [""; 0], "{key}");
+    }
+}
+
+#[test]
+fn placeholders_fillers_and_chance_do_not_count() {
+    let mut noise = vec![0; 1 << 20];
+    fastrand::Rng::with_seed(6).fill(&mut noise);
+    for text in [
+        placeholder(),
+        STANDARD.encode(format!("user:{}", placeholder())),
+        format!("ghp_{}", "x".repeat(36)),
+        format!("EURASIA{}", "N".repeat(16)),
+        URL_SAFE_NO_PAD.encode(&noise),
+    ] {
+        assert_eq!(kinds(text), [""; 0]);
+    }
+}
+
+#[test]
+fn the_source_is_clean() {
+    fn check(folder: &Path) -> usize {
+        let each = std::fs::read_dir(folder).unwrap().map(|entry| {
+            let path = entry.unwrap().path();
+            if path.is_dir() {
+                return check(&path);
+            }
+            if !path.to_string_lossy().contains("tests") {
+                assert_eq!(kinds(std::fs::read(&path).unwrap()), [""; 0], "{path:?}");
+            }
+            1
+        });
+        each.sum()
+    }
+    assert!(check(Path::new("src")) + check(Path::new("docs")) > 100);
+}
+
+#[test]
+fn the_head_and_the_trailers_are_searched() {
+    let fields = headers(&[("a", &placeholder())]);
+    assert_eq!(
+        watch(Mode::Refuse).0.head(&target("GET /"), &fields),
+        Ok(())
+    );
+    let escaped = format!("GET /a?b=%47{}", secret().split_at(1).1);
+    assert_eq!(
+        watch(Mode::Refuse).0.head(&target(&escaped), &headers(&[])),
+        Err(Finding::Leak("secret"))
+    );
+    let fields = headers(&[(&canary(), "a")]);
+    assert_eq!(
+        watch(Mode::Refuse).0.head(&target("GET /"), &fields),
+        Err(Finding::Leak("canary"))
+    );
+
+    let frames = [Frame::data(Bytes::from("held")), Frame::trailers(fields)];
+    let body = StreamBody::new(futures_util::stream::iter(frames.map(Ok::<_, Finding>)));
+    let (sent, error) = drain(Guarded::new(watch(Mode::Refuse).0, &headers(&[]), body));
+    assert_eq!(
+        error.unwrap().downcast_ref(),
+        Some(&Finding::Leak("canary"))
+    );
+    assert!(sent.is_empty());
+}
+
+#[test]
+fn what_cannot_be_read_is_refused_or_recorded() {
+    for pair in [
+        ("content-encoding", "br"),
+        GZIP,
+        PUSH,
+        ("content-type", "application/grpc"),
+    ] {
+        assert_eq!(
+            upload(Mode::Refuse, &[pair], b"\x01abcd", 9),
+            (vec![], vec!["unreadable"])
+        );
+        assert_eq!(
+            upload(Mode::Record, &[pair], b"\x01abcd", 2).1,
+            ["unreadable"]
+        );
+    }
+}
+
+#[test]
+fn a_finished_message_never_waits() {
+    let body = frames([&b"\0\0\0\0\x02ab"[..], b"\0\0\0\0\x02cd"]);
+    let grpc = headers(&[("content-type", "application/grpc+proto")]);
+    let mut body = Guarded::new(watch(Mode::Refuse).0, &grpc, body);
+    let first = body.frame().now_or_never().unwrap().unwrap().unwrap();
+    assert_eq!(first.into_data().unwrap(), "\0\0\0\0\x02ab");
+
+    let mut socket = Stream::websocket(watch(Mode::Refuse).0);
+    let finished = [
+        frame(0x81, b"ab"),
+        frame(0x89, b"ping"),
+        frame(1, b"c"),
+        frame(0x80, b""),
+    ]
+    .concat();
+    let sent = socket
+        .push([&finished[..], &frame(1, b"next")].concat().into())
+        .unwrap();
+    assert!(sent.starts_with(&finished) && sent.len() <= finished.len() + 6);
+    assert_eq!(
+        socket.push(frame(0x89, secret().as_bytes()).into()),
+        Err(Finding::Leak("secret"))
+    );
+}
+
+proptest! {
+    #![proptest_config(seeded(150))]
+
+    #[test]
+    fn a_key_never_leaves_however_the_upload_is_cut(
+        (kind, key) in prop::sample::select(keys()),
+        lines in 0..200_usize,
+        size in prop_oneof![1..20_usize, 20..700_usize],
+    ) {
+        let clean = "a b\n".repeat(lines);
+        let text = format!("{clean}{key} {clean}");
+        let (sent, heard) = upload(Mode::Refuse, &[], text.as_bytes(), size);
+        prop_assert_eq!(heard, [kind]);
+        let header = if kind == "private_key" { key.rfind("KEY").unwrap() + 4 } else { 0 };
+        prop_assert!(sent.len() <= clean.len() + header);
+
+        let (sent, heard) = upload(Mode::Refuse, &[GZIP], &gzip(text.as_bytes()), size);
+        prop_assert_eq!(heard, [kind]);
+        let mut inflated = 0;
+        mask::Inflater::new(mask::Coding::Gzip).each(&sent, |bytes| {
+            inflated += bytes.len();
+            Ok::<_, Finding>(())
+        }).unwrap();
+        prop_assert!(inflated <= clean.len() + header);
+
+        prop_assert_eq!(upload(Mode::Refuse, &[PUSH], &push(&text), size).1, [kind]);
+        prop_assert_eq!(upload(Mode::Record, &[], text.repeat(2).as_bytes(), size).1, [kind]);
+    }
+
+    #[test]
+    fn clean_uploads_pass_however_they_are_cut(size in 1..700_usize) {
+        let text = format!("{0} EURASIA{1} {0}", placeholder(), "N".repeat(16)).repeat(9);
+        for (pair, bytes) in [(GZIP, gzip(text.as_bytes())), (PUSH, push(&text)), (("a", "b"), text.into())] {
+            prop_assert!(upload(Mode::Refuse, &[pair], &bytes, size).1.is_empty());
+        }
+    }
+
+    #[test]
+    fn a_key_is_found_across_websocket_fragments(cut in 1..27_usize, size in 1..200_usize) {
+        let (first, key) = (frame(0x82, &[b'a'; 130]), secret().into_bytes());
+        let parts = [first.clone(), frame(1, &key[..cut]), frame(0x89, b""), frame(0x80, &key[cut..])];
+        let (mut socket, mut sent) = (Stream::websocket(watch(Mode::Refuse).0), 0);
+        let pushed = parts.concat().chunks(size).try_for_each(|chunk| {
+            socket.push(Bytes::copy_from_slice(chunk)).map(|out| sent += out.len())
+        });
+        prop_assert_eq!(pushed, Err(Finding::Leak("secret")));
+        prop_assert!(sent <= first.len() + 6);
+    }
+}

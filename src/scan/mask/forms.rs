@@ -1,0 +1,209 @@
+//! The spellings in which an origin may echo a value: raw, URL-encoded, JSON- or HTML-escaped, and
+//! base64.
+
+use base64::Engine;
+use base64::engine::general_purpose::{STANDARD_NO_PAD, URL_SAFE_NO_PAD};
+use secrecy::zeroize::Zeroizing;
+
+use super::shape::{Class, MAX_HELD};
+use crate::common::secret::Secret;
+
+const MIN_VALUE: usize = 4;
+
+/// Shorter stretches of base64 turn up by chance in any large encoded file.
+const MIN_SHIFTED_BASE64: usize = 8;
+
+/// What URL encoders leave alone besides letters, digits and `-._`: PHP, RFC 3986, HTML forms and
+/// Java, .NET, JavaScript's `encodeURIComponent`, and Go's `PathEscape`.
+const URL_KEPT: [&str; 6] = ["", "~", "*", "!*()", "~!*'()", "~$&+=:@"];
+
+/// What JSON encoders write as `\uXXXX` by choice: ASCII characters, whether all of non-ASCII, and
+/// the digits that they use.
+const JSON_STYLES: [(&str, bool, Hex); 5] = [
+    ("", false, Hex::Lower),
+    ("", true, Hex::Lower),         // Python, PHP
+    ("<>&", false, Hex::Lower),     // Go
+    ("<>&='", false, Hex::Lower),   // Gson
+    ("<>&'+`\"", true, Hex::Upper), // .NET
+];
+
+/// What HTML escapers write besides `&amp;`, `&lt;` and `&gt;`.
+const HTML_STYLES: [&[(char, &str)]; 7] = [
+    &[],
+    &[('"', "&quot;"), ('\'', "&#x27;")],               // Python
+    &[('"', "&quot;"), ('\'', "&#39;")],                // Ruby, Express
+    &[('"', "&quot;"), ('\'', "&#039;")],               // PHP
+    &[('"', "&#34;"), ('\'', "&#39;")],                 // Jinja
+    &[('"', "&#34;"), ('\'', "&#39;"), ('+', "&#43;")], // Go
+    &[('"', "&quot;"), ('\'', "&#39;"), ('/', "&#47;")], // Tomcat
+];
+
+pub struct Form {
+    pub bytes: Zeroizing<Vec<u8>>,
+    /// Whether the base64 digit just before this form holds some of the value's bits.
+    pub digit_before: bool,
+    /// The same for the digit just after it.
+    pub digit_after: bool,
+}
+
+#[derive(Clone, Copy)]
+enum Hex {
+    Lower,
+    Upper,
+}
+
+/// Why a value cannot be masked reliably, if so. The reason never quotes the value.
+#[expect(clippy::disallowed_methods, reason = "checked for masking")]
+pub fn unmaskable(value: &Secret) -> Option<&'static str> {
+    let text = value.expose();
+    if text.len() < MIN_VALUE {
+        Some("it is shorter than 4 bytes, so masking it would garble ordinary replies")
+    } else if Class::of(text.as_bytes()).is_none() {
+        Some("it holds a line break or another control character")
+    } else if text.len() >= MAX_HELD || of(value).iter().any(|form| form.bytes.len() >= MAX_HELD) {
+        Some("it takes 16 KiB or more once encoded")
+    } else {
+        None
+    }
+}
+
+/// The distinct forms of a value. None is empty.
+#[expect(clippy::disallowed_methods, reason = "searched for in replies")]
+pub fn of(value: &Secret) -> Vec<Form> {
+    let value = value.expose();
+    let mut forms: Vec<Form> = Vec::new();
+    let mut add = |bytes: Vec<u8>, digit_before, digit_after| {
+        let bytes = Zeroizing::new(bytes);
+        if !bytes.is_empty() && forms.iter().all(|form| form.bytes != bytes) {
+            forms.push(Form {
+                bytes,
+                digit_before,
+                digit_after,
+            });
+        }
+    };
+
+    add(value.into(), false, false);
+    if !value.bytes().all(never_escaped) {
+        for slash in [false, true] {
+            for kept in URL_KEPT {
+                for hex in [Hex::Lower, Hex::Upper] {
+                    for plus in [false, true] {
+                        add(url(value, kept, slash, plus, hex), false, false);
+                    }
+                }
+            }
+            for style in JSON_STYLES {
+                add(json(value, style, slash), false, false);
+            }
+        }
+        // As in a URL inside a URL, JSON inside JSON, and an error page.
+        let in_url = Zeroizing::new(url(value, "~", false, false, Hex::Upper));
+        let in_url = url(
+            &String::from_utf8_lossy(&in_url),
+            "~",
+            false,
+            false,
+            Hex::Upper,
+        );
+        let in_json = [false, true].map(|slash| {
+            let once = Zeroizing::new(json(value, ("", false, Hex::Lower), slash));
+            json(
+                &String::from_utf8_lossy(&once),
+                ("", false, Hex::Lower),
+                slash,
+            )
+        });
+        let in_html = HTML_STYLES.map(|style| html(value, style));
+        for form in [in_url].into_iter().chain(in_json).chain(in_html) {
+            if form.len() < MAX_HELD {
+                add(form, false, false);
+            }
+        }
+    }
+
+    // Inside longer base64 a value starts 0, 1 or 2 bytes into a group of three. Only the digits
+    // that are made of its bits alone are known.
+    for shift in 0..3 {
+        let mut shifted = Zeroizing::new(vec![0; shift]);
+        shifted.extend_from_slice(value.as_bytes());
+        let bits = shifted.len() * 8;
+        for engine in [&STANDARD_NO_PAD, &URL_SAFE_NO_PAD] {
+            let encoded = Zeroizing::new(engine.encode(shifted.as_slice()).into_bytes());
+            let known = encoded
+                .get((shift * 8).div_ceil(6)..bits / 6)
+                .unwrap_or_default();
+            if shift == 0 || known.len() >= MIN_SHIFTED_BASE64 {
+                add(known.to_vec(), shift > 0, bits % 6 > 0);
+            }
+        }
+    }
+    forms
+}
+
+fn never_escaped(byte: u8) -> bool {
+    byte.is_ascii_alphanumeric() || b"-._".contains(&byte)
+}
+
+fn url(value: &str, kept: &str, keep_slash: bool, plus: bool, hex: Hex) -> Vec<u8> {
+    let mut out = Vec::with_capacity(value.len() * 3);
+    for byte in value.bytes() {
+        match byte {
+            b' ' if plus => out.push(b'+'),
+            b'/' if keep_slash => out.push(byte),
+            _ if never_escaped(byte) || kept.as_bytes().contains(&byte) => out.push(byte),
+            _ => {
+                out.push(b'%');
+                out.extend(hex.digits(byte));
+            }
+        }
+    }
+    out.shrink_to_fit();
+    out
+}
+
+fn json(value: &str, (escaped, ascii, hex): (&str, bool, Hex), escape_slash: bool) -> Vec<u8> {
+    let mut out = Vec::with_capacity(value.len());
+    for c in value.chars() {
+        match c {
+            _ if escaped.contains(c) || (ascii && !c.is_ascii()) => {
+                for unit in c.encode_utf16(&mut [0; 2]) {
+                    out.extend(b"\\u");
+                    out.extend(unit.to_be_bytes().into_iter().flat_map(|b| hex.digits(b)));
+                }
+            }
+            '"' => out.extend(b"\\\""),
+            '\\' => out.extend(b"\\\\"),
+            '\t' => out.extend(b"\\t"),
+            '/' if escape_slash => out.extend(b"\\/"),
+            _ => out.extend(c.encode_utf8(&mut [0; 4]).bytes()),
+        }
+    }
+    out
+}
+
+fn html(value: &str, style: &[(char, &str)]) -> Vec<u8> {
+    let always = [('&', "&amp;"), ('<', "&lt;"), ('>', "&gt;")];
+    let mut out = Vec::with_capacity(value.len());
+    for c in value.chars() {
+        match always
+            .iter()
+            .chain(style)
+            .find(|(escaped, _)| *escaped == c)
+        {
+            Some((_, entity)) => out.extend(entity.bytes()),
+            None => out.extend(c.encode_utf8(&mut [0; 4]).bytes()),
+        }
+    }
+    out
+}
+
+impl Hex {
+    fn digits(self, byte: u8) -> [u8; 2] {
+        [byte >> 4, byte & 15].map(|digit| match (digit, self) {
+            (0..10, _) => b'0' + digit,
+            (_, Self::Lower) => b'a' + digit - 10,
+            (_, Self::Upper) => b'A' + digit - 10,
+        })
+    }
+}

@@ -1,0 +1,193 @@
+//! Headers: asks for replies that can be read, works out how one is encoded, and masks its head.
+
+use std::borrow::Cow;
+
+use http::header::{
+    ACCEPT_ENCODING, CONTENT_ENCODING, CONTENT_TYPE, RANGE, SEC_WEBSOCKET_EXTENSIONS,
+    TRANSFER_ENCODING,
+};
+use http::response::Parts;
+use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
+use hyper::ext::ReasonPhrase;
+
+use super::inflate::Coding;
+use super::needles::Case;
+use super::{Hits, Masker, Needles};
+use crate::common::message::items;
+
+const IDENTITY: HeaderValue = HeaderValue::from_static("identity");
+
+impl Masker {
+    pub(super) fn head(&self, head: &mut Parts, hits: &Hits) {
+        let reason = head.extensions.get::<ReasonPhrase>();
+        if let Some(masked) =
+            reason.and_then(|reason| self.whole(reason.as_bytes(), Case::Exact, hits))
+        {
+            head.extensions.remove::<ReasonPhrase>();
+            if let Ok(reason) = ReasonPhrase::try_from(masked) {
+                head.extensions.insert(reason);
+            }
+        }
+        self.fields(&mut head.headers, hits);
+    }
+
+    /// Masks headers or trailers.
+    pub(super) fn fields(&self, fields: &mut HeaderMap, hits: &Hits) {
+        let has_any = |needles: &Needles| {
+            fields.iter().any(|(name, value)| {
+                needles.occur_in(name.as_ref(), Case::Ignore)
+                    || needles.occur_in(value.as_bytes(), Case::Exact)
+            })
+        };
+        if !self.secrets().any(|live| has_any(&live.load())) {
+            return;
+        }
+        for value in fields.values_mut() {
+            if let Some(masked) = self.whole(value.as_bytes(), Case::Exact, hits) {
+                *value = HeaderValue::from_bytes(&masked).unwrap_or(HeaderValue::from_static("*"));
+            }
+        }
+        // Names are in lower case here, but are sent on as the origin spelt them.
+        let mut renamed = Vec::new();
+        for name in fields.keys() {
+            if let Some(masked) = self.whole(name.as_str().as_bytes(), Case::Ignore, hits) {
+                renamed.push((name.clone(), HeaderName::from_bytes(&masked)));
+            }
+        }
+        for (old, new) in renamed {
+            let values: Vec<_> = fields.get_all(&old).iter().cloned().collect();
+            fields.remove(old);
+            if let Ok(new) = new {
+                fields.extend(values.into_iter().map(|value| (new.clone(), value)));
+            }
+        }
+    }
+}
+
+/// Narrows what a request accepts to what can be decoded here.
+pub fn accept_readable(request: &mut HeaderMap) {
+    request.remove(SEC_WEBSOCKET_EXTENSIONS);
+    if request.contains_key("grpc-accept-encoding") {
+        request.insert("grpc-accept-encoding", IDENTITY);
+    }
+    if !request.contains_key(ACCEPT_ENCODING) {
+        return;
+    }
+    // A range from the middle of compressed data cannot be inflated.
+    if request.contains_key(RANGE) {
+        request.insert(ACCEPT_ENCODING, IDENTITY);
+    } else if !list(request, ACCEPT_ENCODING).all(is_readable) {
+        let kept: Vec<_> = list(request, ACCEPT_ENCODING)
+            .filter(|item| is_readable(item))
+            .collect();
+        let value = HeaderValue::from_bytes(&kept.join(b", ".as_slice())).ok();
+        request.insert(
+            ACCEPT_ENCODING,
+            value.filter(|value| !value.is_empty()).unwrap_or(IDENTITY),
+        );
+    }
+}
+
+/// How a reply's body is compressed, or why it cannot be read.
+pub fn coding(head: &Parts) -> Result<Option<Coding>, &'static str> {
+    let mut transfer = list(&head.headers, TRANSFER_ENCODING);
+    if transfer
+        .next()
+        .is_some_and(|item| !item.eq_ignore_ascii_case(b"chunked"))
+        || transfer.next().is_some()
+    {
+        return Err("it has a Transfer-Encoding other than chunked");
+    }
+    let mut codings = list(&head.headers, CONTENT_ENCODING)
+        .filter(|item| !item.eq_ignore_ascii_case(b"identity"));
+    let Some(name) = codings.next() else {
+        return Ok(None);
+    };
+    if codings.next().is_some() {
+        return Err("it has more than one Content-Encoding");
+    }
+    let coding = coding_named(name).ok_or("its Content-Encoding is neither gzip nor deflate")?;
+    let range = head.headers.get(http::header::CONTENT_RANGE);
+    let from_start = range.is_some_and(|range| range.as_bytes().starts_with(b"bytes 0-"));
+    if head.status == StatusCode::PARTIAL_CONTENT && !from_start {
+        return Err("it is a range from the middle of compressed data");
+    }
+    Ok(Some(coding))
+}
+
+/// The Content-Type in lower case, without parameters.
+pub fn media_type(headers: &HeaderMap) -> Cow<'_, str> {
+    let value = headers
+        .get(CONTENT_TYPE)
+        .map(HeaderValue::as_bytes)
+        .unwrap_or_default();
+    let name = str::from_utf8(without_parameters(value)).unwrap_or_default();
+    if name.bytes().any(|byte| byte.is_ascii_uppercase()) {
+        name.to_ascii_lowercase().into()
+    } else {
+        name.into()
+    }
+}
+
+/// Drops the fields that describe a body as it was before it was decoded and masked.
+pub fn forget_encoded_body(fields: &mut HeaderMap) {
+    for name in [
+        "content-encoding",
+        "content-length",
+        "transfer-encoding",
+        "accept-ranges",
+        "etag",
+    ] {
+        fields.remove(name);
+    }
+    forget_checksums(fields);
+}
+
+pub fn forget_checksums(fields: &mut HeaderMap) {
+    const STALE: [&str; 6] = [
+        "content-md5",
+        "digest",
+        "content-digest",
+        "repr-digest",
+        "x-amz-crc32",
+        "x-goog-hash",
+    ];
+    const STALE_PREFIXES: [&str; 2] = ["x-amz-checksum-", "x-checksum-"];
+
+    let is_stale = |name: &str| {
+        STALE.contains(&name) || STALE_PREFIXES.iter().any(|start| name.starts_with(start))
+    };
+    let stale: Vec<_> = fields
+        .keys()
+        .filter(|name| is_stale(name.as_str()))
+        .cloned()
+        .collect();
+    for name in stale {
+        fields.remove(name);
+    }
+}
+
+fn is_readable(item: &[u8]) -> bool {
+    let name = without_parameters(item);
+    name.eq_ignore_ascii_case(b"identity") || coding_named(name).is_some()
+}
+
+fn coding_named(name: &[u8]) -> Option<Coding> {
+    if name.eq_ignore_ascii_case(b"gzip") || name.eq_ignore_ascii_case(b"x-gzip") {
+        Some(Coding::Gzip)
+    } else {
+        name.eq_ignore_ascii_case(b"deflate")
+            .then_some(Coding::Deflate)
+    }
+}
+
+fn without_parameters(item: &[u8]) -> &[u8] {
+    item.split(|&byte| byte == b';')
+        .next()
+        .unwrap_or(item)
+        .trim_ascii()
+}
+
+fn list(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &[u8]> {
+    items(headers, &name).filter(|item| !item.is_empty())
+}

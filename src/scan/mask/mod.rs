@@ -1,0 +1,143 @@
+//! Keeps secrets that an origin echoes from reaching the client. `docs/masking.md` has the rules.
+//!
+//! `forms`, `needles`, `shape` and `scan` find secrets in any stream of bytes and know no HTTP.
+//! The other files apply them to replies and WebSockets. The leak guard uses the same parts.
+
+mod body;
+mod compressed;
+mod fields;
+mod forms;
+mod framing;
+mod head;
+mod inflate;
+mod needles;
+mod plain;
+mod queue;
+mod reply;
+mod rewrite;
+mod scan;
+mod shape;
+#[cfg(test)]
+mod tests;
+mod websocket;
+
+use std::borrow::Cow;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use arc_swap::ArcSwap;
+
+pub use body::Masked;
+pub use fields::{FieldNames, Fields};
+pub use forms::unmaskable;
+pub use framing::Framing;
+pub use head::{accept_readable, media_type};
+pub use inflate::{Coding, Inflater};
+pub use needles::Needles;
+pub use queue::Queue;
+pub use rewrite::{Rewrite, Rewritten, decode};
+pub use scan::Scanner;
+pub use websocket::Frames;
+
+use needles::Case;
+use scan::Found;
+
+use crate::common::body::BoxError;
+
+/// Some secrets' needles. They are swapped on rotation, so each search loads them afresh.
+pub type Live = Arc<ArcSwap<Needles>>;
+
+/// Counts the echoes in one reply.
+pub type Hits = Arc<AtomicU64>;
+
+/// The most bytes that may wait behind a held run: compressed input, or WebSocket frames.
+const MAX_WAITING: usize = 256 * 1024;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("the reply broke off: {0}")]
+    Body(#[source] BoxError),
+    #[error("a compressed reply holds a secret and cannot be rewritten")]
+    Echo,
+    #[error("the reply cannot be searched for secrets: {0}")]
+    Unreadable(&'static str),
+}
+
+/// Every secret that can go to one host. With none, everything passes untouched.
+#[derive(Clone, Default)]
+pub struct Masker {
+    // Kept apart so that the usual host, which one pattern covers, costs no allocation.
+    first: Option<Live>,
+    rest: Vec<Live>,
+}
+
+impl FromIterator<Live> for Masker {
+    fn from_iter<I: IntoIterator<Item = Live>>(secrets: I) -> Self {
+        let mut secrets = secrets.into_iter();
+        let Some(first) = secrets.next() else {
+            return Self::default();
+        };
+        let mut rest: Vec<_> = secrets.filter(|live| !Arc::ptr_eq(live, &first)).collect();
+        rest.sort_unstable_by_key(Arc::as_ptr);
+        rest.dedup_by(|a, b| Arc::ptr_eq(a, b));
+        Self {
+            first: Some(first),
+            rest,
+        }
+    }
+}
+
+impl Masker {
+    pub fn is_empty(&self) -> bool {
+        self.first.is_none()
+    }
+
+    /// Masks text for a log. Case is ignored, since host names arrive here in lower case.
+    pub fn text<'a>(&self, text: &'a str) -> Cow<'a, str> {
+        if !self.finds(text.as_bytes()) {
+            return Cow::Borrowed(text);
+        }
+        match self
+            .search(text.as_bytes(), Case::Ignore)
+            .overwritten(text.as_bytes())
+        {
+            Some(masked) => Cow::Owned(String::from_utf8_lossy(&masked).into_owned()),
+            None => Cow::Borrowed(text),
+        }
+    }
+
+    /// Whether something complete holds a secret, in any letter case.
+    pub fn finds(&self, bytes: &[u8]) -> bool {
+        self.secrets()
+            .any(|live| live.load().occur_in(bytes, Case::Ignore))
+    }
+
+    pub fn websocket(&self, hits: Hits) -> Frames {
+        Frames::new(self.clone(), hits)
+    }
+
+    /// A masked copy of something complete, if it needs one.
+    fn whole(&self, bytes: &[u8], case: Case, hits: &Hits) -> Option<Vec<u8>> {
+        let found = self.search(bytes, case);
+        count(hits, found.count);
+        found.overwritten(bytes)
+    }
+
+    fn search(&self, bytes: &[u8], case: Case) -> Found {
+        let mut matches = Vec::new();
+        for live in self.secrets() {
+            live.load().find(bytes, 0, case, |hit| matches.push(hit));
+        }
+        Found::new(matches, 0)
+    }
+
+    fn secrets(&self) -> impl Iterator<Item = &Live> {
+        self.first.iter().chain(&self.rest)
+    }
+}
+
+fn count(hits: &Hits, more: u64) {
+    if more > 0 {
+        hits.fetch_add(more, Ordering::Relaxed);
+    }
+}

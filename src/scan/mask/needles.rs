@@ -1,0 +1,281 @@
+//! Finds every form of some secret values in a slice, overlapping ones too.
+//!
+//! The search samples. If each form is at least `gram + step - 1` bytes long, then one of the
+//! grams taken every `step` bytes falls within the last that many bytes of any occurrence. Those
+//! grams are indexed, so clean data costs one hash per step, however many forms there are. The
+//! ends of forms are used because keys of one provider all begin alike.
+//!
+//! Values are indexed when they are first searched for, since in a large policy most never are.
+
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
+
+use super::forms::{self, Form};
+use super::shape::Class;
+use crate::common::secret::Secret;
+
+/// Longer steps would grow the index for a speed that memory cannot feed.
+const MAX_STEP: usize = 16;
+
+/// Samples that are passed under one check of the bounds.
+const RUN: usize = 8;
+
+/// Lets under one clean sample in a hundred through to the index.
+const FILTER_BITS_PER_GRAM: usize = 128;
+
+/// The searchable forms of some secret values. It has no `Debug`, on purpose.
+#[derive(Default)]
+pub struct Needles(Vec<Arc<Part>>);
+
+struct Part {
+    values: Vec<Secret>,
+    table: OnceLock<Table>,
+}
+
+#[derive(Default)]
+struct Table {
+    forms: Vec<Form>,
+    gram: usize,
+    step: usize,
+    /// One bit per hash, set if `index` may have it.
+    filter: Vec<u64>,
+    /// Sorted by hash.
+    index: Vec<Gram>,
+    shortest: usize,
+    longest: usize,
+    class: Class,
+    /// Bits that no form has in any of eight bytes.
+    foreign: u64,
+}
+
+struct Gram {
+    hash: u32,
+    /// From the gram's start to the form's end.
+    to_end: u8,
+    form: usize,
+}
+
+#[derive(Clone, Copy)]
+pub enum Case {
+    Exact,
+    Ignore,
+}
+
+pub struct Match {
+    /// Where the form ends.
+    pub end: u64,
+    /// What to overwrite: the form, and the base64 digits that it shares with its neighbours.
+    pub span: Range<u64>,
+}
+
+impl Needles {
+    pub fn new(values: &[Secret]) -> Self {
+        let (values, table) = (values.to_vec(), OnceLock::new());
+        Self(vec![Arc::new(Part { values, table })])
+    }
+
+    /// All of `parts` as one, without indexing anything again. Each part costs a search one pass.
+    pub fn join<'a>(parts: impl Iterator<Item = &'a Self>) -> Self {
+        Self(parts.flat_map(|part| &part.0).cloned().collect())
+    }
+
+    /// Whether it has been searched with, or `prepare`d.
+    pub fn is_in_use(&self) -> bool {
+        self.0.iter().any(|part| part.table.get().is_some())
+    }
+
+    /// Indexes the values now, so that no search has to wait for that.
+    pub fn prepare(&self) {
+        self.tables().for_each(drop);
+    }
+
+    fn tables(&self) -> impl Iterator<Item = &Table> {
+        (self.0.iter()).map(|part| part.table.get_or_init(|| Table::new(&part.values)))
+    }
+
+    pub(super) fn longest(&self) -> usize {
+        let each = self.tables().map(|table| table.longest);
+        each.max().unwrap_or_default()
+    }
+
+    pub(super) fn class(&self) -> Class {
+        let each = self.tables().map(|table| table.class);
+        each.max().unwrap_or_default()
+    }
+
+    pub(super) fn occur_in(&self, bytes: &[u8], case: Case) -> bool {
+        let mut found = false;
+        self.find(bytes, 0, case, |_| found = true);
+        found
+    }
+
+    /// Reports each occurrence that ends at or after `from`, in no set order.
+    pub(super) fn find(
+        &self,
+        bytes: &[u8],
+        from: usize,
+        case: Case,
+        mut report: impl FnMut(Match),
+    ) {
+        for table in self.tables() {
+            table.find(bytes, from, case, &mut report);
+        }
+    }
+}
+
+impl Table {
+    fn new(values: &[Secret]) -> Self {
+        let forms: Vec<Form> = values.iter().flat_map(forms::of).collect();
+        let lengths = || forms.iter().map(|form| form.bytes.len());
+        let (Some(shortest), Some(longest)) = (lengths().min(), lengths().max()) else {
+            return Self::default();
+        };
+        let gram = match shortest {
+            12.. => 8,
+            4.. => 4,
+            _ => 1,
+        };
+        let step = (shortest - gram + 1).min(MAX_STEP);
+
+        let mut index = Vec::with_capacity(forms.len() * step);
+        for (form, Form { bytes, .. }) in forms.iter().enumerate() {
+            let last_grams = bytes.windows(gram).rev().take(step);
+            index.extend(last_grams.zip(gram as u8..).map(|(bytes, to_end)| Gram {
+                hash: hash(bytes),
+                to_end,
+                form,
+            }));
+        }
+        index.sort_unstable_by_key(|gram| gram.hash);
+
+        let mut filter = vec![0; index.len() * FILTER_BITS_PER_GRAM / 64];
+        for gram in &index {
+            let (word, bit) = slot(gram.hash, filter.len());
+            if let Some(word) = filter.get_mut(word) {
+                *word |= bit;
+            }
+        }
+
+        let classes = forms
+            .iter()
+            .map(|form| Class::of(&form.bytes).unwrap_or(Class::Line));
+        let class = classes.max().unwrap_or_default();
+        let is_ascii = forms.iter().all(|form| form.bytes.is_ascii());
+        Self {
+            foreign: u64::from(is_ascii) * 0x8080_8080_8080_8080,
+            shortest,
+            forms,
+            gram,
+            step,
+            filter,
+            index,
+            longest,
+            class,
+        }
+    }
+
+    fn find(&self, bytes: &[u8], from: usize, case: Case, mut report: impl FnMut(Match)) {
+        if bytes.len() < self.shortest {
+            return;
+        }
+        let mut check = |at: usize, hash: u32| {
+            let first = self.index.partition_point(|gram| gram.hash < hash);
+            for gram in self
+                .index
+                .iter()
+                .skip(first)
+                .take_while(|gram| gram.hash == hash)
+            {
+                let end = at + usize::from(gram.to_end);
+                let form = self.forms.get(gram.form).filter(|_| end >= from);
+                if let Some(hit) = form.and_then(|form| confirm(form, bytes, end, case)) {
+                    report(hit);
+                }
+            }
+        };
+        let start = from.saturating_sub(self.gram + self.step);
+        match self.gram {
+            8 => self.sample::<8>(bytes, start, &mut check),
+            4 => self.sample::<4>(bytes, start, &mut check),
+            1 => self.sample::<1>(bytes, start, &mut check),
+            _ => {} // No forms.
+        }
+    }
+
+    fn sample<const N: usize>(
+        &self,
+        bytes: &[u8],
+        mut at: usize,
+        check: &mut dyn FnMut(usize, u32),
+    ) {
+        // `min` changes nothing, but shows the compiler that a run stays within its bounds.
+        let (filter, step) = (self.filter.as_slice(), self.step.min(MAX_STEP));
+        let foreign = if N == 8 { self.foreign } else { 0 };
+        let is_foreign = |gram: &[u8]| word(gram) & foreign != 0;
+        while let Some(gram) = bytes.get(at..at + N) {
+            if is_foreign(gram) {
+                at += step;
+                // Large downloads are mostly compressed, and nearly all of those is passed here.
+                while let Some(run) = bytes.get(at..at + RUN * MAX_STEP)
+                    && (0..RUN).all(|n| run.get(n * step..n * step + N).is_some_and(is_foreign))
+                {
+                    at += RUN * step;
+                }
+                continue;
+            }
+            let hash = hash(gram);
+            let (word, bit) = slot(hash, filter.len());
+            if filter.get(word).is_some_and(|word| word & bit != 0) {
+                check(at, hash);
+            }
+            at += step;
+        }
+    }
+}
+
+fn confirm(form: &Form, bytes: &[u8], end: usize, case: Case) -> Option<Match> {
+    let start = end.checked_sub(form.bytes.len())?;
+    let candidate = bytes.get(start..end)?;
+    let equal = match case {
+        Case::Exact => candidate == form.bytes.as_slice(),
+        Case::Ignore => candidate.eq_ignore_ascii_case(&form.bytes),
+    };
+    let digit = |at| {
+        bytes
+            .get(at)
+            .is_some_and(|b: &u8| b.is_ascii_alphanumeric() || b"+/-_".contains(b))
+    };
+    equal.then(|| {
+        let before = form.digit_before && start.checked_sub(1).is_some_and(digit);
+        let after = form.digit_after && digit(end);
+        Match {
+            end: end as u64,
+            span: start as u64 - u64::from(before)..end as u64 + u64::from(after),
+        }
+    })
+}
+
+/// Hashes up to eight bytes without their case bit, so that one index serves both kinds of search.
+#[inline(always)]
+fn hash(gram: &[u8]) -> u32 {
+    let folded = word(gram) | 0x2020_2020_2020_2020;
+    (folded.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as u32
+}
+
+#[inline(always)]
+fn word(gram: &[u8]) -> u64 {
+    let mut word = [0; 8];
+    if let Some(start) = word.get_mut(..gram.len()) {
+        start.copy_from_slice(gram);
+    }
+    u64::from_le_bytes(word)
+}
+
+/// A hash's word and bit in the filter. The word comes from the top bits, which are mixed best.
+#[inline(always)]
+fn slot(hash: u32, words: usize) -> (usize, u64) {
+    (
+        ((u64::from(hash) * words as u64) >> 32) as usize,
+        1 << (hash & 63),
+    )
+}

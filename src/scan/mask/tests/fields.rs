@@ -1,0 +1,115 @@
+use std::io::Write;
+
+use flate2::Compression;
+use flate2::write::GzEncoder;
+use proptest::prelude::*;
+use serde_json::{Value, json};
+
+use super::*;
+
+fn fields() -> Fields {
+    let names = vec!["token".into(), "config.url".into()];
+    Fields::new(crate::scan::mask::FieldNames::new(names, 2))
+}
+
+fn masked(text: &str, sizes: &[usize]) -> String {
+    let mut fields = fields();
+    let pieces = cut(text.as_bytes(), sizes).into_iter();
+    let pieces = pieces.flat_map(|piece| fields.push(Bytes::copy_from_slice(piece)));
+    String::from_utf8(pieces.collect()).unwrap()
+}
+
+#[test]
+fn the_text_of_named_members_is_overwritten() {
+    // What is in capitals goes.
+    for text in [
+        r#"{"a":"token","token" : "ABC","tokens":"b","c":{"token":null,"d":"e"}}"#,
+        r#"{"a":"\"token\":\"b\\","tok\u0065n":"ABC"}"#,
+        r#"{"token":{"a":"ABC","b":["ABC",{"c":"ABC"},1]},"d":["token","e"]}"#,
+        r#"[{"url":"a","config":{"a":{"url":"b"},"url":"ABC"}},{"config":[{"url":"ABC"}]}]"#,
+        "/**/ f({\n  \"token\":\n \"ABC\"\n})",
+        ": a stray \"\ndata: {\"token\":\"ABC\"}\n\ndata: {\"token\":\"\"}\n\n",
+    ] {
+        for size in [1, 2, 3, 999] {
+            assert_eq!(masked(text, &[size]), text.replace("ABC", "***"));
+        }
+    }
+    assert_eq!(
+        masked(r#"{"token":"\"é\\"}"#, &[1]),
+        r#"{"token":"******"}"#
+    );
+}
+
+fn any_json() -> impl Strategy<Value = Value> {
+    let key = || prop::sample::select(vec!["token", "a", "\"token\":", "}\\"]);
+    let leaf = prop_oneof![
+        Just(json!(null)),
+        Just(json!(1)),
+        key().prop_map(Value::from)
+    ];
+    leaf.prop_recursive(4, 32, 4, move |inner| {
+        prop_oneof![
+            prop::collection::vec(inner.clone(), 0..4).prop_map(Value::from),
+            prop::collection::vec((key(), inner), 0..4).prop_map(Value::from_iter),
+        ]
+    })
+}
+
+fn star(value: &mut Value, is_masked: bool) {
+    match value {
+        Value::String(text) if is_masked => *text = "*".repeat(json!(text).to_string().len() - 2),
+        Value::Array(items) => items.iter_mut().for_each(|item| star(item, is_masked)),
+        Value::Object(members) => {
+            (members.iter_mut()).for_each(|(key, value)| star(value, is_masked || key == "token"))
+        }
+        _ => {}
+    }
+}
+
+proptest! {
+    #![proptest_config(seeded())]
+
+    #[test]
+    fn any_json_is_masked_as_its_tree_would_be(mut value in any_json(), sizes in prop::collection::vec(1..20usize, 1..4)) {
+        let got = masked(&format!("{value:#}"), &sizes);
+        star(&mut value, false);
+        prop_assert_eq!(got, format!("{value:#}"));
+    }
+}
+
+#[tokio::test]
+async fn a_compressed_reply_is_decoded_and_must_be_whole() {
+    let text = format!(r#"{{"a":"{}","token":"ABC"}}"#, "x".repeat(100_000));
+    let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
+    encoder.write_all(text.as_bytes()).unwrap();
+    let gzip = encoder.finish().unwrap();
+    let headers = [
+        ("content-encoding", "gzip"),
+        ("etag", "\"1\""),
+        ("content-md5", "x"),
+    ];
+    let read = async |bytes: &[u8]| {
+        let (head, body) = decode(response(&headers, full(bytes.to_vec())))
+            .unwrap()
+            .into_parts();
+        assert_eq!(
+            head.headers,
+            *response(&[("etag", "W/\"1\"")], ()).headers()
+        );
+        let body = Rewritten::new(body, fields()).collect().await;
+        body.ok().map(|body| body.to_bytes())
+    };
+    assert!(read(&gzip).await.unwrap() == text.replace("ABC", "***"));
+    assert_eq!(read(&gzip[..gzip.len() - 9]).await, None);
+}
+
+#[test]
+fn a_websocket_message_is_masked_across_its_fragments() {
+    let mut frames = Masker::default()
+        .websocket(Hits::default())
+        .with_fields(Some(fields()));
+    let sent = "\x01\x01\"\x7f\x00\x01\x0b{\"token\":\"A\x7f\x04BC\"}";
+    let wire = |text: &str| Vec::from_iter(text.bytes().map(|b| if b == 0x7f { 0x80 } else { b }));
+    let got = frames.push(wire(sent).into()).unwrap();
+    assert_eq!(got, wire(&sent.replace(['A', 'B', 'C'], "*")));
+}

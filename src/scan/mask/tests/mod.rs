@@ -1,0 +1,127 @@
+//! Tests of masking through its interface, and what they share.
+
+mod compressed;
+mod fields;
+mod forms;
+mod streams;
+mod websocket;
+
+use std::convert::Infallible;
+use std::io;
+use std::sync::atomic::Ordering;
+
+use bytes::Bytes;
+use futures_util::FutureExt;
+use http::Response;
+use http_body::{Body, Frame};
+use http_body_util::{BodyExt, Full, StreamBody, combinators::UnsyncBoxBody};
+use proptest::test_runner::{Config, RngSeed};
+use tokio::sync::mpsc;
+
+use super::*;
+use crate::common::secret::Secret;
+
+const KEY: &str = "sk-live/Zq8+x0Lm";
+const STARS: &str = "****************";
+
+fn seeded() -> Config {
+    Config {
+        cases: 128,
+        rng_seed: RngSeed::Fixed(2),
+        failure_persistence: None,
+        ..Config::default()
+    }
+}
+
+fn live(values: &[&str]) -> Live {
+    let values: Vec<_> = values.iter().copied().map(Secret::new).collect();
+    Arc::new(ArcSwap::from_pointee(Needles::new(&values)))
+}
+
+fn masker(values: &[&str]) -> Masker {
+    values.iter().map(|value| live(&[value])).collect()
+}
+
+fn response<B>(headers: &[(&str, &str)], body: B) -> Response<B> {
+    let builder = headers
+        .iter()
+        .fold(Response::builder(), |b, (name, value)| {
+            b.header(*name, *value)
+        });
+    builder.body(body).unwrap()
+}
+
+fn full(bytes: impl Into<Bytes>) -> impl Body<Data = Bytes, Error = Infallible> + Unpin + Send {
+    Full::new(bytes.into())
+}
+
+type Sender = mpsc::UnboundedSender<io::Result<Frame<Bytes>>>;
+type Piped = UnsyncBoxBody<Bytes, io::Error>;
+
+fn pipe() -> (Sender, Piped) {
+    let (sender, mut receiver) = mpsc::unbounded_channel();
+    let frames = futures_util::stream::poll_fn(move |cx| receiver.poll_recv(cx));
+    (sender, StreamBody::new(frames).boxed_unsync())
+}
+
+/// A streamed reply, with the test as both origin and client.
+struct Flow {
+    origin: Option<Sender>,
+    body: Masked<Piped>,
+    hits: Hits,
+}
+
+impl Flow {
+    fn new(masker: &Masker, headers: &[(&str, &str)]) -> Self {
+        let ((origin, body), hits) = (pipe(), Hits::default());
+        let reply = masker
+            .reply(response(headers, body), hits.clone())
+            .now_or_never();
+        Self {
+            origin: Some(origin),
+            body: reply.expect("the head waited").unwrap().into_body(),
+            hits,
+        }
+    }
+
+    /// Sends a chunk, and returns what the client can read then.
+    fn send(&mut self, chunk: impl AsRef<[u8]>) -> Result<Vec<u8>, Error> {
+        let frame = Frame::data(Bytes::copy_from_slice(chunk.as_ref()));
+        self.origin.as_ref().unwrap().send(Ok(frame)).unwrap();
+        self.read()
+    }
+
+    fn end(&mut self) -> Vec<u8> {
+        self.origin = None;
+        self.read().unwrap()
+    }
+
+    fn read(&mut self) -> Result<Vec<u8>, Error> {
+        let mut read = Vec::new();
+        // A compressed body gives way now and then, so one idle poll proves nothing.
+        for _ in 0..8 {
+            while let Some(Some(frame)) = self.body.frame().now_or_never() {
+                read.extend_from_slice(frame?.data_ref().unwrap());
+            }
+        }
+        Ok(read)
+    }
+
+    fn hits(&self) -> u64 {
+        self.hits.load(Ordering::Relaxed)
+    }
+}
+
+/// Cuts `bytes` into chunks of these sizes, over and over.
+fn cut<'a>(mut bytes: &'a [u8], sizes: &[usize]) -> Vec<&'a [u8]> {
+    let mut sizes = sizes.iter().cycle();
+    let mut chunks = Vec::new();
+    while !bytes.is_empty() {
+        chunks.push(
+            bytes
+                .split_off(..bytes.len().min(*sizes.next().unwrap()))
+                .unwrap(),
+        );
+    }
+    chunks
+}

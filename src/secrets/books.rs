@@ -1,0 +1,170 @@
+//! The `lease` audit event and the metrics of secrets.
+
+use std::fmt;
+use std::sync::{Arc, Weak};
+use std::time::SystemTime;
+
+use parking_lot::Mutex;
+use prometheus::core::{Collector, Desc};
+use prometheus::proto::MetricFamily;
+use prometheus::{IntCounterVec, IntGaugeVec, Opts};
+use serde::{Deserialize, Serialize};
+
+use super::grant::left;
+use super::keyring::Ring;
+use crate::common::text::printable;
+use crate::telemetry::audit;
+use crate::telemetry::metrics::Metrics;
+
+/// The name under which Vault's own token is kept. No secret in a policy can have it.
+pub const VAULT_TOKEN: &str = "vault:token";
+
+pub struct Books {
+    audit: audit::Log,
+    events: IntCounterVec,
+    pub fetches: IntCounterVec,
+    pub uses: IntCounterVec,
+}
+
+/// Whose lease it is.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Subject {
+    pub secret: Arc<str>,
+    pub sandbox: Option<Arc<str>>,
+    pub sandbox_id: Option<Arc<str>>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Action {
+    Read,
+    Issued,
+    Renewed,
+    Failed,
+    Expired,
+    Revoked,
+    RevokeFailed,
+    /// Revoked for a process that could not.
+    Recovered,
+}
+
+/// A released format: add fields, never rename them.
+#[derive(Serialize)]
+struct Event<'a> {
+    action: &'static str,
+    #[serde(flatten)]
+    subject: &'a Subject,
+    lease_id: Option<&'a str>,
+    expires_at: Option<String>,
+}
+
+/// Read from the keyring in force at each scrape, so that they are never stale.
+#[derive(Clone)]
+struct Gauges {
+    ring: Arc<Mutex<Weak<Ring>>>,
+    live: IntGaugeVec,
+    failing: IntGaugeVec,
+    life: IntGaugeVec,
+}
+
+impl Books {
+    pub fn new(
+        audit: audit::Log,
+        metrics: &Metrics,
+        ring: Arc<Mutex<Weak<Ring>>>,
+    ) -> prometheus::Result<Self> {
+        let opts = |name: &str, help: &str| Opts::new(name, help).namespace("keystile");
+        let gauge = |name, help| IntGaugeVec::new(opts(name, help), &["secret"]);
+        metrics.register(Ok(Gauges {
+            ring,
+            live: gauge("leases", "Values that are ready to be sent.")?,
+            failing: gauge("leases_failing", "Values whose last fetch failed.")?,
+            life: gauge(
+                "lease_life_seconds",
+                "How much longer the value that runs out first may be used.",
+            )?,
+        }))?;
+        let counters = |name, help, labels: &[&str]| {
+            metrics.register(IntCounterVec::new(opts(name, help), labels))
+        };
+        Ok(Self {
+            audit,
+            events: counters(
+                "lease_events_total",
+                "Steps in the lives of leases.",
+                &["secret", "action"],
+            )?,
+            fetches: metrics.secret_fetches.clone(),
+            uses: counters(
+                "secret_uses_total",
+                "Requests to which a secret was attached.",
+                &["secret"],
+            )?,
+        })
+    }
+
+    pub fn note(
+        &self,
+        action: Action,
+        subject: &Subject,
+        lease_id: Option<&str>,
+        ends: Option<SystemTime>,
+    ) {
+        let action = match action {
+            Action::Read => "read",
+            Action::Issued => "issued",
+            Action::Renewed => "renewed",
+            Action::Failed => "failed",
+            Action::Expired => "expired",
+            Action::Revoked => "revoked",
+            Action::RevokeFailed => "revoke_failed",
+            Action::Recovered => "recovered",
+        };
+        (self.events.with_label_values(&[&*subject.secret, action])).inc();
+        let event = Event {
+            action,
+            subject,
+            lease_id,
+            expires_at: ends.map(|ends| humantime::format_rfc3339_seconds(ends).to_string()),
+        };
+        self.audit.note("lease", &event);
+    }
+}
+
+impl fmt::Display for Subject {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match (&*self.secret, &self.sandbox) {
+            (VAULT_TOKEN, _) => f.write_str("the gateway's Vault token"),
+            (secret, None) => write!(f, "the secret `{secret}`"),
+            (secret, Some(name)) => write!(f, "the secret `{secret}` for `{}`", printable(name)),
+        }
+    }
+}
+
+impl Collector for Gauges {
+    fn desc(&self) -> Vec<&Desc> {
+        let all = [&self.live, &self.failing, &self.life];
+        all.into_iter().flat_map(Collector::desc).collect()
+    }
+
+    fn collect(&self) -> Vec<MetricFamily> {
+        let all = [&self.live, &self.failing, &self.life];
+        // The lock also keeps two scrapes apart.
+        let ring = self.ring.lock();
+        all.into_iter().for_each(IntGaugeVec::reset);
+        let kept = ring.upgrade();
+        for (name, slots) in kept.iter().flat_map(|ring| ring.slots()) {
+            let (mut usable, mut failing) = (Vec::new(), 0);
+            for slot in slots {
+                let state = slot.state.borrow();
+                usable.extend(state.live().map(|lease| lease.usable));
+                failing += i64::from(state.failure.is_some());
+            }
+            (self.live.with_label_values(&[name])).set(usable.len() as i64);
+            self.failing.with_label_values(&[name]).set(failing);
+            if let Some(first) = usable.into_iter().min() {
+                (self.life.with_label_values(&[name])).set(left(first).as_secs() as i64);
+            }
+        }
+        all.into_iter().flat_map(Collector::collect).collect()
+    }
+}

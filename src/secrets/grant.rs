@@ -1,0 +1,135 @@
+//! What a source hands over: a value, and the time for which it holds.
+//!
+//! Times are the wall clock's, which unlike the monotonic one runs on while a laptop sleeps.
+
+use std::time::{Duration, SystemTime};
+
+use crate::common::secret::Secret;
+use crate::secrets::sigv4::Keys;
+
+/// As good as no end, and small enough to add to any time.
+pub const FOREVER: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
+const MAX_MARGIN: Duration = Duration::from_secs(30);
+
+#[derive(Clone)]
+pub struct Grant {
+    pub value: Secret,
+    /// For AWS, where `value` is the secret access key.
+    pub keys: Option<Keys>,
+    pub term: Term,
+    /// What the source needs in order to revoke the value, if it can.
+    pub handle: Option<Secret>,
+    /// The source's own name for the lease, which is no secret.
+    pub id: Option<String>,
+    pub renewal: Option<Renewal>,
+}
+
+#[derive(Clone)]
+pub struct Renewal {
+    /// The life that was granted at first, and is asked for again.
+    pub life: Duration,
+    /// The Vault token with which the lease dies.
+    pub token: Secret,
+}
+
+#[derive(Clone, Copy)]
+pub struct Term {
+    /// When to ask the source again.
+    pub refresh: SystemTime,
+    /// From when the value is no longer sent.
+    pub usable: SystemTime,
+    /// When the value stops being valid, if the source says.
+    pub ends: Option<SystemTime>,
+}
+
+impl Grant {
+    pub fn new(value: Secret, term: Term) -> Self {
+        Self {
+            value,
+            keys: None,
+            term,
+            handle: None,
+            id: None,
+            renewal: None,
+        }
+    }
+
+    pub fn is_same(&self, other: &Self) -> bool {
+        self.value == other.value && self.keys == other.keys && self.id == other.id
+    }
+
+    /// All that an origin could give away of it.
+    pub fn echoes(&self) -> Vec<Secret> {
+        (self.keys.as_ref()).map_or_else(|| vec![self.value.clone()], Keys::echoes)
+    }
+}
+
+impl Term {
+    /// A life that the source stated, counted from when it was `asked`. The last of it goes unused,
+    /// so that a request does not arrive just too late.
+    pub fn stated(asked: SystemTime, life: Duration) -> Self {
+        let life = life.min(FOREVER);
+        Self {
+            refresh: asked + life.mul_f64(0.6 + fastrand::f64() / 10.0),
+            usable: asked + (life - MAX_MARGIN.min(life / 10)),
+            ends: Some(asked + life),
+        }
+    }
+
+    pub fn ending(ends: SystemTime) -> Self {
+        Self::stated(SystemTime::now(), left(ends))
+    }
+
+    /// For a value that has no stated end, and is trusted for `ttl` after each read.
+    pub fn assumed(ttl: Duration) -> Self {
+        Self::polled(ttl.mul_f64(0.4 + fastrand::f64() / 10.0), ttl)
+    }
+
+    pub fn polled(every: Duration, trusted: Duration) -> Self {
+        let now = SystemTime::now();
+        Self {
+            refresh: now + every,
+            usable: now + trusted,
+            ends: None,
+        }
+    }
+
+    /// Makes sure that the value is refreshed before `limit`, and not used after it.
+    pub fn at_most(mut self, limit: SystemTime) -> Self {
+        if limit < self.usable {
+            self.usable = limit;
+            self.refresh = self.refresh.min(Self::ending(limit).refresh);
+        }
+        self
+    }
+}
+
+pub fn left(until: SystemTime) -> Duration {
+    until.duration_since(SystemTime::now()).unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_refresh_comes_before_the_last_use_and_that_before_the_end() {
+        let now = SystemTime::now();
+        for seconds in [1, 5, 3600, u64::MAX] {
+            let term = Term::stated(now, Duration::from_secs(seconds));
+            assert!(now < term.refresh && term.refresh < term.usable);
+            assert!(term.usable < term.ends.unwrap());
+        }
+    }
+
+    #[test]
+    fn a_limit_shortens_the_use_but_not_the_time_for_masking() {
+        let (now, hour) = (SystemTime::now(), Duration::from_secs(3600));
+        let term = Term::stated(now, hour * 24).at_most(now + hour);
+        assert!(term.refresh < term.usable);
+        assert_eq!(
+            (term.usable, term.ends),
+            (now + hour, Some(now + hour * 24))
+        );
+    }
+}

@@ -1,0 +1,142 @@
+//! Sets the secret in the one place that the policy names. Placeholders are never searched for.
+
+use std::sync::Arc;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use http::Request;
+use http::header::AUTHORIZATION;
+use http::request::Parts;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+
+use super::Keyring;
+use super::keyring::Entry;
+use super::lease::{Headers, Lease, sensitive};
+use crate::common::body::BODY_LIMIT;
+use crate::common::body::Body;
+use crate::common::body::buffer;
+use crate::common::refusal::Refusal;
+use crate::common::runtime::cold::rare;
+use crate::common::sandbox::Sandbox;
+use crate::common::secret::Secret;
+use crate::common::target::Target;
+use crate::net::http1::Spelling;
+use crate::policy::{Credential, Inject, Permit};
+use crate::protocols;
+use crate::secrets::place;
+use crate::secrets::sigv4;
+
+/// All but the unreserved characters of RFC 3986 §2.3.
+const RESERVED: &AsciiSet = &NON_ALPHANUMERIC
+    .remove(b'-')
+    .remove(b'.')
+    .remove(b'_')
+    .remove(b'~');
+
+/// The value that a request carried, if any.
+pub struct Used(Option<Arc<Lease>>);
+
+impl Used {
+    /// After an origin's 401. It asks for an early fetch, unless the value was replaced meanwhile.
+    pub fn rejected(&self) {
+        if let Some(lease) = &self.0 {
+            lease.rejected.notify_one();
+        }
+    }
+}
+
+/// The last change to a request. It uses up the permit, so that one verdict sends one secret.
+pub async fn inject(
+    permit: Permit,
+    keyring: &Keyring,
+    sandbox: &Arc<Sandbox>,
+    target: &Target,
+    head: &mut Parts,
+    mut body: Body,
+) -> Result<(Body, Used), Refusal> {
+    let Some(credential) = permit.credential() else {
+        return Ok((body, Used(None)));
+    };
+    let entry = keyring.entry(&credential.secret);
+    let entry = entry.ok_or_else(|| unavailable(credential))?;
+    let lease = entry.lease(sandbox).await;
+    let mut lease = lease.map_err(|_| keyring.refusal(&credential.secret))?;
+    if !in_head(&lease, credential, head)? {
+        let request = Request::from_parts(head.clone(), body);
+        let placed = with_body(entry, &mut lease, credential, sandbox, target, request);
+        (*head, body) = rare(placed).await?.into_parts();
+    }
+    entry.uses.iter().for_each(|uses| uses.inc());
+    Ok((body, Used(Some(lease))))
+}
+
+/// False for the styles that may have to read the body.
+#[expect(clippy::disallowed_methods, reason = "to be injected")]
+fn in_head(lease: &Lease, credential: &Credential, head: &mut Parts) -> Result<bool, Refusal> {
+    // AWS keys have no such form: they sign, and are never sent.
+    let Some(Headers { plain, bearer }) = &lease.headers else {
+        return Ok(false);
+    };
+    let too_long = |_| Refusal::BadRequest("its URL is too long to carry the key".into());
+    let value = &lease.value;
+    match &credential.inject {
+        Inject::Bearer => drop(head.headers.insert(AUTHORIZATION, bearer.clone())),
+        Inject::Header { name, spelling } => {
+            head.headers.insert(name, plain.clone());
+            Spelling::insist(&mut head.extensions, spelling);
+        }
+        Inject::Basic { user } => {
+            let pair = STANDARD.encode(format!("{user}:{}", value.expose()));
+            let header = sensitive(format!("Basic {pair}")).map_err(|_| unavailable(credential))?;
+            head.headers.insert(AUTHORIZATION, header);
+        }
+        Inject::Query { name } => {
+            let name = utf8_percent_encode(name, RESERVED);
+            let value = utf8_percent_encode(value.expose(), RESERVED);
+            let uri = &mut head.uri;
+            let mark = if uri.query().is_some() { '&' } else { '?' };
+            *uri = (format!("{uri}{mark}{name}={value}").try_into()).map_err(too_long)?;
+        }
+        Inject::Path { segment, prefix } => {
+            let uri = &mut head.uri;
+            let placed = place::path_segment(&uri.to_string(), *segment, prefix, value)?;
+            *uri = placed.try_into().map_err(too_long)?;
+        }
+        Inject::Sigv4 { .. } | Inject::Form { .. } | Inject::Json { .. } => return Ok(false),
+    }
+    Ok(true)
+}
+
+/// The sandbox chooses how long its body takes, so `lease` may be over by the time it is read.
+async fn with_body(
+    entry: &Entry,
+    lease: &mut Arc<Lease>,
+    credential: &Credential,
+    sandbox: &Arc<Sandbox>,
+    target: &Target,
+    request: Request<Body>,
+) -> Result<Request<Body>, Refusal> {
+    type Place = fn(&protocols::Body, Option<&str>, &str, &Secret) -> Result<Vec<u8>, Refusal>;
+    let (place, field): (Place, _) = match (&credential.inject, &lease.keys) {
+        (Inject::Sigv4 { service, region }, Some(keys)) => {
+            let signed = sigv4::resign(request, target, keys, service, region, &sandbox.id).await?;
+            return (lease.is_live().then_some(signed)).ok_or_else(|| unavailable(credential));
+        }
+        (Inject::Form { name }, None) => (place::form_field, name),
+        (Inject::Json { pointer }, None) => (place::json_field, pointer),
+        _ => return Err(unavailable(credential)),
+    };
+    let (mut head, body) = request.into_parts();
+    let mut buffered = buffer::read(body, BODY_LIMIT, &sandbox.id).await?;
+    *lease = (entry.lease(sandbox).await).map_err(|_| unavailable(credential))?;
+    let placed = {
+        let body = protocols::Body::new(&head.headers, buffered.bytes(), BODY_LIMIT);
+        place(&body, head.uri.query(), field, &lease.value)?
+    };
+    buffered.replace(placed, &mut head.headers)?;
+    Ok(Request::from_parts(head, buffered.into_body()))
+}
+
+fn unavailable(credential: &Credential) -> Refusal {
+    Refusal::SecretUnavailable(credential.secret.clone())
+}

@@ -1,0 +1,312 @@
+//! The task that keeps one slot filled. It makes one call at a time, and nothing cancels a call:
+//! a value that was minted for a caller who has left must still be revoked.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, SystemTime};
+
+use anyhow::ensure;
+use tokio::time::{Instant, sleep, sleep_until};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use super::books::{Action, Subject};
+use super::grant::{Grant, left};
+use super::held::Held;
+use super::lease::Lease;
+use super::masks::Masks;
+use super::slot::{Shared, Slot, State};
+use super::source::{Issuer, Kind};
+use super::{Leases, MISSING_TARGET};
+use crate::common::sandbox::{Params, Sandbox};
+
+/// The least time between fetches that the clock brings about.
+const MIN_PAUSE: Duration = Duration::from_millis(250);
+const MAX_RETRY: Duration = Duration::from_secs(30);
+/// The longest that 401s in a row must wait for a newly minted value.
+const MAX_GAP: Duration = Duration::from_secs(300);
+/// A minted value that nobody has used for this long is left to run out.
+const IDLE: Duration = Duration::from_secs(3600);
+
+/// One secret of the policy: all that its keepers have in common.
+pub struct Job {
+    pub name: Arc<str>,
+    pub issuer: Box<dyn Issuer>,
+    pub ttl: Option<Duration>,
+    /// A service sends it to origins.
+    pub sent: bool,
+    /// A role takes it as a token, so a change must be seen soon.
+    pub is_login: bool,
+    pub masks: Arc<Masks>,
+    pub leases: Arc<Leases>,
+    /// What a shutdown waits for.
+    pub tasks: TaskTracker,
+}
+
+struct Keeper {
+    job: Arc<Job>,
+    sandbox: Option<Arc<Sandbox>>,
+    slot: Arc<Shared>,
+    kind: Kind,
+    current: Option<Held>,
+    retry: Duration,
+}
+
+/// A slot that is kept filled until it is dropped or `closing` comes. What is left is then revoked.
+pub fn keep(job: &Arc<Job>, sandbox: Option<Arc<Sandbox>>, closing: &CancellationToken) -> Slot {
+    let kept = Slot::new(closing.child_token());
+    let (tasks, job, slot) = (&job.tasks, job.clone(), kept.shared().clone());
+    tasks.spawn(crate::common::runtime::tasks::supervised(
+        "secret refresh",
+        async move {
+            let kind = match sandbox {
+                Some(_) => Kind::Minted,
+                None => job.issuer.kind().await,
+            };
+            let mut keeper = Keeper {
+                job,
+                sandbox,
+                slot,
+                kind,
+                current: None,
+                retry: MIN_PAUSE,
+            };
+            keeper.run().await;
+            Box::pin(keeper.finish()).await;
+        },
+    ));
+    kept
+}
+
+impl Keeper {
+    /// Returns when the slot has ended.
+    async fn run(&mut self) -> Option<()> {
+        let ended = self.slot.ended.clone();
+        let (mut gap, mut rejected) = (self.least_gap(), false);
+        let mut last_used: Option<Instant> = None;
+        while !ended.is_cancelled() {
+            if self.slot.used.swap(false, Ordering::Relaxed) {
+                last_used = Some(Instant::now());
+            }
+            if self.kind == Kind::Minted && last_used.is_none_or(|used| used.elapsed() > IDLE) {
+                ended.run_until_cancelled(self.rest()).await?;
+                last_used = Some(Instant::now());
+            }
+            // Boxed, since there may be thousands of keepers, which mostly wait.
+            let outcome = Box::pin(self.refresh(rejected)).await;
+            let (failed, least_gap) = (outcome.is_err(), self.least_gap());
+            let pause = outcome.unwrap_or_else(|error| self.fail(&error));
+            let turned_down = self.pause(pause, if failed { least_gap } else { gap });
+            let turned_down = ended.run_until_cancelled(turned_down).await?;
+            rejected = turned_down || (rejected && failed);
+            gap = match rejected && self.kind == Kind::Minted {
+                true => MAX_GAP.min(gap * 2),
+                false => least_gap,
+            };
+        }
+        None
+    }
+
+    /// The least time between fetches that requests can bring about. A fresh GitHub token may
+    /// get 401 for a few seconds, and every minted value costs its source something.
+    fn least_gap(&self) -> Duration {
+        Duration::from_secs(if self.kind == Kind::Minted { 5 } else { 1 })
+    }
+
+    async fn rest(&self) {
+        self.slot.state.send_replace(State {
+            resting: true,
+            ..State::default()
+        });
+        self.note_change();
+        self.slot.wanted.notified().await;
+    }
+
+    /// Waits for `pause`, or for a request to ask after `gap`. True if the value was turned down.
+    async fn pause(&self, pause: Duration, gap: Duration) -> bool {
+        let due = Instant::now() + pause.max(MIN_PAUSE);
+        let lease = self.slot.state.borrow().lease.clone();
+        let rejected = async {
+            match &lease {
+                Some(lease) => lease.rejected.notified().await,
+                None => std::future::pending().await,
+            }
+        };
+        let missed = async {
+            // A request that asked during the last fetch has had its answer.
+            self.slot.wanted.notified().await;
+            while self.slot.state.borrow().live().is_some() {
+                self.slot.wanted.notified().await;
+            }
+        };
+        let (failing, soonest) = (self.slot.state.borrow().failure.is_some(), sleep(gap));
+        tokio::select! {
+            biased;
+            () = rejected => {
+                tokio::select! { () = soonest => {}, () = sleep_until(due) => {} }
+                true
+            }
+            () = missed => {
+                if failing {
+                    tokio::select! { () = soonest => {}, () = sleep_until(due) => {} }
+                } else {
+                    sleep(MIN_PAUSE).await;
+                }
+                false
+            }
+            () = sleep_until(due) => false,
+        }
+    }
+
+    /// Renews the value or fetches another, and says how long to wait before the next time.
+    async fn refresh(&mut self, rejected: bool) -> anyhow::Result<Duration> {
+        if !rejected && let Some(pause) = self.renew().await {
+            return Ok(pause);
+        }
+        let none = Params::new();
+        let params = self
+            .sandbox
+            .as_ref()
+            .map_or(&none, |sandbox| &sandbox.params);
+        let fetched = self.job.issuer.fetch(params).await;
+        let outcome = match fetched {
+            Ok(grant) => self.take(grant, rejected).await,
+            Err(error) => Err(error),
+        };
+        self.job.leases.count_fetch(&self.job.name, outcome.is_ok());
+        outcome
+    }
+
+    async fn renew(&mut self) -> Option<Duration> {
+        let held = self.current.as_mut()?;
+        let term = match self.job.issuer.renew(&held.grant).await {
+            Ok(term) => term?,
+            Err(error) => {
+                let cause = self.job.leases.cause(&error);
+                tracing::debug!("cannot renew {}: {cause}", self.subject());
+                return None;
+            }
+        };
+        held.extend(term).await;
+        let grant = held.grant.clone();
+        let pause = self.publish(&grant).ok()?;
+        self.note(Action::Renewed, &grant);
+        Some(pause)
+    }
+
+    async fn take(&mut self, grant: Grant, rejected: bool) -> anyhow::Result<Duration> {
+        let same = |held: &&mut Held| held.grant.is_same(&grant);
+        if let Some(held) = self.current.as_mut().filter(same) {
+            held.extend(grant.term).await;
+            return self.publish(&grant);
+        }
+        // A source that was down at the start could not say what kind it is.
+        if self.kind == Kind::Stored && grant.id.is_some() && grant.term.ends.is_some() {
+            self.kind = Kind::Minted;
+            self.slot.used.store(true, Ordering::Relaxed);
+        }
+        // Masked and on record before it can be sent.
+        let held = Held::new(&self.job, self.subject(), grant.clone()).await;
+        let pause = match self.publish(&grant) {
+            Ok(pause) => pause,
+            Err(error) => {
+                held.revoke().await;
+                return Err(error);
+            }
+        };
+        self.note_change();
+        let action = match grant.term.ends {
+            Some(_) => Action::Issued,
+            None => Action::Read,
+        };
+        self.note(action, &grant);
+        if let Some(old) = self.current.replace(held) {
+            old.retire(rejected, self.slot.ended.clone());
+        }
+        Ok(pause)
+    }
+
+    fn publish(&mut self, grant: &Grant) -> anyhow::Result<Duration> {
+        let mut grant = grant.clone();
+        if let Some(ttl) = self.job.ttl {
+            grant.term = grant.term.at_most(SystemTime::now() + ttl);
+        }
+        let lease = Lease::new(&grant, self.job.sent)?;
+        ensure!(lease.is_live(), "it had expired when it arrived");
+        let before = self.slot.state.send_replace(State {
+            lease: Some(Arc::new(lease)),
+            ..State::default()
+        });
+        if before.failure.is_some() {
+            tracing::info!("{} can be read again", self.subject());
+        }
+        self.retry = MIN_PAUSE;
+        Ok(left(grant.term.refresh))
+    }
+
+    fn fail(&mut self, error: &anyhow::Error) -> Duration {
+        let cause = self.job.leases.cause(error);
+        let (before, usable) = {
+            let state = self.slot.state.borrow();
+            (state.failure.clone(), state.live().map(|live| live.usable))
+        };
+        if before.as_ref() != Some(&cause) {
+            let line = format!("cannot read {}: {cause}", self.subject());
+            match self.kind {
+                Kind::Local => tracing::warn!(target: MISSING_TARGET, "{line}"),
+                _ => tracing::warn!("{line}"),
+            }
+        }
+        if before.is_none() && self.kind != Kind::Local {
+            self.job
+                .leases
+                .note(Action::Failed, &self.subject(), None, None);
+        }
+        self.slot
+            .state
+            .send_modify(|state| state.failure = Some(cause));
+        let pause = self.retry.mul_f64(1.0 + fastrand::f64() / 4.0);
+        self.retry = MAX_RETRY.min(self.retry * 2);
+        // However long the outage, try again before the last good value runs out.
+        usable.map_or(pause, |usable| pause.min(left(usable) / 2))
+    }
+
+    async fn finish(mut self) {
+        self.slot.state.send_modify(|state| {
+            state.failure = Some("it is no longer kept".into());
+            // A stored value stays, since revoking another secret may need it.
+            if self.kind == Kind::Minted {
+                state.lease = None;
+            }
+        });
+        if let Some(held) = self.current.take() {
+            held.revoke().await;
+        }
+    }
+
+    fn note_change(&self) {
+        if self.sandbox.is_none() {
+            self.job.leases.changes.fetch_add(1, Ordering::SeqCst);
+        }
+    }
+
+    fn note(&self, action: Action, grant: &Grant) {
+        if self.kind != Kind::Local {
+            (self.job.leases).note(
+                action,
+                &self.subject(),
+                grant.id.as_deref(),
+                grant.term.ends,
+            );
+        }
+    }
+
+    fn subject(&self) -> Subject {
+        let sandbox = self.sandbox.as_ref();
+        Subject {
+            secret: self.job.name.clone(),
+            sandbox: sandbox.map(|sandbox| sandbox.name.clone()),
+            sandbox_id: sandbox.map(|sandbox| sandbox.id.clone()),
+        }
+    }
+}

@@ -1,0 +1,204 @@
+//! What every secret shares for the life of the process: the keepers' tasks, the books and the
+//! ledger. It revokes all leases at shutdown, and those that another process left behind.
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Weak};
+use std::time::{Duration, SystemTime};
+
+use anyhow::Context;
+use futures_util::{StreamExt, stream};
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use super::books::{Action, Books, Subject};
+use super::keyring::Ring;
+use super::ledger::{Ledger, Record};
+use super::masks::Masks;
+use super::slot::Cause;
+use crate::common::runtime::tasks;
+use crate::common::secret::Secret;
+use crate::common::text::printable;
+use crate::net::upstream::Dialer;
+use crate::scan::mask::Masker;
+use crate::store::{Entry, Store};
+use crate::telemetry::audit;
+use crate::telemetry::metrics::Metrics;
+
+/// How long a shutdown waits for the sources, and then again for Vault to end its token.
+const FAREWELL: Duration = Duration::from_secs(5);
+const SWEEP: Duration = Duration::from_secs(60);
+const PARALLEL_RECOVERIES: usize = 8;
+
+pub struct Leases {
+    pub(super) dialer: Arc<Dialer>,
+    /// Every value of every secret.
+    pub(super) masks: Masks,
+    /// Rises when a value that is not one sandbox's own is replaced or put aside.
+    pub(super) changes: AtomicU64,
+    /// Nobody will supply a missing secret while a client retries, as under `run`.
+    pub(super) missing_is_final: AtomicBool,
+    pub(super) keepers: TaskTracker,
+    pub(super) closing: CancellationToken,
+    /// Vault's token ends last, since revoking its leases needs it.
+    pub(super) logins: TaskTracker,
+    pub(super) logging_out: CancellationToken,
+    /// Rotated refresh tokens that the store has yet to take, by their keys there.
+    pub(super) unsaved: Mutex<HashMap<String, (Secret, Secret)>>,
+    /// The keyring in force.
+    ring: Arc<Mutex<Weak<Ring>>>,
+    reloaded: Notify,
+    /// `check --live` keeps no records.
+    records: Option<(Books, Ledger)>,
+}
+
+impl Leases {
+    pub fn start(
+        dialer: Arc<Dialer>,
+        store: Store,
+        audit: audit::Log,
+        metrics: &Metrics,
+        state_dir: &Path,
+    ) -> anyhow::Result<Arc<Self>> {
+        let mut leases = Self::unrecorded(dialer);
+        let books = Books::new(audit, metrics, leases.ring.clone())?;
+        leases.records = Some((books, Ledger::new(store, state_dir)));
+        let leases = Arc::new(leases);
+        let sweeps = leases.clone().sweep();
+        let sweeps = tasks::supervised("lease recovery", sweeps);
+        tokio::spawn(leases.closing.clone().run_until_cancelled_owned(sweeps));
+        Ok(leases)
+    }
+
+    pub(super) fn unrecorded(dialer: Arc<Dialer>) -> Self {
+        Self {
+            dialer,
+            missing_is_final: AtomicBool::new(false),
+            masks: Masks::default(),
+            changes: AtomicU64::new(0),
+            keepers: TaskTracker::new(),
+            closing: CancellationToken::new(),
+            logins: TaskTracker::new(),
+            logging_out: CancellationToken::new(),
+            unsaved: Mutex::default(),
+            ring: Arc::default(),
+            reloaded: Notify::new(),
+            records: None,
+        }
+    }
+
+    /// Revokes every lease. One whose source does not answer stays in the ledger.
+    pub async fn shutdown(&self) {
+        for (end, tasks) in [
+            (&self.closing, &self.keepers),
+            (&self.logging_out, &self.logins),
+        ] {
+            end.cancel();
+            tasks.close();
+            if timeout(FAREWELL, tasks.wait()).await.is_err() {
+                tracing::warn!("a source of secrets does not answer, so a lease may be left");
+            }
+        }
+    }
+
+    pub(super) fn put_in_force(&self, ring: &Arc<Ring>) {
+        *self.ring.lock() = Arc::downgrade(ring);
+        self.reloaded.notify_one();
+    }
+
+    async fn sweep(self: Arc<Self>) {
+        let mut pause = SWEEP;
+        loop {
+            let _ = timeout(pause, self.reloaded.notified()).await;
+            pause = match self.recover_all().await {
+                Ok(()) => SWEEP,
+                // At a start, a source is often only moments behind the gateway.
+                Err(error) if pause == SWEEP => {
+                    let cause = self.cause(&error);
+                    tracing::warn!("cannot revoke what a stopped gateway left: {cause}");
+                    Duration::from_secs(1)
+                }
+                Err(_) => (pause * 2).min(SWEEP / 2),
+            };
+        }
+    }
+
+    async fn recover_all(&self) -> anyhow::Result<()> {
+        let (Some(ledger), Some(ring)) = (self.ledger(), self.ring.lock().upgrade()) else {
+            return Ok(());
+        };
+        let orphans = stream::iter(ledger.orphans().await?);
+        let outcomes = orphans.map(|orphan| self.recover(ledger, &ring, orphan));
+        let outcomes: Vec<_> = outcomes
+            .buffer_unordered(PARALLEL_RECOVERIES)
+            .collect()
+            .await;
+        outcomes.into_iter().collect()
+    }
+
+    /// A lease of a secret that this policy lacks, or takes from another server, is left alone.
+    async fn recover(
+        &self,
+        ledger: &Ledger,
+        ring: &Ring,
+        orphan: Entry<Record>,
+    ) -> anyhow::Result<()> {
+        let Record {
+            subject, lease_id, ..
+        } = &orphan.value;
+        if let Some(issuer) = ring.issuer(&subject.secret) {
+            let Some(handle) = ledger.handle(&orphan.value, issuer).await else {
+                tracing::warn!(
+                    "a stopped gateway left a lease of {subject} under another `lease-key` or server, so it is left to expire"
+                );
+                return Ok(());
+            };
+            let revoked = issuer.revoke(&handle).await;
+            revoked.with_context(|| subject.to_string())?;
+            if ledger.strike(&orphan.key).await {
+                self.note(Action::Recovered, subject, lease_id.as_deref(), None);
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn ledger(&self) -> Option<&Ledger> {
+        self.records.as_ref().map(|(_, ledger)| ledger)
+    }
+
+    pub(super) fn books(&self) -> Option<&Books> {
+        self.records.as_ref().map(|(books, _)| books)
+    }
+
+    pub(super) fn masker(&self) -> Masker {
+        [self.masks.live.clone()].into_iter().collect()
+    }
+
+    /// An error as it may be shown. It can quote a server, and a server can echo a secret.
+    pub(super) fn cause(&self, error: &anyhow::Error) -> Cause {
+        printable(&self.masker().text(&format!("{error:#}"))).into()
+    }
+
+    pub(super) fn count_fetch(&self, name: &str, ok: bool) {
+        if let Some(books) = self.books() {
+            let result = if ok { "ok" } else { "error" };
+            books.fetches.with_label_values(&[name, result]).inc();
+        }
+    }
+
+    pub(super) fn note(
+        &self,
+        action: Action,
+        subject: &Subject,
+        lease_id: Option<&str>,
+        ends: Option<SystemTime>,
+    ) {
+        if let Some(books) = self.books() {
+            books.note(action, subject, lease_id, ends);
+        }
+    }
+}

@@ -1,0 +1,235 @@
+//! A set of values to mask, each for as long as it may be valid.
+//!
+//! The values lie in tiers, each much smaller than the one before. A new value rebuilds only the
+//! smallest, so adding one stays cheap among thousands, and a reply is searched just a few times.
+//! For the same reason, secrets that are searched for together feed one further set, their union.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use aws_lc_rs::digest::{SHA256, digest};
+use parking_lot::Mutex;
+
+use crate::common::secret::Secret;
+use crate::scan::mask::{self, Live, Needles};
+
+const TIER_RATIO: usize = 16;
+
+pub type Digest = Box<[u8]>;
+
+#[derive(Default)]
+pub struct Masks {
+    pub live: Live,
+    known: Mutex<Known>,
+}
+
+#[derive(Default)]
+struct Known {
+    values: HashMap<Digest, (Secret, SystemTime)>,
+    tiers: Vec<(Vec<Digest>, Needles)>,
+    /// Basic authentication encodes the value together with a user name.
+    users: Vec<Arc<str>>,
+    /// The sets that must learn of every change to this one.
+    unions: Vec<Arc<Masks>>,
+}
+
+impl Masks {
+    /// All that `parts` mask, now and for as long as the result is held.
+    pub fn union(parts: &[&Self]) -> Option<Live> {
+        if parts.len() < 2 {
+            return parts.first().map(|only| only.live.clone());
+        }
+        let union = Arc::new(Self::default());
+        let live = union.live.clone();
+        for part in parts {
+            let mut known = part.known.lock();
+            // Only when the list is full, or a secret in many unions would take quadratic time.
+            if known.unions.len() == known.unions.capacity() {
+                known.drop_unused_unions();
+            }
+            known.unions.push(union.clone());
+            known.copy_to(&union);
+        }
+        Some(live)
+    }
+
+    /// Masks `value` from now until at least `until`.
+    pub fn keep(&self, value: &Secret, until: SystemTime) {
+        let key = digest_of(value);
+        let mut known = self.known.lock();
+        if let Some((_, kept)) = known.values.get_mut(&key) {
+            *kept = until.max(*kept);
+        } else if mask::unmaskable(value).is_none() {
+            known.values.insert(key.clone(), (value.clone(), until));
+            let mut keys = vec![key];
+            while let Some((more, _)) =
+                (known.tiers).pop_if(|(tier, _)| tier.len() <= keys.len() * TIER_RATIO)
+            {
+                keys.extend(more);
+            }
+            self.add_tier(&mut known, keys);
+        }
+        known.tell_unions(value, |union, form| union.keep(form, until));
+    }
+
+    /// For a value that has been revoked.
+    pub fn shorten(&self, value: &Secret, until: SystemTime) {
+        let mut known = self.known.lock();
+        if let Some((_, kept)) = known.values.get_mut(&digest_of(value)) {
+            *kept = until;
+        }
+        known.tell_unions(value, |union, form| union.shorten(form, until));
+    }
+
+    pub fn add_user(&self, user: &Arc<str>) {
+        let mut known = self.known.lock();
+        if !known.users.contains(user) {
+            known.users.push(user.clone());
+            let keys = known.tiers.drain(..).flat_map(|(keys, _)| keys).collect();
+            self.add_tier(&mut known, keys);
+            known.unions.iter().for_each(|union| known.copy_to(union));
+        }
+    }
+
+    /// This is also where values whose time is up are let go.
+    fn add_tier(&self, known: &mut Known, mut keys: Vec<Digest>) {
+        let now = SystemTime::now();
+        let mut values = Vec::new();
+        keys.retain(|key| match known.values.get(key) {
+            Some((value, until)) if now < *until => {
+                values.extend(known.as_sent(value));
+                true
+            }
+            _ => {
+                known.values.remove(key);
+                false
+            }
+        });
+        let needles = Needles::new(&values);
+        // Requests must not wait for the index. At a start there are none, and most tiers are
+        // replaced before anything is searched.
+        if self.live.load().is_in_use() {
+            needles.prepare();
+        }
+        known.tiers.push((keys, needles));
+        let tiers = known.tiers.iter().map(|(_, needles)| needles);
+        self.live.store(Arc::new(Needles::join(tiers)));
+    }
+}
+
+impl Known {
+    /// The value alone, and after each user's name.
+    #[expect(clippy::disallowed_methods, reason = "to be masked")]
+    fn as_sent(&self, value: &Secret) -> impl Iterator<Item = Secret> {
+        let pair = |user| Secret::new(format!("{user}:{}", value.expose()));
+        // A pair that is not is still caught by the value in it, alone or inside base64.
+        let is_maskable = |pair: &Secret| mask::unmaskable(pair).is_none();
+        let pairs = self.users.iter().map(pair).filter(is_maskable);
+        pairs.chain([value.clone()])
+    }
+
+    fn copy_to(&self, union: &Masks) {
+        for (value, until) in self.values.values() {
+            (self.as_sent(value)).for_each(|form| union.keep(&form, *until));
+        }
+    }
+
+    fn tell_unions(&mut self, value: &Secret, tell: impl Fn(&Masks, &Secret)) {
+        self.drop_unused_unions();
+        for union in &self.unions {
+            self.as_sent(value).for_each(|form| tell(union, &form));
+        }
+    }
+
+    /// A reply that began under an earlier policy may still hold one.
+    fn drop_unused_unions(&mut self) {
+        (self.unions).retain(|union| Arc::strong_count(&union.live) > 1);
+    }
+}
+
+#[expect(clippy::disallowed_methods, reason = "hashed, to be found again")]
+pub fn digest_of(value: &Secret) -> Digest {
+    digest(&SHA256, value.expose().as_bytes()).as_ref().into()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::scan::mask::Masker;
+
+    fn value(n: usize) -> String {
+        format!("token-{n:06}-{:06}", n * 7)
+    }
+
+    fn is_masked(masks: &Masks, n: usize) -> bool {
+        let masker: Masker = [masks.live.clone()].into_iter().collect();
+        masker.text(&value(n)) != value(n)
+    }
+
+    #[test]
+    fn a_thousand_values_are_all_masked_by_a_few_tiers() {
+        let masks = Masks::default();
+        let later = SystemTime::now() + Duration::from_secs(3600);
+        let mut rebuilt = 0;
+        for n in 0..1000 {
+            masks.keep(&Secret::new(value(n)), later);
+            let known = masks.known.lock();
+            assert!(known.tiers.len() <= 3);
+            rebuilt += known.tiers.last().unwrap().0.len();
+        }
+        assert!(rebuilt < 40 * 1000, "{rebuilt} values were indexed");
+        assert!((0..1000).all(|n| is_masked(&masks, n)));
+        assert!(!is_masked(&masks, 1000));
+    }
+
+    #[test]
+    fn a_union_follows_its_parts_for_as_long_as_it_is_held() {
+        let (a, b, apart) = (Masks::default(), Masks::default(), Masks::default());
+        let later = SystemTime::now() + Duration::from_secs(3600);
+        a.keep(&Secret::new(value(0)), later);
+        let union: Masker = Masks::union(&[&a, &b]).into_iter().collect();
+        assert!(union.finds(value(0).as_bytes()));
+
+        b.keep(&Secret::new(value(1)), later);
+        apart.keep(&Secret::new(value(2)), later);
+        let found = [0, 1, 2].map(|n| union.finds(value(n).as_bytes()));
+        assert_eq!(found, [true, true, false]);
+        assert!(!is_masked(&a, 1));
+
+        b.add_user(&"bot".into());
+        b.keep(&Secret::new(value(3)), later);
+        let hides_user = |n| !union.text(&format!("bot:{}", value(n))).contains("bot");
+        assert_eq!([0, 1, 3].map(hides_user), [false, true, true]);
+
+        drop(union);
+        b.keep(&Secret::new(value(4)), later);
+        assert!(b.known.lock().unions.is_empty());
+    }
+
+    #[test]
+    fn values_are_indexed_ahead_only_once_the_set_is_searched() {
+        let masks = Masks::default();
+        let later = SystemTime::now() + Duration::from_secs(3600);
+        masks.keep(&Secret::new(value(0)), later);
+        assert!(!masks.live.load().is_in_use());
+        assert!(is_masked(&masks, 0));
+        masks.keep(&Secret::new(value(1)), later);
+        assert!(masks.live.load().is_in_use());
+    }
+
+    #[test]
+    fn a_value_is_let_go_only_once_its_time_is_up() {
+        let masks = Masks::default();
+        let (now, hour) = (SystemTime::now(), Duration::from_secs(3600));
+        masks.keep(&Secret::new(value(0)), now + hour);
+        masks.keep(&Secret::new(value(0)), now - hour);
+        masks.keep(&Secret::new(value(1)), now + hour);
+        masks.shorten(&Secret::new(value(1)), now - hour);
+        masks.keep(&Secret::new(value(2)), now + hour);
+        assert_eq!([0, 1, 2].map(|n| is_masked(&masks, n)), [true, false, true]);
+        assert_eq!(masks.known.lock().values.len(), 2);
+    }
+}

@@ -1,0 +1,103 @@
+//! Encrypts what goes to the store, which other processes and other machines may read.
+
+use std::fs::DirBuilder;
+use std::io::{ErrorKind, Write};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::Path;
+
+use anyhow::{Context, ensure};
+use aws_lc_rs::aead::{AES_256_GCM, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
+use aws_lc_rs::{hmac, rand};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use tempfile::NamedTempFile;
+
+use crate::common::secret::Secret;
+use crate::common::text;
+
+pub struct Seal(hmac::Key);
+
+impl Seal {
+    /// Whoever knows `secret` has the same seal.
+    #[expect(clippy::disallowed_methods, reason = "a key is derived from it")]
+    pub fn from_secret(secret: &Secret) -> Self {
+        let bytes = secret.expose().as_bytes();
+        Self(hmac::Key::new(hmac::HMAC_SHA256, bytes))
+    }
+
+    /// Makes the file if there is none. Of two processes that do so at once, the first wins.
+    pub fn from_file(folder: &Path, name: &str) -> anyhow::Result<Self> {
+        let path = folder.join(name);
+        let load = || {
+            if !path.try_exists()? {
+                let mut key = [0; 32];
+                rand::fill(&mut key)?;
+                DirBuilder::new()
+                    .recursive(true)
+                    .mode(0o700)
+                    .create(folder)?;
+                let mut file = NamedTempFile::new_in(folder)?;
+                writeln!(file, "{}", hex::encode(key))?;
+                file.as_file().sync_all()?;
+                if let Err(failed) = file.persist_noclobber(&path) {
+                    ensure!(
+                        failed.error.kind() == ErrorKind::AlreadyExists,
+                        failed.error
+                    );
+                }
+            }
+            let key = text::read(&path, 4096)?;
+            ensure!(key.trim().len() >= 32, "it is shorter than 32 characters");
+            Ok(Self::from_secret(&Secret::new(key.trim())))
+        };
+        load().with_context(|| path.display().to_string())
+    }
+
+    /// A name for a record that gives nothing of the key away.
+    pub fn name(&self, context: &str) -> String {
+        hex::encode(hmac::sign(&self.0, format!("name {context}").as_bytes()))
+    }
+
+    /// The result opens only with the same `context`.
+    #[expect(clippy::disallowed_methods, reason = "to be encrypted")]
+    pub fn close(&self, context: &str, value: &Secret) -> anyhow::Result<String> {
+        let mut nonce = [0; NONCE_LEN];
+        rand::fill(&mut nonce)?;
+        let mut bytes = value.expose().as_bytes().to_vec();
+        let unique = Nonce::assume_unique_for_key(nonce);
+        (self.cipher()?).seal_in_place_append_tag(unique, Aad::from(context), &mut bytes)?;
+        Ok(STANDARD.encode([&nonce, bytes.as_slice()].concat()))
+    }
+
+    pub fn open(&self, context: &str, sealed: &str) -> Option<Secret> {
+        let mut bytes = STANDARD.decode(sealed).ok()?;
+        let (nonce, rest) = bytes.split_first_chunk_mut()?;
+        let (cipher, nonce) = (self.cipher().ok()?, Nonce::assume_unique_for_key(*nonce));
+        let plain = cipher.open_in_place(nonce, Aad::from(context), rest).ok()?;
+        Some(Secret::new(str::from_utf8(plain).ok()?))
+    }
+
+    fn cipher(&self) -> anyhow::Result<LessSafeKey> {
+        let key = hmac::sign(&self.0, b"cipher");
+        Ok(LessSafeKey::new(UnboundKey::new(
+            &AES_256_GCM,
+            key.as_ref(),
+        )?))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sealed_value_opens_only_with_its_key_and_context() {
+        let (folder, value) = (tempfile::tempdir().unwrap(), Secret::new("a-token"));
+        let seal = || Seal::from_file(folder.path(), "key").unwrap();
+        let sealed = seal().close("here", &value).unwrap();
+        assert_eq!(seal().open("here", &sealed), Some(value.clone()));
+        assert_eq!(seal().open("there", &sealed), None);
+        assert_eq!(Seal::from_secret(&value).open("here", &sealed), None);
+        assert_ne!(seal().close("here", &value).unwrap(), sealed);
+    }
+}

@@ -1,0 +1,106 @@
+//! The canonical request: the one spelling of a request that both sides hash.
+
+use http::HeaderMap;
+use http::request::Parts;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, percent_encode};
+use secrecy::zeroize::Zeroizing;
+
+use crate::common::refusal::Refusal;
+
+const RESERVED: &AsciiSet = &NON_ALPHANUMERIC
+    .remove(b'-')
+    .remove(b'.')
+    .remove(b'_')
+    .remove(b'~');
+const RESERVED_IN_PATH: &AsciiSet = &RESERVED.remove(b'/');
+
+pub struct Canonical {
+    /// Holds the session token.
+    pub text: Zeroizing<Vec<u8>>,
+    pub signed_headers: String,
+}
+
+impl Canonical {
+    pub fn of(head: &Parts, is_s3: bool, payload_hash: &str) -> Result<Self, Refusal> {
+        let path = head.uri.path();
+        let path = if is_s3 {
+            s3_path(path)?
+        } else {
+            other_path(path)
+        };
+        let query = query(head.uri.query().unwrap_or_default());
+        let mut names: Vec<_> = (head.headers.keys().map(|name| name.as_str()))
+            .filter(|name| is_signed(name))
+            .collect();
+        names.sort_unstable();
+        let signed_headers = names.join(";");
+
+        let mut text = Zeroizing::new(format!("{}\n{path}\n{query}\n", head.method).into_bytes());
+        for name in names {
+            write_header(&mut text, name, &head.headers);
+        }
+        text.extend(format!("\n{signed_headers}\n{payload_hash}").bytes());
+        Ok(Self {
+            text,
+            signed_headers,
+        })
+    }
+}
+
+/// S3 signs the object's key, encoded once, with every slash kept.
+fn s3_path(path: &str) -> Result<String, Refusal> {
+    if path.contains('+') {
+        return Err(Refusal::AmbiguousPath(
+            "the path holds a `+`, which S3 reads as a space and other stores as a plus sign; \
+             write `%20` or `%2B`"
+                .into(),
+        ));
+    }
+    let key: Vec<_> = percent_decode_str(path).collect();
+    Ok(percent_encode(&key, RESERVED_IN_PATH).to_string())
+}
+
+/// Other services merge slashes and encode what was sent once more. `Target` admits no dot segment.
+fn other_path(path: &str) -> String {
+    let mut bytes = path.as_bytes().to_vec();
+    bytes.dedup_by(|a, b| (*a, *b) == (b'/', b'/'));
+    percent_encode(&bytes, RESERVED_IN_PATH).to_string()
+}
+
+fn query(query: &str) -> String {
+    let respell = |text: &str| {
+        let bytes: Vec<_> = percent_decode_str(&text.replace('+', " ")).collect();
+        percent_encode(&bytes, RESERVED).to_string()
+    };
+    let mut pairs: Vec<_> = (query.split('&').filter(|pair| !pair.is_empty()))
+        .map(|pair| pair.split_once('=').unwrap_or((pair, "")))
+        .map(|(name, value)| [respell(name), respell(value)])
+        .collect();
+    pairs.sort_unstable();
+    let pairs: Vec<_> = pairs.iter().map(|pair| pair.join("=")).collect();
+    pairs.join("&")
+}
+
+/// What AWS wants signed and what says which bytes are meant. No later hop rewrites any of them.
+fn is_signed(name: &str) -> bool {
+    (name.starts_with("x-amz") && name != "x-amzn-trace-id")
+        || matches!(
+            name,
+            "host" | "content-encoding" | "content-md5" | "content-type" | "date" | "range"
+        )
+}
+
+fn write_header(text: &mut Vec<u8>, name: &str, headers: &HeaderMap) {
+    text.extend(name.bytes());
+    for (index, value) in headers.get_all(name).iter().enumerate() {
+        text.push(if index == 0 { b':' } else { b',' });
+        let words = value.as_bytes().split(u8::is_ascii_whitespace);
+        for (index, word) in words.filter(|word| !word.is_empty()).enumerate() {
+            if index > 0 {
+                text.push(b' ');
+            }
+            text.extend(word);
+        }
+    }
+    text.push(b'\n');
+}

@@ -1,0 +1,142 @@
+//! Temporary keys from the Security Token Service.
+
+use std::time::{Duration, SystemTime};
+
+use serde::Deserialize;
+use time::OffsetDateTime;
+use time::format_description::well_known::Rfc3339;
+
+use super::{Endpoint, Error, Keys};
+use crate::common::secret::Secret;
+
+pub struct Role {
+    pub arn: String,
+    /// Any text: it is made to fit what STS takes.
+    pub session_name: String,
+    pub duration: Option<Duration>,
+    /// For `assume_role` only.
+    pub external_id: Option<String>,
+    /// A policy document in JSON. It and `policy_arns` can only narrow what the role may do.
+    pub policy: Option<String>,
+    pub policy_arns: Vec<String>,
+}
+
+#[derive(Deserialize)]
+struct Reply {
+    #[serde(rename = "AssumeRoleResult", alias = "AssumeRoleWithWebIdentityResult")]
+    result: Option<Grant>,
+    #[serde(rename = "Error")]
+    error: Option<Fault>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Grant {
+    credentials: Credentials,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Credentials {
+    access_key_id: String,
+    secret_access_key: String,
+    session_token: String,
+    expiration: String,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Fault {
+    code: String,
+}
+
+/// The role's keys, and when they expire.
+pub async fn assume_role(
+    endpoint: &Endpoint,
+    keys: &Keys,
+    role: &Role,
+) -> Result<(Keys, SystemTime), Error> {
+    let external_id = role.external_id.as_deref().map(|id| ("ExternalId", id));
+    call(endpoint, Some(keys), form("AssumeRole", role, external_id)).await
+}
+
+/// The same for an OpenID Connect token, which is the only proof that the call needs.
+#[expect(clippy::disallowed_methods, reason = "exchanged for keys")]
+pub async fn web_identity(
+    endpoint: &Endpoint,
+    token: &Secret,
+    role: &Role,
+) -> Result<(Keys, SystemTime), Error> {
+    let token = Some(("WebIdentityToken", token.expose()));
+    call(
+        endpoint,
+        None,
+        form("AssumeRoleWithWebIdentity", role, token),
+    )
+    .await
+}
+
+async fn call(
+    endpoint: &Endpoint,
+    keys: Option<&Keys>,
+    form: String,
+) -> Result<(Keys, SystemTime), Error> {
+    let headers = [("content-type", "application/x-www-form-urlencoded")];
+    read(&endpoint.post("sts", keys, &headers, form).await?)
+}
+
+pub(super) fn form(action: &str, role: &Role, proof: Option<(&str, &str)>) -> String {
+    let mut form = form_urlencoded::Serializer::new(String::new());
+    form.append_pair("Action", action)
+        .append_pair("Version", "2011-06-15")
+        .append_pair("RoleArn", &role.arn)
+        .append_pair("RoleSessionName", &session_name(&role.session_name))
+        .extend_pairs(proof)
+        .extend_pairs(role.policy.iter().map(|policy| ("Policy", policy)));
+    if let Some(duration) = role.duration {
+        form.append_pair("DurationSeconds", &duration.as_secs().to_string());
+    }
+    for (arn, number) in role.policy_arns.iter().zip(1..) {
+        form.append_pair(&format!("PolicyArns.member.{number}.arn"), arn);
+    }
+    form.finish()
+}
+
+/// STS takes 2 to 64 characters of `\w+=,.@-`.
+fn session_name(wanted: &str) -> String {
+    let fits = |c: char| c.is_ascii_alphanumeric() || "_+=,.@-".contains(c);
+    let name: String = (wanted.chars().take(64))
+        .map(|c| if fits(c) { c } else { '-' })
+        .collect();
+    format!("{name:-<2}")
+}
+
+pub(super) fn read(reply: &http::Response<bytes::Bytes>) -> Result<(Keys, SystemTime), Error> {
+    // The parser's own errors quote the text.
+    let parsed = quick_xml::de::from_reader::<_, Reply>(reply.body().as_ref()).ok();
+    if !reply.status().is_success() {
+        let code = parsed.and_then(|reply| reply.error).map(|fault| fault.code);
+        return Err(Error::refused(reply.status(), code.as_deref()));
+    }
+    let given = (parsed.and_then(|reply| reply.result))
+        .ok_or(Error::Reply("the reply from STS holds no credentials"))?
+        .credentials;
+    let expiry = OffsetDateTime::parse(given.expiration.trim(), &Rfc3339)
+        .map_err(|_| Error::Reply("the reply from STS has no valid expiry"))?;
+    // AWS's own examples wrap the token over several lines.
+    let [id, key, token] = [
+        given.access_key_id,
+        given.secret_access_key,
+        given.session_token,
+    ]
+    .map(|text| text.split_whitespace().collect::<String>());
+    if [&id, &key, &token].iter().any(|text| text.is_empty()) {
+        return Err(Error::Reply("the reply from STS holds an empty key"));
+    }
+    let keys = Keys {
+        access_key_id: id,
+        secret_access_key: Secret::new(key),
+        session_token: Some(Secret::new(token)),
+    };
+    Ok((keys, expiry.into()))
+}

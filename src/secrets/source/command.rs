@@ -1,0 +1,157 @@
+//! A secret that a program prints. No shell is involved.
+
+use std::future::ready;
+use std::process::Stdio;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use anyhow::{Context, anyhow, ensure};
+use futures_util::future::BoxFuture;
+use rustix::process::{Pid, Signal, kill_process_group};
+use serde_json::Value;
+use tokio::io::AsyncReadExt;
+use tokio::process::Child;
+
+use super::{Answer, Issuer, Kind, server, trimmed};
+use crate::common::sandbox::Params;
+use crate::secrets::Command;
+use crate::secrets::grant::{FOREVER, Grant, Term};
+use crate::secrets::template::Place;
+
+const MAX_OUTPUT: usize = 64 * 1024;
+const DEFAULT_TTL: Duration = Duration::from_secs(600);
+
+pub struct Run {
+    pub spec: Command,
+    pub ttl: Option<Duration>,
+}
+
+/// A child that takes whatever it started with it, unless it ends by itself.
+struct Group(Child);
+
+impl Issuer for Run {
+    fn kind(&self) -> BoxFuture<'_, Kind> {
+        Box::pin(ready(Kind::Stored))
+    }
+
+    fn fetch<'a>(&'a self, params: &'a Params) -> Answer<'a, Grant> {
+        Box::pin(async {
+            let asked = SystemTime::now();
+            let ttl = self.ttl.unwrap_or(DEFAULT_TTL);
+            let output = self.run(params).await;
+            (output.and_then(|output| read(&output, asked, ttl)))
+                .with_context(|| format!("the command `{}`", self.spec.program.display()))
+        })
+    }
+}
+
+impl Run {
+    async fn run(&self, params: &Params) -> anyhow::Result<String> {
+        let spec = &self.spec;
+        let arguments = (spec.arguments.iter()).map(|text| text.fill(params, Place::Argument));
+        let child = tokio::process::Command::new(&spec.program)
+            .args(arguments.collect::<Result<Vec<_>, _>>()?)
+            .current_dir(&spec.folder)
+            .stdin(Stdio::null())
+            .stdout(Stdio::piped())
+            // A program may print a secret there that we do not know, and so cannot mask.
+            .stderr(Stdio::null())
+            .process_group(0)
+            .spawn();
+        let mut group = Group(child.context("cannot start it")?);
+        let output = async {
+            let mut bytes = Vec::new();
+            let stdout = group.0.stdout.take().context("it has no output")?;
+            (stdout.take(MAX_OUTPUT as u64 + 1).read_to_end(&mut bytes)).await?;
+            ensure!(bytes.len() <= MAX_OUTPUT, "it printed more than 64 KiB");
+            let status = group.0.wait().await?;
+            ensure!(
+                status.success(),
+                "it failed ({status}); run it by hand to see why"
+            );
+            let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
+            ensure!(!malformed, "its output is not UTF-8");
+            Ok(text.into_owned())
+        };
+        let limit = humantime::format_duration(spec.timeout);
+        (tokio::time::timeout(spec.timeout, output).await)
+            .map_err(|_| anyhow!("it did not end within {limit}"))?
+    }
+}
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        // There is an id only until the child is reaped, so it cannot be another process's.
+        if let Some(pid) = (self.0.id()).and_then(|id| Pid::from_raw(id.try_into().ok()?)) {
+            let _ = kill_process_group(pid, Signal::KILL);
+        }
+    }
+}
+
+fn read(output: &str, asked: SystemTime, ttl: Duration) -> anyhow::Result<Grant> {
+    let json = serde_json::from_str::<Value>(output).ok();
+    // A service-account file is JSON too, and is the value as a whole.
+    let Some(json) = json.filter(|json| json.is_object() && json.get("private_key").is_none())
+    else {
+        return Ok(Grant::new(trimmed(output)?, Term::assumed(ttl)));
+    };
+    let value = ["/value", "/token", "/access_token"]
+        .into_iter()
+        .find_map(|pointer| server::secret_at(&json, pointer).ok())
+        .context("its JSON has no text in `value`, `token` or `access_token`")?;
+    let given = |name| json.get(name).filter(|value| !value.is_null());
+    let term = if let Some(ends) = given("expires_at") {
+        let since_1970 = server::seconds_at(&json, "/expires_at").filter(|since| *since < FOREVER);
+        let ends =
+            (since_1970.map(|since| UNIX_EPOCH + since)).or_else(|| server::time(ends.as_str()?));
+        Term::ending(ends.context("`expires_at` is neither RFC 3339 nor seconds since 1970")?)
+    } else if given("expires_in").is_some() {
+        let life = server::seconds_at(&json, "/expires_in");
+        Term::stated(asked, life.context("`expires_in` is not a number")?)
+    } else {
+        Term::assumed(ttl)
+    };
+    Ok(Grant::new(value, term))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::common::secret::Secret;
+
+    /// The value, and its end in minutes since 1970.
+    fn parse(output: &str) -> Option<(Secret, Option<u64>)> {
+        let grant = read(output, UNIX_EPOCH, DEFAULT_TTL).ok()?;
+        let seconds = |ends: SystemTime| ends.duration_since(UNIX_EPOCH).unwrap().as_secs_f64();
+        let ends = grant.term.ends.map(|ends| seconds(ends).round() as u64);
+        Some((grant.value, ends.map(|ends| ends / 60)))
+    }
+
+    #[test]
+    fn output_is_plain_or_json_with_an_expiry() {
+        let minutes = Some(3_000_000_030 / 60);
+        for (output, ends) in [
+            ("1234\r\n", None),
+            (r#"{"value":"1234","expires_at":null}"#, None),
+            (r#"{"access_token":"1234","expires_in":"120"}"#, Some(2)),
+            (r#"{"token":"1234","expires_at":3000000030}"#, minutes),
+            (
+                r#"{"token":"1234","expires_at":"2065-01-24T06:20:30+01:00"}"#,
+                minutes,
+            ),
+        ] {
+            assert_eq!(parse(output), Some((Secret::new("1234"), ends)), "{output}");
+        }
+    }
+
+    #[test]
+    fn json_that_is_unclear_is_refused() {
+        for output in [
+            r#"{"error":"not signed in"}"#,
+            r#"{"value":"1234","expires_at":"tomorrow"}"#,
+            r#"{"value":"1234","expires_at":3000000030000}"#,
+            r#"{"value":"1234","expires_in":"1h"}"#,
+        ] {
+            assert_eq!(parse(output), None, "{output}");
+        }
+    }
+}

@@ -1,0 +1,218 @@
+//! Access tokens from an OAuth2 token endpoint, by any of four grants.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, ensure};
+use http::header::{AUTHORIZATION, CONTENT_TYPE};
+use http::{Method, Request};
+use serde_json::{Map, Value};
+
+use super::server::{self, Server};
+use super::{Answer, Issuer, Needs, jwt, refresh};
+use crate::common::sandbox::Params;
+use crate::common::secret::Secret;
+use crate::secrets::grant::{Grant, Term};
+use crate::secrets::template::Place;
+use crate::secrets::{Endpoint, Flow, JwtBearer, Leases, OAuth2, TokenExchange};
+
+/// For a token whose reply names no life.
+const DEFAULT_TTL: Duration = Duration::from_secs(600);
+
+type Form = Vec<(&'static str, Secret)>;
+
+pub struct Client {
+    spec: OAuth2,
+    ttl: Option<Duration>,
+    needs: Needs,
+    leases: Arc<Leases>,
+    /// The token endpoint, unless a service-account file names it.
+    server: Option<Server>,
+}
+
+impl Issuer for Client {
+    fn fetch<'a>(&'a self, params: &'a Params) -> Answer<'a, Grant> {
+        Box::pin(self.mint(params))
+    }
+
+    /// RFC 7009.
+    fn revoke<'a>(&'a self, token: &'a Secret) -> Answer<'a, ()> {
+        Box::pin(async {
+            let hint = field("token_type_hint", "access_token");
+            let server = self.server_at(&self.address());
+            let form = vec![("token", token.clone()), hint];
+            self.post(&server, form).await.map(drop)
+        })
+    }
+
+    fn address(&self) -> String {
+        self.spec.revocation_url.clone().unwrap_or_default()
+    }
+}
+
+impl Client {
+    pub fn new(spec: OAuth2, ttl: Option<Duration>, needs: Needs, leases: &Arc<Leases>) -> Self {
+        let mut client = Self {
+            spec,
+            ttl,
+            needs,
+            leases: leases.clone(),
+            server: None,
+        };
+        client.server = (client.spec.token_url.as_ref()).map(|url| client.server_at(url));
+        client
+    }
+
+    async fn mint(&self, params: &Params) -> anyhow::Result<Grant> {
+        let spec = &self.spec;
+        let scopes = (spec.scopes.iter()).map(|scope| scope.fill(params, Place::Scope));
+        let scope = scopes.collect::<Result<Vec<_>, _>>()?.join(" ");
+        let mut form = Form::new();
+        form.extend((!scope.is_empty()).then(|| field("scope", &scope)));
+        form.extend(spec.audience.iter().map(|text| field("audience", text)));
+        form.extend(spec.resource.iter().map(|text| field("resource", text)));
+
+        let asked = SystemTime::now();
+        let reply = match &spec.flow {
+            Flow::ClientCredentials => {
+                form.push(field("grant_type", "client_credentials"));
+                self.post(self.server()?, form).await?
+            }
+            Flow::RefreshToken(seed) => self.refresh(seed, form).await?,
+            Flow::JwtBearer(flow) => self.assert(flow, form).await?,
+            Flow::TokenExchange(flow) => self.exchange(flow, form).await?,
+        };
+        let token = server::secret_at(&reply, "/access_token")?;
+        let life = server::seconds_at(&reply, "/expires_in").filter(|life| !life.is_zero());
+        let term = match life {
+            Some(life) => Term::stated(asked, life),
+            None => Term::assumed(self.ttl.unwrap_or(DEFAULT_TTL)),
+        };
+        Ok(Grant {
+            handle: spec.revocation_url.as_ref().map(|_| token.clone()),
+            ..Grant::new(token, term)
+        })
+    }
+
+    async fn refresh(&self, seed: &str, mut form: Form) -> anyhow::Result<Value> {
+        let (seed, server) = (self.needs.value(seed).await?, self.server()?);
+        form.push(field("grant_type", "refresh_token"));
+        let call = |token| {
+            form.push(("refresh_token", token));
+            self.post(server, form)
+        };
+        refresh::spend(&self.leases, seed, call).await
+    }
+
+    /// RFC 7523. The key is in PEM, or in a Google service-account file.
+    #[expect(clippy::disallowed_methods, reason = "signs with the key")]
+    async fn assert(&self, flow: &JwtBearer, mut form: Form) -> anyhow::Result<Value> {
+        let key = self.needs.value(&flow.private_key).await?;
+        let file: Value = serde_json::from_str(key.expose()).unwrap_or_default();
+        let filed = |name| file.get(name).and_then(Value::as_str);
+        let own;
+        let server = match (&self.server, filed("token_uri")) {
+            (None, Some(url)) => {
+                let secure = url.starts_with("https://");
+                ensure!(secure, "the key file's `token_uri` is not an https URL");
+                own = self.server_at(url);
+                &own
+            }
+            _ => self.server()?,
+        };
+        let issuer = (flow.issuer.as_deref())
+            .or(filed("client_email"))
+            .or(self.spec.client_id.as_deref())
+            .context("set `issuer` or `client_id`, since the key is no service-account file")?;
+        let audience = flow.audience.as_deref().or(filed("token_uri"));
+        let mut claims = Map::new();
+        let mut claim = |name: &str, value: &str| claims.insert(name.into(), value.into());
+        claim("iss", issuer);
+        claim("aud", audience.unwrap_or(&server.endpoint.url));
+        if let Some(subject) = &flow.subject {
+            claim("sub", subject);
+        }
+        if file.is_object() {
+            // Google takes the scope in the assertion, and a subject only for delegation.
+            for (name, scope) in form.extract_if(.., |(name, _)| *name == "scope") {
+                claim(name, scope.expose());
+            }
+        } else {
+            claim("sub", flow.subject.as_deref().unwrap_or(issuer));
+            claim("jti", &format!("{:032x}", fastrand::u128(..)));
+        }
+        let key_id = flow.key_id.as_deref().or(filed("private_key_id"));
+        let pem = filed("private_key").unwrap_or(key.expose());
+        form.push(("assertion", jwt::sign(pem, key_id.map(Into::into), claims)?));
+        form.push(grant_type("jwt-bearer"));
+        self.post(server, form).await
+    }
+
+    /// RFC 8693.
+    async fn exchange(&self, flow: &TokenExchange, mut form: Form) -> anyhow::Result<Value> {
+        form.push(grant_type("token-exchange"));
+        form.push((
+            "subject_token",
+            self.needs.value(&flow.subject_token).await?,
+        ));
+        form.push(field("subject_token_type", &flow.subject_token_type));
+        if let Some((token, kind)) = &flow.actor {
+            form.push(("actor_token", self.needs.value(token).await?));
+            form.push(field("actor_token_type", kind));
+        }
+        let requested = flow.requested_token_type.iter();
+        form.extend(requested.map(|kind| field("requested_token_type", kind)));
+        self.post(self.server()?, form).await
+    }
+
+    #[expect(clippy::disallowed_methods, reason = "shown to the source")]
+    async fn post(&self, server: &Server, mut form: Form) -> anyhow::Result<Value> {
+        let mut request = Request::builder()
+            .method(Method::POST)
+            .header(CONTENT_TYPE, "application/x-www-form-urlencoded");
+        let secret = match &self.spec.client_secret {
+            Some(name) => Some(self.needs.value(name).await?),
+            None => None,
+        };
+        match (&self.spec.client_id, secret) {
+            (Some(id), Some(secret)) if !self.spec.secret_in_form => {
+                // RFC 6749 §2.3.1.
+                let encode = |text: &str| -> String {
+                    form_urlencoded::byte_serialize(text.as_bytes()).collect()
+                };
+                let login = server::basic(&encode(id), &encode(secret.expose()))?;
+                request = request.header(AUTHORIZATION, login);
+            }
+            (id, secret) => {
+                form.extend(id.iter().map(|id| field("client_id", id)));
+                form.extend(secret.map(|secret| ("client_secret", secret)));
+            }
+        }
+        let body = form_urlencoded::Serializer::new(String::new())
+            .extend_pairs(form.iter().map(|(name, value)| (name, value.expose())))
+            .finish();
+        let reply = server.call(request, "", body).await?;
+        reply.success(
+            "the authorization server",
+            &["/error", "/error_description"],
+        )
+    }
+
+    fn server(&self) -> anyhow::Result<&Server> {
+        (self.server.as_ref()).context("set `token_url`, since the key is no service-account file")
+    }
+
+    fn server_at(&self, url: &str) -> Server {
+        let (url, ca_file) = (url.into(), self.spec.ca_file.clone());
+        Server::new(Endpoint { url, ca_file }, &self.leases.dialer)
+    }
+}
+
+fn field(name: &'static str, text: &str) -> (&'static str, Secret) {
+    (name, Secret::new(text))
+}
+
+fn grant_type(name: &str) -> (&'static str, Secret) {
+    let urn = format!("urn:ietf:params:oauth:grant-type:{name}");
+    field("grant_type", &urn)
+}

@@ -1,0 +1,95 @@
+//! A chain of refresh tokens, each of which may replace the one before.
+//!
+//! A server takes the reuse of a replaced token for theft and ends the whole grant. So the latest
+//! is kept in the store, and used only under a lock. It is sealed with the chain's first token,
+//! which every replica has and the store does not; a new first token starts a new chain.
+
+use std::time::{Duration, SystemTime};
+
+use anyhow::Context;
+use serde_json::Value;
+
+use super::server::secret_at;
+use crate::common::secret::Secret;
+use crate::secrets::Leases;
+use crate::secrets::seal::Seal;
+use crate::store::{Merge, Store};
+
+const KIND: &str = "refresh_token";
+/// Well past the time limits of all that happens under the lock.
+const LOCKED: Duration = Duration::from_secs(60);
+const MASKED: Duration = Duration::from_secs(24 * 3600);
+
+struct Chain<'a> {
+    leases: &'a Leases,
+    store: &'a Store,
+    seed: Secret,
+    seal: Seal,
+    key: String,
+}
+
+/// A store that has lost data must not bring a replaced token back into use.
+pub fn merge() -> Merge {
+    Merge::newest(KIND)
+}
+
+/// Gives the latest token to `call`, and saves any new one in its reply before returning that.
+pub async fn spend<F: Future<Output = anyhow::Result<Value>>>(
+    leases: &Leases,
+    seed: Secret,
+    call: impl FnOnce(Secret) -> F,
+) -> anyhow::Result<Value> {
+    let store = &leases.ledger().context("it needs the store")?.store;
+    let seal = Seal::from_secret(&seed);
+    let key = seal.name(KIND);
+    let lock = store.lock(&format!("{KIND}/{key}"), LOCKED).await?;
+    let chain = Chain {
+        leases,
+        store,
+        seed,
+        seal,
+        key,
+    };
+    let spent = async {
+        let token = chain.latest().await?;
+        let reply = call(token.clone()).await?;
+        if let Ok(next) = secret_at(&reply, "/refresh_token") {
+            chain.save(token, next).await?;
+        }
+        Ok(reply)
+    };
+    let reply = spent.await;
+    lock.unlock().await;
+    reply
+}
+
+impl Chain<'_> {
+    async fn latest(&self) -> anyhow::Result<Secret> {
+        let mut token = match self.store.get::<String>(KIND, &self.key).await? {
+            Some(entry) => (self.seal.open(KIND, &entry.value))
+                .context("the saved refresh token is damaged; give the gateway a new one")?,
+            None => self.seed.clone(),
+        };
+        // A write that seemed to fail may have landed, and another replica gone on from there.
+        let unsaved = self.leases.unsaved.lock().remove(&self.key);
+        if let Some((spent, next)) = unsaved.filter(|(spent, _)| *spent == token) {
+            self.save(spent, next.clone()).await?;
+            token = next;
+        }
+        self.leases.masks.keep(&token, SystemTime::now() + MASKED);
+        Ok(token)
+    }
+
+    /// If the store fails, the token waits in memory: it may be the only one that still works.
+    async fn save(&self, spent: Secret, token: Secret) -> anyhow::Result<()> {
+        let unsaved = &self.leases.unsaved;
+        unsaved
+            .lock()
+            .insert(self.key.clone(), (spent, token.clone()));
+        let sealed = self.seal.close(KIND, &token)?;
+        let saved = self.store.put(KIND, &self.key, &sealed, None).await;
+        saved.context("cannot save the new refresh token")?;
+        unsaved.lock().remove(&self.key);
+        Ok(())
+    }
+}

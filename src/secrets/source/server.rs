@@ -1,0 +1,151 @@
+//! What the sources that speak HTTP have in common.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, anyhow};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use bytes::Bytes;
+use http::header::{ACCEPT, USER_AGENT};
+use http::{HeaderValue, Response, Uri, request};
+use serde_json::Value;
+use time::OffsetDateTime;
+use time::format_description::well_known::Rfc3339;
+use tokio::sync::OnceCell;
+
+use super::trimmed;
+use crate::common::secret::Secret;
+use crate::common::text;
+use crate::net::tls;
+use crate::net::upstream::{Api, Dialer};
+use crate::secrets::Endpoint;
+use crate::secrets::lease::sensitive;
+
+const AGENT: &str = concat!("keystile/", env!("CARGO_PKG_VERSION"));
+
+pub struct Server {
+    pub endpoint: Endpoint,
+    dialer: Arc<Dialer>,
+    api: OnceCell<Api>,
+}
+
+/// A reply whose body is null unless it is JSON.
+pub struct Reply(pub Response<Value>);
+
+impl Server {
+    pub fn new(endpoint: Endpoint, dialer: &Arc<Dialer>) -> Self {
+        Self {
+            endpoint,
+            dialer: dialer.clone(),
+            api: OnceCell::new(),
+        }
+    }
+
+    /// A server at another URL, with the same trust.
+    pub fn at(&self, url: String) -> Self {
+        let ca_file = self.endpoint.ca_file.clone();
+        Self::new(Endpoint { url, ca_file }, &self.dialer)
+    }
+
+    /// Calls the endpoint's URL with `suffix` after it.
+    pub async fn call(
+        &self,
+        request: request::Builder,
+        suffix: &str,
+        body: String,
+    ) -> anyhow::Result<Reply> {
+        let url = match suffix.starts_with('/') {
+            true => self.endpoint.url.trim_end_matches('/'),
+            false => &self.endpoint.url,
+        };
+        let url: Uri = (format!("{url}{suffix}").parse()).context("its address is not a URL")?;
+        let mut request = request
+            .uri(url.path_and_query().map_or("/", |target| target.as_str()))
+            .header(USER_AGENT, AGENT)
+            .body(Bytes::from(body))?;
+        let json = HeaderValue::from_static("application/json");
+        request.headers_mut().entry(ACCEPT).or_insert(json);
+        let reply = self.api().await?.call(request).await?;
+        Ok(Reply(reply.map(|body| {
+            serde_json::from_slice(&body).unwrap_or_default()
+        })))
+    }
+
+    async fn api(&self) -> anyhow::Result<&Api> {
+        let connect = || async {
+            let Endpoint { url, ca_file } = &self.endpoint;
+            let url = url.parse().context("its address is not a URL")?;
+            let roots = ca_file.as_deref().map(tls::read_certificates).transpose()?;
+            let roots = roots.unwrap_or_default();
+            Ok(Api::new(self.dialer.clone(), &url, roots)?)
+        };
+        self.api.get_or_try_init(connect).await
+    }
+}
+
+impl Reply {
+    pub fn status(&self) -> u16 {
+        self.0.status().as_u16()
+    }
+
+    /// The body of a success. Otherwise the error quotes the texts at the `reasons` pointers.
+    pub fn success(self, who: &str, reasons: &[&str]) -> anyhow::Result<Value> {
+        if self.0.status().is_success() {
+            return Ok(self.0.into_body());
+        }
+        let reasons = (reasons.iter()).filter_map(|at| self.0.body().pointer(at)?.as_str());
+        let reasons: String = reasons.map(|why| format!(": {}", quote(why))).collect();
+        Err(anyhow!("{who} answered {}{reasons}", self.status()))
+    }
+}
+
+/// A server's words, less any that could be a token.
+fn quote(text: &str) -> String {
+    let could_be_token = |part: &str| {
+        part.len() >= 16 && part.contains(|c: char| c.is_ascii_digit() || c.is_ascii_uppercase())
+    };
+    let words = text.split_whitespace().take(40);
+    let words = words.map(|word| if could_be_token(word) { "…" } else { word });
+    let words: Vec<_> = words.map(|word| text::cut(word, 100)).collect();
+    words.join(" ")
+}
+
+pub fn secret_at(body: &Value, pointer: &str) -> anyhow::Result<Secret> {
+    let text = body.pointer(pointer).and_then(Value::as_str);
+    let name = pointer.rsplit('/').next().unwrap_or_default();
+    trimmed(text.with_context(|| format!("the reply is not JSON with `{name}` in it"))?)
+}
+
+/// A number of seconds, which some servers put in quotes.
+pub fn seconds_at(body: &Value, pointer: &str) -> Option<Duration> {
+    let value = body.pointer(pointer)?;
+    let seconds = value.as_f64().or_else(|| value.as_str()?.parse().ok())?;
+    Duration::try_from_secs_f64(seconds.max(0.0)).ok()
+}
+
+pub fn time(text: &str) -> Option<SystemTime> {
+    OffsetDateTime::parse(text, &Rfc3339).ok().map(Into::into)
+}
+
+#[expect(clippy::disallowed_methods, reason = "shown to the source")]
+pub fn bearer(token: &Secret) -> anyhow::Result<HeaderValue> {
+    Ok(sensitive(format!("Bearer {}", token.expose()))?)
+}
+
+pub fn basic(user: &str, password: &str) -> anyhow::Result<HeaderValue> {
+    let pair = STANDARD.encode(format!("{user}:{password}"));
+    Ok(sensitive(format!("Basic {pair}"))?)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_quote_drops_what_could_be_a_token() {
+        let said = "1 error:\n\t* bad \"hvs.CAESIJ8sK2mQ9xW\" for invalid_client_metadata";
+        assert_eq!(
+            super::quote(said),
+            "1 error: * bad … for invalid_client_metadata"
+        );
+    }
+}

@@ -1,0 +1,153 @@
+//! Narrows the roles' static tokens to those that a password could be, so that a login does not
+//! hash them all. The caller still compares the password with each.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use parking_lot::Mutex;
+
+use super::Name;
+use super::grant::FOREVER;
+use super::lease::Lease;
+use super::masks::{Digest, digest_of};
+use crate::common::secret::Secret;
+use crate::policy::{Identify, Role};
+
+pub struct Tokens {
+    /// In the policy's order.
+    ways: Vec<(Arc<Role>, Name)>,
+    index: Mutex<Option<Index>>,
+}
+
+struct Index {
+    /// It holds while no value changes, until the first one runs out.
+    changes: u64,
+    until: SystemTime,
+    /// Positions in `ways`. The time that a digest takes to find says nothing of any token.
+    by_digest: HashMap<Digest, Vec<usize>>,
+    /// Those whose values were not at hand, and so may be anything.
+    unknown: Vec<usize>,
+}
+
+impl Tokens {
+    pub fn new(roles: &[Arc<Role>]) -> Self {
+        let ways = roles.iter().flat_map(|role| {
+            role.identify.iter().filter_map(|way| match way {
+                Identify::Token { secret } => Some((role.clone(), secret.clone())),
+                _ => None,
+            })
+        });
+        Self {
+            ways: ways.collect(),
+            index: Mutex::default(),
+        }
+    }
+
+    /// `changes` must rise after each change to what `current` gives, a value's running out aside.
+    pub fn like(
+        &self,
+        password: &Secret,
+        changes: u64,
+        current: impl Fn(&str) -> Option<Arc<Lease>>,
+    ) -> Vec<(&Role, &Name)> {
+        let (digest, now) = (digest_of(password), SystemTime::now());
+        let mut index = self.index.lock();
+        index.take_if(|index| index.changes < changes || index.until <= now);
+        let index = index.get_or_insert_with(|| self.build(changes, now, current));
+        let equal = index.by_digest.get(&digest).into_iter().flatten();
+        let mut positions: Vec<usize> = equal.chain(&index.unknown).copied().collect();
+        positions.sort_unstable();
+        (positions.into_iter())
+            .filter_map(|position| self.ways.get(position))
+            .map(|(role, name)| (&**role, name))
+            .collect()
+    }
+
+    fn build(
+        &self,
+        changes: u64,
+        now: SystemTime,
+        current: impl Fn(&str) -> Option<Arc<Lease>>,
+    ) -> Index {
+        let mut index = Index {
+            changes,
+            until: now + FOREVER,
+            by_digest: HashMap::new(),
+            unknown: Vec::new(),
+        };
+        for (position, (_, name)) in self.ways.iter().enumerate() {
+            let Some(lease) = current(name) else {
+                index.unknown.push(position);
+                continue;
+            };
+            index.until = index.until.min(lease.usable);
+            let equal = index.by_digest.entry(digest_of(&lease.value));
+            equal.or_default().push(position);
+        }
+        index
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+    use std::time::Duration;
+
+    use super::*;
+    use crate::secrets::grant::{Grant, Term};
+
+    /// Each role has the token of its own name.
+    fn tokens(names: &[&str]) -> Tokens {
+        let role = |&name: &&str| {
+            let secret: Name = name.into();
+            Arc::new(Role {
+                name: secret.clone(),
+                services: Vec::new(),
+                params: Vec::new(),
+                lifetime: None,
+                identify: vec![Identify::Token { secret }],
+                limits: Vec::new(),
+            })
+        };
+        Tokens::new(&names.iter().map(role).collect::<Vec<_>>())
+    }
+
+    fn lease(value: &str, life: Duration) -> Option<Arc<Lease>> {
+        let grant = Grant::new(Secret::new(value), Term::assumed(life));
+        Some(Arc::new(Lease::new(&grant, false).unwrap()))
+    }
+
+    fn names<'a>(found: Vec<(&Role, &'a Name)>) -> Vec<&'a str> {
+        found.into_iter().map(|(_, name)| &**name).collect()
+    }
+
+    #[test]
+    fn a_password_meets_its_equals_and_the_tokens_that_cannot_be_read() {
+        let tokens = tokens(&["twin", "down", "other", "second-twin"]);
+        let current = |name: &str| match name {
+            "down" => None,
+            _ => lease(name.trim_start_matches("second-"), FOREVER),
+        };
+        let like = |password: &str| names(tokens.like(&Secret::new(password), 0, current));
+        assert_eq!(like("twin"), ["twin", "down", "second-twin"]);
+        assert_eq!(like("wrong"), ["down"]);
+    }
+
+    #[test]
+    fn values_are_read_again_only_after_a_change_or_once_one_runs_out() {
+        let (tokens, reads) = (tokens(&["a"]), Cell::new(0));
+        let like = |changes, value: &str, life| {
+            let current = |_: &str| {
+                reads.set(reads.get() + 1);
+                lease(value, life)
+            };
+            names(tokens.like(&Secret::new(value), changes, current))
+        };
+        assert_eq!(like(0, "first", FOREVER), ["a"]);
+        assert_eq!(like(0, "first", FOREVER), ["a"]);
+        assert_eq!(reads.get(), 1);
+        assert_eq!(like(1, "second", Duration::ZERO), ["a"]);
+        assert_eq!(like(1, "third", FOREVER), ["a"]);
+    }
+}

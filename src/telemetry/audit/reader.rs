@@ -1,0 +1,189 @@
+//! Reads logs back: any number of files as one stream of records, in bounded memory.
+
+mod join;
+mod record;
+
+use std::collections::HashSet;
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader, Read};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, bail};
+use flate2::read::MultiGzDecoder;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+pub use record::Record;
+
+use crate::common::text::printable;
+
+/// The gateway writes no line near this long.
+const MAX_LINE: u64 = 256 * 1024;
+/// Unreadable lines past this many are only counted.
+const MAX_WARNINGS: u64 = 10;
+const STDIN: &str = "-";
+
+pub struct Logs {
+    files: Vec<PathBuf>,
+    bar: ProgressBar,
+    unreadable: u64,
+}
+
+impl Logs {
+    /// Each path is a log, a folder of logs, or `-` for standard input.
+    pub fn open(paths: &[PathBuf]) -> anyhow::Result<Self> {
+        let (mut files, mut seen, mut size) = (Vec::new(), HashSet::new(), 0);
+        for path in paths {
+            let found = match path.is_dir() && path != Path::new(STDIN) {
+                true => logs_in(path).with_context(|| cannot_read(path))?,
+                false => vec![path.clone()],
+            };
+            for file in found {
+                // A file that is named twice must not count twice.
+                if !seen.insert(file.canonicalize().unwrap_or_else(|_| file.clone())) {
+                    continue;
+                }
+                if file != Path::new(STDIN) {
+                    size += file.metadata().with_context(|| cannot_read(&file))?.len();
+                }
+                files.push(file);
+            }
+        }
+        let style = ProgressStyle::with_template(match size {
+            0 => "{spinner} {bytes}",
+            _ => "{wide_bar} {bytes} of {total_bytes}, {eta} left",
+        })?;
+        let bar = ProgressBar::new(size).with_style(style);
+        Ok(Self {
+            files,
+            bar: bar.with_finish(ProgressFinish::AndClear),
+            unreadable: 0,
+        })
+    }
+
+    /// For a caller that prints to the terminal as it reads.
+    pub fn hide_progress(&mut self) {
+        self.bar = ProgressBar::hidden();
+    }
+
+    /// Visits each record, a request together with its response. A line that is no record is
+    /// reported on standard error; the result is their number.
+    pub fn read(
+        mut self,
+        mut visit: impl FnMut(Record) -> anyhow::Result<()>,
+    ) -> anyhow::Result<u64> {
+        let (mut join, mut any) = (join::Join::default(), false);
+        for file in std::mem::take(&mut self.files) {
+            self.read_file(&file, |record| {
+                any = true;
+                join.add(record, &mut visit)
+            })?;
+        }
+        join.finish(&mut visit)?;
+        self.bar.finish_and_clear();
+        if self.unreadable > 0 && !any {
+            bail!("found no audit record; a log has one JSON object on each line");
+        }
+        if self.unreadable > MAX_WARNINGS {
+            eprintln!("warning: skipped {} lines in all", self.unreadable);
+        }
+        Ok(self.unreadable)
+    }
+
+    fn read_file(
+        &mut self,
+        file: &Path,
+        mut visit: impl FnMut(Record) -> anyhow::Result<()>,
+    ) -> anyhow::Result<()> {
+        let mut input = self.input(file).with_context(|| cannot_read(file))?;
+        let mut line = Vec::new();
+        for number in 1_u64.. {
+            let fits = next_line(&mut input, &mut line).with_context(|| cannot_read(file))?;
+            if line.is_empty() {
+                break;
+            }
+            if number == 1 && matches!(line[..], [0xff, 0xfe, ..] | [0xfe, 0xff, ..]) {
+                bail!("{}: it is UTF-16; save it as UTF-8", cannot_read(file));
+            }
+            // On any line, since logs get joined with `cat`.
+            let text = line.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&line);
+            match text.trim_ascii() {
+                _ if !fits => self.skip(file, number, "it is too long to be an audit record"),
+                [] => {}
+                text => match Record::parse(text) {
+                    Ok(record) => visit(record)?,
+                    Err(why) => self.skip(file, number, why),
+                },
+            }
+        }
+        Ok(())
+    }
+
+    fn input(&self, file: &Path) -> io::Result<impl BufRead + use<>> {
+        let input: Box<dyn Read> = if file == Path::new(STDIN) {
+            Box::new(self.bar.wrap_read(io::stdin()))
+        } else if file.extension().is_some_and(|ending| ending == "gz") {
+            Box::new(MultiGzDecoder::new(self.bar.wrap_read(File::open(file)?)))
+        } else {
+            Box::new(self.bar.wrap_read(File::open(file)?))
+        };
+        Ok(BufReader::with_capacity(64 * 1024, input))
+    }
+
+    fn skip(&mut self, file: &Path, number: u64, why: &str) {
+        self.unreadable += 1;
+        if self.unreadable <= MAX_WARNINGS {
+            let warn = || eprintln!("warning: {}:{number}: skipped, as {why}", name(file));
+            self.bar.suspend(warn);
+        }
+    }
+}
+
+/// Leaves `line` empty at the end of the input. False if the line was too long to be kept whole.
+fn next_line(input: &mut impl BufRead, line: &mut Vec<u8>) -> io::Result<bool> {
+    line.clear();
+    let length = input.by_ref().take(MAX_LINE).read_until(b'\n', line)?;
+    let fits = (length as u64) < MAX_LINE || line.ends_with(b"\n");
+    if !fits {
+        input.skip_until(b'\n')?;
+    }
+    Ok(fits)
+}
+
+/// The logs of a folder and of its `runs`, oldest first.
+fn logs_in(folder: &Path) -> io::Result<Vec<PathBuf>> {
+    let runs = folder.join("runs");
+    let runs = runs.is_dir().then(|| fs::read_dir(runs)).transpose()?;
+    let mut found = Vec::new();
+    for entry in fs::read_dir(folder)?.chain(runs.into_iter().flatten()) {
+        let path = entry?.path();
+        if is_log(&path) && path.is_file() {
+            found.push((path.metadata()?.modified()?, path));
+        }
+    }
+    if found.is_empty() {
+        return Err(io::Error::other("it holds no audit log (*.jsonl)"));
+    }
+    found.sort();
+    Ok(found.into_iter().map(|(_, path)| path).collect())
+}
+
+/// Rotation may leave a number or a date after the ending.
+fn is_log(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    let name = name.strip_suffix(".gz").unwrap_or(&name);
+    name.split_once(".jsonl").is_some_and(|(_, rest)| {
+        let mut after_separator = rest.chars().skip(1);
+        rest.is_empty() || after_separator.next().is_some_and(|c| c.is_ascii_digit())
+    })
+}
+
+fn cannot_read(path: &Path) -> String {
+    format!("cannot read {}", name(path))
+}
+
+fn name(path: &Path) -> String {
+    match path == Path::new(STDIN) {
+        true => "standard input".to_owned(),
+        false => printable(&path.to_string_lossy()),
+    }
+}

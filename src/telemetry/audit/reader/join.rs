@@ -1,0 +1,184 @@
+//! Gives each request its response, and each count of refusals its sandbox.
+//!
+//! Records come out in the log's order, except that a very long exchange steps aside and comes
+//! out when it ends.
+
+use std::collections::{BTreeMap, HashMap};
+use std::net::SocketAddr;
+
+use super::Record;
+use crate::common::sandbox::ANONYMOUS;
+
+/// Bytes of records that may queue behind an open exchange.
+const MAX_IN_ORDER: usize = 16 << 20;
+/// Bytes of open exchanges that have stepped aside. Past this the oldest goes without its response.
+const MAX_ASIDE: usize = 64 << 20;
+const MAX_CLIENT_BYTES: usize = 4 << 20;
+
+type Visit<'a> = &'a mut dyn FnMut(Record) -> anyhow::Result<()>;
+
+#[derive(Default)]
+pub struct Join {
+    next: u64,
+    /// From the id of each open exchange to its number.
+    open: HashMap<String, u64>,
+    in_order: Held,
+    aside: Held,
+    /// The sandbox's name, id and role for each client that was refused lately.
+    clients: HashMap<String, [Option<String>; 3]>,
+    client_bytes: usize,
+}
+
+#[derive(Default)]
+struct Held {
+    records: BTreeMap<u64, Record>,
+    bytes: usize,
+}
+
+impl Join {
+    pub fn add(&mut self, mut record: Record, visit: Visit) -> anyhow::Result<()> {
+        let closes = (record.id.as_ref())
+            .filter(|_| record.event == "response")
+            .and_then(|id| self.open.remove(id));
+        if let Some(number) = closes {
+            if let Some(mut request) = self.aside.remove(number) {
+                request.response = Some(Box::new(record));
+                visit(request)?;
+            } else if let Some(mut request) = self.in_order.remove(number) {
+                request.response = Some(Box::new(record));
+                self.in_order.insert(number, request);
+            }
+        } else {
+            self.next += 1;
+            match record.id.clone() {
+                Some(id) if record.was_let_out() => drop(self.open.insert(id, self.next)),
+                _ => self.attribute(&mut record),
+            }
+            self.in_order.insert(self.next, record);
+        }
+        self.release(visit)
+    }
+
+    pub fn finish(self, visit: Visit) -> anyhow::Result<()> {
+        let rest = self.aside.records.into_values();
+        rest.chain(self.in_order.records.into_values())
+            .try_for_each(visit)
+    }
+
+    fn release(&mut self, visit: Visit) -> anyhow::Result<()> {
+        while let Some((&number, first)) = self.in_order.records.first_key_value() {
+            let is_open = self.is_open(number, first);
+            if is_open && self.in_order.bytes <= MAX_IN_ORDER {
+                break;
+            }
+            match self.in_order.remove(number) {
+                Some(record) if is_open => self.aside.insert(number, record),
+                Some(record) => visit(record)?,
+                None => break,
+            }
+        }
+        while self.aside.bytes > MAX_ASIDE
+            && let Some(number) = self.aside.records.keys().next().copied()
+            && let Some(record) = self.aside.remove(number)
+        {
+            if let Some(id) = record.id.as_ref().filter(|_| self.is_open(number, &record)) {
+                self.open.remove(id);
+            }
+            visit(record)?;
+        }
+        Ok(())
+    }
+
+    fn is_open(&self, number: u64, record: &Record) -> bool {
+        record.id.as_ref().and_then(|id| self.open.get(id)) == Some(&number)
+    }
+
+    /// A count names only a sandbox's id or an address, but listed refusals always precede it.
+    fn attribute(&mut self, record: &mut Record) {
+        if record.event == "refusals" {
+            let known = record.client.as_ref().and_then(|c| self.clients.get(c));
+            let unknown = || [None, record.client.clone(), None];
+            [record.sandbox, record.sandbox_id, record.role] =
+                known.cloned().unwrap_or_else(unknown);
+            record.verdict = Some("deny".into());
+        } else if record.event == "request"
+            && let Some(client) = counted_as(record)
+        {
+            if self.client_bytes > MAX_CLIENT_BYTES {
+                self.clients.clear();
+                self.client_bytes = 0;
+            }
+            let who = [&record.sandbox, &record.sandbox_id, &record.role].map(Clone::clone);
+            if self.clients.insert(client, who).is_none() {
+                self.client_bytes += record.line.len();
+            }
+        }
+    }
+}
+
+fn counted_as(record: &Record) -> Option<String> {
+    let id = record.sandbox_id.clone().filter(|id| id != ANONYMOUS);
+    let address = || record.client.as_ref()?.parse::<SocketAddr>().ok();
+    id.or_else(|| Some(address()?.ip().to_string()))
+}
+
+impl Held {
+    fn insert(&mut self, number: u64, record: Record) {
+        self.bytes += weight(&record);
+        self.records.insert(number, record);
+    }
+
+    fn remove(&mut self, number: u64) -> Option<Record> {
+        let record = self.records.remove(&number)?;
+        self.bytes -= weight(&record);
+        Some(record)
+    }
+}
+
+/// A record holds its text twice: as a line and as fields.
+fn weight(record: &Record) -> usize {
+    size_of::<Record>() + 2 * record.line.len() + record.response.as_deref().map_or(0, weight)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn record(event: &str, id: usize) -> Record {
+        let mut record = Record::default();
+        (record.event, record.id) = (event.into(), Some(id.to_string()));
+        record.line = vec![b' '; 1 << 16];
+        record
+    }
+
+    /// Each record's id, and whether it has a response.
+    fn joined(records: impl Iterator<Item = Record>) -> Vec<(usize, bool)> {
+        let (mut join, mut out) = (Join::default(), Vec::new());
+        let mut visit = |record: Record| {
+            out.push((record.id.unwrap().parse()?, record.response.is_some()));
+            Ok(())
+        };
+        for record in records {
+            join.add(record, &mut visit).unwrap();
+            assert!(join.in_order.bytes <= MAX_IN_ORDER && join.aside.bytes <= MAX_ASIDE);
+            assert!(join.open.len() <= join.in_order.records.len() + join.aside.records.len());
+        }
+        join.finish(&mut visit).unwrap();
+        out
+    }
+
+    #[test]
+    fn a_long_exchange_steps_aside_and_keeps_its_response() {
+        let short = (1..200).flat_map(|id| [record("request", id), record("response", id)]);
+        let all = [record("request", 0)].into_iter().chain(short);
+        let out = joined(all.chain([record("response", 0)]));
+        let expected: Vec<_> = (1..200).chain([0]).map(|id| (id, true)).collect();
+        assert_eq!(out, expected);
+    }
+
+    #[test]
+    fn requests_that_never_end_all_come_out_in_order() {
+        let out = joined((0..1000).map(|id| record("request", id)));
+        assert_eq!(out, (0..1000).map(|id| (id, false)).collect::<Vec<_>>());
+    }
+}

@@ -1,0 +1,291 @@
+//! Follows each chain through a stream of lines, up to the first fault.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+use serde::de::IgnoredAny;
+
+use super::chain::{Checkpoint, Hash, Head, Link, MAX_UNSIGNED, OPENING, Reason};
+use super::keys::PublicKey;
+use crate::common::text::printable;
+
+const MAX_CHAINS: usize = 1_000_000;
+const MAX_NOTICES: usize = 100;
+
+#[derive(Clone, Copy, Serialize)]
+pub struct Place<'a> {
+    pub file: &'a str,
+    pub line: u64,
+}
+
+#[derive(Serialize)]
+pub struct Finding<'a> {
+    pub kind: &'static str,
+    #[serde(flatten)]
+    pub place: Place<'a>,
+    pub message: String,
+}
+
+#[derive(Default, Serialize)]
+pub struct Summary<'a> {
+    pub records: u64,
+    pub chains: usize,
+    pub checkpoints: u64,
+    /// Records that no signature vouches for.
+    pub unsigned: u64,
+    pub notices: Vec<Finding<'a>>,
+    pub notices_omitted: u64,
+}
+
+pub struct Verifier<'a> {
+    pub summary: Summary<'a>,
+    keys: Vec<PublicKey>,
+    /// A chain may begin anywhere.
+    partial: bool,
+    chains: BTreeMap<u64, Chain<'a>>,
+    /// Checkpoints kept elsewhere and not met yet, by instance and number.
+    expected: BTreeMap<(u64, u64), (Hash, Place<'a>)>,
+    /// The line before this one, if it was torn.
+    torn: Option<Place<'a>>,
+}
+
+struct Chain<'a> {
+    head: Head,
+    first: u64,
+    signed: bool,
+    /// The last checkpoint ended a process.
+    stopped: bool,
+    last: Place<'a>,
+    first_unsigned: Place<'a>,
+}
+
+impl<'a> Verifier<'a> {
+    pub fn new(keys: Vec<PublicKey>, partial: bool) -> Self {
+        Self {
+            summary: Summary::default(),
+            keys,
+            partial,
+            chains: BTreeMap::new(),
+            expected: BTreeMap::new(),
+            torn: None,
+        }
+    }
+
+    /// Takes a checkpoint that the log must contain.
+    pub fn expect_checkpoint(&mut self, line: &[u8], place: Place<'a>) -> Result<(), Finding<'a>> {
+        let link = Link::parse(line).filter(|link| link.is_checkpoint);
+        let link = link.ok_or_else(|| place.has("changed", "not a checkpoint record"))?;
+        self.authentic(&link, place)?;
+        let head = link.head;
+        (self.expected).insert((head.instance, head.seq), (head.hash, place));
+        Ok(())
+    }
+
+    pub fn line(&mut self, line: &[u8], place: Place<'a>) -> Result<(), Finding<'a>> {
+        let Some(link) = Link::parse(line) else {
+            return self.stray(line, place);
+        };
+        let torn = self.torn.take();
+        let Head { instance, seq, .. } = link.head;
+        let checkpoint = (link.is_checkpoint).then(|| self.authentic(&link, place));
+        let checkpoint = checkpoint.transpose()?;
+        let mut chain = match self.chains.remove(&instance) {
+            Some(chain) => {
+                chain.admits(&link, checkpoint.is_some(), place, torn)?;
+                chain
+            }
+            None => self.begin(&link, checkpoint.as_ref(), place, torn)?,
+        };
+        let kept = self.expected.remove(&(instance, seq));
+        if kept.is_some_and(|(hash, _)| hash != link.head.hash) {
+            return Err(place.has("changed", "this is not the checkpoint that was kept"));
+        }
+        if let Some(checkpoint) = checkpoint {
+            if checkpoint.reason == Reason::Start {
+                self.note_unsigned(&chain, "the gateway ended without signing them");
+            }
+            chain.head.unsigned = 0;
+            chain.signed = true;
+            chain.stopped = checkpoint.reason == Reason::Stop;
+            self.summary.checkpoints += 1;
+        } else {
+            if chain.stopped {
+                return Err(place.has("inserted", "a record follows the shutdown"));
+            }
+            if chain.head.unsigned == 0 {
+                chain.first_unsigned = place;
+            }
+            chain.head.unsigned += 1;
+            if chain.head.unsigned > MAX_UNSIGNED {
+                let why = "more records without a checkpoint follow than a gateway ever writes";
+                return Err(chain.first_unsigned.has("changed", why));
+            }
+        }
+        (chain.head.seq, chain.head.hash, chain.last) = (seq, link.head.hash, place);
+        self.chains.insert(instance, chain);
+        self.summary.records += 1;
+        Ok(())
+    }
+
+    pub fn finish(&mut self) -> Result<(), Finding<'a>> {
+        for (&(instance, seq), (_, kept)) in &self.expected {
+            let Some(chain) = self.chains.get(&instance) else {
+                return Err(kept.has("cut", "the log has no record of this checkpoint's chain"));
+            };
+            let last = chain.head.seq;
+            if seq > last {
+                let why = format!("the chain ends at record {last}, but it once reached {seq}");
+                return Err(chain.last.has("cut", why));
+            }
+            if seq < chain.first {
+                return Err(kept.has("cut", "the log begins after this checkpoint"));
+            }
+        }
+        for chain in std::mem::take(&mut self.chains).values() {
+            if !chain.signed {
+                let why = "no checkpoint signs this chain";
+                return Err(chain.first_unsigned.has("inserted", why));
+            }
+            self.note_unsigned(
+                chain,
+                "the gateway crashed or still runs, or the end was cut",
+            );
+            if chain.head.unsigned == 0 && !chain.stopped {
+                let why = "the chain ends without a shutdown: the gateway crashed or still runs, \
+                           or later records are elsewhere";
+                self.note(chain.last.has("open", why));
+            }
+        }
+        Ok(())
+    }
+
+    fn stray(&mut self, line: &[u8], place: Place<'a>) -> Result<(), Finding<'a>> {
+        let begins_well = line.starts_with(OPENING) || OPENING.starts_with(line);
+        // A whole record with something after it is not torn: a laxer reader would take it.
+        let mut values = serde_json::Deserializer::from_slice(line).into_iter::<IgnoredAny>();
+        let is_cut = !matches!(values.next(), Some(Ok(_)));
+        if !(begins_well && is_cut) {
+            let why = "not a record as the gateway writes it: inserted, changed or reformatted";
+            return Err(place.has("changed", why));
+        }
+        // If this was once a whole record, the next one of its chain will show it.
+        self.torn = Some(place);
+        self.note(place.has("torn", "a line cut short, as by a crash or a full disk"));
+        Ok(())
+    }
+
+    fn authentic(&self, link: &Link<'_>, place: Place<'a>) -> Result<Checkpoint, Finding<'a>> {
+        let changed = || place.has("changed", "this checkpoint was changed");
+        let checkpoint = link.checkpoint().ok_or_else(changed)?;
+        if !(checkpoint.previous()).is_some_and(|previous| link.follows(&previous)) {
+            return Err(changed());
+        }
+        let Some(key) = self.keys.iter().find(|key| key.id() == checkpoint.key) else {
+            let id = printable(&checkpoint.key);
+            let why = format!("signed by the key {id}, which is not among those given");
+            return Err(place.has("unknown_key", why));
+        };
+        if !link.is_signed(&checkpoint, key) {
+            return Err(changed());
+        }
+        Ok(checkpoint)
+    }
+
+    fn begin(
+        &mut self,
+        link: &Link<'_>,
+        checkpoint: Option<&Checkpoint>,
+        place: Place<'a>,
+        torn: Option<Place<'a>>,
+    ) -> Result<Chain<'a>, Finding<'a>> {
+        let first = link.head.seq;
+        if self.chains.len() >= MAX_CHAINS {
+            return Err(place.has("limit", "more than a million chains; verify fewer files"));
+        }
+        if first != 1 || checkpoint.is_none() {
+            let opens_file = checkpoint.is_some_and(|c| c.reason == Reason::Continue);
+            let why = format!("the chain begins at record {first}");
+            if !opens_file && !self.partial {
+                let why = format!("{why}, not at the start of a file: its head was removed");
+                return Err(torn.unwrap_or(place).has("missing", why));
+            }
+            self.note(place.has(
+                "head",
+                format!("{why}; earlier files are gone or not given"),
+            ));
+        }
+        if checkpoint.is_none() {
+            self.summary.unsigned += 1;
+            self.note(place.has("unsigned", "an excerpt's first record cannot be checked"));
+        }
+        self.summary.chains += 1;
+        Ok(Chain {
+            head: link.head,
+            first,
+            signed: false,
+            stopped: false,
+            last: place,
+            first_unsigned: place,
+        })
+    }
+
+    fn note_unsigned(&mut self, chain: &Chain<'a>, cause: &str) {
+        let count = chain.head.unsigned;
+        if count > 0 {
+            self.summary.unsigned += count;
+            let why = format!("{count} record(s) from here are chained but unsigned: {cause}");
+            self.note(chain.first_unsigned.has("unsigned", why));
+        }
+    }
+
+    fn note(&mut self, notice: Finding<'a>) {
+        if self.summary.notices.len() < MAX_NOTICES {
+            self.summary.notices.push(notice);
+        } else {
+            self.summary.notices_omitted += 1;
+        }
+    }
+}
+
+impl<'a> Chain<'a> {
+    fn admits(
+        &self,
+        link: &Link<'_>,
+        is_signed: bool,
+        place: Place<'a>,
+        torn: Option<Place<'a>>,
+    ) -> Result<(), Finding<'a>> {
+        let (seq, due) = (link.head.seq, self.head.seq.saturating_add(1));
+        if seq > due {
+            let why = format!("record {due} was removed, moved or damaged: {seq} comes next");
+            return Err(torn.unwrap_or(place).has("missing", why));
+        }
+        if seq < due {
+            let why = format!("record {seq} was inserted or moved: {due} belongs here");
+            return Err(place.has("inserted", why));
+        }
+        if link.follows(&self.head.hash) {
+            Ok(())
+        } else if is_signed && self.head.unsigned > 0 {
+            let why = format!("records from here to checkpoint {seq} are not those that it signed");
+            Err(self.first_unsigned.has("changed", why))
+        } else {
+            Err(place.has("changed", format!("record {seq} was changed")))
+        }
+    }
+}
+
+impl<'a> Place<'a> {
+    fn has(self, kind: &'static str, message: impl Into<String>) -> Finding<'a> {
+        Finding {
+            kind,
+            place: self,
+            message: message.into(),
+        }
+    }
+}
+
+/// Sorts files into the order in which they were begun.
+pub fn age(first_line: &[u8]) -> Option<(Vec<u8>, u64)> {
+    Link::parse(first_line).map(|link| (link.time.to_vec(), link.head.seq))
+}

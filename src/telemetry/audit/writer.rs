@@ -1,0 +1,323 @@
+//! The task that chains queued records and hands them to the operating system.
+//!
+//! Every call that touches the disk runs on a blocking thread, since a frozen disk never returns it.
+
+use std::io;
+use std::mem;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use serde_json::{Value, json};
+
+use super::chain::{Head, MAX_UNSIGNED, Reason};
+use super::keys::SigningKey;
+use super::rotation::Rotation;
+use super::sink::Sink;
+use super::{Entry, Queue, Shared};
+use crate::common::refusal::Refusal;
+
+const RETRY: Duration = Duration::from_millis(500);
+/// A write that blocks for this long counts as failed until it ends.
+const STUCK: Duration = Duration::from_secs(5);
+const SIGN_EVERY: Duration = Duration::from_secs(5);
+/// How often to see whether the file is full or was moved.
+const LOOK_EVERY: Duration = Duration::from_secs(1);
+
+struct Writer {
+    shared: Arc<Shared>,
+    sink: Arc<Sink>,
+    key: SigningKey,
+    rotation: Rotation,
+    /// As of the last record that was written whole.
+    head: Head,
+    /// A checkpoint that must come before any other record.
+    due: Option<Reason>,
+    /// The last checkpoint was a shutdown's, which only a start may follow.
+    stopped: bool,
+    torn: bool,
+    lines: Vec<u8>,
+    ends: Vec<End>,
+    looked: Instant,
+    written_since_look: u64,
+    cannot_rotate: bool,
+}
+
+/// How things stand once `lines` is written up to `offset`.
+struct End {
+    offset: usize,
+    head: Head,
+    entries: usize,
+    stopped: bool,
+}
+
+pub async fn run(shared: Arc<Shared>, sink: Sink, head: Head, key: SigningKey, rotation: Rotation) {
+    let mut writer = Writer {
+        shared: shared.clone(),
+        torn: sink.torn,
+        sink: Arc::new(sink),
+        key,
+        rotation,
+        head,
+        due: Some(Reason::Start),
+        stopped: false,
+        lines: Vec::new(),
+        ends: Vec::new(),
+        looked: Instant::now(),
+        written_since_look: 0,
+        cannot_rotate: false,
+    };
+    let mut batch = Queue::default();
+    let mut signing = tokio::time::interval(SIGN_EVERY);
+    signing.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+    signing.reset();
+    loop {
+        if shared.healthy.load(Ordering::Relaxed) {
+            tokio::select! {
+                () = shared.queued.notified() => {}
+                _ = signing.tick() => if writer.head.unsigned > 0 {
+                    writer.due.get_or_insert(Reason::Interval);
+                },
+            }
+        } else {
+            let _ = tokio::time::timeout(RETRY, shared.queued.notified()).await;
+        }
+        writer.change_file().await;
+        {
+            let mut queue = writer.shared.queue.lock();
+            mem::swap(&mut queue.text, &mut batch.text);
+            mem::swap(&mut queue.entries, &mut batch.entries);
+            batch.lost += mem::take(&mut queue.lost);
+        }
+        writer.flush(&mut batch).await;
+    }
+}
+
+impl Writer {
+    async fn change_file(&mut self) {
+        let step = self.rotation.max_size.map_or(u64::MAX, |max| max / 16);
+        let is_time = self.written_since_look > step || self.looked.elapsed() > LOOK_EVERY;
+        // No other checkpoint may sign what this process found at its start.
+        if !is_time || self.due == Some(Reason::Start) {
+            return;
+        }
+        (self.looked, self.written_since_look) = (Instant::now(), 0);
+        let (sink, rotation) = (self.sink.clone(), self.rotation);
+        let written = self.shared.quota.lock().total();
+        let look = move || (sink.successor(&rotation), sink.space(&rotation, written));
+        let Ok((next, space)) = self.on_disk(&mut [], look).await else {
+            return;
+        };
+        self.shared.quota.lock().measured(space);
+        let known = mem::replace(&mut self.cannot_rotate, next.is_err());
+        match next {
+            Ok(Some(next)) => {
+                // If this fails, the new file's first checkpoint signs the same records.
+                self.due = Some(Reason::Rotate);
+                self.append(&mut Queue::default()).await;
+                (self.torn, self.due) = (next.torn, Some(Reason::Continue));
+                self.sink = Arc::new(next);
+            }
+            Err(error) if !known => tracing::warn!("cannot rotate the audit log: {error}"),
+            _ => {}
+        }
+    }
+
+    /// Leaves `batch` with no entries, and with the count of records still to be reported lost.
+    async fn flush(&mut self, batch: &mut Queue) {
+        // After a failure, this record tells of the gap and tests whether the log is back.
+        let reports_gap = batch.lost > 0 || !self.shared.healthy.load(Ordering::Relaxed);
+        if reports_gap {
+            batch.push("audit_gap", &json!({ "lost": batch.lost }), None);
+        }
+        let (whole, failure) = self.append(batch).await;
+        let mut offset = 0;
+        for entry in batch.entries.drain(..whole) {
+            if entry.refused {
+                let record = batch.text.get(offset..offset + entry.length);
+                retract(&self.shared, record.unwrap_or_default());
+            }
+            offset += entry.length;
+            entry.waiter.map(|waiter| waiter.send(()));
+        }
+        if batch.entries.is_empty() {
+            batch.lost = 0;
+        } else {
+            if reports_gap {
+                batch.entries.pop();
+            }
+            self.requeue(batch, offset);
+        }
+        batch.text.clear();
+        self.set_health(failure);
+    }
+
+    /// Says how many of the batch's entries were written whole. The chain advances by just those.
+    async fn append(&mut self, batch: &mut Queue) -> (usize, Option<io::Error>) {
+        self.format(batch);
+        let failure = self.write(&mut batch.entries).await.err();
+        let taken = (failure.as_ref()).map_or(self.lines.len(), |&(taken, _)| taken);
+        self.written_since_look += taken as u64;
+        if let Some(last) = taken.checked_sub(1) {
+            self.torn = self.lines.get(last) != Some(&b'\n');
+        }
+        // A record that lacks only its newline is whole: the next write supplies that.
+        self.ends.retain(|end| end.offset <= taken + 1);
+        for tap in self.shared.taps.lock().iter() {
+            let mut start = 0;
+            for end in &self.ends {
+                tap(self
+                    .lines
+                    .get(start..end.offset)
+                    .unwrap_or_default()
+                    .trim_ascii());
+                start = end.offset;
+            }
+        }
+        let mut whole = 0;
+        if let Some(end) = self.ends.last() {
+            (self.head, self.due, whole) = (end.head, None, end.entries);
+            self.stopped = end.stopped;
+        }
+        (whole, failure.map(|(_, error)| error))
+    }
+
+    /// Fills `lines` and `ends`.
+    fn format(&mut self, batch: &Queue) {
+        self.lines.clear();
+        self.ends.clear();
+        if self.torn {
+            self.lines.push(b'\n');
+        }
+        let (mut head, mut due) = (self.head, self.due);
+        let (mut rest, mut entries) = (batch.text.as_slice(), 0);
+        let mut stopped = self.stopped;
+        loop {
+            let late = (stopped && entries < batch.entries.len()).then_some(Reason::Start);
+            stopped = false;
+            let full = (head.unsigned >= MAX_UNSIGNED).then_some(Reason::Interval);
+            if let Some(reason) = due.take().or(full).or(late) {
+                head.checkpoint(&mut self.lines, reason, &self.key);
+            } else if let Some(entry) = batch.entries.get(entries) {
+                entries += 1;
+                match rest.split_off(..entry.length).unwrap_or_default() {
+                    [] => {
+                        head.checkpoint(&mut self.lines, Reason::Stop, &self.key);
+                        stopped = true;
+                    }
+                    fields => head.record(&mut self.lines, fields),
+                }
+            } else {
+                return;
+            }
+            let offset = self.lines.len();
+            self.ends.push(End {
+                offset,
+                head,
+                entries,
+                stopped,
+            });
+        }
+    }
+
+    async fn write(&mut self, entries: &mut [Entry]) -> Result<(), (usize, io::Error)> {
+        self.shared.syncer.check().map_err(|error| (0, error))?;
+        if self.lines.is_empty() && !self.cannot_rotate {
+            return Ok(());
+        }
+        let (sink, lines) = (self.sink.clone(), mem::take(&mut self.lines));
+        let may_be_deleted = self.cannot_rotate;
+        let write = move || match may_be_deleted && sink.is_deleted() {
+            true => (Err((0, io::Error::other("its file was deleted"))), lines),
+            false => (sink.write(&lines), lines),
+        };
+        let written;
+        (written, self.lines) = (self.on_disk(entries, write).await).map_err(|error| (0, error))?;
+        self.shared.syncer.add(&self.sink);
+        written
+    }
+
+    /// If `job` takes too long, all who wait for a record are refused, those of `entries` too.
+    async fn on_disk<T: Send + 'static>(
+        &self,
+        entries: &mut [Entry],
+        job: impl FnOnce() -> T + Send + 'static,
+    ) -> io::Result<T> {
+        let mut job = tokio::task::spawn_blocking(job);
+        if let Ok(done) = tokio::time::timeout(STUCK, &mut job).await {
+            return Ok(done?);
+        }
+        self.give_up_waiting(entries);
+        let done = job.await;
+        self.shared.queue.lock().stuck = false;
+        Ok(done?)
+    }
+
+    fn give_up_waiting(&self, entries: &mut [Entry]) {
+        self.set_health(Some(io::Error::other(match self.sink.is_file {
+            true => "its disk does not answer",
+            false => "its reader has stopped reading",
+        })));
+        let mut queue = self.shared.queue.lock();
+        queue.stuck = true;
+        (queue.text, queue.entries) = queue.drop_awaited(0);
+        for entry in entries {
+            entry.refused = entry.is_awaited();
+            entry.waiter = None;
+        }
+    }
+
+    /// Puts what has already happened back at the head of the queue.
+    fn requeue(&self, batch: &mut Queue, offset: usize) {
+        let (text, entries) = batch.drop_awaited(offset);
+        let mut queue = self.shared.queue.lock();
+        queue.text.splice(..0, text);
+        queue.entries.splice(..0, entries);
+    }
+
+    fn set_health(&self, error: Option<io::Error>) {
+        match (
+            self.shared.healthy.swap(error.is_none(), Ordering::Relaxed),
+            error,
+        ) {
+            (true, Some(error)) => {
+                tracing::error!("cannot write the audit log, so requests are refused: {error}")
+            }
+            (false, None) => tracing::info!("the audit log can be written again"),
+            _ => {}
+        }
+    }
+}
+
+/// Follows a record that reached the log after its waiter was refused with one that says so.
+fn retract(shared: &Shared, record: &[u8]) {
+    let Ok(Value::Object(mut fields)) = serde_json::from_slice(&[b"{", record].concat()) else {
+        return;
+    };
+    fields.shift_remove("time");
+    let event = fields.shift_remove("event").unwrap_or_default();
+    match event.as_str() {
+        Some("request") if fields.get("code").is_some_and(Value::is_null) => {
+            let refusal = Refusal::AuditUnavailable;
+            let response = json!({
+                "id": fields.get("id"), "status": refusal.status().as_u16(), "bytes_up": 0,
+                "bytes_down": 0, "duration_ms": STUCK.as_millis() as u64, "masked": 0,
+                "code": refusal.code(),
+            });
+            shared.push("response", &response, None);
+        }
+        Some(event) if fields.contains_key("action") => {
+            shared.push(event, &failed(fields.into()), None);
+        }
+        _ => return,
+    }
+    shared.queued.notify_one();
+}
+
+/// The same fields, with `_failed` after the action.
+pub fn failed(mut fields: Value) -> Value {
+    if let Some(Value::String(action)) = fields.get_mut("action") {
+        action.push_str("_failed");
+    }
+    fields
+}
