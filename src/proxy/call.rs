@@ -214,15 +214,17 @@ impl Call<'_> {
                 .map_or(crate::common::body::BODY_LIMIT, |service| service.max_body);
             buffered = Some(rare(self.take_body(BodyNeed::Whole { max })).await?);
         }
-        let request = limits::Request {
-            sandbox: self.visitor.sandbox(),
-            policy: &snapshot.policy,
-            permit,
+        let usage = limits::Usage::Request(limits::HttpRequest {
             target: &self.target,
             headers: &self.head.headers,
             body: self.read.as_deref().unwrap_or_default(),
-        };
-        let ticket = self.client.gateway.limits.admit(request).await?;
+        });
+        let ticket = self
+            .client
+            .gateway
+            .limits
+            .admit(self.visitor.sandbox(), &snapshot.policy, permit, usage)
+            .await?;
         if let Some(mut buffered) = buffered {
             if let Some(body) = ticket.take_new_body() {
                 buffered.replace(body, &mut self.head.headers)?;

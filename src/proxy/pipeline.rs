@@ -22,6 +22,7 @@ use super::scope::Scope;
 use super::upload::Upload;
 use super::visitor::Visitor;
 use super::{Snapshot, hop};
+use crate::access::limits::Usage;
 use crate::common::refusal::Refusal;
 use crate::common::runtime::cold::rare;
 use crate::common::target::Host;
@@ -247,7 +248,12 @@ pub async fn tunnel(
             head_charge: None,
             ticket: gateway
                 .limits
-                .admit_tunnel(visitor.sandbox(), &permit)
+                .admit(
+                    visitor.sandbox(),
+                    &snapshot.policy,
+                    &permit,
+                    Usage::Connection,
+                )
                 .await?,
         })
     };

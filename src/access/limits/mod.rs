@@ -14,27 +14,27 @@ mod suspend;
 #[cfg(test)]
 mod tests;
 mod ticket;
+mod usage;
 mod words;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::HeaderMap;
 use tokio_util::task::AbortOnDropHandle;
 
 pub use lower::lower;
 pub use report::Use;
 pub use ticket::{End, Ticket};
+pub use usage::{HttpRequest, Usage};
 
 use crate::common::limit::{Limit, Measure};
-use crate::common::message::stated_length;
 use crate::common::refusal::Refusal;
 use crate::common::runtime::cold::rare;
 use crate::common::runtime::tasks;
 use crate::common::sandbox::Sandbox;
 use crate::common::target::Target;
-use crate::policy::{Permit, Policy, Service};
-use crate::protocols::llm::usage::{self, Meter};
+use crate::policy::{Permit, Policy};
+use crate::protocols::llm;
 use crate::store::{self, Merge, Store};
 use crate::telemetry::audit;
 use crate::telemetry::metrics::Metrics;
@@ -50,17 +50,6 @@ pub struct Limits {
     ledger: Arc<Ledger>,
     suspensions: Suspensions,
     _tidying: AbortOnDropHandle<()>,
-}
-
-/// A request that the policy allows.
-pub struct Request<'a> {
-    pub sandbox: &'a Arc<Sandbox>,
-    pub policy: &'a Policy,
-    pub permit: &'a Permit,
-    pub target: &'a Target,
-    pub headers: &'a HeaderMap,
-    /// All of it if `needs_body`, and otherwise empty.
-    pub body: &'a [u8],
 }
 
 impl Limits {
@@ -109,35 +98,22 @@ impl Limits {
         }
     }
 
-    pub async fn admit(&self, request: Request<'_>) -> Result<Ticket, Refusal> {
-        let limits = binding(request.sandbox, request.permit.limits().iter());
-        let call = ModelCall::of(&self.ledger, &request, &limits)?;
-        let length = || stated_length(request.headers).unwrap_or(request.body.len() as u64);
-        self.take(request.sandbox, &limits, call, length).await
-    }
-
-    pub async fn admit_tunnel(
+    /// Takes what the exchange needs from each of its limits, or from none: on a refusal or a
+    /// cancellation, the dropped reservations release everything.
+    pub async fn admit(
         &self,
         sandbox: &Arc<Sandbox>,
+        policy: &Policy,
         permit: &Permit,
+        usage: Usage<'_>,
     ) -> Result<Ticket, Refusal> {
         let limits = binding(sandbox, permit.limits().iter());
-        self.take(sandbox, &limits, None, || 0).await
-    }
-
-    /// On a refusal, or if the caller leaves, dropping the holds gives everything back.
-    async fn take(
-        &self,
-        sandbox: &Arc<Sandbox>,
-        limits: &[&Arc<Limit>],
-        call: Option<ModelCall>,
-        length: impl Fn() -> u64,
-    ) -> Result<Ticket, Refusal> {
+        let call = ModelCall::of(&self.ledger, sandbox, policy, permit, &usage, &limits)?;
         let mut holds = Vec::new();
-        for limit in limits {
+        for limit in &limits {
             let amount = match limit.measure {
                 Measure::Requests | Measure::Concurrent => 1,
-                Measure::Upload => length(),
+                Measure::Upload => usage.announced_upload(),
                 Measure::Tokens | Measure::Spend => {
                     (call.as_ref()).map_or(0, |call| call.reservation(limit.measure))
                 }
@@ -169,7 +145,7 @@ impl Limits {
                 sandbox: sandbox.clone(),
                 limits,
             };
-            held.upload = Some(Upload::new(payer, prepaid, length()));
+            held.upload = Some(Upload::new(payer, prepaid, usage.announced_upload()));
         }
         Ok(Ticket::new(held))
     }
@@ -217,15 +193,8 @@ pub fn needs_body(sandbox: &Sandbox, policy: &Policy, permit: &Permit, target: &
     let meter = permit.service().and_then(|service| service.meter);
     let has_budget =
         || (permit.limits().iter().chain(&sandbox.limits)).any(|l| l.measure.is_metered());
-    meter.is_some_and(|meter| usage::needs_body(meter, target))
+    meter.is_some_and(|meter| llm::usage::needs_body(meter, target))
         && (has_budget() || !policy.prices().is_empty())
-}
-
-impl Request<'_> {
-    fn meter(&self) -> Option<(&Arc<Service>, Meter)> {
-        let service = self.permit.service()?;
-        Some((service, service.meter?))
-    }
 }
 
 /// One limit for each count, the lowest. Those that renew come first, so that what a refused

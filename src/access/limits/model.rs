@@ -7,10 +7,12 @@ use http::{HeaderMap, StatusCode};
 use super::counter::Hold;
 use super::ledger::Ledger;
 use super::ticket::End;
-use super::{Request, words};
+use super::usage::Usage;
+use super::words;
 use crate::common::limit::{Limit, Measure, Prices};
 use crate::common::refusal::Refusal;
-use crate::policy::Service;
+use crate::common::sandbox::Sandbox;
+use crate::policy::{Permit, Policy, Service};
 use crate::protocols::Body;
 use crate::protocols::llm::usage::{
     self, Bill, Call, Format, Metered, Report, Tariff, UsageReader,
@@ -55,20 +57,26 @@ impl ModelCall {
     /// `None` for a request that costs no tokens.
     pub fn of(
         ledger: &Arc<Ledger>,
-        request: &Request,
+        sandbox: &Sandbox,
+        policy: &Policy,
+        permit: &Permit,
+        usage: &Usage,
         limits: &[&Arc<Limit>],
     ) -> Result<Option<Self>, Refusal> {
-        let Some((service, meter)) = request.meter() else {
+        let (Usage::Request(request), Some(service)) = (usage, permit.service()) else {
+            return Ok(None);
+        };
+        let Some(meter) = service.meter else {
             return Ok(None);
         };
         let call = |facts, reserved| {
             Some(Self {
                 ledger: ledger.clone(),
-                role: request.sandbox.role.clone(),
+                role: sandbox.role.clone(),
                 service: service.clone(),
                 format: usage::format(meter, request.target)?,
                 facts,
-                prices: request.policy.prices().clone(),
+                prices: policy.prices().clone(),
                 reserved,
                 unreported: None,
                 holds: Vec::new(),
@@ -80,7 +88,7 @@ impl ModelCall {
         let body = Body::new(request.headers, request.body, service.max_body);
         let budgets = limits.iter().filter(|limit| limit.measure.is_metered());
         let Some(ceiling) = budgets.map(|limit| limit.ceiling).max() else {
-            let is_priced = !request.policy.prices().is_empty();
+            let is_priced = !policy.prices().is_empty();
             return Ok(
                 match is_priced.then(|| usage::call(meter, request.target, &body)) {
                     Some(Ok(Call::Metered(facts))) => call(Some(facts), None),
@@ -90,7 +98,7 @@ impl ModelCall {
         };
         let refuse = |why: String| Refusal::Denied {
             service: service.name.clone(),
-            rule: (request.permit.rule()).unwrap_or(&service.name).clone(),
+            rule: permit.rule().unwrap_or(&service.name).clone(),
             message: Some(format!("a budget applies, and {why}").into()),
         };
         let mut facts = match usage::call(meter, request.target, &body)? {
@@ -100,7 +108,7 @@ impl ModelCall {
         };
         let tariff = Tariff {
             call: &facts,
-            prices: request.policy.prices(),
+            prices: policy.prices(),
         };
         if limits.iter().any(|limit| limit.measure == Measure::Spend)
             && let Some(why) = tariff.missing()
