@@ -7,5 +7,6 @@ pub mod refusal;
 pub mod runtime;
 pub mod sandbox;
 pub mod secret;
+pub mod spanned;
 pub mod target;
 pub mod text;

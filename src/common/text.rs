@@ -62,6 +62,23 @@ pub fn cut(text: &str, limit: usize) -> &str {
     end.and_then(|end| text.get(..end)).unwrap_or_default()
 }
 
+/// Accepts text that is not blank and has no control characters.
+pub fn one_line(text: &str) -> Result<&str, &'static str> {
+    if text.trim().is_empty() || text.contains(char::is_control) {
+        return Err("expected one line of text");
+    }
+    Ok(text)
+}
+
+/// Accepts a JSON Pointer (RFC 6901), except the empty one for the whole document.
+pub fn json_pointer(text: &str) -> Result<&str, &'static str> {
+    let escapes = text.split('~').skip(1).all(|s| s.starts_with(['0', '1']));
+    if !text.starts_with('/') || !escapes || text.contains(char::is_control) {
+        return Err("expected a JSON Pointer, such as `/user/name`; `~0` is `~` and `~1` is `/`");
+    }
+    Ok(text)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

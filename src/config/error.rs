@@ -9,28 +9,8 @@ use std::path::Path;
 use serde::Serialize;
 
 use super::excerpt::excerpt;
+pub use crate::common::spanned::{Fault, Position};
 use crate::common::text::printable;
-
-/// Counted from 1. The default is nowhere: what a `--preset` flag brought in.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Position {
-    pub line: u32,
-    pub column: u32,
-}
-
-impl Position {
-    pub fn fault(self, message: impl Into<String>) -> Fault {
-        let message = message.into();
-        Fault { at: self, message }
-    }
-}
-
-/// An error or warning that does not know its file yet.
-#[derive(Debug)]
-pub struct Fault {
-    pub at: Position,
-    pub message: String,
-}
 
 impl Fault {
     pub fn into_warning(self, file: Option<&Path>) -> Warning {

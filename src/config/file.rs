@@ -1,9 +1,8 @@
 //! The policy as it is typed. Doc comments here are the descriptions in the JSON Schema.
 
-use std::borrow::Cow;
 use std::fmt;
 
-use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use schemars::JsonSchema;
 use serde::de::value::MapAccessDeserializer;
 use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
@@ -17,6 +16,8 @@ use super::roles::Role;
 use super::run::Run;
 use super::secrets::{Secret, Vault};
 use super::yaml::{At, List, Map};
+pub use crate::common::spanned::Text;
+use crate::common::spanned::present;
 use crate::protocols::llm::usage::Meter;
 use crate::scan::leak;
 
@@ -52,11 +53,6 @@ pub struct File {
     pub run: Option<Run>,
     /// Requests and their expected verdicts, which `keystile check` runs.
     pub tests: List<Test>,
-}
-
-/// A key with nothing after it is still there.
-fn present<'de, D: Deserializer<'de>, T: Deserialize<'de>>(from: D) -> Result<Option<T>, D::Error> {
-    T::deserialize(from).map(Some)
 }
 
 #[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
@@ -330,21 +326,6 @@ pub struct Test {
     pub expect: Verdict,
     /// The deciding rule, such as `github-api.no-payroll`.
     pub rule: Option<String>,
-}
-
-/// A value as it is spelled, even where YAML would see a number or a boolean.
-#[derive(Deserialize)]
-#[serde(transparent)]
-pub struct Text(pub String);
-
-impl JsonSchema for Text {
-    fn schema_name() -> Cow<'static, str> {
-        "Text".into()
-    }
-
-    fn json_schema(_: &mut SchemaGenerator) -> Schema {
-        json_schema!({ "type": ["string", "number", "boolean"] })
-    }
 }
 
 impl<'de> Deserialize<'de> for Rule {

@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use http::HeaderName;
 
+pub use crate::common::text::{json_pointer as pointer, one_line as line};
+
 type Why = &'static str;
 
 /// Headers that frame a message or end at the next hop. The gateway sets or removes them itself.
@@ -85,20 +87,4 @@ pub fn path(text: &str, folder: &Path) -> Result<PathBuf, Why> {
         return Err("`~` and variables are not expanded; give the path in full");
     }
     Ok(folder.join(text))
-}
-
-pub fn line(text: &str) -> Result<&str, Why> {
-    if text.trim().is_empty() || text.contains(char::is_control) {
-        return Err("expected one line of text");
-    }
-    Ok(text)
-}
-
-/// A JSON Pointer (RFC 6901) to something inside a document.
-pub fn pointer(text: &str) -> Result<&str, Why> {
-    let escapes = text.split('~').skip(1).all(|s| s.starts_with(['0', '1']));
-    if !text.starts_with('/') || !escapes || text.contains(char::is_control) {
-        return Err("expected a JSON Pointer, such as `/user/name`; `~0` is `~` and `~1` is `/`");
-    }
-    Ok(text)
 }
