@@ -1,39 +1,32 @@
-//! Secrets: fetching them, keeping them fresh, revoking them, and putting them on a request in
-//! place of whatever the sandbox brought.
+//! Secrets: fetching, refreshing and revoking them, and injecting them into requests in place of
+//! any credential that the sandbox sent.
 //!
-//! A `Keyring` holds one policy's secrets. Each value sits in a `slot`, which a `keeper` task fills
-//! from a `source`. `Leases` is what all of them share for the life of the process.
+//! A `spec` says where a secret comes from, and a `source` fetches it. Each fetched value is a
+//! `lease`. The `keyring` holds the leases of one policy, and `inject` adds them to requests.
 
-mod books;
-mod grant;
-mod held;
 mod inject;
-mod keeper;
 mod keyring;
 mod lease;
-mod leases;
-mod ledger;
-mod masks;
-mod missing;
-mod place;
 mod probe;
-pub mod remove;
-mod seal;
 pub mod sigv4;
-mod slot;
 mod source;
 mod spec;
-mod status;
-mod strip;
 mod template;
-mod tokens;
 
-pub use inject::inject;
-pub use keyring::Keyring;
-pub use leases::Leases;
-pub use missing::{MISSING_TARGET, Missing, MissingSecrets};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC};
+
+pub use inject::strip::{strip_fields, strip_reply, strip_request};
+pub use inject::{inject, remove};
+pub use keyring::{Keyring, Missing, MissingSecrets};
+pub use lease::{Leases, MISSING_TARGET};
 pub use probe::probe;
 pub use source::merge_refresh_tokens;
 pub use spec::*;
-pub use strip::{strip_fields, strip_reply, strip_request};
 pub use template::Template;
+
+/// Every character but the unreserved ones of RFC 3986 §2.3.
+const RESERVED: &AsciiSet = &NON_ALPHANUMERIC
+    .remove(b'-')
+    .remove(b'.')
+    .remove(b'_')
+    .remove(b'~');

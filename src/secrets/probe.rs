@@ -6,7 +6,7 @@ use std::sync::Arc;
 use futures_util::future::join_all;
 use serde::Serialize;
 
-use super::grant::left;
+use super::lease::left;
 use super::{Flow, Keyring, Leases, Name, Source, Spec, Specs};
 use crate::common::sandbox::Sandbox;
 use crate::net::upstream::Dialer;

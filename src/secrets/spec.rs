@@ -327,3 +327,8 @@ impl VaultSettings {
         }
     }
 }
+
+pub fn default_url(service: &str, region: &str) -> String {
+    let china = if region.starts_with("cn-") { ".cn" } else { "" };
+    format!("https://{service}.{region}.amazonaws.com{china}")
+}

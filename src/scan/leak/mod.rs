@@ -4,9 +4,9 @@
 //! decides what may leave; `body` applies that to an upload.
 
 mod body;
+mod key_formats;
 mod pack;
 mod search;
-mod shapes;
 mod stream;
 #[cfg(test)]
 mod tests;
@@ -23,7 +23,8 @@ pub use body::Guarded;
 pub use stream::Stream;
 
 use crate::common::target::Target;
-use crate::scan::mask::{self, Masker};
+use crate::scan::Error;
+use crate::scan::mask::Masker;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
@@ -53,11 +54,11 @@ impl Finding {
     }
 }
 
-impl From<mask::Error> for Finding {
-    fn from(error: mask::Error) -> Self {
+impl From<Error> for Finding {
+    fn from(error: Error) -> Self {
         match error {
-            mask::Error::Unreadable(why) => Self::Unreadable(why),
-            mask::Error::Body(_) | mask::Error::Echo => Self::Unreadable("it broke off"),
+            Error::Unreadable(why) => Self::Unreadable(why),
+            Error::Body(_) | Error::Echo => Self::Unreadable("it broke off"),
         }
     }
 }
@@ -75,8 +76,8 @@ impl Guard {
     fn whole(&self, bytes: &[u8], found: &mut Vec<&'static str>) {
         found.extend(self.secrets.finds(bytes).then_some("secret"));
         found.extend(self.canaries.finds(bytes).then_some("canary"));
-        let padded = [&shapes::NOTHING_BEFORE, bytes].concat();
-        shapes::find(&padded, &self.placeholders, found);
+        let padded = [&key_formats::NOTHING_BEFORE, bytes].concat();
+        key_formats::find(&padded, &self.placeholders, found);
     }
 }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::Guard;
-use super::shapes::{self, NOTHING_BEFORE, REACH};
+use super::key_formats::{self, NOTHING_BEFORE, REACH};
 use crate::scan::mask::Scanner;
 
 pub struct Search {
@@ -52,9 +52,9 @@ impl Search {
         let placeholders = &self.guard.placeholders;
         self.recent
             .extend_from_slice(chunk.get(..REACH).unwrap_or(chunk));
-        shapes::find(&self.recent, placeholders, &mut self.found);
+        key_formats::find(&self.recent, placeholders, &mut self.found);
         if chunk.len() > REACH {
-            shapes::find(chunk, placeholders, &mut self.found);
+            key_formats::find(chunk, placeholders, &mut self.found);
             self.recent.clear();
             self.recent
                 .extend_from_slice(chunk.split_at(chunk.len() - REACH).1);

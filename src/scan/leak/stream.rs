@@ -11,7 +11,9 @@ use super::search::Search;
 use super::websocket::WebSocket;
 use super::{Finding, Mode, Watch};
 use crate::common::message::items;
-use crate::scan::mask::{Coding, Framing, Inflater, Queue};
+use crate::scan::framing::Framing;
+use crate::scan::inflate::{Coding, Inflater};
+use crate::scan::queue::Queue;
 
 /// The most plain input in one step.
 const PLAIN_STEP: usize = 256 * 1024;

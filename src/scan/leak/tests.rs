@@ -15,6 +15,7 @@ use proptest::prelude::*;
 use super::*;
 use crate::common::secret::Secret;
 use crate::protocols::testing::{drain, frames, gzip, headers, seeded, target};
+use crate::scan::inflate::{Coding, Inflater};
 use crate::scan::mask::Needles;
 
 type Heard = Arc<Mutex<Vec<&'static str>>>;
@@ -36,7 +37,7 @@ fn placeholder() -> String {
 
 fn keys() -> Vec<(&'static str, String)> {
     [
-        shapes::samples(),
+        key_formats::samples(),
         vec![("secret", secret()), ("canary", canary())],
     ]
     .concat()
@@ -248,7 +249,7 @@ proptest! {
         let (sent, heard) = upload(Mode::Refuse, &[GZIP], &gzip(text.as_bytes()), size);
         prop_assert_eq!(heard, [kind]);
         let mut inflated = 0;
-        mask::Inflater::new(mask::Coding::Gzip).each(&sent, |bytes| {
+        Inflater::new(Coding::Gzip).each(&sent, |bytes| {
             inflated += bytes.len();
             Ok::<_, Finding>(())
         }).unwrap();

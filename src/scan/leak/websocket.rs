@@ -2,8 +2,7 @@
 
 use super::Finding;
 use super::search::Search;
-
-const CLOSE: u8 = 8;
+use crate::scan::websocket::{FrameHeader, FrameSender};
 
 #[derive(Default)]
 pub struct WebSocket {
@@ -28,10 +27,18 @@ impl WebSocket {
         }
         for (at, &byte) in input.iter().enumerate() {
             self.header.push(byte);
-            if self.read_header(search)?.is_some() {
-                self.header.clear();
-                return Ok(at + 1);
+            let Some(frame) = FrameHeader::parse(&self.header, FrameSender::Client)? else {
+                continue;
+            };
+            if frame.is_control() {
+                let (_, payload) = self.header.split_at(frame.header_len);
+                search.aside(&unscramble(payload, frame.key));
+            } else {
+                (self.left, self.key, self.fin) = (frame.payload_len, frame.key, frame.fin);
+                search.push(&[], self.fin && self.left == 0);
             }
+            self.header.clear();
+            return Ok(at + 1);
         }
         Ok(input.len())
     }
@@ -39,42 +46,6 @@ impl WebSocket {
     /// Whether bytes have been read that are not yet searched.
     pub fn is_midway(&self) -> bool {
         !self.header.is_empty()
-    }
-
-    /// `None` until the header is complete.
-    fn read_header(&mut self, search: &mut Search) -> Result<Option<()>, Finding> {
-        let &[first, second, ref rest @ ..] = self.header.as_slice() else {
-            return Ok(None);
-        };
-        let (fin, opcode, short) = (first & 0x80 != 0, first & 0x0f, second & 0x7f);
-        if first & 0x70 != 0 || second & 0x80 == 0 || (opcode >= CLOSE && short > 125) {
-            return Err(Finding::Unreadable(
-                "a WebSocket frame is compressed or malformed",
-            ));
-        }
-        let extended = match short {
-            126 => 2,
-            127 => 8,
-            _ => 0,
-        };
-        let parts = rest.split_at_checked(extended);
-        let parts = parts.and_then(|(length, rest)| Some((length, rest.split_first_chunk()?)));
-        let Some((length, (&key, payload))) = parts else {
-            return Ok(None);
-        };
-        if opcode >= CLOSE {
-            let complete = payload.len() == usize::from(short);
-            return Ok(complete.then(|| search.aside(&unscramble(payload, key))));
-        }
-        self.left = match length {
-            [] => short.into(),
-            _ => length
-                .iter()
-                .fold(0, |sum, &byte| sum << 8 | u64::from(byte)),
-        };
-        (self.key, self.fin) = (key, fin);
-        search.push(&[], fin && self.left == 0);
-        Ok(Some(()))
     }
 }
 

@@ -5,10 +5,10 @@ use std::collections::VecDeque;
 
 use bytes::{Buf, Bytes};
 
-use super::inflate::{Coding, Inflater};
-use super::queue::Queue;
-use super::scan::Scanner;
+use super::scanner::Scanner;
 use super::{Error, MAX_WAITING, Masker};
+use crate::scan::inflate::{Coding, Inflater};
+use crate::scan::queue::Queue;
 
 /// The most input between two marks.
 const SLICE: usize = 8 * 1024;

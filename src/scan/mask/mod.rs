@@ -4,19 +4,16 @@
 //! The other files apply them to replies and WebSockets. The leak guard uses the same parts.
 
 mod body;
+mod char_class;
 mod compressed;
-mod fields;
-mod forms;
-mod framing;
-mod head;
-mod inflate;
-mod needles;
+mod encodings;
+mod headers;
+mod json_fields;
+mod patterns;
 mod plain;
-mod queue;
-mod reply;
+mod response;
 mod rewrite;
-mod scan;
-mod shape;
+mod scanner;
 #[cfg(test)]
 mod tests;
 mod websocket;
@@ -27,22 +24,19 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use arc_swap::ArcSwap;
 
+pub use super::Error;
+pub use super::inflate::{Coding, Inflater};
 pub use body::Masked;
-pub use fields::{FieldNames, Fields};
-pub use forms::unmaskable;
-pub use framing::Framing;
-pub use head::{accept_readable, media_type};
-pub use inflate::{Coding, Inflater};
-pub use needles::Needles;
-pub use queue::Queue;
+pub use encodings::unmaskable;
+pub use headers::{accept_readable, media_type};
+pub use json_fields::{FieldNames, Fields};
+pub use patterns::Needles;
 pub use rewrite::{Rewrite, Rewritten, decode};
-pub use scan::Scanner;
+pub use scanner::Scanner;
 pub use websocket::Frames;
 
-use needles::Case;
-use scan::Found;
-
-use crate::common::body::BoxError;
+use patterns::Case;
+use scanner::Found;
 
 /// Some secrets' needles. They are swapped on rotation, so each search loads them afresh.
 pub type Live = Arc<ArcSwap<Needles>>;
@@ -52,16 +46,6 @@ pub type Hits = Arc<AtomicU64>;
 
 /// The most bytes that may wait behind a held run: compressed input, or WebSocket frames.
 const MAX_WAITING: usize = 256 * 1024;
-
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error("the reply broke off: {0}")]
-    Body(#[source] BoxError),
-    #[error("a compressed reply holds a secret and cannot be rewritten")]
-    Echo,
-    #[error("the reply cannot be searched for secrets: {0}")]
-    Unreadable(&'static str),
-}
 
 /// Every secret that can go to one host. With none, everything passes untouched.
 #[derive(Clone, Default)]

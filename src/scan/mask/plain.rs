@@ -4,10 +4,10 @@ use std::ops::Range;
 
 use bytes::Bytes;
 
-use super::framing::Framing;
-use super::queue::Queue;
-use super::scan::{Scanner, merge, overwrite};
+use super::scanner::{Scanner, merge, overwrite};
 use super::{Error, Hits, Masker, count};
+use crate::scan::framing::Framing;
+use crate::scan::queue::Queue;
 
 pub struct Plain {
     scanner: Scanner,

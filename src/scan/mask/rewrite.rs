@@ -8,9 +8,9 @@ use http::header::ETAG;
 use http::{HeaderValue, Response};
 use http_body::{Body, Frame, SizeHint};
 
-use super::inflate::Inflater;
-use super::{Error, head};
+use super::{Error, headers};
 use crate::common::body::{BoxError, Polled};
+use crate::scan::inflate::Inflater;
 
 const OUTPUT: usize = 16 * 1024;
 /// Inflating steps that may give nothing before other tasks get the thread.
@@ -99,14 +99,14 @@ pub fn decode<B: Body>(reply: Response<B>) -> Result<Response<Decoded<B>>, Error
     let (mut head, body) = reply.into_parts();
     let coding = match body.is_end_stream() {
         true => None,
-        false => head::coding(&head).map_err(Error::Unreadable)?,
+        false => headers::coding(&head).map_err(Error::Unreadable)?,
     };
-    head::forget_checksums(&mut head.headers);
+    headers::forget_checksums(&mut head.headers);
     if coding.is_some() {
         // A weak validator still serves conditional requests (RFC 9110 §8.8.1).
         let tag = head.headers.get(ETAG).map(|tag| tag.as_bytes());
         let tag = tag.map(|tag| [b"W/", tag.strip_prefix(b"W/").unwrap_or(tag)].concat());
-        head::forget_encoded_body(&mut head.headers);
+        headers::forget_encoded_body(&mut head.headers);
         if let Some(tag) = tag.and_then(|tag| HeaderValue::from_bytes(&tag).ok()) {
             head.headers.insert(ETAG, tag);
         }

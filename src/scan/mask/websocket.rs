@@ -5,11 +5,10 @@ use std::collections::VecDeque;
 
 use bytes::{Bytes, BytesMut};
 
-use super::needles::Case;
-use super::scan::{Scanner, overwrite};
+use super::patterns::Case;
+use super::scanner::{Scanner, overwrite};
 use super::{Error, Fields, Hits, MAX_WAITING, Masker, count};
-
-const CLOSE: u8 = 8;
+use crate::scan::websocket::{CLOSE, FrameHeader, FrameSender};
 
 pub struct Frames {
     masker: Masker,
@@ -92,44 +91,21 @@ impl Frames {
 
     fn header_byte(&mut self, byte: u8) -> Result<(), Error> {
         self.header.push(byte);
-        let &[first, second, ref rest @ ..] = self.header.as_slice() else {
+        let Some(frame) = FrameHeader::parse(&self.header, FrameSender::Origin)? else {
             return Ok(());
         };
-        let (fin, opcode) = (first & 0x80 != 0, first & 0x0f);
-        if first & 0x70 != 0 || second & 0x80 != 0 {
-            return Err(Error::Unreadable(
-                "a WebSocket frame is compressed or scrambled",
-            ));
-        }
-
-        if opcode >= CLOSE {
-            if second > 125 || !fin {
-                return Err(Error::Unreadable("a WebSocket control frame is malformed"));
-            }
-            if rest.len() == usize::from(second) {
-                let masked = self.masker.whole(rest, Case::Exact, &self.hits);
-                self.waiting.extend_from_slice(&[first, second]);
-                self.waiting
-                    .extend_from_slice(masked.as_deref().unwrap_or(rest));
-                self.header.clear();
-                if opcode == CLOSE {
-                    self.search(&[], true);
-                }
-            }
-            return Ok(());
-        }
-
-        self.left = match (second, rest.len()) {
-            (..126, _) => second.into(),
-            (126, 2) | (127, 8) => rest
-                .iter()
-                .fold(0, |length, &byte| length << 8 | u64::from(byte)),
-            _ => return Ok(()),
+        let (header, payload) = self.header.split_at(frame.header_len);
+        self.waiting.extend_from_slice(header);
+        let ends_message = if frame.is_control() {
+            let masked = self.masker.whole(payload, Case::Exact, &self.hits);
+            (self.waiting).extend_from_slice(masked.as_deref().unwrap_or(payload));
+            frame.opcode == CLOSE
+        } else {
+            (self.left, self.fin) = (frame.payload_len, frame.fin);
+            self.left == 0 && self.fin
         };
-        self.fin = fin;
-        self.waiting.extend_from_slice(&self.header);
         self.header.clear();
-        if self.left == 0 && fin {
+        if ends_message {
             self.search(&[], true);
         }
         Ok(())

@@ -9,8 +9,7 @@ use bytes::{Bytes, BytesMut};
 use http_body::{Frame, SizeHint};
 
 use super::signer::Chain;
-use crate::common::body::Body;
-use crate::common::body::BoxError;
+use crate::common::body::{Body, BoxError, Polled};
 use crate::common::refusal::Refusal;
 
 /// SDKs send 64 to 128 KiB.
@@ -141,10 +140,7 @@ impl http_body::Body for Chunks {
     type Data = Bytes;
     type Error = BoxError;
 
-    fn poll_frame(
-        self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled {
         let chunks = self.get_mut();
         let signed = match chunks.first.take() {
             Some(first) => Some(first),

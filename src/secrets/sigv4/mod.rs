@@ -6,11 +6,8 @@
 
 mod canonical;
 mod chunks;
-mod endpoint;
-mod forms;
-pub mod secrets_manager;
+mod incoming;
 mod signer;
-pub mod sts;
 #[cfg(test)]
 mod tests;
 
@@ -19,17 +16,20 @@ use std::time::SystemTime;
 use http::Request;
 use http_body::Body as _;
 
-pub use endpoint::{Endpoint, Error, default_url};
+pub use super::spec::default_url;
+pub(super) use signer::{Signer, sha256};
 
-use crate::common::body::BODY_LIMIT;
-use crate::common::body::Body;
-use crate::common::body::buffer;
+use super::lease::{FieldMasking, LeaseField, LeaseFields};
+use crate::common::body::{BODY_LIMIT, Body, buffer};
 use crate::common::refusal::Refusal;
 use crate::common::secret::Secret;
 use crate::common::target::Target;
 use chunks::Chunks;
-use forms::Payload;
-use signer::{Signer, sha256};
+use incoming::Payload;
+
+const ACCESS_KEY_ID: &str = "access_key_id";
+const SECRET_ACCESS_KEY: &str = "secret_access_key";
+const SESSION_TOKEN: &str = "session_token";
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Keys {
@@ -50,16 +50,16 @@ pub async fn resign(
     owner: &str,
 ) -> Result<Request<Body>, Refusal> {
     let (mut head, mut body) = request.into_parts();
-    forms::refuse_unsignable(&head, target.origin().host.as_str(), service)?;
-    forms::drop_presigning(&mut head)?;
+    incoming::refuse_unsignable(&head, target.origin().host.as_str(), service)?;
+    incoming::drop_presigning(&mut head)?;
     let payload = Payload::of(&head.headers)?;
     let hash = match &payload {
         Payload::Declared(hash) => hash.clone(),
-        Payload::SignedChunks { trailer: false } => forms::SIGNED_CHUNKS.to_owned(),
-        Payload::SignedChunks { trailer: true } => forms::SIGNED_CHUNKS_AND_TRAILER.to_owned(),
+        Payload::SignedChunks { trailer: false } => incoming::SIGNED_CHUNKS.to_owned(),
+        Payload::SignedChunks { trailer: true } => incoming::SIGNED_CHUNKS_AND_TRAILER.to_owned(),
         Payload::Undeclared if body.is_end_stream() => sha256(b""),
         // As with a presigned URL. An object may be far too large to hold.
-        Payload::Undeclared if is_s3(service) => forms::UNSIGNED.to_owned(),
+        Payload::Undeclared if is_s3(service) => incoming::UNSIGNED.to_owned(),
         Payload::Undeclared => {
             let whole = buffer::read(body, BODY_LIMIT, owner).await?;
             let hash = sha256(whole.bytes());
@@ -81,23 +81,27 @@ fn is_s3(service: &str) -> bool {
 }
 
 impl Keys {
-    /// Everything to mask in replies. When S3 rejects a signature it quotes the session token
-    /// twice, the second time as hex bytes with spaces between them.
-    #[expect(clippy::disallowed_methods, reason = "spelled out for masking")]
-    pub fn echoes(&self) -> Vec<Secret> {
-        /// Keeps the hex of a long token within what can be masked.
-        const MAX_PIECE: usize = 1024;
+    #[expect(clippy::disallowed_methods, reason = "a key's id is not secret")]
+    pub(super) fn from_fields(fields: &LeaseFields) -> Option<Self> {
+        Some(Self {
+            access_key_id: fields.get(ACCESS_KEY_ID)?.expose().into(),
+            secret_access_key: fields.get(SECRET_ACCESS_KEY)?.clone(),
+            session_token: fields.get(SESSION_TOKEN).cloned(),
+        })
+    }
+}
 
-        let mut echoes = vec![self.secret_access_key.clone()];
-        if let Some(token) = &self.session_token {
-            echoes.push(token.clone());
-            let token = token.expose().as_bytes();
-            let pieces = token.len() / MAX_PIECE + 1;
-            echoes.extend(token.chunks(token.len() / pieces + 1).map(|piece| {
-                let bytes: Vec<_> = piece.iter().map(|byte| hex::encode([*byte])).collect();
-                Secret::new(bytes.join(" "))
-            }));
+impl From<Keys> for LeaseFields {
+    fn from(keys: Keys) -> Self {
+        use FieldMasking::{Masked, MaskedWithHexDump, Public};
+        let id = LeaseField::new(ACCESS_KEY_ID, Secret::new(keys.access_key_id), Public);
+        // When S3 rejects a signature it quotes the session token twice, once as a hex dump.
+        let token = |token| LeaseField::new(SESSION_TOKEN, token, MaskedWithHexDump);
+        Self {
+            primary: LeaseField::new(SECRET_ACCESS_KEY, keys.secret_access_key, Masked),
+            others: std::iter::once(id)
+                .chain(keys.session_token.map(token))
+                .collect(),
         }
-        echoes
     }
 }

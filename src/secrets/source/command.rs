@@ -11,10 +11,10 @@ use serde_json::Value;
 use tokio::io::AsyncReadExt;
 use tokio::process::Child;
 
-use super::{Answer, Issuer, Kind, server, trimmed};
+use super::{Answer, Issuer, Kind, http_client, trimmed};
 use crate::common::sandbox::Params;
 use crate::secrets::Command;
-use crate::secrets::grant::{FOREVER, Grant, Term};
+use crate::secrets::lease::{FOREVER, Grant, Term};
 use crate::secrets::template::Place;
 
 const MAX_OUTPUT: usize = 64 * 1024;
@@ -96,16 +96,17 @@ fn read(output: &str, asked: SystemTime, ttl: Duration) -> anyhow::Result<Grant>
     };
     let value = ["/value", "/token", "/access_token"]
         .into_iter()
-        .find_map(|pointer| server::secret_at(&json, pointer).ok())
+        .find_map(|pointer| http_client::secret_at(&json, pointer).ok())
         .context("its JSON has no text in `value`, `token` or `access_token`")?;
     let given = |name| json.get(name).filter(|value| !value.is_null());
     let term = if let Some(ends) = given("expires_at") {
-        let since_1970 = server::seconds_at(&json, "/expires_at").filter(|since| *since < FOREVER);
-        let ends =
-            (since_1970.map(|since| UNIX_EPOCH + since)).or_else(|| server::time(ends.as_str()?));
+        let since_1970 =
+            http_client::seconds_at(&json, "/expires_at").filter(|since| *since < FOREVER);
+        let ends = (since_1970.map(|since| UNIX_EPOCH + since))
+            .or_else(|| http_client::time(ends.as_str()?));
         Term::ending(ends.context("`expires_at` is neither RFC 3339 nor seconds since 1970")?)
     } else if given("expires_in").is_some() {
-        let life = server::seconds_at(&json, "/expires_in");
+        let life = http_client::seconds_at(&json, "/expires_in");
         Term::stated(asked, life.context("`expires_in` is not a number")?)
     } else {
         Term::assumed(ttl)
@@ -123,7 +124,10 @@ mod tests {
         let grant = read(output, UNIX_EPOCH, DEFAULT_TTL).ok()?;
         let seconds = |ends: SystemTime| ends.duration_since(UNIX_EPOCH).unwrap().as_secs_f64();
         let ends = grant.term.ends.map(|ends| seconds(ends).round() as u64);
-        Some((grant.value, ends.map(|ends| ends / 60)))
+        Some((
+            grant.fields.primary_value().clone(),
+            ends.map(|ends| ends / 60),
+        ))
     }
 
     #[test]

@@ -8,13 +8,13 @@ use http::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE};
 use http::{Method, Request};
 use serde_json::{Map, Value, json};
 
-use super::server::{self, Reply, Server};
+use super::http_client::{self, Reply, Server};
 use super::{Answer, Issuer, Needs, jwt};
 use crate::common::sandbox::Params;
 use crate::common::secret::Secret;
 use crate::net::upstream::Dialer;
 use crate::secrets::GithubApp;
-use crate::secrets::grant::{Grant, Term, left};
+use crate::secrets::lease::{Grant, Term, left};
 use crate::secrets::template::Place;
 
 /// A token lasts an hour by GitHub's clock, whatever ours says.
@@ -55,10 +55,10 @@ impl App {
         let (asked, body) = (SystemTime::now(), Value::from(narrowed).to_string());
         let reply = self.call(Method::POST, &path, &proof, body).await?;
         let reply = reply.success("GitHub", &["/message"])?;
-        let token = server::secret_at(&reply, "/token")?;
+        let token = http_client::secret_at(&reply, "/token")?;
         let ends = reply.get("expires_at").and_then(Value::as_str);
         let ends = ends
-            .and_then(server::time)
+            .and_then(http_client::time)
             .context("the reply has no expiry")?;
         Ok(Grant {
             handle: Some(token.clone()),
@@ -77,7 +77,7 @@ impl App {
             .method(method)
             .header(ACCEPT, "application/vnd.github+json")
             .header(CONTENT_TYPE, "application/json")
-            .header(AUTHORIZATION, server::bearer(token)?);
+            .header(AUTHORIZATION, http_client::bearer(token)?);
         self.server.call(request, path, body).await
     }
 }

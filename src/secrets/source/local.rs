@@ -13,7 +13,7 @@ use crate::common::sandbox::Params;
 use crate::common::secret::Secret;
 use crate::common::text;
 use crate::policy::{Identify, Policy};
-use crate::secrets::grant::{FOREVER, Grant, Term};
+use crate::secrets::lease::{FOREVER, Grant, Term};
 use crate::secrets::{Name, Source, Specs};
 
 const MAX_FILE: u64 = 64 * 1024;

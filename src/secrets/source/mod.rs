@@ -3,67 +3,26 @@
 mod aws;
 mod command;
 mod github;
+mod http_client;
 mod jwt;
 mod local;
 mod oauth2;
-mod refresh;
+mod refresh_token;
 mod registry;
-mod server;
 mod vault;
 
 use std::collections::HashMap;
-use std::future::ready;
 use std::sync::Arc;
 
 use anyhow::{Context, anyhow, ensure};
-use futures_util::future::BoxFuture;
-
-pub use refresh::merge as merge_refresh_tokens;
 
 pub use local::Local;
+pub use refresh_token::merge_refresh_tokens;
 pub use vault::Vault;
 
-use super::grant::{Grant, Term};
-use super::lease::Lease;
-use super::slot::Slot;
+use super::lease::{Answer, Issuer, Kind, Lease, Slot};
 use super::{Leases, Name, Source, Spec, Token};
-use crate::common::sandbox::Params;
 use crate::common::secret::Secret;
-
-pub type Answer<'a, T> = BoxFuture<'a, anyhow::Result<T>>;
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Kind {
-    /// At hand on this machine: read at once, and not audited.
-    Local,
-    /// Kept elsewhere: read at once.
-    Stored,
-    /// Made anew by each fetch: not fetched until it is needed.
-    Minted,
-}
-
-pub trait Issuer: Send + Sync {
-    fn kind(&self) -> BoxFuture<'_, Kind> {
-        Box::pin(ready(Kind::Minted))
-    }
-
-    fn fetch<'a>(&'a self, params: &'a Params) -> Answer<'a, Grant>;
-
-    /// `None` if the value cannot be given a full life again, so that another is needed.
-    fn renew<'a>(&'a self, _grant: &'a Grant) -> Answer<'a, Option<Term>> {
-        Box::pin(ready(Ok(None)))
-    }
-
-    /// Takes the `handle` of a grant. A value that is already gone counts as revoked.
-    fn revoke<'a>(&'a self, _handle: &'a Secret) -> Answer<'a, ()> {
-        Box::pin(ready(Err(anyhow!("its source revokes nothing"))))
-    }
-
-    /// Where `revoke` sends a handle.
-    fn address(&self) -> String {
-        String::new()
-    }
-}
 
 pub fn issuer(
     name: &str,
@@ -101,7 +60,7 @@ pub struct Needs(pub HashMap<Name, Arc<Slot>>);
 
 impl Needs {
     async fn value(&self, name: &str) -> anyhow::Result<Secret> {
-        Ok(self.lease(name).await?.value.clone())
+        Ok(self.lease(name).await?.value().clone())
     }
 
     async fn token(&self, token: &Token) -> anyhow::Result<Secret> {

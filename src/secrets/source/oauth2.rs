@@ -8,11 +8,11 @@ use http::header::{AUTHORIZATION, CONTENT_TYPE};
 use http::{Method, Request};
 use serde_json::{Map, Value};
 
-use super::server::{self, Server};
-use super::{Answer, Issuer, Needs, jwt, refresh};
+use super::http_client::{self, Server};
+use super::{Answer, Issuer, Needs, jwt, refresh_token};
 use crate::common::sandbox::Params;
 use crate::common::secret::Secret;
-use crate::secrets::grant::{Grant, Term};
+use crate::secrets::lease::{Grant, Term, basic_auth};
 use crate::secrets::template::Place;
 use crate::secrets::{Endpoint, Flow, JwtBearer, Leases, OAuth2, TokenExchange};
 
@@ -82,8 +82,8 @@ impl Client {
             Flow::JwtBearer(flow) => self.assert(flow, form).await?,
             Flow::TokenExchange(flow) => self.exchange(flow, form).await?,
         };
-        let token = server::secret_at(&reply, "/access_token")?;
-        let life = server::seconds_at(&reply, "/expires_in").filter(|life| !life.is_zero());
+        let token = http_client::secret_at(&reply, "/access_token")?;
+        let life = http_client::seconds_at(&reply, "/expires_in").filter(|life| !life.is_zero());
         let term = match life {
             Some(life) => Term::stated(asked, life),
             None => Term::assumed(self.ttl.unwrap_or(DEFAULT_TTL)),
@@ -101,7 +101,7 @@ impl Client {
             form.push(("refresh_token", token));
             self.post(server, form)
         };
-        refresh::spend(&self.leases, seed, call).await
+        refresh_token::spend(&self.leases, seed, call).await
     }
 
     /// RFC 7523. The key is in PEM, or in a Google service-account file.
@@ -180,7 +180,7 @@ impl Client {
                 let encode = |text: &str| -> String {
                     form_urlencoded::byte_serialize(text.as_bytes()).collect()
                 };
-                let login = server::basic(&encode(id), &encode(secret.expose()))?;
+                let login = basic_auth(&encode(id), &encode(secret.expose()))?;
                 request = request.header(AUTHORIZATION, login);
             }
             (id, secret) => {

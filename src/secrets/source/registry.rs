@@ -6,12 +6,12 @@ use std::time::{Duration, SystemTime};
 use http::Request;
 use http::header::AUTHORIZATION;
 
-use super::server::{self, Server};
+use super::http_client::{self, Server};
 use super::{Answer, Issuer, Needs};
 use crate::common::sandbox::Params;
 use crate::net::upstream::Dialer;
 use crate::secrets::Registry;
-use crate::secrets::grant::{Grant, Term};
+use crate::secrets::lease::{Grant, Term, basic_auth};
 use crate::secrets::template::Place;
 
 /// What the protocol promises when the reply names no life.
@@ -39,14 +39,14 @@ impl Realm {
         let mut request = Request::builder();
         if let Some((user, password)) = &self.spec.login {
             let password = self.needs.value(password).await?;
-            request = request.header(AUTHORIZATION, server::basic(user, password.expose())?);
+            request = request.header(AUTHORIZATION, basic_auth(user, password.expose())?);
         }
         let asked = SystemTime::now();
         let reply = self.server.call(request, &query, String::new()).await?;
         let reply = reply.success("the registry", &["/details", "/errors/0/message"])?;
-        let token = server::secret_at(&reply, "/access_token")
-            .or_else(|_| server::secret_at(&reply, "/token"))?;
-        let life = server::seconds_at(&reply, "/expires_in").filter(|life| !life.is_zero());
+        let token = http_client::secret_at(&reply, "/access_token")
+            .or_else(|_| http_client::secret_at(&reply, "/token"))?;
+        let life = http_client::seconds_at(&reply, "/expires_in").filter(|life| !life.is_zero());
         let term = Term::stated(asked, life.unwrap_or(DEFAULT_LIFE));
         Ok(Grant::new(token, term))
     }

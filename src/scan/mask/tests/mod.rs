@@ -1,8 +1,8 @@
 //! Tests of masking through its interface, and what they share.
 
 mod compressed;
-mod fields;
-mod forms;
+mod encodings;
+mod json_fields;
 mod streams;
 mod websocket;
 

@@ -3,7 +3,7 @@ use base64::engine::general_purpose::STANDARD;
 use proptest::prelude::*;
 
 use super::*;
-use crate::scan::mask::shape::MAX_HELD;
+use crate::scan::mask::char_class::MAX_HELD;
 
 proptest! {
     #![proptest_config(seeded())]

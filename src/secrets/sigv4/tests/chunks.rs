@@ -7,7 +7,7 @@ use super::{example_keys, example_signer, head};
 use crate::common::body::Body;
 use crate::common::refusal::Refusal;
 use crate::secrets::sigv4::chunks::Chunks;
-use crate::secrets::sigv4::forms::SIGNED_CHUNKS_AND_TRAILER;
+use crate::secrets::sigv4::incoming::SIGNED_CHUNKS_AND_TRAILER;
 
 // From the S3 API reference: the request's signature, then those of its three chunks.
 const PLAIN: [&str; 4] = [

@@ -1,4 +1,5 @@
-mod calls;
+//! Tests of signing against the examples that AWS publishes.
+
 mod chunks;
 mod requests;
 
@@ -10,6 +11,7 @@ use http::request::Parts;
 use super::Keys;
 use super::signer::Signer;
 use crate::common::secret::Secret;
+use crate::secrets::lease::LeaseFields;
 
 /// The keys of the worked examples in the S3 API reference.
 fn example_keys() -> Keys {
@@ -46,9 +48,9 @@ fn a_session_token_is_masked_in_hex_too_however_long() {
         Secret::new("Fw/G"),
         Secret::new("46 77 2f 47"),
     ];
-    assert_eq!(keys.echoes(), expected);
+    assert_eq!(LeaseFields::from(keys).values_to_mask(), expected);
     for length in [1023, 1024, 1025, 4096] {
-        for echo in with_token("x".repeat(length)).echoes() {
+        for echo in LeaseFields::from(with_token("x".repeat(length))).values_to_mask() {
             assert_eq!(crate::scan::mask::unmaskable(&echo), None);
         }
     }

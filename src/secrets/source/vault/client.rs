@@ -12,7 +12,7 @@ use serde_json::Value;
 use crate::common::secret::Secret;
 use crate::net::upstream::Dialer;
 use crate::secrets::lease::sensitive;
-use crate::secrets::source::server::{Reply, Server};
+use crate::secrets::source::http_client::{Reply, Server};
 use crate::secrets::{Endpoint, VaultSettings};
 
 const PATH: &AsciiSet = &NON_ALPHANUMERIC

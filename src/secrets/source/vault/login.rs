@@ -11,8 +11,8 @@ use serde_json::{Value, json};
 use super::client::{Client, success, variable};
 use crate::common::sandbox::Params;
 use crate::common::secret::Secret;
-use crate::secrets::grant::{FOREVER, Grant, Renewal, Term};
-use crate::secrets::source::server::{seconds_at, secret_at};
+use crate::secrets::lease::{FOREVER, Grant, Renewal, Term};
+use crate::secrets::source::http_client::{seconds_at, secret_at};
 use crate::secrets::source::{Answer, Issuer, Kind, Needs, local, trimmed};
 use crate::secrets::{VaultLogin, VaultMethod, VaultSettings};
 

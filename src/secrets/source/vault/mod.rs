@@ -11,12 +11,9 @@ use serde_json::Value;
 
 pub use read::Read;
 
-use super::server::Reply;
+use super::http_client::Reply;
 use super::{Issuer, Needs};
-use crate::secrets::books::VAULT_TOKEN;
-use crate::secrets::keeper::{Job, keep};
-use crate::secrets::lease::Lease;
-use crate::secrets::slot::{Cause, Slot};
+use crate::secrets::lease::{Cause, Job, Lease, Slot, VAULT_TOKEN, keep};
 use crate::secrets::{Leases, VaultSettings};
 use client::Client;
 use login::Login;
@@ -61,13 +58,13 @@ impl Vault {
     /// Reads `path`, or writes `body` to it. It also gives the token that made the call.
     async fn call(&self, path: &str, body: Option<&Value>) -> anyhow::Result<(Reply, Arc<Lease>)> {
         let token = self.token().await?;
-        let reply = self.client.call(path, Some(&token.value), body).await?;
+        let reply = self.client.call(path, Some(token.value()), body).await?;
         // 403 is also the answer to a live token whose policy says no, which a login would not cure.
-        if reply.status() != 403 || self.client.look_up(&token.value).await?.status() != 403 {
+        if reply.status() != 403 || self.client.look_up(token.value()).await?.status() != 403 {
             return Ok((reply, token));
         }
         let token = self.token.replace(&token).await.map_err(no_token)?;
-        let reply = self.client.call(path, Some(&token.value), body).await?;
+        let reply = self.client.call(path, Some(token.value()), body).await?;
         Ok((reply, token))
     }
 

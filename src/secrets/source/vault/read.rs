@@ -12,9 +12,8 @@ use super::client::success;
 use super::login::is_full;
 use crate::common::sandbox::Params;
 use crate::common::secret::Secret;
-use crate::secrets::grant::{Grant, Renewal, Term};
-use crate::secrets::lease::Lease;
-use crate::secrets::source::server::{Reply, seconds_at};
+use crate::secrets::lease::{Grant, Lease, Renewal, Term};
+use crate::secrets::source::http_client::{Reply, seconds_at};
 use crate::secrets::source::{Answer, Issuer, Kind, trimmed};
 use crate::secrets::template::Place;
 use crate::secrets::{Datum, VaultPath};
@@ -55,14 +54,14 @@ impl Issuer for Read {
                 return Ok(None);
             };
             // A lease dies with the token that made it, and a later token cannot save it.
-            if self.vault.token().await?.value != renewal.token {
+            if self.vault.token().await?.value() != &renewal.token {
                 return Ok(None);
             }
             let body = json!({ "lease_id": id, "increment": renewal.life.as_secs() });
             let asked = SystemTime::now();
             let (reply, token) = self.vault.call("sys/leases/renew", Some(&body)).await?;
             let granted = seconds_at(&success(reply)?, "/lease_duration").unwrap_or_default();
-            let renewed = is_full(granted, renewal.life) && token.value == renewal.token;
+            let renewed = is_full(granted, renewal.life) && token.value() == &renewal.token;
             Ok(renewed.then(|| Term::stated(asked, granted).at_most(token.usable)))
         })
     }
@@ -115,14 +114,13 @@ impl Read {
         let life = seconds_at(&reply, "/lease_duration").unwrap_or_default();
         let renewable = reply.get("renewable") == Some(&true.into());
         Ok(Grant {
-            value,
-            keys: None,
+            fields: value.into(),
             term: Term::stated(asked, life).at_most(token.usable),
             handle: Some(handle),
             id: Some(id.into()),
             renewal: renewable.then(|| Renewal {
                 life,
-                token: token.value.clone(),
+                token: token.value().clone(),
             }),
         })
     }

@@ -6,9 +6,9 @@ use std::time::{Duration, SystemTime};
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
-use super::books::{Action, Subject};
 use super::grant::{Grant, Term, left};
-use super::keeper::Job;
+use super::job::Job;
+use super::telemetry::{Action, Subject};
 
 /// How long a value with no stated end stays masked after its last use.
 const MASKED: Duration = Duration::from_secs(7 * 24 * 3600);
@@ -48,9 +48,9 @@ impl Held {
             None if self.subject.sandbox.is_some() => term.usable + MASKED_PER_SANDBOX,
             None => term.usable + MASKED,
         };
-        for echo in self.grant.echoes() {
-            masks.keep(&echo, until);
-            leases.masks.keep(&echo, until);
+        for value in self.grant.fields.values_to_mask() {
+            masks.keep(&value, until);
+            leases.masks.keep(&value, until);
         }
         if let Some(ledger) = leases.ledger() {
             let written = ledger.write(&self.key, &self.subject, &*self.job.issuer, &self.grant);
@@ -106,8 +106,10 @@ impl Held {
             self.note(Action::Expired);
         } else if let Some(handle) = &self.grant.handle {
             self.job.issuer.revoke(handle).await?;
-            masks.shorten(&self.grant.value, now + MASKED_AFTER_END);
-            (leases.masks).shorten(&self.grant.value, now + MASKED_AFTER_END);
+            for value in self.grant.fields.values_to_mask() {
+                masks.shorten(&value, now + MASKED_AFTER_END);
+                leases.masks.shorten(&value, now + MASKED_AFTER_END);
+            }
             if let Some(ledger) = leases.ledger() {
                 ledger.strike(&self.key).await;
             }

@@ -4,14 +4,13 @@ use std::fmt;
 use std::sync::{Arc, Weak};
 use std::time::SystemTime;
 
-use parking_lot::Mutex;
 use prometheus::core::{Collector, Desc};
 use prometheus::proto::MetricFamily;
 use prometheus::{IntCounterVec, IntGaugeVec, Opts};
 use serde::{Deserialize, Serialize};
 
 use super::grant::left;
-use super::keyring::Ring;
+use super::source::ActiveSecretsCell;
 use crate::common::text::printable;
 use crate::telemetry::audit;
 use crate::telemetry::metrics::Metrics;
@@ -60,7 +59,7 @@ struct Event<'a> {
 /// Read from the keyring in force at each scrape, so that they are never stale.
 #[derive(Clone)]
 struct Gauges {
-    ring: Arc<Mutex<Weak<Ring>>>,
+    active: ActiveSecretsCell,
     live: IntGaugeVec,
     failing: IntGaugeVec,
     life: IntGaugeVec,
@@ -70,12 +69,12 @@ impl Books {
     pub fn new(
         audit: audit::Log,
         metrics: &Metrics,
-        ring: Arc<Mutex<Weak<Ring>>>,
+        active: ActiveSecretsCell,
     ) -> prometheus::Result<Self> {
         let opts = |name: &str, help: &str| Opts::new(name, help).namespace("keystile");
         let gauge = |name, help| IntGaugeVec::new(opts(name, help), &["secret"]);
         metrics.register(Ok(Gauges {
-            ring,
+            active,
             live: gauge("leases", "Values that are ready to be sent.")?,
             failing: gauge("leases_failing", "Values whose last fetch failed.")?,
             life: gauge(
@@ -149,19 +148,13 @@ impl Collector for Gauges {
     fn collect(&self) -> Vec<MetricFamily> {
         let all = [&self.live, &self.failing, &self.life];
         // The lock also keeps two scrapes apart.
-        let ring = self.ring.lock();
+        let active = self.active.lock();
         all.into_iter().for_each(IntGaugeVec::reset);
-        let kept = ring.upgrade();
-        for (name, slots) in kept.iter().flat_map(|ring| ring.slots()) {
-            let (mut usable, mut failing) = (Vec::new(), 0);
-            for slot in slots {
-                let state = slot.state.borrow();
-                usable.extend(state.live().map(|lease| lease.usable));
-                failing += i64::from(state.failure.is_some());
-            }
-            (self.live.with_label_values(&[name])).set(usable.len() as i64);
-            self.failing.with_label_values(&[name]).set(failing);
-            if let Some(first) = usable.into_iter().min() {
+        let secrets = active.as_ref().and_then(Weak::upgrade);
+        for (name, summary) in secrets.iter().flat_map(|secrets| secrets.summaries()) {
+            (self.live.with_label_values(&[name])).set(summary.live as i64);
+            (self.failing.with_label_values(&[name])).set(summary.failing as i64);
+            if let Some(first) = summary.usable_until {
                 (self.life.with_label_values(&[name])).set(left(first).as_secs() as i64);
             }
         }

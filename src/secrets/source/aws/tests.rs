@@ -3,8 +3,9 @@ use std::time::{Duration, SystemTime};
 use bytes::Bytes;
 use http::Response;
 
+use super::{secrets_manager, sts};
 use crate::common::secret::Secret;
-use crate::secrets::sigv4::{default_url, secrets_manager, sts};
+use crate::secrets::default_url;
 
 fn reply(status: u16, body: impl Into<Bytes>) -> Response<Bytes> {
     Response::builder()

@@ -4,8 +4,8 @@
 
 use std::time::{Duration, SystemTime};
 
+use super::fields::LeaseFields;
 use crate::common::secret::Secret;
-use crate::secrets::sigv4::Keys;
 
 /// As good as no end, and small enough to add to any time.
 pub const FOREVER: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
@@ -13,9 +13,7 @@ const MAX_MARGIN: Duration = Duration::from_secs(30);
 
 #[derive(Clone)]
 pub struct Grant {
-    pub value: Secret,
-    /// For AWS, where `value` is the secret access key.
-    pub keys: Option<Keys>,
+    pub fields: LeaseFields,
     pub term: Term,
     /// What the source needs in order to revoke the value, if it can.
     pub handle: Option<Secret>,
@@ -43,10 +41,9 @@ pub struct Term {
 }
 
 impl Grant {
-    pub fn new(value: Secret, term: Term) -> Self {
+    pub fn new(fields: impl Into<LeaseFields>, term: Term) -> Self {
         Self {
-            value,
-            keys: None,
+            fields: fields.into(),
             term,
             handle: None,
             id: None,
@@ -55,12 +52,7 @@ impl Grant {
     }
 
     pub fn is_same(&self, other: &Self) -> bool {
-        self.value == other.value && self.keys == other.keys && self.id == other.id
-    }
-
-    /// All that an origin could give away of it.
-    pub fn echoes(&self) -> Vec<Secret> {
-        (self.keys.as_ref()).map_or_else(|| vec![self.value.clone()], Keys::echoes)
+        self.fields == other.fields && self.id == other.id
     }
 }
 

@@ -11,14 +11,14 @@ use http_body_util::BodyExt;
 
 use super::body::{Filter, Guard};
 use super::compressed::Compressed;
-use super::framing::Framing;
-use super::inflate::{self, Coding};
-use super::needles::Case;
+use super::patterns::Case;
 use super::plain::Plain;
-use super::{Error, Hits, Masked, Masker, count, head};
+use super::{Error, Hits, Masked, Masker, count, headers};
 use crate::common::body::BoxError;
 use crate::common::message::stated_length;
 use crate::common::runtime::cold::rare;
+use crate::scan::framing::Framing;
+use crate::scan::inflate::{self, Coding};
 
 /// The largest compressed reply that can be rewritten, as it comes and once inflated.
 const SMALL: usize = 256 * 1024;
@@ -55,13 +55,13 @@ impl Masker {
         let coding = if body.is_end_stream() {
             Ok(None)
         } else {
-            head::coding(&head)
+            headers::coding(&head)
         };
         let length = body
             .size_hint()
             .exact()
             .or_else(|| stated_length(&head.headers));
-        let framing = Framing::of(&head::media_type(&head.headers));
+        let framing = Framing::of(&headers::media_type(&head.headers));
         self.head(&mut head, &hits);
 
         let guard = match coding {
@@ -116,9 +116,9 @@ impl Masker {
         match work_through(&mut compressed).await {
             Err(Error::Echo) => {
                 data = self.rewrite(coding, &data, &hits)?;
-                head::forget_encoded_body(&mut head.headers);
+                headers::forget_encoded_body(&mut head.headers);
                 if let Some(trailers) = &mut trailers {
-                    head::forget_encoded_body(trailers);
+                    headers::forget_encoded_body(trailers);
                 } else {
                     head.headers.insert(CONTENT_LENGTH, data.len().into());
                 }
@@ -149,7 +149,7 @@ impl Masker {
 
 /// How long to wait for all of a compressed body, if it is one that could be rewritten.
 fn patience(head: &Parts, length: Option<u64>) -> Option<Duration> {
-    let media_type = head::media_type(&head.headers);
+    let media_type = headers::media_type(&head.headers);
     if head.status == StatusCode::PARTIAL_CONTENT || media_type == "text/event-stream" {
         return None;
     }

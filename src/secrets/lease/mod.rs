@@ -1,19 +1,44 @@
-//! A secret's value as requests use it.
+//! Leases: fetched values of secrets, each valid for a limited time.
+//!
+//! Requests read the current `Lease` from a `slot`, which a `refresh` task fills from a
+//! `SecretSource`. The `manager` holds what all leases share for the life of the process.
+
+mod fields;
+mod grant;
+mod job;
+mod manager;
+mod masks;
+mod records;
+mod refresh;
+mod seal;
+mod slot;
+mod source;
+mod telemetry;
+mod tracked;
 
 use std::time::SystemTime;
 
 use anyhow::bail;
-use http::HeaderValue;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use http::header::{HeaderValue, InvalidHeaderValue};
 use tokio::sync::Notify;
 
-use super::grant::Grant;
+pub use fields::{FieldMasking, LeaseField, LeaseFields};
+pub use grant::{FOREVER, Grant, Renewal, Term, left};
+pub use job::Job;
+pub use manager::Leases;
+pub use masks::{Digest, Masks, digest_of};
+pub use refresh::{MISSING_TARGET, keep};
+pub use seal::Seal;
+pub use slot::{Cause, Slot, SlotSummary};
+pub use source::{ActiveSecrets, Answer, Issuer, Kind};
+pub use telemetry::VAULT_TOKEN;
+
 use crate::common::secret::Secret;
 use crate::scan::mask;
-use crate::secrets::sigv4::Keys;
 
 pub struct Lease {
-    pub value: Secret,
-    pub keys: Option<Keys>,
+    pub fields: LeaseFields,
     /// Only for a secret that a service sends as it is.
     pub headers: Option<Headers>,
     pub usable: SystemTime,
@@ -32,17 +57,21 @@ impl Lease {
     /// What is `sent` to origins must fit a header and be maskable. A private key need not.
     pub fn new(grant: &Grant, sent: bool) -> anyhow::Result<Self> {
         if sent {
-            grant.echoes().iter().try_for_each(check)?;
+            grant.fields.values_to_mask().iter().try_for_each(check)?;
         }
-        let as_is = sent && grant.keys.is_none();
+        let as_is = sent && grant.fields.is_single();
+        let value = grant.fields.primary_value();
         Ok(Self {
-            value: grant.value.clone(),
-            keys: grant.keys.clone(),
-            headers: as_is.then(|| Headers::new(&grant.value)).transpose()?,
+            fields: grant.fields.clone(),
+            headers: as_is.then(|| Headers::new(value)).transpose()?,
             usable: grant.term.usable,
             ends: grant.term.ends,
             rejected: Notify::new(),
         })
+    }
+
+    pub fn value(&self) -> &Secret {
+        self.fields.primary_value()
     }
 
     pub fn is_live(&self) -> bool {
@@ -72,8 +101,13 @@ impl Headers {
     }
 }
 
+pub fn basic_auth(user: &str, password: &str) -> Result<HeaderValue, InvalidHeaderValue> {
+    let pair = BASE64_STANDARD.encode(format!("{user}:{password}"));
+    sensitive(format!("Basic {pair}"))
+}
+
 /// A header value that is kept out of HTTP/2's compression tables and out of debug output.
-pub fn sensitive(text: String) -> Result<HeaderValue, http::header::InvalidHeaderValue> {
+pub fn sensitive(text: String) -> Result<HeaderValue, InvalidHeaderValue> {
     let mut value = HeaderValue::try_from(text)?;
     value.set_sensitive(true);
     Ok(value)

@@ -8,17 +8,19 @@ use std::time::{Duration, SystemTime};
 use anyhow::ensure;
 use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
-use tokio_util::task::TaskTracker;
 
-use super::books::{Action, Subject};
+use super::Lease;
 use super::grant::{Grant, left};
-use super::held::Held;
-use super::lease::Lease;
-use super::masks::Masks;
+use super::job::Job;
 use super::slot::{Shared, Slot, State};
-use super::source::{Issuer, Kind};
-use super::{Leases, MISSING_TARGET};
+use super::source::Kind;
+use super::telemetry::{Action, Subject};
+use super::tracked::Held;
+use crate::common::runtime::tasks::supervised;
 use crate::common::sandbox::{Params, Sandbox};
+
+/// The log target of the warning about a missing secret. `run` hides it and prints its own.
+pub const MISSING_TARGET: &str = "keystile::missing";
 
 /// The least time between fetches that the clock brings about.
 const MIN_PAUSE: Duration = Duration::from_millis(250);
@@ -27,21 +29,6 @@ const MAX_RETRY: Duration = Duration::from_secs(30);
 const MAX_GAP: Duration = Duration::from_secs(300);
 /// A minted value that nobody has used for this long is left to run out.
 const IDLE: Duration = Duration::from_secs(3600);
-
-/// One secret of the policy: all that its keepers have in common.
-pub struct Job {
-    pub name: Arc<str>,
-    pub issuer: Box<dyn Issuer>,
-    pub ttl: Option<Duration>,
-    /// A service sends it to origins.
-    pub sent: bool,
-    /// A role takes it as a token, so a change must be seen soon.
-    pub is_login: bool,
-    pub masks: Arc<Masks>,
-    pub leases: Arc<Leases>,
-    /// What a shutdown waits for.
-    pub tasks: TaskTracker,
-}
 
 struct Keeper {
     job: Arc<Job>,
@@ -56,25 +43,22 @@ struct Keeper {
 pub fn keep(job: &Arc<Job>, sandbox: Option<Arc<Sandbox>>, closing: &CancellationToken) -> Slot {
     let kept = Slot::new(closing.child_token());
     let (tasks, job, slot) = (&job.tasks, job.clone(), kept.shared().clone());
-    tasks.spawn(crate::common::runtime::tasks::supervised(
-        "secret refresh",
-        async move {
-            let kind = match sandbox {
-                Some(_) => Kind::Minted,
-                None => job.issuer.kind().await,
-            };
-            let mut keeper = Keeper {
-                job,
-                sandbox,
-                slot,
-                kind,
-                current: None,
-                retry: MIN_PAUSE,
-            };
-            keeper.run().await;
-            Box::pin(keeper.finish()).await;
-        },
-    ));
+    tasks.spawn(supervised("secret refresh", async move {
+        let kind = match sandbox {
+            Some(_) => Kind::Minted,
+            None => job.issuer.kind().await,
+        };
+        let mut keeper = Keeper {
+            job,
+            sandbox,
+            slot,
+            kind,
+            current: None,
+            retry: MIN_PAUSE,
+        };
+        keeper.run().await;
+        Box::pin(keeper.finish()).await;
+    }));
     kept
 }
 
@@ -168,8 +152,7 @@ impl Keeper {
             .sandbox
             .as_ref()
             .map_or(&none, |sandbox| &sandbox.params);
-        let fetched = self.job.issuer.fetch(params).await;
-        let outcome = match fetched {
+        let outcome = match self.job.issuer.fetch(params).await {
             Ok(grant) => self.take(grant, rejected).await,
             Err(error) => Err(error),
         };
@@ -258,9 +241,7 @@ impl Keeper {
             }
         }
         if before.is_none() && self.kind != Kind::Local {
-            self.job
-                .leases
-                .note(Action::Failed, &self.subject(), None, None);
+            (self.job.leases).note(Action::Failed, &self.subject(), None, None);
         }
         self.slot
             .state
@@ -292,12 +273,8 @@ impl Keeper {
 
     fn note(&self, action: Action, grant: &Grant) {
         if self.kind != Kind::Local {
-            (self.job.leases).note(
-                action,
-                &self.subject(),
-                grant.id.as_deref(),
-                grant.term.ends,
-            );
+            let (id, ends) = (grant.id.as_deref(), grant.term.ends);
+            self.job.leases.note(action, &self.subject(), id, ends);
         }
     }
 

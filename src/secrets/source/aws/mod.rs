@@ -1,5 +1,11 @@
 //! AWS keys, given or from STS, and values in Secrets Manager.
 
+mod client;
+mod secrets_manager;
+mod sts;
+#[cfg(test)]
+mod tests;
+
 use std::future::ready;
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,12 +15,12 @@ use futures_util::future::BoxFuture;
 
 use super::{Answer, Issuer, Kind, Needs, trimmed};
 use crate::common::sandbox::Params;
-use crate::net::tls;
 use crate::net::upstream::Dialer;
-use crate::secrets::grant::{Grant, Term};
-use crate::secrets::sigv4::{self, Keys, secrets_manager, sts};
+use crate::secrets::lease::{Grant, Term};
+use crate::secrets::sigv4::Keys;
 use crate::secrets::template::Place;
-use crate::secrets::{Aws, AwsKeys, AwsRole, Endpoint, SecretsManager, Template};
+use crate::secrets::{Aws, AwsKeys, AwsRole, SecretsManager, Template};
+use client::AwsClient;
 
 /// Given keys follow the secrets that hold them this closely.
 const POLL: Duration = Duration::from_millis(500);
@@ -44,7 +50,7 @@ impl Issuer for Signer {
     fn fetch<'a>(&'a self, params: &'a Params) -> Answer<'a, Grant> {
         Box::pin(async {
             let spec = &self.spec;
-            let sts = || connect(&spec.sts, &spec.region, &self.dialer);
+            let sts = || AwsClient::new(&spec.sts, &spec.region, &self.dialer);
             let (mut keys, mut term) = match &spec.web_identity {
                 Some((token, wanted)) => {
                     let (token, wanted) = (self.needs.token(token).await?, role(wanted, params)?);
@@ -60,11 +66,7 @@ impl Issuer for Signer {
                 let assumed = sts::assume_role(&sts()?, &keys, &role(wanted, params)?).await?;
                 (keys, term) = (assumed.0, Term::ending(assumed.1));
             }
-            let value = keys.secret_access_key.clone();
-            Ok(Grant {
-                keys: Some(keys),
-                ..Grant::new(value, term)
-            })
+            Ok(Grant::new(keys, term))
         })
     }
 }
@@ -78,11 +80,11 @@ impl Signer {
         let mut session_token = None;
         if let Some(name) = &names.session_token {
             let token = self.needs.lease(name).await?;
-            (session_token, term) = (Some(token.value.clone()), term.at_most(token.usable));
+            (session_token, term) = (Some(token.value().clone()), term.at_most(token.usable));
         }
         let keys = Keys {
-            access_key_id: id.value.expose().into(),
-            secret_access_key: key.value.clone(),
+            access_key_id: id.value().expose().into(),
+            secret_access_key: key.value().clone(),
             session_token,
         };
         Ok((keys, term))
@@ -113,18 +115,11 @@ impl Issuer for Stored {
             let spec = &self.spec;
             let id = spec.secret_id.fill(params, Place::Segment)?;
             let credentials = self.needs.lease(&spec.credentials).await?;
-            let keys = credentials.keys.as_ref().context("it needs AWS keys")?;
-            let endpoint = connect(&spec.endpoint, &spec.region, &self.dialer)?;
-            let value = secrets_manager::get(&endpoint, keys, &id, spec.field.as_deref()).await?;
+            let keys = Keys::from_fields(&credentials.fields).context("it needs AWS keys")?;
+            let client = AwsClient::new(&spec.endpoint, &spec.region, &self.dialer)?;
+            let value = secrets_manager::get(&client, &keys, &id, spec.field.as_deref()).await?;
             let term = Term::assumed(self.ttl.unwrap_or(DEFAULT_TTL));
             Ok(Grant::new(trimmed(value.expose())?, term))
         })
     }
-}
-
-/// Calls are minutes apart, so no connection is kept.
-fn connect(to: &Endpoint, region: &str, dialer: &Arc<Dialer>) -> anyhow::Result<sigv4::Endpoint> {
-    let roots = to.ca_file.as_deref().map(tls::read_certificates);
-    let (url, roots) = (to.url.parse()?, roots.transpose()?.unwrap_or_default());
-    Ok(sigv4::Endpoint::new(dialer.clone(), &url, roots, region)?)
 }

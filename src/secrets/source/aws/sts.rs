@@ -2,12 +2,13 @@
 
 use std::time::{Duration, SystemTime};
 
+use anyhow::{Context, bail};
 use serde::Deserialize;
-use time::OffsetDateTime;
-use time::format_description::well_known::Rfc3339;
 
-use super::{Endpoint, Error, Keys};
+use super::client::{AwsClient, aws_error};
 use crate::common::secret::Secret;
+use crate::secrets::sigv4::Keys;
+use crate::secrets::source::http_client;
 
 pub struct Role {
     pub arn: String,
@@ -52,37 +53,33 @@ struct Fault {
 
 /// The role's keys, and when they expire.
 pub async fn assume_role(
-    endpoint: &Endpoint,
+    client: &AwsClient,
     keys: &Keys,
     role: &Role,
-) -> Result<(Keys, SystemTime), Error> {
+) -> anyhow::Result<(Keys, SystemTime)> {
     let external_id = role.external_id.as_deref().map(|id| ("ExternalId", id));
-    call(endpoint, Some(keys), form("AssumeRole", role, external_id)).await
+    call(client, Some(keys), form("AssumeRole", role, external_id)).await
 }
 
 /// The same for an OpenID Connect token, which is the only proof that the call needs.
 #[expect(clippy::disallowed_methods, reason = "exchanged for keys")]
 pub async fn web_identity(
-    endpoint: &Endpoint,
+    client: &AwsClient,
     token: &Secret,
     role: &Role,
-) -> Result<(Keys, SystemTime), Error> {
+) -> anyhow::Result<(Keys, SystemTime)> {
     let token = Some(("WebIdentityToken", token.expose()));
-    call(
-        endpoint,
-        None,
-        form("AssumeRoleWithWebIdentity", role, token),
-    )
-    .await
+    let form = form("AssumeRoleWithWebIdentity", role, token);
+    call(client, None, form).await
 }
 
 async fn call(
-    endpoint: &Endpoint,
+    client: &AwsClient,
     keys: Option<&Keys>,
     form: String,
-) -> Result<(Keys, SystemTime), Error> {
+) -> anyhow::Result<(Keys, SystemTime)> {
     let headers = [("content-type", "application/x-www-form-urlencoded")];
-    read(&endpoint.post("sts", keys, &headers, form).await?)
+    read(&client.post("sts", keys, &headers, form).await?)
 }
 
 pub(super) fn form(action: &str, role: &Role, proof: Option<(&str, &str)>) -> String {
@@ -111,18 +108,18 @@ fn session_name(wanted: &str) -> String {
     format!("{name:-<2}")
 }
 
-pub(super) fn read(reply: &http::Response<bytes::Bytes>) -> Result<(Keys, SystemTime), Error> {
+pub(super) fn read(reply: &http::Response<bytes::Bytes>) -> anyhow::Result<(Keys, SystemTime)> {
     // The parser's own errors quote the text.
     let parsed = quick_xml::de::from_reader::<_, Reply>(reply.body().as_ref()).ok();
     if !reply.status().is_success() {
         let code = parsed.and_then(|reply| reply.error).map(|fault| fault.code);
-        return Err(Error::refused(reply.status(), code.as_deref()));
+        return Err(aws_error(reply.status(), code.as_deref()));
     }
     let given = (parsed.and_then(|reply| reply.result))
-        .ok_or(Error::Reply("the reply from STS holds no credentials"))?
+        .context("the reply from STS holds no credentials")?
         .credentials;
-    let expiry = OffsetDateTime::parse(given.expiration.trim(), &Rfc3339)
-        .map_err(|_| Error::Reply("the reply from STS has no valid expiry"))?;
+    let expiry = http_client::time(given.expiration.trim())
+        .context("the reply from STS has no valid expiry")?;
     // AWS's own examples wrap the token over several lines.
     let [id, key, token] = [
         given.access_key_id,
@@ -131,12 +128,12 @@ pub(super) fn read(reply: &http::Response<bytes::Bytes>) -> Result<(Keys, System
     ]
     .map(|text| text.split_whitespace().collect::<String>());
     if [&id, &key, &token].iter().any(|text| text.is_empty()) {
-        return Err(Error::Reply("the reply from STS holds an empty key"));
+        bail!("the reply from STS holds an empty key");
     }
     let keys = Keys {
         access_key_id: id,
         secret_access_key: Secret::new(key),
         session_token: Some(Secret::new(token)),
     };
-    Ok((keys, expiry.into()))
+    Ok((keys, expiry))
 }

@@ -10,10 +10,10 @@ use http::response::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 use hyper::ext::ReasonPhrase;
 
-use super::inflate::Coding;
-use super::needles::Case;
+use super::patterns::Case;
 use super::{Hits, Masker, Needles};
 use crate::common::message::items;
+use crate::scan::inflate::Coding;
 
 const IDENTITY: HeaderValue = HeaderValue::from_static("identity");
 

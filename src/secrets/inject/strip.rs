@@ -47,24 +47,14 @@ pub fn strip_request(head: &mut Parts, service: &Service) -> Result<(), http::Er
     let Some(query) = head.uri.query() else {
         return Ok(());
     };
-    let injected = match service
-        .credential
-        .as_ref()
-        .map(|credential| &credential.inject)
-    {
+    let injected = match injection(service) {
         Some(Inject::Query { name }) => Some(&**name),
         _ => None,
     };
-    let names = || {
-        service
-            .strip
-            .query
-            .iter()
-            .map(String::as_str)
-            .chain(injected)
-    };
-    if names().next().is_some() {
-        let kept = without(query, |key| names().any(|name| field_reads_as(key, name)));
+    let names = (service.strip.query.iter().map(String::as_str)).chain(injected);
+    if names.clone().next().is_some() {
+        let is_key = |key: &str| names.clone().any(|name| field_reads_as(key, name));
+        let kept = without(query, is_key);
         let mark = if kept.is_empty() { "" } else { "?" };
         head.uri = format!("{}{mark}{kept}", head.uri.path()).try_into()?;
     }
@@ -73,25 +63,14 @@ pub fn strip_request(head: &mut Parts, service: &Service) -> Result<(), http::Er
 
 /// For a request's headers, and for its trailers.
 pub fn strip_fields(fields: &mut HeaderMap, service: &Service) {
-    let injected = match service
-        .credential
-        .as_ref()
-        .map(|credential| &credential.inject)
-    {
+    let injected = match injection(service) {
         Some(Inject::Header { name, .. }) => Some(name),
         _ => None,
     };
     let is_credential = |name: &&HeaderName| {
-        let text = name.as_str();
-        let mut listed = service
-            .strip
-            .headers
-            .iter()
-            .chain(injected)
-            .map(HeaderName::as_str);
-        (**name == COOKIE && !service.cookies)
-            || listed.any(|key| reads_as(text, key))
-            || KEY_HEADERS.iter().any(|key| reads_as(text, key))
+        let listed = service.strip.headers.iter().chain(injected);
+        let mut keys = listed.map(HeaderName::as_str).chain(KEY_HEADERS);
+        (**name == COOKIE && !service.cookies) || keys.any(|key| reads_as(name.as_str(), key))
     };
     let found: Vec<_> = fields.keys().filter(is_credential).cloned().collect();
     for name in found {
@@ -117,6 +96,10 @@ pub fn strip_reply(fields: &mut HeaderMap, service: &Service) {
     if !service.cookies {
         fields.remove(SET_COOKIE);
     }
+}
+
+fn injection(service: &Service) -> Option<&Inject> {
+    Some(&service.credential.as_ref()?.inject)
 }
 
 fn reads_as(name: &str, key: &str) -> bool {

@@ -9,10 +9,10 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::OnceCell;
 use tokio::task::spawn_blocking;
 
-use super::books::Subject;
 use super::grant::Grant;
 use super::seal::Seal;
 use super::source::Issuer;
+use super::telemetry::Subject;
 use crate::common::secret::Secret;
 use crate::store::{Entry, Store};
 

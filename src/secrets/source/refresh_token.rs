@@ -9,10 +9,9 @@ use std::time::{Duration, SystemTime};
 use anyhow::Context;
 use serde_json::Value;
 
-use super::server::secret_at;
+use super::http_client::secret_at;
 use crate::common::secret::Secret;
-use crate::secrets::Leases;
-use crate::secrets::seal::Seal;
+use crate::secrets::lease::{Leases, Seal};
 use crate::store::{Merge, Store};
 
 const KIND: &str = "refresh_token";
@@ -29,7 +28,7 @@ struct Chain<'a> {
 }
 
 /// A store that has lost data must not bring a replaced token back into use.
-pub fn merge() -> Merge {
+pub fn merge_refresh_tokens() -> Merge {
     Merge::newest(KIND)
 }
 

@@ -10,8 +10,8 @@
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
-use super::forms::{self, Form};
-use super::shape::Class;
+use super::char_class::Class;
+use super::encodings::{self, Form};
 use crate::common::secret::Secret;
 
 /// Longer steps would grow the index for a speed that memory cannot feed.
@@ -125,7 +125,7 @@ impl Needles {
 
 impl Table {
     fn new(values: &[Secret]) -> Self {
-        let forms: Vec<Form> = values.iter().flat_map(forms::of).collect();
+        let forms: Vec<Form> = values.iter().flat_map(encodings::of).collect();
         let lengths = || forms.iter().map(|form| form.bytes.len());
         let (Some(shortest), Some(longest)) = (lengths().min(), lengths().max()) else {
             return Self::default();

@@ -7,12 +7,10 @@ use std::time::SystemTime;
 
 use parking_lot::Mutex;
 
-use super::Name;
-use super::grant::FOREVER;
-use super::lease::Lease;
-use super::masks::{Digest, digest_of};
 use crate::common::secret::Secret;
 use crate::policy::{Identify, Role};
+use crate::secrets::Name;
+use crate::secrets::lease::{Digest, FOREVER, Lease, digest_of};
 
 pub struct Tokens {
     /// In the policy's order.
@@ -82,7 +80,7 @@ impl Tokens {
                 continue;
             };
             index.until = index.until.min(lease.usable);
-            let equal = index.by_digest.entry(digest_of(&lease.value));
+            let equal = index.by_digest.entry(digest_of(lease.value()));
             equal.or_default().push(position);
         }
         index
@@ -95,7 +93,7 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
-    use crate::secrets::grant::{Grant, Term};
+    use crate::secrets::lease::{Grant, Term};
 
     /// Each role has the token of its own name.
     fn tokens(names: &[&str]) -> Tokens {

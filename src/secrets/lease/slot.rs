@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use tokio::sync::{Notify, watch};
 use tokio::time::timeout;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::lease::Lease;
+use super::Lease;
 use crate::common::runtime::cold::rare;
 
 /// How long a request waits for a fetch that is under way.
@@ -40,6 +40,29 @@ pub struct State {
     pub failure: Option<Cause>,
     /// Nothing is fetched until somebody wants it.
     pub resting: bool,
+}
+
+/// The state of all slots of one secret.
+#[derive(Default)]
+pub struct SlotSummary {
+    pub live: usize,
+    pub failing: usize,
+    /// The earliest time at which one of the live leases stops being sent.
+    pub usable_until: Option<SystemTime>,
+}
+
+impl SlotSummary {
+    pub fn of<'a>(slots: impl IntoIterator<Item = &'a Arc<Slot>>) -> Self {
+        let mut summary = Self::default();
+        for slot in slots {
+            let state = slot.shared.state.borrow();
+            let until = state.live().map(|lease| lease.usable);
+            summary.live += usize::from(until.is_some());
+            summary.failing += usize::from(state.failure.is_some());
+            summary.usable_until = summary.usable_until.into_iter().chain(until).min();
+        }
+        summary
+    }
 }
 
 impl State {

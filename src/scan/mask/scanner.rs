@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use super::Masker;
-use super::needles::{Case, Match};
-use super::shape::{Class, MAX_HELD};
+use super::char_class::{Class, MAX_HELD};
+use super::patterns::{Case, Match};
 
 pub struct Scanner {
     masker: Masker,

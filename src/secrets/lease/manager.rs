@@ -15,11 +15,11 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use super::books::{Action, Books, Subject};
-use super::keyring::Ring;
-use super::ledger::{Ledger, Record};
 use super::masks::Masks;
+use super::records::{Ledger, Record};
 use super::slot::Cause;
+use super::source::{ActiveSecrets, ActiveSecretsCell};
+use super::telemetry::{Action, Books, Subject};
 use crate::common::runtime::tasks;
 use crate::common::secret::Secret;
 use crate::common::text::printable;
@@ -35,22 +35,22 @@ const SWEEP: Duration = Duration::from_secs(60);
 const PARALLEL_RECOVERIES: usize = 8;
 
 pub struct Leases {
-    pub(super) dialer: Arc<Dialer>,
+    pub(in crate::secrets) dialer: Arc<Dialer>,
     /// Every value of every secret.
-    pub(super) masks: Masks,
+    pub(in crate::secrets) masks: Masks,
     /// Rises when a value that is not one sandbox's own is replaced or put aside.
-    pub(super) changes: AtomicU64,
+    pub(in crate::secrets) changes: AtomicU64,
     /// Nobody will supply a missing secret while a client retries, as under `run`.
-    pub(super) missing_is_final: AtomicBool,
-    pub(super) keepers: TaskTracker,
-    pub(super) closing: CancellationToken,
+    pub(in crate::secrets) missing_is_final: AtomicBool,
+    pub(in crate::secrets) keepers: TaskTracker,
+    pub(in crate::secrets) closing: CancellationToken,
     /// Vault's token ends last, since revoking its leases needs it.
-    pub(super) logins: TaskTracker,
-    pub(super) logging_out: CancellationToken,
+    pub(in crate::secrets) logins: TaskTracker,
+    pub(in crate::secrets) logging_out: CancellationToken,
     /// Rotated refresh tokens that the store has yet to take, by their keys there.
-    pub(super) unsaved: Mutex<HashMap<String, (Secret, Secret)>>,
+    pub(in crate::secrets) unsaved: Mutex<HashMap<String, (Secret, Secret)>>,
     /// The keyring in force.
-    ring: Arc<Mutex<Weak<Ring>>>,
+    active: ActiveSecretsCell,
     reloaded: Notify,
     /// `check --live` keeps no records.
     records: Option<(Books, Ledger)>,
@@ -65,7 +65,7 @@ impl Leases {
         state_dir: &Path,
     ) -> anyhow::Result<Arc<Self>> {
         let mut leases = Self::unrecorded(dialer);
-        let books = Books::new(audit, metrics, leases.ring.clone())?;
+        let books = Books::new(audit, metrics, leases.active.clone())?;
         leases.records = Some((books, Ledger::new(store, state_dir)));
         let leases = Arc::new(leases);
         let sweeps = leases.clone().sweep();
@@ -74,7 +74,7 @@ impl Leases {
         Ok(leases)
     }
 
-    pub(super) fn unrecorded(dialer: Arc<Dialer>) -> Self {
+    pub(in crate::secrets) fn unrecorded(dialer: Arc<Dialer>) -> Self {
         Self {
             dialer,
             missing_is_final: AtomicBool::new(false),
@@ -85,7 +85,7 @@ impl Leases {
             logins: TaskTracker::new(),
             logging_out: CancellationToken::new(),
             unsaved: Mutex::default(),
-            ring: Arc::default(),
+            active: Arc::default(),
             reloaded: Notify::new(),
             records: None,
         }
@@ -105,8 +105,8 @@ impl Leases {
         }
     }
 
-    pub(super) fn put_in_force(&self, ring: &Arc<Ring>) {
-        *self.ring.lock() = Arc::downgrade(ring);
+    pub(in crate::secrets) fn activate(&self, secrets: Weak<dyn ActiveSecrets>) {
+        *self.active.lock() = Some(secrets);
         self.reloaded.notify_one();
     }
 
@@ -128,11 +128,12 @@ impl Leases {
     }
 
     async fn recover_all(&self) -> anyhow::Result<()> {
-        let (Some(ledger), Some(ring)) = (self.ledger(), self.ring.lock().upgrade()) else {
+        let secrets = self.active.lock().as_ref().and_then(Weak::upgrade);
+        let (Some(ledger), Some(secrets)) = (self.ledger(), secrets) else {
             return Ok(());
         };
         let orphans = stream::iter(ledger.orphans().await?);
-        let outcomes = orphans.map(|orphan| self.recover(ledger, &ring, orphan));
+        let outcomes = orphans.map(|orphan| self.recover(ledger, &*secrets, orphan));
         let outcomes: Vec<_> = outcomes
             .buffer_unordered(PARALLEL_RECOVERIES)
             .collect()
@@ -144,13 +145,11 @@ impl Leases {
     async fn recover(
         &self,
         ledger: &Ledger,
-        ring: &Ring,
+        secrets: &dyn ActiveSecrets,
         orphan: Entry<Record>,
     ) -> anyhow::Result<()> {
-        let Record {
-            subject, lease_id, ..
-        } = &orphan.value;
-        if let Some(issuer) = ring.issuer(&subject.secret) {
+        let (subject, lease_id) = (&orphan.value.subject, &orphan.value.lease_id);
+        if let Some(issuer) = secrets.issuer(&subject.secret) {
             let Some(handle) = ledger.handle(&orphan.value, issuer).await else {
                 tracing::warn!(
                     "a stopped gateway left a lease of {subject} under another `lease-key` or server, so it is left to expire"
@@ -166,15 +165,15 @@ impl Leases {
         Ok(())
     }
 
-    pub(super) fn ledger(&self) -> Option<&Ledger> {
+    pub(in crate::secrets) fn ledger(&self) -> Option<&Ledger> {
         self.records.as_ref().map(|(_, ledger)| ledger)
     }
 
-    pub(super) fn books(&self) -> Option<&Books> {
+    pub(in crate::secrets) fn books(&self) -> Option<&Books> {
         self.records.as_ref().map(|(books, _)| books)
     }
 
-    pub(super) fn masker(&self) -> Masker {
+    pub(in crate::secrets) fn masker(&self) -> Masker {
         [self.masks.live.clone()].into_iter().collect()
     }
 

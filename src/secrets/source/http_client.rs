@@ -4,11 +4,10 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, anyhow};
-use base64::Engine;
-use base64::engine::general_purpose::STANDARD;
 use bytes::Bytes;
 use http::header::{ACCEPT, USER_AGENT};
 use http::{HeaderValue, Response, Uri, request};
+use rustls::pki_types::CertificateDer;
 use serde_json::Value;
 use time::OffsetDateTime;
 use time::format_description::well_known::Rfc3339;
@@ -74,10 +73,8 @@ impl Server {
 
     async fn api(&self) -> anyhow::Result<&Api> {
         let connect = || async {
-            let Endpoint { url, ca_file } = &self.endpoint;
-            let url = url.parse().context("its address is not a URL")?;
-            let roots = ca_file.as_deref().map(tls::read_certificates).transpose()?;
-            let roots = roots.unwrap_or_default();
+            let url = (self.endpoint.url.parse()).context("its address is not a URL")?;
+            let roots = extra_roots(&self.endpoint)?;
             Ok(Api::new(self.dialer.clone(), &url, roots)?)
         };
         self.api.get_or_try_init(connect).await
@@ -133,9 +130,10 @@ pub fn bearer(token: &Secret) -> anyhow::Result<HeaderValue> {
     Ok(sensitive(format!("Bearer {}", token.expose()))?)
 }
 
-pub fn basic(user: &str, password: &str) -> anyhow::Result<HeaderValue> {
-    let pair = STANDARD.encode(format!("{user}:{password}"));
-    Ok(sensitive(format!("Basic {pair}"))?)
+/// The roots that `endpoint` trusts besides the system's.
+pub fn extra_roots(endpoint: &Endpoint) -> anyhow::Result<Vec<CertificateDer<'static>>> {
+    let roots = endpoint.ca_file.as_deref().map(tls::read_certificates);
+    Ok(roots.transpose()?.unwrap_or_default())
 }
 
 #[cfg(test)]

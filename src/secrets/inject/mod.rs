@@ -1,20 +1,21 @@
 //! Sets the secret in the one place that the policy names. Placeholders are never searched for.
 
+pub mod remove;
+mod splice;
+pub mod strip;
+
 use std::sync::Arc;
 
-use base64::Engine;
-use base64::engine::general_purpose::STANDARD;
 use http::Request;
 use http::header::AUTHORIZATION;
 use http::request::Parts;
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use percent_encoding::utf8_percent_encode;
 
-use super::Keyring;
-use super::keyring::Entry;
-use super::lease::{Headers, Lease, sensitive};
-use crate::common::body::BODY_LIMIT;
-use crate::common::body::Body;
-use crate::common::body::buffer;
+use super::RESERVED;
+use super::keyring::{Entry, Keyring};
+use super::lease::{Headers, Lease, basic_auth};
+use super::sigv4::{self, Keys};
+use crate::common::body::{BODY_LIMIT, Body, buffer};
 use crate::common::refusal::Refusal;
 use crate::common::runtime::cold::rare;
 use crate::common::sandbox::Sandbox;
@@ -23,15 +24,6 @@ use crate::common::target::Target;
 use crate::net::http1::Spelling;
 use crate::policy::{Credential, Inject, Permit};
 use crate::protocols;
-use crate::secrets::place;
-use crate::secrets::sigv4;
-
-/// All but the unreserved characters of RFC 3986 §2.3.
-const RESERVED: &AsciiSet = &NON_ALPHANUMERIC
-    .remove(b'-')
-    .remove(b'.')
-    .remove(b'_')
-    .remove(b'~');
 
 /// The value that a request carried, if any.
 pub struct Used(Option<Arc<Lease>>);
@@ -78,7 +70,7 @@ fn in_head(lease: &Lease, credential: &Credential, head: &mut Parts) -> Result<b
         return Ok(false);
     };
     let too_long = |_| Refusal::BadRequest("its URL is too long to carry the key".into());
-    let value = &lease.value;
+    let value = lease.value();
     match &credential.inject {
         Inject::Bearer => drop(head.headers.insert(AUTHORIZATION, bearer.clone())),
         Inject::Header { name, spelling } => {
@@ -86,8 +78,7 @@ fn in_head(lease: &Lease, credential: &Credential, head: &mut Parts) -> Result<b
             Spelling::insist(&mut head.extensions, spelling);
         }
         Inject::Basic { user } => {
-            let pair = STANDARD.encode(format!("{user}:{}", value.expose()));
-            let header = sensitive(format!("Basic {pair}")).map_err(|_| unavailable(credential))?;
+            let header = basic_auth(user, value.expose()).map_err(|_| unavailable(credential))?;
             head.headers.insert(AUTHORIZATION, header);
         }
         Inject::Query { name } => {
@@ -99,7 +90,7 @@ fn in_head(lease: &Lease, credential: &Credential, head: &mut Parts) -> Result<b
         }
         Inject::Path { segment, prefix } => {
             let uri = &mut head.uri;
-            let placed = place::path_segment(&uri.to_string(), *segment, prefix, value)?;
+            let placed = splice::path_segment(&uri.to_string(), *segment, prefix, value)?;
             *uri = placed.try_into().map_err(too_long)?;
         }
         Inject::Sigv4 { .. } | Inject::Form { .. } | Inject::Json { .. } => return Ok(false),
@@ -116,14 +107,16 @@ async fn with_body(
     target: &Target,
     request: Request<Body>,
 ) -> Result<Request<Body>, Refusal> {
-    type Place = fn(&protocols::Body, Option<&str>, &str, &Secret) -> Result<Vec<u8>, Refusal>;
-    let (place, field): (Place, _) = match (&credential.inject, &lease.keys) {
-        (Inject::Sigv4 { service, region }, Some(keys)) => {
-            let signed = sigv4::resign(request, target, keys, service, region, &sandbox.id).await?;
+    type Splice = fn(&protocols::Body, Option<&str>, &str, &Secret) -> Result<Vec<u8>, Refusal>;
+    let (splice, field): (Splice, _) = match &credential.inject {
+        Inject::Sigv4 { service, region } => {
+            let keys = Keys::from_fields(&lease.fields).ok_or_else(|| unavailable(credential))?;
+            let signed =
+                sigv4::resign(request, target, &keys, service, region, &sandbox.id).await?;
             return (lease.is_live().then_some(signed)).ok_or_else(|| unavailable(credential));
         }
-        (Inject::Form { name }, None) => (place::form_field, name),
-        (Inject::Json { pointer }, None) => (place::json_field, pointer),
+        Inject::Form { name } if lease.fields.is_single() => (splice::form_field, name),
+        Inject::Json { pointer } if lease.fields.is_single() => (splice::json_field, pointer),
         _ => return Err(unavailable(credential)),
     };
     let (mut head, body) = request.into_parts();
@@ -131,7 +124,7 @@ async fn with_body(
     *lease = (entry.lease(sandbox).await).map_err(|_| unavailable(credential))?;
     let placed = {
         let body = protocols::Body::new(&head.headers, buffered.bytes(), BODY_LIMIT);
-        place(&body, head.uri.query(), field, &lease.value)?
+        splice(&body, head.uri.query(), field, lease.value())?
     };
     buffered.replace(placed, &mut head.headers)?;
     Ok(Request::from_parts(head, buffered.into_body()))

@@ -2,19 +2,16 @@
 //!
 //! Each place is escaped in a way that masking knows, should the origin echo it.
 
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use percent_encoding::{AsciiSet, utf8_percent_encode};
 
 use crate::common::refusal::Refusal;
 use crate::common::secret::Secret;
 use crate::protocols::json::{self, edited};
 use crate::protocols::{Body, form, unreadable};
+use crate::secrets::RESERVED;
 
 /// Spares the `:` of tokens such as Telegram's, as RFC 3986 §3.3 allows.
-const SEGMENT: &AsciiSet = &NON_ALPHANUMERIC
-    .remove(b'-')
-    .remove(b'.')
-    .remove(b'_')
-    .remove(b'~')
+const SEGMENT: &AsciiSet = &RESERVED
     .remove(b'$')
     .remove(b'&')
     .remove(b'+')

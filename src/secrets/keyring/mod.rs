@@ -1,0 +1,165 @@
+//! One policy's secrets.
+
+mod entries;
+mod entry;
+mod status;
+mod tokens;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use futures_util::future::join_all;
+
+pub use entry::Entry;
+
+use super::lease::{ActiveSecrets, Cause, Leases};
+use super::{Name, Specs};
+use crate::common::refusal::Refusal;
+use crate::common::sandbox::Sandbox;
+use crate::common::secret::Secret;
+use crate::policy::{Policy, Role};
+use crate::scan::mask::{Live, Masker};
+use entries::Ring;
+use status::Status;
+use tokens::Tokens;
+
+pub struct Keyring {
+    ring: Arc<Ring>,
+    /// One for each of the policy's sets of secrets.
+    masks: Vec<Option<Live>>,
+    tokens: Tokens,
+}
+
+/// A secret that waiting will not bring: its variable or file gives no usable value.
+#[derive(Clone)]
+pub struct Missing {
+    /// The secret whose variable or file is at fault: the requested one, or one that it needs.
+    pub name: Name,
+    pub cause: Cause,
+}
+
+pub type MissingSecrets = BTreeMap<Name, Missing>;
+
+impl Keyring {
+    /// Starts reading the stored secrets; the others are minted when first needed. Whatever is
+    /// unchanged since `old` carries over, and the rest is revoked when `old` is dropped.
+    pub fn new(leases: &Arc<Leases>, specs: &Specs, policy: &Policy, old: Option<&Self>) -> Self {
+        let ring = Arc::new(Ring::new(leases, specs, policy, old.map(|old| &*old.ring)));
+        leases.activate(Arc::<Ring>::downgrade(&ring));
+        let sets = policy.secret_sets().iter();
+        Self {
+            masks: sets.map(|set| ring.masks(set.iter())).collect(),
+            tokens: Tokens::new(policy.roles()),
+            ring,
+        }
+    }
+
+    /// A secret's value, for the gateway's own use. It waits for a fetch that is under way.
+    pub async fn value(&self, name: &str) -> Result<Secret, Refusal> {
+        let unavailable = || Refusal::SecretUnavailable(name.into());
+        let slot = self.entry(name).and_then(Entry::shared);
+        let lease = slot.ok_or_else(unavailable)?.lease().await;
+        Ok(lease.map_err(|_| unavailable())?.value().clone())
+    }
+
+    /// The same without waiting.
+    pub fn current(&self, name: &str) -> Option<Secret> {
+        Some(self.entry(name)?.shared()?.current()?.value().clone())
+    }
+
+    /// The roles' static tokens that may be `password`, in the policy's order.
+    pub fn tokens_like(&self, password: &str) -> Vec<(&Role, &Name)> {
+        let changes = self.ring.leases.changes.load(Ordering::SeqCst);
+        let current = |name: &str| self.entry(name)?.shared()?.current();
+        self.tokens.like(&Secret::new(password), changes, current)
+    }
+
+    /// For the `sets` that `Policy::secrets_for` gives.
+    pub fn masker_for(&self, sets: impl Iterator<Item = usize>) -> Masker {
+        sets.filter_map(|set| self.masks.get(set)?.clone())
+            .collect()
+    }
+
+    /// For these secrets' values, whichever sandbox they belong to. It is costly to make: keep it.
+    pub fn masker<'a>(&self, names: impl Iterator<Item = &'a Name>) -> Masker {
+        self.ring.masks(names).into_iter().collect()
+    }
+
+    pub fn masker_for_all(&self) -> Masker {
+        self.ring.leases.masker()
+    }
+
+    /// Ends when each stored secret has been read, or has failed to be, once.
+    pub async fn settled(&self) {
+        for entry in self.ring.entries.values() {
+            if let Some(slot) = entry.shared() {
+                slot.settled().await;
+            }
+        }
+    }
+
+    /// The missing secrets. From now on, a request that needs one is told not to retry.
+    pub async fn give_up_on_missing(&self) -> MissingSecrets {
+        (self.ring.leases.missing_is_final).store(true, Ordering::Relaxed);
+        let local = self.ring.entries.values().filter(|entry| entry.is_local());
+        let slots = local.filter_map(|entry| entry.shared());
+        join_all(slots.map(|slot| slot.settled())).await;
+        let names = self.ring.entries.keys();
+        (names.filter_map(|name| Some((name.clone(), self.missing(name)?)))).collect()
+    }
+
+    /// For a request that needs this secret, and has not got it.
+    pub(super) fn refusal(&self, name: &Name) -> Refusal {
+        let is_final = self.ring.leases.missing_is_final.load(Ordering::Relaxed);
+        match is_final && self.missing(name).is_some() {
+            true => Refusal::SecretMissing(name.clone()),
+            false => Refusal::SecretUnavailable(name.clone()),
+        }
+    }
+
+    fn missing(&self, name: &Name) -> Option<Missing> {
+        let entry = self.entry(name)?;
+        if !entry.is_local() {
+            return entry.spec.needs.iter().find_map(|need| self.missing(need));
+        }
+        let state = entry.shared()?.shared().state.borrow();
+        let cause = state.failure.clone().filter(|_| state.live().is_none())?;
+        let name = name.clone();
+        Some(Missing { name, cause })
+    }
+
+    /// Ends when each secret that this sandbox could have has been fetched, or failed to be, once.
+    pub async fn read_all(&self, sandbox: &Arc<Sandbox>) {
+        let slots = self
+            .fetchable(sandbox)
+            .map(|(_, entry)| entry.slot(sandbox));
+        join_all(slots.map(async |slot| slot.tried().await)).await;
+    }
+
+    /// Those of them that may have a value which no masker knows yet.
+    pub fn unread(&self, sandbox: &Sandbox) -> Vec<Name> {
+        let unread = (self.fetchable(sandbox)).filter(|(_, entry)| !entry.has_lease(sandbox));
+        let mut names: Vec<_> = unread.map(|(name, _)| name.clone()).collect();
+        names.sort();
+        names
+    }
+
+    fn fetchable(&self, sandbox: &Sandbox) -> impl Iterator<Item = (&Name, &Arc<Entry>)> {
+        self.ring.entries.iter().filter(|(name, entry)| {
+            let mut params = entry.spec.params.iter();
+            params.all(|param| sandbox.params.contains_key(param)) && self.missing(name).is_none()
+        })
+    }
+
+    pub fn status(&self) -> Vec<Status> {
+        let uses = |name| Some(self.entry(name)?.uses.as_ref()?.get());
+        (self.ring.summaries().into_iter())
+            .map(|(name, summary)| Status::new(name, &summary, uses(name)))
+            .collect()
+    }
+
+    pub(super) fn entry(&self, name: &str) -> Option<&Entry> {
+        self.ring.entries.get(name).map(|entry| &**entry)
+    }
+}

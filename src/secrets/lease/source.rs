@@ -1,0 +1,58 @@
+//! The interfaces through which leases reach their sources and the current policy's secrets.
+
+use std::future::ready;
+use std::sync::{Arc, Weak};
+
+use anyhow::anyhow;
+use futures_util::future::BoxFuture;
+use parking_lot::Mutex;
+
+use super::grant::{Grant, Term};
+use super::slot::SlotSummary;
+use crate::common::sandbox::Params;
+use crate::common::secret::Secret;
+
+pub type Answer<'a, T> = BoxFuture<'a, anyhow::Result<T>>;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kind {
+    /// At hand on this machine: read at once, and not audited.
+    Local,
+    /// Kept elsewhere: read at once.
+    Stored,
+    /// Made anew by each fetch: not fetched until it is needed.
+    Minted,
+}
+
+pub trait Issuer: Send + Sync {
+    fn kind(&self) -> BoxFuture<'_, Kind> {
+        Box::pin(ready(Kind::Minted))
+    }
+
+    fn fetch<'a>(&'a self, params: &'a Params) -> Answer<'a, Grant>;
+
+    /// `None` if the value cannot be given a full life again, so that another is needed.
+    fn renew<'a>(&'a self, _grant: &'a Grant) -> Answer<'a, Option<Term>> {
+        Box::pin(ready(Ok(None)))
+    }
+
+    /// Takes the `handle` of a grant. A value that is already gone counts as revoked.
+    fn revoke<'a>(&'a self, _handle: &'a Secret) -> Answer<'a, ()> {
+        Box::pin(ready(Err(anyhow!("its source revokes nothing"))))
+    }
+
+    /// Where `revoke` sends a handle.
+    fn address(&self) -> String {
+        String::new()
+    }
+}
+
+/// The secrets of the current policy, as lease recovery and the metrics see them.
+pub trait ActiveSecrets: Send + Sync {
+    fn issuer(&self, name: &str) -> Option<&dyn Issuer>;
+
+    fn summaries(&self) -> Vec<(&str, SlotSummary)>;
+}
+
+/// Weak, because dropping a policy's secrets is what revokes their leases.
+pub type ActiveSecretsCell = Arc<Mutex<Option<Weak<dyn ActiveSecrets>>>>;
