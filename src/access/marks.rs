@@ -15,11 +15,8 @@ const KEPT: Duration = Duration::from_secs(30 * 24 * 3600);
 pub type Marks = Vec<Arc<str>>;
 
 pub async fn of(store: &Store, sandbox_id: &str) -> Result<Marks, Error> {
-    Ok(store
-        .get(KIND, sandbox_id)
-        .await?
-        .map(|entry| entry.value)
-        .unwrap_or_default())
+    let entry = store.get(KIND, sandbox_id).await?;
+    Ok(entry.map(|entry| entry.value).unwrap_or_default())
 }
 
 /// Returns all of the sandbox's marks, and whether this one is new.
@@ -37,10 +34,8 @@ pub async fn set(
         }
         marks.push(service.clone());
         let expires = sandbox.expires.map(|expires| expires + KEPT);
-        if store
-            .swap(KIND, &sandbox.id, revision, &marks, expires)
-            .await?
-        {
+        let write = store.swap(KIND, &sandbox.id, revision, &marks, expires);
+        if write.await? {
             return Ok((marks, true));
         }
     }

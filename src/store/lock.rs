@@ -4,7 +4,8 @@ use std::time::{Duration, SystemTime};
 
 use tokio::time::{Instant, sleep};
 
-use super::{Error, Expect, Store, Write};
+use super::record::{Expect, Write};
+use super::{Error, Store};
 
 const KIND: &str = "lock";
 

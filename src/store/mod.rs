@@ -4,59 +4,39 @@
 //! those three, so that it behaves alike on every backend. `recovery` deals with a loss of data.
 
 mod backend;
-mod copy;
 mod embedded;
-mod link;
+mod error;
 mod location;
 mod lock;
-mod merge;
-mod offline;
-mod presence;
+mod process_lock;
+mod record;
 mod recovery;
 mod remote;
-mod schema;
 #[cfg(test)]
 pub mod tests;
+mod watermark;
 
-use std::fmt::Display;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime};
 
 use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::Notify;
 
-use crate::common::refusal::Refusal;
-use crate::common::runtime::token_bucket::Bucket;
-use crate::common::text;
-use backend::{Answer, Backend, Check, Standing, Watermark};
-use embedded::Embedded;
+pub use error::Error;
 pub use location::Location;
-pub use merge::{Merge, Versions};
+pub use record::{Changes, Cursor, Entry};
+pub use recovery::{Merge, Versions};
+
+use backend::Backend;
+use embedded::Embedded;
+use record::{Expect, Write, decode};
 use recovery::Recovery;
 use remote::Remote;
-
-/// How long a deletion can be learnt of. Whoever asks later gets a full listing.
-const MEMORY_MS: i64 = 60_000;
-
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error("the store {} {why}", path.display())]
-    File { path: PathBuf, why: String },
-    #[error("cannot use {}, the state folder's copy of the store: {why}", path.display())]
-    Copy { path: PathBuf, why: String },
-    #[error("the store has lost data; see `keystile store accept`")]
-    Lost,
-    #[error("--store: {0}")]
-    Setting(String),
-    #[error("the store cannot be used: {0}")]
-    Unavailable(String),
-    #[error("the store's {kind} record `{}` is not readable", text::printable(key))]
-    Record { kind: &'static str, key: String },
-}
+use watermark::{Answer, Check, Watermark};
 
 #[derive(Clone)]
 pub struct Store {
@@ -83,50 +63,6 @@ enum OnLoss {
     GoOn,
     /// Go on, and leave the copy as it is.
     Merge,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Entry<T> {
-    pub key: String,
-    pub value: T,
-    /// Differs after every write, even if the record was deleted in between.
-    pub revision: u64,
-    pub expires: Option<SystemTime>,
-}
-
-/// A place in the store's history.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Cursor {
-    /// A loss of data starts a new epoch, whose changes do not follow from those before.
-    epoch: u64,
-    revision: u64,
-}
-
-#[derive(Debug)]
-pub struct Changes<T> {
-    pub cursor: Cursor,
-    /// `put` is a full listing: forget whatever it omits.
-    pub complete: bool,
-    pub put: Vec<Entry<T>>,
-    pub deleted: Vec<String>,
-}
-
-/// What must hold for a write to happen.
-#[derive(Clone, Copy)]
-enum Expect {
-    Anything,
-    Absent,
-    Present,
-    Revision(u64),
-}
-
-struct Write {
-    kind: &'static str,
-    key: String,
-    expect: Expect,
-    /// `None` deletes.
-    value: Option<String>,
-    expires: Option<SystemTime>,
 }
 
 impl Store {
@@ -270,7 +206,7 @@ impl Store {
         let copied = recovery.and_then(|recovery| Some((recovery, recovery.row_of(&write)?)));
         let written = self.answered(&check, self.shared.backend.write(&check, write).await)?;
         if let Some(((recovery, (key, row)), revision)) = copied.zip(written) {
-            recovery.wrote(key, copy::Row { revision, ..row });
+            recovery.wrote(key, row, revision);
         }
         Ok(written)
     }
@@ -324,83 +260,5 @@ impl Store {
             *seen = latest;
         }
         Ok(value)
-    }
-}
-
-impl Write {
-    fn put<T: Serialize>(
-        kind: &'static str,
-        key: &str,
-        expect: Expect,
-        value: &T,
-        expires: Option<SystemTime>,
-    ) -> Result<Self, Error> {
-        let key = key.to_owned();
-        match serde_json::to_string(value) {
-            Ok(value) => Ok(Self {
-                kind,
-                key,
-                expect,
-                value: Some(value),
-                expires,
-            }),
-            Err(_) => Err(Error::Record { kind, key }),
-        }
-    }
-
-    fn delete(kind: &'static str, key: &str, expect: Expect) -> Self {
-        Self {
-            kind,
-            key: key.to_owned(),
-            expect,
-            value: None,
-            expires: None,
-        }
-    }
-}
-
-/// The parser's message is dropped: it may quote the value, and a value may be a token.
-fn decode<T: DeserializeOwned>(
-    kind: &'static str,
-    entry: Entry<String>,
-) -> Result<Entry<T>, Error> {
-    let (key, revision, expires) = (entry.key, entry.revision, entry.expires);
-    match serde_json::from_str(&entry.value) {
-        Ok(value) => Ok(Entry {
-            key,
-            value,
-            revision,
-            expires,
-        }),
-        Err(_) => Err(Error::Record { kind, key }),
-    }
-}
-
-fn unavailable(why: impl Display) -> Error {
-    Error::Unavailable(why.to_string())
-}
-
-/// Since the Unix epoch.
-fn millis(time: SystemTime) -> i64 {
-    let since = time.duration_since(UNIX_EPOCH).unwrap_or_default();
-    since.as_millis().try_into().unwrap_or(i64::MAX)
-}
-
-fn time(millis: i64) -> SystemTime {
-    UNIX_EPOCH + Duration::from_millis(millis.try_into().unwrap_or(0))
-}
-
-impl From<Error> for Refusal {
-    fn from(error: Error) -> Self {
-        if let Error::Lost = error {
-            return Self::StoreLost;
-        }
-        // An outage fails every request that needs the store, and one line a second says as much.
-        static LINES: Mutex<Option<Bucket>> = Mutex::new(None);
-        let now = Instant::now();
-        if (LINES.lock().get_or_insert_with(|| Bucket::new(3, 1, now))).take(now) {
-            tracing::warn!("{error}");
-        }
-        Self::StoreUnavailable
     }
 }

@@ -3,7 +3,7 @@
 use prometheus::core::Collector;
 use prometheus::{
     Histogram, HistogramOpts, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry,
-    TextEncoder,
+    Result, TextEncoder,
 };
 
 pub struct Metrics {
@@ -29,9 +29,8 @@ const LATENCY_BUCKETS: [f64; 10] = [
 ];
 
 impl Metrics {
-    pub fn new() -> prometheus::Result<Self> {
+    pub fn new() -> Result<Self> {
         let registry = Registry::new();
-        let opts = |name: &str, help: &str| Opts::new(name, help).namespace("keystile");
         let counters = |name, help, labels: &[&str]| {
             add(&registry, IntCounterVec::new(opts(name, help), labels))
         };
@@ -108,14 +107,19 @@ impl Metrics {
     }
 
     /// For a module that keeps metrics of its own.
-    pub fn register<T: Collector + Clone + 'static>(
-        &self,
-        metric: prometheus::Result<T>,
-    ) -> prometheus::Result<T> {
+    pub fn register<T: Collector + Clone + 'static>(&self, metric: Result<T>) -> Result<T> {
         add(&self.registry, metric)
     }
 
-    pub fn render(&self) -> prometheus::Result<String> {
+    pub fn counters(&self, name: &str, help: &str, labels: &[&str]) -> Result<IntCounterVec> {
+        self.register(IntCounterVec::new(opts(name, help), labels))
+    }
+
+    pub fn gauge(&self, name: &str, help: &str) -> Result<IntGauge> {
+        self.register(IntGauge::with_opts(opts(name, help)))
+    }
+
+    pub fn render(&self) -> Result<String> {
         if let Ok(runtime) = tokio::runtime::Handle::try_current() {
             self.tasks.set(runtime.metrics().num_alive_tasks() as i64);
         }
@@ -123,10 +127,12 @@ impl Metrics {
     }
 }
 
-fn add<T: Collector + Clone + 'static>(
-    registry: &Registry,
-    metric: prometheus::Result<T>,
-) -> prometheus::Result<T> {
+/// Puts `keystile_` before the name.
+pub fn opts(name: &str, help: &str) -> Opts {
+    Opts::new(name, help).namespace("keystile")
+}
+
+fn add<T: Collector + Clone + 'static>(registry: &Registry, metric: Result<T>) -> Result<T> {
     let metric = metric?;
     registry.register(Box::new(metric.clone()))?;
     Ok(metric)

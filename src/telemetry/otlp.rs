@@ -9,13 +9,14 @@ use std::time::{Duration, UNIX_EPOCH};
 use bytes::Bytes;
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderValue, Method, Request, Uri};
-use prometheus::{IntCounter, IntCounterVec, Opts};
+use prometheus::IntCounter;
 use rustls::pki_types::CertificateDer;
 use serde_json::{Map, Value, json};
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
+use crate::common::runtime::tasks;
 use crate::net::upstream::{Api, Dialer};
 use crate::telemetry::audit;
 use crate::telemetry::metrics::Metrics;
@@ -67,10 +68,7 @@ impl Export {
         metrics: &Metrics,
     ) -> anyhow::Result<Self> {
         let help = "Records and spans that did not reach the OTLP collector";
-        let dropped = metrics.register(IntCounterVec::new(
-            Opts::new("keystile_otlp_dropped_total", help),
-            &["signal"],
-        ))?;
+        let dropped = metrics.counters("otlp_dropped_total", help, &["signal"])?;
         let mut headers = collector.headers;
         headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
         let exporter = Exporter {
@@ -88,8 +86,7 @@ impl Export {
             Err(_) => dropped.inc(),
         });
         let (closing, closed) = oneshot::channel();
-        let task =
-            crate::common::runtime::tasks::spawn("OTLP export", exporter.run(queued, closed));
+        let task = tasks::spawn("OTLP export", exporter.run(queued, closed));
         Ok(Self { closing, task })
     }
 

@@ -3,10 +3,10 @@
 use std::time::{Duration, SystemTime};
 
 use super::Approvals;
+use super::preview::View;
 use super::record::{APPROVALS, Approval, GRANTS, Grant, Shown, State, VIEWS, grant_key};
-use super::view::View;
 use crate::common::refusal::Refusal;
-use crate::store::Entry;
+use crate::store::{self, Entry};
 
 const MAX_GRANT: Duration = Duration::from_secs(24 * 3600);
 const MAX_REASON: usize = 1000;
@@ -29,31 +29,26 @@ pub enum Error {
     Refused(#[from] Refusal),
 }
 
+impl From<store::Error> for Error {
+    fn from(error: store::Error) -> Self {
+        Self::Refused(error.into())
+    }
+}
+
 impl Approvals {
     /// What waits, by id.
     pub async fn list(&self, after: &str, limit: usize) -> Result<Vec<Shown>, Error> {
-        let mut waiting: Vec<_> = self
-            .pending()
-            .await?
-            .into_iter()
-            .map(|entry| entry.value)
-            .collect();
+        let pending = self.pending().await?;
+        let mut waiting = Vec::from_iter(pending.into_iter().map(|entry| entry.value));
         waiting.retain(|approval| approval.id.as_str() > after && !approval.is_overdue());
         waiting.sort_by(|a, b| a.id.cmp(&b.id));
-        Ok(waiting
-            .into_iter()
-            .take(limit)
-            .map(|approval| approval.show(None))
-            .collect())
+        waiting.truncate(limit);
+        Ok(waiting.into_iter().map(|it| it.show(None)).collect())
     }
 
     pub async fn describe(&self, id: &str) -> Result<Shown, Error> {
         let approval = self.find(id).await?.value;
-        let view = self
-            .store
-            .get::<View>(VIEWS, id)
-            .await
-            .map_err(Refusal::from)?;
+        let view = self.store.get::<View>(VIEWS, id).await?;
         Ok(approval.show(view.map(|entry| entry.value)))
     }
 
@@ -67,12 +62,10 @@ impl Approvals {
             Answer::Reject(Some(reason)) if reason.len() > MAX_REASON => {
                 return Err(Error::Invalid("a reason is at most 1000 bytes long"));
             }
-            Answer::Approve(time) => (
-                "approved",
-                State::Approved,
-                time.map(|time| SystemTime::now() + time),
-                None,
-            ),
+            Answer::Approve(time) => {
+                let until = time.map(|time| SystemTime::now() + time);
+                ("approved", State::Approved, until, None)
+            }
             Answer::Reject(reason) => ("rejected", State::Rejected, None, reason),
         };
         let entry = self.find(id).await?;
@@ -84,36 +77,23 @@ impl Approvals {
             approval.granted_until = granted_until;
             approval.reason = reason.filter(|reason| !reason.trim().is_empty());
         };
-        let approval = self
-            .change(entry, action, settle)
-            .await?
-            .ok_or(Error::Decided)?;
+        let changed = self.change(entry, action, settle).await?;
+        let approval = changed.ok_or(Error::Decided)?;
         if granted_until.is_some() {
-            let (key, grant) = (
-                grant_key(&approval.sandbox_id, &approval.scope),
-                Grant {
-                    approval: id.into(),
-                },
-            );
-            self.store
-                .put(GRANTS, &key, &grant, granted_until)
-                .await
-                .inspect_err(|_| self.note("grant_failed", &approval))
-                .map_err(Refusal::from)?;
+            let key = grant_key(&approval.sandbox_id, &approval.scope);
+            let grant = Grant {
+                approval: id.into(),
+            };
+            let stored = self.store.put(GRANTS, &key, &grant, granted_until).await;
+            stored.inspect_err(|_| self.note("grant_failed", &approval))?;
             self.decided.notify_waiters();
         }
         Ok(approval.show(None))
     }
 
     async fn find(&self, id: &str) -> Result<Entry<Approval>, Error> {
-        let entries = self
-            .store
-            .list::<Approval>(APPROVALS)
-            .await
-            .map_err(Refusal::from)?;
-        entries
-            .into_iter()
-            .find(|entry| entry.value.id == id)
-            .ok_or(Error::NotFound)
+        let entries = self.store.list::<Approval>(APPROVALS).await?;
+        let found = entries.into_iter().find(|entry| entry.value.id == id);
+        found.ok_or(Error::NotFound)
     }
 }

@@ -7,7 +7,6 @@ use http::{HeaderMap, HeaderName};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use super::Request;
 use crate::common::target::Target;
 use crate::policy::{Policy, Question};
 
@@ -54,14 +53,12 @@ impl Hasher {
 /// Under `unmatched: ask`, each origin is a rule of its own.
 pub fn scope(policy: &Policy, question: &Question, target: &Target) -> String {
     let mut hasher = Hasher::new();
-    match policy
-        .rules()
-        .iter()
-        .find(|rule| Some(&rule.name) == question.rule())
-    {
-        Some(rule) => [&*rule.name, rule.request.as_str()]
-            .iter()
-            .for_each(|field| hasher.add(field)),
+    let mut rules = policy.rules().iter();
+    match rules.find(|rule| Some(&rule.name) == question.rule()) {
+        Some(rule) => {
+            hasher.add(&*rule.name);
+            hasher.add(rule.request.as_str());
+        }
         None => hasher.add(target.origin().to_string()),
     }
     let credential = question
@@ -71,17 +68,7 @@ pub fn scope(policy: &Policy, question: &Question, target: &Target) -> String {
     hasher.finish()
 }
 
-pub fn of(request: &Request<'_>, scope: &str) -> String {
-    digest(
-        &request.sandbox.id,
-        scope,
-        request.target,
-        request.headers,
-        request.body,
-    )
-}
-
-fn digest(
+pub fn digest(
     sandbox_id: &str,
     scope: &str,
     target: &Target,
@@ -89,17 +76,9 @@ fn digest(
     body: &[u8],
 ) -> String {
     let mut hasher = Hasher::new();
-    let is_meant = |pair: &&str| {
-        !INCIDENTAL_PARAMETERS
-            .iter()
-            .any(|name| pair.starts_with(name))
-    };
-    let query: Vec<_> = target
-        .query()
-        .unwrap_or_default()
-        .split('&')
-        .filter(is_meant)
-        .collect();
+    let is_incidental = |pair: &str| INCIDENTAL_PARAMETERS.iter().any(|it| pair.starts_with(it));
+    let pairs = target.query().unwrap_or_default().split('&');
+    let query = Vec::from_iter(pairs.filter(|pair| !is_incidental(pair)));
     for field in [
         sandbox_id,
         scope,
@@ -111,10 +90,7 @@ fn digest(
         hasher.add(field);
     }
     let multipart = boundary(headers).and_then(|boundary| Some((boundary, parts(body, boundary)?)));
-    let mut fields: Vec<_> = headers
-        .iter()
-        .filter(|(name, _)| bears_on_meaning(name))
-        .collect();
+    let mut fields = Vec::from_iter(headers.iter().filter(|(name, _)| bears_on_meaning(name)));
     // Stable, so that a repeated name keeps the order of its values.
     fields.sort_by_key(|(name, _)| name.as_str());
     hasher.add(fields.len().to_be_bytes());
@@ -141,11 +117,8 @@ pub fn bears_on_meaning(name: &HeaderName) -> bool {
 }
 
 fn boundary(headers: &HeaderMap) -> Option<&str> {
-    let kind = headers
-        .get(CONTENT_TYPE)?
-        .to_str()
-        .ok()?
-        .strip_prefix("multipart/")?;
+    let content_type = headers.get(CONTENT_TYPE)?.to_str().ok()?;
+    let kind = content_type.strip_prefix("multipart/")?;
     let boundary = kind
         .split(';')
         .find_map(|parameter| parameter.trim().strip_prefix("boundary="))?
@@ -193,10 +166,9 @@ fn around_ids(body: &[u8]) -> Vec<&[u8]> {
     }
     // serde would also fill a struct from an array, by position.
     fn object<'a, T: Deserialize<'a>>(value: &'a RawValue) -> Option<T> {
-        value
-            .get()
-            .starts_with('{')
-            .then(|| serde_json::from_str(value.get()).ok())?
+        let json = value.get();
+        json.starts_with('{')
+            .then(|| serde_json::from_str(json).ok())?
     }
 
     let messages = serde_json::from_slice::<Vec<&RawValue>>(body);
@@ -205,12 +177,8 @@ fn around_ids(body: &[u8]) -> Vec<&[u8]> {
         .unwrap_or_default();
     let mut ids: Vec<_> = (messages.into_iter().filter_map(object::<Call>))
         .flat_map(|call| {
-            [
-                call.id,
-                call.params
-                    .and_then(object::<Params>)
-                    .map(|params| params.meta.token),
-            ]
+            let params = call.params.and_then(object::<Params>);
+            [call.id, params.map(|params| params.meta.token)]
         })
         .flatten()
         .map(RawValue::get)
@@ -249,22 +217,18 @@ mod tests {
     fn retry_noise_does_not_count_and_all_else_does() {
         let with = |headers: &[(&str, &str)]| print("https://a.test/pay?to=a", headers, "1");
         let plain = with(&[]);
-        assert_eq!(
-            plain,
-            with(&[
-                ("idempotency-key", "2"),
-                ("traceparent", "x"),
-                ("x-stainless-retry-count", "1")
-            ])
-        );
+        let noise = [
+            ("idempotency-key", "2"),
+            ("traceparent", "x"),
+            ("x-stainless-retry-count", "1"),
+        ];
+        assert_eq!(plain, with(&noise));
         assert_ne!(plain, with(&[("stripe-account", "other")]));
         assert_ne!(plain, print("https://a.test/pay?to=b", &[], "1"));
         assert_ne!(plain, print("https://a.test/pay?to=a", &[], "2"));
         let signed = |key, signature| {
-            with(&[(
-                "authorization",
-                &format!("AWS4-HMAC-SHA256 Credential={key}/2026, Signature={signature}"),
-            )])
+            let value = format!("AWS4-HMAC-SHA256 Credential={key}/2026, Signature={signature}");
+            with(&[("authorization", &value)])
         };
         assert_eq!(signed("A", 1), signed("A", 2));
         assert_ne!(signed("A", 1), signed("B", 1));
@@ -294,11 +258,8 @@ mod tests {
     fn a_boundary_does_not_count_and_cannot_hide_content() {
         let form = |boundary: &str, value: &str| {
             let kind = format!("multipart/form-data; boundary={boundary}");
-            print(
-                "https://a.test/",
-                &[("content-type", &kind)],
-                &format!("--{boundary}\r\n\r\n{value}\r\n--{boundary}--\r\n"),
-            )
+            let body = format!("--{boundary}\r\n\r\n{value}\r\n--{boundary}--\r\n");
+            print("https://a.test/", &[("content-type", &kind)], &body)
         };
         assert_eq!(form("aaaaaaaa", "1"), form("bbbbbbbbbb", "1"));
         assert_ne!(form("aaaaaaaa", "1"), form("aaaaaaaa", "2"));

@@ -6,16 +6,16 @@
 mod consent;
 mod decide;
 mod fingerprint;
-mod held;
+mod preview;
 mod record;
-mod view;
+mod waiters;
 mod webhook;
 
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use http::HeaderMap;
-use prometheus::{IntCounterVec, IntGauge, Opts};
+use prometheus::{IntCounterVec, IntGauge};
 use serde_json::json;
 use tokio::sync::{Mutex, Notify};
 use tokio::time::{Instant, timeout_at};
@@ -35,7 +35,7 @@ use crate::store::{Entry, Merge, Store};
 use crate::telemetry::audit;
 use crate::telemetry::metrics::Metrics;
 use fingerprint::scope;
-use record::{APPROVALS, GRANTS, Grant, State, VIEWS};
+use record::{APPROVALS, GRANTS, Grant, State, VIEWS, rfc3339};
 
 const MAX_WAITING: usize = 500;
 const MAX_WAITING_PER_SANDBOX: usize = 20;
@@ -47,7 +47,7 @@ pub struct Approvals {
     audit: audit::Log,
     /// Makes counting and adding one step, so that the caps hold.
     adding: Mutex<()>,
-    held: held::Held,
+    held: waiters::Held,
     decided: Notify,
     draining: CancellationToken,
     waiting: IntGauge,
@@ -69,22 +69,19 @@ pub struct Request<'a> {
 
 impl Approvals {
     pub fn new(store: Store, audit: audit::Log, metrics: &Metrics) -> prometheus::Result<Self> {
-        let events = Opts::new(
-            "keystile_approvals_total",
-            "Steps in the life of approvals.",
-        );
         Ok(Self {
             store,
             audit,
             adding: Mutex::default(),
-            held: held::Held::default(),
+            held: waiters::Held::default(),
             decided: Notify::new(),
             draining: CancellationToken::new(),
-            waiting: metrics.register(IntGauge::new(
-                "keystile_approvals_waiting",
-                "Requests that wait for a decision.",
-            ))?,
-            events: metrics.register(IntCounterVec::new(events, &["action"]))?,
+            waiting: metrics.gauge("approvals_waiting", "Requests that wait for a decision.")?,
+            events: metrics.counters(
+                "approvals_total",
+                "Steps in the life of approvals.",
+                &["action"],
+            )?,
         })
     }
 
@@ -100,7 +97,8 @@ impl Approvals {
     ) -> Result<Consent, Refusal> {
         let deadline = Instant::now() + request.policy.approvals().hold;
         let scope = scope(request.policy, request.question, request.target);
-        let key = fingerprint::of(request, &scope);
+        let (target, headers, body) = (request.target, request.headers, request.body);
+        let key = fingerprint::digest(&request.sandbox.id, &scope, target, headers, body);
         let grant_key = record::grant_key(&request.sandbox.id, &scope);
         let seat = self.held.seat(&request.sandbox.id);
         loop {
@@ -160,11 +158,8 @@ impl Approvals {
             && entry.value.id == id
             && entry.value.granted_until.is_none()
         {
-            let _ = self
-                .change(entry, "returned", |approval| {
-                    approval.state = State::Approved
-                })
-                .await;
+            let restore = |approval: &mut Approval| approval.state = State::Approved;
+            let _ = self.change(entry, "returned", restore).await;
         }
     }
 
@@ -187,10 +182,8 @@ impl Approvals {
         if waiting.iter().any(|entry| entry.key == key) {
             return Ok(None);
         }
-        let own = waiting
-            .iter()
-            .filter(|entry| *entry.value.sandbox_id == *request.sandbox.id)
-            .count();
+        let is_own = |entry: &&Entry<Approval>| *entry.value.sandbox_id == *request.sandbox.id;
+        let own = waiting.iter().filter(is_own).count();
         if own >= MAX_WAITING_PER_SANDBOX || waiting.len() >= MAX_WAITING {
             return Err(Refusal::Overloaded(
                 "too many requests already wait for approval".into(),
@@ -198,14 +191,10 @@ impl Approvals {
         }
         let approval = Approval::new(request, scope);
         let kept = Some(approval.kept_until());
-        self.store
-            .put(VIEWS, &approval.id, &view::of(request), kept)
-            .await?;
-        if !self
-            .store
-            .swap(APPROVALS, key, revision, &approval, kept)
-            .await?
-        {
+        let preview = preview::of(request);
+        self.store.put(VIEWS, &approval.id, &preview, kept).await?;
+        let write = self.store.swap(APPROVALS, key, revision, &approval, kept);
+        if !write.await? {
             self.store.delete(VIEWS, &approval.id).await?;
             return Ok(None);
         }
@@ -235,19 +224,11 @@ impl Approvals {
         action: &str,
         change: impl FnOnce(&mut Approval),
     ) -> Result<Option<Approval>, Refusal> {
-        let Entry {
-            key,
-            value: mut approval,
-            revision,
-            ..
-        } = entry;
+        let (key, revision, mut approval) = (entry.key, Some(entry.revision), entry.value);
         change(&mut approval);
         let kept = Some(approval.kept_until());
-        if !self
-            .store
-            .swap(APPROVALS, &key, Some(revision), &approval, kept)
-            .await?
-        {
+        let write = self.store.swap(APPROVALS, &key, revision, &approval, kept);
+        if !write.await? {
             return Ok(None);
         }
         self.note(action, &approval);
@@ -278,25 +259,12 @@ impl Approvals {
 
     fn note(&self, action: &str, approval: &Approval) {
         self.events.with_label_values(&[action]).inc();
-        let Approval {
-            id,
-            sandbox,
-            sandbox_id,
-            role,
-            service,
-            rule,
-            method,
-            host,
-            path,
-            operator,
-            reason,
-            ..
-        } = approval;
-        let granted_until = approval.granted_until.map(rfc3339);
         let record = json!({
-            "action": action, "approval": id, "sandbox": sandbox, "sandbox_id": sandbox_id,
-            "role": role, "service": service, "rule": rule, "method": method, "host": host,
-            "path": path, "operator": operator, "reason": reason, "granted_until": granted_until,
+            "action": action, "approval": approval.id, "sandbox": approval.sandbox,
+            "sandbox_id": approval.sandbox_id, "role": approval.role, "service": approval.service,
+            "rule": approval.rule, "method": approval.method, "host": approval.host,
+            "path": approval.path, "operator": approval.operator, "reason": approval.reason,
+            "granted_until": approval.granted_until.map(rfc3339),
         });
         self.audit.note("approval", &record);
     }
@@ -305,8 +273,4 @@ impl Approvals {
 /// An answer in a store that has lost data may have been used since, so it is asked for again.
 pub fn merges() -> Vec<Merge> {
     vec![Merge::discard(APPROVALS), Merge::discard(GRANTS)]
-}
-
-fn rfc3339(time: SystemTime) -> String {
-    humantime::format_rfc3339_seconds(time).to_string()
 }

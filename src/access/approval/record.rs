@@ -4,8 +4,8 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use super::view::View;
-use super::{Request, rfc3339};
+use super::Request;
+use super::preview::View;
 use crate::common::refusal::Refusal;
 use crate::common::text;
 use crate::telemetry::audit;
@@ -60,6 +60,10 @@ pub fn grant_key(sandbox_id: &str, scope: &str) -> String {
     format!("{scope}:{sandbox_id}")
 }
 
+pub fn rfc3339(time: SystemTime) -> String {
+    humantime::format_rfc3339_seconds(time).to_string()
+}
+
 /// An approval as the admin API gives it.
 #[derive(Serialize)]
 pub struct Shown {
@@ -85,13 +89,8 @@ pub struct Shown {
 
 impl Approval {
     pub(super) fn new(request: &Request<'_>, scope: &str) -> Self {
-        let Request {
-            sandbox,
-            question,
-            target,
-            masker,
-            ..
-        } = request;
+        let (sandbox, question) = (request.sandbox, request.question);
+        let (target, masker) = (request.target, request.masker);
         let (now, life) = (SystemTime::now(), request.policy.approvals().expire);
         Self {
             id: format!("ap_{:012x}", fastrand::u64(..1 << 48)),

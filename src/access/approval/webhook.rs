@@ -9,7 +9,7 @@ use http::header::CONTENT_TYPE;
 use http::{Request, Uri};
 use serde_json::{Value, json};
 
-use super::{Approval, rfc3339};
+use super::record::{Approval, rfc3339};
 use crate::common::secret::Secret;
 use crate::common::text::printable;
 use crate::net::upstream::{Api, Dialer};
@@ -46,12 +46,8 @@ impl Hook<'_> {
         reason = "to call the webhook and sign for it"
     )]
     async fn post(&self, body: &str) -> anyhow::Result<()> {
-        let url: Uri = self
-            .url
-            .expose()
-            .parse()
-            .ok()
-            .context("its secret is not a URL")?;
+        let url = self.url.expose().parse::<Uri>().ok();
+        let url = url.context("its secret is not a URL")?;
         let api = Api::new(self.dialer.clone(), &url, self.settings.roots.clone())?;
         let mut request = Request::post(url).header(CONTENT_TYPE, "application/json");
         if let Some(key) = &self.key {
@@ -61,54 +57,29 @@ impl Hook<'_> {
             let tag = hex::encode(hmac::sign(&key, format!("{time}.{body}").as_bytes()));
             request = request.header("keystile-signature", format!("t={time},v1={tag}"));
         }
-        let status = api
-            .call(request.body(body.to_owned().into())?)
-            .await?
-            .status();
+        let request = request.body(body.to_owned().into())?;
+        let status = api.call(request).await?.status();
         ensure!(status.is_success(), "it answered {status}");
         Ok(())
     }
 }
 
 fn plain(approval: &Approval) -> Value {
-    let Approval {
-        id,
-        sandbox,
-        sandbox_id,
-        role,
-        service,
-        rule,
-        message,
-        method,
-        origin,
-        path,
-        ..
-    } = approval;
     json!({
-        "event": "approval_requested", "id": id, "sandbox": sandbox, "sandbox_id": sandbox_id,
-        "role": role, "service": service, "rule": rule, "message": message, "method": method,
-        "url": format!("{origin}{path}"), "expires_at": rfc3339(approval.expires),
+        "event": "approval_requested", "id": approval.id, "sandbox": approval.sandbox,
+        "sandbox_id": approval.sandbox_id, "role": approval.role, "service": approval.service,
+        "rule": approval.rule, "message": approval.message, "method": approval.method,
+        "url": format!("{}{}", approval.origin, approval.path),
+        "expires_at": rfc3339(approval.expires),
     })
 }
 
 /// Whatever came from a sandbox stands only in `plain_text`, where Slack makes no mention or link.
 fn slack(approval: &Approval) -> Value {
-    let Approval {
-        id,
-        sandbox,
-        role,
-        method,
-        origin,
-        path,
-        ..
-    } = approval;
+    let id = &approval.id;
     let plain = |text: String| json!({ "type": "section", "text": { "type": "plain_text", "text": printable(&text), "emoji": false } });
     let rule = approval.rule.as_deref().unwrap_or("unmatched");
-    let message = approval
-        .message
-        .as_ref()
-        .map(|message| format!(": {message}"))
-        .unwrap_or_default();
+    let message = (approval.message.as_ref()).map_or(String::new(), |text| format!(": {text}"));
     let commands = format!(
         "`keystile approvals show {id}`, then `approve` or `reject` it, by {}",
         rfc3339(approval.expires)
@@ -117,8 +88,8 @@ fn slack(approval: &Approval) -> Value {
         "text": format!("A request waits for approval: {id}"),
         "unfurl_links": false,
         "blocks": [
-            plain(format!("Sandbox {sandbox} ({role}) asks to send")),
-            plain(format!("{method} {origin}{path}")),
+            plain(format!("Sandbox {} ({}) asks to send", approval.sandbox, approval.role)),
+            plain(format!("{} {}{}", approval.method, approval.origin, approval.path)),
             plain(format!("Rule {rule}{message}")),
             { "type": "context", "elements": [{ "type": "mrkdwn", "text": commands }] },
         ],

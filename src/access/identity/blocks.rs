@@ -1,35 +1,18 @@
 //! Hosts that an operator has cut off for every sandbox, without a change of policy.
 
-use std::collections::BTreeMap;
 use std::ops::Bound;
 use std::time::SystemTime;
 
-use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::record::timestamp;
+use super::blocklist::{Block, KIND};
 use super::{Applied, Error, Identities};
 use crate::common::refusal::Refusal;
 use crate::common::target::{Host, Scheme};
-use crate::policy::{HostMap, HostPattern, Names};
-use crate::store::Changes;
+use crate::policy::{HostPattern, Names};
+use crate::telemetry::audit::timestamp;
 
-pub const KIND: &str = "block";
 const MAX_BLOCKS: usize = 10_000;
-
-/// Stored under its `host`.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Block {
-    pub host: String,
-    operator: String,
-    created_at: String,
-}
-
-#[derive(Default)]
-pub struct Blocks {
-    listed: BTreeMap<String, Block>,
-    hosts: HostMap<()>,
-}
 
 impl Identities {
     /// While the store is down, the last known list applies.
@@ -49,7 +32,7 @@ impl Identities {
             self.unsaved.blocks.lock().insert(host, block.clone());
             return Ok(self.apply_now(block).await);
         }
-        if self.blocks.read().len() >= MAX_BLOCKS {
+        if self.blocks.read().listed.len() >= MAX_BLOCKS {
             let why = format!("{MAX_BLOCKS} hosts are blocked already; use the policy's `block`");
             return Err(Error::Conflict(why));
         }
@@ -87,40 +70,6 @@ impl Identities {
         let range = (Bound::Excluded(after), Bound::Unbounded);
         let page = blocks.listed.range::<str, _>(range).take(limit);
         Ok(page.map(|(_, block)| block.clone()).collect())
-    }
-}
-
-impl Blocks {
-    pub fn len(&self) -> usize {
-        self.listed.len()
-    }
-
-    fn covers(&self, host: &Host) -> bool {
-        !self.listed.is_empty()
-            && (self.hosts.get(host).next().is_some() || !self.hosts.catch_all().is_empty())
-    }
-
-    pub fn apply(&mut self, changes: Changes<Block>) {
-        if changes.complete || !changes.deleted.is_empty() {
-            let mut kept = std::mem::take(self).listed;
-            for host in &changes.deleted {
-                kept.remove(host);
-            }
-            let kept = kept.into_values().filter(|_| !changes.complete);
-            kept.for_each(|block| self.insert(block));
-        }
-        for entry in changes.put {
-            self.insert(entry.value);
-        }
-    }
-
-    pub fn insert(&mut self, block: Block) {
-        if !self.listed.contains_key(&block.host)
-            && let Ok(names) = Names::parse(&block.host)
-        {
-            self.hosts.insert(&names, ());
-        }
-        self.listed.insert(block.host.clone(), block);
     }
 }
 

@@ -8,9 +8,9 @@ use jsonwebtoken::errors::ErrorKind;
 use jsonwebtoken::{AlgorithmFamily, Header, Validation};
 use serde_json::Value;
 
-use super::keys::Issuers;
-use super::login::{Arrival, TWO_ROLES};
+use super::jwks::Issuers;
 use super::record::{Kind, after};
+use super::registration::{Arrival, TWO_ROLES};
 use super::{Digest, unauthenticated};
 use crate::common::refusal::Refusal;
 use crate::common::sandbox::Params;

@@ -1,31 +1,18 @@
 //! From a client's address and password to a `Pass`.
 
 use std::net::IpAddr;
-use std::sync::Arc;
 
-use super::pass::Proof;
-use super::record::{Kind, Record};
-use super::table::{MAX_SANDBOXES, Member};
+use super::record::Kind;
+use super::registration::{Arrival, TWO_ROLES};
 use super::token::{self, Digest};
+use super::verified::Proof;
 use super::{Identities, Pass, jwt, unauthenticated};
 use crate::common::refusal::Refusal;
-use crate::common::sandbox::Params;
 use crate::policy::{Policy, Role};
 use crate::secrets::Keyring;
 
 const NO_LOGIN: &str = "it needs the sandbox's token as the proxy password";
 const WRONG_PASSWORD: &str = "the proxy password is unknown, expired or revoked";
-pub const TWO_ROLES: &str = "this client matches two roles, and a sandbox has only one";
-
-/// A sandbox that the policy vouches for, whether or not it has been seen before.
-pub struct Arrival<'a> {
-    pub kind: Kind,
-    pub role: &'a Role,
-    /// Tells it from the role's other sandboxes of its kind.
-    pub label: String,
-    pub params: Params,
-    pub subject: Option<String>,
-}
 
 impl Identities {
     pub async fn identify(
@@ -120,68 +107,5 @@ impl Identities {
         let arrival = Arrival::plain(Kind::Token, role, secret.to_string());
         let member = self.admit(arrival).await?;
         Ok(Pass::new(member, Proof::Token { secret, value }, None))
-    }
-
-    /// Finds the sandbox, or records its first sight. It may have ended.
-    pub(super) async fn admit(&self, arrival: Arrival<'_>) -> Result<Arc<Member>, Refusal> {
-        let (role, kind) = (&arrival.role.name, arrival.kind.as_str());
-        let name = format!("{role}:{kind}:{}", arrival.label);
-        // Only a change of policy brings other parameter names.
-        let is_current =
-            |record: &Record| record.revoked || record.params.keys().eq(arrival.params.keys());
-        let known = || (self.table.read().named(&name)).filter(|known| is_current(&known.record));
-        if known().is_none() {
-            let mut fresh = Record::new(arrival.kind, arrival.role, arrival.params.clone(), None);
-            fresh.subject = arrival.subject.clone();
-            self.check_room(&fresh)?;
-            let first_sight = |found: Option<Record>| {
-                Ok::<_, Refusal>(match found {
-                    Some(found) if is_current(&found) => None,
-                    Some(found) => Some(Record {
-                        // Budgets, suspensions and marks hang on the id.
-                        id: found.id,
-                        created: found.created,
-                        expires: found.expires,
-                        ..fresh.clone()
-                    }),
-                    None => Some(fresh.clone()),
-                })
-            };
-            let record = async {
-                if let Some(record) = self.amend(&name, first_sight).await? {
-                    (self.audit).note("sandbox", &record.event(&name, "start", None));
-                }
-                Ok(())
-            };
-            self.first_sights.once(&name, record).await?;
-        }
-        let member = known().ok_or(Refusal::StoreUnavailable)?;
-        if member.record.params != arrival.params && !member.record.revoked {
-            return Err(unauthenticated(
-                "this sandbox was first seen with other parameters; the role needs a \
-                 `sandbox_claim` that tells such tokens apart",
-            ));
-        }
-        Ok(member)
-    }
-
-    pub(super) fn check_room(&self, record: &Record) -> Result<(), Refusal> {
-        if self.table.read().has_room_for(record) {
-            return Ok(());
-        }
-        let why = format!("the role already has {MAX_SANDBOXES} sandboxes of this kind");
-        Err(Refusal::Overloaded(why.into()))
-    }
-}
-
-impl<'a> Arrival<'a> {
-    fn plain(kind: Kind, role: &'a Role, label: String) -> Self {
-        Self {
-            kind,
-            role,
-            label,
-            params: Params::new(),
-            subject: None,
-        }
     }
 }

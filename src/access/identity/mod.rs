@@ -4,19 +4,21 @@
 //! The store holds the truth. Every change is written there and comes back through `follow`, so this
 //! process learns of its own changes in the same way as of another's. Requests read only memory.
 
-mod agenda;
+mod blocklist;
 mod blocks;
-mod first_sights;
-mod follow;
+mod expiry_queue;
+mod jwks;
 mod jwt;
-mod keys;
 mod login;
 mod manage;
-mod pass;
 mod record;
+mod registration;
+mod sweep;
+mod sync;
 mod table;
 mod token;
 mod unsaved;
+mod verified;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -24,12 +26,12 @@ use std::sync::atomic::AtomicBool;
 use anyhow::Context;
 use parking_lot::RwLock;
 
-pub use blocks::Block;
+pub use blocklist::Block;
 pub use manage::{Error, Issued, Order};
-pub use pass::Pass;
 pub use record::Summary;
 pub use token::{Digest, password, random_hex};
 pub use unsaved::Applied;
+pub use verified::Pass;
 
 use crate::common::refusal::Refusal;
 use crate::common::sandbox::Sandbox;
@@ -43,15 +45,15 @@ pub struct Identities {
     store: Store,
     audit: audit::Log,
     table: RwLock<table::Table>,
-    blocks: RwLock<blocks::Blocks>,
+    blocks: RwLock<blocklist::Blocks>,
     unsaved: unsaved::Unsaved,
-    issuers: keys::Issuers,
+    issuers: jwks::Issuers,
     anonymous: Arc<Sandbox>,
-    position: tokio::sync::Mutex<follow::Position>,
+    position: tokio::sync::Mutex<sync::Position>,
     /// The store has not answered for a while, so a revocation may have been missed.
     stale: AtomicBool,
-    gauges: follow::Gauges,
-    first_sights: first_sights::FirstSights,
+    gauges: sweep::Gauges,
+    first_sights: registration::FirstSights,
 }
 
 impl Identities {
@@ -67,15 +69,20 @@ impl Identities {
             table: RwLock::default(),
             blocks: RwLock::default(),
             unsaved: unsaved::Unsaved::default(),
-            issuers: keys::Issuers::new(dialer, metrics)?,
+            issuers: jwks::Issuers::new(dialer, metrics)?,
             anonymous: Arc::new(Sandbox::anonymous()),
             position: tokio::sync::Mutex::default(),
             stale: AtomicBool::new(false),
-            gauges: follow::Gauges::new(metrics)?,
-            first_sights: first_sights::FirstSights::default(),
+            gauges: sweep::Gauges::new(metrics)?,
+            first_sights: registration::FirstSights::default(),
         };
         (identities.load().await).context("cannot read the sandboxes in the store")?;
         Ok(Arc::new(identities))
+    }
+
+    /// Runs until it is dropped.
+    pub async fn run(self: Arc<Self>) {
+        tokio::join!(self.follow(), self.sweep(), self.retry_unsaved());
     }
 }
 
@@ -83,7 +90,7 @@ impl Identities {
 pub fn merges() -> Vec<Merge> {
     vec![
         Merge::with(record::KIND, record::merge).permanent_if(record::is_revoked),
-        Merge::newest(blocks::KIND),
+        Merge::newest(blocklist::KIND),
     ]
 }
 

@@ -11,6 +11,7 @@ use crate::common::sandbox::{Params, Sandbox};
 use crate::common::text;
 use crate::policy::{Policy, Role};
 use crate::store::Versions;
+use crate::telemetry::audit::timestamp;
 
 pub const KIND: &str = "sandbox";
 
@@ -245,8 +246,4 @@ pub fn after(start: SystemTime, life: Duration) -> SystemTime {
 
 pub fn has_passed(time: Option<SystemTime>, now: SystemTime) -> bool {
     time.is_some_and(|time| time <= now)
-}
-
-pub fn timestamp(time: SystemTime) -> String {
-    humantime::format_rfc3339_millis(time).to_string()
 }

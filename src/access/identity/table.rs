@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant, SystemTime};
 
-use super::agenda::Agenda;
+use super::expiry_queue::Agenda;
 use super::record::{Kind, Record, has_passed};
 use crate::common::sandbox::Sandbox;
 use crate::policy::Policy;

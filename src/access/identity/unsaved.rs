@@ -6,15 +6,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use super::record::{self, Kind, Record};
-use super::{Block, Identities, blocks};
+use super::{Block, Identities, blocklist};
 use crate::common::text;
 use crate::store;
 
 /// How long an operator waits for each call to the store, before memory alone has to do.
 pub const PATIENCE: Duration = Duration::from_secs(3);
+const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
 pub struct Unsaved {
@@ -40,19 +41,14 @@ impl Unsaved {
 }
 
 impl Identities {
-    /// Lays what the store lacks over the tables.
-    pub(super) fn apply_unsaved(&self) {
+    /// Puts the change just added in force, and tries to store it.
+    pub(super) async fn apply_now<T>(&self, value: T) -> Applied<T> {
         for (name, record) in self.unsaved.revoked.lock().iter() {
             self.table.write().revoke(name, record, &self.audit);
         }
         for block in self.unsaved.blocks.lock().values() {
             self.blocks.write().insert(block.clone());
         }
-    }
-
-    /// Puts the change just added in force, and tries to store it.
-    pub(super) async fn apply_now<T>(&self, value: T) -> Applied<T> {
-        self.apply_unsaved();
         let failure = match timeout(PATIENCE, self.save_unsaved()).await {
             Ok(saved) => saved.err().map(|error| error.to_string()),
             Err(_) => Some("the store does not answer".into()),
@@ -65,6 +61,15 @@ impl Identities {
         }
         let is_stored = failure.is_none();
         Applied { value, is_stored }
+    }
+
+    pub(super) async fn retry_unsaved(&self) {
+        loop {
+            sleep(RETRY_INTERVAL).await;
+            if self.unsaved.len() > 0 && self.save_unsaved().await.is_ok() {
+                tracing::info!("the store now has every revocation and block");
+            }
+        }
     }
 
     /// The last attempt, as the process ends.
@@ -92,21 +97,16 @@ impl Identities {
             {
                 store.erase(record::KIND, &name).await?;
             }
-            self.settle(|unsaved| drop(unsaved.revoked.lock().remove(&name)))
-                .await;
+            // Waits out any read of the store that began before the write, and so may lack it.
+            let _no_reader = self.position.lock().await;
+            self.unsaved.revoked.lock().remove(&name);
         }
         let blocks = self.unsaved.blocks.lock().clone();
         for (host, block) in blocks {
-            store.put(blocks::KIND, &host, &block, None).await?;
-            self.settle(|unsaved| drop(unsaved.blocks.lock().remove(&host)))
-                .await;
+            store.put(blocklist::KIND, &host, &block, None).await?;
+            let _no_reader = self.position.lock().await;
+            self.unsaved.blocks.lock().remove(&host);
         }
         Ok(())
-    }
-
-    /// Waits out any read of the store that began before the write, and so may lack it.
-    async fn settle(&self, remove: impl FnOnce(&Unsaved)) {
-        let _no_reader = self.position.lock().await;
-        remove(&self.unsaved);
     }
 }

@@ -10,7 +10,7 @@ use std::time::{Duration, SystemTime};
 use parking_lot::Mutex;
 use tokio::time::sleep;
 
-use super::account::{self, Account, KIND, NEVER, Others, Share, millis, now};
+use super::record::{self, Account, KIND, NEVER, Others, Share, millis};
 use crate::common::limit::{Limit, Measure};
 use crate::common::runtime::cold::rare;
 use crate::store::{Entry, Error, Store};
@@ -26,6 +26,9 @@ const BUSY: u64 = 32;
 /// It draws at most one part in this many of what is left, which bounds the loss in a crash.
 const PARTS: u64 = 64;
 
+/// Returns the milliseconds since the Unix epoch. Tests supply their own.
+type Clock = fn() -> u64;
+
 pub struct Counter {
     store: Store,
     key: String,
@@ -33,6 +36,7 @@ pub struct Counter {
     per: Option<Duration>,
     /// When a count for life is of no more use.
     forget: Option<SystemTime>,
+    pub clock: Clock,
     local: Mutex<Local>,
     /// Held while talking to the store.
     turn: tokio::sync::Mutex<()>,
@@ -88,6 +92,7 @@ impl Counter {
             measure: limit.measure,
             per: limit.per,
             forget,
+            clock: record::now,
             local: Mutex::new(Local {
                 ceiling: limit.amount,
                 ..Local::default()
@@ -114,23 +119,25 @@ impl Counter {
         }))
     }
 
-    /// Gives the end of the period that it counts in.
+    /// Takes from memory alone. Returns the end of the period in which the amount counts.
     fn take_booked(&self, amount: u64, ceiling: u64) -> Option<u64> {
-        self.local.lock().take(self.measure, amount, ceiling)
+        self.local
+            .lock()
+            .take(self.measure, amount, ceiling, self.clock)
     }
 
     async fn draw(&self, amount: u64, ceiling: u64) -> Result<Result<u64, Short>, Error> {
-        let patience = now() + DUE_MS;
+        let patience = self.now() + DUE_MS;
         let _turn = self.turn.lock().await;
         loop {
             if let Some(ends) = self.take_booked(amount, ceiling) {
                 return Ok(Ok(ends));
             }
             let (mut account, revision) = self.read().await?;
-            let mut others = account.others(self.store.owner(), now());
+            let mut others = account.others(self.store.owner(), self.now());
             let mut plan = self.plan(amount, ceiling, others);
             if matches!(plan, Plan::Short) {
-                others = (account.others_running(&self.store, self.measure, now())).await?;
+                others = (account.others_running(&self.store, self.measure, self.now())).await?;
                 plan = self.plan(amount, ceiling, others);
             }
             match plan {
@@ -151,11 +158,11 @@ impl Counter {
                     let total = others.booked.saturating_add(used);
                     let fits_without =
                         |part: u64| amount <= ceiling.saturating_sub(total.saturating_sub(part));
-                    if fits_without(others.ahead) && now() < patience {
+                    if fits_without(others.ahead) && self.now() < patience {
                         sleep(Duration::from_millis(50)).await;
                         continue;
                     }
-                    let renews_in = Duration::from_millis(account.ends.saturating_sub(now()));
+                    let renews_in = Duration::from_millis(account.ends.saturating_sub(self.now()));
                     return Ok(Err(Short {
                         left: ceiling.saturating_sub(total),
                         for_now: fits_without(others.open.saturating_add(open)),
@@ -168,7 +175,7 @@ impl Counter {
 
     fn plan(&self, amount: u64, ceiling: u64, others: Others) -> Plan {
         let mut local = self.local.lock();
-        if let Some(ends) = local.take(self.measure, amount, ceiling) {
+        if let Some(ends) = local.take(self.measure, amount, ceiling, self.clock) {
             return Plan::Taken(ends);
         }
         local.others = others.booked;
@@ -187,7 +194,7 @@ impl Counter {
             } else {
                 share.ahead = local.recent_amount.min(left / PARTS);
                 share.booked += share.ahead;
-                share.due = now() + DUE_MS;
+                share.due = self.now() + DUE_MS;
             }
         }
         local.booked = local.booked.min(share.booked);
@@ -198,11 +205,11 @@ impl Counter {
     pub async fn flush(&self) -> Result<(), Error> {
         let _turn = self.turn.lock().await;
         self.local.lock().flush_queued = false;
-        while !self.local.lock().is_flushed() {
+        while !self.local.lock().is_flushed(self.clock) {
             let (mut account, revision) = self.read().await?;
             let share = {
                 let mut local = self.local.lock();
-                if local.is_flushed() {
+                if local.is_flushed(self.clock) {
                     break;
                 }
                 local.booked = local.booked.min(local.used);
@@ -221,26 +228,28 @@ impl Counter {
         loop {
             match (self.store.get::<Account>(KIND, &self.key).await?, self.per) {
                 (Some(mut entry), Some(per)) if entry.value.ends > self.latest_end() => {
-                    entry.value.ends = now() + millis(per);
-                    let (revision, ends) = (Some(entry.revision), account::time(entry.value.ends));
-                    (self
-                        .store
-                        .swap(KIND, &self.key, revision, &entry.value, ends))
-                    .await?;
+                    entry.value.ends = self.now() + millis(per);
+                    let (revision, ends) = (Some(entry.revision), record::time(entry.value.ends));
+                    let write = (self.store).swap(KIND, &self.key, revision, &entry.value, ends);
+                    write.await?;
                 }
                 (entry, _) => return Ok(entry),
             }
         }
     }
 
+    fn now(&self) -> u64 {
+        (self.clock)()
+    }
+
     fn latest_end(&self) -> u64 {
-        (self.per).map_or(NEVER, |per| now().saturating_add(millis(per + SKEW)))
+        (self.per).map_or(NEVER, |per| self.now().saturating_add(millis(per + SKEW)))
     }
 
     async fn read(&self) -> Result<(Account, Option<u64>), Error> {
         let entry = self.fetch().await?;
         let revision = entry.as_ref().map(|entry| entry.revision);
-        let (mut local, now) = (self.local.lock(), now());
+        let (mut local, now) = (self.local.lock(), self.now());
         let account = match entry.filter(|entry| now < entry.value.ends) {
             Some(entry) => entry.value,
             // If the store has lost the record, our part of it is booked again.
@@ -277,7 +286,7 @@ impl Counter {
         account.set(self.store.owner(), share);
         let expires = match account.is_empty() {
             true => Some(SystemTime::now()),
-            false => account::time(account.ends).or(self.forget),
+            false => record::time(account.ends).or(self.forget),
         };
         self.local.lock().stored = None;
         let written = (self.store.swap(KIND, &self.key, revision, account, expires)).await?;
@@ -292,15 +301,15 @@ impl Counter {
     pub async fn total(&self) -> Result<(u64, Option<SystemTime>), Error> {
         let _turn = self.turn.lock().await;
         let (account, revision) = self.read().await?;
-        let others = (account.others_running(&self.store, self.measure, now())).await?;
+        let others = (account.others_running(&self.store, self.measure, self.now())).await?;
         let used = others.booked.saturating_add(self.local.lock().used);
-        Ok((used, revision.and(account::time(account.ends))))
+        Ok((used, revision.and(record::time(account.ends))))
     }
 
     /// The part of the limit that was in use when the store was last asked.
     pub fn ratio(&self) -> f64 {
         let local = self.local.lock();
-        match now() < local.ends {
+        match self.now() < local.ends {
             true => local.others.saturating_add(local.used) as f64 / local.ceiling.max(1) as f64,
             false => 0.0,
         }
@@ -316,7 +325,7 @@ impl Counter {
     /// Whether the store knows all that this counter does.
     pub fn is_idle(&self) -> bool {
         let local = self.local.lock();
-        local.recent_requests == 0 && local.is_flushed()
+        local.recent_requests == 0 && local.is_flushed(self.clock)
     }
 
     fn settle(self: &Arc<Self>, hold: &Hold) {
@@ -340,7 +349,7 @@ impl Counter {
 }
 
 impl Local {
-    fn take(&mut self, measure: Measure, amount: u64, ceiling: u64) -> Option<u64> {
+    fn take(&mut self, measure: Measure, amount: u64, ceiling: u64, now: Clock) -> Option<u64> {
         // A reload may have lowered the ceiling since the booking.
         self.ceiling = ceiling;
         let total = self.others.saturating_add(self.used).saturating_add(amount);
@@ -372,7 +381,7 @@ impl Local {
         }
     }
 
-    fn is_flushed(&self) -> bool {
+    fn is_flushed(&self, now: Clock) -> bool {
         self.ends <= now() || self.stored == Some(self.share())
     }
 }

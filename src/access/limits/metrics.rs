@@ -1,11 +1,11 @@
 //! The metrics of limits and of model use. Every label comes from the policy.
 
-use prometheus::{CounterVec, GaugeVec, IntCounterVec, Opts};
+use prometheus::{CounterVec, GaugeVec, IntCounterVec};
 
-use super::words;
+use super::format;
 use crate::common::limit::Limit;
 use crate::protocols::llm::usage::Usage;
-use crate::telemetry::metrics::Metrics;
+use crate::telemetry::metrics::{Metrics, opts};
 
 pub struct Meters {
     reached: IntCounterVec,
@@ -16,24 +16,22 @@ pub struct Meters {
 
 impl Meters {
     pub fn new(metrics: &Metrics) -> prometheus::Result<Self> {
-        let opts = |name: &str, help: &str| Opts::new(name, help).namespace("keystile");
         let limit = ["on", "limit", "per"];
         Ok(Self {
-            reached: metrics.register(IntCounterVec::new(
-                opts(
-                    "limit_reached_total",
-                    "Refusals and suspensions by a limit.",
-                ),
+            reached: metrics.counters(
+                "limit_reached_total",
+                "Refusals and suspensions by a limit.",
                 &limit,
-            ))?,
+            )?,
             used: metrics.register(GaugeVec::new(
                 opts("limit_used_ratio", "The part of a shared limit in use."),
                 &limit,
             ))?,
-            tokens: metrics.register(IntCounterVec::new(
-                opts("tokens_total", "Tokens charged for model calls."),
+            tokens: metrics.counters(
+                "tokens_total",
+                "Tokens charged for model calls.",
                 &["role", "service", "kind"],
-            ))?,
+            )?,
             spend: metrics.register(CounterVec::new(
                 opts("spend_total", "Money charged for model calls."),
                 &["role", "service"],
@@ -59,12 +57,12 @@ impl Meters {
             (self.tokens.with_label_values(&[role, service, kind])).inc_by(count);
         }
         if let Some(spend) = spend {
-            (self.spend.with_label_values(&[role, service])).inc_by(words::money(spend));
+            (self.spend.with_label_values(&[role, service])).inc_by(format::money(spend));
         }
     }
 }
 
 fn labels(limit: &Limit) -> [String; 3] {
-    let per = limit.per.map(words::period).unwrap_or_default();
+    let per = limit.per.map(format::period).unwrap_or_default();
     [limit.on.clone(), limit.measure.name().to_owned(), per]
 }

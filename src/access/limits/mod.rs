@@ -3,28 +3,29 @@
 //! `admit` takes what a request needs from each of its limits, or from none. The `Ticket` follows
 //! the exchange and settles when it ends. `counter` explains how the counts stay exact and cheap.
 
-mod account;
 mod counter;
-mod ledger;
-mod lower;
+mod format;
+mod guard;
 mod metrics;
 mod model;
+mod overrides;
+mod record;
+mod registry;
 mod report;
 mod suspend;
 #[cfg(test)]
 mod tests;
-mod ticket;
 mod usage;
-mod words;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio_util::task::AbortOnDropHandle;
 
-pub use lower::lower;
+pub use guard::Ticket;
+pub use model::End;
+pub use overrides::lower;
 pub use report::Use;
-pub use ticket::{End, Ticket};
 pub use usage::{HttpRequest, Usage};
 
 use crate::common::limit::{Limit, Measure};
@@ -38,10 +39,10 @@ use crate::protocols::llm;
 use crate::store::{self, Merge, Store};
 use crate::telemetry::audit;
 use crate::telemetry::metrics::Metrics;
-use ledger::Ledger;
+use guard::{Held, Payer, Upload};
 use model::ModelCall;
+use registry::Ledger;
 use suspend::Suspensions;
-use ticket::{Held, Payer, Upload};
 
 /// The refusals that count against a sandbox: those in which it broke a rule.
 const OFFENCES: [&str; 3] = ["no_rule", "denied", "leak_detected"];
@@ -157,7 +158,7 @@ impl Limits {
         for limit in own.filter(|limit| !limit.shared) {
             self.ledger.forget(sandbox, limit).await?;
             if limit.measure == Measure::Refusals {
-                let name = ledger::name(sandbox, limit);
+                let name = registry::name(sandbox, limit);
                 self.ledger.store.delete(suspend::KIND, &name).await?;
             }
         }
@@ -183,7 +184,7 @@ impl Limits {
 /// What becomes of counts and suspensions if the store loses data.
 pub fn merges() -> Vec<Merge> {
     vec![
-        Merge::with(account::KIND, account::merge),
+        Merge::with(record::KIND, record::merge),
         Merge::newest(suspend::KIND),
     ]
 }

@@ -5,10 +5,9 @@ use std::sync::Arc;
 use http::{HeaderMap, StatusCode};
 
 use super::counter::Hold;
-use super::ledger::Ledger;
-use super::ticket::End;
+use super::format;
+use super::registry::Ledger;
 use super::usage::Usage;
-use super::words;
 use crate::common::limit::{Limit, Measure, Prices};
 use crate::common::refusal::Refusal;
 use crate::common::sandbox::Sandbox;
@@ -20,6 +19,16 @@ use crate::protocols::llm::usage::{
 
 /// An intermediary gave up on the provider, which may have run the model all the same.
 const GAVE_UP: [u16; 3] = [502, 504, 524];
+
+/// How far an exchange got.
+#[derive(Clone, Copy, PartialEq)]
+pub enum End {
+    /// No byte of the request's body went to the origin.
+    Unsent,
+    Cut,
+    /// The reply's body was read to its end.
+    Complete,
+}
 
 /// For the `response` record.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -89,12 +98,11 @@ impl ModelCall {
         let budgets = limits.iter().filter(|limit| limit.measure.is_metered());
         let Some(ceiling) = budgets.map(|limit| limit.ceiling).max() else {
             let is_priced = !policy.prices().is_empty();
-            return Ok(
-                match is_priced.then(|| usage::call(meter, request.target, &body)) {
-                    Some(Ok(Call::Metered(facts))) => call(Some(facts), None),
-                    _ => call(None, None),
-                },
-            );
+            let facts = match is_priced.then(|| usage::call(meter, request.target, &body)) {
+                Some(Ok(Call::Metered(facts))) => Some(facts),
+                _ => None,
+            };
+            return Ok(call(facts, None));
         };
         let refuse = |why: String| Refusal::Denied {
             service: service.name.clone(),
@@ -178,12 +186,9 @@ impl ModelCall {
 
     /// `bill` is `None` for a call that never ran. One that `is_partial` costs the reservation at least.
     fn charge(self, bill: Option<Bill>, is_partial: bool) -> Charge {
-        let floor = |measure| {
-            if is_partial {
-                self.reservation(measure)
-            } else {
-                0
-            }
+        let floor = |measure| match is_partial {
+            true => self.reservation(measure),
+            false => 0,
         };
         let reported = bill.as_ref().map(Bill::usage).unwrap_or_default();
         let tokens = reported.total().max(floor(Measure::Tokens));
@@ -202,7 +207,7 @@ impl ModelCall {
         }
         Charge {
             tokens: Some(tokens),
-            spend: spend.map(words::money),
+            spend: spend.map(format::money),
         }
     }
 }

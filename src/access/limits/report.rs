@@ -5,8 +5,9 @@ use std::time::SystemTime;
 use serde::Serialize;
 use serde_json::Value;
 
-use super::words;
+use super::format;
 use crate::common::limit::{Limit, Measure};
+use crate::telemetry::audit::timestamp;
 
 #[derive(Serialize)]
 pub struct Use {
@@ -25,11 +26,11 @@ pub struct Use {
 impl Use {
     pub(super) fn new(limit: &Limit, used: u64, renews: Option<SystemTime>) -> Self {
         let number = |amount| match limit.measure {
-            Measure::Spend => words::money(amount).into(),
+            Measure::Spend => format::money(amount).into(),
             _ => Value::from(amount),
         };
-        let [used_text, max_text] = [used, limit.amount].map(|n| words::amount(limit.measure, n));
-        let per = limit.per.map(words::period);
+        let [used_text, max_text] = [used, limit.amount].map(|n| format::amount(limit.measure, n));
+        let per = limit.per.map(format::period);
         let per_text = per.as_ref().map(|per| format!(" per {per}"));
         let name = limit.measure.name();
         let place = match (limit.on.split_once(' '), limit.shared) {
@@ -44,7 +45,7 @@ impl Use {
             scope: if limit.shared { "all" } else { "sandbox" },
             used: number(used),
             max: number(limit.amount),
-            renews_at: renews.map(|time| humantime::format_rfc3339_millis(time).to_string()),
+            renews_at: renews.map(timestamp),
             summary: format!(
                 "{name} {used_text}/{max_text}{}{place}",
                 per_text.unwrap_or_default()

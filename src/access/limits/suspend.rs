@@ -7,7 +7,7 @@ use moka::sync::Cache;
 use serde::{Deserialize, Serialize};
 
 use super::counter::SKEW;
-use super::ledger::{self, Ledger};
+use super::registry::{self, Ledger};
 use crate::common::limit::Limit;
 use crate::common::refusal::Refusal;
 use crate::common::runtime::cold::rare;
@@ -77,7 +77,7 @@ impl Suspensions {
                 return Ok(());
             }
         }
-        let name = ledger::name(sandbox, limit);
+        let name = registry::name(sandbox, limit);
         let stored = ledger.store.get::<Suspension>(KIND, &name).await?;
         if (stored.as_ref()).is_some_and(|entry| entry.value.holds(limit)) {
             return Ok(());
@@ -88,22 +88,20 @@ impl Suspensions {
         };
         let revision = stored.map(|entry| entry.revision);
         let expires = suspension.until.or(sandbox.expires);
-        let is_news = (ledger
+        let write = ledger
             .store
-            .swap(KIND, &name, revision, &suspension, expires))
-        .await?;
+            .swap(KIND, &name, revision, &suspension, expires);
+        let is_news = write.await?;
         let key = (sandbox.id.clone(), limit.counter.clone());
         self.known.insert(key, Some(suspension));
         if is_news {
             ledger.meters.reached(limit);
-            let until =
-                (suspension.until).map(|time| humantime::format_rfc3339_millis(time).to_string());
             let event = serde_json::json!({
                 "action": "suspended",
                 "sandbox": sandbox.name,
                 "sandbox_id": sandbox.id,
                 "role": sandbox.role,
-                "until": until,
+                "until": suspension.until.map(audit::timestamp),
             });
             self.audit.note("sandbox", &event);
         }
@@ -117,7 +115,7 @@ async fn read(
     sandbox: &Sandbox,
     limit: &Limit,
 ) -> Result<Option<Suspension>, Error> {
-    let name = ledger::name(sandbox, limit);
+    let name = registry::name(sandbox, limit);
     let Some(mut entry) = ledger.store.get::<Suspension>(KIND, &name).await? else {
         return Ok(None);
     };
@@ -125,10 +123,10 @@ async fn read(
     if latest.is_some_and(|latest| entry.value.until > Some(latest + SKEW)) {
         entry.value.until = latest;
         let revision = Some(entry.revision);
-        (ledger
+        let write = ledger
             .store
-            .swap(KIND, &name, revision, &entry.value, latest))
-        .await?;
+            .swap(KIND, &name, revision, &entry.value, latest);
+        write.await?;
     }
     Ok(Some(entry.value))
 }

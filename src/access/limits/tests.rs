@@ -1,12 +1,13 @@
 //! Counters as two processes on one store see them, and amounts as people write them.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use futures_util::future::join_all;
 
 use super::counter::{Counter, Short};
-use super::{lower, words};
+use super::{format, lower, record};
 use crate::common::limit::{COIN, Limit, Measure, Price, Prices};
 use crate::common::refusal::Refusal;
 use crate::store::Store;
@@ -89,14 +90,19 @@ async fn a_counter_that_is_made_again_goes_on_counting() {
 async fn a_period_ends_for_both() {
     let (a, b, _dir) = pair().await;
     let per = Some(Duration::from_millis(300));
-    let [here, there] = [&a, &b].map(|store| counter(store, Measure::Requests, per));
+    static SKIPPED_MS: AtomicU64 = AtomicU64::new(0);
+    let [here, there] = [&a, &b].map(|store| {
+        let mut counter = counter(store, Measure::Requests, per);
+        Arc::get_mut(&mut counter).unwrap().clock = || record::now() + SKIPPED_MS.load(Relaxed);
+        counter
+    });
     let refused = loop {
         match here.take(2, 2).await.unwrap() {
             Ok(hold) => hold.settle(2),
             Err(short) => break short,
         }
     };
-    tokio::time::sleep(refused.renews_in.unwrap() + Duration::from_millis(5)).await;
+    SKIPPED_MS.store(record::millis(refused.renews_in.unwrap()) + 5, Relaxed);
     assert_eq!(spend(&there, 1, 2).await + spend(&here, 1, 2).await, 2);
 }
 
@@ -136,7 +142,7 @@ fn the_refusal_says_whether_to_wait() {
             for_now,
             renews_in,
         };
-        match words::refusal(&limit(measure, 10, renews_in), wanted, &short) {
+        match format::refusal(&limit(measure, 10, renews_in), wanted, &short) {
             Refusal::RateLimited { retry_after, .. } => Some(retry_after.as_secs()),
             _ => None,
         }
@@ -160,23 +166,12 @@ fn amounts_are_read_and_shown_exactly() {
         (Measure::Tokens, "2_000_000", 2_000_000, "2000000"),
     ] {
         assert_eq!(measure.parse(text), Ok(amount));
-        assert_eq!(words::amount(measure, amount), shown);
+        assert_eq!(format::amount(measure, amount), shown);
     }
-    for text in [
-        "",
-        ".",
-        "-1",
-        "+1",
-        "1e3",
-        "$5",
-        "5,00",
-        "1M",
-        &"9".repeat(50),
-    ] {
-        assert!(
-            Measure::ALL.iter().all(|m| m.parse(text).is_err()),
-            "{text}"
-        );
+    let too_long = "9".repeat(50);
+    for text in ["", ".", "-1", "+1", "1e3", "$5", "5,00", "1M", &too_long] {
+        let is_refused = Measure::ALL.iter().all(|m| m.parse(text).is_err());
+        assert!(is_refused, "{text}");
     }
     assert!(Measure::Requests.parse("1.000").is_err());
 }

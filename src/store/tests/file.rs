@@ -5,7 +5,8 @@ use std::os::unix::fs::PermissionsExt;
 
 use tempfile::TempDir;
 
-use crate::store::{Error, Location, Merge, Store, schema::FILE};
+use crate::store::embedded::schema::FILE;
+use crate::store::{Error, Location, Merge, Store};
 
 async fn filled() -> TempDir {
     let dir = TempDir::new().unwrap();
@@ -81,17 +82,13 @@ async fn a_file_that_is_gone_or_older_is_refused_until_accepted_and_gets_its_rec
         // The merge's own writes must not hide the loss from the next process.
         guarded(&dir).await.close().await;
         let store = guarded(&dir).await;
-        assert!(matches!(
-            store.get::<u32>("kept", "k").await,
-            Err(Error::Lost)
-        ));
+        let refused = store.get::<u32>("kept", "k").await;
+        assert!(matches!(refused, Err(Error::Lost)));
         assert!(store.accept().await.unwrap());
         store.close().await;
         let store = guarded(&dir).await;
-        assert_eq!(
-            store.get::<u32>("kept", "k").await.unwrap().unwrap().value,
-            2
-        );
+        let kept = store.get::<u32>("kept", "k").await.unwrap();
+        assert_eq!(kept.unwrap().value, 2);
         assert_eq!(store.get::<u32>("once", "k").await.unwrap(), None);
     }
 }

@@ -1,3 +1,5 @@
+//! Tests of the store, and the pair of stores that other modules test with.
+
 mod conformance;
 mod file;
 

@@ -1,6 +1,7 @@
 //! The two records of an exchange. Their fields are a released format: add, never rename.
 
 use std::fmt;
+use std::time::SystemTime;
 
 use serde::{Serialize, Serializer};
 
@@ -55,6 +56,11 @@ pub struct Response<'a> {
     pub spend: Option<f64>,
     /// Why the exchange did not end well: a refusal's code, `client_closed` or `shutdown`.
     pub code: Option<&'a str>,
+}
+
+/// Formats a time as records and the admin API give it: RFC 3339, with milliseconds.
+pub fn timestamp(time: SystemTime) -> String {
+    humantime::format_rfc3339_millis(time).to_string()
 }
 
 /// What a record says after its time and event.

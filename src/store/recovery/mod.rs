@@ -3,6 +3,10 @@
 //! Every call carries the latest write that was seen, and the backend flags a store that lacks it.
 //! Calls then fail on every replica, each merges its copy, and an operator clears the flag.
 
+mod local_copy;
+mod merge;
+mod offline;
+
 use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Arc;
@@ -15,9 +19,14 @@ use serde_json::json;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
-use super::copy::{Copy, Row, Rows, Update};
-use super::{Cursor, Error, Merge, OnLoss, Store, Watermark, Write, unavailable};
+pub use merge::{Merge, Versions};
+
+use super::error::{Error, unavailable};
+use super::record::{Changes, Cursor, Write};
+use super::watermark::Watermark;
+use super::{OnLoss, Store};
 use crate::telemetry::audit;
+use local_copy::{Copy, Row, Rows, Update};
 
 const SAVE_EVERY: Duration = Duration::from_secs(1);
 const LOOK_WHILE_LOST: Duration = Duration::from_millis(200);
@@ -164,10 +173,10 @@ impl Recovery {
         })
     }
 
-    pub(super) fn wrote(&self, key: (&'static str, String), row: Row) {
+    pub(super) fn wrote(&self, key: (&'static str, String), row: Row, revision: u64) {
         let mut written = self.written.lock();
-        if (written.get(&key)).is_none_or(|old| old.revision < row.revision) {
-            written.insert(key, row);
+        if (written.get(&key)).is_none_or(|old| old.revision < revision) {
+            written.insert(key, Row { revision, ..row });
         }
     }
 
@@ -274,7 +283,7 @@ impl Recovery {
         &self,
         store: &Store,
         since: Option<u64>,
-    ) -> Result<Vec<(&'static str, super::Changes<String>)>, Error> {
+    ) -> Result<Vec<(&'static str, Changes<String>)>, Error> {
         let epoch = store.shared.epoch.load(Relaxed);
         let since = since.map(|revision| Cursor { epoch, revision });
         let (store, mut all) = (store.with(OnLoss::Fail), Vec::new());

@@ -3,24 +3,20 @@
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
-use prometheus::{IntGauge, IntGaugeVec, Opts};
 use tokio::time::{sleep, timeout};
 
-use super::record::{self, Kind, Record, has_passed};
-use super::table::Member;
-use super::{Identities, blocks, unsaved};
+use super::record::{self, Record};
+use super::{Identities, blocklist, unsaved};
 use crate::common::refusal::Refusal;
+use crate::common::runtime;
 use crate::common::sandbox::Sandbox;
 use crate::store::{self, Cursor};
-use crate::telemetry::metrics::Metrics;
 
 const POLL: Duration = Duration::from_millis(200);
-const SWEEP: Duration = Duration::from_millis(500);
 /// How long the store may be silent before sandboxes are refused.
 const PATIENCE: Duration = Duration::from_secs(3);
-const RENEWALS_PER_SWEEP: usize = 100;
 
 #[derive(Default)]
 pub struct Position {
@@ -31,29 +27,7 @@ pub struct Position {
     read: Option<Instant>,
 }
 
-pub struct Gauges {
-    sandboxes: IntGaugeVec,
-    blocks: IntGauge,
-    stale: IntGauge,
-    lost: IntGauge,
-    unsaved: IntGauge,
-}
-
 impl Identities {
-    /// Runs until it is dropped.
-    pub async fn run(self: Arc<Self>) {
-        tokio::join!(self.follow(), self.sweep(), self.retry_unsaved());
-    }
-
-    async fn retry_unsaved(&self) {
-        loop {
-            sleep(SWEEP).await;
-            if self.unsaved.len() > 0 && self.save_unsaved().await.is_ok() {
-                tracing::info!("the store now has every revocation and block");
-            }
-        }
-    }
-
     /// The first reading. An operator can revoke and block even if the store has lost data.
     pub(super) async fn load(&self) -> Result<(), store::Error> {
         if self.store.is_lost() {
@@ -77,13 +51,12 @@ impl Identities {
         self.table.write().take_removed(age)
     }
 
-    async fn follow(&self) {
+    pub(super) async fn follow(&self) {
         let mut answered = Instant::now();
         loop {
             sleep(POLL).await;
             let mut reading = pin!(self.catch_up());
-            let read = match crate::common::runtime::timeout::timeout(PATIENCE, &mut reading).await
-            {
+            let read = match runtime::timeout::timeout(PATIENCE, &mut reading).await {
                 Ok(read) => read,
                 Err(_) => {
                     self.set_stale(Some(&"it does not answer"));
@@ -137,7 +110,7 @@ impl Identities {
             // Policies without roles go on. A block that is absent now may only have been lost.
             let store = self.store.despite_loss();
             let changes = store
-                .changes(blocks::KIND, position.blocks_while_lost)
+                .changes(blocklist::KIND, position.blocks_while_lost)
                 .await?;
             position.blocks_while_lost = Some(changes.cursor);
             let mut blocks = self.blocks.write();
@@ -159,52 +132,12 @@ impl Identities {
             }
             self.table.write().apply(changes, &self.audit);
         }
-        let changes = self.store.changes(blocks::KIND, position.blocks).await?;
+        let changes = self.store.changes(blocklist::KIND, position.blocks).await?;
         position.blocks = Some(changes.cursor);
         let unsaved = self.unsaved.blocks.lock();
         let mut blocks = self.blocks.write();
         blocks.apply(changes);
         (unsaved.values()).for_each(|block| blocks.insert(block.clone()));
-        Ok(())
-    }
-
-    async fn sweep(&self) {
-        loop {
-            let now = SystemTime::now();
-            let survey = self.table.read().survey(now, &self.audit);
-            for kind in Kind::ALL {
-                let gauge = self.gauges.sandboxes.with_label_values(&[kind.as_str()]);
-                gauge.set(survey.live.get(&kind).copied().unwrap_or(0));
-            }
-            self.gauges.lost.set(self.store.is_lost().into());
-            self.gauges.unsaved.set(self.unsaved.len() as i64);
-            self.gauges.blocks.set(self.blocks.read().len() as i64);
-            for name in survey.to_forget {
-                let mut table = self.table.write();
-                // The name may have passed to a new sandbox since the survey.
-                if (table.named(&name))
-                    .is_some_and(|now_named| has_passed(now_named.record.forget, now))
-                {
-                    table.forget(&name, &self.audit);
-                }
-            }
-            for member in survey.to_renew.iter().take(RENEWALS_PER_SWEEP) {
-                if self.renew(member, now).await.is_err() {
-                    break;
-                }
-            }
-            sleep(SWEEP).await;
-        }
-    }
-
-    async fn renew(&self, member: &Member, now: SystemTime) -> Result<(), Refusal> {
-        let renewed = |found: Option<Record>| {
-            let mut found = found.filter(|found| found.id == member.record.id);
-            found.iter_mut().for_each(|found| found.remember(now));
-            Ok::<_, Refusal>(found)
-        };
-        self.amend(&member.sandbox.name, renewed).await?;
-        member.set_seen(false);
         Ok(())
     }
 
@@ -231,29 +164,5 @@ impl Identities {
             return Ok(changed);
         }
         Err(Refusal::Overloaded("too many are changing this sandbox at once".into()).into())
-    }
-}
-
-impl Gauges {
-    pub fn new(metrics: &Metrics) -> prometheus::Result<Self> {
-        let opts = |name: &str, help: &str| Opts::new(name, help).namespace("keystile");
-        let gauge = |name, help| metrics.register(IntGauge::with_opts(opts(name, help)));
-        let sandboxes = opts("sandboxes", "Live sandboxes, by how they are identified.");
-        Ok(Self {
-            sandboxes: metrics.register(IntGaugeVec::new(sandboxes, &["kind"]))?,
-            blocks: gauge("blocked_hosts", "Hosts blocked by `keystile block`.")?,
-            lost: gauge(
-                "store_lost",
-                "1 while the store has lost data and that has not been accepted.",
-            )?,
-            unsaved: gauge(
-                "store_unsaved",
-                "Revocations and blocks that are in force here and not yet in the store.",
-            )?,
-            stale: gauge(
-                "sandboxes_stale",
-                "1 while sandboxes are refused because the store cannot be read.",
-            )?,
-        })
     }
 }

@@ -1,18 +1,19 @@
 //! The shared backend: Redis or Valkey. `remote.lua` holds the layout and does the work.
 
+mod connection;
+
 use std::time::SystemTime;
 
 use aws_lc_rs::digest::{SHA256, digest};
 use redis::{FromRedisValue, Script, ToRedisArgs};
 
-use super::link::Link;
+use super::error::{Error, unavailable};
 use super::location::Server;
-use super::{
-    Answer, Changes, Check, Cursor, Entry, Error, Expect, MEMORY_MS, Standing, Watermark, Write,
-};
-use super::{millis, time, unavailable};
+use super::record::{Changes, Cursor, Entry, Expect, MEMORY_MS, Write, millis, time};
+use super::watermark::{Answer, Check, Standing, Watermark};
 use crate::common::secret::Secret;
 use crate::common::text;
+use connection::Link;
 
 pub struct Remote {
     link: Link,

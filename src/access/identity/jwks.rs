@@ -11,7 +11,7 @@ use http::{HeaderValue, Request, Uri};
 use jsonwebtoken::jwk::{Jwk, PublicKeyUse};
 use jsonwebtoken::{AlgorithmFamily, DecodingKey, Header};
 use parking_lot::Mutex;
-use prometheus::{IntCounterVec, Opts};
+use prometheus::IntCounterVec;
 use serde_json::Value;
 use tokio::sync::watch;
 use tokio::time::timeout;
@@ -61,13 +61,10 @@ pub struct Keys {
 
 impl Issuers {
     pub fn new(dialer: Arc<Dialer>, metrics: &Metrics) -> prometheus::Result<Self> {
-        let opts = Opts::new(
-            "keystile_issuer_key_fetches_total",
-            "Reads of a JWT issuer's keys.",
-        );
+        let help = "Reads of a JWT issuer's keys.";
         Ok(Self {
             dialer,
-            fetches: metrics.register(IntCounterVec::new(opts, &["issuer", "result"]))?,
+            fetches: metrics.counters("issuer_key_fetches_total", help, &["issuer", "result"])?,
             sources: Mutex::default(),
         })
     }
@@ -110,12 +107,8 @@ impl Issuers {
         });
         if is_ours {
             // In a task of its own, so that a client's hang-up does not cancel it.
-            tasks::spawn(
-                "issuer keys",
-                source
-                    .clone()
-                    .update(self.dialer.clone(), self.fetches.clone()),
-            );
+            let (dialer, fetches) = (self.dialer.clone(), self.fetches.clone());
+            tasks::spawn("issuer keys", source.clone().update(dialer, fetches));
         }
         let mut state = source.state.subscribe();
         let _ = state.wait_for(|state| !state.fetching).await;

@@ -10,12 +10,13 @@ use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
-use super::chain::{Head, MAX_UNSIGNED, Reason};
-use super::keys::SigningKey;
+use super::Shared;
+use super::queue::{Entry, Queue};
 use super::rotation::Rotation;
 use super::sink::Sink;
-use super::{Entry, Queue, Shared};
 use crate::common::refusal::Refusal;
+use crate::telemetry::audit::chain::{Head, MAX_UNSIGNED, Reason};
+use crate::telemetry::audit::keys::SigningKey;
 
 const RETRY: Duration = Duration::from_millis(500);
 /// A write that blocks for this long counts as failed until it ends.
@@ -166,11 +167,8 @@ impl Writer {
         for tap in self.shared.taps.lock().iter() {
             let mut start = 0;
             for end in &self.ends {
-                tap(self
-                    .lines
-                    .get(start..end.offset)
-                    .unwrap_or_default()
-                    .trim_ascii());
+                let line = self.lines.get(start..end.offset).unwrap_or_default();
+                tap(line.trim_ascii());
                 start = end.offset;
             }
         }
@@ -276,10 +274,8 @@ impl Writer {
     }
 
     fn set_health(&self, error: Option<io::Error>) {
-        match (
-            self.shared.healthy.swap(error.is_none(), Ordering::Relaxed),
-            error,
-        ) {
+        let was_healthy = self.shared.healthy.swap(error.is_none(), Ordering::Relaxed);
+        match (was_healthy, error) {
             (true, Some(error)) => {
                 tracing::error!("cannot write the audit log, so requests are refused: {error}")
             }

@@ -1,5 +1,7 @@
 //! The default backend: SQLite in the state folder, used by one blocking thread at a time.
 
+pub mod schema;
+
 use std::fmt::Display;
 use std::path::Path;
 use std::sync::Arc;
@@ -9,17 +11,15 @@ use rusqlite::{Connection, OptionalExtension, TransactionBehavior, params};
 use tokio::sync::Mutex;
 use tokio::task::spawn_blocking;
 
-use super::presence::{Door, Presence};
-use super::schema::{self, Fault};
-use super::{
-    Answer, Changes, Check, Cursor, Entry, Error, Expect, MEMORY_MS, Standing, Watermark, Write,
-};
-use super::{millis, time, unavailable};
+use super::error::{Error, unavailable};
+use super::process_lock::{Door, Presence};
+use super::record::{Changes, Cursor, Entry, Expect, MEMORY_MS, Write, millis, time};
+use super::watermark::{Answer, Check, Standing, Watermark};
 use crate::common::runtime::timeout::timeout;
+use schema::Fault;
 
 /// How long a call waits for those before it.
 const QUEUE_TIME: Duration = Duration::from_secs(5);
-
 /// A call that takes longer counts as failed, though it may yet succeed.
 const DISK_TIME: Duration = Duration::from_secs(20);
 /// The kind and key of the record that flags a loss of data.

@@ -5,7 +5,7 @@ use std::time::SystemTime;
 
 use serde_json::{Value, json};
 
-use super::{Error, Store};
+use crate::store::{Error, Store};
 use crate::telemetry::audit;
 
 const KIND: &str = "accept";
@@ -20,7 +20,7 @@ impl Store {
             "action": "accept",
             "operator": null,
             "uid": rustix::process::geteuid().as_raw(),
-            "accepted_at": humantime::format_rfc3339_millis(SystemTime::now()).to_string(),
+            "accepted_at": audit::timestamp(SystemTime::now()),
         });
         // This lifts a restriction, so the record comes first.
         let store = self.despite_loss();

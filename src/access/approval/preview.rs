@@ -1,5 +1,7 @@
 //! A held request as a person reads it.
 
+use std::borrow::Cow;
+
 use http::header::CONTENT_TYPE;
 use serde::{Deserialize, Serialize};
 
@@ -26,12 +28,7 @@ pub struct View {
 }
 
 pub fn of(request: &Request<'_>) -> View {
-    let Request {
-        headers,
-        body,
-        masker,
-        ..
-    } = *request;
+    let (headers, body, masker) = (request.headers, request.body, request.masker);
     let shown = |bytes: &[u8]| masker.text(&String::from_utf8_lossy(bytes)).into_owned();
     let header = |(name, value): (&http::HeaderName, &http::HeaderValue)| match name.as_str() {
         "authorization" | "cookie" => (name.to_string(), "(hidden)".into()),
@@ -45,17 +42,10 @@ pub fn of(request: &Request<'_>) -> View {
             .starts_with(b"application/x-www-form-urlencoded")
     });
     let readable = if is_form {
-        let line = |(name, value)| {
-            format!(
-                "{} = {}\n",
-                text::printable(&format!("{name}")),
-                text::printable(&format!("{value}"))
-            )
+        let line = |(name, value): (Cow<str>, Cow<str>)| {
+            format!("{} = {}\n", text::printable(&name), text::printable(&value))
         };
-        form_urlencoded::parse(start)
-            .map(line)
-            .collect::<String>()
-            .into_bytes()
+        String::from_iter(form_urlencoded::parse(start).map(line)).into_bytes()
     } else if serde_json::from_slice::<serde::de::IgnoredAny>(start).is_ok() {
         indent(start)
     } else {

@@ -16,12 +16,12 @@ use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsConnector;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::location::Server;
-use super::{Error, unavailable};
 use crate::common::runtime::tasks;
 use crate::common::secret::Secret;
 use crate::common::text;
 use crate::net::tls;
+use crate::store::error::{Error, unavailable};
+use crate::store::location::Server;
 
 const CONNECT_TIME: Duration = Duration::from_secs(5);
 const ANSWER_TIME: Duration = Duration::from_secs(2);

@@ -8,8 +8,8 @@ use http::{HeaderMap, StatusCode};
 use parking_lot::Mutex;
 
 use super::counter::Hold;
-use super::ledger::Ledger;
-use super::model::{Charge, ModelCall};
+use super::model::{Charge, End, ModelCall};
+use super::registry::Ledger;
 use crate::common::limit::Limit;
 use crate::common::refusal::Refusal;
 use crate::common::sandbox::Sandbox;
@@ -110,16 +110,6 @@ impl Ticket {
             work(call);
         }
     }
-}
-
-/// How far an exchange got.
-#[derive(Clone, Copy, PartialEq)]
-pub enum End {
-    /// No byte of the request's body went to the origin.
-    Unsent,
-    Cut,
-    /// The reply's body was read to its end.
-    Complete,
 }
 
 impl Drop for Ticket {

@@ -9,10 +9,7 @@ const YEAR: Duration = Duration::from_secs(365 * 24 * 60 * 60);
 
 /// Reads `AMOUNT` or `AMOUNT/PERIOD`. Without a period it lowers the role's limit of that kind.
 pub fn lower(of_role: &[Arc<Limit>], key: &str, value: &str) -> Result<Arc<Limit>, String> {
-    let measure = (Measure::ALL
-        .into_iter()
-        .find(|measure| measure.name() == key))
-    .ok_or(
+    let measure = Measure::ALL.into_iter().find(|it| it.name() == key).ok_or(
         "a limit is one of `requests`, `concurrent`, `upload`, `tokens`, `spend` and `refusals`",
     )?;
     let fail = |why: &str| format!("the limit `{key}`: {why}");

@@ -2,6 +2,7 @@
 
 mod join;
 mod record;
+pub mod verify;
 
 use std::collections::HashSet;
 use std::fs::{self, File};

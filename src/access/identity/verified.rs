@@ -72,12 +72,6 @@ impl Pass {
 }
 
 impl Identities {
-    pub fn end_outlived(&self, policy: &Policy) {
-        self.table
-            .read()
-            .end_outlived(policy, SystemTime::now(), &self.audit);
-    }
-
     /// Whether `pass` still holds. It takes no lock of the tables and allocates nothing.
     pub fn confirm(&self, pass: &Pass, policy: &Policy, keyring: &Keyring) -> Result<(), Refusal> {
         match &pass.0 {
@@ -128,7 +122,9 @@ impl Proof {
         let mut ways = role.identify.iter();
         Ok(match self {
             Self::Issued => true,
-            Self::Network(address) => is_in_network(role, *address),
+            Self::Network(address) => {
+                ways.any(|way| matches!(way, Identify::Network(net) if net.contains(address)))
+            }
             Self::Claims { claims, key_source } => ways.any(|way| {
                 matches!(way, Identify::Jwt(rule) if jwt::fits(rule, claims)
                     && key_source.as_deref().is_none_or(|own| own == jwt::key_source(rule)))
@@ -143,9 +139,4 @@ impl Proof {
             }
         })
     }
-}
-
-fn is_in_network(role: &Role, address: IpAddr) -> bool {
-    (role.identify.iter())
-        .any(|way| matches!(way, Identify::Network(net) if net.contains(&address)))
 }

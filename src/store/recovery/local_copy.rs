@@ -10,8 +10,10 @@ use std::time::{Duration, SystemTime};
 
 use rusqlite::{Connection, OptionalExtension, TransactionBehavior, params};
 
-use super::presence::Door;
-use super::{Changes, Watermark, millis, schema, time};
+use crate::store::embedded::schema;
+use crate::store::process_lock::Door;
+use crate::store::record::{Changes, millis, time};
+use crate::store::watermark::Watermark;
 
 const SCHEMA: &str = "
     PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;
@@ -153,15 +155,15 @@ impl Copy {
                 put(kind, key, row.value.as_ref(), row.revision, row.expires)?;
             }
         }
-        let Watermark {
-            first,
-            writer,
-            revision,
-        } = &update.seen;
+        let seen = &update.seen;
         db.execute(
             "INSERT INTO seen VALUES (0, ?1, ?2, ?3, 0) ON CONFLICT DO UPDATE
              SET first = ?1, writer = ?2, revision = ?3 WHERE revision < ?3",
-            params![first.cast_signed(), writer, revision.cast_signed()],
+            params![
+                seen.first.cast_signed(),
+                seen.writer,
+                seen.revision.cast_signed()
+            ],
         )?;
         db.execute("UPDATE seen SET listed = ?1", [listed])?;
         if update.is_lost {

@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use parking_lot::RwLock;
 
-use super::account;
 use super::counter::{Counter, Hold};
+use super::format;
 use super::metrics::Meters;
-use super::words;
+use super::record;
 use crate::common::limit::Limit;
 use crate::common::refusal::Refusal;
 use crate::common::sandbox::Sandbox;
@@ -47,7 +47,7 @@ impl Ledger {
         let taken = (self.counter(sandbox, limit).take(amount, limit.amount)).await?;
         taken.map_err(|short| {
             self.meters.reached(limit);
-            words::refusal(limit, amount, &short)
+            format::refusal(limit, amount, &short)
         })
     }
 
@@ -73,7 +73,7 @@ impl Ledger {
             counter.flush().await?;
         }
         let name = name(sandbox, limit);
-        self.store.delete(account::KIND, &name).await.map(drop)
+        self.store.delete(record::KIND, &name).await.map(drop)
     }
 
     /// Gives back what was drawn ahead, and drops the counters that nobody uses.

@@ -9,8 +9,9 @@ use std::time::SystemTime;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::copy::Row;
-use super::{Entry, Error, Expect, Store, Write};
+use super::local_copy::Row;
+use crate::store::record::{Entry, Expect, Write};
+use crate::store::{Error, Store};
 
 /// What becomes of the records of one kind.
 pub struct Merge {

@@ -134,11 +134,7 @@ pub fn merge(versions: Versions<Account>) -> Option<Account> {
 }
 
 pub fn now() -> u64 {
-    millis(
-        SystemTime::now()
-            .duration_since(UNIX_EPOCH)
-            .unwrap_or_default(),
-    )
+    millis(UNIX_EPOCH.elapsed().unwrap_or_default())
 }
 
 pub fn millis(duration: Duration) -> u64 {

@@ -7,9 +7,9 @@ use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::chain::{Head, Link};
-use super::quota::Space;
+use super::disk_quota::Space;
 use super::rotation::{self, Rotation};
+use crate::telemetry::audit::chain::{Head, Link};
 
 /// How far from its end a file's last record is looked for.
 const MAX_TAIL: u64 = 256 * 1024;

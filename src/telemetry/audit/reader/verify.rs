@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 use serde::de::IgnoredAny;
 
-use super::chain::{Checkpoint, Hash, Head, Link, MAX_UNSIGNED, OPENING, Reason};
-use super::keys::PublicKey;
 use crate::common::text::printable;
+use crate::telemetry::audit::chain::{Checkpoint, Hash, Head, Link, MAX_UNSIGNED, OPENING, Reason};
+use crate::telemetry::audit::keys::PublicKey;
 
 const MAX_CHAINS: usize = 1_000_000;
 const MAX_NOTICES: usize = 100;

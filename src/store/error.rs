@@ -1,0 +1,46 @@
+//! The store's errors, and the refusals that they become.
+
+use std::fmt::Display;
+use std::path::PathBuf;
+use std::time::Instant;
+
+use parking_lot::Mutex;
+
+use crate::common::refusal::Refusal;
+use crate::common::runtime::token_bucket::Bucket;
+use crate::common::text;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("the store {} {why}", path.display())]
+    File { path: PathBuf, why: String },
+    #[error("cannot use {}, the state folder's copy of the store: {why}", path.display())]
+    Copy { path: PathBuf, why: String },
+    #[error("the store has lost data; see `keystile store accept`")]
+    Lost,
+    #[error("--store: {0}")]
+    Setting(String),
+    #[error("the store cannot be used: {0}")]
+    Unavailable(String),
+    #[error("the store's {kind} record `{}` is not readable", text::printable(key))]
+    Record { kind: &'static str, key: String },
+}
+
+pub fn unavailable(why: impl Display) -> Error {
+    Error::Unavailable(why.to_string())
+}
+
+impl From<Error> for Refusal {
+    fn from(error: Error) -> Self {
+        if let Error::Lost = error {
+            return Self::StoreLost;
+        }
+        // An outage fails every request that needs the store, and one line a second says as much.
+        static LINES: Mutex<Option<Bucket>> = Mutex::new(None);
+        let now = Instant::now();
+        if (LINES.lock().get_or_insert_with(|| Bucket::new(3, 1, now))).take(now) {
+            tracing::warn!("{error}");
+        }
+        Self::StoreUnavailable
+    }
+}

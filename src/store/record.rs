@@ -1,0 +1,114 @@
+//! Records, writes and change feeds, as callers and backends exchange them.
+
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::error::Error;
+
+/// How long a deletion can be learnt of. Whoever asks later gets a full listing.
+pub const MEMORY_MS: i64 = 60_000;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Entry<T> {
+    pub key: String,
+    pub value: T,
+    /// Differs after every write, even if the record was deleted in between.
+    pub revision: u64,
+    pub expires: Option<SystemTime>,
+}
+
+/// A place in the store's history.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Cursor {
+    /// A loss of data starts a new epoch, whose changes do not follow from those before.
+    pub(super) epoch: u64,
+    pub(super) revision: u64,
+}
+
+#[derive(Debug)]
+pub struct Changes<T> {
+    pub cursor: Cursor,
+    /// `put` is a full listing: forget whatever it omits.
+    pub complete: bool,
+    pub put: Vec<Entry<T>>,
+    pub deleted: Vec<String>,
+}
+
+/// What must hold for a write to happen.
+#[derive(Clone, Copy)]
+pub enum Expect {
+    Anything,
+    Absent,
+    Present,
+    Revision(u64),
+}
+
+pub struct Write {
+    pub kind: &'static str,
+    pub key: String,
+    pub expect: Expect,
+    /// `None` deletes.
+    pub value: Option<String>,
+    pub expires: Option<SystemTime>,
+}
+
+impl Write {
+    pub fn put<T: Serialize>(
+        kind: &'static str,
+        key: &str,
+        expect: Expect,
+        value: &T,
+        expires: Option<SystemTime>,
+    ) -> Result<Self, Error> {
+        let key = key.to_owned();
+        match serde_json::to_string(value) {
+            Ok(value) => Ok(Self {
+                kind,
+                key,
+                expect,
+                value: Some(value),
+                expires,
+            }),
+            Err(_) => Err(Error::Record { kind, key }),
+        }
+    }
+
+    pub fn delete(kind: &'static str, key: &str, expect: Expect) -> Self {
+        Self {
+            kind,
+            key: key.to_owned(),
+            expect,
+            value: None,
+            expires: None,
+        }
+    }
+}
+
+/// The parser's message is dropped: it may quote the value, and a value may be a token.
+pub fn decode<T: DeserializeOwned>(
+    kind: &'static str,
+    entry: Entry<String>,
+) -> Result<Entry<T>, Error> {
+    let (key, revision, expires) = (entry.key, entry.revision, entry.expires);
+    match serde_json::from_str(&entry.value) {
+        Ok(value) => Ok(Entry {
+            key,
+            value,
+            revision,
+            expires,
+        }),
+        Err(_) => Err(Error::Record { kind, key }),
+    }
+}
+
+/// Since the Unix epoch.
+pub fn millis(time: SystemTime) -> i64 {
+    let since = time.duration_since(UNIX_EPOCH).unwrap_or_default();
+    since.as_millis().try_into().unwrap_or(i64::MAX)
+}
+
+pub fn time(millis: i64) -> SystemTime {
+    UNIX_EPOCH + Duration::from_millis(millis.try_into().unwrap_or(0))
+}

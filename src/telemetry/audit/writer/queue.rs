@@ -1,0 +1,104 @@
+//! The time as records give it. A busy gateway writes many in one millisecond.
+
+use std::fmt::Write;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use tokio::sync::oneshot;
+
+use crate::telemetry::audit::record::Fields;
+
+#[derive(Default)]
+pub struct Queue {
+    /// Each entry's fields and closing brace, back to back. The writer adds the opening.
+    pub text: Vec<u8>,
+    pub entries: Vec<Entry>,
+    pub lost: u64,
+    clock: Clock,
+    /// A write has blocked for too long, so there is no point in waiting behind it.
+    pub stuck: bool,
+}
+
+pub struct Entry {
+    /// Zero stands for the checkpoint at shutdown.
+    pub length: usize,
+    /// Told once the record is written; dropped if it cannot be.
+    pub waiter: Option<oneshot::Sender<()>>,
+    /// Its waiter was refused during a write that blocked, so what it announces did not happen.
+    pub refused: bool,
+}
+
+impl Entry {
+    pub fn new(length: usize, waiter: Option<oneshot::Sender<()>>) -> Self {
+        Self {
+            length,
+            waiter,
+            refused: false,
+        }
+    }
+
+    /// A waiter that has left writes a closing record of its own, which needs this one.
+    pub fn is_awaited(&self) -> bool {
+        self.refused || (self.waiter.as_ref()).is_some_and(|waiter| !waiter.is_closed())
+    }
+}
+
+impl Queue {
+    pub fn push(&mut self, event: &str, fields: &impl Fields, waiter: Option<oneshot::Sender<()>>) {
+        let start = self.text.len();
+        match self.serialize(event, fields) {
+            Ok(()) => (self.entries).push(Entry::new(self.text.len() - start, waiter)),
+            Err(_) => {
+                self.text.truncate(start);
+                self.lost += 1;
+            }
+        }
+    }
+
+    /// Takes out the entries, whose text begins at `offset`, and returns those that tell of what has
+    /// already happened. The others count as lost, and whoever waits on them is refused.
+    pub fn drop_awaited(&mut self, offset: usize) -> (Vec<u8>, Vec<Entry>) {
+        let mut rest = self.text.get(offset..).unwrap_or_default();
+        let (mut text, mut entries) = (Vec::new(), Vec::new());
+        for entry in self.entries.drain(..) {
+            let record = rest.split_off(..entry.length).unwrap_or_default();
+            if entry.is_awaited() {
+                self.lost += 1;
+            } else {
+                text.extend(record);
+                entries.push(entry);
+            }
+        }
+        (text, entries)
+    }
+
+    fn serialize(&mut self, event: &str, fields: &impl Fields) -> serde_json::Result<()> {
+        let Self { text, clock, .. } = self;
+        text.extend_from_slice(br#""time":""#);
+        text.extend_from_slice(clock.now().as_bytes());
+        text.extend_from_slice(br#"","event":""#);
+        text.extend_from_slice(event.as_bytes());
+        text.push(b'"');
+        fields.write(text)
+    }
+}
+
+/// Caches the formatted time, since a busy gateway writes many records in one millisecond.
+#[derive(Default)]
+struct Clock {
+    milliseconds: Option<u128>,
+    text: String,
+}
+
+impl Clock {
+    fn now(&mut self) -> &str {
+        let now = SystemTime::now();
+        let since_epoch = now.duration_since(UNIX_EPOCH).unwrap_or_default();
+        let milliseconds = Some(since_epoch.as_millis());
+        if milliseconds != self.milliseconds {
+            self.milliseconds = milliseconds;
+            self.text.clear();
+            let _ = write!(self.text, "{}", humantime::format_rfc3339_millis(now));
+        }
+        &self.text
+    }
+}
