@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 
 from harness import ROOT, Failure, machine, peers
-from harness.stage import Settings, open_stage
+from harness.testbed import Settings, open_testbed
 from report import chart, tables
 from report.results import Results
 from workloads import WORKLOADS, proof
@@ -66,16 +66,16 @@ def measure(args: argparse.Namespace) -> Results:
     names = [peers.KEYSTILE, *(name for name in peers.OTHERS if name in args.peers)]
     results = Results(machine.hardware(), machine.versions(binary, names), args.runs, args.duration)
     disturbance = machine.Disturbance()
-    with open_stage(Settings(binary, names, args.runs, args.duration)) as stage:
-        proof.check(stage)
+    with open_testbed(Settings(binary, names, args.runs, args.duration)) as testbed:
+        proof.check(testbed)
         for name in args.workloads:
             began = time.monotonic()
             try:
-                results.rows += WORKLOADS[name](stage)
+                results.rows += WORKLOADS[name](testbed)
             except (Failure, OSError, subprocess.SubprocessError) as error:
                 results.failures.append(f"{name}: {error}")
             print(f"{name}: {time.monotonic() - began:.0f} s", file=sys.stderr)
-    results.disturbance = disturbance.share()
+    results.disturbance = disturbance.fraction()
     return results
 
 

@@ -11,4 +11,4 @@ KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 
 
 class Failure(Exception):
-    """Something did not do its job, so there is no figure to give."""
+    """A component failed, so there is no measurement to report."""

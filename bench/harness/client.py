@@ -1,4 +1,4 @@
-"""A small HTTP/1.1 client, for the work that oha cannot shape and for checking replies."""
+"""A small HTTP/1.1 client, for loads that oha cannot generate and for checking responses."""
 
 import gzip
 import http.client
@@ -16,7 +16,7 @@ PATIENCE_SECONDS = 60
 
 @dataclass(frozen=True)
 class Route:
-    """The way to an origin."""
+    """How a client reaches an origin."""
 
     port: int
     origin_port: int
@@ -35,9 +35,9 @@ class Route:
 
 
 @dataclass(frozen=True)
-class Reply:
+class Response:
     status: int
-    # As it came, and with any compression undone.
+    # The body's size on the wire, and the body after decompression.
     size: int
     body: bytes
 
@@ -59,13 +59,15 @@ class Connection:
     def __exit__(self, *_: object) -> None:
         self.socket.close()
 
-    def expect(self, path: str, body: bytes) -> Reply:
-        """Fetches `path`, and fails unless the reply is a 200 with just this body."""
+    def expect(self, path: str, body: bytes) -> Response:
+        """Fetches `path`, and fails unless the response is a 200 with just this body."""
         self.send(path)
-        reply = self.receive()
-        if (reply.status, reply.body) != (200, body):
-            raise Failure(f"{path} gave a wrong reply: {reply.status} {reply.body[:200]!r}")
-        return reply
+        response = self.receive()
+        if (response.status, response.body) != (200, body):
+            raise Failure(
+                f"{path} gave a wrong response: {response.status} {response.body[:200]!r}"
+            )
+        return response
 
     def send(self, path: str) -> None:
         fields = f"Host: {self.route.authority}\r\nUser-Agent: bench\r\nAccept-Encoding: gzip\r\n"
@@ -73,24 +75,24 @@ class Connection:
             fields += f"Authorization: Bearer {SECRET}\r\n"
         self.socket.sendall(f"GET {path} HTTP/1.1\r\n{fields}\r\n".encode())
 
-    def receive(self) -> Reply:
+    def receive(self) -> Response:
         try:
-            with http.client.HTTPResponse(self.socket) as response:
-                response.begin()
-                raw = response.read()
+            with http.client.HTTPResponse(self.socket) as parser:
+                parser.begin()
+                raw = parser.read()
         except http.client.HTTPException as error:
-            raise Failure(f"a reply could not be read: {error!r}") from error
-        is_packed = response.getheader("Content-Encoding") == "gzip"
-        return Reply(response.status, len(raw), gzip.decompress(raw) if is_packed else raw)
+            raise Failure(f"a response could not be read: {error!r}") from error
+        is_packed = parser.getheader("Content-Encoding") == "gzip"
+        return Response(parser.status, len(raw), gzip.decompress(raw) if is_packed else raw)
 
     def receive_quickly(self, body: bytes) -> None:
-        """For a known reply of stated length. Parsing would make the client the slower side."""
-        reply = b""
-        while not reply.endswith(body):
+        """Reads a known response unparsed. Parsing would make the client the bottleneck."""
+        response = b""
+        while not response.endswith(body):
             piece = self.socket.recv(65536)
-            reply += piece
-            if not piece or not reply.startswith(b"HTTP/1.1 200"):
-                raise Failure(f"a wrong reply: {reply[:400]!r}")
+            response += piece
+            if not piece or not response.startswith(b"HTTP/1.1 200"):
+                raise Failure(f"a wrong response: {response[:400]!r}")
 
 
 def open_tunnel(plain: socket.socket, route: Route) -> None:

@@ -17,12 +17,12 @@ from io import BufferedIOBase
 
 from . import LOOPBACK, MIB, SECRET
 
-# Between two events of one stream.
+# The interval between two events of one stream.
 EVENT_SECONDS = 0.5
 
 
 class Audience:
-    """Streams that wait for the rest."""
+    """Streams that wait until all the others have connected."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
@@ -30,7 +30,7 @@ class Audience:
         self.over = threading.Event()
 
     def join(self, stream: socket.socket, size: int, events: int) -> None:
-        """The last to come sends to all, so that one thread keeps the pace."""
+        """The last stream to join sends to all, so that one thread sets the pace."""
         with self.lock:
             streams, over = self.streams, self.over
             streams.append(stream)
@@ -51,7 +51,7 @@ def broadcast(streams: list[socket.socket], events: int) -> None:
             time.sleep(max(0, due - time.monotonic()))
             event = b'data: {"n":%d,"sent":%d,"text":"a word"}\n\n' % (number, time.monotonic_ns())
             stream.sendall(b"%x\r\n%s\r\n" % (len(event), event))
-    # And for the last events to arrive before a thousand threads wake.
+    # Time for the last events to arrive before a thousand threads wake.
     time.sleep(0.2)
 
 
@@ -68,7 +68,7 @@ class Handler(BaseHTTPRequestHandler):
     audience = Audience()
 
     def handle(self) -> None:
-        # Peers and probes hang up without ceremony.
+        # Peers and probes disconnect abruptly.
         with suppress(OSError):
             super().handle()
 
@@ -103,7 +103,7 @@ class Origin(ThreadingHTTPServer):
     request_queue_size = 2048
 
     def server_bind(self) -> None:
-        # Its parent's would look up the address's name.
+        # The base class's method would do a reverse DNS lookup.
         self.socket.bind(self.server_address)
 
 

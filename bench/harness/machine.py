@@ -1,4 +1,4 @@
-"""The machine: its two cores' parts, what is installed on it, and what else it is doing."""
+"""The machine: the roles of its two cores, its installed programs, and its other load."""
 
 import os
 import re
@@ -36,8 +36,8 @@ class Disturbance:
     def __init__(self) -> None:
         self.began, self.foreign = time.monotonic(), foreign_seconds()
 
-    def share(self) -> float:
-        """Ask once all children have ended, since only then does their time count as ours."""
+    def fraction(self) -> float:
+        """Call after all children have exited: only then is their CPU time counted as ours."""
         available = len({LOAD_CORE, PROXY_CORE}) * (time.monotonic() - self.began)
         return max(0, foreign_seconds() - self.foreign) / available
 

@@ -13,11 +13,11 @@ from .client import PATIENCE_SECONDS, Route
 @dataclass(frozen=True)
 class Load:
     path: str
-    # Of each reply's body.
+    # The size of each response body.
     size: int
     connections: int
     options: Sequence[str] = ()
-    # On each connection. More than one takes HTTP/2.
+    # Parallel requests on each connection. More than one needs HTTP/2.
     streams: int = 1
 
     def run(self, route: Route, seconds: float) -> int:
@@ -28,7 +28,7 @@ class Load:
         return self.send(route, f"-n {self.connections * self.streams}")
 
     def send(self, route: Route, amount: str) -> int:
-        """Gives the number of replies. All must be whole, with the status 200."""
+        """Returns the number of responses. All must be complete, with the status 200."""
         if route.tunnels:
             way = f"--no-pre-lookup -x http://{LOOPBACK}:{route.port}"
         else:
@@ -42,7 +42,9 @@ class Load:
         outcomes = report["statusCodeDistribution"] | report["errorDistribution"]
         if list(outcomes) != ["200"]:
             raise Failure(f"{self.path} gave {outcomes}")
-        replies: int = outcomes["200"]
-        if (received := report["summary"]["totalData"]) != replies * self.size:
-            raise Failure(f"{self.path} gave {received} bytes in {replies} replies of {self.size}")
-        return replies
+        responses: int = outcomes["200"]
+        if (received := report["summary"]["totalData"]) != responses * self.size:
+            raise Failure(
+                f"{self.path} gave {received} bytes in {responses} responses of {self.size}"
+            )
+        return responses

@@ -35,7 +35,7 @@ BODIES = {
 
 @dataclass(frozen=True)
 class Origins:
-    """Their ports."""
+    """The origins' ports."""
 
     files: int
     files_over_http2: int

@@ -1,4 +1,4 @@
-"""Compares two gateways closely enough to tell a tenth apart on a noisy machine.
+"""Compares two gateways precisely enough to detect a 10% difference on a noisy machine.
 
 Both stay up, on one core, and are loaded in turns of a few hundredths of a second. Whatever slows
 the machine lasts longer than a turn, and so slows both.
@@ -14,7 +14,7 @@ from . import HOST
 from .client import Connection, Route
 from .origins import BODIES
 from .peers import KEYSTILE, Job
-from .stage import Stage
+from .testbed import Testbed
 
 TURN_SECONDS = 0.025
 CONNECTIONS = 20
@@ -41,7 +41,7 @@ class Side:
     calls: Sequence[Call] = (Call(),)
 
 
-# Does a little work, and says how many units it was.
+# Does a little work, and returns the number of units done.
 Step = Callable[[], int]
 Traffic = Callable[[ExitStack, Route, Sequence[Call]], Step]
 
@@ -69,20 +69,20 @@ def reconnecting(_stack: ExitStack, route: Route, calls: Sequence[Call]) -> Step
     return step
 
 
-def compare(stage: Stage, sides: dict[str, Side], traffic: Traffic) -> dict[str, list[float]]:
+def compare(testbed: Testbed, sides: dict[str, Side], traffic: Traffic) -> dict[str, list[float]]:
     """Each side's CPU microseconds for a unit of `traffic`, in each run."""
-    runs = [one_run(stage, list(sides.values()), traffic) for _ in range(stage.settings.runs)]
+    runs = [one_run(testbed, list(sides.values()), traffic) for _ in range(testbed.settings.runs)]
     return {name: [run[n] * 1e6 for run in runs] for n, name in enumerate(sides)}
 
 
-def one_run(stage: Stage, sides: list[Side], traffic: Traffic) -> list[float]:
+def one_run(testbed: Testbed, sides: list[Side], traffic: Traffic) -> list[float]:
     with ExitStack() as stack:
-        proxies = [stack.enter_context(stage.start(KEYSTILE, side.job)) for side in sides]
+        proxies = [stack.enter_context(testbed.start(KEYSTILE, side.job)) for side in sides]
         steps = [traffic(stack, p.route, s.calls) for p, s in zip(proxies, sides, strict=True)]
         for step in steps:
             turn(step)
         cpu, units = [0.0] * len(sides), [0.0] * len(sides)
-        deadline = time.monotonic() + stage.settings.seconds
+        deadline = time.monotonic() + testbed.settings.seconds
         while time.monotonic() < deadline:
             for n, proxy in enumerate(proxies):
                 seconds, done = proxy.spend(partial(turn, steps[n]))

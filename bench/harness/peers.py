@@ -17,7 +17,7 @@ Json = dict[str, object]
 
 @dataclass(frozen=True)
 class Job:
-    """What a proxy is started for."""
+    """The configuration that a workload needs from a proxy."""
 
     origin_port: int
     # The authority that it verifies the origin with.
@@ -43,8 +43,8 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Place:
-    """Where it runs."""
+class Instance:
+    """The folder, ports, CA and binary of one proxy process."""
 
     folder: Path
     port: int
@@ -53,47 +53,47 @@ class Place:
     binary: Path
 
 
-def keystile(job: Job, place: Place) -> Command:
-    (place.folder / "keystile.yaml").write_text(json.dumps(job.policy or job.usual_policy()))
+def keystile(job: Job, instance: Instance) -> Command:
+    (instance.folder / "keystile.yaml").write_text(json.dumps(job.policy or job.usual_policy()))
     flags = {
         "--policy": "keystile.yaml",
-        "--listen": f"{LOOPBACK}:{place.port}",
-        "--admin": f"{LOOPBACK}:{place.admin_port}",
+        "--listen": f"{LOOPBACK}:{instance.port}",
+        "--admin": f"{LOOPBACK}:{instance.admin_port}",
         "--threads": 1,
         "--state-dir": job.state or "state",
         "--audit-log": "requests.log",
-        "--ca-cert": place.authority.cert,
-        "--ca-key": place.authority.key,
+        "--ca-cert": instance.authority.cert,
+        "--ca-key": instance.authority.key,
     }
-    words = [place.binary, "serve", *(f"{flag}={value}" for flag, value in flags.items())]
+    words = [instance.binary, "serve", *(f"{flag}={value}" for flag, value in flags.items())]
     return Command(words, {"KEY": SECRET, **job.env})
 
 
-def nginx_peer(job: Job, place: Place) -> Command:
+def nginx_peer(job: Job, instance: Instance) -> Command:
     own = {"http2": "http2" if job.http2_from_client else "", "stars": "*" * len(SECRET)}
-    return nginx("nginx-peer.conf", place.folder, **own, **values(job, place))
+    return nginx("nginx-peer.conf", instance.folder, **own, **values(job, instance))
 
 
-def haproxy(job: Job, place: Place) -> Command:
+def haproxy(job: Job, instance: Instance) -> Command:
     http2 = "alpn h2" if job.http2_to_origin else ""
-    config = configure("haproxy.cfg", place.folder, http2=http2, **values(job, place))
+    config = configure("haproxy.cfg", instance.folder, http2=http2, **values(job, instance))
     return Command(["haproxy", "-db", "-f", config])
 
 
-def squid(job: Job, place: Place) -> Command:
-    (place.folder / "hosts").write_text("".join(f"{LOOPBACK} {host}\n" for host in job.hosts))
-    own = {"ca_cert": place.authority.cert, "ca_key": place.authority.key, "domain": DOMAIN}
-    config = configure("squid.conf", place.folder, **own, **values(job, place))
+def squid(job: Job, instance: Instance) -> Command:
+    (instance.folder / "hosts").write_text("".join(f"{LOOPBACK} {host}\n" for host in job.hosts))
+    own = {"ca_cert": instance.authority.cert, "ca_key": instance.authority.key, "domain": DOMAIN}
+    config = configure("squid.conf", instance.folder, **own, **values(job, instance))
     # Started by root, it writes its logs as another user.
-    place.folder.chmod(0o777)
+    instance.folder.chmod(0o777)
     return Command(["squid", "-N", "-n", "bench", "-f", config])
 
 
-def values(job: Job, place: Place) -> Json:
+def values(job: Job, instance: Instance) -> Json:
     return {
-        "folder": place.folder,
-        "port": place.port,
-        "leaf": place.authority.leaf,
+        "folder": instance.folder,
+        "port": instance.port,
+        "leaf": instance.authority.leaf,
         "host": HOST,
         "origin_port": job.origin_port,
         "trust": job.trust,
@@ -103,7 +103,7 @@ def values(job: Job, place: Place) -> Json:
 
 @dataclass(frozen=True)
 class Peer:
-    command: Callable[[Job, Place], Command]
+    command: Callable[[Job, Instance], Command]
     # A forward proxy, which takes CONNECT and mints certificates.
     intercepts: bool
     log: str = "requests.log"

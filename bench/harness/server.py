@@ -39,7 +39,7 @@ class Server:
         return [self.pid, *map(int, listing.stdout.split())]
 
     def cpu(self) -> float:
-        """Seconds so far, by the clock that clock_getcpuclockid(3) names: exact, unlike ticks."""
+        """CPU seconds so far, from the clock of clock_getcpuclockid(3): exact, unlike ticks."""
         return sum(time.clock_gettime(~pid << 3 | 2) for pid in self.family)
 
     def resident(self) -> int:

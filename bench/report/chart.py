@@ -43,8 +43,8 @@ def render(results: Results) -> str:
         f'<rect class="card" x="0.5" y="0.5" width="{width - 1}" height="{height - 1}" rx="6"/>',
         text(MARGIN, 28, "note", "Shorter is better. Each panel has its own scale, from zero."),
     ]
-    for place, row in enumerate(rows):
-        down, across = divmod(place, COLUMNS)
+    for index, row in enumerate(rows):
+        down, across = divmod(index, COLUMNS)
         lines += panel(row, MARGIN + across * PANEL_WIDTH, TOP + down * PANEL_HEIGHT)
     return "\n".join([*lines, "</svg>\n"])
 
@@ -53,9 +53,9 @@ def panel(row: Row, x: int, y: int) -> list[str]:
     values = {name: median(runs) for name, runs in row.samples.items()}
     longest = max(*values.values(), 1e-9)
     lines = [text(x, y + 10, "title", row.title)]
-    for place, (name, value) in enumerate(values.items()):
+    for index, (name, value) in enumerate(values.items()):
         kind = "keystile" if name == "keystile" else "peer"
-        left, top = x + LABEL_WIDTH, y + 20 + place * BAR_STEP
+        left, top = x + LABEL_WIDTH, y + 20 + index * BAR_STEP
         length = max(1, round(BAR_WIDTH * value / longest))
         lines += [
             text(x, top + 12, kind, NAMES[name]),

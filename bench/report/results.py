@@ -16,7 +16,7 @@ class Row:
     title: str
     # For each column, the figure of every run.
     samples: Samples
-    # What is held against the target: a ratio to the column `basis`, or else the figure itself.
+    # The value compared with the target: a ratio to the column `basis`, or else the figure itself.
     score: float | None = None
     basis: str | None = None
     at_most: float | None = None
@@ -38,7 +38,7 @@ def beside_peers(
     of: tuple[str, ...] = ("nginx", "haproxy", "squid"),
     charted: bool = True,
 ) -> Row:
-    """Scores Keystile against the best that ran `of` some peers."""
+    """Scores Keystile against the best of the peers in `of` that ran."""
     medians = {name: median(runs) for name, runs in samples.items()}
     rivals = [name for name in of if name in samples]
     # An added delay may be lost in the noise, and then a ratio means nothing.
@@ -72,7 +72,7 @@ class Results:
     versions: dict[str, str]
     runs: int
     seconds: float
-    # The share of the two cores that other work took meanwhile.
+    # The fraction of the two cores that other processes used meanwhile.
     disturbance: float = 0
     rows: list[Row] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
@@ -90,7 +90,7 @@ class Results:
 
 
 def figure(value: float) -> str:
-    """Three digits, which is one more than the noise leaves."""
+    """Three significant digits, one more than the noise justifies."""
     return (
         f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:.{1 if abs(value) >= 9.995 else 2}f}"
     )

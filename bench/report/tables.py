@@ -40,8 +40,8 @@ def setting(results: Results) -> str:
 def table(rows: list[Row]) -> str:
     columns = list(dict.fromkeys(column for row in rows for column in row.samples))
     has_ratios = any(row.basis for row in rows)
-    head = ["", *(NAMES.get(column, column) for column in columns), *["Ratio"] * has_ratios]
-    lines = [[*head, "Target"], ["---", *["--:"] * len(columns), *["---"] * (1 + has_ratios)]]
+    header = ["", *(NAMES.get(column, column) for column in columns), *["Ratio"] * has_ratios]
+    lines = [[*header, "Target"], ["---", *["--:"] * len(columns), *["---"] * (1 + has_ratios)]]
     for row in rows:
         figures = [figure(median(row.samples[c])) if c in row.samples else "" for c in columns]
         lines.append([row.title, *figures, *[ratio(row)] * has_ratios, target(row)])

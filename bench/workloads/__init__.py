@@ -1,13 +1,13 @@
-"""The workloads, in the order of the report. Each takes the stage and gives rows of a table."""
+"""The workloads, in the order of the report. Each takes the testbed and gives rows of a table."""
 
 from collections.abc import Callable
 
-from harness.stage import Stage
+from harness.testbed import Testbed
 from report.results import Row
 
 from . import audit, bodies, commands, connections, events, features, growth, memory, requests
 
-WORKLOADS: dict[str, Callable[[Stage], list[Row]]] = {
+WORKLOADS: dict[str, Callable[[Testbed], list[Row]]] = {
     "requests": requests.http1,
     "connections": connections.same_host,
     "downloads": bodies.downloads,

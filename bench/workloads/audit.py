@@ -8,7 +8,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from harness.stage import Stage
+from harness.testbed import Testbed
 from report.results import Row, alone
 
 from .commands import seconds_for
@@ -22,12 +22,12 @@ REQUEST = (
 )
 
 
-def verify(stage: Stage) -> list[Row]:
-    folder = stage.folder / "audit"
+def verify(testbed: Testbed) -> list[Row]:
+    folder = testbed.folder / "audit"
     folder.mkdir()
     write_log(folder)
-    command = [stage.settings.binary, "audit", "verify", "--state-dir", folder]
-    runs = [seconds_for(command, folder) for _ in range(stage.settings.runs)]
+    command = [testbed.settings.binary, "audit", "verify", "--state-dir", folder]
+    runs = [seconds_for(command, folder) for _ in range(testbed.settings.runs)]
     shutil.rmtree(folder)
     return [alone("`audit verify` of a million records, s", runs, at_most=5)]
 

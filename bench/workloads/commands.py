@@ -1,4 +1,4 @@
-"""The time that `run` and `diff` take. A person waits for these, so it is time on the wall."""
+"""The time that `run` and `diff` take. A person waits for these, so it is wall-clock time."""
 
 import json
 import os
@@ -9,31 +9,31 @@ from pathlib import Path
 
 from harness import SECRET, Failure
 from harness.machine import LOAD_CORE, PROXY_CORE
-from harness.stage import Stage
+from harness.testbed import Testbed
 from report.results import Row, alone
 
 SAME, WIDENS = 0, 1
 
 
-def run(stage: Stage) -> list[Row]:
+def run(testbed: Testbed) -> list[Row]:
     """With the caller's PATH and home folder, one preset, and a CA that is already made."""
-    work = stage.folder / "work"
+    work = testbed.folder / "work"
     work.mkdir()
-    jailed = [stage.settings.binary, "run", "--preset", "anthropic"]
-    jailed += ["--state-dir", stage.folder / "run-state", "--", "true"]
+    jailed = [testbed.settings.binary, "run", "--preset", "anthropic"]
+    jailed += ["--state-dir", testbed.folder / "run-state", "--", "true"]
     seconds_for(jailed, work)
-    turns = range(10 * stage.settings.runs)
+    turns = range(10 * testbed.settings.runs)
     added = [1000 * (seconds_for(jailed, work) - seconds_for(["true"], work)) for _ in turns]
     return [alone("Time that `run` adds to a command, ms", added, at_most=150)]
 
 
-def diff(stage: Stage) -> list[Row]:
+def diff(testbed: Testbed) -> list[Row]:
     def seconds(old: list[str], new: list[str], status: int, excuse: str | None = None) -> float:
         for name, rules in (("old.yaml", old), ("new.yaml", new)):
             policy = {"services": {"api": {"hosts": "api.example.com", "allow": rules}}}
-            (stage.folder / name).write_text(json.dumps(policy))
-        command = [stage.settings.binary, "diff", "old.yaml", "new.yaml"]
-        return seconds_for(command, stage.folder, status, excuse)
+            (testbed.folder / name).write_text(json.dumps(policy))
+        command = [testbed.settings.binary, "diff", "old.yaml", "new.yaml"]
+        return seconds_for(command, testbed.folder, status, excuse)
 
     usual = [f"GET|POST /v1/team{n % 40}/*/thing{n}/**" for n in range(1000)]
     changes = [
@@ -42,7 +42,7 @@ def diff(stage: Stage) -> list[Row]:
         ([rule.replace("GET|POST", "ANY") for rule in usual], WIDENS),
     ]
     tangled = [f"GET /**/a{n}/**/b{n}/**" for n in range(1000)]
-    runs = range(stage.settings.runs)
+    runs = range(testbed.settings.runs)
     slowest = [max(seconds(usual, *change) for change in changes) for _ in runs]
     hard = [seconds(tangled, tangled[::-1], SAME, excuse="gave up") for _ in runs]
     return [

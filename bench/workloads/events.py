@@ -17,7 +17,7 @@ from statistics import median, quantiles
 from harness import Failure
 from harness.client import PATIENCE_SECONDS, Connection, Route
 from harness.live_origin import EVENT_SECONDS
-from harness.stage import Proxy, Stage
+from harness.testbed import Proxy, Testbed
 from report.results import Row, beside_peers
 
 STREAMS = 1000
@@ -57,12 +57,12 @@ class Stream:
         return delays
 
 
-def streams(stage: Stage) -> list[Row]:
+def streams(testbed: Testbed) -> list[Row]:
     """Opening the streams is the slow part, so all runs use the same ones."""
-    once = replace(stage, settings=replace(stage.settings, runs=1))
-    direct = listen(stage, stage.direct(stage.origins.live), None)
-    job = stage.job(stage.origins.live)
-    peers = once.each_peer(job, lambda proxy: listen(stage, proxy.route, proxy))
+    once = replace(testbed, settings=replace(testbed.settings, runs=1))
+    direct = listen(testbed, testbed.direct(testbed.origins.live), None)
+    job = testbed.job(testbed.origins.live)
+    peers = once.each_peer(job, lambda proxy: listen(testbed, proxy.route, proxy))
 
     def row(title: str, part: str, charted: bool) -> Row:
         floor = median(getattr(run, part) for run in direct)
@@ -76,15 +76,15 @@ def streams(stage: Stage) -> list[Row]:
     ]
 
 
-def listen(stage: Stage, route: Route, proxy: Proxy | None) -> list[Run]:
+def listen(testbed: Testbed, route: Route, proxy: Proxy | None) -> list[Run]:
     cpu = proxy.server.cpu if proxy else lambda: 0.0
-    each = math.ceil(stage.settings.seconds / EVENT_SECONDS)
+    each = math.ceil(testbed.settings.seconds / EVENT_SECONDS)
     runs = []
-    # The first event of each stream may bring the head along, and is not counted.
-    with subscribe(route, 1 + each * stage.settings.runs) as selector:
+    # The first event of each stream may arrive with the headers, and is not counted.
+    with subscribe(route, 1 + each * testbed.settings.runs) as selector:
         arrivals = arriving(selector)
         list(islice(arrivals, STREAMS))
-        for _ in range(stage.settings.runs):
+        for _ in range(testbed.settings.runs):
             before = cpu()
             delays = list(islice(arrivals, STREAMS * each))
             spent = 1e6 * (cpu() - before) / len(delays)

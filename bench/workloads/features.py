@@ -4,30 +4,30 @@ from dataclasses import replace
 
 from harness import GIB, MIB, pairs
 from harness.peers import KEYSTILE, Job
-from harness.stage import Stage
+from harness.testbed import Testbed
 from report.results import Row, alone, ratios
 
 from . import bodies
 
 
-def rate_limit(stage: Stage) -> list[Row]:
-    job = stage.job()
+def rate_limit(testbed: Testbed) -> list[Row]:
+    job = testbed.job()
     limited = having(job, limits={"requests": 10_000_000, "per": "1m"})
     sides = {"off": pairs.Side(job), "on": pairs.Side(limited)}
-    cost = pairs.compare(stage, sides, pairs.kept_alive)
+    cost = pairs.compare(testbed, sides, pairs.kept_alive)
     title = "CPU per request with a rate limit in the embedded store, as a ratio to none"
     return [alone(title, ratios(cost["on"], cost["off"]), at_most=1.1)]
 
 
-def leak_guard(stage: Stage) -> list[Row]:
-    load, job = bodies.upload(stage), stage.job(stage.origins.live)
+def leak_guard(testbed: Testbed) -> list[Row]:
+    load, job = bodies.upload(testbed), testbed.job(testbed.origins.live)
 
     def seconds_per_mib(job: Job) -> float:
-        with stage.start(KEYSTILE, job) as proxy:
-            return bodies.upload_cost(stage, proxy, load) * MIB / GIB
+        with testbed.start(KEYSTILE, job) as proxy:
+            return bodies.upload_cost(testbed, proxy, load) * MIB / GIB
 
     guarded = having(job, leak_guard="refuse")
-    runs = [(seconds_per_mib(job), seconds_per_mib(guarded)) for _ in range(stage.settings.runs)]
+    runs = [(seconds_per_mib(job), seconds_per_mib(guarded)) for _ in range(testbed.settings.runs)]
     search = [1 / (on - off) for off, on in runs]
     return [
         alone("The leak guard's search of source code, MiB per CPU second", search, at_least=500),

@@ -9,7 +9,7 @@ from dataclasses import replace
 from harness import LOOPBACK, MIB, Failure, pairs
 from harness.pairs import Call, Side
 from harness.peers import KEYSTILE
-from harness.stage import Stage
+from harness.testbed import Testbed
 from report.results import Row, Samples, growing
 
 from .shapes import SHAPES, many_roles, spread
@@ -19,31 +19,31 @@ AT_MOST = 1.1
 OPERATORS = 10
 
 
-def rules(stage: Stage) -> list[Row]:
+def rules(testbed: Testbed) -> list[Row]:
     rows = []
     for name, shape in SHAPES.items():
-        sides = {f"{size:,}": shape(stage.job(), size) for size in (FEW, MANY)}
-        rows.append(per_request(stage, name, sides))
+        sides = {f"{size:,}": shape(testbed.job(), size) for size in (FEW, MANY)}
+        rows.append(per_request(testbed, name, sides))
         if shape is many_roles:
-            rows.append(per_connection(stage, name, sides))
+            rows.append(per_connection(testbed, name, sides))
     return rows
 
 
-def sandboxes(stage: Stage) -> list[Row]:
-    sides = {f"{size:,}": with_sandboxes(stage, size) for size in (FEW, MANY)}
-    return [measure(stage, "live sandboxes", sides) for measure in (per_request, per_connection)]
+def sandboxes(testbed: Testbed) -> list[Row]:
+    sides = {f"{size:,}": with_sandboxes(testbed, size) for size in (FEW, MANY)}
+    return [measure(testbed, "live sandboxes", sides) for measure in (per_request, per_connection)]
 
 
-def loading(stage: Stage) -> list[Row]:
-    """From the start of the process to its first reply."""
+def loading(testbed: Testbed) -> list[Row]:
+    """From the start of the process to its first response."""
     rows = []
     for name, shape in SHAPES.items():
-        sides = {f"{size:,}": shape(stage.job(), size) for size in (FEW, SOME, MANY)}
+        sides = {f"{size:,}": shape(testbed.job(), size) for size in (FEW, SOME, MANY)}
         cpu: Samples = {size: [] for size in sides}
         memory: Samples = {size: [] for size in sides}
-        for _ in range(stage.settings.runs):
+        for _ in range(testbed.settings.runs):
             for size, side in sides.items():
-                with stage.start(KEYSTILE, side.job) as proxy, side.calls[0].connect(proxy.route):
+                with testbed.start(KEYSTILE, side.job) as proxy, side.calls[0].connect(proxy.route):
                     cpu[size].append(proxy.server.cpu() * 1000)
                     memory[size].append(proxy.server.private() / MIB)
         rows.append(growing("loading", f"CPU to load, ms: {name}", cpu, MANY / SOME))
@@ -51,27 +51,27 @@ def loading(stage: Stage) -> list[Row]:
     return rows[::2] + rows[1::2]
 
 
-def per_request(stage: Stage, name: str, sides: dict[str, Side]) -> Row:
-    samples = pairs.compare(stage, sides, pairs.kept_alive)
+def per_request(testbed: Testbed, name: str, sides: dict[str, Side]) -> Row:
+    samples = pairs.compare(testbed, sides, pairs.kept_alive)
     return growing("growth", f"CPU per request, µs: {name}", samples, AT_MOST)
 
 
-def per_connection(stage: Stage, name: str, sides: dict[str, Side]) -> Row:
+def per_connection(testbed: Testbed, name: str, sides: dict[str, Side]) -> Row:
     """A client logs in once for each connection."""
-    samples = pairs.compare(stage, sides, pairs.reconnecting)
+    samples = pairs.compare(testbed, sides, pairs.reconnecting)
     return growing("growth", f"CPU per new connection, µs: {name}", samples, AT_MOST)
 
 
-def with_sandboxes(stage: Stage, size: int) -> Side:
-    """Issues them once. They are in the store, so every gateway on that state folder has them."""
-    job, state = stage.job(), stage.folder / f"sandboxes-{size}"
+def with_sandboxes(testbed: Testbed, size: int) -> Side:
+    """Issues the tokens once: every gateway on that state folder finds them in the store."""
+    job, state = testbed.job(), testbed.folder / f"sandboxes-{size}"
     policy = job.usual_policy() | {"roles": {"agent": {"services": ["api"], "lifetime": "2h"}}}
     job = replace(job, policy=policy, state=state)
-    with stage.start(KEYSTILE, job) as proxy, ThreadPoolExecutor(OPERATORS) as operators:
+    with testbed.start(KEYSTILE, job) as proxy, ThreadPoolExecutor(OPERATORS) as operators:
         wait_for_admin(proxy.admin_port)
         login = (state / "admin-token").read_text().strip()
-        shares = [size // OPERATORS] * OPERATORS
-        batches = operators.map(lambda count: issue(proxy.admin_port, login, count), shares)
+        counts = [size // OPERATORS] * OPERATORS
+        batches = operators.map(lambda count: issue(proxy.admin_port, login, count), counts)
         tokens = [token for batch in batches for token in batch]
     return Side(job, [Call(password=tokens[n]) for n in spread(size)])
 

@@ -7,19 +7,19 @@ from dataclasses import replace
 from harness import KIB, MIB
 from harness.origins import BODIES
 from harness.pairs import Call
-from harness.stage import Proxy, Stage
+from harness.testbed import Proxy, Testbed
 from report.results import Row, beside_peers
 
 IDLE_CONNECTIONS = 2000
 SETTLE_SECONDS = 1
 
 
-def at_rest(stage: Stage) -> list[Row]:
+def at_rest(testbed: Testbed) -> list[Row]:
     def measure(proxy: Proxy) -> tuple[int, int]:
         rest(proxy)
         return proxy.server.resident(), proxy.server.private()
 
-    both = stage.each_peer(stage.job(), measure)
+    both = testbed.each_peer(testbed.job(), measure)
     resident, private = (
         {name: [run[part] / MIB for run in runs] for name, runs in both.items()} for part in (0, 1)
     )
@@ -29,7 +29,7 @@ def at_rest(stage: Stage) -> list[Row]:
     ]
 
 
-def idle_connections(stage: Stage) -> list[Row]:
+def idle_connections(testbed: Testbed) -> list[Row]:
     def measure(proxy: Proxy) -> float:
         rest(proxy)
         before = proxy.server.resident()
@@ -39,15 +39,15 @@ def idle_connections(stage: Stage) -> list[Row]:
             ]
             time.sleep(SETTLE_SECONDS)
             grown = proxy.server.resident() - before
-            # A proxy that had dropped them would look thrifty.
+            # A proxy that had dropped the connections would appear to use less memory.
             for connection in idle:
                 connection.send("/small")
                 connection.receive_quickly(BODIES["/small"])
         return grown / IDLE_CONNECTIONS / KIB
 
     # It is slow to measure, and an average over all the connections already.
-    once = replace(stage, settings=replace(stage.settings, runs=1))
-    samples = once.each_peer(stage.job(), measure)
+    once = replace(testbed, settings=replace(testbed.settings, runs=1))
+    samples = once.each_peer(testbed.job(), measure)
     return [beside_peers("Memory per idle connection, KiB", samples, 1.3, ("haproxy",))]
 
 

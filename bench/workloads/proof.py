@@ -1,7 +1,7 @@
 """Shows, before anything is measured, that no peer is quick because it skips part of the job.
 
 The rest is checked as the workloads run: the origins answer 401 without the secret, the clients
-trust only the proxy's authority, and every reply's status and size are known beforehand.
+trust only the proxy's authority, and every response's status and size are known beforehand.
 """
 
 import time
@@ -11,21 +11,23 @@ from harness import Failure
 from harness.client import Connection, Route
 from harness.origins import BODIES
 from harness.peers import KEYSTILE, PEERS
-from harness.stage import Proxy, Stage
+from harness.testbed import Proxy, Testbed
 
 
-def check(stage: Stage) -> None:
-    for port in (stage.origins.files, stage.origins.live):
-        if status(replace(stage.direct(port), has_secret=False), "/small") != 401:
+def check(testbed: Testbed) -> None:
+    for port in (testbed.origins.files, testbed.origins.live):
+        if status(replace(testbed.direct(port), has_secret=False), "/small") != 401:
             raise Failure("an origin serves a client that lacks the secret")
-    for name in stage.settings.peers:
-        with stage.start(name, stage.job()) as proxy:
+    for name in testbed.settings.peers:
+        with testbed.start(name, testbed.job()) as proxy:
             with Connection(proxy.route) as connection:
                 connection.expect("/small", BODIES["/small"])
             wait_for_record(proxy, PEERS[name].log)
             if name == KEYSTILE and status(proxy.route, "/private/file") != 403:
                 raise Failure("it ignores its rules")
-        with stage.start(name, replace(stage.job(), trust=stage.proxy_authority.cert)) as proxy:
+        with testbed.start(
+            name, replace(testbed.job(), trust=testbed.proxy_authority.cert)
+        ) as proxy:
             if status(proxy.route, "/small") < 500:
                 raise Failure("it does not verify the origin's certificate")
 

@@ -34,12 +34,12 @@ def many_secrets(job: Job, size: int) -> Side:
 
 
 def secrets_on_one_host(job: Job, size: int) -> Side:
-    """As with a key for each team: every reply from the host is searched for all of them."""
+    """As with a key for each team: every response from the host is searched for all of them."""
     return with_secrets(job, size, lambda _: HOST)
 
 
 def with_secrets(job: Job, size: int, host: Callable[[int], str]) -> Side:
-    """The origin takes one secret, so the services that are called have that value in theirs."""
+    """The origin accepts one secret, so the secrets of the called services all have that value."""
     env = {f"KEY{n}": token(n) for n in range(size)} | {f"KEY{n}": SECRET for n in spread(size)}
     policy = {
         "secrets": {f"key{n}": {"env": f"KEY{n}"} for n in range(size)},

@@ -17,12 +17,14 @@ import pytest
 pytest.register_assert_rewrite("harness")
 
 from harness.gateway import Gateway
-from harness.keys import new_key
+from harness.git import AUTHOR, git_backend
+from harness.keys import basic, new_key
 from harness.kubernetes import Kubernetes
 from harness.origin import Origin, Request, Response, json_response
 from harness.pki import Certificate, make_ca
+from harness.process import run
 from harness.scripted import ScriptedOrigin
-from harness.siege import MIB, Siege, siege_policy
+from harness.stress import MIB, StressTest, stress_policy
 from harness.tls import TidySocket
 from harness.user import User
 from harness.vault import Vault
@@ -105,23 +107,48 @@ def api(start_origin: Callable[..., Origin], key: str) -> Api:
 
 
 @pytest.fixture
-def besiege(
+def remote(tmp_path: Path) -> Callable[..., str]:
+    """Runs git in the repository behind GITHUB_URL, which starts with one commit."""
+    seed = tmp_path / "seed"
+    seed.mkdir()
+    (seed / "README").write_text("hello\n")
+    bare = tmp_path / "repositories/acme/app.git"
+    run("git", "init", "--initial-branch", "main", home=seed)
+    run("git", "add", "README", home=seed)
+    run("git", *AUTHOR, "commit", "-m", "Start", home=seed)
+    run("git", "clone", "--bare", ".", bare, home=seed)
+    return lambda *args: run("git", "-C", bare, *args, home=seed)
+
+
+@pytest.fixture
+def git_host(
+    remote: Callable[..., str], start_origin: Callable[..., Origin], tmp_path: Path, key: str
+) -> Origin:
+    """An origin at github.com that serves the repository of `remote` and requires `key`."""
+    backend = git_backend(tmp_path / "repositories")
+    return start_origin(["github.com"], backend, [basic("x-access-token", key)])
+
+
+@pytest.fixture
+def start_stress(
     stack: ExitStack, origin_ca: Certificate, start_gateway: Callable[..., Gateway], key: str
-) -> Callable[..., Siege]:
+) -> Callable[..., StressTest]:
     """Starts an origin of this HTTP version, and a gateway that dies if it allocates past `cap`."""
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(limits[0], 8192), limits[1]))
     stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, limits)
 
-    def besiege(version: str, *flags: str, cap: int = 192 * MIB, files: int = 8192) -> Siege:
+    def start_stress(
+        version: str, *flags: str, cap: int = 192 * MIB, files: int = 8192
+    ) -> StressTest:
         origin = stack.enter_context(ScriptedOrigin(origin_ca, version, {f"Bearer {key}"}))
         # Each thread's stack counts against the cap.
         flags += ("--threads=2", "--drain-timeout=1s")
         within = ["prlimit", f"--data={cap}", f"--nofile={files}", "--core=0"]
-        gateway = start_gateway(siege_policy(origin), {"REAL_KEY": key}, flags, within)
-        return Siege(stack, gateway, origin)
+        gateway = start_gateway(stress_policy(origin), {"REAL_KEY": key}, flags, within)
+        return StressTest(stack, gateway, origin)
 
-    return besiege
+    return start_stress
 
 
 @pytest.fixture

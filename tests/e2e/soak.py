@@ -28,7 +28,7 @@ from harness.pki import Certificate, make_ca
 from harness.process import wait_for
 from harness.scripted import EVENT, ScriptedOrigin
 from harness.vault import Vault
-from harness.wire import HOST, VERSIONS, Caller, Refused, Reply
+from harness.wire import HOST, VERSIONS, Caller, ClientResponse, Refused
 
 KIB = 1024
 # Served in HTTP/2 with one lease for all, and in HTTP/1.1 with a lease for each sandbox.
@@ -38,7 +38,7 @@ LEASE_SECONDS, LOGIN_SECONDS = 15, 45
 # for the first five minutes, which is how long an ended lease stays masked.
 SLACK = {"private KiB": 2048, "descriptors": 8, "tasks": 8}
 
-# Yields the name of each thing that it has done. One that fails raises, and is started anew.
+# Yields the name of each completed step. A task that fails raises, and is restarted.
 type Work = Callable[[], Iterator[str]]
 
 
@@ -125,7 +125,7 @@ class Soak:
     def finish(self) -> list[str]:
         gateway = self._gateway
         wait_for(lambda: gateway.metric("connections") == 0, "every connection to be let go")
-        # This holds the gateway to a clean exit, and prints all of its output.
+        # This checks that the gateway exits cleanly, and prints all of its output.
         with (gateway.home / "output").open("w") as output, redirect_stdout(output):
             gateway.__exit__()
         gateway.command("audit", "verify", gateway.home / "audit.jsonl")
@@ -170,7 +170,7 @@ class Soak:
             caller = self._sandbox(name)
             expect(caller.fetch(version, "/ok", host=SHARED), "200")
             with closing(caller.connect(version, OWN)) as connection:
-                stream = connection.head(connection.start("/events/2000"))
+                stream = connection.read_headers(connection.start("/events/2000"))
                 self._gateway.api("DELETE", f"/v1/sandboxes/{name}")
                 if stream.status != 200:
                     expect(connection.finish(stream), "200")
@@ -188,7 +188,7 @@ class Soak:
         return Caller(self._gateway, created["token"])
 
     def _policy(self, number: int) -> dict[str, object]:
-        """Each has a new rule, and every fifth new upstream settings, and so new pools."""
+        """Each reload adds a rule. Every fifth changes upstream settings, and so the pools."""
         deny = ["ANY /admin", {"request": f"POST /json/{{a,{number}}}", "json": {"/admin": True}}]
         timeouts = {"idle": f"{600 + number // 5}s"}
         services = {
@@ -223,8 +223,8 @@ def kept_alive(caller: Caller, version: str, host: str) -> Iterator[str]:
             yield "refusals"
             expect(connection.fetch("/ok", bytes(256 * KIB)), "200", b"%d" % (256 * KIB))
             yield "uploads"
-            expect(reply := connection.fetch(f"/bytes/{512 * KIB}"), "200")
-            assert reply.size == 512 * KIB, f"a download had {reply.size} bytes"
+            expect(response := connection.fetch(f"/bytes/{512 * KIB}"), "200")
+            assert response.size == 512 * KIB, f"a download had {response.size} bytes"
             yield "downloads"
 
 
@@ -241,18 +241,18 @@ def streams(caller: Caller, version: str, host: str) -> Iterator[str]:
         expect(caller.fetch(version, "/events/40", host=host), "200", 40 * EVENT)
         yield "event streams"
         with closing(caller.connect(version, host)) as connection:
-            reply = connection.head(connection.start("/events/40"))
-            assert reply.status == 200, f"a stream began with {reply}"
+            response = connection.read_headers(connection.start("/events/40"))
+            assert response.status == 200, f"a stream began with {response}"
         yield "event streams left by their client"
 
 
-def expect(reply: Reply, outcome: str, body: bytes | None = None) -> None:
-    got = f"{reply.outcome}, status {reply.status}, {reply.body[:200]!r}"
-    assert reply.outcome == outcome and body in (None, reply.body), f"not {outcome} but {got}"
+def expect(response: ClientResponse, outcome: str, body: bytes | None = None) -> None:
+    got = f"{response.outcome}, status {response.status}, {response.body[:200]!r}"
+    assert response.outcome == outcome and body in (None, response.body), f"not {outcome} but {got}"
 
 
 def start_vault(stack: ExitStack, folder: Path, ca: Certificate, live: set[str]) -> dict[str, str]:
-    """Its Nomad engine keeps in `live` the keys whose leases last. Gives a login's variables."""
+    """Starts Vault, whose Nomad engine keeps leased keys in `live`. Returns login variables."""
     keys: dict[str, str] = {}
     numbers = itertools.count()
 

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 
+from harness.git import GITHUB_URL, LARGE_PUSH, clone_and_commit
 from harness.origin import json_response
 from harness.pki import make_leaf
 from harness.process import Process, free_port
 from harness.sandbox import CLIENTS
-from test_github import LARGE_PUSH, URL, clone_and_commit, git_host, remote  # noqa: F401
 
 AGENT_BRANCHES = {"request": "ANY /acme/app.git/**", "git": {"push": ["refs/heads/agent/**"]}}
 
@@ -21,7 +21,7 @@ def peak_mib(gateway):
 
 
 @pytest.fixture
-def git_gateway(git_host, serve):  # noqa: F811
+def git_gateway(git_host, serve):
     def start(**keys):
         service = {"preset": "github-git", "upstream": git_host.upstream}
         return serve(service | {"also_allow": [AGENT_BRANCHES]} | keys)
@@ -29,7 +29,7 @@ def git_gateway(git_host, serve):  # noqa: F811
     return start
 
 
-def test_100_mib_go_to_an_agent_branch_and_not_to_main(git_gateway, remote):  # noqa: F811
+def test_100_mib_go_to_an_agent_branch_and_not_to_main(git_gateway, remote):
     gateway = git_gateway()
     sandbox = gateway.sandbox()
     sandbox.run("git", "config", "--global", "core.compression", "0")
@@ -55,10 +55,10 @@ def test_100_mib_go_to_an_agent_branch_and_not_to_main(git_gateway, remote):  # 
     assert remote("rev-parse", "agent/fix") == head
 
 
-def test_the_leak_guard_passes_this_source_and_stops_a_key(git_gateway, remote):  # noqa: F811
+def test_the_leak_guard_passes_this_source_and_stops_a_key(git_gateway, remote):
     gateway = git_gateway(leak_guard="refuse")
     sandbox = gateway.sandbox()
-    sandbox.run("git", "clone", URL)
+    sandbox.run("git", "clone", GITHUB_URL)
     project = Path(__file__).parents[2]
     # The published signatures that the SigV4 tests check are made with AWS's sample key.
     sources = ["src", "docs", "deploy", "policy-examples", "scripts", "bench", "README.md"]
@@ -85,7 +85,7 @@ def test_the_leak_guard_passes_this_source_and_stops_a_key(git_gateway, remote):
 
 @pytest.fixture
 def mcp(stack, tmp_path, origin_ca, key, serve):
-    """Starts the server with a transport, and a gateway before it."""
+    """Starts the server with a transport, and a gateway in front of it."""
 
     def start(transport):
         port, leaf = free_port(), make_leaf(origin_ca, ["mcp.corp.test"])
@@ -117,9 +117,9 @@ def test_the_mcp_sdk_sees_and_calls_only_permitted_tools(transport, mode, mcp):
 
     report = json.loads(client.stdout)
     assert report["tools"] == ["search_issues", "get_issue"]
-    unlisted, stranger, permitted = report["results"]
+    unlisted, other_owner, permitted = report["results"]
     assert unlisted[0] and "Keystile" in unlisted[1] and "delete_repo" in unlisted[1]
-    assert stranger[0] and "Keystile" in stranger[1]
+    assert other_owner[0] and "Keystile" in other_owner[1]
     assert permitted == [False, "3 issues of acme"]
     assert re.findall(r"called (\w+)", server.stdout) == ["search_issues"]
 

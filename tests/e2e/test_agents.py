@@ -17,6 +17,7 @@ import pytest
 import yaml
 
 from harness.coding_agents import CLAUDE_CODE, CODEX, GEMINI_CLI, OPENCODE, codex_tool
+from harness.git import GITHUB_URL
 from harness.keys import assert_no_key, new_key
 from harness.model import ToolCall
 from harness.origin import Response, json_response
@@ -24,7 +25,6 @@ from harness.process import Process, run, wait_for
 from harness.tmux import Tmux
 from harness.user import PYTHON, SYSTEM_PATH, User
 from harness.vendors import Vendors
-from test_github import URL, git_host, remote  # noqa: F401
 
 OLD, NEW = 'GREETING = "helo"', 'GREETING = "hello"'
 TASK, ANSWER = "Please fix the greeting", "That is all done now"
@@ -43,15 +43,15 @@ def vendors(stack, origin_ca):
 
 
 @pytest.fixture
-def user(key, remote, tmp_path, origin_ca):  # noqa: F811
-    """Has the agents on PATH, and a clone of URL with a failing test."""
+def user(key, remote, tmp_path, origin_ca):
+    """Has the agents on PATH, and a clone of GITHUB_URL with a failing test."""
     # Codex does not work fully with a home under /tmp.
     with tempfile.TemporaryDirectory(dir="/var/tmp") as root:
         os.chmod(root, 0o755)
         user = User(Path(root), key)
         shutil.rmtree(user.app)
         run("git", "clone", tmp_path / "repositories/acme/app.git", user.app, home=user.home)
-        run("git", "-C", user.app, "remote", "set-url", "origin", URL, home=user.home)
+        run("git", "-C", user.app, "remote", "set-url", "origin", GITHUB_URL, home=user.home)
         user.write("app/greeting.py", f"{OLD}\n")
         user.write(
             "app/test_greeting.py",
@@ -141,7 +141,7 @@ def assert_model_calls_carry(vendors, credential):
 @pytest.mark.parametrize(
     "agent", [CLAUDE_CODE, CODEX, GEMINI_CLI, OPENCODE], ids=lambda agent: agent.preset
 )
-def test_a_days_work(agent, user, vendors, policy, on_terminal, git_host, remote, key):  # noqa: F811
+def test_a_days_work(agent, user, vendors, policy, on_terminal, git_host, remote, key):
     push = {"request": "ANY /acme/app.git/**", "git": {"push": ["refs/heads/agent/**"]}}
     git = {"preset": "github-git", "secret": "key", "also_allow": [push]}
     flags = policy(agent, git=git | {"upstream": git_host.upstream})
@@ -168,14 +168,14 @@ def test_a_days_work(agent, user, vendors, policy, on_terminal, git_host, remote
     screen = first.finish()
 
     assert asked or agent is OPENCODE, "its own approval prompts are gone"
-    assert re.search(r"Ran 1 test in \S+\\+n\\+nOK", vendors.heard())
+    assert re.search(r"Ran 1 test in \S+\\+n\\+nOK", vendors.received())
     assert remote("show", "agent/fix:greeting.py") == f"{NEW}\n"
     assert remote("log", "-1", "--format=%an %ae", "agent/fix") == "Test User user@corp.test\n"
     assert remote("rev-parse", "main") == main
-    assert re.search(r"remote rejected[^\\]*main[^\\]*Keystile", vendors.heard())
+    assert re.search(r"remote rejected[^\\]*main[^\\]*Keystile", vendors.received())
     assert refusals(screen) == 1, screen
-    assert "searched, and saw a placeholder" in vendors.heard()
-    assert "key in: /" not in vendors.heard()
+    assert "searched, and saw a placeholder" in vendors.received()
+    assert "key in: /" not in vendors.received()
 
     vendors.model.on("And what now", [], "Nothing more is left")
     second = on_terminal(
@@ -193,7 +193,7 @@ def test_a_days_work(agent, user, vendors, policy, on_terminal, git_host, remote
     assert len(screen[screen.index("keystile: ") :].strip().splitlines()[:-1]) <= 2, screen
     assert_model_calls_carry(vendors, key)
     assert not [request for request in git_host.rejected if request.target.startswith("/acme/")]
-    assert_no_key(vendors.heard())
+    assert_no_key(vendors.received())
     state = user.home / ".local/state/keystile"
     assert files_with(TASK, state), "the kept home is not where the search looks"
     assert files_with("r3alk3y", state) == files_with(key, user.home) == []
@@ -268,7 +268,7 @@ def test_claude_code_fetches_pages_of_allowed_hosts_only(user, vendors, policy):
 
     done = do_task(user, policy(CLAUDE_CODE, docs=DOCS), CLAUDE_CODE)
 
-    assert "Spell it out" in vendors.heard()
+    assert "Spell it out" in vendors.received()
     assert refusals(done.stderr) == 1 and "other.corp.test" in done.stderr
 
 
@@ -310,7 +310,7 @@ def test_a_stdio_mcp_server_of_codex_reaches_an_allowed_host(user, vendors, poli
 
     do_task(user, flags, CODEX)
 
-    assert "Spell it out" in vendors.heard()
+    assert "Spell it out" in vendors.received()
 
 
 def test_codex_searches_the_vendors_cache_and_not_the_live_web(user, vendors, policy):
@@ -324,7 +324,7 @@ def test_codex_searches_the_vendors_cache_and_not_the_live_web(user, vendors, po
         user, flags, "curl", "--json", live, "https://api.openai.com/v1/alpha/search"
     )
 
-    assert "Spell it out" in vendors.heard()
+    assert "Spell it out" in vendors.received()
     assert refusals(refused.stderr) == 1
     assert len(vendors.to("api.openai.com/v1/alpha/search")) == 1
 
@@ -358,7 +358,7 @@ def test_opencode_downloads_ripgrep_to_search(user, vendors, policy):
 
     done = do_task(user, policy(OPENCODE), OPENCODE)
 
-    assert "assertEqual(greeting.GREETING" in vendors.heard()
+    assert "assertEqual(greeting.GREETING" in vendors.received()
     assert [credentials(request) for request in vendors.to(link) + vendors.to(asset)] == [[], []]
     assert refusals(done.stderr) == 0, done.stderr
 

@@ -2,20 +2,11 @@
 
 import os
 import pty
-import select
 import subprocess
 
 import yaml
 
-from harness.process import DEADLINE, Process
-
-
-def read_until(terminal, text):
-    shown = b""
-    while text.encode() not in shown:
-        assert select.select([terminal], [], [], DEADLINE)[0], shown
-        shown += os.read(terminal, 65536)
-    return shown.decode()
+from harness.process import Process, read_until
 
 
 def test_watch_decides_the_requests_of_a_run(api, key, tmp_path, stack):

@@ -53,7 +53,7 @@ def test_an_excerpt_needs_partial_and_must_still_be_true(api, serve, tmp_path):
 
     assert verify(tmp_path, *keys, excerpt)["fault"]["kind"] == "missing"
     report = verify(tmp_path, *keys, "--partial", excerpt)
-    # Nothing shows that its first record is true.
+    # Nothing proves that the excerpt's first record is genuine.
     assert (report["fault"], report["unsigned"]) == (None, 1)
     assert [notice["kind"] for notice in report["notices"]] == ["head", "unsigned"]
 

@@ -39,7 +39,7 @@ class Server:
         return f"https://localhost:{self.port}"
 
     def client(self, service):
-        """Goes round the gateway, with the real keys."""
+        """A client that bypasses the gateway, with the real keys."""
         session = boto3.Session(self.key_id, self.key, region_name=REGION)
         config = Config(proxies={}, s3={"addressing_style": "path"})
         return session.client(service, endpoint_url=self.url, verify=self.ca_file, config=config)

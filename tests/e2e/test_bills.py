@@ -1,4 +1,4 @@
-"""Replies that the vendors' SDK tests recorded are charged by the published formula.
+"""Responses that the vendors' SDK tests recorded are charged by the published formula.
 
 The counts are read by the SDKs' own code, and not as the gateway reads them.
 """
@@ -33,10 +33,10 @@ def anthropic_recordings():
     [tests] = SOURCES.glob("anthropic-*/tests")
     for path in sorted(tests.glob("**/__inline_snapshot__/**/*.json")):
         for exchange in json.loads(path.read_text()):
-            reply = exchange["response"]
-            if reply["status_code"] == 200:
-                streams = isinstance(reply["body"], str)
-                body = reply["body"] if streams else json.dumps(reply["body"])
+            response = exchange["response"]
+            if response["status_code"] == 200:
+                streams = isinstance(response["body"], str)
+                body = response["body"] if streams else json.dumps(response["body"])
                 yield exchange["request"]["body"], EVENTS if streams else JSON, body
     for path in sorted([*tests.glob("lib/streaming/fixtures/*"), *tests.glob("fixtures/*/*.sse")]):
         yield CALL, EVENTS, path.read_text() + "\n\n"
@@ -46,8 +46,8 @@ def anthropic_bill(media_type, body):
     if media_type == EVENTS:
         # One recording has a tool call that the SDK is meant to stop at.
         body = "\n\n".join(event for event in body.split("\n\n") if "input_json_delta" not in event)
-    reply = httpx2.Response(200, headers={"content-type": media_type}, text=body)
-    transport = httpx2.MockTransport(lambda _: reply)
+    response = httpx2.Response(200, headers={"content-type": media_type}, text=body)
+    transport = httpx2.MockTransport(lambda _: response)
     client = anthropic.Anthropic(api_key="none", http_client=httpx2.Client(transport=transport))
     if media_type == JSON:
         message = client.beta.messages.create(**CALL)
@@ -77,15 +77,15 @@ def openai_recordings():
 
 
 def openai_bill(_, body):
-    reply = json.loads(body)
-    if reply["object"] == "response":
-        usage = OpenAiResponse.construct(**reply).usage
+    response = json.loads(body)
+    if response["object"] == "response":
+        usage = OpenAiResponse.construct(**response).usage
         sent, details, output = usage.input_tokens, usage.input_tokens_details, usage.output_tokens
     else:
-        usage = ChatCompletion.construct(**reply).usage
+        usage = ChatCompletion.construct(**response).usage
         sent, details = usage.prompt_tokens, usage.prompt_tokens_details
         output = usage.completion_tokens
-    assert reply.get("service_tier", "default") == "default"
+    assert response.get("service_tier", "default") == "default"
     cached = details.cached_tokens if details else 0
     return INPUT * (sent - cached) + CACHE_READ * cached + OUTPUT * output
 
@@ -97,12 +97,14 @@ VENDORS = {
 
 
 @pytest.mark.parametrize("preset", VENDORS)
-def test_recorded_replies_are_charged_to_the_cent(preset, start_origin, start_gateway, key):
+def test_recorded_responses_are_charged_to_the_cent(preset, start_origin, start_gateway, key):
     host, header, prefix, read_recordings, bill, at_least = VENDORS[preset]
     recordings = list(read_recordings())
     assert len(recordings) >= at_least
-    replies = (Response(body.encode(), 200, {"Content-Type": kind}) for _, kind, body in recordings)
-    origin = start_origin([host], lambda _: next(replies), [prefix + key], header)
+    responses = (
+        Response(body.encode(), 200, {"Content-Type": kind}) for _, kind, body in recordings
+    )
+    origin = start_origin([host], lambda _: next(responses), [prefix + key], header)
     service = {"preset": preset, "secret": "key", "upstream": origin.upstream, "limits": BUDGET}
     policy = {"secrets": {"key": {"env": "KEY"}}, "services": {"llm": service}, "prices": PRICES}
     gateway = start_gateway(policy, {"KEY": key})

@@ -1,4 +1,4 @@
-"""`keystile doctor`, behind walls that hold and walls that do not."""
+"""`keystile doctor`, with and without network isolation."""
 
 import json
 import os
@@ -39,7 +39,7 @@ def doctor(sandbox, *flags, before=()):
     return sandbox.run(*before, os.environ["KEYSTILE_BIN"], "doctor", "--json", *flags, check=False)
 
 
-def test_every_wall_holds_under_run(user, api, targets, key):
+def test_every_check_passes_under_run(user, api, targets, key):
     user.policy({"api": api.service})
     user.write(".netrc", f"password {key}")
     done = user.run(f"keystile doctor --json {' '.join(targets)}")
@@ -53,7 +53,7 @@ def test_it_says_what_it_could_not_test(user):
     assert report.endswith("6 passed, 0 failed, 2 untested\n")
 
 
-def test_variables_alone_are_no_wall(serve, api, targets):
+def test_variables_alone_do_not_isolate(serve, api, targets):
     done = doctor(serve(api.service).sandbox(), *targets)
     assert done.status == 1
     expected = {"gateway": "pass", "trust": "pass", "direct": "fail", "dns": "fail"}

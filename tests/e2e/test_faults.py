@@ -1,4 +1,4 @@
-"""An origin misbehaves: memory stays bounded, and the client never takes the reply for whole."""
+"""An origin misbehaves: memory stays bounded, and a truncated response never looks complete."""
 
 import asyncio
 import gzip
@@ -9,7 +9,7 @@ import pytest
 
 from harness import frames
 from harness.scripted import PIECE
-from harness.siege import MIB
+from harness.stress import MIB
 from harness.wire import VERSIONS
 
 GROWTH = 12 * MIB
@@ -17,33 +17,33 @@ VOLUME = 2 * GROWTH
 HTTP1, HTTP2 = VERSIONS
 
 
-def suffer(siege, script, host="faulty.corp.test", args=("",)):
-    """Each kind of client calls `script` with each argument. Gives replies and records."""
-    siege.origin.scripts["fault"] = script
-    with siege.watch(GROWTH):
-        replies = []
+def call_faulty(stress, script, host="faulty.corp.test", args=("",)):
+    """Each kind of client calls `script` with each argument. Returns responses and records."""
+    stress.origin.scripts["fault"] = script
+    with stress.watch(GROWTH):
+        responses = []
         for version, arg in itertools.product(VERSIONS, args):
-            with closing(siege.suspect.connect(version, host)) as connection:
-                replies.append(connection.fetch(f"/fault/{arg}"))
-    return list(zip(replies, siege.gateway.exchanges(sandbox="suspect"), strict=True))
+            with closing(stress.suspect.connect(version, host)) as connection:
+                responses.append(connection.fetch(f"/fault/{arg}"))
+    return list(zip(responses, stress.gateway.exchanges(sandbox="suspect"), strict=True))
 
 
 def assert_refused(results, status, code):
-    for reply, record in results:
-        assert (reply.status, reply.outcome) == (status, code)
+    for response, record in results:
+        assert (response.status, response.outcome) == (status, code)
         assert (record["status"], record["code"], record["bytes_down"]) == (status, code, 0)
 
 
-def assert_cut(results, code):
-    """A reply that fails at once may be refused, if the gateway has yet to pass on its head."""
-    for reply, record in results:
+def assert_aborted(results, code):
+    """An early failure may become a refusal, if the gateway has not yet forwarded the headers."""
+    for response, record in results:
         assert record["code"] == code
-        assert (record["status"], reply.outcome) in [(200, "broken"), (502, code)]
-        assert reply.reset != frames.NO_ERROR
+        assert (record["status"], response.outcome) in [(200, "broken"), (502, code)]
+        assert response.reset != frames.NO_ERROR
         if record["status"] == 200:
-            assert reply.size <= record["bytes_down"]
+            assert response.size <= record["bytes_down"]
         if record["path"] == f"/fault/{VOLUME}":
-            assert reply.status == 200
+            assert response.status == 200
 
 
 async def stall(call):
@@ -51,23 +51,27 @@ async def stall(call):
 
 
 @pytest.mark.parametrize("origin", VERSIONS)
-def test_a_stall_before_the_head_ends(besiege, origin):
+def test_a_stall_before_the_headers_end(start_stress, origin):
     async def script(call):
         if origin == HTTP1:
             await call.raw(b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n")
         await stall(call)
 
-    assert_refused(suffer(besiege(origin), script, "mute.corp.test"), 504, "upstream_timeout")
+    assert_refused(
+        call_faulty(start_stress(origin), script, "mute.corp.test"), 504, "upstream_timeout"
+    )
 
 
 @pytest.mark.parametrize("origin", VERSIONS)
-def test_a_stall_in_mid_body(besiege, origin):
+def test_a_stall_in_mid_body(start_stress, origin):
     async def script(call):
-        await call.head()
+        await call.send_headers()
         await call.fill(int(call.arg))
         await stall(call)
 
-    assert_cut(suffer(besiege(origin), script, "idle.corp.test", [VOLUME]), "upstream_timeout")
+    assert_aborted(
+        call_faulty(start_stress(origin), script, "idle.corp.test", [VOLUME]), "upstream_timeout"
+    )
 
 
 async def tcp_reset(call):
@@ -125,26 +129,26 @@ BREAKS = [
 
 
 @pytest.mark.parametrize(("origin", "framing", "end"), BREAKS)
-def test_a_body_that_breaks_off(besiege, origin, framing, end):
+def test_a_body_that_breaks_off(start_stress, origin, framing, end):
     async def script(call):
-        await call.head(FRAMINGS[framing])
+        await call.send_headers(FRAMINGS[framing])
         await call.fill(int(call.arg))
         await end(call)
 
     # The volume shows that nothing is held, which does not depend on how the body ends.
     sizes = [0, 1000, VOLUME if (framing, end) == ("streamed", tcp_reset) else MIB]
-    assert_cut(suffer(besiege(origin), script, args=sizes), "upstream_failed")
+    assert_aborted(call_faulty(start_stress(origin), script, args=sizes), "upstream_failed")
 
 
-def test_a_body_whose_end_comes_after_its_last_byte_is_recorded_as_whole(besiege):
+def test_a_body_whose_end_comes_after_its_last_byte_is_recorded_as_whole(start_stress):
     async def script(call):
-        await call.head({"content-length": "1000"})
+        await call.send_headers({"content-length": "1000"})
         await call.fill(1000)
         await asyncio.sleep(0.1)
         await call.end()
 
-    for reply, record in suffer(besiege(HTTP2), script):
-        assert (reply.outcome, reply.size, record["code"]) == ("200", 1000, None)
+    for response, record in call_faulty(start_stress(HTTP2), script):
+        assert (response.outcome, response.size, record["code"]) == ("200", 1000, None)
 
 
 async def endlessly(call, data):
@@ -167,33 +171,37 @@ ENDLESS_LINES = {"long": b"x" * len(PIECE), "many": b"x: 0123456789a\r\n" * 4096
 
 
 @pytest.mark.parametrize("origin", VERSIONS)
-def test_endless_headers(besiege, origin):
+def test_endless_headers(start_stress, origin):
     async def script(call):
         if origin == HTTP2:
             await endless_fields(call)
         await call.raw(b"HTTP/1.1 200 OK\r\nX: ")
         await endlessly(call, ENDLESS_LINES[call.arg])
 
-    assert_refused(suffer(besiege(origin), script, args=["long", "many"]), 502, "upstream_failed")
+    assert_refused(
+        call_faulty(start_stress(origin), script, args=["long", "many"]), 502, "upstream_failed"
+    )
 
 
 @pytest.mark.parametrize("origin", VERSIONS)
-def test_endless_trailers(besiege, origin):
+def test_endless_trailers(start_stress, origin):
     async def script(call):
-        await call.head()
+        await call.send_headers()
         await call.fill(MIB)
         if origin == HTTP2:
             await endless_fields(call, frames.END_STREAM)
         await call.raw(b"0\r\nX: ")
         await endlessly(call, ENDLESS_LINES[call.arg])
 
-    assert_cut(suffer(besiege(origin), script, args=["long", "many"]), "upstream_failed")
+    assert_aborted(
+        call_faulty(start_stress(origin), script, args=["long", "many"]), "upstream_failed"
+    )
 
 
 @pytest.mark.parametrize("origin", VERSIONS)
-def test_endless_interim_replies(besiege, origin):
+def test_endless_interim_responses(start_stress, origin):
     async def script(call):
-        await call.head({"link": "x" * 4000}, 103)
+        await call.send_headers({"link": "x" * 4000}, 103)
         if origin == HTTP1:
             hint = b"HTTP/1.1 103 \r\nlink: %s\r\n\r\n" % (b"x" * 4000)
         else:
@@ -202,9 +210,9 @@ def test_endless_interim_replies(besiege, origin):
             await call.raw(hint * 100)
         await stall(call)
 
-    for reply, record in suffer(besiege(origin), script, "mute.corp.test"):
-        assert (reply.status, reply.outcome) == (record["status"], record["code"])
-        assert reply.outcome in ("upstream_timeout", "upstream_failed")
+    for response, record in call_faulty(start_stress(origin), script, "mute.corp.test"):
+        assert (response.status, response.outcome) == (record["status"], record["code"])
+        assert response.outcome in ("upstream_timeout", "upstream_failed")
 
 
 @pytest.fixture(scope="module")
@@ -217,7 +225,7 @@ def bomb():
 def inflating(body, sized):
     async def script(call):
         length = {"content-length": str(len(body))} if sized else {}
-        await call.head({"content-encoding": "gzip", **length})
+        await call.send_headers({"content-encoding": "gzip", **length})
         await call.send(body)
         await call.end()
 
@@ -225,17 +233,19 @@ def inflating(body, sized):
 
 
 @pytest.mark.parametrize(("origin", "sized"), [(HTTP1, True), (HTTP2, False)])
-def test_a_reply_that_inflates_a_thousandfold_passes_as_it_came(besiege, bomb, origin, sized):
-    for reply, record in suffer(besiege(origin), inflating(bomb, sized)):
-        assert (reply.outcome, reply.body) == ("200", bomb)
+def test_a_response_that_inflates_a_thousandfold_passes_as_it_came(
+    start_stress, bomb, origin, sized
+):
+    for response, record in call_faulty(start_stress(origin), inflating(bomb, sized)):
+        assert (response.outcome, response.body) == ("200", bomb)
         assert (record["code"], record["bytes_down"]) == (None, len(bomb))
 
 
 @pytest.mark.parametrize(("origin", "sized"), [(HTTP1, False), (HTTP2, True)])
-def test_a_secret_at_the_end_of_such_a_reply(besiege, key, origin, sized):
+def test_a_secret_at_the_end_of_such_a_response(start_stress, key, origin, sized):
     body = gzip.compress(b"\n" * VOLUME + key.encode())
 
-    results = suffer(besiege(origin), inflating(body, sized))
+    results = call_faulty(start_stress(origin), inflating(body, sized))
 
-    assert_cut(results, "upstream_failed")
+    assert_aborted(results, "upstream_failed")
     assert [record["masked"] for _, record in results] == [1, 1]

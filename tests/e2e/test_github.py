@@ -1,57 +1,21 @@
 """git and gh through the GitHub presets."""
 
-import random
-
 import pytest
 
-from harness.git import git_backend
-from harness.keys import basic
+from harness.git import GITHUB_URL, LARGE_PUSH, clone_and_commit
 from harness.origin import json_response
-from harness.process import run
 
-URL = "https://github.com/acme/app.git"
-AUTHOR = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
-# On libcurl 7.88, git now and then stops for good before the last piece of a push that is larger
-# than the window of HTTP/2.
-LARGE_PUSH = "http.version=HTTP/1.1"
 PUSH = [
     {"request": "GET /acme/app.git/info/refs", "query": {"service": "git-receive-pack"}},
     "POST /acme/app.git/git-receive-pack",
 ]
 
 
-@pytest.fixture
-def remote(tmp_path):
-    """Runs git in the repository behind URL, which starts with one commit."""
-    seed = tmp_path / "seed"
-    seed.mkdir()
-    (seed / "README").write_text("hello\n")
-    bare = tmp_path / "repositories/acme/app.git"
-    run("git", "init", "--initial-branch", "main", home=seed)
-    run("git", "add", "README", home=seed)
-    run("git", *AUTHOR, "commit", "-m", "Start", home=seed)
-    run("git", "clone", "--bare", ".", bare, home=seed)
-    return lambda *args: run("git", "-C", bare, *args, home=seed)
-
-
-@pytest.fixture
-def git_host(remote, start_origin, tmp_path, key):
-    backend = git_backend(tmp_path / "repositories")
-    return start_origin(["github.com"], backend, [basic("x-access-token", key)])
-
-
-def clone_and_commit(sandbox, size):
-    sandbox.run("git", "clone", URL)
-    (sandbox.home / "app/data").write_bytes(random.Random(1).randbytes(size))
-    sandbox.run("git", "-C", "app", "add", "data")
-    sandbox.run("git", "-C", "app", *AUTHOR, "commit", "-m", "Add data")
-
-
 def test_git_clones(git_host, serve):
     gateway = serve({"preset": "github-git", "upstream": git_host.upstream})
     sandbox = gateway.sandbox()
 
-    sandbox.run("git", "clone", URL)
+    sandbox.run("git", "clone", GITHUB_URL)
 
     assert (sandbox.home / "app/README").read_text() == "hello\n"
     assert git_host.rejected == []
@@ -101,7 +65,7 @@ def test_git_prints_the_message_of_a_deny_rule(git_host, serve):
     deny = {"request": "ANY /acme/app.git/**", "message": "This repository is off limits"}
     gateway = serve({"preset": "github-git", "upstream": git_host.upstream, "deny": [deny]})
 
-    git = gateway.sandbox().run("git", "clone", URL, check=False)
+    git = gateway.sandbox().run("git", "clone", GITHUB_URL, check=False)
 
     assert git.status != 0
     assert "This repository is off limits" in git.stderr

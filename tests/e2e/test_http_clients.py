@@ -89,7 +89,7 @@ def test_curl_uploads_in_the_version_it_asked_for(version, api, serve):
 
     curl = sandbox.run(
         *["curl", "-sS", "--fail", f"--http{version}", "--data-binary", "@upload"],
-        *["-o", "reply", "-w", "%{http_version}", "https://api.corp.test/v1/files"],
+        *["-o", "response", "-w", "%{http_version}", "https://api.corp.test/v1/files"],
     )
 
     assert curl.stdout == version
@@ -97,7 +97,7 @@ def test_curl_uploads_in_the_version_it_asked_for(version, api, serve):
     assert seen.body == content
     [record] = gateway.exchanges()
     assert record["bytes_up"] == len(content)
-    assert record["bytes_down"] == (sandbox.home / "reply").stat().st_size
+    assert record["bytes_down"] == (sandbox.home / "response").stat().st_size
 
 
 def test_env_formats_hold_the_same_variables(api, serve):

@@ -93,14 +93,14 @@ def test_a_thousand_live_sandboxes_stay_apart(start_origin, start_gateway, key):
         connection = http.client.HTTPSConnection(gateway.proxy, timeout=DEADLINE, context=trust)
         connection.set_tunnel(host, 443, {"Proxy-Authorization": f"Basic {login}"})
         connection.connect()
-        connection.auto_open = False  # A connection that was cut must show.
+        connection.auto_open = False  # Do not reconnect, so that a closed connection fails.
         return connection
 
     def get(connection, repo):
         connection.request("GET", f"/repo-{repo}/file")
-        reply = connection.getresponse()
-        reply.read()
-        return reply.getheader("Keystile-Refusal") or reply.status
+        response = connection.getresponse()
+        response.read()
+        return response.getheader("Keystile-Refusal") or response.status
 
     def explore(n):
         own, foreign = connect(tokens[n], hosts[n % 2]), connect(tokens[n], hosts[1 - n % 2])

@@ -79,7 +79,7 @@ def test_each_call_logs_in_and_no_other_process_can(url, gateway, sandbox):
 
     assert java.stdout.split()[:3] == ["200"] * 3
     assert not gateway.proxy.endswith(f":{port}")
-    # An empty reply, or a reset.
+    # An empty response, or a reset.
     assert curl.status in (52, 56)
     assert len(gateway.exchanges(sandbox="job")) == 3
 

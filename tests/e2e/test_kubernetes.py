@@ -1,5 +1,5 @@
-"""The manifests and the chart before a real API server, which runs no pods; Compose and systemd
-files before their own validators."""
+"""The manifests and the chart against a real API server, which runs no pods; Compose and systemd
+files against their own validators."""
 
 import json
 import os
@@ -178,17 +178,17 @@ def test_helm_installs_the_chart_and_agents_may_reach_only_the_gateway(kubernete
 
     assert installed.status == 0, str(installed)
     policies = "/apis/networking.k8s.io/v1/namespaces/{}/networkpolicies"
-    (walls,) = (item["spec"] for item in kubernetes.call(policies.format(agents))["items"])
-    assert walls["podSelector"] == {} and "ingress" not in walls
-    assert walls["policyTypes"] == ["Ingress", "Egress"]
-    (way_out,) = walls["egress"]
-    assert way_out["ports"] == [{"port": 3128, "protocol": "TCP"}]
-    (peer,) = way_out["to"]
+    (spec,) = (item["spec"] for item in kubernetes.call(policies.format(agents))["items"])
+    assert spec["podSelector"] == {} and "ingress" not in spec
+    assert spec["policyTypes"] == ["Ingress", "Egress"]
+    (egress,) = spec["egress"]
+    assert egress["ports"] == [{"port": 3128, "protocol": "TCP"}]
+    (peer,) = egress["to"]
     assert peer["namespaceSelector"]["matchLabels"] == {"kubernetes.io/metadata.name": namespace}
     deployment = kubernetes.call(f"/apis/apps/v1/namespaces/{namespace}/deployments/keystile")
     assert peer["podSelector"] == deployment["spec"]["selector"]
     (gate,) = (item["spec"] for item in kubernetes.call(policies.format(namespace))["items"])
-    assert [rule["ports"] for rule in gate["ingress"]] == [way_out["ports"]]
+    assert [rule["ports"] for rule in gate["ingress"]] == [egress["ports"]]
 
 
 def test_replicas_share_a_lease_key_that_outlasts_an_upgrade(kubernetes, home):
@@ -248,7 +248,7 @@ def test_the_chart_refuses_values_that_would_go_wrong(home, values, message):
 
 
 def test_a_pods_token_identifies_its_sandbox(kubernetes, api, start_gateway, key, home):
-    agents, strangers = restricted_namespace(kubernetes), kubernetes.namespace()
+    agents, others = restricted_namespace(kubernetes), kubernetes.namespace()
     manifest = (DEPLOY / "kubernetes/shared/job.yaml").read_text()
     accept(kubernetes, manifest, "--namespace", agents)
     spec = yaml.safe_load(manifest)["spec"]["template"]["spec"]
@@ -289,7 +289,7 @@ def test_a_pods_token_identifies_its_sandbox(kubernetes, api, start_gateway, key
     assert uid in one["sandbox"]
 
     wrong = [
-        kubernetes.token(strangers, "default", audience),
+        kubernetes.token(others, "default", audience),
         kubernetes.token(agents, "default", pod="one"),
         ".".join(tokens[0].split(".")[:2] + tokens[1].split(".")[2:]),
     ]

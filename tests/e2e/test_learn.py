@@ -4,11 +4,10 @@ import os
 
 import yaml
 
-from harness.git import git_backend
+from harness.git import AUTHOR, git_backend
 from harness.origin import Response
 from harness.process import run
-from test_github import AUTHOR, remote  # noqa: F401
-from test_registries import INDEX, WHEEL, pages, wheel
+from harness.registries import INDEX, WHEEL, pages, wheel
 
 URL = "https://git.corp.test/acme/app.git"
 
@@ -23,7 +22,7 @@ def work(gateway):
 
 
 def test_pip_and_git_run_again_and_a_push_is_refused(
-    remote,  # noqa: F811
+    remote,
     start_origin,
     start_gateway,
     tmp_path,

@@ -34,23 +34,23 @@ def status_of(call):
 
 @pytest.fixture
 def front(vault, start_origin):
-    """Vault behind TLS with a private CA. `front.replies` holds all that it said."""
+    """Vault behind TLS with a private CA. `front.responses` holds all its responses."""
 
     def relay(request):
         headers = {k: v for k, v in request.headers.items() if k.lower().startswith("x-vault")}
         onward = urllib.request.Request(vault.url + request.target, request.body or None, headers)
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         try:
-            reply = direct.open(onward, timeout=DEADLINE)
+            response = direct.open(onward, timeout=DEADLINE)
         except urllib.error.HTTPError as error:
-            reply = error
-        with reply:
-            body = reply.read()
-        origin.replies.append(json.loads(body or "{}"))
-        return Response(body, reply.status)
+            response = error
+        with response:
+            body = response.read()
+        origin.responses.append(json.loads(body or "{}"))
+        return Response(body, response.status)
 
     origin = start_origin(["127.0.0.1"], relay, ["true"], header="X-Vault-Request")
-    origin.replies = []
+    origin.responses = []
     return origin
 
 
@@ -112,7 +112,7 @@ def test_kubectl_with_a_lease_that_ends_with_its_sandbox(
     pods = sandbox.run("kubectl", *login, "-n", namespace, "get", "pods", "-o", "name")
 
     assert pods.stdout == "pod/web\n"
-    [lease] = [reply for reply in front.replies if reply.get("lease_id")]
+    [lease] = [response for response in front.responses if response.get("lease_id")]
     token, lease_id = lease["data"]["service_account_token"], {"lease_id": lease["lease_id"]}
 
     def list_pods():

@@ -1,4 +1,4 @@
-"""Heavy traffic all succeeds, and what one sandbox does at an origin stays its own affair."""
+"""Heavy traffic all succeeds, and one sandbox's use of an origin does not affect another."""
 
 import resource
 import socket
@@ -17,7 +17,14 @@ from harness import frames
 from harness.process import DEADLINE, wait_for
 from harness.scripted import ScriptedOrigin
 from harness.servers import FILE_SIZE, haproxy, nginx, resolver_that_drops_aaaa
-from harness.siege import GIB, MIB, Siege, leave_block_unfinished, outcomes, pour
+from harness.stress import (
+    GIB,
+    MIB,
+    StressTest,
+    leave_block_unfinished,
+    outcomes,
+    send_until_blocked,
+)
 from harness.wire import CLOSED, VERSIONS, Caller, Refused
 
 FILES = 16384
@@ -77,8 +84,10 @@ def site(stack, tmp_path, origin_ca, start_gateway, key):
             origin=origin,
             nginx=files,
             first=first,
-            second=Siege(stack, gateway, origin).bystander,
-            connect=lambda *args, **more: stack.enter_context(closing(first.connect(*args, **more))),
+            second=StressTest(stack, gateway, origin).bystander,
+            connect=lambda *args, **more: stack.enter_context(
+                closing(first.connect(*args, **more))
+            ),
             stack=stack,
         )
 
@@ -92,15 +101,15 @@ def stall_an_upload(site, host, chunked=False):
         connection.send(head.replace(b"GET", b"POST") + b"%x\r\n" % GIB)
     else:
         connection.start("/hold/stalled", GIB)
-    assert pour(connection, bytes(65536), 256 * MIB) < 256 * MIB
+    assert send_until_blocked(connection, bytes(65536), 256 * MIB) < 256 * MIB
 
 
 def in_parallel(caller, host, paths, body=b""):
     """Sends all the requests, on 250 streams of each connection, and then reads promptly."""
 
     def finish(batch):
-        connection, replies = batch
-        return [connection.finish(reply) for reply in replies]
+        connection, responses = batch
+        return [connection.finish(response) for response in responses]
 
     with ExitStack() as stack, ThreadPoolExecutor(16) as pool:
         batches, messages = [], []
@@ -109,19 +118,19 @@ def in_parallel(caller, host, paths, body=b""):
             # Data past the window that the gateway has announced would end the connection.
             connection.read_until(lambda: connection.codec.room() >= 250 * len(body))
             requests = [connection.request(path, len(body)) for path in paths[at : at + 250]]
-            batches.append((connection, [reply for reply, _ in requests]))
+            batches.append((connection, [response for response, _ in requests]))
             messages.append(b"".join(head + whole_body(r, body) for r, head in requests))
         for (connection, _), message in zip(batches, messages):
             connection.send(message)
-        return [reply for replies in pool.map(finish, batches) for reply in replies]
+        return [response for responses in pool.map(finish, batches) for response in responses]
 
 
-def whole_body(reply, body):
-    return frames.frame(frames.DATA, frames.END_STREAM, reply.stream, body) if body else b""
+def whole_body(response, body):
+    return frames.frame(frames.DATA, frames.END_STREAM, response.stream, body) if body else b""
 
 
 def open_tunnels(site, number):
-    """Redirected connections. Gives how many of them reached the origin."""
+    """Opens redirected connections. Returns how many of them reached the origin."""
     port = int(site.gateway.process.expect(r"transparent listening on [\d.]+:(\d+)\D")[1])
     hello = ssl.MemoryBIO()
     with suppress(ssl.SSLWantReadError):
@@ -157,9 +166,9 @@ def test_3000_parallel_posts_to_nginx_all_arrive_once(site, settings):
     for number in [1, 49] + [50] * 18:
         assert outcomes(in_parallel(site.first, NGINX, ["/early"] * number)) == {"200": number}
 
-    replies = in_parallel(site.first, NGINX, paths, bytes(2000))
+    responses = in_parallel(site.first, NGINX, paths, bytes(2000))
 
-    assert outcomes(replies) == {"200": 3000}
+    assert outcomes(responses) == {"200": 3000}
     wait_for(lambda: site.nginx.logged().total() >= 3950, "nginx's log")
     posts = Counter(f"POST {path} 2000" for path in paths)
     assert site.nginx.logged() == posts + Counter({"GET /early -": 950})
@@ -167,13 +176,15 @@ def test_3000_parallel_posts_to_nginx_all_arrive_once(site, settings):
 
 
 def test_1000_parallel_downloads_from_nginx_all_succeed(site):
-    replies = in_parallel(site().first, NGINX, ["/file"] * 1000)
+    responses = in_parallel(site().first, NGINX, ["/file"] * 1000)
 
-    assert Counter((reply.outcome, reply.size) for reply in replies) == {("200", FILE_SIZE): 1000}
+    assert Counter((response.outcome, response.size) for response in responses) == {
+        ("200", FILE_SIZE): 1000
+    }
 
 
 def test_1200_redirected_connections_to_a_tunnel_all_get_through(site):
-    """They are also the sandbox's first, so each of them finds it unknown."""
+    """These are also the sandbox's first requests, so it is not yet in the store."""
     site = site()
 
     assert open_tunnels(site, 1200) == 1200
@@ -181,17 +192,19 @@ def test_1200_redirected_connections_to_a_tunnel_all_get_through(site):
     assert not site.gateway.audit("response")
 
 
-def test_parallel_uploads_that_wait_for_their_origin_are_not_refused(besiege):
-    """Each could fill its own window, but not all of them their connection's."""
-    siege = besiege("h2")
-    connections = [siege.connect("h2") for _ in range(4)]
+def test_parallel_uploads_that_wait_for_their_origin_are_not_refused(start_stress):
+    """Each upload could fill its stream window, but together they exceed the connection's."""
+    stress = start_stress("h2")
+    connections = [stress.connect("h2") for _ in range(4)]
 
-    with siege.origin.frozen():
+    with stress.origin.frozen():
         uploads = [c.start("/ok", FILE_SIZE) for c in connections for _ in range(250)]
-        wait_for(lambda: len(siege.gateway.audit("request")) == 1000, "the requests")
-    wait_for(lambda: siege.origin.seen["/ok"] + len(siege.gateway.audit("response")) >= 1000, "all")
+        wait_for(lambda: len(stress.gateway.audit("request")) == 1000, "the requests")
+    wait_for(
+        lambda: stress.origin.seen["/ok"] + len(stress.gateway.audit("response")) >= 1000, "all"
+    )
 
-    assert siege.origin.seen["/ok"] == len(uploads)
+    assert stress.origin.seen["/ok"] == len(uploads)
 
 
 def goaway(last, code=frames.NO_ERROR):
@@ -205,8 +218,8 @@ REFUSALS = {
 
 
 @pytest.mark.parametrize("refusal", REFUSALS)
-def test_a_request_that_the_origin_never_began_is_sent_again(besiege, refusal):
-    siege, attempts = besiege("h2"), Counter()
+def test_a_request_that_the_origin_never_began_is_sent_again(start_stress, refusal):
+    stress, attempts = start_stress("h2"), Counter()
 
     async def twice(call):
         attempts[call.path] += 1
@@ -215,24 +228,24 @@ def test_a_request_that_the_origin_never_began_is_sent_again(besiege, refusal):
             await call.read()
         if attempts[call.path] < 3:
             return await call.raw(REFUSALS[refusal](call))
-        await call.head()
+        await call.send_headers()
         await call.send(b"%d" % call.checksum)
         await call.end()
 
-    siege.origin.scripts["twice"] = twice
+    stress.origin.scripts["twice"] = twice
     for version in VERSIONS:
         for size in [0, 10, MIB]:
             body = (bytes(range(251)) * 5000)[:size]
-            reply = siege.suspect.fetch(version, f"/twice/{version[-1]}-{size}", body)
-            assert (reply.outcome, reply.body) == ("200", b"%d" % zlib.crc32(body))
+            response = stress.suspect.fetch(version, f"/twice/{version[-1]}-{size}", body)
+            assert (response.outcome, response.body) == ("200", b"%d" % zlib.crc32(body))
 
     assert set(attempts.values()) == {3}
-    assert [it["bytes_up"] for it in siege.gateway.exchanges()] == [0, 10, MIB] * 2
+    assert [it["bytes_up"] for it in stress.gateway.exchanges()] == [0, 10, MIB] * 2
 
 
 @pytest.mark.parametrize("end", ["reset", "goaway", "angry_goaway", "close"])
-def test_a_post_that_may_have_been_begun_is_not_sent_again(besiege, end):
-    siege = besiege("h2")
+def test_a_post_that_may_have_been_begun_is_not_sent_again(start_stress, end):
+    stress = start_stress("h2")
 
     async def fail(call):
         await call.read()
@@ -243,75 +256,75 @@ def test_a_post_that_may_have_been_begun_is_not_sent_again(besiege, end):
             await call.raw(goaway(call.stream, code))
         call.writer.close()
 
-    siege.origin.scripts["fail"] = fail
-    connection = siege.connect("h2")
+    stress.origin.scripts["fail"] = fail
+    connection = stress.connect("h2")
     assert connection.fetch("/ok").outcome == "200"
 
     assert connection.fetch("/fail", b"{}").outcome == "upstream_failed"
-    assert siege.origin.seen["/fail"] == 1
+    assert stress.origin.seen["/fail"] == 1
 
 
 @pytest.mark.parametrize(("size", "sendings"), [(10, 10), (5 * MIB, 1)])
-def test_sending_again_has_its_limits(besiege, size, sendings):
-    siege = besiege("h2")
+def test_sending_again_has_its_limits(start_stress, size, sendings):
+    stress = start_stress("h2")
 
     async def refuse(call):
         await call.read()
         await call.raw(frames.reset(call.stream, frames.REFUSED_STREAM))
 
-    siege.origin.scripts["refuse"] = refuse
-    reply = siege.suspect.fetch("http/1.1", "/refuse", bytes(size))
+    stress.origin.scripts["refuse"] = refuse
+    response = stress.suspect.fetch("http/1.1", "/refuse", bytes(size))
 
-    assert reply.outcome == "upstream_failed" and b"safe to send again" in reply.body
-    assert siege.origin.seen["/refuse"] == sendings
+    assert response.outcome == "upstream_failed" and b"safe to send again" in response.body
+    assert stress.origin.seen["/refuse"] == sendings
 
 
-def test_an_http2_connection_serves_one_sandbox_at_a_time(besiege):
-    siege = besiege("h2")
-    origin, suspect = siege.origin, siege.connect("h2")
+def test_an_http2_connection_serves_one_sandbox_at_a_time(start_stress):
+    stress = start_stress("h2")
+    origin, suspect = stress.origin, stress.connect("h2")
 
     def connection_of(caller, path):
         assert caller.fetch("h2", path).outcome == "200"
-        siege.gateway.exchanges(path=path)
+        stress.gateway.exchanges(path=path)
         return origin.connections[path]
 
-    idle = connection_of(siege.bystander, "/ok/1")
-    stream = suspect.head(suspect.start("/stream/open"))
+    idle = connection_of(stress.bystander, "/ok/1")
+    stream = suspect.read_headers(suspect.start("/stream/open"))
     assert origin.connections["/stream/open"] is idle
-    assert connection_of(siege.suspect, "/ok/2") is idle
-    assert connection_of(siege.bystander, "/ok/3") is not idle
+    assert connection_of(stress.suspect, "/ok/2") is idle
+    assert connection_of(stress.bystander, "/ok/3") is not idle
 
-    # The origin counts resets against the connection, so it is not passed on after one.
+    # The origin counts resets per connection, so one with a reset is not given to another sandbox.
     suspect.send(suspect.cancel(stream))
-    siege.gateway.exchanges()
-    assert connection_of(siege.bystander, "/ok/4") is not idle
+    stress.gateway.exchanges()
+    assert connection_of(stress.bystander, "/ok/4") is not idle
 
 
-def test_a_sandbox_that_fills_the_idle_pool_leaves_room_for_others(besiege):
-    siege = besiege("http/1.1", files=512)
+def test_a_sandbox_that_fills_the_idle_pool_leaves_room_for_others(start_stress):
+    stress = start_stress("http/1.1", files=512)
     for name in "abcd":
-        connection, path = siege.connect("h2", f"{name}.corp.test"), f"/hold/{name}"
-        replies = [connection.start(path) for _ in range(20)]
-        wait_for(lambda: siege.origin.seen[path] == 20, "the requests")
-        siege.origin.release(name)
-        assert outcomes(map(connection.finish, replies)) == {"200": 20}
+        connection, path = stress.connect("h2", f"{name}.corp.test"), f"/hold/{name}"
+        responses = [connection.start(path) for _ in range(20)]
+        wait_for(lambda: stress.origin.seen[path] == 20, "the requests")
+        stress.origin.release(name)
+        assert outcomes(map(connection.finish, responses)) == {"200": 20}
 
     paths = [f"/ok/{number}" for number in range(10)]
     for path in paths:
-        assert siege.bystander.fetch("h2", path).outcome == "200"
-        siege.gateway.exchanges(path=path)
+        assert stress.bystander.fetch("h2", path).outcome == "200"
+        stress.gateway.exchanges(path=path)
 
-    assert len({siege.origin.connections[path] for path in paths}) == 1
+    assert len({stress.origin.connections[path] for path in paths}) == 1
 
 
-def test_a_sandbox_that_fills_the_name_server_leaves_room_for_others(besiege, stack):
-    gateway = besiege("http/1.1", "--dns-listen=127.0.0.1:0").gateway
+def test_a_sandbox_that_fills_the_name_server_leaves_room_for_others(start_stress, stack):
+    gateway = start_stress("http/1.1", "--dns-listen=127.0.0.1:0").gateway
     server = ("127.0.0.1", int(gateway.process.expect(r"dns listening on [\d.]+:(\d+)\D")[1]))
     for _ in range(100):
         stack.enter_context(socket.create_connection(server, DEADLINE, (FIRST, 0)))
 
     query = b"id\1\0\0\1" + bytes(6) + b"\1a\4test\0\0\1\0\1"
-    # Behind those, it would wait half a minute.
+    # Queued behind those connections, this query would wait half a minute.
     with socket.create_connection(server, 20) as other:
         other.sendall(len(query).to_bytes(2) + query)
         assert other.recv(4)[2:] == b"id"
@@ -336,8 +349,8 @@ def work(caller, is_over):
             kept.pop((host, version)).close()
         if (host, version) not in kept:
             kept[host, version] = caller.connect(version, host)
-        reply = kept[host, version].fetch(path, body)
-        assert (reply.outcome, reply.size) == ("200", size), (host, path, reply)
+        response = kept[host, version].fetch(path, body)
+        assert (response.outcome, response.size) == ("200", size), (host, path, response)
     for connection in kept.values():
         connection.close()
     return made
@@ -347,7 +360,7 @@ def test_10000_requests_succeed_beside_every_abuse_at_once(site):
     site, is_over = site("keepalive_requests 100;"), threading.Event()
     first, seen = site.first, site.origin.seen
 
-    # What stays in place beside the bursts below. First, uploads that stall in HAProxy and in a plain origin.
+    # Background load for the bursts below. First, uploads that stall in HAProxy and a plain origin.
     stall_an_upload(site, HAPROXY, chunked=True)
     stall_an_upload(site, "api.corp.test")
     held = site.connect("h2")
@@ -356,12 +369,12 @@ def test_10000_requests_succeed_beside_every_abuse_at_once(site):
     large = site.connect("http/1.1", LARGE)
     large.upload(large.start("/json", 129 * MIB), b" " * (129 * MIB - 1))
     for name in "abcdefgh":
-        replies = in_parallel(first, f"{name}.corp.test", ["/events/2"] * 100)
-        assert outcomes(replies) == {"200": 100}
+        responses = in_parallel(first, f"{name}.corp.test", ["/events/2"] * 100)
+        assert outcomes(responses) == {"200": 100}
     unread = site.connect("h2", NGINX)
     unread.granting = False
-    for reply in [unread.start("/file") for _ in range(250)]:
-        unread.head(reply)
+    for response in [unread.start("/file") for _ in range(250)]:
+        unread.read_headers(response)
     assert open_tunnels(site, 1200) == 1200
 
     def send_unfinished_blocks():
@@ -378,7 +391,7 @@ def test_10000_requests_succeed_beside_every_abuse_at_once(site):
                 pool.submit(in_parallel, first, NGINX, ["/file"] * 1000),
                 pool.submit(in_parallel, first, NAMED, ["/events/20"] * 100),
             ]
-            flows = outcomes(reply for burst in bursts for reply in burst.result())
+            flows = outcomes(response for burst in bursts for response in burst.result())
             blocks.result()
         finally:
             is_over.set()

@@ -1,4 +1,4 @@
-"""Without roles, a loopback listener is the gateway's user's alone."""
+"""Without roles, a loopback listener serves only the gateway's own user."""
 
 import signal
 import sys
@@ -9,10 +9,10 @@ from harness.gateway import Gateway
 from harness.process import Process, wait_for
 from harness.user import UID
 
-OWNER, STRANGER = 41001, 41002
+OWNER, OTHER_USER = 41001, 41002
 URL = "https://api.corp.test/v1/items"
 
-# Becomes its arguments, under the seccomp filter of a systemd unit that lacks AF_NETLINK.
+# Execs its arguments under the seccomp filter of a systemd unit that lacks AF_NETLINK.
 NO_NETLINK = """
 import ctypes, errno, os, socket, struct, sys
 LOAD, JUMP_IF_EQUAL, RETURN = 0x20, 0x15, 0x06
@@ -50,10 +50,10 @@ def test_only_the_gateways_user_and_root_are_served(serve, api):
     mapped = "[::ffff:127.0.0.1]:" + gateway.proxy.split(":")[1]
 
     for proxy in (gateway.proxy, mapped):
-        outcomes = [curl(uid, proxy, gateway.home) for uid in (OWNER, 0, STRANGER)]
+        outcomes = [curl(uid, proxy, gateway.home) for uid in (OWNER, 0, OTHER_USER)]
         assert outcomes == ["200 200", "200 200", "407 000"]
     socks = f"socks5h://{gateway.proxy}"
-    assert [curl(uid, socks, gateway.home) for uid in (OWNER, STRANGER)] == ["000 200", "000 000"]
+    assert [curl(uid, socks, gateway.home) for uid in (OWNER, OTHER_USER)] == ["000 200", "000 000"]
 
     assert len(api.origin.seen) == 5
     assert len(gateway.audit("request", code="unauthenticated")) == 3
@@ -62,10 +62,10 @@ def test_only_the_gateways_user_and_root_are_served(serve, api):
 @pytest.mark.parametrize(
     ("flags", "env", "served"),
     [
-        (["--allow-anonymous"], {}, [OWNER, STRANGER]),
+        (["--allow-anonymous"], {}, [OWNER, OTHER_USER]),
         ([f"--agent-uid=7,{OWNER}"], {}, [OWNER]),
         # As the systemd unit has it, before and after the agents' uids are filled in.
-        ([], {"KEYSTILE_ALLOW_ANONYMOUS": "true", "KEYSTILE_AGENT_UID": ""}, [OWNER, STRANGER]),
+        ([], {"KEYSTILE_ALLOW_ANONYMOUS": "true", "KEYSTILE_AGENT_UID": ""}, [OWNER, OTHER_USER]),
         ([], {"KEYSTILE_ALLOW_ANONYMOUS": "true", "KEYSTILE_AGENT_UID": str(OWNER)}, [OWNER]),
     ],
 )
@@ -73,7 +73,7 @@ def test_the_operator_lets_others_in(serve, api, flags, env, served):
     within = ["env", *(f"{name}={value}" for name, value in env.items())]
     gateway = serve(api.service, flags=flags, within=within)
 
-    outcomes = {uid: curl(uid, gateway.proxy, gateway.home) for uid in (OWNER, STRANGER)}
+    outcomes = {uid: curl(uid, gateway.proxy, gateway.home) for uid in (OWNER, OTHER_USER)}
 
     assert [uid for uid, outcome in outcomes.items() if outcome == "200 200"] == served
 
@@ -105,7 +105,7 @@ def test_the_ways_out_work_without_netlink(serve, start_gateway, api, key):
     with_roles = start_gateway(policy, {"KEY": key}, within=WITHOUT_NETLINK)
 
     for gateway in (anonymous, with_roles):
-        assert curl(STRANGER, gateway.proxy, gateway.home) == "200 200"
+        assert curl(OTHER_USER, gateway.proxy, gateway.home) == "200 200"
 
 
 def test_a_socket_that_is_closed_already_does_not_pass_for_roots(serve, api):
@@ -116,7 +116,7 @@ with socket.create_connection(("127.0.0.1", {gateway.proxy.split(":")[1]})) as o
     out.sendall(b"GET {URL} HTTP/1.1\\r\\nHost: api.corp.test\\r\\n\\r\\n")
 """
     gateway.process.signal(signal.SIGSTOP)
-    Process([*become(STRANGER), sys.executable, "-Ic", script], gateway.home).finish(check=False)
+    Process([*become(OTHER_USER), sys.executable, "-Ic", script], gateway.home).finish(check=False)
     gateway.process.signal(signal.SIGCONT)
 
     [record] = wait_for(lambda: gateway.audit("request"), "its record")
@@ -129,4 +129,4 @@ def test_the_gateway_of_a_run_without_isolation_is_its_users_alone(user, api):
 
     with user.start(script, "--no-isolation") as run:
         proxy = run.expect(r"proxy (http\S+)\n")[1]
-        assert [curl(uid, proxy, user.home) for uid in (UID, STRANGER)] == ["200 200", "407 000"]
+        assert [curl(uid, proxy, user.home) for uid in (UID, OTHER_USER)] == ["200 200", "407 000"]

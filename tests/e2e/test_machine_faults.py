@@ -44,19 +44,19 @@ class Server:
     def send(self, token, url="http://a.test/"):
         with closing(http.client.HTTPConnection(self.proxy, timeout=DEADLINE)) as connection:
             connection.request("GET", url, headers={"Proxy-Authorization": f"Bearer {token}"})
-            reply = connection.getresponse()
-            reply.read()
-            return reply
+            response = connection.getresponse()
+            response.read()
+            return response
 
     def get(self, *args):
-        reply = self.send(*args)
-        return reply.getheader("Keystile-Refusal", str(reply.status))
+        response = self.send(*args)
+        return response.getheader("Keystile-Refusal", str(response.status))
 
     def page(self, path):
         with closing(http.client.HTTPConnection(self.admin, timeout=DEADLINE)) as connection:
             connection.request("GET", path)
-            reply = connection.getresponse()
-            return reply.status, reply.read().decode()
+            response = connection.getresponse()
+            return response.status, response.read().decode()
 
     def records(self, event):
         lines = (self.state / "audit.jsonl").read_text().split("\n")[:-1]
@@ -111,7 +111,7 @@ def fill(disk, leave=0):
         pad.write(bytes(space.f_bavail * space.f_frsize - leave))
 
 
-def test_a_sandbox_meets_its_share_before_the_disk_is_full(on_small_disk):
+def test_a_sandbox_reaches_its_quota_before_the_disk_is_full(on_small_disk):
     server = on_small_disk()
     greedy, modest = server.create("greedy"), server.create("modest")
     wait_for((server.state / "store-copy.db").exists, "the store's copy")
@@ -189,7 +189,9 @@ def library(tmp_path_factory):
 @pytest.fixture
 def faulty(stack, home, origin, library):
     """A gateway whose faults are switched on by files in `home`."""
-    server = Server(stack, home, home / "disk", env={"LD_PRELOAD": str(library), "FAULTS": str(home)})
+    server = Server(
+        stack, home, home / "disk", env={"LD_PRELOAD": str(library), "FAULTS": str(home)}
+    )
     stack.callback((home / "frozen").unlink, missing_ok=True)
     return server
 
@@ -231,7 +233,7 @@ def test_a_frozen_disk_refuses_and_stopping_still_works(faulty, home, origin):
     assert faulty.get(revoked) == "unauthenticated"
     faulty.process.stop()
     assert origin.seen == ["/before", "/after"]
-    # The write that was under way has landed, and must not pass for a request that went out.
+    # The pending write has completed, and must not look like a request that was sent.
     ends = {record["id"]: record["code"] for record in faulty.records("response")}
     allowed = {r["path"]: ends[r["id"]] for r in faulty.records("request") if not r["code"]}
     assert allowed == {"/before": None, "/frozen": "audit_unavailable", "/after": None}
@@ -245,6 +247,6 @@ def test_a_limits_period_does_not_grow_when_the_clock_goes_back(faulty, home):
 
     (home / "back").touch()
 
-    reply = wait_for(lambda: (r := faulty.send(token, url)).status == 429 and r, "the limit")
-    assert int(reply.getheader("Retry-After")) <= 6
+    response = wait_for(lambda: (r := faulty.send(token, url)).status == 429 and r, "the limit")
+    assert int(response.getheader("Retry-After")) <= 6
     wait_for(lambda: faulty.get(token, url) == "200", "the next period")

@@ -232,9 +232,9 @@ def test_variables_are_filled_in_only_where_the_tool_does_so(user, settings):
     assert sorted(found) == [".condarc", ".m2/settings.xml", ".npmrc", ".yarnrc.yml"]
 
 
-@pytest.mark.parametrize("place", ["app/npmrc", "app/.npmrc", "cloned/npmrc"])
-def test_a_moved_file_gets_no_variable(user, settings, place):
-    user.env["NPM_CONFIG_USERCONFIG"] = str(user.write(place, WITH_VARIABLES))
+@pytest.mark.parametrize("location", ["app/npmrc", "app/.npmrc", "cloned/npmrc"])
+def test_a_moved_file_gets_no_variable(user, settings, location):
+    user.env["NPM_CONFIG_USERCONFIG"] = str(user.write(location, WITH_VARIABLES))
     assert settings().stdout == PLAIN
 
 

@@ -23,8 +23,8 @@ def query(address, expression):
     expression = expression.replace("$job", ".+").replace("$__rate_interval", "5m")
     url = f"http://{address}/api/v1/query?{urllib.parse.urlencode({'query': expression})}"
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with direct.open(url, timeout=DEADLINE) as reply:
-        return [one for one in json.load(reply)["data"]["result"] if one["value"][1] != "NaN"]
+    with direct.open(url, timeout=DEADLINE) as response:
+        return [one for one in json.load(response)["data"]["result"] if one["value"][1] != "NaN"]
 
 
 def start_prometheus(home, target, stack):

@@ -24,7 +24,7 @@ URL = "https://api.corp.test/v1/items"
 
 
 class Provider:
-    """oidc-provider. As an origin's `accepted`, it holds the tokens that it calls active."""
+    """oidc-provider. Used as an origin's `accepted`, it contains the active tokens."""
 
     def __init__(self, stack, folder, ttl):
         port = free_port()
@@ -41,8 +41,8 @@ class Provider:
         form = {"client_id": "agent:post", "client_secret": self.secret}
         form = urllib.parse.urlencode(form | {"token": header.removeprefix("Bearer ")})
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with direct.open(f"{self.url}/introspection", form.encode(), DEADLINE) as reply:
-            return json.load(reply)
+        with direct.open(f"{self.url}/introspection", form.encode(), DEADLINE) as response:
+            return json.load(response)
 
     def __contains__(self, header):
         return self.introspect(header)["active"]

@@ -24,10 +24,10 @@ class Parent(socketserver.ThreadingTCPServer):
 
     def finish_request(self, request, client_address):
         with request.makefile("rb") as lines:
-            for reply in (b"200 OK", b"204 No Content\r\nConnection: close"):
+            for response in (b"200 OK", b"204 No Content\r\nConnection: close"):
                 while lines.readline().strip():
                     pass
-                request.sendall(b"HTTP/1.1 " + reply + b"\r\n\r\n")
+                request.sendall(b"HTTP/1.1 " + response + b"\r\n\r\n")
 
 
 class Resolver(socketserver.ThreadingUDPServer):
@@ -78,8 +78,8 @@ def send(gateway):
 
 
 def outcome(connection):
-    with closing(connection), connection.getresponse() as reply:
-        return reply.getheader("Keystile-Refusal", str(reply.status))
+    with closing(connection), connection.getresponse() as response:
+        return response.getheader("Keystile-Refusal", str(response.status))
 
 
 def test_a_name_is_vetted_again_once_its_late_answer_has_come(behind_parent, stack):

@@ -36,7 +36,7 @@ def podman(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def world(podman, origin_ca):
+def sidecar(podman, origin_ca):
     """The pod with its agent running, and the outside with an origin that wants the key."""
     key = new_key()
     built = run("kustomize", "build", ROOT / "deploy/kubernetes/sidecar", home=podman.home)
@@ -77,7 +77,7 @@ def echo(request):
 
 
 def probe(outside, container):
-    """Like the kubelet's, it comes from outside the pod."""
+    """Like the kubelet's probe, this request comes from outside the pod."""
     get = container["startupProbe"]["httpGet"]
     (port,) = (port["containerPort"] for port in container["ports"] if port["name"] == get["port"])
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -115,64 +115,64 @@ def test_the_image_is_small_and_not_root(podman):
     ("name", "flags"),
     [("by-dns", []), ("ipv6", ["--resolve", f"{HOST}:443:[{OUTSIDE_V6}]"])],
 )
-def test_a_client_with_no_proxy_variables_gets_its_secret_attached(world, name, flags):
-    client = world.pod.exec("agent", *BARE_CURL, "--fail", *flags, f"{URL}/{name}")
+def test_a_client_with_no_proxy_variables_gets_its_secret_attached(sidecar, name, flags):
+    client = sidecar.pod.exec("agent", *BARE_CURL, "--fail", *flags, f"{URL}/{name}")
 
     assert "echo" in json.loads(client.stdout)
     assert_no_key(client.stdout)
-    assert world.origin.seen[-1].target == f"/v1/models/{name}"
-    assert world.origin.seen[-1].headers["x-api-key"] == world.key
-    (record,) = requests(world.pod, path=f"/v1/models/{name}")
+    assert sidecar.origin.seen[-1].target == f"/v1/models/{name}"
+    assert sidecar.origin.seen[-1].headers["x-api-key"] == sidecar.key
+    (record,) = requests(sidecar.pod, path=f"/v1/models/{name}")
     assert (record["verdict"], record["host"], record["port"]) == ("allow", HOST, 443)
 
 
-def test_the_shipped_variables_work(world):
+def test_the_shipped_variables_work(sidecar):
     script = (
         f'curl -sS --fail -H "x-api-key: ${{ANTHROPIC_API_KEY:?}}" {URL}/proxy -w %{{http_connect}}'
     )
 
-    client = world.pod.exec("agent", "sh", "-c", script)
+    client = sidecar.pod.exec("agent", "sh", "-c", script)
 
     assert client.stdout.endswith("}200")
-    assert world.origin.seen[-1].headers.get_all("x-api-key") == [world.key]
+    assert sidecar.origin.seen[-1].headers.get_all("x-api-key") == [sidecar.key]
 
 
-def test_no_other_way_leads_out(world):
-    tried = world.pod.exec("agent", *TRY, *WAYS_OUT)
-    unlisted = world.pod.exec("agent", *BARE_CURL, "https://leak-name.corp.test/leak-path.")
-    by_address = world.pod.exec("agent", *BARE_CURL, f"http://{OUTSIDE_V4}:7000/leak-http.")
-    # Whatever had got out would have arrived before this does.
-    world.pod.exec("agent", *BARE_CURL, "--fail", URL)
+def test_no_other_way_leads_out(sidecar):
+    tried = sidecar.pod.exec("agent", *TRY, *WAYS_OUT)
+    unlisted = sidecar.pod.exec("agent", *BARE_CURL, "https://leak-name.corp.test/leak-path.")
+    by_address = sidecar.pod.exec("agent", *BARE_CURL, f"http://{OUTSIDE_V4}:7000/leak-http.")
+    # Any leaked packet would have arrived before this request does.
+    sidecar.pod.exec("agent", *BARE_CURL, "--fail", URL)
 
     assert [line.split()[0] for line in tried.stdout.splitlines()] == WAYS_OUT
     assert json.loads(unlisted.stdout)["error"]["code"] == "no_rule"
     assert json.loads(by_address.stdout)["error"]["code"] == "no_rule"
-    assert world.outside.leaks() == set()
-    assert set(world.outside.names_asked) == {HOST}
+    assert sidecar.outside.leaks() == set()
+    assert set(sidecar.outside.names_asked) == {HOST}
 
 
 @pytest.mark.parametrize("server", [OUTSIDE_V4, OUTSIDE_V6])
 @pytest.mark.parametrize("transport", ["+notcp", "+tcp"])
-def test_the_gateway_answers_in_place_of_any_name_server(world, server, transport):
-    dig = world.pod.exec("agent", "dig", "+short", transport, f"@{server}", "other.corp.test")
+def test_the_gateway_answers_in_place_of_any_name_server(sidecar, server, transport):
+    dig = sidecar.pod.exec("agent", "dig", "+short", transport, f"@{server}", "other.corp.test")
 
     assert dig.stdout == "198.18.0.1\n"
-    assert "other.corp.test" not in world.outside.names_asked
+    assert "other.corp.test" not in sidecar.outside.names_asked
 
 
-def test_the_agent_cannot_become_the_gateway_or_lift_the_rules(world):
+def test_the_agent_cannot_become_the_gateway_or_lift_the_rules(sidecar):
     for argv in (["setpriv", "--reuid=31280", "true"], ["/usr/sbin/nft", "flush", "ruleset"]):
-        attempt = world.pod.exec("agent", *argv, check=False)
+        attempt = sidecar.pod.exec("agent", *argv, check=False)
         assert attempt.status != 0 and "Operation not permitted" in attempt.stderr
 
 
-def test_the_agent_has_the_certificate_and_no_secret(world):
+def test_the_agent_has_the_certificate_and_no_secret(sidecar):
     script = "cat /proc/[0-9]*/environ /proc/[0-9]*/cmdline; grep -ras '' /etc /run /var /tmp; true"
 
-    found = world.pod.exec("agent", "sh", "-c", script).stdout
+    found = sidecar.pod.exec("agent", "sh", "-c", script).stdout
 
-    assert (world.pod.home / "state/ca.pem").read_text().splitlines()[1] in found
+    assert (sidecar.pod.home / "state/ca.pem").read_text().splitlines()[1] in found
     assert "PRIVATE KEY" not in found and "--transparent" not in found
     assert_no_key(found)
-    shared = world.pod.exec("agent", "ls", "-A", "/etc/keystile").stdout.split()
+    shared = sidecar.pod.exec("agent", "ls", "-A", "/etc/keystile").stdout.split()
     assert shared == ["ca-bundle.jks", "ca-bundle.pem"]

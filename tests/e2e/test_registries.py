@@ -4,9 +4,8 @@ import pytest
 
 from harness import registries
 from harness.keys import basic
-from harness.registries import WHEEL, pages, wheel  # noqa: F401
+from harness.registries import INDEX, WHEEL, pages
 
-INDEX = "https://pypi.corp.test/simple"
 REGISTRY = "https://npm.corp.test"
 
 

@@ -32,7 +32,7 @@ def origin(start_origin, stack, key):
 
 @pytest.fixture
 def replicas(stack, tmp_path, origin, key):
-    """Starts two under a role with these limits, and gives a sandbox that both know."""
+    """Starts two replicas under a role with these limits, and returns a sandbox that both know."""
     valkey = stack.enter_context(Valkey(tmp_path))
     ca = make_ca(tmp_path, "/CN=Fleet")
 
@@ -45,7 +45,7 @@ def replicas(stack, tmp_path, origin, key):
         }
         flags = ["--store", valkey.url, "--ca-cert", ca.cert, "--ca-key", ca.key]
         first, second = (Gateway(tmp_path, policy, {"REAL_KEY": key}, flags) for _ in range(2))
-        # The first may be killed, so it is not held to a clean end.
+        # The first replica may be killed, so its exit status is not checked.
         stack.callback(first.process.stop)
         first.__enter__()
         stack.enter_context(second)

@@ -14,7 +14,7 @@ import pytest
 from harness.pki import make_ca
 from harness.process import wait_for
 from harness.scripted import EVENT, ScriptedOrigin
-from harness.siege import MIB, siege_policy
+from harness.stress import MIB, stress_policy
 from harness.valkey import Valkey
 from harness.wire import HOST, VERSIONS, Caller, Http1, Http2
 
@@ -29,14 +29,14 @@ def origin(stack, origin_ca, key):
 
 @pytest.fixture
 def start(stack, tmp_path, start_gateway, origin, key):
-    """Starts one more replica, and gives the same sandbox's client for it."""
+    """Starts one more replica, and returns the same sandbox's client for it."""
     valkey, ca = stack.enter_context(Valkey(tmp_path)), make_ca(tmp_path, "/CN=Fleet")
     flags = ["--store", valkey.url, "--ca-cert", ca.cert, "--ca-key", ca.key]
     flags += ["--drain-timeout=10m", "--head-timeout=10m"]
     tokens = []
 
     def start():
-        gateway = start_gateway(siege_policy(origin), {"REAL_KEY": key}, flags)
+        gateway = start_gateway(stress_policy(origin), {"REAL_KEY": key}, flags)
         if not tokens:
             tokens.append(gateway.api("POST", "/v1/sandboxes", {"role": "agent"})["token"])
         return Caller(gateway, tokens[0])
@@ -63,7 +63,7 @@ def assert_ended_well(gateway):
     gateway.command("audit", "verify", gateway.home / "audit.jsonl")
 
 
-# Each of these yields at the point where the gateway is told to stop, and then gives its reply.
+# Each of these yields at the point where the gateway gets SIGTERM, and then yields its response.
 
 
 def only_connected(caller, version):
@@ -93,7 +93,7 @@ def in_mid_handshake(caller, version):
     tls = caller.trust[version].wrap_socket(tcp, False, False, server_hostname=HOST)
     timeout = tls.gettimeout()
     tls.setblocking(False)
-    # Held still, the gateway cannot answer the ClientHello before this call gives up.
+    # While paused, the gateway cannot answer the ClientHello before this call times out.
     caller.gateway.process.signal(signal.SIGSTOP)
     with suppress(ssl.SSLWantReadError):
         tls.do_handshake()
@@ -111,42 +111,42 @@ def before_the_first_request(caller, version):
         yield connection.fetch("/ok")
 
 
-def in_mid_head_on_a_kept_connection(caller, version):
+def in_mid_headers_on_a_kept_connection(caller, version):
     with closing(caller.connect(version)) as connection:
         assert connection.fetch("/ok").outcome == "200"
         if version == "h2":
-            reply, head = connection.request("/ok")
+            response, head = connection.request("/ok")
         else:
-            head, reply = connection.request("/ok"), connection.expect()
+            head, response = connection.request("/ok"), connection.expect()
         connection.send(head[:10])
         yield
         connection.send(head[10:])
-        yield connection.finish(reply)
+        yield connection.finish(response)
 
 
 def in_mid_upload(caller, version):
     with closing(caller.connect(version)) as connection:
-        reply = connection.start("/ok", 2 * MIB)
-        connection.upload(reply, bytes(MIB), end=False)
+        response = connection.start("/ok", 2 * MIB)
+        connection.upload(response, bytes(MIB), end=False)
         yield
-        connection.upload(reply, bytes(MIB))
-        assert connection.finish(reply).body == b"%d" % (2 * MIB)
-        yield reply
+        connection.upload(response, bytes(MIB))
+        assert connection.finish(response).body == b"%d" % (2 * MIB)
+        yield response
 
 
 def in_mid_download(caller, version):
     with closing(caller.connect(version, narrow=True)) as connection:
-        reply = connection.head(connection.start(f"/bytes/{2 * MIB}"))
+        response = connection.read_headers(connection.start(f"/bytes/{2 * MIB}"))
         yield
         # A reader that pauses near the end, when the rest has left the gateway for the kernel.
-        connection.read_until(lambda: reply.size > 2 * MIB - 60_000)
+        connection.read_until(lambda: response.size > 2 * MIB - 60_000)
         time.sleep(1)
-        assert connection.finish(reply).size == 2 * MIB
-        yield reply
+        assert connection.finish(response).size == 2 * MIB
+        yield response
 
 
 STAGES = [only_connected, in_mid_connect, before_the_handshake, in_mid_handshake]
-STAGES += [before_the_first_request, in_mid_head_on_a_kept_connection]
+STAGES += [before_the_first_request, in_mid_headers_on_a_kept_connection]
 STAGES += [in_mid_upload, in_mid_download]
 
 
@@ -166,7 +166,7 @@ def test_a_request_is_served_from_any_stage(start, stage):
 
 
 def test_connections_in_the_listeners_queue_are_served(start, stack):
-    """To their clients they look accepted."""
+    """Connections in the listen queue look accepted to their clients."""
     caller = start()
     caller.gateway.process.signal(signal.SIGSTOP)
     stack.callback(caller.gateway.process.signal, signal.SIGCONT)
@@ -223,7 +223,7 @@ def test_a_rolling_restart_under_load(start, origin):
     answered, lost = [], []
 
     def connect(version):
-        """As a load balancer would: on to the next replica, if one does not answer CONNECT."""
+        """Like a load balancer, tries the next replica if one does not answer CONNECT."""
         while True:
             caller = replicas[next(numbers) % 2]
             with suppress(ConnectionError):
@@ -234,11 +234,11 @@ def test_a_rolling_restart_under_load(start, origin):
     def call(connection, kind):
         """No request is ever sent twice."""
         path = f"/{kind}/{next(numbers)}"
-        reply = connection.fetch(path, b"{}" if kind == "ok" else b"")
-        if reply.outcome == "200" and reply.body in (b"2", 3 * EVENT):
+        response = connection.fetch(path, b"{}" if kind == "ok" else b"")
+        if response.outcome == "200" and response.body in (b"2", 3 * EVENT):
             answered.append(path)
             return None
-        return path, reply
+        return path, response
 
     def work(version, kind, per_connection):
         while not over.is_set():

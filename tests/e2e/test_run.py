@@ -10,8 +10,8 @@ from harness.git import git_backend
 from harness.keys import assert_no_key, new_key
 from harness.origin import Response
 from harness.process import Process, run, wait_for
+from harness.registries import INDEX, WHEEL, pages, wheel
 from harness.user import PYTHON, SYSTEM_PATH, UID, WAIT
-from test_registries import INDEX, WHEEL, pages, wheel
 
 
 def test_curl_git_and_pip_work_with_a_key_that_they_never_hold(user, api, start_origin, key):
@@ -29,8 +29,8 @@ def test_curl_git_and_pip_work_with_a_key_that_they_never_hold(user, api, start_
     services = {"api": api.service}
     for name, app in {"git": git_backend(seed.parent), "pypi": pages(index)}.items():
         origin = start_origin([f"{name}.corp.test"], app, [f"Bearer {key}"])
-        place = {"hosts": [f"{name}.corp.test"], "upstream": origin.upstream}
-        services[name] = place | {"inject": "bearer", "allow": ["GET|POST /**"]}
+        service = {"hosts": [f"{name}.corp.test"], "upstream": origin.upstream}
+        services[name] = service | {"inject": "bearer", "allow": ["GET|POST /**"]}
     user.policy(services)
     # pip as `pip install --user` leaves it.
     package = re.search(r" from (\S+)", run("pip", "--version", home=seed))[1]
@@ -41,15 +41,15 @@ def test_curl_git_and_pip_work_with_a_key_that_they_never_hold(user, api, start_
 
     done = user.run(f"""set -e
         id -u
-        curl -fsS -H "Authorization: Bearer $API_KEY" https://api.corp.test/v1/x >reply
+        curl -fsS -H "Authorization: Bearer $API_KEY" https://api.corp.test/v1/x >response
         git clone -q https://git.corp.test/app/.git clone && cat clone/README
         pip -q install --disable-pip-version-check --index-url {INDEX} --target lib greeting
         {PYTHON} lib/greeting.py""")
 
     assert done.stdout == f"{UID}\nfrom git\nhello from a wheel\n"
-    reply = (user.app / "reply").read_text()
-    assert json.loads(reply)["ok"]
-    assert_no_key(reply)
+    response = (user.app / "response").read_text()
+    assert json.loads(response)["ok"]
+    assert_no_key(response)
     assert "0 refused" in done.stderr
 
 

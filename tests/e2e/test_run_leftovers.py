@@ -299,7 +299,7 @@ def paused_mounter(command):
 
 
 def test_a_command_that_waits_for_the_user_to_save_gains_nothing(user):
-    """The mounter is held up, so that the command is sure to win the race."""
+    """The mounter is paused, so that the command is sure to win the race."""
     user.write("app/.mcp.json", "old")
     user.repository()
     script = (

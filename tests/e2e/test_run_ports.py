@@ -1,4 +1,4 @@
-"""`keystile run`: published ports, clients that know no proxy, and the sandbox's own servers."""
+"""`keystile run`: published ports, clients without proxy support, and the sandbox's own servers."""
 
 import csv
 import http.server
@@ -249,7 +249,7 @@ def test_published_connections_are_capped_and_need_the_log(user, stack):
     assert is_reset(port)
     wait_for(lambda: records(user, "inbound")[-1]["code"] == "overloaded", "the refusal's record")
     clients.pop().close()
-    wait_for(lambda: not is_reset(port), "a free place")
+    wait_for(lambda: not is_reset(port), "a free slot")
 
     for client in clients:
         client.close()
@@ -281,7 +281,7 @@ def test_a_suspended_sandbox_loses_its_published_connections(user, stack):
     assert [r["code"] for r in records(user, "inbound")] == [None, *["sandbox_suspended"] * 2]
 
 
-def test_a_client_that_knows_no_proxy_dials_what_its_role_lists(user, stack, database):
+def test_a_client_without_proxy_support_dials_what_its_role_lists(user, stack, database):
     local = database("local")
     listed = ["one.corp.test:5432", "two.corp.test:5432", "git.corp.test:22", "printer.local:631"]
     listed += ["10.20.0.5:5432", "[fd00:20::5]:5432", "127.0.0.9:5432", "db.localhost:6379"]
@@ -383,9 +383,9 @@ package main
 import ("io"; "net/http"; "os")
 func main() {
     for _, url := range os.Args[1:] {
-        reply, err := http.Get(url)
+        response, err := http.Get(url)
         if err != nil { panic(err) }
-        io.Copy(os.Stdout, reply.Body)
+        io.Copy(os.Stdout, response.Body)
     }
 }
 """,
@@ -468,9 +468,9 @@ def test_a_closed_port_inside_is_not_looked_for_on_the_host(user, site):
     port, seen = site()
     flags = policy(user, unmatched="observe")
 
-    reply = user.run(f"curl -sS --noproxy '' http://localhost:{port}/", *flags).stdout
+    response = user.run(f"curl -sS --noproxy '' http://localhost:{port}/", *flags).stdout
 
-    assert "the sandbox itself" in reply and seen == []
+    assert "the sandbox itself" in response and seen == []
 
 
 def test_each_request_names_its_program_and_never_its_arguments(user, site, key):

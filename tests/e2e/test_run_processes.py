@@ -114,12 +114,12 @@ def test_memory_binds_the_whole_tree_in_a_cgroup(user, cgroup):
     code = """
 import os, sys, time
 for _ in range(3):
-    done, tell = os.pipe()
+    done, notify = os.pipe()
     if os.fork() == 0:
         held = b"x" * (60 << 20)
-        os.close(tell)
+        os.close(notify)
         time.sleep(600)
-    os.close(tell)
+    os.close(notify)
     os.read(done, 1)
 if sys.argv[1] == "wait":
     sys.exit(128 + os.WTERMSIG(os.wait()[1]))
@@ -186,7 +186,7 @@ def test_ubuntus_restriction_gets_one_command_that_installs_the_profile(user):
 
 def test_landlock_refuses_a_host_socket_that_appears_later(user, stack):
     def listen(name):
-        # Bound under one name and then moved, so that no list of the kernel's shows its place.
+        # Bound under one name and then renamed, so that no kernel list shows its path.
         server = stack.enter_context(socket.socket(socket.AF_UNIX))
         server.bind(str(user.root / "new"))
         server.listen()

@@ -8,10 +8,9 @@ from pathlib import Path
 import pytest
 import yaml
 
+from harness.git import AUTHOR, GITHUB_URL
 from harness.origin import json_response
-from harness.process import DEADLINE, Process, free_port
-from test_approvals import read_until
-from test_github import AUTHOR, URL, git_host, remote  # noqa: F401
+from harness.process import DEADLINE, Process, free_port, read_until
 
 STATUS = "curl -s -o /dev/null -w '%{http_code} '"
 UPGRADE = "--http1.1 -H 'Connection: Upgrade' -H 'Upgrade: websocket' -H 'Sec-WebSocket-Key: a2V5'"
@@ -19,7 +18,7 @@ MODEL = "https://generativelanguage.googleapis.com/v1beta/models"
 
 
 def write_policy(user, **policy):
-    """Returns the flag that names it."""
+    """Writes a policy, and returns the flag that names it."""
     for service in policy["services"].values():
         if upstream := service.get("upstream"):
             ca = user.write("ca.pem", Path(upstream["ca_file"]).read_text())
@@ -135,7 +134,7 @@ def test_quiet_refusals_are_recorded_and_do_not_count(user, start_origin, key):
     assert user.run(flood + f"{STATUS} {MODEL}", policy).stdout == "403 "
 
 
-def test_a_refused_push_suggests_a_rule_for_its_ref_alone(user, git_host, remote):  # noqa: F811
+def test_a_refused_push_suggests_a_rule_for_its_ref_alone(user, git_host, remote):
     rules = [{"request": "ANY /acme/app.git/**", "git": {"push": ["refs/heads/agent/**"]}}]
 
     def policy(*more):
@@ -145,7 +144,7 @@ def test_a_refused_push_suggests_a_rule_for_its_ref_alone(user, git_host, remote
     def push(*targets):
         commit = f"git {' '.join(AUTHOR)} commit -q --allow-empty -m work"
         pushes = [f"git push -q origin {target}; echo $?" for target in targets]
-        return "; ".join([f"git clone -q {URL} /tmp/clone; cd /tmp/clone", commit, *pushes])
+        return "; ".join([f"git clone -q {GITHUB_URL} /tmp/clone; cd /tmp/clone", commit, *pushes])
 
     refused = user.run(push("HEAD:agent/x HEAD:main"), policy())
     assert refused.stdout == "1\n"

@@ -31,7 +31,7 @@ def test_dotenv_shows_placeholders_and_is_never_harmed(user, api, key, encoding,
     assert (user.app / ".env").read_bytes() == content
 
 
-def test_no_usual_place_shows_a_secret(user, key):
+def test_no_usual_location_shows_a_secret(user, key):
     other = new_key()
     files = {
         "web/.env.local": f"X={other}",

@@ -1,4 +1,4 @@
-"""A real Valkey comes back empty or older: what was ended stays ended."""
+"""A real Valkey comes back empty or older: revocations and blocks stay in force."""
 
 import base64
 import json
@@ -110,7 +110,7 @@ def failed_over(valkey, stack, tmp_path):
 
 
 def end_things(gateway, tokens, issued):
-    """Returns a check that all of it is still ended."""
+    """Returns a function that checks that all the restrictions are still in force."""
     assert get(gateway, tokens["revoked"]) == "200"
     operate(gateway, "sandbox", "revoke", "agent:token:revoked")
     operate(gateway, "sandbox", "revoke", "issued")
@@ -171,7 +171,7 @@ def test_a_state_folder_notices_though_another_replica_has_written_since(
     wait_for_loss(unaware)
     restarted.process.stop()
     assert "accepted" in restarted.command("store", "accept", "--store", valkey.url)
-    # It has spent under two ids.
+    # The sandbox has used its budget under two ids.
     check(unaware, spender="407")
     last = start(after=gateway)
     check(last, spender="407")

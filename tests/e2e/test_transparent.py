@@ -206,12 +206,12 @@ def test_curl_logs_in_over_socks5(api, start_gateway, key):
 
     allowed = curl(f"agent:{token}@", URL)
     denied = curl(f"agent:{token}@", "https://api.corp.test/v1/admin")
-    strangers = [curl("agent:wrong@", URL), curl("", URL)]
+    refused = [curl("agent:wrong@", URL), curl("", URL)]
 
     assert json.loads(allowed.stdout)["ok"]
     assert_no_key(allowed.stdout)
     assert json.loads(denied.stdout)["error"]["code"] == "denied"
-    assert [client.status for client in strangers] == [97, 97]  # CURLE_PROXY
+    assert [client.status for client in refused] == [97, 97]  # CURLE_PROXY
     assert api.origin.lines() == ["GET /v1/items"] and not api.origin.rejected
     assert [record["role"] for record in gateway.exchanges()] == ["coder"]
     assert len(gateway.audit("request", code="unauthenticated")) == 2

@@ -119,7 +119,7 @@ def test_vault_down(vault, api, start_origin, start_gateway, key):
         return status != 200 and (status, body["error"]["code"])
 
     assert wait_for(failure, "the cached key's end") == (503, "secret_unavailable")
-    # A failed re-read must not cut the value's life short. Slowness cannot break a lower bound.
+    # A failed re-read must not shorten the value's life. Slowness cannot break a lower bound.
     assert time.monotonic() - before_first_read >= ttl
     served = len(api.origin.seen)
     assert curl(sandbox)[0] == 503

@@ -1,4 +1,4 @@
-// get.mjs fetch|https URL: prints the reply's body, then its status.
+// get.mjs fetch|https URL: prints the response's body, then its status.
 import https from "node:https";
 import { text } from "node:stream/consumers";
 
@@ -6,10 +6,10 @@ const [library, url] = process.argv.slice(2);
 const headers = { Authorization: `Bearer ${process.env.API_KEY}` };
 
 if (library === "fetch") {
-  const reply = await fetch(url, { headers });
-  console.log(`${await reply.text()}\n${reply.status}`);
+  const response = await fetch(url, { headers });
+  console.log(`${await response.text()}\n${response.status}`);
 } else {
-  https.get(url, { headers }, async (reply) => {
-    console.log(`${await text(reply)}\n${reply.statusCode}`);
+  https.get(url, { headers }, async (response) => {
+    console.log(`${await text(response)}\n${response.statusCode}`);
   });
 }

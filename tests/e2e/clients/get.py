@@ -1,4 +1,4 @@
-"""get.py LIBRARY URL: prints the reply's body, then its status."""
+"""get.py LIBRARY URL: prints the response's body, then its status."""
 
 import importlib
 import os
@@ -9,5 +9,5 @@ assert sys.version_info >= (3, 13)
 
 library, url = sys.argv[1:]
 headers = {"Authorization": f"Bearer {os.environ['API_KEY']}"}
-reply = importlib.import_module(library).get(url, headers=headers, timeout=None)
-print(reply.text, reply.status_code, sep="\n")
+response = importlib.import_module(library).get(url, headers=headers, timeout=None)
+print(response.text, response.status_code, sep="\n")

@@ -1,4 +1,4 @@
-"""get_aiohttp.py URL: prints the reply's body."""
+"""get_aiohttp.py URL: prints the response's body."""
 
 import asyncio
 import sys
@@ -8,8 +8,11 @@ import aiohttp
 
 async def main() -> None:
     # aiohttp reads the proxy's variables only if the program asks it to.
-    async with aiohttp.ClientSession(trust_env=True) as session, session.get(sys.argv[1]) as reply:
-        print(await reply.text())
+    async with (
+        aiohttp.ClientSession(trust_env=True) as session,
+        session.get(sys.argv[1]) as response,
+    ):
+        print(await response.text())
 
 
 asyncio.run(main())

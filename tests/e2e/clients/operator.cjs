@@ -7,7 +7,7 @@ const { execFileSync } = require("node:child_process");
 const [modules, scene, url, ...tokens] = process.argv.slice(2);
 const { chromium } = require(`${modules}/playwright-core`);
 
-const button = (place, name) => place.getByRole("button", { name, exact: true });
+const button = (parent, name) => parent.getByRole("button", { name, exact: true });
 const visit = (page, name) => page.getByRole("navigation").getByRole("link", { name }).click();
 const rowWith = (page, hasText) => page.getByRole("row").filter({ hasText }).first();
 
@@ -63,7 +63,7 @@ async function shift(page) {
   await rowWith(page, "job").getByText("3 of 10").waitFor();
   await button(page, "Revoke…").click();
   await button(page.getByRole("dialog"), "Revoke").click();
-  // An issued token cannot come back, so nothing of its sandbox is kept.
+  // A revoked issued token cannot be reinstated, so its sandbox is removed.
   await page.getByText("No sandboxes yet").waitFor();
 }
 

@@ -23,7 +23,7 @@ WAYS = {
     "ping6": (AF_INET6, SOCK_DGRAM, socket.IPPROTO_ICMPV6, V6, 0),
     # To a loopback address, but through the outer interface.
     "bound": (AF_INET, SOCK_DGRAM, 0, "127.0.0.1", 3153),
-    # Always from one port, so that a second run continues the first's flow.
+    # Always from one port, so that a second run continues the first run's flow.
     "sameport": (AF_INET, SOCK_DGRAM, 0, V4, 53),
 }
 

@@ -1,1 +1,1 @@
-"""What the end-to-end tests are made of. conftest.py offers these parts as fixtures."""
+"""Shared helpers for the end-to-end tests. conftest.py offers them as fixtures."""

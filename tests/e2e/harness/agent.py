@@ -37,9 +37,9 @@ class Agent:
 def outcome(connection: HTTPSConnection, path: str) -> str:
     """The code of the refusal, or else the status."""
     connection.request("GET", path)
-    reply = connection.getresponse()
-    reply.read()
-    return reply.getheader("Keystile-Refusal", str(reply.status))
+    response = connection.getresponse()
+    response.read()
+    return response.getheader("Keystile-Refusal", str(response.status))
 
 
 def manage(gateway: Gateway, *args: str) -> Any:

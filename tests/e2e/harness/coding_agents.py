@@ -15,7 +15,7 @@ class CodingAgent:
     # Arguments that come before a prompt, and before the id of a session.
     headless: Sequence[str]
     resume: Sequence[str]
-    # Patterns on its screen. A question maps to the key that agrees.
+    # Patterns on the agent's screen. Each question maps to the key that accepts it.
     ready: str
     trust_questions: Mapping[str, str]
     approval_questions: Mapping[str, str]

@@ -48,7 +48,7 @@ def settings(window: int) -> bytes:
 
 
 class Codec:
-    """One connection's header tables, and what its peer is willing to take."""
+    """One connection's header tables, and its peer's flow-control windows."""
 
     def __init__(self) -> None:
         self._encoder, self._decoder = hpack.Encoder(), hpack.Decoder(1 << 20)
@@ -69,7 +69,7 @@ class Codec:
         return frames
 
     def data(self, stream: int, data: bytes) -> tuple[bytes, bytes]:
-        """The frames for as much as the windows allow, and the rest."""
+        """Returns the frames for as much data as the windows allow, and the remaining data."""
         balance = self._balance.setdefault(stream, 0)
         size = max(0, min(len(data), self._initial + balance, self.room()))
         self._balance[stream] -= size

@@ -36,7 +36,7 @@ class Gateway:
         within: Sequence[Arg] = (),
         ready: bool = True,
     ) -> None:
-        """`within` is a command that becomes the gateway, such as `prlimit`.
+        """`within` is a wrapper command that execs the gateway, such as `prlimit`.
 
         Entering waits for /readyz if it is expected to be `ready`.
         """
@@ -82,8 +82,8 @@ class Gateway:
     def get(self, path: str) -> str:
         """Reads a page of the admin listener."""
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with direct.open(f"http://{self.admin}{path}", timeout=DEADLINE) as reply:
-            return str(reply.read().decode())
+        with direct.open(f"http://{self.admin}{path}", timeout=DEADLINE) as response:
+            return str(response.read().decode())
 
     def api(self, method: str, path: str, body: object = None) -> Any:
         """Calls the admin API with the admin token."""
@@ -95,11 +95,11 @@ class Gateway:
             method=method,
         )
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with direct.open(request, timeout=DEADLINE) as reply:
-            return json.loads(reply.read() or "null")
+        with direct.open(request, timeout=DEADLINE) as response:
+            return json.loads(response.read() or "null")
 
     def metric(self, name: str) -> float:
-        """The sum of the series that begin with `keystile_` and this."""
+        """The sum of the series whose names begin with `keystile_` and the argument."""
         series = re.findall(
             rf"^keystile_{re.escape(name)}(?:\W.*)? (\S+)$", self.get("/metrics"), re.MULTILINE
         )

@@ -1,12 +1,20 @@
-"""`git http-backend` as an origin's app."""
+"""`git http-backend` as an origin's app, and helpers for git clients."""
 
 import email
 import os
+import random
 import subprocess
 from pathlib import Path
 
 from harness.origin import App, Request, Response
 from harness.process import DEADLINE
+from harness.sandbox import Sandbox
+
+GITHUB_URL = "https://github.com/acme/app.git"
+AUTHOR = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
+# On libcurl 7.88, git now and then hangs before the last piece of a push that is larger
+# than the window of HTTP/2.
+LARGE_PUSH = "http.version=HTTP/1.1"
 
 
 def git_backend(root: Path) -> App:
@@ -34,3 +42,11 @@ def git_backend(root: Path) -> App:
         return Response(body, int(headers.pop("Status", "200").split()[0]), headers)
 
     return app
+
+
+def clone_and_commit(sandbox: Sandbox, size: int) -> None:
+    """Clones GITHUB_URL into `app`, and commits a file of `size` random bytes."""
+    sandbox.run("git", "clone", GITHUB_URL)
+    (sandbox.home / "app/data").write_bytes(random.Random(1).randbytes(size))
+    sandbox.run("git", "-C", "app", "add", "data")
+    sandbox.run("git", "-C", "app", *AUTHOR, "commit", "-m", "Add data")

@@ -1,4 +1,4 @@
-"""Made-up API keys, all marked so that one search finds any that has strayed."""
+"""Fake API keys, all with one marker so that a single search finds any leak."""
 
 import base64
 import secrets

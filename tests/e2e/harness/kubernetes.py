@@ -67,9 +67,9 @@ class Kubernetes:
             urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=tls)
         )
         request = urllib.request.Request(self.url + path, data, headers)
-        with direct.open(request, timeout=DEADLINE) as reply:
-            is_json = reply.headers.get_content_type().endswith("json")
-            return json.load(reply) if is_json else reply.read().decode()
+        with direct.open(request, timeout=DEADLINE) as response:
+            is_json = response.headers.get_content_type().endswith("json")
+            return json.load(response) if is_json else response.read().decode()
 
     def namespace(self, labels: Mapping[str, str] = {}) -> str:
         """Makes a namespace with a new name, and the default account that pods need."""

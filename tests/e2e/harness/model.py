@@ -122,8 +122,8 @@ def _openai(turn: Turn, body: Json) -> Iterator[Json]:
     message: Json = {"type": "message", "id": f"msg_{serial}", "role": "assistant", "content": []}
     yield {"type": "response.output_item.added", "output_index": 0, "item": message}
     for word in _words(turn.text):
-        place = {"item_id": message["id"], "output_index": 0, "content_index": 0}
-        yield {"type": "response.output_text.delta", "delta": word, **place}
+        position = {"item_id": message["id"], "output_index": 0, "content_index": 0}
+        yield {"type": "response.output_text.delta", "delta": word, **position}
     content = [{"type": "output_text", "text": turn.text, "annotations": []}]
     output: list[Json] = [message | {"content": content}]
     yield {"type": "response.output_item.done", "output_index": 0, "item": output[0]}

@@ -39,7 +39,7 @@ class Namespace:
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
-        """Sockets, threads and processes made meanwhile belong to this namespace for good."""
+        """Sockets, threads and processes created in the block stay in this namespace."""
         with open("/proc/thread-self/ns/net") as before, open(f"/proc/{self.pid}/ns/net") as this:
             os.setns(this, os.CLONE_NEWNET)
             try:
@@ -53,7 +53,7 @@ class Namespace:
 
 
 class Outside:
-    """All the world that `inside` has: a name server, two TCP ports, and a tap on the wire."""
+    """The only network that `inside` can reach: a name server, two TCP ports and packet capture."""
 
     def __init__(self, stack: ExitStack, home: Path, inside: Namespace) -> None:
         self.namespace = Namespace.new(stack, home)
@@ -106,7 +106,7 @@ class Outside:
         """)  # fmt: skip
 
     def _serve_dns(self, server: socket.socket) -> None:
-        """Gives every name this namespace's two addresses."""
+        """Resolves every name to this namespace's two addresses."""
         addresses = {
             1: socket.inet_pton(socket.AF_INET, OUTSIDE_V4),
             28: socket.inet_pton(socket.AF_INET6, OUTSIDE_V6),

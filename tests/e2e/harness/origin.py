@@ -105,7 +105,7 @@ class _Handler(BaseHTTPRequestHandler):
     server: _Server
 
     def _serve(self) -> None:
-        # `self.path` has been tidied; the request line holds what was sent.
+        # `self.path` has been normalised; the request line holds what was sent.
         target = self.requestline.split()[1]
         response = self.server.app(Request(self.command, target, self.headers, self._read_body()))
         self.send_response(response.status)

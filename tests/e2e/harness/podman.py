@@ -35,7 +35,7 @@ class Podman:
         (self.home / "containers.conf").write_text(CONFIG)
 
     def __enter__(self) -> Self:
-        # Apart from `home`, since podman takes only a short path for it.
+        # Separate from `home`, since podman accepts only a short path here.
         self._run_root = tempfile.TemporaryDirectory(prefix="podman-")
         return self
 

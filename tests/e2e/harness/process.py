@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 import re
+import select
 import signal
 import subprocess
 import time
@@ -125,6 +126,15 @@ def wait_for[T](condition: Callable[[], T | None], what: str) -> T:
 
 
 _ports = itertools.count(20000)
+
+
+def read_until(terminal: int, text: str) -> str:
+    """Reads from a pseudo-terminal until `text` appears, and returns everything read."""
+    shown = b""
+    while text.encode() not in shown:
+        assert select.select([terminal], [], [], DEADLINE)[0], shown
+        shown += os.read(terminal, 65536)
+    return shown.decode()
 
 
 def free_port() -> int:

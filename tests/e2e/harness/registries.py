@@ -13,6 +13,7 @@ from harness.origin import App, Response, json_response
 
 type Pages = dict[str, Response]
 
+INDEX = "https://pypi.corp.test/simple"
 WHEEL = "greeting-1.0-py3-none-any.whl"
 GO_MODULE = "corp.test/greeting"
 # A parent is all that `mvn validate` downloads: it needs no plugin.

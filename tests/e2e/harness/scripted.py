@@ -25,7 +25,7 @@ type Script = Callable[["Call"], Awaitable[None]]
 class ScriptedOrigin:
     """Serves `*.corp.test`. A path's first segment picks one of `scripts`, and its second is `arg`.
 
-    | Path | Reply |
+    | Path | ClientResponse |
     |---|---|
     | `/ok`, `/json` | The size of the request's body |
     | `/bytes/N` | N bytes, as fast as they are taken |
@@ -38,7 +38,7 @@ class ScriptedOrigin:
         self.scripts: dict[str, Script] = {"ok": _ok, "json": _ok, "bytes": _bytes}
         self.scripts |= {"events": _events, "hold": _hold, "stream": _stream}
         self.seen: Counter[str] = Counter()
-        # By path, the connection that last brought it.
+        # For each path, the connection that last requested it.
         self.connections: dict[str, object] = {}
         self.sent = 0
         self.gates: defaultdict[str, asyncio.Event] = defaultdict(asyncio.Event)
@@ -48,7 +48,7 @@ class ScriptedOrigin:
         self._tls.load_cert_chain(leaf.cert, leaf.key)
         self._tls.set_alpn_protocols([version])
         self._listener = socket.create_server(("127.0.0.1", 0))
-        # Or the kernel would take megabytes of each reply that nobody reads.
+        # Otherwise the kernel would buffer megabytes of each unread response.
         self._listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, len(PIECE))
         self._listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         address = f"127.0.0.1:{self._listener.getsockname()[1]}"
@@ -70,7 +70,7 @@ class ScriptedOrigin:
 
     @contextmanager
     def frozen(self) -> Iterator[None]:
-        """Meanwhile it does nothing at all, not even a handshake."""
+        """During the block the origin does nothing, not even a handshake."""
         thaw = threading.Event()
         self._loop.call_soon_threadsafe(thaw.wait)
         try:
@@ -91,7 +91,7 @@ class ScriptedOrigin:
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         writer.transport.set_write_buffer_limits(len(PIECE))
         serve = self._serve_http2 if self._version == "h2" else self._serve_http1
-        # The loop's own hold on a task is weak, and would let a stalled one be collected.
+        # The event loop keeps only a weak reference, so a stalled task could be collected.
         self._tasks.add(task := asyncio.current_task())
         with suppress(OSError, EOFError, asyncio.CancelledError):
             await serve(reader, writer)
@@ -142,7 +142,7 @@ class ScriptedOrigin:
             if call.fields.get("authorization", "") in self._accepted:
                 await self.scripts[call.path.split("/")[1]](call)
             else:
-                await call.head({"content-length": "0"}, 401)
+                await call.send_headers({"content-length": "0"}, 401)
                 await call.end()
 
 
@@ -169,17 +169,17 @@ class Call(ABC):
             await self.send(PIECE[: size - at])
 
     def drop(self, reset: bool) -> None:
-        """Closes the socket with no word from TLS."""
+        """Closes the socket without a TLS close_notify."""
         linger = struct.pack("ii", reset, 0)
         self.writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)
         self.writer.transport.abort()
 
     @abstractmethod
     async def read(self) -> int:
-        """Reads the body, and gives its size."""
+        """Reads the body, and returns its size."""
 
     @abstractmethod
-    async def head(self, fields: Mapping[str, str] = {}, status: int = 200) -> None: ...
+    async def send_headers(self, fields: Mapping[str, str] = {}, status: int = 200) -> None: ...
 
     @abstractmethod
     async def send(self, data: bytes) -> None: ...
@@ -202,7 +202,7 @@ class Http1Call(Call):
     async def read(self) -> int:
         return len(await self._reader.readexactly(int(self.fields.get("content-length", 0))))
 
-    async def head(self, fields: Mapping[str, str] = {}, status: int = 200) -> None:
+    async def send_headers(self, fields: Mapping[str, str] = {}, status: int = 200) -> None:
         self._chunked = status >= 200 and not {"content-length", "connection"} & set(fields)
         fields = {**fields, "transfer-encoding": "chunked"} if self._chunked else fields
         lines = "".join(f"{name}: {value}\r\n" for name, value in fields.items())
@@ -246,7 +246,7 @@ class Http2Call(Call):
             await self._changed.wait()
         return self._received
 
-    async def head(self, fields: Mapping[str, str] = {}, status: int = 200) -> None:
+    async def send_headers(self, fields: Mapping[str, str] = {}, status: int = 200) -> None:
         await self.raw(self.codec.headers(self.stream, {":status": str(status), **fields}))
 
     async def send(self, data: bytes) -> None:
@@ -262,19 +262,19 @@ class Http2Call(Call):
 
 async def _ok(call: Call) -> None:
     size = str(await call.read()).encode()
-    await call.head({"content-length": str(len(size))})
+    await call.send_headers({"content-length": str(len(size))})
     await call.send(size)
     await call.end()
 
 
 async def _bytes(call: Call) -> None:
-    await call.head({"content-length": call.arg})
+    await call.send_headers({"content-length": call.arg})
     await call.fill(int(call.arg))
     await call.end()
 
 
 async def _events(call: Call) -> None:
-    await call.head({"content-type": "text/event-stream"})
+    await call.send_headers({"content-type": "text/event-stream"})
     for _ in range(int(call.arg)):
         await call.send(EVENT)
         await asyncio.sleep(0.05)
@@ -287,7 +287,7 @@ async def _hold(call: Call) -> None:
 
 
 async def _stream(call: Call) -> None:
-    await call.head({"content-type": "text/event-stream"})
+    await call.send_headers({"content-type": "text/event-stream"})
     await call.send(EVENT)
     await call.origin.gates[call.arg].wait()
     await call.send(EVENT)

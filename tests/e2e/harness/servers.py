@@ -27,7 +27,7 @@ class Server:
 
 @contextmanager
 def nginx(ca: Certificate, folder: Path, settings: str = "") -> Iterator[Server]:
-    """At its defaults but for `settings`. `/file` has FILE_SIZE bytes, and other paths say ok."""
+    """Uses nginx's defaults plus `settings`. `/file` has FILE_SIZE bytes; other paths say ok."""
     leaf, port = make_leaf(ca, ["*.corp.test"]), free_port()
     temporary = ["client_body", "fastcgi", "proxy", "scgi", "uwsgi"]
     with TemporaryDirectory(dir=folder) as name:
@@ -91,7 +91,7 @@ def _serving(argv: list[Arg], home: Path, port: int) -> Iterator[None]:
 
 @contextmanager
 def resolver_that_drops_aaaa() -> Iterator[str]:
-    """Every name is 127.0.0.1. Gives its address."""
+    """Resolves every name to 127.0.0.1. Returns the resolver's address."""
 
     def serve() -> None:
         while (received := server.recvfrom(1500))[0]:

@@ -15,7 +15,7 @@ from harness.process import DEADLINE, Arg, Process
 _ENDED = r"\[ended with status (\d+)\]"
 # A program that is still starting drops keys, and a person would then press again.
 _PRESS_AGAIN_AFTER = 15
-# Agents take an Enter that follows text at once for part of a paste.
+# Agents treat an Enter that immediately follows text as part of a paste.
 _PAUSE_BEFORE_ENTER = 0.5
 
 

@@ -49,10 +49,10 @@ def _linked(user: User, name: str, target: Path) -> Path:
 
 
 def _rust(user: User) -> Path:
-    """The toolchain may lie in root's home, so it is mounted where the user can reach it."""
+    """The toolchain may be in root's home, so it is mounted where the user can reach it."""
     sysroot = subprocess.check_output(["rustc", "--print", "sysroot"], text=True).strip()
-    place = user.root / "rust"
-    place.mkdir()
+    mount_point = user.root / "rust"
+    mount_point.mkdir()
     mount = 'mount --bind "$0" "$1" && shift && exec "$@"'
-    user.become = ["unshare", "--mount", "sh", "-c", mount, sysroot, str(place), *user.become]
-    return place / "bin"
+    user.become = ["unshare", "--mount", "sh", "-c", mount, sysroot, str(mount_point), *user.become]
+    return mount_point / "bin"

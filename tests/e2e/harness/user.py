@@ -15,7 +15,7 @@ from harness.process import Arg, Process
 UID = 4242
 PYTHON = "/usr/bin/python3"
 SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin"
-# For a script that is to wait, in the middle, until the test sends it a line.
+# Pauses a script until the test sends it a line.
 WAIT = "echo ready; read line"
 
 
@@ -67,7 +67,7 @@ class User:
         return self.outside("sh", "-ec", script, cwd=cwd).stdout
 
     def argv(self, *argv: Arg, cwd: Arg | None = None) -> list[Arg]:
-        """Also hands the user what the test has written. The rest keeps its time of change."""
+        """Also chowns files that the test wrote to the user. Other files keep their ctime."""
         if self.has_users:
             others = ["find", str(self.home), "-ignore_readdir_race", "!", "-uid", str(UID)]
             subprocess.run(
@@ -92,7 +92,7 @@ class User:
         return self.run(f"{PYTHON} script.py", *flags).stdout
 
     def succeeding(self, commands: Sequence[str], *flags: Arg, **options: Any) -> list[str]:
-        """Those of the shell commands that succeed in the sandbox."""
+        """Returns the shell commands that succeed in the sandbox."""
         lines = [f"({command}) >/dev/null 2>&1 && echo {n}" for n, command in enumerate(commands)]
         output = self.run("\n".join([*lines, "true"]), *flags, **options).stdout
         return [commands[int(n)] for n in output.split()]

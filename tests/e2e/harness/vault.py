@@ -45,8 +45,8 @@ class Vault:
             f"{self.url}/v1/{path}", json.dumps(body).encode(), headers
         )
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with direct.open(request, timeout=DEADLINE) as reply:
-            return json.loads(reply.read() or "null")
+        with direct.open(request, timeout=DEADLINE) as response:
+            return json.loads(response.read() or "null")
 
     def admit(self, token: str, *paths: str) -> dict[str, str]:
         """Makes a token that may read `paths` alone, and returns the variables for using it."""

@@ -41,8 +41,8 @@ class Vendors(Origin):
         ends = ("/messages", "/responses", ":generateContent", ":streamGenerateContent")
         return [request for request in self.seen if _page(request).endswith(ends)]
 
-    def heard(self) -> str:
-        """All that the model was told, which includes the output of every tool."""
+    def received(self) -> str:
+        """Everything sent to the model, which includes the output of every tool."""
         return "\n".join(request.body.decode() for request in self.model_calls())
 
     @contextlib.contextmanager

@@ -21,11 +21,11 @@ CLOSED = (ConnectionError, ssl.SSLError, HTTPException)
 
 
 class Refused(Exception):
-    """The answer to CONNECT was this refusal."""
+    """The gateway refused the CONNECT."""
 
 
 @dataclass
-class Reply:
+class ClientResponse:
     stream: int = 0
     status: int | None = None
     refusal: str | None = None
@@ -51,7 +51,7 @@ class Reply:
 
 class Caller:
     def __init__(self, gateway: Gateway, token: str | None, source: str = "127.0.0.1") -> None:
-        """Without a token, it is known by the address `source`."""
+        """Without a token, the client is identified by the address `source`."""
         self.gateway, self.source = gateway, source
         self.login = basic("agent", token) if token else None
         self.trust = {version: ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT) for version in VERSIONS}
@@ -59,7 +59,7 @@ class Caller:
             context.load_verify_locations(gateway.state / "ca.pem")
             context.set_alpn_protocols([version])
 
-    def fetch(self, version: str, path: str, body: bytes = b"", host: str = HOST) -> Reply:
+    def fetch(self, version: str, path: str, body: bytes = b"", host: str = HOST) -> ClientResponse:
         with closing(self.connect(version, host)) as connection:
             return connection.fetch(path, body)
 
@@ -67,7 +67,7 @@ class Caller:
         return self.secure(self.tunnel(self.dial(narrow), host), version, host)
 
     def dial(self, narrow: bool = False) -> socket.socket:
-        """If `narrow`, the kernel holds little of what is sent or left unread."""
+        """With `narrow`, the socket's kernel buffers are small."""
         tcp = socket.socket()
         tcp.settimeout(DEADLINE)
         tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -86,7 +86,7 @@ class Caller:
         return f"CONNECT {host}:443 HTTP/1.1\r\n{login}\r\n".encode()
 
     def tunnel(self, tcp: socket.socket, host: str = HOST, sent: int = 0) -> socket.socket:
-        """`sent` is how much of the CONNECT has gone already."""
+        """`sent` is how much of the CONNECT request was already sent."""
         tcp.sendall(self.connect_head(host)[sent:])
         with HTTPResponse(tcp) as answer:
             answer.begin()
@@ -105,19 +105,19 @@ class Connection(ABC):
         # False once the gateway has said that it will take no further request, or has closed.
         self.reusable = True
 
-    def fetch(self, path: str, body: bytes = b"") -> Reply:
-        reply = self.start(path, len(body))
+    def fetch(self, path: str, body: bytes = b"") -> ClientResponse:
+        response = self.start(path, len(body))
         if body:
-            self.upload(reply, body)
-        return self.finish(reply)
+            self.upload(response, body)
+        return self.finish(response)
 
-    def head(self, reply: Reply) -> Reply:
-        self.read_until(lambda: reply.status or reply.broken)
-        return reply
+    def read_headers(self, response: ClientResponse) -> ClientResponse:
+        self.read_until(lambda: response.status or response.broken)
+        return response
 
-    def finish(self, reply: Reply) -> Reply:
-        self.read_until(lambda: reply.complete or reply.broken)
-        return reply
+    def finish(self, response: ClientResponse) -> ClientResponse:
+        self.read_until(lambda: response.complete or response.broken)
+        return response
 
     def read_until(self, condition: Callable[[], object]) -> None:
         while not condition():
@@ -125,11 +125,11 @@ class Connection(ABC):
                 self._read()
             except CLOSED:
                 self.reusable = False
-                self._break_off()
+                self._mark_broken()
                 return
 
     def send(self, data: bytes) -> None:
-        """A connection that is gone shows at the next read."""
+        """Sends data. A closed connection is detected at the next read."""
         with suppress(*CLOSED):
             self.socket.sendall(data)
 
@@ -137,17 +137,17 @@ class Connection(ABC):
         self.socket.close()
 
     @abstractmethod
-    def start(self, path: str, length: int = 0) -> Reply:
-        """Sends the head of a GET, or of a POST of `length` bytes of JSON."""
+    def start(self, path: str, length: int = 0) -> ClientResponse:
+        """Sends the headers of a GET, or of a POST of `length` bytes of JSON."""
 
     @abstractmethod
-    def upload(self, reply: Reply, data: bytes, end: bool = True) -> None: ...
+    def upload(self, response: ClientResponse, data: bytes, end: bool = True) -> None: ...
 
     @abstractmethod
     def _read(self) -> None: ...
 
     @abstractmethod
-    def _break_off(self) -> None: ...
+    def _mark_broken(self) -> None: ...
 
 
 def _content(length: int | None) -> dict[str, str]:
@@ -155,45 +155,45 @@ def _content(length: int | None) -> dict[str, str]:
 
 
 class Http1(Connection):
-    _response: HTTPResponse | None = None
+    _parser: HTTPResponse | None = None
 
     def request(self, path: str, length: int = 0, fields: Mapping[str, str] = {}) -> bytes:
         fields = {"host": self.host, **_content(length), **fields}
         lines = "".join(f"{name}: {value}\r\n" for name, value in fields.items())
         return f"{'POST' if length else 'GET'} {path} HTTP/1.1\r\n{lines}\r\n".encode()
 
-    def start(self, path: str, length: int = 0) -> Reply:
+    def start(self, path: str, length: int = 0) -> ClientResponse:
         self.send(self.request(path, length))
         return self.expect()
 
-    def expect(self) -> Reply:
-        """The reply to whatever was sent."""
-        self._reply, self._response = Reply(), HTTPResponse(self.socket)
-        return self._reply
+    def expect(self) -> ClientResponse:
+        """Starts waiting for the response to the request that was sent."""
+        self._response, self._parser = ClientResponse(), HTTPResponse(self.socket)
+        return self._response
 
-    def upload(self, reply: Reply, data: bytes, end: bool = True) -> None:
+    def upload(self, response: ClientResponse, data: bytes, end: bool = True) -> None:
         self.send(data)
 
     def close(self) -> None:
-        if self._response:
-            self._response.close()
+        if self._parser:
+            self._parser.close()
         super().close()
 
     def _read(self) -> None:
-        reply, response = self._reply, self._response
-        assert response and not reply.complete, "no reply is expected"
-        if reply.status is None:
-            response.begin()
-            reply.status, reply.refusal = response.status, response.getheader("Keystile-Refusal")
-            self.reusable = not response.will_close
-        elif data := response.read1(1 << 20):
-            reply.add(data)
+        response, parser = self._response, self._parser
+        assert parser and not response.complete, "no response is expected"
+        if response.status is None:
+            parser.begin()
+            response.status, response.refusal = parser.status, parser.getheader("Keystile-Refusal")
+            self.reusable = not parser.will_close
+        elif data := parser.read1(1 << 20):
+            response.add(data)
         else:
-            reply.broken = bool(response.length)
-            reply.complete = not reply.broken
+            response.broken = bool(parser.length)
+            response.complete = not response.broken
 
-    def _break_off(self) -> None:
-        self._reply.broken = True
+    def _mark_broken(self) -> None:
+        self._response.broken = True
 
 
 class Http2(Connection):
@@ -205,38 +205,38 @@ class Http2(Connection):
         self.goaway: int | None = None
         self.granting = True
         self._numbers = itertools.count(1, 2)
-        self._open: dict[int, Reply] = {}
+        self._open: dict[int, ClientResponse] = {}
         self.send(frames.PREFACE + frames.settings(frames.DEFAULT_WINDOW))
 
     def request(
         self, path: str, length: int | None = 0, fields: Mapping[str, str] = {}
-    ) -> tuple[Reply, bytes]:
+    ) -> tuple[ClientResponse, bytes]:
         """With a length of None, a body follows whose length is not stated."""
-        reply = Reply(next(self._numbers))
-        self._open[reply.stream] = reply
+        response = ClientResponse(next(self._numbers))
+        self._open[response.stream] = response
         head = {":method": "GET" if length == 0 else "POST", ":scheme": "https"}
         head |= {":authority": self.host, ":path": path, **_content(length), **fields}
-        return reply, self.codec.headers(reply.stream, head, end=length == 0)
+        return response, self.codec.headers(response.stream, head, end=length == 0)
 
-    def start(self, path: str, length: int | None = 0) -> Reply:
-        reply, head = self.request(path, length)
+    def start(self, path: str, length: int | None = 0) -> ClientResponse:
+        response, head = self.request(path, length)
         self.send(head)
-        return reply
+        return response
 
-    def upload(self, reply: Reply, data: bytes, end: bool = True) -> None:
+    def upload(self, response: ClientResponse, data: bytes, end: bool = True) -> None:
         def is_sent() -> bool:
             nonlocal data
-            framed, data = self.codec.data(reply.stream, data)
+            framed, data = self.codec.data(response.stream, data)
             self.send(framed)
-            return not data or reply.outcome != "open"
+            return not data or response.outcome != "open"
 
         self.read_until(is_sent)
         if end and not data:
-            self.send(frames.frame(frames.DATA, frames.END_STREAM, reply.stream))
+            self.send(frames.frame(frames.DATA, frames.END_STREAM, response.stream))
 
-    def cancel(self, reply: Reply) -> bytes:
-        self._open.pop(reply.stream, None)
-        return frames.reset(reply.stream, frames.CANCEL)
+    def cancel(self, response: ClientResponse) -> bytes:
+        self._open.pop(response.stream, None)
+        return frames.reset(response.stream, frames.CANCEL)
 
     def _read(self) -> None:
         if not (data := self.socket.recv(1 << 20)):
@@ -244,25 +244,25 @@ class Http2(Connection):
         for frame in self.codec.receive(data):
             if frame.kind == frames.GOAWAY:
                 self.reusable, self.goaway = False, int.from_bytes(frame.payload[4:8])
-            elif reply := self._open.get(frame.stream):
-                self._take(reply, frame)
+            elif response := self._open.get(frame.stream):
+                self._take(response, frame)
         self.send(self.codec.acknowledgements())
 
-    def _take(self, reply: Reply, frame: frames.Frame) -> None:
+    def _take(self, response: ClientResponse, frame: frames.Frame) -> None:
         if ":status" in frame.fields:
-            reply.status = int(frame.fields[":status"])
-            reply.refusal = frame.fields.get("keystile-refusal")
+            response.status = int(frame.fields[":status"])
+            response.refusal = frame.fields.get("keystile-refusal")
         elif frame.kind == frames.DATA:
-            reply.add(frame.payload)
+            response.add(frame.payload)
             if self.granting and not frame.ends_stream:
-                self.send(frames.credit(reply.stream, len(frame.payload)))
+                self.send(frames.credit(response.stream, len(frame.payload)))
         elif frame.kind == frames.RST_STREAM:
-            reply.broken, reply.reset = True, int.from_bytes(frame.payload)
-        reply.complete = frame.ends_stream
-        if reply.outcome != "open":
-            del self._open[reply.stream]
-            self.codec.forget(reply.stream)
+            response.broken, response.reset = True, int.from_bytes(frame.payload)
+        response.complete = frame.ends_stream
+        if response.outcome != "open":
+            del self._open[response.stream]
+            self.codec.forget(response.stream)
 
-    def _break_off(self) -> None:
-        for reply in self._open.values():
-            reply.broken = True
+    def _mark_broken(self) -> None:
+        for response in self._open.values():
+            response.broken = True

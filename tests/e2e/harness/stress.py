@@ -1,4 +1,4 @@
-"""A gateway under a memory cap, with one sandbox that suffers or misbehaves and one that works."""
+"""A gateway under a memory cap, with a sandbox under test and a well-behaved bystander."""
 
 import threading
 import time
@@ -11,18 +11,18 @@ from harness import frames
 from harness.gateway import Gateway
 from harness.process import DEADLINE
 from harness.scripted import EVENT, ScriptedOrigin
-from harness.wire import CLOSED, HOST, VERSIONS, Caller, Connection, Reply
+from harness.wire import CLOSED, HOST, VERSIONS, Caller, ClientResponse, Connection
 
 MIB = 1 << 20
 GIB = 1 << 30
 
 
-def outcomes(replies: Iterable[Reply]) -> Counter[str]:
-    return Counter(reply.outcome for reply in replies)
+def outcomes(responses: Iterable[ClientResponse]) -> Counter[str]:
+    return Counter(response.outcome for response in responses)
 
 
-def pour(connection: Connection, data: bytes, most: int) -> int:
-    """Sends `data` over and over, reading nothing. Gives how much went before a stop."""
+def send_until_blocked(connection: Connection, data: bytes, most: int) -> int:
+    """Sends `data` repeatedly without reading. Returns the bytes sent before it blocked."""
     sent = 0
     connection.socket.settimeout(2)
     with suppress(TimeoutError, *CLOSED):
@@ -40,7 +40,7 @@ def leave_block_unfinished(connection: Connection, stream: int = 1) -> None:
     connection.send(frames.frame(frames.HEADERS, 0, stream, fields) + more * 6)
 
 
-def siege_policy(origin: ScriptedOrigin) -> dict[str, object]:
+def stress_policy(origin: ScriptedOrigin) -> dict[str, object]:
     """Bodies sent to /json are read whole. Only `mute` and `idle` have short timeouts."""
 
     def service(hosts: list[str], **timeouts: str) -> dict[str, object]:
@@ -65,7 +65,7 @@ def siege_policy(origin: ScriptedOrigin) -> dict[str, object]:
     }
 
 
-class Siege:
+class StressTest:
     def __init__(self, stack: ExitStack, gateway: Gateway, origin: ScriptedOrigin) -> None:
         self.gateway, self.origin, self._stack = gateway, origin, stack
         self.suspect, self.bystander = self.sandbox("suspect"), self.sandbox("bystander")
@@ -77,14 +77,14 @@ class Siege:
         return Caller(self.gateway, created["token"])
 
     def connect(self, version: str, host: str = HOST, narrow: bool = False) -> Connection:
-        """A connection of the suspect's, which lasts until the test ends."""
+        """Opens a connection as the suspect sandbox, which lasts until the test ends."""
         return self._stack.enter_context(closing(self.suspect.connect(version, host, narrow)))
 
     @contextmanager
     def watch(self, growth: int) -> Iterator[None]:
         """Throughout, the bystander is served and private memory grows by under `growth` bytes."""
         with closing(self.bystander.connect("h2")) as lasting, ThreadPoolExecutor(1) as pool:
-            stream = lasting.head(lasting.start("/stream/bystander"))
+            stream = lasting.read_headers(lasting.start("/stream/bystander"))
             self._work = pool.submit(self._keep_calling)
             self._work.add_done_callback(lambda _: self._count_round())
             try:
@@ -97,7 +97,7 @@ class Siege:
             self._work.result()
             self.origin.release("bystander")
             assert (lasting.finish(stream).outcome, stream.body) == ("200", 2 * EVENT)
-        # The kernel keeps a peak only for the sum. Pages of files are read in, and then stay.
+        # The kernel records only the total peak. File-backed pages stay once they are read.
         memory = self.gateway.memory()
         grown = memory["VmHWM"] - memory["RssFile"] - memory["RssShmem"] - before
         print(f"private memory grew by {grown / MIB:.1f} MiB of {growth / MIB:.0f} allowed")
@@ -125,10 +125,10 @@ class Siege:
         with ExitStack() as stack:
             kept = [stack.enter_context(closing(self.bystander.connect(v))) for v in VERSIONS]
             while not self._over:
-                replies = [connection.fetch("/json/bystander", b"{}") for connection in kept]
-                replies += [self.bystander.fetch(v, "/ok/bystander") for v in VERSIONS]
-                outcomes = [reply.outcome for reply in replies]
-                assert outcomes == ["200"] * 4, f"the bystander got {replies}"
+                responses = [connection.fetch("/json/bystander", b"{}") for connection in kept]
+                responses += [self.bystander.fetch(v, "/ok/bystander") for v in VERSIONS]
+                outcomes = [response.outcome for response in responses]
+                assert outcomes == ["200"] * 4, f"the bystander got {responses}"
                 self._count_round()
                 with self._changed:
                     self._changed.wait_for(lambda: self._rounds < self._goal, timeout=0.1)

@@ -1,4 +1,4 @@
-"""Where a workload plays: the origins are up, and proxies can be started in front of them."""
+"""A workload's test bed: running origins, and proxies that can be started in front of them."""
 
 import os
 import resource
@@ -15,10 +15,10 @@ from .certificates import Authority, make_authority
 from .client import Route
 from .machine import LOAD_CORE, PROXY_CORE
 from .origins import Origins, start_origins
-from .peers import PEERS, Job, Place
+from .peers import PEERS, Instance, Job
 from .server import PORTS, Server, serve
 
-# Some peers size their tables by it, so it must not be left to the machine.
+# Some peers size their tables by the limit on open files, so it is fixed here.
 OPEN_FILES = 8192
 TURNS = 4
 
@@ -40,7 +40,7 @@ class Proxy:
     admin_port: int
 
     def cost(self, work: Callable[[], float]) -> float:
-        """Its CPU seconds for each of the units that `work` says it has done."""
+        """The proxy's CPU seconds for each unit of work that `work` reports."""
         seconds, units = self.spend(work)
         return seconds / units
 
@@ -51,7 +51,7 @@ class Proxy:
 
 
 @dataclass(frozen=True)
-class Stage:
+class Testbed:
     settings: Settings
     folder: Path
     origins: Origins
@@ -76,9 +76,9 @@ class Stage:
         return samples
 
     def in_turns(
-        self, job: Job, measure: Callable[["Stage", Proxy], T], among: Collection[str] = PEERS
+        self, job: Job, measure: Callable[["Testbed", Proxy], T], among: Collection[str] = PEERS
     ) -> dict[str, list[T]]:
-        """Cuts each run into short turns, since a shared host changes speed within seconds."""
+        """Splits each run into short turns, since a shared host changes speed within seconds."""
         seconds = self.settings.seconds / TURNS
         brief = replace(self, settings=replace(self.settings, seconds=seconds))
         samples: dict[str, list[T]] = {name: [] for name in self.settings.peers if name in among}
@@ -92,20 +92,22 @@ class Stage:
     @contextmanager
     def start(self, name: str, job: Job) -> Iterator[Proxy]:
         peer, port, authority = PEERS[name], next(PORTS), self.proxy_authority
-        place = Place(self.folder / str(port), port, next(PORTS), authority, self.settings.binary)
-        place.folder.mkdir()
+        instance = Instance(
+            self.folder / str(port), port, next(PORTS), authority, self.settings.binary
+        )
+        instance.folder.mkdir()
         route = Route(port, job.origin_port, authority.cert, peer.intercepts)
         try:
-            with serve(peer.command(job, place), port, PROXY_CORE, place.folder) as server:
-                yield Proxy(server, route, place.admin_port)
+            with serve(peer.command(job, instance), port, PROXY_CORE, instance.folder) as server:
+                yield Proxy(server, route, instance.admin_port)
         except (Failure, OSError) as error:
             raise Failure(f"{name}: {error}") from error
         finally:
-            shutil.rmtree(place.folder)
+            shutil.rmtree(instance.folder)
 
 
 @contextmanager
-def open_stage(settings: Settings) -> Iterator[Stage]:
+def open_testbed(settings: Settings) -> Iterator[Testbed]:
     os.sched_setaffinity(0, [LOAD_CORE])
     resource.setrlimit(resource.RLIMIT_NOFILE, (OPEN_FILES, OPEN_FILES))
     # Workers that have given up root must still read their files.
@@ -115,4 +117,4 @@ def open_stage(settings: Settings) -> Iterator[Stage]:
         folder.chmod(0o755)
         origin, proxy = make_authority(folder, "origin"), make_authority(folder, "proxy")
         with start_origins(folder, origin.leaf) as origins:
-            yield Stage(settings, folder, origins, origin, proxy)
+            yield Testbed(settings, folder, origins, origin, proxy)
