@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hickory_resolver::proto::op::{Message, MessageType, OpCode, ResponseCode};
-use hickory_resolver::proto::rr::{DNSClass, RData, Record, RecordType};
+use hickory_resolver::proto::rr::{DNSClass, RData, Record};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
 
@@ -26,6 +26,7 @@ pub struct Server {
 }
 
 impl Server {
+    #[expect(clippy::disallowed_methods, reason = "the DNS listener")]
     pub async fn bind(address: SocketAddr, answers: &[IpAddr]) -> std::io::Result<Self> {
         let tcp = TcpListener::bind(address).await?;
         let udp = UdpSocket::bind(tcp.local_addr()?).await?;
@@ -44,13 +45,13 @@ impl Server {
         tokio::join!(self.serve_udp(), self.serve_tcp());
     }
 
+    #[expect(clippy::disallowed_methods, reason = "answers the query's sender")]
     async fn serve_udp(&self) {
         let mut buffer = [0; MAX_QUERY];
         loop {
             if let Ok((length, peer)) = self.udp.recv_from(&mut buffer).await
-                && let Some(reply) = buffer
-                    .get(..length)
-                    .and_then(|query| answer(query, &self.answers))
+                && let Some(query) = buffer.get(..length)
+                && let Some(reply) = answer(query, &self.answers)
             {
                 let _ = self.udp.send_to(&reply, peer).await;
             }
@@ -71,9 +72,7 @@ impl Server {
             }
             let answers = self.answers.clone();
             tokio::spawn(async move {
-                tokio::time::timeout(CONNECTION_LIFE, converse(stream, &answers))
-                    .await
-                    .ok();
+                let _ = tokio::time::timeout(CONNECTION_LIFE, converse(stream, &answers)).await;
                 drop(place);
             });
         }
@@ -88,10 +87,8 @@ async fn converse(mut stream: TcpStream, answers: &[IpAddr]) -> Option<()> {
         stream.read_exact(query).await.ok()?;
         let reply = answer(query, answers)?;
         let length = u16::try_from(reply.len()).ok()?.to_be_bytes();
-        stream
-            .write_all(&[&length, reply.as_slice()].concat())
-            .await
-            .ok()?;
+        let framed = [&length, reply.as_slice()].concat();
+        stream.write_all(&framed).await.ok()?;
     }
 }
 
@@ -108,22 +105,10 @@ pub fn answer(query: &[u8], answers: &[IpAddr]) -> Option<Vec<u8>> {
             if query.metadata.op_code == OpCode::Query
                 && question.query_class() == DNSClass::IN =>
         {
-            let kind = |ip: &IpAddr| {
-                if ip.is_ipv4() {
-                    RecordType::A
-                } else {
-                    RecordType::AAAA
+            for data in answers.iter().map(|&ip| RData::from(ip)) {
+                if data.record_type() == question.query_type() {
+                    reply.add_answer(Record::from_rdata(question.name().clone(), TTL, data));
                 }
-            };
-            for &ip in answers
-                .iter()
-                .filter(|ip| kind(ip) == question.query_type())
-            {
-                reply.add_answer(Record::from_rdata(
-                    question.name().clone(),
-                    TTL,
-                    RData::from(ip),
-                ));
             }
             reply.add_query(question.clone());
         }

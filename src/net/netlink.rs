@@ -34,6 +34,7 @@ impl Netlink {
     }
 
     /// For `tcp_socket`, in this thread's network namespace.
+    #[expect(clippy::disallowed_methods, reason = "reaches only the kernel")]
     pub fn sock_diag() -> io::Result<Self> {
         let protocol = Some(NETLINK_SOCK_DIAG.into());
         Socket::new(AF_NETLINK.into(), Type::DGRAM, protocol).map(Self)

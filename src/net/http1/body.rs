@@ -8,9 +8,10 @@ use bytes::Bytes;
 use http_body::{Frame, SizeHint};
 
 use super::Error;
-use super::parse::{self, Framing};
-use super::wire::{Inbound, Shared, Wire};
-use crate::common::body::BoxError;
+use super::buffered_stream::{Inbound, Shared, Wire};
+use super::framing::Framing;
+use super::parse;
+use crate::common::body::{BoxError, Polled};
 
 const MAX_CHUNK_LINE: usize = 4 * 1024;
 const MAX_TRAILERS: usize = 16 * 1024;
@@ -56,10 +57,7 @@ impl http_body::Body for Body {
     type Data = Bytes;
     type Error = BoxError;
 
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled {
         let (mut wire, next) = match &mut self.0 {
             Source::Here(bytes) if bytes.is_empty() => return Poll::Ready(None),
             Source::Here(bytes) => return Poll::Ready(Some(Ok(Frame::data(mem::take(bytes))))),

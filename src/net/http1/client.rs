@@ -14,10 +14,11 @@ use http::{HeaderValue, Method, Response, StatusCode};
 use tokio::task::AbortHandle;
 use tokio::task::coop::unconstrained;
 
-use super::fields::{Fields, announced_trailers};
-use super::parse::{self, Framing};
-use super::send::Sending;
-use super::wire::{Inbound, Shared, Wire};
+use super::buffered_stream::{Inbound, Shared, Wire};
+use super::framing::{self, Framing};
+use super::header_writer::{Fields, announced_trailers};
+use super::message_writer::Sending;
+use super::parse;
 use super::{Body, Error};
 use crate::common::body::BoxError;
 use crate::common::message::is_bodiless;
@@ -120,14 +121,8 @@ impl Client {
             .filter(|path| !path.is_empty())
             .unwrap_or("/");
         let mut out = Vec::with_capacity(512);
-        for part in [
-            head.method.as_str(),
-            " ",
-            path,
-            mark,
-            query,
-            " HTTP/1.1\r\n",
-        ] {
+        let method = head.method.as_str();
+        for part in [method, " ", path, mark, query, " HTTP/1.1\r\n"] {
             out.extend_from_slice(part.as_bytes());
         }
         let mut fields = Fields::new(&mut out, &head.extensions);
@@ -138,13 +133,7 @@ impl Client {
         }
         fields.end();
         let trailers = length.is_none().then(|| announced_trailers(&head.headers));
-        Sending::new(
-            self.wire.clone(),
-            out,
-            body,
-            framing,
-            trailers.unwrap_or_default(),
-        )
+        Sending::new(self.wire.clone(), out, body, framing, trailers)
     }
 
     fn poll_reply(
@@ -166,9 +155,9 @@ impl Client {
             StatusCode::SWITCHING_PROTOCOLS => (Framing::Length(0), false),
             status if is_bodiless(method == Method::HEAD, status) => (
                 Framing::Length(0),
-                parse::persists(reply.headers(), version),
+                framing::persists(reply.headers(), version),
             ),
-            _ => parse::framing(reply.headers_mut(), version, Framing::UntilClose)?,
+            _ => framing::from_headers(reply.headers_mut(), version, Framing::UntilClose)?,
         };
         let body = Body::new(&self.wire, wire, framing);
         Poll::Ready(Ok(reply.map(|()| body)))

@@ -8,18 +8,20 @@
 //! anew by its own length. So an origin cannot read a request differently than we did.
 
 mod body;
+mod buffered_stream;
 mod client;
-mod fields;
+mod framing;
+mod header_case;
+mod header_writer;
+mod message_writer;
 mod parse;
-mod send;
 mod server;
 #[cfg(test)]
 mod tests;
-mod wire;
 
 pub use body::Body;
 pub use client::{Client, LATE_UPLOAD};
-pub use fields::Spelling;
+pub use header_case::Spelling;
 pub use parse::Fragment;
 pub use server::Server;
 

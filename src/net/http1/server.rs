@@ -12,10 +12,11 @@ use http::response::Parts;
 use http::{Method, Request, Response, StatusCode, Version};
 use hyper::ext::ReasonPhrase;
 
-use super::fields::{Fields, announced_trailers};
-use super::parse::{self, Framing};
-use super::send::Sending;
-use super::wire::{Inbound, Shared, Wire};
+use super::buffered_stream::{Inbound, Shared, Wire};
+use super::framing::{self, Framing};
+use super::header_writer::{Fields, announced_trailers};
+use super::message_writer::Sending;
+use super::parse;
 use super::{Body, Error};
 use crate::common::body::BoxError;
 use crate::common::message::{is_bodiless, lists, stated_length};
@@ -67,7 +68,7 @@ impl Server {
         };
         let version = request.version();
         let (framing, persists) =
-            parse::framing(request.headers_mut(), version, Framing::Length(0))?;
+            framing::from_headers(request.headers_mut(), version, Framing::Length(0))?;
         self.terms = Terms {
             is_head: request.method() == Method::HEAD,
             is_connect: request.method() == Method::CONNECT,
@@ -151,13 +152,7 @@ impl Server {
         let trailers = terms
             .takes_trailers
             .then(|| announced_trailers(&head.headers));
-        Sending::new(
-            self.wire.clone(),
-            out,
-            body,
-            framing,
-            trailers.unwrap_or_default(),
-        )
+        Sending::new(self.wire.clone(), out, body, framing, trailers)
     }
 
     /// `None` if it has failed.
@@ -243,25 +238,12 @@ fn poll_skip(wire: &mut Wire, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
 }
 
 fn status_line(out: &mut Vec<u8>, head: &Parts, is_http10: bool) {
-    let usual = head
-        .status
-        .canonical_reason()
-        .unwrap_or_default()
-        .as_bytes();
+    let usual = head.status.canonical_reason().unwrap_or_default();
     let reason = head.extensions.get::<ReasonPhrase>();
-    let version: &[u8] = if is_http10 {
-        b"HTTP/1.0 "
-    } else {
-        b"HTTP/1.1 "
-    };
+    let reason = reason.map_or(usual.as_bytes(), ReasonPhrase::as_bytes);
+    let version = if is_http10 { "HTTP/1.0 " } else { "HTTP/1.1 " };
     let status = head.status.as_str().as_bytes();
-    for part in [
-        version,
-        status,
-        b" ",
-        reason.map_or(usual, ReasonPhrase::as_bytes),
-        b"\r\n",
-    ] {
+    for part in [version.as_bytes(), status, b" ", reason, b"\r\n"] {
         out.extend_from_slice(part);
     }
 }

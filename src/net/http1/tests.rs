@@ -16,10 +16,11 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::{Config, RngSeed};
-use tokio::io::{AsyncReadExt, AsyncWriteExt, duplex};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream, duplex};
 use tokio::task::coop::unconstrained;
 
 use super::*;
+use crate::common::body::Body as BoxedBody;
 use crate::net::stream::Stream;
 
 const MAX_HEAD: usize = 1024;
@@ -44,16 +45,33 @@ fn peer(bytes: &[u8], piece: usize) -> (Stream, tokio::task::JoinHandle<String>)
     (ours, got)
 }
 
+/// A connection whose peer has sent `bytes` and stays open. `room` is the size of its buffers.
+async fn open_peer(bytes: &str, room: usize) -> (Stream, DuplexStream) {
+    let (ours, mut theirs) = duplex(room);
+    theirs.write_all(bytes.as_bytes()).await.unwrap();
+    (Box::new(ours), theirs)
+}
+
+/// Sends `GET /` with this body, and drops the response once its status is known.
+async fn send(stream: Stream, body: BoxedBody) -> (Client, u16) {
+    let mut client = Client::new(stream, MAX_HEAD);
+    let head = Request::new(()).into_parts().0;
+    let response = client
+        .send(&head, &HeaderValue::from_static("a"), body)
+        .await;
+    (client, response.unwrap().status().as_u16())
+}
+
 async fn next(server: &mut Server) -> Result<Request<Body>, Error> {
     poll_fn(|cx| server.poll_request(cx)).await
 }
 
-fn whole(text: &'static str) -> crate::common::body::Body {
-    crate::common::body::Body::new(Full::from(text).map_err(Into::into))
+fn whole(text: &'static str) -> BoxedBody {
+    BoxedBody::new(Full::from(text).map_err(Into::into))
 }
 
-fn streamed(frames: Vec<Result<Frame<Bytes>, BoxError>>) -> crate::common::body::Body {
-    crate::common::body::Body::new(StreamBody::new(stream::iter(frames)))
+fn streamed(frames: Vec<Result<Frame<Bytes>, BoxError>>) -> BoxedBody {
+    BoxedBody::new(StreamBody::new(stream::iter(frames)))
 }
 
 fn data(text: &'static str) -> Result<Frame<Bytes>, BoxError> {
@@ -99,13 +117,9 @@ async fn hyper_reads(bytes: &[u8]) -> Vec<Read> {
 }
 
 /// What a client that sent `request`, and stays, gets as `reply`; and what the server made of it.
-async fn answered(
-    request: &str,
-    reply: Response<crate::common::body::Body>,
-) -> (String, Option<bool>) {
-    let (ours, mut theirs) = duplex(1 << 16);
-    theirs.write_all(request.as_bytes()).await.unwrap();
-    let mut server = Server::new(Box::new(ours), MAX_HEAD);
+async fn answered(request: &str, reply: Response<BoxedBody>) -> (String, Option<bool>) {
+    let (ours, mut theirs) = open_peer(request, 1 << 16).await;
+    let mut server = Server::new(ours, MAX_HEAD);
     drop(next(&mut server).await.unwrap());
     let persists = server.reply(reply, false).await;
     drop(server);
@@ -118,19 +132,13 @@ async fn answered(
 }
 
 /// The body that we read from an origin that sends `reply` and then closes.
-async fn fetched(method: &str, reply: &str, piece: usize) -> Result<Bytes, String> {
+async fn fetched(method: &str, reply: &str, piece: usize) -> Result<Bytes, BoxError> {
     let mut client = Client::new(peer(reply.as_bytes(), piece).0, MAX_HEAD);
-    let (head, ()) = Request::builder()
-        .method(method)
-        .body(())
-        .unwrap()
-        .into_parts();
+    let mut head = Request::new(()).into_parts().0;
+    head.method = method.parse().unwrap();
     let host = HeaderValue::from_static("a");
-    let reply = client
-        .send(&head, &host, whole(""))
-        .await
-        .map_err(|it| it.to_string())?;
-    let body = reply.collect().await.map_err(|it| it.to_string())?;
+    let reply = client.send(&head, &host, whole("")).await?;
+    let body = reply.collect().await?;
     Ok(body.to_bytes())
 }
 
@@ -253,15 +261,12 @@ async fn nothing_is_read_behind_a_request_with_two_framings() {
 #[tokio::test]
 async fn an_unwanted_body_is_never_taken_for_a_request() {
     let inner = "GET /inner HTTP/1.1\r\n\r\n";
-    let (ours, mut theirs) = duplex(1 << 16);
-    let mut server = Server::new(Box::new(ours), MAX_HEAD);
     let head = format!("POST / HTTP/1.1\r\nContent-Length: {}\r\n\r\n", inner.len());
-    theirs.write_all(head.as_bytes()).await.unwrap();
+    let (ours, mut theirs) = open_peer(&head, 1 << 16).await;
+    let mut server = Server::new(ours, MAX_HEAD);
     drop(next(&mut server).await.unwrap());
-    assert_eq!(
-        server.reply(Response::new(whole("no")), false).await,
-        Some(true)
-    );
+    let persists = server.reply(Response::new(whole("no")), false).await;
+    assert_eq!(persists, Some(true));
     let rest = format!("{inner}GET /next#x HTTP/1.1\r\n\r\n");
     theirs.write_all(rest.as_bytes()).await.unwrap();
     let request = next(&mut server).await.unwrap();
@@ -344,14 +349,12 @@ async fn a_request_goes_on_in_its_own_spelling_with_our_host_and_framing() {
     let (mut head, _) = next(&mut server).await.unwrap().into_parts();
     Spelling::insist(&mut head.extensions, "X-KEY");
     let (origin, got) = peer(b"HTTP/1.1 204 No Content\r\n\r\n", 1 << 16);
-    let (mut client, host) = (
-        Client::new(origin, MAX_HEAD),
+    let mut client = Client::new(origin, MAX_HEAD);
+    let (host, body) = (
         HeaderValue::from_static("ours"),
+        streamed(vec![data("abc")]),
     );
-    client
-        .send(&head, &host, streamed(vec![data("abc")]))
-        .await
-        .unwrap();
+    client.send(&head, &host, body).await.unwrap();
     drop(client);
     assert_eq!(
         got.await.unwrap(),
@@ -408,17 +411,8 @@ async fn only_a_finished_and_silent_connection_is_used_again() {
         ),
         ("1.0 200 OK\r\nContent-Length: 0\r\n\r\n", "", false),
     ] {
-        let (ours, mut origin) = duplex(1 << 16);
-        origin
-            .write_all(format!("HTTP/{reply}").as_bytes())
-            .await
-            .unwrap();
-        let mut client = Client::new(Box::new(ours), MAX_HEAD);
-        let (head, host) = (
-            Request::new(()).into_parts().0,
-            HeaderValue::from_static("a"),
-        );
-        drop(client.send(&head, &host, whole("")).await.unwrap());
+        let (ours, mut origin) = open_peer(&format!("HTTP/{reply}"), 1 << 16).await;
+        let (client, _) = send(ours, whole("")).await;
         origin.write_all(later.as_bytes()).await.unwrap();
         assert_eq!(client.is_usable(), usable, "{reply:?} then {later:?}");
     }
@@ -426,18 +420,11 @@ async fn only_a_finished_and_silent_connection_is_used_again() {
 
 #[tokio::test]
 async fn an_upload_goes_on_after_an_early_reply() {
-    let (ours, mut origin) = duplex(64);
-    origin
-        .write_all(b"HTTP/1.1 202 Accepted\r\nContent-Length: 0\r\n\r\n")
-        .await
-        .unwrap();
-    let mut client = Client::new(Box::new(ours), MAX_HEAD);
-    let (head, host) = (
-        Request::new(()).into_parts().0,
-        HeaderValue::from_static("a"),
-    );
-    let body = crate::common::body::Body::new(Full::from(vec![b'x'; 20_000]).map_err(Into::into));
-    assert_eq!(client.send(&head, &host, body).await.unwrap().status(), 202);
+    let accepted = "HTTP/1.1 202 Accepted\r\nContent-Length: 0\r\n\r\n";
+    let (ours, mut origin) = open_peer(accepted, 64).await;
+    let body = BoxedBody::new(Full::from(vec![b'x'; 20_000]).map_err(Into::into));
+    let (client, status) = send(ours, body).await;
+    assert_eq!(status, 202);
     assert!(!client.is_free());
     drop(client);
     let mut got = String::new();
@@ -445,17 +432,11 @@ async fn an_upload_goes_on_after_an_early_reply() {
     assert_eq!(got.matches('x').count(), 20_000);
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn an_upload_that_the_origin_stops_reading_after_its_reply_is_ended() {
     for status in [200, 413] {
-        let (ours, mut origin) = duplex(64);
         let reply = format!("HTTP/1.1 {status} X\r\nContent-Length: 0\r\n\r\n");
-        origin.write_all(reply.as_bytes()).await.unwrap();
-        let mut client = Client::new(Box::new(ours), MAX_HEAD);
-        let (head, host) = (
-            Request::new(()).into_parts().0,
-            HeaderValue::from_static("a"),
-        );
+        let (ours, _origin) = open_peer(&reply, 64).await;
         let (held, dropped) = tokio::sync::oneshot::channel::<()>();
         let body = Full::from(vec![b'x'; 20_000]).map_err(move |never| {
             let _ = &held;
@@ -463,20 +444,9 @@ async fn an_upload_that_the_origin_stops_reading_after_its_reply_is_ended() {
         });
         let endless =
             stream::StreamExt::chain(http_body_util::BodyStream::new(body), stream::pending());
-        client
-            .send(
-                &head,
-                &host,
-                crate::common::body::Body::new(StreamBody::new(endless)),
-            )
-            .await
-            .unwrap();
-        drop(client);
-        let minute = std::time::Duration::from_secs(60);
-        assert!(
-            tokio::time::timeout(minute, dropped).await.is_ok(),
-            "{status}"
-        );
+        drop(send(ours, BoxedBody::new(StreamBody::new(endless))).await);
+        let ended = tokio::time::timeout(std::time::Duration::from_secs(60), dropped);
+        assert!(ended.await.is_ok(), "{status}");
     }
 }
 
@@ -494,12 +464,9 @@ async fn a_url_with_a_query_and_no_path_is_sent_with_a_slash() {
 
 #[tokio::test]
 async fn a_hang_up_is_seen_behind_a_small_body_that_nobody_has_read() {
-    let (ours, mut theirs) = duplex(1 << 16);
-    let mut server = Server::new(Box::new(ours), MAX_HEAD);
-    theirs
-        .write_all(b"POST / HTTP/1.1\r\nContent-Length: 2\r\n\r\n")
-        .await
-        .unwrap();
+    let head = "POST / HTTP/1.1\r\nContent-Length: 2\r\n\r\n";
+    let (ours, mut theirs) = open_peer(head, 1 << 16).await;
+    let mut server = Server::new(ours, MAX_HEAD);
     let _request = next(&mut server).await.unwrap();
     theirs.write_all(b"ab").await.unwrap();
     drop(theirs);

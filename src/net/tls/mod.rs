@@ -1,32 +1,25 @@
 //! TLS on both sides of the gateway: the CA that signs what sandboxes see, and the trust that
 //! upstream servers are held to.
 
-mod authority;
+mod ca;
 mod der;
-mod folder;
-mod intercept;
-mod issuer;
-mod jks;
-mod keyring;
-mod listener;
-mod manage;
-pub mod nss;
 mod pem;
-mod subject_hash;
+mod server;
 #[cfg(test)]
 mod tests;
-mod trust;
+mod trust_stores;
 
 use std::path::{Path, PathBuf};
 
-pub use authority::{Authority, Imported};
-pub use folder::{BUNDLE_FILE, CA_FILE, JAVA_STORE_FILE};
-pub use intercept::Interceptor;
-pub use listener::Listener;
-pub use manage::{Summary, describe, ensure_published, init, rotate};
+pub use ca::authority::{Authority, Imported};
+pub use ca::commands::{Summary, describe, ensure_published, init, rotate};
+pub use ca::state_dir::{BUNDLE_FILE, CA_FILE, JAVA_STORE_FILE};
 pub use pem::{encode_certificates, read_certificates, read_key};
-pub use subject_hash::subject_hash;
-pub use trust::Trust;
+pub use server::interceptor::Interceptor;
+pub use server::listener_cert::Listener;
+pub use trust_stores::nss;
+pub use trust_stores::roots::Trust;
+pub use trust_stores::subject_hash::subject_hash;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

@@ -15,11 +15,14 @@ use rustls::ClientConfig;
 use tokio::sync::OnceCell;
 use tokio::time::{sleep, timeout};
 
-use super::dial::secure;
-use super::link::{Link, MAX_REPLY_HEAD, Retry, Unanswered};
-use super::replay::Replay;
-use super::shelf::{Found, Shelf, Want};
-use super::{Body, Dialer, Failure, Incoming, Loan, Sender, Settings, http2};
+use super::connection::{Incoming, Link};
+use super::dialer::{Dialer, secure};
+use super::error::{Failure, Retry, Unanswered};
+use super::origin_connections::{Found, Shelf, Want};
+use super::replay_body::Replay;
+use super::settings::{MAX_REPLY_HEAD, Settings};
+use super::{Loan, Sender, http2};
+use crate::common::body::Body;
 use crate::common::runtime::cold::rare;
 use crate::common::target::{Host, Origin, Scheme};
 use crate::net::http1;
@@ -110,8 +113,9 @@ impl Pool {
         host: &Host,
         port: u16,
     ) -> Result<Stream, Failure> {
-        self.in_time(self.dialer.dial(sender, host, port, &self.settings))
-            .await
+        #[expect(clippy::disallowed_methods, reason = "the pool dials")]
+        let dialled = self.dialer.dial(sender, host, port, &self.settings);
+        self.in_time(dialled).await
     }
 
     /// Lets go of connections that have been idle for long. Requests in flight are not disturbed.
@@ -183,13 +187,12 @@ impl Pool {
         shelf: &Shelf,
         want: Want,
     ) -> Result<Link, Failure> {
+        #[expect(clippy::disallowed_methods, reason = "the pool dials")]
         let dialled = (self.dialer).dial(sender, &origin.host, origin.port, &self.settings);
         let (mut stream, mut is_http2) = (dialled.await?, want.http2 == Some(true));
         if origin.scheme == Scheme::Https {
-            let config = self
-                .tls
-                .get_or_try_init(async || self.dialer.tls_config(&self.settings))
-                .await?;
+            let build = async || self.dialer.tls_config(&self.settings);
+            let config = self.tls.get_or_try_init(build).await?;
             let protocols = match want.http2 {
                 Some(false) => vec![b"http/1.1".to_vec()],
                 _ => vec![b"h2".to_vec(), b"http/1.1".to_vec()],

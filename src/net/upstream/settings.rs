@@ -11,6 +11,8 @@ use rustls::sign::CertifiedKey;
 
 use crate::common::target::Host;
 
+pub const MAX_REPLY_HEAD: usize = 128 * 1024;
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Settings {
     /// Dial here instead, keeping the request's host for TLS.
@@ -33,11 +35,8 @@ impl ClientIdentity {
         chain: Vec<CertificateDer<'static>>,
         key: PrivateKeyDer<'static>,
     ) -> Result<Self, rustls::Error> {
-        Ok(Self(Arc::new(CertifiedKey::from_der(
-            chain,
-            key,
-            &default_provider(),
-        )?)))
+        let certified = CertifiedKey::from_der(chain, key, &default_provider())?;
+        Ok(Self(Arc::new(certified)))
     }
 }
 

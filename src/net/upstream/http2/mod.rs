@@ -1,7 +1,7 @@
 //! An HTTP/2 connection to an origin. h2 is used without hyper, which cannot always tell whether a
 //! failed request went out.
 
-mod reply;
+mod body;
 mod upload;
 
 use std::future::poll_fn;
@@ -23,12 +23,12 @@ use parking_lot::Mutex;
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
-pub use reply::Reply;
+pub use body::Reply;
 use upload::Upload;
 
-use super::Failure;
-use super::link::{MAX_REPLY_HEAD, Retry, Unanswered};
-use super::replay::Replay;
+use super::error::{Failure, Retry, Unanswered};
+use super::replay_body::Replay;
+use super::settings::MAX_REPLY_HEAD;
 use crate::common::target::Scheme;
 use crate::net::stream::{BufferSize, Stream};
 
@@ -125,19 +125,16 @@ impl Connection {
         let is_head = request.method() == Method::HEAD;
         let has_body = !body.is_end_stream();
         let is_bare_read = request.method().is_safe() && !has_body;
-        let unsent = |error, body| {
-            self.retired.store(true, Relaxed);
-            Unanswered::new(error, Retry::Unsent(body))
-        };
-        let (reply, stream) = match self
-            .ready()
-            .map(|mut it| it.send_request(request, !has_body))
-        {
+        let send = |mut sender: SendRequest<_>| sender.send_request(request, !has_body);
+        let (reply, stream) = match self.ready().map(send) {
             Ok(Ok(opened)) => opened,
             Ok(Err(error)) if !is_disconnect(&error) => {
                 return Err(Unanswered::new(error, Retry::Never));
             }
-            Ok(Err(error)) | Err(error) => return Err(unsent(error, body)),
+            Ok(Err(error)) | Err(error) => {
+                self.retired.store(true, Relaxed);
+                return Err(Unanswered::new(error, Retry::Unsent(body)));
+            }
         };
         self.silent_since.lock().get_or_insert_with(Instant::now);
 
@@ -152,7 +149,7 @@ impl Connection {
                     self.retired.store(true, Relaxed);
                 }
                 let retry = match is_refused {
-                    true => Retry::Refused(upload.into_body().rewound()),
+                    true => Retry::Refused(upload.body.rewound()),
                     false if is_bare_read && is_disconnect(&error) => Retry::BareRead,
                     false => Retry::Never,
                 };

@@ -15,7 +15,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{Connection, LateUpload};
 use crate::common::body::BoxError;
-use crate::net::upstream::replay::Replay;
+use crate::net::upstream::replay_body::Replay;
 
 pub struct Upload {
     pub body: Replay,
@@ -82,10 +82,6 @@ impl Upload {
             }
         }
         Poll::Ready(Ok(()))
-    }
-
-    pub fn into_body(self) -> Replay {
-        self.body
     }
 
     /// For when the reply has begun.

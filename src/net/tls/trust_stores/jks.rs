@@ -13,7 +13,7 @@ const PASSWORD: &str = "changeit";
 /// Fixed by the format.
 const SALT: &[u8] = b"Mighty Aphrodite";
 /// Built from `java/ProxyLogin.java` by `scripts/build-java-agent`.
-pub const AGENT: &[u8] = include_bytes!("java/proxy-login.jar");
+pub const AGENT: &[u8] = include_bytes!("../java/proxy-login.jar");
 
 pub fn encode(certificates: &[CertificateDer<'_>]) -> Vec<u8> {
     let mut store = Vec::new();

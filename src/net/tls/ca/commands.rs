@@ -6,10 +6,12 @@ use std::time::{Duration, SystemTime};
 use aws_lc_rs::digest::{SHA256, digest};
 use rustls::pki_types::CertificateDer;
 
-use super::folder::{self, BUNDLE_FILE, CA_FILE, JAVA_STORE_FILE, KEY_FILE, Locked};
-use super::issuer::{self, DAY};
-use super::keyring::Keyring;
-use super::{Authority, Error, Imported, jks, pem};
+use super::authority::{Authority, Imported};
+use super::key_file::Keyring;
+use super::signer::{self, DAY};
+use super::state_dir::{self, BUNDLE_FILE, CA_FILE, JAVA_STORE_FILE, KEY_FILE, Locked};
+use crate::net::tls::trust_stores::jks;
+use crate::net::tls::{Error, pem};
 
 const LONGEST_OVERLAP: Duration = DAY.saturating_mul(365);
 const MOST_GENERATIONS: usize = 16;
@@ -122,7 +124,7 @@ fn refuse_if_imported(dir: &Path) -> Result<(), Error> {
 fn own_keyring(dir: &Path) -> Result<Option<Keyring>, Error> {
     match dir.join(KEY_FILE).try_exists() {
         Ok(false) => Ok(None),
-        _ => folder::read_keyring(dir).map(Some),
+        _ => state_dir::read_keyring(dir).map(Some),
     }
 }
 
@@ -132,7 +134,7 @@ fn summarise(
     keyring: Option<&Keyring>,
     now: SystemTime,
 ) -> Result<Summary, Error> {
-    let cert = issuer::parse(der).map_err(|why| Error::file(path, why))?;
+    let cert = signer::parse(der).map_err(|why| Error::file(path, why))?;
     let entry = keyring.and_then(|ring| ring.entries().find(|entry| entry.certificate == *der));
     let status = match entry.zip(keyring) {
         None => "imported",

@@ -18,9 +18,9 @@ use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
-use super::guard::{Reach, VettedAddr};
-use super::resolve::{Addresses, Resolver};
-use super::tenant::Totals;
+use super::address_guard::{Reach, VettedAddr};
+use super::requester::Totals;
+use super::resolver::{Addresses, Resolver};
 use super::{Failure, Parent, Sender, Settings};
 use crate::common::runtime::cold::rare;
 use crate::common::target::{Host, Origin, Scheme};
@@ -44,6 +44,14 @@ pub struct Dialer {
     resolver: Resolver,
     listeners: Vec<SocketAddr>,
     pub(super) totals: Arc<Totals>,
+}
+
+/// A host and port to connect to, and which of the host's addresses are allowed.
+#[derive(Clone, Copy)]
+struct DialTarget<'a> {
+    host: &'a Host,
+    port: u16,
+    reach: Reach<'a>,
 }
 
 impl Dialer {
@@ -83,12 +91,15 @@ impl Dialer {
             Some((host, port)) => (host, *port, Reach::Named),
             None => (host, port, Reach::Networks(&settings.networks)),
         };
+        let target = DialTarget { host, port, reach };
         let Some(parent) = self.parent.as_ref().filter(|parent| parent.carries(host)) else {
-            return Ok(Box::new(self.direct(sender, host, port, reach).await?));
+            return Ok(Box::new(self.direct(sender, target).await?));
         };
         let patience = MAX_LOOKUP_FOR_PARENT.min(settings.timeouts.connect / 2);
-        rare(self.vet_for_parent(sender, host, port, reach, patience)).await?;
-        rare(self.through(sender, parent, host, port)).await
+        rare(self.vet_for_parent(sender, target, patience)).await?;
+        let stream = rare(self.connect_to_parent(sender, parent)).await;
+        let stream = stream.map_err(|why| Failure::Parent(format!("cannot be reached: {why}")))?;
+        rare(parent.open_tunnel(stream, host, port)).await
     }
 
     /// The parent is given the name, which its own rules need, and may pick any of its addresses.
@@ -96,58 +107,45 @@ impl Dialer {
     async fn vet_for_parent(
         &self,
         sender: Sender<'_>,
-        host: &Host,
-        port: u16,
-        reach: Reach<'_>,
+        target: DialTarget<'_>,
         patience: Duration,
     ) -> Result<(), Failure> {
-        let addresses = match (host.ip(), reach) {
+        let host = target.host;
+        let addresses = match (host.ip(), target.reach) {
             (Some(ip), _) => vec![ip],
             (None, Reach::Named) => Vec::new(),
             (None, _) if is_localhost(host) => vec![Ipv4Addr::LOCALHOST.into()],
             (None, _) => self.resolver.within(patience, host, sender.tenant).await,
         };
-        addresses.into_iter().try_for_each(|ip| {
-            VettedAddr::new(SocketAddr::new(ip, port), reach, &self.listeners).map(drop)
-        })
+        (addresses.into_iter()).try_for_each(|ip| self.vet(ip, target).map(drop))
     }
 
-    async fn through(
+    async fn connect_to_parent(
         &self,
         sender: Sender<'_>,
         parent: &Parent,
-        host: &Host,
-        port: u16,
     ) -> Result<Stream, Failure> {
-        let reached = async {
-            let Origin { scheme, host, port } = parent.origin();
-            let stream = Box::new(self.direct(sender, host, *port, Reach::Named).await?);
-            if *scheme == Scheme::Http {
-                return Ok(stream as Stream);
-            }
-            let config = self.tls_config(&Settings::default())?;
-            let secured = secure(stream, &config, host, Vec::new(), sender.buffers).await?;
-            Ok::<Stream, Failure>(Box::new(secured))
-        };
-        let stream = reached
-            .await
-            .map_err(|failure| Failure::Parent(format!("cannot be reached: {failure}")))?;
-        parent.open_tunnel(stream, host, port).await
+        let Origin { scheme, host, port } = parent.origin();
+        let (port, reach) = (*port, Reach::Named);
+        let stream = Box::new(
+            self.direct(sender, DialTarget { host, port, reach })
+                .await?,
+        );
+        if *scheme == Scheme::Http {
+            return Ok(stream);
+        }
+        let config = self.tls_config(&Settings::default())?;
+        let secured = secure(stream, &config, host, Vec::new(), sender.buffers).await?;
+        Ok(Box::new(secured))
     }
 
-    async fn direct(
-        &self,
-        sender: Sender<'_>,
-        host: &Host,
-        port: u16,
-        reach: Reach<'_>,
-    ) -> Result<Tcp, Failure> {
-        let Addresses { known, rest } = self.resolver.lookup(host, sender.tenant).await?;
-        let first = self.connect_to_any(known, port, reach);
+    async fn direct(&self, sender: Sender<'_>, target: DialTarget<'_>) -> Result<Tcp, Failure> {
+        let Addresses { known, rest } = self.resolver.lookup(target.host, sender.tenant).await?;
+        let first = self.connect_to_any(known, target);
         let stream = match rest {
             None => first.await?,
             Some(rest) => {
-                let second = async { self.connect_to_any(rest.await?, port, reach).await };
+                let second = async { self.connect_to_any(rest.await?, target).await };
                 rare(unless_other_succeeds(first, second)).await?
             }
         };
@@ -157,13 +155,12 @@ impl Dialer {
     async fn connect_to_any(
         &self,
         addresses: Vec<IpAddr>,
-        port: u16,
-        reach: Reach<'_>,
+        target: DialTarget<'_>,
     ) -> Result<TcpStream, Failure> {
         let mut vetted = Vec::new();
         let mut failure = Failure::Resolve("it has no address".into());
         for ip in addresses {
-            match VettedAddr::new(SocketAddr::new(ip, port), reach, &self.listeners) {
+            match self.vet(ip, target) {
                 Ok(address) => vetted.push(address),
                 Err(refused) => failure = refused,
             }
@@ -179,6 +176,10 @@ impl Dialer {
                 Err(_still_trying) => {}
             }
         }
+    }
+
+    fn vet(&self, ip: IpAddr, target: DialTarget<'_>) -> Result<VettedAddr, Failure> {
+        VettedAddr::new((ip, target.port).into(), target.reach, &self.listeners)
     }
 }
 
@@ -248,6 +249,7 @@ mod tests {
 
     #[tokio::test]
     async fn the_kernel_gives_up_on_a_dead_origin_but_not_on_one_that_has_paused_reading() {
+        #[expect(clippy::disallowed_methods, reason = "the test's own listener")]
         let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
         let address = VettedAddr::new(listener.local_addr().unwrap(), Reach::Named, &[]);
         let stream = connect(address.unwrap()).await.unwrap();
@@ -255,9 +257,7 @@ mod tests {
         assert_eq!(socket.tcp_user_timeout().unwrap(), None);
         let probing =
             socket.tcp_keepalive_interval().unwrap() * socket.tcp_keepalive_retries().unwrap();
-        assert_eq!(
-            (socket.tcp_keepalive_time().unwrap() + probing).as_secs(),
-            120
-        );
+        let total = socket.tcp_keepalive_time().unwrap() + probing;
+        assert_eq!(total.as_secs(), 120);
     }
 }

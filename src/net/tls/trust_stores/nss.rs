@@ -6,7 +6,7 @@ use aws_lc_rs::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest};
 use rusqlite::{Connection, MAIN_DB, params_from_iter};
 use rustls::pki_types::CertificateDer;
 
-use super::der;
+use crate::net::tls::der;
 
 /// NSS makes the other files of its folder by itself.
 pub const FILE: &str = "cert9.db";

@@ -12,9 +12,9 @@ use rustls::crypto::aws_lc_rs::sign::any_supported_type;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::sign::{CertifiedKey, SigningKey};
 
-use super::folder::{self, CA_FILE, KEY_FILE, Locked};
-use super::issuer::{DAY, Issuer};
-use super::{Error, pem};
+use super::signer::{DAY, Issuer};
+use super::state_dir::{self, CA_FILE, KEY_FILE, Locked};
+use crate::net::tls::{Error, pem};
 
 const CACHED_LEAVES: u64 = 1024;
 /// Well within a leaf's life, for clients whose clock is ahead.
@@ -109,12 +109,11 @@ impl Authority {
         }
         let current = Current::load(state_dir, imported, &leaf_key, clock())?;
         folder.publish(current.published())?;
+        let leaf_key_der = PrivateKeyDer::Pkcs8(leaf_key.serialized_der().into());
         Ok(Self {
             state_dir: state_dir.to_owned(),
             imported: imported.cloned(),
-            handshake_key: any_supported_type(&PrivateKeyDer::Pkcs8(
-                leaf_key.serialized_der().into(),
-            ))?,
+            handshake_key: any_supported_type(&leaf_key_der)?,
             leaf_key,
             current: ArcSwap::from_pointee(current),
         })
@@ -207,7 +206,7 @@ impl Material {
                 generations: None,
             });
         }
-        let keyring = folder::read_keyring(state_dir)?;
+        let keyring = state_dir::read_keyring(state_dir)?;
         let signer = keyring.signer(now);
         Ok(Self {
             certificates: vec![signer.certificate.clone()],

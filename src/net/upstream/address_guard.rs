@@ -36,10 +36,7 @@ impl VettedAddr {
         if !reachable || ip.is_unspecified() {
             return Err(Failure::Private(ip));
         }
-        if listeners
-            .iter()
-            .any(|&listener| is_served_by(listener, address))
-        {
+        if listeners.iter().any(|&own| is_served_by(own, address)) {
             return Err(Failure::OwnListener(address));
         }
         Ok(Self(address))
@@ -52,6 +49,7 @@ impl VettedAddr {
 
 fn is_served_by(listener: SocketAddr, address: SocketAddr) -> bool {
     // Only this machine's own addresses can be bound. Binding sends nothing.
+    #[expect(clippy::disallowed_methods, reason = "bound and closed unused")]
     let is_local = || UdpSocket::bind((address.ip(), 0)).is_ok();
     listener.port() == address.port()
         && (listener.ip().to_canonical() == address.ip()

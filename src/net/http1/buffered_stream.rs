@@ -19,6 +19,7 @@ const FIRST_READ: usize = 4096;
 
 pub type Shared = Arc<Mutex<Wire>>;
 
+#[derive(Default)]
 pub struct Wire {
     /// `None` once it is closed or handed over.
     stream: Option<Stream>,
@@ -39,8 +40,9 @@ pub struct Wire {
 }
 
 /// How things stand with the body of the message that came last.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq)]
 pub enum Inbound {
+    #[default]
     Read,
     Reading,
     /// Nobody wants the rest, which has this length if that is known.
@@ -51,15 +53,7 @@ impl Wire {
     pub fn share(stream: Stream) -> Shared {
         Arc::new(Mutex::new(Self {
             stream: Some(stream),
-            unread: Bytes::new(),
-            controls: None,
-            tried: 0,
-            has_failed: false,
-            inbound: Inbound::Read,
-            sending: false,
-            invitation: None,
-            owner: None,
-            reader: None,
+            ..Self::default()
         }))
     }
 
@@ -111,11 +105,7 @@ impl Wire {
             .inspect_err(|_| self.has_failed = true)?;
         let (is_full, first) = (first.remaining() == 0, first.filled());
         if first.is_empty() {
-            return Poll::Ready(if self.has_failed {
-                Err(Error::Closed)
-            } else {
-                Ok(false)
-            });
+            return Poll::Ready((!self.has_failed).then_some(false).ok_or(Error::Closed));
         }
         if self.unread.is_empty() && !is_full {
             self.unread = Bytes::copy_from_slice(first);

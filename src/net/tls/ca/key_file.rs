@@ -8,8 +8,8 @@ use std::time::{Duration, SystemTime};
 use humantime::{format_rfc3339_seconds, parse_rfc3339};
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, PrivatePkcs8KeyDer};
 
-use super::issuer::{self, DAY};
-use super::{Error, pem};
+use super::signer::{self, DAY};
+use crate::net::tls::{Error, pem};
 
 const OPENING: &str = "Keystile-CA:";
 const VERSION: &str = "1";
@@ -83,7 +83,7 @@ impl Keyring {
 
 impl Entry {
     fn generate(now: SystemTime, signs_from: SystemTime) -> Result<Self, Error> {
-        let (certificate, key) = issuer::generate(now)?;
+        let (certificate, key) = signer::generate(now)?;
         Ok(Self {
             certificate,
             key: key.into(),

@@ -11,6 +11,7 @@ use ipnet::IpNet;
 use percent_encoding::percent_decode_str;
 
 use super::Failure;
+use crate::common::body::Body;
 use crate::common::secret::Secret;
 use crate::common::target::{Host, Origin, Scheme, parse_authority};
 use crate::net::stream::Stream;
@@ -48,12 +49,9 @@ impl FromStr for ParentUrl {
         let decoded = |text: &str| {
             (!text.is_empty()).then(|| percent_decode_str(text).decode_utf8_lossy().into_owned())
         };
+        let port = port.unwrap_or(scheme.default_port());
         Ok(Self {
-            origin: Origin {
-                scheme,
-                host,
-                port: port.unwrap_or(scheme.default_port()),
-            },
+            origin: Origin { scheme, host, port },
             user: decoded(user),
             password: decoded(password).map(Secret::new),
         })
@@ -73,23 +71,14 @@ impl Parent {
             (Some(user), password) => Some(basic(&user, password.as_ref())?),
         };
         let (mut names, mut networks) = (Vec::new(), Vec::new());
-        for entry in except
-            .iter()
-            .map(|entry| entry.trim())
-            .filter(|entry| !entry.is_empty())
-        {
-            match (
-                entry.parse(),
-                Host::parse(entry.trim_start_matches(['*', '.'])),
-            ) {
-                (Ok(network), _) => networks.push(network),
-                (_, Ok(name)) => names.push(name),
-                _ => {
-                    return Err(format!(
-                        "the exception `{entry}` is neither a host nor a network"
-                    ));
-                }
+        let entries = except.iter().map(|entry| entry.trim());
+        for entry in entries.filter(|entry| !entry.is_empty()) {
+            if let Ok(network) = entry.parse() {
+                networks.push(network);
+                continue;
             }
+            let invalid = |_| format!("the exception `{entry}` is neither a host nor a network");
+            names.push(Host::parse(entry.trim_start_matches(['*', '.'])).map_err(invalid)?);
         }
         Ok(Self {
             origin: url.origin,
@@ -132,16 +121,13 @@ impl Parent {
             .await
             .map_err(broke)?;
         tokio::spawn(connection.with_upgrades());
-        let reply = sender
-            .send_request(request.body(super::Body::default())?)
-            .await
-            .map_err(broke)?;
+        let request = request.body(Body::default())?;
+        let reply = sender.send_request(request).await.map_err(broke)?;
         if !reply.status().is_success() {
             return Err(Failure::Parent(format!("answered {}", reply.status())));
         }
-        Ok(Box::new(TokioIo::new(
-            hyper::upgrade::on(reply).await.map_err(broke)?,
-        )))
+        let tunnel = hyper::upgrade::on(reply).await.map_err(broke)?;
+        Ok(Box::new(TokioIo::new(tunnel)))
     }
 }
 
@@ -163,15 +149,9 @@ mod tests {
         let except = [".corp.test", "A.test", " 10.0.0.0/8", ""].map(String::from);
         let parent = Parent::new("http://proxy.test:8080".parse().unwrap(), None, &except).unwrap();
         let carries = |host| parent.carries(&Host::parse(host).unwrap());
-        assert!(
-            !["corp.test", "x.y.corp.test", "a.test", "10.1.2.3"]
-                .into_iter()
-                .any(carries)
-        );
-        assert!(
-            ["nota.test", "corp.test.evil.test", "11.0.0.1"]
-                .into_iter()
-                .all(carries)
-        );
+        let direct = ["corp.test", "x.y.corp.test", "a.test", "10.1.2.3"];
+        assert!(!direct.into_iter().any(carries));
+        let proxied = ["nota.test", "corp.test.evil.test", "11.0.0.1"];
+        assert!(proxied.into_iter().all(carries));
     }
 }

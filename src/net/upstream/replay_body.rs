@@ -6,9 +6,8 @@ use std::task::{Context, Poll, ready};
 use bytes::Bytes;
 use http_body::{Body as _, Frame, SizeHint};
 
-use super::Body;
-use super::tenant::KeptBytes;
-use crate::common::body::{BoxError, Polled};
+use super::requester::KeptBytes;
+use crate::common::body::{Body, BoxError, Polled};
 use crate::net::stream::BATCH;
 
 /// An origin takes no more of a request that it has not begun than its first window, which is
@@ -42,8 +41,7 @@ impl Replay {
     pub fn new(body: Body) -> Self {
         Self {
             rest: body,
-            kept: None,
-            is_spent: false,
+            ..Self::default()
         }
     }
 
@@ -149,7 +147,7 @@ mod tests {
     use http_body_util::{BodyExt, StreamBody};
 
     use super::*;
-    use crate::net::upstream::tenant::{Tenant, Totals};
+    use crate::net::upstream::requester::{Tenant, Totals};
 
     fn kept(frames: Vec<Frame<Bytes>>, totals: &Totals, tenant: &Tenant) -> Replay {
         let frames = stream::iter(frames.into_iter().map(Ok));

@@ -9,8 +9,9 @@ use std::time::SystemTime;
 use rustls::pki_types::CertificateDer;
 use tempfile::NamedTempFile;
 
-use super::keyring::Keyring;
-use super::{Error, jks, pem, trust};
+use super::key_file::Keyring;
+use crate::net::tls::trust_stores::{jks, roots};
+use crate::net::tls::{Error, pem};
 
 pub const KEY_FILE: &str = "ca-key.pem";
 /// Our certificates alone.
@@ -63,7 +64,7 @@ impl<'a> Locked<'a> {
         // SSL_CERT_FILE may name our own bundle, and a retired CA must not come back through it.
         // For the same reason ca.pem, the record of what was ours, is written last.
         let before = pem::read_certificates(&self.dir.join(CA_FILE)).unwrap_or_default();
-        let mut bundle = trust::system_roots();
+        let mut bundle = roots::system_roots();
         bundle.retain(|root| !before.contains(root) && !ours.contains(root));
         bundle.extend_from_slice(ours);
         let text = pem::encode_certificates;

@@ -8,7 +8,7 @@ use rustls::crypto::aws_lc_rs::{Ticketer, default_provider};
 use rustls::server::{ClientHello, ResolvesServerCert};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 
-use super::{Authority, Error};
+use crate::net::tls::{Authority, Error};
 
 pub struct Interceptor {
     authority: Arc<Authority>,

@@ -7,35 +7,20 @@ use http::header::COOKIE;
 use http::request::Parts;
 use http::{HeaderMap, HeaderValue, Response};
 use http_body::Body as _;
+use http_body_util::Either;
 
-use super::replay::Replay;
-use super::{Failure, http2};
+use super::error::{Retry, Unanswered};
+use super::http2;
+use super::replay_body::Replay;
 use crate::net::http1;
 use crate::net::stream::BufferSize;
 
-pub const MAX_REPLY_HEAD: usize = 128 * 1024;
+/// The body of an origin's reply.
+pub type Incoming = Either<http1::Body, http2::Reply>;
 
 pub enum Link {
     Http1(http1::Client, BufferSize),
     Http2(Arc<http2::Connection>),
-}
-
-/// A request that got no reply.
-pub struct Unanswered {
-    pub failure: Failure,
-    pub retry: Retry,
-}
-
-/// Why a request may go on another connection.
-pub enum Retry {
-    /// The origin may have acted on it.
-    Never,
-    /// The connection broke, and the request is safe to repeat.
-    BareRead,
-    /// None of it was written.
-    Unsent(Replay),
-    /// The origin said that it never began it. With the body, unless that was too large to keep.
-    Refused(Option<Replay>),
 }
 
 impl Link {
@@ -64,21 +49,6 @@ impl Link {
     }
 }
 
-impl Unanswered {
-    pub fn new(failure: impl Into<Failure>, retry: Retry) -> Self {
-        Self {
-            failure: failure.into(),
-            retry,
-        }
-    }
-}
-
-impl From<http::Error> for Unanswered {
-    fn from(error: http::Error) -> Self {
-        Self::new(error, Retry::Never)
-    }
-}
-
 pub async fn send_http1(
     client: &mut http1::Client,
     head: &mut Parts,
@@ -99,11 +69,8 @@ pub async fn send_http1(
 /// HTTP/2 may split the Cookie field; HTTP/1.1 may not (RFC 9113 §8.2.3).
 fn join_cookies(headers: &mut HeaderMap) -> Result<(), http::Error> {
     if headers.get_all(COOKIE).iter().nth(1).is_some() {
-        let crumbs: Vec<_> = headers
-            .get_all(COOKIE)
-            .iter()
-            .map(HeaderValue::as_bytes)
-            .collect();
+        let cookies = headers.get_all(COOKIE).iter();
+        let crumbs: Vec<_> = cookies.map(HeaderValue::as_bytes).collect();
         headers.insert(COOKIE, HeaderValue::try_from(crumbs.join(&b"; "[..]))?);
     }
     Ok(())

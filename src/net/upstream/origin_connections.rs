@@ -11,9 +11,9 @@ use http::HeaderValue;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
+use super::connection::Link;
 use super::http2::{Connection, MAX_STREAMS};
-use super::link::Link;
-use super::tenant::{Tenant, Totals};
+use super::requester::{Tenant, Totals};
 use crate::common::runtime::capacity::FairPlace;
 use crate::common::target::Scheme;
 use crate::net::stream::BufferSize;
@@ -29,6 +29,7 @@ pub struct Shelf {
     state: Mutex<State>,
 }
 
+#[derive(Default)]
 struct State {
     /// The most recently used is last.
     idle: Vec<Idle>,
@@ -97,10 +98,8 @@ impl Want {
 impl Shelf {
     pub fn new(scheme: Scheme, host: HeaderValue, totals: Arc<Totals>) -> Self {
         let state = Mutex::new(State {
-            idle: Vec::new(),
-            busy: HashMap::default(),
-            dials: HashMap::default(),
             streams: MAX_STREAMS,
+            ..State::default()
         });
         Self {
             scheme,

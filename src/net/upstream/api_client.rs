@@ -9,7 +9,8 @@ use http::{Request, Response, Uri};
 use http_body_util::{BodyExt, Full, Limited};
 use rustls::pki_types::CertificateDer;
 
-use super::{Body, Dialer, Failure, Pool, Sender, Settings, Tenant};
+use super::{Dialer, Failure, Pool, Sender, Settings, Tenant};
+use crate::common::body::Body;
 use crate::common::target::{Origin, Scheme, parse_authority};
 use crate::net::stream::BufferSize;
 
@@ -73,19 +74,15 @@ impl Api {
             sent: &AtomicBool::new(false),
         };
         let call = async {
-            let (reply, _loan) = self
-                .pool
-                .send(sender, &self.origin, &mut head, body)
-                .await?;
+            #[expect(clippy::disallowed_methods, reason = "the operator names this server")]
+            let sent = self.pool.send(sender, &self.origin, &mut head, body);
+            let (reply, _loan) = sent.await?;
             let (head, body) = reply.into_parts();
-            let body = Limited::new(body, MAX_REPLY)
-                .collect()
-                .await
-                .map_err(|_| ApiError::Reply)?;
+            let body = Limited::new(body, MAX_REPLY).collect().await;
+            let body = body.map_err(|_| ApiError::Reply)?;
             Ok(Response::from_parts(head, body.to_bytes()))
         };
-        tokio::time::timeout(TIMEOUT, call)
-            .await
-            .unwrap_or(Err(ApiError::Timeout))
+        let result = tokio::time::timeout(TIMEOUT, call).await;
+        result.unwrap_or(Err(ApiError::Timeout))
     }
 }

@@ -6,7 +6,7 @@ use rustls::crypto::aws_lc_rs::default_provider;
 use rustls::pki_types::CertificateDer;
 use rustls::{ClientConfig, RootCertStore};
 
-use super::Error;
+use crate::net::tls::Error;
 
 pub struct Trust {
     roots: Arc<RootCertStore>,
@@ -24,7 +24,7 @@ impl Trust {
         trust
     }
 
-    pub(super) fn new(
+    pub(in crate::net::tls) fn new(
         system: Vec<CertificateDer<'static>>,
         certificates: &[CertificateDer<'static>],
     ) -> Self {

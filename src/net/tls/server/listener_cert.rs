@@ -1,6 +1,6 @@
 //! TLS on the gateway's own listeners, with a certificate that can be renewed in place.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use arc_swap::ArcSwap;
@@ -9,7 +9,7 @@ use rustls::crypto::aws_lc_rs::default_provider;
 use rustls::server::{ClientHello, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
 
-use super::{Error, read_certificates, read_key};
+use crate::net::tls::{Error, read_certificates, read_key};
 
 #[derive(Debug)]
 pub struct Listener {
@@ -42,12 +42,9 @@ impl Listener {
     }
 }
 
-fn read(cert: &std::path::Path, key: &std::path::Path) -> Result<CertifiedKey, Error> {
-    Ok(CertifiedKey::from_der(
-        read_certificates(cert)?,
-        read_key(key)?,
-        &default_provider(),
-    )?)
+fn read(cert: &Path, key: &Path) -> Result<CertifiedKey, Error> {
+    let (chain, key) = (read_certificates(cert)?, read_key(key)?);
+    Ok(CertifiedKey::from_der(chain, key, &default_provider())?)
 }
 
 impl ResolvesServerCert for Listener {

@@ -195,11 +195,7 @@ impl Addresses<'_> {
 
 fn by_turns(found: LookupIp) -> Vec<IpAddr> {
     let (v4, v6): (Vec<_>, Vec<_>) = found.iter().partition(IpAddr::is_ipv4);
-    let mut ranked: Vec<_> = v4
-        .into_iter()
-        .enumerate()
-        .chain(v6.into_iter().enumerate())
-        .collect();
+    let mut ranked: Vec<_> = (0..).zip(v4).chain((0..).zip(v6)).collect();
     ranked.sort_by_key(|&(rank, _)| rank);
     ranked.into_iter().map(|(_, ip)| ip).collect()
 }
@@ -208,6 +204,7 @@ fn failed(error: NetError) -> Failure {
     Failure::Resolve(error.to_string())
 }
 
+#[expect(clippy::disallowed_methods, reason = "the dialler's resolver")]
 fn client(server: Option<SocketAddr>) -> Result<TokioResolver, NetError> {
     let mut builder = match server {
         None => TokioResolver::builder_tokio()?,

@@ -15,8 +15,8 @@ use rustls::server::ParsedCertificate;
 use x509_parser::certificate::X509Certificate;
 use x509_parser::extensions::{GeneralName, ParsedExtension};
 
-use super::Error;
-use super::der::{self, IssuerName};
+use super::exact_issuer::{self, IssuerName};
+use crate::net::tls::Error;
 
 pub const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 /// For clients whose clock is behind, by as much as a wrong time zone.
@@ -160,7 +160,7 @@ impl Issuer {
         params.use_authority_key_identifier_extension = true;
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
-        der::sign(&params, leaf_key, &self.name, &self.key)
+        exact_issuer::sign(&params, leaf_key, &self.name, &self.key)
     }
 }
 

@@ -9,9 +9,9 @@ use http::{Extensions, HeaderMap, HeaderName};
 use http_body::Body;
 
 use super::Error;
-use super::fields::Fields;
-use super::parse::Framing;
-use super::wire::Shared;
+use super::buffered_stream::Shared;
+use super::framing::Framing;
+use super::header_writer::Fields;
 use crate::common::body::BoxError;
 
 /// Pieces up to this are copied together, and larger ones are written from where they are.
@@ -41,13 +41,13 @@ impl<B: Body<Data = Bytes, Error = BoxError> + Unpin> Sending<B> {
         head: Vec<u8>,
         body: B,
         framing: Framing,
-        trailers: Vec<HeaderName>,
+        trailers: Option<Vec<HeaderName>>,
     ) -> Self {
         Self {
             wire,
             body: (framing != Framing::Length(0)).then_some(body),
             framing,
-            trailers,
+            trailers: trailers.unwrap_or_default(),
             small: Cursor::new(head),
             large: Bytes::new(),
             after_large: b"",

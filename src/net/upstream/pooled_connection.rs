@@ -6,11 +6,12 @@ use http::Response;
 use http::request::Parts;
 use tokio::time::timeout;
 
+use super::connection::{self, Incoming, Link};
+use super::error::{Failure, Retry, Unanswered};
 use super::http2::{self, LateUpload};
-use super::link::{self, Link, Retry, Unanswered};
-use super::replay::Replay;
-use super::shelf::{Shelf, Want};
-use super::{Failure, Incoming, Tenant};
+use super::origin_connections::{Shelf, Want};
+use super::replay_body::Replay;
+use super::requester::Tenant;
 use crate::net::http1::LATE_UPLOAD;
 use crate::net::stream::Stream;
 
@@ -46,7 +47,7 @@ impl Loan {
         let shelf = &*self.shelf;
         match &mut self.link {
             Some(Link::Http1(client, _)) => {
-                let reply = link::send_http1(client, head, &shelf.host, body).await?;
+                let reply = connection::send_http1(client, head, &shelf.host, body).await?;
                 Ok(reply.map(Incoming::Left))
             }
             Some(Link::Http2(connection)) => {

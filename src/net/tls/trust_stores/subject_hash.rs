@@ -3,7 +3,7 @@
 use aws_lc_rs::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest};
 use x509_parser::asn1_rs::{Any, FromDer, Tag};
 
-use super::der::{self, SEQUENCE};
+use crate::net::tls::der::{self, SEQUENCE};
 
 const SET: u8 = 0x31;
 const UTF8_STRING: u8 = 0x0c;

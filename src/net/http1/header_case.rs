@@ -1,0 +1,78 @@
+//! Preserves the letter case of header names, since some peers depend on it.
+
+use http::Extensions;
+
+/// An extension of a request or reply: those of its header names that are not in Title-Case.
+#[derive(Clone, Default)]
+pub struct Spelling {
+    /// Each is its length in one byte, then its text.
+    names: Vec<u8>,
+}
+
+impl Spelling {
+    pub(super) const TITLE_CASE: &Self = &Self { names: Vec::new() };
+
+    /// Has `name` written just so, however the sender spelt it.
+    pub fn insist(extensions: &mut Extensions, name: &str) {
+        let spelling = extensions.get_or_insert_default::<Self>();
+        let others = std::mem::take(&mut spelling.names);
+        spelling.push(name);
+        spelling.names.extend(others);
+    }
+
+    pub(super) fn note(&mut self, name: &str) {
+        let mut before = b'-';
+        for byte in name.bytes() {
+            if (before == b'-' && byte.is_ascii_lowercase())
+                || (before != b'-' && byte.is_ascii_uppercase())
+            {
+                return self.push(name);
+            }
+            before = byte;
+        }
+    }
+
+    pub(super) fn attach(self, extensions: &mut Extensions) {
+        if !self.names.is_empty() {
+            extensions.insert(self);
+        }
+    }
+
+    /// Appends `name`, which is in lower case, as it was recorded.
+    pub(super) fn write(&self, out: &mut Vec<u8>, name: &[u8]) {
+        match self.find(name) {
+            Some(recorded) => out.extend_from_slice(recorded),
+            None => put_in_title_case(out, name),
+        }
+    }
+
+    fn find(&self, name: &[u8]) -> Option<&[u8]> {
+        let mut rest = self.names.as_slice();
+        loop {
+            let length = *rest.split_off_first()?;
+            let recorded = rest.split_off(..usize::from(length))?;
+            if recorded == name || recorded.eq_ignore_ascii_case(name) {
+                return Some(recorded);
+            }
+        }
+    }
+
+    fn push(&mut self, name: &str) {
+        if let Ok(length) = u8::try_from(name.len()) {
+            self.names
+                .reserve(if self.names.is_empty() { 128 } else { 0 });
+            self.names.push(length);
+            self.names.extend_from_slice(name.as_bytes());
+        }
+    }
+}
+
+fn put_in_title_case(out: &mut Vec<u8>, name: &[u8]) {
+    let mut starts_word = true;
+    out.extend(name.iter().map(
+        |&byte| match std::mem::replace(&mut starts_word, byte == b'-') {
+            true => byte.to_ascii_uppercase(),
+            false => byte,
+        },
+    ));
+}

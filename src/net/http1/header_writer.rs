@@ -1,0 +1,77 @@
+//! Writes header fields, in the letter case that they came in: some peers mind it.
+
+use http::header::{self, CONTENT_LENGTH, HOST, TRAILER, TRANSFER_ENCODING};
+use http::{Extensions, HeaderMap, HeaderName};
+
+use super::framing::Framing;
+use super::header_case::Spelling;
+use crate::common::message::items;
+
+/// Appends to a head.
+pub struct Fields<'a> {
+    out: &'a mut Vec<u8>,
+    spelling: &'a Spelling,
+}
+
+impl<'a> Fields<'a> {
+    pub fn new(out: &'a mut Vec<u8>, extensions: &'a Extensions) -> Self {
+        let spelling = extensions.get().unwrap_or(Spelling::TITLE_CASE);
+        Self { out, spelling }
+    }
+
+    /// All but those that route or frame a message, which are the writer's to say.
+    pub fn copy(&mut self, headers: &HeaderMap) {
+        for (name, value) in headers {
+            if !matches!(*name, HOST | CONTENT_LENGTH | TRANSFER_ENCODING) {
+                self.add(name, value.as_bytes());
+            }
+        }
+    }
+
+    pub fn frame(&mut self, framing: Framing) {
+        match framing {
+            Framing::Length(length) => {
+                let mut digits = itoa::Buffer::new();
+                self.add(&CONTENT_LENGTH, digits.format(length).as_bytes());
+            }
+            Framing::Chunked => self.add(&TRANSFER_ENCODING, b"chunked"),
+            Framing::UntilClose => {}
+        }
+    }
+
+    /// `value` has no line break, as no `HeaderValue` has.
+    pub fn add(&mut self, name: &HeaderName, value: &[u8]) {
+        self.spelling.write(self.out, name.as_str().as_bytes());
+        self.out.extend_from_slice(b": ");
+        self.out.extend_from_slice(value);
+        self.out.extend_from_slice(b"\r\n");
+    }
+
+    pub fn end(self) {
+        self.out.extend_from_slice(b"\r\n");
+    }
+}
+
+/// The trailers that a head announces, less those that a peer could take for late instructions
+/// (RFC 9110 §6.5.1). No others are sent.
+pub fn announced_trailers(headers: &HeaderMap) -> Vec<HeaderName> {
+    const HEAD_ONLY: [HeaderName; 12] = [
+        header::AUTHORIZATION,
+        header::CACHE_CONTROL,
+        header::CONTENT_ENCODING,
+        header::CONTENT_RANGE,
+        header::CONTENT_TYPE,
+        header::MAX_FORWARDS,
+        header::SET_COOKIE,
+        header::TE,
+        CONTENT_LENGTH,
+        HOST,
+        TRAILER,
+        TRANSFER_ENCODING,
+    ];
+    items(headers, &TRAILER)
+        .filter_map(|name| HeaderName::from_bytes(name).ok())
+        .filter(|name| !HEAD_ONLY.contains(name))
+        .take(super::parse::MAX_FIELDS)
+        .collect()
+}
