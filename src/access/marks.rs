@@ -1,5 +1,5 @@
-//! Which services a sandbox has read from, for rules with `after`. They live in the store, by
-//! sandbox id, so that neither a restart nor another replica forgets them.
+//! The services that a sandbox has read from, for rules with `after`. Marks are kept in the store
+//! by sandbox id, so they survive a restart and are shared between replicas.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,7 +8,7 @@ use crate::common::sandbox::Sandbox;
 use crate::store::{Error, Merge, Store};
 
 pub const KIND: &str = "marks";
-/// Past a sandbox's expiry, since a JWT's sandbox can be given a longer life.
+/// How long marks outlive their sandbox's expiry, since a JWT's sandbox can be extended.
 const KEPT: Duration = Duration::from_secs(30 * 24 * 3600);
 
 /// Names of services.

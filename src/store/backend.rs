@@ -12,7 +12,7 @@ pub enum Backend {
 }
 
 impl Backend {
-    /// Tells this store's copy from those of others that the state folder has known.
+    /// The suffix of the local copy's file name, since a state folder may serve several stores.
     pub fn suffix(&self) -> &str {
         match self {
             Self::Embedded(_) => "",

@@ -35,7 +35,7 @@ impl From<Error> for Refusal {
         if let Error::Lost = error {
             return Self::StoreLost;
         }
-        // An outage fails every request that needs the store, and one line a second says as much.
+        // An outage fails every request that needs the store, so the warning is rate-limited.
         static LINES: Mutex<Option<Bucket>> = Mutex::new(None);
         let now = Instant::now();
         if (LINES.lock().get_or_insert_with(|| Bucket::new(3, 1, now))).take(now) {

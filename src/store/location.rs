@@ -16,7 +16,7 @@ pub enum Location {
     Redis(Secret),
 }
 
-/// A URL is judged when the store is opened, since the parser of flags quotes what it refuses.
+/// A URL is validated when the store is opened, because clap's errors quote the rejected value.
 impl FromStr for Location {
     type Err = Infallible;
 

@@ -9,7 +9,7 @@ use super::{Error, Store};
 
 const KIND: &str = "lock";
 
-/// Held until `unlock`, or else until its time is up.
+/// Held until `unlock` or its expiry.
 #[must_use]
 pub struct Lock {
     store: Store,

@@ -47,21 +47,21 @@ pub struct Store {
 struct Shared {
     owner: String,
     backend: Backend,
-    /// The latest write that this process, or its state folder, knows the store to have had.
+    /// The latest write that this process, or the local copy, has seen in the store.
     seen: Mutex<Watermark>,
-    /// From when a loss is noticed until it is accepted and the copy merged.
+    /// Set from when a loss is detected until it is accepted and the local copy is merged.
     lost: AtomicBool,
     noticed: Notify,
     epoch: AtomicU64,
     recovery: OnceLock<Recovery>,
 }
 
-/// What calls do while the store counts as having lost data.
+/// How calls behave while the store is flagged as having lost data.
 #[derive(Clone, Copy, PartialEq)]
 enum OnLoss {
     Fail,
     GoOn,
-    /// Go on, and leave the copy as it is.
+    /// Proceed, without recording writes in the local copy.
     Merge,
 }
 
@@ -94,12 +94,12 @@ impl Store {
         self.shared.backend.close().await;
     }
 
-    /// Whether it has come back empty or older, and that has not been accepted.
+    /// Whether the store has come back empty or older, and no operator has accepted that.
     pub fn is_lost(&self) -> bool {
         self.shared.lost.load(Relaxed)
     }
 
-    /// For what only takes access away, and so need not wait for a loss to be accepted.
+    /// A handle that works during a loss of data. Use it only for changes that remove access.
     pub fn despite_loss(&self) -> Self {
         self.with(OnLoss::GoOn)
     }
@@ -118,7 +118,7 @@ impl Store {
         entry.map(|entry| decode(kind, entry)).transpose()
     }
 
-    /// In the order of the keys.
+    /// Lists the records of a kind, sorted by key.
     pub async fn list<T: DeserializeOwned>(
         &self,
         kind: &'static str,
@@ -159,13 +159,13 @@ impl Store {
         Ok(self.write(write).await?.is_some())
     }
 
-    /// Deletes even a record that the store lacks, so that no copy of it counts for more.
+    /// Records a deletion even if the record is absent, so that no merge can restore it.
     pub async fn erase(&self, kind: &'static str, key: &str) -> Result<(), Error> {
         let write = Write::delete(kind, key, Expect::Anything);
         self.write(write).await.map(drop)
     }
 
-    /// What was written or deleted after `since`. An expiry is not reported.
+    /// Lists the writes and deletions after `since`. Expiries are not reported.
     pub async fn changes<T: DeserializeOwned>(
         &self,
         kind: &'static str,
@@ -181,7 +181,7 @@ impl Store {
         })
     }
 
-    /// This process, among all that ever used the store.
+    /// This process's id, unique among all that have used the store.
     pub fn owner(&self) -> &str {
         &self.shared.owner
     }
@@ -190,8 +190,8 @@ impl Store {
         self.shared.backend.is_running(owner).await
     }
 
-    /// For how long `is_running` must say no before something is done that cannot be undone. A file
-    /// lock is sure, but a heartbeat also stops when its process only cannot reach the store.
+    /// How long `is_running` must stay false before an irreversible step. A file lock is certain,
+    /// but a heartbeat also stops when a live process cannot reach the store.
     pub fn time_to_presume_dead(&self) -> Duration {
         match &self.shared.backend {
             Backend::Embedded(_) => Duration::ZERO,
@@ -249,7 +249,7 @@ impl Store {
     }
 
     fn answered<T>(&self, check: &Check, answer: Answer<T>) -> Result<T, Error> {
-        // A call from before the last merge tells of the loss that was merged.
+        // A call that began before the last merge reports a loss that is already handled.
         let is_news = check.epoch == self.shared.epoch.load(Relaxed);
         if matches!(answer, Err(Error::Lost)) && is_news && !self.shared.lost.swap(true, Relaxed) {
             self.shared.noticed.notify_one();

@@ -12,7 +12,7 @@ pub struct Presence {
     _locked: File,
 }
 
-/// The folder of those files, while no other process is starting.
+/// An exclusive lock on the folder of lock files, which keeps other processes from starting.
 pub struct Door {
     dir: PathBuf,
     _locked: File,
@@ -27,7 +27,7 @@ impl Door {
         Ok(Self { dir, _locked: file })
     }
 
-    /// Also clears away what killed processes left.
+    /// Creates this process's lock file, and removes those that killed processes left.
     pub fn enter(self, owner: &str) -> io::Result<Presence> {
         for entry in fs::read_dir(&self.dir)? {
             let path = entry?.path();

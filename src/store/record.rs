@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 
 use super::error::Error;
 
-/// How long a deletion can be learnt of. Whoever asks later gets a full listing.
+/// How long a deletion stays in the change feed. A reader that asks later gets a full listing.
 pub const MEMORY_MS: i64 = 60_000;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -19,7 +19,7 @@ pub struct Entry<T> {
     pub expires: Option<SystemTime>,
 }
 
-/// A place in the store's history.
+/// A position in the store's change feed.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Cursor {
     /// A loss of data starts a new epoch, whose changes do not follow from those before.
@@ -103,7 +103,7 @@ pub fn decode<T: DeserializeOwned>(
     }
 }
 
-/// Since the Unix epoch.
+/// Milliseconds since the Unix epoch.
 pub fn millis(time: SystemTime) -> i64 {
     let since = time.duration_since(UNIX_EPOCH).unwrap_or_default();
     since.as_millis().try_into().unwrap_or(i64::MAX)

@@ -2,12 +2,13 @@
 
 use super::error::Error;
 
-/// Names a write. A store that has this one has all before it.
+/// Identifies a write. A store that has this write has all earlier ones.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Watermark {
     /// The revision at which the store began.
     pub first: u64,
-    /// The connection that made it, if known. A later write by another cannot pass for it.
+    /// The connection that made the write, if known, so that another's write cannot be mistaken for
+    /// it.
     pub writer: String,
     pub revision: u64,
 }
@@ -15,21 +16,21 @@ pub struct Watermark {
 #[derive(Clone, Default)]
 pub struct Check {
     pub seen: Watermark,
-    /// Fail with `Error::Lost` if the store lacks that write, or is flagged.
+    /// Fail with `Error::Lost` if the store lacks the write `seen`, or has a loss flagged.
     pub is_strict: bool,
-    /// The caller's, as in `Cursor`.
+    /// The caller's epoch, as in `ChangeCursor`.
     pub epoch: u64,
 }
 
 pub struct Standing {
     pub latest: Watermark,
-    /// It has the write that was seen.
+    /// The store has the write that the caller had seen.
     pub is_intact: bool,
     /// The revision at which a loss was flagged, until that is accepted.
     pub loss: Option<u64>,
 }
 
-/// With the store's latest write.
+/// A backend call's result, with the store's latest write.
 pub type Answer<T> = Result<(T, Watermark), Error>;
 
 impl Watermark {

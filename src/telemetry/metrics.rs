@@ -99,7 +99,7 @@ impl Metrics {
         gauges("build_info", "The version that runs.", &["version"])?
             .with_label_values(&[env!("CARGO_PKG_VERSION")])
             .set(1);
-        // A counter that starts at zero shows its first rise.
+        // Export these at zero, so that a rate query sees their first increment.
         for result in ["ok", "error"] {
             metrics.policy_reloads.with_label_values(&[result]);
         }

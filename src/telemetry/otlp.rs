@@ -1,6 +1,6 @@
-//! Copies audit records to an OpenTelemetry collector, as logs and spans in OTLP/HTTP JSON.
+//! Exports audit records to an OpenTelemetry collector, as logs and spans in OTLP/HTTP JSON.
 //!
-//! The audit log is the record. This copy drops what it cannot deliver, and counts it.
+//! The audit log is authoritative. The export drops what it cannot deliver, and counts it.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -90,7 +90,7 @@ impl Export {
         Ok(Self { closing, task })
     }
 
-    /// Gives what is queued a moment to leave.
+    /// Waits briefly for queued records to be sent.
     pub async fn close(self) {
         drop(self.closing);
         let _ = timeout(LAST_CHANCE, self.task).await;
@@ -181,7 +181,7 @@ impl Exporter {
                 Err(error) => why = error.to_string(),
             }
         }
-        // Each tenfold of the loss is worth a warning; each batch is not.
+        // Warn each time the dropped count grows tenfold, and not for every batch.
         let before = dropped.get().checked_ilog10();
         dropped.inc_by(count);
         if before != dropped.get().checked_ilog10() {

@@ -9,8 +9,8 @@ use serde::de::IgnoredAny;
 
 use super::input::{file, split, with_bom_and_crlf};
 use crate::telemetry::audit::PublicKey;
+use crate::telemetry::audit::reader::verify::{Place, Verifier};
 use crate::telemetry::audit::reader::{Logs, Record};
-use crate::telemetry::audit::verify::{Place, Verifier};
 
 const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/fuzz");
 

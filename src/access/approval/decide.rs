@@ -1,4 +1,4 @@
-//! The operator's side: listing what waits, and answering.
+//! The operator's side: listing pending approvals and deciding them.
 
 use std::time::{Duration, SystemTime};
 
@@ -36,7 +36,7 @@ impl From<store::Error> for Error {
 }
 
 impl Approvals {
-    /// What waits, by id.
+    /// Lists pending approvals in the order of their ids.
     pub async fn list(&self, after: &str, limit: usize) -> Result<Vec<Shown>, Error> {
         let pending = self.pending().await?;
         let mut waiting = Vec::from_iter(pending.into_iter().map(|entry| entry.value));

@@ -1,5 +1,5 @@
-//! What makes two requests the same request. Everything counts but what is named here, which
-//! clients change on each retry.
+//! Decides when two requests are the same request. Every part counts except those listed here,
+//! which clients change on each retry.
 
 use aws_lc_rs::digest::{Context, SHA256};
 use http::header::{AUTHORIZATION, CONTENT_TYPE};
@@ -49,8 +49,8 @@ impl Hasher {
     }
 }
 
-/// Names the rule that asks: by its pattern too, since an edit can give its name to another rule.
-/// Under `unmatched: ask`, each origin is a rule of its own.
+/// Identifies the rule that asks, by name and by pattern, since an edit can reuse a name. Under
+/// `unmatched: ask`, each origin counts as a rule.
 pub fn scope(policy: &Policy, question: &Question, target: &Target) -> String {
     let mut hasher = Hasher::new();
     let mut rules = policy.rules().iter();
@@ -100,7 +100,7 @@ pub fn digest(
             (Ok(text), Some((boundary, _))) if name == CONTENT_TYPE => {
                 hasher.add(text.replace(boundary, ""))
             }
-            // Of a SigV4 header, only whose key it is.
+            // Only the access key id of a SigV4 header counts.
             (Ok(text), _) if name == AUTHORIZATION && text.starts_with("AWS4-") => {
                 hasher.add(text.split('/').next().unwrap_or(text))
             }
@@ -126,7 +126,7 @@ fn boundary(headers: &HeaderMap) -> Option<&str> {
     (boundary.len() >= MIN_BOUNDARY && kind.matches(boundary).count() == 1).then_some(boundary)
 }
 
-/// The bytes between delimiters. `None` if the boundary also stands where it is not one.
+/// Splits a multipart body. `None` if the boundary also occurs outside a delimiter.
 fn parts<'a>(body: &'a [u8], boundary: &str) -> Option<Vec<&'a [u8]>> {
     let mut parts = Vec::new();
     let mut start = 0;
@@ -143,7 +143,7 @@ fn parts<'a>(body: &'a [u8], boundary: &str) -> Option<Vec<&'a [u8]>> {
     Some(parts)
 }
 
-/// The body less a JSON-RPC call's id and progress token; every other byte is kept as it is.
+/// Splits the body around each JSON-RPC id and progress token. All other bytes are kept.
 fn around_ids(body: &[u8]) -> Vec<&[u8]> {
     #[derive(Deserialize)]
     struct Call<'a> {

@@ -1,7 +1,7 @@
 //! Holds a request until a person decides.
 //!
-//! An approval is a record in the store under the request's fingerprint, so copies and retries meet
-//! the same one on any replica, and using it is a compare-and-swap that only one of them wins.
+//! An approval is stored under the request's fingerprint, so duplicates and retries find the same
+//! one on any replica. Using it is a compare-and-swap, which only one of them wins.
 
 mod consent;
 mod decide;
@@ -59,11 +59,11 @@ pub struct Request<'a> {
     pub policy: &'a Policy,
     pub question: &'a Question,
     pub target: &'a Target,
-    /// The path holds something that no log or webhook may.
+    /// The path must be kept out of logs and webhooks.
     pub hides_path: bool,
     pub headers: &'a HeaderMap,
     pub body: &'a [u8],
-    /// Hides the gateway's secrets from whoever reads the request.
+    /// Masks the gateway's secrets in what the operator sees.
     pub masker: &'a Masker,
 }
 
@@ -85,10 +85,10 @@ impl Approvals {
         })
     }
 
-    /// Waits for a decision until the policy's `hold` is over. `waits_for` gets the approval's id,
-    /// and `announce` is called if the question is a new one.
+    /// Waits for a decision for up to the policy's `hold`. `approval_id` is set once there is an
+    /// approval, and `announce` is called if that approval is new.
     ///
-    /// Dropping the future, as when the client leaves, uses nothing up.
+    /// Dropping the future, as when the client disconnects, does not use up the approval.
     pub async fn hold(
         self: &Arc<Self>,
         request: &Request<'_>,
@@ -109,12 +109,12 @@ impl Approvals {
             {
                 return Err(value.rejection());
             }
-            // A rule asks about whatever it might match, but a person has granted only the plain case.
+            // A rule also asks about ambiguous requests, but a grant covers only unambiguous ones.
             if request.question.is_plain()
                 && request.target.readings().nth(1).is_none()
                 && let Some(grant) = self.store.get::<Grant>(GRANTS, &grant_key).await?
             {
-                // Whatever waited under the rule is answered by the grant too.
+                // The grant also settles this request's own approval.
                 if let Some(entry) = entry.filter(|entry| entry.value.state != State::Used) {
                     self.consume(entry).await?;
                 }
@@ -151,7 +151,7 @@ impl Approvals {
         }
     }
 
-    /// Undoes the use of an approval whose request did not go out after all.
+    /// Undoes the use of an approval whose request was not sent.
     async fn give_back(&self, key: &str, id: &str) {
         if let Ok(Some(entry)) = self.store.get::<Approval>(APPROVALS, key).await
             && entry.value.state == State::Used
@@ -169,7 +169,7 @@ impl Approvals {
         self.decided.notify_waiters();
     }
 
-    /// `None` if a copy of the request got there first.
+    /// Stores a new pending approval. `None` if a duplicate of the request did so first.
     async fn add(
         &self,
         request: &Request<'_>,
@@ -217,7 +217,7 @@ impl Approvals {
         self.change(entry, "expired", reject).await.map(drop)
     }
 
-    /// `None` if somebody else changed it first.
+    /// Updates and audits an approval. `None` if another writer changed it first.
     async fn change(
         &self,
         entry: Entry<Approval>,
@@ -233,7 +233,7 @@ impl Approvals {
         }
         self.note(action, &approval);
         self.decided.notify_waiters();
-        // It would expire in any case.
+        // A failure is harmless, since the preview expires.
         let _ = self.store.delete(VIEWS, &approval.id).await;
         Ok(Some(approval))
     }
@@ -245,7 +245,8 @@ impl Approvals {
         Ok(entries)
     }
 
-    /// Rejects what nobody has answered in time, whether or not its client still asks.
+    /// Rejects approvals that were not decided in time, even if their clients have stopped
+    /// retrying.
     pub async fn run(self: Arc<Self>) {
         loop {
             tokio::time::sleep(Duration::from_secs(2)).await;
@@ -270,7 +271,7 @@ impl Approvals {
     }
 }
 
-/// An answer in a store that has lost data may have been used since, so it is asked for again.
+/// After a loss of data, stored decisions are discarded, since they may have been used.
 pub fn merges() -> Vec<Merge> {
     vec![Merge::discard(APPROVALS), Merge::discard(GRANTS)]
 }

@@ -1,4 +1,4 @@
-//! A held request as a person reads it.
+//! Renders a held request for the operator who decides on it.
 
 use std::borrow::Cow;
 
@@ -11,7 +11,7 @@ use crate::common::text;
 use crate::protocols;
 
 const MAX_SHOWN: usize = 64 * 1024;
-/// Bodies past this are not decoded or laid out, since most of the result would be cut.
+/// Longer bodies are not decoded or indented, since most of the result would be truncated.
 const MAX_DECODED: usize = 1024 * 1024;
 const MAX_DEPTH: usize = 32;
 
@@ -19,7 +19,7 @@ const MAX_DEPTH: usize = 32;
 pub struct View {
     /// Path and query.
     pub target: String,
-    /// Those that the approval covers.
+    /// The headers that the approval covers.
     headers: Vec<(String, String)>,
     body: String,
     body_bytes: usize,

@@ -10,11 +10,11 @@ use crate::common::refusal::Refusal;
 use crate::common::text;
 use crate::telemetry::audit;
 
-/// By the request's fingerprint.
+/// Keyed by the request's fingerprint.
 pub const APPROVALS: &str = "approval";
-/// By the approval's id, and only while it waits.
+/// Keyed by the approval's id, and kept only while the approval is pending.
 pub const VIEWS: &str = "approval_view";
-/// By [`grant_key`].
+/// Keyed by [`grant_key`].
 pub const GRANTS: &str = "approval_grant";
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -31,10 +31,10 @@ pub struct Approval {
     pub method: String,
     pub origin: String,
     pub host: String,
-    /// As the audit log has it.
+    /// Masked and truncated, as in the audit log.
     pub path: String,
     pub created: SystemTime,
-    /// Of the question while it waits, then of the answer.
+    /// The deadline for a decision while pending, and afterwards the decision's expiry.
     pub expires: SystemTime,
     life: Duration,
     pub operator: Option<String>,
@@ -76,7 +76,7 @@ pub struct Shown {
     rule: Option<String>,
     message: Option<String>,
     method: String,
-    /// With its query only where there is a `request`.
+    /// Includes the query only if `request` is present.
     url: String,
     created_at: String,
     expires_at: String,
@@ -123,14 +123,14 @@ impl Approval {
         self.state == State::Pending && self.expires <= SystemTime::now()
     }
 
-    /// An answer stands for as long as the question could have.
+    /// A decision is valid for as long as the approval could have been pending.
     pub(super) fn settle(&mut self, state: State, operator: Option<&str>) {
         self.state = state;
         self.operator = operator.map(Into::into);
         self.expires = SystemTime::now() + self.life;
     }
 
-    /// A question outlives its time, so that it is seen to expire and does not just vanish.
+    /// A pending approval is stored past its deadline, so that its expiry is audited.
     pub(super) fn kept_until(&self) -> SystemTime {
         match self.state {
             State::Pending => self.expires + self.life.max(Duration::from_secs(60)),

@@ -1,5 +1,5 @@
-//! Counts the requests that are being kept waiting. Each polls the store, and copies of one
-//! request share a question, so the cap on questions does not bound them.
+//! Caps the number of held requests. Each polls the store, and duplicates share one approval, so
+//! the cap on pending approvals does not bound them.
 
 use std::sync::Arc;
 
@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 const MAX_HELD: usize = 1000;
 const MAX_HELD_PER_SANDBOX: usize = 50;
 
-/// The sandbox's id, once for each request.
+/// The sandbox id of each held request.
 #[derive(Default)]
 pub struct Held(Mutex<Vec<Arc<str>>>);
 
@@ -18,7 +18,7 @@ pub struct Seat<'a> {
 }
 
 impl Held {
-    /// Without a seat, a request is told to retry at once.
+    /// `None` at the cap. The request is then not held, and its client is told to retry.
     pub fn seat(&self, sandbox_id: &Arc<str>) -> Option<Seat<'_>> {
         let mut held = self.0.lock();
         let own = held.iter().filter(|id| *id == sandbox_id).count();

@@ -1,4 +1,4 @@
-//! Announces a new question to a webhook. The message has no query, header or body of the request.
+//! Announces a new approval to a webhook, without the request's query, headers or body.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
@@ -74,7 +74,7 @@ fn plain(approval: &Approval) -> Value {
     })
 }
 
-/// Whatever came from a sandbox stands only in `plain_text`, where Slack makes no mention or link.
+/// Text from a sandbox goes only in `plain_text`, where Slack creates no mentions or links.
 fn slack(approval: &Approval) -> Value {
     let id = &approval.id;
     let plain = |text: String| json!({ "type": "section", "text": { "type": "plain_text", "text": printable(&text), "emoji": false } });

@@ -1,4 +1,4 @@
-//! Hosts that an operator has cut off for every sandbox, without a change of policy.
+//! Lets an operator block a host for every sandbox, without a change of policy.
 
 use std::ops::Bound;
 use std::time::SystemTime;
@@ -28,7 +28,8 @@ impl Identities {
         self.refresh().await;
         let known = self.blocks.read().listed.get(&host).cloned();
         if let Some(block) = known {
-            // Another replica may have lifted it, unknown to one that cannot read the store.
+            // Store it again: another replica may have lifted it while this one could not read the
+            // store.
             self.unsaved.blocks.lock().insert(host, block.clone());
             return Ok(self.apply_now(block).await);
         }
@@ -73,7 +74,7 @@ impl Identities {
     }
 }
 
-/// The one way to write a host or a wildcard.
+/// The canonical form of a host or wildcard.
 fn spelling(text: &str) -> Result<String, Error> {
     let names = Names::parse(text.trim()).map_err(|why| {
         Error::Invalid(match text.contains('/') || text.matches(':').count() == 1 {

@@ -1,4 +1,4 @@
-//! Sandboxes' names in order of time, so that a sweep looks only at those that are due.
+//! Sandbox names ordered by time, so that a sweep visits only those that are due.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
@@ -11,9 +11,9 @@ type Queue = BTreeSet<(SystemTime, Arc<str>)>;
 
 #[derive(Default)]
 pub struct Agenda {
-    /// By the first of the record's own dates.
+    /// Ordered by the earliest of the record's expiry, renewal and deletion times.
     dated: Queue,
-    /// For each role and kind, by creation. A role's `lifetime` can change, so it makes no date.
+    /// For each role and kind, ordered by creation, since a role's `lifetime` can change.
     groups: HashMap<(Arc<str>, Kind), Queue>,
     unrevoked: HashMap<Kind, i64>,
 }
@@ -26,7 +26,7 @@ impl Agenda {
         *self.unrevoked.entry(record.kind).or_default() += i64::from(!record.revoked);
     }
 
-    /// Takes the very record that was inserted.
+    /// `record` must be the version that was inserted.
     pub fn remove(&mut self, name: &Arc<str>, record: &Record) {
         if let Some(date) = first_date(record) {
             self.dated.remove(&(date, name.clone()));
@@ -41,7 +41,7 @@ impl Agenda {
         *self.unrevoked.entry(record.kind).or_default() -= i64::from(!record.revoked);
     }
 
-    /// How many have this record's role and kind.
+    /// The number of sandboxes with this record's role and kind.
     pub fn count_like(&self, record: &Record) -> usize {
         self.groups.get(&group_of(record)).map_or(0, Queue::len)
     }
@@ -50,13 +50,13 @@ impl Agenda {
         &self.unrevoked
     }
 
-    /// Those that have expired, or may have to be renewed or forgotten.
+    /// The sandboxes that have expired, or may have to be renewed or forgotten.
     pub fn due(&self, now: SystemTime) -> impl Iterator<Item = &Arc<str>> {
         let passed = self.dated.iter().take_while(move |(date, _)| *date <= now);
         passed.map(|(_, name)| name)
     }
 
-    /// Those that are older than their role's `lifetime`.
+    /// The sandboxes that are older than their role's `lifetime`.
     pub fn outlived(&self, policy: &Policy, now: SystemTime) -> Vec<&Arc<str>> {
         let mut names = Vec::new();
         for ((role, _), group) in &self.groups {

@@ -1,4 +1,4 @@
-//! The public keys of the issuers that the policy names: found, cached and fetched again.
+//! Discovers, caches and refreshes the public keys (JWKS) of the policy's JWT issuers.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -25,9 +25,9 @@ use crate::telemetry::metrics::Metrics;
 
 /// Older keys are fetched again before use, so that a withdrawn one stops working.
 const REFRESH: Duration = Duration::from_secs(5 * 60);
-/// How long keys serve while their issuer cannot be reached.
+/// How long cached keys stay valid while their issuer cannot be reached.
 const LIFE: Duration = Duration::from_secs(60 * 60);
-/// The least time between fetches, which any client can ask for with a made-up key id.
+/// The minimum time between fetches, which any client can trigger with an unknown key id.
 const MIN_GAP: Duration = Duration::from_secs(5);
 /// How long a login waits for a refresh when the old keys would do.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -40,7 +40,7 @@ pub struct Issuers {
     sources: Mutex<Vec<Arc<Source>>>,
 }
 
-/// Where `rule`, and every rule like it, gets its keys.
+/// The key cache shared by all rules with the same issuer and key location as `rule`.
 struct Source {
     rule: Arc<JwtRule>,
     state: watch::Sender<State>,
@@ -88,7 +88,7 @@ impl Issuers {
         if let Some(source) = sources.iter().find(|source| source.serves(rule)) {
             return source.clone();
         }
-        // Those of past policies go here.
+        // Evict the caches that earlier policies left.
         sources.retain(|source| (source.state.borrow().tried).is_none_or(|at| at.elapsed() < LIFE));
         let source = Arc::new(Source {
             rule: rule.clone(),
@@ -189,8 +189,7 @@ impl Source {
 }
 
 impl Keys {
-    /// Passes over keys that are secret, for encryption, or of a kind that we do not know
-    /// (RFC 7517 §5).
+    /// Skips symmetric keys, encryption keys and unknown key types (RFC 7517 §5).
     fn parse(set: &Value) -> anyhow::Result<Self> {
         let usable = |jwk: &Value| {
             let jwk: Jwk = serde_json::from_value(jwk.clone()).ok()?;

@@ -1,4 +1,4 @@
-//! JWTs: which role accepts one, whether it is genuine, and which sandbox it speaks for.
+//! Verifies a JWT, and finds the role and sandbox that it identifies.
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -23,7 +23,7 @@ const SKEW_SECONDS: u64 = 60;
 const POD_UID: &str = "/kubernetes.io/pod/uid";
 const EXPIRED: &str = "the JWT has expired";
 
-/// Its claims only choose which rules to try it against.
+/// A JWT with an unchecked signature. Its claims are used only to choose the rules to try.
 pub struct Unverified<'a> {
     text: &'a str,
     claims: Value,
@@ -71,7 +71,7 @@ impl<'a> Unverified<'a> {
                 (Err(doubt), _) => doubts.push((role, doubt)),
             }
         }
-        // Keys that cannot be fetched might have given it another role, but no more within its own.
+        // Unavailable keys matter only if they could have matched a different role.
         doubts.retain(|(role, _)| !matches!(found, Ok((own, _)) if own.name == role.name));
         if let Some((_, doubt)) = doubts.pop() {
             return Err(doubt);
@@ -123,8 +123,8 @@ impl<'a> Unverified<'a> {
     }
 }
 
-/// Where a rule's keys come from, which tells apart clusters that share an issuer's name. Empty
-/// for discovery.
+/// The location of a rule's keys, which distinguishes clusters that share an issuer name. Empty for
+/// OIDC discovery.
 pub fn key_source(rule: &JwtRule) -> Cow<'_, str> {
     match (&rule.jwks_file, &rule.jwks_url) {
         (Some(path), _) => path.to_string_lossy(),

@@ -1,4 +1,4 @@
-//! From a client's address and password to a `Pass`.
+//! Authenticates a client by its address and proxy password.
 
 use std::net::IpAddr;
 
@@ -32,7 +32,7 @@ impl Identities {
         if resident.is_some_and(|first| by_address.any(|role| role.name != first.name)) {
             return Err(unauthenticated(TWO_ROLES));
         }
-        // Boxed, since every connection's task would otherwise have room for these waits.
+        // Boxed, so that these futures do not enlarge every connection's task.
         let pass = match (password, resident) {
             (Some(password), _) => Box::pin(self.by_password(policy, keyring, password)).await?,
             (None, Some(role)) => {

@@ -1,7 +1,7 @@
 //! What operators do with sandboxes: create, list, revoke and reinstate them.
 //!
-//! A change that takes access away is made even while the audit log or the store is down. One that grants
-//! access waits for its record.
+//! A change that removes access is made even while the audit log or the store is down. A change
+//! that grants access waits for its audit record.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -19,7 +19,7 @@ use crate::policy::Policy;
 use crate::store;
 
 const MAX_NAME: usize = 128;
-/// A sandbox's oldest exchanged token gives way to a new one past this.
+/// Past this many exchanged tokens, a new one evicts the sandbox's oldest.
 const MAX_TOKENS: usize = 16;
 
 pub struct Order {
@@ -105,7 +105,7 @@ impl Identities {
         member.set_seen(true);
         self.audit.check_share(&member.record.id)?;
         let (name, id, now) = (&member.sandbox.name, &member.record.id, SystemTime::now());
-        // The caller is the sandbox itself, so it cannot have a token without an end.
+        // The sandbox itself is asking, so its token must expire.
         let latest =
             (member.record.deadline(policy.role(&member.record.role))).unwrap_or(now + MEMORY);
         let expires = ttl.map_or(latest, |ttl| latest.min(after(now, ttl)));
@@ -170,7 +170,7 @@ impl Identities {
         let (name, record) = match (self.find(name_or_id), caught_up) {
             (Ok(member), _) => (member.sandbox.name.clone(), member.record.clone()),
             (Err(unknown), Ok(Ok(()))) => return Err(unknown),
-            // A restore would bring it back.
+            // Restoring the store would bring the sandbox back.
             (Err(_), Ok(Err(store::Error::Lost))) => self.find_in_copy(name_or_id).await?,
             // Another replica may know it.
             (Err(_), Ok(Err(error))) => return Err(error.into()),
@@ -206,7 +206,7 @@ impl Identities {
         Ok(self.catch_up().await?)
     }
 
-    /// After a loss of data, the operator needs to see what this process knows.
+    /// Ignores a loss of data, so that the operator can still see what this process knows.
     pub(super) async fn catch_up_to_list(&self) -> Result<(), store::Error> {
         match self.catch_up().await {
             Err(store::Error::Lost) => Ok(()),
@@ -240,7 +240,7 @@ fn no_role(policy: &Policy, name: &str) -> Error {
     })
 }
 
-/// A colon is kept for the names that the gateway gives.
+/// Colons are reserved for the names that the gateway generates.
 fn check_name(name: &str) -> Result<(), Error> {
     let is_plain = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
     let starts_well = name.starts_with(|c: char| c.is_ascii_alphanumeric());

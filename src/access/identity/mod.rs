@@ -1,8 +1,8 @@
 //! Which sandbox is calling, and whether it still may: tokens, networks, JWTs, revocations and
 //! blocked hosts.
 //!
-//! The store holds the truth. Every change is written there and comes back through `follow`, so this
-//! process learns of its own changes in the same way as of another's. Requests read only memory.
+//! The store is the source of truth. Every change is written there and read back by `sync`, so this
+//! process learns of its own changes as it does of another's. Requests read only memory.
 
 mod blocklist;
 mod blocks;
@@ -86,7 +86,7 @@ impl Identities {
     }
 }
 
-/// What becomes of sandboxes and blocks if the store loses data.
+/// How sandboxes and blocks are merged after the store loses data.
 pub fn merges() -> Vec<Merge> {
     vec![
         Merge::with(record::KIND, record::merge).permanent_if(record::is_revoked),

@@ -17,7 +17,7 @@ pub const KIND: &str = "sandbox";
 
 /// An address or a JWT's sandbox that has been silent for this long is forgotten.
 pub const MEMORY: Duration = Duration::from_secs(24 * 60 * 60);
-/// Granted beyond `MEMORY`, so that a busy sandbox costs one write in this time.
+/// Added to `IDLE_RETENTION`, so that a busy sandbox is renewed only once in this time.
 const SLACK: Duration = Duration::from_secs(60 * 60);
 /// Keeps every date within what RFC 3339 can write.
 const LONGEST_LIFE: Duration = Duration::from_secs(100 * 365 * 24 * 60 * 60);
@@ -29,7 +29,7 @@ pub struct Record {
     pub kind: Kind,
     pub role: Arc<str>,
     pub params: Params,
-    /// Its own, beside its role's.
+    /// The sandbox's own limits, which apply in addition to its role's.
     #[serde(default)]
     pub limits: Vec<Arc<Limit>>,
     /// A JWT's `sub`.
@@ -37,7 +37,7 @@ pub struct Record {
     pub created: SystemTime,
     pub expires: Option<SystemTime>,
     pub revoked: bool,
-    /// When the record itself goes.
+    /// When the record is deleted.
     pub forget: Option<SystemTime>,
     pub tokens: Vec<Token>,
 }
@@ -56,7 +56,7 @@ pub enum Kind {
 pub struct Token {
     pub sha256: Digest,
     pub expires: Option<SystemTime>,
-    /// Those of the JWT that it was exchanged for, which the role must go on accepting.
+    /// The claims of the JWT that the token was exchanged for. The role must still accept them.
     pub claims: Option<Arc<serde_json::Value>>,
     /// Names the keys that verified that JWT. Earlier versions did not record it.
     #[serde(default)]
@@ -74,7 +74,7 @@ pub struct Summary {
     subject: Option<String>,
     created_at: String,
     pub expires_at: Option<String>,
-    /// For asking other modules about it.
+    /// For looking up the sandbox's limits, marks and leases.
     #[serde(skip)]
     pub sandbox: Sandbox,
 }
@@ -100,8 +100,8 @@ impl Record {
         record
     }
 
-    /// Sets `forget` for a sandbox that has just been seen. Whatever could come back as a new
-    /// sandbox once it is forgotten is kept for longer than an issued one.
+    /// Sets `forget` for a sandbox that has just been seen. A kind that could register again as a
+    /// new sandbox is kept past its expiry.
     pub fn remember(&mut self, now: SystemTime) {
         self.forget = match self.kind {
             Kind::Issued => self.expires,
@@ -125,13 +125,13 @@ impl Record {
         self
     }
 
-    /// From when a call must put `forget` off.
+    /// The time after which a call from the sandbox must postpone `forget`.
     pub fn renewal(&self) -> Option<SystemTime> {
         let forget = self.forget.filter(|_| self.kind != Kind::Issued)?;
         Some(forget.checked_sub(MEMORY).unwrap_or(forget))
     }
 
-    /// When it ends. A `lifetime` that was lowered after its start counts too.
+    /// When the sandbox ends, by its own expiry or by its role's current `lifetime`.
     pub fn deadline(&self, role: Option<&Arc<Role>>) -> Option<SystemTime> {
         let lifetime = role.and_then(|role| role.lifetime);
         let by_role = lifetime.map(|life| after(self.created, life));
@@ -208,8 +208,9 @@ impl Kind {
     }
 }
 
-/// What has ended stays so, and whatever can log in again keeps the id on which its counts hang.
-/// No token comes back, since the copy may not have heard of its revocation.
+/// After a loss of data, a revoked sandbox stays revoked, and one that can log in again keeps the
+/// id that keys its counts. No token is restored, since the local copy may have missed its
+/// revocation.
 pub fn merge(versions: Versions<Record>) -> Option<Record> {
     let (copy, stored) = (versions.copy, versions.stored);
     let Some(copy) = copy else {
@@ -222,8 +223,8 @@ pub fn merge(versions: Versions<Record>) -> Option<Record> {
     match stored {
         Some(stored) if stored.revoked => Some(stored),
         Some(stored) if !copy.revoked && stored.id == copy.id => Some(stored),
-        // A replica that was unaware of the loss may have taken it for new. Under either id, it
-        // would be rid of the other's counts and marks.
+        // A replica unaware of the loss may have registered the sandbox again. Keeping either id
+        // would discard the other's counts and marks.
         Some(stored) if !copy.revoked => {
             tracing::warn!(
                 "`{}` has had two ids across the store's loss of data, so it is revoked until \

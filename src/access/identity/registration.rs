@@ -1,5 +1,4 @@
-//! Lets a new sandbox's first connections share one write to the store. A thousand writes would
-//! keep the store from everyone else.
+//! Creates a sandbox's record when its static token, address or JWT is first seen.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
@@ -16,18 +15,18 @@ use crate::policy::Role;
 
 pub const TWO_ROLES: &str = "this client matches two roles, and a sandbox has only one";
 
-/// A sandbox that the policy vouches for, whether or not it has been seen before.
+/// A sandbox that the policy accepts, which may not have a record yet.
 pub struct Arrival<'a> {
     pub kind: Kind,
     pub role: &'a Role,
-    /// Tells it from the role's other sandboxes of its kind.
+    /// Distinguishes it from the role's other sandboxes of the same kind.
     pub label: String,
     pub params: Params,
     pub subject: Option<String>,
 }
 
 impl Identities {
-    /// Finds the sandbox, or records its first sight. It may have ended.
+    /// Finds the sandbox, or registers it. The result may have expired or been revoked.
     pub(super) async fn admit(&self, arrival: Arrival<'_>) -> Result<Arc<Member>, Refusal> {
         let (role, kind) = (&arrival.role.name, arrival.kind.as_str());
         let name = format!("{role}:{kind}:{}", arrival.label);
@@ -43,7 +42,7 @@ impl Identities {
                 Ok::<_, Refusal>(match found {
                     Some(found) if is_current(&found) => None,
                     Some(found) => Some(Record {
-                        // Budgets, suspensions and marks hang on the id.
+                        // Budgets, suspensions and marks are keyed by the id.
                         id: found.id,
                         created: found.created,
                         expires: found.expires,
@@ -94,7 +93,8 @@ impl<'a> Arrival<'a> {
 
 type Outcome = OnceCell<Result<(), Refusal>>;
 
-/// Those under way, by the sandbox's name.
+/// Registrations in flight, by sandbox name. A new sandbox's first connections share one write,
+/// since a thousand writes would starve the store's other users.
 #[derive(Default)]
 pub struct FirstSights(Mutex<HashMap<String, Weak<Outcome>>>);
 

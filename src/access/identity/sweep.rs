@@ -45,7 +45,7 @@ impl Identities {
                 .set(self.blocks.read().listed.len() as i64);
             for name in survey.to_forget {
                 let mut table = self.table.write();
-                // The name may have passed to a new sandbox since the survey.
+                // The name may have passed to a new sandbox since the sweep.
                 if (table.named(&name))
                     .is_some_and(|now_named| has_passed(now_named.record.forget, now))
                 {

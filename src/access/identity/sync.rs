@@ -1,4 +1,4 @@
-//! Keeps the tables in step with the store, and with the clock.
+//! Keeps the in-memory sandboxes and blocks in step with the store.
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -15,7 +15,7 @@ use crate::common::sandbox::Sandbox;
 use crate::store::{self, Cursor};
 
 const POLL: Duration = Duration::from_millis(200);
-/// How long the store may be silent before sandboxes are refused.
+/// How long the store may fail to answer before sandboxes are refused.
 const PATIENCE: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
@@ -23,12 +23,12 @@ pub struct Position {
     sandboxes: Option<Cursor>,
     blocks: Option<Cursor>,
     blocks_while_lost: Option<Cursor>,
-    /// The tables hold every change from before this.
+    /// The tables hold every change made before this time.
     read: Option<Instant>,
 }
 
 impl Identities {
-    /// The first reading. An operator can revoke and block even if the store has lost data.
+    /// The initial load. It goes on after a loss of data, so that an operator can revoke and block.
     pub(super) async fn load(&self) -> Result<(), store::Error> {
         if self.store.is_lost() {
             let sandboxes = self.store.despite_loss();
@@ -39,7 +39,7 @@ impl Identities {
         self.catch_up_to_list().await
     }
 
-    /// Catches up if the store allows that within a moment.
+    /// Catches up with the store, giving up after a short timeout.
     pub async fn refresh(&self) {
         if let Ok(Ok(())) = timeout(unsaved::PATIENCE, self.catch_up()).await {
             self.set_stale(None);
@@ -97,7 +97,7 @@ impl Identities {
         }
     }
 
-    /// Takes in every change made before this call. Callers that wait together share one read.
+    /// Applies every change made before this call. Concurrent callers share one read.
     pub(super) async fn catch_up(&self) -> Result<(), store::Error> {
         let asked = Instant::now();
         let mut position = self.position.lock().await;
@@ -107,7 +107,8 @@ impl Identities {
         let started = Instant::now();
         let read = self.read(&mut position).await;
         if let Err(store::Error::Lost) = read {
-            // Policies without roles go on. A block that is absent now may only have been lost.
+            // A policy without roles still serves, so keep reading blocks. Never remove one: it may
+            // only have been lost.
             let store = self.store.despite_loss();
             let changes = store
                 .changes(blocklist::KIND, position.blocks_while_lost)
@@ -141,8 +142,8 @@ impl Identities {
         Ok(())
     }
 
-    /// Stores what `change` makes of the record under `name`, if anything, and returns that. The
-    /// tables are up to date afterwards.
+    /// Applies `change` to the record under `name` by compare-and-swap, and returns the new record,
+    /// if any. The tables are up to date afterwards.
     pub(super) async fn amend<E: From<Refusal>>(
         &self,
         name: &str,

@@ -13,7 +13,7 @@ use crate::policy::Policy;
 use crate::store::Changes;
 use crate::telemetry::audit;
 
-/// For each role and kind, so that a crowd of addresses shuts nobody else out.
+/// The cap for each role and kind, so that many addresses cannot lock other sandboxes out.
 pub const MAX_SANDBOXES: usize = 50_000;
 
 #[derive(Default)]
@@ -25,7 +25,7 @@ pub struct Table {
     removed: VecDeque<(Instant, Arc<Sandbox>)>,
 }
 
-/// One version of a record. All versions with one id and the same parameters share `sandbox` and `flags`.
+/// One version of a record. Versions with the same id and parameters share `sandbox` and `flags`.
 pub struct Member {
     pub sandbox: Arc<Sandbox>,
     pub record: Record,
@@ -34,12 +34,12 @@ pub struct Member {
 
 #[derive(Default)]
 struct Flags {
-    /// It has called since its record was last renewed.
+    /// The sandbox has called since its record was last renewed.
     seen: AtomicBool,
     ended: AtomicBool,
 }
 
-/// What one look at the sandboxes that are due found.
+/// The result of one sweep over the sandboxes that are due.
 #[derive(Default)]
 pub struct Survey {
     pub live: HashMap<Kind, i64>,
@@ -80,7 +80,7 @@ impl Table {
         }
     }
 
-    /// Ends the sandbox ahead of the store, if the name is still its own.
+    /// Ends the sandbox before the store has the revocation, unless its name has been reused.
     pub fn revoke(&mut self, name: &str, revoked: &Record, audit: &audit::Log) {
         if (self.named(name)).is_some_and(|member| member.record.id == revoked.id) {
             self.put(name, revoked.clone(), audit);
@@ -130,7 +130,6 @@ impl Table {
         (self.removed).push_back((Instant::now(), member.sandbox.clone()));
     }
 
-    /// Ends the sandboxes that a lowered `lifetime` has caught up with, and so their leases.
     pub fn end_outlived(&self, policy: &Policy, now: SystemTime, audit: &audit::Log) {
         for name in self.agenda.outlived(policy, now) {
             if let Some(member) = self.by_name.get(name) {
@@ -166,7 +165,7 @@ impl Member {
     fn new(name: &str, record: Record) -> Self {
         let sandbox = record.sandbox(name);
         let flags = Flags::default();
-        // An expiry from before this process knew the sandbox is not its news to record.
+        // Do not audit an expiry that happened before this process knew the sandbox.
         if !sandbox.is_live() {
             flags.ended.store(true, Relaxed);
             sandbox.end();

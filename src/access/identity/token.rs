@@ -1,4 +1,4 @@
-//! Tokens: how they are made, how they arrive, and the digests that stand in for them at rest.
+//! Sandbox tokens: generating them, reading them from a request, and their stored digests.
 
 use aws_lc_rs::constant_time::verify_slices_are_equal;
 use aws_lc_rs::digest::{SHA256, digest};

@@ -1,5 +1,5 @@
-//! Revocations and blocks take effect in memory first, and wait here until the store has them. So
-//! neither a full disk nor an outage keeps an operator from stopping a sandbox.
+//! Revocations and blocks take effect in memory first, and wait here until the store has them, so
+//! that neither a full disk nor an outage keeps an operator from stopping a sandbox.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -13,7 +13,7 @@ use super::{Block, Identities, blocklist};
 use crate::common::text;
 use crate::store;
 
-/// How long an operator waits for each call to the store, before memory alone has to do.
+/// How long an operator waits for each call to the store before it is left to a retry.
 pub const PATIENCE: Duration = Duration::from_secs(3);
 const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 
@@ -29,7 +29,7 @@ pub struct Unsaved {
 /// A change that is in force in this process.
 pub struct Applied<T> {
     pub value: T,
-    /// If not, other replicas lack it and a restart would lose it, until a retry succeeds.
+    /// While false, other replicas lack the change and a restart would lose it.
     pub is_stored: bool,
 }
 
@@ -41,7 +41,7 @@ impl Unsaved {
 }
 
 impl Identities {
-    /// Puts the change just added in force, and tries to store it.
+    /// Applies all unsaved changes to the tables, and tries to store them.
     pub(super) async fn apply_now<T>(&self, value: T) -> Applied<T> {
         for (name, record) in self.unsaved.revoked.lock().iter() {
             self.table.write().revoke(name, record, &self.audit);
@@ -72,7 +72,7 @@ impl Identities {
         }
     }
 
-    /// The last attempt, as the process ends.
+    /// Makes a last attempt to store the unsaved changes, at shutdown.
     pub async fn close(&self) {
         if let Err(error) = self.save_unsaved().await {
             let revoked = Vec::from_iter(self.unsaved.revoked.lock().keys().map(Arc::to_string));
@@ -89,7 +89,7 @@ impl Identities {
         let store = self.store.despite_loss();
         let revoked = self.unsaved.revoked.lock().clone();
         for (name, record) in revoked {
-            // Unconditional writes, so that a sandbox cannot put this off by changing its record.
+            // The writes are unconditional, so a sandbox cannot delay them by changing its record.
             if record.kind != Kind::Issued {
                 store.put(record::KIND, &name, &record, None).await?;
             } else if (store.get::<Record>(record::KIND, &name).await?)

@@ -1,4 +1,4 @@
-//! Proof that a connection was identified, and the check that the proof still holds.
+//! Proof that a connection was authenticated, and the check that the proof is still valid.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -26,11 +26,11 @@ enum Holder {
 struct Login {
     member: Arc<Member>,
     proof: Proof,
-    /// The end of the token that was shown, which its sandbox may outlive.
+    /// The expiry of the presented token, which its sandbox may outlive.
     expires: Option<SystemTime>,
 }
 
-/// What the policy must go on accepting.
+/// The evidence that the sandbox presented. The policy must still accept it.
 pub enum Proof {
     Issued,
     Token {
@@ -40,7 +40,7 @@ pub enum Proof {
     Network(IpAddr),
     Claims {
         claims: Arc<serde_json::Value>,
-        /// Of the keys that verified them.
+        /// The location of the keys that verified the claims.
         key_source: Option<Arc<str>>,
     },
 }
@@ -72,7 +72,7 @@ impl Pass {
 }
 
 impl Identities {
-    /// Whether `pass` still holds. It takes no lock of the tables and allocates nothing.
+    /// Checks that the identity is still valid, without locking the tables or allocating.
     pub fn confirm(&self, pass: &Pass, policy: &Policy, keyring: &Keyring) -> Result<(), Refusal> {
         match &pass.0 {
             Holder::Anonymous(_) if policy.roles().is_empty() => Ok(()),
@@ -90,7 +90,7 @@ impl Identities {
 impl Login {
     fn confirm(&self, policy: &Policy, keyring: &Keyring) -> Result<(), Refusal> {
         let (record, now) = (&self.member.record, SystemTime::now());
-        // A refused call counts too: a sandbox that keeps knocking is not forgotten and let in anew.
+        // A refused call counts too, so a sandbox that keeps retrying is never registered as new.
         self.member.set_seen(true);
         let role = policy.role(&record.role);
         if has_passed(record.deadline(role), now) {

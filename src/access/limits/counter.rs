@@ -1,8 +1,8 @@
 //! This process's side of one count.
 //!
-//! Nothing is used before it is booked in the store, so a crash hands nothing back. Under load a
-//! counter books a little ahead and most requests touch only memory. What is left of that goes
-//! back within `TICK`, and a process that finds too little waits for it: the total stays exact.
+//! An amount is booked in the store before it is used, so a crash never restores budget. Under load
+//! a counter books ahead, and most requests touch only memory. The unused part is released within
+//! `FLUSH_INTERVAL`, and a process that finds too little waits for it, so the total stays exact.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -15,15 +15,15 @@ use crate::common::limit::{Limit, Measure};
 use crate::common::runtime::cold::rare;
 use crate::store::{Entry, Error, Store};
 
-/// How often `tick` and `flush` are called.
+/// How often `decay` and `flush` are called.
 pub const TICK: Duration = Duration::from_secs(1);
-/// By when what was drawn ahead is back, unless its process has died.
+/// An amount booked ahead is released within this time, unless its process has died.
 const DUE_MS: u64 = 3000;
-/// By how much the clock of the replica that began a period may be ahead of ours.
+/// How far another replica's clock may be ahead of ours.
 pub const SKEW: Duration = Duration::from_secs(2);
-/// From this many recent requests on, a counter is busy enough to draw ahead.
+/// A counter with this many recent requests books ahead.
 const BUSY: u64 = 32;
-/// It draws at most one part in this many of what is left, which bounds the loss in a crash.
+/// A counter books ahead at most 1/N of what is left, which bounds the loss in a crash.
 const PARTS: u64 = 64;
 
 /// Returns the milliseconds since the Unix epoch. Tests supply their own.
@@ -34,7 +34,7 @@ pub struct Counter {
     key: String,
     measure: Measure,
     per: Option<Duration>,
-    /// When a count for life is of no more use.
+    /// When the record of a lifetime count may be deleted.
     forget: Option<SystemTime>,
     pub clock: Clock,
     local: Mutex<Local>,
@@ -44,25 +44,25 @@ pub struct Counter {
 
 #[derive(Default)]
 struct Local {
-    /// Of the period that the rest is about.
+    /// The end of the period that the other fields describe.
     ends: u64,
-    /// Reservations included.
+    /// The amount in use, including reservations.
     used: u64,
     open: u64,
-    /// The store is certain to hold at least this much in our name.
+    /// The store is certain to hold at least this much for this process.
     booked: u64,
     /// The limit at the last request.
     ceiling: u64,
-    /// The others' use when the store was last asked.
+    /// Other processes' use at the last read of the store.
     others: u64,
-    /// Our share in the store; `None` while a write's outcome is unknown.
+    /// This process's count in the store. `None` while a write's outcome is unknown.
     stored: Option<Share>,
     recent_requests: u64,
     recent_amount: u64,
     flush_queued: bool,
 }
 
-/// An amount in use. Dropping it gives it all back.
+/// A reserved amount. Dropping it without `settle` releases all of it.
 pub struct Hold {
     counter: Arc<Counter>,
     pub amount: u64,
@@ -73,7 +73,7 @@ pub struct Hold {
 /// Why an amount was not granted.
 pub struct Short {
     pub left: u64,
-    /// It would fit if requests in flight used less than they reserved.
+    /// The amount would fit if requests in flight used less than they reserved.
     pub for_now: bool,
     pub renews_in: Option<Duration>,
 }
@@ -143,7 +143,8 @@ impl Counter {
             match plan {
                 Plan::Taken(ends) => return Ok(Ok(ends)),
                 Plan::Book(share) => {
-                    // Taken even if the period has just ended, or a short one could never be met.
+                    // Taken even if the period has just ended, or a very short period would admit
+                    // nothing.
                     if self.write(&mut account, revision, share).await?
                         && self.local.lock().take_spare(self.measure, amount)
                     {
@@ -201,7 +202,7 @@ impl Counter {
         Plan::Book(share)
     }
 
-    /// Makes the store say what is really in use, no more and no less.
+    /// Writes the amount that is really in use to the store.
     pub async fn flush(&self) -> Result<(), Error> {
         let _turn = self.turn.lock().await;
         self.local.lock().flush_queued = false;
@@ -222,8 +223,8 @@ impl Counter {
         Ok(())
     }
 
-    /// A period that would end later than a new one began before the clock went back, and is cut
-    /// short. Its use still counts.
+    /// Reads the record. A period that would outlast a new one began before the clock was set back,
+    /// so it is shortened. Its use still counts.
     async fn fetch(&self) -> Result<Option<Entry<Account>>, Error> {
         loop {
             match (self.store.get::<Account>(KIND, &self.key).await?, self.per) {
@@ -264,7 +265,7 @@ impl Counter {
         let share = account.shares.get(self.store.owner());
         let share = share.copied().unwrap_or_default();
         if account.ends < local.ends && now < account.ends && local.ends > self.latest_end() {
-            // The same period, cut short.
+            // The same period, shortened by `fetch`.
             local.ends = account.ends;
         }
         if local.ends != account.ends {
@@ -297,7 +298,7 @@ impl Counter {
         Ok(written)
     }
 
-    /// What all processes use, and when that starts again from nothing.
+    /// Returns the use of all processes, and when the period ends.
     pub async fn total(&self) -> Result<(u64, Option<SystemTime>), Error> {
         let _turn = self.turn.lock().await;
         let (account, revision) = self.read().await?;
@@ -306,7 +307,7 @@ impl Counter {
         Ok((used, revision.and(record::time(account.ends))))
     }
 
-    /// The part of the limit that was in use when the store was last asked.
+    /// The fraction of the limit that was in use at the last read of the store.
     pub fn ratio(&self) -> f64 {
         let local = self.local.lock();
         match self.now() < local.ends {
@@ -315,14 +316,14 @@ impl Counter {
         }
     }
 
-    /// Lets recent requests fade.
+    /// Halves the measures of recent load.
     pub fn tick(&self) {
         let mut local = self.local.lock();
         local.recent_requests /= 2;
         local.recent_amount /= 2;
     }
 
-    /// Whether the store knows all that this counter does.
+    /// Whether there is no recent load and nothing to flush.
     pub fn is_idle(&self) -> bool {
         let local = self.local.lock();
         local.recent_requests == 0 && local.is_flushed(self.clock)
@@ -342,7 +343,7 @@ impl Counter {
             && let Ok(runtime) = tokio::runtime::Handle::try_current()
         {
             let counter = self.clone();
-            // A failure is made good at the next tick.
+            // The periodic flush retries a failure.
             runtime.spawn(async move { counter.flush().await });
         }
     }
@@ -368,7 +369,7 @@ impl Local {
         fits
     }
 
-    /// Model calls are slow and dear, and refusals few: those are booked one by one.
+    /// Model calls are slow and costly, and refusals are few, so those are never booked ahead.
     fn is_busy(&self, measure: Measure) -> bool {
         self.recent_requests >= BUSY && !measure.is_metered() && measure != Measure::Refusals
     }
@@ -386,13 +387,13 @@ impl Local {
     }
 }
 
-/// The part of an amount that is expected back.
+/// The part of an amount that is an estimate, and may be released.
 fn reserved(measure: Measure, amount: u64) -> u64 {
     if measure.is_metered() { amount } else { 0 }
 }
 
 impl Hold {
-    /// Keeps `used` for good, be it more or less than was held.
+    /// Charges `used`, which may be more or less than the reserved amount.
     pub fn settle(mut self, used: u64) {
         self.keep = used;
     }

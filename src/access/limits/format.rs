@@ -1,4 +1,4 @@
-//! Limits in words, for the agent that meets one and the operator who lists them.
+//! Limits, amounts and their refusals as text, for agents and operators.
 
 use std::fmt;
 use std::time::Duration;
@@ -7,7 +7,7 @@ use super::counter::Short;
 use crate::common::limit::{COIN, Limit, Measure};
 use crate::common::refusal::Refusal;
 
-/// The SDKs wait this long when told to. Told longer, some retry at once.
+/// The longest `Retry-After` that model SDKs honour. Given a longer one, some retry at once.
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
 const SOON: Duration = Duration::from_secs(1);
 

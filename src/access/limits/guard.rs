@@ -1,4 +1,4 @@
-//! What one admitted exchange holds of its limits, from admission to settlement.
+//! The reservations of one admitted exchange, from admission to settlement.
 
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
@@ -14,7 +14,7 @@ use crate::common::limit::Limit;
 use crate::common::refusal::Refusal;
 use crate::common::sandbox::Sandbox;
 
-/// Empty where there is nothing to follow.
+/// Settles an exchange's reservations at `finish` or on drop. Empty if there are none.
 #[derive(Default)]
 pub struct Ticket(Option<Box<Mutex<Held>>>);
 
@@ -24,15 +24,15 @@ pub(super) struct Held {
     pub upload: Option<Upload>,
     pub call: Option<ModelCall>,
     pub charge: Charge,
-    /// The reply is read before a filter, and not as it is sent.
+    /// The response is metered before a filter, and not as it is sent to the client.
     pub is_filtered: bool,
 }
 
 pub(super) struct Upload {
     payer: Arc<Payer>,
-    /// For the length that the request announced.
+    /// Reservations for the length that the request announced.
     prepaid: Vec<Hold>,
-    /// The part of that which has not been sent.
+    /// The prepaid bytes that have not been sent.
     credit: u64,
     paying: Option<BoxFuture<'static, Result<(), Refusal>>>,
 }
@@ -54,7 +54,7 @@ impl Ticket {
         self.0.as_ref()?.lock().call.as_mut()?.new_body.take()
     }
 
-    /// Pays for `bytes` before they go out. While it is pending, call it again with the same number.
+    /// Charges `bytes` before they are sent. While pending, call it again with the same number.
     pub fn poll_upload(&self, cx: &mut Context<'_>, bytes: usize) -> Poll<Result<(), Refusal>> {
         let mut held = self.0.as_ref().map(|held| held.lock());
         match held.as_mut().and_then(|held| held.upload.as_mut()) {
@@ -67,20 +67,20 @@ impl Ticket {
         self.with_call(|call| call.reply(status, headers));
     }
 
-    /// The reply's body as it passes, still compressed if it came so.
+    /// Meters a chunk of the response body, still compressed if it arrived so.
     pub fn reply_bytes(&self, bytes: &[u8]) {
         if self.0.as_ref().is_some_and(|held| !held.lock().is_filtered) {
             self.unfiltered_bytes(bytes);
         }
     }
 
-    /// Whether the reply's usage was asked for by the gateway, and is not the client's to see.
+    /// Whether the gateway asked for the response's usage, which must be hidden from the client.
     pub fn asked_for_usage(&self) -> bool {
         let held = self.0.as_ref().map(|held| held.lock());
         held.is_some_and(|held| held.call.as_ref().is_some_and(|call| call.asked_for_usage))
     }
 
-    /// From now on the reply is given to `unfiltered_bytes`, and `reply_bytes` is ignored.
+    /// From now on `unfiltered_bytes` meters the response, and `response_bytes` is ignored.
     pub fn filter_reply(&self) {
         if let Some(held) = &self.0 {
             held.lock().is_filtered = true;

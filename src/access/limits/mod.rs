@@ -1,7 +1,7 @@
-//! Budgets and rates: what a sandbox may use, counted in the store.
+//! Budgets and rate limits, counted in the store.
 //!
-//! `admit` takes what a request needs from each of its limits, or from none. The `Ticket` follows
-//! the exchange and settles when it ends. `counter` explains how the counts stay exact and cheap.
+//! `admit` reserves what an exchange needs. Its `LimitGuard` settles the reservations when the
+//! exchange ends. `counter` explains how the counts stay exact and cheap.
 
 mod counter;
 mod format;
@@ -44,7 +44,7 @@ use model::ModelCall;
 use registry::Ledger;
 use suspend::Suspensions;
 
-/// The refusals that count against a sandbox: those in which it broke a rule.
+/// The codes that count towards a suspension: those that mean the sandbox broke a rule.
 const OFFENCES: [&str; 3] = ["no_rule", "denied", "leak_detected"];
 
 pub struct Limits {
@@ -72,7 +72,7 @@ impl Limits {
         })
     }
 
-    /// Gives back what was booked and not used. Call it after the last exchange has ended.
+    /// Releases what was booked and not used. Call it after the last exchange has ended.
     pub async fn close(&self) {
         if let Err(error) = self.ledger.tidy().await {
             tracing::warn!("some unused budget stays booked: {error}");
@@ -86,7 +86,7 @@ impl Limits {
         Ok(())
     }
 
-    /// Await it before answering, so that the sandbox's next request meets any suspension.
+    /// Await this before responding, so that a suspension applies to the sandbox's next request.
     pub async fn note_refusal(&self, sandbox: &Sandbox, policy: &Policy, refusal: &Refusal) {
         if refusal.is_quiet() || !OFFENCES.contains(&refusal.code()) {
             return;
@@ -151,7 +151,7 @@ impl Limits {
         Ok(Ticket::new(held))
     }
 
-    /// Deletes what the store holds of a sandbox that can never call again.
+    /// Deletes the counts and suspensions of a sandbox that can never call again.
     pub async fn forget(&self, sandbox: &Sandbox, policy: &Policy) -> Result<(), store::Error> {
         let limits = policy.limits_of(&sandbox.role);
         let own = binding(sandbox, limits.iter()).into_iter();
@@ -165,7 +165,7 @@ impl Limits {
         Ok(())
     }
 
-    /// Use against each limit that can bind the sandbox.
+    /// Reports the use of each limit that can apply to the sandbox.
     pub async fn report(
         &self,
         sandbox: &Sandbox,
@@ -181,7 +181,7 @@ impl Limits {
     }
 }
 
-/// What becomes of counts and suspensions if the store loses data.
+/// How counts and suspensions are merged after the store loses data.
 pub fn merges() -> Vec<Merge> {
     vec![
         Merge::with(record::KIND, record::merge),
@@ -198,8 +198,8 @@ pub fn needs_body(sandbox: &Sandbox, policy: &Policy, permit: &Permit, target: &
         && (has_budget() || !policy.prices().is_empty())
 }
 
-/// One limit for each count, the lowest. Those that renew come first, so that what a refused
-/// request holds for a moment never makes a budget for life look spent.
+/// Selects the lowest limit for each counter. Short periods sort first, so that a refused request's
+/// brief reservation never makes a lifetime budget look spent.
 fn binding<'a>(
     sandbox: &'a Sandbox,
     of_policy: impl Iterator<Item = &'a Arc<Limit>>,

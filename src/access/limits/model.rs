@@ -1,4 +1,4 @@
-//! A call to a model: reserve the most that it should cost, then settle for what it did cost.
+//! Meters a call to a model: reserves the most that it should cost, then charges the actual cost.
 
 use std::sync::Arc;
 
@@ -17,7 +17,7 @@ use crate::protocols::llm::usage::{
     self, Bill, Call, Format, Metered, Report, Tariff, UsageReader,
 };
 
-/// An intermediary gave up on the provider, which may have run the model all the same.
+/// An intermediary gave up on the provider, which may still have run the model.
 const GAVE_UP: [u16; 3] = [502, 504, 524];
 
 /// How far an exchange got.
@@ -26,11 +26,11 @@ pub enum End {
     /// No byte of the request's body went to the origin.
     Unsent,
     Cut,
-    /// The reply's body was read to its end.
+    /// The response body was read to its end.
     Complete,
 }
 
-/// For the `response` record.
+/// The cost of a model call, for the `response` audit record.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Charge {
     pub tokens: Option<u64>,
@@ -47,11 +47,11 @@ pub struct ModelCall {
     prices: Prices,
     /// `None` where no limit applies, and usage is only recorded.
     reserved: Option<Bill>,
-    /// Takes its place if the call ends without a count of its input.
+    /// Replaces `reserved` if the call ends without a count of its input tokens.
     unreported: Option<Bill>,
     pub holds: Vec<(Measure, Hold)>,
     pub new_body: Option<Vec<u8>>,
-    /// Whether the reply will report usage only because the gateway asked for that.
+    /// Whether the response will report usage only because the gateway asked for it.
     pub asked_for_usage: bool,
     reply: Reply,
 }
@@ -184,7 +184,7 @@ impl ModelCall {
         }
     }
 
-    /// `bill` is `None` for a call that never ran. One that `is_partial` costs the reservation at least.
+    /// `bill` is `None` for a call that never ran. A partial bill costs at least the reservation.
     fn charge(self, bill: Option<Bill>, is_partial: bool) -> Charge {
         let floor = |measure| match is_partial {
             true => self.reservation(measure),

@@ -1,4 +1,4 @@
-//! `sandbox create --limit K=V`. These limits apply beside the role's, so they cannot raise one.
+//! Parses `sandbox create --limit K=V`. The role's limits still apply, so this cannot raise one.
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -1,5 +1,5 @@
-//! One count as the store keeps it. Each process writes only its own share, and writes it as a
-//! total, so a write whose outcome is unknown can simply be repeated.
+//! One count as the store keeps it. Each process writes only its own part, as a total, so a write
+//! whose outcome is unknown can be repeated.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
@@ -10,16 +10,16 @@ use crate::common::limit::Measure;
 use crate::store::{Error, Store, Versions};
 
 pub const KIND: &str = "count";
-/// The end of a period that has none.
+/// The period end of a lifetime limit.
 pub const NEVER: u64 = u64::MAX;
-/// From this many shares on, a newcomer merges those of processes that are gone.
+/// At this many entries, a new process first merges the entries of dead processes.
 const CROWD: usize = 8;
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Account {
     /// The end of the period. Times are in milliseconds since the Unix epoch.
     pub ends: u64,
-    /// What processes that are gone had booked.
+    /// The total booked by dead processes.
     merged: u64,
     pub shares: BTreeMap<String, Share>,
 }
@@ -28,14 +28,14 @@ pub struct Account {
 pub struct Share {
     /// All that the process has used or may use without asking.
     pub booked: u64,
-    /// The part of it that requests in flight have reserved.
+    /// The part of `booked` that requests in flight have reserved.
     pub open: u64,
-    /// The part that was drawn ahead of need, and by when what is left of that comes back.
+    /// The part of `booked` taken ahead of need. Its unused rest is released by the time `due`.
     pub ahead: u64,
     pub due: u64,
 }
 
-/// The sum of the other processes' shares.
+/// The sum of the other processes' counts.
 #[derive(Clone, Copy, Default)]
 pub struct Others {
     pub booked: u64,
@@ -64,7 +64,7 @@ impl Account {
         sum
     }
 
-    /// The same, knowing that a process that is gone frees its slots and forfeits all else.
+    /// Like `others`, but a dead process frees its concurrency slots and forfeits its reservations.
     pub async fn others_running(
         &self,
         store: &Store,
@@ -110,7 +110,7 @@ impl Account {
     }
 }
 
-/// What was spent stays spent: each process's share is the greater of the two.
+/// After a loss of data, each process's count is the greater of the two versions.
 pub fn merge(versions: Versions<Account>) -> Option<Account> {
     let is_slots = versions.key.split('/').nth(1) == Some(Measure::Concurrent.name());
     if is_slots && versions.copy_is_newer {
@@ -122,7 +122,7 @@ pub fn merge(versions: Versions<Account>) -> Option<Account> {
         (_, Some(stored)) if is_current(&stored) => return Some(stored),
         (copy, stored) => return copy.or(stored),
     };
-    // Shares that one version has merged, the other may still list: then both count.
+    // An entry that one version has merged and the other still lists is counted twice.
     account.merged = account.merged.max(copy.merged);
     for (owner, share) in copy.shares {
         let stored = account.shares.entry(owner).or_default();

@@ -15,7 +15,7 @@ use crate::common::refusal::Refusal;
 use crate::common::sandbox::Sandbox;
 use crate::store::{Error, Store};
 
-/// Counts outlast their sandbox by more than any two clocks differ.
+/// How long counts outlive their sandbox. It exceeds any clock skew between replicas.
 const AFTERLIFE: Duration = Duration::from_secs(60 * 60);
 
 pub struct Ledger {
@@ -52,8 +52,8 @@ impl Ledger {
     }
 
     pub fn counter(&self, sandbox: &Sandbox, limit: &Arc<Limit>) -> Arc<Counter> {
-        let whose = (!limit.shared).then(|| sandbox.id.clone());
-        let key = (limit.counter.clone(), whose);
+        let owner = (!limit.shared).then(|| sandbox.id.clone());
+        let key = (limit.counter.clone(), owner);
         if let Some((counter, _)) = self.counters.read().get(&key) {
             return counter.clone();
         }
@@ -69,14 +69,14 @@ impl Ledger {
         let key = (limit.counter.clone(), Some(sandbox.id.clone()));
         let counter = self.counters.write().remove(&key);
         if let Some((counter, _)) = counter {
-            // Or a write that is under way would bring the record back.
+            // Otherwise a write in flight would recreate the record.
             counter.flush().await?;
         }
         let name = name(sandbox, limit);
         self.store.delete(record::KIND, &name).await.map(drop)
     }
 
-    /// Gives back what was drawn ahead, and drops the counters that nobody uses.
+    /// Releases what was booked ahead, and drops idle counters.
     pub async fn tidy(&self) -> Result<(), Error> {
         let counters: Vec<_> = self.counters.read().values().cloned().collect();
         for (counter, limit) in counters {
@@ -96,6 +96,6 @@ impl Ledger {
 
 /// The key of a count in the store.
 pub fn name(sandbox: &Sandbox, limit: &Limit) -> String {
-    let whose = if limit.shared { "all" } else { &sandbox.id };
-    format!("{whose}/{}", limit.counter)
+    let owner = if limit.shared { "all" } else { &sandbox.id };
+    format!("{owner}/{}", limit.counter)
 }

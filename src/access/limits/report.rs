@@ -15,7 +15,7 @@ pub struct Use {
     on: String,
     scope: &'static str,
     per: Option<String>,
-    /// Reservations of calls in flight included.
+    /// Includes the reservations of calls in flight.
     used: Value,
     max: Value,
     renews_at: Option<String>,
@@ -33,7 +33,7 @@ impl Use {
         let per = limit.per.map(format::period);
         let per_text = per.as_ref().map(|per| format!(" per {per}"));
         let name = limit.measure.name();
-        let place = match (limit.on.split_once(' '), limit.shared) {
+        let suffix = match (limit.on.split_once(' '), limit.shared) {
             (Some(("service" | "rule", name)), true) => format!(" ({name}, shared)"),
             (Some(("service" | "rule", name)), false) => format!(" ({name})"),
             (_, true) => " (shared)".to_owned(),
@@ -47,7 +47,7 @@ impl Use {
             max: number(limit.amount),
             renews_at: renews.map(timestamp),
             summary: format!(
-                "{name} {used_text}/{max_text}{}{place}",
+                "{name} {used_text}/{max_text}{}{suffix}",
                 per_text.unwrap_or_default()
             ),
             per,

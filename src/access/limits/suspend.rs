@@ -16,7 +16,7 @@ use crate::store::Error;
 use crate::telemetry::audit;
 
 pub const KIND: &str = "suspension";
-/// How late a suspension by another process may be noticed.
+/// How long a suspension by another process may go unnoticed.
 const FRESH: Duration = Duration::from_millis(500);
 
 pub struct Suspensions {
@@ -49,7 +49,7 @@ impl Suspensions {
             Some(known) => known,
             None => {
                 let stored = rare(read(ledger, sandbox, limit)).await?;
-                // A suspension that began here meanwhile stands.
+                // Keeps a suspension that this process cached during the read.
                 (self.known).get_with(key, || stored)
             }
         };
@@ -109,7 +109,7 @@ impl Suspensions {
     }
 }
 
-/// One that would outlast a new one began before the clock went back, and is cut short.
+/// A suspension that would outlast a new one began before the clock was set back, and is shortened.
 async fn read(
     ledger: &Ledger,
     sandbox: &Sandbox,

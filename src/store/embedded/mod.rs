@@ -18,14 +18,14 @@ use super::watermark::{Answer, Check, Standing, Watermark};
 use crate::common::runtime::timeout::timeout;
 use schema::Fault;
 
-/// How long a call waits for those before it.
+/// How long a call waits for earlier calls to finish.
 const QUEUE_TIME: Duration = Duration::from_secs(5);
 /// A call that takes longer counts as failed, though it may yet succeed.
 const DISK_TIME: Duration = Duration::from_secs(20);
 /// The kind and key of the record that flags a loss of data.
 const FLAG: (&str, &str) = ("store", "lost");
 
-/// Empty once closed.
+/// Holds `None` once closed.
 pub struct Embedded(Arc<Mutex<Option<Open>>>);
 
 struct Open {
@@ -133,13 +133,13 @@ fn latest(db: &Connection) -> rusqlite::Result<Watermark> {
     })
 }
 
-/// Flags a store that is behind `seen`. All its users share one state folder, and so what was seen:
-/// none can write to it unaware, and a count of writes is enough.
+/// Flags a store that is behind `seen`. Comparing revisions is enough, because all users of the
+/// file share one local copy, so none can write to it without noticing the loss.
 fn review(db: &mut Connection, seen: &Watermark) -> rusqlite::Result<Standing> {
     let is_intact = latest(db)?.revision >= seen.revision;
     if !is_intact {
         let db = db.transaction_with_behavior(TransactionBehavior::Immediate)?;
-        // No revision may come back.
+        // No revision may be reused.
         let raise = "UPDATE history SET revision = max(revision, ?1) + 1";
         db.execute(raise, [seen.revision.cast_signed()])?;
         let flag = "REPLACE INTO records SELECT ?1, ?2, 'true', revision, NULL FROM history";
@@ -199,7 +199,7 @@ fn write(db: &mut Connection, write: &Write) -> rusqlite::Result<Option<u64>> {
     Ok(Some(revision.cast_unsigned()))
 }
 
-/// Drops what expired before a time, and gives the latest revision that went with it.
+/// Deletes the records that expired before a time, and returns their latest revision.
 fn sweep(db: &Connection, before: i64) -> rusqlite::Result<i64> {
     let mut delete =
         db.prepare_cached("DELETE FROM records WHERE expires < ?1 RETURNING revision")?;

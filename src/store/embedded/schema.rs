@@ -1,4 +1,4 @@
-//! The embedded store's file: made whole or not at all, and checked before anything writes to it.
+//! The embedded store's file: created atomically, and validated before any write.
 
 use std::fs::{self, File};
 use std::io;
@@ -13,7 +13,7 @@ pub const FILE: &str = "store.db";
 /// "Keys", in the header field that SQLite keeps for telling applications' files apart.
 const APPLICATION: i64 = 0x4b65_7973;
 
-/// A file at version N has had the first N. A released step never changes.
+/// A file at version N has had the first N migrations. A released migration never changes.
 const MIGRATIONS: &[&str] = &["
     -- `revision` counts writes. Changes up to `forgotten` can no longer be listed.
     CREATE TABLE history (revision INTEGER NOT NULL, forgotten INTEGER NOT NULL) STRICT;
@@ -60,7 +60,7 @@ pub fn open(dir: &Path) -> Result<Connection, Fault> {
     let path = dir.join(FILE);
     match fs::metadata(&path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => create(dir)?,
-        // SQLite would take it for a new database, and every budget would be whole again.
+        // SQLite would treat it as a new database, which would reset every budget.
         Ok(file) if file.len() == 0 => return Err(Fault::Damaged("it is empty".into())),
         other => {
             other?;

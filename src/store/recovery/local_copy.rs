@@ -51,12 +51,12 @@ pub type Rows = HashMap<(&'static str, String), Row>;
 
 pub struct Update {
     pub seen: Watermark,
-    /// `changes` has all up to this revision.
+    /// `changes` is complete up to this revision.
     pub listed: u64,
     pub changes: Vec<(&'static str, Changes<String>)>,
     /// This process's writes, which may be newer.
     pub written: Rows,
-    /// They may have gone to a store that is about to be replaced.
+    /// The writes may have gone to a store that is about to be replaced.
     pub is_lost: bool,
 }
 
@@ -65,7 +65,7 @@ impl Copy {
         Self { path, db: None }
     }
 
-    /// With the revision up to which the copy is complete.
+    /// Returns the latest write seen, and the revision up to which the copy is complete.
     pub fn seen(&mut self) -> anyhow::Result<Option<(Watermark, u64)>> {
         let Some(db) = self.existing()? else {
             return Ok(None);
@@ -90,7 +90,7 @@ impl Copy {
         Ok(db.prepare("SELECT 1 FROM loss")?.exists([])?)
     }
 
-    /// The copy has been merged into a store that is now at the revision `latest`.
+    /// Records that the copy was merged into a store that is now at the revision `latest`.
     pub fn end_loss(&mut self, latest: u64) -> anyhow::Result<()> {
         let Some(db) = self.existing()? else {
             return Ok(());

@@ -1,7 +1,7 @@
-//! Puts the copy's records back into a store that has lost data.
+//! Puts the local copy's records back into a store that has lost data.
 //!
-//! A copy may be out of date, and each replica has its own. So a merge may only take access away:
-//! then it is safe to repeat, and in any order.
+//! Each replica has its own copy, which may be out of date. A merge may therefore only remove
+//! access, which makes it safe to repeat in any order.
 
 use std::collections::{BTreeSet, HashMap};
 use std::time::SystemTime;
@@ -13,7 +13,7 @@ use super::local_copy::Row;
 use crate::store::record::{Entry, Expect, Write};
 use crate::store::{Error, Store};
 
-/// What becomes of the records of one kind.
+/// The rule for merging the records of one kind.
 pub struct Merge {
     pub(super) kind: &'static str,
     /// `None` for a kind that is not copied.
@@ -34,7 +34,7 @@ pub struct Versions<'a, T> {
 }
 
 impl Merge {
-    /// `decide` says what the store is to hold.
+    /// `decide` returns the record that the store is to hold, or `None` to delete it.
     pub fn with<T: Serialize + DeserializeOwned + 'static>(
         kind: &'static str,
         decide: fn(Versions<T>) -> Option<T>,
@@ -62,7 +62,7 @@ impl Merge {
         self
     }
 
-    /// The newer version stands, and nothing is deleted.
+    /// The newer version wins, and nothing is deleted.
     pub fn newest(kind: &'static str) -> Self {
         Self::with::<serde_json::Value>(kind, |versions| match versions.copy_is_newer {
             true => versions.copy.or(versions.stored),
@@ -70,7 +70,7 @@ impl Merge {
         })
     }
 
-    /// For records that grant something once, and may have been used since.
+    /// Deletes the records. For single-use grants, which may have been used since.
     pub fn discard(kind: &'static str) -> Self {
         Self {
             kind,

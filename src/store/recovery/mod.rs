@@ -1,7 +1,7 @@
-//! Keeps the state folder's copy up to date, and acts on a store that has lost data.
+//! Keeps the state folder's local copy up to date, and recovers a store that has lost data.
 //!
 //! Every call carries the latest write that was seen, and the backend flags a store that lacks it.
-//! Calls then fail on every replica, each merges its copy, and an operator clears the flag.
+//! Calls then fail on every replica, each replica merges its copy, and an operator clears the flag.
 
 mod local_copy;
 mod merge;
@@ -53,7 +53,7 @@ struct Progress {
 }
 
 impl Store {
-    /// Holds the store to what `state_dir` last saw of it. Call it before any other use.
+    /// Enables loss detection against the local copy in `state_dir`. Call it before any other use.
     pub async fn keep_copy(
         &self,
         state_dir: &Path,
@@ -74,7 +74,7 @@ impl Store {
             progress.saved = (listed == seen.revision).then(|| seen.clone());
             *self.shared.seen.lock() = seen;
         }
-        // A store that was restored meanwhile looks intact, but lacks what was done during the loss.
+        // A store restored since then looks intact, but lacks the changes made during the loss.
         if recovery.with_copy(Copy::has_outstanding_loss).await? {
             recovery.progress.get_mut().is_loss_saved = true;
             self.shared.lost.store(true, Relaxed);
@@ -109,7 +109,7 @@ impl Store {
         }
     }
 
-    /// Brings the copy up to date now. A failure is reported, and made good later.
+    /// Brings the local copy up to date now. A failure is logged, and retried later.
     pub async fn save_copy(&self) {
         let Some(recovery) = self.shared.recovery.get() else {
             return;
@@ -147,7 +147,7 @@ impl Store {
         Ok(self.is_lost())
     }
 
-    /// Goes on with a store that has lost data, on every replica. False if it has lost none.
+    /// Accepts a loss of data, so that every replica resumes. False if there is no loss.
     pub async fn accept(&self) -> Result<bool, Error> {
         if !self.review().await? {
             return Ok(false);
@@ -160,7 +160,7 @@ impl Store {
 }
 
 impl Recovery {
-    /// What to pass to `wrote`, if the kind is copied.
+    /// The key and row to pass to `record_write`, if the kind is copied.
     pub(super) fn row_of(&self, write: &Write) -> Option<((&'static str, String), Row)> {
         let is_copied = |merge: &Merge| merge.kind == write.kind && merge.is_copied();
         self.merges.iter().any(is_copied).then(|| {
@@ -235,7 +235,7 @@ impl Recovery {
         Ok(())
     }
 
-    /// With this process's writes that have yet to be saved.
+    /// The local copy's rows, including this process's unsaved writes.
     async fn rows(&self, kind: &'static str) -> Result<HashMap<String, Row>, Error> {
         let mut rows = self.with_copy(move |copy| copy.rows(kind)).await?;
         for ((_, key), row) in self.written.lock().iter().filter(|(key, _)| key.0 == kind) {
@@ -255,7 +255,7 @@ impl Recovery {
         if !is_news && !is_new_loss && written.is_empty() {
             return Ok(());
         }
-        // What was seen and written is worth saving even if the store is gone.
+        // Save the watermark and this process's writes even if the store cannot be read.
         let changes = self.list(store, progress.listed).await.ok();
         let is_listed = changes.is_some();
         let update = Update {

@@ -1,5 +1,5 @@
-//! `store accept` where no gateway runs has no audit log. It leaves its record in the store, for
-//! the next gateway that uses the store to write down.
+//! `store accept` without a running gateway. It has no audit log, so it leaves its audit record in
+//! the store for the next gateway to write.
 
 use std::time::SystemTime;
 
@@ -11,7 +11,7 @@ use crate::telemetry::audit;
 const KIND: &str = "accept";
 
 impl Store {
-    /// As `accept`.
+    /// Like `accept`, and stores the audit record.
     pub async fn accept_offline(&self) -> Result<bool, Error> {
         if !self.review().await? {
             return Ok(false);

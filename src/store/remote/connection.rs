@@ -27,7 +27,7 @@ const CONNECT_TIME: Duration = Duration::from_secs(5);
 const ANSWER_TIME: Duration = Duration::from_secs(2);
 const RETRY: Duration = Duration::from_millis(200);
 const HEARTBEAT: Duration = Duration::from_secs(1);
-/// A process that has been silent for this long counts as gone.
+/// A process without a heartbeat for this long counts as dead.
 const SILENCE_MS: u64 = 5000;
 
 pub struct Link {
@@ -35,7 +35,7 @@ pub struct Link {
     keeper: Mutex<Option<AbortOnDropHandle<()>>>,
 }
 
-/// The connection and how many there were before it, or why there is none.
+/// The connection and the number of reconnections, or the reason that there is no connection.
 type State = Result<(MultiplexedConnection, u64), String>;
 
 struct Session {

@@ -20,7 +20,7 @@ pub struct Remote {
     script: Script,
     prefix: String,
     owner: String,
-    /// Stands for the server, its database and the prefix in a file's name.
+    /// A hash of the server, database and prefix, for the local copy's file name.
     pub suffix: String,
 }
 
@@ -31,11 +31,11 @@ impl Remote {
     pub async fn open(url: &Secret, owner: &str) -> Result<Self, Error> {
         let server = Server::of(url).map_err(|why| Error::Setting(why.into()))?;
         let prefix = server.prefix.clone();
-        let place = format!(
+        let address = format!(
             "{}:{}/{}/{prefix}",
             server.host, server.port, server.database
         );
-        let suffix = format!("-{:.16}", hex::encode(digest(&SHA256, place.as_bytes())));
+        let suffix = format!("-{:.16}", hex::encode(digest(&SHA256, address.as_bytes())));
         let remote = Self {
             suffix,
             link: Link::open(server, &alive(&prefix, owner)).await?,
@@ -43,7 +43,7 @@ impl Remote {
             prefix,
             owner: owner.to_owned(),
         };
-        // Shows now whether the format is ours and the login may run scripts.
+        // Fail early if the format is unknown or the login may not run scripts.
         remote.review(&Check::default()).await?;
         Ok(remote)
     }

@@ -16,7 +16,7 @@ const SIGNATURE: &[u8] = br#","signature":""#;
 
 pub type Hash = [u8; 32];
 
-/// The end of a chain.
+/// The last record of a chain.
 #[derive(Clone, Copy)]
 pub struct Head {
     pub instance: u64,
@@ -29,7 +29,7 @@ pub struct Head {
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Reason {
-    /// A process's first record. It does not vouch for what that process found in the file.
+    /// A process's first record. It does not vouch for earlier records in the file.
     Start,
     Interval,
     /// The last record before a change of file.
@@ -39,7 +39,7 @@ pub enum Reason {
     Stop,
 }
 
-/// One line, taken apart but not yet checked.
+/// A parsed line whose hash and signature have not been checked.
 pub struct Link<'a> {
     pub head: Head,
     pub time: &'a [u8],
@@ -122,7 +122,7 @@ impl<'a> Link<'a> {
         let hashed = rest.strip_suffix(HASH)?;
         let mut hash = Hash::default();
         hex::decode_to_slice(digits, &mut hash).ok()?;
-        // No hash covers these digits, so they have one spelling.
+        // No hash covers these digits, so only lower case is accepted.
         if digits.iter().any(u8::is_ascii_uppercase) {
             return None;
         }

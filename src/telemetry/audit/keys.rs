@@ -22,7 +22,8 @@ pub struct SigningKey(Ed25519KeyPair);
 pub struct PublicKey(Vec<u8>);
 
 impl SigningKey {
-    /// The `given` key, or else the state folder's own. Its public half is left in that folder.
+    /// Loads the `given` key, or else the state folder's own, and writes the public key to that
+    /// folder.
     pub fn open(state_dir: &Path, given: Option<&Path>) -> anyhow::Result<Self> {
         (DirBuilder::new().recursive(true).mode(0o700)).create(state_dir)?;
         let own = state_dir.join("audit.key");
@@ -96,7 +97,7 @@ impl PublicKey {
     }
 }
 
-/// Of several processes that start at once, the first one's file stands.
+/// Creates a PEM file atomically. If several processes race, the first one's file is kept.
 fn create(path: &Path, label: &str, der: &[u8], mode: u32) -> io::Result<()> {
     let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
     let body = BASE64_STANDARD.encode(der);

@@ -5,7 +5,7 @@ use std::time::SystemTime;
 
 use serde::{Serialize, Serializer};
 
-/// Longer paths are cut to this many bytes.
+/// Longer paths are truncated to this many bytes.
 pub const MAX_PATH: usize = 512;
 
 /// Ties a `request` record to its `response`, and to the refusal that the agent saw.
@@ -46,7 +46,7 @@ pub struct Request<'a> {
 
 pub struct Response<'a> {
     pub id: Id,
-    /// Null if the client left before there was one.
+    /// Null if the client disconnected before the response.
     pub status: Option<u16>,
     pub bytes_up: u64,
     pub bytes_down: u64,
@@ -63,13 +63,13 @@ pub fn timestamp(time: SystemTime) -> String {
     humantime::format_rfc3339_millis(time).to_string()
 }
 
-/// What a record says after its time and event.
+/// The fields of a record that follow its time and event.
 pub trait Fields {
     /// Appends each field behind a comma, and then the closing brace.
     fn write(&self, out: &mut Vec<u8>) -> serde_json::Result<()>;
 }
 
-/// It must be a struct or map with at least one field.
+/// The value must serialize as a struct or map with at least one field.
 impl<T: Serialize> Fields for T {
     fn write(&self, out: &mut Vec<u8>) -> serde_json::Result<()> {
         let brace = out.len();
@@ -81,8 +81,8 @@ impl<T: Serialize> Fields for T {
     }
 }
 
-/// As a derived `Serialize` would, but without searching each key for something to escape: every
-/// request pays for these two records. The fields after the semicolon are left out if `None`.
+/// Writes what a derived `Serialize` would, without scanning each key for characters to escape,
+/// since every request writes these two records. Fields after the semicolon are omitted if `None`.
 macro_rules! fields {
     ($record:ident: $($always:ident),+; $($optional:ident),+) => {
         impl Fields for $record<'_> {

@@ -1,7 +1,6 @@
-//! Gives each request its response, and each count of refusals its sandbox.
+//! Joins each request to its response, and each count of refusals to its sandbox.
 //!
-//! Records come out in the log's order, except that a very long exchange steps aside and comes
-//! out when it ends.
+//! Records come out in the log's order, except that a very long exchange is deferred until it ends.
 
 use std::collections::{BTreeMap, HashMap};
 use std::net::SocketAddr;
@@ -11,7 +10,7 @@ use crate::common::sandbox::ANONYMOUS;
 
 /// Bytes of records that may queue behind an open exchange.
 const MAX_IN_ORDER: usize = 16 << 20;
-/// Bytes of open exchanges that have stepped aside. Past this the oldest goes without its response.
+/// Bytes of deferred open exchanges. Past this, the oldest comes out without its response.
 const MAX_ASIDE: usize = 64 << 20;
 const MAX_CLIENT_BYTES: usize = 4 << 20;
 

@@ -66,8 +66,8 @@ impl Logs {
         self.bar = ProgressBar::hidden();
     }
 
-    /// Visits each record, a request together with its response. A line that is no record is
-    /// reported on standard error; the result is their number.
+    /// Visits each record, with a request joined to its response. Returns the number of unreadable
+    /// lines, which are also reported on standard error.
     pub fn read(
         mut self,
         mut visit: impl FnMut(Record) -> anyhow::Result<()>,
@@ -105,7 +105,7 @@ impl Logs {
             if number == 1 && matches!(line[..], [0xff, 0xfe, ..] | [0xfe, 0xff, ..]) {
                 bail!("{}: it is UTF-16; save it as UTF-8", cannot_read(file));
             }
-            // On any line, since logs get joined with `cat`.
+            // A byte order mark may start any line, since logs get joined with `cat`.
             let text = line.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&line);
             match text.trim_ascii() {
                 _ if !fits => self.skip(file, number, "it is too long to be an audit record"),
@@ -168,7 +168,7 @@ fn logs_in(folder: &Path) -> io::Result<Vec<PathBuf>> {
     Ok(found.into_iter().map(|(_, path)| path).collect())
 }
 
-/// Rotation may leave a number or a date after the ending.
+/// Rotation may leave a number or a date after the extension.
 fn is_log(path: &Path) -> bool {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     let name = name.strip_suffix(".gz").unwrap_or(&name);

@@ -33,7 +33,7 @@ pub struct Record {
     pub code: Option<String>,
     pub secret: Option<String>,
     pub program: Option<String>,
-    /// Of a published port.
+    /// The host side of a published port.
     pub host_port: Option<u16>,
     pub status: Option<u16>,
     pub bytes_up: Option<u64>,
@@ -42,10 +42,10 @@ pub struct Record {
     pub masked: Option<u64>,
     pub tokens: Option<u64>,
     pub spend: Option<f64>,
-    /// Of refusals that the log did not list, or of a program's starts.
+    /// The number of suppressed refusals, or of a program's starts.
     pub count: u64,
     pub action: Option<String>,
-    /// As the log has it.
+    /// The raw line.
     #[serde(skip)]
     pub line: Vec<u8>,
     /// A request's closing record, if the logs have it.
@@ -90,17 +90,17 @@ impl Record {
         Ok(record)
     }
 
-    /// Whether this is a request that the gateway let out.
+    /// Whether this is a request that the gateway forwarded.
     pub fn was_let_out(&self) -> bool {
         self.event == "request" && self.code.is_none() && self.verdict.as_deref() != Some("deny")
     }
 
-    /// Why an exchange that was let out did not end well.
+    /// The error code of a forwarded exchange that failed.
     pub fn error(&self) -> Option<&str> {
         self.response.as_ref()?.code.as_deref()
     }
 
-    /// As a service's `hosts` would have it.
+    /// The origin, in the syntax of a service's `hosts`.
     pub fn origin(&self) -> Option<String> {
         let host = match self.host.as_deref()? {
             host if host.contains(':') => format!("[{host}]"),

@@ -1,4 +1,4 @@
-//! Follows each chain through a stream of lines, up to the first fault.
+//! Verifies each hash chain in a stream of lines, stopping at the first fault.
 
 use std::collections::BTreeMap;
 
@@ -43,7 +43,7 @@ pub struct Verifier<'a> {
     /// A chain may begin anywhere.
     partial: bool,
     chains: BTreeMap<u64, Chain<'a>>,
-    /// Checkpoints kept elsewhere and not met yet, by instance and number.
+    /// Checkpoints kept elsewhere and not yet found in the log, by instance and sequence number.
     expected: BTreeMap<(u64, u64), (Hash, Place<'a>)>,
     /// The line before this one, if it was torn.
     torn: Option<Place<'a>>,
@@ -285,7 +285,7 @@ impl<'a> Place<'a> {
     }
 }
 
-/// Sorts files into the order in which they were begun.
+/// The key that sorts files into the order in which they were begun.
 pub fn age(first_line: &[u8]) -> Option<(Vec<u8>, u64)> {
     Link::parse(first_line).map(|link| (link.time.to_vec(), link.head.seq))
 }

@@ -1,11 +1,11 @@
-//! Each client's share of the log's disk: its records may take as much room as is still free. So
-//! one gets at most half of what the others leave.
+//! Each client's quota of the log's disk. A client's records may take as much space as is still
+//! free, so it gets at most half of what the others leave.
 
 use std::collections::HashMap;
 
-/// Nobody is held to less, so that a disk which something else has filled shows as that.
+/// The minimum quota, so that a disk filled by something else is reported as a full disk.
 const MIN_SHARE: u64 = 32 * 1024;
-/// Past this many, those that have written least are forgotten.
+/// Past this many clients, those that have written least are forgotten.
 const MAX_CLIENTS: usize = 10_000;
 
 #[derive(Default)]
@@ -46,12 +46,11 @@ impl Quota {
         self.total > share && self.used.get(client).is_some_and(|&used| used > share)
     }
 
-    /// All that has been charged.
     pub fn total(&self) -> u64 {
         self.total
     }
 
-    /// Records that were deleted or moved away count no more, and everyone gains in proportion.
+    /// Updates the free space. If records were deleted or moved, every client's use is scaled down.
     pub fn measured(&mut self, space: Option<Space>) {
         self.free = space.as_ref().map(|space| space.free);
         let stored = space.and_then(|space| space.stored);

@@ -1,4 +1,4 @@
-//! Has what was written put on disk, in a task of its own so that no request waits for that.
+//! Syncs written records to disk, in a task of its own so that no request waits for it.
 
 use std::io;
 use std::sync::Arc;

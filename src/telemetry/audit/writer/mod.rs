@@ -1,6 +1,5 @@
-//! The audit log: JSON Lines, written before a request leaves.
-//!
-//! Records queue here and one task writes them, so that many connections share a system call.
+//! Appends to the audit log. Records are queued and one task writes them, so that many connections
+//! share a system call.
 
 mod disk_quota;
 mod fsync;
@@ -32,9 +31,9 @@ use queue::{Entry, Queue};
 
 /// While the log cannot be written, this much waits in memory; further records are counted as lost.
 const MAX_QUEUED: usize = 4 * 1024 * 1024;
-/// About what the chain adds to a request's record, and all of its `response` record.
+/// Added to a record's quota charge, for its chain fields and its `response` record.
 const CHARGED_BESIDE: u64 = 512;
-/// How long the end waits for the disk.
+/// How long shutdown waits for the last sync.
 const LAST_SYNC: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
@@ -85,7 +84,7 @@ impl Log {
         Commit(written)
     }
 
-    /// The same for a record that `client` causes, and which counts towards its share of the disk.
+    /// Like `commit`, and charges the record to the disk quota of `client`.
     pub fn commit_for(&self, client: &str, event: &str, fields: &impl Fields) -> Commit {
         let (waiter, written) = oneshot::channel();
         let length = self.0.push(event, fields, Some(waiter));
@@ -94,7 +93,7 @@ impl Log {
         Commit(written)
     }
 
-    /// Refuses a sandbox whose records have filled its share of the disk.
+    /// Refuses a sandbox whose records have used up its disk quota.
     pub fn check_share(&self, sandbox_id: &str) -> Result<(), Refusal> {
         match self.0.quota.lock().is_spent(sandbox_id) && self.is_healthy() {
             true => Err(Refusal::Overloaded(
@@ -104,12 +103,12 @@ impl Log {
         }
     }
 
-    /// Says that a change which was committed ahead of time could not be made after all.
+    /// Records that a change which was committed in advance has failed.
     pub fn retract(&self, event: &str, fields: serde_json::Value) {
         self.note(event, &task::failed(fields));
     }
 
-    /// Signs all that was recorded and has it put on disk, as the process's last act.
+    /// Writes the final checkpoint and syncs the file, at shutdown.
     pub async fn close(&self) {
         let (waiter, written) = oneshot::channel();
         {
@@ -130,7 +129,7 @@ impl Log {
         self.0.queued.notify_one();
     }
 
-    /// The same, but it is written only with another record or at a `flush`.
+    /// Like `record`, but the write waits for another record or a `flush`.
     pub fn note_later(&self, event: &str, fields: &impl Fields) {
         self.0.push(event, fields, None);
     }
@@ -141,13 +140,13 @@ impl Log {
         }
     }
 
-    /// Whether `client` may have one more refusal listed. If not, it is counted.
+    /// Whether the next refusal of `client` gets a record of its own. If not, it is counted.
     pub fn lists_refusal_of(&self, client: &str) -> bool {
         let is_spent = self.0.quota.lock().is_spent(client);
         self.0.flood.lock().admit(client, is_spent, Instant::now())
     }
 
-    /// Writes out the counts of refusals that were not listed.
+    /// Records the counts of suppressed refusals.
     pub fn note_unlisted(&self) {
         let counts = self.0.flood.lock().take_counts(Instant::now());
         for count in counts {
@@ -155,13 +154,13 @@ impl Log {
         }
     }
 
-    /// The same with those that would wait for their minute to pass.
+    /// Also records the counts that are being held back for a client over its disk quota.
     pub fn note_all_unlisted(&self) {
         self.0.flood.lock().release();
         self.note_unlisted();
     }
 
-    /// Shows `each_line` every record from now on, once it is written. It must not block.
+    /// Calls `each_line` with every later record, once it is written. The callback must not block.
     pub fn tap(&self, each_line: impl Fn(&[u8]) + Send + Sync + 'static) {
         self.0.taps.lock().push(Box::new(each_line));
     }

@@ -1,4 +1,4 @@
-//! The time as records give it. A busy gateway writes many in one millisecond.
+//! The records that wait to be written, already serialized.
 
 use std::fmt::Write;
 use std::time::{SystemTime, UNIX_EPOCH};
@@ -21,9 +21,9 @@ pub struct Queue {
 pub struct Entry {
     /// Zero stands for the checkpoint at shutdown.
     pub length: usize,
-    /// Told once the record is written; dropped if it cannot be.
+    /// Notified once the record is written, and dropped if it cannot be.
     pub waiter: Option<oneshot::Sender<()>>,
-    /// Its waiter was refused during a write that blocked, so what it announces did not happen.
+    /// The waiter was refused during a blocked write, so the recorded action did not happen.
     pub refused: bool,
 }
 
@@ -36,7 +36,7 @@ impl Entry {
         }
     }
 
-    /// A waiter that has left writes a closing record of its own, which needs this one.
+    /// False once the waiter is dropped: its closing record follows, so this one must be kept.
     pub fn is_awaited(&self) -> bool {
         self.refused || (self.waiter.as_ref()).is_some_and(|waiter| !waiter.is_closed())
     }
@@ -54,8 +54,8 @@ impl Queue {
         }
     }
 
-    /// Takes out the entries, whose text begins at `offset`, and returns those that tell of what has
-    /// already happened. The others count as lost, and whoever waits on them is refused.
+    /// Drains the entries, whose text begins at `offset`, and returns those that nobody awaits. The
+    /// awaited ones count as lost, and their waiters are refused.
     pub fn drop_awaited(&mut self, offset: usize) -> (Vec<u8>, Vec<Entry>) {
         let mut rest = self.text.get(offset..).unwrap_or_default();
         let (mut text, mut entries) = (Vec::new(), Vec::new());

@@ -1,4 +1,5 @@
-//! Past a rate, a client's refusals are counted rather than listed, so that it cannot fill the disk.
+//! Rate-limits each client's refusal records, so that it cannot fill the disk. The rest are
+//! counted.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
@@ -11,7 +12,7 @@ const BURST: u32 = 200;
 const PER_SECOND: u32 = 20;
 /// Clients past this many share one allowance, under the name `*`.
 const MAX_CLIENTS: usize = 10_000;
-/// A client that has filled its share of the disk gets one refusal listed, and one count, in this time.
+/// A client over its disk quota gets one refusal record, and one count, in this time.
 const WHEN_SPENT: Duration = Duration::from_secs(60);
 
 #[derive(Default)]

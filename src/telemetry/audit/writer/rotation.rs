@@ -8,7 +8,7 @@ use std::time::{Duration, SystemTime};
 #[derive(Clone, Copy, Default)]
 pub struct Rotation {
     pub max_size: Option<u64>,
-    /// How many rotated files stay. All do if there is no number.
+    /// How many rotated files to keep. `None` keeps all.
     pub keep: Option<usize>,
 }
 
@@ -33,7 +33,7 @@ impl Rotation {
         Ok(())
     }
 
-    /// The most that the log's files can come to, with one to spare since each is a little over.
+    /// The largest total size of the log's files, with one to spare since each overshoots a little.
     pub fn most(&self) -> Option<u64> {
         Some(self.max_size?.saturating_mul(self.keep? as u64 + 2))
     }
@@ -44,7 +44,7 @@ pub fn size_of_rotated(path: &Path) -> u64 {
     (files.filter_map(|(_, path)| Some(fs::metadata(path).ok()?.len()))).sum()
 }
 
-/// Oldest first.
+/// Lists the rotated files, oldest first.
 fn rotated(path: &Path) -> io::Result<Vec<(SystemTime, PathBuf)>> {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     let mut found = Vec::new();

@@ -11,7 +11,7 @@ use super::disk_quota::Space;
 use super::rotation::{self, Rotation};
 use crate::telemetry::audit::chain::{Head, Link};
 
-/// How far from its end a file's last record is looked for.
+/// How far from the end of a file to search for its last record.
 const MAX_TAIL: u64 = 256 * 1024;
 const LOCK_PAUSE: std::time::Duration = std::time::Duration::from_millis(10);
 
@@ -29,12 +29,12 @@ pub struct Sink {
     pub is_file: bool,
     /// The file may be new, and its folder has not been synced.
     is_new: AtomicBool,
-    /// The last line was cut short, so the next must not be glued to it.
+    /// The last line is incomplete, so the next write must begin with a newline.
     pub torn: bool,
 }
 
 impl Sink {
-    /// Also gives the end of the chain that this process is to continue, if there is one.
+    /// Also returns the head of the chain that this process is to continue, if there is one.
     pub fn open(destination: &Destination) -> io::Result<(Self, Option<Head>)> {
         match destination {
             Destination::File(path) => Self::open_file(path),
@@ -81,7 +81,7 @@ impl Sink {
         Ok((sink, last.filter(|_| alone).map(|link| link.head)))
     }
 
-    /// The file to go on in, if this one is full or was moved away.
+    /// Opens the next file, if this one is full or was moved away.
     pub fn successor(&self, rotation: &Rotation) -> io::Result<Option<Self>> {
         let Some(path) = &self.path else {
             return Ok(None);
@@ -102,7 +102,7 @@ impl Sink {
         (self.file.metadata()).is_ok_and(|metadata| metadata.nlink() == 0)
     }
 
-    /// `None` if the log cannot fill a disk. It has been sent about `written` bytes.
+    /// `None` if the log cannot fill a disk. `written` is roughly the number of bytes logged.
     pub fn space(&self, rotation: &Rotation, written: u64) -> Option<Space> {
         let disk = rustix::fs::fstatvfs(&self.file).ok();
         // A file system without a size says that it has no blocks.
@@ -120,7 +120,7 @@ impl Sink {
 
     pub fn sync(&self) -> io::Result<()> {
         match self.file.sync_data() {
-            // The file system has no such thing.
+            // The file system does not support syncing.
             Err(error) if error.kind() == io::ErrorKind::InvalidInput => return Ok(()),
             other => other?,
         }
@@ -134,7 +134,7 @@ impl Sink {
         Ok(())
     }
 
-    /// On failure, also says how many bytes were taken.
+    /// On failure, also returns how many bytes were written.
     pub fn write(&self, bytes: &[u8]) -> Result<(), (usize, io::Error)> {
         let mut done = 0;
         while let Some(rest @ [_, ..]) = bytes.get(done..) {

@@ -22,7 +22,7 @@ const RETRY: Duration = Duration::from_millis(500);
 /// A write that blocks for this long counts as failed until it ends.
 const STUCK: Duration = Duration::from_secs(5);
 const SIGN_EVERY: Duration = Duration::from_secs(5);
-/// How often to see whether the file is full or was moved.
+/// How often to check whether the file is full or was moved.
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 
 struct Writer {
@@ -30,7 +30,7 @@ struct Writer {
     sink: Arc<Sink>,
     key: SigningKey,
     rotation: Rotation,
-    /// As of the last record that was written whole.
+    /// The chain as of the last completely written record.
     head: Head,
     /// A checkpoint that must come before any other record.
     due: Option<Reason>,
@@ -44,7 +44,7 @@ struct Writer {
     cannot_rotate: bool,
 }
 
-/// How things stand once `lines` is written up to `offset`.
+/// The writer's state once `lines` is written up to `offset`.
 struct End {
     offset: usize,
     head: Head,
@@ -98,7 +98,7 @@ impl Writer {
     async fn change_file(&mut self) {
         let step = self.rotation.max_size.map_or(u64::MAX, |max| max / 16);
         let is_time = self.written_since_look > step || self.looked.elapsed() > LOOK_EVERY;
-        // No other checkpoint may sign what this process found at its start.
+        // The start checkpoint must come first, or another would sign an earlier process's records.
         if !is_time || self.due == Some(Reason::Start) {
             return;
         }
@@ -126,7 +126,7 @@ impl Writer {
 
     /// Leaves `batch` with no entries, and with the count of records still to be reported lost.
     async fn flush(&mut self, batch: &mut Queue) {
-        // After a failure, this record tells of the gap and tests whether the log is back.
+        // After a failure, this record reports the gap and tests whether the log works again.
         let reports_gap = batch.lost > 0 || !self.shared.healthy.load(Ordering::Relaxed);
         if reports_gap {
             batch.push("audit_gap", &json!({ "lost": batch.lost }), None);
@@ -153,7 +153,7 @@ impl Writer {
         self.set_health(failure);
     }
 
-    /// Says how many of the batch's entries were written whole. The chain advances by just those.
+    /// Returns how many entries were written completely. The chain advances by only those.
     async fn append(&mut self, batch: &mut Queue) -> (usize, Option<io::Error>) {
         self.format(batch);
         let failure = self.write(&mut batch.entries).await.err();
@@ -235,7 +235,8 @@ impl Writer {
         written
     }
 
-    /// If `job` takes too long, all who wait for a record are refused, those of `entries` too.
+    /// Runs `job` on a blocking thread. If it takes too long, the waiters of `entries` and of the
+    /// queue are refused.
     async fn on_disk<T: Send + 'static>(
         &self,
         entries: &mut [Entry],
@@ -265,7 +266,7 @@ impl Writer {
         }
     }
 
-    /// Puts what has already happened back at the head of the queue.
+    /// Puts the unwritten records that nobody awaits back at the front of the queue.
     fn requeue(&self, batch: &mut Queue, offset: usize) {
         let (text, entries) = batch.drop_awaited(offset);
         let mut queue = self.shared.queue.lock();
@@ -285,7 +286,7 @@ impl Writer {
     }
 }
 
-/// Follows a record that reached the log after its waiter was refused with one that says so.
+/// Queues a correction for a record that reached the log after its waiter was refused.
 fn retract(shared: &Shared, record: &[u8]) {
     let Ok(Value::Object(mut fields)) = serde_json::from_slice(&[b"{", record].concat()) else {
         return;
