@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 #[derive(Default)]
 pub struct Additions {
-    /// The user's `--env` replaces these.
+    /// The user's `--env` overrides these.
     pub variables: Vec<(String, String)>,
     pub files: Vec<GeneratedFile>,
 }
@@ -20,9 +20,9 @@ pub struct GeneratedFile {
 pub enum Placement {
     /// Mounted read-only for this run.
     ReadOnly,
-    /// Its folder is a writable one that ends with the run, even in a kept home.
+    /// Written into a writable folder that is discarded after the run, even in a kept home.
     Temporary,
-    /// Written into home unless it is there already. The program may then change it.
+    /// Written into home unless the file exists already. The program may then change it.
     Default,
 }
 

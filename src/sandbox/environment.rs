@@ -1,4 +1,4 @@
-//! The command's environment: built from nothing, since any inherited variable may be a secret.
+//! Builds the command's environment from an allowlist, since any variable may hold a secret.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -13,7 +13,7 @@ use crate::scan::mask::Masker;
 
 pub const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 
-/// Who and where the user is, how the terminal works, and where the toolchains are.
+/// The user's identity and locale, the terminal's settings, and the toolchains' locations.
 const INHERITED: &str = "PATH HOME USER LOGNAME SHELL TZ CI EDITOR VISUAL PAGER \
     TERM TERM_PROGRAM COLORTERM COLUMNS LINES NO_COLOR FORCE_COLOR CLICOLOR \
     LANG LANGUAGE LC_ALL LC_COLLATE LC_CTYPE LC_MESSAGES LC_MONETARY LC_NUMERIC LC_TIME \
@@ -21,24 +21,24 @@ const INHERITED: &str = "PATH HOME USER LOGNAME SHELL TZ CI EDITOR VISUAL PAGER 
     RUSTUP_HOME RUSTUP_TOOLCHAIN GOROOT JAVA_HOME \
     EMAIL GIT_AUTHOR_NAME GIT_AUTHOR_EMAIL GIT_COMMITTER_NAME GIT_COMMITTER_EMAIL";
 
-/// Shorter values pass even while the gateway does not know all its secrets.
+/// Shorter values are passed even while some of the gateway's secrets are unread.
 const SHORTEST_SECRET: usize = 8;
 
 pub struct Environment<'a> {
-    /// The user's `NAME` or `NAME=VALUE`.
+    /// The user's `--env` values: `NAME` or `NAME=VALUE`.
     pub passed: &'a [String],
-    /// Those of them that need not be set.
+    /// The entries of `passed` that need not be set.
     pub optional: &'a [String],
     /// The proxy settings and placeholders.
     pub ours: Vec<(String, String)>,
-    /// From presets and toolchains. They replace ours, and the user's replace them.
+    /// From presets and toolchains. They override `gateway_variables`; `passed` overrides them.
     pub added: Vec<(String, String)>,
     /// The variables that the gateway reads secrets from.
     pub secret_variables: &'a [&'a str],
     pub secrets: &'a Masker,
-    /// The names of the secrets that `secrets` cannot find.
+    /// The names of secrets that could not be read, and that `secrets` therefore cannot detect.
     pub unread_secrets: &'a [Arc<str>],
-    /// Given under isolation.
+    /// `None` under `--no-isolation`.
     pub jail_home: Option<&'a Path>,
 }
 

@@ -14,7 +14,7 @@ use clap::ValueEnum;
 use rustix::fs::{Mode, OFlags, openat};
 
 use super::Stage;
-use super::process::channel::{receive_descriptor, send_descriptor};
+use super::fd_passing::{receive_descriptor, send_descriptor};
 
 /// The process ends when this is dropped or `run` dies, since the socket closes.
 pub struct Helper {
@@ -41,7 +41,7 @@ impl Helper {
         Ok(Self { socket, process })
     }
 
-    /// Closes the socket, and lets the helper end by itself.
+    /// Closes the socket and waits for the helper to exit.
     pub fn finish(mut self) {
         let _ = self.socket.shutdown(std::net::Shutdown::Both);
         let _ = self.process.wait();
@@ -55,25 +55,25 @@ impl Drop for Helper {
     }
 }
 
-/// In the helper: joins the sandbox's user namespace and the one of this name under /proc/1/ns.
-/// Returns the socket to `run`.
+/// Runs in the helper: joins the sandbox's user namespace, and then /proc/1/ns/`namespace`. Returns
+/// the socket to `run`.
 pub fn enter(namespace: &str) -> anyhow::Result<UnixStream> {
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let procfs = receive_descriptor(&socket)?;
     let flags = OFlags::RDONLY | OFlags::CLOEXEC;
     let open = |name| openat(&procfs, format!("1/ns/{name}"), flags, Mode::empty());
     for namespace in [open("user")?, open(namespace)?] {
-        join(namespace.as_fd()).context("cannot enter the sandbox's namespaces")?;
+        setns(namespace.as_fd()).context("cannot enter the sandbox's namespaces")?;
     }
     Ok(socket)
 }
 
 #[cfg(target_os = "linux")]
-fn join(namespace: BorrowedFd<'_>) -> io::Result<()> {
+pub fn setns(namespace: BorrowedFd<'_>) -> io::Result<()> {
     Ok(rustix::thread::move_into_link_name_space(namespace, None)?)
 }
 
 #[cfg(not(target_os = "linux"))]
-fn join(_: BorrowedFd<'_>) -> io::Result<()> {
+pub fn setns(_: BorrowedFd<'_>) -> io::Result<()> {
     Err(io::ErrorKind::Unsupported.into())
 }

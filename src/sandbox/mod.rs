@@ -1,7 +1,8 @@
-//! Runs a command whose only way out is the gateway.
+//! The isolation of `keystile run`: runs a command whose only way out is the gateway.
 
 mod additions;
 mod environment;
+mod fd_passing;
 pub mod files;
 mod helper;
 pub mod network;
@@ -12,7 +13,7 @@ use std::path::{Path, PathBuf};
 pub use additions::{Additions, GeneratedFile, Placement};
 pub use environment::Environment;
 
-/// Inside the jail: the CA bundle, and this program in `bin`.
+/// The folder inside the sandbox that holds the CA bundles, and this program in `bin`.
 pub const OWN_FOLDER: &str = "/run/keystile";
 
 /// The steps for which this program runs itself.
@@ -28,7 +29,7 @@ impl Stage {
         match self {
             Self::Init => process::init::run(),
             #[cfg(target_os = "linux")]
-            Self::Mounts => files::mounter::run(),
+            Self::Mounts => files::mount_helper::run(),
             #[cfg(not(target_os = "linux"))]
             Self::Mounts => anyhow::bail!("isolation needs Linux"),
             Self::Network => network::run_helper(),
@@ -36,7 +37,7 @@ impl Stage {
     }
 }
 
-/// The folders on PATH, less those that depend on the working folder.
+/// The absolute folders on PATH.
 fn search_path() -> Vec<PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_else(|| environment::DEFAULT_PATH.into());
     let folders = std::env::split_paths(&path);

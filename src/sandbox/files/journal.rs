@@ -1,5 +1,5 @@
-//! What was in the command's folders before it ran. It is saved before the command starts, so that a
-//! later run can do the sweep for one that was killed.
+//! The journal records the state of the command's folders before it runs. It is saved before the
+//! command starts, so that a later run can clean up after one that was killed.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, Metadata};
@@ -11,19 +11,22 @@ use std::time::SystemTime;
 use aws_lc_rs::digest::{SHA256, digest};
 use serde::{Deserialize, Serialize};
 
+use super::git::checkout::Checkout;
 use super::git::commits::History;
 use super::git::exclude::Exclusion;
 use super::git::private_config::PrivateConfig;
 use super::git::{Git, Setting, Sourced};
-use super::nofollow::{self, Folder};
-use super::orders::RawPath;
-use super::run_folder::RunFolder;
-use super::survey::{Finding, Kind};
-use super::view::{Mount, View};
+use super::host_fs::nofollow;
+use super::host_fs::raw_path::RawPath;
+use super::host_fs::resolve::resolve;
+use super::names::is_among;
+use super::plan::{Mount, View};
+use super::scan::{Finding, Kind};
+use super::state::run_folder::RunFolder;
 
 const FILE: &str = "journal.json";
 
-/// The files in a repository's own folder, apart from hooks, that can make git run something.
+/// The files in a git directory, apart from hooks, that can make git run a program.
 pub const GIT_FILES: [&str; 7] = [
     "commondir",
     "config",
@@ -46,16 +49,19 @@ pub struct Journal {
     pub nested: bool,
     /// Each of the sandbox's mounts, and whether the command can write the host's files there.
     pub mounts: Vec<(RawPath, bool)>,
-    /// What the user named with `--write`.
+    /// The paths that the user named with `--write`.
     pub opened: BTreeSet<RawPath>,
+    /// The paths that were overmounted to keep the command from changing them.
     pub covered: Vec<(RawPath, Identity)>,
+    /// Paths that are obeyed outside, to be checked at exit even if no list has their names.
     pub named: BTreeSet<RawPath>,
-    /// The working trees whose settings are behind `named`.
+    /// The working trees that existed at the start. Their settings contributed to `named`.
     pub checkouts: BTreeSet<RawPath>,
+    /// The versions of the relevant files at the start.
     pub unchanged: BTreeSet<Version>,
-    /// Digests of the settings that repositories had and that could do harm.
+    /// Digests of the potentially harmful settings that repositories had at the start.
     pub allowed: BTreeSet<String>,
-    /// For a file that git runs or obeys, what makes it do so.
+    /// Each file that git runs or obeys, with the hook or setting that refers to it.
     pub triggers: Vec<(RawPath, Trigger)>,
     pub history: Option<History>,
     pub configs: Vec<PrivateConfig>,
@@ -66,15 +72,15 @@ pub struct Journal {
 #[derive(Serialize, Deserialize)]
 pub enum Trigger {
     Hook(RawPath),
-    /// A file and a key in it.
+    /// A config file and a key in it.
     Setting(RawPath, String),
 }
 
-/// Tells one file from the next that has its name.
+/// An inode and its birth time, which tell a file from a later one with the same name.
 #[derive(PartialEq, Serialize, Deserialize)]
 pub struct Identity(u64, Option<SystemTime>);
 
-/// An inode and the time of its last change, which no command can set.
+/// An inode and its ctime, which no command can set.
 #[derive(PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Version(u64, i64, i64);
 
@@ -92,10 +98,7 @@ impl Version {
 
 impl Journal {
     pub fn new(view: &View, project: &Path, nested: bool) -> Self {
-        let mounts = view
-            .mounts
-            .iter()
-            .map(|(path, mount)| (path.into(), *mount == Mount::Write));
+        let is_writable = |(path, mount): (&PathBuf, &Mount)| (path.into(), *mount == Mount::Write);
         Self {
             started: SystemTime::now(),
             working: (&view.working).into(),
@@ -103,7 +106,7 @@ impl Journal {
             project: project.into(),
             git: view.git.clone(),
             nested,
-            mounts: mounts.collect(),
+            mounts: view.mounts.iter().map(is_writable).collect(),
             opened: view.opened.iter().map(Into::into).collect(),
             covered: Vec::new(),
             named: BTreeSet::new(),
@@ -123,7 +126,7 @@ impl Journal {
         writable.map(|(path, _)| &**path)
     }
 
-    /// Notes everything that the sweep would otherwise take for the command's.
+    /// Records the existing files that the cleanup would otherwise attribute to the command.
     pub fn note(&mut self, found: &[Finding], covered: impl Iterator<Item = PathBuf>) {
         let mut paths = Vec::new();
         for finding in found {
@@ -132,30 +135,22 @@ impl Journal {
                 paths.extend(GIT_FILES.map(|name| finding.path.join(name)));
                 paths.extend(hooks(&finding.path));
             }
-            self.checkouts.extend(
-                super::repositories::Checkout::of(finding).map(|checkout| checkout.top.into()),
-            );
+            if let Some(checkout) = Checkout::of(finding) {
+                self.checkouts.insert(checkout.top.into());
+            }
         }
-        for resolved in self
-            .named
-            .iter()
-            .filter_map(|path| super::resolve::resolve(path).ok())
-        {
+        for resolved in self.named.iter().flat_map(|path| resolve(path)) {
             paths.extend(resolved.links.into_iter().map(|link| link.path));
             paths.push(resolved.real);
         }
-        let present = paths
-            .iter()
-            .filter_map(|path| nofollow::metadata(path).ok());
-        self.unchanged
-            .extend(present.map(|found| Version::of(&found)));
-        let identified =
-            |path: PathBuf| Some((Identity::of(&nofollow::metadata(&path).ok()?), path));
-        self.covered.extend(
-            covered
-                .filter_map(identified)
-                .map(|(identity, path)| (path.into(), identity)),
-        );
+        for found in paths.iter().flat_map(|path| nofollow::metadata(path)) {
+            self.unchanged.insert(Version::of(&found));
+        }
+        for path in covered {
+            if let Ok(found) = nofollow::metadata(&path) {
+                self.covered.push((path.into(), Identity::of(&found)));
+            }
+        }
     }
 
     pub fn allow<'a>(&mut self, git_folder: &Path, settings: impl Iterator<Item = &'a Sourced>) {
@@ -169,7 +164,8 @@ impl Journal {
         self.allowed.contains(&setting_digest(git_folder, setting))
     }
 
-    /// For each mount, and each cover that has held, whether the command could write there.
+    /// For each mount, and each overmount that stayed in place, whether the command could write
+    /// there.
     pub fn layout(&self) -> BTreeMap<&Path, bool> {
         let mut layout: BTreeMap<_, _> = (self.mounts.iter())
             .map(|(path, writable)| (&**path, *writable))
@@ -191,7 +187,7 @@ impl Journal {
         fs::remove_file(run.path.join(FILE))
     }
 
-    /// None if the command never started.
+    /// Returns `None` if the command never started.
     pub fn load(run: &RunFolder) -> io::Result<Option<Self>> {
         match fs::read(run.path.join(FILE)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
@@ -202,19 +198,14 @@ impl Journal {
 
 pub fn hooks(git_folder: &Path) -> impl Iterator<Item = PathBuf> {
     let folder = git_folder.join("hooks");
-    let entries = Folder::open(&folder).and_then(|folder| folder.entries());
-    (entries.unwrap_or_default().into_iter())
-        .filter(|entry| !super::names::is_among(&["*.sample", "*.disarmed"], &entry.name))
+    (nofollow::entries(&folder).unwrap_or_default().into_iter())
+        .filter(|entry| !is_among(&["*.sample", "*.disarmed"], &entry.name))
         .map(move |entry| folder.join(entry.name))
 }
 
-/// A setting may hold a login, which the journal should not.
+/// The journal stores a digest, since a setting may hold a credential.
 fn setting_digest(git_folder: &Path, setting: &Setting) -> String {
-    let text = format!(
-        "{}\0{}\0{}",
-        git_folder.display(),
-        setting.key,
-        setting.value
-    );
+    let Setting { key, value } = setting;
+    let text = format!("{}\0{key}\0{value}", git_folder.display());
     hex::encode(digest(&SHA256, text.as_bytes()))
 }

@@ -1,47 +1,29 @@
-//! The sandbox's files.
+//! The sandbox's files. [`Protection`] drives these steps for one run:
 //!
-//! [`View`] lists what bubblewrap mounts. [`Protection`] then surveys the command's folders, has the
-//! mounter cover what is secret or obeyed outside, and sweeps the folders when the command has ended.
+//! 1. `plan` lists what bubblewrap mounts, as a [`MountPlan`].
+//! 2. `scan` finds the files that hold secrets, or that programs outside obey (run or load).
+//! 3. `protect` chooses an overmount for each, and `journal` records the state before the run.
+//! 4. `mount_helper` carries out the resulting `mount_request`, and keeps the mounts in place.
+//! 5. `cleanup` scans again at exit, and disarms what no mount could prevent.
 
-mod arguments;
-mod clean_up;
-mod covers;
-mod generated;
+mod cleanup;
 mod git;
-mod grants;
-mod guard;
-mod hidden;
-mod homes;
+mod host_fs;
 mod journal;
 #[cfg(target_os = "linux")]
-pub(super) mod mounter;
+pub(super) mod mount_helper;
+mod mount_request;
 mod names;
-mod nofollow;
-mod orders;
+mod plan;
+mod protect;
 mod protection;
 mod redact;
-mod report;
-mod repositories;
-mod resolve;
-mod run_folder;
-mod secret_files;
-mod settings;
-mod stubs;
-mod survey;
-mod sweep;
-#[cfg(test)]
-mod tests;
-mod tools;
-mod view;
-mod written;
+mod scan;
+mod state;
 
 pub use git::user_settings::GitHosts;
-pub use grants::Grants;
-pub use guard::Guarded;
-pub use homes::{Home, project_name};
+pub use plan::{Grants, Guarded, View};
 pub use protection::{Inputs, Protection};
 pub use redact::Redactor;
-pub use run_folder::private_folder;
-pub use view::View;
-
-use super::{OWN_FOLDER, search_path, shown};
+pub use state::homes::Home;
+pub use state::{private_folder, project_name};

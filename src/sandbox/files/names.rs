@@ -1,10 +1,10 @@
-//! The published lists of file names. docs/files.md has them too, and a test compares the two.
+//! The names of protected and secret files. A test checks that docs/files.md lists them all.
 
 use std::ffi::OsStr;
 use std::path::Path;
 
+use super::host_fs::stubs::Stub;
 use super::redact::Style;
-use super::stubs::Stub;
 
 /// Folders of settings that editors and agents obey when they open a folder. At the top of the
 /// working folder, the command has a layer of its own over each.
@@ -19,7 +19,7 @@ pub const SETTINGS_FOLDERS: &[&str] = &[
     ".zed",
 ];
 
-/// Files that are obeyed likewise, with what stands in for each at the top of the working folder.
+/// Settings files that are obeyed the same way, each with its stub for the working folder.
 pub const SETTINGS_FILES: &[(&str, Stub)] = &[
     (".envrc", Stub::Folder),
     (".mcp.json", Stub::File("{}\n")),
@@ -52,7 +52,7 @@ pub const OTHER_SETTINGS: &[&str] = &[
     "lefthook*.yml",
 ];
 
-/// Likewise, but only at the top of the working folder.
+/// Obeyed only at the top of the working folder.
 pub const AT_THE_TOP: &[&str] = &[
     ".config/mise",
     ".github/hooks",
@@ -60,7 +60,7 @@ pub const AT_THE_TOP: &[&str] = &[
     "mise/config.toml",
 ];
 
-/// Their programs ask before they obey a new or changed one.
+/// Files whose programs ask the user before they obey a new or changed one.
 pub const ASKED_FIRST: &[&str] = &[
     ".devcontainer",
     ".devcontainer.json",
@@ -75,7 +75,7 @@ pub const ASKED_FIRST: &[&str] = &[
 /// mise asks once for a folder, and not again when a file changes.
 pub const MISE: &[&str] = &[".mise", ".mise*.toml", "mise*.toml"];
 
-/// Under home, for when home or the folder that a link there leads to is writable.
+/// Relative to home. They matter if home, or the target of a symlink there, is writable.
 pub const UNDER_HOME: &[&str] = &[
     ".bash_aliases",
     ".bash_login",
@@ -110,7 +110,7 @@ pub const UNDER_HOME: &[&str] = &[
     ".zshrc",
 ];
 
-/// What git and a shell's prompt start by name, for when a folder on PATH is writable.
+/// Programs that git and shell prompts start by name. They matter if a folder on PATH is writable.
 pub const ON_PATH: &[&str] = &[
     "bash", "bwrap", "direnv", "env", "git", "git-lfs", "gpg", "keystile", "less", "ls", "nano",
     "sh", "ssh", "sudo", "vi", "vim",
@@ -179,7 +179,7 @@ const SETTINGS_WITH_LOGINS: &[&str] = &["*.json", "*.toml"];
 const KEYS: &[&str] = &["*.pem", "id_dsa", "id_ecdsa", "id_ed25519", "id_rsa"];
 const OPAQUE: &[&str] = &[".pgpass", ".vault-token", "*.p12", "*.pfx"];
 
-/// What the sweep adds to a name.
+/// The suffix of a disarmed file.
 pub const DISARMED: &str = "disarmed";
 
 pub fn obeyed() -> impl Iterator<Item = &'static str> {
@@ -192,7 +192,7 @@ pub fn is_obeyed(name: &OsStr) -> bool {
     obeyed().any(|pattern| is_among(&[pattern], name))
 }
 
-/// The name that a file had before it was disarmed, if it was.
+/// Strips the suffix that disarming added, if there is one.
 pub fn armed(name: &OsStr) -> &OsStr {
     let Some(stem) = Path::new(name)
         .file_stem()
@@ -207,16 +207,12 @@ pub fn armed(name: &OsStr) -> &OsStr {
     }
 }
 
-/// How to take the secrets out of the file `name` in `folder`, if it is of a kind that has any.
+/// How to redact the file `name` in `folder`, or `None` if such files hold no secrets.
 pub fn redaction(folder: &Path, name: &OsStr) -> Option<Style> {
     let name = armed(name);
     let is = |patterns| is_among(patterns, name);
-    let in_settings = || {
-        is_among(
-            SETTINGS_FOLDERS,
-            armed(folder.file_name().unwrap_or_default()),
-        )
-    };
+    let folder_name = folder.file_name().unwrap_or_default();
+    let in_settings = || is_among(SETTINGS_FOLDERS, armed(folder_name));
     Some(match () {
         () if is(VARIABLES) && is(TEMPLATES) => Style::Template,
         () if is(VARIABLES) => Style::Variables,

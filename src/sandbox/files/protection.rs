@@ -1,4 +1,4 @@
-//! The sandbox's files over one run: prepared, mounted, kept up, and swept.
+//! Drives the protection of files through one run: prepare, mount, monitor and clean up.
 
 use std::collections::{BTreeSet, HashSet};
 use std::io::{BufRead, BufReader, Write};
@@ -10,26 +10,29 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use tokio::io::AsyncBufReadExt;
 
-use super::clean_up::clean_up;
-use super::covers::Covers;
+use super::cleanup::clean_up;
+use super::git;
 use super::git::commits::History;
 use super::git::exclude::Exclusion;
 use super::git::user_settings::{self, GitHosts};
-use super::homes::{Home, project_name};
+use super::host_fs::stubs;
 use super::journal::Journal;
-use super::orders::{Cover, KEPT_HOME, KeptHome, Orders, PROJECT, RUN};
+use super::mount_request::{Cover, KEPT_HOME, KeptHome, Orders, PROJECT, RUN};
+use super::plan::View;
+use super::protect::overmounts::Covers;
+use super::protect::repositories::Repositories;
+use super::protect::secret_files::SecretFiles;
+use super::protect::{bypasses, generated, settings};
 use super::redact::{Redactor, Style};
-use super::repositories::Repositories;
-use super::run_folder::{RunFolder, private_folder};
-use super::secret_files::SecretFiles;
-use super::survey::Kind;
-use super::view::View;
-use super::written::Written;
-use super::{generated, git, hidden, settings, shown, stubs};
+use super::scan::Kind;
+use super::state::homes::Home;
+use super::state::run_folder::RunFolder;
+use super::state::write_history::Written;
+use super::state::{private_folder, project_name};
 use crate::sandbox::helper::Helper;
-use crate::sandbox::{GeneratedFile, Stage};
+use crate::sandbox::{GeneratedFile, Stage, shown};
 
-/// Each is a mount, and the kernel allows 100,000.
+/// The most overmounts and pins. Each is a mount, and the kernel allows 100,000.
 const MAX_COVERS: usize = 20_000;
 const REFRESH: Duration = Duration::from_millis(500);
 
@@ -43,7 +46,7 @@ pub struct Protection {
     secret_files: SecretFiles,
 }
 
-/// What only the running gateway can tell.
+/// The inputs that are known only once the gateway runs.
 pub struct Inputs<'a> {
     pub files: Vec<GeneratedFile>,
     pub redactor: &'a Redactor,
@@ -52,7 +55,7 @@ pub struct Inputs<'a> {
 }
 
 impl Protection {
-    /// Before bubblewrap starts, since `view` gains the folders that the mounter needs.
+    /// Call it before bubblewrap starts, since it adds the mount helper's folders to the plan.
     pub fn prepare(view: &mut View, state_dir: &Path, home: Option<&str>) -> anyhow::Result<Self> {
         let home = home
             .map(|name| Home::open(state_dir, name, &view.working))
@@ -75,7 +78,7 @@ impl Protection {
         })
     }
 
-    /// Once the sandbox's namespaces exist, and before the command starts. Returns warnings.
+    /// Call it once the namespaces exist and before the command starts. Returns warnings.
     pub fn mount(
         &mut self,
         view: &View,
@@ -87,7 +90,7 @@ impl Protection {
         let mut journal = Journal::new(view, &self.project, inputs.nested);
         let mut covers = Covers::new(view);
         let orders = self.plan(&mut covers, &mut journal, inputs);
-        // Even after a failure, so that the stubs are removed.
+        // The journal is saved even after a failure, so that the cleanup removes the stubs.
         journal.stubs = covers.stubs.paths.iter().map(Into::into).collect();
         if orders.is_err() {
             journal.mounts.clear();
@@ -122,7 +125,7 @@ impl Protection {
         inputs: Inputs,
     ) -> anyhow::Result<Orders> {
         let (view, redactor) = (covers.view, inputs.redactor);
-        let found = hidden::survey(view, &HashSet::new())?;
+        let found = bypasses::survey(view, &HashSet::new())?;
         let mut places = Vec::new();
         settings::protect(covers, &found, &self.project, redactor)?;
         let with_secrets = found.iter().filter_map(|finding| match finding.kind {
@@ -144,12 +147,10 @@ impl Protection {
             config_files: BTreeSet::new(),
         };
         let own_settings = repositories.protect(&found, &filter)?;
-        let config_files = repositories
-            .config_files
-            .into_iter()
-            .map(|file| (file, Style::Git));
+        let config_files = repositories.config_files.into_iter();
+        let config_files = config_files.map(|file| (file, Style::Git));
         (self.secret_files).cover(covers, config_files, redactor, &self.run)?;
-        hidden::cover(covers, &found)?;
+        bypasses::cover(covers, &found)?;
         covers.open_named()?;
         ensure!(
             covers.all.len() + covers.pins.len() <= MAX_COVERS,
@@ -163,14 +164,11 @@ impl Protection {
                 journal.exclusion =
                     Exclusion::add(repository, &view.working, &covers.stubs.paths).ok();
             }
-            // For a repository that the command may make.
+            // Hides the stubs from a repository that the command may create.
             None => {
-                let stubs = covers
-                    .stubs
-                    .paths
-                    .iter()
-                    .filter_map(|stub| stub.strip_prefix(top).ok());
-                ignored.extend(stubs.map(|stub| git::pattern(stub) + "\n"));
+                let stubs = covers.stubs.paths.iter();
+                let relative = stubs.filter_map(|stub| stub.strip_prefix(top).ok());
+                ignored.extend(relative.map(|stub| git::pattern(stub) + "\n"));
             }
         }
         journal.named = std::mem::take(&mut covers.named);
@@ -195,16 +193,15 @@ impl Protection {
                 None => None,
             },
             places,
-            covers: covers
-                .all
-                .iter()
-                .map(|(path, cover)| (path.into(), cover.clone()))
+            covers: std::mem::take(&mut covers.all)
+                .into_iter()
+                .map(|(path, cover)| (path.into(), cover))
                 .collect(),
             given_sockets: view.given_sockets().map(Into::into).collect(),
         })
     }
 
-    /// Ends, with the reason, if the command must be killed.
+    /// Refreshes the redacted copies. Returns, with the reason, only if the command must be killed.
     pub async fn keep_up(&mut self, redactor: &Redactor) -> String {
         let socket = self.mounter.as_ref().map(|mounter| &mounter.socket);
         let breach = async { next_line(socket?).await.ok().filter(|why| !why.is_empty()) };
@@ -220,7 +217,7 @@ impl Protection {
         }
     }
 
-    /// Once no process of the sandbox is left. Returns what the user should know.
+    /// Cleans up once no process of the sandbox is left. Returns messages for the user.
     pub fn finish(self) -> Vec<String> {
         if let Some(mounter) = self.mounter {
             mounter.finish();
@@ -229,19 +226,16 @@ impl Protection {
         clean_up(self.run, &self.state_dir, false).messages()
     }
 
-    /// Does for each run that was killed what it would have done at its end.
+    /// Cleans up after each earlier run that was killed. Returns messages for the user.
     pub fn recover(state_dir: &Path) -> Vec<String> {
-        let state_dir = state_dir
-            .canonicalize()
-            .unwrap_or_else(|_| state_dir.into());
-        let reports = RunFolder::abandoned(&state_dir).map(|run| clean_up(run, &state_dir, true));
-        let messages = reports.flat_map(|report| {
-            let folder = shown(&report.working);
-            let messages = report.messages().into_iter();
-            messages
-                .map(move |message| format!("after a run in {folder} that was killed: {message}"))
-        });
-        messages.collect()
+        let state_dir = state_dir.canonicalize().unwrap_or(state_dir.into());
+        let mut messages = Vec::new();
+        for run in RunFolder::abandoned(&state_dir) {
+            let report = clean_up(run, &state_dir, true);
+            let prefix = format!("after a run in {} that was killed", shown(&report.working));
+            messages.extend((report.messages().iter()).map(|text| format!("{prefix}: {text}")));
+        }
+        messages
     }
 }
 

@@ -1,5 +1,5 @@
-//! Puts placeholders in place of the secret values in a settings file, and leaves the rest, so that
-//! the project still runs. Apart from the gateway's own values, which are secret is a guess.
+//! Replaces the secret values in a settings file with placeholders, and keeps the rest so that the
+//! project still runs. Apart from the gateway's own secrets, detection is heuristic.
 
 use std::ops::Range;
 
@@ -9,7 +9,7 @@ use crate::scan::mask::Masker;
 
 pub const PLACEHOLDER: &str = "keystile-placeholder";
 
-/// Anywhere in a name.
+/// A name that contains one of these is a secret's.
 const SECRET_PARTS: &[&str] = &[
     "apikey",
     "credential",
@@ -18,7 +18,7 @@ const SECRET_PARTS: &[&str] = &[
     "secret",
     "token",
 ];
-/// As a whole word of a name.
+/// A name that has one of these as a whole word is a secret's.
 const SECRET_WORDS: &[&str] = &[
     "auth",
     "authorization",
@@ -38,7 +38,7 @@ const SECRET_WORDS: &[&str] = &[
     "signature",
     "webhook",
 ];
-/// As the last word of a name that would otherwise be a secret's.
+/// A name whose last word is one of these is not a secret's after all.
 const PLAIN_ENDINGS: &[&str] = &[
     "dir", "domain", "enabled", "endpoint", "file", "helper", "host", "method", "name", "path",
     "port", "provider", "region", "ttl", "type", "uri", "url",
@@ -46,35 +46,35 @@ const PLAIN_ENDINGS: &[&str] = &[
 const PLAIN_VALUES: &[&str] = &[
     "", "true", "false", "null", "none", "yes", "no", "{", "[", "|", ">",
 ];
-/// Shorter values pass even while the gateway does not know all its own.
+/// Shorter values stay visible even while some of the gateway's secrets are unread.
 const SHORTEST_SECRET: usize = 8;
 
-/// From the one that replaces least.
+/// What to redact, ordered from least to most.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Style {
-    /// Only the gateway's values.
+    /// Only the gateway's secrets.
     Template,
-    /// Private keys, beside certificates.
+    /// Private keys, but not certificates.
     Keys,
     /// git's settings, where long random words are the names of branches.
     Git,
-    /// Settings, of which some are logins.
+    /// Settings, of which some are credentials.
     Settings,
     /// `.env` and its like.
     Variables,
     EveryValue,
-    /// It cannot be shown in part.
+    /// The file cannot be redacted, so it is masked whole.
     Opaque,
 }
 
 pub struct Redactor {
     gateways: Masker,
-    /// Whether `gateways` finds every secret that the gateway will come to hold.
+    /// Whether `gateway_secrets` knows every secret that the gateway will hold.
     is_complete: bool,
     /// The policy's placeholders, by variable.
     placeholders: Vec<(String, String)>,
     name: Regex,
-    /// In each, the first group is a secret.
+    /// In this pattern and those below, the first group is the secret.
     private_key: Regex,
     logins: [Regex; 3],
     word: Regex,
@@ -109,7 +109,8 @@ impl Redactor {
         self.gateways.finds(bytes) || self.gateways.finds(decode(bytes).as_bytes())
     }
 
-    /// None if there is nothing to take out. `same_size` makes each placeholder as long as its value.
+    /// Returns `None` if nothing is secret. `same_size` makes each placeholder as long as its
+    /// value.
     pub fn file(&self, bytes: &[u8], style: Style, same_size: bool) -> Option<Vec<u8>> {
         let text = decode(bytes);
         let redacted = self.redact(&text, style, same_size);
@@ -155,10 +156,7 @@ impl Redactor {
             from = whole.end();
             let starts_line = starts_line(text.get(..name.start()).unwrap_or_default());
             let name = name.as_str();
-            let own = self
-                .placeholders
-                .iter()
-                .find(|(variable, _)| variable == name);
+            let own = self.placeholders.iter().find(|(known, _)| known == name);
             let is_named = own.is_some() || is_secret_name(name) || style == Style::EveryValue;
             let in_doubt = !self.is_complete && style == Style::Variables && starts_line;
             if !is_named && !in_doubt {
@@ -187,7 +185,8 @@ fn starts_line(before: &str) -> bool {
     before.is_empty() || before.ends_with(['\n', '\r'])
 }
 
-/// Without its quotes. One that starts a line and has none may hold anything up to the line's end.
+/// The value's range, without quotes. If its name starts the line, an unquoted value runs to its
+/// end.
 fn value_at(text: &str, start: usize, starts_line: bool) -> Range<usize> {
     let rest = text.get(start..).unwrap_or_default();
     for quote in ["\"\"\"", "'''", "\"", "'", "`"] {
@@ -217,15 +216,15 @@ fn is_secret_name(name: &str) -> bool {
     let spaced = spaced.to_lowercase();
     let words: Vec<_> = spaced.split(['_', '-', '.']).collect();
     let is_webhook = words.contains(&"webhook");
+    let ends_plainly = words
+        .last()
+        .is_some_and(|last| PLAIN_ENDINGS.contains(last));
     (SECRET_PARTS.iter().any(|part| spaced.contains(part))
         || words.iter().any(|word| SECRET_WORDS.contains(word)))
-        && (is_webhook
-            || words
-                .last()
-                .is_none_or(|last| !PLAIN_ENDINGS.contains(last)))
+        && (is_webhook || !ends_plainly)
 }
 
-/// A switch, a count of tokens, or a reference to a value that is kept elsewhere.
+/// Whether the value is a boolean, a count of tokens, or a reference to a variable.
 fn is_plain(name: &str, value: &str) -> bool {
     let value = value.strip_prefix("Bearer ").unwrap_or(value);
     let is_variable = |name: &str| {
@@ -242,7 +241,7 @@ fn is_plain(name: &str, value: &str) -> bool {
         || (name.to_lowercase().ends_with("tokens") && value.parse::<u32>().is_ok())
 }
 
-/// Keys change between letters, capitals and digits far more often than words and versions do.
+/// Random keys switch between lower case, upper case and digits far more often than words do.
 fn is_random(word: &str) -> bool {
     let changes = word.bytes().zip(word.bytes().skip(1)).filter(|(a, b)| {
         (a.is_ascii_lowercase() && b.is_ascii_uppercase())

@@ -2,26 +2,26 @@
 
 use std::fmt::Write;
 use std::net::IpAddr;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use super::{Listed, resolver};
+use super::listed_hosts::{Listed, loopback_names};
+use super::name_server;
 use crate::common::target::Host;
 use crate::sandbox::{GeneratedFile, Placement};
 
-/// `named` are listed names with their addresses.
+/// The host's folders that the sandbox has too, and that may hold the two files.
+const MOUNTED: [&str; 3] = ["/etc", "/nix", "/gnu"];
+
+/// `named` holds the listed names that were assigned an address in advance.
 pub fn generate(listed: &Listed, named: &[(Host, IpAddr)]) -> Vec<GeneratedFile> {
     let hosts = hosts(listed, named);
-    let resolv = format!("nameserver {}\nsearch .\n", resolver::ADDRESS);
+    let resolv = format!("nameserver {}\nsearch .\n", name_server::ADDRESS);
     let file = |(path, content): (&str, String)| {
-        // A link into /run leads nowhere in the sandbox, and resolvers then ask loopback.
+        // A symlink into /run dangles in the sandbox. Resolvers then default to loopback.
         let path = Path::new(path).canonicalize().ok();
-        let is_shown = |path: &Path| {
-            ["/etc", "/nix", "/gnu"]
-                .iter()
-                .any(|top| path.starts_with(top))
-        };
+        let is_mounted = |path: &PathBuf| MOUNTED.iter().any(|top| path.starts_with(top));
         Some(GeneratedFile {
-            path: path.filter(|path| is_shown(path))?,
+            path: path.filter(is_mounted)?,
             content: content.into(),
             placement: Placement::ReadOnly,
         })
@@ -30,19 +30,16 @@ pub fn generate(listed: &Listed, named: &[(Host, IpAddr)]) -> Vec<GeneratedFile>
     files.into_iter().filter_map(file).collect()
 }
 
-/// Keeps the host's names for loopback. Its other addresses mean nothing inside, and would hide
-/// the name server's answers.
+/// Keeps only the loopback entries of the host's file. Other addresses are unreachable inside, and
+/// would override the name server's answers.
 fn hosts(listed: &Listed, named: &[(Host, IpAddr)]) -> String {
     let mut text = String::new();
     for (name, address) in named {
         let _ = writeln!(text, "{address} {name}");
     }
     let hostname = listed.hostname.as_ref();
-    let _ = writeln!(
-        text,
-        "127.0.0.1 localhost {}",
-        hostname.map_or("", Host::as_str)
-    );
+    let alias = hostname.map_or("", Host::as_str);
+    let _ = writeln!(text, "127.0.0.1 localhost {alias}");
     for (name, address) in loopback_names() {
         let is_written =
             Some(&name) == hostname || name.as_str() == "localhost" && address.is_ipv4();
@@ -51,19 +48,4 @@ fn hosts(listed: &Listed, named: &[(Host, IpAddr)]) -> String {
         }
     }
     text
-}
-
-/// The names that the host's /etc/hosts gives to loopback, in its order.
-pub fn loopback_names() -> Vec<(Host, IpAddr)> {
-    let original = std::fs::read("/etc/hosts").unwrap_or_default();
-    let mut names = Vec::new();
-    for line in String::from_utf8_lossy(&original).lines() {
-        let entry = line.split('#').next().unwrap_or_default();
-        let mut words = entry.split_whitespace();
-        let address = words.next().and_then(|word| word.parse::<IpAddr>().ok());
-        if let Some(address) = address.filter(IpAddr::is_loopback) {
-            names.extend(words.filter_map(|word| Some((Host::parse(word).ok()?, address))));
-        }
-    }
-    names
 }

@@ -1,12 +1,12 @@
 //! The sandbox's network namespace, as `run` uses it from outside.
 
 mod hosts_file;
-mod link;
-mod listed;
-mod programs;
-mod resolver;
+mod listed_hosts;
+mod name_server;
+mod program_finder;
 mod routes;
 mod sockets;
+mod veth;
 
 use std::io;
 use std::net::{IpAddr, SocketAddr, TcpListener};
@@ -18,15 +18,15 @@ use anyhow::Context;
 use socket2::Socket;
 use tokio::sync::oneshot;
 
-pub use listed::Listed;
+pub use listed_hosts::Listed;
 pub(super) use sockets::run_helper;
 
 use super::GeneratedFile;
 use super::process::Jail;
 use crate::common::target::Host;
 use crate::proxy::{Door, Listeners, Namespace};
-use programs::Programs;
-use resolver::Resolver;
+use name_server::Resolver;
+use program_finder::Programs;
 use routes::Routes;
 use sockets::{Kind, Side, Sockets};
 
@@ -37,7 +37,7 @@ pub struct Network {
     sockets: Arc<Sockets>,
     programs: Programs,
     routes: Routes,
-    /// As the policy was at the start.
+    /// From the policy at the start of the run.
     listed: Listed,
     resolver: Socket,
 }
@@ -54,7 +54,7 @@ impl Network {
         })
     }
 
-    /// For the listed services of the host's loopback, which keep their address inside.
+    /// Binds the listed services of the host's loopback at the same addresses in the sandbox.
     pub fn listen_on_loopback(&self) -> anyhow::Result<Vec<(TcpListener, Door)>> {
         let mut listeners = Vec::new();
         for (&address, host) in &self.listed.loopback {
@@ -71,7 +71,7 @@ impl Network {
         Ok(listeners)
     }
 
-    /// Lets the sandbox find and dial the other listed hosts. Returns the files for its resolvers.
+    /// Starts the name server for the other listed hosts. Returns /etc/hosts and /etc/resolv.conf.
     pub fn serve_names(
         self: &Arc<Self>,
         listeners: Listeners,
@@ -83,7 +83,13 @@ impl Network {
             let address = self.routes.open(&host, &self.listed.ports_of(&host), serve);
             named.extend(address.filter(|_| host.ip().is_none()).map(|ip| (host, ip)));
         }
-        (Resolver::new(self.clone(), listeners, role).start(self.resolver.try_clone()?))
+        let name_server = Resolver {
+            network: self.clone(),
+            listeners,
+            role,
+            listed: None,
+        };
+        (name_server.start(self.resolver.try_clone()?))
             .context("cannot start the sandbox's name server")?;
         Ok(hosts_file::generate(&self.listed, &named))
     }

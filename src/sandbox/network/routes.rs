@@ -1,5 +1,5 @@
-//! Gives a listed host an address across the link, and the gateway a listener on each of its ports.
-//! All of it is made at the first need, so a run whose clients use the proxy pays nothing.
+//! Gives a listed host an address across the veth pair, and the gateway a listener on each of its
+//! ports. All of it is created lazily, so a run whose clients use the proxy pays nothing.
 
 use std::collections::{BTreeSet, HashMap};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
@@ -8,20 +8,20 @@ use std::sync::{Arc, OnceLock};
 use ipnet::Ipv4AddrRange;
 use parking_lot::Mutex;
 
-use super::link;
 use super::sockets::{Side, Sockets};
+use super::veth;
 use crate::common::target::Host;
 
 pub struct Routes {
     sockets: Arc<Sockets>,
-    /// The listed addresses, which the link carries beside those of names.
+    /// The listed IP addresses, which are routed in addition to the pool for names.
     literals: BTreeSet<IpAddr>,
     has_link: OnceLock<bool>,
     ports: Mutex<BTreeSet<u16>>,
     assigned: Mutex<Assigned>,
 }
 
-/// An address is never given twice, so a client may keep it for the whole run.
+/// An address is never reused, so a client may cache it for the whole run.
 struct Assigned {
     by_name: HashMap<Host, IpAddr>,
     by_address: HashMap<IpAddr, Host>,
@@ -33,7 +33,7 @@ impl Routes {
         let assigned = Assigned {
             by_name: HashMap::new(),
             by_address: HashMap::new(),
-            free: link::NAMES.hosts(),
+            free: veth::NAMES.hosts(),
         };
         Self {
             sockets,
@@ -57,7 +57,7 @@ impl Routes {
                     "only clients that use the proxy can get out: cannot make a veth pair: {error}"
                 );
             };
-            link::create(&self.sockets, &self.literals)
+            veth::create(&self.sockets, &self.literals)
                 .inspect_err(warn)
                 .is_ok()
         });
@@ -68,10 +68,8 @@ impl Routes {
         }
         for &port in ports.iter().filter(|&&port| self.ports.lock().insert(port)) {
             for &any in &families {
-                match self
-                    .sockets
-                    .listen(Side::Gateway, SocketAddr::new(any, port))
-                {
+                let address = SocketAddr::new(any, port);
+                match self.sockets.listen(Side::Gateway, address) {
                     Ok(listener) => serve(listener),
                     Err(error) => {
                         tracing::warn!("cannot listen on port {port} for the sandbox: {error}")

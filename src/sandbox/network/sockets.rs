@@ -1,5 +1,5 @@
 //! Sockets in the sandbox's network namespace. A socket stays in the namespace in which it was
-//! made, so a helper process makes them there and passes them out. It starts at the first need.
+//! created, so a helper process, started lazily, creates them there and passes them out.
 
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -13,8 +13,8 @@ use socket2::{Domain, Socket, Type};
 use crate::net::netlink::{AF_NETLINK, NETLINK_SOCK_DIAG};
 use crate::proxy::BACKLOG;
 use crate::sandbox::Stage;
+use crate::sandbox::fd_passing::{receive_descriptor, send_descriptor};
 use crate::sandbox::helper::{self, Helper};
-use crate::sandbox::process::channel::{receive_descriptor, send_descriptor};
 
 const NETLINK_ROUTE: i32 = 0;
 const OWN_NAMESPACE: &str = "/proc/self/ns/net";
@@ -22,7 +22,7 @@ const OWN_NAMESPACE: &str = "/proc/self/ns/net";
 #[derive(Clone, Copy)]
 pub enum Side {
     Sandbox,
-    /// A second namespace, with no process and no link but the one to the sandbox.
+    /// A second namespace, with no process and no interface but the veth pair to the sandbox.
     Gateway,
 }
 
@@ -92,7 +92,7 @@ impl Sockets {
         Ok(socket.into())
     }
 
-    /// Blocks until the helper has answered: with an error number, or zero and the descriptor.
+    /// Blocks until the helper answers with an errno, or with zero and the descriptor.
     pub fn open(&self, side: Side, kind: Kind) -> io::Result<OwnedFd> {
         let mut helper = self.helper.lock();
         let Helper { socket, .. } = match &mut *helper {
@@ -130,7 +130,7 @@ pub fn run_helper() -> anyhow::Result<()> {
             Some(kind) if side == Side::Sandbox as u8 => kind.open(),
             Some(kind) => {
                 let opened = enter_or_create(&mut gateway).and_then(|()| kind.open());
-                enter(&sandbox)?;
+                helper::setns(sandbox.as_fd())?;
                 opened
             }
         };
@@ -146,7 +146,7 @@ pub fn run_helper() -> anyhow::Result<()> {
 
 fn enter_or_create(namespace: &mut Option<File>) -> io::Result<()> {
     match namespace {
-        Some(namespace) => enter(namespace),
+        Some(namespace) => helper::setns(namespace.as_fd()),
         None => {
             unshare()?;
             *namespace = Some(File::open(OWN_NAMESPACE)?);
@@ -156,24 +156,10 @@ fn enter_or_create(namespace: &mut Option<File>) -> io::Result<()> {
 }
 
 #[cfg(target_os = "linux")]
-fn enter(namespace: &File) -> io::Result<()> {
-    Ok(rustix::thread::move_into_link_name_space(
-        namespace.as_fd(),
-        None,
-    )?)
-}
-
-#[cfg(target_os = "linux")]
 #[expect(deprecated, reason = "only unsharing the descriptor table is unsound")]
 fn unshare() -> io::Result<()> {
-    Ok(rustix::thread::unshare(
-        rustix::thread::UnshareFlags::NEWNET,
-    )?)
-}
-
-#[cfg(not(target_os = "linux"))]
-fn enter(_: &File) -> io::Result<()> {
-    Err(io::ErrorKind::Unsupported.into())
+    use rustix::thread::{UnshareFlags, unshare};
+    Ok(unshare(UnshareFlags::NEWNET)?)
 }
 
 #[cfg(not(target_os = "linux"))]

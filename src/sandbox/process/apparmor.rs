@@ -8,7 +8,7 @@ const PROFILE: &str = include_str!("../../../deploy/apparmor/keystile");
 const USUAL_PATHS: &str = "/usr/{,local/}bin/keystile";
 const FILE: &str = "/etc/apparmor.d/keystile";
 
-/// What to tell the user, if the restriction is on.
+/// Advice for the user, if the restriction is on.
 pub fn advice() -> Option<String> {
     if fs::read_to_string(SWITCH).ok()?.trim() != "1" {
         return None;

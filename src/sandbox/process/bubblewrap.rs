@@ -1,8 +1,7 @@
-//! The jail from outside: starts bubblewrap and talks to the first process within.
+//! The sandbox as seen from outside: starts bubblewrap and talks to the init process in it.
 
 use std::ffi::OsString;
 use std::fs::File;
-use std::io::{self, Write};
 use std::net::TcpListener;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
@@ -15,13 +14,14 @@ use rustix::process::Signal;
 use tokio::sync::mpsc;
 
 use super::channel::{self, BUNDLES, Channel, Start};
-use super::relay::Relay;
 use super::signals::{self, Signals};
 use super::streams::Streams;
-use super::supervisor::Supervisor;
-use super::terminal::Terminal;
-use super::{Confinement, Ending, Job, apparmor, descriptors, execs};
+use super::supervisor::{Supervisor, print_notice};
+use super::tty::relay::Relay;
+use super::tty::terminal::Terminal;
+use super::{Confinement, Ending, Job, apparmor, exec_watch, inherited_fds};
 use crate::sandbox::OWN_FOLDER;
+use crate::sandbox::fd_passing::{receive_descriptor, send_descriptor};
 use crate::sandbox::files::View;
 
 const MISSING: &str = "bubblewrap is missing: there is no `bwrap` on PATH. Install the package \
@@ -42,25 +42,23 @@ pub struct Jail {
 }
 
 impl Jail {
-    /// Says what is missing, before any lesser complaint.
+    /// Fails if this system cannot isolate. Call it first, so that no lesser error hides that.
     pub fn check_system() -> anyhow::Result<()> {
         ensure!(
             cfg!(target_os = "linux"),
             "isolation needs Linux and bubblewrap. Run the command in a container beside \
              `keystile serve`, or pass --no-isolation to set the variables only"
         );
-        View::default()
-            .find_program("bwrap")
-            .context(MISSING)
-            .map(drop)
+        View::default().find_program("bwrap").context(MISSING)?;
+        Ok(())
     }
 
-    /// Also returns a listener on the jail's loopback: all the network that the command has.
+    /// Also returns the proxy's listener on the sandbox's loopback, the command's only way out.
     pub fn start(view: &View, confinement: &Confinement) -> anyhow::Result<(Self, TcpListener)> {
         let found = view
             .find_program("bwrap")
             .context("the only `bwrap` on PATH is where the command can write")?;
-        let mut command = descriptors::command_without_strays(&found)?;
+        let mut command = inherited_fds::command_without_strays(&found)?;
         command.args(["--unshare-user", "--unshare-net", "--unshare-pid"]);
         command.args(["--unshare-ipc", "--unshare-uts", "--as-pid-1"]);
         command.args(["--cap-drop", "ALL"]);
@@ -75,32 +73,30 @@ impl Jail {
         command.env_clear().stdin(OwnedFd::from(theirs));
         command.stdout(Stdio::null());
         let mut bubblewrap = command.spawn().context("cannot start bubblewrap")?;
-        // It holds their end, which must close if bubblewrap fails.
+        // `command` holds the child's end of the socket, which must close if bubblewrap fails.
         drop(command);
-        let Ok(listener) = channel::receive_descriptor(&socket) else {
+        let Ok(listener) = receive_descriptor(&socket) else {
             bubblewrap.wait()?;
             bail!(apparmor::advice().unwrap_or_else(|| REFUSED.into()));
         };
-        let procfs = channel::receive_descriptor(&socket)?;
-        let udp_socket = channel::receive_descriptor(&socket)?;
+        let procfs = receive_descriptor(&socket)?;
+        let udp_socket = receive_descriptor(&socket)?;
         if terminal.as_ref().is_some_and(|it| it.is_controlling) {
             signals::defer_suspension()?;
         }
-        Ok((
-            Self {
-                bubblewrap,
-                socket,
-                procfs,
-                udp_socket,
-                terminal,
-                streams,
-                sockets: view.given_sockets().map(Into::into).collect(),
-            },
-            listener.into(),
-        ))
+        let sandbox = Self {
+            bubblewrap,
+            socket,
+            procfs,
+            udp_socket,
+            terminal,
+            streams,
+            sockets: view.given_sockets().map(Into::into).collect(),
+        };
+        Ok((sandbox, listener.into()))
     }
 
-    /// The sandbox's own /proc, which lists its processes alone.
+    /// The sandbox's own /proc, which lists only its processes.
     pub fn procfs(&self) -> BorrowedFd<'_> {
         self.procfs.as_fd()
     }
@@ -110,8 +106,8 @@ impl Jail {
         self.udp_socket.as_fd()
     }
 
-    /// Runs the job to its end, or until `breach` says which wall has gone. No process of the
-    /// jail is left afterwards.
+    /// Runs the job until it ends, or until `breach` reports that a protection was lost. No process
+    /// of the sandbox is left afterwards.
     pub async fn run(
         mut self,
         job: Job,
@@ -152,7 +148,7 @@ impl Jail {
         supervisor.finish(self.streams, &ending).await?;
         ensure!(known, "the sandbox ended without a word of the command");
         if kills > 0 {
-            tell(&format!(
+            print_notice(&format!(
                 "the sandbox reached its --memory limit, and the kernel killed {kills} of its \
                  processes"
             ));
@@ -179,30 +175,26 @@ impl Jail {
         };
         channel::send_message(socket, &start)?;
         for name in BUNDLES {
-            channel::send_descriptor(socket, File::open(state_dir.join(name))?.as_fd())?;
+            send_descriptor(socket, File::open(state_dir.join(name))?.as_fd())?;
         }
         if let Some(cgroup) = &start.job.confinement.cgroup {
-            channel::send_descriptor(socket, cgroup.open_members()?.as_fd())?;
+            send_descriptor(socket, cgroup.open_members()?.as_fd())?;
         }
         let relay = self.terminal.take().map(|terminal| {
-            let master = channel::receive_descriptor(socket)?;
-            Relay::new(terminal, master, channel::receive_descriptor(socket)?)
+            let master = receive_descriptor(socket)?;
+            Relay::new(terminal, master, receive_descriptor(socket)?)
         });
         let relay = relay.transpose()?;
         self.streams.send(socket)?;
         if let Some(why) = channel::receive_message::<Option<String>>(socket)? {
-            tell(&format!(
+            print_notice(&format!(
                 "the audit log will not list the programs that are started: {why}"
             ));
         } else {
-            let listener = channel::receive_descriptor(socket)?;
-            std::thread::spawn(move || execs::watch(&listener, &programs));
+            let listener = receive_descriptor(socket)?;
+            std::thread::spawn(move || exec_watch::watch(&listener, &programs));
         }
         channel::send_message(socket, &())?;
         Ok(relay)
     }
-}
-
-pub(super) fn tell(line: &str) {
-    let _ = io::stderr().write_all(format!("keystile: {line}\n").as_bytes());
 }

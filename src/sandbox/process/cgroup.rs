@@ -1,7 +1,7 @@
 //! A cgroup that caps the memory of the whole sandbox.
 //!
-//! It has two levels. The limit is on the upper and the processes are in the lower, so that a
-//! nested sandbox, which can mount the cgroup that it is in, still cannot reach the limit.
+//! It has two levels. The limit is set on the parent and the processes are in the child, so that a
+//! nested sandbox, which can mount its own cgroup, still cannot change the limit.
 
 use std::fs::{self, File};
 use std::io;
@@ -12,7 +12,8 @@ use std::process::{Child, Command, Stdio};
 const MOUNT: &str = "/sys/fs/cgroup";
 const MEMBERS: &str = "sandbox";
 
-/// Waits for the end of its input, so it also acts after `kill -9`. Processes take a moment to die.
+/// Removes the cgroup once its input closes, so also after `kill -9`. It retries while processes
+/// die.
 const REMOVE: &str = r#"read -r _; n=0
 while [ -d "$0" ] && ! find "$0" -depth -type d -delete && [ $((n += 1)) -lt 600 ]; do sleep 0.1; done"#;
 
@@ -44,14 +45,18 @@ impl Cgroup {
             Place::Version1(own) => (own.join(name), format!("{MEMBERS}/memory.oom_control")),
             Place::Version2 { parent, .. } => (parent.join(name), "memory.events".into()),
         };
-        let mut remover = Command::new("/bin/sh");
-        remover.args(["-c", REMOVE]).arg(&folder).process_group(0);
-        remover.env_clear().current_dir("/").stdin(Stdio::piped());
+        let remover = Command::new("/bin/sh")
+            .args(["-c", REMOVE])
+            .arg(&folder)
+            .process_group(0)
+            .env_clear()
+            .current_dir("/")
+            .stdin(Stdio::piped())
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .spawn()?;
         let cgroup = Self {
-            remover: remover
-                .stdout(Stdio::null())
-                .stderr(Stdio::null())
-                .spawn()?,
+            remover,
             events: folder.join(events),
             folder,
         };
@@ -61,7 +66,7 @@ impl Cgroup {
         Ok(cgroup)
     }
 
-    /// A process joins by writing `0` to it.
+    /// Opens `cgroup.procs`. A process joins the cgroup by writing `0` to it.
     pub(super) fn open_members(&self) -> io::Result<File> {
         let path = self.folder.join(MEMBERS).join("cgroup.procs");
         File::options().write(true).open(path)
@@ -76,7 +81,7 @@ impl Cgroup {
 
 impl Drop for Cgroup {
     fn drop(&mut self) {
-        // This closes its input first.
+        // `wait` closes the remover's input first, which sets it off.
         let _ = self.remover.wait();
     }
 }
@@ -84,11 +89,7 @@ impl Drop for Cgroup {
 impl Place {
     /// `listing` is /proc/self/cgroup.
     fn find(mount: &Path, listing: &str) -> Option<Self> {
-        let path_after = |marker| {
-            listing
-                .lines()
-                .find_map(|line| Some(line.split_once(marker)?.1))
-        };
+        let path_after = |marker| Some(listing.split_once(marker)?.1.lines().next().unwrap_or(""));
         if let Some(path) = path_after(":memory:/") {
             return Some(Self::Version1(mount.join("memory").join(path)));
         }
@@ -114,7 +115,7 @@ impl Place {
             set("memory.limit_in_bytes", &bytes.to_string())?;
             return set_if_there("memory.memsw.limit_in_bytes", &bytes.to_string());
         };
-        // The command must not shed the limits of the cgroup that it leaves.
+        // The command must not escape the limits of the cgroup that it leaves.
         let inherited = |name| fs::read_to_string(own.join(name)).ok();
         for name in ["cpu.max", "pids.max", "memory.high"] {
             inherited(name).map_or(Ok(()), |value| set_if_there(name, &value))?;

@@ -1,21 +1,14 @@
-//! The socket between `run` and the jail's first process, which has it as standard input.
+//! The protocol between `run` and the sandbox's init process, over a socket on its standard input.
 //!
-//! Out come the listener, /proc and a UDP socket. In go `Start` and the CA bundles; then the terminal, the streams
-//! and the watch on programs are set up in turn. While the command runs, `Request`s go in and
-//! `Report`s come out. Nothing passes through a command line or an environment, which /proc would
-//! show.
+//! Init sends the proxy's listener, /proc and a UDP socket. `run` sends [`StartMessage`] and the CA
+//! bundles. Then the terminal, the streams and the exec watch are set up in turn. While the command
+//! runs, `run` sends [`InitRequest`]s and init sends [`InitReport`]s. Nothing passes through a
+//! command line or an environment, which /proc would show.
 
 use std::ffi::OsString;
-use std::io::{self, IoSlice, IoSliceMut, Read, Write};
-use std::mem::MaybeUninit;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
 
-use rustix::io::{FdFlags, fcntl_setfd};
-use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
-};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
@@ -27,8 +20,8 @@ use crate::net::tls;
 /// The files of the state folder that the command gets a copy of.
 pub const BUNDLES: [&str; 2] = [tls::BUNDLE_FILE, tls::JAVA_STORE_FILE];
 
-/// Not a usual proxy port: the gateway never dials its own address, and a parent proxy on the
-/// host's loopback may well have one of those.
+/// The proxy's port inside. It is not a usual one, since the gateway never dials its own address,
+/// and a parent proxy on the host's loopback is likely to use a usual port.
 pub const PORT: u16 = 31280;
 
 #[derive(Serialize, Deserialize)]
@@ -46,7 +39,7 @@ pub struct Start {
 #[derive(Serialize, Deserialize)]
 pub enum Request {
     SignalCommand(i32),
-    /// To the terminal's foreground group.
+    /// Signals the terminal's foreground process group.
     SignalForeground(i32),
     /// Stops every process, until a `Continue`.
     Freeze,
@@ -55,14 +48,14 @@ pub enum Request {
 
 #[derive(Serialize, Deserialize)]
 pub enum Report {
-    /// The command has stopped, and the rest with it, until a `Continue`.
+    /// The command has stopped, and the other processes are frozen until a `Continue`.
     Stopped,
     /// The answer to `Freeze`.
     Frozen,
     Ended(Ending),
 }
 
-/// With its length first, so that the reader does not read into a descriptor that follows.
+/// Prefixes the length, so that the reader does not consume a descriptor that follows.
 pub fn send_message(mut socket: &UnixStream, message: &impl Serialize) -> io::Result<()> {
     let text = serde_json::to_vec(message)?;
     socket.write_all(&text.len().to_ne_bytes())?;
@@ -77,32 +70,7 @@ pub fn receive_message<T: DeserializeOwned>(mut socket: &UnixStream) -> io::Resu
     Ok(serde_json::from_slice(&text)?)
 }
 
-pub fn send_descriptor(socket: &UnixStream, descriptor: BorrowedFd<'_>) -> io::Result<()> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let descriptors = [descriptor];
-    let mut control = SendAncillaryBuffer::new(&mut space);
-    control.push(SendAncillaryMessage::ScmRights(&descriptors));
-    let byte = [IoSlice::new(&[0])];
-    sendmsg(socket, &byte, &mut control, SendFlags::empty())?;
-    Ok(())
-}
-
-pub fn receive_descriptor(socket: &UnixStream) -> io::Result<OwnedFd> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let mut control = RecvAncillaryBuffer::new(&mut space);
-    let mut byte = [0];
-    let mut buffers = [IoSliceMut::new(&mut byte)];
-    recvmsg(socket, &mut buffers, &mut control, RecvFlags::empty())?;
-    let descriptor = control.drain().find_map(|message| match message {
-        RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
-        _ => None,
-    });
-    let descriptor = descriptor.ok_or(io::ErrorKind::UnexpectedEof)?;
-    fcntl_setfd(&descriptor, FdFlags::CLOEXEC)?;
-    Ok(descriptor)
-}
-
-/// The socket, once the descriptors have passed.
+/// The socket after set-up, when it carries one JSON message per line.
 pub struct Channel {
     pub stream: BufReader<tokio::net::UnixStream>,
     line: Vec<u8>,
@@ -123,7 +91,7 @@ impl Channel {
         self.stream.write_all(&line).await
     }
 
-    /// Loses nothing if it is cancelled.
+    /// Cancel safe.
     pub async fn receive<T: DeserializeOwned>(&mut self) -> io::Result<T> {
         self.stream.read_until(b'\n', &mut self.line).await?;
         Ok(serde_json::from_slice(&std::mem::take(&mut self.line))?)

@@ -1,4 +1,4 @@
-//! Stops the whole sandbox along with the command, since a stopped `run` watches over nothing.
+//! Stops the whole sandbox along with the command, since a stopped `run` cannot supervise it.
 
 use std::fs;
 use std::time::Duration;
@@ -6,14 +6,14 @@ use std::time::Duration;
 use rustix::process::{Pid, Signal, getpgid, kill_process, kill_process_group};
 use tokio::time::{sleep, timeout};
 
-/// How long the command's group has to put the screen in order and stop by itself.
+/// How long the command's process group gets to restore the screen and stop by itself.
 const SETTLE: Duration = Duration::from_secs(1);
 
-/// The processes that a shell inside had stopped before, and that are to stay so.
+/// Holds the processes that were stopped before the freeze, and that `thaw` leaves stopped.
 pub struct Frozen(Vec<Pid>);
 
 impl Frozen {
-    /// Once the command has stopped.
+    /// Freezes the sandbox once the rest of the stopped command's group has stopped too.
     pub async fn after(command: Pid) -> Self {
         let group = getpgid(Some(command));
         let in_group = |pid: &Pid| getpgid(Some(*pid)) == group;
@@ -45,7 +45,7 @@ impl Frozen {
     }
 }
 
-/// Continues what is stopped of a process group, so that it can act on a signal.
+/// Continues the stopped members of a process group, so that they can act on a signal.
 pub fn wake(group: Pid) {
     for pid in processes().into_iter().rev() {
         if getpgid(Some(pid)) == Ok(group) && !runs(&pid) {
@@ -54,7 +54,7 @@ pub fn wake(group: Pid) {
     }
 }
 
-/// All but this one, by rising id.
+/// Every process but this one, in ascending order of id.
 fn processes() -> Vec<Pid> {
     let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
     let pids = entries.filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?));

@@ -1,5 +1,5 @@
-//! The jail's first process. It holds no secret. Being process 1, it cannot be killed or stopped
-//! from inside, and nothing inside outlives it.
+//! The sandbox's init process. It holds no secret. Being PID 1, it cannot be killed or stopped from
+//! inside, and nothing inside outlives it.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -22,31 +22,32 @@ use tokio::time::{sleep, timeout};
 
 use super::channel::{self, BUNDLES, Channel, PORT, Report, Request, Start};
 use super::freeze::{self, Frozen};
-use super::pty::Pty;
-use super::{Confinement, Ending, GRACE, descriptors, execs, kernel, signals, streams};
+use super::tty::pty::Pty;
+use super::{Confinement, Ending, GRACE, exec_watch, inherited_fds, restrict, signals, streams};
 use crate::sandbox::OWN_FOLDER;
+use crate::sandbox::fd_passing::{receive_descriptor, send_descriptor};
 
 pub fn run() -> anyhow::Result<()> {
     // Anywhere else, `signal_all` would reach every process of the user.
     ensure!(getpid().is_init(), "only `keystile run` starts this stage");
     ensure!(
-        descriptors::strays()?.is_empty(),
+        inherited_fds::strays()?.is_empty(),
         "an open descriptor has leaked into the sandbox"
     );
     let working = std::env::current_dir()?;
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, PORT))?;
-    channel::send_descriptor(&socket, listener.as_fd())?;
+    send_descriptor(&socket, listener.as_fd())?;
     drop(listener);
-    channel::send_descriptor(&socket, File::open("/proc")?.as_fd())?;
+    send_descriptor(&socket, File::open("/proc")?.as_fd())?;
     let resolver = socket2::Socket::new(socket2::Domain::IPV4, socket2::Type::DGRAM, None)?;
-    channel::send_descriptor(&socket, resolver.as_fd())?;
+    send_descriptor(&socket, resolver.as_fd())?;
     drop(resolver);
     let Ok(start) = channel::receive_message::<Start>(&socket) else {
         // The gateway did not start, and `run` says why.
         return Ok(());
     };
-    // It may have been mounted over since bubblewrap entered it.
+    // The working folder may have been mounted over since bubblewrap entered it.
     std::env::set_current_dir(&working)?;
     let (command, pty) = prepare(&socket, &start)?;
 
@@ -62,15 +63,15 @@ pub fn run() -> anyhow::Result<()> {
     })
 }
 
-/// The other side of `Jail::prepare`.
+/// The other side of `SandboxProcess::prepare`.
 fn prepare(socket: &UnixStream, start: &Start) -> anyhow::Result<(Command, Option<Pty>)> {
     for name in BUNDLES {
-        let mut bundle = File::from(channel::receive_descriptor(socket)?);
+        let mut bundle = File::from(receive_descriptor(socket)?);
         let mut copy = File::create(Path::new(OWN_FOLDER).join(name))?;
         io::copy(&mut bundle, &mut copy)?;
     }
     if start.has_cgroup {
-        let mut members = File::from(channel::receive_descriptor(socket)?);
+        let mut members = File::from(receive_descriptor(socket)?);
         members.write_all(b"0").context("cannot enter the cgroup")?;
     }
     let mut command = start.job.command();
@@ -81,16 +82,16 @@ fn prepare(socket: &UnixStream, start: &Start) -> anyhow::Result<(Command, Optio
     }
     streams::receive(socket, start.streams, pty.as_ref(), &mut command)?;
 
-    kernel::confine(start.job.confinement.nested)?;
+    restrict::confine(start.job.confinement.nested)?;
     if !start.job.confinement.nested {
-        kernel::refuse_host_sockets(&start.sockets).context("cannot close the host's sockets")?;
+        restrict::refuse_host_sockets(&start.sockets).context("cannot close the host's sockets")?;
     }
-    let listener = execs::intercept().map_err(|why| why.to_string());
+    let listener = exec_watch::intercept().map_err(|why| why.to_string());
     channel::send_message(socket, &listener.as_ref().err())?;
     if let Ok(listener) = listener {
-        channel::send_descriptor(socket, listener.as_fd())?;
+        send_descriptor(socket, listener.as_fd())?;
     }
-    // `run` has set the terminal's modes and the input's position.
+    // Waits until `run` has set the terminal's modes and the offset of standard input.
     channel::receive_message::<()>(socket)?;
     limit(&start.job.confinement, start.has_cgroup)?;
     Ok((command, pty))
@@ -107,7 +108,7 @@ async fn supervise(
         Ok(child) => Pid::from_child(&child),
         Err(error) => return Ok(Ending::of_failed_start(&error)),
     };
-    // It holds the command's streams open.
+    // `launch` holds the command's streams open.
     drop(launch);
 
     let mut time_is_up = std::pin::pin!(start.job.time_is_up());
@@ -158,7 +159,7 @@ async fn supervise(
     Ok(Ending::Signalled(Signal::KILL.as_raw()))
 }
 
-/// To the group if there is one, and else to the command.
+/// Signals `group`, or the command if there is no such group.
 fn send_signal(number: i32, group: Option<Pid>, command: Pid, is_frozen: bool) {
     let Some(signal) = Signal::from_named_raw(number) else {
         return;

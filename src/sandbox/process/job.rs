@@ -1,4 +1,4 @@
-//! What to run, within which bounds, and how it ended.
+//! The command to run, its resource limits, and how it ended.
 
 use std::ffi::OsString;
 use std::io;
@@ -25,7 +25,7 @@ pub struct Confinement {
     pub timeout: Option<Duration>,
     pub cpu_time: Option<Duration>,
     pub memory: Option<u64>,
-    /// Where `memory` binds the whole tree. Without one it binds each process.
+    /// Applies `memory` to the whole process tree. Without a cgroup it applies to each process.
     #[serde(skip)]
     pub cgroup: Option<Arc<Cgroup>>,
     /// The command may make user namespaces, from which it can undo the mounts that protect files.
@@ -39,7 +39,7 @@ pub enum Ending {
     TimedOut,
     NotFound,
     NotStarted(String),
-    /// A wall no longer stood, so the command was killed. Says which.
+    /// A protection was lost, so the command was killed. Holds the reason.
     Breached(String),
 }
 
@@ -59,7 +59,7 @@ impl Job {
 }
 
 impl Ending {
-    /// As shells and `timeout` have it.
+    /// The exit status, by the conventions of shells and timeout(1).
     pub fn status(&self) -> i32 {
         match self {
             Self::Exited(status) => *status,

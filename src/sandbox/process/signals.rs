@@ -1,4 +1,4 @@
-//! The signals that are meant for the command rather than for `run`.
+//! Catches the signals that `run` forwards to the command, and defers those of job control.
 
 use std::future::poll_fn;
 use std::io;
@@ -20,10 +20,10 @@ const FORWARDED: [Signal; 6] = [
     Signal::USR2,
 ];
 
-/// Those that must take effect even on a command that is stopped.
+/// The signals that must take effect even on a stopped command.
 pub const ENDING: [Signal; 4] = [Signal::HUP, Signal::INT, Signal::QUIT, Signal::TERM];
 
-/// Whether the last of job control's signals to be taken was SIGCONT.
+/// Whether the last job-control signal received was SIGCONT.
 static CONTINUED: AtomicBool = AtomicBool::new(false);
 
 pub struct Signals {
@@ -31,10 +31,11 @@ pub struct Signals {
     suspensions: Option<mpsc::Receiver<Signal>>,
 }
 
-/// Keeps job control from stopping this process before the sandbox. Call it before any thread starts.
+/// Keeps job control from stopping this process before the sandbox. Call it before any thread
+/// starts.
 ///
-/// Its signals are blocked and not caught, so that `suspend` can still use them: unlike SIGSTOP, they
-/// do not stop a process that no shell would continue.
+/// The signals are blocked rather than caught, so that `suspend` can still raise them: unlike
+/// SIGSTOP, they do not stop a process that no shell would continue.
 pub fn defer_suspension() -> io::Result<()> {
     Ok(job_control().thread_block()?)
 }
@@ -69,7 +70,8 @@ fn job_control() -> SigSet {
 }
 
 impl Signals {
-    /// A signal that the caller ignores, as `nohup` does, is left so: the command inherits that.
+    /// A signal that the caller ignores, as `nohup` does, stays ignored, which the command
+    /// inherits.
     pub fn catch() -> io::Result<Self> {
         let ignored = status_mask("SigIgn:");
         let caught = (FORWARDED.into_iter())
@@ -81,8 +83,8 @@ impl Signals {
         })
     }
 
-    /// Also reports job control's signals, after `defer_suspension`. One thread takes all, which keeps
-    /// their order.
+    /// Also reports job-control signals, after `defer_suspension`. One thread waits for all of
+    /// them, which keeps their order.
     pub fn catch_suspension(&mut self) {
         let (sender, receiver) = mpsc::channel(8);
         std::thread::spawn(move || {
@@ -98,7 +100,7 @@ impl Signals {
         self.suspensions = Some(receiver);
     }
 
-    /// Waits for one that asks for more than a pause.
+    /// Waits for a signal other than those of job control.
     pub async fn next_to_end(&mut self) {
         loop {
             match self.next().await {

@@ -1,11 +1,11 @@
 //! The command's standard input, output and error.
 //!
 //! A descriptor gives more than its access mode says: through /proc/self/fd a file or a pipe can be
-//! opened again in the other direction, and its owner can change its permissions. So the command
-//! gets stand-ins.
+//! reopened in the other direction, and its owner can change its permissions. So the command gets
+//! substitutes for the caller's descriptors.
 
 use std::fs::{self, File};
-use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::io::{self, Seek, SeekFrom};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::os::unix::net::UnixStream;
@@ -13,20 +13,18 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, ensure};
-use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{Access, access};
-use rustix::io::{ioctl_fionread, retry_on_intr};
 use rustix::stdio;
 use serde::{Deserialize, Serialize};
 use tokio::task::JoinSet;
 
-use super::channel::{receive_descriptor, send_descriptor};
-use super::kernel;
-use super::pty::Pty;
-use super::terminal::Terminal;
+use super::pipes::{copy_input, copy_output};
+use super::tty::pty::Pty;
+use super::tty::terminal::Terminal;
 use crate::sandbox::OWN_FOLDER;
+use crate::sandbox::fd_passing::{receive_descriptor, send_descriptor};
 
-/// What stands in for one stream.
+/// What the command gets for one standard stream.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum Source {
     Terminal,
@@ -126,8 +124,8 @@ impl Streams {
         Ok(())
     }
 
-    /// Once the sandbox has ended: waits until its output is written, and leaves the input where
-    /// the command left it.
+    /// After the sandbox has ended: waits until its output is written, and sets the offset of
+    /// standard input to where the command stopped reading.
     pub async fn finish(&mut self) -> anyhow::Result<()> {
         if let (Some(mounted), [input, ..]) = (&mut self.mounted, &mut self.files) {
             input.seek(SeekFrom::Start(mounted.stream_position()?))?;
@@ -173,61 +171,4 @@ fn mount_point() -> PathBuf {
 fn is_same(metadata: io::Result<fs::Metadata>, file: &File) -> bool {
     let id = |metadata: fs::Metadata| (metadata.dev(), metadata.ino());
     matches!((metadata.map(id), file.metadata().map(id)), (Ok(a), Ok(b)) if a == b)
-}
-
-/// Takes from `outer` only what the command has read, so the rest is left for the next program.
-fn copy_input(outer: File, inner: io::PipeWriter) -> io::Result<()> {
-    kernel::shrink_pipe(inner.as_fd())?;
-    while wait_to_read(&outer, &inner)? {
-        let offered = match kernel::tee(outer.as_fd(), inner.as_fd()) {
-            Ok(0) => break,
-            Ok(count) => count as u64,
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => 0,
-            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => break,
-            Err(error) => return Err(error),
-        };
-        // With room for one buffer, it is writable only when empty.
-        wait_to_write(&inner)?;
-        let taken = offered.saturating_sub(ioctl_fionread(&inner)?);
-        let taken = taken.min(ioctl_fionread(&outer)?);
-        io::copy(&mut (&outer).take(taken), &mut io::sink())?;
-    }
-    Ok(())
-}
-
-/// Closes `inner` when the reader of `outer` has left, so that the command gets SIGPIPE.
-fn copy_output(mut inner: io::PipeReader, mut outer: File) -> io::Result<()> {
-    let mut buffer = vec![0; 1 << 16];
-    while wait_to_read(&inner, &outer)? {
-        let count = inner.read(&mut buffer)?;
-        if count == 0 {
-            break;
-        }
-        let mut rest = buffer.get(..count).unwrap_or_default();
-        while !rest.is_empty() {
-            match outer.write(rest) {
-                Ok(count) => rest = rest.get(count..).unwrap_or_default(),
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => wait_to_write(&outer)?,
-                Err(error) if error.kind() == io::ErrorKind::BrokenPipe => return Ok(()),
-                Err(error) => return Err(error),
-            }
-        }
-    }
-    Ok(())
-}
-
-/// False if nobody reads `to` any more.
-fn wait_to_read(from: &impl AsFd, to: &impl AsFd) -> io::Result<bool> {
-    let mut fds = [
-        PollFd::new(from, PollFlags::IN),
-        PollFd::new(to, PollFlags::empty()),
-    ];
-    retry_on_intr(|| poll(&mut fds, None))?;
-    let [_, to] = fds;
-    Ok(to.revents().is_empty())
-}
-
-fn wait_to_write(fd: &impl AsFd) -> io::Result<()> {
-    retry_on_intr(|| poll(&mut [PollFd::new(fd, PollFlags::OUT)], None))?;
-    Ok(())
 }

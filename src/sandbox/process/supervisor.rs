@@ -1,6 +1,8 @@
-//! `run` while the command runs: passes signals in, relays the terminal, and stops with the job.
+//! Supervises the command from outside: forwards signals, relays the terminal, and follows job
+//! control.
 
 use std::future::pending;
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use rustix::process::{Signal, kill_current_process_group};
@@ -8,11 +10,10 @@ use tokio::io::AsyncWriteExt;
 use tokio::sync::mpsc::Receiver;
 use tokio::time::timeout;
 
-use super::bubblewrap::tell;
 use super::channel::{Channel, Report, Request};
-use super::relay::{Key, Relay};
 use super::signals::{self, Signals};
 use super::streams::Streams;
+use super::tty::relay::{Key, Relay};
 use super::{Ending, GRACE};
 
 const STOPPED_ITSELF: &str =
@@ -27,7 +28,7 @@ pub struct Supervisor {
     pub programs: Receiver<Option<PathBuf>>,
 }
 
-/// How far a Ctrl-Z has got.
+/// The progress of a Ctrl-Z.
 #[derive(Clone, Copy, PartialEq)]
 enum Stop {
     None,
@@ -37,7 +38,7 @@ enum Stop {
     Cancelled,
     /// The command has stopped, and SIGTSTP is on its way to the job.
     Spreading,
-    /// The command has stopped unasked. `run` stays awake, since no shell may be there to notice.
+    /// The command stopped itself. `run` keeps running, since there may be no shell to continue it.
     Unasked,
 }
 
@@ -48,7 +49,7 @@ impl Stop {
 }
 
 impl Supervisor {
-    /// `None` if the sandbox's first process has died.
+    /// Returns `None` if the sandbox's init process has died.
     pub async fn wait(
         &mut self,
         on_program: impl Fn(Option<&Path>),
@@ -102,7 +103,8 @@ impl Supervisor {
                     }
                 },
                 Some(path) = self.programs.recv() => on_program(path.as_deref()),
-                // Closing the master passes the hangup on. A frozen sandbox has no use for keys.
+                // Dropping the relay closes the master, which passes the hangup on. While the
+                // sandbox is frozen, no keys are read.
                 () = until_hangup(self.relay.as_mut()), if !stop.is_frozen() => self.relay = None,
                 why = &mut breach, if breached.is_none() => {
                     breached = Some(Ending::Breached(why));
@@ -116,7 +118,7 @@ impl Supervisor {
         breached.or(ending)
     }
 
-    /// Writes out the last output and gives the terminal back. A signal ends the wait for a reader.
+    /// Writes the remaining output and restores the terminal. A signal ends the wait for a reader.
     pub async fn finish(mut self, mut streams: Streams, ending: &Ending) -> anyhow::Result<()> {
         let interrupted = self.relay.as_ref().is_some_and(Relay::follows_interrupt);
         let written = async {
@@ -136,7 +138,7 @@ impl Supervisor {
             written = written => written,
             () = patience => Ok(()),
         };
-        // The terminal was raw, so a script around `run` has not heard of the Ctrl-C.
+        // The terminal was raw, so a script around `run` has not received the Ctrl-C as SIGINT.
         if self.in_job && interrupted && ending.status() == 128 + Signal::INT.as_raw() {
             let _ = kill_current_process_group(Signal::INT);
         }
@@ -152,8 +154,8 @@ impl Supervisor {
         self.ask(request).await;
     }
 
-    /// `run` stops only if the user asked. Any key may ask, as with an editor's `:suspend`. But a
-    /// command can have the terminal send keys, so only Ctrl-Z outlasts a timeout.
+    /// `run` stops only if the user asked for it. Any key counts, as with an editor's `:suspend`.
+    /// But a command can make the terminal send keys, so with a timeout set only Ctrl-Z counts.
     async fn follow_stop(&mut self, stop: Stop) -> Stop {
         if stop == Stop::Cancelled {
             return self.thaw(Stop::None).await;
@@ -173,8 +175,8 @@ impl Supervisor {
         if stop == Stop::Asked {
             return self.suspend().await;
         }
-        // Apart, since standard error may be a pipe that the command has filled.
-        std::thread::spawn(|| tell(STOPPED_ITSELF));
+        // On a thread, since standard error may be a pipe that the command has filled.
+        std::thread::spawn(|| print_notice(STOPPED_ITSELF));
         Stop::Unasked
     }
 
@@ -184,13 +186,13 @@ impl Supervisor {
         self.thaw(Stop::None).await
     }
 
-    /// Returns what is left of `stop`.
+    /// Continues the sandbox, and returns the new state.
     async fn thaw(&mut self, stop: Stop) -> Stop {
         self.ask(Request::Continue).await;
         if stop.is_frozen() { Stop::None } else { stop }
     }
 
-    /// It fails only if the sandbox has ended, which `wait` is about to learn.
+    /// Sending fails only if the sandbox has ended, which `wait` is about to learn.
     async fn ask(&mut self, request: Request) {
         let _ = self.channel.send(&request).await;
     }
@@ -201,4 +203,8 @@ async fn until_hangup(relay: Option<&mut Relay>) {
         Some(relay) => drop(relay.run().await),
         None => pending().await,
     }
+}
+
+pub fn print_notice(line: &str) {
+    let _ = io::stderr().write_all(format!("keystile: {line}\n").as_bytes());
 }

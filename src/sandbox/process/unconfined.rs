@@ -6,7 +6,7 @@ use rustix::termios::tcgetattr;
 use tokio::time::timeout;
 
 use super::signals::{ENDING, Signals};
-use super::terminal::Terminal;
+use super::tty::terminal::Terminal;
 use super::{Ending, GRACE, Job};
 
 pub async fn run(job: Job) -> anyhow::Result<Ending> {
@@ -42,11 +42,11 @@ async fn supervise(job: Job, on_terminal: bool) -> anyhow::Result<Ending> {
         tokio::select! {
             status = child.wait() => return Ok(Ending::of_status(status?)),
             signal = signals.next() => {
-                // The terminal has sent those to the whole group.
+                // The terminal has already sent these to the whole process group.
                 if !(on_terminal && [Signal::INT, Signal::QUIT].contains(&signal)) {
                     let _ = kill_process(pid, signal);
                 }
-                // It may have stopped itself.
+                // The command may have stopped itself.
                 if ENDING.contains(&signal) {
                     let _ = kill_process(pid, Signal::CONT);
                 }

@@ -1,4 +1,4 @@
-//! Asks git what a repository holds beside its working tree.
+//! Asks git what was committed or staged.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{OsStr, OsString};
@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::super::nofollow;
-use super::super::orders::RawPath;
 use super::{Git, MAX_CONFIG, fields, path_of};
+use crate::sandbox::files::host_fs::nofollow;
+use crate::sandbox::files::host_fs::raw_path::RawPath;
 
 /// Past this many, files are not compared with the working tree.
 const MAX_COMPARED: usize = 200;
@@ -16,7 +16,7 @@ const RAW: &str = "--raw -z --no-abbrev --no-renames --diff-filter=d";
 /// The command could write a commit graph that hides a commit.
 const LOG: &str = "-c core.commitGraph=false log --no-show-signature --format= --root --full-history -m --ignore-missing";
 
-/// The refs that there were before the command ran.
+/// A snapshot of the refs before the command ran.
 #[derive(Serialize, Deserialize)]
 pub struct History {
     top: RawPath,
@@ -26,34 +26,30 @@ pub struct History {
 #[derive(Clone, Copy)]
 pub enum Refs {
     All,
-    /// Not what was fetched.
+    /// Local branches and the stash, without fetched refs.
     Local,
 }
 
 impl History {
     pub fn of(top: &Path, git: &Git) -> Self {
-        let refs = git
-            .run(top, ["show-ref", "--head"], &[])
-            .unwrap_or_default();
+        let listed = git.run(top, ["show-ref", "--head"], &[]);
         Self {
             top: top.into(),
-            refs: String::from_utf8_lossy(&refs).into(),
+            refs: String::from_utf8_lossy(&listed.unwrap_or_default()).into(),
         }
     }
 
-    /// None for a path that git cannot track.
+    /// Returns `None` for a path that git cannot track.
     pub fn pathspec(&self, path: &Path) -> Option<OsString> {
-        let relative = path
-            .strip_prefix(&*self.top)
-            .ok()
-            .filter(|path| !path.starts_with(".git"))?;
+        let relative = path.strip_prefix(&*self.top).ok();
+        let relative = relative.filter(|path| !path.starts_with(".git"))?;
         let mut pathspec = OsString::from(":(literal,icase)");
         pathspec.push(relative);
         Some(pathspec)
     }
 
     /// The matching files that a checkout or merge could overwrite with what the command committed
-    /// or staged. No mount stops a commit. None if git cannot tell.
+    /// or staged, which no mount prevents. Returns `None` if git cannot tell.
     pub fn changes(
         &self,
         pathspecs: &[OsString],
@@ -62,20 +58,16 @@ impl History {
     ) -> Option<BTreeSet<PathBuf>> {
         let now = Self::of(&self.top, git).refs;
         let old: BTreeSet<_> = self.refs.lines().collect();
-        // Such a ref makes any object, old ones too, stand for another.
-        if now
-            .lines()
-            .any(|line| line.contains(" refs/replace/") && !old.contains(line))
-        {
+        // A new replace ref can substitute any object, including those in old commits.
+        let is_new_replacement =
+            |line: &str| line.contains(" refs/replace/") && !old.contains(line);
+        if now.lines().any(is_new_replacement) {
             return None;
         }
         let run = |command: &str, input: &str| {
             let args = command.split(' ').chain(["--"]).map(OsStr::new);
-            git.run(
-                &self.top,
-                args.chain(pathspecs.iter().map(|spec| &**spec)),
-                input.as_bytes(),
-            )
+            let args = args.chain(pathspecs.iter().map(|spec| &**spec));
+            git.run(&self.top, args, input.as_bytes())
         };
         let tips = old.iter().filter_map(|line| line.split(' ').next());
         let tips: String = tips.map(|tip| format!("^{tip}\n")).collect();
@@ -96,13 +88,11 @@ impl History {
             .collect();
         for [change, path] in fields.as_chunks().0 {
             let new = change.split(|&byte| byte == b' ').nth(3);
-            versions
-                .entry(self.top.join(path_of(path)))
-                .or_default()
-                .extend(new);
+            let path = self.top.join(path_of(path));
+            versions.entry(path).or_default().extend(new);
         }
         if versions.len() <= MAX_COMPARED {
-            // What the working tree has is the user's, or was seen by the sweep.
+            // A version that equals the working tree's is the user's, or was checked already.
             versions.retain(|path, versions| {
                 self.id_of(path, git)
                     .is_none_or(|id| versions.iter().any(|version| *version != id.trim_ascii()))
@@ -117,7 +107,7 @@ impl History {
     }
 }
 
-/// What the index has for each of these files that git tracks.
+/// The staged content of each of these files that git tracks.
 pub fn staged<'a>(
     top: &Path,
     files: impl Iterator<Item = &'a PathBuf>,

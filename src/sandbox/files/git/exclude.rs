@@ -5,27 +5,25 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::super::homes::project_name;
-use super::super::nofollow::{self, Folder};
-use super::super::orders::RawPath;
 use super::{MAX_CONFIG, Repository, pattern};
+use crate::sandbox::files::host_fs::nofollow::{self, Folder};
+use crate::sandbox::files::host_fs::raw_path::RawPath;
+use crate::sandbox::files::state::project_name;
 
 #[derive(Serialize, Deserialize)]
 pub struct Exclusion {
     file: RawPath,
-    /// Stands before each of our lines, and is the same for all runs in one working folder.
+    /// Precedes each added line, and is the same for all runs in one working folder.
     comment: String,
 }
 
 impl Exclusion {
     pub fn add(repository: &Repository, working: &Path, stubs: &[PathBuf]) -> io::Result<Self> {
         let _ = Folder::open(&repository.common)?.create_folder("info".as_ref());
+        let project = project_name(working);
         let exclusion = Self {
             file: repository.common.join("info/exclude").into(),
-            comment: format!(
-                "# While `keystile run` lasts in {}:\n",
-                project_name(working)
-            ),
+            comment: format!("# While `keystile run` lasts in {project}:\n"),
         };
         let in_tree = stubs
             .iter()
@@ -40,7 +38,7 @@ impl Exclusion {
         self.rewrite("")
     }
 
-    /// Ours come first, so that the user's last line stays as it is.
+    /// Replaces the added lines. They come first, so that the user's last line stays as it is.
     fn rewrite(&self, ours: &str) -> io::Result<()> {
         let old = match nofollow::read(&self.file, MAX_CONFIG) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),

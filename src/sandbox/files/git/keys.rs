@@ -1,4 +1,4 @@
-//! What each of git's settings can do.
+//! Classifies git's settings: which are harmless, and which refer to files that git runs or obeys.
 
 use std::path::{Path, PathBuf};
 
@@ -10,7 +10,7 @@ const INERT_SECTIONS: &[&str] = &[
     "rerere", "status", "user",
 ];
 
-/// By section and name, whatever the subsection.
+/// Harmless settings by section and name, in any subsection.
 const INERT: &[(&str, &str)] = &[
     (
         "branch",
@@ -49,7 +49,7 @@ const INERT: &[(&str, &str)] = &[
     ("tag", "gpgsign sort"),
 ];
 
-/// These take a remote's name or a URL.
+/// Settings whose value is a remote's name or a URL.
 const PLACES: &[(&str, &str)] = &[
     ("branch", "pushremote remote"),
     ("remote", "pushdefault pushurl url"),
@@ -76,7 +76,7 @@ pub enum Named {
 }
 
 impl Setting {
-    /// Whether git outside may obey it although the sandbox wrote it. What is not known is not inert.
+    /// Whether git outside may obey this although the sandbox wrote it. Unknown settings are not.
     pub fn is_inert(&self) -> bool {
         let (section, subsection, name) = self.parts();
         INERT_SECTIONS.contains(&section)
@@ -86,19 +86,16 @@ impl Setting {
             || ((section, subsection) == ("filter", Some("lfs")) && LFS.contains(&&*self.value))
     }
 
-    /// For a remote that is a folder on this machine, its path as it is written.
+    /// If this names a remote that is a local folder, returns the path as written.
     pub fn local_remote(&self) -> Option<&str> {
         let (section, _, name) = self.parts();
         let path = self.value.strip_prefix("file://").unwrap_or(&self.value);
-        let has_host = path
-            .split('/')
-            .next()
-            .is_some_and(|start| start.contains(':'));
+        let has_host = path.split('/').next().unwrap_or_default().contains(':');
         let is_file_url = path != self.value;
         (is_in(PLACES, section, name) && (is_file_url || !has_host)).then_some(path)
     }
 
-    /// `file` has this setting, and `top` is the folder in which git runs hooks and commands.
+    /// The paths that this setting refers to. `file` holds it, and git runs commands in `top`.
     pub fn named(&self, file: &Path, top: &Path) -> Vec<Named> {
         let (section, _, name) = self.parts();
         if let Some(included) = self.included(file) {
@@ -135,7 +132,7 @@ impl Named {
         path
     }
 
-    /// husky's hooks, in `.husky/_`, run the scripts beside that folder.
+    /// The path to protect. husky's hooks, in `.husky/_`, run the scripts in the parent folder.
     pub fn whole(&self) -> &Path {
         match self {
             Self::Hooks(path) if path.ends_with("_") => path.parent().unwrap_or(path),

@@ -1,7 +1,8 @@
-//! git in the sandbox, and what git outside would obey.
+//! Runs git, and reads and writes its settings.
 //!
-//! Settings are read by the user's own git, so that we cannot read them differently than it will.
+//! Settings are parsed by the user's own git, so that they cannot be read differently here.
 
+pub mod checkout;
 pub mod commits;
 pub mod exclude;
 mod keys;
@@ -21,20 +22,20 @@ use serde::{Deserialize, Serialize};
 pub use keys::Named;
 pub use repository::{Repository, common_folder, folder_named_by, pointer};
 
-use super::nofollow;
-use super::orders::RawPath;
-use super::resolve::resolve;
+use super::host_fs::nofollow;
+use super::host_fs::raw_path::RawPath;
+use super::host_fs::resolve::resolve;
 
 pub const MAX_CONFIG: u64 = 8 << 20;
 /// A `commondir` that changes nothing. libgit2 would take a lone dot for the working folder.
 pub const OWN_COMMONDIR: &str = "./\n";
-/// The command can leave a FIFO or a huge object where git will read it.
+/// Limits on one call, since the command can leave a FIFO or a huge object for git to read.
 const DEADLINE: Duration = Duration::from_secs(30);
 const MAX_OUTPUT: u64 = 128 << 20;
 /// git's own limit.
 const MAX_INCLUDE_DEPTH: usize = 10;
 
-/// Nothing of the repository's runs, and no missing object is fetched.
+/// With these, git runs none of the repository's programs, and fetches no missing object.
 const QUIET: [&str; 5] = [
     "--no-pager",
     "-c",
@@ -42,10 +43,10 @@ const QUIET: [&str; 5] = [
     "-c",
     "protocol.allow=never",
 ];
-/// Set while a hook of another repository runs us.
+/// Variables to remove. They are set when a hook of another repository starts this program.
 const INHERITED: [&str; 4] = ["GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_CONFIG"];
 
-/// The program, if it is installed where no sandbox can change it.
+/// The path of git, if it is installed where no sandbox can change it.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Git(pub Option<RawPath>);
 
@@ -60,7 +61,7 @@ pub struct Setting {
 pub type Sourced = (PathBuf, Setting);
 
 impl Git {
-    /// What it prints, if it succeeds.
+    /// Returns git's standard output, if it succeeds.
     pub fn run<A: AsRef<OsStr>>(
         &self,
         folder: &Path,
@@ -69,12 +70,8 @@ impl Git {
     ) -> Option<Vec<u8>> {
         let mut command = Command::new(self.0.as_deref()?);
         // A version manager's shim would obey the files of its working folder.
-        command
-            .current_dir("/")
-            .arg("-C")
-            .arg(folder)
-            .args(QUIET)
-            .args(args);
+        command.current_dir("/").arg("-C").arg(folder);
+        command.args(QUIET).args(args);
         for name in INHERITED {
             command.env_remove(name);
         }
@@ -100,7 +97,7 @@ impl Git {
         child.wait().ok()?.success().then_some(output?)
     }
 
-    /// One file, without those that it includes.
+    /// The settings of one file, without those of the files that it includes.
     pub fn read(&self, path: &Path) -> Option<Vec<Setting>> {
         let content = nofollow::read(path, MAX_CONFIG).ok()?;
         if content.is_empty() {
@@ -124,10 +121,8 @@ impl Git {
                 if let Ok(resolved) = resolve(&file)
                     && !seen.contains(&resolved.real)
                 {
-                    all.extend(sourced(
-                        &file,
-                        self.read(&resolved.real).unwrap_or_default(),
-                    ));
+                    let settings = self.read(&resolved.real).unwrap_or_default();
+                    all.extend(sourced(&file, settings));
                     seen.push(resolved.real);
                 }
             }
@@ -135,7 +130,7 @@ impl Git {
         all
     }
 
-    /// The system's and the user's settings, as they hold in this folder.
+    /// The system and global settings that apply in this folder.
     pub fn outer_settings(&self, folder: &Path) -> Vec<Sourced> {
         let args = ["config", "--list", "--show-scope", "--show-origin", "-z"];
         let listed = self.run(folder, args, &[]).unwrap_or_default();
@@ -178,7 +173,7 @@ pub fn sourced(file: &Path, settings: Vec<Setting>) -> impl Iterator<Item = Sour
     settings.into_iter().map(|setting| (file.into(), setting))
 }
 
-/// As a settings file.
+/// Formats the settings as a git config file.
 pub fn render(settings: &[Setting]) -> String {
     let quoted = |text: &str| {
         let escaped = text.replace('\\', r"\\").replace('"', "\\\"");
@@ -201,7 +196,7 @@ pub fn render(settings: &[Setting]) -> String {
     text
 }
 
-/// Of output that `-z` has ended each with a NUL.
+/// Splits the NUL-terminated output of `-z`.
 fn fields(output: &[u8]) -> impl Iterator<Item = &[u8]> {
     let fields = output.split_inclusive(|&byte| byte == 0);
     fields.filter_map(|field| field.strip_suffix(&[0]))
@@ -213,14 +208,11 @@ fn path_of(bytes: &[u8]) -> &Path {
 
 /// A pattern of gitignore or gitattributes that matches this path, from the top, and no other.
 pub fn pattern(relative: &Path) -> String {
-    let escaped = relative
-        .to_string_lossy()
-        .chars()
-        .map(|c| match c {
-            '*' | '?' | '[' | '\\' => format!("\\{c}"),
-            _ if c.is_whitespace() || c.is_control() || c == '\u{fffd}' => "?".into(),
-            _ => c.into(),
-        })
-        .collect::<String>();
+    let escape = |c: char| match c {
+        '*' | '?' | '[' | '\\' => format!("\\{c}"),
+        _ if c.is_whitespace() || c.is_control() || c == '\u{fffd}' => "?".into(),
+        _ => c.into(),
+    };
+    let escaped: String = relative.to_string_lossy().chars().map(escape).collect();
     format!("/{escaped}")
 }

@@ -1,8 +1,8 @@
 //! The command's own copy of a repository's settings.
 //!
-//! A link to the copy is mounted over `.git/config`. git follows it when it saves, so `push -u` and
-//! `git config` work. Afterwards, which branch tracks what is carried over to the real file. Other
-//! changes hold in later runs, and never outside.
+//! A symlink to the copy is mounted over `.git/config`. git follows it when it saves, so `push -u`
+//! and `git config` work. At exit, the branches' tracking settings are written to the real file.
+//! Other changes apply in later runs, and never outside.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
@@ -12,13 +12,14 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::super::homes::project_name;
-use super::super::nofollow;
-use super::super::orders::{How, Place, RawPath};
-use super::super::redact::{Redactor, Style};
-use super::super::run_folder::RunFolder;
 use super::{Git, Setting, render};
 use crate::sandbox::OWN_FOLDER;
+use crate::sandbox::files::host_fs::raw_path::RawPath;
+use crate::sandbox::files::host_fs::{nofollow, stubs};
+use crate::sandbox::files::mount_request::{How, Place};
+use crate::sandbox::files::redact::{Redactor, Style};
+use crate::sandbox::files::state::project_name;
+use crate::sandbox::files::state::run_folder::RunFolder;
 
 /// The signing key stays outside, so these would fail every commit.
 const LEFT_OUT: &[&str] = &[
@@ -28,17 +29,17 @@ const LEFT_OUT: &[&str] = &[
     "tag.gpgsign",
 ];
 
-/// For each key that was changed, its values now.
+/// The current values of each key that was changed.
 type Changes = BTreeMap<String, Vec<String>>;
 
 #[derive(Serialize, Deserialize)]
 pub struct PrivateConfig {
-    /// None if the command may not change the repository.
+    /// The real file, or `None` if the command may not change the repository.
     real: Option<RawPath>,
     copy: RawPath,
     /// Holds the changes that stay in the sandbox.
     kept: RawPath,
-    /// What the copy took from the real file.
+    /// The settings that the copy took from the real file.
     seed: Vec<Setting>,
 }
 
@@ -50,7 +51,7 @@ pub struct Seed<'a> {
 }
 
 impl PrivateConfig {
-    /// Also returns where the copy goes, and the link to it.
+    /// Also returns the mount of the copy, and the source of the symlink to it.
     pub fn create(
         seed: Seed,
         redactor: &Redactor,
@@ -61,10 +62,8 @@ impl PrivateConfig {
             .join("git")
             .join(folder.on_host.file_name().unwrap_or_default());
         std::os::unix::fs::symlink(inside.join("config"), &link.on_host)?;
-        let shown = seed
-            .settings
-            .iter()
-            .filter(|setting| !LEFT_OUT.contains(&&*setting.key));
+        let is_shown = |setting: &&Setting| !LEFT_OUT.contains(&&*setting.key);
+        let shown = seed.settings.iter().filter(is_shown);
         let config = Self {
             real: seed.is_writable.then(|| seed.real.into()),
             copy: folder.on_host.join("config").into(),
@@ -79,7 +78,7 @@ impl PrivateConfig {
             settings.extend(values.iter().map(|value| Setting::new(key, value)));
         }
         fs::write(&*config.copy, render(&settings))?;
-        super::super::stubs::mark(&fs::File::open(&*config.copy)?)?;
+        stubs::mark(&fs::File::open(&*config.copy)?)?;
         let place = Place {
             path: inside.into(),
             source: folder.source.into(),
@@ -88,28 +87,23 @@ impl PrivateConfig {
         Ok((config, place, link.source))
     }
 
-    /// Returns false if a change could not be carried over.
+    /// Saves the command's changes. Returns false if one could not be saved.
     pub fn save(&self, git: &Git) -> bool {
-        let is_untouched = nofollow::metadata(&self.copy)
-            .is_ok_and(|found| super::super::stubs::is_marked(&found));
+        let is_untouched = nofollow::metadata(&self.copy).is_ok_and(|it| stubs::is_marked(&it));
         let Some(now) = (!is_untouched).then(|| git.read(&self.copy)).flatten() else {
             return true;
         };
         let (before, now) = (by_key(&self.seed), by_key(&now));
-        let keys: BTreeSet<_> = before.keys().chain(now.keys()).collect();
+        let mut changed: BTreeSet<_> = before.keys().chain(now.keys()).collect();
+        changed.retain(|&key| before.get(key) != now.get(key));
         let (mut kept, mut all_saved) = (Changes::new(), true);
-        for key in keys
-            .into_iter()
-            .filter(|&key| before.get(key) != now.get(key))
-        {
+        for key in changed {
             let values = now.get(key).cloned().unwrap_or_default();
-            match self
-                .real
-                .as_deref()
-                .filter(|_| is_tracking(key, &values, &before))
-            {
-                Some(real) => all_saved &= set(git, real, key, values.first()),
-                None => drop(kept.insert(key.clone(), values)),
+            match &self.real {
+                Some(real) if is_tracking(key, &values, &before) => {
+                    all_saved &= set(git, real, key, values.first());
+                }
+                _ => drop(kept.insert(key.clone(), values)),
             }
         }
         let kept = serde_json::to_vec(&kept).unwrap_or_default();
@@ -129,16 +123,14 @@ fn redacted(setting: &Setting, redactor: &Redactor) -> Setting {
 
 fn by_key(settings: &[Setting]) -> Changes {
     let mut values = Changes::new();
-    for setting in settings {
-        values
-            .entry(setting.key.clone())
-            .or_default()
-            .push(setting.value.clone());
+    for Setting { key, value } in settings {
+        values.entry(key.clone()).or_default().push(value.clone());
     }
     values
 }
 
-/// A remote that the user does not have would be a host for their git to call.
+/// Whether this is a tracking setting that is safe outside. A remote that the user does not have is
+/// not: it would make their git contact a host that the command chose.
 fn is_tracking(key: &str, values: &[String], real: &Changes) -> bool {
     let name = key
         .strip_prefix("branch.")
@@ -156,15 +148,10 @@ fn is_tracking(key: &str, values: &[String], real: &Changes) -> bool {
 
 fn set(git: &Git, file: &Path, key: &str, value: Option<&String>) -> bool {
     let action = value.map_or("--unset-all", |_| "--replace-all");
-    let args = [
-        OsStr::new("config"),
-        "--file".as_ref(),
-        file.as_ref(),
-        action.as_ref(),
-        "--".as_ref(),
-        key.as_ref(),
-    ];
-    let args = args.into_iter().chain(value.map(OsStr::new));
+    let args = ["config", "--file"].map(OsStr::new).into_iter();
+    let args = (args.chain([file.as_os_str()]))
+        .chain([action, "--", key].map(OsStr::new))
+        .chain(value.map(OsStr::new));
     nofollow::metadata(file).is_ok_and(|found| found.is_file())
         // Unsetting fails where the user has done the same meanwhile.
         && (git.run(Path::new("/"), args, &[]).is_some() || value.is_none())

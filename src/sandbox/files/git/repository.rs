@@ -3,9 +3,9 @@
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use super::super::nofollow;
-use super::super::resolve::{Resolved, resolve};
 use super::{Git, path_of};
+use crate::sandbox::files::host_fs::nofollow;
+use crate::sandbox::files::host_fs::resolve::{Resolved, resolve};
 
 const MAX_POINTER: u64 = 8192;
 
@@ -18,8 +18,8 @@ pub struct Repository {
 }
 
 impl Repository {
-    /// An earlier command may have written any `.git` on the way. So a folder that one names counts
-    /// only if it names this working tree in turn. A repository that holds all of home is passed over.
+    /// An earlier command may have written any `.git` file on the way, so its git directory counts
+    /// only if that points back to this working tree. A repository that contains home is ignored.
     pub fn around(working: &Path, home: &Path, git: &Git) -> Option<Self> {
         let mut folders = working
             .ancestors()
@@ -39,11 +39,9 @@ impl Repository {
                 && pointer(&own.join("gitdir"), "").is_some_and(|back| back.real == dot_git);
             let is_submodule = || {
                 let settings = git.read(&own.join("config")).unwrap_or_default();
-                (settings
-                    .iter()
-                    .filter(|setting| setting.key == "core.worktree"))
-                .any(|setting| {
-                    resolve(&own.join(&setting.value)).is_ok_and(|back| back.real == top)
+                settings.iter().any(|setting| {
+                    setting.key == "core.worktree"
+                        && resolve(&own.join(&setting.value)).is_ok_and(|back| back.real == top)
                 })
             };
             (is_worktree || (common == own && is_submodule())).then_some(common)?
@@ -55,7 +53,7 @@ impl Repository {
     }
 }
 
-/// By a `.git` file.
+/// The git directory that a `.git` file points to.
 pub fn folder_named_by(dot_git: &Path) -> Option<Resolved> {
     pointer(dot_git, "gitdir: ")
 }
@@ -71,7 +69,7 @@ pub fn pointer(file: &Path, prefix: &str) -> Option<Resolved> {
     while let [rest @ .., b'\n' | b'\r'] = path {
         path = rest;
     }
-    // git would stop reading there.
+    // git would stop reading at a NUL, and so use another path.
     if path.contains(&0) {
         return None;
     }

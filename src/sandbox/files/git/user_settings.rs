@@ -1,14 +1,15 @@
-//! git's settings in the sandbox's home: who the user is, a few habits, and HTTPS in place of SSH.
+//! Generates git's settings for the sandbox's home: the user's identity, a few preferences, and
+//! HTTPS in place of SSH.
 
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use super::super::redact::{Redactor, Style};
 use super::{MAX_CONFIG, Setting, Sourced, keys, render};
 use crate::common::text;
+use crate::sandbox::files::redact::{Redactor, Style};
 use crate::sandbox::{GeneratedFile, Placement};
 
-/// The starts of the keys that are carried in. None can hold a login or need a program of the host's.
+/// Prefixes of the keys that are copied in. None can hold a credential or need a host program.
 const CARRIED: &[&str] = &[
     "author.",
     "branch.autosetup",
@@ -31,13 +32,13 @@ const CARRIED: &[&str] = &[
 
 /// Which hosts git can reach over HTTPS.
 pub trait GitHosts {
-    /// Those that the policy names in full.
+    /// The hosts that the policy names without a wildcard.
     fn named(&self) -> &[String];
     /// The start of this host's URLs, as in `https://host/`.
     fn https_base(&self, host: &str) -> Option<String>;
 }
 
-/// They go where git looks before `~/.gitconfig`, which stays the command's to write.
+/// The settings go in `~/.config/git`, so that `~/.gitconfig` stays writable for the command.
 pub fn files(
     outer: &[Sourced],
     repository: &[Setting],
@@ -77,14 +78,12 @@ fn https_for_ssh(repository: &[Setting], hosts: &dyn GitHosts) -> Vec<Setting> {
     let usual = named
         .iter()
         .flat_map(|host| [format!("git@{host}:"), format!("ssh://git@{host}/")]);
-    let in_use = (repository.iter())
-        .filter(|setting| {
-            matches!(
-                setting.parts(),
-                ("remote" | "submodule", _, "url" | "pushurl")
-            )
-        })
-        .map(|setting| setting.value.clone());
+    let in_use = repository
+        .iter()
+        .filter_map(|setting| match setting.parts() {
+            ("remote" | "submodule", _, "url" | "pushurl") => Some(setting.value.clone()),
+            _ => None,
+        });
     let urls: Vec<_> = usual.chain(in_use).collect();
     let starts: BTreeSet<_> = urls.iter().filter_map(|url| ssh_start(url)).collect();
     let rewrite = |(start, host)| {
@@ -94,7 +93,7 @@ fn https_for_ssh(repository: &[Setting], hosts: &dyn GitHosts) -> Vec<Setting> {
     starts.into_iter().filter_map(rewrite).collect()
 }
 
-/// What comes before the repository's path in an SSH URL, and the host in that.
+/// The part of an SSH URL before the repository's path, and the host in that part.
 fn ssh_start(url: &str) -> Option<(&str, &str)> {
     let (authority, path) = match url.split_once("://") {
         Some(("ssh" | "git+ssh" | "ssh+git", rest)) => rest.split_once('/')?,

@@ -1,0 +1,78 @@
+//! Cleans up after a run, from its journal. If the run was killed, the next run does it.
+
+mod disarm;
+mod report;
+
+use std::fs;
+use std::path::Path;
+
+use super::host_fs::stubs;
+use super::journal::Journal;
+use super::mount_request::{EPILOGUE, Epilogue};
+use super::protect::settings;
+use super::state::run_folder::RunFolder;
+use super::state::write_history::Written;
+use crate::sandbox::shown;
+use disarm::Sweep;
+use report::Report;
+
+/// The run's folder stays if something could not be disarmed, so that the next run tries again.
+/// `after_kill` says that the journal is that of an earlier run, which was killed.
+pub fn clean_up(run: RunFolder, state_dir: &Path, is_late: bool) -> Report {
+    let mut report = Report::default();
+    let swept = Journal::load(&run).map_err(Into::into).and_then(|journal| {
+        journal.map_or(Ok(()), |journal| {
+            sweep(&journal, &run, state_dir, is_late, &mut report)
+        })
+    });
+    if let Err(error) = swept {
+        report.fail(&error.context(format!("cannot finish {}", shown(&run.path))));
+    }
+    if !report.has_failed() {
+        // The journal goes first, since the command can leave files that cannot be removed.
+        let _ = Journal::remove(&run);
+        let _ = run.remove();
+    }
+    report
+}
+
+fn sweep(
+    journal: &Journal,
+    run: &RunFolder,
+    state_dir: &Path,
+    is_late: bool,
+    report: &mut Report,
+) -> anyhow::Result<()> {
+    report.working = journal.working.to_path_buf();
+    let epilogue = fs::read(run.path.join(EPILOGUE)).unwrap_or_default();
+    let epilogue: Option<Epilogue> = serde_json::from_slice(&epilogue).ok();
+    let swept = Sweep::new(journal, epilogue.as_ref(), is_late, state_dir, report).run();
+
+    let mut all_saved = true;
+    for config in &journal.configs {
+        all_saved &= config.save(&journal.git);
+    }
+    if !all_saved {
+        let note = "not all of the command's changes to git's settings could be saved";
+        report.notes.push(note.into());
+    }
+    let mut all_released = true;
+    for stub in &journal.stubs {
+        all_released &= stubs::release(stub);
+    }
+    if let Some(exclusion) = journal.exclusion.as_ref().filter(|_| all_released) {
+        let _ = exclusion.remove();
+    }
+    let layers = settings::layers_in_use(&journal.project, journal.started);
+    if !layers.is_empty() {
+        report.notes.push(format!(
+            "what the command wrote in {} holds only in the sandbox, and is kept in {}",
+            layers.join(", "),
+            shown(&journal.project)
+        ));
+    }
+    for folder in journal.writable() {
+        let _ = Written::new(state_dir).end(folder);
+    }
+    swept
+}

@@ -1,0 +1,88 @@
+//! The messages between `run` and the mount helper, and the paths that both use.
+
+use std::ffi::OsString;
+use std::time::SystemTime;
+
+use serde::{Deserialize, Serialize};
+
+use super::host_fs::raw_path::RawPath;
+
+/// Holds the next three folders for the mount helper. It is masked before the command starts.
+pub const STAGE: &str = "/run/keystile/.stage";
+/// The run's own folder in the state folder.
+pub const RUN: &str = "run";
+/// The state folder's data for this working folder.
+pub const PROJECT: &str = "project";
+pub const KEPT_HOME: &str = "home";
+
+/// In the run's folder: a file and a folder that cannot be opened.
+pub const HIDDEN_FILE: &str = "hidden-file";
+pub const HIDDEN_FOLDER: &str = "hidden-folder";
+/// In the run's folder: the mount helper's [`ExitRecord`].
+pub const EPILOGUE: &str = "epilogue.json";
+
+/// The mounts that the helper is to make. Every `source` is relative to [`STAGING_DIR`].
+#[derive(Default, Serialize, Deserialize)]
+pub struct Orders {
+    /// Folders that the command must not rename, parents first.
+    pub pins: Vec<RawPath>,
+    pub kept_home: Option<KeptHome>,
+    pub places: Vec<Place>,
+    /// Parents first.
+    pub covers: Vec<(RawPath, Cover)>,
+    /// The host's sockets that the user gave the command.
+    pub given_sockets: Vec<RawPath>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct KeptHome {
+    pub path: RawPath,
+    /// The mounts that bubblewrap made in the empty home, to be repeated in the kept one.
+    pub mounts: Vec<RawPath>,
+    /// Default files that an earlier run wrote and this one does not.
+    pub outdated: Vec<RawPath>,
+}
+
+/// A generated file or folder, and the path at which it appears. That path need not exist.
+#[derive(Serialize, Deserialize)]
+pub struct Place {
+    pub path: RawPath,
+    pub source: RawPath,
+    pub how: How,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum How {
+    ReadOnly,
+    Writable,
+    /// Copied, unless the command has saved a file of its own there.
+    Default,
+}
+
+/// A mount on top of a file or folder of the host's. It is detached if the host replaces that.
+#[derive(Clone, Serialize, Deserialize)]
+pub enum Cover {
+    ReadOnly,
+    /// For a path named with `--write` inside a protected folder.
+    Writable,
+    Hidden,
+    /// This generated file or symlink is mounted in its place.
+    Replaced(RawPath),
+    /// This writable folder is mounted in its place, with the host's entries bound into it
+    /// read-only.
+    Layered {
+        source: RawPath,
+        /// Entries of the host's that the command has its own copy of.
+        except: Vec<OsString>,
+    },
+    /// bubblewrap has made this mount. It is only watched, and the run ends if it is detached.
+    Vital,
+}
+
+/// Written once no process of the sandbox is left, even if `run` was killed.
+#[derive(Serialize, Deserialize)]
+pub struct Epilogue {
+    pub ended: SystemTime,
+    /// Overmounted files that were replaced the way an editor or git saves them from outside.
+    pub replaced: Vec<RawPath>,
+}

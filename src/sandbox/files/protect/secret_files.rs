@@ -1,0 +1,196 @@
+//! Mounts a read-only copy with placeholders over each file that holds secrets.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use anyhow::ensure;
+
+use super::overmounts::Covers;
+use crate::sandbox::files::git::{self, Setting, commits};
+use crate::sandbox::files::host_fs::nofollow;
+use crate::sandbox::files::host_fs::resolve::resolve;
+use crate::sandbox::files::mount_request::{Cover, How, Place};
+use crate::sandbox::files::names;
+use crate::sandbox::files::redact::{Redactor, Style};
+use crate::sandbox::files::state::run_folder::RunFolder;
+use crate::sandbox::{OWN_FOLDER, shown};
+
+/// A larger file is masked whole.
+pub const MAX_FILE: u64 = 1 << 20;
+
+#[derive(Default)]
+pub struct SecretFiles {
+    copies: Vec<Copy>,
+    pub warnings: Vec<String>,
+}
+
+struct Copy {
+    real: PathBuf,
+    file: File,
+    style: Style,
+    /// A tracked file's copy keeps its size, or git would report it as modified.
+    is_tracked: bool,
+    modified: Option<SystemTime>,
+}
+
+impl SecretFiles {
+    pub fn cover(
+        &mut self,
+        covers: &mut Covers,
+        found: impl Iterator<Item = (PathBuf, Style)>,
+        redactor: &Redactor,
+        run: &RunFolder,
+    ) -> anyhow::Result<()> {
+        let view = covers.view;
+        let mut files = BTreeMap::new();
+        for (path, style) in found {
+            if let Ok(resolved) = resolve(&path)
+                && nofollow::metadata(&resolved.real).is_ok_and(|found| found.is_file())
+                && view.shows(&resolved.real)
+                && !has_own_copy(covers, &resolved.real)
+            {
+                // The target's own name counts too: a command can create or remove a symlink.
+                let (folder, name) = (resolved.real.parent(), resolved.real.file_name());
+                let own = folder
+                    .zip(name)
+                    .and_then(|(folder, name)| names::redaction(folder, name));
+                let known = files.entry(resolved.real).or_insert(style);
+                *known = own
+                    .filter(|own| *own >= Style::Settings)
+                    .unwrap_or(style.max(*known));
+                for link in &resolved.links {
+                    covers.keep_link(&link.path);
+                }
+            }
+        }
+        let repository = view.repository.as_ref();
+        let staged =
+            repository.map(|repository| commits::staged(&repository.top, files.keys(), &view.git));
+        let staged = staged.unwrap_or_default();
+        for (real, style) in files {
+            let staged = staged.get(&real).map(Vec::as_slice);
+            if let Some(cover) = self.one(&real, style, staged, covers, redactor, run)? {
+                // If a parent folder were renamed, a later run might not find the file.
+                covers.pin_above(&real);
+                covers.all.insert(real, cover);
+            }
+        }
+        Ok(())
+    }
+
+    fn one(
+        &mut self,
+        real: &Path,
+        style: Style,
+        staged: Option<&[u8]>,
+        covers: &Covers,
+        redactor: &Redactor,
+        run: &RunFolder,
+    ) -> anyhow::Result<Option<Cover>> {
+        let modified = modified(real);
+        let content = nofollow::read(real, MAX_FILE).ok();
+        let holds_ours = content
+            .as_ref()
+            .is_some_and(|content| redactor.holds_gateways_secret(content));
+        if covers.view.granted.contains_key(real) {
+            ensure!(
+                !holds_ours,
+                "{} holds one of the policy's secrets, so the command cannot be given it; take that value out first",
+                shown(real)
+            );
+            return Ok(None);
+        }
+        if staged.is_some_and(|staged| redactor.holds_gateways_secret(staged)) {
+            self.warnings.push(format!(
+                "git has {} with one of the policy's secrets in it, where the command can read it; change that secret",
+                shown(real)
+            ));
+        }
+        // The user may add a secret to a `.env` at any time.
+        let is_always_covered = style == Style::Variables || holds_ours;
+        if !is_always_covered && staged.is_some() && staged == content.as_deref() {
+            return Ok(None);
+        }
+        let Some(content) = content.filter(|_| style != Style::Opaque) else {
+            return Ok(Some(Cover::Hidden));
+        };
+        let redacted = match redactor.file(&content, style, staged.is_some()) {
+            None if !is_always_covered => return Ok(None),
+            redacted => redacted.unwrap_or(content),
+        };
+        let slot = run.file(&redacted)?;
+        let file = File::options().write(true).open(&slot.on_host)?;
+        fs::set_permissions(&slot.on_host, nofollow::metadata(real)?.permissions())?;
+        self.copies.push(Copy {
+            real: real.into(),
+            file,
+            style,
+            is_tracked: staged.is_some(),
+            modified,
+        });
+        Ok(Some(Cover::Replaced(slot.source.into())))
+    }
+
+    /// Returns the settings for a clean filter that makes git in the sandbox see each copy as the
+    /// staged file, so that no commit puts placeholders in the repository.
+    pub fn git_filter(
+        &self,
+        top: &Path,
+        run: &RunFolder,
+        places: &mut Vec<Place>,
+    ) -> std::io::Result<Vec<Setting>> {
+        let tracked = self.copies.iter().filter(|copy| copy.is_tracked);
+        let relative = tracked.filter_map(|copy| copy.real.strip_prefix(top).ok());
+        let lines: String = relative
+            .map(|path| git::pattern(path) + " filter=keystile\n")
+            .collect();
+        if lines.is_empty() {
+            return Ok(Vec::new());
+        }
+        let path = format!("{OWN_FOLDER}/git/attributes");
+        places.push(Place {
+            path: (&path).into(),
+            source: run.file(lines.as_bytes())?.source.into(),
+            how: How::ReadOnly,
+        });
+        Ok(vec![
+            Setting::new("core.attributesfile", path),
+            Setting::new("filter.keystile.clean", "git cat-file blob :0:%f"),
+        ])
+    }
+
+    /// Redacts again each file that the user has changed outside.
+    pub fn refresh(&mut self, redactor: &Redactor) {
+        for copy in &mut self.copies {
+            let now = modified(&copy.real);
+            if std::mem::replace(&mut copy.modified, now) != now
+                && let Ok(content) = nofollow::read(&copy.real, MAX_FILE)
+            {
+                let redacted = redactor.file(&content, copy.style, copy.is_tracked);
+                let _ = overwrite(&mut copy.file, &redacted.unwrap_or(content));
+            }
+        }
+    }
+}
+
+fn has_own_copy(covers: &Covers, real: &Path) -> bool {
+    let layer = real.parent().and_then(|folder| covers.all.get(folder));
+    matches!(
+        covers.all.get(real),
+        Some(Cover::Replaced(_) | Cover::Hidden)
+    ) || matches!(layer, Some(Cover::Layered { except, .. }) if except.iter().any(|name| real.ends_with(name)))
+}
+
+fn modified(real: &Path) -> Option<SystemTime> {
+    nofollow::metadata(real).ok()?.modified().ok()
+}
+
+/// Writes in place, since the sandbox has this inode mounted.
+fn overwrite(file: &mut File, content: &[u8]) -> std::io::Result<()> {
+    std::io::Seek::rewind(file)?;
+    file.write_all(content)?;
+    file.set_len(content.len() as u64)
+}

@@ -1,0 +1,112 @@
+//! Protects the settings files that editors, shells and agents load without being asked.
+
+use std::fs;
+use std::io::Write;
+use std::path::Path;
+
+use super::overmounts::Covers;
+use super::secret_files::MAX_FILE;
+use crate::sandbox::files::host_fs::nofollow::{self, Folder};
+use crate::sandbox::files::host_fs::stubs::{self, Stub};
+use crate::sandbox::files::mount_request::{Cover, PROJECT};
+use crate::sandbox::files::names::{
+    self, AT_THE_TOP, ON_PATH, SETTINGS_FILES, SETTINGS_FOLDERS, UNDER_HOME,
+};
+use crate::sandbox::files::redact::{Redactor, Style};
+use crate::sandbox::files::scan::{Finding, Kind};
+use crate::sandbox::files::state::private_folder;
+use crate::sandbox::search_path;
+
+/// Where agents save what one user chose for one folder, such as the commands that they may run.
+const LOCAL_SETTINGS: &[&str] = &["*.local.json"];
+/// Files that agents write for their own use, which are not worth a message.
+const AGENTS_OWN: &[&str] = &[
+    ".gitignore",
+    "*.local.json",
+    "*.lock",
+    "node_modules",
+    "package*.json",
+    "worktrees",
+];
+
+/// `project` is this working folder's part of the state folder.
+pub fn protect(
+    covers: &mut Covers,
+    found: &[Finding],
+    project: &Path,
+    redactor: &Redactor,
+) -> anyhow::Result<()> {
+    let view = covers.view;
+    for name in SETTINGS_FOLDERS {
+        let path = view.working.join(name);
+        if covers.is_exposed(&path) {
+            covers.stub(&path, Stub::Folder)?;
+            if nofollow::metadata(&path).is_ok_and(|found| found.is_dir()) {
+                covers.named.insert((&path).into());
+                covers.cover(&path, layer(&path, name, project, redactor)?)?;
+            }
+        }
+    }
+    for (name, stub) in SETTINGS_FILES {
+        covers.protect(&view.working.join(name), Some(*stub))?;
+    }
+    for finding in found.iter().filter(|finding| finding.kind == Kind::Obeyed) {
+        if finding.path.is_symlink() || finding.path.parent() == Some(&view.working) {
+            covers.protect(&finding.path, None)?;
+        } else if covers.is_exposed(&finding.path) && !view.working.starts_with(&finding.path) {
+            // No pin is needed: if its folder is renamed, the mount moves along.
+            covers.cover(&finding.path, Cover::ReadOnly)?;
+        }
+    }
+    let mut folders = search_path();
+    folders.retain(|folder| view.can_plant_in(folder));
+    let programs = (folders.iter()).flat_map(|folder| ON_PATH.iter().map(|name| folder.join(name)));
+    let in_home = UNDER_HOME.iter().map(|name| view.home.join(name));
+    let at_the_top = AT_THE_TOP.iter().map(|name| view.working.join(name));
+    for path in in_home.chain(programs).chain(at_the_top) {
+        covers.protect(&path, None)?;
+    }
+    Ok(())
+}
+
+/// The names of the settings folders in whose writable layer the command has written since `since`.
+pub fn layers_in_use(project: &Path, since: std::time::SystemTime) -> Vec<&'static str> {
+    let is_new = |entry: fs::DirEntry| {
+        let modified = entry.metadata().and_then(|found| found.modified());
+        !names::is_among(AGENTS_OWN, &entry.file_name()) && modified.is_ok_and(|time| time >= since)
+    };
+    let is_in_use =
+        |name: &&str| fs::read_dir(project.join(name)).is_ok_and(|all| all.flatten().any(is_new));
+    SETTINGS_FOLDERS.iter().copied().filter(is_in_use).collect()
+}
+
+/// Prepares the writable layer for the settings folder `host`, with copies of its local settings.
+fn layer(host: &Path, name: &str, project: &Path, redactor: &Redactor) -> std::io::Result<Cover> {
+    let own = project.join(name);
+    private_folder(&own)?;
+    Folder::open(&own)?.unlock()?;
+    let mut entries = Folder::open(host)?.entries().unwrap_or_default();
+    entries.retain(|entry| names::is_among(LOCAL_SETTINGS, &entry.name));
+    let mut except = Vec::new();
+    for entry in entries {
+        let Ok(content) = nofollow::read(&host.join(&entry.name), MAX_FILE) else {
+            continue;
+        };
+        // A copy that the command has changed is kept.
+        let folder = Folder::open(&own)?;
+        let present = nofollow::metadata(&own.join(&entry.name));
+        if present.ok().is_none_or(|found| stubs::is_marked(&found)) {
+            let content = (redactor.file(&content, Style::Settings, false)).unwrap_or(content);
+            let _ = folder.remove(&entry.name);
+            if let Ok(mut copy) = folder.create(&entry.name) {
+                copy.write_all(&content)?;
+                stubs::mark(&copy)?;
+            }
+        }
+        except.push(entry.name);
+    }
+    Ok(Cover::Layered {
+        source: Path::new(PROJECT).join(name).into(),
+        except,
+    })
+}

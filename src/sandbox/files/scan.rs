@@ -1,0 +1,206 @@
+//! Scans the command's folders, before and after it runs, for files that need protection.
+
+use std::collections::HashSet;
+use std::ffi::OsStr;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use rustix::fs::{FileType, readlinkat};
+
+use super::host_fs::nofollow::{Entry, Folder, MAX_DEPTH};
+use super::names;
+use super::redact::Style;
+use crate::sandbox::shown;
+
+/// The folders of the state folder in which commands write.
+const WRITTEN_STATE: &[&str] = &["active", "homes", "projects"];
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kind {
+    /// A file or folder that editors, shells or agents load without being asked.
+    Obeyed,
+    Secrets(Style),
+    /// A folder that git would take for a git directory.
+    GitFolder,
+    /// A `.git` file, which points to a git directory.
+    GitFile,
+    /// A symlink or FIFO in or as a git directory. git writes through one, and blocks on the other.
+    GitLink,
+    /// A symlink that may lead into the state folder.
+    StateLink,
+    /// A hard link to one of the scanner's `inodes`.
+    HardLink(u64),
+    Socket,
+    Unreadable,
+    TooDeep,
+}
+
+pub struct Finding {
+    pub path: PathBuf,
+    pub kind: Kind,
+    pub in_dependency: bool,
+}
+
+pub struct Survey<'a> {
+    pub enters: &'a dyn Fn(&Path) -> bool,
+    /// Whether to make an unreadable folder readable.
+    pub unlocks: bool,
+    pub inodes: &'a HashSet<u64>,
+    /// Whether a root belongs entirely to some tool, as a cache does.
+    pub is_cache: &'a dyn Fn(&Path) -> bool,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Within {
+    depth: usize,
+    git: bool,
+    /// Under `.git` a protected name is only a branch's name. `git` does not suffice for that,
+    /// since any folder can be made to look like a git directory.
+    dot_git: bool,
+    dependency: bool,
+}
+
+impl Survey<'_> {
+    /// Returns the results sorted by path.
+    pub fn of<'r>(
+        &self,
+        roots: impl IntoIterator<Item = &'r Path>,
+    ) -> anyhow::Result<Vec<Finding>> {
+        let roots: HashSet<_> = roots.into_iter().collect();
+        let enters = |path: &Path| !roots.contains(path) && (self.enters)(path);
+        let survey = Survey {
+            enters: &enters,
+            ..*self
+        };
+        let mut found = Vec::new();
+        for root in &roots {
+            let within = Within {
+                dependency: (self.is_cache)(root),
+                ..Within::default()
+            };
+            survey.walk(Folder::open(root), root, within, &mut found)?;
+        }
+        found.sort_by(|a, b| a.path.cmp(&b.path));
+        Ok(found)
+    }
+
+    fn walk(
+        &self,
+        folder: io::Result<Folder>,
+        path: &Path,
+        mut within: Within,
+        found: &mut Vec<Finding>,
+    ) -> anyhow::Result<()> {
+        let mut note = |path, kind, within: Within| {
+            let in_dependency = within.dependency;
+            found.push(Finding {
+                path,
+                kind,
+                in_dependency,
+            });
+        };
+        let listed = folder.and_then(|folder| Ok((self.entries(&folder)?, folder)));
+        let (entries, folder) = match listed {
+            Ok(listed) => listed,
+            Err(error) => match error.kind() {
+                io::ErrorKind::NotFound | io::ErrorKind::NotADirectory => return Ok(()),
+                io::ErrorKind::PermissionDenied => {
+                    note(path.into(), Kind::Unreadable, within);
+                    return Ok(());
+                }
+                _ => return Err(error).with_context(|| format!("cannot search {}", shown(path))),
+            },
+        };
+        if is_git_folder(path, &entries) {
+            note(path.into(), Kind::GitFolder, within);
+            within.git = true;
+            within.dot_git |= path.ends_with(".git");
+        }
+        for entry in &entries {
+            let kinds = self.kinds(&folder, path, entry, within);
+            for kind in kinds.into_iter().flatten() {
+                note(path.join(&entry.name), kind, within);
+            }
+        }
+        let is_folder = |entry: &&Entry| entry.kind == FileType::Directory;
+        for entry in entries.iter().filter(is_folder) {
+            let path = path.join(&entry.name);
+            let is_dependency =
+                !within.git && names::is_among(names::DEPENDENCY_FOLDERS, &entry.name);
+            let within = Within {
+                depth: within.depth + 1,
+                dependency: within.dependency || is_dependency,
+                ..within
+            };
+            if within.depth < MAX_DEPTH && (self.enters)(&path) {
+                self.walk(folder.child(&entry.name), &path, within, found)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn entries(&self, folder: &Folder) -> io::Result<Vec<Entry>> {
+        match folder.entries() {
+            Err(_) if self.unlocks && folder.unlock().is_ok() => folder.entries(),
+            entries => entries,
+        }
+    }
+
+    fn kinds(
+        &self,
+        folder: &Folder,
+        path: &Path,
+        entry: &Entry,
+        within: Within,
+    ) -> [Option<Kind>; 3] {
+        let is_dot_git = entry.name.eq_ignore_ascii_case(".git");
+        let by_type = match entry.kind {
+            FileType::Symlink | FileType::Fifo if within.git || is_dot_git => Some(Kind::GitLink),
+            FileType::Symlink => names_state(folder, &entry.name).then_some(Kind::StateLink),
+            FileType::RegularFile if self.inodes.contains(&entry.inode) => {
+                Some(Kind::HardLink(entry.inode))
+            }
+            FileType::RegularFile if is_dot_git => Some(Kind::GitFile),
+            FileType::Directory if within.depth + 1 == MAX_DEPTH => Some(Kind::TooDeep),
+            FileType::Socket => Some(Kind::Socket),
+            _ => None,
+        };
+        if within.dot_git || within.dependency {
+            return [by_type, None, None];
+        }
+        let is_file = matches!(entry.kind, FileType::RegularFile | FileType::Symlink);
+        [
+            by_type,
+            names::is_obeyed(&entry.name).then_some(Kind::Obeyed),
+            names::redaction(path, &entry.name)
+                .filter(|_| is_file)
+                .map(Kind::Secrets),
+        ]
+    }
+}
+
+fn is_git_folder(path: &Path, entries: &[Entry]) -> bool {
+    let has = |name| (entries.iter()).any(|entry| entry.name.eq_ignore_ascii_case(name));
+    // An incomplete `.git` counts too, since `git init` would complete it and keep its content.
+    path.file_name()
+        .is_some_and(|name| name.eq_ignore_ascii_case(".git"))
+        || (has("HEAD") && (has("commondir") || (has("objects") && has("refs"))))
+}
+
+/// In any chain of symlinks into the state folder, one target must name one of these folders.
+fn names_state(folder: &Folder, name: &OsStr) -> bool {
+    readlinkat(&folder.0, name, []).is_ok_and(|target| {
+        let mut parts = Path::new(OsStr::from_bytes(target.as_bytes())).iter();
+        parts.any(|part| names::is_among(WRITTEN_STATE, part))
+    })
+}
+
+/// Whether a folder that was named with `--write` is, or lies in, a dependency folder.
+pub fn is_cache(named: &Path, working: &Path) -> bool {
+    (named.ancestors())
+        .take_while(|folder| !working.starts_with(folder))
+        .filter_map(Path::file_name)
+        .any(|name| names::is_among(names::DEPENDENCY_FOLDERS, name))
+}

@@ -1,0 +1,89 @@
+//! A folder in the state folder for one run: the files that it mounts into the sandbox, and what a
+//! later run needs in order to clean up after it. The run holds a lock on it while it lives.
+
+use std::cell::Cell;
+use std::fs::{self, DirBuilder, File};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use super::private_folder;
+use crate::sandbox::files::host_fs::nofollow;
+use crate::sandbox::files::mount_request::{HIDDEN_FILE, HIDDEN_FOLDER, RUN};
+
+const PARENT: &str = "active";
+
+pub struct RunFolder {
+    pub path: PathBuf,
+    next: Cell<u32>,
+    _lock: File,
+}
+
+/// A free name in the run's folder.
+pub struct Slot {
+    pub on_host: PathBuf,
+    /// Relative to the mount helper's staging folder.
+    pub source: PathBuf,
+}
+
+impl RunFolder {
+    pub fn create(state_dir: &Path) -> io::Result<Self> {
+        let parent = state_dir.join(PARENT);
+        private_folder(&parent)?;
+        // Until it is locked, its name starts with a dot, which `abandoned` skips.
+        let name = format!("{:032x}", fastrand::u128(..));
+        let (new, path) = (parent.join(format!(".{name}")), parent.join(name));
+        private_folder(&new)?;
+        let lock = File::open(&new)?;
+        lock.lock()?;
+        fs::rename(new, &path)?;
+        DirBuilder::new()
+            .mode(0o0)
+            .create(path.join(HIDDEN_FOLDER))?;
+        let mut unreadable = File::options();
+        (unreadable.write(true).create(true).mode(0o0)).open(path.join(HIDDEN_FILE))?;
+        Ok(Self::new(path.canonicalize()?, lock))
+    }
+
+    /// The folders of runs that were killed.
+    pub fn abandoned(state_dir: &Path) -> impl Iterator<Item = Self> {
+        let entries = fs::read_dir(state_dir.join(PARENT)).into_iter().flatten();
+        (entries.flatten())
+            .filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."))
+            .filter_map(|entry| {
+                let lock = File::open(entry.path()).ok()?;
+                lock.try_lock().ok()?;
+                Some(Self::new(entry.path().canonicalize().ok()?, lock))
+            })
+    }
+
+    fn new(path: PathBuf, lock: File) -> Self {
+        Self {
+            path,
+            next: Cell::new(0),
+            _lock: lock,
+        }
+    }
+
+    pub fn slot(&self) -> Slot {
+        let name = self.next.replace(self.next.get() + 1).to_string();
+        Slot {
+            on_host: self.path.join(&name),
+            source: Path::new(RUN).join(name),
+        }
+    }
+
+    pub fn file(&self, content: &[u8]) -> io::Result<Slot> {
+        let slot = self.slot();
+        fs::write(&slot.on_host, content).map(|()| slot)
+    }
+
+    pub fn folder(&self) -> io::Result<Slot> {
+        let slot = self.slot();
+        private_folder(&slot.on_host).map(|()| slot)
+    }
+
+    pub fn remove(self) -> io::Result<()> {
+        nofollow::remove_all(&self.path)
+    }
+}
