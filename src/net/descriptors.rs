@@ -1,11 +1,11 @@
-//! Shares out the process's limit on open files, so that no use of them can starve another.
+//! Divides the process's open-file limit, so that no kind of connection can starve another.
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-/// For files, and for turning clients away.
+/// Kept free for files, and for accepting clients in order to refuse them.
 const RESERVED: usize = 64;
 
-/// Raises the limit as far as is allowed.
+/// Raises the soft limit to the hard limit.
 pub fn raise() {
     let maximum = getrlimit(Resource::Nofile).maximum;
     let current = maximum;
@@ -21,12 +21,11 @@ pub fn for_admin() -> usize {
     (limit() / 32).clamp(32, 512)
 }
 
-/// For connections to origins that wait to be used again.
 pub fn for_spare_links() -> usize {
     (limit() / 16).min(8192)
 }
 
-/// For connections from clients, and as many again for their requests in flight.
+/// The cap on client connections. As many descriptors again are left for their origin connections.
 pub fn for_clients() -> usize {
     let left = limit().saturating_sub(RESERVED + for_admin() + for_spare_links());
     (left / 2).max(1)

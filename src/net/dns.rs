@@ -1,5 +1,5 @@
-//! A name server for sandboxes whose traffic is redirected to the gateway. It gives every name
-//! the same address and asks nobody, so a query can carry nothing out.
+//! A DNS server for sandboxes whose traffic is redirected to the gateway. It answers every name
+//! with the same address and forwards nothing, so a query cannot carry data out.
 
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
@@ -15,7 +15,7 @@ use crate::common::runtime::capacity::{Count, FairPlace};
 
 const TTL: u32 = 60;
 const MAX_QUERY: usize = 1232;
-/// One address gets half of what the others leave.
+/// TCP connections in all. One client address may use half of what the others leave free.
 const MAX_CONNECTIONS: usize = 32;
 const CONNECTION_LIFE: Duration = Duration::from_secs(5);
 
@@ -92,7 +92,7 @@ async fn converse(mut stream: TcpStream, answers: &[IpAddr]) -> Option<()> {
     }
 }
 
-/// `None` for whatever is not a query, so that two servers cannot be set talking to each other.
+/// Returns `None` for anything but a query, so that two servers cannot be made to loop.
 pub fn answer(query: &[u8], answers: &[IpAddr]) -> Option<Vec<u8>> {
     let query = Message::from_vec(query)
         .ok()

@@ -1,4 +1,4 @@
-//! One netlink(7) request, and the kernel's one reply.
+//! Sends one netlink(7) request and reads the kernel's response.
 
 use std::io::{self, Read};
 use std::net::{IpAddr, SocketAddr};
@@ -33,14 +33,14 @@ impl Netlink {
         Self(socket.into())
     }
 
-    /// For `tcp_socket`, in this thread's network namespace.
+    /// Opens a socket for `tcp_socket_owner`, in this thread's network namespace.
     #[expect(clippy::disallowed_methods, reason = "reaches only the kernel")]
     pub fn sock_diag() -> io::Result<Self> {
         let protocol = Some(NETLINK_SOCK_DIAG.into());
         Socket::new(AF_NETLINK.into(), Type::DGRAM, protocol).map(Self)
     }
 
-    /// The client's end of a connection, by sock_diag(7).
+    /// Looks up who owns the client's end of a connection, by sock_diag(7).
     pub fn tcp_socket(&self, client: SocketAddr, server: SocketAddr) -> io::Result<TcpSocket> {
         let (family, mut source) = family_and_bytes(client.ip());
         let (_, mut destination) = family_and_bytes(server.ip());
@@ -60,13 +60,13 @@ impl Netlink {
         let reply = self.request(SOCK_DIAG_BY_FAMILY, 0, &request.concat())?;
         let number = |offset| field(&reply, offset).map(u32::from_ne_bytes);
         match (field(&reply, STATE)?, number(INODE)?, number(UID)?) {
-            // The client has closed its socket. What is left of that shows as root's.
+            // The client has closed its socket. The kernel reports what remains as owned by root.
             ([TCP_LISTEN], ..) | (_, 0, _) => Err(io::ErrorKind::NotFound.into()),
             (_, inode, uid) => Ok(TcpSocket { uid, inode }),
         }
     }
 
-    /// Returns the reply's payload.
+    /// Returns the response's payload.
     pub fn request(&self, kind: u16, flags: u16, payload: &[u8]) -> io::Result<Vec<u8>> {
         let length = (HEADER + payload.len()) as u32;
         let message = [

@@ -1,4 +1,4 @@
-//! The name server. Input: a datagram. The reply is read byte by byte, after RFC 1035 §4.1.
+//! The DNS server. Input: a datagram. The response is checked byte by byte against RFC 1035 §4.1.
 
 use std::net::IpAddr;
 
@@ -19,7 +19,7 @@ pub fn dns(query: &[u8]) -> Option<()> {
     let is_one_question = query[2] & 0x78 == 0 && query[4..6] == [0, 1];
     let question = is_one_question.then(|| question(&query[12..]));
     let (kind, sent) = match question {
-        // Compressed names are the library's to follow.
+        // Name compression is left to the library.
         Some(None) => return None,
         Some(Some(sent @ [.., a, b, 0, 1])) => ([*a, *b], sent),
         _ => {

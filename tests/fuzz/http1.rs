@@ -1,8 +1,9 @@
-//! Our HTTP/1 against hyper's. Input: `request`, or the method that a reply answers; a line of
-//! piece sizes; then the peer's bytes.
+//! Compares our HTTP/1 with hyper's. Input: `request`, or the method that a response answers; a
+//! line of piece sizes; then the peer's bytes.
 //!
-//! Each side may refuse what the other takes. But what both take they read alike, and hyper takes
-//! what we pass on for just the message that we read, or for none if that was broken.
+//! Either parser may refuse what the other accepts, but what both accept must parse alike. And
+//! hyper must parse what we forward as exactly the message that we read, or as none if that was
+//! broken.
 
 use std::convert::Infallible;
 use std::future::poll_fn;
@@ -142,7 +143,7 @@ async fn hyper_fetches(method: &Method, bytes: &[u8]) -> Option<Message> {
     tokio::join!(fetch, connection, answer).0
 }
 
-/// The gateway passes on no other kind.
+/// The gateway forwards only origin-form requests.
 fn is_forwardable<B>(request: &Request<B>) -> bool {
     let target = request.uri().path_and_query();
     request.method() != Method::CONNECT && target.is_some_and(|it| it.as_str().starts_with('/'))
@@ -182,7 +183,7 @@ fn not_found<B>(body: B) -> Response<B> {
     reply.body(body).unwrap()
 }
 
-/// A stream that gives `bytes` and ends, and the place where what is written to it goes.
+/// A stream that yields `bytes` and ends, and a reader for what is written to it.
 fn peer(bytes: &[u8], sizes: &[u8]) -> (Stream, DuplexStream) {
     let pieces = pieces(bytes, sizes).into_iter().map(io::Result::Ok);
     let (writer, written) = duplex(ROOM);

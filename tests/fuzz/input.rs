@@ -1,5 +1,5 @@
-//! Takes inputs apart, and feeds them to the product. An input is a few lines of settings and then
-//! the data, so that people can read and write it.
+//! Parses fuzz inputs. An input is a few lines of settings and then the data, so that people can
+//! read and write it.
 
 use std::io::Write;
 use std::sync::LazyLock;
@@ -55,7 +55,7 @@ pub fn body(pieces: Vec<Bytes>) -> crate::common::body::Body {
     StreamBody::new(stream::iter(frames)).boxed_unsync()
 }
 
-/// All that a body gives, and whether it ended well.
+/// The bytes of a body, and whether it ended without an error.
 pub async fn drain(mut body: impl Body<Data = Bytes> + Unpin) -> (Vec<u8>, bool) {
     let mut bytes = Vec::new();
     loop {

@@ -16,7 +16,7 @@ struct Handshake {
     password: Option<String>,
     host: Host,
     port: u16,
-    /// What belongs to the tunnel.
+    /// The bytes after the handshake, which belong to the tunnel.
     rest: Vec<u8>,
 }
 

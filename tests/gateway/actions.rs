@@ -70,7 +70,7 @@ fn a_push_is_judged_by_its_commands_while_its_pack_streams() {
     let (writer, exchange) = client.upload(head, None);
     let start = commands("refs/heads/agent/fix") + "PACK";
     writer.send(&start);
-    let mut call = origin.next_call();
+    let mut call = origin.next_request();
     call.body.receive(&start);
     writer.send("x".repeat(4096));
     drop(writer);
@@ -115,7 +115,7 @@ fn after_holds_from_the_first_reply_and_across_a_restart() {
 }
 
 #[test]
-fn a_list_or_an_override_does_not_get_round_a_deny() {
+fn a_list_or_an_override_does_not_bypass_a_deny() {
     let origin = echo();
     let rules = "allow: [GET|POST /**]\ndeny: [{ request: POST /**, json: { /to/name: prod } }, DELETE /**]";
     let gateway = Gateway::start(&api(origin.address, rules));

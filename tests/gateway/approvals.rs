@@ -12,7 +12,7 @@ fn policy(origin: &Origin, approvals: &str) -> String {
 }
 
 /// Runs `keystile approvals ...`, which finds the gateway by its state folder alone.
-fn approvals(gateway: &Gateway, args: &str) -> Finished {
+fn approvals(gateway: &Gateway, args: &str) -> CommandOutput {
     gateway
         .setup
         .run_without("KEYSTILE_ADMIN", &format!("approvals {args}"))
@@ -251,7 +251,7 @@ fn a_sandbox_cannot_flood_the_queue_or_answer_itself() {
     pay(&gateway, "one more").assert_refused(503, "overloaded");
     let approve = format!("POST /v1/approvals/{}/approve", ids[0]);
     assert_eq!(
-        Wire::connect(gateway.admin)
+        RawConnection::connect(gateway.admin)
             .ask(&approve, &gateway.admin.to_string())
             .status,
         401
@@ -301,7 +301,7 @@ fn announced(format: &str) -> (String, Vec<String>) {
             .client("a.test", Http::H1)
             .send(post("/*hi*/@channel?private=1", "private")),
     );
-    heard.recv_timeout(PATIENCE).unwrap()
+    heard.recv_timeout(TEST_TIMEOUT).unwrap()
 }
 
 #[test]
@@ -394,6 +394,7 @@ fn a_held_request_whose_client_leaves_has_a_record() {
 #[test]
 fn an_approval_outlasts_a_closed_port_and_a_client_that_leaves_during_the_dial() {
     let (origin, mute) = (Origin::ok(), RawOrigin::start());
+    #[expect(clippy::disallowed_methods, reason = "the test's own port")]
     let closed = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let closed = { closed }.local_addr().unwrap();
     let at = |address| api(address, RULES) + "approvals: { hold: 1ms }\n";

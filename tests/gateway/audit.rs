@@ -1,4 +1,4 @@
-//! Nothing leaves unrecorded, and neither the log nor the metrics are the sandbox's to fill.
+//! Nothing leaves unrecorded, and a sandbox cannot flood the log or the metrics.
 
 use std::io::{BufRead, BufReader};
 
@@ -90,7 +90,7 @@ fn a_restart_appends_even_after_a_torn_line() {
 }
 
 #[test]
-fn values_stay_out_of_the_log_and_paths_are_masked_and_cut() {
+fn values_stay_out_of_the_log_and_paths_are_masked_and_truncated() {
     let origin = Origin::ok();
     let gateway = Gateway::start(&api(origin.address, "allow: [POST /ok/**]"));
     let mut client = gateway.client("a.test", Http::H1);
@@ -120,10 +120,10 @@ fn a_flood_of_refusals_is_counted_and_grows_neither_log_nor_metrics() {
     let origin = Origin::ok();
     let setup = Setup::new(&api(origin.address, ALLOW_ALL));
     let mut gateway = setup.flags("--log-level info").start();
-    let mut wire = gateway.wire();
+    let mut raw = gateway.raw();
     let mut refuse = |n| {
         let host = format!("h{n}.b.test");
-        let reply = wire.ask(&format!("M{n} http://{host}/{n}"), &host);
+        let reply = raw.ask(&format!("M{n} http://{host}/{n}"), &host);
         reply.assert_refused(403, "no_rule");
     };
     refuse(0);
@@ -162,7 +162,7 @@ fn a_dead_audit_sink_refuses_requests_and_fails_readiness() {
     });
     let before = (origin.seen().len(), origin.connections());
     gateway.get("/").assert_refused(503, "audit_unavailable");
-    let reply = gateway.wire().ask("CONNECT db.test:5432", "db.test:5432");
+    let reply = gateway.raw().ask("CONNECT db.test:5432", "db.test:5432");
     reply.assert_refused(503, "audit_unavailable");
     assert_eq!((origin.seen().len(), origin.connections()), before);
     assert_eq!(gateway.admin_get("/readyz").status, 503);

@@ -16,7 +16,7 @@ const EMPTY: &str = "version: 1\n";
 fn certificates_are_backdated_and_carry_what_strict_verifiers_demand() {
     let gateway = Gateway::start(EMPTY);
     let long_name = format!("{}.{}.test", "x".repeat(60), "y".repeat(60));
-    let leaves = ["a.test", &long_name].map(|host| gateway.tls_wire(host).leaf());
+    let leaves = ["a.test", &long_name].map(|host| gateway.raw_tls(host).leaf());
     let leaves = leaves
         .each_ref()
         .map(|der| parse_x509_certificate(der).unwrap().1);
@@ -86,13 +86,13 @@ fn old_and_new_sandboxes_both_work_after_a_rotation() {
 #[test]
 fn a_running_gateway_follows_a_rotation_without_overlap() {
     let gateway = Gateway::start(EMPTY);
-    let shakes_hands = |trust| gateway.tunnel("a.test:443").tls(trust, "a.test").is_ok();
+    let handshake_succeeds = |trust| gateway.tunnel("a.test:443").tls(trust, "a.test").is_ok();
     let old_pem = gateway.setup.read("state/ca.pem");
-    assert!(shakes_hands(gateway.trust()));
+    assert!(handshake_succeeds(gateway.trust()));
     gateway.setup.run("ca rotate --overlap 0s").assert_exit(0);
     let trusted = certificates(&gateway.setup.read("state/ca.pem"));
     assert!(!trusted.contains(&certificates(&old_pem)[0]));
-    wait_until("the new CA signs", || shakes_hands(gateway.trust()));
+    wait_until("the new CA signs", || handshake_succeeds(gateway.trust()));
 }
 
 #[test]

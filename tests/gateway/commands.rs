@@ -112,7 +112,7 @@ fn check_runs_the_policys_tests_without_secret_or_network() {
 }
 
 #[test]
-fn a_wrong_policy_gives_its_place_and_the_likely_fix() {
+fn a_wrong_policy_gives_its_location_and_the_likely_fix() {
     let setup = Setup::new(&POLICY.replace("allow:", "alow:"));
     for command in ["check", "serve", "env", "explain GET https://a.test/"] {
         let stderr = setup.run(command).assert_exit(2).stderr;

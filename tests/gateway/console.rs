@@ -8,14 +8,14 @@ const RULES: &str = "allow: [GET /**]\ndeny: [{ name: no-admin, request: GET /ad
 
 fn call(gateway: &Gateway, method_and_path: &str, body: &str) -> (u16, Value) {
     let token = gateway.setup.read("state/admin-token");
-    let mut wire = Wire::connect(gateway.admin);
-    wire.send(format!(
+    let mut raw = RawConnection::connect(gateway.admin);
+    raw.send(format!(
         "{method_and_path} HTTP/1.1\r\nHost: gateway\r\nAuthorization: Bearer {}\r\n\
          Content-Length: {}\r\n\r\n{body}",
         token.trim(),
         body.len()
     ));
-    let reply = wire.reply();
+    let reply = raw.reply();
     assert_lacks(&reply.text(), SECRET_CORE);
     (reply.status, serde_json::from_slice(&reply.body).unwrap())
 }
@@ -47,12 +47,12 @@ fn the_page_is_locked_down_and_only_a_bearer_token_gets_data() {
         "PUT /v1/blocks/a.test",
         "OPTIONS /v1/traffic",
     ] {
-        let mut wire = Wire::connect(gateway.admin);
-        wire.send(format!(
+        let mut raw = RawConnection::connect(gateway.admin);
+        raw.send(format!(
             "{line} HTTP/1.1\r\nHost: b.test\r\nOrigin: http://b.test\r\n\
              Cookie: keystile-token={token}\r\nAuthorization: Basic {basic}\r\n\r\n"
         ));
-        let reply = wire.reply();
+        let reply = raw.reply();
         assert!(matches!(reply.status, 401 | 405), "{line}");
         assert!(reply.header("access-control-allow-origin").is_empty());
     }

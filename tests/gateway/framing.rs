@@ -4,20 +4,20 @@ use crate::support::*;
 
 #[test]
 fn every_request_form_takes_the_same_policy_path() {
-    let (tls, plain) = (Origin::ok(), Origin::plain(Call::ok));
+    let (tls, plain) = (Origin::ok(), Origin::plain(OriginRequest::ok));
     let policy = api(tls.address, "allow: [GET /ok]")
         + &service("plain", "http://a.test", plain.address, "allow: [GET /ok]");
     let gateway = Gateway::start(&policy);
     for (path, status) in [("/ok", 200), ("/no", 403)] {
         let forms = [
-            (gateway.wire(), "http://a.test"),
-            (gateway.wire(), "https://a.test"),
+            (gateway.raw(), "http://a.test"),
+            (gateway.raw(), "https://a.test"),
             (gateway.tunnel("a.test:80"), ""),
-            (gateway.tls_wire("a.test"), ""),
-            (gateway.tls_wire("a.test"), "https://a.test"),
+            (gateway.raw_tls("a.test"), ""),
+            (gateway.raw_tls("a.test"), "https://a.test"),
         ];
-        for (mut wire, prefix) in forms {
-            let reply = wire.ask(&format!("GET {prefix}{path}"), "a.test");
+        for (mut raw, prefix) in forms {
+            let reply = raw.ask(&format!("GET {prefix}{path}"), "a.test");
             assert_eq!(reply.status, status, "{prefix}{path}: {reply:?}");
         }
     }
@@ -52,7 +52,7 @@ fn malformed_requests_get_a_status_and_reach_nobody() {
         "POST / HTTP/1.1\r\nHost: a.test\r\nTransfer-Encoding: identity",
     ] {
         let reply = gateway
-            .tls_wire("a.test")
+            .raw_tls("a.test")
             .send(format!("{head}\r\n\r\n"))
             .reply();
         assert!(
@@ -67,7 +67,7 @@ fn malformed_requests_get_a_status_and_reach_nobody() {
         "CONNECT /",
         "CONNECT x@a.test:443",
     ] {
-        let reply = gateway.wire().ask(line, "a.test");
+        let reply = gateway.raw().ask(line, "a.test");
         assert_eq!(reply.status, 400, "{line}: {reply:?}");
     }
     assert_eq!(origin.connections(), 0);
@@ -80,9 +80,9 @@ fn pipelined_requests_are_judged_one_by_one() {
     let gateway = Gateway::start(&api(origin.address, "allow: [GET /ok/*]"));
     let heads =
         ["/ok/1", "/no", "/ok/2"].map(|p| format!("GET {p} HTTP/1.1\r\nHost: a.test\r\n\r\n"));
-    let mut wire = gateway.tls_wire("a.test");
-    wire.send(heads.concat());
-    assert_eq!([(); 3].map(|()| wire.reply().status), [200, 403, 200]);
+    let mut raw = gateway.raw_tls("a.test");
+    raw.send(heads.concat());
+    assert_eq!([(); 3].map(|()| raw.reply().status), [200, 403, 200]);
     assert_eq!(origin.targets(), ["/ok/1", "/ok/2"]);
     assert_eq!(gateway.events("request").len(), 3);
 }
@@ -102,7 +102,7 @@ fn a_request_inside_a_body_stays_a_body() {
     ] {
         for method in ["GET", "POST"] {
             let message = format!("{method} /ok HTTP/1.1\r\nHost: a.test\r\n{rest}");
-            let reply = gateway.tls_wire("a.test").send(&message).reply();
+            let reply = gateway.raw_tls("a.test").send(&message).reply();
             assert!(matches!(reply.status, 200 | 400), "{message}: {reply:?}");
         }
     }
@@ -127,7 +127,7 @@ fn a_head_is_served_up_to_64_kib_and_refused_past_it() {
         assert_eq!(reply.status, 431, "{http:?}");
     }
     let endless = format!("CONNECT a.test:443 HTTP/1.1\r\nX: {}", "x".repeat(200_000));
-    assert_eq!(gateway.wire().send(endless).reply().status, 431);
+    assert_eq!(gateway.raw().send(endless).reply().status, 431);
     assert_eq!(origin.seen().len(), 2);
 }
 
@@ -144,23 +144,23 @@ fn a_stalled_head_or_handshake_is_ended() {
     let origin = Origin::ok();
     let setup = Setup::new(&api(origin.address, ALLOW_ALL));
     let gateway = setup.flags("--head-timeout 3s").start();
-    let stalls: [(Wire, &[u8]); 4] = [
-        (gateway.wire(), b"CONNECT a.te"),
+    let stalls: [(RawConnection, &[u8]); 4] = [
+        (gateway.raw(), b"CONNECT a.te"),
         (gateway.tunnel("a.test:443"), b"\x16\x03\x01\x02\x00\x01"),
         (gateway.tunnel("a.test:80"), b"GET / HT"),
-        (gateway.tls_wire("a.test"), b"GET / HTTP/1.1\r\nHost: a"),
+        (gateway.raw_tls("a.test"), b"GET / HTTP/1.1\r\nHost: a"),
     ];
-    let stalled = stalls.map(|(mut wire, bytes)| {
-        wire.send(bytes);
-        wire
+    let stalled = stalls.map(|(mut raw, bytes)| {
+        raw.send(bytes);
+        raw
     });
     let mut idle = gateway.client("a.test", Http::H1);
     idle.send(get("/")).assert_ok();
-    let mut second = gateway.tls_wire("a.test");
+    let mut second = gateway.raw_tls("a.test");
     second.ask("GET /", "a.test").assert_ok();
     second.send("GET / HT");
-    for mut wire in stalled.into_iter().chain([second]) {
-        let rest = wire.rest();
+    for mut raw in stalled.into_iter().chain([second]) {
+        let rest = raw.rest();
         assert!(
             !rest.starts_with("HTTP") || rest.starts_with("HTTP/1.1 408"),
             "{rest}"
@@ -184,12 +184,12 @@ fn other_protocols_in_an_inspected_tunnel_reach_nobody() {
     ];
     for payload in payloads {
         let tunnels = [gateway.tunnel("a.test:443"), gateway.tunnel("a.test:80")];
-        for mut wire in tunnels
+        for mut raw in tunnels
             .into_iter()
-            .chain([gateway.wire(), gateway.tls_wire("a.test")])
+            .chain([gateway.raw(), gateway.raw_tls("a.test")])
         {
-            wire.send(payload).half_close();
-            assert_lacks(&wire.rest(), "HTTP/1.1 200");
+            raw.send(payload).half_close();
+            assert_lacks(&raw.rest(), "HTTP/1.1 200");
         }
     }
     origin.assert_untouched();
@@ -210,11 +210,11 @@ fn an_upgrade_to_another_protocol_is_not_passed_on() {
 
 #[test]
 fn bytes_sent_along_with_connect_are_not_lost() {
-    let origin = Origin::plain(Call::ok);
+    let origin = Origin::plain(OriginRequest::ok);
     let plain = service("plain", "http://a.test", origin.address, ALLOW_ALL);
     let gateway = Gateway::start(&format!("version: 1\nservices:\n{plain}"));
-    let mut wire = gateway.wire();
-    wire.send("CONNECT a.test:80 HTTP/1.0\r\n\r\nGET / HTTP/1.1\r\nHost: a.test\r\n\r\n");
-    wire.reply().assert_ok();
-    assert_eq!(wire.reply().text(), "ok");
+    let mut raw = gateway.raw();
+    raw.send("CONNECT a.test:80 HTTP/1.0\r\n\r\nGET / HTTP/1.1\r\nHost: a.test\r\n\r\n");
+    raw.reply().assert_ok();
+    assert_eq!(raw.reply().text(), "ok");
 }

@@ -52,54 +52,54 @@ fn string(value: &Value) -> String {
 }
 
 #[track_caller]
-fn connect(wire: &mut Wire, host: &str, password: Option<&str>) -> Reply {
+fn connect(raw: &mut RawConnection, host: &str, password: Option<&str>) -> Reply {
     let login = |password| base64(&format!("anyone:{password}"));
     let header =
         password.map(|password| format!("Proxy-Authorization: Basic {}\r\n", login(password)));
     let header = header.unwrap_or_default();
-    wire.send(format!(
+    raw.send(format!(
         "CONNECT {host}:443 HTTP/1.1\r\nHost: {host}:443\r\n{header}\r\n"
     ));
-    wire.reply()
+    raw.reply()
 }
 
 /// TLS to `host`, after a login that must succeed.
 #[track_caller]
-fn enter(gateway: &Gateway, host: &str, password: Option<&str>) -> Wire {
-    let mut wire = gateway.wire();
-    connect(&mut wire, host, password).assert_ok();
-    wire.tls(gateway.trust(), host).unwrap()
+fn enter(gateway: &Gateway, host: &str, password: Option<&str>) -> RawConnection {
+    let mut raw = gateway.raw();
+    connect(&mut raw, host, password).assert_ok();
+    raw.tls(gateway.trust(), host).unwrap()
 }
 
 fn is_admitted(gateway: &Gateway, password: Option<&str>) -> bool {
-    connect(&mut gateway.wire(), "a.test", password).status == 200
+    connect(&mut gateway.raw(), "a.test", password).status == 200
 }
 
 #[track_caller]
-fn assert_turned_away(gateway: &Gateway, password: Option<&str>, why: &str) {
-    let reply = connect(&mut gateway.wire(), "a.test", password);
+fn assert_login_refused(gateway: &Gateway, password: Option<&str>, why: &str) {
+    let reply = connect(&mut gateway.raw(), "a.test", password);
     assert_has(&reply.assert_refused(407, "unauthenticated").text(), why);
 }
 
 /// The audit record of one request that must succeed.
 #[track_caller]
 fn visit(gateway: &Gateway, password: Option<&str>) -> Value {
-    let mut wire = enter(gateway, "a.test", password);
-    wire.ask("GET /", "a.test").assert_ok();
+    let mut raw = enter(gateway, "a.test", password);
+    raw.ask("GET /", "a.test").assert_ok();
     gateway.events("request").pop().unwrap()
 }
 
-/// A reply under way from a scripted origin.
-struct Stream(Wire, Writer);
+/// A response under way from a scripted origin.
+struct Stream(RawConnection, Writer);
 
 impl Stream {
     #[track_caller]
     fn open(gateway: &Gateway, origin: &Origin, host: &str, password: Option<&str>) -> Self {
-        let mut wire = enter(gateway, host, password);
-        wire.send(format!("GET /stream HTTP/1.1\r\nHost: {host}\r\n\r\n"));
-        let writer = origin.next_call().stream(&[]);
-        assert_has(&wire.head(), " 200 ");
-        Self(wire, writer)
+        let mut raw = enter(gateway, host, password);
+        raw.send(format!("GET /stream HTTP/1.1\r\nHost: {host}\r\n\r\n"));
+        let writer = origin.next_request().stream(&[]);
+        assert_has(&raw.head(), " 200 ");
+        Self(raw, writer)
     }
 
     #[track_caller]
@@ -121,13 +121,13 @@ fn admin_token(gateway: &Gateway) -> String {
 
 #[track_caller]
 fn call(gateway: &Gateway, token: &str, method_and_path: &str, body: &str) -> (u16, Value) {
-    let mut wire = Wire::connect(gateway.admin);
-    wire.send(format!(
+    let mut raw = RawConnection::connect(gateway.admin);
+    raw.send(format!(
         "{method_and_path} HTTP/1.1\r\nHost: gateway\r\nAuthorization: Bearer {token}\r\n\
          Content-Length: {}\r\n\r\n{body}",
         body.len()
     ));
-    let reply = wire.reply();
+    let reply = raw.reply();
     let json = serde_json::from_slice(&reply.body).unwrap_or(json!(null));
     (reply.status, json)
 }

@@ -5,7 +5,7 @@ use crate::support::*;
 #[test]
 fn a_client_without_the_key_is_served() {
     for (client, server) in PAIRINGS {
-        let origin = Origin::start(server, Call::ok);
+        let origin = Origin::start(server, OriginRequest::ok);
         let gateway = Gateway::start(&api(origin.address, ALLOW_ALL));
         let call = get("/v1/x?a=%7e+b").header("authorization", "Bearer placeholder");
         let reply = gateway.client("a.test", client).send(call);
@@ -25,10 +25,10 @@ fn a_named_header_keeps_its_case_and_replaces_the_clients() {
         let mut client = gateway.client("a.test", http);
         let call = get("/").header("x-api-key", "mine");
         let exchange = client.start(call.header("x-api-key", "mine-too"));
-        let (mut wire, head) = origin.accept_request();
+        let (mut raw, head) = origin.accept_request();
         assert_has(&head, &format!("\r\nX-API-KEY: {SECRET}\r\n"));
         assert_lacks(&head, "mine");
-        wire.send("HTTP/1.1 200 OK\r\nContent-Length: 0\r\nConnection: close\r\n\r\n");
+        raw.send("HTTP/1.1 200 OK\r\nContent-Length: 0\r\nConnection: close\r\n\r\n");
         exchange.reply().assert_ok();
     }
 }
@@ -88,7 +88,7 @@ fn a_placeholder_is_never_replaced_where_the_client_put_it() {
     let gateway = Gateway::start(&api(origin.address, keys));
     let mut client = gateway.client("a.test", Http::H1);
     let exchange = client.start(post("/stand-in?q=stand-in", "stand-in").header("x-a", "stand-in"));
-    let mut call = origin.next_call();
+    let mut call = origin.next_request();
     assert_eq!(call.seen.target, "/stand-in?q=stand-in");
     assert_eq!(call.seen.header("x-a"), ["stand-in"]);
     call.body.receive("stand-in");
@@ -99,7 +99,7 @@ fn a_placeholder_is_never_replaced_where_the_client_put_it() {
 #[test]
 fn a_strangers_key_does_not_reach_the_origin() {
     for (client, server) in PAIRINGS {
-        let origin = Origin::start(server, Call::ok);
+        let origin = Origin::start(server, OriginRequest::ok);
         let keys = "strip: { headers: [X-Team-Key], query: [token] }\nallow: [GET /**]";
         let gateway = Gateway::start(&api(origin.address, keys));
         let mut call = get("/x?token=stranger&page=2&%74oken=stranger").header("x-other", "kept");
@@ -129,7 +129,7 @@ fn a_strangers_key_does_not_travel_in_trailers() {
     let gateway = Gateway::start(&api(origin.address, ALLOW_ALL));
     let mut client = gateway.client("a.test", Http::H2);
     let (upload, _exchange) = client.upload(request("POST", "/"), None);
-    let mut call = origin.next_call();
+    let mut call = origin.next_request();
     upload.send("data");
     upload.trailers(&[("authorization", "stranger"), ("x-api-key", "stranger")]);
     call.body.rest();
@@ -183,7 +183,7 @@ fn cookies_pass_only_where_allowed_and_then_keep_their_shape() {
 #[test]
 fn naming_headers_in_connection_drops_the_clients_but_not_the_secret() {
     for server in [Http::H1, Http::H2] {
-        let origin = Origin::start(server, Call::ok);
+        let origin = Origin::start(server, OriginRequest::ok);
         let gateway = Gateway::start(&api(origin.address, ALLOW_ALL));
         let call = get("/").header("connection", "authorization, x-hop, host");
         let call = call.header("x-hop", "1").header("keep-alive", "timeout=5");
@@ -213,13 +213,13 @@ fn trace_and_track_never_carry_the_secret() {
 
 #[test]
 fn a_secret_on_plain_http_needs_insecure_http() {
-    let origin = Origin::plain(Call::ok);
+    let origin = Origin::plain(OriginRequest::ok);
     let plain = |keys| api(origin.address, keys).replace("a.test", "http://a.test");
     let refused = Setup::new(&plain(ALLOW_ALL)).run("check").assert_exit(2);
     assert_has(&refused.stderr, "insecure_http");
 
     let gateway = Gateway::start(&plain("insecure_http: true\nallow: [GET /**]"));
-    let reply = gateway.wire().ask("GET http://a.test/", "a.test");
+    let reply = gateway.raw().ask("GET http://a.test/", "a.test");
     reply.assert_ok();
     assert_eq!(origin.last().header("authorization"), [bearer(SECRET)]);
 }

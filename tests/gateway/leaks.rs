@@ -84,7 +84,7 @@ fn a_streamed_upload_breaks_off_before_the_matching_bytes() {
     let (upload, exchange) = client.upload(request("POST", "/x"), None);
     let (first, second) = CANARY.split_at(12);
     upload.send("harmless\n");
-    let mut call = origin.next_call();
+    let mut call = origin.next_request();
     call.body.receive("harmless\n");
     upload.send(first);
     upload.send(format!("{second}\n"));
@@ -106,7 +106,7 @@ fn a_mark_stops_an_upload_that_was_opened_before_it_until_it_is_cleared() {
     let mut client = gateway.client("c.test", Http::H2);
     let (upload, exchange) = client.upload(request("POST", "/paste"), None);
     upload.send("before");
-    let mut call = web.next_call();
+    let mut call = web.next_request();
     call.body.receive("before");
 
     gateway.get("/customers").assert_ok();
@@ -124,7 +124,7 @@ fn a_mark_stops_an_upload_that_was_opened_before_it_until_it_is_cleared() {
     marks("clear anonymous").assert_exit(0);
     marks("clear anonymous").assert_exit(1);
     let exchange = client.start(post("/paste", ""));
-    web.next_call().ok();
+    web.next_request().ok();
     exchange.reply().assert_ok();
 }
 
@@ -146,13 +146,13 @@ fn a_block_stops_a_request_whose_body_was_still_being_read() {
         origin.address,
         "allow: { request: POST /**, json: { /a: 1 } }",
     ));
-    let mut wire = gateway.tls_wire("a.test");
-    wire.send("POST /x HTTP/1.1\r\nHost: a.test\r\nContent-Type: application/json\r\n");
-    wire.send("Content-Length: 7\r\nExpect: 100-continue\r\n\r\n");
-    assert_has(&wire.head(), "100 Continue");
+    let mut raw = gateway.raw_tls("a.test");
+    raw.send("POST /x HTTP/1.1\r\nHost: a.test\r\nContent-Type: application/json\r\n");
+    raw.send("Content-Length: 7\r\nExpect: 100-continue\r\n\r\n");
+    assert_has(&raw.head(), "100 Continue");
     let block = format!("block add a.test --admin {}", gateway.admin);
     gateway.setup.run(&block).assert_exit(0);
-    wire.send(r#"{"a":1}"#)
+    raw.send(r#"{"a":1}"#)
         .reply()
         .assert_refused(403, "blocked");
     assert_eq!(origin.connections(), 0);
@@ -166,7 +166,7 @@ fn a_new_after_rule_ends_a_stream_that_it_could_not_mark() {
     let gateway = Gateway::start(&policy(ALLOW_ALL));
     let mut client = gateway.client("a.test", Http::H1);
     let exchange = client.start(get("/events"));
-    let mut call = billing.next_call();
+    let mut call = billing.next_request();
     let events = call.stream(&[]);
     events.send("one\n");
     let mut stream = exchange.stream();
@@ -199,7 +199,7 @@ fn each_leak_counts_once_as_a_refusal_however_it_is_sent() {
         exchange.reply().assert_refused(403, "leak_detected");
     }
 
-    let mut client = gateway.tls_wire("a.test");
+    let mut client = gateway.raw_tls("a.test");
     let upgrade = "Connection: Upgrade\r\nUpgrade: websocket\r\n\r\n";
     client.send(format!("GET /ws HTTP/1.1\r\nHost: a.test\r\n{upgrade}"));
     let (mut server, _) = origin.accept_request();

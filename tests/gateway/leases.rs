@@ -46,13 +46,13 @@ fn create(gateway: &Gateway, flags: &str) -> String {
 
 #[track_caller]
 fn get_as(gateway: &Gateway, token: &str) -> Reply {
-    let (mut wire, login) = (gateway.wire(), base64(&format!("agent:{token}")));
-    wire.send(format!(
+    let (mut raw, login) = (gateway.raw(), base64(&format!("agent:{token}")));
+    raw.send(format!(
         "CONNECT a.test:443 HTTP/1.1\r\nHost: a.test:443\r\nProxy-Authorization: Basic {login}\r\n\r\n"
     ));
-    wire.reply().assert_ok();
-    let mut wire = wire.tls(gateway.trust(), "a.test").unwrap();
-    wire.ask("GET /", "a.test")
+    raw.reply().assert_ok();
+    let mut raw = raw.tls(gateway.trust(), "a.test").unwrap();
+    raw.ask("GET /", "a.test")
 }
 
 /// Waits for a `lease` record of the secret `key`.

@@ -20,13 +20,13 @@ fn a_drain_finishes_streams_and_does_not_wait_for_idle_connections() {
         let setup = Setup::new(&api(origin.address, ALLOW_ALL));
         let mut gateway = setup.flags("--drain-timeout 1h").start();
         let _idle = (
-            gateway.wire(),
+            gateway.raw(),
             gateway.tunnel("a.test:443"),
             gateway.client("a.test", http),
         );
         let mut client = gateway.client("a.test", http);
         let exchange = client.start(get("/"));
-        let (events, mut reply) = (origin.next_call().stream(&[]), exchange.stream());
+        let (events, mut reply) = (origin.next_request().stream(&[]), exchange.stream());
 
         gateway.begin_drain();
         events.send("the rest\n");
@@ -39,13 +39,13 @@ fn a_drain_finishes_streams_and_does_not_wait_for_idle_connections() {
 }
 
 #[test]
-fn a_drain_cuts_what_outlasts_its_deadline_and_records_it() {
+fn a_drain_aborts_what_outlasts_its_deadline_and_records_it() {
     let origin = Origin::scripted(Http::H1);
     let setup = Setup::new(&api(origin.address, ALLOW_ALL));
     let mut gateway = setup.flags("--drain-timeout 1s").start();
     let mut client = gateway.client("a.test", Http::H1);
     let exchange = client.start(get("/"));
-    let (_events, mut reply) = (origin.next_call().stream(&[]), exchange.stream());
+    let (_events, mut reply) = (origin.next_request().stream(&[]), exchange.stream());
     gateway.stop();
     reply.assert_breaks();
     assert_eq!(gateway.events("response").len(), 1);
@@ -70,9 +70,9 @@ fn connections_past_the_cap_are_told_so_until_others_close() {
     let origin = Origin::ok();
     let setup = Setup::new(&api(origin.address, ALLOW_ALL));
     let gateway = setup.flags("--max-connections 4").start();
-    let held = [(); 4].map(|()| gateway.tls_wire("a.test"));
+    let held = [(); 4].map(|()| gateway.raw_tls("a.test"));
     assert_eq!(gateway.metric("keystile_connections", &[]), 4);
-    let reply = gateway.wire().ask("CONNECT a.test:443", "a.test:443");
+    let reply = gateway.raw().ask("CONNECT a.test:443", "a.test:443");
     reply.assert_refused(503, "overloaded");
     drop(held);
     wait_until("all are closed", || {
@@ -93,12 +93,12 @@ fn running_out_of_descriptors_is_survived_and_leaks_none() {
     for _ in 0..3 {
         let wave: Vec<_> = (0..334)
             .map(|n| {
-                let mut wire = gateway.wire();
-                wire.send("CONNECT a.test:443 HTTP/1.1\r\nHost: a.test:443\r\n\r\n");
+                let mut raw = gateway.raw();
+                raw.send("CONNECT a.test:443 HTTP/1.1\r\nHost: a.test:443\r\n\r\n");
                 if n % 10 == 0 {
-                    wire.half_close();
+                    raw.half_close();
                 }
-                wire
+                raw
             })
             .collect();
         wait_until("the gateway is crowded", || {
@@ -110,11 +110,7 @@ fn running_out_of_descriptors_is_survived_and_leaks_none() {
         });
     }
     wait_until("connections are accepted again", || {
-        gateway
-            .wire()
-            .ask("CONNECT a.test:443", "a.test:443")
-            .status
-            == 200
+        gateway.raw().ask("CONNECT a.test:443", "a.test:443").status == 200
     });
     gateway.get("/").assert_ok();
 }

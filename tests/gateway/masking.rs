@@ -35,10 +35,10 @@ fn an_echo_in_a_status_line_an_interim_reply_or_a_header_name_is_masked() {
     let secret = "lowercase-secret-0123456789";
     let setup = Setup::new(&api(origin.address, ALLOW_ALL));
     let gateway = setup.env("API_KEY", secret).start();
-    let mut client = gateway.tls_wire("a.test");
+    let mut client = gateway.raw_tls("a.test");
     client.send("GET / HTTP/1.1\r\nHost: a.test\r\nConnection: close\r\n\r\n");
-    let (mut wire, _) = origin.accept_request();
-    wire.send(format!(
+    let (mut raw, _) = origin.accept_request();
+    raw.send(format!(
         "HTTP/1.1 103 Early Hints\r\nLink: </{secret}>\r\n\r\n\
          HTTP/1.1 418 Bad key {secret}\r\nx-{secret}: 1\r\nTransfer-Encoding: chunked\r\n\r\n\
          2;{secret}\r\nok\r\n0\r\n\r\n"
@@ -65,7 +65,7 @@ fn encoded_echoes_are_masked_and_the_length_stays_right() {
         base64(&format!("ab{SECRET}z")),
     ] {
         let exchange = client.start(get("/"));
-        origin.next_call().reply(200, &[], format!("<{form}>"));
+        origin.next_request().reply(200, &[], format!("<{form}>"));
         let body = exchange.reply().assert_ok().text();
         assert!(body.starts_with('<') && body.ends_with('>'), "{body}");
         assert_lacks(&body, form.get(12..28).unwrap());
@@ -90,7 +90,7 @@ fn an_echo_split_at_any_byte_is_masked() {
     let gateway = Gateway::start(&api(origin.address, ALLOW_ALL));
     let mut client = gateway.client("a.test", Http::H1);
     let exchange = client.start(get("/"));
-    let body = origin.next_call().stream(&[]);
+    let body = origin.next_request().stream(&[]);
     let mut reply = exchange.stream();
     for cut in 1..SECRET.len() {
         let (first, second) = SECRET.split_at(cut);
@@ -146,7 +146,7 @@ fn a_clean_compressed_reply_keeps_its_bytes_and_headers() {
     for size in [100, 3 * MIB] {
         let packed = gzip(&noise(size));
         let exchange = client.start(get("/").header("accept-encoding", "made-up, gzip"));
-        let call = origin.next_call();
+        let call = origin.next_request();
         assert_eq!(call.seen.header("accept-encoding"), ["gzip"]);
         call.reply(
             200,
@@ -171,7 +171,7 @@ fn a_small_compressed_echo_is_rewritten() {
         let mut client = gateway.client("a.test", Http::H1);
         let exchange = client.start(get("/").header("accept-encoding", "gzip"));
         origin
-            .next_call()
+            .next_request()
             .reply(200, &[("content-encoding", "GZIP")], packed);
         let body = decoded(exchange.reply().assert_ok());
         assert!(body.starts_with('<') && body.ends_with('>'), "{body}");
@@ -189,7 +189,7 @@ fn a_compressed_stream_flows_until_an_echo_aborts_it() {
         ("content-encoding", "gzip"),
         ("content-type", "text/event-stream"),
     ];
-    let body = origin.next_call().stream(&headers);
+    let body = origin.next_request().stream(&headers);
     let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
     let mut send = |event: &str| {
         encoder.write_all(event.as_bytes()).unwrap();
@@ -223,7 +223,7 @@ fn a_reply_in_a_coding_that_cannot_be_scanned_is_not_passed_on() {
     for (headers, body) in cases {
         let mut client = gateway.client("a.test", Http::H1);
         let exchange = client.start(get("/"));
-        origin.next_call().reply(200, &headers, &body);
+        origin.next_request().reply(200, &headers, &body);
         let passed = exchange.outcome().is_ok_and(|reply| reply.body == body);
         assert!(!passed, "{headers:?}");
     }
@@ -236,10 +236,10 @@ fn compression_as_a_transfer_coding_does_not_hide_an_echo() {
     let mut client = gateway.client("a.test", Http::H1);
     let exchange = client.start(get("/"));
     let packed = gzip(SECRET.repeat(9).as_bytes());
-    let (mut wire, _) = origin.accept_request();
-    wire.send("HTTP/1.1 200 OK\r\nTransfer-Encoding: gzip, chunked\r\n\r\n");
-    wire.send(format!("{:x}\r\n", packed.len())).send(&packed);
-    wire.send("\r\n0\r\n\r\n");
+    let (mut raw, _) = origin.accept_request();
+    raw.send("HTTP/1.1 200 OK\r\nTransfer-Encoding: gzip, chunked\r\n\r\n");
+    raw.send(format!("{:x}\r\n", packed.len())).send(&packed);
+    raw.send("\r\n0\r\n\r\n");
     assert_lacks(&gunzip(&exchange.reply().body), SECRET_CORE);
 }
 

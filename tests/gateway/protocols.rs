@@ -9,7 +9,7 @@ fn a_two_way_grpc_stream_keeps_its_order_and_trailers() {
     let mut client = gateway.client("a.test", Http::H2);
     let call = request("POST", "/chat.Chat/Talk").header("content-type", "application/grpc");
     let (up, exchange) = client.upload(call.header("te", "trailers"), None);
-    let mut call = origin.next_call();
+    let mut call = origin.next_request();
     assert_eq!(call.seen.header("te"), ["trailers"]);
     let down = call.stream(&[("content-type", "application/grpc")]);
     let mut reply = exchange.stream();
@@ -83,10 +83,10 @@ fn expect_continue_is_answered_only_for_an_allowed_request() {
     let origin = Origin::ok();
     let gateway = Gateway::start(&api(origin.address, "allow: [PUT /ok]"));
     let rest = "HTTP/1.1\r\nHost: a.test\r\nExpect: 100-continue\r\nContent-Length: 4\r\n\r\n";
-    let mut wire = gateway.tls_wire("a.test");
-    assert_eq!(wire.send(format!("PUT /ok {rest}")).reply().status, 100);
-    wire.send("data").reply().assert_ok();
-    let reply = wire.send(format!("PUT /no {rest}")).reply();
+    let mut raw = gateway.raw_tls("a.test");
+    assert_eq!(raw.send(format!("PUT /ok {rest}")).reply().status, 100);
+    raw.send("data").reply().assert_ok();
+    let reply = raw.send(format!("PUT /no {rest}")).reply();
     reply.assert_refused(403, "no_rule");
 }
 
@@ -97,9 +97,9 @@ fn an_old_origin_that_ends_its_reply_by_closing_is_understood() {
     for http in [Http::H1, Http::H2] {
         let mut client = gateway.client("a.test", http);
         let exchange = client.start(get("/"));
-        let (mut wire, _) = origin.accept_request();
-        wire.send("HTTP/1.0 200 OK\r\nConnection: x-hop\r\nX-Hop: 1\r\n\r\nall of it");
-        wire.half_close();
+        let (mut raw, _) = origin.accept_request();
+        raw.send("HTTP/1.0 200 OK\r\nConnection: x-hop\r\nX-Hop: 1\r\n\r\nall of it");
+        raw.half_close();
         let reply = exchange.reply();
         assert_eq!(reply.assert_ok().text(), "all of it");
         assert!(reply.header("x-hop").is_empty());
@@ -114,7 +114,7 @@ fn many_streams_on_one_connection_each_get_their_own_reply() {
         let mut client = gateway.client("a.test", Http::H2);
         let paths: Vec<_> = (0..30).map(|n| format!("/{n}")).collect();
         let exchanges: Vec<_> = paths.iter().map(|path| client.start(get(path))).collect();
-        let calls: Vec<_> = paths.iter().map(|_| origin.next_call()).collect();
+        let calls: Vec<_> = paths.iter().map(|_| origin.next_request()).collect();
         for call in calls.into_iter().rev() {
             let target = call.seen.target.clone();
             call.reply(200, &[], target);

@@ -34,7 +34,7 @@ fn an_unlisted_host_is_refused_inside_the_tunnel_on_web_ports_only() {
     let replies = [
         gateway.client("b.test", Http::H1).send(get("/")),
         gateway.tunnel("b.test:80").ask("GET /", "b.test"),
-        gateway.wire().ask("CONNECT b.test:22", "b.test:22"),
+        gateway.raw().ask("CONNECT b.test:22", "b.test:22"),
     ];
     for reply in replies {
         let error = reply.assert_refused(403, "no_rule").error();
@@ -58,14 +58,14 @@ fn a_connection_outlives_a_refusal() {
 #[test]
 fn a_client_that_uploads_before_it_reads_still_learns_why() {
     let gateway = Gateway::start(&api(Origin::ok().address, RULES));
-    let mut wire = gateway.tls_wire("a.test");
+    let mut raw = gateway.raw_tls("a.test");
     let length = 8 * MIB;
-    wire.send(format!(
+    raw.send(format!(
         "POST /payroll HTTP/1.1\r\nHost: a.test\r\nContent-Length: {length}\r\n\r\n"
     ));
-    // Such a client gives up on a failed write, without looking for a reply.
-    wire.try_send(&vec![b'x'; length]).unwrap();
-    wire.reply().assert_refused(403, "denied");
+    // Such a client gives up on a failed write, without looking for a response.
+    raw.try_send(&vec![b'x'; length]).unwrap();
+    raw.reply().assert_refused(403, "denied");
 }
 
 #[test]

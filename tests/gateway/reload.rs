@@ -26,12 +26,12 @@ fn a_removed_rule_ends_its_streams_and_spares_the_others() {
         let mut clients = [(); 4].map(|()| gateway.client("a.test", http));
         let [idle, waiting, first, second] = &mut clients;
         let exchange = idle.start(get("/goes"));
-        origin.next_call().ok();
+        origin.next_request().ok();
         exchange.reply().assert_ok();
-        let (unanswered, call) = (waiting.start(get("/goes")), origin.next_call());
+        let (unanswered, call) = (waiting.start(get("/goes")), origin.next_request());
         let open = |client: &mut Client, path| {
             let exchange = client.start(get(path));
-            (origin.next_call().stream(&[]), exchange.stream())
+            (origin.next_request().stream(&[]), exchange.stream())
         };
         let (mut goes, mut stays) = (open(first, "/goes"), open(second, "/stays"));
 
@@ -53,7 +53,7 @@ fn a_removed_rule_ends_an_upload_under_way() {
     let mut client = gateway.client("a.test", Http::H1);
     let (upload, _exchange) = client.upload(request("PUT", "/"), None);
     upload.send("start");
-    let mut call = origin.next_call();
+    let mut call = origin.next_request();
     gateway.reload("version: 1\n");
     call.body.assert_breaks();
 }
@@ -65,7 +65,7 @@ fn a_stream_that_depends_on_a_header_or_query_survives_a_reload() {
     let gateway = Gateway::start(&api(origin.address, keys));
     let mut client = gateway.client("a.test", Http::H1);
     let exchange = client.start(get("/s?a=b").header("x-team", "blue"));
-    let (events, mut reply) = (origin.next_call().stream(&[]), exchange.stream());
+    let (events, mut reply) = (origin.next_request().stream(&[]), exchange.stream());
     gateway.reload(&(api(origin.address, keys) + "block: [b.test]\n"));
     events.send("still here\n");
     reply.receive("still here\n");

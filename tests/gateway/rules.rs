@@ -77,7 +77,7 @@ fn no_spelling_of_a_path_leaves_an_allowed_folder() {
         "/pub/%0d%0a",
     ] {
         let reply = gateway
-            .tls_wire("a.test")
+            .raw_tls("a.test")
             .ask(&format!("GET {path}"), "a.test");
         assert_eq!(
             reply.header("keystile-refusal"),
@@ -93,7 +93,7 @@ fn no_spelling_of_a_path_leaves_an_allowed_folder() {
 }
 
 #[test]
-fn no_spelling_of_a_path_gets_round_a_deny() {
+fn no_spelling_of_a_path_bypasses_a_deny() {
     let origin = Origin::ok();
     let keys = "allow: [GET /**]\ndeny: [ANY /admin, ANY /a/b]";
     let gateway = Gateway::start(&api(origin.address, keys));
@@ -123,7 +123,7 @@ fn no_spelling_of_a_path_gets_round_a_deny() {
 #[test]
 fn a_path_is_forwarded_byte_for_byte() {
     for (client, server) in PAIRINGS {
-        let origin = Origin::start(server, Call::ok);
+        let origin = Origin::start(server, OriginRequest::ok);
         let gateway = Gateway::start(&api(origin.address, "allow: [GET /**]"));
         let mut client = gateway.client("a.test", client);
         let paths = [
@@ -196,13 +196,13 @@ fn a_header_that_satisfied_a_rule_cannot_be_dropped_on_the_way() {
 }
 
 #[test]
-fn no_spelling_of_a_host_gets_round_a_block() {
-    let origin = Origin::plain(Call::ok);
+fn no_spelling_of_a_host_bypasses_a_block() {
+    let origin = Origin::plain(OriginRequest::ok);
     let policy = "version: 1\nunmatched: observe\nblock: [b.test]\nservices:\n".to_owned()
         + &service("all", "http://*.test", origin.address, ALLOW_ALL);
     let gateway = Gateway::start(&policy);
     for host in ["b.test", "B.TEST", "b.test.", "b.test:80", "b.test:8080"] {
-        let reply = gateway.wire().ask(&format!("GET http://{host}/"), host);
+        let reply = gateway.raw().ask(&format!("GET http://{host}/"), host);
         reply.assert_refused(403, "blocked");
     }
     for host in [
@@ -212,7 +212,7 @@ fn no_spelling_of_a_host_gets_round_a_block() {
         "%62.test",
         "b.test:99999",
     ] {
-        let reply = gateway.wire().ask(&format!("GET http://{host}/"), host);
+        let reply = gateway.raw().ask(&format!("GET http://{host}/"), host);
         assert!(matches!(reply.status, 400 | 403), "{host}: {reply:?}");
     }
     let reply = gateway.client("b.test", Http::H2).send(get("/"));
@@ -220,7 +220,7 @@ fn no_spelling_of_a_host_gets_round_a_block() {
     assert_eq!(origin.connections(), 0);
     assert!(gateway.setup.dns.queries().is_empty());
     gateway
-        .wire()
+        .raw()
         .ask("GET http://C.test./", "c.TEST")
         .assert_ok();
 }
@@ -234,11 +234,11 @@ fn a_wildcard_covers_one_label_and_one_port() {
         reply.assert_refused(403, "no_rule");
     }
     for line in ["CONNECT x.a.test:8443", "GET https://x.a.test:8443/"] {
-        let reply = gateway.wire().ask(line, "x.a.test:8443");
+        let reply = gateway.raw().ask(line, "x.a.test:8443");
         reply.assert_refused(403, "no_rule");
     }
     let reply = gateway
-        .wire()
+        .raw()
         .ask("GET http://x.a.test:443/", "x.a.test:443");
     reply.assert_refused(403, "no_rule");
     assert_eq!(origin.connections(), 0);
@@ -257,11 +257,11 @@ fn the_inner_host_must_be_the_one_connected_to() {
     for other in ["b.test", "c.test", "a.test:8443"] {
         let url = format!("https://{other}/");
         let replies = [
-            gateway.tls_wire("a.test").ask("GET /", other),
+            gateway.raw_tls("a.test").ask("GET /", other),
             gateway
-                .tls_wire("a.test")
+                .raw_tls("a.test")
                 .ask(&format!("GET {url}"), "a.test"),
-            gateway.wire().ask("GET https://a.test/", other),
+            gateway.raw().ask("GET https://a.test/", other),
             gateway.client("a.test", Http::H2).send(get(&url)),
             gateway
                 .client("a.test", Http::H2)
@@ -273,13 +273,13 @@ fn the_inner_host_must_be_the_one_connected_to() {
     }
     // A wrong server name may already fail the handshake.
     for host in ["a.test", "c.test"] {
-        if let Ok(mut wire) = gateway.tunnel("a.test:443").tls(gateway.trust(), "c.test") {
-            wire.ask("GET /", host).assert_refused(421, "host_mismatch");
+        if let Ok(mut raw) = gateway.tunnel("a.test:443").tls(gateway.trust(), "c.test") {
+            raw.ask("GET /", host).assert_refused(421, "host_mismatch");
         }
     }
     assert_eq!(origin.connections(), 0);
     gateway
-        .tls_wire("a.test")
+        .raw_tls("a.test")
         .ask("GET /", "A.test:443")
         .assert_ok();
 }
@@ -290,9 +290,9 @@ fn what_the_rules_refuse_causes_no_dns_query() {
     let gateway = Gateway::start(policy);
     let replies = [
         gateway.client("data.b.test", Http::H1).send(get("/")),
-        gateway.wire().ask("GET http://data.b.test/", "data.b.test"),
+        gateway.raw().ask("GET http://data.b.test/", "data.b.test"),
         gateway
-            .wire()
+            .raw()
             .ask("CONNECT data.b.test:22", "data.b.test:22"),
         gateway.get("/other"),
     ];
@@ -323,7 +323,7 @@ fn observe_covers_only_unlisted_hosts_and_keeps_the_address_guard() {
     let policy = api(origin.address, "allow: [GET /ok]") + "unmatched: observe\n";
     let gateway = Gateway::start(&policy);
     let host = format!("b.test:{}", inward.address.port());
-    let reply = gateway.wire().ask(&format!("GET http://{host}/x"), &host);
+    let reply = gateway.raw().ask(&format!("GET http://{host}/x"), &host);
     reply.assert_refused(403, "private_address");
     inward.assert_untouched();
     let expected = json!({ "verdict": "observe", "host": "b.test", "secret": null });

@@ -1,4 +1,4 @@
-//! What `run` does without bubblewrap. The walls are tested in `tests/e2e/test_run.py`.
+//! What `run` does without bubblewrap. Isolation is tested in `tests/e2e/test_run.py`.
 
 use crate::support::*;
 

@@ -73,7 +73,7 @@ fn the_old_and_the_new_value_are_both_masked_after_a_rotation() {
     let gateway = Setup::new(&policy).file("key", SECRET).start();
     let mut client = gateway.client("c.test", Http::H1);
     let before = client.start(get("/"));
-    let open = streams.next_call().stream(&[]);
+    let open = streams.next_request().stream(&[]);
 
     gateway.setup.write("key", NEW);
     wait_for_secret(&gateway, &origin, NEW);
@@ -84,7 +84,7 @@ fn the_old_and_the_new_value_are_both_masked_after_a_rotation() {
     gateway.reload(&(policy + "# edited\n"));
     let after = client.start(get("/"));
     streams
-        .next_call()
+        .next_request()
         .reply(200, &[], format!("{SECRET} {NEW}"));
     let body = after.reply().assert_ok().text();
     assert_lacks(&body, SECRET_CORE);

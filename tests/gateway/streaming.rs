@@ -12,7 +12,7 @@ fn each_event_arrives_before_the_next_is_written() {
         let mut client = gateway.client("a.test", client);
         for headers in [&[("content-type", "text/event-stream")][..], &[]] {
             let exchange = client.start(post("/v1/messages", "{}"));
-            let mut call = origin.next_call();
+            let mut call = origin.next_request();
             call.body.rest();
             let events = call.stream(headers);
             let mut reply = exchange.stream();
@@ -33,7 +33,7 @@ fn a_slow_reply_has_no_total_deadline() {
     let gateway = Setup::new(&policy).flags("--head-timeout 3s").start();
     let mut client = gateway.client("a.test", Http::H1);
     let exchange = client.start(get("/"));
-    let events = origin.next_call().stream(&[]);
+    let events = origin.next_request().stream(&[]);
     let mut reply = exchange.stream();
     for _ in 0..25 {
         std::thread::sleep(std::time::Duration::from_millis(200));
@@ -57,7 +57,7 @@ fn a_connection_whose_request_is_held_for_approval_is_not_idle() {
 
     // Each is closed for being idle, and was opened after the held requests were sent.
     for _ in 0..2 {
-        assert_eq!(gateway.tls_wire("a.test").rest(), "");
+        assert_eq!(gateway.raw_tls("a.test").rest(), "");
     }
     for id in ids {
         let approve = format!("approvals approve {}", id.as_str().unwrap());
@@ -76,7 +76,7 @@ fn a_client_that_leaves_cancels_the_upstream_call() {
 
         let mut client = gateway.client("a.test", http);
         let exchange = client.start(get("/before-the-head"));
-        let call = origin.next_call();
+        let call = origin.next_request();
         client.hang_up(Some(exchange));
         call.wait_for_hang_up();
         assert_fields(
@@ -86,7 +86,7 @@ fn a_client_that_leaves_cancels_the_upstream_call() {
 
         let mut client = gateway.client("a.test", http);
         let exchange = client.start(get("/mid-body"));
-        let events = origin.next_call().stream(&[]);
+        let events = origin.next_request().stream(&[]);
         events.send("one\n");
         exchange.stream().receive("one\n");
         client.hang_up(None);
@@ -104,7 +104,7 @@ fn an_aborted_upload_never_looks_complete_to_the_origin() {
         let mut client = gateway.client("a.test", client);
         let (upload, _exchange) = client.upload(request("PUT", "/file"), None);
         upload.send("half");
-        let mut call = origin.next_call();
+        let mut call = origin.next_request();
         call.body.receive("half");
         upload.abort();
         call.body.assert_breaks();
@@ -119,7 +119,7 @@ fn an_early_reply_reaches_a_client_that_is_still_uploading() {
         let mut client = gateway.client("a.test", client);
         let (upload, exchange) = client.upload(request("PUT", "/file"), None);
         upload.send("start");
-        let mut call = origin.next_call();
+        let mut call = origin.next_request();
         let reply = call.stream(&[]);
         reply.send("enough\n");
         exchange.stream().receive("enough\n");
@@ -134,11 +134,11 @@ fn a_slow_reader_of_small_events_does_not_harm_its_neighbour() {
     let gateway = Gateway::start(&api(origin.address, ALLOW_ALL));
     let mut slow = gateway.client_with_window("a.test", Http::H2, Some(2048));
     let exchange = slow.start(get("/slow"));
-    let flood = origin.next_call().stream(&[]);
+    let flood = origin.next_request().stream(&[]);
     let mut unread = exchange.stream();
     let mut fast = gateway.client("a.test", Http::H2);
     let exchange = fast.start(get("/fast"));
-    let ticks = origin.next_call().stream(&[]);
+    let ticks = origin.next_request().stream(&[]);
     let mut read = exchange.stream();
 
     let writer = std::thread::spawn(move || (0..EVENTS).all(|_| flood.send(EVENT)));
@@ -169,7 +169,7 @@ mod size {
         let gateway = Gateway::start(&api(origin.address, ALLOW_ALL));
         let mut client = gateway.client("a.test", Http::H1);
         let exchange = client.start(get("/model.bin"));
-        let writer = origin.next_call().stream(&[]);
+        let writer = origin.next_request().stream(&[]);
         let before = gateway.peak_memory();
         transfer(300, writer, exchange.stream());
         assert!(gateway.peak_memory() < before + ALLOWANCE);
@@ -183,7 +183,7 @@ mod size {
             let gateway = Gateway::start(&api(origin.address, ALLOW_ALL));
             let mut client = gateway.client("a.test", Http::H1);
             let (writer, _exchange) = client.upload(request("PUT", "/file"), length);
-            let call = origin.next_call();
+            let call = origin.next_request();
             assert_eq!(call.seen.header("authorization"), [bearer(SECRET)]);
             let declared = call.seen.header("content-length").pop();
             assert_eq!(declared.map(|n| n.parse().unwrap()), length);
@@ -194,7 +194,7 @@ mod size {
     }
 
     #[test]
-    fn a_body_past_a_sandboxs_usual_share_passes_under_a_raised_max_body() {
+    fn a_body_past_a_sandboxs_usual_quota_passes_under_a_raised_max_body() {
         const SIZE: usize = 129 * MIB;
         let origin = Origin::scripted(Http::H1);
         let rules = "max_body: 1GiB\nask: [PUT /file]";
@@ -205,7 +205,7 @@ mod size {
         let id = gateway.event("approval", 0)["approval"].clone();
         let approve = format!("approvals approve {}", id.as_str().unwrap());
         (gateway.setup.run_without("KEYSTILE_ADMIN", &approve)).assert_exit(0);
-        let mut call = origin.next_call();
+        let mut call = origin.next_request();
         assert_eq!(call.body.rest().len(), SIZE);
         call.stream(&[]).send("ok");
         exchange.reply().assert_ok();

@@ -13,7 +13,7 @@ fn database(origin: &RawOrigin) -> String {
 fn bytes_and_half_closes_cross_a_tunnel_and_are_audited() {
     let origin = RawOrigin::start();
     let gateway = Gateway::start(&database(&origin));
-    let mut client = gateway.wire();
+    let mut client = gateway.raw();
     client.send("CONNECT db.test:5432 HTTP/1.1\r\nHost: db.test:5432\r\n\r\nearly ");
     let mut server = origin.accept();
     let expected = json!({
@@ -36,9 +36,9 @@ fn a_tunnel_opens_only_by_connect_to_its_own_port() {
     let origin = RawOrigin::start();
     let gateway = Gateway::start(&database(&origin));
     let replies = [
-        gateway.wire().ask("CONNECT db.test:5433", "db.test:5433"),
+        gateway.raw().ask("CONNECT db.test:5433", "db.test:5433"),
         gateway
-            .wire()
+            .raw()
             .ask("GET https://db.test:5432/", "db.test:5432"),
     ];
     for reply in replies {
@@ -55,7 +55,7 @@ fn a_block_ends_an_open_tunnel_and_refuses_the_next() {
     gateway.reload(&(database(&origin) + "block: [db.test]\n"));
     assert_eq!((client.rest(), server.rest()), Default::default());
     assert_eq!(gateway.event("response", 0)["code"], "blocked");
-    let reply = gateway.wire().ask("CONNECT db.test:5432", "db.test:5432");
+    let reply = gateway.raw().ask("CONNECT db.test:5432", "db.test:5432");
     reply.assert_refused(403, "blocked");
 }
 
@@ -65,7 +65,7 @@ fn a_tunnel_passes_the_address_guard() {
     let host = format!("db.test:{}", origin.address.port());
     let policy = format!("version: 1\nservices:\n  db: {{ hosts: ['{host}'], tunnel: true }}\n");
     let gateway = Gateway::start(&policy);
-    let reply = gateway.wire().ask(&format!("CONNECT {host}"), &host);
+    let reply = gateway.raw().ask(&format!("CONNECT {host}"), &host);
     reply.assert_refused(403, "private_address");
     origin.assert_untouched();
 }

@@ -7,19 +7,19 @@ use crate::support::*;
 #[test]
 fn connections_are_reused_across_requests_and_clients() {
     for server in [Http::H1, Http::H2] {
-        let origin = Origin::start(server, Call::ok);
+        let origin = Origin::start(server, OriginRequest::ok);
         let setup = Setup::new(&api(origin.address, ALLOW_ALL));
         let gateway = setup.flags("--threads 1").start();
         for _ in 0..20 {
             gateway.get("/").assert_ok();
         }
-        // A request may come just before its predecessor's connection is back in the pool.
-        assert!(origin.connections() <= 4, "{}", origin.connections());
+        // A connection is back in the pool before the last bytes of its response are written.
+        assert_eq!(origin.connections(), 1, "{server:?}");
     }
 }
 
 #[test]
-fn a_pooled_connection_is_not_lent_to_a_service_with_other_trust() {
+fn a_pooled_connection_is_not_reused_for_a_service_with_other_trust() {
     let origin = Origin::ok();
     let strict = service("strict", "a.test", origin.address, "allow: [GET /strict]");
     let policy =
@@ -40,11 +40,11 @@ fn a_pooled_connection_that_the_origin_closed_is_replaced() {
     let mut client = gateway.client("a.test", Http::H1);
     for _ in 0..3 {
         let exchange = client.start(request("DELETE", "/"));
-        let (mut wire, _) = origin.accept_request();
-        wire.send("HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n");
+        let (mut raw, _) = origin.accept_request();
+        raw.send("HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n");
         exchange.reply().assert_ok();
-        wire.half_close();
-        wire.rest();
+        raw.half_close();
+        raw.rest();
     }
 }
 
@@ -92,6 +92,7 @@ fn an_untrusted_origin_gets_no_request() {
 }
 
 #[test]
+#[expect(clippy::disallowed_methods, reason = "the test's own port")]
 fn a_dead_origin_is_a_502_that_hides_its_address() {
     // Bound but not listening, so no other test can be given the port.
     let socket = tokio::net::TcpSocket::new_v4().unwrap();
@@ -120,12 +121,12 @@ fn a_garbled_reply_is_a_502_that_does_not_quote_it() {
         format!("HTTP/1.1 200 OK\r\nX: {}", SECRET.repeat(20_000)),
     ] {
         let exchange = client.start(get("/"));
-        let (mut wire, _) = origin.accept_request();
-        wire.send(garbage).half_close();
+        let (mut raw, _) = origin.accept_request();
+        raw.send(garbage).half_close();
         let reply = exchange.reply();
         reply.assert_refused(502, "upstream_failed");
         assert_lacks(&format!("{reply:?}"), SECRET_CORE);
-        wire.rest();
+        raw.rest();
     }
 }
 
@@ -144,7 +145,7 @@ fn a_reply_that_never_begins_times_out_and_is_cancelled() {
     let policy = with_timeouts(&api(origin.address, ALLOW_ALL), "response: 4s");
     let gateway = Gateway::start(&policy);
     gateway.get("/").assert_refused(504, "upstream_timeout");
-    origin.next_call().wait_for_hang_up();
+    origin.next_request().wait_for_hang_up();
 }
 
 #[test]
@@ -168,7 +169,7 @@ fn a_body_that_stalls_is_aborted() {
     let gateway = Gateway::start(&with_timeouts(&api(origin.address, ALLOW_ALL), "idle: 1s"));
     let mut client = gateway.client("a.test", Http::H1);
     let exchange = client.start(get("/"));
-    let body = origin.next_call().stream(&[]);
+    let body = origin.next_request().stream(&[]);
     exchange.stream().assert_breaks();
     body.wait_for_hang_up();
     assert_eq!(gateway.event("response", 0)["code"], "upstream_timeout");
@@ -181,7 +182,7 @@ fn a_body_that_breaks_off_never_ends_cleanly() {
         let gateway = Gateway::start(&api(origin.address, ALLOW_ALL));
         let mut client = gateway.client("a.test", client);
         let exchange = client.start(get("/"));
-        let body = origin.next_call().stream(&[]);
+        let body = origin.next_request().stream(&[]);
         body.send("half\n");
         let mut reply = exchange.stream();
         reply.receive("half\n");
@@ -200,11 +201,11 @@ fn a_reset_never_ends_a_body_cleanly_whatever_its_framing() {
         for framing in ["Content-Length: 100", "Connection: close"] {
             let mut client = gateway.client("a.test", http);
             let exchange = client.start(get("/"));
-            let (mut wire, _) = origin.accept_request();
-            wire.send(format!("HTTP/1.1 200 OK\r\n{framing}\r\n\r\nhalf\n"));
+            let (mut raw, _) = origin.accept_request();
+            raw.send(format!("HTTP/1.1 200 OK\r\n{framing}\r\n\r\nhalf\n"));
             let mut reply = exchange.stream();
             reply.receive("half\n");
-            wire.reset();
+            raw.reset();
             reply.assert_breaks();
         }
     }
@@ -231,14 +232,14 @@ fn resolved(hosts: &[String], networks: &str) -> String {
 }
 
 #[test]
-fn an_inward_address_needs_its_network_listed() {
-    let origin = Origin::plain(Call::ok);
+fn a_private_address_needs_its_network_listed() {
+    let origin = Origin::plain(OriginRequest::ok);
     let hosts = [
         format!("a.test:{}", origin.address.port()),
         origin.address.to_string(),
     ];
     let gateway = Gateway::start(&resolved(&hosts, "127.0.0.2/32"));
-    let ask = |host| gateway.wire().ask(&format!("GET http://{host}/"), host);
+    let ask = |host| gateway.raw().ask(&format!("GET http://{host}/"), host);
     for host in &hosts {
         ask(host).assert_refused(403, "private_address");
     }
@@ -263,7 +264,7 @@ fn the_gateways_own_listeners_are_never_a_target() {
     gateway.reload(&(resolved(&hosts, "127.0.0.0/8") + &pinned));
     for host in [&hosts[0], &hosts[1], "c.test"] {
         let reply = gateway
-            .wire()
+            .raw()
             .ask(&format!("GET http://{host}/metrics"), host);
         reply.assert_refused(403, "private_address");
     }
@@ -284,11 +285,11 @@ fn the_gateway_ignores_its_own_proxy_variables() {
 
 #[test]
 fn a_resolver_that_drops_aaaa_queries_does_not_hold_up_the_a_answer() {
-    let origin = Origin::plain(Call::ok);
+    let origin = Origin::plain(OriginRequest::ok);
     let hosts = [format!("no-aaaa.test:{}", origin.address.port())];
     let [host] = &hosts;
     let gateway = Gateway::start(&resolved(&hosts, "127.0.0.1/32"));
-    let ask = || gateway.wire().ask(&format!("GET http://{host}/"), host);
+    let ask = || gateway.raw().ask(&format!("GET http://{host}/"), host);
     ask().assert_ok();
     gateway.reload(&resolved(&hosts, ""));
     ask().assert_refused(403, "private_address");
@@ -304,7 +305,7 @@ fn behind_a_parent_every_address_of_a_name_is_vetted() {
     let parent = RawOrigin::start();
     let hosts = ["a.test", "no-aaaa.test", "no-a.test", "dual.test"].map(String::from);
     let gateway = behind(&parent, &resolved(&hosts, ""));
-    let ask = |host| gateway.wire().ask(&format!("GET http://{host}/"), host);
+    let ask = |host| gateway.raw().ask(&format!("GET http://{host}/"), host);
     for host in &hosts {
         ask(host).assert_refused(403, "private_address");
     }
@@ -320,20 +321,20 @@ fn a_name_that_only_the_parent_can_resolve_goes_to_it() {
     let hosts = ["missing.test", "silent.test"].map(String::from);
     let gateway = behind(&parent, &resolved(&hosts, ""));
     for host in &hosts {
-        let mut client = gateway.wire();
+        let mut client = gateway.raw();
         client.send(format!(
             "GET http://{host}/ HTTP/1.1\r\nHost: {host}\r\n\r\n"
         ));
-        let mut wire = parent.accept();
-        assert_has(&wire.head(), &format!("CONNECT {host}:80 "));
-        wire.send("HTTP/1.1 200 OK\r\n\r\n").head();
-        wire.send("HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok");
+        let mut raw = parent.accept();
+        assert_has(&raw.head(), &format!("CONNECT {host}:80 "));
+        raw.send("HTTP/1.1 200 OK\r\n\r\n").head();
+        raw.send("HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok");
         client.reply().assert_ok();
     }
 }
 
 #[test]
-fn an_origin_that_pauses_reading_meets_only_the_services_timeout() {
+fn an_origin_that_pauses_reading_hits_only_the_services_timeout() {
     for server in [Http::H1, Http::H2] {
         let origin = Origin::scripted(server);
         let policy = with_timeouts(&api(origin.address, ALLOW_ALL), "response: 2s");
@@ -341,7 +342,7 @@ fn an_origin_that_pauses_reading_meets_only_the_services_timeout() {
         let mut client = gateway.client("a.test", Http::H2);
         let (upload, exchange) = client.upload(request("PUT", "/"), None);
         std::thread::spawn(move || while upload.send(vec![0; MIB]) {});
-        let _unread = origin.next_call();
+        let _unread = origin.next_request();
         exchange.reply().assert_refused(504, "upstream_timeout");
     }
 }
@@ -354,11 +355,11 @@ fn a_large_upload_that_stalls_holds_up_no_other_client_of_its_sandbox() {
     let (upload, _exchange) = stalled.upload(request("PUT", "/"), Some(64 * MIB as u64));
     // More than the origin's window for the whole connection.
     upload.send(vec![0; 2 * MIB]);
-    let _unread = origin.next_call();
+    let _unread = origin.next_request();
 
     let mut other = gateway.client("a.test", Http::H1);
     let exchange = other.start(post("/", &"x".repeat(MIB / 2)));
-    origin.next_call().ok();
+    origin.next_request().ok();
     exchange.reply().assert_ok();
     assert_eq!(origin.connections(), 2);
 }

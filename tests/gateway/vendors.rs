@@ -1,5 +1,5 @@
 //! A model's vendor is no relay, a stranger's key reaches no preset's origin, and credentials in
-//! ordinary replies do not reach the sandbox.
+//! ordinary responses do not reach the sandbox.
 
 use std::io::Write;
 
@@ -193,7 +193,7 @@ fn explain_tests_and_diff_know_the_new_keys() {
 #[test]
 fn a_strangers_key_in_a_body_never_reaches_slack_or_stripe() {
     let origin = echo();
-    // A header of the policy's own takes none of the preset's places away.
+    // A custom header in the policy does not stop the preset's own locations from being stripped.
     let slack = api(origin.address, "preset: slack\nstrip: { headers: x-more }");
     let gateway = Gateway::start(&slack);
     let part =
@@ -316,7 +316,7 @@ fn a_field_is_masked_as_it_streams_and_without_a_secret_too() {
     let gateway = Gateway::start(&format!("services:\n{stripe}"));
     let mut client = gateway.client("a.test", Http::H1);
     let exchange = client.start(get("/v1/payment_intents").header("accept-encoding", "br, gzip"));
-    let mut call = origin.next_call();
+    let mut call = origin.next_request();
     assert_eq!(call.seen.header("accept-encoding"), ["gzip"]);
     let (writer, mut reader) = (call.stream(&[JSON]), exchange.stream());
     for (sent, got) in [
@@ -330,7 +330,7 @@ fn a_field_is_masked_as_it_streams_and_without_a_secret_too() {
 }
 
 #[test]
-fn a_graphql_alias_does_not_get_round_a_masked_field() {
+fn a_graphql_alias_does_not_bypass_a_masked_field() {
     let origin = Origin::ok();
     let gateway = Gateway::start(&api(origin.address, ALLOW_ALL));
     for keys in [
@@ -360,13 +360,13 @@ fn a_reload_ends_an_answer_only_if_vendor_fetch_has_narrowed() {
     let mut client = gateway.client("a.test", Http::H1);
     let call = image_at("https://b.test/x").to_string();
     let exchange = client.start(post("/v1/messages", &call).header(JSON.0, JSON.1));
-    let mut call = origin.next_call();
+    let mut call = origin.next_request();
     let (writer, mut reader) = (call.stream(&[]), exchange.stream());
 
-    // The watchdog has been round once it has cut this.
+    // Once this stream is aborted, the watchdog has made a full pass.
     let (mut other, block) = (gateway.client("a.test", Http::H1), "deny: GET /v1/models");
     let listing = other.start(get("/v1/models"));
-    let _waiting = origin.next_call();
+    let _waiting = origin.next_request();
     gateway.reload(&format!("{}    {block}\n", policy("b.test, c.test")));
     listing.reply().assert_refused(403, "denied");
     writer.send("one\n");

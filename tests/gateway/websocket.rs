@@ -61,7 +61,7 @@ fn an_upgrade_answered_with_200_starts_no_relay() {
 fn a_101_that_nobody_asked_for_starts_no_relay() {
     let origin = RawOrigin::start();
     let gateway = Gateway::start(&api(origin.address, RULES));
-    let mut client = gateway.tls_wire("a.test");
+    let mut client = gateway.raw_tls("a.test");
     client.send("GET /plain HTTP/1.1\r\nHost: a.test\r\n\r\n");
     let (mut server, _) = origin.accept_request();
     server.send(SWITCH);
@@ -125,7 +125,7 @@ fn a_drain_waits_for_an_open_websocket() {
     assert_eq!(gateway.events("response").len(), 1);
 }
 
-fn open(gateway: &Gateway, origin: &RawOrigin) -> (Wire, Wire) {
+fn open(gateway: &Gateway, origin: &RawOrigin) -> (RawConnection, RawConnection) {
     let mut client = upgrade(gateway, "/ws");
     let (mut server, _) = origin.accept_request();
     server.send(SWITCH);
@@ -134,15 +134,15 @@ fn open(gateway: &Gateway, origin: &RawOrigin) -> (Wire, Wire) {
 }
 
 /// The key is the example of RFC 6455 §1.3.
-fn upgrade(gateway: &Gateway, path: &str) -> Wire {
-    let mut wire = gateway.tls_wire("a.test");
-    wire.send(format!(
+fn upgrade(gateway: &Gateway, path: &str) -> RawConnection {
+    let mut raw = gateway.raw_tls("a.test");
+    raw.send(format!(
         "GET {path} HTTP/1.1\r\nHost: a.test\r\nConnection: keep-alive, Upgrade\r\n\
          Upgrade: websocket\r\nSec-WebSocket-Version: 13\r\n\
          Sec-WebSocket-Key: dGhlIHNhbXBsZSBub25jZQ==\r\n\
          Sec-WebSocket-Extensions: permessage-deflate\r\n\r\n"
     ));
-    wire
+    raw
 }
 
 /// A server's frame of under 126 bytes.
@@ -150,11 +150,11 @@ fn frame(first_byte: u8, payload: &str) -> Vec<u8> {
     [&[first_byte, payload.len() as u8], payload.as_bytes()].concat()
 }
 
-fn message(wire: &mut Wire) -> String {
+fn message(raw: &mut RawConnection) -> String {
     let mut payload = Vec::new();
     loop {
-        let head = wire.take(2);
-        payload.extend(wire.take(head[1].into()));
+        let head = raw.take(2);
+        payload.extend(raw.take(head[1].into()));
         if head[0] & 0x80 != 0 {
             return text(&payload);
         }

@@ -1,4 +1,4 @@
-//! The body of a message that is coming in. It reads from the connection only when it is asked.
+//! Decodes an incoming body. It reads from the connection only when it is polled.
 
 use std::mem;
 use std::pin::Pin;
@@ -19,13 +19,13 @@ const MAX_TRAILERS: usize = 16 * 1024;
 pub struct Body(Source);
 
 enum Source {
-    /// All that is left. It has let go of the connection, and so cannot read the next message.
+    /// The rest of the body. It no longer holds the connection, so it cannot read the next message.
     Here(Bytes),
     Wire(Shared, Next),
     Failed,
 }
 
-/// What the connection must bring next.
+/// What the decoder expects next.
 #[derive(Clone, Copy, PartialEq)]
 enum Next {
     Bytes(u64),
@@ -38,7 +38,7 @@ enum Next {
 }
 
 impl Body {
-    /// `wire` is what `shared` holds, just behind a head.
+    /// `io` is the locked content of `shared`, positioned just after the headers.
     pub(super) fn new(shared: &Shared, wire: &mut Wire, framing: Framing) -> Self {
         let next = match framing {
             Framing::Length(length) if length <= wire.unread.len() as u64 => {

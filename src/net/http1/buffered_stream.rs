@@ -1,4 +1,5 @@
-//! A connection's bytes. A body may be read by one task while another writes, so they are shared.
+//! A stream with its read buffer. It is shared, since one task may read a body while another
+//! writes.
 
 use std::io::IoSlice;
 use std::mem::{self, MaybeUninit};
@@ -14,38 +15,38 @@ use tokio_util::io::poll_read_buf;
 use super::Error;
 use crate::net::stream::{BATCH, Controls, Stream, rewind};
 
-/// Most heads and events fit in this, and are kept in an allocation of just their size.
+/// Most headers and events fit in this stack buffer, and are copied to an allocation of their size.
 const FIRST_READ: usize = 4096;
 
 pub type Shared = Arc<Mutex<Wire>>;
 
 #[derive(Default)]
 pub struct Wire {
-    /// `None` once it is closed or handed over.
+    /// `None` once the stream is closed or taken.
     stream: Option<Stream>,
     pub unread: Bytes,
     pub controls: Option<Arc<Controls>>,
-    /// How much of `unread` is known to hold nothing complete.
+    /// How many bytes of `unread` have been parsed without finding a complete item.
     tried: usize,
     /// A socket reports a reset only once, to a read or a write, and then looks cleanly closed.
     has_failed: bool,
     pub inbound: Inbound,
-    /// A message has been begun and not wholly written.
+    /// An outgoing message is partly written.
     pub sending: bool,
-    /// What is still to be written before the peer will send its body.
+    /// The unwritten part of the `100 Continue` that the peer awaits before it sends its body.
     pub invitation: Option<&'static [u8]>,
-    /// Whoever waits for the body to be read, and whoever waits to read it.
+    /// The task that waits for the body to end, and the task that waits for more of its bytes.
     pub owner: Option<Waker>,
     pub reader: Option<Waker>,
 }
 
-/// How things stand with the body of the message that came last.
+/// The state of the latest incoming message's body.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub enum Inbound {
     #[default]
     Read,
     Reading,
-    /// Nobody wants the rest, which has this length if that is known.
+    /// The body was dropped unfinished. Holds the remaining length, if that is known.
     Abandoned(Option<u64>),
 }
 
@@ -57,8 +58,8 @@ impl Wire {
         }))
     }
 
-    /// Reads until `parse` finds something whole in at most `limit` bytes, and takes that. `parse`
-    /// gives the length that it used, and is asked again only once another line has ended.
+    /// Reads until `parse` finds a complete item within `limit` bytes, and consumes the length that
+    /// `parse` returns. `parse` is retried only after another line has ended.
     pub fn poll_parse<T>(
         &mut self,
         cx: &mut Context<'_>,
@@ -83,7 +84,7 @@ impl Wire {
         }
     }
 
-    /// Up to `most` of the bytes that are here.
+    /// Consumes up to `most` buffered bytes.
     pub fn take(&mut self, most: u64) -> Bytes {
         match usize::try_from(most) {
             Ok(most) if most < self.unread.len() => self.unread.split_to(most),
@@ -96,7 +97,7 @@ impl Wire {
         Poll::Ready(more.then_some(()).ok_or(Error::Closed))
     }
 
-    /// Adds what has arrived to `unread`. False at an orderly end of the stream.
+    /// Reads into `unread`. Returns false at a clean end of the stream.
     pub fn poll_fill(&mut self, cx: &mut Context<'_>) -> Poll<Result<bool, Error>> {
         let mut stream = Pin::new(self.stream.as_mut().ok_or(Error::Closed)?);
         let mut first = [MaybeUninit::uninit(); FIRST_READ];
@@ -130,7 +131,7 @@ impl Wire {
         Poll::Ready(Ok(true))
     }
 
-    /// Ready when all of `bytes` is with the operating system.
+    /// Writes and flushes all of `bytes`.
     pub fn poll_write(
         &mut self,
         cx: &mut Context<'_>,
@@ -150,7 +151,6 @@ impl Wire {
         stream.poll_flush(cx).map_err(Into::into)
     }
 
-    /// Writes the invitation.
     pub fn poll_invite(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
         let mut invitation = self.invitation.unwrap_or_default();
         let written = self.poll_write(cx, &mut invitation);
@@ -158,7 +158,8 @@ impl Wire {
         written
     }
 
-    /// Takes the stream away, with what was read too early. A body that is being read then fails.
+    /// Takes the stream, with the unread bytes put back in front. A body that is still being read
+    /// fails.
     pub fn hand_over(&mut self) -> Option<Stream> {
         self.reader.take().into_iter().for_each(Waker::wake);
         let unread = mem::take(&mut self.unread);

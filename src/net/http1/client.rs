@@ -1,4 +1,4 @@
-//! Our side of a connection to an origin. Whoever sends a request drives it; no task watches it.
+//! The client side of a connection to an origin. The caller drives it; there is no background task.
 
 use std::future::poll_fn;
 use std::pin::Pin;
@@ -24,16 +24,16 @@ use crate::common::body::BoxError;
 use crate::common::message::is_bodiless;
 use crate::net::stream::{Controls, Stream};
 
-/// How long an upload may go on after its reply has ended. Nothing else could stop one that the
-/// origin no longer reads.
+/// How long an upload may continue after its response has ended. Nothing else would stop an upload
+/// that the origin no longer reads.
 pub const LATE_UPLOAD: Duration = Duration::from_secs(10);
 
 pub struct Client {
     wire: Shared,
     max_head: usize,
-    /// The last reply let the connection stay.
+    /// The last response allowed keep-alive.
     persists: bool,
-    /// Goes on with a request's body after the reply has begun.
+    /// The task that finishes the request body after the response has begun.
     upload: Option<AbortHandle>,
 }
 
@@ -47,13 +47,12 @@ impl Client {
         }
     }
 
-    /// Reads no more at once than these allow.
+    /// Limits the size of reads to that which `controls` sets.
     pub fn follow(&self, controls: Arc<Controls>) {
         self.wire.lock().controls = Some(controls);
     }
 
-    /// For the first request, and then whenever the connection `is_usable`. Only the path and
-    /// query of the URI are sent.
+    /// Call on a new connection, or when `is_usable`. Only the URI's path and query are sent.
     pub async fn send<B>(
         &mut self,
         head: &Parts,
@@ -69,7 +68,8 @@ impl Client {
         let reply = poll_fn(|cx| {
             if let Some(Poll::Ready(sent)) = sending.as_mut().map(|it| Pin::new(it).poll(cx)) {
                 sending = None;
-                // An origin that stopped reading may have said why.
+                // Write errors are ignored: an origin that stopped reading may still have
+                // responded.
                 if let Err(error @ Error::Body(_)) = sent {
                     return Poll::Ready(Err(error));
                 }
@@ -84,27 +84,27 @@ impl Client {
                     wire.lock().hand_over();
                 }
             });
-            // After a failure the origin is unlikely to read on.
+            // After an error status, the origin is unlikely to read the rest of the body.
             self.persists &= reply.status().is_success();
             self.upload = Some(upload.abort_handle());
         }
         Ok(reply)
     }
 
-    /// Both messages are over, and the origin let the connection stay.
+    /// Whether the request and the response are both complete, and keep-alive is allowed.
     pub fn is_free(&self) -> bool {
         let wire = self.wire.lock();
         self.persists && !wire.sending && wire.inbound == Inbound::Read && wire.unread.is_empty()
     }
 
-    /// It is free, and nothing but silence has followed. This asks the runtime, and the operating
-    /// system only if something has arrived.
+    /// Whether the connection is idle, and the origin has neither sent more nor closed it. This
+    /// makes a system call only if the runtime has seen the socket become readable.
     pub fn is_usable(&self) -> bool {
         let news = unconstrained(poll_fn(|cx| self.wire.lock().poll_fill(cx)));
         self.is_free() && news.now_or_never().is_none()
     }
 
-    /// After a 101.
+    /// Takes the stream after a 101 response.
     pub fn upgrade(&mut self) -> Option<Stream> {
         let mut wire = self.wire.lock();
         (!wire.sending).then(|| wire.hand_over())?
@@ -164,7 +164,7 @@ impl Client {
     }
 }
 
-/// An upload outlives its reply only if the origin finished that and kept the connection.
+/// An upload continues only if the origin completed its response and allowed keep-alive.
 impl Drop for Client {
     fn drop(&mut self) {
         let Some(upload) = self.upload.take().filter(|it| !it.is_finished()) else {

@@ -6,7 +6,7 @@ use http::{HeaderMap, Version};
 use super::Error::{self, Malformed};
 use crate::common::message::{items, lists, number};
 
-/// How the end of a body is told (RFC 9112 §6.3).
+/// How the end of a body is marked (RFC 9112 §6.3).
 #[derive(Clone, Copy, PartialEq)]
 pub enum Framing {
     Length(u64),
@@ -14,8 +14,8 @@ pub enum Framing {
     UntilClose,
 }
 
-/// Also says whether the connection may be used again. `unstated` is the framing of a message that
-/// names none. Leaves at most one Content-Length, and only if it holds.
+/// Returns the framing, and whether the connection may be reused. `unstated` is the framing of a
+/// message that declares none. Leaves at most one Content-Length, and only if it applies.
 pub fn from_headers(
     headers: &mut HeaderMap,
     version: Version,
@@ -35,7 +35,7 @@ pub fn from_headers(
         return Err(Malformed("it has a transfer coding other than chunked"));
     }
     headers.remove(CONTENT_LENGTH);
-    // RFC 9112 §6.1: whoever sent both may not agree with us on where the next message starts.
+    // A peer that sent both headers may disagree on where the next message starts (RFC 9112 §6.1).
     Ok((Framing::Chunked, persists && length.is_none()))
 }
 

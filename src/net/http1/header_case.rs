@@ -2,17 +2,17 @@
 
 use http::Extensions;
 
-/// An extension of a request or reply: those of its header names that are not in Title-Case.
+/// A request or response extension that lists the header names which are not in Title-Case.
 #[derive(Clone, Default)]
 pub struct Spelling {
-    /// Each is its length in one byte, then its text.
+    /// Each name is stored as a length byte followed by its text.
     names: Vec<u8>,
 }
 
 impl Spelling {
     pub(super) const TITLE_CASE: &Self = &Self { names: Vec::new() };
 
-    /// Has `name` written just so, however the sender spelt it.
+    /// Makes `name` be written in exactly this case, whichever case the sender used.
     pub fn insist(extensions: &mut Extensions, name: &str) {
         let spelling = extensions.get_or_insert_default::<Self>();
         let others = std::mem::take(&mut spelling.names);

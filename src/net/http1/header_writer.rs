@@ -1,4 +1,4 @@
-//! Writes header fields, in the letter case that they came in: some peers mind it.
+//! Serialises headers and trailers.
 
 use http::header::{self, CONTENT_LENGTH, HOST, TRAILER, TRANSFER_ENCODING};
 use http::{Extensions, HeaderMap, HeaderName};
@@ -7,7 +7,6 @@ use super::framing::Framing;
 use super::header_case::Spelling;
 use crate::common::message::items;
 
-/// Appends to a head.
 pub struct Fields<'a> {
     out: &'a mut Vec<u8>,
     spelling: &'a Spelling,
@@ -19,7 +18,7 @@ impl<'a> Fields<'a> {
         Self { out, spelling }
     }
 
-    /// All but those that route or frame a message, which are the writer's to say.
+    /// Writes all headers except Host and the framing headers, which the caller sets itself.
     pub fn copy(&mut self, headers: &HeaderMap) {
         for (name, value) in headers {
             if !matches!(*name, HOST | CONTENT_LENGTH | TRANSFER_ENCODING) {
@@ -39,7 +38,7 @@ impl<'a> Fields<'a> {
         }
     }
 
-    /// `value` has no line break, as no `HeaderValue` has.
+    /// `value` must have no line break; a `HeaderValue` never has one.
     pub fn add(&mut self, name: &HeaderName, value: &[u8]) {
         self.spelling.write(self.out, name.as_str().as_bytes());
         self.out.extend_from_slice(b": ");
@@ -52,8 +51,8 @@ impl<'a> Fields<'a> {
     }
 }
 
-/// The trailers that a head announces, less those that a peer could take for late instructions
-/// (RFC 9110 §6.5.1). No others are sent.
+/// The names in the Trailer header, except those that are not allowed as trailers (RFC 9110
+/// §6.5.1). No other trailers are sent.
 pub fn announced_trailers(headers: &HeaderMap) -> Vec<HeaderName> {
     const HEAD_ONLY: [HeaderName; 12] = [
         header::AUTHORIZATION,

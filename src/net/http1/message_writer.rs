@@ -1,4 +1,4 @@
-//! Writes one message: its head, then its body as that comes, in as few writes as may be.
+//! Writes one message, headers and then body, in as few writes as possible.
 
 use std::io::{Cursor, Write};
 use std::pin::Pin;
@@ -14,23 +14,23 @@ use super::framing::Framing;
 use super::header_writer::Fields;
 use crate::common::body::BoxError;
 
-/// Pieces up to this are copied together, and larger ones are written from where they are.
+/// Frames up to this size are copied into one buffer; larger ones are written without a copy.
 const SMALL: usize = 8 * 1024;
 
-/// Ready when the whole message is written. On failure the message is left unfinished.
+/// A future that writes the whole message. On failure the message is left unfinished.
 pub struct Sending<B> {
     wire: Shared,
-    /// Dropped at its end, before the last write, so that what it holds is free for the peer's
-    /// next request.
+    /// Dropped before the last write, so that its pooled connection and other guards are released
+    /// before the peer can send its next request.
     body: Option<B>,
-    /// A length counts down.
+    /// `Length` holds the bytes that remain.
     framing: Framing,
     trailers: Vec<HeaderName>,
     /// These three are written in this order.
     small: Cursor<Vec<u8>>,
     large: Bytes,
     after_large: &'static [u8],
-    /// They must be out before more is gathered.
+    /// A write is in progress, and must finish before the body is polled again.
     is_writing: bool,
 }
 
@@ -55,7 +55,7 @@ impl<B: Body<Data = Bytes, Error = BoxError> + Unpin> Sending<B> {
         }
     }
 
-    /// Takes what the body has ready, up to one write's worth. Pending if the body must wake us.
+    /// Buffers the frames that are ready, up to one write's worth. Pending if the body is.
     fn gather(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
         while self.large.is_empty() && self.small.get_ref().len() < 2 * SMALL {
             let Some(body) = &mut self.body else { break };
@@ -124,7 +124,7 @@ impl<B: Body<Data = Bytes, Error = BoxError> + Unpin> Sending<B> {
         if self.is_writing || all.has_remaining() {
             self.is_writing = true;
             ready!(self.wire.lock().poll_write(cx, &mut all))?;
-            // A stream that falls silent holds no buffer.
+            // Free the buffers, so that a quiet stream holds none.
             (self.small, self.large, self.is_writing) = (Cursor::default(), Bytes::new(), false);
         }
         Poll::Ready(Ok(()))
@@ -140,7 +140,7 @@ impl<B: Body<Data = Bytes, Error = BoxError> + Unpin> Future for Sending<B> {
                 ready!(self.poll_flush(cx))?;
             }
             let gathered = self.gather(cx);
-            // What came before a failure still goes out, if it can at once.
+            // Bytes that preceded a body error are still written, if that needs no waiting.
             let flushed = self.poll_flush(cx);
             let gathered = gathered?;
             ready!(flushed)?;

@@ -1,11 +1,10 @@
-//! HTTP/1.1 connections (RFC 9112), to clients and to origins. httparse reads the heads.
+//! HTTP/1.1 connections (RFC 9112) to clients and origins. httparse parses the headers.
 //!
-//! hyper would do this too, but at a task, two channels and four buffers per exchange, which cost
-//! more than judging it. Here one task carries a request both ways, and an idle connection holds
-//! no buffer.
+//! hyper would cost a task, two channels and four buffers per exchange. Here one task carries a
+//! request and its response, and an idle connection holds no buffer.
 //!
-//! No byte is passed on as it came: a head is written from its parsed fields, and a body is framed
-//! anew by its own length. So an origin cannot read a request differently than we did.
+//! Nothing is forwarded verbatim: headers are written from their parsed form, and bodies are framed
+//! anew. So an origin cannot parse a request differently than we did.
 
 mod body;
 mod buffered_stream;
@@ -27,7 +26,7 @@ pub use server::Server;
 
 use crate::common::body::BoxError;
 
-/// None of these quotes the peer.
+/// No message includes bytes from the peer.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("{0}")]
@@ -45,7 +44,7 @@ pub enum Error {
 }
 
 impl Error {
-    /// The connection failed, and not the message.
+    /// Whether the connection failed, as opposed to the message being invalid.
     pub fn is_disconnect(&self) -> bool {
         matches!(self, Self::Io(_) | Self::Closed)
     }

@@ -1,4 +1,4 @@
-//! Bytes to heads, and what a head says about its body and its connection.
+//! Parses request and response heads, chunk lines and trailers.
 
 use std::mem::MaybeUninit;
 
@@ -15,7 +15,7 @@ use crate::common::message::number;
 
 pub const MAX_FIELDS: usize = 100;
 
-/// What was found and its length, or `None` if more must come.
+/// The bytes consumed and the parsed item, or `None` if the input is incomplete.
 type Parsed<T> = Result<Option<(usize, T)>, Error>;
 
 /// A request extension: the target had a `#`, and `Uri` has dropped it and all that followed.
@@ -23,7 +23,7 @@ type Parsed<T> = Result<Option<(usize, T)>, Error>;
 pub struct Fragment;
 
 pub fn request(bytes: &Bytes) -> Parsed<Option<Request<()>>> {
-    // Some clients end a body with a line too many (RFC 9112 §2.2).
+    // Some clients send an extra CRLF after a body (RFC 9112 §2.2).
     let blank = bytes.iter().take_while(|b| b"\r\n".contains(b)).count();
     if blank > 0 {
         return Ok(Some((blank, None)));
@@ -106,7 +106,7 @@ pub fn trailers(bytes: &Bytes) -> Parsed<HeaderMap> {
 
 fn read_fields(bytes: &Bytes, fields: &[Header], map: &mut HeaderMap) -> Result<Spelling, Error> {
     let mut spelling = Spelling::default();
-    // With room for a credential.
+    // One more, for the injected credential.
     map.reserve(fields.len() + usize::from(!fields.is_empty()));
     for Header { name, value } in fields {
         spelling.note(name);

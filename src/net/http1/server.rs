@@ -1,4 +1,4 @@
-//! Our side of a connection from a client: one request, then its reply, and so on.
+//! The server side of a connection from a client: reads requests and writes responses, in turn.
 
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
@@ -23,7 +23,7 @@ use crate::common::message::{is_bodiless, lists, stated_length};
 use crate::net::stream::{Controls, Stream};
 
 const CONTINUE: &[u8] = b"HTTP/1.1 100 Continue\r\n\r\n";
-/// The most of an unwanted body that is read past, to keep the connection.
+/// The largest unread request body that is discarded in order to keep the connection alive.
 const MAX_SKIPPED: u64 = 64 * 1024;
 const SMALL_BODY: usize = 8 * 1024;
 
@@ -33,7 +33,7 @@ pub struct Server {
     terms: Terms,
 }
 
-/// What the last request said about its reply.
+/// What the current request requires of its response.
 #[derive(Default)]
 struct Terms {
     is_head: bool,
@@ -52,12 +52,12 @@ impl Server {
         }
     }
 
-    /// Reads no more at once than these allow.
+    /// Limits the size of reads to that which `controls` sets.
     pub fn follow(&self, controls: Arc<Controls>) {
         self.wire.lock().controls = Some(controls);
     }
 
-    /// For the first request, and then whenever `reply` has said yes.
+    /// Call on a new connection, or after `send_response` has returned `Some(true)`.
     pub fn poll_request(&mut self, cx: &mut Context<'_>) -> Poll<Result<Request<Body>, Error>> {
         let wire = &mut *self.wire.lock();
         ready!(poll_skip(wire, cx))?;
@@ -84,7 +84,7 @@ impl Server {
         Poll::Ready(Ok(request.map(|()| body)))
     }
 
-    /// How much of the next request has come.
+    /// How many bytes of the next request have arrived.
     pub fn begun(&self) -> usize {
         self.wire.lock().unread.len()
     }
@@ -100,8 +100,8 @@ impl Server {
         })
     }
 
-    /// Says whether another request may follow, or `None` if the reply could not be finished.
-    /// `is_last` tells the client that none may.
+    /// Returns whether another request may follow, or `None` if the response could not be finished.
+    /// `is_last` sends `Connection: close`.
     pub async fn reply<B>(&mut self, reply: Response<B>, is_last: bool) -> Option<bool>
     where
         B: http_body::Body<Data = Bytes, Error = BoxError> + Unpin,
@@ -124,7 +124,7 @@ impl Server {
 
         let mut out = Vec::with_capacity(512 + length.unwrap_or(0).min(4096) as usize);
         match wire.invitation.take() {
-            // There is no telling whether a body that was not invited will come.
+            // Without a `100 Continue`, the client may or may not send its body.
             Some(CONTINUE) => terms.persists = false,
             rest => out.extend_from_slice(rest.unwrap_or_default()),
         }
@@ -155,14 +155,14 @@ impl Server {
         Sending::new(self.wire.clone(), out, body, framing, trailers)
     }
 
-    /// `None` if it has failed.
+    /// Returns `None` if the connection has failed.
     pub fn into_stream(self) -> Option<Stream> {
         self.wire.lock().hand_over()
     }
 }
 
 impl Terms {
-    /// What the reply's head is to say of its body, and how the body is really sent.
+    /// Returns the framing that the response headers declare, and the framing that is really used.
     fn framing(&self, head: &Parts, length: Option<u64>) -> (Option<Framing>, Framing) {
         if self.switches(head.status) || head.status == StatusCode::NO_CONTENT {
             return (None, Framing::Length(0));
@@ -179,24 +179,24 @@ impl Terms {
         (Some(framing), framing)
     }
 
-    /// Whether the connection stops speaking HTTP after such a reply.
+    /// Whether a response with this status ends HTTP on the connection.
     fn switches(&self, status: StatusCode) -> bool {
         status.is_informational() || self.is_connect && status.is_success()
     }
 }
 
-/// The request's body may be elsewhere, and must not keep the connection open.
+/// Another task may hold the request body, which must not keep the connection open.
 impl Drop for Server {
     fn drop(&mut self) {
         self.wire.lock().hand_over();
     }
 }
 
-/// A hang-up is seen only with no more than a small body, or a stray line end, in the way.
+/// Detects a disconnect, unless more than a small body or a stray CRLF is unread ahead of it.
 fn poll_gone(wire: &mut Wire, cx: &mut Context<'_>) -> Poll<()> {
     let most = match poll_inbound(wire, cx) {
         Poll::Ready(Inbound::Read) => b"\r\n".len(),
-        // A reader that waits on the connection would see it first.
+        // If the body's reader is waiting on the connection, that reader detects the disconnect.
         Poll::Pending if wire.reader.is_none() => SMALL_BODY,
         _ => return Poll::Pending,
     };
@@ -208,7 +208,7 @@ fn poll_gone(wire: &mut Wire, cx: &mut Context<'_>) -> Poll<()> {
     Poll::Pending
 }
 
-/// Ready once nobody is reading the request's body.
+/// Ready once the request body has been read or dropped.
 fn poll_inbound(wire: &mut Wire, cx: &mut Context<'_>) -> Poll<Inbound> {
     if wire.inbound == Inbound::Reading {
         wire.owner = Some(cx.waker().clone());

@@ -1,4 +1,4 @@
-//! Both ends against scripted peers, and against hyper as a second reader.
+//! Tests the client and the server against scripted peers, and compares them with hyper.
 
 use std::convert::Infallible;
 use std::future::poll_fn;
@@ -28,7 +28,8 @@ const MAX_HEAD: usize = 1024;
 /// A request's method and target, and its body.
 type Read = (String, Bytes);
 
-/// A peer that sends `bytes`, at most `piece` at a time, and then ends its side. It gives what it got.
+/// A peer that sends `bytes`, at most `piece` at a time, and half-closes. Its task returns its
+/// input.
 fn peer(bytes: &[u8], piece: usize) -> (Stream, tokio::task::JoinHandle<String>) {
     let ((reader, mut to), (mut from, writer)) = (duplex(piece), duplex(1 << 16));
     let ours = Box::new(tokio::io::join(reader, writer));
@@ -78,7 +79,7 @@ fn data(text: &'static str) -> Result<Frame<Bytes>, BoxError> {
     Ok(Frame::data(text.into()))
 }
 
-/// The requests that we read whole from `bytes`, and why there were no more.
+/// The complete requests that our server parses from `bytes`, and why it stopped.
 async fn we_read(bytes: &[u8], piece: usize) -> (Vec<Read>, String) {
     let mut server = Server::new(peer(bytes, piece).0, MAX_HEAD);
     let mut all = Vec::new();
@@ -116,7 +117,7 @@ async fn hyper_reads(bytes: &[u8]) -> Vec<Read> {
     all.lock().clone()
 }
 
-/// What a client that sent `request`, and stays, gets as `reply`; and what the server made of it.
+/// The bytes that a client receives for `response`, and the result of `send_response`.
 async fn answered(request: &str, reply: Response<BoxedBody>) -> (String, Option<bool>) {
     let (ours, mut theirs) = open_peer(request, 1 << 16).await;
     let mut server = Server::new(ours, MAX_HEAD);
@@ -131,7 +132,7 @@ async fn answered(request: &str, reply: Response<BoxedBody>) -> (String, Option<
     (lines.collect(), persists)
 }
 
-/// The body that we read from an origin that sends `reply` and then closes.
+/// The body that we read from an origin that sends `response` and then closes.
 async fn fetched(method: &str, reply: &str, piece: usize) -> Result<Bytes, BoxError> {
     let mut client = Client::new(peer(reply.as_bytes(), piece).0, MAX_HEAD);
     let mut head = Request::new(()).into_parts().0;
@@ -179,8 +180,18 @@ fn message() -> impl Strategy<Value = String> {
         "0x3\r\nabc\r\n0\r\n\r\n",
         "3;\nx\r\nabc\r\n0\r\n\r\n",
     ];
-    (select(LINES), vec(select(FIELDS), 0..3), select(BODIES))
-        .prop_map(|(line, fields, body)| format!("{line}{}\r\n{body}", fields.concat()))
+    const CHUNKED: &str = "Transfer-Encoding: chunked\r\n";
+    // Headers and a body that are drawn apart seldom agree, so some are drawn as pairs.
+    const FRAMED: &[(&str, &str)] = &[
+        ("Content-Length: 3\r\n", "abc"),
+        (CHUNKED, "3\r\nabc\r\n0\r\n\r\n"),
+        (CHUNKED, "1;x=y\r\na\r\n02 \r\nbc\r\n0\r\nT: v\r\n\r\n"),
+    ];
+    let apart = select(BODIES).prop_map(|body| ("", body));
+    let content = prop_oneof![3 => apart, 1 => select(FRAMED)];
+    (select(LINES), vec(select(FIELDS), 0..3), content).prop_map(
+        |(line, fields, (framing, body))| format!("{line}{}{framing}\r\n{body}", fields.concat()),
+    )
 }
 
 #[test]
@@ -202,7 +213,7 @@ fn what_we_read_hyper_reads_alike_however_it_is_split() {
         prop_assert!(theirs.starts_with(&ours), "{theirs:?} against our {ours:?}");
         with_bodies.set(with_bodies.get() + ours.iter().filter(|read| !read.1.is_empty()).count());
     });
-    assert!(with_bodies.get() > 100, "too few requests had a body");
+    assert!(with_bodies.get() > 200, "only {with_bodies:?} had a body");
 }
 
 #[tokio::test]

@@ -1,4 +1,4 @@
-//! The one byte-stream type, so that TCP and any layers of TLS share the code above them.
+//! A boxed byte stream, so that the same code serves plain TCP and any number of TLS layers.
 
 mod tcp;
 
@@ -14,11 +14,12 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 
 pub use tcp::Tcp;
 
-/// The most that is read at once. More would save few system calls and fall out of the CPU's cache.
+/// The largest read. A larger one would save few system calls and overflow the CPU's cache.
 pub const BATCH: usize = 128 * 1024;
 
-/// How much memory one transfer may fill while it waits for its reader. Large buffers are the
-/// fastest, and a sandbox gets only so many, so that its memory is bounded and nothing is refused.
+/// How much one transfer may buffer while it waits for its reader. Large buffers are the fastest. A
+/// sandbox gets a limited number of them and then smaller ones, which bounds its memory without
+/// refusing requests.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum BufferSize {
     Large,
@@ -27,7 +28,7 @@ pub enum BufferSize {
 }
 
 impl BufferSize {
-    /// The most that is read at once.
+    /// The largest read.
     pub fn batch(self) -> usize {
         match self {
             Self::Large => BATCH,
@@ -36,12 +37,12 @@ impl BufferSize {
         }
     }
 
-    /// Lets TLS take a batch whole, with its framing.
+    /// The TLS send buffer's limit: one batch plus record overhead.
     pub fn tls(self) -> usize {
         self.batch() + self.batch() / 4
     }
 
-    /// How much of a body its sender may send before we ask for it: an HTTP/2 stream's window.
+    /// The HTTP/2 stream window.
     pub fn window(self) -> u32 {
         match self {
             Self::Large => 512 * 1024,
@@ -51,9 +52,9 @@ impl BufferSize {
     }
 }
 
-/// What may change about a connection after it has gone under other layers.
+/// Settings of a TCP connection that can still be changed once TLS and HTTP are layered on it.
 pub struct Controls {
-    /// The peer would take an orderly close for the end of what it was sent.
+    /// The peer would take a FIN for the end of the message, so an abort must send a reset.
     pub close_means_end: AtomicBool,
     batch: AtomicUsize,
 }
@@ -70,7 +71,6 @@ impl Controls {
         self.batch.store(buffers.batch(), Relaxed);
     }
 
-    /// The most that is read at once.
     pub fn batch(&self) -> usize {
         self.batch.load(Relaxed)
     }
@@ -81,7 +81,7 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
 
 pub type Stream = Box<dyn Io>;
 
-/// Waits for the first byte without taking it. `None` if the stream ends first.
+/// Waits for the first byte without consuming it. Returns `None` if the stream ends first.
 pub async fn peek(mut stream: Stream) -> Option<(u8, Stream)> {
     let mut read = Vec::with_capacity(2048);
     stream.read_buf(&mut read).await.ok()?;

@@ -1,5 +1,5 @@
-//! A TCP connection. Where the close itself says "that was all", as it does for HTTP/1.0 and in a
-//! tunnel, one that was not shut down on purpose is reset instead.
+//! A TCP connection with read-ahead. Where a close marks the end of the data, as in HTTP/1.0 and in
+//! tunnels, a connection that is dropped without a shutdown is reset instead.
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
@@ -16,10 +16,10 @@ use tokio_util::io::poll_read_buf;
 
 use super::{BATCH, Controls};
 
-/// TLS asks for this much at first, and for a record at most. After a read of this size we fetch a
-/// batch at once, which saves as many acknowledgements as system calls.
+/// rustls reads this much at first, and one record at most. After a read of this size we read a
+/// whole batch ahead, which saves both system calls and ACKs.
 const LARGE_READ: usize = 4096;
-/// Room for more than a record. Who has that reads for itself.
+/// Reads with room for more than one TLS record (16 KiB) bypass the read-ahead buffer.
 const OWN_BATCH: usize = 20 * 1024;
 
 pub struct Tcp {
@@ -27,7 +27,7 @@ pub struct Tcp {
     controls: Arc<Controls>,
     is_shut_down: bool,
     ahead: BytesMut,
-    /// How much the socket last gave.
+    /// The size of the last read from the socket.
     last_read: usize,
 }
 
@@ -101,7 +101,7 @@ impl AsyncWrite for Tcp {
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
         match bufs {
-            // `send` goes straight to the socket, and `writev` by way of the file system's layers.
+            // send(2) is cheaper than writev(2), which passes through the file system layer.
             [only] => self.poll_write(cx, only),
             _ => Pin::new(&mut self.socket).poll_write_vectored(cx, bufs),
         }

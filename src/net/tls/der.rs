@@ -5,7 +5,7 @@ use x509_parser::asn1_rs::{Any, FromDer};
 pub const SEQUENCE: u8 = 0x30;
 const VERSION: u8 = 0xa0;
 
-/// What identifies a certificate, each part with its header.
+/// The fields that identify a certificate, each with its DER header.
 pub struct Names<'a> {
     pub serial: &'a [u8],
     pub issuer: &'a [u8],
@@ -35,7 +35,7 @@ pub fn elements(sequence: &[u8]) -> Option<Vec<&[u8]>> {
     Some(found)
 }
 
-/// One element.
+/// Encodes one element from its tag and content.
 pub fn wrap(tag: u8, parts: &[&[u8]]) -> Vec<u8> {
     let content = parts.concat();
     let digits = content.len().to_be_bytes().into_iter();

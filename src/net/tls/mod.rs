@@ -1,5 +1,5 @@
-//! TLS on both sides of the gateway: the CA that signs what sandboxes see, and the trust that
-//! upstream servers are held to.
+//! TLS on both sides of the gateway: the CA for intercepted connections, and the roots that origins
+//! are verified with.
 
 mod ca;
 mod der;

@@ -8,7 +8,7 @@ use tempfile::tempdir;
 
 use super::*;
 
-/// Runs a handshake in memory, through to the session tickets.
+/// Runs a handshake in memory, including the session tickets.
 fn shake(
     client: &Arc<ClientConfig>,
     server: Arc<rustls::ServerConfig>,

@@ -6,15 +6,15 @@ use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 
 use super::Failure;
 
-/// An address that passed the guard: the only thing that the dialler accepts.
+/// An address that passed the guard. The dialler connects to nothing else.
 #[derive(Clone, Copy, Debug)]
 pub struct VettedAddr(SocketAddr);
 
-/// Which addresses beyond the public ones the operator has vouched for.
+/// Which addresses the operator allows besides the public ones.
 #[derive(Clone, Copy)]
 pub enum Reach<'a> {
     Networks(&'a [IpNet]),
-    /// The operator wrote this destination down; no agent had a say in it.
+    /// Any address: the operator configured this destination, and no sandbox chose it.
     Named,
 }
 

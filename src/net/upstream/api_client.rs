@@ -1,4 +1,4 @@
-//! The gateway's own calls to a server that the operator named, such as a vault.
+//! An HTTP client for the gateway's own calls to a server that the operator named, such as Vault.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -23,7 +23,7 @@ pub struct Api {
     tenant: Arc<Tenant>,
 }
 
-/// None of these holds a byte of the request or the reply.
+/// No message includes bytes of the request or the response.
 #[derive(Debug, thiserror::Error)]
 pub enum ApiError {
     #[error("the address must be a URL such as https://host:port")]

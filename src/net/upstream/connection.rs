@@ -1,4 +1,4 @@
-//! One HTTP connection to an origin, in whichever version the two agreed on.
+//! One connection to an origin, in HTTP/1.1 or HTTP/2.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -15,7 +15,7 @@ use super::replay_body::Replay;
 use crate::net::http1;
 use crate::net::stream::BufferSize;
 
-/// The body of an origin's reply.
+/// The body of an origin's response.
 pub type Incoming = Either<http1::Body, http2::Reply>;
 
 pub enum Link {
@@ -35,7 +35,8 @@ impl Link {
         matches!(self, Self::Http2(_))
     }
 
-    /// For an idle one. That an HTTP/2 connection has closed shows when it is tried, at no risk.
+    /// Whether an idle connection can be reused. A closed HTTP/2 connection passes, since using it
+    /// fails before anything is sent.
     pub fn is_usable(&self) -> bool {
         match self {
             Self::Http1(client, _) => client.is_usable(),
@@ -43,7 +44,7 @@ impl Link {
         }
     }
 
-    /// For an idle one.
+    /// Whether an idle connection should be discarded.
     pub fn is_closed(&self) -> bool {
         !self.is_usable() || matches!(self, Self::Http2(connection) if connection.is_closed())
     }

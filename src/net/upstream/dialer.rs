@@ -1,5 +1,5 @@
-//! From a host name to a TCP connection. Called only after the verdict, since even a DNS query
-//! carries data out.
+//! Resolves a host, checks its addresses and connects. It is called only after the verdict, since
+//! even a DNS query carries data out.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::pin::pin;
@@ -27,10 +27,10 @@ use crate::common::target::{Host, Origin, Scheme};
 use crate::net::stream::{BufferSize, Controls, Stream, Tcp};
 use crate::net::tls::Trust;
 
-/// How long one address has before the next is tried beside it (RFC 8305 §5).
+/// The wait before the next address is tried in parallel (RFC 8305 §5).
 const STAGGER: Duration = Duration::from_millis(250);
 const MAX_ADDRESSES: usize = 8;
-/// Keeps a NAT from forgetting a connection while a model thinks.
+/// Keeps NAT mappings alive during a long wait for a response.
 const KEEPALIVE: Duration = Duration::from_secs(60);
 const KEEPALIVE_PROBES: u32 = 4;
 /// How long one address family may take to resolve, once the other's addresses have failed.
@@ -102,8 +102,9 @@ impl Dialer {
         rare(parent.open_tunnel(stream, host, port)).await
     }
 
-    /// The parent is given the name, which its own rules need, and may pick any of its addresses.
-    /// So all must pass. A name that does not resolve here passes too: often only the parent can.
+    /// The parent proxy is given the name, which its own rules need, and may pick any of its
+    /// addresses, so all must pass the guard. A name that does not resolve here passes too, since
+    /// often only the parent can resolve it.
     async fn vet_for_parent(
         &self,
         sender: Sender<'_>,
@@ -183,7 +184,7 @@ impl Dialer {
     }
 }
 
-/// The outcome of `first`, unless `second` succeeds before it or soon after its failure.
+/// Returns the result of `first`, unless `second` succeeds earlier or soon after `first` fails.
 async fn unless_other_succeeds<T>(
     first: impl Future<Output = Result<T, Failure>>,
     second: impl Future<Output = Result<T, Failure>>,

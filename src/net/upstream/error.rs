@@ -7,7 +7,7 @@ use crate::common::body::BoxError;
 use crate::common::refusal::Refusal;
 use crate::net::http1;
 
-/// What went wrong, in the operator's words. The agent gets only the [`Refusal`] made from it.
+/// The detailed error, for the operator. The client sees only the [`Refusal`] made from it.
 #[derive(Debug, thiserror::Error)]
 pub enum Failure {
     #[error("cannot resolve the name: {0}")]
@@ -41,7 +41,7 @@ pub enum Failure {
 impl From<&Failure> for Refusal {
     fn from(failure: &Failure) -> Self {
         let failed = |why: &'static str| Self::UpstreamFailed(why.into());
-        // The request's own body may be what failed.
+        // If the request body failed with a refusal, that refusal is the cause.
         let broke = |error: &dyn Error| {
             let cause = error
                 .source()
@@ -68,21 +68,22 @@ impl From<&Failure> for Refusal {
     }
 }
 
-/// A request that got no reply.
+/// An attempt to send a request that got no response.
 pub struct Unanswered {
     pub failure: Failure,
     pub retry: Retry,
 }
 
-/// Why a request may go on another connection.
+/// Whether the request may be retried on another connection, and why.
 pub enum Retry {
     /// The origin may have acted on it.
     Never,
-    /// The connection broke, and the request is safe to repeat.
+    /// The connection broke, and the request has a safe method and no body.
     BareRead,
     /// None of it was written.
     Unsent(Replay),
-    /// The origin said that it never began it. With the body, unless that was too large to keep.
+    /// The origin said that it did not process the request. Holds the body, unless that was too
+    /// large to buffer.
     Refused(Option<Replay>),
 }
 

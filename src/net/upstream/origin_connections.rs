@@ -1,7 +1,7 @@
-//! The connections to one origin.
+//! The idle, active and pending connections to one origin.
 //!
-//! An HTTP/2 connection carries the streams of one tenant at a time, so that its windows, its
-//! stream limit and its failures are that tenant's alone. Once idle, it may serve another.
+//! An HTTP/2 connection carries the streams of one requester at a time, so that its windows, stream
+//! limit and failures affect no other. Once idle, it may serve another requester.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -19,7 +19,7 @@ use crate::common::target::Scheme;
 use crate::net::stream::BufferSize;
 
 const IDLE: Duration = Duration::from_secs(55);
-/// Of each buffer size, among those that any tenant may use.
+/// The cap on idle connections that any requester may use, for each buffer size.
 const MAX_IDLE: usize = 128;
 
 pub struct Shelf {
@@ -33,7 +33,7 @@ pub struct Shelf {
 struct State {
     /// The most recently used is last.
     idle: Vec<Idle>,
-    /// By tenant.
+    /// Keyed by requester id, as is `dials`.
     busy: HashMap<u64, Vec<Busy>>,
     dials: HashMap<u64, Vec<Dial>>,
     /// How many requests a new connection is likely to carry at once.
@@ -42,7 +42,7 @@ struct State {
 
 struct Idle {
     link: Link,
-    /// The tenant that reset streams on it.
+    /// The requester that reset streams on this connection. No other requester may reuse it.
     only_for: Option<u64>,
     since: Instant,
     _place: FairPlace,
@@ -53,7 +53,7 @@ struct Busy {
     streams: usize,
 }
 
-/// A connection under way, which requests wait for instead of each dialling its own.
+/// A dial in progress, which other requests wait for instead of dialling too.
 struct Dial {
     buffers: BufferSize,
     began: Instant,
@@ -61,23 +61,23 @@ struct Dial {
     failed: watch::Receiver<()>,
 }
 
-/// What connection a request needs.
+/// What a request requires of its connection.
 #[derive(Clone, Copy)]
 pub struct Want {
     /// `None` if either version will do.
     pub http2: Option<bool>,
     pub buffers: BufferSize,
-    /// It is to share its connection with no other request.
+    /// The request must not share its connection with another.
     pub alone: bool,
-    /// An idle connection has just failed it.
+    /// The request has just failed on an idle connection, so it must not get another.
     pub avoids_idle: bool,
 }
 
 pub enum Found {
     Link(Link),
-    /// Changes if that dial fails, and closes when it is over.
+    /// Another request is dialling. The channel changes if that fails, and closes when it ends.
     Wait(watch::Receiver<()>),
-    /// The caller is to dial. Others may wait on this.
+    /// The caller must dial. If there is a sender, other requests wait on it.
     Dial(Option<watch::Sender<()>>),
 }
 
@@ -109,12 +109,12 @@ impl Shelf {
         }
     }
 
-    /// A connection that is there, which must then be given to `release`.
+    /// Takes an existing connection, which must later be passed to `release`.
     pub fn take(&self, tenant: &Tenant, want: Want) -> Option<Link> {
         self.state.lock().take(tenant, want)
     }
 
-    /// The same, or else a dial. None that is older than `patience` is waited for.
+    /// Like `take`, but falls back to a dial. Dials older than `max_wait` are not waited for.
     pub fn find(&self, tenant: &Tenant, want: Want, patience: Duration) -> Found {
         let mut state = self.state.lock();
         if let Some(link) = state.take(tenant, want) {
@@ -147,7 +147,7 @@ impl Shelf {
         self.state.lock().streams
     }
 
-    /// Takes note of a new connection, as if it had come from `take`.
+    /// Registers a new connection, as if it had come from `take`.
     pub fn add(&self, link: &Link, tenant: &Tenant, want: Want) {
         let mut state = self.state.lock();
         match link {
@@ -180,7 +180,7 @@ impl Shelf {
         }
     }
 
-    /// Says whether an idle connection is left.
+    /// Closes expired idle connections. Returns whether any idle connection remains.
     pub fn sweep(&self, now: Instant) -> bool {
         let mut state = self.state.lock();
         (state.idle).retain(|idle| now.duration_since(idle.since) < IDLE && !idle.link.is_closed());
@@ -196,8 +196,8 @@ impl Dial {
 }
 
 impl State {
-    /// Fills busy connections first, and then takes the most recently used, so that spare ones
-    /// stay idle and close.
+    /// Prefers an active HTTP/2 connection, then the most recently used idle one, so that surplus
+    /// connections stay idle and expire.
     fn take(&mut self, tenant: &Tenant, want: Want) -> Option<Link> {
         if want.may_share()
             && let Some(own) = self.busy.get_mut(&tenant.id)
@@ -230,7 +230,7 @@ impl State {
         });
     }
 
-    /// Says whether that was the connection's last.
+    /// Returns whether this was the connection's last stream.
     fn end_stream(&mut self, connection: &Arc<Connection>, tenant: &Tenant, want: Want) -> bool {
         self.streams = connection.max_streams();
         let Some(own) = self.busy.get_mut(&tenant.id) else {

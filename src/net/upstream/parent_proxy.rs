@@ -1,4 +1,4 @@
-//! A proxy through which every connection must go, as many company networks have.
+//! Tunnels connections through a parent proxy, as many company networks require.
 
 use std::str::FromStr;
 
@@ -59,7 +59,7 @@ impl FromStr for ParentUrl {
 }
 
 impl Parent {
-    /// `except` is read as `no_proxy` is: a name stands for itself and all below it.
+    /// `except` has the syntax of `no_proxy`: a name also covers its subdomains.
     pub fn new(
         url: ParentUrl,
         password: Option<Secret>,
@@ -102,7 +102,8 @@ impl Parent {
         !self.names.iter().any(is_under) && !self.networks.iter().any(is_within)
     }
 
-    /// Plain HTTP is tunnelled too, so that the parent cannot send it anywhere but where we judged.
+    /// Plain HTTP is tunnelled too, so that the parent cannot route it to a host that was not
+    /// judged.
     pub(super) async fn open_tunnel(
         &self,
         stream: Stream,

@@ -1,5 +1,5 @@
-//! Verified connections, kept by origin. A pool serves one set of upstream settings, so a
-//! connection made under one service's trust or networks never carries another's request.
+//! The connection pool, keyed by origin. Each pool has one set of upstream settings, so a
+//! connection made under one service's roots or networks never carries another's request.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -28,20 +28,20 @@ use crate::common::target::{Host, Origin, Scheme};
 use crate::net::http1;
 use crate::net::stream::{Controls, Stream};
 
-/// How often a request is sent to an origin that keeps saying that it has not begun it.
+/// The most attempts at a request that the origin keeps refusing unprocessed.
 const MAX_SENDINGS: u32 = 10;
-/// Before the third sending; it doubles with each further one.
+/// The backoff before the third attempt. It doubles with each further attempt.
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
-/// How often a request waits for another's dial, only to find the connection full.
+/// How many times a request waits for another request's dial before it dials for itself.
 const MAX_WAITS: usize = 4;
-/// A longer upload can fill an HTTP/2 connection's window, and so gets a connection to itself.
+/// A larger upload can fill an HTTP/2 connection's window, so it gets a connection to itself.
 const LARGE_UPLOAD: u64 = 1 << 20;
 
 pub struct Pool {
     dialer: Arc<Dialer>,
     settings: Settings,
     tls: OnceCell<Arc<ClientConfig>>,
-    /// Only of origins that have a connection, so the caps on those bound this too.
+    /// Holds only origins that have a connection, so the caps on connections bound its size.
     shelves: Mutex<HashMap<Origin, Arc<Shelf>>>,
 }
 
@@ -71,7 +71,7 @@ impl Pool {
         };
         let (mut body, mut refusals) = (Replay::new(body), 0);
         loop {
-            let shelf = self.shelf(origin)?;
+            let shelf = self.connections_to(origin)?;
             let (link, is_new) = match shelf.take(sender.tenant, want) {
                 Some(link) => (link, false),
                 None => rare(self.in_time(self.connect(sender, origin, &shelf, want))).await?,
@@ -87,7 +87,7 @@ impl Pool {
                 sender.sent.store(was_sent, Relaxed);
             }
             body = match retry {
-                // An origin may close a kept connection just as we use it.
+                // An origin may close an idle connection just as we reuse it.
                 Retry::BareRead if !is_new && !want.avoids_idle => {
                     want.avoids_idle = true;
                     Replay::default()
@@ -106,7 +106,7 @@ impl Pool {
         }
     }
 
-    /// A bare connection, for an opaque tunnel.
+    /// Opens an unpooled TCP connection, for an opaque tunnel.
     pub async fn tunnel(
         &self,
         sender: Sender<'_>,
@@ -118,17 +118,17 @@ impl Pool {
         self.in_time(dialled).await
     }
 
-    /// Lets go of connections that have been idle for long. Requests in flight are not disturbed.
+    /// Closes expired idle connections. Requests in flight are not affected.
     pub fn sweep(&self, now: Instant) {
         let is_wanted = |shelf: &Arc<Shelf>| {
-            // First, since a loan that ends now puts its connection back.
+            // Checked first, since a request that ends now returns its connection to the idle list.
             let is_in_use = Arc::strong_count(shelf) > 1;
             shelf.sweep(now) || is_in_use
         };
         self.shelves.lock().retain(|_, shelf| is_wanted(shelf));
     }
 
-    fn shelf(&self, origin: &Origin) -> Result<Arc<Shelf>, http::Error> {
+    fn connections_to(&self, origin: &Origin) -> Result<Arc<Shelf>, http::Error> {
         let mut shelves = self.shelves.lock();
         if let Some(shelf) = shelves.get(origin) {
             return Ok(shelf.clone());
@@ -147,7 +147,7 @@ impl Pool {
         done.unwrap_or(Err(Failure::ConnectTimeout))
     }
 
-    /// Waits for a connection that is under way, or dials. Says whether it dialled.
+    /// Waits for a dial in progress, or dials. Also returns whether the connection is new.
     async fn connect(
         &self,
         sender: Sender<'_>,
@@ -212,7 +212,7 @@ impl Pool {
     }
 }
 
-/// No for a WebSocket upgrade, and yes for gRPC without TLS, where nothing is negotiated.
+/// `Some(false)` for a WebSocket upgrade, and `Some(true)` for gRPC without TLS, which has no ALPN.
 fn needs_http2(head: &Parts, origin: &Origin) -> Option<bool> {
     let is_grpc = || {
         let kind = head.headers.get(CONTENT_TYPE).map(|kind| kind.as_bytes());
@@ -226,7 +226,7 @@ fn needs_http2(head: &Parts, origin: &Origin) -> Option<bool> {
     }
 }
 
-/// Of random length, so that requests that were refused together do not come back together.
+/// Sleeps with jitter, so that requests that were refused together are not retried together.
 async fn pause(refusals: u32) {
     let longest = FIRST_PAUSE * (1 << refusals);
     sleep(longest.mul_f32(0.5 + fastrand::f32() / 2.0)).await;

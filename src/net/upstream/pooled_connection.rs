@@ -1,4 +1,4 @@
-//! A connection in use by one request.
+//! A connection that is checked out of the pool for one request.
 
 use std::sync::Arc;
 
@@ -15,14 +15,14 @@ use super::requester::Tenant;
 use crate::net::http1::LATE_UPLOAD;
 use crate::net::stream::Stream;
 
-/// It must outlive the reply's body, and goes back on its shelf when dropped.
+/// Must outlive the response body. Dropping it returns the connection to the pool.
 pub struct Loan {
     link: Option<Link>,
     shelf: Arc<Shelf>,
     tenant: Arc<Tenant>,
     want: Want,
     upload: Option<LateUpload>,
-    /// The origin did not refuse the request, and so may still want the rest of its body.
+    /// The response was a success, so the origin may still want the rest of the request body.
     is_accepted: bool,
 }
 
@@ -38,7 +38,7 @@ impl Loan {
         }
     }
 
-    /// Names the origin in the way that this connection's version wants, and sends.
+    /// Sends the request, with `Host` or `:authority` as the connection's version requires.
     pub(super) async fn send(
         &mut self,
         head: &mut Parts,
@@ -61,7 +61,7 @@ impl Loan {
         }
     }
 
-    /// The bare connection, after a 101.
+    /// Takes the stream after a 101 response.
     pub fn upgrade(&mut self) -> Option<Stream> {
         match &mut self.link {
             Some(Link::Http1(client, _)) => client.upgrade(),
@@ -76,7 +76,7 @@ impl Drop for Loan {
         let Some(mut upload) = self.upload.take().filter(|it| !it.is_finished()) else {
             return self.shelf.release(link, &self.tenant, self.want);
         };
-        // The stream stays this tenant's until its upload has ended.
+        // The stream counts as this requester's until its upload has ended.
         let is_wanted = self.is_accepted;
         let loan = Self::new(link, self.shelf.clone(), self.tenant.clone(), self.want);
         tokio::spawn(async move {

@@ -1,4 +1,4 @@
-//! A request's body that can start again, for when the origin says that it never began the request.
+//! A request body that can be rewound, to retry a request that the origin did not process.
 
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -10,27 +10,27 @@ use super::requester::KeptBytes;
 use crate::common::body::{Body, BoxError, Polled};
 use crate::net::stream::BATCH;
 
-/// An origin takes no more of a request that it has not begun than its first window, which is
-/// 1 MiB at most in the common servers.
+/// An origin accepts at most its initial window of an unprocessed request, which is 1 MiB or less
+/// in the common servers.
 const MAX_KEPT: usize = 4 << 20;
-/// So little is not worth counting, or letting go of early.
+/// A buffer up to this size is neither charged to the budget nor freed early.
 const SMALL: usize = 4096;
 const FRAME_OVERHEAD: usize = 64;
-/// No connection gives more at once. A larger first frame is a body that was read whole, which
-/// stays in memory anyway and is counted there.
+/// No single read is larger. A larger first frame is a fully buffered body, which stays in memory
+/// anyway and is charged by its owner.
 const MAX_READ: usize = 2 * BATCH;
 
 #[derive(Default)]
 pub struct Replay {
     rest: Body,
     kept: Option<Box<Kept>>,
-    /// A frame has been given out and not kept.
+    /// A frame was yielded without being buffered, so the body cannot be rewound.
     is_spent: bool,
 }
 
 struct Kept {
     frames: Vec<Frame<Bytes>>,
-    /// How many of them this sending has had.
+    /// How many of `frames` the current attempt has consumed.
     given: usize,
     size_hint: SizeHint,
     cost: usize,
@@ -45,7 +45,7 @@ impl Replay {
         }
     }
 
-    /// From now on, keeps what it gives out for as long as there is room.
+    /// Starts to buffer the frames that are yielded, while the budget allows.
     pub fn keep(&mut self, place: impl FnOnce() -> KeptBytes) {
         if self.kept.is_none() && !self.rest.is_end_stream() {
             self.kept = Some(Box::new(Kept {
@@ -62,13 +62,13 @@ impl Replay {
         self.kept.as_ref().is_some_and(|kept| kept.cost > SMALL)
     }
 
-    /// Keeps nothing more, and lets go of what this sending has had.
+    /// Stops buffering, and frees the buffer if the current attempt has consumed all of it.
     pub fn forget(&mut self) {
         self.is_spent = true;
         self.kept.take_if(|kept| kept.given == kept.frames.len());
     }
 
-    /// `None` if some of it is gone.
+    /// Returns `None` if part of the body was not buffered.
     pub fn rewound(mut self) -> Option<Self> {
         if let Some(kept) = &mut self.kept {
             kept.given = 0;
@@ -134,7 +134,7 @@ impl http_body::Body for Replay {
         self.kept.as_deref().is_none_or(is_given) && self.rest.is_end_stream()
     }
 
-    /// Asked only before a sending's first frame.
+    /// Valid only before an attempt's first frame.
     fn size_hint(&self) -> SizeHint {
         (self.kept.as_ref()).map_or_else(|| self.rest.size_hint(), |kept| kept.size_hint)
     }
@@ -177,7 +177,7 @@ mod tests {
             }
             replay = replay.rewound().unwrap();
         }
-        // The reply may begin while what was kept is still going out.
+        // The response may begin while buffered frames are still being sent.
         replay.forget();
         let whole = replay.collect().await.unwrap();
         assert_eq!(whole.trailers(), Some(&trailers));

@@ -1,4 +1,4 @@
-//! On whose behalf origins are reached, and how much of what all share each may have.
+//! Who uses the pool, and each one's quota of idle connections, DNS lookups and replay buffers.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -11,9 +11,9 @@ use crate::net::descriptors;
 use crate::net::stream::BufferSize;
 
 const MAX_IDLE_EACH: usize = 1024;
-/// Further lookups wait their turn. Each takes sockets, and the resolver's time.
+/// Further lookups queue, since each takes sockets and the resolver's time.
 const MAX_LOOKUPS_EACH: usize = 128;
-/// Bytes of bodies that are kept in case they must be sent again.
+/// The cap on all bytes of request bodies that are buffered for a retry.
 const MAX_KEPT: usize = 128 << 20;
 
 /// A sandbox, or one of the gateway's own clients.
@@ -24,23 +24,23 @@ pub struct Tenant {
     kept: Count,
 }
 
-/// Who sends a request, and with how much memory.
+/// Who sends a request, with what buffer size, and where to report that it was sent.
 #[derive(Clone, Copy)]
 pub struct Sender<'a> {
     pub tenant: &'a Arc<Tenant>,
     pub buffers: BufferSize,
-    /// Set while the origin may have begun the request.
+    /// True if the origin may have processed the request.
     pub sent: &'a AtomicBool,
 }
 
-/// What all tenants hold together.
+/// The usage of all requesters together.
 pub(super) struct Totals {
     idle: Count,
     max_idle: usize,
     kept: Count,
 }
 
-/// Bytes that are kept for a second sending.
+/// One body's part of the quota for replay buffers.
 pub(super) struct KeptBytes(FairPlace);
 
 impl Default for Tenant {
@@ -56,7 +56,7 @@ impl Default for Tenant {
 }
 
 impl Tenant {
-    /// Whether the idle pool holds connections at its expense.
+    /// Whether any idle connection counts against this requester.
     pub fn has_idle_connections(&self) -> bool {
         self.idle.get() > 0
     }
@@ -71,7 +71,7 @@ impl Totals {
         }
     }
 
-    /// An idle connection counts against whoever used it last.
+    /// An idle connection counts against the requester that used it last.
     pub fn idle_place(&self, tenant: &Tenant) -> Option<FairPlace> {
         let mut place = FairPlace::empty(&tenant.idle, &self.idle);
         (tenant.idle.get() < MAX_IDLE_EACH && place.grow(1, self.max_idle)).then_some(place)

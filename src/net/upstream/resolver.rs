@@ -1,4 +1,4 @@
-//! From a name to its addresses, without waiting for an address family that gets no answer.
+//! Resolves origin names, without waiting for an address family whose queries go unanswered.
 
 use std::collections::HashSet;
 use std::net::{IpAddr, SocketAddr};
@@ -22,35 +22,35 @@ use super::{Failure, Tenant};
 use crate::common::runtime::timeout::timeout;
 use crate::common::target::Host;
 
-/// How long both families are waited for, before either will do (RFC 8305 §3).
+/// How long to wait for both address families before one is enough (RFC 8305 §3).
 const RESOLUTION_DELAY: Duration = Duration::from_millis(250);
-/// The further wait for the other family, where all addresses are wanted.
+/// The extra wait for the second family, when all addresses are needed.
 const OTHER_FAMILY: Duration = Duration::from_millis(750);
 const UNANSWERED_NAMES: u64 = 1024;
 const UNANSWERED_FOR: Duration = Duration::from_secs(60);
-/// Lookups that go on after `within` has stopped waiting for them.
+/// The cap on lookups that continue after `lookup_within` has timed out.
 const MAX_OVERDUE: usize = 128;
 
 pub struct Resolver {
-    /// In place of the system's name servers.
+    /// Replaces the system's name servers.
     server: Option<SocketAddr>,
     client: OnceCell<Arc<TokioResolver>>,
     unanswered: OnceLock<Arc<Unanswered>>,
 }
 
 struct Unanswered {
-    /// Names that `within` has lately waited for in vain.
+    /// Names for which `lookup_within` has recently timed out.
     names: Cache<Host, ()>,
-    /// Those for which a lookup is still running.
+    /// Timed-out names whose lookup is still running.
     overdue: Mutex<HashSet<Host>>,
 }
 
 type Outcome<'a> = Result<Addresses<'a>, NetError>;
 
 pub struct Addresses<'a> {
-    /// IPv4 and IPv6 by turns, so that one dead family delays the other but little.
+    /// IPv4 and IPv6 interleaved, so that an unreachable family causes little delay.
     pub known: Vec<IpAddr>,
-    /// Gives the others, if one family has yet to answer.
+    /// Yields the remaining addresses, if one family has not answered yet.
     pub rest: Option<BoxFuture<'a, Result<Vec<IpAddr>, Failure>>>,
 }
 
@@ -76,15 +76,15 @@ impl Resolver {
         query(client, host.clone(), turn).await.map_err(failed)
     }
 
-    /// As many of a name's addresses as can be had in that time, which may be none.
+    /// Returns the addresses that resolve within `max_wait`, which may be none.
     pub async fn within(&self, patience: Duration, host: &Host, tenant: &Tenant) -> Vec<IpAddr> {
-        // Outside the timeout, or a tenant could dodge the lookup by keeping its turns busy.
+        // Outside the timeout, or a requester could skip the lookup by using up its own permits.
         let _turn = tenant.lookups.acquire().await.ok();
         let Ok(client) = self.client().await else {
             return Vec::new();
         };
         let unanswered = self.unanswered.get_or_init(Unanswered::new);
-        // Read only now, since those ahead in the queue may have found it out.
+        // Read after queueing, since an earlier lookup may just have timed out on this name.
         let is_known_silent = unanswered.names.contains_key(host);
         let patience = match is_known_silent {
             true => patience.min(RESOLUTION_DELAY),
@@ -120,7 +120,8 @@ impl Unanswered {
         })
     }
 
-    /// Lets one lookup of the name finish, so that a name that is only slow gets its full time again.
+    /// Lets one lookup finish in the background, so that a merely slow name gets the full wait
+    /// again.
     fn timed_out(
         self: &Arc<Self>,
         host: &Host,
@@ -129,7 +130,7 @@ impl Unanswered {
     ) {
         let mut overdue = self.overdue.lock();
         if overdue.len() >= MAX_OVERDUE && !overdue.contains(host) {
-            // Its answer would go unheard, so it cannot count as silent.
+            // A late answer would not be noticed, so the name must not be marked as unanswered.
             self.names.invalidate(host);
             return;
         }
@@ -167,7 +168,7 @@ async fn query(
         }
         .boxed()
     };
-    // A family that has answered is in the cache by then.
+    // A family that has already answered is served from the cache.
     let either = async {
         sleep(RESOLUTION_DELAY).await;
         let ask = |kind| client.lookup(host.as_str(), kind).boxed();

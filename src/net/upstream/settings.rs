@@ -1,4 +1,4 @@
-//! How a service's origins are reached. Equal settings share connections; unequal ones never do.
+//! The settings for reaching a service's origins. Only equal settings share connections.
 
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
@@ -25,7 +25,7 @@ pub struct Settings {
     pub timeouts: Timeouts,
 }
 
-/// The certificate and key that the gateway shows to an origin.
+/// The client certificate and key that the gateway presents to an origin.
 #[derive(Clone, Debug)]
 pub struct ClientIdentity(pub(super) Arc<CertifiedKey>);
 
@@ -58,9 +58,9 @@ impl Hash for ClientIdentity {
 pub struct Timeouts {
     /// For name resolution, TCP and TLS together.
     pub connect: Duration,
-    /// From the last byte of the request to the reply's headers.
+    /// From the last byte of the request to the response headers.
     pub response: Duration,
-    /// Between bytes, in either direction, once the reply has begun.
+    /// Between bytes, in either direction, once the response has begun.
     pub idle: Duration,
 }
 

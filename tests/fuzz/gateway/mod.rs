@@ -1,8 +1,8 @@
-//! A whole gateway, in process and driven from outside. Input: a line that names the way in, then
-//! what the client sends. `http/1.1` and `h2` first open TLS to `a.test`; any other line does not.
+//! A whole gateway, in process and driven from outside. Input: a line that names the protocol, then
+//! the client's bytes. `http/1.1` and `h2` first open TLS to `a.test`; any other line does not.
 
+mod oracle;
 mod origin;
-mod witness;
 
 use std::fs;
 use std::io::ErrorKind;
@@ -26,60 +26,64 @@ use crate::app::{App, Listen, Options};
 use crate::config;
 use crate::net::stream::Stream;
 use crate::net::tls;
-use witness::Witness;
+use oracle::Oracle;
 
 /// The secret, in the two pieces in which the origin echoes it.
 const KEY: [&str; 2] = ["Kq7vXw2LmZ9t", "R4nBc8YpHs3d"];
 
 /// Follows every input, so that most conversations end without a wait.
-const GOODBYE: &[u8] = b"GET http://b.test/ HTTP/1.1\r\nHost: b.test\r\nConnection: close\r\n\r\n";
+const CLOSING_REQUEST: &[u8] =
+    b"GET http://b.test/ HTTP/1.1\r\nHost: b.test\r\nConnection: close\r\n\r\n";
 const GOAWAY: &[u8] = b"\0\0\x08\x07\0\0\0\0\0\0\0\0\0\0\0\0\0";
 
-/// How long a silent gateway is waited for. To give up early costs depth, and fails no property.
+/// The wait for a silent gateway. Timing out early costs coverage, but fails no property.
 const PATIENCE: Duration = Duration::from_millis(if cfg!(test) { 20_000 } else { 2 });
 
-struct Rig {
+struct Harness {
     app: App,
     tls: ClientConfig,
-    witness: Arc<Mutex<Witness>>,
+    oracle: Arc<Mutex<Oracle>>,
     /// The gateway's name server, which must never be asked.
     resolver: UdpSocket,
     _folder: TempDir,
 }
 
 pub fn gateway(mut input: &[u8]) -> Option<()> {
-    static RUNNING: Mutex<Option<(Rig, Runtime)>> = Mutex::new(None);
+    static RUNNING: Mutex<Option<(Harness, Runtime)>> = Mutex::new(None);
 
-    let way_in = line(&mut input)?;
+    let protocol = line(&mut input)?;
     if KEY.iter().any(|part| holds(input, part)) {
         return None;
     }
-    let (rig, runtime) = RUNNING.lock().take().unwrap_or_else(|| {
+    let (harness, runtime) = RUNNING.lock().take().unwrap_or_else(|| {
         let runtime = Builder::new_current_thread().enable_all().build().unwrap();
-        (runtime.block_on(Rig::start()), runtime)
+        (runtime.block_on(Harness::start()), runtime)
     });
-    let reply = runtime.block_on(rig.converse(way_in, input));
+    let reply = runtime.block_on(harness.exchange(protocol, input));
     let echo = KEY.iter().any(|part| holds(&reply, part));
     assert!(!echo, "the secret came back: {}", reply.escape_ascii());
-    let asked = rig.resolver.recv(&mut [0]).map_err(|error| error.kind());
+    let asked = harness
+        .resolver
+        .recv(&mut [0])
+        .map_err(|error| error.kind());
     assert_eq!(asked, Err(ErrorKind::WouldBlock), "a name was looked up");
-    let requests = rig.witness.lock().close_round();
+    let requests = harness.oracle.lock().close_round();
     if cfg!(test) {
-        runtime.block_on(rig.app.stop(async {}));
+        runtime.block_on(harness.app.stop(async {}));
     } else {
-        *RUNNING.lock() = Some((rig, runtime));
+        *RUNNING.lock() = Some((harness, runtime));
     }
     (requests > 0).then_some(())
 }
 
-impl Rig {
+impl Harness {
     async fn start() -> Self {
         // Rust's `main` ignores this signal, but libFuzzer's would die of it. The handler stays.
         drop(signal(SignalKind::pipe()).unwrap());
         let folder = tempfile::tempdir().unwrap();
         let path = |name| folder.path().join(name);
-        let witness = Arc::new(Mutex::new(Witness::new(path("state/audit.jsonl"))));
-        let origin = origin::start(&path("origin"), witness.clone()).await;
+        let oracle = Arc::new(Mutex::new(Oracle::new(path("state/audit.jsonl"))));
+        let origin = origin::start(&path("origin"), oracle.clone()).await;
         let policy = include_str!("policy.yaml").replace("ORIGIN", &origin.to_string());
         fs::write(path("policy.yaml"), policy).unwrap();
         fs::write(path("key"), KEY.concat()).unwrap();
@@ -99,19 +103,19 @@ impl Rig {
         Self {
             app,
             tls: tls::Trust::system(&[]).client_config(&ca).unwrap(),
-            witness,
+            oracle,
             resolver,
             _folder: folder,
         }
     }
 
-    /// All that the gateway says.
-    async fn converse(&self, way_in: &[u8], input: &[u8]) -> Vec<u8> {
-        let mut stream = self.connect(way_in).await;
+    /// Sends `input`, and returns every byte that the gateway sends back.
+    async fn exchange(&self, protocol: &[u8], input: &[u8]) -> Vec<u8> {
+        let mut stream = self.connect(protocol).await;
         let end = if holds(input, "PRI * HTTP/2.0") {
             GOAWAY
         } else {
-            GOODBYE
+            CLOSING_REQUEST
         };
         // The gateway may hang up at any point.
         let _ = stream.write_all(&[input, end].concat()).await;
@@ -121,12 +125,12 @@ impl Rig {
         reply
     }
 
-    async fn connect(&self, way_in: &[u8]) -> Stream {
+    async fn connect(&self, protocol: &[u8]) -> Stream {
         let mut tcp = TcpStream::connect(self.app.proxy_address).await.unwrap();
         tcp.set_nodelay(true).unwrap();
         // Closed connections would use up the ports.
         (SockRef::from(&tcp).set_linger(Some(Duration::ZERO))).unwrap();
-        if !matches!(way_in, b"http/1.1" | b"h2") {
+        if !matches!(protocol, b"http/1.1" | b"h2") {
             return Box::new(tcp);
         }
         let connect = b"CONNECT a.test:443 HTTP/1.1\r\nHost: a.test:443\r\n\r\n";
@@ -136,7 +140,7 @@ impl Rig {
             assert_ne!(tcp.read_buf(&mut head).await.unwrap(), 0);
         }
         let mut config = self.tls.clone();
-        config.alpn_protocols = vec![way_in.into()];
+        config.alpn_protocols = vec![protocol.into()];
         let name = "a.test".try_into().unwrap();
         let connected = TlsConnector::from(Arc::new(config)).connect(name, tcp);
         Box::new(connected.await.unwrap())

@@ -11,13 +11,13 @@ use tokio::net::TcpListener;
 use tokio_rustls::TlsAcceptor;
 
 use super::KEY;
-use super::witness::{Head, Witness};
+use super::oracle::{Oracle, ReceivedHead};
 use crate::net::stream::Stream;
 use crate::net::tls::{Authority, Interceptor};
 
 type Reader = BufReader<Stream>;
 
-pub async fn start(folder: &Path, witness: Arc<Mutex<Witness>>) -> SocketAddr {
+pub async fn start(folder: &Path, oracle: Arc<Mutex<Oracle>>) -> SocketAddr {
     let authority = Arc::new(Authority::open(folder, None).unwrap());
     let mut config = Arc::unwrap_or_clone(Interceptor::new(authority).unwrap().by_sni());
     config.alpn_protocols = vec![b"http/1.1".into()];
@@ -26,7 +26,7 @@ pub async fn start(folder: &Path, witness: Arc<Mutex<Witness>>) -> SocketAddr {
     let address = listener.local_addr().unwrap();
     tokio::spawn(async move {
         while let Ok((tcp, _)) = listener.accept().await {
-            let (acceptor, shared) = (acceptor.clone(), witness.clone());
+            let (acceptor, shared) = (acceptor.clone(), oracle.clone());
             let connection = tokio::spawn(async move {
                 let mut first = [0];
                 tcp.set_nodelay(true).ok()?;
@@ -37,10 +37,10 @@ pub async fn start(folder: &Path, witness: Arc<Mutex<Witness>>) -> SocketAddr {
                 };
                 serve(BufReader::new(stream), scheme, &shared).await
             });
-            let witness = witness.clone();
+            let oracle = oracle.clone();
             tokio::spawn(async move {
                 if connection.await.is_err_and(|error| error.is_panic()) {
-                    witness.lock().failed = true;
+                    oracle.lock().failed = true;
                 }
             });
         }
@@ -48,19 +48,19 @@ pub async fn start(folder: &Path, witness: Arc<Mutex<Witness>>) -> SocketAddr {
     address
 }
 
-async fn serve(mut stream: Reader, scheme: &'static str, witness: &Mutex<Witness>) -> Option<()> {
+async fn serve(mut stream: Reader, scheme: &'static str, oracle: &Mutex<Oracle>) -> Option<()> {
     loop {
         let first = line(&mut stream).await?;
         let [method, target, "HTTP/1.1"] = Vec::from_iter(first.split(' '))[..] else {
             panic!("not a request line: {first:?}");
         };
-        let head = Head {
+        let head = ReceivedHead {
             scheme,
             method: method.into(),
             target: target.into(),
             fields: fields(&mut stream).await?,
         };
-        witness.lock().head(&head);
+        oracle.lock().head(&head);
         let body = match (
             &head.all("content-length")[..],
             &head.all("transfer-encoding")[..],
@@ -70,13 +70,13 @@ async fn serve(mut stream: Reader, scheme: &'static str, witness: &Mutex<Witness
             ([], [coding]) if coding.eq_ignore_ascii_case("chunked") => chunks(&mut stream).await?,
             _ => panic!("ambiguous framing: {head:?}"),
         };
-        witness.lock().body(&head, &body);
+        oracle.lock().body(&head, &body);
         stream.write_all(reply(&head).as_bytes()).await.ok()?;
         stream.flush().await.ok()?;
     }
 }
 
-fn reply(head: &Head) -> String {
+fn reply(head: &ReceivedHead) -> String {
     let has_key = head.all("authorization").concat().contains(KEY[0]);
     let [a, b] = if has_key { KEY } else { ["no", "key"] };
     let (m, n) = (a.len(), b.len());

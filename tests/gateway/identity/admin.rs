@@ -203,9 +203,9 @@ fn slow_clients_do_not_lock_probes_out() {
     let origin = Origin::ok();
     let gateway = setup(&origin, ROLE).descriptors(256).start();
     let stall = |_| {
-        let mut wire = Wire::connect(gateway.admin);
-        wire.send("POST /v1/exchange HTTP/1.1\r\nHost: gateway\r\nContent-Length: 9\r\n\r\n{");
-        wire
+        let mut raw = RawConnection::connect(gateway.admin);
+        raw.send("POST /v1/exchange HTTP/1.1\r\nHost: gateway\r\nContent-Length: 9\r\n\r\n{");
+        raw
     };
     let _stalled: Vec<_> = (0..100).map(stall).collect();
     gateway.admin_get("/readyz").assert_ok();

@@ -117,7 +117,7 @@ fn a_pod_keeps_its_sandbox_while_each_token_ends_its_own_streams() {
     rotated.assert_breaks();
     neighbour.assert_flows();
     let next = issuer.token(json!({ "kubernetes.io": { "pod": { "uid": "one" } } }));
-    assert_turned_away(&gateway, Some(&next), "revoked");
+    assert_login_refused(&gateway, Some(&next), "revoked");
 }
 
 #[test]
@@ -150,7 +150,7 @@ fn each_part_of_a_jwt_is_checked() {
         (shared.unwrap(), "must be signed with RSA"),
         (unsigned, "must be signed with RSA"),
     ] {
-        assert_turned_away(&gateway, Some(&token), why);
+        assert_login_refused(&gateway, Some(&token), why);
     }
     assert_eq!(report(&gateway, "sandbox list"), json!([]));
     assert_eq!(
@@ -171,14 +171,14 @@ fn a_new_key_is_fetched_but_made_up_ones_cause_few_fetches() {
     let new = next.sign(&issuer.claims(json!({})));
     let started = std::time::Instant::now();
     for _ in 0..30 {
-        assert_turned_away(&gateway, Some(&new), "not signed with");
+        assert_login_refused(&gateway, Some(&new), "not signed with");
     }
     let fetches = gateway.metric("keystile_issuer_key_fetches_total", &[]);
     assert!(fetches <= 1 + started.elapsed().as_secs() / 5, "{fetches}");
 
     *issuer.published.lock() = next.published();
     wait_until("the new key is taken", || is_admitted(&gateway, Some(&new)));
-    assert_turned_away(&gateway, Some(&old), "not signed with");
+    assert_login_refused(&gateway, Some(&old), "not signed with");
     drop(issuer);
     visit(&gateway, Some(&new));
 }
@@ -188,11 +188,7 @@ fn an_issuer_without_keys_stops_only_its_own_sandboxes() {
     let (origin, issuer) = (Origin::ok(), Issuer::start());
     *issuer.published.lock() = "<html>".into();
     let gateway = setup(&origin, &issuer.role("")).start();
-    let reply = connect(
-        &mut gateway.wire(),
-        "a.test",
-        Some(&issuer.token(json!({}))),
-    );
+    let reply = connect(&mut gateway.raw(), "a.test", Some(&issuer.token(json!({}))));
     reply.assert_refused(502, "upstream_failed");
     assert_has(&gateway.stderr(), "the reply is not JSON");
     visit(&gateway, Some(&create(&gateway, "--role pod")));
@@ -211,13 +207,13 @@ fn claims_fill_parameters_as_literal_text() {
     let gateway = setup.file("keys.json", &keys).start();
     let token = |run: u32, repo: &str| issuer.token(json!({ "run": run, "ci": { "repo": repo } }));
 
-    let mut wire = enter(&gateway, "a.test", Some(&token(1, "acme/app")));
-    wire.ask("GET /acme/app/x", "a.test").assert_ok();
-    wire.ask("GET /acme/other/x", "a.test")
+    let mut raw = enter(&gateway, "a.test", Some(&token(1, "acme/app")));
+    raw.ask("GET /acme/app/x", "a.test").assert_ok();
+    raw.ask("GET /acme/other/x", "a.test")
         .assert_refused(403, "no_rule");
-    assert_turned_away(&gateway, Some(&token(1, "acme/other")), "other parameters");
-    assert_turned_away(&gateway, Some(&token(2, "**")), "may hold only");
-    assert_turned_away(
+    assert_login_refused(&gateway, Some(&token(1, "acme/other")), "other parameters");
+    assert_login_refused(&gateway, Some(&token(2, "**")), "may hold only");
+    assert_login_refused(
         &gateway,
         Some(&issuer.token(json!({ "run": 3 }))),
         "`/ci/repo` is missing",
@@ -259,14 +255,14 @@ fn an_exchanged_token_outlives_its_jwt_but_not_its_rule_or_sandbox() {
         &origin,
         &issuer.role("").replace("agents:*", "others:*"),
     ));
-    assert_turned_away(&gateway, Some(&token), "no longer accepts");
+    assert_login_refused(&gateway, Some(&token), "no longer accepts");
     gateway.reload(&policy(&origin, &issuer.role("")));
     command(
         &gateway,
         &format!("sandbox revoke {}", string(&issued["name"])),
         0,
     );
-    assert_turned_away(&gateway, Some(&token), "revoked");
+    assert_login_refused(&gateway, Some(&token), "revoked");
     assert_eq!(call(&gateway, &fresh, "POST /v1/exchange", "").0, 401);
 }
 
@@ -298,7 +294,7 @@ fn of_two_clusters_with_one_issuer_name_the_removed_one_loses_its_streams_and_to
 
     gateway.reload(&policy(&origin, &role(&["east"])));
 
-    assert_turned_away(&gateway, Some(&west_token), "no longer accepts");
+    assert_login_refused(&gateway, Some(&west_token), "no longer accepts");
     west.assert_breaks();
     east.assert_flows();
     assert!(is_admitted(&gateway, Some(&east_token)));

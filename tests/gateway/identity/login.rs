@@ -10,14 +10,14 @@ fn a_bare_connect_is_challenged_and_may_retry_on_the_same_socket() {
     let gateway = setup(&origin, TWO_ROLES).start();
     let token = create(&gateway, "--role coder --name job-1");
 
-    let mut wire = gateway.wire();
-    let challenge = connect(&mut wire, "a.test", None);
+    let mut raw = gateway.raw();
+    let challenge = connect(&mut raw, "a.test", None);
     challenge.assert_refused(407, "unauthenticated");
     assert!(challenge.header("proxy-authenticate")[0].starts_with("Basic "));
     assert_eq!(challenge.header("content-length").len(), 1);
-    connect(&mut wire, "a.test", Some(&token)).assert_ok();
-    let mut wire = wire.tls(gateway.trust(), "a.test").unwrap();
-    wire.ask("GET /", "a.test").assert_ok();
+    connect(&mut raw, "a.test", Some(&token)).assert_ok();
+    let mut raw = raw.tls(gateway.trust(), "a.test").unwrap();
+    raw.ask("GET /", "a.test").assert_ok();
 
     assert_eq!(origin.last().header("authorization"), [bearer(SECRET)]);
     let record = gateway.events("request").pop().unwrap();
@@ -43,7 +43,7 @@ fn a_wrong_token_is_recorded_and_reaches_nothing() {
     ];
 
     for (index, password) in wrong.into_iter().enumerate() {
-        assert_turned_away(&gateway, Some(password), "unknown, expired or revoked");
+        assert_login_refused(&gateway, Some(password), "unknown, expired or revoked");
         let expected = json!({ "code": "unauthenticated", "host": "a.test", "sandbox": null });
         assert_fields(&gateway.event("request", index), expected);
     }
@@ -92,17 +92,17 @@ fn a_wrong_password_never_falls_back_to_the_network() {
     let gateway = setup(&origin, roles).start();
 
     assert_eq!(visit(&gateway, None)["sandbox"], "coder:network:127.0.0.1");
-    assert_turned_away(&gateway, Some("wrong"), "unknown");
+    assert_login_refused(&gateway, Some("wrong"), "unknown");
     let unreadable = "Proxy-Authorization: Basic !\r\n\r\n";
-    let mut wire = gateway.wire();
-    wire.send(format!(
+    let mut raw = gateway.raw();
+    raw.send(format!(
         "CONNECT a.test:443 HTTP/1.1\r\nHost: a.test:443\r\n{unreadable}"
     ));
-    wire.reply().assert_refused(407, "unauthenticated");
+    raw.reply().assert_refused(407, "unauthenticated");
 
     let same_role = create(&gateway, "--role coder --name own");
     assert_eq!(visit(&gateway, Some(&same_role))["sandbox"], "own");
-    assert_turned_away(
+    assert_login_refused(
         &gateway,
         Some(&create(&gateway, "--role reader")),
         "two roles",
@@ -123,11 +123,11 @@ fn a_client_that_matches_two_roles_is_refused() {
         &roles("network: 127.0.0.0/8", "network: 127.0.0.0/24"),
     )
     .start();
-    assert_turned_away(&gateway, None, "two roles");
+    assert_login_refused(&gateway, None, "two roles");
 
     let twins = policy(&origin, &roles("token: login", "token: twin"));
     gateway.reload(&twins.replace("secrets:\n", "secrets:\n  twin: { file: login }\n"));
-    assert_turned_away(&gateway, Some(STATIC_TOKEN), "two roles");
+    assert_login_refused(&gateway, Some(STATIC_TOKEN), "two roles");
 }
 
 #[test]

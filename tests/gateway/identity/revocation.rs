@@ -22,7 +22,7 @@ fn a_revocation_ends_one_sandbox_and_spares_the_others() {
 
     idle.ask("GET /", "a.test")
         .assert_refused(403, "unauthenticated");
-    assert_turned_away(&gateway, Some(&goes), "revoked");
+    assert_login_refused(&gateway, Some(&goes), "revoked");
     ending.assert_breaks();
     lasting.assert_flows();
     let expected = json!({ "action": "revoke", "sandbox": "goes", "operator": "admin" });
@@ -44,7 +44,7 @@ fn an_expiry_ends_streams_and_is_recorded() {
 
     Stream::open(&gateway, &origin, "a.test", Some(&token)).assert_breaks();
 
-    assert_turned_away(&gateway, Some(&token), "expired");
+    assert_login_refused(&gateway, Some(&token), "expired");
     assert_eq!(gateway.event("sandbox", 1)["action"], "expire");
     assert_eq!(report(&gateway, "sandbox list"), json!([]));
 }
@@ -70,7 +70,7 @@ fn a_static_token_or_address_stays_revoked_until_it_is_reinstated() {
             0,
         );
         gateway.restart();
-        assert_turned_away(&gateway, password, "revoked");
+        assert_login_refused(&gateway, password, "revoked");
         assert_eq!(report(&gateway, "sandbox list")[0]["state"], "revoked");
 
         command(&gateway, &format!("sandbox reinstate {name}"), 0);
@@ -82,7 +82,7 @@ fn a_static_token_or_address_stays_revoked_until_it_is_reinstated() {
 }
 
 #[test]
-fn a_lifetime_runs_from_first_sight_across_restarts() {
+fn a_lifetime_runs_from_first_use_across_restarts() {
     let origin = Origin::ok();
     let role = role_with("identify: [{ token: login }], lifetime: 1s");
     let mut gateway = setup(&origin, &role).start();
@@ -91,7 +91,7 @@ fn a_lifetime_runs_from_first_sight_across_restarts() {
     });
     assert_eq!(gateway.event("sandbox", 1)["action"], "expire");
     gateway.restart();
-    assert_turned_away(&gateway, Some(STATIC_TOKEN), "expired");
+    assert_login_refused(&gateway, Some(STATIC_TOKEN), "expired");
     assert_eq!(gateway.events("sandbox").len(), 2);
 }
 
@@ -106,7 +106,7 @@ fn a_changed_static_token_ends_the_old_one_s_streams() {
         .write("login", "\u{feff}rotated-Hj5Wp3Zs6Yf1Gc\r\n");
 
     stream.assert_breaks();
-    assert_turned_away(&gateway, Some(STATIC_TOKEN), "unknown");
+    assert_login_refused(&gateway, Some(STATIC_TOKEN), "unknown");
     assert!(is_admitted(&gateway, Some("rotated-Hj5Wp3Zs6Yf1Gc")));
 }
 
@@ -142,7 +142,7 @@ fn a_reload_ends_the_logins_that_it_no_longer_accepts() {
         (role_with("lifetime: 1ms"), "expired"),
     ] {
         reload(&role);
-        assert_turned_away(&gateway, Some(&token), why);
+        assert_login_refused(&gateway, Some(&token), why);
     }
     issued.assert_breaks();
 }
@@ -187,7 +187,7 @@ fn a_block_cuts_one_host_off_until_it_is_removed() {
 
     drop((idle, lasting));
     gateway.restart();
-    let ask = |host| gateway.wire().ask(&format!("GET https://{host}/"), host);
+    let ask = |host| gateway.raw().ask(&format!("GET https://{host}/"), host);
     ask("a.test").assert_refused(403, "blocked");
     for wildcard in ["*.test", "**"] {
         command(&gateway, &format!("block add {wildcard}"), 0);
@@ -217,7 +217,7 @@ fn sandboxes_are_refused_while_revocations_cannot_be_read() {
 
     store.execute_batch(damage).unwrap();
     stream.assert_breaks();
-    connect(&mut gateway.wire(), "a.test", Some(&token)).assert_refused(503, "store_unavailable");
+    connect(&mut gateway.raw(), "a.test", Some(&token)).assert_refused(503, "store_unavailable");
     assert_eq!(gateway.metric("keystile_sandboxes_stale", &[]), 1);
 
     let mend = "DELETE FROM records WHERE key = 'x'";

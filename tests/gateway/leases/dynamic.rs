@@ -215,7 +215,7 @@ fn a_rejected_lease_is_replaced_and_revoked_and_nothing_is_replayed() {
 }
 
 #[test]
-fn a_lease_without_the_field_is_given_back() {
+fn a_lease_without_the_field_is_revoked() {
     let (origin, vault) = (echo(), Engine::start(HOUR, HOUR));
     let mut gateway = start(&SHARED.replace("password", "pasword"), &origin, &vault);
     gateway.get("/").assert_refused(503, "secret_unavailable");

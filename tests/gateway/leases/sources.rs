@@ -13,7 +13,7 @@ fn with_script(source: &str, script: &str, origin: &Origin) -> Gateway {
 }
 
 #[test]
-fn a_commands_arguments_meet_no_shell() {
+fn a_commands_arguments_pass_through_no_shell() {
     let origin = echo();
     let source = "{ command: [/bin/echo, '$(id);${team}'], per: sandbox }";
     let gateway = Gateway::start(&(policy(source, &origin) + ROLES));

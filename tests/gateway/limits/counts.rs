@@ -55,7 +55,7 @@ fn every_matching_limit_applies_and_a_refusal_costs_nothing() {
 }
 
 #[test]
-fn no_reload_restart_or_crash_hands_budget_back() {
+fn no_reload_restart_or_crash_refunds_budget() {
     let origin = Origin::ok();
     let policy = |before: &str, amount: u32| {
         let rule = format!("{{ request: GET /a, limits: {{ requests: {amount} }} }}");
@@ -71,7 +71,7 @@ fn no_reload_restart_or_crash_hands_budget_back() {
 }
 
 #[test]
-fn a_busy_gateway_gives_back_what_it_booked_ahead_when_it_stops() {
+fn a_busy_gateway_releases_its_reservations_when_it_stops() {
     let origin = Origin::ok();
     let mut gateway = Gateway::start(&with_role(&origin, ALLOW_ALL, "{ requests: 1000000 }"));
     assert_eq!(admitted(&gateway, "/", 300), 300);
@@ -100,7 +100,7 @@ fn a_slot_is_held_until_its_exchange_ends_however_it_ends() {
     let occupy = |gateway: &Gateway| {
         let mut client = gateway.client("a.test", Http::H1);
         let exchange = client.start(get("/"));
-        let (writer, reader) = (origin.next_call().stream(&[]), exchange.stream());
+        let (writer, reader) = (origin.next_request().stream(&[]), exchange.stream());
         gateway.get("/").assert_refused(429, "rate_limited");
         (client, writer, reader)
     };
@@ -117,7 +117,7 @@ fn a_slot_is_held_until_its_exchange_ends_however_it_ends() {
 }
 
 #[test]
-fn an_upload_is_refused_whole_or_cut_at_the_limit() {
+fn an_upload_is_refused_whole_or_aborted_at_the_limit() {
     let origin = Origin::ok();
     let gateway = Gateway::start(&limited(&origin, "{ upload: 1KB }"));
     let client = || gateway.client("a.test", Http::H2);
@@ -137,7 +137,7 @@ fn an_upload_is_refused_whole_or_cut_at_the_limit() {
     let mut client = client();
     let (writer, exchange) = client.upload(request("POST", "/"), None);
     writer.send("ten bytes!");
-    let mut call = origin.next_call();
+    let mut call = origin.next_request();
     call.body.receive("ten bytes!");
     writer.send("x");
     call.body.assert_breaks();
@@ -157,7 +157,7 @@ fn a_tunnel_counts_as_a_request_and_as_an_upload() {
     assert_eq!(server.rest(), "");
     let expected = json!({ "bytes_up": 5, "code": "budget_spent" });
     assert_fields(&gateway.event("response", 0), expected);
-    let reply = gateway.wire().ask("CONNECT db.test:5432", "db.test:5432");
+    let reply = gateway.raw().ask("CONNECT db.test:5432", "db.test:5432");
     reply.assert_refused(429, "budget_spent");
 }
 
@@ -193,14 +193,14 @@ fn sandboxes_have_their_own_counts_and_may_be_given_lower_limits() {
     let admitted = |flags: &str| {
         let sandbox = report(&gateway, &format!("sandbox create --role agent {flags}"));
         let login = base64(&format!("x:{}", sandbox["token"].as_str().unwrap()));
-        let mut wire = gateway.wire();
-        wire.send(format!(
+        let mut raw = gateway.raw();
+        raw.send(format!(
             "CONNECT a.test:443 HTTP/1.1\r\nHost: a.test\r\nProxy-Authorization: Basic {login}\r\n\r\n"
         ));
-        wire.reply().assert_ok();
-        let mut wire = wire.tls(gateway.trust(), "a.test").unwrap();
+        raw.reply().assert_ok();
+        let mut raw = raw.tls(gateway.trust(), "a.test").unwrap();
         (0..9)
-            .take_while(|_| wire.ask("GET /", "a.test").status == 200)
+            .take_while(|_| raw.ask("GET /", "a.test").status == 200)
             .count()
     };
     assert_eq!(admitted("--name a --limit requests=1"), 1);

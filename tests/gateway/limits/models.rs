@@ -56,7 +56,7 @@ fn a_call_in_flight_holds_its_reservation_and_a_crash_keeps_it() {
     let mut gateway = metered(&origin, "anthropic", "{ tokens: 1000 }");
     let mut first = client(&gateway);
     let _waiting = first.start(post("/v1/messages", CALL).header(JSON.0, JSON.1));
-    let _call = origin.next_call();
+    let _call = origin.next_request();
     ask(&gateway, "/v1/messages", CALL).assert_refused(429, "rate_limited");
 
     let gateway = crash(&mut gateway);
@@ -66,13 +66,13 @@ fn a_call_in_flight_holds_its_reservation_and_a_crash_keeps_it() {
 }
 
 #[test]
-fn silence_and_a_cut_cost_the_reservation_and_an_error_nothing() {
+fn silence_and_an_abort_cost_the_reservation_and_an_error_nothing() {
     let origin = Origin::scripted(Http::H1);
     let gateway = metered(&origin, "anthropic", "{ tokens: 100000 }");
     let start = || {
         let mut client = client(&gateway);
         let exchange = client.start(post("/v1/messages", CALL).header(JSON.0, JSON.1));
-        (client, exchange, origin.next_call())
+        (client, exchange, origin.next_request())
     };
     let cases = [(200, RESERVED), (529, 0), (400, 0), (504, RESERVED)];
     for (index, (status, tokens)) in cases.into_iter().enumerate() {
@@ -124,7 +124,7 @@ fn an_openai_stream_is_asked_for_usage_and_reserves_the_ceiling() {
     let body = r#"{"model":"m-1","stream":true}"#;
     let mut client = client(&gateway);
     let exchange = client.start(post("/v1/chat/completions", body).header(JSON.0, JSON.1));
-    let mut call = origin.next_call();
+    let mut call = origin.next_request();
     let sent: Value = serde_json::from_slice(&call.body.rest()).unwrap();
     let options = json!({ "include_usage": true });
     let expected = json!({ "model": "m-1", "stream": true, "stream_options": options });

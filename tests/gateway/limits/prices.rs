@@ -58,7 +58,7 @@ impl Vendor {
         let mut client = self.gateway.client("a.test", Http::H1);
         let exchange =
             client.start(post(path, &call.to_string()).header("content-type", "application/json"));
-        let mut seen = self.origin.next_call();
+        let mut seen = self.origin.next_request();
         seen.body.rest();
         seen.reply(200, headers, &reply);
         assert_eq!(exchange.reply().assert_ok().text(), reply);
@@ -81,7 +81,7 @@ fn events(events: &[Value]) -> String {
 const EVENTS: [(&str, &str); 1] = [("content-type", "text/event-stream")];
 const MESSAGES: &str = "/v1/messages";
 
-/// 100,000 tokens in and 10,000 out, in the words of Anthropic and of OpenAI's Responses.
+/// 100,000 tokens in and 10,000 out, in the formats of Anthropic and of OpenAI's Responses API.
 fn usage(more: Value) -> Value {
     let mut usage = json!({ "input_tokens": 100_000, "output_tokens": 10_000 });
     usage
@@ -383,13 +383,13 @@ fn a_call_reserves_for_its_tier_and_its_advisor() {
     ask("").assert_ok();
 }
 
-/// The `response` record of a call whose reply is `stream`, and so has no final report.
+/// The `response` record of a call whose response is `stream`, and so has no final report.
 fn unfinished(preset: &str, path: &str, call: &Value, stream: &[Value]) -> Value {
     let vendor = Vendor::new(preset);
     let mut client = vendor.gateway.client("a.test", Http::H1);
     let request = post(path, &call.to_string()).header("content-type", "application/json");
     let exchange = client.start(request);
-    let mut seen = vendor.origin.next_call();
+    let mut seen = vendor.origin.next_request();
     seen.body.rest();
     seen.reply(200, &EVENTS, events(stream));
     exchange.reply().assert_ok();

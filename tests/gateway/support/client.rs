@@ -82,13 +82,13 @@ impl Client {
         }
     }
 
-    /// Sends a request and reads the whole reply.
+    /// Sends a request and reads the whole response.
     #[track_caller]
     pub fn send(&mut self, request: Request) -> Reply {
         self.start(request).reply()
     }
 
-    /// Sends a request without waiting for the reply.
+    /// Sends a request without waiting for the response.
     #[track_caller]
     pub fn start(&mut self, mut request: Request) -> Exchange {
         let body = std::mem::take(&mut request.body);
@@ -134,11 +134,11 @@ impl Client {
     }
 }
 
-/// A request whose reply has not been read.
+/// A request whose response has not been read.
 pub struct Exchange(JoinHandle<hyper::Result<http::Response<Incoming>>>);
 
 impl Exchange {
-    /// The whole reply, which must end cleanly.
+    /// The whole response, which must end cleanly.
     #[track_caller]
     pub fn reply(self) -> Reply {
         let reply = self.outcome().expect("no reply");
@@ -146,7 +146,7 @@ impl Exchange {
         reply
     }
 
-    /// As much of the reply as arrives.
+    /// As much of the response as arrives.
     #[track_caller]
     pub fn outcome(self) -> hyper::Result<Reply> {
         let (head, body) = block_on("a reply", self.0).unwrap()?.into_parts();
@@ -160,7 +160,7 @@ impl Exchange {
         })
     }
 
-    /// The body of a reply that must have status 200.
+    /// The body of a response that must have status 200.
     #[track_caller]
     pub fn stream(self) -> Reader {
         let response = block_on("a reply", self.0).unwrap().expect("no reply");

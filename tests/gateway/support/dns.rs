@@ -19,6 +19,7 @@ pub struct Dns {
 
 impl Dns {
     pub fn start() -> Self {
+        #[expect(clippy::disallowed_methods, reason = "the test's own server")]
         let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
         socket.set_nonblocking(true).unwrap();
         let queries = Arc::<Mutex<Vec<String>>>::default();
@@ -41,6 +42,7 @@ impl Drop for Dns {
     }
 }
 
+#[expect(clippy::disallowed_methods, reason = "the test's own server")]
 async fn serve(socket: UdpSocket, queries: Arc<Mutex<Vec<String>>>) {
     let socket = tokio::net::UdpSocket::from_std(socket).unwrap();
     let mut query = [0; 1500];

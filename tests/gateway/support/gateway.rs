@@ -11,7 +11,7 @@ use tempfile::TempDir;
 
 use super::dns::Dns;
 use super::pki::{ORIGIN_CA, PUBLIC_CA};
-use super::{Reply, SECRET, SECRET_CORE, Signal, Wire, assert_lacks, text, wait_until};
+use super::{RawConnection, Reply, SECRET, SECRET_CORE, Signal, assert_lacks, text, wait_until};
 
 /// A folder, an environment and flags, before anything runs.
 pub struct Setup {
@@ -24,13 +24,13 @@ pub struct Setup {
 
 /// What a finished command left.
 #[derive(Debug)]
-pub struct Finished {
+pub struct CommandOutput {
     pub status: Option<i32>,
     pub stdout: String,
     pub stderr: String,
 }
 
-impl Finished {
+impl CommandOutput {
     #[track_caller]
     pub fn assert_exit(self, status: i32) -> Self {
         assert_eq!(self.status, Some(status), "{}{}", self.stdout, self.stderr);
@@ -93,24 +93,24 @@ impl Setup {
 
     /// Runs a command to its end. `args` are split at spaces.
     #[track_caller]
-    pub fn run(&self, args: &str) -> Finished {
+    pub fn run(&self, args: &str) -> CommandOutput {
         self.finish(self.command(), args)
     }
 
     #[track_caller]
-    pub fn run_without(&self, variable: &str, args: &str) -> Finished {
+    pub fn run_without(&self, variable: &str, args: &str) -> CommandOutput {
         let mut command = self.command();
         command.env_remove(variable);
         self.finish(command, args)
     }
 
     #[track_caller]
-    fn finish(&self, mut command: Command, args: &str) -> Finished {
+    fn finish(&self, mut command: Command, args: &str) -> CommandOutput {
         command.args(args.split(' '));
         self.name_policy(&mut command);
         command.stdout(File::create(self.path("run.out")).unwrap());
         command.stderr(File::create(self.path("run.err")).unwrap());
-        Finished {
+        CommandOutput {
             status: Process(command.spawn().unwrap()).wait(),
             stdout: self.read("run.out"),
             stderr: self.read("run.err"),
@@ -292,7 +292,7 @@ impl Gateway {
 
     #[track_caller]
     pub fn admin_get(&self, path: &str) -> Reply {
-        Wire::connect(self.admin).ask(&format!("GET {path}"), &self.admin.to_string())
+        RawConnection::connect(self.admin).ask(&format!("GET {path}"), &self.admin.to_string())
     }
 
     /// The sum over the series of this name that have all these labels.

@@ -7,9 +7,9 @@ mod dns;
 mod gateway;
 mod origin;
 mod pki;
+mod raw;
 mod sandbox;
 mod vault;
-mod wire;
 
 use std::net::SocketAddr;
 use std::sync::LazyLock;
@@ -17,12 +17,12 @@ use std::time::{Duration, Instant};
 
 pub use body::{Reader, Writer};
 pub use client::{Client, Reply, get, post, request};
-pub use gateway::{Finished, Gateway, Setup};
-pub use origin::{Call, Origin, RawOrigin};
+pub use gateway::{CommandOutput, Gateway, Setup};
+pub use origin::{Origin, OriginRequest, RawOrigin};
 pub use pki::{Authority, ORIGIN_CA, certificates, client_config};
+pub use raw::RawConnection;
 pub use rustix::process::Signal;
 pub use vault::Vault;
-pub use wire::Wire;
 
 /// The value of `API_KEY` in every gateway's environment. Its URL and JSON forms differ from it.
 pub const SECRET: &str = "sk-live-Zq7Xw9Kd2Lm4Np6Rt8Vb/Y+c3Ef5Gh1Jk";
@@ -32,7 +32,7 @@ pub const ALLOW_ALL: &str = "allow: [ANY /**]";
 pub const MIB: usize = 1 << 20;
 
 /// Only a failing test waits this long.
-pub const PATIENCE: Duration = Duration::from_secs(40);
+pub const TEST_TIMEOUT: Duration = Duration::from_secs(40);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Http {
@@ -116,7 +116,7 @@ pub fn assert_fields(record: &serde_json::Value, expected: serde_json::Value) {
 
 #[track_caller]
 pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TEST_TIMEOUT;
     while !condition() {
         assert!(Instant::now() < deadline, "gave up waiting until {what}");
         std::thread::sleep(Duration::from_millis(25));
@@ -128,7 +128,7 @@ static RUNTIME: LazyLock<tokio::runtime::Runtime> =
 
 #[track_caller]
 fn block_on<T>(what: &str, future: impl Future<Output = T>) -> T {
-    match RUNTIME.block_on(async { tokio::time::timeout(PATIENCE, future).await }) {
+    match RUNTIME.block_on(async { tokio::time::timeout(TEST_TIMEOUT, future).await }) {
         Ok(value) => value,
         Err(_) => panic!("gave up waiting for {what}"),
     }

@@ -14,36 +14,38 @@ use tokio_rustls::TlsAcceptor;
 
 use super::body::{self, Outgoing, Reader, Writer};
 use super::pki::ORIGIN_CA;
-use super::{Authority, Http, Io, PATIENCE, RUNTIME, Wire, header_map, values, wait_until};
+use super::{
+    Authority, Http, Io, RUNTIME, RawConnection, TEST_TIMEOUT, header_map, values, wait_until,
+};
 
 /// An HTTP server that logs what it sees. Dropping it closes its port and its connections.
 pub struct Origin {
     pub address: SocketAddr,
     shared: Arc<Shared>,
-    calls: Option<mpsc::Receiver<Call>>,
+    calls: Option<mpsc::Receiver<OriginRequest>>,
     task: JoinHandle<()>,
 }
 
-type Handler = Box<dyn Fn(Call) + Send + Sync>;
+type Handler = Box<dyn Fn(OriginRequest) + Send + Sync>;
 
 struct Shared {
     handler: Handler,
-    seen: Mutex<Vec<Seen>>,
+    seen: Mutex<Vec<RequestHead>>,
     connections: Mutex<usize>,
 }
 
 impl Origin {
     /// Answers `ok` to everything, over TLS and HTTP/1.1.
     pub fn ok() -> Self {
-        Self::start(Http::H1, Call::ok)
+        Self::start(Http::H1, OriginRequest::ok)
     }
 
     /// Runs `handler` on a thread of its own for each request.
-    pub fn start(http: Http, handler: impl Fn(Call) + Send + Sync + 'static) -> Self {
+    pub fn start(http: Http, handler: impl Fn(OriginRequest) + Send + Sync + 'static) -> Self {
         Self::listen(Some(&ORIGIN_CA), http, Box::new(handler))
     }
 
-    /// Leaves each request for the test to take with [`Self::next_call`].
+    /// Leaves each request for the test to take with [`Self::next_request`].
     pub fn scripted(http: Http) -> Self {
         let (sender, calls) = mpsc::channel();
         let mut origin = Self::start(http, move |call| drop(sender.send(call)));
@@ -51,12 +53,12 @@ impl Origin {
         origin
     }
 
-    pub fn plain(handler: impl Fn(Call) + Send + Sync + 'static) -> Self {
+    pub fn plain(handler: impl Fn(OriginRequest) + Send + Sync + 'static) -> Self {
         Self::listen(None, Http::H1, Box::new(handler))
     }
 
     pub fn signed_by(authority: &Authority) -> Self {
-        Self::listen(Some(authority), Http::H1, Box::new(Call::ok))
+        Self::listen(Some(authority), Http::H1, Box::new(OriginRequest::ok))
     }
 
     fn listen(authority: Option<&Authority>, http: Http, handler: Handler) -> Self {
@@ -78,17 +80,17 @@ impl Origin {
     }
 
     #[track_caller]
-    pub fn next_call(&self) -> Call {
-        let call = self.calls.as_ref().unwrap().recv_timeout(PATIENCE);
+    pub fn next_request(&self) -> OriginRequest {
+        let call = self.calls.as_ref().unwrap().recv_timeout(TEST_TIMEOUT);
         call.expect("no request reached the origin")
     }
 
-    pub fn seen(&self) -> Vec<Seen> {
+    pub fn seen(&self) -> Vec<RequestHead> {
         self.shared.seen.lock().clone()
     }
 
     #[track_caller]
-    pub fn last(&self) -> Seen {
+    pub fn last(&self) -> RequestHead {
         self.seen().pop().expect("no request reached the origin")
     }
 
@@ -108,6 +110,7 @@ impl Drop for Origin {
     }
 }
 
+#[expect(clippy::disallowed_methods, reason = "the test's own server")]
 fn bind() -> TcpListener {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     listener.set_nonblocking(true).unwrap();
@@ -154,7 +157,7 @@ fn dispatch(
     let (head, body) = request.into_parts();
     let host = (head.uri.authority().map(|authority| authority.as_str()))
         .or_else(|| values(&head.headers, "host").pop());
-    let seen = Seen {
+    let seen = RequestHead {
         method: head.method.to_string(),
         host: host.unwrap_or_default().into(),
         target: head.uri.path_and_query().unwrap().to_string(),
@@ -162,7 +165,7 @@ fn dispatch(
     };
     shared.seen.lock().push(seen.clone());
     let (reply, response) = oneshot::channel();
-    let call = Call {
+    let call = OriginRequest {
         seen,
         body: Reader::new(body),
         reply: Some(reply),
@@ -173,27 +176,27 @@ fn dispatch(
 
 /// A request's head as the origin read it.
 #[derive(Clone, Debug)]
-pub struct Seen {
+pub struct RequestHead {
     pub method: String,
     pub host: String,
     pub target: String,
     pub headers: HeaderMap,
 }
 
-impl Seen {
+impl RequestHead {
     pub fn header(&self, name: &str) -> Vec<&str> {
         values(&self.headers, name)
     }
 }
 
 /// A request that waits for the origin's answer.
-pub struct Call {
-    pub seen: Seen,
+pub struct OriginRequest {
+    pub seen: RequestHead,
     pub body: Reader,
     reply: Option<oneshot::Sender<http::Response<Outgoing>>>,
 }
 
-impl Call {
+impl OriginRequest {
     pub fn ok(self) {
         self.reply(200, &[], "ok");
     }
@@ -227,7 +230,7 @@ impl Call {
     }
 }
 
-/// A port whose connections the test accepts and speaks on itself.
+/// A port on which the test accepts connections and writes raw bytes.
 pub struct RawOrigin {
     pub address: SocketAddr,
     listener: TcpListener,
@@ -241,22 +244,22 @@ impl RawOrigin {
     }
 
     #[track_caller]
-    pub fn accept(&self) -> Wire {
+    pub fn accept(&self) -> RawConnection {
         let mut accepted = None;
         wait_until("the gateway connects", || {
             accepted = self.listener.accept().ok();
             accepted.is_some()
         });
-        Wire::new(accepted.unwrap().0)
+        RawConnection::new(accepted.unwrap().0)
     }
 
     /// Accepts TLS with HTTP/1.1, and reads a request's head.
     #[track_caller]
-    pub fn accept_request(&self) -> (Wire, String) {
+    pub fn accept_request(&self) -> (RawConnection, String) {
         let tls = rustls::ServerConnection::new(ORIGIN_CA.server_config(Http::H1)).unwrap();
-        let mut wire = self.accept().handshake(tls.into()).unwrap();
-        let head = wire.head();
-        (wire, head)
+        let mut raw = self.accept().handshake(tls.into()).unwrap();
+        let head = raw.head();
+        (raw, head)
     }
 
     #[track_caller]

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tokio_rustls::TlsConnector;
 
 use super::pki::client_config;
-use super::{Client, Gateway, Http, RUNTIME, Reply, Wire, block_on, get};
+use super::{Client, Gateway, Http, RUNTIME, RawConnection, Reply, block_on, get};
 
 impl Gateway {
     /// One GET from `a.test`, on a connection of its own.
@@ -36,23 +36,23 @@ impl Gateway {
 
     /// Raw bytes inside TLS to `host`, by CONNECT.
     #[track_caller]
-    pub fn tls_wire(&self, host: &str) -> Wire {
+    pub fn raw_tls(&self, host: &str) -> RawConnection {
         let tunnel = self.tunnel(&format!("{host}:443"));
         tunnel.tls(self.trust(), host).unwrap()
     }
 
     /// Raw bytes after a CONNECT that must succeed.
     #[track_caller]
-    pub fn tunnel(&self, authority: &str) -> Wire {
-        let mut wire = self.wire();
-        let reply = wire.ask(&format!("CONNECT {authority}"), authority);
+    pub fn tunnel(&self, authority: &str) -> RawConnection {
+        let mut raw = self.raw();
+        let reply = raw.ask(&format!("CONNECT {authority}"), authority);
         reply.assert_ok();
-        wire
+        raw
     }
 
     /// Raw bytes to the proxy port.
-    pub fn wire(&self) -> Wire {
-        Wire::connect(self.proxy)
+    pub fn raw(&self) -> RawConnection {
+        RawConnection::connect(self.proxy)
     }
 
     /// An HTTP/1.1 client's settings that trust the gateway's CA as it is now.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use serde_json::json;
 
-use super::{Call, Origin, Setup};
+use super::{Origin, OriginRequest, Setup};
 
 const TOKEN: &str = "hvs.test-token-4fJ8sK2mQ9xW";
 
@@ -47,7 +47,7 @@ impl Vault {
     }
 }
 
-fn answer(call: Call, value: Option<String>) {
+fn answer(call: OriginRequest, value: Option<String>) {
     let target = call.seen.target.as_str();
     let (status, body) = match value {
         None => (503, json!({ "errors": ["Vault is sealed"] })),

@@ -20,7 +20,7 @@ const CACHED_LEAVES: u64 = 1024;
 /// Well within a leaf's life, for clients whose clock is ahead.
 const REMINT_AFTER: Duration = DAY;
 
-/// A CA that the operator brings.
+/// The files of a CA that the operator supplies.
 #[derive(Clone)]
 pub struct Imported {
     /// A root, or an intermediate with its chain.
@@ -44,13 +44,13 @@ struct Current {
     leaves: Cache<String, Leaf>,
 }
 
-/// What the files say at one moment, before any check.
+/// The content of the CA's files at one moment, not yet validated.
 #[derive(PartialEq)]
 struct Material {
     /// The signer's certificate, with any chain.
     certificates: Vec<CertificateDer<'static>>,
     key: PrivateKeyDer<'static>,
-    /// For the folder's own CA, the signer with its predecessors and successors.
+    /// For a generated CA, the signer with its predecessors and successors.
     generations: Option<Vec<CertificateDer<'static>>>,
 }
 
@@ -61,8 +61,8 @@ struct Leaf {
 }
 
 impl Authority {
-    /// Loads and checks the imported CA, or else the folder's own, which is made on first use.
-    /// Then publishes it in the folder.
+    /// Loads and checks the imported CA, or else the generated one, which is created on first use.
+    /// Then writes the trust bundles to the state directory.
     pub fn open(state_dir: &Path, imported: Option<&Imported>) -> Result<Self, Error> {
         Self::open_at(state_dir, imported, SystemTime::now)
     }
@@ -76,8 +76,8 @@ impl Authority {
         self.current.load().leaves.contains_key(host)
     }
 
-    /// Picks up a rotation, the end of an overlap, or replaced files; true if the signer changed.
-    /// On an error the last good CA stays. It blocks.
+    /// Picks up a rotation, the end of an overlap, or replaced files, and returns whether the
+    /// signer changed. On an error the last good CA stays in use. This does blocking I/O.
     pub fn refresh(&self) -> Result<bool, Error> {
         self.refresh_at(SystemTime::now)
     }
@@ -119,7 +119,7 @@ impl Authority {
         })
     }
 
-    /// Ages by the wall clock: the monotonic one stops while a laptop sleeps.
+    /// Leaves age by the wall clock, since the monotonic clock stops while a laptop sleeps.
     pub(super) fn leaf_at(&self, host: &str, now: SystemTime) -> Result<Arc<CertifiedKey>, Error> {
         let current = self.current.load();
         if let Some(leaf) = current.leaves.get(host)

@@ -1,4 +1,4 @@
-//! What commands do to the CA while a gateway may be running on the same folder.
+//! The CA operations behind the CLI, which are safe while a gateway uses the same state directory.
 
 use std::path::Path;
 use std::time::{Duration, SystemTime};
@@ -19,7 +19,7 @@ const MOST_GENERATIONS: usize = 16;
 /// One certificate that clients are told to trust.
 pub struct Summary {
     pub subject: String,
-    /// Of the certificate's DER form, in hex.
+    /// The fingerprint of the certificate's DER form, in hex.
     pub sha256: String,
     pub expires: SystemTime,
     /// `signing`, `next` or `retiring`; `imported` if the key is not in the folder.
@@ -28,7 +28,7 @@ pub struct Summary {
     pub trusted_until: Option<SystemTime>,
 }
 
-/// Sees to it that the bundles exist, with this version's Java agent. If they exist, it needs no key.
+/// Ensures that the bundles exist, with this version's Java agent. Existing bundles need no CA key.
 pub fn ensure_published(dir: &Path, imported: Option<&Imported>) -> Result<(), Error> {
     let published = pem::read_certificates(&dir.join(CA_FILE)).unwrap_or_default();
     let mut ready = !published.is_empty()
@@ -80,14 +80,14 @@ pub fn rotate(dir: &Path, overlap: Duration, now: SystemTime) -> Result<(), Erro
         let why = format!("{MOST_GENERATIONS} already overlap; wait, or give --overlap 0s");
         return Err(Error::Rotate(why));
     }
-    // In this order, the bundle covers the signer wherever a crash falls.
+    // In this order, the bundle contains the signing CA even after a crash between two steps.
     both.extend(after.last().cloned());
     folder.publish(&both)?;
     folder.save_keyring(&new)?;
     folder.publish(&after)
 }
 
-/// The imported certificates if given, or else what the folder publishes. It changes nothing.
+/// Describes the imported certificates if given, or else the published ones. It writes nothing.
 pub fn describe(
     dir: &Path,
     imported: Option<&Imported>,

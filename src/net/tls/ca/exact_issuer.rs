@@ -1,4 +1,4 @@
-//! Signing a certificate under an issuer's name, byte for byte.
+//! Signs a certificate with the issuer's name copied byte for byte.
 //!
 //! rcgen keeps a name as a map, so it cannot write `DC=corp, DC=example`, and clients find an
 //! issuer by comparing bytes. So rcgen drafts the certificate, and this puts the name in and signs.
@@ -13,7 +13,7 @@ use crate::net::tls::der::{SEQUENCE, elements, wrap};
 
 const BIT_STRING: u8 = 0x03;
 
-/// What a certificate says of the CA that signed it.
+/// How a certificate refers to the CA that signed it.
 pub struct IssuerName {
     pub subject: Vec<u8>,
     pub key_id: Vec<u8>,

@@ -1,4 +1,4 @@
-//! One CA with its key: how it is made, what is checked before it signs, and the leaves it signs.
+//! One CA certificate with its key: generates it, validates it, and signs leaves with it.
 
 use std::net::IpAddr;
 use std::time::{Duration, SystemTime};
@@ -95,8 +95,8 @@ impl Issuer {
         self.expires
     }
 
-    /// Signs a leaf and verifies it as a client would. A constrained CA cannot sign for just any
-    /// name, so the names that it permits are tried too.
+    /// Signs a test leaf and verifies it as a client would. A CA with name constraints cannot sign
+    /// for every name, so the domains that it permits are tried too.
     fn prove(
         &self,
         chain: &[&X509Certificate],
@@ -223,7 +223,7 @@ fn is_root(cert: &X509Certificate) -> bool {
     cert.subject().as_raw() == cert.issuer().as_raw()
 }
 
-/// The end of a certificate that is valid now.
+/// Returns the certificate's expiry, or an error if it is not valid now.
 fn check_dates(cert: &X509Certificate, now: SystemTime) -> Result<SystemTime, String> {
     let (start, end) = (cert.validity().not_before, cert.validity().not_after);
     let name = crate::common::text::printable(&cert.subject().to_string());
@@ -254,7 +254,7 @@ fn subject(common_name: Option<&str>) -> DistinguishedName {
     name
 }
 
-/// rcgen would derive it from the key, which all leaves share.
+/// Random, since rcgen would derive the serial from the key, which all leaves share.
 fn serial() -> Result<SerialNumber, Error> {
     Ok(SerialNumber::from_slice(&random::<16>()?))
 }

@@ -1,4 +1,4 @@
-//! The CA's files in the state folder. Each is replaced whole, and only under the folder's lock.
+//! The CA's files in the state directory. Each is replaced atomically, under the directory's lock.
 
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, Write};
@@ -26,7 +26,7 @@ pub fn read_keyring(dir: &Path) -> Result<Keyring, Error> {
     Keyring::parse(&pem::read(&path)?).map_err(|why| Error::file(&path, why))
 }
 
-/// The state folder, while no other process may change the CA in it.
+/// The state directory, locked so that no other process changes the CA in it.
 pub struct Locked<'a> {
     dir: &'a Path,
     handle: File,

@@ -1,4 +1,4 @@
-//! The TLS that sandboxes talk to.
+//! The TLS server configuration for intercepted connections, with certificates minted on demand.
 
 use std::fmt;
 use std::sync::Arc;
@@ -22,7 +22,8 @@ impl Interceptor {
             .with_no_client_auth()
             .with_cert_resolver(Arc::new(BySni(authority.clone())));
         config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
-        // Tickets cost us no memory, and one sandbox cannot push out another's.
+        // Session tickets need no server-side cache, so one sandbox cannot evict another's
+        // sessions.
         config.ticketer = Ticketer::new()?;
         Ok(Self {
             authority,
@@ -30,7 +31,7 @@ impl Interceptor {
         })
     }
 
-    /// Answers for whatever name the client sends, so the caller checks that name first.
+    /// Mints a certificate for any SNI name, so the caller must check that name first.
     pub fn by_sni(&self) -> Arc<ServerConfig> {
         self.shared.clone()
     }
@@ -39,7 +40,7 @@ impl Interceptor {
         self.authority.has_leaf(host)
     }
 
-    /// For a client that sends no name. It shares the ticket keys, so resumption still works.
+    /// For a client that sends no SNI. The ticket keys are shared, so resumption still works.
     pub fn for_host(&self, host: &str) -> Result<Arc<ServerConfig>, Error> {
         let mut config = ServerConfig::clone(&self.shared);
         config.cert_resolver = Arc::new(SingleCertAndKey::from(self.authority.leaf(host)?));

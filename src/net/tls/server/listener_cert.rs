@@ -33,7 +33,7 @@ impl Listener {
         Ok(Arc::new(config))
     }
 
-    /// Takes up a renewed certificate. On error the last good one stays.
+    /// Loads a renewed certificate. On an error the last good one stays in use.
     pub fn refresh(&self) -> Result<(), Error> {
         if read_certificates(&self.cert)? != self.current.load().cert {
             self.current.store(Arc::new(read(&self.cert, &self.key)?));

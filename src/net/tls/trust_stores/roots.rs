@@ -1,4 +1,4 @@
-//! Whom the gateway believes upstream: the system's roots, and never its own CA.
+//! The roots that origins are verified with: the system's, and never the gateway's own CA.
 
 use std::sync::Arc;
 

@@ -21,7 +21,7 @@ pub fn subject_hash(certificate: &[u8]) -> Option<String> {
     Some(format!("{word:08x}"))
 }
 
-/// Its text is in UTF-8 and lower case, with single spaces.
+/// Normalises the attribute's text to lower-case UTF-8 with single spaces.
 fn canonical_attribute(attribute: &[u8]) -> Option<Vec<u8>> {
     let [kind, value] = der::elements(attribute)?.try_into().ok()?;
     let (_, value) = Any::from_der(value).ok()?;

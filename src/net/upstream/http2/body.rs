@@ -1,4 +1,4 @@
-//! The body of a reply. The origin may send more only as this is read.
+//! The body of an HTTP/2 response. Its flow-control window opens only as it is read.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -17,10 +17,10 @@ use crate::common::message::stated_length;
 
 pub struct Reply {
     stream: RecvStream,
-    /// h2 holds the origin to the length that it stated.
+    /// The remaining Content-Length, which h2 enforces.
     left: Option<u64>,
     connection: Arc<Connection>,
-    /// Ends with a reply that is given up.
+    /// Aborted if the response is dropped unfinished.
     upload: Option<AbortHandle>,
 }
 

@@ -1,5 +1,5 @@
-//! An HTTP/2 connection to an origin. h2 is used without hyper, which cannot always tell whether a
-//! failed request went out.
+//! An HTTP/2 connection to an origin. It uses h2 directly, since hyper cannot always tell whether a
+//! failed request was sent.
 
 mod body;
 mod upload;
@@ -33,35 +33,37 @@ use crate::common::target::Scheme;
 use crate::net::stream::{BufferSize, Stream};
 
 pub const MAX_STREAMS: usize = 100;
-/// Far more than all the streams' windows, so that a client who stops reading holds up no other.
+/// Far more than the sum of the stream windows, so that a client that stops reading blocks no
+/// other.
 const CONNECTION_WINDOW: u32 = 1 << 30;
 /// How many stream windows' worth of memory unread small frames may take, beyond their bytes. Past
 /// that, h2 closes the connection.
 const SMALL_FRAME_WINDOWS: usize = 64;
-/// An origin that will not begin a request says so on reading its headers.
+/// How long a sent body stays buffered for a retry. An origin refuses a stream on reading its
+/// headers.
 const REFUSAL_DUE: Duration = Duration::from_secs(10);
-/// No request joins a connection whose uploads have stood still for this long, since they may have
+/// A connection whose uploads have stalled for this long gets no new request, since they may have
 /// used up its window.
 const STALLED: Duration = Duration::from_secs(1);
-/// Nor one that has begun no reply for this long, since it may be dead.
+/// A connection with no response for this long gets no new request, since it may be dead.
 const SILENT: Duration = Duration::from_secs(30);
 
 pub struct Connection {
     sender: SendRequest<Bytes>,
     pub buffers: BufferSize,
-    /// It takes no further request.
+    /// The connection accepts no new request.
     retired: AtomicBool,
-    /// A stream was given up. Origins and h2 both allow a connection only so much of that.
+    /// A stream was reset. Origins and h2 both limit the resets on one connection.
     had_reset: AtomicBool,
     stalled_since: Mutex<Option<Instant>>,
     silent_since: Mutex<Option<Instant>>,
 }
 
-/// The rest of a request's body, going out after the reply has begun.
+/// The task that finishes the request body after the response has begun.
 pub type LateUpload = AbortOnDropHandle<()>;
 
 impl Connection {
-    /// `streams` is how many the origin is taken to allow until it says.
+    /// `streams` is the assumed stream limit until the origin's SETTINGS arrive.
     pub async fn handshake(
         stream: Stream,
         buffers: BufferSize,
@@ -163,7 +165,7 @@ impl Connection {
     }
 }
 
-/// Sends the body until the reply begins. The outer error is the body's own.
+/// Sends the body until the response begins. The outer error is that of the request body.
 async fn exchange(
     mut reply: ResponseFuture,
     upload: &mut Upload,
@@ -181,7 +183,7 @@ async fn exchange(
     .await
 }
 
-/// Notes a reset unless it is emptied first.
+/// Sets `had_reset` when dropped, unless it was disarmed with `None`.
 struct ResetGuard<'a>(Option<&'a Connection>);
 
 impl Drop for ResetGuard<'_> {
@@ -192,7 +194,7 @@ impl Drop for ResetGuard<'_> {
     }
 }
 
-/// RFC 9113 §8.7. h2 gives the origin's GOAWAY only to the streams above its last one.
+/// RFC 9113 §8.7. h2 reports a GOAWAY only to the streams above its last stream id.
 fn was_never_begun(error: &h2::Error) -> bool {
     error.is_remote() && (error.is_go_away() || error.reason() == Some(Reason::REFUSED_STREAM))
 }

@@ -21,11 +21,12 @@ pub struct Upload {
     pub body: Replay,
     /// `None` once all is sent, or the origin wants no more.
     stream: Option<Open>,
-    /// Read, and waiting for the window.
+    /// Data that is waiting for flow-control window.
     unsent: Bytes,
 }
 
-/// Reset when dropped, so that half a body never looks whole. Some servers take CANCEL for its end.
+/// Resets the stream when dropped, so that a partial body never looks complete. The code is
+/// INTERNAL_ERROR, since some servers take CANCEL for the end of the body.
 struct Open {
     stream: SendStream<Bytes>,
     connection: Arc<Connection>,
@@ -33,7 +34,7 @@ struct Open {
     is_over: bool,
 }
 
-/// The stream is gone. The reply, or its absence, says why.
+/// The stream has closed. The response future reports why.
 struct Closed;
 
 impl Upload {
@@ -84,7 +85,7 @@ impl Upload {
         Poll::Ready(Ok(()))
     }
 
-    /// For when the reply has begun.
+    /// Moves the rest of the upload to a task, once the response has begun.
     pub fn go_on(mut self) -> Option<LateUpload> {
         self.stream.as_ref()?;
         self.body.forget();

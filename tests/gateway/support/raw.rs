@@ -5,15 +5,15 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpStream};
 use std::sync::Arc;
 
-use super::{PATIENCE, Reply, header_map, text};
+use super::{Reply, TEST_TIMEOUT, header_map, text};
 
-pub struct Wire {
+pub struct RawConnection {
     pub(super) tcp: TcpStream,
     tls: Option<rustls::Connection>,
     unread: VecDeque<u8>,
 }
 
-impl Wire {
+impl RawConnection {
     #[expect(clippy::disallowed_methods, reason = "tests dial their own servers")]
     pub fn connect(address: SocketAddr) -> Self {
         assert!(address.ip().is_loopback());
@@ -23,8 +23,8 @@ impl Wire {
     pub(super) fn new(tcp: TcpStream) -> Self {
         tcp.set_nonblocking(false).unwrap();
         tcp.set_nodelay(true).unwrap();
-        tcp.set_read_timeout(Some(PATIENCE)).unwrap();
-        tcp.set_write_timeout(Some(PATIENCE)).unwrap();
+        tcp.set_read_timeout(Some(TEST_TIMEOUT)).unwrap();
+        tcp.set_write_timeout(Some(TEST_TIMEOUT)).unwrap();
         Self {
             tcp,
             tls: None,
@@ -32,7 +32,7 @@ impl Wire {
         }
     }
 
-    /// Shakes hands as a client that sends `name` as SNI.
+    /// Runs a TLS handshake as a client that sends `name` as SNI.
     pub fn tls(self, config: Arc<rustls::ClientConfig>, name: &str) -> io::Result<Self> {
         let name = name.to_owned().try_into().unwrap();
         self.handshake(rustls::ClientConnection::new(config, name).unwrap().into())
@@ -64,7 +64,7 @@ impl Wire {
         })
     }
 
-    /// Sends a request with no body and reads the reply.
+    /// Sends a request with no body and reads the response.
     #[track_caller]
     pub fn ask(&mut self, method_and_target: &str, host: &str) -> Reply {
         self.send(format!(
@@ -73,7 +73,7 @@ impl Wire {
         self.reply()
     }
 
-    /// Reads one reply whose body, if it has one, has a length.
+    /// Reads one response whose body, if it has one, has a length.
     #[track_caller]
     pub fn reply(&mut self) -> Reply {
         let head = self.head();

@@ -1,5 +1,5 @@
-//! Holds each request that reaches the origin against `policy.yaml`, restated here, and against
-//! what the audit file says at that moment.
+//! Checks each request that reaches the origin against `policy.yaml`, restated here, and against
+//! the audit log at that moment.
 
 use std::fs::File;
 use std::io::{BufRead, BufReader};
@@ -24,14 +24,14 @@ const DENIED: &str = "/pub/secret/**";
 const ROUNDS: u64 = 20;
 
 #[derive(Debug)]
-pub struct Head {
+pub struct ReceivedHead {
     pub scheme: &'static str,
     pub method: String,
     pub target: String,
     pub fields: Vec<(String, String)>,
 }
 
-pub struct Witness {
+pub struct Oracle {
     /// The origin has panicked.
     pub failed: bool,
     path: PathBuf,
@@ -43,7 +43,7 @@ pub struct Witness {
     requests: usize,
 }
 
-impl Witness {
+impl Oracle {
     pub fn new(path: PathBuf) -> Self {
         Self {
             failed: false,
@@ -56,7 +56,7 @@ impl Witness {
         }
     }
 
-    pub fn head(&mut self, head: &Head) {
+    pub fn head(&mut self, head: &ReceivedHead) {
         let [host] = head.all("host")[..] else {
             panic!("not one host: {head:?}");
         };
@@ -95,7 +95,7 @@ impl Witness {
         self.recorded.remove(record);
     }
 
-    pub fn body(&mut self, head: &Head, body: &[u8]) {
+    pub fn body(&mut self, head: &ReceivedHead, body: &[u8]) {
         let pays = served(head.path()).iter().any(|path| path == "/pay");
         if pays && head.all("content-encoding").is_empty() {
             // A number that is too large for `Value` is an error here too.
@@ -131,7 +131,7 @@ impl Witness {
     }
 }
 
-/// Short enough that the log's own cut makes no difference.
+/// Short enough to be unaffected by the log's truncation.
 fn summary(parts: [&str; 4]) -> String {
     parts.join(" ").chars().take(120).collect()
 }
@@ -142,7 +142,7 @@ fn is_record_of(record: &str, request: &str) -> bool {
     record.len() == request.len() && pairs.all(|(shown, sent)| shown == sent || shown == b'*')
 }
 
-impl Head {
+impl ReceivedHead {
     pub fn all(&self, name: &str) -> Vec<&str> {
         let named = self.fields.iter().filter(|(it, _)| it == name);
         named.map(|(_, value)| value.as_str()).collect()
@@ -152,7 +152,7 @@ impl Head {
         self.target.split('?').next().unwrap()
     }
 
-    /// Its own, and any that it asks the server to assume.
+    /// The request's method, and any method overrides.
     fn methods(&self) -> Vec<String> {
         let query = self.target.split_once('?').unwrap_or_default().1;
         let pairs = form_urlencoded::parse(query.as_bytes()).filter(|(name, _)| name == "_method");

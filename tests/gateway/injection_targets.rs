@@ -54,7 +54,7 @@ fn chunk(data: &str) -> String {
 }
 
 #[test]
-fn a_signature_owes_nothing_to_the_clients() {
+fn a_signature_does_not_depend_on_the_clients() {
     let origin = Origin::ok();
     let gateway = signing(&origin, "s3");
     let theirs = "AWS4-HMAC-SHA256 Credential=stranger/20200101/us-east-1/iam/aws4_request";
@@ -107,7 +107,7 @@ fn signed_chunks_pass_one_at_a_time_and_a_bad_one_breaks_the_upload() {
         let mut client = gateway.client("a.test", client);
         let (upload, _exchange) = client.upload(request("PUT", "/k").header(HASH, CHUNKS), None);
         upload.send(chunk("first"));
-        let mut call = origin.next_call();
+        let mut call = origin.next_request();
         let mut got = Vec::new();
         while got.len() < chunk("first").len() {
             got.extend(call.body.piece().unwrap());
@@ -232,6 +232,7 @@ fn origin_that_wants_a_certificate(clients: &Authority) -> SocketAddr {
         .with_client_cert_verifier(verifier.build().unwrap())
         .with_single_cert(vec![certificate.der().clone()], key);
     let config = Arc::new(config.unwrap());
+    #[expect(clippy::disallowed_methods, reason = "the test's own server")]
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = listener.local_addr().unwrap();
     std::thread::spawn(move || {

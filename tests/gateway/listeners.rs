@@ -1,5 +1,5 @@
-//! The other ways in and out: SOCKS5, redirected connections, local DNS, TLS on the proxy port and
-//! a parent proxy. All meet the same rules.
+//! SOCKS5, the transparent and DNS listeners, TLS on the proxy port, and a parent proxy. The same
+//! rules apply to all.
 
 use std::net::{SocketAddr, UdpSocket};
 
@@ -15,28 +15,28 @@ fn listener(gateway: &Gateway, kind: &str) -> SocketAddr {
     rest.lines().next().unwrap().parse().unwrap()
 }
 
-/// Returns the connection and the reply's code.
-fn socks(gateway: &Gateway, command: u8, host: &str, port: u16) -> (Wire, u8) {
-    let mut wire = gateway.wire();
-    assert_eq!(wire.send([5, 1, 0]).take(2), [5, 0]);
-    wire.send([5, command, 0, 3, host.len() as u8])
+/// Returns the connection and the response's code.
+fn socks(gateway: &Gateway, command: u8, host: &str, port: u16) -> (RawConnection, u8) {
+    let mut raw = gateway.raw();
+    assert_eq!(raw.send([5, 1, 0]).take(2), [5, 0]);
+    raw.send([5, command, 0, 3, host.len() as u8])
         .send(host)
         .send(port.to_be_bytes());
-    let code = wire.take(10)[1];
-    (wire, code)
+    let code = raw.take(10)[1];
+    (raw, code)
 }
 
 #[test]
 fn socks_requests_are_judged_and_get_the_secret() {
     let origin = Origin::ok();
     let gateway = Gateway::start(&api(origin.address, RULES));
-    let (wire, code) = socks(&gateway, 1, "a.test", 443);
+    let (raw, code) = socks(&gateway, 1, "a.test", 443);
     assert_eq!(code, 0);
-    let mut wire = wire.tls(gateway.trust(), "a.test").unwrap();
-    wire.ask("GET /pub/x", "a.test").assert_ok();
-    wire.ask("GET /private", "a.test")
+    let mut raw = raw.tls(gateway.trust(), "a.test").unwrap();
+    raw.ask("GET /pub/x", "a.test").assert_ok();
+    raw.ask("GET /private", "a.test")
         .assert_refused(403, "no_rule");
-    wire.ask("GET /pub/x", "b.test")
+    raw.ask("GET /pub/x", "b.test")
         .assert_refused(421, "host_mismatch");
     assert_eq!(origin.targets(), ["/pub/x"]);
     assert_eq!(origin.last().header("authorization"), [bearer(SECRET)]);
@@ -67,21 +67,21 @@ fn a_redirected_connection_is_judged_by_its_server_name() {
     let gateway = Setup::new(&api(origin.address, RULES))
         .flags("--transparent 127.0.0.1:0")
         .start();
-    let door = || Wire::connect(listener(&gateway, "transparent"));
-    let mut wire = door().tls(gateway.trust(), "a.test").unwrap();
-    wire.ask("GET /pub/x", "a.test").assert_ok();
-    wire.ask("GET /pub/x", "b.test")
+    let redirected = || RawConnection::connect(listener(&gateway, "transparent"));
+    let mut raw = redirected().tls(gateway.trust(), "a.test").unwrap();
+    raw.ask("GET /pub/x", "a.test").assert_ok();
+    raw.ask("GET /pub/x", "b.test")
         .assert_refused(421, "host_mismatch");
-    let mut wire = door().tls(gateway.trust(), "b.test").unwrap();
-    wire.ask("GET /pub/x", "a.test")
+    let mut raw = redirected().tls(gateway.trust(), "b.test").unwrap();
+    raw.ask("GET /pub/x", "a.test")
         .assert_refused(421, "host_mismatch");
-    wire.ask("GET /pub/x", "b.test")
+    raw.ask("GET /pub/x", "b.test")
         .assert_refused(403, "no_rule");
     // The service lists HTTPS only.
-    door()
+    redirected()
         .ask("GET /pub/x", "a.test")
         .assert_refused(403, "no_rule");
-    door()
+    redirected()
         .ask("CONNECT a.test:443", "a.test:443")
         .assert_refused(400, "bad_request");
     assert_eq!(origin.targets(), ["/pub/x"]);
@@ -96,10 +96,10 @@ fn a_redirected_connection_can_be_an_opaque_tunnel() {
     let gateway = Setup::new(&format!("services:\n{tunnel}"))
         .flags("--transparent 127.0.0.1:0")
         .start();
-    let wire = Wire::connect(listener(&gateway, "transparent"));
+    let raw = RawConnection::connect(listener(&gateway, "transparent"));
     // The client verifies the origin itself.
-    let mut wire = wire.tls(ORIGIN_CA.trust(), "a.test").unwrap();
-    wire.ask("GET /x", "a.test").assert_ok();
+    let mut raw = raw.tls(ORIGIN_CA.trust(), "a.test").unwrap();
+    raw.ask("GET /x", "a.test").assert_ok();
     assert_fields(
         &gateway.event("request", 0),
         json!({ "method": "CONNECT", "host": "a.test" }),
@@ -107,6 +107,7 @@ fn a_redirected_connection_can_be_an_opaque_tunnel() {
 }
 
 #[test]
+#[expect(clippy::disallowed_methods, reason = "tests dial their own servers")]
 fn dns_is_answered_here_and_never_forwarded() {
     let gateway = Setup::new("").flags("--dns-listen 127.0.0.1:0").start();
     let server = listener(&gateway, "dns");
@@ -118,7 +119,7 @@ fn dns_is_answered_here_and_never_forwarded() {
         .concat()
     };
     let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
-    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket.set_read_timeout(Some(TEST_TIMEOUT)).unwrap();
     socket.send_to(b"not DNS", server).unwrap();
     let ask = |kind| {
         socket.send_to(&query(kind), server).unwrap();
@@ -133,7 +134,7 @@ fn dns_is_answered_here_and_never_forwarded() {
     for aaaa_or_txt in [28, 16] {
         assert!(ask(aaaa_or_txt).starts_with(b"\x12\x34\x81\x80\0\x01\0\0"));
     }
-    let mut tcp = Wire::connect(server);
+    let mut tcp = RawConnection::connect(server);
     tcp.send([0, query(1).len() as u8]).send(query(1));
     assert_eq!(tcp.take(2 + address.len())[2..], address);
     assert!(gateway.setup.dns.queries().is_empty());
@@ -151,14 +152,14 @@ fn the_proxy_port_can_speak_tls_and_takes_a_renewed_certificate() {
         .start();
     let connect = |pem: &str| {
         gateway
-            .wire()
+            .raw()
             .tls(client_config(pem, Http::H1), "gateway.test")
     };
-    let mut wire = connect(&first.cert.pem()).unwrap();
-    wire.ask("GET https://a.test/pub/x", "a.test").assert_ok();
+    let mut raw = connect(&first.cert.pem()).unwrap();
+    raw.ask("GET https://a.test/pub/x", "a.test").assert_ok();
     assert_lacks(
         &gateway
-            .wire()
+            .raw()
             .send("GET https://a.test/pub/y HTTP/1.1\r\nHost: a.test\r\n\r\n")
             .rest(),
         "HTTP",
@@ -190,19 +191,19 @@ fn behind(parent: &RawOrigin, origin: &Origin, flags: &str) -> Gateway {
 fn a_parent_proxy_gets_the_name_and_the_login() {
     let parent = RawOrigin::start();
     let gateway = behind(&parent, &Origin::ok(), "");
-    let mut client = gateway.wire();
+    let mut client = gateway.raw();
     client.send("GET http://c.test/x HTTP/1.1\r\nHost: c.test\r\n\r\n");
-    let mut wire = parent.accept();
-    let head = wire.head();
+    let mut raw = parent.accept();
+    let head = raw.head();
     assert_has(&head, "CONNECT c.test:80 HTTP/1.1");
     assert_has(
         &head,
         &format!("Proxy-Authorization: Basic {}", base64("me:s3cret:pw")),
     );
-    let inside = wire.send("HTTP/1.1 200 OK\r\n\r\n").head();
+    let inside = raw.send("HTTP/1.1 200 OK\r\n\r\n").head();
     assert_has(&inside, "GET /x HTTP/1.1");
     assert_lacks(&inside, "Authorization");
-    wire.send("HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok");
+    raw.send("HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok");
     client.reply().assert_ok();
 }
 
@@ -220,14 +221,14 @@ secrets: { key: { vault: { path: kv/a, field: b } } }";
 }
 
 #[test]
-fn a_parent_that_refuses_or_is_down_is_never_gone_round() {
+fn a_parent_that_refuses_or_is_down_is_never_bypassed() {
     let (parent, origin) = (RawOrigin::start(), Origin::ok());
     let gateway = behind(&parent, &origin, "");
     let mut client = gateway.client("a.test", Http::H1);
     let exchange = client.start(get("/pub/x"));
-    let mut wire = parent.accept();
-    wire.head();
-    wire.send("HTTP/1.1 407 No\r\nContent-Length: 0\r\n\r\n");
+    let mut raw = parent.accept();
+    raw.head();
+    raw.send("HTTP/1.1 407 No\r\nContent-Length: 0\r\n\r\n");
     exchange.reply().assert_refused(502, "upstream_failed");
     drop(parent);
     gateway.get("/pub/x").assert_refused(502, "upstream_failed");
@@ -258,7 +259,7 @@ fn a_broken_reply_to_http_1_0_ends_in_a_reset() {
         service("plain", "http://c.test", origin.address, ALLOW_ALL)
     ));
     let mut client = std::net::TcpStream::connect(gateway.proxy).unwrap();
-    client.set_read_timeout(Some(PATIENCE)).unwrap();
+    client.set_read_timeout(Some(TEST_TIMEOUT)).unwrap();
     client
         .write_all(b"GET http://c.test/ HTTP/1.0\r\n\r\n")
         .unwrap();
