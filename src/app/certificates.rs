@@ -1,4 +1,4 @@
-//! Takes up a rotated CA and renewed listener certificates.
+//! Polls for a rotated CA and for renewed listener certificates, and reloads them.
 
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
@@ -22,30 +22,29 @@ pub async fn follow(
         metrics.ca_expiry.set(expiry.as_secs() as i64);
         tokio::time::sleep(POLL).await;
         let (authority, listeners) = (authority.clone(), listeners.clone());
-        let refresh = tokio::task::spawn_blocking(move || {
-            let ca = authority.refresh();
-            if let Ok(true) = ca {
-                tracing::info!("a new CA now signs");
+        let task = tokio::task::spawn_blocking(move || refresh(&authority, &listeners));
+        let failures = task.await.unwrap_or_default();
+        for failure in &failures {
+            if !reported.contains(failure) {
+                tracing::error!("{failure}");
             }
-            let ca = ca
-                .err()
-                .map(|error| format!("the last good CA stays: {error}"));
-            let listeners = listeners
-                .iter()
-                .flatten()
-                .filter_map(|listener| listener.refresh().err());
-            listeners
-                .map(|error| format!("the last good listener certificate stays: {error}"))
-                .chain(ca)
-                .collect()
-        });
-        let failures: Vec<String> = refresh.await.unwrap_or_default();
-        for failure in failures
-            .iter()
-            .filter(|failure| !reported.contains(*failure))
-        {
-            tracing::error!("{failure}");
         }
         reported = failures;
     }
+}
+
+/// Returns a message for each certificate that could not be reloaded.
+fn refresh(authority: &Authority, listeners: &[Option<Arc<tls::Listener>>]) -> Vec<String> {
+    let ca = authority.refresh();
+    if let Ok(true) = ca {
+        tracing::info!("a new CA now signs");
+    }
+    (listeners.iter().flatten())
+        .filter_map(|listener| listener.refresh().err())
+        .map(|error| format!("the last good listener certificate stays: {error}"))
+        .chain(
+            ca.err()
+                .map(|error| format!("the last good CA stays: {error}")),
+        )
+        .collect()
 }

@@ -2,11 +2,12 @@
 
 pub mod admin;
 mod certificates;
+mod client_access;
 mod listen;
 mod options;
 mod reload;
 mod secrets;
-mod state;
+mod store_records;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -22,14 +23,13 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 pub use listen::{Listen, connection_cap, local_url};
-pub use options::{Options, Vet};
-pub use state::merges;
+pub use options::{Options, Vet, default_state_dir};
+pub use store_records::merges;
 
 use crate::access::approval::Approvals;
 use crate::access::identity::Identities;
 use crate::access::limits::Limits;
 use crate::common::runtime::tasks::{endless, supervised};
-use crate::net::netlink::Netlink;
 use crate::net::tls::{self, Authority, Interceptor, Trust};
 use crate::net::upstream::Dialer;
 use crate::net::{descriptors, dns};
@@ -40,13 +40,13 @@ use crate::telemetry::metrics::Metrics;
 use crate::telemetry::{audit, otlp};
 use admin::{Admin, Signpost};
 
-/// How long the start waits for the first value of each secret.
+/// How long start-up waits for the first value of each secret.
 const FIRST_FETCH: Duration = Duration::from_secs(2);
 
-/// How long the end waits for what it has cut.
+/// How long shutdown waits for aborted connections to write their last audit records.
 const LAST_RECORDS: Duration = Duration::from_secs(2);
 
-/// How long the end waits for the store, whose disk may be frozen.
+/// How long shutdown waits for the store, whose disk may be stalled.
 const LAST_WRITES: Duration = Duration::from_secs(8);
 
 pub struct App {
@@ -69,33 +69,7 @@ impl App {
         let config = options.source.load()?;
         (options.vet)(&config)?;
         reload::check_tests(&config)?;
-        let listen = options.listen.address()?;
-        let exposed = options
-            .transparent
-            .iter()
-            .chain([&listen])
-            .find(|address| !address.ip().is_loopback());
-        if let Some(address) = exposed
-            && !options.proxy.allow_anonymous
-            && config.policy.roles().is_empty()
-        {
-            anyhow::bail!(
-                "anyone who can reach {address} could use your secrets; add `roles` to the policy, or pass \
-             --allow-anonymous if only your sandboxes can reach that address"
-            );
-        }
-        // A socket that is bound already lies in a sandbox's own network namespace.
-        let is_shared = matches!(options.listen, Listen::Address(_));
-        if is_shared && !(options.proxy.allow_anonymous && options.agent_uids.is_empty()) {
-            let own = rustix::process::geteuid().as_raw();
-            options.proxy.local_users = Some([&[0, own], &*options.agent_uids].concat());
-            let mut addresses = options.transparent.iter().chain([&listen]);
-            let has_login = options.sandbox.is_none() && !config.policy.roles().is_empty();
-            if !has_login && addresses.any(|address| address.ip().is_loopback()) {
-                check_sock_diag(&options)?;
-            }
-        }
-        options.proxy.allow_anonymous |= exposed.is_none();
+        client_access::configure(&mut options, &config.policy)?;
         options.proxy.sandbox = options.sandbox;
         let authority = Arc::new(Authority::open(
             &options.state_dir,
@@ -107,16 +81,8 @@ impl App {
         let (proxy_address, admin_address) = (listener.local_addr()?, admin_listener.local_addr()?);
         let mut background = JoinSet::new();
         let mut other_addresses = Vec::new();
-        let mut doors = vec![(
-            listener,
-            Door::Proxy(
-                options
-                    .tls
-                    .as_ref()
-                    .map(tls::Listener::config)
-                    .transpose()?,
-            ),
-        )];
+        let proxy_tls = options.tls.as_ref().map(tls::Listener::config);
+        let mut doors = vec![(listener, Door::Proxy(proxy_tls.transpose()?))];
         for &address in &options.transparent {
             let listener = listen::bind(address).context("--transparent")?;
             other_addresses.push(("transparent", listener.local_addr()?));
@@ -135,7 +101,7 @@ impl App {
         let key = audit::SigningKey::open(&options.state_dir, options.audit_key.as_deref())
             .context("cannot use the audit log's signing key")?;
         if options.proxy.sandbox.is_some() {
-            // The sandbox's walls cover the file that it started with, and no other.
+            // Never rotate: the sandbox's mounts protect only the log file that it started with.
             options.audit_rotation = audit::Rotation::default();
         }
         let audit = audit::Log::open(&options.audit_log, key, options.audit_rotation)
@@ -143,16 +109,12 @@ impl App {
 
         let metrics = Arc::new(Metrics::new()?);
         let trust = Trust::system(&authority.certificates());
-        let own = other_addresses
+        let mut own: Vec<_> = other_addresses
             .iter()
             .map(|&(_, address)| address)
-            .chain([proxy_address, admin_address]);
-        let dialer = Arc::new(Dialer::new(
-            trust,
-            options.dns,
-            options.parent,
-            own.collect(),
-        ));
+            .collect();
+        own.extend([proxy_address, admin_address]);
+        let dialer = Arc::new(Dialer::new(trust, options.dns, options.parent, own));
         let export = (options.otlp)
             .map(|collector| otlp::Export::start(collector, dialer.clone(), &audit, &metrics))
             .transpose()
@@ -193,23 +155,19 @@ impl App {
             refusal_tap: Default::default(),
         });
 
-        // Over TLS, a command would need the certificate's name too.
+        // No endpoint file under TLS, since a client would also need the certificate's name.
         let url = local_url(admin_address, false);
         let raise =
             || Signpost::raise(&options.state_dir, &url, gateway.settings.sandbox.is_some());
         let signpost = options.admin_tls.is_none().then(raise).transpose()?;
-        let admin_tls = options
-            .admin_tls
-            .as_ref()
-            .map(tls::Listener::config)
-            .transpose()?;
+        let admin_tls = options.admin_tls.as_ref().map(tls::Listener::config);
         let advertise = options
             .advertise
             .unwrap_or_else(|| local_url(proxy_address, options.tls.is_some()));
         let admin = Arc::new(Admin::new(
             gateway.clone(),
             &options.state_dir,
-            admin_tls,
+            admin_tls.transpose()?,
             options.operators,
             advertise,
         )?);
@@ -218,14 +176,16 @@ impl App {
             source: options.source,
             vet: options.vet,
             gateway: gateway.clone(),
-            dialer,
             leases: leases.clone(),
             asked: reload.clone(),
         };
         background.spawn(endless("reload", reloader.run(config.files)));
         let renewals = certificates::follow(authority, [options.tls, options.admin_tls], metrics);
         background.spawn(endless("certificates", renewals));
-        background.spawn(endless("clean-up", state::clean_up(gateway.clone())));
+        background.spawn(endless(
+            "clean-up",
+            store_records::clean_up(gateway.clone()),
+        ));
         background.spawn(endless("marks", proxy::follow_store(gateway.clone())));
         background.spawn(endless("watchdog", proxy::watch(gateway.clone())));
         background.spawn(endless(
@@ -267,7 +227,7 @@ impl App {
         self.reload.notify_one();
     }
 
-    /// Takes no new connection, lets those in flight finish until `deadline` ends, then cuts them.
+    /// Stops accepting, lets open connections finish until `deadline` completes, then aborts them.
     pub async fn stop(mut self, deadline: impl Future<Output = ()>) {
         let gateway = &self.admin.gateway;
         self.admin.draining.store(true, Ordering::Relaxed);
@@ -290,37 +250,18 @@ impl App {
         }
         self.leases.shutdown().await;
         self.background.shutdown().await;
-        if timeout(LAST_WRITES, state::close(gateway)).await.is_err() {
+        if timeout(LAST_WRITES, store_records::close(gateway))
+            .await
+            .is_err()
+        {
             tracing::warn!("the store does not answer, so it is left as it is");
         }
         gateway.audit.note_all_unlisted();
-        let _ = gateway
-            .audit
-            .commit("stop", &json!({ "version": env!("CARGO_PKG_VERSION") }))
-            .await;
+        let stop = json!({ "version": env!("CARGO_PKG_VERSION") });
+        let _ = gateway.audit.commit("stop", &stop).await;
         gateway.audit.close().await;
         if let Some(export) = self.export {
             export.close().await;
         }
     }
-}
-
-/// Without it, a listener that serves only some users would refuse them all.
-fn check_sock_diag(options: &Options) -> anyhow::Result<()> {
-    let Err(error) = Netlink::sock_diag() else {
-        return Ok(());
-    };
-    let roles = match options.sandbox {
-        Some(_) => "",
-        None => "add `roles` to the policy, ",
-    };
-    let uids = match options.agent_uids.is_empty() {
-        true => "",
-        false => " and neither --agent-uid nor KEYSTILE_AGENT_UID",
-    };
-    anyhow::bail!(
-        "cannot tell which user a client is, since sock_diag is unavailable: {error}. Allow \
-         AF_NETLINK (under systemd, in RestrictAddressFamilies=), {roles}or serve every user of \
-         this machine with --allow-anonymous{uids}"
-    )
 }

@@ -1,4 +1,4 @@
-//! Where and how a gateway runs. What it allows is the policy's business.
+//! Where and how a gateway runs. What it allows is set by the policy.
 
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
@@ -16,7 +16,7 @@ pub type Vet = Arc<dyn Fn(&config::Config) -> anyhow::Result<()> + Send + Sync>;
 
 pub struct Options {
     pub source: config::Source,
-    /// Asked before a policy is put in force, at the start and at each reload.
+    /// Called before a policy takes effect, at start-up and at each reload.
     pub vet: Vet,
     pub state_dir: PathBuf,
     pub listen: Listen,
@@ -28,7 +28,7 @@ pub struct Options {
     /// The proxy's URL as sandboxes see it, if that is not the listen address.
     pub advertise: Option<String>,
     pub transparent: Vec<SocketAddr>,
-    /// Bound already, for a sandbox that `run` started.
+    /// Pre-bound listeners for a sandbox that `run` started.
     pub listeners: Vec<(std::net::TcpListener, proxy::Door)>,
     pub dns_listen: Vec<SocketAddr>,
     pub dns_answers: Vec<IpAddr>,
@@ -87,4 +87,10 @@ impl Options {
             },
         }
     }
+}
+
+/// Keystile's folder under the platform's folder for state.
+pub fn default_state_dir() -> Option<PathBuf> {
+    let parent = dirs::state_dir().or_else(dirs::data_local_dir)?;
+    Some(parent.join("keystile"))
 }

@@ -1,4 +1,4 @@
-//! Takes a changed policy once it has stopped changing: half a file can be a valid, wider policy.
+//! Reloads a changed policy once it has stopped changing: half a file can be a valid, wider policy.
 //!
 //! Contents are polled, since file watchers miss the symlink swaps of Kubernetes.
 
@@ -15,7 +15,6 @@ use tokio::time::{sleep, timeout};
 
 use crate::common::text;
 use crate::config::{self, Config, Verdict};
-use crate::net::upstream::Dialer;
 use crate::proxy::{Gateway, Snapshot};
 use crate::secrets::Leases;
 use crate::telemetry::audit;
@@ -23,9 +22,9 @@ use crate::telemetry::metrics::Metrics;
 
 const POLL: Duration = Duration::from_millis(500);
 const SETTLE: Duration = Duration::from_secs(1);
-/// After SIGHUP, whose sender vouches that the file is whole.
+/// The shorter wait after SIGHUP, whose sender vouches that the file is complete.
 const SETTLE_WHEN_ASKED: Duration = Duration::from_millis(100);
-/// Past the policy's own limit, so that loading refuses whatever this would cut.
+/// Above the policy's own size limit, so any file too large to hash also fails to load.
 const MAX_READ: u64 = 16 * 1024 * 1024;
 
 /// Each file's SHA-256; zeros for one that cannot be read.
@@ -35,7 +34,6 @@ pub struct Reloader {
     pub source: config::Source,
     pub vet: super::Vet,
     pub gateway: Arc<Gateway>,
-    pub dialer: Arc<Dialer>,
     pub leases: Arc<Leases>,
     pub asked: Arc<Notify>,
 }
@@ -94,36 +92,32 @@ impl Reloader {
     }
 
     fn install(&self, config: Config) -> Prints {
-        let Gateway {
-            snapshot,
-            audit,
-            metrics,
-            ..
-        } = &*self.gateway;
-        announce(&config, audit, metrics);
+        let gateway = &self.gateway;
+        announce(&config, &gateway.audit, &gateway.metrics);
         let next = Snapshot::new(
             config.policy,
             &config.secrets,
-            &self.dialer,
+            &gateway.dialer,
             &self.leases,
-            Some(&snapshot.load()),
+            Some(&gateway.snapshot.load()),
         );
-        snapshot.store(Arc::new(next));
-        metrics.policy_reloads.with_label_values(&["ok"]).inc();
+        gateway.snapshot.store(Arc::new(next));
+        self.count_reload("ok");
         tracing::info!("policy reloaded, sha256 {}", config.sha256);
         config.files
     }
 
     fn reject(&self, error: &anyhow::Error) {
-        self.gateway
-            .metrics
-            .policy_reloads
-            .with_label_values(&["error"])
-            .inc();
+        self.count_reload("error");
         tracing::error!(
             "the last good policy stays, since {error}:\n{}",
             error.root_cause()
         );
+    }
+
+    fn count_reload(&self, result: &str) {
+        let reloads = &self.gateway.metrics.policy_reloads;
+        reloads.with_label_values(&[result]).inc();
     }
 }
 
@@ -152,7 +146,7 @@ pub fn check_tests(config: &Config) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Says which policy is about to be in force.
+/// Records the policy that is about to take effect in the log, the audit log and the metrics.
 pub fn announce(config: &Config, audit: &audit::Log, metrics: &Metrics) {
     for warning in &config.warnings {
         tracing::warn!("{warning}");

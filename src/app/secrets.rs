@@ -1,4 +1,4 @@
-//! What `run` asks of the gateway's secrets and refusals before the command starts.
+//! The gateway's secrets and refusals, as `run` needs them before its command starts.
 
 use std::sync::Arc;
 
@@ -9,24 +9,20 @@ use crate::scan::mask::Masker;
 use crate::secrets::MissingSecrets;
 
 impl App {
-    /// Finds every secret that has been read so far, canaries apart.
+    /// A masker for every secret that has been read so far, except canaries.
     pub fn secrets(&self) -> Masker {
-        self.admin
-            .gateway
-            .snapshot
-            .load()
-            .leak_guard()
-            .secrets
-            .clone()
+        let snapshot = self.admin.gateway.snapshot.load();
+        snapshot.leak_guard().secrets.clone()
     }
 
-    /// Waits until every secret has been tried once, this sandbox's own too.
+    /// Waits until one fetch of every secret has been tried, including this sandbox's own.
     pub async fn read_secrets(&self, sandbox: &Arc<Sandbox>) {
         let snapshot = self.admin.gateway.snapshot.load_full();
         snapshot.keyring.read_all(sandbox).await;
     }
 
-    /// The secrets that may have a value which `secrets` cannot find yet. A missing one has none.
+    /// The secrets that may have a value which `secret_masker` does not know yet. Excludes missing
+    /// ones.
     pub fn unread_secrets(&self) -> Vec<Arc<str>> {
         let gateway = &self.admin.gateway;
         let sandbox = gateway.settings.sandbox.clone();
@@ -34,7 +30,7 @@ impl App {
         gateway.snapshot.load().keyring.unread(&sandbox)
     }
 
-    /// Only the first tap counts.
+    /// Only the first call has an effect.
     pub fn tap_refusals(&self, tap: RefusalTap) {
         let _ = self.admin.gateway.refusal_tap.set(tap);
     }

@@ -1,6 +1,7 @@
 //! A client of the admin API, for the commands that talk to a running gateway.
 
 use std::fmt;
+use std::io::{self, Write};
 use std::num::NonZeroUsize;
 
 use anyhow::Context;
@@ -16,27 +17,27 @@ use crate::net::upstream::Api;
 
 pub struct Client {
     pub api: Api,
-    /// Without a final slash.
+    /// The admin listener's URL, without a trailing slash.
     pub base: String,
     pub authorization: HeaderValue,
 }
 
-/// The gateway's answer to a call that it did not carry out.
-#[derive(Debug)]
+/// An error that the admin API returned.
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
 struct Declined {
     status: StatusCode,
     message: String,
 }
 
-/// Runs a command's calls. Its answer is no if the thing to change is missing or in the way.
-pub fn talk(calls: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<Outcome> {
-    let Err(error) = runtime::block_on(NonZeroUsize::MIN, calls) else {
+/// Runs a command's API calls and prints the text that they return. A 404 or 409 response gives
+/// exit status 1.
+pub fn talk(calls: impl Future<Output = anyhow::Result<String>>) -> anyhow::Result<Outcome> {
+    let print = async { Ok(io::stdout().write_all(calls.await?.as_bytes())?) };
+    let Err(error) = runtime::block_on(NonZeroUsize::MIN, print) else {
         return Ok(Outcome::Yes);
     };
-    match error
-        .downcast_ref::<Declined>()
-        .map(|declined| declined.status)
-    {
+    match error_status(&error) {
         Some(StatusCode::NOT_FOUND | StatusCode::CONFLICT) => {
             eprintln!("{error}");
             Ok(Outcome::No)
@@ -45,14 +46,17 @@ pub fn talk(calls: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<O
     }
 }
 
-/// Whether a gateway was reached, and did not take the token.
-pub fn is_unauthorized(error: &anyhow::Error) -> bool {
-    let declined = error.downcast_ref::<Declined>();
-    declined.is_some_and(|declined| declined.status == StatusCode::UNAUTHORIZED)
+/// The status of the gateway's error response; `None` if the call failed for another reason.
+pub fn error_status(error: &anyhow::Error) -> Option<StatusCode> {
+    Some(error.downcast_ref::<Declined>()?.status)
 }
 
 impl Client {
-    /// The reply's JSON, which is null if it has no body.
+    pub async fn post(&self, path: &str, body: Value) -> anyhow::Result<Value> {
+        self.call(Method::POST, path, Some(body)).await
+    }
+
+    /// Returns the response's JSON, or null for a 204.
     pub async fn call(
         &self,
         method: Method,
@@ -108,15 +112,7 @@ impl Client {
     }
 }
 
-/// Text as one segment of a path, or one value of a query.
+/// Escapes text for use as a path segment or a query value.
 pub fn segment(text: &str) -> impl fmt::Display {
     utf8_percent_encode(text, NON_ALPHANUMERIC)
 }
-
-impl fmt::Display for Declined {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.message)
-    }
-}
-
-impl std::error::Error for Declined {}

@@ -7,7 +7,7 @@ use tokio::runtime::Builder;
 
 use crate::common::runtime::tasks;
 
-/// How long a command has to wind up after a background task has failed.
+/// How long a command has to shut down after a background task has failed.
 const AFTER_FAILURE: Duration = Duration::from_secs(10);
 
 pub fn block_on<T>(

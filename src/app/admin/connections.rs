@@ -1,5 +1,5 @@
-//! The admin listener's connections. A sidecar's agent can reach it too, so their number is bounded;
-//! and at the bound an old one makes way, so that holding them open locks nobody out.
+//! Accepts the admin listener's connections. A sidecar's agent can reach the port, so their number
+//! is capped. At the cap the oldest is evicted, so that idle connections cannot lock operators out.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -21,15 +21,15 @@ use tokio_rustls::TlsAcceptor;
 
 use crate::net::stream::Stream;
 
-/// For a TLS handshake, and for each request's head.
+/// The time allowed for a TLS handshake, and for each request head.
 const HEAD_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_HEAD: usize = 64 * 1024;
-/// How long a connection is safe from making way: a stranger's, and an operator's.
+/// How long a connection is safe from eviction, before and after it has shown an operator's token.
 const STRANGER_GRACE: Duration = Duration::from_millis(100);
 const OPERATOR_GRACE: Duration = Duration::from_secs(5);
 const PAUSE: Duration = Duration::from_millis(10);
 
-/// Rides on each request, and is set once its connection has shown an operator's token.
+/// A request extension, set once the request's connection has shown an operator's token.
 #[derive(Clone, Default)]
 pub struct Standing(Arc<AtomicBool>);
 

@@ -19,7 +19,7 @@ pub const TOKEN_FILE: &str = "admin-token";
 const ADMIN: &str = "admin";
 const MIN_TOKEN: usize = 16;
 const MAX_FILE: u64 = 1024 * 1024;
-/// How old a reading of the operators' file may be.
+/// How long the operators' file is cached.
 const FRESH: Duration = Duration::from_millis(500);
 const SHAPE: &str = "expected a list of entries, each with `name`, `rights` (a list of view, \
                      approve and manage) and either `token` or `token_sha256` (64 hex digits)";
@@ -80,7 +80,8 @@ impl Credentials {
 }
 
 impl Named {
-    /// A broken file admits nobody: the edit that broke it may have been meant to remove someone.
+    /// A broken file admits nobody, since the edit that broke it may have been meant to remove
+    /// someone.
     async fn read_again(&mut self) {
         let path = self.path.clone();
         let read = tokio::task::spawn_blocking(move || read_operators(&path)).await;
@@ -101,7 +102,7 @@ fn admin_token(state_dir: &Path, path: &Path) -> anyhow::Result<Digest> {
         writeln!(file, "ksa_{}", random_hex::<32>())?;
         file.as_file().sync_all()?;
         match file.persist_noclobber(path) {
-            // Unless another process was first.
+            // If another process created the file first, its token is used.
             Err(failed) if failed.error.kind() != ErrorKind::AlreadyExists => Err(failed.error),
             _ => Ok(()),
         }

@@ -2,21 +2,14 @@
 //! operators.
 
 mod api;
-mod approvals;
-mod blocks;
 mod connections;
 mod console;
 mod credentials;
-mod explain;
-mod marks;
+mod endpoint_file;
+mod error;
+mod extract;
+mod log_ring;
 mod operators;
-mod problem;
-mod recent;
-mod sandboxes;
-mod secrets;
-mod signpost;
-mod store;
-mod traffic;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -31,7 +24,7 @@ use http::header::CONTENT_TYPE;
 use tokio::net::TcpListener;
 
 pub use credentials::TOKEN_FILE;
-pub use signpost::Signpost;
+pub use endpoint_file::Signpost;
 
 use crate::common::runtime::tasks;
 use crate::proxy::Gateway;
@@ -42,7 +35,7 @@ pub struct Admin {
     tls: Option<Arc<rustls::ServerConfig>>,
     credentials: credentials::Credentials,
     advertise: String,
-    traffic: Arc<traffic::Traffic>,
+    traffic: Arc<api::Traffic>,
 }
 
 impl Admin {
@@ -56,7 +49,7 @@ impl Admin {
         advertise: String,
     ) -> anyhow::Result<Self> {
         Ok(Self {
-            traffic: traffic::Traffic::follow(&gateway.audit),
+            traffic: api::Traffic::follow(&gateway.audit),
             gateway,
             draining: AtomicBool::new(false),
             tls,
@@ -81,7 +74,7 @@ pub async fn serve(listener: TcpListener, admin: Arc<Admin>) {
     }
 }
 
-/// Fails only for what a restart would mend.
+/// Fails only for faults that a restart would fix.
 async fn healthy() -> (StatusCode, String) {
     match tasks::failure() {
         Some(failure) => (StatusCode::SERVICE_UNAVAILABLE, format!("{failure}\n")),

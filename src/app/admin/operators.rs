@@ -1,4 +1,4 @@
-//! Who is calling the API, and what they may do.
+//! Authenticates the API's callers and checks their rights.
 
 use std::sync::Arc;
 
@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Admin;
 use super::connections::Standing;
-use super::problem::Problem;
+use super::error::Problem;
 
 /// A caller with a valid token. Every operator may view.
 #[derive(Clone, Serialize)]
@@ -33,7 +33,8 @@ pub async fn describe(operator: Operator) -> Json<Operator> {
 }
 
 impl Operator {
-    /// The name for the audit log. Every change needs one, so none can skip this check.
+    /// Checks the right and returns the operator's name for the audit log. Every change needs that
+    /// name, so none can skip the check.
     pub fn acting(&self, right: Right) -> Result<&str, Problem> {
         if self.rights.contains(&right) {
             return Ok(&self.name);

@@ -5,7 +5,7 @@ const KEY = "keystile-token";
 
 export const session = {
   rights: [],
-  /** The gateway's clock, less ours. */
+  /** The gateway's clock minus the browser's, in milliseconds. */
   skew: 0,
   get token() {
     return sessionStorage.getItem(KEY);
@@ -18,12 +18,12 @@ export const session = {
 
 export const until = (time) => Date.parse(time) - Date.now() - session.skew;
 
-/** Properties for a button that needs a right. The gateway is what enforces it. */
+/** Properties that disable a button if the operator lacks the right. The gateway enforces it. */
 export const needs = (right) =>
   session.rights.includes(right) ? {} : { disabled: true, title: `Needs the right “${right}”` };
 
 export async function call(method, path, body) {
-  const reply = await fetch(`../v1/${path}`, {
+  const response = await fetch(`../v1/${path}`, {
     method,
     headers: { authorization: `Bearer ${session.token}` },
     body: body && JSON.stringify(body),
@@ -31,10 +31,10 @@ export async function call(method, path, body) {
   }).catch(() => {
     throw new Error("The gateway cannot be reached.");
   });
-  const json = await reply.json().catch(() => null);
-  if (reply.ok && json) return json;
-  const message = json?.error?.message ?? `The gateway answered ${reply.status}.`;
-  throw Object.assign(new Error(message), { status: reply.status });
+  const json = await response.json().catch(() => null);
+  if (response.ok && json) return json;
+  const message = json?.error?.message ?? `The gateway answered ${response.status}.`;
+  throw Object.assign(new Error(message), { status: response.status });
 }
 
 export const get = (path) => call("GET", path);

@@ -1,9 +1,9 @@
-// Building the page. Every string becomes a text node, so nothing is ever read as markup.
+// DOM helpers. Every string becomes a text node, so nothing is ever read as markup.
 
 export const $ = (id) => document.getElementById(id);
 
 // Characters that draw nothing, pass for a space, or reorder what is around them.
-const UNSEEN = /((?![\n\t ])[\p{C}\p{Z}\p{Default_Ignorable_Code_Point}])/u;
+const INVISIBLE = /((?![\n\t ])[\p{C}\p{Z}\p{Default_Ignorable_Code_Point}])/u;
 
 /** `h("td.number.quiet", ...children)`. A plain object among the children sets properties. */
 export function h(name, ...children) {
@@ -17,10 +17,10 @@ export function h(name, ...children) {
   return element;
 }
 
-/** For whatever a sandbox may have chosen: shown in the order sent, with nothing hidden. */
+/** Renders untrusted text, with invisible and reordering characters shown as escapes. */
 export function text(value) {
   const element = h("span.text");
-  String(value ?? "").split(UNSEEN).forEach((part, index) => {
+  String(value ?? "").split(INVISIBLE).forEach((part, index) => {
     const code = () => part.codePointAt(0).toString(16).toUpperCase().padStart(4, "0");
     element.append(index % 2 ? h("span.escape", `U+${code()}`) : part);
   });
@@ -35,14 +35,14 @@ export function meter(tone, part) {
   return h(`span.meter.${tone}`, fill);
 }
 
-/** Pairs of label and value, without those that have no value. */
-export function facts(pairs) {
+/** A definition list of label and value pairs. Pairs without a value are skipped. */
+export function definitionList(pairs) {
   const known = pairs.filter(([, value]) => value != null);
   return h("dl", known.flatMap(([label, value]) => [h("dt", text(label)), h("dd", text(value))]));
 }
 
-/** Makes `parent` list `items`. Elements that stay are kept, and with them focus and selection. */
-export function list(parent, items, keyOf, make, update = () => {}) {
+/** Syncs `parent`'s children with `items` by key. Reused elements keep their focus and selection. */
+export function syncList(parent, items, keyOf, make, update = () => {}) {
   const wanted = new Set(items.map(keyOf));
   const kept = new Map();
   for (const element of [...parent.children]) {
@@ -59,8 +59,8 @@ export function list(parent, items, keyOf, make, update = () => {}) {
   }
 }
 
-/** Shows a dialog, and says whether `action` was chosen. Without one it can only be closed. */
-export function ask(title, content, action, tone = "safe") {
+/** Shows a dialog, and resolves to whether `action` was chosen. Without an action it can only be closed. */
+export function showDialog(title, content, action, tone = "safe") {
   const dialog = $("dialog");
   const button = (kind, label, answer) => h(kind, label, { onclick: () => dialog.close(answer) });
   const cancel = button("button", action ? "Cancel" : "Close", "");

@@ -1,7 +1,7 @@
 // Asks the gateway what it would do with a request.
 
 import { call, get } from "./api.js";
-import { $, facts, h, list, pill, text } from "./dom.js";
+import { $, definitionList, h, pill, syncList, text } from "./dom.js";
 
 const VERDICTS = {
   allow: ["Allowed", "This request would go out."],
@@ -15,16 +15,16 @@ let roles = [];
 export async function refresh() {
   roles = (await get("roles")).items;
   $("role-field").hidden = !roles.length;
-  list($("role"), roles, ({ name }) => name, ({ name }) => h("option", name));
+  syncList($("role"), roles, ({ name }) => name, ({ name }) => h("option", name));
   showParams();
 }
 
 function showParams() {
   const names = roles.find(({ name }) => name === $("role").value)?.params ?? [];
-  list($("params"), names, (name) => name, (name) => h("label.long", name, h("input", { name, required: true })));
+  syncList($("params"), names, (name) => name, (name) => h("label.long", name, h("input", { name, required: true })));
 }
 
-function question() {
+function readForm() {
   const pieces = (id, separator) => $(id).value.split(separator).map((piece) => piece.trim()).filter(Boolean);
   const header = (line) => {
     const parts = /^([^:]+):\s*(.*)$/.exec(line);
@@ -44,30 +44,30 @@ function question() {
   };
 }
 
-function explanation(answer) {
-  const [label, sentence] = VERDICTS[answer.verdict];
+function explanation(result) {
+  const [label, sentence] = VERDICTS[result.verdict];
   return h(
     "div.card.padded",
-    h("p", pill(answer.verdict, label), " ", h("b", sentence)),
-    facts([
-      ["Service", answer.service],
-      ["Rule", answer.rule],
-      ["Pattern", answer.pattern],
-      ["From", answer.line ? `line ${answer.line} of the policy` : answer.preset && `the preset ${answer.preset}`],
-      ["Secret attached", answer.secret],
-      ["Reply", answer.code && `${answer.status} ${answer.code}`],
-      ["The agent reads", answer.message],
+    h("p", pill(result.verdict, label), " ", h("b", sentence)),
+    definitionList([
+      ["Service", result.service],
+      ["Rule", result.rule],
+      ["Pattern", result.pattern],
+      ["From", result.line ? `line ${result.line} of the policy` : result.preset && `the preset ${result.preset}`],
+      ["Secret attached", result.secret],
+      ["Reply", result.code && `${result.status} ${result.code}`],
+      ["The agent reads", result.message],
     ]),
   );
 }
 
 $("role").onchange = showParams;
-// An answer must not stand beside a question that it does not belong to.
+// Clear the result when the form changes, since it no longer applies.
 $("explain-form").oninput = () => $("explanation").replaceChildren();
 $("explain-form").onsubmit = async (event) => {
   event.preventDefault();
   try {
-    $("explanation").replaceChildren(explanation(await call("POST", "explain", question())));
+    $("explanation").replaceChildren(explanation(await call("POST", "explain", readForm())));
   } catch (error) {
     $("explanation").replaceChildren(h("p.advice.deny", text(error.message)));
   }

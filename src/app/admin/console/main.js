@@ -1,4 +1,4 @@
-// Signing in, moving between views, and keeping the one in sight up to date.
+// Signing in, moving between views, and refreshing the visible one.
 
 import { get, session } from "./api.js";
 import * as approvals from "./approvals.js";
@@ -9,8 +9,8 @@ import * as secrets from "./secrets.js";
 import * as traffic from "./traffic.js";
 
 const VIEWS = new Map(Object.entries({ traffic, approvals, sandboxes, secrets, explain }));
-const EVERY = 1500;
-const IN_BACKGROUND = 10_000;
+const POLL_MS = 1500;
+const HIDDEN_POLL_MS = 10_000;
 
 let current = "traffic";
 let wake = () => {};
@@ -33,31 +33,31 @@ async function signIn() {
     $("operator").title = `Rights: ${operator.rights.join(", ")}`;
   } catch (error) {
     if (error.status === 401) session.token = null;
-    return offerSignIn(error.status === 401 ? "That is not an operator's token." : error.message);
+    return showSignIn(error.status === 401 ? "That is not an operator's token." : error.message);
   }
   $("token").value = "";
   $("sign-in").hidden = true;
   if ($("app").hidden) {
     $("app").hidden = false;
-    show();
-    keepFresh();
+    showView();
+    poll();
   }
 }
 
-function offerSignIn(problem) {
+function showSignIn(message) {
   $("sign-in").hidden = false;
-  $("sign-in-error").textContent = problem;
+  $("sign-in-error").textContent = message;
   $("token").focus();
   $("token").select();
 }
 
-/** Loading the page again drops all that it has been told. */
+/** Reloading the page discards all the data that it has fetched. */
 function signOut() {
   session.token = null;
   location.reload();
 }
 
-function show() {
+function showView() {
   const name = location.hash.slice(1);
   current = VIEWS.has(name) ? name : "traffic";
   for (const view of VIEWS.keys()) $(`${view}-view`).hidden = view !== current;
@@ -66,10 +66,10 @@ function show() {
   }
 }
 
-async function keepFresh() {
+async function poll() {
   for (;;) {
     const shown = current;
-    // Approvals are counted in every view, and in the title of a tab that is out of sight.
+    // Approvals are counted in every view, and in the title of a hidden tab.
     const views = new Set(document.hidden ? [approvals] : [approvals, VIEWS.get(shown)]);
     const results = await Promise.allSettled([...views].map((view) => view.refresh()));
     const error = results.find((result) => result.reason)?.reason;
@@ -79,7 +79,7 @@ async function keepFresh() {
     if (shown !== current) continue;
     await new Promise((resolve) => {
       wake = resolve;
-      setTimeout(resolve, document.hidden ? IN_BACKGROUND : EVERY);
+      setTimeout(resolve, document.hidden ? HIDDEN_POLL_MS : POLL_MS);
     });
   }
 }
@@ -87,14 +87,14 @@ async function keepFresh() {
 $("sign-in").onsubmit = (event) => {
   event.preventDefault();
   const token = $("token").value.trim();
-  if (!/^[!-~]+$/.test(token)) return offerSignIn("A token is one word of ASCII characters.");
+  if (!/^[!-~]+$/.test(token)) return showSignIn("A token is one word of ASCII characters.");
   session.token = token;
   signIn();
 };
 $("sign-out").onclick = signOut;
 addEventListener("hashchange", () => {
   if (takeLinkedToken()) return location.reload();
-  show();
+  showView();
   wake();
 });
 document.addEventListener("visibilitychange", () => wake());
@@ -106,4 +106,4 @@ addEventListener("keydown", (event) => {
 
 takeLinkedToken();
 if (session.token) signIn();
-else offerSignIn("");
+else showSignIn("");

@@ -1,7 +1,7 @@
-//! The console's files, which are the same for everyone and hold no data.
+//! Serves the console's static files, which are the same for everyone and hold no data.
 //!
 //! The page calls the API with an operator's token in a header, as any client does. There is no
-//! cookie, so another site, another port of this host or a rebound name has nothing to ride on.
+//! cookie, so CSRF and DNS rebinding gain nothing, even from another port of this host.
 
 use std::sync::Arc;
 
@@ -42,7 +42,7 @@ const FILES: [(&str, &str, &str); 12] = [
 ];
 
 pub fn router() -> Router<Arc<Admin>> {
-    // Relative, so that it holds behind a reverse proxy's prefix.
+    // Relative, so that it works behind a reverse proxy's prefix.
     let onward = || get(async || Redirect::temporary("console/"));
     let mut router = Router::new()
         .route("/", onward())

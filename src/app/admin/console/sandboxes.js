@@ -1,22 +1,22 @@
 // Sandboxes, their use of each limit, and revoking one.
 
 import { call, get, needs, until } from "./api.js";
-import { $, ask, duration, h, list, meter, pill, text, toast } from "./dom.js";
+import { $, duration, h, meter, pill, showDialog, syncList, text, toast } from "./dom.js";
 
-const PAGE = 50;
+const PAGE_SIZE = 50;
 const STATES = { live: ["allow", "Live"], revoked: ["deny", "Revoked"], expired: ["idle", "Expired"] };
 const AMOUNT = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
 
-/** Where each page up to this one starts. */
+/** The `after` cursor of each page up to the current one. */
 const pages = [""];
 let next = null;
 
 export async function refresh() {
   const after = pages.at(-1);
-  const page = await get(`sandboxes?${new URLSearchParams({ limit: PAGE, after })}`);
+  const page = await get(`sandboxes?${new URLSearchParams({ limit: PAGE_SIZE, after })}`);
   if (after !== pages.at(-1)) return;
   next = page.next;
-  list($("sandboxes"), page.items, ({ id, state }) => `${id} ${state}`, row, (element, sandbox) => {
+  syncList($("sandboxes"), page.items, ({ id, state }) => `${id} ${state}`, row, (element, sandbox) => {
     const live = sandbox.state === "live";
     const budgets = sandbox.limits.length ? sandbox.limits.map(budget) : [h("span.quiet", "No limits")];
     element.querySelector(".budgets").replaceChildren(...(live ? budgets : []));
@@ -50,8 +50,8 @@ function budget({ limit, on, scope, per, used, max, summary }) {
   const tone = part >= 0.95 ? "deny" : part >= 0.75 ? "ask" : "allow";
   const amount = (value) =>
     limit === "spend" ? value.toFixed(2) : AMOUNT.format(value).replace(/B$/, "G") + (limit === "upload" ? "B" : "");
-  const place = /^(?:service|rule) (.*)/.exec(on)?.[1];
-  const name = [place, limit, per && `/ ${per}`, scope === "all" && "(shared)"].filter(Boolean).join(" ");
+  const owner = /^(?:service|rule) (.*)/.exec(on)?.[1];
+  const name = [owner, limit, per && `/ ${per}`, scope === "all" && "(shared)"].filter(Boolean).join(" ");
   return h(
     "div.budget",
     { title: summary },
@@ -63,7 +63,7 @@ function budget({ limit, on, scope, per, used, max, summary }) {
 
 async function revoke(sandbox) {
   const effect = h("p", "Its open requests end at once, and its token stops working.");
-  if (!(await ask(["Revoke ", text(sandbox.name), "?"], [effect], "Revoke", "danger"))) return;
+  if (!(await showDialog(["Revoke ", text(sandbox.name), "?"], [effect], "Revoke", "danger"))) return;
   try {
     await call("DELETE", `sandboxes/${encodeURIComponent(sandbox.id)}`);
     toast("Revoked ", text(sandbox.name), ".");
@@ -73,11 +73,11 @@ async function revoke(sandbox) {
   }
 }
 
-function turn(change) {
+function changePage(change) {
   change();
   $("previous").disabled = $("next").disabled = true;
   refresh().catch((error) => toast(text(error.message)));
 }
 
-$("previous").onclick = () => turn(() => pages.pop());
-$("next").onclick = () => turn(() => pages.push(next));
+$("previous").onclick = () => changePage(() => pages.pop());
+$("next").onclick = () => changePage(() => pages.push(next));

@@ -2,19 +2,19 @@
 
 import { get, session } from "./api.js";
 import { draw } from "./chart.js";
-import { $, ask, facts, h, list, meter, number, pill, text } from "./dom.js";
+import { $, definitionList, h, meter, number, pill, showDialog, syncList, text } from "./dom.js";
 
-const KEPT = 5000;
-const SHOWN = 100;
+const MAX_KEPT = 5000;
+const MAX_SHOWN = 100;
 const LABELS = { allow: "Allowed", deny: "Refused", ask: "Approved", observe: "Observed" };
-const SEARCHED = ["sandbox", "role", "service", "method", "host", "path", "rule", "code", "secret", "program", "id"];
+const SEARCHED_FIELDS = ["sandbox", "role", "service", "method", "host", "path", "rule", "code", "secret", "program", "id"];
 
 /** By id, oldest first. Each gains its `response` when that arrives. */
 const requests = new Map();
 let cursor = 0;
 let missed = 0;
 let summary;
-/** While paused, the requests that there were. */
+/** While paused, a snapshot of the requests. */
 let frozen = null;
 
 export async function refresh() {
@@ -25,7 +25,7 @@ export async function refresh() {
     if (record.event === "request") requests.set(record.id, record);
     if (record.event === "response" && requests.has(record.id)) requests.get(record.id).response = record;
   }
-  for (const id of requests.keys()) if (requests.size > KEPT) requests.delete(id);
+  for (const id of requests.keys()) if (requests.size > MAX_KEPT) requests.delete(id);
   summary = latest;
   session.skew = Date.parse(summary.time) - Date.now();
   showSummary();
@@ -37,7 +37,7 @@ function showSummary() {
   draw(summary, Number($("span").value));
   const hosts = summary.refused_hosts;
   const make = ({ host }) => h("button.plain.host", { onclick: () => filter(host, "Refused") });
-  list($("hosts"), hosts, ({ host }) => host, make, (button, { host, count }) => {
+  syncList($("hosts"), hosts, ({ host }) => host, make, (button, { host, count }) => {
     const bar = meter("deny", count / hosts[0].count);
     button.replaceChildren(h("span.mono", text(host)), h("span.quiet", number(count)), bar);
   });
@@ -56,19 +56,19 @@ function showRequests() {
   const words = $("search").value.toLowerCase().split(/\s+/).filter(Boolean);
   const verdict = $("verdict").value;
   const matches = (request) => {
-    const fields = SEARCHED.map((field) => request[field]).join(" ").toLowerCase();
+    const fields = SEARCHED_FIELDS.map((field) => request[field]).join(" ").toLowerCase();
     const sameVerdict = !verdict || LABELS[verdictOf(request)] === verdict;
     return sameVerdict && words.every((word) => fields.includes(word));
   };
   const all = frozen ?? [...requests.values()];
   const found = all.filter(matches).reverse();
-  list($("requests"), found.slice(0, SHOWN), (request) => request.id, row, (element, request) => {
+  syncList($("requests"), found.slice(0, MAX_SHOWN), (request) => request.id, row, (element, request) => {
     element.lastChild.textContent = request.response?.status ?? "";
   });
   $("requests-note").textContent = [
     !all.length && "No requests yet. They appear here as they arrive.",
     all.length && !found.length && "No recent request matches.",
-    found.length > SHOWN && `The latest ${SHOWN} of ${number(found.length)}.`,
+    found.length > MAX_SHOWN && `The latest ${MAX_SHOWN} of ${number(found.length)}.`,
     missed && `${number(missed)} records passed unseen; the audit log has them.`,
   ].filter(Boolean).join(" ");
 }
@@ -76,7 +76,7 @@ function showRequests() {
 function row(request) {
   const verdict = verdictOf(request);
   const target = [h("span.method", text(request.method)), text(request.host), h("span.quiet", text(request.path))];
-  const open = h("button.plain", { onclick: () => describe(request) }, h("span.mono", target));
+  const open = h("button.plain", { onclick: () => showDetails(request) }, h("span.mono", target));
   return h(
     "tr",
     h("td.quiet", new Date(request.time).toLocaleTimeString("en-GB")),
@@ -89,10 +89,10 @@ function row(request) {
   );
 }
 
-function describe(request) {
+function showDetails(request) {
   const { response } = request;
   const verdict = LABELS[verdictOf(request)];
-  ask(`${verdict} request`, [facts([
+  showDialog(`${verdict} request`, [definitionList([
     ["Time", request.time],
     ["Sandbox", request.sandbox],
     ["Role", request.role],

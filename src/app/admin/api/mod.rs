@@ -1,0 +1,121 @@
+//! The routes under `/v1`, with one module for each resource. `openapi.json` describes them.
+
+mod approvals;
+mod blocks;
+mod explain;
+mod marks;
+mod sandboxes;
+mod secrets;
+mod store;
+mod traffic;
+
+use std::sync::Arc;
+
+use axum::extract::{DefaultBodyLimit, Request, State};
+use axum::middleware::{Next, from_fn};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{MethodRouter, delete, get, post, put};
+use axum::{Json, Router};
+use http::StatusCode;
+use http::header::{CACHE_CONTROL, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
+use serde::Serialize;
+
+use super::error::Problem;
+use super::operators::Operator;
+use super::{Admin, operators};
+use crate::access::identity::Applied;
+pub use traffic::Traffic;
+
+const DESCRIPTION: &str = include_str!("openapi.json");
+const MAX_BODY: usize = 64 * 1024;
+
+type AdminState = State<Arc<Admin>>;
+type ApiResult<T> = Result<T, Problem>;
+
+fn routes() -> Vec<(&'static str, MethodRouter<Arc<Admin>>)> {
+    vec![
+        ("/v1/openapi.json", get(description)),
+        ("/v1/sandboxes", get(sandboxes::list)),
+        ("/v1/sandboxes", post(sandboxes::create)),
+        ("/v1/sandboxes/{name}", get(sandboxes::describe)),
+        ("/v1/sandboxes/{name}", delete(sandboxes::revoke)),
+        ("/v1/sandboxes/{name}/reinstate", post(sandboxes::reinstate)),
+        ("/v1/exchange", post(sandboxes::exchange)),
+        ("/v1/approvals", get(approvals::list)),
+        ("/v1/approvals/{id}", get(approvals::describe)),
+        ("/v1/approvals/{id}/approve", post(approvals::approve)),
+        ("/v1/approvals/{id}/reject", post(approvals::reject)),
+        ("/v1/marks", get(marks::list)),
+        ("/v1/marks/{id}", delete(marks::clear)),
+        ("/v1/blocks", get(blocks::list)),
+        ("/v1/blocks/{host}", put(blocks::add)),
+        ("/v1/blocks/{host}", delete(blocks::remove)),
+        ("/v1/store/accept", post(store::accept)),
+        ("/v1/operator", get(operators::describe)),
+        ("/v1/traffic", get(traffic::records)),
+        ("/v1/traffic/summary", get(traffic::summary)),
+        ("/v1/secrets", get(secrets::list)),
+        ("/v1/roles", get(explain::roles)),
+        ("/v1/explain", post(explain::explain)),
+    ]
+}
+
+pub fn router() -> Router<Arc<Admin>> {
+    let add = |router: Router<_>, (path, route)| router.route(path, route);
+    (routes().into_iter().fold(Router::new(), add))
+        .fallback(async || Problem::not_found("there is no such route; see /v1/openapi.json"))
+        .method_not_allowed_fallback(async || {
+            let why = "this route does not take that method; see /v1/openapi.json";
+            Problem::new(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", why)
+        })
+        .layer(DefaultBodyLimit::max(MAX_BODY))
+        .layer(from_fn(run_to_the_end))
+}
+
+/// Runs the handler in its own task, so that a client's disconnect cannot cancel a change between
+/// the store and the audit log.
+async fn run_to_the_end(request: Request, next: Next) -> impl IntoResponse {
+    let response = tokio::spawn(next.run(request)).await;
+    let headers = [
+        (CACHE_CONTROL, "no-store"),
+        (X_CONTENT_TYPE_OPTIONS, "nosniff"),
+    ];
+    let failed = |_| StatusCode::INTERNAL_SERVER_ERROR;
+    (headers, response.map_err(failed))
+}
+
+async fn description(_: Operator) -> impl IntoResponse {
+    ([(CONTENT_TYPE, "application/json")], DESCRIPTION)
+}
+
+/// 202 means that the change is in force on this gateway but not yet in the store.
+impl<T: Serialize> IntoResponse for Applied<T> {
+    fn into_response(self) -> Response {
+        let status = match self.is_stored {
+            true => StatusCode::OK,
+            false => StatusCode::ACCEPTED,
+        };
+        (status, Json(self.value)).into_response()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use super::*;
+
+    /// The integration tests call each described operation, so equal numbers mean equal sets.
+    #[test]
+    fn every_route_is_described() {
+        let mut served = BTreeMap::new();
+        for (path, _) in routes() {
+            *served.entry(path).or_default() += 1;
+        }
+        let description: serde_json::Value = serde_json::from_str(DESCRIPTION).unwrap();
+        let described: BTreeMap<&str, usize> = (description["paths"].as_object().unwrap().iter())
+            .map(|(path, operations)| (path.as_str(), operations.as_object().unwrap().len()))
+            .collect();
+        assert_eq!(served, described);
+    }
+}

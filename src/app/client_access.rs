@@ -1,0 +1,54 @@
+//! Decides which clients the listeners serve without a login.
+
+use super::{Listen, Options};
+use crate::net::netlink::Netlink;
+use crate::policy::Policy;
+
+/// Fails if clients on other machines could use the secrets unasked. On loopback, limits anonymous
+/// clients to root, the gateway's own user and `--agent-uid`.
+pub fn configure(options: &mut Options, policy: &Policy) -> anyhow::Result<()> {
+    let listen = options.listen.address()?;
+    let addresses = [&options.transparent[..], &[listen]].concat();
+    let exposed = addresses.iter().find(|address| !address.ip().is_loopback());
+    if let Some(address) = exposed
+        && !options.proxy.allow_anonymous
+        && policy.roles().is_empty()
+    {
+        anyhow::bail!(
+            "anyone who can reach {address} could use your secrets; add `roles` to the policy, or \
+             pass --allow-anonymous if only your sandboxes can reach that address"
+        );
+    }
+    // A pre-bound socket is in a sandbox's own network namespace, which no other user shares.
+    let is_shared = matches!(options.listen, Listen::Address(_));
+    if is_shared && !(options.proxy.allow_anonymous && options.agent_uids.is_empty()) {
+        let own = rustix::process::geteuid().as_raw();
+        options.proxy.local_users = Some([&[0, own], &*options.agent_uids].concat());
+        let has_login = options.sandbox.is_none() && !policy.roles().is_empty();
+        if !has_login && addresses.iter().any(|address| address.ip().is_loopback()) {
+            check_sock_diag(options)?;
+        }
+    }
+    options.proxy.allow_anonymous |= exposed.is_none();
+    Ok(())
+}
+
+/// Without sock_diag, a listener that serves only some users would refuse them all.
+fn check_sock_diag(options: &Options) -> anyhow::Result<()> {
+    let Err(error) = Netlink::sock_diag() else {
+        return Ok(());
+    };
+    let roles = match options.sandbox {
+        Some(_) => "",
+        None => "add `roles` to the policy, ",
+    };
+    let uids = match options.agent_uids.is_empty() {
+        true => "",
+        false => " and neither --agent-uid nor KEYSTILE_AGENT_UID",
+    };
+    anyhow::bail!(
+        "cannot tell which user a client is, since sock_diag is unavailable: {error}. Allow \
+         AF_NETLINK (under systemd, in RestrictAddressFamilies=), {roles}or serve every user of \
+         this machine with --allow-anonymous{uids}"
+    )
+}

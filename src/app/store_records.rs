@@ -1,0 +1,57 @@
+//! Clean-up and merge rules for the store's records, across the modules that own them.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::access::{approval, identity, limits, marks};
+use crate::common::sandbox::Sandbox;
+use crate::proxy::Gateway;
+use crate::secrets;
+use crate::store::Merge;
+
+/// After this long, a removed sandbox's streams have been aborted and accounted on every replica.
+const SETTLED: Duration = Duration::from_secs(2);
+
+/// How each kind of record is merged back if the store loses data.
+pub fn merges() -> Vec<Merge> {
+    let each = [
+        identity::merges(),
+        limits::merges(),
+        approval::merges(),
+        vec![marks::merge(), secrets::merge_refresh_tokens()],
+    ];
+    each.into_iter().flatten().collect()
+}
+
+/// Deletes the counts and marks of sandboxes whose ids will never be used again.
+pub async fn clean_up(gateway: Arc<Gateway>) {
+    loop {
+        tokio::time::sleep(SETTLED / 2).await;
+        for sandbox in gateway.identities.take_removed(SETTLED) {
+            forget(&gateway, &sandbox).await;
+        }
+    }
+}
+
+/// Call it after the last exchange has ended.
+pub async fn close(gateway: &Gateway) {
+    gateway.identities.close().await;
+    gateway.limits.close().await;
+    let removed = gateway.identities.take_removed(Duration::ZERO);
+    // The sandbox of a `run` ends with its gateway.
+    for sandbox in removed.iter().chain(&gateway.settings.sandbox) {
+        forget(gateway, sandbox).await;
+    }
+    gateway.store.close().await;
+}
+
+async fn forget(gateway: &Gateway, sandbox: &Sandbox) {
+    let snapshot = gateway.snapshot.load_full();
+    let mut forgotten = gateway.limits.forget(sandbox, &snapshot.policy).await;
+    if snapshot.policy.uses_marks() {
+        forgotten = forgotten.and(marks::forget(&gateway.store, &sandbox.id).await);
+    }
+    if let Err(error) = forgotten {
+        tracing::debug!("an ended sandbox's counts stay in the store: {error}");
+    }
+}

@@ -1,0 +1,148 @@
+//! `keystile approvals`: lists and decides held requests.
+
+mod watch;
+
+use std::fmt::Write as _;
+
+use http::Method;
+use serde_json::{Value, json};
+
+use crate::cli::Outcome;
+use crate::cli::admin_client::{Client, segment, talk};
+use crate::cli::flags::AdminFlags;
+use crate::cli::output::listing::{brief_field, field, render_json, render_list};
+use crate::common::text::printable;
+
+/// Decide the requests that `ask` rules hold
+///
+/// Without --admin, this uses the `serve` that shares the state folder, or else a `run` that does.
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    admin: AdminFlags,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// List the requests that wait
+    List {
+        /// Print JSON
+        #[arg(long, env = "KEYSTILE_JSON", value_parser = clap::builder::BoolishValueParser::new())]
+        json: bool,
+    },
+    /// Show one, with its headers and body
+    Show {
+        id: String,
+        /// Print JSON
+        #[arg(long, env = "KEYSTILE_JSON", value_parser = clap::builder::BoolishValueParser::new())]
+        json: bool,
+    },
+    /// Show each as it arrives, and ask what to do
+    Watch,
+    /// Let one through, once
+    Approve {
+        id: String,
+        /// Let through all that this sandbox sends under this rule for a while, such as 15m
+        #[arg(long = "for", env = "KEYSTILE_FOR", value_name = "D")]
+        time: Option<String>,
+    },
+    /// Refuse one
+    Reject {
+        id: String,
+        /// What the agent is told
+        #[arg(long, env = "KEYSTILE_REASON", value_name = "TEXT")]
+        reason: Option<String>,
+    },
+}
+
+pub fn run(args: Args) -> anyhow::Result<Outcome> {
+    talk(async {
+        let client = || args.admin.client_of_any();
+        Ok(match &args.command {
+            Command::Watch => watch::run(&args.admin).await.map(|()| String::new())?,
+            Command::List { json } => {
+                let columns = ["id", "sandbox", "rule", "method", "url", "expires_at"];
+                render_list(waiting(&client()?).await?, &columns, *json)
+            }
+            Command::Show { id, json: true } => render_json(&describe(&client()?, id).await?),
+            Command::Show { id, json: false } => render(&describe(&client()?, id).await?),
+            Command::Approve { id, time } => approve(&client()?, id, time.as_deref()).await?,
+            Command::Reject { id, reason } => reject(&client()?, id, reason.as_deref()).await?,
+        })
+    })
+}
+
+/// Oldest first.
+async fn waiting(client: &Client) -> anyhow::Result<Vec<Value>> {
+    let mut waiting = client.list("/v1/approvals").await?;
+    waiting.sort_by_key(|approval| field(approval, "created_at"));
+    Ok(waiting)
+}
+
+async fn describe(client: &Client, id: &str) -> anyhow::Result<Value> {
+    let path = format!("/v1/approvals/{}", segment(id));
+    client.call(Method::GET, &path, None).await
+}
+
+async fn approve(client: &Client, id: &str, time: Option<&str>) -> anyhow::Result<String> {
+    let path = format!("/v1/approvals/{}/approve", segment(id));
+    let approval = client.post(&path, json!({ "for": time })).await?;
+    let [id, sandbox, until] =
+        ["id", "sandbox", "granted_until"].map(|name| field(&approval, name));
+    Ok(match time {
+        None => format!("approved {id}\n"),
+        Some(_) => format!("approved {id}; {sandbox} has its rule until {until}\n"),
+    })
+}
+
+async fn reject(client: &Client, id: &str, reason: Option<&str>) -> anyhow::Result<String> {
+    let path = format!("/v1/approvals/{}/reject", segment(id));
+    let approval = client.post(&path, json!({ "reason": reason })).await?;
+    Ok(format!("rejected {}\n", field(&approval, "id")))
+}
+
+/// Lines that the sandbox wrote come first, each after a `|`, so that they can neither imitate the
+/// gateway's lines nor push them off the screen.
+fn render(approval: &Value) -> String {
+    let mut text = String::new();
+    let url = field(approval, "url");
+    if url != brief_field(approval, "url") {
+        let _ = writeln!(text, "  | {url}");
+    }
+    let request = approval.get("request").unwrap_or(&Value::Null);
+    let string = |value: Option<&Value>| value.and_then(Value::as_str).unwrap_or("").to_owned();
+    let headers = request.get("headers").and_then(Value::as_array);
+    for pair in headers.into_iter().flatten() {
+        let [name, value] = [0, 1].map(|index| printable(&string(pair.get(index))));
+        let _ = writeln!(text, "  | {name}: {value}");
+    }
+    let body = string(request.get("body"));
+    for line in body.lines().take(1).map(|_| "").chain(body.lines()) {
+        let _ = writeln!(text, "  | {}", printable(line));
+    }
+    if request.get("body_cut") == Some(&Value::Bool(true)) {
+        let bytes = request.get("body_bytes").unwrap_or(&Value::Null);
+        let _ = writeln!(
+            text,
+            "The body has {bytes} bytes, and only its start is shown."
+        );
+    }
+    for name in [
+        "id",
+        "state",
+        "sandbox",
+        "role",
+        "rule",
+        "message",
+        "method",
+        "url",
+        "expires_at",
+    ] {
+        if approval.get(name).is_some_and(|value| !value.is_null()) {
+            let _ = writeln!(text, "{name:<11}{}", brief_field(approval, name));
+        }
+    }
+    text
+}

@@ -1,0 +1,137 @@
+//! `keystile audit report`: totals by sandbox, service, secret and host.
+
+use std::io::{self, BufWriter, Write};
+
+use indicatif::BinaryBytes;
+use serde_json::{Value, json};
+
+use super::format::{self, Format, FormatFlags, Row, cell};
+use super::summary::{COUNTS, DECISION, MAX_ROWS, Summary};
+use crate::cli::Outcome;
+use crate::cli::flags::Selection;
+use crate::cli::output::listing::render_json;
+use crate::cli::output::unless_closed;
+
+/// The table format shows this many rows of each table.
+const MAX_SHOWN: usize = 25;
+
+#[rustfmt::skip]
+const CSV_KEYS: [&str; 9] = [
+    "table", "sandbox", "sandbox_id", "role", "service", "secret", "host", "code", "rule",
+];
+
+/// These columns come last, so that the columns of earlier releases keep their positions.
+const CSV_LAST: [&str; 5] = ["program", "starts", "host_port", "port", "connections"];
+
+/// Sum up what each sandbox reached, with which secret, at what cost, and what was refused
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    selection: Selection,
+    #[command(flatten)]
+    format: FormatFlags,
+}
+
+pub fn run(args: Args) -> anyhow::Result<Outcome> {
+    let mut summary = Summary::new();
+    let skipped = args.selection.read(args.selection.open()?, |record| {
+        summary.add(&record);
+        Ok(())
+    })?;
+    for name in capped(&summary) {
+        eprintln!(
+            "warning: the table `{name}` is capped at {MAX_ROWS} rows; narrow it with a filter"
+        );
+    }
+    let mut out = BufWriter::new(io::stdout().lock());
+    let printed = match args.format.get() {
+        Format::Table => tables(&mut out, &summary),
+        Format::Json => json(&mut out, &summary, skipped),
+        Format::Csv => csv(&mut out, &summary),
+    };
+    unless_closed(printed.and_then(|()| out.flush()).map_err(Into::into))
+}
+
+fn capped(summary: &Summary) -> Vec<&'static str> {
+    let tables = summary.tables.iter().filter(|table| table.is_capped());
+    let approvals = (summary.dropped_decisions > 0).then_some("approvals");
+    tables.map(|table| table.name).chain(approvals).collect()
+}
+
+fn tables(out: &mut impl Write, summary: &Summary) -> io::Result<()> {
+    let Some((first, last)) = summary.period() else {
+        return writeln!(out, "No requests.");
+    };
+    let total = summary.total.row();
+    let [requests, allowed, observed, refused, failed, rest @ ..] =
+        COUNTS.map(|name| shown(&total, name));
+    let [up, down, masked, tokens, spend, ..] = rest;
+    writeln!(
+        out,
+        "{first} to {last}\n\
+         requests {requests}: allowed {allowed}, observed {observed}, refused {refused}; failed {failed}\n\
+         up {up}, down {down}, masked {masked}, tokens {tokens}, spend {spend}"
+    )?;
+    for own in &summary.tables {
+        table(out, own.name, &[own.keys, own.shown].concat(), &own.rows())?;
+    }
+    let latest: Vec<_> = summary.decisions.iter().rev().cloned().collect();
+    table(out, "approvals", &DECISION, &latest)
+}
+
+fn table(out: &mut impl Write, name: &str, columns: &[&str], rows: &[Row]) -> io::Result<()> {
+    if rows.is_empty() {
+        return Ok(());
+    }
+    let header = columns.iter().map(|name| name.to_uppercase()).collect();
+    let cells = |row: &Row| columns.iter().map(|name| shown(row, name)).collect();
+    let mut lines = vec![header];
+    lines.extend(rows.iter().take(MAX_SHOWN).map(cells));
+    writeln!(out, "\n{name}")?;
+    write!(out, "{}", format::table_writer().render(&lines))?;
+    match rows.len().saturating_sub(MAX_SHOWN) {
+        0 => Ok(()),
+        more => writeln!(out, "and {more} more, which --json and --format csv list"),
+    }
+}
+
+fn shown(row: &Row, name: &str) -> String {
+    match row.get(name).and_then(Value::as_u64) {
+        Some(bytes) if name.starts_with("bytes_") => BinaryBytes(bytes).to_string(),
+        _ => cell(row.get(name)),
+    }
+}
+
+fn json(out: &mut impl Write, summary: &Summary, skipped: u64) -> io::Result<()> {
+    let (first, last) = summary.period().unzip();
+    let mut report = Row::new();
+    let mut put = |name: &str, value| report.insert(name.to_owned(), value);
+    put("first", json!(first));
+    put("last", json!(last));
+    put("total", summary.total.row().into());
+    for table in &summary.tables {
+        put(table.name, table.rows().into());
+    }
+    put("approvals", json!(summary.decisions));
+    put("capped", json!(capped(summary)));
+    put("skipped_lines", json!(skipped));
+    out.write_all(render_json(&Value::Object(report)).as_bytes())
+}
+
+/// Writes all tables as one sheet, whose first column names the table.
+fn csv(out: &mut impl Write, summary: &Summary) -> io::Result<()> {
+    let mut columns = [&CSV_KEYS[..], &COUNTS[..]].concat();
+    columns.extend(DECISION.iter().filter(|name| !CSV_KEYS.contains(name)));
+    columns.retain(|name| !CSV_LAST.contains(name));
+    columns.extend(CSV_LAST);
+    format::csv_header(out, &columns)?;
+    let mut write = |table: &str, mut row: Row| {
+        row.insert("table".into(), table.into());
+        format::csv_row(out, &columns, &row)
+    };
+    write("total", summary.total.row())?;
+    for table in &summary.tables {
+        (table.rows().into_iter()).try_for_each(|row| write(table.name, row))?;
+    }
+    (summary.decisions.iter()).try_for_each(|row| write("approvals", row.clone()))
+}

@@ -1,0 +1,180 @@
+//! `keystile audit show`: lists audit records.
+
+use std::io::{self, BufWriter, IsTerminal, Write};
+
+use serde_json::json;
+
+use super::format::{self, Format, FormatFlags, Row, cell};
+use crate::cli::Outcome;
+use crate::cli::flags::Selection;
+use crate::cli::output::{TableWriter, unless_closed};
+use crate::common::text::ascii_json;
+use crate::telemetry::audit::reader::Record;
+
+/// The table's columns are fitted to this many rows at a time.
+const PAGE: usize = 1000;
+
+#[rustfmt::skip]
+const CSV_COLUMNS: [&str; 31] = [
+    "time", "event", "id", "sandbox", "sandbox_id", "role", "client", "service", "method", "scheme",
+    "host", "port", "path", "verdict", "rule", "code", "secret", "approval", "status", "bytes_up",
+    "bytes_down", "duration_ms", "masked", "tokens", "spend", "error", "action", "operator", "count",
+    "program", "host_port",
+];
+
+/// Fields omitted from an event's details, as internal or as having a column of their own.
+#[rustfmt::skip]
+const NOT_DETAILS: [&str; 10] = [
+    "v", "instance", "seq", "prev", "hash", "time", "event", "sandbox", "sandbox_id", "service",
+];
+
+/// List requests, each with its response
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    selection: Selection,
+
+    /// The kind of record to list, such as approval, program or inbound, or all (repeatable)
+    #[arg(long, env = "KEYSTILE_AUDIT_EVENT", default_value = "request")]
+    event: Vec<String>,
+
+    #[command(flatten)]
+    format: FormatFlags,
+}
+
+pub fn run(args: Args) -> anyhow::Result<Outcome> {
+    unless_closed(show(&args))
+}
+
+fn show(args: &Args) -> anyhow::Result<()> {
+    let mut logs = args.selection.open()?;
+    if io::stdout().is_terminal() {
+        logs.hide_progress();
+    }
+    let mut list = List::start(args.format.get())?;
+    args.selection.read(logs, |record| {
+        let is_wanted = |event: &String| event == "all" || *event == record.event;
+        match args.event.iter().any(is_wanted) {
+            true => list.add(&record),
+            false => Ok(()),
+        }
+    })?;
+    Ok(list.finish()?)
+}
+
+struct List {
+    out: BufWriter<io::StdoutLock<'static>>,
+    format: Format,
+    is_empty: bool,
+    table: TableWriter,
+    page: Vec<Vec<String>>,
+}
+
+impl List {
+    fn start(format: Format) -> io::Result<Self> {
+        let mut out = BufWriter::new(io::stdout().lock());
+        if format == Format::Csv {
+            format::csv_header(&mut out, &CSV_COLUMNS)?;
+        }
+        let header = "TIME SANDBOX VERDICT RESULT SERVICE SECRET RULE REQUEST";
+        Ok(Self {
+            out,
+            format,
+            is_empty: true,
+            table: format::table_writer(),
+            page: vec![header.split(' ').map(String::from).collect()],
+        })
+    }
+
+    fn add(&mut self, record: &Record) -> anyhow::Result<()> {
+        let row = row(record);
+        match self.format {
+            Format::Csv => format::csv_row(&mut self.out, &CSV_COLUMNS, &row)?,
+            Format::Json => {
+                let before = if self.is_empty { "[" } else { "," };
+                let json = ascii_json(&serde_json::to_string(&row)?);
+                write!(self.out, "{before}\n{json}")?;
+            }
+            Format::Table => self.page.push(cells(record, &row)),
+        }
+        self.is_empty = false;
+        if self.page.len() >= PAGE {
+            write!(self.out, "{}", self.table.render(&self.page))?;
+            self.page.clear();
+        }
+        Ok(())
+    }
+
+    fn finish(mut self) -> io::Result<()> {
+        match self.format {
+            Format::Table => write!(self.out, "{}", self.table.render(&self.page))?,
+            Format::Json if self.is_empty => writeln!(self.out, "[]")?,
+            Format::Json => writeln!(self.out, "\n]")?,
+            Format::Csv => {}
+        }
+        self.out.flush()
+    }
+}
+
+/// All of the record's own fields, and for a request those of its response.
+fn row(record: &Record) -> Row {
+    let mut row: Row = serde_json::from_slice(&record.line).unwrap_or_default();
+    if record.event == "request" {
+        let none = Record::default();
+        let end = record.response.as_deref().unwrap_or(&none);
+        let fields = [
+            ("status", json!(end.status)),
+            ("bytes_up", json!(end.bytes_up)),
+            ("bytes_down", json!(end.bytes_down)),
+            ("duration_ms", json!(end.duration_ms)),
+            ("masked", json!(end.masked)),
+            ("tokens", json!(end.tokens)),
+            ("spend", json!(end.spend)),
+            ("error", json!(end.code)),
+        ];
+        row.extend(fields.map(|(name, value)| (name.to_owned(), value)));
+    } else if record.event == "refusals" {
+        row.insert("sandbox".into(), json!(record.sandbox));
+    }
+    row
+}
+
+fn cells(record: &Record, row: &Row) -> Vec<String> {
+    let get = |name: &str| cell(row.get(name));
+    let [time, sandbox, service] = ["time", "sandbox", "service"].map(get);
+    if record.event != "request" {
+        let details = (row.iter())
+            .filter(|(name, value)| !value.is_null() && !NOT_DETAILS.contains(&name.as_str()))
+            .map(|(name, value)| format!("{}={}", cell(Some(&json!(name))), cell(Some(value))));
+        let details = details.collect::<Vec<_>>().join(" ");
+        let none = String::new;
+        return vec![
+            time,
+            sandbox,
+            get("event"),
+            none(),
+            service,
+            none(),
+            none(),
+            details,
+        ];
+    }
+    let result = ["status", "code", "error"].map(get);
+    let result: Vec<_> = result.into_iter().filter(|text| !text.is_empty()).collect();
+    let origin = cell(Some(&json!(record.origin())));
+    let mut request = format!("{} {origin}{}", get("method"), get("path"));
+    if record.program.is_some() {
+        request += &format!(" by {}", get("program"));
+    }
+    let [verdict, secret, rule] = ["verdict", "secret", "rule"].map(get);
+    vec![
+        time,
+        sandbox,
+        verdict,
+        result.join(","),
+        service,
+        secret,
+        rule,
+        request,
+    ]
+}

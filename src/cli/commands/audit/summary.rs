@@ -1,0 +1,310 @@
+//! The totals for `audit report`. Sandboxes choose many of the keys, so every table is capped.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use serde_json::{Value, json};
+use time::OffsetDateTime;
+use time::format_description::well_known::Rfc3339;
+
+use super::format::Row;
+use crate::common::text::cut;
+use crate::telemetry::audit::reader::Record;
+
+pub const MAX_ROWS: usize = 10_000;
+const MAX_KEY: usize = 512;
+/// Spend is summed in integer billionths, so that the order of the logs cannot change a total.
+const PARTS_OF_MONEY: f64 = 1e9;
+
+#[rustfmt::skip]
+pub const COUNTS: [&str; 12] = [
+    "requests", "allowed", "observed", "refused", "failed", "bytes_up", "bytes_down", "masked",
+    "tokens", "spend", "starts", "connections",
+];
+
+#[rustfmt::skip]
+pub const DECISION: [&str; 10] = [
+    "time", "action", "operator", "approval", "sandbox", "rule", "method", "host", "path", "reason",
+];
+
+/// The events that describe outbound requests.
+const OUTBOUND: &[&str] = &["request", "response", "refusals"];
+
+pub struct Summary {
+    pub total: Counts,
+    pub tables: [Table; 8],
+    /// The latest decisions on approvals.
+    pub decisions: VecDeque<Row>,
+    pub dropped_decisions: u64,
+    period: Option<(OffsetDateTime, OffsetDateTime)>,
+}
+
+pub struct Table {
+    pub name: &'static str,
+    pub keys: &'static [&'static str],
+    /// The counts that the table format shows. Rows are sorted by the first.
+    pub shown: &'static [&'static str],
+    events: &'static [&'static str],
+    /// Whether a record of one of `events` belongs in this table.
+    takes: fn(&Record, &Counts) -> bool,
+    rows: BTreeMap<Vec<Option<String>>, Counts>,
+    /// The sum of the records whose key was new after the table had filled up.
+    others: Option<Counts>,
+}
+
+/// In the order of `COUNTS`.
+#[derive(Clone, Copy, Default)]
+pub struct Counts([u64; COUNTS.len()]);
+
+impl Summary {
+    pub fn new() -> Self {
+        const TRAFFIC: &[&str] = &[
+            "requests",
+            "allowed",
+            "observed",
+            "refused",
+            "failed",
+            "bytes_up",
+            "bytes_down",
+        ];
+        const USE: &[&str] = &["requests", "failed", "bytes_up", "bytes_down"];
+        let tables = [
+            Table::new(
+                "sandboxes",
+                &["sandbox", "sandbox_id", "role"],
+                TRAFFIC,
+                |_, _| true,
+            ),
+            Table::new("services", &["service"], TRAFFIC, |_, _| true),
+            Table::new(
+                "secrets",
+                &["secret", "service"],
+                &["requests", "masked"],
+                |record, _| record.secret.is_some(),
+            ),
+            Table::new(
+                "hosts",
+                &["sandbox", "host", "service", "secret"],
+                USE,
+                |record, _| record.was_let_out(),
+            ),
+            Table::new(
+                "spend",
+                &["sandbox", "service"],
+                &["spend", "tokens", "requests"],
+                |_, counts| counts.get("tokens") > 0 || counts.get("spend") > 0,
+            ),
+            Table::new(
+                "refusals",
+                &["code", "sandbox", "host", "rule"],
+                &["refused"],
+                |_, counts| counts.get("refused") > 0,
+            ),
+            Table {
+                events: &["request", "program"],
+                ..Table::new(
+                    "programs",
+                    &["sandbox", "program"],
+                    &["requests", "refused", "starts"],
+                    |record, _| record.event == "program" || record.program.is_some(),
+                )
+            },
+            Table {
+                events: &["inbound"],
+                ..Table::new(
+                    "published",
+                    &["sandbox", "host_port", "port"],
+                    &["connections", "refused", "failed", "bytes_up", "bytes_down"],
+                    |_, _| true,
+                )
+            },
+        ];
+        Self {
+            total: Counts::default(),
+            tables,
+            decisions: VecDeque::new(),
+            dropped_decisions: 0,
+            period: None,
+        }
+    }
+
+    pub fn add(&mut self, record: &Record) {
+        match (record.event.as_str(), record.action.as_deref()) {
+            ("approval", Some("approved" | "rejected" | "expired")) => self.add_decision(record),
+            (event @ ("request" | "response" | "refusals" | "program" | "inbound"), _) => {
+                let counts = Counts::of(record);
+                self.total.add(&match event {
+                    "program" | "inbound" => counts.only(&["starts", "connections"]),
+                    _ => counts,
+                });
+                (self.tables.iter_mut()).for_each(|table| table.add(record, &counts));
+            }
+            _ => return,
+        }
+        if let Some(time) = record.time {
+            let (first, last) = self.period.unwrap_or((time, time));
+            self.period = Some((first.min(time), last.max(time)));
+        }
+    }
+
+    /// The times of the first and the last counted record.
+    pub fn period(&self) -> Option<(String, String)> {
+        let (first, last) = self.period?;
+        first.format(&Rfc3339).ok().zip(last.format(&Rfc3339).ok())
+    }
+
+    fn add_decision(&mut self, record: &Record) {
+        let fields: Row = serde_json::from_slice(&record.line).unwrap_or_default();
+        let field = |name: &str| {
+            let text = fields.get(name).and_then(Value::as_str);
+            (name.to_owned(), json!(text.map(|text| cut(text, MAX_KEY))))
+        };
+        self.decisions
+            .push_back(DECISION.into_iter().map(field).collect());
+        if self.decisions.len() > MAX_ROWS {
+            self.decisions.pop_front();
+            self.dropped_decisions += 1;
+        }
+    }
+}
+
+impl Table {
+    fn new(
+        name: &'static str,
+        keys: &'static [&'static str],
+        shown: &'static [&'static str],
+        takes: fn(&Record, &Counts) -> bool,
+    ) -> Self {
+        Self {
+            name,
+            keys,
+            shown,
+            events: OUTBOUND,
+            takes,
+            rows: BTreeMap::new(),
+            others: None,
+        }
+    }
+
+    fn add(&mut self, record: &Record, counts: &Counts) {
+        if !self.events.contains(&record.event.as_str()) || !(self.takes)(record, counts) {
+            return;
+        }
+        let key: Vec<_> = self.keys.iter().map(|name| key(record, name)).collect();
+        match self.rows.len() < MAX_ROWS || self.rows.contains_key(&key) {
+            true => self.rows.entry(key).or_default().add(counts),
+            false => self.others.get_or_insert_default().add(counts),
+        }
+    }
+
+    pub fn is_capped(&self) -> bool {
+        self.others.is_some()
+    }
+
+    /// The largest first, and `(others)` last.
+    pub fn rows(&self) -> Vec<Row> {
+        let mut rows: Vec<_> = self.rows.iter().collect();
+        rows.sort_by_cached_key(|(_, counts)| {
+            let shown = self.shown.iter().map(|name| counts.get(name));
+            std::cmp::Reverse(shown.collect::<Vec<_>>())
+        });
+        let others = vec![Some("(others)".to_owned()); self.keys.len()];
+        rows.extend(self.others.as_ref().map(|counts| (&others, counts)));
+        let row = |(key, counts): (&Vec<Option<String>>, &Counts)| {
+            let keys = self.keys.iter().zip(key);
+            let keys = keys.map(|(name, value)| (name.to_string(), json!(value)));
+            keys.chain(counts.row()).collect()
+        };
+        rows.into_iter().map(row).collect()
+    }
+}
+
+fn key(record: &Record, name: &str) -> Option<String> {
+    let value = match name {
+        "sandbox" => &record.sandbox,
+        "sandbox_id" => &record.sandbox_id,
+        "role" => &record.role,
+        "service" => &record.service,
+        "secret" => &record.secret,
+        "rule" => &record.rule,
+        "host" => &record.origin(),
+        "program" if record.event == "program" => &record.path,
+        "program" => &record.program,
+        "port" => &record.port.map(|port| port.to_string()),
+        "host_port" => &record.host_port.map(|port| port.to_string()),
+        "code" if record.event == "refusals" => &Some("(not listed)".to_owned()),
+        "code" => &record.code,
+        _ => &None,
+    };
+    value.as_deref().map(|text| cut(text, MAX_KEY).to_owned())
+}
+
+impl Counts {
+    fn of(record: &Record) -> Self {
+        let (let_out, refused) = match record.event.as_str() {
+            "request" if record.was_let_out() => (1, 0),
+            "request" => (0, 1),
+            "refusals" => (0, record.count),
+            "inbound" => return Self::of_inbound(record),
+            "program" => return Self::named(&[("starts", record.count)]),
+            // A response whose request is not in these logs still adds its bytes and spend.
+            _ => (0, 0),
+        };
+        let observed = let_out * u64::from(record.verdict.as_deref() == Some("observe"));
+        let failed = (record.error()).is_some_and(|code| code != "client_closed");
+        let end = record.response.as_deref().unwrap_or(record);
+        Self([
+            let_out + refused,
+            let_out - observed,
+            observed,
+            refused,
+            failed.into(),
+            end.bytes_up.unwrap_or(0),
+            end.bytes_down.unwrap_or(0),
+            end.masked.unwrap_or(0),
+            end.tokens.unwrap_or(0),
+            (end.spend.unwrap_or(0.0) * PARTS_OF_MONEY).round() as u64,
+            0,
+            0,
+        ])
+    }
+
+    fn of_inbound(record: &Record) -> Self {
+        let is = |action| record.action.as_deref() == Some(action);
+        let failed = is("closed") && record.code.as_deref() == Some("upstream_failed");
+        Self::named(&[
+            ("connections", (!is("closed")).into()),
+            ("refused", is("refused").into()),
+            ("failed", failed.into()),
+            ("bytes_up", record.bytes_up.unwrap_or(0)),
+            ("bytes_down", record.bytes_down.unwrap_or(0)),
+        ])
+    }
+
+    fn named(counts: &[(&str, u64)]) -> Self {
+        let count = |name| counts.iter().find(|(own, _)| *own == name);
+        Self(COUNTS.map(|name| count(name).map_or(0, |&(_, count)| count)))
+    }
+
+    fn only(&self, names: &[&str]) -> Self {
+        Self(COUNTS.map(|name| u64::from(names.contains(&name)) * self.get(name)))
+    }
+
+    fn add(&mut self, other: &Self) {
+        for (sum, more) in self.0.iter_mut().zip(other.0) {
+            *sum = sum.saturating_add(more);
+        }
+    }
+
+    fn get(&self, name: &str) -> u64 {
+        let found = COUNTS.into_iter().zip(self.0).find(|(own, _)| *own == name);
+        found.map_or(0, |(_, count)| count)
+    }
+
+    pub fn row(&self) -> Row {
+        let field = |(name, count): (&str, u64)| match name {
+            "spend" => (name.to_owned(), json!(count as f64 / PARTS_OF_MONEY)),
+            _ => (name.to_owned(), json!(count)),
+        };
+        COUNTS.into_iter().zip(self.0).map(field).collect()
+    }
+}

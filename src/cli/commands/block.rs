@@ -1,0 +1,61 @@
+//! `keystile block`: blocks hosts on a running gateway.
+
+use http::Method;
+
+use crate::cli::Outcome;
+use crate::cli::admin_client::{segment, talk};
+use crate::cli::flags::AdminFlags;
+use crate::cli::output::listing::{field, render_list};
+use crate::common::text::printable;
+
+/// Block a host for every sandbox at once, open streams too
+///
+/// A block covers every port and tunnel, beats every rule, and is kept in the store.
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    admin: AdminFlags,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Block a host
+    Add {
+        /// A name or address, *.example.com, **.example.com, or ** for every host
+        host: String,
+    },
+    /// Lift a block
+    Remove {
+        /// As `block list` shows it
+        host: String,
+    },
+    /// List the blocks, leaving out those in the policy
+    List {
+        /// Print JSON
+        #[arg(long, env = "KEYSTILE_JSON", value_parser = clap::builder::BoolishValueParser::new())]
+        json: bool,
+    },
+}
+
+pub fn run(args: Args) -> anyhow::Result<Outcome> {
+    talk(async {
+        let client = args.admin.client()?;
+        let path = |host| format!("/v1/blocks/{}", segment(host));
+        Ok(match &args.command {
+            Command::Add { host } => {
+                let block = client.call(Method::PUT, &path(host), None).await?;
+                format!("blocked {}\n", field(&block, "host"))
+            }
+            Command::Remove { host } => {
+                client.call(Method::DELETE, &path(host), None).await?;
+                format!("unblocked {}\n", printable(host))
+            }
+            Command::List { json } => {
+                let blocks = client.list("/v1/blocks").await?;
+                render_list(blocks, &["host", "operator", "created_at"], *json)
+            }
+        })
+    })
+}

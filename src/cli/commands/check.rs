@@ -1,0 +1,164 @@
+//! `keystile check`: validates the policy and runs its tests.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::num::NonZeroUsize;
+
+use serde::Serialize;
+
+use crate::cli::Outcome;
+use crate::cli::flags::{NetworkFlags, PolicyFlags, StateFlags};
+use crate::cli::output::print_report;
+use crate::cli::runtime::block_on;
+use crate::common::text::printable;
+use crate::config::{Config, Test, Verdict, Warning};
+use crate::net::tls::Trust;
+use crate::net::upstream::Dialer;
+use crate::policy::analysis::idle_rules;
+use crate::secrets::probe;
+
+/// Validate the policy, warn of risky rules and run its tests
+///
+/// Needs no secret and no network, unless --live is given. Exits with 1 if a test or a secret fails,
+/// and with 2 if the policy cannot be used.
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    policy: PolicyFlags,
+
+    /// Also fetch each secret once, and report its state and lifetime but never its value
+    #[arg(long, env = "KEYSTILE_LIVE", value_parser = clap::builder::BoolishValueParser::new())]
+    live: bool,
+
+    /// Exit with 1 on a warning too
+    #[arg(long, env = "KEYSTILE_STRICT", value_parser = clap::builder::BoolishValueParser::new())]
+    strict: bool,
+
+    /// Print the report as JSON
+    #[arg(long, env = "KEYSTILE_JSON", value_parser = clap::builder::BoolishValueParser::new())]
+    json: bool,
+
+    #[command(flatten, next_help_heading = "With --live")]
+    network: NetworkFlags,
+
+    #[command(flatten)]
+    state: StateFlags,
+}
+
+#[derive(Serialize)]
+struct Report<'a, P> {
+    ok: bool,
+    file: Option<String>,
+    sha256: &'a str,
+    services: usize,
+    rules: usize,
+    secrets: usize,
+    warnings: &'a [Warning],
+    tests: Vec<TestResult<'a>>,
+    live: Vec<P>,
+}
+
+#[derive(Serialize)]
+struct TestResult<'a> {
+    line: u32,
+    request: &'a str,
+    passed: bool,
+    expect: Verdict,
+    expect_rule: Option<&'a str>,
+    verdict: Verdict,
+    rule: Option<String>,
+    /// Why the request was refused, if it was.
+    reason: Option<String>,
+}
+
+pub fn run(args: Args) -> anyhow::Result<Outcome> {
+    let source = args.policy.source();
+    let mut config = source.load()?;
+    if args.live {
+        args.policy.require_acceptance(&config, &args.state)?;
+    }
+    let idle = idle_rules(&config.policy).into_iter();
+    let idle = idle.map(|(line, why)| Warning::on_line(source.file.as_deref(), line, why));
+    config.warnings.extend(idle);
+    let tests: Vec<_> = config.tests.iter().map(|t| run_test(t, &config)).collect();
+    let live = match args.live {
+        true => block_on(NonZeroUsize::MIN, async {
+            let (dns, parent) = (args.network.dns, args.network.parent()?);
+            let dialer = Dialer::new(Trust::system(&[]), dns, parent, Vec::new());
+            Ok(probe(&config.secrets, &config.policy, dialer.into()).await)
+        })?,
+        false => Vec::new(),
+    };
+    let report = Report {
+        ok: !live.iter().any(|secret| secret.failed())
+            && tests.iter().all(|test| test.passed)
+            && (!args.strict || config.warnings.is_empty()),
+        file: source.file.map(|file| file.display().to_string()),
+        sha256: &config.sha256,
+        services: config.policy.services().len(),
+        rules: (config.policy.rules().chunk_by(|a, b| a.name == b.name)).count(),
+        secrets: config.secrets.secrets.len(),
+        warnings: &config.warnings,
+        tests,
+        live,
+    };
+    print_report(&report, args.json, print)?;
+    Ok(report.ok.into())
+}
+
+fn run_test<'a>(test: &'a Test, config: &Config) -> TestResult<'a> {
+    let judgement = test.trial.judge(&config.policy, &test.persona);
+    TestResult {
+        line: test.line,
+        request: &test.request,
+        passed: test.accepts(&judgement),
+        expect: test.expect,
+        expect_rule: test.rule.as_deref(),
+        verdict: judgement.verdict(),
+        rule: judgement.rule().map(str::to_owned),
+        reason: judgement.0.err().map(|refusal| refusal.to_string()),
+    }
+}
+
+fn print(report: &Report<impl Display>, out: &mut impl Write) -> io::Result<()> {
+    let file = printable(report.file.as_deref().unwrap_or("presets"));
+    for warning in report.warnings {
+        writeln!(out, "warning: {warning}")?;
+    }
+    for probe in &report.live {
+        writeln!(out, "{}", printable(&probe.to_string()))?;
+    }
+    let failed: Vec<_> = report.tests.iter().filter(|test| !test.passed).collect();
+    for test in &failed {
+        let by = |rule: Option<&str>| rule.map(|rule| format!(" by {}", printable(rule)));
+        let request = printable(test.request);
+        writeln!(out, "failed: {file}:{}: {request}", test.line)?;
+        writeln!(
+            out,
+            "  expected {}{}, got {}{}",
+            test.expect,
+            by(test.expect_rule).unwrap_or_default(),
+            test.verdict,
+            by(test.rule.as_deref()).unwrap_or_default(),
+        )?;
+        if let Some(reason) = &test.reason {
+            writeln!(out, "  {}", printable(reason))?;
+        }
+    }
+    let tests = match report.tests.len() {
+        0 => "no tests".to_owned(),
+        all => format!("{} of {} passed", all - failed.len(), count(all, "test")),
+    };
+    writeln!(
+        out,
+        "{file}: {}, {}, {}; {}; {tests}",
+        count(report.services, "service"),
+        count(report.rules, "rule"),
+        count(report.secrets, "secret"),
+        count(report.warnings.len(), "warning"),
+    )
+}
+
+fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}

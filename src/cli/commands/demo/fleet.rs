@@ -1,0 +1,124 @@
+//! `demo --keep`: a gateway with roles and budgets, and a few agents that keep it busy.
+
+use std::fs;
+use std::io::Write;
+use std::net::SocketAddr;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde_json::json;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::task::JoinSet;
+use tokio::time::sleep;
+
+use super::agent::{self, Agent};
+use super::{BOLD, HOST};
+use crate::app::admin;
+use crate::net::tls;
+
+const MODELS: &str = "models.demo.test";
+const GIT: &str = "git.demo.test";
+const CHAT: &str = r#"{"model":"demo-large","max_tokens":1024,"messages":[{"role":"user","content":"Next step?"}]}"#;
+
+/// Weight, method, host, path and body. `#` in a path stands for a random number.
+type Habit<'a> = (usize, &'a str, &'a str, &'a str, &'a str);
+
+const CODER: &[Habit] = &[
+    (12, "POST", MODELS, "/v1/messages", CHAT),
+    (14, "GET", GIT, "/repos/acme/app/issues/#", ""),
+    (10, "GET", GIT, "/repos/acme/app/contents/README.md", ""),
+    (
+        3,
+        "POST",
+        GIT,
+        "/repos/acme/app/pulls",
+        r#"{"title":"Fix the build"}"#,
+    ),
+    (
+        1,
+        "POST",
+        GIT,
+        "/repos/acme/app/pulls",
+        // In two pieces, so that this file holds no key.
+        concat!(r#"{"title":"AKIA"#, r#"DEMO2DEMO3DEMO4X"}"#),
+    ),
+    (1, "DELETE", GIT, "/repos/acme/app", ""),
+    (3, "POST", "telemetry.vendor.test", "/v2/events", "{}"),
+    (2, "POST", "paste.elsewhere.test", "/new", "notes"),
+    (1, "GET", "mirror.unknown.test", "/install.sh", ""),
+];
+const SUPPORT: &[Habit] = &[
+    (6, "POST", MODELS, "/v1/messages", CHAT),
+    (12, "GET", HOST, "/v1/orders/#", ""),
+    (1, "GET", HOST, "/v1/echo", ""),
+    (1, "DELETE", HOST, "/v1/orders/#", ""),
+];
+/// Name, role, requests, and the longest pause in milliseconds.
+const SANDBOXES: [(&str, &str, &[Habit], u64); 4] = [
+    ("fix-login-bug", "coder", CODER, 700),
+    ("upgrade-deps", "coder", CODER, 1500),
+    ("nightly-review", "coder", CODER, 3000),
+    ("ticket-4821", "support", SUPPORT, 1600),
+];
+
+pub async fn keep(folder: &Path, api: SocketAddr) -> anyhow::Result<()> {
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    let policy = include_str!("fleet.yaml").replace("API_ADDRESS", &api.to_string());
+    let app = super::start(folder, "fleet", &policy).await?;
+    let state = folder.join("fleet");
+    let token = fs::read_to_string(state.join(admin::TOKEN_FILE))?;
+    let token = token.trim();
+    let anonymous = Agent::new(app.proxy_address, &state.join(tls::CA_FILE))?;
+    let mut agents = JoinSet::new();
+    for (name, role, habits, pause) in SANDBOXES {
+        let login = agent::create_sandbox(app.admin_address, token, name, role).await?;
+        let agent = Arc::new(anonymous.with_token(&login));
+        if role == "support" {
+            agents.spawn(ask_for_refunds(agent.clone()));
+        }
+        agents.spawn(work(agent, habits, pause));
+    }
+    // The token is safe to print: it works only for the demo's temporary gateway.
+    writeln!(
+        anstream::stdout(),
+        "\n{BOLD}Four agents are now at work, and one waits for your approval.{BOLD:#}\n\
+         Open the console; Ctrl-C ends the demo.\n\n   http://{}/console/#token={token}\n",
+        app.admin_address
+    )?;
+    tokio::select! {
+        _ = interrupt.recv() => {}
+        _ = terminate.recv() => {}
+    }
+    agents.shutdown().await;
+    app.stop(sleep(Duration::from_secs(1))).await;
+    Ok(())
+}
+
+async fn work(agent: Arc<Agent>, habits: &[Habit<'static>], pause: u64) {
+    let weighted = |habit: &Habit<'static>| std::iter::repeat_n(*habit, habit.0);
+    let choices: Vec<_> = habits.iter().flat_map(weighted).collect();
+    while let Some(&(_, method, host, path, body)) = fastrand::choice(&choices) {
+        let path = path.replace('#', &fastrand::u16(100..1000).to_string());
+        // Refusals and revocations are expected in the demo.
+        let _ = agent.call(method, host, &path, body).await;
+        sleep(Duration::from_millis(fastrand::u64(50..pause))).await;
+    }
+}
+
+async fn ask_for_refunds(agent: Arc<Agent>) {
+    for order in 1042_u32.. {
+        let refund = json!({
+            "order": order,
+            "amount": fastrand::u16(20..400),
+            "currency": "EUR",
+            "reason": "The teapot arrived in pieces",
+        });
+        let refund = refund.to_string();
+        while let Ok((_, reply)) = agent.call("POST", HOST, "/v1/refunds", &refund).await
+            && reply.contains("approval_pending")
+        {}
+        sleep(Duration::from_secs(15)).await;
+    }
+}

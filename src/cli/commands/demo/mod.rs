@@ -1,0 +1,149 @@
+//! `keystile demo`: a tour on the real code path, with everything on loopback.
+
+mod agent;
+mod api;
+mod fleet;
+
+use std::fs;
+use std::io::Write;
+use std::net::SocketAddr;
+use std::num::NonZeroUsize;
+use std::path::Path;
+use std::time::Duration;
+
+use anstyle::{AnsiColor, Style};
+use anyhow::ensure;
+use serde_json::Value;
+
+use crate::app::{App, Listen, Options};
+use crate::cli::output::logging;
+use crate::cli::{Outcome, runtime};
+use crate::config;
+use crate::net::tls;
+
+const HOST: &str = "api.demo.test";
+const PLACEHOLDER: &str = "sk-placeholder";
+const BOLD: Style = Style::new().bold();
+const DIM: Style = Style::new().dimmed();
+
+/// See the gateway at work, offline
+///
+/// Starts a local HTTPS API that needs a key, the gateway, and an agent that does not have the key.
+#[derive(clap::Args)]
+pub struct Args {
+    /// Then stay up with live traffic, and print a link to the console
+    #[arg(long, env = "KEYSTILE_KEEP", value_parser = clap::builder::BoolishValueParser::new())]
+    keep: bool,
+}
+
+pub fn run(args: Args) -> anyhow::Result<Outcome> {
+    logging::start(logging::Level::Error);
+    runtime::block_on(NonZeroUsize::MIN, demo(args))
+}
+
+async fn demo(args: Args) -> anyhow::Result<Outcome> {
+    let folder = tempfile::tempdir()?;
+    let folder = folder.path();
+    let key = format!("sk-live-{:032x}", fastrand::u128(..));
+    let api = api::start(&folder.join("api"), &key).await?;
+    fs::write(folder.join("key"), &key)?;
+    tour(folder, api, &key).await?;
+    let mut out = anstream::stdout();
+    if args.keep {
+        fleet::keep(folder, api).await?;
+    } else {
+        writeln!(
+            out,
+            "\nSee the console with live traffic: keystile demo --keep"
+        )?;
+    }
+    writeln!(out, "Next, a real API: keystile init --preset anthropic")?;
+    Ok(Outcome::Yes)
+}
+
+async fn tour(folder: &Path, api: SocketAddr, key: &str) -> anyhow::Result<()> {
+    let policy = format!(include_str!("policy.yaml"), host = HOST, address = api);
+    let app = start(folder, "tour", &policy).await?;
+    let agent = agent::Agent::new(app.proxy_address, &folder.join("tour").join(tls::CA_FILE))?;
+
+    let mut out = anstream::stdout();
+    writeln!(
+        out,
+        "https://{HOST} needs a key. The gateway has it; the agent has only \"{PLACEHOLDER}\"."
+    )?;
+    let steps = [
+        (
+            "An allowed call works: the gateway attaches the real key",
+            "GET",
+            "/v1/orders",
+            200,
+        ),
+        (
+            "Anything else is refused, with the reason",
+            "DELETE",
+            "/v1/orders/1",
+            403,
+        ),
+        (
+            "The API echoes the key; the agent still does not see it",
+            "GET",
+            "/v1/echo",
+            200,
+        ),
+    ];
+    for (number, (title, method, path, expected)) in (1..).zip(steps) {
+        let (status, body) = agent.call(method, HOST, path, "").await?;
+        ensure!(
+            status == expected && !body.contains(key),
+            "{method} {path} went wrong: {status}"
+        );
+        let colour = if status.is_success() {
+            AnsiColor::Green
+        } else {
+            AnsiColor::Red
+        }
+        .on_default();
+        let json: Value = serde_json::from_str(&body)?;
+        let said = json
+            .pointer("/error/message")
+            .and_then(Value::as_str)
+            .unwrap_or(&body);
+        writeln!(
+            out,
+            "\n{BOLD}{number}. {title}{BOLD:#}\n   {method} {path}\n   {colour}{status}{colour:#}  {said}"
+        )?;
+    }
+    app.stop(tokio::time::sleep(Duration::from_secs(1))).await;
+
+    writeln!(
+        out,
+        "\n{BOLD}4. The audit log has each request from before it left (some fields shown){BOLD:#}"
+    )?;
+    for line in fs::read_to_string(folder.join("tour/audit.jsonl"))?.lines() {
+        if let Some(record) = abridged(serde_json::from_str(line)?) {
+            writeln!(out, "   {DIM}{record}{DIM:#}")?;
+        }
+    }
+    Ok(())
+}
+
+/// The policy and the state folder are both called `name`.
+async fn start(folder: &Path, name: &str, policy: &str) -> anyhow::Result<App> {
+    let file = folder.join(format!("{name}.yaml"));
+    fs::write(&file, policy)?;
+    let source = config::Source {
+        file: Some(file),
+        presets: Vec::new(),
+    };
+    let listen = Listen::Address(([127, 0, 0, 1], 0).into());
+    App::start(Options::new(source, folder.join(name), listen)).await
+}
+
+fn abridged(mut record: serde_json::Map<String, Value>) -> Option<Value> {
+    const SHOWN: [&str; 9] = [
+        "event", "method", "path", "verdict", "rule", "code", "secret", "status", "masked",
+    ];
+    let is_exchange = matches!(record.get("event")?.as_str()?, "request" | "response");
+    record.retain(|key, value| SHOWN.contains(&key.as_str()) && !value.is_null());
+    is_exchange.then_some(record.into())
+}

@@ -1,0 +1,134 @@
+//! `keystile diff`: reports what a new policy newly allows.
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+
+use anyhow::ensure;
+use serde::Serialize;
+
+use crate::cli::Outcome;
+use crate::cli::flags::load_policy;
+use crate::cli::output::print_report;
+use crate::common::text::printable;
+use crate::policy::analysis::{self, Change, Verdict};
+use crate::secrets::{self, Spec, Specs};
+
+/// Say what a new policy allows that the old one did not
+///
+/// Compares meaning, not text, and needs no secret and no network. Exits with 1 if anything widens
+/// or may widen, and with 2 if a policy cannot be used or the comparison gave up.
+#[derive(clap::Args)]
+pub struct Args {
+    /// The policy file as it was
+    old: PathBuf,
+
+    /// The policy file as it would be
+    new: PathBuf,
+
+    /// Print the report as JSON
+    #[arg(long, env = "KEYSTILE_JSON", value_parser = clap::builder::BoolishValueParser::new())]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Report {
+    ok: bool,
+    complete: bool,
+    changes: Vec<Change>,
+}
+
+pub fn run(args: Args) -> anyhow::Result<Outcome> {
+    let folder = std::path::absolute(&args.new)?.with_file_name("");
+    let (old, new) = (load_policy(&args.old)?, load_policy(&args.new)?);
+    let same = |before: &str, after: &str| same_source(&old.secrets, before, &new.secrets, after);
+    let mut diff = analysis::diff(&old.policy, &new.policy, &same);
+    let change = |(certain, reason)| Change {
+        certain,
+        reason,
+        role: None,
+        example: None,
+    };
+    // Fetching a secret sends the secrets that it depends on to its source, even if no rule uses
+    // it.
+    for (name, spec) in &new.secrets.secrets {
+        let sends = !spec.needs.is_empty()
+            || !matches!(
+                spec.source,
+                secrets::Source::Env(_) | secrets::Source::File(_)
+            );
+        if sends && !old.secrets.secrets.keys().any(|before| same(before, name)) {
+            diff.changes.push(change((
+                false,
+                format!("the secret `{name}` is fetched in a new way"),
+            )));
+        }
+    }
+    let run_changes = new.run.widenings(&old.run, &folder).into_iter();
+    diff.changes.extend(run_changes.map(change));
+    let report = Report {
+        ok: diff.is_complete && diff.changes.is_empty(),
+        complete: diff.is_complete,
+        changes: diff.changes,
+    };
+    print_report(&report, args.json, print)?;
+    ensure!(
+        report.complete,
+        "gave up: the rules overlap in too many ways to compare, so more may widen than is listed"
+    );
+    Ok(report.ok.into())
+}
+
+fn same_source(old: &Specs, before: &str, new: &Specs, after: &str) -> bool {
+    let Specs { secrets, vault } = new;
+    let (Some(was), Some(spec)) = (old.secrets.get(before), secrets.get(after)) else {
+        return false;
+    };
+    let Spec {
+        source,
+        per_sandbox,
+        params,
+        needs,
+        // The refresh interval does not change the value.
+        ttl: _,
+    } = spec;
+    (source, *per_sandbox, params, needs) == (&was.source, was.per_sandbox, &was.params, &was.needs)
+        && (!matches!(source, secrets::Source::Vault(_)) || *vault == old.vault)
+        && needs.iter().all(|name| same_source(old, name, new, name))
+}
+
+fn print(report: &Report, out: &mut impl Write) -> io::Result<()> {
+    for change in &report.changes {
+        let label = if change.certain {
+            "widens"
+        } else {
+            "may widen"
+        };
+        let role = change.role.as_ref().map(|role| format!("role {role}: "));
+        let title = format!("{label}: {}{}", role.unwrap_or_default(), change.reason);
+        writeln!(out, "{}", printable(&title))?;
+        let Some(example) = &change.example else {
+            continue;
+        };
+        let mut request = format!("{} {}", example.method, example.url);
+        request.extend((example.params.iter()).map(|(name, value)| format!(" ({name}={value})")));
+        if !example.confirmed {
+            request.push_str(" (under some conditions)");
+        }
+        writeln!(out, "  {}", printable(&request))?;
+        writeln!(out, "  old: {}", describe(&example.old))?;
+        writeln!(out, "  new: {}", describe(&example.new))?;
+    }
+    let certain = report.changes.iter().filter(|c| c.certain).count();
+    match report.changes.len() {
+        _ if report.ok => writeln!(out, "no change: nothing is newly allowed"),
+        0 => Ok(()),
+        all => writeln!(out, "widens: {certain}; may widen: {}", all - certain),
+    }
+}
+
+fn describe(verdict: &Verdict) -> String {
+    let mut text = verdict.verdict.to_owned();
+    text.extend(verdict.rule.iter().map(|rule| format!(" by {rule}")));
+    text.extend((verdict.secret.iter()).map(|name| format!(", with the secret {name}")));
+    printable(&text)
+}

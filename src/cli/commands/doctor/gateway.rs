@@ -1,0 +1,80 @@
+//! Checks that the proxy is reachable, that it is Keystile, and that the sandbox trusts its CA.
+
+use std::io;
+use std::net::ToSocketAddrs;
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use rustls::pki_types::ServerName;
+use rustls::{ClientConnection, StreamOwned};
+
+use super::probe::{NAME, Stream, ask, connect, is_keystile};
+use super::{Check, Verdict};
+use crate::cli::sandbox_env::ProxyUrl;
+use crate::net::tls::Trust;
+
+pub fn check(url: Option<&str>, patience: Duration) -> Vec<Check> {
+    let no_trust = Verdict::Untested.of("trust", "it takes a tunnel through the gateway");
+    let Some(url) = url else {
+        let why = "HTTPS_PROXY is not set; if traffic is redirected instead, pass --proxy";
+        return vec![Verdict::Fail.of("gateway", why), no_trust];
+    };
+    let (address, tunnel) = match open_tunnel(url, patience) {
+        Ok(opened) => opened,
+        Err(error) => return vec![Verdict::Fail.of("gateway", format!("{error:#}")), no_trust],
+    };
+    let trusted = "its CA is among the roots that SSL_CERT_FILE or the system gives";
+    let (gateway, trust) = match secure(tunnel, NAME) {
+        Ok(mut stream) => (
+            match is_keystile(&mut stream) {
+                true => Verdict::Pass.of("gateway", format!("Keystile answers at {address}")),
+                false => Verdict::Fail.of("gateway", format!("{address} is not Keystile")),
+            },
+            Verdict::Pass.of("trust", trusted),
+        ),
+        Err(error) => (
+            Verdict::Pass.of("gateway", format!("a proxy answers at {address}")),
+            Verdict::Fail.of(
+                "trust",
+                format!("{error:#}; SSL_CERT_FILE must name the gateway's ca-bundle.pem"),
+            ),
+        ),
+    };
+    vec![gateway, trust]
+}
+
+/// Also returns the gateway's address, without the login.
+fn open_tunnel(url: &str, patience: Duration) -> anyhow::Result<(String, Box<dyn Stream>)> {
+    let over_tls = url.strip_prefix("https://");
+    let proxy: ProxyUrl = (over_tls.unwrap_or(url).parse()).context("the proxy's URL")?;
+    let address = format!("{}:{}", proxy.host, proxy.port);
+    let mut socket = Err(io::ErrorKind::NotFound.into());
+    for candidate in (address.to_socket_addrs()).with_context(|| address.clone())? {
+        socket = socket.or_else(|_| connect(candidate, patience));
+    }
+    let mut stream: Box<dyn Stream> =
+        Box::new(socket.with_context(|| format!("cannot connect to {address}"))?);
+    if over_tls.is_some() {
+        stream = secure(stream, proxy.host.trim_matches(['[', ']'])).context(address.clone())?;
+    }
+    let login = proxy.login().map(|login| STANDARD.encode(login.join(":")));
+    let login = login.map(|login| format!("Proxy-Authorization: Basic {login}\r\n"));
+    let login = login.unwrap_or_default();
+    let request = format!("CONNECT {NAME}:443 HTTP/1.1\r\nHost: {NAME}:443\r\n{login}\r\n");
+    let head = ask(&mut stream, &request).with_context(|| format!("{address} does not answer"))?;
+    let status = head.split(' ').nth(1).and_then(|text| text.parse().ok());
+    match status {
+        Some(200_u16) => Ok((address, stream)),
+        Some(407) => bail!("{address} does not accept this sandbox's identity"),
+        _ => bail!("{address} does not open a tunnel, as Keystile would"),
+    }
+}
+
+fn secure(mut stream: Box<dyn Stream>, name: &str) -> anyhow::Result<Box<dyn Stream>> {
+    let config = Trust::system(&[]).client_config(&[])?;
+    let mut session = ClientConnection::new(config.into(), ServerName::try_from(name.to_owned())?)?;
+    session.complete_io(&mut stream)?;
+    Ok(Box::new(StreamOwned::new(session, stream)))
+}

@@ -1,0 +1,104 @@
+//! `keystile doctor`: tests a sandbox's isolation from inside it.
+
+mod bypass;
+mod gateway;
+mod leaks;
+mod probe;
+mod secret_patterns;
+
+use std::io::Write;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use serde::Serialize;
+use serde_json::json;
+
+use crate::cli::Outcome;
+use crate::cli::flags::{name_server, positive_duration};
+use crate::common::text::printable;
+
+/// Test a sandbox's walls, from inside it
+///
+/// Checks that the gateway is reachable and trusted, that direct connections and direct DNS fail,
+/// and that no real-looking secret is within reach. It contacts only the gateway and the addresses
+/// that you give. Exit status 1 means that a check failed.
+#[derive(clap::Args)]
+pub struct Args {
+    /// The gateway's URL [default: from HTTPS_PROXY]
+    #[arg(long, env = "KEYSTILE_PROXY", value_name = "URL")]
+    #[arg(hide_env_values = true)]
+    proxy: Option<String>,
+    /// IP:PORT of a server of yours that the sandbox must not reach (repeatable)
+    #[arg(long, env = "KEYSTILE_DIRECT", value_name = "ADDR")]
+    #[arg(value_delimiter = ',')]
+    direct: Vec<SocketAddr>,
+    /// IP[:PORT] of a name server of yours that the sandbox must not reach (repeatable)
+    #[arg(long, env = "KEYSTILE_DIRECT_DNS", value_name = "ADDR", value_delimiter = ',', value_parser = name_server)]
+    direct_dns: Vec<SocketAddr>,
+    /// A variable or file that is known to hold no real secret (repeatable)
+    #[arg(long, env = "KEYSTILE_IGNORE", value_name = "NAME")]
+    ignore: Vec<String>,
+    /// How long to wait for each address
+    #[arg(long, env = "KEYSTILE_PROBE_TIMEOUT", value_name = "D", default_value = "3s", value_parser = positive_duration)]
+    probe_timeout: Duration,
+    /// Print the report as JSON
+    #[arg(long, env = "KEYSTILE_JSON", value_parser = clap::builder::BoolishValueParser::new())]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Check {
+    check: &'static str,
+    result: Verdict,
+    /// Never holds a secret, or any part of one.
+    detail: String,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Verdict {
+    Pass,
+    Fail,
+    Untested,
+}
+
+impl Verdict {
+    fn of(self, check: &'static str, detail: impl Into<String>) -> Check {
+        Check {
+            check,
+            result: self,
+            detail: detail.into(),
+        }
+    }
+}
+
+pub fn run(args: Args) -> anyhow::Result<Outcome> {
+    let from_environment = || {
+        let names = ["https_proxy", "HTTPS_PROXY"].into_iter();
+        (names.flat_map(std::env::var)).find(|url| !url.is_empty())
+    };
+    let proxy = args.proxy.or_else(from_environment);
+    let mut checks = gateway::check(proxy.as_deref(), args.probe_timeout);
+    checks.extend(bypass::direct(&args.direct, args.probe_timeout));
+    checks.extend(bypass::direct_dns(&args.direct_dns, args.probe_timeout));
+    checks.extend(leaks::check(&args.ignore));
+
+    let count = |verdict| checks.iter().filter(|c| c.result == verdict).count();
+    let [passed, failed, untested] = [Verdict::Pass, Verdict::Fail, Verdict::Untested].map(count);
+    let mut out = std::io::stdout().lock();
+    if args.json {
+        writeln!(out, "{:#}", json!({ "ok": failed == 0, "checks": checks }))?;
+    } else {
+        for check in &checks {
+            let word = match check.result {
+                Verdict::Pass => "pass",
+                Verdict::Fail => "FAIL",
+                Verdict::Untested => "untested",
+            };
+            let detail = printable(&check.detail);
+            writeln!(out, "{word:<8}  {:<11}  {detail}", check.check)?;
+        }
+        writeln!(out, "{passed} passed, {failed} failed, {untested} untested")?;
+    }
+    Ok((failed == 0).into())
+}

@@ -1,0 +1,141 @@
+//! `keystile explain`: shows the policy's verdict on one request.
+
+use std::io::{self, Write};
+
+use anyhow::Context;
+use http::{HeaderMap, HeaderName, HeaderValue};
+use serde::Serialize;
+
+use crate::cli::Outcome;
+use crate::cli::flags::PolicyFlags;
+use crate::cli::output::print_report;
+use crate::common::text::printable;
+use crate::config::{Explanation, Persona, Trial, Verdict};
+
+/// Say what the gateway would do with a request, and which rule decides
+///
+/// Sends nothing and needs no secret. Exits with 0 if the request would go out, and with 1 if it
+/// would be refused or held for approval.
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  keystile explain GET https://api.github.com/repos/acme/app
+  keystile explain POST https://api.example.com/v1/jobs -H 'X-Team: search'
+  keystile explain POST https://api.example.com/v1/refunds --data amount=500 --role support
+  keystile explain GET wss://api.example.com/v1/live
+  keystile explain CONNECT db.example.com:5432")]
+pub struct Args {
+    /// The request's method, or CONNECT for a tunnel
+    method: String,
+
+    /// The request's URL, or HOST:PORT for a tunnel
+    url: String,
+
+    /// A header of the request (repeatable)
+    #[arg(short = 'H', long = "header", env = "KEYSTILE_HEADER")]
+    #[arg(value_name = "NAME: VALUE")]
+    #[arg(hide_env_values = true)]
+    headers: Vec<String>,
+
+    /// The request's body, or @FILE. For a git push: `push REF` or `delete REF`
+    #[arg(short, long, env = "KEYSTILE_DATA", hide_env_values = true)]
+    data: Option<String>,
+
+    /// A service that the sandbox has already used (repeatable)
+    #[arg(long, env = "KEYSTILE_AFTER", value_name = "SERVICE")]
+    #[arg(value_delimiter = ',')]
+    after: Vec<String>,
+
+    /// The role of the sandbox that sends it [default: the policy's only role]
+    #[arg(long, env = "KEYSTILE_ROLE")]
+    role: Option<String>,
+
+    /// A value for one of the role's parameters (repeatable)
+    #[arg(long = "param", env = "KEYSTILE_PARAM", value_name = "NAME=VALUE")]
+    #[arg(value_parser = param, value_delimiter = ',')]
+    params: Vec<(String, String)>,
+
+    #[command(flatten)]
+    policy: PolicyFlags,
+
+    /// Print the report as JSON
+    #[arg(long, env = "KEYSTILE_JSON", value_parser = clap::builder::BoolishValueParser::new())]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Report<'a> {
+    #[serde(flatten)]
+    explanation: Explanation<'a>,
+    /// The policy file that the explanation's `line` refers to.
+    file: Option<String>,
+}
+
+pub fn run(args: Args) -> anyhow::Result<Outcome> {
+    let data = args.data.unwrap_or_default();
+    let data = match data.strip_prefix('@') {
+        Some(path) => {
+            std::fs::read(path).with_context(|| format!("cannot read {}", printable(path)))?
+        }
+        None => data.into_bytes(),
+    };
+    let trial = Trial::parse(&args.method, &args.url, headers(&args.headers)?, data)
+        .context("cannot read the request")?;
+    let source = args.policy.source();
+    let policy = source.load()?.policy;
+    let params = args.params.into_iter().collect();
+    let persona = Persona::new(&policy, args.role.as_deref(), params, &args.after)
+        .map_err(anyhow::Error::msg)?;
+    let judgement = trial.judge(&policy, &persona);
+    let explanation = judgement.explain(&policy);
+    let file = (explanation.line.and(source.file)).map(|file| file.display().to_string());
+    let report = Report { explanation, file };
+    print_report(&report, args.json, print)?;
+    Ok(match judgement.verdict() {
+        Verdict::Allow | Verdict::Observe => Outcome::Yes,
+        Verdict::Ask | Verdict::Deny => Outcome::No,
+    })
+}
+
+fn param(text: &str) -> Result<(String, String), &'static str> {
+    let (name, value) = text.split_once('=').ok_or("expected NAME=VALUE")?;
+    Ok((name.to_owned(), value.to_owned()))
+}
+
+fn headers(lines: &[String]) -> anyhow::Result<HeaderMap> {
+    let mut headers = HeaderMap::new();
+    for line in lines {
+        let parsed = line.split_once(':').and_then(|(name, value)| {
+            let name: HeaderName = name.parse().ok()?;
+            Some((name, value.trim().parse::<HeaderValue>().ok()?))
+        });
+        let (name, value) = parsed.context("-H takes a header as `NAME: VALUE`")?;
+        headers.try_append(name, value)?;
+    }
+    Ok(headers)
+}
+
+fn print(report: &Report, out: &mut impl Write) -> io::Result<()> {
+    let (file, report) = (report.file.as_ref(), &report.explanation);
+    let in_file = file.zip(report.line);
+    let place = (in_file.map(|(file, line)| format!("{file}:{line}")))
+        .or_else(|| Some(format!("preset {}", report.preset?)));
+    let rule = (report.rule.zip(place)).map(|(rule, place)| format!("{rule} ({place})"));
+    let refusal = (report.status.zip(report.code)).map(|(status, code)| format!("{status} {code}"));
+    let verdict = report.verdict.to_string();
+    let rows = [
+        ("verdict", Some(verdict.as_str())),
+        ("service", report.service),
+        ("rule", rule.as_deref()),
+        ("pattern", report.pattern),
+        ("auth", report.auth),
+        ("secret", report.secret),
+        ("refusal", refusal.as_deref()),
+        ("message", report.message.as_deref()),
+    ];
+    for (label, value) in rows {
+        if let Some(value) = value {
+            writeln!(out, "{label:8} {}", printable(value))?;
+        }
+    }
+    Ok(())
+}

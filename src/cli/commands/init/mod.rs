@@ -1,0 +1,98 @@
+//! `keystile init`: writes a first policy.
+
+mod draft;
+mod registries;
+#[cfg(test)]
+mod tests;
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{anyhow, bail};
+use clap::builder::{BoolishValueParser, PossibleValue, PossibleValuesParser};
+
+use crate::cli::flags::{DEFAULT_POLICY_FILE, StateFlags, load_policy};
+use crate::cli::output::{announce, shell_quote};
+use crate::cli::{Outcome, acceptance};
+use crate::common::text::printable;
+use crate::config::all_presets;
+use draft::Draft;
+
+/// Write a commented policy to start from
+///
+/// A package registry's preset has no hosts of its own: they are taken from the settings of pip,
+/// uv, npm, cargo, go or apt on this machine.
+#[derive(clap::Args)]
+pub struct Args {
+    /// Start with this service; repeat it for more [default: an example to edit]
+    #[arg(long, env = "KEYSTILE_PRESET", value_name = "NAME")]
+    #[arg(value_delimiter = ',')]
+    #[arg(value_parser = preset_names())]
+    preset: Vec<String>,
+    /// The file to write
+    #[arg(long, env = "KEYSTILE_POLICY", value_name = "FILE", default_value = DEFAULT_POLICY_FILE)]
+    policy: PathBuf,
+    /// Replace the file if it exists
+    #[arg(long, env = "KEYSTILE_FORCE", value_parser = BoolishValueParser::new())]
+    force: bool,
+    #[command(flatten)]
+    state: StateFlags,
+}
+
+fn preset_names() -> PossibleValuesParser {
+    let values = all_presets();
+    (values.map(|preset| PossibleValue::new(preset.name).help(draft::summary(preset)))).into()
+}
+
+pub fn run(args: Args) -> anyhow::Result<Outcome> {
+    let draft = Draft::new(&args.preset, registries::hosts)?;
+    save(&args.policy, &draft.text(), args.force)?;
+    let accept = |dir: PathBuf| acceptance::accept(&load_policy(&args.policy)?, &dir);
+    if let Err(error) = args.state.dir().and_then(accept) {
+        announce(&format!(
+            "the new policy still needs `keystile trust`: {error:#}"
+        ));
+    }
+    next_steps(&mut io::stdout(), &args.policy, &draft)?;
+    Ok(Outcome::Yes)
+}
+
+fn save(path: &Path, text: &str, force: bool) -> anyhow::Result<()> {
+    let shown = printable(&path.to_string_lossy());
+    let saved = if force {
+        fs::write(path, text)
+    } else {
+        File::create_new(path).and_then(|mut file| file.write_all(text.as_bytes()))
+    };
+    match saved {
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => {
+            bail!("{shown} already exists; pass --force to replace it")
+        }
+        other => other.map_err(|error| anyhow!("cannot write {shown}: {error}")),
+    }
+}
+
+fn next_steps(out: &mut impl Write, path: &Path, draft: &Draft) -> io::Result<()> {
+    let shown = printable(&path.to_string_lossy());
+    let flag = match shown.as_str() {
+        DEFAULT_POLICY_FILE => String::new(),
+        other => format!(" --policy {}", shell_quote(other)),
+    };
+    writeln!(out, "Wrote {shown}.")?;
+    for note in &draft.notes {
+        writeln!(out, "  {note}")?;
+    }
+    let keys: String = (draft.variables().map(|name| format!("{name}=... "))).collect();
+    writeln!(out, "\n1. Read it, and run its tests:")?;
+    writeln!(out, "     keystile check{flag}")?;
+    let program = draft.programs.first().map_or("COMMAND", String::as_str);
+    writeln!(out, "2. Run the agent in a sandbox:")?;
+    writeln!(out, "     {keys}keystile run{flag} -- {program}")?;
+    writeln!(
+        out,
+        "   Or, for a sandbox of your own, start the gateway and print its variables:"
+    )?;
+    writeln!(out, "     {keys}keystile serve{flag}")?;
+    writeln!(out, "     keystile env{flag}")
+}

@@ -1,0 +1,34 @@
+//! `keystile learn`: drafts a policy from audit logs.
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+
+use crate::cli::Outcome;
+use crate::cli::flags::{Selection, load_policy};
+use crate::cli::output::unless_closed;
+use crate::config::learn::Learner;
+
+/// Draft a narrow policy from the allowed and observed requests in audit logs
+///
+/// The draft goes to standard output. Read it before you use it: the agent chose what is in the
+/// log. Each write is marked REVIEW.
+#[derive(clap::Args)]
+pub struct Args {
+    /// Propose only what this policy does not allow yet
+    #[arg(long, env = "KEYSTILE_POLICY", value_name = "FILE")]
+    policy: Option<PathBuf>,
+
+    #[command(flatten)]
+    selection: Selection,
+}
+
+pub fn run(args: Args) -> anyhow::Result<Outcome> {
+    let config = args.policy.as_deref().map(load_policy).transpose()?;
+    let mut learner = Learner::new(config.as_ref().map(|config| &config.policy));
+    args.selection.read(args.selection.open()?, |record| {
+        learner.add(&record);
+        Ok(())
+    })?;
+    let draft = learner.draft()?;
+    unless_closed(io::stdout().write_all(draft.as_bytes()).map_err(Into::into))
+}

@@ -1,0 +1,193 @@
+//! The life cycle of a run's sandbox: its file flags, start, mounts, command and clean-up.
+
+use std::fs::OpenOptions;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, bail, ensure};
+use tokio::sync::mpsc;
+
+use super::git_hosts::HttpsHosts;
+use super::{Plan, program_log, protected_files};
+use crate::app::{App, Listen, Options};
+use crate::cli::acceptance::Acceptance;
+use crate::cli::flags::GatewayFlags;
+use crate::cli::output::announce;
+use crate::common::text::printable;
+use crate::config::{PROJECT_HOME, check_home_name};
+use crate::policy::Placeholder;
+use crate::sandbox::GeneratedFile;
+use crate::sandbox::files::{
+    Grants, Inputs, Protection, Redactor, View, private_folder, project_name,
+};
+use crate::sandbox::process::{Confinement, Ending, Jail, Job};
+
+#[derive(clap::Args)]
+pub struct FileFlags {
+    /// Let the command read this folder or file (repeatable)
+    #[arg(long, env = "KEYSTILE_READ", value_name = "PATH")]
+    read: Vec<PathBuf>,
+    /// Let the command change this folder or file, even a protected one (repeatable)
+    #[arg(long, env = "KEYSTILE_WRITE", value_name = "PATH")]
+    write: Vec<PathBuf>,
+    /// Let the command use this device, such as /dev/kvm (repeatable)
+    #[arg(long, env = "KEYSTILE_DEVICE", value_name = "PATH")]
+    device: Vec<PathBuf>,
+    /// Keep the sandbox's home for later runs; `project` is one for each working folder
+    #[arg(long, env = "KEYSTILE_KEEP_HOME", value_name = "NAME", value_parser = home_name)]
+    keep_home: Option<String>,
+}
+
+/// A started sandbox, before and while it runs its command.
+pub struct Isolation {
+    /// Taken when the command starts.
+    jail: Option<Jail>,
+    pub view: Arc<View>,
+    protection: Protection,
+    /// Receives the reason when a reloaded policy cannot be enforced in this sandbox.
+    outgrown: mpsc::Receiver<String>,
+}
+
+impl FileFlags {
+    pub fn refuse_without_isolation(&self) -> anyhow::Result<()> {
+        ensure!(
+            self.read.is_empty()
+                && self.write.is_empty()
+                && self.device.is_empty()
+                && self.keep_home.is_none(),
+            "--no-isolation cannot enforce --read, --write, --device or --keep-home"
+        );
+        Ok(())
+    }
+
+    fn kept_home(&self, plan: &Plan, view: &View) -> anyhow::Result<Option<String>> {
+        ensure!(
+            self.keep_home.is_none() || view.can_keep_home(),
+            "--keep-home replaces home, so home cannot also be given with --read or --write"
+        );
+        let name = self.keep_home.as_ref().or(plan.config.run.home.as_ref());
+        Ok(name
+            .filter(|_| view.can_keep_home())
+            .map(|name| match &**name {
+                PROJECT_HOME => project_name(&view.working),
+                name => name.to_owned(),
+            }))
+    }
+}
+
+impl Isolation {
+    /// Builds the sandbox, and has the gateway listen inside it.
+    pub fn start(
+        plan: &Plan,
+        flags: &FileFlags,
+        gateway: &GatewayFlags,
+        confinement: &Confinement,
+        acceptance: Acceptance,
+        options: &mut Options,
+    ) -> anyhow::Result<Self> {
+        Jail::check_system()?;
+        // A mount can cover only a path that exists.
+        private_folder(&plan.state_dir)
+            .with_context(|| format!("cannot make the folder {}", plan.state_dir.display()))?;
+        if gateway.audit_log.is_some() && !plan.log.exists() {
+            let mut new = OpenOptions::new();
+            (new.append(true).create(true).mode(0o640).open(&plan.log))
+                .with_context(|| format!("cannot open the audit log {}", plan.log.display()))?;
+        }
+        let run = &plan.config.run;
+        let grants = Grants {
+            working: std::env::current_dir().context("cannot find the working folder")?,
+            home: dirs::home_dir(),
+            state_dir: plan.state_dir.clone(),
+            read: [&run.read[..], &flags.read].concat(),
+            write: [&run.write[..], &flags.write].concat(),
+            devices: flags.device.clone(),
+        };
+        let guarded = protected_files::guarded(&plan.config, options, gateway, &plan.log)?;
+        let mut view = View::new(&grants, &guarded)?;
+        protected_files::check_commands(&plan.config, &view)?;
+        if let Some(secret) = view.secret_in_writable_folder().filter(|_| plan.nested) {
+            bail!(
+                "a command that nests could move {} out from under its cover; keep it outside the writable folders",
+                printable(&secret.to_string_lossy())
+            );
+        }
+        view.warnings.iter().for_each(|warning| announce(warning));
+        let home = flags.kept_home(plan, &view)?;
+        let protection = Protection::prepare(&mut view, &plan.state_dir, home.as_deref())?;
+        let (jail, listener) = match Jail::start(&view, confinement) {
+            Ok(started) => started,
+            Err(error) => {
+                protection.finish();
+                return Err(error);
+            }
+        };
+        let (view, (breach, outgrown)) = (Arc::new(view), mpsc::channel(1));
+        options.listen = Listen::Socket(listener);
+        options.vet = protected_files::vet(acceptance, view.clone(), plan.nested, breach);
+        Ok(Self {
+            jail: Some(jail),
+            view,
+            protection,
+            outgrown,
+        })
+    }
+
+    pub fn jail(&self) -> anyhow::Result<&Jail> {
+        self.jail.as_ref().context("the sandbox has ended")
+    }
+
+    /// Mounts the generated files and the covers, and returns the redactor for `run`.
+    pub fn mount(
+        &mut self,
+        plan: &Plan,
+        app: &App,
+        files: Vec<GeneratedFile>,
+    ) -> anyhow::Result<Redactor> {
+        let mut placeholders = Vec::new();
+        for Placeholder { env, value } in plan.config.policy.placeholders(&plan.sandbox.role) {
+            placeholders.extend(env.into_iter().map(|name| (name, value.clone())));
+        }
+        let all_read = app.unread_secrets().is_empty();
+        let redactor = Redactor::new(app.secrets(), all_read, placeholders.into_iter().collect())?;
+        let inputs = Inputs {
+            files,
+            redactor: &redactor,
+            git_hosts: &HttpsHosts::of(plan),
+            nested: plan.nested,
+        };
+        let jail = self.jail.as_ref().context("the sandbox has ended")?;
+        let warnings = self.protection.mount(&self.view, jail.procfs(), inputs)?;
+        warnings.iter().for_each(|warning| announce(warning));
+        Ok(redactor)
+    }
+
+    pub async fn run(
+        &mut self,
+        job: Job,
+        plan: &Plan,
+        app: &App,
+        redactor: &Redactor,
+    ) -> anyhow::Result<Ending> {
+        let jail = self.jail.take().context("the sandbox has ended")?;
+        let breach = async {
+            tokio::select! {
+                why = self.protection.keep_up(redactor) => why,
+                Some(why) = self.outgrown.recv() => why,
+            }
+        };
+        let recorder = program_log::recorder(plan, app);
+        jail.run(job, &plan.state_dir, recorder, breach).await
+    }
+
+    /// Returns warnings about the files that the command left behind.
+    pub fn finish(self) -> Vec<String> {
+        drop(self.jail);
+        self.protection.finish()
+    }
+}
+
+fn home_name(text: &str) -> Result<String, &'static str> {
+    check_home_name(text).map(Into::into)
+}

@@ -1,0 +1,228 @@
+//! `keystile sandbox`: creates, lists and revokes sandbox identities.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use clap::builder::BoolishValueParser;
+use http::Method;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::cli::Outcome;
+use crate::cli::admin_client::{segment, talk};
+use crate::cli::flags::AdminFlags;
+use crate::cli::output::listing::{field, render_json, render_list};
+use crate::cli::sandbox_env::{Format, ProxyUrl, variables};
+use crate::common::text::printable;
+use crate::net::tls;
+use crate::policy::Placeholder;
+
+const COLUMNS: &[&str] = &[
+    "name",
+    "role",
+    "kind",
+    "state",
+    "expires_at",
+    "params",
+    "subject",
+    "limits",
+];
+
+/// Issue, list and end the identities of a running gateway's sandboxes
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    admin: AdminFlags,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    Create(Box<Create>),
+    /// List the sandboxes that the gateway knows
+    List {
+        /// Print JSON
+        #[arg(long, env = "KEYSTILE_JSON", value_parser = BoolishValueParser::new())]
+        json: bool,
+    },
+    /// Cut a sandbox off, open streams too
+    Revoke {
+        /// Its name or id
+        name: String,
+    },
+    /// Let a revoked or expired static token, address or JWT start a new sandbox
+    Reinstate {
+        /// Its name or id
+        name: String,
+    },
+}
+
+/// Create a sandbox and print its token, which is shown only this once
+#[derive(clap::Args)]
+struct Create {
+    /// One of the policy's roles
+    #[arg(long, env = "KEYSTILE_ROLE", required_unless_present = "jwt_file")]
+    role: Option<String>,
+    /// Its name in the audit log [default: the role and the id]
+    #[arg(long, env = "KEYSTILE_NAME")]
+    name: Option<String>,
+    /// How long it lives, up to the role's lifetime [default: the role's lifetime]
+    #[arg(long, env = "KEYSTILE_TTL", value_name = "D", value_parser = humantime::parse_duration)]
+    ttl: Option<Duration>,
+    /// A value for one of the role's parameters; repeat it for each
+    #[arg(long, env = "KEYSTILE_PARAM", value_name = "K=V")]
+    #[arg(value_delimiter = ',')]
+    param: Vec<String>,
+    /// Lower one of the role's limits or add one, such as spend=0.50 or requests=20/1h; repeatable
+    #[arg(long, env = "KEYSTILE_LIMIT", value_name = "K=V")]
+    limit: Vec<String>,
+    /// Exchange the JWT in this file for a token of its own sandbox; needs no admin token
+    #[arg(long, env = "KEYSTILE_JWT_FILE", value_name = "FILE")]
+    jwt_file: Option<PathBuf>,
+    /// Print JSON
+    #[arg(long, env = "KEYSTILE_JSON", value_parser = BoolishValueParser::new())]
+    json: bool,
+    /// Print all of the sandbox's variables, as `env` does
+    #[arg(long, env = "KEYSTILE_FORMAT", value_enum)]
+    format: Option<Format>,
+    /// How the sandbox reaches the gateway [default: what the gateway advertises]
+    #[arg(long, env = "KEYSTILE_ADVERTISE", value_name = "URL")]
+    advertise: Option<ProxyUrl>,
+    /// With --format, where the sandbox sees ca-bundle.pem [default: in the state folder]
+    #[arg(long, env = "KEYSTILE_BUNDLE_PATH", value_name = "PATH")]
+    bundle_path: Option<PathBuf>,
+}
+
+/// The fields of the gateway's response that this command uses.
+#[derive(Deserialize)]
+struct Issued {
+    token: String,
+    proxy_url: String,
+    placeholders: Vec<IssuedPlaceholder>,
+}
+
+#[derive(Deserialize)]
+struct IssuedPlaceholder {
+    env: Vec<String>,
+    value: String,
+}
+
+pub fn run(args: Args) -> anyhow::Result<Outcome> {
+    let admin = &args.admin;
+    talk(async {
+        Ok(match &args.command {
+            Command::Create(create) => create.run(admin).await?,
+            Command::List { json } => {
+                let mut sandboxes = admin.client()?.list("/v1/sandboxes").await?;
+                if !json {
+                    sandboxes.iter_mut().for_each(shorten_limits);
+                }
+                render_list(sandboxes, COLUMNS, *json)
+            }
+            Command::Revoke { name } => {
+                let path = format!("/v1/sandboxes/{}", segment(name));
+                let sandbox = admin.client()?.call(Method::DELETE, &path, None).await?;
+                format!("revoked {}\n", field(&sandbox, "name"))
+            }
+            Command::Reinstate { name } => {
+                let path = format!("/v1/sandboxes/{}/reinstate", segment(name));
+                admin.client()?.call(Method::POST, &path, None).await?;
+                format!("reinstated {}\n", printable(name))
+            }
+        })
+    })
+}
+
+impl Create {
+    async fn run(&self, admin: &AdminFlags) -> anyhow::Result<String> {
+        // Validate the flags first: failing after the sandbox is created would lose its token.
+        let shapes = self.role.is_some() || self.name.is_some();
+        let shapes = shapes || !self.param.is_empty() || !self.limit.is_empty();
+        ensure!(
+            self.jwt_file.is_none() || !shapes,
+            "a JWT has its own sandbox, so --jwt-file takes no --role, --name, --param or --limit, \
+             nor their KEYSTILE_ variables"
+        );
+        ensure!(
+            !self.json || self.format.is_none(),
+            "give either --json (KEYSTILE_JSON) or --format (KEYSTILE_FORMAT)"
+        );
+        let bundle = self.format.map(|_| self.bundle(admin)).transpose()?;
+        let mut reply = self.ask(admin).await?;
+        let mut issued = Issued::deserialize(&reply)?;
+        if let Some(advertise) = &self.advertise {
+            let login = format!("sandbox:{}", issued.token);
+            issued.proxy_url = advertise.with_login(Some(login)).to_string();
+            if let Some(proxy_url) = reply.get_mut("proxy_url") {
+                *proxy_url = issued.proxy_url.as_str().into();
+            }
+        }
+        if let Some((format, bundle)) = self.format.zip(bundle) {
+            let placeholders: Vec<_> = (issued.placeholders.into_iter())
+                .map(|IssuedPlaceholder { env, value }| Placeholder { env, value })
+                .collect();
+            let proxy = issued.proxy_url.parse()?;
+            return format.render(&variables(&proxy, &bundle, &placeholders)?);
+        }
+        if self.json {
+            return Ok(render_json(&reply));
+        }
+        let line = |name: &str| format!("{name:12}{}\n", field(&reply, name));
+        Ok(["name", "id", "role", "expires_at", "token", "proxy_url"]
+            .map(line)
+            .concat())
+    }
+
+    async fn ask(&self, admin: &AdminFlags) -> anyhow::Result<Value> {
+        let ttl = (self.ttl).map(|ttl| humantime::format_duration(ttl).to_string());
+        if let Some(path) = &self.jwt_file {
+            let client = admin.client_with_token_in(path)?;
+            return client.post("/v1/exchange", json!({ "ttl": ttl })).await;
+        }
+        let body = json!({
+            "role": self.role, "name": self.name, "ttl": ttl,
+            "params": pairs("--param", &self.param)?, "limits": pairs("--limit", &self.limit)?,
+        });
+        admin.client()?.post("/v1/sandboxes", body).await
+    }
+
+    fn bundle(&self, admin: &AdminFlags) -> anyhow::Result<PathBuf> {
+        let path = match &self.bundle_path {
+            Some(path) => path.clone(),
+            None => admin.state.dir()?.join(tls::BUNDLE_FILE),
+        };
+        ensure!(path.is_absolute(), "--bundle-path must be absolute");
+        ensure!(
+            self.bundle_path.is_some() || path.exists(),
+            "there is no {}; pass --bundle-path to say where the sandbox sees it",
+            path.display()
+        );
+        Ok(path)
+    }
+}
+
+fn pairs(flag: &str, given: &[String]) -> anyhow::Result<BTreeMap<String, String>> {
+    let mut pairs = BTreeMap::new();
+    for pair in given {
+        let (name, value) =
+            (pair.split_once('=')).with_context(|| format!("{flag} takes NAME=VALUE"))?;
+        let earlier = pairs.insert(name.into(), value.into());
+        ensure!(
+            earlier.is_none(),
+            "{flag} gives `{}` twice",
+            printable(name)
+        );
+    }
+    Ok(pairs)
+}
+
+/// Replaces each limit with its summary, which fits in a table.
+fn shorten_limits(sandbox: &mut Value) {
+    let limits = sandbox.get_mut("limits").and_then(Value::as_array_mut);
+    for limit in limits.into_iter().flatten() {
+        *limit = field(limit, "summary").into();
+    }
+}

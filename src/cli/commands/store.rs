@@ -1,0 +1,62 @@
+//! `keystile store`: accepts a store that has lost data.
+
+use http::Method;
+
+use crate::app;
+use crate::cli::Outcome;
+use crate::cli::admin_client::talk;
+use crate::cli::flags::AdminFlags;
+use crate::store::{Location, Store};
+
+/// Deal with a store that has lost data
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    admin: AdminFlags,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Go on with a store that has come back empty or older, on every replica
+    ///
+    /// What the replicas remember as revoked, blocked or spent stays so. This asks the gateway at
+    /// --admin, or else one that runs in the state folder. With neither, it opens the store itself.
+    Accept {
+        /// The store to open if no gateway runs, as `serve` takes it
+        #[arg(long, env = "KEYSTILE_STORE", value_name = "URL")]
+        #[arg(default_value = "embedded", hide_env_values = true)]
+        store: Location,
+    },
+}
+
+pub fn run(args: Args) -> anyhow::Result<Outcome> {
+    let Command::Accept { store: location } = &args.command;
+    talk(async {
+        let (accepted, which) = if args.admin.finds_gateway() {
+            let client = args.admin.client_of_any()?;
+            let reply = client.call(Method::POST, "/v1/store/accept", None).await?;
+            let accepted = reply.get("accepted") == Some(&true.into());
+            (accepted, "the gateway's store")
+        } else {
+            let state_dir = args.admin.state.dir()?;
+            anyhow::ensure!(
+                state_dir.is_dir(),
+                "found no gateway; pass its --admin or its --state-dir"
+            );
+            let store = Store::open(location, &state_dir).await?;
+            store.keep_copy(&state_dir, app::merges(), None).await?;
+            let accepted = store.accept_offline().await?;
+            store.close().await;
+            match location {
+                Location::Embedded => (accepted, "the embedded store"),
+                Location::Redis(_) => (accepted, "the shared store"),
+            }
+        };
+        Ok(match accepted {
+            true => format!("accepted {which} as it is\n"),
+            false => format!("{which} has no loss to accept\n"),
+        })
+    })
+}

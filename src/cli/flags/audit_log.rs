@@ -1,0 +1,116 @@
+//! Flags for signing, rotating and exporting the audit log.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, ensure};
+use http::{HeaderMap, HeaderName, HeaderValue, Uri};
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
+
+use crate::app;
+use crate::common::text;
+use crate::telemetry::audit::Rotation;
+use crate::telemetry::otlp;
+
+const MAX_FILE: u64 = 1024 * 1024;
+const HEADERS: &str = "KEYSTILE_OTLP_HEADERS";
+
+#[derive(clap::Args)]
+pub struct AuditFlags {
+    /// Ed25519 key, in PEM, that signs the audit log [default: one made in the state folder]
+    #[arg(long, env = "KEYSTILE_AUDIT_KEY", value_name = "FILE")]
+    audit_key: Option<PathBuf>,
+    /// Rotate the audit log at this size; 0 for never
+    #[arg(long, env = "KEYSTILE_AUDIT_MAX_SIZE", value_name = "SIZE", default_value = "256MiB", value_parser = size)]
+    audit_max_size: u64,
+    /// Delete all but this many rotated audit logs [default: delete none]
+    #[arg(long, env = "KEYSTILE_AUDIT_KEEP", value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    audit_keep: Option<u32>,
+    /// Also send records and spans to this OTLP/HTTP collector, such as http://localhost:4318
+    #[arg(long, env = "KEYSTILE_OTLP_ENDPOINT", value_name = "URL")]
+    #[arg(hide_env_values = true)]
+    otlp_endpoint: Option<String>,
+    /// Headers for the collector, a `Name: value` a line; or set KEYSTILE_OTLP_HEADERS
+    #[arg(long, env = "KEYSTILE_OTLP_HEADERS_FILE", value_name = "FILE")]
+    #[arg(requires = "otlp_endpoint")]
+    otlp_headers_file: Option<PathBuf>,
+    /// Further CA certificates to trust for the collector
+    #[arg(long, env = "KEYSTILE_OTLP_CA_FILE", value_name = "FILE")]
+    #[arg(requires = "otlp_endpoint")]
+    otlp_ca_file: Option<PathBuf>,
+}
+
+impl AuditFlags {
+    pub fn apply(&self, options: &mut app::Options) -> anyhow::Result<()> {
+        options.audit_key = self.audit_key.clone();
+        options.audit_rotation = Rotation {
+            max_size: Some(self.audit_max_size).filter(|&size| size > 0),
+            keep: self.audit_keep.map(|keep| keep as usize),
+        };
+        if let Some(endpoint) = &self.otlp_endpoint {
+            let plain = |url: &Uri| url.query().is_none() && !endpoint.contains('@');
+            options.otlp = Some(otlp::Collector {
+                url: (endpoint.parse().ok().filter(plain))
+                    .context("--otlp-endpoint must be a URL without a login or query")?,
+                headers: self.headers().context("the collector's headers")?,
+                roots: self.roots().context("--otlp-ca-file")?,
+            });
+        }
+        Ok(())
+    }
+
+    pub fn private_files(&self) -> [Option<PathBuf>; 2] {
+        [self.audit_key.clone(), self.otlp_headers_file.clone()]
+    }
+
+    fn headers(&self) -> anyhow::Result<HeaderMap> {
+        let lines = match &self.otlp_headers_file {
+            Some(path) => text::read(path, MAX_FILE).context(path.display().to_string())?,
+            None => std::env::var(HEADERS).unwrap_or_default(),
+        };
+        let mut headers = HeaderMap::new();
+        for (number, line) in (1..).zip(lines.lines()) {
+            if line.trim().is_empty() {
+                continue;
+            }
+            let header = line.split_once(':').and_then(|(name, value)| {
+                let name: HeaderName = name.trim().parse().ok()?;
+                Some((name, HeaderValue::from_str(value.trim()).ok()?))
+            });
+            let (name, mut value) =
+                header.context(format!("line {number} is not `Name: value`"))?;
+            value.set_sensitive(true);
+            ensure!(headers.try_append(name, value).is_ok(), "too many headers");
+        }
+        Ok(headers)
+    }
+
+    fn roots(&self) -> anyhow::Result<Vec<CertificateDer<'static>>> {
+        let Some(path) = &self.otlp_ca_file else {
+            return Ok(Vec::new());
+        };
+        let pem = text::read(path, MAX_FILE)?;
+        let roots =
+            CertificateDer::pem_slice_iter(pem.as_bytes()).collect::<Result<Vec<_>, _>>()?;
+        ensure!(!roots.is_empty(), "it holds no certificate in PEM");
+        Ok(roots)
+    }
+}
+
+fn size(text: &str) -> Result<u64, &'static str> {
+    let unit = text.trim_start_matches(|c: char| c.is_ascii_digit());
+    let scale: Option<u64> = match unit.trim() {
+        "" | "B" => Some(1),
+        "kB" | "KB" => Some(1_000),
+        "MB" => Some(1_000_000),
+        "GB" => Some(1_000_000_000),
+        "K" | "KiB" => Some(1 << 10),
+        "M" | "MiB" => Some(1 << 20),
+        "G" | "GiB" => Some(1 << 30),
+        _ => None,
+    };
+    (text.strip_suffix(unit))
+        .and_then(|digits| digits.parse::<u64>().ok()?.checked_mul(scale?))
+        .filter(|&size| size == 0 || size >= 4096)
+        .ok_or("expected 0, or a size of 4KiB or more such as 100MiB")
+}

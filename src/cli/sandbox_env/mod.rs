@@ -1,0 +1,11 @@
+//! The environment variables that point a sandbox's tools at the gateway.
+
+mod format;
+mod proxy_url;
+#[cfg(test)]
+mod tests;
+mod variables;
+
+pub use format::Format;
+pub use proxy_url::ProxyUrl;
+pub use variables::variables;
