@@ -11,3 +11,8 @@ pub enum Error {
     #[error("the reply cannot be searched for secrets: {0}")]
     Unreadable(&'static str),
 }
+impl Error {
+    pub(super) fn body(error: impl Into<BoxError>) -> Self {
+        Self::Body(error.into())
+    }
+}

@@ -1,16 +1,17 @@
-//! Finds where length-delimited messages end. Their last bytes may look like the start of a
-//! secret, but the origin may send no more until the client has had them.
+//! Finds where length-delimited messages end. Their last bytes may look like the start of a secret,
+//! but cannot be held back: the sender may wait for an answer before it sends more.
 
 use super::Error;
+use crate::common::message::number;
 
 pub struct Framing {
     kind: Kind,
     prefix: Vec<u8>,
-    /// What is still to come of the current message, after its prefix.
+    /// The bytes remaining in the current message, after its prefix.
     left: usize,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 enum Kind {
     /// A flag byte and a 32-bit length.
     Grpc,
@@ -46,17 +47,17 @@ impl Framing {
                 let taken = self.left.min(chunk.len() - at);
                 self.left -= taken;
                 at += taken;
+            } else if self.kind == Kind::None
+                || (self.kind == Kind::Git && !byte.is_ascii_hexdigit())
+            {
+                // Git's plain files share this media type prefix, and have no framing.
+                self.kind = Kind::None;
+                break;
             } else {
                 at += 1;
-                match self.kind {
-                    Kind::Grpc => self.grpc_prefix(byte)?,
-                    Kind::Amazon => self.amazon_prefix(byte),
-                    Kind::Git if byte.is_ascii_hexdigit() => self.git_prefix(byte),
-                    // Git's plain files share the media type's start, and have no framing.
-                    Kind::Git | Kind::None => {
-                        self.kind = Kind::None;
-                        break;
-                    }
+                if let Some(length) = self.read_prefix(byte)? {
+                    self.left = length;
+                    self.prefix.clear();
                 }
             }
             if self.left == 0 && self.prefix.is_empty() {
@@ -66,39 +67,22 @@ impl Framing {
         Ok(end)
     }
 
-    fn grpc_prefix(&mut self, byte: u8) -> Result<(), Error> {
+    /// Returns the length of the rest of the message, once `byte` completes its prefix.
+    fn read_prefix(&mut self, byte: u8) -> Result<Option<usize>, Error> {
         self.prefix.push(byte);
-        match *self.prefix.as_slice() {
+        let length = match (self.kind, self.prefix.as_slice()) {
             // The top bit marks gRPC-Web's trailers.
-            [flags] if flags & 0x7f != 0 => {
-                return Err(Error::Unreadable(
-                    "a gRPC message is compressed or malformed",
-                ));
+            (Kind::Grpc, [flags]) if flags & 0x7f != 0 => {
+                let why = "a gRPC message is compressed or malformed";
+                return Err(Error::Unreadable(why));
             }
-            [_, a, b, c, d] => {
-                self.left = u32::from_be_bytes([a, b, c, d]) as usize;
-                self.prefix.clear();
+            (Kind::Grpc, &[_, a, b, c, d]) => Some(u32::from_be_bytes([a, b, c, d]).into()),
+            (Kind::Amazon, &[a, b, c, d]) => {
+                Some(u32::from_be_bytes([a, b, c, d]).saturating_sub(4).into())
             }
-            _ => {}
-        }
-        Ok(())
-    }
-
-    fn amazon_prefix(&mut self, byte: u8) {
-        self.prefix.push(byte);
-        if let &[a, b, c, d] = self.prefix.as_slice() {
-            self.left = (u32::from_be_bytes([a, b, c, d]) as usize).saturating_sub(4);
-            self.prefix.clear();
-        }
-    }
-
-    fn git_prefix(&mut self, byte: u8) {
-        self.prefix.push(byte);
-        let mut length = [0; 2];
-        // This succeeds once there are four digits.
-        if hex::decode_to_slice(&self.prefix, &mut length).is_ok() {
-            self.left = usize::from(u16::from_be_bytes(length)).saturating_sub(4);
-            self.prefix.clear();
-        }
+            (Kind::Git, digits @ [_, _, _, _]) => number(digits, 16).map(|n| n.saturating_sub(4)),
+            _ => None,
+        };
+        Ok(length.map(|length: u64| length as usize))
     }
 }

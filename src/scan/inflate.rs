@@ -1,5 +1,5 @@
-//! Inflates gzip (RFC 1952) and deflate bodies a little at a time, saying when the input so far
-//! has been read in full. flate2's own readers buffer, and so cannot tell.
+//! Inflates gzip (RFC 1952) and deflate bodies incrementally, and reports when the input so far is
+//! fully inflated. flate2's own readers buffer, and so cannot report that.
 
 use std::io::Read;
 
@@ -8,6 +8,7 @@ use flate2::{Decompress, FlushDecompress, Status};
 
 use super::Error;
 
+const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 const MAX_HEADER: usize = 128 * 1024;
 const CORRUPT: Error = Error::Unreadable("its compressed data is corrupt");
 
@@ -26,7 +27,7 @@ pub struct Inflater {
 }
 
 enum Part {
-    /// A gzip header, so far.
+    /// The part of a gzip header that has arrived.
     Header(Vec<u8>),
     /// Nothing of a deflate body has come yet.
     Start,
@@ -50,7 +51,7 @@ impl Inflater {
         }
     }
 
-    /// Inflates all of `input`, and hands over what it stands for a piece at a time.
+    /// Inflates all of `input`, and passes the output to `take` a piece at a time.
     pub fn each<E: From<Error>>(
         &mut self,
         mut input: &[u8],
@@ -68,17 +69,12 @@ impl Inflater {
     }
 
     /// Returns how many bytes were read and written. Both are zero once `input` is empty and all
-    /// that it stood for has been written.
+    /// output has been written.
     pub fn step(&mut self, input: &[u8], output: &mut [u8]) -> Result<(usize, usize), Error> {
         let read = match &mut self.part {
             Part::Data(data) => {
-                let (read, written) = (data.total_in(), data.total_out());
-                let status = data
-                    .decompress(input, output, FlushDecompress::None)
-                    .map_err(|_| CORRUPT)?;
-                let read = (data.total_in() - read) as usize;
-                let written = (data.total_out() - written) as usize;
-                if status == Status::StreamEnd {
+                let (read, written, ended) = decompress(data, input, output).ok_or(CORRUPT)?;
+                if ended {
                     self.part = match self.coding {
                         Coding::Gzip => Part::Footer(8),
                         Coding::Deflate => Part::Trailing,
@@ -96,11 +92,7 @@ impl Inflater {
             Part::Header(header) => {
                 let old = header.len();
                 header.extend_from_slice(input);
-                if header
-                    .iter()
-                    .zip([0x1f, 0x8b])
-                    .any(|(&byte, magic)| byte != magic)
-                {
+                if !GZIP_MAGIC.starts_with(header.get(..2).unwrap_or(header)) {
                     if !self.begun {
                         return Err(Error::Unreadable("it is labelled gzip, but is not"));
                     }
@@ -149,7 +141,20 @@ impl Inflater {
     }
 }
 
-/// Inflates a whole body, if it is sound and comes to at most `limit` bytes.
+/// Returns how many bytes were read and written and whether the stream ended, or `None` if the
+/// data is corrupt.
+pub fn decompress(
+    zlib: &mut Decompress,
+    input: &[u8],
+    output: &mut [u8],
+) -> Option<(usize, usize, bool)> {
+    let (read, written) = (zlib.total_in(), zlib.total_out());
+    let status = zlib.decompress(input, output, FlushDecompress::None).ok()?;
+    let (read, written) = (zlib.total_in() - read, zlib.total_out() - written);
+    Some((read as usize, written as usize, status == Status::StreamEnd))
+}
+
+/// Inflates a whole body, if it is valid and inflates to at most `limit` bytes.
 pub fn whole(coding: Coding, body: &[u8], limit: usize) -> Option<Vec<u8>> {
     let decoder: Box<dyn Read + '_> = match coding {
         Coding::Gzip => Box::new(MultiGzDecoder::new(body)),
@@ -164,7 +169,7 @@ pub fn whole(coding: Coding, body: &[u8], limit: usize) -> Option<Vec<u8>> {
     (decoded.len() <= limit).then_some(decoded)
 }
 
-/// Bare deflate could only begin so with a stored block whose padding is not zero.
+/// Raw deflate could begin with this byte only in a stored block with nonzero padding.
 fn is_zlib(start: &[u8]) -> bool {
     start.first().is_some_and(|byte| byte & 0x0f == 8)
 }

@@ -1,10 +1,10 @@
-//! Bytes that have come in and not yet gone out, kept in the buffers that they came in.
+//! A queue of bytes that are held back, kept in the buffers that they arrived in.
 
 use std::collections::VecDeque;
 
 use bytes::Bytes;
 
-/// Pieces below this are joined, so that a trickle neither fills the queue nor pins many buffers.
+/// Smaller pieces are joined, so that a trickle neither fills the queue nor pins many buffers.
 const SMALL: usize = 1024;
 
 #[derive(Default)]

@@ -1,4 +1,4 @@
-//! `keystile check --live`: fetches each secret once, and gives back what was minted.
+//! `keystile check --live`: fetches each secret once, and revokes any that were minted.
 
 use std::fmt;
 use std::sync::Arc;
@@ -12,13 +12,13 @@ use crate::common::sandbox::Sandbox;
 use crate::net::upstream::Dialer;
 use crate::policy::Policy;
 
-/// How one secret fared. It never holds the value.
+/// The result for one secret. It never holds the value.
 #[derive(Serialize)]
 pub struct Probe {
     name: Name,
     source: &'static str,
     state: State,
-    /// In seconds, if the source states a life.
+    /// In seconds, if the source states a lifetime.
     expires_in: Option<u64>,
     detail: Option<Arc<str>>,
 }

@@ -14,7 +14,7 @@ pub type Name = Arc<str>;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Specs {
-    /// Every name that one of these needs is here too, and none needs itself.
+    /// Every dependency of these secrets is here too, and there is no dependency cycle.
     pub secrets: BTreeMap<Name, Spec>,
     pub vault: VaultSettings,
 }
@@ -26,7 +26,7 @@ pub struct Spec {
     pub ttl: Option<Duration>,
     pub per_sandbox: bool,
     pub params: BTreeSet<String>,
-    /// The secrets from which this one is made.
+    /// The secrets that this one depends on.
     pub needs: BTreeSet<Name>,
 }
 
@@ -66,7 +66,7 @@ pub enum Datum {
     Plain(serde_json::Value),
 }
 
-/// The policy's `vault` block. What it leaves out comes from `VAULT_*` and `BAO_*` variables.
+/// The policy's `vault` block. Omitted settings come from `VAULT_*` and `BAO_*` variables.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct VaultSettings {
     pub address: Option<String>,
@@ -88,7 +88,7 @@ pub enum VaultMethod {
         role_id: String,
         secret_id: Option<Name>,
     },
-    /// Kubernetes too, which takes the same call.
+    /// Also used for Kubernetes, which takes the same call.
     Jwt { role: String, token: Token },
 }
 
@@ -109,7 +109,7 @@ pub struct Command {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct OAuth2 {
-    /// Only a service-account file can do without it.
+    /// Optional only when a service-account file names the endpoint.
     pub token_url: Option<String>,
     pub revocation_url: Option<String>,
     pub ca_file: Option<PathBuf>,
@@ -168,7 +168,7 @@ pub struct Registry {
     pub scopes: Vec<Template>,
 }
 
-/// It has either `keys` or `web_identity`.
+/// Has either `keys` or `web_identity`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Aws {
     pub keys: Option<AwsKeys>,
@@ -191,7 +191,7 @@ pub struct AwsRole {
     pub session_name: Option<Template>,
     pub duration: Option<Duration>,
     pub external_id: Option<String>,
-    /// A document in JSON.
+    /// An IAM policy document in JSON.
     pub policy: Option<Template>,
     pub policy_arns: Vec<Template>,
 }
@@ -236,8 +236,8 @@ impl Specs {
         files
     }
 
-    /// For each `command` secret, the folders whose contents decide what runs: where it runs, where
-    /// its program and scripts lie, and all of PATH, on which it or they look for programs.
+    /// The folders whose contents decide what a `command` secret runs: its working folder, the
+    /// folders of its program and scripts, and every folder on PATH.
     pub fn command_folders(&self) -> Vec<PathBuf> {
         let own = self.secrets.values().filter_map(|spec| match &spec.source {
             Source::Command(command) => Some(command.folder.clone()),
@@ -245,14 +245,9 @@ impl Specs {
         });
         let mut folders: Vec<_> = own.collect();
         if !folders.is_empty() {
-            folders.extend(
-                self.programs()
-                    .iter()
-                    .filter_map(|file| Some(file.parent()?.into())),
-            );
-            folders.extend(std::env::split_paths(
-                &std::env::var_os("PATH").unwrap_or_default(),
-            ));
+            let path = std::env::var_os("PATH").unwrap_or_default();
+            folders.extend((self.programs().iter()).filter_map(|file| Some(file.parent()?.into())));
+            folders.extend(std::env::split_paths(&path));
         }
         folders
     }
@@ -283,7 +278,7 @@ impl Spec {
         &self.params
     }
 
-    /// Whether it is a set of keys that sign, rather than a value that is sent.
+    /// Whether this is a set of signing keys, and not a value that is sent.
     pub fn is_aws(&self) -> bool {
         matches!(self.source, Source::Aws(_))
     }
@@ -299,7 +294,7 @@ impl Token {
 }
 
 impl Source {
-    /// Its key in the policy.
+    /// This source's key in the policy file.
     pub fn key(&self) -> &'static str {
         match self {
             Self::Env(_) => "env",

@@ -16,7 +16,7 @@ enum Part {
     Param(String),
 }
 
-/// Where a parameter lands.
+/// The syntax into which a parameter is substituted.
 #[derive(Clone, Copy)]
 pub enum Place {
     /// One segment of a path, or a repository's name.
@@ -41,7 +41,7 @@ impl std::fmt::Display for Template {
 }
 
 impl Template {
-    /// `$${` stands for `${`. What is not shaped like a name, such as `${aws:userid}`, is text.
+    /// `$${` stands for `${`. Anything that is not a valid name, such as `${aws:userid}`, is text.
     pub fn parse(mut text: &str) -> Self {
         let is_name = |name: &str| {
             let valid = |b: u8| b.is_ascii_alphanumeric() || b"_-".contains(&b);

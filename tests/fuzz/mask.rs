@@ -1,4 +1,4 @@
-//! Masking. Input: a line each for the kind of reply, piece sizes and the secret; then the body,
+//! Masking. Input: a line each for the kind of response, piece sizes and the secret; then the body,
 //! in which `$1` to `$6` stand for the secret as other encoders spell it.
 
 use std::io::{Read, Write};
@@ -22,7 +22,7 @@ use crate::scan::mask::{Hits, Masker, Needles, unmaskable};
 
 const TEXT: &str = "text/plain";
 const JSON: &str = "application/json";
-/// All that the replies' heads hold. A secret in there would count as a hit of its own.
+/// All that the responses' heads hold. A secret in there would count as a hit of its own.
 const HEADS: &[u8] = b"content-type text/plain application/json application/grpc \
     application/x-git-upload-pack-result content-encoding identity gzip deflate";
 

@@ -1,4 +1,4 @@
-//! An upload under the guard.
+//! A request body that is checked for leaks as it streams.
 
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -10,17 +10,17 @@ use http_body::{Body, Frame, SizeHint};
 use super::{Stream, Watch};
 use crate::common::body::{BoxError, Polled};
 
-/// Content to search in one turn, after which other tasks get the thread.
+/// How many bytes are searched in one poll before yielding to other tasks.
 const TURN: u64 = 1 << 20;
 
-/// Gives the bytes of `body` unchanged, or fails with a [`super::Finding`] and gives no more.
+/// Yields the bytes of `body` unchanged, or fails with a [`super::Finding`] and yields no more.
 pub struct Guarded<B> {
-    /// `None` once it has ended.
+    /// `None` once the body has ended.
     body: Option<B>,
     stream: Stream,
     unread: Bytes,
     trailers: Option<Frame<Bytes>>,
-    /// Bytes taken from `body` and not yet given out.
+    /// Bytes read from `body` and not yet yielded.
     owed: u64,
     failed: bool,
 }
@@ -41,7 +41,7 @@ impl<B: Body<Data = Bytes, Error: Into<BoxError>> + Unpin> Guarded<B> {
     fn poll(&mut self, cx: &mut Context<'_>) -> Polled {
         let mut work = 0;
         loop {
-            // A whole chunk is searched before any of it leaves, so a small request sends nothing.
+            // A whole chunk is searched before any of it is sent, so a small leak sends nothing.
             while !self.unread.is_empty() {
                 if work > TURN {
                     cx.waker().wake_by_ref();

@@ -1,4 +1,4 @@
-//! Finds keys that are known by their shape: a prefix, then enough characters of some class.
+//! Finds keys in well-known formats: a prefix, then enough characters of some class.
 //!
 //! The last four bytes of each prefix, plain and in base64, give two three-byte grams. One of the
 //! two falls on an even offset, so clean data costs one table look-up for every two bytes.
@@ -6,13 +6,12 @@
 
 use std::sync::LazyLock;
 
-use base64::Engine;
-use base64::engine::general_purpose::{STANDARD_NO_PAD, URL_SAFE_NO_PAD};
+use crate::scan::mask::base64_digits;
 
-/// Stands before the start of a text. Matches that begin within this many bytes are not found.
+/// Padding for the start of a text. Matches that begin within this many bytes are not found.
 pub const NOTHING_BEFORE: [u8; 8] = [0; 8];
 
-/// No match spans more, with what has to be seen before it.
+/// The longest match, including the context that must be seen before it.
 pub const REACH: usize = 256;
 
 /// The most white space between a PEM header and its key.
@@ -22,7 +21,7 @@ struct Shape {
     name: &'static str,
     prefixes: &'static [&'static str],
     tail: Tail,
-    /// The fewest characters of the tail.
+    /// The minimum length of the tail.
     length: usize,
 }
 
@@ -61,7 +60,7 @@ const SHAPES: &[Shape] = {
     ]
 };
 
-/// One spelling of a prefix.
+/// One encoding of a prefix.
 struct Anchor {
     text: Vec<u8>,
     shape: &'static Shape,
@@ -72,9 +71,9 @@ struct Anchor {
 
 struct Index {
     anchors: Vec<Anchor>,
-    /// By hash: whether `grams` may have it.
+    /// Indexed by hash: whether `grams` may hold a gram with that hash.
     filter: Box<[bool]>,
-    /// Sorted. Each with its anchor, and its offset in that anchor's text.
+    /// Sorted triples of a gram, its anchor's index, and its offset in that anchor's text.
     grams: Vec<(u32, usize, usize)>,
 }
 
@@ -82,7 +81,7 @@ static INDEX: LazyLock<Index> = LazyLock::new(Index::new);
 
 const HASH_BITS: u32 = 15;
 
-/// Adds the name of each shape in `bytes` to `found`, unless it is there already.
+/// Adds the name of each key format in `bytes` to `found`, unless it is there already.
 pub fn find(bytes: &[u8], placeholders: &[String], found: &mut Vec<&'static str>) {
     let index = &*INDEX;
     let mut at = 0;
@@ -163,7 +162,7 @@ impl Index {
     }
 }
 
-/// A prefix as it is and at each shift in base64, each at least four bytes long.
+/// A prefix in plain and at each shift in base64, each at least four bytes long.
 fn spellings(prefix: &str, tail: Tail) -> Vec<(Vec<u8>, Option<usize>)> {
     let starts: Vec<Vec<u8>> = if prefix.len() < 4 {
         let next = (0..128).filter(|&byte| tail.holds(byte));
@@ -174,18 +173,8 @@ fn spellings(prefix: &str, tail: Tail) -> Vec<(Vec<u8>, Option<usize>)> {
     };
     let mut all = Vec::new();
     for start in starts {
-        for shift in 0..3_usize {
-            let shifted = [vec![0; shift], start.clone()].concat();
-            // Only the digits that are made of the prefix's bits alone are known.
-            let known = (shift * 8).div_ceil(6)..shifted.len() * 8 / 6;
-            for engine in [&STANDARD_NO_PAD, &URL_SAFE_NO_PAD] {
-                let encoded = engine.encode(&shifted).into_bytes();
-                all.extend(
-                    encoded
-                        .get(known.clone())
-                        .map(|text| (text.to_vec(), Some(shift))),
-                );
-            }
+        for shift in 0..3 {
+            all.extend(base64_digits(&start, shift).map(|text| (text.to_vec(), Some(shift))));
         }
         all.push((start, None));
     }
@@ -195,7 +184,7 @@ fn spellings(prefix: &str, tail: Tail) -> Vec<(Vec<u8>, Option<usize>)> {
 }
 
 impl Anchor {
-    /// The key, as far as its shape requires, if this spelling of its prefix is at `start`.
+    /// The shortest text that matches the format, if this encoding of its prefix is at `start`.
     fn key(&self, bytes: &[u8], start: usize) -> Option<Vec<u8>> {
         if !bytes.get(start..)?.starts_with(&self.text) {
             return None;
@@ -266,7 +255,7 @@ fn skip_space(bytes: &[u8], most: usize) -> &[u8] {
     rest
 }
 
-/// About `most` bytes from the base64 that starts `text`, in either alphabet and across lines.
+/// Decodes about `most` bytes of leading base64, in either alphabet and across lines.
 fn decode(text: &[u8], most: usize) -> Vec<u8> {
     let mut rest = text.get(..REACH - 2 * NOTHING_BEFORE.len()).unwrap_or(text);
     let (mut bytes, mut bits, mut count) = (Vec::new(), 0_u32, 0);
@@ -290,19 +279,15 @@ fn decode(text: &[u8], most: usize) -> Vec<u8> {
     bytes
 }
 
-/// A key of every shape, made here so that no file holds one.
+/// A key of every format, generated here so that no file holds one.
 #[cfg(test)]
 pub fn samples() -> Vec<(&'static str, String)> {
-    let sample = |shape: &Shape, prefix: &str| {
+    let mut samples = Vec::new();
+    for shape in SHAPES {
         let gap = if shape.tail == Tail::Pem { "\\n" } else { "" };
         let tail: String = ('A'..='W').cycle().take(shape.length).collect();
-        (shape.name, format!("{prefix}{gap}{tail}"))
-    };
-    let each = |shape: &'static Shape| {
-        shape
-            .prefixes
-            .iter()
-            .map(move |prefix| sample(shape, prefix))
-    };
-    SHAPES.iter().flat_map(each).collect()
+        let sample = |prefix| (shape.name, format!("{prefix}{gap}{tail}"));
+        samples.extend(shape.prefixes.iter().map(sample));
+    }
+    samples
 }

@@ -1,7 +1,7 @@
 //! Looks for secrets in what a sandbox sends out. `docs/leak-guard.md` has the rules.
 //!
-//! `shapes` and `search` find keys in plain bytes; `pack` and `websocket` unwrap them; `stream`
-//! decides what may leave; `body` applies that to an upload.
+//! `key_formats` and `search` find keys in plain bytes; `pack` and `websocket` decode their input;
+//! `stream` decides which bytes may be sent; `body` applies that to an upload.
 
 mod body;
 mod key_formats;
@@ -35,7 +35,7 @@ pub enum Mode {
     Refuse,
 }
 
-/// It names a kind, and never holds a value.
+/// A finding names the kind of leak, and never holds the value.
 #[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
 pub enum Finding {
     #[error("it holds a value that must not leave the sandbox, of the kind `{0}`")]
@@ -45,7 +45,7 @@ pub enum Finding {
 }
 
 impl Finding {
-    /// `secret`, `canary`, a shape's name, or `unreadable`.
+    /// `secret`, `canary`, a key format's name, or `unreadable`.
     pub fn kind(self) -> &'static str {
         match self {
             Self::Leak(kind) => kind,
@@ -63,16 +63,16 @@ impl From<Error> for Finding {
     }
 }
 
-/// What to look for, besides the well-known shapes.
+/// The values to look for, besides the well-known key formats.
 pub struct Guard {
     pub secrets: Masker,
     pub canaries: Masker,
-    /// These never count, whatever their shape.
+    /// Placeholders are never a leak, even if they match a key format.
     pub placeholders: Vec<String>,
 }
 
 impl Guard {
-    /// Searches something short and complete. Hosts and header names have lost their letter case.
+    /// Searches a short, complete text. Secrets match in any case, since hosts are lowercased.
     fn whole(&self, bytes: &[u8], found: &mut Vec<&'static str>) {
         found.extend(self.secrets.finds(bytes).then_some("secret"));
         found.extend(self.canaries.finds(bytes).then_some("canary"));
@@ -81,7 +81,7 @@ impl Guard {
     }
 }
 
-/// Guards one request.
+/// Checks one request for leaks.
 pub struct Watch {
     guard: Arc<Guard>,
     mode: Mode,
@@ -90,7 +90,7 @@ pub struct Watch {
 }
 
 impl Watch {
-    /// `report` hears of each finding once, in either mode. Only `Refuse` also makes it an error.
+    /// `report` is called once per finding in either mode. Only `Refuse` also returns an error.
     pub fn new(
         guard: Arc<Guard>,
         mode: Mode,
@@ -104,7 +104,7 @@ impl Watch {
         }
     }
 
-    /// `headers` are those that will be sent, before the gateway's own credential joins them.
+    /// `headers` are the ones that will be sent, before the gateway's credential is injected.
     pub fn head(&mut self, target: &Target, headers: &HeaderMap) -> Result<(), Finding> {
         let path = target.path_and_query().as_str();
         let mut text = format!("{} {}{path}\n", target.method(), target.origin()).into_bytes();

@@ -1,12 +1,13 @@
 //! Inflates the objects of a git push (see `gitformat-pack`), which are compressed one by one.
 //!
-//! A delta is searched as it is: what it adds stands there in plain, and what it copies is at the
-//! origin already or elsewhere in the pack.
+//! A delta is searched without applying it: the bytes that it adds are literal, and the bytes that
+//! it copies are already at the origin or elsewhere in the pack.
 
-use flate2::{Decompress, FlushDecompress, Status};
+use flate2::Decompress;
 
 use super::Finding;
 use super::search::Search;
+use crate::scan::inflate::decompress;
 
 const MALFORMED: Finding = Finding::Unreadable("its git pack is malformed");
 const MAX_OBJECT_HEADER: usize = 64;
@@ -23,7 +24,7 @@ pub struct Pack {
 
 #[derive(Clone, Copy, PartialEq)]
 enum Part {
-    /// The commands and options, up to and with the pack's header.
+    /// The commands and options, up to and including the pack's header.
     Packets,
     ObjectHeader,
     Object,
@@ -84,7 +85,7 @@ impl Pack {
         };
     }
 
-    /// A type and a size and, for a delta, the offset or the id of its base.
+    /// An object header holds a type, a size and, for a delta, the offset or id of its base.
     fn header_byte(&mut self, byte: u8) -> Result<(), Finding> {
         self.pending.push(byte);
         let mut number_ends = (1..).zip(&self.pending).filter(|(_, byte)| **byte < 0x80);
@@ -104,18 +105,15 @@ impl Pack {
         Ok(())
     }
 
-    /// Returns what follows the object, if it ends within `input`.
+    /// Returns the input after the object, if the object ends within `input`.
     fn object<'a>(
         &mut self,
         mut input: &'a [u8],
         search: &mut Search,
     ) -> Result<&'a [u8], Finding> {
         loop {
-            let (read, written) = (self.zlib.total_in(), self.zlib.total_out());
-            let status = (self.zlib).decompress(input, &mut self.output, FlushDecompress::None);
-            let ended = status.map_err(|_| MALFORMED)? == Status::StreamEnd;
-            let read = (self.zlib.total_in() - read) as usize;
-            let written = (self.zlib.total_out() - written) as usize;
+            let (read, written, ended) =
+                decompress(&mut self.zlib, input, &mut self.output).ok_or(MALFORMED)?;
             input = input.get(read..).unwrap_or_default();
             search.push(self.output.get(..written).unwrap_or_default(), ended);
             if ended {

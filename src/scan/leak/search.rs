@@ -1,4 +1,4 @@
-//! Searches plain bytes that come in chunks, for secrets, canaries and shapes at once.
+//! Searches a chunked stream of plain bytes for secrets, canaries and key formats at once.
 
 use std::sync::Arc;
 
@@ -10,7 +10,7 @@ pub struct Search {
     guard: Arc<Guard>,
     secrets: Scanner,
     canaries: Scanner,
-    /// The last bytes, for shapes that straddle chunks.
+    /// The last bytes seen, for keys that straddle chunks.
     recent: Vec<u8>,
     /// The kinds found since this was last emptied.
     pub found: Vec<&'static str>,
@@ -31,7 +31,7 @@ impl Search {
         self.secrets.seen()
     }
 
-    /// No later chunk can bring a match that starts before this position, but for a PEM header.
+    /// No later match can start before this position, except for a PEM header.
     pub fn settled(&self) -> u64 {
         self.secrets.settled().min(self.canaries.settled())
     }
@@ -66,7 +66,7 @@ impl Search {
         self.recent.drain(..self.recent.len().saturating_sub(REACH));
     }
 
-    /// Searches a message that interrupts the stream, and is no part of it.
+    /// Searches a message that is not part of the stream, such as a WebSocket control frame.
     pub fn aside(&mut self, message: &[u8]) {
         self.guard.whole(message, &mut self.found);
     }

@@ -1,4 +1,4 @@
-//! Passes a stream on as it came, each byte only once all that it stands for is known to be clean.
+//! Forwards a stream unchanged, releasing each byte once its decoded content is known to be clean.
 
 use std::collections::VecDeque;
 
@@ -19,14 +19,14 @@ use crate::scan::queue::Queue;
 const PLAIN_STEP: usize = 256 * 1024;
 /// The most compressed input in one step. It can inflate a thousandfold.
 const COMPRESSED_STEP: usize = 4 * 1024;
-/// The most bytes that may wait behind an unfinished run.
+/// The most bytes that may be held back while a possible match is unfinished.
 const MAX_WAITING: u64 = 256 * 1024;
 
 pub struct Stream {
     pub(super) watch: Watch,
     wrapping: Wrapping,
     content: Search,
-    /// Searches compressed input as it is, for what stands outside the compressed parts.
+    /// Searches the raw bytes of compressed input, for text outside the compressed parts.
     outside: Search,
     queue: Queue,
     read: u64,
@@ -41,7 +41,7 @@ enum Wrapping {
     Unknown,
 }
 
-/// The input up to `read` stands for exactly the content up to `content`.
+/// The input up to `read` decodes to exactly the content up to `content`.
 struct Mark {
     read: u64,
     content: u64,
@@ -63,7 +63,7 @@ impl Stream {
         let mut codings: Vec<_> = (codings.iter().map(String::as_str))
             .filter(|name| !matches!(*name, "" | "identity"))
             .collect();
-        // This one only puts lengths between the bytes.
+        // This coding only inserts chunk lengths between the bytes.
         if codings == ["aws-chunked"] {
             codings.clear();
         }
@@ -90,7 +90,7 @@ impl Stream {
         }
     }
 
-    /// Takes the next bytes, and returns what may be sent now. After an error, nothing may.
+    /// Takes the next bytes, and returns those that may be sent now. After an error, send nothing.
     pub fn push(&mut self, mut bytes: Bytes) -> Result<Bytes, Finding> {
         while !bytes.is_empty() {
             self.step(&mut bytes)?;
@@ -99,7 +99,7 @@ impl Stream {
         Ok(pieces.concat().into())
     }
 
-    /// Takes a bounded part off the front of `bytes`, and says how much content it stood for.
+    /// Consumes a bounded prefix of `bytes`, and returns the length of its decoded content.
     pub(super) fn step(&mut self, bytes: &mut Bytes) -> Result<u64, Finding> {
         let before = self.content.seen();
         let searched = self.search(bytes);
@@ -125,7 +125,7 @@ impl Stream {
         Ok(self.content.seen() - before)
     }
 
-    /// No more is to come, so what is held begins no match.
+    /// Releases all held bytes: at the end of the stream they cannot begin a match.
     pub(super) fn end(&mut self) {
         self.marks.clear();
         self.queue.release(self.read);
@@ -172,7 +172,7 @@ impl Stream {
         Ok((compressed.len(), clean))
     }
 
-    /// Notes that `length` more bytes were unwrapped, and returns the last mark that has settled.
+    /// Records that `length` more bytes were decoded, and returns the last clean input position.
     fn mark(&mut self, length: usize) -> u64 {
         let (read, content) = (self.read + length as u64, self.content.seen());
         self.marks.push_back(Mark { read, content });

@@ -1,3 +1,5 @@
+//! Tests of the leak guard on headers, bodies and WebSockets.
+
 use std::io::Write;
 use std::path::Path;
 
@@ -56,7 +58,7 @@ fn watch(mode: Mode) -> (Watch, Heard) {
     (Watch::new(Arc::new(guard), mode, report), heard)
 }
 
-/// What left, and the kinds that were reported.
+/// Returns the bytes that were sent, and the kinds that were reported.
 fn upload(
     mode: Mode,
     pairs: &[(&str, &str)],
@@ -64,11 +66,8 @@ fn upload(
     size: usize,
 ) -> (Vec<u8>, Vec<&'static str>) {
     let (watch, heard) = watch(mode);
-    let (sent, error) = drain(Guarded::new(
-        watch,
-        &headers(pairs),
-        frames(bytes.chunks(size)),
-    ));
+    let body = frames(bytes.chunks(size));
+    let (sent, error) = drain(Guarded::new(watch, &headers(pairs), body));
     let heard = heard.lock().clone();
     assert_eq!(error.is_some(), mode == Mode::Refuse && !heard.is_empty());
     assert!(bytes.starts_with(&sent) && (error.is_some() || sent == bytes));
@@ -159,21 +158,13 @@ fn the_source_is_clean() {
 
 #[test]
 fn the_head_and_the_trailers_are_searched() {
-    let fields = headers(&[("a", &placeholder())]);
-    assert_eq!(
-        watch(Mode::Refuse).0.head(&target("GET /"), &fields),
-        Ok(())
-    );
+    let check =
+        |request: &str, fields: &HeaderMap| watch(Mode::Refuse).0.head(&target(request), fields);
+    assert_eq!(check("GET /", &headers(&[("a", &placeholder())])), Ok(()));
     let escaped = format!("GET /a?b=%47{}", secret().split_at(1).1);
-    assert_eq!(
-        watch(Mode::Refuse).0.head(&target(&escaped), &headers(&[])),
-        Err(Finding::Leak("secret"))
-    );
+    assert_eq!(check(&escaped, &headers(&[])), Err(Finding::Leak("secret")));
     let fields = headers(&[(&canary(), "a")]);
-    assert_eq!(
-        watch(Mode::Refuse).0.head(&target("GET /"), &fields),
-        Err(Finding::Leak("canary"))
-    );
+    assert_eq!(check("GET /", &fields), Err(Finding::Leak("canary")));
 
     let frames = [Frame::data(Bytes::from("held")), Frame::trailers(fields)];
     let body = StreamBody::new(futures_util::stream::iter(frames.map(Ok::<_, Finding>)));

@@ -1,4 +1,4 @@
-//! Unscrambles the frames that a client sends on a WebSocket (RFC 6455, section 5).
+//! Unmasks and searches the frames that a client sends on a WebSocket (RFC 6455 §5.3).
 
 use super::Finding;
 use super::search::Search;
@@ -8,15 +8,15 @@ use crate::scan::websocket::{FrameHeader, FrameSender};
 pub struct WebSocket {
     /// An unfinished frame header, or an unfinished control frame.
     header: Vec<u8>,
-    /// What is still to come of a data frame's payload.
+    /// The bytes remaining in a data frame's payload.
     left: u64,
-    /// Turned so that it starts at the next byte.
+    /// The masking key, rotated so that it starts at the next byte.
     key: [u8; 4],
     fin: bool,
 }
 
 impl WebSocket {
-    /// Reads no further than a frame's end, and says how far.
+    /// Reads at most to the end of a frame, and returns how many bytes it read.
     pub fn feed(&mut self, input: &[u8], search: &mut Search) -> Result<usize, Finding> {
         if self.left > 0 {
             let (payload, _) = input.split_at(self.left.min(input.len() as u64) as usize);

@@ -1,4 +1,4 @@
-//! A reply's body as the client gets it.
+//! The masked response body that the client receives.
 
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -22,9 +22,9 @@ pub(super) struct Guard {
     masker: Masker,
     hits: Hits,
     filter: Filter,
-    /// What is still to come of a body of known length.
+    /// The bytes remaining in a body of known length.
     expected: Option<u64>,
-    /// Bytes taken in and not yet given out.
+    /// Bytes read from the origin and not yet yielded.
     owed: u64,
     trailers: Option<HeaderMap>,
     origin: Origin,
@@ -53,11 +53,7 @@ impl<B> Masked<B> {
     }
 }
 
-impl<B> Body for Masked<B>
-where
-    B: Body<Data = Bytes> + Unpin,
-    B::Error: Into<BoxError>,
-{
+impl<B: Body<Data = Bytes, Error: Into<BoxError>> + Unpin> Body for Masked<B> {
     type Data = Bytes;
     type Error = Error;
 
@@ -67,9 +63,7 @@ where
     ) -> Poll<Option<Result<Frame<Bytes>, Error>>> {
         let Self { inner, guard } = self.get_mut();
         let Some(guard) = guard else {
-            return Pin::new(inner)
-                .poll_frame(cx)
-                .map_err(|error| Error::Body(error.into()));
+            return Pin::new(inner).poll_frame(cx).map_err(Error::body);
         };
         let next = ready!(guard.poll_next(inner, cx));
         if let Err(error) = &next {
@@ -127,15 +121,11 @@ impl Guard {
         }
     }
 
-    fn poll_next<B>(
+    fn poll_next<B: Body<Data = Bytes, Error: Into<BoxError>> + Unpin>(
         &mut self,
         inner: &mut B,
         cx: &mut Context<'_>,
-    ) -> Poll<Result<Option<Frame<Bytes>>, Error>>
-    where
-        B: Body<Data = Bytes> + Unpin,
-        B::Error: Into<BoxError>,
-    {
+    ) -> Poll<Result<Option<Frame<Bytes>>, Error>> {
         if self.origin == Origin::Failed {
             return Poll::Ready(Err(Error::Unreadable("it has already failed")));
         }
@@ -162,10 +152,7 @@ impl Guard {
                 return Poll::Ready(Ok(self.trailers.take().map(Frame::trailers)));
             }
             let frame = ready!(Pin::new(&mut *inner).poll_frame(cx)).transpose();
-            match frame
-                .map_err(|error| Error::Body(error.into()))?
-                .map(Frame::into_data)
-            {
+            match frame.map_err(Error::body)?.map(Frame::into_data) {
                 Some(Ok(chunk)) => self.push(chunk, inner.is_end_stream())?,
                 end => {
                     self.push(Bytes::new(), true)?;

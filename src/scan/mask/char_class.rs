@@ -1,9 +1,9 @@
-//! Decides how much of a stream's end could be the start of a secret, by its shape alone.
+//! Decides how much of a stream's end could be the start of a secret, by character class alone.
 //!
 //! Comparing the end with the secret would hold less, but a client could then have a guess echoed
 //! and learn from the delay whether it begins the secret, one character at a time.
 
-/// The longest run that is held back. Every form of a secret is shorter.
+/// The longest run that is held back. Every encoding of a secret is shorter.
 pub const MAX_HELD: usize = 16 * 1024;
 
 /// The characters that count as secret-like, from the fewest to the most.
@@ -26,17 +26,13 @@ impl Class {
             .find(|class| class.holds_all(bytes))
     }
 
-    /// The length of the run that ends `bytes`.
+    /// The number of trailing bytes that are in this class.
     pub fn trailing_run(self, bytes: &[u8]) -> usize {
         let mut run = 0;
         for block in bytes.rchunks(64) {
             if !self.holds_all(block) {
-                return run
-                    + block
-                        .iter()
-                        .rev()
-                        .take_while(|&&b| self.holds_all(&[b]))
-                        .count();
+                let from_end = block.iter().rev();
+                return run + from_end.take_while(|&&b| self.holds_all(&[b])).count();
             }
             run += block.len();
         }

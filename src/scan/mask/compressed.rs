@@ -1,5 +1,5 @@
-//! Passes a compressed stream on as it came, each byte only once all that it inflates to is known
-//! to be clean. A hit cannot be overwritten in place, so it is an error.
+//! Forwards a compressed stream unchanged, releasing each byte only once its inflated output is
+//! known to be clean. A match cannot be overwritten in place, so it is an error.
 
 use std::collections::VecDeque;
 
@@ -13,20 +13,20 @@ use crate::scan::queue::Queue;
 /// The most input between two marks.
 const SLICE: usize = 8 * 1024;
 const OUTPUT: usize = 16 * 1024;
-/// Inflating steps in one turn, after which other tasks get the thread.
+/// How many inflate steps run before yielding to other tasks.
 const TURN: usize = 32;
-/// What a compressor writes when it flushes an event.
+/// The marker that a compressor writes when it flushes an event.
 const FLUSH: &[u8] = &[0, 0, 0xff, 0xff];
 
 pub struct Compressed {
     inflater: Inflater,
     output: Vec<u8>,
     inflated: Scanner,
-    /// Searches the bytes as they are, for gzip's header fields and for trailing bytes.
+    /// Searches the compressed bytes, for gzip's header fields and for trailing bytes.
     raw: Scanner,
     queue: Queue,
     unread: Bytes,
-    /// What is left of the slice being inflated.
+    /// The rest of the slice that is being inflated.
     slice: Option<Bytes>,
     marks: VecDeque<Mark>,
     last: bool,
@@ -64,7 +64,7 @@ impl Compressed {
         self.queue.pop().map(|(_, piece)| piece)
     }
 
-    /// Does a bounded amount of work, and says whether it has finished with its input.
+    /// Does a bounded amount of work, and returns whether all input has been processed.
     pub fn work(&mut self) -> Result<bool, Error> {
         for _ in 0..TURN {
             let mut slice = match self.slice.take() {
@@ -79,10 +79,8 @@ impl Compressed {
             };
             let (read, written) = self.inflater.step(&slice, &mut self.output)?;
             slice.advance(read);
-            clean(
-                &mut self.inflated,
-                self.output.get(..written).unwrap_or_default(),
-            )?;
+            let output = self.output.get(..written).unwrap_or_default();
+            clean(&mut self.inflated, output)?;
             if slice.is_empty() && written == 0 {
                 self.mark()?;
             } else {
@@ -92,7 +90,7 @@ impl Compressed {
         Ok(false)
     }
 
-    /// Cuts at flushes, so that a finished event does not wait for one that is half there.
+    /// Splits at flush markers, so that a finished event does not wait for an unfinished one.
     fn next_slice(&mut self) -> Result<Bytes, Error> {
         let most = self.unread.get(..SLICE).unwrap_or(&self.unread);
         let length = memchr::memmem::find(most, FLUSH).map_or(most.len(), |at| at + FLUSH.len());
@@ -108,19 +106,12 @@ impl Compressed {
         } else {
             self.raw.seen()
         };
-        if self
-            .marks
-            .back()
-            .is_some_and(|mark| mark.inflated == inflated)
-        {
+        if (self.marks.back()).is_some_and(|mark| mark.inflated == inflated) {
             self.marks.pop_back();
         }
         self.marks.push_back(Mark { raw, inflated });
-        while let Some(mark) = self
-            .marks
-            .front()
-            .filter(|mark| mark.inflated <= self.inflated.settled())
-        {
+        let settled = self.inflated.settled();
+        while let Some(mark) = self.marks.front().filter(|mark| mark.inflated <= settled) {
             self.queue.release(mark.raw);
             self.marks.pop_front();
         }

@@ -1,5 +1,4 @@
-//! The spellings in which an origin may echo a value: raw, URL-encoded, JSON- or HTML-escaped, and
-//! base64.
+//! The encodings in which an origin may echo a value: raw, URL, JSON, HTML and base64.
 
 use base64::Engine;
 use base64::engine::general_purpose::{STANDARD_NO_PAD, URL_SAFE_NO_PAD};
@@ -13,12 +12,12 @@ const MIN_VALUE: usize = 4;
 /// Shorter stretches of base64 turn up by chance in any large encoded file.
 const MIN_SHIFTED_BASE64: usize = 8;
 
-/// What URL encoders leave alone besides letters, digits and `-._`: PHP, RFC 3986, HTML forms and
-/// Java, .NET, JavaScript's `encodeURIComponent`, and Go's `PathEscape`.
+/// The characters that URL encoders keep besides letters, digits and `-._`: PHP, RFC 3986, HTML
+/// forms and Java, .NET, JavaScript's `encodeURIComponent`, and Go's `PathEscape`.
 const URL_KEPT: [&str; 6] = ["", "~", "*", "!*()", "~!*'()", "~$&+=:@"];
 
-/// What JSON encoders write as `\uXXXX` by choice: ASCII characters, whether all of non-ASCII, and
-/// the digits that they use.
+/// For each JSON encoder: the ASCII characters that it writes as `\uXXXX`, whether it also escapes
+/// all non-ASCII characters, and the case of its hex digits.
 const JSON_STYLES: [(&str, bool, Hex); 5] = [
     ("", false, Hex::Lower),
     ("", true, Hex::Lower),         // Python, PHP
@@ -27,7 +26,7 @@ const JSON_STYLES: [(&str, bool, Hex); 5] = [
     ("<>&'+`\"", true, Hex::Upper), // .NET
 ];
 
-/// What HTML escapers write besides `&amp;`, `&lt;` and `&gt;`.
+/// The entities that HTML escapers write besides `&amp;`, `&lt;` and `&gt;`.
 const HTML_STYLES: [&[(char, &str)]; 7] = [
     &[],
     &[('"', "&quot;"), ('\'', "&#x27;")],               // Python
@@ -67,7 +66,7 @@ pub fn unmaskable(value: &Secret) -> Option<&'static str> {
     }
 }
 
-/// The distinct forms of a value. None is empty.
+/// The distinct encodings of a value. None of them is empty.
 #[expect(clippy::disallowed_methods, reason = "searched for in replies")]
 pub fn of(value: &Secret) -> Vec<Form> {
     let value = value.expose();
@@ -97,23 +96,13 @@ pub fn of(value: &Secret) -> Vec<Form> {
                 add(json(value, style, slash), false, false);
             }
         }
-        // As in a URL inside a URL, JSON inside JSON, and an error page.
-        let in_url = Zeroizing::new(url(value, "~", false, false, Hex::Upper));
-        let in_url = url(
-            &String::from_utf8_lossy(&in_url),
-            "~",
-            false,
-            false,
-            Hex::Upper,
-        );
-        let in_json = [false, true].map(|slash| {
-            let once = Zeroizing::new(json(value, ("", false, Hex::Lower), slash));
-            json(
-                &String::from_utf8_lossy(&once),
-                ("", false, Hex::Lower),
-                slash,
-            )
-        });
+        // A URL inside a URL, JSON inside JSON, and an HTML error page.
+        let twice = |encode: &dyn Fn(&str) -> Vec<u8>| {
+            encode(&String::from_utf8_lossy(&Zeroizing::new(encode(value))))
+        };
+        let in_url = twice(&|text| url(text, "~", false, false, Hex::Upper));
+        let in_json =
+            [false, true].map(|slash| twice(&|text| json(text, ("", false, Hex::Lower), slash)));
         let in_html = HTML_STYLES.map(|style| html(value, style));
         for form in [in_url].into_iter().chain(in_json).chain(in_html) {
             if form.len() < MAX_HELD {
@@ -122,23 +111,25 @@ pub fn of(value: &Secret) -> Vec<Form> {
         }
     }
 
-    // Inside longer base64 a value starts 0, 1 or 2 bytes into a group of three. Only the digits
-    // that are made of its bits alone are known.
     for shift in 0..3 {
-        let mut shifted = Zeroizing::new(vec![0; shift]);
-        shifted.extend_from_slice(value.as_bytes());
-        let bits = shifted.len() * 8;
-        for engine in [&STANDARD_NO_PAD, &URL_SAFE_NO_PAD] {
-            let encoded = Zeroizing::new(engine.encode(shifted.as_slice()).into_bytes());
-            let known = encoded
-                .get((shift * 8).div_ceil(6)..bits / 6)
-                .unwrap_or_default();
-            if shift == 0 || known.len() >= MIN_SHIFTED_BASE64 {
-                add(known.to_vec(), shift > 0, bits % 6 > 0);
+        for digits in base64_digits(value.as_bytes(), shift) {
+            if shift == 0 || digits.len() >= MIN_SHIFTED_BASE64 {
+                add(digits.to_vec(), shift > 0, (shift + value.len()) % 3 > 0);
             }
         }
     }
     forms
+}
+
+/// Inside longer base64, a value starts `shift` bytes (0, 1 or 2) into a group of three. Returns
+/// the digits that depend on the value alone, in the standard and the URL-safe alphabet.
+pub fn base64_digits(value: &[u8], shift: usize) -> [Zeroizing<Vec<u8>>; 2] {
+    let shifted = Zeroizing::new([&vec![0; shift], value].concat());
+    let known = (shift * 8).div_ceil(6)..shifted.len() * 8 / 6;
+    [&STANDARD_NO_PAD, &URL_SAFE_NO_PAD].map(|engine| {
+        let encoded = Zeroizing::new(engine.encode(shifted.as_slice()).into_bytes());
+        Zeroizing::new(encoded.get(known.clone()).unwrap_or_default().to_vec())
+    })
 }
 
 fn never_escaped(byte: u8) -> bool {
@@ -186,11 +177,8 @@ fn html(value: &str, style: &[(char, &str)]) -> Vec<u8> {
     let always = [('&', "&amp;"), ('<', "&lt;"), ('>', "&gt;")];
     let mut out = Vec::with_capacity(value.len());
     for c in value.chars() {
-        match always
-            .iter()
-            .chain(style)
-            .find(|(escaped, _)| *escaped == c)
-        {
+        let mut entities = always.iter().chain(style);
+        match entities.find(|(escaped, _)| *escaped == c) {
             Some((_, entity)) => out.extend(entity.bytes()),
             None => out.extend(c.encode_utf8(&mut [0; 4]).bytes()),
         }

@@ -1,4 +1,4 @@
-//! Headers: asks for replies that can be read, works out how one is encoded, and masks its head.
+//! Asks for searchable responses, determines a response's encoding, and masks its headers.
 
 use std::borrow::Cow;
 
@@ -64,7 +64,7 @@ impl Masker {
     }
 }
 
-/// Narrows what a request accepts to what can be decoded here.
+/// Narrows the encodings that a request accepts to those that can be decoded here.
 pub fn accept_readable(request: &mut HeaderMap) {
     request.remove(SEC_WEBSOCKET_EXTENSIONS);
     if request.contains_key("grpc-accept-encoding") {
@@ -88,14 +88,11 @@ pub fn accept_readable(request: &mut HeaderMap) {
     }
 }
 
-/// How a reply's body is compressed, or why it cannot be read.
+/// How a response's body is compressed, or why it cannot be read.
 pub fn coding(head: &Parts) -> Result<Option<Coding>, &'static str> {
     let mut transfer = list(&head.headers, TRANSFER_ENCODING);
-    if transfer
-        .next()
-        .is_some_and(|item| !item.eq_ignore_ascii_case(b"chunked"))
-        || transfer.next().is_some()
-    {
+    let is_other = |item: &[u8]| !item.eq_ignore_ascii_case(b"chunked");
+    if transfer.next().is_some_and(is_other) || transfer.next().is_some() {
         return Err("it has a Transfer-Encoding other than chunked");
     }
     let mut codings = list(&head.headers, CONTENT_ENCODING)
@@ -154,14 +151,11 @@ pub fn forget_checksums(fields: &mut HeaderMap) {
     ];
     const STALE_PREFIXES: [&str; 2] = ["x-amz-checksum-", "x-checksum-"];
 
-    let is_stale = |name: &str| {
+    let is_stale = |name: &&HeaderName| {
+        let name = name.as_str();
         STALE.contains(&name) || STALE_PREFIXES.iter().any(|start| name.starts_with(start))
     };
-    let stale: Vec<_> = fields
-        .keys()
-        .filter(|name| is_stale(name.as_str()))
-        .cloned()
-        .collect();
+    let stale: Vec<_> = fields.keys().filter(is_stale).cloned().collect();
     for name in stale {
         fields.remove(name);
     }

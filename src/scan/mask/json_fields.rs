@@ -10,16 +10,16 @@ use bytes::Bytes;
 
 use super::Rewrite;
 
-/// A longer key is none of the names.
+/// A longer key matches no name.
 const MAX_KEY: usize = 1024;
-/// Below this depth `parent.key` is not followed, and keys are masked with their values.
+/// Beyond this depth `parent.key` is not tracked, and keys are masked along with their values.
 const MAX_DEPTH: usize = 256;
 
-/// Each is a key, or `parent.key` for a key of the object that has the key `parent`.
+/// Each name is a key, or `parent.key` for a key of the object that has the key `parent`.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct FieldNames {
     names: Arc<[String]>,
-    /// So many, at the start, are the policy's own. The rest are a preset's.
+    /// How many of the first names come from the policy itself. The rest come from a preset.
     own: usize,
 }
 
@@ -29,8 +29,8 @@ impl FieldNames {
         Self { names, own }
     }
 
-    /// Those to mask in a reply of this type. A preset's API labels its JSON, so any other reply is
-    /// a file, which must not change. A policy's own API may send JSON as text.
+    /// The names to mask in a response of this type. A preset's API labels its JSON, so any other
+    /// response is a file, which must not change. A policy's own API may send JSON as text.
     pub fn for_reply(&self, media_type: &str) -> Option<Self> {
         if is_json(media_type) {
             return Some(self.clone());
@@ -51,7 +51,7 @@ impl Deref for FieldNames {
     }
 }
 
-/// JSON, JSONP, or a reply that does not say what it is.
+/// JSON, JSONP, or a response with no media type.
 fn is_json(media_type: &str) -> bool {
     let subtype = media_type.split_once('/').map_or("", |(_, it)| it);
     // GitHub sends a file's bytes as `vnd.github.raw+json`.
@@ -68,7 +68,7 @@ pub struct Fields {
     open: Vec<Container>,
     string: Option<Text>,
     escaped: bool,
-    /// The last string as it was written, and once a colon has followed, the key that it stands for.
+    /// The last string, still escaped. It is a key if a colon follows.
     key: Vec<u8>,
     after_colon: bool,
     /// The depth of the named member whose value is an object or array, while that is open.
@@ -77,7 +77,7 @@ pub struct Fields {
 
 struct Container {
     is_array: bool,
-    /// For an item of an array, that of the array.
+    /// The container's key. An item of an array has the array's key.
     key: Vec<u8>,
 }
 
@@ -101,7 +101,7 @@ impl Fields {
         }
     }
 
-    /// For the next message.
+    /// Resets the state for the next message.
     pub(super) fn restart(&mut self) {
         *self = Self::new(self.names.clone());
     }
@@ -131,8 +131,8 @@ impl Fields {
         copy
     }
 
-    /// How much of `bytes` is inside the string, and whether it ends there. No JSON string holds a
-    /// line break, so one after a stray quote puts the reading right again.
+    /// Returns how much of `bytes` is inside the string, and whether the string ends there. No JSON
+    /// string holds a line break, so a line break resynchronizes the parser after a stray quote.
     fn string_part(&mut self, bytes: &[u8]) -> (usize, bool) {
         let mut at = 0;
         loop {

@@ -1,7 +1,7 @@
 //! Keeps secrets that an origin echoes from reaching the client. `docs/masking.md` has the rules.
 //!
-//! `forms`, `needles`, `shape` and `scan` find secrets in any stream of bytes and know no HTTP.
-//! The other files apply them to replies and WebSockets. The leak guard uses the same parts.
+//! `encodings`, `patterns`, `char_class` and `scanner` find secrets in any byte stream, for the
+//! leak guard too. The other files apply them to HTTP responses and WebSockets.
 
 mod body;
 mod char_class;
@@ -27,6 +27,7 @@ use arc_swap::ArcSwap;
 pub use super::Error;
 pub use super::inflate::{Coding, Inflater};
 pub use body::Masked;
+pub(super) use encodings::base64_digits;
 pub use encodings::unmaskable;
 pub use headers::{accept_readable, media_type};
 pub use json_fields::{FieldNames, Fields};
@@ -38,19 +39,19 @@ pub use websocket::Frames;
 use patterns::Case;
 use scanner::Found;
 
-/// Some secrets' needles. They are swapped on rotation, so each search loads them afresh.
+/// The search patterns of some secrets. They are swapped on rotation, so each search reloads them.
 pub type Live = Arc<ArcSwap<Needles>>;
 
-/// Counts the echoes in one reply.
+/// Counts the echoed secrets in one response.
 pub type Hits = Arc<AtomicU64>;
 
-/// The most bytes that may wait behind a held run: compressed input, or WebSocket frames.
+/// The most compressed input or WebSocket frames that may queue behind a possible match.
 const MAX_WAITING: usize = 256 * 1024;
 
-/// Every secret that can go to one host. With none, everything passes untouched.
+/// Masks every secret that can be sent to one host. With no secrets, everything passes unchanged.
 #[derive(Clone, Default)]
 pub struct Masker {
-    // Kept apart so that the usual host, which one pattern covers, costs no allocation.
+    // Separate from `rest`, so that the usual host, with one set of secrets, needs no allocation.
     first: Option<Live>,
     rest: Vec<Live>,
 }
@@ -81,16 +82,14 @@ impl Masker {
         if !self.finds(text.as_bytes()) {
             return Cow::Borrowed(text);
         }
-        match self
-            .search(text.as_bytes(), Case::Ignore)
-            .overwritten(text.as_bytes())
-        {
+        let found = self.search(text.as_bytes(), Case::Ignore);
+        match found.overwritten(text.as_bytes()) {
             Some(masked) => Cow::Owned(String::from_utf8_lossy(&masked).into_owned()),
             None => Cow::Borrowed(text),
         }
     }
 
-    /// Whether something complete holds a secret, in any letter case.
+    /// Whether a complete text holds a secret, in any letter case.
     pub fn finds(&self, bytes: &[u8]) -> bool {
         self.secrets()
             .any(|live| live.load().occur_in(bytes, Case::Ignore))
@@ -100,7 +99,7 @@ impl Masker {
         Frames::new(self.clone(), hits)
     }
 
-    /// A masked copy of something complete, if it needs one.
+    /// Returns a masked copy of a complete text, if it holds a secret.
     fn whole(&self, bytes: &[u8], case: Case, hits: &Hits) -> Option<Vec<u8>> {
         let found = self.search(bytes, case);
         count(hits, found.count);

@@ -1,4 +1,4 @@
-//! Finds every form of some secret values in a slice, overlapping ones too.
+//! Finds every encoded form of some secret values in a slice, including overlapping ones.
 //!
 //! The search samples. If each form is at least `gram + step - 1` bytes long, then one of the
 //! grams taken every `step` bytes falls within the last that many bytes of any occurrence. Those
@@ -14,13 +14,13 @@ use super::char_class::Class;
 use super::encodings::{self, Form};
 use crate::common::secret::Secret;
 
-/// Longer steps would grow the index for a speed that memory cannot feed.
+/// Longer steps would grow the index for no gain: the search is bound by memory bandwidth.
 const MAX_STEP: usize = 16;
 
-/// Samples that are passed under one check of the bounds.
+/// How many samples are skipped under one bounds check.
 const RUN: usize = 8;
 
-/// Lets under one clean sample in a hundred through to the index.
+/// Fewer than 1% of clean samples pass the filter and reach the index.
 const FILTER_BITS_PER_GRAM: usize = 128;
 
 /// The searchable forms of some secret values. It has no `Debug`, on purpose.
@@ -44,7 +44,7 @@ struct Table {
     shortest: usize,
     longest: usize,
     class: Class,
-    /// Bits that no form has in any of eight bytes.
+    /// Bits that are never set in a form, repeated for eight bytes.
     foreign: u64,
 }
 
@@ -64,7 +64,7 @@ pub enum Case {
 pub struct Match {
     /// Where the form ends.
     pub end: u64,
-    /// What to overwrite: the form, and the base64 digits that it shares with its neighbours.
+    /// The range to overwrite: the form, and the base64 digits that it shares with its neighbours.
     pub span: Range<u64>,
 }
 
@@ -74,12 +74,12 @@ impl Needles {
         Self(vec![Arc::new(Part { values, table })])
     }
 
-    /// All of `parts` as one, without indexing anything again. Each part costs a search one pass.
+    /// Joins `parts` without indexing anything again. Each part adds one pass to a search.
     pub fn join<'a>(parts: impl Iterator<Item = &'a Self>) -> Self {
         Self(parts.flat_map(|part| &part.0).cloned().collect())
     }
 
-    /// Whether it has been searched with, or `prepare`d.
+    /// Whether any part has been indexed, by a search or by `build_index`.
     pub fn is_in_use(&self) -> bool {
         self.0.iter().any(|part| part.table.get().is_some())
     }
@@ -180,12 +180,8 @@ impl Table {
         }
         let mut check = |at: usize, hash: u32| {
             let first = self.index.partition_point(|gram| gram.hash < hash);
-            for gram in self
-                .index
-                .iter()
-                .skip(first)
-                .take_while(|gram| gram.hash == hash)
-            {
+            let grams = self.index.iter().skip(first);
+            for gram in grams.take_while(|gram| gram.hash == hash) {
                 let end = at + usize::from(gram.to_end);
                 let form = self.forms.get(gram.form).filter(|_| end >= from);
                 if let Some(hit) = form.and_then(|form| confirm(form, bytes, end, case)) {
@@ -215,7 +211,7 @@ impl Table {
         while let Some(gram) = bytes.get(at..at + N) {
             if is_foreign(gram) {
                 at += step;
-                // Large downloads are mostly compressed, and nearly all of those is passed here.
+                // Large downloads are mostly compressed, and this loop skips nearly all such data.
                 while let Some(run) = bytes.get(at..at + RUN * MAX_STEP)
                     && (0..RUN).all(|n| run.get(n * step..n * step + N).is_some_and(is_foreign))
                 {
@@ -240,11 +236,8 @@ fn confirm(form: &Form, bytes: &[u8], end: usize, case: Case) -> Option<Match> {
         Case::Exact => candidate == form.bytes.as_slice(),
         Case::Ignore => candidate.eq_ignore_ascii_case(&form.bytes),
     };
-    let digit = |at| {
-        bytes
-            .get(at)
-            .is_some_and(|b: &u8| b.is_ascii_alphanumeric() || b"+/-_".contains(b))
-    };
+    let is_digit = |b: &u8| b.is_ascii_alphanumeric() || b"+/-_".contains(b);
+    let digit = |at| bytes.get(at).is_some_and(is_digit);
     equal.then(|| {
         let before = form.digit_before && start.checked_sub(1).is_some_and(digit);
         let after = form.digit_after && digit(end);
@@ -274,8 +267,6 @@ fn word(gram: &[u8]) -> u64 {
 /// A hash's word and bit in the filter. The word comes from the top bits, which are mixed best.
 #[inline(always)]
 fn slot(hash: u32, words: usize) -> (usize, u64) {
-    (
-        ((u64::from(hash) * words as u64) >> 32) as usize,
-        1 << (hash & 63),
-    )
+    let word = (u64::from(hash) * words as u64) >> 32;
+    (word as usize, 1 << (hash & 63))
 }

@@ -1,4 +1,4 @@
-//! Masks a stream that is not compressed. Only pieces with a hit are copied.
+//! Masks a stream that is not compressed. Only pieces with a match are copied.
 
 use std::ops::Range;
 
@@ -13,7 +13,7 @@ pub struct Plain {
     scanner: Scanner,
     framing: Framing,
     queue: Queue,
-    /// Hits in bytes that are still queued.
+    /// Matches in bytes that are still queued.
     spans: Vec<Range<u64>>,
 }
 

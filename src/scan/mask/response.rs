@@ -1,4 +1,4 @@
-//! Chooses how a reply is masked: as it streams or, if it is small and compressed, as a whole.
+//! Chooses how a response is masked: as it streams or, if it is small and compressed, as a whole.
 
 use std::time::Duration;
 
@@ -20,16 +20,16 @@ use crate::common::runtime::cold::rare;
 use crate::scan::framing::Framing;
 use crate::scan::inflate::{self, Coding};
 
-/// The largest compressed reply that can be rewritten, as it comes and once inflated.
+/// The largest compressed response that can be rewritten, before and after inflating.
 const SMALL: usize = 256 * 1024;
 const SMALL_INFLATED: usize = 1024 * 1024;
 
-/// How long the head waits for a body that is known to be small.
+/// How long the headers are held back for a body that is known to be small.
 const WAIT: Duration = Duration::from_secs(2);
 /// The same for JSON of unknown length, which is nearly always one document but may be a stream.
 const BRIEF_WAIT: Duration = Duration::from_millis(100);
 
-/// The start of a body, read before the head is passed on.
+/// The start of a body, read before the headers are forwarded.
 #[derive(Default)]
 struct Start {
     data: BytesMut,
@@ -38,7 +38,7 @@ struct Start {
 }
 
 impl Masker {
-    /// Masks a reply's head now, and its body as that is read.
+    /// Masks a response's headers now, and its body as it is read.
     pub async fn reply<B>(
         &self,
         reply: Response<B>,
@@ -73,7 +73,7 @@ impl Masker {
                 rare(self.compressed(&mut head, &mut body, coding, length, hits)).await?
             }
             Err(reason) => {
-                // HTTP/2 may say that a body is empty only after the head.
+                // HTTP/2 may signal an empty body only after the headers.
                 let start = rare(read_start(&mut body, 0, WAIT)).await?;
                 if !start.complete {
                     return Err(Error::Unreadable(reason));
@@ -84,29 +84,21 @@ impl Masker {
         Ok(Response::from_parts(head, Masked::new(body, Some(guard))))
     }
 
-    async fn compressed<B>(
+    async fn compressed<B: Body<Data = Bytes, Error: Into<BoxError>> + Unpin>(
         &self,
         head: &mut Parts,
         body: &mut B,
         coding: Coding,
         length: Option<u64>,
         hits: Hits,
-    ) -> Result<Guard, Error>
-    where
-        B: Body<Data = Bytes> + Unpin,
-        B::Error: Into<BoxError>,
-    {
-        let Start {
-            data,
-            complete,
-            mut trailers,
-        } = match patience(head, length) {
+    ) -> Result<Guard, Error> {
+        let start = match patience(head, length) {
             Some(wait) => read_start(body, SMALL, wait).await?,
             None => Start::default(),
         };
-        let mut data = data.freeze();
+        let (mut data, mut trailers) = (start.data.freeze(), start.trailers);
         let mut compressed = Box::new(Compressed::new(self.clone(), coding));
-        if !complete {
+        if !start.complete {
             let mut guard = Guard::new(self.clone(), hits, Filter::Compressed(compressed), length);
             guard.push(data, false)?;
             return Ok(guard);
@@ -128,14 +120,14 @@ impl Masker {
         Ok(self.searched(data, trailers, hits))
     }
 
-    /// Decodes and masks a body that is known to have a hit.
+    /// Decodes and masks a body that is known to hold a secret.
     fn rewrite(&self, coding: Coding, body: &[u8], hits: &Hits) -> Result<Bytes, Error> {
         let Some(decoded) = inflate::whole(coding, body, SMALL_INFLATED) else {
             count(hits, 1);
             return Err(Error::Echo);
         };
         let found = self.search(&decoded, Case::Exact);
-        // The hit may have been in a gzip header, which decoding has dropped.
+        // The match may have been in a gzip header, which decoding has dropped.
         count(hits, found.count.max(1));
         Ok(found.overwritten(&decoded).unwrap_or(decoded).into())
     }
@@ -161,19 +153,15 @@ fn patience(head: &Parts, length: Option<u64>) -> Option<Duration> {
 }
 
 /// Reads until the body ends, more than `limit` has come, or the wait is over.
-async fn read_start<B>(body: &mut B, limit: usize, wait: Duration) -> Result<Start, Error>
-where
-    B: Body<Data = Bytes> + Unpin,
-    B::Error: Into<BoxError>,
-{
+async fn read_start<B: Body<Data = Bytes, Error: Into<BoxError>> + Unpin>(
+    body: &mut B,
+    limit: usize,
+    wait: Duration,
+) -> Result<Start, Error> {
     let mut start = Start::default();
     let read = async {
         while !start.complete && start.data.len() <= limit {
-            let frame = body
-                .frame()
-                .await
-                .transpose()
-                .map_err(|error| Error::Body(error.into()))?;
+            let frame = body.frame().await.transpose().map_err(Error::body)?;
             match frame.map(|frame| frame.into_data()) {
                 Some(Ok(chunk)) => start.data.extend_from_slice(&chunk),
                 end => {

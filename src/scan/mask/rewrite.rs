@@ -13,7 +13,7 @@ use crate::common::body::{BoxError, Polled};
 use crate::scan::inflate::Inflater;
 
 const OUTPUT: usize = 16 * 1024;
-/// Inflating steps that may give nothing before other tasks get the thread.
+/// How many inflate steps may produce nothing before yielding to other tasks.
 const TURN: usize = 64;
 
 pub trait Rewrite {
@@ -22,7 +22,7 @@ pub trait Rewrite {
     /// Takes the next bytes, and returns what may be sent now.
     fn push(&mut self, bytes: Bytes) -> Bytes;
 
-    /// What was still held when the body ended.
+    /// Returns the bytes that were still held back when the body ended.
     fn end(&mut self) -> Bytes {
         Bytes::new()
     }
@@ -94,7 +94,7 @@ pub struct Decoded<B> {
     is_empty: bool,
 }
 
-/// The reply without its content coding, and without the checksums that a change would break.
+/// Removes a response's content coding, and the checksums that a rewrite would break.
 pub fn decode<B: Body>(reply: Response<B>) -> Result<Response<Decoded<B>>, Error> {
     let (mut head, body) = reply.into_parts();
     let coding = match body.is_end_stream() {
@@ -147,7 +147,7 @@ impl<B: Body<Data = Bytes, Error: Into<BoxError>> + Unpin> Body for Decoded<B> {
                     this.is_empty &= data.is_empty();
                     (this.unread, this.is_busy) = (data, true);
                 }
-                // The client can no longer see for itself that the data stops short.
+                // After decoding, the client cannot detect truncation by itself.
                 _ if !inflater.is_finished() && !this.is_empty => {
                     let cut = Error::Unreadable("its compressed data breaks off");
                     return Poll::Ready(Some(Err(cut.into())));

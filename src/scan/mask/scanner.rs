@@ -8,18 +8,18 @@ use super::patterns::{Case, Match};
 
 pub struct Scanner {
     masker: Masker,
-    /// The stream's last bytes as they came, for forms that straddle chunks.
+    /// The stream's last bytes, unmasked, for matches that straddle chunks.
     recent: Vec<u8>,
     seen: u64,
     /// How many of the last bytes could begin a secret.
     run: usize,
 }
 
-/// What one search found.
+/// The result of one search.
 pub struct Found {
-    /// Forms that end at the same place, such as `value` and `user:value`, are one echo.
+    /// Matches that end at the same position, such as `value` and `user:value`, count once.
     pub count: u64,
-    /// What to overwrite: sorted and apart.
+    /// The ranges to overwrite, sorted and disjoint.
     pub spans: Vec<Range<u64>>,
 }
 
@@ -37,7 +37,7 @@ impl Scanner {
         self.seen
     }
 
-    /// No later chunk can bring a hit that starts before this position.
+    /// No later match can start before this position.
     pub fn settled(&self) -> u64 {
         self.seen - self.run as u64
     }
@@ -49,7 +49,7 @@ impl Scanner {
         let mut matches = Vec::new();
         for live in self.masker.secrets() {
             let needles = live.load();
-            // One more than the form, for a shared base64 digit.
+            // One byte more than the longest encoding, for a shared base64 digit.
             reach = reach.max(needles.longest() + 1);
             class = class.max(needles.class());
 
@@ -99,7 +99,7 @@ impl Scanner {
 }
 
 impl Found {
-    /// Matches that end at `counted` were seen before, and are here only for their next digit.
+    /// Matches that end at `counted` were counted before, and recur only to mask their next digit.
     pub fn new(mut matches: Vec<Match>, counted: u64) -> Self {
         matches.sort_unstable_by_key(|hit| hit.end);
         let echoes = matches.chunk_by(|a, b| a.end == b.end);
@@ -133,7 +133,7 @@ pub fn merge(spans: &mut Vec<Range<u64>>) {
     });
 }
 
-/// Overwrites what `spans` cover of `bytes`, which start at position `base`.
+/// Overwrites the parts of `bytes` that `spans` cover. `bytes` starts at position `base`.
 pub fn overwrite(bytes: &mut [u8], base: u64, spans: &[Range<u64>]) {
     let len = bytes.len() as u64;
     let local = |position: u64| position.saturating_sub(base).min(len) as usize;

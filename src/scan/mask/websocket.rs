@@ -18,14 +18,14 @@ pub struct Frames {
     fields: Option<Fields>,
     /// An unfinished frame header, or an unfinished control frame.
     header: Vec<u8>,
-    /// What is still to come of a data frame's payload.
+    /// The bytes remaining in a data frame's payload.
     left: u64,
     /// Whether that frame ends its message.
     fin: bool,
     /// The stream's bytes from position `sent` on.
     waiting: BytesMut,
     sent: u64,
-    /// Where in the stream the payload that is not yet settled lies.
+    /// The stream positions of the payload bytes that may still be masked.
     pieces: VecDeque<Piece>,
 }
 

@@ -1,4 +1,4 @@
-//! Sets the secret in the one place that the policy names. Placeholders are never searched for.
+//! Injects a secret at the one location that the policy names. It never searches for placeholders.
 
 pub mod remove;
 mod splice;
@@ -25,11 +25,11 @@ use crate::net::http1::Spelling;
 use crate::policy::{Credential, Inject, Permit};
 use crate::protocols;
 
-/// The value that a request carried, if any.
+/// The lease that a request carried, if any.
 pub struct Used(Option<Arc<Lease>>);
 
 impl Used {
-    /// After an origin's 401. It asks for an early fetch, unless the value was replaced meanwhile.
+    /// Reports an origin's 401. This triggers an early fetch, unless the lease has been replaced.
     pub fn rejected(&self) {
         if let Some(lease) = &self.0 {
             lease.rejected.notify_one();
@@ -37,7 +37,7 @@ impl Used {
     }
 }
 
-/// The last change to a request. It uses up the permit, so that one verdict sends one secret.
+/// The last change to a request. It consumes the permit, so that one verdict sends one secret.
 pub async fn inject(
     permit: Permit,
     keyring: &Keyring,
@@ -62,10 +62,10 @@ pub async fn inject(
     Ok((body, Used(Some(lease))))
 }
 
-/// False for the styles that may have to read the body.
+/// Returns false for the injection styles that may have to read the body.
 #[expect(clippy::disallowed_methods, reason = "to be injected")]
 fn in_head(lease: &Lease, credential: &Credential, head: &mut Parts) -> Result<bool, Refusal> {
-    // AWS keys have no such form: they sign, and are never sent.
+    // A lease with several fields, such as AWS keys, is never sent as one value.
     let Some(Headers { plain, bearer }) = &lease.headers else {
         return Ok(false);
     };
@@ -98,7 +98,7 @@ fn in_head(lease: &Lease, credential: &Credential, head: &mut Parts) -> Result<b
     Ok(true)
 }
 
-/// The sandbox chooses how long its body takes, so `lease` may be over by the time it is read.
+/// The sandbox controls how long its body takes, so `lease` may expire while the body is read.
 async fn with_body(
     entry: &Entry,
     lease: &mut Arc<Lease>,

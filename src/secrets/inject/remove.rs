@@ -1,4 +1,4 @@
-//! Removes the fields in which an API takes a key from a body, and leaves every other byte as it was.
+//! Removes the body fields in which an API takes a key, and leaves every other byte unchanged.
 
 use http::header::CONTENT_TYPE;
 use memchr::memmem;
@@ -46,7 +46,7 @@ pub fn fields(body: &Body, names: &[String]) -> Result<Option<Vec<u8>>, Refusal>
         name if name.starts_with("multipart/") => {
             Err(unreadable("its multipart body is not multipart/form-data"))
         }
-        // Some servers guess the type. It may as well be a file, so it is never changed.
+        // Some servers guess the type. The body may also be a file, so it is never changed.
         _ => {
             let json = str::from_utf8(content).ok().filter(|_| is_object);
             let json = json.and_then(|text| Json::parse_cut_text(text).ok());
@@ -61,7 +61,7 @@ pub fn fields(body: &Body, names: &[String]) -> Result<Option<Vec<u8>>, Refusal>
     }
 }
 
-/// RFC 7578, without the leeway in which parsers differ.
+/// Parses RFC 7578 strictly, refusing anything on which parsers differ.
 fn from_multipart(
     content: &[u8],
     content_type: &str,
@@ -111,7 +111,7 @@ fn part_name(part: &[u8]) -> Option<&str> {
     };
     let mut parameters = str::from_utf8(disposition.value).ok()?.split(';');
     let name = plain(parameters.nth(1)?.trim().strip_prefix("name=")?)?;
-    // A second name counts for some parsers, even inside a file's name.
+    // Some parsers use a second `name`, even one inside a file name.
     let is_name = |text: &str| text.trim().to_ascii_lowercase().starts_with("name");
     (!parameters.any(is_name) && !name.contains('%')).then_some(name)
 }

@@ -1,6 +1,6 @@
-//! Puts a secret in one named place of a request, and leaves every other byte as it was.
+//! Splices a secret into a path, a form or JSON, and leaves every other byte unchanged.
 //!
-//! Each place is escaped in a way that masking knows, should the origin echo it.
+//! Each escaping used here is one that masking recognizes, in case the origin echoes it.
 
 use percent_encoding::{AsciiSet, utf8_percent_encode};
 
@@ -10,7 +10,7 @@ use crate::protocols::json::{self, edited};
 use crate::protocols::{Body, form, unreadable};
 use crate::secrets::RESERVED;
 
-/// Spares the `:` of tokens such as Telegram's, as RFC 3986 §3.3 allows.
+/// Keeps the `:` of tokens such as Telegram's, as RFC 3986 §3.3 allows.
 const SEGMENT: &AsciiSet = &RESERVED
     .remove(b'$')
     .remove(b'&')
@@ -29,7 +29,7 @@ pub fn path_segment(
 ) -> Result<String, Refusal> {
     let path = path_and_query.split('?').next().unwrap_or_default();
     let before: Vec<_> = path.split('/').take(segment).skip(1).collect();
-    // Where an origin counted the segments otherwise, the secret could land in one that is stored.
+    // If the origin counted segments differently, the secret could land in one that it stores.
     if (before.iter()).any(|part| part.is_empty() || part.contains(['%', ';'])) {
         let why = "the path holds `//`, `%` or `;` before the segment for the key";
         return Err(Refusal::AmbiguousPath(why.into()));

@@ -1,4 +1,4 @@
-//! Removes the credentials that a sandbox brought, so that it cannot act under a stranger's key.
+//! Removes the credentials that a sandbox sent, so that it cannot act under a stranger's key.
 
 use http::header::{COOKIE, SEC_WEBSOCKET_PROTOCOL, SET_COOKIE};
 use http::request::Parts;
@@ -61,7 +61,7 @@ pub fn strip_request(head: &mut Parts, service: &Service) -> Result<(), http::Er
     Ok(())
 }
 
-/// For a request's headers, and for its trailers.
+/// Strips a request's headers or trailers.
 pub fn strip_fields(fields: &mut HeaderMap, service: &Service) {
     let injected = match injection(service) {
         Some(Inject::Header { name, .. }) => Some(name),
@@ -107,7 +107,7 @@ fn reads_as(name: &str, key: &str) -> bool {
     name.len() == key.len() && name.bytes().map(fold).eq(key.bytes().map(fold))
 }
 
-/// The query less the parameters whose decoded name `is_key`; the rest keep their bytes.
+/// The query without the parameters whose decoded name `is_key`. The rest are unchanged.
 fn without(query: &str, is_key: impl Fn(&str) -> bool) -> String {
     // Some servers also split at `;`.
     let holds_key = |pair: &str| {

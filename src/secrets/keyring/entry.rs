@@ -38,7 +38,7 @@ impl Entry {
         }
     }
 
-    /// The value that `sandbox`'s requests carry.
+    /// The lease for this sandbox's requests.
     pub async fn lease(&self, sandbox: &Arc<Sandbox>) -> Result<Arc<Lease>, Cause> {
         let own;
         let slot = match &self.slots {

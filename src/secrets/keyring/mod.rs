@@ -1,8 +1,8 @@
-//! One policy's secrets.
+//! The secrets of one policy: their current values, maskers and status.
 
-mod entries;
 mod entry;
 mod status;
+mod table;
 mod tokens;
 
 use std::collections::BTreeMap;
@@ -20,8 +20,8 @@ use crate::common::sandbox::Sandbox;
 use crate::common::secret::Secret;
 use crate::policy::{Policy, Role};
 use crate::scan::mask::{Live, Masker};
-use entries::Ring;
 use status::Status;
+use table::Ring;
 use tokens::Tokens;
 
 pub struct Keyring {
@@ -42,8 +42,8 @@ pub struct Missing {
 pub type MissingSecrets = BTreeMap<Name, Missing>;
 
 impl Keyring {
-    /// Starts reading the stored secrets; the others are minted when first needed. Whatever is
-    /// unchanged since `old` carries over, and the rest is revoked when `old` is dropped.
+    /// Starts reading the stored secrets; the others are minted when first needed. Secrets that are
+    /// unchanged since `old` carry over, and the rest are revoked when `old` is dropped.
     pub fn new(leases: &Arc<Leases>, specs: &Specs, policy: &Policy, old: Option<&Self>) -> Self {
         let ring = Arc::new(Ring::new(leases, specs, policy, old.map(|old| &*old.ring)));
         leases.activate(Arc::<Ring>::downgrade(&ring));
@@ -63,25 +63,25 @@ impl Keyring {
         Ok(lease.map_err(|_| unavailable())?.value().clone())
     }
 
-    /// The same without waiting.
+    /// Like `value`, but without waiting.
     pub fn current(&self, name: &str) -> Option<Secret> {
         Some(self.entry(name)?.shared()?.current()?.value().clone())
     }
 
-    /// The roles' static tokens that may be `password`, in the policy's order.
+    /// The roles' static tokens that may equal `password`, in the policy's order.
     pub fn tokens_like(&self, password: &str) -> Vec<(&Role, &Name)> {
         let changes = self.ring.leases.changes.load(Ordering::SeqCst);
         let current = |name: &str| self.entry(name)?.shared()?.current();
         self.tokens.like(&Secret::new(password), changes, current)
     }
 
-    /// For the `sets` that `Policy::secrets_for` gives.
+    /// A masker for the `sets` that `Policy::secrets_for` returns.
     pub fn masker_for(&self, sets: impl Iterator<Item = usize>) -> Masker {
         sets.filter_map(|set| self.masks.get(set)?.clone())
             .collect()
     }
 
-    /// For these secrets' values, whichever sandbox they belong to. It is costly to make: keep it.
+    /// A masker for these secrets' values in all sandboxes. It is costly to build, so cache it.
     pub fn masker<'a>(&self, names: impl Iterator<Item = &'a Name>) -> Masker {
         self.ring.masks(names).into_iter().collect()
     }
@@ -90,7 +90,7 @@ impl Keyring {
         self.ring.leases.masker()
     }
 
-    /// Ends when each stored secret has been read, or has failed to be, once.
+    /// Waits until the first fetch of each stored secret has succeeded or failed.
     pub async fn settled(&self) {
         for entry in self.ring.entries.values() {
             if let Some(slot) = entry.shared() {
@@ -99,7 +99,7 @@ impl Keyring {
         }
     }
 
-    /// The missing secrets. From now on, a request that needs one is told not to retry.
+    /// Returns the missing secrets. From now on, a request that needs one is told not to retry.
     pub async fn give_up_on_missing(&self) -> MissingSecrets {
         (self.ring.leases.missing_is_final).store(true, Ordering::Relaxed);
         let local = self.ring.entries.values().filter(|entry| entry.is_local());
@@ -109,7 +109,7 @@ impl Keyring {
         (names.filter_map(|name| Some((name.clone(), self.missing(name)?)))).collect()
     }
 
-    /// For a request that needs this secret, and has not got it.
+    /// The refusal for a request that needs this secret while it has no value.
     pub(super) fn refusal(&self, name: &Name) -> Refusal {
         let is_final = self.ring.leases.missing_is_final.load(Ordering::Relaxed);
         match is_final && self.missing(name).is_some() {
@@ -129,7 +129,7 @@ impl Keyring {
         Some(Missing { name, cause })
     }
 
-    /// Ends when each secret that this sandbox could have has been fetched, or failed to be, once.
+    /// Fetches each secret that this sandbox could use, and waits for each to succeed or fail.
     pub async fn read_all(&self, sandbox: &Arc<Sandbox>) {
         let slots = self
             .fetchable(sandbox)
@@ -137,7 +137,7 @@ impl Keyring {
         join_all(slots.map(async |slot| slot.tried().await)).await;
     }
 
-    /// Those of them that may have a value which no masker knows yet.
+    /// The secrets that this sandbox could use but that have no value yet, and so are not masked.
     pub fn unread(&self, sandbox: &Sandbox) -> Vec<Name> {
         let unread = (self.fetchable(sandbox)).filter(|(_, entry)| !entry.has_lease(sandbox));
         let mut names: Vec<_> = unread.map(|(name, _)| name.clone()).collect();

@@ -1,4 +1,4 @@
-//! What an operator may know of a secret: everything but its value.
+//! The status of a secret for the admin API. It never holds the value.
 
 use serde::Serialize;
 
@@ -7,11 +7,11 @@ use crate::secrets::lease::SlotSummary;
 #[derive(Serialize)]
 pub struct Status {
     pub name: String,
-    /// Values that are ready to be sent.
+    /// How many values are ready to be sent.
     leases: usize,
-    /// Values whose last fetch failed.
+    /// How many values failed their last fetch.
     failing: usize,
-    /// When the first of them is no longer sent, unless it has been renewed or read again.
+    /// When the earliest value stops being sent, unless it is renewed or read again.
     usable_until: Option<String>,
     /// Null if no service sends it.
     uses: Option<u64>,

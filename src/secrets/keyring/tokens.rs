@@ -19,12 +19,12 @@ pub struct Tokens {
 }
 
 struct Index {
-    /// It holds while no value changes, until the first one runs out.
+    /// The index is valid while the change counter has this value, and until a token expires.
     changes: u64,
     until: SystemTime,
-    /// Positions in `ways`. The time that a digest takes to find says nothing of any token.
+    /// Positions in `tokens`. The time that a digest lookup takes reveals nothing about a token.
     by_digest: HashMap<Digest, Vec<usize>>,
-    /// Those whose values were not at hand, and so may be anything.
+    /// Tokens that had no value when the index was built, and so may match any password.
     unknown: Vec<usize>,
 }
 
@@ -42,7 +42,7 @@ impl Tokens {
         }
     }
 
-    /// `changes` must rise after each change to what `current` gives, a value's running out aside.
+    /// `changes` must increase whenever a value from `current` changes, except by expiring.
     pub fn like(
         &self,
         password: &Secret,

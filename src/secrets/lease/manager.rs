@@ -1,5 +1,5 @@
-//! What every secret shares for the life of the process: the keepers' tasks, the books and the
-//! ledger. It revokes all leases at shutdown, and those that another process left behind.
+//! The state that all leases share for the life of the process: refresh tasks, telemetry and stored
+//! records. It revokes all leases at shutdown, and those that a stopped process left.
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -16,9 +16,9 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::masks::Masks;
-use super::records::{Ledger, Record};
 use super::slot::Cause;
 use super::source::{ActiveSecrets, ActiveSecretsCell};
+use super::store::{Ledger, Record};
 use super::telemetry::{Action, Books, Subject};
 use crate::common::runtime::tasks;
 use crate::common::secret::Secret;
@@ -29,7 +29,7 @@ use crate::store::{Entry, Store};
 use crate::telemetry::audit;
 use crate::telemetry::metrics::Metrics;
 
-/// How long a shutdown waits for the sources, and then again for Vault to end its token.
+/// How long a shutdown waits for the sources, and then again for Vault to revoke its token.
 const FAREWELL: Duration = Duration::from_secs(5);
 const SWEEP: Duration = Duration::from_secs(60);
 const PARALLEL_RECOVERIES: usize = 8;
@@ -38,21 +38,20 @@ pub struct Leases {
     pub(in crate::secrets) dialer: Arc<Dialer>,
     /// Every value of every secret.
     pub(in crate::secrets) masks: Masks,
-    /// Rises when a value that is not one sandbox's own is replaced or put aside.
+    /// Incremented when a value that all sandboxes share is replaced or goes idle.
     pub(in crate::secrets) changes: AtomicU64,
-    /// Nobody will supply a missing secret while a client retries, as under `run`.
+    /// Whether a missing secret will stay missing while a client retries, as under `run`.
     pub(in crate::secrets) missing_is_final: AtomicBool,
     pub(in crate::secrets) keepers: TaskTracker,
     pub(in crate::secrets) closing: CancellationToken,
-    /// Vault's token ends last, since revoking its leases needs it.
+    /// The Vault token is revoked last, since revoking Vault's leases needs it.
     pub(in crate::secrets) logins: TaskTracker,
     pub(in crate::secrets) logging_out: CancellationToken,
-    /// Rotated refresh tokens that the store has yet to take, by their keys there.
+    /// Rotated refresh tokens that are not yet in the store: the old and the new, by store key.
     pub(in crate::secrets) unsaved: Mutex<HashMap<String, (Secret, Secret)>>,
-    /// The keyring in force.
     active: ActiveSecretsCell,
     reloaded: Notify,
-    /// `check --live` keeps no records.
+    /// `None` for `check --live`, which records nothing.
     records: Option<(Books, Ledger)>,
 }
 
@@ -91,7 +90,7 @@ impl Leases {
         }
     }
 
-    /// Revokes every lease. One whose source does not answer stays in the ledger.
+    /// Revokes every lease. If a source does not answer, the lease's record stays in the store.
     pub async fn shutdown(&self) {
         for (end, tasks) in [
             (&self.closing, &self.keepers),
@@ -116,7 +115,7 @@ impl Leases {
             let _ = timeout(pause, self.reloaded.notified()).await;
             pause = match self.recover_all().await {
                 Ok(()) => SWEEP,
-                // At a start, a source is often only moments behind the gateway.
+                // At startup, a source often comes up moments after the gateway.
                 Err(error) if pause == SWEEP => {
                     let cause = self.cause(&error);
                     tracing::warn!("cannot revoke what a stopped gateway left: {cause}");
@@ -141,7 +140,7 @@ impl Leases {
         outcomes.into_iter().collect()
     }
 
-    /// A lease of a secret that this policy lacks, or takes from another server, is left alone.
+    /// A lease is left alone if this policy lacks its secret, or takes it from another server.
     async fn recover(
         &self,
         ledger: &Ledger,
@@ -149,7 +148,7 @@ impl Leases {
         orphan: Entry<Record>,
     ) -> anyhow::Result<()> {
         let (subject, lease_id) = (&orphan.value.subject, &orphan.value.lease_id);
-        if let Some(issuer) = secrets.issuer(&subject.secret) {
+        if let Some(issuer) = secrets.source(&subject.secret) {
             let Some(handle) = ledger.handle(&orphan.value, issuer).await else {
                 tracing::warn!(
                     "a stopped gateway left a lease of {subject} under another `lease-key` or server, so it is left to expire"
@@ -177,7 +176,7 @@ impl Leases {
         [self.masks.live.clone()].into_iter().collect()
     }
 
-    /// An error as it may be shown. It can quote a server, and a server can echo a secret.
+    /// Masks an error for display. It can quote a server, and a server can echo a secret.
     pub(super) fn cause(&self, error: &anyhow::Error) -> Cause {
         printable(&self.masker().text(&format!("{error:#}"))).into()
     }

@@ -1,8 +1,8 @@
 //! A set of values to mask, each for as long as it may be valid.
 //!
-//! The values lie in tiers, each much smaller than the one before. A new value rebuilds only the
-//! smallest, so adding one stays cheap among thousands, and a reply is searched just a few times.
-//! For the same reason, secrets that are searched for together feed one further set, their union.
+//! The values are kept in tiers, each much smaller than the one before. A new value rebuilds only
+//! the smallest, so adding one stays cheap among thousands, and a response is searched only a few
+//! times. For the same reason, secrets that are searched for together also feed a union set.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -30,12 +30,12 @@ struct Known {
     tiers: Vec<(Vec<Digest>, Needles)>,
     /// Basic authentication encodes the value together with a user name.
     users: Vec<Arc<str>>,
-    /// The sets that must learn of every change to this one.
+    /// The union sets to which every change is copied.
     unions: Vec<Arc<Masks>>,
 }
 
 impl Masks {
-    /// All that `parts` mask, now and for as long as the result is held.
+    /// A set that follows all of `parts` for as long as the result is held.
     pub fn union(parts: &[&Self]) -> Option<Live> {
         if parts.len() < 2 {
             return parts.first().map(|only| only.live.clone());
@@ -44,7 +44,7 @@ impl Masks {
         let live = union.live.clone();
         for part in parts {
             let mut known = part.known.lock();
-            // Only when the list is full, or a secret in many unions would take quadratic time.
+            // Prune only when the list is full, or a secret in many unions takes quadratic time.
             if known.unions.len() == known.unions.capacity() {
                 known.drop_unused_unions();
             }
@@ -73,7 +73,7 @@ impl Masks {
         known.tell_unions(value, |union, form| union.keep(form, until));
     }
 
-    /// For a value that has been revoked.
+    /// Brings forward the end of masking for a revoked value.
     pub fn shorten(&self, value: &Secret, until: SystemTime) {
         let mut known = self.known.lock();
         if let Some((_, kept)) = known.values.get_mut(&digest_of(value)) {
@@ -92,7 +92,7 @@ impl Masks {
         }
     }
 
-    /// This is also where values whose time is up are let go.
+    /// Also drops the values in `keys` that have expired.
     fn add_tier(&self, known: &mut Known, mut keys: Vec<Digest>) {
         let now = SystemTime::now();
         let mut values = Vec::new();
@@ -107,8 +107,8 @@ impl Masks {
             }
         });
         let needles = Needles::new(&values);
-        // Requests must not wait for the index. At a start there are none, and most tiers are
-        // replaced before anything is searched.
+        // Build the index now, so that requests do not wait for it. At startup there are no
+        // requests, and most tiers are replaced before they are searched.
         if self.live.load().is_in_use() {
             needles.prepare();
         }
@@ -119,11 +119,11 @@ impl Masks {
 }
 
 impl Known {
-    /// The value alone, and after each user's name.
+    /// The value alone, and as `user:value` for each user.
     #[expect(clippy::disallowed_methods, reason = "to be masked")]
     fn as_sent(&self, value: &Secret) -> impl Iterator<Item = Secret> {
         let pair = |user| Secret::new(format!("{user}:{}", value.expose()));
-        // A pair that is not is still caught by the value in it, alone or inside base64.
+        // An unmaskable pair is still caught by the value in it, alone or inside base64.
         let is_maskable = |pair: &Secret| mask::unmaskable(pair).is_none();
         let pairs = self.users.iter().map(pair).filter(is_maskable);
         pairs.chain([value.clone()])
@@ -142,7 +142,7 @@ impl Known {
         }
     }
 
-    /// A reply that began under an earlier policy may still hold one.
+    /// A union lives while a masker holds it, even one from an earlier policy.
     fn drop_unused_unions(&mut self) {
         (self.unions).retain(|union| Arc::strong_count(&union.live) > 1);
     }
@@ -164,6 +164,11 @@ mod tests {
         format!("token-{n:06}-{:06}", n * 7)
     }
 
+    fn keep(masks: &Masks, n: usize) {
+        let later = SystemTime::now() + Duration::from_secs(3600);
+        masks.keep(&Secret::new(value(n)), later);
+    }
+
     fn is_masked(masks: &Masks, n: usize) -> bool {
         let masker: Masker = [masks.live.clone()].into_iter().collect();
         masker.text(&value(n)) != value(n)
@@ -172,10 +177,9 @@ mod tests {
     #[test]
     fn a_thousand_values_are_all_masked_by_a_few_tiers() {
         let masks = Masks::default();
-        let later = SystemTime::now() + Duration::from_secs(3600);
         let mut rebuilt = 0;
         for n in 0..1000 {
-            masks.keep(&Secret::new(value(n)), later);
+            keep(&masks, n);
             let known = masks.known.lock();
             assert!(known.tiers.len() <= 3);
             rebuilt += known.tiers.last().unwrap().0.len();
@@ -188,35 +192,33 @@ mod tests {
     #[test]
     fn a_union_follows_its_parts_for_as_long_as_it_is_held() {
         let (a, b, apart) = (Masks::default(), Masks::default(), Masks::default());
-        let later = SystemTime::now() + Duration::from_secs(3600);
-        a.keep(&Secret::new(value(0)), later);
+        keep(&a, 0);
         let union: Masker = Masks::union(&[&a, &b]).into_iter().collect();
         assert!(union.finds(value(0).as_bytes()));
 
-        b.keep(&Secret::new(value(1)), later);
-        apart.keep(&Secret::new(value(2)), later);
+        keep(&b, 1);
+        keep(&apart, 2);
         let found = [0, 1, 2].map(|n| union.finds(value(n).as_bytes()));
         assert_eq!(found, [true, true, false]);
         assert!(!is_masked(&a, 1));
 
         b.add_user(&"bot".into());
-        b.keep(&Secret::new(value(3)), later);
+        keep(&b, 3);
         let hides_user = |n| !union.text(&format!("bot:{}", value(n))).contains("bot");
         assert_eq!([0, 1, 3].map(hides_user), [false, true, true]);
 
         drop(union);
-        b.keep(&Secret::new(value(4)), later);
+        keep(&b, 4);
         assert!(b.known.lock().unions.is_empty());
     }
 
     #[test]
     fn values_are_indexed_ahead_only_once_the_set_is_searched() {
         let masks = Masks::default();
-        let later = SystemTime::now() + Duration::from_secs(3600);
-        masks.keep(&Secret::new(value(0)), later);
+        keep(&masks, 0);
         assert!(!masks.live.load().is_in_use());
         assert!(is_masked(&masks, 0));
-        masks.keep(&Secret::new(value(1)), later);
+        keep(&masks, 1);
         assert!(masks.live.load().is_in_use());
     }
 

@@ -1,18 +1,18 @@
 //! Leases: fetched values of secrets, each valid for a limited time.
 //!
-//! Requests read the current `Lease` from a `slot`, which a `refresh` task fills from a
-//! `SecretSource`. The `manager` holds what all leases share for the life of the process.
+//! Requests read the current `Lease` from a `LeaseSlot`, which a `RefreshTask` fills from a
+//! `SecretSource`. The `LeaseManager` holds what all leases share for the life of the process.
 
+mod config;
+mod fetched;
 mod fields;
-mod grant;
-mod job;
 mod manager;
 mod masks;
-mod records;
 mod refresh;
 mod seal;
 mod slot;
 mod source;
+mod store;
 mod telemetry;
 mod tracked;
 
@@ -23,9 +23,9 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use http::header::{HeaderValue, InvalidHeaderValue};
 use tokio::sync::Notify;
 
+pub use config::Job;
+pub use fetched::{FOREVER, Grant, Renewal, Term, left};
 pub use fields::{FieldMasking, LeaseField, LeaseFields};
-pub use grant::{FOREVER, Grant, Renewal, Term, left};
-pub use job::Job;
 pub use manager::Leases;
 pub use masks::{Digest, Masks, digest_of};
 pub use refresh::{MISSING_TARGET, keep};
@@ -39,22 +39,22 @@ use crate::scan::mask;
 
 pub struct Lease {
     pub fields: LeaseFields,
-    /// Only for a secret that a service sends as it is.
+    /// Present only for a single value that a service injects.
     pub headers: Option<Headers>,
     pub usable: SystemTime,
     pub ends: Option<SystemTime>,
-    /// Told when the value was turned down, as by an origin's 401.
+    /// Notified when the value was rejected, for example by an origin's 401.
     pub rejected: Notify,
 }
 
-/// The value alone and after `Bearer`, made once rather than for each request.
+/// Header values for the secret alone and after `Bearer`, built once and not for each request.
 pub struct Headers {
     pub plain: HeaderValue,
     pub bearer: HeaderValue,
 }
 
 impl Lease {
-    /// What is `sent` to origins must fit a header and be maskable. A private key need not.
+    /// An injected secret must fit in a header and be maskable. A private key need not.
     pub fn new(grant: &Grant, sent: bool) -> anyhow::Result<Self> {
         if sent {
             grant.fields.values_to_mask().iter().try_for_each(check)?;

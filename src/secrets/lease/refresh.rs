@@ -1,5 +1,5 @@
-//! The task that keeps one slot filled. It makes one call at a time, and nothing cancels a call:
-//! a value that was minted for a caller who has left must still be revoked.
+//! The task that keeps one slot filled. It makes one call to the source at a time and never cancels
+//! one: a value that was minted for a request that has gone must still be revoked.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -10,8 +10,8 @@ use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
 
 use super::Lease;
-use super::grant::{Grant, left};
-use super::job::Job;
+use super::config::Job;
+use super::fetched::{Grant, left};
 use super::slot::{Shared, Slot, State};
 use super::source::Kind;
 use super::telemetry::{Action, Subject};
@@ -22,12 +22,12 @@ use crate::common::sandbox::{Params, Sandbox};
 /// The log target of the warning about a missing secret. `run` hides it and prints its own.
 pub const MISSING_TARGET: &str = "keystile::missing";
 
-/// The least time between fetches that the clock brings about.
+/// The shortest interval between scheduled fetches.
 const MIN_PAUSE: Duration = Duration::from_millis(250);
 const MAX_RETRY: Duration = Duration::from_secs(30);
-/// The longest that 401s in a row must wait for a newly minted value.
+/// The longest backoff before minting again after consecutive 401s.
 const MAX_GAP: Duration = Duration::from_secs(300);
-/// A minted value that nobody has used for this long is left to run out.
+/// A minted value that is unused for this long is left to expire.
 const IDLE: Duration = Duration::from_secs(3600);
 
 struct Keeper {
@@ -39,7 +39,7 @@ struct Keeper {
     retry: Duration,
 }
 
-/// A slot that is kept filled until it is dropped or `closing` comes. What is left is then revoked.
+/// Starts refreshing a new slot. Dropping it or cancelling `closing` revokes its lease.
 pub fn keep(job: &Arc<Job>, sandbox: Option<Arc<Sandbox>>, closing: &CancellationToken) -> Slot {
     let kept = Slot::new(closing.child_token());
     let (tasks, job, slot) = (&job.tasks, job.clone(), kept.shared().clone());
@@ -76,7 +76,7 @@ impl Keeper {
                 ended.run_until_cancelled(self.rest()).await?;
                 last_used = Some(Instant::now());
             }
-            // Boxed, since there may be thousands of keepers, which mostly wait.
+            // Boxed, since there may be thousands of these tasks, most of them waiting.
             let outcome = Box::pin(self.refresh(rejected)).await;
             let (failed, least_gap) = (outcome.is_err(), self.least_gap());
             let pause = outcome.unwrap_or_else(|error| self.fail(&error));
@@ -91,8 +91,8 @@ impl Keeper {
         None
     }
 
-    /// The least time between fetches that requests can bring about. A fresh GitHub token may
-    /// get 401 for a few seconds, and every minted value costs its source something.
+    /// The shortest interval between fetches that requests trigger. A new GitHub token may get 401
+    /// for a few seconds, and each minted value has a cost at its source.
     fn least_gap(&self) -> Duration {
         Duration::from_secs(if self.kind == Kind::Minted { 5 } else { 1 })
     }
@@ -106,7 +106,8 @@ impl Keeper {
         self.slot.wanted.notified().await;
     }
 
-    /// Waits for `pause`, or for a request to ask after `gap`. True if the value was turned down.
+    /// Waits for `pause`, or at least `gap` if a request needs a new value sooner. Returns whether
+    /// the current value was rejected.
     async fn pause(&self, pause: Duration, gap: Duration) -> bool {
         let due = Instant::now() + pause.max(MIN_PAUSE);
         let lease = self.slot.state.borrow().lease.clone();
@@ -117,7 +118,7 @@ impl Keeper {
             }
         };
         let missed = async {
-            // A request that asked during the last fetch has had its answer.
+            // Ignore requests that the last fetch has already satisfied.
             self.slot.wanted.notified().await;
             while self.slot.state.borrow().live().is_some() {
                 self.slot.wanted.notified().await;
@@ -142,7 +143,7 @@ impl Keeper {
         }
     }
 
-    /// Renews the value or fetches another, and says how long to wait before the next time.
+    /// Renews the lease or fetches a new one, and returns the delay until the next refresh.
     async fn refresh(&mut self, rejected: bool) -> anyhow::Result<Duration> {
         if !rejected && let Some(pause) = self.renew().await {
             return Ok(pause);
@@ -183,12 +184,12 @@ impl Keeper {
             held.extend(grant.term).await;
             return self.publish(&grant);
         }
-        // A source that was down at the start could not say what kind it is.
+        // A source that was down at startup could not report its kind.
         if self.kind == Kind::Stored && grant.id.is_some() && grant.term.ends.is_some() {
             self.kind = Kind::Minted;
             self.slot.used.store(true, Ordering::Relaxed);
         }
-        // Masked and on record before it can be sent.
+        // The value is masked and recorded before it can be sent.
         let held = Held::new(&self.job, self.subject(), grant.clone()).await;
         let pause = match self.publish(&grant) {
             Ok(pause) => pause,
@@ -248,7 +249,7 @@ impl Keeper {
             .send_modify(|state| state.failure = Some(cause));
         let pause = self.retry.mul_f64(1.0 + fastrand::f64() / 4.0);
         self.retry = MAX_RETRY.min(self.retry * 2);
-        // However long the outage, try again before the last good value runs out.
+        // However long the outage, retry before the last good value expires.
         usable.map_or(pause, |usable| pause.min(left(usable) / 2))
     }
 

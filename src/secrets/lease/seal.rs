@@ -1,11 +1,11 @@
-//! Encrypts what goes to the store, which other processes and other machines may read.
+//! Encrypts values for the store, which other processes and other machines may read.
 
 use std::fs::DirBuilder;
 use std::io::{ErrorKind, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use aws_lc_rs::aead::{AES_256_GCM, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 use aws_lc_rs::{hmac, rand};
 use base64::Engine;
@@ -18,14 +18,14 @@ use crate::common::text;
 pub struct Seal(hmac::Key);
 
 impl Seal {
-    /// Whoever knows `secret` has the same seal.
+    /// Every process that knows `secret` derives the same key.
     #[expect(clippy::disallowed_methods, reason = "a key is derived from it")]
     pub fn from_secret(secret: &Secret) -> Self {
         let bytes = secret.expose().as_bytes();
         Self(hmac::Key::new(hmac::HMAC_SHA256, bytes))
     }
 
-    /// Makes the file if there is none. Of two processes that do so at once, the first wins.
+    /// Creates the key file if there is none. If two processes race, the first wins.
     pub fn from_file(folder: &Path, name: &str) -> anyhow::Result<Self> {
         let path = folder.join(name);
         let load = || {
@@ -39,11 +39,9 @@ impl Seal {
                 let mut file = NamedTempFile::new_in(folder)?;
                 writeln!(file, "{}", hex::encode(key))?;
                 file.as_file().sync_all()?;
-                if let Err(failed) = file.persist_noclobber(&path) {
-                    ensure!(
-                        failed.error.kind() == ErrorKind::AlreadyExists,
-                        failed.error
-                    );
+                match file.persist_noclobber(&path).map_err(|failed| failed.error) {
+                    Err(error) if error.kind() != ErrorKind::AlreadyExists => bail!(error),
+                    _ => {}
                 }
             }
             let key = text::read(&path, 4096)?;
@@ -53,12 +51,12 @@ impl Seal {
         load().with_context(|| path.display().to_string())
     }
 
-    /// A name for a record that gives nothing of the key away.
+    /// Derives a record name that reveals nothing about the key.
     pub fn name(&self, context: &str) -> String {
         hex::encode(hmac::sign(&self.0, format!("name {context}").as_bytes()))
     }
 
-    /// The result opens only with the same `context`.
+    /// The result decrypts only with the same `context`.
     #[expect(clippy::disallowed_methods, reason = "to be encrypted")]
     pub fn close(&self, context: &str, value: &Secret) -> anyhow::Result<String> {
         let mut nonce = [0; NONCE_LEN];
@@ -79,10 +77,8 @@ impl Seal {
 
     fn cipher(&self) -> anyhow::Result<LessSafeKey> {
         let key = hmac::sign(&self.0, b"cipher");
-        Ok(LessSafeKey::new(UnboundKey::new(
-            &AES_256_GCM,
-            key.as_ref(),
-        )?))
+        let key = UnboundKey::new(&AES_256_GCM, key.as_ref())?;
+        Ok(LessSafeKey::new(key))
     }
 }
 

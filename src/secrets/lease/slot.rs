@@ -1,4 +1,4 @@
-//! The place of one secret's current value, for everyone or for one sandbox.
+//! Holds the current lease of one secret, either for all sandboxes or for one.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -14,21 +14,21 @@ use crate::common::runtime::cold::rare;
 /// How long a request waits for a fetch that is under way.
 const PATIENCE: Duration = Duration::from_secs(10);
 
-/// Why there is no value, in the operator's words.
+/// Why there is no value, as a message for the operator.
 pub type Cause = Arc<str>;
 
-/// Dropping it ends its keeper, which then revokes what it holds.
+/// Dropping a slot ends its refresh task, which then revokes the lease.
 pub struct Slot {
     shared: Arc<Shared>,
     _end: DropGuard,
 }
 
-/// What a slot and its keeper tell each other.
+/// The state and signals that a slot shares with its refresh task.
 pub struct Shared {
     pub state: watch::Sender<State>,
-    /// Somebody found no value.
+    /// Notified when a request finds no live lease.
     pub wanted: Notify,
-    /// Somebody has asked for the value since the keeper last looked.
+    /// Whether the value was requested since the refresh task last cleared this flag.
     pub used: AtomicBool,
     pub ended: CancellationToken,
 }
@@ -36,9 +36,9 @@ pub struct Shared {
 #[derive(Default)]
 pub struct State {
     pub lease: Option<Arc<Lease>>,
-    /// Set while the last fetch is a failed one.
+    /// The cause, if the last fetch failed.
     pub failure: Option<Cause>,
-    /// Nothing is fetched until somebody wants it.
+    /// Nothing is fetched until a request needs the value.
     pub resting: bool,
 }
 
@@ -88,7 +88,7 @@ impl Slot {
         &self.shared
     }
 
-    /// A value that is within its life.
+    /// Returns a live lease, waiting for a fetch if there is none.
     pub async fn lease(&self) -> Result<Arc<Lease>, Cause> {
         match self.current() {
             Some(lease) => Ok(lease),
@@ -96,10 +96,10 @@ impl Slot {
         }
     }
 
-    /// The same without waiting. Finding none asks for one.
+    /// Returns a live lease without waiting. If there is none, it requests a fetch.
     pub fn current(&self) -> Option<Arc<Lease>> {
         let Shared { state, used, .. } = &*self.shared;
-        // Reading first keeps the cores from fighting over the flag.
+        // Loading first avoids contention between cores on the flag.
         if !used.load(Ordering::Relaxed) {
             used.store(true, Ordering::Relaxed);
         }
@@ -110,20 +110,20 @@ impl Slot {
         lease
     }
 
-    /// Reports `dead` as turned down, and waits for what comes in its place.
+    /// Reports a lease as rejected, and waits for its replacement.
     pub async fn replace(&self, dead: &Arc<Lease>) -> Result<Arc<Lease>, Cause> {
         dead.rejected.notify_one();
         self.wait(|lease| !Arc::ptr_eq(lease, dead)).await
     }
 
-    /// Ends once there is a value, a failure, or no call for either.
+    /// Waits until the slot has a lease, has failed, or is idle.
     pub async fn settled(&self) {
         let mut state = self.shared.state.subscribe();
         let settled = |s: &State| s.lease.is_some() || s.failure.is_some() || s.resting;
         let _ = state.wait_for(settled).await;
     }
 
-    /// Asks for a value, and ends with the first one or the first failure, however long that takes.
+    /// Requests a fetch, and waits without a timeout for the first lease or failure.
     pub async fn tried(&self) {
         self.current();
         let mut state = self.shared.state.subscribe();

@@ -7,7 +7,7 @@ use anyhow::anyhow;
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 
-use super::grant::{Grant, Term};
+use super::fetched::{Grant, Term};
 use super::slot::SlotSummary;
 use crate::common::sandbox::Params;
 use crate::common::secret::Secret;
@@ -16,11 +16,11 @@ pub type Answer<'a, T> = BoxFuture<'a, anyhow::Result<T>>;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
-    /// At hand on this machine: read at once, and not audited.
+    /// Available on this machine: read at startup, and not audited.
     Local,
-    /// Kept elsewhere: read at once.
+    /// Stored remotely: read at startup.
     Stored,
-    /// Made anew by each fetch: not fetched until it is needed.
+    /// Created by each fetch: not fetched until it is needed.
     Minted,
 }
 
@@ -31,17 +31,17 @@ pub trait Issuer: Send + Sync {
 
     fn fetch<'a>(&'a self, params: &'a Params) -> Answer<'a, Grant>;
 
-    /// `None` if the value cannot be given a full life again, so that another is needed.
+    /// Returns `None` if the lease cannot get its full lifetime again, so that a new one is needed.
     fn renew<'a>(&'a self, _grant: &'a Grant) -> Answer<'a, Option<Term>> {
         Box::pin(ready(Ok(None)))
     }
 
-    /// Takes the `handle` of a grant. A value that is already gone counts as revoked.
+    /// Takes a `revocation_handle`. A value that is already gone counts as revoked.
     fn revoke<'a>(&'a self, _handle: &'a Secret) -> Answer<'a, ()> {
         Box::pin(ready(Err(anyhow!("its source revokes nothing"))))
     }
 
-    /// Where `revoke` sends a handle.
+    /// The address to which `revoke` sends the handle.
     fn address(&self) -> String {
         String::new()
     }
@@ -49,7 +49,7 @@ pub trait Issuer: Send + Sync {
 
 /// The secrets of the current policy, as lease recovery and the metrics see them.
 pub trait ActiveSecrets: Send + Sync {
-    fn issuer(&self, name: &str) -> Option<&dyn Issuer>;
+    fn source(&self, name: &str) -> Option<&dyn Issuer>;
 
     fn summaries(&self) -> Vec<(&str, SlotSummary)>;
 }

@@ -9,13 +9,13 @@ use prometheus::proto::MetricFamily;
 use prometheus::{IntCounterVec, IntGaugeVec, Opts};
 use serde::{Deserialize, Serialize};
 
-use super::grant::left;
+use super::fetched::left;
 use super::source::ActiveSecretsCell;
 use crate::common::text::printable;
 use crate::telemetry::audit;
 use crate::telemetry::metrics::Metrics;
 
-/// The name under which Vault's own token is kept. No secret in a policy can have it.
+/// The secret name of the gateway's own Vault token. No secret in a policy can have it.
 pub const VAULT_TOKEN: &str = "vault:token";
 
 pub struct Books {
@@ -25,7 +25,7 @@ pub struct Books {
     pub uses: IntCounterVec,
 }
 
-/// Whose lease it is.
+/// The secret and the sandbox that a lease belongs to.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Subject {
     pub secret: Arc<str>,
@@ -42,7 +42,7 @@ pub enum Action {
     Expired,
     Revoked,
     RevokeFailed,
-    /// Revoked for a process that could not.
+    /// Revoked on behalf of a process that stopped without doing so.
     Recovered,
 }
 
@@ -56,7 +56,7 @@ struct Event<'a> {
     expires_at: Option<String>,
 }
 
-/// Read from the keyring in force at each scrape, so that they are never stale.
+/// Computed from the current policy's secrets at each scrape, so that they are never stale.
 #[derive(Clone)]
 struct Gauges {
     active: ActiveSecretsCell,
@@ -147,7 +147,7 @@ impl Collector for Gauges {
 
     fn collect(&self) -> Vec<MetricFamily> {
         let all = [&self.live, &self.failing, &self.life];
-        // The lock also keeps two scrapes apart.
+        // The lock also serializes concurrent scrapes.
         let active = self.active.lock();
         all.into_iter().for_each(IntGaugeVec::reset);
         let secrets = active.as_ref().and_then(Weak::upgrade);

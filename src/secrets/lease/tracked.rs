@@ -1,4 +1,4 @@
-//! A value that the gateway has been given, and must answer for until it is no longer valid.
+//! Tracks a fetched secret until it expires: keeps it masked and recorded, and revokes it.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -6,14 +6,14 @@ use std::time::{Duration, SystemTime};
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
-use super::grant::{Grant, Term, left};
-use super::job::Job;
+use super::config::Job;
+use super::fetched::{Grant, Term, left};
 use super::telemetry::{Action, Subject};
 
-/// How long a value with no stated end stays masked after its last use.
+/// How long a value with no stated expiry stays masked after its last use.
 const MASKED: Duration = Duration::from_secs(7 * 24 * 3600);
 const MASKED_PER_SANDBOX: Duration = Duration::from_secs(24 * 3600);
-/// For clocks that differ, and for sources that take a while to act on a revocation.
+/// Allows for clock skew, and for sources that are slow to apply a revocation.
 const MASKED_AFTER_END: Duration = Duration::from_secs(300);
 /// How long requests that already carry a replaced value have to arrive.
 const GRACE: Duration = Duration::from_secs(10);
@@ -23,7 +23,7 @@ pub struct Held {
     job: Arc<Job>,
     subject: Subject,
     pub grant: Grant,
-    /// Its key in the ledger.
+    /// The key of its record in the `LeaseStore`.
     key: String,
 }
 
@@ -61,12 +61,12 @@ impl Held {
         }
     }
 
-    /// Sees a replaced value to its end. It is left to run out, since what was opened with it may
-    /// still be open, unless it was `rejected` or its slot ends first.
+    /// Schedules the end of a replaced value. Sessions opened with it may still be in use, so it is
+    /// left to expire, unless it was `rejected` or its slot ends first.
     pub fn retire(self, rejected: bool, slot_ended: CancellationToken) {
         let wait = match (self.grant.term.ends, self.grant.handle.is_some()) {
             (None, false) => return,
-            // Nothing says that it ever runs out.
+            // The value may never expire by itself.
             (None, true) => left(self.grant.term.usable) + GRACE,
             (Some(ends), true) if rejected => left(ends).min(GRACE),
             (Some(ends), _) => left(ends),
@@ -77,7 +77,7 @@ impl Held {
         });
     }
 
-    /// Makes one attempt now. Any further ones go on in the background until the value expires.
+    /// Tries once now. Retries continue in the background until the value expires.
     pub async fn revoke(self) {
         let Err(error) = self.try_revoke().await else {
             return;
@@ -95,7 +95,7 @@ impl Held {
                 pause = MAX_RETRY.min(pause * 2);
             }
         };
-        // After a shutdown it is the next start's to revoke.
+        // After a shutdown, lease recovery at the next start revokes it.
         tokio::spawn(leases.closing.clone().run_until_cancelled_owned(retries));
     }
 

@@ -1,4 +1,4 @@
-//! The canonical request: the one spelling of a request that both sides hash.
+//! The canonical request: the normalized form of a request that both sides hash.
 
 use http::HeaderMap;
 use http::request::Parts;
@@ -56,7 +56,7 @@ fn s3_path(path: &str) -> Result<String, Refusal> {
     Ok(percent_encode(&key, RESERVED_IN_PATH).to_string())
 }
 
-/// Other services merge slashes and encode what was sent once more. `Target` admits no dot segment.
+/// Other services merge slashes and encode the path a second time. `Target` has no dot segments.
 fn other_path(path: &str) -> String {
     let mut bytes = path.as_bytes().to_vec();
     bytes.dedup_by(|a, b| (*a, *b) == (b'/', b'/'));
@@ -77,7 +77,7 @@ fn query(query: &str) -> String {
     pairs.join("&")
 }
 
-/// What AWS wants signed and what says which bytes are meant. No later hop rewrites any of them.
+/// The headers that AWS requires and those that describe the content. No later hop rewrites them.
 fn is_signed(name: &str) -> bool {
     (name.starts_with("x-amz") && name != "x-amzn-trace-id")
         || matches!(

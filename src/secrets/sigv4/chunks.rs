@@ -1,5 +1,5 @@
 //! Re-signs an `aws-chunked` body. A signature comes before the data that it covers, so one chunk
-//! is held at a time. Signatures are overwritten where they stand: no length changes.
+//! is buffered at a time. Signatures are overwritten in place, so no length changes.
 
 use std::future::poll_fn;
 use std::pin::Pin;
@@ -25,21 +25,20 @@ pub struct Chunks {
     stage: Stage,
     unsigned: BytesMut,
     first: Option<Bytes>,
-    /// What is still to be passed on, if the client said.
+    /// The number of bytes still to be sent, if the client declared a length.
     left: Option<u64>,
 }
 
 #[derive(PartialEq)]
 enum Stage {
     Chunks,
-    /// What follows the empty chunk.
+    /// The bytes after the final, empty chunk.
     Tail,
     Done,
 }
 
 impl Chunks {
-    /// Waits for the first chunk, so that a client whose framing will not do is told why before
-    /// the origin hears of the request.
+    /// Waits for the first chunk, so that bad framing is refused before the origin is contacted.
     pub async fn begin(source: Body, chain: Chain, has_trailer: bool) -> Result<Self, Refusal> {
         let mut chunks = Self {
             left: http_body::Body::size_hint(&source).exact(),
@@ -83,7 +82,7 @@ impl Chunks {
         }
     }
 
-    /// The next chunk, once all of it is here: `SIZE;chunk-signature=HEX`, CRLF, data, CRLF.
+    /// Signs the next chunk once it is complete: `SIZE;chunk-signature=HEX`, CRLF, data, CRLF.
     fn sign_chunk(&mut self) -> Result<Option<Bytes>, Refusal> {
         let malformed = || unreadable("has a malformed chunk");
         let start = self.unsigned.get(..MAX_LINE).unwrap_or(&self.unsigned);

@@ -1,4 +1,4 @@
-//! Tells in which form a client signed its request, and refuses the forms that we cannot sign.
+//! Determines how a client signed its request, and refuses the forms that cannot be re-signed.
 
 use http::header::CONTENT_TYPE;
 use http::request::Parts;
@@ -34,10 +34,10 @@ const OLD_PRESIGNING: [&str; 5] = [
     "signaturemethod",
 ];
 
-/// What `X-Amz-Content-Sha256` says of the body.
+/// How `X-Amz-Content-Sha256` describes the body.
 pub enum Payload {
     Undeclared,
-    /// A digest, which the origin checks, or word that there is none. The body passes untouched.
+    /// A digest that the origin checks, or an unsigned-payload marker. The body passes unchanged.
     Declared(String),
     SignedChunks {
         trailer: bool,

@@ -1,5 +1,4 @@
-//! AWS Signature Version 4: signing a sandbox's request afresh with the real keys, and the
-//! gateway's own calls to STS and Secrets Manager. `docs/aws.md` has the rules.
+//! AWS Signature Version 4: re-signs a sandbox's request with the real keys. See `docs/aws.md`.
 //!
 //! Nothing of the client's signature is read or kept. Service and region come from the policy, and
 //! the time from our clock.
@@ -33,14 +32,14 @@ const SESSION_TOKEN: &str = "session_token";
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Keys {
-    /// A name, not a secret: AWS shows it in ordinary replies.
+    /// Not a secret: AWS shows it in ordinary responses.
     pub access_key_id: String,
     pub secret_access_key: Secret,
     pub session_token: Option<Secret>,
 }
 
-/// The request as it must go to the target's origin. Nothing signed may change afterwards.
-/// `owner` is the sandbox's id, to which a body that must be held is charged.
+/// Returns the signed request. Nothing that is signed may change afterwards. `owner` is the id of
+/// the sandbox that is charged for a buffered body.
 pub async fn resign(
     request: Request<Body>,
     target: &Target,
@@ -58,7 +57,7 @@ pub async fn resign(
         Payload::SignedChunks { trailer: false } => incoming::SIGNED_CHUNKS.to_owned(),
         Payload::SignedChunks { trailer: true } => incoming::SIGNED_CHUNKS_AND_TRAILER.to_owned(),
         Payload::Undeclared if body.is_end_stream() => sha256(b""),
-        // As with a presigned URL. An object may be far too large to hold.
+        // As with a presigned URL. An object may be far too large to buffer.
         Payload::Undeclared if is_s3(service) => incoming::UNSIGNED.to_owned(),
         Payload::Undeclared => {
             let whole = buffer::read(body, BODY_LIMIT, owner).await?;

@@ -1,4 +1,4 @@
-//! Signatures: of a request, and of the chunks and trailer that follow from it.
+//! Computes the signatures of a request, and of its body's chunks and trailer.
 
 use std::time::SystemTime;
 
@@ -21,7 +21,7 @@ pub struct Signer<'a> {
     scoped: ScopedKey,
 }
 
-/// Good for one day, region and service.
+/// A signing key for one day, region and service.
 struct ScopedKey {
     key: hmac::Key,
     time: String,

@@ -25,7 +25,7 @@ pub struct Run {
     pub ttl: Option<Duration>,
 }
 
-/// A child that takes whatever it started with it, unless it ends by itself.
+/// Kills the child's whole process group on drop, unless the child has exited.
 struct Group(Child);
 
 impl Issuer for Run {
@@ -80,7 +80,7 @@ impl Run {
 
 impl Drop for Group {
     fn drop(&mut self) {
-        // There is an id only until the child is reaped, so it cannot be another process's.
+        // `id` is `None` once the child is reaped, so this cannot be another process's id.
         if let Some(pid) = (self.0.id()).and_then(|id| Pid::from_raw(id.try_into().ok()?)) {
             let _ = kill_process_group(pid, Signal::KILL);
         }
@@ -119,7 +119,7 @@ mod tests {
     use super::*;
     use crate::common::secret::Secret;
 
-    /// The value, and its end in minutes since 1970.
+    /// The value, and its expiry in minutes since 1970.
     fn parse(output: &str) -> Option<(Secret, Option<u64>)> {
         let grant = read(output, UNIX_EPOCH, DEFAULT_TTL).ok()?;
         let seconds = |ends: SystemTime| ends.duration_since(UNIX_EPOCH).unwrap().as_secs_f64();

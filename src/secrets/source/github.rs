@@ -1,6 +1,5 @@
 //! Installation tokens of a GitHub App.
 
-use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use anyhow::Context;
@@ -12,7 +11,6 @@ use super::http_client::{self, Reply, Server};
 use super::{Answer, Issuer, Needs, jwt};
 use crate::common::sandbox::Params;
 use crate::common::secret::Secret;
-use crate::net::upstream::Dialer;
 use crate::secrets::GithubApp;
 use crate::secrets::lease::{Grant, Term, left};
 use crate::secrets::template::Place;
@@ -21,21 +19,12 @@ use crate::secrets::template::Place;
 const MAX_LIFE: Duration = Duration::from_secs(3600);
 
 pub struct App {
-    spec: GithubApp,
-    needs: Needs,
-    server: Server,
+    pub spec: GithubApp,
+    pub needs: Needs,
+    pub server: Server,
 }
 
 impl App {
-    pub fn new(spec: GithubApp, needs: Needs, dialer: &Arc<Dialer>) -> Self {
-        let server = Server::new(spec.api.clone(), dialer);
-        Self {
-            spec,
-            needs,
-            server,
-        }
-    }
-
     #[expect(clippy::disallowed_methods, reason = "signs with the key")]
     async fn mint(&self, params: &Params) -> anyhow::Result<Grant> {
         let spec = &self.spec;

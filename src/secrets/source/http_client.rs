@@ -1,4 +1,4 @@
-//! What the sources that speak HTTP have in common.
+//! The HTTP client and JSON helpers that the remote sources share.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -29,7 +29,7 @@ pub struct Server {
     api: OnceCell<Api>,
 }
 
-/// A reply whose body is null unless it is JSON.
+/// A response whose body is null unless it is JSON.
 pub struct Reply(pub Response<Value>);
 
 impl Server {
@@ -41,7 +41,7 @@ impl Server {
         }
     }
 
-    /// A server at another URL, with the same trust.
+    /// A client for another URL, with the same trusted roots.
     pub fn at(&self, url: String) -> Self {
         let ca_file = self.endpoint.ca_file.clone();
         Self::new(Endpoint { url, ca_file }, &self.dialer)
@@ -86,7 +86,7 @@ impl Reply {
         self.0.status().as_u16()
     }
 
-    /// The body of a success. Otherwise the error quotes the texts at the `reasons` pointers.
+    /// Returns the body of a success, or an error that quotes the text at the `reasons` pointers.
     pub fn success(self, who: &str, reasons: &[&str]) -> anyhow::Result<Value> {
         if self.0.status().is_success() {
             return Ok(self.0.into_body());
@@ -97,7 +97,7 @@ impl Reply {
     }
 }
 
-/// A server's words, less any that could be a token.
+/// Shortens a server's message, and drops any word that could be a token.
 fn quote(text: &str) -> String {
     let could_be_token = |part: &str| {
         part.len() >= 16 && part.contains(|c: char| c.is_ascii_digit() || c.is_ascii_uppercase())
@@ -125,7 +125,7 @@ pub fn time(text: &str) -> Option<SystemTime> {
     OffsetDateTime::parse(text, &Rfc3339).ok().map(Into::into)
 }
 
-#[expect(clippy::disallowed_methods, reason = "shown to the source")]
+#[expect(clippy::disallowed_methods, reason = "sent to the source")]
 pub fn bearer(token: &Secret) -> anyhow::Result<HeaderValue> {
     Ok(sensitive(format!("Bearer {}", token.expose()))?)
 }

@@ -8,9 +8,9 @@ use serde_json::{Map, Value};
 
 use crate::common::secret::Secret;
 
-/// For a server whose clock is behind ours.
+/// Seconds by which `iat` is backdated, for a server whose clock is behind ours.
 const BACKDATED: u64 = 60;
-/// GitHub allows ten minutes, and some servers five.
+/// In seconds. GitHub allows ten minutes, and some servers five.
 const LIFE: u64 = 240;
 
 /// Adds `iat` and `exp` to `claims`.
@@ -21,7 +21,7 @@ pub fn sign(
 ) -> anyhow::Result<Secret> {
     // The library's errors may quote the key.
     let unusable = |_| anyhow!("the private key is not an unencrypted RSA or P-256 key in PEM");
-    // A key in a variable often has its line breaks spelled out.
+    // A key in an environment variable often has `\n` in place of its line breaks.
     let pem = pem.replace("\\n", "\n");
     let (algorithm, key) = EncodingKey::from_rsa_pem(pem.as_bytes())
         .map(|key| (Algorithm::RS256, key))

@@ -18,21 +18,21 @@ use crate::secrets::{Name, Source, Specs};
 
 const MAX_FILE: u64 = 64 * 1024;
 const POLL: Duration = Duration::from_millis(500);
-/// With more files than this, each is read less often, so that reading costs no more in all.
+/// Above this many files each is polled less often, so that the total cost stays the same.
 const FILES_PER_POLL: usize = 250;
-/// How long past its next read a file's value serves while the file is missing or empty, as during
+/// How long past its next poll a value is still used while its file is missing or empty, as during
 /// a save.
 const GRACE: Duration = Duration::from_millis(4500);
 
-/// Its value, or what is wrong with it.
+/// A variable's value, or why it is unusable.
 type Variable = Result<Secret, &'static str>;
 
-/// What one policy's variables and files have in common.
+/// The state that one policy's `env` and `file` sources share.
 pub struct Local {
     /// Read in one pass, since looking up one variable scans them all.
     variables: HashMap<String, Variable>,
     files: usize,
-    /// Changing one of these shuts a client out, which must never wait.
+    /// The roles' login tokens. Changing one locks a client out, which must not be delayed.
     logins: HashSet<Name>,
 }
 
@@ -117,10 +117,8 @@ impl Issuer for File {
     fn fetch<'a>(&'a self, _: &'a Params) -> Answer<'a, Grant> {
         Box::pin(async {
             let value = read(&self.path).await?;
-            Ok(Grant::new(
-                value,
-                Term::polled(self.poll, self.poll + GRACE),
-            ))
+            let term = Term::polled(self.poll, self.poll + GRACE);
+            Ok(Grant::new(value, term))
         })
     }
 }

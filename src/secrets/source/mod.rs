@@ -1,4 +1,4 @@
-//! Where values come from. A source only answers calls; when to make them is the keeper's business.
+//! The implementations of `SecretSource`. A `RefreshTask` decides when to call them.
 
 mod aws;
 mod command;
@@ -23,6 +23,7 @@ pub use vault::Vault;
 use super::lease::{Answer, Issuer, Kind, Lease, Slot};
 use super::{Leases, Name, Source, Spec, Token};
 use crate::common::secret::Secret;
+use http_client::Server;
 
 pub fn issuer(
     name: &str,
@@ -36,11 +37,22 @@ pub fn issuer(
     match spec.source.clone() {
         Source::Env(variable) => Box::new(local.variable(variable)),
         Source::File(path) => Box::new(local.file(name, path)),
-        Source::Vault(spec) => Box::new(vault::Read::new(spec, ttl, vault())),
+        Source::Vault(spec) => {
+            let vault = vault();
+            Box::new(vault::Read { spec, ttl, vault })
+        }
         Source::Command(spec) => Box::new(command::Run { spec, ttl }),
         Source::OAuth2(spec) => Box::new(oauth2::Client::new(*spec, ttl, needs, leases)),
-        Source::GithubApp(spec) => Box::new(github::App::new(spec, needs, dialer)),
-        Source::Registry(spec) => Box::new(registry::Realm::new(spec, needs, dialer)),
+        Source::GithubApp(spec) => Box::new(github::App {
+            server: Server::new(spec.api.clone(), dialer),
+            spec,
+            needs,
+        }),
+        Source::Registry(spec) => Box::new(registry::Realm {
+            server: Server::new(spec.realm.clone(), dialer),
+            spec,
+            needs,
+        }),
         Source::Aws(spec) => Box::new(aws::Signer {
             spec: *spec,
             needs,
@@ -55,7 +67,7 @@ pub fn issuer(
     }
 }
 
-/// The secrets from which another is made.
+/// The secrets that a source depends on.
 pub struct Needs(pub HashMap<Name, Arc<Slot>>);
 
 impl Needs {
@@ -76,7 +88,7 @@ impl Needs {
     }
 }
 
-/// Space or a byte order mark around a value is an editor's or a program's, never part of a key.
+/// White space or a byte order mark around a value is never part of the key.
 fn trimmed(text: &str) -> anyhow::Result<Secret> {
     let text = text.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}');
     ensure!(!text.is_empty(), "it is empty");

@@ -16,7 +16,7 @@ use crate::secrets::lease::{Grant, Term, basic_auth};
 use crate::secrets::template::Place;
 use crate::secrets::{Endpoint, Flow, JwtBearer, Leases, OAuth2, TokenExchange};
 
-/// For a token whose reply names no life.
+/// For a token whose response states no lifetime.
 const DEFAULT_TTL: Duration = Duration::from_secs(600);
 
 type Form = Vec<(&'static str, Secret)>;
@@ -151,10 +151,8 @@ impl Client {
     /// RFC 8693.
     async fn exchange(&self, flow: &TokenExchange, mut form: Form) -> anyhow::Result<Value> {
         form.push(grant_type("token-exchange"));
-        form.push((
-            "subject_token",
-            self.needs.value(&flow.subject_token).await?,
-        ));
+        let subject_token = self.needs.value(&flow.subject_token).await?;
+        form.push(("subject_token", subject_token));
         form.push(field("subject_token_type", &flow.subject_token_type));
         if let Some((token, kind)) = &flow.actor {
             form.push(("actor_token", self.needs.value(token).await?));
@@ -165,7 +163,7 @@ impl Client {
         self.post(self.server()?, form).await
     }
 
-    #[expect(clippy::disallowed_methods, reason = "shown to the source")]
+    #[expect(clippy::disallowed_methods, reason = "sent to the source")]
     async fn post(&self, server: &Server, mut form: Form) -> anyhow::Result<Value> {
         let mut request = Request::builder()
             .method(Method::POST)
@@ -192,10 +190,8 @@ impl Client {
             .extend_pairs(form.iter().map(|(name, value)| (name, value.expose())))
             .finish();
         let reply = server.call(request, "", body).await?;
-        reply.success(
-            "the authorization server",
-            &["/error", "/error_description"],
-        )
+        let reasons = ["/error", "/error_description"];
+        reply.success("the authorization server", &reasons)
     }
 
     fn server(&self) -> anyhow::Result<&Server> {

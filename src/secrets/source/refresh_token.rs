@@ -1,8 +1,8 @@
-//! A chain of refresh tokens, each of which may replace the one before.
+//! Rotating OAuth2 refresh tokens, each of which may replace the one before.
 //!
-//! A server takes the reuse of a replaced token for theft and ends the whole grant. So the latest
-//! is kept in the store, and used only under a lock. It is sealed with the chain's first token,
-//! which every replica has and the store does not; a new first token starts a new chain.
+//! A server treats the reuse of a replaced token as theft and revokes the whole grant. So the
+//! latest token is kept in the store, and used only under a lock. It is encrypted with the first
+//! token, which every replica has and the store does not; a new first token starts a new chain.
 
 use std::time::{Duration, SystemTime};
 
@@ -15,7 +15,7 @@ use crate::secrets::lease::{Leases, Seal};
 use crate::store::{Merge, Store};
 
 const KIND: &str = "refresh_token";
-/// Well past the time limits of all that happens under the lock.
+/// Well above the timeouts of everything that happens under the lock.
 const LOCKED: Duration = Duration::from_secs(60);
 const MASKED: Duration = Duration::from_secs(24 * 3600);
 
@@ -32,7 +32,7 @@ pub fn merge_refresh_tokens() -> Merge {
     Merge::newest(KIND)
 }
 
-/// Gives the latest token to `call`, and saves any new one in its reply before returning that.
+/// Passes the latest token to `call`, and saves any new token before returning the response.
 pub async fn spend<F: Future<Output = anyhow::Result<Value>>>(
     leases: &Leases,
     seed: Secret,
@@ -69,7 +69,7 @@ impl Chain<'_> {
                 .context("the saved refresh token is damaged; give the gateway a new one")?,
             None => self.seed.clone(),
         };
-        // A write that seemed to fail may have landed, and another replica gone on from there.
+        // A write that seemed to fail may have succeeded, and a replica may have rotated since.
         let unsaved = self.leases.unsaved.lock().remove(&self.key);
         if let Some((spent, next)) = unsaved.filter(|(spent, _)| *spent == token) {
             self.save(spent, next.clone()).await?;
@@ -79,7 +79,7 @@ impl Chain<'_> {
         Ok(token)
     }
 
-    /// If the store fails, the token waits in memory: it may be the only one that still works.
+    /// If the store fails, the token is kept in memory: it may be the only one that still works.
     async fn save(&self, spent: Secret, token: Secret) -> anyhow::Result<()> {
         let unsaved = &self.leases.unsaved;
         unsaved

@@ -1,6 +1,5 @@
 //! Bearer tokens for a container registry, by the token protocol of the Distribution project.
 
-use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use http::Request;
@@ -9,31 +8,21 @@ use http::header::AUTHORIZATION;
 use super::http_client::{self, Server};
 use super::{Answer, Issuer, Needs};
 use crate::common::sandbox::Params;
-use crate::net::upstream::Dialer;
 use crate::secrets::Registry;
 use crate::secrets::lease::{Grant, Term, basic_auth};
 use crate::secrets::template::Place;
 
-/// What the protocol promises when the reply names no life.
+/// The protocol's default when the response states no lifetime.
 const DEFAULT_LIFE: Duration = Duration::from_secs(60);
 
 pub struct Realm {
-    spec: Registry,
-    needs: Needs,
-    server: Server,
+    pub spec: Registry,
+    pub needs: Needs,
+    pub server: Server,
 }
 
 impl Realm {
-    pub fn new(spec: Registry, needs: Needs, dialer: &Arc<Dialer>) -> Self {
-        let server = Server::new(spec.realm.clone(), dialer);
-        Self {
-            spec,
-            needs,
-            server,
-        }
-    }
-
-    #[expect(clippy::disallowed_methods, reason = "shown to the source")]
+    #[expect(clippy::disallowed_methods, reason = "sent to the source")]
     async fn mint(&self, params: &Params) -> anyhow::Result<Grant> {
         let query = self.query(params)?;
         let mut request = Request::builder();

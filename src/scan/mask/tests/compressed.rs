@@ -1,3 +1,5 @@
+//! Tests of masking compressed responses.
+
 use std::io::Write;
 
 use flate2::write::{DeflateEncoder, GzDecoder, GzEncoder, ZlibEncoder};
@@ -37,15 +39,11 @@ fn encodings(text: &str) -> [(&'static str, Vec<u8>); 4] {
     ]
 }
 
-async fn fetch(
-    reply: Response<
-        impl Body<Data = Bytes, Error: std::error::Error + Send + Sync + 'static> + Unpin + Send,
-    >,
-) -> Result<Response<Bytes>, Error> {
-    let (head, body) = masker(&[KEY])
-        .reply(reply, Hits::default())
-        .await?
-        .into_parts();
+async fn fetch<B>(response: Response<B>) -> Result<Response<Bytes>, Error>
+where
+    B: Body<Data = Bytes, Error: Into<BoxError>> + Unpin + Send,
+{
+    let (head, body) = mask_key(response).await?.into_parts();
     Ok(Response::from_parts(head, body.collect().await?.to_bytes()))
 }
 
@@ -57,7 +55,7 @@ proptest! {
         for (coding, mut body) in encodings(&text) {
             body.extend(b"trailing");
             let mut flow = Flow::new(&masker(&[KEY]), &[("content-encoding", coding)]);
-            let mut got: Vec<u8> = cut(&body, &sizes).iter().flat_map(|chunk| flow.send(chunk).unwrap()).collect();
+            let mut got = flow.send_all(cut(&body, &sizes));
             got.extend(flow.end());
             prop_assert_eq!(got, body);
         }
@@ -100,24 +98,20 @@ async fn a_small_reply_is_rewritten_only_on_a_hit() {
     );
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn chunked_json_is_rewritten_but_may_also_stream() {
     let headers = [GZIP, ("content-type", "application/json; charset=utf-8")];
     let (origin, body) = pipe();
     for chunk in gzip(KEY).chunks(5) {
-        origin
-            .send(Ok(Frame::data(Bytes::copy_from_slice(chunk))))
-            .unwrap();
+        let frame = Frame::data(Bytes::copy_from_slice(chunk));
+        origin.send(Ok(frame)).unwrap();
     }
     drop(origin);
     assert_eq!(fetch(response(&headers, body)).await.unwrap().body(), STARS);
 
     let (origin, body) = pipe();
     origin.send(Ok(Frame::data(gzip("{}").into()))).unwrap();
-    let mut reply = masker(&[KEY])
-        .reply(response(&headers, body), Hits::default())
-        .await
-        .unwrap();
+    let mut reply = mask_key(response(&headers, body)).await.unwrap();
     assert_eq!(
         reply.frame().await.unwrap().unwrap().into_data().unwrap(),
         gzip("{}")

@@ -1,6 +1,7 @@
+//! Tests of masking each encoding of a secret, and of masking headers.
+
 use base64::Engine;
 use base64::engine::general_purpose::{STANDARD, URL_SAFE};
-use http::HeaderMap;
 use hyper::ext::ReasonPhrase;
 
 use super::*;
@@ -114,8 +115,8 @@ fn few_values_are_unmaskable() {
 
 #[test]
 fn requests_ask_only_for_what_can_be_read() {
-    let prepared = |headers: &[(&str, &str)]| {
-        let mut headers = response(headers, ()).into_parts().0.headers;
+    let prepared = |pairs: &[(&str, &str)]| {
+        let mut headers = headers(pairs);
         accept_readable(&mut headers);
         headers
     };
@@ -143,17 +144,12 @@ fn requests_ask_only_for_what_can_be_read() {
 #[tokio::test]
 async fn masks_the_status_line_headers_and_trailers() {
     let (origin, body) = pipe();
-    let mut reply = response(
-        &[("x-echo", "Bearer MixedCase1"), ("x-MixedCase1", "v")],
-        body,
-    );
+    let pairs = [("x-echo", "Bearer MixedCase1"), ("x-MixedCase1", "v")];
+    let mut reply = response(&pairs, body);
     reply
         .extensions_mut()
         .insert(ReasonPhrase::from_static(b"Bad MixedCase1"));
-    let trailers: HeaderMap = response(&[("grpc-message", "MixedCase1")], ())
-        .into_parts()
-        .0
-        .headers;
+    let trailers = headers(&[("grpc-message", "MixedCase1")]);
     origin.send(Ok(Frame::data("tail".into()))).unwrap();
     origin.send(Ok(Frame::trailers(trailers))).unwrap();
 
@@ -170,14 +166,8 @@ async fn masks_the_status_line_headers_and_trailers() {
         head.extensions.get::<ReasonPhrase>().unwrap().as_bytes(),
         b"Bad **********"
     );
-    assert_eq!(
-        head.headers,
-        *response(
-            &[("x-echo", "Bearer **********"), ("x-**********", "v")],
-            ()
-        )
-        .headers()
-    );
+    let masked = [("x-echo", "Bearer **********"), ("x-**********", "v")];
+    assert_eq!(head.headers, headers(&masked));
     assert_eq!(body.trailers().unwrap()["grpc-message"], "**********");
     assert_eq!(body.to_bytes(), "tail");
     assert_eq!(hits.load(Ordering::Relaxed), 4);

@@ -1,15 +1,14 @@
-use std::io::Write;
+//! Tests of masking JSON members by name.
 
-use flate2::Compression;
-use flate2::write::GzEncoder;
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
 use super::*;
+use crate::protocols::testing::gzip;
 
 fn fields() -> Fields {
     let names = vec!["token".into(), "config.url".into()];
-    Fields::new(crate::scan::mask::FieldNames::new(names, 2))
+    Fields::new(FieldNames::new(names, 2))
 }
 
 fn masked(text: &str, sizes: &[usize]) -> String {
@@ -21,7 +20,7 @@ fn masked(text: &str, sizes: &[usize]) -> String {
 
 #[test]
 fn the_text_of_named_members_is_overwritten() {
-    // What is in capitals goes.
+    // The text in capitals must be masked.
     for text in [
         r#"{"a":"token","token" : "ABC","tokens":"b","c":{"token":null,"d":"e"}}"#,
         r#"{"a":"\"token\":\"b\\","tok\u0065n":"ABC"}"#,
@@ -80,22 +79,16 @@ proptest! {
 #[tokio::test]
 async fn a_compressed_reply_is_decoded_and_must_be_whole() {
     let text = format!(r#"{{"a":"{}","token":"ABC"}}"#, "x".repeat(100_000));
-    let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
-    encoder.write_all(text.as_bytes()).unwrap();
-    let gzip = encoder.finish().unwrap();
-    let headers = [
+    let gzip = gzip(text.as_bytes());
+    let pairs = [
         ("content-encoding", "gzip"),
         ("etag", "\"1\""),
         ("content-md5", "x"),
     ];
     let read = async |bytes: &[u8]| {
-        let (head, body) = decode(response(&headers, full(bytes.to_vec())))
-            .unwrap()
-            .into_parts();
-        assert_eq!(
-            head.headers,
-            *response(&[("etag", "W/\"1\"")], ()).headers()
-        );
+        let decoded = decode(response(&pairs, full(bytes.to_vec())));
+        let (head, body) = decoded.unwrap().into_parts();
+        assert_eq!(head.headers, headers(&[("etag", "W/\"1\"")]));
         let body = Rewritten::new(body, fields()).collect().await;
         body.ok().map(|body| body.to_bytes())
     };

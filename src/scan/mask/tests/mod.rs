@@ -1,4 +1,4 @@
-//! Tests of masking through its interface, and what they share.
+//! Tests of masking through its interface, and their shared set-up.
 
 mod compressed;
 mod encodings;
@@ -19,7 +19,9 @@ use proptest::test_runner::{Config, RngSeed};
 use tokio::sync::mpsc;
 
 use super::*;
+use crate::common::body::BoxError;
 use crate::common::secret::Secret;
+use crate::protocols::testing::headers;
 
 const KEY: &str = "sk-live/Zq8+x0Lm";
 const STARS: &str = "****************";
@@ -42,17 +44,22 @@ fn masker(values: &[&str]) -> Masker {
     values.iter().map(|value| live(&[value])).collect()
 }
 
-fn response<B>(headers: &[(&str, &str)], body: B) -> Response<B> {
-    let builder = headers
-        .iter()
-        .fold(Response::builder(), |b, (name, value)| {
-            b.header(*name, *value)
-        });
-    builder.body(body).unwrap()
+fn response<B>(pairs: &[(&str, &str)], body: B) -> Response<B> {
+    let mut response = Response::new(body);
+    *response.headers_mut() = headers(pairs);
+    response
 }
 
 fn full(bytes: impl Into<Bytes>) -> impl Body<Data = Bytes, Error = Infallible> + Unpin + Send {
     Full::new(bytes.into())
+}
+
+/// Masks `KEY` in a response.
+async fn mask_key<B>(response: Response<B>) -> Result<Response<Masked<B>>, Error>
+where
+    B: Body<Data = Bytes, Error: Into<BoxError>> + Unpin + Send,
+{
+    masker(&[KEY]).reply(response, Hits::default()).await
 }
 
 type Sender = mpsc::UnboundedSender<io::Result<Frame<Bytes>>>;
@@ -64,7 +71,7 @@ fn pipe() -> (Sender, Piped) {
     (sender, StreamBody::new(frames).boxed_unsync())
 }
 
-/// A streamed reply, with the test as both origin and client.
+/// A streamed response, with the test as both origin and client.
 struct Flow {
     origin: Option<Sender>,
     body: Masked<Piped>,
@@ -91,6 +98,11 @@ impl Flow {
         self.read()
     }
 
+    fn send_all<'a>(&mut self, chunks: impl IntoIterator<Item = &'a [u8]>) -> Vec<u8> {
+        let chunks = chunks.into_iter();
+        chunks.flat_map(|chunk| self.send(chunk).unwrap()).collect()
+    }
+
     fn end(&mut self) -> Vec<u8> {
         self.origin = None;
         self.read().unwrap()
@@ -98,7 +110,7 @@ impl Flow {
 
     fn read(&mut self) -> Result<Vec<u8>, Error> {
         let mut read = Vec::new();
-        // A compressed body gives way now and then, so one idle poll proves nothing.
+        // A compressed body yields now and then, so one pending poll proves nothing.
         for _ in 0..8 {
             while let Some(Some(frame)) = self.body.frame().now_or_never() {
                 read.extend_from_slice(frame?.data_ref().unwrap());
@@ -117,11 +129,8 @@ fn cut<'a>(mut bytes: &'a [u8], sizes: &[usize]) -> Vec<&'a [u8]> {
     let mut sizes = sizes.iter().cycle();
     let mut chunks = Vec::new();
     while !bytes.is_empty() {
-        chunks.push(
-            bytes
-                .split_off(..bytes.len().min(*sizes.next().unwrap()))
-                .unwrap(),
-        );
+        let size = bytes.len().min(*sizes.next().unwrap());
+        chunks.push(bytes.split_off(..size).unwrap());
     }
     chunks
 }

@@ -1,3 +1,5 @@
+//! Tests of masking plain streams.
+
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use proptest::prelude::*;
@@ -28,7 +30,7 @@ proptest! {
         let expected = masker.whole(text.as_bytes(), Case::Exact, &whole).unwrap_or(text.clone().into());
 
         let mut flow = Flow::new(&masker, &[]);
-        let mut got: Vec<u8> = cut(text.as_bytes(), &sizes).iter().flat_map(|chunk| flow.send(chunk).unwrap()).collect();
+        let mut got = flow.send_all(cut(text.as_bytes(), &sizes));
         got.extend(flow.end());
         prop_assert_eq!(&got, &expected);
         prop_assert_eq!(flow.hits(), whole.load(Ordering::Relaxed));
@@ -56,35 +58,22 @@ fn what_is_held_depends_on_shape_alone() {
 
 #[test]
 fn finished_messages_are_never_held() {
+    let typed = |media_type| [("content-type", media_type)];
+    let amazon = typed("application/vnd.amazon.eventstream");
+    let git = typed("application/x-git-upload-pack-result");
     let cases: [(&[_], &[u8]); 7] = [
-        (
-            &[("content-type", "application/vnd.amazon.eventstream")],
-            b"\0\0\0\x09hello",
-        ),
+        (&amazon, b"\0\0\0\x09hello"),
         (&[], b"data: tick\n\n"),
         (&[], br#"{"a":"b"}"#),
-        (
-            &[("content-type", "text/event-stream")],
-            b"data: tick\r\n\r\n",
-        ),
-        (
-            &[("content-type", "application/grpc+proto")],
-            b"\0\0\0\0\x05hello",
-        ),
-        (
-            &[("content-type", "application/x-git-upload-pack-result")],
-            b"0006\x01Z0000",
-        ),
+        (&typed("text/event-stream"), b"data: tick\r\n\r\n"),
+        (&typed("application/grpc+proto"), b"\0\0\0\0\x05hello"),
+        (&git, b"0006\x01Z0000"),
         (&[("content-length", "5")], b"hello"),
     ];
     for value in [KEY, "a pass phrase"] {
         for (headers, message) in cases {
             let mut flow = Flow::new(&masker(&[value]), headers);
-            let got: Vec<_> = message
-                .chunks(3)
-                .flat_map(|chunk| flow.send(chunk).unwrap())
-                .collect();
-            assert_eq!(got, message);
+            assert_eq!(flow.send_all(message.chunks(3)), message);
         }
     }
 }
@@ -104,19 +93,12 @@ fn grpc_messages_are_masked_unless_compressed() {
 fn an_error_releases_nothing_and_never_becomes_an_end() {
     let mut flow = Flow::new(&masker(&[KEY]), &[]);
     assert_eq!(flow.send("sk-live/Zq8").unwrap(), b"");
-    flow.origin
-        .take()
-        .unwrap()
-        .send(Err(io::Error::other("reset")))
-        .unwrap();
-    assert!(matches!(
-        flow.body.frame().now_or_never(),
-        Some(Some(Err(Error::Body(_))))
-    ));
-    assert!(matches!(
-        flow.body.frame().now_or_never(),
-        Some(Some(Err(_)))
-    ));
+    let origin = flow.origin.take().unwrap();
+    origin.send(Err(io::Error::other("reset"))).unwrap();
+    drop(origin);
+    let mut next = || flow.body.frame().now_or_never();
+    assert!(matches!(next(), Some(Some(Err(Error::Body(_))))));
+    assert!(matches!(next(), Some(Some(Err(_)))));
     assert!(!flow.body.is_end_stream());
 }
 
@@ -141,9 +123,7 @@ fn without_secrets_nothing_is_held_or_refused() {
 #[tokio::test]
 async fn a_clean_body_is_not_copied() {
     let bytes = Bytes::from("x".repeat(5000));
-    let reply = masker(&[KEY])
-        .reply(response(&[], full(bytes.clone())), Hits::default())
-        .await;
+    let reply = mask_key(response(&[], full(bytes.clone()))).await;
     let mut body = reply.unwrap().into_body();
     assert_eq!(body.size_hint().exact(), Some(5000));
     let data = body.frame().await.unwrap().unwrap().into_data().unwrap();
@@ -159,15 +139,7 @@ async fn an_echo_after_70_mib_is_masked() {
         origin.send(Ok(Frame::data(chunk))).unwrap();
     }
     drop(origin);
-    let reply = masker(&[KEY])
-        .reply(response(&[], body), Hits::default())
-        .await;
-    let got = reply
-        .unwrap()
-        .into_body()
-        .collect()
-        .await
-        .unwrap()
-        .to_bytes();
+    let reply = mask_key(response(&[], body)).await;
+    let got = reply.unwrap().collect().await.unwrap().to_bytes();
     assert_eq!(got.slice(70 << 20..), STARS);
 }

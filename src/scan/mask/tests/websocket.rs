@@ -1,3 +1,5 @@
+//! Tests of masking WebSocket frames.
+
 use proptest::prelude::*;
 
 use super::*;

@@ -1,3 +1,5 @@
+//! Tests of re-signing `aws-chunked` bodies.
+
 use bytes::Bytes;
 use futures_util::stream;
 use http_body::{Body as _, Frame};

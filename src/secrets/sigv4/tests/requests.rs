@@ -1,3 +1,5 @@
+//! Tests of canonical requests and request signatures.
+
 use http::{HeaderMap, Request};
 use http_body_util::{BodyExt, Full};
 
@@ -162,32 +164,20 @@ async fn a_presigned_urls_credentials_are_dropped() {
 
 #[tokio::test]
 async fn what_cannot_be_signed_is_refused_by_name() {
-    let hash = "x-amz-content-sha256";
+    let (hash, media_type) = ("x-amz-content-sha256", "content-type");
+    let ecdsa = (hash, "STREAMING-AWS4-ECDSA-P256-SHA256-PAYLOAD");
+    let signed_events = (hash, "STREAMING-AWS4-HMAC-SHA256-EVENTS");
+    let event_stream = (media_type, "application/vnd.amazon.eventstream");
+    let form = (media_type, "Multipart/Form-Data; boundary=a");
     for (uri, headers, named) in [
         ("/", &[("x-amz-region-set", "*")][..], "SigV4a"),
         ("/?X-Amz-Region-Set=%2A", &[], "SigV4a"),
-        (
-            "/",
-            &[(hash, "STREAMING-AWS4-ECDSA-P256-SHA256-PAYLOAD")],
-            "SigV4a",
-        ),
+        ("/", &[ecdsa], "SigV4a"),
         ("/", &[("x-amz-s3session-token", "a")], "S3 Express"),
         ("/?X-Amz-S3session-Token=a", &[], "S3 Express"),
-        (
-            "/",
-            &[(hash, "STREAMING-AWS4-HMAC-SHA256-EVENTS")],
-            "event stream",
-        ),
-        (
-            "/",
-            &[("content-type", "application/vnd.amazon.eventstream")],
-            "event stream",
-        ),
-        (
-            "/",
-            &[("content-type", "Multipart/Form-Data; boundary=a")],
-            "form upload",
-        ),
+        ("/", &[signed_events], "event stream"),
+        ("/", &[event_stream], "event stream"),
+        ("/", &[form], "form upload"),
         ("/", &[(hash, "abc")], "neither a SHA-256 digest"),
         ("/", &[(hash, "UNSIGNED-PAYLOAD"); 2], "more than one"),
         ("/?a=1;X-Amz-Credential=b", &[], "%3B"),

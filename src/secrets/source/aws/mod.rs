@@ -1,4 +1,4 @@
-//! AWS keys, given or from STS, and values in Secrets Manager.
+//! AWS keys, static or from STS, and values in Secrets Manager.
 
 mod client;
 mod secrets_manager;
@@ -22,7 +22,7 @@ use crate::secrets::template::Place;
 use crate::secrets::{Aws, AwsKeys, AwsRole, SecretsManager, Template};
 use client::AwsClient;
 
-/// Given keys follow the secrets that hold them this closely.
+/// How often static keys are read again from the secrets that hold them.
 const POLL: Duration = Duration::from_millis(500);
 const GRACE: Duration = Duration::from_secs(5);
 /// Each read is billed.

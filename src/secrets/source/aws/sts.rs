@@ -12,7 +12,7 @@ use crate::secrets::source::http_client;
 
 pub struct Role {
     pub arn: String,
-    /// Any text: it is made to fit what STS takes.
+    /// Any text. It is adjusted to the characters and length that STS accepts.
     pub session_name: String,
     pub duration: Option<Duration>,
     /// For `assume_role` only.
@@ -51,7 +51,7 @@ struct Fault {
     code: String,
 }
 
-/// The role's keys, and when they expire.
+/// Returns the role's keys and their expiry.
 pub async fn assume_role(
     client: &AwsClient,
     keys: &Keys,
@@ -61,7 +61,7 @@ pub async fn assume_role(
     call(client, Some(keys), form("AssumeRole", role, external_id)).await
 }
 
-/// The same for an OpenID Connect token, which is the only proof that the call needs.
+/// Like `assume_role`, but authenticated only by an OpenID Connect token.
 #[expect(clippy::disallowed_methods, reason = "exchanged for keys")]
 pub async fn web_identity(
     client: &AwsClient,

@@ -1,3 +1,5 @@
+//! Tests of the requests to STS and Secrets Manager, and of reading their responses.
+
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;

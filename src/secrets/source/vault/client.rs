@@ -55,8 +55,8 @@ impl Client {
         self.call("auth/token/lookup-self", Some(token), None).await
     }
 
-    /// A read, or with a `body` a write.
-    #[expect(clippy::disallowed_methods, reason = "shown to the source")]
+    /// Reads `path`, or writes `body` to it.
+    #[expect(clippy::disallowed_methods, reason = "sent to the source")]
     pub async fn call(
         &self,
         path: &str,
@@ -86,7 +86,7 @@ impl Client {
         if reply.status() != 307 {
             return Ok(reply);
         }
-        // A standby has done nothing, and names the active node.
+        // A standby node has not acted on the request, and redirects to the active node.
         let location = reply.0.headers().get(LOCATION);
         let active = location.and_then(|url| url.to_str().ok());
         let active = active.context("Vault redirected without saying where")?;

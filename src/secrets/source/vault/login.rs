@@ -67,7 +67,7 @@ impl Issuer for Login {
 }
 
 impl Login {
-    #[expect(clippy::disallowed_methods, reason = "shown to the source")]
+    #[expect(clippy::disallowed_methods, reason = "sent to the source")]
     async fn log_in(&self, login: &VaultLogin) -> anyhow::Result<Grant> {
         let body = match &login.method {
             VaultMethod::AppRole { role_id, secret_id } => match secret_id {
@@ -100,7 +100,7 @@ impl Login {
         })
     }
 
-    /// Such a token is kept alive, but never revoked: it is not the gateway's.
+    /// Reads a supplied token. It is renewed but never revoked, since the gateway does not own it.
     async fn given(&self) -> anyhow::Result<Grant> {
         let token = match &self.settings.token_file {
             Some(path) => local::read(path).await?,
@@ -110,7 +110,7 @@ impl Login {
         };
         let asked = SystemTime::now();
         let about = match self.client.look_up(&token).await? {
-            // A token need not be allowed to look at itself, and an agent may answer for Vault.
+            // A token may not be allowed to look itself up, and an agent may answer for Vault.
             reply if matches!(reply.status(), 403 | 404) => Value::Null,
             reply => success(reply)?,
         };
@@ -132,7 +132,7 @@ impl Login {
     }
 }
 
-/// Vault grants less than it did at first once the maximum is near.
+/// Vault grants a shorter lifetime than at first once the maximum TTL is near.
 pub fn is_full(granted: Duration, first: Duration) -> bool {
     granted >= first.mul_f64(0.9)
 }

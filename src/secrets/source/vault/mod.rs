@@ -1,4 +1,4 @@
-//! Vault and OpenBao. The gateway's own token is a lease like any other, with a keeper of its own.
+//! Vault and OpenBao. The gateway's own token is an ordinary lease with its own refresh task.
 
 mod client;
 mod login;
@@ -55,11 +55,11 @@ impl Vault {
         &*self.login.issuer
     }
 
-    /// Reads `path`, or writes `body` to it. It also gives the token that made the call.
+    /// Reads `path`, or writes `body` to it. Also returns the token that made the call.
     async fn call(&self, path: &str, body: Option<&Value>) -> anyhow::Result<(Reply, Arc<Lease>)> {
         let token = self.token().await?;
         let reply = self.client.call(path, Some(token.value()), body).await?;
-        // 403 is also the answer to a live token whose policy says no, which a login would not cure.
+        // A valid token also gets 403 if its policy forbids the call. A new login would not help.
         if reply.status() != 403 || self.client.look_up(token.value()).await?.status() != 403 {
             return Ok((reply, token));
         }

@@ -21,9 +21,9 @@ use crate::secrets::{Datum, VaultPath};
 const DEFAULT_TTL: Duration = Duration::from_secs(120);
 
 pub struct Read {
-    spec: VaultPath,
-    ttl: Option<Duration>,
-    vault: Arc<Vault>,
+    pub spec: VaultPath,
+    pub ttl: Option<Duration>,
+    pub vault: Arc<Vault>,
 }
 
 impl Issuer for Read {
@@ -43,7 +43,7 @@ impl Issuer for Read {
     fn fetch<'a>(&'a self, params: &'a Params) -> Answer<'a, Grant> {
         Box::pin(async {
             let path = self.path(params)?;
-            let grant = self.grant(&path, params).await;
+            let grant = self.fetch_path(&path, params).await;
             grant.with_context(|| format!("Vault path {path}"))
         })
     }
@@ -53,7 +53,7 @@ impl Issuer for Read {
             let (Some(id), Some(renewal)) = (&grant.id, &grant.renewal) else {
                 return Ok(None);
             };
-            // A lease dies with the token that made it, and a later token cannot save it.
+            // A lease expires with the token that created it, even if a later token renews it.
             if self.vault.token().await?.value() != &renewal.token {
                 return Ok(None);
             }
@@ -81,16 +81,12 @@ impl Issuer for Read {
 }
 
 impl Read {
-    pub fn new(spec: VaultPath, ttl: Option<Duration>, vault: Arc<Vault>) -> Self {
-        Self { spec, ttl, vault }
-    }
-
     fn path(&self, params: &Params) -> anyhow::Result<String> {
         let path = self.spec.path.fill(params, Place::Segment)?;
         Ok(path.trim_matches('/').into())
     }
 
-    async fn grant(&self, path: &str, params: &Params) -> anyhow::Result<Grant> {
+    async fn fetch_path(&self, path: &str, params: &Params) -> anyhow::Result<Grant> {
         let asked = SystemTime::now();
         let (reply, token) = match &self.spec.data {
             Some(data) => self.vault.call(path, Some(&object(data, params)?)).await?,
@@ -125,7 +121,7 @@ impl Read {
         })
     }
 
-    /// `path` is what either `vault kv get` or `vault read` would take.
+    /// Accepts a path as either `vault kv get` or `vault read` would.
     async fn read(&self, path: &str) -> anyhow::Result<(Reply, Arc<Lease>)> {
         let mount = self.mount(path).await?;
         let text = |pointer| mount.pointer(pointer).and_then(Value::as_str);
@@ -143,7 +139,7 @@ impl Read {
         self.vault.call(&format!("{mount}data/{key}"), None).await
     }
 
-    /// The engine in which `path` lies, or null. Vault tells any token that has some right there.
+    /// The mount that holds `path`, or null. Any token with some right under it may ask.
     async fn mount(&self, path: &str) -> anyhow::Result<Value> {
         let path = format!("sys/internal/ui/mounts/{path}");
         match self.vault.call(&path, None).await? {

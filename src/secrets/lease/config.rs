@@ -13,12 +13,12 @@ pub struct Job {
     pub name: Arc<str>,
     pub issuer: Box<dyn Issuer>,
     pub ttl: Option<Duration>,
-    /// A service sends it to origins.
+    /// Whether a service sends this secret to origins.
     pub sent: bool,
-    /// A role takes it as a token, so a change must be seen soon.
+    /// Whether a role uses this secret as its login token, so that a change must be seen soon.
     pub is_login: bool,
     pub masks: Arc<Masks>,
     pub leases: Arc<Leases>,
-    /// What a shutdown waits for.
+    /// A shutdown waits for these tasks.
     pub tasks: TaskTracker,
 }

@@ -55,7 +55,7 @@ impl Ring {
 }
 
 impl ActiveSecrets for Ring {
-    fn issuer(&self, name: &str) -> Option<&dyn Issuer> {
+    fn source(&self, name: &str) -> Option<&dyn Issuer> {
         match name {
             VAULT_TOKEN => Some(self.vault.as_ref()?.login()),
             _ => Some(&*self.entries.get(name)?.job.issuer),
@@ -79,7 +79,7 @@ struct Builder<'a> {
 }
 
 impl Builder<'_> {
-    /// Adds a secret after those from which it is made.
+    /// Adds a secret after the secrets that it depends on.
     fn add(&mut self, name: &Name) {
         let spec = self.specs.secrets.get(name);
         let Some(spec) = spec.filter(|_| !self.ring.entries.contains_key(name)) else {
@@ -120,7 +120,7 @@ impl Builder<'_> {
             issuer: source::issuer(name, spec, needs, local, &leases, || self.vault()),
             ttl: spec.ttl,
             sent,
-            // What the name stood for before may still be valid.
+            // The replaced secret's values may still be valid, so they stay masked.
             masks: replaced
                 .map(|old| old.job.masks.clone())
                 .unwrap_or_default(),

@@ -1,13 +1,13 @@
-//! What a source hands over: a value, and the time for which it holds.
+//! A secret as its source returns it: the value, and how long it is valid.
 //!
-//! Times are the wall clock's, which unlike the monotonic one runs on while a laptop sleeps.
+//! Times use the wall clock, which unlike the monotonic clock keeps running while a laptop sleeps.
 
 use std::time::{Duration, SystemTime};
 
 use super::fields::LeaseFields;
 use crate::common::secret::Secret;
 
-/// As good as no end, and small enough to add to any time.
+/// Stands for no expiry, and is small enough to add to any time.
 pub const FOREVER: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 const MAX_MARGIN: Duration = Duration::from_secs(30);
 
@@ -15,28 +15,27 @@ const MAX_MARGIN: Duration = Duration::from_secs(30);
 pub struct Grant {
     pub fields: LeaseFields,
     pub term: Term,
-    /// What the source needs in order to revoke the value, if it can.
+    /// The token or id that the source needs to revoke the value, if it can be revoked.
     pub handle: Option<Secret>,
-    /// The source's own name for the lease, which is no secret.
+    /// The source's id for the lease. It is not secret.
     pub id: Option<String>,
     pub renewal: Option<Renewal>,
 }
 
 #[derive(Clone)]
 pub struct Renewal {
-    /// The life that was granted at first, and is asked for again.
+    /// The lifetime that was first granted. Each renewal asks for it again.
     pub life: Duration,
-    /// The Vault token with which the lease dies.
+    /// The Vault token that created the lease. The lease expires with it.
     pub token: Secret,
 }
 
 #[derive(Clone, Copy)]
 pub struct Term {
-    /// When to ask the source again.
     pub refresh: SystemTime,
-    /// From when the value is no longer sent.
+    /// The value is not sent after this time.
     pub usable: SystemTime,
-    /// When the value stops being valid, if the source says.
+    /// The expiry that the source stated, if any.
     pub ends: Option<SystemTime>,
 }
 
@@ -57,8 +56,8 @@ impl Grant {
 }
 
 impl Term {
-    /// A life that the source stated, counted from when it was `asked`. The last of it goes unused,
-    /// so that a request does not arrive just too late.
+    /// A lifetime that the source stated, counted from the time of the request. The last part goes
+    /// unused, so that no request reaches the origin just after the expiry.
     pub fn stated(asked: SystemTime, life: Duration) -> Self {
         let life = life.min(FOREVER);
         Self {
@@ -72,7 +71,7 @@ impl Term {
         Self::stated(SystemTime::now(), left(ends))
     }
 
-    /// For a value that has no stated end, and is trusted for `ttl` after each read.
+    /// For a value with no stated expiry, which is trusted for `ttl` after each read.
     pub fn assumed(ttl: Duration) -> Self {
         Self::polled(ttl.mul_f64(0.4 + fastrand::f64() / 10.0), ttl)
     }

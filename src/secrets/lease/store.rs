@@ -1,4 +1,4 @@
-//! The store's list of leases that can be revoked, so that a crash leaves none behind.
+//! Records revocable leases in the store, so that they can be revoked after a crash.
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::OnceCell;
 use tokio::task::spawn_blocking;
 
-use super::grant::Grant;
+use super::fetched::Grant;
 use super::seal::Seal;
 use super::source::Issuer;
 use super::telemetry::Subject;
@@ -23,7 +23,7 @@ pub struct Ledger {
     pub store: Store,
     state_dir: PathBuf,
     seal: OnceCell<Seal>,
-    /// Since when each owner has been missing, in sweeps that all succeeded.
+    /// When each owning process was first seen to be missing. A failed sweep clears this.
     missed: Mutex<HashMap<String, Instant>>,
 }
 
@@ -32,7 +32,7 @@ pub struct Record {
     owner: String,
     pub subject: Subject,
     pub lease_id: Option<String>,
-    /// Sealed with the issuer's address, so that it can never be sent to another server.
+    /// Encrypted and bound to the source's address, so that it is never sent to another server.
     handle: String,
 }
 
@@ -46,7 +46,7 @@ impl Ledger {
         }
     }
 
-    /// The record lapses with the lease. A value that cannot be revoked needs none.
+    /// The record expires with the lease. A value that cannot be revoked is not recorded.
     pub async fn write(
         &self,
         key: &str,
@@ -66,8 +66,8 @@ impl Ledger {
         Ok(self.store.put(KIND, key, &record, grant.term.ends).await?)
     }
 
-    /// False if the record is not known to have been removed by this call. One that stays behind
-    /// costs a second revocation, which does no harm.
+    /// Returns whether this call removed the record. A record that is left behind only causes a
+    /// harmless second revocation.
     pub async fn strike(&self, key: &str) -> bool {
         self.store.delete(KIND, key).await.unwrap_or(false)
     }
