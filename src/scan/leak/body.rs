@@ -13,7 +13,7 @@ use crate::common::body::{BoxError, Polled};
 /// How many bytes are searched in one poll before yielding to other tasks.
 const TURN: u64 = 1 << 20;
 
-/// Yields the bytes of `body` unchanged, or fails with a [`super::Finding`] and yields no more.
+/// Yields the bytes of `body` unchanged, or fails with a `LeakFinding` and yields no more.
 pub struct Guarded<B> {
     /// `None` once the body has ended.
     body: Option<B>,
