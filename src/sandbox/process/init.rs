@@ -82,7 +82,7 @@ fn prepare(socket: &UnixStream, start: &Start) -> anyhow::Result<(Command, Optio
     }
     streams::receive(socket, start.streams, pty.as_ref(), &mut command)?;
 
-    restrict::confine(start.job.confinement.nested)?;
+    restrict::filter_syscalls(start.job.confinement.nested)?;
     if !start.job.confinement.nested {
         restrict::refuse_host_sockets(&start.sockets).context("cannot close the host's sockets")?;
     }

@@ -10,20 +10,18 @@ use rustix::io::retry_on_intr;
 /// Consumes from `outer` only what the command has read, and leaves the rest for the next program.
 #[cfg(target_os = "linux")]
 pub fn copy_input(outer: File, inner: io::PipeWriter) -> io::Result<()> {
-    use rustix::io::ioctl_fionread;
+    use rustix::io::{Errno, ioctl_fionread};
     use rustix::pipe::{self, SpliceFlags};
 
     // Shrinks the pipe to one buffer.
     pipe::fcntl_setpipe_size(&inner, 1)?;
     while wait_to_read(&outer, &inner)? {
-        let offered = match pipe::tee(&outer, &inner, 1 << 16, SpliceFlags::NONBLOCK)
-            .map_err(io::Error::from)
-        {
+        let offered = match pipe::tee(&outer, &inner, 1 << 16, SpliceFlags::NONBLOCK) {
             Ok(0) => break,
             Ok(count) => count as u64,
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => 0,
-            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => break,
-            Err(error) => return Err(error),
+            Err(Errno::AGAIN) => 0,
+            Err(Errno::PIPE) => break,
+            Err(error) => return Err(error.into()),
         };
         // With room for one buffer, it is writable only when empty.
         wait_to_write(&inner)?;

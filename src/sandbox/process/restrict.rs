@@ -39,7 +39,7 @@ const AF_VSOCK: u64 = 40;
 const CLONE_NEWUSER: u64 = 0x1000_0000;
 
 /// Blocks the system calls that get past namespaces, for this thread and all its children.
-pub fn confine(nested: bool) -> anyhow::Result<()> {
+pub fn filter_syscalls(nested: bool) -> anyhow::Result<()> {
     // The command has the same user, and must not trace this process or take its descriptors.
     set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
 
@@ -62,7 +62,7 @@ pub fn confine(nested: bool) -> anyhow::Result<()> {
         (SOCKET, vec![equal(0, AF_VSOCK)?]),
     ];
     if !nested {
-        // From a mount namespace of its own, a process can rename what is a mount point in ours.
+        // From a mount namespace of its own, a process could rename the sandbox's mount points.
         forbidden.extend([(CLONE, vec![new_user.clone()]), (UNSHARE, vec![new_user])]);
     }
     refuse(forbidden, Errno::PERM)?;

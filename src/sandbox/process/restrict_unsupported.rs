@@ -1,7 +1,6 @@
-//! Replaces `restrict` off Linux, where `SandboxProcess::check_system` fails before this is
-//! reached.
+//! Replaces `restrict` off Linux, where `SandboxProcess::check_system` fails first.
 
-pub fn confine(_nested: bool) -> anyhow::Result<()> {
+pub fn filter_syscalls(_nested: bool) -> anyhow::Result<()> {
     anyhow::bail!("isolation needs Linux")
 }
 

@@ -20,12 +20,7 @@ use report::Report;
 /// `after_kill` says that the journal is that of an earlier run, which was killed.
 pub fn clean_up(run: RunFolder, state_dir: &Path, is_late: bool) -> Report {
     let mut report = Report::default();
-    let swept = Journal::load(&run).map_err(Into::into).and_then(|journal| {
-        journal.map_or(Ok(()), |journal| {
-            sweep(&journal, &run, state_dir, is_late, &mut report)
-        })
-    });
-    if let Err(error) = swept {
+    if let Err(error) = replay_journal(&run, state_dir, is_late, &mut report) {
         report.fail(&error.context(format!("cannot finish {}", shown(&run.path))));
     }
     if !report.has_failed() {
@@ -36,13 +31,15 @@ pub fn clean_up(run: RunFolder, state_dir: &Path, is_late: bool) -> Report {
     report
 }
 
-fn sweep(
-    journal: &Journal,
+fn replay_journal(
     run: &RunFolder,
     state_dir: &Path,
     is_late: bool,
     report: &mut Report,
 ) -> anyhow::Result<()> {
+    let Some(journal) = &Journal::load(run)? else {
+        return Ok(());
+    };
     report.working = journal.working.to_path_buf();
     let epilogue = fs::read(run.path.join(EPILOGUE)).unwrap_or_default();
     let epilogue: Option<Epilogue> = serde_json::from_slice(&epilogue).ok();

@@ -151,9 +151,14 @@ pub fn names(path: &Path) -> impl Iterator<Item = io::Result<&OsStr>> {
     })
 }
 
-pub fn metadata(path: &Path) -> io::Result<Metadata> {
+/// Opens `path` with `O_PATH`, whatever its type.
+pub fn open_path(path: &Path) -> io::Result<File> {
     let (folder, name) = Folder::around(path)?;
-    folder.metadata(name)
+    folder.handle(name)
+}
+
+pub fn metadata(path: &Path) -> io::Result<Metadata> {
+    open_path(path)?.metadata()
 }
 
 pub fn entries(folder: &Path) -> io::Result<Vec<Entry>> {

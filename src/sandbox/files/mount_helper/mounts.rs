@@ -62,11 +62,7 @@ impl Mounts {
     }
 
     pub fn keep_home(&mut self, home: &KeptHome) -> io::Result<()> {
-        let open = |path: &RawPath| {
-            let (folder, name) = Folder::around(path)?;
-            folder.handle(name)
-        };
-        let inner = home.mounts.iter().map(open);
+        let inner = home.mounts.iter().map(|path| nofollow::open_path(path));
         let inner = inner.collect::<io::Result<Vec<_>>>()?;
         let (folder, name) = Folder::around(&home.path)?;
         bind(&self.source(Path::new(KEPT_HOME))?, &folder, name)?;

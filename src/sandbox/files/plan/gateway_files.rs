@@ -64,7 +64,7 @@ impl View {
         if let Some(granted) = self.granted.keys().find(|path| path.starts_with(real)) {
             bail!("the command is to be given {}", shown(granted));
         }
-        // Kubernetes rotates a secret by pointing a link at a new folder beside it.
+        // Kubernetes rotates a secret by pointing a symlink at a new folder beside it.
         for link in &resolved.links {
             if self.shows(&link.path) {
                 self.freeze_link(&link.path, real)?;

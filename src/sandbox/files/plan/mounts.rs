@@ -43,8 +43,7 @@ pub struct View {
     pub(in crate::sandbox::files) concealed: BTreeSet<PathBuf>,
     /// Folders that the command must not rename.
     pub(in crate::sandbox::files) pins: BTreeSet<PathBuf>,
-    /// The host's folders that only the mount helper sees, each with its name in the staging
-    /// folder.
+    /// The host's folders that only the mount helper sees, by their names in the staging folder.
     pub(in crate::sandbox::files) staged: Vec<(&'static str, PathBuf)>,
     pub(in crate::sandbox::files) git: Git,
     pub(in crate::sandbox::files) repository: Option<Repository>,

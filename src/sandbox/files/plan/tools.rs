@@ -126,7 +126,7 @@ impl View {
         }
     }
 
-    /// pipx, uv and npm put a link on PATH and the program elsewhere.
+    /// pipx, uv and npm put a symlink on PATH and the program elsewhere.
     fn show_linked(&mut self, link: &Path, seen: &mut BTreeSet<PathBuf>) {
         let Ok(resolved) = resolve(link) else { return };
         if !is_program(&resolved.real) || self.loose_link(&resolved).is_some() {

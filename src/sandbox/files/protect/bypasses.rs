@@ -8,7 +8,7 @@ use std::os::unix::net::UnixDatagram;
 use std::path::Path;
 
 use super::overmounts::Covers;
-use crate::sandbox::files::host_fs::nofollow::{self, Folder};
+use crate::sandbox::files::host_fs::nofollow;
 use crate::sandbox::files::mount_request::Cover;
 use crate::sandbox::files::plan::{Mount, View};
 use crate::sandbox::files::scan::{Finding, Kind, Survey, is_cache};
@@ -65,8 +65,7 @@ fn is_mine(path: &Path) -> bool {
 /// Probes with a datagram socket, which no server notices. A dead socket is not masked, so that the
 /// command can remove it.
 fn is_listening(path: &Path) -> bool {
-    let attempt = Folder::around(path).and_then(|(folder, name)| {
-        let socket = folder.handle(name)?;
+    let attempt = nofollow::open_path(path).and_then(|socket| {
         // Its own path may be too long for an address.
         UnixDatagram::unbound()?.connect(format!("/proc/self/fd/{}", socket.as_raw_fd()))
     });

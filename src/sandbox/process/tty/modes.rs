@@ -2,6 +2,7 @@
 
 use rustix::termios::{LocalModes, OutputModes, SpecialCodeIndex as Code, Termios};
 
+/// Compares the flags and the control keys, and ignores the speed and the timing of reads.
 pub fn same(a: &Termios, b: &Termios) -> bool {
     let keys = [
         Code::VINTR,

@@ -166,7 +166,6 @@ impl Relay {
     /// A recent key that the user's terminal, being raw, did not turn into a signal. Each key
     /// accounts for one stop of the command, and Ctrl-C for none.
     pub fn take_key(&mut self) -> Option<Key> {
-        let is_recent = |at: Option<Instant>| at.is_some_and(|at| at.elapsed() < KEY_EFFECT);
         let (suspend, any) = (self.last_suspend.take(), self.last_key.take());
         if is_recent(suspend) {
             return Some(Key::Suspend);
@@ -176,7 +175,7 @@ impl Relay {
 
     /// Whether Ctrl-C was just relayed as a key.
     pub fn follows_interrupt(&self) -> bool {
-        (self.last_interrupt).is_some_and(|at| at.elapsed() < KEY_EFFECT)
+        is_recent(self.last_interrupt)
     }
 
     /// Does all that can be done without waiting, and says whether any byte moved.
@@ -338,6 +337,10 @@ impl Drop for Relay {
     fn drop(&mut self) {
         self.release();
     }
+}
+
+fn is_recent(key: Option<Instant>) -> bool {
+    key.is_some_and(|at| at.elapsed() < KEY_EFFECT)
 }
 
 fn is_readable(fd: &impl AsFd) -> bool {
