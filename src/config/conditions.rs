@@ -1,24 +1,16 @@
 //! What a rule or an entry of `unless` asks of a request.
 
-use std::cell::Cell;
-
-use super::content::{self, Keys};
 use super::error::Fault;
 use super::file::{LongRule, Text, Unless};
 use super::values;
 use super::yaml::{At, List, Map};
-use crate::policy::{Excuse, Fields, Match, RequestPattern, ValuePattern};
-
-/// `{a,b}` multiplies a pattern, so the size of the file does not bound that of the patterns.
-const MAX_WEIGHT: usize = 128 << 20;
-
-/// The room that patterns have taken.
-#[derive(Default)]
-pub struct Budget(Cell<usize>);
+use crate::policy::{Excuse, Fields, Match, RequestPattern};
+use crate::protocols::matching::{PatternBudget, RuleCompiler};
+use crate::protocols::{BodySyntax, body_syntax};
 
 #[derive(Default)]
 pub struct Conditions {
-    budget: Budget,
+    budget: PatternBudget,
     /// Every name in an `after`, to be checked once all services are known.
     pub watched: Vec<At<String>>,
 }
@@ -30,13 +22,7 @@ macro_rules! keys {
             query: &$typed.query,
             headers: &$typed.headers,
             after: &$typed.after,
-            content: Keys {
-                json: &$typed.json,
-                form: &$typed.form,
-                git: &$typed.git,
-                mcp: &$typed.mcp,
-                graphql: &$typed.graphql,
-            },
+            body: body_syntax!($typed),
         }
     };
 }
@@ -45,7 +31,7 @@ struct Typed<'a> {
     query: &'a Map<At<Text>>,
     headers: &'a Map<At<Text>>,
     after: &'a List<String>,
-    content: Keys<'a>,
+    body: BodySyntax<'a>,
 }
 
 impl Conditions {
@@ -73,7 +59,9 @@ impl Conditions {
     }
 
     fn fields(&mut self, typed: Typed, mode: Match) -> Result<Fields, Fault> {
-        let pattern = |text: &At<Text>| text.read(|text| self.budget.value(&text.0, mode));
+        let budget = &self.budget;
+        let compiler = RuleCompiler { mode, budget };
+        let pattern = |text: &At<Text>| text.read(|text| compiler.pattern(&text.0));
         let mut fields = Fields::default();
         for (name, value) in &typed.query.0 {
             let name = name.read(|name| values::parameter(name))?.to_owned();
@@ -88,31 +76,9 @@ impl Conditions {
         }
         self.watched.extend(typed.after.items.iter().cloned());
         fields.after = (typed.after.items.iter().map(|name| name.as_str().into())).collect();
-        fields.content = content::compile(typed.content, mode, &self.budget)?.map(Box::new);
+        fields.content = typed.body.compile(compiler)?.map(Box::new);
         fields.query.shrink_to_fit();
         fields.headers.shrink_to_fit();
         Ok(fields)
-    }
-}
-
-impl Budget {
-    pub fn value(&self, text: &str, mode: Match) -> Result<ValuePattern, String> {
-        let pattern = ValuePattern::parse(text, mode)?;
-        self.spend(pattern.weight()).map(|()| pattern)
-    }
-
-    pub fn git_ref(&self, text: &str, mode: Match) -> Result<ValuePattern, String> {
-        let pattern = ValuePattern::parse_ref(text, mode)?;
-        self.spend(pattern.weight()).map(|()| pattern)
-    }
-
-    fn spend(&self, weight: usize) -> Result<(), String> {
-        self.0.set(self.0.get() + weight);
-        if self.0.get() > MAX_WEIGHT {
-            return Err(
-                "the policy's patterns spell out more than 128 MiB; use `*` for `{a,b}`".into(),
-            );
-        }
-        Ok(())
     }
 }

@@ -8,8 +8,6 @@ use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
 use super::approvals::Approvals;
-use super::body_value::Value;
-use super::content::{Git, Graphql, Mcp};
 use super::judgement::Verdict;
 use super::limits::{Limit, Price};
 use super::roles::Role;
@@ -19,6 +17,8 @@ use super::yaml::{At, List, Map};
 pub use crate::common::spanned::Text;
 use crate::common::spanned::present;
 use crate::protocols::llm::usage::Meter;
+use crate::protocols::matching::BodyValues;
+use crate::protocols::{GitSyntax, GraphqlSyntax, McpSyntax};
 use crate::scan::leak;
 
 /// What sandboxes may reach through a Keystile gateway, and which secrets it attaches.
@@ -244,19 +244,19 @@ pub struct LongRule {
     pub after: List<String>,
     /// Places in a JSON body, as JSON Pointers, and what each must hold.
     #[serde(default, deserialize_with = "present")]
-    pub json: Option<At<Map<At<Value>>>>,
+    pub json: Option<At<BodyValues>>,
     /// Fields of a URL-encoded body, and what each must hold.
     #[serde(default, deserialize_with = "present")]
-    pub form: Option<At<Map<At<Value>>>>,
+    pub form: Option<At<BodyValues>>,
     /// What a git client does.
     #[serde(default, deserialize_with = "present")]
-    pub git: Option<At<Git>>,
+    pub git: Option<At<GitSyntax>>,
     /// What an MCP client does.
     #[serde(default, deserialize_with = "present")]
-    pub mcp: Option<At<Mcp>>,
+    pub mcp: Option<At<McpSyntax>>,
     /// What a GraphQL request does.
     #[serde(default, deserialize_with = "present")]
-    pub graphql: Option<At<Graphql>>,
+    pub graphql: Option<At<GraphqlSyntax>>,
     /// In allow and ask: WebSocket upgrades match too. In deny: only they match.
     pub websocket: Option<bool>,
     /// In allow and ask: what becomes of credentials.
@@ -289,19 +289,19 @@ pub struct Unless {
     pub after: List<String>,
     /// Places in a JSON body, as JSON Pointers, and what each must hold.
     #[serde(default, deserialize_with = "present")]
-    pub json: Option<At<Map<At<Value>>>>,
+    pub json: Option<At<BodyValues>>,
     /// Fields of a URL-encoded body, and what each must hold.
     #[serde(default, deserialize_with = "present")]
-    pub form: Option<At<Map<At<Value>>>>,
+    pub form: Option<At<BodyValues>>,
     /// What a git client does.
     #[serde(default, deserialize_with = "present")]
-    pub git: Option<At<Git>>,
+    pub git: Option<At<GitSyntax>>,
     /// What an MCP client does.
     #[serde(default, deserialize_with = "present")]
-    pub mcp: Option<At<Mcp>>,
+    pub mcp: Option<At<McpSyntax>>,
     /// What a GraphQL request does.
     #[serde(default, deserialize_with = "present")]
-    pub graphql: Option<At<Graphql>>,
+    pub graphql: Option<At<GraphqlSyntax>>,
 }
 
 #[derive(Deserialize, JsonSchema)]

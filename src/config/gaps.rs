@@ -7,7 +7,8 @@ use super::error::{Fault, Position};
 use super::file::{File, Unmatched};
 use super::yaml::At;
 use crate::common::limit::{Limit, Measure};
-use crate::policy::{Kind, Place, Role, Rule, Service, Shape};
+use crate::policy::{Kind, Place, Role, Rule, Service};
+use crate::protocols::BodyRule;
 use crate::secrets::{Source, Spec, Specs};
 
 pub fn find(
@@ -94,9 +95,9 @@ fn graphql_beside_paths<'a>(
     );
     for rule in rules {
         let (index, own) = (rule.service.index, matches!(rule.place, Place::Line(_)));
-        let shape = rule.fields.content.as_ref().map(|content| &content.shape);
-        let set = match (rule.effect.kind(), shape) {
-            (Kind::Allow, Some(Shape::Graphql(g))) if !g.operations.is_empty() => &mut open,
+        let body = rule.fields.body().map(|condition| &condition.rule);
+        let set = match (rule.effect.kind(), body) {
+            (Kind::Allow, Some(BodyRule::Graphql(g))) if !g.operations.is_empty() => &mut open,
             (_, Some(_)) => continue,
             (Kind::Allow, _) if rule.request.as_str().ends_with("/graphql") => &mut open,
             (Kind::Allow, _) if rule.request.covers_every_path() => &mut whole,

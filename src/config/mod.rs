@@ -3,10 +3,8 @@
 
 mod agent;
 mod approvals;
-mod body_value;
 mod compile;
 mod conditions;
-mod content;
 mod context;
 mod error;
 mod excerpt;

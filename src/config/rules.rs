@@ -10,10 +10,8 @@ use super::limits::{Counters, On};
 use super::service::FromPreset;
 use super::yaml::{At, List, Map};
 use super::{risks, values};
-use crate::policy::{
-    Auth, Content, Effect, Excuse, GitRule, Grant, Kind, Limited, Match, McpRule, Place, Rule,
-    Service, Shape,
-};
+use crate::policy::{Auth, Effect, Excuse, Grant, Kind, Limited, Place, Rule, Service};
+use crate::protocols::{BodyCondition, body_syntax};
 
 #[derive(Default)]
 pub struct Rules {
@@ -119,15 +117,8 @@ impl Rules {
             limited: None,
             plain: None,
         };
-        if let (Some(mcp), Some(Shape::Mcp(compiled))) = (&typed.mcp, shape(&rule))
-            && setting.kind != Kind::Allow
-            && [&compiled.tools, &compiled.resources, &compiled.prompts]
-                .iter()
-                .all(|l| l.is_empty())
-        {
-            return Err(mcp
-                .at
-                .fault("this matches nothing; give `tools`, `resources` or `prompts`"));
+        if let Some(body) = rule.fields.body().filter(|_| setting.kind != Kind::Allow) {
+            body_syntax!(typed).check_for_ask_or_deny(body)?;
         }
         if let Effect::Ask(grant) = rule.effect {
             rule.plain = Some(self.twin(typed, &rule, Effect::Allow(grant))?.into());
@@ -169,23 +160,15 @@ impl Rules {
         let Effect::Ask(Grant { auth, .. }) = rule.effect else {
             return Ok(None);
         };
-        let shape = match shape(rule) {
-            Some(Shape::Mcp(_)) => Shape::Mcp(McpRule::default()),
-            Some(Shape::Git(git)) if !(git.push.is_empty() && git.delete.is_empty()) => {
-                Shape::Git(GitRule {
-                    before_push: true,
-                    ..GitRule::default()
-                })
-            }
-            _ => return Ok(None),
+        let Some(handshake) = rule.fields.body().and_then(BodyCondition::handshake) else {
+            return Ok(None);
         };
         let grant = Grant {
             auth,
             also_websocket: false,
         };
         let mut allow = self.twin(typed, rule, Effect::Allow(grant))?;
-        let mode = Match::Surely;
-        allow.fields.content = Some(Content { mode, shape }.into());
+        allow.fields.content = Some(handshake.into());
         Ok(Some(allow))
     }
 
@@ -210,10 +193,6 @@ impl Rules {
         let each = typed.unless.items.iter();
         each.map(|typed| self.conditions.excuse(typed)).collect()
     }
-}
-
-fn shape(rule: &Rule) -> Option<&Shape> {
-    Some(&rule.fields.content.as_ref()?.shape)
 }
 
 fn name<'a>(entry: &'a file::Rule, taken: &mut HashSet<&'a str>) -> Result<Option<&'a str>, Fault> {

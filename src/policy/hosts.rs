@@ -42,6 +42,28 @@ impl Names {
         }
         Ok(kind(host))
     }
+
+    /// Whether a single pattern of `list` matches every host that this one does.
+    pub fn is_within(&self, list: &[Self]) -> bool {
+        list.iter().any(|listed| match (listed, self) {
+            (_, Self::Exact(host)) => listed.matches(host),
+            (Self::AnyUnder(domain), Self::OneLabelUnder(host) | Self::AnyUnder(host)) => {
+                domain == host || listed.matches(host)
+            }
+            _ => listed == self,
+        })
+    }
+
+    pub fn matches(&self, host: &Host) -> bool {
+        let prefix =
+            |domain: &Host| (host.as_str().strip_suffix(domain.as_str()))?.strip_suffix('.');
+        match self {
+            Self::Exact(name) => name == host,
+            Self::OneLabelUnder(domain) => prefix(domain).is_some_and(|it| !it.contains('.')),
+            Self::AnyUnder(domain) => prefix(domain).is_some(),
+            Self::All => true,
+        }
+    }
 }
 
 /// An entry of a service's `hosts`.
@@ -143,8 +165,8 @@ impl<T> HostMap<T> {
         &self.all
     }
 
-    /// Values whose pattern shares a name with `names`. Of two patterns that share one, at least
-    /// one finds the other. A lone `**` yields to every other pattern, so it meets only itself.
+    /// Values whose pattern overlaps `names`. Of two overlapping patterns, at least one finds the
+    /// other. A lone `**` yields to every other pattern, so it overlaps only itself.
     pub fn meeting<'a>(&'a self, names: &'a Names) -> Box<dyn Iterator<Item = &'a T> + 'a> {
         match names {
             Names::Exact(host) => Box::new(self.get(host)),

@@ -1,73 +1,51 @@
 //! The compiled policy and its verdicts. No I/O and no clock: the same request always gets the same
 //! answer, here and in `explain`. Only this module can make a `Permit`.
 
-mod action;
 pub mod analysis;
-mod body;
-mod content;
-mod expect;
-mod facts;
-mod fields;
-mod glob;
+mod approvals;
+mod decide;
 mod hosts;
-mod index;
-mod logins;
-mod no_rule;
-mod params;
+mod lookup;
 mod permit;
-mod quiet;
-mod reach;
-mod remedy;
 mod request;
 mod role;
 mod rule;
-mod screen;
-mod secrets;
 mod service;
 #[cfg(test)]
 mod tests;
-mod tools;
-mod verdict;
-mod view;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use http::HeaderMap;
-
-pub use body::BodyNeed;
-pub use content::{Content, GitRule, GraphqlRule, McpRule, Patterns, Protocol, Shape};
-pub use expect::{Choice, Expect, Expectations};
-pub use fields::{Fields, ValuePattern};
+pub use approvals::{Approvals, Webhook, WebhookFormat};
+pub use decide::Remedy;
 pub use hosts::{HostMap, HostPattern, Names};
-pub use logins::Logins;
-pub use params::check_name as check_param_name;
-pub use permit::{Admission, Approvals, Decision, Permit, Question, Webhook, WebhookFormat};
-pub use quiet::Quiet;
-pub use remedy::{Condition, Remedy};
-pub use request::RequestPattern;
-pub use role::{Caller, Identify, JwtRule, Role};
-pub use rule::{Effect, Excuse, Grant, Kind, Limited, Match, Place, Rule};
-pub use secrets::SecretSet;
-pub use service::{Auth, Credential, Inject, Placeholder, Service, Strip};
-pub use tools::ToolFilter;
+pub use permit::{Admission, Decision, Permit, Question};
+pub use request::{Caller, RequestPattern};
+pub use role::{Identify, JwtRule, Role};
+pub use rule::{Effect, Excuse, Fields, Grant, Kind, Limited, Place, Rule};
+pub use service::{Auth, Credential, Inject, Placeholder, Quiet, Service, Strip};
+
+pub use crate::protocols::matching::glob::check_param_name;
+pub use crate::protocols::matching::{Match, ValuePattern};
+pub use crate::protocols::mcp::ToolFilter;
+pub use crate::protocols::{BodyNeed, Condition, Protocol};
 
 use crate::common::limit::{Limit, Prices};
 use crate::common::refusal::Refusal;
-use crate::common::target::{Host, Target};
-use crate::protocols::Body;
-use reach::{Claim, Reach};
-use secrets::SecretSets;
+use crate::common::target::Host;
+use lookup::logins::Logins;
+use lookup::reach::{self, Claim, Reach};
+use lookup::secrets::{SecretSet, SecretSets};
 use service::aws_region;
-use view::View;
 
 pub struct Policy {
     services: Vec<Arc<Service>>,
-    /// In the order that settles which of two matching rules decides.
+    /// Of two matching rules of one kind, the earlier decides.
     rules: Vec<Rule>,
     roles: Vec<Arc<Role>>,
     by_role: HashMap<Arc<str>, (Arc<Role>, Arc<Reach>)>,
-    /// What every caller reaches, if there are no roles.
+    /// The host index of every caller, if there are no roles.
     anonymous: Option<Arc<Reach>>,
     logins: Logins,
     claims: HostMap<Claim>,
@@ -77,11 +55,11 @@ pub struct Policy {
     /// The services that some `after` names.
     watched: HashSet<Arc<str>>,
     reads_bodies: bool,
-    /// Whether some service reads bodies for settings of its own.
+    /// Whether some service has `vendor_fetch` or `mask_fields`, which may read a body.
     screens_bodies: bool,
 }
 
-/// What holds for every role and service.
+/// The settings that apply to every role and service.
 pub struct Settings {
     pub unmatched: Unmatched,
     pub approvals: Approvals,
@@ -117,7 +95,7 @@ impl Policy {
         let fields = rules.iter().flat_map(Rule::all_fields);
         Ok(Self {
             watched: fields.flat_map(|fields| &fields.after).cloned().collect(),
-            reads_bodies: rules.iter().any(|rule| rule.contents().next().is_some()),
+            reads_bodies: rules.iter().any(Rule::reads_body),
             screens_bodies: (services.iter())
                 .any(|s| s.vendor_fetch.is_some() || !s.mask_fields.is_empty()),
             logins: Logins::new(&roles),
@@ -154,7 +132,7 @@ impl Policy {
         placeholders
     }
 
-    /// Every limit that can bind a sandbox of this role.
+    /// Every limit that can apply to a sandbox of this role.
     pub fn limits_of(&self, role: &str) -> Vec<Arc<Limit>> {
         let services = self.services_of(role);
         let of_rules = (self.rules.iter())
@@ -218,86 +196,8 @@ impl Policy {
         !self.watched.is_empty()
     }
 
-    pub fn admit(&self, caller: Caller, host: &Host, port: u16) -> Admission {
-        match View::new(self, caller).and_then(|view| view.admit(host, port)) {
-            Ok(admission) => admission,
-            // Clients hide the body of a failed CONNECT, so on the web's ports it is refused inside.
-            Err(_) if matches!(port, 80 | 443) => Admission::Inspect,
-            Err(refusal) => Admission::Refuse(refusal),
-        }
-    }
-
-    /// What `judge` must be given of the body. Nothing, for most services.
-    pub fn needs_body(
-        &self,
-        caller: Caller,
-        target: &Target,
-        headers: &HeaderMap,
-    ) -> Option<BodyNeed> {
-        let screens = self.screens_bodies && screen::may_need_body(target, headers);
-        let view = (self.reads_bodies || screens)
-            .then(|| View::new(self, caller))?
-            .ok()?;
-        let of_rules = view.of_body_rules(target, headers, |rules, facts| rules.need(facts));
-        of_rules.or_else(|| screens.then(|| view.need_of_service(target, headers))?)
-    }
-
     fn check_blocks(&self, host: &Host) -> Result<(), Refusal> {
-        match self
-            .blocked
-            .get(host)
-            .chain(self.blocked.catch_all())
-            .next()
-        {
-            Some(()) => Err(Refusal::Blocked),
-            None => Ok(()),
-        }
-    }
-
-    /// The protocol that rules read this request by, and so the form that its refusal should take.
-    pub fn protocol(
-        &self,
-        caller: Caller,
-        target: &Target,
-        headers: &HeaderMap,
-    ) -> Option<Protocol> {
-        let view = View::new(self, caller).ok()?;
-        view.of_body_rules(target, headers, |rules, _| rules.protocol())
-    }
-
-    /// A request whose body is needed but not given is refused.
-    pub fn judge(
-        &self,
-        caller: Caller,
-        target: &Target,
-        headers: &HeaderMap,
-        body: Option<&Body>,
-    ) -> Result<Decision, Refusal> {
-        View::new(self, caller)?.decide(target, headers, body)
-    }
-
-    /// The same for a request that `earlier` let out. Its body is needed only where a rule reads
-    /// it, or the service's settings have become stricter.
-    pub fn judge_again(
-        &self,
-        caller: Caller,
-        target: &Target,
-        headers: &HeaderMap,
-        body: Option<&Body>,
-        earlier: &Service,
-    ) -> Result<Decision, Refusal> {
-        View::new(self, caller)?.decide_after(target, headers, body, Some(earlier))
-    }
-
-    /// Whether a rule reads the body, so that it must be kept for `judge_again`.
-    pub fn rules_read_body(&self, caller: Caller, target: &Target, headers: &HeaderMap) -> bool {
-        let view = self
-            .reads_bodies
-            .then(|| View::new(self, caller).ok())
-            .flatten();
-        view.is_some_and(|view| {
-            view.of_body_rules(target, headers, |_, _| Some(()))
-                .is_some()
-        })
+        let mut blocks = self.blocked.get(host).chain(self.blocked.catch_all());
+        blocks.next().map_or(Ok(()), |()| Err(Refusal::Blocked))
     }
 }

@@ -9,41 +9,10 @@ use ipnet::IpNet;
 use rustls::pki_types::CertificateDer;
 use serde_json::Value;
 
-use super::{Service, ValuePattern, params};
+use super::Service;
 use crate::common::limit::Limit;
-use crate::common::sandbox::{Params, Sandbox};
-
-/// Who asks for a verdict. Under a policy without `roles`, the role is ignored.
-#[derive(Clone, Copy, Debug)]
-pub struct Caller<'a> {
-    pub role: &'a str,
-    pub params: &'a Params,
-    /// The services that the sandbox has used, of those that some `after` names.
-    pub marks: &'a [Arc<str>],
-}
-
-#[cfg(test)]
-impl Caller<'static> {
-    pub fn anonymous() -> Self {
-        static NONE: Params = Params::new();
-        Self {
-            role: crate::common::sandbox::ANONYMOUS,
-            params: &NONE,
-            marks: &[],
-        }
-    }
-}
-
-/// Without marks, which the store holds.
-impl<'a> From<&'a Sandbox> for Caller<'a> {
-    fn from(sandbox: &'a Sandbox) -> Self {
-        Self {
-            role: &sandbox.role,
-            params: &sandbox.params,
-            marks: &[],
-        }
-    }
-}
+use crate::common::sandbox::Params;
+use crate::protocols::matching::{ValuePattern, glob, params};
 
 #[derive(Debug)]
 pub struct Role {
@@ -57,11 +26,11 @@ pub struct Role {
 }
 
 impl Role {
-    /// The error may be shown to whoever gave the values; it repeats none of them.
+    /// The error quotes no value, so it may be shown to the client.
     pub fn check_params(&self, given: &Params) -> Result<(), String> {
         let role = &self.name;
         if let Some(name) = given.keys().find(|name| !self.params.contains(name)) {
-            return Err(match params::check_name(name) {
+            return Err(match glob::check_param_name(name) {
                 Ok(name) => format!("the role `{role}` has no parameter `{name}`"),
                 Err(why) => why.to_owned(),
             });
@@ -89,7 +58,7 @@ pub enum Identify {
 pub struct JwtRule {
     pub issuer: String,
     pub audience: String,
-    /// What claims must hold, `sub` first. Each is named as `claim` takes it.
+    /// The required claims, `sub` first. `JwtRule::claim` gives the syntax of their names.
     pub claims: Vec<(String, ValuePattern)>,
     pub sandbox_claim: Option<String>,
     /// For each of the role's parameters, the claim that fills it.
@@ -103,7 +72,7 @@ pub struct JwtRule {
 }
 
 impl JwtRule {
-    /// Whether verified claims are ones that this rule is for. A list needs one entry that matches.
+    /// Matches verified claims. A claim that is a list needs one matching entry.
     pub fn matches(&self, claims: &Value) -> bool {
         let holds = |pattern: &ValuePattern, value: &Value| match value {
             Value::String(text) => pattern.matches(text, &Params::new()),

@@ -4,16 +4,19 @@ use std::sync::Arc;
 
 use http::HeaderName;
 
-use super::{HostPattern, Names, Quiet};
+use super::hosts::{HostPattern, Names};
+use super::request::RequestPattern;
 use crate::common::limit::Limit;
+use crate::common::target::Host;
 use crate::net::upstream;
 use crate::protocols::llm::usage::Meter;
+use crate::protocols::matching::Match;
 use crate::scan::leak;
 use crate::scan::mask::FieldNames;
 
 #[derive(Debug)]
 pub struct Service {
-    /// Its place in `Policy::services`.
+    /// Its index in `Policy::services`.
     pub index: usize,
     pub name: Arc<str>,
     pub hosts: Vec<HostPattern>,
@@ -27,13 +30,13 @@ pub struct Service {
     pub upstream: upstream::Settings,
     pub limits: Vec<Arc<Limit>>,
     pub meter: Option<Meter>,
-    /// The hosts that a model's vendor may be asked to contact. `None` if calls are not read for that.
+    /// The hosts that a model's vendor may be asked to contact. `None` turns the check off.
     pub vendor_fetch: Option<Vec<Names>>,
     pub mask_fields: FieldNames,
-    /// The most bytes of a body that are held in order to read it.
+    /// The largest body that is buffered for inspection, in bytes.
     pub max_body: usize,
     pub leak_guard: Option<leak::Mode>,
-    /// From an agent's preset, on any host.
+    /// From an agent's preset. These may be on any host, not only the service's own.
     pub quiet: Vec<Quiet>,
 }
 
@@ -75,7 +78,7 @@ pub enum Inject {
     },
 }
 
-/// What becomes of credentials on a request.
+/// What happens to the credentials on a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Auth {
     /// Remove the sandbox's and attach the service's secret.
@@ -86,7 +89,7 @@ pub enum Auth {
     Keep,
 }
 
-/// Where else the origin takes credentials: only what the policy lists.
+/// The further places that the policy lists, from which the sandbox's credentials are removed.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Strip {
     pub headers: Vec<HeaderName>,
@@ -95,11 +98,31 @@ pub struct Strip {
     pub body: Vec<String>,
 }
 
-/// What the sandbox holds in the secret's place.
+/// The dummy value that the sandbox holds instead of the secret.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Placeholder {
     pub env: Vec<String>,
     pub value: String,
+}
+
+/// A request that an agent sends but can do without, so that its refusal is not reported.
+#[derive(Debug)]
+pub struct Quiet {
+    /// `None` is any host, for a service that has mirrors.
+    pub(super) host: Option<Host>,
+    pub(super) request: RequestPattern,
+}
+
+impl Quiet {
+    /// From `HOST/PATH-PATTERN`, where the host may be `**`.
+    pub fn parse(text: &str) -> Result<Self, String> {
+        let (host, path) = text.split_once('/').ok_or("expected HOST/PATH")?;
+        Ok(Self {
+            host: ((host != "**").then(|| Host::parse(host)).transpose())
+                .map_err(|why| why.to_string())?,
+            request: RequestPattern::parse(&format!("ANY /{path}"), Match::Surely)?,
+        })
+    }
 }
 
 /// AWS's SDKs take their hosts from the region, and will not start without one.

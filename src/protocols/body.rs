@@ -218,8 +218,8 @@ fn unzstd(mut bytes: &[u8], limit: usize) -> Result<Vec<u8>, Refusal> {
 
 #[cfg(test)]
 mod tests {
-    use super::super::testing::{FORM, JSON, gzip, headers};
     use super::*;
+    use crate::protocols::testing::{FORM, JSON, gzip, headers};
 
     const GZIP: (&str, &str) = ("content-encoding", "gzip");
 

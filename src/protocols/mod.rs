@@ -1,7 +1,8 @@
-//! Reads what a request does: pure functions from bytes to facts.
+//! Body protocols. Each folder owns one protocol's rule syntax, parser, matcher and form of refusal,
+//! and `registry` lists them. `llm` reads model calls for a service's settings, and has no rules.
 //!
-//! The bytes go to the origin as they came, so a fact is worth something only if the origin reads
-//! them as we do. Wherever parsers are known to differ, the request is refused.
+//! A body goes to the origin unchanged, so a verdict on it is sound only if the origin parses it as
+//! we do. Wherever parsers are known to differ, the request is refused.
 
 mod body;
 pub mod form;
@@ -9,28 +10,52 @@ pub mod git;
 pub mod graphql;
 pub mod json;
 pub mod llm;
+pub mod matching;
 pub mod mcp;
+mod registry;
+mod remedy;
 #[cfg(test)]
 pub mod testing;
 
 pub use body::Body;
 pub use form::reads_as as field_reads_as;
-pub use json::{Json, Number};
+pub use git::GitSyntax;
+pub use graphql::GraphqlSyntax;
+pub use json::Json;
+pub use mcp::McpSyntax;
+pub(crate) use registry::body_syntax;
+pub use registry::{
+    Action, BodyCondition, BodyNeed, BodyRule, BodySyntax, ParsedRequest, Protocol, first_remedy,
+};
+pub use remedy::Condition;
 
 use crate::common::refusal::{Refusal, Why};
 
-/// How deep JSON and GraphQL may nest.
+/// How deep a document may nest.
 const MAX_DEPTH: usize = 128;
 
 /// The most messages or operations in one request.
 const MAX_BATCH: usize = 1000;
+
+/// A refusal in a protocol's own form.
+pub struct RefusalBody {
+    /// Replaces the refusal's usual status, for clients that show only the body of a 200.
+    pub status: Option<http::StatusCode>,
+    pub content_type: &'static str,
+    pub bytes: Vec<u8>,
+}
 
 /// `why` may quote the policy, but never the request, which could hold a secret.
 pub fn unreadable(why: impl Into<Why>) -> Refusal {
     Refusal::UnreadableBody(why.into())
 }
 
-/// The objects that a request consists of: itself, or the items of its array.
+/// Appends a name that the client chose to the description of an action.
+fn with_name(action: &str, name: &str) -> String {
+    format!("{action} `{}`", crate::common::text::cut(name, 200))
+}
+
+/// The objects of a batch: the items of an array, or else the one object.
 fn batch(json: Json<'_>) -> Result<Vec<Json<'_>>, Refusal> {
     let items: Vec<_> = match json.is_array() {
         true => json.items().take(MAX_BATCH + 1).collect(),
@@ -48,7 +73,7 @@ fn batch(json: Json<'_>) -> Result<Vec<Json<'_>>, Refusal> {
     Ok(items)
 }
 
-/// Letter case as the most lenient parsers see it, with `ſ` for `s` and the Kelvin sign for `k`.
+/// Folds case as the most lenient parsers do (`ſ` is `s`, the Kelvin sign is `k`), up to a NUL.
 fn fold_case(text: &str) -> impl Iterator<Item = char> {
     let before_nul = text.chars().take_while(|&c| c != '\0');
     let dotless = before_nul.map(|c| if c == 'İ' { 'i' } else { c });

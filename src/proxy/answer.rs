@@ -1,8 +1,8 @@
-//! A refusal as a reply, in a form that the caller's own protocol will show.
+//! Turns a refusal into a response, in a format that the client will show to its user.
 
 use std::fmt::Display;
 
-use http::header::{AUTHORIZATION, CONTENT_TYPE, USER_AGENT};
+use http::header::{AUTHORIZATION, CONTENT_TYPE};
 use http::request::Parts;
 use http::{HeaderValue, Response, StatusCode};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
@@ -12,69 +12,57 @@ use super::body::Content;
 use super::scope::Scope;
 use crate::common::refusal::Refusal;
 use crate::common::target::Target;
-use crate::policy;
-use crate::protocols::{self, git, graphql, mcp};
+use crate::protocols::git::GitClient;
+use crate::protocols::{self, Protocol};
 use crate::telemetry::audit::Id;
 
 #[derive(Clone, Copy)]
 pub struct Form {
-    protocol: Protocol,
-    /// The client believes that it is talking to the origin, so a 407 would mean nothing to it.
+    client: ClientKind,
+    /// The client believes that it is talking to the origin, so it could not act on a 407.
     in_tunnel: bool,
 }
 
 const PLAIN: Form = Form {
-    protocol: Protocol::Json,
+    client: ClientKind::Generic,
     in_tunnel: false,
 };
 
 #[derive(Clone, Copy)]
-enum Protocol {
-    Json,
+enum ClientKind {
+    Generic,
     Grpc,
-    /// git prints a plain-text body, and hides any other.
-    Git,
-    Lfs,
-    /// The AWS SDKs take a message from XML for S3, and from the top of a JSON body elsewhere.
+    Git(GitClient),
+    /// The AWS SDKs read an error from XML for S3, and from top-level JSON keys elsewhere.
     S3,
     Aws,
+}
+
+impl ClientKind {
+    fn detect(head: &Parts) -> Self {
+        let header = |name, prefix: &[u8]| {
+            (head.headers.get(name)).filter(|value| value.as_bytes().starts_with(prefix))
+        };
+        if header(CONTENT_TYPE, b"application/grpc").is_some() {
+            return Self::Grpc;
+        }
+        if let Some(client) = GitClient::detect(head) {
+            return Self::Git(client);
+        }
+        match header(AUTHORIZATION, b"AWS4-").map(HeaderValue::to_str) {
+            Some(Ok(signature)) if signature.contains("/s3/aws4_request") => Self::S3,
+            Some(_) => Self::Aws,
+            None => Self::Generic,
+        }
+    }
 }
 
 const JSON: &str = "application/json";
 
 impl Form {
     pub fn of(head: &Parts, scope: &Scope) -> Self {
-        let starts = |name, prefix: &str| {
-            head.headers
-                .get(name)
-                .is_some_and(|value: &HeaderValue| value.as_bytes().starts_with(prefix.as_bytes()))
-        };
-        let protocol = if starts(CONTENT_TYPE, "application/grpc") {
-            Protocol::Grpc
-        } else if starts(USER_AGENT, "git/")
-            || head
-                .uri
-                .query()
-                .is_some_and(|query| query.starts_with("service=git-"))
-        {
-            Protocol::Git
-        } else if starts(CONTENT_TYPE, "application/vnd.git-lfs") {
-            Protocol::Lfs
-        } else if starts(AUTHORIZATION, "AWS4-") {
-            let signed = head
-                .headers
-                .get(AUTHORIZATION)
-                .and_then(|value| value.to_str().ok());
-            if signed.is_some_and(|value| value.contains("/s3/aws4_request")) {
-                Protocol::S3
-            } else {
-                Protocol::Aws
-            }
-        } else {
-            Protocol::Json
-        };
         Self {
-            protocol,
+            client: ClientKind::detect(head),
             in_tunnel: !matches!(scope, Scope::Proxy),
         }
     }
@@ -83,55 +71,21 @@ impl Form {
         self.reply(refusal, id).map(Content::of)
     }
 
-    /// For a request under rules of `protocol`, whose clients show a refusal only in its own terms.
+    /// For a request under rules of `protocol`, whose clients show only that protocol's errors.
     pub fn refuse_action(
         self,
-        protocol: Option<policy::Protocol>,
+        protocol: Option<Protocol>,
         target: &Target,
         body: &protocols::Body,
         refusal: &Refusal,
         id: Id,
     ) -> Response<Content> {
-        let reason = one_line(refusal, id);
-        let own = match protocol {
-            Some(policy::Protocol::Git) => match git::read(target, body) {
-                Ok(git::Git::Push(push)) => Some((
-                    StatusCode::OK,
-                    "application/x-git-receive-pack-result",
-                    push.refusal(&reason),
-                )),
-                _ => None,
-            },
-            // The 2024 transport, known by this parameter, ignores the body of a POST's 200.
-            Some(policy::Protocol::Mcp)
-                if target.query().is_some_and(|query| {
-                    ["sessionId=", "session_id="]
-                        .iter()
-                        .any(|name| query.contains(name))
-                }) =>
-            {
-                None
-            }
-            Some(policy::Protocol::Mcp) => {
-                let errors = mcp::read(target, body)
-                    .ok()
-                    .and_then(|mcp| mcp.refusal(&reason));
-                errors.map(|errors| (StatusCode::OK, JSON, errors.into()))
-            }
-            Some(policy::Protocol::Graphql) => {
-                let errors = graphql::refusal(refusal.code(), &reason);
-                Some((
-                    self.status(refusal),
-                    "application/graphql-response+json",
-                    errors.into(),
-                ))
-            }
-            None => None,
+        let (code, reason) = (refusal.code(), one_line(refusal, id));
+        let Some(own) = protocol.and_then(|p| p.refusal(target, body, code, &reason)) else {
+            return self.refuse(refusal, id);
         };
-        match own {
-            Some((status, kind, body)) => self.wrap(refusal, status, kind, body).map(Content::of),
-            None => self.refuse(refusal, id),
-        }
+        let status = own.status.unwrap_or(self.status(refusal));
+        (self.wrap(refusal, status, own.content_type, own.bytes)).map(Content::of)
     }
 
     fn reply(self, refusal: &Refusal, id: Id) -> Response<Vec<u8>> {
@@ -140,40 +94,28 @@ impl Form {
         if let (Some(approval), Some(error)) = (refusal.approval(), error.as_object_mut()) {
             error.insert("approval_id".into(), approval.into());
         }
-        let (status, kind, body) = match self.protocol {
-            Protocol::Json => (status, JSON, json!({ "error": error }).to_string()),
-            Protocol::Aws => (
-                status,
-                JSON,
-                json!({ "__type": code, "message": line, "error": error }).to_string(),
-            ),
-            Protocol::S3 => {
-                let message = quick_xml::escape::escape(&line);
-                (
-                    status,
-                    "application/xml",
-                    format!("<Error><Code>{code}</Code><Message>{message}</Message></Error>"),
-                )
+        let (content_type, body) = match self.client {
+            ClientKind::Generic => (JSON, json!({ "error": error }).to_string()),
+            ClientKind::Aws => {
+                let body = json!({ "__type": code, "message": line, "error": error });
+                (JSON, body.to_string())
             }
-            Protocol::Lfs => (
-                status,
-                "application/vnd.git-lfs+json",
-                json!({ "message": line }).to_string(),
-            ),
-            Protocol::Git => (status, "text/plain; charset=utf-8", line),
-            Protocol::Grpc => {
+            ClientKind::S3 => {
+                let message = quick_xml::escape::escape(&line);
+                let xml = format!("<Error><Code>{code}</Code><Message>{message}</Message></Error>");
+                ("application/xml", xml)
+            }
+            ClientKind::Git(client) => client.error_body(line),
+            ClientKind::Grpc => {
                 const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
                 let mut reply = self.wrap(refusal, StatusCode::OK, "application/grpc", Vec::new());
+                let message = utf8_percent_encode(&line, ESCAPED);
                 set(&mut reply, "grpc-status", grpc_status(refusal.status()));
-                set(
-                    &mut reply,
-                    "grpc-message",
-                    utf8_percent_encode(&line, ESCAPED),
-                );
+                set(&mut reply, "grpc-message", message);
                 return reply;
             }
         };
-        self.wrap(refusal, status, kind, (body + "\n").into())
+        self.wrap(refusal, status, content_type, (body + "\n").into())
     }
 
     fn status(self, refusal: &Refusal) -> StatusCode {
@@ -183,34 +125,29 @@ impl Form {
         }
     }
 
-    /// Adds the headers that every form of a refusal has.
+    /// Adds the headers that every refusal has.
     fn wrap(
         self,
         refusal: &Refusal,
         status: StatusCode,
-        kind: &str,
+        content_type: &str,
         body: Vec<u8>,
     ) -> Response<Vec<u8>> {
         let mut reply = Response::new(body);
         *reply.status_mut() = status;
-        set(&mut reply, "content-type", kind);
+        set(&mut reply, "content-type", content_type);
         set(&mut reply, "keystile-refusal", refusal.code());
-        set(
-            &mut reply,
-            "proxy-status",
-            format_args!("keystile; error={}", refusal.proxy_error()),
-        );
+        let proxy_status = format!("keystile; error={}", refusal.proxy_error());
+        set(&mut reply, "proxy-status", proxy_status);
         match refusal {
-            Refusal::Unauthenticated(_) if !self.in_tunnel => set(
-                &mut reply,
-                "proxy-authenticate",
-                r#"Basic realm="keystile""#,
-            ),
-            Refusal::RateLimited { retry_after, .. } => set(
-                &mut reply,
-                "retry-after",
-                retry_after.as_millis().div_ceil(1000).max(1),
-            ),
+            Refusal::Unauthenticated(_) if !self.in_tunnel => {
+                let challenge = r#"Basic realm="keystile""#;
+                set(&mut reply, "proxy-authenticate", challenge);
+            }
+            Refusal::RateLimited { retry_after, .. } => {
+                let seconds = retry_after.as_millis().div_ceil(1000).max(1);
+                set(&mut reply, "retry-after", seconds);
+            }
             Refusal::BudgetSpent(_) | Refusal::SecretMissing(_) => {
                 set(&mut reply, "x-should-retry", false);
             }
@@ -234,7 +171,7 @@ pub fn plain(refusal: &Refusal, id: Id) -> Response<Content> {
     PLAIN.refuse(refusal, id)
 }
 
-/// A whole HTTP/1.1 reply, for a connection that has no readable request to answer.
+/// A serialised HTTP/1.1 response, for a connection that has no readable request to answer.
 pub fn on_the_wire(refusal: &Refusal, id: Id) -> Vec<u8> {
     let (head, body) = PLAIN.reply(refusal, id).into_parts();
     let mut text = format!("HTTP/1.1 {}\r\n", head.status);

@@ -3,7 +3,8 @@
 use serde::de::IgnoredAny;
 use serde_json::Value;
 
-use crate::protocols::{Json, Number};
+use crate::protocols::Json;
+use crate::protocols::matching::Number;
 
 /// The value, if both readers take the text.
 pub fn read(text: &str) -> Option<Value> {

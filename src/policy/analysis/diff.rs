@@ -19,7 +19,7 @@ use super::table::{self, BODY, Case, Hit, Line};
 use super::{Budget, GaveUp, SameSecret};
 use crate::common::sandbox::Params;
 use crate::common::target::Origin;
-use crate::policy::view::View;
+use crate::policy::decide::View;
 use crate::policy::{Auth, Kind, Policy};
 
 const STEPS: usize = 100_000_000;

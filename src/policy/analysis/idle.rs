@@ -6,8 +6,8 @@ use super::origins::{self, caller};
 use super::swallowed::{self, Swallowed};
 use super::table::{self, Case, Hit, Line};
 use super::{Budget, GaveUp};
-use crate::policy::view::View;
-use crate::policy::{Kind, Place, Policy, Protocol};
+use crate::policy::decide::View;
+use crate::policy::{Kind, Place, Policy};
 
 const STEPS: usize = 20_000_000;
 
@@ -66,8 +66,10 @@ impl<'a> Usage<'a> {
         let params = origins::sample_params(&[policy]);
         let (hosts, mut lines) = (origins::hosts(&[policy]), table::lines(policy, &params));
         for line in lines.iter_mut().flatten() {
-            if (line.rule.contents()).any(|content| content.protocol() == Some(Protocol::Git)) {
-                line.tell_apart(swallowed::PUSH);
+            let rule = line.rule;
+            if let Some(suffix) = (rule.contents()).find_map(|c| c.protocol()?.write_path_suffix())
+            {
+                line.tell_apart(suffix);
             }
         }
         let mut seen = HashSet::new();

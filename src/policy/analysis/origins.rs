@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashSet};
 
 use crate::common::sandbox::{ANONYMOUS, Params};
 use crate::common::target::{Host, Origin, Scheme};
-use crate::policy::view::View;
+use crate::policy::decide::View;
 use crate::policy::{Caller, Policy};
 
 /// A name matters by itself, by its parent and by its nearest listed ancestor. So each listed name

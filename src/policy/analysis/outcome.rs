@@ -7,7 +7,7 @@ use http::{HeaderMap, Method};
 use super::table::{Case, Hit};
 use crate::common::limit::Limit;
 use crate::common::target::{Origin, Target};
-use crate::policy::view::View;
+use crate::policy::decide::View;
 use crate::policy::{Admission, Auth, Decision, Kind, Permit, Service};
 use crate::protocols::Body;
 
@@ -50,7 +50,7 @@ impl Outcome {
         let headers = HeaderMap::new();
         let body = Body::new(&headers, &[], 0);
         let target = Target::from_url(method.as_str(), url, &headers);
-        match target.and_then(|target| view.decide(&target, &headers, Some(&body))) {
+        match target.and_then(|target| view.decide(&target, &headers, Some(&body), None)) {
             Ok(Decision::Permit(permit)) => Self::of(Level::Allow, permit),
             Ok(Decision::Ask(question)) => Self::of(Level::Ask, question.permit),
             Err(refusal) => Self::denied(refusal.rule().map(Arc::from)),

@@ -8,7 +8,7 @@ use std::collections::{BTreeSet, HashSet, VecDeque};
 
 use super::{Budget, GaveUp};
 use crate::policy::Match;
-use crate::policy::glob::{self, GLOBSTAR, STAR};
+use crate::protocols::matching::glob::{self, GLOBSTAR, STAR};
 
 pub struct Pattern {
     tokens: Vec<Token>,

@@ -6,7 +6,6 @@ use super::SameSecret;
 use super::outcome::{Level, Outcome};
 use crate::common::limit::Limit;
 use crate::net::upstream;
-use crate::policy::screen;
 use crate::policy::{Auth, Credential, Identify, Policy, Role, Service, Settings, Strip};
 use crate::scan::leak::Mode;
 
@@ -254,7 +253,7 @@ impl Pair<'_> {
             ),
             (
                 match (&old.vendor_fetch, vendor_fetch) {
-                    (Some(old), Some(new)) => !new.iter().all(|names| screen::includes(old, names)),
+                    (Some(old), Some(new)) => !new.iter().all(|names| names.is_within(old)),
                     (old, _) => old.is_some(),
                 },
                 sure("`vendor_fetch` lets the vendor contact more hosts"),

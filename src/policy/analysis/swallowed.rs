@@ -8,8 +8,6 @@ use super::table::{self, Case, Hit, Line};
 use super::{Budget, GaveUp};
 use crate::policy::{Auth, Effect, Kind, Protocol, Rule};
 
-pub const PUSH: &str = "/git-receive-pack";
-
 /// By the narrow rule's name: that rule, and the broad one.
 pub type Swallowed<'a> = BTreeMap<&'a str, (&'a Rule, &'a Rule)>;
 
@@ -47,7 +45,7 @@ pub fn survey<'a>(
         let rule = |position: usize| Some(lines.get(position)?.rule);
         // One repository that takes any push is enough, since a `git` rule often spans a host.
         if let (Some(narrow), Some(broad)) = (rule(narrow), broad.and_then(rule))
-            && (always || protocol(narrow) == Some(Protocol::Git))
+            && (always || protocol(narrow).is_some_and(|p| p.write_path_suffix().is_some()))
         {
             budget.spend(lines.len())?;
             if !asks(narrow.name.clone()) {
@@ -67,8 +65,12 @@ fn matters(rule: &Rule, case: &Case) -> bool {
     let is_post = case.method == Method::POST;
     !case.websocket
         && match protocol(rule) {
-            Some(Protocol::Git) => is_post && case.path.ends_with(PUSH),
-            Some(_) => is_post,
+            Some(p) => {
+                is_post
+                    && case
+                        .path
+                        .ends_with(p.write_path_suffix().unwrap_or_default())
+            }
             None => rule.fields.content.is_none() || !case.method.is_safe(),
         }
 }

@@ -10,10 +10,11 @@ use super::paths::{self, Pattern};
 use super::{Budget, GaveUp};
 use crate::common::limit::Limit;
 use crate::common::sandbox::Params;
-use crate::policy::glob::{GLOBSTAR, PARAM, STAR};
 use crate::policy::{
-    Effect, Excuse, Fields, Grant, Kind, Limited, Match, Policy, RequestPattern, Rule, params,
+    Effect, Excuse, Fields, Grant, Kind, Limited, Match, Policy, RequestPattern, Rule,
 };
+use crate::protocols::matching::glob::{GLOBSTAR, PARAM, STAR};
+use crate::protocols::matching::params;
 
 /// Starts the name of a condition on the body.
 pub const BODY: &str = "body ";

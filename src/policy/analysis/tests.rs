@@ -7,7 +7,7 @@ use super::settings::Pair;
 use super::{diff, idle_rules, origins};
 use crate::common::target::Target;
 use crate::config::Source;
-use crate::policy::view::View;
+use crate::policy::decide::View;
 use crate::policy::{Auth, Decision, Place, Policy};
 
 fn load(yaml: &str) -> Policy {
@@ -206,7 +206,7 @@ fn compound_outcomes(policy: &Policy) -> Vec<(u8, bool)> {
             let mut headers = HeaderMap::new();
             headers.insert("x-http-method-override", other.parse().unwrap());
             let target = Target::from_url(method, &format!("https://a.test{path}"), &headers);
-            all.push(match view.decide(&target.unwrap(), &headers, None) {
+            all.push(match view.decide(&target.unwrap(), &headers, None, None) {
                 Ok(Decision::Permit(permit)) => (2, permit.auth == Auth::Inject),
                 Ok(Decision::Ask(question)) => (1, question.permit.auth == Auth::Inject),
                 Err(_) => (0, false),

@@ -9,9 +9,13 @@ mod remedies;
 mod roles;
 mod verdicts;
 
+use http::HeaderMap;
+
 use super::*;
 use crate::common::sandbox::Params;
+use crate::common::target::Target;
 use crate::config::{Source, Trial};
+use crate::protocols::Body;
 
 fn policy(yaml: &str) -> Policy {
     let file = tempfile::NamedTempFile::new().unwrap();

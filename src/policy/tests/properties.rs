@@ -7,9 +7,9 @@ use proptest::sample::select;
 use proptest::test_runner::{Config, RngSeed};
 
 use super::*;
-use crate::policy::facts::Facts;
-use crate::policy::glob::{self, Syntax};
-use crate::policy::reach::Site;
+use crate::policy::lookup::reach::Site;
+use crate::policy::request::Facts;
+use crate::protocols::matching::glob::{self, Syntax};
 
 fn seeded(cases: u32) -> Config {
     Config {
@@ -207,7 +207,7 @@ proptest! {
         let (site, headers) = (only_site(&policy), HeaderMap::new());
         for path in paths {
             let target = Target::from_url("GET", &format!("https://a.test/{path}"), &headers).unwrap();
-            let facts = Facts::gather(Caller::anonymous(), [site].into_iter().collect(), &target, &headers).unwrap();
+            let facts = Facts::new(Caller::anonymous(), &target, &headers).unwrap();
             for (position, rule) in policy.rules.iter().enumerate() {
                 let wanted = |candidate| candidate == position;
                 let folded = || facts.folded_paths().iter().map(|(text, _)| text.as_str());

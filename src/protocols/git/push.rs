@@ -1,8 +1,8 @@
 //! The commands that open a push, and the report that refuses them (see `gitprotocol-pack`).
 
-use super::super::unreadable;
 use crate::common::refusal::Refusal;
 use crate::common::text;
+use crate::protocols::unreadable;
 
 const FLUSH: &[u8] = b"0000";
 const MAX_PACKET: usize = 65520;

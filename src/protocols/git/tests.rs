@@ -1,5 +1,7 @@
-use super::super::testing::{JSON, gzip, headers, target};
 use super::*;
+use crate::common::refusal::Refusal;
+use crate::protocols::Body;
+use crate::protocols::testing::{JSON, gzip, headers, target};
 
 const PUSH: &str = "POST /a.git/git-receive-pack";
 

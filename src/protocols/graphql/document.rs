@@ -4,14 +4,46 @@ use std::collections::{HashMap, HashSet};
 
 use apollo_parser::Parser;
 use apollo_parser::cst::{self, CstNode, Definition, Selection, Value};
+use schemars::JsonSchema;
+use serde::Deserialize;
 
-use super::super::json::quote;
-use super::super::{Json, MAX_DEPTH, fold_case, unreadable};
-use super::{Field, Kind, Operation};
 use crate::common::refusal::Refusal;
+use crate::protocols::json::quote;
+use crate::protocols::{Json, MAX_DEPTH, fold_case, unreadable};
 
 const MAX_TOKENS: usize = 100_000;
 const MAX_VARIABLES: usize = 10_000;
+
+#[derive(Debug, PartialEq)]
+pub enum Operation {
+    /// Only the server knows its text.
+    Persisted { id: String },
+    /// `fields` is never empty.
+    Written { kind: Kind, fields: Vec<Field> },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(rename = "Kind", rename_all = "lowercase")]
+pub enum Kind {
+    Query,
+    Mutation,
+    Subscription,
+}
+
+/// A root field, even one that a directive may skip.
+#[derive(Debug, PartialEq)]
+pub struct Field {
+    /// Its name in the schema, whatever its alias.
+    pub name: String,
+    arguments: String,
+}
+
+impl Field {
+    /// An object, with variables filled in and enum values as strings.
+    pub fn arguments(&self) -> Json<'_> {
+        Json::already_checked(&self.arguments)
+    }
+}
 
 /// What is left for one request, its whole batch included.
 pub struct Budget {

@@ -1,7 +1,9 @@
-use serde_json::Value;
+use aws_lc_rs::digest::{SHA256, digest};
+use serde_json::{Value, json};
 
-use super::super::testing::{JSON, headers, target};
 use super::*;
+use crate::protocols::Body;
+use crate::protocols::testing::{JSON, headers, target};
 
 fn summary(request: &str, media_type: &str, text: &str) -> Result<String, &'static str> {
     let headers = headers(&[("content-type", media_type)]);

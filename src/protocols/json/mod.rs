@@ -4,15 +4,14 @@
 //! where each value stands, which injection has to know.
 
 mod check;
-mod number;
+pub mod rule;
 #[cfg(test)]
 mod tests;
 
 use std::borrow::Cow;
 use std::ops::Range;
 
-pub use number::Number;
-
+use super::matching::Number;
 use super::{fold_case, unreadable};
 use crate::common::refusal::Refusal;
 

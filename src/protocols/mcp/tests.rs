@@ -1,10 +1,12 @@
 use futures_util::FutureExt;
 use http_body_util::BodyExt;
 use proptest::prelude::*;
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use super::super::testing::{JSON, drain, frames, headers, seeded, target};
 use super::*;
+use crate::common::refusal::Refusal;
+use crate::protocols::testing::{JSON, drain, frames, headers, seeded, target};
+use crate::protocols::{Body, Json};
 
 fn with<T>(pairs: &[(&str, &str)], text: &str, look: impl Fn(Mcp) -> T) -> Result<T, Refusal> {
     let headers = headers(&[&[JSON], pairs].concat());

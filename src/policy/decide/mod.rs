@@ -1,0 +1,196 @@
+//! From a request to a verdict. `view` finds the caller's services for the host. Then `head` applies
+//! their rules, or `body` does if a rule reads the body. `service_checks` has the last word.
+
+mod body;
+mod candidates;
+mod head;
+mod no_rule;
+mod quiet;
+mod remedy;
+mod service_checks;
+mod tally;
+mod tools;
+mod view;
+
+use http::HeaderMap;
+
+pub use remedy::Remedy;
+pub use view::View;
+
+use super::lookup::reach::Sites;
+use super::{Admission, Caller, Decision, Permit, Policy, Question, Service, Unmatched};
+use crate::common::refusal::Refusal;
+use crate::common::target::{Host, Target};
+use crate::protocols::{Body, BodyNeed, Protocol};
+use candidates::Candidates;
+use service_checks::ServiceChecks;
+use view::Evaluation;
+
+impl Policy {
+    /// Decides a CONNECT.
+    pub fn admit(&self, caller: Caller, host: &Host, port: u16) -> Admission {
+        match View::new(self, caller).and_then(|view| view.admit(host, port)) {
+            Ok(admission) => admission,
+            // Clients hide the body of a failed CONNECT, so refuse the requests inside it instead.
+            Err(_) if matches!(port, 80 | 443) => Admission::Inspect,
+            Err(refusal) => Admission::Refuse(refusal),
+        }
+    }
+
+    /// How much of the body `judge` must be given. For most services, none.
+    pub fn needs_body(
+        &self,
+        caller: Caller,
+        target: &Target,
+        headers: &HeaderMap,
+    ) -> Option<BodyNeed> {
+        let may_check = self.screens_bodies && service_checks::may_need_body(target, headers);
+        if !self.reads_bodies && !may_check {
+            return None;
+        }
+        let view = View::new(self, caller).ok()?;
+        let of_rules = view.with_candidates(target, headers, |rules| rules.need(target));
+        of_rules.or_else(|| may_check.then(|| view.need_of_service(target, headers))?)
+    }
+
+    /// A request whose body is needed but not given is refused.
+    pub fn judge(
+        &self,
+        caller: Caller,
+        target: &Target,
+        headers: &HeaderMap,
+        body: Option<&Body>,
+    ) -> Result<Decision, Refusal> {
+        View::new(self, caller)?.decide(target, headers, body, None)
+    }
+
+    /// Judges a request that the service `earlier` has already allowed. The body is needed only if a
+    /// rule reads it, or the service's settings have become stricter.
+    pub fn judge_again(
+        &self,
+        caller: Caller,
+        target: &Target,
+        headers: &HeaderMap,
+        body: Option<&Body>,
+        earlier: &Service,
+    ) -> Result<Decision, Refusal> {
+        View::new(self, caller)?.decide(target, headers, body, Some(earlier))
+    }
+
+    /// Whether a rule reads the body, so that it must be kept for `judge_again`.
+    pub fn rules_read_body(&self, caller: Caller, target: &Target, headers: &HeaderMap) -> bool {
+        let reads = |view: View| view.with_candidates(target, headers, |_| Some(()));
+        self.reads_bodies && View::new(self, caller).ok().and_then(reads).is_some()
+    }
+
+    /// The protocol that rules read this request as, which gives its refusal its form.
+    pub fn protocol(
+        &self,
+        caller: Caller,
+        target: &Target,
+        headers: &HeaderMap,
+    ) -> Option<Protocol> {
+        View::new(self, caller).ok()?.protocol(target, headers)
+    }
+}
+
+impl View<'_> {
+    pub fn admit(self, host: &Host, port: u16) -> Result<Admission, Refusal> {
+        self.policy.check_blocks(host)?;
+        let service = (self.listings(host))
+            .filter(|listing| listing.pattern.port == port)
+            .map(|listing| &listing.site.first)
+            .min_by_key(|service| (service.tunnel, service.index));
+        match service {
+            Some(service) if service.tunnel => {
+                Ok(Admission::Tunnel(self.permit_for(Some(service))))
+            }
+            None if self.unmatched(host) == Unmatched::Deny => {
+                Err(self.unlisted(host, &format!("{host}:{port}")))
+            }
+            _ => Ok(Admission::Inspect),
+        }
+    }
+
+    /// `earlier` is the service whose checks the body has already passed, if any.
+    pub fn decide(
+        self,
+        target: &Target,
+        headers: &HeaderMap,
+        body: Option<&Body>,
+        earlier: Option<&Service>,
+    ) -> Result<Decision, Refusal> {
+        let decision = self.decide_by_rules(target, headers, body)?;
+        if self.policy.screens_bodies
+            && let Some(service) = decision.service()
+            && earlier.is_none_or(|earlier| service_checks::is_stricter(service, earlier))
+        {
+            let checks = ServiceChecks {
+                policy: self.policy,
+                service,
+                target,
+                headers,
+                body,
+            };
+            checks.run(|| self.protocol(target, headers))?;
+        }
+        Ok(decision)
+    }
+
+    /// What the service's checks need of a body that no rule reads.
+    fn need_of_service(self, target: &Target, headers: &HeaderMap) -> Option<BodyNeed> {
+        let decision = self.decide_by_rules(target, headers, None).ok()?;
+        let service = decision.service()?;
+        let max = service.max_body;
+        service_checks::needs_body(service, target, headers).then_some(BodyNeed::Whole { max })
+    }
+
+    fn decide_by_rules(
+        self,
+        target: &Target,
+        headers: &HeaderMap,
+        body: Option<&Body>,
+    ) -> Result<Decision, Refusal> {
+        let origin = target.origin();
+        self.policy.check_blocks(&origin.host)?;
+        let sites: Sites = self.sites_at(origin).collect();
+        if !sites.is_empty() {
+            let evaluation = Evaluation::new(self, sites, target, headers)?;
+            return match Candidates::find(&evaluation) {
+                Some(candidates) => evaluation.decide_by_body(&candidates, body),
+                None => evaluation.decide_by_head(),
+            };
+        }
+        match self.unmatched(&origin.host) {
+            Unmatched::Deny => Err(self.unlisted(&origin.host, &origin.to_string())),
+            Unmatched::Observe => Ok(Decision::Permit(self.permit_for(None))),
+            Unmatched::Ask => Ok(Decision::Ask(Question {
+                permit: Permit {
+                    asked: true,
+                    ..self.permit_for(None)
+                },
+                message: None,
+                plain: true,
+            })),
+        }
+    }
+
+    fn protocol(self, target: &Target, headers: &HeaderMap) -> Option<Protocol> {
+        self.with_candidates(target, headers, |rules| {
+            Protocol::BY_PRECEDENCE.into_iter().find(|&p| rules.uses(p))
+        })
+    }
+
+    /// Calls `inspect` with the rules that match the request head, if any of them reads the body.
+    fn with_candidates<T>(
+        self,
+        target: &Target,
+        headers: &HeaderMap,
+        inspect: impl FnOnce(&Candidates) -> Option<T>,
+    ) -> Option<T> {
+        let sites = Some(self.sites_at(target.origin()).collect()).filter(Sites::read_bodies)?;
+        self.policy.check_blocks(&target.origin().host).ok()?;
+        let evaluation = Evaluation::new(self, sites, target, headers).ok()?;
+        inspect(&Candidates::find(&evaluation)?)
+    }
+}

@@ -1,0 +1,175 @@
+//! The refusal for a request that no rule allows: what was requested, and what is allowed instead.
+//!
+//! An agent reads it. It quotes rules and names their conditions, but no values except git refs.
+
+use http::Method;
+
+use super::candidates::Candidates;
+use super::tally::Gap;
+use super::view::{Evaluation, View};
+use crate::common::refusal::Refusal;
+use crate::common::target::Host;
+use crate::common::text::cut;
+use crate::policy::lookup::reach::Site;
+use crate::policy::request::Facts;
+use crate::policy::{Kind, Rule};
+use crate::protocols::Action;
+
+const MAX_QUOTED: usize = 8;
+const MAX_LENGTH: usize = 200;
+
+impl View<'_> {
+    /// For a host that no service inspects at the scheme and port that `asked` spells out.
+    pub(super) fn unlisted(self, host: &Host, asked: &str) -> Refusal {
+        let listing = self.listings(host).next();
+        let service = listing.map(|listing| &listing.site.first);
+        let why = match service.zip(listing) {
+            None => match self.role {
+                Some(role) => format!("no service of the role `{}` lists {asked}", role.name),
+                None => format!("no service in the policy lists {asked}"),
+            },
+            Some((service, listing)) if service.tunnel => format!(
+                "no service lists {asked} for requests; `{}` offers only an opaque tunnel, \
+                 by CONNECT to port {}",
+                service.name, listing.pattern.port
+            ),
+            Some((service, listing)) => format!(
+                "no service lists {asked}; `{}` has this host only as {} on port {}",
+                service.name,
+                listing.pattern.scheme.as_str(),
+                listing.pattern.port
+            ),
+        };
+        Refusal::NoRule {
+            service: service.map(|service| service.name.clone()),
+            why: why.into(),
+        }
+    }
+}
+
+impl Evaluation<'_> {
+    pub fn no_rule_for_action(
+        &self,
+        gap: Gap,
+        method: &Method,
+        action: Action,
+        candidates: &Candidates,
+    ) -> Refusal {
+        let rules = candidates.0.iter().map(|candidate| candidate.rule);
+        let rules: Vec<_> = rules.filter(|rule| rule.effect.grant().is_some()).collect();
+        let what = (action.describe()).filter(|_| !self.facts.target.is_websocket());
+        let (Gap::NoRule, Some(what), Some(first)) = (&gap, what, rules.first()) else {
+            return self.no_rule(gap, method);
+        };
+        let allowed = (rules.iter()).filter_map(|rule| rule.fields.body()?.quotable_patterns());
+        let allowed = allowed.map(|patterns| with_params(patterns, &self.facts));
+        let hint = action.hint(&Vec::from_iter(allowed.take(MAX_QUOTED)));
+        let hint = hint.map(|hint| format!(". {hint}")).unwrap_or_default();
+        Refusal::NoRule {
+            service: Some(first.service.name.clone()),
+            why: format!("the policy does not allow {what}{hint}").into(),
+        }
+    }
+
+    pub fn no_rule(&self, gap: Gap, method: &Method) -> Refusal {
+        let (facts, target, policy) = (&self.facts, self.facts.target, self.view.policy);
+        let mut sites: Vec<&Site> = self.sites.iter().collect();
+        sites.sort_by_key(|site| site.first.index);
+        sites.dedup_by_key(|site| site.first.index);
+
+        let mut near = Vec::new();
+        for site in &sites {
+            let paths = || target.readings().map(|(text, _)| text);
+            site.allow.find(paths, |position| {
+                let rule = policy.rules.get(position);
+                near.extend(rule.filter(|rule| rule.request.nearly_matches_path(facts)));
+                near.len() >= MAX_QUOTED
+            });
+        }
+        let asks = |rule: &Rule| rule.matches(method, facts);
+        near.extend(self.first_rule(Kind::Ask, asks));
+        if let Some(rule) = http_only(&near, facts) {
+            let why = format!(
+                "the rule `{}` does not allow a WebSocket upgrade",
+                rule.name
+            );
+            return Refusal::HttpOnly {
+                service: rule.service.name.clone(),
+                why: why.into(),
+            };
+        }
+        let hint = if matches!(gap, Gap::SecondApproval) {
+            "It falls under two `ask` rules; send a request for each".to_owned()
+        } else if method != target.method() {
+            "That is the method its override names; one service must allow both".to_owned()
+        } else if let Some(rule) = near.iter().find(|rule| rule.request.matches_method(method)) {
+            near_miss(rule, facts)
+        } else if !near.is_empty() {
+            format!("For this path it allows {}", quote(near.into_iter(), facts))
+        } else {
+            let all = sites.iter().flat_map(|site| site.allow.all());
+            let rules = all.filter_map(|&position| policy.rules.get(position));
+            format!("On this host it allows {}", quote(rules, facts))
+        };
+        let why = format!(
+            "the policy has no rule for {} {}{}. {hint}",
+            cut(method.as_str(), 32),
+            target.origin(),
+            cut(target.path(), MAX_LENGTH),
+        );
+        Refusal::NoRule {
+            service: sites.first().map(|site| site.first.name.clone()),
+            why: why.into(),
+        }
+    }
+}
+
+/// A rule for the path of an upgrade, if no rule for that path allows upgrades. Its method does not
+/// matter, since a client falls back from the upgrade's GET to a POST.
+fn http_only<'r>(near: &[&'r Rule], facts: &Facts) -> Option<&'r Rule> {
+    let opens = |rule: &&Rule| (rule.effect.grant()).is_some_and(|grant| grant.also_websocket);
+    let is_for = |rule: &&Rule| rule.request.matches_path(facts, rule.service.literal_slash);
+    let is_closed = facts.target.is_websocket() && !near.iter().any(opens);
+    near.iter().copied().find(is_for).filter(|_| is_closed)
+}
+
+/// Why a rule with the right method and path does not apply.
+fn near_miss(rule: &Rule, facts: &Facts) -> String {
+    let lacks_websocket = facts.target.is_websocket()
+        && (rule.effect.grant()).is_some_and(|grant| !grant.also_websocket);
+    let reason = if !rule.request.matches_path(facts, rule.service.literal_slash) {
+        "matches only some of the ways in which servers read this path; \
+         avoid `%2F`, `//`, `;`, double encoding and a final dot or space"
+            .to_owned()
+    } else if lacks_websocket {
+        "does not allow a WebSocket upgrade".to_owned()
+    } else {
+        let fields = &rule.fields;
+        let query = (fields.query.iter()).map(|(name, _)| format!("query parameter `{name}`"));
+        let headers = (fields.headers.iter()).map(|(name, _)| format!("header `{name}`"));
+        let body = fields.content.iter().flat_map(|c| c.describe_inputs());
+        let names: Vec<_> = query.chain(headers).chain(body).take(MAX_QUOTED).collect();
+        match &names[..] {
+            [] => "does not apply to this sandbox now".to_owned(),
+            _ => format!("needs certain values in {}", names.join(" and ")),
+        }
+    };
+    format!("The rule `{}` {reason}", rule.name)
+}
+
+fn quote<'a>(mut rules: impl Iterator<Item = &'a Rule>, facts: &Facts) -> String {
+    let quoted = |rule: &Rule| format!("`{}`", with_params(rule.request.as_str(), facts));
+    let shown: Vec<_> = rules.by_ref().take(MAX_QUOTED).map(quoted).collect();
+    match rules.next() {
+        _ if shown.is_empty() => "nothing".to_owned(),
+        Some(_) => format!("{} and more", shown.join(", ")),
+        None => shown.join(", "),
+    }
+}
+
+/// A pattern's text with this sandbox's parameters filled in.
+fn with_params(pattern: &str, facts: &Facts) -> String {
+    let fill =
+        |text: String, (name, value): (_, &String)| text.replace(&format!("${{{name}}}"), value);
+    (facts.caller.params.iter()).fold(cut(pattern, MAX_LENGTH).to_owned(), fill)
+}

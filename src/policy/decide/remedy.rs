@@ -1,0 +1,133 @@
+//! The narrowest rule that would allow a request which has none.
+//!
+//! A rule on the path alone would bypass every condition that other rules put on that path. So
+//! where there are such rules, the new one must be of their kind, or there is none.
+
+use std::sync::Arc;
+
+use http::HeaderMap;
+
+use super::view::View;
+use crate::common::target::{Host, Target};
+use crate::policy::request::Facts;
+use crate::policy::{Auth, Caller, HostPattern, Policy, Rule};
+use crate::protocols::{Action, Body, Condition, ParsedRequest, Protocol, first_remedy};
+
+#[derive(Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Remedy {
+    /// The service to add the rules to, if it already has conditional rules for the path.
+    pub service: Option<Arc<str>>,
+    /// One for each new rule. Empty if no narrow rule would allow the request.
+    pub conditions: Vec<Condition>,
+}
+
+impl Policy {
+    /// For a request that was refused as `no_rule`. `body` is as much as was read of it.
+    pub fn remedy(
+        &self,
+        caller: Caller,
+        target: &Target,
+        headers: &HeaderMap,
+        body: &Body,
+    ) -> Remedy {
+        let find = |view: View| view.remedy(&Facts::new(caller, target, headers).ok()?, body);
+        (View::new(self, caller).ok().and_then(find)).unwrap_or_default()
+    }
+
+    /// Whether a rule allows some spelling of this path, but only on conditions.
+    pub fn has_conditions_for(&self, caller: Caller, target: &Target) -> bool {
+        let headers = HeaderMap::new();
+        let facts = Facts::new(caller, target, &headers);
+        match (View::new(self, caller), facts) {
+            (Ok(view), Ok(facts)) => !view.conditional_rules(&facts).is_empty(),
+            _ => false,
+        }
+    }
+
+    /// Whether a rule of any role allows something on this host only on conditions.
+    pub fn has_conditions_on(&self, host: &Host) -> bool {
+        let groups: Vec<_> = self.claims.get(host).map(|claim| claim.group).collect();
+        let hosts = || {
+            groups
+                .iter()
+                .filter_map(|&g| Some(&self.services.get(g)?.hosts))
+        };
+        (self.rules.iter().filter(|rule| is_conditional(rule)))
+            .any(|rule| hosts().any(|hosts| *hosts == rule.service.hosts))
+    }
+
+    /// Whether some service judges requests to this host, which a tunnel to it would bypass.
+    pub fn inspects(&self, host: &Host) -> bool {
+        let mut services = self.claims.get(host).map(|c| self.services.get(c.group));
+        services.any(|service| service.is_some_and(|service| !service.tunnel))
+    }
+}
+
+impl<'a> View<'a> {
+    /// The conditional rules for this path on any port and method, which an origin may not tell apart.
+    fn conditional_rules(self, facts: &Facts) -> Vec<&'a Rule> {
+        let sites = self.listings(&facts.target.origin().host).map(|l| &l.site);
+        let positions = sites.flat_map(|site| site.allow.all().iter().chain(site.ask.all()));
+        let rules = positions.filter_map(|&position| self.policy.rules.get(position));
+        (rules.filter(|rule| is_conditional(rule) && rule.request.may_mean_path(facts))).collect()
+    }
+
+    fn remedy(self, facts: &Facts, body: &Body) -> Option<Remedy> {
+        let (target, rules) = (facts.target, self.conditional_rules(facts));
+        if facts.overrides_method() {
+            return None;
+        }
+        let Some(first) = rules.first() else {
+            let condition = match target.is_websocket() {
+                true => Condition::Websocket,
+                false => first_remedy(target, body)?,
+            };
+            return Some(Remedy {
+                service: None,
+                conditions: vec![condition],
+            });
+        };
+        let protocol = by_name_alone(first)?;
+        let is_alike = |rule: &&Rule| {
+            by_name_alone(rule) == Some(protocol)
+                && rule.request.matches_path(facts, rule.service.literal_slash)
+                && rule.service.index == first.service.index
+        };
+        let is_here = |host: &HostPattern| host.has_scheme_and_port_of(target.origin());
+        if target.is_websocket()
+            || !rules.iter().all(is_alike)
+            || !first.service.hosts.iter().any(is_here)
+        {
+            return None;
+        }
+        let params = facts.caller.params;
+        let is_granted = |&action: &Action| {
+            let matching = (rules.iter()).filter(|rule| rule.covers(target.method(), facts));
+            (matching.filter_map(|rule| rule.fields.body())).any(|c| {
+                matches!(c.matches_action(action, params), Ok(true)) && c.can_grant(action, params)
+            })
+        };
+        let parsed = ParsedRequest::parse(target, body, false, |p| p == protocol).ok()?;
+        let refused = (parsed.actions(target).into_iter()).filter(|action| !is_granted(action));
+        Some(Remedy {
+            service: Some(first.service.name.clone()),
+            conditions: (refused.map(|action| action.remedy(target))).collect::<Option<_>>()?,
+        })
+    }
+}
+
+fn is_conditional(rule: &Rule) -> bool {
+    rule.effect.grant().is_some() && !rule.fields.is_empty()
+}
+
+/// The protocol of a rule that asks only for names of refs, tools or fields. A new rule can match
+/// that; it cannot repeat a condition on values, or the choice to send no secret.
+fn by_name_alone(rule: &Rule) -> Option<Protocol> {
+    let usual = match rule.service.credential {
+        Some(_) => Auth::Inject,
+        None => Auth::Keep,
+    };
+    let condition = rule.fields.body().filter(|c| c.is_by_name_only())?;
+    let is_plain = !rule.fields.has_head_conditions() && rule.effect.grant()?.auth == usual;
+    condition.protocol().filter(|_| is_plain)
+}

@@ -1,0 +1,47 @@
+//! Builds the filter for an MCP tool list from the rules that would judge calls of those tools.
+
+use http::Method;
+
+use super::candidates::Candidates;
+use super::view::Evaluation;
+use crate::policy::{Kind, Rule, Service};
+use crate::protocols::mcp::ToolFilter;
+use crate::protocols::{BodyCondition, Protocol};
+
+impl Evaluation<'_> {
+    pub fn tool_filter(&self, candidates: &Candidates, service: &Service) -> ToolFilter {
+        let facts = &self.facts;
+        let is_mcp = |c: &BodyCondition| c.protocol() == Some(Protocol::Mcp);
+        let (mut granted, mut denied) = (Vec::new(), Vec::new());
+        let mut add = |rule: &Rule, exceptions: &[&BodyCondition]| {
+            let condition = rule.fields.body();
+            let tools = condition.and_then(BodyCondition::tools);
+            if rule.effect.kind() != Kind::Deny {
+                granted.push(tools);
+            } else if condition.is_none_or(|c| is_mcp(c) && c.is_by_name_only()) {
+                denied.push((tools, exceptions.iter().map(|e| e.tools()).collect()));
+            }
+        };
+        if facts.target.method() == Method::GET {
+            // A list on a GET's event stream was requested by a POST, perhaps to another path.
+            let rules = &self.view.policy.rules;
+            let first = rules.partition_point(|rule| rule.service.index < service.index);
+            let own = (rules.iter().skip(first)).take_while(|r| r.service.index == service.index);
+            for rule in own {
+                if (rule.contents().any(is_mcp) && rule.fields.matches(facts))
+                    || (!rule.reads_body() && rule.matches(&Method::POST, facts))
+                {
+                    let exceptions = rule.unless.iter().filter_map(|e| e.fields.body());
+                    add(rule, &Vec::from_iter(exceptions));
+                }
+            }
+        } else {
+            candidates.0.iter().for_each(|c| add(c.rule, &c.exceptions));
+        }
+        ToolFilter {
+            granted,
+            denied,
+            params: facts.caller.params.clone(),
+        }
+    }
+}

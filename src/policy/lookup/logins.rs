@@ -1,0 +1,85 @@
+//! Finds the roles that an address or a JWT could belong to, without trying every role.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use ipnet::IpNet;
+use serde_json::Value;
+
+use crate::policy::{Identify, JwtRule, Role};
+
+#[derive(Default)]
+pub struct Logins {
+    by_network: HashMap<IpNet, Vec<Arc<Role>>>,
+    network_lengths: BTreeSet<u8>,
+    /// In the policy's order.
+    jwts: Vec<(Arc<Role>, Arc<JwtRule>)>,
+    issuers: HashSet<String>,
+    /// Positions in `jwts`, by the literal text that the subject must start with.
+    by_subject: HashMap<String, Vec<usize>>,
+    subject_lengths: BTreeSet<usize>,
+}
+
+impl Logins {
+    pub fn new(roles: &[Arc<Role>]) -> Self {
+        let mut logins = Self::default();
+        for role in roles {
+            for way in &role.identify {
+                match way {
+                    Identify::Network(network) => logins.add_network(role, *network),
+                    Identify::Jwt(rule) => logins.add_jwt(role, rule),
+                    // Tokens are looked up elsewhere, since the policy holds no secret's value.
+                    Identify::Token { .. } => {}
+                }
+            }
+        }
+        logins
+    }
+
+    fn add_network(&mut self, role: &Arc<Role>, network: IpNet) {
+        self.network_lengths.insert(network.prefix_len());
+        let roles = self.by_network.entry(network.trunc()).or_default();
+        roles.push(role.clone());
+    }
+
+    fn add_jwt(&mut self, role: &Arc<Role>, rule: &Arc<JwtRule>) {
+        let subject = rule.claims.iter().find(|(name, _)| name == "sub");
+        let starts = subject.map_or(vec![""], |(_, pattern)| pattern.prefixes().collect());
+        for start in starts {
+            self.subject_lengths.insert(start.len());
+            let positions = self.by_subject.entry(start.into()).or_default();
+            positions.push(self.jwts.len());
+        }
+        self.issuers.insert(rule.issuer.clone());
+        self.jwts.push((role.clone(), rule.clone()));
+    }
+
+    /// The roles that have a network with this address in it. They may repeat.
+    pub fn roles_at(&self, address: IpAddr) -> impl Iterator<Item = &Role> {
+        (self.network_lengths.iter())
+            .filter_map(move |&length| IpNet::new(address, length).ok())
+            .filter_map(|network| self.by_network.get(&network.trunc()))
+            .flatten()
+            .map(|role| &**role)
+    }
+
+    pub fn has_issuer(&self, issuer: &str) -> bool {
+        self.issuers.contains(issuer)
+    }
+
+    /// In the policy's order, every rule that could match these claims, and a few that do not.
+    pub fn rules_for(&self, claims: &Value) -> Vec<(&Role, &Arc<JwtRule>)> {
+        let subject = match claims.get("sub") {
+            Some(Value::String(text)) => text.clone(),
+            other => other.map(Value::to_string).unwrap_or_default(),
+        };
+        let starts = self.subject_lengths.range(..=subject.len());
+        let found = starts.filter_map(|&length| self.by_subject.get(subject.get(..length)?));
+        let positions: BTreeSet<usize> = found.flatten().copied().collect();
+        (positions.into_iter())
+            .filter_map(|position| self.jwts.get(position))
+            .map(|(role, rule)| (&**role, rule))
+            .collect()
+    }
+}

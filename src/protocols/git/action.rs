@@ -1,0 +1,62 @@
+//! The parts of a git request that are judged separately, and how refusals and remedies name them.
+
+use super::push::Change;
+use super::request::{Git, is_smart_fetch};
+use crate::common::target::Target;
+use crate::protocols::remedy::Condition;
+use crate::protocols::with_name;
+
+#[derive(Clone, Copy)]
+pub enum GitAction<'a> {
+    Fetch,
+    BeforePush,
+    /// One ref of a push.
+    Push(&'a str, Change),
+    LfsUpload,
+    Other {
+        writes: bool,
+    },
+}
+
+impl<'a> GitAction<'a> {
+    pub fn all(request: &'a Git, target: &Target) -> Vec<Self> {
+        match request {
+            Git::Fetch => vec![Self::Fetch],
+            Git::BeforePush => vec![Self::BeforePush],
+            Git::Push(push) => (push.commands.iter())
+                .map(|command| Self::Push(&command.name, command.change))
+                .collect(),
+            Git::LfsUpload => vec![Self::LfsUpload],
+            Git::Other => {
+                let writes = !target.method().is_safe();
+                vec![Self::Other { writes }]
+            }
+        }
+    }
+
+    pub fn describe(self) -> Option<String> {
+        Some(match self {
+            Self::Fetch => "fetching this repository".into(),
+            Self::BeforePush => "pushing to this repository".into(),
+            Self::Push(name, Change::Delete) => with_name("deleting", name),
+            Self::Push(name, _) => with_name("pushing to", name),
+            Self::LfsUpload => "LFS uploads and locks in this repository".into(),
+            Self::Other { .. } => return None,
+        })
+    }
+
+    /// The sentence that follows a refused push, given the refs that rules would accept.
+    pub fn hint(self, pushable: &[String]) -> Option<String> {
+        (matches!(self, Self::Push(..)) && !pushable.is_empty())
+            .then(|| format!("It allows pushes to {}", pushable.join(", ")))
+    }
+
+    pub fn remedy(self, target: &Target) -> Option<Condition> {
+        match self {
+            Self::Fetch if is_smart_fetch(target) => Some(Condition::Fetch),
+            Self::Push(name, Change::Delete) => Some(Condition::Delete(name.into())),
+            Self::Push(name, _) => Some(Condition::Push(name.into())),
+            _ => None,
+        }
+    }
+}

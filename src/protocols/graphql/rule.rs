@@ -1,0 +1,139 @@
+//! The `graphql` key of a rule: its syntax, the actions that it matches, and their names in refusals.
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::document::{Field, Kind, Operation};
+use crate::common::refusal::Refusal;
+use crate::common::sandbox::Params;
+use crate::common::spanned::{At, Fault, List};
+use crate::protocols::json::rule::{arguments_match, compile_arguments};
+use crate::protocols::matching::{
+    BodyValues, Expectations, Match, Patterns, RuleCompiler, ValuePattern, any_matches,
+};
+use crate::protocols::remedy::Condition;
+use crate::protocols::{unreadable, with_name};
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields, rename = "Graphql")]
+pub struct GraphqlSyntax {
+    /// Types of operation. Default: any.
+    operation: List<Kind>,
+    /// Patterns for the names of root fields. Default: any.
+    fields: List<String>,
+    /// Arguments of those fields, by name or JSON Pointer, and what each must hold.
+    arguments: BodyValues,
+    /// The hashes or ids of persisted queries, which come without text.
+    persisted: List<String>,
+}
+
+#[derive(Debug)]
+pub struct GraphqlRule {
+    pub operations: Vec<Kind>,
+    fields: Patterns,
+    pub arguments: Expectations,
+    persisted: Vec<String>,
+}
+
+/// A part of a request that is judged separately.
+#[derive(Clone, Copy)]
+pub enum GraphqlAction<'a> {
+    Persisted(&'a str),
+    Field(Kind, &'a Field),
+}
+
+impl GraphqlRule {
+    pub fn compile(typed: &At<GraphqlSyntax>, compiler: RuleCompiler) -> Result<Self, Fault> {
+        let reads_text =
+            typed.operation.at.or(typed.fields.at).is_some() || !typed.arguments.0.is_empty();
+        if !reads_text && typed.persisted.items.is_empty() {
+            let why = "give `operation`, `fields`, `arguments` or `persisted`";
+            return Err(typed.at.fault(why));
+        }
+        let ids = typed.persisted.items.iter();
+        Ok(Self {
+            operations: match typed.operation.at {
+                None if reads_text => vec![Kind::Query, Kind::Mutation, Kind::Subscription],
+                _ => typed.operation.items.iter().map(|k| k.value).collect(),
+            },
+            fields: match typed.fields.at {
+                Some(_) => compiler.patterns(&typed.fields)?,
+                None => compiler.match_all(typed.at)?,
+            },
+            arguments: compile_arguments(&typed.arguments, compiler)?,
+            persisted: (ids.map(|id| id.trim_start_matches("sha256:").to_owned())).collect(),
+        })
+    }
+
+    pub fn matches(
+        &self,
+        action: GraphqlAction,
+        mode: Match,
+        params: &Params,
+    ) -> Result<bool, Refusal> {
+        match action {
+            GraphqlAction::Persisted(id) => Ok(self.lists(id)),
+            GraphqlAction::Field(kind, _) if !self.operations.contains(&kind) => Ok(false),
+            GraphqlAction::Field(_, field) => {
+                let (name, arguments) = (&field.name, field.arguments());
+                // Clients add `__typename` by themselves, and it runs nothing.
+                Ok((name == "__typename" && mode == Match::Surely)
+                    || (any_matches(&self.fields, name, params)
+                        && arguments_match(&self.arguments, arguments, mode, params)?))
+            }
+        }
+    }
+
+    pub fn patterns(&self) -> impl Iterator<Item = &ValuePattern> {
+        self.fields.iter().chain(self.arguments.patterns())
+    }
+
+    fn lists(&self, id: &str) -> bool {
+        self.persisted.iter().any(|listed| listed == id)
+    }
+}
+
+impl<'a> GraphqlAction<'a> {
+    pub fn all(operation: &'a Operation) -> Vec<Self> {
+        match operation {
+            Operation::Persisted { id } => vec![Self::Persisted(id)],
+            Operation::Written { kind, fields } => {
+                fields.iter().map(|f| Self::Field(*kind, f)).collect()
+            }
+        }
+    }
+
+    /// A persisted query has no text to judge, so one of `rules` must list it.
+    pub fn check_listed<'r>(
+        self,
+        mut rules: impl Iterator<Item = &'r GraphqlRule>,
+    ) -> Result<(), Refusal> {
+        match self {
+            Self::Persisted(id) if !rules.any(|rule| rule.lists(id)) => Err(unreadable(
+                "it names a persisted query that the policy does not list; send the query's text",
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn describe(self) -> String {
+        match self {
+            Self::Persisted(_) => "this persisted query".into(),
+            Self::Field(Kind::Query, field) => with_name("this query of", &field.name),
+            Self::Field(Kind::Mutation, field) => with_name("this mutation of", &field.name),
+            Self::Field(Kind::Subscription, f) => with_name("this subscription to", &f.name),
+        }
+    }
+
+    pub fn remedy(self) -> Option<Condition> {
+        let Self::Field(kind, field) = self else {
+            return None;
+        };
+        let operation = match kind {
+            Kind::Query => "query",
+            Kind::Mutation => "mutation",
+            Kind::Subscription => "subscription",
+        };
+        Some(Condition::Field(operation, field.name.clone()))
+    }
+}

@@ -1,0 +1,22 @@
+//! What the rules of all protocols are built from: glob patterns, and expected values.
+
+mod expect;
+pub mod glob;
+mod number;
+pub mod params;
+mod pattern;
+mod syntax;
+
+pub use expect::{Choice, Expect, Expectations};
+pub use number::Number;
+pub use pattern::{PatternBudget, Patterns, ValuePattern, any_matches, percent_decode};
+pub use syntax::{BodyValue, BodyValues, RuleCompiler};
+
+/// How a condition treats a request that origins could read in several ways.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Match {
+    /// Every reading must match: `allow` and `unless`.
+    Surely,
+    /// One reading is enough: `ask` and `deny`.
+    Possibly,
+}

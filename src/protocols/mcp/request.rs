@@ -1,0 +1,245 @@
+//! Parses a request to an MCP server into JSON-RPC messages and their actions.
+
+use std::borrow::Cow;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use http::HeaderName;
+
+use crate::common::refusal::Refusal;
+use crate::common::target::Target;
+use crate::protocols::matching::percent_decode;
+use crate::protocols::{Body, Json, MAX_BATCH, batch, form, unreadable};
+
+/// Methods that run nothing and read no content.
+const HOUSEKEEPING: [&str; 12] = [
+    "initialize",
+    "server/discover",
+    "ping",
+    "logging/setLevel",
+    "prompts/list",
+    "resources/list",
+    "resources/templates/list",
+    "resources/unsubscribe",
+    "tasks/get",
+    "tasks/result",
+    "tasks/update",
+    "tasks/cancel",
+];
+
+#[derive(Debug)]
+pub struct Mcp<'a> {
+    pub(super) messages: Vec<Message<'a>>,
+    pub(super) batch: bool,
+    opens_stream: bool,
+}
+
+#[derive(Debug)]
+pub(super) struct Message<'a> {
+    /// Only a request has one, and wants an answer.
+    pub id: Option<Json<'a>>,
+    /// At least one.
+    pub actions: Vec<Action<'a>>,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Action<'a> {
+    Housekeeping,
+    ListTools,
+    Tool {
+        name: Cow<'a, str>,
+        arguments: Json<'a>,
+    },
+    Resource {
+        uri: Cow<'a, str>,
+    },
+    Prompt {
+        name: Cow<'a, str>,
+        arguments: Json<'a>,
+    },
+    /// A method that we do not know.
+    Other,
+}
+
+pub fn read<'a>(target: &Target, body: &'a Body) -> Result<Mcp<'a>, Refusal> {
+    if target.is_websocket() {
+        return Err(unreadable("MCP messages cannot be judged on a WebSocket"));
+    }
+    for name in ["method", "params"] {
+        form::check_query(name, target.query())?;
+    }
+    let method = target.method().as_str();
+    if matches!(method, "GET" | "HEAD" | "DELETE" | "OPTIONS") && body.is_empty() {
+        // A DELETE that ends no session is not the protocol's.
+        let foreign = method == "DELETE"
+            && body
+                .header(&HeaderName::from_static("mcp-session-id"))?
+                .is_empty();
+        let action = match foreign {
+            true => Action::Other,
+            false => Action::Housekeeping,
+        };
+        let (id, actions) = (None, vec![action]);
+        return Ok(Mcp {
+            messages: vec![Message { id, actions }],
+            batch: false,
+            opens_stream: method == "GET",
+        });
+    }
+    let json = body.json()?;
+    let (mut messages, mut actions) = (Vec::new(), 0);
+    for item in batch(json)? {
+        let message = message(item, body)?;
+        actions += message.actions.len();
+        if actions > MAX_BATCH {
+            let why = "it has more than 1,000 messages and subscriptions";
+            return Err(Refusal::BodyTooLarge(why.into()));
+        }
+        messages.push(message);
+    }
+    Ok(Mcp {
+        messages,
+        batch: json.is_array(),
+        opens_stream: false,
+    })
+}
+
+impl<'a> Mcp<'a> {
+    /// At least one.
+    pub fn actions(&self) -> impl Iterator<Item = &Action<'a>> {
+        self.messages.iter().flat_map(|message| &message.actions)
+    }
+
+    /// Whether the reply may carry a list of tools. A GET's does in 2024, and when resuming.
+    pub fn may_list_tools(&self) -> bool {
+        self.opens_stream || self.actions().any(|action| *action == Action::ListTools)
+    }
+}
+
+fn message<'a>(json: Json<'a>, body: &Body) -> Result<Message<'a>, Refusal> {
+    let malformed = || unreadable("its body is not a JSON-RPC message");
+    // Or a REST call could pass for a reply, just by having a `result`.
+    const MEMBERS: [&str; 6] = ["jsonrpc", "id", "method", "params", "result", "error"];
+    if !json.members().all(|(key, _)| MEMBERS.contains(&&*key)) {
+        return Err(malformed());
+    }
+    let (id, method) = (json.get("id")?, json.get("method")?);
+    let is_response = json.get("result")?.is_some() || json.get("error")?.is_some();
+    let method = match (method, is_response) {
+        (Some(method), false) => method.as_str().ok_or_else(malformed)?,
+        (None, true) => "".into(),
+        _ => return Err(malformed()),
+    };
+    check_mirror(body, "mcp-method", &method)?;
+    if is_response {
+        let (id, actions) = (None, vec![Action::Housekeeping]);
+        return Ok(Message { id, actions });
+    }
+
+    let params = object(json, "params")?;
+    let action = match &*method {
+        "tools/list" => Action::ListTools,
+        "tools/call" => Action::Tool {
+            name: string(params, "name")?,
+            arguments: object(params, "arguments")?,
+        },
+        "prompts/get" => prompt(params)?,
+        "resources/read" | "resources/subscribe" => resource(params)?,
+        "subscriptions/listen" => {
+            let actions = subscriptions(object(params, "notifications")?)?;
+            return Ok(Message { id, actions });
+        }
+        "completion/complete" => {
+            let subject = object(params, "ref")?;
+            match &*string(subject, "type")? {
+                "ref/prompt" => prompt(subject)?,
+                "ref/resource" => resource(subject)?,
+                _ => Action::Other,
+            }
+        }
+        _ if method.starts_with("notifications/") || HOUSEKEEPING.contains(&&*method) => {
+            Action::Housekeeping
+        }
+        _ => Action::Other,
+    };
+    if let Action::Tool { name, .. }
+    | Action::Prompt { name, .. }
+    | Action::Resource { uri: name } = &action
+    {
+        check_mirror(body, "mcp-name", name)?;
+    }
+    let actions = vec![action];
+    Ok(Message { id, actions })
+}
+
+/// Listening for changes to the lists is housekeeping. Each resource is judged as if it were read.
+fn subscriptions(filter: Json<'_>) -> Result<Vec<Action<'_>>, Refusal> {
+    let mistyped = || unreadable("its MCP `resourceSubscriptions` is not a list of URIs");
+    let uris = filter.get("resourceSubscriptions")?;
+    if uris.is_some_and(|uris| !uris.is_array() && !uris.is_null()) {
+        return Err(mistyped());
+    }
+    let uris = uris.into_iter().flat_map(Json::items).take(MAX_BATCH + 1);
+    let mut actions = uris
+        .map(|uri| resource_at(uri.as_str().ok_or_else(mistyped)?))
+        .collect::<Result<Vec<_>, _>>()?;
+    if actions.is_empty() {
+        actions.push(Action::Housekeeping);
+    }
+    Ok(actions)
+}
+
+fn prompt(params: Json<'_>) -> Result<Action<'_>, Refusal> {
+    Ok(Action::Prompt {
+        name: string(params, "name")?,
+        arguments: object(params, "arguments")?,
+    })
+}
+
+fn resource(params: Json<'_>) -> Result<Action<'_>, Refusal> {
+    resource_at(string(params, "uri")?)
+}
+
+/// A pattern such as `file:///public/**` holds only if the URI cannot climb out of it.
+fn resource_at(uri: Cow<'_, str>) -> Result<Action<'_>, Refusal> {
+    let once = percent_decode(&uri);
+    let twice = percent_decode(&once);
+    let is_dots = |segment: &str| matches!(segment.trim(), "." | "..");
+    if twice.contains(char::is_control) || twice.split(['/', '\\', '?', '#', ';']).any(is_dots) {
+        return Err(unreadable(
+            "its resource's URI holds a dot segment or a control character",
+        ));
+    }
+    Ok(Action::Resource { uri })
+}
+
+/// A router in front of the server may go by the header, so it must agree with the body.
+fn check_mirror(body: &Body, header: &'static str, value: &str) -> Result<(), Refusal> {
+    let sent = body.header(&HeaderName::from_static(header))?;
+    let encoded = (sent.strip_prefix("=?base64?")).and_then(|rest| rest.strip_suffix("?="));
+    let agrees = match encoded {
+        Some(encoded) => STANDARD
+            .decode(encoded)
+            .is_ok_and(|sent| sent == value.as_bytes()),
+        None => sent.is_empty() || sent == value,
+    };
+    let mismatch = || unreadable(format!("its `{header}` header disagrees with its body"));
+    agrees.then_some(()).ok_or_else(mismatch)
+}
+
+fn string<'a>(json: Json<'a>, key: &str) -> Result<Cow<'a, str>, Refusal> {
+    (json.get(key)?.and_then(Json::as_str))
+        .filter(|text| !text.contains(char::is_control))
+        .ok_or_else(|| unreadable(format!("its MCP `{key}` is missing or not a line of text")))
+}
+
+/// An absent object is an empty one.
+fn object<'a>(json: Json<'a>, key: &str) -> Result<Json<'a>, Refusal> {
+    match json.get(key)? {
+        Some(value) if value.is_object() => Ok(value),
+        Some(value) if !value.is_null() => {
+            Err(unreadable(format!("its MCP `{key}` is not an object")))
+        }
+        _ => Ok(Json::already_checked("{}")),
+    }
+}

@@ -1,0 +1,103 @@
+//! The `mcp` key of a rule: its syntax, the actions that it matches, and their names in refusals.
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::request::Action;
+use crate::common::refusal::Refusal;
+use crate::common::sandbox::Params;
+use crate::common::spanned::{At, Fault, List};
+use crate::protocols::json::rule::{arguments_match, compile_arguments};
+use crate::protocols::matching::{
+    BodyValues, Expectations, Match, Patterns, RuleCompiler, ValuePattern, any_matches,
+    percent_decode,
+};
+use crate::protocols::remedy::Condition;
+use crate::protocols::with_name;
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields, rename = "Mcp")]
+pub struct McpSyntax {
+    /// Patterns for the names of tools.
+    tools: List<String>,
+    /// Patterns for the URIs of resources.
+    resources: List<String>,
+    /// Patterns for the names of prompts.
+    prompts: List<String>,
+    /// Arguments of those tools and prompts, by name or JSON Pointer, and what each must hold.
+    arguments: BodyValues,
+}
+
+/// Under `allow`, even the default rule matches the handshake and other housekeeping.
+#[derive(Debug, Default)]
+pub struct McpRule {
+    pub tools: Patterns,
+    resources: Patterns,
+    prompts: Patterns,
+    pub arguments: Expectations,
+}
+
+impl McpRule {
+    pub fn compile(typed: &At<McpSyntax>, compiler: RuleCompiler) -> Result<Self, Fault> {
+        let mut rule = Self {
+            tools: compiler.patterns(&typed.tools)?,
+            resources: compiler.patterns(&typed.resources)?,
+            prompts: compiler.patterns(&typed.prompts)?,
+            arguments: compile_arguments(&typed.arguments, compiler)?,
+        };
+        if !rule.arguments.is_empty() && typed.tools.at.or(typed.prompts.at).is_none() {
+            rule.tools = compiler.match_all(typed.at)?;
+        }
+        Ok(rule)
+    }
+
+    /// An `ask` or `deny` rule does not match housekeeping, so it has to name something.
+    pub fn check_not_empty(&self, typed: &At<McpSyntax>) -> Result<(), Fault> {
+        let why = "this matches nothing; give `tools`, `resources` or `prompts`";
+        match self.tools.is_empty() && self.resources.is_empty() && self.prompts.is_empty() {
+            true => Err(typed.at.fault(why)),
+            false => Ok(()),
+        }
+    }
+
+    pub fn matches(&self, action: &Action, mode: Match, params: &Params) -> Result<bool, Refusal> {
+        let in_doubt = mode == Match::Possibly;
+        let call_matches = |names, name, arguments| {
+            Ok(any_matches(names, name, params)
+                && arguments_match(&self.arguments, arguments, mode, params)?)
+        };
+        match action {
+            Action::Housekeeping | Action::ListTools => Ok(!in_doubt),
+            Action::Tool { name, arguments } => call_matches(&self.tools, name, *arguments),
+            Action::Prompt { name, arguments } => call_matches(&self.prompts, name, *arguments),
+            Action::Resource { uri } => Ok(any_matches(&self.resources, uri, params)
+                || (in_doubt && any_matches(&self.resources, &percent_decode(uri), params))),
+            Action::Other => Ok(in_doubt),
+        }
+    }
+
+    pub fn patterns(&self) -> impl Iterator<Item = &ValuePattern> {
+        let names = self.tools.iter().chain(&*self.resources);
+        names.chain(&*self.prompts).chain(self.arguments.patterns())
+    }
+}
+
+impl Action<'_> {
+    pub fn describe(&self) -> Option<String> {
+        Some(match self {
+            Self::Tool { name, .. } => with_name("this call of the tool", name),
+            Self::Prompt { name, .. } => with_name("this use of the prompt", name),
+            Self::Resource { .. } => "reading this resource".into(),
+            Self::Other => "this MCP method".into(),
+            Self::Housekeeping | Self::ListTools => return None,
+        })
+    }
+
+    pub fn remedy(&self) -> Option<Condition> {
+        match self {
+            Self::Tool { name, .. } => Some(Condition::Tool(name.to_string())),
+            Self::Prompt { name, .. } => Some(Condition::Prompt(name.to_string())),
+            _ => None,
+        }
+    }
+}

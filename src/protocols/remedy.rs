@@ -1,0 +1,15 @@
+//! The condition of a rule that `keystile run` suggests for a refused request.
+
+/// What the rule needs beside the request's method and path. The sandbox chose every name here.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Condition {
+    None,
+    Websocket,
+    Fetch,
+    Push(String),
+    Delete(String),
+    Tool(String),
+    Prompt(String),
+    /// An operation type, and a root field.
+    Field(&'static str, String),
+}
