@@ -1,4 +1,4 @@
-//! A request's body with the headers that say how to read it. Each reading is made at most once.
+//! A buffered request body, with the headers that say how to decode it. Each parse is cached.
 
 use std::io::Read;
 use std::sync::OnceLock;
@@ -14,7 +14,7 @@ use crate::common::body::too_large;
 use crate::common::message::lists;
 use crate::common::refusal::Refusal;
 
-/// The most that HTTP's zstd may use (RFC 9659).
+/// The largest window that zstd may use in HTTP (RFC 9659).
 const ZSTD_WINDOW: u64 = 8 << 20;
 
 type Cached<T> = OnceLock<Result<T, Refusal>>;
@@ -63,7 +63,7 @@ impl<'a> Body<'a> {
         json.pointer(pointer)
     }
 
-    /// The decoded value of a form's field, on the same terms as [`Self::json_at`].
+    /// The decoded value of a form's field, with the same checks as [`Self::json_at`].
     pub fn form_field(&self, name: &str, query: Option<&str>) -> Result<Option<&str>, Refusal> {
         form::check_query(name, query)?;
         if self.is_empty() {
@@ -78,10 +78,10 @@ impl<'a> Body<'a> {
         Ok(Json::already_checked(text))
     }
 
-    /// For a call to a model, whose prompts may hold text that was cut anywhere.
+    /// For a call to a model, whose prompts may have been truncated inside a surrogate pair.
     pub(super) fn model_json(&self) -> Result<Json<'_>, Refusal> {
         let text = match self.media_type()?.as_str() {
-            // What boto3 and `fetch` send unless they are told.
+            // The default types of boto3 and `fetch`.
             "" | "text/plain" => self.text()?,
             _ => self.json_text()?,
         };
@@ -140,14 +140,10 @@ impl<'a> Body<'a> {
     /// The bytes without their content coding.
     pub fn content(&self) -> Result<&[u8], Refusal> {
         let inflated = cached(&self.inflated, || {
-            match self
-                .header(&CONTENT_ENCODING)?
-                .to_ascii_lowercase()
-                .as_str()
-            {
+            match &*self.header(&CONTENT_ENCODING)?.to_ascii_lowercase() {
                 "" | "identity" => Ok(None),
-                "gzip" | "x-gzip" => inflate(self.sent, self.limit).map(Some),
-                "zstd" => unzstd(self.sent, self.limit).map(Some),
+                "gzip" | "x-gzip" => decompress("gzip", self.sent, self.limit).map(Some),
+                "zstd" => decompress("zstd", self.sent, self.limit).map(Some),
                 _ => Err(unreadable("its Content-Encoding is neither gzip nor zstd")),
             }
         })?;
@@ -166,7 +162,7 @@ impl<'a> Body<'a> {
 
     /// The one value of a header that will reach the origin. Empty if there is none.
     pub fn header(&self, name: &HeaderName) -> Result<&'a str, Refusal> {
-        // CGI and its heirs cannot tell `Content_Type` from `Content-Type`.
+        // CGI-style servers cannot tell `Content_Type` from `Content-Type`.
         let dashed = |b: u8| if b.is_ascii_alphanumeric() { b } else { b'-' };
         let mut alike = (self.headers.iter())
             .filter(|(sent, _)| sent.as_str().bytes().map(dashed).eq(name.as_str().bytes()));
@@ -185,33 +181,23 @@ fn cached<T>(cell: &Cached<T>, read: impl FnOnce() -> Result<T, Refusal>) -> Res
     cell.get_or_init(read).as_ref().map_err(Refusal::clone)
 }
 
-fn inflate(mut bytes: &[u8], limit: usize) -> Result<Vec<u8>, Refusal> {
-    let mut content = Vec::new();
-    (GzDecoder::new(&mut bytes).take(limit as u64 + 1))
-        .read_to_end(&mut content)
-        .map_err(|_| unreadable("its gzip data is corrupt"))?;
-    if content.len() > limit {
-        return Err(too_large(limit));
+/// Some servers read a second gzip member or zstd frame and some do not, so one is all that passes.
+fn decompress(coding: &str, mut bytes: &[u8], limit: usize) -> Result<Vec<u8>, Refusal> {
+    let (mut content, most) = (Vec::new(), limit as u64 + 1);
+    if coding == "zstd" {
+        let corrupt = || unreadable("its zstd data is corrupt, or has a window over 8 MiB");
+        let decoder = StreamingDecoder::new_with_max_window_size(&mut bytes, ZSTD_WINDOW);
+        let mut decoder = decoder.map_err(|_| corrupt())?.take(most);
+        decoder.read_to_end(&mut content).map_err(|_| corrupt())?;
+    } else {
+        let mut decoder = GzDecoder::new(&mut bytes).take(most);
+        (decoder.read_to_end(&mut content)).map_err(|_| unreadable("its gzip data is corrupt"))?;
     }
-    // Some servers read a second gzip member, and some stop after the first.
-    if !bytes.is_empty() {
-        return Err(unreadable("more bytes follow its gzip data"));
-    }
-    Ok(content)
-}
-
-fn unzstd(mut bytes: &[u8], limit: usize) -> Result<Vec<u8>, Refusal> {
-    let corrupt = || unreadable("its zstd data is corrupt, or has a window over 8 MiB");
-    let mut content = Vec::new();
-    let decoder = StreamingDecoder::new_with_max_window_size(&mut bytes, ZSTD_WINDOW);
-    (decoder.map_err(|_| corrupt())?.take(limit as u64 + 1))
-        .read_to_end(&mut content)
-        .map_err(|_| corrupt())?;
     if content.len() > limit {
         return Err(too_large(limit));
     }
     if !bytes.is_empty() {
-        return Err(unreadable("more bytes follow its zstd data"));
+        return Err(unreadable(format!("more bytes follow its {coding} data")));
     }
     Ok(content)
 }

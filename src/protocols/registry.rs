@@ -233,7 +233,7 @@ impl BodyCondition {
         Vec::from_iter(values.0.iter().map(|(at, _)| format!("the body's `{at}`")))
     }
 
-    /// The patterns that a refusal may quote as allowed instead. See [`Action::hint`].
+    /// The patterns that a refusal may quote as allowed instead. See `RequestAction::hint`.
     pub fn quotable_patterns(&self) -> Option<&str> {
         match &self.rule {
             BodyRule::Git(rule) => rule.pushable_refs(),

@@ -1,4 +1,4 @@
-//! What the tests of several inspectors share.
+//! Helpers for tests that build requests and bodies.
 
 use std::io::Write;
 
@@ -50,7 +50,7 @@ pub fn frames<'a>(
     StreamBody::new(stream::iter(Vec::from_iter(pieces.into_iter().map(frame))))
 }
 
-/// All that a body gives, and the error that stopped it.
+/// All of a body's data, and the error that ended it, if any.
 pub fn drain(
     mut body: impl Body<Data = Bytes, Error = BoxError> + Unpin,
 ) -> (Vec<u8>, Option<BoxError>) {

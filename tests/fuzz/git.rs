@@ -1,4 +1,4 @@
-//! Git's facts. Input: a request.
+//! Fuzzes the git parser. Input: a request.
 
 use super::input::{request, split};
 use super::model;

@@ -1,5 +1,5 @@
-//! GraphQL's facts. Input: a request. The model reads a document by the specification's tokens and
-//! by its brackets.
+//! Fuzzes the GraphQL parser. Input: a request. The model reads a document by the specification's
+//! tokens and by its brackets.
 
 use std::collections::{BTreeSet, HashSet};
 

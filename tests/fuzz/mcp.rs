@@ -1,5 +1,5 @@
-//! MCP's facts, and the filter on lists of tools. Input: a request; or `reply TYPE`, a line of
-//! piece sizes and a reply's body.
+//! Fuzzes the MCP parser and the tool list filter. Input: a request; or `reply TYPE`, a line of
+//! piece sizes and a response body.
 
 use http::HeaderMap;
 use http::header::CONTENT_TYPE;

@@ -1,4 +1,4 @@
-//! Metering. Input: a request; or `reply METER TYPE`, a line of piece sizes and a reply's body.
+//! Metering. Input: a request; or `reply METER TYPE`, a line of piece sizes and a response body.
 
 use std::io::Read;
 

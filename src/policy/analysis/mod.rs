@@ -1,24 +1,25 @@
-//! Questions about every request at once: what a change newly allows, and which rules never apply.
+//! Static analysis over all possible requests: what a change newly allows, and which rules never
+//! apply.
 //!
 //! Hosts, methods and paths fall into finitely many classes that no rule tells apart, and one
 //! request stands for each. Any other condition is an unknown, which may or may not hold.
 //!
-//! The policy's types are taken apart without `..` here, so that a new key does not compile until
-//! somebody has decided what a change to it means.
+//! The policy's types are destructured without `..` here, so that a new key does not compile until
+//! the analysis handles it.
 
 mod diff;
-mod idle;
+mod model;
 mod origins;
 mod outcome;
 mod paths;
 mod settings;
-mod swallowed;
-mod table;
+mod shadowed;
 #[cfg(test)]
 mod tests;
+mod unused;
 
 pub use diff::{Change, Verdict, diff};
-pub use idle::idle_rules;
+pub use unused::idle_rules;
 
 /// Whether a secret of the old policy and one of the new have the same source.
 type SameSecret<'a> = &'a dyn Fn(&str, &str) -> bool;

@@ -1,4 +1,4 @@
-//! One origin for each class of hosts, schemes and ports, and what a role meets there.
+//! One origin for each class of hosts, schemes and ports, and the rules that apply there.
 
 use std::collections::{BTreeSet, HashSet};
 
@@ -7,8 +7,8 @@ use crate::common::target::{Host, Origin, Scheme};
 use crate::policy::decide::View;
 use crate::policy::{Caller, Policy};
 
-/// A name matters by itself, by its parent and by its nearest listed ancestor. So each listed name
-/// stands for itself, and one and two unlisted labels under it stand for all others.
+/// A host's verdict depends only on its name, its parent and its nearest listed ancestor. So it is
+/// enough to try each listed name, and names one and two unlisted labels under each wildcard.
 pub fn hosts(policies: &[&Policy]) -> Vec<Host> {
     let listed: BTreeSet<_> = (policies.iter())
         .flat_map(|policy| policy.claims.names().chain(policy.blocked.names()))
@@ -49,12 +49,10 @@ pub fn origins(host: &Host, views: &[View]) -> Vec<Origin> {
     ports.into_iter().flat_map(both).collect()
 }
 
-/// The positions of the rules that apply at an origin, ascending. `None` if rules have no say there.
+/// The positions of the rules that apply at an origin, ascending. `None` if it is blocked or
+/// unlisted.
 pub fn rules_at(view: View, origin: &Origin) -> Option<Vec<usize>> {
-    let blocked = &view.policy.blocked;
-    if blocked.get(&origin.host).next().is_some() || !blocked.catch_all().is_empty() {
-        return None;
-    }
+    view.policy.check_blocks(&origin.host).ok()?;
     view.sites_at(origin).next()?;
     let indexes = (view.sites_at(origin)).flat_map(|site| [&site.allow, &site.ask, &site.deny]);
     let positions: BTreeSet<_> = indexes.flat_map(|index| index.all()).copied().collect();

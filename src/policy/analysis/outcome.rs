@@ -1,10 +1,10 @@
-//! What becomes of a request: by the analysis' model of the rules, or by the real decision code.
+//! The outcome of a request, either under the model of the rules or from the real decision code.
 
 use std::sync::Arc;
 
 use http::{HeaderMap, Method};
 
-use super::table::{Case, Hit};
+use super::model::{Case, Hit};
 use crate::common::limit::Limit;
 use crate::common::target::{Origin, Target};
 use crate::policy::decide::View;
@@ -57,7 +57,7 @@ impl Outcome {
         }
     }
 
-    /// When just the unknowns in `truths` hold. It mirrors `Tally::add`.
+    /// The outcome if exactly the unknowns in `truths` hold. It mirrors `RunningVerdict::add`.
     pub fn modelled(view: View, case: &Case, hits: &[Hit], truths: &[&str]) -> Self {
         Self::modelled_within(view, case, hits, truths, None)
     }

@@ -35,7 +35,7 @@ pub struct Class {
     pub path: String,
 }
 
-/// Places that the path so far has reached: a pattern, and a token in it.
+/// The positions that the path so far has reached, each as a pattern's index and a token's index.
 type State = Vec<(usize, usize)>;
 
 impl Pattern {
@@ -59,7 +59,8 @@ impl Pattern {
     }
 }
 
-/// Each pattern comes with whether it is of interest. Paths that match none such may be left out.
+/// Each pattern has a flag for whether it is of interest. Paths that match no flagged one may be
+/// skipped.
 pub fn classes(patterns: &[(&Pattern, bool)], budget: &mut Budget) -> Result<Vec<Class>, GaveUp> {
     let machine = Machine(patterns);
     let start = machine.close((0..patterns.len()).map(|pattern| (pattern, 0)).collect());
@@ -104,7 +105,7 @@ impl Machine<'_> {
         patterns.into_iter().collect()
     }
 
-    /// The characters that some pattern waits for, after one that stands for all others.
+    /// One character that no pattern expects next, and then each one that some pattern does.
     fn alphabet(&self, state: &State) -> Vec<char> {
         let mut wanted = BTreeSet::from(['/']);
         for &place in state {
@@ -149,7 +150,7 @@ impl Machine<'_> {
         self.close(moved.collect())
     }
 
-    /// Adds the places behind wildcards that match nothing.
+    /// The epsilon closure: adds the positions after wildcards that match the empty string.
     fn close(&self, places: State) -> State {
         let mut closed = State::with_capacity(places.len());
         for (pattern, mut at) in places {

@@ -19,7 +19,7 @@ pub struct Pair<'a> {
 /// One way in which the new policy is more open.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Reason {
-    /// Whether a request that meets it proves that the policy has widened.
+    /// Whether an example request with this reason proves that the policy has widened.
     pub is_sure: bool,
     pub text: &'static str,
 }
@@ -289,7 +289,7 @@ impl Pair<'_> {
     }
 }
 
-/// Whether some old limit has no new one on the same count that is as tight.
+/// Whether some old limit has no new one on the same counter that is at least as strict.
 pub fn is_looser(old: &[Arc<Limit>], new: &[Arc<Limit>]) -> bool {
     !old.iter().all(|old| {
         new.iter().any(|new| {

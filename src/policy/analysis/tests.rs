@@ -267,7 +267,7 @@ fn regrouped_rules_are_never_the_same_where_a_compound_request_gains() {
 }
 
 #[test]
-fn idle_rules_agree_with_brute_force() {
+fn unused_rules_agree_with_brute_force() {
     let mut random = fastrand::Rng::with_seed(7);
     for _ in 0..60 {
         let text = yaml(&std::array::from_fn(|_| random.usize(..60)));
@@ -289,7 +289,7 @@ fn idle_rules_agree_with_brute_force() {
 }
 
 #[test]
-fn a_broad_rule_that_swallows_a_narrow_one_is_named() {
+fn a_broad_rule_that_shadows_a_narrow_one_is_named() {
     const GIT: &str = "{ request: ANY /r.git/**, git: { push: refs/heads/agent/** } }";
     const MCP: &str = "{ request: ANY /mcp, mcp: { tools: read } }";
     const QUERY: &str = "{ request: GET /q/*, query: { a: b } }";

@@ -64,7 +64,8 @@ impl Policy {
 }
 
 impl<'a> View<'a> {
-    /// The conditional rules for this path on any port and method, which an origin may not tell apart.
+    /// The conditional rules for this path on any port and method, which an origin may not tell
+    /// apart.
     fn conditional_rules(self, facts: &Facts) -> Vec<&'a Rule> {
         let sites = self.listings(&facts.target.origin().host).map(|l| &l.site);
         let positions = sites.flat_map(|site| site.allow.all().iter().chain(site.ask.all()));

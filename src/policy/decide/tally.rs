@@ -44,7 +44,8 @@ impl<'a> Tally<'a> {
                 && rule.fields.body().is_none_or(grants)
         };
         let rule = match first(Kind::Ask, &|_| true) {
-            // An `ask` also catches upgrades and deletions, but only a rule that names them grants them.
+            // An `ask` also catches upgrades and deletions, but only a rule that names them grants
+            // them.
             Some(ask) if usable(ask) => Some(ask),
             Some(ask) if fits(ask) => {
                 let same = |rule: &Rule| usable(rule) && rule.service.index == ask.service.index;

@@ -2,8 +2,8 @@
 //!
 //! Rules form a trie over the segments of their patterns. A segment with a wildcard is keyed by its
 //! literal prefix; after a `**`, only the rarest literal segment is a key, wherever
-//! the path has it. A node's id is the hash of its path in the trie. A collision only adds candidates,
-//! each of which is matched in full.
+//! the path has it. A node's id is the hash of its path in the trie. A collision only adds
+//! candidates, each of which is matched in full.
 
 use std::borrow::Cow;
 use std::collections::HashMap;

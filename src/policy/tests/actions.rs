@@ -7,7 +7,7 @@ fn need(policy: &Policy, method: &str, path: &str) -> Option<BodyNeed> {
 }
 
 #[test]
-fn only_a_rule_that_the_head_meets_asks_for_the_body() {
+fn only_a_rule_that_matches_the_head_asks_for_the_body() {
     let policy = service(
         "max_body: 16, allow: [POST /**, { request: ANY /r.git/**, git: { push: '**' } }],
          deny: { request: POST /pay, json: { /a: 1 } }",

@@ -23,7 +23,7 @@ fn deny_beats_ask_beats_allow() {
 }
 
 #[test]
-fn an_override_cannot_avoid_a_question_or_ride_on_one() {
+fn an_override_cannot_avoid_an_approval_or_ride_on_one() {
     let policy = service("allow: POST|DELETE /a, ask: [DELETE /*, POST /b, POST /c/d]");
     let table = "
         POST /a | X-HTTP-Method: DELETE => ask a.ask[0]
@@ -46,7 +46,7 @@ fn an_upgrade_is_asked_about_but_needs_a_rule_that_opens_it() {
 }
 
 #[test]
-fn a_question_carries_its_rules_message_and_auth() {
+fn an_approval_carries_its_rules_message_and_auth() {
     let policy = service("ask: { request: GET /a, auth: none, message: Look twice. }");
     let headers = HeaderMap::new();
     let target = Target::from_url("GET", "https://a.test/a", &headers).unwrap();

@@ -24,7 +24,7 @@ fn an_address_finds_each_role_whose_network_holds_it() {
 }
 
 #[test]
-fn a_jwt_meets_the_rules_that_match_it_and_few_others() {
+fn a_jwt_finds_the_rules_that_match_it_and_few_others() {
     let mut subjects: Vec<_> = (0..300).map(|n| format!("team{n}:*")).collect();
     subjects.extend(["*:ci", "{team7:ci,é*}", "12", "team7:c"].map(String::from));
     let role = |(n, subject)| {

@@ -50,33 +50,21 @@ fn decide(policy: &Policy, request: &str) -> Result<Permit, Refusal> {
     let headers: HeaderMap = headers
         .map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap()))
         .collect();
-    let base = if url.starts_with('/') {
-        "https://a.test"
-    } else {
-        ""
+    let url = match url.starts_with('/') {
+        true => format!("https://a.test{url}"),
+        false => url.to_owned(),
+    };
+    let caller = Caller {
+        role,
+        params,
+        marks,
     };
     if !data.is_empty() {
-        let trial = Trial::parse(method, &format!("{base}{url}"), headers, data.into())?;
-        return trial
-            .judge_as(
-                policy,
-                Caller {
-                    role,
-                    params,
-                    marks,
-                },
-            )
-            .0;
+        let trial = Trial::parse(method, &url, headers, data.into())?;
+        return trial.judge_as(policy, caller).0;
     }
-    let target = Target::from_url(method, &format!("{base}{url}"), &headers)?;
-    let (caller, body) = (
-        Caller {
-            role,
-            params,
-            marks,
-        },
-        Body::new(&headers, &[], 0),
-    );
+    let target = Target::from_url(method, &url, &headers)?;
+    let body = Body::new(&headers, &[], 0);
     Ok(
         match policy.judge(caller, &target, &headers, Some(&body))? {
             Decision::Permit(permit) => permit,
@@ -85,7 +73,8 @@ fn decide(policy: &Policy, request: &str) -> Result<Permit, Refusal> {
     )
 }
 
-/// Each line is a request, ` => `, and the allowing rule, `ask` and its rule, `observe` or the refusal's code.
+/// Each line is a request, ` => `, and the allowing rule, `ask` and its rule, `observe` or the
+/// refusal's code.
 #[track_caller]
 fn assert_verdicts(policy: &Policy, table: &str) {
     for line in table.trim().lines() {

@@ -128,7 +128,7 @@ const PATTERNS: [&str; 6] = [
 ];
 
 #[test]
-fn no_spelling_of_a_path_gets_round_a_deny() {
+fn no_spelling_of_a_path_bypasses_a_deny() {
     let policies = PATTERNS.map(|p| service(&format!("allow: GET /**, deny: ANY {p}")));
     let caught = std::cell::Cell::new(0);
     proptest!(seeded(2500), |(path in spelling())| {
@@ -220,7 +220,7 @@ proptest! {
 }
 
 #[test]
-fn a_request_meets_few_of_many_rules() {
+fn a_request_tries_few_of_many_rules() {
     for shape in [
         "/v1/nN/**",
         "/repos/*/nN",

@@ -1,4 +1,4 @@
-//! What is said about a refusal afterwards: whether it is quiet, and which rule would allow it.
+//! What the policy reports about a refusal: whether it is quiet, and which rule would allow it.
 
 use super::*;
 use crate::common::body::BODY_LIMIT;
@@ -16,16 +16,12 @@ fn refused<T>(
     let Ok(Trial::Request(target, headers, data)) = trial else {
         panic!("{request}");
     };
-    ask(
-        &target,
-        &headers,
-        &Body::new(&headers, &data, BODY_LIMIT),
-        &refusal,
-    )
+    let body = Body::new(&headers, &data, BODY_LIMIT);
+    ask(&target, &headers, &body, &refusal)
 }
 
 #[test]
-fn a_remedy_is_never_wider_than_the_rule_that_it_would_get_round() {
+fn a_remedy_is_never_wider_than_the_rule_that_it_would_bypass() {
     let policy = service(
         "allow: [
           { request: ANY /r.git/**, git: { push: refs/heads/agent/** } },

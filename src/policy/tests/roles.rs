@@ -17,7 +17,7 @@ roles:
   idle: {}";
 
 #[test]
-fn a_role_meets_only_its_own_services() {
+fn a_role_sees_only_its_own_services() {
     let policy = policy(SHARED);
     let table = "
         reader > GET /x => read.allow[0]

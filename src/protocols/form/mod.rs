@@ -1,4 +1,5 @@
-//! Strict `application/x-www-form-urlencoded`, for bodies and query strings.
+//! Strict `application/x-www-form-urlencoded`, for bodies and query strings. `rule` has the `form`
+//! key.
 
 pub mod rule;
 
@@ -83,15 +84,11 @@ impl Form {
 
 /// Refuses a query string in which some server would find the field `name`.
 pub fn check_query(name: &str, query: Option<&str>) -> Result<(), Refusal> {
-    if query_has(name, query) {
+    if query.is_some_and(|query| has(query.as_bytes(), name)) {
         let why = format!("its query string has `{name}`, which belongs in the body");
         return Err(unreadable(why));
     }
     Ok(())
-}
-
-fn query_has(name: &str, query: Option<&str>) -> bool {
-    query.is_some_and(|query| has(query.as_bytes(), name))
 }
 
 /// Whether some server would find the field `name` in a form, however malformed.

@@ -7,7 +7,7 @@ use crate::protocols::unreadable;
 const FLUSH: &[u8] = b"0000";
 const MAX_PACKET: usize = 65520;
 const MAX_REF: usize = 4096;
-/// What fits in a packet of either side band.
+/// The most data in one packet that both `side-band` and `side-band-64k` allow.
 const BAND_DATA: usize = 995;
 
 #[derive(Debug, PartialEq)]
@@ -27,7 +27,7 @@ pub struct Command {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Change {
     Create,
-    /// Forced or not: the wire does not tell.
+    /// Forced or not, which the commands do not show.
     Update,
     Delete,
 }
@@ -75,7 +75,7 @@ impl Push {
         }
     }
 
-    /// The body of a 200 reply, of type `application/x-git-receive-pack-result`, that makes git
+    /// The body of a 200 response, of type `application/x-git-receive-pack-result`, that makes git
     /// print `reason` beside each ref. Git discards the body of any other status.
     pub fn refusal(&self, reason: &str) -> Vec<u8> {
         let reason = text::printable(reason);
@@ -101,7 +101,7 @@ impl Push {
 }
 
 impl Section {
-    /// Takes a line, and gives the section of the next one.
+    /// Consumes a line, and returns the section that the next line belongs to.
     fn read(self, line: &str, commands: &mut Vec<Command>) -> Option<Self> {
         match (self, line) {
             (Self::Commands, "push-cert") if commands.is_empty() => Some(Self::CertificateHeader),
@@ -141,11 +141,11 @@ impl Command {
     }
 }
 
-/// Follows a push as it arrives, without going over any byte twice.
+/// Finds the end of a push's commands as the body arrives, without rescanning any byte.
 #[derive(Default)]
 pub struct Progress {
     at: usize,
-    commanded: bool,
+    has_commands: bool,
 }
 
 impl Progress {
@@ -153,10 +153,10 @@ impl Progress {
     /// compressed one, has to be read to its end.
     pub fn enough(&mut self, bytes: &[u8]) -> bool {
         while let Some((packet, rest)) = bytes.get(self.at..).and_then(split_packet) {
-            self.commanded |= !packet.starts_with(b"shallow ");
+            self.has_commands |= !packet.starts_with(b"shallow ");
             self.at = bytes.len() - rest.len();
         }
-        self.commanded && bytes.get(self.at..self.at + FLUSH.len()) == Some(FLUSH)
+        self.has_commands && bytes.get(self.at..self.at + FLUSH.len()) == Some(FLUSH)
     }
 }
 
@@ -186,7 +186,7 @@ fn is_id(text: &str) -> bool {
     matches!(text.len(), 40 | 64) && text.bytes().all(|b| b.is_ascii_hexdigit())
 }
 
-/// After `git check-ref-format`, and without the spaces that a server might trim.
+/// The rules of `git check-ref-format`, and no whitespace, which a server might trim.
 fn is_ref(name: &str) -> bool {
     let is_part =
         |part: &str| !part.is_empty() && !part.starts_with('.') && !part.ends_with(".lock");

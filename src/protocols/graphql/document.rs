@@ -45,7 +45,7 @@ impl Field {
     }
 }
 
-/// What is left for one request, its whole batch included.
+/// The parsing work that is left for one request, across its whole batch.
 pub struct Budget {
     tokens: usize,
     /// For the values of variables, which may each be used many times.
@@ -126,7 +126,7 @@ pub fn read(
 }
 
 fn parse(text: &str, budget: &mut Budget) -> Result<cst::Document, Refusal> {
-    // Lexers differ on where a comment or a block string ends in these.
+    // With these characters, lexers differ on where a comment or a block string ends.
     let is_odd = |c: char| (c.is_control() && c != '\t') || matches!(c, '\u{2028}' | '\u{2029}');
     if text.lines().any(|line| line.contains(is_odd))
         || text.contains(r#"\""""#)
@@ -258,7 +258,7 @@ fn name(name: Option<cst::Name>) -> Result<String, Refusal> {
     Ok(some(name)?.text().to_string())
 }
 
-/// The parser leaves out what it could not read.
+/// The parser gives `None` for a part that it could not read.
 fn some<T>(part: Option<T>) -> Result<T, Refusal> {
     part.ok_or_else(|| unreadable("its GraphQL lacks a name, a value, a field or a fragment"))
 }

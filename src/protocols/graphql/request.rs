@@ -11,7 +11,7 @@ use crate::common::target::Target;
 use crate::protocols::form::{self, Form};
 use crate::protocols::{Body, Json, batch, json, unreadable};
 
-/// A server may take any other parameter for the name of a stored query, so no other is allowed.
+/// A server may take any other parameter for the id of a persisted query, so no other is allowed.
 const PARAMETERS: [&str; 5] = [
     "query",
     "operationName",
@@ -20,7 +20,7 @@ const PARAMETERS: [&str; 5] = [
     "documentId",
 ];
 
-/// What else servers call a stored query's name.
+/// Other parameters by which servers name a persisted query.
 const OTHER_IDS: [&str; 4] = ["id", "doc_id", "queryId", "operationId"];
 
 /// One operation for each request in a batch, and at least one.
@@ -120,7 +120,7 @@ fn operation(request: Json, budget: &mut Budget) -> Result<Operation, Refusal> {
 
 /// Null and the empty string mean that it is absent.
 fn string<'a>(object: Json<'a>, key: &str) -> Result<Option<Cow<'a, str>>, Refusal> {
-    let Some(value) = object.get(key)?.filter(|value| !value.is_null()) else {
+    let Some(value) = object.get_non_null(key)? else {
         return Ok(None);
     };
     let mistyped = || unreadable(format!("its GraphQL `{key}` has the wrong type"));

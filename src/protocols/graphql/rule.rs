@@ -1,4 +1,5 @@
-//! The `graphql` key of a rule: its syntax, the actions that it matches, and their names in refusals.
+//! The `graphql` key of a rule: its syntax, the actions that it matches, and their names in
+//! refusals.
 
 use schemars::JsonSchema;
 use serde::Deserialize;

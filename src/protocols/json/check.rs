@@ -5,9 +5,10 @@ use std::borrow::Cow;
 
 use serde::de::IgnoredAny;
 
-use super::super::{MAX_DEPTH, unreadable};
-use super::{Json, SPACE, number, string_length};
+use super::{Json, SPACE, string_length};
 use crate::common::refusal::Refusal;
+use crate::protocols::matching::number;
+use crate::protocols::{MAX_DEPTH, unreadable};
 
 enum Fault {
     Syntax,

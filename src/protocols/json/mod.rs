@@ -1,7 +1,7 @@
-//! JSON that is checked once and then read in place.
+//! JSON that is validated once and then read in place. `rule` has the `json` key of a rule.
 //!
 //! No tree is built: it would take many times the body's size, round the numbers, and forget
-//! where each value stands, which injection has to know.
+//! the position of each value, which injection needs.
 
 mod check;
 pub mod rule;
@@ -27,7 +27,7 @@ impl<'a> Json<'a> {
     }
 
     /// The same, but a value may hold half of a surrogate pair, as JavaScript writes text that was
-    /// cut inside an emoji. Such a value has no [`Self::as_str`].
+    /// truncated inside an emoji. Such a value has no [`Self::as_str`].
     pub fn parse_cut_text(text: &'a str) -> Result<Self, Refusal> {
         check::document(text, true).map(|()| Self::already_checked(text))
     }
@@ -70,7 +70,7 @@ impl<'a> Json<'a> {
         }
     }
 
-    /// Follows a JSON Pointer (RFC 6901), each step on the terms of [`Self::get`].
+    /// Follows a JSON Pointer (RFC 6901), with the checks of [`Self::get`] at each step.
     pub fn pointer(self, pointer: &str) -> Result<Option<Self>, Refusal> {
         let mut value = self;
         for token in tokens(pointer) {
@@ -96,7 +96,12 @@ impl<'a> Json<'a> {
         self.get_spelled(&[key])
     }
 
-    /// The same for a member with several right spellings, of which it may use one.
+    /// Like [`Self::get`], but treats `null` as absent.
+    pub(super) fn get_non_null(self, key: &str) -> Result<Option<Self>, Refusal> {
+        Ok(self.get(key)?.filter(|value| !value.is_null()))
+    }
+
+    /// Like [`Self::get`], for a member that has several valid spellings. Only one may be present.
     pub(super) fn get_spelled(self, keys: &[&str]) -> Result<Option<Self>, Refusal> {
         let key = keys.first().copied().unwrap_or_default();
         let mut alike = self.members().filter(|(sent, _)| fold(sent).eq(fold(key)));
@@ -120,7 +125,7 @@ impl<'a> Json<'a> {
         std::iter::from_fn(move || Some((parts.next()?.as_str()?, parts.next()?)))
     }
 
-    /// Where this value stands in the text that it was read from.
+    /// This value's byte range in the text that it was parsed from.
     pub fn span(self, text: &str) -> Range<usize> {
         let start = self.0.as_ptr().addr() - text.as_ptr().addr();
         start..start + self.0.len()
@@ -161,10 +166,10 @@ impl<'a> Json<'a> {
     }
 }
 
-/// A part of a text, and what takes its place.
+/// A byte range of a text, and its replacement.
 pub type Edit = (Range<usize>, String);
 
-/// `edits` are in order and apart.
+/// `edits` must be sorted and must not overlap.
 pub fn edited(text: &str, edits: &[Edit]) -> String {
     let added: usize = edits.iter().map(|(_, new)| new.len()).sum();
     let (mut result, mut at) = (String::with_capacity(text.len() + added), 0);
@@ -184,7 +189,7 @@ pub fn tokens(pointer: &str) -> impl Iterator<Item = String> {
     (pointer.split('/').skip(1)).map(|token| token.replace("~1", "/").replace("~0", "~"))
 }
 
-/// One spelling for all the keys that some parser takes for the same.
+/// Normalises a key, so that keys which some parser treats as equal are equal.
 pub fn folded(key: &str) -> Cow<'_, str> {
     match key.bytes().all(|byte| byte.is_ascii_lowercase()) {
         true => key.into(),
@@ -192,13 +197,13 @@ pub fn folded(key: &str) -> Cow<'_, str> {
     }
 }
 
-/// `_id` and `id` stay apart, as they do for every parser.
+/// `_id` and `id` stay distinct, as they do for every parser.
 fn fold(key: &str) -> impl Iterator<Item = char> {
     let kept = |&(at, c): &(usize, char)| at == 0 || (c != '_' && c != '-');
     fold_case(key).enumerate().filter(kept).map(|(_, c)| c)
 }
 
-/// The keys and values in what follows an opening bracket.
+/// Iterates over the keys and values after an opening bracket.
 struct Parts<'a>(&'a str);
 
 impl<'a> Iterator for Parts<'a> {
@@ -212,7 +217,7 @@ impl<'a> Iterator for Parts<'a> {
     }
 }
 
-/// The length of the valid value that starts `bytes`, unless a closing bracket does.
+/// The length of the valid value that starts `bytes`, or `None` at a closing bracket.
 fn value_length(bytes: &[u8]) -> Option<usize> {
     let (mut at, mut depth) = (0, 0_usize);
     loop {

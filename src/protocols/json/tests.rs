@@ -1,8 +1,8 @@
 use proptest::prelude::*;
 use serde_json::Value;
 
-use super::super::testing::seeded;
 use super::*;
+use crate::protocols::testing::seeded;
 
 fn at(text: &str, pointer: &str) -> Result<Option<String>, &'static str> {
     let found = Json::parse(text).and_then(|json| json.pointer(pointer));

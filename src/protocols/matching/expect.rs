@@ -1,7 +1,7 @@
 //! The values that a rule expects in a body.
 //!
 //! Servers coerce types in many ways. So a value of the wrong type never matches under
-//! `Match::Surely`, and always matches under `Match::Possibly`.
+//! `EveryReading`, and always matches under `AnyReading`.
 
 use super::Match;
 use super::number::Number;

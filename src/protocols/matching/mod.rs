@@ -2,7 +2,7 @@
 
 mod expect;
 pub mod glob;
-mod number;
+pub mod number;
 pub mod params;
 mod pattern;
 mod syntax;

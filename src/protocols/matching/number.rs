@@ -61,7 +61,7 @@ impl PartialOrd for Number {
     }
 }
 
-/// The number that starts `text`, and what follows it.
+/// The number that starts `text`, and the rest of the text.
 pub fn split(text: &str) -> Option<(Written<'_>, &str)> {
     let unsigned = text.strip_prefix('-');
     let (whole, rest) = digits(unsigned.unwrap_or(text), 0)?;

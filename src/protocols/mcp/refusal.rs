@@ -7,7 +7,7 @@ use crate::common::target::Target;
 use crate::protocols::{Body, RefusalBody};
 
 /// From the range of error codes that JSON-RPC leaves to applications.
-const REFUSED: i32 = -31403;
+pub(super) const REFUSED: i32 = -31403;
 
 pub fn refusal(target: &Target, body: &Body, reason: &str) -> Option<RefusalBody> {
     // These parameters identify the 2024 transport, which ignores the body of a POST's 200.

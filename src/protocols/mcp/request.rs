@@ -36,7 +36,7 @@ pub struct Mcp<'a> {
 
 #[derive(Debug)]
 pub(super) struct Message<'a> {
-    /// Only a request has one, and wants an answer.
+    /// Only a request has an id, and expects a response.
     pub id: Option<Json<'a>>,
     /// At least one.
     pub actions: Vec<Action<'a>>,
@@ -70,7 +70,7 @@ pub fn read<'a>(target: &Target, body: &'a Body) -> Result<Mcp<'a>, Refusal> {
     }
     let method = target.method().as_str();
     if matches!(method, "GET" | "HEAD" | "DELETE" | "OPTIONS") && body.is_empty() {
-        // A DELETE that ends no session is not the protocol's.
+        // A DELETE without a session id is not part of MCP.
         let foreign = method == "DELETE"
             && body
                 .header(&HeaderName::from_static("mcp-session-id"))?
@@ -110,7 +110,7 @@ impl<'a> Mcp<'a> {
         self.messages.iter().flat_map(|message| &message.actions)
     }
 
-    /// Whether the reply may carry a list of tools. A GET's does in 2024, and when resuming.
+    /// Whether the response may list tools. A GET's stream can, in 2024 and when it resumes.
     pub fn may_list_tools(&self) -> bool {
         self.opens_stream || self.actions().any(|action| *action == Action::ListTools)
     }
@@ -118,7 +118,7 @@ impl<'a> Mcp<'a> {
 
 fn message<'a>(json: Json<'a>, body: &Body) -> Result<Message<'a>, Refusal> {
     let malformed = || unreadable("its body is not a JSON-RPC message");
-    // Or a REST call could pass for a reply, just by having a `result`.
+    // No other member is allowed, or a REST call with a `result` could pass for a response.
     const MEMBERS: [&str; 6] = ["jsonrpc", "id", "method", "params", "result", "error"];
     if !json.members().all(|(key, _)| MEMBERS.contains(&&*key)) {
         return Err(malformed());
@@ -175,8 +175,8 @@ fn message<'a>(json: Json<'a>, body: &Body) -> Result<Message<'a>, Refusal> {
 /// Listening for changes to the lists is housekeeping. Each resource is judged as if it were read.
 fn subscriptions(filter: Json<'_>) -> Result<Vec<Action<'_>>, Refusal> {
     let mistyped = || unreadable("its MCP `resourceSubscriptions` is not a list of URIs");
-    let uris = filter.get("resourceSubscriptions")?;
-    if uris.is_some_and(|uris| !uris.is_array() && !uris.is_null()) {
+    let uris = filter.get_non_null("resourceSubscriptions")?;
+    if uris.is_some_and(|uris| !uris.is_array()) {
         return Err(mistyped());
     }
     let uris = uris.into_iter().flat_map(Json::items).take(MAX_BATCH + 1);
@@ -200,7 +200,7 @@ fn resource(params: Json<'_>) -> Result<Action<'_>, Refusal> {
     resource_at(string(params, "uri")?)
 }
 
-/// A pattern such as `file:///public/**` holds only if the URI cannot climb out of it.
+/// Refuses dot segments, with which a URI could escape a pattern such as `file:///public/**`.
 fn resource_at(uri: Cow<'_, str>) -> Result<Action<'_>, Refusal> {
     let once = percent_decode(&uri);
     let twice = percent_decode(&once);
@@ -213,7 +213,7 @@ fn resource_at(uri: Cow<'_, str>) -> Result<Action<'_>, Refusal> {
     Ok(Action::Resource { uri })
 }
 
-/// A router in front of the server may go by the header, so it must agree with the body.
+/// A router in front of the server may route by the header, so it must agree with the body.
 fn check_mirror(body: &Body, header: &'static str, value: &str) -> Result<(), Refusal> {
     let sent = body.header(&HeaderName::from_static(header))?;
     let encoded = (sent.strip_prefix("=?base64?")).and_then(|rest| rest.strip_suffix("?="));
@@ -235,11 +235,9 @@ fn string<'a>(json: Json<'a>, key: &str) -> Result<Cow<'a, str>, Refusal> {
 
 /// An absent object is an empty one.
 fn object<'a>(json: Json<'a>, key: &str) -> Result<Json<'a>, Refusal> {
-    match json.get(key)? {
+    match json.get_non_null(key)? {
         Some(value) if value.is_object() => Ok(value),
-        Some(value) if !value.is_null() => {
-            Err(unreadable(format!("its MCP `{key}` is not an object")))
-        }
-        _ => Ok(Json::already_checked("{}")),
+        Some(_) => Err(unreadable(format!("its MCP `{key}` is not an object"))),
+        None => Ok(Json::already_checked("{}")),
     }
 }

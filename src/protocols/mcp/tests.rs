@@ -3,6 +3,7 @@ use http_body_util::BodyExt;
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
+use super::refusal::REFUSED;
 use super::*;
 use crate::common::refusal::Refusal;
 use crate::protocols::testing::{JSON, drain, frames, headers, seeded, target};
@@ -67,7 +68,7 @@ fn each_resource_that_is_listened_to_is_an_action() {
 }
 
 #[test]
-fn a_stream_and_a_goodbye_are_housekeeping() {
+fn opening_a_stream_and_ending_a_session_are_housekeeping() {
     let none = headers(&[]);
     let body = Body::new(&none, b"", 0);
     assert!(
@@ -164,7 +165,7 @@ proptest! {
     #![proptest_config(seeded(100))]
 
     #[test]
-    fn lists_are_filtered_however_they_are_cut(
+    fn lists_are_filtered_however_they_are_split(
         size in 1..200_usize,
         end in prop::sample::select(vec!["\n", "\r\n", "\r"]),
     ) {

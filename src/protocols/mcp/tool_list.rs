@@ -1,6 +1,6 @@
-//! Takes the tools that may not be called out of `tools/list` results, as JSON or as events.
+//! Removes forbidden tools from `tools/list` results, in JSON or in server-sent events.
 //!
-//! A result is known by its shape, since on a GET stream the request's id is not at hand.
+//! A result is recognised by its shape, since on a GET stream we do not know the request's id.
 
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -14,23 +14,22 @@ use crate::common::body::BoxError;
 use crate::common::refusal::Refusal;
 use crate::protocols::json::{Edit, Json, edited};
 
-/// The most of one message that is held. A longer one passes only if it shows no sign of a list.
+/// The largest message that is buffered. A longer one passes only if it does not look like a list.
 const MAX_MESSAGE: usize = 4 << 20;
 
 type Keep = Box<dyn Fn(&str) -> bool + Send + Sync>;
 
-/// A reply's body that lists only some tools. Each event is passed on as soon as it is complete.
+/// A response body that lists only some tools. Each event is passed on as soon as it is complete.
 pub struct Listing<B> {
     body: B,
-    /// `None` for a reply that holds no messages.
+    /// `None` for a response that holds no messages.
     filter: Option<Filter>,
     trailers: Option<Frame<Bytes>>,
     ended: bool,
 }
 
 impl<B> Listing<B> {
-    /// `headers` are the reply's, and lose its length. The request must have asked for no
-    /// compression.
+    /// Removes the length from the response's `headers`. The request must not accept compression.
     pub fn new(
         headers: &mut HeaderMap,
         body: B,
@@ -120,7 +119,7 @@ impl Filter {
                 (b'\n', b"\n" | b"\r") | (b'\r', b"\r")
             );
             self.previous = piece.last().copied().unwrap_or_default();
-            // Between events, a comment that keeps the stream alive waits for nothing.
+            // A keep-alive comment between events is passed on at once.
             let is_idle = matches!(self.previous, b'\r' | b'\n')
                 && matches!(self.message.first(), Some(b':' | b'\n'));
             if line_is_empty || is_idle {
@@ -155,7 +154,7 @@ impl Filter {
         Ok(())
     }
 
-    /// The event with its data on one line, in the place of its last line of data.
+    /// The filtered event. Its data becomes one line, which replaces its last `data:` line.
     fn event(&self, event: &str) -> Option<String> {
         let lines: Vec<_> = event.split_inclusive(['\r', '\n']).collect();
         let old: String = lines.iter().copied().filter_map(data).collect();

@@ -1,4 +1,4 @@
-//! Requests that stand for several. One can newly pass though each of its meanings passed before:
+//! Requests with several parts or readings. One can newly pass though each part passed before:
 //! a single rule must allow every reading of a path, and a single service every method of an
 //! override and every call of a batch.
 
@@ -7,9 +7,9 @@ use std::sync::Arc;
 
 use super::{Finding, Search, Side, Spot, assignments};
 use crate::policy::Auth;
+use crate::policy::analysis::model::{self, Case, Hit, Line};
 use crate::policy::analysis::outcome::{Level, Outcome};
 use crate::policy::analysis::settings::{Reason, maybe};
-use crate::policy::analysis::table::{self, Case, Hit, Line};
 use crate::policy::analysis::{Budget, GaveUp};
 
 const READINGS: Reason = maybe(
@@ -21,7 +21,7 @@ const PARTS: Reason =
 /// What one side does with one method, or one call of a batch.
 struct Part {
     alone: Outcome,
-    /// After another part has chosen the service, for each service that could then grant this one.
+    /// The outcome under each service that could grant this part, once another part has chosen it.
     joined: Vec<Outcome>,
 }
 
@@ -35,7 +35,7 @@ impl Search<'_> {
     ) -> Result<(), GaveUp> {
         let (mut parts, mut known) = (Vec::new(), HashSet::new());
         let old_lines = spot.old.lines.len();
-        table::each_mixed_case(lines, old_lines, budget, |case, budget| {
+        model::each_mixed_case(lines, old_lines, budget, |case, budget| {
             if case.is_first {
                 (parts, known) = Default::default();
             }
@@ -89,7 +89,7 @@ impl Part {
             .collect()
     }
 
-    /// It mirrors `Tally::add`.
+    /// It mirrors `RunningVerdict::add`.
     fn with(&self, second: &Self) -> Outcome {
         let first = &self.alone;
         let Some(service) = &first.service else {

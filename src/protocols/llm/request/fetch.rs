@@ -54,7 +54,7 @@ const SYSTEM_PARAMETERS: [&str; 7] = [
     "$userproject",
 ];
 
-/// Each is compared with the whole of the policy's `block`.
+/// Bounds the work: each domain is compared with every entry of the policy's `block`.
 const MAX_DOMAINS: usize = 1000;
 
 #[derive(Debug, PartialEq)]
@@ -62,11 +62,11 @@ pub enum Fetch {
     Host(Host),
     /// A host and every name under it.
     Domain(Host),
-    /// With a noun for what may contact any host.
+    /// The text names, for the refusal, what may contact any host.
     Anywhere(&'static str),
 }
 
-/// Whether `fetches` must be given the body. Uploads of files stream.
+/// Whether `for_each_fetch` must be given the body. Uploads of files stream.
 pub fn needs_body(target: &Target, headers: &HeaderMap) -> bool {
     let says_json = |value: &http::HeaderValue| {
         let media_type = value.as_bytes().split(|&byte| byte == b';').next();
@@ -79,14 +79,14 @@ pub fn needs_body(target: &Target, headers: &HeaderMap) -> bool {
         && !is_cloud_storage(target)
 }
 
-/// Its paths are the names of objects, and its bodies their content.
+/// Cloud Storage's paths are object names and its bodies are file content, never model calls.
 pub fn is_cloud_storage(target: &Target) -> bool {
     let host = target.origin().host.as_str();
     let bucket = host.strip_suffix("storage.googleapis.com");
     bucket.is_some_and(|bucket| bucket.is_empty() || bucket.ends_with('.'))
 }
 
-/// Google reads these on every path, and with any method.
+/// Google reads `$` parameters on every path, and with any method.
 pub fn has_unknown_system_parameter(target: &Target) -> bool {
     parameters(target).any(|name| is_unknown_system_parameter(&name))
 }
@@ -115,7 +115,8 @@ fn is_call(target: &Target) -> bool {
     })
 }
 
-/// Puts each to `allow`, and stops at its first refusal. `body` is `None` if it is not needed.
+/// Calls `allow` for each fetch, and stops at the first refusal. `body` is `None` if it is not
+/// needed.
 pub fn fetches(
     target: &Target,
     body: Option<&Body>,
@@ -136,15 +137,12 @@ pub fn fetches(
     let call = body.model_json()?;
     // Codex's own search call, whose commands can open a page.
     let is_search = |(path, _): (&str, _)| path.to_ascii_lowercase().contains("/alpha/search");
-    if target.readings().any(is_search)
-        && call
-            .pointer("/settings/external_web_access")?
-            .and_then(Json::as_bool)
-            != Some(false)
-    {
-        allow(Fetch::Anywhere(
-            "a search without `external_web_access: false`",
-        ))?;
+    if target.readings().any(is_search) {
+        let web_access = call.pointer("/settings/external_web_access")?;
+        if web_access.and_then(Json::as_bool) != Some(false) {
+            let what = "a search without `external_web_access: false`";
+            allow(Fetch::Anywhere(what))?;
+        }
     }
     let own = &target.origin().host;
     let is_inner = false;
@@ -169,9 +167,9 @@ struct Reader<'a> {
     /// The vendor's own host.
     own: &'a Host,
     allow: &'a mut dyn FnMut(Fetch) -> Result<(), Refusal>,
-    /// Whether it reads a body inside the body.
+    /// Whether it is reading a base64 body that is nested in the request's body.
     is_inner: bool,
-    /// Those that have been allowed.
+    /// The domains that have already been allowed.
     domains: HashSet<Host>,
 }
 
@@ -234,7 +232,7 @@ impl Reader<'_> {
         }
     }
 
-    /// An entry may go on with a path.
+    /// An entry of `allowed_domains` may have a path after the domain.
     fn domain(&mut self, domain: Json) -> Result<(), Refusal> {
         let url = domain.as_str().map(|domain| format!("https://{domain}"));
         let Some(domain) = url.as_deref().and_then(host_of) else {

@@ -1,4 +1,4 @@
-//! Who runs a tool, and which hosts it can contact if that is the vendor.
+//! Classifies a tool definition: does the client or the vendor run it, and which hosts can it reach?
 
 use crate::common::refusal::Refusal;
 use crate::protocols::Json;
@@ -62,7 +62,7 @@ const WEB_FETCH: [&str; 4] = [
     "web_fetch_20260318",
 ];
 
-/// Google and Bedrock tell a tool by its key.
+/// Google and Bedrock identify a tool by its key, not by a `type`.
 const CLIENT_KEYS: [&str; 5] = [
     "cachepoint",
     "computeruse",
@@ -70,7 +70,7 @@ const CLIENT_KEYS: [&str; 5] = [
     "functiondeclarations",
     "toolspec",
 ];
-/// Those that take a URL are judged by it.
+/// Vendor-run tools that reach no other host than the URLs in their definition.
 const CLOSED_KEYS: [&str; 8] = [
     "codeexecution",
     "enterprisewebsearch",
@@ -92,15 +92,15 @@ pub enum Tool<'a> {
     Closed,
     /// It contacts the domains of this list, which is not empty.
     Within(Json<'a>),
-    /// It may contact any host. With a noun for the refusal.
+    /// It may contact any host. The text names the tool in the refusal.
     Open(&'static str),
 }
 
 pub fn sort(tool: Json<'_>) -> Result<Tool<'_>, Refusal> {
     let by_keys = by_keys(tool)?;
-    let Some(kind) = member(tool, "type")? else {
+    let Some(kind) = tool.get_non_null("type")? else {
         return Ok(match by_keys {
-            UNKNOWN if member(tool, "name")?.is_some() => Tool::Client,
+            UNKNOWN if tool.get_non_null("name")?.is_some() => Tool::Client,
             other => other,
         });
     };
@@ -116,12 +116,15 @@ pub fn sort(tool: Json<'_>) -> Result<Tool<'_>, Refusal> {
         kind if WEB_FETCH.contains(&kind) => {
             within(Some(tool), "a `web_fetch` tool without `allowed_domains`")?
         }
-        // OpenAI's search opens pages, unless it is held to its index.
+        // OpenAI's search opens pages, unless it is restricted to its index.
         "web_search" | "web_search_2025_08_26" => {
-            match member(tool, "external_web_access")?.and_then(Json::as_bool) {
+            match tool
+                .get_non_null("external_web_access")?
+                .and_then(Json::as_bool)
+            {
                 Some(false) => Tool::Closed,
                 _ => within(
-                    member(tool, "filters")?,
+                    tool.get_non_null("filters")?,
                     "a `web_search` tool without `external_web_access: false` or `allowed_domains`",
                 )?,
             }
@@ -131,14 +134,14 @@ pub fn sort(tool: Json<'_>) -> Result<Tool<'_>, Refusal> {
         }
         "url_context" => Tool::Open("a `url_context` tool"),
         "mcp" => {
-            let has = |key| member(tool, key).map(|value| value.is_some());
+            let has = |key| tool.get_non_null(key).map(|value| value.is_some());
             match has("server_url")? && !has("connector_id")? && !has("tunnel_id")? {
                 true => Tool::Closed,
                 false => Tool::Open("an `mcp` tool that is not named by `server_url`"),
             }
         }
-        "code_interpreter" => container(member(tool, "container")?)?,
-        "shell" => container(member(tool, "environment")?)?,
+        "code_interpreter" => container(tool.get_non_null("container")?)?,
+        "shell" => container(tool.get_non_null("environment")?)?,
         _ => UNKNOWN,
     })
 }
@@ -150,12 +153,12 @@ pub fn is_search(tool: Json<'_>) -> Result<bool, Refusal> {
         let starts = ["websearch", "googlesearch", "enterprisewebsearch"];
         starts.iter().any(|start| name.starts_with(start))
     };
-    let kind = member(tool, "type")?.and_then(Json::as_str);
+    let kind = tool.get_non_null("type")?.and_then(Json::as_str);
     Ok(kind.is_some_and(|kind| names_search(&kind))
         || (tool.members()).any(|(key, value)| !value.is_null() && names_search(&key)))
 }
 
-/// The most open of the tools that the keys name. A known danger comes before an unknown key.
+/// The least restricted of the tools that the keys name. A known open tool outranks an unknown key.
 fn by_keys(tool: Json<'_>) -> Result<Tool<'_>, Refusal> {
     let mut found = Tool::Client;
     for (key, value) in tool.members().filter(|(_, value)| !value.is_null()) {
@@ -164,7 +167,11 @@ fn by_keys(tool: Json<'_>) -> Result<Tool<'_>, Refusal> {
             key if THIRD_PARTY_KEYS.contains(&key) => {
                 return Ok(Tool::Open("a third party's search tool"));
             }
-            "systemtool" => match member(value, "name")?.and_then(Json::as_str).as_deref() {
+            "systemtool" => match value
+                .get_non_null("name")?
+                .and_then(Json::as_str)
+                .as_deref()
+            {
                 Some("nova_code_interpreter") => Tool::Closed,
                 _ => return Ok(Tool::Open("a `systemTool`")),
             },
@@ -180,12 +187,13 @@ fn by_keys(tool: Json<'_>) -> Result<Tool<'_>, Refusal> {
 }
 
 /// OpenAI's containers have no network unless they are given a policy.
-fn container(container: Option<Json<'_>>) -> Result<Tool<'_>, Refusal> {
+fn container<'a>(container: Option<Json<'a>>) -> Result<Tool<'a>, Refusal> {
     let Some(container) = container else {
         return Ok(Tool::Client);
     };
-    let kind = |object| Ok::<_, Refusal>(member(object, "type")?.and_then(Json::as_str));
-    let policy = member(container, "network_policy")?;
+    let kind =
+        |object: Json<'a>| Ok::<_, Refusal>(object.get_non_null("type")?.and_then(Json::as_str));
+    let policy = container.get_non_null("network_policy")?;
     Ok(match (kind(container)?.as_deref(), policy) {
         (Some("local"), _) => Tool::Client,
         (Some("auto" | "container_auto"), None) => Tool::Closed,
@@ -200,9 +208,9 @@ fn container(container: Option<Json<'_>>) -> Result<Tool<'_>, Refusal> {
     })
 }
 
-/// To the vendors, an empty list is no list.
+/// Vendors treat an empty `allowed_domains` as no restriction.
 fn within<'a>(holder: Option<Json<'a>>, without: &'static str) -> Result<Tool<'a>, Refusal> {
-    let domains = holder.map(|holder| member(holder, "allowed_domains"));
+    let domains = holder.map(|holder| holder.get_non_null("allowed_domains"));
     let domains = domains.transpose()?.flatten();
     let domains = domains.filter(|domains| domains.items().next().is_some());
     Ok(domains.map_or(Tool::Open(without), Tool::Within))
@@ -210,8 +218,4 @@ fn within<'a>(holder: Option<Json<'a>>, without: &'static str) -> Result<Tool<'a
 
 fn is_date(text: &str) -> bool {
     text.len() == 8 && text.bytes().all(|byte| byte.is_ascii_digit())
-}
-
-fn member<'a>(object: Json<'a>, key: &str) -> Result<Option<Json<'a>>, Refusal> {
-    Ok(object.get(key)?.filter(|value| !value.is_null()))
 }

@@ -1,5 +1,5 @@
-//! Visits the members of a call that the vendor acts on, and passes over the caller's own data:
-//! schemas, tool arguments and tool results, in which any key may stand.
+//! Visits the members of a call that the vendor acts on, and skips the caller's own data:
+//! schemas, tool arguments and tool results, which may contain any key.
 
 use std::borrow::Cow;
 
@@ -7,14 +7,13 @@ use crate::common::refusal::Refusal;
 use crate::protocols::Json;
 use crate::protocols::json::folded;
 
-/// Each level is read once more, so this bounds the work. The vendors' formats need 11.
+/// Each level of nesting rereads its content, so this bounds the work. The vendors' formats need 11.
 const MAX_DEPTH: usize = 20;
 
-/// The most that all levels together may take to read, by [`work`], unless the call is so long
-/// that two readings take more.
+/// The limit on [`work`]. For a very long call, twice its length applies instead.
 const MAX_WORK: usize = 64 << 20;
 
-/// Keys whose value is the caller's data wherever they stand.
+/// Keys whose value is the caller's data wherever they appear.
 const DATA: [&str; 20] = [
     "args",
     "arguments",
@@ -52,7 +51,7 @@ const CITATIONS: [&str; 7] = [
 ];
 /// The lists that hold such blocks.
 const BLOCK_LISTS: [&str; 5] = ["annotations", "citations", "content", "input", "output"];
-/// The members of such a block that still only cite.
+/// The members of such a block that are part of the citation.
 const CITATION_PARTS: [&str; 9] = [
     "action",
     "location",
@@ -77,7 +76,7 @@ pub struct Member<'a> {
 }
 
 impl Member<'_> {
-    /// Whether it gives the vendor a place to load from or write to, `data:` URLs included.
+    /// Whether it gives the vendor a URL to load from or write to, `data:` URLs included.
     pub fn is_url(&self) -> bool {
         match (self.parent, self.key) {
             (_, "url" | "sourcewebsiteurl") => !self.in_citation,
@@ -112,7 +111,7 @@ impl Member<'_> {
     }
 }
 
-/// Any such key counts, so that a member which a vendor adds later is judged too.
+/// Matches by suffix, so that a member which a vendor adds later is judged too.
 pub fn names_url(key: &str) -> bool {
     let endings = ["url", "urls", "uri", "uris", "uriprefix", "endpoint"];
     endings.iter().any(|ending| key.ends_with(ending))

@@ -1,4 +1,4 @@
-//! Takes out of an OpenAI chat stream what is there only because the gateway asked for usage: the
+//! Removes from an OpenAI chat stream what is there only because the gateway asked for usage: the
 //! chunk without choices at its end, and `"usage":null` in the others.
 
 use crate::protocols::Json;
@@ -11,7 +11,7 @@ pub struct HideUsage {
     line: Vec<u8>,
     /// Whether the start of the line has been passed on.
     passing: bool,
-    /// Whether an earlier line of the event has been.
+    /// Whether an earlier line of this event has been passed on.
     in_event: bool,
     after_cr: bool,
     /// Whether the line breaks that follow end an event that was dropped.
@@ -42,7 +42,7 @@ impl HideUsage {
         }
     }
 
-    /// Ends the line, as the end of the stream does too.
+    /// Ends the current line. Also call this at the end of the stream.
     pub fn end(&mut self, out: &mut Vec<u8>) {
         self.passing = false;
         match shown(&self.line) {

@@ -1,25 +1,20 @@
-//! What a call to a model may cost, and what its provider says that it did cost.
+//! Metering. `call` bounds a request's usage before it is sent, `report` reads the actual usage from
+//! the response, and `price` turns either into money.
 
 mod call;
-mod event_stream;
 mod hide;
 mod price;
-mod published;
-mod reader;
-mod route;
-mod sieve;
-mod tally;
+mod report;
 #[cfg(test)]
 mod tests;
 
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-pub use call::{Call, Metered, call};
+pub use call::{Call, Metered, call, format, needs_body};
 pub use hide::HideUsage;
 pub use price::Tariff;
-pub use reader::{Report, UsageReader};
-pub use route::{format, needs_body};
+pub use report::{Report, UsageReader};
 
 /// Whose API a service speaks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
@@ -33,7 +28,7 @@ pub enum Meter {
     Vertex,
 }
 
-/// Whose usage reports and price rules one call has.
+/// The vendor whose usage report format and pricing rules apply to a call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
     Anthropic,
@@ -42,15 +37,14 @@ pub enum Format {
     Bedrock,
 }
 
-/// Tokens by the price that they have. The first four counts are apart, and the rest are parts of
-/// those.
+/// Token counts by price class. The first four are disjoint, and the rest are subsets of those.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Usage {
     pub input: u64,
     pub output: u64,
     pub cache_read: u64,
     pub cache_write: u64,
-    /// Writes that are reported to have the usual lifetime, and the longer one.
+    /// Cache writes that are reported with the default lifetime, and with the longer one.
     pub cache_write_short: u64,
     pub cache_write_long: u64,
     pub audio_input: u64,
@@ -68,7 +62,7 @@ pub struct Tiers {
     pub region: Option<String>,
 }
 
-/// All that a reply says of its cost.
+/// Everything billable in one call.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Bill {
     pub steps: Vec<Step>,
@@ -87,11 +81,11 @@ pub struct Step {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Model {
-    /// The one that the call names.
+    /// The model that the call names.
     Main,
     Fallback(String),
     Advisor(String),
-    /// That of the call's `image_generation` tool.
+    /// The model of the call's `image_generation` tool.
     Image,
 }
 

@@ -11,18 +11,15 @@ const CHAT: &str = "POST /v1/chat/completions";
 const EVENTS: &str = "text/event-stream; charset=utf-8";
 const AMAZON: &str = "application/vnd.amazon.eventstream";
 
-fn sort(meter: Meter, request: &str, text: &str) -> Option<Call> {
-    call(
-        meter,
-        &target(request),
-        &Body::new(&headers(&[JSON]), text.as_bytes(), 0),
-    )
-    .ok()
+fn classify(meter: Meter, request: &str, text: &str) -> Option<Call> {
+    let headers = headers(&[JSON]);
+    let body = Body::new(&headers, text.as_bytes(), 0);
+    call(meter, &target(request), &body).ok()
 }
 
 fn metered(meter: Meter, request: &str, members: &str) -> Box<Metered> {
     assert!(needs_body(meter, &target(request)));
-    match sort(meter, request, &format!(r#"{{"model":"m",{members}}}"#)) {
+    match classify(meter, request, &format!(r#"{{"model":"m",{members}}}"#)) {
         Some(Call::Metered(metered)) => metered,
         other => panic!("{other:?}"),
     }
@@ -41,7 +38,7 @@ fn only_known_calls_are_free_or_metered() {
             "POST /v1/publishers/anthropic/models/count-tokens:rawPredict",
         ),
     ] {
-        assert_eq!(sort(meter, request, ""), Some(Call::Free));
+        assert_eq!(classify(meter, request, ""), Some(Call::Free));
     }
     for (meter, request) in [
         (Anthropic, "POST /v1/messages/batches"),
@@ -60,7 +57,7 @@ fn only_known_calls_are_free_or_metered() {
             "POST /v1/models/m:generateContent?fields=candidates",
         ),
     ] {
-        let call = sort(meter, request, r#"{"model":"m","background":true}"#);
+        let call = classify(meter, request, r#"{"model":"m","background":true}"#);
         assert!(matches!(call, Some(Call::Unmeterable(_))), "{request}");
     }
     for members in [
@@ -70,7 +67,7 @@ fn only_known_calls_are_free_or_metered() {
         r#""N":9"#,
     ] {
         assert_eq!(
-            sort(OpenAi, CHAT, &format!(r#"{{"model":"m",{members}}}"#)),
+            classify(OpenAi, CHAT, &format!(r#"{{"model":"m",{members}}}"#)),
             None
         );
     }
@@ -195,7 +192,7 @@ fn an_image_or_document_reserves_a_bounded_amount_and_text_cannot_pass_for_one()
 }
 
 #[test]
-fn what_the_gateway_asked_for_is_hidden_however_the_stream_is_cut() {
+fn what_the_gateway_asked_for_is_hidden_however_the_stream_is_split() {
     let long = format!("data: {{\"text\":\"{}\"}}\n\n", "x".repeat(300_000));
     let unasked = "data: {\"choices\":[{}],\"usage\":{}}\n\n: alive\n\n";
     let stream = |null: &str, usage: &str| {
@@ -341,7 +338,7 @@ proptest! {
     #![proptest_config(seeded(200))]
 
     #[test]
-    fn usage_is_read_however_the_reply_is_cut(
+    fn usage_is_read_however_the_response_is_split(
         (format, media_type, text, closed) in prop::sample::select(replies()),
         size in 1..64_usize,
         zipped: bool,

@@ -12,10 +12,10 @@ use http::Method;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Serialize;
 
+use super::model::{self, BODY, Case, Hit, Line};
 use super::origins::{self, caller};
 use super::outcome::{Level, Outcome};
 use super::settings::{Pair, Reason, is_looser, maybe};
-use super::table::{self, BODY, Case, Hit, Line};
 use super::{Budget, GaveUp, SameSecret};
 use crate::common::sandbox::Params;
 use crate::common::target::Origin;
@@ -35,7 +35,7 @@ const ESCAPED: &AsciiSet = &(NON_ALPHANUMERIC.remove(b'/').remove(b'-').remove(b
 
 pub struct Diff {
     pub changes: Vec<Change>,
-    /// If not, the budget ran out and there may be more.
+    /// False if the budget ran out, so that there may be more changes.
     pub is_complete: bool,
 }
 
@@ -88,7 +88,7 @@ pub fn diff(old: &Policy, new: &Policy, same_secret: SameSecret) -> Diff {
     }
 }
 
-/// Changes with the same role, host, reason and old and new rule are told once.
+/// Changes with the same role, host, reason and old and new rule are reported once.
 type Key = (String, String, Reason, [Option<Arc<str>>; 2]);
 
 struct Search<'a> {
@@ -109,7 +109,7 @@ struct Spot<'a> {
 struct Side<'a> {
     view: Option<View<'a>>,
     lines: Vec<&'a Line<'a>>,
-    /// What every request gets, where rules have no say.
+    /// The outcome of every request, at an origin where no rules apply.
     fixed: Option<Outcome>,
 }
 
@@ -120,7 +120,7 @@ impl Search<'_> {
         let (pair @ Pair { old, new, .. }, params) = (self.pair, self.params);
         self.note(None, pair.of_policy());
         let hosts = origins::hosts(&[old, new]);
-        let (old_lines, new_lines) = (table::lines(old, params), table::lines(new, params));
+        let (old_lines, new_lines) = (model::lines(old, params), model::lines(new, params));
         for role in origins::role_names(new) {
             self.note(Some(role), pair.of_role(role));
             let views = [old, new].map(|policy| View::new(policy, caller(role, params)).ok());
@@ -161,7 +161,7 @@ impl Search<'_> {
         let lines = all.map(|&line| (line, !unchanged.contains(&*line.meaning)));
         let lines: Vec<_> = lines.collect();
         let mut is_same = true;
-        table::each_case(&lines, spot.new.fixed.is_some(), budget, |case, budget| {
+        model::each_case(&lines, spot.new.fixed.is_some(), budget, |case, budget| {
             for finding in self.findings(spot, case, &unchanged, budget)? {
                 budget.spend(100)?;
                 is_same = false;
@@ -175,7 +175,7 @@ impl Search<'_> {
         }
     }
 
-    /// Lines that both sides have, in the same order and with no looser settings. A request that
+    /// The rules that both sides have, in the same order and with no looser settings. A request that
     /// matches no others cannot have gained anything.
     fn unchanged<'s>(&self, spot: &Spot<'s>) -> HashSet<&'s str> {
         let (old, new) = (&spot.old, &spot.new);
@@ -292,11 +292,11 @@ impl Search<'_> {
         };
         let key = (spot.role.to_owned(), place, reason, rules);
         let at = *self.known.entry(key).or_insert(self.changes.len());
-        let told = self.changes.get(at).and_then(|c| c.example.as_ref());
-        if told.is_some_and(|example| example.confirmed) {
+        let reported = self.changes.get(at).and_then(|c| c.example.as_ref());
+        if reported.is_some_and(|example| example.confirmed) {
             return Ok(());
         }
-        let is_first = told.is_none();
+        let is_first = reported.is_none();
         budget.spend(500 + 20 * case.hits.len())?;
         let path = utf8_percent_encode(case.path, ESCAPED).to_string();
         // A decoded pattern holds this control character for a slash that is data.
@@ -337,7 +337,7 @@ impl Search<'_> {
             }),
         };
         match self.changes.get_mut(at) {
-            Some(told) => *told = change,
+            Some(reported) => *reported = change,
             None => self.changes.push(change),
         }
         Ok(())
@@ -363,7 +363,7 @@ fn assignments<'a>(
                 _ => lies.push(name),
             }
         }
-        if !(truths.iter()).any(|truth| lies.iter().any(|lie| table::implies(truth, lie))) {
+        if !(truths.iter()).any(|truth| lies.iter().any(|lie| model::implies(truth, lie))) {
             all.push(truths);
         }
     }

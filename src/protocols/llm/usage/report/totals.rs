@@ -1,15 +1,15 @@
-//! Adds up what each vendor's reports say.
+//! Reads each vendor's format of usage report into running totals.
 
 use http::HeaderMap;
 use serde_json::Value;
 
-use super::sieve::Field;
-use super::{Bill, Format, Model, Step, Tiers, Usage};
+use super::scanner::ReportField;
+use crate::protocols::llm::usage::{Bill, Format, Model, Step, Tiers, Usage};
 
 /// Anthropic does not bill a refusal in these categories, or in none, if it comes before any output.
 const FREE_REFUSALS: [&str; 3] = ["cyber", "cryptanalysis", "general_harms"];
 
-pub struct Tally {
+pub struct UsageTotals {
     format: Format,
     usage: Option<Usage>,
     /// Bedrock's own count, which it gives for any model but without details.
@@ -20,11 +20,11 @@ pub struct Tally {
     searches: u64,
     refused: bool,
     billed_refusal: bool,
-    /// Whether the provider has said its last word on the cost.
+    /// Whether the provider's final report has arrived.
     pub closed: bool,
 }
 
-impl Tally {
+impl UsageTotals {
     pub fn new(format: Format, headers: &HeaderMap) -> Self {
         let header = |name: &str| headers.get(format!("x-amzn-bedrock-{name}"))?.to_str().ok();
         let count = |kind: &str| header(&format!("{kind}-token-count"))?.parse().ok();
@@ -60,47 +60,54 @@ impl Tally {
     }
 
     /// Every provider's counts are running totals, so a report replaces the one before.
-    pub fn add(&mut self, field: Field, value: &Value, streams: bool) {
+    pub fn add(&mut self, field: ReportField, value: &Value, streams: bool) {
         match field {
-            Field::Usage | Field::MessageUsage | Field::ResponseUsage => {
+            ReportField::Usage | ReportField::MessageUsage | ReportField::ResponseUsage => {
                 self.add_usage(field, value, streams);
             }
-            Field::ToolUsage => {
+            ReportField::ToolUsage => {
                 self.searches = count(value, "/web_search/num_requests").unwrap_or(self.searches);
                 self.image = value.get("image_gen").and_then(image_tool).or(self.image);
             }
-            Field::InvocationMetrics => {
+            ReportField::InvocationMetrics => {
                 self.metrics = invocation_metrics(value).or(self.metrics);
                 self.closed |= self.metrics.is_some();
             }
-            Field::EmbeddingStatistics => {
+            ReportField::EmbeddingStatistics => {
                 if let Some(tokens) = value.get("token_count").and_then(Value::as_f64) {
                     let usage = self.usage.get_or_insert_default();
                     usage.input = usage.input.saturating_add(tokens as u64);
                 }
             }
-            Field::ServiceTier => set(&mut self.tiers.service, value.get("type").or(Some(value))),
-            Field::PerformanceConfig => set(&mut self.tiers.speed, value.get("latency")),
-            Field::StopDetails if has(value, "type", "refusal") => {
+            ReportField::ServiceTier => {
+                set(&mut self.tiers.service, value.get("type").or(Some(value)))
+            }
+            ReportField::PerformanceConfig => set(&mut self.tiers.speed, value.get("latency")),
+            ReportField::StopDetails if has(value, "type", "refusal") => {
                 self.refused = true;
                 let category = value.get("category").and_then(Value::as_str);
                 self.billed_refusal |= category.is_some_and(|it| !FREE_REFUSALS.contains(&it));
             }
-            Field::StopDetails | Field::Type => {}
-            Field::SearchQueries => {
+            ReportField::StopDetails | ReportField::Type => {}
+            ReportField::SearchQueries => {
                 let queries = value.as_array().map_or(0, Vec::len);
                 self.searches = self.searches.max(queries as u64);
             }
         }
     }
 
-    fn add_usage(&mut self, field: Field, report: &Value, streams: bool) {
+    fn add_usage(&mut self, field: ReportField, report: &Value, streams: bool) {
         let (usage, closes) = match self.format {
             Format::Bedrock if report.get("inputTokens").is_some() => (converse(report), true),
-            // Other models' own reports are not known, and Bedrock's count stands for them.
+            // We do not parse other models' own reports, and use Bedrock's count instead.
             Format::Bedrock if report.get("total_tokens").is_some() => return,
-            Format::Anthropic | Format::Bedrock => (self.anthropic(report), field == Field::Usage),
-            Format::OpenAi => (openai(report), !streams || field == Field::ResponseUsage),
+            Format::Anthropic | Format::Bedrock => {
+                (self.anthropic(report), field == ReportField::Usage)
+            }
+            Format::OpenAi => (
+                openai(report),
+                !streams || field == ReportField::ResponseUsage,
+            ),
             Format::Gemini => (self.gemini(report), false),
         };
         if usage.is_some() {
@@ -137,13 +144,8 @@ impl Tally {
         let prompt = count(report, "/promptTokenCount")?;
         let tokens = |pointer| count(report, pointer).unwrap_or(0);
         let of = |list: &str, modality: &str| {
-            let details = report
-                .get(list)
-                .and_then(Value::as_array)
-                .into_iter()
-                .flatten();
-            let details = details.filter(|detail| has(detail, "modality", modality));
-            (details.filter_map(|detail| count(detail, "/tokenCount"))).fold(0, u64::saturating_add)
+            let is_wanted = |detail: &Value| has(detail, "modality", modality);
+            sum(report.get(list), "/tokenCount", is_wanted)
         };
         let uncached =
             |it| of("promptTokensDetails", it).saturating_sub(of("cacheTokensDetails", it));
@@ -179,12 +181,9 @@ impl Tally {
         })
     }
 
-    /// The counts at the top leave out compactions, advisors and attempts that were declined.
+    /// The top-level counts leave out compactions, advisors and attempts that were declined.
     fn steps(&self, mut top: Usage) -> Vec<Step> {
-        let fell_back = self
-            .iterations
-            .iter()
-            .any(|(kind, ..)| kind == "fallback_message");
+        let fell_back = (self.iterations.iter()).any(|(kind, ..)| kind == "fallback_message");
         let may_be_free = (self.refused || fell_back) && !self.billed_refusal;
         let (mut steps, mut last) = (Vec::new(), Model::Main);
         for (kind, name, usage) in &self.iterations {
@@ -265,7 +264,7 @@ fn openai(report: &Value) -> Option<Usage> {
     })
 }
 
-/// Its output is all image, but for what is reported as text.
+/// The image tool's output counts as image tokens, except for those reported as text.
 fn image_tool(report: &Value) -> Option<Usage> {
     let usage = openai(report).filter(|usage| usage.total() > 0)?;
     let text = count(report, "/output_tokens_details/text_tokens").unwrap_or(0);
@@ -278,13 +277,8 @@ fn image_tool(report: &Value) -> Option<Usage> {
 fn converse(report: &Value) -> Option<Usage> {
     let either = |converse, nova| count(report, converse).or(count(report, nova)).unwrap_or(0);
     let written = |is_long: bool| {
-        let details = report
-            .get("cacheDetails")
-            .and_then(Value::as_array)
-            .into_iter()
-            .flatten();
-        let details = details.filter(|detail| has(detail, "ttl", "5m") != is_long);
-        (details.filter_map(|detail| count(detail, "/inputTokens"))).fold(0, u64::saturating_add)
+        let is_wanted = |detail: &Value| has(detail, "ttl", "5m") != is_long;
+        sum(report.get("cacheDetails"), "/inputTokens", is_wanted)
     };
     Some(Usage {
         input: count(report, "/inputTokens")?,
@@ -312,6 +306,12 @@ fn set(choice: &mut Option<String>, name: Option<&Value>) {
     if let Some(name) = name.and_then(Value::as_str).filter(|name| *name != "auto") {
         *choice = Some(name.to_ascii_lowercase());
     }
+}
+
+fn sum(list: Option<&Value>, pointer: &str, is_wanted: impl Fn(&Value) -> bool) -> u64 {
+    let items = list.and_then(Value::as_array).into_iter().flatten();
+    let counts = (items.filter(|item| is_wanted(item))).filter_map(|item| count(item, pointer));
+    counts.fold(0, u64::saturating_add)
 }
 
 fn count(report: &Value, pointer: &str) -> Option<u64> {

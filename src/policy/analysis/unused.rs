@@ -1,18 +1,18 @@
-//! Rules that can never decide a request, or whose conditions bind nothing.
+//! Finds rules that can never decide a request, or whose conditions have no effect.
 
 use std::collections::{HashMap, HashSet};
 
+use super::model::{self, Case, Hit, Line};
 use super::origins::{self, caller};
-use super::swallowed::{self, Swallowed};
-use super::table::{self, Case, Hit, Line};
+use super::shadowed::{self, Swallowed};
 use super::{Budget, GaveUp};
 use crate::policy::decide::View;
 use crate::policy::{Kind, Place, Policy};
 
 const STEPS: usize = 20_000_000;
 
-/// The line of each such rule in the file, and why. Nothing, if the budget runs out.
-/// A service that no role has is left to the warning that loading gives.
+/// Each such rule's line number, with a warning. Empty if the budget runs out.
+/// Services that no role has are skipped, since the loader warns about those.
 pub fn idle_rules(policy: &Policy) -> Vec<(u32, String)> {
     let mut usage = Usage::default();
     if usage.survey(policy, &mut Budget(STEPS)).is_err() {
@@ -21,7 +21,7 @@ pub fn idle_rules(policy: &Policy) -> Vec<(u32, String)> {
     let roles = origins::role_names(policy);
     let services = roles.iter().flat_map(|role| policy.services_of(role));
     let in_roles: HashSet<_> = services.map(|service| service.index).collect();
-    let mut told = HashSet::new();
+    let mut reported = HashSet::new();
     let idle = policy.rules.iter().filter_map(|rule| {
         let (Place::Line(line), name) = (rule.place, &*rule.name) else {
             return None;
@@ -34,11 +34,11 @@ pub fn idle_rules(policy: &Policy) -> Vec<(u32, String)> {
             None if usage.reached.contains(name) => "it matches no request".to_owned(),
             None => "its hosts are blocked".to_owned(),
         };
-        (told.insert(name)).then(|| (line, format!("the rule `{name}` can never apply: {why}")))
+        (reported.insert(name)).then(|| (line, format!("the rule `{name}` can never apply: {why}")))
     });
     let mut warnings: Vec<_> = idle.collect();
     let swallowed = usage.swallowed.values();
-    for (narrow, broad) in swallowed.filter(|(narrow, _)| !told.contains(&*narrow.name)) {
+    for (narrow, broad) in swallowed.filter(|(narrow, _)| !reported.contains(&*narrow.name)) {
         let ((Place::Line(line), _) | (_, Place::Line(line))) = (broad.place, narrow.place) else {
             continue;
         };
@@ -52,7 +52,7 @@ pub fn idle_rules(policy: &Policy) -> Vec<(u32, String)> {
     warnings
 }
 
-/// By the rules' names.
+/// Every collection is keyed by rule name.
 #[derive(Default)]
 struct Usage<'a> {
     swallowed: Swallowed<'a>,
@@ -64,7 +64,7 @@ struct Usage<'a> {
 impl<'a> Usage<'a> {
     fn survey(&mut self, policy: &'a Policy, budget: &mut Budget) -> Result<(), GaveUp> {
         let params = origins::sample_params(&[policy]);
-        let (hosts, mut lines) = (origins::hosts(&[policy]), table::lines(policy, &params));
+        let (hosts, mut lines) = (origins::hosts(&[policy]), model::lines(policy, &params));
         for line in lines.iter_mut().flatten() {
             let rule = line.rule;
             if let Some(suffix) = (rule.contents()).find_map(|c| c.protocol()?.write_path_suffix())
@@ -87,7 +87,7 @@ impl<'a> Usage<'a> {
                     let here = rules.iter().filter_map(|&rule| lines.get(rule)?.first());
                     let here: Vec<_> = here.collect();
                     self.survey_site(&here, budget)?;
-                    swallowed::survey(&here, &mut self.swallowed, budget)?;
+                    shadowed::survey(&here, &mut self.swallowed, budget)?;
                 }
             }
         }
@@ -98,7 +98,7 @@ impl<'a> Usage<'a> {
         let mut open = Vec::new();
         for &line in lines {
             let name = line.rule.name.to_string();
-            // A spare `deny` does no harm, and limits count whichever rule decides.
+            // A redundant `deny` does no harm, and limits count whichever rule decides.
             if line.kind() == Some(Kind::Deny) || line.rule.limited.is_some() {
                 self.applies.insert(name.clone());
             }
@@ -106,7 +106,7 @@ impl<'a> Usage<'a> {
             open.push((line, is_own && !self.applies.contains(&name)));
             self.reached.insert(name);
         }
-        table::each_case(&open, false, budget, |case, budget| {
+        model::each_case(&open, false, budget, |case, budget| {
             for hit in case.hits.iter().filter(|hit| !hit.is_always_excused()) {
                 let name = &*hit.line.rule.name;
                 if self.applies.contains(name) {

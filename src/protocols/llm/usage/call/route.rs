@@ -1,12 +1,14 @@
-//! Tells from a request's head which API it calls, and whether that is free or cannot be metered.
+//! Determines from the request head which API it calls, and whether that is free or cannot be
+//! metered.
 
 use std::borrow::Cow;
 
 use percent_encoding::percent_decode_str;
 
-use super::{Call, Format, Meter};
 use crate::common::target::Target;
 use crate::protocols::llm::request::fetch::is_cloud_storage;
+use crate::protocols::llm::usage::{Format, Meter};
+use NotMetered::{Free, Unmeterable};
 
 /// Parts of the names of Bedrock's models that are priced by the image, second or query.
 const NOT_BY_TOKENS: [&str; 6] = [
@@ -35,15 +37,20 @@ pub enum Api {
 pub struct Route<'a> {
     pub api: Api,
     pub format: Format,
-    /// If the path names it.
+    /// The model, if the path names it.
     pub model: Option<Cow<'a, str>>,
+}
+
+pub enum NotMetered {
+    Free,
+    Unmeterable(&'static str),
 }
 
 pub fn needs_body(meter: Meter, target: &Target) -> bool {
     route(meter, target).is_ok()
 }
 
-/// `None` for a request that is no metered call.
+/// `None` for a request that is not a metered call.
 pub fn format(meter: Meter, target: &Target) -> Option<Format> {
     route(meter, target).ok().map(|route| route.format)
 }
@@ -56,38 +63,35 @@ pub fn is_storage(meter: Meter, target: &Target) -> bool {
         && (is_cloud_storage(target) || target.readings().all(|(path, _)| is_under(path)))
 }
 
-/// The error is the answer, for which no body is needed. Paths are known by their ends, since
-/// compatible services put them under other prefixes.
-pub fn route(meter: Meter, target: &Target) -> Result<Route<'_>, Call> {
+/// Paths are matched by suffix, since compatible services put them under other prefixes.
+pub fn route(meter: Meter, target: &Target) -> Result<Route<'_>, NotMetered> {
     if is_storage(meter, target) {
-        return Err(Call::Free);
+        return Err(Free);
     }
     let mut readings = target.readings();
     let path = match (readings.next(), readings.next()) {
         // A model's ARN holds `%2F`, which Bedrock reads as data.
         _ if meter == Meter::Bedrock => target.path(),
         (Some((path, _)), None) => path,
-        _ => return Err(Call::Unmeterable("servers read its path in different ways")),
+        _ => return Err(Unmeterable("servers read its path in different ways")),
     };
     if target.is_websocket() {
-        return Err(Call::Unmeterable("usage cannot be read from a WebSocket"));
+        return Err(Unmeterable("usage cannot be read from a WebSocket"));
     }
     let segments: Vec<_> = path.split('/').collect();
     let verb = segments.last().and_then(|last| last.split_once(':'));
     let verb = verb.filter(|_| matches!(meter, Meter::Gemini | Meter::Vertex));
     match target.method().as_str() {
         "POST" => {}
-        "GET" | "HEAD" | "OPTIONS" | "DELETE" if verb.is_none() => return Err(Call::Free),
+        "GET" | "HEAD" | "OPTIONS" | "DELETE" if verb.is_none() => return Err(Free),
         _ => {
-            return Err(Call::Unmeterable(
-                "its method is not one whose cost is known",
-            ));
+            return Err(Unmeterable("its method is not one whose cost is known"));
         }
     }
     let mut parameters = form_urlencoded::parse(target.query().unwrap_or_default().as_bytes());
     let is_harmless = |name: &str| ["alt", "$alt", "key", "beta", "api-version"].contains(&name);
     if !parameters.all(|(name, value)| is_harmless(&name) && !value.contains(['&', '='])) {
-        return Err(Call::Unmeterable(
+        return Err(Unmeterable(
             "its query string may change the call or its report",
         ));
     }
@@ -111,7 +115,7 @@ pub fn route(meter: Meter, target: &Target) -> Result<Route<'_>, Call> {
         (Meter::Anthropic, [.., "messages", "count_tokens"], _)
         | (Meter::OpenAi, [.., "moderations"] | [.., "responses", "input_tokens"], _)
         | (_, _, Some((_, "countTokens" | "computeTokens") | ("count-tokens", "rawPredict"))) => {
-            return Err(Call::Free);
+            return Err(Free);
         }
         (_, [.., "models", _], Some((_, "generateContent" | "streamGenerateContent"))) => {
             (Api::Generate, Format::Gemini)
@@ -129,10 +133,10 @@ pub fn route(meter: Meter, target: &Target) -> Result<Route<'_>, Call> {
             (Api::Messages, Format::Anthropic)
         }
         (_, [.., "batches"], _) | (_, _, Some((_, "batchGenerateContent"))) => {
-            return Err(Call::Unmeterable("a batch reports its usage only later"));
+            return Err(Unmeterable("a batch reports its usage only later"));
         }
         (_, [.., "images" | "audio", _], _) => {
-            return Err(Call::Unmeterable("images and audio are not priced as text"));
+            return Err(Unmeterable("images and audio are not priced as text"));
         }
         _ => return Err(UNKNOWN),
     };
@@ -140,13 +144,13 @@ pub fn route(meter: Meter, target: &Target) -> Result<Route<'_>, Call> {
     Ok(Route { api, format, model })
 }
 
-const UNKNOWN: Call = Call::Unmeterable("its endpoint is not one whose cost is known");
+const UNKNOWN: NotMetered = Unmeterable("its endpoint is not one whose cost is known");
 
-fn bedrock<'a>(model: Cow<'a, str>, action: &str) -> Result<Route<'a>, Call> {
+fn bedrock<'a>(model: Cow<'a, str>, action: &str) -> Result<Route<'a>, NotMetered> {
     let api = match action {
-        "count-tokens" => return Err(Call::Free),
+        "count-tokens" => return Err(Free),
         _ if NOT_BY_TOKENS.iter().any(|part| model.contains(part)) => {
-            return Err(Call::Unmeterable("its model is not priced by the token"));
+            return Err(Unmeterable("its model is not priced by the token"));
         }
         "converse" | "converse-stream" => Api::Converse,
         "invoke" | "invoke-with-response-stream" if model.contains("embed") => Api::Embeddings,

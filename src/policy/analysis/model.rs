@@ -1,4 +1,4 @@
-//! Rules as the analysis sees them: exact for methods and paths, with every other condition an
+//! The analysis' model of the rules: exact for methods and paths, with every other condition an
 //! unknown that is named by its compiled form. Equal names are the same condition.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
@@ -20,12 +20,12 @@ use crate::protocols::matching::params;
 pub const BODY: &str = "body ";
 const FILLED: &str = "filled ";
 
-/// A rule, or the twin by which its limits are counted.
+/// A rule, or the `deny`-style copy of it that decides when its limits apply.
 pub struct Line<'a> {
     pub rule: &'a Rule,
-    /// Only the twin has any.
+    /// Empty except in that copy.
     pub limits: &'a [Arc<Limit>],
-    /// Equal for lines that do the same, if services of the same name do.
+    /// Equal for rules that behave the same, provided that services of the same name do.
     pub meaning: String,
     /// The rule's own conditions, and then each entry of `unless`.
     parts: Vec<Part<'a>>,
@@ -44,21 +44,21 @@ struct Part<'a> {
     conditions: Vec<String>,
 }
 
-/// A class of requests, and the lines that may match it.
+/// A class of requests, and the rules that may match it.
 pub struct Case<'a> {
     pub method: &'a Method,
     pub path: &'a str,
     pub websocket: bool,
     pub hits: Vec<Hit<'a>>,
-    /// It begins the cases that differ only in their method.
+    /// Whether this is the first of a run of cases that differ only in their method.
     pub is_first: bool,
 }
 
-/// A pattern that a path matches: the line's position, the line, its part's number, and an unknown.
+/// A pattern that a path matches: the rule's index, the rule, its clause's index, and an unknown.
 type Owner<'a> = (usize, &'a Line<'a>, usize, Option<&'a str>);
 
 pub struct Hit<'a> {
-    /// Its place in the list that `each_case` was given.
+    /// The rule's index in the list that `each_case` was given.
     pub position: usize,
     pub line: &'a Line<'a>,
     own: Test<'a>,
@@ -66,23 +66,24 @@ pub struct Hit<'a> {
 }
 
 struct Test<'a> {
-    /// `None` holds for certain.
+    /// One of these unknowns must hold. `None` always does.
     any: Vec<Option<&'a str>>,
     all: &'a [String],
 }
 
-/// The lines of each of the policy's rules.
+/// For each of the policy's rules, its model and that of its limits.
 pub fn lines<'a>(policy: &'a Policy, samples: &Params) -> Vec<Vec<Line<'a>>> {
     let of_rule = |rule: &'a Rule| {
-        let twin = rule.limited.as_deref();
-        let twin = twin.map(|Limited { when, limits }| Line::new(when, limits, samples));
+        let for_limits = rule.limited.as_deref();
+        let for_limits =
+            for_limits.map(|Limited { when, limits }| Line::new(when, limits, samples));
         let own = Line::new(rule, &[], samples);
-        [own].into_iter().chain(twin).collect()
+        [own].into_iter().chain(for_limits).collect()
     };
     policy.rules.iter().map(of_rule).collect()
 }
 
-/// Visits every class of requests that a line of interest may match, and perhaps others.
+/// Visits every class of requests that a rule of interest may match, and perhaps others.
 /// With `every_path`, it leaves none out.
 pub fn each_case(
     lines: &[(&Line, bool)],
@@ -101,7 +102,7 @@ pub fn each_case(
     Ok(())
 }
 
-/// The same, with the paths whose readings fall into several classes. The lines from `first_new`
+/// The same, with the paths whose readings fall into several classes. The rules from `first_new`
 /// on are the new policy's.
 ///
 /// A rule that allows such a path matches its odd characters with a wildcard, and every reading
@@ -173,7 +174,7 @@ pub fn each_mixed_case(
     Ok(())
 }
 
-/// Every pattern, with whether it is of interest, and beside each the part that it decides.
+/// Every pattern, with whether it is of interest, and beside each the clause that it belongs to.
 fn patterns<'a>(
     lines: &[(&'a Line<'a>, bool)],
     any_path: (&'a Pattern, bool),
@@ -282,7 +283,7 @@ impl<'a> Line<'a> {
         }
     }
 
-    /// Gives the paths that end so a class of their own, wherever this line is.
+    /// Puts the paths with this ending in a class of their own, wherever this rule applies.
     pub fn tell_apart(&mut self, ending: &str) {
         let pattern = Pattern::new(&format!("/{GLOBSTAR}{ending}"), Match::Surely);
         if let Some(own) = self.parts.first_mut() {
@@ -290,7 +291,7 @@ impl<'a> Line<'a> {
         }
     }
 
-    /// `None` for a twin.
+    /// `None` for the copy that carries a rule's limits.
     pub fn kind(&self) -> Option<Kind> {
         self.limits.is_empty().then(|| self.rule.effect.kind())
     }

@@ -1,13 +1,17 @@
-//! Reads a provider's usage report from a reply as it passes, in constant memory.
+//! Reads a provider's usage report from a response as it streams, in constant memory.
+
+mod event_stream;
+mod scanner;
+mod totals;
 
 use http::HeaderMap;
 use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 
-use super::event_stream::EventStream;
-use super::sieve::Sieve;
-use super::tally::Tally;
 use super::{Bill, Format};
 use crate::scan::mask::{Coding, Inflater};
+use event_stream::EventStream;
+use scanner::UsageScanner;
+use totals::UsageTotals;
 
 const DATA: &[u8] = b"data:";
 const DONE: &[u8] = b"data: [DONE]";
@@ -28,8 +32,8 @@ pub struct UsageReader {
     /// The start of the current line of an event stream.
     line: Vec<u8>,
     after_cr: bool,
-    sieve: Sieve,
-    tally: Tally,
+    scanner: UsageScanner,
+    totals: UsageTotals,
 }
 
 enum Framing {
@@ -62,8 +66,8 @@ impl UsageReader {
             },
             line: Vec::new(),
             after_cr: false,
-            sieve: Sieve::default(),
-            tally: Tally::new(format, reply_headers),
+            scanner: UsageScanner::default(),
+            totals: UsageTotals::new(format, reply_headers),
         }
     }
 
@@ -82,12 +86,12 @@ impl UsageReader {
         self.inflater = Some(inflater);
     }
 
-    /// `ended` says that the body came to its proper end. A client may also hang up just before
+    /// `ended` says that the body was complete. A client may also disconnect just before
     /// that, once it has seen the stream's last event.
     pub fn report(&self, ended: bool) -> Report {
-        let ended = ended && !self.unreadable && self.tally.is_final_at_end();
-        match self.tally.bill() {
-            Some(bill) if self.tally.closed || ended => Report::Final(bill),
+        let ended = ended && !self.unreadable && self.totals.is_final_at_end();
+        match self.totals.bill() {
+            Some(bill) if self.totals.closed || ended => Report::Final(bill),
             Some(bill) => Report::Partial(bill),
             None => Report::Nothing,
         }
@@ -98,9 +102,9 @@ impl UsageReader {
             Framing::ServerSentEvents => {}
             Framing::Document => return self.json(bytes),
             Framing::Amazon(stream) => {
-                let tally = &mut self.tally;
+                let totals = &mut self.totals;
                 return stream.push(bytes, &mut |event| {
-                    sift(&mut Sieve::default(), event, tally, true);
+                    scan(&mut UsageScanner::default(), event, totals, true);
                 });
             }
         }
@@ -109,9 +113,9 @@ impl UsageReader {
             self.part_of_line(line);
             let ends_crlf = self.after_cr && rest.starts_with(b"\n");
             if self.line.is_empty() && !ends_crlf {
-                self.sieve = Sieve::default();
+                self.scanner = UsageScanner::default();
             }
-            self.tally.closed |= self.line == DONE;
+            self.totals.closed |= self.line == DONE;
             self.line.clear();
             self.after_cr = rest.starts_with(b"\r");
             bytes = rest.get(1..).unwrap_or_default();
@@ -123,24 +127,21 @@ impl UsageReader {
         let before = self.line.len();
         self.line.extend(bytes.iter().take(DONE.len() - before));
         if self.line.starts_with(DATA) {
-            self.json(
-                bytes
-                    .get(DATA.len().saturating_sub(before)..)
-                    .unwrap_or_default(),
-            );
+            let after_prefix = bytes.get(DATA.len().saturating_sub(before)..);
+            self.json(after_prefix.unwrap_or_default());
         }
     }
 
     fn json(&mut self, bytes: &[u8]) {
         let streams = !matches!(self.framing, Framing::Document);
-        sift(&mut self.sieve, bytes, &mut self.tally, streams);
+        scan(&mut self.scanner, bytes, &mut self.totals, streams);
     }
 }
 
-fn sift(sieve: &mut Sieve, bytes: &[u8], tally: &mut Tally, streams: bool) {
-    sieve.push(bytes, &mut |field, text| {
+fn scan(scanner: &mut UsageScanner, bytes: &[u8], totals: &mut UsageTotals, streams: bool) {
+    scanner.push(bytes, &mut |field, text| {
         if let Ok(value) = serde_json::from_slice(text) {
-            tally.add(field, &value, streams);
+            totals.add(field, &value, streams);
         }
     });
 }

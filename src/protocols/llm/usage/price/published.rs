@@ -1,8 +1,8 @@
 //! What vendors publish about prices beyond a model's base price. The policy's `prices` come first.
-//! Where a multiple differs between models in no regular way, there is none here.
+//! Multipliers that vary irregularly between models are left out.
 
-use super::Format;
 use crate::common::limit::{COIN, LongContext, Multiple};
+use crate::protocols::llm::usage::Format;
 
 /// Names for the base price.
 const STANDARD: [&str; 10] = [
@@ -37,7 +37,7 @@ pub fn tier(format: Format, model: &str, name: &str) -> Option<Multiple> {
     }))
 }
 
-/// Of the input price, for Anthropic's hour or OpenAI's twelve.
+/// The multiple of the input price for a long cache write: 1 hour at Anthropic, 12 at OpenAI.
 pub fn long_cache_write(format: Format) -> Multiple {
     Multiple::percent(if format == Format::OpenAi { 250 } else { 200 })
 }
@@ -78,8 +78,8 @@ pub fn search_fee(format: Format, model: &str) -> (u64, bool) {
     }
 }
 
-/// A call that asks for audio or images needs their prices. Where a report holds some that the
-/// call did not show, these high multiples of the text price stand in.
+/// A call that asks for audio or images needs their prices. If a report has such tokens though the
+/// call did not ask for them, these high multiples of the text price apply.
 pub fn unforeseen_audio_input(format: Format) -> Multiple {
     Multiple::percent(if format == Format::Gemini { 334 } else { 1667 })
 }

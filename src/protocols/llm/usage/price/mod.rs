@@ -1,8 +1,13 @@
 //! Turns one call's tokens into money.
 
-use super::{Bill, Metered, Model, Step, published};
+mod published;
+
+use super::{Bill, Format, Metered, Model, Step};
 use crate::common::limit::{Multiple, Price, Prices};
 use crate::common::text::printable;
+use published::{
+    UNFORESEEN_AUDIO_OUTPUT, UNFORESEEN_IMAGE_OUTPUT, long_cache_write, unforeseen_audio_input,
+};
 
 /// The policy's prices, as they apply to one call.
 pub struct Tariff<'a> {
@@ -11,55 +16,39 @@ pub struct Tariff<'a> {
 }
 
 impl Tariff<'_> {
-    /// What the call asks for and the policy has no price for, as the rest of a sentence.
+    /// The reason for a refusal, if the policy lacks a price for something that the call asks for.
     pub fn missing(&self) -> Option<String> {
         let Metered { model, asks, .. } = self.call;
         let inner = asks.inner.iter().map(|inner| self.name(&inner.model));
         let mut models = [model].into_iter().chain(inner).chain(&asks.image_model);
         if let Some(model) = models.find(|model| self.prices.of(model).is_none()) {
-            return Some(format!(
-                "the policy has no price for `{}`",
-                printable(model)
-            ));
+            let model = printable(model);
+            return Some(format!("the policy has no price for `{model}`"));
         }
         let price = self.prices.of(model)?;
-        let image_price = asks
-            .image_model
-            .as_ref()
-            .and_then(|it| Some((it, self.prices.of(it)?)));
-        let needs = [
-            (
-                model,
-                "audio_input",
-                asks.audio_input && price.audio_input.is_none(),
-            ),
-            (
-                model,
-                "audio_output",
-                asks.audio_output && price.audio_output.is_none(),
-            ),
-            (
-                model,
-                "image_output",
-                asks.image_output && price.image_output.is_none(),
-            ),
-        ];
-        let of_tool =
-            image_price.map(|(it, price)| (it, "image_output", price.image_output.is_none()));
-        if let Some((model, key, _)) = needs.into_iter().chain(of_tool).find(|need| need.2) {
-            return Some(format!(
-                "the policy has no `{key}` price for `{}`",
-                printable(model)
-            ));
-        }
-        let tiers = [&asks.tiers.service, &asks.tiers.speed, &asks.tiers.region];
-        let unknown =
-            (tiers.into_iter().flatten()).find(|it| self.tier(price, model, it).is_none())?;
-        Some(format!(
-            "the policy has no price for `{}` under `tiers` of `{}`",
-            printable(unknown),
-            printable(model)
-        ))
+        let unpriced = |key, model: &str, is_asked: bool, price: Option<u64>| {
+            (is_asked && price.is_none())
+                .then(|| format!("the policy has no `{key}` price for `{}`", printable(model)))
+        };
+        let of_image_tool = || {
+            let model = asks.image_model.as_ref()?;
+            let price = self.prices.of(model)?;
+            unpriced("image_output", model, true, price.image_output)
+        };
+        let of_tiers = || {
+            let tiers = [&asks.tiers.service, &asks.tiers.speed, &asks.tiers.region];
+            let mut tiers = tiers.into_iter().flatten();
+            let tier = tiers.find(|tier| self.tier(price, model, tier).is_none())?;
+            let (tier, model) = (printable(tier), printable(model));
+            Some(format!(
+                "the policy has no price for `{tier}` under `tiers` of `{model}`"
+            ))
+        };
+        unpriced("audio_input", model, asks.audio_input, price.audio_input)
+            .or_else(|| unpriced("audio_output", model, asks.audio_output, price.audio_output))
+            .or_else(|| unpriced("image_output", model, asks.image_output, price.image_output))
+            .or_else(of_image_tool)
+            .or_else(of_tiers)
     }
 
     /// `None` if the call's own model has no price.
@@ -67,7 +56,7 @@ impl Tariff<'_> {
         self.sum(bill, false)
     }
 
-    /// The same, if every token turns out to be of the dearest kind that the call can have.
+    /// The cost if every token falls in the most expensive price class that the call allows.
     pub fn most(&self, bound: &Bill) -> Option<u64> {
         self.sum(bound, true)
     }
@@ -83,11 +72,7 @@ impl Tariff<'_> {
         let sum = steps.fold(fees, |sum, step| {
             let model = self.name(&step.model);
             // The vendor may choose a fallback, or report another name than the call gave.
-            let price = self
-                .prices
-                .of(model)
-                .or(self.prices.dearest())
-                .unwrap_or(main);
+            let price = (self.prices.of(model).or(self.prices.dearest())).unwrap_or(main);
             let cost = self.step(step, price, model, dearest);
             sum.saturating_add(self.at_tiers(cost, step, bill, price, model))
         });
@@ -102,14 +87,10 @@ impl Tariff<'_> {
             Model::Fallback(name) | Model::Advisor(name) if self.prices.of(name).is_some() => name,
             // A report may add the date to a name that the call gave without one.
             Model::Fallback(name) | Model::Advisor(name) => {
-                let given = call
-                    .asks
-                    .inner
-                    .iter()
-                    .filter_map(|inner| match &inner.model {
-                        Model::Fallback(given) | Model::Advisor(given) => Some(given),
-                        _ => None,
-                    });
+                let given = (call.asks.inner.iter()).filter_map(|inner| match &inner.model {
+                    Model::Fallback(given) | Model::Advisor(given) => Some(given),
+                    _ => None,
+                });
                 let is_alias = |given: &&String| {
                     name.strip_prefix(*given)
                         .is_some_and(|rest| rest.starts_with("-20"))
@@ -126,90 +107,53 @@ impl Tariff<'_> {
         let or = |given: Option<u64>, multiple: Multiple, base: u64| {
             given.unwrap_or(multiple.of(base.into()).try_into().unwrap_or(u64::MAX))
         };
-        let long_write = or(
-            price.cache_write_long,
-            published::long_cache_write(*format),
-            price.input,
-        );
-        let audio_input = or(
-            price.audio_input,
-            published::unforeseen_audio_input(*format),
-            price.input,
-        );
-        let audio_output = or(
-            price.audio_output,
-            published::UNFORESEEN_AUDIO_OUTPUT,
-            price.output,
-        );
-        let image_output = or(
-            price.image_output,
-            published::UNFORESEEN_IMAGE_OUTPUT,
-            price.output,
-        );
+        let (mut input, mut output) = (price.input, price.output);
+        let long_write = or(price.cache_write_long, long_cache_write(*format), input);
+        let audio_input = or(price.audio_input, unforeseen_audio_input(*format), input);
+        let audio_output = or(price.audio_output, UNFORESEEN_AUDIO_OUTPUT, output);
+        let image_output = or(price.image_output, UNFORESEEN_IMAGE_OUTPUT, output);
         // Cached audio has the discount of cached text.
         let cached_audio = times(audio_input, price.cache_read).checked_div(price.input.into());
         let cached_audio = cached_audio
             .and_then(|it| it.try_into().ok())
             .unwrap_or(audio_input);
 
-        let (mut input, mut output) = (price.input, price.output);
         if dearest {
             let only_if = |asked: bool, price: u64| if asked { price } else { 0 };
             input = (input.max(price.cache_read).max(price.cache_write))
                 .max(only_if(asks.long_cache, long_write));
-            output = (output.max(only_if(asks.audio_output, audio_output))).max(only_if(
-                asks.image_output || step.model == Model::Image,
-                image_output,
-            ));
+            let draws = asks.image_output || step.model == Model::Image;
+            output = (output.max(only_if(asks.audio_output, audio_output)))
+                .max(only_if(draws, image_output));
         }
         // Writes of no stated lifetime have the longest that the call asked for.
         let long_writes = match asks.long_cache {
             true => usage.cache_write.saturating_sub(usage.cache_write_short),
             false => 0,
         };
-        let inputs = [
-            split(
-                usage.input,
-                input,
-                &[
-                    (usage.audio_input, audio_input),
-                    (usage.image_input, price.image_input.unwrap_or(input)),
-                ],
-            ),
-            split(
-                usage.cache_read,
-                price.cache_read,
-                &[(usage.audio_cache_read, cached_audio)],
-            ),
-            split(
-                usage.cache_write,
-                price.cache_write,
-                &[(usage.cache_write_long.max(long_writes), long_write)],
-            ),
+        let media = [
+            (usage.audio_input, audio_input),
+            (usage.image_input, price.image_input.unwrap_or(input)),
         ];
-        let inputs = inputs.into_iter().fold(0, u128::saturating_add);
-        let outputs = split(
-            usage.output,
-            output,
-            &[
-                (usage.audio_output, audio_output),
-                (usage.image_output, image_output),
-            ],
-        );
-        let long = price
-            .long_context
-            .or_else(|| published::long_context(model));
+        let reads = [(usage.audio_cache_read, cached_audio)];
+        let writes = [(usage.cache_write_long.max(long_writes), long_write)];
+        let inputs = split(usage.input, input, &media)
+            .saturating_add(split(usage.cache_read, price.cache_read, &reads))
+            .saturating_add(split(usage.cache_write, price.cache_write, &writes));
+        let media = [
+            (usage.audio_output, audio_output),
+            (usage.image_output, image_output),
+        ];
+        let outputs = split(usage.output, output, &media);
+        let long = (price.long_context).or_else(|| published::long_context(model));
         match long.filter(|long| usage.prompt() > long.above) {
-            Some(long) => long
-                .input
-                .of(inputs)
-                .saturating_add(long.output.of(outputs)),
+            Some(long) => (long.input.of(inputs)).saturating_add(long.output.of(outputs)),
             None => inputs.saturating_add(outputs),
         }
     }
 
-    /// The report says how the call was served. Where it is silent, the call is taken to have had
-    /// the premium that it asked for, and no discount.
+    /// Applies the tiers in the usage report. If the report names none, a premium that the call
+    /// asked for applies, but a discount does not.
     fn at_tiers(&self, cost: u128, step: &Step, bill: &Bill, price: &Price, model: &str) -> u128 {
         let (asked, served) = (&self.call.asks.tiers, &bill.tiers);
         let choices = [
@@ -237,15 +181,15 @@ impl Tariff<'_> {
         let listed = |name: &str| Some(price.tiers.iter().find(|(tier, _)| tier == name)?.1);
         // OpenAI has two names for one tier.
         let alias = match (format, name) {
-            (super::Format::OpenAi, "fast") => "priority",
-            (super::Format::OpenAi, "priority") => "fast",
+            (Format::OpenAi, "fast") => "priority",
+            (Format::OpenAi, "priority") => "fast",
             _ => name,
         };
         (listed(name).or(listed(alias))).or_else(|| published::tier(format, model, name))
     }
 }
 
-/// `tokens` at `price`, but for the parts of them that have prices of their own.
+/// `tokens` at `price`, except for `parts`, which are counts with prices of their own.
 fn split(mut tokens: u64, price: u64, parts: &[(u64, u64)]) -> u128 {
     let mut cost = 0_u128;
     for &(part, price) in parts {

@@ -1,17 +1,18 @@
-//! Rules whose conditions bind nothing, because a broad rule allows the same requests without them.
+//! Finds rules whose conditions have no effect, because a broad rule allows the same requests
+//! without them.
 
 use std::collections::{BTreeMap, HashMap};
 
 use http::Method;
 
-use super::table::{self, Case, Hit, Line};
+use super::model::{self, Case, Hit, Line};
 use super::{Budget, GaveUp};
 use crate::policy::{Auth, Effect, Kind, Protocol, Rule};
 
-/// By the narrow rule's name: that rule, and the broad one.
+/// Pairs of a narrow rule and the broad rule that shadows it, keyed by the narrow rule's name.
 pub type Swallowed<'a> = BTreeMap<&'a str, (&'a Rule, &'a Rule)>;
 
-/// `lines` are those of one origin.
+/// `lines` are the rules of one origin.
 pub fn survey<'a>(
     lines: &[&Line<'a>],
     found: &mut Swallowed<'a>,
@@ -22,16 +23,16 @@ pub fn survey<'a>(
         let rule = line.rule;
         line.kind() == Some(Kind::Allow)
             && !rule.fields.is_empty()
-            // Its conditions choose what its limits count.
+            // With limits, the conditions still select which requests are counted.
             && rule.limited.is_none()
     };
     let open: Vec<_> = lines.iter().map(|&line| (line, is_narrow(line))).collect();
     if !open.iter().any(|(_, is_narrow)| *is_narrow) {
         return Ok(());
     }
-    // For each narrow rule: a rule that swallows it somewhere, and whether one does everywhere.
+    // For each narrow rule: a rule that shadows it in some case, and whether one does in all.
     let mut seen = HashMap::<usize, (Option<usize>, bool)>::new();
-    table::each_case(&open, false, budget, |case, budget| {
+    model::each_case(&open, false, budget, |case, budget| {
         let narrow = case.hits.iter().filter(|hit| is_narrow(hit.line));
         for hit in narrow.filter(|hit| matters(hit.line.rule, case)) {
             budget.spend(8 + case.hits.len())?;
@@ -75,7 +76,7 @@ fn matters(rule: &Rule, case: &Case) -> bool {
         }
 }
 
-/// A rule that lets the same requests out, with the same credential, whatever they hold.
+/// A rule that allows the same requests unconditionally, with the same credential.
 fn broad_rule(narrow: &Hit, case: &Case) -> Option<usize> {
     let sends = |hit: &Hit| match hit.line.rule.effect {
         Effect::Allow(grant) => {

@@ -9,13 +9,13 @@ use serde::Deserialize;
 /// The message's length, that of its headers, and a checksum.
 const PRELUDE: usize = 12;
 const CHECKSUM: usize = 4;
-/// A longer message holds content, and is passed over.
+/// A longer message holds content, and is skipped.
 const MAX_MESSAGE: usize = 256 * 1024;
 
 #[derive(Default)]
 pub struct EventStream {
     message: Vec<u8>,
-    /// What is still to come of the message, once its prelude is there.
+    /// The bytes left in the current message, once its prelude has been read.
     left: usize,
 }
 

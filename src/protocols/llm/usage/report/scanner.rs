@@ -1,17 +1,17 @@
-//! Picks the members that bear on a call's cost out of JSON of any size, keeping nothing else.
+//! A streaming JSON scanner that captures only the members that affect a call's cost.
 //!
-//! It follows the structure, so text that the model was made to write never passes for a report.
+//! It follows the structure, so text that the model was made to write is never taken for a report.
 
 /// A report is a few hundred bytes.
 const MAX_REPORT: usize = 64 * 1024;
 /// Longer than any key that matters.
 const MAX_KEY: usize = 40;
-/// Nothing that matters lies deeper.
+/// No member that matters is nested deeper.
 const MAX_PATH: usize = 4;
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Field {
-    /// That of the root, which the sieve reads itself.
+pub enum ReportField {
+    /// The root's `type`, which the scanner consumes itself.
     Type,
     Usage,
     /// In the `message` that opens an Anthropic stream.
@@ -29,49 +29,51 @@ pub enum Field {
 }
 
 /// `path` has the keys of the open objects and arrays below the root, with none for an item.
-fn field(path: &[&[u8]], key: &[u8]) -> Option<Field> {
+fn field(path: &[&[u8]], key: &[u8]) -> Option<ReportField> {
     Some(match (path, key) {
-        ([], b"type") => Field::Type,
-        ([], b"usage" | b"usageMetadata") => Field::Usage,
-        ([b"message"], b"usage") => Field::MessageUsage,
-        ([b"response"], b"usage") => Field::ResponseUsage,
-        ([] | [b"response"], b"tool_usage") => Field::ToolUsage,
-        ([], b"amazon-bedrock-invocationMetrics") => Field::InvocationMetrics,
-        ([b"predictions", b"", b"embeddings"], b"statistics") => Field::EmbeddingStatistics,
-        ([] | [b"response"], b"service_tier" | b"serviceTier") => Field::ServiceTier,
-        ([], b"performanceConfig") => Field::PerformanceConfig,
-        ([] | [b"delta"], b"stop_details") => Field::StopDetails,
-        ([b"content", b""] | [b"content_block"], b"trigger") => Field::StopDetails,
-        ([b"candidates", b"", b"groundingMetadata"], b"webSearchQueries") => Field::SearchQueries,
+        ([], b"type") => ReportField::Type,
+        ([], b"usage" | b"usageMetadata") => ReportField::Usage,
+        ([b"message"], b"usage") => ReportField::MessageUsage,
+        ([b"response"], b"usage") => ReportField::ResponseUsage,
+        ([] | [b"response"], b"tool_usage") => ReportField::ToolUsage,
+        ([], b"amazon-bedrock-invocationMetrics") => ReportField::InvocationMetrics,
+        ([b"predictions", b"", b"embeddings"], b"statistics") => ReportField::EmbeddingStatistics,
+        ([] | [b"response"], b"service_tier" | b"serviceTier") => ReportField::ServiceTier,
+        ([], b"performanceConfig") => ReportField::PerformanceConfig,
+        ([] | [b"delta"], b"stop_details") => ReportField::StopDetails,
+        ([b"content", b""] | [b"content_block"], b"trigger") => ReportField::StopDetails,
+        ([b"candidates", b"", b"groundingMetadata"], b"webSearchQueries") => {
+            ReportField::SearchQueries
+        }
         _ => return None,
     })
 }
 
 #[derive(Default)]
-pub struct Sieve {
+pub struct UsageScanner {
     /// Open objects, and the arrays inside them. An array around the root does not count.
     depth: usize,
-    /// The keys under which the outer ones were opened, the root's first.
+    /// The keys of the outermost open objects and arrays, starting at the root.
     path: Vec<Vec<u8>>,
     in_string: bool,
     escaped: bool,
     /// The start of the last string.
     key: Vec<u8>,
-    /// Whether that was a key, whose value has not begun.
+    /// Whether the last string was a key whose value has not begun.
     after_colon: bool,
-    /// Whether the root is an event of a type whose `usage` is no report of the call.
+    /// Whether the root is an event of a type whose `usage` is not the call's report.
     is_other_event: bool,
     report: Option<Capture>,
 }
 
 struct Capture {
-    field: Field,
+    field: ReportField,
     depth: usize,
     text: Vec<u8>,
 }
 
-impl Sieve {
-    pub fn push(&mut self, mut bytes: &[u8], found: &mut impl FnMut(Field, &[u8])) {
+impl UsageScanner {
+    pub fn push(&mut self, mut bytes: &[u8], found: &mut impl FnMut(ReportField, &[u8])) {
         while let Some(&byte) = bytes.first() {
             let length = if self.in_string {
                 self.string(bytes)
@@ -89,9 +91,9 @@ impl Sieve {
                 report.text.extend_from_slice(taken);
                 if self.depth == report.depth && !self.in_string {
                     match (report.field, report.text.as_slice()) {
-                        (Field::Type, br#""message""# | br#""message_delta""#) => {}
-                        (Field::Type, [b'"', ..]) => self.is_other_event = true,
-                        (Field::Usage, _) if self.is_other_event => {}
+                        (ReportField::Type, br#""message""# | br#""message_delta""#) => {}
+                        (ReportField::Type, [b'"', ..]) => self.is_other_event = true,
+                        (ReportField::Usage, _) if self.is_other_event => {}
                         (field, text) => found(field, text),
                     }
                     self.report = None;
@@ -100,7 +102,7 @@ impl Sieve {
         }
     }
 
-    /// Reads on in a string, and says how far.
+    /// Continues inside a string, and returns how many bytes it consumed.
     fn string(&mut self, bytes: &[u8]) -> usize {
         let special = match std::mem::take(&mut self.escaped) {
             true => return 1,
