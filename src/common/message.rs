@@ -1,4 +1,4 @@
-//! What holds for any HTTP message, in whichever version and direction (RFC 9110).
+//! Header helpers that apply to requests and responses of any HTTP version (RFC 9110).
 
 use http::header::{CONTENT_LENGTH, TRANSFER_ENCODING};
 use http::{HeaderMap, HeaderName, StatusCode};
@@ -13,7 +13,7 @@ pub fn items<'a>(
         .map(<[u8]>::trim_ascii)
 }
 
-/// Whether such a field holds `token`, in any letter case.
+/// Whether a comma-separated field holds `token`, in any letter case.
 pub fn lists(headers: &HeaderMap, name: &HeaderName, token: &str) -> bool {
     items(headers, name).any(|item| item.eq_ignore_ascii_case(token.as_bytes()))
 }
@@ -24,12 +24,12 @@ pub fn stated_length(headers: &HeaderMap) -> Option<u64> {
     number(digits, 10).filter(|_| !headers.contains_key(TRANSFER_ENCODING))
 }
 
-/// Whether a final reply ends with its head, whatever that says of a body (§6.4.1).
+/// Whether a final response has no body, whatever its headers say (§6.4.1).
 pub fn is_bodiless(answers_head: bool, status: StatusCode) -> bool {
     answers_head || matches!(status, StatusCode::NO_CONTENT | StatusCode::NOT_MODIFIED)
 }
 
-/// Digits alone: `str::parse` would take a sign too.
+/// Parses digits only; `str::parse` would also accept a sign.
 pub fn number(digits: &[u8], radix: u32) -> Option<u64> {
     let add = |sum: u64, &digit: &u8| {
         let digit = char::from(digit).to_digit(radix)?;

@@ -1,7 +1,7 @@
-//! Every way in which the gateway says no, with the one mapping to status, code and message.
+//! Every reason to refuse a request, with the one mapping to status, code and message.
 //!
 //! The agent reads these messages, so they never hold a secret, an address behind the gateway or
-//! an origin's words. Such causes go to the operator's log.
+//! text from an origin. Those details go to the operator's log.
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -33,7 +33,7 @@ pub enum Refusal {
     #[error("{0}")]
     Unauthenticated(Why),
 
-    // The policy says no.
+    // The policy refuses.
     #[error("{why}")]
     NoRule {
         /// The first service that lists the host, if any does.
@@ -43,7 +43,7 @@ pub enum Refusal {
     /// An upgrade to WebSocket on a path that rules allow for plain HTTP only.
     #[error("{why}")]
     HttpOnly { service: Arc<str>, why: Why },
-    /// Of a request that an agent's preset knows it can do without.
+    /// Wraps the refusal of a request that an agent preset marks as optional (`quiet`).
     #[error("{0}")]
     Quiet(Box<Refusal>),
     #[error("{}", message.as_deref().unwrap_or("a deny rule matches it"))]
@@ -96,7 +96,7 @@ pub enum Refusal {
     Overloaded(Why),
 }
 
-/// What a refusal is called in each place where it shows.
+/// The status and codes that identify a refusal to the client.
 struct Names {
     status: StatusCode,
     code: &'static str,
@@ -170,7 +170,7 @@ impl Refusal {
         }
     }
 
-    /// Whether honest agents meet it in the ordinary way, so that it counts against nobody.
+    /// Whether well-behaved agents get this refusal routinely, so it is not counted against them.
     pub fn is_quiet(&self) -> bool {
         matches!(self, Self::Quiet(_) | Self::HttpOnly { .. })
     }

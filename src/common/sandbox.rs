@@ -1,4 +1,4 @@
-//! Who is calling: one sandbox, for as long as it lasts.
+//! The identity of a caller: one sandbox, from its creation until it is revoked or expires.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -14,7 +14,7 @@ pub const ANONYMOUS: &str = "anonymous";
 /// Values for a role's `${name}`s.
 pub type Params = BTreeMap<String, String>;
 
-/// The id alone decides whose budget and leases are used. No client has a say in it.
+/// Budgets and leases are keyed by `id` alone, which no client can choose.
 #[derive(Debug)]
 pub struct Sandbox {
     pub id: Arc<str>,
@@ -22,7 +22,7 @@ pub struct Sandbox {
     pub role: Arc<str>,
     pub params: Params,
     pub expires: Option<SystemTime>,
-    /// Its own, which apply beside the policy's.
+    /// The sandbox's own limits, which apply in addition to the policy's.
     pub limits: Vec<Arc<Limit>>,
     ended: CancellationToken,
 }
@@ -63,7 +63,7 @@ impl Sandbox {
                 .is_none_or(|expires| SystemTime::now() < expires)
     }
 
-    /// For a revocation, and for an expiry once it is noticed.
+    /// Called when the sandbox is revoked, or when its expiry is noticed.
     pub fn end(&self) {
         self.ended.cancel();
     }

@@ -1,4 +1,4 @@
-//! The type that holds a secret value: unprintable, and wiped when the last copy goes.
+//! The type that holds a secret value: never printed, and zeroed when the last clone is dropped.
 
 use std::fmt;
 use std::sync::Arc;
@@ -15,7 +15,7 @@ impl Secret {
     }
 
     /// The value itself. Clippy bans this call, so each use carries an `expect` that says why.
-    #[expect(clippy::disallowed_methods, reason = "the one door")]
+    #[expect(clippy::disallowed_methods, reason = "the only accessor of the value")]
     pub fn expose(&self) -> &str {
         self.0.expose_secret()
     }

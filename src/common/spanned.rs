@@ -45,7 +45,11 @@ impl<T> At<T> {
         &'a self,
         read: impl FnOnce(&'a T) -> Result<U, E>,
     ) -> Result<U, Fault> {
-        read(&self.value).map_err(|why| self.at.fault(why.to_string()))
+        read(&self.value).map_err(|why| self.fault(why.to_string()))
+    }
+
+    pub fn fault(&self, message: impl Into<String>) -> Fault {
+        self.at.fault(message)
     }
 }
 
@@ -75,6 +79,20 @@ pub struct List<T> {
     /// `None` if the key is absent. A key with nothing after it is an empty list, so that
     /// commenting out the last rule does not bring a preset's rules back.
     pub at: Option<Position>,
+}
+
+impl List<String> {
+    /// Parses each item, and reports the first error at that item's position.
+    pub fn read_each<'a, U, E: ToString>(
+        &'a self,
+        read: impl Fn(&'a str) -> Result<U, E>,
+    ) -> Result<Vec<U>, Fault> {
+        let mut values = Vec::with_capacity(self.items.len());
+        for item in &self.items {
+            values.push(item.read(|text| read(text))?);
+        }
+        Ok(values)
+    }
 }
 
 impl<T> Default for List<T> {

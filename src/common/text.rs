@@ -1,4 +1,4 @@
-//! Text at the edges: files as editors save them, and untrusted text on its way to a terminal.
+//! Text helpers: reading files as editors save them, and escaping and validating untrusted text.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -29,7 +29,7 @@ pub fn decode(bytes: &[u8]) -> io::Result<String> {
     }
 }
 
-/// Escapes whatever a terminal would obey rather than show.
+/// Escapes control characters, which a terminal would interpret.
 pub fn printable(text: &str) -> String {
     let mut shown = String::with_capacity(text.len());
     for c in text.chars() {
@@ -41,7 +41,7 @@ pub fn printable(text: &str) -> String {
     shown
 }
 
-/// JSON in plain ASCII, since serde leaves some controls that a terminal obeys.
+/// Escapes JSON to plain ASCII, since serde leaves some terminal control characters as they are.
 pub fn ascii_json(json: &str) -> String {
     let mut text = String::with_capacity(json.len());
     for c in json.chars() {

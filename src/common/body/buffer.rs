@@ -1,7 +1,6 @@
-//! The one place where a request's body is held in memory, under a cap for the whole gateway.
-//!
-//! Memory is charged as it is taken, not as a client announces it, and is given back when the
-//! last of the bytes has been sent or dropped.
+//! Buffers request bodies in memory, under one cap for the whole gateway. Memory is charged as it
+//! is allocated, not as a client announces it, and is released when the last of the bytes has been
+//! sent or dropped.
 
 use std::collections::BTreeMap;
 use std::pin::Pin;
@@ -12,36 +11,31 @@ use std::task::{Context, Poll};
 use bytes::Bytes;
 use http::HeaderMap;
 use http::header::{CONTENT_ENCODING, CONTENT_LENGTH};
-use http_body::{Body, Frame, SizeHint};
+use http_body::{Body as _, Frame, SizeHint};
 use http_body_util::BodyExt;
 use parking_lot::Mutex;
 
-use crate::common::body::BoxError;
-use crate::common::body::{BODY_LIMIT, too_large};
+use super::{BODY_LIMIT, Body, BoxError, Polled, too_large};
 use crate::common::refusal::Refusal;
 
 static GATEWAY: Pool = Pool::new(256 << 20);
-/// For the bodies past the default limit, which only a raised `max_body` lets in. It has room for
-/// two of the largest that may come, so that one fits in a sandbox's share.
+/// For bodies above the default limit, which only a raised `max_body` admits. Its cap grows to
+/// twice the largest limit, so that one such body fits in a sandbox's quota.
 static OVERSIZED: Pool = Pool::new(256 << 20);
-/// No connection gives so much at once, so such a frame is a body that is held here already.
+/// No connection yields a frame this large, so such a frame is a body that is already buffered.
 const READ_BEFORE: usize = 4 << 20;
 
 /// Reads all of a body, which may be `limit` bytes long. `owner` is the sandbox's id.
-pub async fn read(
-    body: crate::common::body::Body,
-    limit: usize,
-    owner: &str,
-) -> Result<Buffered, Refusal> {
+pub async fn read(body: Body, limit: usize, owner: &str) -> Result<Buffered, Refusal> {
     if body.size_hint().lower() > limit as u64 {
         return Err(too_large(limit));
     }
     read_until(body, limit, owner, |_| false).await
 }
 
-/// Reads until `enough` is content with all the bytes so far. The rest has no limit, and streams.
+/// Reads until `enough` accepts the bytes so far. The rest of the body streams, with no limit.
 pub async fn read_until(
-    body: crate::common::body::Body,
+    body: Body,
     limit: usize,
     owner: &str,
     enough: impl FnMut(&[u8]) -> bool,
@@ -52,7 +46,7 @@ pub async fn read_until(
 
 async fn fill(
     mut held: Held,
-    mut body: crate::common::body::Body,
+    mut body: Body,
     limit: usize,
     mut enough: impl FnMut(&[u8]) -> bool,
 ) -> Result<Buffered, Refusal> {
@@ -107,13 +101,13 @@ fn broken(error: BoxError) -> Refusal {
     }
 }
 
-/// What was read. As a body it replays exactly that, then whatever was left unread.
+/// The buffered bytes. As a body it replays them, then streams whatever was left unread.
 pub struct Buffered {
     pool: &'static Pool,
     owner: Box<str>,
     bytes: Bytes,
     next: Option<Frame<Bytes>>,
-    rest: Option<crate::common::body::Body>,
+    rest: Option<Body>,
 }
 
 impl Buffered {
@@ -121,10 +115,10 @@ impl Buffered {
         &self.bytes
     }
 
-    /// Puts uncompressed `bytes` in place of a body that was read in full, and makes `headers` fit.
+    /// Replaces a fully read body with uncompressed `bytes`, and updates `headers` to match.
     pub fn replace(&mut self, bytes: Vec<u8>, headers: &mut HeaderMap) -> Result<(), Refusal> {
         let mut held = Held::new(self.pool, &self.owner);
-        // A sandbox's share has room for just one oversized body, which this one stands for.
+        // A sandbox's quota fits only one oversized body, so its replacement is not charged.
         if self.bytes.len() <= BODY_LIMIT {
             held.charge(bytes.capacity())?;
         }
@@ -140,19 +134,16 @@ impl Buffered {
         Ok(())
     }
 
-    pub fn into_body(self) -> crate::common::body::Body {
-        crate::common::body::Body::new(self)
+    pub fn into_body(self) -> Body {
+        Body::new(self)
     }
 }
 
-impl Body for Buffered {
+impl http_body::Body for Buffered {
     type Data = Bytes;
     type Error = BoxError;
 
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled {
         if !self.bytes.is_empty() {
             return Poll::Ready(Some(Ok(Frame::data(std::mem::take(&mut self.bytes)))));
         }
@@ -165,14 +156,14 @@ impl Body for Buffered {
     fn is_end_stream(&self) -> bool {
         self.bytes.is_empty()
             && self.next.is_none()
-            && self.rest.as_ref().is_none_or(Body::is_end_stream)
+            && self.rest.as_ref().is_none_or(|rest| rest.is_end_stream())
     }
 
     fn size_hint(&self) -> SizeHint {
         let next = self.next.as_ref().map(|frame| frame.data_ref());
         let rest = (self.rest.as_ref()).map_or(Some(0), |rest| rest.size_hint().exact());
         match (next, rest) {
-            // With a known length, HTTP/1.1 would have no place for the trailers.
+            // HTTP/1.1 cannot send trailers with a body of known length.
             (Some(None), _) | (_, None) => SizeHint::new(),
             (next, Some(rest)) => {
                 let here = self.bytes.len() + next.flatten().map_or(0, Bytes::len);
@@ -205,7 +196,7 @@ impl Pool {
     }
 }
 
-/// Bytes, and their share of the cap.
+/// Bytes that are charged to a budget until they are dropped.
 struct Held {
     bytes: Vec<u8>,
     pool: &'static Pool,
@@ -249,7 +240,7 @@ impl Held {
         if own > cap / 2 {
             return full("this sandbox has too many large bodies under inspection at once");
         }
-        // An owner leaves as much free as it holds, so that a few cannot shut out the rest.
+        // An owner must leave as much free as it holds, so that a few cannot starve the rest.
         if used.total + more + own > cap {
             return full("it has too many large bodies under inspection at once");
         }
@@ -286,14 +277,14 @@ mod tests {
 
     use super::*;
 
-    fn chunked(pieces: &[&'static str], trailers: Option<HeaderMap>) -> crate::common::body::Body {
+    fn chunked(pieces: &[&'static str], trailers: Option<HeaderMap>) -> Body {
         let data = pieces.iter().map(|piece| Frame::data(Bytes::from(*piece)));
         let frames: Vec<_> = data.chain(trailers.map(Frame::trailers)).map(Ok).collect();
-        crate::common::body::Body::new(StreamBody::new(stream::iter(frames)))
+        Body::new(StreamBody::new(stream::iter(frames)))
     }
 
-    fn sized(bytes: &'static str) -> crate::common::body::Body {
-        crate::common::body::Body::new(Full::from(bytes).map_err(Into::into))
+    fn sized(bytes: &'static str) -> Body {
+        Body::new(Full::from(bytes).map_err(Into::into))
     }
 
     #[tokio::test]
@@ -347,7 +338,7 @@ mod tests {
     async fn an_oversized_body_leaves_the_usual_share_free_and_is_not_held_twice() {
         let large = Bytes::from(vec![0; BODY_LIMIT + 1]);
         let pieces = [Bytes::from("a"), large].map(|piece| Ok(Frame::data(piece)));
-        let body = crate::common::body::Body::new(StreamBody::new(stream::iter(pieces)));
+        let body = Body::new(StreamBody::new(stream::iter(pieces)));
         let first = read(body, 1 << 30, "large").await.unwrap();
         let bytes = first.bytes().clone();
         let again = read(first.into_body(), 1 << 30, "large").await.unwrap();

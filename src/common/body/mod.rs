@@ -10,15 +10,15 @@ use http_body_util::combinators::UnsyncBoxBody;
 
 use super::refusal::Refusal;
 
-/// The default for the most bytes of a body that are read, before and after inflating.
+/// The default cap on a body that is buffered, both before and after decompression.
 pub const BODY_LIMIT: usize = 32 << 20;
 
 pub type Body = UnsyncBoxBody<Bytes, BoxError>;
 
-/// Why a body broke off.
+/// The error that aborted a body.
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
-/// What a body gives when it is asked for more.
+/// The result of `poll_frame`.
 pub type Polled = Poll<Option<Result<Frame<Bytes>, BoxError>>>;
 
 pub fn too_large(limit: usize) -> Refusal {

@@ -1,4 +1,4 @@
-//! A count of things or bytes in use, under a cap.
+//! Counters for slots or bytes in use under a cap, with guards that release them on drop.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
@@ -7,14 +7,14 @@ use std::sync::atomic::Ordering::Relaxed;
 #[derive(Default)]
 pub struct Count(Arc<AtomicUsize>);
 
-/// A part of a count, given back when dropped.
+/// Holds `size` units of a counter, and releases them when dropped.
 pub struct Place {
     count: Arc<AtomicUsize>,
     size: usize,
 }
 
-/// A part of one owner's count and of a total. An owner leaves as much of the total free as it
-/// holds, so that a few cannot shut out the rest.
+/// Holds units of both one owner's counter and a total. An owner must leave as much of the total
+/// free as it holds, so that a few owners cannot starve the rest.
 pub struct FairPlace {
     own: Place,
     total: Place,
@@ -39,7 +39,7 @@ impl Count {
 }
 
 impl Place {
-    /// False, with nothing changed, if it would grow and take the count past `cap`.
+    /// Returns false and changes nothing if growing would take the counter past `cap`.
     #[must_use]
     pub fn resize(&mut self, size: usize, cap: usize) -> bool {
         if size > self.size {
@@ -75,7 +75,7 @@ impl FairPlace {
         }
     }
 
-    /// `cap` is that of the total.
+    /// `cap` applies to the total, not to the owner's counter.
     #[must_use]
     pub fn grow(&mut self, more: usize, cap: usize) -> bool {
         let size = self.own.size + more;

@@ -1,9 +1,9 @@
-//! Keeps the steps that most requests skip out of their way.
+//! Moves rarely taken async steps off the hot path.
 
 use futures_util::future::BoxFuture;
 
-/// Gives `step` its own allocation and its own code. Awaited in place, it would enlarge every
-/// request's state, and be compiled into the middle of the usual path.
+/// Boxes `step` and keeps its code out of line. Awaited directly, it would enlarge every request's
+/// future and be inlined into the hot path.
 #[cold]
 #[inline(never)]
 pub fn rare<'a, T>(step: impl Future<Output = T> + Send + 'a) -> BoxFuture<'a, T> {

@@ -1,5 +1,5 @@
-//! Supervision of background tasks. The runtime swallows a task's panic, and a gateway that has
-//! lost its timeouts, revocations or reloads must not go on as if nothing had happened.
+//! Supervises background tasks. Tokio swallows a task's panic, but a gateway whose timeout,
+//! revocation or reload task has died must stop.
 
 use std::panic::AssertUnwindSafe;
 use std::sync::{LazyLock, OnceLock};
@@ -31,12 +31,12 @@ pub fn spawn(
     tokio::spawn(supervised(name, work))
 }
 
-/// The same, for a caller that spawns it.
+/// Like [`spawn`], for a caller that spawns the future itself.
 pub fn supervised(name: &'static str, work: impl Future<Output = ()>) -> impl Future<Output = ()> {
     PROCESS.watch(name, work, true)
 }
 
-/// For work that runs until it is dropped, so that its return fails the process too.
+/// Supervises a task that must never end: its return fails the process too.
 pub fn endless(name: &'static str, work: impl Future<Output = ()>) -> impl Future<Output = ()> {
     PROCESS.watch(name, work, false)
 }

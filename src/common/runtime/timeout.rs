@@ -1,12 +1,12 @@
-//! A timeout for deciding that a store or a resolver is silent. It leaves out the time that we
-//! spend in the runtime's queue, or one busy sandbox could have them declared dead for everyone.
+//! A timeout for deciding that a store or a resolver is unresponsive. It excludes time spent in the
+//! runtime's queue; otherwise one busy sandbox could get them marked as down for everyone.
 
 use std::time::Duration;
 
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
-/// More turns than any such call needs.
+/// The limit is slept in this many steps: more scheduler turns than any such call needs.
 const STEPS: u32 = 16;
 /// However busy the runtime is, the wait ends at this multiple of the limit.
 const MAX_STRETCH: u32 = 10;
@@ -18,7 +18,7 @@ pub async fn timeout<T>(limit: Duration, work: impl Future<Output = T>) -> Resul
     let steps = async {
         for _ in 0..STEPS {
             sleep(limit / STEPS).await;
-            // A wake from another thread, as the answer's may be, joins the slowest queue.
+            // Waits in the runtime's slowest queue, as a wake-up from another thread does.
             let _ = spawn_blocking(|| ()).await;
         }
     };
@@ -33,15 +33,14 @@ pub async fn timeout<T>(limit: Duration, work: impl Future<Output = T>) -> Resul
 mod tests {
     use super::*;
 
-    #[tokio::test]
+    #[tokio::test(start_paused = true)]
     async fn silence_times_out_and_a_runtime_that_was_busy_does_not() {
         let limit = Duration::from_millis(400);
-        assert_eq!(
-            timeout(limit, std::future::pending::<()>()).await,
-            Err(Elapsed)
-        );
+        let silence = std::future::pending::<()>();
+        assert_eq!(timeout(limit, silence).await, Err(Elapsed));
 
-        tokio::spawn(async move { std::thread::sleep(limit + limit / 4) });
+        // The clock jumps past the limit while no task runs, as it does when the runtime is busy.
+        tokio::spawn(tokio::time::advance(limit + limit / 4));
         let answered = async {
             for _ in 0..3 {
                 sleep(Duration::from_millis(1)).await;

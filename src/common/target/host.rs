@@ -1,4 +1,4 @@
-//! Host names, addresses and origins, each in one spelling.
+//! Host names, addresses and origins, each parsed to one canonical form.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -79,7 +79,7 @@ pub fn parse_authority(text: &str) -> Result<(Host, Option<u16>), Refusal> {
     Ok((Host::parse(name)?, port))
 }
 
-/// Takes the port off an authority, leaving the host unread.
+/// Splits the port off an authority, without parsing the host.
 pub fn split_port(text: &str) -> Result<(&str, Option<u16>), Refusal> {
     if text.as_bytes().contains(&b'@') {
         return Err(bad("a host must not come with a user name or password"));
@@ -118,7 +118,7 @@ impl Host {
         if name.len() > 253 || !name.split('.').all(is_label) {
             return Err(bad("the host is not a valid name"));
         }
-        // Resolvers read `127.1`, `0x7f.1` and `2130706433` as addresses, and not all alike.
+        // Resolvers take `127.1`, `0x7f.1` and `2130706433` for addresses, and disagree on which.
         if name.rsplit('.').next().is_some_and(is_number) {
             let ip: Ipv4Addr = (name.parse())
                 .map_err(|_| bad("an IPv4 address must be four plain decimal numbers"))?;

@@ -1,5 +1,5 @@
-//! The only reading of a request's host, method and path. What is judged is a `Target`, and what
-//! is sent is built from the same one.
+//! The only parser of a request's host, method and path. The policy judges a `Target`, and the
+//! upstream request is built from that same `Target`.
 
 mod host;
 pub mod path;
@@ -22,7 +22,7 @@ pub struct Target {
     origin: Origin,
     method: Method,
     path_and_query: PathAndQuery,
-    /// Empty when the path has no reading but itself.
+    /// Empty when every origin interprets the path exactly as it is written.
     readings: Vec<Reading>,
     websocket: bool,
 }
@@ -110,7 +110,7 @@ impl Target {
         self.websocket
     }
 
-    /// What origins may take the path for, the standard's reading first. Never empty.
+    /// The ways in which origins may interpret the path, the standard one first. Never empty.
     pub fn readings(&self) -> impl Iterator<Item = (&str, Choices)> {
         let plain = (self.readings.is_empty()).then(|| (self.path(), Choices::default()));
         let others = self.readings.iter().map(|r| (&*r.text, r.choices));

@@ -1,4 +1,4 @@
-//! Every way in which an origin may read a path.
+//! Lists the readings of a path: every way in which an origin may normalize it.
 //!
 //! The path is forwarded untouched, so the policy has to hold whichever server receives it. A
 //! server, or a chain of them, is modelled as a choice of steps to take from a fixed sequence.
@@ -13,7 +13,7 @@ use percent_encoding::percent_decode_str;
 /// Stands for a `%2F` that is data within its segment.
 const DATA_SLASH: char = '\x1f';
 
-/// Bounds on what one path may cost. Only a path built for the purpose reaches either.
+/// Bounds on the work for one path. Only a crafted path reaches either.
 const MAX_READINGS: usize = 256;
 const MAX_BYTES: usize = 512 * 1024;
 
@@ -23,7 +23,7 @@ type Why = &'static str;
 enum Step {
     /// Servlet containers drop `;param` from each segment.
     DropParams,
-    /// The one step that is never declined.
+    /// The only step that every server takes.
     Decode,
     /// `%2F` separates segments.
     SplitAtSlash,
@@ -55,7 +55,7 @@ const SEQUENCE: [Step; 13] = [
     Step::MergeSlashes,
 ];
 
-/// The choices behind a reading, a bit for each step. A step that changes nothing is in neither set.
+/// The steps that produced a reading, one bit each. A step that changes nothing is in neither set.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Choices {
     taken: u16,
@@ -166,7 +166,7 @@ impl Step {
 }
 
 fn decode_again(path: &str) -> Result<String, Why> {
-    // `100%25accurate` is an honest name, so only overlong forms, which can hide ASCII, are refused.
+    // `100%25accurate` is a valid name, so only overlong UTF-8, which can hide ASCII, is refused.
     let bytes = decode(path)?;
     let overlong = |pair: &[u8]| {
         matches!(

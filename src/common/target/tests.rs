@@ -101,9 +101,9 @@ fn honest_paths_keep_their_bytes() {
 
 #[test]
 fn the_readings_of_a_path_are_bounded() {
-    let knot = "//a;b/c%2Fd%3Be/%2541%252F%253B/%20f./%253F/%3F";
+    let tangled = "//a;b/c%2Fd%3Be/%2541%252F%253B/%20f./%253F/%3F";
     assert_eq!(
-        path::readings(&knot.repeat(1000)).err(),
+        path::readings(&tangled.repeat(1000)).err(),
         Some("too many parts that servers read in different ways")
     );
     assert_eq!(path::readings(&"/%61".repeat(15_000)).unwrap().len(), 1);
