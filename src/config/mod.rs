@@ -1,46 +1,36 @@
-//! From the policy file and `--preset` flags to the compiled form. Loading needs no secret and no
-//! network, and either gives a whole policy or an error.
+//! Loads the policy file and `--preset` flags. Loading needs no secret and no network, and gives
+//! either a whole policy or an error.
+//!
+//! `yaml` parses the text into `settings`, `presets` expands the services, and `compile` builds
+//! the policy and runs `warnings`. `explain` and `learn` work with the compiled policy.
 
-mod agent;
-mod approvals;
 mod compile;
-mod conditions;
-mod context;
-mod error;
-mod excerpt;
-mod file;
-mod files;
-mod gaps;
-mod judgement;
+mod diagnostics;
+mod explain;
 pub mod learn;
-mod limits;
-mod preset;
-mod risks;
-mod roles;
-mod rules;
+mod preset_catalog;
+mod presets;
 mod run;
-mod secrets;
-mod service;
+mod settings;
 #[cfg(test)]
 mod tests;
-mod trial;
 mod values;
+mod warnings;
 mod yaml;
 
 use std::io;
 use std::path::{Path, PathBuf};
 
-pub use agent::{Agent, AgentInUse};
-pub use error::{Error, Warning};
-pub use judgement::{Explanation, Judgement, Verdict};
-pub use preset::{PRESETS, Preset, all as all_presets, preset};
+pub use diagnostics::{Error, Warning};
+pub use explain::{Explanation, Judgement, Persona, Test, Trial, Verdict, choose_role};
+pub use preset_catalog::{PRESETS, Preset, all as all_presets, preset};
+pub use presets::{Agent, AgentInUse};
 pub use run::{PROJECT_HOME, Publish, RunSettings, check_home_name};
-pub use trial::{Persona, Test, Trial, choose_role};
 pub use yaml::parse as parse_yaml;
 
 use crate::policy::Policy;
 use crate::secrets::Specs;
-use files::Files;
+use compile::files::{self, Files};
 
 /// Where a policy comes from.
 #[derive(Clone, Debug)]
@@ -56,7 +46,7 @@ pub struct Config {
     pub agents: Vec<AgentInUse>,
     pub tests: Vec<Test>,
     pub warnings: Vec<Warning>,
-    /// In hex, of the policy file's bytes; without a file, of the presets' names.
+    /// The SHA-256, in hex, of the policy file's bytes; without a file, of the presets' names.
     pub sha256: String,
     /// Every file that was read, the policy first, with the SHA-256 of the bytes that were used.
     pub files: Vec<(PathBuf, [u8; 32])>,
@@ -92,40 +82,18 @@ impl Source {
         let presets = presets.collect::<Result<Vec<_>, _>>()?;
         let file = self.file.as_deref();
         let mut files = Files::default();
-        let (text, folder) = match file {
-            Some(file) => read(file, &mut files).map_err(|why| unreadable(file, &why))?,
-            None => Default::default(),
+        let text = match file {
+            Some(file) => (files.read_policy(file)).map_err(|why| unreadable(file, &why))?,
+            None => String::new(),
         };
         let digest = match files.digests.first() {
             Some((_, digest)) => *digest,
             None => files::sha256(self.presets.join("\n").as_bytes()),
         };
-        let compiled = yaml::parse(&text)
-            .and_then(|typed| compile::compile(typed, &presets, &folder, &mut files))
-            .map_err(|fault| fault.into_error(file, &text))?;
-        let warnings = compiled.warnings.into_iter();
-        Ok(Config {
-            policy: compiled.policy,
-            secrets: compiled.secrets,
-            run: compiled.run,
-            agents: compiled.agents,
-            tests: compiled.tests,
-            warnings: warnings.map(|fault| fault.into_warning(file)).collect(),
-            sha256: hex::encode(digest),
-            files: files.digests,
-            private_files: files.private,
-            watched_files: files.watched,
-        })
+        yaml::parse(&text)
+            .and_then(|typed| compile::compile(typed, &presets, files, file, digest))
+            .map_err(|fault| Error::with_excerpt(fault, file, &text))
     }
-}
-
-/// The policy's text, and the folder that its paths are relative to.
-fn read(file: &Path, files: &mut Files) -> io::Result<(String, PathBuf)> {
-    // Links are left unresolved: Kubernetes swaps the folder behind one.
-    let mut path = std::path::absolute(file)?;
-    let text = files.read(&path)?;
-    path.pop();
-    Ok((text, path))
 }
 
 fn unreadable(file: &Path, why: &io::Error) -> Error {

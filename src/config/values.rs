@@ -1,13 +1,13 @@
-//! Small values that several parts of the policy share: names, durations, paths.
+//! Parsers for scalar values that several blocks of the policy share: names, durations, paths.
 
+use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use http::HeaderName;
+use ipnet::IpNet;
 
-pub use crate::common::text::{json_pointer as pointer, one_line as line};
-
-type Why = &'static str;
+use crate::common::spanned::{At, Fault};
 
 /// Headers that frame a message or end at the next hop. The gateway sets or removes them itself.
 const NOT_END_TO_END: [&str; 14] = [
@@ -27,8 +27,8 @@ const NOT_END_TO_END: [&str; 14] = [
     "upgrade",
 ];
 
-/// The name of a service or secret. It shows in logs and metric labels as it is.
-pub fn name(text: &str) -> Result<&str, Why> {
+/// The name of a service or secret. It appears unescaped in logs and metric labels.
+pub fn name(text: &str) -> Result<&str, &'static str> {
     let valid = |b: u8| b.is_ascii_alphanumeric() || b"-_.".contains(&b);
     if (1..=100).contains(&text.len()) && text.bytes().all(valid) {
         return Ok(text);
@@ -36,7 +36,7 @@ pub fn name(text: &str) -> Result<&str, Why> {
     Err("a name has up to 100 letters, digits, `-`, `_` and `.`")
 }
 
-pub fn header(text: &str) -> Result<HeaderName, Why> {
+pub fn header(text: &str) -> Result<HeaderName, &'static str> {
     let name: HeaderName = text.parse().map_err(|_| "this is not a header's name")?;
     if NOT_END_TO_END.contains(&name.as_str()) {
         return Err("this header frames the message or ends at the gateway, so it cannot be used");
@@ -44,7 +44,7 @@ pub fn header(text: &str) -> Result<HeaderName, Why> {
     Ok(name)
 }
 
-pub fn parameter(text: &str) -> Result<&str, Why> {
+pub fn parameter(text: &str) -> Result<&str, &'static str> {
     let invalid = |c: char| c.is_control() || c.is_whitespace() || "&=#?%;".contains(c);
     if text.is_empty() || text.contains(invalid) {
         return Err("give the query parameter's name alone, without percent-encoding");
@@ -52,11 +52,11 @@ pub fn parameter(text: &str) -> Result<&str, Why> {
     Ok(text)
 }
 
-pub fn variable(text: &str) -> Result<&str, Why> {
+pub fn variable(text: &str) -> Result<&str, &'static str> {
     let has = |class: fn(&u8) -> bool| text.as_bytes().iter().any(class);
     let valid = text.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'_')
         && text.starts_with(|c: char| !c.is_ascii_digit());
-    // Many tokens are valid names, and a variable's name is printed when it is not set.
+    // Rejects a pasted token: many are valid names, and an unset variable's name is printed.
     let token = text.len() >= 20
         && has(u8::is_ascii_lowercase)
         && (has(u8::is_ascii_digit) || has(u8::is_ascii_uppercase))
@@ -69,7 +69,7 @@ pub fn variable(text: &str) -> Result<&str, Why> {
     Ok(text)
 }
 
-pub fn duration(text: &str) -> Result<Duration, Why> {
+pub fn duration(text: &str) -> Result<Duration, &'static str> {
     let range = Duration::from_millis(1)..=Duration::from_secs(365 * 24 * 3600);
     (humantime::parse_duration(text).ok())
         .filter(|duration| range.contains(duration) && !text.contains('M'))
@@ -79,7 +79,7 @@ pub fn duration(text: &str) -> Result<Duration, Why> {
 }
 
 /// A file's path, which is relative to the policy's `folder`.
-pub fn path(text: &str, folder: &Path) -> Result<PathBuf, Why> {
+pub fn path(text: &str, folder: &Path) -> Result<PathBuf, &'static str> {
     if text.is_empty() || text.contains(char::is_control) {
         return Err("expected the path of a file");
     }
@@ -87,4 +87,25 @@ pub fn path(text: &str, folder: &Path) -> Result<PathBuf, Why> {
         return Err("`~` and variables are not expanded; give the path in full");
     }
     Ok(folder.join(text))
+}
+
+pub fn network(text: &str) -> Result<IpNet, String> {
+    let network = (text.parse::<IpNet>().ok())
+        .or_else(|| text.parse::<IpAddr>().ok().map(IpNet::from))
+        .ok_or("expected a network such as `10.20.0.0/16`, or one address")?;
+    if network != network.trunc() {
+        let (whole, one) = (network.trunc(), network.addr());
+        return Err(format!(
+            "write `{whole}` for the whole network, or `{one}` for that address alone"
+        ));
+    }
+    Ok(network)
+}
+
+/// Parses the value of a key that may be absent.
+pub fn optional<T>(
+    text: &Option<At<String>>,
+    read: impl FnOnce(&str) -> Result<T, &'static str>,
+) -> Result<Option<T>, Fault> {
+    (text.as_ref().map(|text| text.read(|text| read(text)))).transpose()
 }

@@ -1,14 +1,14 @@
-//! The text of a learned policy, with tests that are known to pass.
+//! Writes the text of a learned policy, with tests that are known to pass.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use anyhow::bail;
 
 use super::literal::{self, UNFIT};
+use super::observed::{Kinds, Request, Site};
 use super::paths::{self, PUSH};
 use super::presets::{Catalogue, Fit};
 use super::rules::{self, quote, times};
-use super::seen::{Kinds, Request, Site};
 use super::{LeftOut, load};
 use crate::common::target::Scheme;
 use crate::config::Verdict;
@@ -111,11 +111,8 @@ impl Draft {
             return self.push(lines);
         }
         let plain = (site.origin.scheme == Scheme::Http).then_some(" # not encrypted");
-        lines.push(format!(
-            "  hosts: [{}]{}",
-            quote(&origin),
-            plain.unwrap_or_default()
-        ));
+        let plain = plain.unwrap_or_default();
+        lines.push(format!("  hosts: [{}]{plain}", quote(&origin)));
 
         let deny = rules::deny(&site.kinds);
         let (mut key, mut allow) = ("allow", Vec::new());
@@ -139,8 +136,8 @@ impl Draft {
         self.push(lines);
     }
 
-    /// The log names a secret, but not its source or its place in a request. Only a preset knows
-    /// those, and even then the secret goes with no learned rule whose requests went without it.
+    /// The log names a secret, but not its source or how it is injected. So a secret is attached
+    /// only with a preset, and only if every request behind the learned rules carried it.
     fn secret_lines(&mut self, site: &Site, fit: Option<&Fit>) -> Vec<String> {
         let variable = fit.and_then(|fit| fit.variable.as_ref());
         let secrets: Vec<_> = site
@@ -186,25 +183,19 @@ impl Draft {
     /// Judges an example of everything that was seen, and keeps a few for each service as tests.
     fn tests(&self, policy: &Policy, left_out: &mut LeftOut) -> String {
         let mut text = String::new();
-        for Claims {
-            origin,
-            allowed,
-            refused,
-        } in &self.claims
-        {
+        for claims in &self.claims {
+            let origin = &claims.origin;
             let mut methods = HashSet::new();
-            for (request, count) in allowed {
+            for (request, count) in &claims.allowed {
                 if request.judge(origin, policy).map(|j| j.verdict()) != Some(Verdict::Allow) {
                     left_out.add(UNFIT, *count);
                 } else if methods.insert((&request.method, request.websocket)) {
                     text += &test(request, origin, Verdict::Allow);
                 }
             }
-            text.extend(
-                refused
-                    .iter()
-                    .map(|request| test(request, origin, Verdict::Deny)),
-            );
+            for request in &claims.refused {
+                text += &test(request, origin, Verdict::Deny);
+            }
         }
         text
     }
@@ -237,7 +228,7 @@ fn preset_line(fit: &Fit, covered: &Kinds) -> String {
     let writes = |request: &Request| request.is_write() && paths::git(&request.path).is_none();
     let review = match fit.only.is_none() && covered.keys().any(writes) {
         true => "REVIEW: allows writes. ",
-        // A registry's preset has no hosts, so only the paths, which the agent chose, speak for it.
+        // A registry preset has no hosts, so it was picked from paths that the agent chose.
         false if !fit.preset.yaml.contains("\nhosts:") => "REVIEW: guessed from the paths. ",
         false => "",
     };
@@ -254,11 +245,6 @@ fn preset_rule(rule: &serde_json::Value) -> String {
 
 fn test(request: &Request, origin: &HostPattern, expect: Verdict) -> String {
     let line = quote(&format!("{} {}", request.method, request.url(origin)));
-    let data = request
-        .data()
-        .map(|data| format!(", data: {}", quote(data)));
-    format!(
-        "  - {{ request: {line}{}, expect: {expect} }}\n",
-        data.unwrap_or_default()
-    )
+    let data = (request.data()).map_or(String::new(), |data| format!(", data: {}", quote(data)));
+    format!("  - {{ request: {line}{data}, expect: {expect} }}\n")
 }

@@ -1,4 +1,4 @@
-//! An agent's words from an audit record, made safe to stand in a rule.
+//! Validates and escapes text from an audit record, so that it is a literal in a rule.
 
 use std::collections::BTreeSet;
 
@@ -27,7 +27,7 @@ pub fn method(method: &str) -> Result<&str, &'static str> {
 
 /// A pattern that matches this path alone.
 pub fn path(path: &str) -> Result<String, &'static str> {
-    // The log cuts a long path, at a character's boundary.
+    // The log truncates a long path at a character boundary.
     if path.len() > MAX_PATH - char::MAX.len_utf8() {
         Err("with a path that the log may have cut short")
     } else if path.contains("******") {
@@ -39,7 +39,7 @@ pub fn path(path: &str) -> Result<String, &'static str> {
     }
 }
 
-/// The name of a ref, tool or field, if it means the same as a pattern and inside quotes.
+/// Accepts the name of a ref, tool or field if it needs no escaping in a pattern or in quotes.
 pub fn word(name: &str) -> Option<&str> {
     let is_plain = |b: u8| b.is_ascii_alphanumeric() || b"-_./:@+=".contains(&b);
     ((1..=200).contains(&name.len()) && name.bytes().all(is_plain)).then_some(name)
@@ -56,7 +56,7 @@ pub fn service_name(wish: &str, taken: &mut BTreeSet<String>) -> String {
     name
 }
 
-/// Letters, digits and `also`; anything else becomes a dash.
+/// Keeps letters, digits and the characters in `also`; anything else becomes a dash.
 pub fn name(text: &str, also: &str) -> String {
     let words = text.split(|c: char| !c.is_ascii_alphanumeric() && !also.contains(c));
     let words: Vec<_> = words.filter(|word| !word.is_empty()).collect();

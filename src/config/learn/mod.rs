@@ -1,13 +1,13 @@
-//! Drafts a policy from audit records. An agent chose their hosts and paths, so none of its words
-//! may act as a pattern or as YAML, and the draft is judged by the real policy code before it is shown.
+//! Drafts a policy from audit records. An agent chose their hosts and paths, so no logged text may
+//! act as a pattern or as YAML. The draft is loaded and tested before it is shown.
 
+mod coverage;
 mod draft;
-mod known;
 pub mod literal;
+mod observed;
 mod paths;
 mod presets;
 mod rules;
-mod seen;
 #[cfg(test)]
 mod tests;
 
@@ -19,16 +19,16 @@ use anyhow::Context;
 use crate::config::{Config, Source};
 use crate::policy::{Names, Policy};
 use crate::telemetry::audit::reader::Record;
-use known::Known;
-use seen::{Request, Site};
+use coverage::Known;
+use observed::{Request, Site};
 
 const MAX_SITES: usize = 1000;
-/// Different requests that are kept, over all sites. It keeps a draft within a policy's size.
+/// The cap on request patterns over all origins, which keeps a draft within a policy's size limit.
 const MAX_KINDS: usize = 10_000;
 
 pub struct Learner<'a> {
     policy: Option<&'a Policy>,
-    /// By origin, and whether it is a tunnel.
+    /// Keyed by origin, and by whether it is a tunnel.
     sites: BTreeMap<(String, bool), Site>,
     kinds: usize,
     left_out: LeftOut,
@@ -39,7 +39,7 @@ pub struct Learner<'a> {
 struct LeftOut(BTreeMap<&'static str, u64>);
 
 impl<'a> Learner<'a> {
-    /// With a policy, only what that lacks is learned.
+    /// With a policy, only requests that it does not cover are learned.
     pub fn new(policy: Option<&'a Policy>) -> Self {
         Self {
             policy,
@@ -52,27 +52,22 @@ impl<'a> Learner<'a> {
     pub fn add(&mut self, record: &Record) {
         match record.event.as_str() {
             "request" => (self.learn(record)).unwrap_or_else(|why| self.left_out.add(why, 1)),
-            "refusals" => self.left_out.add(seen::REFUSED, record.count),
+            "refusals" => self.left_out.add(observed::REFUSED, record.count),
             _ => {}
         }
     }
 
     pub fn draft(self) -> anyhow::Result<String> {
-        draft::write(
-            self.sites.into_values().collect(),
-            self.policy,
-            self.left_out,
-        )
+        let sites = self.sites.into_values().collect();
+        draft::write(sites, self.policy, self.left_out)
     }
 
     fn learn(&mut self, record: &Record) -> Result<(), &'static str> {
         const TOO_MANY: &str =
             "past the limits on different hosts and paths; learn from less at a time";
         let (origin, request) = Request::of(record)?;
-        let listed_by = match self
-            .policy
-            .map(|p| known::ask(p, record, &origin, &request))
-        {
+        let coverage = |policy| coverage::ask(policy, record, &origin, &request);
+        let listed_by = match self.policy.map(coverage) {
             Some(Known::Covered) => return Ok(()),
             Some(Known::Settled(why)) => return Err(why),
             Some(Known::Missing { listed_by }) => listed_by,
@@ -93,7 +88,7 @@ impl<'a> Learner<'a> {
             Site::new(origin, listed_by, is_literal)
         });
         self.kinds -= site.kinds.len();
-        // A host's first request always has room, so that a busy one cannot crowd the others out.
+        // An origin's first request is always kept, so that a busy origin cannot crowd out others.
         let has_room = site.kinds.is_empty() || self.kinds + site.kinds.len() < MAX_KINDS;
         let added = site.add(request, record.secret.as_deref(), has_room);
         self.kinds += site.kinds.len();

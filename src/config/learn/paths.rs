@@ -1,19 +1,11 @@
-//! Where a path may have a wildcard: at an id, and at one of many siblings that were only read.
+//! Recognizes git's endpoints in a path, and replaces ids in a path with wildcards.
 
-use std::collections::BTreeMap;
-
-use super::seen::{Kinds, Request};
 use crate::common::target::path::readings;
 
 pub const REFS: &str = "info/refs";
 pub const FETCH: &str = "git-upload-pack";
 pub const PUSH: &str = "git-receive-pack";
 pub const LFS: &str = "info/lfs/objects/batch";
-
-/// This many paths that differ in one segment only stand for any name there.
-const MANY: usize = 8;
-/// Siblings are looked for this deep.
-const MAX_DEPTH: usize = 16;
 
 /// The repository and the endpoint, if the path is one of git's.
 pub fn git(path: &str) -> Option<(&str, &'static str)> {
@@ -38,49 +30,9 @@ pub fn without_ids(path: &str) -> String {
     segments.collect::<Vec<_>>().join("/")
 }
 
-/// The first segment is never merged, since that would open the whole host.
-pub fn merge_siblings(kinds: &mut Kinds) {
-    loop {
-        let before = kinds.len();
-        let deepest = kinds
-            .keys()
-            .map(|kind| kind.path.matches('/').count())
-            .max();
-        for depth in (2..=deepest.unwrap_or(0).min(MAX_DEPTH)).rev() {
-            merge_at(kinds, depth);
-        }
-        if kinds.len() == before {
-            return;
-        }
-    }
-}
-
-fn merge_at(kinds: &mut Kinds, depth: usize) {
-    let mut families = BTreeMap::<Request, Vec<Request>>::new();
-    for request in kinds
-        .keys()
-        .filter(|r| !r.is_write() && !must_stay(&r.path))
-    {
-        let mut segments: Vec<_> = request.path.split('/').collect();
-        if let Some(segment) = segments.get_mut(depth) {
-            *segment = "*";
-            let pattern = Request::new(&request.method, &segments.join("/"));
-            families.entry(pattern).or_default().push(request.clone());
-        }
-    }
-    for (pattern, members) in families {
-        if members.len() >= MANY || members.contains(&pattern) {
-            for member in members {
-                if let Some(kind) = kinds.remove(&member) {
-                    kind.add_to(kinds, pattern.clone());
-                }
-            }
-        }
-    }
-}
-
-/// A repository is named in full, and a wildcard would not match every reading of an odd path.
-fn must_stay(path: &str) -> bool {
+/// Whether the path must get no wildcard: a repository is always named in full, and a wildcard
+/// would not match every reading of an ambiguous path.
+pub fn must_stay(path: &str) -> bool {
     git(path).is_some() || !readings(path).is_ok_and(|all| all.len() == 1)
 }
 
@@ -106,7 +58,7 @@ fn without_id(segment: &str) -> String {
     }
 }
 
-/// Dates too.
+/// Also matches dates.
 fn is_number(text: &str) -> bool {
     (text.split('-')).all(|part| !part.is_empty() && part.bytes().all(|b| b.is_ascii_digit()))
 }

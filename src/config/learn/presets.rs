@@ -1,11 +1,11 @@
-//! Which preset stands for a site, and how much of it may be used without adding a method.
+//! Picks the preset for an origin, and those of its rules that allow no unseen method.
 
 use std::collections::BTreeSet;
 
 use serde_json::Value;
 
+use super::observed::{Request, Site};
 use super::paths::{self, PUSH};
-use super::seen::{Request, Site};
 use super::{LeftOut, load};
 use crate::common::refusal::Refusal;
 use crate::config::{PRESETS, Preset};
@@ -13,8 +13,8 @@ use crate::policy::{HostMap, HostPattern, Names};
 
 type Shape = fn(&str) -> bool;
 
-/// A registry's preset has no hosts and reads every path. So it is chosen only if some path has the
-/// first shape, which is that registry's alone, and every other path has the second.
+/// A registry preset has no hosts and allows reading every path. So it is chosen only if some path
+/// passes the first test, which is unique to that registry, and every other path passes the second.
 #[rustfmt::skip]
 const REGISTRIES: [(&str, Shape, Shape); 6] = [
     (
@@ -39,7 +39,7 @@ const REGISTRIES: [(&str, Shape, Shape); 6] = [
 
 pub struct Catalogue {
     blocks: Vec<(&'static Preset, Value)>,
-    /// Each host's entry, and its preset's place in `blocks`.
+    /// Each host pattern, with its preset's index in `blocks`.
     hosts: HostMap<(HostPattern, usize)>,
 }
 
@@ -47,7 +47,7 @@ pub struct Fit {
     pub preset: &'static Preset,
     /// `None` if all of the preset's rules may stay; else those that were used and add no method.
     pub only: Option<Vec<Value>>,
-    /// The kinds of request that those rules allow.
+    /// The request patterns that those rules allow.
     pub covers: BTreeSet<Request>,
     /// Where the preset expects its secret, if it takes one.
     pub variable: Option<String>,
@@ -68,7 +68,8 @@ impl Catalogue {
         Ok(Self { blocks, hosts })
     }
 
-    /// Takes out of `site` what the preset denies, which is mostly endpoints that hand out credentials.
+    /// Picks the preset that covers the most, and removes the requests that it denies. Those are
+    /// mostly endpoints that issue credentials.
     pub fn fit(&self, site: &mut Site, left_out: &mut LeftOut) -> anyhow::Result<Option<Fit>> {
         let mut best: Option<Fit> = None;
         for (preset, block) in self.candidates(site) {
@@ -106,11 +107,8 @@ fn try_on(preset: &'static Preset, block: &Value, site: &Site) -> anyhow::Result
     let policy = load(&text)?.policy;
     let (mut allowed, mut denies, mut methods) = (Vec::new(), Vec::new(), BTreeSet::new());
     for (pattern, kind) in &site.kinds {
-        match kind
-            .example
-            .judge(origin, &policy)
-            .map(|judgement| judgement.0)
-        {
+        let judgement = kind.example.judge(origin, &policy);
+        match judgement.map(|judgement| judgement.0) {
             Some(Err(Refusal::Denied { .. })) => {
                 denies.push(pattern.clone());
                 continue;
@@ -133,7 +131,7 @@ fn try_on(preset: &'static Preset, block: &Value, site: &Site) -> anyhow::Result
         .filter(|rule| allowed.iter().any(|(name, _)| is_named(rule, name)))
         .cloned()
         .collect();
-    // A push needs `info/refs` under its own rule, so its repository is left to that rule whole.
+    // A push needs `info/refs` in the same rule, so no preset covers a pushed repository.
     let is_pushed = |pattern: &Request| {
         let push = |(path, _)| Request::new("POST", &format!("{path}/{PUSH}"));
         (paths::git(&pattern.path).map(push)).is_some_and(|push| site.kinds.contains_key(&push))

@@ -1,11 +1,11 @@
-//! The lines of `allow` and `deny` for requests that no preset covers.
+//! Writes the `allow` and `deny` rules for requests that no preset covers.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::Value;
 
+use super::observed::{Kinds, Request};
 use super::paths::{self, FETCH, LFS, PUSH, REFS};
-use super::seen::{Kinds, Request};
 
 #[derive(Default)]
 struct Repository<'a> {
@@ -25,10 +25,8 @@ pub fn allow(kinds: &Kinds) -> Vec<String> {
             repository.count += kind.count;
             continue;
         }
-        let (rule, seen) = (
-            quote(&format!("{} {}", request.method, request.path)),
-            times(kind.count),
-        );
+        let rule = quote(&format!("{} {}", request.method, request.path));
+        let seen = times(kind.count);
         if request.websocket {
             writes.push(format!(
                 "{{ request: {rule}, websocket: true }} # REVIEW: a WebSocket can write; {seen}"
@@ -38,15 +36,9 @@ pub fn allow(kinds: &Kinds) -> Vec<String> {
         } else if request.method != "HEAD"
             || !kinds.contains_key(&Request::new("GET", &request.path))
         {
-            let is_wide = request
-                .path
-                .split('/')
-                .nth(1)
-                .is_some_and(|first| first.contains('*'));
-            let review = if is_wide {
-                "REVIEW: a wildcard from the root; "
-            } else {
-                ""
+            let review = match request.path.split('/').nth(1) {
+                Some(first) if first.contains('*') => "REVIEW: a wildcard from the root; ",
+                _ => "",
             };
             reads.push(format!("{rule} # {review}{seen}"));
         }
@@ -92,10 +84,8 @@ impl Repository<'_> {
             [one] => one.to_string(),
             several => format!("{{{}}}", several.join(",")),
         };
-        let (request, seen) = (
-            quote(&format!("{methods} {path}/{endpoints}")),
-            times(self.count),
-        );
+        let request = quote(&format!("{methods} {path}/{endpoints}"));
+        let seen = times(self.count);
         match self.endpoints.contains(PUSH) {
             true => format!(
                 "{{ request: {request}, git: {{ fetch: true, push: [\"refs/heads/**\"] }} }} \
@@ -106,7 +96,7 @@ impl Repository<'_> {
     }
 }
 
-/// A preset's rule on one line.
+/// Formats a preset's rule on one line, in YAML's flow style.
 pub fn flow(value: &Value) -> String {
     let Value::Object(keys) = value else {
         return value.to_string();
@@ -117,7 +107,7 @@ pub fn flow(value: &Value) -> String {
     format!("{{ {} }}", pairs.collect::<Vec<_>>().join(", "))
 }
 
-/// A JSON string is a YAML string.
+/// Quotes text as a JSON string, which is also a valid YAML string.
 pub fn quote(text: &str) -> String {
     Value::from(text).to_string()
 }

@@ -1,7 +1,7 @@
 //! Agent presets and the `run` block.
 
-use super::super::agent::AGENT_PRESETS;
 use super::*;
+use crate::config::preset_catalog::AGENT_PRESETS;
 
 const KEY: &str = "secrets: { k: { env: K } }\n";
 
@@ -21,11 +21,8 @@ fn every_agent_preset_loads_without_a_warning_and_keeps_a_home() {
             assert_eq!(config.run.home.as_deref(), Some(PROJECT_HOME));
         }
         let config = load(&named);
-        let keyed = config
-            .policy
-            .services()
-            .iter()
-            .filter(|s| s.credential.is_some());
+        let services = config.policy.services();
+        let keyed = services.iter().filter(|s| s.credential.is_some());
         let keyed: Vec<_> = keyed.map(|service| &*service.name).collect();
         assert_eq!(keyed, Vec::from_iter(agent.variable.map(|_| "x")), "{name}");
     }

@@ -1,16 +1,15 @@
-//! YAML into typed values that remember their place, with budgets and with errors in our own words.
+//! Parses YAML into typed values that keep their positions, with size limits and our own errors.
 //!
 //! The text becomes a tree first. Read straight into our types, the YAML library's large
 //! deserializer would be compiled again for each of them, at a cost of megabytes.
 
-mod reader;
+mod deserializer;
 mod tree;
 
 use serde::de::DeserializeOwned;
 
-pub use crate::common::spanned::{At, List, Map};
 use crate::common::spanned::{Fault, Position};
-use reader::Reader;
+use deserializer::Reader;
 
 const MISPLACED: &str =
     "this is not the kind of value that belongs here; `keystile schema` gives the format";
@@ -24,7 +23,8 @@ pub fn parse<T: DeserializeOwned + Default>(text: &str) -> Result<T, Fault> {
     read.map_err(|fault| pasted(text, fault.at).unwrap_or(fault))
 }
 
-/// What text picks up in a chat or a web page. YAML trips over it only later, for another reason.
+/// Finds debris from pasting out of a chat or a web page. The YAML parser fails only later in the
+/// text, with a misleading error.
 fn pasted(text: &str, failed: Position) -> Option<Fault> {
     (1..=failed.line)
         .zip(text.lines())
@@ -42,7 +42,7 @@ fn pasted(text: &str, failed: Position) -> Option<Fault> {
         })
 }
 
-/// A key is repeated back only if it reads like one.
+/// Quotes a key for an error message only if it looks like a key, and so not like a secret.
 fn quoted_key(key: &str) -> String {
     let wordy = key
         .bytes()

@@ -1,5 +1,5 @@
-//! YAML text into a tree whose nodes know their place. Aliases, merge keys, repeated keys and
-//! budgets are settled here.
+//! Parses YAML text into a tree of nodes with positions. Aliases, merge keys, duplicate keys and
+//! size limits are handled here.
 
 use std::fmt;
 use std::ops::Range;
@@ -9,11 +9,11 @@ use serde::{Deserialize, Deserializer};
 use serde_saphyr::{Budget, Location, NonFiniteFloatPolicy, Options, Spanned};
 
 use super::{MISPLACED, quoted_key};
-use crate::config::error::{Fault, Position};
+use crate::common::spanned::{Fault, Position};
 
 pub struct Node {
     pub at: Position,
-    /// Where the text spells it.
+    /// The node's range in the source text.
     pub bytes: Range<usize>,
     pub kind: Kind,
 }
@@ -33,7 +33,7 @@ pub enum Kind {
 
 /// `None` if the text holds no value.
 pub fn read(text: &str) -> Result<Option<Node>, Fault> {
-    // What aliases repeat counts against these too.
+    // Content that aliases repeat counts against these limits too.
     let mut budget = Budget::default();
     budget.max_nodes = 2_000_000;
     budget.max_events = 4_000_000;
@@ -44,7 +44,7 @@ pub fn read(text: &str) -> Result<Option<Node>, Fault> {
     budget.enforce_alias_anchor_ratio = false;
     let mut options = Options::default();
     options.budget = Some(budget);
-    // So that `no` in a body's rule is the word.
+    // Keeps `no` in a body rule a string, not a boolean.
     options.strict_booleans = true;
     options.non_finite_float_policy = NonFiniteFloatPolicy::PassThrough;
     options.with_snippet = false;

@@ -1,0 +1,33 @@
+//! Compiles the `approvals` block.
+
+use super::context::Context;
+use crate::common::spanned::Fault;
+use crate::config::settings::approvals::{Approvals, Format};
+use crate::config::values;
+use crate::policy::{self, WebhookFormat};
+
+pub fn compile(typed: &Approvals, context: &mut Context) -> Result<policy::Approvals, Fault> {
+    let mut approvals = policy::Approvals::default();
+    if let Some(expire) = &typed.expire {
+        approvals.expire = expire.read(|text| values::duration(text))?;
+    }
+    if let Some(hold) = &typed.hold {
+        approvals.hold = match hold.as_str() {
+            "0s" => Default::default(),
+            _ => hold.read(|text| values::duration(text))?,
+        };
+    }
+    if let Some(typed) = &typed.webhook {
+        let mut secret = |name| context.gateway_secret(name);
+        approvals.webhook = Some(policy::Webhook {
+            url: secret(&typed.url)?,
+            format: match typed.format {
+                Some(Format::Slack) => WebhookFormat::Slack,
+                Some(Format::Plain) | None => WebhookFormat::Plain,
+            },
+            secret: typed.secret.as_ref().map(secret).transpose()?,
+            roots: context.files.roots(typed.ca_file.as_ref())?,
+        });
+    }
+    Ok(approvals)
+}

@@ -1,0 +1,42 @@
+//! State that the blocks of a policy share as they compile: its secrets, files and limit counters.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use super::files::Files;
+use super::limits::Counters;
+use crate::common::spanned::{At, Fault};
+use crate::config::diagnostics::suggest;
+use crate::secrets::{Spec, Specs};
+
+pub struct Context<'a> {
+    pub secrets: &'a Specs,
+    pub files: &'a mut Files,
+    /// The secrets that some block refers to.
+    pub used: HashSet<Arc<str>>,
+    pub counters: Counters,
+}
+
+impl<'a> Context<'a> {
+    pub fn secret(&mut self, name: &At<String>) -> Result<(Arc<str>, &'a Spec), Fault> {
+        let secrets = &self.secrets.secrets;
+        let (name, spec) = secrets.get_key_value(name.as_str()).ok_or_else(|| {
+            let advice = suggest(name, secrets.keys().map(|name| &**name));
+            name.fault(format!(
+                "this takes a name from `secrets`, never a value, and this is not one; {advice}"
+            ))
+        })?;
+        self.used.insert(name.clone());
+        Ok((name.clone(), spec))
+    }
+
+    /// A secret that the gateway uses itself, outside any sandbox's request.
+    pub fn gateway_secret(&mut self, name: &At<String>) -> Result<Arc<str>, Fault> {
+        match self.secret(name)? {
+            (_, spec) if spec.per_sandbox || spec.is_aws() => Err(name.fault(
+                "this needs a secret with one plain value, so not `per: sandbox` and not `aws`",
+            )),
+            (name, _) => Ok(name),
+        }
+    }
+}

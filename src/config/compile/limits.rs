@@ -1,0 +1,143 @@
+//! Compiles `limits` and `prices`.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use crate::common::limit::{self, Measure, Multiple, Prices};
+use crate::common::spanned::{At, Fault, List, Map, Text};
+use crate::config::settings::limits::{Limit, LongContext, Price, Scope};
+use crate::config::values;
+
+/// The owner of a list of limits. Counts are keyed by these names, and so survive a reload.
+#[derive(Clone, Copy)]
+pub enum On<'a> {
+    Role(&'a str),
+    Service(&'a str),
+    /// By its full name, such as `github.search`.
+    Rule(&'a str),
+    /// By its `request`, since its position may change.
+    UnnamedRule {
+        service: &'a str,
+        request: &'a str,
+    },
+}
+
+/// Compiles the limits of one policy, and checks that no two share a counter.
+#[derive(Default)]
+pub struct Counters(HashSet<Arc<str>>);
+
+impl Counters {
+    pub fn compile(
+        &mut self,
+        on: On,
+        typed: &List<Limit>,
+    ) -> Result<Vec<Arc<limit::Limit>>, Fault> {
+        let each = typed.items.iter().map(|typed| {
+            let limit = compile(on, typed)?;
+            if self.0.insert(limit.counter.clone()) {
+                return Ok(Arc::new(limit));
+            }
+            Err(typed.fault(match on {
+                On::UnnamedRule { .. } => {
+                    "this `request` already has a limit of the same kind, period and scope; \
+                     remove one, or give each rule a `name`"
+                }
+                _ => "there is already a limit of the same kind, period and scope; remove one",
+            }))
+        });
+        each.collect()
+    }
+}
+
+fn compile(on: On, typed: &At<Limit>) -> Result<limit::Limit, Fault> {
+    let amounts = [
+        (Measure::Requests, &typed.requests),
+        (Measure::Concurrent, &typed.concurrent),
+        (Measure::Upload, &typed.upload),
+        (Measure::Tokens, &typed.tokens),
+        (Measure::Spend, &typed.spend),
+        (Measure::Refusals, &typed.refusals),
+    ];
+    let mut given = (amounts.iter()).filter_map(|(measure, text)| Some((*measure, text.as_ref()?)));
+    let (Some((measure, text)), None) = (given.next(), given.next()) else {
+        return Err(typed.fault(
+            "a limit has exactly one of `requests`, `concurrent`, `upload`, `tokens`, `spend` and \
+             `refusals`; list several limits one by one",
+        ));
+    };
+    let per = values::optional(&typed.per, values::duration)?;
+    let shared = typed.scope.as_deref() == Some(&Scope::All);
+    let misfit = match measure {
+        Measure::Concurrent if per.is_some() => Some("`concurrent` has no period; remove `per`"),
+        Measure::Refusals if shared || !matches!(on, On::Role(_)) => {
+            Some("`refusals` suspends one sandbox, so it belongs on a role and takes no `scope`")
+        }
+        _ if typed.ceiling.is_some() && !measure.is_metered() => {
+            Some("`ceiling` goes with `tokens` or `spend`")
+        }
+        _ => None,
+    };
+    if let Some(why) = misfit {
+        return Err(typed.fault(why));
+    }
+    let on = match on {
+        On::Role(name) => format!("role {name}"),
+        On::Service(name) => format!("service {name}"),
+        On::Rule(name) => format!("rule {name}"),
+        On::UnnamedRule { service, request } => {
+            let words: Vec<_> = request.split_whitespace().collect();
+            format!("rule {service}: {}", words.join(" "))
+        }
+    };
+    let mut limit = limit::Limit::new(&on, measure, amount(measure, text)?, per, shared);
+    if let Some(ceiling) = &typed.ceiling {
+        limit.ceiling = amount(Measure::Tokens, ceiling)?;
+    }
+    Ok(limit)
+}
+
+pub fn prices(typed: &Map<Price>) -> Result<Prices, Fault> {
+    let each = typed.0.iter().map(|(pattern, price)| {
+        if pattern.is_empty() || pattern.contains(['{', '}', '?', '[', ' ']) {
+            let why = "expected a model's name, in which `*` stands for anything";
+            return Err(pattern.fault(why));
+        }
+        Ok((pattern.value.clone(), compile_price(price)?))
+    });
+    each.collect::<Result<_, _>>().map(Prices::new)
+}
+
+fn compile_price(price: &Price) -> Result<limit::Price, Fault> {
+    let money = |text: &At<Text>| amount(Measure::Spend, text);
+    let optional = |text: &Option<At<Text>>| text.as_ref().map(money).transpose();
+    let multiple = |text: &At<Text>| text.read(|text| Multiple::parse(&text.0));
+    let tier = |(name, text): &(At<String>, _)| Ok((name.to_ascii_lowercase(), multiple(text)?));
+    let long_context = |typed: &LongContext| {
+        Ok::<_, Fault>(limit::LongContext {
+            above: amount(Measure::Tokens, &typed.above)?,
+            input: multiple(&typed.input)?,
+            output: multiple(&typed.output)?,
+        })
+    };
+    let tiers = price.tiers.0.iter().map(tier);
+    let input = money(&price.input)?;
+    let cache_write = Multiple::CACHE_WRITE.of(input.into()).try_into();
+    Ok(limit::Price {
+        input,
+        output: money(&price.output)?,
+        cache_read: optional(&price.cache_read)?.unwrap_or(input),
+        cache_write: optional(&price.cache_write)?.unwrap_or(cache_write.unwrap_or(u64::MAX)),
+        cache_write_long: optional(&price.cache_write_long)?,
+        audio_input: optional(&price.audio_input)?,
+        audio_output: optional(&price.audio_output)?,
+        image_input: optional(&price.image_input)?,
+        image_output: optional(&price.image_output)?,
+        search: optional(&price.search)?,
+        tiers: tiers.collect::<Result<_, Fault>>()?,
+        long_context: price.long_context.as_ref().map(long_context).transpose()?,
+    })
+}
+
+fn amount(measure: Measure, text: &At<Text>) -> Result<u64, Fault> {
+    text.read(|text| measure.parse(&text.0))
+}

@@ -1,0 +1,267 @@
+//! Compiles one service, except its rules: hosts, credential, limits and upstream settings.
+
+use super::context::Context;
+use super::limits::On;
+use crate::common::body::BODY_LIMIT;
+use crate::common::limit::Measure;
+use crate::common::spanned::{At, Fault, Position, Text};
+use crate::common::target::{Host, Scheme, parse_authority};
+use crate::common::text::json_pointer;
+use crate::config::presets::FromPreset;
+use crate::config::settings::{self, EncodedSlash};
+use crate::config::values::{self, optional};
+use crate::net::upstream::{Settings, Timeouts};
+use crate::policy::{Credential, HostPattern, Inject, Names, Placeholder, Quiet, Service, Strip};
+use crate::scan::mask::FieldNames;
+
+pub fn compile(
+    index: usize,
+    name: &At<String>,
+    typed: &settings::Service,
+    preset: &FromPreset,
+    context: &mut Context,
+) -> Result<Service, Fault> {
+    let tunnel = is_set(&typed.tunnel);
+    if tunnel {
+        check_tunnel(typed)?;
+    }
+    if typed.hosts.at.is_none() {
+        return Err(name.fault(match typed.preset {
+            Some(_) => {
+                "this preset has rules but no hosts; add `hosts:` with the ones that you use"
+            }
+            None => "a service needs `hosts`, or a `preset` that has them",
+        }));
+    }
+    Ok(Service {
+        index,
+        name: name.read(|name| values::name(name))?.into(),
+        hosts: typed.hosts.read_each(|text| host(text, typed))?,
+        tunnel,
+        literal_slash: typed.encoded_slash.as_deref() == Some(&EncodedSlash::Literal),
+        credential: credential(typed, context)?,
+        strip: (typed.strip.as_deref().map(strip).transpose()?).unwrap_or_default(),
+        cookies: is_set(&typed.cookies),
+        placeholders: (typed.placeholder.items.iter().map(placeholder))
+            .collect::<Result<_, _>>()?,
+        upstream: upstream(typed, context)?,
+        limits: context.counters.compile(On::Service(name), &typed.limits)?,
+        meter: typed.meter.as_deref().copied(),
+        vendor_fetch: vendor_fetch(typed)?,
+        mask_fields: FieldNames::new(
+            typed.mask_fields.read_each(field_name)?,
+            typed.mask_fields.items.len() - preset.mask_fields,
+        ),
+        max_body: (typed.max_body.as_ref()).map_or(Ok(BODY_LIMIT), |size| size.read(max_body))?,
+        leak_guard: typed.leak_guard.as_deref().copied(),
+        quiet: name.read(|_| preset.quiet.iter().map(|text| Quiet::parse(text)).collect())?,
+    })
+}
+
+fn check_tunnel(typed: &settings::Service) -> Result<(), Fault> {
+    fn at<T>(key: &Option<At<T>>) -> Option<Position> {
+        key.as_ref().map(|value| value.at)
+    }
+    let upstream = typed.upstream.as_ref();
+    let keys = [
+        ("preset", at(&typed.preset)),
+        ("secret", at(&typed.secret)),
+        ("inject", at(&typed.inject)),
+        ("placeholder", typed.placeholder.at),
+        ("auth", at(&typed.auth)),
+        ("strip", at(&typed.strip)),
+        ("cookies", at(&typed.cookies)),
+        ("insecure_http", at(&typed.insecure_http)),
+        ("encoded_slash", at(&typed.encoded_slash)),
+        ("meter", at(&typed.meter)),
+        ("vendor_fetch", typed.vendor_fetch.at),
+        ("mask_fields", typed.mask_fields.at),
+        ("max_body", at(&typed.max_body)),
+        ("leak_guard", at(&typed.leak_guard)),
+        ("allow", typed.allow.at),
+        ("ask", typed.ask.at),
+        ("deny", typed.deny.at),
+        ("ca_file", upstream.and_then(|u| at(&u.ca_file))),
+        ("client_cert", upstream.and_then(|u| at(&u.client_cert))),
+    ];
+    match keys.into_iter().find_map(|(key, at)| Some((key, at?))) {
+        Some((key, at)) => Err(at.fault(format!(
+            "the gateway cannot see into a tunnel, so it has no `{key}`; remove it or `tunnel`"
+        ))),
+        None => Ok(()),
+    }
+}
+
+fn host(text: &str, typed: &settings::Service) -> Result<HostPattern, String> {
+    let host = HostPattern::parse(text)?;
+    let (secret, plain) = (typed.secret.is_some(), host.scheme == Scheme::Http);
+    let why = if secret && host.names == Names::All {
+        "a lone `**` cannot have a secret, which would go to any host; name the hosts"
+    } else if secret && plain && !is_set(&typed.insecure_http) {
+        "the secret would travel unencrypted; use HTTPS, or set `insecure_http: true`"
+    } else if plain && is_set(&typed.tunnel) {
+        "a tunnel has no scheme; write `HOST:PORT`"
+    } else {
+        return Ok(host);
+    };
+    Err(why.into())
+}
+
+fn credential(
+    typed: &settings::Service,
+    context: &mut Context,
+) -> Result<Option<Credential>, Fault> {
+    let Some(name) = &typed.secret else {
+        return match &typed.inject {
+            Some(inject) => Err(inject.fault("`inject` needs a `secret` beside it")),
+            None => Ok(None),
+        };
+    };
+    let (secret, spec) = context.secret(name)?;
+    let inject = typed.inject.as_ref().map(|typed| typed.read(inject));
+    let inject = inject.unwrap_or(Ok(Inject::Bearer))?;
+    match (spec.is_aws(), matches!(inject, Inject::Sigv4 { .. })) {
+        (true, false) => Err(name.fault(
+            "an `aws` secret signs requests; add `inject: { sigv4: { service: S, region: R } }`",
+        )),
+        (false, true) => Err(name.fault("`sigv4` needs a secret whose source is `aws`")),
+        _ => Ok(Some(Credential { secret, inject })),
+    }
+}
+
+fn inject(typed: &settings::Inject) -> Result<Inject, &'static str> {
+    Ok(match typed {
+        settings::Inject::Bearer => Inject::Bearer,
+        settings::Inject::Header(name) => Inject::Header {
+            name: values::header(name)?,
+            spelling: name.as_str().into(),
+        },
+        settings::Inject::Basic(user) if user.contains(|c: char| c == ':' || c.is_control()) => {
+            return Err("`basic` takes a user name alone; the secret is the password");
+        }
+        settings::Inject::Basic(user) => Inject::Basic {
+            user: user.as_str().into(),
+        },
+        settings::Inject::Query(name) => Inject::Query {
+            name: values::parameter(name)?.into(),
+        },
+        settings::Inject::Sigv4 { service, region } => Inject::Sigv4 {
+            service: aws_name(service)?.into(),
+            region: aws_name(region)?.into(),
+        },
+        settings::Inject::Path { segment: 0, .. } => return Err("segments are counted from 1"),
+        settings::Inject::Path { segment, prefix } => {
+            let plain = |b: u8| b.is_ascii_alphanumeric() || b"-_.~:@=".contains(&b);
+            if !prefix.bytes().all(plain) {
+                return Err("a `prefix` may hold only letters, digits and `-_.~:@=`");
+            }
+            Inject::Path {
+                segment: *segment,
+                prefix: prefix.as_str().into(),
+            }
+        }
+        settings::Inject::Form(name) => Inject::Form {
+            name: values::parameter(name)?.into(),
+        },
+        settings::Inject::Json(pointer) => Inject::Json {
+            pointer: json_pointer(pointer)?.into(),
+        },
+    })
+}
+
+fn aws_name(text: &str) -> Result<&str, &'static str> {
+    let valid = |b: u8| b.is_ascii_alphanumeric() || b"-_.".contains(&b);
+    if text.is_empty() || !text.bytes().all(valid) {
+        return Err("`sigv4` takes plain names, as in `{ service: s3, region: eu-west-1 }`");
+    }
+    Ok(text)
+}
+
+fn max_body(size: &Text) -> Result<usize, &'static str> {
+    (usize::try_from(Measure::Upload.parse(&size.0)?).ok())
+        .filter(|size| (1..=1 << 30).contains(size))
+        .ok_or("expected a size from 1 byte to 1GiB")
+}
+
+/// A `meter` marks the service as a model vendor, which turns this restriction on.
+fn vendor_fetch(typed: &settings::Service) -> Result<Option<Vec<Names>>, Fault> {
+    let hosts = typed
+        .vendor_fetch
+        .read_each(|text| match text.contains('/') {
+            true => Err("`vendor_fetch` takes host names, without scheme, port or path".into()),
+            false => Names::parse(text),
+        })?;
+    let is_on = typed.vendor_fetch.at.is_some() || typed.meter.is_some();
+    Ok(Some(hosts).filter(|hosts| is_on && !hosts.contains(&Names::All)))
+}
+
+fn field_name(text: &str) -> Result<String, &'static str> {
+    if !(1..=128).contains(&text.len()) || text.starts_with('/') || text.contains('*') {
+        return Err("expected a JSON key, such as `client_secret`, or `parent.key`");
+    }
+    Ok(text.to_owned())
+}
+
+fn strip(typed: &settings::Strip) -> Result<Strip, Fault> {
+    let parameter = |name: &str| values::parameter(name).map(str::to_owned);
+    Ok(Strip {
+        headers: typed.headers.read_each(values::header)?,
+        query: typed.query.read_each(parameter)?,
+        body: typed.body.read_each(parameter)?,
+    })
+}
+
+fn placeholder(typed: &At<settings::Placeholder>) -> Result<Placeholder, Fault> {
+    let env = (typed.env).read_each(|name| values::variable(name).map(str::to_owned))?;
+    if env.is_empty() {
+        return Err(typed.fault("a placeholder needs a variable in `env`"));
+    }
+    let value = match &typed.value.value {
+        Some(value) if value.is_empty() || value.contains(char::is_control) => {
+            return Err(value.fault("a placeholder's value is one line of text"));
+        }
+        Some(value) => value.value.clone(),
+        None => "keystile-placeholder".to_owned(),
+    };
+    Ok(Placeholder { env, value })
+}
+
+fn upstream(typed: &settings::Service, context: &mut Context) -> Result<Settings, Fault> {
+    let mut settings = Settings::default();
+    if let Some(upstream) = &typed.upstream {
+        settings.networks = upstream.networks.read_each(values::network)?;
+        settings.address = optional(&upstream.address, address)?;
+        settings.roots = context.files.roots(upstream.ca_file.as_ref())?;
+        settings.client = match (&upstream.client_cert, &upstream.client_key) {
+            (Some(cert), Some(key)) => Some(context.files.client_identity(cert, key)?),
+            (Some(one), None) | (None, Some(one)) => {
+                return Err(one.fault("give both `client_cert` and `client_key`"));
+            }
+            (None, None) => None,
+        };
+    }
+    let nested = typed.upstream.as_ref().and_then(|u| u.timeouts.as_ref());
+    if let (Some(_), Some(second)) = (nested, &typed.timeouts) {
+        return Err(second.fault("`upstream` has `timeouts` too; keep only those"));
+    }
+    if let Some(typed) = nested.or(typed.timeouts.as_ref()) {
+        let read = |text, default| optional(text, values::duration).map(|d| d.unwrap_or(default));
+        settings.timeouts = Timeouts {
+            connect: read(&typed.connect, settings.timeouts.connect)?,
+            response: read(&typed.response, settings.timeouts.response)?,
+            idle: read(&typed.idle, settings.timeouts.idle)?,
+        };
+    }
+    Ok(settings)
+}
+
+fn address(text: &str) -> Result<(Host, u16), &'static str> {
+    match parse_authority(text) {
+        Ok((host, Some(port))) => Ok((host, port)),
+        _ => Err("expected `HOST:PORT`, such as `10.0.0.7:8443`"),
+    }
+}
+
+fn is_set(flag: &Option<At<bool>>) -> bool {
+    flag.as_deref() == Some(&true)
+}

@@ -1,0 +1,46 @@
+//! Checks that no tunnel reaches an inspected host, which would bypass that host's rules.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use crate::common::spanned::{At, Fault};
+use crate::policy::{HostMap, HostPattern, Service};
+
+pub fn check(services: &[At<Arc<Service>>], warnings: &mut Vec<Fault>) -> Result<(), Fault> {
+    if !services.iter().any(|service| service.tunnel) {
+        return Ok(());
+    }
+    let entries = || (services.iter()).flat_map(|s| s.hosts.iter().map(move |host| (s, host)));
+    let mut tunnels = HostMap::<(_, &HostPattern)>::default();
+    let mut inspected = HostMap::default();
+    for entry @ (service, host) in entries() {
+        match service.tunnel {
+            true => tunnels.insert(&host.names, entry),
+            false => inspected.insert(&host.names, entry),
+        }
+    }
+    let mut warned = HashSet::new();
+    for (service, host) in entries() {
+        let opposite = if service.tunnel { &inspected } else { &tunnels };
+        for &(other, other_host) in opposite.meeting(&host.names) {
+            let (tunnel, ruled) = match service.tunnel {
+                true => (service, other),
+                false => (other, service),
+            };
+            let (name, ruled) = (&tunnel.name, &ruled.name);
+            if host.port == other_host.port {
+                return Err(tunnel.fault(format!(
+                    "the tunnel `{name}` would get round the rules of `{ruled}`: \
+                     {host} overlaps {other_host}; a host is either tunnelled or inspected"
+                )));
+            }
+            if warned.insert(tunnel.index) {
+                warnings.push(tunnel.fault(format!(
+                    "the tunnel `{name}` reaches a host of `{ruled}` on another port, \
+                     where no rule applies and no secret is masked"
+                )));
+            }
+        }
+    }
+    Ok(())
+}

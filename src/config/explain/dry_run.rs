@@ -1,0 +1,125 @@
+//! Judges a request without sending it, and fills in what a real client would add.
+
+use http::header::CONTENT_TYPE;
+use http::{HeaderMap, HeaderValue};
+
+use super::outcome::Judgement;
+use super::sandbox::Persona;
+use crate::common::body::too_large;
+use crate::common::refusal::Refusal;
+use crate::common::target::{Host, Target, parse_authority};
+use crate::policy::{Admission, BodyNeed, Caller, Decision, Policy};
+use crate::protocols::Body;
+
+pub enum Trial {
+    Request(Box<Target>, HeaderMap, Vec<u8>),
+    Tunnel(Host, u16),
+    /// Refused before any rule is consulted.
+    Unreadable(Refusal),
+}
+
+impl Trial {
+    /// An error means a mistyped request, which must not be reported as a verdict of `deny`.
+    pub fn parse(
+        method: &str,
+        url: &str,
+        mut headers: HeaderMap,
+        data: Vec<u8>,
+    ) -> Result<Self, Refusal> {
+        let method = method.to_ascii_uppercase();
+        if method == "CONNECT" {
+            return match parse_authority(url) {
+                Ok((host, Some(port))) => Ok(Self::Tunnel(host, port)),
+                _ => Err(Refusal::BadRequest("CONNECT takes `HOST:PORT`".into())),
+            };
+        }
+        match Target::from_url(&method, url, &headers) {
+            Ok(target) => {
+                let data = complete(&target, &mut headers, data)?;
+                Ok(Self::Request(Box::new(target), headers, data))
+            }
+            Err(mistake @ Refusal::BadRequest(_)) => Err(mistake),
+            Err(refusal) => Ok(Self::Unreadable(refusal)),
+        }
+    }
+
+    pub fn judge(&self, policy: &Policy, persona: &Persona) -> Judgement {
+        self.judge_as(policy, persona.caller())
+    }
+
+    pub fn judge_as(&self, policy: &Policy, caller: Caller) -> Judgement {
+        Judgement(match self {
+            Self::Request(target, headers, data) => {
+                match decide(policy, caller, target, headers, data) {
+                    // Nothing is sent, so the approval can be assumed.
+                    Ok(Decision::Ask(question)) => Ok(question.approved()),
+                    Ok(Decision::Permit(permit)) => Ok(permit),
+                    Err(refusal) => Err(refusal),
+                }
+            }
+            Self::Unreadable(refusal) => Err(refusal.clone()),
+            Self::Tunnel(host, port) => match policy.admit(caller, host, *port) {
+                Admission::Tunnel(permit) => Ok(permit),
+                Admission::Refuse(refusal) => Err(refusal),
+                Admission::Inspect => Err(Refusal::NoRule {
+                    service: None,
+                    why: "this is no opaque tunnel; each request inside it is judged".into(),
+                }),
+            },
+        })
+    }
+}
+
+/// Truncates and limits the body as the gateway does.
+fn decide(
+    policy: &Policy,
+    caller: Caller,
+    target: &Target,
+    headers: &HeaderMap,
+    data: &[u8],
+) -> Result<Decision, Refusal> {
+    let body = match policy.needs_body(caller, target, headers) {
+        Some(BodyNeed::Whole { max }) if data.len() > max => return Err(too_large(max)),
+        Some(BodyNeed::Whole { max } | BodyNeed::GitCommands { max }) => {
+            Some(Body::new(headers, data.get(..max).unwrap_or(data), max))
+        }
+        None => None,
+    };
+    policy.judge(caller, target, headers, body.as_ref())
+}
+
+/// Adds what a client would: a media type, and git's framing for `push REF` and `delete REF`.
+fn complete(target: &Target, headers: &mut HeaderMap, data: Vec<u8>) -> Result<Vec<u8>, Refusal> {
+    if target.path().ends_with("/git-upload-pack") {
+        let media_type = HeaderValue::from_static("application/x-git-upload-pack-request");
+        headers.entry(CONTENT_TYPE).or_insert(media_type);
+    }
+    let Some(first) = data.trim_ascii_start().first() else {
+        return Ok(data);
+    };
+    let is_push = target.path().ends_with("/git-receive-pack");
+    let media_type = match first {
+        _ if is_push => "application/x-git-receive-pack-request",
+        b'{' | b'[' => "application/json",
+        _ => "application/x-www-form-urlencoded",
+    };
+    (headers.entry(CONTENT_TYPE)).or_insert(HeaderValue::from_static(media_type));
+    if !is_push || first.is_ascii_digit() {
+        return Ok(data);
+    }
+    let mut framed = String::new();
+    for line in String::from_utf8_lossy(&data).trim().split([',', '\n']) {
+        let (new, name) = match line.trim().split_once(' ') {
+            Some(("push", name)) => ("2", name),
+            Some(("delete", name)) => ("0", name),
+            _ => {
+                let why =
+                    "a push's data is `push REF` or `delete REF`, with commas between several";
+                return Err(Refusal::BadRequest(why.into()));
+            }
+        };
+        let command = format!("{} {} {name}", "1".repeat(40), new.repeat(40));
+        framed += &format!("{:04x}{command}", command.len() + 4);
+    }
+    Ok((framed + "0000").into_bytes())
+}

@@ -1,0 +1,98 @@
+//! The outcome of a dry run: its verdict, and the explanation that `explain` shows.
+
+use std::fmt;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::common::refusal::Refusal;
+use crate::policy::{Auth, Permit, Place, Policy};
+
+pub struct Judgement(pub Result<Permit, Refusal>);
+
+impl Judgement {
+    pub fn verdict(&self) -> Verdict {
+        match &self.0 {
+            Ok(permit) if permit.is_observed() => Verdict::Observe,
+            Ok(permit) if permit.was_asked() => Verdict::Ask,
+            Ok(_) => Verdict::Allow,
+            Err(_) => Verdict::Deny,
+        }
+    }
+
+    pub fn rule(&self) -> Option<&str> {
+        match &self.0 {
+            Ok(permit) => permit.rule().map(|rule| &**rule),
+            Err(refusal) => refusal.rule(),
+        }
+    }
+
+    pub fn explain<'a>(&'a self, policy: &'a Policy) -> Explanation<'a> {
+        let (permit, refusal) = (self.0.as_ref().ok(), self.0.as_ref().err());
+        let service = permit.and_then(|permit| permit.service());
+        let auth = permit.map(|permit| permit.auth());
+        let rule = (policy.rules().iter()).find(|rule| Some(&*rule.name) == self.rule());
+        let (line, preset) = match rule.map(|rule| rule.place) {
+            Some(Place::Line(line)) => (Some(line), None),
+            Some(Place::Preset(name)) => (None, Some(name)),
+            None => (None, None),
+        };
+        Explanation {
+            verdict: self.verdict(),
+            service: (service.map(|service| &*service.name)).or_else(|| refusal?.service()),
+            rule: self.rule(),
+            pattern: rule.map(|rule| rule.request.as_str()),
+            line,
+            preset,
+            auth: auth.map(|auth| match auth {
+                Auth::Inject => "inject",
+                Auth::None => "none",
+                Auth::Keep => "keep",
+            }),
+            secret: permit.and_then(Permit::credential).map(|c| &*c.secret),
+            status: refusal.map(|refusal| refusal.status().as_u16()),
+            code: refusal.map(|refusal| refusal.code()),
+            message: refusal.map(|refusal| refusal.message()),
+        }
+    }
+}
+
+/// The JSON of `keystile explain` and of `/v1/explain`.
+#[derive(Serialize)]
+pub struct Explanation<'a> {
+    pub verdict: Verdict,
+    pub service: Option<&'a str>,
+    pub rule: Option<&'a str>,
+    pub pattern: Option<&'a str>,
+    pub line: Option<u32>,
+    pub preset: Option<&'a str>,
+    pub auth: Option<&'a str>,
+    pub secret: Option<&'a str>,
+    pub status: Option<u16>,
+    pub code: Option<&'a str>,
+    pub message: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Verdict {
+    /// A service lets the request out.
+    Allow,
+    /// The request waits for a person's approval.
+    Ask,
+    /// The request is refused, for whatever reason.
+    Deny,
+    /// No service lists the host, and `unmatched: observe` lets the request out.
+    Observe,
+}
+
+impl fmt::Display for Verdict {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(match self {
+            Self::Allow => "allow",
+            Self::Ask => "ask",
+            Self::Deny => "deny",
+            Self::Observe => "observe",
+        })
+    }
+}

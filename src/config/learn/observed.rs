@@ -1,0 +1,261 @@
+//! The requests found in an audit log, grouped by origin and escaped for use in a policy.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use http::HeaderMap;
+
+use super::literal::{self, UNFIT};
+use super::paths;
+use crate::common::sandbox::{ANONYMOUS, Params};
+use crate::common::target::{Host, Scheme};
+use crate::config::{Judgement, Trial};
+use crate::policy::{Caller, HostPattern, Match, Names, Policy, RequestPattern};
+use crate::telemetry::audit::reader::Record;
+
+pub const REFUSED: &str = "refused at the time";
+
+/// The cap on patterns for one origin. At twice this number, siblings are merged to make room.
+const MAX_KINDS: usize = 1000;
+/// This many paths that differ in only one segment are merged into a wildcard.
+const MANY: usize = 8;
+/// Siblings are looked for this deep.
+const MAX_DEPTH: usize = 16;
+
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Request {
+    /// Printable ASCII, in which only the learner adds wildcards. Empty for a tunnel.
+    pub path: String,
+    pub method: String,
+    pub websocket: bool,
+}
+
+/// One scheme, host and port.
+pub struct Site {
+    pub origin: HostPattern,
+    /// The service of the existing policy that already lists this origin.
+    pub listed_by: Option<String>,
+    pub kinds: Kinds,
+    /// The names of secrets seen. Two are kept, which is enough to tell one from several.
+    pub secrets: BTreeSet<String>,
+    /// The existing policy has conditions on this host, which a wildcard could bypass.
+    pub is_literal: bool,
+    /// Merging siblings freed too little room, so no more patterns are added.
+    is_full: bool,
+}
+
+/// Requests by their pattern.
+pub type Kinds = BTreeMap<Request, Kind>;
+
+pub struct Kind {
+    pub example: Request,
+    pub count: u64,
+    pub always_had_secret: bool,
+}
+
+impl Request {
+    /// The error is why the record is not learned from.
+    pub fn of(record: &Record) -> Result<(HostPattern, Self), &'static str> {
+        // The address guard and the leak guard refuse after the verdict.
+        let was_stopped = matches!(record.error(), Some("private_address" | "leak_detected"));
+        match record.verdict.as_deref() {
+            _ if !record.was_let_out() || was_stopped => return Err(REFUSED),
+            Some("allow" | "observe") => {}
+            _ => return Err("let out by an approval, which is no standing permission"),
+        }
+        let method = literal::method(record.method.as_deref().ok_or(UNFIT)?)?.to_owned();
+        let (scheme, path) = match method.as_str() {
+            "CONNECT" => ("https", String::new()),
+            _ => (
+                record.scheme.as_deref().unwrap_or("https"),
+                literal::path(record.path.as_deref().ok_or(UNFIT)?)?,
+            ),
+        };
+        let host = Host::parse(record.host.as_deref().ok_or(UNFIT)?).map_err(|_| UNFIT)?;
+        let origin = HostPattern {
+            scheme: Scheme::parse(scheme).map_err(|_| UNFIT)?,
+            names: Names::Exact(host),
+            port: record.port.filter(|&port| port != 0).ok_or(UNFIT)?,
+        };
+        let status = record.response.as_ref().and_then(|end| end.status);
+        let request = Self {
+            path,
+            websocket: method == "GET" && status == Some(101),
+            method,
+        };
+        Ok((origin, request))
+    }
+
+    pub fn new(method: &str, path: &str) -> Self {
+        Self {
+            path: path.to_owned(),
+            method: method.to_owned(),
+            websocket: false,
+        }
+    }
+
+    pub fn is_tunnel(&self) -> bool {
+        self.method == "CONNECT"
+    }
+
+    /// Whether the request may change something or upload data.
+    pub fn is_write(&self) -> bool {
+        self.websocket || !["GET", "HEAD", "OPTIONS"].contains(&self.method.as_str())
+    }
+
+    /// Checks that both a rule and a test can express the request.
+    pub fn check(&self, origin: &HostPattern) -> Result<(), &'static str> {
+        let rule =
+            || RequestPattern::parse(&format!("{} {}", self.method, self.path), Match::Surely);
+        match self.trial(origin) {
+            Some(Trial::Tunnel(..)) => Ok(()),
+            Some(Trial::Request(..)) if rule().is_ok() => Ok(()),
+            _ => Err(UNFIT),
+        }
+    }
+
+    /// The URL as an entry of `tests` writes it.
+    pub fn url(&self, origin: &HostPattern) -> String {
+        let text = origin.to_string();
+        let authority = text.strip_prefix("http://").unwrap_or(&text);
+        let scheme = match (origin.scheme, self.websocket) {
+            _ if self.is_tunnel() && origin.port == 443 => return format!("{authority}:443"),
+            _ if self.is_tunnel() => return text,
+            (Scheme::Https, true) => "wss",
+            (Scheme::Http, true) => "ws",
+            (scheme, false) => scheme.as_str(),
+        };
+        format!("{scheme}://{authority}{}", self.path)
+    }
+
+    /// A stand-in body for requests that git rules inspect, since bodies are not logged.
+    pub fn data(&self) -> Option<&'static str> {
+        match (self.method.as_str(), paths::git(&self.path)?.1) {
+            ("POST", paths::PUSH) => Some("push refs/heads/main"),
+            ("POST", paths::LFS) => Some(r#"{"operation":"download"}"#),
+            _ => None,
+        }
+    }
+
+    pub fn trial(&self, origin: &HostPattern) -> Option<Trial> {
+        let data = self.data().unwrap_or_default().into();
+        Trial::parse(&self.method, &self.url(origin), HeaderMap::new(), data).ok()
+    }
+
+    /// The verdict of a policy that has no roles.
+    pub fn judge(&self, origin: &HostPattern, policy: &Policy) -> Option<Judgement> {
+        let caller = Caller {
+            role: ANONYMOUS,
+            params: &Params::new(),
+            marks: &[],
+        };
+        Some(self.trial(origin)?.judge_as(policy, caller))
+    }
+}
+
+impl Site {
+    pub fn new(origin: HostPattern, listed_by: Option<String>, is_literal: bool) -> Self {
+        Self {
+            origin,
+            listed_by,
+            kinds: Kinds::new(),
+            secrets: BTreeSet::new(),
+            is_literal,
+            is_full: false,
+        }
+    }
+
+    pub fn is_tunnel(&self) -> bool {
+        self.kinds.keys().any(Request::is_tunnel)
+    }
+
+    pub fn merge_siblings(&mut self) {
+        if !self.is_literal {
+            merge_siblings(&mut self.kinds);
+        }
+    }
+
+    /// Returns false if the request needs a new pattern and there is no room for one.
+    pub fn add(
+        &mut self,
+        request: Request,
+        secret: Option<&str>,
+        has_room: bool,
+    ) -> Result<bool, &'static str> {
+        let pattern = Request {
+            path: match self.is_literal {
+                true => request.path.clone(),
+                false => paths::without_ids(&request.path),
+            },
+            ..request.clone()
+        };
+        if !self.kinds.contains_key(&pattern) {
+            if self.is_full || !has_room {
+                return Ok(false);
+            }
+            request.check(&self.origin)?;
+        }
+        let kind = Kind {
+            example: request,
+            count: 1,
+            always_had_secret: secret.is_some(),
+        };
+        kind.add_to(&mut self.kinds, pattern);
+        if self.secrets.len() < 2 {
+            self.secrets.extend(secret.map(str::to_owned));
+        }
+        if !self.is_full && self.kinds.len() >= 2 * MAX_KINDS {
+            self.merge_siblings();
+            self.is_full = self.kinds.len() > MAX_KINDS;
+        }
+        Ok(true)
+    }
+}
+
+impl Kind {
+    pub fn add_to(self, kinds: &mut Kinds, pattern: Request) {
+        match kinds.get_mut(&pattern) {
+            Some(kind) => {
+                kind.count += self.count;
+                kind.always_had_secret &= self.always_had_secret;
+            }
+            None => drop(kinds.insert(pattern, self)),
+        }
+    }
+}
+
+/// Merges paths that were only read and differ in one segment. The first segment is
+/// never merged, since that would open the whole host.
+fn merge_siblings(kinds: &mut Kinds) {
+    loop {
+        let before = kinds.len();
+        let depths = kinds.keys().map(|kind| kind.path.matches('/').count());
+        for depth in (2..=depths.max().unwrap_or(0).min(MAX_DEPTH)).rev() {
+            merge_at(kinds, depth);
+        }
+        if kinds.len() == before {
+            return;
+        }
+    }
+}
+
+fn merge_at(kinds: &mut Kinds, depth: usize) {
+    let mut families = BTreeMap::<Request, Vec<Request>>::new();
+    let can_merge = |request: &&Request| !request.is_write() && !paths::must_stay(&request.path);
+    for request in kinds.keys().filter(can_merge) {
+        let mut segments: Vec<_> = request.path.split('/').collect();
+        if let Some(segment) = segments.get_mut(depth) {
+            *segment = "*";
+            let pattern = Request::new(&request.method, &segments.join("/"));
+            families.entry(pattern).or_default().push(request.clone());
+        }
+    }
+    for (pattern, members) in families {
+        if members.len() >= MANY || members.contains(&pattern) {
+            for member in members {
+                if let Some(kind) = kinds.remove(&member) {
+                    kind.add_to(kinds, pattern.clone());
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,39 @@
+//! The `approvals` block as it is typed.
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use crate::common::spanned::At;
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Approvals {
+    /// How long a client is kept waiting before it is told to retry. Default: 50s.
+    pub hold: Option<At<String>>,
+    /// When a request without an answer counts as rejected. Default: 30m.
+    pub expire: Option<At<String>>,
+    /// Where each held request is announced.
+    pub webhook: Option<Webhook>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Webhook {
+    /// The name of a secret that holds the URL.
+    pub url: At<String>,
+    /// Default: plain.
+    pub format: Option<Format>,
+    /// The name of a secret that signs each message.
+    pub secret: Option<At<String>>,
+    /// A PEM file of CA certificates to trust beside the system's.
+    pub ca_file: Option<At<String>>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Format {
+    /// The request's details as JSON.
+    Plain,
+    /// A message for a Slack incoming webhook.
+    Slack,
+}

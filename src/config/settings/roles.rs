@@ -1,0 +1,62 @@
+//! The `roles` block as it is typed.
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::limits::Limit;
+use crate::common::spanned::{At, List, Map, Text};
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Role {
+    /// The names of the services that sandboxes of this role may use.
+    pub services: List<String>,
+    /// How a client proves that it has this role. `keystile sandbox create` always works.
+    pub identify: List<Identify>,
+    /// Names that rules and per-sandbox secrets use as `${name}`. Each sandbox has its own values.
+    pub params: List<String>,
+    /// The longest that a sandbox lasts, such as 2h.
+    pub lifetime: Option<At<String>>,
+    /// Budgets and rates across all its services.
+    pub limits: List<Limit>,
+}
+
+/// Exactly one of `token`, `network` and `jwt`.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, expecting = "`token`, `network` or `jwt`")]
+pub struct Identify {
+    /// The name of a secret, whose value the client sends as its proxy password.
+    pub token: Option<At<String>>,
+    /// A network, such as 10.8.0.0/16. Each source address in it is one sandbox.
+    pub network: Option<At<String>>,
+    /// A signed token that the client sends as its proxy password.
+    pub jwt: Option<At<Jwt>>,
+}
+
+/// A claim is given by its name or, if that starts with `/`, by a JSON Pointer.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Jwt {
+    /// The exact value of `iss`. Keys are found under it by OIDC discovery.
+    pub issuer: At<String>,
+    /// A value that `aud` must hold.
+    pub audience: At<String>,
+    /// A pattern for `sub`.
+    pub subject: At<Text>,
+    /// More claims, each with a pattern for its value.
+    #[serde(default)]
+    pub claims: Map<At<Text>>,
+    /// The claim that tells sandboxes apart. Default: the pod's uid, else the subject.
+    pub sandbox_claim: Option<At<String>>,
+    /// For each of the role's `params`, the claim that fills it.
+    #[serde(default)]
+    pub params: Map<At<String>>,
+    /// Where the issuer's keys are, in place of discovery.
+    pub jwks_url: Option<At<String>>,
+    /// A file that holds the issuer's keys, in place of discovery.
+    pub jwks_file: Option<At<String>>,
+    /// A PEM file of CA certificates to trust when fetching keys.
+    pub ca_file: Option<At<String>>,
+    /// A file that holds a bearer token to send when fetching keys.
+    pub token_file: Option<At<String>>,
+}

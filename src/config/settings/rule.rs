@@ -1,0 +1,134 @@
+//! A rule of `allow`, `ask` or `deny` as it is typed.
+
+use std::fmt;
+
+use schemars::JsonSchema;
+use serde::de::value::MapAccessDeserializer;
+use serde::de::{MapAccess, Visitor};
+use serde::{Deserialize, Deserializer};
+
+use super::limits::Limit;
+use crate::common::spanned::{At, List, Map, Text, present};
+use crate::protocols::matching::BodyValues;
+use crate::protocols::{GitSyntax, GraphqlSyntax, McpSyntax};
+
+#[derive(JsonSchema)]
+#[schemars(untagged)]
+pub enum Rule {
+    /// Methods and a path, such as `GET|POST /v1/items/**`.
+    Short(String),
+    Long(Box<LongRule>),
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct LongRule {
+    /// What refusals and the audit log call this rule.
+    pub name: Option<At<String>>,
+    /// Methods and a path, such as `GET|POST /v1/items/**`.
+    pub request: At<String>,
+    /// Query parameters, each with a pattern for its value.
+    #[serde(default)]
+    pub query: Map<At<Text>>,
+    /// Headers, each with a pattern for its value.
+    #[serde(default)]
+    pub headers: Map<At<Text>>,
+    /// Services, of which the sandbox must already have used one.
+    #[serde(default)]
+    pub after: List<String>,
+    /// Places in a JSON body, as JSON Pointers, and what each must hold.
+    #[serde(default, deserialize_with = "present")]
+    pub json: Option<At<BodyValues>>,
+    /// Fields of a URL-encoded body, and what each must hold.
+    #[serde(default, deserialize_with = "present")]
+    pub form: Option<At<BodyValues>>,
+    /// What a git client does.
+    #[serde(default, deserialize_with = "present")]
+    pub git: Option<At<GitSyntax>>,
+    /// What an MCP client does.
+    #[serde(default, deserialize_with = "present")]
+    pub mcp: Option<At<McpSyntax>>,
+    /// What a GraphQL request does.
+    #[serde(default, deserialize_with = "present")]
+    pub graphql: Option<At<GraphqlSyntax>>,
+    /// In allow and ask: WebSocket upgrades match too. In deny: only they match.
+    pub websocket: Option<bool>,
+    /// In allow and ask: what becomes of credentials.
+    pub auth: Option<At<Auth>>,
+    /// In deny: what the agent is told. In ask: what the approver is told.
+    pub message: Option<At<String>>,
+    /// In ask and deny: conditions that excuse a request.
+    #[serde(default)]
+    pub unless: List<Unless>,
+    /// In allow and ask: budgets and rates for the requests that match.
+    #[serde(default)]
+    pub limits: List<Limit>,
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(
+    default,
+    deny_unknown_fields,
+    expecting = "conditions, such as `request` or `query`"
+)]
+pub struct Unless {
+    /// Methods and a path.
+    pub request: Option<At<String>>,
+    /// Query parameters, each with a pattern for its value.
+    pub query: Map<At<Text>>,
+    /// Headers, each with a pattern for its value.
+    pub headers: Map<At<Text>>,
+    /// Services, of which the sandbox must already have used one.
+    #[serde(default)]
+    pub after: List<String>,
+    /// Places in a JSON body, as JSON Pointers, and what each must hold.
+    #[serde(default, deserialize_with = "present")]
+    pub json: Option<At<BodyValues>>,
+    /// Fields of a URL-encoded body, and what each must hold.
+    #[serde(default, deserialize_with = "present")]
+    pub form: Option<At<BodyValues>>,
+    /// What a git client does.
+    #[serde(default, deserialize_with = "present")]
+    pub git: Option<At<GitSyntax>>,
+    /// What an MCP client does.
+    #[serde(default, deserialize_with = "present")]
+    pub mcp: Option<At<McpSyntax>>,
+    /// What a GraphQL request does.
+    #[serde(default, deserialize_with = "present")]
+    pub graphql: Option<At<GraphqlSyntax>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Auth {
+    /// Remove the sandbox's credentials and attach the secret.
+    Inject,
+    /// Remove the sandbox's credentials and attach nothing.
+    None,
+    /// Pass on the sandbox's credentials and attach nothing.
+    Keep,
+}
+
+impl<'de> Deserialize<'de> for Rule {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(RuleVisitor)
+    }
+}
+
+struct RuleVisitor;
+
+impl<'de> Visitor<'de> for RuleVisitor {
+    type Value = Rule;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("a rule, such as `GET /v1/**`")
+    }
+
+    fn visit_str<E>(self, text: &str) -> Result<Rule, E> {
+        Ok(Rule::Short(text.to_owned()))
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<Rule, A::Error> {
+        Deserialize::deserialize(MapAccessDeserializer::new(map)).map(Rule::Long)
+    }
+}

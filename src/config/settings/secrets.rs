@@ -1,0 +1,288 @@
+//! The `secrets` and `vault` blocks as they are typed.
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::common::spanned::{At, List, Map, present};
+
+/// Exactly one source, with any options.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Secret {
+    /// A variable in the gateway's environment.
+    pub env: Option<At<String>>,
+    /// A file that holds the value. A change is picked up without a restart.
+    pub file: Option<At<String>>,
+    /// A field of a stored or dynamic secret in Vault or OpenBao.
+    pub vault: Option<VaultSecret>,
+    /// A program that prints the value, and its arguments. No shell is involved.
+    #[serde(default)]
+    pub command: List<String>,
+    /// An access token from an OAuth2 server.
+    pub oauth2: Option<At<OAuth2>>,
+    /// An installation token of a GitHub App.
+    pub github_app: Option<GithubApp>,
+    /// A bearer token for a container registry.
+    pub registry: Option<At<Registry>>,
+    /// AWS keys, for `inject: { sigv4: ... }`.
+    pub aws: Option<At<Aws>>,
+    /// A value in AWS Secrets Manager.
+    pub aws_secrets_manager: Option<SecretsManager>,
+    /// The longest that a value is used before its source is asked again, such as 5m.
+    pub ttl: Option<At<String>>,
+    /// Who shares a value. Default: gateway.
+    pub per: Option<At<Per>>,
+    /// How long a `command` may run. Default: 10s.
+    pub timeout: Option<At<String>>,
+    /// Let the source be an `http://` URL that is not on loopback.
+    pub insecure_http: Option<At<bool>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Per {
+    /// All sandboxes share one value.
+    Gateway,
+    /// Each sandbox has its own, which is revoked when the sandbox ends.
+    Sandbox,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct VaultSecret {
+    /// The path as `vault kv get`, `vault read` or `vault write` takes it.
+    pub path: At<String>,
+    /// The field of the reply that holds the value.
+    pub field: At<String>,
+    /// Makes the call a write with this body, even if it is empty.
+    pub data: Option<Map<At<Value>>>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Vault {
+    /// The server's URL, such as `https://vault.corp.example:8200`.
+    pub address: Option<At<String>>,
+    /// The namespace of every path.
+    pub namespace: Option<At<String>>,
+    /// A PEM file of CA certificates to trust for the server.
+    pub ca_file: Option<At<String>>,
+    /// A file that holds the token.
+    pub token_file: Option<At<String>>,
+    /// How to log in, in place of a token.
+    pub auth: Option<At<VaultAuth>>,
+}
+
+/// Exactly one of these.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct VaultAuth {
+    /// With a service-account token, by default the pod's own.
+    pub kubernetes: Option<JwtAuth>,
+    /// With a role id and a secret id.
+    pub approle: Option<AppRoleAuth>,
+    /// With any JWT that Vault trusts.
+    pub jwt: Option<JwtAuth>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct JwtAuth {
+    /// The role in Vault.
+    pub role: At<String>,
+    /// A file that holds the JWT. It is read afresh for each login.
+    pub token_file: Option<At<String>>,
+    /// The name of a secret that holds the JWT.
+    pub token: Option<At<String>>,
+    /// Where under `auth/` the method is mounted. Default: its name.
+    pub mount: Option<At<String>>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct AppRoleAuth {
+    /// The role's id.
+    pub role_id: At<String>,
+    /// The name of a secret that holds the secret id.
+    pub secret_id: Option<At<String>>,
+    /// Where under `auth/` the method is mounted. Default: approle.
+    pub mount: Option<At<String>>,
+}
+
+/// The grant is client credentials, unless `refresh_token`, `jwt_bearer` or `token_exchange` is set.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct OAuth2 {
+    /// The token endpoint. A Google service-account file names its own.
+    pub token_url: Option<At<String>>,
+    /// The client's id.
+    pub client_id: Option<At<String>>,
+    /// The name of a secret that holds the client's secret.
+    pub client_secret: Option<At<String>>,
+    /// Where the client's secret goes. Default: basic.
+    pub client_auth: Option<ClientAuth>,
+    /// What to ask for. Default: the server's choice.
+    #[serde(default)]
+    pub scopes: List<String>,
+    /// Sent as the `audience` parameter.
+    pub audience: Option<At<String>>,
+    /// Sent as the `resource` parameter.
+    pub resource: Option<At<String>>,
+    /// The name of a secret that holds the first refresh token.
+    pub refresh_token: Option<At<String>>,
+    /// Prove who is asking with a signed JWT.
+    pub jwt_bearer: Option<JwtBearer>,
+    /// Trade another token for this one.
+    pub token_exchange: Option<TokenExchange>,
+    /// Where to revoke an access token that is no longer needed.
+    pub revocation_url: Option<At<String>>,
+    /// A PEM file of CA certificates to trust for the server.
+    pub ca_file: Option<At<String>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum ClientAuth {
+    /// In the Authorization header.
+    Basic,
+    /// In the form.
+    Post,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct JwtBearer {
+    /// The name of a secret that holds a key in PEM, or a Google service-account file.
+    pub private_key: At<String>,
+    /// The JWT's `kid`.
+    pub key_id: Option<At<String>>,
+    /// The JWT's `iss`. Default: the service account, or else `client_id`.
+    pub issuer: Option<At<String>>,
+    /// The JWT's `sub`. Default: the issuer, or none for a service account.
+    pub subject: Option<At<String>>,
+    /// The JWT's `aud`. Default: the token endpoint.
+    pub audience: Option<At<String>>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct TokenExchange {
+    /// The name of a secret that holds the token to trade.
+    pub subject_token: At<String>,
+    /// A URN, or the last word of a standard one, such as `access_token`. Default: jwt.
+    pub subject_token_type: Option<At<String>>,
+    /// The name of a secret that holds the token of whoever acts for the subject.
+    pub actor_token: Option<At<String>>,
+    /// Default: jwt.
+    pub actor_token_type: Option<At<String>>,
+    /// Default: the server's choice.
+    pub requested_token_type: Option<At<String>>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct GithubApp {
+    /// The app's id, or its client id.
+    #[schemars(extend("type" = ["integer", "string"]))]
+    pub app_id: At<String>,
+    /// The number at the end of the installation's settings page.
+    pub installation_id: u64,
+    /// The name of a secret that holds the app's key in PEM.
+    pub private_key: At<String>,
+    /// Names without their owner. Default: all that the installation has.
+    #[serde(default)]
+    pub repositories: List<String>,
+    /// As in `{ contents: write }`. Default: all that the installation has.
+    #[serde(default, deserialize_with = "present")]
+    pub permissions: Option<At<Map<At<String>>>>,
+    /// For GitHub Enterprise Server, `https://HOST/api/v3`.
+    pub api_url: Option<At<String>>,
+    /// A PEM file of CA certificates to trust for the API.
+    pub ca_file: Option<At<String>>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Registry {
+    /// The token service's URL, from the registry's `WWW-Authenticate` header.
+    pub realm: At<String>,
+    /// The `service` in the same header.
+    pub service: Option<At<String>>,
+    /// Without it and `password`, the token is an anonymous one.
+    pub username: Option<At<String>>,
+    /// The name of a secret that holds the password.
+    pub password: Option<At<String>>,
+    /// As in `repository:acme/app:pull`.
+    #[serde(default)]
+    pub scope: List<String>,
+    /// A PEM file of CA certificates to trust for the token service.
+    pub ca_file: Option<At<String>>,
+}
+
+/// Keys, or `web_identity`; with `assume_role`, either is traded for a role's keys.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Aws {
+    /// The name of a secret that holds the access key id.
+    pub access_key_id: Option<At<String>>,
+    /// The name of a secret that holds the secret access key.
+    pub secret_access_key: Option<At<String>>,
+    /// The name of a secret that holds a session token for those keys.
+    pub session_token: Option<At<String>>,
+    /// Trade an OpenID Connect token for a role's keys.
+    pub web_identity: Option<At<AwsRoleBlock>>,
+    /// Trade the keys for a role's.
+    pub assume_role: Option<At<AwsRoleBlock>>,
+    /// The region of STS. Default: us-east-1.
+    pub region: Option<At<String>>,
+    /// The URL of STS. Default: AWS's in that region.
+    pub endpoint: Option<At<String>>,
+    /// A PEM file of CA certificates to trust for the endpoint.
+    pub ca_file: Option<At<String>>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct AwsRoleBlock {
+    /// The role's ARN.
+    pub role_arn: At<String>,
+    /// Shows in CloudTrail. Default: keystile.
+    pub session_name: Option<At<String>>,
+    /// From 15m to 12h. Default: 1h.
+    pub duration: Option<At<String>>,
+    /// For `assume_role` only.
+    pub external_id: Option<At<String>>,
+    /// A policy document that narrows the role, in YAML or as JSON text.
+    pub policy: Option<At<Value>>,
+    /// Managed policies that narrow the role.
+    #[serde(default)]
+    pub policy_arns: List<String>,
+    /// For `web_identity`: a file that holds the token. It is read afresh each time.
+    pub token_file: Option<At<String>>,
+    /// For `web_identity`: the name of a secret that holds the token.
+    pub token: Option<At<String>>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct SecretsManager {
+    /// The secret's name or ARN.
+    pub id: At<String>,
+    /// For a value in JSON, the field to take.
+    pub field: Option<At<String>>,
+    /// The name of an `aws` secret with which to read it.
+    pub credentials: At<String>,
+    /// The secret's region.
+    pub region: At<String>,
+    /// The URL of Secrets Manager. Default: AWS's in that region.
+    pub endpoint: Option<At<String>>,
+    /// A PEM file of CA certificates to trust for the endpoint.
+    pub ca_file: Option<At<String>>,
+}
+
+impl Secret {
+    pub fn is_per_sandbox(&self) -> bool {
+        self.per.as_deref() == Some(&Per::Sandbox)
+    }
+}

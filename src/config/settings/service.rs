@@ -1,0 +1,152 @@
+//! An entry of `services` as it is typed.
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::limits::Limit;
+use super::rule::{Auth, Rule};
+use crate::common::spanned::{At, List, Text};
+use crate::config::preset_catalog;
+use crate::protocols::llm::usage::Meter;
+use crate::scan::leak;
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Service {
+    /// A built-in service or agent to start from. Other keys replace its own, but its deny rules stay.
+    #[schemars(extend("examples" = preset_catalog::all().map(|p| p.name).collect::<Vec<_>>()))]
+    pub preset: Option<At<String>>,
+    /// `api.example.com`, `host:8443`, `http://host`, `*.example.com`, `**.example.com` or `**`.
+    pub hosts: List<String>,
+    /// Pass bytes on unread. A tunnel has no rules and no secret.
+    pub tunnel: Option<At<bool>>,
+    /// The name of an entry under `secrets`.
+    pub secret: Option<At<String>>,
+    /// Where the secret goes in a request. Default: bearer.
+    pub inject: Option<At<Inject>>,
+    /// What the sandbox holds in the secret's place.
+    pub placeholder: List<Placeholder>,
+    /// The default for this service's rules: inject if it has a secret, else keep.
+    pub auth: Option<At<Auth>>,
+    /// More places from which the sandbox's own credentials are removed.
+    pub strip: Option<At<Strip>>,
+    /// Let cookies pass although other credentials are removed.
+    pub cookies: Option<At<bool>>,
+    /// Let the secret go to an `http://` host.
+    pub insecure_http: Option<At<bool>>,
+    /// How the origin reads `%2F` in a path. Default: ambiguous.
+    pub encoded_slash: Option<At<EncodedSlash>>,
+    /// Requests that may go out.
+    pub allow: List<Rule>,
+    /// Requests that may go out beside those of the preset.
+    pub also_allow: List<Rule>,
+    /// Requests that wait for a person's approval, even if an allow rule matches.
+    pub ask: List<Rule>,
+    /// Requests that are refused even if another rule matches.
+    pub deny: List<Rule>,
+    /// Budgets and rates for this service.
+    pub limits: List<Limit>,
+    /// Whose usage reports `tokens` and `spend` limits read.
+    pub meter: Option<At<Meter>>,
+    /// Hosts that a model's vendor may be asked to contact; `**` is any. Default with a `meter`: none.
+    pub vendor_fetch: List<String>,
+    /// JSON keys whose text is overwritten in replies, as `key` or `parent.key`. Adds to a preset's.
+    pub mask_fields: List<String>,
+    /// The largest body that is held in order to read it. Default: 32MiB.
+    pub max_body: Option<At<Text>>,
+    /// Look for secrets in what goes out. Default: do not.
+    pub leak_guard: Option<At<leak::Mode>>,
+    /// How the hosts are reached.
+    pub upstream: Option<Upstream>,
+    /// The same as `upstream.timeouts`.
+    pub timeouts: Option<At<Timeouts>>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case", deny_unknown_fields)]
+pub enum Inject {
+    /// `Authorization: Bearer SECRET`.
+    Bearer,
+    /// The secret is the value of the header with this name.
+    Header(String),
+    /// Basic authentication with this user name, and the secret as password.
+    Basic(String),
+    /// The secret is the value of the query parameter with this name.
+    Query(String),
+    /// Sign the request for AWS. The secret's source is `aws`.
+    Sigv4 {
+        /// The name that AWS signs this service by, such as s3.
+        service: String,
+        /// Such as eu-west-1.
+        region: String,
+    },
+    /// The secret replaces one segment of the path.
+    Path {
+        /// Which segment, counted from 1.
+        segment: usize,
+        /// Text that stays before the secret, as `bot` does in `/botTOKEN/`.
+        #[serde(default)]
+        prefix: String,
+    },
+    /// The secret is the value of the form field with this name.
+    Form(String),
+    /// The secret is the value at this JSON Pointer in the body.
+    Json(String),
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, expecting = "`{ env: NAME }`")]
+pub struct Placeholder {
+    /// The variables that `keystile env` sets.
+    pub env: List<String>,
+    /// Their value, for clients that check its shape. Default: keystile-placeholder.
+    pub value: Option<At<String>>,
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Strip {
+    /// Header names.
+    pub headers: List<String>,
+    /// Names of query parameters.
+    pub query: List<String>,
+    /// Names of top-level fields of a form, multipart or JSON body.
+    pub body: List<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum EncodedSlash {
+    /// It may be data or a separator, so rules are held to both readings.
+    Ambiguous,
+    /// It is always data.
+    Literal,
+}
+
+#[derive(Clone, Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Upstream {
+    /// HOST:PORT to dial instead. TLS still verifies the request's host.
+    pub address: Option<At<String>>,
+    /// Networks that may be dialled although they are not public, such as 10.20.0.0/16.
+    pub networks: List<String>,
+    /// A PEM file of CA certificates to trust beside the system's.
+    pub ca_file: Option<At<String>>,
+    /// A PEM file with the certificate chain that the gateway shows to the origin.
+    pub client_cert: Option<At<String>>,
+    /// A PEM file with that certificate's private key.
+    pub client_key: Option<At<String>>,
+    /// How long to wait for the origin.
+    pub timeouts: Option<At<Timeouts>>,
+}
+
+#[derive(Clone, Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Timeouts {
+    /// For name resolution, TCP and TLS together. Default: 10s.
+    pub connect: Option<At<String>>,
+    /// From the end of the request to the reply's headers. Default: 15m.
+    pub response: Option<At<String>>,
+    /// Between bytes, once the reply has begun. Default: 15m.
+    pub idle: Option<At<String>>,
+}

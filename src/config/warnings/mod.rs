@@ -1,0 +1,4 @@
+//! Warnings about a policy that is valid, but more open than it looks or probably a mistake.
+
+pub mod gaps;
+pub mod risks;
