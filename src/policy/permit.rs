@@ -1,4 +1,4 @@
-//! What the policy answers when it does not refuse. Only `policy` can make these.
+//! The policy's verdicts other than a refusal. Only `policy` can make these.
 
 use std::sync::Arc;
 
@@ -9,7 +9,7 @@ use crate::common::refusal::Refusal;
 /// The answer to a CONNECT.
 #[derive(Debug)]
 pub enum Admission {
-    /// Read the requests inside and judge each.
+    /// Intercept the connection, and judge each request inside.
     Inspect,
     Tunnel(Permit),
     Refuse(Refusal),
@@ -22,6 +22,14 @@ pub enum Decision {
 }
 
 impl Decision {
+    /// The terms on which the request goes out: at once, or after a person has approved it.
+    pub fn permit(&self) -> &Permit {
+        match self {
+            Self::Permit(permit) => permit,
+            Self::Ask(question) => &question.permit,
+        }
+    }
+
     pub(super) fn service(&self) -> Option<&Arc<Service>> {
         match self {
             Self::Permit(permit) => permit.service(),
@@ -48,7 +56,7 @@ impl Permit {
         self.service.as_ref()
     }
 
-    /// `None` for such a host too, and for a tunnel.
+    /// `None` for a host that only `unmatched` lets through, and for a tunnel.
     pub fn rule(&self) -> Option<&Arc<str>> {
         self.rule.as_ref()
     }
@@ -57,7 +65,7 @@ impl Permit {
         self.service.is_none() && !self.asked
     }
 
-    /// Whether it comes from a [`Question`].
+    /// Whether the rule requires approval.
     pub fn was_asked(&self) -> bool {
         self.asked
     }
@@ -72,13 +80,13 @@ impl Permit {
         credential.filter(|_| self.auth == Auth::Inject)
     }
 
-    /// Those of the role, of the service, and of every rule that matches.
+    /// The limits of the role, of the service, and of every rule that matches.
     pub fn limits(&self) -> &[Arc<Limit>] {
         &self.limits
     }
 
-    /// The service's name, if an `after` waits for it. It must join the sandbox's marks before any
-    /// of the reply is passed on.
+    /// The service's name, if an `after` condition names it. The sandbox must be marked before it
+    /// sees any of the response.
     pub fn marks(&self) -> Option<&Arc<str>> {
         self.service().filter(|_| self.watched).map(|s| &s.name)
     }
@@ -89,7 +97,8 @@ impl Permit {
     }
 }
 
-/// A request that may go out once a person agrees.
+/// A request that may go out once a person approves it. Its permit can only be borrowed, so the
+/// pipeline cannot treat it as allowed.
 #[derive(Debug)]
 pub struct Question {
     pub(super) permit: Permit,
@@ -112,12 +121,8 @@ impl Question {
         self.message.as_ref()
     }
 
-    /// False if the rule asks only out of doubt, as about another letter case or a mistyped value.
+    /// False if the rule matches only possibly, as with another letter case or a mistyped value.
     pub fn is_plain(&self) -> bool {
         self.plain
-    }
-
-    pub fn approved(self) -> Permit {
-        self.permit
     }
 }

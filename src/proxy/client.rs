@@ -1,4 +1,4 @@
-//! One client connection's shared state, and the register of all that are open.
+//! The shared state of one client connection, and the registry of open connections.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::atomic::Ordering::Relaxed;
@@ -8,59 +8,62 @@ use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use futures_util::task::AtomicWaker;
+use http::HeaderMap;
 use parking_lot::Mutex;
 use tokio::task::AbortHandle;
 
-use super::Gateway;
-use super::connect::Handoff;
-use super::exchange::{Cut, Exchange};
+use super::authenticated::AuthenticatedSandbox;
+use super::exchange::{AbortReason, Exchange};
 use super::peer::Peer;
-use super::share::{Charge, Memory, Seat, Share};
+use super::quota::{ConnectionSlot, MemoryCharge, MemoryKind, SandboxQuota};
+use super::report::Requester;
 use super::upload_window::UploadWindow;
-use super::visitor::Visitor;
+use super::{Gateway, Snapshot};
+use crate::access::identity;
 use crate::common::refusal::Refusal;
 use crate::common::runtime::capacity::{Count, Place};
+use crate::common::runtime::cold::rare;
+use crate::common::runtime::idle::IdleTimer;
+use crate::common::secret::Secret;
 use crate::net::stream::{BufferSize, Controls};
 
 #[derive(Default)]
 pub struct Clients {
-    open: Mutex<HashMap<u64, Arc<Client>>>,
-    /// Those that have yet to say who they are, oldest first.
-    strangers: Mutex<BTreeSet<u64>>,
+    open: Mutex<HashMap<u64, Arc<ClientConnection>>>,
+    /// The connections that have not authenticated, oldest first.
+    unauthenticated: Mutex<BTreeSet<u64>>,
     next: AtomicU64,
     draining: AtomicBool,
 }
 
-pub struct Client {
+pub struct ClientConnection {
     id: u64,
     pub gateway: Arc<Gateway>,
     pub peer: Peer,
-    /// Whoever opened the tunnel, once there is one.
-    pub visitor: OnceLock<Visitor>,
-    /// In the count of the first sandbox that used the connection.
-    seat: OnceLock<Seat>,
-    /// Only in HTTP/2.
+    /// The sandbox that opened the tunnel, after a CONNECT.
+    pub tunnel_owner: OnceLock<AuthenticatedSandbox>,
+    /// Counts the connection against the first sandbox that used it.
+    slot: OnceLock<ConnectionSlot>,
+    /// Set only on HTTP/2.
     pub upload_window: OnceLock<Arc<UploadWindow>>,
-    /// Requests begun.
+    /// How many requests have begun.
     requests: AtomicU64,
-    /// Work that may have no exchange: it awaits its verdict, or does not leave the machine.
-    work: Count,
-    /// A request head or a handshake is due, so the short timeout applies.
-    pub awaited: AtomicBool,
-    /// A tunnel is open, and its first request has not come.
-    pub unused: AtomicBool,
+    /// Work with no exchange: requests that await their verdict, and loopback traffic.
+    busy_guards: Count,
+    /// Request headers or a TLS handshake are expected, so the short timeout applies.
+    pub head_pending: AtomicBool,
+    /// A tunnel is open, and its first request has not arrived.
+    pub first_request_pending: AtomicBool,
     pub controls: Arc<Controls>,
-    /// It has been silent for too long, and is to begin nothing more.
-    late: AtomicBool,
-    /// No request has begun for a moment.
-    lulled: AtomicBool,
+    /// The connection has timed out, and must begin no further request.
+    timed_out: AtomicBool,
+    /// No request has begun since the watchdog's last check.
+    idle: AtomicBool,
     waker: AtomicWaker,
     task: OnceLock<AbortHandle>,
     exchanges: Mutex<Vec<Weak<Exchange>>>,
-    /// What takes the connection over once the current reply is out.
-    pub handoff: Mutex<Option<Handoff>>,
-    quiet: Quiet<(u64, bool, bool)>,
-    ended: Quiet<()>,
+    idle_timer: IdleTimer<(u64, bool, bool)>,
+    ended_timer: IdleTimer<()>,
 }
 
 impl Clients {
@@ -68,23 +71,23 @@ impl Clients {
         self.open.lock().len()
     }
 
-    pub fn all(&self) -> Vec<Arc<Client>> {
+    pub fn all(&self) -> Vec<Arc<ClientConnection>> {
         self.open.lock().values().cloned().collect()
     }
 
-    /// Drops the oldest connection that has not identified itself, if there are at least `least`.
-    /// An honest client does so at once, so a flood of silent ones only pushes out its own.
-    pub fn evict_stranger(&self, least: usize) -> bool {
-        let mut strangers = self.strangers.lock();
-        let oldest = (strangers.len() >= least)
-            .then(|| strangers.pop_first())
+    /// Closes the oldest unauthenticated connection, if there are at least `least`. An honest
+    /// client authenticates at once, so a flood of silent connections evicts only its own.
+    pub fn evict_unauthenticated(&self, least: usize) -> bool {
+        let mut unauthenticated = self.unauthenticated.lock();
+        let oldest = (unauthenticated.len() >= least)
+            .then(|| unauthenticated.pop_first())
             .flatten();
-        drop(strangers);
+        drop(unauthenticated);
         let client = oldest.and_then(|id| self.open.lock().get(&id).cloned());
         client.inspect(|client| client.abort()).is_some()
     }
 
-    /// Each connection ends after its next reply, or when the watchdog finds it silent.
+    /// Each connection ends after its next response, or when the watchdog finds it idle.
     pub fn drain(&self) {
         self.draining.store(true, Relaxed);
         self.all().iter().for_each(|client| client.waker.wake());
@@ -99,31 +102,25 @@ impl Clients {
             client
                 .exchanges()
                 .iter()
-                .for_each(|exchange| exchange.cut(Cut::Shutdown));
+                .for_each(|exchange| exchange.abort(AbortReason::Shutdown));
             client.abort();
         }
     }
 }
 
-/// Takes a client off the register when its task ends, however it ends.
-struct Registered(Arc<Client>);
+/// Removes a connection from the registry when its task ends, however it ends.
+struct Registration(Arc<ClientConnection>);
 
-impl Drop for Registered {
+impl Drop for Registration {
     fn drop(&mut self) {
-        let Client {
-            id,
-            gateway,
-            handoff,
-            ..
-        } = &*self.0;
-        drop(handoff.lock().take());
-        gateway.clients.strangers.lock().remove(id);
+        let ClientConnection { id, gateway, .. } = &*self.0;
+        gateway.clients.unauthenticated.lock().remove(id);
         gateway.clients.open.lock().remove(id);
         gateway.metrics.connections.dec();
     }
 }
 
-impl Client {
+impl ClientConnection {
     pub fn spawn<F>(gateway: &Arc<Gateway>, peer: Peer, serve: impl FnOnce(Arc<Self>) -> F)
     where
         F: Future<Output = ()> + Send + 'static,
@@ -132,79 +129,114 @@ impl Client {
             id: gateway.clients.next.fetch_add(1, Relaxed),
             gateway: gateway.clone(),
             peer,
-            visitor: OnceLock::new(),
-            seat: OnceLock::new(),
+            tunnel_owner: OnceLock::new(),
+            slot: OnceLock::new(),
             requests: AtomicU64::new(0),
-            work: Count::default(),
-            awaited: AtomicBool::new(true),
-            unused: AtomicBool::new(false),
+            busy_guards: Count::default(),
+            head_pending: AtomicBool::new(true),
+            first_request_pending: AtomicBool::new(false),
             controls: Controls::new(BufferSize::Small),
             upload_window: OnceLock::new(),
-            ended: Quiet::default(),
-            late: AtomicBool::new(false),
-            lulled: AtomicBool::new(false),
+            ended_timer: IdleTimer::default(),
+            timed_out: AtomicBool::new(false),
+            idle: AtomicBool::new(false),
             waker: AtomicWaker::new(),
             task: OnceLock::new(),
             exchanges: Mutex::default(),
-            handoff: Mutex::default(),
-            quiet: Quiet::default(),
+            idle_timer: IdleTimer::default(),
         });
         gateway
             .clients
             .open
             .lock()
             .insert(client.id, client.clone());
-        gateway.clients.strangers.lock().insert(client.id);
+        gateway.clients.unauthenticated.lock().insert(client.id);
         gateway.metrics.connections.inc();
-        let registered = Registered(client.clone());
+        let registration = Registration(client.clone());
         let work = Box::pin(serve(client.clone()));
         let task = tokio::spawn(async move {
-            let _registered = registered;
+            let _registration = registration;
             work.await;
         });
         client.task.get_or_init(|| task.abort_handle());
     }
 
-    pub fn seat(&self, take: impl FnOnce() -> Result<Seat, Refusal>) -> Result<(), Refusal> {
-        if self.seat.get().is_none() {
-            let _ = self.seat.set(take()?);
+    /// Inside a tunnel, the caller is the sandbox that opened it. No header there can change that.
+    pub async fn sandbox_for(
+        &self,
+        snapshot: &Snapshot,
+        headers: &HeaderMap,
+    ) -> Result<AuthenticatedSandbox, Refusal> {
+        match self.tunnel_owner.get() {
+            Some(sandbox) => Ok(sandbox.clone()),
+            None => rare(self.authenticate(snapshot, identity::password(headers))).await,
+        }
+    }
+
+    pub async fn authenticate(
+        &self,
+        snapshot: &Snapshot,
+        password: Option<Secret>,
+    ) -> Result<AuthenticatedSandbox, Refusal> {
+        let (gateway, peer) = (&self.gateway, &self.peer);
+        let sandbox = AuthenticatedSandbox::authenticate(gateway, snapshot, peer, password).await?;
+        self.take_slot(|| (sandbox.quota).connection(snapshot.cap_per_sandbox(&gateway.settings)))?;
+        Ok(sandbox)
+    }
+
+    pub fn requester<'a>(&'a self, sandbox: Option<&'a AuthenticatedSandbox>) -> Requester<'a> {
+        let sandbox = sandbox
+            .or(self.tunnel_owner.get())
+            .map(AuthenticatedSandbox::sandbox);
+        Requester {
+            peer: &self.peer,
+            sandbox,
+        }
+    }
+
+    pub fn take_slot(
+        &self,
+        take: impl FnOnce() -> Result<ConnectionSlot, Refusal>,
+    ) -> Result<(), Refusal> {
+        if self.slot.get().is_none() {
+            let _ = self.slot.set(take()?);
             self.controls.set_buffers(self.buffers());
-            self.gateway.clients.strangers.lock().remove(&self.id);
+            self.gateway.clients.unauthenticated.lock().remove(&self.id);
         }
         Ok(())
     }
 
-    pub fn share(&self) -> &Share {
-        (self.seat.get()).map_or(&self.gateway.shares.strangers, |seat| &seat.share)
+    pub fn quota(&self) -> &SandboxQuota {
+        (self.slot.get()).map_or(&self.gateway.shares.unauthenticated, |slot| &slot.quota)
     }
 
     pub fn buffers(&self) -> BufferSize {
-        (self.seat.get()).map_or(BufferSize::Small, |seat| seat.buffers.size)
+        (self.slot.get()).map_or(BufferSize::Small, |slot| slot.buffers.size)
     }
 
-    /// On one sandbox's connections, and on its requests.
+    /// The cap on one sandbox's connections, and on its requests.
     pub fn cap(&self) -> usize {
         (self.gateway.snapshot.load()).cap_per_sandbox(&self.gateway.settings)
     }
 
-    pub fn charge(&self, kind: Memory) -> Charge {
-        self.share().charge(kind, self.cap())
+    pub fn charge(&self, kind: MemoryKind) -> MemoryCharge {
+        self.quota().charge(kind, self.cap())
     }
 
     pub fn begin_request(&self) {
         self.requests.fetch_add(1, Relaxed);
-        self.awaited.store(false, Relaxed);
-        self.unused.store(false, Relaxed);
-        self.lulled.store(false, Relaxed);
+        self.head_pending.store(false, Relaxed);
+        self.first_request_pending.store(false, Relaxed);
+        self.idle.store(false, Relaxed);
     }
 
-    /// Keeps the watchdog from taking the connection for idle, until the result is dropped.
+    /// The watchdog does not treat the connection as idle until the guard is dropped.
     pub fn busy(&self) -> Option<Place> {
-        self.work.take(1, usize::MAX)
+        self.busy_guards.take(1, usize::MAX)
     }
 
     pub fn is_busy(&self) -> bool {
-        self.work.get() > 0
+        self.busy_guards.get() > 0
     }
 
     pub fn track(&self, exchange: &Arc<Exchange>) {
@@ -219,16 +251,16 @@ impl Client {
         exchanges.iter().filter_map(Weak::upgrade).collect()
     }
 
-    /// For how long the watchdog has seen the connection in its present state.
-    pub fn quiet_for(&self, working: bool, now: Instant) -> Duration {
+    /// For how long the watchdog has seen no change on the connection.
+    pub fn idle_for(&self, has_exchanges: bool, now: Instant) -> Duration {
         if self.is_busy() {
-            *self.quiet.0.lock() = None;
+            self.idle_timer.reset();
         }
-        self.quiet.observe(
+        self.idle_timer.observe(
             (
                 self.requests.load(Relaxed),
-                self.awaited.load(Relaxed),
-                working,
+                self.head_pending.load(Relaxed),
+                has_exchanges,
             ),
             now,
         )
@@ -236,64 +268,48 @@ impl Client {
 
     /// For how long the watchdog has seen the tunnel's sandbox revoked or expired.
     pub fn ended_for(&self, now: Instant) -> Duration {
-        match self.visitor.get() {
-            Some(visitor) if !visitor.sandbox().is_live() => self.ended.observe((), now),
+        match self.tunnel_owner.get() {
+            Some(sandbox) if !sandbox.sandbox().is_live() => self.ended_timer.observe((), now),
             _ => Duration::ZERO,
         }
     }
 
-    pub fn lull(&self) {
-        if !self.lulled.swap(true, Relaxed) {
+    pub fn set_idle(&self) {
+        if !self.idle.swap(true, Relaxed) {
             self.waker.wake();
         }
     }
 
-    pub fn is_lulled(&self) -> bool {
-        self.lulled.load(Relaxed)
+    pub fn is_idle(&self) -> bool {
+        self.idle.load(Relaxed)
     }
 
     pub fn time_out(&self) {
-        self.late.store(true, Relaxed);
+        self.timed_out.store(true, Relaxed);
         self.waker.wake();
     }
 
-    /// A lull and the start of a drain wake the task too.
-    pub fn poll_late(&self, cx: &mut Context<'_>) -> Poll<()> {
+    /// `set_idle` and the start of a drain also wake the task.
+    pub fn poll_timeout(&self, cx: &mut Context<'_>) -> Poll<()> {
         self.waker.register(cx.waker());
-        match self.late.load(Relaxed) {
+        match self.timed_out.load(Relaxed) {
             true => Poll::Ready(()),
             false => Poll::Pending,
         }
     }
 
     /// Runs `work` unless the connection times out first.
-    pub async fn unless_late<T>(&self, work: impl Future<Output = T>) -> Option<T> {
+    pub async fn until_timeout<T>(&self, work: impl Future<Output = T>) -> Option<T> {
         tokio::select! {
             biased;
             done = work => Some(done),
-            () = std::future::poll_fn(|cx| self.poll_late(cx)) => None,
+            () = std::future::poll_fn(|cx| self.poll_timeout(cx)) => None,
         }
     }
 
     pub fn abort(&self) {
         if let Some(task) = self.task.get() {
             task.abort();
-        }
-    }
-}
-
-/// Measures how long a value has stayed the same, so that the data path need not read a clock.
-#[derive(Default)]
-pub struct Quiet<T>(Mutex<Option<(T, Instant)>>);
-
-impl<T: PartialEq> Quiet<T> {
-    pub fn observe(&self, value: T, now: Instant) -> Duration {
-        match &mut *self.0.lock() {
-            Some((seen, since)) if *seen == value => now.duration_since(*since),
-            other => {
-                *other = Some((value, now));
-                Duration::ZERO
-            }
         }
     }
 }

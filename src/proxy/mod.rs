@@ -1,61 +1,58 @@
-//! The data path. Every way in ends in `pipeline::handle`, which is the security argument.
+//! The data path. A `listener` accepts a connection, a `session` speaks HTTP on it, and every
+//! request and tunnel then goes through `pipeline`, which is the security argument.
 
-mod accept;
-mod answer;
-mod body;
-mod call;
+mod authenticated;
 mod client;
-mod connect;
-mod door;
 mod exchange;
-mod hop;
-mod inbound;
-mod leaks;
-mod local_user;
+mod headers;
+mod listener;
 mod loopback;
 mod namespace;
-mod on_drop;
 mod peer;
 mod pipeline;
-mod relay;
-mod reply;
+mod quota;
+mod refusal_format;
 mod report;
 mod scope;
 mod session;
-mod share;
-mod snapshot;
-pub mod socks;
-mod upload;
 mod upload_window;
-mod visitor;
 mod watchdog;
 
-use std::sync::Arc;
+#[cfg(compile_fail)]
+#[path = "../../tests/compile_fail/pipeline.rs"]
+mod compile_fail;
+
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
 
-pub use accept::{BACKLOG, Listeners, accept};
-pub use call::RefusalTap;
 pub use client::Clients;
-pub use door::Door;
-pub use inbound::PublishedPort;
+#[cfg(any(test, fuzzing))]
+pub use listener::socks;
+pub use listener::{BACKLOG, Door, Listeners, PublishedPort, accept};
 pub use namespace::Namespace;
-pub use share::Shares;
-pub use snapshot::Snapshot;
+pub use quota::Shares;
 pub use watchdog::{follow_store, watch};
 
 use crate::access::approval::Approvals;
 use crate::access::identity::Identities;
 use crate::access::limits::Limits;
+use crate::common::refusal::Refusal;
 use crate::common::sandbox::Sandbox;
+use crate::common::target::Host;
 use crate::net::tls::Interceptor;
 use crate::net::upstream::Dialer;
+use crate::policy::{Policy, Remedy};
+use crate::scan::leak;
+use crate::scan::mask::Masker;
+use crate::secrets::{Keyring, Leases, Specs};
 use crate::store::Store;
-use crate::telemetry::audit;
+use crate::telemetry::audit::{self, Id};
 use crate::telemetry::metrics::Metrics;
+use pipeline::OriginPools;
 
-/// What every connection shares.
+/// The state that all connections share.
 pub struct Gateway {
     pub snapshot: ArcSwap<Snapshot>,
     pub interceptor: Interceptor,
@@ -65,30 +62,95 @@ pub struct Gateway {
     pub store: Store,
     pub approvals: Arc<Approvals>,
     pub limits: Limits,
-    /// For the gateway's own calls.
+    /// For the gateway's own calls, such as webhooks.
     pub dialer: Arc<Dialer>,
     pub clients: Clients,
     pub shares: Shares,
     pub settings: Settings,
-    pub refusal_tap: std::sync::OnceLock<RefusalTap>,
+    pub refusal_tap: OnceLock<RefusalTap>,
 }
 
+/// Called before a refusal is recorded, with a suggested rule that the audit log must not hold.
+pub type RefusalTap = Box<dyn Fn(Id, &Refusal, Remedy) + Send + Sync>;
+
 pub struct Settings {
-    /// Every client is this sandbox, with no login.
+    /// If set, as under `run`, every client is this sandbox and needs no login.
     pub sandbox: Option<Arc<Sandbox>>,
-    /// That sandbox's network, if the gateway can see into it.
+    /// That sandbox's network namespace, if the gateway has access to it.
     pub namespace: Option<Arc<dyn Namespace>>,
-    /// Whether a policy without roles may serve whoever connects.
+    /// Whether a policy without roles may serve any client.
     pub allow_anonymous: bool,
-    /// The uids that a loopback listener serves without a login. `None` is all.
+    /// The uids that a loopback listener serves without a login. `None` means all.
     pub local_users: Option<Vec<u32>>,
     pub max_connections: usize,
-    /// For one sandbox's connections, and for its requests in flight.
+    /// Caps one sandbox's connections, and its requests in flight.
     pub max_per_sandbox: Option<usize>,
-    /// For a request head or a TLS handshake, once it is due.
+    /// How long a client has to finish its request headers or its TLS handshake.
     pub head_timeout: Duration,
-    /// For a connection with no request.
+    /// How long a connection may stay open with no request.
     pub idle_timeout: Duration,
-    /// Also print each request for a person to read.
+    /// Whether to print a line for each request on the terminal.
     pub console: bool,
+}
+
+/// One version of the policy, with its secrets and connection pools. A reload replaces it whole.
+pub struct Snapshot {
+    /// Increases with each reload, so that an open exchange can tell that it must be judged again.
+    pub generation: u64,
+    pub policy: Policy,
+    pub keyring: Keyring,
+    /// Masks every secret, for text that the gateway logs or shows.
+    pub all_secrets: Masker,
+    /// The names of the secrets that are not canaries.
+    real_secrets: Vec<Arc<str>>,
+    leak_guard: OnceLock<Arc<leak::Guard>>,
+    pools: OriginPools,
+}
+
+impl Snapshot {
+    /// Keeps the connections and secret values of `old` whose settings have not changed.
+    pub fn new(
+        policy: Policy,
+        specs: &Specs,
+        dialer: &Arc<Dialer>,
+        leases: &Arc<Leases>,
+        old: Option<&Self>,
+    ) -> Self {
+        let keyring = Keyring::new(leases, specs, &policy, old.map(|old| &old.keyring));
+        let is_real = |name: &&Arc<str>| !policy.canaries().contains(name);
+        Self {
+            generation: old.map_or(0, |old| old.generation + 1),
+            all_secrets: keyring.masker_for_all(),
+            real_secrets: specs.secrets.keys().filter(is_real).cloned().collect(),
+            leak_guard: OnceLock::new(),
+            pools: OriginPools::new(&policy, dialer, old.map(|old| &old.pools)),
+            policy,
+            keyring,
+        }
+    }
+
+    /// Masks the secrets that the policy can send to `host`.
+    fn masker(&self, host: &Host) -> Masker {
+        self.keyring.masker_for(self.policy.secrets_for(host))
+    }
+
+    pub fn leak_guard(&self) -> Arc<leak::Guard> {
+        let services = self.policy.services().iter();
+        let placeholders = services.flat_map(|service| &service.placeholders);
+        let guard = || leak::Guard {
+            secrets: self.keyring.masker(self.real_secrets.iter()),
+            canaries: self.keyring.masker(self.policy.canaries().iter()),
+            placeholders: placeholders.map(|it| it.value.clone()).collect(),
+        };
+        self.leak_guard.get_or_init(|| guard().into()).clone()
+    }
+
+    /// Without roles, the one sandbox may use the whole gateway. With roles, at most half of it.
+    pub fn cap_per_sandbox(&self, settings: &Settings) -> usize {
+        let default = match self.policy.roles() {
+            [] => settings.max_connections,
+            _ => quota::DEFAULT_CAP.min(settings.max_connections.div_ceil(2)),
+        };
+        settings.max_per_sandbox.unwrap_or(default)
+    }
 }

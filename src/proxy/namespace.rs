@@ -1,4 +1,4 @@
-//! What the data path needs of a sandbox whose network namespace it can see, as under `run`.
+//! The data path's access to a sandbox's network namespace, as under `run`.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -13,20 +13,21 @@ use tokio::task::spawn_blocking;
 use crate::common::target::Host;
 
 pub trait Namespace: Send + Sync {
-    /// A new TCP socket inside, of the same family as `peer`. It may block.
+    /// A new TCP socket in the namespace, of the same address family as `peer`. It may block.
     fn tcp_socket(&self, peer: IpAddr) -> io::Result<OwnedFd>;
 
-    /// Where `host` is inside, if it is a name or address of the sandbox itself. Otherwise empty.
+    /// The addresses of `host`, if it names the sandbox itself. Otherwise empty.
     fn own_addresses(&self, host: &Host) -> Vec<IpAddr>;
 
-    /// The listed name that the sandbox's resolver gave this address.
+    /// The host name for which the sandbox's resolver returned this address.
     fn name_at(&self, address: IpAddr) -> Option<Host>;
 
     /// The path of the program that holds the client's end of a connection.
     fn program(&self, client: SocketAddr, server: SocketAddr) -> oneshot::Receiver<PathBuf>;
 }
 
-/// Connects to a server inside. The socket is the sandbox's, so no address can lead to the host.
+/// Connects to a server in the sandbox. The socket is in its namespace, so cannot reach the host.
+#[expect(clippy::disallowed_methods, reason = "a socket inside the sandbox")]
 pub(super) async fn connect(
     namespace: &Arc<dyn Namespace>,
     addresses: &[IpAddr],

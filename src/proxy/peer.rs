@@ -1,18 +1,28 @@
-//! A client's address, put in words once for all its records.
+//! What is known of a client's socket: its address, its owner and its program.
 
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, OnceLock};
 
-use super::local_user::LocalUser;
+use crate::common::refusal::Refusal;
 
 #[derive(Clone)]
 pub struct Peer {
     ip: IpAddr,
     text: Arc<str>,
-    /// Only where the gateway can look it up.
+    /// Set only under `run`, where the gateway can look the program up.
     program: Option<Arc<OnceLock<String>>>,
     pub user: LocalUser,
+}
+
+/// Whether the owner of a loopback client's socket may use the gateway without a login.
+#[derive(Clone, Copy, Default)]
+pub enum LocalUser {
+    /// Also any client whose owner is not checked, such as one on another machine.
+    #[default]
+    Served,
+    Other,
+    Unknown,
 }
 
 impl Peer {
@@ -27,8 +37,7 @@ impl Peer {
         }
     }
 
-    /// With room for the path of its program.
-    pub fn local(address: SocketAddr) -> Self {
+    pub fn with_program(address: SocketAddr) -> Self {
         Self {
             program: Some(Arc::default()),
             ..Self::new(address)
@@ -57,5 +66,22 @@ impl Peer {
 impl fmt::Display for Peer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.text)
+    }
+}
+
+impl LocalUser {
+    pub fn check(self) -> Result<(), Refusal> {
+        let why = match self {
+            Self::Served => return Ok(()),
+            Self::Other => {
+                "it comes from another user than the gateway's; its operator can name the user \
+                 with `serve --agent-uid`, or pass --allow-anonymous without --agent-uid"
+            }
+            Self::Unknown => {
+                "the system does not say which user it comes from; the gateway's operator can \
+                 allow AF_NETLINK, or pass --allow-anonymous without --agent-uid"
+            }
+        };
+        Err(Refusal::Unauthenticated(why.into()))
     }
 }

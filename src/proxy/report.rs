@@ -1,43 +1,34 @@
-//! Tells the audit log, the metrics and the terminal what happened to a request.
+//! Reports a request to the audit log, the metrics and the terminal.
 
 use std::borrow::Cow;
 use std::sync::Arc;
 
 use http::request::Parts;
 
-use super::client::Client;
 use super::peer::Peer;
 use super::scope::Scope;
-use super::visitor::Visitor;
 use super::{Gateway, Snapshot};
 use crate::common::refusal::Refusal;
 use crate::common::sandbox::{ANONYMOUS, Sandbox};
 use crate::common::target::{Host, Scheme, Target};
 use crate::common::text;
+use crate::policy::Question;
 use crate::telemetry::audit::{self, Id, Verdict};
 
 const MAX_METHOD: usize = 32;
-/// Requests in flight.
-const BUSY: usize = 8;
+/// With this many requests in flight, `response` records are written in batches.
+const BATCH_ABOVE: usize = 8;
 
 #[derive(Clone, Copy)]
-pub struct Who<'a> {
+pub struct Requester<'a> {
     pub peer: &'a Peer,
     /// `None` for a client that could not be identified.
     pub sandbox: Option<&'a Arc<Sandbox>>,
 }
 
-impl<'a> Who<'a> {
-    pub fn of(client: &'a Client, visitor: Option<&'a Visitor>) -> Self {
-        let sandbox = visitor.or(client.visitor.get()).map(Visitor::sandbox);
-        Self {
-            peer: &client.peer,
-            sandbox,
-        }
-    }
-
-    /// Whose allowance its records come out of.
-    fn client(self) -> Cow<'a, str> {
+impl<'a> Requester<'a> {
+    /// The key under which its records count against the audit log's quotas.
+    fn quota_key(self) -> Cow<'a, str> {
         match self.sandbox {
             Some(sandbox) if &*sandbox.id != ANONYMOUS => Cow::Borrowed(&sandbox.id),
             _ => self.peer.ip().to_string().into(),
@@ -45,9 +36,9 @@ impl<'a> Who<'a> {
     }
 }
 
-/// As much as is known of what a client asked for.
+/// The parts of a request that are known, for its audit record.
 #[derive(Default)]
-pub struct Asked<'a> {
+pub struct RequestSummary<'a> {
     method: Option<&'a str>,
     scheme: Option<Scheme>,
     host: Option<&'a Host>,
@@ -55,7 +46,7 @@ pub struct Asked<'a> {
     path: Option<&'a str>,
 }
 
-pub struct Decision<'a> {
+pub struct Outcome<'a> {
     pub id: Id,
     pub verdict: Verdict,
     pub service: Option<&'a str>,
@@ -65,14 +56,24 @@ pub struct Decision<'a> {
     pub approval: Option<&'a str>,
 }
 
-/// What an `ask` rule made of a request.
-pub struct Question {
+/// The `ask` rule that a request matched, and its approval once it has one.
+pub struct ApprovalDetails {
     pub service: Option<Arc<str>>,
     pub rule: Option<Arc<str>>,
-    pub approval: Option<Arc<str>>,
+    pub id: Option<Arc<str>>,
 }
 
-impl<'a> Asked<'a> {
+impl ApprovalDetails {
+    pub fn new(question: &Question) -> Self {
+        Self {
+            service: question.service().map(|service| service.name.clone()),
+            rule: question.rule().cloned(),
+            id: None,
+        }
+    }
+}
+
+impl<'a> RequestSummary<'a> {
     pub fn target(target: &'a Target) -> Self {
         let origin = target.origin();
         Self {
@@ -89,6 +90,10 @@ impl<'a> Asked<'a> {
             path: self.path.filter(|_| !hidden),
             ..self
         }
+    }
+
+    pub fn is_path_hidden(&self) -> bool {
+        self.path.is_none()
     }
 
     pub fn unparsed(head: &'a Parts, scope: &'a Scope) -> Self {
@@ -122,180 +127,198 @@ impl<'a> Asked<'a> {
     }
 }
 
-/// Records a request that goes nowhere, and returns its id. The refusal stands even if the log
-/// cannot take it.
-pub async fn refusal(gateway: &Gateway, who: Who<'_>, asked: Asked<'_>, refusal: &Refusal) -> Id {
+/// Records a refused request, and returns its id. The refusal stands even if the write fails.
+pub async fn refusal(
+    gateway: &Gateway,
+    requester: Requester<'_>,
+    summary: RequestSummary<'_>,
+    refusal: &Refusal,
+) -> Id {
     let id = Id::new();
-    refusal_of(gateway, id, who, asked, None, refusal).await;
+    refusal_of(gateway, id, requester, summary, None, refusal).await;
     id
 }
 
 pub async fn refusal_of(
     gateway: &Gateway,
     id: Id,
-    who: Who<'_>,
-    asked: Asked<'_>,
-    question: Option<&Question>,
+    requester: Requester<'_>,
+    summary: RequestSummary<'_>,
+    approval: Option<&ApprovalDetails>,
     refusal: &Refusal,
 ) {
-    let decision = Decision {
+    let outcome = Outcome {
         id,
         verdict: match refusal {
             Refusal::ApprovalPending(_) | Refusal::ApprovalRejected(_) => Verdict::Ask,
             _ => Verdict::Deny,
         },
-        service: refusal
-            .service()
-            .or(question.and_then(|question| question.service.as_deref())),
-        rule: refusal
-            .rule()
-            .or(question.and_then(|question| question.rule.as_deref())),
+        service: (refusal.service()).or_else(|| approval?.service.as_deref()),
+        rule: refusal.rule().or_else(|| approval?.rule.as_deref()),
         secret: None,
         code: Some(refusal.code()),
-        approval: refusal
-            .approval()
-            .or(question.and_then(|question| question.approval.as_deref())),
+        approval: refusal.approval().or_else(|| approval?.id.as_deref()),
     };
-    if let Some(sandbox) = who.sandbox {
+    if let Some(sandbox) = requester.sandbox {
         let snapshot = gateway.snapshot.load_full();
         gateway
             .limits
             .note_refusal(sandbox, &snapshot.policy, refusal)
             .await;
     }
-    count(gateway, who, &decision);
-    if gateway.audit.lists_refusal_of(&who.client()) {
+    count(gateway, requester, &outcome);
+    if gateway.audit.lists_refusal_of(&requester.quota_key()) {
         print(
             gateway,
-            who,
-            &asked,
-            &decision,
+            requester,
+            &summary,
+            &outcome,
             Some(refusal.status().as_u16()),
             None,
         );
-        let written = request(gateway, &gateway.snapshot.load(), who, &asked, &decision);
+        let written = request(
+            gateway,
+            &gateway.snapshot.load(),
+            requester,
+            &summary,
+            &outcome,
+        );
         let _ = written.await;
     }
 }
 
 /// Records a request whose client left while it waited for approval.
-pub fn abandoned(gateway: &Gateway, id: Id, who: Who<'_>, asked: &Asked<'_>, question: &Question) {
-    let decision = Decision {
+pub fn abandoned(
+    gateway: &Gateway,
+    id: Id,
+    requester: Requester<'_>,
+    summary: &RequestSummary<'_>,
+    approval: &ApprovalDetails,
+) {
+    let outcome = Outcome {
         id,
         verdict: Verdict::Ask,
-        service: question.service.as_deref(),
-        rule: question.rule.as_deref(),
+        service: approval.service.as_deref(),
+        rule: approval.rule.as_deref(),
         secret: None,
         code: Some("client_closed"),
-        approval: question.approval.as_deref(),
+        approval: approval.id.as_deref(),
     };
-    count(gateway, who, &decision);
-    if gateway.audit.lists_refusal_of(&who.client()) {
-        print(gateway, who, asked, &decision, None, None);
-        // It is queued, whether or not anyone waits.
-        drop(request(
+    count(gateway, requester, &outcome);
+    if gateway.audit.lists_refusal_of(&requester.quota_key()) {
+        print(gateway, requester, summary, &outcome, None, None);
+        request(
             gateway,
             &gateway.snapshot.load(),
-            who,
-            asked,
-            &decision,
-        ));
+            requester,
+            summary,
+            &outcome,
+        )
+        .detach();
     }
 }
 
 pub fn request(
     gateway: &Gateway,
     snapshot: &Snapshot,
-    who: Who<'_>,
-    asked: &Asked<'_>,
-    decision: &Decision<'_>,
+    requester: Requester<'_>,
+    summary: &RequestSummary<'_>,
+    outcome: &Outcome<'_>,
 ) -> audit::Commit {
-    let [method, host, path] = shown(snapshot, asked);
-    let program = (who.peer.program()).map(|path| snapshot.all_secrets.text(path));
+    let [method, host, path] = masked(snapshot, summary);
+    let program = (requester.peer.program()).map(|path| snapshot.all_secrets.text(path));
     let record = audit::Request {
-        id: decision.id,
-        sandbox: who.sandbox.map(|sandbox| &*sandbox.name),
-        sandbox_id: who.sandbox.map(|sandbox| &*sandbox.id),
-        role: who.sandbox.map(|sandbox| &*sandbox.role),
-        client: who.peer.as_str(),
-        service: decision.service,
+        id: outcome.id,
+        sandbox: requester.sandbox.map(|sandbox| &*sandbox.name),
+        sandbox_id: requester.sandbox.map(|sandbox| &*sandbox.id),
+        role: requester.sandbox.map(|sandbox| &*sandbox.role),
+        client: requester.peer.as_str(),
+        service: outcome.service,
         method: method
             .as_deref()
             .map(|method| text::cut(method, MAX_METHOD)),
-        scheme: asked.scheme.map(Scheme::as_str),
+        scheme: summary.scheme.map(Scheme::as_str),
         host: host.as_deref(),
-        port: asked.port,
+        port: summary.port,
         path: path.as_deref().map(|path| text::cut(path, audit::MAX_PATH)),
-        verdict: decision.verdict,
-        rule: decision.rule,
-        code: decision.code,
-        secret: decision.secret,
-        approval: decision.approval,
+        verdict: outcome.verdict,
+        rule: outcome.rule,
+        code: outcome.code,
+        secret: outcome.secret,
+        approval: outcome.approval,
         program: (program.as_deref()).map(|path| text::cut(path, audit::MAX_PATH)),
     };
     let audit = &gateway.audit;
-    match who.sandbox.filter(|sandbox| &*sandbox.id != ANONYMOUS) {
-        // The anonymous sandbox has the gateway to itself, and so the whole disk.
-        None if decision.code.is_none() => audit.commit("request", &record),
-        _ => audit.commit_for(&who.client(), "request", &record),
+    match requester
+        .sandbox
+        .filter(|sandbox| &*sandbox.id != ANONYMOUS)
+    {
+        // The anonymous sandbox has the gateway to itself, and so has no disk quota.
+        None if outcome.code.is_none() => audit.commit("request", &record),
+        _ => audit.commit_for(&requester.quota_key(), "request", &record),
     }
 }
 
 pub fn response(
     gateway: &Gateway,
-    who: Who<'_>,
-    asked: &Asked<'_>,
-    decision: &Decision<'_>,
+    requester: Requester<'_>,
+    summary: &RequestSummary<'_>,
+    outcome: &Outcome<'_>,
     record: &audit::Response<'_>,
 ) {
-    // Then it shares a write with the next request's record, or waits for the watchdog.
-    if gateway.shares.requests() >= BUSY {
+    // Under load, the record goes out with the next `request` record or the watchdog's flush.
+    if gateway.shares.requests() >= BATCH_ABOVE {
         gateway.audit.note_later("response", record);
     } else {
         gateway.audit.note("response", record);
     }
-    let service = decision.service.unwrap_or_default();
+    let (metrics, service) = (&gateway.metrics, outcome.service.unwrap_or_default());
     for (direction, bytes) in [("up", record.bytes_up), ("down", record.bytes_down)] {
         if bytes > 0 {
-            gateway
-                .metrics
+            metrics
                 .bytes
                 .with_label_values(&[service, direction])
                 .inc_by(bytes);
         }
     }
     if record.masked > 0 {
-        gateway
-            .metrics
+        metrics
             .masked
             .with_label_values(&[service])
             .inc_by(record.masked);
     }
-    print(gateway, who, asked, decision, record.status, Some(record));
+    print(
+        gateway,
+        requester,
+        summary,
+        outcome,
+        record.status,
+        Some(record),
+    );
 }
 
-pub fn count(gateway: &Gateway, who: Who<'_>, decision: &Decision<'_>) {
+pub fn count(gateway: &Gateway, requester: Requester<'_>, outcome: &Outcome<'_>) {
     let labels = [
-        who.sandbox.map_or("", |sandbox| &sandbox.role),
-        decision.service.unwrap_or_default(),
-        decision.verdict.as_str(),
-        decision.code.unwrap_or_default(),
+        requester.sandbox.map_or("", |sandbox| &sandbox.role),
+        outcome.service.unwrap_or_default(),
+        outcome.verdict.as_str(),
+        outcome.code.unwrap_or_default(),
     ];
     gateway.metrics.requests.with_label_values(&labels).inc();
 }
 
-/// Method, host and path with known secrets masked. Cut them only afterwards, or part of a secret
-/// could be left.
-fn shown<'a>(snapshot: &Snapshot, asked: &Asked<'a>) -> [Option<Cow<'a, str>>; 3] {
-    [asked.method, asked.host.map(Host::as_str), asked.path]
+/// The method, host and path with known secrets masked. Truncating them first could leave part of a
+/// secret.
+fn masked<'a>(snapshot: &Snapshot, summary: &RequestSummary<'a>) -> [Option<Cow<'a, str>>; 3] {
+    [summary.method, summary.host.map(Host::as_str), summary.path]
         .map(|text| text.map(|text| snapshot.all_secrets.text(text)))
 }
 
 fn print(
     gateway: &Gateway,
-    who: Who<'_>,
-    asked: &Asked<'_>,
-    decision: &Decision<'_>,
+    requester: Requester<'_>,
+    summary: &RequestSummary<'_>,
+    outcome: &Outcome<'_>,
     status: Option<u16>,
     end: Option<&audit::Response<'_>>,
 ) {
@@ -303,10 +326,10 @@ fn print(
         return;
     }
     let [method, host, path] =
-        shown(&gateway.snapshot.load(), asked).map(Option::unwrap_or_default);
-    let port = asked
+        masked(&gateway.snapshot.load(), summary).map(Option::unwrap_or_default);
+    let port = summary
         .port
-        .filter(|&port| asked.scheme.map(Scheme::default_port) != Some(port));
+        .filter(|&port| summary.scheme.map(Scheme::default_port) != Some(port));
     let port = port.map(|port| format!(":{port}")).unwrap_or_default();
     let request = format!(
         "{} {host}{port}{}",
@@ -314,19 +337,20 @@ fn print(
         text::cut(&path, 120)
     );
     let notes = [
-        who.sandbox
+        requester
+            .sandbox
             .filter(|sandbox| &*sandbox.id != ANONYMOUS)
             .map(|sandbox| sandbox.name.to_string()),
-        decision.code.map(String::from),
-        decision.rule.map(String::from),
-        decision.secret.map(|name| format!("secret {name}")),
+        outcome.code.map(String::from),
+        outcome.rule.map(String::from),
+        outcome.secret.map(|name| format!("secret {name}")),
         end.filter(|end| end.masked > 0)
             .map(|end| format!("{} masked", end.masked)),
         end.map(|end| format!("{} ms", end.duration_ms)),
     ];
     let notes: Vec<_> = notes.into_iter().flatten().collect();
     audit::print(&audit::Line {
-        verdict: decision.verdict,
+        verdict: outcome.verdict,
         status,
         request: &request,
         notes: &notes,

@@ -1,4 +1,4 @@
-//! What the requests on a connection may address, given how it was opened.
+//! Which origins the requests on a connection may address, given how it was opened.
 
 use http::header::HOST;
 use http::request::Parts;
@@ -10,9 +10,9 @@ pub enum Scope {
     /// The proxy port itself: CONNECT, and absolute URLs.
     Proxy,
     Tunnel(Origin),
-    /// TLS named another host than CONNECT did, so every request is refused.
+    /// The TLS server name differs from the CONNECT host, so every request is refused.
     Mismatched(Origin),
-    /// A redirected connection. What TLS and the firewall did not tell comes from each request.
+    /// A redirected connection. A host or port that is unknown here comes from each request.
     Transparent {
         scheme: Scheme,
         host: Option<Host>,

@@ -1,53 +1,50 @@
-//! What an HTTP/2 client may send before we ask for it, charged to its sandbox while it may lie
-//! unread.
+//! The flow-control window of a client's HTTP/2 connection. Data that the client may send before it
+//! is read is charged to the sandbox's quota.
 
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::client::Client;
-use super::session::FRAME_OVERHEAD;
-use super::share::{Buffers, Charge, Memory};
+use super::quota::{BufferAllowance, FRAME_OVERHEAD, MemoryCharge, MemoryKind, SandboxQuota};
 use crate::common::refusal::Refusal;
 use crate::net::stream::BufferSize;
 
-/// One connection's.
 pub struct UploadWindow {
-    buffers: Buffers,
-    state: Mutex<State>,
+    buffers: BufferAllowance,
+    state: Mutex<WindowUsage>,
 }
 
-struct State {
-    /// The sum of the claims, which may be more than the connection's window lets in.
+struct WindowUsage {
+    /// The sum of the claims, which may exceed the connection's window.
     claimed: usize,
-    /// Received since no upload last waited.
+    /// Small DATA frames received since the last moment at which no upload was waiting.
     small_frames: usize,
-    charge: Charge,
+    charge: MemoryCharge,
 }
 
-/// For one upload, while it is the origin's turn to ask for more.
-pub struct Claim {
+/// One upload's part of the window, held while the upload waits for its origin.
+pub struct WindowClaim {
     window: Arc<UploadWindow>,
     bytes: usize,
 }
 
 impl UploadWindow {
-    pub fn new(client: &Client) -> Self {
-        let state = Mutex::new(State {
+    pub fn new(quota: &SandboxQuota, cap: usize) -> Self {
+        let state = Mutex::new(WindowUsage {
             claimed: 0,
             small_frames: 0,
-            charge: client.charge(Memory::Uploads),
+            charge: quota.charge(MemoryKind::Uploads, cap),
         });
-        let buffers = client.share().upload_window(client.cap());
+        let buffers = quota.upload_window(cap);
         Self { buffers, state }
     }
 
-    pub fn of_stream(&self) -> u32 {
+    pub fn stream_size(&self) -> u32 {
         self.buffers.size.window()
     }
 
-    /// Room for many streams, so that a few uploads to a slow origin do not stall the rest.
-    pub fn of_connection(&self) -> u32 {
+    /// Large enough for many streams, so that a few uploads to a slow origin do not stall the rest.
+    pub fn connection_size(&self) -> u32 {
         match self.buffers.size {
             BufferSize::Large => 8 << 20,
             BufferSize::Medium | BufferSize::Small => 2 << 20,
@@ -55,9 +52,9 @@ impl UploadWindow {
     }
 
     /// `left` is how much of the body is still to come, if that is known.
-    pub fn claim(self: &Arc<Self>, left: Option<u64>) -> Result<Claim, Refusal> {
-        let bytes = left.unwrap_or(u64::MAX).min(self.of_stream().into()) as usize;
-        let claim = Claim {
+    pub fn claim(self: &Arc<Self>, left: Option<u64>) -> Result<WindowClaim, Refusal> {
+        let bytes = left.unwrap_or(u64::MAX).min(self.stream_size().into()) as usize;
+        let claim = WindowClaim {
             window: self.clone(),
             bytes,
         };
@@ -69,10 +66,10 @@ impl UploadWindow {
         self.update(|state| state.small_frames += count)
     }
 
-    fn update(&self, change: impl FnOnce(&mut State)) -> Result<(), Refusal> {
+    fn update(&self, change: impl FnOnce(&mut WindowUsage)) -> Result<(), Refusal> {
         let state = &mut *self.state.lock();
         change(state);
-        let window = self.of_connection() as usize;
+        let window = self.connection_size() as usize;
         // h2 closes a connection whose small frames take more than half its window.
         let overhead = (state.small_frames.saturating_mul(FRAME_OVERHEAD)).min(window / 2);
         state.charge.set(match state.claimed {
@@ -82,7 +79,7 @@ impl UploadWindow {
     }
 }
 
-impl Drop for Claim {
+impl Drop for WindowClaim {
     fn drop(&mut self) {
         let _ = self.window.update(|state| {
             state.claimed -= self.bytes;

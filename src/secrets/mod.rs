@@ -16,7 +16,7 @@ mod template;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC};
 
 pub use inject::strip::{strip_fields, strip_reply, strip_request};
-pub use inject::{inject, remove};
+pub use inject::{Used, inject, remove};
 pub use keyring::{Keyring, Missing, MissingSecrets};
 pub use lease::{Leases, MISSING_TARGET};
 pub use probe::probe;

@@ -31,7 +31,7 @@ def failed_start(tmp_path, url, env={}):
     return serve.stderr
 
 
-@pytest.mark.parametrize("suite", ["store::tests::conformance", "limit::tests"])
+@pytest.mark.parametrize("suite", ["store::tests::conformance", "limits::tests"])
 def test_the_suite_of_the_embedded_store_passes_on_valkey(suite, valkey):
     tests = subprocess.run(
         ["cargo", "test", "--frozen", "--lib", suite],

@@ -1,4 +1,4 @@
-//! A person's yes to one request under one rule.
+//! A person's approval of one request under one rule.
 
 use std::sync::Arc;
 
@@ -6,15 +6,24 @@ use super::fingerprint::scope;
 use super::{Approval, Approvals};
 use crate::common::refusal::Refusal;
 use crate::common::target::Target;
-use crate::policy::{Permit, Policy, Question};
+use crate::policy::{Decision, Permit, Policy, Question};
 use crate::store::Entry;
 
-/// Unless it is spent, dropping it leaves the approval good for a retry.
+/// A guard on an approval. Dropping it unspent leaves the approval valid for a retry.
 pub struct Consent {
     pub approval: Arc<str>,
     scope: String,
-    /// Where to give it back, and under which key. A grant is not used up.
-    taken_from: Option<(Arc<Approvals>, String)>,
+    /// Where to release it, and under which key. `None` for a grant, which is not used up.
+    release_to: Option<(Arc<Approvals>, String)>,
+}
+
+/// Proof that a person approved a request that the policy asks about.
+pub struct Approved(Decision);
+
+impl Approved {
+    pub fn permit(&self) -> &Permit {
+        self.0.permit()
+    }
 }
 
 impl Consent {
@@ -22,56 +31,57 @@ impl Consent {
         Self {
             approval: approval.into(),
             scope,
-            taken_from: None,
+            release_to: None,
         }
     }
 
-    /// `None` if a copy of the request got there first.
+    /// `None` if an identical request has consumed the approval first.
     pub(super) async fn take(
         approvals: &Arc<Approvals>,
         entry: Entry<Approval>,
     ) -> Result<Option<Self>, Refusal> {
         let approvals = approvals.clone();
-        // In a task of its own: a client that leaves now must not part the write from its guard.
+        // In its own task, so that a client's disconnect cannot fall between the write and the
+        // guard.
         let taken = tokio::spawn(async move {
             let mut consent = Self::granted(&entry.value.id, entry.value.scope.clone());
             let key = entry.key.clone();
             Ok(approvals.consume(entry).await?.then(|| {
-                consent.taken_from = Some((approvals, key));
+                consent.release_to = Some((approvals, key));
                 consent
             }))
         });
         taken.await.unwrap_or(Err(Refusal::StoreUnavailable))
     }
 
-    /// The permit, if the question that the policy asks now is the one that was answered.
-    pub fn permit(
+    /// Succeeds if the policy now asks under the same rule as when the person approved.
+    pub fn approve(
         &self,
         policy: &Policy,
         target: &Target,
         question: Question,
-    ) -> Result<Permit, Refusal> {
+    ) -> Result<Approved, Refusal> {
         if scope(policy, &question, target) != self.scope {
             let why = "the policy changed while it waited; send it again to ask under the new rule";
             return Err(Refusal::ApprovalRejected(why.into()));
         }
-        Ok(question.approved())
+        Ok(Approved(Decision::Ask(question)))
     }
 
-    /// The request may have reached its origin.
+    /// Uses the approval up, because the request may have reached its origin.
     pub fn spend(mut self) {
-        self.taken_from = None;
+        self.release_to = None;
     }
 
-    /// As dropping it does, but done before the client is told to retry.
+    /// Releases the approval as dropping does, but finishes before the client is told to retry.
     pub async fn give_back(mut self) {
-        if let Some(task) = self.start_giving_back() {
+        if let Some(task) = self.spawn_release() {
             let _ = task.await;
         }
     }
 
-    fn start_giving_back(&mut self) -> Option<tokio::task::JoinHandle<()>> {
-        let ((approvals, key), id) = (self.taken_from.take()?, self.approval.clone());
+    fn spawn_release(&mut self) -> Option<tokio::task::JoinHandle<()>> {
+        let ((approvals, key), id) = (self.release_to.take()?, self.approval.clone());
         let runtime = tokio::runtime::Handle::try_current().ok()?;
         Some(runtime.spawn(async move { approvals.give_back(&key, &id).await }))
     }
@@ -79,6 +89,6 @@ impl Consent {
 
 impl Drop for Consent {
     fn drop(&mut self) {
-        self.start_giving_back();
+        self.spawn_release();
     }
 }

@@ -21,7 +21,7 @@ use tokio::sync::{Mutex, Notify};
 use tokio::time::{Instant, timeout_at};
 use tokio_util::sync::CancellationToken;
 
-pub use consent::Consent;
+pub use consent::{Approved, Consent};
 pub use decide::{Answer, Error};
 pub use record::{Approval, Shown};
 pub use webhook::Hook;

@@ -49,17 +49,10 @@ impl Trial {
 
     pub fn judge_as(&self, policy: &Policy, caller: Caller) -> Judgement {
         Judgement(match self {
-            Self::Request(target, headers, data) => {
-                match decide(policy, caller, target, headers, data) {
-                    // Nothing is sent, so the approval can be assumed.
-                    Ok(Decision::Ask(question)) => Ok(question.approved()),
-                    Ok(Decision::Permit(permit)) => Ok(permit),
-                    Err(refusal) => Err(refusal),
-                }
-            }
+            Self::Request(target, headers, data) => decide(policy, caller, target, headers, data),
             Self::Unreadable(refusal) => Err(refusal.clone()),
             Self::Tunnel(host, port) => match policy.admit(caller, host, *port) {
-                Admission::Tunnel(permit) => Ok(permit),
+                Admission::Tunnel(permit) => Ok(Decision::Permit(permit)),
                 Admission::Refuse(refusal) => Err(refusal),
                 Admission::Inspect => Err(Refusal::NoRule {
                     service: None,

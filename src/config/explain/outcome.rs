@@ -6,13 +6,13 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::common::refusal::Refusal;
-use crate::policy::{Auth, Permit, Place, Policy};
+use crate::policy::{Auth, Decision, Permit, Place, Policy};
 
-pub struct Judgement(pub Result<Permit, Refusal>);
+pub struct Judgement(pub Result<Decision, Refusal>);
 
 impl Judgement {
     pub fn verdict(&self) -> Verdict {
-        match &self.0 {
+        match self.0.as_ref().map(Decision::permit) {
             Ok(permit) if permit.is_observed() => Verdict::Observe,
             Ok(permit) if permit.was_asked() => Verdict::Ask,
             Ok(_) => Verdict::Allow,
@@ -21,14 +21,17 @@ impl Judgement {
     }
 
     pub fn rule(&self) -> Option<&str> {
-        match &self.0 {
+        match self.0.as_ref().map(Decision::permit) {
             Ok(permit) => permit.rule().map(|rule| &**rule),
             Err(refusal) => refusal.rule(),
         }
     }
 
     pub fn explain<'a>(&'a self, policy: &'a Policy) -> Explanation<'a> {
-        let (permit, refusal) = (self.0.as_ref().ok(), self.0.as_ref().err());
+        let (permit, refusal) = (
+            self.0.as_ref().ok().map(Decision::permit),
+            self.0.as_ref().err(),
+        );
         let service = permit.and_then(|permit| permit.service());
         let auth = permit.map(|permit| permit.auth());
         let rule = (policy.rules().iter()).find(|rule| Some(&*rule.name) == self.rule());

@@ -41,7 +41,7 @@ pub fn ask(policy: &Policy, record: &Record, origin: &HostPattern, request: &Req
         let judgement = trial.judge_as(policy, caller);
         known = match (judgement.verdict(), judgement.0) {
             (Verdict::Allow, _) => return Known::Covered,
-            (_, Ok(permit)) if permit.service().is_some() => {
+            (_, Ok(decision)) if decision.permit().service().is_some() => {
                 Known::Settled("that the policy asks about")
             }
             (_, Err(Refusal::Denied { .. } | Refusal::Blocked)) => {

@@ -113,7 +113,9 @@ fn try_on(preset: &'static Preset, block: &Value, site: &Site) -> anyhow::Result
                 denies.push(pattern.clone());
                 continue;
             }
-            Some(Ok(permit)) => allowed.extend(permit.rule().map(|rule| (rule.clone(), pattern))),
+            Some(Ok(decision)) => {
+                allowed.extend(decision.permit().rule().map(|rule| (rule.clone(), pattern)))
+            }
             _ => {}
         }
         methods.insert(pattern.method.as_str());

@@ -54,7 +54,8 @@ roles: {{ with: {{ services: [x] }}, both: {{ services: [x, own] }}, without: {{
     let trial = Trial::parse("GET", hello, Default::default(), Vec::new()).unwrap();
     let service = |role| {
         let persona = Persona::new(&config.policy, Some(role), Default::default(), &[]).unwrap();
-        let permit = trial.judge(&config.policy, &persona).0.unwrap();
+        let decision = trial.judge(&config.policy, &persona).0.unwrap();
+        let permit = decision.permit();
         permit.service().unwrap().clone()
     };
     let brought = service("with");

@@ -360,7 +360,8 @@ fn the_preset_flag_takes_the_secret_from_the_placeholders_variable() {
     let config = load_with("", &["github-api", "github-git", "github-api"]).unwrap();
     let sources: Vec<_> = config.secrets.secrets.values().map(|s| &s.source).collect();
     assert_eq!(sources, [&secrets::Source::Env("GITHUB_TOKEN".into())]);
-    let permit = judge(&config, "GET https://api.github.com/user").0.unwrap();
+    let decision = judge(&config, "GET https://api.github.com/user").0.unwrap();
+    let permit = decision.permit();
     assert_eq!(permit.auth(), Auth::Inject);
     assert!(load_with("", &["pypi"]).err().unwrap().contains("no hosts"));
     let clash = load_with("services: { openai: { hosts: a } }", &["openai"]);
@@ -372,7 +373,7 @@ fn the_hugging_face_token_goes_to_the_hub_alone() {
     let config = load_with("", &["huggingface", "huggingface-downloads"]).unwrap();
     let auth = |host: &str| {
         let request = format!("GET https://{host}/acme/model/resolve/main/x");
-        judge(&config, &request).0.unwrap().auth()
+        judge(&config, &request).0.unwrap().permit().auth()
     };
     assert_eq!(auth("huggingface.co"), Auth::Inject);
     for host in ["cdn-lfs.hf.co", "us.aws.cdn.hf.co", "a.xethub.hf.co"] {

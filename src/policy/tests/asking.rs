@@ -55,7 +55,7 @@ fn an_approval_carries_its_rules_message_and_auth() {
         panic!("it was not asked about");
     };
     assert_eq!(&**question.message().unwrap(), "Look twice.");
-    assert_eq!(question.approved().auth(), Auth::None);
+    assert_eq!(question.permit.auth(), Auth::None);
 }
 
 #[test]

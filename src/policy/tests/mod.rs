@@ -59,18 +59,22 @@ fn decide(policy: &Policy, request: &str) -> Result<Permit, Refusal> {
         params,
         marks,
     };
-    if !data.is_empty() {
+    let decision = if data.is_empty() {
+        let target = Target::from_url(method, &url, &headers)?;
+        policy.judge(
+            caller,
+            &target,
+            &headers,
+            Some(&Body::new(&headers, &[], 0)),
+        )?
+    } else {
         let trial = Trial::parse(method, &url, headers, data.into())?;
-        return trial.judge_as(policy, caller).0;
-    }
-    let target = Target::from_url(method, &url, &headers)?;
-    let body = Body::new(&headers, &[], 0);
-    Ok(
-        match policy.judge(caller, &target, &headers, Some(&body))? {
-            Decision::Permit(permit) => permit,
-            Decision::Ask(question) => question.approved(),
-        },
-    )
+        trial.judge_as(policy, caller).0?
+    };
+    Ok(match decision {
+        Decision::Permit(permit) => permit,
+        Decision::Ask(question) => question.permit,
+    })
 }
 
 /// Each line is a request, ` => `, and the allowing rule, `ask` and its rule, `observe` or the

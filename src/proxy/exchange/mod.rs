@@ -1,9 +1,11 @@
-//! One permitted request, from its verdict to the last byte in either direction.
+//! One admitted request, from its record to the last byte in either direction. The upload and the
+//! download each hold a reference, and dropping the last one writes the `response` record.
 //!
 //! Whatever moves its bytes holds a reference, and dropping the last writes the closing record.
 
+mod recheck;
 mod records;
-mod review;
+mod upload;
 
 use std::future::poll_fn;
 use std::pin::Pin;
@@ -13,102 +15,78 @@ use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, ready};
 use std::time::Instant;
 
-use bytes::Bytes;
 use futures_util::task::AtomicWaker;
 use http::{HeaderMap, Method, StatusCode};
 
-use super::client::{Client, Quiet};
+pub use upload::Upload;
+
+use super::authenticated::{AuthenticatedSandbox, Subject};
 use super::peer::Peer;
-use super::share::{Buffers, Charge};
-use super::visitor::Visitor;
-use super::{Gateway, Snapshot};
+use super::quota::{BufferAllowance, RequestSlot};
+use super::{Gateway, Snapshot, headers};
 use crate::access::limits::{End, Ticket};
 use crate::common::body::BoxError;
 use crate::common::message::is_bodiless;
 use crate::common::refusal::Refusal;
-use crate::common::runtime::capacity::Place;
+use crate::common::runtime::idle::IdleTimer;
 use crate::common::sandbox::Sandbox;
-use crate::common::target::{Host, Target};
 use crate::net::stream::BufferSize;
 use crate::net::upstream::{Failure, Sender};
 use crate::policy::{Auth, Permit, Service};
-use crate::scan::mask;
+use crate::scan::{self, mask};
+use crate::secrets;
 use crate::telemetry::audit::{Id, Verdict};
 
 pub struct Exchange {
-    pub id: Id,
+    params: ExchangeParams,
     gateway: Arc<Gateway>,
-    peer: Peer,
-    visitor: Visitor,
-    hides_path: bool,
-    approval: Option<Arc<str>>,
-    _places: [Place; 2],
-    _head_charge: Option<Box<Charge>>,
-    buffers: Buffers,
-    pub ticket: Ticket,
-    subject: Subject,
+    buffers: BufferAllowance,
     service: Option<Arc<Service>>,
     rule: Option<Arc<str>>,
     verdict: Verdict,
     auth: Auth,
-    /// Whether the sandbox is marked for it.
-    marking: bool,
-    arrived: Instant,
-    /// Of the policy that last judged it.
+    /// Whether the response marks the sandbox for `after` rules.
+    sets_mark: bool,
+    /// The generation of the policy that last judged the exchange.
     generation: AtomicU64,
-    /// How many marks the sandbox had then.
-    marks: AtomicUsize,
-    /// Zero until the client is given one.
+    /// How many marks the sandbox had at that time.
+    mark_count: AtomicUsize,
+    /// Zero until the client is given a status.
     status: AtomicU16,
     bytes_up: AtomicU64,
     bytes_down: AtomicU64,
+    /// Response bytes that wait in the client's HTTP/2 queue.
     queued: AtomicUsize,
     pub hits: mask::Hits,
     sent: AtomicBool,
     complete: AtomicBool,
-    cut: OnceLock<Cut>,
+    aborted: OnceLock<AbortReason>,
     waker: AtomicWaker,
-    quiet: Quiet<(u16, u64, u64, bool)>,
+    idle: IdleTimer<(u16, u64, u64, bool)>,
 }
 
-/// What a request has been granted, apart from its permit.
-pub struct Clearance {
+/// What an exchange takes over from the admitted request.
+pub struct ExchangeParams {
     pub id: Id,
     pub arrived: Instant,
-    pub visitor: Visitor,
+    pub peer: Peer,
+    pub sandbox: AuthenticatedSandbox,
     pub subject: Subject,
     pub hides_path: bool,
     pub approval: Option<Arc<str>>,
-    pub places: [Place; 2],
-    pub head_charge: Option<Box<Charge>>,
+    pub _slot: RequestSlot,
     pub ticket: Ticket,
 }
 
-/// What was judged, kept so that a new policy can judge it again.
-pub enum Subject {
-    /// With as much of the body as was read.
-    Request(Target, HeaderMap, Option<Bytes>),
-    Tunnel(Host, u16),
-}
-
-impl Subject {
-    fn host(&self) -> &Host {
-        match self {
-            Self::Request(target, ..) => &target.origin().host,
-            Self::Tunnel(host, _) => host,
-        }
-    }
-}
-
-/// Why an exchange ended before its reply did.
-pub enum Cut {
+/// Why an exchange ended before its response did.
+pub enum AbortReason {
     Refused(Refusal),
     ClientClosed,
     Shutdown,
 }
 
-impl Cut {
-    /// What the client is told, if it can still be told anything.
+impl AbortReason {
+    /// The error for the client, if it can still receive one.
     pub fn refusal(&self) -> Refusal {
         match self {
             Self::Refused(refusal) => refusal.clone(),
@@ -120,38 +98,16 @@ impl Cut {
 
 impl Exchange {
     pub fn begin(
-        client: &Client,
+        gateway: &Arc<Gateway>,
         snapshot: &Snapshot,
-        clearance: Clearance,
+        params: ExchangeParams,
         permit: &Permit,
     ) -> Arc<Self> {
-        let Clearance {
-            id,
-            arrived,
-            visitor,
-            subject,
-            hides_path,
-            approval,
-            places,
-            head_charge,
-            ticket,
-        } = clearance;
-        let cap = snapshot.cap_per_sandbox(&client.gateway.settings);
-        let exchange = Arc::new(Self {
-            id,
-            gateway: client.gateway.clone(),
-            peer: client.peer.clone(),
-            buffers: visitor.share.request_buffers(cap),
-            visitor,
-            hides_path,
-            approval,
-            _places: places,
-            _head_charge: head_charge,
-            ticket,
-            subject,
-            // As if it had none, so that one set since the verdict cannot be missed.
-            marks: AtomicUsize::new(0),
-            sent: AtomicBool::new(false),
+        let cap = snapshot.cap_per_sandbox(&gateway.settings);
+        Arc::new(Self {
+            gateway: gateway.clone(),
+            buffers: params.sandbox.quota.request_buffers(cap),
+            params,
             service: permit.service().cloned(),
             rule: permit.rule().cloned(),
             verdict: if permit.was_asked() {
@@ -162,21 +118,29 @@ impl Exchange {
                 Verdict::Allow
             },
             auth: permit.auth(),
-            marking: permit.marks().is_some(),
-            arrived,
+            sets_mark: permit.marks().is_some(),
             generation: snapshot.generation.into(),
+            // Zero, so that a mark that was set since the verdict causes a new one.
+            mark_count: AtomicUsize::new(0),
             status: AtomicU16::new(0),
             bytes_up: AtomicU64::new(0),
             bytes_down: AtomicU64::new(0),
             queued: AtomicUsize::new(0),
             hits: mask::Hits::default(),
+            sent: AtomicBool::new(false),
             complete: AtomicBool::new(false),
-            cut: OnceLock::new(),
+            aborted: OnceLock::new(),
             waker: AtomicWaker::new(),
-            quiet: Quiet::default(),
-        });
-        client.track(&exchange);
-        exchange
+            idle: IdleTimer::default(),
+        })
+    }
+
+    pub fn id(&self) -> Id {
+        self.params.id
+    }
+
+    pub fn ticket(&self) -> &Ticket {
+        &self.params.ticket
     }
 
     /// The name of the secret that the request carries.
@@ -186,22 +150,30 @@ impl Exchange {
     }
 
     /// The service, if the sandbox's own credentials are to be removed for it.
-    pub fn strips_for(&self) -> Option<&Service> {
+    fn service_to_strip(&self) -> Option<&Service> {
         self.service.as_deref().filter(|_| self.auth != Auth::Keep)
     }
 
-    /// Runs `work`, which yields the head of the reply, unless the exchange is cut first.
-    pub async fn answer<T>(
+    /// Removes hop-by-hop fields and the origin's own credentials from headers or trailers.
+    pub fn strip_response(&self, fields: &mut HeaderMap) {
+        headers::strip_reply(fields);
+        if let Some(service) = self.service_to_strip() {
+            secrets::strip_reply(fields, service);
+        }
+    }
+
+    /// Runs `work`, which yields the response headers, unless the exchange is aborted first.
+    pub async fn until_aborted<T>(
         &self,
         mut work: Pin<&mut impl Future<Output = Result<T, Refusal>>>,
     ) -> Result<T, Refusal> {
-        let answered = poll_fn(|cx| match self.poll_cut(cx) {
+        let result = poll_fn(|cx| match self.poll_aborted(cx) {
             Poll::Ready(refusal) => Poll::Ready(Err(refusal)),
             Poll::Pending => work.as_mut().poll(cx),
         });
-        answered.await.map_err(|refusal| {
-            self.cut(Cut::Refused(refusal.clone()));
-            // An earlier cut, such as a broken upload, is the cause of whatever followed it.
+        result.await.map_err(|refusal| {
+            self.abort(AbortReason::Refused(refusal.clone()));
+            // An earlier abort, such as a broken upload, is the real cause of this failure.
             let refusal = self.refusal().unwrap_or(refusal);
             self.status.store(refusal.status().as_u16(), Relaxed);
             self.count(Some(refusal.code()));
@@ -211,32 +183,37 @@ impl Exchange {
 
     pub fn sender(&self) -> Sender<'_> {
         Sender {
-            tenant: &self.visitor.share.upstream,
+            tenant: &self.params.sandbox.quota.upstream,
             buffers: self.buffers(),
             sent: &self.sent,
         }
     }
 
-    pub fn sending(&self) {
+    pub fn observe_latency(&self) {
         self.gateway
             .metrics
             .added_latency
-            .observe(self.arrived.elapsed().as_secs_f64());
+            .observe(self.params.arrived.elapsed().as_secs_f64());
     }
 
-    pub fn replied(&self, status: StatusCode) {
+    pub fn responded(&self, status: StatusCode) {
         self.status.store(status.as_u16(), Relaxed);
         self.count(None);
-        let is_head = matches!(&self.subject, Subject::Request(target, ..) if target.method() == Method::HEAD);
+        let is_head = self
+            .params
+            .subject
+            .target()
+            .is_some_and(|it| it.method() == Method::HEAD);
         if is_bodiless(is_head, status) {
             self.complete();
         }
     }
 
-    /// Clears `length` bytes of the sandbox's to go out: still permitted, and paid for.
+    /// Checks that the exchange is still permitted, and charges `length` bytes to its upload
+    /// limits.
     pub fn poll_send(&self, cx: &mut Context<'_>, length: usize) -> Poll<Result<(), Refusal>> {
         self.check()?;
-        ready!(self.ticket.poll_upload(cx, length))?;
+        ready!(self.params.ticket.poll_upload(cx, length))?;
         self.bytes_up.fetch_add(length as u64, Relaxed);
         Poll::Ready(Ok(()))
     }
@@ -245,12 +222,11 @@ impl Exchange {
         self.buffers.size
     }
 
-    /// Notes bytes of the reply that wait in a queue for the client.
     pub fn enqueue(&self, bytes: usize) {
         self.queued.fetch_add(bytes, Relaxed);
     }
 
-    /// Wakes whoever waits in `poll_cut`, if that makes room.
+    /// Wakes the task in `poll_aborted` if the queue is no longer full.
     pub fn dequeue(&self, bytes: usize) {
         let before = self.queued.fetch_sub(bytes, Relaxed);
         if (before - bytes..before).contains(&self.max_queued()) {
@@ -269,36 +245,36 @@ impl Exchange {
 
     pub fn received(&self, bytes: &[u8]) {
         self.bytes_down.fetch_add(bytes.len() as u64, Relaxed);
-        self.ticket.reply_bytes(bytes);
+        self.params.ticket.reply_bytes(bytes);
     }
 
-    /// Settles at once, so that the client's next request finds its slot free.
+    /// Settles the limits at once, so that the client's next request finds its slot free.
     pub fn complete(&self) {
         self.complete.store(true, Relaxed);
-        self.ticket.finish(End::Complete);
+        self.params.ticket.finish(End::Complete);
     }
 
-    /// Whether the origin may have begun the request.
+    /// Whether the origin may have started to process the request.
     pub fn was_sent(&self) -> bool {
         self.sent.load(Relaxed)
     }
 
-    /// Tells the operator the cause, and returns what the agent may know of it.
+    /// Logs the cause for the operator, and returns the less detailed refusal for the agent.
     pub fn failed(&self, failure: &Failure) -> Refusal {
         self.warn(failure);
         failure.into()
     }
 
-    /// The same for a reply that cannot be passed on.
+    /// As `failed`, for a response that cannot be forwarded.
     pub fn broken(&self, error: BoxError) -> Refusal {
         self.warn(&error);
         Refusal::UpstreamFailed(
             match (error.downcast_ref(), error.downcast_ref::<Refusal>()) {
                 (_, Some(refusal)) => return refusal.clone(),
-                (Some(mask::Error::Echo), _) => {
+                (Some(scan::Error::Echo), _) => {
                     "the origin's compressed reply holds a secret".into()
                 }
-                (Some(mask::Error::Unreadable(why)), _) => {
+                (Some(scan::Error::Unreadable(why)), _) => {
                     format!("the reply cannot be searched for secrets ({why})").into()
                 }
                 _ => "the origin broke off its reply".into(),
@@ -307,9 +283,9 @@ impl Exchange {
     }
 
     fn warn(&self, cause: &dyn std::fmt::Display) {
-        if !self.is_cut() {
-            let host = self.subject.host();
-            let text = format!("request {} to {host} failed: {cause}", self.id);
+        if !self.is_aborted() {
+            let host = self.params.subject.host();
+            let text = format!("request {} to {host} failed: {cause}", self.params.id);
             let snapshot = self.gateway.snapshot.load();
             tracing::warn!(
                 "{}",
@@ -318,28 +294,28 @@ impl Exchange {
         }
     }
 
-    /// The first cause stands.
-    pub fn cut(&self, cause: Cut) {
-        if self.cut.set(cause).is_ok() {
+    /// Only the first reason is kept.
+    pub fn abort(&self, cause: AbortReason) {
+        if self.aborted.set(cause).is_ok() {
             self.waker.wake();
         }
     }
 
-    pub fn is_cut(&self) -> bool {
-        self.cut.get().is_some()
+    pub fn is_aborted(&self) -> bool {
+        self.aborted.get().is_some()
     }
 
-    /// Only one task at a time may wait here: the one that carries the reply.
-    pub fn poll_cut(&self, cx: &mut Context<'_>) -> Poll<Refusal> {
+    /// Only one task may wait here: the one that forwards the response.
+    pub fn poll_aborted(&self, cx: &mut Context<'_>) -> Poll<Refusal> {
         self.waker.register(cx.waker());
         self.refusal().map_or(Poll::Pending, Poll::Ready)
     }
 
     fn refusal(&self) -> Option<Refusal> {
-        self.cut.get().map(Cut::refusal)
+        self.aborted.get().map(AbortReason::refusal)
     }
 
     pub fn sandbox(&self) -> &Arc<Sandbox> {
-        self.visitor.sandbox()
+        self.params.sandbox.sandbox()
     }
 }

@@ -1,12 +1,13 @@
-//! What the audit log and the metrics are told of an exchange.
+//! The audit records and metrics of an exchange.
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::{Cut, Exchange, Subject};
+use super::{AbortReason, Exchange};
 use crate::access::limits::End;
 use crate::common::refusal::Refusal;
 use crate::proxy::Snapshot;
-use crate::proxy::report::{self, Asked, Decision, Who};
+use crate::proxy::authenticated::Subject;
+use crate::proxy::report::{self, Outcome, RequestSummary, Requester};
 use crate::telemetry::audit;
 
 impl Exchange {
@@ -14,50 +15,52 @@ impl Exchange {
         report::request(
             &self.gateway,
             snapshot,
-            self.who(),
-            &self.asked(),
-            &self.decision(None),
+            self.requester(),
+            &self.summary(),
+            &self.outcome(None),
         )
     }
 
     pub(super) fn count(&self, code: Option<&'static str>) {
-        report::count(&self.gateway, self.who(), &self.decision(code));
+        report::count(&self.gateway, self.requester(), &self.outcome(code));
     }
 
-    fn who(&self) -> Who<'_> {
-        Who {
-            peer: &self.peer,
-            sandbox: Some(self.visitor.sandbox()),
+    fn requester(&self) -> Requester<'_> {
+        Requester {
+            peer: &self.params.peer,
+            sandbox: Some(self.params.sandbox.sandbox()),
         }
     }
 
-    fn asked(&self) -> Asked<'_> {
-        match &self.subject {
-            Subject::Request(target, ..) => Asked::target(target).hiding_path(self.hides_path),
-            Subject::Tunnel(host, port) => Asked::connect(Some((host, *port))),
+    fn summary(&self) -> RequestSummary<'_> {
+        match &self.params.subject {
+            Subject::Request { target, .. } => {
+                RequestSummary::target(target).hiding_path(self.params.hides_path)
+            }
+            Subject::Tunnel(host, port) => RequestSummary::connect(Some((host, *port))),
         }
     }
 
-    fn decision(&self, code: Option<&'static str>) -> Decision<'_> {
-        Decision {
-            id: self.id,
+    fn outcome(&self, code: Option<&'static str>) -> Outcome<'_> {
+        Outcome {
+            id: self.params.id,
             verdict: self.verdict,
             service: self.service.as_ref().map(|service| &*service.name),
             rule: self.rule.as_deref(),
             secret: self.secret(),
             code,
-            approval: self.approval.as_deref(),
+            approval: self.params.approval.as_deref(),
         }
     }
 }
 
 impl Drop for Exchange {
     fn drop(&mut self) {
-        let code = match self.cut.get() {
-            // There is no opening record to close.
-            Some(Cut::Refused(Refusal::AuditUnavailable)) => return,
-            Some(Cut::Refused(refusal)) => Some(refusal.code()),
-            Some(Cut::Shutdown) => Some("shutdown"),
+        let code = match self.aborted.get() {
+            // The `request` record was never written.
+            Some(AbortReason::Refused(Refusal::AuditUnavailable)) => return,
+            Some(AbortReason::Refused(refusal)) => Some(refusal.code()),
+            Some(AbortReason::Shutdown) => Some("shutdown"),
             _ if self.complete.load(Relaxed) => None,
             _ => Some("client_closed"),
         };
@@ -65,7 +68,7 @@ impl Drop for Exchange {
         if status.is_none() {
             self.count(code);
         }
-        let charge = self.ticket.finish(match code {
+        let charge = self.params.ticket.finish(match code {
             None => End::Complete,
             Some(_) if self.bytes_up.load(Relaxed) > 0 && self.was_sent() => End::Cut,
             Some(_) => End::Unsent,
@@ -73,19 +76,19 @@ impl Drop for Exchange {
         let record = audit::Response {
             tokens: charge.tokens,
             spend: charge.spend,
-            id: self.id,
+            id: self.params.id,
             status,
             bytes_up: self.bytes_up.load(Relaxed),
             bytes_down: self.bytes_down.load(Relaxed),
-            duration_ms: self.arrived.elapsed().as_millis() as u64,
+            duration_ms: self.params.arrived.elapsed().as_millis() as u64,
             masked: self.hits.load(Relaxed),
             code,
         };
         report::response(
             &self.gateway,
-            self.who(),
-            &self.asked(),
-            &self.decision(code),
+            self.requester(),
+            &self.summary(),
+            &self.outcome(code),
             &record,
         );
     }

@@ -1,86 +1,110 @@
-//! Speaks HTTP with a client, and follows the connection through CONNECT, TLS and upgrades.
+//! Serves HTTP to a client, and follows the connection through CONNECT, TLS and upgrades.
 
-mod caps;
-mod frames;
-mod one;
-mod two;
+pub mod connect;
+pub(super) mod http1;
+mod http2;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http_body::Body;
 use http_body_util::BodyExt;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::timeout;
 
-pub use frames::FRAME_OVERHEAD;
-
-use super::client::Client;
-use super::connect::Handoff;
-use super::report::{self, Asked, Who};
+use super::client::ClientConnection;
+use super::report::{self, RequestSummary};
 use super::scope::Scope;
-use crate::common::body::BoxError;
+use crate::common::body::{Body, BoxError};
 use crate::common::refusal::Refusal;
 use crate::common::runtime::cold::rare;
 use crate::net::stream::Stream;
 use crate::telemetry::audit::Id;
+use connect::Handoff;
 
-const LINGER_QUIET: Duration = Duration::from_millis(500);
+const LINGER_IDLE: Duration = Duration::from_millis(500);
 const LINGER: Duration = Duration::from_secs(10);
 
-pub enum Stage {
+pub enum SessionState {
     Http1(Stream, Arc<Scope>),
     Http2(Stream, Arc<Scope>),
-    Handed(Stream, Handoff),
+    Handoff(Stream, Handoff),
 }
 
-/// Each stage is boxed, so that an idle connection holds only the state of the one it is in.
-pub async fn serve(client: &Arc<Client>, first: Stage) {
+/// Each state's future is boxed, so that an idle connection holds only the current one.
+pub async fn serve(client: &Arc<ClientConnection>, first: SessionState) {
     let mut next = Some(first);
-    while let Some(stage) = next {
-        next = match stage {
-            Stage::Http1(stream, scope) => rare(one::serve(client, stream, scope)).await,
-            Stage::Http2(stream, scope) => rare(two::serve(client, stream, scope)).await,
-            Stage::Handed(stream, handoff) => rare(handoff.run(client, stream)).await,
+    while let Some(state) = next {
+        next = match state {
+            SessionState::Http1(stream, scope) => rare(http1::serve(client, stream, scope)).await,
+            SessionState::Http2(stream, scope) => rare(http2::serve(client, stream, scope)).await,
+            SessionState::Handoff(stream, handoff) => rare(handoff.run(client, stream)).await,
         };
     }
 }
 
 /// Records a refusal that ends the connection, where there is no request to refuse.
-async fn record(client: &Client, scope: &Scope, refusal: &Refusal) -> Id {
-    let (who, asked) = (Who::of(client, None), Asked::within(scope));
-    report::refusal(&client.gateway, who, asked, refusal).await
+async fn record_refusal(client: &ClientConnection, scope: &Scope, refusal: &Refusal) -> Id {
+    let (requester, summary) = (client.requester(None), RequestSummary::within(scope));
+    report::refusal(&client.gateway, requester, summary, refusal).await
 }
 
-/// No body costs no allocation.
-fn boxed<B>(body: B) -> crate::common::body::Body
+/// An empty body needs no allocation.
+fn boxed<B>(body: B) -> Body
 where
-    B: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
+    B: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
 {
     if body.is_end_stream() {
-        crate::common::body::Body::default()
+        Body::default()
     } else {
-        crate::common::body::Body::new(body.map_err(Into::into))
+        Body::new(body.map_err(Into::into))
     }
 }
 
-/// Writes `last` and closes, reading on for a while: closing over unread bytes would reset the
-/// connection, and a client in the middle of an upload would never see its refusal.
+/// Writes `last` and closes, but keeps reading for a while. Closing with unread data would reset
+/// the connection, and a client in the middle of an upload would never see its refusal.
 pub async fn close(stream: Stream, last: &[u8]) {
-    linger(stream, last, LINGER_QUIET).await;
+    linger(stream, last, LINGER_IDLE).await;
 }
 
-/// The client is taken to be done when it closes too, or has been silent for `quiet`.
-async fn linger(mut stream: Stream, last: &[u8], quiet: Duration) {
+/// Reads until the client closes too, or has sent nothing for `idle`.
+async fn linger(mut stream: Stream, last: &[u8], idle: Duration) {
     let linger = async {
         stream.write_all(last).await?;
         stream.shutdown().await?;
         let mut ignored = Vec::with_capacity(1024);
-        while timeout(quiet, stream.read_buf(&mut ignored)).await?? > 0 {
+        while timeout(idle, stream.read_buf(&mut ignored)).await?? > 0 {
             ignored.clear();
         }
         std::io::Result::Ok(())
     };
     let _ = timeout(LINGER, linger).await;
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::proxy::pipeline;
+
+    fn future_size<A, B, C, F: Future>(_: impl FnOnce(A, B, C) -> F) -> usize {
+        size_of::<F>()
+    }
+
+    /// Every open connection holds one of these futures, and every request the last.
+    #[test]
+    fn per_connection_futures_stay_small() {
+        let sizes = [
+            (
+                "session",
+                future_size(|client, state, ()| serve(client, state)),
+                1,
+            ),
+            ("HTTP/1.1", future_size(http1::serve), 1),
+            ("HTTP/2", future_size(http2::serve), 1),
+            ("tunnel", future_size(Handoff::run), 1),
+            ("request", future_size(pipeline::request), 1),
+        ];
+        let too_large = Vec::from_iter(sizes.iter().filter(|(_, size, most)| size > most));
+        assert!(too_large.is_empty(), "{too_large:?}");
+    }
 }

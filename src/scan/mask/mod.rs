@@ -24,8 +24,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use arc_swap::ArcSwap;
 
-pub use super::Error;
-pub use super::inflate::{Coding, Inflater};
+use super::Error;
 pub use body::Masked;
 pub(super) use encodings::base64_digits;
 pub use encodings::unmaskable;

@@ -39,7 +39,7 @@ impl Used {
 
 /// The last change to a request. It consumes the permit, so that one verdict sends one secret.
 pub async fn inject(
-    permit: Permit,
+    permit: &Permit,
     keyring: &Keyring,
     sandbox: &Arc<Sandbox>,
     target: &Target,

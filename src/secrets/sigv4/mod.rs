@@ -15,7 +15,6 @@ use std::time::SystemTime;
 use http::Request;
 use http_body::Body as _;
 
-pub use super::spec::default_url;
 pub(super) use signer::{Signer, sha256};
 
 use super::lease::{FieldMasking, LeaseField, LeaseFields};

@@ -12,6 +12,5 @@ mod writer;
 
 pub use console::{Line, print};
 pub use keys::{PublicKey, SigningKey};
-pub use reader::verify;
 pub use record::{Id, MAX_PATH, Request, Response, Verdict, timestamp};
 pub use writer::{Commit, Destination, Log, Rotation};

@@ -14,7 +14,7 @@ use crate::cli::flags::StateFlags;
 use crate::cli::output::print_report;
 use crate::common::text::printable;
 use crate::telemetry::audit::PublicKey;
-use crate::telemetry::audit::verify::{Finding, Place, Summary, Verifier, age};
+use crate::telemetry::audit::reader::verify::{Finding, Place, Summary, Verifier, age};
 
 /// Longer than any record that the gateway queues.
 const MAX_LINE: u64 = 8 * 1024 * 1024;

@@ -8,7 +8,7 @@ use http::HeaderMap;
 use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 
 use super::{Bill, Format};
-use crate::scan::mask::{Coding, Inflater};
+use crate::scan::inflate::{Coding, Inflater};
 use event_stream::EventStream;
 use scanner::UsageScanner;
 use totals::UsageTotals;
@@ -80,7 +80,7 @@ impl UsageReader {
         };
         let inflated = inflater.each(bytes, |content| {
             self.content(content);
-            Ok::<_, crate::scan::mask::Error>(())
+            Ok::<_, crate::scan::Error>(())
         });
         self.unreadable = inflated.is_err();
         self.inflater = Some(inflater);

@@ -12,18 +12,18 @@ use serde::Serialize;
 use tokio::io::copy_bidirectional;
 use tokio_util::io::{InspectReader, InspectWriter};
 
-use super::client::Client;
-use super::namespace;
 use crate::common::refusal::Refusal;
 use crate::common::runtime::capacity::Count;
 use crate::common::sandbox::Sandbox;
 use crate::net::stream::{BufferSize, Controls, Tcp};
+use crate::proxy::client::ClientConnection;
+use crate::proxy::namespace;
 use crate::telemetry::audit::Id;
 
-/// On each published port.
+/// The cap for each published port.
 const MAX_CONNECTIONS: usize = 256;
-/// How often an open connection asks whether its sandbox has ended.
-const REVIEW: Duration = Duration::from_millis(200);
+/// How often an open connection checks whether its sandbox has ended.
+const CHECK_INTERVAL: Duration = Duration::from_millis(200);
 const LOOPBACK: [IpAddr; 2] = [
     IpAddr::V4(Ipv4Addr::LOCALHOST),
     IpAddr::V6(Ipv6Addr::LOCALHOST),
@@ -36,7 +36,7 @@ pub struct PublishedPort {
 }
 
 #[derive(Serialize)]
-struct Record<'a> {
+struct InboundRecord<'a> {
     action: &'static str,
     id: Id,
     sandbox: &'a str,
@@ -47,27 +47,27 @@ struct Record<'a> {
     port: u16,
     code: Option<&'static str>,
     #[serde(flatten)]
-    totals: Option<Totals>,
+    totals: Option<InboundTotals>,
 }
 
-/// Up is out of the sandbox, as in a `response` record.
+/// `bytes_up` is what left the sandbox, as in a `response` record.
 #[derive(Serialize)]
-struct Totals {
+struct InboundTotals {
     bytes_up: u64,
     bytes_down: u64,
     duration_ms: u64,
 }
 
-struct Connection<'a> {
+struct InboundConnection<'a> {
     id: Id,
-    client: &'a Client,
+    client: &'a ClientConnection,
     sandbox: &'a Arc<Sandbox>,
     published: &'a PublishedPort,
 }
 
-/// A connection that is on record. Dropping it writes the closing record.
-struct Recorded<'a> {
-    connection: Connection<'a>,
+/// A connection whose `opened` record is written. Dropping it writes the `closed` record.
+struct OpenInbound<'a> {
+    connection: InboundConnection<'a>,
     opened: Instant,
     bytes_up: AtomicU64,
     bytes_down: AtomicU64,
@@ -83,15 +83,15 @@ impl PublishedPort {
         }
     }
 
-    pub(super) async fn serve(&self, client: &Client, stream: Tcp) {
+    pub(super) async fn serve(&self, client: &ClientConnection, stream: Tcp) {
         let gateway = &client.gateway;
         let Some(sandbox) = &gateway.settings.sandbox else {
             return;
         };
-        // A connection that is refused or cut gets a reset.
+        // A connection that is refused or aborted gets a reset.
         client.controls.close_means_end.store(true, Relaxed);
         let _busy = client.busy();
-        let connection = Connection {
+        let connection = InboundConnection {
             id: Id::new(),
             client,
             sandbox,
@@ -108,7 +108,7 @@ impl PublishedPort {
         if written.await.is_err() {
             return;
         }
-        let recorded = Recorded {
+        let recorded = OpenInbound {
             connection,
             opened: Instant::now(),
             bytes_up: AtomicU64::new(0),
@@ -123,13 +123,13 @@ impl PublishedPort {
     }
 }
 
-impl Connection<'_> {
+impl InboundConnection<'_> {
     async fn admit(&self) -> Result<(), Refusal> {
         self.confirm().await?;
         let full = || Refusal::Overloaded("the published port has too many connections".into());
         let connections = &self.published.connections;
-        let place = connections.take(1, MAX_CONNECTIONS).ok_or_else(full)?;
-        (self.client).seat(|| Ok(self.client.gateway.shares.seat_apart(place)))
+        let guard = connections.take(1, MAX_CONNECTIONS).ok_or_else(full)?;
+        (self.client).take_slot(|| Ok(self.client.gateway.shares.published_port_slot(guard)))
     }
 
     async fn confirm(&self) -> Result<(), Refusal> {
@@ -143,15 +143,15 @@ impl Connection<'_> {
 
     async fn revoked(&self) -> Refusal {
         loop {
-            tokio::time::sleep(REVIEW).await;
+            tokio::time::sleep(CHECK_INTERVAL).await;
             if let Err(refusal) = self.confirm().await {
                 return refusal;
             }
         }
     }
 
-    fn record(&self, action: &'static str, code: Option<&'static str>) -> Record<'_> {
-        Record {
+    fn record(&self, action: &'static str, code: Option<&'static str>) -> InboundRecord<'_> {
+        InboundRecord {
             action,
             id: self.id,
             sandbox: &self.sandbox.name,
@@ -166,10 +166,10 @@ impl Connection<'_> {
     }
 }
 
-impl Recorded<'_> {
+impl OpenInbound<'_> {
     /// The error is the closing record's code.
     async fn relay(&self, mut outside: Tcp) -> Result<(), &'static str> {
-        let Connection {
+        let InboundConnection {
             client, published, ..
         } = self.connection;
         let connected = match &client.gateway.settings.namespace {
@@ -188,10 +188,10 @@ impl Recorded<'_> {
     }
 }
 
-impl Drop for Recorded<'_> {
+impl Drop for OpenInbound<'_> {
     fn drop(&mut self) {
-        let record = Record {
-            totals: Some(Totals {
+        let record = InboundRecord {
+            totals: Some(InboundTotals {
                 bytes_up: self.bytes_up.load(Relaxed),
                 bytes_down: self.bytes_down.load(Relaxed),
                 duration_ms: self.opened.elapsed().as_millis() as u64,

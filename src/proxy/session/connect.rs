@@ -1,27 +1,26 @@
-//! CONNECT: opens an opaque tunnel, or steps into the stream to read the requests inside.
+//! CONNECT: opens an opaque tunnel, or intercepts TLS to read the requests inside.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::Context;
-use http::{Request, Response};
+use http::Request;
 use rustls::server::Acceptor;
 use tokio_rustls::LazyConfigAcceptor;
 
-use super::body::Content;
-use super::client::Client;
-use super::loopback::OwnServer;
-use super::relay::Relay;
-use super::report::{self, Asked, Who};
-use super::scope::Scope;
-use super::session::Stage;
-use super::visitor::Visitor;
-use super::{answer, pipeline};
+use super::SessionState;
+use crate::common::body::Body;
 use crate::common::refusal::Refusal;
 use crate::common::runtime::cold::rare;
 use crate::common::target::{Host, Origin, Scheme, parse_authority};
 use crate::net::stream::{Stream, peek};
 use crate::policy::Admission;
+use crate::proxy::authenticated::AuthenticatedSandbox;
+use crate::proxy::client::ClientConnection;
+use crate::proxy::loopback::LoopbackServer;
+use crate::proxy::pipeline::{self, Upgrade};
+use crate::proxy::report::{self, RequestSummary};
+use crate::proxy::scope::Scope;
 use crate::telemetry::audit::Id;
 
 /// The first byte of a TLS handshake record (RFC 8446 §5.1). No HTTP request starts with it.
@@ -32,42 +31,33 @@ pub enum Handoff {
     Inspect(Host, u16),
     /// TLS on a redirected connection, whose port may be unknown.
     Transparent(Host, Option<u16>),
-    Relay(Box<Relay>),
-    /// To one of the sandbox's own servers.
-    Loopback(Stream),
+    Upgrade(Box<Upgrade>),
 }
 
 pub async fn handle(
-    client: &Client,
-    request: Request<crate::common::body::Body>,
-) -> Response<Content> {
+    client: &ClientConnection,
+    request: Request<Body>,
+) -> Result<Handoff, (Refusal, Id)> {
     let snapshot = client.gateway.snapshot.load_full();
     let destination = destination(&request);
     let (head, _) = request.into_parts();
-    let opened = match (
-        Visitor::of(client, &snapshot, &head.headers).await,
+    match (
+        client.sandbox_for(&snapshot, &head.headers).await,
         destination,
     ) {
-        (Ok(visitor), Ok((host, port))) => open(client, visitor, &host, port).await,
-        (Ok(visitor), Err(refusal)) => Err(refuse(client, Some(&visitor), None, refusal).await),
+        (Ok(sandbox), Ok((host, port))) => open(client, sandbox, &host, port).await,
+        (Ok(sandbox), Err(refusal)) => Err(refuse(client, Some(&sandbox), None, refusal).await),
         (Err(refusal), destination) => {
             let destination = destination.as_ref().ok().map(|(host, port)| (host, *port));
             Err(refuse(client, None, destination, refusal).await)
         }
-    };
-    match opened {
-        Ok(handoff) => {
-            *client.handoff.lock() = Some(handoff);
-            Response::new(Content::empty())
-        }
-        Err((refusal, id)) => answer::plain(&refusal, id),
     }
 }
 
-/// Judges a sandbox's wish for a connection to `host`, by whichever door it came.
+/// Judges a request for a connection to `host`, from any kind of listener.
 pub async fn open(
-    client: &Client,
-    visitor: Visitor,
+    client: &ClientConnection,
+    sandbox: AuthenticatedSandbox,
     host: &Host,
     port: u16,
 ) -> Result<Handoff, (Refusal, Id)> {
@@ -75,49 +65,45 @@ pub async fn open(
     let named = (gateway.settings.namespace.as_ref().zip(host.ip()))
         .and_then(|(namespace, address)| namespace.name_at(address));
     let host = named.as_ref().unwrap_or(host);
-    if let Some(server) = OwnServer::at(client, host, port) {
-        let connected = rare(server.connect()).await;
-        return (connected.map(Handoff::Loopback)).map_err(|refusal| (refusal, Id::new()));
+    if let Some(server) = LoopbackServer::at(client, host, port) {
+        let stream = (rare(server.connect()).await).map_err(|refusal| (refusal, Id::new()))?;
+        return Ok(Handoff::Upgrade(Box::new(Upgrade::Loopback(stream))));
     }
     let snapshot = gateway.snapshot.load_full();
-    let admitted = match visitor.admit(&snapshot.policy, host, port) {
+    let handoff = match sandbox.judge_connect(&snapshot.policy, host, port) {
         Admission::Refuse(refusal) => Err(refusal),
-        Admission::Inspect => visitor.may_intercept(gateway, host.as_str()).map(|()| None),
-        Admission::Tunnel(permit) => Ok(Some(permit)),
+        Admission::Inspect => (sandbox.admit_interception(gateway, host.as_str()))
+            .map(|()| Handoff::Inspect(host.clone(), port)),
+        Admission::Tunnel(_) => {
+            let tunnel = pipeline::tunnel(client, sandbox.clone(), snapshot, host.clone(), port);
+            Ok(Handoff::Upgrade(Box::new(rare(tunnel).await?)))
+        }
     };
-    let handoff = match admitted {
+    let handoff = match handoff {
+        Ok(handoff) => handoff,
         Err(refusal) => {
-            return Err(refuse(client, Some(&visitor), Some((host, port)), refusal).await);
-        }
-        Ok(None) => Handoff::Inspect(host.clone(), port),
-        Ok(Some(permit)) => {
-            let relay = rare(pipeline::tunnel(
-                client, &visitor, &snapshot, permit, host, port,
-            ));
-            Handoff::Relay(Box::new(relay.await?))
+            return Err(refuse(client, Some(&sandbox), Some((host, port)), refusal).await);
         }
     };
-    client.visitor.get_or_init(|| visitor);
+    client.tunnel_owner.get_or_init(|| sandbox);
     Ok(handoff)
 }
 
 pub async fn refuse(
-    client: &Client,
-    visitor: Option<&Visitor>,
+    client: &ClientConnection,
+    sandbox: Option<&AuthenticatedSandbox>,
     destination: Option<(&Host, u16)>,
     refusal: Refusal,
 ) -> (Refusal, Id) {
-    let id = report::refusal(
-        &client.gateway,
-        Who::of(client, visitor),
-        Asked::connect(destination),
-        &refusal,
-    )
-    .await;
+    let (requester, summary) = (
+        client.requester(sandbox),
+        RequestSummary::connect(destination),
+    );
+    let id = report::refusal(&client.gateway, requester, summary, &refusal).await;
     (refusal, id)
 }
 
-fn destination(request: &Request<crate::common::body::Body>) -> Result<(Host, u16), Refusal> {
+fn destination(request: &Request<Body>) -> Result<(Host, u16), Refusal> {
     let malformed = || Refusal::BadRequest("CONNECT takes a host and a port, and no body".into());
     let authority = request
         .uri()
@@ -129,23 +115,23 @@ fn destination(request: &Request<crate::common::body::Body>) -> Result<(Host, u1
 }
 
 impl Handoff {
-    pub async fn run(self, client: &Client, stream: Stream) -> Option<Stage> {
-        client.awaited.store(true, Relaxed);
+    pub async fn run(self, client: &ClientConnection, stream: Stream) -> Option<SessionState> {
+        client.head_pending.store(true, Relaxed);
         match self {
-            Self::Relay(relay) => {
+            Self::Upgrade(upgrade) => {
                 client.controls.close_means_end.store(true, Relaxed);
-                relay.run(stream).await;
-                None
-            }
-            Self::Loopback(mut server) => {
-                let (_busy, mut stream) = (client.busy(), stream);
-                client.controls.close_means_end.store(true, Relaxed);
-                let _ = rare(tokio::io::copy_bidirectional(&mut stream, &mut server)).await;
+                match *upgrade {
+                    Upgrade::Relay(relay) => relay.run(stream).await,
+                    Upgrade::Loopback(mut server) => {
+                        let (_busy, mut stream) = (client.busy(), stream);
+                        let _ = rare(tokio::io::copy_bidirectional(&mut stream, &mut server)).await;
+                    }
+                }
                 None
             }
             Self::Inspect(host, port) => {
                 client
-                    .unless_late(inspect(client, stream, host, port))
+                    .until_timeout(inspect(client, stream, host, port))
                     .await?
             }
             Self::Transparent(host, port) => {
@@ -155,14 +141,19 @@ impl Handoff {
                     port,
                 };
                 client
-                    .unless_late(intercept(client, stream, &host, scope))
+                    .until_timeout(intercept(client, stream, &host, scope))
                     .await?
             }
         }
     }
 }
 
-async fn inspect(client: &Client, stream: Stream, host: Host, port: u16) -> Option<Stage> {
+async fn inspect(
+    client: &ClientConnection,
+    stream: Stream,
+    host: Host,
+    port: u16,
+) -> Option<SessionState> {
     let origin = |scheme| Origin {
         scheme,
         host: host.clone(),
@@ -170,13 +161,13 @@ async fn inspect(client: &Client, stream: Stream, host: Host, port: u16) -> Opti
     };
     let (first, stream) = peek(stream).await?;
     if first != TLS_HANDSHAKE {
-        return Some(Stage::Http1(
+        return Some(SessionState::Http1(
             stream,
             Arc::new(Scope::Tunnel(origin(Scheme::Http))),
         ));
     }
-    let scope = |agrees| {
-        if agrees {
+    let scope = |sni_matches| {
+        if sni_matches {
             Scope::Tunnel(origin(Scheme::Https))
         } else {
             Scope::Mismatched(origin(Scheme::Https))
@@ -185,30 +176,30 @@ async fn inspect(client: &Client, stream: Stream, host: Host, port: u16) -> Opti
     intercept(client, stream, &host, scope).await
 }
 
-/// Answers TLS as `host`. `scope` is told whether the client's server name agrees with it.
+/// Accepts TLS as `host`. `scope` is told whether the client's server name matches it.
 async fn intercept(
-    client: &Client,
+    client: &ClientConnection,
     stream: Stream,
     host: &Host,
     scope: impl FnOnce(bool) -> Scope,
-) -> Option<Stage> {
+) -> Option<SessionState> {
     let handshake = async {
         let interceptor = &client.gateway.interceptor;
         let start = LazyConfigAcceptor::new(Acceptor::default(), stream).await?;
-        let (config, agrees) = match start.client_hello().server_name() {
+        let (config, sni_matches) = match start.client_hello().server_name() {
             Some(name) if Host::parse(name).is_ok_and(|name| name == *host) => {
                 (interceptor.by_sni(), true)
             }
             Some(name) => {
-                let visitor = client.visitor.get().context("it named two hosts")?;
-                visitor.may_intercept(&client.gateway, name)?;
+                let sandbox = client.tunnel_owner.get().context("it named two hosts")?;
+                sandbox.admit_interception(&client.gateway, name)?;
                 (interceptor.by_sni(), false)
             }
             None => (interceptor.for_host(host.as_str())?, true),
         };
         let limit = Some(client.buffers().tls());
         let accepted = start.into_stream_with(config, |tls| tls.set_buffer_limit(limit));
-        anyhow::Ok((accepted.await?, agrees))
+        anyhow::Ok((accepted.await?, sni_matches))
     };
     let done = handshake.await.inspect_err(|error| {
         client.gateway.metrics.handshake_failures.inc();
@@ -223,12 +214,12 @@ async fn intercept(
                 .text(host.as_str()),
         );
     });
-    let (stream, agrees) = done.ok()?;
-    client.unused.store(true, Relaxed);
-    client.awaited.store(false, Relaxed);
-    let scope = Arc::new(scope(agrees));
+    let (stream, sni_matches) = done.ok()?;
+    client.first_request_pending.store(true, Relaxed);
+    client.head_pending.store(false, Relaxed);
+    let scope = Arc::new(scope(sni_matches));
     Some(match stream.get_ref().1.alpn_protocol() {
-        Some(b"h2") => Stage::Http2(Box::new(stream), scope),
-        _ => Stage::Http1(Box::new(stream), scope),
+        Some(b"h2") => SessionState::Http2(Box::new(stream), scope),
+        _ => SessionState::Http1(Box::new(stream), scope),
     })
 }

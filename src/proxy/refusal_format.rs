@@ -8,7 +8,6 @@ use http::{HeaderValue, Response, StatusCode};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use serde_json::json;
 
-use super::body::Content;
 use super::scope::Scope;
 use crate::common::refusal::Refusal;
 use crate::common::target::Target;
@@ -17,16 +16,11 @@ use crate::protocols::{self, Protocol};
 use crate::telemetry::audit::Id;
 
 #[derive(Clone, Copy)]
-pub struct Form {
+pub struct RefusalFormat {
     client: ClientKind,
     /// The client believes that it is talking to the origin, so it could not act on a 407.
     in_tunnel: bool,
 }
-
-const PLAIN: Form = Form {
-    client: ClientKind::Generic,
-    in_tunnel: false,
-};
 
 #[derive(Clone, Copy)]
 enum ClientKind {
@@ -59,16 +53,17 @@ impl ClientKind {
 
 const JSON: &str = "application/json";
 
-impl Form {
+impl RefusalFormat {
+    pub const PLAIN: Self = Self {
+        client: ClientKind::Generic,
+        in_tunnel: false,
+    };
+
     pub fn of(head: &Parts, scope: &Scope) -> Self {
         Self {
             client: ClientKind::detect(head),
             in_tunnel: !matches!(scope, Scope::Proxy),
         }
-    }
-
-    pub fn refuse(self, refusal: &Refusal, id: Id) -> Response<Content> {
-        self.reply(refusal, id).map(Content::of)
     }
 
     /// For a request under rules of `protocol`, whose clients show only that protocol's errors.
@@ -79,16 +74,16 @@ impl Form {
         body: &protocols::Body,
         refusal: &Refusal,
         id: Id,
-    ) -> Response<Content> {
+    ) -> Response<Vec<u8>> {
         let (code, reason) = (refusal.code(), one_line(refusal, id));
         let Some(own) = protocol.and_then(|p| p.refusal(target, body, code, &reason)) else {
             return self.refuse(refusal, id);
         };
         let status = own.status.unwrap_or(self.status(refusal));
-        (self.wrap(refusal, status, own.content_type, own.bytes)).map(Content::of)
+        self.wrap(refusal, status, own.content_type, own.bytes)
     }
 
-    fn reply(self, refusal: &Refusal, id: Id) -> Response<Vec<u8>> {
+    pub fn refuse(self, refusal: &Refusal, id: Id) -> Response<Vec<u8>> {
         let (code, status, line) = (refusal.code(), self.status(refusal), one_line(refusal, id));
         let mut error = json!({ "code": code, "message": refusal.message(), "rule": refusal.rule(), "request_id": id });
         if let (Some(approval), Some(error)) = (refusal.approval(), error.as_object_mut()) {
@@ -167,13 +162,9 @@ fn one_line(refusal: &Refusal, id: Id) -> String {
     format!("{} ({}, request {id})", refusal.message(), refusal.code())
 }
 
-pub fn plain(refusal: &Refusal, id: Id) -> Response<Content> {
-    PLAIN.refuse(refusal, id)
-}
-
 /// A serialised HTTP/1.1 response, for a connection that has no readable request to answer.
-pub fn on_the_wire(refusal: &Refusal, id: Id) -> Vec<u8> {
-    let (head, body) = PLAIN.reply(refusal, id).into_parts();
+pub fn http1_bytes(refusal: &Refusal, id: Id) -> Vec<u8> {
+    let (head, body) = RefusalFormat::PLAIN.refuse(refusal, id).into_parts();
     let mut text = format!("HTTP/1.1 {}\r\n", head.status);
     for (name, value) in &head.headers {
         text += &format!("{name}: {}\r\n", value.to_str().unwrap_or_default());

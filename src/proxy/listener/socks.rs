@@ -1,5 +1,5 @@
-//! The SOCKS5 handshake (RFC 1928, with the login of RFC 1929). It only learns what CONNECT would
-//! say; what follows is the same.
+//! The SOCKS5 handshake (RFC 1928, with the login of RFC 1929). After it, a connection is handled
+//! as after CONNECT.
 
 use std::io;
 use std::net::IpAddr;
@@ -23,14 +23,17 @@ pub enum Greeting {
     NoLogin,
 }
 
-/// Reads up to the point at which the client must be told whether it is welcome.
+/// Reads the greeting and login, up to the point at which the client expects a status.
 pub async fn greeting(stream: &mut (impl AsyncRead + AsyncWrite + Unpin)) -> io::Result<Greeting> {
     expect(stream, VERSION).await?;
-    let methods = counted(stream).await?;
+    let methods = length_prefixed(stream).await?;
     if methods.contains(&LOGIN) {
         send(stream, &[VERSION, LOGIN]).await?;
         expect(stream, LOGIN_VERSION).await?;
-        let (user, password) = (counted(stream).await?, counted(stream).await?);
+        let (user, password) = (
+            length_prefixed(stream).await?,
+            length_prefixed(stream).await?,
+        );
         let token = if password.is_empty() { user } else { password };
         Ok(Greeting::Login(Secret::new(String::from_utf8_lossy(
             &token,
@@ -51,9 +54,9 @@ impl Greeting {
         }
     }
 
-    pub fn answer(&self, welcome: bool) -> [u8; 2] {
-        match (self, welcome) {
-            (Self::Login(_), _) => [LOGIN_VERSION, u8::from(!welcome)],
+    pub fn status(&self, accepted: bool) -> [u8; 2] {
+        match (self, accepted) {
+            (Self::Login(_), _) => [LOGIN_VERSION, u8::from(!accepted)],
             (Self::NoLogin, true) => [VERSION, NO_LOGIN],
             (Self::NoLogin, false) => [VERSION, NO_METHOD],
         }
@@ -67,7 +70,7 @@ pub async fn destination(
     let [command, _, kind] = array(stream).await?;
     let host = match kind {
         1 => IpAddr::from(array::<4>(stream).await?).to_string(),
-        3 => String::from_utf8_lossy(&counted(stream).await?).into_owned(),
+        3 => String::from_utf8_lossy(&length_prefixed(stream).await?).into_owned(),
         4 => IpAddr::from(array::<16>(stream).await?).to_string(),
         _ => {
             return Ok(Err(Refusal::BadRequest(
@@ -115,8 +118,8 @@ async fn array<const N: usize>(stream: &mut (impl AsyncRead + Unpin)) -> io::Res
     Ok(bytes)
 }
 
-/// A length, then that many bytes.
-async fn counted(stream: &mut (impl AsyncRead + Unpin)) -> io::Result<Vec<u8>> {
+/// Reads a length byte, then that many bytes.
+async fn length_prefixed(stream: &mut (impl AsyncRead + Unpin)) -> io::Result<Vec<u8>> {
     let mut bytes = vec![0; stream.read_u8().await?.into()];
     stream.read_exact(&mut bytes).await?;
     Ok(bytes)

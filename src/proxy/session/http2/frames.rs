@@ -1,5 +1,5 @@
-//! Follows the frames that an HTTP/2 client sends, for what h2 holds and does not report: header
-//! blocks that never end, and small DATA frames. It changes no byte (RFC 9113 §4.1).
+//! Tracks the frames that an HTTP/2 client sends (RFC 9113 §4.1), to find memory that h2 holds but
+//! does not report: unfinished header blocks and small DATA frames. It changes no byte.
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use crate::net::stream::Stream;
+use crate::proxy::quota::FRAME_OVERHEAD;
 
 const PREFACE: usize = 24;
 const FRAME_HEADER: usize = 9;
@@ -17,48 +18,45 @@ const HEADERS: u8 = 1;
 const PUSH_PROMISE: u8 = 5;
 const CONTINUATION: u8 = 9;
 const END_HEADERS: u8 = 4;
-/// About what h2 takes to hold a frame, beside its bytes.
-pub const FRAME_OVERHEAD: usize = 256;
 
-pub struct Watched<'a> {
+pub struct TrackedStream<'a> {
     pub stream: &'a mut Stream,
-    pub frames: &'a Mutex<Frames>,
+    pub frames: &'a Mutex<FrameTracker>,
 }
 
-pub struct Frames {
-    /// Of the present frame's payload.
-    left: usize,
+pub struct FrameTracker {
+    payload_left: usize,
     header: [u8; FRAME_HEADER],
     filled: usize,
-    /// The present frame is the last of a header block.
+    /// The current frame is the last of a header block.
     ends_block: bool,
     blocks: u64,
     pub unfinished: Option<HeaderBlock>,
     /// DATA frames that are smaller than their overhead.
-    pub small: usize,
+    pub small_frames: usize,
     /// The last write had to wait for the client to read.
     pub is_blocked: bool,
-    /// Some write has not had to.
+    /// A write has gone through since the last check.
     pub has_written: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct HeaderBlock {
     pub number: u64,
-    /// It has several frames, of which h2 holds the first ones decoded.
+    /// The block spans several frames, and h2 holds the earlier ones decoded.
     pub is_continued: bool,
 }
 
-impl Frames {
+impl FrameTracker {
     pub fn new() -> Self {
         Self {
-            left: PREFACE,
+            payload_left: PREFACE,
             header: [0; FRAME_HEADER],
             filled: 0,
             ends_block: false,
             blocks: 0,
             unfinished: None,
-            small: 0,
+            small_frames: 0,
             is_blocked: false,
             has_written: false,
         }
@@ -66,9 +64,9 @@ impl Frames {
 
     fn read(&mut self, mut bytes: &[u8]) {
         loop {
-            let skipped = self.left.min(bytes.len());
-            self.left -= skipped;
-            if self.left > 0 {
+            let skipped = self.payload_left.min(bytes.len());
+            self.payload_left -= skipped;
+            if self.payload_left > 0 {
                 return;
             }
             if self.ends_block {
@@ -89,7 +87,7 @@ impl Frames {
 
     fn begin_frame(&mut self) {
         let [high, middle, low, kind, flags, ..] = self.header;
-        self.left = u32::from_be_bytes([0, high, middle, low]) as usize;
+        self.payload_left = u32::from_be_bytes([0, high, middle, low]) as usize;
         self.filled = 0;
         let has_headers = matches!(kind, HEADERS | PUSH_PROMISE | CONTINUATION);
         self.ends_block = has_headers && flags & END_HEADERS != 0;
@@ -100,12 +98,12 @@ impl Frames {
                 is_continued: !self.ends_block,
             });
         }
-        self.small += usize::from(kind == DATA && self.left < FRAME_OVERHEAD);
+        self.small_frames += usize::from(kind == DATA && self.payload_left < FRAME_OVERHEAD);
     }
 }
 
-impl Watched<'_> {
-    fn note(&self, written: Poll<io::Result<usize>>) -> Poll<io::Result<usize>> {
+impl TrackedStream<'_> {
+    fn track_write(&self, written: Poll<io::Result<usize>>) -> Poll<io::Result<usize>> {
         let mut frames = self.frames.lock();
         frames.is_blocked = written.is_pending();
         frames.has_written |= written.is_ready();
@@ -113,7 +111,7 @@ impl Watched<'_> {
     }
 }
 
-impl AsyncRead for Watched<'_> {
+impl AsyncRead for TrackedStream<'_> {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -126,14 +124,14 @@ impl AsyncRead for Watched<'_> {
     }
 }
 
-impl AsyncWrite for Watched<'_> {
+impl AsyncWrite for TrackedStream<'_> {
     fn poll_write(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
         buf: &[u8],
     ) -> Poll<io::Result<usize>> {
         let written = Pin::new(&mut self.stream).poll_write(cx, buf);
-        self.note(written)
+        self.track_write(written)
     }
 
     fn poll_write_vectored(
@@ -142,7 +140,7 @@ impl AsyncWrite for Watched<'_> {
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
         let written = Pin::new(&mut self.stream).poll_write_vectored(cx, bufs);
-        self.note(written)
+        self.track_write(written)
     }
 
     fn is_write_vectored(&self) -> bool {
@@ -183,13 +181,13 @@ mod tests {
         .concat();
         let (last, most) = bytes.split_last().unwrap();
         for size in 1..=bytes.len() {
-            let mut frames = Frames::new();
+            let mut frames = FrameTracker::new();
             most.chunks(size).for_each(|piece| frames.read(piece));
             let block = HeaderBlock {
                 number: 2,
                 is_continued: true,
             };
-            assert_eq!((frames.unfinished, frames.small), (Some(block), 1));
+            assert_eq!((frames.unfinished, frames.small_frames), (Some(block), 1));
             frames.read(&[*last]);
             assert_eq!(frames.unfinished, None);
         }

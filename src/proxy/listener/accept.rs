@@ -1,4 +1,4 @@
-//! Takes connections from the proxy's listener, up to the cap.
+//! The accept loop, with the cap on connections.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -6,20 +6,22 @@ use std::time::Duration;
 
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
+use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::client::Client;
+use super::Door;
 use super::local_user::UserLookup;
-use super::peer::Peer;
-use super::report::{self, Asked, Who};
-use super::{Door, Gateway, Snapshot, answer, session};
 use crate::common::refusal::Refusal;
+use crate::proxy::client::ClientConnection;
+use crate::proxy::peer::Peer;
+use crate::proxy::report::{self, RequestSummary, Requester};
+use crate::proxy::{Gateway, Snapshot, refusal_format, session};
 
-/// How many connections the system may hold for us to accept.
+/// The listen backlog.
 pub const BACKLOG: u32 = 4096;
-/// Connections past the cap that are being told so; any more are just closed.
-const MAX_TURNED_AWAY: usize = 16;
-const PAUSE: Duration = Duration::from_millis(50);
+/// How many connections past the cap get a refusal at one time. Further ones are just closed.
+const MAX_REFUSING: usize = 16;
+const ACCEPT_BACKOFF: Duration = Duration::from_millis(50);
 
 /// Adds listeners to a running gateway.
 #[derive(Clone)]
@@ -42,33 +44,33 @@ impl Listeners {
     }
 }
 
-/// Runs until `closing`, and then takes those that the system has already said yes to.
+/// Runs until `closing`, and then accepts the connections that are already in the backlog.
 pub async fn accept(
     listener: TcpListener,
     door: Door,
     gateway: Arc<Gateway>,
     closing: CancellationToken,
 ) {
-    let turned_away = Arc::new(Semaphore::new(MAX_TURNED_AWAY));
+    let refusing = Arc::new(Semaphore::new(MAX_REFUSING));
     let is_exposed = (listener.local_addr()).is_ok_and(|address| !address.ip().is_loopback());
     let served = (gateway.settings.local_users.as_deref()).filter(|_| !is_exposed);
     let users = served.map(|served| UserLookup::new(served, &door));
     let take = |stream: TcpStream, address: SocketAddr| {
         let mut peer = match gateway.settings.namespace {
-            Some(_) => Peer::local(address),
+            Some(_) => Peer::with_program(address),
             None => Peer::new(address),
         };
         if let Some(users) = &users {
             peer.user = users.of(&stream, address);
         }
-        if has_room(&gateway) {
+        if has_capacity(&gateway) {
             let _ = stream.set_nodelay(true);
-            Client::spawn(&gateway, peer, |client| door.clone().serve(client, stream));
-        } else if let Ok(turn) = turned_away.clone().try_acquire_owned() {
+            ClientConnection::spawn(&gateway, peer, |client| door.clone().serve(client, stream));
+        } else if let Ok(slot) = refusing.clone().try_acquire_owned() {
             let gateway = gateway.clone();
             tokio::spawn(async move {
-                turn_away(&gateway, peer, stream).await;
-                drop(turn);
+                refuse_overloaded(&gateway, peer, stream).await;
+                drop(slot);
             });
         }
     };
@@ -78,13 +80,13 @@ pub async fn accept(
                 Ok((stream, peer)) => take(stream, peer),
                 Err(error) => {
                     tracing::warn!("cannot accept a connection: {error}");
-                    tokio::time::sleep(PAUSE).await;
+                    sleep(ACCEPT_BACKOFF).await;
                 }
             }
         }
     };
     closing.run_until_cancelled(accepting).await;
-    // Past the runtime, which may not have heard of them yet.
+    // Uses the std listener, since the runtime may not have seen the readiness event yet.
     let queued = listener.into_std().into_iter().flat_map(|listener| {
         std::iter::from_fn(move || {
             let (stream, peer) = listener.accept().ok()?;
@@ -97,32 +99,22 @@ pub async fn accept(
         .for_each(|(stream, peer)| take(stream, peer));
 }
 
-fn has_room(gateway: &Gateway) -> bool {
-    let Gateway {
-        clients,
-        settings,
-        snapshot,
-        ..
-    } = gateway;
-    let shared = !snapshot.load().policy.roles().is_empty();
-    let made_room = shared && clients.evict_stranger(settings.max_connections.div_ceil(4));
-    made_room || clients.len() < settings.max_connections
+fn has_capacity(gateway: &Gateway) -> bool {
+    let (clients, settings) = (&gateway.clients, &gateway.settings);
+    let shared = !gateway.snapshot.load().policy.roles().is_empty();
+    let evicted = shared && clients.evict_unauthenticated(settings.max_connections.div_ceil(4));
+    evicted || clients.len() < settings.max_connections
 }
 
-async fn turn_away(gateway: &Gateway, peer: Peer, stream: TcpStream) {
+async fn refuse_overloaded(gateway: &Gateway, peer: Peer, stream: TcpStream) {
     let refusal = Refusal::Overloaded("it has as many connections as it can take".into());
-    let id = report::refusal(
-        gateway,
-        Who {
-            peer: &peer,
-            sandbox: None,
-        },
-        Asked::default(),
-        &refusal,
-    )
-    .await;
-    let reply = answer::on_the_wire(&refusal, id);
-    let _ = tokio::time::timeout(
+    let requester = Requester {
+        peer: &peer,
+        sandbox: None,
+    };
+    let id = report::refusal(gateway, requester, RequestSummary::default(), &refusal).await;
+    let reply = refusal_format::http1_bytes(&refusal, id);
+    let _ = timeout(
         Duration::from_secs(1),
         session::close(Box::new(stream), &reply),
     )

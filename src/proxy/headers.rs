@@ -1,4 +1,4 @@
-//! What belongs to one hop and must not travel on (RFC 9110 §7.6.1), and heads that we refuse.
+//! Removes hop-by-hop headers (RFC 9110 §7.6.1), and refuses oversized or ambiguous requests.
 
 use http::header::{CONNECTION, TE, UPGRADE};
 use http::request::Parts;
@@ -85,14 +85,14 @@ pub fn strip_request(fields: &mut HeaderMap, websocket: bool) {
 }
 
 pub fn strip_reply(fields: &mut HeaderMap) {
-    // An origin may neither speak as the gateway nor point the client round it.
+    // An origin may neither pose as the gateway nor send the client around it.
     strip(fields, |name| {
         matches!(name, "keystile-refusal" | "proxy-status" | "alt-svc")
     });
 }
 
 fn strip(fields: &mut HeaderMap, also: impl Fn(&str) -> bool) {
-    // The usual item goes anyway, as one of the fixed names.
+    // `keep-alive` is removed anyway, as a hop-by-hop name.
     let named = (items(fields, &CONNECTION).filter(|item| item != b"keep-alive"))
         .filter_map(|item| HeaderName::from_bytes(item).ok());
     let fixed = fields

@@ -9,10 +9,10 @@ use bytes::{Bytes, BytesMut};
 use futures_util::future::{Either, select};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, ReadHalf, WriteHalf, split};
 
-use super::exchange::{Cut, Exchange};
-use super::leaks::WebSocketGuard;
+use super::http::WebSocketGuard;
 use crate::common::body::BoxError;
 use crate::net::stream::Stream;
+use crate::proxy::exchange::{AbortReason, Exchange};
 use crate::scan::mask::Frames;
 
 const MIN_BUFFER: usize = 2 * 1024;
@@ -20,13 +20,13 @@ const MIN_BUFFER: usize = 2 * 1024;
 pub struct Relay {
     origin: Stream,
     exchange: Arc<Exchange>,
-    /// Masks what the origin sends, if that is WebSocket frames.
+    /// Masks the origin's WebSocket frames. `None` for an opaque tunnel.
     frames: Option<Frames>,
     guard: Option<Box<WebSocketGuard>>,
 }
 
 impl Relay {
-    pub fn opaque(origin: Stream, exchange: Arc<Exchange>) -> Self {
+    pub(super) fn opaque(origin: Stream, exchange: Arc<Exchange>) -> Self {
         Self {
             origin,
             exchange,
@@ -35,7 +35,7 @@ impl Relay {
         }
     }
 
-    pub fn websocket(
+    pub(super) fn websocket(
         origin: Stream,
         exchange: Arc<Exchange>,
         frames: Frames,
@@ -58,17 +58,21 @@ impl Relay {
         } = self;
         let batch = exchange.buffers().batch();
         let half_closes = frames.is_none();
-        let (mut from_client, mut to_client) = halves(client, batch);
-        let (mut from_origin, mut to_origin) = halves(origin, batch);
-        let origin_failed = |error: BoxError| Cut::Refused(exchange.broken(error));
+        let (mut from_client, mut to_client) = split_stream(client, batch);
+        let (mut from_origin, mut to_origin) = split_stream(origin, batch);
+        let origin_failed = |error: BoxError| AbortReason::Refused(exchange.broken(error));
         let up = async {
-            while let Some(mut bytes) = from_client.next().await.map_err(|_| Cut::ClientClosed)? {
+            while let Some(mut bytes) = from_client
+                .next()
+                .await
+                .map_err(|_| AbortReason::ClientClosed)?
+            {
                 if let Some(guard) = &mut guard {
-                    bytes = guard.push(bytes).await.map_err(Cut::Refused)?;
+                    bytes = guard.push(bytes).await.map_err(AbortReason::Refused)?;
                 }
                 poll_fn(|cx| exchange.poll_send(cx, bytes.len()))
                     .await
-                    .map_err(Cut::Refused)?;
+                    .map_err(AbortReason::Refused)?;
                 send(&mut to_origin, &bytes)
                     .await
                     .map_err(|error| origin_failed(error.into()))?;
@@ -90,7 +94,7 @@ impl Relay {
                 exchange.received(&bytes);
                 send(&mut to_client, &bytes)
                     .await
-                    .map_err(|_| Cut::ClientClosed)?;
+                    .map_err(|_| AbortReason::ClientClosed)?;
             }
             let _ = to_client.shutdown().await;
             Ok(())
@@ -105,25 +109,25 @@ impl Relay {
         };
         tokio::select! {
             biased;
-            _ = poll_fn(|cx| exchange.poll_cut(cx)) => {}
+            _ = poll_fn(|cx| exchange.poll_aborted(cx)) => {}
             ended = both => match ended {
                 Ok(()) => exchange.complete(),
-                Err(cause) => exchange.cut(cause),
+                Err(cause) => exchange.abort(cause),
             },
         }
     }
 }
 
-struct Reader {
+struct AdaptiveReader {
     half: ReadHalf<Stream>,
     size: usize,
     batch: usize,
 }
 
-fn halves(stream: Stream, batch: usize) -> (Reader, WriteHalf<Stream>) {
+fn split_stream(stream: Stream, batch: usize) -> (AdaptiveReader, WriteHalf<Stream>) {
     let (half, writer) = split(stream);
     (
-        Reader {
+        AdaptiveReader {
             half,
             size: MIN_BUFFER,
             batch,
@@ -132,11 +136,11 @@ fn halves(stream: Stream, batch: usize) -> (Reader, WriteHalf<Stream>) {
     )
 }
 
-impl Reader {
+impl AdaptiveReader {
     async fn next(&mut self) -> io::Result<Option<Bytes>> {
         let mut buffer = BytesMut::with_capacity(self.size);
         let read = match self.half.read_buf(&mut buffer).await {
-            // Many peers close without telling TLS. WebSocket has its own closing frame.
+            // Many peers close without a TLS close_notify. WebSocket has its own close frame.
             Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => 0,
             read => read?,
         };

@@ -1,0 +1,212 @@
+//! The sandbox behind a connection, and the checks that depend on who it is.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http::HeaderMap;
+use serde_json::json;
+
+use super::peer::Peer;
+use super::quota::{RequestSlot, SandboxQuota};
+use super::{Gateway, Snapshot};
+use crate::access::identity::Pass;
+use crate::access::marks::{self, Marks};
+use crate::common::body::BODY_LIMIT;
+use crate::common::refusal::Refusal;
+use crate::common::sandbox::Sandbox;
+use crate::common::secret::Secret;
+use crate::common::target::{Host, Target};
+use crate::policy::{Admission, BodyNeed, Caller, Decision, Policy, Service};
+use crate::protocols;
+use crate::store::Store;
+
+#[derive(Clone)]
+pub struct AuthenticatedSandbox {
+    pass: Pass,
+    pub quota: Arc<SandboxQuota>,
+}
+
+/// What the policy judges. An open exchange keeps it, so that a new policy can judge it again.
+pub enum Subject {
+    Request {
+        target: Target,
+        headers: HeaderMap,
+        /// As much of the body as has been read.
+        body: Option<Bytes>,
+    },
+    Tunnel(Host, u16),
+}
+
+impl Subject {
+    pub fn host(&self) -> &Host {
+        match self {
+            Self::Request { target, .. } => &target.origin().host,
+            Self::Tunnel(host, _) => host,
+        }
+    }
+
+    pub fn target(&self) -> Option<&Target> {
+        match self {
+            Self::Request { target, .. } => Some(target),
+            Self::Tunnel(..) => None,
+        }
+    }
+}
+
+impl AuthenticatedSandbox {
+    #[expect(
+        clippy::disallowed_methods,
+        reason = "the sandbox's own token, to be checked"
+    )]
+    pub async fn authenticate(
+        gateway: &Gateway,
+        snapshot: &Snapshot,
+        peer: &Peer,
+        password: Option<Secret>,
+    ) -> Result<Self, Refusal> {
+        let (settings, policy) = (&gateway.settings, &snapshot.policy);
+        if settings.sandbox.is_some() || policy.roles().is_empty() {
+            peer.user.check()?;
+        }
+        let pass = match &settings.sandbox {
+            Some(sandbox) => Pass::fixed(sandbox.clone()),
+            // A reload that removes the roles must not open a network listener to everyone.
+            None if policy.roles().is_empty() && !settings.allow_anonymous => {
+                let why = "the policy has no roles by which to know it";
+                return Err(Refusal::Unauthenticated(why.into()));
+            }
+            None => {
+                let password = password.as_ref().map(Secret::expose);
+                (gateway
+                    .identities
+                    .identify(policy, &snapshot.keyring, peer.ip(), password))
+                .await?
+            }
+        };
+        let quota = gateway.shares.of(&pass.sandbox().id);
+        Ok(Self { pass, quota })
+    }
+
+    pub fn sandbox(&self) -> &Arc<Sandbox> {
+        self.pass.sandbox()
+    }
+
+    /// Checks what can change at any moment without a reload: the identity and the block list.
+    pub fn confirm(
+        &self,
+        gateway: &Gateway,
+        snapshot: &Snapshot,
+        host: &Host,
+    ) -> Result<(), Refusal> {
+        (gateway.identities).confirm(&self.pass, &snapshot.policy, &snapshot.keyring)?;
+        gateway.identities.check_host(host)
+    }
+
+    pub fn request_slot(
+        &self,
+        gateway: &Gateway,
+        snapshot: &Snapshot,
+        header_bytes: usize,
+    ) -> Result<RequestSlot, Refusal> {
+        gateway.audit.check_share(&self.sandbox().id)?;
+        let cap = snapshot.cap_per_sandbox(&gateway.settings);
+        gateway.shares.request_slot(&self.quota, cap, header_bytes)
+    }
+
+    /// With roles, sandboxes share the gateway, and one may not keep it busy signing certificates.
+    pub fn admit_interception(&self, gateway: &Gateway, name: &str) -> Result<(), Refusal> {
+        if gateway.snapshot.load().policy.roles().is_empty() || gateway.interceptor.has_leaf(name) {
+            return Ok(());
+        }
+        self.quota.admit_new_host(name)
+    }
+
+    pub fn caller<'a>(&'a self, marks: &'a Marks) -> Caller<'a> {
+        Caller {
+            marks,
+            ..Caller::from(&**self.sandbox())
+        }
+    }
+
+    /// When an open exchange is judged again, `earlier` is the service that first allowed it.
+    pub fn judge(
+        &self,
+        policy: &Policy,
+        subject: &Subject,
+        earlier: Option<&Service>,
+    ) -> Result<Decision, Refusal> {
+        let (target, headers, body) = match subject {
+            Subject::Request {
+                target,
+                headers,
+                body,
+            } => (target, headers, body),
+            Subject::Tunnel(host, port) => {
+                return match self.judge_connect(policy, host, *port) {
+                    Admission::Tunnel(permit) => Ok(Decision::Permit(permit)),
+                    Admission::Refuse(refusal) => Err(refusal),
+                    Admission::Inspect => Err(no_rule("the policy no longer has this tunnel")),
+                };
+            }
+        };
+        let marks = self.marks();
+        let caller = self.caller(&marks);
+        let body = body.as_deref().map(|bytes| {
+            let limit = match policy.needs_body(caller, target, headers) {
+                Some(BodyNeed::Whole { max } | BodyNeed::GitCommands { max }) => max,
+                None => BODY_LIMIT,
+            };
+            protocols::Body::new(headers, bytes, limit)
+        });
+        match earlier {
+            Some(earlier) => policy.judge_again(caller, target, headers, body.as_ref(), earlier),
+            None => policy.judge(caller, target, headers, body.as_ref()),
+        }
+    }
+
+    pub fn judge_connect(&self, policy: &Policy, host: &Host, port: u16) -> Admission {
+        policy.admit(self.caller(&self.marks()), host, port)
+    }
+
+    /// Frees a body that no rule reads, such as a model call's, while its response streams.
+    pub fn drop_unjudged_body(&self, policy: &Policy, subject: &mut Subject) {
+        if let Subject::Request {
+            target,
+            headers,
+            body,
+        } = subject
+        {
+            body.take_if(|_| !policy.rules_read_body(self.caller(&self.marks()), target, headers));
+        }
+    }
+
+    /// This process's copy of the sandbox's marks.
+    pub fn marks(&self) -> Arc<Marks> {
+        self.quota.marks.load_full()
+    }
+
+    pub async fn load_marks(&self, store: &Store) -> Result<(), Refusal> {
+        self.quota
+            .add_marks(marks::of(store, &self.sandbox().id).await?);
+        Ok(())
+    }
+
+    /// Notes that the sandbox has read from `service`, for the policy's `after` conditions.
+    pub async fn mark(&self, gateway: &Gateway, service: &Arc<str>) -> Result<(), Refusal> {
+        let Sandbox { id, name, role, .. } = &**self.sandbox();
+        let (marks, is_new) = marks::set(&gateway.store, self.sandbox(), service).await?;
+        self.quota.add_marks(marks);
+        if is_new {
+            let record = json!({ "action": "set", "sandbox": name, "sandbox_id": id, "role": role, "service": service });
+            gateway.audit.note("mark", &record);
+        }
+        Ok(())
+    }
+}
+
+pub fn no_rule(why: &'static str) -> Refusal {
+    Refusal::NoRule {
+        service: None,
+        why: why.into(),
+    }
+}

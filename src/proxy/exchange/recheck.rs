@@ -1,0 +1,101 @@
+//! Checks an open exchange against the current policy and its timeouts.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use super::{AbortReason, Exchange};
+use crate::common::refusal::Refusal;
+use crate::net::upstream::Timeouts;
+use crate::policy::{Policy, Service};
+use crate::proxy::Snapshot;
+use crate::proxy::authenticated::no_rule;
+use crate::scan::leak::Mode;
+
+impl Exchange {
+    /// Checks now whether the exchange may go on, without waiting for the watchdog.
+    pub fn check(&self) -> Result<(), Refusal> {
+        self.recheck(&self.gateway.snapshot.load());
+        self.refusal().map_or(Ok(()), Err)
+    }
+
+    /// Aborts the exchange if it is no longer permitted or has timed out. Returns how long it has
+    /// made no progress.
+    pub fn watchdog_check(&self, snapshot: &Snapshot, now: Instant) -> Duration {
+        self.recheck(snapshot);
+        let status = self.status.load(Relaxed);
+        let progress = (
+            status,
+            self.bytes_up.load(Relaxed),
+            self.bytes_down.load(Relaxed),
+            self.is_aborted(),
+        );
+        let idle = self.idle.observe(progress, now);
+        let timeouts = self
+            .service
+            .as_ref()
+            .map_or_else(Timeouts::default, |service| service.upstream.timeouts);
+        let (limit, why) = match status {
+            0 => (timeouts.response, "the origin did not reply in time"),
+            _ => (timeouts.idle, "the stream was silent for too long"),
+        };
+        if idle > limit && !self.is_aborted() {
+            self.abort(AbortReason::Refused(Refusal::UpstreamTimeout(why.into())));
+            return Duration::ZERO;
+        }
+        idle
+    }
+
+    /// Confirms the sandbox, and judges again if the policy or the sandbox's marks have changed.
+    fn recheck(&self, snapshot: &Snapshot) {
+        if let Err(refusal) =
+            self.params
+                .sandbox
+                .confirm(&self.gateway, snapshot, self.params.subject.host())
+        {
+            self.abort(AbortReason::Refused(refusal));
+        }
+        let marks = self.params.sandbox.quota.marks.load().len();
+        if self.generation.load(Relaxed) >= snapshot.generation
+            && self.mark_count.load(Relaxed) == marks
+        {
+            return;
+        }
+        if let Err(refusal) = self.judge_again(&snapshot.policy) {
+            self.abort(AbortReason::Refused(refusal));
+        }
+        // Only after the verdict, so that another thread does not skip a check that is still
+        // running.
+        self.generation.fetch_max(snapshot.generation, Relaxed);
+        self.mark_count.store(marks, Relaxed);
+    }
+
+    fn judge_again(&self, policy: &Policy) -> Result<(), Refusal> {
+        let decision =
+            self.params
+                .sandbox
+                .judge(policy, &self.params.subject, self.service.as_deref())?;
+        let permit = decision.permit();
+        if permit.was_asked()
+            && (self.params.approval.is_none() || permit.rule() != self.rule.as_ref())
+        {
+            return Err(no_rule("it now needs approval"));
+        }
+        let secret = permit.credential().map(|credential| &*credential.secret);
+        if self.secret().is_some_and(|used| secret != Some(used)) {
+            return Err(no_rule("the policy no longer gives it this secret"));
+        }
+        // A mark or a leak guard cannot be added to a stream that is already open.
+        let guards = |service: Option<&Arc<Service>>| {
+            service.is_some_and(|service| service.leak_guard == Some(Mode::Refuse))
+        };
+        if permit.marks().is_some() && !self.sets_mark
+            || guards(permit.service()) && !guards(self.service.as_ref())
+        {
+            return Err(no_rule(
+                "the policy now watches such requests, so it must be sent anew",
+            ));
+        }
+        Ok(())
+    }
+}

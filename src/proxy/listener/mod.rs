@@ -1,0 +1,122 @@
+//! The listeners. Each kind finds the client's identity and destination, then starts a session.
+
+mod accept;
+mod local_user;
+mod published;
+pub mod socks;
+mod transparent;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustls::ServerConfig;
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+use tokio_rustls::TlsAcceptor;
+
+pub use accept::{BACKLOG, Listeners, accept};
+pub use published::PublishedPort;
+
+use super::client::ClientConnection;
+use super::namespace::Namespace;
+use super::scope::Scope;
+use super::session::{self, SessionState, connect};
+use crate::common::runtime::cold::rare;
+use crate::common::target::Host;
+use crate::net::stream::{Stream, Tcp, peek};
+
+/// After this time, a connection goes on without the path of its program.
+const PROGRAM_LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
+
+#[derive(Clone)]
+pub enum Door {
+    /// HTTP proxy requests and SOCKS5, under TLS if there is a configuration.
+    Proxy(Option<Arc<ServerConfig>>),
+    /// Connections that a firewall redirected.
+    Transparent,
+    /// Under `run`, connections to a listed host's own port. `Some` if the listener serves one
+    /// host.
+    Direct(Option<Host>),
+    /// Under `run`, connections from the host into the sandbox.
+    Published(Arc<PublishedPort>),
+}
+
+impl Door {
+    async fn serve(self, client: Arc<ClientConnection>, stream: TcpStream) {
+        let stream = Tcp::new(stream, client.controls.clone());
+        let first = Box::pin(client.until_timeout(async {
+            if let Some(namespace) = &client.gateway.settings.namespace
+                && !matches!(self, Self::Published(_))
+            {
+                rare(find_program(&client, &**namespace, &stream.socket)).await;
+            }
+            match self {
+                Self::Proxy(tls) => proxy(&client, stream, tls).await,
+                Self::Transparent => transparent::redirected(&client, stream).await,
+                Self::Direct(host) => rare(transparent::direct(&client, stream, host)).await,
+                Self::Published(port) => {
+                    rare(port.serve(&client, stream)).await;
+                    None
+                }
+            }
+        }));
+        if let Some(state) = first.await.flatten() {
+            session::serve(&client, state).await;
+        }
+    }
+}
+
+/// Runs before the first read, since a client that has its response may already have exited.
+async fn find_program(client: &ClientConnection, namespace: &dyn Namespace, stream: &TcpStream) {
+    if let (Ok(peer), Ok(local)) = (stream.peer_addr(), stream.local_addr())
+        && let Ok(Ok(path)) = timeout(PROGRAM_LOOKUP_TIMEOUT, namespace.program(peer, local)).await
+    {
+        client.peer.set_program(path.to_string_lossy().into_owned());
+    }
+}
+
+async fn proxy(
+    client: &ClientConnection,
+    stream: Tcp,
+    tls: Option<Arc<ServerConfig>>,
+) -> Option<SessionState> {
+    let stream: Stream = match tls {
+        None => Box::new(stream),
+        Some(config) => {
+            let accepted = TlsAcceptor::from(config).accept(stream).await;
+            let failed = |error: &_| {
+                tracing::warn!(
+                    "TLS with {} failed: {error}. Its proxy URL must start with https://",
+                    client.peer
+                )
+            };
+            Box::new(accepted.inspect_err(failed).ok()?)
+        }
+    };
+    match peek(stream).await? {
+        (socks::VERSION, stream) => socks(client, stream).await,
+        (_, stream) => Some(SessionState::Http1(stream, Arc::new(Scope::Proxy))),
+    }
+}
+
+async fn socks(client: &ClientConnection, mut stream: Stream) -> Option<SessionState> {
+    let greeting = socks::greeting(&mut stream).await.ok()?;
+    let snapshot = client.gateway.snapshot.load_full();
+    let sandbox = client.authenticate(&snapshot, greeting.password()).await;
+    if let Err(refusal) = &sandbox {
+        connect::refuse(client, None, None, refusal.clone()).await;
+    }
+    socks::send(&mut stream, &greeting.status(sandbox.is_ok()))
+        .await
+        .ok()?;
+    let sandbox = sandbox.ok()?;
+    let opened = match socks::destination(&mut stream).await.ok()? {
+        Ok((host, port)) => connect::open(client, sandbox, &host, port).await,
+        Err(refusal) => Err(connect::refuse(client, Some(&sandbox), None, refusal).await),
+    };
+    let refusal = opened.as_ref().err().map(|(refusal, _)| refusal);
+    socks::send(&mut stream, &socks::reply(refusal))
+        .await
+        .ok()?;
+    Some(SessionState::Handoff(stream, opened.ok()?))
+}

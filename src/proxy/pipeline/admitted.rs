@@ -1,0 +1,70 @@
+//! Stage 3: the request fits within every limit, and has an [`Exchange`].
+
+use std::sync::Arc;
+
+use super::identified::{PendingRequest, Protocol, Refused};
+use super::permitted::{Authorization, Permitted, PositiveVerdict};
+use crate::access::limits::Ticket;
+use crate::common::refusal::Refusal;
+use crate::policy::Permit;
+use crate::proxy::exchange::{Exchange, ExchangeParams};
+
+pub struct Admitted<'c, P>(Box<PendingRequest<'c, P>>, Authorization, Arc<Exchange>);
+
+impl<'c, P: Protocol> Permitted<'c, P> {
+    pub async fn admit(self) -> Result<Admitted<'c, P>, Refused<'c, P>> {
+        let (mut request, mut verdict) = self.into_parts();
+        // Keep the body only if a later policy may need it to judge the open exchange again.
+        let context = &request.context;
+        if context.approval_id().is_none() {
+            (context.sandbox())
+                .drop_unjudged_body(&context.snapshot().policy, &mut verdict.subject);
+        }
+        match admit(&mut request, verdict.authorization.permit()).await {
+            Ok(ticket) => Ok(Admitted::begin(request, *verdict, ticket)),
+            Err(refusal) => Err(Refused { request, refusal }),
+        }
+    }
+}
+
+async fn admit<P: Protocol>(
+    request: &mut PendingRequest<'_, P>,
+    permit: &Permit,
+) -> Result<Ticket, Refusal> {
+    let PendingRequest { context, protocol } = request;
+    let ticket = protocol.admit(context, permit).await?;
+    // Reading the body may have taken minutes, in which the sandbox may have been revoked.
+    let gateway = context.gateway();
+    (context.sandbox()).confirm(gateway, &gateway.snapshot.load(), protocol.host())?;
+    Ok(ticket)
+}
+
+impl<'c, P: Protocol> Admitted<'c, P> {
+    /// From here on the watchdog can abort the exchange, and its end is always recorded.
+    fn begin(
+        request: Box<PendingRequest<'c, P>>,
+        verdict: PositiveVerdict,
+        ticket: Ticket,
+    ) -> Self {
+        let context = &request.context;
+        let params = ExchangeParams {
+            id: context.id(),
+            arrived: context.arrived(),
+            peer: context.client().peer.clone(),
+            sandbox: context.sandbox().clone(),
+            subject: verdict.subject,
+            hides_path: request.protocol.summary().is_path_hidden(),
+            approval: context.approval_id().cloned(),
+            _slot: verdict.slot,
+            ticket,
+        };
+        let permit = verdict.authorization.permit();
+        let exchange = Exchange::begin(context.gateway(), context.snapshot(), params, permit);
+        context.client().track(&exchange);
+        Self(request, verdict.authorization, exchange)
+    }
+
+    pub(super) fn into_parts(self) -> (Box<PendingRequest<'c, P>>, Authorization, Arc<Exchange>) {
+        (self.0, self.1, self.2)
+    }
+}

@@ -1,0 +1,116 @@
+//! Holds a request that matches an `ask` rule until a person decides.
+
+use std::sync::{Arc, OnceLock};
+
+use super::HttpRequest;
+use crate::access::approval::{self, Approval, Consent, Hook};
+use crate::common::body::BODY_LIMIT;
+use crate::common::refusal::Refusal;
+use crate::policy::{BodyNeed, Question};
+use crate::proxy::pipeline::identified::{Protocol, RequestContext};
+use crate::proxy::report::{self, ApprovalDetails, RequestSummary};
+use crate::proxy::{Gateway, Snapshot, headers};
+
+/// Records the request if its future is dropped, which happens when the client disconnects.
+struct RecordIfAbandoned<'a> {
+    context: &'a RequestContext<'a>,
+    question: &'a Question,
+    approval_id: &'a OnceLock<Arc<str>>,
+    /// `None` once the wait has ended.
+    summary: Option<RequestSummary<'a>>,
+}
+
+impl HttpRequest {
+    pub(super) async fn wait_for_approval(
+        &mut self,
+        context: &RequestContext<'_>,
+        question: &Question,
+    ) -> Result<Consent, Refusal> {
+        let max = question.service().map_or(BODY_LIMIT, |it| it.max_body);
+        self.read_body(context, BodyNeed::Whole { max }).await?;
+        // The person sees the headers as they would be sent, without those named in `Connection`.
+        let mut headers = self.head.headers.clone();
+        headers::strip_request(&mut headers, self.target.is_websocket());
+        if let Some(service) = question.service() {
+            self.search_before_approval(context, service, &headers)?;
+        }
+        let (gateway, snapshot) = (context.gateway(), context.snapshot());
+        let request = approval::Request {
+            sandbox: context.sandbox().sandbox(),
+            policy: &snapshot.policy,
+            question,
+            target: &self.target,
+            hides_path: self.hides_path,
+            headers: &headers,
+            body: self.buffered.as_deref().unwrap_or_default(),
+            masker: &snapshot.all_secrets,
+        };
+        let announce = |approval: &Approval| {
+            tokio::spawn(announce(
+                gateway.clone(),
+                snapshot.clone(),
+                approval.clone(),
+            ));
+        };
+        let approval_id = &OnceLock::new();
+        let summary = Some(self.summary());
+        let mut guard = RecordIfAbandoned {
+            context,
+            question,
+            approval_id,
+            summary,
+        };
+        let consent = gateway
+            .approvals
+            .hold(&request, approval_id, announce)
+            .await;
+        guard.summary = None;
+        consent
+    }
+}
+
+impl Drop for RecordIfAbandoned<'_> {
+    fn drop(&mut self) {
+        if let Some(summary) = &self.summary {
+            let approval = ApprovalDetails {
+                id: self.approval_id.get().cloned(),
+                ..ApprovalDetails::new(self.question)
+            };
+            let (context, requester) = (self.context, self.context.requester());
+            report::abandoned(
+                context.gateway(),
+                context.id(),
+                requester,
+                summary,
+                &approval,
+            );
+        }
+    }
+}
+
+async fn announce(gateway: Arc<Gateway>, snapshot: Arc<Snapshot>, approval: Approval) {
+    let Approval { id, sandbox, .. } = &approval;
+    tracing::warn!(
+        "a request of `{sandbox}` waits for approval {id}; see `keystile approvals watch`"
+    );
+    let Some(settings) = &snapshot.policy.approvals().webhook else {
+        return;
+    };
+    let sent = async {
+        let key = match &settings.secret {
+            Some(name) => Some(snapshot.keyring.value(name).await?),
+            None => None,
+        };
+        let url = snapshot.keyring.value(&settings.url).await?;
+        let hook = Hook {
+            settings,
+            url,
+            key,
+            dialer: &gateway.dialer,
+        };
+        hook.announce(&approval).await
+    };
+    if let Err(error) = sent.await {
+        tracing::warn!("the webhook did not hear of approval {id}: {error:#}");
+    }
+}

@@ -1,0 +1,217 @@
+//! Applies the leak guard to a request whose service has one.
+
+use std::mem;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use http::HeaderMap;
+use http::header::SEC_WEBSOCKET_EXTENSIONS;
+use http_body::{Body as _, SizeHint};
+use http_body_util::BodyExt;
+use serde_json::json;
+use tokio::task::JoinHandle;
+
+use super::HttpRequest;
+use crate::common::body::{Body, BoxError, Polled};
+use crate::common::refusal::Refusal;
+use crate::common::sandbox::Sandbox;
+use crate::policy::{BodyNeed, Service};
+use crate::proxy::Gateway;
+use crate::proxy::pipeline::identified::RequestContext;
+use crate::scan::leak::{Finding, Guarded, Mode, Stream, Watch};
+use crate::secrets;
+
+/// A body of known length up to this size is searched before any of the request is sent.
+const SMALL_BODY: usize = 1024 * 1024;
+
+impl HttpRequest {
+    /// Searches the URL and headers now, and the body and any WebSocket frames as they are sent.
+    pub(super) async fn apply_leak_guard(
+        &mut self,
+        context: &RequestContext<'_>,
+        service: &Service,
+        mode: Mode,
+    ) -> Result<(), Refusal> {
+        // Compressed WebSocket messages could not be searched.
+        self.head.headers.remove(SEC_WEBSOCKET_EXTENSIONS);
+        let mut watch = recording_watch(context, service, mode);
+        let searched = watch.head(&self.target, &self.head.headers);
+        self.hides_path = watch.has_found();
+        searched?;
+        let length = self.body.size_hint().exact();
+        let guarded = Guarded::new(watch, &self.head.headers, mem::take(&mut self.body));
+        self.body = Body::new(guarded.map_err(as_refusal));
+        if mode == Mode::Refuse && length.is_some_and(|length| length <= SMALL_BODY as u64) {
+            self.read_body(context, BodyNeed::Whole { max: SMALL_BODY })
+                .await?;
+        }
+        self.websocket_guard = self.target.is_websocket().then(|| {
+            Box::new(WebSocketGuard {
+                stream: Stream::websocket(recording_watch(context, service, mode)),
+                counter: RefusalCounter::new(context),
+            })
+        });
+        Ok(())
+    }
+
+    /// Counts leaks that are found while the body streams towards the sandbox's `refusals` limit.
+    /// Call it last: a leak that is found before the request is sent is counted with its refusal.
+    pub(super) fn count_streamed_leaks(&mut self, context: &RequestContext<'_>) {
+        self.body = Body::new(LeakCountingBody {
+            body: mem::take(&mut self.body),
+            counter: RefusalCounter::new(context),
+            counting: None,
+        });
+    }
+
+    /// An approval shows the path to the audit log and the webhook, so the path is searched first.
+    pub(super) fn search_before_approval(
+        &mut self,
+        context: &RequestContext<'_>,
+        service: &Service,
+        headers: &HeaderMap,
+    ) -> Result<(), Refusal> {
+        let Some(mode) = service.leak_guard else {
+            return Ok(());
+        };
+        let mut headers = headers.clone();
+        secrets::strip_fields(&mut headers, service);
+        let mut watch = match mode {
+            Mode::Refuse => recording_watch(context, service, mode),
+            // The finding is recorded later, if the request goes out.
+            Mode::Record => Watch::new(context.snapshot().leak_guard(), mode, drop),
+        };
+        let searched = watch.head(&self.target, &headers);
+        self.hides_path = watch.has_found();
+        Ok(searched?)
+    }
+}
+
+/// A search that writes a `leak` record and a metric for each finding.
+fn recording_watch(context: &RequestContext<'_>, service: &Service, mode: Mode) -> Watch {
+    let (gateway, sandbox) = (
+        context.gateway().clone(),
+        context.sandbox().sandbox().clone(),
+    );
+    let (id, service) = (context.id(), service.name.clone());
+    let action = if mode == Mode::Refuse {
+        "refuse"
+    } else {
+        "record"
+    };
+    Watch::new(context.snapshot().leak_guard(), mode, move |finding| {
+        let kind = finding.kind();
+        gateway
+            .metrics
+            .leaks
+            .with_label_values(&[&service, kind, action])
+            .inc();
+        let record = json!({
+            "id": id, "sandbox": sandbox.name, "sandbox_id": sandbox.id, "role": sandbox.role,
+            "service": service, "kind": kind, "action": action,
+        });
+        // A request that goes out is always recorded. Only refusals are rate-limited.
+        if mode == Mode::Record || gateway.audit.lists_refusal_of(&sandbox.id) {
+            gateway.audit.note("leak", &record);
+        }
+    })
+}
+
+struct RefusalCounter {
+    gateway: Arc<Gateway>,
+    sandbox: Arc<Sandbox>,
+}
+
+impl RefusalCounter {
+    fn new(context: &RequestContext<'_>) -> Self {
+        Self {
+            gateway: context.gateway().clone(),
+            sandbox: context.sandbox().sandbox().clone(),
+        }
+    }
+
+    /// Runs in its own task, so that a client cannot avoid the count by disconnecting.
+    fn count(&self, refusal: Refusal) -> JoinHandle<()> {
+        let (gateway, sandbox) = (self.gateway.clone(), self.sandbox.clone());
+        tokio::spawn(async move {
+            let snapshot = gateway.snapshot.load_full();
+            (gateway
+                .limits
+                .note_refusal(&sandbox, &snapshot.policy, &refusal))
+            .await;
+        })
+    }
+}
+
+pub struct WebSocketGuard {
+    stream: Stream,
+    counter: RefusalCounter,
+}
+
+impl WebSocketGuard {
+    /// Takes the client's next bytes, and returns what may be sent now.
+    pub async fn push(&mut self, bytes: Bytes) -> Result<Bytes, Refusal> {
+        let pushed = self.stream.push(bytes).map_err(Refusal::from);
+        if let Err(refusal) = &pushed {
+            let _ = self.counter.count(refusal.clone()).await;
+        }
+        pushed
+    }
+}
+
+/// Reports a leak only after counting it, so that a suspension applies to the next request.
+struct LeakCountingBody {
+    body: Body,
+    counter: RefusalCounter,
+    counting: Option<(JoinHandle<()>, Refusal)>,
+}
+
+impl http_body::Body for LeakCountingBody {
+    type Data = Bytes;
+    type Error = BoxError;
+
+    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled {
+        let this = self.get_mut();
+        loop {
+            if let Some((counted, _)) = &mut this.counting {
+                let _ = ready!(Pin::new(counted).poll(cx));
+                return Poll::Ready(this.counting.take().map(|(_, refusal)| Err(refusal.into())));
+            }
+            let frame = ready!(Pin::new(&mut this.body).poll_frame(cx));
+            let error = frame.as_ref().and_then(|frame| frame.as_ref().err());
+            let Some(leak @ Refusal::LeakDetected(_)) =
+                error.and_then(|error| error.downcast_ref())
+            else {
+                return Poll::Ready(frame);
+            };
+            this.counting = Some((this.counter.count(leak.clone()), leak.clone()));
+        }
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.counting.is_none() && self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}
+
+impl From<Finding> for Refusal {
+    fn from(finding: Finding) -> Self {
+        let why = finding.to_string().into();
+        match finding {
+            Finding::Leak(_) => Self::LeakDetected(why),
+            Finding::Unreadable(_) => Self::UnreadableBody(why),
+        }
+    }
+}
+
+fn as_refusal(error: BoxError) -> BoxError {
+    match error.downcast::<Finding>() {
+        Ok(finding) => Refusal::from(*finding).into(),
+        Err(other) => other,
+    }
+}

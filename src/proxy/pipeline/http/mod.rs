@@ -1,0 +1,223 @@
+//! An HTTP request, as the shared stages see it.
+
+mod approval;
+mod leak_guard;
+mod refusal;
+
+use std::mem;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::request::Parts;
+use tokio::time::timeout;
+
+pub use leak_guard::WebSocketGuard;
+pub use refusal::refuse;
+
+use super::identified::{Protocol, RequestContext};
+use crate::access::approval::Consent;
+use crate::access::limits::{self, Ticket, Usage};
+use crate::common::body::buffer::{self, Buffered};
+use crate::common::body::{BODY_LIMIT, Body};
+use crate::common::refusal::Refusal;
+use crate::common::runtime::cold::rare;
+use crate::common::target::{Host, Target};
+use crate::policy::{Auth, BodyNeed, Permit, Question, Service};
+use crate::protocols::{self, git};
+use crate::proxy::authenticated::Subject;
+use crate::proxy::headers;
+use crate::proxy::quota::FIELD_OVERHEAD;
+use crate::proxy::report::RequestSummary;
+use crate::secrets::{self, remove};
+
+/// How long a client has to send a body that must be read before the request goes out.
+const BODY_TIMEOUT: Duration = Duration::from_secs(120);
+
+pub struct HttpRequest {
+    target: Target,
+    head: Parts,
+    /// The whole body, including the part in `buffered`.
+    body: Body,
+    /// The part of the body that has been read so far.
+    buffered: Option<Bytes>,
+    /// The leak guard found something in the path or headers, so the path must not be logged.
+    hides_path: bool,
+    /// Searches what the client sends if the origin accepts a WebSocket upgrade.
+    websocket_guard: Option<Box<WebSocketGuard>>,
+}
+
+impl Protocol for HttpRequest {
+    fn host(&self) -> &Host {
+        &self.target.origin().host
+    }
+
+    fn summary(&self) -> RequestSummary<'_> {
+        RequestSummary::target(&self.target).hiding_path(self.hides_path)
+    }
+
+    fn header_bytes(&self) -> usize {
+        headers::head_size(&self.head) + FIELD_OVERHEAD * self.head.headers.len()
+    }
+
+    async fn subject(&mut self, context: &RequestContext<'_>) -> Result<Subject, Refusal> {
+        let (sandbox, policy) = (context.sandbox(), &context.snapshot().policy);
+        let need = policy.needs_body(
+            sandbox.caller(&sandbox.marks()),
+            &self.target,
+            &self.head.headers,
+        );
+        if let Some(need) = need {
+            rare(self.read_body(context, need)).await?;
+        }
+        // After the body, which may hold data from a response that has marked the sandbox since.
+        if policy.uses_marks() {
+            rare(sandbox.load_marks(&context.gateway().store)).await?;
+        }
+        Ok(Subject::Request {
+            target: self.target.clone(),
+            headers: self.head.headers.clone(),
+            body: self.buffered.clone(),
+        })
+    }
+
+    async fn ask(
+        &mut self,
+        context: &RequestContext<'_>,
+        question: &Question,
+    ) -> Result<Consent, Refusal> {
+        self.wait_for_approval(context, question).await
+    }
+
+    async fn admit(
+        &mut self,
+        context: &RequestContext<'_>,
+        permit: &Permit,
+    ) -> Result<Ticket, Refusal> {
+        // Strip hop-by-hop headers and the sandbox's own credentials.
+        self.head.uri = self.target.path_and_query().clone().into();
+        headers::strip_request(&mut self.head.headers, self.target.is_websocket());
+        if let Some(service) = permit.service().filter(|_| permit.auth() != Auth::Keep) {
+            secrets::strip_request(&mut self.head, service)
+                .map_err(|_| Refusal::BadRequest("its query is malformed".into()))?;
+            if !service.strip.body.is_empty() {
+                rare(self.strip_body(context, service)).await?;
+            }
+        }
+
+        // Search what is left for leaks, and count it against the limits.
+        let guarded = (permit.service()).and_then(|service| Some((service, service.leak_guard?)));
+        if let Some((service, mode)) = guarded {
+            rare(self.apply_leak_guard(context, service, mode)).await?;
+        }
+        let ticket = self.reserve_limits(context, permit).await?;
+        if guarded.is_some() {
+            self.count_streamed_leaks(context);
+        }
+        Ok(ticket)
+    }
+}
+
+impl HttpRequest {
+    pub fn new(target: Target, head: Parts, body: Body) -> Self {
+        Self {
+            target,
+            head,
+            body,
+            buffered: None,
+            hides_path: false,
+            websocket_guard: None,
+        }
+    }
+
+    pub(super) fn parts(&mut self) -> (&Target, &mut Parts) {
+        (&self.target, &mut self.head)
+    }
+
+    /// Takes the body for sending, with the guard for any WebSocket frames that follow it.
+    pub(super) fn take_body(&mut self) -> (Body, Option<Box<WebSocketGuard>>) {
+        self.buffered = None;
+        (mem::take(&mut self.body), self.websocket_guard.take())
+    }
+
+    /// Removes the body fields in which the service accepts a credential.
+    async fn strip_body(
+        &mut self,
+        context: &RequestContext<'_>,
+        service: &Service,
+    ) -> Result<(), Refusal> {
+        let max = service.max_body;
+        let mut buffered = self.buffer(context, BodyNeed::Whole { max }).await?;
+        let stripped = {
+            let body = protocols::Body::new(&self.head.headers, buffered.bytes(), max);
+            remove::fields(&body, &service.strip.body)?
+        };
+        if let Some(stripped) = stripped {
+            buffered.replace(stripped, &mut self.head.headers)?;
+            self.buffered = Some(buffered.bytes().clone());
+        }
+        self.body = buffered.into_body();
+        Ok(())
+    }
+
+    /// A model call under a budget is read whole, to reserve the most that it may cost.
+    async fn reserve_limits(
+        &mut self,
+        context: &RequestContext<'_>,
+        permit: &Permit,
+    ) -> Result<Ticket, Refusal> {
+        let (sandbox, policy) = (context.sandbox().sandbox(), &context.snapshot().policy);
+        let mut buffered = None;
+        if limits::needs_body(sandbox, policy, permit, &self.target) {
+            let max = permit.service().map_or(BODY_LIMIT, |it| it.max_body);
+            buffered = Some(rare(self.buffer(context, BodyNeed::Whole { max })).await?);
+        }
+        let usage = Usage::Request(limits::HttpRequest {
+            target: &self.target,
+            headers: &self.head.headers,
+            body: self.buffered.as_deref().unwrap_or_default(),
+        });
+        let ticket = (context
+            .gateway()
+            .limits
+            .admit(sandbox, policy, permit, usage))
+        .await?;
+        if let Some(mut buffered) = buffered {
+            if let Some(body) = ticket.take_new_body() {
+                buffered.replace(body, &mut self.head.headers)?;
+            }
+            self.body = buffered.into_body();
+        }
+        Ok(ticket)
+    }
+
+    async fn read_body(
+        &mut self,
+        context: &RequestContext<'_>,
+        need: BodyNeed,
+    ) -> Result<(), Refusal> {
+        self.body = self.buffer(context, need).await?.into_body();
+        Ok(())
+    }
+
+    /// Leaves `self.body` empty. The caller puts the result back.
+    async fn buffer(
+        &mut self,
+        context: &RequestContext<'_>,
+        need: BodyNeed,
+    ) -> Result<Buffered, Refusal> {
+        let (body, owner) = (mem::take(&mut self.body), &context.sandbox().sandbox().id);
+        let read = async {
+            match need {
+                BodyNeed::Whole { max } => buffer::read(body, max, owner).await,
+                BodyNeed::GitCommands { max } => {
+                    let mut progress = git::Progress::default();
+                    buffer::read_until(body, max, owner, move |bytes| progress.enough(bytes)).await
+                }
+            }
+        };
+        let late = Refusal::UnreadableBody("its body did not arrive in time".into());
+        let buffered = timeout(BODY_TIMEOUT, read).await.unwrap_or(Err(late))?;
+        self.buffered = Some(buffered.bytes().clone());
+        Ok(buffered)
+    }
+}

@@ -1,0 +1,87 @@
+//! Records a refused HTTP request and builds its response.
+
+use http::Response;
+use http_body_util::BodyExt;
+use tokio::time::timeout;
+
+use super::{BODY_TIMEOUT, HttpRequest};
+use crate::common::body::BODY_LIMIT;
+use crate::common::refusal::Refusal;
+use crate::policy::{Protocol, Remedy};
+use crate::protocols;
+use crate::proxy::pipeline::identified::{PendingRequest, Refused, RequestContext};
+use crate::proxy::refusal_format::RefusalFormat;
+
+/// If rules read the body in some protocol, the response is in that protocol's error format.
+pub async fn refuse(
+    mut refused: Refused<'_, HttpRequest>,
+    format: RefusalFormat,
+) -> Response<Vec<u8>> {
+    let PendingRequest {
+        context,
+        protocol: request,
+    } = &*refused.request;
+    if request.is_expected(context, &refused.refusal)
+        && context.sandbox().quota.allows_quiet_refusal()
+    {
+        refused.refusal = Refusal::Quiet(refused.refusal.into());
+    }
+    if let Some(tap) = context.gateway().refusal_tap.get() {
+        tap(
+            context.id(),
+            &refused.refusal,
+            request.remedy(context, &refused.refusal),
+        );
+    }
+    let (refusal, id) = refused.record().await;
+
+    let PendingRequest {
+        context,
+        protocol: request,
+    } = &mut *refused.request;
+    let (sandbox, policy) = (context.sandbox(), &context.snapshot().policy);
+    let protocol = policy.protocol(
+        sandbox.caller(&sandbox.marks()),
+        &request.target,
+        &request.head.headers,
+    );
+    let response = format.refuse_action(
+        protocol,
+        &request.target,
+        &request.buffered_body(),
+        &refusal,
+        id,
+    );
+    // git reads no response until it has sent its whole pack.
+    if protocol == Some(Protocol::Git) {
+        let drain = async { while let Some(Ok(_)) = request.body.frame().await {} };
+        let _ = timeout(BODY_TIMEOUT, drain).await;
+    }
+    response
+}
+
+impl HttpRequest {
+    /// Whether an agent's preset expects this refusal. Never if the URL holds a secret or canary.
+    fn is_expected(&self, context: &RequestContext<'_>, refusal: &Refusal) -> bool {
+        let (snapshot, marks) = (context.snapshot(), context.sandbox().marks());
+        let (caller, target) = (context.sandbox().caller(&marks), &self.target);
+        (snapshot.policy).expects(caller, target, &self.head.headers, refusal)
+            && !(snapshot.all_secrets).finds(target.path_and_query().as_str().as_bytes())
+    }
+
+    fn remedy(&self, context: &RequestContext<'_>, refusal: &Refusal) -> Remedy {
+        let (snapshot, marks) = (context.snapshot(), context.sandbox().marks());
+        let buffered = self.buffered.as_deref().unwrap_or_default();
+        // A suggested rule quotes names from the body, which must not include a secret.
+        if !matches!(refusal, Refusal::NoRule { .. }) || snapshot.all_secrets.finds(buffered) {
+            return Remedy::default();
+        }
+        let (caller, body) = (context.sandbox().caller(&marks), self.buffered_body());
+        (snapshot.policy).remedy(caller, &self.target, &self.head.headers, &body)
+    }
+
+    fn buffered_body(&self) -> protocols::Body<'_> {
+        let buffered = self.buffered.as_deref().unwrap_or_default();
+        protocols::Body::new(&self.head.headers, buffered, BODY_LIMIT)
+    }
+}

@@ -1,0 +1,187 @@
+//! Stage 1: the client is a known sandbox, and its request has been parsed.
+
+use std::future::ready;
+use std::sync::Arc;
+use std::time::Instant;
+
+use crate::access::approval::{Approved, Consent};
+use crate::access::limits::Ticket;
+use crate::common::refusal::Refusal;
+use crate::common::target::Host;
+use crate::policy::{Permit, Question};
+use crate::proxy::authenticated::{AuthenticatedSandbox, Subject};
+use crate::proxy::client::ClientConnection;
+use crate::proxy::report::{self, ApprovalDetails, RequestSummary, Requester};
+use crate::proxy::{Gateway, Snapshot};
+use crate::telemetry::audit::Id;
+
+/// What the shared stages need from a request of some protocol.
+pub trait Protocol: Send {
+    fn host(&self) -> &Host;
+
+    /// The request as the audit log may show it.
+    fn summary(&self) -> RequestSummary<'_>;
+
+    /// The memory that its headers take, to be charged to the sandbox's quota.
+    fn header_bytes(&self) -> usize {
+        0
+    }
+
+    /// Reads as much of the request as the policy needs, and returns what is to be judged.
+    fn subject(
+        &mut self,
+        context: &RequestContext<'_>,
+    ) -> impl Future<Output = Result<Subject, Refusal>> + Send;
+
+    /// Holds the request until a person decides. A protocol that cannot wait refuses.
+    fn ask(
+        &mut self,
+        _: &RequestContext<'_>,
+        _: &Question,
+    ) -> impl Future<Output = Result<Consent, Refusal>> + Send {
+        ready(Err(Refusal::ApprovalRejected(
+            "it cannot wait for approval".into(),
+        )))
+    }
+
+    /// Prepares a permitted request for sending, and counts it against the policy's limits.
+    fn admit(
+        &mut self,
+        context: &RequestContext<'_>,
+        permit: &Permit,
+    ) -> impl Future<Output = Result<Ticket, Refusal>> + Send;
+}
+
+pub struct Identified<'c, P>(Box<PendingRequest<'c, P>>);
+
+/// The state that moves from stage to stage. It is boxed, so that a stage is cheap to move.
+pub struct PendingRequest<'c, P> {
+    pub(super) context: RequestContext<'c>,
+    pub(super) protocol: P,
+}
+
+/// Who sent a request, and under which policy it is handled.
+pub struct RequestContext<'c> {
+    id: Id,
+    arrived: Instant,
+    client: &'c ClientConnection,
+    snapshot: Arc<Snapshot>,
+    sandbox: AuthenticatedSandbox,
+    /// Set once an `ask` rule has matched.
+    approval: Option<Box<ApprovalDetails>>,
+    /// A person's approval. Dropping it unspent leaves the approval valid for a retry.
+    consent: Option<Box<Consent>>,
+}
+
+/// A request that was refused before its `request` record.
+pub struct Refused<'c, P> {
+    pub(super) request: Box<PendingRequest<'c, P>>,
+    pub(super) refusal: Refusal,
+}
+
+impl<'c, P> Identified<'c, P> {
+    pub fn new(
+        client: &'c ClientConnection,
+        snapshot: Arc<Snapshot>,
+        sandbox: AuthenticatedSandbox,
+        arrived: Instant,
+        protocol: P,
+    ) -> Self {
+        let context = RequestContext {
+            id: Id::new(),
+            arrived,
+            client,
+            snapshot,
+            sandbox,
+            approval: None,
+            consent: None,
+        };
+        Self(Box::new(PendingRequest { context, protocol }))
+    }
+
+    pub(super) fn into_request(self) -> Box<PendingRequest<'c, P>> {
+        self.0
+    }
+}
+
+impl<'c> RequestContext<'c> {
+    pub fn id(&self) -> Id {
+        self.id
+    }
+
+    pub fn arrived(&self) -> Instant {
+        self.arrived
+    }
+
+    pub fn client(&self) -> &'c ClientConnection {
+        self.client
+    }
+
+    pub fn gateway(&self) -> &'c Arc<Gateway> {
+        &self.client.gateway
+    }
+
+    pub fn snapshot(&self) -> &Arc<Snapshot> {
+        &self.snapshot
+    }
+
+    pub fn sandbox(&self) -> &AuthenticatedSandbox {
+        &self.sandbox
+    }
+
+    pub fn requester(&self) -> Requester<'_> {
+        self.client.requester(Some(&self.sandbox))
+    }
+
+    pub fn approval_id(&self) -> Option<&Arc<str>> {
+        self.approval.as_ref()?.id.as_ref()
+    }
+
+    pub(super) fn begin_approval(&mut self, question: &Question) {
+        self.approval = Some(Box::new(ApprovalDetails::new(question)));
+    }
+
+    /// The wait may have been long, so the request goes on under the current policy.
+    pub(super) fn resume_with(&mut self, consent: Consent) {
+        if let Some(approval) = &mut self.approval {
+            approval.id = Some(consent.approval.clone());
+        }
+        self.consent = Some(Box::new(consent));
+        self.arrived = Instant::now();
+        self.snapshot = self.gateway().snapshot.load_full();
+    }
+
+    pub(super) fn take_consent(&mut self) -> Option<Box<Consent>> {
+        self.consent.take()
+    }
+
+    /// Succeeds only if a person has approved this request under the same rule.
+    pub(super) fn approve(&self, subject: &Subject, asked: Question) -> Result<Approved, Refusal> {
+        match (&self.consent, subject.target()) {
+            (Some(consent), Some(target)) => consent.approve(&self.snapshot.policy, target, asked),
+            _ => Err(Refusal::ApprovalRejected("nobody has approved it".into())),
+        }
+    }
+}
+
+impl<P: Protocol> Refused<'_, P> {
+    /// Writes the refusal's record, and releases any approval so that a retry can use it.
+    pub async fn record(&mut self) -> (Refusal, Id) {
+        let PendingRequest { context, protocol } = &mut *self.request;
+        let (id, approval) = (context.id, context.approval.as_deref());
+        let (requester, summary) = (context.requester(), protocol.summary());
+        report::refusal_of(
+            context.gateway(),
+            id,
+            requester,
+            summary,
+            approval,
+            &self.refusal,
+        )
+        .await;
+        if let Some(consent) = context.consent.take() {
+            consent.give_back().await;
+        }
+        (self.refusal.clone(), id)
+    }
+}

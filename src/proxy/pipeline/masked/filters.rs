@@ -1,0 +1,163 @@
+//! The filters that a response passes through: secret masking, `mask_fields`, the MCP tool list,
+//! usage events and headers.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http::header::{ACCEPT_ENCODING, CONTENT_LENGTH, IF_RANGE, RANGE};
+use http::response::Parts;
+use http::{HeaderMap, HeaderValue, Response};
+use http_body_util::BodyExt;
+
+use crate::common::body::Body;
+use crate::common::body::BoxError;
+use crate::common::refusal::Refusal;
+use crate::common::runtime::cold::rare;
+use crate::common::target::Target;
+use crate::net::stream::Stream;
+use crate::net::upstream::Incoming;
+use crate::policy::{Permit, ToolFilter};
+use crate::protocols::llm::usage::HideUsage;
+use crate::protocols::mcp;
+use crate::proxy::Snapshot;
+use crate::proxy::exchange::Exchange;
+use crate::proxy::pipeline::http::WebSocketGuard;
+use crate::proxy::pipeline::relay::Relay;
+use crate::scan;
+use crate::scan::mask::{self, FieldNames, Fields, Masker, Rewrite, Rewritten};
+
+pub struct ResponseFilters {
+    masker: Masker,
+    /// The service's `mask_fields`, if it has any.
+    fields: Option<FieldNames>,
+    is_metered: bool,
+    /// Which of an MCP server's tools may be listed.
+    tools: Option<Arc<ToolFilter>>,
+    /// The request asked for a WebSocket upgrade.
+    pub(super) is_websocket: bool,
+    /// Searches what the client sends if the response opens a WebSocket.
+    guard: Option<Box<WebSocketGuard>>,
+}
+
+impl ResponseFilters {
+    pub fn new(
+        snapshot: &Snapshot,
+        target: &Target,
+        permit: &Permit,
+        guard: Option<Box<WebSocketGuard>>,
+    ) -> Self {
+        let service = permit.service();
+        let fields = service.map(|service| &service.mask_fields);
+        Self {
+            fields: fields.filter(|names| !names.is_empty()).cloned(),
+            is_metered: service.is_some_and(|service| service.meter.is_some()),
+            masker: snapshot.masker(&target.origin().host),
+            tools: permit.mcp_filter().cloned(),
+            is_websocket: target.is_websocket(),
+            guard,
+        }
+    }
+
+    pub fn ask_for_readable_response(&self, request: &mut HeaderMap) {
+        if self.fields.is_some() {
+            // A range could begin after the field's key.
+            request.remove(RANGE);
+            request.remove(IF_RANGE);
+        }
+        if !self.masker.is_empty() || self.fields.is_some() || self.is_metered {
+            mask::accept_readable(request);
+        }
+        if self.tools.is_some() {
+            request.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+        }
+    }
+
+    pub(super) async fn apply(
+        &self,
+        exchange: &Arc<Exchange>,
+        reply: Response<Incoming>,
+    ) -> Result<(Parts, Body), Refusal> {
+        let masked = match self.fields.is_some() || exchange.ticket().asked_for_usage() {
+            true => rare(self.rewrite(exchange, reply)).await,
+            false => self.mask_secrets(exchange, reply).await,
+        };
+        let (mut head, mut body) = masked.map_err(|error| exchange.broken(error.into()))?;
+        if let Some(tools) = self.tools.clone() {
+            let may_list = move |name: &str| tools.may_list(name);
+            body = Body::new(mcp::Listing::new(&mut head.headers, body, may_list)?);
+        }
+        exchange.ticket().reply(head.status, &head.headers);
+        exchange.strip_response(&mut head.headers);
+        Ok((head, body))
+    }
+
+    pub(super) fn websocket_relay(self, origin: Stream, exchange: Arc<Exchange>) -> Relay {
+        let frames = self.masker.websocket(exchange.hits.clone());
+        let frames = frames.with_fields(self.fields.map(Fields::new));
+        Relay::websocket(origin, exchange, frames, self.guard)
+    }
+
+    async fn mask_secrets<B>(
+        &self,
+        exchange: &Exchange,
+        reply: Response<B>,
+    ) -> Result<(Parts, Body), scan::Error>
+    where
+        B: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Unpin + Send + 'static,
+    {
+        let masked = self.masker.reply(reply, exchange.hits.clone()).await?;
+        let (head, body) = masked.into_parts();
+        Ok((head, Body::new(body.map_err(Into::into))))
+    }
+
+    /// Masks secrets and `mask_fields`, and removes usage events that only the gateway asked for.
+    async fn rewrite(
+        &self,
+        exchange: &Arc<Exchange>,
+        reply: Response<Incoming>,
+    ) -> Result<(Parts, Body), scan::Error> {
+        let media_type = mask::media_type(reply.headers());
+        let fields = (self.fields.as_ref()).and_then(|names| names.for_reply(&media_type));
+        let hides_usage = exchange.ticket().asked_for_usage() && media_type == "text/event-stream";
+        if fields.is_none() && !hides_usage {
+            return self.mask_secrets(exchange, reply).await;
+        }
+        let (mut head, mut body) = self.mask_secrets(exchange, mask::decode(reply)?).await?;
+        if let Some(names) = fields {
+            body = Body::new(Rewritten::new(body, Fields::new(names)));
+        }
+        if hides_usage {
+            exchange.ticket().filter_reply();
+            head.headers.remove(CONTENT_LENGTH);
+            let filter = UsageFilter {
+                exchange: exchange.clone(),
+                hide: HideUsage::default(),
+            };
+            body = Body::new(Rewritten::new(body, filter));
+        }
+        Ok((head, body))
+    }
+}
+
+/// Gives the meter the whole stream, and the client the stream without usage events.
+struct UsageFilter {
+    exchange: Arc<Exchange>,
+    hide: HideUsage,
+}
+
+impl Rewrite for UsageFilter {
+    const KEEPS_LENGTH: bool = false;
+
+    fn push(&mut self, bytes: Bytes) -> Bytes {
+        self.exchange.ticket().unfiltered_bytes(&bytes);
+        let mut shown = Vec::with_capacity(bytes.len());
+        self.hide.push(&bytes, &mut shown);
+        shown.into()
+    }
+
+    fn end(&mut self) -> Bytes {
+        let mut shown = Vec::new();
+        self.hide.end(&mut shown);
+        shown.into()
+    }
+}

@@ -1,0 +1,148 @@
+//! The only path from a sandbox to an origin.
+//!
+//! ```text
+//! Identified -> Permitted -> Admitted -> Recorded -> Outbound -> Masked
+//! ```
+//!
+//! Each stage has its own file and private fields, and can be made only by consuming the stage
+//! before it. Every [`Protocol`] shares the first four. `tests/compile_fail` checks that none can be
+//! skipped.
+
+pub(super) mod admitted;
+pub(super) mod http;
+pub(super) mod identified;
+pub(super) mod masked;
+pub(super) mod outbound;
+pub(super) mod permitted;
+pub(super) mod recorded;
+mod relay;
+mod tunnel;
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use ::http::{Request, Response};
+
+pub use masked::{Masked, Upgrade};
+pub use outbound::OriginPools;
+
+use super::authenticated::AuthenticatedSandbox;
+use super::client::ClientConnection;
+use super::loopback::LoopbackServer;
+use super::refusal_format::RefusalFormat;
+use super::report::{self, RequestSummary};
+use super::scope::Scope;
+use super::{Snapshot, headers};
+use crate::common::body::Body;
+use crate::common::refusal::Refusal;
+use crate::common::runtime::cold::rare;
+use crate::common::target::Host;
+use crate::telemetry::audit::Id;
+use admitted::Admitted;
+use http::HttpRequest;
+use identified::{Identified, Protocol, Refused};
+use outbound::Outbound;
+use recorded::Recorded;
+use tunnel::Tunnel;
+
+/// Forwards or refuses one HTTP request.
+pub async fn request(
+    client: &ClientConnection,
+    scope: &Scope,
+    request: Request<Body>,
+) -> Response<Masked> {
+    let _busy = client.busy();
+    if matches!(scope, Scope::Proxy)
+        && let Some(server) = LoopbackServer::named_by(client, request.uri())
+    {
+        return match rare(server.forward(client, request)).await {
+            Ok(response) => response.map(Masked::loopback),
+            Err(refusal) => RefusalFormat::PLAIN
+                .refuse(&refusal, Id::new())
+                .map(Masked::own),
+        };
+    }
+    let (format, admitted) = match identify(client, scope, request).await {
+        Ok((format, identified)) => (format, admit(identified).await),
+        Err(response) => return response,
+    };
+    let response = match admitted {
+        Ok(admitted) => match admitted.record_then(forward).await {
+            Ok(response) => return response,
+            Err((refusal, id)) => format.refuse(&refusal, id),
+        },
+        Err(refused) => rare(http::refuse(refused, format)).await,
+    };
+    response.map(Masked::own)
+}
+
+/// Opens or refuses an opaque tunnel, which has nothing to strip, inject or mask.
+pub async fn tunnel(
+    client: &ClientConnection,
+    sandbox: AuthenticatedSandbox,
+    snapshot: Arc<Snapshot>,
+    host: Host,
+    port: u16,
+) -> Result<Upgrade, (Refusal, Id)> {
+    let tunnel = Tunnel { host, port };
+    match admit(Identified::new(
+        client,
+        snapshot,
+        sandbox,
+        Instant::now(),
+        tunnel,
+    ))
+    .await
+    {
+        Ok(admitted) => admitted.record_then(outbound::connect).await,
+        Err(mut refused) => Err(refused.record().await),
+    }
+}
+
+/// Authenticates the client and parses the `Target`, the only reading of host, method and path.
+async fn identify<'c>(
+    client: &'c ClientConnection,
+    scope: &Scope,
+    request: Request<Body>,
+) -> Result<(RefusalFormat, Identified<'c, HttpRequest>), Response<Masked>> {
+    let (arrived, (head, body)) = (Instant::now(), request.into_parts());
+    let (format, snapshot) = (
+        RefusalFormat::of(&head, scope),
+        client.gateway.snapshot.load_full(),
+    );
+    let sandbox = client.sandbox_for(&snapshot, &head.headers).await;
+    let target = headers::check_head(&head).and_then(|()| scope.parse(&head));
+    match (sandbox, target) {
+        (Ok(sandbox), Ok(target)) => {
+            let request = HttpRequest::new(target, head, body);
+            let identified = Identified::new(client, snapshot, sandbox, arrived, request);
+            Ok((format, identified))
+        }
+        (ref sandbox @ Err(ref refusal), ref target)
+        | (ref sandbox, ref target @ Err(ref refusal)) => {
+            let unparsed = RequestSummary::unparsed(&head, scope);
+            let summary = target.as_ref().map_or(unparsed, RequestSummary::target);
+            let requester = client.requester(sandbox.as_ref().ok());
+            let id = rare(report::refusal(
+                &client.gateway,
+                requester,
+                summary,
+                refusal,
+            ))
+            .await;
+            Err(format.refuse(refusal, id).map(Masked::own))
+        }
+    }
+}
+
+async fn admit<P: Protocol>(
+    identified: Identified<'_, P>,
+) -> Result<Admitted<'_, P>, Refused<'_, P>> {
+    identified.judge().await?.admit().await
+}
+
+async fn forward(recorded: Recorded<'_, HttpRequest>) -> Result<Response<Masked>, Refusal> {
+    let outbound = Outbound::inject(recorded).await?;
+    let response = outbound.send().await?;
+    response.mask().await
+}

@@ -1,0 +1,128 @@
+//! Stage 5: the request carries its secret. Only this file can reach the connection pools.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Instant;
+
+use http::StatusCode;
+
+use super::http::HttpRequest;
+use super::masked::{OriginResponse, ResponseFilters, Upgrade};
+use super::recorded::Recorded;
+use super::relay::Relay;
+use super::tunnel::Tunnel;
+use crate::common::body::Body;
+use crate::common::refusal::Refusal;
+use crate::common::runtime::cold::rare;
+use crate::net::upstream::{Dialer, Pool, Settings};
+use crate::policy::{Permit, Policy};
+use crate::proxy::exchange::Upload;
+use crate::secrets::{self, Used};
+
+pub struct Outbound<'c> {
+    recorded: Recorded<'c, HttpRequest>,
+    body: Body,
+    filters: ResponseFilters,
+    secret: Used,
+}
+
+/// The connections to origins: one pool for each distinct set of upstream settings.
+pub struct OriginPools {
+    by_settings: HashMap<Settings, Arc<Pool>>,
+    by_service: Vec<Arc<Pool>>,
+    /// For hosts that no service lists.
+    unlisted: Arc<Pool>,
+}
+
+impl<'c> Outbound<'c> {
+    /// Injecting the secret is the last change to the request.
+    pub async fn inject(mut recorded: Recorded<'c, HttpRequest>) -> Result<Self, Refusal> {
+        let (context, request, permit, exchange) = recorded.parts();
+        let (snapshot, sandbox) = (context.snapshot(), exchange.sandbox());
+        let (body, guard) = request.take_body();
+        let (target, head) = request.parts();
+        let filters = ResponseFilters::new(snapshot, target, permit, guard);
+        filters.ask_for_readable_response(&mut head.headers);
+        let window = context.client().upload_window.get();
+        let body = Upload::wrap(body, window, exchange)?;
+        let (body, secret) =
+            secrets::inject(permit, &snapshot.keyring, sandbox, target, head, body).await?;
+        Ok(Self {
+            recorded,
+            body,
+            filters,
+            secret,
+        })
+    }
+
+    /// The pool resolves the name, vets the address and verifies the origin's certificate.
+    #[expect(clippy::disallowed_methods, reason = "the pipeline's way out")]
+    pub async fn send(mut self) -> Result<OriginResponse, Refusal> {
+        let (context, request, permit, exchange) = self.recorded.parts();
+        let (target, head) = request.parts();
+        exchange.check()?;
+        exchange.observe_latency();
+        let pool = context.snapshot().pools.get(permit);
+        let sent = pool.send(exchange.sender(), target.origin(), head, self.body);
+        let (response, connection) = sent.await.map_err(|failure| exchange.failed(&failure))?;
+        if response.status() == StatusCode::UNAUTHORIZED {
+            self.secret.rejected();
+        }
+        // The sandbox is marked for `after` rules before it sees any of the response.
+        if let Some(service) = permit.marks() {
+            rare(context.sandbox().mark(context.gateway(), service)).await?;
+        }
+        Ok(OriginResponse::new(
+            response,
+            connection,
+            self.filters,
+            exchange.clone(),
+        ))
+    }
+}
+
+/// Opens the connection of an opaque tunnel.
+#[expect(clippy::disallowed_methods, reason = "the pipeline's way out")]
+pub async fn connect(mut recorded: Recorded<'_, Tunnel>) -> Result<Upgrade, Refusal> {
+    let (context, Tunnel { host, port }, permit, exchange) = recorded.parts();
+    let pool = context.snapshot().pools.get(permit);
+    let connected = pool.tunnel(exchange.sender(), host, *port).await;
+    let origin = connected.map_err(|failure| exchange.failed(&failure))?;
+    if let Some(service) = permit.marks() {
+        context.sandbox().mark(context.gateway(), service).await?;
+    }
+    exchange.responded(StatusCode::OK);
+    Ok(Upgrade::Relay(Relay::opaque(origin, exchange.clone())))
+}
+
+impl OriginPools {
+    /// Keeps the pools of `old` whose settings are still in use.
+    pub fn new(policy: &Policy, dialer: &Arc<Dialer>, old: Option<&Self>) -> Self {
+        let mut by_settings = HashMap::new();
+        let mut pool = |settings: &Settings| -> Arc<Pool> {
+            let kept = || old.and_then(|old| old.by_settings.get(settings)).cloned();
+            let fresh = || Arc::new(Pool::new(dialer.clone(), settings.clone()));
+            let entry = by_settings.entry(settings.clone());
+            entry
+                .or_insert_with(|| kept().unwrap_or_else(fresh))
+                .clone()
+        };
+        let services = policy.services().iter();
+        Self {
+            by_service: services.map(|service| pool(&service.upstream)).collect(),
+            unlisted: pool(&Settings::default()),
+            by_settings,
+        }
+    }
+
+    pub fn close_idle(&self, now: Instant) {
+        self.by_settings.values().for_each(|pool| pool.sweep(now));
+    }
+
+    fn get(&self, permit: &Permit) -> &Pool {
+        let own = permit
+            .service()
+            .and_then(|service| self.by_service.get(service.index));
+        own.unwrap_or(&self.unlisted)
+    }
+}

@@ -1,0 +1,41 @@
+//! An opaque tunnel, as the shared stages see it.
+
+use super::identified::{Protocol, RequestContext};
+use crate::access::limits::{Ticket, Usage};
+use crate::common::refusal::Refusal;
+use crate::common::target::Host;
+use crate::policy::Permit;
+use crate::proxy::authenticated::Subject;
+use crate::proxy::report::RequestSummary;
+
+pub struct Tunnel {
+    pub host: Host,
+    pub port: u16,
+}
+
+impl Protocol for Tunnel {
+    fn host(&self) -> &Host {
+        &self.host
+    }
+
+    fn summary(&self) -> RequestSummary<'_> {
+        RequestSummary::connect(Some((&self.host, self.port)))
+    }
+
+    async fn subject(&mut self, _: &RequestContext<'_>) -> Result<Subject, Refusal> {
+        Ok(Subject::Tunnel(self.host.clone(), self.port))
+    }
+
+    async fn admit(
+        &mut self,
+        context: &RequestContext<'_>,
+        permit: &Permit,
+    ) -> Result<Ticket, Refusal> {
+        let (sandbox, policy) = (context.sandbox().sandbox(), &context.snapshot().policy);
+        (context
+            .gateway()
+            .limits
+            .admit(sandbox, policy, permit, Usage::Connection))
+        .await
+    }
+}

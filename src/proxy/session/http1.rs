@@ -1,0 +1,170 @@
+//! HTTP/1.1 with a client: one request after another, all in the connection's own task.
+
+use std::future::poll_fn;
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll};
+
+use http::{Method, Request, Response, Version};
+
+use super::connect::{self, Handoff};
+use super::{SessionState, boxed, close, record_refusal};
+use crate::common::refusal::Refusal;
+use crate::common::runtime::cold::rare;
+use crate::net::http1::{Body, Error, Server};
+use crate::net::stream::Stream;
+use crate::proxy::client::ClientConnection;
+use crate::proxy::headers;
+use crate::proxy::pipeline::{self, Masked};
+use crate::proxy::quota::{MemoryCharge, MemoryKind};
+use crate::proxy::refusal_format::{self, RefusalFormat};
+use crate::proxy::scope::Scope;
+
+/// Unfinished headers under this size are covered by the cap on connections.
+const SMALL_HEADERS: usize = 4096;
+
+/// Why a connection has no further request.
+enum SessionEnd {
+    Handoff(Handoff),
+    Http2,
+    Refused(Refusal),
+    Orderly,
+    /// The client disconnected, or a response broke off and must not look complete.
+    Abrupt,
+}
+
+pub async fn serve(
+    client: &ClientConnection,
+    stream: Stream,
+    scope: Arc<Scope>,
+) -> Option<SessionState> {
+    let mut server = Server::new(stream, headers::MAX_HEAD);
+    server.follow(client.controls.clone());
+    let end = loop {
+        let (reading, mut charge) = (&mut server, None);
+        let first = match poll_fn(move |cx| poll_next(client, reading, &mut charge, cx)).await {
+            Ok(request) => request,
+            Err(end) => break end,
+        };
+        // A request's state takes some kilobytes, which an idle connection should not hold.
+        if let Err(end) = Box::pin(serve_until_idle(client, &scope, &mut server, first)).await {
+            break end;
+        }
+    };
+    let stream = server.into_stream()?;
+    match end {
+        SessionEnd::Handoff(handoff) => return Some(SessionState::Handoff(stream, handoff)),
+        SessionEnd::Http2 => return Some(SessionState::Http2(stream, scope)),
+        SessionEnd::Refused(refusal) => rare(refuse(client, &scope, stream, refusal)).await,
+        SessionEnd::Orderly => rare(close(stream, b"")).await,
+        SessionEnd::Abrupt => {}
+    }
+    None
+}
+
+async fn serve_until_idle(
+    client: &ClientConnection,
+    scope: &Scope,
+    server: &mut Server,
+    mut request: Request<Body>,
+) -> Result<(), SessionEnd> {
+    loop {
+        client.begin_request();
+        let is_connect = request.method() == Method::CONNECT && matches!(scope, Scope::Proxy);
+        let (reply, handoff) = if is_connect {
+            let opening = pin!(rare(connect::handle(client, request.map(boxed))));
+            match server
+                .unless_gone(opening)
+                .await
+                .ok_or(SessionEnd::Abrupt)?
+            {
+                Ok(handoff) => (Response::new(Masked::own(Vec::new())), Some(handoff)),
+                Err((refusal, id)) => (
+                    RefusalFormat::PLAIN.refuse(&refusal, id).map(Masked::own),
+                    None,
+                ),
+            }
+        } else {
+            if request.version() == Version::HTTP_10 {
+                client.controls.close_means_end.store(true, Relaxed);
+            }
+            let handling = pin!(pipeline::request(client, scope, request.map(boxed)));
+            let mut reply = server
+                .unless_gone(handling)
+                .await
+                .ok_or(SessionEnd::Abrupt)?;
+            let upgrade = reply.body_mut().take_upgrade();
+            (reply, upgrade.map(Handoff::Upgrade))
+        };
+        let keep_alive = respond(client, server, reply)
+            .await
+            .ok_or(SessionEnd::Abrupt)?;
+        if let Some(handoff) = handoff {
+            return Err(SessionEnd::Handoff(handoff));
+        }
+        if !keep_alive {
+            return Err(SessionEnd::Orderly);
+        }
+        let mut charge = None;
+        let next = poll_fn(|cx| match poll_next(client, server, &mut charge, cx) {
+            Poll::Pending if client.is_idle() => Poll::Ready(None),
+            next => next.map(Some),
+        });
+        request = match next.await {
+            Some(next) => next?,
+            None => return Ok(()),
+        };
+    }
+}
+
+/// The only place that writes a response on HTTP/1.1. Returns whether the connection stays open.
+#[expect(clippy::disallowed_methods, reason = "the body is masked")]
+pub(in crate::proxy) fn respond(
+    client: &ClientConnection,
+    server: &mut Server,
+    reply: Response<Masked>,
+) -> impl Future<Output = Option<bool>> {
+    server.reply(reply, client.gateway.clients.are_draining())
+}
+
+/// `charge` covers the memory of the request headers received so far.
+fn poll_next(
+    client: &ClientConnection,
+    server: &mut Server,
+    charge: &mut Option<Box<MemoryCharge>>,
+    cx: &mut Context<'_>,
+) -> Poll<Result<Request<Body>, SessionEnd>> {
+    let end = match server.poll_request(cx) {
+        Poll::Ready(Ok(request)) => return Poll::Ready(Ok(request)),
+        Poll::Ready(Err(Error::Http2)) => SessionEnd::Http2,
+        Poll::Ready(Err(Error::TooLarge)) => SessionEnd::Refused(Refusal::HeadTooLarge),
+        Poll::Ready(Err(Error::Malformed(why))) => SessionEnd::Refused(Refusal::BadRequest(
+            format!("it is not valid HTTP/1.1 ({why})").into(),
+        )),
+        Poll::Ready(Err(Error::Io(_))) if !client.controls.close_means_end.load(Relaxed) => {
+            SessionEnd::Abrupt
+        }
+        Poll::Ready(Err(_)) => SessionEnd::Orderly,
+        Poll::Pending if server.begun() > 0 => {
+            if server.begun() >= SMALL_HEADERS {
+                let new_charge = || Box::new(client.charge(MemoryKind::UnfinishedHeaders));
+                // The buffer grows by doubling.
+                let size = 2 * server.begun() + client.controls.batch();
+                (charge.get_or_insert_with(new_charge).set(size)).map_err(SessionEnd::Refused)?;
+            }
+            client.head_pending.store(true, Relaxed);
+            return client
+                .poll_timeout(cx)
+                .map(|()| Err(SessionEnd::Refused(Refusal::HeadTooSlow)));
+        }
+        Poll::Pending => return client.poll_timeout(cx).map(|()| Err(SessionEnd::Orderly)),
+    };
+    Poll::Ready(Err(end))
+}
+
+async fn refuse(client: &ClientConnection, scope: &Scope, stream: Stream, refusal: Refusal) {
+    client.head_pending.store(false, Relaxed);
+    let id = record_refusal(client, scope, &refusal).await;
+    close(stream, &refusal_format::http1_bytes(&refusal, id)).await;
+}
