@@ -5,16 +5,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::common::sandbox::Sandbox;
-use crate::store::{Error, Merge, Store};
+use crate::store::{Error, MergeRule, Store};
 
 pub const KIND: &str = "marks";
 /// How long marks outlive their sandbox's expiry, since a JWT's sandbox can be extended.
-const KEPT: Duration = Duration::from_secs(30 * 24 * 3600);
+const RETENTION: Duration = Duration::from_secs(30 * 24 * 3600);
 
 /// Names of services.
 pub type Marks = Vec<Arc<str>>;
 
-pub async fn of(store: &Store, sandbox_id: &str) -> Result<Marks, Error> {
+pub async fn load(store: &Store, sandbox_id: &str) -> Result<Marks, Error> {
     let entry = store.get(KIND, sandbox_id).await?;
     Ok(entry.map(|entry| entry.value).unwrap_or_default())
 }
@@ -33,7 +33,7 @@ pub async fn set(
             return Ok((marks, false));
         }
         marks.push(service.clone());
-        let expires = sandbox.expires.map(|expires| expires + KEPT);
+        let expires = sandbox.expires.map(|expires| expires + RETENTION);
         let write = store.swap(KIND, &sandbox.id, revision, &marks, expires);
         if write.await? {
             return Ok((marks, true));
@@ -46,8 +46,8 @@ pub async fn forget(store: &Store, sandbox_id: &str) -> Result<(), Error> {
 }
 
 /// After a loss of data, a sandbox has every mark that either version has.
-pub fn merge() -> Merge {
-    Merge::with::<Marks>(KIND, |versions| {
+pub fn merge() -> MergeRule {
+    MergeRule::with::<Marks>(KIND, |versions| {
         let mut marks = versions.stored.unwrap_or_default();
         for mark in versions.copy.unwrap_or_default() {
             if !marks.contains(&mark) {

@@ -3,14 +3,14 @@
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
-use crate::net::tls::{self, Authority};
+use crate::net::tls::{self, CertificateAuthority};
 use crate::telemetry::metrics::Metrics;
 
 const POLL: Duration = Duration::from_secs(1);
 
-pub async fn follow(
-    authority: Arc<Authority>,
-    listeners: [Option<Arc<tls::Listener>>; 2],
+pub async fn watch(
+    authority: Arc<CertificateAuthority>,
+    listeners: [Option<Arc<tls::ListenerCert>>; 2],
     metrics: Arc<Metrics>,
 ) {
     let mut reported = Vec::new();
@@ -34,7 +34,10 @@ pub async fn follow(
 }
 
 /// Returns a message for each certificate that could not be reloaded.
-fn refresh(authority: &Authority, listeners: &[Option<Arc<tls::Listener>>]) -> Vec<String> {
+fn refresh(
+    authority: &CertificateAuthority,
+    listeners: &[Option<Arc<tls::ListenerCert>>],
+) -> Vec<String> {
     let ca = authority.refresh();
     if let Ok(true) = ca {
         tracing::info!("a new CA now signs");

@@ -1,12 +1,12 @@
 //! Decides which clients the listeners serve without a login.
 
-use super::{Listen, Options};
+use super::{AppOptions, Listen};
 use crate::net::netlink::Netlink;
 use crate::policy::Policy;
 
 /// Fails if clients on other machines could use the secrets unasked. On loopback, limits anonymous
 /// clients to root, the gateway's own user and `--agent-uid`.
-pub fn configure(options: &mut Options, policy: &Policy) -> anyhow::Result<()> {
+pub fn configure(options: &mut AppOptions, policy: &Policy) -> anyhow::Result<()> {
     let listen = options.listen.address()?;
     let addresses = [&options.transparent[..], &[listen]].concat();
     let exposed = addresses.iter().find(|address| !address.ip().is_loopback());
@@ -34,7 +34,7 @@ pub fn configure(options: &mut Options, policy: &Policy) -> anyhow::Result<()> {
 }
 
 /// Without sock_diag, a listener that serves only some users would refuse them all.
-fn check_sock_diag(options: &Options) -> anyhow::Result<()> {
+fn check_sock_diag(options: &AppOptions) -> anyhow::Result<()> {
     let Err(error) = Netlink::sock_diag() else {
         return Ok(());
     };

@@ -62,7 +62,7 @@ pub fn local_url(mut address: SocketAddr, tls: bool) -> String {
 /// Raises the descriptor limit as far as is allowed, and returns how many of the `wanted`
 /// connections fit under it, each with one to an origin.
 pub fn connection_cap(wanted: usize) -> usize {
-    descriptors::raise();
+    descriptors::raise_limit();
     let (limit, fit) = (descriptors::limit(), descriptors::for_clients());
     if fit < wanted {
         tracing::info!("the limit of {limit} open files leaves room for {fit} connections");

@@ -23,31 +23,31 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 pub use listen::{Listen, connection_cap, local_url};
-pub use options::{Options, Vet, default_state_dir};
+pub use options::{AppOptions, PolicyValidator, default_state_dir};
 pub use store_records::merges;
 
-use crate::access::approval::Approvals;
+use crate::access::approval::ApprovalQueue;
 use crate::access::identity::Identities;
 use crate::access::limits::Limits;
-use crate::common::runtime::tasks::{endless, supervised};
-use crate::net::tls::{self, Authority, Interceptor, Trust};
+use crate::common::runtime::tasks::{supervised, supervised_forever};
+use crate::net::tls::{self, CertificateAuthority, TlsInterceptor, TrustRoots};
 use crate::net::upstream::Dialer;
 use crate::net::{descriptors, dns};
-use crate::proxy::{self, Door, Gateway, Snapshot};
-use crate::secrets::Leases;
+use crate::proxy::{self, Gateway, ListenerKind, Snapshot};
+use crate::secrets::LeaseManager;
 use crate::store::Store;
 use crate::telemetry::metrics::Metrics;
 use crate::telemetry::{audit, otlp};
-use admin::{Admin, Signpost};
+use admin::{Admin, AdminEndpointFile};
 
 /// How long start-up waits for the first value of each secret.
-const FIRST_FETCH: Duration = Duration::from_secs(2);
+const FIRST_FETCH_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// How long shutdown waits for aborted connections to write their last audit records.
-const LAST_RECORDS: Duration = Duration::from_secs(2);
+const ABORT_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// How long shutdown waits for the store, whose disk may be stalled.
-const LAST_WRITES: Duration = Duration::from_secs(8);
+const STORE_CLOSE_TIMEOUT: Duration = Duration::from_secs(8);
 
 pub struct App {
     pub proxy_address: SocketAddr,
@@ -55,23 +55,23 @@ pub struct App {
     /// Further listeners, each with its kind.
     pub other_addresses: Vec<(&'static str, SocketAddr)>,
     admin: Arc<Admin>,
-    leases: Arc<Leases>,
-    export: Option<otlp::Export>,
+    leases: Arc<LeaseManager>,
+    export: Option<otlp::OtlpExport>,
     accepting: JoinSet<()>,
     closing: CancellationToken,
     reload: Arc<Notify>,
-    _signpost: Option<Signpost>,
+    _endpoint_file: Option<AdminEndpointFile>,
     background: JoinSet<()>,
 }
 
 impl App {
-    pub async fn start(mut options: Options) -> anyhow::Result<Self> {
+    pub async fn start(mut options: AppOptions) -> anyhow::Result<Self> {
         let config = options.source.load()?;
-        (options.vet)(&config)?;
+        (options.validate_policy)(&config)?;
         reload::check_tests(&config)?;
         client_access::configure(&mut options, &config.policy)?;
         options.proxy.sandbox = options.sandbox;
-        let authority = Arc::new(Authority::open(
+        let authority = Arc::new(CertificateAuthority::open(
             &options.state_dir,
             options.imported_ca.as_ref(),
         )?);
@@ -81,22 +81,22 @@ impl App {
         let (proxy_address, admin_address) = (listener.local_addr()?, admin_listener.local_addr()?);
         let mut background = JoinSet::new();
         let mut other_addresses = Vec::new();
-        let proxy_tls = options.tls.as_ref().map(tls::Listener::config);
-        let mut doors = vec![(listener, Door::Proxy(proxy_tls.transpose()?))];
+        let proxy_tls = options.tls.as_ref().map(tls::ListenerCert::config);
+        let mut listeners = vec![(listener, ListenerKind::Proxy(proxy_tls.transpose()?))];
         for &address in &options.transparent {
             let listener = listen::bind(address).context("--transparent")?;
             other_addresses.push(("transparent", listener.local_addr()?));
-            doors.push((listener, Door::Transparent));
+            listeners.push((listener, ListenerKind::Transparent));
         }
-        for (listener, door) in options.listeners {
-            doors.push((Listen::Socket(listener).open()?, door));
+        for (listener, kind) in options.listeners {
+            listeners.push((Listen::Socket(listener).open()?, kind));
         }
         for &address in &options.dns_listen {
-            let server = dns::Server::bind(address, &options.dns_answers).await;
+            let server = dns::StubDnsServer::bind(address, &options.dns_answers).await;
             let server =
                 server.with_context(|| format!("--dns-listen: cannot listen on {address}"))?;
             other_addresses.push(("dns", server.address()?));
-            background.spawn(endless("DNS", server.run()));
+            background.spawn(supervised_forever("DNS", server.run()));
         }
         let key = audit::SigningKey::open(&options.state_dir, options.audit_key.as_deref())
             .context("cannot use the audit log's signing key")?;
@@ -104,11 +104,11 @@ impl App {
             // Never rotate: the sandbox's mounts protect only the log file that it started with.
             options.audit_rotation = audit::Rotation::default();
         }
-        let audit = audit::Log::open(&options.audit_log, key, options.audit_rotation)
+        let audit = audit::AuditLog::open(&options.audit_log, key, options.audit_rotation)
             .with_context(|| format!("cannot open the audit log {}", options.audit_log))?;
 
         let metrics = Arc::new(Metrics::new()?);
-        let trust = Trust::system(&authority.certificates());
+        let trust = TrustRoots::system(&authority.certificates());
         let mut own: Vec<_> = other_addresses
             .iter()
             .map(|&(_, address)| address)
@@ -116,15 +116,18 @@ impl App {
         own.extend([proxy_address, admin_address]);
         let dialer = Arc::new(Dialer::new(trust, options.dns, options.parent, own));
         let export = (options.otlp)
-            .map(|collector| otlp::Export::start(collector, dialer.clone(), &audit, &metrics))
+            .map(|collector| otlp::OtlpExport::start(collector, dialer.clone(), &audit, &metrics))
             .transpose()
             .context("--otlp-endpoint")?;
         let start = json!({ "version": env!("CARGO_PKG_VERSION"), "listen": proxy_address });
         let _ = audit.commit("start", &start).await;
-        reload::announce(&config, &audit, &metrics);
-        (store.keep_copy(&options.state_dir, merges(), Some(audit.clone()))).await?;
-        background.spawn(endless("store copy", store.clone().maintain_copy()));
-        let leases = Leases::start(
+        reload::record_policy(&config, &audit, &metrics);
+        (store.enable_recovery(&options.state_dir, merges(), Some(audit.clone()))).await?;
+        background.spawn(supervised_forever(
+            "store copy",
+            store.clone().maintain_copy(),
+        ));
+        let leases = LeaseManager::start(
             dialer.clone(),
             store.clone(),
             audit.clone(),
@@ -132,12 +135,12 @@ impl App {
             &options.state_dir,
         )?;
         let snapshot = Snapshot::new(config.policy, &config.secrets, &dialer, &leases, None);
-        let _ = timeout(FIRST_FETCH, snapshot.keyring.settled()).await;
+        let _ = timeout(FIRST_FETCH_TIMEOUT, snapshot.keyring.wait_until_ready()).await;
         let identities =
             Identities::start(store.clone(), dialer.clone(), audit.clone(), &metrics).await?;
-        background.spawn(endless("revocations", identities.clone().run()));
-        let approvals = Arc::new(Approvals::new(store.clone(), audit.clone(), &metrics)?);
-        background.spawn(endless("approvals", approvals.clone().run()));
+        background.spawn(supervised_forever("revocations", identities.clone().run()));
+        let approvals = Arc::new(ApprovalQueue::new(store.clone(), audit.clone(), &metrics)?);
+        background.spawn(supervised_forever("approvals", approvals.clone().run()));
         let limits = Limits::start(store.clone(), audit.clone(), &metrics)?;
         let gateway = Arc::new(Gateway {
             approvals,
@@ -145,22 +148,23 @@ impl App {
             dialer: dialer.clone(),
             identities,
             store,
-            shares: proxy::Shares::new(descriptors::for_clients()),
+            quotas: proxy::Quotas::new(descriptors::for_clients()),
             snapshot: ArcSwap::from_pointee(snapshot),
-            interceptor: Interceptor::new(authority.clone())?,
+            interceptor: TlsInterceptor::new(authority.clone())?,
             audit,
             metrics: metrics.clone(),
-            clients: proxy::Clients::default(),
+            clients: proxy::ClientRegistry::default(),
             settings: options.proxy,
-            refusal_tap: Default::default(),
+            refusal_observer: Default::default(),
         });
 
         // No endpoint file under TLS, since a client would also need the certificate's name.
         let url = local_url(admin_address, false);
-        let raise =
-            || Signpost::raise(&options.state_dir, &url, gateway.settings.sandbox.is_some());
-        let signpost = options.admin_tls.is_none().then(raise).transpose()?;
-        let admin_tls = options.admin_tls.as_ref().map(tls::Listener::config);
+        let create_file = || {
+            AdminEndpointFile::create(&options.state_dir, &url, gateway.settings.sandbox.is_some())
+        };
+        let endpoint_file = options.admin_tls.is_none().then(create_file).transpose()?;
+        let admin_tls = options.admin_tls.as_ref().map(tls::ListenerCert::config);
         let advertise = options
             .advertise
             .unwrap_or_else(|| local_url(proxy_address, options.tls.is_some()));
@@ -174,27 +178,33 @@ impl App {
         let reload = Arc::new(Notify::new());
         let reloader = reload::Reloader {
             source: options.source,
-            vet: options.vet,
+            validate_policy: options.validate_policy,
             gateway: gateway.clone(),
             leases: leases.clone(),
-            asked: reload.clone(),
+            requested: reload.clone(),
         };
-        background.spawn(endless("reload", reloader.run(config.files)));
-        let renewals = certificates::follow(authority, [options.tls, options.admin_tls], metrics);
-        background.spawn(endless("certificates", renewals));
-        background.spawn(endless(
+        background.spawn(supervised_forever("reload", reloader.run(config.files)));
+        let renewals = certificates::watch(authority, [options.tls, options.admin_tls], metrics);
+        background.spawn(supervised_forever("certificates", renewals));
+        background.spawn(supervised_forever(
             "clean-up",
             store_records::clean_up(gateway.clone()),
         ));
-        background.spawn(endless("marks", proxy::follow_store(gateway.clone())));
-        background.spawn(endless("watchdog", proxy::watch(gateway.clone())));
-        background.spawn(endless(
+        background.spawn(supervised_forever(
+            "marks",
+            proxy::watch_store(gateway.clone()),
+        ));
+        background.spawn(supervised_forever(
+            "watchdog",
+            proxy::watchdog(gateway.clone()),
+        ));
+        background.spawn(supervised_forever(
             "admin",
             admin::serve(admin_listener, admin.clone()),
         ));
         let (mut accepting, closing) = (JoinSet::new(), CancellationToken::new());
-        for (listener, door) in doors {
-            let accept = proxy::accept(listener, door, gateway.clone(), closing.clone());
+        for (listener, kind) in listeners {
+            let accept = proxy::accept(listener, kind, gateway.clone(), closing.clone());
             accepting.spawn(supervised("listener", accept));
         }
         Ok(Self {
@@ -207,12 +217,12 @@ impl App {
             accepting,
             closing,
             reload,
-            _signpost: signpost,
+            _endpoint_file: endpoint_file,
             background,
         })
     }
 
-    pub fn audit(&self) -> &audit::Log {
+    pub fn audit(&self) -> &audit::AuditLog {
         &self.admin.gateway.audit
     }
 
@@ -237,7 +247,7 @@ impl App {
         gateway.approvals.drain();
         let all_closed = async || {
             // HTTP/2 streams end in tasks of their own, and each has a record to write.
-            while gateway.clients.len() + gateway.shares.requests() > 0 {
+            while gateway.clients.len() + gateway.quotas.requests() > 0 {
                 sleep(Duration::from_millis(2)).await;
             }
         };
@@ -245,18 +255,18 @@ impl App {
             () = all_closed() => {}
             () = deadline => {
                 gateway.clients.abort_all();
-                let _ = timeout(LAST_RECORDS, all_closed()).await;
+                let _ = timeout(ABORT_TIMEOUT, all_closed()).await;
             }
         }
         self.leases.shutdown().await;
         self.background.shutdown().await;
-        if timeout(LAST_WRITES, store_records::close(gateway))
+        if timeout(STORE_CLOSE_TIMEOUT, store_records::close(gateway))
             .await
             .is_err()
         {
             tracing::warn!("the store does not answer, so it is left as it is");
         }
-        gateway.audit.note_all_unlisted();
+        gateway.audit.record_all_suppressed();
         let stop = json!({ "version": env!("CARGO_PKG_VERSION") });
         let _ = gateway.audit.commit("stop", &stop).await;
         gateway.audit.close().await;

@@ -8,51 +8,51 @@ use std::time::Duration;
 use super::Listen;
 use crate::common::sandbox::Sandbox;
 use crate::net::tls;
-use crate::net::upstream::Parent;
+use crate::net::upstream::ParentProxy;
 use crate::telemetry::{audit, otlp};
 use crate::{config, proxy, store};
 
-pub type Vet = Arc<dyn Fn(&config::Config) -> anyhow::Result<()> + Send + Sync>;
+pub type PolicyValidator = Arc<dyn Fn(&config::Config) -> anyhow::Result<()> + Send + Sync>;
 
-pub struct Options {
-    pub source: config::Source,
+pub struct AppOptions {
+    pub source: config::PolicySource,
     /// Called before a policy takes effect, at start-up and at each reload.
-    pub vet: Vet,
+    pub validate_policy: PolicyValidator,
     pub state_dir: PathBuf,
     pub listen: Listen,
-    pub tls: Option<Arc<tls::Listener>>,
+    pub tls: Option<Arc<tls::ListenerCert>>,
     pub admin: SocketAddr,
-    pub admin_tls: Option<Arc<tls::Listener>>,
+    pub admin_tls: Option<Arc<tls::ListenerCert>>,
     /// A file of named tokens for the admin API.
     pub operators: Option<PathBuf>,
     /// The proxy's URL as sandboxes see it, if that is not the listen address.
     pub advertise: Option<String>,
     pub transparent: Vec<SocketAddr>,
     /// Pre-bound listeners for a sandbox that `run` started.
-    pub listeners: Vec<(std::net::TcpListener, proxy::Door)>,
+    pub listeners: Vec<(std::net::TcpListener, proxy::ListenerKind)>,
     pub dns_listen: Vec<SocketAddr>,
     pub dns_answers: Vec<IpAddr>,
     /// Without roles, the other users that a loopback listener serves. Empty adds none.
     pub agent_uids: Vec<u32>,
-    pub store: store::Location,
+    pub store: store::StoreLocation,
     /// Every client is this sandbox, with no login.
     pub sandbox: Option<Arc<Sandbox>>,
-    pub imported_ca: Option<tls::Imported>,
-    pub audit_log: audit::Destination,
+    pub imported_ca: Option<tls::ImportedCa>,
+    pub audit_log: audit::LogDestination,
     pub audit_key: Option<PathBuf>,
     pub audit_rotation: audit::Rotation,
-    pub otlp: Option<otlp::Collector>,
+    pub otlp: Option<otlp::OtlpCollector>,
     pub dns: Option<SocketAddr>,
-    pub parent: Option<Parent>,
-    pub proxy: proxy::Settings,
+    pub parent: Option<ParentProxy>,
+    pub proxy: proxy::ProxySettings,
 }
 
-impl Options {
+impl AppOptions {
     /// With the admin listener on a free loopback port.
-    pub fn new(source: config::Source, state_dir: PathBuf, listen: Listen) -> Self {
+    pub fn new(source: config::PolicySource, state_dir: PathBuf, listen: Listen) -> Self {
         Self {
             source,
-            vet: Arc::new(|_| Ok(())),
+            validate_policy: Arc::new(|_| Ok(())),
             listen,
             tls: None,
             admin: ([127, 0, 0, 1], 0).into(),
@@ -64,17 +64,17 @@ impl Options {
             dns_listen: Vec::new(),
             dns_answers: Vec::new(),
             agent_uids: Vec::new(),
-            store: store::Location::default(),
+            store: store::StoreLocation::default(),
             sandbox: None,
             imported_ca: None,
-            audit_log: audit::Destination::File(state_dir.join("audit.jsonl")),
+            audit_log: audit::LogDestination::File(state_dir.join("audit.jsonl")),
             audit_key: None,
             audit_rotation: audit::Rotation::default(),
             otlp: None,
             state_dir,
             dns: None,
             parent: None,
-            proxy: proxy::Settings {
+            proxy: proxy::ProxySettings {
                 sandbox: None,
                 namespace: None,
                 allow_anonymous: false,

@@ -16,52 +16,52 @@ use tokio::time::{sleep, timeout};
 use crate::common::text;
 use crate::config::{self, Config, Verdict};
 use crate::proxy::{Gateway, Snapshot};
-use crate::secrets::Leases;
+use crate::secrets::LeaseManager;
 use crate::telemetry::audit;
 use crate::telemetry::metrics::Metrics;
 
 const POLL: Duration = Duration::from_millis(500);
-const SETTLE: Duration = Duration::from_secs(1);
+const DEBOUNCE: Duration = Duration::from_secs(1);
 /// The shorter wait after SIGHUP, whose sender vouches that the file is complete.
-const SETTLE_WHEN_ASKED: Duration = Duration::from_millis(100);
+const DEBOUNCE_AFTER_SIGHUP: Duration = Duration::from_millis(100);
 /// Above the policy's own size limit, so any file too large to hash also fails to load.
 const MAX_READ: u64 = 16 * 1024 * 1024;
 
 /// Each file's SHA-256; zeros for one that cannot be read.
-type Prints = Vec<(PathBuf, [u8; 32])>;
+type FileDigests = Vec<(PathBuf, [u8; 32])>;
 
 pub struct Reloader {
-    pub source: config::Source,
-    pub vet: super::Vet,
+    pub source: config::PolicySource,
+    pub validate_policy: super::PolicyValidator,
     pub gateway: Arc<Gateway>,
-    pub leases: Arc<Leases>,
-    pub asked: Arc<Notify>,
+    pub leases: Arc<LeaseManager>,
+    pub requested: Arc<Notify>,
 }
 
 impl Reloader {
-    pub async fn run(self, mut tried: Prints) {
+    pub async fn run(self, mut tried: FileDigests) {
         let mut stale = false;
         loop {
-            let mut asked = timeout(POLL, self.asked.notified()).await.is_ok();
-            let mut seen = prints(&tried).await;
+            let mut requested = timeout(POLL, self.requested.notified()).await.is_ok();
+            let mut seen = read_digests(&tried).await;
             // A broken policy may lack only a file that it names, so it is tried again.
-            if !asked && !stale && seen == tried {
+            if !requested && !stale && seen == tried {
                 continue;
             }
             loop {
-                if !asked {
-                    asked = timeout(SETTLE, self.asked.notified()).await.is_ok();
+                if !requested {
+                    requested = timeout(DEBOUNCE, self.requested.notified()).await.is_ok();
                 }
-                sleep(SETTLE_WHEN_ASKED).await;
-                let before = std::mem::replace(&mut seen, prints(&tried).await);
+                sleep(DEBOUNCE_AFTER_SIGHUP).await;
+                let before = std::mem::replace(&mut seen, read_digests(&tried).await);
                 if before == seen {
                     break;
                 }
             }
-            let (source, vet) = (self.source.clone(), self.vet.clone());
+            let (source, validate_policy) = (self.source.clone(), self.validate_policy.clone());
             let load = move || {
                 let config = source.load().context("the new one is broken")?;
-                vet(&config).context("the new one was not taken")?;
+                validate_policy(&config).context("the new one was not taken")?;
                 check_tests(&config).context("the new one was not taken")?;
                 anyhow::Ok(config)
             };
@@ -69,8 +69,9 @@ impl Reloader {
                 return;
             };
             let changed_meanwhile = |config: &Config| {
-                (config.files.iter()).any(|(path, print)| {
-                    seen.iter().any(|file| file.0 == *path && file.1 != *print)
+                (config.files.iter()).any(|(path, file_digest)| {
+                    seen.iter()
+                        .any(|file| file.0 == *path && file.1 != *file_digest)
                 })
             };
             match loaded {
@@ -80,7 +81,7 @@ impl Reloader {
                     stale = false;
                 }
                 Err(error) => {
-                    if asked || seen != tried {
+                    if requested || seen != tried {
                         self.reject(&error);
                     }
                     tried = seen;
@@ -91,9 +92,9 @@ impl Reloader {
         }
     }
 
-    fn install(&self, config: Config) -> Prints {
+    fn install(&self, config: Config) -> FileDigests {
         let gateway = &self.gateway;
-        announce(&config, &gateway.audit, &gateway.metrics);
+        record_policy(&config, &gateway.audit, &gateway.metrics);
         let next = Snapshot::new(
             config.policy,
             &config.secrets,
@@ -130,9 +131,9 @@ pub fn check_tests(config: &Config) -> anyhow::Result<()> {
         Verdict::Allow | Verdict::Observe => 2,
     };
     let failures = config.tests.iter().filter_map(|test| {
-        let judgement = test.trial.judge(&config.policy, &test.persona);
-        let (line, expected, verdict) = (test.line, test.expect, judgement.verdict());
-        let by = judgement.rule().map(|rule| format!(" by {rule}"));
+        let outcome = test.dry_run.judge(&config.policy, &test.sandbox);
+        let (line, expected, verdict) = (test.line, test.expect, outcome.verdict());
+        let by = outcome.rule().map(|rule| format!(" by {rule}"));
         let by = by.unwrap_or_default();
         (openness(verdict) > openness(expected)).then(|| {
             format!("\n  the test on line {line} expects {expected} and gets {verdict}{by}")
@@ -147,14 +148,14 @@ pub fn check_tests(config: &Config) -> anyhow::Result<()> {
 }
 
 /// Records the policy that is about to take effect in the log, the audit log and the metrics.
-pub fn announce(config: &Config, audit: &audit::Log, metrics: &Metrics) {
+pub fn record_policy(config: &Config, audit: &audit::AuditLog, metrics: &Metrics) {
     for warning in &config.warnings {
         tracing::warn!("{warning}");
     }
     for failure in config.failing_tests() {
         tracing::warn!("{failure}");
     }
-    audit.note("policy", &json!({ "sha256": config.sha256 }));
+    audit.record("policy", &json!({ "sha256": config.sha256 }));
     metrics.policy_info.reset();
     metrics
         .policy_info
@@ -162,11 +163,11 @@ pub fn announce(config: &Config, audit: &audit::Log, metrics: &Metrics) {
         .set(1);
 }
 
-async fn prints(files: &Prints) -> Prints {
+async fn read_digests(files: &FileDigests) -> FileDigests {
     let mut files = files.clone();
     let read = spawn_blocking(move || {
-        for (path, print) in &mut files {
-            *print = sha256(path).unwrap_or_default();
+        for (path, file_digest) in &mut files {
+            *file_digest = sha256(path).unwrap_or_default();
         }
         files
     });

@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use super::App;
 use crate::common::sandbox::Sandbox;
-use crate::proxy::RefusalTap;
+use crate::proxy::RefusalObserver;
 use crate::scan::mask::Masker;
 use crate::secrets::MissingSecrets;
 
 impl App {
     /// A masker for every secret that has been read so far, except canaries.
-    pub fn secrets(&self) -> Masker {
+    pub fn secret_masker(&self) -> Masker {
         let snapshot = self.admin.gateway.snapshot.load();
         snapshot.leak_guard().secrets.clone()
     }
@@ -18,7 +18,7 @@ impl App {
     /// Waits until one fetch of every secret has been tried, including this sandbox's own.
     pub async fn read_secrets(&self, sandbox: &Arc<Sandbox>) {
         let snapshot = self.admin.gateway.snapshot.load_full();
-        snapshot.keyring.read_all(sandbox).await;
+        snapshot.keyring.fetch_all(sandbox).await;
     }
 
     /// The secrets that may have a value which `secret_masker` does not know yet. Excludes missing
@@ -27,17 +27,17 @@ impl App {
         let gateway = &self.admin.gateway;
         let sandbox = gateway.settings.sandbox.clone();
         let sandbox = sandbox.unwrap_or_else(|| Sandbox::anonymous().into());
-        gateway.snapshot.load().keyring.unread(&sandbox)
+        gateway.snapshot.load().keyring.unfetched(&sandbox)
     }
 
     /// Only the first call has an effect.
-    pub fn tap_refusals(&self, tap: RefusalTap) {
-        let _ = self.admin.gateway.refusal_tap.set(tap);
+    pub fn tap_refusals(&self, tap: RefusalObserver) {
+        let _ = self.admin.gateway.refusal_observer.set(tap);
     }
 
     /// The missing secrets. From now on, a request that needs one is told not to retry.
     pub async fn give_up_on_missing_secrets(&self) -> MissingSecrets {
         let snapshot = self.admin.gateway.snapshot.load_full();
-        snapshot.keyring.give_up_on_missing().await
+        snapshot.keyring.finalize_missing().await
     }
 }

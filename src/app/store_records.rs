@@ -7,17 +7,17 @@ use crate::access::{approval, identity, limits, marks};
 use crate::common::sandbox::Sandbox;
 use crate::proxy::Gateway;
 use crate::secrets;
-use crate::store::Merge;
+use crate::store::MergeRule;
 
 /// After this long, a removed sandbox's streams have been aborted and accounted on every replica.
-const SETTLED: Duration = Duration::from_secs(2);
+const CLEANUP_DELAY: Duration = Duration::from_secs(2);
 
 /// How each kind of record is merged back if the store loses data.
-pub fn merges() -> Vec<Merge> {
+pub fn merges() -> Vec<MergeRule> {
     let each = [
-        identity::merges(),
-        limits::merges(),
-        approval::merges(),
+        identity::merge_rules(),
+        limits::merge_rules(),
+        approval::merge_rules(),
         vec![marks::merge(), secrets::merge_refresh_tokens()],
     ];
     each.into_iter().flatten().collect()
@@ -26,8 +26,8 @@ pub fn merges() -> Vec<Merge> {
 /// Deletes the counts and marks of sandboxes whose ids will never be used again.
 pub async fn clean_up(gateway: Arc<Gateway>) {
     loop {
-        tokio::time::sleep(SETTLED / 2).await;
-        for sandbox in gateway.identities.take_removed(SETTLED) {
+        tokio::time::sleep(CLEANUP_DELAY / 2).await;
+        for sandbox in gateway.identities.take_removed(CLEANUP_DELAY) {
             forget(&gateway, &sandbox).await;
         }
     }

@@ -13,26 +13,28 @@ use serde_json::Value;
 
 use super::{Outcome, runtime};
 use crate::common::text::printable;
-use crate::net::upstream::Api;
+use crate::net::upstream::ApiClient;
 
-pub struct Client {
-    pub api: Api,
+pub struct AdminClient {
+    pub api: ApiClient,
     /// The admin listener's URL, without a trailing slash.
-    pub base: String,
+    pub base_url: String,
     pub authorization: HeaderValue,
 }
 
 /// An error that the admin API returned.
 #[derive(Debug, thiserror::Error)]
 #[error("{message}")]
-struct Declined {
+struct ErrorResponse {
     status: StatusCode,
     message: String,
 }
 
 /// Runs a command's API calls and prints the text that they return. A 404 or 409 response gives
 /// exit status 1.
-pub fn talk(calls: impl Future<Output = anyhow::Result<String>>) -> anyhow::Result<Outcome> {
+pub fn run_and_print(
+    calls: impl Future<Output = anyhow::Result<String>>,
+) -> anyhow::Result<Outcome> {
     let print = async { Ok(io::stdout().write_all(calls.await?.as_bytes())?) };
     let Err(error) = runtime::block_on(NonZeroUsize::MIN, print) else {
         return Ok(Outcome::Yes);
@@ -48,10 +50,10 @@ pub fn talk(calls: impl Future<Output = anyhow::Result<String>>) -> anyhow::Resu
 
 /// The status of the gateway's error response; `None` if the call failed for another reason.
 pub fn error_status(error: &anyhow::Error) -> Option<StatusCode> {
-    Some(error.downcast_ref::<Declined>()?.status)
+    Some(error.downcast_ref::<ErrorResponse>()?.status)
 }
 
-impl Client {
+impl AdminClient {
     pub async fn post(&self, path: &str, body: Value) -> anyhow::Result<Value> {
         self.call(Method::POST, path, Some(body)).await
     }
@@ -63,23 +65,24 @@ impl Client {
         path: &str,
         body: Option<Value>,
     ) -> anyhow::Result<Value> {
-        let base = &self.base;
+        let base_url = &self.base_url;
         let request = Request::builder()
             .method(method)
-            .uri(format!("{base}{path}"))
+            .uri(format!("{base_url}{path}"))
             .header(AUTHORIZATION, &self.authorization)
             .header(CONTENT_TYPE, "application/json")
             .body(body.map_or_else(Bytes::new, |body| body.to_string().into()))?;
-        let reply = (self.api.call(request).await)
-            .with_context(|| format!("cannot reach the gateway at {base} (--admin)"))?;
-        let status = reply.status();
+        let response = (self.api.call(request).await)
+            .with_context(|| format!("cannot reach the gateway at {base_url} (--admin)"))?;
+        let status = response.status();
         if status == StatusCode::NO_CONTENT {
             return Ok(Value::Null);
         }
-        let foreign = || format!("{base} answered {status}, and not as an admin listener does");
-        let json: Value = serde_json::from_slice(reply.body())
+        let not_admin_api =
+            || format!("{base_url} answered {status}, and not as an admin listener does");
+        let json: Value = serde_json::from_slice(response.body())
             .ok()
-            .with_context(foreign)?;
+            .with_context(not_admin_api)?;
         if status == StatusCode::ACCEPTED {
             eprintln!(
                 "warning: this is in force on that gateway, but its store cannot be written. The \
@@ -90,8 +93,8 @@ impl Client {
             return Ok(json);
         }
         let message = json.pointer("/error/message").and_then(Value::as_str);
-        let message = printable(message.with_context(foreign)?);
-        Err(Declined { status, message }.into())
+        let message = printable(message.with_context(not_admin_api)?);
+        Err(ErrorResponse { status, message }.into())
     }
 
     /// Every item of a list, over all its pages.
@@ -103,7 +106,7 @@ impl Client {
         }
         let (mut items, mut next) = (Vec::new(), Some(String::new()));
         while let Some(after) = next {
-            let path = format!("{path}?after={}", segment(&after));
+            let path = format!("{path}?after={}", percent_encode(&after));
             let page: Page = serde_json::from_value(self.call(Method::GET, &path, None).await?)?;
             items.extend(page.items);
             next = page.next;
@@ -113,6 +116,6 @@ impl Client {
 }
 
 /// Escapes text for use as a path segment or a query value.
-pub fn segment(text: &str) -> impl fmt::Display {
+pub fn percent_encode(text: &str) -> impl fmt::Display {
     utf8_percent_encode(text, NON_ALPHANUMERIC)
 }

@@ -18,7 +18,7 @@ use clap::Parser;
 #[command(name = "keystile", version, max_term_width = 100)]
 struct Cli {
     #[command(subcommand)]
-    command: commands::Command,
+    command: commands::CliCommand,
 }
 
 /// A command's result: exit status 0 or 1. An error exits with 2.

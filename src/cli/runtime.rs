@@ -8,7 +8,7 @@ use tokio::runtime::Builder;
 use crate::common::runtime::tasks;
 
 /// How long a command has to shut down after a background task has failed.
-const AFTER_FAILURE: Duration = Duration::from_secs(10);
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub fn block_on<T>(
     threads: NonZeroUsize,
@@ -21,13 +21,13 @@ pub fn block_on<T>(
     let builder = builder.worker_threads(threads.get()).enable_all();
     let runtime = builder.build()?;
     let done = runtime.block_on(async {
-        let too_late = async {
+        let shutdown_timeout = async {
             tasks::failed().await;
-            tokio::time::sleep(AFTER_FAILURE).await;
+            tokio::time::sleep(SHUTDOWN_TIMEOUT).await;
         };
         tokio::select! {
             done = work => done,
-            () = too_late => Err(anyhow::anyhow!("it did not stop in time")),
+            () = shutdown_timeout => Err(anyhow::anyhow!("it did not stop in time")),
         }
     });
     // A write to a pipe that nobody reads must not keep the process alive.

@@ -1,8 +1,8 @@
 //! Types and async helpers that every layer uses.
 
 pub mod body;
+pub mod headers;
 pub mod limit;
-pub mod message;
 pub mod refusal;
 pub mod runtime;
 pub mod sandbox;

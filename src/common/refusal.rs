@@ -97,7 +97,7 @@ pub enum Refusal {
 }
 
 /// The status and codes that identify a refusal to the client.
-struct Names {
+struct RefusalCodes {
     status: StatusCode,
     code: &'static str,
     /// The error type of RFC 9209 §2.3.
@@ -106,7 +106,7 @@ struct Names {
 
 impl Refusal {
     #[rustfmt::skip]
-    fn names(&self) -> Names {
+    fn codes(&self) -> RefusalCodes {
         use StatusCode as S;
         let (status, code, proxy_error) = match self {
             Self::BadRequest(_) => (S::BAD_REQUEST, "bad_request", "http_request_error"),
@@ -119,7 +119,7 @@ impl Refusal {
             Self::HostMismatch(_) => (S::MISDIRECTED_REQUEST, "host_mismatch", "http_request_error"),
             Self::NoRule { .. } => (S::FORBIDDEN, "no_rule", "http_request_denied"),
             Self::HttpOnly { .. } => (S::UPGRADE_REQUIRED, "http_only", "http_request_denied"),
-            Self::Quiet(refusal) => return refusal.names(),
+            Self::Quiet(refusal) => return refusal.codes(),
             Self::SecretMissing(_) => (S::FORBIDDEN, "secret_missing", "proxy_configuration_error"),
             Self::Denied { .. } => (S::FORBIDDEN, "denied", "http_request_denied"),
             Self::Blocked => (S::FORBIDDEN, "blocked", "http_request_denied"),
@@ -138,19 +138,19 @@ impl Refusal {
             Self::AuditUnavailable => (S::SERVICE_UNAVAILABLE, "audit_unavailable", "proxy_internal_error"),
             Self::Overloaded(_) => (S::SERVICE_UNAVAILABLE, "overloaded", "connection_limit_reached"),
         };
-        Names { status, code, proxy_error }
+        RefusalCodes { status, code, proxy_error }
     }
 
     pub fn status(&self) -> StatusCode {
-        self.names().status
+        self.codes().status
     }
 
     pub fn code(&self) -> &'static str {
-        self.names().code
+        self.codes().code
     }
 
     pub fn proxy_error(&self) -> &'static str {
-        self.names().proxy_error
+        self.codes().proxy_error
     }
 
     pub fn service(&self) -> Option<&str> {

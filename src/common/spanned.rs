@@ -19,41 +19,41 @@ pub struct Position {
 }
 
 impl Position {
-    pub fn fault(self, message: impl Into<String>) -> Fault {
+    pub fn error(self, message: impl Into<String>) -> Diagnostic {
         let message = message.into();
-        Fault { at: self, message }
+        Diagnostic { at: self, message }
     }
 }
 
 /// An error or warning with its position, but without the file's name.
 #[derive(Debug)]
-pub struct Fault {
+pub struct Diagnostic {
     pub at: Position,
     pub message: String,
 }
 
 /// A value and where it is written.
 #[derive(Clone, Debug)]
-pub struct At<T> {
+pub struct Spanned<T> {
     pub value: T,
     pub at: Position,
 }
 
-impl<T> At<T> {
+impl<T> Spanned<T> {
     /// Parses or validates the value, and reports an error at its position.
     pub fn read<'a, U, E: ToString>(
         &'a self,
         read: impl FnOnce(&'a T) -> Result<U, E>,
-    ) -> Result<U, Fault> {
-        read(&self.value).map_err(|why| self.fault(why.to_string()))
+    ) -> Result<U, Diagnostic> {
+        read(&self.value).map_err(|why| self.error(why.to_string()))
     }
 
-    pub fn fault(&self, message: impl Into<String>) -> Fault {
-        self.at.fault(message)
+    pub fn error(&self, message: impl Into<String>) -> Diagnostic {
+        self.at.error(message)
     }
 }
 
-impl<T> Deref for At<T> {
+impl<T> Deref for Spanned<T> {
     type Target = T;
 
     fn deref(&self) -> &T {
@@ -61,7 +61,7 @@ impl<T> Deref for At<T> {
     }
 }
 
-impl<'de, T: Deserialize<'de>> Deserialize<'de> for At<T> {
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for Spanned<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         #[derive(Deserialize)]
         struct WithPosition<T>(u32, u32, T);
@@ -75,7 +75,7 @@ impl<'de, T: Deserialize<'de>> Deserialize<'de> for At<T> {
 /// A list, or one value that stands for a list of one.
 #[derive(Clone)]
 pub struct List<T> {
-    pub items: Vec<At<T>>,
+    pub items: Vec<Spanned<T>>,
     /// `None` if the key is absent. A key with nothing after it is an empty list, so that
     /// commenting out the last rule does not bring a preset's rules back.
     pub at: Option<Position>,
@@ -86,7 +86,7 @@ impl List<String> {
     pub fn read_each<'a, U, E: ToString>(
         &'a self,
         read: impl Fn(&'a str) -> Result<U, E>,
-    ) -> Result<Vec<U>, Fault> {
+    ) -> Result<Vec<U>, Diagnostic> {
         let mut values = Vec::with_capacity(self.items.len());
         for item in &self.items {
             values.push(item.read(|text| read(text))?);
@@ -104,9 +104,9 @@ impl<T> Default for List<T> {
 
 impl<'de, T: Deserialize<'de>> Deserialize<'de> for List<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let At { value, at } = At::deserialize(deserializer)?;
+        let Spanned { value, at } = Spanned::deserialize(deserializer)?;
         let items = match value {
-            OneOrMany::One(value) => vec![At { value, at }],
+            OneOrMany::One(value) => vec![Spanned { value, at }],
             OneOrMany::Many(items) => items,
         };
         let at = Some(at);
@@ -117,7 +117,7 @@ impl<'de, T: Deserialize<'de>> Deserialize<'de> for List<T> {
 /// Deserialized by hand, since an untagged enum would lose the positions inside it.
 enum OneOrMany<T> {
     One(T),
-    Many(Vec<At<T>>),
+    Many(Vec<Spanned<T>>),
 }
 
 impl<'de, T: Deserialize<'de>> Deserialize<'de> for OneOrMany<T> {
@@ -160,7 +160,7 @@ impl<'de, T: Deserialize<'de>> Visitor<'de> for OneOrManyVisitor<T> {
 }
 
 /// Names and their values, in the order of the file.
-pub struct Map<T>(pub Vec<(At<String>, T)>);
+pub struct Map<T>(pub Vec<(Spanned<String>, T)>);
 
 impl<T> Default for Map<T> {
     fn default() -> Self {
@@ -238,7 +238,7 @@ macro_rules! schema {
     };
 }
 
-schema!(At, |value| value);
+schema!(Spanned, |value| value);
 schema!(
     List,
     |item| json_schema!({ "anyOf": [{ "type": ["array", "null"], "items": item }, item] })

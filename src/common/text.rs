@@ -57,7 +57,7 @@ pub fn ascii_json(json: &str) -> String {
 }
 
 /// The longest prefix of at most `limit` bytes.
-pub fn cut(text: &str, limit: usize) -> &str {
+pub fn truncate(text: &str, limit: usize) -> &str {
     let end = (0..=limit.min(text.len())).rfind(|&end| text.is_char_boundary(end));
     end.and_then(|end| text.get(..end)).unwrap_or_default()
 }
@@ -92,9 +92,9 @@ mod tests {
     }
 
     #[test]
-    fn a_cut_never_splits_a_character() {
+    fn truncation_never_splits_a_character() {
         assert_eq!(
-            [cut("aé", 2), cut("aé", 3), cut("aé", 9)],
+            [truncate("aé", 2), truncate("aé", 3), truncate("aé", 9)],
             ["a", "aé", "aé"]
         );
     }

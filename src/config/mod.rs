@@ -22,29 +22,31 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 pub use diagnostics::{Error, Warning};
-pub use explain::{Explanation, Judgement, Persona, Test, Trial, Verdict, choose_role};
+pub use explain::{
+    DryRun, DryRunOutcome, DryRunSandbox, Explanation, TestCase, Verdict, choose_role,
+};
 pub use preset_catalog::{PRESETS, Preset, all as all_presets, preset};
-pub use presets::{Agent, AgentInUse};
-pub use run::{PROJECT_HOME, Publish, RunSettings, check_home_name};
+pub use presets::{AgentPreset, ConfiguredAgent};
+pub use run::{PROJECT_HOME, PortMapping, RunSettings, check_home_name};
 pub use yaml::parse as parse_yaml;
 
 use crate::policy::Policy;
-use crate::secrets::Specs;
-use compile::files::{self, Files};
+use crate::secrets::SecretSpecs;
+use compile::files::{self, PolicyFiles};
 
 /// Where a policy comes from.
 #[derive(Clone, Debug)]
-pub struct Source {
+pub struct PolicySource {
     pub file: Option<PathBuf>,
     pub presets: Vec<String>,
 }
 
 pub struct Config {
     pub policy: Policy,
-    pub secrets: Specs,
+    pub secrets: SecretSpecs,
     pub run: RunSettings,
-    pub agents: Vec<AgentInUse>,
-    pub tests: Vec<Test>,
+    pub agents: Vec<ConfiguredAgent>,
+    pub tests: Vec<TestCase>,
     pub warnings: Vec<Warning>,
     /// The SHA-256, in hex, of the policy file's bytes; without a file, of the presets' names.
     pub sha256: String,
@@ -58,7 +60,7 @@ pub struct Config {
 
 impl Config {
     /// The agent presets among a role's services.
-    pub fn agents_of(&self, role: &str) -> impl Iterator<Item = &AgentInUse> {
+    pub fn agents_of(&self, role: &str) -> impl Iterator<Item = &ConfiguredAgent> {
         let services = self.policy.services_of(role);
         (self.agents.iter()).filter(|agent| services.iter().any(|s| s.name == agent.service))
     }
@@ -66,22 +68,22 @@ impl Config {
     /// A line for each of the policy's `tests` that fails.
     pub fn failing_tests(&self) -> impl Iterator<Item = String> {
         self.tests.iter().filter_map(|test| {
-            let judgement = test.trial.judge(&self.policy, &test.persona);
-            let (line, verdict) = (test.line, judgement.verdict());
-            let by = judgement.rule().map(|rule| format!(" by {rule}"));
+            let outcome = test.dry_run.judge(&self.policy, &test.sandbox);
+            let (line, verdict) = (test.line, outcome.verdict());
+            let by = outcome.rule().map(|rule| format!(" by {rule}"));
             let by = by.unwrap_or_default();
-            (!test.accepts(&judgement))
+            (!test.accepts(&outcome))
                 .then(|| format!("the policy's test on line {line} fails: it gets {verdict}{by}"))
         })
     }
 }
 
-impl Source {
+impl PolicySource {
     pub fn load(&self) -> Result<Config, Error> {
         let presets = self.presets.iter().map(|name| preset(name));
         let presets = presets.collect::<Result<Vec<_>, _>>()?;
         let file = self.file.as_deref();
-        let mut files = Files::default();
+        let mut files = PolicyFiles::default();
         let text = match file {
             Some(file) => (files.read_policy(file)).map_err(|why| unreadable(file, &why))?,
             None => String::new(),
@@ -92,7 +94,7 @@ impl Source {
         };
         yaml::parse(&text)
             .and_then(|typed| compile::compile(typed, &presets, files, file, digest))
-            .map_err(|fault| Error::with_excerpt(fault, file, &text))
+            .map_err(|diagnostic| Error::with_excerpt(diagnostic, file, &text))
     }
 }
 

@@ -12,7 +12,7 @@ pub struct Preset {
 impl Preset {
     /// The block as plain data.
     pub fn block(&self) -> Result<serde_json::Value, Error> {
-        yaml::parse(self.yaml).map_err(|fault| Error::new(fault.message))
+        yaml::parse(self.yaml).map_err(|diagnostic| Error::new(diagnostic.message))
     }
 }
 

@@ -18,17 +18,17 @@ pub struct RunSettings {
     pub write: Vec<PathBuf>,
     /// `NAME` or `NAME=VALUE`.
     pub env: Vec<String>,
-    pub publish: Vec<Publish>,
+    pub publish: Vec<PortMapping>,
     pub nested: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Publish {
+pub struct PortMapping {
     pub host_port: u16,
     pub port: u16,
 }
 
-impl FromStr for Publish {
+impl FromStr for PortMapping {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
@@ -45,7 +45,7 @@ impl FromStr for Publish {
     }
 }
 
-impl fmt::Display for Publish {
+impl fmt::Display for PortMapping {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self.host_port == self.port {
             true => write!(f, "{}", self.port),

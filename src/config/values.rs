@@ -7,7 +7,7 @@ use std::time::Duration;
 use http::HeaderName;
 use ipnet::IpNet;
 
-use crate::common::spanned::{At, Fault};
+use crate::common::spanned::{Diagnostic, Spanned};
 
 /// Headers that frame a message or end at the next hop. The gateway sets or removes them itself.
 const NOT_END_TO_END: [&str; 14] = [
@@ -104,8 +104,8 @@ pub fn network(text: &str) -> Result<IpNet, String> {
 
 /// Parses the value of a key that may be absent.
 pub fn optional<T>(
-    text: &Option<At<String>>,
+    text: &Option<Spanned<String>>,
     read: impl FnOnce(&str) -> Result<T, &'static str>,
-) -> Result<Option<T>, Fault> {
+) -> Result<Option<T>, Diagnostic> {
     (text.as_ref().map(|text| text.read(|text| read(text)))).transpose()
 }

@@ -6,7 +6,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 const RESERVED: usize = 64;
 
 /// Raises the soft limit to the hard limit.
-pub fn raise() {
+pub fn raise_limit() {
     let maximum = getrlimit(Resource::Nofile).maximum;
     let current = maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current, maximum });
@@ -21,12 +21,12 @@ pub fn for_admin() -> usize {
     (limit() / 32).clamp(32, 512)
 }
 
-pub fn for_spare_links() -> usize {
+pub fn for_idle_connections() -> usize {
     (limit() / 16).min(8192)
 }
 
 /// The cap on client connections. As many descriptors again are left for their origin connections.
 pub fn for_clients() -> usize {
-    let left = limit().saturating_sub(RESERVED + for_admin() + for_spare_links());
+    let left = limit().saturating_sub(RESERVED + for_admin() + for_idle_connections());
     (left / 2).max(1)
 }

@@ -11,21 +11,21 @@ use hickory_resolver::proto::rr::{DNSClass, RData, Record};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
 
-use crate::common::runtime::capacity::{Count, FairPlace};
+use crate::common::runtime::capacity::{CapacityCounter, FairShareGuard};
 
 const TTL: u32 = 60;
 const MAX_QUERY: usize = 1232;
 /// TCP connections in all. One client address may use half of what the others leave free.
 const MAX_CONNECTIONS: usize = 32;
-const CONNECTION_LIFE: Duration = Duration::from_secs(5);
+const CONNECTION_LIFETIME: Duration = Duration::from_secs(5);
 
-pub struct Server {
+pub struct StubDnsServer {
     udp: UdpSocket,
     tcp: TcpListener,
     answers: Arc<[IpAddr]>,
 }
 
-impl Server {
+impl StubDnsServer {
     #[expect(clippy::disallowed_methods, reason = "the DNS listener")]
     pub async fn bind(address: SocketAddr, answers: &[IpAddr]) -> std::io::Result<Self> {
         let tcp = TcpListener::bind(address).await?;
@@ -59,28 +59,33 @@ impl Server {
     }
 
     async fn serve_tcp(&self) {
-        let (total, mut by_address) = (Count::default(), HashMap::<IpAddr, Count>::new());
+        let (total, mut by_address) = (
+            CapacityCounter::default(),
+            HashMap::<IpAddr, CapacityCounter>::new(),
+        );
         loop {
             let Ok((stream, peer)) = self.tcp.accept().await else {
                 tokio::time::sleep(Duration::from_millis(50)).await;
                 continue;
             };
             by_address.retain(|_, count| count.get() > 0);
-            let mut place = FairPlace::empty(by_address.entry(peer.ip()).or_default(), &total);
-            if !place.grow(1, MAX_CONNECTIONS) {
+            let mut slot = FairShareGuard::empty(by_address.entry(peer.ip()).or_default(), &total);
+            if !slot.grow(1, MAX_CONNECTIONS) {
                 continue;
             }
             let answers = self.answers.clone();
             tokio::spawn(async move {
-                let _ = tokio::time::timeout(CONNECTION_LIFE, converse(stream, &answers)).await;
-                drop(place);
+                let _ =
+                    tokio::time::timeout(CONNECTION_LIFETIME, serve_connection(stream, &answers))
+                        .await;
+                drop(slot);
             });
         }
     }
 }
 
 /// Over TCP, each message follows its length (RFC 1035 §4.2.2).
-async fn converse(mut stream: TcpStream, answers: &[IpAddr]) -> Option<()> {
+async fn serve_connection(mut stream: TcpStream, answers: &[IpAddr]) -> Option<()> {
     let mut buffer = [0; MAX_QUERY];
     loop {
         let query = buffer.get_mut(..stream.read_u16().await.ok()?.into())?;
@@ -101,16 +106,13 @@ pub fn answer(query: &[u8], answers: &[IpAddr]) -> Option<Vec<u8>> {
     reply.metadata.recursion_desired = query.metadata.recursion_desired;
     reply.metadata.recursion_available = true;
     match query.queries.as_slice() {
-        [question]
-            if query.metadata.op_code == OpCode::Query
-                && question.query_class() == DNSClass::IN =>
-        {
+        [ask] if query.metadata.op_code == OpCode::Query && ask.query_class() == DNSClass::IN => {
             for data in answers.iter().map(|&ip| RData::from(ip)) {
-                if data.record_type() == question.query_type() {
-                    reply.add_answer(Record::from_rdata(question.name().clone(), TTL, data));
+                if data.record_type() == ask.query_type() {
+                    reply.add_answer(Record::from_rdata(ask.name().clone(), TTL, data));
                 }
             }
-            reply.add_query(question.clone());
+            reply.add_query(ask.clone());
         }
         _ => reply.metadata.response_code = ResponseCode::NotImp,
     }

@@ -8,7 +8,7 @@ use socket2::{Socket, Type};
 
 pub const AF_NETLINK: i32 = 16;
 pub const NETLINK_SOCK_DIAG: i32 = 4;
-const HEADER: usize = 16;
+const HEADER_LEN: usize = 16;
 const NLMSG_ERROR: u16 = 2;
 const NLM_F_REQUEST: u16 = 1;
 pub const NLM_F_ACK: u16 = 4;
@@ -23,7 +23,7 @@ const INODE: usize = 68;
 
 pub struct Netlink(Socket);
 
-pub struct TcpSocket {
+pub struct SocketOwner {
     pub uid: u32,
     pub inode: u32,
 }
@@ -41,7 +41,11 @@ impl Netlink {
     }
 
     /// Looks up who owns the client's end of a connection, by sock_diag(7).
-    pub fn tcp_socket(&self, client: SocketAddr, server: SocketAddr) -> io::Result<TcpSocket> {
+    pub fn tcp_socket_owner(
+        &self,
+        client: SocketAddr,
+        server: SocketAddr,
+    ) -> io::Result<SocketOwner> {
         let (family, mut source) = family_and_bytes(client.ip());
         let (_, mut destination) = family_and_bytes(server.ip());
         source.resize(16, 0);
@@ -62,13 +66,13 @@ impl Netlink {
         match (field(&reply, STATE)?, number(INODE)?, number(UID)?) {
             // The client has closed its socket. The kernel reports what remains as owned by root.
             ([TCP_LISTEN], ..) | (_, 0, _) => Err(io::ErrorKind::NotFound.into()),
-            (_, inode, uid) => Ok(TcpSocket { uid, inode }),
+            (_, inode, uid) => Ok(SocketOwner { uid, inode }),
         }
     }
 
     /// Returns the response's payload.
     pub fn request(&self, kind: u16, flags: u16, payload: &[u8]) -> io::Result<Vec<u8>> {
-        let length = (HEADER + payload.len()) as u32;
+        let length = (HEADER_LEN + payload.len()) as u32;
         let message = [
             &length.to_ne_bytes()[..],
             &kind.to_ne_bytes(),
@@ -82,12 +86,12 @@ impl Netlink {
         let reply = reply.get(..length).unwrap_or_default();
         if u16::from_ne_bytes(field(reply, 4)?) == NLMSG_ERROR {
             // Zero is an acknowledgement.
-            let error = i32::from_ne_bytes(field(reply, HEADER)?);
+            let error = i32::from_ne_bytes(field(reply, HEADER_LEN)?);
             if error != 0 {
                 return Err(io::Error::from_raw_os_error(-error));
             }
         }
-        Ok(reply.get(HEADER..).unwrap_or_default().to_vec())
+        Ok(reply.get(HEADER_LEN..).unwrap_or_default().to_vec())
     }
 }
 

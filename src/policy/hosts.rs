@@ -8,7 +8,7 @@ use crate::common::target::{Host, Origin, Scheme, split_port};
 
 /// A set of host names.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Names {
+pub enum NamePattern {
     Exact(Host),
     /// `*.example.com`
     OneLabelUnder(Host),
@@ -18,7 +18,7 @@ pub enum Names {
     All,
 }
 
-impl Names {
+impl NamePattern {
     pub fn parse(text: &str) -> Result<Self, String> {
         let (kind, name): (fn(Host) -> Self, _) = match text.split_once('.') {
             _ if text == "**" => return Ok(Self::All),
@@ -70,7 +70,7 @@ impl Names {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct HostPattern {
     pub scheme: Scheme,
-    pub names: Names,
+    pub names: NamePattern,
     pub port: u16,
 }
 
@@ -85,7 +85,7 @@ impl HostPattern {
         let (names, port) = split_port(authority).map_err(|why| why.to_string())?;
         Ok(Self {
             scheme,
-            names: Names::parse(names)?,
+            names: NamePattern::parse(names)?,
             port: port.unwrap_or(scheme.default_port()),
         })
     }
@@ -101,10 +101,10 @@ impl fmt::Display for HostPattern {
             f.write_str("http://")?;
         }
         match &self.names {
-            Names::Exact(host) => write!(f, "{host}")?,
-            Names::OneLabelUnder(host) => write!(f, "*.{host}")?,
-            Names::AnyUnder(host) => write!(f, "**.{host}")?,
-            Names::All => f.write_str("**")?,
+            NamePattern::Exact(host) => write!(f, "{host}")?,
+            NamePattern::OneLabelUnder(host) => write!(f, "*.{host}")?,
+            NamePattern::AnyUnder(host) => write!(f, "**.{host}")?,
+            NamePattern::All => f.write_str("**")?,
         }
         if self.port != self.scheme.default_port() {
             write!(f, ":{}", self.port)?;
@@ -113,33 +113,33 @@ impl fmt::Display for HostPattern {
     }
 }
 
-type Table<T> = HashMap<Box<str>, Vec<T>>;
+type NameTable<T> = HashMap<Box<str>, Vec<T>>;
 
 pub struct HostMap<T> {
-    exact: Table<T>,
-    one_label_under: Table<T>,
-    any_under: Table<T>,
+    exact: NameTable<T>,
+    one_label_under: NameTable<T>,
+    any_under: NameTable<T>,
     all: Vec<T>,
 }
 
 impl<T> Default for HostMap<T> {
     fn default() -> Self {
         Self {
-            exact: Table::default(),
-            one_label_under: Table::default(),
-            any_under: Table::default(),
+            exact: NameTable::default(),
+            one_label_under: NameTable::default(),
+            any_under: NameTable::default(),
             all: Vec::new(),
         }
     }
 }
 
 impl<T> HostMap<T> {
-    pub fn insert(&mut self, names: &Names, value: T) {
+    pub fn insert(&mut self, names: &NamePattern, value: T) {
         let (table, host) = match names {
-            Names::Exact(host) => (&mut self.exact, host),
-            Names::OneLabelUnder(host) => (&mut self.one_label_under, host),
-            Names::AnyUnder(host) => (&mut self.any_under, host),
-            Names::All => return self.all.push(value),
+            NamePattern::Exact(host) => (&mut self.exact, host),
+            NamePattern::OneLabelUnder(host) => (&mut self.one_label_under, host),
+            NamePattern::AnyUnder(host) => (&mut self.any_under, host),
+            NamePattern::All => return self.all.push(value),
         };
         let entry = table.entry(host.as_str().into());
         entry.or_insert_with(|| Vec::with_capacity(1)).push(value);
@@ -167,13 +167,16 @@ impl<T> HostMap<T> {
 
     /// Values whose pattern overlaps `names`. Of two overlapping patterns, at least one finds the
     /// other. A lone `**` yields to every other pattern, so it overlaps only itself.
-    pub fn meeting<'a>(&'a self, names: &'a Names) -> Box<dyn Iterator<Item = &'a T> + 'a> {
+    pub fn overlapping<'a>(
+        &'a self,
+        names: &'a NamePattern,
+    ) -> Box<dyn Iterator<Item = &'a T> + 'a> {
         match names {
-            Names::Exact(host) => Box::new(self.get(host)),
-            Names::OneLabelUnder(host) | Names::AnyUnder(host) => {
+            NamePattern::Exact(host) => Box::new(self.get(host)),
+            NamePattern::OneLabelUnder(host) | NamePattern::AnyUnder(host) => {
                 Box::new(self.wildcards(Some(host.as_str())))
             }
-            Names::All => Box::new(self.all.iter()),
+            NamePattern::All => Box::new(self.all.iter()),
         }
     }
 

@@ -19,23 +19,25 @@ use std::sync::Arc;
 
 pub use approvals::{Approvals, Webhook, WebhookFormat};
 pub use decide::Remedy;
-pub use hosts::{HostMap, HostPattern, Names};
-pub use permit::{Admission, Decision, Permit, Question};
+pub use hosts::{HostMap, HostPattern, NamePattern};
+pub use permit::{ApprovalRequired, ConnectDecision, Decision, Permit};
 pub use request::{Caller, RequestPattern};
 pub use role::{Identify, JwtRule, Role};
-pub use rule::{Effect, Excuse, Fields, Grant, Kind, Limited, Place, Rule};
-pub use service::{Auth, Credential, Inject, Placeholder, Quiet, Service, Strip};
+pub use rule::{
+    Effect, Exception, Rule, RuleConditions, RuleGrant, RuleKind, RuleLimits, RuleLocation,
+};
+pub use service::{Auth, Credential, Inject, OptionalRequest, Placeholder, Service, Strip};
 
 pub use crate::protocols::matching::glob::check_param_name;
-pub use crate::protocols::matching::{Match, ValuePattern};
+pub use crate::protocols::matching::{MatchMode, ValuePattern};
 pub use crate::protocols::mcp::ToolFilter;
-pub use crate::protocols::{BodyNeed, Condition, Protocol};
+pub use crate::protocols::{BodyNeed, Protocol, RemedyCondition};
 
 use crate::common::limit::{Limit, Prices};
 use crate::common::refusal::Refusal;
 use crate::common::target::Host;
-use lookup::logins::Logins;
-use lookup::reach::{self, Claim, Reach};
+use lookup::logins::RoleIndex;
+use lookup::reach::{self, HostClaim, HostIndex};
 use lookup::secrets::{SecretSet, SecretSets};
 use service::aws_region;
 
@@ -44,23 +46,23 @@ pub struct Policy {
     /// Of two matching rules of one kind, the earlier decides.
     rules: Vec<Rule>,
     roles: Vec<Arc<Role>>,
-    by_role: HashMap<Arc<str>, (Arc<Role>, Arc<Reach>)>,
+    by_role: HashMap<Arc<str>, (Arc<Role>, Arc<HostIndex>)>,
     /// The host index of every caller, if there are no roles.
-    anonymous: Option<Arc<Reach>>,
-    logins: Logins,
-    claims: HostMap<Claim>,
+    anonymous_index: Option<Arc<HostIndex>>,
+    role_index: RoleIndex,
+    claims: HostMap<HostClaim>,
     secrets: SecretSets,
     blocked: HostMap<()>,
-    settings: Settings,
+    settings: PolicySettings,
     /// The services that some `after` names.
-    watched: HashSet<Arc<str>>,
+    after_services: HashSet<Arc<str>>,
     reads_bodies: bool,
     /// Whether some service has `vendor_fetch` or `mask_fields`, which may read a body.
-    screens_bodies: bool,
+    has_service_checks: bool,
 }
 
 /// The settings that apply to every role and service.
-pub struct Settings {
+pub struct PolicySettings {
     pub unmatched: Unmatched,
     pub approvals: Approvals,
     pub prices: Prices,
@@ -80,28 +82,28 @@ impl Policy {
         services: Vec<Arc<Service>>,
         rules: Vec<Rule>,
         roles: Vec<Arc<Role>>,
-        block: &[Names],
-        settings: Settings,
+        block: &[NamePattern],
+        settings: PolicySettings,
     ) -> Result<Self, &'static str> {
-        let mut builder = reach::Builder::new(&services, &rules);
+        let mut builder = reach::HostIndexBuilder::new(&services, &rules);
         let mut by_role = HashMap::new();
         for role in &roles {
-            let reach = builder.reach(&role.services)?;
+            let reach = builder.host_index(&role.services)?;
             by_role.insert(role.name.clone(), (role.clone(), reach));
         }
-        let anonymous = roles.is_empty().then(|| builder.reach(&services));
+        let anonymous = roles.is_empty().then(|| builder.host_index(&services));
         let mut blocked = HostMap::default();
         block.iter().for_each(|names| blocked.insert(names, ()));
-        let fields = rules.iter().flat_map(Rule::all_fields);
+        let fields = rules.iter().flat_map(Rule::all_conditions);
         Ok(Self {
-            watched: fields.flat_map(|fields| &fields.after).cloned().collect(),
+            after_services: fields.flat_map(|fields| &fields.after).cloned().collect(),
             reads_bodies: rules.iter().any(Rule::reads_body),
-            screens_bodies: (services.iter())
+            has_service_checks: (services.iter())
                 .any(|s| s.vendor_fetch.is_some() || !s.mask_fields.is_empty()),
-            logins: Logins::new(&roles),
+            role_index: RoleIndex::new(&roles),
             claims: builder.claims(),
             secrets: SecretSets::new(&services),
-            anonymous: anonymous.transpose()?,
+            anonymous_index: anonymous.transpose()?,
             services,
             rules,
             roles,
@@ -120,8 +122,8 @@ impl Policy {
         self.by_role.get(name).map(|(role, _)| role)
     }
 
-    pub fn logins(&self) -> &Logins {
-        &self.logins
+    pub fn role_index(&self) -> &RoleIndex {
+        &self.role_index
     }
 
     pub fn placeholders(&self, role: &str) -> Vec<Placeholder> {
@@ -193,7 +195,7 @@ impl Policy {
 
     /// Whether any verdict depends on `Caller::marks`.
     pub fn uses_marks(&self) -> bool {
-        !self.watched.is_empty()
+        !self.after_services.is_empty()
     }
 
     fn check_blocks(&self, host: &Host) -> Result<(), Refusal> {

@@ -8,7 +8,7 @@ use crate::common::refusal::Refusal;
 
 /// The answer to a CONNECT.
 #[derive(Debug)]
-pub enum Admission {
+pub enum ConnectDecision {
     /// Intercept the connection, and judge each request inside.
     Inspect,
     Tunnel(Permit),
@@ -18,7 +18,7 @@ pub enum Admission {
 #[derive(Debug)]
 pub enum Decision {
     Permit(Permit),
-    Ask(Question),
+    Ask(ApprovalRequired),
 }
 
 impl Decision {
@@ -26,14 +26,14 @@ impl Decision {
     pub fn permit(&self) -> &Permit {
         match self {
             Self::Permit(permit) => permit,
-            Self::Ask(question) => &question.permit,
+            Self::Ask(ask) => &ask.permit,
         }
     }
 
     pub(super) fn service(&self) -> Option<&Arc<Service>> {
         match self {
             Self::Permit(permit) => permit.service(),
-            Self::Ask(question) => question.service(),
+            Self::Ask(ask) => ask.service(),
         }
     }
 }
@@ -100,13 +100,13 @@ impl Permit {
 /// A request that may go out once a person approves it. Its permit can only be borrowed, so the
 /// pipeline cannot treat it as allowed.
 #[derive(Debug)]
-pub struct Question {
+pub struct ApprovalRequired {
     pub(super) permit: Permit,
     pub(super) message: Option<Arc<str>>,
     pub(super) plain: bool,
 }
 
-impl Question {
+impl ApprovalRequired {
     /// `None` under `unmatched: ask`.
     pub fn service(&self) -> Option<&Arc<Service>> {
         self.permit.service()

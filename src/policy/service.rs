@@ -4,15 +4,15 @@ use std::sync::Arc;
 
 use http::HeaderName;
 
-use super::hosts::{HostPattern, Names};
+use super::hosts::{HostPattern, NamePattern};
 use super::request::RequestPattern;
 use crate::common::limit::Limit;
 use crate::common::target::Host;
 use crate::net::upstream;
 use crate::protocols::llm::usage::Meter;
-use crate::protocols::matching::Match;
+use crate::protocols::matching::MatchMode;
 use crate::scan::leak;
-use crate::scan::mask::FieldNames;
+use crate::scan::mask::MaskedFieldNames;
 
 #[derive(Debug)]
 pub struct Service {
@@ -27,17 +27,17 @@ pub struct Service {
     pub strip: Strip,
     pub cookies: bool,
     pub placeholders: Vec<Placeholder>,
-    pub upstream: upstream::Settings,
+    pub upstream: upstream::UpstreamSettings,
     pub limits: Vec<Arc<Limit>>,
     pub meter: Option<Meter>,
     /// The hosts that a model's vendor may be asked to contact. `None` turns the check off.
-    pub vendor_fetch: Option<Vec<Names>>,
-    pub mask_fields: FieldNames,
+    pub vendor_fetch: Option<Vec<NamePattern>>,
+    pub mask_fields: MaskedFieldNames,
     /// The largest body that is buffered for inspection, in bytes.
     pub max_body: usize,
     pub leak_guard: Option<leak::Mode>,
     /// From an agent's preset. These may be on any host, not only the service's own.
-    pub quiet: Vec<Quiet>,
+    pub optional_requests: Vec<OptionalRequest>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -107,20 +107,20 @@ pub struct Placeholder {
 
 /// A request that an agent sends but can do without, so that its refusal is not reported.
 #[derive(Debug)]
-pub struct Quiet {
+pub struct OptionalRequest {
     /// `None` is any host, for a service that has mirrors.
     pub(super) host: Option<Host>,
     pub(super) request: RequestPattern,
 }
 
-impl Quiet {
+impl OptionalRequest {
     /// From `HOST/PATH-PATTERN`, where the host may be `**`.
     pub fn parse(text: &str) -> Result<Self, String> {
         let (host, path) = text.split_once('/').ok_or("expected HOST/PATH")?;
         Ok(Self {
             host: ((host != "**").then(|| Host::parse(host)).transpose())
                 .map_err(|why| why.to_string())?,
-            request: RequestPattern::parse(&format!("ANY /{path}"), Match::Surely)?,
+            request: RequestPattern::parse(&format!("ANY /{path}"), MatchMode::EveryReading)?,
         })
     }
 }

@@ -11,7 +11,7 @@ use ruzstd::decoding::StreamingDecoder;
 use super::form::{self, Form};
 use super::{Json, json, unreadable};
 use crate::common::body::too_large;
-use crate::common::message::lists;
+use crate::common::headers::has_token;
 use crate::common::refusal::Refusal;
 
 /// The largest window that zstd may use in HTTP (RFC 9659).
@@ -19,36 +19,36 @@ const ZSTD_WINDOW: u64 = 8 << 20;
 
 type Cached<T> = OnceLock<Result<T, Refusal>>;
 
-pub struct Body<'a> {
+pub struct BufferedBody<'a> {
     headers: &'a HeaderMap,
-    sent: &'a [u8],
+    raw: &'a [u8],
     limit: usize,
-    inflated: Cached<Option<Vec<u8>>>,
+    decompressed: Cached<Option<Vec<u8>>>,
     json: Cached<()>,
     form: Cached<Form>,
 }
 
-impl<'a> Body<'a> {
+impl<'a> BufferedBody<'a> {
     /// `limit` bounds what compressed `bytes` may inflate to.
     pub fn new(headers: &'a HeaderMap, bytes: &'a [u8], limit: usize) -> Self {
         Self {
             headers,
-            sent: bytes,
+            raw: bytes,
             limit,
-            inflated: OnceLock::new(),
+            decompressed: OnceLock::new(),
             json: OnceLock::new(),
             form: OnceLock::new(),
         }
     }
 
     pub fn is_empty(&self) -> bool {
-        self.sent.is_empty()
+        self.raw.is_empty()
     }
 
     /// The value at a JSON Pointer. An empty body has none. Rails and others let the request's
     /// `query` override the body, so it must not name the same field.
     pub fn json_at(&self, pointer: &str, query: Option<&str>) -> Result<Option<Json<'_>>, Refusal> {
-        if let Some(name) = json::tokens(pointer).next() {
+        if let Some(name) = json::pointer_keys(pointer).next() {
             form::check_query(&name, query)?;
         }
         if self.is_empty() {
@@ -85,7 +85,7 @@ impl<'a> Body<'a> {
             "" | "text/plain" => self.text()?,
             _ => self.json_text()?,
         };
-        Json::parse_cut_text(text)
+        Json::parse_with_lone_surrogates(text)
     }
 
     fn json_text(&self) -> Result<&str, Refusal> {
@@ -139,15 +139,15 @@ impl<'a> Body<'a> {
 
     /// The bytes without their content coding.
     pub fn content(&self) -> Result<&[u8], Refusal> {
-        let inflated = cached(&self.inflated, || {
+        let decompressed = cached(&self.decompressed, || {
             match &*self.header(&CONTENT_ENCODING)?.to_ascii_lowercase() {
                 "" | "identity" => Ok(None),
-                "gzip" | "x-gzip" => decompress("gzip", self.sent, self.limit).map(Some),
-                "zstd" => decompress("zstd", self.sent, self.limit).map(Some),
+                "gzip" | "x-gzip" => decompress("gzip", self.raw, self.limit).map(Some),
+                "zstd" => decompress("zstd", self.raw, self.limit).map(Some),
                 _ => Err(unreadable("its Content-Encoding is neither gzip nor zstd")),
             }
         })?;
-        Ok(inflated.as_deref().unwrap_or(self.sent))
+        Ok(decompressed.as_deref().unwrap_or(self.raw))
     }
 
     /// In lower case, without parameters. Empty if there is none.
@@ -171,7 +171,7 @@ impl<'a> Body<'a> {
             (Some((sent, value)), None) if sent == name => value.to_str().ok(),
             _ => None,
         };
-        let reaches_origin = !lists(self.headers, &CONNECTION, name.as_str());
+        let reaches_origin = !has_token(self.headers, &CONNECTION, name.as_str());
         (value.filter(|_| reaches_origin).map(str::trim))
             .ok_or_else(|| unreadable(format!("its `{name}` header is repeated or ambiguous")))
     }
@@ -211,7 +211,7 @@ mod tests {
 
     fn read(pairs: &[(&str, &str)], bytes: &[u8]) -> Result<String, &'static str> {
         let headers = headers(pairs);
-        let body = Body::new(&headers, bytes, 16);
+        let body = BufferedBody::new(&headers, bytes, 16);
         let found = body.json_at("/a", None).map_err(|why| why.code())?;
         Ok(found.map_or("", Json::raw).into())
     }
@@ -271,8 +271,8 @@ mod tests {
     #[test]
     fn the_query_may_not_carry_the_field() {
         let (json, form) = (headers(&[JSON]), headers(&[FORM]));
-        let json = Body::new(&json, b"{\"a\":{\"b\":1}}", 99);
-        let form = Body::new(&form, b"a=1", 99);
+        let json = BufferedBody::new(&json, b"{\"a\":{\"b\":1}}", 99);
+        let form = BufferedBody::new(&form, b"a=1", 99);
         for query in ["a=2", "x=1;A=2", "%61[b]=2"] {
             assert!(json.json_at("/a/b", Some(query)).is_err(), "{query}");
             assert!(form.form_field("a", Some(query)).is_err(), "{query}");

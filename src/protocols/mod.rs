@@ -17,7 +17,7 @@ mod remedy;
 #[cfg(test)]
 pub mod testing;
 
-pub use body::Body;
+pub use body::BufferedBody;
 pub use form::reads_as as field_reads_as;
 pub use git::GitSyntax;
 pub use graphql::GraphqlSyntax;
@@ -25,9 +25,10 @@ pub use json::Json;
 pub use mcp::McpSyntax;
 pub(crate) use registry::body_syntax;
 pub use registry::{
-    Action, BodyCondition, BodyNeed, BodyRule, BodySyntax, ParsedRequest, Protocol, first_remedy,
+    BodyCondition, BodyNeed, BodyRule, BodySyntax, ParsedRequest, Protocol, RequestAction,
+    first_remedy,
 };
-pub use remedy::Condition;
+pub use remedy::RemedyCondition;
 
 use crate::common::refusal::{Refusal, Why};
 
@@ -52,7 +53,7 @@ pub fn unreadable(why: impl Into<Why>) -> Refusal {
 
 /// Appends a name that the client chose to the description of an action.
 fn with_name(action: &str, name: &str) -> String {
-    format!("{action} `{}`", crate::common::text::cut(name, 200))
+    format!("{action} `{}`", crate::common::text::truncate(name, 200))
 }
 
 /// The objects of a batch: the items of an array, or else the one object.

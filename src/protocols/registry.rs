@@ -3,13 +3,15 @@
 
 use super::git::{self, GitAction, GitRule, GitSyntax};
 use super::graphql::{self, GraphqlAction, GraphqlRule, GraphqlSyntax};
-use super::matching::{BodyValues, Expectations, Match, Patterns, RuleCompiler, ValuePattern};
+use super::matching::{
+    BodyValues, ExpectedValues, MatchMode, Patterns, RuleCompiler, ValuePattern,
+};
 use super::mcp::{self, McpRule, McpSyntax, ToolNames};
-use super::remedy::Condition;
-use super::{Body, RefusalBody, form, json};
+use super::remedy::RemedyCondition;
+use super::{BufferedBody, RefusalBody, form, json};
 use crate::common::refusal::Refusal;
 use crate::common::sandbox::Params;
-use crate::common::spanned::{At, Fault};
+use crate::common::spanned::{Diagnostic, Spanned};
 use crate::common::target::Target;
 
 /// A protocol that splits a request into actions and has its own form of refusal. `json` and `form`
@@ -30,7 +32,7 @@ impl Protocol {
     pub fn refusal(
         self,
         target: &Target,
-        body: &Body,
+        body: &BufferedBody,
         code: &str,
         reason: &str,
     ) -> Option<RefusalBody> {
@@ -66,10 +68,10 @@ impl BodyNeed {
         max: usize,
     ) -> Option<Self> {
         let only_git = conditions.all(|c| c.protocol() == Some(Protocol::Git));
-        match only_git.then(|| git::needs(target)) {
-            Some(git::Needs::Nothing) => None,
-            Some(git::Needs::Commands) => Some(Self::GitCommands { max }),
-            Some(git::Needs::Whole) | None => Some(Self::Whole { max }),
+        match only_git.then(|| git::body_need(target)) {
+            Some(git::GitBodyNeed::Nothing) => None,
+            Some(git::GitBodyNeed::Commands) => Some(Self::GitCommands { max }),
+            Some(git::GitBodyNeed::Whole) | None => Some(Self::Whole { max }),
         }
     }
 }
@@ -77,11 +79,11 @@ impl BodyNeed {
 /// The protocol keys of a rule or of an `unless` entry, as the policy file has them.
 #[derive(Clone, Copy)]
 pub struct BodySyntax<'a> {
-    pub json: &'a Option<At<BodyValues>>,
-    pub form: &'a Option<At<BodyValues>>,
-    pub git: &'a Option<At<GitSyntax>>,
-    pub mcp: &'a Option<At<McpSyntax>>,
-    pub graphql: &'a Option<At<GraphqlSyntax>>,
+    pub json: &'a Option<Spanned<BodyValues>>,
+    pub form: &'a Option<Spanned<BodyValues>>,
+    pub git: &'a Option<Spanned<GitSyntax>>,
+    pub mcp: &'a Option<Spanned<McpSyntax>>,
+    pub graphql: &'a Option<Spanned<GraphqlSyntax>>,
 }
 
 /// Borrows a [`BodySyntax`] from a struct with the same fields. `#[serde(flatten)]` would lose
@@ -100,7 +102,7 @@ macro_rules! body_syntax {
 pub(crate) use body_syntax;
 
 impl BodySyntax<'_> {
-    pub fn compile(self, compiler: RuleCompiler) -> Result<Option<BodyCondition>, Fault> {
+    pub fn compile(self, compiler: RuleCompiler) -> Result<Option<BodyCondition>, Diagnostic> {
         use BodyRule::{Form, Git, Graphql, Json, Mcp};
         let given = [
             (self.json.as_ref()).map(|t| (t.at, json::rule::compile(t, compiler).map(Json))),
@@ -113,14 +115,14 @@ impl BodySyntax<'_> {
         match (given.next(), given.next()) {
             (None, _) => Ok(None),
             (Some((_, rule)), None) => Ok(Some(BodyCondition { mode, rule: rule? })),
-            (_, Some((at, _))) => Err(at.fault(
+            (_, Some((at, _))) => Err(at.error(
                 "a rule has at most one of `json`, `form`, `git`, `mcp` and `graphql`; write two rules",
             )),
         }
     }
 
     /// Refuses a condition that is of use only under `allow`.
-    pub fn check_for_ask_or_deny(self, compiled: &BodyCondition) -> Result<(), Fault> {
+    pub fn check_for_ask_or_deny(self, compiled: &BodyCondition) -> Result<(), Diagnostic> {
         match (self.mcp, &compiled.rule) {
             (Some(typed), BodyRule::Mcp(rule)) => rule.check_not_empty(typed),
             _ => Ok(()),
@@ -131,14 +133,14 @@ impl BodySyntax<'_> {
 /// A rule's compiled condition on the body.
 #[derive(Debug)]
 pub struct BodyCondition {
-    pub mode: Match,
+    pub mode: MatchMode,
     pub rule: BodyRule,
 }
 
 #[derive(Debug)]
 pub enum BodyRule {
-    Json(Expectations),
-    Form(Expectations),
+    Json(ExpectedValues),
+    Form(ExpectedValues),
     Git(GitRule),
     Mcp(McpRule),
     Graphql(GraphqlRule),
@@ -158,7 +160,7 @@ impl BodyCondition {
     pub fn matches_body(
         &self,
         target: &Target,
-        body: &Body,
+        body: &BufferedBody,
         params: &Params,
     ) -> Option<Result<bool, Refusal>> {
         let (mode, query) = (self.mode, target.query());
@@ -175,22 +177,24 @@ impl BodyCondition {
         }
     }
 
-    pub fn matches_action(&self, action: Action, params: &Params) -> Result<bool, Refusal> {
+    pub fn matches_action(&self, action: RequestAction, params: &Params) -> Result<bool, Refusal> {
         let mode = self.mode;
         match (&self.rule, action.git, action.mcp, action.graphql) {
             (BodyRule::Git(rule), Some(action), ..) => Ok(rule.matches(action, mode, params)),
             (BodyRule::Mcp(rule), _, Some(action), _) => rule.matches(action, mode, params),
             (BodyRule::Graphql(rule), .., Some(action)) => rule.matches(action, mode, params),
-            _ => Ok(mode == Match::Possibly),
+            _ => Ok(mode == MatchMode::AnyReading),
         }
     }
 
     /// An `ask` rule also matches actions that it does not name, in case of doubt. An approval
     /// under it does not let those through.
-    pub fn can_grant(&self, action: Action, params: &Params) -> bool {
+    pub fn can_grant(&self, action: RequestAction, params: &Params) -> bool {
         match (&self.rule, action.git, action.mcp) {
-            (BodyRule::Git(rule), Some(action), _) => rule.matches(action, Match::Surely, params),
-            (BodyRule::Mcp(_), _, Some(action)) => *action != mcp::Action::Other,
+            (BodyRule::Git(rule), Some(action), _) => {
+                rule.matches(action, MatchMode::EveryReading, params)
+            }
+            (BodyRule::Mcp(_), _, Some(action)) => *action != mcp::McpAction::Other,
             _ => true,
         }
     }
@@ -202,7 +206,7 @@ impl BodyCondition {
             BodyRule::Mcp(_) => BodyRule::Mcp(McpRule::default()),
             _ => return None,
         };
-        let mode = Match::Surely;
+        let mode = MatchMode::EveryReading;
         Some(Self { mode, rule })
     }
 
@@ -253,15 +257,15 @@ impl BodyCondition {
 
 /// A request, parsed by each protocol that some rule reads it as.
 pub struct ParsedRequest<'a> {
-    git: Option<git::Git>,
-    mcp: Option<mcp::Mcp<'a>>,
+    git: Option<git::GitRequest>,
+    mcp: Option<mcp::McpRequest<'a>>,
     graphql: Option<Vec<graphql::Operation>>,
 }
 
 impl<'a> ParsedRequest<'a> {
     pub fn parse(
         target: &Target,
-        body: &'a Body,
+        body: &'a BufferedBody,
         overrides_method: bool,
         wanted: impl Fn(Protocol) -> bool,
     ) -> Result<Self, Refusal> {
@@ -277,7 +281,7 @@ impl<'a> ParsedRequest<'a> {
     }
 
     /// At least one. No body has several actions in two protocols, so the product stays small.
-    pub fn actions(&self, target: &Target) -> Vec<Action<'_>> {
+    pub fn actions(&self, target: &Target) -> Vec<RequestAction<'_>> {
         fn or_none<T>(items: impl Iterator<Item = T>) -> Vec<Option<T>> {
             let items: Vec<_> = items.map(Some).collect();
             if items.is_empty() { vec![None] } else { items }
@@ -287,7 +291,11 @@ impl<'a> ParsedRequest<'a> {
         let fields = or_none(self.graphql.iter().flatten().flat_map(GraphqlAction::all));
         for git in or_none(self.git.iter().flat_map(|git| GitAction::all(git, target))) {
             for &mcp in &messages {
-                actions.extend(fields.iter().map(|&graphql| Action { git, mcp, graphql }));
+                actions.extend(
+                    fields
+                        .iter()
+                        .map(|&graphql| RequestAction { git, mcp, graphql }),
+                );
             }
         }
         actions
@@ -301,13 +309,13 @@ impl<'a> ParsedRequest<'a> {
 /// One thing that a request does, as each protocol reads it: one ref of a push, one message of a
 /// batch, or one root field of an operation.
 #[derive(Clone, Copy, Default)]
-pub struct Action<'a> {
+pub struct RequestAction<'a> {
     git: Option<GitAction<'a>>,
-    mcp: Option<&'a mcp::Action<'a>>,
+    mcp: Option<&'a mcp::McpAction<'a>>,
     graphql: Option<GraphqlAction<'a>>,
 }
 
-impl Action<'_> {
+impl RequestAction<'_> {
     /// Refuses an action about which `conditions` cannot tell what it does.
     pub fn check_readable<'c>(
         self,
@@ -333,7 +341,7 @@ impl Action<'_> {
     }
 
     /// The condition of the narrowest rule that allows it.
-    pub fn remedy(self, target: &Target) -> Option<Condition> {
+    pub fn remedy(self, target: &Target) -> Option<RemedyCondition> {
         (self.git.and_then(|action| action.remedy(target)))
             .or_else(|| self.mcp?.remedy())
             .or_else(|| self.graphql?.remedy())
@@ -341,11 +349,11 @@ impl Action<'_> {
 }
 
 /// The condition of the narrowest rule for a request on a path that has no conditional rule yet.
-pub fn first_remedy(target: &Target, body: &Body) -> Option<Condition> {
+pub fn first_remedy(target: &Target, body: &BufferedBody) -> Option<RemedyCondition> {
     match git::read(target, body) {
-        Ok(git::Git::Fetch) if git::is_smart_fetch(target) => Some(Condition::Fetch),
+        Ok(git::GitRequest::Fetch) if git::is_smart_fetch(target) => Some(RemedyCondition::Fetch),
         // A rule on just the path of a push would let any ref through.
         _ if git::is_push_path(target) => None,
-        _ => Some(Condition::None),
+        _ => Some(RemedyCondition::None),
     }
 }

@@ -2,7 +2,7 @@
 
 /// What the rule needs beside the request's method and path. The sandbox chose every name here.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Condition {
+pub enum RemedyCondition {
     None,
     Websocket,
     Fetch,

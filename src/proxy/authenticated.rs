@@ -9,20 +9,20 @@ use serde_json::json;
 use super::peer::Peer;
 use super::quota::{RequestSlot, SandboxQuota};
 use super::{Gateway, Snapshot};
-use crate::access::identity::Pass;
+use crate::access::identity::VerifiedIdentity;
 use crate::access::marks::{self, Marks};
 use crate::common::body::BODY_LIMIT;
 use crate::common::refusal::Refusal;
 use crate::common::sandbox::Sandbox;
 use crate::common::secret::Secret;
 use crate::common::target::{Host, Target};
-use crate::policy::{Admission, BodyNeed, Caller, Decision, Policy, Service};
+use crate::policy::{BodyNeed, Caller, ConnectDecision, Decision, Policy, Service};
 use crate::protocols;
 use crate::store::Store;
 
 #[derive(Clone)]
 pub struct AuthenticatedSandbox {
-    pass: Pass,
+    pass: VerifiedIdentity,
     pub quota: Arc<SandboxQuota>,
 }
 
@@ -69,7 +69,7 @@ impl AuthenticatedSandbox {
             peer.user.check()?;
         }
         let pass = match &settings.sandbox {
-            Some(sandbox) => Pass::fixed(sandbox.clone()),
+            Some(sandbox) => VerifiedIdentity::fixed(sandbox.clone()),
             // A reload that removes the roles must not open a network listener to everyone.
             None if policy.roles().is_empty() && !settings.allow_anonymous => {
                 let why = "the policy has no roles by which to know it";
@@ -83,7 +83,7 @@ impl AuthenticatedSandbox {
                 .await?
             }
         };
-        let quota = gateway.shares.of(&pass.sandbox().id);
+        let quota = gateway.quotas.of(&pass.sandbox().id);
         Ok(Self { pass, quota })
     }
 
@@ -98,7 +98,7 @@ impl AuthenticatedSandbox {
         snapshot: &Snapshot,
         host: &Host,
     ) -> Result<(), Refusal> {
-        (gateway.identities).confirm(&self.pass, &snapshot.policy, &snapshot.keyring)?;
+        (gateway.identities).revalidate(&self.pass, &snapshot.policy, &snapshot.keyring)?;
         gateway.identities.check_host(host)
     }
 
@@ -108,9 +108,9 @@ impl AuthenticatedSandbox {
         snapshot: &Snapshot,
         header_bytes: usize,
     ) -> Result<RequestSlot, Refusal> {
-        gateway.audit.check_share(&self.sandbox().id)?;
+        gateway.audit.check_disk_quota(&self.sandbox().id)?;
         let cap = snapshot.cap_per_sandbox(&gateway.settings);
-        gateway.shares.request_slot(&self.quota, cap, header_bytes)
+        gateway.quotas.request_slot(&self.quota, cap, header_bytes)
     }
 
     /// With roles, sandboxes share the gateway, and one may not keep it busy signing certificates.
@@ -143,9 +143,11 @@ impl AuthenticatedSandbox {
             } => (target, headers, body),
             Subject::Tunnel(host, port) => {
                 return match self.judge_connect(policy, host, *port) {
-                    Admission::Tunnel(permit) => Ok(Decision::Permit(permit)),
-                    Admission::Refuse(refusal) => Err(refusal),
-                    Admission::Inspect => Err(no_rule("the policy no longer has this tunnel")),
+                    ConnectDecision::Tunnel(permit) => Ok(Decision::Permit(permit)),
+                    ConnectDecision::Refuse(refusal) => Err(refusal),
+                    ConnectDecision::Inspect => {
+                        Err(no_rule("the policy no longer has this tunnel"))
+                    }
                 };
             }
         };
@@ -156,7 +158,7 @@ impl AuthenticatedSandbox {
                 Some(BodyNeed::Whole { max } | BodyNeed::GitCommands { max }) => max,
                 None => BODY_LIMIT,
             };
-            protocols::Body::new(headers, bytes, limit)
+            protocols::BufferedBody::new(headers, bytes, limit)
         });
         match earlier {
             Some(earlier) => policy.judge_again(caller, target, headers, body.as_ref(), earlier),
@@ -164,7 +166,7 @@ impl AuthenticatedSandbox {
         }
     }
 
-    pub fn judge_connect(&self, policy: &Policy, host: &Host, port: u16) -> Admission {
+    pub fn judge_connect(&self, policy: &Policy, host: &Host, port: u16) -> ConnectDecision {
         policy.admit(self.caller(&self.marks()), host, port)
     }
 
@@ -187,7 +189,7 @@ impl AuthenticatedSandbox {
 
     pub async fn load_marks(&self, store: &Store) -> Result<(), Refusal> {
         self.quota
-            .add_marks(marks::of(store, &self.sandbox().id).await?);
+            .add_marks(marks::load(store, &self.sandbox().id).await?);
         Ok(())
     }
 
@@ -198,7 +200,7 @@ impl AuthenticatedSandbox {
         self.quota.add_marks(marks);
         if is_new {
             let record = json!({ "action": "set", "sandbox": name, "sandbox_id": id, "role": role, "service": service });
-            gateway.audit.note("mark", &record);
+            gateway.audit.record("mark", &record);
         }
         Ok(())
     }

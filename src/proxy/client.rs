@@ -21,14 +21,14 @@ use super::upload_window::UploadWindow;
 use super::{Gateway, Snapshot};
 use crate::access::identity;
 use crate::common::refusal::Refusal;
-use crate::common::runtime::capacity::{Count, Place};
-use crate::common::runtime::cold::rare;
+use crate::common::runtime::capacity::{CapacityCounter, CapacityGuard};
+use crate::common::runtime::cold::boxed_cold;
 use crate::common::runtime::idle::IdleTimer;
 use crate::common::secret::Secret;
-use crate::net::stream::{BufferSize, Controls};
+use crate::net::stream::{BufferSize, StreamControls};
 
 #[derive(Default)]
-pub struct Clients {
+pub struct ClientRegistry {
     open: Mutex<HashMap<u64, Arc<ClientConnection>>>,
     /// The connections that have not authenticated, oldest first.
     unauthenticated: Mutex<BTreeSet<u64>>,
@@ -49,12 +49,12 @@ pub struct ClientConnection {
     /// How many requests have begun.
     requests: AtomicU64,
     /// Work with no exchange: requests that await their verdict, and loopback traffic.
-    busy_guards: Count,
+    busy_guards: CapacityCounter,
     /// Request headers or a TLS handshake are expected, so the short timeout applies.
     pub head_pending: AtomicBool,
     /// A tunnel is open, and its first request has not arrived.
     pub first_request_pending: AtomicBool,
-    pub controls: Arc<Controls>,
+    pub controls: Arc<StreamControls>,
     /// The connection has timed out, and must begin no further request.
     timed_out: AtomicBool,
     /// No request has begun since the watchdog's last check.
@@ -66,7 +66,7 @@ pub struct ClientConnection {
     ended_timer: IdleTimer<()>,
 }
 
-impl Clients {
+impl ClientRegistry {
     pub fn len(&self) -> usize {
         self.open.lock().len()
     }
@@ -132,10 +132,10 @@ impl ClientConnection {
             tunnel_owner: OnceLock::new(),
             slot: OnceLock::new(),
             requests: AtomicU64::new(0),
-            busy_guards: Count::default(),
+            busy_guards: CapacityCounter::default(),
             head_pending: AtomicBool::new(true),
             first_request_pending: AtomicBool::new(false),
-            controls: Controls::new(BufferSize::Small),
+            controls: StreamControls::new(BufferSize::Small),
             upload_window: OnceLock::new(),
             ended_timer: IdleTimer::default(),
             timed_out: AtomicBool::new(false),
@@ -169,7 +169,7 @@ impl ClientConnection {
     ) -> Result<AuthenticatedSandbox, Refusal> {
         match self.tunnel_owner.get() {
             Some(sandbox) => Ok(sandbox.clone()),
-            None => rare(self.authenticate(snapshot, identity::password(headers))).await,
+            None => boxed_cold(self.authenticate(snapshot, identity::password(headers))).await,
         }
     }
 
@@ -207,7 +207,7 @@ impl ClientConnection {
     }
 
     pub fn quota(&self) -> &SandboxQuota {
-        (self.slot.get()).map_or(&self.gateway.shares.unauthenticated, |slot| &slot.quota)
+        (self.slot.get()).map_or(&self.gateway.quotas.unauthenticated, |slot| &slot.quota)
     }
 
     pub fn buffers(&self) -> BufferSize {
@@ -231,8 +231,8 @@ impl ClientConnection {
     }
 
     /// The watchdog does not treat the connection as idle until the guard is dropped.
-    pub fn busy(&self) -> Option<Place> {
-        self.busy_guards.take(1, usize::MAX)
+    pub fn busy(&self) -> Option<CapacityGuard> {
+        self.busy_guards.try_acquire(1, usize::MAX)
     }
 
     pub fn is_busy(&self) -> bool {

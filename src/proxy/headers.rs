@@ -4,9 +4,9 @@ use http::header::{CONNECTION, TE, UPGRADE};
 use http::request::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue};
 
-use crate::common::message::{items, lists};
+use crate::common::headers::{has_token, list_items};
 use crate::common::refusal::Refusal;
-use crate::net::http1::Fragment;
+use crate::net::http1::UriFragment;
 
 pub const MAX_HEAD: usize = 64 * 1024;
 
@@ -64,7 +64,7 @@ pub fn check_head(head: &Parts) -> Result<(), Refusal> {
     if head_size(head) > MAX_HEAD {
         return Err(Refusal::HeadTooLarge);
     }
-    if head.extensions.get::<Fragment>().is_some() {
+    if head.extensions.get::<UriFragment>().is_some() {
         return Err(Refusal::AmbiguousPath(
             "its target has a fragment; leave out the `#` and what follows".into(),
         ));
@@ -73,7 +73,7 @@ pub fn check_head(head: &Parts) -> Result<(), Refusal> {
 }
 
 pub fn strip_request(fields: &mut HeaderMap, websocket: bool) {
-    let takes_trailers = lists(fields, &TE, "trailers");
+    let takes_trailers = has_token(fields, &TE, "trailers");
     // We answer `Expect` ourselves, as soon as the origin is ready for the body.
     strip(fields, |name| name == "expect" || overrides_target(name));
     if takes_trailers {
@@ -84,7 +84,7 @@ pub fn strip_request(fields: &mut HeaderMap, websocket: bool) {
     }
 }
 
-pub fn strip_reply(fields: &mut HeaderMap) {
+pub fn strip_response(fields: &mut HeaderMap) {
     // An origin may neither pose as the gateway nor send the client around it.
     strip(fields, |name| {
         matches!(name, "keystile-refusal" | "proxy-status" | "alt-svc")
@@ -93,7 +93,7 @@ pub fn strip_reply(fields: &mut HeaderMap) {
 
 fn strip(fields: &mut HeaderMap, also: impl Fn(&str) -> bool) {
     // `keep-alive` is removed anyway, as a hop-by-hop name.
-    let named = (items(fields, &CONNECTION).filter(|item| item != b"keep-alive"))
+    let named = (list_items(fields, &CONNECTION).filter(|item| item != b"keep-alive"))
         .filter_map(|item| HeaderName::from_bytes(item).ok());
     let fixed = fields
         .keys()

@@ -14,7 +14,7 @@ use crate::common::body::Body;
 use crate::common::refusal::Refusal;
 use crate::common::target::{Host, Scheme, parse_authority};
 use crate::net::http1;
-use crate::net::stream::{BufferSize, Controls, Stream, Tcp};
+use crate::net::stream::{BoxedStream, BufferSize, StreamControls, TcpConnection};
 use crate::policy::{HostMap, HostPattern};
 
 pub struct LoopbackServer {
@@ -28,7 +28,7 @@ pub struct LoopbackBody(LoopbackParts);
 
 pub enum LoopbackParts {
     Body(Body),
-    WebSocket(Stream),
+    WebSocket(BoxedStream),
 }
 
 impl LoopbackBody {
@@ -64,9 +64,12 @@ impl LoopbackServer {
         Self::at(client, &host, port.unwrap_or(scheme.default_port()))
     }
 
-    pub async fn connect(&self) -> Result<Stream, Refusal> {
+    pub async fn connect(&self) -> Result<BoxedStream, Refusal> {
         match namespace::connect(&self.namespace, &self.addresses, self.port).await {
-            Ok(stream) => Ok(Box::new(Tcp::new(stream, Controls::new(BufferSize::Large)))),
+            Ok(stream) => Ok(Box::new(TcpConnection::new(
+                stream,
+                StreamControls::new(BufferSize::Large),
+            ))),
             Err(error) => Err(Refusal::UpstreamFailed(
                 format!(
                     "this host is the sandbox itself, where port {} gave: {error}. A server \
@@ -94,15 +97,15 @@ impl LoopbackServer {
         let busy = client.busy();
         let websocket = headers::is_websocket(&head.headers);
         headers::strip_request(&mut head.headers, websocket);
-        let mut server = http1::Client::new(self.connect().await?, headers::MAX_HEAD);
-        let reply = server.send(&head, &host, body).await.map_err(|_| broke())?;
-        let (mut reply, body) = reply.into_parts();
-        headers::strip_reply(&mut reply.headers);
-        if reply.status == StatusCode::SWITCHING_PROTOCOLS {
+        let mut server = http1::Http1Client::new(self.connect().await?, headers::MAX_HEAD);
+        let response = server.send(&head, &host, body).await.map_err(|_| broke())?;
+        let (mut response, body) = response.into_parts();
+        headers::strip_response(&mut response.headers);
+        if response.status == StatusCode::SWITCHING_PROTOCOLS {
             let stream = server.upgrade().filter(|_| websocket).ok_or_else(broke)?;
-            headers::offer_websocket(&mut reply.headers);
+            headers::offer_websocket(&mut response.headers);
             return Ok(Response::from_parts(
-                reply,
+                response,
                 LoopbackBody(LoopbackParts::WebSocket(stream)),
             ));
         }
@@ -112,6 +115,6 @@ impl LoopbackServer {
             error
         });
         let body = LoopbackBody(LoopbackParts::Body(Body::new(body)));
-        Ok(Response::from_parts(reply, body))
+        Ok(Response::from_parts(response, body))
     }
 }

@@ -27,53 +27,53 @@ use std::time::Duration;
 
 use arc_swap::ArcSwap;
 
-pub use client::Clients;
+pub use client::ClientRegistry;
 #[cfg(any(test, fuzzing))]
 pub use listener::socks;
-pub use listener::{BACKLOG, Door, Listeners, PublishedPort, accept};
+pub use listener::{BACKLOG, ListenerKind, Listeners, PublishedPort, accept};
 pub use namespace::Namespace;
-pub use quota::Shares;
-pub use watchdog::{follow_store, watch};
+pub use quota::Quotas;
+pub use watchdog::{watch_store, watchdog};
 
-use crate::access::approval::Approvals;
+use crate::access::approval::ApprovalQueue;
 use crate::access::identity::Identities;
 use crate::access::limits::Limits;
 use crate::common::refusal::Refusal;
 use crate::common::sandbox::Sandbox;
 use crate::common::target::Host;
-use crate::net::tls::Interceptor;
+use crate::net::tls::TlsInterceptor;
 use crate::net::upstream::Dialer;
 use crate::policy::{Policy, Remedy};
 use crate::scan::leak;
 use crate::scan::mask::Masker;
-use crate::secrets::{Keyring, Leases, Specs};
+use crate::secrets::{LeaseManager, SecretKeyring, SecretSpecs};
 use crate::store::Store;
-use crate::telemetry::audit::{self, Id};
+use crate::telemetry::audit::{self, RequestId};
 use crate::telemetry::metrics::Metrics;
 use pipeline::OriginPools;
 
 /// The state that all connections share.
 pub struct Gateway {
     pub snapshot: ArcSwap<Snapshot>,
-    pub interceptor: Interceptor,
-    pub audit: audit::Log,
+    pub interceptor: TlsInterceptor,
+    pub audit: audit::AuditLog,
     pub metrics: Arc<Metrics>,
     pub identities: Arc<Identities>,
     pub store: Store,
-    pub approvals: Arc<Approvals>,
+    pub approvals: Arc<ApprovalQueue>,
     pub limits: Limits,
     /// For the gateway's own calls, such as webhooks.
     pub dialer: Arc<Dialer>,
-    pub clients: Clients,
-    pub shares: Shares,
-    pub settings: Settings,
-    pub refusal_tap: OnceLock<RefusalTap>,
+    pub clients: ClientRegistry,
+    pub quotas: Quotas,
+    pub settings: ProxySettings,
+    pub refusal_observer: OnceLock<RefusalObserver>,
 }
 
 /// Called before a refusal is recorded, with a suggested rule that the audit log must not hold.
-pub type RefusalTap = Box<dyn Fn(Id, &Refusal, Remedy) + Send + Sync>;
+pub type RefusalObserver = Box<dyn Fn(RequestId, &Refusal, Remedy) + Send + Sync>;
 
-pub struct Settings {
+pub struct ProxySettings {
     /// If set, as under `run`, every client is this sandbox and needs no login.
     pub sandbox: Option<Arc<Sandbox>>,
     /// That sandbox's network namespace, if the gateway has access to it.
@@ -98,12 +98,12 @@ pub struct Snapshot {
     /// Increases with each reload, so that an open exchange can tell that it must be judged again.
     pub generation: u64,
     pub policy: Policy,
-    pub keyring: Keyring,
+    pub keyring: SecretKeyring,
     /// Masks every secret, for text that the gateway logs or shows.
     pub all_secrets: Masker,
     /// The names of the secrets that are not canaries.
     real_secrets: Vec<Arc<str>>,
-    leak_guard: OnceLock<Arc<leak::Guard>>,
+    leak_guard: OnceLock<Arc<leak::LeakGuard>>,
     pools: OriginPools,
 }
 
@@ -111,12 +111,12 @@ impl Snapshot {
     /// Keeps the connections and secret values of `old` whose settings have not changed.
     pub fn new(
         policy: Policy,
-        specs: &Specs,
+        specs: &SecretSpecs,
         dialer: &Arc<Dialer>,
-        leases: &Arc<Leases>,
+        leases: &Arc<LeaseManager>,
         old: Option<&Self>,
     ) -> Self {
-        let keyring = Keyring::new(leases, specs, &policy, old.map(|old| &old.keyring));
+        let keyring = SecretKeyring::new(leases, specs, &policy, old.map(|old| &old.keyring));
         let is_real = |name: &&Arc<str>| !policy.canaries().contains(name);
         Self {
             generation: old.map_or(0, |old| old.generation + 1),
@@ -134,10 +134,10 @@ impl Snapshot {
         self.keyring.masker_for(self.policy.secrets_for(host))
     }
 
-    pub fn leak_guard(&self) -> Arc<leak::Guard> {
+    pub fn leak_guard(&self) -> Arc<leak::LeakGuard> {
         let services = self.policy.services().iter();
         let placeholders = services.flat_map(|service| &service.placeholders);
-        let guard = || leak::Guard {
+        let guard = || leak::LeakGuard {
             secrets: self.keyring.masker(self.real_secrets.iter()),
             canaries: self.keyring.masker(self.policy.canaries().iter()),
             placeholders: placeholders.map(|it| it.value.clone()).collect(),
@@ -146,7 +146,7 @@ impl Snapshot {
     }
 
     /// Without roles, the one sandbox may use the whole gateway. With roles, at most half of it.
-    pub fn cap_per_sandbox(&self, settings: &Settings) -> usize {
+    pub fn cap_per_sandbox(&self, settings: &ProxySettings) -> usize {
         let default = match self.policy.roles() {
             [] => settings.max_connections,
             _ => quota::DEFAULT_CAP.min(settings.max_connections.div_ceil(2)),

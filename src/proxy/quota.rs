@@ -10,10 +10,10 @@ use parking_lot::Mutex;
 
 use crate::access::marks::Marks;
 use crate::common::refusal::Refusal;
-use crate::common::runtime::capacity::{Count, Place};
-use crate::common::runtime::token_bucket::Bucket;
+use crate::common::runtime::capacity::{CapacityCounter, CapacityGuard};
+use crate::common::runtime::token_bucket::TokenBucket;
 use crate::net::stream::BufferSize;
-use crate::net::upstream::Tenant;
+use crate::net::upstream::Requester;
 
 /// The default cap on a sandbox's connections and requests. A multiple of it multiplies the amounts
 /// below too.
@@ -46,33 +46,33 @@ pub enum MemoryKind {
     UnreadResponses,
 }
 
-pub struct Shares {
+pub struct Quotas {
     by_sandbox: Mutex<HashMap<Arc<str>, Arc<SandboxQuota>>>,
     /// Shared by all connections that have not authenticated.
     pub unauthenticated: Arc<SandboxQuota>,
     /// Requests in flight from all sandboxes. Each may need its own upstream socket.
-    requests: Count,
+    requests: CapacityCounter,
     max_requests: usize,
 }
 
 #[derive(Default)]
 pub struct SandboxQuota {
-    connections: Count,
-    requests: Count,
-    connection_buffers: [Count; 2],
-    request_buffers: [Count; 2],
-    large_upload_windows: Count,
+    connections: CapacityCounter,
+    requests: CapacityCounter,
+    connection_buffers: [CapacityCounter; 2],
+    request_buffers: [CapacityCounter; 2],
+    large_upload_windows: CapacityCounter,
     /// Indexed by `MemoryKind`.
-    memory: [Count; 4],
+    memory: [CapacityCounter; 4],
     new_hosts: Mutex<NewHostLimiter>,
-    quiet_refusals: Mutex<Option<Bucket>>,
-    pub upstream: Arc<Tenant>,
+    quiet_refusals: Mutex<Option<TokenBucket>>,
+    pub upstream: Arc<Requester>,
     /// A copy of the sandbox's marks, against which its open exchanges are checked.
     pub marks: ArcSwap<Marks>,
 }
 
 struct NewHostLimiter {
-    bucket: Bucket,
+    bucket: TokenBucket,
     /// Hosts that were already counted. Many connections may ask for one before it has a
     /// certificate.
     recent: HashSet<Box<str>>,
@@ -81,20 +81,20 @@ struct NewHostLimiter {
 /// Permission to use buffers of some size.
 pub struct BufferAllowance {
     pub size: BufferSize,
-    _guard: Option<Place>,
+    _guard: Option<CapacityGuard>,
 }
 
 /// Counts one connection against its sandbox's quota.
 pub struct ConnectionSlot {
     pub quota: Arc<SandboxQuota>,
     pub buffers: BufferAllowance,
-    _guard: Place,
+    _guard: CapacityGuard,
 }
 
 /// Counts one request in flight against its sandbox's quota and the gateway's cap.
 pub struct RequestSlot {
-    _in_sandbox: Place,
-    _in_gateway: Place,
+    _in_sandbox: CapacityGuard,
+    _in_gateway: CapacityGuard,
     large_headers: Option<Box<MemoryCharge>>,
 }
 
@@ -102,15 +102,15 @@ pub struct RequestSlot {
 pub struct MemoryCharge {
     kind: MemoryKind,
     cap: usize,
-    guard: Place,
+    guard: CapacityGuard,
 }
 
-impl Shares {
+impl Quotas {
     pub fn new(max_requests: usize) -> Self {
         Self {
             by_sandbox: Mutex::default(),
             unauthenticated: Arc::default(),
-            requests: Count::default(),
+            requests: CapacityCounter::default(),
             max_requests,
         }
     }
@@ -125,7 +125,10 @@ impl Shares {
             || Refusal::Overloaded("it has as many requests in flight as it can take".into());
         let mut slot = RequestSlot {
             _in_sandbox: take(&quota.requests, cap, "requests")?,
-            _in_gateway: self.requests.take(1, self.max_requests).ok_or_else(full)?,
+            _in_gateway: self
+                .requests
+                .try_acquire(1, self.max_requests)
+                .ok_or_else(full)?,
             large_headers: None,
         };
         if header_bytes > SMALL_HEADERS {
@@ -137,7 +140,7 @@ impl Shares {
     }
 
     /// For a connection to a published port, which counts against that port's own cap.
-    pub fn published_port_slot(&self, guard: Place) -> ConnectionSlot {
+    pub fn published_port_slot(&self, guard: CapacityGuard) -> ConnectionSlot {
         ConnectionSlot {
             quota: self.unauthenticated.clone(),
             buffers: BufferAllowance::take(
@@ -192,7 +195,7 @@ impl SandboxQuota {
 
     /// The size of an HTTP/2 connection's flow-control window.
     pub fn upload_window(&self, cap: usize) -> BufferAllowance {
-        let guard = (self.large_upload_windows).take(1, scaled(LARGE_UPLOAD_WINDOWS, cap));
+        let guard = (self.large_upload_windows).try_acquire(1, scaled(LARGE_UPLOAD_WINDOWS, cap));
         BufferAllowance {
             size: (guard.as_ref()).map_or(BufferSize::Medium, |_| BufferSize::Large),
             _guard: guard,
@@ -211,7 +214,7 @@ impl SandboxQuota {
         MemoryCharge {
             kind,
             cap: scaled(most, cap),
-            guard: count.empty(),
+            guard: count.empty_guard(),
         }
     }
 
@@ -227,7 +230,8 @@ impl SandboxQuota {
 
     pub fn allows_quiet_refusal(&self) -> bool {
         let (now, mut bucket) = (Instant::now(), self.quiet_refusals.lock());
-        (bucket.get_or_insert_with(|| Bucket::new(QUIET_BURST, QUIET_PER_SECOND, now))).take(now)
+        (bucket.get_or_insert_with(|| TokenBucket::new(QUIET_BURST, QUIET_PER_SECOND, now)))
+            .take(now)
     }
 
     pub fn admit_new_host(&self, name: &str) -> Result<(), Refusal> {
@@ -244,7 +248,7 @@ impl SandboxQuota {
 impl Default for NewHostLimiter {
     fn default() -> Self {
         Self {
-            bucket: Bucket::new(NEW_HOSTS_BURST, NEW_HOSTS_PER_SECOND, Instant::now()),
+            bucket: TokenBucket::new(NEW_HOSTS_BURST, NEW_HOSTS_PER_SECOND, Instant::now()),
             recent: HashSet::new(),
         }
     }
@@ -259,10 +263,12 @@ impl NewHostLimiter {
 }
 
 impl BufferAllowance {
-    fn take([large, medium]: &[Count; 2], most: [usize; 2], cap: usize) -> Self {
+    fn take([large, medium]: &[CapacityCounter; 2], most: [usize; 2], cap: usize) -> Self {
         let [most_large, most_medium] = most.map(|most| scaled(most, cap));
-        let taken = (large.take(1, most_large).map(|it| (BufferSize::Large, it)))
-            .or_else(|| Some((BufferSize::Medium, medium.take(1, most_medium)?)));
+        let taken = (large
+            .try_acquire(1, most_large)
+            .map(|it| (BufferSize::Large, it)))
+        .or_else(|| Some((BufferSize::Medium, medium.try_acquire(1, most_medium)?)));
         let (size, _guard) = taken.unzip();
         Self {
             size: size.unwrap_or(BufferSize::Small),
@@ -295,9 +301,9 @@ fn scaled(amount: usize, cap: usize) -> usize {
     amount.saturating_mul((cap / DEFAULT_CAP).max(1))
 }
 
-fn take(count: &Count, cap: usize, what: &str) -> Result<Place, Refusal> {
+fn take(count: &CapacityCounter, cap: usize, what: &str) -> Result<CapacityGuard, Refusal> {
     let full = || Refusal::Overloaded(format!("this sandbox already has {cap} {what} open").into());
-    count.take(1, cap).ok_or_else(full)
+    count.try_acquire(1, cap).ok_or_else(full)
 }
 
 #[cfg(test)]
@@ -312,7 +318,7 @@ mod tests {
         let mut all: Vec<_> = (0..DEFAULT_CAP)
             .map(|_| quota.request_buffers(DEFAULT_CAP))
             .collect();
-        let windows: u32 = all.iter().map(|buffers| buffers.size.window()).sum();
+        let windows: u32 = all.iter().map(|buffers| buffers.size.stream_window()).sum();
         assert_eq!(windows >> 20, 143);
         assert_eq!(other.request_buffers(DEFAULT_CAP).size, BufferSize::Large);
         all.remove(0);
@@ -328,7 +334,7 @@ mod tests {
 
     #[test]
     fn a_sandbox_with_nothing_open_is_forgotten() {
-        let quotas = Shares::new(1);
+        let quotas = Quotas::new(1);
         let slots: Vec<_> = (0..1000)
             .map(|n| quotas.of(&n.to_string().into()).connection(1).unwrap())
             .collect();

@@ -13,7 +13,7 @@ use crate::common::refusal::Refusal;
 use crate::common::target::Target;
 use crate::protocols::git::GitClient;
 use crate::protocols::{self, Protocol};
-use crate::telemetry::audit::Id;
+use crate::telemetry::audit::RequestId;
 
 #[derive(Clone, Copy)]
 pub struct RefusalFormat {
@@ -71,9 +71,9 @@ impl RefusalFormat {
         self,
         protocol: Option<Protocol>,
         target: &Target,
-        body: &protocols::Body,
+        body: &protocols::BufferedBody,
         refusal: &Refusal,
-        id: Id,
+        id: RequestId,
     ) -> Response<Vec<u8>> {
         let (code, reason) = (refusal.code(), one_line(refusal, id));
         let Some(own) = protocol.and_then(|p| p.refusal(target, body, code, &reason)) else {
@@ -83,7 +83,7 @@ impl RefusalFormat {
         self.wrap(refusal, status, own.content_type, own.bytes)
     }
 
-    pub fn refuse(self, refusal: &Refusal, id: Id) -> Response<Vec<u8>> {
+    pub fn refuse(self, refusal: &Refusal, id: RequestId) -> Response<Vec<u8>> {
         let (code, status, line) = (refusal.code(), self.status(refusal), one_line(refusal, id));
         let mut error = json!({ "code": code, "message": refusal.message(), "rule": refusal.rule(), "request_id": id });
         if let (Some(approval), Some(error)) = (refusal.approval(), error.as_object_mut()) {
@@ -103,11 +103,12 @@ impl RefusalFormat {
             ClientKind::Git(client) => client.error_body(line),
             ClientKind::Grpc => {
                 const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
-                let mut reply = self.wrap(refusal, StatusCode::OK, "application/grpc", Vec::new());
+                let mut response =
+                    self.wrap(refusal, StatusCode::OK, "application/grpc", Vec::new());
                 let message = utf8_percent_encode(&line, ESCAPED);
-                set(&mut reply, "grpc-status", grpc_status(refusal.status()));
-                set(&mut reply, "grpc-message", message);
-                return reply;
+                set(&mut response, "grpc-status", grpc_status(refusal.status()));
+                set(&mut response, "grpc-message", message);
+                return response;
             }
         };
         self.wrap(refusal, status, content_type, (body + "\n").into())
@@ -128,42 +129,42 @@ impl RefusalFormat {
         content_type: &str,
         body: Vec<u8>,
     ) -> Response<Vec<u8>> {
-        let mut reply = Response::new(body);
-        *reply.status_mut() = status;
-        set(&mut reply, "content-type", content_type);
-        set(&mut reply, "keystile-refusal", refusal.code());
+        let mut response = Response::new(body);
+        *response.status_mut() = status;
+        set(&mut response, "content-type", content_type);
+        set(&mut response, "keystile-refusal", refusal.code());
         let proxy_status = format!("keystile; error={}", refusal.proxy_error());
-        set(&mut reply, "proxy-status", proxy_status);
+        set(&mut response, "proxy-status", proxy_status);
         match refusal {
             Refusal::Unauthenticated(_) if !self.in_tunnel => {
                 let challenge = r#"Basic realm="keystile""#;
-                set(&mut reply, "proxy-authenticate", challenge);
+                set(&mut response, "proxy-authenticate", challenge);
             }
             Refusal::RateLimited { retry_after, .. } => {
                 let seconds = retry_after.as_millis().div_ceil(1000).max(1);
-                set(&mut reply, "retry-after", seconds);
+                set(&mut response, "retry-after", seconds);
             }
             Refusal::BudgetSpent(_) | Refusal::SecretMissing(_) => {
-                set(&mut reply, "x-should-retry", false);
+                set(&mut response, "x-should-retry", false);
             }
             _ => {}
         }
-        reply
+        response
     }
 }
 
-fn set(reply: &mut Response<Vec<u8>>, name: &'static str, value: impl Display) {
+fn set(response: &mut Response<Vec<u8>>, name: &'static str, value: impl Display) {
     if let Ok(value) = HeaderValue::try_from(value.to_string()) {
-        reply.headers_mut().insert(name, value);
+        response.headers_mut().insert(name, value);
     }
 }
 
-fn one_line(refusal: &Refusal, id: Id) -> String {
+fn one_line(refusal: &Refusal, id: RequestId) -> String {
     format!("{} ({}, request {id})", refusal.message(), refusal.code())
 }
 
 /// A serialised HTTP/1.1 response, for a connection that has no readable request to answer.
-pub fn http1_bytes(refusal: &Refusal, id: Id) -> Vec<u8> {
+pub fn http1_bytes(refusal: &Refusal, id: RequestId) -> Vec<u8> {
     let (head, body) = RefusalFormat::PLAIN.refuse(refusal, id).into_parts();
     let mut text = format!("HTTP/1.1 {}\r\n", head.status);
     for (name, value) in &head.headers {

@@ -12,8 +12,8 @@ use crate::common::refusal::Refusal;
 use crate::common::sandbox::{ANONYMOUS, Sandbox};
 use crate::common::target::{Host, Scheme, Target};
 use crate::common::text;
-use crate::policy::Question;
-use crate::telemetry::audit::{self, Id, Verdict};
+use crate::policy::ApprovalRequired;
+use crate::telemetry::audit::{self, AuditVerdict, RequestId};
 
 const MAX_METHOD: usize = 32;
 /// With this many requests in flight, `response` records are written in batches.
@@ -47,8 +47,8 @@ pub struct RequestSummary<'a> {
 }
 
 pub struct Outcome<'a> {
-    pub id: Id,
-    pub verdict: Verdict,
+    pub id: RequestId,
+    pub verdict: AuditVerdict,
     pub service: Option<&'a str>,
     pub rule: Option<&'a str>,
     pub secret: Option<&'a str>,
@@ -64,10 +64,10 @@ pub struct ApprovalDetails {
 }
 
 impl ApprovalDetails {
-    pub fn new(question: &Question) -> Self {
+    pub fn new(ask: &ApprovalRequired) -> Self {
         Self {
-            service: question.service().map(|service| service.name.clone()),
-            rule: question.rule().cloned(),
+            service: ask.service().map(|service| service.name.clone()),
+            rule: ask.rule().cloned(),
             id: None,
         }
     }
@@ -133,15 +133,15 @@ pub async fn refusal(
     requester: Requester<'_>,
     summary: RequestSummary<'_>,
     refusal: &Refusal,
-) -> Id {
-    let id = Id::new();
+) -> RequestId {
+    let id = RequestId::new();
     refusal_of(gateway, id, requester, summary, None, refusal).await;
     id
 }
 
 pub async fn refusal_of(
     gateway: &Gateway,
-    id: Id,
+    id: RequestId,
     requester: Requester<'_>,
     summary: RequestSummary<'_>,
     approval: Option<&ApprovalDetails>,
@@ -150,8 +150,8 @@ pub async fn refusal_of(
     let outcome = Outcome {
         id,
         verdict: match refusal {
-            Refusal::ApprovalPending(_) | Refusal::ApprovalRejected(_) => Verdict::Ask,
-            _ => Verdict::Deny,
+            Refusal::ApprovalPending(_) | Refusal::ApprovalRejected(_) => AuditVerdict::Ask,
+            _ => AuditVerdict::Deny,
         },
         service: (refusal.service()).or_else(|| approval?.service.as_deref()),
         rule: refusal.rule().or_else(|| approval?.rule.as_deref()),
@@ -163,11 +163,11 @@ pub async fn refusal_of(
         let snapshot = gateway.snapshot.load_full();
         gateway
             .limits
-            .note_refusal(sandbox, &snapshot.policy, refusal)
+            .count_refusal(sandbox, &snapshot.policy, refusal)
             .await;
     }
     count(gateway, requester, &outcome);
-    if gateway.audit.lists_refusal_of(&requester.quota_key()) {
+    if gateway.audit.should_record_refusal(&requester.quota_key()) {
         print(
             gateway,
             requester,
@@ -190,14 +190,14 @@ pub async fn refusal_of(
 /// Records a request whose client left while it waited for approval.
 pub fn abandoned(
     gateway: &Gateway,
-    id: Id,
+    id: RequestId,
     requester: Requester<'_>,
     summary: &RequestSummary<'_>,
     approval: &ApprovalDetails,
 ) {
     let outcome = Outcome {
         id,
-        verdict: Verdict::Ask,
+        verdict: AuditVerdict::Ask,
         service: approval.service.as_deref(),
         rule: approval.rule.as_deref(),
         secret: None,
@@ -205,7 +205,7 @@ pub fn abandoned(
         approval: approval.id.as_deref(),
     };
     count(gateway, requester, &outcome);
-    if gateway.audit.lists_refusal_of(&requester.quota_key()) {
+    if gateway.audit.should_record_refusal(&requester.quota_key()) {
         print(gateway, requester, summary, &outcome, None, None);
         request(
             gateway,
@@ -226,8 +226,8 @@ pub fn request(
     outcome: &Outcome<'_>,
 ) -> audit::Commit {
     let [method, host, path] = masked(snapshot, summary);
-    let program = (requester.peer.program()).map(|path| snapshot.all_secrets.text(path));
-    let record = audit::Request {
+    let program = (requester.peer.program()).map(|path| snapshot.all_secrets.mask_text(path));
+    let record = audit::RequestRecord {
         id: outcome.id,
         sandbox: requester.sandbox.map(|sandbox| &*sandbox.name),
         sandbox_id: requester.sandbox.map(|sandbox| &*sandbox.id),
@@ -236,17 +236,19 @@ pub fn request(
         service: outcome.service,
         method: method
             .as_deref()
-            .map(|method| text::cut(method, MAX_METHOD)),
+            .map(|method| text::truncate(method, MAX_METHOD)),
         scheme: summary.scheme.map(Scheme::as_str),
         host: host.as_deref(),
         port: summary.port,
-        path: path.as_deref().map(|path| text::cut(path, audit::MAX_PATH)),
+        path: path
+            .as_deref()
+            .map(|path| text::truncate(path, audit::MAX_PATH)),
         verdict: outcome.verdict,
         rule: outcome.rule,
         code: outcome.code,
         secret: outcome.secret,
         approval: outcome.approval,
-        program: (program.as_deref()).map(|path| text::cut(path, audit::MAX_PATH)),
+        program: (program.as_deref()).map(|path| text::truncate(path, audit::MAX_PATH)),
     };
     let audit = &gateway.audit;
     match requester
@@ -264,13 +266,13 @@ pub fn response(
     requester: Requester<'_>,
     summary: &RequestSummary<'_>,
     outcome: &Outcome<'_>,
-    record: &audit::Response<'_>,
+    record: &audit::ResponseRecord<'_>,
 ) {
     // Under load, the record goes out with the next `request` record or the watchdog's flush.
-    if gateway.shares.requests() >= BATCH_ABOVE {
-        gateway.audit.note_later("response", record);
+    if gateway.quotas.requests() >= BATCH_ABOVE {
+        gateway.audit.record_batched("response", record);
     } else {
-        gateway.audit.note("response", record);
+        gateway.audit.record("response", record);
     }
     let (metrics, service) = (&gateway.metrics, outcome.service.unwrap_or_default());
     for (direction, bytes) in [("up", record.bytes_up), ("down", record.bytes_down)] {
@@ -311,7 +313,7 @@ pub fn count(gateway: &Gateway, requester: Requester<'_>, outcome: &Outcome<'_>)
 /// secret.
 fn masked<'a>(snapshot: &Snapshot, summary: &RequestSummary<'a>) -> [Option<Cow<'a, str>>; 3] {
     [summary.method, summary.host.map(Host::as_str), summary.path]
-        .map(|text| text.map(|text| snapshot.all_secrets.text(text)))
+        .map(|text| text.map(|text| snapshot.all_secrets.mask_text(text)))
 }
 
 fn print(
@@ -320,7 +322,7 @@ fn print(
     summary: &RequestSummary<'_>,
     outcome: &Outcome<'_>,
     status: Option<u16>,
-    end: Option<&audit::Response<'_>>,
+    end: Option<&audit::ResponseRecord<'_>>,
 ) {
     if !gateway.settings.console {
         return;
@@ -333,8 +335,8 @@ fn print(
     let port = port.map(|port| format!(":{port}")).unwrap_or_default();
     let request = format!(
         "{} {host}{port}{}",
-        text::cut(&method, MAX_METHOD),
-        text::cut(&path, 120)
+        text::truncate(&method, MAX_METHOD),
+        text::truncate(&path, 120)
     );
     let notes = [
         requester
@@ -349,7 +351,7 @@ fn print(
         end.map(|end| format!("{} ms", end.duration_ms)),
     ];
     let notes: Vec<_> = notes.into_iter().flatten().collect();
-    audit::print(&audit::Line {
+    audit::print(&audit::ConsoleLine {
         verdict: outcome.verdict,
         status,
         request: &request,

@@ -40,7 +40,7 @@ impl UploadWindow {
     }
 
     pub fn stream_size(&self) -> u32 {
-        self.buffers.size.window()
+        self.buffers.size.stream_window()
     }
 
     /// Large enough for many streams, so that a few uploads to a slow origin do not stall the rest.

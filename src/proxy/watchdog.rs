@@ -11,7 +11,7 @@ use super::{Gateway, Snapshot};
 use crate::access::marks::{self, Marks};
 use crate::common::refusal::Refusal;
 use crate::policy::Role;
-use crate::store::Cursor;
+use crate::store::ChangeCursor;
 
 const TICK: Duration = Duration::from_millis(200);
 const TICKS_PER_SWEEP: u64 = 5;
@@ -24,7 +24,7 @@ const KEEP_AFTER_REVOCATION: Duration = Duration::from_secs(60);
 /// How long a connection has to close by itself before its task is aborted.
 const GRACE: Duration = Duration::from_millis(500);
 
-pub async fn watch(gateway: Arc<Gateway>) {
+pub async fn watchdog(gateway: Arc<Gateway>) {
     for tick in 0_u64.. {
         tokio::time::sleep(TICK).await;
         let (snapshot, now) = (gateway.snapshot.load_full(), Instant::now());
@@ -34,15 +34,15 @@ pub async fn watch(gateway: Arc<Gateway>) {
         gateway.audit.flush();
         if tick % TICKS_PER_SWEEP == 0 {
             snapshot.pools.close_idle(now);
-            gateway.shares.sweep(now);
+            gateway.quotas.sweep(now);
             gateway.identities.end_outlived(&snapshot.policy);
-            gateway.audit.note_unlisted();
+            gateway.audit.record_suppressed();
         }
     }
 }
 
 /// The checks that wait on the store, in their own task so that they cannot delay the rest.
-pub async fn follow_store(gateway: Arc<Gateway>) {
+pub async fn watch_store(gateway: Arc<Gateway>) {
     let mut cursor = None;
     loop {
         tokio::time::sleep(2 * TICK).await;
@@ -67,7 +67,7 @@ pub async fn follow_store(gateway: Arc<Gateway>) {
 }
 
 /// Copies the marks that another process has set or cleared.
-async fn follow_marks(gateway: &Gateway, cursor: Option<Cursor>) -> Option<Cursor> {
+async fn follow_marks(gateway: &Gateway, cursor: Option<ChangeCursor>) -> Option<ChangeCursor> {
     let changes = gateway
         .store
         .changes::<Marks>(marks::KIND, cursor)
@@ -76,12 +76,12 @@ async fn follow_marks(gateway: &Gateway, cursor: Option<Cursor>) -> Option<Curso
     for quota in changes
         .deleted
         .iter()
-        .filter_map(|id| gateway.shares.find(id))
+        .filter_map(|id| gateway.quotas.find(id))
     {
         quota.marks.store(Arc::default());
     }
     for entry in changes.put {
-        if let Some(quota) = gateway.shares.find(&entry.key) {
+        if let Some(quota) = gateway.quotas.find(&entry.key) {
             quota.add_marks(entry.value);
         }
     }

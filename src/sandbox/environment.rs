@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use anyhow::{bail, ensure};
 
-use super::OWN_FOLDER;
+use super::RUNTIME_DIR;
 use crate::common::text::printable;
 use crate::scan::mask::Masker;
 
@@ -30,7 +30,7 @@ pub struct Environment<'a> {
     /// The entries of `passed` that need not be set.
     pub optional: &'a [String],
     /// The proxy settings and placeholders.
-    pub ours: Vec<(String, String)>,
+    pub gateway_variables: Vec<(String, String)>,
     /// From presets and toolchains. They override `gateway_variables`; `passed` overrides them.
     pub added: Vec<(String, String)>,
     /// The variables that the gateway reads secrets from.
@@ -39,7 +39,7 @@ pub struct Environment<'a> {
     /// The names of secrets that could not be read, and that `secrets` therefore cannot detect.
     pub unread_secrets: &'a [Arc<str>],
     /// `None` under `--no-isolation`.
-    pub jail_home: Option<&'a Path>,
+    pub sandbox_home: Option<&'a Path>,
 }
 
 impl Environment<'_> {
@@ -51,16 +51,16 @@ impl Environment<'_> {
         {
             all.extend(std::env::var_os(name).map(|value| (name.into(), value)));
         }
-        all.extend(self.jail_home.map(|home| ("HOME".into(), home.into())));
-        let set = self.ours.iter().chain(&self.added);
+        all.extend(self.sandbox_home.map(|home| ("HOME".into(), home.into())));
+        let set = self.gateway_variables.iter().chain(&self.added);
         all.extend(set.map(|(name, value)| (name.into(), value.into())));
         for given in self.passed {
             all.extend(self.pass(given)?);
         }
-        if self.jail_home.is_some() {
+        if self.sandbox_home.is_some() {
             // For `keystile doctor`.
             let path = all.entry("PATH".into()).or_insert(DEFAULT_PATH.into());
-            path.push(format!(":{OWN_FOLDER}/bin"));
+            path.push(format!(":{RUNTIME_DIR}/bin"));
         }
         Ok(all.into_iter().collect())
     }
@@ -83,7 +83,7 @@ impl Environment<'_> {
         ensure!(
             value.is_empty()
                 || !(secret_values.any(|secret| secret == value)
-                    || self.secrets.finds(value.as_encoded_bytes())),
+                    || self.secrets.finds_secret(value.as_encoded_bytes())),
             "{flag} would hand the command one of the policy's secrets; the gateway attaches \
              those itself, and a service's `placeholder` fills the variable"
         );
@@ -98,7 +98,9 @@ impl Environment<'_> {
             );
         }
         ensure!(
-            self.ours.iter().all(|(taken, _)| taken != name),
+            self.gateway_variables
+                .iter()
+                .all(|(taken, _)| taken != name),
             "{flag}: that variable holds a placeholder or points the command at the gateway"
         );
         Ok(Some((name.into(), value)))

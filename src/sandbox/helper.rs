@@ -13,7 +13,7 @@ use anyhow::Context;
 use clap::ValueEnum;
 use rustix::fs::{Mode, OFlags, openat};
 
-use super::Stage;
+use super::InternalStage;
 use super::fd_passing::{receive_descriptor, send_descriptor};
 
 /// The process ends when this is dropped or `run` dies, since the socket closes.
@@ -24,7 +24,7 @@ pub struct Helper {
 
 impl Helper {
     /// `procfs` is the sandbox's /proc.
-    pub fn start(stage: Stage, procfs: BorrowedFd<'_>) -> anyhow::Result<Self> {
+    pub fn start(stage: InternalStage, procfs: BorrowedFd<'_>) -> anyhow::Result<Self> {
         let (socket, theirs) = UnixStream::pair()?;
         let stage = stage.to_possible_value().context("the stage has no name")?;
         let process = Command::new("/proc/self/exe")

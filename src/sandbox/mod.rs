@@ -14,17 +14,17 @@ pub use additions::{Additions, GeneratedFile, Placement};
 pub use environment::Environment;
 
 /// The folder inside the sandbox that holds the CA bundles, and this program in `bin`.
-pub const OWN_FOLDER: &str = "/run/keystile";
+pub const RUNTIME_DIR: &str = "/run/keystile";
 
 /// The steps for which this program runs itself.
 #[derive(Clone, Copy, clap::ValueEnum)]
-pub enum Stage {
+pub enum InternalStage {
     Init,
     Network,
     Mounts,
 }
 
-impl Stage {
+impl InternalStage {
     pub fn run(self) -> anyhow::Result<()> {
         match self {
             Self::Init => process::init::run(),
@@ -44,6 +44,6 @@ fn search_path() -> Vec<PathBuf> {
     folders.filter(|folder| folder.is_absolute()).collect()
 }
 
-fn shown(path: &Path) -> String {
+fn display_path(path: &Path) -> String {
     crate::common::text::printable(&path.to_string_lossy())
 }

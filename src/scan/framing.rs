@@ -2,17 +2,17 @@
 //! but cannot be held back: the sender may wait for an answer before it sends more.
 
 use super::Error;
-use crate::common::message::number;
+use crate::common::headers::parse_digits;
 
-pub struct Framing {
-    kind: Kind,
+pub struct MessageFraming {
+    kind: FramingKind,
     prefix: Vec<u8>,
     /// The bytes remaining in the current message, after its prefix.
-    left: usize,
+    remaining: usize,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Kind {
+enum FramingKind {
     /// A flag byte and a 32-bit length.
     Grpc,
     /// Git's pkt-line: four hex digits, which count themselves.
@@ -22,20 +22,20 @@ enum Kind {
     None,
 }
 
-impl Framing {
+impl MessageFraming {
     /// `media_type` is in lower case, without parameters.
     pub fn of(media_type: &str) -> Self {
         let kind = match media_type.strip_prefix("application/").unwrap_or_default() {
-            name if name.starts_with("grpc-web-text") => Kind::None,
-            name if name.starts_with("grpc") => Kind::Grpc,
-            name if name.starts_with("x-git-") => Kind::Git,
-            "vnd.amazon.eventstream" => Kind::Amazon,
-            _ => Kind::None,
+            name if name.starts_with("grpc-web-text") => FramingKind::None,
+            name if name.starts_with("grpc") => FramingKind::Grpc,
+            name if name.starts_with("x-git-") => FramingKind::Git,
+            "vnd.amazon.eventstream" => FramingKind::Amazon,
+            _ => FramingKind::None,
         };
         Self {
             kind,
             prefix: Vec::new(),
-            left: 0,
+            remaining: 0,
         }
     }
 
@@ -43,24 +43,24 @@ impl Framing {
     pub fn last_end(&mut self, chunk: &[u8]) -> Result<Option<usize>, Error> {
         let (mut at, mut end) = (0, None);
         while let Some(&byte) = chunk.get(at) {
-            if self.left > 0 {
-                let taken = self.left.min(chunk.len() - at);
-                self.left -= taken;
+            if self.remaining > 0 {
+                let taken = self.remaining.min(chunk.len() - at);
+                self.remaining -= taken;
                 at += taken;
-            } else if self.kind == Kind::None
-                || (self.kind == Kind::Git && !byte.is_ascii_hexdigit())
+            } else if self.kind == FramingKind::None
+                || (self.kind == FramingKind::Git && !byte.is_ascii_hexdigit())
             {
                 // Git's plain files share this media type prefix, and have no framing.
-                self.kind = Kind::None;
+                self.kind = FramingKind::None;
                 break;
             } else {
                 at += 1;
                 if let Some(length) = self.read_prefix(byte)? {
-                    self.left = length;
+                    self.remaining = length;
                     self.prefix.clear();
                 }
             }
-            if self.left == 0 && self.prefix.is_empty() {
+            if self.remaining == 0 && self.prefix.is_empty() {
                 end = Some(at);
             }
         }
@@ -72,15 +72,17 @@ impl Framing {
         self.prefix.push(byte);
         let length = match (self.kind, self.prefix.as_slice()) {
             // The top bit marks gRPC-Web's trailers.
-            (Kind::Grpc, [flags]) if flags & 0x7f != 0 => {
+            (FramingKind::Grpc, [flags]) if flags & 0x7f != 0 => {
                 let why = "a gRPC message is compressed or malformed";
                 return Err(Error::Unreadable(why));
             }
-            (Kind::Grpc, &[_, a, b, c, d]) => Some(u32::from_be_bytes([a, b, c, d]).into()),
-            (Kind::Amazon, &[a, b, c, d]) => {
+            (FramingKind::Grpc, &[_, a, b, c, d]) => Some(u32::from_be_bytes([a, b, c, d]).into()),
+            (FramingKind::Amazon, &[a, b, c, d]) => {
                 Some(u32::from_be_bytes([a, b, c, d]).saturating_sub(4).into())
             }
-            (Kind::Git, digits @ [_, _, _, _]) => number(digits, 16).map(|n| n.saturating_sub(4)),
+            (FramingKind::Git, digits @ [_, _, _, _]) => {
+                parse_digits(digits, 16).map(|n| n.saturating_sub(4))
+            }
             _ => None,
         };
         Ok(length.map(|length: u64| length as usize))

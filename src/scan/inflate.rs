@@ -13,20 +13,20 @@ const MAX_HEADER: usize = 128 * 1024;
 const CORRUPT: Error = Error::Unreadable("its compressed data is corrupt");
 
 #[derive(Clone, Copy)]
-pub enum Coding {
+pub enum ContentCoding {
     Gzip,
     /// With the zlib wrapper or, as some servers send it, without.
     Deflate,
 }
 
 pub struct Inflater {
-    coding: Coding,
-    part: Part,
+    coding: ContentCoding,
+    state: InflateState,
     /// Whether a gzip member has been seen.
     begun: bool,
 }
 
-enum Part {
+enum InflateState {
     /// The part of a gzip header that has arrived.
     Header(Vec<u8>),
     /// Nothing of a deflate body has come yet.
@@ -39,20 +39,20 @@ enum Part {
 }
 
 impl Inflater {
-    pub fn new(coding: Coding) -> Self {
+    pub fn new(coding: ContentCoding) -> Self {
         let part = match coding {
-            Coding::Gzip => Part::Header(Vec::new()),
-            Coding::Deflate => Part::Start,
+            ContentCoding::Gzip => InflateState::Header(Vec::new()),
+            ContentCoding::Deflate => InflateState::Start,
         };
         Self {
             coding,
-            part,
+            state: part,
             begun: false,
         }
     }
 
     /// Inflates all of `input`, and passes the output to `take` a piece at a time.
-    pub fn each<E: From<Error>>(
+    pub fn inflate_all<E: From<Error>>(
         &mut self,
         mut input: &[u8],
         mut take: impl FnMut(&[u8]) -> Result<(), E>,
@@ -71,13 +71,13 @@ impl Inflater {
     /// Returns how many bytes were read and written. Both are zero once `input` is empty and all
     /// output has been written.
     pub fn step(&mut self, input: &[u8], output: &mut [u8]) -> Result<(usize, usize), Error> {
-        let read = match &mut self.part {
-            Part::Data(data) => {
+        let read = match &mut self.state {
+            InflateState::Data(data) => {
                 let (read, written, ended) = decompress(data, input, output).ok_or(CORRUPT)?;
                 if ended {
-                    self.part = match self.coding {
-                        Coding::Gzip => Part::Footer(8),
-                        Coding::Deflate => Part::Trailing,
+                    self.state = match self.coding {
+                        ContentCoding::Gzip => InflateState::Footer(8),
+                        ContentCoding::Deflate => InflateState::Trailing,
                     };
                 } else if read + written == 0 && !input.is_empty() {
                     return Err(CORRUPT);
@@ -85,21 +85,21 @@ impl Inflater {
                 return Ok((read, written));
             }
             _ if input.is_empty() => 0,
-            Part::Start => {
-                self.part = Part::Data(Decompress::new(is_zlib(input)));
+            InflateState::Start => {
+                self.state = InflateState::Data(Decompress::new(is_zlib(input)));
                 0
             }
-            Part::Header(header) => {
+            InflateState::Header(header) => {
                 let old = header.len();
                 header.extend_from_slice(input);
                 if !GZIP_MAGIC.starts_with(header.get(..2).unwrap_or(header)) {
                     if !self.begun {
                         return Err(Error::Unreadable("it is labelled gzip, but is not"));
                     }
-                    self.part = Part::Trailing;
+                    self.state = InflateState::Trailing;
                     input.len()
                 } else if let Some(length) = header_length(header) {
-                    self.part = Part::Data(Decompress::new(false));
+                    self.state = InflateState::Data(Decompress::new(false));
                     self.begun = true;
                     length - old
                 } else if header.len() > MAX_HEADER {
@@ -108,35 +108,35 @@ impl Inflater {
                     input.len()
                 }
             }
-            Part::Footer(left) => {
+            InflateState::Footer(left) => {
                 let read = input.len().min(*left);
                 *left -= read;
                 if *left == 0 {
-                    self.part = Part::Header(Vec::new());
+                    self.state = InflateState::Header(Vec::new());
                 }
                 read
             }
-            Part::Trailing => input.len(),
+            InflateState::Trailing => input.len(),
         };
         Ok((read, 0))
     }
 
     /// Whether the input so far is a whole stream.
     pub fn is_finished(&self) -> bool {
-        match &self.part {
-            Part::Header(header) => self.begun && header.is_empty(),
-            Part::Trailing => true,
-            Part::Start | Part::Data(_) | Part::Footer(_) => false,
+        match &self.state {
+            InflateState::Header(header) => self.begun && header.is_empty(),
+            InflateState::Trailing => true,
+            InflateState::Start | InflateState::Data(_) | InflateState::Footer(_) => false,
         }
     }
 
     /// Whether the input ends in an unfinished header or in trailing bytes: text that a client
     /// can read without inflating it.
     pub fn in_clear_text(&self) -> bool {
-        match &self.part {
-            Part::Header(header) => !header.is_empty(),
-            Part::Trailing => true,
-            Part::Start | Part::Data(_) | Part::Footer(_) => false,
+        match &self.state {
+            InflateState::Header(header) => !header.is_empty(),
+            InflateState::Trailing => true,
+            InflateState::Start | InflateState::Data(_) | InflateState::Footer(_) => false,
         }
     }
 }
@@ -155,11 +155,11 @@ pub fn decompress(
 }
 
 /// Inflates a whole body, if it is valid and inflates to at most `limit` bytes.
-pub fn whole(coding: Coding, body: &[u8], limit: usize) -> Option<Vec<u8>> {
+pub fn inflate_whole(coding: ContentCoding, body: &[u8], limit: usize) -> Option<Vec<u8>> {
     let decoder: Box<dyn Read + '_> = match coding {
-        Coding::Gzip => Box::new(MultiGzDecoder::new(body)),
-        Coding::Deflate if is_zlib(body) => Box::new(ZlibDecoder::new(body)),
-        Coding::Deflate => Box::new(DeflateDecoder::new(body)),
+        ContentCoding::Gzip => Box::new(MultiGzDecoder::new(body)),
+        ContentCoding::Deflate if is_zlib(body) => Box::new(ZlibDecoder::new(body)),
+        ContentCoding::Deflate => Box::new(DeflateDecoder::new(body)),
     };
     let mut decoded = Vec::new();
     decoder

@@ -8,7 +8,7 @@ use bytes::Bytes;
 const SMALL: usize = 1024;
 
 #[derive(Default)]
-pub struct Queue {
+pub struct HoldbackQueue {
     pieces: VecDeque<Bytes>,
     /// The stream position of the first byte here.
     start: u64,
@@ -17,7 +17,7 @@ pub struct Queue {
     end: u64,
 }
 
-impl Queue {
+impl HoldbackQueue {
     pub fn push(&mut self, piece: Bytes) {
         self.end += piece.len() as u64;
         match self.pieces.back_mut() {

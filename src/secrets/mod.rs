@@ -15,10 +15,10 @@ mod template;
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC};
 
-pub use inject::strip::{strip_fields, strip_reply, strip_request};
-pub use inject::{Used, inject, remove};
-pub use keyring::{Keyring, Missing, MissingSecrets};
-pub use lease::{Leases, MISSING_TARGET};
+pub use inject::strip::{strip_headers, strip_request, strip_response};
+pub use inject::{InjectedLease, inject, remove};
+pub use keyring::{MissingSecret, MissingSecrets, SecretKeyring};
+pub use lease::{LeaseManager, MISSING_TARGET};
 pub use probe::probe;
 pub use source::merge_refresh_tokens;
 pub use spec::*;

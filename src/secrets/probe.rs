@@ -6,18 +6,20 @@ use std::sync::Arc;
 use futures_util::future::join_all;
 use serde::Serialize;
 
-use super::lease::left;
-use super::{Flow, Keyring, Leases, Name, Source, Spec, Specs};
+use super::lease::time_until;
+use super::{
+    LeaseManager, OAuth2Flow, SecretKeyring, SecretName, SecretSpec, SecretSpecs, SourceSpec,
+};
 use crate::common::sandbox::Sandbox;
 use crate::net::upstream::Dialer;
 use crate::policy::Policy;
 
 /// The result for one secret. It never holds the value.
 #[derive(Serialize)]
-pub struct Probe {
-    name: Name,
+pub struct ProbeResult {
+    name: SecretName,
     source: &'static str,
-    state: State,
+    state: ProbeState,
     /// In seconds, if the source states a lifetime.
     expires_in: Option<u64>,
     detail: Option<Arc<str>>,
@@ -25,29 +27,29 @@ pub struct Probe {
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
-enum State {
+enum ProbeState {
     Ok,
     Failed,
     Skipped,
 }
 
-pub async fn probe(specs: &Specs, policy: &Policy, dialer: Arc<Dialer>) -> Vec<Probe> {
-    let leases = Arc::new(Leases::unrecorded(dialer));
-    let keyring = Keyring::new(&leases, specs, policy, None);
+pub async fn probe(specs: &SecretSpecs, policy: &Policy, dialer: Arc<Dialer>) -> Vec<ProbeResult> {
+    let leases = Arc::new(LeaseManager::without_records(dialer));
+    let keyring = SecretKeyring::new(&leases, specs, policy, None);
     let sandbox = Arc::new(Sandbox::anonymous());
     let probes = specs.secrets.iter().map(async |(name, spec)| {
-        let (state, ends, detail) = match (why_not(spec, specs), keyring.entry(name)) {
+        let (state, ends, detail) = match (skip_reason(spec, specs), keyring.entry(name)) {
             (None, Some(entry)) => match entry.lease(&sandbox).await {
-                Ok(lease) => (State::Ok, lease.ends, None),
-                Err(cause) => (State::Failed, None, Some(cause)),
+                Ok(lease) => (ProbeState::Ok, lease.expires_at, None),
+                Err(cause) => (ProbeState::Failed, None, Some(cause)),
             },
-            (why, _) => (State::Skipped, None, why.map(Into::into)),
+            (why, _) => (ProbeState::Skipped, None, why.map(Into::into)),
         };
-        Probe {
+        ProbeResult {
             name: name.clone(),
-            source: spec.source.key(),
+            source: spec.source.policy_key(),
             state,
-            expires_in: ends.map(|ends| left(ends).as_secs_f64().round() as u64),
+            expires_in: ends.map(|ends| time_until(ends).as_secs_f64().round() as u64),
             detail,
         }
     });
@@ -56,28 +58,28 @@ pub async fn probe(specs: &Specs, policy: &Policy, dialer: Arc<Dialer>) -> Vec<P
     probes
 }
 
-fn why_not(spec: &Spec, specs: &Specs) -> Option<&'static str> {
+fn skip_reason(spec: &SecretSpec, specs: &SecretSpecs) -> Option<&'static str> {
     match &spec.source {
         _ if !spec.params.is_empty() => Some("it needs a sandbox's parameters"),
-        Source::OAuth2(oauth2) if matches!(oauth2.flow, Flow::RefreshToken(_)) => {
+        SourceSpec::OAuth2(oauth2) if matches!(oauth2.flow, OAuth2Flow::RefreshToken(_)) => {
             Some("using a refresh token outside the gateway could spend it")
         }
-        _ => (spec.needs.iter()).find_map(|need| why_not(specs.secrets.get(need)?, specs)),
+        _ => (spec.needs.iter()).find_map(|need| skip_reason(specs.secrets.get(need)?, specs)),
     }
 }
 
-impl Probe {
+impl ProbeResult {
     pub fn failed(&self) -> bool {
-        self.state == State::Failed
+        self.state == ProbeState::Failed
     }
 }
 
-impl fmt::Display for Probe {
+impl fmt::Display for ProbeResult {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let state = match self.state {
-            State::Ok => "ok",
-            State::Failed => "failed",
-            State::Skipped => "skipped",
+            ProbeState::Ok => "ok",
+            ProbeState::Failed => "failed",
+            ProbeState::Skipped => "skipped",
         };
         write!(f, "secret `{}` ({}): {state}", self.name, self.source)?;
         match (self.expires_in, &self.detail) {

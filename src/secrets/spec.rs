@@ -6,46 +6,46 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Template;
-use super::template::Place;
+use super::template::ParamSyntax;
 use crate::common::sandbox::Params;
 
 /// The name of another entry under `secrets`.
-pub type Name = Arc<str>;
+pub type SecretName = Arc<str>;
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Specs {
+pub struct SecretSpecs {
     /// Every dependency of these secrets is here too, and there is no dependency cycle.
-    pub secrets: BTreeMap<Name, Spec>,
+    pub secrets: BTreeMap<SecretName, SecretSpec>,
     pub vault: VaultSettings,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Spec {
-    pub source: Source,
+pub struct SecretSpec {
+    pub source: SourceSpec,
     /// The longest that a value is used before its source is asked again.
     pub ttl: Option<Duration>,
     pub per_sandbox: bool,
     pub params: BTreeSet<String>,
     /// The secrets that this one depends on.
-    pub needs: BTreeSet<Name>,
+    pub needs: BTreeSet<SecretName>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Source {
+pub enum SourceSpec {
     Env(String),
     File(PathBuf),
     Vault(VaultPath),
-    Command(Command),
-    OAuth2(Box<OAuth2>),
-    GithubApp(GithubApp),
-    Registry(Registry),
-    Aws(Box<Aws>),
-    SecretsManager(SecretsManager),
+    Command(CommandSpec),
+    OAuth2(Box<OAuth2Spec>),
+    GithubApp(GithubAppSpec),
+    Registry(RegistrySpec),
+    Aws(Box<AwsSpec>),
+    SecretsManager(SecretsManagerSpec),
 }
 
 /// A server that the gateway itself calls.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Endpoint {
+pub struct SourceEndpoint {
     pub url: String,
     pub ca_file: Option<PathBuf>,
 }
@@ -55,14 +55,14 @@ pub struct VaultPath {
     pub path: Template,
     pub field: String,
     /// Makes the call a write.
-    pub data: Option<Vec<(String, Datum)>>,
+    pub data: Option<Vec<(String, VaultDataValue)>>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Datum {
+pub enum VaultDataValue {
     Text(Template),
-    List(Vec<Datum>),
-    Map(Vec<(String, Datum)>),
+    List(Vec<VaultDataValue>),
+    Map(Vec<(String, VaultDataValue)>),
     Plain(serde_json::Value),
 }
 
@@ -86,21 +86,21 @@ pub struct VaultLogin {
 pub enum VaultMethod {
     AppRole {
         role_id: String,
-        secret_id: Option<Name>,
+        secret_id: Option<SecretName>,
     },
     /// Also used for Kubernetes, which takes the same call.
-    Jwt { role: String, token: Token },
+    Jwt { role: String, token: IdentityToken },
 }
 
 /// A token that proves who the gateway is.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Token {
+pub enum IdentityToken {
     File(PathBuf),
-    Secret(Name),
+    Secret(SecretName),
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Command {
+pub struct CommandSpec {
     pub program: PathBuf,
     pub arguments: Vec<Template>,
     pub folder: PathBuf,
@@ -108,32 +108,32 @@ pub struct Command {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct OAuth2 {
+pub struct OAuth2Spec {
     /// Optional only when a service-account file names the endpoint.
     pub token_url: Option<String>,
     pub revocation_url: Option<String>,
     pub ca_file: Option<PathBuf>,
     pub client_id: Option<String>,
-    pub client_secret: Option<Name>,
+    pub client_secret: Option<SecretName>,
     /// The client's secret goes in the form, not in a header.
     pub secret_in_form: bool,
     pub scopes: Vec<Template>,
     pub audience: Option<String>,
     pub resource: Option<String>,
-    pub flow: Flow,
+    pub flow: OAuth2Flow,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Flow {
+pub enum OAuth2Flow {
     ClientCredentials,
-    RefreshToken(Name),
-    JwtBearer(JwtBearer),
-    TokenExchange(TokenExchange),
+    RefreshToken(SecretName),
+    JwtBearer(JwtBearerSpec),
+    TokenExchange(TokenExchangeSpec),
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct JwtBearer {
-    pub private_key: Name,
+pub struct JwtBearerSpec {
+    pub private_key: SecretName,
     pub key_id: Option<String>,
     pub issuer: Option<String>,
     pub subject: Option<String>,
@@ -141,48 +141,48 @@ pub struct JwtBearer {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct TokenExchange {
-    pub subject_token: Name,
+pub struct TokenExchangeSpec {
+    pub subject_token: SecretName,
     pub subject_token_type: String,
     /// The token and its type.
-    pub actor: Option<(Name, String)>,
+    pub actor: Option<(SecretName, String)>,
     pub requested_token_type: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct GithubApp {
-    pub api: Endpoint,
+pub struct GithubAppSpec {
+    pub api: SourceEndpoint,
     pub app_id: String,
     pub installation_id: u64,
-    pub private_key: Name,
+    pub private_key: SecretName,
     pub repositories: Vec<Template>,
     pub permissions: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Registry {
-    pub realm: Endpoint,
+pub struct RegistrySpec {
+    pub realm: SourceEndpoint,
     pub service: Option<String>,
     /// User name and password.
-    pub login: Option<(String, Name)>,
+    pub login: Option<(String, SecretName)>,
     pub scopes: Vec<Template>,
 }
 
 /// Has either `keys` or `web_identity`.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Aws {
-    pub keys: Option<AwsKeys>,
-    pub web_identity: Option<(Token, AwsRole)>,
+pub struct AwsSpec {
+    pub keys: Option<AwsKeyNames>,
+    pub web_identity: Option<(IdentityToken, AwsRole)>,
     pub assume_role: Option<AwsRole>,
-    pub sts: Endpoint,
+    pub sts: SourceEndpoint,
     pub region: String,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct AwsKeys {
-    pub access_key_id: Name,
-    pub secret_access_key: Name,
-    pub session_token: Option<Name>,
+pub struct AwsKeyNames {
+    pub access_key_id: SecretName,
+    pub secret_access_key: SecretName,
+    pub session_token: Option<SecretName>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -197,20 +197,20 @@ pub struct AwsRole {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct SecretsManager {
+pub struct SecretsManagerSpec {
     pub secret_id: Template,
     pub field: Option<String>,
-    pub credentials: Name,
-    pub endpoint: Endpoint,
+    pub credentials: SecretName,
+    pub endpoint: SourceEndpoint,
     pub region: String,
 }
 
-impl Specs {
+impl SecretSpecs {
     /// The files that hold a secret, which a sandbox must not read.
     pub fn files(&self) -> Vec<&Path> {
         let own = self.secrets.values().filter_map(|spec| match &spec.source {
-            Source::File(path) => Some(path),
-            Source::Aws(aws) => aws.web_identity.as_ref()?.0.file(),
+            SourceSpec::File(path) => Some(path),
+            SourceSpec::Aws(aws) => aws.web_identity.as_ref()?.0.file(),
             _ => None,
         });
         let login = match self.vault.login.as_ref().map(|login| &login.method) {
@@ -225,8 +225,9 @@ impl Specs {
     pub fn programs(&self) -> Vec<PathBuf> {
         let mut files = Vec::new();
         for spec in self.secrets.values() {
-            if let Source::Command(command) = &spec.source {
-                let literal = |text: &Template| text.fill(&Params::new(), Place::Argument).ok();
+            if let SourceSpec::Command(command) = &spec.source {
+                let literal =
+                    |text: &Template| text.fill(&Params::new(), ParamSyntax::Argument).ok();
                 let arguments = command.arguments.iter().filter_map(literal);
                 files.extend(arguments.map(|text| command.folder.join(text)));
                 files.push(command.program.clone());
@@ -240,7 +241,7 @@ impl Specs {
     /// folders of its program and scripts, and every folder on PATH.
     pub fn command_folders(&self) -> Vec<PathBuf> {
         let own = self.secrets.values().filter_map(|spec| match &spec.source {
-            Source::Command(command) => Some(command.folder.clone()),
+            SourceSpec::Command(command) => Some(command.folder.clone()),
             _ => None,
         });
         let mut folders: Vec<_> = own.collect();
@@ -255,17 +256,17 @@ impl Specs {
     /// The variables that hold a secret, which a sandbox must not inherit.
     pub fn variables(&self) -> Vec<&str> {
         let own = self.secrets.values().filter_map(|spec| match &spec.source {
-            Source::Env(name) => Some(name.as_str()),
+            SourceSpec::Env(name) => Some(name.as_str()),
             _ => None,
         });
         own.chain(["VAULT_TOKEN", "BAO_TOKEN"]).collect()
     }
 }
 
-impl Spec {
+impl SecretSpec {
     pub fn env(name: &str) -> Self {
         Self {
-            source: Source::Env(name.into()),
+            source: SourceSpec::Env(name.into()),
             ttl: None,
             per_sandbox: false,
             params: BTreeSet::new(),
@@ -280,11 +281,11 @@ impl Spec {
 
     /// Whether this is a set of signing keys, and not a value that is sent.
     pub fn is_aws(&self) -> bool {
-        matches!(self.source, Source::Aws(_))
+        matches!(self.source, SourceSpec::Aws(_))
     }
 }
 
-impl Token {
+impl IdentityToken {
     fn file(&self) -> Option<&PathBuf> {
         match self {
             Self::File(path) => Some(path),
@@ -293,9 +294,9 @@ impl Token {
     }
 }
 
-impl Source {
+impl SourceSpec {
     /// This source's key in the policy file.
-    pub fn key(&self) -> &'static str {
+    pub fn policy_key(&self) -> &'static str {
         match self {
             Self::Env(_) => "env",
             Self::File(_) => "file",
@@ -312,18 +313,18 @@ impl Source {
 
 impl VaultSettings {
     /// The secret that the login needs.
-    pub fn needs(&self) -> Option<&Name> {
+    pub fn needs(&self) -> Option<&SecretName> {
         match &self.login.as_ref()?.method {
             VaultMethod::AppRole { secret_id, .. } => secret_id.as_ref(),
             VaultMethod::Jwt { token, .. } => match token {
-                Token::Secret(name) => Some(name),
-                Token::File(_) => None,
+                IdentityToken::Secret(name) => Some(name),
+                IdentityToken::File(_) => None,
             },
         }
     }
 }
 
-pub fn default_url(service: &str, region: &str) -> String {
+pub fn default_aws_url(service: &str, region: &str) -> String {
     let china = if region.starts_with("cn-") { ".cn" } else { "" };
     format!("https://{service}.{region}.amazonaws.com{china}")
 }

@@ -8,17 +8,17 @@ use anyhow::{Context, ensure};
 use crate::common::sandbox::Params;
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Template(Vec<Part>);
+pub struct Template(Vec<TemplatePart>);
 
 #[derive(Clone, Debug, PartialEq)]
-enum Part {
+enum TemplatePart {
     Text(String),
     Param(String),
 }
 
 /// The syntax into which a parameter is substituted.
 #[derive(Clone, Copy)]
-pub enum Place {
+pub enum ParamSyntax {
     /// One segment of a path, or a repository's name.
     Segment,
     /// A value that Vault may split into a list.
@@ -34,8 +34,8 @@ pub enum Place {
 impl std::fmt::Display for Template {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         self.0.iter().try_for_each(|part| match part {
-            Part::Text(text) => f.write_str(text),
-            Part::Param(name) => write!(f, "${{{name}}}"),
+            TemplatePart::Text(text) => f.write_str(text),
+            TemplatePart::Param(name) => write!(f, "${{{name}}}"),
         })
     }
 }
@@ -54,37 +54,40 @@ impl Template {
             let (name, rest) = after.split_at(end);
             match rest.strip_prefix('}') {
                 Some(rest) if escaped.is_none() && is_name(name) => {
-                    parts.extend((!before.is_empty()).then(|| Part::Text(before.into())));
-                    parts.push(Part::Param(name.into()));
+                    parts.extend((!before.is_empty()).then(|| TemplatePart::Text(before.into())));
+                    parts.push(TemplatePart::Param(name.into()));
                     text = rest;
                 }
                 _ => {
-                    parts.push(Part::Text(format!("{}${{", escaped.unwrap_or(before))));
+                    parts.push(TemplatePart::Text(format!(
+                        "{}${{",
+                        escaped.unwrap_or(before)
+                    )));
                     text = after;
                 }
             }
         }
-        parts.push(Part::Text(text.into()));
+        parts.push(TemplatePart::Text(text.into()));
         Self(parts)
     }
 
     pub fn params(&self) -> impl Iterator<Item = &str> {
         self.0.iter().filter_map(|part| match part {
-            Part::Param(name) => Some(name.as_str()),
-            Part::Text(_) => None,
+            TemplatePart::Param(name) => Some(name.as_str()),
+            TemplatePart::Text(_) => None,
         })
     }
 
-    pub(super) fn fill(&self, params: &Params, place: Place) -> anyhow::Result<String> {
+    pub(super) fn fill(&self, params: &Params, syntax: ParamSyntax) -> anyhow::Result<String> {
         let mut filled = String::new();
         for part in &self.0 {
             match part {
-                Part::Text(text) => filled += text,
-                Part::Param(name) => {
+                TemplatePart::Text(text) => filled += text,
+                TemplatePart::Param(name) => {
                     let value = params.get(name);
                     let value =
                         value.with_context(|| format!("the sandbox has no parameter `{name}`"))?;
-                    let (is_syntax, rule) = place.reads_as_syntax(value, filled.is_empty());
+                    let (is_syntax, rule) = syntax.reads_as_syntax(value, filled.is_empty());
                     ensure!(
                         !is_syntax && !value.is_empty() && !value.contains(char::is_control),
                         "the parameter `{name}` must be one line of text {rule}"
@@ -97,7 +100,7 @@ impl Template {
     }
 }
 
-impl Place {
+impl ParamSyntax {
     fn reads_as_syntax(self, value: &str, comes_first: bool) -> (bool, &'static str) {
         match self {
             Self::Segment => (
@@ -125,36 +128,39 @@ impl Place {
 mod tests {
     use super::*;
 
-    fn fill(text: &str, value: &str, place: Place) -> Option<String> {
+    fn fill(text: &str, value: &str, syntax: ParamSyntax) -> Option<String> {
         let params = Params::from([("p".into(), value.into())]);
-        Template::parse(text).fill(&params, place).ok()
+        Template::parse(text).fill(&params, syntax).ok()
     }
 
     #[test]
     fn only_names_are_filled_and_only_once() {
         let text = "a/${p}/$${p}/${aws:userid}/${${p}";
         assert_eq!(
-            fill(text, "${p}", Place::Argument).unwrap(),
+            fill(text, "${p}", ParamSyntax::Argument).unwrap(),
             "a/${p}/${p}/${aws:userid}/${${p}"
         );
         assert_eq!(Template::parse(text).params().count(), 2);
-        assert_eq!(fill("${other}", "x", Place::Argument), None);
+        assert_eq!(fill("${other}", "x", ParamSyntax::Argument), None);
     }
 
     #[test]
     fn a_value_that_would_be_syntax_is_refused() {
-        for (place, values) in [
-            (Place::Segment, ["a/b", "..", ""]),
-            (Place::VaultData, ["a,admin", "*", "a\n"]),
-            (Place::Scope, ["a admin", "a:push", "a,push"]),
-            (Place::Argument, ["--all", "-", "a\0"]),
-            (Place::AwsPolicy, ["*", "a\",\"b", "${aws:userid}"]),
+        for (syntax, values) in [
+            (ParamSyntax::Segment, ["a/b", "..", ""]),
+            (ParamSyntax::VaultData, ["a,admin", "*", "a\n"]),
+            (ParamSyntax::Scope, ["a admin", "a:push", "a,push"]),
+            (ParamSyntax::Argument, ["--all", "-", "a\0"]),
+            (ParamSyntax::AwsPolicy, ["*", "a\",\"b", "${aws:userid}"]),
         ] {
             for value in values {
-                assert_eq!(fill("${p}", value, place), None, "{value:?}");
+                assert_eq!(fill("${p}", value, syntax), None, "{value:?}");
             }
-            assert_eq!(fill("${p}", "my-app.é", place).unwrap(), "my-app.é");
+            assert_eq!(fill("${p}", "my-app.é", syntax).unwrap(), "my-app.é");
         }
-        assert_eq!(fill("--a=${p}", "-1", Place::Argument).unwrap(), "--a=-1");
+        assert_eq!(
+            fill("--a=${p}", "-1", ParamSyntax::Argument).unwrap(),
+            "--a=-1"
+        );
     }
 }

@@ -1,14 +1,14 @@
 //! The two backends behind one set of calls, each of which also checks that no data was lost.
 
-use super::embedded::Embedded;
+use super::embedded::SqliteBackend;
 use super::error::Error;
-use super::record::{Changes, Entry, Write};
-use super::remote::Remote;
-use super::watermark::{Answer, Check, Standing};
+use super::record::{StoreChanges, StoreEntry, StoreWrite};
+use super::remote::RedisBackend;
+use super::watermark::{BackendResult, LossStatus, WatermarkCheck};
 
 pub enum Backend {
-    Embedded(Embedded),
-    Remote(Remote),
+    Embedded(SqliteBackend),
+    Remote(RedisBackend),
 }
 
 impl Backend {
@@ -29,10 +29,10 @@ impl Backend {
 
     pub async fn get(
         &self,
-        check: &Check,
+        check: &WatermarkCheck,
         kind: &'static str,
         key: &str,
-    ) -> Answer<Option<Entry<String>>> {
+    ) -> BackendResult<Option<StoreEntry<String>>> {
         match self {
             Self::Embedded(backend) => backend.get(check, kind, key).await,
             Self::Remote(backend) => backend.get(check, kind, key).await,
@@ -40,7 +40,11 @@ impl Backend {
     }
 
     /// The new revision, if the expectation held.
-    pub async fn write(&self, check: &Check, write: Write) -> Answer<Option<u64>> {
+    pub async fn write(
+        &self,
+        check: &WatermarkCheck,
+        write: StoreWrite,
+    ) -> BackendResult<Option<u64>> {
         match self {
             Self::Embedded(backend) => backend.write(check, write).await,
             Self::Remote(backend) => backend.write(check, write).await,
@@ -49,25 +53,25 @@ impl Backend {
 
     pub async fn changes(
         &self,
-        check: &Check,
+        check: &WatermarkCheck,
         kind: &'static str,
         since: Option<u64>,
-    ) -> Answer<Changes<String>> {
+    ) -> BackendResult<StoreChanges<String>> {
         match self {
             Self::Embedded(backend) => backend.changes(check, kind, since).await,
             Self::Remote(backend) => backend.changes(check, kind, since).await,
         }
     }
 
-    pub async fn review(&self, check: &Check) -> Result<Standing, Error> {
+    pub async fn check_for_loss(&self, check: &WatermarkCheck) -> Result<LossStatus, Error> {
         match self {
-            Self::Embedded(backend) => backend.review(check).await,
-            Self::Remote(backend) => backend.review(check).await,
+            Self::Embedded(backend) => backend.check_for_loss(check).await,
+            Self::Remote(backend) => backend.check_for_loss(check).await,
         }
     }
 
     /// Clears the flag of a loss.
-    pub async fn accept(&self, check: &Check) -> Result<(), Error> {
+    pub async fn accept(&self, check: &WatermarkCheck) -> Result<(), Error> {
         match self {
             Self::Embedded(backend) => backend.accept().await,
             Self::Remote(backend) => backend.accept(check).await,

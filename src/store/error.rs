@@ -7,7 +7,7 @@ use std::time::Instant;
 use parking_lot::Mutex;
 
 use crate::common::refusal::Refusal;
-use crate::common::runtime::token_bucket::Bucket;
+use crate::common::runtime::token_bucket::TokenBucket;
 use crate::common::text;
 
 #[derive(Debug, thiserror::Error)]
@@ -36,9 +36,13 @@ impl From<Error> for Refusal {
             return Self::StoreLost;
         }
         // An outage fails every request that needs the store, so the warning is rate-limited.
-        static LINES: Mutex<Option<Bucket>> = Mutex::new(None);
+        static LINES: Mutex<Option<TokenBucket>> = Mutex::new(None);
         let now = Instant::now();
-        if (LINES.lock().get_or_insert_with(|| Bucket::new(3, 1, now))).take(now) {
+        if (LINES
+            .lock()
+            .get_or_insert_with(|| TokenBucket::new(3, 1, now)))
+        .take(now)
+        {
             tracing::warn!("{error}");
         }
         Self::StoreUnavailable

@@ -10,14 +10,14 @@ use percent_encoding::percent_decode_str;
 use crate::common::secret::Secret;
 
 #[derive(Clone, Debug, Default)]
-pub enum Location {
+pub enum StoreLocation {
     #[default]
     Embedded,
     Redis(Secret),
 }
 
 /// A URL is validated when the store is opened, because clap's errors quote the rejected value.
-impl FromStr for Location {
+impl FromStr for StoreLocation {
     type Err = Infallible;
 
     fn from_str(text: &str) -> Result<Self, Infallible> {
@@ -28,17 +28,17 @@ impl FromStr for Location {
     }
 }
 
-impl Location {
+impl StoreLocation {
     pub fn password_file(&self) -> Option<PathBuf> {
         match self {
             Self::Embedded => None,
-            Self::Redis(url) => Server::of(url).ok()?.password_file,
+            Self::Redis(url) => RedisServer::of(url).ok()?.password_file,
         }
     }
 }
 
 #[derive(Debug, Default, PartialEq)]
-pub struct Server {
+pub struct RedisServer {
     pub tls: bool,
     pub host: String,
     pub port: u16,
@@ -50,36 +50,39 @@ pub struct Server {
     pub prefix: String,
 }
 
-const FORM: &str = "expected `embedded`, or redis://[USER@]HOST[:PORT][/DATABASE], or rediss:// \
+const SYNTAX_HINT: &str = "expected `embedded`, or redis://[USER@]HOST[:PORT][/DATABASE], or rediss:// \
                     for TLS; percent-encode special characters";
 
-impl Server {
+impl RedisServer {
     #[expect(clippy::disallowed_methods, reason = "its password stays a secret")]
     pub fn of(url: &Secret) -> Result<Self, &'static str> {
         Self::parse(url.expose())
     }
 
     fn parse(url: &str) -> Result<Self, &'static str> {
-        let uri: Uri = url.parse().map_err(|_| FORM)?;
+        let uri: Uri = url.parse().map_err(|_| SYNTAX_HINT)?;
         let tls = match uri.scheme_str() {
             Some("redis") if !url.contains('#') => false,
             Some("rediss") if !url.contains('#') => true,
-            _ => return Err(FORM),
+            _ => return Err(SYNTAX_HINT),
         };
-        let authority = uri.authority().ok_or(FORM)?.as_str();
+        let authority = uri.authority().ok_or(SYNTAX_HINT)?.as_str();
         let (login, address) = authority.rsplit_once('@').unwrap_or(("", authority));
         let (user, password) = login.split_once(':').unwrap_or((login, ""));
-        let host = uri.host().filter(|host| !host.is_empty()).ok_or(FORM)?;
+        let host = uri
+            .host()
+            .filter(|host| !host.is_empty())
+            .ok_or(SYNTAX_HINT)?;
         let mut server = Self {
             tls,
             host: host.trim_matches(['[', ']']).to_owned(),
             port: match address == host {
                 true => 6379,
-                false => uri.port_u16().ok_or(FORM)?,
+                false => uri.port_u16().ok_or(SYNTAX_HINT)?,
             },
             database: match uri.path().trim_start_matches('/') {
                 "" => 0,
-                number => number.parse().map_err(|_| FORM)?,
+                number => number.parse().map_err(|_| SYNTAX_HINT)?,
             },
             user: decode(user)?,
             password: decode(password)?.map(Secret::new),
@@ -103,7 +106,9 @@ impl Server {
 }
 
 fn decode(text: &str) -> Result<Option<String>, &'static str> {
-    let text = percent_decode_str(text).decode_utf8().map_err(|_| FORM)?;
+    let text = percent_decode_str(text)
+        .decode_utf8()
+        .map_err(|_| SYNTAX_HINT)?;
     Ok(Some(text.into_owned()).filter(|text| !text.is_empty()))
 }
 
@@ -114,7 +119,7 @@ mod tests {
     #[test]
     fn reads_every_part() {
         let url = "rediss://me:p%40ss@[::1]:7000/3?ca_file=/a%20b.pem&prefix=x&password_file=p";
-        let expected = Server {
+        let expected = RedisServer {
             tls: true,
             host: "::1".into(),
             port: 7000,
@@ -125,8 +130,8 @@ mod tests {
             ca_file: Some("/a b.pem".into()),
             prefix: "x".into(),
         };
-        assert_eq!(Server::parse(url), Ok(expected));
-        assert_eq!(Server::parse("redis://valkey").unwrap().port, 6379);
+        assert_eq!(RedisServer::parse(url), Ok(expected));
+        assert_eq!(RedisServer::parse("redis://valkey").unwrap().port, 6379);
     }
 
     #[test]
@@ -142,7 +147,7 @@ mod tests {
             "redis://valkey?ca_file=ca.pem",
             "redis://valkey?password=x",
         ] {
-            assert!(Server::parse(url).is_err(), "{url}");
+            assert!(RedisServer::parse(url).is_err(), "{url}");
         }
     }
 }

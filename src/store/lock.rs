@@ -4,14 +4,14 @@ use std::time::{Duration, SystemTime};
 
 use tokio::time::{Instant, sleep};
 
-use super::record::{Expect, Write};
+use super::record::{Precondition, StoreWrite};
 use super::{Error, Store};
 
 const KIND: &str = "lock";
 
 /// Held until `unlock` or its expiry.
 #[must_use]
-pub struct Lock {
+pub struct StoreLock {
     store: Store,
     name: String,
     revision: u64,
@@ -19,13 +19,13 @@ pub struct Lock {
 
 impl Store {
     /// Waits a little longer than `ttl`, which is enough to outlast a holder that died.
-    pub async fn lock(&self, name: &str, ttl: Duration) -> Result<Lock, Error> {
+    pub async fn lock(&self, name: &str, ttl: Duration) -> Result<StoreLock, Error> {
         let deadline = Instant::now() + ttl + Duration::from_secs(2);
         loop {
             let expires = Some(SystemTime::now() + ttl);
-            let claim = Write::put(KIND, name, Expect::Absent, &self.owner(), expires)?;
+            let claim = StoreWrite::put(KIND, name, Precondition::Absent, &self.owner(), expires)?;
             if let Some(revision) = self.write(claim).await? {
-                return Ok(Lock {
+                return Ok(StoreLock {
                     store: self.clone(),
                     name: name.to_owned(),
                     revision,
@@ -39,10 +39,10 @@ impl Store {
     }
 }
 
-impl Lock {
+impl StoreLock {
     /// Leaves the lock alone if it expired and another took it.
     pub async fn unlock(self) {
-        let release = Write::delete(KIND, &self.name, Expect::Revision(self.revision));
+        let release = StoreWrite::delete(KIND, &self.name, Precondition::Revision(self.revision));
         if let Err(error) = self.store.write(release).await {
             tracing::warn!("the lock `{}` is left to expire: {error}", self.name);
         }

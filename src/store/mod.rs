@@ -27,31 +27,31 @@ use serde::de::DeserializeOwned;
 use tokio::sync::Notify;
 
 pub use error::Error;
-pub use location::Location;
-pub use record::{Changes, Cursor, Entry};
-pub use recovery::{Merge, Versions};
+pub use location::StoreLocation;
+pub use record::{ChangeCursor, StoreChanges, StoreEntry};
+pub use recovery::{MergeRule, MergeVersions};
 
 use backend::Backend;
-use embedded::Embedded;
-use record::{Expect, Write, decode};
+use embedded::SqliteBackend;
+use record::{Precondition, StoreWrite, decode};
 use recovery::Recovery;
-use remote::Remote;
-use watermark::{Answer, Check, Watermark};
+use remote::RedisBackend;
+use watermark::{BackendResult, Watermark, WatermarkCheck};
 
 #[derive(Clone)]
 pub struct Store {
-    shared: Arc<Shared>,
+    shared: Arc<StoreState>,
     on_loss: OnLoss,
 }
 
-struct Shared {
+struct StoreState {
     owner: String,
     backend: Backend,
     /// The latest write that this process, or the local copy, has seen in the store.
     seen: Mutex<Watermark>,
     /// Set from when a loss is detected until it is accepted and the local copy is merged.
     lost: AtomicBool,
-    noticed: Notify,
+    loss_detected: Notify,
     epoch: AtomicU64,
     recovery: OnceLock<Recovery>,
 }
@@ -60,24 +60,26 @@ struct Shared {
 #[derive(Clone, Copy, PartialEq)]
 enum OnLoss {
     Fail,
-    GoOn,
+    Proceed,
     /// Proceed, without recording writes in the local copy.
     Merge,
 }
 
 impl Store {
-    pub async fn open(location: &Location, state_dir: &Path) -> Result<Self, Error> {
+    pub async fn open(location: &StoreLocation, state_dir: &Path) -> Result<Self, Error> {
         let owner = format!("{:032x}", fastrand::u128(..));
         let backend = match location {
-            Location::Embedded => Backend::Embedded(Embedded::open(state_dir, &owner).await?),
-            Location::Redis(url) => Backend::Remote(Remote::open(url, &owner).await?),
+            StoreLocation::Embedded => {
+                Backend::Embedded(SqliteBackend::open(state_dir, &owner).await?)
+            }
+            StoreLocation::Redis(url) => Backend::Remote(RedisBackend::open(url, &owner).await?),
         };
-        let shared = Arc::new(Shared {
+        let shared = Arc::new(StoreState {
             owner,
             backend,
             seen: Mutex::default(),
             lost: AtomicBool::new(false),
-            noticed: Notify::new(),
+            loss_detected: Notify::new(),
             epoch: AtomicU64::new(0),
             recovery: OnceLock::new(),
         });
@@ -101,7 +103,7 @@ impl Store {
 
     /// A handle that works during a loss of data. Use it only for changes that remove access.
     pub fn despite_loss(&self) -> Self {
-        self.with(OnLoss::GoOn)
+        self.with(OnLoss::Proceed)
     }
 
     fn with(&self, on_loss: OnLoss) -> Self {
@@ -113,7 +115,7 @@ impl Store {
         &self,
         kind: &'static str,
         key: &str,
-    ) -> Result<Option<Entry<T>>, Error> {
+    ) -> Result<Option<StoreEntry<T>>, Error> {
         let entry = self.raw_get(kind, key).await?;
         entry.map(|entry| decode(kind, entry)).transpose()
     }
@@ -122,7 +124,7 @@ impl Store {
     pub async fn list<T: DeserializeOwned>(
         &self,
         kind: &'static str,
-    ) -> Result<Vec<Entry<T>>, Error> {
+    ) -> Result<Vec<StoreEntry<T>>, Error> {
         let mut entries = self.changes(kind, None).await?.put;
         entries.sort_unstable_by(|a, b| a.key.cmp(&b.key));
         Ok(entries)
@@ -135,7 +137,7 @@ impl Store {
         value: &T,
         expires: Option<SystemTime>,
     ) -> Result<(), Error> {
-        let write = Write::put(kind, key, Expect::Anything, value, expires)?;
+        let write = StoreWrite::put(kind, key, Precondition::Anything, value, expires)?;
         self.write(write).await.map(drop)
     }
 
@@ -148,20 +150,20 @@ impl Store {
         value: &T,
         expires: Option<SystemTime>,
     ) -> Result<bool, Error> {
-        let expect = expected.map_or(Expect::Absent, Expect::Revision);
-        let write = Write::put(kind, key, expect, value, expires)?;
+        let expect = expected.map_or(Precondition::Absent, Precondition::Revision);
+        let write = StoreWrite::put(kind, key, expect, value, expires)?;
         Ok(self.write(write).await?.is_some())
     }
 
     /// Of several callers, exactly one learns that the record was there.
     pub async fn delete(&self, kind: &'static str, key: &str) -> Result<bool, Error> {
-        let write = Write::delete(kind, key, Expect::Present);
+        let write = StoreWrite::delete(kind, key, Precondition::Present);
         Ok(self.write(write).await?.is_some())
     }
 
     /// Records a deletion even if the record is absent, so that no merge can restore it.
     pub async fn erase(&self, kind: &'static str, key: &str) -> Result<(), Error> {
-        let write = Write::delete(kind, key, Expect::Anything);
+        let write = StoreWrite::delete(kind, key, Precondition::Anything);
         self.write(write).await.map(drop)
     }
 
@@ -169,11 +171,11 @@ impl Store {
     pub async fn changes<T: DeserializeOwned>(
         &self,
         kind: &'static str,
-        since: Option<Cursor>,
-    ) -> Result<Changes<T>, Error> {
+        since: Option<ChangeCursor>,
+    ) -> Result<StoreChanges<T>, Error> {
         let changes = self.raw_changes(kind, since).await?;
         let put = changes.put.into_iter().map(|entry| decode(kind, entry));
-        Ok(Changes {
+        Ok(StoreChanges {
             cursor: changes.cursor,
             complete: changes.complete,
             put: put.collect::<Result<_, _>>()?,
@@ -200,59 +202,69 @@ impl Store {
     }
 
     /// The new revision, if the expectation held.
-    async fn write(&self, write: Write) -> Result<Option<u64>, Error> {
-        let check = self.check()?;
+    async fn write(&self, write: StoreWrite) -> Result<Option<u64>, Error> {
+        let check = self.watermark_check()?;
         let recovery = (self.shared.recovery.get()).filter(|_| self.on_loss != OnLoss::Merge);
         let copied = recovery.and_then(|recovery| Some((recovery, recovery.row_of(&write)?)));
-        let written = self.answered(&check, self.shared.backend.write(&check, write).await)?;
+        let written =
+            self.observe_result(&check, self.shared.backend.write(&check, write).await)?;
         if let Some(((recovery, (key, row)), revision)) = copied.zip(written) {
-            recovery.wrote(key, row, revision);
+            recovery.record_write(key, row, revision);
         }
         Ok(written)
     }
 
-    async fn raw_get(&self, kind: &'static str, key: &str) -> Result<Option<Entry<String>>, Error> {
-        let check = self.check()?;
-        self.answered(&check, self.shared.backend.get(&check, kind, key).await)
+    async fn raw_get(
+        &self,
+        kind: &'static str,
+        key: &str,
+    ) -> Result<Option<StoreEntry<String>>, Error> {
+        let check = self.watermark_check()?;
+        self.observe_result(&check, self.shared.backend.get(&check, kind, key).await)
     }
 
     async fn raw_changes(
         &self,
         kind: &'static str,
-        since: Option<Cursor>,
-    ) -> Result<Changes<String>, Error> {
-        let check = self.check()?;
+        since: Option<ChangeCursor>,
+    ) -> Result<StoreChanges<String>, Error> {
+        let check = self.watermark_check()?;
         let since = since.filter(|cursor| cursor.epoch == check.epoch);
         let changes = (self.shared.backend).changes(&check, kind, since.map(|c| c.revision));
-        let mut changes = self.answered(&check, changes.await)?;
+        let mut changes = self.observe_result(&check, changes.await)?;
         changes.cursor.epoch = check.epoch;
         Ok(changes)
     }
 
-    fn check(&self) -> Result<Check, Error> {
+    fn watermark_check(&self) -> Result<WatermarkCheck, Error> {
         match (self.is_lost(), self.on_loss) {
             (true, OnLoss::Fail) => Err(Error::Lost),
             (true, _) => Ok(self.lenient_check()),
-            (false, _) => Ok(Check {
+            (false, _) => Ok(WatermarkCheck {
                 is_strict: true,
                 ..self.lenient_check()
             }),
         }
     }
 
-    fn lenient_check(&self) -> Check {
-        Check {
+    fn lenient_check(&self) -> WatermarkCheck {
+        WatermarkCheck {
             seen: self.shared.seen.lock().clone(),
             is_strict: false,
             epoch: self.shared.epoch.load(Relaxed),
         }
     }
 
-    fn answered<T>(&self, check: &Check, answer: Answer<T>) -> Result<T, Error> {
+    fn observe_result<T>(
+        &self,
+        check: &WatermarkCheck,
+        answer: BackendResult<T>,
+    ) -> Result<T, Error> {
         // A call that began before the last merge reports a loss that is already handled.
-        let is_news = check.epoch == self.shared.epoch.load(Relaxed);
-        if matches!(answer, Err(Error::Lost)) && is_news && !self.shared.lost.swap(true, Relaxed) {
-            self.shared.noticed.notify_one();
+        let is_current = check.epoch == self.shared.epoch.load(Relaxed);
+        if matches!(answer, Err(Error::Lost)) && is_current && !self.shared.lost.swap(true, Relaxed)
+        {
+            self.shared.loss_detected.notify_one();
         }
         let (value, latest) = answer?;
         let mut seen = self.shared.seen.lock();

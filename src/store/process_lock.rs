@@ -6,20 +6,20 @@ use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
-pub struct Presence {
+pub struct ProcessLock {
     dir: PathBuf,
     path: PathBuf,
     _locked: File,
 }
 
 /// An exclusive lock on the folder of lock files, which keeps other processes from starting.
-pub struct Door {
+pub struct StartupLock {
     dir: PathBuf,
     _locked: File,
 }
 
-impl Door {
-    pub fn wait(state_dir: &Path) -> io::Result<Self> {
+impl StartupLock {
+    pub fn acquire(state_dir: &Path) -> io::Result<Self> {
         let dir = state_dir.join("running");
         DirBuilder::new().recursive(true).mode(0o700).create(&dir)?;
         let file = File::open(&dir)?;
@@ -28,7 +28,7 @@ impl Door {
     }
 
     /// Creates this process's lock file, and removes those that killed processes left.
-    pub fn enter(self, owner: &str) -> io::Result<Presence> {
+    pub fn register(self, owner: &str) -> io::Result<ProcessLock> {
         for entry in fs::read_dir(&self.dir)? {
             let path = entry?.path();
             if !is_locked(&path)? {
@@ -38,7 +38,7 @@ impl Door {
         let path = self.dir.join(owner);
         let file = File::create_new(&path)?;
         file.lock()?;
-        Ok(Presence {
+        Ok(ProcessLock {
             dir: self.dir,
             path,
             _locked: file,
@@ -46,14 +46,14 @@ impl Door {
     }
 }
 
-impl Presence {
+impl ProcessLock {
     pub fn is_running(&self, owner: &str) -> io::Result<bool> {
         let is_id = owner.bytes().all(|byte| byte.is_ascii_hexdigit());
         Ok(is_id && !owner.is_empty() && is_locked(&self.dir.join(owner))?)
     }
 }
 
-impl Drop for Presence {
+impl Drop for ProcessLock {
     fn drop(&mut self) {
         let _ = fs::remove_file(&self.path);
     }

@@ -8,10 +8,10 @@ use serde::de::DeserializeOwned;
 use super::error::Error;
 
 /// How long a deletion stays in the change feed. A reader that asks later gets a full listing.
-pub const MEMORY_MS: i64 = 60_000;
+pub const TOMBSTONE_TTL_MS: i64 = 60_000;
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Entry<T> {
+pub struct StoreEntry<T> {
     pub key: String,
     pub value: T,
     /// Differs after every write, even if the record was deleted in between.
@@ -21,44 +21,44 @@ pub struct Entry<T> {
 
 /// A position in the store's change feed.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Cursor {
+pub struct ChangeCursor {
     /// A loss of data starts a new epoch, whose changes do not follow from those before.
     pub(super) epoch: u64,
     pub(super) revision: u64,
 }
 
 #[derive(Debug)]
-pub struct Changes<T> {
-    pub cursor: Cursor,
+pub struct StoreChanges<T> {
+    pub cursor: ChangeCursor,
     /// `put` is a full listing: forget whatever it omits.
     pub complete: bool,
-    pub put: Vec<Entry<T>>,
+    pub put: Vec<StoreEntry<T>>,
     pub deleted: Vec<String>,
 }
 
 /// What must hold for a write to happen.
 #[derive(Clone, Copy)]
-pub enum Expect {
+pub enum Precondition {
     Anything,
     Absent,
     Present,
     Revision(u64),
 }
 
-pub struct Write {
+pub struct StoreWrite {
     pub kind: &'static str,
     pub key: String,
-    pub expect: Expect,
+    pub expect: Precondition,
     /// `None` deletes.
     pub value: Option<String>,
     pub expires: Option<SystemTime>,
 }
 
-impl Write {
+impl StoreWrite {
     pub fn put<T: Serialize>(
         kind: &'static str,
         key: &str,
-        expect: Expect,
+        expect: Precondition,
         value: &T,
         expires: Option<SystemTime>,
     ) -> Result<Self, Error> {
@@ -75,7 +75,7 @@ impl Write {
         }
     }
 
-    pub fn delete(kind: &'static str, key: &str, expect: Expect) -> Self {
+    pub fn delete(kind: &'static str, key: &str, expect: Precondition) -> Self {
         Self {
             kind,
             key: key.to_owned(),
@@ -89,11 +89,11 @@ impl Write {
 /// The parser's message is dropped: it may quote the value, and a value may be a token.
 pub fn decode<T: DeserializeOwned>(
     kind: &'static str,
-    entry: Entry<String>,
-) -> Result<Entry<T>, Error> {
+    entry: StoreEntry<String>,
+) -> Result<StoreEntry<T>, Error> {
     let (key, revision, expires) = (entry.key, entry.revision, entry.expires);
     match serde_json::from_str(&entry.value) {
-        Ok(value) => Ok(Entry {
+        Ok(value) => Ok(StoreEntry {
             key,
             value,
             revision,

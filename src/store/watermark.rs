@@ -14,7 +14,7 @@ pub struct Watermark {
 }
 
 #[derive(Clone, Default)]
-pub struct Check {
+pub struct WatermarkCheck {
     pub seen: Watermark,
     /// Fail with `Error::Lost` if the store lacks the write `seen`, or has a loss flagged.
     pub is_strict: bool,
@@ -22,7 +22,7 @@ pub struct Check {
     pub epoch: u64,
 }
 
-pub struct Standing {
+pub struct LossStatus {
     pub latest: Watermark,
     /// The store has the write that the caller had seen.
     pub is_intact: bool,
@@ -31,7 +31,7 @@ pub struct Standing {
 }
 
 /// A backend call's result, with the store's latest write.
-pub type Answer<T> = Result<(T, Watermark), Error>;
+pub type BackendResult<T> = Result<(T, Watermark), Error>;
 
 impl Watermark {
     /// Nothing had been written, so nothing can be lost.

@@ -17,7 +17,7 @@ use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
 use crate::common::runtime::tasks;
-use crate::net::upstream::{Api, Dialer};
+use crate::net::upstream::{ApiClient, Dialer};
 use crate::telemetry::audit;
 use crate::telemetry::metrics::Metrics;
 
@@ -25,8 +25,8 @@ const MAX_QUEUED: usize = 8192;
 const MAX_BATCH: usize = 256;
 /// Requests that wait for their `response` record to become a span.
 const MAX_OPEN: usize = 20_000;
-const GATHER: Duration = Duration::from_millis(200);
-const LAST_CHANCE: Duration = Duration::from_secs(2);
+const BATCH_DELAY: Duration = Duration::from_millis(200);
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(2);
 /// Span attributes that have a name in OpenTelemetry's conventions.
 const CONVENTIONS: [(&str, &str); 7] = [
     ("method", "http.request.method"),
@@ -38,41 +38,41 @@ const CONVENTIONS: [(&str, &str); 7] = [
     ("program", "process.executable.path"),
 ];
 
-type Record = Map<String, Value>;
+type JsonRecord = Map<String, Value>;
 
-pub struct Collector {
+pub struct OtlpCollector {
     pub url: Uri,
     pub headers: HeaderMap,
     pub roots: Vec<CertificateDer<'static>>,
 }
 
-pub struct Export {
+pub struct OtlpExport {
     closing: oneshot::Sender<()>,
     task: JoinHandle<()>,
 }
 
-struct Exporter {
-    api: Api,
+struct OtlpExportTask {
+    api: ApiClient,
     base: String,
     headers: HeaderMap,
     dropped_logs: IntCounter,
     dropped_spans: IntCounter,
-    open: HashMap<String, Record>,
+    open: HashMap<String, JsonRecord>,
 }
 
-impl Export {
+impl OtlpExport {
     pub fn start(
-        collector: Collector,
+        collector: OtlpCollector,
         dialer: Arc<Dialer>,
-        log: &audit::Log,
+        log: &audit::AuditLog,
         metrics: &Metrics,
     ) -> anyhow::Result<Self> {
         let help = "Records and spans that did not reach the OTLP collector";
         let dropped = metrics.counters("otlp_dropped_total", help, &["signal"])?;
         let mut headers = collector.headers;
         headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
-        let exporter = Exporter {
-            api: Api::new(dialer, &collector.url, collector.roots)?,
+        let exporter = OtlpExportTask {
+            api: ApiClient::new(dialer, &collector.url, collector.roots)?,
             base: collector.url.path().trim_end_matches('/').into(),
             headers,
             dropped_logs: dropped.with_label_values(&["logs"]),
@@ -82,7 +82,7 @@ impl Export {
         let (queue, queued) = mpsc::channel(MAX_QUEUED);
         let dropped = exporter.dropped_logs.clone();
         log.tap(move |line| match queue.try_reserve() {
-            Ok(room) => room.send(line.to_vec()),
+            Ok(permit) => permit.send(line.to_vec()),
             Err(_) => dropped.inc(),
         });
         let (closing, closed) = oneshot::channel();
@@ -93,11 +93,11 @@ impl Export {
     /// Waits briefly for queued records to be sent.
     pub async fn close(self) {
         drop(self.closing);
-        let _ = timeout(LAST_CHANCE, self.task).await;
+        let _ = timeout(SHUTDOWN_TIMEOUT, self.task).await;
     }
 }
 
-impl Exporter {
+impl OtlpExportTask {
     async fn run(mut self, mut queued: mpsc::Receiver<Vec<u8>>, mut closed: oneshot::Receiver<()>) {
         let mut lines = Vec::new();
         loop {
@@ -109,7 +109,7 @@ impl Exporter {
             }
             let (mut logs, mut spans) = (Vec::new(), Vec::new());
             for line in lines.drain(..) {
-                if let Ok(record) = serde_json::from_slice::<Record>(&line) {
+                if let Ok(record) = serde_json::from_slice::<JsonRecord>(&line) {
                     logs.push(log_record(&record, &line));
                     spans.extend(self.span(record));
                 }
@@ -120,15 +120,15 @@ impl Exporter {
             let keys = ["resourceSpans", "scopeSpans", "spans"];
             self.send("traces", keys, spans, &self.dropped_spans).await;
             if queued.len() < MAX_BATCH && !queued.is_closed() {
-                sleep(GATHER).await;
+                sleep(BATCH_DELAY).await;
             }
         }
     }
 
     /// The span that this record ends, if any.
-    fn span(&mut self, record: Record) -> Option<Value> {
-        let id = word(&record, "id").to_owned();
-        match (word(&record, "event"), word(&record, "verdict")) {
+    fn span(&mut self, record: JsonRecord) -> Option<Value> {
+        let id = str_field(&record, "id").to_owned();
+        match (str_field(&record, "event"), str_field(&record, "verdict")) {
             ("request", "allow" | "observe") if self.open.len() >= MAX_OPEN => {
                 self.dropped_spans.inc();
                 None
@@ -170,7 +170,12 @@ impl Exporter {
                 .parse()
                 .unwrap_or_default();
             *request.headers_mut() = self.headers.clone();
-            match self.api.call(request).await.map(|reply| reply.status()) {
+            match self
+                .api
+                .call(request)
+                .await
+                .map(|response| response.status())
+            {
                 Ok(status) if status.is_success() => return,
                 Ok(status) => {
                     why = status.to_string();
@@ -191,12 +196,12 @@ impl Exporter {
 }
 
 /// The body is the line itself, so that a collector's copy can be verified.
-fn log_record(record: &Record, line: &[u8]) -> Value {
-    let event = word(record, "event");
+fn log_record(record: &JsonRecord, line: &[u8]) -> Value {
+    let event = str_field(record, "event");
     // A connection to a published port has an id, but no span.
-    let id = Some(word(record, "id")).filter(|id| id.len() == 32 && event != "inbound");
-    let refused = word(record, "verdict") == "deny"
-        || word(record, "action") == "refused" && event == "inbound";
+    let id = Some(str_field(record, "id")).filter(|id| id.len() == 32 && event != "inbound");
+    let refused = str_field(record, "verdict") == "deny"
+        || str_field(record, "action") == "refused" && event == "inbound";
     json!({
         "timeUnixNano": nanos(record).to_string(),
         "severityNumber": if refused { 13 } else { 9 },
@@ -208,13 +213,13 @@ fn log_record(record: &Record, line: &[u8]) -> Value {
     })
 }
 
-fn span(id: &str, start: u128, record: &Record) -> Value {
-    let code = word(record, "code");
-    let failed = !code.is_empty() && word(record, "verdict") != "observe";
+fn span(id: &str, start: u128, record: &JsonRecord) -> Value {
+    let code = str_field(record, "code");
+    let failed = !code.is_empty() && str_field(record, "verdict") != "observe";
     json!({
         "traceId": id,
         "spanId": id.get(16..),
-        "name": format!("{} {}", word(record, "method"), word(record, "service")).trim(),
+        "name": format!("{} {}", str_field(record, "method"), str_field(record, "service")).trim(),
         "kind": 3,
         "startTimeUnixNano": start.to_string(),
         "endTimeUnixNano": nanos(record).max(start).to_string(),
@@ -223,7 +228,7 @@ fn span(id: &str, start: u128, record: &Record) -> Value {
     })
 }
 
-fn attributes(record: &Record) -> Vec<Value> {
+fn attributes(record: &JsonRecord) -> Vec<Value> {
     let attribute = |(field, value): (&String, &Value)| {
         let value = match value {
             _ if matches!(field.as_str(), "v" | "time" | "hash") => return None,
@@ -234,7 +239,7 @@ fn attributes(record: &Record) -> Vec<Value> {
             Value::Number(n) => json!({ "doubleValue": n }),
             other => json!({ "stringValue": other.to_string() }),
         };
-        let name = match (word(record, "event"), field.as_str()) {
+        let name = match (str_field(record, "event"), field.as_str()) {
             ("program", "path") => "program",
             (_, name) => name,
         };
@@ -245,11 +250,11 @@ fn attributes(record: &Record) -> Vec<Value> {
     record.iter().filter_map(attribute).collect()
 }
 
-fn word<'a>(record: &'a Record, field: &str) -> &'a str {
+fn str_field<'a>(record: &'a JsonRecord, field: &str) -> &'a str {
     (record.get(field).and_then(Value::as_str)).unwrap_or_default()
 }
 
-fn nanos(record: &Record) -> u128 {
-    let time = humantime::parse_rfc3339(word(record, "time")).unwrap_or(UNIX_EPOCH);
+fn nanos(record: &JsonRecord) -> u128 {
+    let time = humantime::parse_rfc3339(str_field(record, "time")).unwrap_or(UNIX_EPOCH);
     (time.duration_since(UNIX_EPOCH).unwrap_or_default()).as_nanos()
 }

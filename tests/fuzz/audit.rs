@@ -9,8 +9,8 @@ use serde::de::IgnoredAny;
 
 use super::input::{file, split, with_bom_and_crlf};
 use crate::telemetry::audit::PublicKey;
-use crate::telemetry::audit::reader::verify::{Place, Verifier};
-use crate::telemetry::audit::reader::{Logs, Record};
+use crate::telemetry::audit::reader::verify::{LineLocation, Verifier};
+use crate::telemetry::audit::reader::{LogReader, ParsedRecord};
 
 const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/fuzz");
 
@@ -27,7 +27,7 @@ pub fn audit(input: &[u8]) -> Option<()> {
     unread.retain(|line| !line.is_empty());
     for record in &records {
         if let Some(response) = &record.response {
-            assert!(record.was_let_out() && response.event == "response");
+            assert!(record.was_forwarded() && response.event == "response");
             assert_eq!(record.id, response.id);
         }
     }
@@ -41,7 +41,7 @@ pub fn audit(input: &[u8]) -> Option<()> {
 
     if input.is_ascii() {
         let (again, _) = read(&with_bom_and_crlf(input)).unwrap();
-        let text = |record: Record| (record.line, record.response.map(|it| it.line));
+        let text = |record: ParsedRecord| (record.line, record.response.map(|it| it.line));
         assert!(
             again
                 .into_iter()
@@ -52,9 +52,9 @@ pub fn audit(input: &[u8]) -> Option<()> {
     Some(())
 }
 
-fn read(log: &[u8]) -> Option<(Vec<Record>, u64)> {
+fn read(log: &[u8]) -> Option<(Vec<ParsedRecord>, u64)> {
     let (file, mut records) = (file(log), Vec::new());
-    let mut logs = Logs::open(&[file.path().into()]).unwrap();
+    let mut logs = LogReader::open(&[file.path().into()]).unwrap();
     logs.hide_progress();
     let skipped = logs.read(|record| {
         records.push(record);
@@ -72,7 +72,7 @@ fn verify(log: &[&[u8]], partial: bool) {
     let mut verifier = Verifier::new(vec![key], partial);
     let mut records = Vec::new();
     let outcome = log.iter().try_for_each(|&line| {
-        verifier.line(line, Place { file: "", line: 0 })?;
+        verifier.line(line, LineLocation { file: "", line: 0 })?;
         if verifier.summary.records > records.len() as u64 {
             records.push(signed_part(line));
         }

@@ -17,8 +17,8 @@ pub fn dns(query: &[u8]) -> Option<()> {
     assert_eq!(reply[8..12], [0; 4], "it has further sections");
 
     let is_one_question = query[2] & 0x78 == 0 && query[4..6] == [0, 1];
-    let question = is_one_question.then(|| question(&query[12..]));
-    let (kind, sent) = match question {
+    let ask = is_one_question.then(|| question(&query[12..]));
+    let (kind, sent) = match ask {
         // Name compression is left to the library.
         Some(None) => return None,
         Some(Some(sent @ [.., a, b, 0, 1])) => ([*a, *b], sent),

@@ -2,32 +2,34 @@
 
 use super::input::{request, split};
 use super::model;
-use crate::protocols::Body;
-use crate::protocols::git::{self, Change, Git, Needs, Progress, Push};
+use crate::protocols::BufferedBody;
+use crate::protocols::git::{self, CommandScanner, GitBodyNeed, GitRequest, Push, RefChange};
 
 pub fn git(input: &[u8]) -> Option<()> {
     let (target, headers, sent) = request(input)?;
-    let read = |bytes| git::read(&target, &Body::new(&headers, bytes, 1 << 16)).ok();
+    let read = |bytes| git::read(&target, &BufferedBody::new(&headers, bytes, 1 << 16)).ok();
     let facts = read(sent);
 
     // The gateway judges by no more of the body than it is told to read.
-    let mut progress = Progress::default();
+    let mut progress = CommandScanner::default();
     let mut starts = (0..=sent.len()).map(|length| &sent[..length]);
-    let judged = match git::needs(&target) {
-        Needs::Nothing => &[],
-        Needs::Commands => starts.find(|it| progress.enough(it)).unwrap_or(sent),
-        Needs::Whole => sent,
+    let judged = match git::body_need(&target) {
+        GitBodyNeed::Nothing => &[],
+        GitBodyNeed::Commands => starts
+            .find(|it| progress.has_all_commands(it))
+            .unwrap_or(sent),
+        GitBodyNeed::Whole => sent,
     };
     assert_eq!(read(judged), facts);
 
     let facts = facts?;
     let paths = model::served(target.path());
     if target.method() == "POST" && paths.iter().any(|it| it.ends_with("/git-receive-pack")) {
-        let body = Body::new(&headers, sent, 1 << 16);
+        let body = BufferedBody::new(&headers, sent, 1 << 16);
         let expected = commands(body.content().unwrap());
         match &facts {
-            Git::BeforePush => assert_eq!(expected, []),
-            Git::Push(push) => {
+            GitRequest::BeforePush => assert_eq!(expected, []),
+            GitRequest::Push(push) => {
                 let found = push.commands.iter().map(|it| (it.name.clone(), it.change));
                 assert_eq!(expected, Vec::from_iter(found));
                 check_refusal(push);
@@ -39,7 +41,7 @@ pub fn git(input: &[u8]) -> Option<()> {
 }
 
 /// Every line before the flush that some server could take for a command.
-fn commands(body: &[u8]) -> Vec<(String, Change)> {
+fn commands(body: &[u8]) -> Vec<(String, RefChange)> {
     let packets = packets(body).0.into_iter();
     let texts = packets.map(|it| split(it, b"\0").map_or(it, |(before, _)| before));
     let lines = texts.flat_map(|text| str::from_utf8(text).unwrap().split('\n'));
@@ -48,9 +50,9 @@ fn commands(body: &[u8]) -> Vec<(String, Change)> {
         [old, new, name] if is_id(old) && is_id(new) => Some((
             name.into(),
             match [old, new].map(|id| id.trim_matches('0')) {
-                [_, ""] => Change::Delete,
-                ["", _] => Change::Create,
-                _ => Change::Update,
+                [_, ""] => RefChange::Delete,
+                ["", _] => RefChange::Create,
+                _ => RefChange::Update,
             },
         )),
         _ => None,

@@ -7,14 +7,14 @@ use serde_json::{Map, Value, json};
 
 use super::input::request;
 use super::json;
-use crate::protocols::Body;
-use crate::protocols::graphql::{self, Field, Operation};
+use crate::protocols::BufferedBody;
+use crate::protocols::graphql::{self, Operation, RootField};
 
 type Tokens<'a> = &'a [&'a str];
 
 pub fn graphql(input: &[u8]) -> Option<()> {
     let (target, headers, sent) = request(input)?;
-    let body = Body::new(&headers, sent, 1 << 16);
+    let body = BufferedBody::new(&headers, sent, 1 << 16);
     let operations = graphql::read(&target, &body).ok()?;
     let text = || str::from_utf8(body.content().unwrap()).unwrap();
     let value = if sent.is_empty() {
@@ -40,7 +40,7 @@ pub fn graphql(input: &[u8]) -> Option<()> {
             BTreeSet::from_iter(expected.iter().map(|(name, _)| *name)),
         );
         for (name, arguments) in expected {
-            let agrees = |field: &Field| field.name == name && has(field, arguments, request);
+            let agrees = |field: &RootField| field.name == name && has(field, arguments, request);
             assert!(fields.iter().any(agrees), "{arguments:?} in {fields:?}");
         }
     }
@@ -48,7 +48,7 @@ pub fn graphql(input: &[u8]) -> Option<()> {
 }
 
 /// Whether each argument that is a given variable, or is spelled as in JSON, has that value.
-fn has(field: &Field, mut arguments: Tokens, request: &Value) -> bool {
+fn has(field: &RootField, mut arguments: Tokens, request: &Value) -> bool {
     let Some(read) = json::read(field.arguments().raw()) else {
         return true;
     };

@@ -21,8 +21,8 @@ use tokio::task::coop::unconstrained;
 use tokio_util::io::StreamReader;
 
 use super::input::{block_on, body, drain, line, pieces};
-use crate::net::http1::{Body, Client, Server};
-use crate::net::stream::Stream;
+use crate::net::http1::{Http1Client, Http1Server, IncomingBody};
+use crate::net::stream::BoxedStream;
 
 const MAX_HEAD: usize = 4096;
 /// More than is ever written, so that no write waits.
@@ -45,8 +45,8 @@ pub fn http1(mut input: &[u8]) -> Option<()> {
     block_on(unconstrained(async {
         match kind {
             b"request" => requests(input, sizes).await,
-            b"GET" => reply(Method::GET, input, sizes).await,
-            b"HEAD" => reply(Method::HEAD, input, sizes).await,
+            b"GET" => check_response(Method::GET, input, sizes).await,
+            b"HEAD" => check_response(Method::HEAD, input, sizes).await,
             _ => None,
         }
     }))
@@ -71,7 +71,9 @@ async fn requests(bytes: &[u8], sizes: &[u8]) -> Option<()> {
         }
         let ((head, body), (stream, written)) = (it.into_parts(), peer(b"", b""));
         let host = HeaderValue::from_static("a.test");
-        let _ = Client::new(stream, MAX_HEAD).send(&head, &host, body).await;
+        let _ = Http1Client::new(stream, MAX_HEAD)
+            .send(&head, &host, body)
+            .await;
         passed_on.extend(hyper_serves(&all(written).await).await);
     })
     .await;
@@ -79,14 +81,14 @@ async fn requests(bytes: &[u8], sizes: &[u8]) -> Option<()> {
     ours.first().map(drop)
 }
 
-async fn reply(method: Method, bytes: &[u8], sizes: &[u8]) -> Option<()> {
+async fn check_response(method: Method, bytes: &[u8], sizes: &[u8]) -> Option<()> {
     let fetch = async |sizes| {
         let mut head = Request::new(()).into_parts().0;
         head.method = method.clone();
         let (stream, _written) = peer(bytes, sizes);
-        let (mut client, host) = (Client::new(stream, MAX_HEAD), HeaderValue::from(0));
-        let reply = client.send(&head, &host, body(Vec::new())).await;
-        reply.ok().filter(|it| !it.status().is_informational())
+        let (mut client, host) = (Http1Client::new(stream, MAX_HEAD), HeaderValue::from(0));
+        let response = client.send(&head, &host, body(Vec::new())).await;
+        response.ok().filter(|it| !it.status().is_informational())
     };
     let (whole, cut) = (fetch(b"").await, fetch(sizes).await);
     assert_eq!(whole.is_some(), cut.is_some());
@@ -96,20 +98,24 @@ async fn reply(method: Method, bytes: &[u8], sizes: &[u8]) -> Option<()> {
     }
 
     let (stream, written) = peer(format!("{method} / HTTP/1.1\r\n\r\n").as_bytes(), b"");
-    let mut server = Server::new(stream, MAX_HEAD);
+    let mut server = Http1Server::new(stream, MAX_HEAD);
     poll_fn(|cx| server.poll_request(cx)).await.unwrap();
-    server.reply(cut?, false).await;
+    server.send_response(cut?, false).await;
     drop(server);
     assert_eq!(hyper_fetches(&method, &all(written).await).await, ours);
     ours.map(drop)
 }
 
-async fn serve(bytes: &[u8], sizes: &[u8], mut take: impl AsyncFnMut(Request<Body>)) {
+async fn serve(bytes: &[u8], sizes: &[u8], mut take: impl AsyncFnMut(Request<IncomingBody>)) {
     let (stream, _written) = peer(bytes, sizes);
-    let mut server = Server::new(stream, MAX_HEAD);
+    let mut server = Http1Server::new(stream, MAX_HEAD);
     while let Ok(request) = poll_fn(|cx| server.poll_request(cx)).await {
         take(request).await;
-        if server.reply(not_found(body(Vec::new())), false).await != Some(true) {
+        if server
+            .send_response(not_found(body(Vec::new())), false)
+            .await
+            != Some(true)
+        {
             break;
         }
     }
@@ -179,12 +185,12 @@ async fn message(
 
 /// Unlike a 200, it opens no tunnel.
 fn not_found<B>(body: B) -> Response<B> {
-    let reply = Response::builder().status(StatusCode::NOT_FOUND);
-    reply.body(body).unwrap()
+    let response = Response::builder().status(StatusCode::NOT_FOUND);
+    response.body(body).unwrap()
 }
 
 /// A stream that yields `bytes` and ends, and a reader for what is written to it.
-fn peer(bytes: &[u8], sizes: &[u8]) -> (Stream, DuplexStream) {
+fn peer(bytes: &[u8], sizes: &[u8]) -> (BoxedStream, DuplexStream) {
     let pieces = pieces(bytes, sizes).into_iter().map(io::Result::Ok);
     let (writer, written) = duplex(ROOM);
     let stream = tokio::io::join(StreamReader::new(stream::iter(pieces)), writer);

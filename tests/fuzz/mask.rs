@@ -18,7 +18,7 @@ use http_body_util::StreamBody;
 
 use super::input::{block_on, drain, holds, line, pieces, text_line};
 use crate::common::secret::Secret;
-use crate::scan::mask::{Hits, Masker, Needles, unmaskable};
+use crate::scan::mask::{EchoCounter, Masker, SecretPatterns, why_unmaskable};
 
 const TEXT: &str = "text/plain";
 const JSON: &str = "application/json";
@@ -26,7 +26,7 @@ const JSON: &str = "application/json";
 const HEADS: &[u8] = b"content-type text/plain application/json application/grpc \
     application/x-git-upload-pack-result content-encoding identity gzip deflate";
 
-struct Case<'a> {
+struct MaskCase<'a> {
     masker: Masker,
     forms: Vec<Vec<u8>>,
     sizes: &'a [u8],
@@ -34,7 +34,7 @@ struct Case<'a> {
 }
 
 #[derive(Debug, Default, PartialEq)]
-struct Got {
+struct Received {
     bytes: Vec<u8>,
     ended: bool,
     is_encoded: bool,
@@ -46,7 +46,7 @@ pub fn mask(mut input: &[u8]) -> Option<()> {
     // Stars could complete a secret that has some.
     let value = text_line(&mut input).filter(|it| it.len() <= 200 && !it.contains('*'))?;
     let secret = Secret::new(value);
-    unmaskable(&secret).is_none().then_some(())?;
+    why_unmaskable(&secret).is_none().then_some(())?;
     let forms = forms(value);
     let mut body = Vec::new();
     while let [byte, rest @ ..] = input {
@@ -59,15 +59,15 @@ pub fn mask(mut input: &[u8]) -> Option<()> {
             _ => body.push(*byte),
         }
     }
-    let live = Arc::new(ArcSwap::from_pointee(Needles::new(&[secret])));
-    let case = Case {
+    let live = Arc::new(ArcSwap::from_pointee(SecretPatterns::new(&[secret])));
+    let case = MaskCase {
         masker: Masker::from_iter([live]),
         forms,
         sizes,
         body,
     };
     match kind {
-        _ if case.masker.finds(HEADS) => None,
+        _ if case.masker.finds_secret(HEADS) => None,
         "plain" => case.plain(),
         "compress" => case.compressed_here(),
         "gzip" | "deflate" => case.compressed_already(kind),
@@ -92,17 +92,17 @@ fn forms(value: &str) -> Vec<Vec<u8>> {
     forms.into_iter().map(String::into_bytes).collect()
 }
 
-impl Case<'_> {
+impl MaskCase<'_> {
     fn plain(&self) -> Option<()> {
-        let got = self.reply(TEXT, "identity", &self.body, self.sizes, true);
-        assert_eq!(got, self.reply(TEXT, "identity", &self.body, b"", true));
+        let got = self.response(TEXT, "identity", &self.body, self.sizes, true);
+        assert_eq!(got, self.response(TEXT, "identity", &self.body, b"", true));
         assert!(got.ended && got.bytes.len() == self.body.len());
         assert_eq!(got.hits == 0, got.bytes == self.body);
         self.assert_overwritten(&got.bytes);
         self.assert_clean(&got.bytes);
 
         // If the origin breaks off, the client knows, and has every finished line.
-        let broken = self.reply(TEXT, "identity", &self.body, self.sizes, false);
+        let broken = self.response(TEXT, "identity", &self.body, self.sizes, false);
         assert!(!broken.ended && got.bytes.starts_with(&broken.bytes));
         assert!(!self.body[broken.bytes.len()..].contains(&b'\n'));
         Some(())
@@ -116,14 +116,14 @@ impl Case<'_> {
         }
         let wire = encoder.finish().unwrap();
         let text = read_on(MultiGzDecoder::new(&wire[..]));
-        let masked = self.reply(TEXT, "identity", &text, b"", true);
+        let masked = self.response(TEXT, "identity", &text, b"", true);
         let [streamed, small] =
-            [TEXT, JSON].map(|it| self.reply(it, "gzip", &wire, self.sizes, true));
+            [TEXT, JSON].map(|it| self.response(it, "gzip", &wire, self.sizes, true));
         if masked.hits > 0 {
             assert!(small.ended && !small.is_encoded && small.bytes == masked.bytes);
             let seen = read_on(MultiGzDecoder::new(&streamed.bytes[..]));
             assert!(!streamed.ended && masked.bytes.starts_with(&seen));
-        } else if !self.masker.finds(&wire) {
+        } else if !self.masker.finds_secret(&wire) {
             for got in [streamed, small] {
                 assert!(got.ended && got.is_encoded && got.bytes == wire);
             }
@@ -133,7 +133,7 @@ impl Case<'_> {
 
     fn compressed_already(&self, coding: &str) -> Option<()> {
         for media_type in [TEXT, JSON] {
-            let got = self.reply(media_type, coding, &self.body, self.sizes, true);
+            let got = self.response(media_type, coding, &self.body, self.sizes, true);
             let bytes = &got.bytes[..];
             self.assert_clean(bytes);
             if got.is_encoded {
@@ -154,7 +154,7 @@ impl Case<'_> {
             "grpc" => "application/grpc",
             _ => "application/x-git-upload-pack-result",
         };
-        let got = (self.reply(media_type, "identity", &self.body, self.sizes, false)).bytes;
+        let got = (self.response(media_type, "identity", &self.body, self.sizes, false)).bytes;
         self.assert_overwritten(&got);
         let (mut rest, mut ends) = (&self.body[..], vec![0]);
         while !rest.is_empty() {
@@ -179,7 +179,7 @@ impl Case<'_> {
 
     fn websocket(&self) -> Option<()> {
         let [whole, cut] = [&[], self.sizes].map(|sizes| {
-            let mut frames = self.masker.websocket(Hits::default());
+            let mut frames = self.masker.websocket(EchoCounter::default());
             let sent = pieces(&self.body, sizes).into_iter();
             let got: Result<Vec<Bytes>, _> = sent.map(|piece| frames.push(piece)).collect();
             got.ok().map(|pieces| pieces.concat())
@@ -193,19 +193,28 @@ impl Case<'_> {
         messages.first().map(drop)
     }
 
-    fn reply(&self, media_type: &str, coding: &str, wire: &[u8], sizes: &[u8], ends: bool) -> Got {
+    fn response(
+        &self,
+        media_type: &str,
+        coding: &str,
+        wire: &[u8],
+        sizes: &[u8],
+        ends: bool,
+    ) -> Received {
         let frames = pieces(wire, sizes).into_iter().map(Frame::data).map(Ok);
         let frames = frames.chain((!ends).then_some(Err("reset")));
-        let reply = Response::builder().header(CONTENT_TYPE, media_type);
-        let reply = reply.header(CONTENT_ENCODING, coding);
-        let reply = reply.body(StreamBody::new(stream::iter(frames))).unwrap();
-        let hits = Hits::default();
-        let Ok(reply) = block_on(self.masker.reply(reply, hits.clone())) else {
-            return Got::default();
+        let response = Response::builder().header(CONTENT_TYPE, media_type);
+        let response = response.header(CONTENT_ENCODING, coding);
+        let response = response
+            .body(StreamBody::new(stream::iter(frames)))
+            .unwrap();
+        let hits = EchoCounter::default();
+        let Ok(response) = block_on(self.masker.response(response, hits.clone())) else {
+            return Received::default();
         };
-        let is_encoded = reply.headers().contains_key(CONTENT_ENCODING);
-        let (bytes, ended) = block_on(drain(reply.into_body()));
-        Got {
+        let is_encoded = response.headers().contains_key(CONTENT_ENCODING);
+        let (bytes, ended) = block_on(drain(response.into_body()));
+        Received {
             bytes,
             ended,
             is_encoded,

@@ -7,19 +7,19 @@ use serde_json::{Value, json};
 
 use super::input::{block_on, body, drain, line, pieces, request, text_line};
 use super::{json, model};
-use crate::protocols::Body;
-use crate::protocols::mcp::{self, Action, Listing};
+use crate::protocols::BufferedBody;
+use crate::protocols::mcp::{self, McpAction, ToolListBody};
 
 pub fn mcp(input: &[u8]) -> Option<()> {
     match input.strip_prefix(b"reply ") {
-        Some(reply) => listing(reply),
+        Some(response) => listing(response),
         None => facts(input),
     }
 }
 
 fn facts(input: &[u8]) -> Option<()> {
     let (target, headers, sent) = request(input)?;
-    let body = Body::new(&headers, sent, 1 << 16);
+    let body = BufferedBody::new(&headers, sent, 1 << 16);
     let value = str::from_utf8(body.content().unwrap_or_default()).map(json::read);
     let facts = mcp::read(&target, &body).ok()?;
     let value = value.unwrap()?;
@@ -32,7 +32,7 @@ fn facts(input: &[u8]) -> Option<()> {
         if let Some(uris) = uris.filter(|uris| !uris.is_empty()) {
             for uri in uris {
                 let uri = uri.as_str().unwrap().into();
-                assert_eq!(actions.next(), Some(&Action::Resource { uri }));
+                assert_eq!(actions.next(), Some(&McpAction::Resource { uri }));
             }
             continue;
         }
@@ -41,14 +41,14 @@ fn facts(input: &[u8]) -> Option<()> {
         match (member(message, "method").as_str(), action) {
             (
                 Some("tools/call"),
-                Action::Tool {
+                McpAction::Tool {
                     name: it,
                     arguments,
                 },
             )
             | (
                 Some("prompts/get"),
-                Action::Prompt {
+                McpAction::Prompt {
                     name: it,
                     arguments,
                 },
@@ -58,13 +58,13 @@ fn facts(input: &[u8]) -> Option<()> {
                 let read: Value = serde_json::from_str(arguments.raw()).unwrap();
                 assert!(read == *sent || (sent.is_null() && read == json!({})));
             }
-            (Some("resources/read"), Action::Resource { uri }) => {
+            (Some("resources/read"), McpAction::Resource { uri }) => {
                 assert_eq!(member(params, "uri"), &**uri);
                 assert!(!uri.split('/').any(|segment| segment == ".."));
             }
-            (Some("tools/list"), Action::ListTools) => assert!(facts.may_list_tools()),
+            (Some("tools/list"), McpAction::ListTools) => assert!(facts.may_list_tools()),
             (Some("tools/call" | "prompts/get" | "resources/read" | "tools/list"), _)
-            | (_, Action::Tool { .. }) => panic!("{message} passes for {action:?}"),
+            | (_, McpAction::Tool { .. }) => panic!("{message} passes for {action:?}"),
             _ => {}
         }
     }
@@ -96,7 +96,7 @@ fn listing(mut input: &[u8]) -> Option<()> {
     };
     let [whole, cut] = [&[], sizes].map(|sizes| {
         let mut headers = HeaderMap::from_iter([(CONTENT_TYPE, media_type.parse().unwrap())]);
-        let listing = Listing::new(&mut headers, body(pieces(input, sizes)), is_kept).unwrap();
+        let listing = ToolListBody::new(&mut headers, body(pieces(input, sizes)), is_kept).unwrap();
         let (bytes, ended) = block_on(drain(listing));
         ended.then_some(bytes)
     });

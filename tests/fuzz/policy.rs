@@ -7,7 +7,7 @@ use super::input::{file, holds, text_line, with_bom_and_crlf};
 use super::model::{self, Pattern};
 use crate::common::sandbox::{ANONYMOUS, Params};
 use crate::common::target::Target;
-use crate::config::{Config, Error, Source, Verdict};
+use crate::config::{Config, Error, PolicySource, Verdict};
 use crate::policy::Caller;
 use crate::policy::analysis::diff;
 
@@ -37,7 +37,7 @@ pub fn policy(input: &[u8]) -> Option<()> {
 
     let verdicts = |config: &Config| {
         let tests = config.tests.iter();
-        Vec::from_iter(tests.map(|it| it.trial.judge(&config.policy, &it.persona).verdict()))
+        Vec::from_iter(tests.map(|it| it.dry_run.judge(&config.policy, &it.sandbox).verdict()))
     };
     if let Some(Ok(resaved)) = &resaved {
         assert_eq!(verdicts(&config), verdicts(resaved));
@@ -96,7 +96,7 @@ fn is_plain(path: &str) -> bool {
 
 fn load(text: &[u8]) -> Result<Config, Error> {
     let file = file(text);
-    let source = Source {
+    let source = PolicySource {
         file: Some(file.path().into()),
         presets: Vec::new(),
     };

@@ -7,7 +7,7 @@ use http::{HeaderMap, Request};
 use super::input::{block_on, body, drain, line, pieces, split};
 use crate::common::secret::Secret;
 use crate::common::target::Target;
-use crate::secrets::sigv4::{Keys, resign};
+use crate::secrets::sigv4::{AwsKeys, resign};
 
 const KEY: &str = "example";
 const TRAILER_SIGNATURE: &[u8] = b"x-amz-trailer-signature:";
@@ -21,7 +21,7 @@ pub fn sigv4(mut input: &[u8]) -> Option<()> {
 }
 
 fn check(sent: &[u8], sizes: &[u8], has_trailer: bool) -> Option<()> {
-    let keys = Keys {
+    let keys = AwsKeys {
         access_key_id: "id".into(),
         secret_access_key: Secret::new(KEY),
         session_token: None,
@@ -35,7 +35,7 @@ fn check(sent: &[u8], sizes: &[u8], has_trailer: bool) -> Option<()> {
         assert!(chunk(sent).is_none(), "a sound first chunk was refused");
         return None;
     };
-    let mut signer = Signer::after(signed.headers());
+    let mut signer = ReferenceSigner::after(signed.headers());
     let (got, ended) = block_on(drain(signed.into_body()));
 
     let (mut expected, mut rest) = (Vec::new(), sent);
@@ -83,12 +83,12 @@ fn usual_trailer(tail: &[u8]) -> Option<&[u8]> {
     (is_field && is_hex(signature) && signature.len() == 64).then_some(field)
 }
 
-struct Signer {
+struct ReferenceSigner {
     time: String,
     previous: String,
 }
 
-impl Signer {
+impl ReferenceSigner {
     fn after(headers: &HeaderMap) -> Self {
         let text = |name| headers[name].to_str().unwrap();
         Self {

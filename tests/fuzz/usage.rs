@@ -10,12 +10,12 @@ use serde_json::{Value, json};
 
 use super::input::{line, pieces, request, text_line};
 use super::{json, model};
-use crate::protocols::Body;
-use crate::protocols::llm::usage::{self, Call, Format, Meter, Report, UsageReader};
+use crate::protocols::BufferedBody;
+use crate::protocols::llm::usage::{self, CallCost, Meter, UsageFormat, UsageReader, UsageReport};
 
 pub fn usage(input: &[u8]) -> Option<()> {
     match input.strip_prefix(b"reply ") {
-        Some(input) => reply(input),
+        Some(input) => response(input),
         None => [
             Meter::Anthropic,
             Meter::OpenAi,
@@ -29,13 +29,13 @@ pub fn usage(input: &[u8]) -> Option<()> {
     }
 }
 
-fn reply(mut input: &[u8]) -> Option<()> {
+fn response(mut input: &[u8]) -> Option<()> {
     let (meter, media_type) = text_line(&mut input)?.split_once(' ')?;
     let format = match meter {
-        "anthropic" => Format::Anthropic,
-        "openai" => Format::OpenAi,
-        "gemini" => Format::Gemini,
-        "bedrock" => Format::Bedrock,
+        "anthropic" => UsageFormat::Anthropic,
+        "openai" => UsageFormat::OpenAi,
+        "gemini" => UsageFormat::Gemini,
+        "bedrock" => UsageFormat::Bedrock,
         _ => return None,
     };
     let sizes = line(&mut input)?;
@@ -66,19 +66,19 @@ fn reply(mut input: &[u8]) -> Option<()> {
     let [all, bare] = [&values, &counts].map(|values| {
         let stream = String::from_iter(values.iter().map(|it| format!("{start}{it}\n\n")));
         read(&headers, stream.as_bytes(), sizes).map(|report| match report {
-            Report::Final(bill) => Some((bill.usage(), true)),
-            Report::Partial(bill) => Some((bill.usage(), false)),
-            Report::Nothing => None,
+            UsageReport::Final(bill) => Some((bill.usage(), true)),
+            UsageReport::Partial(bill) => Some((bill.usage(), false)),
+            UsageReport::Nothing => None,
         })
     });
     assert_eq!(all, bare);
 
     // The last report is paid in full.
     let (place, names) = match format {
-        Format::Anthropic => ("usage", ["input_tokens", "output_tokens"]),
-        Format::OpenAi => ("usage", ["prompt_tokens", "completion_tokens"]),
-        Format::Bedrock => ("usage", ["inputTokens", "outputTokens"]),
-        Format::Gemini => (
+        UsageFormat::Anthropic => ("usage", ["input_tokens", "output_tokens"]),
+        UsageFormat::OpenAi => ("usage", ["prompt_tokens", "completion_tokens"]),
+        UsageFormat::Bedrock => ("usage", ["inputTokens", "outputTokens"]),
+        UsageFormat::Gemini => (
             "usageMetadata",
             ["promptTokenCount", "candidatesTokenCount"],
         ),
@@ -88,7 +88,7 @@ fn reply(mut input: &[u8]) -> Option<()> {
         let least = input.saturating_add(output);
         assert!(matches!(all[1], Some((usage, true)) if usage.total() >= least));
     }
-    (reports[1] != Report::Nothing).then_some(())
+    (reports[1] != UsageReport::Nothing).then_some(())
 }
 
 /// Adds a message for each usage object that stands where providers put them.
@@ -121,8 +121,8 @@ fn keep_usage(value: &Value, kept: &mut Vec<Value>) {
 
 fn call(meter: Meter, input: &[u8]) -> Option<()> {
     let (target, headers, sent) = request(input)?;
-    let body = Body::new(&headers, sent, 1 << 16);
-    let Call::Metered(call) = usage::call(meter, &target, &body).ok()? else {
+    let body = BufferedBody::new(&headers, sent, 1 << 16);
+    let CallCost::Metered(call) = usage::call(meter, &target, &body).ok()? else {
         return None;
     };
     assert!(usage::needs_body(meter, &target));

@@ -3,18 +3,18 @@
 use std::sync::Arc;
 
 use super::fingerprint::scope;
-use super::{Approval, Approvals};
+use super::{Approval, ApprovalQueue};
 use crate::common::refusal::Refusal;
 use crate::common::target::Target;
-use crate::policy::{Decision, Permit, Policy, Question};
-use crate::store::Entry;
+use crate::policy::{ApprovalRequired, Decision, Permit, Policy};
+use crate::store::StoreEntry;
 
 /// A guard on an approval. Dropping it unspent leaves the approval valid for a retry.
 pub struct Consent {
     pub approval: Arc<str>,
     scope: String,
     /// Where to release it, and under which key. `None` for a grant, which is not used up.
-    release_to: Option<(Arc<Approvals>, String)>,
+    release_to: Option<(Arc<ApprovalQueue>, String)>,
 }
 
 /// Proof that a person approved a request that the policy asks about.
@@ -37,8 +37,8 @@ impl Consent {
 
     /// `None` if an identical request has consumed the approval first.
     pub(super) async fn take(
-        approvals: &Arc<Approvals>,
-        entry: Entry<Approval>,
+        approvals: &Arc<ApprovalQueue>,
+        entry: StoreEntry<Approval>,
     ) -> Result<Option<Self>, Refusal> {
         let approvals = approvals.clone();
         // In its own task, so that a client's disconnect cannot fall between the write and the
@@ -59,13 +59,13 @@ impl Consent {
         &self,
         policy: &Policy,
         target: &Target,
-        question: Question,
+        ask: ApprovalRequired,
     ) -> Result<Approved, Refusal> {
-        if scope(policy, &question, target) != self.scope {
+        if scope(policy, &ask, target) != self.scope {
             let why = "the policy changed while it waited; send it again to ask under the new rule";
             return Err(Refusal::ApprovalRejected(why.into()));
         }
-        Ok(Approved(Decision::Ask(question)))
+        Ok(Approved(Decision::Ask(ask)))
     }
 
     /// Uses the approval up, because the request may have reached its origin.
@@ -83,7 +83,7 @@ impl Consent {
     fn spawn_release(&mut self) -> Option<tokio::task::JoinHandle<()>> {
         let ((approvals, key), id) = (self.release_to.take()?, self.approval.clone());
         let runtime = tokio::runtime::Handle::try_current().ok()?;
-        Some(runtime.spawn(async move { approvals.give_back(&key, &id).await }))
+        Some(runtime.spawn(async move { approvals.release(&key, &id).await }))
     }
 }
 

@@ -2,16 +2,18 @@
 
 use std::time::{Duration, SystemTime};
 
-use super::Approvals;
-use super::preview::View;
-use super::record::{APPROVALS, Approval, GRANTS, Grant, Shown, State, VIEWS, grant_key};
+use super::ApprovalQueue;
+use super::preview::RequestPreview;
+use super::record::{
+    APPROVALS, Approval, ApprovalDetails, ApprovalGrant, ApprovalState, GRANTS, PREVIEWS, grant_key,
+};
 use crate::common::refusal::Refusal;
-use crate::store::{self, Entry};
+use crate::store::{self, StoreEntry};
 
 const MAX_GRANT: Duration = Duration::from_secs(24 * 3600);
 const MAX_REASON: usize = 1000;
 
-pub enum Answer {
+pub enum OperatorDecision {
     /// With a duration, the rule is granted to the sandbox for that long.
     Approve(Option<Duration>),
     Reject(Option<String>),
@@ -35,63 +37,71 @@ impl From<store::Error> for Error {
     }
 }
 
-impl Approvals {
+impl ApprovalQueue {
     /// Lists pending approvals in the order of their ids.
-    pub async fn list(&self, after: &str, limit: usize) -> Result<Vec<Shown>, Error> {
+    pub async fn list(&self, after: &str, limit: usize) -> Result<Vec<ApprovalDetails>, Error> {
         let pending = self.pending().await?;
         let mut waiting = Vec::from_iter(pending.into_iter().map(|entry| entry.value));
         waiting.retain(|approval| approval.id.as_str() > after && !approval.is_overdue());
         waiting.sort_by(|a, b| a.id.cmp(&b.id));
         waiting.truncate(limit);
-        Ok(waiting.into_iter().map(|it| it.show(None)).collect())
+        Ok(waiting
+            .into_iter()
+            .map(|it| it.into_details(None))
+            .collect())
     }
 
-    pub async fn describe(&self, id: &str) -> Result<Shown, Error> {
+    pub async fn describe(&self, id: &str) -> Result<ApprovalDetails, Error> {
         let approval = self.find(id).await?.value;
-        let view = self.store.get::<View>(VIEWS, id).await?;
-        Ok(approval.show(view.map(|entry| entry.value)))
+        let preview = self.store.get::<RequestPreview>(PREVIEWS, id).await?;
+        Ok(approval.into_details(preview.map(|entry| entry.value)))
     }
 
-    pub async fn answer(&self, id: &str, answer: Answer, operator: &str) -> Result<Shown, Error> {
+    pub async fn decide(
+        &self,
+        id: &str,
+        answer: OperatorDecision,
+        operator: &str,
+    ) -> Result<ApprovalDetails, Error> {
         let (action, state, granted_until, reason) = match answer {
-            Answer::Approve(Some(time)) if time.is_zero() || time > MAX_GRANT => {
+            OperatorDecision::Approve(Some(time)) if time.is_zero() || time > MAX_GRANT => {
                 return Err(Error::Invalid(
                     "a grant lasts more than no time, and at most 24h",
                 ));
             }
-            Answer::Reject(Some(reason)) if reason.len() > MAX_REASON => {
+            OperatorDecision::Reject(Some(reason)) if reason.len() > MAX_REASON => {
                 return Err(Error::Invalid("a reason is at most 1000 bytes long"));
             }
-            Answer::Approve(time) => {
+            OperatorDecision::Approve(time) => {
                 let until = time.map(|time| SystemTime::now() + time);
-                ("approved", State::Approved, until, None)
+                ("approved", ApprovalState::Approved, until, None)
             }
-            Answer::Reject(reason) => ("rejected", State::Rejected, None, reason),
+            OperatorDecision::Reject(reason) => ("rejected", ApprovalState::Rejected, None, reason),
         };
         let entry = self.find(id).await?;
-        if entry.value.state != State::Pending || entry.value.is_overdue() {
+        if entry.value.state != ApprovalState::Pending || entry.value.is_overdue() {
             return Err(Error::Decided);
         }
         let settle = |approval: &mut Approval| {
-            approval.settle(state, Some(operator));
+            approval.decide(state, Some(operator));
             approval.granted_until = granted_until;
             approval.reason = reason.filter(|reason| !reason.trim().is_empty());
         };
-        let changed = self.change(entry, action, settle).await?;
+        let changed = self.update(entry, action, settle).await?;
         let approval = changed.ok_or(Error::Decided)?;
         if granted_until.is_some() {
             let key = grant_key(&approval.sandbox_id, &approval.scope);
-            let grant = Grant {
+            let grant = ApprovalGrant {
                 approval: id.into(),
             };
             let stored = self.store.put(GRANTS, &key, &grant, granted_until).await;
-            stored.inspect_err(|_| self.note("grant_failed", &approval))?;
+            stored.inspect_err(|_| self.record_event("grant_failed", &approval))?;
             self.decided.notify_waiters();
         }
-        Ok(approval.show(None))
+        Ok(approval.into_details(None))
     }
 
-    async fn find(&self, id: &str) -> Result<Entry<Approval>, Error> {
+    async fn find(&self, id: &str) -> Result<StoreEntry<Approval>, Error> {
         let entries = self.store.list::<Approval>(APPROVALS).await?;
         let found = entries.into_iter().find(|entry| entry.value.id == id);
         found.ok_or(Error::NotFound)

@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use crate::common::target::Target;
-use crate::policy::{Policy, Question};
+use crate::policy::{ApprovalRequired, Policy};
 
 #[rustfmt::skip]
 const INCIDENTAL_HEADERS: &[&str] = &[
@@ -32,9 +32,9 @@ const MIN_BOUNDARY: usize = 8;
 const MAX_ID: usize = 128;
 
 /// Length-prefixed fields, so that no two lists of them give the same bytes.
-struct Hasher(Context);
+struct FieldHasher(Context);
 
-impl Hasher {
+impl FieldHasher {
     fn new() -> Self {
         Self(Context::new(&SHA256))
     }
@@ -51,17 +51,17 @@ impl Hasher {
 
 /// Identifies the rule that asks, by name and by pattern, since an edit can reuse a name. Under
 /// `unmatched: ask`, each origin counts as a rule.
-pub fn scope(policy: &Policy, question: &Question, target: &Target) -> String {
-    let mut hasher = Hasher::new();
+pub fn scope(policy: &Policy, ask: &ApprovalRequired, target: &Target) -> String {
+    let mut hasher = FieldHasher::new();
     let mut rules = policy.rules().iter();
-    match rules.find(|rule| Some(&rule.name) == question.rule()) {
+    match rules.find(|rule| Some(&rule.name) == ask.rule()) {
         Some(rule) => {
             hasher.add(&*rule.name);
             hasher.add(rule.request.as_str());
         }
         None => hasher.add(target.origin().to_string()),
     }
-    let credential = question
+    let credential = ask
         .service()
         .and_then(|service| service.credential.as_ref());
     hasher.add(credential.map_or("", |credential| &credential.secret));
@@ -75,7 +75,7 @@ pub fn digest(
     headers: &HeaderMap,
     body: &[u8],
 ) -> String {
-    let mut hasher = Hasher::new();
+    let mut hasher = FieldHasher::new();
     let is_incidental = |pair: &str| INCIDENTAL_PARAMETERS.iter().any(|it| pair.starts_with(it));
     let pairs = target.query().unwrap_or_default().split('&');
     let query = Vec::from_iter(pairs.filter(|pair| !is_incidental(pair)));
@@ -90,7 +90,7 @@ pub fn digest(
         hasher.add(field);
     }
     let multipart = boundary(headers).and_then(|boundary| Some((boundary, parts(body, boundary)?)));
-    let mut fields = Vec::from_iter(headers.iter().filter(|(name, _)| bears_on_meaning(name)));
+    let mut fields = Vec::from_iter(headers.iter().filter(|(name, _)| is_significant(name)));
     // Stable, so that a repeated name keeps the order of its values.
     fields.sort_by_key(|(name, _)| name.as_str());
     hasher.add(fields.len().to_be_bytes());
@@ -107,12 +107,12 @@ pub fn digest(
             _ => hasher.add(value),
         }
     }
-    let pieces = multipart.map_or_else(|| around_ids(body), |(_, parts)| parts);
+    let pieces = multipart.map_or_else(|| split_around_ids(body), |(_, parts)| parts);
     pieces.into_iter().for_each(|piece| hasher.add(piece));
     hasher.finish()
 }
 
-pub fn bears_on_meaning(name: &HeaderName) -> bool {
+pub fn is_significant(name: &HeaderName) -> bool {
     !INCIDENTAL_HEADERS.contains(&name.as_str())
 }
 
@@ -144,9 +144,9 @@ fn parts<'a>(body: &'a [u8], boundary: &str) -> Option<Vec<&'a [u8]>> {
 }
 
 /// Splits the body around each JSON-RPC id and progress token. All other bytes are kept.
-fn around_ids(body: &[u8]) -> Vec<&[u8]> {
+fn split_around_ids(body: &[u8]) -> Vec<&[u8]> {
     #[derive(Deserialize)]
-    struct Call<'a> {
+    struct JsonRpcCall<'a> {
         #[serde(rename = "jsonrpc")]
         _version: &'a str,
         #[serde(borrow)]
@@ -155,12 +155,12 @@ fn around_ids(body: &[u8]) -> Vec<&[u8]> {
         params: Option<&'a RawValue>,
     }
     #[derive(Deserialize)]
-    struct Params<'a> {
+    struct JsonRpcParams<'a> {
         #[serde(borrow, rename = "_meta")]
-        meta: Meta<'a>,
+        meta: JsonRpcMeta<'a>,
     }
     #[derive(Deserialize)]
-    struct Meta<'a> {
+    struct JsonRpcMeta<'a> {
         #[serde(borrow, rename = "progressToken")]
         token: &'a RawValue,
     }
@@ -175,9 +175,9 @@ fn around_ids(body: &[u8]) -> Vec<&[u8]> {
     let messages = messages
         .or_else(|_| serde_json::from_slice(body).map(|one| vec![one]))
         .unwrap_or_default();
-    let mut ids: Vec<_> = (messages.into_iter().filter_map(object::<Call>))
+    let mut ids: Vec<_> = (messages.into_iter().filter_map(object::<JsonRpcCall>))
         .flat_map(|call| {
-            let params = call.params.and_then(object::<Params>);
+            let params = call.params.and_then(object::<JsonRpcParams>);
             [call.id, params.map(|params| params.meta.token)]
         })
         .flatten()
@@ -200,7 +200,7 @@ fn around_ids(body: &[u8]) -> Vec<&[u8]> {
 mod tests {
     use super::*;
 
-    fn print(url: &str, headers: &[(&str, &str)], body: &str) -> String {
+    fn fingerprint(url: &str, headers: &[(&str, &str)], body: &str) -> String {
         let headers = headers
             .iter()
             .map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap()))
@@ -210,12 +210,12 @@ mod tests {
     }
 
     fn of_body(body: &str) -> String {
-        print("https://a.test/", &[], body)
+        fingerprint("https://a.test/", &[], body)
     }
 
     #[test]
     fn retry_noise_does_not_count_and_all_else_does() {
-        let with = |headers: &[(&str, &str)]| print("https://a.test/pay?to=a", headers, "1");
+        let with = |headers: &[(&str, &str)]| fingerprint("https://a.test/pay?to=a", headers, "1");
         let plain = with(&[]);
         let noise = [
             ("idempotency-key", "2"),
@@ -224,8 +224,8 @@ mod tests {
         ];
         assert_eq!(plain, with(&noise));
         assert_ne!(plain, with(&[("stripe-account", "other")]));
-        assert_ne!(plain, print("https://a.test/pay?to=b", &[], "1"));
-        assert_ne!(plain, print("https://a.test/pay?to=a", &[], "2"));
+        assert_ne!(plain, fingerprint("https://a.test/pay?to=b", &[], "1"));
+        assert_ne!(plain, fingerprint("https://a.test/pay?to=a", &[], "2"));
         let signed = |key, signature| {
             let value = format!("AWS4-HMAC-SHA256 Credential={key}/2026, Signature={signature}");
             with(&[("authorization", &value)])
@@ -259,7 +259,7 @@ mod tests {
         let form = |boundary: &str, value: &str| {
             let kind = format!("multipart/form-data; boundary={boundary}");
             let body = format!("--{boundary}\r\n\r\n{value}\r\n--{boundary}--\r\n");
-            print("https://a.test/", &[("content-type", &kind)], &body)
+            fingerprint("https://a.test/", &[("content-type", &kind)], &body)
         };
         assert_eq!(form("aaaaaaaa", "1"), form("bbbbbbbbbb", "1"));
         assert_ne!(form("aaaaaaaa", "1"), form("aaaaaaaa", "2"));

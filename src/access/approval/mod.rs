@@ -22,42 +22,42 @@ use tokio::time::{Instant, timeout_at};
 use tokio_util::sync::CancellationToken;
 
 pub use consent::{Approved, Consent};
-pub use decide::{Answer, Error};
-pub use record::{Approval, Shown};
-pub use webhook::Hook;
+pub use decide::{Error, OperatorDecision};
+pub use record::{Approval, ApprovalDetails};
+pub use webhook::WebhookClient;
 
 use crate::common::refusal::Refusal;
 use crate::common::sandbox::Sandbox;
 use crate::common::target::Target;
-use crate::policy::{Policy, Question};
+use crate::policy::{ApprovalRequired, Policy};
 use crate::scan::mask::Masker;
-use crate::store::{Entry, Merge, Store};
+use crate::store::{MergeRule, Store, StoreEntry};
 use crate::telemetry::audit;
 use crate::telemetry::metrics::Metrics;
 use fingerprint::scope;
-use record::{APPROVALS, GRANTS, Grant, State, VIEWS, rfc3339};
+use record::{APPROVALS, ApprovalGrant, ApprovalState, GRANTS, PREVIEWS, rfc3339};
 
 const MAX_WAITING: usize = 500;
 const MAX_WAITING_PER_SANDBOX: usize = 20;
 /// How often a held request looks for a decision that was made through another process.
-const POLL: Duration = Duration::from_millis(250);
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
-pub struct Approvals {
+pub struct ApprovalQueue {
     store: Store,
-    audit: audit::Log,
+    audit: audit::AuditLog,
     /// Makes counting and adding one step, so that the caps hold.
     adding: Mutex<()>,
-    held: waiters::Held,
+    waiters: waiters::Waiters,
     decided: Notify,
     draining: CancellationToken,
     waiting: IntGauge,
     events: IntCounterVec,
 }
 
-pub struct Request<'a> {
+pub struct ApprovalRequest<'a> {
     pub sandbox: &'a Sandbox,
     pub policy: &'a Policy,
-    pub question: &'a Question,
+    pub question: &'a ApprovalRequired,
     pub target: &'a Target,
     /// The path must be kept out of logs and webhooks.
     pub hides_path: bool,
@@ -67,13 +67,17 @@ pub struct Request<'a> {
     pub masker: &'a Masker,
 }
 
-impl Approvals {
-    pub fn new(store: Store, audit: audit::Log, metrics: &Metrics) -> prometheus::Result<Self> {
+impl ApprovalQueue {
+    pub fn new(
+        store: Store,
+        audit: audit::AuditLog,
+        metrics: &Metrics,
+    ) -> prometheus::Result<Self> {
         Ok(Self {
             store,
             audit,
             adding: Mutex::default(),
-            held: waiters::Held::default(),
+            waiters: waiters::Waiters::default(),
             decided: Notify::new(),
             draining: CancellationToken::new(),
             waiting: metrics.gauge("approvals_waiting", "Requests that wait for a decision.")?,
@@ -91,8 +95,8 @@ impl Approvals {
     /// Dropping the future, as when the client disconnects, does not use up the approval.
     pub async fn hold(
         self: &Arc<Self>,
-        request: &Request<'_>,
-        waits_for: &OnceLock<Arc<str>>,
+        request: &ApprovalRequest<'_>,
+        approval_id: &OnceLock<Arc<str>>,
         announce: impl Fn(&Approval),
     ) -> Result<Consent, Refusal> {
         let deadline = Instant::now() + request.policy.approvals().hold;
@@ -100,28 +104,29 @@ impl Approvals {
         let (target, headers, body) = (request.target, request.headers, request.body);
         let key = fingerprint::digest(&request.sandbox.id, &scope, target, headers, body);
         let grant_key = record::grant_key(&request.sandbox.id, &scope);
-        let seat = self.held.seat(&request.sandbox.id);
+        let waiter_slot = self.waiters.try_acquire(&request.sandbox.id);
         loop {
             let decided = self.decided.notified();
             let entry = self.store.get::<Approval>(APPROVALS, &key).await?;
-            if let Some(Entry { value, .. }) = &entry
-                && value.state == State::Rejected
+            if let Some(StoreEntry { value, .. }) = &entry
+                && value.state == ApprovalState::Rejected
             {
                 return Err(value.rejection());
             }
             // A rule also asks about ambiguous requests, but a grant covers only unambiguous ones.
             if request.question.is_plain()
                 && request.target.readings().nth(1).is_none()
-                && let Some(grant) = self.store.get::<Grant>(GRANTS, &grant_key).await?
+                && let Some(grant) = self.store.get::<ApprovalGrant>(GRANTS, &grant_key).await?
             {
                 // The grant also settles this request's own approval.
-                if let Some(entry) = entry.filter(|entry| entry.value.state != State::Used) {
+                if let Some(entry) = entry.filter(|entry| entry.value.state != ApprovalState::Used)
+                {
                     self.consume(entry).await?;
                 }
                 return Ok(Consent::granted(&grant.value.approval, scope));
             }
             let id = match entry {
-                Some(entry) if entry.value.state == State::Approved => {
+                Some(entry) if entry.value.state == ApprovalState::Approved => {
                     if let Some(consent) = Consent::take(self, entry).await? {
                         return Ok(consent);
                     }
@@ -131,7 +136,7 @@ impl Approvals {
                     self.expire(entry).await?;
                     continue;
                 }
-                Some(entry) if entry.value.state == State::Pending => entry.value.id,
+                Some(entry) if entry.value.state == ApprovalState::Pending => entry.value.id,
                 used => {
                     let revision = used.map(|entry| entry.revision);
                     self.add(request, &key, &scope, revision)
@@ -140,26 +145,26 @@ impl Approvals {
                     continue;
                 }
             };
-            waits_for.get_or_init(|| id.as_str().into());
-            if seat.is_none() || Instant::now() >= deadline || self.draining.is_cancelled() {
+            approval_id.get_or_init(|| id.as_str().into());
+            if waiter_slot.is_none() || Instant::now() >= deadline || self.draining.is_cancelled() {
                 return Err(Refusal::ApprovalPending(id.into()));
             }
             if !request.sandbox.is_live() {
                 return Err(Refusal::Unauthenticated("its sandbox has ended".into()));
             }
-            let _ = timeout_at(deadline.min(Instant::now() + POLL), decided).await;
+            let _ = timeout_at(deadline.min(Instant::now() + POLL_INTERVAL), decided).await;
         }
     }
 
     /// Undoes the use of an approval whose request was not sent.
-    async fn give_back(&self, key: &str, id: &str) {
+    async fn release(&self, key: &str, id: &str) {
         if let Ok(Some(entry)) = self.store.get::<Approval>(APPROVALS, key).await
-            && entry.value.state == State::Used
+            && entry.value.state == ApprovalState::Used
             && entry.value.id == id
             && entry.value.granted_until.is_none()
         {
-            let restore = |approval: &mut Approval| approval.state = State::Approved;
-            let _ = self.change(entry, "returned", restore).await;
+            let restore = |approval: &mut Approval| approval.state = ApprovalState::Approved;
+            let _ = self.update(entry, "returned", restore).await;
         }
     }
 
@@ -172,7 +177,7 @@ impl Approvals {
     /// Stores a new pending approval. `None` if a duplicate of the request did so first.
     async fn add(
         &self,
-        request: &Request<'_>,
+        request: &ApprovalRequest<'_>,
         key: &str,
         scope: &str,
         revision: Option<u64>,
@@ -182,7 +187,7 @@ impl Approvals {
         if waiting.iter().any(|entry| entry.key == key) {
             return Ok(None);
         }
-        let is_own = |entry: &&Entry<Approval>| *entry.value.sandbox_id == *request.sandbox.id;
+        let is_own = |entry: &&StoreEntry<Approval>| *entry.value.sandbox_id == *request.sandbox.id;
         let own = waiting.iter().filter(is_own).count();
         if own >= MAX_WAITING_PER_SANDBOX || waiting.len() >= MAX_WAITING {
             return Err(Refusal::Overloaded(
@@ -190,57 +195,65 @@ impl Approvals {
             ));
         }
         let approval = Approval::new(request, scope);
-        let kept = Some(approval.kept_until());
-        let preview = preview::of(request);
-        self.store.put(VIEWS, &approval.id, &preview, kept).await?;
-        let write = self.store.swap(APPROVALS, key, revision, &approval, kept);
+        let expires = Some(approval.stored_until());
+        let preview = preview::render(request);
+        self.store
+            .put(PREVIEWS, &approval.id, &preview, expires)
+            .await?;
+        let write = self
+            .store
+            .swap(APPROVALS, key, revision, &approval, expires);
         if !write.await? {
-            self.store.delete(VIEWS, &approval.id).await?;
+            self.store.delete(PREVIEWS, &approval.id).await?;
             return Ok(None);
         }
         self.waiting.inc();
-        self.note("requested", &approval);
+        self.record_event("requested", &approval);
         Ok(Some(approval))
     }
 
-    async fn consume(&self, entry: Entry<Approval>) -> Result<bool, Refusal> {
-        self.change(entry, "used", |approval| approval.state = State::Used)
-            .await
-            .map(|changed| changed.is_some())
+    async fn consume(&self, entry: StoreEntry<Approval>) -> Result<bool, Refusal> {
+        self.update(entry, "used", |approval| {
+            approval.state = ApprovalState::Used
+        })
+        .await
+        .map(|changed| changed.is_some())
     }
 
-    async fn expire(&self, entry: Entry<Approval>) -> Result<(), Refusal> {
+    async fn expire(&self, entry: StoreEntry<Approval>) -> Result<(), Refusal> {
         let reject = |approval: &mut Approval| {
-            approval.settle(State::Rejected, None);
+            approval.decide(ApprovalState::Rejected, None);
             approval.reason = Some("nobody answered in time".into());
         };
-        self.change(entry, "expired", reject).await.map(drop)
+        self.update(entry, "expired", reject).await.map(drop)
     }
 
     /// Updates and audits an approval. `None` if another writer changed it first.
-    async fn change(
+    async fn update(
         &self,
-        entry: Entry<Approval>,
+        entry: StoreEntry<Approval>,
         action: &str,
         change: impl FnOnce(&mut Approval),
     ) -> Result<Option<Approval>, Refusal> {
         let (key, revision, mut approval) = (entry.key, Some(entry.revision), entry.value);
         change(&mut approval);
-        let kept = Some(approval.kept_until());
-        let write = self.store.swap(APPROVALS, &key, revision, &approval, kept);
+        let expires = Some(approval.stored_until());
+        let write = self
+            .store
+            .swap(APPROVALS, &key, revision, &approval, expires);
         if !write.await? {
             return Ok(None);
         }
-        self.note(action, &approval);
+        self.record_event(action, &approval);
         self.decided.notify_waiters();
         // A failure is harmless, since the preview expires.
-        let _ = self.store.delete(VIEWS, &approval.id).await;
+        let _ = self.store.delete(PREVIEWS, &approval.id).await;
         Ok(Some(approval))
     }
 
-    async fn pending(&self) -> Result<Vec<Entry<Approval>>, Refusal> {
+    async fn pending(&self) -> Result<Vec<StoreEntry<Approval>>, Refusal> {
         let mut entries = self.store.list::<Approval>(APPROVALS).await?;
-        entries.retain(|entry| entry.value.state == State::Pending);
+        entries.retain(|entry| entry.value.state == ApprovalState::Pending);
         self.waiting.set(entries.len() as i64);
         Ok(entries)
     }
@@ -258,7 +271,7 @@ impl Approvals {
         }
     }
 
-    fn note(&self, action: &str, approval: &Approval) {
+    fn record_event(&self, action: &str, approval: &Approval) {
         self.events.with_label_values(&[action]).inc();
         let record = json!({
             "action": action, "approval": approval.id, "sandbox": approval.sandbox,
@@ -267,11 +280,11 @@ impl Approvals {
             "path": approval.path, "operator": approval.operator, "reason": approval.reason,
             "granted_until": approval.granted_until.map(rfc3339),
         });
-        self.audit.note("approval", &record);
+        self.audit.record("approval", &record);
     }
 }
 
 /// After a loss of data, stored decisions are discarded, since they may have been used.
-pub fn merges() -> Vec<Merge> {
-    vec![Merge::discard(APPROVALS), Merge::discard(GRANTS)]
+pub fn merge_rules() -> Vec<MergeRule> {
+    vec![MergeRule::discard(APPROVALS), MergeRule::discard(GRANTS)]
 }

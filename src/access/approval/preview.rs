@@ -5,8 +5,8 @@ use std::borrow::Cow;
 use http::header::CONTENT_TYPE;
 use serde::{Deserialize, Serialize};
 
-use super::Request;
-use super::fingerprint::bears_on_meaning;
+use super::ApprovalRequest;
+use super::fingerprint::is_significant;
 use crate::common::text;
 use crate::protocols;
 
@@ -16,7 +16,7 @@ const MAX_DECODED: usize = 1024 * 1024;
 const MAX_DEPTH: usize = 32;
 
 #[derive(Serialize, Deserialize)]
-pub struct View {
+pub struct RequestPreview {
     /// Path and query.
     pub target: String,
     /// The headers that the approval covers.
@@ -27,14 +27,18 @@ pub struct View {
     body_cut: bool,
 }
 
-pub fn of(request: &Request<'_>) -> View {
+pub fn render(request: &ApprovalRequest<'_>) -> RequestPreview {
     let (headers, body, masker) = (request.headers, request.body, request.masker);
-    let shown = |bytes: &[u8]| masker.text(&String::from_utf8_lossy(bytes)).into_owned();
+    let shown = |bytes: &[u8]| {
+        masker
+            .mask_text(&String::from_utf8_lossy(bytes))
+            .into_owned()
+    };
     let header = |(name, value): (&http::HeaderName, &http::HeaderValue)| match name.as_str() {
         "authorization" | "cookie" => (name.to_string(), "(hidden)".into()),
         _ => (shown(name.as_ref()), shown(value.as_bytes())),
     };
-    let inspected = protocols::Body::new(headers, body, MAX_DECODED);
+    let inspected = protocols::BufferedBody::new(headers, body, MAX_DECODED);
     let decoded = inspected.content().unwrap_or(body);
     let start = decoded.get(..MAX_DECODED).unwrap_or(decoded);
     let is_form = (headers.get(CONTENT_TYPE)).is_some_and(|kind| {
@@ -52,14 +56,14 @@ pub fn of(request: &Request<'_>) -> View {
         start.to_vec()
     };
     let readable = shown(&readable);
-    View {
+    RequestPreview {
         target: shown(request.target.path_and_query().as_str().as_bytes()),
         headers: headers
             .iter()
-            .filter(|(name, _)| bears_on_meaning(name))
+            .filter(|(name, _)| is_significant(name))
             .map(header)
             .collect(),
-        body: text::cut(&readable, MAX_SHOWN).into(),
+        body: text::truncate(&readable, MAX_SHOWN).into(),
         body_bytes: body.len(),
         body_cut: readable.len() > MAX_SHOWN || start.len() < decoded.len(),
     }

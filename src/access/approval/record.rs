@@ -4,8 +4,8 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use super::Request;
-use super::preview::View;
+use super::ApprovalRequest;
+use super::preview::RequestPreview;
 use crate::common::refusal::Refusal;
 use crate::common::text;
 use crate::telemetry::audit;
@@ -13,14 +13,14 @@ use crate::telemetry::audit;
 /// Keyed by the request's fingerprint.
 pub const APPROVALS: &str = "approval";
 /// Keyed by the approval's id, and kept only while the approval is pending.
-pub const VIEWS: &str = "approval_view";
+pub const PREVIEWS: &str = "approval_view";
 /// Keyed by [`grant_key`].
 pub const GRANTS: &str = "approval_grant";
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Approval {
     pub id: String,
-    pub(super) state: State,
+    pub(super) state: ApprovalState,
     pub(super) scope: String,
     pub sandbox: String,
     pub sandbox_id: String,
@@ -44,7 +44,7 @@ pub struct Approval {
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum State {
+pub enum ApprovalState {
     Pending,
     Approved,
     Rejected,
@@ -52,7 +52,7 @@ pub enum State {
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Grant {
+pub struct ApprovalGrant {
     pub approval: String,
 }
 
@@ -66,9 +66,9 @@ pub fn rfc3339(time: SystemTime) -> String {
 
 /// An approval as the admin API gives it.
 #[derive(Serialize)]
-pub struct Shown {
+pub struct ApprovalDetails {
     pub id: String,
-    state: State,
+    state: ApprovalState,
     sandbox: String,
     sandbox_id: String,
     role: String,
@@ -84,31 +84,31 @@ pub struct Shown {
     reason: Option<String>,
     granted_until: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    request: Option<View>,
+    request: Option<RequestPreview>,
 }
 
 impl Approval {
-    pub(super) fn new(request: &Request<'_>, scope: &str) -> Self {
-        let (sandbox, question) = (request.sandbox, request.question);
+    pub(super) fn new(request: &ApprovalRequest<'_>, scope: &str) -> Self {
+        let (sandbox, ask) = (request.sandbox, request.question);
         let (target, masker) = (request.target, request.masker);
         let (now, life) = (SystemTime::now(), request.policy.approvals().expire);
         Self {
             id: format!("ap_{:012x}", fastrand::u64(..1 << 48)),
-            state: State::Pending,
+            state: ApprovalState::Pending,
             scope: scope.into(),
             sandbox: sandbox.name.to_string(),
             sandbox_id: sandbox.id.to_string(),
             role: sandbox.role.to_string(),
-            service: question.service().map(|service| service.name.to_string()),
-            rule: question.rule().map(|rule| rule.to_string()),
-            message: question.message().map(|message| message.to_string()),
-            method: text::cut(&masker.text(target.method().as_str()), 32).into(),
-            origin: masker.text(&target.origin().to_string()).into(),
-            host: masker.text(target.origin().host.as_str()).into(),
+            service: ask.service().map(|service| service.name.to_string()),
+            rule: ask.rule().map(|rule| rule.to_string()),
+            message: ask.message().map(|message| message.to_string()),
+            method: text::truncate(&masker.mask_text(target.method().as_str()), 32).into(),
+            origin: masker.mask_text(&target.origin().to_string()).into(),
+            host: masker.mask_text(target.origin().host.as_str()).into(),
             path: if request.hides_path {
                 "/(withheld)".into()
             } else {
-                text::cut(&masker.text(target.path()), audit::MAX_PATH).into()
+                text::truncate(&masker.mask_text(target.path()), audit::MAX_PATH).into()
             },
             created: now,
             expires: now + life,
@@ -120,22 +120,22 @@ impl Approval {
     }
 
     pub(super) fn is_overdue(&self) -> bool {
-        self.state == State::Pending && self.expires <= SystemTime::now()
+        self.state == ApprovalState::Pending && self.expires <= SystemTime::now()
     }
 
     /// A decision is valid for as long as the approval could have been pending.
-    pub(super) fn settle(&mut self, state: State, operator: Option<&str>) {
+    pub(super) fn decide(&mut self, state: ApprovalState, operator: Option<&str>) {
         self.state = state;
         self.operator = operator.map(Into::into);
         self.expires = SystemTime::now() + self.life;
     }
 
     /// A pending approval is stored past its deadline, so that its expiry is audited.
-    pub(super) fn kept_until(&self) -> SystemTime {
+    pub(super) fn stored_until(&self) -> SystemTime {
         match self.state {
-            State::Pending => self.expires + self.life.max(Duration::from_secs(60)),
-            State::Approved | State::Rejected => self.expires,
-            State::Used => SystemTime::now() + Duration::from_secs(60),
+            ApprovalState::Pending => self.expires + self.life.max(Duration::from_secs(60)),
+            ApprovalState::Approved | ApprovalState::Rejected => self.expires,
+            ApprovalState::Used => SystemTime::now() + Duration::from_secs(60),
         }
     }
 
@@ -144,9 +144,9 @@ impl Approval {
         Refusal::ApprovalRejected(format!("approval {} was rejected: {reason}", self.id).into())
     }
 
-    pub(super) fn show(self, request: Option<View>) -> Shown {
+    pub(super) fn into_details(self, request: Option<RequestPreview>) -> ApprovalDetails {
         let target = request.as_ref().map_or(&self.path, |view| &view.target);
-        Shown {
+        ApprovalDetails {
             url: format!("{}{target}", self.origin),
             id: self.id,
             state: self.state,

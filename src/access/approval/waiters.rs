@@ -10,31 +10,31 @@ const MAX_HELD_PER_SANDBOX: usize = 50;
 
 /// The sandbox id of each held request.
 #[derive(Default)]
-pub struct Held(Mutex<Vec<Arc<str>>>);
+pub struct Waiters(Mutex<Vec<Arc<str>>>);
 
-pub struct Seat<'a> {
-    held: &'a Held,
+pub struct WaiterSlot<'a> {
+    waiters: &'a Waiters,
     sandbox_id: Arc<str>,
 }
 
-impl Held {
+impl Waiters {
     /// `None` at the cap. The request is then not held, and its client is told to retry.
-    pub fn seat(&self, sandbox_id: &Arc<str>) -> Option<Seat<'_>> {
+    pub fn try_acquire(&self, sandbox_id: &Arc<str>) -> Option<WaiterSlot<'_>> {
         let mut held = self.0.lock();
         let own = held.iter().filter(|id| *id == sandbox_id).count();
         (held.len() < MAX_HELD && own < MAX_HELD_PER_SANDBOX).then(|| {
             held.push(sandbox_id.clone());
-            Seat {
-                held: self,
+            WaiterSlot {
+                waiters: self,
                 sandbox_id: sandbox_id.clone(),
             }
         })
     }
 }
 
-impl Drop for Seat<'_> {
+impl Drop for WaiterSlot<'_> {
     fn drop(&mut self) {
-        let mut held = self.held.0.lock();
+        let mut held = self.waiters.0.lock();
         if let Some(index) = held.iter().position(|id| *id == self.sandbox_id) {
             held.swap_remove(index);
         }

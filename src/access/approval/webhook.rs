@@ -12,27 +12,27 @@ use serde_json::{Value, json};
 use super::record::{Approval, rfc3339};
 use crate::common::secret::Secret;
 use crate::common::text::printable;
-use crate::net::upstream::{Api, Dialer};
+use crate::net::upstream::{ApiClient, Dialer};
 use crate::policy::{Webhook, WebhookFormat};
 
-const RETRIES: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(5)];
+const RETRY_DELAYS: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(5)];
 
 /// The policy's webhook, with its secrets read.
-pub struct Hook<'a> {
+pub struct WebhookClient<'a> {
     pub settings: &'a Webhook,
     pub url: Secret,
     pub key: Option<Secret>,
     pub dialer: &'a Arc<Dialer>,
 }
 
-impl Hook<'_> {
+impl WebhookClient<'_> {
     pub async fn announce(&self, approval: &Approval) -> anyhow::Result<()> {
         let body = match self.settings.format {
             WebhookFormat::Plain => plain(approval),
             WebhookFormat::Slack => slack(approval),
         };
         let body = body.to_string();
-        for pause in RETRIES {
+        for pause in RETRY_DELAYS {
             if self.post(&body).await.is_ok() {
                 return Ok(());
             }
@@ -48,7 +48,7 @@ impl Hook<'_> {
     async fn post(&self, body: &str) -> anyhow::Result<()> {
         let url = self.url.expose().parse::<Uri>().ok();
         let url = url.context("its secret is not a URL")?;
-        let api = Api::new(self.dialer.clone(), &url, self.settings.roots.clone())?;
+        let api = ApiClient::new(self.dialer.clone(), &url, self.settings.roots.clone())?;
         let mut request = Request::post(url).header(CONTENT_TYPE, "application/json");
         if let Some(key) = &self.key {
             // The time is signed too, so that a receiver can refuse a replay.

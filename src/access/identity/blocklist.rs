@@ -5,32 +5,32 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::common::target::Host;
-use crate::policy::{HostMap, Names};
-use crate::store::Changes;
+use crate::policy::{HostMap, NamePattern};
+use crate::store::StoreChanges;
 
 pub const KIND: &str = "block";
 
 /// Stored under its `host`.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Block {
+pub struct BlockedHost {
     pub host: String,
     pub(super) operator: String,
     pub(super) created_at: String,
 }
 
 #[derive(Default)]
-pub struct Blocks {
-    pub listed: BTreeMap<String, Block>,
+pub struct Blocklist {
+    pub listed: BTreeMap<String, BlockedHost>,
     hosts: HostMap<()>,
 }
 
-impl Blocks {
+impl Blocklist {
     pub fn covers(&self, host: &Host) -> bool {
         !self.listed.is_empty()
             && (self.hosts.get(host).next().is_some() || !self.hosts.catch_all().is_empty())
     }
 
-    pub fn apply(&mut self, changes: Changes<Block>) {
+    pub fn apply(&mut self, changes: StoreChanges<BlockedHost>) {
         if changes.complete || !changes.deleted.is_empty() {
             let mut kept = std::mem::take(self).listed;
             for host in &changes.deleted {
@@ -44,9 +44,9 @@ impl Blocks {
         }
     }
 
-    pub fn insert(&mut self, block: Block) {
+    pub fn insert(&mut self, block: BlockedHost) {
         if !self.listed.contains_key(&block.host)
-            && let Ok(names) = Names::parse(&block.host)
+            && let Ok(names) = NamePattern::parse(&block.host)
         {
             self.hosts.insert(&names, ());
         }

@@ -5,11 +5,11 @@ use std::time::SystemTime;
 
 use serde_json::json;
 
-use super::blocklist::{Block, KIND};
-use super::{Applied, Error, Identities};
+use super::blocklist::{BlockedHost, KIND};
+use super::{AppliedChange, Error, Identities};
 use crate::common::refusal::Refusal;
 use crate::common::target::{Host, Scheme};
-use crate::policy::{HostPattern, Names};
+use crate::policy::{HostPattern, NamePattern};
 use crate::telemetry::audit::timestamp;
 
 const MAX_BLOCKS: usize = 10_000;
@@ -23,8 +23,12 @@ impl Identities {
         }
     }
 
-    pub async fn block(&self, host: &str, operator: &str) -> Result<Applied<Block>, Error> {
-        let host = spelling(host)?;
+    pub async fn block(
+        &self,
+        host: &str,
+        operator: &str,
+    ) -> Result<AppliedChange<BlockedHost>, Error> {
+        let host = canonical_host(host)?;
         self.refresh().await;
         let known = self.blocks.read().listed.get(&host).cloned();
         if let Some(block) = known {
@@ -37,19 +41,19 @@ impl Identities {
             let why = format!("{MAX_BLOCKS} hosts are blocked already; use the policy's `block`");
             return Err(Error::Conflict(why));
         }
-        let block = Block {
+        let block = BlockedHost {
             host,
             operator: operator.into(),
             created_at: timestamp(SystemTime::now()),
         };
         (self.unsaved.blocks.lock()).insert(block.host.clone(), block.clone());
         let event = json!({ "action": "add", "host": block.host, "operator": operator });
-        self.audit.note("block", &event);
+        self.audit.record("block", &event);
         Ok(self.apply_now(block).await)
     }
 
     pub async fn unblock(&self, host: &str, operator: &str) -> Result<(), Error> {
-        let host = spelling(host)?;
+        let host = canonical_host(host)?;
         self.save_unsaved().await?;
         self.catch_up().await?;
         if !self.blocks.read().listed.contains_key(&host) {
@@ -65,8 +69,8 @@ impl Identities {
     }
 
     /// Up to `limit` blocks whose hosts come after `after`, in order.
-    pub async fn blocked(&self, after: &str, limit: usize) -> Result<Vec<Block>, Error> {
-        self.catch_up_to_list().await?;
+    pub async fn blocked(&self, after: &str, limit: usize) -> Result<Vec<BlockedHost>, Error> {
+        self.catch_up_despite_loss().await?;
         let blocks = self.blocks.read();
         let range = (Bound::Excluded(after), Bound::Unbounded);
         let page = blocks.listed.range::<str, _>(range).take(limit);
@@ -75,8 +79,8 @@ impl Identities {
 }
 
 /// The canonical form of a host or wildcard.
-fn spelling(text: &str) -> Result<String, Error> {
-    let names = Names::parse(text.trim()).map_err(|why| {
+fn canonical_host(text: &str) -> Result<String, Error> {
+    let names = NamePattern::parse(text.trim()).map_err(|why| {
         Error::Invalid(match text.contains('/') || text.matches(':').count() == 1 {
             true => "a block covers a whole host: leave out the scheme, port and path".into(),
             false => why,

@@ -4,32 +4,32 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use super::record::{Kind, Record, after};
+use super::record::{SandboxKind, SandboxRecord, add_lifetime};
 use crate::policy::Policy;
 
-type Queue = BTreeSet<(SystemTime, Arc<str>)>;
+type NamesByTime = BTreeSet<(SystemTime, Arc<str>)>;
 
 #[derive(Default)]
-pub struct Agenda {
+pub struct ExpiryQueue {
     /// Ordered by the earliest of the record's expiry, renewal and deletion times.
-    dated: Queue,
+    by_date: NamesByTime,
     /// For each role and kind, ordered by creation, since a role's `lifetime` can change.
-    groups: HashMap<(Arc<str>, Kind), Queue>,
-    unrevoked: HashMap<Kind, i64>,
+    groups: HashMap<(Arc<str>, SandboxKind), NamesByTime>,
+    unrevoked: HashMap<SandboxKind, i64>,
 }
 
-impl Agenda {
-    pub fn insert(&mut self, name: &Arc<str>, record: &Record) {
-        (self.dated).extend(first_date(record).map(|date| (date, name.clone())));
+impl ExpiryQueue {
+    pub fn insert(&mut self, name: &Arc<str>, record: &SandboxRecord) {
+        (self.by_date).extend(first_date(record).map(|date| (date, name.clone())));
         let group = self.groups.entry(group_of(record)).or_default();
         group.insert((record.created, name.clone()));
         *self.unrevoked.entry(record.kind).or_default() += i64::from(!record.revoked);
     }
 
     /// `record` must be the version that was inserted.
-    pub fn remove(&mut self, name: &Arc<str>, record: &Record) {
+    pub fn remove(&mut self, name: &Arc<str>, record: &SandboxRecord) {
         if let Some(date) = first_date(record) {
-            self.dated.remove(&(date, name.clone()));
+            self.by_date.remove(&(date, name.clone()));
         }
         let key = group_of(record);
         if let Some(group) = self.groups.get_mut(&key) {
@@ -42,17 +42,22 @@ impl Agenda {
     }
 
     /// The number of sandboxes with this record's role and kind.
-    pub fn count_like(&self, record: &Record) -> usize {
-        self.groups.get(&group_of(record)).map_or(0, Queue::len)
+    pub fn count_in_group(&self, record: &SandboxRecord) -> usize {
+        self.groups
+            .get(&group_of(record))
+            .map_or(0, NamesByTime::len)
     }
 
-    pub fn unrevoked(&self) -> &HashMap<Kind, i64> {
+    pub fn unrevoked(&self) -> &HashMap<SandboxKind, i64> {
         &self.unrevoked
     }
 
     /// The sandboxes that have expired, or may have to be renewed or forgotten.
     pub fn due(&self, now: SystemTime) -> impl Iterator<Item = &Arc<str>> {
-        let passed = self.dated.iter().take_while(move |(date, _)| *date <= now);
+        let passed = self
+            .by_date
+            .iter()
+            .take_while(move |(date, _)| *date <= now);
         passed.map(|(_, name)| name)
     }
 
@@ -61,7 +66,8 @@ impl Agenda {
         let mut names = Vec::new();
         for ((role, _), group) in &self.groups {
             if let Some(life) = policy.role(role).and_then(|role| role.lifetime) {
-                let old = (group.iter()).take_while(|(created, _)| after(*created, life) <= now);
+                let old =
+                    (group.iter()).take_while(|(created, _)| add_lifetime(*created, life) <= now);
                 names.extend(old.map(|(_, name)| name));
             }
         }
@@ -69,12 +75,12 @@ impl Agenda {
     }
 }
 
-fn first_date(record: &Record) -> Option<SystemTime> {
-    let dates = [record.expires, record.renewal(), record.forget];
+fn first_date(record: &SandboxRecord) -> Option<SystemTime> {
+    let dates = [record.expires, record.renew_at(), record.forget];
     dates.into_iter().flatten().min()
 }
 
-fn group_of(record: &Record) -> (Arc<str>, Kind) {
+fn group_of(record: &SandboxRecord) -> (Arc<str>, SandboxKind) {
     (record.role.clone(), record.kind)
 }
 
@@ -88,7 +94,7 @@ mod tests {
 
     const HOUR: Duration = Duration::from_secs(3600);
 
-    fn record(kind: Kind, ttl: Option<Duration>) -> Record {
+    fn record(kind: SandboxKind, ttl: Option<Duration>) -> SandboxRecord {
         let role = Role {
             name: "agent".into(),
             services: Vec::new(),
@@ -97,18 +103,21 @@ mod tests {
             identify: Vec::new(),
             limits: Vec::new(),
         };
-        Record::new(kind, &role, Params::new(), ttl)
+        SandboxRecord::new(kind, &role, Params::new(), ttl)
     }
 
     #[test]
     fn only_those_whose_date_has_come_are_due() {
-        let mut agenda = Agenda::default();
-        agenda.insert(&"lasting".into(), &record(Kind::Issued, None));
-        agenda.insert(&"brief".into(), &record(Kind::Issued, Some(HOUR * 3)));
-        agenda.insert(&"address".into(), &record(Kind::Network, None));
+        let mut queue = ExpiryQueue::default();
+        queue.insert(&"lasting".into(), &record(SandboxKind::Issued, None));
+        queue.insert(
+            &"brief".into(),
+            &record(SandboxKind::Issued, Some(HOUR * 3)),
+        );
+        queue.insert(&"address".into(), &record(SandboxKind::Network, None));
         let due = |hours| -> Vec<_> {
             let then = SystemTime::now() + HOUR * hours;
-            agenda.due(then).map(|name| &**name).collect()
+            queue.due(then).map(|name| &**name).collect()
         };
         assert!(due(0).is_empty());
         assert_eq!(due(2), ["address"]);
@@ -117,19 +126,19 @@ mod tests {
 
     #[test]
     fn a_revised_record_counts_once_and_a_removed_one_leaves_nothing() {
-        let (mut agenda, name) = (Agenda::default(), "one".into());
-        let mut record = record(Kind::Jwt, Some(HOUR));
-        agenda.insert(&name, &record);
-        assert_eq!(agenda.unrevoked()[&Kind::Jwt], 1);
+        let (mut queue, name) = (ExpiryQueue::default(), "one".into());
+        let mut record = record(SandboxKind::Jwt, Some(HOUR));
+        queue.insert(&name, &record);
+        assert_eq!(queue.unrevoked()[&SandboxKind::Jwt], 1);
 
-        agenda.remove(&name, &record);
+        queue.remove(&name, &record);
         record.revoked = true;
-        agenda.insert(&name, &record);
-        assert_eq!(agenda.unrevoked()[&Kind::Jwt], 0);
-        assert_eq!(agenda.count_like(&record), 1);
+        queue.insert(&name, &record);
+        assert_eq!(queue.unrevoked()[&SandboxKind::Jwt], 0);
+        assert_eq!(queue.count_in_group(&record), 1);
 
-        agenda.remove(&name, &record);
-        assert_eq!(agenda.unrevoked()[&Kind::Jwt], 0);
-        assert!(agenda.dated.is_empty() && agenda.groups.is_empty());
+        queue.remove(&name, &record);
+        assert_eq!(queue.unrevoked()[&SandboxKind::Jwt], 0);
+        assert!(queue.by_date.is_empty() && queue.groups.is_empty());
     }
 }

@@ -19,47 +19,47 @@ use tokio::time::timeout;
 use crate::common::refusal::Refusal;
 use crate::common::runtime::tasks;
 use crate::common::text;
-use crate::net::upstream::{Api, Dialer};
+use crate::net::upstream::{ApiClient, Dialer};
 use crate::policy::JwtRule;
 use crate::telemetry::metrics::Metrics;
 
 /// Older keys are fetched again before use, so that a withdrawn one stops working.
-const REFRESH: Duration = Duration::from_secs(5 * 60);
+const REFRESH_AFTER: Duration = Duration::from_secs(5 * 60);
 /// How long cached keys stay valid while their issuer cannot be reached.
-const LIFE: Duration = Duration::from_secs(60 * 60);
+const MAX_AGE: Duration = Duration::from_secs(60 * 60);
 /// The minimum time between fetches, which any client can trigger with an unknown key id.
-const MIN_GAP: Duration = Duration::from_secs(5);
+const MIN_FETCH_INTERVAL: Duration = Duration::from_secs(5);
 /// How long a login waits for a refresh when the old keys would do.
-const PATIENCE: Duration = Duration::from_secs(2);
+const REFRESH_TIMEOUT: Duration = Duration::from_secs(2);
 const MAX_FILE: u64 = 1024 * 1024;
 const MAX_KEYS: usize = 100;
 
-pub struct Issuers {
+pub struct JwksCache {
     dialer: Arc<Dialer>,
     fetches: IntCounterVec,
-    sources: Mutex<Vec<Arc<Source>>>,
+    sources: Mutex<Vec<Arc<JwksSource>>>,
 }
 
 /// The key cache shared by all rules with the same issuer and key location as `rule`.
-struct Source {
+struct JwksSource {
     rule: Arc<JwtRule>,
-    state: watch::Sender<State>,
+    state: watch::Sender<JwksState>,
 }
 
 #[derive(Default)]
-struct State {
-    keys: Option<Arc<Keys>>,
+struct JwksState {
+    keys: Option<Arc<KeySet>>,
     fetching: bool,
     /// When the last fetch ended.
     tried: Option<Instant>,
 }
 
-pub struct Keys {
+pub struct KeySet {
     keys: Vec<(Jwk, DecodingKey)>,
     fetched: Instant,
 }
 
-impl Issuers {
+impl JwksCache {
     pub fn new(dialer: Arc<Dialer>, metrics: &Metrics) -> prometheus::Result<Self> {
         let help = "Reads of a JWT issuer's keys.";
         Ok(Self {
@@ -70,27 +70,31 @@ impl Issuers {
     }
 
     /// The keys to try on a token with this header.
-    pub async fn keys(&self, rule: &Arc<JwtRule>, header: &Header) -> Result<Arc<Keys>, Refusal> {
+    pub async fn keys(&self, rule: &Arc<JwtRule>, header: &Header) -> Result<Arc<KeySet>, Refusal> {
         let source = self.source(rule);
-        let refresh = rule.jwks_file.as_ref().map_or(REFRESH, |_| MIN_GAP);
+        let refresh = rule
+            .jwks_file
+            .as_ref()
+            .map_or(REFRESH_AFTER, |_| MIN_FETCH_INTERVAL);
         match source.keys() {
-            Some(keys) if keys.suiting(header).next().is_none() => self.refresh(&source).await,
+            Some(keys) if keys.matching(header).next().is_none() => self.refresh(&source).await,
             Some(keys) if keys.fetched.elapsed() < refresh => return Ok(keys),
-            Some(_) => drop(timeout(PATIENCE, self.refresh(&source)).await),
+            Some(_) => drop(timeout(REFRESH_TIMEOUT, self.refresh(&source)).await),
             None => self.refresh(&source).await,
         }
         let why = "the keys of the JWT's issuer cannot be fetched";
         source.keys().ok_or(Refusal::UpstreamFailed(why.into()))
     }
 
-    fn source(&self, rule: &Arc<JwtRule>) -> Arc<Source> {
+    fn source(&self, rule: &Arc<JwtRule>) -> Arc<JwksSource> {
         let mut sources = self.sources.lock();
-        if let Some(source) = sources.iter().find(|source| source.serves(rule)) {
+        if let Some(source) = sources.iter().find(|source| source.matches(rule)) {
             return source.clone();
         }
         // Evict the caches that earlier policies left.
-        sources.retain(|source| (source.state.borrow().tried).is_none_or(|at| at.elapsed() < LIFE));
-        let source = Arc::new(Source {
+        sources
+            .retain(|source| (source.state.borrow().tried).is_none_or(|at| at.elapsed() < MAX_AGE));
+        let source = Arc::new(JwksSource {
             rule: rule.clone(),
             state: watch::Sender::default(),
         });
@@ -99,9 +103,12 @@ impl Issuers {
     }
 
     /// Waits for the fetch that is under way, starting one if it is not too soon.
-    async fn refresh(&self, source: &Arc<Source>) {
+    async fn refresh(&self, source: &Arc<JwksSource>) {
         let is_ours = source.state.send_if_modified(|state| {
-            let is_due = !state.fetching && state.tried.is_none_or(|at| at.elapsed() > MIN_GAP);
+            let is_due = !state.fetching
+                && state
+                    .tried
+                    .is_none_or(|at| at.elapsed() > MIN_FETCH_INTERVAL);
             state.fetching |= is_due;
             is_due
         });
@@ -115,16 +122,16 @@ impl Issuers {
     }
 }
 
-impl Source {
-    fn serves(&self, rule: &JwtRule) -> bool {
+impl JwksSource {
+    fn matches(&self, rule: &JwtRule) -> bool {
         let own = &self.rule;
         (&own.issuer, &own.jwks_url, &own.jwks_file)
             == (&rule.issuer, &rule.jwks_url, &rule.jwks_file)
             && (&own.token_file, &own.roots) == (&rule.token_file, &rule.roots)
     }
 
-    fn keys(&self) -> Option<Arc<Keys>> {
-        (self.state.borrow().keys.clone()).filter(|keys| keys.fetched.elapsed() < LIFE)
+    fn keys(&self) -> Option<Arc<KeySet>> {
+        (self.state.borrow().keys.clone()).filter(|keys| keys.fetched.elapsed() < MAX_AGE)
     }
 
     async fn update(self: Arc<Self>, dialer: Arc<Dialer>, fetches: IntCounterVec) {
@@ -142,14 +149,14 @@ impl Source {
         });
     }
 
-    async fn fetch(&self, dialer: &Arc<Dialer>) -> anyhow::Result<Keys> {
+    async fn fetch(&self, dialer: &Arc<Dialer>) -> anyhow::Result<KeySet> {
         let set = match (&self.rule.jwks_file, &self.rule.jwks_url) {
             (Some(path), _) => serde_json::from_str(&read(path).await?)
                 .with_context(|| format!("{} is not JSON", path.display()))?,
             (None, Some(url)) => self.get(dialer, url).await?,
             (None, None) => self.get(dialer, &self.discover(dialer).await?).await?,
         };
-        Keys::parse(&set)
+        KeySet::parse(&set)
     }
 
     /// OpenID Connect Discovery 1.0 §4.
@@ -171,7 +178,7 @@ impl Source {
     async fn get(&self, dialer: &Arc<Dialer>, url: &str) -> anyhow::Result<Value> {
         let get = async {
             let url: Uri = url.parse()?;
-            let api = Api::new(dialer.clone(), &url, self.rule.roots.clone())?;
+            let api = ApiClient::new(dialer.clone(), &url, self.rule.roots.clone())?;
             let mut request =
                 (Request::get(url)).header(ACCEPT, "application/json, application/jwk-set+json");
             if let Some(path) = &self.rule.token_file {
@@ -180,15 +187,19 @@ impl Source {
                 bearer.set_sensitive(true);
                 request = request.header(AUTHORIZATION, bearer);
             }
-            let reply = api.call(request.body(Bytes::new())?).await?;
-            ensure!(reply.status().is_success(), "answered {}", reply.status());
-            serde_json::from_slice(reply.body()).context("the reply is not JSON")
+            let response = api.call(request.body(Bytes::new())?).await?;
+            ensure!(
+                response.status().is_success(),
+                "answered {}",
+                response.status()
+            );
+            serde_json::from_slice(response.body()).context("the reply is not JSON")
         };
         get.await.with_context(|| url.to_owned())
     }
 }
 
-impl Keys {
+impl KeySet {
     /// Skips symmetric keys, encryption keys and unknown key types (RFC 7517 §5).
     fn parse(set: &Value) -> anyhow::Result<Self> {
         let usable = |jwk: &Value| {
@@ -209,14 +220,14 @@ impl Keys {
         })
     }
 
-    pub fn suiting<'a>(&'a self, header: &'a Header) -> impl Iterator<Item = &'a DecodingKey> {
-        let suits = |(jwk, key): &&(Jwk, DecodingKey)| {
+    pub fn matching<'a>(&'a self, header: &'a Header) -> impl Iterator<Item = &'a DecodingKey> {
+        let is_match = |(jwk, key): &&(Jwk, DecodingKey)| {
             let ids = header.kid.as_ref().zip(jwk.common.key_id.as_ref());
             ids.is_none_or(|(wanted, id)| wanted == id)
                 && key.family() == header.alg.family()
                 && (jwk.common.key_algorithm).is_none_or(|only| only == header.alg.into())
         };
-        self.keys.iter().filter(suits).map(|(_, key)| key)
+        self.keys.iter().filter(is_match).map(|(_, key)| key)
     }
 }
 

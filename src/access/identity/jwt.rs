@@ -8,10 +8,10 @@ use jsonwebtoken::errors::ErrorKind;
 use jsonwebtoken::{AlgorithmFamily, Header, Validation};
 use serde_json::Value;
 
-use super::jwks::Issuers;
-use super::record::{Kind, after};
-use super::registration::{Arrival, TWO_ROLES};
-use super::{Digest, unauthenticated};
+use super::jwks::JwksCache;
+use super::record::{SandboxKind, add_lifetime};
+use super::registration::{SandboxCandidate, TWO_ROLES};
+use super::{TokenDigest, unauthenticated};
 use crate::common::refusal::Refusal;
 use crate::common::sandbox::Params;
 use crate::policy::{JwtRule, Policy, Role};
@@ -24,79 +24,79 @@ const POD_UID: &str = "/kubernetes.io/pod/uid";
 const EXPIRED: &str = "the JWT has expired";
 
 /// A JWT with an unchecked signature. Its claims are used only to choose the rules to try.
-pub struct Unverified<'a> {
+pub struct UnverifiedJwt<'a> {
     text: &'a str,
     claims: Value,
 }
 
-pub struct Verified {
+pub struct VerifiedJwt {
     pub claims: Arc<Value>,
     pub key_source: Arc<str>,
     pub expires: SystemTime,
 }
 
-impl<'a> Unverified<'a> {
+impl<'a> UnverifiedJwt<'a> {
     /// `None` unless `text` is a JWT that claims an issuer which the policy names.
-    pub fn read(text: &'a str, policy: &Policy) -> Option<Self> {
+    pub fn parse(text: &'a str, policy: &Policy) -> Option<Self> {
         let text = (text.len() <= MAX_TOKEN).then_some(text)?;
         let claims: Value = jsonwebtoken::dangerous::insecure_decode_claims(text).ok()?;
         let issuer = claims.get("iss")?.as_str()?;
-        let is_named = policy.logins().has_issuer(issuer);
+        let is_named = policy.role_index().has_issuer(issuer);
         is_named.then_some(Self { text, claims })
     }
 
     pub async fn verify<'p>(
         self,
         policy: &'p Policy,
-        issuers: &Issuers,
-    ) -> Result<(Arrival<'p>, Verified), Refusal> {
+        jwks: &JwksCache,
+    ) -> Result<(SandboxCandidate<'p>, VerifiedJwt), Refusal> {
         let header = jsonwebtoken::decode_header(self.text).ok();
         let header = (header.filter(|header| header.alg.family() != AlgorithmFamily::Hmac))
             .ok_or_else(|| unauthenticated("a JWT must be signed with RSA, ECDSA or Ed25519"))?;
-        let mut fitting = policy.logins().rules_for(&self.claims);
-        fitting.retain(|(_, rule)| fits(rule, &self.claims));
+        let mut matching = policy.role_index().rules_for(&self.claims);
+        matching.retain(|(_, rule)| rule_accepts(rule, &self.claims));
         let mut found: Result<(&Role, _), _> = Err(unauthenticated(
             "no role accepts this JWT's audience, subject and claims",
         ));
         // Two clusters may share an issuer's name, so it is the keys that decide between rules.
-        let mut doubts = Vec::new();
-        for (role, rule) in fitting {
-            match (self.check(&header, rule, issuers).await, &found) {
+        let mut unavailable = Vec::new();
+        for (role, rule) in matching {
+            match (self.check(&header, rule, jwks).await, &found) {
                 (Ok(()), Err(_)) => found = Ok((role, rule)),
                 (Ok(()), Ok((first, _))) if first.name != role.name => {
                     return Err(unauthenticated(TWO_ROLES));
                 }
                 (Err(wrong @ Refusal::Unauthenticated(_)), Err(_)) => found = Err(wrong),
                 (Ok(()) | Err(Refusal::Unauthenticated(_)), Ok(_)) => {}
-                (Err(doubt), _) => doubts.push((role, doubt)),
+                (Err(refusal), _) => unavailable.push((role, refusal)),
             }
         }
         // Unavailable keys matter only if they could have matched a different role.
-        doubts.retain(|(role, _)| !matches!(found, Ok((own, _)) if own.name == role.name));
-        if let Some((_, doubt)) = doubts.pop() {
-            return Err(doubt);
+        unavailable.retain(|(role, _)| !matches!(found, Ok((own, _)) if own.name == role.name));
+        if let Some((_, refusal)) = unavailable.pop() {
+            return Err(refusal);
         }
         let (role, rule) = found?;
         let seconds = self.claims.get("exp").and_then(Value::as_f64);
         let since_epoch = seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-        let expires = (since_epoch.map(|since| after(UNIX_EPOCH, since)))
+        let expires = (since_epoch.map(|since| add_lifetime(UNIX_EPOCH, since)))
             .filter(|&expires| SystemTime::now() < expires)
             .ok_or_else(|| unauthenticated(EXPIRED))?;
-        let arrival = arrival(role, rule, &self.claims)?;
+        let candidate = candidate(role, rule, &self.claims)?;
         let claims = Arc::new(self.claims);
-        let verified = Verified {
+        let verified = VerifiedJwt {
             claims,
             key_source: key_source(rule).into(),
             expires,
         };
-        Ok((arrival, verified))
+        Ok((candidate, verified))
     }
 
     async fn check(
         &self,
         header: &Header,
         rule: &Arc<JwtRule>,
-        issuers: &Issuers,
+        jwks: &JwksCache,
     ) -> Result<(), Refusal> {
         let mut validation = Validation::new(header.alg);
         validation.set_required_spec_claims(&["exp", "iss", "aud"]);
@@ -104,9 +104,9 @@ impl<'a> Unverified<'a> {
         validation.set_audience(&[&rule.audience]);
         validation.validate_nbf = true;
         validation.leeway = SKEW_SECONDS;
-        let keys = issuers.keys(rule, header).await?;
+        let keys = jwks.keys(rule, header).await?;
         let mut why = "the JWT is not signed with one of its issuer's keys";
-        for key in keys.suiting(header) {
+        for key in keys.matching(header) {
             let Err(error) = jsonwebtoken::decode::<Value>(self.text, key, &validation) else {
                 return Ok(());
             };
@@ -133,7 +133,7 @@ pub fn key_source(rule: &JwtRule) -> Cow<'_, str> {
 }
 
 /// Whether `rule` accepts a genuine token with these claims.
-pub fn fits(rule: &JwtRule, claims: &Value) -> bool {
+pub fn rule_accepts(rule: &JwtRule, claims: &Value) -> bool {
     let is_ours = |audience: &Value| *audience == rule.audience;
     let for_us = match claims.get("aud") {
         Some(Value::Array(audiences)) => audiences.iter().any(is_ours),
@@ -142,7 +142,11 @@ pub fn fits(rule: &JwtRule, claims: &Value) -> bool {
     for_us && claims.get("iss").is_some_and(|iss| *iss == rule.issuer) && rule.matches(claims)
 }
 
-fn arrival<'p>(role: &'p Role, rule: &JwtRule, claims: &Value) -> Result<Arrival<'p>, Refusal> {
+fn candidate<'p>(
+    role: &'p Role,
+    rule: &JwtRule,
+    claims: &Value,
+) -> Result<SandboxCandidate<'p>, Refusal> {
     let required = |name: &str| {
         let why = || format!("the JWT's claim `{name}` is missing, too long or not plain text");
         claim(claims, name).ok_or_else(|| Refusal::Unauthenticated(why().into()))
@@ -158,9 +162,9 @@ fn arrival<'p>(role: &'p Role, rule: &JwtRule, claims: &Value) -> Result<Arrival
         Refusal::Unauthenticated(format!("the JWT's claims do not suit its role: {why}").into())
     })?;
     // Two issuers may use the same subject.
-    let issuer = String::from(Digest::of(&rule.issuer));
-    Ok(Arrival {
-        kind: Kind::Jwt,
+    let issuer = String::from(TokenDigest::of(&rule.issuer));
+    Ok(SandboxCandidate {
+        kind: SandboxKind::Jwt,
         role,
         label: format!("{issuer:.8}:{own}"),
         params,

@@ -8,9 +8,12 @@ use std::time::{Duration, SystemTime};
 
 use tokio::time::timeout;
 
-use super::record::{self, Kind, MEMORY, Record, State, Summary, Token, after, has_passed};
-use super::table::Member;
-use super::{Applied, Identities, jwt, token, unauthenticated, unsaved};
+use super::record::{
+    self, IDLE_RETENTION, SandboxKind, SandboxRecord, SandboxState, SandboxSummary, StoredToken,
+    add_lifetime, has_passed,
+};
+use super::table::SandboxEntry;
+use super::{AppliedChange, Identities, jwt, token, unauthenticated, unsaved};
 use crate::common::limit::Limit;
 use crate::common::refusal::Refusal;
 use crate::common::sandbox::Params;
@@ -22,7 +25,7 @@ const MAX_NAME: usize = 128;
 /// Past this many exchanged tokens, a new one evicts the sandbox's oldest.
 const MAX_TOKENS: usize = 16;
 
-pub struct Order {
+pub struct CreateSandbox {
     pub role: String,
     pub name: Option<String>,
     pub ttl: Option<Duration>,
@@ -30,9 +33,9 @@ pub struct Order {
     pub limits: Vec<Arc<Limit>>,
 }
 
-pub struct Issued {
+pub struct IssuedToken {
     /// Its `expires_at` is the token's.
-    pub sandbox: Summary,
+    pub sandbox: SandboxSummary,
     pub token: Secret,
 }
 
@@ -58,37 +61,37 @@ impl Identities {
     pub async fn create(
         &self,
         policy: &Policy,
-        order: Order,
+        request: CreateSandbox,
         operator: &str,
-    ) -> Result<Issued, Error> {
-        let role = (policy.role(&order.role)).ok_or_else(|| no_role(policy, &order.role))?;
-        role.check_params(&order.params).map_err(Error::Invalid)?;
-        order.name.as_deref().map(check_name).transpose()?;
-        let mut record = Record::new(Kind::Issued, role, order.params, order.ttl);
-        record.limits = order.limits;
-        self.check_room(&record)?;
-        let name = (order.name).unwrap_or_else(|| format!("{}-{}", role.name, record.id));
-        let (token, sha256) = token::mint(&record.id);
-        record.tokens.push(Token {
+    ) -> Result<IssuedToken, Error> {
+        let role = (policy.role(&request.role)).ok_or_else(|| no_role(policy, &request.role))?;
+        role.check_params(&request.params).map_err(Error::Invalid)?;
+        request.name.as_deref().map(check_name).transpose()?;
+        let mut record = SandboxRecord::new(SandboxKind::Issued, role, request.params, request.ttl);
+        record.limits = request.limits;
+        self.check_capacity(&record)?;
+        let name = (request.name).unwrap_or_else(|| format!("{}-{}", role.name, record.id));
+        let (token, sha256) = token::generate(&record.id);
+        record.tokens.push(StoredToken {
             sha256,
             expires: None,
             claims: None,
             key_source: None,
         });
-        let claim_name = |holder: Option<Record>| match holder {
-            Some(holder) if holder.state(policy) == State::Live => Err(Error::Conflict(format!(
-                "a live sandbox is already called `{name}`"
-            ))),
+        let claim_name = |holder: Option<SandboxRecord>| match holder {
+            Some(holder) if holder.state(policy) == SandboxState::Live => Err(Error::Conflict(
+                format!("a live sandbox is already called `{name}`"),
+            )),
             _ => Ok(Some(record.clone())),
         };
-        self.amend(&name, claim_name).await?;
+        self.update_record(&name, claim_name).await?;
         let event = record.event(&name, "create", Some(operator));
         if let Err(unrecorded) = self.audit.commit("sandbox", &event).await {
             self.store.delete(record::KIND, &name).await?;
             return Err(unrecorded.into());
         }
         let sandbox = record.summary(&name, policy);
-        Ok(Issued { sandbox, token })
+        Ok(IssuedToken { sandbox, token })
     }
 
     /// Gives the sandbox that `jwt` identifies a token of ours, which may outlive the JWT.
@@ -97,44 +100,44 @@ impl Identities {
         policy: &Policy,
         jwt: &str,
         ttl: Option<Duration>,
-    ) -> Result<Issued, Error> {
-        let jwt = jwt::Unverified::read(jwt, policy)
+    ) -> Result<IssuedToken, Error> {
+        let jwt = jwt::UnverifiedJwt::parse(jwt, policy)
             .ok_or_else(|| unauthenticated("this is no JWT from an issuer in the policy"))?;
-        let (arrival, verified) = jwt.verify(policy, &self.issuers).await?;
-        let member = self.admit(arrival).await?;
-        member.set_seen(true);
-        self.audit.check_share(&member.record.id)?;
-        let (name, id, now) = (&member.sandbox.name, &member.record.id, SystemTime::now());
+        let (candidate, verified) = jwt.verify(policy, &self.jwks).await?;
+        let entry = self.find_or_register(candidate).await?;
+        entry.set_seen(true);
+        self.audit.check_disk_quota(&entry.record.id)?;
+        let (name, id, now) = (&entry.sandbox.name, &entry.record.id, SystemTime::now());
         // The sandbox itself is asking, so its token must expire.
-        let latest =
-            (member.record.deadline(policy.role(&member.record.role))).unwrap_or(now + MEMORY);
-        let expires = ttl.map_or(latest, |ttl| latest.min(after(now, ttl)));
-        let (token, sha256) = token::mint(id);
-        let add_token = |found: Option<Record>| {
+        let latest = (entry.record.deadline(policy.role(&entry.record.role)))
+            .unwrap_or(now + IDLE_RETENTION);
+        let expires = ttl.map_or(latest, |ttl| latest.min(add_lifetime(now, ttl)));
+        let (token, sha256) = token::generate(id);
+        let add_token = |found: Option<SandboxRecord>| {
             let mut record = found
-                .filter(|found| found.id == *id && found.state(policy) == State::Live)
+                .filter(|found| found.id == *id && found.state(policy) == SandboxState::Live)
                 .ok_or_else(|| unauthenticated("this sandbox has expired or was revoked"))?;
             record.tokens.retain(|old| !has_passed(old.expires, now));
             record.tokens.truncate(MAX_TOKENS - 1);
-            let new = Token {
+            let new = StoredToken {
                 sha256: sha256.clone(),
                 expires: Some(expires),
                 claims: Some(verified.claims.clone()),
                 key_source: Some(verified.key_source.clone()),
             };
             record.tokens.insert(0, new);
-            record.remember(now);
+            record.extend_retention(now);
             Ok::<_, Error>(Some(record))
         };
-        self.amend(name, add_token).await?;
-        let as_issued = Record {
+        self.update_record(name, add_token).await?;
+        let as_issued = SandboxRecord {
             expires: Some(expires),
-            ..member.record.clone()
+            ..entry.record.clone()
         };
         let event = as_issued.event(name, "exchange", None);
         self.audit.commit_for(id, "sandbox", &event).await?;
         let sandbox = as_issued.summary(name, policy);
-        Ok(Issued { sandbox, token })
+        Ok(IssuedToken { sandbox, token })
     }
 
     /// Up to `limit` sandboxes whose names come after `after`, in order.
@@ -143,21 +146,25 @@ impl Identities {
         policy: &Policy,
         after: &str,
         limit: usize,
-    ) -> Result<Vec<Summary>, Error> {
-        self.catch_up_to_list().await?;
+    ) -> Result<Vec<SandboxSummary>, Error> {
+        self.catch_up_despite_loss().await?;
         let (table, now) = (self.table.read(), SystemTime::now());
-        let members = table.after(after);
-        Ok(members
-            .filter(|member| !has_passed(member.record.forget, now))
+        let entries = table.after(after);
+        Ok(entries
+            .filter(|entry| !has_passed(entry.record.forget, now))
             .take(limit)
-            .map(|member| member.record.summary(&member.sandbox.name, policy))
+            .map(|entry| entry.record.summary(&entry.sandbox.name, policy))
             .collect())
     }
 
-    pub async fn describe(&self, policy: &Policy, name_or_id: &str) -> Result<Summary, Error> {
-        self.catch_up_to_list().await?;
-        let member = self.find(name_or_id)?;
-        Ok(member.record.summary(&member.sandbox.name, policy))
+    pub async fn describe(
+        &self,
+        policy: &Policy,
+        name_or_id: &str,
+    ) -> Result<SandboxSummary, Error> {
+        self.catch_up_despite_loss().await?;
+        let entry = self.find(name_or_id)?;
+        Ok(entry.record.summary(&entry.sandbox.name, policy))
     }
 
     pub async fn revoke(
@@ -165,10 +172,10 @@ impl Identities {
         policy: &Policy,
         name_or_id: &str,
         operator: &str,
-    ) -> Result<Applied<Summary>, Error> {
-        let caught_up = timeout(unsaved::PATIENCE, self.catch_up()).await;
+    ) -> Result<AppliedChange<SandboxSummary>, Error> {
+        let caught_up = timeout(unsaved::STORE_TIMEOUT, self.catch_up()).await;
         let (name, record) = match (self.find(name_or_id), caught_up) {
-            (Ok(member), _) => (member.sandbox.name.clone(), member.record.clone()),
+            (Ok(entry), _) => (entry.sandbox.name.clone(), entry.record.clone()),
             (Err(unknown), Ok(Ok(()))) => return Err(unknown),
             // Restoring the store would bring the sandbox back.
             (Err(_), Ok(Err(store::Error::Lost))) => self.find_in_copy(name_or_id).await?,
@@ -179,7 +186,7 @@ impl Identities {
         let (name, record) = (&name, record.into_revoked());
         (self.unsaved.revoked.lock()).insert(name.clone(), record.clone());
         let event = record.event(name, "revoke", Some(operator));
-        self.audit.note("sandbox", &event);
+        self.audit.record("sandbox", &event);
         Ok(self.apply_now(record.summary(name, policy)).await)
     }
 
@@ -192,9 +199,9 @@ impl Identities {
     ) -> Result<(), Error> {
         self.save_unsaved().await?;
         self.catch_up().await?;
-        let member = self.find(name_or_id)?;
-        let (name, record) = (&member.sandbox.name, &member.record);
-        if record.state(policy) == State::Live {
+        let entry = self.find(name_or_id)?;
+        let (name, record) = (&entry.sandbox.name, &entry.record);
+        if record.state(policy) == SandboxState::Live {
             return Err(Error::Conflict(format!("`{name}` has not ended")));
         }
         let event = record.event(name, "reinstate", Some(operator));
@@ -207,27 +214,30 @@ impl Identities {
     }
 
     /// Ignores a loss of data, so that the operator can still see what this process knows.
-    pub(super) async fn catch_up_to_list(&self) -> Result<(), store::Error> {
+    pub(super) async fn catch_up_despite_loss(&self) -> Result<(), store::Error> {
         match self.catch_up().await {
             Err(store::Error::Lost) => Ok(()),
             other => other,
         }
     }
 
-    async fn find_in_copy(&self, name_or_id: &str) -> Result<(Arc<str>, Record), store::Error> {
-        let all = self.store.copied::<Record>(record::KIND).await?;
+    async fn find_in_copy(
+        &self,
+        name_or_id: &str,
+    ) -> Result<(Arc<str>, SandboxRecord), store::Error> {
+        let all = self.store.copied::<SandboxRecord>(record::KIND).await?;
         let with_id = all.iter().find(|(_, record)| *record.id == *name_or_id);
         let found = with_id.or_else(|| all.iter().find(|(name, _)| name == name_or_id));
         let (name, record) = found.ok_or(store::Error::Lost)?;
         Ok((name.as_str().into(), record.clone()))
     }
 
-    fn find(&self, name_or_id: &str) -> Result<Arc<Member>, Error> {
+    fn find(&self, name_or_id: &str) -> Result<Arc<SandboxEntry>, Error> {
         let table = self.table.read();
         (table
-            .with_id(name_or_id)
-            .or_else(|| table.named(name_or_id)))
-        .filter(|member| !has_passed(member.record.forget, SystemTime::now()))
+            .get_by_id(name_or_id)
+            .or_else(|| table.get_by_name(name_or_id)))
+        .filter(|entry| !has_passed(entry.record.forget, SystemTime::now()))
         .ok_or_else(|| Error::NotFound(format!("there is no sandbox `{name_or_id}`")))
     }
 }

@@ -26,41 +26,41 @@ use std::sync::atomic::AtomicBool;
 use anyhow::Context;
 use parking_lot::RwLock;
 
-pub use blocklist::Block;
-pub use manage::{Error, Issued, Order};
-pub use record::Summary;
-pub use token::{Digest, password, random_hex};
-pub use unsaved::Applied;
-pub use verified::Pass;
+pub use blocklist::BlockedHost;
+pub use manage::{CreateSandbox, Error, IssuedToken};
+pub use record::SandboxSummary;
+pub use token::{TokenDigest, password, random_hex};
+pub use unsaved::AppliedChange;
+pub use verified::VerifiedIdentity;
 
 use crate::common::refusal::Refusal;
 use crate::common::sandbox::Sandbox;
 use crate::net::upstream::Dialer;
-use crate::store::{Merge, Store};
+use crate::store::{MergeRule, Store};
 use crate::telemetry::audit;
 use crate::telemetry::metrics::Metrics;
 
 /// Lives across reloads of the policy.
 pub struct Identities {
     store: Store,
-    audit: audit::Log,
-    table: RwLock<table::Table>,
-    blocks: RwLock<blocklist::Blocks>,
-    unsaved: unsaved::Unsaved,
-    issuers: jwks::Issuers,
+    audit: audit::AuditLog,
+    table: RwLock<table::SandboxTable>,
+    blocks: RwLock<blocklist::Blocklist>,
+    unsaved: unsaved::UnsavedChanges,
+    jwks: jwks::JwksCache,
     anonymous: Arc<Sandbox>,
-    position: tokio::sync::Mutex<sync::Position>,
+    position: tokio::sync::Mutex<sync::SyncPosition>,
     /// The store has not answered for a while, so a revocation may have been missed.
     stale: AtomicBool,
-    gauges: sweep::Gauges,
-    first_sights: registration::FirstSights,
+    gauges: sweep::IdentityGauges,
+    registrations: registration::Registrations,
 }
 
 impl Identities {
     pub async fn start(
         store: Store,
         dialer: Arc<Dialer>,
-        audit: audit::Log,
+        audit: audit::AuditLog,
         metrics: &Metrics,
     ) -> anyhow::Result<Arc<Self>> {
         let identities = Self {
@@ -68,13 +68,13 @@ impl Identities {
             audit,
             table: RwLock::default(),
             blocks: RwLock::default(),
-            unsaved: unsaved::Unsaved::default(),
-            issuers: jwks::Issuers::new(dialer, metrics)?,
+            unsaved: unsaved::UnsavedChanges::default(),
+            jwks: jwks::JwksCache::new(dialer, metrics)?,
             anonymous: Arc::new(Sandbox::anonymous()),
             position: tokio::sync::Mutex::default(),
             stale: AtomicBool::new(false),
-            gauges: sweep::Gauges::new(metrics)?,
-            first_sights: registration::FirstSights::default(),
+            gauges: sweep::IdentityGauges::new(metrics)?,
+            registrations: registration::Registrations::default(),
         };
         (identities.load().await).context("cannot read the sandboxes in the store")?;
         Ok(Arc::new(identities))
@@ -82,15 +82,15 @@ impl Identities {
 
     /// Runs until it is dropped.
     pub async fn run(self: Arc<Self>) {
-        tokio::join!(self.follow(), self.sweep(), self.retry_unsaved());
+        tokio::join!(self.poll_store(), self.sweep(), self.retry_unsaved());
     }
 }
 
 /// How sandboxes and blocks are merged after the store loses data.
-pub fn merges() -> Vec<Merge> {
+pub fn merge_rules() -> Vec<MergeRule> {
     vec![
-        Merge::with(record::KIND, record::merge).permanent_if(record::is_revoked),
-        Merge::newest(blocklist::KIND),
+        MergeRule::with(record::KIND, record::merge).permanent_if(record::is_revoked),
+        MergeRule::newest(blocklist::KIND),
     ]
 }
 

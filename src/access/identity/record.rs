@@ -5,28 +5,28 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use super::token::{self, Digest};
+use super::token::{self, TokenDigest};
 use crate::common::limit::Limit;
 use crate::common::sandbox::{Params, Sandbox};
 use crate::common::text;
 use crate::policy::{Policy, Role};
-use crate::store::Versions;
+use crate::store::MergeVersions;
 use crate::telemetry::audit::timestamp;
 
 pub const KIND: &str = "sandbox";
 
 /// An address or a JWT's sandbox that has been silent for this long is forgotten.
-pub const MEMORY: Duration = Duration::from_secs(24 * 60 * 60);
+pub const IDLE_RETENTION: Duration = Duration::from_secs(24 * 60 * 60);
 /// Added to `IDLE_RETENTION`, so that a busy sandbox is renewed only once in this time.
-const SLACK: Duration = Duration::from_secs(60 * 60);
+const RENEWAL_SLACK: Duration = Duration::from_secs(60 * 60);
 /// Keeps every date within what RFC 3339 can write.
-const LONGEST_LIFE: Duration = Duration::from_secs(100 * 365 * 24 * 60 * 60);
+const MAX_LIFETIME: Duration = Duration::from_secs(100 * 365 * 24 * 60 * 60);
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Record {
+pub struct SandboxRecord {
     /// Random, so that a name that is used again shares nothing with its last holder.
     pub id: Arc<str>,
-    pub kind: Kind,
+    pub kind: SandboxKind,
     pub role: Arc<str>,
     pub params: Params,
     /// The sandbox's own limits, which apply in addition to its role's.
@@ -39,13 +39,13 @@ pub struct Record {
     pub revoked: bool,
     /// When the record is deleted.
     pub forget: Option<SystemTime>,
-    pub tokens: Vec<Token>,
+    pub tokens: Vec<StoredToken>,
 }
 
 /// How a sandbox proves who it is.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Kind {
+pub enum SandboxKind {
     Issued,
     Token,
     Network,
@@ -53,8 +53,8 @@ pub enum Kind {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Token {
-    pub sha256: Digest,
+pub struct StoredToken {
+    pub sha256: TokenDigest,
     pub expires: Option<SystemTime>,
     /// The claims of the JWT that the token was exchanged for. The role must still accept them.
     pub claims: Option<Arc<serde_json::Value>>,
@@ -64,12 +64,12 @@ pub struct Token {
 }
 
 #[derive(Serialize)]
-pub struct Summary {
+pub struct SandboxSummary {
     pub id: Arc<str>,
     pub name: Arc<str>,
     pub role: Arc<str>,
-    kind: Kind,
-    state: State,
+    kind: SandboxKind,
+    state: SandboxState,
     params: Params,
     subject: Option<String>,
     created_at: String,
@@ -79,8 +79,8 @@ pub struct Summary {
     pub sandbox: Sandbox,
 }
 
-impl Record {
-    pub fn new(kind: Kind, role: &Role, params: Params, ttl: Option<Duration>) -> Self {
+impl SandboxRecord {
+    pub fn new(kind: SandboxKind, role: &Role, params: Params, ttl: Option<Duration>) -> Self {
         let created = SystemTime::now();
         let life = ttl.into_iter().chain(role.lifetime).min();
         let mut record = Self {
@@ -91,22 +91,22 @@ impl Record {
             limits: Vec::new(),
             subject: None,
             created,
-            expires: life.map(|life| after(created, life)),
+            expires: life.map(|life| add_lifetime(created, life)),
             revoked: false,
             forget: None,
             tokens: Vec::new(),
         };
-        record.remember(created);
+        record.extend_retention(created);
         record
     }
 
     /// Sets `forget` for a sandbox that has just been seen. A kind that could register again as a
     /// new sandbox is kept past its expiry.
-    pub fn remember(&mut self, now: SystemTime) {
+    pub fn extend_retention(&mut self, now: SystemTime) {
         self.forget = match self.kind {
-            Kind::Issued => self.expires,
-            Kind::Network | Kind::Jwt if !self.revoked => {
-                self.expires.max(Some(now + MEMORY + SLACK))
+            SandboxKind::Issued => self.expires,
+            SandboxKind::Network | SandboxKind::Jwt if !self.revoked => {
+                self.expires.max(Some(now + IDLE_RETENTION + RENEWAL_SLACK))
             }
             _ => None,
         };
@@ -126,26 +126,26 @@ impl Record {
     }
 
     /// The time after which a call from the sandbox must postpone `forget`.
-    pub fn renewal(&self) -> Option<SystemTime> {
-        let forget = self.forget.filter(|_| self.kind != Kind::Issued)?;
-        Some(forget.checked_sub(MEMORY).unwrap_or(forget))
+    pub fn renew_at(&self) -> Option<SystemTime> {
+        let forget = self.forget.filter(|_| self.kind != SandboxKind::Issued)?;
+        Some(forget.checked_sub(IDLE_RETENTION).unwrap_or(forget))
     }
 
     /// When the sandbox ends, by its own expiry or by its role's current `lifetime`.
     pub fn deadline(&self, role: Option<&Arc<Role>>) -> Option<SystemTime> {
         let lifetime = role.and_then(|role| role.lifetime);
-        let by_role = lifetime.map(|life| after(self.created, life));
+        let by_role = lifetime.map(|life| add_lifetime(self.created, life));
         self.expires.into_iter().chain(by_role).min()
     }
 
-    pub fn state(&self, policy: &Policy) -> State {
+    pub fn state(&self, policy: &Policy) -> SandboxState {
         let deadline = self.deadline(policy.role(&self.role));
         if self.revoked {
-            State::Revoked
+            SandboxState::Revoked
         } else if has_passed(deadline, SystemTime::now()) {
-            State::Expired
+            SandboxState::Expired
         } else {
-            State::Live
+            SandboxState::Live
         }
     }
 
@@ -156,8 +156,8 @@ impl Record {
         sandbox
     }
 
-    pub fn summary(&self, name: &str, policy: &Policy) -> Summary {
-        Summary {
+    pub fn summary(&self, name: &str, policy: &Policy) -> SandboxSummary {
+        SandboxSummary {
             id: self.id.clone(),
             name: name.into(),
             role: self.role.clone(),
@@ -189,13 +189,13 @@ impl Record {
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum State {
+pub enum SandboxState {
     Live,
     Expired,
     Revoked,
 }
 
-impl Kind {
+impl SandboxKind {
     pub const ALL: [Self; 4] = [Self::Issued, Self::Token, Self::Network, Self::Jwt];
 
     pub fn as_str(self) -> &'static str {
@@ -211,13 +211,13 @@ impl Kind {
 /// After a loss of data, a revoked sandbox stays revoked, and one that can log in again keeps the
 /// id that keys its counts. No token is restored, since the local copy may have missed its
 /// revocation.
-pub fn merge(versions: Versions<Record>) -> Option<Record> {
+pub fn merge(versions: MergeVersions<SandboxRecord>) -> Option<SandboxRecord> {
     let (copy, stored) = (versions.copy, versions.stored);
     let Some(copy) = copy else {
-        let stored = stored.filter(|stored| stored.kind != Kind::Issued);
-        return stored.map(Record::without_tokens);
+        let stored = stored.filter(|stored| stored.kind != SandboxKind::Issued);
+        return stored.map(SandboxRecord::without_tokens);
     };
-    if copy.kind == Kind::Issued {
+    if copy.kind == SandboxKind::Issued {
         return stored.filter(|stored| stored.id == copy.id || stored.created > copy.created);
     }
     match stored {
@@ -238,11 +238,11 @@ pub fn merge(versions: Versions<Record>) -> Option<Record> {
 }
 
 pub fn is_revoked(json: &str) -> bool {
-    serde_json::from_str(json).is_ok_and(|record: Record| record.revoked)
+    serde_json::from_str(json).is_ok_and(|record: SandboxRecord| record.revoked)
 }
 
-pub fn after(start: SystemTime, life: Duration) -> SystemTime {
-    start + life.min(LONGEST_LIFE)
+pub fn add_lifetime(start: SystemTime, life: Duration) -> SystemTime {
+    start + life.min(MAX_LIFETIME)
 }
 
 pub fn has_passed(time: Option<SystemTime>, now: SystemTime) -> bool {

@@ -6,8 +6,8 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 
-use super::record::{Kind, Record};
-use super::table::{MAX_SANDBOXES, Member};
+use super::record::{SandboxKind, SandboxRecord};
+use super::table::{MAX_SANDBOXES, SandboxEntry};
 use super::{Identities, unauthenticated};
 use crate::common::refusal::Refusal;
 use crate::common::sandbox::Params;
@@ -16,8 +16,8 @@ use crate::policy::Role;
 pub const TWO_ROLES: &str = "this client matches two roles, and a sandbox has only one";
 
 /// A sandbox that the policy accepts, which may not have a record yet.
-pub struct Arrival<'a> {
-    pub kind: Kind,
+pub struct SandboxCandidate<'a> {
+    pub kind: SandboxKind,
     pub role: &'a Role,
     /// Distinguishes it from the role's other sandboxes of the same kind.
     pub label: String,
@@ -27,21 +27,31 @@ pub struct Arrival<'a> {
 
 impl Identities {
     /// Finds the sandbox, or registers it. The result may have expired or been revoked.
-    pub(super) async fn admit(&self, arrival: Arrival<'_>) -> Result<Arc<Member>, Refusal> {
-        let (role, kind) = (&arrival.role.name, arrival.kind.as_str());
-        let name = format!("{role}:{kind}:{}", arrival.label);
+    pub(super) async fn find_or_register(
+        &self,
+        candidate: SandboxCandidate<'_>,
+    ) -> Result<Arc<SandboxEntry>, Refusal> {
+        let (role, kind) = (&candidate.role.name, candidate.kind.as_str());
+        let name = format!("{role}:{kind}:{}", candidate.label);
         // Only a change of policy brings other parameter names.
-        let is_current =
-            |record: &Record| record.revoked || record.params.keys().eq(arrival.params.keys());
-        let known = || (self.table.read().named(&name)).filter(|known| is_current(&known.record));
+        let is_current = |record: &SandboxRecord| {
+            record.revoked || record.params.keys().eq(candidate.params.keys())
+        };
+        let known =
+            || (self.table.read().get_by_name(&name)).filter(|known| is_current(&known.record));
         if known().is_none() {
-            let mut fresh = Record::new(arrival.kind, arrival.role, arrival.params.clone(), None);
-            fresh.subject = arrival.subject.clone();
-            self.check_room(&fresh)?;
-            let first_sight = |found: Option<Record>| {
+            let mut fresh = SandboxRecord::new(
+                candidate.kind,
+                candidate.role,
+                candidate.params.clone(),
+                None,
+            );
+            fresh.subject = candidate.subject.clone();
+            self.check_capacity(&fresh)?;
+            let register = |found: Option<SandboxRecord>| {
                 Ok::<_, Refusal>(match found {
                     Some(found) if is_current(&found) => None,
-                    Some(found) => Some(Record {
+                    Some(found) => Some(SandboxRecord {
                         // Budgets, suspensions and marks are keyed by the id.
                         id: found.id,
                         created: found.created,
@@ -52,26 +62,26 @@ impl Identities {
                 })
             };
             let record = async {
-                if let Some(record) = self.amend(&name, first_sight).await? {
-                    (self.audit).note("sandbox", &record.event(&name, "start", None));
+                if let Some(record) = self.update_record(&name, register).await? {
+                    (self.audit).record("sandbox", &record.event(&name, "start", None));
                 }
                 Ok(())
             };
-            let outcome = self.first_sights.outcome(&name);
+            let outcome = self.registrations.outcome(&name);
             outcome.get_or_init(|| record).await.clone()?;
         }
-        let member = known().ok_or(Refusal::StoreUnavailable)?;
-        if member.record.params != arrival.params && !member.record.revoked {
+        let entry = known().ok_or(Refusal::StoreUnavailable)?;
+        if entry.record.params != candidate.params && !entry.record.revoked {
             return Err(unauthenticated(
                 "this sandbox was first seen with other parameters; the role needs a \
                  `sandbox_claim` that tells such tokens apart",
             ));
         }
-        Ok(member)
+        Ok(entry)
     }
 
-    pub(super) fn check_room(&self, record: &Record) -> Result<(), Refusal> {
-        if self.table.read().has_room_for(record) {
+    pub(super) fn check_capacity(&self, record: &SandboxRecord) -> Result<(), Refusal> {
+        if self.table.read().has_capacity_for(record) {
             return Ok(());
         }
         let why = format!("the role already has {MAX_SANDBOXES} sandboxes of this kind");
@@ -79,8 +89,8 @@ impl Identities {
     }
 }
 
-impl<'a> Arrival<'a> {
-    pub fn plain(kind: Kind, role: &'a Role, label: String) -> Self {
+impl<'a> SandboxCandidate<'a> {
+    pub fn plain(kind: SandboxKind, role: &'a Role, label: String) -> Self {
         Self {
             kind,
             role,
@@ -91,15 +101,15 @@ impl<'a> Arrival<'a> {
     }
 }
 
-type Outcome = OnceCell<Result<(), Refusal>>;
+type RegistrationOutcome = OnceCell<Result<(), Refusal>>;
 
 /// Registrations in flight, by sandbox name. A new sandbox's first connections share one write,
 /// since a thousand writes would starve the store's other users.
 #[derive(Default)]
-pub struct FirstSights(Mutex<HashMap<String, Weak<Outcome>>>);
+pub struct Registrations(Mutex<HashMap<String, Weak<RegistrationOutcome>>>);
 
-impl FirstSights {
-    fn outcome(&self, name: &str) -> Arc<Outcome> {
+impl Registrations {
+    fn outcome(&self, name: &str) -> Arc<RegistrationOutcome> {
         let mut all = self.0.lock();
         let known = all.get(name).and_then(Weak::upgrade);
         known.filter(|it| !it.initialized()).unwrap_or_else(|| {

@@ -6,16 +6,16 @@ use prometheus::{IntGauge, IntGaugeVec};
 use tokio::time::sleep;
 
 use super::Identities;
-use super::record::{Kind, Record, has_passed};
-use super::table::Member;
+use super::record::{SandboxKind, SandboxRecord, has_passed};
+use super::table::SandboxEntry;
 use crate::common::refusal::Refusal;
 use crate::policy::Policy;
 use crate::telemetry::metrics::{Metrics, opts};
 
-const SWEEP: Duration = Duration::from_millis(500);
+const SWEEP_INTERVAL: Duration = Duration::from_millis(500);
 const RENEWALS_PER_SWEEP: usize = 100;
 
-pub struct Gauges {
+pub struct IdentityGauges {
     sandboxes: IntGaugeVec,
     blocks: IntGauge,
     pub stale: IntGauge,
@@ -33,47 +33,49 @@ impl Identities {
     pub(super) async fn sweep(&self) {
         loop {
             let now = SystemTime::now();
-            let survey = self.table.read().survey(now, &self.audit);
-            for kind in Kind::ALL {
+            let swept = self.table.read().sweep(now, &self.audit);
+            for kind in SandboxKind::ALL {
                 let gauge = self.gauges.sandboxes.with_label_values(&[kind.as_str()]);
-                gauge.set(survey.live.get(&kind).copied().unwrap_or(0));
+                gauge.set(swept.live.get(&kind).copied().unwrap_or(0));
             }
             self.gauges.lost.set(self.store.is_lost().into());
             self.gauges.unsaved.set(self.unsaved.len() as i64);
             self.gauges
                 .blocks
                 .set(self.blocks.read().listed.len() as i64);
-            for name in survey.to_forget {
+            for name in swept.to_forget {
                 let mut table = self.table.write();
                 // The name may have passed to a new sandbox since the sweep.
-                if (table.named(&name))
+                if (table.get_by_name(&name))
                     .is_some_and(|now_named| has_passed(now_named.record.forget, now))
                 {
                     table.forget(&name, &self.audit);
                 }
             }
-            for member in survey.to_renew.iter().take(RENEWALS_PER_SWEEP) {
-                if self.renew(member, now).await.is_err() {
+            for entry in swept.to_renew.iter().take(RENEWALS_PER_SWEEP) {
+                if self.renew(entry, now).await.is_err() {
                     break;
                 }
             }
-            sleep(SWEEP).await;
+            sleep(SWEEP_INTERVAL).await;
         }
     }
 
-    async fn renew(&self, member: &Member, now: SystemTime) -> Result<(), Refusal> {
-        let renewed = |found: Option<Record>| {
-            let mut found = found.filter(|found| found.id == member.record.id);
-            found.iter_mut().for_each(|found| found.remember(now));
+    async fn renew(&self, entry: &SandboxEntry, now: SystemTime) -> Result<(), Refusal> {
+        let renewed = |found: Option<SandboxRecord>| {
+            let mut found = found.filter(|found| found.id == entry.record.id);
+            found
+                .iter_mut()
+                .for_each(|found| found.extend_retention(now));
             Ok::<_, Refusal>(found)
         };
-        self.amend(&member.sandbox.name, renewed).await?;
-        member.set_seen(false);
+        self.update_record(&entry.sandbox.name, renewed).await?;
+        entry.set_seen(false);
         Ok(())
     }
 }
 
-impl Gauges {
+impl IdentityGauges {
     pub fn new(metrics: &Metrics) -> prometheus::Result<Self> {
         let sandboxes = opts("sandboxes", "Live sandboxes, by how they are identified.");
         Ok(Self {

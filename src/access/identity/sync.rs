@@ -7,22 +7,22 @@ use std::time::{Duration, Instant};
 
 use tokio::time::{sleep, timeout};
 
-use super::record::{self, Record};
+use super::record::{self, SandboxRecord};
 use super::{Identities, blocklist, unsaved};
 use crate::common::refusal::Refusal;
 use crate::common::runtime;
 use crate::common::sandbox::Sandbox;
-use crate::store::{self, Cursor};
+use crate::store::{self, ChangeCursor};
 
-const POLL: Duration = Duration::from_millis(200);
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
 /// How long the store may fail to answer before sandboxes are refused.
-const PATIENCE: Duration = Duration::from_secs(3);
+const STALE_AFTER: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
-pub struct Position {
-    sandboxes: Option<Cursor>,
-    blocks: Option<Cursor>,
-    blocks_while_lost: Option<Cursor>,
+pub struct SyncPosition {
+    sandboxes: Option<ChangeCursor>,
+    blocks: Option<ChangeCursor>,
+    blocks_while_lost: Option<ChangeCursor>,
     /// The tables hold every change made before this time.
     read: Option<Instant>,
 }
@@ -36,12 +36,12 @@ impl Identities {
             self.table.write().apply(sandboxes, &self.audit);
             self.stale.store(true, Relaxed);
         }
-        self.catch_up_to_list().await
+        self.catch_up_despite_loss().await
     }
 
     /// Catches up with the store, giving up after a short timeout.
     pub async fn refresh(&self) {
-        if let Ok(Ok(())) = timeout(unsaved::PATIENCE, self.catch_up()).await {
+        if let Ok(Ok(())) = timeout(unsaved::STORE_TIMEOUT, self.catch_up()).await {
             self.set_stale(None);
         }
     }
@@ -51,12 +51,12 @@ impl Identities {
         self.table.write().take_removed(age)
     }
 
-    pub(super) async fn follow(&self) {
+    pub(super) async fn poll_store(&self) {
         let mut answered = Instant::now();
         loop {
-            sleep(POLL).await;
+            sleep(POLL_INTERVAL).await;
             let mut reading = pin!(self.catch_up());
-            let read = match runtime::timeout::timeout(PATIENCE, &mut reading).await {
+            let read = match runtime::timeout::timeout(STALE_AFTER, &mut reading).await {
                 Ok(read) => read,
                 Err(_) => {
                     self.set_stale(Some(&"it does not answer"));
@@ -69,7 +69,7 @@ impl Identities {
                     self.set_stale(None);
                 }
                 Err(error @ store::Error::Lost) => self.set_stale(Some(&error)),
-                Err(error) if answered.elapsed() > PATIENCE => self.set_stale(Some(&error)),
+                Err(error) if answered.elapsed() > STALE_AFTER => self.set_stale(Some(&error)),
                 Err(_) => {}
             }
         }
@@ -122,13 +122,13 @@ impl Identities {
         Ok(())
     }
 
-    async fn read(&self, position: &mut Position) -> Result<(), store::Error> {
+    async fn read(&self, position: &mut SyncPosition) -> Result<(), store::Error> {
         let mut changes = self.store.changes(record::KIND, position.sandboxes).await?;
         position.sandboxes = Some(changes.cursor);
         {
             let revoked = self.unsaved.revoked.lock();
             for entry in &mut changes.put {
-                let record: &mut Record = &mut entry.value;
+                let record: &mut SandboxRecord = &mut entry.value;
                 record.revoked |= revoked.get(&*entry.key).is_some_and(|r| r.id == record.id);
             }
             self.table.write().apply(changes, &self.audit);
@@ -144,11 +144,11 @@ impl Identities {
 
     /// Applies `change` to the record under `name` by compare-and-swap, and returns the new record,
     /// if any. The tables are up to date afterwards.
-    pub(super) async fn amend<E: From<Refusal>>(
+    pub(super) async fn update_record<E: From<Refusal>>(
         &self,
         name: &str,
-        mut change: impl FnMut(Option<Record>) -> Result<Option<Record>, E>,
-    ) -> Result<Option<Record>, E> {
+        mut change: impl FnMut(Option<SandboxRecord>) -> Result<Option<SandboxRecord>, E>,
+    ) -> Result<Option<SandboxRecord>, E> {
         const ATTEMPTS: usize = 32;
         let store = &self.store;
         for _ in 0..ATTEMPTS {

@@ -6,34 +6,34 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant, SystemTime};
 
-use super::expiry_queue::Agenda;
-use super::record::{Kind, Record, has_passed};
+use super::expiry_queue::ExpiryQueue;
+use super::record::{SandboxKind, SandboxRecord, has_passed};
 use crate::common::sandbox::Sandbox;
 use crate::policy::Policy;
-use crate::store::Changes;
+use crate::store::StoreChanges;
 use crate::telemetry::audit;
 
 /// The cap for each role and kind, so that many addresses cannot lock other sandboxes out.
 pub const MAX_SANDBOXES: usize = 50_000;
 
 #[derive(Default)]
-pub struct Table {
-    by_name: BTreeMap<Arc<str>, Arc<Member>>,
-    by_id: HashMap<Arc<str>, Arc<Member>>,
-    agenda: Agenda,
+pub struct SandboxTable {
+    by_name: BTreeMap<Arc<str>, Arc<SandboxEntry>>,
+    by_id: HashMap<Arc<str>, Arc<SandboxEntry>>,
+    expiry_queue: ExpiryQueue,
     /// With the time of each removal, oldest first.
     removed: VecDeque<(Instant, Arc<Sandbox>)>,
 }
 
 /// One version of a record. Versions with the same id and parameters share `sandbox` and `flags`.
-pub struct Member {
+pub struct SandboxEntry {
     pub sandbox: Arc<Sandbox>,
-    pub record: Record,
-    flags: Arc<Flags>,
+    pub record: SandboxRecord,
+    flags: Arc<SandboxFlags>,
 }
 
 #[derive(Default)]
-struct Flags {
+struct SandboxFlags {
     /// The sandbox has called since its record was last renewed.
     seen: AtomicBool,
     ended: AtomicBool,
@@ -41,31 +41,31 @@ struct Flags {
 
 /// The result of one sweep over the sandboxes that are due.
 #[derive(Default)]
-pub struct Survey {
-    pub live: HashMap<Kind, i64>,
-    pub to_renew: Vec<Arc<Member>>,
+pub struct SweepResult {
+    pub live: HashMap<SandboxKind, i64>,
+    pub to_renew: Vec<Arc<SandboxEntry>>,
     pub to_forget: Vec<Arc<str>>,
 }
 
-impl Table {
-    pub fn named(&self, name: &str) -> Option<Arc<Member>> {
+impl SandboxTable {
+    pub fn get_by_name(&self, name: &str) -> Option<Arc<SandboxEntry>> {
         self.by_name.get(name).cloned()
     }
 
-    pub fn with_id(&self, id: &str) -> Option<Arc<Member>> {
+    pub fn get_by_id(&self, id: &str) -> Option<Arc<SandboxEntry>> {
         self.by_id.get(id).cloned()
     }
 
-    pub fn after(&self, name: &str) -> impl Iterator<Item = &Arc<Member>> {
+    pub fn after(&self, name: &str) -> impl Iterator<Item = &Arc<SandboxEntry>> {
         let range = (Bound::Excluded(name), Bound::Unbounded);
         self.by_name.range::<str, _>(range).map(|entry| entry.1)
     }
 
-    pub fn has_room_for(&self, record: &Record) -> bool {
-        self.agenda.count_like(record) < MAX_SANDBOXES
+    pub fn has_capacity_for(&self, record: &SandboxRecord) -> bool {
+        self.expiry_queue.count_in_group(record) < MAX_SANDBOXES
     }
 
-    pub fn apply(&mut self, changes: Changes<Record>, audit: &audit::Log) {
+    pub fn apply(&mut self, changes: StoreChanges<SandboxRecord>, audit: &audit::AuditLog) {
         let mut gone = changes.deleted;
         if changes.complete {
             let kept: HashSet<_> = changes.put.iter().map(|entry| &*entry.key).collect();
@@ -81,8 +81,8 @@ impl Table {
     }
 
     /// Ends the sandbox before the store has the revocation, unless its name has been reused.
-    pub fn revoke(&mut self, name: &str, revoked: &Record, audit: &audit::Log) {
-        if (self.named(name)).is_some_and(|member| member.record.id == revoked.id) {
+    pub fn revoke(&mut self, name: &str, revoked: &SandboxRecord, audit: &audit::AuditLog) {
+        if (self.get_by_name(name)).is_some_and(|member| member.record.id == revoked.id) {
             self.put(name, revoked.clone(), audit);
         }
     }
@@ -94,13 +94,14 @@ impl Table {
         (removed.filter(|sandbox| !self.by_id.contains_key(&sandbox.id))).collect()
     }
 
-    fn put(&mut self, name: &str, record: Record, audit: &audit::Log) {
-        let is_same =
-            |old: &Arc<Member>| old.record.id == record.id && old.record.params == record.params;
-        let member = match self.named(name).filter(is_same) {
+    fn put(&mut self, name: &str, record: SandboxRecord, audit: &audit::AuditLog) {
+        let is_same = |old: &Arc<SandboxEntry>| {
+            old.record.id == record.id && old.record.params == record.params
+        };
+        let member = match self.get_by_name(name).filter(is_same) {
             Some(old) => {
-                self.agenda.remove(&old.sandbox.name, &old.record);
-                Member {
+                self.expiry_queue.remove(&old.sandbox.name, &old.record);
+                SandboxEntry {
                     sandbox: old.sandbox.clone(),
                     flags: old.flags.clone(),
                     record,
@@ -108,30 +109,32 @@ impl Table {
             }
             None => {
                 self.forget(name, audit);
-                Member::new(name, record)
+                SandboxEntry::new(name, record)
             }
         };
         if member.record.revoked {
             member.end(audit);
         }
-        self.agenda.insert(&member.sandbox.name, &member.record);
+        self.expiry_queue
+            .insert(&member.sandbox.name, &member.record);
         let member = Arc::new(member);
         self.by_id.insert(member.record.id.clone(), member.clone());
         self.by_name.insert(member.sandbox.name.clone(), member);
     }
 
-    pub fn forget(&mut self, name: &str, audit: &audit::Log) {
+    pub fn forget(&mut self, name: &str, audit: &audit::AuditLog) {
         let Some(member) = self.by_name.remove(name) else {
             return;
         };
         member.end(audit);
         self.by_id.remove(&member.record.id);
-        self.agenda.remove(&member.sandbox.name, &member.record);
+        self.expiry_queue
+            .remove(&member.sandbox.name, &member.record);
         (self.removed).push_back((Instant::now(), member.sandbox.clone()));
     }
 
-    pub fn end_outlived(&self, policy: &Policy, now: SystemTime, audit: &audit::Log) {
-        for name in self.agenda.outlived(policy, now) {
+    pub fn end_outlived(&self, policy: &Policy, now: SystemTime, audit: &audit::AuditLog) {
+        for name in self.expiry_queue.outlived(policy, now) {
             if let Some(member) = self.by_name.get(name) {
                 member.end(audit);
             }
@@ -139,12 +142,12 @@ impl Table {
     }
 
     /// Ends the sandboxes that have expired.
-    pub fn survey(&self, now: SystemTime, audit: &audit::Log) -> Survey {
-        let mut survey = Survey {
-            live: self.agenda.unrevoked().clone(),
-            ..Survey::default()
+    pub fn sweep(&self, now: SystemTime, audit: &audit::AuditLog) -> SweepResult {
+        let mut survey = SweepResult {
+            live: self.expiry_queue.unrevoked().clone(),
+            ..SweepResult::default()
         };
-        let due = self.agenda.due(now);
+        let due = self.expiry_queue.due(now);
         for (name, member) in due.filter_map(|name| self.by_name.get_key_value(name)) {
             let record = &member.record;
             if has_passed(record.expires, now) {
@@ -153,7 +156,7 @@ impl Table {
             }
             if has_passed(record.forget, now) {
                 survey.to_forget.push(name.clone());
-            } else if has_passed(record.renewal(), now) && member.flags.seen.load(Relaxed) {
+            } else if has_passed(record.renew_at(), now) && member.flags.seen.load(Relaxed) {
                 survey.to_renew.push(member.clone());
             }
         }
@@ -161,10 +164,10 @@ impl Table {
     }
 }
 
-impl Member {
-    fn new(name: &str, record: Record) -> Self {
+impl SandboxEntry {
+    fn new(name: &str, record: SandboxRecord) -> Self {
         let sandbox = record.sandbox(name);
-        let flags = Flags::default();
+        let flags = SandboxFlags::default();
         // Do not audit an expiry that happened before this process knew the sandbox.
         if !sandbox.is_live() {
             flags.ended.store(true, Relaxed);
@@ -188,14 +191,14 @@ impl Member {
         self.flags.ended.load(Relaxed)
     }
 
-    fn end(&self, audit: &audit::Log) {
+    fn end(&self, audit: &audit::AuditLog) {
         if self.flags.ended.swap(true, Relaxed) {
             return;
         }
         self.sandbox.end();
         if has_passed(self.record.expires, SystemTime::now()) {
             let event = self.record.event(&self.sandbox.name, "expire", None);
-            audit.note("sandbox", &event);
+            audit.record("sandbox", &event);
         }
     }
 }

@@ -42,14 +42,14 @@ pub(super) fn new_id() -> String {
 }
 
 /// A token names its sandbox's id, which is no secret, so that one look-up finds its digest.
-pub(super) fn mint(id: &str) -> (Secret, Digest) {
+pub(super) fn generate(id: &str) -> (Secret, TokenDigest) {
     let token = format!("{PREFIX}{id}_{}", random_hex::<SECRET_BYTES>());
-    let digest = Digest::of(&token);
+    let digest = TokenDigest::of(&token);
     (Secret::new(token), digest)
 }
 
 /// The sandbox id in a password that has the shape of our tokens.
-pub(super) fn id_in(password: &str) -> Option<&str> {
+pub(super) fn sandbox_id_in(password: &str) -> Option<&str> {
     let (id, secret) = password.strip_prefix(PREFIX)?.split_once('_')?;
     (id.len() == 2 * ID_BYTES && secret.len() == 2 * SECRET_BYTES).then_some(id)
 }
@@ -67,9 +67,9 @@ pub fn random_hex<const N: usize>() -> String {
 /// A token's SHA-256. Comparing two takes the same time whatever the tokens' text or length.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
-pub struct Digest(Vec<u8>);
+pub struct TokenDigest(Vec<u8>);
 
-impl Digest {
+impl TokenDigest {
     pub fn of(text: &str) -> Self {
         Self(digest(&SHA256, text.as_bytes()).as_ref().into())
     }
@@ -80,13 +80,13 @@ impl Digest {
     }
 }
 
-impl PartialEq for Digest {
+impl PartialEq for TokenDigest {
     fn eq(&self, other: &Self) -> bool {
         verify_slices_are_equal(&self.0, &other.0).is_ok()
     }
 }
 
-impl TryFrom<String> for Digest {
+impl TryFrom<String> for TokenDigest {
     type Error = &'static str;
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
@@ -97,8 +97,8 @@ impl TryFrom<String> for Digest {
     }
 }
 
-impl From<Digest> for String {
-    fn from(digest: Digest) -> Self {
+impl From<TokenDigest> for String {
+    fn from(digest: TokenDigest) -> Self {
         hex::encode(digest.0)
     }
 }

@@ -8,32 +8,32 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
 
-use super::record::{self, Kind, Record};
-use super::{Block, Identities, blocklist};
+use super::record::{self, SandboxKind, SandboxRecord};
+use super::{BlockedHost, Identities, blocklist};
 use crate::common::text;
 use crate::store;
 
 /// How long an operator waits for each call to the store before it is left to a retry.
-pub const PATIENCE: Duration = Duration::from_secs(3);
+pub const STORE_TIMEOUT: Duration = Duration::from_secs(3);
 const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
-pub struct Unsaved {
+pub struct UnsavedChanges {
     /// Revoked records, by name.
-    pub revoked: Mutex<BTreeMap<Arc<str>, Record>>,
-    pub blocks: Mutex<BTreeMap<String, Block>>,
+    pub revoked: Mutex<BTreeMap<Arc<str>, SandboxRecord>>,
+    pub blocks: Mutex<BTreeMap<String, BlockedHost>>,
     /// Keeps a late save from undoing an unblocking or a reinstatement.
-    turn: tokio::sync::Mutex<()>,
+    save_lock: tokio::sync::Mutex<()>,
 }
 
 /// A change that is in force in this process.
-pub struct Applied<T> {
+pub struct AppliedChange<T> {
     pub value: T,
     /// While false, other replicas lack the change and a restart would lose it.
     pub is_stored: bool,
 }
 
-impl Unsaved {
+impl UnsavedChanges {
     pub fn len(&self) -> usize {
         let revoked = self.revoked.lock().len();
         revoked + self.blocks.lock().len()
@@ -42,14 +42,14 @@ impl Unsaved {
 
 impl Identities {
     /// Applies all unsaved changes to the tables, and tries to store them.
-    pub(super) async fn apply_now<T>(&self, value: T) -> Applied<T> {
+    pub(super) async fn apply_now<T>(&self, value: T) -> AppliedChange<T> {
         for (name, record) in self.unsaved.revoked.lock().iter() {
             self.table.write().revoke(name, record, &self.audit);
         }
         for block in self.unsaved.blocks.lock().values() {
             self.blocks.write().insert(block.clone());
         }
-        let failure = match timeout(PATIENCE, self.save_unsaved()).await {
+        let failure = match timeout(STORE_TIMEOUT, self.save_unsaved()).await {
             Ok(saved) => saved.err().map(|error| error.to_string()),
             Err(_) => Some("the store does not answer".into()),
         };
@@ -57,10 +57,10 @@ impl Identities {
             tracing::error!("a revocation or block is in force here, but not yet stored: {why}");
         } else {
             self.refresh().await;
-            let _ = timeout(PATIENCE, self.store.save_copy()).await;
+            let _ = timeout(STORE_TIMEOUT, self.store.save_copy()).await;
         }
         let is_stored = failure.is_none();
-        Applied { value, is_stored }
+        AppliedChange { value, is_stored }
     }
 
     pub(super) async fn retry_unsaved(&self) {
@@ -85,14 +85,14 @@ impl Identities {
     }
 
     pub(super) async fn save_unsaved(&self) -> Result<(), store::Error> {
-        let _turn = self.unsaved.turn.lock().await;
+        let _save_lock = self.unsaved.save_lock.lock().await;
         let store = self.store.despite_loss();
         let revoked = self.unsaved.revoked.lock().clone();
         for (name, record) in revoked {
             // The writes are unconditional, so a sandbox cannot delay them by changing its record.
-            if record.kind != Kind::Issued {
+            if record.kind != SandboxKind::Issued {
                 store.put(record::KIND, &name, &record, None).await?;
-            } else if (store.get::<Record>(record::KIND, &name).await?)
+            } else if (store.get::<SandboxRecord>(record::KIND, &name).await?)
                 .is_none_or(|stored| stored.value.id == record.id)
             {
                 store.erase(record::KIND, &name).await?;

@@ -5,33 +5,33 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use super::record::has_passed;
-use super::table::Member;
+use super::table::SandboxEntry;
 use super::{Identities, jwt, unauthenticated};
 use crate::common::refusal::Refusal;
 use crate::common::sandbox::Sandbox;
 use crate::common::secret::Secret;
 use crate::policy::{Identify, Policy, Role};
-use crate::secrets::Keyring;
+use crate::secrets::SecretKeyring;
 
 #[derive(Clone)]
-pub struct Pass(Holder);
+pub struct VerifiedIdentity(IdentityKind);
 
 #[derive(Clone)]
-enum Holder {
+enum IdentityKind {
     Anonymous(Arc<Sandbox>),
     Fixed(Arc<Sandbox>),
-    Member(Arc<Login>),
+    Login(Arc<SandboxLogin>),
 }
 
-struct Login {
-    member: Arc<Member>,
-    proof: Proof,
+struct SandboxLogin {
+    entry: Arc<SandboxEntry>,
+    proof: LoginProof,
     /// The expiry of the presented token, which its sandbox may outlive.
     expires: Option<SystemTime>,
 }
 
 /// The evidence that the sandbox presented. The policy must still accept it.
-pub enum Proof {
+pub enum LoginProof {
     Issued,
     Token {
         secret: Arc<str>,
@@ -45,19 +45,23 @@ pub enum Proof {
     },
 }
 
-impl Pass {
+impl VerifiedIdentity {
     /// For a gateway that serves one sandbox, which it started itself.
     pub fn fixed(sandbox: Arc<Sandbox>) -> Self {
-        Self(Holder::Fixed(sandbox))
+        Self(IdentityKind::Fixed(sandbox))
     }
 
     pub(super) fn anonymous(sandbox: Arc<Sandbox>) -> Self {
-        Self(Holder::Anonymous(sandbox))
+        Self(IdentityKind::Anonymous(sandbox))
     }
 
-    pub(super) fn new(member: Arc<Member>, proof: Proof, expires: Option<SystemTime>) -> Self {
-        Self(Holder::Member(Arc::new(Login {
-            member,
+    pub(super) fn new(
+        entry: Arc<SandboxEntry>,
+        proof: LoginProof,
+        expires: Option<SystemTime>,
+    ) -> Self {
+        Self(IdentityKind::Login(Arc::new(SandboxLogin {
+            entry,
             proof,
             expires,
         })))
@@ -65,38 +69,43 @@ impl Pass {
 
     pub fn sandbox(&self) -> &Arc<Sandbox> {
         match &self.0 {
-            Holder::Anonymous(sandbox) | Holder::Fixed(sandbox) => sandbox,
-            Holder::Member(login) => &login.member.sandbox,
+            IdentityKind::Anonymous(sandbox) | IdentityKind::Fixed(sandbox) => sandbox,
+            IdentityKind::Login(login) => &login.entry.sandbox,
         }
     }
 }
 
 impl Identities {
     /// Checks that the identity is still valid, without locking the tables or allocating.
-    pub fn confirm(&self, pass: &Pass, policy: &Policy, keyring: &Keyring) -> Result<(), Refusal> {
-        match &pass.0 {
-            Holder::Anonymous(_) if policy.roles().is_empty() => Ok(()),
-            Holder::Anonymous(_) => Err(unauthenticated("the gateway now asks for a login")),
-            Holder::Fixed(sandbox) if sandbox.is_live() => Ok(()),
-            Holder::Fixed(_) => Err(unauthenticated("this sandbox has ended")),
-            Holder::Member(login) => {
-                login.confirm(policy, keyring)?;
+    pub fn revalidate(
+        &self,
+        identity: &VerifiedIdentity,
+        policy: &Policy,
+        keyring: &SecretKeyring,
+    ) -> Result<(), Refusal> {
+        match &identity.0 {
+            IdentityKind::Anonymous(_) if policy.roles().is_empty() => Ok(()),
+            IdentityKind::Anonymous(_) => Err(unauthenticated("the gateway now asks for a login")),
+            IdentityKind::Fixed(sandbox) if sandbox.is_live() => Ok(()),
+            IdentityKind::Fixed(_) => Err(unauthenticated("this sandbox has ended")),
+            IdentityKind::Login(login) => {
+                login.revalidate(policy, keyring)?;
                 self.check_fresh()
             }
         }
     }
 }
 
-impl Login {
-    fn confirm(&self, policy: &Policy, keyring: &Keyring) -> Result<(), Refusal> {
-        let (record, now) = (&self.member.record, SystemTime::now());
+impl SandboxLogin {
+    fn revalidate(&self, policy: &Policy, keyring: &SecretKeyring) -> Result<(), Refusal> {
+        let (record, now) = (&self.entry.record, SystemTime::now());
         // A refused call counts too, so a sandbox that keeps retrying is never registered as new.
-        self.member.set_seen(true);
+        self.entry.set_seen(true);
         let role = policy.role(&record.role);
         if has_passed(record.deadline(role), now) {
             return Err(unauthenticated("this sandbox has expired"));
         }
-        if self.member.has_ended() {
+        if self.entry.has_ended() {
             return Err(unauthenticated("this sandbox was revoked"));
         }
         if has_passed(self.expires, now) {
@@ -117,16 +126,15 @@ impl Login {
     }
 }
 
-impl Proof {
-    fn is_accepted(&self, role: &Role, keyring: &Keyring) -> Result<bool, Refusal> {
-        let mut ways = role.identify.iter();
+impl LoginProof {
+    fn is_accepted(&self, role: &Role, keyring: &SecretKeyring) -> Result<bool, Refusal> {
+        let mut methods = role.identify.iter();
         Ok(match self {
             Self::Issued => true,
-            Self::Network(address) => {
-                ways.any(|way| matches!(way, Identify::Network(net) if net.contains(address)))
-            }
-            Self::Claims { claims, key_source } => ways.any(|way| {
-                matches!(way, Identify::Jwt(rule) if jwt::fits(rule, claims)
+            Self::Network(address) => methods
+                .any(|method| matches!(method, Identify::Network(net) if net.contains(address))),
+            Self::Claims { claims, key_source } => methods.any(|method| {
+                matches!(method, Identify::Jwt(rule) if jwt::rule_accepts(rule, claims)
                     && key_source.as_deref().is_none_or(|own| own == jwt::key_source(rule)))
             }),
             Self::Token {
@@ -134,7 +142,7 @@ impl Proof {
                 value,
             } => {
                 let unavailable = || Refusal::SecretUnavailable(name.clone());
-                ways.any(|way| matches!(way, Identify::Token { secret } if secret == name))
+                methods.any(|method| matches!(method, Identify::Token { secret } if secret == name))
                     && keyring.current(name).ok_or_else(unavailable)? == *value
             }
         })

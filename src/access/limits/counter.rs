@@ -10,24 +10,24 @@ use std::time::{Duration, SystemTime};
 use parking_lot::Mutex;
 use tokio::time::sleep;
 
-use super::record::{self, Account, KIND, NEVER, Others, Share, millis};
+use super::record::{self, CountRecord, KIND, NEVER, OtherProcesses, ProcessCount, millis};
 use crate::common::limit::{Limit, Measure};
-use crate::common::runtime::cold::rare;
-use crate::store::{Entry, Error, Store};
+use crate::common::runtime::cold::boxed_cold;
+use crate::store::{Error, Store, StoreEntry};
 
 /// How often `decay` and `flush` are called.
-pub const TICK: Duration = Duration::from_secs(1);
+pub const FLUSH_INTERVAL: Duration = Duration::from_secs(1);
 /// An amount booked ahead is released within this time, unless its process has died.
-const DUE_MS: u64 = 3000;
+const RELEASE_DUE_MS: u64 = 3000;
 /// How far another replica's clock may be ahead of ours.
-pub const SKEW: Duration = Duration::from_secs(2);
+pub const MAX_CLOCK_SKEW: Duration = Duration::from_secs(2);
 /// A counter with this many recent requests books ahead.
-const BUSY: u64 = 32;
+const BUSY_REQUESTS: u64 = 32;
 /// A counter books ahead at most 1/N of what is left, which bounds the loss in a crash.
-const PARTS: u64 = 64;
+const AHEAD_DIVISOR: u64 = 64;
 
 /// Returns the milliseconds since the Unix epoch. Tests supply their own.
-type Clock = fn() -> u64;
+type MillisClock = fn() -> u64;
 
 pub struct Counter {
     store: Store,
@@ -35,15 +35,15 @@ pub struct Counter {
     measure: Measure,
     per: Option<Duration>,
     /// When the record of a lifetime count may be deleted.
-    forget: Option<SystemTime>,
-    pub clock: Clock,
-    local: Mutex<Local>,
+    delete_at: Option<SystemTime>,
+    pub clock: MillisClock,
+    local: Mutex<LocalCount>,
     /// Held while talking to the store.
-    turn: tokio::sync::Mutex<()>,
+    store_lock: tokio::sync::Mutex<()>,
 }
 
 #[derive(Default)]
-struct Local {
+struct LocalCount {
     /// The end of the period that the other fields describe.
     ends: u64,
     /// The amount in use, including reservations.
@@ -56,66 +56,66 @@ struct Local {
     /// Other processes' use at the last read of the store.
     others: u64,
     /// This process's count in the store. `None` while a write's outcome is unknown.
-    stored: Option<Share>,
+    stored: Option<ProcessCount>,
     recent_requests: u64,
     recent_amount: u64,
     flush_queued: bool,
 }
 
 /// A reserved amount. Dropping it without `settle` releases all of it.
-pub struct Hold {
+pub struct Reservation {
     counter: Arc<Counter>,
     pub amount: u64,
     ends: u64,
-    keep: u64,
+    charged: u64,
 }
 
 /// Why an amount was not granted.
-pub struct Short {
+pub struct Shortfall {
     pub left: u64,
     /// The amount would fit if requests in flight used less than they reserved.
-    pub for_now: bool,
+    pub is_temporary: bool,
     pub renews_in: Option<Duration>,
 }
 
-enum Plan {
+enum BookingPlan {
     Taken(u64),
-    Book(Share),
-    Short,
+    Book(ProcessCount),
+    Shortfall,
 }
 
 impl Counter {
-    pub fn new(store: Store, key: String, limit: &Limit, forget: Option<SystemTime>) -> Self {
+    pub fn new(store: Store, key: String, limit: &Limit, delete_at: Option<SystemTime>) -> Self {
         Self {
             store,
             key,
             measure: limit.measure,
             per: limit.per,
-            forget,
+            delete_at,
             clock: record::now,
-            local: Mutex::new(Local {
+            local: Mutex::new(LocalCount {
                 ceiling: limit.amount,
-                ..Local::default()
+                ..LocalCount::default()
             }),
-            turn: tokio::sync::Mutex::new(()),
+            store_lock: tokio::sync::Mutex::new(()),
         }
     }
 
     /// Takes `amount` if the count then stays within `ceiling`.
-    pub async fn take(
+    pub async fn reserve(
         self: &Arc<Self>,
         amount: u64,
         ceiling: u64,
-    ) -> Result<Result<Hold, Short>, Error> {
+    ) -> Result<Result<Reservation, Shortfall>, Error> {
         let ends = match self.take_booked(amount, ceiling) {
             Some(ends) => Ok(ends),
-            None => rare(self.draw(amount, ceiling)).await?,
+            None => boxed_cold(self.book(amount, ceiling)).await?,
         };
-        Ok(ends.map(|ends| Hold {
+        Ok(ends.map(|ends| Reservation {
             counter: self.clone(),
             amount,
             ends,
-            keep: 0,
+            charged: 0,
         }))
     }
 
@@ -126,32 +126,33 @@ impl Counter {
             .take(self.measure, amount, ceiling, self.clock)
     }
 
-    async fn draw(&self, amount: u64, ceiling: u64) -> Result<Result<u64, Short>, Error> {
-        let patience = self.now() + DUE_MS;
-        let _turn = self.turn.lock().await;
+    async fn book(&self, amount: u64, ceiling: u64) -> Result<Result<u64, Shortfall>, Error> {
+        let deadline = self.now() + RELEASE_DUE_MS;
+        let _store_lock = self.store_lock.lock().await;
         loop {
             if let Some(ends) = self.take_booked(amount, ceiling) {
                 return Ok(Ok(ends));
             }
-            let (mut account, revision) = self.read().await?;
-            let mut others = account.others(self.store.owner(), self.now());
+            let (mut count_record, revision) = self.read().await?;
+            let mut others = count_record.others(self.store.owner(), self.now());
             let mut plan = self.plan(amount, ceiling, others);
-            if matches!(plan, Plan::Short) {
-                others = (account.others_running(&self.store, self.measure, self.now())).await?;
+            if matches!(plan, BookingPlan::Shortfall) {
+                others =
+                    (count_record.others_running(&self.store, self.measure, self.now())).await?;
                 plan = self.plan(amount, ceiling, others);
             }
             match plan {
-                Plan::Taken(ends) => return Ok(Ok(ends)),
-                Plan::Book(share) => {
+                BookingPlan::Taken(ends) => return Ok(Ok(ends)),
+                BookingPlan::Book(quota) => {
                     // Taken even if the period has just ended, or a very short period would admit
                     // nothing.
-                    if self.write(&mut account, revision, share).await?
+                    if self.write(&mut count_record, revision, quota).await?
                         && self.local.lock().take_spare(self.measure, amount)
                     {
-                        return Ok(Ok(account.ends));
+                        return Ok(Ok(count_record.ends));
                     }
                 }
-                Plan::Short => {
+                BookingPlan::Shortfall => {
                     let (used, open) = {
                         let local = self.local.lock();
                         (local.used, local.open)
@@ -159,14 +160,15 @@ impl Counter {
                     let total = others.booked.saturating_add(used);
                     let fits_without =
                         |part: u64| amount <= ceiling.saturating_sub(total.saturating_sub(part));
-                    if fits_without(others.ahead) && self.now() < patience {
+                    if fits_without(others.ahead) && self.now() < deadline {
                         sleep(Duration::from_millis(50)).await;
                         continue;
                     }
-                    let renews_in = Duration::from_millis(account.ends.saturating_sub(self.now()));
-                    return Ok(Err(Short {
+                    let renews_in =
+                        Duration::from_millis(count_record.ends.saturating_sub(self.now()));
+                    return Ok(Err(Shortfall {
                         left: ceiling.saturating_sub(total),
-                        for_now: fits_without(others.open.saturating_add(open)),
+                        is_temporary: fits_without(others.open.saturating_add(open)),
                         renews_in: self.per.map(|_| renews_in),
                     }));
                 }
@@ -174,41 +176,41 @@ impl Counter {
         }
     }
 
-    fn plan(&self, amount: u64, ceiling: u64, others: Others) -> Plan {
+    fn plan(&self, amount: u64, ceiling: u64, others: OtherProcesses) -> BookingPlan {
         let mut local = self.local.lock();
         if let Some(ends) = local.take(self.measure, amount, ceiling, self.clock) {
-            return Plan::Taken(ends);
+            return BookingPlan::Taken(ends);
         }
         local.others = others.booked;
         let used = local.used.saturating_add(amount);
         let Some(left) = ceiling.checked_sub(others.booked.saturating_add(used)) else {
-            return Plan::Short;
+            return BookingPlan::Shortfall;
         };
-        let mut share = Share {
+        let mut quota = ProcessCount {
             booked: used,
             open: local.open + reserved(self.measure, amount),
-            ..Share::default()
+            ..ProcessCount::default()
         };
         if local.is_busy(self.measure) {
             if self.measure == Measure::Concurrent {
-                share.booked += used.min(left / 2);
+                quota.booked += used.min(left / 2);
             } else {
-                share.ahead = local.recent_amount.min(left / PARTS);
-                share.booked += share.ahead;
-                share.due = self.now() + DUE_MS;
+                quota.ahead = local.recent_amount.min(left / AHEAD_DIVISOR);
+                quota.booked += quota.ahead;
+                quota.due = self.now() + RELEASE_DUE_MS;
             }
         }
-        local.booked = local.booked.min(share.booked);
-        Plan::Book(share)
+        local.booked = local.booked.min(quota.booked);
+        BookingPlan::Book(quota)
     }
 
     /// Writes the amount that is really in use to the store.
     pub async fn flush(&self) -> Result<(), Error> {
-        let _turn = self.turn.lock().await;
+        let _store_lock = self.store_lock.lock().await;
         self.local.lock().flush_queued = false;
         while !self.local.lock().is_flushed(self.clock) {
-            let (mut account, revision) = self.read().await?;
-            let share = {
+            let (mut count_record, revision) = self.read().await?;
+            let quota = {
                 let mut local = self.local.lock();
                 if local.is_flushed(self.clock) {
                     break;
@@ -216,7 +218,7 @@ impl Counter {
                 local.booked = local.booked.min(local.used);
                 local.share()
             };
-            if self.write(&mut account, revision, share).await? {
+            if self.write(&mut count_record, revision, quota).await? {
                 break;
             }
         }
@@ -225,9 +227,12 @@ impl Counter {
 
     /// Reads the record. A period that would outlast a new one began before the clock was set back,
     /// so it is shortened. Its use still counts.
-    async fn fetch(&self) -> Result<Option<Entry<Account>>, Error> {
+    async fn fetch(&self) -> Result<Option<StoreEntry<CountRecord>>, Error> {
         loop {
-            match (self.store.get::<Account>(KIND, &self.key).await?, self.per) {
+            match (
+                self.store.get::<CountRecord>(KIND, &self.key).await?,
+                self.per,
+            ) {
                 (Some(mut entry), Some(per)) if entry.value.ends > self.latest_end() => {
                     entry.value.ends = self.now() + millis(per);
                     let (revision, ends) = (Some(entry.revision), record::time(entry.value.ends));
@@ -244,67 +249,75 @@ impl Counter {
     }
 
     fn latest_end(&self) -> u64 {
-        (self.per).map_or(NEVER, |per| self.now().saturating_add(millis(per + SKEW)))
+        (self.per).map_or(NEVER, |per| {
+            self.now().saturating_add(millis(per + MAX_CLOCK_SKEW))
+        })
     }
 
-    async fn read(&self) -> Result<(Account, Option<u64>), Error> {
+    async fn read(&self) -> Result<(CountRecord, Option<u64>), Error> {
         let entry = self.fetch().await?;
         let revision = entry.as_ref().map(|entry| entry.revision);
         let (mut local, now) = (self.local.lock(), self.now());
-        let account = match entry.filter(|entry| now < entry.value.ends) {
+        let count_record = match entry.filter(|entry| now < entry.value.ends) {
             Some(entry) => entry.value,
             // If the store has lost the record, our part of it is booked again.
             None if now < local.ends && local.used > 0 => {
-                Account::new(match self.per.filter(|_| local.ends > self.latest_end()) {
+                CountRecord::new(match self.per.filter(|_| local.ends > self.latest_end()) {
                     Some(per) => now + millis(per),
                     None => local.ends,
                 })
             }
-            None => Account::new(self.per.map_or(NEVER, |per| now + millis(per))),
+            None => CountRecord::new(self.per.map_or(NEVER, |per| now + millis(per))),
         };
-        let share = account.shares.get(self.store.owner());
-        let share = share.copied().unwrap_or_default();
-        if account.ends < local.ends && now < account.ends && local.ends > self.latest_end() {
+        let quota = count_record.shares.get(self.store.owner());
+        let quota = quota.copied().unwrap_or_default();
+        if count_record.ends < local.ends
+            && now < count_record.ends
+            && local.ends > self.latest_end()
+        {
             // The same period, shortened by `fetch`.
-            local.ends = account.ends;
+            local.ends = count_record.ends;
         }
-        if local.ends != account.ends {
-            (local.ends, local.used, local.open) = (account.ends, share.booked, 0);
+        if local.ends != count_record.ends {
+            (local.ends, local.used, local.open) = (count_record.ends, quota.booked, 0);
         }
-        local.booked = local.booked.min(share.booked);
-        local.stored = Some(share);
-        local.others = account.others(self.store.owner(), now).booked;
-        Ok((account, revision))
+        local.booked = local.booked.min(quota.booked);
+        local.stored = Some(quota);
+        local.others = count_record.others(self.store.owner(), now).booked;
+        Ok((count_record, revision))
     }
 
     async fn write(
         &self,
-        account: &mut Account,
+        count_record: &mut CountRecord,
         revision: Option<u64>,
-        share: Share,
+        quota: ProcessCount,
     ) -> Result<bool, Error> {
-        account.make_room(&self.store, self.measure).await?;
-        account.set(self.store.owner(), share);
-        let expires = match account.is_empty() {
+        count_record.compact(&self.store, self.measure).await?;
+        count_record.set(self.store.owner(), quota);
+        let expires = match count_record.is_empty() {
             true => Some(SystemTime::now()),
-            false => record::time(account.ends).or(self.forget),
+            false => record::time(count_record.ends).or(self.delete_at),
         };
         self.local.lock().stored = None;
-        let written = (self.store.swap(KIND, &self.key, revision, account, expires)).await?;
+        let written = (self
+            .store
+            .swap(KIND, &self.key, revision, count_record, expires))
+        .await?;
         if written {
             let mut local = self.local.lock();
-            (local.booked, local.stored) = (share.booked, Some(share));
+            (local.booked, local.stored) = (quota.booked, Some(quota));
         }
         Ok(written)
     }
 
     /// Returns the use of all processes, and when the period ends.
     pub async fn total(&self) -> Result<(u64, Option<SystemTime>), Error> {
-        let _turn = self.turn.lock().await;
-        let (account, revision) = self.read().await?;
-        let others = (account.others_running(&self.store, self.measure, self.now())).await?;
+        let _store_lock = self.store_lock.lock().await;
+        let (count_record, revision) = self.read().await?;
+        let others = (count_record.others_running(&self.store, self.measure, self.now())).await?;
         let used = others.booked.saturating_add(self.local.lock().used);
-        Ok((used, revision.and(record::time(account.ends))))
+        Ok((used, revision.and(record::time(count_record.ends))))
     }
 
     /// The fraction of the limit that was in use at the last read of the store.
@@ -317,7 +330,7 @@ impl Counter {
     }
 
     /// Halves the measures of recent load.
-    pub fn tick(&self) {
+    pub fn decay(&self) {
         let mut local = self.local.lock();
         local.recent_requests /= 2;
         local.recent_amount /= 2;
@@ -329,14 +342,17 @@ impl Counter {
         local.recent_requests == 0 && local.is_flushed(self.clock)
     }
 
-    fn settle(self: &Arc<Self>, hold: &Hold) {
+    fn settle(self: &Arc<Self>, reservation: &Reservation) {
         let mut local = self.local.lock();
-        let reserved = reserved(self.measure, hold.amount);
+        let reserved = reserved(self.measure, reservation.amount);
         // Use belongs to the period in which it was admitted.
-        if local.ends != hold.ends || (hold.keep == hold.amount && reserved == 0) {
+        if local.ends != reservation.ends
+            || (reservation.charged == reservation.amount && reserved == 0)
+        {
             return;
         }
-        local.used = (local.used.saturating_sub(hold.amount)).saturating_add(hold.keep);
+        local.used =
+            (local.used.saturating_sub(reservation.amount)).saturating_add(reservation.charged);
         local.open = local.open.saturating_sub(reserved);
         if !local.is_busy(self.measure)
             && !std::mem::replace(&mut local.flush_queued, true)
@@ -349,8 +365,14 @@ impl Counter {
     }
 }
 
-impl Local {
-    fn take(&mut self, measure: Measure, amount: u64, ceiling: u64, now: Clock) -> Option<u64> {
+impl LocalCount {
+    fn take(
+        &mut self,
+        measure: Measure,
+        amount: u64,
+        ceiling: u64,
+        now: MillisClock,
+    ) -> Option<u64> {
         // A reload may have lowered the ceiling since the booking.
         self.ceiling = ceiling;
         let total = self.others.saturating_add(self.used).saturating_add(amount);
@@ -371,18 +393,20 @@ impl Local {
 
     /// Model calls are slow and costly, and refusals are few, so those are never booked ahead.
     fn is_busy(&self, measure: Measure) -> bool {
-        self.recent_requests >= BUSY && !measure.is_metered() && measure != Measure::Refusals
+        self.recent_requests >= BUSY_REQUESTS
+            && !measure.is_metered()
+            && measure != Measure::Refusals
     }
 
-    fn share(&self) -> Share {
-        Share {
+    fn share(&self) -> ProcessCount {
+        ProcessCount {
             booked: self.used,
             open: self.open,
-            ..Share::default()
+            ..ProcessCount::default()
         }
     }
 
-    fn is_flushed(&self, now: Clock) -> bool {
+    fn is_flushed(&self, now: MillisClock) -> bool {
         self.ends <= now() || self.stored == Some(self.share())
     }
 }
@@ -392,14 +416,14 @@ fn reserved(measure: Measure, amount: u64) -> u64 {
     if measure.is_metered() { amount } else { 0 }
 }
 
-impl Hold {
+impl Reservation {
     /// Charges `used`, which may be more or less than the reserved amount.
     pub fn settle(mut self, used: u64) {
-        self.keep = used;
+        self.charged = used;
     }
 }
 
-impl Drop for Hold {
+impl Drop for Reservation {
     fn drop(&mut self) {
         self.counter.settle(self);
     }

@@ -3,37 +3,37 @@
 use std::fmt;
 use std::time::Duration;
 
-use super::counter::Short;
-use crate::common::limit::{COIN, Limit, Measure};
+use super::counter::Shortfall;
+use crate::common::limit::{Limit, MONEY_UNIT, Measure};
 use crate::common::refusal::Refusal;
 
 /// The longest `Retry-After` that model SDKs honour. Given a longer one, some retry at once.
-const LONGEST_WAIT: Duration = Duration::from_secs(60);
-const SOON: Duration = Duration::from_secs(1);
+const MAX_RETRY_AFTER: Duration = Duration::from_secs(60);
+const SHORT_RETRY_AFTER: Duration = Duration::from_secs(1);
 
 /// `rate_limited` where waiting helps, and `budget_spent` where the agent should stop.
-pub fn refusal(limit: &Limit, wanted: u64, short: &Short) -> Refusal {
+pub fn refusal(limit: &Limit, wanted: u64, shortfall: &Shortfall) -> Refusal {
     let measure = limit.measure;
-    let (needs, left) = (amount(measure, wanted), amount(measure, short.left));
+    let (needs, left) = (amount(measure, wanted), amount(measure, shortfall.left));
     let mut why = match measure {
-        _ if short.left == 0 => format!("the limit of {limit} is reached"),
+        _ if shortfall.left == 0 => format!("the limit of {limit} is reached"),
         Measure::Tokens | Measure::Spend => format!(
             "the limit of {limit} has {left} left, and this call could use {needs}, counting its \
              size and its maximum output"
         ),
         _ => format!("the limit of {limit} has {left} left, and this request needs {needs}"),
     };
-    let wait = match short.renews_in {
+    let wait = match shortfall.renews_in {
         _ if wanted > limit.amount => None,
-        _ if measure == Measure::Concurrent => Some(SOON),
-        _ if short.for_now => {
+        _ if measure == Measure::Concurrent => Some(SHORT_RETRY_AFTER),
+        _ if shortfall.is_temporary => {
             why += "; calls in flight hold part of it";
-            Some(SOON)
+            Some(SHORT_RETRY_AFTER)
         }
         Some(wait) => {
             let wait = Duration::from_secs(wait.as_millis().div_ceil(1000).max(1) as u64);
             why += &format!("; it renews in {}", period(wait));
-            Some(wait).filter(|wait| !measure.is_metered() || *wait <= LONGEST_WAIT)
+            Some(wait).filter(|wait| !measure.is_metered() || *wait <= MAX_RETRY_AFTER)
         }
         None => None,
     };
@@ -69,9 +69,16 @@ pub fn period(duration: Duration) -> String {
 pub fn amount(measure: Measure, amount: u64) -> String {
     match measure {
         Measure::Spend => {
-            let (cents, rest) = (amount % COIN / (COIN / 100), amount % (COIN / 100));
+            let (cents, rest) = (
+                amount % MONEY_UNIT / (MONEY_UNIT / 100),
+                amount % (MONEY_UNIT / 100),
+            );
             let rest = format!("{rest:07}");
-            format!("{}.{cents:02}{}", amount / COIN, rest.trim_end_matches('0'))
+            format!(
+                "{}.{cents:02}{}",
+                amount / MONEY_UNIT,
+                rest.trim_end_matches('0')
+            )
         }
         Measure::Upload => {
             let units = [(1 << 30, "GiB"), (1 << 20, "MiB"), (1 << 10, "KiB")];
@@ -89,5 +96,5 @@ pub fn amount(measure: Measure, amount: u64) -> String {
 
 /// Money as the audit log, metrics and reports give it.
 pub fn money(amount: u64) -> f64 {
-    amount as f64 / COIN as f64
+    amount as f64 / MONEY_UNIT as f64
 }

@@ -7,46 +7,46 @@ use futures_util::future::BoxFuture;
 use http::{HeaderMap, StatusCode};
 use parking_lot::Mutex;
 
-use super::counter::Hold;
-use super::model::{Charge, End, ModelCall};
-use super::registry::Ledger;
+use super::counter::Reservation;
+use super::model::{ExchangeEnd, ModelCall, ModelCharge};
+use super::registry::CounterRegistry;
 use crate::common::limit::Limit;
 use crate::common::refusal::Refusal;
 use crate::common::sandbox::Sandbox;
 
 /// Settles an exchange's reservations at `finish` or on drop. Empty if there are none.
 #[derive(Default)]
-pub struct Ticket(Option<Box<Mutex<Held>>>);
+pub struct LimitGuard(Option<Box<Mutex<LimitGuardState>>>);
 
 #[derive(Default)]
-pub(super) struct Held {
-    pub slots: Vec<Hold>,
-    pub upload: Option<Upload>,
+pub(super) struct LimitGuardState {
+    pub slots: Vec<Reservation>,
+    pub upload: Option<UploadMeter>,
     pub call: Option<ModelCall>,
-    pub charge: Charge,
+    pub charge: ModelCharge,
     /// The response is metered before a filter, and not as it is sent to the client.
     pub is_filtered: bool,
 }
 
-pub(super) struct Upload {
-    payer: Arc<Payer>,
+pub(super) struct UploadMeter {
+    limits: Arc<UploadLimits>,
     /// Reservations for the length that the request announced.
-    prepaid: Vec<Hold>,
+    prepaid: Vec<Reservation>,
     /// The prepaid bytes that have not been sent.
     credit: u64,
     paying: Option<BoxFuture<'static, Result<(), Refusal>>>,
 }
 
-pub(super) struct Payer {
-    pub ledger: Arc<Ledger>,
+pub(super) struct UploadLimits {
+    pub registry: Arc<CounterRegistry>,
     pub sandbox: Arc<Sandbox>,
     pub limits: Vec<Arc<Limit>>,
 }
 
-impl Ticket {
-    pub(super) fn new(held: Held) -> Self {
-        let empty = held.slots.is_empty() && held.upload.is_none() && held.call.is_none();
-        Self((!empty).then(|| Box::new(Mutex::new(held))))
+impl LimitGuard {
+    pub(super) fn new(state: LimitGuardState) -> Self {
+        let empty = state.slots.is_empty() && state.upload.is_none() && state.call.is_none();
+        Self((!empty).then(|| Box::new(Mutex::new(state))))
     }
 
     /// The body to send in place of the request's own.
@@ -56,72 +56,76 @@ impl Ticket {
 
     /// Charges `bytes` before they are sent. While pending, call it again with the same number.
     pub fn poll_upload(&self, cx: &mut Context<'_>, bytes: usize) -> Poll<Result<(), Refusal>> {
-        let mut held = self.0.as_ref().map(|held| held.lock());
-        match held.as_mut().and_then(|held| held.upload.as_mut()) {
+        let mut state = self.0.as_ref().map(|state| state.lock());
+        match state.as_mut().and_then(|state| state.upload.as_mut()) {
             Some(upload) => upload.poll(cx, bytes as u64),
             None => Poll::Ready(Ok(())),
         }
     }
 
-    pub fn reply(&self, status: StatusCode, headers: &HeaderMap) {
-        self.with_call(|call| call.reply(status, headers));
+    pub fn response(&self, status: StatusCode, headers: &HeaderMap) {
+        self.with_call(|call| call.response(status, headers));
     }
 
     /// Meters a chunk of the response body, still compressed if it arrived so.
-    pub fn reply_bytes(&self, bytes: &[u8]) {
-        if self.0.as_ref().is_some_and(|held| !held.lock().is_filtered) {
+    pub fn response_bytes(&self, bytes: &[u8]) {
+        if self
+            .0
+            .as_ref()
+            .is_some_and(|state| !state.lock().is_filtered)
+        {
             self.unfiltered_bytes(bytes);
         }
     }
 
     /// Whether the gateway asked for the response's usage, which must be hidden from the client.
     pub fn asked_for_usage(&self) -> bool {
-        let held = self.0.as_ref().map(|held| held.lock());
-        held.is_some_and(|held| held.call.as_ref().is_some_and(|call| call.asked_for_usage))
+        let state = self.0.as_ref().map(|state| state.lock());
+        state.is_some_and(|state| state.call.as_ref().is_some_and(|call| call.asked_for_usage))
     }
 
     /// From now on `unfiltered_bytes` meters the response, and `response_bytes` is ignored.
-    pub fn filter_reply(&self) {
-        if let Some(held) = &self.0 {
-            held.lock().is_filtered = true;
+    pub fn filter_response(&self) {
+        if let Some(state) = &self.0 {
+            state.lock().is_filtered = true;
         }
     }
 
     pub fn unfiltered_bytes(&self, bytes: &[u8]) {
-        self.with_call(|call| call.reply_bytes(bytes));
+        self.with_call(|call| call.response_bytes(bytes));
     }
 
     /// Frees the slots and settles a model call. Later calls only repeat the charge.
-    pub fn finish(&self, end: End) -> Charge {
-        let Some(mut held) = self.0.as_ref().map(|held| held.lock()) else {
-            return Charge::default();
+    pub fn finish(&self, end: ExchangeEnd) -> ModelCharge {
+        let Some(mut state) = self.0.as_ref().map(|state| state.lock()) else {
+            return ModelCharge::default();
         };
-        held.slots.clear();
-        if let Some(call) = held.call.take() {
-            held.charge = call.settle(end);
+        state.slots.clear();
+        if let Some(call) = state.call.take() {
+            state.charge = call.settle(end);
         }
-        held.charge
+        state.charge
     }
 
     fn with_call(&self, work: impl FnOnce(&mut ModelCall)) {
-        if let Some(held) = &self.0
-            && let Some(call) = &mut held.lock().call
+        if let Some(state) = &self.0
+            && let Some(call) = &mut state.lock().call
         {
             work(call);
         }
     }
 }
 
-impl Drop for Ticket {
+impl Drop for LimitGuard {
     fn drop(&mut self) {
-        self.finish(End::Cut);
+        self.finish(ExchangeEnd::Aborted);
     }
 }
 
-impl Upload {
-    pub fn new(payer: Payer, prepaid: Vec<Hold>, credit: u64) -> Self {
+impl UploadMeter {
+    pub fn new(payer: UploadLimits, prepaid: Vec<Reservation>, credit: u64) -> Self {
         Self {
-            payer: Arc::new(payer),
+            limits: Arc::new(payer),
             prepaid,
             credit,
             paying: None,
@@ -130,7 +134,7 @@ impl Upload {
 
     fn poll(&mut self, cx: &mut Context<'_>, bytes: u64) -> Poll<Result<(), Refusal>> {
         if bytes > self.credit {
-            let pay = || Box::pin(self.payer.clone().pay(bytes - self.credit)) as _;
+            let pay = || Box::pin(self.limits.clone().pay(bytes - self.credit)) as _;
             let paid = ready!(self.paying.get_or_insert_with(pay).as_mut().poll(cx));
             self.paying = None;
             paid?;
@@ -140,22 +144,24 @@ impl Upload {
     }
 }
 
-impl Drop for Upload {
+impl Drop for UploadMeter {
     fn drop(&mut self) {
-        for hold in self.prepaid.drain(..) {
-            let sent = hold.amount.saturating_sub(self.credit);
-            hold.settle(sent);
+        for reservation in self.prepaid.drain(..) {
+            let sent = reservation.amount.saturating_sub(self.credit);
+            reservation.settle(sent);
         }
     }
 }
 
-impl Payer {
+impl UploadLimits {
     async fn pay(self: Arc<Self>, bytes: u64) -> Result<(), Refusal> {
-        let mut holds = Vec::new();
+        let mut reservations = Vec::new();
         for limit in &self.limits {
-            holds.push(self.ledger.take(&self.sandbox, limit, bytes).await?);
+            reservations.push(self.registry.reserve(&self.sandbox, limit, bytes).await?);
         }
-        holds.into_iter().for_each(|hold| hold.settle(bytes));
+        reservations
+            .into_iter()
+            .for_each(|reservation| reservation.settle(bytes));
         Ok(())
     }
 }

@@ -4,21 +4,21 @@ use prometheus::{CounterVec, GaugeVec, IntCounterVec};
 
 use super::format;
 use crate::common::limit::Limit;
-use crate::protocols::llm::usage::Usage;
+use crate::protocols::llm::usage::TokenUsage;
 use crate::telemetry::metrics::{Metrics, opts};
 
-pub struct Meters {
-    reached: IntCounterVec,
+pub struct LimitMetrics {
+    limit_reached: IntCounterVec,
     used: GaugeVec,
     tokens: IntCounterVec,
     spend: CounterVec,
 }
 
-impl Meters {
+impl LimitMetrics {
     pub fn new(metrics: &Metrics) -> prometheus::Result<Self> {
         let limit = ["on", "limit", "per"];
         Ok(Self {
-            reached: metrics.counters(
+            limit_reached: metrics.counters(
                 "limit_reached_total",
                 "Refusals and suspensions by a limit.",
                 &limit,
@@ -39,15 +39,15 @@ impl Meters {
         })
     }
 
-    pub fn reached(&self, limit: &Limit) {
-        self.reached.with_label_values(&labels(limit)).inc();
+    pub fn limit_reached(&self, limit: &Limit) {
+        self.limit_reached.with_label_values(&labels(limit)).inc();
     }
 
-    pub fn show_use(&self, limit: &Limit, ratio: f64) {
+    pub fn set_used_ratio(&self, limit: &Limit, ratio: f64) {
         self.used.with_label_values(&labels(limit)).set(ratio);
     }
 
-    pub fn charged(&self, role: &str, service: &str, usage: &Usage, spend: Option<u64>) {
+    pub fn record_charge(&self, role: &str, service: &str, usage: &TokenUsage, spend: Option<u64>) {
         for (kind, count) in [
             ("input", usage.input),
             ("output", usage.output),

@@ -22,77 +22,86 @@ use std::time::Duration;
 
 use tokio_util::task::AbortOnDropHandle;
 
-pub use guard::Ticket;
-pub use model::End;
-pub use overrides::lower;
-pub use report::Use;
+pub use guard::LimitGuard;
+pub use model::ExchangeEnd;
+pub use overrides::parse_override;
+pub use report::LimitReport;
 pub use usage::{HttpRequest, Usage};
 
 use crate::common::limit::{Limit, Measure};
 use crate::common::refusal::Refusal;
-use crate::common::runtime::cold::rare;
+use crate::common::runtime::cold::boxed_cold;
 use crate::common::runtime::tasks;
 use crate::common::sandbox::Sandbox;
 use crate::common::target::Target;
 use crate::policy::{Permit, Policy};
 use crate::protocols::llm;
-use crate::store::{self, Merge, Store};
+use crate::store::{self, MergeRule, Store};
 use crate::telemetry::audit;
 use crate::telemetry::metrics::Metrics;
-use guard::{Held, Payer, Upload};
+use guard::{LimitGuardState, UploadLimits, UploadMeter};
 use model::ModelCall;
-use registry::Ledger;
+use registry::CounterRegistry;
 use suspend::Suspensions;
 
 /// The codes that count towards a suspension: those that mean the sandbox broke a rule.
-const OFFENCES: [&str; 3] = ["no_rule", "denied", "leak_detected"];
+const VIOLATION_CODES: [&str; 3] = ["no_rule", "denied", "leak_detected"];
 
 pub struct Limits {
-    ledger: Arc<Ledger>,
+    registry: Arc<CounterRegistry>,
     suspensions: Suspensions,
-    _tidying: AbortOnDropHandle<()>,
+    _flush_task: AbortOnDropHandle<()>,
 }
 
 impl Limits {
-    pub fn start(store: Store, audit: audit::Log, metrics: &Metrics) -> prometheus::Result<Self> {
-        let ledger = Arc::new(Ledger::new(store, metrics::Meters::new(metrics)?));
-        let tidied = ledger.clone();
-        let tidying = tasks::spawn("counts", async move {
+    pub fn start(
+        store: Store,
+        audit: audit::AuditLog,
+        metrics: &Metrics,
+    ) -> prometheus::Result<Self> {
+        let registry = Arc::new(CounterRegistry::new(
+            store,
+            metrics::LimitMetrics::new(metrics)?,
+        ));
+        let flushed = registry.clone();
+        let flush_task = tasks::spawn("counts", async move {
             loop {
-                tokio::time::sleep(counter::TICK).await;
-                if let Err(error) = tidied.tidy().await {
+                tokio::time::sleep(counter::FLUSH_INTERVAL).await;
+                if let Err(error) = flushed.flush().await {
                     tracing::debug!("counts are not yet written back: {error}");
                 }
             }
         });
         Ok(Self {
-            ledger,
+            registry,
             suspensions: Suspensions::new(audit),
-            _tidying: AbortOnDropHandle::new(tidying),
+            _flush_task: AbortOnDropHandle::new(flush_task),
         })
     }
 
     /// Releases what was booked and not used. Call it after the last exchange has ended.
     pub async fn close(&self) {
-        if let Err(error) = self.ledger.tidy().await {
+        if let Err(error) = self.registry.flush().await {
             tracing::warn!("some unused budget stays booked: {error}");
         }
     }
 
     pub async fn check_suspended(&self, sandbox: &Sandbox, policy: &Policy) -> Result<(), Refusal> {
         for limit in refusal_limits(sandbox, policy) {
-            self.suspensions.check(&self.ledger, sandbox, limit).await?;
+            self.suspensions
+                .check(&self.registry, sandbox, limit)
+                .await?;
         }
         Ok(())
     }
 
     /// Await this before responding, so that a suspension applies to the sandbox's next request.
-    pub async fn note_refusal(&self, sandbox: &Sandbox, policy: &Policy, refusal: &Refusal) {
-        if refusal.is_quiet() || !OFFENCES.contains(&refusal.code()) {
+    pub async fn count_refusal(&self, sandbox: &Sandbox, policy: &Policy, refusal: &Refusal) {
+        if refusal.is_quiet() || !VIOLATION_CODES.contains(&refusal.code()) {
             return;
         }
         for limit in refusal_limits(sandbox, policy) {
-            let counted = rare(self.suspensions.count(&self.ledger, sandbox, limit));
+            let counted = boxed_cold(self.suspensions.count(&self.registry, sandbox, limit));
             if let Err(error) = counted.await {
                 tracing::debug!("a refusal was not counted: {error}");
             }
@@ -107,59 +116,65 @@ impl Limits {
         policy: &Policy,
         permit: &Permit,
         usage: Usage<'_>,
-    ) -> Result<Ticket, Refusal> {
-        let limits = binding(sandbox, permit.limits().iter());
-        let call = ModelCall::of(&self.ledger, sandbox, policy, permit, &usage, &limits)?;
-        let mut holds = Vec::new();
+    ) -> Result<LimitGuard, Refusal> {
+        let limits = effective_limits(sandbox, permit.limits().iter());
+        let call = ModelCall::new(&self.registry, sandbox, policy, permit, &usage, &limits)?;
+        let mut reservations = Vec::new();
         for limit in &limits {
             let amount = match limit.measure {
                 Measure::Requests | Measure::Concurrent => 1,
                 Measure::Upload => usage.announced_upload(),
                 Measure::Tokens | Measure::Spend => {
-                    (call.as_ref()).map_or(0, |call| call.reservation(limit.measure))
+                    (call.as_ref()).map_or(0, |call| call.amount_to_reserve(limit.measure))
                 }
                 Measure::Refusals => 0,
             };
             if amount > 0 {
-                let hold = self.ledger.take(sandbox, limit, amount).await?;
-                holds.push((limit.measure, hold));
+                let reservation = self.registry.reserve(sandbox, limit, amount).await?;
+                reservations.push((limit.measure, reservation));
             }
         }
-        let mut held = Held {
+        let mut state = LimitGuardState {
             call,
-            ..Held::default()
+            ..LimitGuardState::default()
         };
         let mut prepaid = Vec::new();
-        for (measure, hold) in holds {
-            match (measure, &mut held.call) {
-                (Measure::Concurrent, _) => held.slots.push(hold),
-                (Measure::Upload, _) => prepaid.push(hold),
-                (Measure::Tokens | Measure::Spend, Some(call)) => call.holds.push((measure, hold)),
-                _ => hold.settle(1),
+        for (measure, reservation) in reservations {
+            match (measure, &mut state.call) {
+                (Measure::Concurrent, _) => state.slots.push(reservation),
+                (Measure::Upload, _) => prepaid.push(reservation),
+                (Measure::Tokens | Measure::Spend, Some(call)) => {
+                    call.reservations.push((measure, reservation))
+                }
+                _ => reservation.settle(1),
             }
         }
         let uploads = limits.iter().filter(|l| l.measure == Measure::Upload);
         let limits: Vec<_> = uploads.map(|&limit| limit.clone()).collect();
         if !limits.is_empty() {
-            let payer = Payer {
-                ledger: self.ledger.clone(),
+            let upload_limits = UploadLimits {
+                registry: self.registry.clone(),
                 sandbox: sandbox.clone(),
                 limits,
             };
-            held.upload = Some(Upload::new(payer, prepaid, usage.announced_upload()));
+            state.upload = Some(UploadMeter::new(
+                upload_limits,
+                prepaid,
+                usage.announced_upload(),
+            ));
         }
-        Ok(Ticket::new(held))
+        Ok(LimitGuard::new(state))
     }
 
     /// Deletes the counts and suspensions of a sandbox that can never call again.
     pub async fn forget(&self, sandbox: &Sandbox, policy: &Policy) -> Result<(), store::Error> {
         let limits = policy.limits_of(&sandbox.role);
-        let own = binding(sandbox, limits.iter()).into_iter();
+        let own = effective_limits(sandbox, limits.iter()).into_iter();
         for limit in own.filter(|limit| !limit.shared) {
-            self.ledger.forget(sandbox, limit).await?;
+            self.registry.forget(sandbox, limit).await?;
             if limit.measure == Measure::Refusals {
-                let name = registry::name(sandbox, limit);
-                self.ledger.store.delete(suspend::KIND, &name).await?;
+                let name = registry::store_key(sandbox, limit);
+                self.registry.store.delete(suspend::KIND, &name).await?;
             }
         }
         Ok(())
@@ -170,22 +185,22 @@ impl Limits {
         &self,
         sandbox: &Sandbox,
         policy: &Policy,
-    ) -> Result<Vec<Use>, store::Error> {
+    ) -> Result<Vec<LimitReport>, store::Error> {
         let limits = policy.limits_of(&sandbox.role);
         let mut uses = Vec::new();
-        for limit in binding(sandbox, limits.iter()) {
-            let (used, renews) = self.ledger.counter(sandbox, limit).total().await?;
-            uses.push(Use::new(limit, used, renews));
+        for limit in effective_limits(sandbox, limits.iter()) {
+            let (used, renews) = self.registry.counter(sandbox, limit).total().await?;
+            uses.push(LimitReport::new(limit, used, renews));
         }
         Ok(uses)
     }
 }
 
 /// How counts and suspensions are merged after the store loses data.
-pub fn merges() -> Vec<Merge> {
+pub fn merge_rules() -> Vec<MergeRule> {
     vec![
-        Merge::with(record::KIND, record::merge),
-        Merge::newest(suspend::KIND),
+        MergeRule::with(record::KIND, record::merge),
+        MergeRule::newest(suspend::KIND),
     ]
 }
 
@@ -200,17 +215,17 @@ pub fn needs_body(sandbox: &Sandbox, policy: &Policy, permit: &Permit, target: &
 
 /// Selects the lowest limit for each counter. Short periods sort first, so that a refused request's
 /// brief reservation never makes a lifetime budget look spent.
-fn binding<'a>(
+fn effective_limits<'a>(
     sandbox: &'a Sandbox,
     of_policy: impl Iterator<Item = &'a Arc<Limit>>,
 ) -> Vec<&'a Arc<Limit>> {
     let mut limits: Vec<_> = of_policy.chain(&sandbox.limits).collect();
     limits.sort_unstable_by_key(|&limit| {
-        let lasts = match limit.measure {
+        let period = match limit.measure {
             Measure::Concurrent => Duration::ZERO,
             _ => limit.per.unwrap_or(Duration::MAX),
         };
-        (lasts, limit.shared, &limit.counter, limit.amount)
+        (period, limit.shared, &limit.counter, limit.amount)
     });
     limits.dedup_by(|a, b| a.counter == b.counter);
     limits
@@ -219,7 +234,7 @@ fn binding<'a>(
 fn refusal_limits<'a>(sandbox: &'a Sandbox, policy: &'a Policy) -> Vec<&'a Arc<Limit>> {
     let of_role = policy.role(&sandbox.role).into_iter();
     let of_role = of_role.flat_map(|role| &role.limits);
-    let mut limits = binding(sandbox, of_role.filter(|l| l.measure == Measure::Refusals));
+    let mut limits = effective_limits(sandbox, of_role.filter(|l| l.measure == Measure::Refusals));
     limits.retain(|limit| limit.measure == Measure::Refusals);
     limits
 }

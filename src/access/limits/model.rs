@@ -4,44 +4,44 @@ use std::sync::Arc;
 
 use http::{HeaderMap, StatusCode};
 
-use super::counter::Hold;
+use super::counter::Reservation;
 use super::format;
-use super::registry::Ledger;
+use super::registry::CounterRegistry;
 use super::usage::Usage;
 use crate::common::limit::{Limit, Measure, Prices};
 use crate::common::refusal::Refusal;
 use crate::common::sandbox::Sandbox;
 use crate::policy::{Permit, Policy, Service};
-use crate::protocols::Body;
+use crate::protocols::BufferedBody;
 use crate::protocols::llm::usage::{
-    self, Bill, Call, Format, Metered, Report, Tariff, UsageReader,
+    self, Bill, CallCost, CallPricing, Metered, UsageFormat, UsageReader, UsageReport,
 };
 
 /// An intermediary gave up on the provider, which may still have run the model.
-const GAVE_UP: [u16; 3] = [502, 504, 524];
+const GATEWAY_ERRORS: [u16; 3] = [502, 504, 524];
 
 /// How far an exchange got.
 #[derive(Clone, Copy, PartialEq)]
-pub enum End {
+pub enum ExchangeEnd {
     /// No byte of the request's body went to the origin.
     Unsent,
-    Cut,
+    Aborted,
     /// The response body was read to its end.
     Complete,
 }
 
 /// The cost of a model call, for the `response` audit record.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Charge {
+pub struct ModelCharge {
     pub tokens: Option<u64>,
     pub spend: Option<f64>,
 }
 
 pub struct ModelCall {
-    ledger: Arc<Ledger>,
+    registry: Arc<CounterRegistry>,
     role: Arc<str>,
     service: Arc<Service>,
-    format: Format,
+    format: UsageFormat,
     /// `None` where the body was not read, or could not be.
     facts: Option<Box<Metered>>,
     prices: Prices,
@@ -49,14 +49,14 @@ pub struct ModelCall {
     reserved: Option<Bill>,
     /// Replaces `reserved` if the call ends without a count of its input tokens.
     unreported: Option<Bill>,
-    pub holds: Vec<(Measure, Hold)>,
+    pub reservations: Vec<(Measure, Reservation)>,
     pub new_body: Option<Vec<u8>>,
     /// Whether the response will report usage only because the gateway asked for it.
     pub asked_for_usage: bool,
-    reply: Reply,
+    response: ModelResponse,
 }
 
-enum Reply {
+enum ModelResponse {
     Awaited,
     Failed,
     Reading(Box<UsageReader>),
@@ -64,8 +64,8 @@ enum Reply {
 
 impl ModelCall {
     /// `None` for a request that costs no tokens.
-    pub fn of(
-        ledger: &Arc<Ledger>,
+    pub fn new(
+        registry: &Arc<CounterRegistry>,
         sandbox: &Sandbox,
         policy: &Policy,
         permit: &Permit,
@@ -80,7 +80,7 @@ impl ModelCall {
         };
         let call = |facts, reserved| {
             Some(Self {
-                ledger: ledger.clone(),
+                registry: registry.clone(),
                 role: sandbox.role.clone(),
                 service: service.clone(),
                 format: usage::format(meter, request.target)?,
@@ -88,18 +88,18 @@ impl ModelCall {
                 prices: policy.prices().clone(),
                 reserved,
                 unreported: None,
-                holds: Vec::new(),
+                reservations: Vec::new(),
                 new_body: None,
                 asked_for_usage: false,
-                reply: Reply::Awaited,
+                response: ModelResponse::Awaited,
             })
         };
-        let body = Body::new(request.headers, request.body, service.max_body);
+        let body = BufferedBody::new(request.headers, request.body, service.max_body);
         let budgets = limits.iter().filter(|limit| limit.measure.is_metered());
         let Some(ceiling) = budgets.map(|limit| limit.ceiling).max() else {
             let is_priced = !policy.prices().is_empty();
             let facts = match is_priced.then(|| usage::call(meter, request.target, &body)) {
-                Some(Ok(Call::Metered(facts))) => Some(facts),
+                Some(Ok(CallCost::Metered(facts))) => Some(facts),
                 _ => None,
             };
             return Ok(call(facts, None));
@@ -110,16 +110,16 @@ impl ModelCall {
             message: Some(format!("a budget applies, and {why}").into()),
         };
         let mut facts = match usage::call(meter, request.target, &body)? {
-            Call::Free => return Ok(None),
-            Call::Unmeterable(why) => return Err(refuse(why.to_owned())),
-            Call::Metered(facts) => facts,
+            CallCost::Free => return Ok(None),
+            CallCost::Unmeterable(why) => return Err(refuse(why.to_owned())),
+            CallCost::Metered(facts) => facts,
         };
-        let tariff = Tariff {
+        let tariff = CallPricing {
             call: &facts,
             prices: policy.prices(),
         };
         if limits.iter().any(|limit| limit.measure == Measure::Spend)
-            && let Some(why) = tariff.missing()
+            && let Some(why) = tariff.missing_price()
         {
             return Err(refuse(why));
         }
@@ -133,61 +133,63 @@ impl ModelCall {
         }))
     }
 
-    pub fn reservation(&self, measure: Measure) -> u64 {
+    pub fn amount_to_reserve(&self, measure: Measure) -> u64 {
         match (&self.reserved, measure) {
             (Some(bound), Measure::Spend) => {
-                self.tariff().and_then(|it| it.most(bound)).unwrap_or(0)
+                self.tariff().and_then(|it| it.max_cost(bound)).unwrap_or(0)
             }
             (Some(bound), _) => bound.usage().total(),
             (None, _) => 0,
         }
     }
 
-    fn tariff(&self) -> Option<Tariff<'_>> {
+    fn tariff(&self) -> Option<CallPricing<'_>> {
         let (call, prices) = (self.facts.as_deref()?, &self.prices);
-        Some(Tariff { call, prices })
+        Some(CallPricing { call, prices })
     }
 
-    pub fn reply(&mut self, status: StatusCode, headers: &HeaderMap) {
-        self.reply = match status.is_success() || GAVE_UP.contains(&status.as_u16()) {
-            true => Reply::Reading(Box::new(UsageReader::new(self.format, headers))),
-            false => Reply::Failed,
+    pub fn response(&mut self, status: StatusCode, headers: &HeaderMap) {
+        self.response = match status.is_success() || GATEWAY_ERRORS.contains(&status.as_u16()) {
+            true => ModelResponse::Reading(Box::new(UsageReader::new(self.format, headers))),
+            false => ModelResponse::Failed,
         };
     }
 
-    pub fn reply_bytes(&mut self, bytes: &[u8]) {
-        if let Reply::Reading(reader) = &mut self.reply {
+    pub fn response_bytes(&mut self, bytes: &[u8]) {
+        if let ModelResponse::Reading(reader) = &mut self.response {
             reader.push(bytes);
         }
     }
 
-    pub fn settle(mut self, end: End) -> Charge {
-        let report = match std::mem::replace(&mut self.reply, Reply::Awaited) {
-            Reply::Reading(reader) => reader.report(end == End::Complete),
-            Reply::Awaited if end != End::Unsent => Report::Nothing,
-            Reply::Awaited | Reply::Failed => return self.charge(None, false),
+    pub fn settle(mut self, end: ExchangeEnd) -> ModelCharge {
+        let report = match std::mem::replace(&mut self.response, ModelResponse::Awaited) {
+            ModelResponse::Reading(reader) => reader.report(end == ExchangeEnd::Complete),
+            ModelResponse::Awaited if end != ExchangeEnd::Unsent => UsageReport::Nothing,
+            ModelResponse::Awaited | ModelResponse::Failed => return self.charge(None, false),
         };
         let knows_input = match &report {
-            Report::Final(_) => true,
+            UsageReport::Final(_) => true,
             // Only Gemini's last count is sure to include files.
-            Report::Partial(bill) => self.format != Format::Gemini && bill.usage().prompt() > 0,
-            Report::Nothing => false,
+            UsageReport::Partial(bill) => {
+                self.format != UsageFormat::Gemini && bill.usage().prompt() > 0
+            }
+            UsageReport::Nothing => false,
         };
         if !knows_input {
             self.reserved = self.unreported.take();
         }
         match report {
-            Report::Final(bill) => self.charge(Some(bill), false),
-            Report::Partial(bill) => self.charge(Some(bill), true),
-            Report::Nothing if self.reserved.is_none() => Charge::default(),
-            Report::Nothing => self.charge(Some(Bill::default()), true),
+            UsageReport::Final(bill) => self.charge(Some(bill), false),
+            UsageReport::Partial(bill) => self.charge(Some(bill), true),
+            UsageReport::Nothing if self.reserved.is_none() => ModelCharge::default(),
+            UsageReport::Nothing => self.charge(Some(Bill::default()), true),
         }
     }
 
     /// `bill` is `None` for a call that never ran. A partial bill costs at least the reservation.
-    fn charge(self, bill: Option<Bill>, is_partial: bool) -> Charge {
+    fn charge(self, bill: Option<Bill>, is_partial: bool) -> ModelCharge {
         let floor = |measure| match is_partial {
-            true => self.reservation(measure),
+            true => self.amount_to_reserve(measure),
             false => 0,
         };
         let reported = bill.as_ref().map(Bill::usage).unwrap_or_default();
@@ -198,14 +200,14 @@ impl ModelCall {
         let spend = spend.map(|spend| bill.map_or(0, |_| spend.max(floor(Measure::Spend))));
         let reserved = self.reserved.as_ref().filter(|_| tokens > reported.total());
         let charged = reserved.map_or(reported, Bill::usage);
-        (self.ledger.meters).charged(&self.role, &self.service.name, &charged, spend);
-        for (measure, hold) in self.holds {
-            hold.settle(match measure {
+        (self.registry.metrics).record_charge(&self.role, &self.service.name, &charged, spend);
+        for (measure, reservation) in self.reservations {
+            reservation.settle(match measure {
                 Measure::Spend => spend.unwrap_or(0),
                 _ => tokens,
             });
         }
-        Charge {
+        ModelCharge {
             tokens: Some(tokens),
             spend: spend.map(format::money),
         }

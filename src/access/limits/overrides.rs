@@ -8,7 +8,11 @@ use crate::common::limit::{Limit, Measure};
 const YEAR: Duration = Duration::from_secs(365 * 24 * 60 * 60);
 
 /// Reads `AMOUNT` or `AMOUNT/PERIOD`. Without a period it lowers the role's limit of that kind.
-pub fn lower(of_role: &[Arc<Limit>], key: &str, value: &str) -> Result<Arc<Limit>, String> {
+pub fn parse_override(
+    of_role: &[Arc<Limit>],
+    key: &str,
+    value: &str,
+) -> Result<Arc<Limit>, String> {
     let measure = Measure::ALL.into_iter().find(|it| it.name() == key).ok_or(
         "a limit is one of `requests`, `concurrent`, `upload`, `tokens`, `spend` and `refusals`",
     )?;
@@ -19,14 +23,15 @@ pub fn lower(of_role: &[Arc<Limit>], key: &str, value: &str) -> Result<Arc<Limit
         None => (value, None),
     };
     let amount = measure.parse(amount).map_err(fail)?;
-    let alike = || (of_role.iter()).filter(|limit| limit.measure == measure && !limit.shared);
-    let lowered = match alike().find(|limit| limit.per == per) {
-        None if per.is_none() && alike().count() > 1 => {
+    let same_measure =
+        || (of_role.iter()).filter(|limit| limit.measure == measure && !limit.shared);
+    let lowered = match same_measure().find(|limit| limit.per == per) {
+        None if per.is_none() && same_measure().count() > 1 => {
             return Err(fail(
                 "the role has several; name the period, as in `100/1m`",
             ));
         }
-        None if per.is_none() => alike().next(),
+        None if per.is_none() => same_measure().next(),
         same_period => same_period,
     };
     Ok(Arc::new(match lowered {

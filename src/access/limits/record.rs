@@ -7,25 +7,25 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use serde::{Deserialize, Serialize};
 
 use crate::common::limit::Measure;
-use crate::store::{Error, Store, Versions};
+use crate::store::{Error, MergeVersions, Store};
 
 pub const KIND: &str = "count";
 /// The period end of a lifetime limit.
 pub const NEVER: u64 = u64::MAX;
 /// At this many entries, a new process first merges the entries of dead processes.
-const CROWD: usize = 8;
+const COMPACT_AT: usize = 8;
 
 #[derive(Default, Serialize, Deserialize)]
-pub struct Account {
+pub struct CountRecord {
     /// The end of the period. Times are in milliseconds since the Unix epoch.
     pub ends: u64,
     /// The total booked by dead processes.
     merged: u64,
-    pub shares: BTreeMap<String, Share>,
+    pub shares: BTreeMap<String, ProcessCount>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
-pub struct Share {
+pub struct ProcessCount {
     /// All that the process has used or may use without asking.
     pub booked: u64,
     /// The part of `booked` that requests in flight have reserved.
@@ -37,13 +37,13 @@ pub struct Share {
 
 /// The sum of the other processes' counts.
 #[derive(Clone, Copy, Default)]
-pub struct Others {
+pub struct OtherProcesses {
     pub booked: u64,
     pub open: u64,
     pub ahead: u64,
 }
 
-impl Account {
+impl CountRecord {
     pub fn new(ends: u64) -> Self {
         Self {
             ends,
@@ -51,15 +51,15 @@ impl Account {
         }
     }
 
-    pub fn others(&self, owner: &str, now: u64) -> Others {
-        let mut sum = Others {
+    pub fn others(&self, owner: &str, now: u64) -> OtherProcesses {
+        let mut sum = OtherProcesses {
             booked: self.merged,
-            ..Others::default()
+            ..OtherProcesses::default()
         };
-        for (_, share) in self.shares.iter().filter(|(other, _)| *other != owner) {
-            sum.booked = sum.booked.saturating_add(share.booked);
-            sum.open = sum.open.saturating_add(share.open);
-            sum.ahead += if now < share.due { share.ahead } else { 0 };
+        for (_, count) in self.shares.iter().filter(|(other, _)| *other != owner) {
+            sum.booked = sum.booked.saturating_add(count.booked);
+            sum.open = sum.open.saturating_add(count.open);
+            sum.ahead += if now < count.due { count.ahead } else { 0 };
         }
         sum
     }
@@ -70,38 +70,38 @@ impl Account {
         store: &Store,
         measure: Measure,
         now: u64,
-    ) -> Result<Others, Error> {
+    ) -> Result<OtherProcesses, Error> {
         let mut sum = self.others(store.owner(), now);
-        for (owner, share) in &self.shares {
+        for (owner, count) in &self.shares {
             let slots = measure == Measure::Concurrent;
-            let may_return = slots || share.open > 0;
+            let may_return = slots || count.open > 0;
             if may_return && owner != store.owner() && !store.is_running(owner).await? {
-                sum.open = sum.open.saturating_sub(share.open);
-                sum.booked -= if slots { share.booked } else { 0 };
+                sum.open = sum.open.saturating_sub(count.open);
+                sum.booked -= if slots { count.booked } else { 0 };
             }
         }
         Ok(sum)
     }
 
     /// Keeps the record small however many processes come and go.
-    pub async fn make_room(&mut self, store: &Store, measure: Measure) -> Result<(), Error> {
-        if self.shares.len() < CROWD || self.shares.contains_key(store.owner()) {
+    pub async fn compact(&mut self, store: &Store, measure: Measure) -> Result<(), Error> {
+        if self.shares.len() < COMPACT_AT || self.shares.contains_key(store.owner()) {
             return Ok(());
         }
-        for (owner, share) in std::mem::take(&mut self.shares) {
+        for (owner, count) in std::mem::take(&mut self.shares) {
             if store.is_running(&owner).await? {
-                self.shares.insert(owner, share);
+                self.shares.insert(owner, count);
             } else if measure != Measure::Concurrent {
-                self.merged = self.merged.saturating_add(share.booked);
+                self.merged = self.merged.saturating_add(count.booked);
             }
         }
         Ok(())
     }
 
-    pub fn set(&mut self, owner: &str, share: Share) {
-        match share.booked {
+    pub fn set(&mut self, owner: &str, count: ProcessCount) {
+        match count.booked {
             0 => self.shares.remove(owner),
-            _ => self.shares.insert(owner.to_owned(), share),
+            _ => self.shares.insert(owner.to_owned(), count),
         };
     }
 
@@ -111,26 +111,26 @@ impl Account {
 }
 
 /// After a loss of data, each process's count is the greater of the two versions.
-pub fn merge(versions: Versions<Account>) -> Option<Account> {
+pub fn merge(versions: MergeVersions<CountRecord>) -> Option<CountRecord> {
     let is_slots = versions.key.split('/').nth(1) == Some(Measure::Concurrent.name());
     if is_slots && versions.copy_is_newer {
         return versions.copy;
     }
-    let is_current = |account: &Account| now() < account.ends;
-    let (copy, mut account) = match (versions.copy.filter(is_current), versions.stored) {
+    let is_current = |record: &CountRecord| now() < record.ends;
+    let (copy, mut record) = match (versions.copy.filter(is_current), versions.stored) {
         (Some(copy), Some(stored)) if is_current(&stored) && !is_slots => (copy, stored),
         (_, Some(stored)) if is_current(&stored) => return Some(stored),
         (copy, stored) => return copy.or(stored),
     };
     // An entry that one version has merged and the other still lists is counted twice.
-    account.merged = account.merged.max(copy.merged);
-    for (owner, share) in copy.shares {
-        let stored = account.shares.entry(owner).or_default();
-        if share.booked > stored.booked {
-            *stored = share;
+    record.merged = record.merged.max(copy.merged);
+    for (owner, count) in copy.shares {
+        let stored = record.shares.entry(owner).or_default();
+        if count.booked > stored.booked {
+            *stored = count;
         }
     }
-    Some(account)
+    Some(record)
 }
 
 pub fn now() -> u64 {

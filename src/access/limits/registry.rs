@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use parking_lot::RwLock;
 
-use super::counter::{Counter, Hold};
+use super::counter::{Counter, Reservation};
 use super::format;
-use super::metrics::Meters;
+use super::metrics::LimitMetrics;
 use super::record;
 use crate::common::limit::Limit;
 use crate::common::refusal::Refusal;
@@ -16,38 +16,38 @@ use crate::common::sandbox::Sandbox;
 use crate::store::{Error, Store};
 
 /// How long counts outlive their sandbox. It exceeds any clock skew between replicas.
-const AFTERLIFE: Duration = Duration::from_secs(60 * 60);
+const RETENTION: Duration = Duration::from_secs(60 * 60);
 
-pub struct Ledger {
+pub struct CounterRegistry {
     pub store: Store,
-    pub meters: Meters,
-    counters: RwLock<HashMap<Key, Entry>>,
+    pub metrics: LimitMetrics,
+    counters: RwLock<HashMap<CounterKey, CounterEntry>>,
 }
 
-type Entry = (Arc<Counter>, Arc<Limit>);
+type CounterEntry = (Arc<Counter>, Arc<Limit>);
 
 /// The limit's counter, and the sandbox's id unless the limit is shared.
-type Key = (Arc<str>, Option<Arc<str>>);
+type CounterKey = (Arc<str>, Option<Arc<str>>);
 
-impl Ledger {
-    pub fn new(store: Store, meters: Meters) -> Self {
+impl CounterRegistry {
+    pub fn new(store: Store, metrics: LimitMetrics) -> Self {
         Self {
             store,
-            meters,
+            metrics,
             counters: RwLock::default(),
         }
     }
 
-    pub async fn take(
+    pub async fn reserve(
         &self,
         sandbox: &Sandbox,
         limit: &Arc<Limit>,
         amount: u64,
-    ) -> Result<Hold, Refusal> {
-        let taken = (self.counter(sandbox, limit).take(amount, limit.amount)).await?;
-        taken.map_err(|short| {
-            self.meters.reached(limit);
-            format::refusal(limit, amount, &short)
+    ) -> Result<Reservation, Refusal> {
+        let taken = (self.counter(sandbox, limit).reserve(amount, limit.amount)).await?;
+        taken.map_err(|shortfall| {
+            self.metrics.limit_reached(limit);
+            format::refusal(limit, amount, &shortfall)
         })
     }
 
@@ -58,8 +58,8 @@ impl Ledger {
             return counter.clone();
         }
         let forget = sandbox.expires.filter(|_| !limit.shared);
-        let forget = forget.map(|expires| expires + AFTERLIFE);
-        let counter = Counter::new(self.store.clone(), name(sandbox, limit), limit, forget);
+        let forget = forget.map(|expires| expires + RETENTION);
+        let counter = Counter::new(self.store.clone(), store_key(sandbox, limit), limit, forget);
         let mut counters = self.counters.write();
         let (counter, _) = (counters.entry(key)).or_insert((Arc::new(counter), limit.clone()));
         counter.clone()
@@ -72,18 +72,18 @@ impl Ledger {
             // Otherwise a write in flight would recreate the record.
             counter.flush().await?;
         }
-        let name = name(sandbox, limit);
-        self.store.delete(record::KIND, &name).await.map(drop)
+        let store_key = store_key(sandbox, limit);
+        self.store.delete(record::KIND, &store_key).await.map(drop)
     }
 
     /// Releases what was booked ahead, and drops idle counters.
-    pub async fn tidy(&self) -> Result<(), Error> {
+    pub async fn flush(&self) -> Result<(), Error> {
         let counters: Vec<_> = self.counters.read().values().cloned().collect();
         for (counter, limit) in counters {
-            counter.tick();
+            counter.decay();
             counter.flush().await?;
             if limit.shared {
-                self.meters.show_use(&limit, counter.ratio());
+                self.metrics.set_used_ratio(&limit, counter.ratio());
             }
         }
         // Shared counters are few, and stay for their metric.
@@ -95,7 +95,7 @@ impl Ledger {
 }
 
 /// The key of a count in the store.
-pub fn name(sandbox: &Sandbox, limit: &Limit) -> String {
+pub fn store_key(sandbox: &Sandbox, limit: &Limit) -> String {
     let owner = if limit.shared { "all" } else { &sandbox.id };
     format!("{owner}/{}", limit.counter)
 }

@@ -10,7 +10,7 @@ use crate::common::limit::{Limit, Measure};
 use crate::telemetry::audit::timestamp;
 
 #[derive(Serialize)]
-pub struct Use {
+pub struct LimitReport {
     limit: Measure,
     on: String,
     scope: &'static str,
@@ -23,7 +23,7 @@ pub struct Use {
     summary: String,
 }
 
-impl Use {
+impl LimitReport {
     pub(super) fn new(limit: &Limit, used: u64, renews: Option<SystemTime>) -> Self {
         let number = |amount| match limit.measure {
             Measure::Spend => format::money(amount).into(),

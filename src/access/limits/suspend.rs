@@ -6,21 +6,21 @@ use std::time::{Duration, SystemTime};
 use moka::sync::Cache;
 use serde::{Deserialize, Serialize};
 
-use super::counter::SKEW;
-use super::registry::{self, Ledger};
+use super::counter::MAX_CLOCK_SKEW;
+use super::registry::{self, CounterRegistry};
 use crate::common::limit::Limit;
 use crate::common::refusal::Refusal;
-use crate::common::runtime::cold::rare;
+use crate::common::runtime::cold::boxed_cold;
 use crate::common::sandbox::Sandbox;
 use crate::store::Error;
 use crate::telemetry::audit;
 
 pub const KIND: &str = "suspension";
 /// How long a suspension by another process may go unnoticed.
-const FRESH: Duration = Duration::from_millis(500);
+const CACHE_TTL: Duration = Duration::from_millis(500);
 
 pub struct Suspensions {
-    audit: audit::Log,
+    audit: audit::AuditLog,
     /// By sandbox id and counter.
     known: Cache<(Arc<str>, Arc<str>), Option<Suspension>>,
 }
@@ -33,14 +33,14 @@ struct Suspension {
 }
 
 impl Suspensions {
-    pub fn new(audit: audit::Log) -> Self {
-        let known = Cache::builder().time_to_live(FRESH).build();
+    pub fn new(audit: audit::AuditLog) -> Self {
+        let known = Cache::builder().time_to_live(CACHE_TTL).build();
         Self { audit, known }
     }
 
     pub async fn check(
         &self,
-        ledger: &Ledger,
+        registry: &CounterRegistry,
         sandbox: &Sandbox,
         limit: &Limit,
     ) -> Result<(), Refusal> {
@@ -48,12 +48,12 @@ impl Suspensions {
         let known = match self.known.get(&key) {
             Some(known) => known,
             None => {
-                let stored = rare(read(ledger, sandbox, limit)).await?;
+                let stored = boxed_cold(read(registry, sandbox, limit)).await?;
                 // Keeps a suspension that this process cached during the read.
                 (self.known).get_with(key, || stored)
             }
         };
-        let Some(suspension) = known.filter(|known| known.holds(limit)) else {
+        let Some(suspension) = known.filter(|known| known.is_active(limit)) else {
             return Ok(());
         };
         let until = (suspension.until.map(humantime::format_rfc3339_seconds))
@@ -66,20 +66,20 @@ impl Suspensions {
 
     pub async fn count(
         &self,
-        ledger: &Ledger,
+        registry: &CounterRegistry,
         sandbox: &Sandbox,
         limit: &Arc<Limit>,
     ) -> Result<(), Error> {
-        let counter = ledger.counter(sandbox, limit);
-        if let Ok(hold) = counter.take(1, limit.amount).await? {
+        let counter = registry.counter(sandbox, limit);
+        if let Ok(hold) = counter.reserve(1, limit.amount).await? {
             hold.settle(1);
             if counter.total().await?.0 < limit.amount {
                 return Ok(());
             }
         }
-        let name = registry::name(sandbox, limit);
-        let stored = ledger.store.get::<Suspension>(KIND, &name).await?;
-        if (stored.as_ref()).is_some_and(|entry| entry.value.holds(limit)) {
+        let name = registry::store_key(sandbox, limit);
+        let stored = registry.store.get::<Suspension>(KIND, &name).await?;
+        if (stored.as_ref()).is_some_and(|entry| entry.value.is_active(limit)) {
             return Ok(());
         }
         let suspension = Suspension {
@@ -88,14 +88,14 @@ impl Suspensions {
         };
         let revision = stored.map(|entry| entry.revision);
         let expires = suspension.until.or(sandbox.expires);
-        let write = ledger
+        let write = registry
             .store
             .swap(KIND, &name, revision, &suspension, expires);
-        let is_news = write.await?;
+        let is_new = write.await?;
         let key = (sandbox.id.clone(), limit.counter.clone());
         self.known.insert(key, Some(suspension));
-        if is_news {
-            ledger.meters.reached(limit);
+        if is_new {
+            registry.metrics.limit_reached(limit);
             let event = serde_json::json!({
                 "action": "suspended",
                 "sandbox": sandbox.name,
@@ -103,7 +103,7 @@ impl Suspensions {
                 "role": sandbox.role,
                 "until": suspension.until.map(audit::timestamp),
             });
-            self.audit.note("sandbox", &event);
+            self.audit.record("sandbox", &event);
         }
         Ok(())
     }
@@ -111,19 +111,19 @@ impl Suspensions {
 
 /// A suspension that would outlast a new one began before the clock was set back, and is shortened.
 async fn read(
-    ledger: &Ledger,
+    registry: &CounterRegistry,
     sandbox: &Sandbox,
     limit: &Limit,
 ) -> Result<Option<Suspension>, Error> {
-    let name = registry::name(sandbox, limit);
-    let Some(mut entry) = ledger.store.get::<Suspension>(KIND, &name).await? else {
+    let name = registry::store_key(sandbox, limit);
+    let Some(mut entry) = registry.store.get::<Suspension>(KIND, &name).await? else {
         return Ok(None);
     };
     let latest = limit.per.map(|per| SystemTime::now() + per);
-    if latest.is_some_and(|latest| entry.value.until > Some(latest + SKEW)) {
+    if latest.is_some_and(|latest| entry.value.until > Some(latest + MAX_CLOCK_SKEW)) {
         entry.value.until = latest;
         let revision = Some(entry.revision);
-        let write = ledger
+        let write = registry
             .store
             .swap(KIND, &name, revision, &entry.value, latest);
         write.await?;
@@ -132,7 +132,7 @@ async fn read(
 }
 
 impl Suspension {
-    fn holds(&self, limit: &Limit) -> bool {
+    fn is_active(&self, limit: &Limit) -> bool {
         limit.amount <= self.refusals && self.until.is_none_or(|until| SystemTime::now() < until)
     }
 }

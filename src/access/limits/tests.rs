@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 
-use super::counter::{Counter, Short};
-use super::{format, lower, record};
-use crate::common::limit::{COIN, Limit, Measure, Price, Prices};
+use super::counter::{Counter, Shortfall};
+use super::{format, parse_override, record};
+use crate::common::limit::{Limit, MONEY_UNIT, Measure, Price, Prices};
 use crate::common::refusal::Refusal;
 use crate::store::Store;
 use crate::store::tests::pair;
@@ -28,16 +28,21 @@ fn counter(store: &Store, measure: Measure, per: Option<Duration>) -> Arc<Counte
 async fn spend(counter: &Arc<Counter>, tries: usize, ceiling: u64) -> usize {
     let mut granted = 0;
     for _ in 0..tries {
-        if let Ok(hold) = counter.take(1, ceiling).await.unwrap() {
-            hold.settle(1);
+        if let Ok(reservation) = counter.reserve(1, ceiling).await.unwrap() {
+            reservation.settle(1);
             granted += 1;
         }
     }
     granted
 }
 
-async fn short(counter: &Arc<Counter>, amount: u64, ceiling: u64) -> Short {
-    counter.take(amount, ceiling).await.unwrap().err().unwrap()
+async fn shortfall(counter: &Arc<Counter>, amount: u64, ceiling: u64) -> Shortfall {
+    counter
+        .reserve(amount, ceiling)
+        .await
+        .unwrap()
+        .err()
+        .unwrap()
 }
 
 #[tokio::test]
@@ -46,7 +51,7 @@ async fn two_processes_admit_exactly_the_limit() {
     let counters = [&a, &b].map(|store| counter(store, Measure::Requests, None));
     let racers = counters.iter().cycle().take(20).map(|c| spend(c, 40, 400));
     let granted = join_all(racers);
-    let tidy = async {
+    let flusher = async {
         loop {
             tokio::time::sleep(Duration::from_millis(100)).await;
             join_all(counters.iter().map(|counter| counter.flush())).await;
@@ -54,12 +59,12 @@ async fn two_processes_admit_exactly_the_limit() {
     };
     tokio::select! {
         granted = granted => assert_eq!(granted.iter().sum::<usize>(), 400),
-        () = tidy => {}
+        () = flusher => {}
     }
 }
 
 #[tokio::test]
-async fn a_busy_counter_books_ahead_and_a_flush_gives_that_back() {
+async fn a_busy_counter_books_ahead_and_a_flush_releases_that() {
     let (a, b, _dir) = pair().await;
     let [here, there] = [&a, &b].map(|store| counter(store, Measure::Requests, None));
     assert_eq!(spend(&here, 5000, 1_000_000).await, 5000);
@@ -97,9 +102,9 @@ async fn a_period_ends_for_both() {
         counter
     });
     let refused = loop {
-        match here.take(2, 2).await.unwrap() {
-            Ok(hold) => hold.settle(2),
-            Err(short) => break short,
+        match here.reserve(2, 2).await.unwrap() {
+            Ok(reservation) => reservation.settle(2),
+            Err(shortfall) => break shortfall,
         }
     };
     SKIPPED_MS.store(record::millis(refused.renews_in.unwrap()) + 5, Relaxed);
@@ -111,11 +116,11 @@ async fn a_process_that_is_gone_frees_its_slots_and_forfeits_its_reservations() 
     for (measure, left) in [(Measure::Concurrent, 10), (Measure::Tokens, 2)] {
         let (a, b, _dir) = pair().await;
         let [here, there] = [&a, &b].map(|store| counter(store, measure, None));
-        let _held = there.take(8, 10).await.unwrap().ok().unwrap();
-        assert_eq!(short(&here, 3, 10).await.left, 2);
+        let _held = there.reserve(8, 10).await.unwrap().ok().unwrap();
+        assert_eq!(shortfall(&here, 3, 10).await.left, 2);
         b.close().await;
-        let refused = short(&here, left + 1, 10).await;
-        assert_eq!((refused.left, refused.for_now), (left, false));
+        let refused = shortfall(&here, left + 1, 10).await;
+        assert_eq!((refused.left, refused.is_temporary), (left, false));
     }
 }
 
@@ -124,25 +129,25 @@ async fn a_settlement_may_be_less_or_more_than_its_reservation() {
     let (a, b, _dir) = pair().await;
     let [here, there] = [&a, &b].map(|store| counter(store, Measure::Tokens, None));
     for (used, total) in [(5, 5), (200, 205)] {
-        let hold = here.take(80, 100).await.unwrap().ok().unwrap();
-        assert!(short(&there, 80, 100).await.for_now);
-        hold.settle(used);
+        let reservation = here.reserve(80, 100).await.unwrap().ok().unwrap();
+        assert!(shortfall(&there, 80, 100).await.is_temporary);
+        reservation.settle(used);
         here.flush().await.unwrap();
         assert_eq!(there.total().await.unwrap().0, total);
     }
-    assert!(!short(&there, 1, 100).await.for_now);
+    assert!(!shortfall(&there, 1, 100).await.is_temporary);
 }
 
 #[test]
 fn the_refusal_says_whether_to_wait() {
     let wait = |measure, wanted, for_now, renews: Option<u64>| {
         let renews_in = renews.map(Duration::from_millis);
-        let short = Short {
+        let shortfall = Shortfall {
             left: 0,
-            for_now,
+            is_temporary: for_now,
             renews_in,
         };
-        match format::refusal(&limit(measure, 10, renews_in), wanted, &short) {
+        match format::refusal(&limit(measure, 10, renews_in), wanted, &shortfall) {
             Refusal::RateLimited { retry_after, .. } => Some(retry_after.as_secs()),
             _ => None,
         }
@@ -159,7 +164,7 @@ fn the_refusal_says_whether_to_wait() {
 #[test]
 fn amounts_are_read_and_shown_exactly() {
     for (measure, text, amount, shown) in [
-        (Measure::Spend, "5", 5 * COIN, "5.00"),
+        (Measure::Spend, "5", 5 * MONEY_UNIT, "5.00"),
         (Measure::Spend, "0.01875", 18_750_000, "0.01875"),
         (Measure::Upload, "50MiB", 50 << 20, "50MiB"),
         (Measure::Upload, "1.5 kb", 1500, "1.5KiB"),
@@ -188,7 +193,7 @@ fn the_most_specific_price_wins() {
     });
     let prices = Prices::new(prices.collect());
     let models = ["o3", "gpt-4", "gpt-5.1", "gpt-5", "gpt-5-mini"];
-    let found = models.map(|model| prices.of(model).unwrap().input);
+    let found = models.map(|model| prices.for_model(model).unwrap().input);
     assert_eq!(found, [0, 1, 2, 3, 4]);
 }
 
@@ -199,20 +204,20 @@ fn a_sandbox_can_only_lower_a_limit() {
         limit(Measure::Tokens, 10, Some(MINUTE)),
         limit(Measure::Tokens, 100, Some(60 * MINUTE)),
     ];
-    let read = |key, value| lower(&role, key, value).map(|limit| limit.to_string());
+    let read = |key, value| parse_override(&role, key, value).map(|limit| limit.to_string());
     assert_eq!(read("requests", "5").unwrap(), "5 requests per 1m (role r)");
     assert_eq!(
         read("spend", "0.5").unwrap(),
         "0.50 in spend (this sandbox)"
     );
     assert_eq!(read("tokens", "9/1h").unwrap(), "9 tokens per 1h (role r)");
-    for (key, value, words) in [
+    for (key, value, expected) in [
         ("requests", "601", "only lower"),
         ("requests", "601/60s", "only lower"),
         ("tokens", "1", "name the period"),
         ("concurrent", "1/1m", "no period"),
         ("request", "1", "one of"),
     ] {
-        assert!(read(key, value).unwrap_err().contains(words), "{value}");
+        assert!(read(key, value).unwrap_err().contains(expected), "{value}");
     }
 }

@@ -2,7 +2,7 @@
 
 use http::HeaderMap;
 
-use crate::common::message::stated_length;
+use crate::common::headers::content_length;
 use crate::common::target::Target;
 
 /// The kind of exchange that asks to be admitted.
@@ -25,7 +25,7 @@ impl Usage<'_> {
     pub(super) fn announced_upload(&self) -> u64 {
         match self {
             Self::Connection => 0,
-            Self::Request(it) => stated_length(it.headers).unwrap_or(it.body.len() as u64),
+            Self::Request(it) => content_length(it.headers).unwrap_or(it.body.len() as u64),
         }
     }
 }

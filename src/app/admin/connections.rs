@@ -19,53 +19,58 @@ use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 
-use crate::net::stream::Stream;
+use crate::net::stream::BoxedStream;
 
 /// The time allowed for a TLS handshake, and for each request head.
 const HEAD_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_HEAD: usize = 64 * 1024;
 /// How long a connection is safe from eviction, before and after it has shown an operator's token.
-const STRANGER_GRACE: Duration = Duration::from_millis(100);
+const ANONYMOUS_GRACE: Duration = Duration::from_millis(100);
 const OPERATOR_GRACE: Duration = Duration::from_secs(5);
-const PAUSE: Duration = Duration::from_millis(10);
+const RETRY_DELAY: Duration = Duration::from_millis(10);
 
 /// A request extension, set once the request's connection has shown an operator's token.
 #[derive(Clone, Default)]
-pub struct Standing(Arc<AtomicBool>);
+pub struct AuthenticatedFlag(Arc<AtomicBool>);
 
-struct Connection {
+struct AdminConnection {
     task: JoinHandle<Option<()>>,
     opened: Instant,
-    standing: Standing,
+    authenticated: AuthenticatedFlag,
 }
 
 pub async fn accept(listener: TcpListener, tls: Option<Arc<ServerConfig>>, routes: Router) {
-    let most = crate::net::descriptors::for_admin();
+    let max_connections = crate::net::descriptors::for_admin();
     let mut open = VecDeque::new();
     loop {
         let Ok((stream, _)) = listener.accept().await else {
-            sleep(PAUSE).await;
+            sleep(RETRY_DELAY).await;
             continue;
         };
-        while !make_room(&mut open, most).await {
-            sleep(PAUSE).await;
+        while !make_room(&mut open, max_connections).await {
+            sleep(RETRY_DELAY).await;
         }
-        let standing = Standing::default();
-        open.push_back(Connection {
-            task: tokio::spawn(serve(stream, tls.clone(), routes.clone(), standing.clone())),
+        let authenticated = AuthenticatedFlag::default();
+        open.push_back(AdminConnection {
+            task: tokio::spawn(serve(
+                stream,
+                tls.clone(),
+                routes.clone(),
+                authenticated.clone(),
+            )),
             opened: Instant::now(),
-            standing,
+            authenticated,
         });
     }
 }
 
-async fn make_room(open: &mut VecDeque<Connection>, most: usize) -> bool {
+async fn make_room(open: &mut VecDeque<AdminConnection>, max_connections: usize) -> bool {
     open.retain(|connection| !connection.task.is_finished());
-    if open.len() < most {
+    if open.len() < max_connections {
         return true;
     }
-    let stranger = (open.iter()).position(|connection| !connection.standing.0.load(Relaxed));
-    let (index, grace) = stranger.map_or((0, OPERATOR_GRACE), |index| (index, STRANGER_GRACE));
+    let anonymous = (open.iter()).position(|connection| !connection.authenticated.0.load(Relaxed));
+    let (index, grace) = anonymous.map_or((0, OPERATOR_GRACE), |index| (index, ANONYMOUS_GRACE));
     let Some(oldest) = (open.get_mut(index)).filter(|oldest| oldest.opened.elapsed() > grace)
     else {
         return false;
@@ -79,10 +84,10 @@ async fn serve(
     stream: TcpStream,
     tls: Option<Arc<ServerConfig>>,
     routes: Router,
-    standing: Standing,
+    authenticated: AuthenticatedFlag,
 ) -> Option<()> {
     let _ = stream.set_nodelay(true);
-    let stream: Stream = match tls {
+    let stream: BoxedStream = match tls {
         Some(config) => {
             let handshake = TlsAcceptor::from(config).accept(stream);
             Box::new(timeout(HEAD_TIMEOUT, handshake).await.ok()?.ok()?)
@@ -91,7 +96,7 @@ async fn serve(
     };
     let routes = TowerToHyperService::new(routes);
     let service = service_fn(move |mut request: Request<Incoming>| {
-        request.extensions_mut().insert(standing.clone());
+        request.extensions_mut().insert(authenticated.clone());
         routes.call(request)
     });
     let connection = http1::Builder::new()
@@ -102,8 +107,8 @@ async fn serve(
     connection.await.ok()
 }
 
-impl Standing {
-    pub fn raise(&self) {
+impl AuthenticatedFlag {
+    pub fn set(&self) {
         self.0.store(true, Relaxed);
     }
 }

@@ -10,7 +10,7 @@ use tempfile::NamedTempFile;
 use tokio::sync::Mutex;
 
 use super::operators::{Operator, Right};
-use crate::access::identity::{Digest, random_hex};
+use crate::access::identity::{TokenDigest, random_hex};
 use crate::common::text::{self, printable};
 use crate::config;
 
@@ -20,40 +20,40 @@ const ADMIN: &str = "admin";
 const MIN_TOKEN: usize = 16;
 const MAX_FILE: u64 = 1024 * 1024;
 /// How long the operators' file is cached.
-const FRESH: Duration = Duration::from_millis(500);
-const SHAPE: &str = "expected a list of entries, each with `name`, `rights` (a list of view, \
+const CACHE_TTL: Duration = Duration::from_millis(500);
+const FORMAT_HINT: &str = "expected a list of entries, each with `name`, `rights` (a list of view, \
                      approve and manage) and either `token` or `token_sha256` (64 hex digits)";
 
-type Holders = Vec<(Digest, Operator)>;
+type TokenTable = Vec<(TokenDigest, Operator)>;
 
-pub struct Credentials {
-    admin: Digest,
-    named: Option<Mutex<Named>>,
+pub struct OperatorTokens {
+    admin: TokenDigest,
+    named: Option<Mutex<OperatorsFile>>,
 }
 
-struct Named {
+struct OperatorsFile {
     path: PathBuf,
-    read: Instant,
-    holders: Result<Holders, String>,
+    read_at: Instant,
+    tokens: Result<TokenTable, String>,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Entry {
+struct OperatorEntry {
     name: String,
     rights: Vec<Right>,
     token: Option<String>,
-    token_sha256: Option<Digest>,
+    token_sha256: Option<TokenDigest>,
 }
 
-impl Credentials {
+impl OperatorTokens {
     pub fn open(state_dir: &Path, operators: Option<PathBuf>) -> anyhow::Result<Self> {
         let path = state_dir.join(TOKEN_FILE);
         let admin = admin_token(state_dir, &path).with_context(|| path.display().to_string())?;
         let named = operators.map(|path| {
-            anyhow::Ok(Mutex::new(Named {
-                holders: Ok(read_operators(&path)?),
-                read: Instant::now(),
+            anyhow::Ok(Mutex::new(OperatorsFile {
+                tokens: Ok(read_operators(&path)?),
+                read_at: Instant::now(),
                 path,
             }))
         });
@@ -62,7 +62,7 @@ impl Credentials {
     }
 
     pub async fn find(&self, token: &str) -> Option<Operator> {
-        let digest = Digest::of(token);
+        let digest = TokenDigest::of(token);
         if digest == self.admin {
             return Some(Operator {
                 name: ADMIN.into(),
@@ -70,32 +70,32 @@ impl Credentials {
             });
         }
         let mut named = self.named.as_ref()?.lock().await;
-        if named.read.elapsed() > FRESH {
-            named.read_again().await;
+        if named.read_at.elapsed() > CACHE_TTL {
+            named.reload().await;
         }
-        let mut holders = named.holders.iter().flatten();
-        let (_, operator) = holders.find(|(known, _)| *known == digest)?;
+        let mut tokens = named.tokens.iter().flatten();
+        let (_, operator) = tokens.find(|(known, _)| *known == digest)?;
         Some(operator.clone())
     }
 }
 
-impl Named {
+impl OperatorsFile {
     /// A broken file admits nobody, since the edit that broke it may have been meant to remove
     /// someone.
-    async fn read_again(&mut self) {
+    async fn reload(&mut self) {
         let path = self.path.clone();
         let read = tokio::task::spawn_blocking(move || read_operators(&path)).await;
-        let holders = (read.map_err(Into::into).flatten()).map_err(|error| format!("{error:#}"));
-        if let Err(cause) = &holders
-            && self.holders.as_ref().err() != Some(cause)
+        let tokens = (read.map_err(Into::into).flatten()).map_err(|error| format!("{error:#}"));
+        if let Err(cause) = &tokens
+            && self.tokens.as_ref().err() != Some(cause)
         {
             tracing::error!("only the admin token works until this is mended: {cause}");
         }
-        (self.holders, self.read) = (holders, Instant::now());
+        (self.tokens, self.read_at) = (tokens, Instant::now());
     }
 }
 
-fn admin_token(state_dir: &Path, path: &Path) -> anyhow::Result<Digest> {
+fn admin_token(state_dir: &Path, path: &Path) -> anyhow::Result<TokenDigest> {
     let make = || -> io::Result<()> {
         // Only its owner can read a temporary file.
         let mut file = NamedTempFile::new_in(state_dir)?;
@@ -113,25 +113,25 @@ fn admin_token(state_dir: &Path, path: &Path) -> anyhow::Result<Digest> {
     checked_digest(&text::read(path, MAX_FILE)?)
 }
 
-fn read_operators(path: &Path) -> anyhow::Result<Holders> {
+fn read_operators(path: &Path) -> anyhow::Result<TokenTable> {
     let read = || parse_operators(&text::read(path, MAX_FILE)?);
     read().with_context(|| format!("--operators {}", path.display()))
 }
 
-fn parse_operators(text: &str) -> anyhow::Result<Holders> {
-    let entries: Vec<Entry> =
-        config::parse_yaml(text).map_err(|fault| anyhow!("line {}: {SHAPE}", fault.at.line))?;
-    let mut holders = Holders::new();
+fn parse_operators(text: &str) -> anyhow::Result<TokenTable> {
+    let entries: Vec<OperatorEntry> = config::parse_yaml(text)
+        .map_err(|fault| anyhow!("line {}: {FORMAT_HINT}", fault.at.line))?;
+    let mut tokens = TokenTable::new();
     for entry in entries {
         let name = printable(&entry.name);
-        let holder = entry.check(&holders);
-        holders.push(holder.with_context(|| format!("the operator `{name}`"))?);
+        let holder = entry.check(&tokens);
+        tokens.push(holder.with_context(|| format!("the operator `{name}`"))?);
     }
-    Ok(holders)
+    Ok(tokens)
 }
 
-impl Entry {
-    fn check(self, earlier: &Holders) -> anyhow::Result<(Digest, Operator)> {
+impl OperatorEntry {
+    fn check(self, earlier: &TokenTable) -> anyhow::Result<(TokenDigest, Operator)> {
         let Self { name, rights, .. } = self;
         ensure!(
             (1..=128).contains(&name.len()) && printable(&name) == name,
@@ -145,7 +145,7 @@ impl Entry {
             _ => bail!("give either `token` or `token_sha256`"),
         };
         ensure!(
-            digest != Digest::of(""),
+            digest != TokenDigest::of(""),
             "`token_sha256` is that of an empty token"
         );
         ensure!(
@@ -157,11 +157,11 @@ impl Entry {
     }
 }
 
-fn checked_digest(token: &str) -> anyhow::Result<Digest> {
+fn checked_digest(token: &str) -> anyhow::Result<TokenDigest> {
     let token = token.trim();
     ensure!(
         token.len() >= MIN_TOKEN && token.chars().all(|c| c.is_ascii_graphic()),
         "a token is one word of at least {MIN_TOKEN} ASCII characters"
     );
-    Ok(Digest::of(token))
+    Ok(TokenDigest::of(token))
 }

@@ -11,19 +11,19 @@ use std::path::{Path, PathBuf};
 use tempfile::NamedTempFile;
 
 const FOLDER: &str = "gateways";
-const RUN: &str = "run-";
+const RUN_PREFIX: &str = "run-";
 
 /// The file is removed when this is dropped.
-pub struct Signpost {
+pub struct AdminEndpointFile {
     _locked: NamedTempFile,
 }
 
-impl Signpost {
-    pub fn raise(state_dir: &Path, url: &str, is_run: bool) -> io::Result<Self> {
+impl AdminEndpointFile {
+    pub fn create(state_dir: &Path, url: &str, is_run: bool) -> io::Result<Self> {
         let folder = state_dir.join(FOLDER);
         fs::create_dir_all(&folder)?;
         let mut file = tempfile::Builder::new()
-            .prefix(if is_run { RUN } else { "serve-" })
+            .prefix(if is_run { RUN_PREFIX } else { "serve-" })
             .tempfile_in(folder)?;
         file.as_file().lock()?;
         file.write_all(url.as_bytes())?;
@@ -34,7 +34,7 @@ impl Signpost {
     pub fn find(state_dir: &Path) -> Option<String> {
         let entries = fs::read_dir(state_dir.join(FOLDER)).ok()?;
         let mut paths: Vec<_> = entries.flatten().map(|entry| entry.path()).collect();
-        let is_run = |name: &OsStr| name.as_encoded_bytes().starts_with(RUN.as_bytes());
+        let is_run = |name: &OsStr| name.as_encoded_bytes().starts_with(RUN_PREFIX.as_bytes());
         paths.sort_by_key(|path| path.file_name().is_some_and(is_run));
         paths.into_iter().find_map(read)
     }
@@ -59,11 +59,11 @@ mod tests {
     #[test]
     fn a_serve_is_found_before_any_run() {
         let state = tempfile::tempdir().unwrap();
-        let raise = |url, is_run| Signpost::raise(state.path(), url, is_run).unwrap();
-        let _runs: Vec<_> = (0..20).map(|_| raise("run", true)).collect();
-        let serve = raise("serve", false);
-        assert_eq!(Signpost::find(state.path()).unwrap(), "serve");
+        let create = |url, is_run| AdminEndpointFile::create(state.path(), url, is_run).unwrap();
+        let _runs: Vec<_> = (0..20).map(|_| create("run", true)).collect();
+        let serve = create("serve", false);
+        assert_eq!(AdminEndpointFile::find(state.path()).unwrap(), "serve");
         drop(serve);
-        assert_eq!(Signpost::find(state.path()).unwrap(), "run");
+        assert_eq!(AdminEndpointFile::find(state.path()).unwrap(), "run");
     }
 }

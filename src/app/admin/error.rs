@@ -10,13 +10,13 @@ use serde_json::json;
 use crate::access::identity;
 use crate::common::refusal::Refusal;
 
-pub struct Problem {
+pub struct AdminError {
     status: StatusCode,
     code: &'static str,
     message: String,
 }
 
-impl Problem {
+impl AdminError {
     pub fn new(status: StatusCode, code: &'static str, message: impl ToString) -> Self {
         Self {
             status,
@@ -38,13 +38,13 @@ impl Problem {
     }
 }
 
-impl From<Refusal> for Problem {
+impl From<Refusal> for AdminError {
     fn from(refusal: Refusal) -> Self {
         Self::new(refusal.status(), refusal.code(), refusal)
     }
 }
 
-impl From<identity::Error> for Problem {
+impl From<identity::Error> for AdminError {
     fn from(error: identity::Error) -> Self {
         use identity::Error as E;
         match error {
@@ -57,7 +57,7 @@ impl From<identity::Error> for Problem {
     }
 }
 
-impl From<BytesRejection> for Problem {
+impl From<BytesRejection> for AdminError {
     fn from(rejection: BytesRejection) -> Self {
         match rejection.status() {
             status @ StatusCode::PAYLOAD_TOO_LARGE => {
@@ -68,19 +68,19 @@ impl From<BytesRejection> for Problem {
     }
 }
 
-impl From<PathRejection> for Problem {
+impl From<PathRejection> for AdminError {
     fn from(rejection: PathRejection) -> Self {
         Self::bad_request(rejection.body_text())
     }
 }
 
-impl From<QueryRejection> for Problem {
+impl From<QueryRejection> for AdminError {
     fn from(rejection: QueryRejection) -> Self {
         Self::bad_request(rejection.body_text())
     }
 }
 
-impl IntoResponse for Problem {
+impl IntoResponse for AdminError {
     fn into_response(self) -> Response {
         let body = json!({ "error": { "code": self.code, "message": self.message } });
         let mut response = (self.status, Json(body)).into_response();

@@ -24,7 +24,7 @@ use http::header::CONTENT_TYPE;
 use tokio::net::TcpListener;
 
 pub use credentials::TOKEN_FILE;
-pub use endpoint_file::Signpost;
+pub use endpoint_file::AdminEndpointFile;
 
 use crate::common::runtime::tasks;
 use crate::proxy::Gateway;
@@ -33,7 +33,7 @@ pub struct Admin {
     pub gateway: Arc<Gateway>,
     pub draining: AtomicBool,
     tls: Option<Arc<rustls::ServerConfig>>,
-    credentials: credentials::Credentials,
+    credentials: credentials::OperatorTokens,
     advertise: String,
     traffic: Arc<api::Traffic>,
 }
@@ -49,11 +49,11 @@ impl Admin {
         advertise: String,
     ) -> anyhow::Result<Self> {
         Ok(Self {
-            traffic: api::Traffic::follow(&gateway.audit),
+            traffic: api::Traffic::subscribe(&gateway.audit),
             gateway,
             draining: AtomicBool::new(false),
             tls,
-            credentials: credentials::Credentials::open(state_dir, operators)?,
+            credentials: credentials::OperatorTokens::open(state_dir, operators)?,
             advertise,
         })
     }
@@ -70,7 +70,7 @@ pub async fn serve(listener: TcpListener, admin: Arc<Admin>) {
         .with_state(admin.clone());
     tokio::select! {
         () = connections::accept(listener, tls, routes) => {}
-        _ = admin.traffic.count(&admin.gateway.metrics) => {}
+        _ = admin.traffic.sample_totals(&admin.gateway.metrics) => {}
     }
 }
 

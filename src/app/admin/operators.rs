@@ -10,8 +10,8 @@ use http::{HeaderMap, StatusCode};
 use serde::{Deserialize, Serialize};
 
 use super::Admin;
-use super::connections::Standing;
-use super::error::Problem;
+use super::connections::AuthenticatedFlag;
+use super::error::AdminError;
 
 /// A caller with a valid token. Every operator may view.
 #[derive(Clone, Serialize)]
@@ -35,7 +35,7 @@ pub async fn describe(operator: Operator) -> Json<Operator> {
 impl Operator {
     /// Checks the right and returns the operator's name for the audit log. Every change needs that
     /// name, so none can skip the check.
-    pub fn acting(&self, right: Right) -> Result<&str, Problem> {
+    pub fn authorize(&self, right: Right) -> Result<&str, AdminError> {
         if self.rights.contains(&right) {
             return Ok(&self.name);
         }
@@ -45,29 +45,29 @@ impl Operator {
             Right::Manage => "manage",
         };
         let why = format!("the operator `{}` lacks the right `{right}`", self.name);
-        Err(Problem::new(StatusCode::FORBIDDEN, "forbidden", why))
+        Err(AdminError::new(StatusCode::FORBIDDEN, "forbidden", why))
     }
 }
 
 impl FromRequestParts<Arc<Admin>> for Operator {
-    type Rejection = Problem;
+    type Rejection = AdminError;
 
-    async fn from_request_parts(parts: &mut Parts, admin: &Arc<Admin>) -> Result<Self, Problem> {
+    async fn from_request_parts(parts: &mut Parts, admin: &Arc<Admin>) -> Result<Self, AdminError> {
         let operator = admin.credentials.find(bearer(&parts.headers)?).await;
-        let operator =
-            operator.ok_or_else(|| Problem::unauthenticated("the token is not an operator's"))?;
-        if let Some(standing) = parts.extensions.get::<Standing>() {
-            standing.raise();
+        let operator = operator
+            .ok_or_else(|| AdminError::unauthenticated("the token is not an operator's"))?;
+        if let Some(standing) = parts.extensions.get::<AuthenticatedFlag>() {
+            standing.set();
         }
         Ok(operator)
     }
 }
 
-pub fn bearer(headers: &HeaderMap) -> Result<&str, Problem> {
+pub fn bearer(headers: &HeaderMap) -> Result<&str, AdminError> {
     let value = (headers.get(AUTHORIZATION)).and_then(|value| value.to_str().ok());
     match value.and_then(|value| value.split_once(' ')) {
         Some((scheme, token)) if scheme.eq_ignore_ascii_case("bearer") => Ok(token.trim()),
-        _ => Err(Problem::unauthenticated(
+        _ => Err(AdminError::unauthenticated(
             "send a token as `Authorization: Bearer TOKEN`",
         )),
     }

@@ -14,7 +14,7 @@ use anyhow::{Context, bail, ensure};
 use aws_lc_rs::digest::{self, SHA256};
 
 use super::output::shell_quote;
-use crate::app::{Vet, default_state_dir};
+use crate::app::{PolicyValidator, default_state_dir};
 use crate::common::text::printable;
 use crate::config::Config;
 use crate::sandbox::files::{private_folder, project_name};
@@ -22,7 +22,7 @@ use crate::sandbox::files::{private_folder, project_name};
 const FOLDER: &str = "trusted";
 /// Programs in these folders are fingerprinted by path only: system updates change them, and a
 /// cloned repository cannot.
-const SYSTEM: &[&str] = &["/bin", "/gnu/store", "/nix/store", "/sbin", "/snap", "/usr"];
+const SYSTEM_FOLDERS: &[&str] = &["/bin", "/gnu/store", "/nix/store", "/sbin", "/snap", "/usr"];
 
 /// The policy that a command started with. Each reload is compared with it.
 pub struct Acceptance {
@@ -31,12 +31,12 @@ pub struct Acceptance {
     /// The policy's files, kept open so that their inode numbers are not reused.
     originals: Vec<File>,
     /// What the policy reads, runs and sends. `None` if the user named the policy with a flag.
-    powers: Option<BTreeSet<String>>,
+    capabilities: Option<BTreeSet<String>>,
 }
 
 /// What a sandbox could do to the policy's files.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Exposure {
+pub enum PolicyExposure {
     OutOfReach,
     /// A mount protects each file, until the host replaces that file.
     Covered,
@@ -46,9 +46,9 @@ pub enum Exposure {
 impl Acceptance {
     /// Trusts a policy that the user named. For an implicit one that is not yet accepted, prompts
     /// the user.
-    pub fn obtain(config: &Config, was_found: bool, state_dir: &Path) -> anyhow::Result<Self> {
-        if was_found && !is_accepted(config, state_dir) {
-            ask(config)?;
+    pub fn obtain(config: &Config, is_implicit: bool, state_dir: &Path) -> anyhow::Result<Self> {
+        if is_implicit && !is_accepted(config, state_dir) {
+            prompt(config)?;
             accept(config, state_dir)?;
         }
         let regular = config.files.iter().filter(|(path, _)| path.is_file());
@@ -56,12 +56,12 @@ impl Acceptance {
             state_dir: state_dir.into(),
             files: config.files.clone(),
             originals: regular.flat_map(|(path, _)| File::open(path)).collect(),
-            powers: was_found.then(|| review::lines(config)),
+            capabilities: is_implicit.then(|| review::lines(config)),
         })
     }
 
-    pub fn without_sandbox(self) -> Vet {
-        Arc::new(move |config| self.check(config, |_| Exposure::OutOfReach))
+    pub fn into_validator(self) -> PolicyValidator {
+        Arc::new(move |config| self.check(config, |_| PolicyExposure::OutOfReach))
     }
 
     /// Fails if a reloaded policy needs accepting again. An edit in place counts as the user's own,
@@ -69,32 +69,33 @@ impl Acceptance {
     pub fn check(
         &self,
         config: &Config,
-        exposure: impl Fn(&Path) -> Exposure,
+        exposure: impl Fn(&Path) -> PolicyExposure,
     ) -> anyhow::Result<()> {
         let inode = |found: fs::Metadata| (found.dev(), found.ino());
         let originals = self.originals.iter().flat_map(File::metadata);
         let originals: Vec<_> = originals.map(inode).collect();
         let is_original =
             |path: &Path| fs::metadata(path).is_ok_and(|found| originals.contains(&inode(found)));
-        let gains_power =
-            || (self.powers.as_ref()).is_some_and(|old| !review::lines(config).is_subset(old));
+        let gains_capability = || {
+            (self.capabilities.as_ref()).is_some_and(|old| !review::lines(config).is_subset(old))
+        };
         let mut changed = config
             .files
             .iter()
             .filter(|file| !self.files.contains(file));
-        let doubt = changed.find_map(|(path, _)| match (exposure(path), is_original(path)) {
-            (Exposure::Writable, _) | (Exposure::Covered, false) => {
+        let objection = changed.find_map(|(path, _)| match (exposure(path), is_original(path)) {
+            (PolicyExposure::Writable, _) | (PolicyExposure::Covered, false) => {
                 Some("the sandbox could have written it")
             }
-            (Exposure::OutOfReach, false) if gains_power() => {
+            (PolicyExposure::OutOfReach, false) if gains_capability() => {
                 Some("it reads, runs or sends more than the one that you accepted")
             }
             _ => None,
         });
-        if let Some(doubt) = doubt.filter(|_| !is_accepted(config, &self.state_dir)) {
+        if let Some(objection) = objection.filter(|_| !is_accepted(config, &self.state_dir)) {
             let file = printable(&policy_path(config)?.to_string_lossy());
             bail!(
-                "{doubt}; `keystile trust {}` shows and accepts it",
+                "{objection}; `keystile trust {}` shows and accepts it",
                 shell_quote(&file)
             );
         }
@@ -121,7 +122,7 @@ fn is_accepted(config: &Config, state_dir: &Path) -> bool {
     records.any(|record| fs::read_to_string(record).is_ok_and(|saved| saved == fingerprint))
 }
 
-fn ask(config: &Config) -> anyhow::Result<()> {
+fn prompt(config: &Config) -> anyhow::Result<()> {
     let file = printable(&policy_path(config)?.to_string_lossy());
     ensure!(
         io::stdin().is_terminal() && io::stderr().is_terminal(),
@@ -163,7 +164,7 @@ fn fingerprint(config: &Config) -> io::Result<String> {
         let real = program.canonicalize()?;
         let is_beside = folder.iter().any(|folder| real.starts_with(folder));
         sum.update(digest::digest(&SHA256, real.as_os_str().as_encoded_bytes()).as_ref());
-        if is_beside || !SYSTEM.iter().any(|system| real.starts_with(system)) {
+        if is_beside || !SYSTEM_FOLDERS.iter().any(|system| real.starts_with(system)) {
             sum.update(digest::digest(&SHA256, &fs::read(real)?).as_ref());
         }
     }

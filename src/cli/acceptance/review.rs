@@ -7,7 +7,7 @@ use crate::cli::output::shell_quote;
 use crate::common::text::printable;
 use crate::config::Config;
 use crate::policy::{Service, Unmatched};
-use crate::secrets::{Source, Specs};
+use crate::secrets::{SecretSpecs, SourceSpec};
 
 pub fn text(config: &Config) -> String {
     let mut lines: Vec<_> = lines(config).into_iter().collect();
@@ -71,20 +71,20 @@ pub fn lines(config: &Config) -> BTreeSet<String> {
     lines.iter().map(|line| printable(line)).collect()
 }
 
-fn secrets(specs: &Specs) -> Vec<String> {
+fn secrets(specs: &SecretSpecs) -> Vec<String> {
     let mut lines: Vec<_> = specs.files().iter().map(|path| reads_file(path)).collect();
     for (name, spec) in &specs.secrets {
         let server = match &spec.source {
-            Source::Env(variable) => {
+            SourceSpec::Env(variable) => {
                 lines.push(format!("reads `{name}` from the variable {variable}"));
                 continue;
             }
-            Source::File(path) => {
+            SourceSpec::File(path) => {
                 lines.retain(|line| *line != reads_file(path));
                 lines.push(format!("reads `{name}` from the file {}", path.display()));
                 continue;
             }
-            Source::Command(command) => {
+            SourceSpec::Command(command) => {
                 let mut line = format!("runs {}", command.program.display());
                 for argument in &command.arguments {
                     line += &format!(" {}", shell_quote(&argument.to_string()));
@@ -92,23 +92,23 @@ fn secrets(specs: &Specs) -> Vec<String> {
                 lines.push(format!("{line}, for `{name}`"));
                 continue;
             }
-            Source::Vault(read) => {
+            SourceSpec::Vault(read) => {
                 let vault = specs.vault.address.as_deref().unwrap_or("your Vault");
                 let verb = read.data.as_ref().map_or("reading", |_| "writing");
                 let path = &read.path;
                 format!("{vault} by {verb} {path}, and sends it your Vault login")
             }
-            Source::OAuth2(oauth2) => {
+            SourceSpec::OAuth2(oauth2) => {
                 let urls = oauth2.token_url.iter().chain(&oauth2.revocation_url);
                 match urls.cloned().collect::<Vec<_>>().join(" and ") {
                     urls if oauth2.token_url.is_some() => urls,
                     urls => format!("the server that its key names {urls}"),
                 }
             }
-            Source::GithubApp(app) => app.api.url.clone(),
-            Source::Registry(registry) => registry.realm.url.clone(),
-            Source::Aws(aws) => aws.sts.url.clone(),
-            Source::SecretsManager(manager) => {
+            SourceSpec::GithubApp(app) => app.api.url.clone(),
+            SourceSpec::Registry(registry) => registry.realm.url.clone(),
+            SourceSpec::Aws(aws) => aws.sts.url.clone(),
+            SourceSpec::SecretsManager(manager) => {
                 format!("{} at {}", manager.secret_id, manager.endpoint.url)
             }
         };

@@ -3,7 +3,7 @@
 use http::Method;
 
 use crate::cli::Outcome;
-use crate::cli::admin_client::{segment, talk};
+use crate::cli::admin_client::{percent_encode, run_and_print};
 use crate::cli::flags::AdminFlags;
 use crate::cli::output::listing::{field, render_list};
 use crate::common::text::printable;
@@ -14,13 +14,13 @@ use crate::common::text::printable;
 #[derive(clap::Args)]
 pub struct Args {
     #[command(subcommand)]
-    command: Command,
+    command: BlockCommand,
     #[command(flatten)]
     admin: AdminFlags,
 }
 
 #[derive(clap::Subcommand)]
-enum Command {
+enum BlockCommand {
     /// Block a host
     Add {
         /// A name or address, *.example.com, **.example.com, or ** for every host
@@ -40,19 +40,19 @@ enum Command {
 }
 
 pub fn run(args: Args) -> anyhow::Result<Outcome> {
-    talk(async {
+    run_and_print(async {
         let client = args.admin.client()?;
-        let path = |host| format!("/v1/blocks/{}", segment(host));
+        let path = |host| format!("/v1/blocks/{}", percent_encode(host));
         Ok(match &args.command {
-            Command::Add { host } => {
+            BlockCommand::Add { host } => {
                 let block = client.call(Method::PUT, &path(host), None).await?;
                 format!("blocked {}\n", field(&block, "host"))
             }
-            Command::Remove { host } => {
+            BlockCommand::Remove { host } => {
                 client.call(Method::DELETE, &path(host), None).await?;
                 format!("unblocked {}\n", printable(host))
             }
-            Command::List { json } => {
+            BlockCommand::List { json } => {
                 let blocks = client.list("/v1/blocks").await?;
                 render_list(blocks, &["host", "operator", "created_at"], *json)
             }

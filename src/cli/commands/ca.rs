@@ -9,13 +9,13 @@ use serde_json::json;
 use crate::cli::Outcome;
 use crate::cli::flags::{CaFlags, StateFlags};
 use crate::common::text::printable;
-use crate::net::tls::{self, Summary};
+use crate::net::tls::{self, CaSummary};
 
 /// Manage the CA that signs the certificates which sandboxes see
 #[derive(clap::Args)]
 pub struct Args {
     #[command(subcommand)]
-    action: Action,
+    action: CaCommand,
     #[command(flatten)]
     state: StateFlags,
     /// Print the report as JSON
@@ -25,7 +25,7 @@ pub struct Args {
 }
 
 #[derive(clap::Subcommand)]
-enum Action {
+enum CaCommand {
     /// Make the CA unless there is one, or check an imported one, and write the bundles
     Init(CaFlags),
     /// Show the certificates that sandboxes are told to trust
@@ -46,12 +46,12 @@ enum Action {
 pub fn run(args: Args) -> anyhow::Result<Outcome> {
     let dir = args.state.dir()?;
     let imported = match args.action {
-        Action::Init(ca) => {
+        CaCommand::Init(ca) => {
             tls::init(&dir, ca.imported().as_ref())?;
             ca.imported()
         }
-        Action::Show(ca) => ca.imported(),
-        Action::Rotate { overlap } => {
+        CaCommand::Show(ca) => ca.imported(),
+        CaCommand::Rotate { overlap } => {
             tls::rotate(&dir, overlap, SystemTime::now())?;
             None
         }
@@ -65,7 +65,7 @@ pub fn run(args: Args) -> anyhow::Result<Outcome> {
     Ok(Outcome::Yes)
 }
 
-fn as_json(dir: &Path, certificates: &[Summary]) -> serde_json::Value {
+fn as_json(dir: &Path, certificates: &[CaSummary]) -> serde_json::Value {
     let certificates = certificates.iter().map(|ca| {
         json!({
             "subject": ca.subject,
@@ -84,7 +84,7 @@ fn as_json(dir: &Path, certificates: &[Summary]) -> serde_json::Value {
     })
 }
 
-fn write_text(out: &mut impl Write, dir: &Path, certificates: &[Summary]) -> io::Result<()> {
+fn write_text(out: &mut impl Write, dir: &Path, certificates: &[CaSummary]) -> io::Result<()> {
     for ca in certificates {
         writeln!(out, "{} ({})", printable(&ca.subject), ca.status)?;
         writeln!(out, "  SHA-256        {}", ca.sha256)?;

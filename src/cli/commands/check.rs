@@ -11,10 +11,10 @@ use crate::cli::flags::{NetworkFlags, PolicyFlags, StateFlags};
 use crate::cli::output::print_report;
 use crate::cli::runtime::block_on;
 use crate::common::text::printable;
-use crate::config::{Config, Test, Verdict, Warning};
-use crate::net::tls::Trust;
+use crate::config::{Config, TestCase, Verdict, Warning};
+use crate::net::tls::TrustRoots;
 use crate::net::upstream::Dialer;
-use crate::policy::analysis::idle_rules;
+use crate::policy::analysis::unused_rules;
 use crate::secrets::probe;
 
 /// Validate the policy, warn of risky rules and run its tests
@@ -46,7 +46,7 @@ pub struct Args {
 }
 
 #[derive(Serialize)]
-struct Report<'a, P> {
+struct CheckReport<'a, P> {
     ok: bool,
     file: Option<String>,
     sha256: &'a str,
@@ -77,19 +77,19 @@ pub fn run(args: Args) -> anyhow::Result<Outcome> {
     if args.live {
         args.policy.require_acceptance(&config, &args.state)?;
     }
-    let idle = idle_rules(&config.policy).into_iter();
+    let idle = unused_rules(&config.policy).into_iter();
     let idle = idle.map(|(line, why)| Warning::on_line(source.file.as_deref(), line, why));
     config.warnings.extend(idle);
     let tests: Vec<_> = config.tests.iter().map(|t| run_test(t, &config)).collect();
     let live = match args.live {
         true => block_on(NonZeroUsize::MIN, async {
             let (dns, parent) = (args.network.dns, args.network.parent()?);
-            let dialer = Dialer::new(Trust::system(&[]), dns, parent, Vec::new());
+            let dialer = Dialer::new(TrustRoots::system(&[]), dns, parent, Vec::new());
             Ok(probe(&config.secrets, &config.policy, dialer.into()).await)
         })?,
         false => Vec::new(),
     };
-    let report = Report {
+    let report = CheckReport {
         ok: !live.iter().any(|secret| secret.failed())
             && tests.iter().all(|test| test.passed)
             && (!args.strict || config.warnings.is_empty()),
@@ -106,21 +106,21 @@ pub fn run(args: Args) -> anyhow::Result<Outcome> {
     Ok(report.ok.into())
 }
 
-fn run_test<'a>(test: &'a Test, config: &Config) -> TestResult<'a> {
-    let judgement = test.trial.judge(&config.policy, &test.persona);
+fn run_test<'a>(test: &'a TestCase, config: &Config) -> TestResult<'a> {
+    let outcome = test.dry_run.judge(&config.policy, &test.sandbox);
     TestResult {
         line: test.line,
         request: &test.request,
-        passed: test.accepts(&judgement),
+        passed: test.accepts(&outcome),
         expect: test.expect,
         expect_rule: test.rule.as_deref(),
-        verdict: judgement.verdict(),
-        rule: judgement.rule().map(str::to_owned),
-        reason: judgement.0.err().map(|refusal| refusal.to_string()),
+        verdict: outcome.verdict(),
+        rule: outcome.rule().map(str::to_owned),
+        reason: outcome.0.err().map(|refusal| refusal.to_string()),
     }
 }
 
-fn print(report: &Report<impl Display>, out: &mut impl Write) -> io::Result<()> {
+fn print(report: &CheckReport<impl Display>, out: &mut impl Write) -> io::Result<()> {
     let file = printable(report.file.as_deref().unwrap_or("presets"));
     for warning in report.warnings {
         writeln!(out, "warning: {warning}")?;

@@ -10,8 +10,8 @@ use crate::cli::Outcome;
 use crate::cli::flags::load_policy;
 use crate::cli::output::print_report;
 use crate::common::text::printable;
-use crate::policy::analysis::{self, Change, Verdict};
-use crate::secrets::{self, Spec, Specs};
+use crate::policy::analysis::{self, ExampleVerdict, PolicyChange};
+use crate::secrets::{self, SecretSpec, SecretSpecs};
 
 /// Say what a new policy allows that the old one did not
 ///
@@ -31,10 +31,10 @@ pub struct Args {
 }
 
 #[derive(Serialize)]
-struct Report {
+struct DiffReport {
     ok: bool,
     complete: bool,
-    changes: Vec<Change>,
+    changes: Vec<PolicyChange>,
 }
 
 pub fn run(args: Args) -> anyhow::Result<Outcome> {
@@ -42,7 +42,7 @@ pub fn run(args: Args) -> anyhow::Result<Outcome> {
     let (old, new) = (load_policy(&args.old)?, load_policy(&args.new)?);
     let same = |before: &str, after: &str| same_source(&old.secrets, before, &new.secrets, after);
     let mut diff = analysis::diff(&old.policy, &new.policy, &same);
-    let change = |(certain, reason)| Change {
+    let change = |(certain, reason)| PolicyChange {
         certain,
         reason,
         role: None,
@@ -54,7 +54,7 @@ pub fn run(args: Args) -> anyhow::Result<Outcome> {
         let sends = !spec.needs.is_empty()
             || !matches!(
                 spec.source,
-                secrets::Source::Env(_) | secrets::Source::File(_)
+                secrets::SourceSpec::Env(_) | secrets::SourceSpec::File(_)
             );
         if sends && !old.secrets.secrets.keys().any(|before| same(before, name)) {
             diff.changes.push(change((
@@ -65,7 +65,7 @@ pub fn run(args: Args) -> anyhow::Result<Outcome> {
     }
     let run_changes = new.run.widenings(&old.run, &folder).into_iter();
     diff.changes.extend(run_changes.map(change));
-    let report = Report {
+    let report = DiffReport {
         ok: diff.is_complete && diff.changes.is_empty(),
         complete: diff.is_complete,
         changes: diff.changes,
@@ -78,12 +78,12 @@ pub fn run(args: Args) -> anyhow::Result<Outcome> {
     Ok(report.ok.into())
 }
 
-fn same_source(old: &Specs, before: &str, new: &Specs, after: &str) -> bool {
-    let Specs { secrets, vault } = new;
+fn same_source(old: &SecretSpecs, before: &str, new: &SecretSpecs, after: &str) -> bool {
+    let SecretSpecs { secrets, vault } = new;
     let (Some(was), Some(spec)) = (old.secrets.get(before), secrets.get(after)) else {
         return false;
     };
-    let Spec {
+    let SecretSpec {
         source,
         per_sandbox,
         params,
@@ -92,11 +92,11 @@ fn same_source(old: &Specs, before: &str, new: &Specs, after: &str) -> bool {
         ttl: _,
     } = spec;
     (source, *per_sandbox, params, needs) == (&was.source, was.per_sandbox, &was.params, &was.needs)
-        && (!matches!(source, secrets::Source::Vault(_)) || *vault == old.vault)
+        && (!matches!(source, secrets::SourceSpec::Vault(_)) || *vault == old.vault)
         && needs.iter().all(|name| same_source(old, name, new, name))
 }
 
-fn print(report: &Report, out: &mut impl Write) -> io::Result<()> {
+fn print(report: &DiffReport, out: &mut impl Write) -> io::Result<()> {
     for change in &report.changes {
         let label = if change.certain {
             "widens"
@@ -126,7 +126,7 @@ fn print(report: &Report, out: &mut impl Write) -> io::Result<()> {
     }
 }
 
-fn describe(verdict: &Verdict) -> String {
+fn describe(verdict: &ExampleVerdict) -> String {
     let mut text = verdict.verdict.to_owned();
     text.extend(verdict.rule.iter().map(|rule| format!(" by {rule}")));
     text.extend((verdict.secret.iter()).map(|name| format!(", with the secret {name}")));

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use crate::cli::Outcome;
 use crate::cli::flags::{CaFlags, PolicyFlags, StateFlags};
 use crate::cli::output::announce;
-use crate::cli::sandbox_env::{Format, ProxyUrl, variables};
+use crate::cli::sandbox_env::{EnvFormat, ProxyUrl, variables};
 use crate::config::choose_role;
 use crate::net::tls;
 use crate::policy::Identify;
@@ -23,7 +23,7 @@ pub struct Args {
     role: Option<String>,
     /// How to print them
     #[arg(long, env = "KEYSTILE_FORMAT", value_enum, default_value = "shell")]
-    format: Format,
+    format: EnvFormat,
     /// How sandboxes reach the gateway, such as http://gateway:3128 [default: the listen address]
     #[arg(long, env = "KEYSTILE_ADVERTISE", value_name = "URL")]
     advertise: Option<ProxyUrl>,
@@ -50,7 +50,7 @@ pub fn run(args: Args) -> anyhow::Result<Outcome> {
     let dir = args.state.dir()?;
     let proxy = match args.advertise {
         Some(url) => url,
-        None => ProxyUrl::of_listener(args.listen)?,
+        None => ProxyUrl::from_listener(args.listen)?,
     };
     let bundle = (args.bundle_path).unwrap_or_else(|| dir.join(tls::BUNDLE_FILE));
     let (placeholders, agents): (_, Vec<_>) =

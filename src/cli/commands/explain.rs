@@ -10,7 +10,7 @@ use crate::cli::Outcome;
 use crate::cli::flags::PolicyFlags;
 use crate::cli::output::print_report;
 use crate::common::text::printable;
-use crate::config::{Explanation, Persona, Trial, Verdict};
+use crate::config::{DryRun, DryRunSandbox, Explanation, Verdict};
 
 /// Say what the gateway would do with a request, and which rule decides
 ///
@@ -63,7 +63,7 @@ pub struct Args {
 }
 
 #[derive(Serialize)]
-struct Report<'a> {
+struct ExplainReport<'a> {
     #[serde(flatten)]
     explanation: Explanation<'a>,
     /// The policy file that the explanation's `line` refers to.
@@ -78,19 +78,19 @@ pub fn run(args: Args) -> anyhow::Result<Outcome> {
         }
         None => data.into_bytes(),
     };
-    let trial = Trial::parse(&args.method, &args.url, headers(&args.headers)?, data)
+    let dry_run = DryRun::parse(&args.method, &args.url, headers(&args.headers)?, data)
         .context("cannot read the request")?;
     let source = args.policy.source();
     let policy = source.load()?.policy;
     let params = args.params.into_iter().collect();
-    let persona = Persona::new(&policy, args.role.as_deref(), params, &args.after)
+    let sandbox = DryRunSandbox::new(&policy, args.role.as_deref(), params, &args.after)
         .map_err(anyhow::Error::msg)?;
-    let judgement = trial.judge(&policy, &persona);
-    let explanation = judgement.explain(&policy);
+    let outcome = dry_run.judge(&policy, &sandbox);
+    let explanation = outcome.explain(&policy);
     let file = (explanation.line.and(source.file)).map(|file| file.display().to_string());
-    let report = Report { explanation, file };
+    let report = ExplainReport { explanation, file };
     print_report(&report, args.json, print)?;
-    Ok(match judgement.verdict() {
+    Ok(match outcome.verdict() {
         Verdict::Allow | Verdict::Observe => Outcome::Yes,
         Verdict::Ask | Verdict::Deny => Outcome::No,
     })
@@ -114,12 +114,12 @@ fn headers(lines: &[String]) -> anyhow::Result<HeaderMap> {
     Ok(headers)
 }
 
-fn print(report: &Report, out: &mut impl Write) -> io::Result<()> {
+fn print(report: &ExplainReport, out: &mut impl Write) -> io::Result<()> {
     let (file, report) = (report.file.as_ref(), &report.explanation);
     let in_file = file.zip(report.line);
-    let place = (in_file.map(|(file, line)| format!("{file}:{line}")))
+    let location = (in_file.map(|(file, line)| format!("{file}:{line}")))
         .or_else(|| Some(format!("preset {}", report.preset?)));
-    let rule = (report.rule.zip(place)).map(|(rule, place)| format!("{rule} ({place})"));
+    let rule = (report.rule.zip(location)).map(|(rule, location)| format!("{rule} ({location})"));
     let refusal = (report.status.zip(report.code)).map(|(status, code)| format!("{status} {code}"));
     let verdict = report.verdict.to_string();
     let rows = [

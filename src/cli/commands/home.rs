@@ -9,19 +9,19 @@ use crate::cli::Outcome;
 use crate::cli::flags::StateFlags;
 use crate::cli::output::listing::render_list;
 use crate::config::check_home_name;
-use crate::sandbox::files::Home;
+use crate::sandbox::files::KeptHome;
 
 /// List or remove the homes that `run` keeps between runs
 #[derive(clap::Args)]
 pub struct Args {
     #[command(subcommand)]
-    command: Command,
+    command: HomeCommand,
     #[command(flatten)]
     state: StateFlags,
 }
 
 #[derive(clap::Subcommand)]
-enum Command {
+enum HomeCommand {
     /// List the kept homes, with their size and last use
     List {
         /// Print JSON
@@ -38,8 +38,8 @@ enum Command {
 pub fn run(args: Args) -> anyhow::Result<Outcome> {
     let state_dir = args.state.dir()?;
     let report = match args.command {
-        Command::List { json } => {
-            let homes = Home::list(&state_dir).into_iter().map(|home| {
+        HomeCommand::List { json } => {
+            let homes = KeptHome::list(&state_dir).into_iter().map(|home| {
                 json!({
                     "name": home.name,
                     "size": indicatif::HumanBytes(home.bytes).to_string(),
@@ -51,9 +51,9 @@ pub fn run(args: Args) -> anyhow::Result<Outcome> {
             let columns = ["name", "size", "last_used", "folder"];
             render_list(homes.collect(), &columns, json)
         }
-        Command::Remove { name } => {
+        HomeCommand::Remove { name } => {
             let checked = check_home_name(&name).map_err(|why| anyhow!(why))?;
-            Home::remove(&state_dir, checked)?;
+            KeptHome::remove(&state_dir, checked)?;
             format!("removed the kept home {name}\n")
         }
     };

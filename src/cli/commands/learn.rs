@@ -4,8 +4,8 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 
 use crate::cli::Outcome;
-use crate::cli::flags::{Selection, load_policy};
-use crate::cli::output::unless_closed;
+use crate::cli::flags::{AuditSelection, load_policy};
+use crate::cli::output::ignore_broken_pipe;
 use crate::config::learn::Learner;
 
 /// Draft a narrow policy from the allowed and observed requests in audit logs
@@ -19,7 +19,7 @@ pub struct Args {
     policy: Option<PathBuf>,
 
     #[command(flatten)]
-    selection: Selection,
+    selection: AuditSelection,
 }
 
 pub fn run(args: Args) -> anyhow::Result<Outcome> {
@@ -30,5 +30,5 @@ pub fn run(args: Args) -> anyhow::Result<Outcome> {
         Ok(())
     })?;
     let draft = learner.draft()?;
-    unless_closed(io::stdout().write_all(draft.as_bytes()).map_err(Into::into))
+    ignore_broken_pipe(io::stdout().write_all(draft.as_bytes()).map_err(Into::into))
 }

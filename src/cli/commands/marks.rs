@@ -3,7 +3,7 @@
 use http::Method;
 
 use crate::cli::Outcome;
-use crate::cli::admin_client::{segment, talk};
+use crate::cli::admin_client::{percent_encode, run_and_print};
 use crate::cli::flags::AdminFlags;
 use crate::cli::output::listing::render_list;
 use crate::common::text::printable;
@@ -12,13 +12,13 @@ use crate::common::text::printable;
 #[derive(clap::Args)]
 pub struct Args {
     #[command(subcommand)]
-    command: Command,
+    command: MarksCommand,
     #[command(flatten)]
     admin: AdminFlags,
 }
 
 #[derive(clap::Subcommand)]
-enum Command {
+enum MarksCommand {
     /// List the sandboxes that have marks
     List {
         /// Print JSON
@@ -33,15 +33,15 @@ enum Command {
 }
 
 pub fn run(args: Args) -> anyhow::Result<Outcome> {
-    talk(async {
+    run_and_print(async {
         let client = args.admin.client()?;
         Ok(match &args.command {
-            Command::List { json } => {
+            MarksCommand::List { json } => {
                 let marks = client.list("/v1/marks").await?;
                 render_list(marks, &["sandbox_id", "services"], *json)
             }
-            Command::Clear { sandbox_id } => {
-                let path = format!("/v1/marks/{}", segment(sandbox_id));
+            MarksCommand::Clear { sandbox_id } => {
+                let path = format!("/v1/marks/{}", percent_encode(sandbox_id));
                 client.call(Method::DELETE, &path, None).await?;
                 format!("cleared the marks of {}\n", printable(sandbox_id))
             }

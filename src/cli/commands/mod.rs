@@ -27,7 +27,7 @@ use super::Outcome;
 
 /// Each command's help is the doc comment of its `Args`.
 #[derive(clap::Subcommand)]
-pub enum Command {
+pub enum CliCommand {
     Demo(demo::Args),
     Init(init::Args),
     Serve(Box<serve::Args>),
@@ -52,7 +52,7 @@ pub enum Command {
     Completions(completions::Args),
 }
 
-impl Command {
+impl CliCommand {
     pub fn run(self) -> anyhow::Result<Outcome> {
         match self {
             Self::Demo(args) => demo::run(args),

@@ -11,10 +11,10 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::cli::Outcome;
-use crate::cli::admin_client::{segment, talk};
+use crate::cli::admin_client::{percent_encode, run_and_print};
 use crate::cli::flags::AdminFlags;
 use crate::cli::output::listing::{field, render_json, render_list};
-use crate::cli::sandbox_env::{Format, ProxyUrl, variables};
+use crate::cli::sandbox_env::{EnvFormat, ProxyUrl, variables};
 use crate::common::text::printable;
 use crate::net::tls;
 use crate::policy::Placeholder;
@@ -34,14 +34,14 @@ const COLUMNS: &[&str] = &[
 #[derive(clap::Args)]
 pub struct Args {
     #[command(subcommand)]
-    command: Command,
+    command: SandboxCommand,
     #[command(flatten)]
     admin: AdminFlags,
 }
 
 #[derive(clap::Subcommand)]
-enum Command {
-    Create(Box<Create>),
+enum SandboxCommand {
+    Create(Box<CreateArgs>),
     /// List the sandboxes that the gateway knows
     List {
         /// Print JSON
@@ -62,7 +62,7 @@ enum Command {
 
 /// Create a sandbox and print its token, which is shown only this once
 #[derive(clap::Args)]
-struct Create {
+struct CreateArgs {
     /// One of the policy's roles
     #[arg(long, env = "KEYSTILE_ROLE", required_unless_present = "jwt_file")]
     role: Option<String>,
@@ -87,7 +87,7 @@ struct Create {
     json: bool,
     /// Print all of the sandbox's variables, as `env` does
     #[arg(long, env = "KEYSTILE_FORMAT", value_enum)]
-    format: Option<Format>,
+    format: Option<EnvFormat>,
     /// How the sandbox reaches the gateway [default: what the gateway advertises]
     #[arg(long, env = "KEYSTILE_ADVERTISE", value_name = "URL")]
     advertise: Option<ProxyUrl>,
@@ -98,7 +98,7 @@ struct Create {
 
 /// The fields of the gateway's response that this command uses.
 #[derive(Deserialize)]
-struct Issued {
+struct CreateResponse {
     token: String,
     proxy_url: String,
     placeholders: Vec<IssuedPlaceholder>,
@@ -112,23 +112,23 @@ struct IssuedPlaceholder {
 
 pub fn run(args: Args) -> anyhow::Result<Outcome> {
     let admin = &args.admin;
-    talk(async {
+    run_and_print(async {
         Ok(match &args.command {
-            Command::Create(create) => create.run(admin).await?,
-            Command::List { json } => {
+            SandboxCommand::Create(create) => create.run(admin).await?,
+            SandboxCommand::List { json } => {
                 let mut sandboxes = admin.client()?.list("/v1/sandboxes").await?;
                 if !json {
                     sandboxes.iter_mut().for_each(shorten_limits);
                 }
                 render_list(sandboxes, COLUMNS, *json)
             }
-            Command::Revoke { name } => {
-                let path = format!("/v1/sandboxes/{}", segment(name));
+            SandboxCommand::Revoke { name } => {
+                let path = format!("/v1/sandboxes/{}", percent_encode(name));
                 let sandbox = admin.client()?.call(Method::DELETE, &path, None).await?;
                 format!("revoked {}\n", field(&sandbox, "name"))
             }
-            Command::Reinstate { name } => {
-                let path = format!("/v1/sandboxes/{}/reinstate", segment(name));
+            SandboxCommand::Reinstate { name } => {
+                let path = format!("/v1/sandboxes/{}/reinstate", percent_encode(name));
                 admin.client()?.call(Method::POST, &path, None).await?;
                 format!("reinstated {}\n", printable(name))
             }
@@ -136,13 +136,14 @@ pub fn run(args: Args) -> anyhow::Result<Outcome> {
     })
 }
 
-impl Create {
+impl CreateArgs {
     async fn run(&self, admin: &AdminFlags) -> anyhow::Result<String> {
         // Validate the flags first: failing after the sandbox is created would lose its token.
-        let shapes = self.role.is_some() || self.name.is_some();
-        let shapes = shapes || !self.param.is_empty() || !self.limit.is_empty();
+        let describes_sandbox = self.role.is_some() || self.name.is_some();
+        let describes_sandbox =
+            describes_sandbox || !self.param.is_empty() || !self.limit.is_empty();
         ensure!(
-            self.jwt_file.is_none() || !shapes,
+            self.jwt_file.is_none() || !describes_sandbox,
             "a JWT has its own sandbox, so --jwt-file takes no --role, --name, --param or --limit, \
              nor their KEYSTILE_ variables"
         );
@@ -151,12 +152,12 @@ impl Create {
             "give either --json (KEYSTILE_JSON) or --format (KEYSTILE_FORMAT)"
         );
         let bundle = self.format.map(|_| self.bundle(admin)).transpose()?;
-        let mut reply = self.ask(admin).await?;
-        let mut issued = Issued::deserialize(&reply)?;
+        let mut response = self.send_request(admin).await?;
+        let mut issued = CreateResponse::deserialize(&response)?;
         if let Some(advertise) = &self.advertise {
             let login = format!("sandbox:{}", issued.token);
             issued.proxy_url = advertise.with_login(Some(login)).to_string();
-            if let Some(proxy_url) = reply.get_mut("proxy_url") {
+            if let Some(proxy_url) = response.get_mut("proxy_url") {
                 *proxy_url = issued.proxy_url.as_str().into();
             }
         }
@@ -168,15 +169,15 @@ impl Create {
             return format.render(&variables(&proxy, &bundle, &placeholders)?);
         }
         if self.json {
-            return Ok(render_json(&reply));
+            return Ok(render_json(&response));
         }
-        let line = |name: &str| format!("{name:12}{}\n", field(&reply, name));
+        let line = |name: &str| format!("{name:12}{}\n", field(&response, name));
         Ok(["name", "id", "role", "expires_at", "token", "proxy_url"]
             .map(line)
             .concat())
     }
 
-    async fn ask(&self, admin: &AdminFlags) -> anyhow::Result<Value> {
+    async fn send_request(&self, admin: &AdminFlags) -> anyhow::Result<Value> {
         let ttl = (self.ttl).map(|ttl| humantime::format_duration(ttl).to_string());
         if let Some(path) = &self.jwt_file {
             let client = admin.client_with_token_in(path)?;

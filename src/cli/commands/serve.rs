@@ -91,13 +91,13 @@ fn uids(text: &str) -> Result<Uids, std::num::ParseIntError> {
 }
 
 pub fn run(args: Args) -> anyhow::Result<Outcome> {
-    logging::start(args.gateway.log_level.unwrap_or(logging::Level::Info));
+    logging::start(args.gateway.log_level.unwrap_or(logging::LogLevel::Info));
     let listener_tls = |cert: Option<PathBuf>, key| {
         cert.zip(key)
-            .map(|(cert, key)| tls::Listener::open(cert, key))
+            .map(|(cert, key)| tls::ListenerCert::open(cert, key))
             .transpose()
     };
-    let mut options = app::Options {
+    let mut options = app::AppOptions {
         admin: args.admin,
         // Drop any login, which the variable may hold for the sake of `keystile env`.
         advertise: args.advertise.map(|url| url.with_login(None).to_string()),
@@ -116,17 +116,17 @@ pub fn run(args: Args) -> anyhow::Result<Outcome> {
     let threads = args
         .threads
         .map_or_else(std::thread::available_parallelism, Ok)?;
-    stderr::detach()?;
+    stderr::start_thread()?;
     let served = runtime::block_on(threads, serve(options, args.drain_timeout));
     stderr::flush();
     served
 }
 
-async fn serve(options: app::Options, drain_timeout: Duration) -> anyhow::Result<Outcome> {
+async fn serve(options: app::AppOptions, drain_timeout: Duration) -> anyhow::Result<Outcome> {
     let mut hang_up = signal(SignalKind::hangup())?;
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
-    let mut told_to_stop = async || {
+    let mut stop_signal = async || {
         tokio::select! {
             _ = terminate.recv() => {}
             _ = interrupt.recv() => {}
@@ -151,14 +151,14 @@ async fn serve(options: app::Options, drain_timeout: Duration) -> anyhow::Result
     loop {
         tokio::select! {
             _ = hang_up.recv() => app.reload(),
-            () = told_to_stop() => break,
+            () = stop_signal() => break,
             () = tasks::failed() => break,
         }
     }
     tracing::info!("draining");
     let deadline = async {
         tokio::select! {
-            _ = tokio::time::timeout(drain_timeout, told_to_stop()) => {}
+            _ = tokio::time::timeout(drain_timeout, stop_signal()) => {}
             // With a background task dead, the policy may no longer be enforced on open streams.
             () = tasks::failed() => {}
         }

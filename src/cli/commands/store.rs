@@ -4,21 +4,21 @@ use http::Method;
 
 use crate::app;
 use crate::cli::Outcome;
-use crate::cli::admin_client::talk;
+use crate::cli::admin_client::run_and_print;
 use crate::cli::flags::AdminFlags;
-use crate::store::{Location, Store};
+use crate::store::{Store, StoreLocation};
 
 /// Deal with a store that has lost data
 #[derive(clap::Args)]
 pub struct Args {
     #[command(subcommand)]
-    command: Command,
+    command: StoreCommand,
     #[command(flatten)]
     admin: AdminFlags,
 }
 
 #[derive(clap::Subcommand)]
-enum Command {
+enum StoreCommand {
     /// Go on with a store that has come back empty or older, on every replica
     ///
     /// What the replicas remember as revoked, blocked or spent stays so. This asks the gateway at
@@ -27,17 +27,17 @@ enum Command {
         /// The store to open if no gateway runs, as `serve` takes it
         #[arg(long, env = "KEYSTILE_STORE", value_name = "URL")]
         #[arg(default_value = "embedded", hide_env_values = true)]
-        store: Location,
+        store: StoreLocation,
     },
 }
 
 pub fn run(args: Args) -> anyhow::Result<Outcome> {
-    let Command::Accept { store: location } = &args.command;
-    talk(async {
+    let StoreCommand::Accept { store: location } = &args.command;
+    run_and_print(async {
         let (accepted, which) = if args.admin.finds_gateway() {
-            let client = args.admin.client_of_any()?;
-            let reply = client.call(Method::POST, "/v1/store/accept", None).await?;
-            let accepted = reply.get("accepted") == Some(&true.into());
+            let client = args.admin.client_for_any_gateway()?;
+            let response = client.call(Method::POST, "/v1/store/accept", None).await?;
+            let accepted = response.get("accepted") == Some(&true.into());
             (accepted, "the gateway's store")
         } else {
             let state_dir = args.admin.state.dir()?;
@@ -46,12 +46,14 @@ pub fn run(args: Args) -> anyhow::Result<Outcome> {
                 "found no gateway; pass its --admin or its --state-dir"
             );
             let store = Store::open(location, &state_dir).await?;
-            store.keep_copy(&state_dir, app::merges(), None).await?;
+            store
+                .enable_recovery(&state_dir, app::merges(), None)
+                .await?;
             let accepted = store.accept_offline().await?;
             store.close().await;
             match location {
-                Location::Embedded => (accepted, "the embedded store"),
-                Location::Redis(_) => (accepted, "the shared store"),
+                StoreLocation::Embedded => (accepted, "the embedded store"),
+                StoreLocation::Redis(_) => (accepted, "the shared store"),
             }
         };
         Ok(match accepted {

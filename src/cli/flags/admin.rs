@@ -8,17 +8,17 @@ use anyhow::{Context, ensure};
 use http::{HeaderValue, Uri};
 
 use super::StateFlags;
-use crate::app::admin::{Signpost, TOKEN_FILE};
+use crate::app::admin::{AdminEndpointFile, TOKEN_FILE};
 use crate::app::local_url;
-use crate::cli::admin_client::Client;
+use crate::cli::admin_client::AdminClient;
 use crate::common::text;
-use crate::net::tls::{self, Trust};
-use crate::net::upstream::{Api, Dialer};
+use crate::net::tls::{self, TrustRoots};
+use crate::net::upstream::{ApiClient, Dialer};
 
 const TOKEN_VARIABLE: &str = "KEYSTILE_ADMIN_TOKEN";
 const MAX_TOKEN_FILE: u64 = 64 * 1024;
-const DEFAULT: &str = "127.0.0.1:9901";
-const SHAPE: &str = "--admin takes HOST:PORT or a URL such as https://gateway:9901";
+const DEFAULT_ADDRESS: &str = "127.0.0.1:9901";
+const FORMAT_HINT: &str = "--admin takes HOST:PORT or a URL such as https://gateway:9901";
 
 #[derive(Clone, clap::Args)]
 pub struct AdminFlags {
@@ -40,7 +40,7 @@ pub struct AdminFlags {
 
 impl AdminFlags {
     /// A client with an operator's token.
-    pub fn client(&self) -> anyhow::Result<Client> {
+    pub fn client(&self) -> anyhow::Result<AdminClient> {
         let variable = std::env::var(TOKEN_VARIABLE).ok();
         let variable = variable.filter(|token| !token.is_empty());
         match (&self.admin_token_file, variable) {
@@ -56,8 +56,8 @@ impl AdminFlags {
     }
 
     /// As `client`, but without `--admin` it uses any running gateway of the state folder.
-    pub fn client_of_any(&self) -> anyhow::Result<Client> {
-        let find = || Signpost::find(&self.state.dir().ok()?);
+    pub fn client_for_any_gateway(&self) -> anyhow::Result<AdminClient> {
+        let find = || AdminEndpointFile::find(&self.state.dir().ok()?);
         let mut flags = self.clone();
         flags.admin = flags.admin.or_else(find);
         flags.client()
@@ -65,38 +65,39 @@ impl AdminFlags {
 
     /// Whether `--admin` was given or a gateway is running in the state folder.
     pub fn finds_gateway(&self) -> bool {
-        self.admin.is_some() || (self.state.dir()).is_ok_and(|dir| Signpost::find(&dir).is_some())
+        self.admin.is_some()
+            || (self.state.dir()).is_ok_and(|dir| AdminEndpointFile::find(&dir).is_some())
     }
 
-    pub fn client_with_token_in(&self, path: &Path) -> anyhow::Result<Client> {
+    pub fn client_with_token_in(&self, path: &Path) -> anyhow::Result<AdminClient> {
         self.client_with(&read_token(path)?)
     }
 
-    fn client_with(&self, token: &str) -> anyhow::Result<Client> {
+    fn client_with(&self, token: &str) -> anyhow::Result<AdminClient> {
         let mut authorization = HeaderValue::try_from(format!("Bearer {}", token.trim()))
             .context("a token is one line of text")?;
         authorization.set_sensitive(true);
-        let base = self.base()?;
+        let base_url = self.base_url()?;
         ensure!(
-            self.admin_ca_file.is_none() || base.starts_with("https://"),
+            self.admin_ca_file.is_none() || base_url.starts_with("https://"),
             "with --admin-ca-file, --admin must be an https URL"
         );
-        let url: Uri = base.parse().ok().context(SHAPE)?;
+        let url: Uri = base_url.parse().ok().context(FORMAT_HINT)?;
         let roots = self.admin_ca_file.as_deref().map(tls::read_certificates);
-        let dialer = Arc::new(Dialer::new(Trust::system(&[]), None, None, Vec::new()));
-        let api = Api::new(dialer, &url, roots.transpose()?.unwrap_or_default());
-        Ok(Client {
-            api: api.ok().context(SHAPE)?,
-            base,
+        let dialer = Arc::new(Dialer::new(TrustRoots::system(&[]), None, None, Vec::new()));
+        let api = ApiClient::new(dialer, &url, roots.transpose()?.unwrap_or_default());
+        Ok(AdminClient {
+            api: api.ok().context(FORMAT_HINT)?,
+            base_url,
             authorization,
         })
     }
 
-    fn base(&self) -> anyhow::Result<String> {
+    fn base_url(&self) -> anyhow::Result<String> {
         let given = self
             .admin
             .as_deref()
-            .unwrap_or(DEFAULT)
+            .unwrap_or(DEFAULT_ADDRESS)
             .trim_end_matches('/');
         let Ok(address) = given.parse::<SocketAddr>() else {
             let scheme = if given.contains("://") { "" } else { "http://" };

@@ -13,7 +13,7 @@ use crate::telemetry::audit::Rotation;
 use crate::telemetry::otlp;
 
 const MAX_FILE: u64 = 1024 * 1024;
-const HEADERS: &str = "KEYSTILE_OTLP_HEADERS";
+const HEADERS_VARIABLE: &str = "KEYSTILE_OTLP_HEADERS";
 
 #[derive(clap::Args)]
 pub struct AuditFlags {
@@ -41,7 +41,7 @@ pub struct AuditFlags {
 }
 
 impl AuditFlags {
-    pub fn apply(&self, options: &mut app::Options) -> anyhow::Result<()> {
+    pub fn apply(&self, options: &mut app::AppOptions) -> anyhow::Result<()> {
         options.audit_key = self.audit_key.clone();
         options.audit_rotation = Rotation {
             max_size: Some(self.audit_max_size).filter(|&size| size > 0),
@@ -49,7 +49,7 @@ impl AuditFlags {
         };
         if let Some(endpoint) = &self.otlp_endpoint {
             let plain = |url: &Uri| url.query().is_none() && !endpoint.contains('@');
-            options.otlp = Some(otlp::Collector {
+            options.otlp = Some(otlp::OtlpCollector {
                 url: (endpoint.parse().ok().filter(plain))
                     .context("--otlp-endpoint must be a URL without a login or query")?,
                 headers: self.headers().context("the collector's headers")?,
@@ -66,7 +66,7 @@ impl AuditFlags {
     fn headers(&self) -> anyhow::Result<HeaderMap> {
         let lines = match &self.otlp_headers_file {
             Some(path) => text::read(path, MAX_FILE).context(path.display().to_string())?,
-            None => std::env::var(HEADERS).unwrap_or_default(),
+            None => std::env::var(HEADERS_VARIABLE).unwrap_or_default(),
         };
         let mut headers = HeaderMap::new();
         for (number, line) in (1..).zip(lines.lines()) {

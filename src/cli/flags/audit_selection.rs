@@ -8,11 +8,11 @@ use time::{Duration, OffsetDateTime};
 
 use super::StateFlags;
 use crate::common::target::Host;
-use crate::policy::{HostMap, Names};
-use crate::telemetry::audit::reader::{Logs, Record};
+use crate::policy::{HostMap, NamePattern};
+use crate::telemetry::audit::reader::{LogReader, ParsedRecord};
 
 #[derive(clap::Args)]
-pub struct Selection {
+pub struct AuditSelection {
     /// Logs, folders of logs, or - for standard input [default: the state folder]
     #[arg(value_name = "LOG")]
     logs: Vec<PathBuf>,
@@ -31,7 +31,7 @@ pub struct Selection {
 
     /// Only this host, *.example.com or **.example.com, on any port (repeatable)
     #[arg(long, env = "KEYSTILE_AUDIT_HOST", value_parser = names)]
-    host: Vec<Names>,
+    host: Vec<NamePattern>,
 
     /// Only this verdict (repeatable)
     #[arg(long, env = "KEYSTILE_AUDIT_VERDICT", value_parser = ["allow", "deny", "ask", "observe"])]
@@ -49,34 +49,34 @@ pub struct Selection {
     state: StateFlags,
 }
 
-impl Selection {
-    pub fn open(&self) -> anyhow::Result<Logs> {
+impl AuditSelection {
+    pub fn open(&self) -> anyhow::Result<LogReader> {
         let range = self.since.zip(self.until);
         ensure!(
             range.is_none_or(|(since, until)| since < until),
             "--since must be earlier than --until"
         );
         match self.logs.is_empty() {
-            true => Logs::open(&[self.state.dir()?]),
-            false => Logs::open(&self.logs),
+            true => LogReader::open(&[self.state.dir()?]),
+            false => LogReader::open(&self.logs),
         }
     }
 
     /// Visits the records that pass every filter, and returns the number of unreadable lines.
     pub fn read(
         &self,
-        logs: Logs,
-        mut visit: impl FnMut(Record) -> anyhow::Result<()>,
+        logs: LogReader,
+        mut visit: impl FnMut(ParsedRecord) -> anyhow::Result<()>,
     ) -> anyhow::Result<u64> {
         let mut hosts = HostMap::default();
         self.host.iter().for_each(|names| hosts.insert(names, ()));
-        logs.read(|record| match self.passes(&record, &hosts) {
+        logs.read(|record| match self.matches(&record, &hosts) {
             true => visit(record),
             false => Ok(()),
         })
     }
 
-    fn passes(&self, record: &Record, hosts: &HostMap<()>) -> bool {
+    fn matches(&self, record: &ParsedRecord, hosts: &HostMap<()>) -> bool {
         let among = |wanted: &[String], value: &Option<String>| {
             wanted.is_empty() || value.as_ref().is_some_and(|value| wanted.contains(value))
         };
@@ -96,26 +96,26 @@ impl Selection {
     }
 }
 
-fn names(text: &str) -> Result<Names, String> {
+fn names(text: &str) -> Result<NamePattern, String> {
     if text.contains('/') || text.matches(':').count() == 1 {
         return Err("give a host alone, without scheme, port or path".into());
     }
-    Names::parse(text)
+    NamePattern::parse(text)
 }
 
 fn since(text: &str) -> Result<OffsetDateTime, &'static str> {
-    moment(text, Duration::ZERO)
+    parse_time(text, Duration::ZERO)
 }
 
 fn until(text: &str) -> Result<OffsetDateTime, &'static str> {
-    moment(text, Duration::DAY)
+    parse_time(text, Duration::DAY)
 }
 
 /// A bare date stands for its midnight plus `date_offset`.
-fn moment(text: &str, into_day: Duration) -> Result<OffsetDateTime, &'static str> {
+fn parse_time(text: &str, date_offset: Duration) -> Result<OffsetDateTime, &'static str> {
     let text = text.trim();
     let exact = |text: &str| OffsetDateTime::parse(text, &Rfc3339).ok();
-    let date = || exact(&format!("{text}T00:00:00Z"))?.checked_add(into_day);
+    let date = || exact(&format!("{text}T00:00:00Z"))?.checked_add(date_offset);
     let ago = || {
         let ago = humantime::parse_duration(text.strip_suffix(" ago").unwrap_or(text)).ok()?;
         OffsetDateTime::now_utc().checked_sub(ago.try_into().ok()?)

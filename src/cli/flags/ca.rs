@@ -17,8 +17,8 @@ pub struct CaFlags {
 }
 
 impl CaFlags {
-    pub fn imported(&self) -> Option<tls::Imported> {
+    pub fn imported(&self) -> Option<tls::ImportedCa> {
         let (cert, key) = self.ca_cert.clone().zip(self.ca_key.clone())?;
-        Some(tls::Imported { cert, key })
+        Some(tls::ImportedCa { cert, key })
     }
 }

@@ -9,8 +9,8 @@ use super::{CaFlags, NetworkFlags, PolicyFlags, StateFlags};
 use crate::app::{self, Listen};
 use crate::cli::acceptance::Acceptance;
 use crate::cli::output::logging;
-use crate::store::Location;
-use crate::telemetry::audit::Destination;
+use crate::store::StoreLocation;
+use crate::telemetry::audit::LogDestination;
 
 #[derive(clap::Args)]
 pub struct GatewayFlags {
@@ -31,7 +31,7 @@ pub struct GatewayFlags {
     /// in KEYSTILE_STORE_PASSWORD.
     #[arg(long, env = "KEYSTILE_STORE", value_name = "URL")]
     #[arg(default_value = "embedded", hide_env_values = true)]
-    store: Location,
+    store: StoreLocation,
     #[command(flatten)]
     network: NetworkFlags,
     /// Serve whoever reaches the port without a login: other users, and other machines
@@ -49,25 +49,25 @@ pub struct GatewayFlags {
     idle_timeout: Duration,
     /// How much to say on standard error [default: info for serve, warn for run]
     #[arg(long, env = "KEYSTILE_LOG_LEVEL", value_name = "LEVEL")]
-    pub log_level: Option<logging::Level>,
+    pub log_level: Option<logging::LogLevel>,
 }
 
 impl GatewayFlags {
-    pub fn options(&self, listen: Listen) -> anyhow::Result<app::Options> {
-        let mut options = self.unvetted_options(listen)?;
-        if self.policy.is_found() {
+    pub fn options(&self, listen: Listen) -> anyhow::Result<app::AppOptions> {
+        let mut options = self.options_without_acceptance(listen)?;
+        if self.policy.is_implicit() {
             let acceptance = Acceptance::obtain(&options.source.load()?, true, &options.state_dir)?;
-            options.vet = acceptance.without_sandbox();
+            options.validate_policy = acceptance.into_validator();
         }
         Ok(options)
     }
 
     /// The caller must obtain the policy's `Acceptance` and set `validate_policy`.
-    pub fn unvetted_options(&self, listen: Listen) -> anyhow::Result<app::Options> {
-        let mut options = app::Options::new(self.policy.source(), self.state.dir()?, listen);
+    pub fn options_without_acceptance(&self, listen: Listen) -> anyhow::Result<app::AppOptions> {
+        let mut options = app::AppOptions::new(self.policy.source(), self.state.dir()?, listen);
         match &self.audit_log {
-            Some(path) if path.as_os_str() == "-" => options.audit_log = Destination::Stdout,
-            Some(path) => options.audit_log = Destination::File(path.clone()),
+            Some(path) if path.as_os_str() == "-" => options.audit_log = LogDestination::Stdout,
+            Some(path) => options.audit_log = LogDestination::File(path.clone()),
             None => {}
         }
         self.audit.apply(&mut options)?;

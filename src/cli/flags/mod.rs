@@ -15,7 +15,7 @@ use std::time::Duration;
 use anyhow::ensure;
 
 pub use admin::AdminFlags;
-pub use audit_selection::Selection;
+pub use audit_selection::AuditSelection;
 pub use ca::CaFlags;
 pub use gateway::GatewayFlags;
 pub use network::NetworkFlags;
@@ -23,12 +23,12 @@ pub use policy::{DEFAULT_POLICY_FILE, PolicyFlags, load_policy};
 pub use state::StateFlags;
 
 /// Parses `IP` or `IP:PORT`. The default port is 53.
-pub fn name_server(text: &str) -> Result<SocketAddr, AddrParseError> {
+pub fn parse_name_server(text: &str) -> Result<SocketAddr, AddrParseError> {
     text.parse()
         .or_else(|_| Ok(SocketAddr::new(text.parse()?, 53)))
 }
 
-pub fn positive_duration(text: &str) -> anyhow::Result<Duration> {
+pub fn parse_positive_duration(text: &str) -> anyhow::Result<Duration> {
     let duration = humantime::parse_duration(text)?;
     ensure!(!duration.is_zero(), "it must be more than zero");
     Ok(duration)

@@ -5,17 +5,17 @@ use std::path::PathBuf;
 
 use anyhow::{Context, anyhow};
 
-use super::name_server;
+use super::parse_name_server;
 use crate::common::secret::Secret;
 use crate::common::text;
-use crate::net::upstream::{Parent, ParentUrl};
+use crate::net::upstream::{ParentProxy, ParentProxyUrl};
 
 const MAX_PASSWORD_FILE: u64 = 64 * 1024;
 
 #[derive(clap::Args)]
 pub struct NetworkFlags {
     /// Name server for origins' names [default: the system's]
-    #[arg(long, env = "KEYSTILE_DNS", value_name = "ADDR", value_parser = name_server)]
+    #[arg(long, env = "KEYSTILE_DNS", value_name = "ADDR", value_parser = parse_name_server)]
     pub dns: Option<SocketAddr>,
     /// Send all traffic through this proxy, such as http://user@proxy:8080
     #[arg(long, env = "KEYSTILE_PARENT_PROXY", value_name = "URL")]
@@ -32,7 +32,7 @@ pub struct NetworkFlags {
 }
 
 impl NetworkFlags {
-    pub fn parent(&self) -> anyhow::Result<Option<Parent>> {
+    pub fn parent(&self) -> anyhow::Result<Option<ParentProxy>> {
         let parent = self
             .parent_proxy
             .as_deref()
@@ -41,13 +41,13 @@ impl NetworkFlags {
     }
 
     /// Parsed here, since clap would repeat a bad URL, password and all, in its error.
-    fn read_parent(&self, url: &str) -> anyhow::Result<Parent> {
-        let url: ParentUrl = url.parse().map_err(|why: &str| anyhow!(why))?;
+    fn read_parent(&self, url: &str) -> anyhow::Result<ParentProxy> {
+        let url: ParentProxyUrl = url.parse().map_err(|why: &str| anyhow!(why))?;
         let read = |path: &PathBuf| {
             text::read(path, MAX_PASSWORD_FILE).with_context(|| path.display().to_string())
         };
         let password = self.parent_proxy_password_file.as_ref().map(read);
         let password = password.transpose()?.map(|text| Secret::new(text.trim()));
-        Parent::new(url, password, &self.parent_proxy_except).map_err(|why| anyhow!(why))
+        ParentProxy::new(url, password, &self.parent_proxy_except).map_err(|why| anyhow!(why))
     }
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use super::StateFlags;
 use crate::cli::acceptance::Acceptance;
 use crate::cli::output::announce;
-use crate::config::{Config, Source};
+use crate::config::{Config, PolicySource};
 
 pub const DEFAULT_POLICY_FILE: &str = "keystile.yaml";
 
@@ -23,19 +23,19 @@ pub struct PolicyFlags {
 
 impl PolicyFlags {
     /// Whether the policy is the working folder's `keystile.yaml`, which no flag has named.
-    pub fn is_found(&self) -> bool {
+    pub fn is_implicit(&self) -> bool {
         self.policy.is_none() && self.presets.is_empty()
     }
 
     /// Commands that fetch secrets or print variables call this before they use the policy.
     pub fn require_acceptance(&self, config: &Config, state: &StateFlags) -> anyhow::Result<()> {
-        if self.is_found() {
+        if self.is_implicit() {
             Acceptance::obtain(config, true, &state.dir()?)?;
         }
         Ok(())
     }
 
-    pub fn source(&self) -> Source {
+    pub fn source(&self) -> PolicySource {
         if self.policy.is_none()
             && !self.presets.is_empty()
             && Path::new(DEFAULT_POLICY_FILE).exists()
@@ -45,7 +45,7 @@ impl PolicyFlags {
             ));
         }
         let default = || self.presets.is_empty().then(|| DEFAULT_POLICY_FILE.into());
-        Source {
+        PolicySource {
             file: self.policy.clone().or_else(default),
             presets: self.presets.clone(),
         }
@@ -55,5 +55,5 @@ impl PolicyFlags {
 /// Loads one policy file, with no presets added.
 pub fn load_policy(file: &Path) -> anyhow::Result<Config> {
     let (file, presets) = (Some(file.into()), Vec::new());
-    Ok(Source { file, presets }.load()?)
+    Ok(PolicySource { file, presets }.load()?)
 }

@@ -3,19 +3,19 @@
 use serde_json::Value;
 
 use super::TableWriter;
-use crate::common::text::{ascii_json, cut, printable};
+use crate::common::text::{ascii_json, printable, truncate};
 
 /// The sandbox controls some fields, and a long one could push the others off the screen.
 const MAX_FIELD: usize = 300;
 
-pub fn render_json(reply: &Value) -> String {
-    ascii_json(&format!("{reply:#}\n"))
+pub fn render_json(response: &Value) -> String {
+    ascii_json(&format!("{response:#}\n"))
 }
 
 /// As `field`, truncated to `MAX_FIELD` bytes.
-pub fn brief_field(item: &Value, name: &str) -> String {
+pub fn truncated_field(item: &Value, name: &str) -> String {
     let text = field(item, name);
-    match cut(&text, MAX_FIELD) {
+    match truncate(&text, MAX_FIELD) {
         start if start.len() < text.len() => {
             format!("{start}... ({} more bytes)", text.len() - start.len())
         }
@@ -45,7 +45,12 @@ pub fn render_list(items: Vec<Value>, columns: &[&str], json: bool) -> String {
     if json {
         return render_json(&Value::Array(items));
     }
-    let row = |item| columns.iter().map(|name| brief_field(item, name)).collect();
+    let row = |item| {
+        columns
+            .iter()
+            .map(|name| truncated_field(item, name))
+            .collect()
+    };
     let mut rows: Vec<Vec<String>> = vec![columns.iter().map(|name| name.to_uppercase()).collect()];
     rows.extend(items.iter().map(row));
     TableWriter::new(usize::MAX, "").render(&rows)

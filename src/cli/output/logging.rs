@@ -8,46 +8,46 @@ use parking_lot::Mutex;
 use tracing_subscriber::filter::{Targets, dynamic_filter_fn};
 use tracing_subscriber::prelude::*;
 
-use crate::common::runtime::token_bucket::Bucket;
+use crate::common::runtime::token_bucket::TokenBucket;
 use crate::secrets::MISSING_TARGET;
 
 /// While output is paused, log lines are dropped past the first of these buffer sizes, and
 /// announcements past the second.
-const MAX_LOGGED: usize = 16 << 10;
-const MAX_ANNOUNCED: usize = 1 << 20;
+const MAX_BUFFERED_LOG: usize = 16 << 10;
+const MAX_BUFFERED_ANNOUNCEMENTS: usize = 1 << 20;
 
 /// `Some` while the sandboxed command is using the terminal.
-static HELD: Mutex<Option<Held>> = Mutex::new(None);
+static PAUSED: Mutex<Option<PausedOutput>> = Mutex::new(None);
 static HIDES_MISSING: AtomicBool = AtomicBool::new(false);
 
 #[derive(Default)]
-struct Held {
+struct PausedOutput {
     text: Vec<u8>,
     dropped: usize,
 }
 
 /// Expects one whole log line in each write.
-struct Log;
+struct StderrLog;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
-pub enum Level {
+pub enum LogLevel {
     Error,
     Warn,
     Info,
     Debug,
 }
 
-pub fn start(level: Level) {
+pub fn start(level: LogLevel) {
     let level = match level {
-        Level::Error => tracing::Level::ERROR,
-        Level::Warn => tracing::Level::WARN,
-        Level::Info => tracing::Level::INFO,
-        Level::Debug => tracing::Level::DEBUG,
+        LogLevel::Error => tracing::Level::ERROR,
+        LogLevel::Warn => tracing::Level::WARN,
+        LogLevel::Info => tracing::Level::INFO,
+        LogLevel::Debug => tracing::Level::DEBUG,
     };
     // Log only this crate's events: libraries log headers, which may hold secrets.
     let ours = Targets::new().with_target("keystile", level);
     // Warnings are rate-limited, since a sandbox can cause them at will.
-    let warnings = Mutex::new(Bucket::new(100, 5, Instant::now()));
+    let warnings = Mutex::new(TokenBucket::new(100, 5, Instant::now()));
     let bounded = dynamic_filter_fn(move |event, _| {
         if event.target() == MISSING_TARGET && HIDES_MISSING.load(Ordering::Relaxed) {
             return false;
@@ -57,7 +57,7 @@ pub fn start(level: Level) {
     let lines = tracing_subscriber::fmt::layer()
         .with_target(false)
         .log_internal_errors(false)
-        .with_writer(|| Log);
+        .with_writer(|| StderrLog);
     let _ = tracing_subscriber::registry()
         .with(lines.with_filter(bounded))
         .with(ours)
@@ -66,7 +66,10 @@ pub fn start(level: Level) {
 
 /// Prints a line at every log level.
 pub fn announce(line: &str) {
-    emit(format!("keystile: {line}\n").as_bytes(), MAX_ANNOUNCED);
+    emit(
+        format!("keystile: {line}\n").as_bytes(),
+        MAX_BUFFERED_ANNOUNCEMENTS,
+    );
 }
 
 /// Suppresses the warnings about missing secrets while the caller reports them itself.
@@ -75,14 +78,14 @@ pub fn hide_missing_secrets(hidden: bool) {
 }
 
 /// If standard error is a terminal, buffers all lines until [`resume`] and returns true.
-pub fn hold() -> bool {
+pub fn pause() -> bool {
     let is_terminal = io::stderr().is_terminal();
-    *HELD.lock() = is_terminal.then(Held::default);
+    *PAUSED.lock() = is_terminal.then(PausedOutput::default);
     is_terminal
 }
 
-pub fn release() {
-    let Some(Held { text, dropped }) = HELD.lock().take() else {
+pub fn resume() {
+    let Some(PausedOutput { text, dropped }) = PAUSED.lock().take() else {
         return;
     };
     let _ = io::stderr().write_all(&text);
@@ -93,9 +96,9 @@ pub fn release() {
     }
 }
 
-fn emit(line: &[u8], room: usize) {
-    if let Some(held) = &mut *HELD.lock() {
-        match held.text.len() + line.len() <= room {
+fn emit(line: &[u8], buffer_limit: usize) {
+    if let Some(held) = &mut *PAUSED.lock() {
+        match held.text.len() + line.len() <= buffer_limit {
             true => held.text.extend_from_slice(line),
             false => held.dropped += 1,
         }
@@ -104,9 +107,9 @@ fn emit(line: &[u8], room: usize) {
     super::stderr::write(line);
 }
 
-impl Write for Log {
+impl Write for StderrLog {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        emit(line, MAX_LOGGED);
+        emit(line, MAX_BUFFERED_LOG);
         Ok(line.len())
     }
 

@@ -28,7 +28,7 @@ pub fn print_report<R: Serialize>(
 }
 
 /// Treats a closed pipe, as with `| head`, as success.
-pub fn unless_closed(printed: anyhow::Result<()>) -> anyhow::Result<Outcome> {
+pub fn ignore_broken_pipe(printed: anyhow::Result<()>) -> anyhow::Result<Outcome> {
     let kind = |error: &anyhow::Error| error.downcast_ref::<io::Error>().map(io::Error::kind);
     match printed {
         Err(error) if kind(&error) != Some(io::ErrorKind::BrokenPipe) => Err(error),

@@ -8,8 +8,8 @@ use std::sync::mpsc::{self, Sender};
 use std::time::Duration;
 
 /// How long a caller waits for its line to be written.
-const PATIENCE: Duration = Duration::from_millis(200);
-const LAST_LINES: Duration = Duration::from_secs(1);
+const WRITE_TIMEOUT: Duration = Duration::from_millis(200);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 /// While standard error blocks, lines past this many are dropped.
 const MAX_QUEUED: usize = 1000;
 
@@ -18,7 +18,7 @@ static THREAD: OnceLock<Sender<(Vec<u8>, Sender<()>)>> = OnceLock::new();
 static QUEUED: AtomicUsize = AtomicUsize::new(0);
 
 /// Until this is called, lines are written directly.
-pub fn detach() -> io::Result<()> {
+pub fn start_thread() -> io::Result<()> {
     let (sender, lines) = mpsc::channel::<(Vec<u8>, Sender<()>)>();
     let thread = std::thread::Builder::new().stack_size(64 * 1024);
     thread.name("stderr".into()).spawn(move || {
@@ -35,16 +35,16 @@ pub fn detach() -> io::Result<()> {
 /// that it describes, and a stall delays only one caller.
 pub fn write(line: &[u8]) {
     send(line, |before| match before {
-        0 => PATIENCE,
+        0 => WRITE_TIMEOUT,
         _ => Duration::ZERO,
     });
 }
 
 pub fn flush() {
-    send(&[], |_| LAST_LINES);
+    send(&[], |_| FLUSH_TIMEOUT);
 }
 
-fn send(line: &[u8], patience: impl FnOnce(usize) -> Duration) {
+fn send(line: &[u8], timeout: impl FnOnce(usize) -> Duration) {
     let Some(thread) = THREAD.get() else {
         let _ = io::stderr().write_all(line);
         return;
@@ -53,6 +53,6 @@ fn send(line: &[u8], patience: impl FnOnce(usize) -> Duration) {
     if let Ok(before) = QUEUED.fetch_update(Relaxed, Relaxed, add) {
         let (sender, written) = mpsc::channel();
         let _ = thread.send((line.into(), sender));
-        let _ = written.recv_timeout(patience(before));
+        let _ = written.recv_timeout(timeout(before));
     }
 }

@@ -6,7 +6,7 @@ use crate::cli::output::shell_quote;
 use crate::common::text::printable;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
-pub enum Format {
+pub enum EnvFormat {
     /// `export` lines for a POSIX shell
     Shell,
     /// A file for --env-file in Docker or Podman
@@ -15,7 +15,7 @@ pub enum Format {
     Json,
 }
 
-impl Format {
+impl EnvFormat {
     pub fn render(self, variables: &[(String, String)]) -> anyhow::Result<String> {
         for (name, value) in variables {
             ensure!(

@@ -6,6 +6,6 @@ mod proxy_url;
 mod tests;
 mod variables;
 
-pub use format::Format;
+pub use format::EnvFormat;
 pub use proxy_url::ProxyUrl;
 pub use variables::variables;

@@ -10,7 +10,7 @@ use percent_encoding::percent_decode_str;
 use crate::app;
 use crate::common::target::Scheme;
 
-const SHAPE: &str = "expected http://HOST:PORT, such as http://gateway:3128";
+const FORMAT_HINT: &str = "expected http://HOST:PORT, such as http://gateway:3128";
 
 #[derive(Clone)]
 pub struct ProxyUrl {
@@ -24,7 +24,7 @@ pub struct ProxyUrl {
 
 impl ProxyUrl {
     /// A wildcard address becomes loopback.
-    pub fn of_listener(address: SocketAddr) -> anyhow::Result<Self> {
+    pub fn from_listener(address: SocketAddr) -> anyhow::Result<Self> {
         ensure!(
             address.port() != 0,
             "with port 0 the address is not known until `serve` starts; pass --advertise"
@@ -53,9 +53,9 @@ impl FromStr for ProxyUrl {
 
     fn from_str(text: &str) -> anyhow::Result<Self> {
         let (scheme, rest) = text.split_once("://").unwrap_or(("http", text));
-        let scheme = Scheme::parse(scheme).ok().context(SHAPE)?;
+        let scheme = Scheme::parse(scheme).ok().context(FORMAT_HINT)?;
         let rest = rest.strip_suffix('/').unwrap_or(rest);
-        let authority: http::uri::Authority = rest.parse().ok().context(SHAPE)?;
+        let authority: http::uri::Authority = rest.parse().ok().context(FORMAT_HINT)?;
         let (login, address) = match rest.rsplit_once('@') {
             Some((login, address)) => (Some(login.to_owned()), address),
             None => (None, rest),
@@ -66,12 +66,12 @@ impl FromStr for ProxyUrl {
         } else {
             authority.port_u16()
         };
-        ensure!(!host.is_empty(), SHAPE);
+        ensure!(!host.is_empty(), FORMAT_HINT);
         Ok(Self {
             scheme,
             login,
             host: host.to_owned(),
-            port: port.filter(|&port| port != 0).context(SHAPE)?,
+            port: port.filter(|&port| port != 0).context(FORMAT_HINT)?,
         })
     }
 }

@@ -52,7 +52,7 @@ fn placeholders_may_share_a_variable_but_not_take_ours() {
 
 #[test]
 fn the_proxy_url_is_one_that_a_client_can_dial() {
-    let of = |listen: &str| ProxyUrl::of_listener(listen.parse().unwrap()).map(|u| u.to_string());
+    let of = |listen: &str| ProxyUrl::from_listener(listen.parse().unwrap()).map(|u| u.to_string());
     assert_eq!(of("0.0.0.0:3128").unwrap(), "http://127.0.0.1:3128");
     assert_eq!(of("[::]:3128").unwrap(), "http://[::1]:3128");
     assert!(of("127.0.0.1:0").is_err());
@@ -75,19 +75,19 @@ fn the_proxy_url_is_one_that_a_client_can_dial() {
 fn each_format_gives_an_odd_value_back() {
     let odd = r#"it's $(echo "x") `y` \ #"#;
     let render =
-        |format: Format, name: &str, value: &str| format.render(&[(name.into(), value.into())]);
-    let script = render(Format::Shell, "A", odd).unwrap() + r#"printf %s "$A""#;
+        |format: EnvFormat, name: &str, value: &str| format.render(&[(name.into(), value.into())]);
+    let script = render(EnvFormat::Shell, "A", odd).unwrap() + r#"printf %s "$A""#;
     let shell = Command::new("sh").args(["-c", &script]).output().unwrap();
     assert_eq!(shell.stdout, odd.as_bytes());
     assert_eq!(
-        render(Format::Docker, "A", odd).unwrap(),
+        render(EnvFormat::Docker, "A", odd).unwrap(),
         format!("A={odd}\n")
     );
-    let json = render(Format::Json, "A", odd).unwrap();
+    let json = render(EnvFormat::Json, "A", odd).unwrap();
     assert_eq!(
         serde_json::from_str::<serde_json::Value>(&json).unwrap()["A"],
         odd
     );
-    assert!(render(Format::Docker, "A", "x\nB=y").is_err());
-    assert!(render(Format::Shell, "A;b", "x").is_err());
+    assert!(render(EnvFormat::Docker, "A", "x\nB=y").is_err());
+    assert!(render(EnvFormat::Shell, "A;b", "x").is_err());
 }

@@ -10,7 +10,7 @@ use crate::net::tls::JAVA_STORE_FILE;
 use crate::policy::Placeholder;
 
 /// curl and wget read some of these only in lower case, and other clients only in upper.
-const PROXY: &[&str] = &[
+const PROXY_VARIABLES: &[&str] = &[
     "HTTPS_PROXY",
     "https_proxy",
     "HTTP_PROXY",
@@ -23,7 +23,7 @@ const PROXY: &[&str] = &[
 ];
 
 /// Most of these replace the client's own roots, which is why the bundle holds the system's too.
-const BUNDLE: &[&str] = &[
+const BUNDLE_VARIABLES: &[&str] = &[
     "SSL_CERT_FILE",
     "CURL_CA_BUNDLE",
     "GIT_SSL_CAINFO",
@@ -61,7 +61,7 @@ pub fn variables<'a>(
             all.push((name.to_owned(), value.to_owned()));
         }
     };
-    set(PROXY, &proxy.to_string());
+    set(PROXY_VARIABLES, &proxy.to_string());
     // An inherited NO_PROXY would make its hosts bypass the gateway, or be unreachable.
     set(&["NO_PROXY", "no_proxy"], "");
     set(&["NODE_USE_ENV_PROXY"], "1");
@@ -69,7 +69,7 @@ pub fn variables<'a>(
         // Saves git a 407 round trip on each connection.
         set(&["GIT_HTTP_PROXY_AUTHMETHOD"], "basic");
     }
-    set(BUNDLE, bundle);
+    set(BUNDLE_VARIABLES, bundle);
     set(&["JAVA_TOOL_OPTIONS"], &java_options(proxy, store));
 
     let own = all.len();

@@ -15,15 +15,15 @@ use http_body::{Body as _, Frame, SizeHint};
 use http_body_util::BodyExt;
 use parking_lot::Mutex;
 
-use super::{BODY_LIMIT, Body, BoxError, Polled, too_large};
+use super::{BODY_LIMIT, Body, BoxError, PollFrame, too_large};
 use crate::common::refusal::Refusal;
 
-static GATEWAY: Pool = Pool::new(256 << 20);
+static GATEWAY: MemoryBudget = MemoryBudget::new(256 << 20);
 /// For bodies above the default limit, which only a raised `max_body` admits. Its cap grows to
 /// twice the largest limit, so that one such body fits in a sandbox's quota.
-static OVERSIZED: Pool = Pool::new(256 << 20);
+static OVERSIZED: MemoryBudget = MemoryBudget::new(256 << 20);
 /// No connection yields a frame this large, so such a frame is a body that is already buffered.
-const READ_BEFORE: usize = 4 << 20;
+const ALREADY_BUFFERED: usize = 4 << 20;
 
 /// Reads all of a body, which may be `limit` bytes long. `owner` is the sandbox's id.
 pub async fn read(body: Body, limit: usize, owner: &str) -> Result<Buffered, Refusal> {
@@ -41,20 +41,20 @@ pub async fn read_until(
     enough: impl FnMut(&[u8]) -> bool,
 ) -> Result<Buffered, Refusal> {
     OVERSIZED.cap.fetch_max(limit.saturating_mul(2), Relaxed);
-    fill(Held::new(&GATEWAY, owner), body, limit, enough).await
+    fill(ChargedBytes::new(&GATEWAY, owner), body, limit, enough).await
 }
 
 async fn fill(
-    mut held: Held,
+    mut buffer: ChargedBytes,
     mut body: Body,
     limit: usize,
     mut enough: impl FnMut(&[u8]) -> bool,
 ) -> Result<Buffered, Refusal> {
     let announced = body.size_hint().upper().unwrap_or(u64::MAX);
-    let most = announced.min(limit as u64) as usize;
+    let max_capacity = announced.min(limit as u64) as usize;
     let (mut next, mut rest) = (None, None);
     while let Some(frame) = body.frame().await {
-        let frame = frame.map_err(broken)?;
+        let frame = frame.map_err(read_error)?;
         let mut data = match frame.into_data() {
             Ok(data) => data,
             Err(trailers) => {
@@ -62,21 +62,21 @@ async fn fill(
                 break;
             }
         };
-        if held.bytes.is_empty()
-            && (READ_BEFORE..=limit).contains(&data.len())
+        if buffer.bytes.is_empty()
+            && (ALREADY_BUFFERED..=limit).contains(&data.len())
             && body.is_end_stream()
         {
             return Ok(Buffered {
-                pool: held.pool,
-                owner: held.owner.clone(),
+                budget: buffer.budget,
+                owner: buffer.owner.clone(),
                 bytes: data,
                 next: None,
                 rest: None,
             });
         }
-        let fitting = data.split_to(data.len().min(limit - held.bytes.len()));
-        held.extend(&fitting, most)?;
-        if enough(&held.bytes) {
+        let fitting = data.split_to(data.len().min(limit - buffer.bytes.len()));
+        buffer.extend(&fitting, max_capacity)?;
+        if enough(&buffer.bytes) {
             next = (!data.is_empty()).then(|| Frame::data(data));
             rest = (!body.is_end_stream()).then_some(body);
             break;
@@ -86,15 +86,15 @@ async fn fill(
         }
     }
     Ok(Buffered {
-        pool: held.pool,
-        owner: held.owner.clone(),
-        bytes: Bytes::from_owner(held),
+        budget: buffer.budget,
+        owner: buffer.owner.clone(),
+        bytes: Bytes::from_owner(buffer),
         next,
         rest,
     })
 }
 
-fn broken(error: BoxError) -> Refusal {
+fn read_error(error: BoxError) -> Refusal {
     match error.downcast::<Refusal>() {
         Ok(refusal) => *refusal,
         Err(_) => Refusal::UnreadableBody("its body broke off".into()),
@@ -103,7 +103,7 @@ fn broken(error: BoxError) -> Refusal {
 
 /// The buffered bytes. As a body it replays them, then streams whatever was left unread.
 pub struct Buffered {
-    pool: &'static Pool,
+    budget: &'static MemoryBudget,
     owner: Box<str>,
     bytes: Bytes,
     next: Option<Frame<Bytes>>,
@@ -117,13 +117,13 @@ impl Buffered {
 
     /// Replaces a fully read body with uncompressed `bytes`, and updates `headers` to match.
     pub fn replace(&mut self, bytes: Vec<u8>, headers: &mut HeaderMap) -> Result<(), Refusal> {
-        let mut held = Held::new(self.pool, &self.owner);
+        let mut buffer = ChargedBytes::new(self.budget, &self.owner);
         // A sandbox's quota fits only one oversized body, so its replacement is not charged.
         if self.bytes.len() <= BODY_LIMIT {
-            held.charge(bytes.capacity())?;
+            buffer.charge(bytes.capacity())?;
         }
-        held.bytes = bytes;
-        self.bytes = Bytes::from_owner(held);
+        buffer.bytes = bytes;
+        self.bytes = Bytes::from_owner(buffer);
         headers.remove(CONTENT_ENCODING);
         for checksum in ["content-md5", "digest", "content-digest", "repr-digest"] {
             headers.remove(checksum);
@@ -143,7 +143,7 @@ impl http_body::Body for Buffered {
     type Data = Bytes;
     type Error = BoxError;
 
-    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled {
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> PollFrame {
         if !self.bytes.is_empty() {
             return Poll::Ready(Some(Ok(Frame::data(std::mem::take(&mut self.bytes)))));
         }
@@ -173,19 +173,19 @@ impl http_body::Body for Buffered {
     }
 }
 
-struct Pool {
+struct MemoryBudget {
     cap: AtomicUsize,
-    used: Mutex<Used>,
+    used: Mutex<BudgetUsage>,
 }
 
-struct Used {
+struct BudgetUsage {
     total: usize,
     by_owner: BTreeMap<Box<str>, usize>,
 }
 
-impl Pool {
+impl MemoryBudget {
     const fn new(cap: usize) -> Self {
-        let used = Mutex::new(Used {
+        let used = Mutex::new(BudgetUsage {
             total: 0,
             by_owner: BTreeMap::new(),
         });
@@ -197,29 +197,29 @@ impl Pool {
 }
 
 /// Bytes that are charged to a budget until they are dropped.
-struct Held {
+struct ChargedBytes {
     bytes: Vec<u8>,
-    pool: &'static Pool,
+    budget: &'static MemoryBudget,
     owner: Box<str>,
     charged: usize,
 }
 
-impl Held {
-    fn new(pool: &'static Pool, owner: &str) -> Self {
+impl ChargedBytes {
+    fn new(budget: &'static MemoryBudget, owner: &str) -> Self {
         Self {
             bytes: Vec::new(),
-            pool,
+            budget,
             owner: owner.into(),
             charged: 0,
         }
     }
 
     /// Grows by doubling, but not past `most`.
-    fn extend(&mut self, more: &[u8], most: usize) -> Result<(), Refusal> {
+    fn extend(&mut self, more: &[u8], max_capacity: usize) -> Result<(), Refusal> {
         let needed = self.bytes.len() + more.len();
         if needed > self.charged {
-            let capacity = (self.charged * 2).min(most).max(needed);
-            if capacity > BODY_LIMIT && !std::ptr::eq(self.pool, &OVERSIZED) {
+            let capacity = (self.charged * 2).min(max_capacity).max(needed);
+            if capacity > BODY_LIMIT && !std::ptr::eq(self.budget, &OVERSIZED) {
                 let mut moved = Self::new(&OVERSIZED, &self.owner);
                 moved.bytes = std::mem::take(&mut self.bytes);
                 *self = moved;
@@ -233,10 +233,10 @@ impl Held {
     }
 
     fn charge(&mut self, more: usize) -> Result<(), Refusal> {
-        let mut used = self.pool.used.lock();
+        let mut used = self.budget.used.lock();
         let own = used.by_owner.get(&self.owner).unwrap_or(&0) + more;
         let full = |why: &'static str| Err(Refusal::Overloaded(why.into()));
-        let cap = self.pool.cap.load(Relaxed);
+        let cap = self.budget.cap.load(Relaxed);
         if own > cap / 2 {
             return full("this sandbox has too many large bodies under inspection at once");
         }
@@ -251,15 +251,15 @@ impl Held {
     }
 }
 
-impl AsRef<[u8]> for Held {
+impl AsRef<[u8]> for ChargedBytes {
     fn as_ref(&self) -> &[u8] {
         &self.bytes
     }
 }
 
-impl Drop for Held {
+impl Drop for ChargedBytes {
     fn drop(&mut self) {
-        let mut used = self.pool.used.lock();
+        let mut used = self.budget.used.lock();
         used.total -= self.charged;
         if let Some(own) = used.by_owner.get_mut(&self.owner) {
             *own -= self.charged;
@@ -320,8 +320,8 @@ mod tests {
 
     #[tokio::test]
     async fn an_owner_gets_half_of_what_is_left_until_its_bytes_are_gone() {
-        static POOL: Pool = Pool::new(8);
-        let read = |owner, body| fill(Held::new(&POOL, owner), sized(body), 9, |_| false);
+        static BUDGET: MemoryBudget = MemoryBudget::new(8);
+        let read = |owner, body| fill(ChargedBytes::new(&BUDGET, owner), sized(body), 9, |_| false);
         let sent = read("a", "abcd").await.unwrap().frame().await;
         assert_eq!(read("a", "a").await.err().unwrap().code(), "overloaded");
         assert_eq!(read("b", "abc").await.err().unwrap().code(), "overloaded");
@@ -331,11 +331,11 @@ mod tests {
         );
         drop((sent, others));
         assert!(read("a", "abcd").await.is_ok());
-        assert!(POOL.used.lock().by_owner.is_empty());
+        assert!(BUDGET.used.lock().by_owner.is_empty());
     }
 
     #[tokio::test]
-    async fn an_oversized_body_leaves_the_usual_share_free_and_is_not_held_twice() {
+    async fn an_oversized_body_leaves_the_usual_quota_free_and_is_not_buffered_twice() {
         let large = Bytes::from(vec![0; BODY_LIMIT + 1]);
         let pieces = [Bytes::from("a"), large].map(|piece| Ok(Frame::data(piece)));
         let body = Body::new(StreamBody::new(stream::iter(pieces)));

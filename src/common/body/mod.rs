@@ -19,7 +19,7 @@ pub type Body = UnsyncBoxBody<Bytes, BoxError>;
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
 /// The result of `poll_frame`.
-pub type Polled = Poll<Option<Result<Frame<Bytes>, BoxError>>>;
+pub type PollFrame = Poll<Option<Result<Frame<Bytes>, BoxError>>>;
 
 pub fn too_large(limit: usize) -> Refusal {
     let size = match limit {

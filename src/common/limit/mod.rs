@@ -7,13 +7,13 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-pub use price::{LongContext, Multiple, Price, Prices};
+pub use price::{LongContext, Multiplier, Price, Prices};
 
 /// Money is counted in billionths of whatever currency the prices are in.
-pub const COIN: u64 = 1_000_000_000;
+pub const MONEY_UNIT: u64 = 1_000_000_000;
 pub const DEFAULT_CEILING: u64 = 32_000;
 /// Keeps sums of amounts far from overflow.
-const MAX_AMOUNT: u64 = COIN * COIN;
+const MAX_AMOUNT: u64 = MONEY_UNIT * MONEY_UNIT;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -92,18 +92,17 @@ impl Measure {
 
     pub fn parse(self, text: &str) -> Result<u64, &'static str> {
         match self {
-            Self::Spend => decimal(text, COIN)
+            Self::Spend => decimal(text, MONEY_UNIT)
                 .ok_or("expected an amount of money such as `5.00`, without a currency"),
             Self::Upload => size(text).ok_or("expected a size such as `500KB`, `50MiB` or `2GiB`"),
-            Self::Refusals => {
-                (whole(text).filter(|count| *count > 0)).ok_or("expected a whole number from 1")
-            }
-            _ => whole(text).ok_or("expected a whole number"),
+            Self::Refusals => (whole_number(text).filter(|count| *count > 0))
+                .ok_or("expected a whole number from 1"),
+            _ => whole_number(text).ok_or("expected a whole number"),
         }
     }
 }
 
-fn whole(text: &str) -> Option<u64> {
+fn whole_number(text: &str) -> Option<u64> {
     decimal(text, 1).filter(|_| !text.contains('.'))
 }
 

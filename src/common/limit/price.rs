@@ -23,7 +23,7 @@ pub struct Price {
     /// Per thousand searches.
     pub search: Option<u64>,
     /// Keyed by the lower-case name of a service tier, speed or region.
-    pub tiers: Vec<(String, Multiple)>,
+    pub tiers: Vec<(String, Multiplier)>,
     pub long_context: Option<LongContext>,
 }
 
@@ -31,15 +31,15 @@ pub struct Price {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct LongContext {
     pub above: u64,
-    pub input: Multiple,
-    pub output: Multiple,
+    pub input: Multiplier,
+    pub output: Multiplier,
 }
 
 /// A factor on a price, in ten-thousandths.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Multiple(u64);
+pub struct Multiplier(u64);
 
-impl Multiple {
+impl Multiplier {
     pub const ONE: Self = Self::percent(100);
     /// The default price of a cache write, relative to input. Anthropic and OpenAI agree on it.
     pub const CACHE_WRITE: Self = Self::percent(125);
@@ -53,7 +53,7 @@ impl Multiple {
         multiple.ok_or("expected a multiple of the base price, such as `2` or `0.5`")
     }
 
-    pub fn of(self, amount: u128) -> u128 {
+    pub fn apply(self, amount: u128) -> u128 {
         (amount.checked_mul(self.0.into())).map_or(u128::MAX, |it| it.div_ceil(Self::ONE.0.into()))
     }
 }
@@ -72,12 +72,12 @@ impl Prices {
         self.0.is_empty()
     }
 
-    pub fn of(&self, model: &str) -> Option<&Price> {
+    pub fn for_model(&self, model: &str) -> Option<&Price> {
         let mut prices = self.0.iter();
         prices.find_map(|(pattern, price)| matches(pattern, model).then_some(price))
     }
 
-    pub fn dearest(&self) -> Option<&Price> {
+    pub fn most_expensive(&self) -> Option<&Price> {
         let prices = self.0.iter().map(|(_, price)| price);
         prices.max_by_key(|price| (price.output, price.input))
     }

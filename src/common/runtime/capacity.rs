@@ -5,29 +5,29 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 #[derive(Default)]
-pub struct Count(Arc<AtomicUsize>);
+pub struct CapacityCounter(Arc<AtomicUsize>);
 
 /// Holds `size` units of a counter, and releases them when dropped.
-pub struct Place {
+pub struct CapacityGuard {
     count: Arc<AtomicUsize>,
     size: usize,
 }
 
 /// Holds units of both one owner's counter and a total. An owner must leave as much of the total
 /// free as it holds, so that a few owners cannot starve the rest.
-pub struct FairPlace {
-    own: Place,
-    total: Place,
+pub struct FairShareGuard {
+    own: CapacityGuard,
+    total: CapacityGuard,
 }
 
-impl Count {
-    pub fn take(&self, size: usize, cap: usize) -> Option<Place> {
-        let mut place = self.empty();
-        place.resize(size, cap).then_some(place)
+impl CapacityCounter {
+    pub fn try_acquire(&self, size: usize, cap: usize) -> Option<CapacityGuard> {
+        let mut guard = self.empty_guard();
+        guard.resize(size, cap).then_some(guard)
     }
 
-    pub fn empty(&self) -> Place {
-        Place {
+    pub fn empty_guard(&self) -> CapacityGuard {
+        CapacityGuard {
             count: self.0.clone(),
             size: 0,
         }
@@ -38,7 +38,7 @@ impl Count {
     }
 }
 
-impl Place {
+impl CapacityGuard {
     /// Returns false and changes nothing if growing would take the counter past `cap`.
     #[must_use]
     pub fn resize(&mut self, size: usize, cap: usize) -> bool {
@@ -61,17 +61,17 @@ impl Place {
     }
 }
 
-impl Drop for Place {
+impl Drop for CapacityGuard {
     fn drop(&mut self) {
         self.shrink_to(0);
     }
 }
 
-impl FairPlace {
-    pub fn empty(own: &Count, total: &Count) -> Self {
+impl FairShareGuard {
+    pub fn empty(own: &CapacityCounter, total: &CapacityCounter) -> Self {
         Self {
-            own: own.empty(),
-            total: total.empty(),
+            own: own.empty_guard(),
+            total: total.empty_guard(),
         }
     }
 
@@ -89,24 +89,25 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_place_that_cannot_grow_keeps_its_size() {
-        let count = Count::default();
-        let mut place = count.take(3, 4).unwrap();
-        assert!(count.take(2, 4).is_none() && !place.resize(5, 4));
+    fn a_guard_that_cannot_grow_keeps_its_size() {
+        let count = CapacityCounter::default();
+        let mut guard = count.try_acquire(3, 4).unwrap();
+        assert!(count.try_acquire(2, 4).is_none() && !guard.resize(5, 4));
         assert_eq!(count.get(), 3);
-        assert!(place.resize(2, 0));
+        assert!(guard.resize(2, 0));
         assert_eq!(count.get(), 2);
-        drop(place);
+        drop(guard);
         assert_eq!(count.get(), 0);
     }
 
     #[test]
     fn each_owner_gets_half_of_what_the_others_leave() {
-        let total = Count::default();
-        let mut places = [(); 3].map(|()| FairPlace::empty(&Count::default(), &total));
-        let taken = (places.each_mut()).map(|it| (0..).take_while(|_| it.grow(1, 16)).count());
+        let total = CapacityCounter::default();
+        let mut guards =
+            [(); 3].map(|()| FairShareGuard::empty(&CapacityCounter::default(), &total));
+        let taken = (guards.each_mut()).map(|it| (0..).take_while(|_| it.grow(1, 16)).count());
         assert_eq!(taken, [8, 4, 2]);
-        drop(places);
+        drop(guards);
         assert_eq!(total.get(), 0);
     }
 }

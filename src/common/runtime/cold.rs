@@ -6,6 +6,6 @@ use futures_util::future::BoxFuture;
 /// future and be inlined into the hot path.
 #[cold]
 #[inline(never)]
-pub fn rare<'a, T>(step: impl Future<Output = T> + Send + 'a) -> BoxFuture<'a, T> {
+pub fn boxed_cold<'a, T>(step: impl Future<Output = T> + Send + 'a) -> BoxFuture<'a, T> {
     Box::pin(step)
 }

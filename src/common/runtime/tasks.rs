@@ -8,18 +8,18 @@ use futures_util::FutureExt;
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 
-static PROCESS: LazyLock<Supervisor> = LazyLock::new(Supervisor::default);
+static PROCESS: LazyLock<TaskSupervisor> = LazyLock::new(TaskSupervisor::default);
 
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("the background task `{task}` {how}; this is a bug in Keystile")]
-pub struct Failure {
+pub struct TaskFailure {
     task: &'static str,
     how: &'static str,
 }
 
 #[derive(Default)]
-struct Supervisor {
-    first: OnceLock<Failure>,
+struct TaskSupervisor {
+    first: OnceLock<TaskFailure>,
     failed: CancellationToken,
 }
 
@@ -37,11 +37,14 @@ pub fn supervised(name: &'static str, work: impl Future<Output = ()>) -> impl Fu
 }
 
 /// Supervises a task that must never end: its return fails the process too.
-pub fn endless(name: &'static str, work: impl Future<Output = ()>) -> impl Future<Output = ()> {
+pub fn supervised_forever(
+    name: &'static str,
+    work: impl Future<Output = ()>,
+) -> impl Future<Output = ()> {
     PROCESS.watch(name, work, false)
 }
 
-pub fn failure() -> Option<&'static Failure> {
+pub fn failure() -> Option<&'static TaskFailure> {
     PROCESS.first.get()
 }
 
@@ -49,7 +52,7 @@ pub async fn failed() {
     PROCESS.failed.cancelled().await;
 }
 
-impl Supervisor {
+impl TaskSupervisor {
     fn watch(
         &self,
         task: &'static str,
@@ -62,7 +65,7 @@ impl Supervisor {
                 Ok(()) => "ended",
                 Err(_) => "panicked",
             };
-            let failure = Failure { task, how };
+            let failure = TaskFailure { task, how };
             tracing::error!("stopping, since {failure}");
             let _ = self.first.set(failure);
             self.failed.cancel();
@@ -75,7 +78,7 @@ mod tests {
     use super::*;
 
     async fn failure_of(work: impl Future<Output = ()>, may_end: bool) -> Option<&'static str> {
-        let supervisor = Supervisor::default();
+        let supervisor = TaskSupervisor::default();
         supervisor.watch("reload", work, may_end).await;
         let how = supervisor.first.get().map(|failure| failure.how);
         assert_eq!(supervisor.failed.is_cancelled(), how.is_some());

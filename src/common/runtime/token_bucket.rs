@@ -2,20 +2,20 @@
 
 use std::time::Instant;
 
-pub struct Bucket {
+pub struct TokenBucket {
     burst: f64,
     per_second: f64,
     tokens: f64,
-    filled: Instant,
+    last_refill: Instant,
 }
 
-impl Bucket {
+impl TokenBucket {
     pub fn new(burst: u32, per_second: u32, now: Instant) -> Self {
         Self {
             burst: burst.into(),
             per_second: per_second.into(),
             tokens: burst.into(),
-            filled: now,
+            last_refill: now,
         }
     }
 
@@ -34,9 +34,9 @@ impl Bucket {
     }
 
     fn refill(&mut self, now: Instant) {
-        let earned = now.duration_since(self.filled).as_secs_f64() * self.per_second;
+        let earned = now.duration_since(self.last_refill).as_secs_f64() * self.per_second;
         self.tokens = self.burst.min(self.tokens + earned);
-        self.filled = now;
+        self.last_refill = now;
     }
 }
 
@@ -48,7 +48,7 @@ mod tests {
     #[test]
     fn gives_the_burst_and_then_the_rate() {
         let start = Instant::now();
-        let mut bucket = Bucket::new(5, 2, start);
+        let mut bucket = TokenBucket::new(5, 2, start);
         let mut taken = |at| {
             (0..100)
                 .filter(|_| bucket.take(start + Duration::from_secs(at)))

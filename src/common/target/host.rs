@@ -18,7 +18,7 @@ impl Scheme {
         [Self::Https, Self::Http]
             .into_iter()
             .find(|scheme| text.eq_ignore_ascii_case(scheme.as_str()))
-            .ok_or_else(|| bad("the scheme must be http or https"))
+            .ok_or_else(|| bad_request("the scheme must be http or https"))
     }
 
     pub fn as_str(self) -> &'static str {
@@ -51,7 +51,7 @@ impl Origin {
     }
 
     /// Whether `authority` names this origin. The usual spelling costs no allocation.
-    pub(super) fn is_named_by(&self, authority: &str) -> Result<bool, Refusal> {
+    pub(super) fn matches_authority(&self, authority: &str) -> Result<bool, Refusal> {
         let (name, port) = split_port(authority)?;
         let same_host = name == self.host.as_str() || Host::parse(name)? == self.host;
         Ok(same_host && port.unwrap_or(self.scheme.default_port()) == self.port)
@@ -82,19 +82,21 @@ pub fn parse_authority(text: &str) -> Result<(Host, Option<u16>), Refusal> {
 /// Splits the port off an authority, without parsing the host.
 pub fn split_port(text: &str) -> Result<(&str, Option<u16>), Refusal> {
     if text.as_bytes().contains(&b'@') {
-        return Err(bad("a host must not come with a user name or password"));
+        return Err(bad_request(
+            "a host must not come with a user name or password",
+        ));
     }
     let Some((name, port)) = text.rsplit_once([':']).filter(|_| !text.ends_with(']')) else {
         return Ok((text, None));
     };
     if name.as_bytes().contains(&b':') && !name.ends_with(']') {
-        return Err(bad(
+        return Err(bad_request(
             "a host has one port, and an IPv6 address needs brackets",
         ));
     }
     match port.parse() {
         Ok(number) if !port.starts_with(['0', '+']) => Ok((name, Some(number))),
-        _ => Err(bad("the port must be a number from 1 to 65535")),
+        _ => Err(bad_request("the port must be a number from 1 to 65535")),
     }
 }
 
@@ -110,18 +112,18 @@ impl Host {
         let bracketed = text.strip_prefix('[').and_then(|t| t.strip_suffix(']'));
         if bracketed.is_some() || text.contains(':') {
             let ip: Ipv6Addr = (bracketed.unwrap_or(text).parse())
-                .map_err(|_| bad("the host is not a valid IPv6 address"))?;
+                .map_err(|_| bad_request("the host is not a valid IPv6 address"))?;
             return Ok(Self::from_ip(ip.to_canonical()));
         }
-        let name = to_ascii(text).ok_or_else(|| bad("the host is not a valid name"))?;
+        let name = to_ascii(text).ok_or_else(|| bad_request("the host is not a valid name"))?;
         let name = name.strip_suffix('.').unwrap_or(&name);
         if name.len() > 253 || !name.split('.').all(is_label) {
-            return Err(bad("the host is not a valid name"));
+            return Err(bad_request("the host is not a valid name"));
         }
         // Resolvers take `127.1`, `0x7f.1` and `2130706433` for addresses, and disagree on which.
         if name.rsplit('.').next().is_some_and(is_number) {
             let ip: Ipv4Addr = (name.parse())
-                .map_err(|_| bad("an IPv4 address must be four plain decimal numbers"))?;
+                .map_err(|_| bad_request("an IPv4 address must be four plain decimal numbers"))?;
             return Ok(Self::from_ip(ip.into()));
         }
         let text = name.into();
@@ -172,6 +174,6 @@ fn is_number(label: &str) -> bool {
     }
 }
 
-fn bad(why: &'static str) -> Refusal {
+fn bad_request(why: &'static str) -> Refusal {
     Refusal::BadRequest(why.into())
 }

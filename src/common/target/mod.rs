@@ -13,9 +13,9 @@ use http::{HeaderMap, HeaderValue, Method, Request, Version};
 
 pub use host::{Host, Origin, Scheme, parse_authority, split_port};
 
-use crate::common::message::lists;
+use crate::common::headers::has_token;
 use crate::common::refusal::Refusal;
-use path::{Choices, Reading};
+use path::{Reading, ReadingChoices};
 
 #[derive(Clone, Debug)]
 pub struct Target {
@@ -31,7 +31,7 @@ impl Target {
     /// `tunnel` is the origin that the connection is bound to, or `None` on the bare proxy port.
     pub fn parse(head: &Parts, tunnel: Option<&Origin>) -> Result<Self, Refusal> {
         if head.method == Method::CONNECT {
-            return Err(bad(
+            return Err(bad_request(
                 "CONNECT is only for opening a tunnel at the proxy port",
             ));
         }
@@ -46,8 +46,8 @@ impl Target {
         };
         let websocket = head.version == Version::HTTP_11
             && head.method == Method::GET
-            && lists(&head.headers, &UPGRADE, "websocket")
-            && lists(&head.headers, &CONNECTION, "upgrade");
+            && has_token(&head.headers, &UPGRADE, "websocket")
+            && has_token(&head.headers, &CONNECTION, "upgrade");
         Ok(Self {
             origin,
             method: head.method.clone(),
@@ -63,7 +63,7 @@ impl Target {
             return Err(Refusal::AmbiguousPath("the URL holds a fragment".into()));
         }
         let (scheme, rest) = (url.split_once("://"))
-            .ok_or_else(|| bad("the URL must start with https:// or http://"))?;
+            .ok_or_else(|| bad_request("the URL must start with https:// or http://"))?;
         let (scheme, websocket) = match scheme {
             "ws" => (Scheme::Http, true),
             "wss" => (Scheme::Https, true),
@@ -73,9 +73,11 @@ impl Target {
         let origin = Origin::parse(scheme, rest.strip_suffix(path).unwrap_or(rest))?;
 
         let (mut head, ()) = Request::new(()).into_parts();
-        head.method = method.parse().map_err(|_| bad("the method is not valid"))?;
+        head.method = method
+            .parse()
+            .map_err(|_| bad_request("the method is not valid"))?;
         head.uri = (format!("{origin}{path}").parse())
-            .map_err(|_| bad("the URL holds a character that must be percent-encoded"))?;
+            .map_err(|_| bad_request("the URL holds a character that must be percent-encoded"))?;
         head.headers = headers.clone();
         if websocket {
             let value = HeaderValue::from_static;
@@ -111,8 +113,8 @@ impl Target {
     }
 
     /// The ways in which origins may interpret the path, the standard one first. Never empty.
-    pub fn readings(&self) -> impl Iterator<Item = (&str, Choices)> {
-        let plain = (self.readings.is_empty()).then(|| (self.path(), Choices::default()));
+    pub fn readings(&self) -> impl Iterator<Item = (&str, ReadingChoices)> {
+        let plain = (self.readings.is_empty()).then(|| (self.path(), ReadingChoices::default()));
         let others = self.readings.iter().map(|r| (&*r.text, r.choices));
         plain.into_iter().chain(others)
     }
@@ -122,27 +124,27 @@ impl Target {
 fn origin(head: &Parts, tunnel: Option<&Origin>) -> Result<Origin, Refusal> {
     let mut hosts = head.headers.get_all(HOST).iter();
     let host = (hosts.next().map(HeaderValue::to_str).transpose())
-        .map_err(|_| bad("the Host header must be ASCII"))?;
+        .map_err(|_| bad_request("the Host header must be ASCII"))?;
     if hosts.next().is_some() {
-        return Err(bad("it has more than one Host header"));
+        return Err(bad_request("it has more than one Host header"));
     }
     let scheme = head.uri.scheme_str().map(Scheme::parse).transpose()?;
     let authority = head.uri.authority().map(|authority| authority.as_str());
     if host.is_none() && authority.is_none() && head.version != Version::HTTP_10 {
-        return Err(bad("it has no Host header"));
+        return Err(bad_request("it has no Host header"));
     }
     let origin = match (tunnel, scheme, authority) {
         (Some(tunnel), ..) => tunnel.clone(),
         (None, Some(scheme), Some(authority)) => Origin::parse(scheme, authority)?,
         _ => {
-            return Err(bad(
+            return Err(bad_request(
                 "this is a proxy, so a request needs CONNECT or a full URL; set HTTPS_PROXY",
             ));
         }
     };
     let mut agreed = scheme.is_none_or(|scheme| scheme == origin.scheme);
     for name in [authority, host].into_iter().flatten() {
-        agreed &= origin.is_named_by(name)?;
+        agreed &= origin.matches_authority(name)?;
     }
     if !agreed {
         let why = format!("it is bound for {origin}, but its URL or Host header says otherwise");
@@ -152,7 +154,7 @@ fn origin(head: &Parts, tunnel: Option<&Origin>) -> Result<Origin, Refusal> {
 }
 
 fn path_and_query(head: &Parts) -> Result<PathAndQuery, Refusal> {
-    let invalid = || bad("the path must start with `/`");
+    let invalid = || bad_request("the path must start with `/`");
     let sent = head.uri.path_and_query().ok_or_else(invalid)?;
     match sent.as_str().bytes().next() {
         Some(b'/') => Ok(sent.clone()),
@@ -162,6 +164,6 @@ fn path_and_query(head: &Parts) -> Result<PathAndQuery, Refusal> {
     }
 }
 
-fn bad(why: &'static str) -> Refusal {
+fn bad_request(why: &'static str) -> Refusal {
     Refusal::BadRequest(why.into())
 }

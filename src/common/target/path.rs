@@ -17,10 +17,10 @@ const DATA_SLASH: char = '\x1f';
 const MAX_READINGS: usize = 256;
 const MAX_BYTES: usize = 512 * 1024;
 
-type Why = &'static str;
+type PathError = &'static str;
 
 #[derive(Clone, Copy, PartialEq)]
-enum Step {
+enum NormalizationStep {
     /// Servlet containers drop `;param` from each segment.
     DropParams,
     /// The only step that every server takes.
@@ -30,7 +30,7 @@ enum Step {
     /// A URL parser takes the `x` of `//x/y` for a host.
     DropAuthority,
     /// A proxy passes on what it decoded, so that `%3F` or `%23` ends the path.
-    CutAtQuery,
+    TruncateAtQuery,
     /// The server behind such a proxy decodes again.
     DecodeAgain,
     TrimSpaces,
@@ -39,34 +39,34 @@ enum Step {
     MergeSlashes,
 }
 
-const SEQUENCE: [Step; 13] = [
-    Step::DropParams,
-    Step::Decode,
-    Step::SplitAtSlash,
-    Step::DropAuthority,
-    Step::CutAtQuery,
-    Step::DropParams,
-    Step::DecodeAgain,
-    Step::SplitAtSlash,
-    Step::CutAtQuery,
-    Step::DropParams,
-    Step::TrimSpaces,
-    Step::TrimDots,
-    Step::MergeSlashes,
+const SEQUENCE: [NormalizationStep; 13] = [
+    NormalizationStep::DropParams,
+    NormalizationStep::Decode,
+    NormalizationStep::SplitAtSlash,
+    NormalizationStep::DropAuthority,
+    NormalizationStep::TruncateAtQuery,
+    NormalizationStep::DropParams,
+    NormalizationStep::DecodeAgain,
+    NormalizationStep::SplitAtSlash,
+    NormalizationStep::TruncateAtQuery,
+    NormalizationStep::DropParams,
+    NormalizationStep::TrimSpaces,
+    NormalizationStep::TrimDots,
+    NormalizationStep::MergeSlashes,
 ];
 
 /// The steps that produced a reading, one bit each. A step that changes nothing is in neither set.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Choices {
+pub struct ReadingChoices {
     taken: u16,
-    declined: u16,
+    skipped: u16,
     splits_at_slash: bool,
 }
 
-impl Choices {
+impl ReadingChoices {
     /// Whether one origin could make both sets of choices.
-    pub fn agree_with(self, other: Self) -> bool {
-        self.taken & other.declined == 0 && self.declined & other.taken == 0
+    pub fn is_compatible_with(self, other: Self) -> bool {
+        self.taken & other.skipped == 0 && self.skipped & other.taken == 0
     }
 
     /// Whether `%2F` was taken for a separator.
@@ -78,7 +78,7 @@ impl Choices {
 #[derive(Clone, Debug)]
 pub struct Reading {
     pub text: Box<str>,
-    pub choices: Choices,
+    pub choices: ReadingChoices,
 }
 
 /// Whether all origins read the path just as it is written. False is always safe.
@@ -89,8 +89,8 @@ pub(super) fn is_plain(path: &str) -> bool {
 }
 
 /// All readings of a path. The first is the standard's: decoded once, and nothing else.
-pub fn readings(path: &str) -> Result<Vec<Reading>, Why> {
-    let (text, choices) = (path.into(), Choices::default());
+pub fn readings(path: &str) -> Result<Vec<Reading>, PathError> {
+    let (text, choices) = (path.into(), ReadingChoices::default());
     let mut all = vec![Reading { text, choices }];
     if is_plain(path) {
         return Ok(all);
@@ -106,14 +106,14 @@ pub fn readings(path: &str) -> Result<Vec<Reading>, Why> {
                 continue;
             }
             let text = Box::from(text);
-            if step == Step::Decode {
+            if step == NormalizationStep::Decode {
                 reading.text = text;
                 continue;
             }
             let mut choices = reading.choices;
             choices.taken |= 1 << position;
-            choices.splits_at_slash |= step == Step::SplitAtSlash;
-            reading.choices.declined |= 1 << position;
+            choices.splits_at_slash |= step == NormalizationStep::SplitAtSlash;
+            reading.choices.skipped |= 1 << position;
             forks.push(Reading { text, choices });
         }
         all.append(&mut forks);
@@ -132,8 +132,8 @@ pub fn readings(path: &str) -> Result<Vec<Reading>, Why> {
     Ok(all)
 }
 
-impl Step {
-    fn apply(self, path: &str) -> Result<Cow<'_, str>, Why> {
+impl NormalizationStep {
+    fn apply(self, path: &str) -> Result<Cow<'_, str>, PathError> {
         Ok(match self {
             Self::DropParams if path.contains(';') => each_segment(path, |s| before(s, &[';'])),
             Self::Decode if path.contains('%') => String::from_utf8(decode(path)?)
@@ -145,7 +145,7 @@ impl Step {
                 let rest = rest.trim_start_matches(|c| c != '/');
                 if rest.is_empty() { "/" } else { rest }.into()
             }
-            Self::CutAtQuery => before(path, &['?', '#']).into(),
+            Self::TruncateAtQuery => before(path, &['?', '#']).into(),
             Self::DecodeAgain if has_escape(path) => decode_again(path)?.into(),
             Self::TrimSpaces if path.contains(is_space) => {
                 each_segment(path, |s| s.trim_matches(is_space))
@@ -165,7 +165,7 @@ impl Step {
     }
 }
 
-fn decode_again(path: &str) -> Result<String, Why> {
+fn decode_again(path: &str) -> Result<String, PathError> {
     // `100%25accurate` is a valid name, so only overlong UTF-8, which can hide ASCII, is refused.
     let bytes = decode(path)?;
     let overlong = |pair: &[u8]| {
@@ -184,7 +184,7 @@ fn decode_again(path: &str) -> Result<String, Why> {
     Ok(text)
 }
 
-fn decode(path: &str) -> Result<Vec<u8>, Why> {
+fn decode(path: &str) -> Result<Vec<u8>, PathError> {
     let mut pieces = path.split('%');
     let mut bytes = Vec::with_capacity(path.len());
     bytes.extend(pieces.next().unwrap_or_default().bytes());

@@ -90,7 +90,7 @@ fn ambiguous_paths_are_refused() {
 }
 
 #[test]
-fn honest_paths_keep_their_bytes() {
+fn valid_paths_keep_their_bytes() {
     let paths = "/ /@scope%2fname /a...b /.well-known/x /caf%C3%A9 /café /100%25 /50%25accurate \
                  /a;v=1 /a//b /g++ /a%20b /x?y=../%zz";
     for path in paths.split(' ') {

@@ -1,12 +1,15 @@
 //! Compiles the `approvals` block.
 
-use super::context::Context;
-use crate::common::spanned::Fault;
+use super::context::CompileContext;
+use crate::common::spanned::Diagnostic;
 use crate::config::settings::approvals::{Approvals, Format};
 use crate::config::values;
 use crate::policy::{self, WebhookFormat};
 
-pub fn compile(typed: &Approvals, context: &mut Context) -> Result<policy::Approvals, Fault> {
+pub fn compile(
+    typed: &Approvals,
+    context: &mut CompileContext,
+) -> Result<policy::Approvals, Diagnostic> {
     let mut approvals = policy::Approvals::default();
     if let Some(expire) = &typed.expire {
         approvals.expire = expire.read(|text| values::duration(text))?;

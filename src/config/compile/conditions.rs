@@ -1,23 +1,23 @@
 //! Compiles the conditions that a rule, or an entry of `unless`, puts on a request.
 
-use crate::common::spanned::{At, Fault, List, Map, Text};
+use crate::common::spanned::{Diagnostic, List, Map, Spanned, Text};
 use crate::config::settings::{LongRule, Unless};
 use crate::config::values;
-use crate::policy::{Excuse, Fields, Match, RequestPattern};
+use crate::policy::{Exception, MatchMode, RequestPattern, RuleConditions};
 use crate::protocols::matching::{PatternBudget, RuleCompiler};
 use crate::protocols::{BodySyntax, body_syntax};
 
 #[derive(Default)]
-pub struct Conditions {
+pub struct ConditionCompiler {
     budget: PatternBudget,
     /// Every name in an `after`, to be checked once all services are known.
-    pub watched: Vec<At<String>>,
+    pub after_names: Vec<Spanned<String>>,
 }
 
 /// Borrows the keys that a rule and an `unless` entry share. `flatten` would lose their positions.
 macro_rules! keys {
     ($typed:expr) => {
-        Typed {
+        TypedConditions {
             query: &$typed.query,
             headers: &$typed.headers,
             after: &$typed.after,
@@ -26,42 +26,57 @@ macro_rules! keys {
     };
 }
 
-struct Typed<'a> {
-    query: &'a Map<At<Text>>,
-    headers: &'a Map<At<Text>>,
+struct TypedConditions<'a> {
+    query: &'a Map<Spanned<Text>>,
+    headers: &'a Map<Spanned<Text>>,
     after: &'a List<String>,
     body: BodySyntax<'a>,
 }
 
-impl Conditions {
-    pub fn request(&mut self, text: &At<String>, mode: Match) -> Result<RequestPattern, Fault> {
+impl ConditionCompiler {
+    pub fn request(
+        &mut self,
+        text: &Spanned<String>,
+        mode: MatchMode,
+    ) -> Result<RequestPattern, Diagnostic> {
         let pattern = text.read(|text| RequestPattern::parse(text, mode))?;
         text.read(|_| self.budget.spend(pattern.weight()))?;
         Ok(pattern)
     }
 
-    pub fn of_rule(&mut self, typed: &LongRule, mode: Match) -> Result<Fields, Fault> {
-        self.fields(keys!(typed), mode)
+    pub fn of_rule(
+        &mut self,
+        typed: &LongRule,
+        mode: MatchMode,
+    ) -> Result<RuleConditions, Diagnostic> {
+        self.compile(keys!(typed), mode)
     }
 
-    pub fn excuse(&mut self, typed: &At<Unless>) -> Result<Excuse, Fault> {
-        let fields = self.fields(keys!(typed), Match::Surely)?;
+    pub fn exception(&mut self, typed: &Spanned<Unless>) -> Result<Exception, Diagnostic> {
+        let fields = self.compile(keys!(typed), MatchMode::EveryReading)?;
         let request = match &typed.request {
-            Some(request) => Some(self.request(request, Match::Surely)?),
+            Some(request) => Some(self.request(request, MatchMode::EveryReading)?),
             None if fields.is_empty() => {
                 let why = "this would excuse every request; give `request` or another condition";
-                return Err(typed.fault(why));
+                return Err(typed.error(why));
             }
             None => None,
         };
-        Ok(Excuse { request, fields })
+        Ok(Exception {
+            request,
+            conditions: fields,
+        })
     }
 
-    fn fields(&mut self, typed: Typed, mode: Match) -> Result<Fields, Fault> {
+    fn compile(
+        &mut self,
+        typed: TypedConditions,
+        mode: MatchMode,
+    ) -> Result<RuleConditions, Diagnostic> {
         let budget = &self.budget;
         let compiler = RuleCompiler { mode, budget };
-        let pattern = |text: &At<Text>| text.read(|text| compiler.pattern(&text.0));
-        let mut fields = Fields::default();
+        let pattern = |text: &Spanned<Text>| text.read(|text| compiler.pattern(&text.0));
+        let mut fields = RuleConditions::default();
         for (name, value) in &typed.query.0 {
             let name = name.read(|name| values::parameter(name))?.to_owned();
             fields.query.push((name, pattern(value)?));
@@ -71,11 +86,11 @@ impl Conditions {
             fields.headers.push((name, pattern(value)?));
         }
         if let Some(at) = typed.after.at.filter(|_| typed.after.items.is_empty()) {
-            return Err(at.fault("`after` needs the name of a service"));
+            return Err(at.error("`after` needs the name of a service"));
         }
-        self.watched.extend(typed.after.items.iter().cloned());
+        self.after_names.extend(typed.after.items.iter().cloned());
         fields.after = (typed.after.items.iter().map(|name| name.as_str().into())).collect();
-        fields.content = typed.body.compile(compiler)?.map(Box::new);
+        fields.body = typed.body.compile(compiler)?.map(Box::new);
         fields.query.shrink_to_fit();
         fields.headers.shrink_to_fit();
         Ok(fields)

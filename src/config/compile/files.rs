@@ -9,15 +9,15 @@ use rustls::RootCertStore;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
-use crate::common::spanned::{At, Fault};
+use crate::common::spanned::{Diagnostic, Spanned};
 use crate::common::text;
 use crate::config::values;
 use crate::net::upstream::ClientIdentity;
 
-const LIMIT: u64 = 8 << 20;
+const MAX_FILE_SIZE: u64 = 8 << 20;
 
 #[derive(Default)]
-pub struct Files {
+pub struct PolicyFiles {
     /// The policy's folder, against which relative paths are resolved.
     pub folder: PathBuf,
     pub digests: Vec<(PathBuf, [u8; 32])>,
@@ -26,7 +26,7 @@ pub struct Files {
     roots: HashMap<PathBuf, Vec<CertificateDer<'static>>>,
 }
 
-impl Files {
+impl PolicyFiles {
     pub fn read_policy(&mut self, file: &Path) -> io::Result<String> {
         // Symlinks are left unresolved: Kubernetes swaps the folder behind one.
         let mut path = std::path::absolute(file)?;
@@ -38,8 +38,8 @@ impl Files {
 
     pub fn roots(
         &mut self,
-        file: Option<&At<String>>,
-    ) -> Result<Vec<CertificateDer<'static>>, Fault> {
+        file: Option<&Spanned<String>>,
+    ) -> Result<Vec<CertificateDer<'static>>, Diagnostic> {
         let Some(file) = file else {
             return Ok(Vec::new());
         };
@@ -49,12 +49,12 @@ impl Files {
 
     pub fn client_identity(
         &mut self,
-        cert: &At<String>,
-        key: &At<String>,
-    ) -> Result<ClientIdentity, Fault> {
+        cert: &Spanned<String>,
+        key: &Spanned<String>,
+    ) -> Result<ClientIdentity, Diagnostic> {
         let chain = self.roots(Some(cert))?;
         let path = self.private_path(key)?;
-        let fail = |why: &str| key.fault(format!("cannot use {}: {why}", path.display()));
+        let fail = |why: &str| key.error(format!("cannot use {}: {why}", path.display()));
         let text = self.read(&path).map_err(|why| fail(&why.to_string()))?;
         let key = PrivateKeyDer::from_pem_slice(text.as_bytes())
             .map_err(|_| fail("it holds no unencrypted private key in PEM form"))?;
@@ -62,25 +62,25 @@ impl Files {
             .map_err(|why| fail(&format!("it does not go with `client_cert`: {why}")))
     }
 
-    pub fn private_path(&mut self, file: &At<String>) -> Result<PathBuf, Fault> {
+    pub fn private_path(&mut self, file: &Spanned<String>) -> Result<PathBuf, Diagnostic> {
         let path = self.path(file)?;
         self.private.push(path.clone());
         Ok(path)
     }
 
-    pub fn watched_path(&mut self, file: &At<String>) -> Result<PathBuf, Fault> {
+    pub fn watched_path(&mut self, file: &Spanned<String>) -> Result<PathBuf, Diagnostic> {
         let path = self.path(file)?;
         self.watched.push(path.clone());
         Ok(path)
     }
 
-    fn path(&self, file: &At<String>) -> Result<PathBuf, Fault> {
+    fn path(&self, file: &Spanned<String>) -> Result<PathBuf, Diagnostic> {
         file.read(|file| values::path(file, &self.folder))
     }
 
     /// Like `text::read`, but records the digest of the same bytes that it decodes.
     fn read(&mut self, path: &Path) -> io::Result<String> {
-        let bytes = text::read_bytes(path, LIMIT)?;
+        let bytes = text::read_bytes(path, MAX_FILE_SIZE)?;
         self.digests.push((path.to_owned(), sha256(&bytes)));
         text::decode(&bytes)
     }

@@ -3,14 +3,14 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use crate::common::limit::{self, Measure, Multiple, Prices};
-use crate::common::spanned::{At, Fault, List, Map, Text};
+use crate::common::limit::{self, Measure, Multiplier, Prices};
+use crate::common::spanned::{Diagnostic, List, Map, Spanned, Text};
 use crate::config::settings::limits::{Limit, LongContext, Price, Scope};
 use crate::config::values;
 
 /// The owner of a list of limits. Counts are keyed by these names, and so survive a reload.
 #[derive(Clone, Copy)]
-pub enum On<'a> {
+pub enum LimitOwner<'a> {
     Role(&'a str),
     Service(&'a str),
     /// By its full name, such as `github.search`.
@@ -24,21 +24,21 @@ pub enum On<'a> {
 
 /// Compiles the limits of one policy, and checks that no two share a counter.
 #[derive(Default)]
-pub struct Counters(HashSet<Arc<str>>);
+pub struct LimitCompiler(HashSet<Arc<str>>);
 
-impl Counters {
+impl LimitCompiler {
     pub fn compile(
         &mut self,
-        on: On,
+        on: LimitOwner,
         typed: &List<Limit>,
-    ) -> Result<Vec<Arc<limit::Limit>>, Fault> {
+    ) -> Result<Vec<Arc<limit::Limit>>, Diagnostic> {
         let each = typed.items.iter().map(|typed| {
             let limit = compile(on, typed)?;
             if self.0.insert(limit.counter.clone()) {
                 return Ok(Arc::new(limit));
             }
-            Err(typed.fault(match on {
-                On::UnnamedRule { .. } => {
+            Err(typed.error(match on {
+                LimitOwner::UnnamedRule { .. } => {
                     "this `request` already has a limit of the same kind, period and scope; \
                      remove one, or give each rule a `name`"
                 }
@@ -49,7 +49,7 @@ impl Counters {
     }
 }
 
-fn compile(on: On, typed: &At<Limit>) -> Result<limit::Limit, Fault> {
+fn compile(on: LimitOwner, typed: &Spanned<Limit>) -> Result<limit::Limit, Diagnostic> {
     let amounts = [
         (Measure::Requests, &typed.requests),
         (Measure::Concurrent, &typed.concurrent),
@@ -60,16 +60,16 @@ fn compile(on: On, typed: &At<Limit>) -> Result<limit::Limit, Fault> {
     ];
     let mut given = (amounts.iter()).filter_map(|(measure, text)| Some((*measure, text.as_ref()?)));
     let (Some((measure, text)), None) = (given.next(), given.next()) else {
-        return Err(typed.fault(
+        return Err(typed.error(
             "a limit has exactly one of `requests`, `concurrent`, `upload`, `tokens`, `spend` and \
              `refusals`; list several limits one by one",
         ));
     };
     let per = values::optional(&typed.per, values::duration)?;
     let shared = typed.scope.as_deref() == Some(&Scope::All);
-    let misfit = match measure {
+    let conflict = match measure {
         Measure::Concurrent if per.is_some() => Some("`concurrent` has no period; remove `per`"),
-        Measure::Refusals if shared || !matches!(on, On::Role(_)) => {
+        Measure::Refusals if shared || !matches!(on, LimitOwner::Role(_)) => {
             Some("`refusals` suspends one sandbox, so it belongs on a role and takes no `scope`")
         }
         _ if typed.ceiling.is_some() && !measure.is_metered() => {
@@ -77,14 +77,14 @@ fn compile(on: On, typed: &At<Limit>) -> Result<limit::Limit, Fault> {
         }
         _ => None,
     };
-    if let Some(why) = misfit {
-        return Err(typed.fault(why));
+    if let Some(why) = conflict {
+        return Err(typed.error(why));
     }
     let on = match on {
-        On::Role(name) => format!("role {name}"),
-        On::Service(name) => format!("service {name}"),
-        On::Rule(name) => format!("rule {name}"),
-        On::UnnamedRule { service, request } => {
+        LimitOwner::Role(name) => format!("role {name}"),
+        LimitOwner::Service(name) => format!("service {name}"),
+        LimitOwner::Rule(name) => format!("rule {name}"),
+        LimitOwner::UnnamedRule { service, request } => {
             let words: Vec<_> = request.split_whitespace().collect();
             format!("rule {service}: {}", words.join(" "))
         }
@@ -96,24 +96,25 @@ fn compile(on: On, typed: &At<Limit>) -> Result<limit::Limit, Fault> {
     Ok(limit)
 }
 
-pub fn prices(typed: &Map<Price>) -> Result<Prices, Fault> {
+pub fn prices(typed: &Map<Price>) -> Result<Prices, Diagnostic> {
     let each = typed.0.iter().map(|(pattern, price)| {
         if pattern.is_empty() || pattern.contains(['{', '}', '?', '[', ' ']) {
             let why = "expected a model's name, in which `*` stands for anything";
-            return Err(pattern.fault(why));
+            return Err(pattern.error(why));
         }
         Ok((pattern.value.clone(), compile_price(price)?))
     });
     each.collect::<Result<_, _>>().map(Prices::new)
 }
 
-fn compile_price(price: &Price) -> Result<limit::Price, Fault> {
-    let money = |text: &At<Text>| amount(Measure::Spend, text);
-    let optional = |text: &Option<At<Text>>| text.as_ref().map(money).transpose();
-    let multiple = |text: &At<Text>| text.read(|text| Multiple::parse(&text.0));
-    let tier = |(name, text): &(At<String>, _)| Ok((name.to_ascii_lowercase(), multiple(text)?));
+fn compile_price(price: &Price) -> Result<limit::Price, Diagnostic> {
+    let money = |text: &Spanned<Text>| amount(Measure::Spend, text);
+    let optional = |text: &Option<Spanned<Text>>| text.as_ref().map(money).transpose();
+    let multiple = |text: &Spanned<Text>| text.read(|text| Multiplier::parse(&text.0));
+    let tier =
+        |(name, text): &(Spanned<String>, _)| Ok((name.to_ascii_lowercase(), multiple(text)?));
     let long_context = |typed: &LongContext| {
-        Ok::<_, Fault>(limit::LongContext {
+        Ok::<_, Diagnostic>(limit::LongContext {
             above: amount(Measure::Tokens, &typed.above)?,
             input: multiple(&typed.input)?,
             output: multiple(&typed.output)?,
@@ -121,7 +122,7 @@ fn compile_price(price: &Price) -> Result<limit::Price, Fault> {
     };
     let tiers = price.tiers.0.iter().map(tier);
     let input = money(&price.input)?;
-    let cache_write = Multiple::CACHE_WRITE.of(input.into()).try_into();
+    let cache_write = Multiplier::CACHE_WRITE.apply(input.into()).try_into();
     Ok(limit::Price {
         input,
         output: money(&price.output)?,
@@ -133,11 +134,11 @@ fn compile_price(price: &Price) -> Result<limit::Price, Fault> {
         image_input: optional(&price.image_input)?,
         image_output: optional(&price.image_output)?,
         search: optional(&price.search)?,
-        tiers: tiers.collect::<Result<_, Fault>>()?,
+        tiers: tiers.collect::<Result<_, Diagnostic>>()?,
         long_context: price.long_context.as_ref().map(long_context).transpose()?,
     })
 }
 
-fn amount(measure: Measure, text: &At<Text>) -> Result<u64, Fault> {
+fn amount(measure: Measure, text: &Spanned<Text>) -> Result<u64, Diagnostic> {
     text.read(|text| measure.parse(&text.0))
 }

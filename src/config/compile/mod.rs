@@ -17,26 +17,26 @@ use std::collections::HashSet;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::settings::{self, File};
+use super::settings::{self, PolicyFile};
 use super::warnings::{gaps, risks};
 use super::{Config, Preset, Warning, presets};
-use crate::common::spanned::{At, Fault};
-use crate::policy::{Names, Policy, Settings, Unmatched};
-use context::Context;
-use files::Files;
-use rules::Rules;
+use crate::common::spanned::{Diagnostic, Spanned};
+use crate::policy::{NamePattern, Policy, PolicySettings, Unmatched};
+use context::CompileContext;
+use files::PolicyFiles;
+use rules::RuleListCompiler;
 
 /// `path` names the policy file in warnings, and `digest` identifies the policy.
 pub fn compile(
-    mut file: File,
+    mut file: PolicyFile,
     flags: &[&'static Preset],
-    mut files: Files,
+    mut files: PolicyFiles,
     path: Option<&Path>,
     digest: [u8; 32],
-) -> Result<Config, Fault> {
+) -> Result<Config, Diagnostic> {
     if let Some(version) = file.version.as_ref().filter(|version| version.value != 1) {
         let why = "this Keystile reads `version: 1` only; a later version needs a newer one";
-        return Err(version.fault(why));
+        return Err(version.error(why));
     }
     let block = file.block.read_each(blocked)?;
     let mut secrets = secrets::compile(&file.secrets, file.vault.as_ref(), &files.folder)?;
@@ -45,14 +45,14 @@ pub fn compile(
     let run = file.run.take().unwrap_or_default();
     let run = run::compile(&run, &files.folder, !agents.is_empty())?;
 
-    let mut context = Context {
+    let mut context = CompileContext {
         secrets: &secrets,
         files: &mut files,
         used: HashSet::new(),
         counters: Default::default(),
     };
     let mut warnings = Vec::new();
-    let mut rules = Rules::default();
+    let mut rules = RuleListCompiler::default();
     let mut services = Vec::new();
     let mut companions = Vec::new();
     for (index, entry) in entries.into_iter().enumerate() {
@@ -61,9 +61,9 @@ pub fn compile(
         let service = service::compile(index, &name, &typed, &preset, &mut context)?;
         let service = Arc::new(service);
         companions.extend(entry.owner.map(|owner| (owner, service.clone())));
-        risks::of_service(&service, name.at, &typed, &preset, &mut warnings);
+        risks::check_service(&service, name.at, &typed, &preset, &mut warnings);
         rules.add(&service, &typed, &preset, &mut warnings)?;
-        services.push(At {
+        services.push(Spanned {
             value: service,
             at: name.at,
         });
@@ -84,7 +84,7 @@ pub fn compile(
         Some(settings::Unmatched::Deny) | None => Unmatched::Deny,
     };
     let canaries = file.canaries.items.iter();
-    let settings = Settings {
+    let settings = PolicySettings {
         unmatched,
         approvals: approvals::compile(&file.approvals, &mut context)?,
         prices: limits::prices(&file.prices)?,
@@ -93,16 +93,18 @@ pub fn compile(
     let mut used = context.used;
     let needed = secrets.secrets.values().flat_map(|spec| &spec.needs);
     used.extend(needed.chain(secrets.vault.needs()).cloned());
-    risks::of_policy(&file, &services, &roles, &used, &mut warnings);
-    gaps::find(&file, &services, &rules, &roles, &secrets, &mut warnings);
+    risks::check_policy(&file, &services, &roles, &used, &mut warnings);
+    gaps::check(&file, &services, &rules, &roles, &secrets, &mut warnings);
     warnings.sort_by_key(|warning| warning.at);
 
     let services = services.into_iter().map(|service| service.value).collect();
     let at = file.roles.map(|roles| roles.at).unwrap_or_default();
     let policy = Policy::new(services, rules, roles, &block, settings)
-        .map_err(|why| at.fault(format!("the policy is too large: {why}")))?;
+        .map_err(|why| at.error(format!("the policy is too large: {why}")))?;
     let tests = (file.tests.items.into_iter()).map(|test| test_case::compile(test, &policy));
-    let warnings = warnings.into_iter().map(|fault| Warning::new(fault, path));
+    let warnings = warnings
+        .into_iter()
+        .map(|diagnostic| Warning::new(diagnostic, path));
     Ok(Config {
         tests: tests.collect::<Result<_, _>>()?,
         policy,
@@ -117,10 +119,10 @@ pub fn compile(
     })
 }
 
-fn blocked(text: &str) -> Result<Names, String> {
+fn blocked(text: &str) -> Result<NamePattern, String> {
     let has_port = text.matches(':').count() == 1 || text.contains("]:");
     if has_port || text.contains('/') {
         return Err("`block` takes a host alone, and covers every scheme, port and path".into());
     }
-    Names::parse(text)
+    NamePattern::parse(text)
 }

@@ -3,80 +3,92 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
-use super::context::Context;
-use super::files::Files;
-use super::limits::On;
-use crate::common::spanned::{At, Fault, Map, Text};
+use super::context::CompileContext;
+use super::files::PolicyFiles;
+use super::limits::LimitOwner;
+use crate::common::spanned::{Diagnostic, Map, Spanned, Text};
 use crate::common::text::one_line;
 use crate::config::diagnostics::suggest;
 use crate::config::settings::roles::{Identify, Jwt, Role};
 use crate::config::values;
-use crate::policy::{self, JwtRule, Match, Rule, Service, ValuePattern, check_param_name};
+use crate::policy::{self, JwtRule, MatchMode, Rule, Service, ValuePattern, check_param_name};
 
 /// The services by name, each with the parameters that it needs.
-type Catalogue<'a> = BTreeMap<&'a str, (&'a Arc<Service>, BTreeSet<&'a str>)>;
+type ServicesByName<'a> = BTreeMap<&'a str, (&'a Arc<Service>, BTreeSet<&'a str>)>;
 
 /// The name of an agent's service, and a companion service that its preset adds.
 type Companion = (String, Arc<Service>);
 
 pub fn compile(
-    typed: Option<&At<Map<Role>>>,
-    services: &[At<Arc<Service>>],
+    typed: Option<&Spanned<Map<Role>>>,
+    services: &[Spanned<Arc<Service>>],
     companions: &[Companion],
     rules: &[Rule],
-    context: &mut Context,
-    warnings: &mut Vec<Fault>,
-) -> Result<Vec<Arc<policy::Role>>, Fault> {
-    let mut catalogue = Catalogue::new();
+    context: &mut CompileContext,
+    warnings: &mut Vec<Diagnostic>,
+) -> Result<Vec<Arc<policy::Role>>, Diagnostic> {
+    let mut by_name = ServicesByName::new();
     for service in services {
         let secret = service.credential.as_ref().map(|c| &c.secret);
         let spec = secret.and_then(|name| context.secrets.secrets.get(name));
         let needs = spec.into_iter().flat_map(|spec| spec.params());
         let needs = needs.map(String::as_str).collect();
-        catalogue.insert(&service.name, (&service.value, needs));
+        by_name.insert(&service.name, (&service.value, needs));
     }
     for rule in rules {
-        if let Some((_, needs)) = catalogue.get_mut(&*rule.service.name) {
+        if let Some((_, needs)) = by_name.get_mut(&*rule.service.name) {
             needs.extend(rule.params());
         }
     }
     let Some(typed) = typed else {
-        return without_roles(services, &catalogue).map(|()| Vec::new());
+        return without_roles(services, &by_name).map(|()| Vec::new());
     };
     if typed.0.is_empty() {
-        return Err(typed.fault(
+        return Err(typed.error(
             "`roles` is empty; add a role, even one with no services, \
              or remove the key to let any client use every service",
         ));
     }
     let mut roles = Vec::new();
     for (name, typed) in &typed.0 {
-        let role = role(name, typed, &catalogue, companions, context)?;
+        let role = role(name, typed, &by_name, companions, context)?;
         roles.push(Arc::new(role));
-        let is_useless = |way: &&At<Identify>| way.jwt.is_none() && !typed.params.items.is_empty();
-        warnings.extend(typed.identify.items.iter().filter(is_useless).map(|way| {
-            way.fault(
-                "this gives no value to the role's `params`, so such a login is refused; \
+        let is_useless =
+            |method: &&Spanned<Identify>| method.jwt.is_none() && !typed.params.items.is_empty();
+        warnings.extend(
+            typed
+                .identify
+                .items
+                .iter()
+                .filter(is_useless)
+                .map(|method| {
+                    method.error(
+                        "this gives no value to the role's `params`, so such a login is refused; \
                  use `jwt`, or `keystile sandbox create`",
-            )
-        }));
+                    )
+                }),
+        );
     }
     check_distinct(&roles, typed)?;
     let used = roles.iter().flat_map(|role| &role.services);
     let used: BTreeSet<_> = used.map(|service| service.index).collect();
-    let is_brought = |index| companions.iter().any(|(_, service)| service.index == index);
-    for service in (services.iter()).filter(|s| !used.contains(&s.index) && !is_brought(s.index)) {
+    let is_companion = |index| companions.iter().any(|(_, service)| service.index == index);
+    for service in (services.iter()).filter(|s| !used.contains(&s.index) && !is_companion(s.index))
+    {
         let why = format!("no role has the service `{}`", service.name);
-        warnings.push(service.fault(why));
+        warnings.push(service.error(why));
     }
     Ok(roles)
 }
 
-fn without_roles(services: &[At<Arc<Service>>], catalogue: &Catalogue) -> Result<(), Fault> {
+fn without_roles(
+    services: &[Spanned<Arc<Service>>],
+    by_name: &ServicesByName,
+) -> Result<(), Diagnostic> {
     for service in services {
-        let needs = catalogue.get(&*service.name);
+        let needs = by_name.get(&*service.name);
         if let Some(name) = needs.and_then(|(_, needs)| needs.first()) {
-            return Err(service.fault(format!(
+            return Err(service.error(format!(
                 "this service uses `${{{name}}}`, which only a role's `params` can fill; \
                  variables of the environment are not expanded"
             )));
@@ -86,33 +98,35 @@ fn without_roles(services: &[At<Arc<Service>>], catalogue: &Catalogue) -> Result
 }
 
 fn role(
-    name: &At<String>,
+    name: &Spanned<String>,
     typed: &Role,
-    catalogue: &Catalogue,
+    by_name: &ServicesByName,
     companions: &[Companion],
-    context: &mut Context,
-) -> Result<policy::Role, Fault> {
+    context: &mut CompileContext,
+) -> Result<policy::Role, Diagnostic> {
     let params = BTreeSet::from_iter(typed.params.read_each(check_param_name)?);
     let mut services = Vec::new();
     for name in &typed.services.items {
-        let (service, needs) = catalogue.get(name.as_str()).ok_or_else(|| {
-            let advice = suggest(name, catalogue.keys().copied());
-            name.fault(format!("there is no such service; {advice}"))
+        let (service, needs) = by_name.get(name.as_str()).ok_or_else(|| {
+            let advice = suggest(name, by_name.keys().copied());
+            name.error(format!("there is no such service; {advice}"))
         })?;
         if let Some(param) = needs.iter().find(|param| !params.contains(*param)) {
-            return Err(name.fault(format!(
+            return Err(name.error(format!(
                 "`{}` uses `${{{param}}}`; add `{param}` to this role's `params`",
                 service.name
             )));
         }
         services.push(Arc::clone(service));
-        let brought = companions.iter().filter(|(owner, _)| *owner == **name);
-        services.extend(brought.map(|(_, service)| service.clone()));
+        let added = companions.iter().filter(|(owner, _)| *owner == **name);
+        services.extend(added.map(|(_, service)| service.clone()));
     }
     services.sort_by_key(|service| service.index);
     services.dedup_by_key(|service| service.index);
-    let limits = context.counters.compile(On::Role(name), &typed.limits)?;
-    let identify = (typed.identify.items.iter()).map(|way| identify(way, &params, context));
+    let limits = context
+        .counters
+        .compile(LimitOwner::Role(name), &typed.limits)?;
+    let identify = (typed.identify.items.iter()).map(|method| identify(method, &params, context));
     Ok(policy::Role {
         name: name.read(|name| values::name(name))?.into(),
         services,
@@ -124,10 +138,10 @@ fn role(
 }
 
 fn identify(
-    typed: &At<Identify>,
+    typed: &Spanned<Identify>,
     params: &BTreeSet<&str>,
-    context: &mut Context,
-) -> Result<policy::Identify, Fault> {
+    context: &mut CompileContext,
+) -> Result<policy::Identify, Diagnostic> {
     Ok(match (&typed.token, &typed.network, &typed.jwt) {
         (Some(name), None, None) => policy::Identify::Token {
             secret: context.gateway_secret(name)?,
@@ -136,13 +150,17 @@ fn identify(
         (None, None, Some(rule)) => policy::Identify::Jwt(jwt(rule, params, context.files)?.into()),
         _ => {
             let why = "each entry of `identify` has one of `token`, `network` and `jwt`";
-            return Err(typed.fault(why));
+            return Err(typed.error(why));
         }
     })
 }
 
-fn jwt(typed: &At<Jwt>, wanted: &BTreeSet<&str>, files: &mut Files) -> Result<JwtRule, Fault> {
-    let line = |text: &At<String>| text.read(|text| one_line(text).map(str::to_owned));
+fn jwt(
+    typed: &Spanned<Jwt>,
+    wanted: &BTreeSet<&str>,
+    files: &mut PolicyFiles,
+) -> Result<JwtRule, Diagnostic> {
+    let line = |text: &Spanned<String>| text.read(|text| one_line(text).map(str::to_owned));
     let mut claims = vec![("sub".to_owned(), claim_pattern(&typed.subject)?)];
     for (name, pattern) in &typed.claims.0 {
         claims.push((line(name)?, claim_pattern(pattern)?));
@@ -150,16 +168,16 @@ fn jwt(typed: &At<Jwt>, wanted: &BTreeSet<&str>, files: &mut Files) -> Result<Jw
     let mut params = BTreeMap::new();
     for (name, claim) in &typed.params.0 {
         if !wanted.contains(name.as_str()) {
-            return Err(name.fault("this is not in the role's `params`"));
+            return Err(name.error("this is not in the role's `params`"));
         }
         params.insert(name.value.clone(), line(claim)?);
     }
     if let Some(name) = wanted.iter().find(|name| !params.contains_key(**name)) {
         let why = format!("say which claim fills `{name}`, as in `params: {{ {name}: CLAIM }}`");
-        return Err(typed.fault(why));
+        return Err(typed.error(why));
     }
     let issuer = match (&typed.jwks_url, &typed.jwks_file) {
-        (Some(_), Some(file)) => return Err(file.fault("give `jwks_url` or `jwks_file`")),
+        (Some(_), Some(file)) => return Err(file.error("give `jwks_url` or `jwks_file`")),
         (None, None) => typed.issuer.read(|text| key_url(text))?,
         _ => line(&typed.issuer)?,
     };
@@ -176,10 +194,10 @@ fn jwt(typed: &At<Jwt>, wanted: &BTreeSet<&str>, files: &mut Files) -> Result<Jw
     })
 }
 
-fn claim_pattern(text: &At<Text>) -> Result<ValuePattern, Fault> {
-    let pattern = text.read(|text| ValuePattern::parse(&text.0, Match::Surely))?;
+fn claim_pattern(text: &Spanned<Text>) -> Result<ValuePattern, Diagnostic> {
+    let pattern = text.read(|text| ValuePattern::parse(&text.0, MatchMode::EveryReading))?;
     if pattern.params().next().is_some() {
-        return Err(text.fault("a claim's pattern cannot use `${...}`"));
+        return Err(text.error("a claim's pattern cannot use `${...}`"));
     }
     Ok(pattern)
 }
@@ -193,18 +211,18 @@ fn key_url(text: &str) -> Result<String, &'static str> {
 }
 
 /// A client that matches two roles is refused, so two roles cannot share a token or a network.
-fn check_distinct(roles: &[Arc<policy::Role>], typed: &Map<Role>) -> Result<(), Fault> {
+fn check_distinct(roles: &[Arc<policy::Role>], typed: &Map<Role>) -> Result<(), Diagnostic> {
     let mut owners = HashMap::new();
     for (role, (_, typed)) in roles.iter().zip(&typed.0) {
-        for (way, At { at, .. }) in role.identify.iter().zip(&typed.identify.items) {
-            let key = match way {
+        for (method, Spanned { at, .. }) in role.identify.iter().zip(&typed.identify.items) {
+            let key = match method {
                 policy::Identify::Token { secret } => (Some(secret), None),
                 policy::Identify::Network(network) => (None, Some(network)),
                 policy::Identify::Jwt(_) => continue,
             };
             let owner = *owners.entry(key).or_insert(&role.name);
             if *owner != role.name {
-                return Err(at.fault(format!(
+                return Err(at.error(format!(
                     "this also identifies `{owner}`, and a client that matches two roles is refused"
                 )));
             }

@@ -3,68 +3,71 @@
 use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
-use super::conditions::Conditions;
-use super::limits::{Counters, On};
-use crate::common::spanned::{At, Fault, List, Map};
+use super::conditions::ConditionCompiler;
+use super::limits::{LimitCompiler, LimitOwner};
+use crate::common::spanned::{Diagnostic, List, Map, Spanned};
 use crate::config::diagnostics::suggest;
-use crate::config::presets::FromPreset;
+use crate::config::presets::Inherited;
 use crate::config::settings::{self, LongRule};
 use crate::config::values;
 use crate::config::warnings::risks;
-use crate::policy::{Auth, Effect, Excuse, Grant, Kind, Limited, Place, Rule, Service};
+use crate::policy::{
+    Auth, Effect, Exception, Rule, RuleGrant, RuleKind, RuleLimits, RuleLocation, Service,
+};
 use crate::protocols::{BodyCondition, body_syntax};
 
 #[derive(Default)]
-pub struct Rules {
+pub struct RuleListCompiler {
     rules: Vec<Rule>,
-    conditions: Conditions,
-    counters: Counters,
+    conditions: ConditionCompiler,
+    counters: LimitCompiler,
 }
 
 /// What the rules of one list have in common.
-struct Setting<'a> {
+struct ListDefaults<'a> {
     service: &'a Arc<Service>,
     auth: Auth,
-    kind: Kind,
+    kind: RuleKind,
 }
 
-impl Rules {
+impl RuleListCompiler {
     pub fn add(
         &mut self,
         service: &Arc<Service>,
         typed: &settings::Service,
-        preset: &FromPreset,
-        warnings: &mut Vec<Fault>,
-    ) -> Result<(), Fault> {
+        preset: &Inherited,
+        warnings: &mut Vec<Diagnostic>,
+    ) -> Result<(), Diagnostic> {
         let auth = match (&typed.auth, &service.credential) {
             (Some(auth), _) => read_auth(auth, service)?,
             (None, Some(_)) => Auth::Inject,
             (None, None) => Auth::Keep,
         };
         let lists = [
-            ("allow", &preset.allow, Some(preset.name), Kind::Allow),
-            ("deny", &preset.deny, Some(preset.name), Kind::Deny),
-            ("allow", &typed.allow, None, Kind::Allow),
-            ("also_allow", &typed.also_allow, None, Kind::Allow),
-            ("ask", &typed.ask, None, Kind::Ask),
-            ("deny", &typed.deny, None, Kind::Deny),
+            ("allow", &preset.allow, Some(preset.name), RuleKind::Allow),
+            ("deny", &preset.deny, Some(preset.name), RuleKind::Deny),
+            ("allow", &typed.allow, None, RuleKind::Allow),
+            ("also_allow", &typed.also_allow, None, RuleKind::Allow),
+            ("ask", &typed.ask, None, RuleKind::Ask),
+            ("deny", &typed.deny, None, RuleKind::Deny),
         ];
         let mut names = HashSet::new();
         for (key, list, preset, kind) in lists {
-            let setting = Setting {
+            let defaults = ListDefaults {
                 service,
                 auth,
                 kind,
             };
             // The policy's own deny rules keep the numbers that they have in the file.
             let first = match (preset, kind) {
-                (Some(_), Kind::Deny) => typed.deny.items.len(),
+                (Some(_), RuleKind::Deny) => typed.deny.items.len(),
                 _ => 0,
             };
             for (number, entry) in (first..).zip(&list.items) {
                 let name = name(entry, &mut names)?;
                 let name = name.map_or_else(|| format!("{key}[{number}]"), str::to_owned);
-                let place = preset.map_or(Place::Line(entry.at.line), Place::Preset);
+                let location =
+                    preset.map_or(RuleLocation::Line(entry.at.line), RuleLocation::Preset);
                 let expanded;
                 let typed = match &entry.value {
                     settings::Rule::Long(typed) => &**typed,
@@ -74,24 +77,24 @@ impl Rules {
                     }
                 };
                 let name = format!("{}.{name}", service.name).into();
-                let rule = self.rule(typed, name, place, &setting)?;
+                let rule = self.rule(typed, name, location, &defaults)?;
                 if preset.is_none() {
-                    risks::of_rule(&rule, entry, warnings);
+                    risks::check_rule(&rule, entry, warnings);
                 }
-                let preliminaries = self.preliminaries(typed, &rule)?;
+                let handshake_rule = self.handshake_rule(typed, &rule)?;
                 self.rules.push(rule);
-                self.rules.extend(preliminaries);
+                self.rules.extend(handshake_rule);
             }
         }
         Ok(())
     }
 
-    pub fn finish(mut self, services: &[At<Arc<Service>>]) -> Result<Vec<Rule>, Fault> {
+    pub fn finish(mut self, services: &[Spanned<Arc<Service>>]) -> Result<Vec<Rule>, Diagnostic> {
         let names: BTreeSet<_> = services.iter().map(|service| &*service.name).collect();
-        let mut watched = self.conditions.watched.iter();
+        let mut watched = self.conditions.after_names.iter();
         if let Some(name) = watched.find(|name| !names.contains(name.as_str())) {
             let advice = suggest(name, names.iter().copied());
-            return Err(name.fault(format!("there is no such service; {advice}")));
+            return Err(name.error(format!("there is no such service; {advice}")));
         }
         self.rules.shrink_to_fit();
         Ok(self.rules)
@@ -101,103 +104,116 @@ impl Rules {
         &mut self,
         typed: &LongRule,
         name: Arc<str>,
-        place: Place,
-        setting: &Setting,
-    ) -> Result<Rule, Fault> {
+        location: RuleLocation,
+        defaults: &ListDefaults,
+    ) -> Result<Rule, Diagnostic> {
         let mut rule = Rule {
-            effect: effect(typed, setting)?,
-            unless: self.excuses(typed)?,
+            effect: effect(typed, defaults)?,
+            unless: self.exceptions(typed)?,
             name,
-            service: setting.service.clone(),
-            place,
+            service: defaults.service.clone(),
+            location,
             request: self
                 .conditions
-                .request(&typed.request, setting.kind.mode())?,
-            fields: self.conditions.of_rule(typed, setting.kind.mode())?,
+                .request(&typed.request, defaults.kind.mode())?,
+            conditions: self.conditions.of_rule(typed, defaults.kind.mode())?,
             message: typed.message.as_ref().map(|text| text.trim().into()),
             limited: None,
-            plain: None,
+            as_allow: None,
         };
-        if let Some(body) = rule.fields.body().filter(|_| setting.kind != Kind::Allow) {
+        if let Some(body) = rule
+            .conditions
+            .body()
+            .filter(|_| defaults.kind != RuleKind::Allow)
+        {
             body_syntax!(typed).check_for_ask_or_deny(body)?;
         }
         if let Effect::Ask(grant) = rule.effect {
-            rule.plain = Some(self.twin(typed, &rule, Effect::Allow(grant))?.into());
+            rule.as_allow = Some(self.with_effect(typed, &rule, Effect::Allow(grant))?.into());
         }
         if let Some(first) = typed.limits.items.first() {
-            if setting.kind == Kind::Deny {
-                return Err(first.fault("a deny rule sends nothing, so it has no `limits`"));
+            if defaults.kind == RuleKind::Deny {
+                return Err(first.error("a deny rule sends nothing, so it has no `limits`"));
             }
-            rule.limited = Some(self.limited(typed, &rule)?.into());
+            rule.limited = Some(self.rule_limits(typed, &rule)?.into());
         }
         Ok(rule)
     }
 
-    fn limited(&mut self, typed: &LongRule, rule: &Rule) -> Result<Limited, Fault> {
+    fn rule_limits(&mut self, typed: &LongRule, rule: &Rule) -> Result<RuleLimits, Diagnostic> {
         let on = match typed.name {
-            Some(_) => On::Rule(&rule.name),
-            None => On::UnnamedRule {
+            Some(_) => LimitOwner::Rule(&rule.name),
+            None => LimitOwner::UnnamedRule {
                 service: &rule.service.name,
                 request: rule.request.as_str(),
             },
         };
-        let mut when = self.twin(
+        let mut when = self.with_effect(
             typed,
             rule,
             Effect::Deny {
                 only_websocket: false,
             },
         )?;
-        when.unless = self.excuses(typed)?;
+        when.unless = self.exceptions(typed)?;
         let limits = self.counters.compile(on, &typed.limits)?;
-        Ok(Limited { when, limits })
+        Ok(RuleLimits { when, limits })
     }
 
     /// A client never reaches the push or tool call that an `ask` rule covers unless its handshake
     /// is allowed. So such a rule gets a companion `allow` rule for the handshake alone.
-    fn preliminaries(&mut self, typed: &LongRule, rule: &Rule) -> Result<Option<Rule>, Fault> {
-        let Effect::Ask(Grant { auth, .. }) = rule.effect else {
+    fn handshake_rule(
+        &mut self,
+        typed: &LongRule,
+        rule: &Rule,
+    ) -> Result<Option<Rule>, Diagnostic> {
+        let Effect::Ask(RuleGrant { auth, .. }) = rule.effect else {
             return Ok(None);
         };
-        let Some(handshake) = rule.fields.body().and_then(BodyCondition::handshake) else {
+        let Some(handshake) = rule.conditions.body().and_then(BodyCondition::handshake) else {
             return Ok(None);
         };
-        let grant = Grant {
+        let grant = RuleGrant {
             auth,
             also_websocket: false,
         };
-        let mut allow = self.twin(typed, rule, Effect::Allow(grant))?;
-        allow.fields.content = Some(handshake.into());
+        let mut allow = self.with_effect(typed, rule, Effect::Allow(grant))?;
+        allow.conditions.body = Some(handshake.into());
         Ok(Some(allow))
     }
 
     /// A rule with the same conditions as `rule`, compiled in the match mode of another effect.
-    fn twin(&mut self, typed: &LongRule, rule: &Rule, effect: Effect) -> Result<Rule, Fault> {
+    fn with_effect(
+        &mut self,
+        typed: &LongRule,
+        rule: &Rule,
+        effect: Effect,
+    ) -> Result<Rule, Diagnostic> {
         let mode = effect.kind().mode();
         Ok(Rule {
             name: rule.name.clone(),
             service: rule.service.clone(),
-            place: rule.place,
+            location: rule.location,
             request: self.conditions.request(&typed.request, mode)?,
-            fields: self.conditions.of_rule(typed, mode)?,
+            conditions: self.conditions.of_rule(typed, mode)?,
             unless: Vec::new(),
             message: None,
             effect,
             limited: None,
-            plain: None,
+            as_allow: None,
         })
     }
 
-    fn excuses(&mut self, typed: &LongRule) -> Result<Vec<Excuse>, Fault> {
+    fn exceptions(&mut self, typed: &LongRule) -> Result<Vec<Exception>, Diagnostic> {
         let each = typed.unless.items.iter();
-        each.map(|typed| self.conditions.excuse(typed)).collect()
+        each.map(|typed| self.conditions.exception(typed)).collect()
     }
 }
 
 fn name<'a>(
     entry: &'a settings::Rule,
     taken: &mut HashSet<&'a str>,
-) -> Result<Option<&'a str>, Fault> {
+) -> Result<Option<&'a str>, Diagnostic> {
     let settings::Rule::Long(typed) = entry else {
         return Ok(None);
     };
@@ -209,10 +225,10 @@ fn name<'a>(
     typed.name.as_ref().map(|name| name.read(read)).transpose()
 }
 
-fn long_form(request: &str, entry: &At<settings::Rule>) -> LongRule {
+fn long_form(request: &str, entry: &Spanned<settings::Rule>) -> LongRule {
     LongRule {
         name: None,
-        request: At {
+        request: Spanned {
             value: request.to_owned(),
             at: entry.at,
         },
@@ -232,31 +248,31 @@ fn long_form(request: &str, entry: &At<settings::Rule>) -> LongRule {
     }
 }
 
-fn effect(typed: &LongRule, setting: &Setting) -> Result<Effect, Fault> {
+fn effect(typed: &LongRule, defaults: &ListDefaults) -> Result<Effect, Diagnostic> {
     let websocket = typed.websocket == Some(true);
     let grant = || {
-        let auth = typed.auth.as_ref().map(|a| read_auth(a, setting.service));
-        Ok(Grant {
-            auth: auth.transpose()?.unwrap_or(setting.auth),
+        let auth = typed.auth.as_ref().map(|a| read_auth(a, defaults.service));
+        Ok(RuleGrant {
+            auth: auth.transpose()?.unwrap_or(defaults.auth),
             also_websocket: websocket,
         })
     };
-    match (setting.kind, typed.unless.at, &typed.auth) {
-        (Kind::Allow, Some(at), _) => {
-            Err(at.fault("`unless` belongs on a deny rule or an ask rule; put the exception there"))
+    match (defaults.kind, typed.unless.at, &typed.auth) {
+        (RuleKind::Allow, Some(at), _) => {
+            Err(at.error("`unless` belongs on a deny rule or an ask rule; put the exception there"))
         }
-        (Kind::Allow, ..) => grant().map(Effect::Allow),
-        (Kind::Ask, ..) => grant().map(Effect::Ask),
-        (Kind::Deny, _, Some(auth)) => {
-            Err(auth.fault("a deny rule sends nothing, so it has no `auth`"))
+        (RuleKind::Allow, ..) => grant().map(Effect::Allow),
+        (RuleKind::Ask, ..) => grant().map(Effect::Ask),
+        (RuleKind::Deny, _, Some(auth)) => {
+            Err(auth.error("a deny rule sends nothing, so it has no `auth`"))
         }
-        (Kind::Deny, ..) => Ok(Effect::Deny {
+        (RuleKind::Deny, ..) => Ok(Effect::Deny {
             only_websocket: websocket,
         }),
     }
 }
 
-fn read_auth(auth: &At<settings::Auth>, service: &Service) -> Result<Auth, Fault> {
+fn read_auth(auth: &Spanned<settings::Auth>, service: &Service) -> Result<Auth, Diagnostic> {
     auth.read(|auth| match auth {
         settings::Auth::Inject if service.credential.is_none() => {
             Err("`auth: inject` needs a `secret` on the service")

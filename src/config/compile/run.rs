@@ -2,18 +2,18 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::common::spanned::Fault;
+use crate::common::spanned::Diagnostic;
 use crate::common::text::one_line;
-use crate::config::run::{PROJECT_HOME, Publish, RunSettings, check_home_name};
+use crate::config::run::{PROJECT_HOME, PortMapping, RunSettings, check_home_name};
 use crate::config::settings::run::Run;
 use crate::config::values;
 
-pub fn compile(typed: &Run, folder: &Path, has_agent: bool) -> Result<RunSettings, Fault> {
-    let mut publish = Vec::<Publish>::new();
+pub fn compile(typed: &Run, folder: &Path, has_agent: bool) -> Result<RunSettings, Diagnostic> {
+    let mut publish = Vec::<PortMapping>::new();
     for text in &typed.publish.items {
-        let new: Publish = text.read(|text| text.0.parse())?;
+        let new: PortMapping = text.read(|text| text.0.parse())?;
         if publish.iter().any(|old| old.host_port == new.host_port) {
-            return Err(text.fault("an earlier entry takes this port of the host"));
+            return Err(text.error("an earlier entry takes this port of the host"));
         }
         publish.push(new);
     }

@@ -1,32 +1,34 @@
 //! Compiles one service, except its rules: hosts, credential, limits and upstream settings.
 
-use super::context::Context;
-use super::limits::On;
+use super::context::CompileContext;
+use super::limits::LimitOwner;
 use crate::common::body::BODY_LIMIT;
 use crate::common::limit::Measure;
-use crate::common::spanned::{At, Fault, Position, Text};
+use crate::common::spanned::{Diagnostic, Position, Spanned, Text};
 use crate::common::target::{Host, Scheme, parse_authority};
 use crate::common::text::json_pointer;
-use crate::config::presets::FromPreset;
+use crate::config::presets::Inherited;
 use crate::config::settings::{self, EncodedSlash};
 use crate::config::values::{self, optional};
-use crate::net::upstream::{Settings, Timeouts};
-use crate::policy::{Credential, HostPattern, Inject, Names, Placeholder, Quiet, Service, Strip};
-use crate::scan::mask::FieldNames;
+use crate::net::upstream::{UpstreamSettings, UpstreamTimeouts};
+use crate::policy::{
+    Credential, HostPattern, Inject, NamePattern, OptionalRequest, Placeholder, Service, Strip,
+};
+use crate::scan::mask::MaskedFieldNames;
 
 pub fn compile(
     index: usize,
-    name: &At<String>,
+    name: &Spanned<String>,
     typed: &settings::Service,
-    preset: &FromPreset,
-    context: &mut Context,
-) -> Result<Service, Fault> {
+    preset: &Inherited,
+    context: &mut CompileContext,
+) -> Result<Service, Diagnostic> {
     let tunnel = is_set(&typed.tunnel);
     if tunnel {
         check_tunnel(typed)?;
     }
     if typed.hosts.at.is_none() {
-        return Err(name.fault(match typed.preset {
+        return Err(name.error(match typed.preset {
             Some(_) => {
                 "this preset has rules but no hosts; add `hosts:` with the ones that you use"
             }
@@ -45,21 +47,29 @@ pub fn compile(
         placeholders: (typed.placeholder.items.iter().map(placeholder))
             .collect::<Result<_, _>>()?,
         upstream: upstream(typed, context)?,
-        limits: context.counters.compile(On::Service(name), &typed.limits)?,
+        limits: context
+            .counters
+            .compile(LimitOwner::Service(name), &typed.limits)?,
         meter: typed.meter.as_deref().copied(),
         vendor_fetch: vendor_fetch(typed)?,
-        mask_fields: FieldNames::new(
+        mask_fields: MaskedFieldNames::new(
             typed.mask_fields.read_each(field_name)?,
             typed.mask_fields.items.len() - preset.mask_fields,
         ),
         max_body: (typed.max_body.as_ref()).map_or(Ok(BODY_LIMIT), |size| size.read(max_body))?,
         leak_guard: typed.leak_guard.as_deref().copied(),
-        quiet: name.read(|_| preset.quiet.iter().map(|text| Quiet::parse(text)).collect())?,
+        optional_requests: name.read(|_| {
+            preset
+                .quiet
+                .iter()
+                .map(|text| OptionalRequest::parse(text))
+                .collect()
+        })?,
     })
 }
 
-fn check_tunnel(typed: &settings::Service) -> Result<(), Fault> {
-    fn at<T>(key: &Option<At<T>>) -> Option<Position> {
+fn check_tunnel(typed: &settings::Service) -> Result<(), Diagnostic> {
+    fn at<T>(key: &Option<Spanned<T>>) -> Option<Position> {
         key.as_ref().map(|value| value.at)
     }
     let upstream = typed.upstream.as_ref();
@@ -85,7 +95,7 @@ fn check_tunnel(typed: &settings::Service) -> Result<(), Fault> {
         ("client_cert", upstream.and_then(|u| at(&u.client_cert))),
     ];
     match keys.into_iter().find_map(|(key, at)| Some((key, at?))) {
-        Some((key, at)) => Err(at.fault(format!(
+        Some((key, at)) => Err(at.error(format!(
             "the gateway cannot see into a tunnel, so it has no `{key}`; remove it or `tunnel`"
         ))),
         None => Ok(()),
@@ -95,7 +105,7 @@ fn check_tunnel(typed: &settings::Service) -> Result<(), Fault> {
 fn host(text: &str, typed: &settings::Service) -> Result<HostPattern, String> {
     let host = HostPattern::parse(text)?;
     let (secret, plain) = (typed.secret.is_some(), host.scheme == Scheme::Http);
-    let why = if secret && host.names == Names::All {
+    let why = if secret && host.names == NamePattern::All {
         "a lone `**` cannot have a secret, which would go to any host; name the hosts"
     } else if secret && plain && !is_set(&typed.insecure_http) {
         "the secret would travel unencrypted; use HTTPS, or set `insecure_http: true`"
@@ -109,11 +119,11 @@ fn host(text: &str, typed: &settings::Service) -> Result<HostPattern, String> {
 
 fn credential(
     typed: &settings::Service,
-    context: &mut Context,
-) -> Result<Option<Credential>, Fault> {
+    context: &mut CompileContext,
+) -> Result<Option<Credential>, Diagnostic> {
     let Some(name) = &typed.secret else {
         return match &typed.inject {
-            Some(inject) => Err(inject.fault("`inject` needs a `secret` beside it")),
+            Some(inject) => Err(inject.error("`inject` needs a `secret` beside it")),
             None => Ok(None),
         };
     };
@@ -121,10 +131,10 @@ fn credential(
     let inject = typed.inject.as_ref().map(|typed| typed.read(inject));
     let inject = inject.unwrap_or(Ok(Inject::Bearer))?;
     match (spec.is_aws(), matches!(inject, Inject::Sigv4 { .. })) {
-        (true, false) => Err(name.fault(
+        (true, false) => Err(name.error(
             "an `aws` secret signs requests; add `inject: { sigv4: { service: S, region: R } }`",
         )),
-        (false, true) => Err(name.fault("`sigv4` needs a secret whose source is `aws`")),
+        (false, true) => Err(name.error("`sigv4` needs a secret whose source is `aws`")),
         _ => Ok(Some(Credential { secret, inject })),
     }
 }
@@ -184,15 +194,15 @@ fn max_body(size: &Text) -> Result<usize, &'static str> {
 }
 
 /// A `meter` marks the service as a model vendor, which turns this restriction on.
-fn vendor_fetch(typed: &settings::Service) -> Result<Option<Vec<Names>>, Fault> {
+fn vendor_fetch(typed: &settings::Service) -> Result<Option<Vec<NamePattern>>, Diagnostic> {
     let hosts = typed
         .vendor_fetch
         .read_each(|text| match text.contains('/') {
             true => Err("`vendor_fetch` takes host names, without scheme, port or path".into()),
-            false => Names::parse(text),
+            false => NamePattern::parse(text),
         })?;
     let is_on = typed.vendor_fetch.at.is_some() || typed.meter.is_some();
-    Ok(Some(hosts).filter(|hosts| is_on && !hosts.contains(&Names::All)))
+    Ok(Some(hosts).filter(|hosts| is_on && !hosts.contains(&NamePattern::All)))
 }
 
 fn field_name(text: &str) -> Result<String, &'static str> {
@@ -202,7 +212,7 @@ fn field_name(text: &str) -> Result<String, &'static str> {
     Ok(text.to_owned())
 }
 
-fn strip(typed: &settings::Strip) -> Result<Strip, Fault> {
+fn strip(typed: &settings::Strip) -> Result<Strip, Diagnostic> {
     let parameter = |name: &str| values::parameter(name).map(str::to_owned);
     Ok(Strip {
         headers: typed.headers.read_each(values::header)?,
@@ -211,14 +221,14 @@ fn strip(typed: &settings::Strip) -> Result<Strip, Fault> {
     })
 }
 
-fn placeholder(typed: &At<settings::Placeholder>) -> Result<Placeholder, Fault> {
+fn placeholder(typed: &Spanned<settings::Placeholder>) -> Result<Placeholder, Diagnostic> {
     let env = (typed.env).read_each(|name| values::variable(name).map(str::to_owned))?;
     if env.is_empty() {
-        return Err(typed.fault("a placeholder needs a variable in `env`"));
+        return Err(typed.error("a placeholder needs a variable in `env`"));
     }
     let value = match &typed.value.value {
         Some(value) if value.is_empty() || value.contains(char::is_control) => {
-            return Err(value.fault("a placeholder's value is one line of text"));
+            return Err(value.error("a placeholder's value is one line of text"));
         }
         Some(value) => value.value.clone(),
         None => "keystile-placeholder".to_owned(),
@@ -226,8 +236,11 @@ fn placeholder(typed: &At<settings::Placeholder>) -> Result<Placeholder, Fault> 
     Ok(Placeholder { env, value })
 }
 
-fn upstream(typed: &settings::Service, context: &mut Context) -> Result<Settings, Fault> {
-    let mut settings = Settings::default();
+fn upstream(
+    typed: &settings::Service,
+    context: &mut CompileContext,
+) -> Result<UpstreamSettings, Diagnostic> {
+    let mut settings = UpstreamSettings::default();
     if let Some(upstream) = &typed.upstream {
         settings.networks = upstream.networks.read_each(values::network)?;
         settings.address = optional(&upstream.address, address)?;
@@ -235,18 +248,18 @@ fn upstream(typed: &settings::Service, context: &mut Context) -> Result<Settings
         settings.client = match (&upstream.client_cert, &upstream.client_key) {
             (Some(cert), Some(key)) => Some(context.files.client_identity(cert, key)?),
             (Some(one), None) | (None, Some(one)) => {
-                return Err(one.fault("give both `client_cert` and `client_key`"));
+                return Err(one.error("give both `client_cert` and `client_key`"));
             }
             (None, None) => None,
         };
     }
     let nested = typed.upstream.as_ref().and_then(|u| u.timeouts.as_ref());
     if let (Some(_), Some(second)) = (nested, &typed.timeouts) {
-        return Err(second.fault("`upstream` has `timeouts` too; keep only those"));
+        return Err(second.error("`upstream` has `timeouts` too; keep only those"));
     }
     if let Some(typed) = nested.or(typed.timeouts.as_ref()) {
         let read = |text, default| optional(text, values::duration).map(|d| d.unwrap_or(default));
-        settings.timeouts = Timeouts {
+        settings.timeouts = UpstreamTimeouts {
             connect: read(&typed.connect, settings.timeouts.connect)?,
             response: read(&typed.response, settings.timeouts.response)?,
             idle: read(&typed.idle, settings.timeouts.idle)?,
@@ -262,6 +275,6 @@ fn address(text: &str) -> Result<(Host, u16), &'static str> {
     }
 }
 
-fn is_set(flag: &Option<At<bool>>) -> bool {
+fn is_set(flag: &Option<Spanned<bool>>) -> bool {
     flag.as_deref() == Some(&true)
 }

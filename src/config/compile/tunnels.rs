@@ -3,10 +3,13 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use crate::common::spanned::{At, Fault};
+use crate::common::spanned::{Diagnostic, Spanned};
 use crate::policy::{HostMap, HostPattern, Service};
 
-pub fn check(services: &[At<Arc<Service>>], warnings: &mut Vec<Fault>) -> Result<(), Fault> {
+pub fn check(
+    services: &[Spanned<Arc<Service>>],
+    warnings: &mut Vec<Diagnostic>,
+) -> Result<(), Diagnostic> {
     if !services.iter().any(|service| service.tunnel) {
         return Ok(());
     }
@@ -22,21 +25,21 @@ pub fn check(services: &[At<Arc<Service>>], warnings: &mut Vec<Fault>) -> Result
     let mut warned = HashSet::new();
     for (service, host) in entries() {
         let opposite = if service.tunnel { &inspected } else { &tunnels };
-        for &(other, other_host) in opposite.meeting(&host.names) {
-            let (tunnel, ruled) = match service.tunnel {
+        for &(other, other_host) in opposite.overlapping(&host.names) {
+            let (tunnel, inspected_service) = match service.tunnel {
                 true => (service, other),
                 false => (other, service),
             };
-            let (name, ruled) = (&tunnel.name, &ruled.name);
+            let (name, inspected_service) = (&tunnel.name, &inspected_service.name);
             if host.port == other_host.port {
-                return Err(tunnel.fault(format!(
-                    "the tunnel `{name}` would get round the rules of `{ruled}`: \
+                return Err(tunnel.error(format!(
+                    "the tunnel `{name}` would get round the rules of `{inspected_service}`: \
                      {host} overlaps {other_host}; a host is either tunnelled or inspected"
                 )));
             }
             if warned.insert(tunnel.index) {
-                warnings.push(tunnel.fault(format!(
-                    "the tunnel `{name}` reaches a host of `{ruled}` on another port, \
+                warnings.push(tunnel.error(format!(
+                    "the tunnel `{name}` reaches a host of `{inspected_service}` on another port, \
                      where no rule applies and no secret is masked"
                 )));
             }

@@ -27,7 +27,7 @@ pub fn excerpt(text: &str, at: Position) -> Option<String> {
     if lines.len() != at.line as usize {
         return None;
     }
-    let hidden = hide(line, is_sensitive(line, above));
+    let hidden = mask(line, is_sensitive(line, above));
     let column = (at.column as usize).saturating_sub(1);
     let start = column.saturating_sub(RADIUS);
     let shown: String = hidden.into_iter().skip(start).take(2 * RADIUS).collect();
@@ -61,7 +61,7 @@ fn is_sensitive(line: &str, above: &[&str]) -> bool {
 }
 
 /// Masks values character for character, so that the caret still lines up.
-fn hide(line: &str, all_values: bool) -> Vec<char> {
+fn mask(line: &str, all_values: bool) -> Vec<char> {
     let is_syntax = |c: char| c.is_whitespace() || "{}[],:\"'".contains(c);
     let mut shown = Vec::with_capacity(line.len());
     let mut rest = line;

@@ -10,8 +10,8 @@ use std::path::Path;
 
 use serde::Serialize;
 
-use crate::common::spanned::{Fault, Position};
-use crate::common::text::{cut, printable};
+use crate::common::spanned::{Diagnostic, Position};
+use crate::common::text::{printable, truncate};
 use excerpt::excerpt;
 
 #[derive(Debug, Serialize)]
@@ -23,18 +23,18 @@ pub struct Warning {
 }
 
 impl Warning {
-    pub(super) fn new(fault: Fault, file: Option<&Path>) -> Self {
-        let file = file.filter(|_| fault.at.line > 0);
+    pub(super) fn new(diagnostic: Diagnostic, file: Option<&Path>) -> Self {
+        let file = file.filter(|_| diagnostic.at.line > 0);
         Self {
             file: file.map(|file| file.display().to_string()),
-            line: file.map(|_| fault.at.line),
-            column: file.map(|_| fault.at.column),
-            message: fault.message,
+            line: file.map(|_| diagnostic.at.line),
+            column: file.map(|_| diagnostic.at.column),
+            message: diagnostic.message,
         }
     }
 
     pub fn on_line(file: Option<&Path>, line: u32, message: String) -> Self {
-        Self::new(Position { line, column: 1 }.fault(message), file)
+        Self::new(Position { line, column: 1 }.error(message), file)
     }
 }
 
@@ -58,9 +58,9 @@ impl Error {
     }
 
     /// Names the position, and quotes that line of the policy's `text`.
-    pub(super) fn with_excerpt(fault: Fault, file: Option<&Path>, text: &str) -> Self {
-        let excerpt = excerpt(text, fault.at).unwrap_or_default();
-        Self(format!("{}{excerpt}", Warning::new(fault, file)))
+    pub(super) fn with_excerpt(diagnostic: Diagnostic, file: Option<&Path>, text: &str) -> Self {
+        let excerpt = excerpt(text, diagnostic.at).unwrap_or_default();
+        Self(format!("{}{excerpt}", Warning::new(diagnostic, file)))
     }
 }
 
@@ -79,7 +79,7 @@ pub fn suggest<'a>(typed: &str, valid: impl Iterator<Item = &'a str> + Clone) ->
 }
 
 pub fn nearest<'a>(typed: &str, valid: impl Iterator<Item = &'a str>) -> Option<&'a str> {
-    let typed = cut(typed, 64).to_lowercase();
+    let typed = truncate(typed, 64).to_lowercase();
     valid
         .map(|name| (strsim::osa_distance(&typed, &name.to_lowercase()), name))
         .filter(|(distance, name)| *distance <= (name.len() / 3).max(1))

@@ -3,22 +3,22 @@
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderValue};
 
-use super::outcome::Judgement;
-use super::sandbox::Persona;
+use super::outcome::DryRunOutcome;
+use super::sandbox::DryRunSandbox;
 use crate::common::body::too_large;
 use crate::common::refusal::Refusal;
 use crate::common::target::{Host, Target, parse_authority};
-use crate::policy::{Admission, BodyNeed, Caller, Decision, Policy};
-use crate::protocols::Body;
+use crate::policy::{BodyNeed, Caller, ConnectDecision, Decision, Policy};
+use crate::protocols::BufferedBody;
 
-pub enum Trial {
+pub enum DryRun {
     Request(Box<Target>, HeaderMap, Vec<u8>),
     Tunnel(Host, u16),
     /// Refused before any rule is consulted.
     Unreadable(Refusal),
 }
 
-impl Trial {
+impl DryRun {
     /// An error means a mistyped request, which must not be reported as a verdict of `deny`.
     pub fn parse(
         method: &str,
@@ -35,7 +35,7 @@ impl Trial {
         }
         match Target::from_url(&method, url, &headers) {
             Ok(target) => {
-                let data = complete(&target, &mut headers, data)?;
+                let data = add_client_defaults(&target, &mut headers, data)?;
                 Ok(Self::Request(Box::new(target), headers, data))
             }
             Err(mistake @ Refusal::BadRequest(_)) => Err(mistake),
@@ -43,18 +43,18 @@ impl Trial {
         }
     }
 
-    pub fn judge(&self, policy: &Policy, persona: &Persona) -> Judgement {
-        self.judge_as(policy, persona.caller())
+    pub fn judge(&self, policy: &Policy, sandbox: &DryRunSandbox) -> DryRunOutcome {
+        self.judge_as(policy, sandbox.caller())
     }
 
-    pub fn judge_as(&self, policy: &Policy, caller: Caller) -> Judgement {
-        Judgement(match self {
+    pub fn judge_as(&self, policy: &Policy, caller: Caller) -> DryRunOutcome {
+        DryRunOutcome(match self {
             Self::Request(target, headers, data) => decide(policy, caller, target, headers, data),
             Self::Unreadable(refusal) => Err(refusal.clone()),
             Self::Tunnel(host, port) => match policy.admit(caller, host, *port) {
-                Admission::Tunnel(permit) => Ok(Decision::Permit(permit)),
-                Admission::Refuse(refusal) => Err(refusal),
-                Admission::Inspect => Err(Refusal::NoRule {
+                ConnectDecision::Tunnel(permit) => Ok(Decision::Permit(permit)),
+                ConnectDecision::Refuse(refusal) => Err(refusal),
+                ConnectDecision::Inspect => Err(Refusal::NoRule {
                     service: None,
                     why: "this is no opaque tunnel; each request inside it is judged".into(),
                 }),
@@ -71,18 +71,23 @@ fn decide(
     headers: &HeaderMap,
     data: &[u8],
 ) -> Result<Decision, Refusal> {
-    let body = match policy.needs_body(caller, target, headers) {
-        Some(BodyNeed::Whole { max }) if data.len() > max => return Err(too_large(max)),
-        Some(BodyNeed::Whole { max } | BodyNeed::GitCommands { max }) => {
-            Some(Body::new(headers, data.get(..max).unwrap_or(data), max))
-        }
-        None => None,
-    };
+    let body =
+        match policy.needs_body(caller, target, headers) {
+            Some(BodyNeed::Whole { max }) if data.len() > max => return Err(too_large(max)),
+            Some(BodyNeed::Whole { max } | BodyNeed::GitCommands { max }) => Some(
+                BufferedBody::new(headers, data.get(..max).unwrap_or(data), max),
+            ),
+            None => None,
+        };
     policy.judge(caller, target, headers, body.as_ref())
 }
 
 /// Adds what a client would: a media type, and git's framing for `push REF` and `delete REF`.
-fn complete(target: &Target, headers: &mut HeaderMap, data: Vec<u8>) -> Result<Vec<u8>, Refusal> {
+fn add_client_defaults(
+    target: &Target,
+    headers: &mut HeaderMap,
+    data: Vec<u8>,
+) -> Result<Vec<u8>, Refusal> {
     if target.path().ends_with("/git-upload-pack") {
         let media_type = HeaderValue::from_static("application/x-git-upload-pack-request");
         headers.entry(CONTENT_TYPE).or_insert(media_type);

@@ -4,23 +4,23 @@ mod dry_run;
 mod outcome;
 mod sandbox;
 
-pub use dry_run::Trial;
-pub use outcome::{Explanation, Judgement, Verdict};
-pub use sandbox::{Persona, choose_role};
+pub use dry_run::DryRun;
+pub use outcome::{DryRunOutcome, Explanation, Verdict};
+pub use sandbox::{DryRunSandbox, choose_role};
 
 /// An entry of the policy's `tests`.
-pub struct Test {
+pub struct TestCase {
     pub line: u32,
     pub request: String,
-    pub trial: Trial,
-    pub persona: Persona,
+    pub dry_run: DryRun,
+    pub sandbox: DryRunSandbox,
     pub expect: Verdict,
     pub rule: Option<String>,
 }
 
-impl Test {
-    pub fn accepts(&self, judgement: &Judgement) -> bool {
-        judgement.verdict() == self.expect
-            && (self.rule.as_deref()).is_none_or(|rule| judgement.rule() == Some(rule))
+impl TestCase {
+    pub fn accepts(&self, outcome: &DryRunOutcome) -> bool {
+        outcome.verdict() == self.expect
+            && (self.rule.as_deref()).is_none_or(|rule| outcome.rule() == Some(rule))
     }
 }

@@ -6,11 +6,11 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::common::refusal::Refusal;
-use crate::policy::{Auth, Decision, Permit, Place, Policy};
+use crate::policy::{Auth, Decision, Permit, Policy, RuleLocation};
 
-pub struct Judgement(pub Result<Decision, Refusal>);
+pub struct DryRunOutcome(pub Result<Decision, Refusal>);
 
-impl Judgement {
+impl DryRunOutcome {
     pub fn verdict(&self) -> Verdict {
         match self.0.as_ref().map(Decision::permit) {
             Ok(permit) if permit.is_observed() => Verdict::Observe,
@@ -35,9 +35,9 @@ impl Judgement {
         let service = permit.and_then(|permit| permit.service());
         let auth = permit.map(|permit| permit.auth());
         let rule = (policy.rules().iter()).find(|rule| Some(&*rule.name) == self.rule());
-        let (line, preset) = match rule.map(|rule| rule.place) {
-            Some(Place::Line(line)) => (Some(line), None),
-            Some(Place::Preset(name)) => (None, Some(name)),
+        let (line, preset) = match rule.map(|rule| rule.location) {
+            Some(RuleLocation::Line(line)) => (Some(line), None),
+            Some(RuleLocation::Preset(name)) => (None, Some(name)),
             None => (None, None),
         };
         Explanation {

@@ -6,13 +6,13 @@ use crate::common::sandbox::{ANONYMOUS, Params};
 use crate::config::diagnostics::suggest;
 use crate::policy::{Caller, Policy};
 
-pub struct Persona {
+pub struct DryRunSandbox {
     role: String,
     params: Params,
     marks: Vec<Arc<str>>,
 }
 
-impl Persona {
+impl DryRunSandbox {
     pub fn new(
         policy: &Policy,
         role: Option<&str>,

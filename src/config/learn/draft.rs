@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use anyhow::bail;
 
-use super::literal::{self, UNFIT};
-use super::observed::{Kinds, Request, Site};
+use super::literal::{self, INEXPRESSIBLE};
+use super::observed::{ObservedOrigin, ObservedRequest, RequestPatterns};
 use super::paths::{self, PUSH};
-use super::presets::{Catalogue, Fit};
-use super::rules::{self, quote, times};
+use super::presets::{PresetIndex, PresetMatch};
+use super::rules::{self, quote, seen_times};
 use super::{LeftOut, load};
 use crate::common::target::Scheme;
 use crate::config::Verdict;
@@ -23,53 +23,61 @@ const WITH_POLICY: &str = "\
 ";
 
 #[derive(Default)]
-struct Draft {
+struct LearnedPolicy {
     /// From each secret's name to its variable.
     secrets: BTreeMap<String, String>,
     names: BTreeSet<String>,
     services: Vec<String>,
     /// What each service is meant to allow and to refuse.
-    claims: Vec<Claims>,
+    expected: Vec<ExpectedVerdicts>,
 }
 
-struct Claims {
+struct ExpectedVerdicts {
     origin: HostPattern,
     /// Examples, each with the number of requests that it stands for.
-    allowed: Vec<(Request, u64)>,
-    refused: Vec<Request>,
+    allowed: Vec<(ObservedRequest, u64)>,
+    refused: Vec<ObservedRequest>,
 }
 
 pub fn write(
-    sites: Vec<Site>,
-    known: Option<&Policy>,
+    origins: Vec<ObservedOrigin>,
+    existing: Option<&Policy>,
     mut left_out: LeftOut,
 ) -> anyhow::Result<String> {
-    let catalogue = Catalogue::new()?;
-    let mut draft = Draft::default();
-    let taken = known.iter().flat_map(|policy| policy.services());
+    let presets = PresetIndex::new()?;
+    let mut draft = LearnedPolicy::default();
+    let taken = existing.iter().flat_map(|policy| policy.services());
     draft.names = taken.map(|service| service.name.to_string()).collect();
-    let place = |site: &Site| (site.origin.names.clone(), site.origin.port);
-    let inspected: HashSet<_> = sites.iter().filter(|s| !s.is_tunnel()).map(place).collect();
-    for mut site in sites {
-        if site.is_tunnel() && (inspected.contains(&place(&site)) || site.listed_by.is_some()) {
-            let count = site.kinds.values().map(|kind| kind.count).sum();
+    let host_and_port =
+        |observed: &ObservedOrigin| (observed.origin.names.clone(), observed.origin.port);
+    let inspected: HashSet<_> = origins
+        .iter()
+        .filter(|s| !s.is_tunnel())
+        .map(host_and_port)
+        .collect();
+    for mut observed in origins {
+        if observed.is_tunnel()
+            && (inspected.contains(&host_and_port(&observed)) || observed.listed_by.is_some())
+        {
+            let count = observed.patterns.values().map(|stats| stats.count).sum();
             left_out.add(
                 "for a tunnel that would get round the rules of its host",
                 count,
             );
             continue;
         }
-        let fit = match site.listed_by.is_some() || site.is_literal || site.is_tunnel() {
-            true => None,
-            false => catalogue.fit(&mut site, &mut left_out)?,
-        };
-        draft.add(site, fit);
+        let matched =
+            match observed.listed_by.is_some() || observed.is_literal || observed.is_tunnel() {
+                true => None,
+                false => presets.best_match(&mut observed, &mut left_out)?,
+            };
+        draft.add(observed, matched);
     }
 
     let body = draft.body();
     let tests = draft.tests(&load(&body)?.policy, &mut left_out);
     let mut text = HEADER.to_owned();
-    text += match (known, draft.services.is_empty()) {
+    text += match (existing, draft.services.is_empty()) {
         (Some(_), true) => "# There is nothing to add to the given policy.\n",
         (Some(_), false) => WITH_POLICY,
         (None, true) => "# There was no request to learn from, so this refuses everything.\n",
@@ -89,46 +97,55 @@ pub fn write(
     Ok(text)
 }
 
-impl Draft {
-    fn add(&mut self, mut site: Site, fit: Option<Fit>) {
-        self.claims.push(Claims::of(&site));
-        let origin = site.origin.to_string();
-        let wish = fit.as_ref().map_or(&*origin, |fit| fit.preset.name);
-        let name = literal::service_name(wish, &mut self.names);
+impl LearnedPolicy {
+    fn add(&mut self, mut observed: ObservedOrigin, matched: Option<PresetMatch>) {
+        self.expected.push(ExpectedVerdicts::of(&observed));
+        let origin = observed.origin.to_string();
+        let preferred = matched
+            .as_ref()
+            .map_or(&*origin, |matched| matched.preset.name);
+        let name = literal::service_name(preferred, &mut self.names);
         let mut lines = Vec::new();
-        if let Some(service) = &site.listed_by {
+        if let Some(service) = &observed.listed_by {
             lines.push(format!(
                 "# Add these rules to `{service}`, which lists this host (`also_allow` with a preset)."
             ));
         }
         lines.push(format!("{}:", quote(&name)));
-        if let Some((request, kind)) = site.kinds.iter().find(|(request, _)| request.is_tunnel()) {
-            let seen = times(kind.count);
-            lines.push(format!("  hosts: [{}]", quote(&request.url(&site.origin))));
+        if let Some((request, stats)) = observed
+            .patterns
+            .iter()
+            .find(|(request, _)| request.is_tunnel())
+        {
+            let seen = seen_times(stats.count);
+            lines.push(format!(
+                "  hosts: [{}]",
+                quote(&request.url(&observed.origin))
+            ));
             lines.push(format!(
                 "  tunnel: true # REVIEW: anything can pass unread; {seen}"
             ));
             return self.push(lines);
         }
-        let plain = (site.origin.scheme == Scheme::Http).then_some(" # not encrypted");
+        let plain = (observed.origin.scheme == Scheme::Http).then_some(" # not encrypted");
         let plain = plain.unwrap_or_default();
         lines.push(format!("  hosts: [{}]{plain}", quote(&origin)));
 
-        let deny = rules::deny(&site.kinds);
+        let deny = rules::deny(&observed.patterns);
         let (mut key, mut allow) = ("allow", Vec::new());
-        if let Some(fit) = &fit {
-            let covered: Kinds = (fit.covers.iter())
-                .filter_map(|pattern| site.kinds.remove_entry(pattern))
+        if let Some(matched) = &matched {
+            let covered: RequestPatterns = (matched.covers.iter())
+                .filter_map(|pattern| observed.patterns.remove_entry(pattern))
                 .collect();
-            lines.push(preset_line(fit, &covered));
-            match &fit.only {
+            lines.push(preset_line(matched, &covered));
+            match &matched.kept_rules {
                 Some(only) => allow.extend(only.iter().map(preset_rule)),
                 None => key = "also_allow",
             }
         }
-        lines.extend(self.secret_lines(&site, fit.as_ref()));
-        site.merge_siblings();
-        allow.extend(rules::allow(&site.kinds));
+        lines.extend(self.secret_lines(&observed, matched.as_ref()));
+        observed.merge_siblings();
+        allow.extend(rules::allow(&observed.patterns));
         for (key, rules) in [(key, allow), ("deny", deny)] {
             lines.extend((!rules.is_empty()).then(|| format!("  {key}:")));
             lines.extend(rules.iter().map(|rule| format!("    - {rule}")));
@@ -138,15 +155,22 @@ impl Draft {
 
     /// The log names a secret, but not its source or how it is injected. So a secret is attached
     /// only with a preset, and only if every request behind the learned rules carried it.
-    fn secret_lines(&mut self, site: &Site, fit: Option<&Fit>) -> Vec<String> {
-        let variable = fit.and_then(|fit| fit.variable.as_ref());
-        let secrets: Vec<_> = site
+    fn secret_lines(
+        &mut self,
+        observed: &ObservedOrigin,
+        matched: Option<&PresetMatch>,
+    ) -> Vec<String> {
+        let variable = matched.and_then(|matched| matched.variable.as_ref());
+        let secrets: Vec<_> = observed
             .secrets
             .iter()
             .map(|name| literal::name(name, "-_."))
             .collect();
         if let ([secret], Some(variable)) = (&secrets[..], variable)
-            && site.kinds.values().all(|kind| kind.always_had_secret)
+            && observed
+                .patterns
+                .values()
+                .all(|stats| stats.always_had_secret)
         {
             (self.secrets.entry(secret.clone())).or_insert_with(|| variable.clone());
             return vec![format!("  secret: {}", quote(secret))];
@@ -156,7 +180,7 @@ impl Draft {
         };
         let notes = secrets
             .iter()
-            .filter(|_| site.listed_by.is_none())
+            .filter(|_| observed.listed_by.is_none())
             .map(note);
         let keep = "  auth: keep # the sandbox's own key passes; better to put `secret` here";
         notes.chain(variable.map(|_| keep.to_owned())).collect()
@@ -183,17 +207,17 @@ impl Draft {
     /// Judges an example of everything that was seen, and keeps a few for each service as tests.
     fn tests(&self, policy: &Policy, left_out: &mut LeftOut) -> String {
         let mut text = String::new();
-        for claims in &self.claims {
-            let origin = &claims.origin;
+        for expected in &self.expected {
+            let origin = &expected.origin;
             let mut methods = HashSet::new();
-            for (request, count) in &claims.allowed {
+            for (request, count) in &expected.allowed {
                 if request.judge(origin, policy).map(|j| j.verdict()) != Some(Verdict::Allow) {
-                    left_out.add(UNFIT, *count);
+                    left_out.add(INEXPRESSIBLE, *count);
                 } else if methods.insert((&request.method, request.websocket)) {
                     text += &test(request, origin, Verdict::Allow);
                 }
             }
-            for request in &claims.refused {
+            for request in &expected.refused {
                 text += &test(request, origin, Verdict::Deny);
             }
         }
@@ -201,38 +225,42 @@ impl Draft {
     }
 }
 
-impl Claims {
-    fn of(site: &Site) -> Self {
-        let allowed: Vec<_> = (site.kinds.values())
-            .map(|kind| (kind.example.clone(), kind.count))
+impl ExpectedVerdicts {
+    fn of(observed: &ObservedOrigin) -> Self {
+        let allowed: Vec<_> = (observed.patterns.values())
+            .map(|stats| (stats.example.clone(), stats.count))
             .collect();
         let is_unseen = |method: &&str| allowed.iter().all(|(seen, _)| seen.method != *method);
         let unseen = ["DELETE", "PUT", "POST", "PATCH"]
             .into_iter()
             .find(is_unseen);
-        let other_method = (allowed.first().filter(|_| !site.is_tunnel()).zip(unseen))
-            .map(|((seen, _), method)| Request::new(method, &seen.path));
-        let push = (rules::only_fetched(&site.kinds).first())
-            .map(|path| Request::new("POST", &format!("{path}/{PUSH}")));
+        let other_method = (allowed
+            .first()
+            .filter(|_| !observed.is_tunnel())
+            .zip(unseen))
+        .map(|((seen, _), method)| ObservedRequest::new(method, &seen.path));
+        let push = (rules::only_fetched(&observed.patterns).first())
+            .map(|path| ObservedRequest::new("POST", &format!("{path}/{PUSH}")));
         Self {
-            origin: site.origin.clone(),
+            origin: observed.origin.clone(),
             refused: other_method.into_iter().chain(push).collect(),
             allowed,
         }
     }
 }
 
-fn preset_line(fit: &Fit, covered: &Kinds) -> String {
-    let summary = fit.preset.yaml.lines().next().unwrap_or_default();
+fn preset_line(matched: &PresetMatch, covered: &RequestPatterns) -> String {
+    let summary = matched.preset.yaml.lines().next().unwrap_or_default();
     let summary = summary.trim_start_matches(['#', ' ']);
-    let writes = |request: &Request| request.is_write() && paths::git(&request.path).is_none();
-    let review = match fit.only.is_none() && covered.keys().any(writes) {
+    let writes =
+        |request: &ObservedRequest| request.is_write() && paths::git(&request.path).is_none();
+    let review = match matched.kept_rules.is_none() && covered.keys().any(writes) {
         true => "REVIEW: allows writes. ",
         // A registry preset has no hosts, so it was picked from paths that the agent chose.
-        false if !fit.preset.yaml.contains("\nhosts:") => "REVIEW: guessed from the paths. ",
+        false if !matched.preset.yaml.contains("\nhosts:") => "REVIEW: guessed from the paths. ",
         false => "",
     };
-    format!("  preset: {} # {review}{summary}", fit.preset.name)
+    format!("  preset: {} # {review}{summary}", matched.preset.name)
 }
 
 fn preset_rule(rule: &serde_json::Value) -> String {
@@ -243,7 +271,7 @@ fn preset_rule(rule: &serde_json::Value) -> String {
     }
 }
 
-fn test(request: &Request, origin: &HostPattern, expect: Verdict) -> String {
+fn test(request: &ObservedRequest, origin: &HostPattern, expect: Verdict) -> String {
     let line = quote(&format!("{} {}", request.method, request.url(origin)));
     let data = (request.data()).map_or(String::new(), |data| format!(", data: {}", quote(data)));
     format!("  - {{ request: {line}{data}, expect: {expect} }}\n")

@@ -4,10 +4,10 @@ use std::collections::BTreeSet;
 
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
-use crate::common::text::cut;
+use crate::common::text::truncate;
 use crate::telemetry::audit::MAX_PATH;
 
-pub const UNFIT: &str = "with a method, host or path that a rule cannot state";
+pub const INEXPRESSIBLE: &str = "with a method, host or path that a rule cannot state";
 
 /// Paths are judged after decoding, so an encoded character matches itself.
 const SPECIAL: &AsciiSet = &CONTROLS
@@ -22,7 +22,7 @@ const SPECIAL: &AsciiSet = &CONTROLS
 pub fn method(method: &str) -> Result<&str, &'static str> {
     let is_plain = method.bytes().all(|b| b.is_ascii_uppercase() || b == b'-');
     let is_one = is_plain && method != "ANY" && (1..32).contains(&method.len());
-    is_one.then_some(method).ok_or(UNFIT)
+    is_one.then_some(method).ok_or(INEXPRESSIBLE)
 }
 
 /// A pattern that matches this path alone.
@@ -33,7 +33,7 @@ pub fn path(path: &str) -> Result<String, &'static str> {
     } else if path.contains("******") {
         Err("with a masked secret in the path")
     } else if !path.starts_with('/') || path.contains(['?', '#']) {
-        Err(UNFIT)
+        Err(INEXPRESSIBLE)
     } else {
         Ok(utf8_percent_encode(path, SPECIAL).to_string())
     }
@@ -46,8 +46,8 @@ pub fn word(name: &str) -> Option<&str> {
 }
 
 /// A name for a new service, which is added to `taken`.
-pub fn service_name(wish: &str, taken: &mut BTreeSet<String>) -> String {
-    let stem = name(wish.strip_prefix("http://").unwrap_or(wish), "");
+pub fn service_name(preferred: &str, taken: &mut BTreeSet<String>) -> String {
+    let stem = name(preferred.strip_prefix("http://").unwrap_or(preferred), "");
     let (mut name, mut count) = (stem.clone(), 1);
     while !taken.insert(name.clone()) {
         count += 1;
@@ -62,6 +62,6 @@ pub fn name(text: &str, also: &str) -> String {
     let words: Vec<_> = words.filter(|word| !word.is_empty()).collect();
     match words.is_empty() {
         true => "unnamed".to_owned(),
-        false => cut(&words.join("-"), 90).to_owned(),
+        false => truncate(&words.join("-"), 90).to_owned(),
     }
 }

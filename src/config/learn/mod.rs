@@ -16,21 +16,21 @@ use std::io::Write;
 
 use anyhow::Context;
 
-use crate::config::{Config, Source};
-use crate::policy::{Names, Policy};
-use crate::telemetry::audit::reader::Record;
-use coverage::Known;
-use observed::{Request, Site};
+use crate::config::{Config, PolicySource};
+use crate::policy::{NamePattern, Policy};
+use crate::telemetry::audit::reader::ParsedRecord;
+use coverage::PolicyCoverage;
+use observed::{ObservedOrigin, ObservedRequest};
 
-const MAX_SITES: usize = 1000;
+const MAX_ORIGINS: usize = 1000;
 /// The cap on request patterns over all origins, which keeps a draft within a policy's size limit.
-const MAX_KINDS: usize = 10_000;
+const MAX_PATTERNS: usize = 10_000;
 
 pub struct Learner<'a> {
     policy: Option<&'a Policy>,
     /// Keyed by origin, and by whether it is a tunnel.
-    sites: BTreeMap<(String, bool), Site>,
-    kinds: usize,
+    origins: BTreeMap<(String, bool), ObservedOrigin>,
+    pattern_count: usize,
     left_out: LeftOut,
 }
 
@@ -43,13 +43,13 @@ impl<'a> Learner<'a> {
     pub fn new(policy: Option<&'a Policy>) -> Self {
         Self {
             policy,
-            sites: BTreeMap::new(),
-            kinds: 0,
+            origins: BTreeMap::new(),
+            pattern_count: 0,
             left_out: LeftOut::default(),
         }
     }
 
-    pub fn add(&mut self, record: &Record) {
+    pub fn add(&mut self, record: &ParsedRecord) {
         match record.event.as_str() {
             "request" => (self.learn(record)).unwrap_or_else(|why| self.left_out.add(why, 1)),
             "refusals" => self.left_out.add(observed::REFUSED, record.count),
@@ -58,40 +58,41 @@ impl<'a> Learner<'a> {
     }
 
     pub fn draft(self) -> anyhow::Result<String> {
-        let sites = self.sites.into_values().collect();
-        draft::write(sites, self.policy, self.left_out)
+        let origins = self.origins.into_values().collect();
+        draft::write(origins, self.policy, self.left_out)
     }
 
-    fn learn(&mut self, record: &Record) -> Result<(), &'static str> {
+    fn learn(&mut self, record: &ParsedRecord) -> Result<(), &'static str> {
         const TOO_MANY: &str =
             "past the limits on different hosts and paths; learn from less at a time";
-        let (origin, request) = Request::of(record)?;
-        let coverage = |policy| coverage::ask(policy, record, &origin, &request);
+        let (origin, request) = ObservedRequest::from_record(record)?;
+        let coverage = |policy| coverage::check(policy, record, &origin, &request);
         let listed_by = match self.policy.map(coverage) {
-            Some(Known::Covered) => return Ok(()),
-            Some(Known::Settled(why)) => return Err(why),
-            Some(Known::Missing { listed_by }) => listed_by,
+            Some(PolicyCoverage::Covered) => return Ok(()),
+            Some(PolicyCoverage::Excluded(why)) => return Err(why),
+            Some(PolicyCoverage::Missing { listed_by }) => listed_by,
             None => None,
         };
         let key = (origin.to_string(), request.is_tunnel());
-        if !self.sites.contains_key(&key) {
-            if self.sites.len() >= MAX_SITES {
+        if !self.origins.contains_key(&key) {
+            if self.origins.len() >= MAX_ORIGINS {
                 return Err(TOO_MANY);
             }
             request.check(&origin)?;
         }
-        let site = (self.sites.entry(key)).or_insert_with(|| {
+        let observed = (self.origins.entry(key)).or_insert_with(|| {
             let is_literal = match (self.policy, &origin.names) {
-                (Some(policy), Names::Exact(host)) => policy.has_conditions_on(host),
+                (Some(policy), NamePattern::Exact(host)) => policy.has_conditions_on(host),
                 _ => false,
             };
-            Site::new(origin, listed_by, is_literal)
+            ObservedOrigin::new(origin, listed_by, is_literal)
         });
-        self.kinds -= site.kinds.len();
+        self.pattern_count -= observed.patterns.len();
         // An origin's first request is always kept, so that a busy origin cannot crowd out others.
-        let has_room = site.kinds.is_empty() || self.kinds + site.kinds.len() < MAX_KINDS;
-        let added = site.add(request, record.secret.as_deref(), has_room);
-        self.kinds += site.kinds.len();
+        let has_room = observed.patterns.is_empty()
+            || self.pattern_count + observed.patterns.len() < MAX_PATTERNS;
+        let added = observed.add(request, record.secret.as_deref(), has_room);
+        self.pattern_count += observed.patterns.len();
         added?.then_some(()).ok_or(TOO_MANY)
     }
 }
@@ -107,7 +108,7 @@ impl LeftOut {
 fn load(text: &str) -> anyhow::Result<Config> {
     let mut file = tempfile::NamedTempFile::new().context("cannot make a temporary file")?;
     file.write_all(text.as_bytes())?;
-    let source = Source {
+    let source = PolicySource {
         file: Some(file.path().into()),
         presets: Vec::new(),
     };

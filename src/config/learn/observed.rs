@@ -4,25 +4,25 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use http::HeaderMap;
 
-use super::literal::{self, UNFIT};
+use super::literal::{self, INEXPRESSIBLE};
 use super::paths;
 use crate::common::sandbox::{ANONYMOUS, Params};
 use crate::common::target::{Host, Scheme};
-use crate::config::{Judgement, Trial};
-use crate::policy::{Caller, HostPattern, Match, Names, Policy, RequestPattern};
-use crate::telemetry::audit::reader::Record;
+use crate::config::{DryRun, DryRunOutcome};
+use crate::policy::{Caller, HostPattern, MatchMode, NamePattern, Policy, RequestPattern};
+use crate::telemetry::audit::reader::ParsedRecord;
 
 pub const REFUSED: &str = "refused at the time";
 
 /// The cap on patterns for one origin. At twice this number, siblings are merged to make room.
-const MAX_KINDS: usize = 1000;
+const MAX_PATTERNS: usize = 1000;
 /// This many paths that differ in only one segment are merged into a wildcard.
-const MANY: usize = 8;
+const MIN_SIBLINGS: usize = 8;
 /// Siblings are looked for this deep.
 const MAX_DEPTH: usize = 16;
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Request {
+pub struct ObservedRequest {
     /// Printable ASCII, in which only the learner adds wildcards. Empty for a tunnel.
     pub path: String,
     pub method: String,
@@ -30,11 +30,11 @@ pub struct Request {
 }
 
 /// One scheme, host and port.
-pub struct Site {
+pub struct ObservedOrigin {
     pub origin: HostPattern,
     /// The service of the existing policy that already lists this origin.
     pub listed_by: Option<String>,
-    pub kinds: Kinds,
+    pub patterns: RequestPatterns,
     /// The names of secrets seen. Two are kept, which is enough to tell one from several.
     pub secrets: BTreeSet<String>,
     /// The existing policy has conditions on this host, which a wildcard could bypass.
@@ -44,37 +44,38 @@ pub struct Site {
 }
 
 /// Requests by their pattern.
-pub type Kinds = BTreeMap<Request, Kind>;
+pub type RequestPatterns = BTreeMap<ObservedRequest, PatternStats>;
 
-pub struct Kind {
-    pub example: Request,
+pub struct PatternStats {
+    pub example: ObservedRequest,
     pub count: u64,
     pub always_had_secret: bool,
 }
 
-impl Request {
+impl ObservedRequest {
     /// The error is why the record is not learned from.
-    pub fn of(record: &Record) -> Result<(HostPattern, Self), &'static str> {
+    pub fn from_record(record: &ParsedRecord) -> Result<(HostPattern, Self), &'static str> {
         // The address guard and the leak guard refuse after the verdict.
         let was_stopped = matches!(record.error(), Some("private_address" | "leak_detected"));
         match record.verdict.as_deref() {
-            _ if !record.was_let_out() || was_stopped => return Err(REFUSED),
+            _ if !record.was_forwarded() || was_stopped => return Err(REFUSED),
             Some("allow" | "observe") => {}
             _ => return Err("let out by an approval, which is no standing permission"),
         }
-        let method = literal::method(record.method.as_deref().ok_or(UNFIT)?)?.to_owned();
+        let method = literal::method(record.method.as_deref().ok_or(INEXPRESSIBLE)?)?.to_owned();
         let (scheme, path) = match method.as_str() {
             "CONNECT" => ("https", String::new()),
             _ => (
                 record.scheme.as_deref().unwrap_or("https"),
-                literal::path(record.path.as_deref().ok_or(UNFIT)?)?,
+                literal::path(record.path.as_deref().ok_or(INEXPRESSIBLE)?)?,
             ),
         };
-        let host = Host::parse(record.host.as_deref().ok_or(UNFIT)?).map_err(|_| UNFIT)?;
+        let host =
+            Host::parse(record.host.as_deref().ok_or(INEXPRESSIBLE)?).map_err(|_| INEXPRESSIBLE)?;
         let origin = HostPattern {
-            scheme: Scheme::parse(scheme).map_err(|_| UNFIT)?,
-            names: Names::Exact(host),
-            port: record.port.filter(|&port| port != 0).ok_or(UNFIT)?,
+            scheme: Scheme::parse(scheme).map_err(|_| INEXPRESSIBLE)?,
+            names: NamePattern::Exact(host),
+            port: record.port.filter(|&port| port != 0).ok_or(INEXPRESSIBLE)?,
         };
         let status = record.response.as_ref().and_then(|end| end.status);
         let request = Self {
@@ -104,12 +105,16 @@ impl Request {
 
     /// Checks that both a rule and a test can express the request.
     pub fn check(&self, origin: &HostPattern) -> Result<(), &'static str> {
-        let rule =
-            || RequestPattern::parse(&format!("{} {}", self.method, self.path), Match::Surely);
-        match self.trial(origin) {
-            Some(Trial::Tunnel(..)) => Ok(()),
-            Some(Trial::Request(..)) if rule().is_ok() => Ok(()),
-            _ => Err(UNFIT),
+        let rule = || {
+            RequestPattern::parse(
+                &format!("{} {}", self.method, self.path),
+                MatchMode::EveryReading,
+            )
+        };
+        match self.dry_run(origin) {
+            Some(DryRun::Tunnel(..)) => Ok(()),
+            Some(DryRun::Request(..)) if rule().is_ok() => Ok(()),
+            _ => Err(INEXPRESSIBLE),
         }
     }
 
@@ -136,28 +141,28 @@ impl Request {
         }
     }
 
-    pub fn trial(&self, origin: &HostPattern) -> Option<Trial> {
+    pub fn dry_run(&self, origin: &HostPattern) -> Option<DryRun> {
         let data = self.data().unwrap_or_default().into();
-        Trial::parse(&self.method, &self.url(origin), HeaderMap::new(), data).ok()
+        DryRun::parse(&self.method, &self.url(origin), HeaderMap::new(), data).ok()
     }
 
     /// The verdict of a policy that has no roles.
-    pub fn judge(&self, origin: &HostPattern, policy: &Policy) -> Option<Judgement> {
+    pub fn judge(&self, origin: &HostPattern, policy: &Policy) -> Option<DryRunOutcome> {
         let caller = Caller {
             role: ANONYMOUS,
             params: &Params::new(),
             marks: &[],
         };
-        Some(self.trial(origin)?.judge_as(policy, caller))
+        Some(self.dry_run(origin)?.judge_as(policy, caller))
     }
 }
 
-impl Site {
+impl ObservedOrigin {
     pub fn new(origin: HostPattern, listed_by: Option<String>, is_literal: bool) -> Self {
         Self {
             origin,
             listed_by,
-            kinds: Kinds::new(),
+            patterns: RequestPatterns::new(),
             secrets: BTreeSet::new(),
             is_literal,
             is_full: false,
@@ -165,95 +170,97 @@ impl Site {
     }
 
     pub fn is_tunnel(&self) -> bool {
-        self.kinds.keys().any(Request::is_tunnel)
+        self.patterns.keys().any(ObservedRequest::is_tunnel)
     }
 
     pub fn merge_siblings(&mut self) {
         if !self.is_literal {
-            merge_siblings(&mut self.kinds);
+            merge_siblings(&mut self.patterns);
         }
     }
 
     /// Returns false if the request needs a new pattern and there is no room for one.
     pub fn add(
         &mut self,
-        request: Request,
+        request: ObservedRequest,
         secret: Option<&str>,
         has_room: bool,
     ) -> Result<bool, &'static str> {
-        let pattern = Request {
+        let pattern = ObservedRequest {
             path: match self.is_literal {
                 true => request.path.clone(),
                 false => paths::without_ids(&request.path),
             },
             ..request.clone()
         };
-        if !self.kinds.contains_key(&pattern) {
+        if !self.patterns.contains_key(&pattern) {
             if self.is_full || !has_room {
                 return Ok(false);
             }
             request.check(&self.origin)?;
         }
-        let kind = Kind {
+        let stats = PatternStats {
             example: request,
             count: 1,
             always_had_secret: secret.is_some(),
         };
-        kind.add_to(&mut self.kinds, pattern);
+        stats.add_to(&mut self.patterns, pattern);
         if self.secrets.len() < 2 {
             self.secrets.extend(secret.map(str::to_owned));
         }
-        if !self.is_full && self.kinds.len() >= 2 * MAX_KINDS {
+        if !self.is_full && self.patterns.len() >= 2 * MAX_PATTERNS {
             self.merge_siblings();
-            self.is_full = self.kinds.len() > MAX_KINDS;
+            self.is_full = self.patterns.len() > MAX_PATTERNS;
         }
         Ok(true)
     }
 }
 
-impl Kind {
-    pub fn add_to(self, kinds: &mut Kinds, pattern: Request) {
-        match kinds.get_mut(&pattern) {
-            Some(kind) => {
-                kind.count += self.count;
-                kind.always_had_secret &= self.always_had_secret;
+impl PatternStats {
+    pub fn add_to(self, patterns: &mut RequestPatterns, pattern: ObservedRequest) {
+        match patterns.get_mut(&pattern) {
+            Some(stats) => {
+                stats.count += self.count;
+                stats.always_had_secret &= self.always_had_secret;
             }
-            None => drop(kinds.insert(pattern, self)),
+            None => drop(patterns.insert(pattern, self)),
         }
     }
 }
 
 /// Merges paths that were only read and differ in one segment. The first segment is
 /// never merged, since that would open the whole host.
-fn merge_siblings(kinds: &mut Kinds) {
+fn merge_siblings(patterns: &mut RequestPatterns) {
     loop {
-        let before = kinds.len();
-        let depths = kinds.keys().map(|kind| kind.path.matches('/').count());
+        let before = patterns.len();
+        let depths = patterns.keys().map(|stats| stats.path.matches('/').count());
         for depth in (2..=depths.max().unwrap_or(0).min(MAX_DEPTH)).rev() {
-            merge_at(kinds, depth);
+            merge_at(patterns, depth);
         }
-        if kinds.len() == before {
+        if patterns.len() == before {
             return;
         }
     }
 }
 
-fn merge_at(kinds: &mut Kinds, depth: usize) {
-    let mut families = BTreeMap::<Request, Vec<Request>>::new();
-    let can_merge = |request: &&Request| !request.is_write() && !paths::must_stay(&request.path);
-    for request in kinds.keys().filter(can_merge) {
+fn merge_at(patterns: &mut RequestPatterns, depth: usize) {
+    let mut families = BTreeMap::<ObservedRequest, Vec<ObservedRequest>>::new();
+    let can_merge = |request: &&ObservedRequest| {
+        !request.is_write() && !paths::must_stay_literal(&request.path)
+    };
+    for request in patterns.keys().filter(can_merge) {
         let mut segments: Vec<_> = request.path.split('/').collect();
         if let Some(segment) = segments.get_mut(depth) {
             *segment = "*";
-            let pattern = Request::new(&request.method, &segments.join("/"));
+            let pattern = ObservedRequest::new(&request.method, &segments.join("/"));
             families.entry(pattern).or_default().push(request.clone());
         }
     }
     for (pattern, members) in families {
-        if members.len() >= MANY || members.contains(&pattern) {
+        if members.len() >= MIN_SIBLINGS || members.contains(&pattern) {
             for member in members {
-                if let Some(kind) = kinds.remove(&member) {
-                    kind.add_to(kinds, pattern.clone());
+                if let Some(stats) = patterns.remove(&member) {
+                    stats.add_to(patterns, pattern.clone());
                 }
             }
         }

@@ -15,7 +15,7 @@ pub fn git(path: &str) -> Option<(&str, &'static str)> {
 }
 
 pub fn without_ids(path: &str) -> String {
-    if must_stay(path) {
+    if must_stay_literal(path) {
         return path.to_owned();
     }
     let segments = path.split('/').enumerate().map(|(depth, segment)| {
@@ -32,7 +32,7 @@ pub fn without_ids(path: &str) -> String {
 
 /// Whether the path must get no wildcard: a repository is always named in full, and a wildcard
 /// would not match every reading of an ambiguous path.
-pub fn must_stay(path: &str) -> bool {
+pub fn must_stay_literal(path: &str) -> bool {
     git(path).is_some() || !readings(path).is_ok_and(|all| all.len() == 1)
 }
 

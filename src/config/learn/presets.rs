@@ -4,19 +4,19 @@ use std::collections::BTreeSet;
 
 use serde_json::Value;
 
-use super::observed::{Request, Site};
+use super::observed::{ObservedOrigin, ObservedRequest};
 use super::paths::{self, PUSH};
 use super::{LeftOut, load};
 use crate::common::refusal::Refusal;
 use crate::config::{PRESETS, Preset};
-use crate::policy::{HostMap, HostPattern, Names};
+use crate::policy::{HostMap, HostPattern, NamePattern};
 
-type Shape = fn(&str) -> bool;
+type PathTest = fn(&str) -> bool;
 
 /// A registry preset has no hosts and allows reading every path. So it is chosen only if some path
 /// passes the first test, which is unique to that registry, and every other path passes the second.
 #[rustfmt::skip]
-const REGISTRIES: [(&str, Shape, Shape); 6] = [
+const REGISTRIES: [(&str, PathTest, PathTest); 6] = [
     (
         "pypi",
         |p| p.ends_with(".whl") || p.ends_with(".whl.metadata") || is_python_index(p),
@@ -37,31 +37,31 @@ const REGISTRIES: [(&str, Shape, Shape); 6] = [
     ("container-registry", |p| p.starts_with("/v2/") && p.contains("/manifests/"), |p| p.starts_with("/v2/")),
 ];
 
-pub struct Catalogue {
+pub struct PresetIndex {
     blocks: Vec<(&'static Preset, Value)>,
     /// Each host pattern, with its preset's index in `blocks`.
     hosts: HostMap<(HostPattern, usize)>,
 }
 
-pub struct Fit {
+pub struct PresetMatch {
     pub preset: &'static Preset,
     /// `None` if all of the preset's rules may stay; else those that were used and add no method.
-    pub only: Option<Vec<Value>>,
+    pub kept_rules: Option<Vec<Value>>,
     /// The request patterns that those rules allow.
-    pub covers: BTreeSet<Request>,
+    pub covers: BTreeSet<ObservedRequest>,
     /// Where the preset expects its secret, if it takes one.
     pub variable: Option<String>,
-    denies: Vec<Request>,
+    denies: Vec<ObservedRequest>,
 }
 
-impl Catalogue {
+impl PresetIndex {
     pub fn new() -> anyhow::Result<Self> {
         let (mut blocks, mut hosts) = (Vec::new(), HostMap::default());
-        for (place, preset) in PRESETS.iter().enumerate() {
+        for (index, preset) in PRESETS.iter().enumerate() {
             let block = preset.block()?;
             for host in list(&block, "hosts").iter().filter_map(Value::as_str) {
                 let host = HostPattern::parse(host).map_err(anyhow::Error::msg)?;
-                hosts.insert(&host.names.clone(), (host, place));
+                hosts.insert(&host.names.clone(), (host, index));
             }
             blocks.push((preset, block));
         }
@@ -70,30 +70,41 @@ impl Catalogue {
 
     /// Picks the preset that covers the most, and removes the requests that it denies. Those are
     /// mostly endpoints that issue credentials.
-    pub fn fit(&self, site: &mut Site, left_out: &mut LeftOut) -> anyhow::Result<Option<Fit>> {
-        let mut best: Option<Fit> = None;
-        for (preset, block) in self.candidates(site) {
-            if let Some(fit) = try_on(preset, block, site)?
-                && (best.as_ref()).is_none_or(|best| best.covers.len() < fit.covers.len())
+    pub fn best_match(
+        &self,
+        observed: &mut ObservedOrigin,
+        left_out: &mut LeftOut,
+    ) -> anyhow::Result<Option<PresetMatch>> {
+        let mut best: Option<PresetMatch> = None;
+        for (preset, block) in self.candidates(observed) {
+            if let Some(matched) = match_preset(preset, block, observed)?
+                && (best.as_ref()).is_none_or(|best| best.covers.len() < matched.covers.len())
             {
-                best = Some(fit);
+                best = Some(matched);
             }
         }
-        let denied = best.iter().flat_map(|fit| &fit.denies);
-        for kind in denied.filter_map(|pattern| site.kinds.remove(pattern)) {
-            left_out.add("that a preset's `deny` rules refuse", kind.count);
+        let denied = best.iter().flat_map(|matched| &matched.denies);
+        for stats in denied.filter_map(|pattern| observed.patterns.remove(pattern)) {
+            left_out.add("that a preset's `deny` rules refuse", stats.count);
         }
         Ok(best)
     }
 
-    fn candidates(&self, site: &Site) -> Vec<&(&'static Preset, Value)> {
-        let Names::Exact(host) = &site.origin.names else {
+    fn candidates(&self, observed: &ObservedOrigin) -> Vec<&(&'static Preset, Value)> {
+        let NamePattern::Exact(host) = &observed.origin.names else {
             return Vec::new();
         };
         let by_host = (self.hosts.get(host))
-            .filter(|(own, _)| (own.scheme, own.port) == (site.origin.scheme, site.origin.port))
-            .filter_map(|(_, place)| self.blocks.get(*place));
-        let paths = || site.kinds.values().map(|kind| kind.example.path.as_str());
+            .filter(|(own, _)| {
+                (own.scheme, own.port) == (observed.origin.scheme, observed.origin.port)
+            })
+            .filter_map(|(_, index)| self.blocks.get(*index));
+        let paths = || {
+            observed
+                .patterns
+                .values()
+                .map(|stats| stats.example.path.as_str())
+        };
         let by_shape = (REGISTRIES.iter())
             .filter(|(_, own, other)| paths().any(own) && paths().all(|p| own(p) || other(p)))
             .filter_map(|(name, ..)| self.blocks.iter().find(|(preset, _)| preset.name == *name));
@@ -101,14 +112,18 @@ impl Catalogue {
     }
 }
 
-fn try_on(preset: &'static Preset, block: &Value, site: &Site) -> anyhow::Result<Option<Fit>> {
-    let (name, origin) = (preset.name, &site.origin);
+fn match_preset(
+    preset: &'static Preset,
+    block: &Value,
+    observed: &ObservedOrigin,
+) -> anyhow::Result<Option<PresetMatch>> {
+    let (name, origin) = (preset.name, &observed.origin);
     let text = format!("services: {{ p: {{ preset: {name}, hosts: [\"{origin}\"] }} }}");
     let policy = load(&text)?.policy;
     let (mut allowed, mut denies, mut methods) = (Vec::new(), Vec::new(), BTreeSet::new());
-    for (pattern, kind) in &site.kinds {
-        let judgement = kind.example.judge(origin, &policy);
-        match judgement.map(|judgement| judgement.0) {
+    for (pattern, stats) in &observed.patterns {
+        let outcome = stats.example.judge(origin, &policy);
+        match outcome.map(|outcome| outcome.0) {
             Some(Err(Refusal::Denied { .. })) => {
                 denies.push(pattern.clone());
                 continue;
@@ -134,19 +149,20 @@ fn try_on(preset: &'static Preset, block: &Value, site: &Site) -> anyhow::Result
         .cloned()
         .collect();
     // A push needs `info/refs` in the same rule, so no preset covers a pushed repository.
-    let is_pushed = |pattern: &Request| {
-        let push = |(path, _)| Request::new("POST", &format!("{path}/{PUSH}"));
-        (paths::git(&pattern.path).map(push)).is_some_and(|push| site.kinds.contains_key(&push))
+    let is_pushed = |pattern: &ObservedRequest| {
+        let push = |(path, _)| ObservedRequest::new("POST", &format!("{path}/{PUSH}"));
+        (paths::git(&pattern.path).map(push))
+            .is_some_and(|push| observed.patterns.contains_key(&push))
     };
     let covers = (allowed.iter())
         .filter(|(_, pattern)| !is_pushed(pattern))
         .filter(|(name, _)| used.iter().any(|rule| is_named(rule, name)))
         .map(|(_, pattern)| (*pattern).clone());
     let variable = ["/placeholder/env", "/placeholder/env/0"].map(|at| text_at(block, at));
-    Ok(Some(Fit {
+    Ok(Some(PresetMatch {
         preset,
         covers: covers.collect(),
-        only: (!rules.iter().all(|rule| adds_no_method(&rule))).then_some(used),
+        kept_rules: (!rules.iter().all(|rule| adds_no_method(&rule))).then_some(used),
         variable: variable.into_iter().flatten().next().map(str::to_owned),
         denies,
     }))

@@ -4,29 +4,29 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::Value;
 
-use super::observed::{Kinds, Request};
+use super::observed::{ObservedRequest, RequestPatterns};
 use super::paths::{self, FETCH, LFS, PUSH, REFS};
 
 #[derive(Default)]
-struct Repository<'a> {
+struct RepositoryAccess<'a> {
     methods: BTreeSet<&'a str>,
     endpoints: BTreeSet<&'static str>,
     count: u64,
 }
 
-pub fn allow(kinds: &Kinds) -> Vec<String> {
-    let mut repositories = BTreeMap::<&str, Repository>::new();
+pub fn allow(patterns: &RequestPatterns) -> Vec<String> {
+    let mut repositories = BTreeMap::<&str, RepositoryAccess>::new();
     let (mut reads, mut writes) = (Vec::new(), Vec::new());
-    for (request, kind) in kinds {
+    for (request, stats) in patterns {
         if let Some((path, endpoint)) = git(request) {
             let repository = repositories.entry(path).or_default();
             repository.methods.insert(&request.method);
             repository.endpoints.insert(endpoint);
-            repository.count += kind.count;
+            repository.count += stats.count;
             continue;
         }
         let rule = quote(&format!("{} {}", request.method, request.path));
-        let seen = times(kind.count);
+        let seen = seen_times(stats.count);
         if request.websocket {
             writes.push(format!(
                 "{{ request: {rule}, websocket: true }} # REVIEW: a WebSocket can write; {seen}"
@@ -34,7 +34,7 @@ pub fn allow(kinds: &Kinds) -> Vec<String> {
         } else if request.is_write() {
             writes.push(format!("{rule} # REVIEW: a write; {seen}"));
         } else if request.method != "HEAD"
-            || !kinds.contains_key(&Request::new("GET", &request.path))
+            || !patterns.contains_key(&ObservedRequest::new("GET", &request.path))
         {
             let review = match request.path.split('/').nth(1) {
                 Some(first) if first.contains('*') => "REVIEW: a wildcard from the root; ",
@@ -48,8 +48,8 @@ pub fn allow(kinds: &Kinds) -> Vec<String> {
 }
 
 /// The repositories that were fetched from and never pushed to.
-pub fn only_fetched(kinds: &Kinds) -> Vec<&str> {
-    let all: BTreeSet<_> = kinds.keys().filter_map(git).collect();
+pub fn only_fetched(patterns: &RequestPatterns) -> Vec<&str> {
+    let all: BTreeSet<_> = patterns.keys().filter_map(git).collect();
     let paths: BTreeSet<_> = all.iter().map(|(path, _)| *path).collect();
     (paths.into_iter())
         .filter(|path| !all.contains(&(path, PUSH)))
@@ -57,26 +57,26 @@ pub fn only_fetched(kinds: &Kinds) -> Vec<&str> {
 }
 
 /// A write with a wildcard could cover a push, whether by chance or by the agent's design.
-pub fn deny(kinds: &Kinds) -> Vec<String> {
-    if !(kinds.keys()).any(|request| request.is_write() && request.path.contains('*')) {
+pub fn deny(patterns: &RequestPatterns) -> Vec<String> {
+    if !(patterns.keys()).any(|request| request.is_write() && request.path.contains('*')) {
         return Vec::new();
     }
-    let mut paths = only_fetched(kinds);
-    if !paths.is_empty() && !kinds.keys().filter_map(git).any(|(_, end)| end == PUSH) {
+    let mut paths = only_fetched(patterns);
+    if !paths.is_empty() && !patterns.keys().filter_map(git).any(|(_, end)| end == PUSH) {
         paths = vec!["/**"];
     }
     let rule = |path| quote(&format!("ANY {path}/{PUSH}")) + " # no push was seen";
     paths.into_iter().map(rule).collect()
 }
 
-fn git(request: &Request) -> Option<(&str, &'static str)> {
+fn git(request: &ObservedRequest) -> Option<(&str, &'static str)> {
     paths::git(&request.path).filter(|&(_, endpoint)| {
         let pair = (request.method.as_str(), endpoint);
         matches!(pair, ("GET", REFS) | ("POST", FETCH | PUSH | LFS)) && !request.websocket
     })
 }
 
-impl Repository<'_> {
+impl RepositoryAccess<'_> {
     /// Queries are not logged, and `info/refs` also starts a push, so the path alone is too wide.
     fn rule(&self, path: &str) -> String {
         let methods = Vec::from_iter(self.methods.iter().copied()).join("|");
@@ -85,7 +85,7 @@ impl Repository<'_> {
             several => format!("{{{}}}", several.join(",")),
         };
         let request = quote(&format!("{methods} {path}/{endpoints}"));
-        let seen = times(self.count);
+        let seen = seen_times(self.count);
         match self.endpoints.contains(PUSH) {
             true => format!(
                 "{{ request: {request}, git: {{ fetch: true, push: [\"refs/heads/**\"] }} }} \
@@ -112,7 +112,7 @@ pub fn quote(text: &str) -> String {
     Value::from(text).to_string()
 }
 
-pub fn times(count: u64) -> String {
+pub fn seen_times(count: u64) -> String {
     match count {
         1 => "seen once".to_owned(),
         _ => format!("seen {count} times"),

@@ -1,15 +1,15 @@
 use super::*;
 use crate::common::target::Host;
-use crate::config::{Persona, Trial, Verdict};
+use crate::config::{DryRun, DryRunSandbox, Verdict};
 
 /// From `METHOD SCHEME://HOST[:PORT]/PATH`, as the gateway would log it.
-fn observed(line: &str) -> Record {
+fn observed(line: &str) -> ParsedRecord {
     let (method, url) = line.split_once(' ').unwrap();
     let (scheme, rest) = url.split_once("://").unwrap();
     let (authority, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
     let default = if scheme == "http" { "80" } else { "443" };
     let (host, port) = authority.split_once(':').unwrap_or((authority, default));
-    let mut record = Record::default();
+    let mut record = ParsedRecord::default();
     record.event = "request".into();
     record.verdict = Some("observe".into());
     record.port = port.parse().ok();
@@ -18,7 +18,7 @@ fn observed(line: &str) -> Record {
     record
 }
 
-fn draft_of(records: impl IntoIterator<Item = Record>, policy: Option<&str>) -> String {
+fn draft_of(records: impl IntoIterator<Item = ParsedRecord>, policy: Option<&str>) -> String {
     let config = policy.map(|text| load(text).unwrap());
     let mut learner = Learner::new(config.as_ref().map(|config| &config.policy));
     records.into_iter().for_each(|record| learner.add(&record));
@@ -32,13 +32,13 @@ fn draft(lines: &[&str]) -> String {
 #[track_caller]
 fn assert_verdicts(text: &str, allowed: &[&str], refused: &[&str]) {
     let policy = load(text).unwrap().policy;
-    let persona = Persona::new(&policy, None, Default::default(), &[]).unwrap();
+    let sandbox = DryRunSandbox::new(&policy, None, Default::default(), &[]).unwrap();
     for (lines, expected) in [(allowed, Verdict::Allow), (refused, Verdict::Deny)] {
         for line in lines {
             let (method, url) = line.split_once(' ').unwrap();
             let (url, data) = url.split_once(' ').unwrap_or((url, ""));
-            let trial = Trial::parse(method, url, Default::default(), data.into()).unwrap();
-            let verdict = trial.judge(&policy, &persona).verdict();
+            let dry_run = DryRun::parse(method, url, Default::default(), data.into()).unwrap();
+            let verdict = dry_run.judge(&policy, &sandbox).verdict();
             assert_eq!(verdict, expected, "{line} under\n{text}");
         }
     }
@@ -224,7 +224,7 @@ fn a_presets_secret_goes_only_where_it_went() {
 #[test]
 fn tunnels_ports_plain_http_and_websockets_are_kept() {
     let ended = |line, status, code: Option<&str>| {
-        let (mut record, mut end) = (observed(line), Record::default());
+        let (mut record, mut end) = (observed(line), ParsedRecord::default());
         (end.status, end.code) = (Some(status), code.map(String::from));
         record.response = Some(Box::new(end));
         record
@@ -279,7 +279,7 @@ services:
 }
 
 #[test]
-fn nothing_learned_gets_round_a_condition_of_the_policy() {
+fn nothing_learned_bypasses_a_condition_of_the_policy() {
     let policy = "services:
   api:
     hosts: [a.test]

@@ -5,14 +5,14 @@ use std::sync::Arc;
 
 use serde::Deserialize;
 
-use super::merge::Base;
-use crate::common::spanned::{Fault, Map, Text};
+use super::merge::PresetBlock;
+use crate::common::spanned::{Diagnostic, Map, Text};
 use crate::config::preset_catalog::{AGENT_PRESETS, Preset};
 use crate::config::{settings, yaml};
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-struct File {
+struct AgentFile {
     programs: Vec<String>,
     /// The service with the preset's own name is the API service. Only that one gets the key.
     services: Map<settings::Service>,
@@ -27,7 +27,7 @@ struct File {
 
 /// What an agent preset holds beside its services.
 #[derive(Clone, Debug)]
-pub struct Agent {
+pub struct AgentPreset {
     pub preset: &'static str,
     /// The service preset that its API service builds on, if that takes a key.
     pub api: Option<&'static str>,
@@ -46,37 +46,37 @@ pub struct Agent {
 
 /// An agent preset that a service of the policy names.
 #[derive(Clone, Debug)]
-pub struct AgentInUse {
-    pub agent: Agent,
+pub struct ConfiguredAgent {
+    pub agent: AgentPreset,
     pub service: Arc<str>,
     /// The other services that the preset adds.
     pub companions: Vec<Arc<str>>,
     /// The services whose secret is the agent's own key. One of them is enough.
-    pub keyed: Vec<Arc<str>>,
+    pub keyed_services: Vec<Arc<str>>,
 }
 
 /// An agent preset, split into its API service and the rest.
-pub(super) struct Parts {
-    pub agent: Agent,
-    pub api: Base,
+pub(super) struct ParsedAgent {
+    pub agent: AgentPreset,
+    pub api: PresetBlock,
     /// The companion services, each with its name in the preset.
-    pub others: Vec<(String, Base)>,
+    pub companions: Vec<(String, PresetBlock)>,
 }
 
-impl Agent {
+impl AgentPreset {
     pub fn all() -> impl Iterator<Item = Self> {
-        (AGENT_PRESETS.iter()).filter_map(|preset| Some(parts(preset).ok()?.agent))
+        (AGENT_PRESETS.iter()).filter_map(|preset| Some(parse_agent(preset).ok()?.agent))
     }
 }
 
-pub(super) fn parts(preset: &'static Preset) -> Result<Parts, Fault> {
+pub(super) fn parse_agent(preset: &'static Preset) -> Result<ParsedAgent, Diagnostic> {
     let name = preset.name;
-    let file: File = yaml::parse(preset.yaml)?;
-    let (mut api, mut others) = (Base::new(name, Default::default())?, Vec::new());
+    let file: AgentFile = yaml::parse(preset.yaml)?;
+    let (mut api, mut others) = (PresetBlock::new(name, Default::default())?, Vec::new());
     // An agent that reaches only its vendors has a service with no host.
     (api.block.hosts.at, api.is_keyless) = (Some(Default::default()), true);
     for (key, block) in file.services.0 {
-        let mut base = Base::new(name, block)?;
+        let mut base = PresetBlock::new(name, block)?;
         base.takes_any_variable = true;
         base.is_keyless = *key != name
             || base.variable().is_none()
@@ -88,7 +88,7 @@ pub(super) fn parts(preset: &'static Preset) -> Result<Parts, Fault> {
     }
     api.quiet = file.quiet;
     let variables = file.variables.into_iter();
-    let agent = Agent {
+    let agent = AgentPreset {
         preset: name,
         api: api.vendor.filter(|_| !api.is_keyless),
         variable: api.variable().map(str::to_owned),
@@ -98,5 +98,9 @@ pub(super) fn parts(preset: &'static Preset) -> Result<Parts, Fault> {
         settings: file.settings,
         defaults: file.defaults,
     };
-    Ok(Parts { agent, api, others })
+    Ok(ParsedAgent {
+        agent,
+        api,
+        companions: others,
+    })
 }

@@ -1,12 +1,12 @@
 //! Merges a service with the preset that it names.
 
-use crate::common::spanned::{At, Fault, List, Position};
+use crate::common::spanned::{Diagnostic, List, Position, Spanned};
 use crate::config::preset_catalog::{self, Preset};
 use crate::config::settings::{self, Rule};
 use crate::config::yaml;
 
 /// A preset's service block, which supplies the defaults for a service of the policy.
-pub struct Base {
+pub struct PresetBlock {
     /// The name of the preset that the policy names.
     pub name: &'static str,
     /// The service preset that this block is, or builds on.
@@ -19,8 +19,8 @@ pub struct Base {
     pub quiet: Vec<String>,
 }
 
-impl Base {
-    pub fn of(preset: &'static Preset) -> Result<Self, Fault> {
+impl PresetBlock {
+    pub fn of(preset: &'static Preset) -> Result<Self, Diagnostic> {
         Ok(Self {
             vendor: Some(preset.name),
             ..Self::new(preset.name, yaml::parse(preset.yaml)?)?
@@ -28,7 +28,7 @@ impl Base {
     }
 
     /// A block that names a service preset is merged with it.
-    pub fn new(name: &'static str, mut block: settings::Service) -> Result<Self, Fault> {
+    pub fn new(name: &'static str, mut block: settings::Service) -> Result<Self, Diagnostic> {
         let mut vendor = None;
         if let Some(inner) = block.preset.take() {
             let inner = Self::of(inner.read(|name| preset_catalog::find(name))?)?;
@@ -49,7 +49,7 @@ impl Base {
     pub fn variable(&self) -> Option<&str> {
         let placeholder = self.block.placeholder.items.first();
         let names = &placeholder.filter(|_| !self.is_keyless)?.env.items;
-        let is_set = |name: &&At<String>| {
+        let is_set = |name: &&Spanned<String>| {
             self.takes_any_variable
                 && std::env::var_os(name.as_str()).is_some_and(|value| !value.is_empty())
         };
@@ -59,11 +59,11 @@ impl Base {
 
 /// What a service inherits from its preset. Rules stay separate, since they have no policy line.
 #[derive(Default)]
-pub struct FromPreset {
+pub struct Inherited {
     pub name: &'static str,
     pub allow: List<Rule>,
     pub deny: List<Rule>,
-    pub gave_hosts: bool,
+    pub inherits_hosts: bool,
     /// How many entries at the end of the service's `mask_fields` come from the preset.
     pub mask_fields: usize,
     pub quiet: Vec<String>,
@@ -72,18 +72,20 @@ pub struct FromPreset {
 /// Fills the keys that `typed` leaves out from its preset.
 pub fn apply_preset(
     typed: &mut settings::Service,
-    preset: Option<Base>,
-    warnings: &mut Vec<Fault>,
-) -> Result<FromPreset, Fault> {
+    preset: Option<PresetBlock>,
+    warnings: &mut Vec<Diagnostic>,
+) -> Result<Inherited, Diagnostic> {
     let (Some(name), Some(preset)) = (&typed.preset, preset) else {
         return match typed.also_allow.at {
-            Some(at) => Err(at.fault("`also_allow` adds to a `preset`; without one write `allow`")),
-            None => Ok(FromPreset::default()),
+            Some(at) => Err(at.error("`also_allow` adds to a `preset`; without one write `allow`")),
+            None => Ok(Inherited::default()),
         };
     };
     let (base, at) = (preset.block, name.at);
-    fn fill<T>(key: &mut Option<At<T>>, base: Option<At<T>>, at: Position) {
-        *key = key.take().or(base.map(|At { value, .. }| At { value, at }));
+    fn fill<T>(key: &mut Option<Spanned<T>>, base: Option<Spanned<T>>, at: Position) {
+        *key = key
+            .take()
+            .or(base.map(|Spanned { value, .. }| Spanned { value, at }));
     }
     // Without a secret, a placeholder would reach the origin and be taken for a wrong key.
     if typed.secret.is_some() {
@@ -95,13 +97,13 @@ pub fn apply_preset(
     } else if base.inject.is_some() && typed.auth.is_none() && !preset.is_keyless {
         let why = "this preset has no `secret`, so a sandbox's own key passes; \
                    add `secret`, or say `auth: none` or `auth: keep`";
-        warnings.push(at.fault(why));
+        warnings.push(at.error(why));
     }
     fill(&mut typed.meter, base.meter, at);
     fill(&mut typed.auth, base.auth, at);
     typed.strip = merge_strip(
         typed.strip.take(),
-        base.strip.map(|strip| At { at, ..strip }),
+        base.strip.map(|strip| Spanned { at, ..strip }),
     );
     if typed.vendor_fetch.at.is_none() {
         typed.vendor_fetch = base.vendor_fetch;
@@ -113,16 +115,16 @@ pub fn apply_preset(
     if typed.upstream.as_ref().is_none_or(|u| u.timeouts.is_none()) {
         fill(&mut typed.timeouts, base.timeouts, at);
     }
-    let gave_hosts = typed.hosts.at.is_none();
-    if gave_hosts {
+    let inherits_hosts = typed.hosts.at.is_none();
+    if inherits_hosts {
         typed.hosts = base.hosts;
         typed.hosts.items.iter_mut().for_each(|host| host.at = at);
     }
-    Ok(FromPreset {
+    Ok(Inherited {
         name: preset.name,
         allow: (typed.allow.at).map_or(base.allow, |_| List::default()),
         deny: base.deny,
-        gave_hosts,
+        inherits_hosts,
         mask_fields,
         quiet: preset.quiet,
     })
@@ -130,17 +132,17 @@ pub fn apply_preset(
 
 fn merge(own: settings::Service, mut base: settings::Service) -> settings::Service {
     base.mask_fields.items.extend(own.mask_fields.items);
-    let mut allow = or(own.allow, base.allow);
+    let mut allow = own_or_base(own.allow, base.allow);
     allow.items.extend(own.also_allow.items);
     base.deny.items.extend(own.deny.items);
     settings::Service {
-        hosts: or(own.hosts, base.hosts),
-        placeholder: or(own.placeholder, base.placeholder),
+        hosts: own_or_base(own.hosts, base.hosts),
+        placeholder: own_or_base(own.placeholder, base.placeholder),
         inject: own.inject.or(base.inject),
         meter: own.meter.or(base.meter),
         auth: own.auth.or(base.auth),
         strip: merge_strip(own.strip, base.strip),
-        vendor_fetch: or(own.vendor_fetch, base.vendor_fetch),
+        vendor_fetch: own_or_base(own.vendor_fetch, base.vendor_fetch),
         mask_fields: base.mask_fields,
         cookies: own.cookies.or(base.cookies),
         encoded_slash: own.encoded_slash.or(base.encoded_slash),
@@ -153,22 +155,22 @@ fn merge(own: settings::Service, mut base: settings::Service) -> settings::Servi
 
 /// Each list is replaced separately, so that overriding `headers` still strips a key in the query.
 fn merge_strip(
-    own: Option<At<settings::Strip>>,
-    base: Option<At<settings::Strip>>,
-) -> Option<At<settings::Strip>> {
+    own: Option<Spanned<settings::Strip>>,
+    base: Option<Spanned<settings::Strip>>,
+) -> Option<Spanned<settings::Strip>> {
     match (own, base) {
-        (Some(At { value: own, at }), Some(At { value: base, .. })) => {
+        (Some(Spanned { value: own, at }), Some(Spanned { value: base, .. })) => {
             let value = settings::Strip {
-                headers: or(own.headers, base.headers),
-                query: or(own.query, base.query),
-                body: or(own.body, base.body),
+                headers: own_or_base(own.headers, base.headers),
+                query: own_or_base(own.query, base.query),
+                body: own_or_base(own.body, base.body),
             };
-            Some(At { value, at })
+            Some(Spanned { value, at })
         }
         (own, base) => own.or(base),
     }
 }
 
-fn or<T>(own: List<T>, base: List<T>) -> List<T> {
+fn own_or_base<T>(own: List<T>, base: List<T>) -> List<T> {
     if own.at.is_some() { own } else { base }
 }

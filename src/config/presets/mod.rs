@@ -6,21 +6,21 @@ mod merge;
 
 use std::collections::HashSet;
 
-pub use agent::{Agent, AgentInUse};
-pub use merge::{FromPreset, apply_preset};
+pub use agent::{AgentPreset, ConfiguredAgent};
+pub use merge::{Inherited, apply_preset};
 
 use super::preset_catalog::{self, Preset, find_agent};
 use super::settings::{self, Upstream};
-use crate::common::spanned::{At, Fault, Map, Position};
-use crate::secrets::{Spec, Specs};
-use agent::{Parts, parts};
-use merge::Base;
+use crate::common::spanned::{Diagnostic, Map, Position, Spanned};
+use crate::secrets::{SecretSpec, SecretSpecs};
+use agent::{ParsedAgent, parse_agent};
+use merge::PresetBlock;
 
 /// A service of the policy, with the preset's block that it starts from.
-pub struct Entry {
-    pub name: At<String>,
+pub struct ServiceEntry {
+    pub name: Spanned<String>,
     pub typed: settings::Service,
-    pub base: Option<Base>,
+    pub base: Option<PresetBlock>,
     /// The agent's service that added this one. A role that has the owner has this service too.
     pub owner: Option<String>,
 }
@@ -30,9 +30,9 @@ pub struct Entry {
 pub fn expand(
     services: Map<settings::Service>,
     flags: &[&'static Preset],
-    secrets: &mut Specs,
-) -> Result<(Vec<Entry>, Vec<AgentInUse>), Fault> {
-    let entry = |(name, typed)| Entry {
+    secrets: &mut SecretSpecs,
+) -> Result<(Vec<ServiceEntry>, Vec<ConfiguredAgent>), Diagnostic> {
+    let entry = |(name, typed)| ServiceEntry {
         name,
         typed,
         base: None,
@@ -46,29 +46,29 @@ pub fn expand(
 /// Adds a service for each flag, and for each vendor of an agent that has no service yet.
 fn add_presets(
     presets: &[&'static Preset],
-    entries: &mut Vec<Entry>,
-    secrets: &mut Specs,
-) -> Result<(), Fault> {
+    entries: &mut Vec<ServiceEntry>,
+    secrets: &mut SecretSpecs,
+) -> Result<(), Diagnostic> {
     let (mut seen, mut vendors) = (HashSet::new(), Vec::new());
     for preset in presets.iter().filter(|preset| seen.insert(preset.name)) {
         let base = match find_agent(preset.name) {
             Some(_) => {
-                let parts = parts(preset)?;
+                let parts = parse_agent(preset)?;
                 vendors.extend((parts.agent.vendors.into_iter()).map(|name| (preset.name, name)));
                 parts.api
             }
-            None => Base::of(preset)?,
+            None => PresetBlock::of(preset)?,
         };
         add_preset(&base, None, entries, secrets)?;
     }
     for (owner, name) in vendors {
-        let is_it = |e: &Entry| *e.name == name || e.typed.preset.as_deref() == Some(&name);
+        let is_it = |e: &ServiceEntry| *e.name == name || e.typed.preset.as_deref() == Some(&name);
         if !entries.iter().any(is_it) {
             let preset =
-                preset_catalog::find(&name).map_err(|why| Position::default().fault(why))?;
-            let base = Base {
+                preset_catalog::find(&name).map_err(|why| Position::default().error(why))?;
+            let base = PresetBlock {
                 takes_any_variable: true,
-                ..Base::of(preset)?
+                ..PresetBlock::of(preset)?
             };
             add_preset(&base, Some(owner), entries, secrets)?;
         }
@@ -78,18 +78,18 @@ fn add_presets(
 
 /// `--preset NAME` stands for a service of that name, whose secret is in its placeholder's variable.
 fn add_preset(
-    preset: &Base,
+    preset: &PresetBlock,
     owner: Option<&str>,
-    entries: &mut Vec<Entry>,
-    secrets: &mut Specs,
-) -> Result<(), Fault> {
+    entries: &mut Vec<ServiceEntry>,
+    secrets: &mut SecretSpecs,
+) -> Result<(), Diagnostic> {
     let name = preset.name;
     let at = Position::default();
-    let text = |value: &str| At {
+    let text = |value: &str| Spanned {
         value: value.to_owned(),
         at,
     };
-    let fail = |why: &str| at.fault(format!("--preset {name}: {why}"));
+    let fail = |why: &str| at.error(format!("--preset {name}: {why}"));
     if entries.iter().any(|other| *other.name == name) {
         return Err(fail("the policy already has a service of this name"));
     }
@@ -101,7 +101,7 @@ fn add_preset(
     }
     let variable = preset.variable();
     if let Some(variable) = variable {
-        let spec = Spec::env(variable);
+        let spec = SecretSpec::env(variable);
         let entry = secrets.secrets.entry(variable.into());
         if *entry.or_insert_with(|| spec.clone()) != spec {
             return Err(fail(&format!("the policy has another secret `{variable}`")));
@@ -112,7 +112,7 @@ fn add_preset(
         secret: variable.map(text),
         ..Default::default()
     };
-    entries.push(Entry {
+    entries.push(ServiceEntry {
         name: text(name),
         typed: service,
         base: None,
@@ -123,19 +123,27 @@ fn add_preset(
 
 /// Looks up each service's preset, and appends an agent preset's companion services. They come
 /// last, so that the policy's own rules for the same hosts match first.
-fn resolve(mut entries: Vec<Entry>) -> Result<(Vec<Entry>, Vec<AgentInUse>), Fault> {
+fn resolve(
+    mut entries: Vec<ServiceEntry>,
+) -> Result<(Vec<ServiceEntry>, Vec<ConfiguredAgent>), Diagnostic> {
     let (mut agents, mut added) = (Vec::new(), Vec::new());
     for entry in &mut entries {
         let Some(name) = &entry.typed.preset else {
             continue;
         };
         let Some(preset) = find_agent(name) else {
-            entry.base = Some(Base::of(name.read(|name| preset_catalog::find(name))?)?);
+            entry.base = Some(PresetBlock::of(
+                name.read(|name| preset_catalog::find(name))?,
+            )?);
             continue;
         };
-        let Parts { agent, api, others } = parts(preset)?;
+        let ParsedAgent {
+            agent,
+            api,
+            companions: others,
+        } = parse_agent(preset)?;
         if let Some(secret) = entry.typed.secret.as_ref().filter(|_| api.is_keyless) {
-            return Err(secret.fault(match agent.vendors.first() {
+            return Err(secret.error(match agent.vendors.first() {
                 Some(vendor) => format!(
                     "this preset takes no `secret`; give the key to a service for the model's \
                      vendor, such as `{vendor}: {{ preset: {vendor}, secret: NAME }}`"
@@ -146,44 +154,44 @@ fn resolve(mut entries: Vec<Entry>) -> Result<(Vec<Entry>, Vec<AgentInUse>), Fau
         entry.base = Some(api);
         let others = others.into_iter();
         let others: Vec<_> = (others.map(|(key, base)| companion(entry, &key, base))).collect();
-        agents.push(AgentInUse {
+        agents.push(ConfiguredAgent {
             agent,
             service: entry.name.as_str().into(),
             companions: others.iter().map(|e| e.name.as_str().into()).collect(),
-            keyed: Vec::new(),
+            keyed_services: Vec::new(),
         });
         added.extend(others);
     }
     for new in added {
         if let Some(taken) = entries.iter().find(|entry| *entry.name == *new.name) {
             let why = "an agent's preset brings a service of this name; choose another";
-            return Err(taken.name.fault(why));
+            return Err(taken.name.error(why));
         }
         entries.push(new);
     }
     for in_use in &mut agents {
-        let is_own = |entry: &&Entry| {
+        let is_own = |entry: &&ServiceEntry| {
             let vendor = entry.base.as_ref().and_then(|base| base.vendor);
             *entry.name == *in_use.service
                 || (in_use.agent.vendors.iter()).any(|name| Some(name.as_str()) == vendor)
         };
         let keyed = entries.iter().filter(|entry| entry.typed.secret.is_some());
-        in_use.keyed = (keyed.filter(is_own).map(|e| e.name.as_str().into())).collect();
+        in_use.keyed_services = (keyed.filter(is_own).map(|e| e.name.as_str().into())).collect();
     }
     Ok((entries, agents))
 }
 
 /// A companion inherits its owner's `upstream` and `leak_guard`, but not the client certificate,
 /// which is a credential.
-fn companion(owner: &Entry, key: &str, base: Base) -> Entry {
+fn companion(owner: &ServiceEntry, key: &str, base: PresetBlock) -> ServiceEntry {
     let short = (key.strip_prefix(base.name)).map_or(key, |rest| rest.trim_start_matches('-'));
     let upstream = owner.typed.upstream.clone().map(|upstream| Upstream {
         client_cert: None,
         client_key: None,
         ..upstream
     });
-    Entry {
-        name: At {
+    ServiceEntry {
+        name: Spanned {
             value: format!("{}.{short}", *owner.name),
             at: owner.name.at,
         },

@@ -3,15 +3,15 @@
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use crate::common::spanned::At;
+use crate::common::spanned::Spanned;
 
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Approvals {
     /// How long a client is kept waiting before it is told to retry. Default: 50s.
-    pub hold: Option<At<String>>,
+    pub hold: Option<Spanned<String>>,
     /// When a request without an answer counts as rejected. Default: 30m.
-    pub expire: Option<At<String>>,
+    pub expire: Option<Spanned<String>>,
     /// Where each held request is announced.
     pub webhook: Option<Webhook>,
 }
@@ -20,13 +20,13 @@ pub struct Approvals {
 #[serde(deny_unknown_fields)]
 pub struct Webhook {
     /// The name of a secret that holds the URL.
-    pub url: At<String>,
+    pub url: Spanned<String>,
     /// Default: plain.
     pub format: Option<Format>,
     /// The name of a secret that signs each message.
-    pub secret: Option<At<String>>,
+    pub secret: Option<Spanned<String>>,
     /// A PEM file of CA certificates to trust beside the system's.
-    pub ca_file: Option<At<String>>,
+    pub ca_file: Option<Spanned<String>>,
 }
 
 #[derive(Deserialize, JsonSchema)]

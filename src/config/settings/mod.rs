@@ -16,7 +16,7 @@ pub use rule::{Auth, LongRule, Rule, Unless};
 pub use service::{EncodedSlash, Inject, Placeholder, Service, Strip, Upstream};
 
 use super::explain::Verdict;
-use crate::common::spanned::{At, List, Map, Text, present};
+use crate::common::spanned::{List, Map, Spanned, Text, present};
 use approvals::Approvals;
 use limits::Price;
 use roles::Role;
@@ -27,16 +27,16 @@ use secrets::{Secret, Vault};
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[schemars(title = "Keystile policy")]
-pub struct File {
+pub struct PolicyFile {
     /// The version of this format.
     #[schemars(extend("const" = 1))]
-    pub version: Option<At<u32>>,
+    pub version: Option<Spanned<u32>>,
     /// What happens to a host that no service lists. Default: deny.
-    pub unmatched: Option<At<Unmatched>>,
+    pub unmatched: Option<Spanned<Unmatched>>,
     /// Host names that are refused on every port, whatever else the policy says.
     pub block: List<String>,
     /// Where each secret comes from. References only, never values.
-    pub secrets: Map<At<Secret>>,
+    pub secrets: Map<Spanned<Secret>>,
     /// How to reach Vault or OpenBao. What is left out comes from VAULT_* and BAO_* variables.
     pub vault: Option<Vault>,
     /// Hosts, with their rules and their secret.
@@ -44,7 +44,7 @@ pub struct File {
     /// Kinds of sandbox. Without this key, any client may use every service.
     #[serde(deserialize_with = "present")]
     #[schemars(with = "Map<Role>")]
-    pub roles: Option<At<Map<Role>>>,
+    pub roles: Option<Spanned<Map<Role>>>,
     /// How requests that need a person's approval are held and announced.
     pub approvals: Approvals,
     /// For each pattern of model names, the price of a million tokens.
@@ -72,17 +72,17 @@ pub enum Unmatched {
 #[serde(deny_unknown_fields, expecting = "a test with `request` and `expect`")]
 pub struct Test {
     /// `METHOD URL`, or `CONNECT HOST:PORT` for a tunnel.
-    pub request: At<String>,
+    pub request: Spanned<String>,
     /// The request's headers.
     #[serde(default)]
-    pub headers: Map<At<Text>>,
+    pub headers: Map<Spanned<Text>>,
     /// The request's body: text, or a structure to send as JSON.
     pub data: Option<serde_json::Value>,
     /// Services that the sandbox has already used.
     #[serde(default)]
     pub after: List<String>,
     /// The role that sends it. Needed if the policy has several.
-    pub role: Option<At<String>>,
+    pub role: Option<Spanned<String>>,
     /// Values for the role's `params`.
     #[serde(default)]
     pub params: Map<Text>,

@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::limits::Limit;
-use crate::common::spanned::{At, List, Map, Text};
+use crate::common::spanned::{List, Map, Spanned, Text};
 
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -16,7 +16,7 @@ pub struct Role {
     /// Names that rules and per-sandbox secrets use as `${name}`. Each sandbox has its own values.
     pub params: List<String>,
     /// The longest that a sandbox lasts, such as 2h.
-    pub lifetime: Option<At<String>>,
+    pub lifetime: Option<Spanned<String>>,
     /// Budgets and rates across all its services.
     pub limits: List<Limit>,
 }
@@ -26,11 +26,11 @@ pub struct Role {
 #[serde(deny_unknown_fields, expecting = "`token`, `network` or `jwt`")]
 pub struct Identify {
     /// The name of a secret, whose value the client sends as its proxy password.
-    pub token: Option<At<String>>,
+    pub token: Option<Spanned<String>>,
     /// A network, such as 10.8.0.0/16. Each source address in it is one sandbox.
-    pub network: Option<At<String>>,
+    pub network: Option<Spanned<String>>,
     /// A signed token that the client sends as its proxy password.
-    pub jwt: Option<At<Jwt>>,
+    pub jwt: Option<Spanned<Jwt>>,
 }
 
 /// A claim is given by its name or, if that starts with `/`, by a JSON Pointer.
@@ -38,25 +38,25 @@ pub struct Identify {
 #[serde(deny_unknown_fields)]
 pub struct Jwt {
     /// The exact value of `iss`. Keys are found under it by OIDC discovery.
-    pub issuer: At<String>,
+    pub issuer: Spanned<String>,
     /// A value that `aud` must hold.
-    pub audience: At<String>,
+    pub audience: Spanned<String>,
     /// A pattern for `sub`.
-    pub subject: At<Text>,
+    pub subject: Spanned<Text>,
     /// More claims, each with a pattern for its value.
     #[serde(default)]
-    pub claims: Map<At<Text>>,
+    pub claims: Map<Spanned<Text>>,
     /// The claim that tells sandboxes apart. Default: the pod's uid, else the subject.
-    pub sandbox_claim: Option<At<String>>,
+    pub sandbox_claim: Option<Spanned<String>>,
     /// For each of the role's `params`, the claim that fills it.
     #[serde(default)]
-    pub params: Map<At<String>>,
+    pub params: Map<Spanned<String>>,
     /// Where the issuer's keys are, in place of discovery.
-    pub jwks_url: Option<At<String>>,
+    pub jwks_url: Option<Spanned<String>>,
     /// A file that holds the issuer's keys, in place of discovery.
-    pub jwks_file: Option<At<String>>,
+    pub jwks_file: Option<Spanned<String>>,
     /// A PEM file of CA certificates to trust when fetching keys.
-    pub ca_file: Option<At<String>>,
+    pub ca_file: Option<Spanned<String>>,
     /// A file that holds a bearer token to send when fetching keys.
-    pub token_file: Option<At<String>>,
+    pub token_file: Option<Spanned<String>>,
 }

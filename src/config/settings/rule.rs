@@ -8,7 +8,7 @@ use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
 use super::limits::Limit;
-use crate::common::spanned::{At, List, Map, Text, present};
+use crate::common::spanned::{List, Map, Spanned, Text, present};
 use crate::protocols::matching::BodyValues;
 use crate::protocols::{GitSyntax, GraphqlSyntax, McpSyntax};
 
@@ -24,39 +24,39 @@ pub enum Rule {
 #[serde(deny_unknown_fields)]
 pub struct LongRule {
     /// What refusals and the audit log call this rule.
-    pub name: Option<At<String>>,
+    pub name: Option<Spanned<String>>,
     /// Methods and a path, such as `GET|POST /v1/items/**`.
-    pub request: At<String>,
+    pub request: Spanned<String>,
     /// Query parameters, each with a pattern for its value.
     #[serde(default)]
-    pub query: Map<At<Text>>,
+    pub query: Map<Spanned<Text>>,
     /// Headers, each with a pattern for its value.
     #[serde(default)]
-    pub headers: Map<At<Text>>,
+    pub headers: Map<Spanned<Text>>,
     /// Services, of which the sandbox must already have used one.
     #[serde(default)]
     pub after: List<String>,
     /// Places in a JSON body, as JSON Pointers, and what each must hold.
     #[serde(default, deserialize_with = "present")]
-    pub json: Option<At<BodyValues>>,
+    pub json: Option<Spanned<BodyValues>>,
     /// Fields of a URL-encoded body, and what each must hold.
     #[serde(default, deserialize_with = "present")]
-    pub form: Option<At<BodyValues>>,
+    pub form: Option<Spanned<BodyValues>>,
     /// What a git client does.
     #[serde(default, deserialize_with = "present")]
-    pub git: Option<At<GitSyntax>>,
+    pub git: Option<Spanned<GitSyntax>>,
     /// What an MCP client does.
     #[serde(default, deserialize_with = "present")]
-    pub mcp: Option<At<McpSyntax>>,
+    pub mcp: Option<Spanned<McpSyntax>>,
     /// What a GraphQL request does.
     #[serde(default, deserialize_with = "present")]
-    pub graphql: Option<At<GraphqlSyntax>>,
+    pub graphql: Option<Spanned<GraphqlSyntax>>,
     /// In allow and ask: WebSocket upgrades match too. In deny: only they match.
     pub websocket: Option<bool>,
     /// In allow and ask: what becomes of credentials.
-    pub auth: Option<At<Auth>>,
+    pub auth: Option<Spanned<Auth>>,
     /// In deny: what the agent is told. In ask: what the approver is told.
-    pub message: Option<At<String>>,
+    pub message: Option<Spanned<String>>,
     /// In ask and deny: conditions that excuse a request.
     #[serde(default)]
     pub unless: List<Unless>,
@@ -73,29 +73,29 @@ pub struct LongRule {
 )]
 pub struct Unless {
     /// Methods and a path.
-    pub request: Option<At<String>>,
+    pub request: Option<Spanned<String>>,
     /// Query parameters, each with a pattern for its value.
-    pub query: Map<At<Text>>,
+    pub query: Map<Spanned<Text>>,
     /// Headers, each with a pattern for its value.
-    pub headers: Map<At<Text>>,
+    pub headers: Map<Spanned<Text>>,
     /// Services, of which the sandbox must already have used one.
     #[serde(default)]
     pub after: List<String>,
     /// Places in a JSON body, as JSON Pointers, and what each must hold.
     #[serde(default, deserialize_with = "present")]
-    pub json: Option<At<BodyValues>>,
+    pub json: Option<Spanned<BodyValues>>,
     /// Fields of a URL-encoded body, and what each must hold.
     #[serde(default, deserialize_with = "present")]
-    pub form: Option<At<BodyValues>>,
+    pub form: Option<Spanned<BodyValues>>,
     /// What a git client does.
     #[serde(default, deserialize_with = "present")]
-    pub git: Option<At<GitSyntax>>,
+    pub git: Option<Spanned<GitSyntax>>,
     /// What an MCP client does.
     #[serde(default, deserialize_with = "present")]
-    pub mcp: Option<At<McpSyntax>>,
+    pub mcp: Option<Spanned<McpSyntax>>,
     /// What a GraphQL request does.
     #[serde(default, deserialize_with = "present")]
-    pub graphql: Option<At<GraphqlSyntax>>,
+    pub graphql: Option<Spanned<GraphqlSyntax>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]

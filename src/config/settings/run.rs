@@ -3,14 +3,14 @@
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use crate::common::spanned::{At, List, Text};
+use crate::common::spanned::{List, Spanned, Text};
 
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Run {
     /// A home that outlasts the run: `project` for one for each working folder, any other name, or
     /// false for none. Default: project with an agent's preset, else none.
-    pub home: Option<At<Text>>,
+    pub home: Option<Spanned<Text>>,
     /// Folders and files that the command may read.
     pub read: List<String>,
     /// Folders and files that the command may change.

@@ -4,39 +4,39 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::common::spanned::{At, List, Map, present};
+use crate::common::spanned::{List, Map, Spanned, present};
 
 /// Exactly one source, with any options.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Secret {
     /// A variable in the gateway's environment.
-    pub env: Option<At<String>>,
+    pub env: Option<Spanned<String>>,
     /// A file that holds the value. A change is picked up without a restart.
-    pub file: Option<At<String>>,
+    pub file: Option<Spanned<String>>,
     /// A field of a stored or dynamic secret in Vault or OpenBao.
     pub vault: Option<VaultSecret>,
     /// A program that prints the value, and its arguments. No shell is involved.
     #[serde(default)]
     pub command: List<String>,
     /// An access token from an OAuth2 server.
-    pub oauth2: Option<At<OAuth2>>,
+    pub oauth2: Option<Spanned<OAuth2>>,
     /// An installation token of a GitHub App.
     pub github_app: Option<GithubApp>,
     /// A bearer token for a container registry.
-    pub registry: Option<At<Registry>>,
+    pub registry: Option<Spanned<Registry>>,
     /// AWS keys, for `inject: { sigv4: ... }`.
-    pub aws: Option<At<Aws>>,
+    pub aws: Option<Spanned<Aws>>,
     /// A value in AWS Secrets Manager.
     pub aws_secrets_manager: Option<SecretsManager>,
     /// The longest that a value is used before its source is asked again, such as 5m.
-    pub ttl: Option<At<String>>,
+    pub ttl: Option<Spanned<String>>,
     /// Who shares a value. Default: gateway.
-    pub per: Option<At<Per>>,
+    pub per: Option<Spanned<Per>>,
     /// How long a `command` may run. Default: 10s.
-    pub timeout: Option<At<String>>,
+    pub timeout: Option<Spanned<String>>,
     /// Let the source be an `http://` URL that is not on loopback.
-    pub insecure_http: Option<At<bool>>,
+    pub insecure_http: Option<Spanned<bool>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
@@ -52,26 +52,26 @@ pub enum Per {
 #[serde(deny_unknown_fields)]
 pub struct VaultSecret {
     /// The path as `vault kv get`, `vault read` or `vault write` takes it.
-    pub path: At<String>,
+    pub path: Spanned<String>,
     /// The field of the reply that holds the value.
-    pub field: At<String>,
+    pub field: Spanned<String>,
     /// Makes the call a write with this body, even if it is empty.
-    pub data: Option<Map<At<Value>>>,
+    pub data: Option<Map<Spanned<Value>>>,
 }
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Vault {
     /// The server's URL, such as `https://vault.corp.example:8200`.
-    pub address: Option<At<String>>,
+    pub address: Option<Spanned<String>>,
     /// The namespace of every path.
-    pub namespace: Option<At<String>>,
+    pub namespace: Option<Spanned<String>>,
     /// A PEM file of CA certificates to trust for the server.
-    pub ca_file: Option<At<String>>,
+    pub ca_file: Option<Spanned<String>>,
     /// A file that holds the token.
-    pub token_file: Option<At<String>>,
+    pub token_file: Option<Spanned<String>>,
     /// How to log in, in place of a token.
-    pub auth: Option<At<VaultAuth>>,
+    pub auth: Option<Spanned<VaultAuth>>,
 }
 
 /// Exactly one of these.
@@ -90,24 +90,24 @@ pub struct VaultAuth {
 #[serde(deny_unknown_fields)]
 pub struct JwtAuth {
     /// The role in Vault.
-    pub role: At<String>,
+    pub role: Spanned<String>,
     /// A file that holds the JWT. It is read afresh for each login.
-    pub token_file: Option<At<String>>,
+    pub token_file: Option<Spanned<String>>,
     /// The name of a secret that holds the JWT.
-    pub token: Option<At<String>>,
+    pub token: Option<Spanned<String>>,
     /// Where under `auth/` the method is mounted. Default: its name.
-    pub mount: Option<At<String>>,
+    pub mount: Option<Spanned<String>>,
 }
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct AppRoleAuth {
     /// The role's id.
-    pub role_id: At<String>,
+    pub role_id: Spanned<String>,
     /// The name of a secret that holds the secret id.
-    pub secret_id: Option<At<String>>,
+    pub secret_id: Option<Spanned<String>>,
     /// Where under `auth/` the method is mounted. Default: approle.
-    pub mount: Option<At<String>>,
+    pub mount: Option<Spanned<String>>,
 }
 
 /// The grant is client credentials, unless `refresh_token`, `jwt_bearer` or `token_exchange` is set.
@@ -115,30 +115,30 @@ pub struct AppRoleAuth {
 #[serde(deny_unknown_fields)]
 pub struct OAuth2 {
     /// The token endpoint. A Google service-account file names its own.
-    pub token_url: Option<At<String>>,
+    pub token_url: Option<Spanned<String>>,
     /// The client's id.
-    pub client_id: Option<At<String>>,
+    pub client_id: Option<Spanned<String>>,
     /// The name of a secret that holds the client's secret.
-    pub client_secret: Option<At<String>>,
+    pub client_secret: Option<Spanned<String>>,
     /// Where the client's secret goes. Default: basic.
     pub client_auth: Option<ClientAuth>,
     /// What to ask for. Default: the server's choice.
     #[serde(default)]
     pub scopes: List<String>,
     /// Sent as the `audience` parameter.
-    pub audience: Option<At<String>>,
+    pub audience: Option<Spanned<String>>,
     /// Sent as the `resource` parameter.
-    pub resource: Option<At<String>>,
+    pub resource: Option<Spanned<String>>,
     /// The name of a secret that holds the first refresh token.
-    pub refresh_token: Option<At<String>>,
+    pub refresh_token: Option<Spanned<String>>,
     /// Prove who is asking with a signed JWT.
     pub jwt_bearer: Option<JwtBearer>,
     /// Trade another token for this one.
     pub token_exchange: Option<TokenExchange>,
     /// Where to revoke an access token that is no longer needed.
-    pub revocation_url: Option<At<String>>,
+    pub revocation_url: Option<Spanned<String>>,
     /// A PEM file of CA certificates to trust for the server.
-    pub ca_file: Option<At<String>>,
+    pub ca_file: Option<Spanned<String>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
@@ -154,30 +154,30 @@ pub enum ClientAuth {
 #[serde(deny_unknown_fields)]
 pub struct JwtBearer {
     /// The name of a secret that holds a key in PEM, or a Google service-account file.
-    pub private_key: At<String>,
+    pub private_key: Spanned<String>,
     /// The JWT's `kid`.
-    pub key_id: Option<At<String>>,
+    pub key_id: Option<Spanned<String>>,
     /// The JWT's `iss`. Default: the service account, or else `client_id`.
-    pub issuer: Option<At<String>>,
+    pub issuer: Option<Spanned<String>>,
     /// The JWT's `sub`. Default: the issuer, or none for a service account.
-    pub subject: Option<At<String>>,
+    pub subject: Option<Spanned<String>>,
     /// The JWT's `aud`. Default: the token endpoint.
-    pub audience: Option<At<String>>,
+    pub audience: Option<Spanned<String>>,
 }
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct TokenExchange {
     /// The name of a secret that holds the token to trade.
-    pub subject_token: At<String>,
+    pub subject_token: Spanned<String>,
     /// A URN, or the last word of a standard one, such as `access_token`. Default: jwt.
-    pub subject_token_type: Option<At<String>>,
+    pub subject_token_type: Option<Spanned<String>>,
     /// The name of a secret that holds the token of whoever acts for the subject.
-    pub actor_token: Option<At<String>>,
+    pub actor_token: Option<Spanned<String>>,
     /// Default: jwt.
-    pub actor_token_type: Option<At<String>>,
+    pub actor_token_type: Option<Spanned<String>>,
     /// Default: the server's choice.
-    pub requested_token_type: Option<At<String>>,
+    pub requested_token_type: Option<Spanned<String>>,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -185,39 +185,39 @@ pub struct TokenExchange {
 pub struct GithubApp {
     /// The app's id, or its client id.
     #[schemars(extend("type" = ["integer", "string"]))]
-    pub app_id: At<String>,
+    pub app_id: Spanned<String>,
     /// The number at the end of the installation's settings page.
     pub installation_id: u64,
     /// The name of a secret that holds the app's key in PEM.
-    pub private_key: At<String>,
+    pub private_key: Spanned<String>,
     /// Names without their owner. Default: all that the installation has.
     #[serde(default)]
     pub repositories: List<String>,
     /// As in `{ contents: write }`. Default: all that the installation has.
     #[serde(default, deserialize_with = "present")]
-    pub permissions: Option<At<Map<At<String>>>>,
+    pub permissions: Option<Spanned<Map<Spanned<String>>>>,
     /// For GitHub Enterprise Server, `https://HOST/api/v3`.
-    pub api_url: Option<At<String>>,
+    pub api_url: Option<Spanned<String>>,
     /// A PEM file of CA certificates to trust for the API.
-    pub ca_file: Option<At<String>>,
+    pub ca_file: Option<Spanned<String>>,
 }
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Registry {
     /// The token service's URL, from the registry's `WWW-Authenticate` header.
-    pub realm: At<String>,
+    pub realm: Spanned<String>,
     /// The `service` in the same header.
-    pub service: Option<At<String>>,
+    pub service: Option<Spanned<String>>,
     /// Without it and `password`, the token is an anonymous one.
-    pub username: Option<At<String>>,
+    pub username: Option<Spanned<String>>,
     /// The name of a secret that holds the password.
-    pub password: Option<At<String>>,
+    pub password: Option<Spanned<String>>,
     /// As in `repository:acme/app:pull`.
     #[serde(default)]
     pub scope: List<String>,
     /// A PEM file of CA certificates to trust for the token service.
-    pub ca_file: Option<At<String>>,
+    pub ca_file: Option<Spanned<String>>,
 }
 
 /// Keys, or `web_identity`; with `assume_role`, either is traded for a role's keys.
@@ -225,60 +225,60 @@ pub struct Registry {
 #[serde(deny_unknown_fields)]
 pub struct Aws {
     /// The name of a secret that holds the access key id.
-    pub access_key_id: Option<At<String>>,
+    pub access_key_id: Option<Spanned<String>>,
     /// The name of a secret that holds the secret access key.
-    pub secret_access_key: Option<At<String>>,
+    pub secret_access_key: Option<Spanned<String>>,
     /// The name of a secret that holds a session token for those keys.
-    pub session_token: Option<At<String>>,
+    pub session_token: Option<Spanned<String>>,
     /// Trade an OpenID Connect token for a role's keys.
-    pub web_identity: Option<At<AwsRoleBlock>>,
+    pub web_identity: Option<Spanned<AwsRoleBlock>>,
     /// Trade the keys for a role's.
-    pub assume_role: Option<At<AwsRoleBlock>>,
+    pub assume_role: Option<Spanned<AwsRoleBlock>>,
     /// The region of STS. Default: us-east-1.
-    pub region: Option<At<String>>,
+    pub region: Option<Spanned<String>>,
     /// The URL of STS. Default: AWS's in that region.
-    pub endpoint: Option<At<String>>,
+    pub endpoint: Option<Spanned<String>>,
     /// A PEM file of CA certificates to trust for the endpoint.
-    pub ca_file: Option<At<String>>,
+    pub ca_file: Option<Spanned<String>>,
 }
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct AwsRoleBlock {
     /// The role's ARN.
-    pub role_arn: At<String>,
+    pub role_arn: Spanned<String>,
     /// Shows in CloudTrail. Default: keystile.
-    pub session_name: Option<At<String>>,
+    pub session_name: Option<Spanned<String>>,
     /// From 15m to 12h. Default: 1h.
-    pub duration: Option<At<String>>,
+    pub duration: Option<Spanned<String>>,
     /// For `assume_role` only.
-    pub external_id: Option<At<String>>,
+    pub external_id: Option<Spanned<String>>,
     /// A policy document that narrows the role, in YAML or as JSON text.
-    pub policy: Option<At<Value>>,
+    pub policy: Option<Spanned<Value>>,
     /// Managed policies that narrow the role.
     #[serde(default)]
     pub policy_arns: List<String>,
     /// For `web_identity`: a file that holds the token. It is read afresh each time.
-    pub token_file: Option<At<String>>,
+    pub token_file: Option<Spanned<String>>,
     /// For `web_identity`: the name of a secret that holds the token.
-    pub token: Option<At<String>>,
+    pub token: Option<Spanned<String>>,
 }
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct SecretsManager {
     /// The secret's name or ARN.
-    pub id: At<String>,
+    pub id: Spanned<String>,
     /// For a value in JSON, the field to take.
-    pub field: Option<At<String>>,
+    pub field: Option<Spanned<String>>,
     /// The name of an `aws` secret with which to read it.
-    pub credentials: At<String>,
+    pub credentials: Spanned<String>,
     /// The secret's region.
-    pub region: At<String>,
+    pub region: Spanned<String>,
     /// The URL of Secrets Manager. Default: AWS's in that region.
-    pub endpoint: Option<At<String>>,
+    pub endpoint: Option<Spanned<String>>,
     /// A PEM file of CA certificates to trust for the endpoint.
-    pub ca_file: Option<At<String>>,
+    pub ca_file: Option<Spanned<String>>,
 }
 
 impl Secret {

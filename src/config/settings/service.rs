@@ -5,7 +5,7 @@ use serde::Deserialize;
 
 use super::limits::Limit;
 use super::rule::{Auth, Rule};
-use crate::common::spanned::{At, List, Text};
+use crate::common::spanned::{List, Spanned, Text};
 use crate::config::preset_catalog;
 use crate::protocols::llm::usage::Meter;
 use crate::scan::leak;
@@ -15,27 +15,27 @@ use crate::scan::leak;
 pub struct Service {
     /// A built-in service or agent to start from. Other keys replace its own, but its deny rules stay.
     #[schemars(extend("examples" = preset_catalog::all().map(|p| p.name).collect::<Vec<_>>()))]
-    pub preset: Option<At<String>>,
+    pub preset: Option<Spanned<String>>,
     /// `api.example.com`, `host:8443`, `http://host`, `*.example.com`, `**.example.com` or `**`.
     pub hosts: List<String>,
     /// Pass bytes on unread. A tunnel has no rules and no secret.
-    pub tunnel: Option<At<bool>>,
+    pub tunnel: Option<Spanned<bool>>,
     /// The name of an entry under `secrets`.
-    pub secret: Option<At<String>>,
+    pub secret: Option<Spanned<String>>,
     /// Where the secret goes in a request. Default: bearer.
-    pub inject: Option<At<Inject>>,
+    pub inject: Option<Spanned<Inject>>,
     /// What the sandbox holds in the secret's place.
     pub placeholder: List<Placeholder>,
     /// The default for this service's rules: inject if it has a secret, else keep.
-    pub auth: Option<At<Auth>>,
+    pub auth: Option<Spanned<Auth>>,
     /// More places from which the sandbox's own credentials are removed.
-    pub strip: Option<At<Strip>>,
+    pub strip: Option<Spanned<Strip>>,
     /// Let cookies pass although other credentials are removed.
-    pub cookies: Option<At<bool>>,
+    pub cookies: Option<Spanned<bool>>,
     /// Let the secret go to an `http://` host.
-    pub insecure_http: Option<At<bool>>,
+    pub insecure_http: Option<Spanned<bool>>,
     /// How the origin reads `%2F` in a path. Default: ambiguous.
-    pub encoded_slash: Option<At<EncodedSlash>>,
+    pub encoded_slash: Option<Spanned<EncodedSlash>>,
     /// Requests that may go out.
     pub allow: List<Rule>,
     /// Requests that may go out beside those of the preset.
@@ -47,19 +47,19 @@ pub struct Service {
     /// Budgets and rates for this service.
     pub limits: List<Limit>,
     /// Whose usage reports `tokens` and `spend` limits read.
-    pub meter: Option<At<Meter>>,
+    pub meter: Option<Spanned<Meter>>,
     /// Hosts that a model's vendor may be asked to contact; `**` is any. Default with a `meter`: none.
     pub vendor_fetch: List<String>,
     /// JSON keys whose text is overwritten in replies, as `key` or `parent.key`. Adds to a preset's.
     pub mask_fields: List<String>,
     /// The largest body that is held in order to read it. Default: 32MiB.
-    pub max_body: Option<At<Text>>,
+    pub max_body: Option<Spanned<Text>>,
     /// Look for secrets in what goes out. Default: do not.
-    pub leak_guard: Option<At<leak::Mode>>,
+    pub leak_guard: Option<Spanned<leak::Mode>>,
     /// How the hosts are reached.
     pub upstream: Option<Upstream>,
     /// The same as `upstream.timeouts`.
-    pub timeouts: Option<At<Timeouts>>,
+    pub timeouts: Option<Spanned<Timeouts>>,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -100,7 +100,7 @@ pub struct Placeholder {
     /// The variables that `keystile env` sets.
     pub env: List<String>,
     /// Their value, for clients that check its shape. Default: keystile-placeholder.
-    pub value: Option<At<String>>,
+    pub value: Option<Spanned<String>>,
 }
 
 #[derive(Default, Deserialize, JsonSchema)]
@@ -127,26 +127,26 @@ pub enum EncodedSlash {
 #[serde(default, deny_unknown_fields)]
 pub struct Upstream {
     /// HOST:PORT to dial instead. TLS still verifies the request's host.
-    pub address: Option<At<String>>,
+    pub address: Option<Spanned<String>>,
     /// Networks that may be dialled although they are not public, such as 10.20.0.0/16.
     pub networks: List<String>,
     /// A PEM file of CA certificates to trust beside the system's.
-    pub ca_file: Option<At<String>>,
+    pub ca_file: Option<Spanned<String>>,
     /// A PEM file with the certificate chain that the gateway shows to the origin.
-    pub client_cert: Option<At<String>>,
+    pub client_cert: Option<Spanned<String>>,
     /// A PEM file with that certificate's private key.
-    pub client_key: Option<At<String>>,
+    pub client_key: Option<Spanned<String>>,
     /// How long to wait for the origin.
-    pub timeouts: Option<At<Timeouts>>,
+    pub timeouts: Option<Spanned<Timeouts>>,
 }
 
 #[derive(Clone, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Timeouts {
     /// For name resolution, TCP and TLS together. Default: 10s.
-    pub connect: Option<At<String>>,
+    pub connect: Option<Spanned<String>>,
     /// From the end of the request to the reply's headers. Default: 15m.
-    pub response: Option<At<String>>,
+    pub response: Option<Spanned<String>>,
     /// Between bytes, once the reply has begun. Default: 15m.
-    pub idle: Option<At<String>>,
+    pub idle: Option<Spanned<String>>,
 }

@@ -7,8 +7,8 @@ const KEY: &str = "secrets: { k: { env: K } }\n";
 
 #[test]
 fn every_agent_preset_loads_without_a_warning_and_keeps_a_home() {
-    assert_eq!(Agent::all().count(), AGENT_PRESETS.len());
-    for agent in Agent::all() {
+    assert_eq!(AgentPreset::all().count(), AGENT_PRESETS.len());
+    for agent in AgentPreset::all() {
         let name = agent.preset;
         assert!(preset(name).unwrap().yaml.starts_with("# "), "{name}");
         assert!(!agent.programs.is_empty(), "{name}");
@@ -51,10 +51,11 @@ roles: {{ with: {{ services: [x] }}, both: {{ services: [x, own] }}, without: {{
     ));
     assert!(config.warnings.is_empty(), "{:?}", config.warnings);
     let hello = "https://platform.claude.com/v1/oauth/hello";
-    let trial = Trial::parse("GET", hello, Default::default(), Vec::new()).unwrap();
+    let dry_run = DryRun::parse("GET", hello, Default::default(), Vec::new()).unwrap();
     let service = |role| {
-        let persona = Persona::new(&config.policy, Some(role), Default::default(), &[]).unwrap();
-        let decision = trial.judge(&config.policy, &persona).0.unwrap();
+        let sandbox =
+            DryRunSandbox::new(&config.policy, Some(role), Default::default(), &[]).unwrap();
+        let decision = dry_run.judge(&config.policy, &sandbox).0.unwrap();
         let permit = decision.permit();
         permit.service().unwrap().clone()
     };

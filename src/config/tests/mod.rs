@@ -8,14 +8,14 @@ use super::*;
 use crate::common::sandbox::ANONYMOUS;
 use crate::common::spanned::Map;
 use crate::policy::{Auth, Caller, Decision, Inject};
-use crate::protocols::Body;
+use crate::protocols::BufferedBody;
 use crate::secrets;
 
 fn load_with(policy: impl AsRef<[u8]>, presets: &[&str]) -> Result<Config, String> {
     let folder = tempfile::tempdir().unwrap();
     let file = folder.path().join("p.yaml");
     std::fs::write(&file, policy).unwrap();
-    let source = Source {
+    let source = PolicySource {
         file: Some(file),
         presets: presets.iter().map(|name| name.to_string()).collect(),
     };
@@ -36,11 +36,11 @@ fn service(keys: &str) -> String {
     format!("secrets: {{ k: {{ env: K }} }}\nservices:\n  a:\n    {keys}\n    hosts: a.test\n")
 }
 
-fn judge(config: &Config, request: &str) -> Judgement {
+fn judge(config: &Config, request: &str) -> DryRunOutcome {
     let (method, url) = request.split_once(' ').unwrap();
-    let trial = Trial::parse(method, url, Default::default(), Vec::new()).unwrap();
-    let persona = Persona::new(&config.policy, None, Default::default(), &[]).unwrap();
-    trial.judge(&config.policy, &persona)
+    let dry_run = DryRun::parse(method, url, Default::default(), Vec::new()).unwrap();
+    let sandbox = DryRunSandbox::new(&config.policy, None, Default::default(), &[]).unwrap();
+    dry_run.judge(&config.policy, &sandbox)
 }
 
 fn deciding_rule(config: &Config, request: &str) -> String {
@@ -50,7 +50,7 @@ fn deciding_rule(config: &Config, request: &str) -> String {
 #[test]
 fn the_published_schema_is_current() {
     let generator = schemars::generate::SchemaSettings::draft07().into_generator();
-    let schema = generator.into_root_schema_for::<settings::File>();
+    let schema = generator.into_root_schema_for::<settings::PolicyFile>();
     let current = format!("{:#}\n", schema.as_value());
     if !SCHEMA.lines().eq(current.lines()) {
         let (_, path) = tempfile::NamedTempFile::new().unwrap().keep().unwrap();
@@ -62,13 +62,13 @@ fn the_published_schema_is_current() {
 #[test]
 fn an_empty_policy_refuses_everything() {
     for policy in ["", "# nothing\n", "---\n", "{}", "version: 1\nservices:\n"] {
-        let judgement = judge(&load(policy), "GET https://a.test/");
-        assert_eq!(judgement.verdict(), Verdict::Deny);
+        let outcome = judge(&load(policy), "GET https://a.test/");
+        assert_eq!(outcome.verdict(), Verdict::Deny);
     }
 }
 
 #[test]
-fn an_error_shows_place_line_and_fix() {
+fn an_error_shows_position_line_and_fix() {
     assert_eq!(
         error(&service("alow: [GET /x]")),
         "p.yaml:4:5: unknown key `alow`; did you mean `allow`?\n \
@@ -304,7 +304,7 @@ services:
     timeouts: { connect: 500ms }";
     std::fs::write(path("p.yaml"), policy).unwrap();
     let (file, presets) = (Some(path("p.yaml")), Vec::new());
-    let config = Source { file, presets }.load().unwrap();
+    let config = PolicySource { file, presets }.load().unwrap();
 
     let service = &config.policy.services()[0];
     let inject = &service.credential.as_ref().unwrap().inject;
@@ -320,7 +320,7 @@ services:
     let secrets = &config.secrets;
     assert_eq!(
         secrets.secrets["f"].source,
-        secrets::Source::File(path("key"))
+        secrets::SourceSpec::File(path("key"))
     );
     assert_eq!(secrets.secrets["v"].ttl, Some(Duration::from_secs(300)));
     assert_eq!(secrets.vault.token_file, Some(path("token")));
@@ -359,7 +359,7 @@ fn every_preset_loads() {
 fn the_preset_flag_takes_the_secret_from_the_placeholders_variable() {
     let config = load_with("", &["github-api", "github-git", "github-api"]).unwrap();
     let sources: Vec<_> = config.secrets.secrets.values().map(|s| &s.source).collect();
-    assert_eq!(sources, [&secrets::Source::Env("GITHUB_TOKEN".into())]);
+    assert_eq!(sources, [&secrets::SourceSpec::Env("GITHUB_TOKEN".into())]);
     let decision = judge(&config, "GET https://api.github.com/user").0.unwrap();
     let permit = decision.permit();
     assert_eq!(permit.auth(), Auth::Inject);
@@ -470,7 +470,7 @@ services: { a: { hosts: a, secret: v } }\nroles:\n  r: ";
 
 #[test]
 #[rustfmt::skip]
-fn a_question_is_plain_only_if_an_allow_would_match() {
+fn an_ask_is_exact_only_if_an_allow_would_match() {
     let config = load(
         "services:
   a:
@@ -495,15 +495,15 @@ fn a_question_is_plain_only_if_an_allow_would_match() {
         ("/r.git/git-receive-pack", "push refs/heads/main, push refs/heads/agent", true),
     ] {
         let url = format!("https://a.test{path}");
-        let Ok(Trial::Request(target, headers, data)) = Trial::parse("POST", &url, Default::default(), data.into()) else {
+        let Ok(DryRun::Request(target, headers, data)) = DryRun::parse("POST", &url, Default::default(), data.into()) else {
             panic!("{path}");
         };
         let caller = Caller { role: ANONYMOUS, params: &Default::default(), marks: &[] };
-        let body = Body::new(&headers, &data, data.len());
-        let Ok(Decision::Ask(question)) = config.policy.judge(caller, &target, &headers, Some(&body)) else {
+        let body = BufferedBody::new(&headers, &data, data.len());
+        let Ok(Decision::Ask(ask)) = config.policy.judge(caller, &target, &headers, Some(&body)) else {
             panic!("{path} is not asked about");
         };
-        assert_eq!(question.is_plain(), plain, "{path} {}", String::from_utf8_lossy(&data));
+        assert_eq!(ask.is_plain(), plain, "{path} {}", String::from_utf8_lossy(&data));
     }
 }
 
@@ -522,7 +522,7 @@ tests:
   - { request: GET https://b.test/, expect: allow }
   - { request: GET https://a.test/x, expect: deny, rule: a.other }",
     );
-    let passes = |test: &Test| test.accepts(&test.trial.judge(&config.policy, &test.persona));
+    let passes = |test: &TestCase| test.accepts(&test.dry_run.judge(&config.policy, &test.sandbox));
     let results: Vec<_> = config.tests.iter().map(passes).collect();
     assert_eq!(results, [true, true, true, true, false, false]);
 }

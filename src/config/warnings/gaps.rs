@@ -4,27 +4,27 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use crate::common::limit::{Limit, Measure};
-use crate::common::spanned::{At, Fault};
-use crate::config::settings::{File, Unmatched};
-use crate::policy::{Kind, Place, Role, Rule, Service};
+use crate::common::spanned::{Diagnostic, Spanned};
+use crate::config::settings::{PolicyFile, Unmatched};
+use crate::policy::{Role, Rule, RuleKind, RuleLocation, Service};
 use crate::protocols::BodyRule;
-use crate::secrets::{Source, Spec, Specs};
+use crate::secrets::{SecretSpec, SecretSpecs, SourceSpec};
 
-pub fn find(
-    file: &File,
-    services: &[At<Arc<Service>>],
+pub fn check(
+    file: &PolicyFile,
+    services: &[Spanned<Arc<Service>>],
     rules: &[Rule],
     roles: &[Arc<Role>],
-    secrets: &Specs,
-    warnings: &mut Vec<Fault>,
+    secrets: &SecretSpecs,
+    warnings: &mut Vec<Diagnostic>,
 ) {
     let mut warn = |service: &Service, why: String| {
-        warnings.extend(services.get(service.index).map(|s| s.fault(why)));
+        warnings.extend(services.get(service.index).map(|s| s.error(why)));
     };
     let all: Vec<_> = services.iter().map(|s| s.value.clone()).collect();
-    let mut teams: Vec<_> = roles.iter().map(|role| &role.services[..]).collect();
-    teams.extend(roles.is_empty().then_some(&all[..]));
-    for (open, narrow) in graphql_beside_paths(&teams, rules, secrets).into_values() {
+    let mut service_sets: Vec<_> = roles.iter().map(|role| &role.services[..]).collect();
+    service_sets.extend(roles.is_empty().then_some(&all[..]));
+    for (open, narrow) in graphql_beside_paths(&service_sets, rules, secrets).into_values() {
         let why = format!(
             "a GraphQL query to `{}` can read all that its secret can, whatever the paths of `{}` \
              say; narrow the secret itself",
@@ -36,28 +36,29 @@ pub fn find(
     let of_services = all.iter().map(|service| (service, &service.limits));
     let of_rules = (rules.iter()).filter_map(|r| Some((&r.service, &r.limited.as_ref()?.limits)));
     for (service, limits) in of_services.chain(of_rules) {
-        if let Some(why) = idle_limit(limits, service.meter.is_some(), unpriced) {
+        if let Some(why) = ineffective_limit(limits, service.meter.is_some(), unpriced) {
             warn(service, why);
         }
     }
     for (role, (name, _)) in roles.iter().zip(file.roles.iter().flat_map(|r| &r.0)) {
         let metered = role.services.iter().any(|service| service.meter.is_some());
-        warnings.extend(idle_limit(&role.limits, metered, unpriced).map(|why| name.fault(why)));
+        warnings
+            .extend(ineffective_limit(&role.limits, metered, unpriced).map(|why| name.error(why)));
     }
 
     if !file.canaries.items.is_empty() && all.iter().all(|s| s.leak_guard.is_none()) {
         let why = "no service has a `leak_guard` to look for these";
-        warnings.extend(file.canaries.at.map(|at| at.fault(why)));
+        warnings.extend(file.canaries.at.map(|at| at.error(why)));
     }
     if let Some(unmatched) = &file.unmatched
         && unmatched.value == Unmatched::Observe
-        && rules.iter().any(|rule| !rule.fields.after.is_empty())
+        && rules.iter().any(|rule| !rule.conditions.after.is_empty())
     {
-        warnings.push(unmatched.fault("`after` does not close the hosts that this lets through"));
+        warnings.push(unmatched.error("`after` does not close the hosts that this lets through"));
     }
 }
 
-fn idle_limit(limits: &[Arc<Limit>], metered: bool, unpriced: bool) -> Option<String> {
+fn ineffective_limit(limits: &[Arc<Limit>], metered: bool, unpriced: bool) -> Option<String> {
     limits.iter().find_map(|limit| {
         let why = match limit.measure {
             measure if measure.is_metered() && !metered => "binds nothing without a `meter`",
@@ -75,35 +76,39 @@ fn idle_limit(limits: &[Arc<Limit>], metered: bool, unpriced: bool) -> Option<St
 /// Pairs each service that allows GraphQL with a service that is restricted by path on the same
 /// host, for the same sandboxes.
 fn graphql_beside_paths<'a>(
-    teams: &[&'a [Arc<Service>]],
+    service_sets: &[&'a [Arc<Service>]],
     rules: &[Rule],
-    secrets: &Specs,
+    secrets: &SecretSpecs,
 ) -> BTreeMap<usize, (&'a Service, &'a Service)> {
-    let [mut open, mut whole, mut some, mut closed] = [(); 4].map(|()| HashSet::new());
+    let [mut open, mut all_paths, mut some_paths, mut denied_paths] =
+        [(); 4].map(|()| HashSet::new());
     for rule in rules {
-        let (index, own) = (rule.service.index, matches!(rule.place, Place::Line(_)));
-        let body = rule.fields.body().map(|condition| &condition.rule);
+        let (index, own) = (
+            rule.service.index,
+            matches!(rule.location, RuleLocation::Line(_)),
+        );
+        let body = rule.conditions.body().map(|condition| &condition.rule);
         let set = match (rule.effect.kind(), body) {
-            (Kind::Allow, Some(BodyRule::Graphql(g))) if !g.operations.is_empty() => &mut open,
+            (RuleKind::Allow, Some(BodyRule::Graphql(g))) if !g.operations.is_empty() => &mut open,
             (_, Some(_)) => continue,
-            (Kind::Allow, _) if rule.request.as_str().ends_with("/graphql") => &mut open,
-            (Kind::Allow, _) if rule.request.covers_every_path() => &mut whole,
-            (Kind::Allow, _) if own => &mut some,
-            _ if own && !rule.request.covers_every_path() => &mut closed,
+            (RuleKind::Allow, _) if rule.request.as_str().ends_with("/graphql") => &mut open,
+            (RuleKind::Allow, _) if rule.request.covers_every_path() => &mut all_paths,
+            (RuleKind::Allow, _) if own => &mut some_paths,
+            _ if own && !rule.request.covers_every_path() => &mut denied_paths,
             _ => continue,
         };
         set.insert(index);
     }
     let is_narrow = |service: &&Arc<Service>| {
         let index = &service.index;
-        closed.contains(index) || (some.contains(index) && !whole.contains(index))
+        denied_paths.contains(index) || (some_paths.contains(index) && !all_paths.contains(index))
     };
     let is_open = |service: &&Arc<Service>| {
         let spec = (service.credential.as_ref()).and_then(|c| secrets.secrets.get(&c.secret));
         open.contains(&service.index) && spec.is_some_and(|spec| !is_narrowed(spec))
     };
     let mut found = BTreeMap::new();
-    for team in teams.iter().filter(|_| !open.is_empty()) {
+    for team in service_sets.iter().filter(|_| !open.is_empty()) {
         let narrow = team.iter().filter(is_narrow);
         let narrow: HashMap<_, _> =
             (narrow.flat_map(|s| s.hosts.iter().map(move |h| (h, s)))).collect();
@@ -116,6 +121,6 @@ fn graphql_beside_paths<'a>(
     found
 }
 
-fn is_narrowed(spec: &Spec) -> bool {
-    matches!(&spec.source, Source::GithubApp(app) if !app.repositories.is_empty())
+fn is_narrowed(spec: &SecretSpec) -> bool {
+    matches!(&spec.source, SourceSpec::GithubApp(app) if !app.repositories.is_empty())
 }

@@ -6,12 +6,12 @@ use std::sync::Arc;
 
 use http::Method;
 
-use crate::common::spanned::{At, Fault, Position};
+use crate::common::spanned::{Diagnostic, Position, Spanned};
 use crate::common::target::Scheme;
 use crate::config::diagnostics::nearest;
-use crate::config::presets::FromPreset;
-use crate::config::settings::{self, File, Unmatched};
-use crate::policy::{Auth, Effect, Grant, Names, Placeholder, Role, Rule, Service};
+use crate::config::presets::Inherited;
+use crate::config::settings::{self, PolicyFile, Unmatched};
+use crate::policy::{Auth, Effect, NamePattern, Placeholder, Role, Rule, RuleGrant, Service};
 
 const KNOWN_METHODS: [&str; 22] = [
     "GET",
@@ -41,23 +41,23 @@ const KNOWN_METHODS: [&str; 22] = [
 /// The cloud metadata service, which hands out a machine's credentials.
 const METADATA: Ipv4Addr = Ipv4Addr::new(169, 254, 169, 254);
 
-pub fn of_policy(
-    file: &File,
-    services: &[At<Arc<Service>>],
+pub fn check_policy(
+    file: &PolicyFile,
+    services: &[Spanned<Arc<Service>>],
     roles: &[Arc<Role>],
     used: &HashSet<Arc<str>>,
-    warnings: &mut Vec<Fault>,
+    warnings: &mut Vec<Diagnostic>,
 ) {
     if let Some(key) = (file.unmatched.as_ref()).filter(|key| key.value == Unmatched::Observe) {
         let mut hosts = services.iter().flat_map(|service| &service.hosts);
-        warnings.push(key.fault(match hosts.any(|h| h.names == Names::All) {
+        warnings.push(key.error(match hosts.any(|h| h.names == NamePattern::All) {
             true => "`unmatched: observe` has no effect, since a lone `**` lists every host",
             false => "`unmatched: observe` lets any request out to any host that is not listed",
         }));
     }
     for (name, _) in &file.secrets.0 {
         if !used.contains(name.as_str()) {
-            warnings.push(name.fault("no service uses this secret"));
+            warnings.push(name.error("no service uses this secret"));
         }
     }
     let mut clashing = BTreeSet::new();
@@ -69,7 +69,7 @@ pub fn of_policy(
     }
     for (index, name) in clashing {
         let why = format!("an earlier service gives `{name}` another placeholder");
-        warnings.extend(services.get(index).map(|service| service.fault(why)));
+        warnings.extend(services.get(index).map(|service| service.error(why)));
     }
 }
 
@@ -89,19 +89,19 @@ fn clashes<'a>(services: impl Iterator<Item = &'a Arc<Service>>) -> Vec<(usize, 
     clashes
 }
 
-pub fn of_service(
+pub fn check_service(
     service: &Service,
     at: Position,
     typed: &settings::Service,
-    preset: &FromPreset,
-    warnings: &mut Vec<Fault>,
+    preset: &Inherited,
+    warnings: &mut Vec<Diagnostic>,
 ) {
-    let mut warn = |at: Position, why: &str| warnings.push(at.fault(why));
+    let mut warn = |at: Position, why: &str| warnings.push(at.error(why));
     let secret = service.credential.is_some();
     let lists = [&preset.allow, &typed.allow, &typed.also_allow, &typed.ask];
     let allows = lists.iter().any(|list| !list.items.is_empty());
     if service.hosts.is_empty() {
-        if !preset.gave_hosts || allows {
+        if !preset.inherits_hosts || allows {
             warn(at, "this service lists no host, so it allows nothing");
         }
     } else if !service.tunnel && !allows && typed.deny.items.is_empty() {
@@ -111,11 +111,11 @@ pub fn of_service(
         warn(placeholder.at, "no `secret` takes this placeholder's place");
     }
     let hosts = service.hosts.iter().zip(&typed.hosts.items);
-    for (host, At { at, .. }) in hosts.filter(|_| !preset.gave_hosts) {
-        let wild = !matches!(host.names, Names::Exact(_));
+    for (host, Spanned { at, .. }) in hosts.filter(|_| !preset.inherits_hosts) {
+        let wild = !matches!(host.names, NamePattern::Exact(_));
         let why = match (host.scheme, host.port) {
             _ if service.tunnel && wild => "anything can leave unread to any host that this covers",
-            _ if host.names == Names::All && allows => {
+            _ if host.names == NamePattern::All && allows => {
                 "a sandbox can send data to any host, if only in the URL of a GET"
             }
             (Scheme::Http, _) if secret => "the secret travels to this host unencrypted",
@@ -130,15 +130,15 @@ pub fn of_service(
         warn(*at, why);
     }
     let places = typed.upstream.iter().flat_map(|u| &u.networks.items);
-    for (network, At { at, .. }) in service.upstream.networks.iter().zip(places) {
+    for (network, Spanned { at, .. }) in service.upstream.networks.iter().zip(places) {
         if network.prefix_len() == 0 || network.contains(&std::net::IpAddr::V4(METADATA)) {
             warn(*at, "this network includes the cloud's metadata service");
         }
     }
 }
 
-pub fn of_rule(rule: &Rule, typed: &At<settings::Rule>, warnings: &mut Vec<Fault>) {
-    let mut warn = |why: String| warnings.push(typed.fault(why));
+pub fn check_rule(rule: &Rule, typed: &Spanned<settings::Rule>, warnings: &mut Vec<Diagnostic>) {
+    let mut warn = |why: String| warnings.push(typed.error(why));
     let methods = rule.request.methods();
     for method in methods.into_iter().flatten().map(Method::as_str) {
         if !KNOWN_METHODS.contains(&method) {
@@ -148,12 +148,12 @@ pub fn of_rule(rule: &Rule, typed: &At<settings::Rule>, warnings: &mut Vec<Fault
             });
         }
     }
-    let Effect::Allow(Grant { auth, .. }) = rule.effect else {
+    let Effect::Allow(RuleGrant { auth, .. }) = rule.effect else {
         return;
     };
     let name = &rule.name;
     let writes = methods.is_none_or(|methods| !methods.iter().all(Method::is_safe));
-    let unbounded = writes && rule.request.covers_every_path() && rule.fields.is_empty();
+    let unbounded = writes && rule.request.covers_every_path() && rule.conditions.is_empty();
     if unbounded && auth == Auth::Inject {
         warn(format!(
             "`{name}` lets a sandbox write to every path with the secret, \

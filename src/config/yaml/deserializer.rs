@@ -6,55 +6,64 @@ use serde::de::value::{MapAccessDeserializer, MapDeserializer, SeqDeserializer};
 use serde::de::{self, Expected, IntoDeserializer, MapAccess, Unexpected, Visitor};
 use serde::{Deserializer, forward_to_deserialize_any};
 
-use super::tree::{Kind, Node};
-use super::{MISPLACED, quoted_key};
-use crate::common::spanned::{Fault, Position};
+use super::tree::{YamlNode, YamlValue};
+use super::{WRONG_TYPE, quoted_key};
+use crate::common::spanned::{Diagnostic, Position};
 use crate::config::diagnostics::suggest;
 
-const SINGLE: &str = "expected a single value; if it starts with `{` or `[`, put it in quotes";
-const KEYS: &str = "expected keys and values here, as in `{ env: NAME }` for a secret or \
+const EXPECTED_SCALAR: &str =
+    "expected a single value; if it starts with `{` or `[`, put it in quotes";
+const EXPECTED_MAP: &str = "expected keys and values here, as in `{ env: NAME }` for a secret or \
                     `{ hosts: HOST }` for a service";
-const WHOLE: &str = "expected a whole number, without quotes";
+const EXPECTED_INTEGER: &str = "expected a whole number, without quotes";
 
 #[derive(Clone, Copy)]
-pub struct Reader<'a> {
-    pub node: &'a Node,
+pub struct NodeDeserializer<'a> {
+    pub node: &'a YamlNode,
     /// The whole file.
     pub text: &'a str,
 }
 
-impl<'a> Reader<'a> {
+impl<'a> NodeDeserializer<'a> {
     /// A scalar as it is written, even where YAML sees a number or a boolean.
-    fn spelling(self) -> Result<&'a str, Mismatch> {
+    fn spelling(self) -> Result<&'a str, DeserializeError> {
         let bare = |c: char| c.is_ascii_alphanumeric() || "+-._".contains(c);
         match &self.node.kind {
-            Kind::Text(text) => Ok(text),
-            Kind::Null => Err(self.refuse("a value is missing")),
-            Kind::List(_) | Kind::Map(_) => Err(self.refuse(SINGLE)),
+            YamlValue::Text(text) => Ok(text),
+            YamlValue::Null => Err(self.error("a value is missing")),
+            YamlValue::List(_) | YamlValue::Map(_) => Err(self.error(EXPECTED_SCALAR)),
             _ => (self.text.get(self.node.bytes.clone()))
                 .filter(|spelled| !spelled.is_empty() && spelled.chars().all(bare))
-                .ok_or_else(|| self.refuse(MISPLACED)),
+                .ok_or_else(|| self.error(WRONG_TYPE)),
         }
     }
 
-    fn entries<'de>(self, entries: &'a [(Node, Node)]) -> impl MapAccess<'de, Error = Mismatch> {
-        MapDeserializer::new((entries.iter()).map(move |(k, v)| (self.on(k), self.on(v))))
+    fn entries<'de>(
+        self,
+        entries: &'a [(YamlNode, YamlNode)],
+    ) -> impl MapAccess<'de, Error = DeserializeError> {
+        MapDeserializer::new(
+            (entries.iter()).map(move |(k, v)| (self.for_node(k), self.for_node(v))),
+        )
     }
 
-    fn items<'de>(self, items: &'a [Node]) -> impl de::SeqAccess<'de, Error = Mismatch> {
-        SeqDeserializer::new(items.iter().map(move |node| self.on(node)))
+    fn items<'de>(
+        self,
+        items: &'a [YamlNode],
+    ) -> impl de::SeqAccess<'de, Error = DeserializeError> {
+        SeqDeserializer::new(items.iter().map(move |node| self.for_node(node)))
     }
 
-    fn on(self, node: &'a Node) -> Self {
+    fn for_node(self, node: &'a YamlNode) -> Self {
         Self { node, ..self }
     }
 
-    fn refuse(self, why: &str) -> Mismatch {
-        Mismatch(self.node.at.fault(why))
+    fn error(self, why: &str) -> DeserializeError {
+        DeserializeError(self.node.at.error(why))
     }
 
     /// Gives this node's position to an error that has none yet.
-    fn place(self, mut error: Mismatch) -> Mismatch {
+    fn with_position(self, mut error: DeserializeError) -> DeserializeError {
         if error.0.at == Position::default() {
             error.0.at = self.node.at;
         }
@@ -64,61 +73,65 @@ impl<'a> Reader<'a> {
 
 macro_rules! same_as {
     ($method:ident: $($other:ident)*) => {$(
-        fn $other<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Mismatch> {
+        fn $other<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, DeserializeError> {
             self.$method(visitor)
         }
     )*};
 }
 
-impl<'de> Deserializer<'de> for Reader<'_> {
-    type Error = Mismatch;
+impl<'de> Deserializer<'de> for NodeDeserializer<'_> {
+    type Error = DeserializeError;
 
-    fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Mismatch> {
+    fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, DeserializeError> {
         let read = match &self.node.kind {
-            Kind::Null => visitor.visit_unit(),
-            Kind::Text(text) => visitor.visit_str(text),
-            Kind::Bool(flag) => visitor.visit_bool(*flag),
-            Kind::Unsigned(number) => visitor.visit_u64(*number),
-            Kind::Signed(number) => visitor.visit_i64(*number),
-            Kind::Float(number) => visitor.visit_f64(*number),
-            Kind::Huge => Err(self.refuse("this number is too large; put text in quotes")),
-            Kind::List(items) => visitor.visit_seq(self.items(items)),
-            Kind::Map(entries) => visitor.visit_map(self.entries(entries)),
+            YamlValue::Null => visitor.visit_unit(),
+            YamlValue::Text(text) => visitor.visit_str(text),
+            YamlValue::Bool(flag) => visitor.visit_bool(*flag),
+            YamlValue::Unsigned(number) => visitor.visit_u64(*number),
+            YamlValue::Signed(number) => visitor.visit_i64(*number),
+            YamlValue::Float(number) => visitor.visit_f64(*number),
+            YamlValue::OutOfRange => {
+                Err(self.error("this number is too large; put text in quotes"))
+            }
+            YamlValue::List(items) => visitor.visit_seq(self.items(items)),
+            YamlValue::Map(entries) => visitor.visit_map(self.entries(entries)),
         };
-        read.map_err(|error| self.place(error))
+        read.map_err(|error| self.with_position(error))
     }
 
-    fn deserialize_bool<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Mismatch> {
+    fn deserialize_bool<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, DeserializeError> {
         match self.node.kind {
-            Kind::Bool(flag) => visitor.visit_bool(flag),
-            _ => Err(self.refuse("expected `true` or `false`")),
+            YamlValue::Bool(flag) => visitor.visit_bool(flag),
+            _ => Err(self.error("expected `true` or `false`")),
         }
     }
 
-    fn deserialize_u64<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Mismatch> {
+    fn deserialize_u64<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, DeserializeError> {
         match self.node.kind {
-            Kind::Unsigned(n) => (visitor.visit_u64(n)).map_err(|_: Mismatch| self.refuse(WHOLE)),
-            _ => Err(self.refuse(WHOLE)),
+            YamlValue::Unsigned(n) => {
+                (visitor.visit_u64(n)).map_err(|_: DeserializeError| self.error(EXPECTED_INTEGER))
+            }
+            _ => Err(self.error(EXPECTED_INTEGER)),
         }
     }
 
-    fn deserialize_str<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Mismatch> {
-        (visitor.visit_str(self.spelling()?)).map_err(|error| self.place(error))
+    fn deserialize_str<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, DeserializeError> {
+        (visitor.visit_str(self.spelling()?)).map_err(|error| self.with_position(error))
     }
 
-    fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Mismatch> {
+    fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, DeserializeError> {
         let read = match self.node.kind {
-            Kind::Null => visitor.visit_none(),
+            YamlValue::Null => visitor.visit_none(),
             _ => visitor.visit_some(self),
         };
-        read.map_err(|error| self.place(error))
+        read.map_err(|error| self.with_position(error))
     }
 
-    fn deserialize_map<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Mismatch> {
-        let Kind::Map(entries) = &self.node.kind else {
-            return Err(self.refuse(KEYS));
+    fn deserialize_map<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, DeserializeError> {
+        let YamlValue::Map(entries) = &self.node.kind else {
+            return Err(self.error(EXPECTED_MAP));
         };
-        (visitor.visit_map(self.entries(entries))).map_err(|error| self.place(error))
+        (visitor.visit_map(self.entries(entries))).map_err(|error| self.with_position(error))
     }
 
     fn deserialize_struct<V: Visitor<'de>>(
@@ -126,7 +139,7 @@ impl<'de> Deserializer<'de> for Reader<'_> {
         _: &'static str,
         _: &'static [&'static str],
         visitor: V,
-    ) -> Result<V::Value, Mismatch> {
+    ) -> Result<V::Value, DeserializeError> {
         self.deserialize_map(visitor)
     }
 
@@ -135,15 +148,15 @@ impl<'de> Deserializer<'de> for Reader<'_> {
         _: &'static str,
         _: &'static [&'static str],
         visitor: V,
-    ) -> Result<V::Value, Mismatch> {
+    ) -> Result<V::Value, DeserializeError> {
         let read = match &self.node.kind {
-            Kind::Map(entries) if entries.len() == 1 => {
+            YamlValue::Map(entries) if entries.len() == 1 => {
                 visitor.visit_enum(MapAccessDeserializer::new(self.entries(entries)))
             }
-            Kind::Map(_) | Kind::List(_) => Err(self.refuse(MISPLACED)),
+            YamlValue::Map(_) | YamlValue::List(_) => Err(self.error(WRONG_TYPE)),
             _ => visitor.visit_enum(self.spelling()?.into_deserializer()),
         };
-        read.map_err(|error| self.place(error))
+        read.map_err(|error| self.with_position(error))
     }
 
     /// `Spanned` is the only tuple struct. It gets the line, the column and the value this way.
@@ -152,14 +165,14 @@ impl<'de> Deserializer<'de> for Reader<'_> {
         _: &'static str,
         _: usize,
         visitor: V,
-    ) -> Result<V::Value, Mismatch> {
+    ) -> Result<V::Value, DeserializeError> {
         let at = self.node.at;
-        let [line, column] = [at.line, at.column].map(|number| Node {
+        let [line, column] = [at.line, at.column].map(|number| YamlNode {
             at,
             bytes: 0..0,
-            kind: Kind::Unsigned(number.into()),
+            kind: YamlValue::Unsigned(number.into()),
         });
-        let parts = [self.on(&line), self.on(&column), self];
+        let parts = [self.for_node(&line), self.for_node(&column), self];
         visitor.visit_seq(SeqDeserializer::new(parts.into_iter()))
     }
 
@@ -171,7 +184,7 @@ impl<'de> Deserializer<'de> for Reader<'_> {
     }
 }
 
-impl IntoDeserializer<'_, Mismatch> for Reader<'_> {
+impl IntoDeserializer<'_, DeserializeError> for NodeDeserializer<'_> {
     type Deserializer = Self;
 
     fn into_deserializer(self) -> Self {
@@ -181,17 +194,17 @@ impl IntoDeserializer<'_, Mismatch> for Reader<'_> {
 
 #[derive(Debug, thiserror::Error)]
 #[error("{}", .0.message)]
-pub struct Mismatch(pub Fault);
+pub struct DeserializeError(pub Diagnostic);
 
-impl Mismatch {
+impl DeserializeError {
     fn new(why: impl Into<String>) -> Self {
-        Self(Position::default().fault(why))
+        Self(Position::default().error(why))
     }
 }
 
-impl de::Error for Mismatch {
+impl de::Error for DeserializeError {
     fn custom<T: Display>(_: T) -> Self {
-        Self::new(MISPLACED)
+        Self::new(WRONG_TYPE)
     }
 
     fn invalid_type(found: Unexpected, expected: &dyn Expected) -> Self {

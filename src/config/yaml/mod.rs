@@ -8,24 +8,24 @@ mod tree;
 
 use serde::de::DeserializeOwned;
 
-use crate::common::spanned::{Fault, Position};
-use deserializer::Reader;
+use crate::common::spanned::{Diagnostic, Position};
+use deserializer::NodeDeserializer;
 
-const MISPLACED: &str =
+const WRONG_TYPE: &str =
     "this is not the kind of value that belongs here; `keystile schema` gives the format";
 
-pub fn parse<T: DeserializeOwned + Default>(text: &str) -> Result<T, Fault> {
+pub fn parse<T: DeserializeOwned + Default>(text: &str) -> Result<T, Diagnostic> {
     let text = text.trim_start_matches('\u{feff}');
     let read = tree::read(text).and_then(|root| match &root {
-        Some(node) => T::deserialize(Reader { node, text }).map_err(|error| error.0),
+        Some(node) => T::deserialize(NodeDeserializer { node, text }).map_err(|error| error.0),
         None => Ok(T::default()),
     });
-    read.map_err(|fault| pasted(text, fault.at).unwrap_or(fault))
+    read.map_err(|diagnostic| find_paste_debris(text, diagnostic.at).unwrap_or(diagnostic))
 }
 
 /// Finds debris from pasting out of a chat or a web page. The YAML parser fails only later in the
 /// text, with a misleading error.
-fn pasted(text: &str, failed: Position) -> Option<Fault> {
+fn find_paste_debris(text: &str, failed: Position) -> Option<Diagnostic> {
     (1..=failed.line)
         .zip(text.lines())
         .find_map(|(line, text)| {
@@ -38,16 +38,16 @@ fn pasted(text: &str, failed: Position) -> Option<Fault> {
                 _ => return None,
             };
             let column = u32::try_from(start.len() + 1).ok()?;
-            Some(Position { line, column }.fault(why))
+            Some(Position { line, column }.error(why))
         })
 }
 
 /// Quotes a key for an error message only if it looks like a key, and so not like a secret.
 fn quoted_key(key: &str) -> String {
-    let wordy = key
+    let looks_like_key = key
         .bytes()
         .all(|b| b.is_ascii_lowercase() || b"_-".contains(&b));
-    if wordy && (1..=20).contains(&key.len()) {
+    if looks_like_key && (1..=20).contains(&key.len()) {
         format!(" `{key}`")
     } else {
         String::new()

@@ -8,17 +8,17 @@ use serde::de::{MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_saphyr::{Budget, Location, NonFiniteFloatPolicy, Options, Spanned};
 
-use super::{MISPLACED, quoted_key};
-use crate::common::spanned::{Fault, Position};
+use super::{WRONG_TYPE, quoted_key};
+use crate::common::spanned::{Diagnostic, Position};
 
-pub struct Node {
+pub struct YamlNode {
     pub at: Position,
     /// The node's range in the source text.
     pub bytes: Range<usize>,
-    pub kind: Kind,
+    pub kind: YamlValue,
 }
 
-pub enum Kind {
+pub enum YamlValue {
     Null,
     Text(Box<str>),
     Bool(bool),
@@ -26,13 +26,13 @@ pub enum Kind {
     Signed(i64),
     Float(f64),
     /// A number that fits none of the above. Often it is an id, such as `12e4567`.
-    Huge,
-    List(Box<[Node]>),
-    Map(Box<[(Node, Node)]>),
+    OutOfRange,
+    List(Box<[YamlNode]>),
+    Map(Box<[(YamlNode, YamlNode)]>),
 }
 
 /// `None` if the text holds no value.
-pub fn read(text: &str) -> Result<Option<Node>, Fault> {
+pub fn read(text: &str) -> Result<Option<YamlNode>, Diagnostic> {
     // Content that aliases repeat counts against these limits too.
     let mut budget = Budget::default();
     budget.max_nodes = 2_000_000;
@@ -52,7 +52,7 @@ pub fn read(text: &str) -> Result<Option<Node>, Fault> {
     serde_saphyr::from_str_with_options(text, options).map_err(|error| {
         let at = error.location().map(Position::from);
         let at = at.filter(|at| at.line > 0);
-        (at.unwrap_or(Position { line: 1, column: 1 })).fault(describe(&error))
+        (at.unwrap_or(Position { line: 1, column: 1 })).error(describe(&error))
     })
 }
 
@@ -79,7 +79,7 @@ fn describe(error: &serde_saphyr::Error) -> String {
              with `*`, holds `: `, or holds `{{` or `,` inside brackets",
             msg.trim_end_matches('.')
         ),
-        _ => MISPLACED.to_owned(),
+        _ => WRONG_TYPE.to_owned(),
     }
 }
 
@@ -93,7 +93,7 @@ impl From<Location> for Position {
     }
 }
 
-impl<'de> Deserialize<'de> for Node {
+impl<'de> Deserialize<'de> for YamlNode {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let Spanned { value, defined, .. } = Spanned::deserialize(deserializer)?;
         let size = |number: Option<u64>| number.and_then(|n| n.try_into().ok()).unwrap_or(0);
@@ -106,63 +106,63 @@ impl<'de> Deserialize<'de> for Node {
     }
 }
 
-impl<'de> Deserialize<'de> for Kind {
+impl<'de> Deserialize<'de> for YamlValue {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(KindVisitor)
+        deserializer.deserialize_any(YamlValueVisitor)
     }
 }
 
-struct KindVisitor;
+struct YamlValueVisitor;
 
-impl<'de> Visitor<'de> for KindVisitor {
-    type Value = Kind;
+impl<'de> Visitor<'de> for YamlValueVisitor {
+    type Value = YamlValue;
 
     fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str("a value")
     }
 
-    fn visit_unit<E>(self) -> Result<Kind, E> {
-        Ok(Kind::Null)
+    fn visit_unit<E>(self) -> Result<YamlValue, E> {
+        Ok(YamlValue::Null)
     }
 
-    fn visit_str<E>(self, text: &str) -> Result<Kind, E> {
-        Ok(Kind::Text(text.into()))
+    fn visit_str<E>(self, text: &str) -> Result<YamlValue, E> {
+        Ok(YamlValue::Text(text.into()))
     }
 
-    fn visit_bool<E>(self, flag: bool) -> Result<Kind, E> {
-        Ok(Kind::Bool(flag))
+    fn visit_bool<E>(self, flag: bool) -> Result<YamlValue, E> {
+        Ok(YamlValue::Bool(flag))
     }
 
-    fn visit_u64<E>(self, number: u64) -> Result<Kind, E> {
-        Ok(Kind::Unsigned(number))
+    fn visit_u64<E>(self, number: u64) -> Result<YamlValue, E> {
+        Ok(YamlValue::Unsigned(number))
     }
 
-    fn visit_i64<E>(self, number: i64) -> Result<Kind, E> {
-        Ok(Kind::Signed(number))
+    fn visit_i64<E>(self, number: i64) -> Result<YamlValue, E> {
+        Ok(YamlValue::Signed(number))
     }
 
-    fn visit_u128<E>(self, _: u128) -> Result<Kind, E> {
-        Ok(Kind::Huge)
+    fn visit_u128<E>(self, _: u128) -> Result<YamlValue, E> {
+        Ok(YamlValue::OutOfRange)
     }
 
-    fn visit_i128<E>(self, _: i128) -> Result<Kind, E> {
-        Ok(Kind::Huge)
+    fn visit_i128<E>(self, _: i128) -> Result<YamlValue, E> {
+        Ok(YamlValue::OutOfRange)
     }
 
-    fn visit_f64<E>(self, number: f64) -> Result<Kind, E> {
+    fn visit_f64<E>(self, number: f64) -> Result<YamlValue, E> {
         Ok(match number.is_finite() {
-            true => Kind::Float(number),
-            false => Kind::Huge,
+            true => YamlValue::Float(number),
+            false => YamlValue::OutOfRange,
         })
     }
 
-    fn visit_seq<A: SeqAccess<'de>>(self, mut seq: A) -> Result<Kind, A::Error> {
+    fn visit_seq<A: SeqAccess<'de>>(self, mut seq: A) -> Result<YamlValue, A::Error> {
         let items = std::iter::from_fn(|| seq.next_element().transpose());
-        items.collect::<Result<_, _>>().map(Kind::List)
+        items.collect::<Result<_, _>>().map(YamlValue::List)
     }
 
-    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Kind, A::Error> {
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<YamlValue, A::Error> {
         let entries = std::iter::from_fn(|| map.next_entry().transpose());
-        entries.collect::<Result<_, _>>().map(Kind::Map)
+        entries.collect::<Result<_, _>>().map(YamlValue::Map)
     }
 }

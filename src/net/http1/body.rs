@@ -8,142 +8,153 @@ use bytes::Bytes;
 use http_body::{Frame, SizeHint};
 
 use super::Error;
-use super::buffered_stream::{Inbound, Shared, Wire};
-use super::framing::Framing;
+use super::buffered_stream::{BufferedStream, InboundBodyState, SharedStream};
+use super::framing::BodyFraming;
 use super::parse;
-use crate::common::body::{BoxError, Polled};
+use crate::common::body::{BoxError, PollFrame};
 
 const MAX_CHUNK_LINE: usize = 4 * 1024;
 const MAX_TRAILERS: usize = 16 * 1024;
 
-pub struct Body(Source);
+pub struct IncomingBody(BodySource);
 
-enum Source {
+enum BodySource {
     /// The rest of the body. It no longer holds the connection, so it cannot read the next message.
-    Here(Bytes),
-    Wire(Shared, Next),
+    Buffered(Bytes),
+    Streaming(SharedStream, DecodeState),
     Failed,
 }
 
 /// What the decoder expects next.
 #[derive(Clone, Copy, PartialEq)]
-enum Next {
-    Bytes(u64),
+enum DecodeState {
+    Length(u64),
     UntilClose,
     ChunkSize,
     Chunk(u64),
     ChunkEnd,
     Trailers,
-    Nothing,
+    Done,
 }
 
-impl Body {
+impl IncomingBody {
     /// `io` is the locked content of `shared`, positioned just after the headers.
-    pub(super) fn new(shared: &Shared, wire: &mut Wire, framing: Framing) -> Self {
+    pub(super) fn new(
+        shared: &SharedStream,
+        io: &mut BufferedStream,
+        framing: BodyFraming,
+    ) -> Self {
         let next = match framing {
-            Framing::Length(length) if length <= wire.unread.len() as u64 => {
-                return Self(Source::Here(wire.take(length)));
+            BodyFraming::Length(length) if length <= io.unread.len() as u64 => {
+                return Self(BodySource::Buffered(io.take(length)));
             }
-            Framing::Length(length) => Next::Bytes(length),
-            Framing::Chunked => Next::ChunkSize,
-            Framing::UntilClose => Next::UntilClose,
+            BodyFraming::Length(length) => DecodeState::Length(length),
+            BodyFraming::Chunked => DecodeState::ChunkSize,
+            BodyFraming::UntilClose => DecodeState::UntilClose,
         };
-        wire.inbound = Inbound::Reading;
-        Self(Source::Wire(shared.clone(), next))
+        io.inbound = InboundBodyState::Reading;
+        Self(BodySource::Streaming(shared.clone(), next))
     }
 }
 
-impl http_body::Body for Body {
+impl http_body::Body for IncomingBody {
     type Data = Bytes;
     type Error = BoxError;
 
-    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled {
-        let (mut wire, next) = match &mut self.0 {
-            Source::Here(bytes) if bytes.is_empty() => return Poll::Ready(None),
-            Source::Here(bytes) => return Poll::Ready(Some(Ok(Frame::data(mem::take(bytes))))),
-            Source::Failed => return Poll::Ready(Some(Err(Error::Closed.into()))),
-            Source::Wire(shared, next) => (shared.lock(), next),
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> PollFrame {
+        let (mut io, next) = match &mut self.0 {
+            BodySource::Buffered(bytes) if bytes.is_empty() => return Poll::Ready(None),
+            BodySource::Buffered(bytes) => {
+                return Poll::Ready(Some(Ok(Frame::data(mem::take(bytes)))));
+            }
+            BodySource::Failed => return Poll::Ready(Some(Err(Error::Closed.into()))),
+            BodySource::Streaming(shared, next) => (shared.lock(), next),
         };
-        let Poll::Ready(frame) = next.poll(&mut wire, cx) else {
-            wire.reader = Some(cx.waker().clone());
+        let Poll::Ready(frame) = next.poll(&mut io, cx) else {
+            io.body_waker = Some(cx.waker().clone());
             return Poll::Pending;
         };
         let (inbound, source) = match (&frame, *next) {
-            (Err(_), _) => (Inbound::Abandoned(None), Source::Failed),
-            (Ok(_), Next::Nothing) => (Inbound::Read, Source::Here(Bytes::new())),
+            (Err(_), _) => (InboundBodyState::Abandoned(None), BodySource::Failed),
+            (Ok(_), DecodeState::Done) => (
+                InboundBodyState::Complete,
+                BodySource::Buffered(Bytes::new()),
+            ),
             (Ok(_), _) => return Poll::Ready(frame.map_err(Into::into).transpose()),
         };
-        settle(&mut wire, inbound);
-        drop(wire);
+        finish_reading(&mut io, inbound);
+        drop(io);
         self.0 = source;
         Poll::Ready(frame.map_err(Into::into).transpose())
     }
 
     fn is_end_stream(&self) -> bool {
-        matches!(&self.0, Source::Here(bytes) if bytes.is_empty())
+        matches!(&self.0, BodySource::Buffered(bytes) if bytes.is_empty())
     }
 
     fn size_hint(&self) -> SizeHint {
         match &self.0 {
-            Source::Here(bytes) => SizeHint::with_exact(bytes.len() as u64),
-            Source::Wire(_, Next::Bytes(left)) => SizeHint::with_exact(*left),
-            Source::Wire(..) | Source::Failed => SizeHint::new(),
+            BodySource::Buffered(bytes) => SizeHint::with_exact(bytes.len() as u64),
+            BodySource::Streaming(_, DecodeState::Length(remaining)) => {
+                SizeHint::with_exact(*remaining)
+            }
+            BodySource::Streaming(..) | BodySource::Failed => SizeHint::new(),
         }
     }
 }
 
-impl Drop for Body {
+impl Drop for IncomingBody {
     fn drop(&mut self) {
-        if let Source::Wire(shared, _) = &self.0 {
-            let left = http_body::Body::size_hint(self).exact();
-            settle(&mut shared.lock(), Inbound::Abandoned(left));
+        if let BodySource::Streaming(shared, _) = &self.0 {
+            let remaining = http_body::Body::size_hint(self).exact();
+            finish_reading(&mut shared.lock(), InboundBodyState::Abandoned(remaining));
         }
     }
 }
 
-fn settle(wire: &mut Wire, inbound: Inbound) {
-    (wire.inbound, wire.reader) = (inbound, None);
-    if let Some(owner) = wire.owner.take() {
+fn finish_reading(io: &mut BufferedStream, inbound: InboundBodyState) {
+    (io.inbound, io.body_waker) = (inbound, None);
+    if let Some(owner) = io.connection_waker.take() {
         owner.wake();
     }
 }
 
-impl Next {
+impl DecodeState {
     fn poll(
         &mut self,
-        wire: &mut Wire,
+        io: &mut BufferedStream,
         cx: &mut Context<'_>,
     ) -> Poll<Result<Option<Frame<Bytes>>, Error>> {
-        if wire.invitation.is_some() {
-            ready!(wire.poll_invite(cx))?;
+        if io.pending_100_continue.is_some() {
+            ready!(io.poll_write_100_continue(cx))?;
         }
         loop {
             *self = match *self {
-                Self::Nothing => return Poll::Ready(Ok(None)),
-                Self::Bytes(_) | Self::Chunk(_) if wire.unread.is_empty() => {
-                    ready!(wire.poll_more(cx))?;
+                Self::Done => return Poll::Ready(Ok(None)),
+                Self::Length(_) | Self::Chunk(_) if io.unread.is_empty() => {
+                    ready!(io.poll_fill_or_fail(cx))?;
                     continue;
                 }
-                Self::UntilClose if wire.unread.is_empty() => match ready!(wire.poll_fill(cx))? {
+                Self::UntilClose if io.unread.is_empty() => match ready!(io.poll_fill(cx))? {
                     true => continue,
-                    false => Self::Nothing,
+                    false => Self::Done,
                 },
-                Self::Bytes(_) | Self::Chunk(_) | Self::UntilClose => {
-                    return Poll::Ready(Ok(Some(Frame::data(self.take(wire)))));
+                Self::Length(_) | Self::Chunk(_) | Self::UntilClose => {
+                    return Poll::Ready(Ok(Some(Frame::data(self.take(io)))));
                 }
                 Self::ChunkSize => {
-                    match ready!(wire.poll_parse(cx, MAX_CHUNK_LINE, parse::chunk_size))? {
+                    match ready!(io.poll_parse(cx, MAX_CHUNK_LINE, parse::chunk_size))? {
                         0 => Self::Trailers,
                         size => Self::Chunk(size),
                     }
                 }
                 Self::ChunkEnd => {
-                    ready!(wire.poll_parse(cx, 2, parse::chunk_end))?;
+                    ready!(io.poll_parse(cx, 2, parse::chunk_end))?;
                     Self::ChunkSize
                 }
                 Self::Trailers => {
-                    let trailers = ready!(wire.poll_parse(cx, MAX_TRAILERS, parse::trailers))?;
-                    *self = Self::Nothing;
+                    let trailers = ready!(io.poll_parse(cx, MAX_TRAILERS, parse::trailers))?;
+                    *self = Self::Done;
                     let frame = (!trailers.is_empty()).then(|| Frame::trailers(trailers));
                     return Poll::Ready(Ok(frame));
                 }
@@ -151,15 +162,15 @@ impl Next {
         }
     }
 
-    fn take(&mut self, wire: &mut Wire) -> Bytes {
-        let (left, then) = match self {
-            Self::Bytes(left) => (left, Self::Nothing),
-            Self::Chunk(left) => (left, Self::ChunkEnd),
-            _ => return wire.take(u64::MAX),
+    fn take(&mut self, io: &mut BufferedStream) -> Bytes {
+        let (remaining, then) = match self {
+            Self::Length(remaining) => (remaining, Self::Done),
+            Self::Chunk(remaining) => (remaining, Self::ChunkEnd),
+            _ => return io.take(u64::MAX),
         };
-        let data = wire.take(*left);
-        *left -= data.len() as u64;
-        if *left == 0 {
+        let data = io.take(*remaining);
+        *remaining -= data.len() as u64;
+        if *remaining == 0 {
             *self = then;
         }
         data

@@ -13,45 +13,45 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio_util::io::poll_read_buf;
 
 use super::Error;
-use crate::net::stream::{BATCH, Controls, Stream, rewind};
+use crate::net::stream::{BATCH, BoxedStream, StreamControls, rewind};
 
 /// Most headers and events fit in this stack buffer, and are copied to an allocation of their size.
 const FIRST_READ: usize = 4096;
 
-pub type Shared = Arc<Mutex<Wire>>;
+pub type SharedStream = Arc<Mutex<BufferedStream>>;
 
 #[derive(Default)]
-pub struct Wire {
+pub struct BufferedStream {
     /// `None` once the stream is closed or taken.
-    stream: Option<Stream>,
+    stream: Option<BoxedStream>,
     pub unread: Bytes,
-    pub controls: Option<Arc<Controls>>,
+    pub controls: Option<Arc<StreamControls>>,
     /// How many bytes of `unread` have been parsed without finding a complete item.
-    tried: usize,
+    scanned: usize,
     /// A socket reports a reset only once, to a read or a write, and then looks cleanly closed.
     has_failed: bool,
-    pub inbound: Inbound,
+    pub inbound: InboundBodyState,
     /// An outgoing message is partly written.
-    pub sending: bool,
+    pub is_sending: bool,
     /// The unwritten part of the `100 Continue` that the peer awaits before it sends its body.
-    pub invitation: Option<&'static [u8]>,
+    pub pending_100_continue: Option<&'static [u8]>,
     /// The task that waits for the body to end, and the task that waits for more of its bytes.
-    pub owner: Option<Waker>,
-    pub reader: Option<Waker>,
+    pub connection_waker: Option<Waker>,
+    pub body_waker: Option<Waker>,
 }
 
 /// The state of the latest incoming message's body.
 #[derive(Clone, Copy, Default, PartialEq)]
-pub enum Inbound {
+pub enum InboundBodyState {
     #[default]
-    Read,
+    Complete,
     Reading,
     /// The body was dropped unfinished. Holds the remaining length, if that is known.
     Abandoned(Option<u64>),
 }
 
-impl Wire {
-    pub fn share(stream: Stream) -> Shared {
+impl BufferedStream {
+    pub fn new_shared(stream: BoxedStream) -> SharedStream {
         Arc::new(Mutex::new(Self {
             stream: Some(stream),
             ..Self::default()
@@ -67,32 +67,32 @@ impl Wire {
         parse: impl Fn(&Bytes) -> Result<Option<(usize, T)>, Error>,
     ) -> Poll<Result<T, Error>> {
         loop {
-            let new = self.unread.get(self.tried..).unwrap_or_default();
+            let new = self.unread.get(self.scanned..).unwrap_or_default();
             if !new.is_empty()
-                && (self.tried == 0 || new.contains(&b'\n'))
+                && (self.scanned == 0 || new.contains(&b'\n'))
                 && let Some((length, parsed)) = parse(&self.unread)?
             {
-                self.tried = 0;
+                self.scanned = 0;
                 self.take(length as u64);
                 return Poll::Ready((length <= limit).then_some(parsed).ok_or(Error::TooLarge));
             }
-            self.tried = self.unread.len();
-            if self.tried >= limit {
+            self.scanned = self.unread.len();
+            if self.scanned >= limit {
                 return Poll::Ready(Err(Error::TooLarge));
             }
-            ready!(self.poll_more(cx))?;
+            ready!(self.poll_fill_or_fail(cx))?;
         }
     }
 
     /// Consumes up to `most` buffered bytes.
-    pub fn take(&mut self, most: u64) -> Bytes {
-        match usize::try_from(most) {
-            Ok(most) if most < self.unread.len() => self.unread.split_to(most),
+    pub fn take(&mut self, max: u64) -> Bytes {
+        match usize::try_from(max) {
+            Ok(max) if max < self.unread.len() => self.unread.split_to(max),
             _ => mem::take(&mut self.unread),
         }
     }
 
-    pub fn poll_more(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+    pub fn poll_fill_or_fail(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
         let more = ready!(self.poll_fill(cx))?;
         Poll::Ready(more.then_some(()).ok_or(Error::Closed))
     }
@@ -113,7 +113,10 @@ impl Wire {
             return Poll::Ready(Ok(true));
         }
         let mut bytes = BytesMut::from(mem::take(&mut self.unread));
-        let batch = self.controls.as_deref().map_or(BATCH, Controls::batch);
+        let batch = self
+            .controls
+            .as_deref()
+            .map_or(BATCH, StreamControls::batch);
         bytes.reserve(if is_full { batch } else { first.len() });
         bytes.extend_from_slice(first);
         // TLS gives one record per read.
@@ -151,17 +154,17 @@ impl Wire {
         stream.poll_flush(cx).map_err(Into::into)
     }
 
-    pub fn poll_invite(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
-        let mut invitation = self.invitation.unwrap_or_default();
-        let written = self.poll_write(cx, &mut invitation);
-        self.invitation = written.is_pending().then_some(invitation);
+    pub fn poll_write_100_continue(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        let mut pending_100_continue = self.pending_100_continue.unwrap_or_default();
+        let written = self.poll_write(cx, &mut pending_100_continue);
+        self.pending_100_continue = written.is_pending().then_some(pending_100_continue);
         written
     }
 
     /// Takes the stream, with the unread bytes put back in front. A body that is still being read
     /// fails.
-    pub fn hand_over(&mut self) -> Option<Stream> {
-        self.reader.take().into_iter().for_each(Waker::wake);
+    pub fn take_stream(&mut self) -> Option<BoxedStream> {
+        self.body_waker.take().into_iter().for_each(Waker::wake);
         let unread = mem::take(&mut self.unread);
         self.stream.take().map(|stream| rewind(&unread, stream))
     }

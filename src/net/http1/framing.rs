@@ -4,11 +4,11 @@ use http::header::{CONNECTION, CONTENT_LENGTH, TRANSFER_ENCODING};
 use http::{HeaderMap, Version};
 
 use super::Error::{self, Malformed};
-use crate::common::message::{items, lists, number};
+use crate::common::headers::{has_token, list_items, parse_digits};
 
 /// How the end of a body is marked (RFC 9112 §6.3).
 #[derive(Clone, Copy, PartialEq)]
-pub enum Framing {
+pub enum BodyFraming {
     Length(u64),
     Chunked,
     UntilClose,
@@ -19,14 +19,14 @@ pub enum Framing {
 pub fn from_headers(
     headers: &mut HeaderMap,
     version: Version,
-    unstated: Framing,
-) -> Result<(Framing, bool), Error> {
-    let persists = persists(headers, version);
+    unstated: BodyFraming,
+) -> Result<(BodyFraming, bool), Error> {
+    let keep_alive = keep_alive(headers, version);
     let length = length(headers)?;
     let mut codings = headers.get_all(TRANSFER_ENCODING).iter();
     let Some(coding) = codings.next() else {
-        let framing = length.map_or(unstated, Framing::Length);
-        return Ok((framing, persists && framing != Framing::UntilClose));
+        let framing = length.map_or(unstated, BodyFraming::Length);
+        return Ok((framing, keep_alive && framing != BodyFraming::UntilClose));
     };
     if version == Version::HTTP_10 {
         return Err(Malformed("HTTP/1.0 has no transfer codings"));
@@ -36,14 +36,15 @@ pub fn from_headers(
     }
     headers.remove(CONTENT_LENGTH);
     // A peer that sent both headers may disagree on where the next message starts (RFC 9112 §6.1).
-    Ok((Framing::Chunked, persists && length.is_none()))
+    Ok((BodyFraming::Chunked, keep_alive && length.is_none()))
 }
 
 fn length(headers: &mut HeaderMap) -> Result<Option<u64>, Error> {
     let (mut length, mut is_repeated) = (None, false);
-    for digits in items(headers, &CONTENT_LENGTH) {
+    for digits in list_items(headers, &CONTENT_LENGTH) {
         is_repeated = length.is_some();
-        let agreed = number(digits, 10).filter(|&next| length.is_none_or(|first| first == next));
+        let agreed =
+            parse_digits(digits, 10).filter(|&next| length.is_none_or(|first| first == next));
         length = Some(agreed.ok_or(Malformed("Content-Length is not one whole number"))?);
     }
     if let Some(length) = length.filter(|_| is_repeated) {
@@ -53,7 +54,7 @@ fn length(headers: &mut HeaderMap) -> Result<Option<u64>, Error> {
 }
 
 /// RFC 9112 §9.3.
-pub fn persists(headers: &HeaderMap, version: Version) -> bool {
-    !lists(headers, &CONNECTION, "close")
-        && (version == Version::HTTP_11 || lists(headers, &CONNECTION, "keep-alive"))
+pub fn keep_alive(headers: &HeaderMap, version: Version) -> bool {
+    !has_token(headers, &CONNECTION, "close")
+        && (version == Version::HTTP_11 || has_token(headers, &CONNECTION, "keep-alive"))
 }

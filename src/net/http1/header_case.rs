@@ -4,23 +4,23 @@ use http::Extensions;
 
 /// A request or response extension that lists the header names which are not in Title-Case.
 #[derive(Clone, Default)]
-pub struct Spelling {
+pub struct HeaderCase {
     /// Each name is stored as a length byte followed by its text.
     names: Vec<u8>,
 }
 
-impl Spelling {
+impl HeaderCase {
     pub(super) const TITLE_CASE: &Self = &Self { names: Vec::new() };
 
     /// Makes `name` be written in exactly this case, whichever case the sender used.
-    pub fn insist(extensions: &mut Extensions, name: &str) {
-        let spelling = extensions.get_or_insert_default::<Self>();
-        let others = std::mem::take(&mut spelling.names);
-        spelling.push(name);
-        spelling.names.extend(others);
+    pub fn force(extensions: &mut Extensions, name: &str) {
+        let case = extensions.get_or_insert_default::<Self>();
+        let others = std::mem::take(&mut case.names);
+        case.push(name);
+        case.names.extend(others);
     }
 
-    pub(super) fn note(&mut self, name: &str) {
+    pub(super) fn record(&mut self, name: &str) {
         let mut before = b'-';
         for byte in name.bytes() {
             if (before == b'-' && byte.is_ascii_lowercase())

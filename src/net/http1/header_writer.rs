@@ -3,19 +3,19 @@
 use http::header::{self, CONTENT_LENGTH, HOST, TRAILER, TRANSFER_ENCODING};
 use http::{Extensions, HeaderMap, HeaderName};
 
-use super::framing::Framing;
-use super::header_case::Spelling;
-use crate::common::message::items;
+use super::framing::BodyFraming;
+use super::header_case::HeaderCase;
+use crate::common::headers::list_items;
 
-pub struct Fields<'a> {
+pub struct HeaderWriter<'a> {
     out: &'a mut Vec<u8>,
-    spelling: &'a Spelling,
+    case: &'a HeaderCase,
 }
 
-impl<'a> Fields<'a> {
+impl<'a> HeaderWriter<'a> {
     pub fn new(out: &'a mut Vec<u8>, extensions: &'a Extensions) -> Self {
-        let spelling = extensions.get().unwrap_or(Spelling::TITLE_CASE);
-        Self { out, spelling }
+        let case = extensions.get().unwrap_or(HeaderCase::TITLE_CASE);
+        Self { out, case }
     }
 
     /// Writes all headers except Host and the framing headers, which the caller sets itself.
@@ -27,20 +27,20 @@ impl<'a> Fields<'a> {
         }
     }
 
-    pub fn frame(&mut self, framing: Framing) {
+    pub fn add_framing(&mut self, framing: BodyFraming) {
         match framing {
-            Framing::Length(length) => {
+            BodyFraming::Length(length) => {
                 let mut digits = itoa::Buffer::new();
                 self.add(&CONTENT_LENGTH, digits.format(length).as_bytes());
             }
-            Framing::Chunked => self.add(&TRANSFER_ENCODING, b"chunked"),
-            Framing::UntilClose => {}
+            BodyFraming::Chunked => self.add(&TRANSFER_ENCODING, b"chunked"),
+            BodyFraming::UntilClose => {}
         }
     }
 
     /// `value` must have no line break; a `HeaderValue` never has one.
     pub fn add(&mut self, name: &HeaderName, value: &[u8]) {
-        self.spelling.write(self.out, name.as_str().as_bytes());
+        self.case.write(self.out, name.as_str().as_bytes());
         self.out.extend_from_slice(b": ");
         self.out.extend_from_slice(value);
         self.out.extend_from_slice(b"\r\n");
@@ -68,9 +68,9 @@ pub fn announced_trailers(headers: &HeaderMap) -> Vec<HeaderName> {
         TRAILER,
         TRANSFER_ENCODING,
     ];
-    items(headers, &TRAILER)
+    list_items(headers, &TRAILER)
         .filter_map(|name| HeaderName::from_bytes(name).ok())
         .filter(|name| !HEAD_ONLY.contains(name))
-        .take(super::parse::MAX_FIELDS)
+        .take(super::parse::MAX_HEADERS)
         .collect()
 }

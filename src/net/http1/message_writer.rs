@@ -9,22 +9,22 @@ use http::{Extensions, HeaderMap, HeaderName};
 use http_body::Body;
 
 use super::Error;
-use super::buffered_stream::Shared;
-use super::framing::Framing;
-use super::header_writer::Fields;
+use super::buffered_stream::SharedStream;
+use super::framing::BodyFraming;
+use super::header_writer::HeaderWriter;
 use crate::common::body::BoxError;
 
 /// Frames up to this size are copied into one buffer; larger ones are written without a copy.
 const SMALL: usize = 8 * 1024;
 
 /// A future that writes the whole message. On failure the message is left unfinished.
-pub struct Sending<B> {
-    wire: Shared,
+pub struct MessageWriter<B> {
+    io: SharedStream,
     /// Dropped before the last write, so that its pooled connection and other guards are released
     /// before the peer can send its next request.
     body: Option<B>,
     /// `Length` holds the bytes that remain.
-    framing: Framing,
+    framing: BodyFraming,
     trailers: Vec<HeaderName>,
     /// These three are written in this order.
     small: Cursor<Vec<u8>>,
@@ -34,18 +34,18 @@ pub struct Sending<B> {
     is_writing: bool,
 }
 
-impl<B: Body<Data = Bytes, Error = BoxError> + Unpin> Sending<B> {
+impl<B: Body<Data = Bytes, Error = BoxError> + Unpin> MessageWriter<B> {
     /// `trailers` names those that may be sent.
     pub fn new(
-        wire: Shared,
+        io: SharedStream,
         head: Vec<u8>,
         body: B,
-        framing: Framing,
+        framing: BodyFraming,
         trailers: Option<Vec<HeaderName>>,
     ) -> Self {
         Self {
-            wire,
-            body: (framing != Framing::Length(0)).then_some(body),
+            io,
+            body: (framing != BodyFraming::Length(0)).then_some(body),
             framing,
             trailers: trailers.unwrap_or_default(),
             small: Cursor::new(head),
@@ -56,7 +56,7 @@ impl<B: Body<Data = Bytes, Error = BoxError> + Unpin> Sending<B> {
     }
 
     /// Buffers the frames that are ready, up to one write's worth. Pending if the body is.
-    fn gather(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+    fn poll_buffer(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
         while self.large.is_empty() && self.small.get_ref().len() < 2 * SMALL {
             let Some(body) = &mut self.body else { break };
             let frame = ready!(Pin::new(&mut *body).poll_frame(cx)).transpose();
@@ -76,16 +76,16 @@ impl<B: Body<Data = Bytes, Error = BoxError> + Unpin> Sending<B> {
         }
         let small = self.small.get_mut();
         let after: &[u8] = match &mut self.framing {
-            Framing::Length(left) => {
+            BodyFraming::Length(left) => {
                 *left = (left.checked_sub(data.len() as u64))
                     .ok_or_else(|| Error::Body("it is longer than it said".into()))?;
                 b""
             }
-            Framing::Chunked => {
+            BodyFraming::Chunked => {
                 write!(small, "{:X}\r\n", data.len())?;
                 if is_last { b"\r\n0\r\n\r\n" } else { b"\r\n" }
             }
-            Framing::UntilClose => b"",
+            BodyFraming::UntilClose => b"",
         };
         if data.len() <= SMALL {
             small.extend_from_slice(&data);
@@ -93,7 +93,8 @@ impl<B: Body<Data = Bytes, Error = BoxError> + Unpin> Sending<B> {
         } else {
             (self.large, self.after_large) = (data, after);
         }
-        if self.framing == Framing::Length(0) || is_last && self.framing == Framing::Chunked {
+        if self.framing == BodyFraming::Length(0) || is_last && self.framing == BodyFraming::Chunked
+        {
             self.body = None;
         }
         Ok(())
@@ -102,12 +103,12 @@ impl<B: Body<Data = Bytes, Error = BoxError> + Unpin> Sending<B> {
     fn end(&mut self, trailers: Option<HeaderMap>) -> Result<(), Error> {
         self.body = None;
         match self.framing {
-            Framing::Length(_) => Err(Error::Body("it is shorter than it said".into())),
-            Framing::UntilClose => Ok(()),
-            Framing::Chunked => {
+            BodyFraming::Length(_) => Err(Error::Body("it is shorter than it said".into())),
+            BodyFraming::UntilClose => Ok(()),
+            BodyFraming::Chunked => {
                 let (small, plain) = (self.small.get_mut(), Extensions::new());
                 small.extend_from_slice(b"0\r\n");
-                let mut fields = Fields::new(small, &plain);
+                let mut fields = HeaderWriter::new(small, &plain);
                 for (name, value) in trailers.iter().flatten() {
                     if self.trailers.contains(name) {
                         fields.add(name, value.as_bytes());
@@ -123,7 +124,7 @@ impl<B: Body<Data = Bytes, Error = BoxError> + Unpin> Sending<B> {
         let mut all = Buf::chain(&mut self.small, &mut self.large).chain(&mut self.after_large);
         if self.is_writing || all.has_remaining() {
             self.is_writing = true;
-            ready!(self.wire.lock().poll_write(cx, &mut all))?;
+            ready!(self.io.lock().poll_write(cx, &mut all))?;
             // Free the buffers, so that a quiet stream holds none.
             (self.small, self.large, self.is_writing) = (Cursor::default(), Bytes::new(), false);
         }
@@ -131,7 +132,7 @@ impl<B: Body<Data = Bytes, Error = BoxError> + Unpin> Sending<B> {
     }
 }
 
-impl<B: Body<Data = Bytes, Error = BoxError> + Unpin> Future for Sending<B> {
+impl<B: Body<Data = Bytes, Error = BoxError> + Unpin> Future for MessageWriter<B> {
     type Output = Result<(), Error>;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
@@ -139,13 +140,13 @@ impl<B: Body<Data = Bytes, Error = BoxError> + Unpin> Future for Sending<B> {
             if self.is_writing {
                 ready!(self.poll_flush(cx))?;
             }
-            let gathered = self.gather(cx);
+            let gathered = self.poll_buffer(cx);
             // Bytes that preceded a body error are still written, if that needs no waiting.
             let flushed = self.poll_flush(cx);
             let gathered = gathered?;
             ready!(flushed)?;
             if self.body.is_none() {
-                self.wire.lock().sending = false;
+                self.io.lock().is_sending = false;
                 return Poll::Ready(Ok(()));
             }
             ready!(gathered);

@@ -18,11 +18,11 @@ mod server;
 #[cfg(test)]
 mod tests;
 
-pub use body::Body;
-pub use client::{Client, LATE_UPLOAD};
-pub use header_case::Spelling;
-pub use parse::Fragment;
-pub use server::Server;
+pub use body::IncomingBody;
+pub use client::{Http1Client, LATE_UPLOAD_TIMEOUT};
+pub use header_case::HeaderCase;
+pub use parse::UriFragment;
+pub use server::Http1Server;
 
 use crate::common::body::BoxError;
 

@@ -10,25 +10,25 @@ use httparse::{Header, ParserConfig, Status};
 use hyper::ext::ReasonPhrase;
 
 use super::Error::{self, Malformed};
-use super::header_case::Spelling;
-use crate::common::message::number;
+use super::header_case::HeaderCase;
+use crate::common::headers::parse_digits;
 
-pub const MAX_FIELDS: usize = 100;
+pub const MAX_HEADERS: usize = 100;
 
 /// The bytes consumed and the parsed item, or `None` if the input is incomplete.
-type Parsed<T> = Result<Option<(usize, T)>, Error>;
+type ParseResult<T> = Result<Option<(usize, T)>, Error>;
 
 /// A request extension: the target had a `#`, and `Uri` has dropped it and all that followed.
 #[derive(Clone, Copy)]
-pub struct Fragment;
+pub struct UriFragment;
 
-pub fn request(bytes: &Bytes) -> Parsed<Option<Request<()>>> {
+pub fn request(bytes: &Bytes) -> ParseResult<Option<Request<()>>> {
     // Some clients send an extra CRLF after a body (RFC 9112 §2.2).
     let blank = bytes.iter().take_while(|b| b"\r\n".contains(b)).count();
     if blank > 0 {
         return Ok(Some((blank, None)));
     }
-    let mut fields = [MaybeUninit::uninit(); MAX_FIELDS];
+    let mut fields = [MaybeUninit::uninit(); MAX_HEADERS];
     let mut head = httparse::Request::new(&mut []);
     let length = match head.parse_with_uninit_headers(bytes, &mut fields) {
         Ok(Status::Complete(length)) => length,
@@ -43,50 +43,50 @@ pub fn request(bytes: &Bytes) -> Parsed<Option<Request<()>>> {
     *request.uri_mut() = Uri::from_maybe_shared(bytes.slice_ref(target))
         .map_err(|_| Malformed("the target is malformed"))?;
     *request.version_mut() = version(head.version);
-    let spelling = read_fields(bytes, head.headers, request.headers_mut())?;
-    spelling.attach(request.extensions_mut());
+    let case = read_headers(bytes, head.headers, request.headers_mut())?;
+    case.attach(request.extensions_mut());
     if target.contains(&b'#') {
-        request.extensions_mut().insert(Fragment);
+        request.extensions_mut().insert(UriFragment);
     }
     Ok(Some((length, Some(request))))
 }
 
-pub fn reply(bytes: &Bytes) -> Parsed<Response<()>> {
-    let mut fields = [MaybeUninit::uninit(); MAX_FIELDS];
+pub fn response(bytes: &Bytes) -> ParseResult<Response<()>> {
+    let mut fields = [MaybeUninit::uninit(); MAX_HEADERS];
     let mut head = httparse::Response::new(&mut []);
     let parsed =
         ParserConfig::default().parse_response_with_uninit_headers(&mut head, bytes, &mut fields);
     let Status::Complete(length) = parsed? else {
         return Ok(None);
     };
-    let mut reply = Response::new(());
-    *reply.status_mut() = StatusCode::from_u16(head.code.unwrap_or_default())
+    let mut response = Response::new(());
+    *response.status_mut() = StatusCode::from_u16(head.code.unwrap_or_default())
         .map_err(|_| Malformed("the status is malformed"))?;
-    *reply.version_mut() = version(head.version);
-    let spelling = read_fields(bytes, head.headers, reply.headers_mut())?;
-    spelling.attach(reply.extensions_mut());
-    if head.reason != reply.status().canonical_reason()
+    *response.version_mut() = version(head.version);
+    let case = read_headers(bytes, head.headers, response.headers_mut())?;
+    case.attach(response.extensions_mut());
+    if head.reason != response.status().canonical_reason()
         && let Ok(reason) = ReasonPhrase::try_from(head.reason.unwrap_or_default().as_bytes())
     {
-        reply.extensions_mut().insert(reason);
+        response.extensions_mut().insert(reason);
     }
-    Ok(Some((length, reply)))
+    Ok(Some((length, response)))
 }
 
 /// A chunk's first line: digits, perhaps extensions, and CRLF. httparse is laxer about it.
-pub fn chunk_size(bytes: &Bytes) -> Parsed<u64> {
+pub fn chunk_size(bytes: &Bytes) -> ParseResult<u64> {
     let Some(end) = memchr::memchr(b'\n', bytes) else {
         return Ok(None);
     };
     let line = bytes.get(..end).and_then(|line| line.strip_suffix(b"\r"));
     let digits = (line.filter(|line| !line.contains(&b'\r')))
         .and_then(|line| line.split(|&byte| byte == b';').next());
-    let size = digits.and_then(|digits| number(digits.trim_ascii_end(), 16));
+    let size = digits.and_then(|digits| parse_digits(digits.trim_ascii_end(), 16));
     let size = size.ok_or(Malformed("a chunk's size is malformed"))?;
     Ok(Some((end + 1, size)))
 }
 
-pub fn chunk_end(bytes: &Bytes) -> Parsed<()> {
+pub fn chunk_end(bytes: &Bytes) -> ParseResult<()> {
     match **bytes {
         [b'\r', b'\n', ..] => Ok(Some((2, ()))),
         [b'\r'] => Ok(None),
@@ -94,22 +94,26 @@ pub fn chunk_end(bytes: &Bytes) -> Parsed<()> {
     }
 }
 
-pub fn trailers(bytes: &Bytes) -> Parsed<HeaderMap> {
-    let mut fields = [httparse::EMPTY_HEADER; MAX_FIELDS];
+pub fn trailers(bytes: &Bytes) -> ParseResult<HeaderMap> {
+    let mut fields = [httparse::EMPTY_HEADER; MAX_HEADERS];
     let Status::Complete((length, fields)) = httparse::parse_headers(bytes, &mut fields)? else {
         return Ok(None);
     };
     let mut trailers = HeaderMap::new();
-    read_fields(bytes, fields, &mut trailers)?;
+    read_headers(bytes, fields, &mut trailers)?;
     Ok(Some((length, trailers)))
 }
 
-fn read_fields(bytes: &Bytes, fields: &[Header], map: &mut HeaderMap) -> Result<Spelling, Error> {
-    let mut spelling = Spelling::default();
+fn read_headers(
+    bytes: &Bytes,
+    fields: &[Header],
+    map: &mut HeaderMap,
+) -> Result<HeaderCase, Error> {
+    let mut case = HeaderCase::default();
     // One more, for the injected credential.
     map.reserve(fields.len() + usize::from(!fields.is_empty()));
     for Header { name, value } in fields {
-        spelling.note(name);
+        case.record(name);
         let name = HeaderName::from_bytes(name.as_bytes());
         let value = HeaderValue::from_maybe_shared(bytes.slice_ref(value));
         let (Ok(name), Ok(value)) = (name, value) else {
@@ -117,7 +121,7 @@ fn read_fields(bytes: &Bytes, fields: &[Header], map: &mut HeaderMap) -> Result<
         };
         map.try_append(name, value).map_err(|_| Error::TooLarge)?;
     }
-    Ok(spelling)
+    Ok(case)
 }
 
 fn version(minor: Option<u8>) -> Version {

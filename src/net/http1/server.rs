@@ -12,196 +12,202 @@ use http::response::Parts;
 use http::{Method, Request, Response, StatusCode, Version};
 use hyper::ext::ReasonPhrase;
 
-use super::buffered_stream::{Inbound, Shared, Wire};
-use super::framing::{self, Framing};
-use super::header_writer::{Fields, announced_trailers};
-use super::message_writer::Sending;
+use super::buffered_stream::{BufferedStream, InboundBodyState, SharedStream};
+use super::framing::{self, BodyFraming};
+use super::header_writer::{HeaderWriter, announced_trailers};
+use super::message_writer::MessageWriter;
 use super::parse;
-use super::{Body, Error};
+use super::{Error, IncomingBody};
 use crate::common::body::BoxError;
-use crate::common::message::{is_bodiless, lists, stated_length};
-use crate::net::stream::{Controls, Stream};
+use crate::common::headers::{content_length, has_token, is_bodiless};
+use crate::net::stream::{BoxedStream, StreamControls};
 
 const CONTINUE: &[u8] = b"HTTP/1.1 100 Continue\r\n\r\n";
 /// The largest unread request body that is discarded in order to keep the connection alive.
 const MAX_SKIPPED: u64 = 64 * 1024;
 const SMALL_BODY: usize = 8 * 1024;
 
-pub struct Server {
-    wire: Shared,
+pub struct Http1Server {
+    io: SharedStream,
     max_head: usize,
-    terms: Terms,
+    constraints: ResponseConstraints,
 }
 
 /// What the current request requires of its response.
 #[derive(Default)]
-struct Terms {
+struct ResponseConstraints {
     is_head: bool,
     is_connect: bool,
     is_http10: bool,
-    takes_trailers: bool,
-    persists: bool,
+    accepts_trailers: bool,
+    keep_alive: bool,
 }
 
-impl Server {
-    pub fn new(stream: Stream, max_head: usize) -> Self {
+impl Http1Server {
+    pub fn new(stream: BoxedStream, max_head: usize) -> Self {
         Self {
-            wire: Wire::share(stream),
+            io: BufferedStream::new_shared(stream),
             max_head,
-            terms: Terms::default(),
+            constraints: ResponseConstraints::default(),
         }
     }
 
     /// Limits the size of reads to that which `controls` sets.
-    pub fn follow(&self, controls: Arc<Controls>) {
-        self.wire.lock().controls = Some(controls);
+    pub fn set_controls(&self, controls: Arc<StreamControls>) {
+        self.io.lock().controls = Some(controls);
     }
 
     /// Call on a new connection, or after `send_response` has returned `Some(true)`.
-    pub fn poll_request(&mut self, cx: &mut Context<'_>) -> Poll<Result<Request<Body>, Error>> {
-        let wire = &mut *self.wire.lock();
-        ready!(poll_skip(wire, cx))?;
+    pub fn poll_request(
+        &mut self,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<Request<IncomingBody>, Error>> {
+        let io = &mut *self.io.lock();
+        ready!(poll_skip_body(io, cx))?;
         let mut request = loop {
-            if let Some(request) = ready!(wire.poll_parse(cx, self.max_head, parse::request))? {
+            if let Some(request) = ready!(io.poll_parse(cx, self.max_head, parse::request))? {
                 break request;
             }
         };
         let version = request.version();
-        let (framing, persists) =
-            framing::from_headers(request.headers_mut(), version, Framing::Length(0))?;
-        self.terms = Terms {
+        let (framing, keep_alive) =
+            framing::from_headers(request.headers_mut(), version, BodyFraming::Length(0))?;
+        self.constraints = ResponseConstraints {
             is_head: request.method() == Method::HEAD,
             is_connect: request.method() == Method::CONNECT,
             is_http10: version == Version::HTTP_10,
-            takes_trailers: lists(request.headers(), &TE, "trailers"),
-            persists,
+            accepts_trailers: has_token(request.headers(), &TE, "trailers"),
+            keep_alive,
         };
-        let body = Body::new(&self.wire, wire, framing);
-        let waits = wire.inbound == Inbound::Reading
+        let body = IncomingBody::new(&self.io, io, framing);
+        let expects_continue = io.inbound == InboundBodyState::Reading
             && version == Version::HTTP_11
-            && lists(request.headers(), &EXPECT, "100-continue");
-        wire.invitation = waits.then_some(CONTINUE);
+            && has_token(request.headers(), &EXPECT, "100-continue");
+        io.pending_100_continue = expects_continue.then_some(CONTINUE);
         Poll::Ready(Ok(request.map(|()| body)))
     }
 
     /// How many bytes of the next request have arrived.
-    pub fn begun(&self) -> usize {
-        self.wire.lock().unread.len()
+    pub fn buffered_len(&self) -> usize {
+        self.io.lock().unread.len()
     }
 
     /// Runs `work`, unless the client hangs up first.
-    pub fn unless_gone<F: Future>(
+    pub fn unless_disconnected<F: Future>(
         &self,
         mut work: Pin<&mut F>,
     ) -> impl Future<Output = Option<F::Output>> {
         poll_fn(move |cx| match work.as_mut().poll(cx) {
             Poll::Ready(done) => Poll::Ready(Some(done)),
-            Poll::Pending => poll_gone(&mut self.wire.lock(), cx).map(|()| None),
+            Poll::Pending => poll_disconnect(&mut self.io.lock(), cx).map(|()| None),
         })
     }
 
     /// Returns whether another request may follow, or `None` if the response could not be finished.
     /// `is_last` sends `Connection: close`.
-    pub async fn reply<B>(&mut self, reply: Response<B>, is_last: bool) -> Option<bool>
+    pub async fn send_response<B>(&mut self, response: Response<B>, is_last: bool) -> Option<bool>
     where
         B: http_body::Body<Data = Bytes, Error = BoxError> + Unpin,
     {
-        let sending = pin!(self.begin_reply(reply, is_last));
-        self.unless_gone(sending).await?.ok()?;
+        let writer = pin!(self.begin_response(response, is_last));
+        self.unless_disconnected(writer).await?.ok()?;
         // An origin may answer before it has read all of the request.
-        let inbound = poll_fn(|cx| poll_inbound(&mut self.wire.lock(), cx)).await;
-        Some(self.terms.persists && can_go_past(inbound))
+        let inbound = poll_fn(|cx| poll_body_released(&mut self.io.lock(), cx)).await;
+        Some(self.constraints.keep_alive && can_skip_body(inbound))
     }
 
-    fn begin_reply<B>(&mut self, reply: Response<B>, is_last: bool) -> Sending<B>
+    fn begin_response<B>(&mut self, response: Response<B>, is_last: bool) -> MessageWriter<B>
     where
         B: http_body::Body<Data = Bytes, Error = BoxError> + Unpin,
     {
-        let (head, body) = reply.into_parts();
-        let (terms, mut wire) = (&mut self.terms, self.wire.lock());
+        let (head, body) = response.into_parts();
+        let (constraints, mut io) = (&mut self.constraints, self.io.lock());
         let length = body.size_hint().exact();
-        let (stated, framing) = terms.framing(&head, length);
+        let (stated, framing) = constraints.framing(&head, length);
 
         let mut out = Vec::with_capacity(512 + length.unwrap_or(0).min(4096) as usize);
-        match wire.invitation.take() {
+        match io.pending_100_continue.take() {
             // Without a `100 Continue`, the client may or may not send its body.
-            Some(CONTINUE) => terms.persists = false,
+            Some(CONTINUE) => constraints.keep_alive = false,
             rest => out.extend_from_slice(rest.unwrap_or_default()),
         }
-        wire.reader.take().into_iter().for_each(Waker::wake);
-        terms.persists &= !is_last
-            && framing != Framing::UntilClose
-            && can_go_past(wire.inbound)
-            && (wire.inbound != Inbound::Reading || head.status.is_success())
-            && !lists(&head.headers, &CONNECTION, "close");
+        io.body_waker.take().into_iter().for_each(Waker::wake);
+        constraints.keep_alive &= !is_last
+            && framing != BodyFraming::UntilClose
+            && can_skip_body(io.inbound)
+            && (io.inbound != InboundBodyState::Reading || head.status.is_success())
+            && !has_token(&head.headers, &CONNECTION, "close");
 
-        status_line(&mut out, &head, terms.is_http10);
-        let mut fields = Fields::new(&mut out, &head.extensions);
+        status_line(&mut out, &head, constraints.is_http10);
+        let mut fields = HeaderWriter::new(&mut out, &head.extensions);
         fields.copy(&head.headers);
-        stated.into_iter().for_each(|stated| fields.frame(stated));
+        stated
+            .into_iter()
+            .for_each(|stated| fields.add_framing(stated));
         if !head.headers.contains_key(DATE) {
             fields.add(&DATE, httpdate::fmt_http_date(SystemTime::now()).as_bytes());
         }
-        match (terms.persists, terms.is_http10) {
-            _ if terms.switches(head.status) || head.headers.contains_key(CONNECTION) => {}
+        match (constraints.keep_alive, constraints.is_http10) {
+            _ if constraints.switches_protocol(head.status)
+                || head.headers.contains_key(CONNECTION) => {}
             (false, _) => fields.add(&CONNECTION, b"close"),
             (true, true) => fields.add(&CONNECTION, b"keep-alive"),
             (true, false) => {}
         }
         fields.end();
-        let trailers = terms
-            .takes_trailers
+        let trailers = constraints
+            .accepts_trailers
             .then(|| announced_trailers(&head.headers));
-        Sending::new(self.wire.clone(), out, body, framing, trailers)
+        MessageWriter::new(self.io.clone(), out, body, framing, trailers)
     }
 
     /// Returns `None` if the connection has failed.
-    pub fn into_stream(self) -> Option<Stream> {
-        self.wire.lock().hand_over()
+    pub fn into_stream(self) -> Option<BoxedStream> {
+        self.io.lock().take_stream()
     }
 }
 
-impl Terms {
+impl ResponseConstraints {
     /// Returns the framing that the response headers declare, and the framing that is really used.
-    fn framing(&self, head: &Parts, length: Option<u64>) -> (Option<Framing>, Framing) {
-        if self.switches(head.status) || head.status == StatusCode::NO_CONTENT {
-            return (None, Framing::Length(0));
+    fn framing(&self, head: &Parts, length: Option<u64>) -> (Option<BodyFraming>, BodyFraming) {
+        if self.switches_protocol(head.status) || head.status == StatusCode::NO_CONTENT {
+            return (None, BodyFraming::Length(0));
         }
-        let stated = || stated_length(&head.headers);
+        let stated = || content_length(&head.headers);
         if is_bodiless(self.is_head, head.status) {
-            return (stated().map(Framing::Length), Framing::Length(0));
+            return (stated().map(BodyFraming::Length), BodyFraming::Length(0));
         }
         let framing = match length.or_else(stated) {
-            Some(length) => Framing::Length(length),
-            None if self.is_http10 => Framing::UntilClose,
-            None => Framing::Chunked,
+            Some(length) => BodyFraming::Length(length),
+            None if self.is_http10 => BodyFraming::UntilClose,
+            None => BodyFraming::Chunked,
         };
         (Some(framing), framing)
     }
 
     /// Whether a response with this status ends HTTP on the connection.
-    fn switches(&self, status: StatusCode) -> bool {
+    fn switches_protocol(&self, status: StatusCode) -> bool {
         status.is_informational() || self.is_connect && status.is_success()
     }
 }
 
 /// Another task may hold the request body, which must not keep the connection open.
-impl Drop for Server {
+impl Drop for Http1Server {
     fn drop(&mut self) {
-        self.wire.lock().hand_over();
+        self.io.lock().take_stream();
     }
 }
 
 /// Detects a disconnect, unless more than a small body or a stray CRLF is unread ahead of it.
-fn poll_gone(wire: &mut Wire, cx: &mut Context<'_>) -> Poll<()> {
-    let most = match poll_inbound(wire, cx) {
-        Poll::Ready(Inbound::Read) => b"\r\n".len(),
+fn poll_disconnect(io: &mut BufferedStream, cx: &mut Context<'_>) -> Poll<()> {
+    let max = match poll_body_released(io, cx) {
+        Poll::Ready(InboundBodyState::Complete) => b"\r\n".len(),
         // If the body's reader is waiting on the connection, that reader detects the disconnect.
-        Poll::Pending if wire.reader.is_none() => SMALL_BODY,
+        Poll::Pending if io.body_waker.is_none() => SMALL_BODY,
         _ => return Poll::Pending,
     };
-    while wire.unread.len() <= most {
-        if ready!(wire.poll_more(cx)).is_err() {
+    while io.unread.len() <= max {
+        if ready!(io.poll_fill_or_fail(cx)).is_err() {
             return Poll::Ready(());
         }
     }
@@ -209,29 +215,31 @@ fn poll_gone(wire: &mut Wire, cx: &mut Context<'_>) -> Poll<()> {
 }
 
 /// Ready once the request body has been read or dropped.
-fn poll_inbound(wire: &mut Wire, cx: &mut Context<'_>) -> Poll<Inbound> {
-    if wire.inbound == Inbound::Reading {
-        wire.owner = Some(cx.waker().clone());
+fn poll_body_released(io: &mut BufferedStream, cx: &mut Context<'_>) -> Poll<InboundBodyState> {
+    if io.inbound == InboundBodyState::Reading {
+        io.connection_waker = Some(cx.waker().clone());
         return Poll::Pending;
     }
-    Poll::Ready(wire.inbound)
+    Poll::Ready(io.inbound)
 }
 
-fn can_go_past(inbound: Inbound) -> bool {
-    !matches!(inbound, Inbound::Abandoned(left) if left.is_none_or(|left| left > MAX_SKIPPED))
+fn can_skip_body(inbound: InboundBodyState) -> bool {
+    !matches!(inbound, InboundBodyState::Abandoned(left) if left.is_none_or(|left| left > MAX_SKIPPED))
 }
 
-fn poll_skip(wire: &mut Wire, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+fn poll_skip_body(io: &mut BufferedStream, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
     loop {
-        wire.inbound = match wire.inbound {
-            Inbound::Read => return Poll::Ready(Ok(())),
-            Inbound::Reading | Inbound::Abandoned(None) => return Poll::Ready(Err(Error::Closed)),
-            Inbound::Abandoned(Some(0)) => Inbound::Read,
-            Inbound::Abandoned(Some(left)) => {
-                if wire.unread.is_empty() {
-                    ready!(wire.poll_more(cx))?;
+        io.inbound = match io.inbound {
+            InboundBodyState::Complete => return Poll::Ready(Ok(())),
+            InboundBodyState::Reading | InboundBodyState::Abandoned(None) => {
+                return Poll::Ready(Err(Error::Closed));
+            }
+            InboundBodyState::Abandoned(Some(0)) => InboundBodyState::Complete,
+            InboundBodyState::Abandoned(Some(left)) => {
+                if io.unread.is_empty() {
+                    ready!(io.poll_fill_or_fail(cx))?;
                 }
-                Inbound::Abandoned(Some(left - wire.take(left).len() as u64))
+                InboundBodyState::Abandoned(Some(left - io.take(left).len() as u64))
             }
         }
     }

@@ -21,16 +21,16 @@ use tokio::task::coop::unconstrained;
 
 use super::*;
 use crate::common::body::Body as BoxedBody;
-use crate::net::stream::Stream;
+use crate::net::stream::BoxedStream;
 
 const MAX_HEAD: usize = 1024;
 
 /// A request's method and target, and its body.
-type Read = (String, Bytes);
+type ParsedRequest = (String, Bytes);
 
 /// A peer that sends `bytes`, at most `piece` at a time, and half-closes. Its task returns its
 /// input.
-fn peer(bytes: &[u8], piece: usize) -> (Stream, tokio::task::JoinHandle<String>) {
+fn peer(bytes: &[u8], piece: usize) -> (BoxedStream, tokio::task::JoinHandle<String>) {
     let ((reader, mut to), (mut from, writer)) = (duplex(piece), duplex(1 << 16));
     let ours = Box::new(tokio::io::join(reader, writer));
     let bytes = bytes.to_vec();
@@ -47,15 +47,15 @@ fn peer(bytes: &[u8], piece: usize) -> (Stream, tokio::task::JoinHandle<String>)
 }
 
 /// A connection whose peer has sent `bytes` and stays open. `room` is the size of its buffers.
-async fn open_peer(bytes: &str, room: usize) -> (Stream, DuplexStream) {
+async fn open_peer(bytes: &str, room: usize) -> (BoxedStream, DuplexStream) {
     let (ours, mut theirs) = duplex(room);
     theirs.write_all(bytes.as_bytes()).await.unwrap();
     (Box::new(ours), theirs)
 }
 
 /// Sends `GET /` with this body, and drops the response once its status is known.
-async fn send(stream: Stream, body: BoxedBody) -> (Client, u16) {
-    let mut client = Client::new(stream, MAX_HEAD);
+async fn send(stream: BoxedStream, body: BoxedBody) -> (Http1Client, u16) {
+    let mut client = Http1Client::new(stream, MAX_HEAD);
     let head = Request::new(()).into_parts().0;
     let response = client
         .send(&head, &HeaderValue::from_static("a"), body)
@@ -63,7 +63,7 @@ async fn send(stream: Stream, body: BoxedBody) -> (Client, u16) {
     (client, response.unwrap().status().as_u16())
 }
 
-async fn next(server: &mut Server) -> Result<Request<Body>, Error> {
+async fn next(server: &mut Http1Server) -> Result<Request<IncomingBody>, Error> {
     poll_fn(|cx| server.poll_request(cx)).await
 }
 
@@ -80,8 +80,8 @@ fn data(text: &'static str) -> Result<Frame<Bytes>, BoxError> {
 }
 
 /// The complete requests that our server parses from `bytes`, and why it stopped.
-async fn we_read(bytes: &[u8], piece: usize) -> (Vec<Read>, String) {
-    let mut server = Server::new(peer(bytes, piece).0, MAX_HEAD);
+async fn we_read(bytes: &[u8], piece: usize) -> (Vec<ParsedRequest>, String) {
+    let mut server = Http1Server::new(peer(bytes, piece).0, MAX_HEAD);
     let mut all = Vec::new();
     loop {
         let (head, body) = match next(&mut server).await {
@@ -92,13 +92,14 @@ async fn we_read(bytes: &[u8], piece: usize) -> (Vec<Read>, String) {
             Ok(body) => all.push((format!("{} {}", head.method, head.uri), body.to_bytes())),
             Err(error) => return (all, error.to_string()),
         }
-        if unconstrained(server.reply(Response::new(whole("")), false)).await != Some(true) {
+        if unconstrained(server.send_response(Response::new(whole("")), false)).await != Some(true)
+        {
             return (all, "it was the last".into());
         }
     }
 }
 
-async fn hyper_reads(bytes: &[u8]) -> Vec<Read> {
+async fn hyper_reads(bytes: &[u8]) -> Vec<ParsedRequest> {
     let all = Arc::new(Mutex::new(Vec::new()));
     let answer = service_fn(|request: Request<hyper::body::Incoming>| {
         let (all, (head, body)) = (all.clone(), request.into_parts());
@@ -118,11 +119,11 @@ async fn hyper_reads(bytes: &[u8]) -> Vec<Read> {
 }
 
 /// The bytes that a client receives for `response`, and the result of `send_response`.
-async fn answered(request: &str, reply: Response<BoxedBody>) -> (String, Option<bool>) {
+async fn answered(request: &str, response: Response<BoxedBody>) -> (String, Option<bool>) {
     let (ours, mut theirs) = open_peer(request, 1 << 16).await;
-    let mut server = Server::new(ours, MAX_HEAD);
+    let mut server = Http1Server::new(ours, MAX_HEAD);
     drop(next(&mut server).await.unwrap());
-    let persists = server.reply(reply, false).await;
+    let persists = server.send_response(response, false).await;
     drop(server);
     let mut got = String::new();
     theirs.read_to_string(&mut got).await.unwrap();
@@ -133,13 +134,13 @@ async fn answered(request: &str, reply: Response<BoxedBody>) -> (String, Option<
 }
 
 /// The body that we read from an origin that sends `response` and then closes.
-async fn fetched(method: &str, reply: &str, piece: usize) -> Result<Bytes, BoxError> {
-    let mut client = Client::new(peer(reply.as_bytes(), piece).0, MAX_HEAD);
+async fn fetched(method: &str, response: &str, piece: usize) -> Result<Bytes, BoxError> {
+    let mut client = Http1Client::new(peer(response.as_bytes(), piece).0, MAX_HEAD);
     let mut head = Request::new(()).into_parts().0;
     head.method = method.parse().unwrap();
     let host = HeaderValue::from_static("a");
-    let reply = client.send(&head, &host, whole("")).await?;
-    let body = reply.collect().await?;
+    let response = client.send(&head, &host, whole("")).await?;
+    let body = response.collect().await?;
     Ok(body.to_bytes())
 }
 
@@ -274,15 +275,17 @@ async fn an_unwanted_body_is_never_taken_for_a_request() {
     let inner = "GET /inner HTTP/1.1\r\n\r\n";
     let head = format!("POST / HTTP/1.1\r\nContent-Length: {}\r\n\r\n", inner.len());
     let (ours, mut theirs) = open_peer(&head, 1 << 16).await;
-    let mut server = Server::new(ours, MAX_HEAD);
+    let mut server = Http1Server::new(ours, MAX_HEAD);
     drop(next(&mut server).await.unwrap());
-    let persists = server.reply(Response::new(whole("no")), false).await;
+    let persists = server
+        .send_response(Response::new(whole("no")), false)
+        .await;
     assert_eq!(persists, Some(true));
     let rest = format!("{inner}GET /next#x HTTP/1.1\r\n\r\n");
     theirs.write_all(rest.as_bytes()).await.unwrap();
     let request = next(&mut server).await.unwrap();
     assert_eq!(request.uri(), "/next");
-    assert!(request.extensions().get::<Fragment>().is_some());
+    assert!(request.extensions().get::<UriFragment>().is_some());
 
     for framing in [
         "Transfer-Encoding: chunked",
@@ -297,7 +300,7 @@ async fn an_unwanted_body_is_never_taken_for_a_request() {
 }
 
 #[tokio::test]
-async fn a_reply_is_framed_for_the_request_that_it_answers() {
+async fn a_response_is_framed_for_the_request_that_it_answers() {
     let trailers = [("x-sum", "1"), ("x-unannounced", "2"), ("set-cookie", "3")];
     let trailers: HeaderMap = (trailers.iter())
         .map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap()))
@@ -327,8 +330,8 @@ async fn a_reply_is_framed_for_the_request_that_it_answers() {
             data("ab"),
             Ok(Frame::trailers(trailers.clone())),
         ]);
-        let reply = Response::builder().header("trailer", "x-sum, set-cookie");
-        let got = answered(&format!("{request}\r\n"), reply.body(body).unwrap()).await;
+        let response = Response::builder().header("trailer", "x-sum, set-cookie");
+        let got = answered(&format!("{request}\r\n"), response.body(body).unwrap()).await;
         let minor = u8::from(!request.contains("1.0"));
         assert_eq!(
             got,
@@ -344,23 +347,23 @@ async fn a_body_that_fails_or_misstates_its_length_is_left_unfinished() {
         (Some(3), vec![data("ab")], "3\r\n\r\nab"),
         (Some(3), vec![data("ab"), data("cd")], "3\r\n\r\nab"),
     ] {
-        let mut reply = Response::new(streamed(frames));
+        let mut response = Response::new(streamed(frames));
         let length = length.map(|length| (http::header::CONTENT_LENGTH, HeaderValue::from(length)));
-        reply.headers_mut().extend(length);
-        let (got, persists) = answered("GET / HTTP/1.1\r\n\r\n", reply).await;
+        response.headers_mut().extend(length);
+        let (got, persists) = answered("GET / HTTP/1.1\r\n\r\n", response).await;
         assert!(got.ends_with(end) && persists.is_none(), "{got:?}");
     }
 }
 
 #[tokio::test]
-async fn a_request_goes_on_in_its_own_spelling_with_our_host_and_framing() {
+async fn a_request_is_forwarded_in_its_own_header_case_with_our_host_and_framing() {
     let sent = "PUT /a?b HTTP/1.1\r\nx-key: old\r\nhost: theirs\r\nETag: 1\r\nX-Plain: 2\r\n\
                 Content-Length: 2, 2\r\n\r\nab";
-    let mut server = Server::new(peer(sent.as_bytes(), 1 << 16).0, MAX_HEAD);
+    let mut server = Http1Server::new(peer(sent.as_bytes(), 1 << 16).0, MAX_HEAD);
     let (mut head, _) = next(&mut server).await.unwrap().into_parts();
-    Spelling::insist(&mut head.extensions, "X-KEY");
+    HeaderCase::force(&mut head.extensions, "X-KEY");
     let (origin, got) = peer(b"HTTP/1.1 204 No Content\r\n\r\n", 1 << 16);
-    let mut client = Client::new(origin, MAX_HEAD);
+    let mut client = Http1Client::new(origin, MAX_HEAD);
     let (host, body) = (
         HeaderValue::from_static("ours"),
         streamed(vec![data("abc")]),
@@ -375,8 +378,8 @@ async fn a_request_goes_on_in_its_own_spelling_with_our_host_and_framing() {
 }
 
 #[tokio::test]
-async fn a_reply_ends_where_its_head_says() {
-    for (method, reply, body) in [
+async fn a_response_ends_where_its_head_says() {
+    for (method, response, body) in [
         ("GET", "200 OK\r\n\r\nall", Some("all")),
         (
             "GET",
@@ -398,15 +401,15 @@ async fn a_reply_ends_where_its_head_says() {
         ("GET", "200 OK\r\nTransfer-Encoding: gzip\r\n\r\nab", None),
     ] {
         for piece in [1, 1 << 16] {
-            let got = fetched(method, &format!("HTTP/1.1 {reply}"), piece).await;
-            assert_eq!(got.ok(), body.map(Bytes::from), "{reply:?}");
+            let got = fetched(method, &format!("HTTP/1.1 {response}"), piece).await;
+            assert_eq!(got.ok(), body.map(Bytes::from), "{response:?}");
         }
     }
 }
 
 #[tokio::test]
 async fn only_a_finished_and_silent_connection_is_used_again() {
-    for (reply, later, usable) in [
+    for (response, later, usable) in [
         ("1.1 200 OK\r\nContent-Length: 1\r\n\r\na", "", true),
         (
             "1.1 200 OK\r\nContent-Length: 1\r\n\r\na",
@@ -422,21 +425,21 @@ async fn only_a_finished_and_silent_connection_is_used_again() {
         ),
         ("1.0 200 OK\r\nContent-Length: 0\r\n\r\n", "", false),
     ] {
-        let (ours, mut origin) = open_peer(&format!("HTTP/{reply}"), 1 << 16).await;
+        let (ours, mut origin) = open_peer(&format!("HTTP/{response}"), 1 << 16).await;
         let (client, _) = send(ours, whole("")).await;
         origin.write_all(later.as_bytes()).await.unwrap();
-        assert_eq!(client.is_usable(), usable, "{reply:?} then {later:?}");
+        assert_eq!(client.is_usable(), usable, "{response:?} then {later:?}");
     }
 }
 
 #[tokio::test]
-async fn an_upload_goes_on_after_an_early_reply() {
+async fn an_upload_goes_on_after_an_early_response() {
     let accepted = "HTTP/1.1 202 Accepted\r\nContent-Length: 0\r\n\r\n";
     let (ours, mut origin) = open_peer(accepted, 64).await;
     let body = BoxedBody::new(Full::from(vec![b'x'; 20_000]).map_err(Into::into));
     let (client, status) = send(ours, body).await;
     assert_eq!(status, 202);
-    assert!(!client.is_free());
+    assert!(!client.is_idle());
     drop(client);
     let mut got = String::new();
     origin.read_to_string(&mut got).await.unwrap();
@@ -444,10 +447,10 @@ async fn an_upload_goes_on_after_an_early_reply() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_upload_that_the_origin_stops_reading_after_its_reply_is_ended() {
+async fn an_upload_that_the_origin_stops_reading_after_its_response_is_ended() {
     for status in [200, 413] {
-        let reply = format!("HTTP/1.1 {status} X\r\nContent-Length: 0\r\n\r\n");
-        let (ours, _origin) = open_peer(&reply, 64).await;
+        let response = format!("HTTP/1.1 {status} X\r\nContent-Length: 0\r\n\r\n");
+        let (ours, _origin) = open_peer(&response, 64).await;
         let (held, dropped) = tokio::sync::oneshot::channel::<()>();
         let body = Full::from(vec![b'x'; 20_000]).map_err(move |never| {
             let _ = &held;
@@ -466,7 +469,7 @@ async fn a_url_with_a_query_and_no_path_is_sent_with_a_slash() {
     let (origin, got) = peer(b"HTTP/1.1 204 No Content\r\n\r\n", 1 << 16);
     let (head, ()) = Request::get("http://a?b").body(()).unwrap().into_parts();
     let host = HeaderValue::from_static("a");
-    Client::new(origin, MAX_HEAD)
+    Http1Client::new(origin, MAX_HEAD)
         .send(&head, &host, whole(""))
         .await
         .unwrap();
@@ -477,12 +480,12 @@ async fn a_url_with_a_query_and_no_path_is_sent_with_a_slash() {
 async fn a_hang_up_is_seen_behind_a_small_body_that_nobody_has_read() {
     let head = "POST / HTTP/1.1\r\nContent-Length: 2\r\n\r\n";
     let (ours, mut theirs) = open_peer(head, 1 << 16).await;
-    let mut server = Server::new(ours, MAX_HEAD);
+    let mut server = Http1Server::new(ours, MAX_HEAD);
     let _request = next(&mut server).await.unwrap();
     theirs.write_all(b"ab").await.unwrap();
     drop(theirs);
     let gone = server
-        .unless_gone(std::pin::pin!(std::future::pending::<()>()))
+        .unless_disconnected(std::pin::pin!(std::future::pending::<()>()))
         .now_or_never();
     assert_eq!(gone, Some(None));
 }

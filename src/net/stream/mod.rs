@@ -12,7 +12,7 @@ use std::task::{Context, Poll};
 use bytes::Bytes;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 
-pub use tcp::Tcp;
+pub use tcp::TcpConnection;
 
 /// The largest read. A larger one would save few system calls and overflow the CPU's cache.
 pub const BATCH: usize = 128 * 1024;
@@ -38,12 +38,12 @@ impl BufferSize {
     }
 
     /// The TLS send buffer's limit: one batch plus record overhead.
-    pub fn tls(self) -> usize {
+    pub fn tls_buffer_limit(self) -> usize {
         self.batch() + self.batch() / 4
     }
 
     /// The HTTP/2 stream window.
-    pub fn window(self) -> u32 {
+    pub fn stream_window(self) -> u32 {
         match self {
             Self::Large => 512 * 1024,
             Self::Medium => 64 * 1024,
@@ -53,16 +53,16 @@ impl BufferSize {
 }
 
 /// Settings of a TCP connection that can still be changed once TLS and HTTP are layered on it.
-pub struct Controls {
+pub struct StreamControls {
     /// The peer would take a FIN for the end of the message, so an abort must send a reset.
-    pub close_means_end: AtomicBool,
+    pub reset_on_abort: AtomicBool,
     batch: AtomicUsize,
 }
 
-impl Controls {
+impl StreamControls {
     pub fn new(buffers: BufferSize) -> Arc<Self> {
         Arc::new(Self {
-            close_means_end: AtomicBool::new(false),
+            reset_on_abort: AtomicBool::new(false),
             batch: buffers.batch().into(),
         })
     }
@@ -79,31 +79,31 @@ impl Controls {
 pub trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
 
-pub type Stream = Box<dyn Io>;
+pub type BoxedStream = Box<dyn Io>;
 
 /// Waits for the first byte without consuming it. Returns `None` if the stream ends first.
-pub async fn peek(mut stream: Stream) -> Option<(u8, Stream)> {
+pub async fn peek(mut stream: BoxedStream) -> Option<(u8, BoxedStream)> {
     let mut read = Vec::with_capacity(2048);
     stream.read_buf(&mut read).await.ok()?;
     Some((*read.first()?, rewind(&read, stream)))
 }
 
 /// Puts bytes that were read too early back in front of `stream`.
-pub fn rewind(unread: &[u8], stream: Stream) -> Stream {
+pub fn rewind(unread: &[u8], stream: BoxedStream) -> BoxedStream {
     if unread.is_empty() {
         return stream;
     }
     // A copy, so that a few bytes do not pin their reader's whole buffer.
     let unread = Bytes::copy_from_slice(unread);
-    Box::new(Rewound { unread, stream })
+    Box::new(PrefixedStream { unread, stream })
 }
 
-struct Rewound {
+struct PrefixedStream {
     unread: Bytes,
-    stream: Stream,
+    stream: BoxedStream,
 }
 
-impl AsyncRead for Rewound {
+impl AsyncRead for PrefixedStream {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -122,7 +122,7 @@ impl AsyncRead for Rewound {
     }
 }
 
-impl AsyncWrite for Rewound {
+impl AsyncWrite for PrefixedStream {
     fn poll_write(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,

@@ -14,44 +14,44 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio_util::io::poll_read_buf;
 
-use super::{BATCH, Controls};
+use super::{BATCH, StreamControls};
 
 /// rustls reads this much at first, and one record at most. After a read of this size we read a
 /// whole batch ahead, which saves both system calls and ACKs.
 const LARGE_READ: usize = 4096;
 /// Reads with room for more than one TLS record (16 KiB) bypass the read-ahead buffer.
-const OWN_BATCH: usize = 20 * 1024;
+const MIN_DIRECT_READ: usize = 20 * 1024;
 
-pub struct Tcp {
+pub struct TcpConnection {
     pub socket: TcpStream,
-    controls: Arc<Controls>,
+    controls: Arc<StreamControls>,
     is_shut_down: bool,
-    ahead: BytesMut,
+    read_ahead: BytesMut,
     /// The size of the last read from the socket.
     last_read: usize,
 }
 
-impl Tcp {
-    pub fn new(socket: TcpStream, controls: Arc<Controls>) -> Self {
+impl TcpConnection {
+    pub fn new(socket: TcpStream, controls: Arc<StreamControls>) -> Self {
         Self {
             socket,
             controls,
             is_shut_down: false,
-            ahead: BytesMut::new(),
+            read_ahead: BytesMut::new(),
             last_read: 0,
         }
     }
 }
 
-impl Drop for Tcp {
+impl Drop for TcpConnection {
     fn drop(&mut self) {
-        if !self.is_shut_down && self.controls.close_means_end.load(Relaxed) {
+        if !self.is_shut_down && self.controls.reset_on_abort.load(Relaxed) {
             let _ = SockRef::from(&self.socket).set_linger(Some(Duration::ZERO));
         }
     }
 }
 
-impl AsyncRead for Tcp {
+impl AsyncRead for TcpConnection {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -60,13 +60,13 @@ impl AsyncRead for Tcp {
         let Self {
             socket,
             controls,
-            ahead,
+            read_ahead: ahead,
             last_read,
             ..
         } = &mut *self;
         if ahead.is_empty() {
             let room = buf.remaining();
-            if *last_read < LARGE_READ || room >= OWN_BATCH || controls.batch() < BATCH {
+            if *last_read < LARGE_READ || room >= MIN_DIRECT_READ || controls.batch() < BATCH {
                 ready!(Pin::new(socket).poll_read(cx, buf))?;
                 *last_read = room - buf.remaining();
                 return Poll::Ready(Ok(()));
@@ -86,7 +86,7 @@ impl AsyncRead for Tcp {
     }
 }
 
-impl AsyncWrite for Tcp {
+impl AsyncWrite for TcpConnection {
     fn poll_write(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -133,8 +133,8 @@ mod tests {
     async fn small_reads_of_a_large_message_share_a_batch_that_is_not_kept() {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let peer = TcpStream::connect(listener.local_addr().unwrap()).await;
-        let controls = Controls::new(crate::net::stream::BufferSize::Large);
-        let mut tcp = Tcp::new(listener.accept().await.unwrap().0, controls);
+        let controls = StreamControls::new(crate::net::stream::BufferSize::Large);
+        let mut tcp = TcpConnection::new(listener.accept().await.unwrap().0, controls);
         let sent: Vec<u8> = (0..4 * LARGE_READ).map(|n| (n % 251) as u8).collect();
         peer.unwrap().write_all(&sent).await.unwrap();
         let mut got = vec![0; sent.len()];
@@ -145,9 +145,9 @@ mod tests {
             let mut piece = [0; LARGE_READ];
             let length = tcp.read(&mut piece).await.unwrap();
             got.extend(&piece[..length]);
-            waiting.push(tcp.ahead.len() / LARGE_READ);
+            waiting.push(tcp.read_ahead.len() / LARGE_READ);
         }
         assert_eq!((got, waiting), (sent, vec![0, 2, 1, 0, 0]));
-        assert_eq!(tcp.ahead.capacity(), 0);
+        assert_eq!(tcp.read_ahead.capacity(), 0);
     }
 }

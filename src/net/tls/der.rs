@@ -6,17 +6,17 @@ pub const SEQUENCE: u8 = 0x30;
 const VERSION: u8 = 0xa0;
 
 /// The fields that identify a certificate, each with its DER header.
-pub struct Names<'a> {
+pub struct CertificateNames<'a> {
     pub serial: &'a [u8],
     pub issuer: &'a [u8],
     pub subject: &'a [u8],
 }
 
-pub fn names(certificate: &[u8]) -> Option<Names<'_>> {
+pub fn names(certificate: &[u8]) -> Option<CertificateNames<'_>> {
     let fields = elements(elements(certificate)?.first()?)?;
     // A version 1 certificate leaves its version out.
     let mut fields = fields.into_iter().skip_while(|f| f.starts_with(&[VERSION]));
-    Some(Names {
+    Some(CertificateNames {
         serial: fields.next()?,
         issuer: fields.nth(1)?,
         subject: fields.nth(1)?,

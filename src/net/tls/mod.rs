@@ -11,14 +11,14 @@ mod trust_stores;
 
 use std::path::{Path, PathBuf};
 
-pub use ca::authority::{Authority, Imported};
-pub use ca::commands::{Summary, describe, ensure_published, init, rotate};
+pub use ca::authority::{CertificateAuthority, ImportedCa};
+pub use ca::commands::{CaSummary, describe, ensure_published, init, rotate};
 pub use ca::state_dir::{BUNDLE_FILE, CA_FILE, JAVA_STORE_FILE};
 pub use pem::{encode_certificates, read_certificates, read_key};
-pub use server::interceptor::Interceptor;
-pub use server::listener_cert::Listener;
+pub use server::interceptor::TlsInterceptor;
+pub use server::listener_cert::ListenerCert;
 pub use trust_stores::nss;
-pub use trust_stores::roots::Trust;
+pub use trust_stores::roots::TrustRoots;
 pub use trust_stores::subject_hash::subject_hash;
 
 #[derive(Debug, thiserror::Error)]

@@ -9,7 +9,7 @@ use tempfile::tempdir;
 use super::*;
 
 /// Runs a handshake in memory, including the session tickets.
-fn shake(
+fn handshake(
     client: &Arc<ClientConfig>,
     server: Arc<rustls::ServerConfig>,
     host: &'static str,
@@ -35,15 +35,15 @@ fn shake(
 #[test]
 fn clients_get_http2_and_resumption_with_or_without_a_name() {
     let dir = tempdir().unwrap();
-    let ca = Arc::new(Authority::open(dir.path(), None).unwrap());
-    let trust = Trust::new(Vec::new(), &[]);
+    let ca = Arc::new(CertificateAuthority::open(dir.path(), None).unwrap());
+    let trust = TrustRoots::new(Vec::new(), &[]);
     let mut client = trust.client_config(&ca.certificates()).unwrap();
     client.alpn_protocols = vec![b"h2".to_vec()];
-    let (client, tls) = (Arc::new(client), Interceptor::new(ca).unwrap());
+    let (client, tls) = (Arc::new(client), TlsInterceptor::new(ca).unwrap());
     for kind in [HandshakeKind::Full, HandshakeKind::Resumed] {
         let unnamed = tls.for_host("192.0.2.1").unwrap();
         for (server, host) in [(tls.by_sni(), "a.test"), (unnamed, "192.0.2.1")] {
-            let done = shake(&client, server, host).unwrap();
+            let done = handshake(&client, server, host).unwrap();
             assert_eq!(done.handshake_kind(), Some(kind));
             assert_eq!(done.alpn_protocol(), Some(&b"h2"[..]));
         }
@@ -53,13 +53,13 @@ fn clients_get_http2_and_resumption_with_or_without_a_name() {
 #[test]
 fn our_own_ca_is_never_trusted_upstream() {
     let dir = tempdir().unwrap();
-    let ca = Arc::new(Authority::open(dir.path(), None).unwrap());
-    let (ours, tls) = (ca.certificates(), Interceptor::new(ca).unwrap());
-    let trusts = |trust: Trust, extra: &[CertificateDer<'static>]| {
+    let ca = Arc::new(CertificateAuthority::open(dir.path(), None).unwrap());
+    let (ours, tls) = (ca.certificates(), TlsInterceptor::new(ca).unwrap());
+    let trusts = |trust: TrustRoots, extra: &[CertificateDer<'static>]| {
         let client = Arc::new(trust.client_config(extra).unwrap());
-        shake(&client, tls.by_sni(), "a.test").is_ok()
+        handshake(&client, tls.by_sni(), "a.test").is_ok()
     };
-    assert!(trusts(Trust::new(ours.clone(), &[]), &[]));
-    assert!(!trusts(Trust::new(ours.clone(), &ours), &[]));
-    assert!(!trusts(Trust::system(&ours), &ours));
+    assert!(trusts(TrustRoots::new(ours.clone(), &[]), &[]));
+    assert!(!trusts(TrustRoots::new(ours.clone(), &ours), &[]));
+    assert!(!trusts(TrustRoots::system(&ours), &ours));
 }

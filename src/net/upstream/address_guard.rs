@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 
 use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 
-use super::Failure;
+use super::UpstreamError;
 
 /// An address that passed the guard. The dialler connects to nothing else.
 #[derive(Clone, Copy, Debug)]
@@ -12,32 +12,32 @@ pub struct VettedAddr(SocketAddr);
 
 /// Which addresses the operator allows besides the public ones.
 #[derive(Clone, Copy)]
-pub enum Reach<'a> {
-    Networks(&'a [IpNet]),
+pub enum AllowedAddresses<'a> {
+    PublicAnd(&'a [IpNet]),
     /// Any address: the operator configured this destination, and no sandbox chose it.
-    Named,
+    Any,
 }
 
 impl VettedAddr {
     pub fn new(
         address: SocketAddr,
-        reach: Reach<'_>,
+        allowed: AllowedAddresses<'_>,
         listeners: &[SocketAddr],
-    ) -> Result<Self, Failure> {
+    ) -> Result<Self, UpstreamError> {
         let ip = address.ip().to_canonical();
         let address = SocketAddr::new(ip, address.port());
-        let reachable = match reach {
-            Reach::Named => true,
-            Reach::Networks(networks) => {
+        let reachable = match allowed {
+            AllowedAddresses::Any => true,
+            AllowedAddresses::PublicAnd(networks) => {
                 is_public(ip) || networks.iter().any(|network| network.contains(&ip))
             }
         };
         // The unspecified address is another name for this machine.
         if !reachable || ip.is_unspecified() {
-            return Err(Failure::Private(ip));
+            return Err(UpstreamError::Private(ip));
         }
         if listeners.iter().any(|&own| is_served_by(own, address)) {
-            return Err(Failure::OwnListener(address));
+            return Err(UpstreamError::OwnListener(address));
         }
         Ok(Self(address))
     }
@@ -109,27 +109,27 @@ mod tests {
     fn passes(ip: &str, networks: &[&str]) -> bool {
         let networks: Vec<IpNet> = networks.iter().map(|text| text.parse().unwrap()).collect();
         let address = SocketAddr::new(ip.parse().unwrap(), 443);
-        VettedAddr::new(address, Reach::Networks(&networks), &[]).is_ok()
+        VettedAddr::new(address, AllowedAddresses::PublicAnd(&networks), &[]).is_ok()
     }
 
     #[test]
     fn addresses_that_are_not_public_are_refused() {
-        let inward = "0.0.0.0 0.1.2.3 10.0.0.1 100.64.0.1 100.100.100.200 127.0.0.1 127.9.9.9 \
+        let private = "0.0.0.0 0.1.2.3 10.0.0.1 100.64.0.1 100.100.100.200 127.0.0.1 127.9.9.9 \
             168.63.129.16 169.254.169.254 172.16.0.1 172.31.255.255 192.0.0.192 192.0.2.1 \
             192.168.1.1 198.19.0.1 203.0.113.9 224.0.0.1 240.0.0.1 255.255.255.255 :: ::1 \
             ::ffff:10.0.0.1 ::10.0.0.1 ::ffff:0:10.0.0.1 64:ff9b::169.254.169.254 64:ff9b:1::1 \
             2002:7f00:1:: 2001::1 2001:db8::1 2600::5efe:10.0.0.1 fc00::1 fd00:ec2::254 fe80::1 \
             fec0::1 ff02::1 100::1";
-        for ip in inward.split_whitespace() {
+        for ip in private.split_whitespace() {
             assert!(!passes(ip, &[]), "{ip}");
         }
     }
 
     #[test]
     fn public_addresses_pass() {
-        let outward = "9.255.255.255 11.0.0.0 100.63.255.255 100.128.0.0 172.15.0.1 172.32.0.1 \
+        let public = "9.255.255.255 11.0.0.0 100.63.255.255 100.128.0.0 172.15.0.1 172.32.0.1 \
             223.255.255.255 2600::1 ::ffff:11.0.0.1 64:ff9b::11.0.0.1 2002:b00:1::";
-        for ip in outward.split_whitespace() {
+        for ip in public.split_whitespace() {
             assert!(passes(ip, &[]), "{ip}");
         }
     }
@@ -145,8 +145,9 @@ mod tests {
     #[test]
     fn own_listeners_are_refused_even_when_named() {
         let listeners = ["127.0.0.1:9901", "0.0.0.0:3128"].map(|text| text.parse().unwrap());
-        let passes =
-            |text: &str| VettedAddr::new(text.parse().unwrap(), Reach::Named, &listeners).is_ok();
+        let passes = |text: &str| {
+            VettedAddr::new(text.parse().unwrap(), AllowedAddresses::Any, &listeners).is_ok()
+        };
         assert!(!passes("127.0.0.1:9901") && !passes("[::ffff:127.0.0.1]:9901"));
         assert!(!passes("127.0.0.1:3128"));
         assert!(passes("127.0.0.1:9902"));

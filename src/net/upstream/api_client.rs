@@ -9,18 +9,18 @@ use http::{Request, Response, Uri};
 use http_body_util::{BodyExt, Full, Limited};
 use rustls::pki_types::CertificateDer;
 
-use super::{Dialer, Failure, Pool, Sender, Settings, Tenant};
+use super::{Dialer, Pool, Requester, SendContext, UpstreamError, UpstreamSettings};
 use crate::common::body::Body;
 use crate::common::target::{Origin, Scheme, parse_authority};
 use crate::net::stream::BufferSize;
 
-const MAX_REPLY: usize = 1024 * 1024;
+const MAX_RESPONSE: usize = 1024 * 1024;
 const TIMEOUT: Duration = Duration::from_secs(10);
 
-pub struct Api {
+pub struct ApiClient {
     origin: Origin,
     pool: Pool,
-    tenant: Arc<Tenant>,
+    requester: Arc<Requester>,
 }
 
 /// No message includes bytes of the request or the response.
@@ -29,14 +29,14 @@ pub enum ApiError {
     #[error("the address must be a URL such as https://host:port")]
     Url,
     #[error(transparent)]
-    Failure(#[from] Failure),
+    Failure(#[from] UpstreamError),
     #[error("the reply broke off or is larger than 1 MiB")]
-    Reply,
+    Response,
     #[error("no complete reply within 10 s")]
     Timeout,
 }
 
-impl Api {
+impl ApiClient {
     /// A client for the origin of `url`, which trusts `roots` beside the system's.
     pub fn new(
         dialer: Arc<Dialer>,
@@ -51,15 +51,15 @@ impl Api {
         let authority = url.authority().ok_or(ApiError::Url)?;
         let (host, port) = parse_authority(authority.as_str()).map_err(|_| ApiError::Url)?;
         let port = port.unwrap_or(scheme.default_port());
-        let settings = Settings {
+        let settings = UpstreamSettings {
             address: Some((host.clone(), port)),
             roots,
-            ..Settings::default()
+            ..UpstreamSettings::default()
         };
         Ok(Self {
             origin: Origin { scheme, host, port },
             pool: Pool::new(dialer, settings),
-            tenant: Arc::default(),
+            requester: Arc::default(),
         })
     }
 
@@ -68,18 +68,18 @@ impl Api {
         self.pool.sweep(Instant::now());
         let (mut head, body) = request.into_parts();
         let body = Body::new(Full::new(body).map_err(Into::into));
-        let sender = Sender {
-            tenant: &self.tenant,
+        let context = SendContext {
+            requester: &self.requester,
             buffers: BufferSize::Large,
             sent: &AtomicBool::new(false),
         };
         let call = async {
             #[expect(clippy::disallowed_methods, reason = "the operator names this server")]
-            let sent = self.pool.send(sender, &self.origin, &mut head, body);
-            let (reply, _loan) = sent.await?;
-            let (head, body) = reply.into_parts();
-            let body = Limited::new(body, MAX_REPLY).collect().await;
-            let body = body.map_err(|_| ApiError::Reply)?;
+            let sent = self.pool.send(context, &self.origin, &mut head, body);
+            let (response, _connection) = sent.await?;
+            let (head, body) = response.into_parts();
+            let body = Limited::new(body, MAX_RESPONSE).collect().await;
+            let body = body.map_err(|_| ApiError::Response)?;
             Ok(Response::from_parts(head, body.to_bytes()))
         };
         let result = tokio::time::timeout(TIMEOUT, call).await;

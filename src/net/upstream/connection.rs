@@ -9,21 +9,21 @@ use http::{HeaderMap, HeaderValue, Response};
 use http_body::Body as _;
 use http_body_util::Either;
 
-use super::error::{Retry, Unanswered};
+use super::error::{FailedAttempt, Retryability};
 use super::http2;
-use super::replay_body::Replay;
+use super::replay_body::ReplayBody;
 use crate::net::http1;
 use crate::net::stream::BufferSize;
 
 /// The body of an origin's response.
-pub type Incoming = Either<http1::Body, http2::Reply>;
+pub type OriginBody = Either<http1::IncomingBody, http2::Http2Body>;
 
-pub enum Link {
-    Http1(http1::Client, BufferSize),
-    Http2(Arc<http2::Connection>),
+pub enum UpstreamConnection {
+    Http1(http1::Http1Client, BufferSize),
+    Http2(Arc<http2::Http2Connection>),
 }
 
-impl Link {
+impl UpstreamConnection {
     pub fn buffers(&self) -> BufferSize {
         match self {
             Self::Http1(_, buffers) => *buffers,
@@ -40,7 +40,7 @@ impl Link {
     pub fn is_usable(&self) -> bool {
         match self {
             Self::Http1(client, _) => client.is_usable(),
-            Self::Http2(connection) => connection.takes_requests(Instant::now()),
+            Self::Http2(connection) => connection.accepts_requests(Instant::now()),
         }
     }
 
@@ -51,19 +51,19 @@ impl Link {
 }
 
 pub async fn send_http1(
-    client: &mut http1::Client,
+    client: &mut http1::Http1Client,
     head: &mut Parts,
     host: &HeaderValue,
-    body: Replay,
-) -> Result<Response<http1::Body>, Unanswered> {
-    let is_bare_read = head.method.is_safe() && body.is_end_stream();
+    body: ReplayBody,
+) -> Result<Response<http1::IncomingBody>, FailedAttempt> {
+    let is_safe_to_repeat = head.method.is_safe() && body.is_end_stream();
     join_cookies(&mut head.headers)?;
     client.send(head, host, body).await.map_err(|error| {
-        let retry = match is_bare_read && error.is_disconnect() {
-            true => Retry::BareRead,
-            false => Retry::Never,
+        let retry = match is_safe_to_repeat && error.is_disconnect() {
+            true => Retryability::SafeToRepeat,
+            false => Retryability::Never,
         };
-        Unanswered::new(error, retry)
+        FailedAttempt::new(error, retry)
     })
 }
 

@@ -18,17 +18,17 @@ use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
-use super::address_guard::{Reach, VettedAddr};
-use super::requester::Totals;
-use super::resolver::{Addresses, Resolver};
-use super::{Failure, Parent, Sender, Settings};
-use crate::common::runtime::cold::rare;
+use super::address_guard::{AllowedAddresses, VettedAddr};
+use super::requester::PoolTotals;
+use super::resolver::{OriginResolver, ResolvedAddresses};
+use super::{ParentProxy, SendContext, UpstreamError, UpstreamSettings};
+use crate::common::runtime::cold::boxed_cold;
 use crate::common::target::{Host, Origin, Scheme};
-use crate::net::stream::{BufferSize, Controls, Stream, Tcp};
-use crate::net::tls::Trust;
+use crate::net::stream::{BoxedStream, BufferSize, StreamControls, TcpConnection};
+use crate::net::tls::TrustRoots;
 
 /// The wait before the next address is tried in parallel (RFC 8305 §5).
-const STAGGER: Duration = Duration::from_millis(250);
+const ATTEMPT_DELAY: Duration = Duration::from_millis(250);
 const MAX_ADDRESSES: usize = 8;
 /// Keeps NAT mappings alive during a long wait for a response.
 const KEEPALIVE: Duration = Duration::from_secs(60);
@@ -39,11 +39,11 @@ const LATE_ANSWER: Duration = Duration::from_secs(2);
 const MAX_LOOKUP_FOR_PARENT: Duration = Duration::from_secs(3);
 
 pub struct Dialer {
-    trust: Trust,
-    parent: Option<Parent>,
-    resolver: Resolver,
+    trust: TrustRoots,
+    parent: Option<ParentProxy>,
+    resolver: OriginResolver,
     listeners: Vec<SocketAddr>,
-    pub(super) totals: Arc<Totals>,
+    pub(super) totals: Arc<PoolTotals>,
 }
 
 /// A host and port to connect to, and which of the host's addresses are allowed.
@@ -51,29 +51,32 @@ pub struct Dialer {
 struct DialTarget<'a> {
     host: &'a Host,
     port: u16,
-    reach: Reach<'a>,
+    allowed: AllowedAddresses<'a>,
 }
 
 impl Dialer {
     /// `dns` replaces the system's name servers. `listeners` are the gateway's own.
     pub fn new(
-        trust: Trust,
+        trust: TrustRoots,
         dns: Option<SocketAddr>,
-        parent: Option<Parent>,
+        parent: Option<ParentProxy>,
         listeners: Vec<SocketAddr>,
     ) -> Self {
         Self {
             trust,
             parent,
-            resolver: Resolver::new(dns),
+            resolver: OriginResolver::new(dns),
             listeners,
-            totals: Arc::new(Totals::new()),
+            totals: Arc::new(PoolTotals::new()),
         }
     }
 
-    pub(super) fn tls_config(&self, settings: &Settings) -> Result<Arc<ClientConfig>, Failure> {
+    pub(super) fn tls_config(
+        &self,
+        settings: &UpstreamSettings,
+    ) -> Result<Arc<ClientConfig>, UpstreamError> {
         let config = self.trust.client_config(&settings.roots);
-        let mut config = config.map_err(|error| Failure::Tls(error.to_string()))?;
+        let mut config = config.map_err(|error| UpstreamError::Tls(error.to_string()))?;
         if let Some(identity) = &settings.client {
             config.client_auth_cert_resolver = Arc::new(SingleCertAndKey::from(identity.0.clone()));
         }
@@ -82,24 +85,33 @@ impl Dialer {
 
     pub(super) async fn dial(
         &self,
-        sender: Sender<'_>,
+        context: SendContext<'_>,
         host: &Host,
         port: u16,
-        settings: &Settings,
-    ) -> Result<Stream, Failure> {
-        let (host, port, reach) = match &settings.address {
-            Some((host, port)) => (host, *port, Reach::Named),
-            None => (host, port, Reach::Networks(&settings.networks)),
+        settings: &UpstreamSettings,
+    ) -> Result<BoxedStream, UpstreamError> {
+        let (host, port, allowed) = match &settings.address {
+            Some((host, port)) => (host, *port, AllowedAddresses::Any),
+            None => (host, port, AllowedAddresses::PublicAnd(&settings.networks)),
         };
-        let target = DialTarget { host, port, reach };
-        let Some(parent) = self.parent.as_ref().filter(|parent| parent.carries(host)) else {
-            return Ok(Box::new(self.direct(sender, target).await?));
+        let target = DialTarget {
+            host,
+            port,
+            allowed,
         };
-        let patience = MAX_LOOKUP_FOR_PARENT.min(settings.timeouts.connect / 2);
-        rare(self.vet_for_parent(sender, target, patience)).await?;
-        let stream = rare(self.connect_to_parent(sender, parent)).await;
-        let stream = stream.map_err(|why| Failure::Parent(format!("cannot be reached: {why}")))?;
-        rare(parent.open_tunnel(stream, host, port)).await
+        let Some(parent) = self
+            .parent
+            .as_ref()
+            .filter(|parent| parent.is_used_for(host))
+        else {
+            return Ok(Box::new(self.connect_direct(context, target).await?));
+        };
+        let max_wait = MAX_LOOKUP_FOR_PARENT.min(settings.timeouts.connect / 2);
+        boxed_cold(self.vet_for_parent(context, target, max_wait)).await?;
+        let stream = boxed_cold(self.connect_to_parent(context, parent)).await;
+        let stream =
+            stream.map_err(|why| UpstreamError::Parent(format!("cannot be reached: {why}")))?;
+        boxed_cold(parent.open_tunnel(stream, host, port)).await
     }
 
     /// The parent proxy is given the name, which its own rules need, and may pick any of its
@@ -107,59 +119,78 @@ impl Dialer {
     /// often only the parent can resolve it.
     async fn vet_for_parent(
         &self,
-        sender: Sender<'_>,
+        context: SendContext<'_>,
         target: DialTarget<'_>,
-        patience: Duration,
-    ) -> Result<(), Failure> {
+        max_wait: Duration,
+    ) -> Result<(), UpstreamError> {
         let host = target.host;
-        let addresses = match (host.ip(), target.reach) {
+        let addresses = match (host.ip(), target.allowed) {
             (Some(ip), _) => vec![ip],
-            (None, Reach::Named) => Vec::new(),
+            (None, AllowedAddresses::Any) => Vec::new(),
             (None, _) if is_localhost(host) => vec![Ipv4Addr::LOCALHOST.into()],
-            (None, _) => self.resolver.within(patience, host, sender.tenant).await,
+            (None, _) => {
+                self.resolver
+                    .lookup_within(max_wait, host, context.requester)
+                    .await
+            }
         };
         (addresses.into_iter()).try_for_each(|ip| self.vet(ip, target).map(drop))
     }
 
     async fn connect_to_parent(
         &self,
-        sender: Sender<'_>,
-        parent: &Parent,
-    ) -> Result<Stream, Failure> {
+        context: SendContext<'_>,
+        parent: &ParentProxy,
+    ) -> Result<BoxedStream, UpstreamError> {
         let Origin { scheme, host, port } = parent.origin();
-        let (port, reach) = (*port, Reach::Named);
+        let (port, allowed) = (*port, AllowedAddresses::Any);
         let stream = Box::new(
-            self.direct(sender, DialTarget { host, port, reach })
-                .await?,
+            self.connect_direct(
+                context,
+                DialTarget {
+                    host,
+                    port,
+                    allowed,
+                },
+            )
+            .await?,
         );
         if *scheme == Scheme::Http {
             return Ok(stream);
         }
-        let config = self.tls_config(&Settings::default())?;
-        let secured = secure(stream, &config, host, Vec::new(), sender.buffers).await?;
+        let config = self.tls_config(&UpstreamSettings::default())?;
+        let secured = tls_connect(stream, &config, host, Vec::new(), context.buffers).await?;
         Ok(Box::new(secured))
     }
 
-    async fn direct(&self, sender: Sender<'_>, target: DialTarget<'_>) -> Result<Tcp, Failure> {
-        let Addresses { known, rest } = self.resolver.lookup(target.host, sender.tenant).await?;
+    async fn connect_direct(
+        &self,
+        context: SendContext<'_>,
+        target: DialTarget<'_>,
+    ) -> Result<TcpConnection, UpstreamError> {
+        let ResolvedAddresses { known, rest } =
+            self.resolver.lookup(target.host, context.requester).await?;
         let first = self.connect_to_any(known, target);
         let stream = match rest {
             None => first.await?,
             Some(rest) => {
                 let second = async { self.connect_to_any(rest.await?, target).await };
-                rare(unless_other_succeeds(first, second)).await?
+                boxed_cold(unless_other_succeeds(first, second)).await?
             }
         };
-        Ok(Tcp::new(stream, Controls::new(sender.buffers)))
+        Ok(TcpConnection::new(
+            stream,
+            StreamControls::new(context.buffers),
+        ))
     }
 
     async fn connect_to_any(
         &self,
         addresses: Vec<IpAddr>,
         target: DialTarget<'_>,
-    ) -> Result<TcpStream, Failure> {
+    ) -> Result<TcpStream, UpstreamError> {
         let mut vetted = Vec::new();
-        let mut failure = Failure::Resolve("it has no address".into());
+        let mut failure = UpstreamError::Resolve("it has no address".into());
         for ip in addresses {
             match self.vet(ip, target) {
                 Ok(address) => vetted.push(address),
@@ -170,25 +201,25 @@ impl Dialer {
         let mut attempts = FuturesUnordered::new();
         loop {
             attempts.extend(waiting.next().map(connect));
-            match timeout(STAGGER, attempts.next()).await {
+            match timeout(ATTEMPT_DELAY, attempts.next()).await {
                 Ok(Some(Ok(stream))) => return Ok(stream),
-                Ok(Some(Err(error))) => failure = Failure::Connect(error),
+                Ok(Some(Err(error))) => failure = UpstreamError::Connect(error),
                 Ok(None) => return Err(failure),
                 Err(_still_trying) => {}
             }
         }
     }
 
-    fn vet(&self, ip: IpAddr, target: DialTarget<'_>) -> Result<VettedAddr, Failure> {
-        VettedAddr::new((ip, target.port).into(), target.reach, &self.listeners)
+    fn vet(&self, ip: IpAddr, target: DialTarget<'_>) -> Result<VettedAddr, UpstreamError> {
+        VettedAddr::new((ip, target.port).into(), target.allowed, &self.listeners)
     }
 }
 
 /// Returns the result of `first`, unless `second` succeeds earlier or soon after `first` fails.
 async fn unless_other_succeeds<T>(
-    first: impl Future<Output = Result<T, Failure>>,
-    second: impl Future<Output = Result<T, Failure>>,
-) -> Result<T, Failure> {
+    first: impl Future<Output = Result<T, UpstreamError>>,
+    second: impl Future<Output = Result<T, UpstreamError>>,
+) -> Result<T, UpstreamError> {
     match select(pin!(first), pin!(second)).await {
         Either::Left((Ok(done), _)) | Either::Right((Ok(done), _)) => Ok(done),
         Either::Right((Err(_), first)) => first.await,
@@ -204,30 +235,30 @@ fn is_localhost(host: &Host) -> bool {
     host.as_str().rsplit('.').next() == Some("localhost")
 }
 
-pub(super) async fn secure(
-    stream: Stream,
+pub(super) async fn tls_connect(
+    stream: BoxedStream,
     config: &Arc<ClientConfig>,
     host: &Host,
     protocols: Vec<Vec<u8>>,
     buffers: BufferSize,
-) -> Result<TlsStream<Stream>, Failure> {
+) -> Result<TlsStream<BoxedStream>, UpstreamError> {
     let name = ServerName::try_from(host.as_str().to_owned());
-    let name = name.map_err(|error| Failure::Tls(error.to_string()))?;
+    let name = name.map_err(|error| UpstreamError::Tls(error.to_string()))?;
     let connector = TlsConnector::from(config.clone());
     connector
         .with_alpn(protocols)
         .connect_with(name, stream, |tls| {
-            tls.set_buffer_limit(Some(buffers.tls()))
+            tls.set_buffer_limit(Some(buffers.tls_buffer_limit()))
         })
         .await
         .map_err(tls_failure)
 }
 
-fn tls_failure(error: std::io::Error) -> Failure {
+fn tls_failure(error: std::io::Error) -> UpstreamError {
     match error.downcast::<rustls::Error>() {
-        Ok(error @ rustls::Error::InvalidCertificate(_)) => Failure::Untrusted(error),
-        Ok(error) => Failure::Tls(error.to_string()),
-        Err(error) => Failure::Tls(error.to_string()),
+        Ok(error @ rustls::Error::InvalidCertificate(_)) => UpstreamError::Untrusted(error),
+        Ok(error) => UpstreamError::Tls(error.to_string()),
+        Err(error) => UpstreamError::Tls(error.to_string()),
     }
 }
 
@@ -252,7 +283,7 @@ mod tests {
     async fn the_kernel_gives_up_on_a_dead_origin_but_not_on_one_that_has_paused_reading() {
         #[expect(clippy::disallowed_methods, reason = "the test's own listener")]
         let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-        let address = VettedAddr::new(listener.local_addr().unwrap(), Reach::Named, &[]);
+        let address = VettedAddr::new(listener.local_addr().unwrap(), AllowedAddresses::Any, &[]);
         let stream = connect(address.unwrap()).await.unwrap();
         let socket = SockRef::from(&stream);
         assert_eq!(socket.tcp_user_timeout().unwrap(), None);

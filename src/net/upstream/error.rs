@@ -2,14 +2,14 @@
 
 use std::error::Error;
 
-use super::replay_body::Replay;
+use super::replay_body::ReplayBody;
 use crate::common::body::BoxError;
 use crate::common::refusal::Refusal;
 use crate::net::http1;
 
 /// The detailed error, for the operator. The client sees only the [`Refusal`] made from it.
 #[derive(Debug, thiserror::Error)]
-pub enum Failure {
+pub enum UpstreamError {
     #[error("cannot resolve the name: {0}")]
     Resolve(String),
     #[error("{0} is not a public address; list its network in `upstream.networks` to allow it")]
@@ -33,13 +33,13 @@ pub enum Failure {
     #[error("the body to be sent failed: {0}")]
     Body(#[source] BoxError),
     #[error("the origin would not begin it, and it could not be sent once more")]
-    NotBegun,
+    Unprocessed,
     #[error("the request cannot be put on the wire: {0}")]
     Request(#[from] http::Error),
 }
 
-impl From<&Failure> for Refusal {
-    fn from(failure: &Failure) -> Self {
+impl From<&UpstreamError> for Refusal {
+    fn from(failure: &UpstreamError) -> Self {
         let failed = |why: &'static str| Self::UpstreamFailed(why.into());
         // If the request body failed with a refusal, that refusal is the cause.
         let broke = |error: &dyn Error| {
@@ -50,45 +50,47 @@ impl From<&Failure> for Refusal {
             cause.unwrap_or_else(|| failed("the origin broke off or sent no valid reply"))
         };
         match failure {
-            Failure::Private(_) | Failure::OwnListener(_) => Self::PrivateAddress,
-            Failure::Untrusted(_) => Self::UpstreamUntrusted,
-            Failure::ConnectTimeout => Self::UpstreamTimeout(
+            UpstreamError::Private(_) | UpstreamError::OwnListener(_) => Self::PrivateAddress,
+            UpstreamError::Untrusted(_) => Self::UpstreamUntrusted,
+            UpstreamError::ConnectTimeout => Self::UpstreamTimeout(
                 "the origin was not found or did not accept a connection in time".into(),
             ),
-            Failure::Resolve(_) => failed("the host's name did not resolve"),
-            Failure::Connect(_) | Failure::Parent(_) => failed("the origin could not be reached"),
-            Failure::Tls(_) => failed("the TLS handshake with the origin failed"),
-            Failure::Http1(error) => broke(error),
-            Failure::Http2(_) | Failure::Body(_) => broke(failure),
-            Failure::NotBegun => {
+            UpstreamError::Resolve(_) => failed("the host's name did not resolve"),
+            UpstreamError::Connect(_) | UpstreamError::Parent(_) => {
+                failed("the origin could not be reached")
+            }
+            UpstreamError::Tls(_) => failed("the TLS handshake with the origin failed"),
+            UpstreamError::Http1(error) => broke(error),
+            UpstreamError::Http2(_) | UpstreamError::Body(_) => broke(failure),
+            UpstreamError::Unprocessed => {
                 failed("the origin would not begin it, so it is safe to send again")
             }
-            Failure::Request(_) => Self::BadRequest("its target is not a valid URL".into()),
+            UpstreamError::Request(_) => Self::BadRequest("its target is not a valid URL".into()),
         }
     }
 }
 
 /// An attempt to send a request that got no response.
-pub struct Unanswered {
-    pub failure: Failure,
-    pub retry: Retry,
+pub struct FailedAttempt {
+    pub failure: UpstreamError,
+    pub retry: Retryability,
 }
 
 /// Whether the request may be retried on another connection, and why.
-pub enum Retry {
+pub enum Retryability {
     /// The origin may have acted on it.
     Never,
     /// The connection broke, and the request has a safe method and no body.
-    BareRead,
+    SafeToRepeat,
     /// None of it was written.
-    Unsent(Replay),
+    Unsent(ReplayBody),
     /// The origin said that it did not process the request. Holds the body, unless that was too
     /// large to buffer.
-    Refused(Option<Replay>),
+    Refused(Option<ReplayBody>),
 }
 
-impl Unanswered {
-    pub fn new(failure: impl Into<Failure>, retry: Retry) -> Self {
+impl FailedAttempt {
+    pub fn new(failure: impl Into<UpstreamError>, retry: Retryability) -> Self {
         Self {
             failure: failure.into(),
             retry,
@@ -96,8 +98,8 @@ impl Unanswered {
     }
 }
 
-impl From<http::Error> for Unanswered {
+impl From<http::Error> for FailedAttempt {
     fn from(error: http::Error) -> Self {
-        Self::new(error, Retry::Never)
+        Self::new(error, Retryability::Never)
     }
 }

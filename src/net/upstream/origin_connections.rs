@@ -11,50 +11,50 @@ use http::HeaderValue;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use super::connection::Link;
-use super::http2::{Connection, MAX_STREAMS};
-use super::requester::{Tenant, Totals};
-use crate::common::runtime::capacity::FairPlace;
+use super::connection::UpstreamConnection;
+use super::http2::{Http2Connection, MAX_STREAMS};
+use super::requester::{PoolTotals, Requester};
+use crate::common::runtime::capacity::FairShareGuard;
 use crate::common::target::Scheme;
 use crate::net::stream::BufferSize;
 
-const IDLE: Duration = Duration::from_secs(55);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(55);
 /// The cap on idle connections that any requester may use, for each buffer size.
 const MAX_IDLE: usize = 128;
 
-pub struct Shelf {
+pub struct OriginConnections {
     pub scheme: Scheme,
     pub host: HeaderValue,
-    pub totals: Arc<Totals>,
-    state: Mutex<State>,
+    pub totals: Arc<PoolTotals>,
+    state: Mutex<ConnectionLists>,
 }
 
 #[derive(Default)]
-struct State {
+struct ConnectionLists {
     /// The most recently used is last.
-    idle: Vec<Idle>,
+    idle: Vec<IdleConnection>,
     /// Keyed by requester id, as is `dials`.
-    busy: HashMap<u64, Vec<Busy>>,
-    dials: HashMap<u64, Vec<Dial>>,
+    active: HashMap<u64, Vec<ActiveConnection>>,
+    dials: HashMap<u64, Vec<PendingDial>>,
     /// How many requests a new connection is likely to carry at once.
     streams: usize,
 }
 
-struct Idle {
-    link: Link,
+struct IdleConnection {
+    upstream: UpstreamConnection,
     /// The requester that reset streams on this connection. No other requester may reuse it.
-    only_for: Option<u64>,
+    reserved_for: Option<u64>,
     since: Instant,
-    _place: FairPlace,
+    _slot: FairShareGuard,
 }
 
-struct Busy {
-    connection: Arc<Connection>,
+struct ActiveConnection {
+    connection: Arc<Http2Connection>,
     streams: usize,
 }
 
 /// A dial in progress, which other requests wait for instead of dialling too.
-struct Dial {
+struct PendingDial {
     buffers: BufferSize,
     began: Instant,
     waiting: usize,
@@ -63,43 +63,44 @@ struct Dial {
 
 /// What a request requires of its connection.
 #[derive(Clone, Copy)]
-pub struct Want {
+pub struct ConnectionNeeds {
     /// `None` if either version will do.
     pub http2: Option<bool>,
     pub buffers: BufferSize,
     /// The request must not share its connection with another.
-    pub alone: bool,
+    pub exclusive: bool,
     /// The request has just failed on an idle connection, so it must not get another.
     pub avoids_idle: bool,
 }
 
-pub enum Found {
-    Link(Link),
+pub enum Checkout {
+    Ready(UpstreamConnection),
     /// Another request is dialling. The channel changes if that fails, and closes when it ends.
     Wait(watch::Receiver<()>),
     /// The caller must dial. If there is a sender, other requests wait on it.
-    Dial(Option<watch::Sender<()>>),
+    PendingDial(Option<watch::Sender<()>>),
 }
 
-impl Want {
-    fn is_met_by(self, link: &Link) -> bool {
-        link.buffers() == self.buffers && self.http2.is_none_or(|http2| http2 == link.is_http2())
+impl ConnectionNeeds {
+    fn matches(self, upstream: &UpstreamConnection) -> bool {
+        upstream.buffers() == self.buffers
+            && self.http2.is_none_or(|http2| http2 == upstream.is_http2())
     }
 
     fn may_share(self) -> bool {
-        self.http2 != Some(false) && !self.alone
+        self.http2 != Some(false) && !self.exclusive
     }
 
     fn streams(self) -> usize {
-        if self.alone { MAX_STREAMS } else { 1 }
+        if self.exclusive { MAX_STREAMS } else { 1 }
     }
 }
 
-impl Shelf {
-    pub fn new(scheme: Scheme, host: HeaderValue, totals: Arc<Totals>) -> Self {
-        let state = Mutex::new(State {
+impl OriginConnections {
+    pub fn new(scheme: Scheme, host: HeaderValue, totals: Arc<PoolTotals>) -> Self {
+        let state = Mutex::new(ConnectionLists {
             streams: MAX_STREAMS,
-            ..State::default()
+            ..ConnectionLists::default()
         });
         Self {
             scheme,
@@ -110,36 +111,46 @@ impl Shelf {
     }
 
     /// Takes an existing connection, which must later be passed to `release`.
-    pub fn take(&self, tenant: &Tenant, want: Want) -> Option<Link> {
-        self.state.lock().take(tenant, want)
+    pub fn take(
+        &self,
+        requester: &Requester,
+        needs: ConnectionNeeds,
+    ) -> Option<UpstreamConnection> {
+        self.state.lock().take(requester, needs)
     }
 
     /// Like `take`, but falls back to a dial. Dials older than `max_wait` are not waited for.
-    pub fn find(&self, tenant: &Tenant, want: Want, patience: Duration) -> Found {
+    pub fn take_or_dial(
+        &self,
+        requester: &Requester,
+        needs: ConnectionNeeds,
+        max_wait: Duration,
+    ) -> Checkout {
         let mut state = self.state.lock();
-        if let Some(link) = state.take(tenant, want) {
-            return Found::Link(link);
+        if let Some(upstream) = state.take(requester, needs) {
+            return Checkout::Ready(upstream);
         }
         let streams = state.streams;
-        let may_be_http2 = self.scheme == Scheme::Https || want.http2 == Some(true);
-        if !want.may_share() || !may_be_http2 || streams == 1 {
-            return Found::Dial(None);
+        let may_be_http2 = self.scheme == Scheme::Https || needs.http2 == Some(true);
+        if !needs.may_share() || !may_be_http2 || streams == 1 {
+            return Checkout::PendingDial(None);
         }
-        let dials = state.dials.entry(tenant.id).or_default();
-        dials.retain(|dial| dial.is_under_way() && dial.began.elapsed() < patience);
-        let has_room = |dial: &&mut Dial| dial.buffers == want.buffers && dial.waiting < streams;
+        let dials = state.dials.entry(requester.id).or_default();
+        dials.retain(|dial| dial.is_in_progress() && dial.began.elapsed() < max_wait);
+        let has_room =
+            |dial: &&mut PendingDial| dial.buffers == needs.buffers && dial.waiting < streams;
         if let Some(dial) = dials.iter_mut().find(has_room) {
             dial.waiting += 1;
-            return Found::Wait(dial.failed.clone());
+            return Checkout::Wait(dial.failed.clone());
         }
         let (sender, failed) = watch::channel(());
-        dials.push(Dial {
-            buffers: want.buffers,
+        dials.push(PendingDial {
+            buffers: needs.buffers,
             began: Instant::now(),
             waiting: 1,
             failed,
         });
-        Found::Dial(Some(sender))
+        Checkout::PendingDial(Some(sender))
     }
 
     /// How many streams to expect of a new HTTP/2 connection.
@@ -148,34 +159,49 @@ impl Shelf {
     }
 
     /// Registers a new connection, as if it had come from `take`.
-    pub fn add(&self, link: &Link, tenant: &Tenant, want: Want) {
+    pub fn register(
+        &self,
+        upstream: &UpstreamConnection,
+        requester: &Requester,
+        needs: ConnectionNeeds,
+    ) {
         let mut state = self.state.lock();
-        match link {
-            Link::Http2(connection) => state.lend(connection, tenant, want),
-            Link::Http1(..) if want.http2.is_none() => state.streams = 1,
-            Link::Http1(..) => {}
+        match upstream {
+            UpstreamConnection::Http2(connection) => {
+                state.mark_active(connection, requester, needs)
+            }
+            UpstreamConnection::Http1(..) if needs.http2.is_none() => state.streams = 1,
+            UpstreamConnection::Http1(..) => {}
         }
     }
 
-    pub fn release(&self, link: Link, tenant: &Tenant, want: Want) {
+    pub fn release(
+        &self,
+        upstream: UpstreamConnection,
+        requester: &Requester,
+        needs: ConnectionNeeds,
+    ) {
         let mut state = self.state.lock();
-        let only_for = match &link {
-            Link::Http1(client, _) if client.is_free() => None,
-            Link::Http2(connection) if state.end_stream(connection, tenant, want) => {
-                connection.had_reset().then_some(tenant.id)
+        let reserved_for = match &upstream {
+            UpstreamConnection::Http1(client, _) if client.is_idle() => None,
+            UpstreamConnection::Http2(connection)
+                if state.end_stream(connection, requester, needs) =>
+            {
+                connection.had_reset().then_some(requester.id)
             }
             _ => return,
         };
-        let is_alike =
-            |idle: &&Idle| idle.only_for == only_for && idle.link.buffers() == link.buffers();
+        let is_alike = |idle: &&IdleConnection| {
+            idle.reserved_for == reserved_for && idle.upstream.buffers() == upstream.buffers()
+        };
         if (state.idle.len() < MAX_IDLE || state.idle.iter().filter(is_alike).count() < MAX_IDLE)
-            && let Some(_place) = self.totals.idle_place(tenant)
+            && let Some(_slot) = self.totals.idle_slot(requester)
         {
-            state.idle.push(Idle {
-                link,
-                only_for,
+            state.idle.push(IdleConnection {
+                upstream,
+                reserved_for,
                 since: Instant::now(),
-                _place,
+                _slot,
             });
         }
     }
@@ -183,79 +209,98 @@ impl Shelf {
     /// Closes expired idle connections. Returns whether any idle connection remains.
     pub fn sweep(&self, now: Instant) -> bool {
         let mut state = self.state.lock();
-        (state.idle).retain(|idle| now.duration_since(idle.since) < IDLE && !idle.link.is_closed());
-        (state.dials).retain(|_, dials| dials.iter().any(Dial::is_under_way));
+        (state.idle).retain(|idle| {
+            now.duration_since(idle.since) < IDLE_TIMEOUT && !idle.upstream.is_closed()
+        });
+        (state.dials).retain(|_, dials| dials.iter().any(PendingDial::is_in_progress));
         !state.idle.is_empty()
     }
 }
 
-impl Dial {
-    fn is_under_way(&self) -> bool {
+impl PendingDial {
+    fn is_in_progress(&self) -> bool {
         matches!(self.failed.has_changed(), Ok(false))
     }
 }
 
-impl State {
+impl ConnectionLists {
     /// Prefers an active HTTP/2 connection, then the most recently used idle one, so that surplus
     /// connections stay idle and expire.
-    fn take(&mut self, tenant: &Tenant, want: Want) -> Option<Link> {
-        if want.may_share()
-            && let Some(own) = self.busy.get_mut(&tenant.id)
+    fn take(
+        &mut self,
+        requester: &Requester,
+        needs: ConnectionNeeds,
+    ) -> Option<UpstreamConnection> {
+        if needs.may_share()
+            && let Some(own) = self.active.get_mut(&requester.id)
         {
             let now = Instant::now();
-            if let Some(busy) = own.iter_mut().rfind(|busy| busy.has_room(want, now)) {
-                busy.streams += 1;
-                return Some(Link::Http2(busy.connection.clone()));
+            if let Some(active) = own.iter_mut().rfind(|active| active.has_room(needs, now)) {
+                active.streams += 1;
+                return Some(UpstreamConnection::Http2(active.connection.clone()));
             }
         }
-        if want.avoids_idle {
+        if needs.avoids_idle {
             return None;
         }
         let index = self.idle.iter().rposition(|idle| {
-            idle.only_for.is_none_or(|id| id == tenant.id)
-                && want.is_met_by(&idle.link)
-                && idle.link.is_usable()
+            idle.reserved_for.is_none_or(|id| id == requester.id)
+                && needs.matches(&idle.upstream)
+                && idle.upstream.is_usable()
         })?;
-        let link = self.idle.remove(index).link;
-        if let Link::Http2(connection) = &link {
-            self.lend(connection, tenant, want);
+        let upstream = self.idle.remove(index).upstream;
+        if let UpstreamConnection::Http2(connection) = &upstream {
+            self.mark_active(connection, requester, needs);
         }
-        Some(link)
+        Some(upstream)
     }
 
-    fn lend(&mut self, connection: &Arc<Connection>, tenant: &Tenant, want: Want) {
-        self.busy.entry(tenant.id).or_default().push(Busy {
-            connection: connection.clone(),
-            streams: want.streams(),
-        });
+    fn mark_active(
+        &mut self,
+        connection: &Arc<Http2Connection>,
+        requester: &Requester,
+        needs: ConnectionNeeds,
+    ) {
+        self.active
+            .entry(requester.id)
+            .or_default()
+            .push(ActiveConnection {
+                connection: connection.clone(),
+                streams: needs.streams(),
+            });
     }
 
     /// Returns whether this was the connection's last stream.
-    fn end_stream(&mut self, connection: &Arc<Connection>, tenant: &Tenant, want: Want) -> bool {
+    fn end_stream(
+        &mut self,
+        connection: &Arc<Http2Connection>,
+        requester: &Requester,
+        needs: ConnectionNeeds,
+    ) -> bool {
         self.streams = connection.max_streams();
-        let Some(own) = self.busy.get_mut(&tenant.id) else {
+        let Some(own) = self.active.get_mut(&requester.id) else {
             return false;
         };
         let before = own.len();
-        own.retain_mut(|busy| {
-            if Arc::ptr_eq(&busy.connection, connection) {
-                busy.streams -= want.streams();
+        own.retain_mut(|active| {
+            if Arc::ptr_eq(&active.connection, connection) {
+                active.streams -= needs.streams();
             }
-            busy.streams > 0
+            active.streams > 0
         });
         let was_last = own.len() < before;
         if own.is_empty() {
-            self.busy.remove(&tenant.id);
+            self.active.remove(&requester.id);
         }
         was_last
     }
 }
 
-impl Busy {
-    fn has_room(&self, want: Want, now: Instant) -> bool {
+impl ActiveConnection {
+    fn has_room(&self, needs: ConnectionNeeds, now: Instant) -> bool {
         self.streams < MAX_STREAMS
-            && self.connection.buffers == want.buffers
-            && self.connection.takes_requests(now)
+            && self.connection.buffers == needs.buffers
+            && self.connection.accepts_requests(now)
             && self.streams < self.connection.max_streams()
     }
 }

@@ -10,13 +10,13 @@ use hyper_util::rt::TokioIo;
 use ipnet::IpNet;
 use percent_encoding::percent_decode_str;
 
-use super::Failure;
+use super::UpstreamError;
 use crate::common::body::Body;
 use crate::common::secret::Secret;
 use crate::common::target::{Host, Origin, Scheme, parse_authority};
-use crate::net::stream::Stream;
+use crate::net::stream::BoxedStream;
 
-pub struct Parent {
+pub struct ParentProxy {
     origin: Origin,
     login: Option<HeaderValue>,
     names: Vec<Host>,
@@ -25,13 +25,13 @@ pub struct Parent {
 
 /// `http[s]://[user[:password]@]host[:port]`
 #[derive(Clone)]
-pub struct ParentUrl {
+pub struct ParentProxyUrl {
     origin: Origin,
     user: Option<String>,
     password: Option<Secret>,
 }
 
-impl FromStr for ParentUrl {
+impl FromStr for ParentProxyUrl {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
@@ -43,8 +43,8 @@ impl FromStr for ParentUrl {
             _ => return Err(EXPECTED),
         };
         let authority = url.authority().ok_or(EXPECTED)?.as_str();
-        let (login, place) = authority.rsplit_once('@').unwrap_or(("", authority));
-        let (host, port) = parse_authority(place).map_err(|_| EXPECTED)?;
+        let (login, host_and_port) = authority.rsplit_once('@').unwrap_or(("", authority));
+        let (host, port) = parse_authority(host_and_port).map_err(|_| EXPECTED)?;
         let (user, password) = login.split_once(':').unwrap_or((login, ""));
         let decoded = |text: &str| {
             (!text.is_empty()).then(|| percent_decode_str(text).decode_utf8_lossy().into_owned())
@@ -58,10 +58,10 @@ impl FromStr for ParentUrl {
     }
 }
 
-impl Parent {
+impl ParentProxy {
     /// `except` has the syntax of `no_proxy`: a name also covers its subdomains.
     pub fn new(
-        url: ParentUrl,
+        url: ParentProxyUrl,
         password: Option<Secret>,
         except: &[String],
     ) -> Result<Self, String> {
@@ -92,7 +92,7 @@ impl Parent {
         &self.origin
     }
 
-    pub(super) fn carries(&self, host: &Host) -> bool {
+    pub(super) fn is_used_for(&self, host: &Host) -> bool {
         let is_under = |name: &Host| {
             host.as_str()
                 .strip_suffix(name.as_str())
@@ -106,11 +106,11 @@ impl Parent {
     /// judged.
     pub(super) async fn open_tunnel(
         &self,
-        stream: Stream,
+        stream: BoxedStream,
         host: &Host,
         port: u16,
-    ) -> Result<Stream, Failure> {
-        let broke = |error: hyper::Error| Failure::Parent(format!("broke off: {error}"));
+    ) -> Result<BoxedStream, UpstreamError> {
+        let broke = |error: hyper::Error| UpstreamError::Parent(format!("broke off: {error}"));
         let authority = format!("{host}:{port}");
         let mut request = Request::connect(&authority).header(HOST, &authority);
         if let Some(login) = &self.login {
@@ -123,11 +123,14 @@ impl Parent {
             .map_err(broke)?;
         tokio::spawn(connection.with_upgrades());
         let request = request.body(Body::default())?;
-        let reply = sender.send_request(request).await.map_err(broke)?;
-        if !reply.status().is_success() {
-            return Err(Failure::Parent(format!("answered {}", reply.status())));
+        let response = sender.send_request(request).await.map_err(broke)?;
+        if !response.status().is_success() {
+            return Err(UpstreamError::Parent(format!(
+                "answered {}",
+                response.status()
+            )));
         }
-        let tunnel = hyper::upgrade::on(reply).await.map_err(broke)?;
+        let tunnel = hyper::upgrade::on(response).await.map_err(broke)?;
         Ok(Box::new(TokioIo::new(tunnel)))
     }
 }
@@ -148,11 +151,12 @@ mod tests {
     #[test]
     fn exceptions_cover_a_name_with_all_below_it_and_networks() {
         let except = [".corp.test", "A.test", " 10.0.0.0/8", ""].map(String::from);
-        let parent = Parent::new("http://proxy.test:8080".parse().unwrap(), None, &except).unwrap();
-        let carries = |host| parent.carries(&Host::parse(host).unwrap());
+        let parent =
+            ParentProxy::new("http://proxy.test:8080".parse().unwrap(), None, &except).unwrap();
+        let is_used_for = |host| parent.is_used_for(&Host::parse(host).unwrap());
         let direct = ["corp.test", "x.y.corp.test", "a.test", "10.1.2.3"];
-        assert!(!direct.into_iter().any(carries));
+        assert!(!direct.into_iter().any(is_used_for));
         let proxied = ["nota.test", "corp.test.evil.test", "11.0.0.1"];
-        assert!(proxied.into_iter().all(carries));
+        assert!(proxied.into_iter().all(is_used_for));
     }
 }

@@ -15,23 +15,23 @@ use rustls::ClientConfig;
 use tokio::sync::OnceCell;
 use tokio::time::{sleep, timeout};
 
-use super::connection::{Incoming, Link};
-use super::dialer::{Dialer, secure};
-use super::error::{Failure, Retry, Unanswered};
-use super::origin_connections::{Found, Shelf, Want};
-use super::replay_body::Replay;
-use super::settings::{MAX_REPLY_HEAD, Settings};
-use super::{Loan, Sender, http2};
+use super::connection::{OriginBody, UpstreamConnection};
+use super::dialer::{Dialer, tls_connect};
+use super::error::{FailedAttempt, Retryability, UpstreamError};
+use super::origin_connections::{Checkout, ConnectionNeeds, OriginConnections};
+use super::replay_body::ReplayBody;
+use super::settings::{MAX_RESPONSE_HEAD, UpstreamSettings};
+use super::{PooledConnection, SendContext, http2};
 use crate::common::body::Body;
-use crate::common::runtime::cold::rare;
+use crate::common::runtime::cold::boxed_cold;
 use crate::common::target::{Host, Origin, Scheme};
 use crate::net::http1;
-use crate::net::stream::{Controls, Stream};
+use crate::net::stream::{BoxedStream, StreamControls};
 
 /// The most attempts at a request that the origin keeps refusing unprocessed.
-const MAX_SENDINGS: u32 = 10;
+const MAX_ATTEMPTS: u32 = 10;
 /// The backoff before the third attempt. It doubles with each further attempt.
-const FIRST_PAUSE: Duration = Duration::from_millis(10);
+const FIRST_BACKOFF: Duration = Duration::from_millis(10);
 /// How many times a request waits for another request's dial before it dials for itself.
 const MAX_WAITS: usize = 4;
 /// A larger upload can fill an HTTP/2 connection's window, so it gets a connection to itself.
@@ -39,68 +39,79 @@ const LARGE_UPLOAD: u64 = 1 << 20;
 
 pub struct Pool {
     dialer: Arc<Dialer>,
-    settings: Settings,
+    settings: UpstreamSettings,
     tls: OnceCell<Arc<ClientConfig>>,
     /// Holds only origins that have a connection, so the caps on connections bound its size.
-    shelves: Mutex<HashMap<Origin, Arc<Shelf>>>,
+    origins: Mutex<HashMap<Origin, Arc<OriginConnections>>>,
 }
 
 impl Pool {
-    pub fn new(dialer: Arc<Dialer>, settings: Settings) -> Self {
+    pub fn new(dialer: Arc<Dialer>, settings: UpstreamSettings) -> Self {
         Self {
             dialer,
             settings,
             tls: OnceCell::new(),
-            shelves: Mutex::default(),
+            origins: Mutex::default(),
         }
     }
 
     /// Sends a request, whose URI need hold only a path and query, to `origin`.
     pub async fn send(
         &self,
-        sender: Sender<'_>,
+        context: SendContext<'_>,
         origin: &Origin,
         head: &mut Parts,
         body: Body,
-    ) -> Result<(Response<Incoming>, Loan), Failure> {
-        let mut want = Want {
+    ) -> Result<(Response<OriginBody>, PooledConnection), UpstreamError> {
+        let mut needs = ConnectionNeeds {
             http2: needs_http2(head, origin),
-            buffers: sender.buffers,
-            alone: body.size_hint().lower() > LARGE_UPLOAD,
+            buffers: context.buffers,
+            exclusive: body.size_hint().lower() > LARGE_UPLOAD,
             avoids_idle: false,
         };
-        let (mut body, mut refusals) = (Replay::new(body), 0);
+        let (mut body, mut refusals) = (ReplayBody::new(body), 0);
         loop {
-            let shelf = self.connections_to(origin)?;
-            let (link, is_new) = match shelf.take(sender.tenant, want) {
-                Some(link) => (link, false),
-                None => rare(self.in_time(self.connect(sender, origin, &shelf, want))).await?,
+            let connections = self.connections_to(origin)?;
+            let (upstream, is_new) = match connections.take(context.requester, needs) {
+                Some(upstream) => (upstream, false),
+                None => {
+                    boxed_cold(self.with_connect_timeout(self.connect(
+                        context,
+                        origin,
+                        &connections,
+                        needs,
+                    )))
+                    .await?
+                }
             };
-            let mut loan = Loan::new(link, shelf, sender.tenant.clone(), want);
-            let was_sent = sender.sent.swap(true, Relaxed);
-            let Unanswered { failure, retry } = match loan.send(head, body).await {
-                Ok(reply) => return Ok((reply, loan)),
+            let mut pooled =
+                PooledConnection::new(upstream, connections, context.requester.clone(), needs);
+            let was_sent = context.sent.swap(true, Relaxed);
+            let FailedAttempt { failure, retry } = match pooled.send(head, body).await {
+                Ok(response) => return Ok((response, pooled)),
                 Err(unanswered) => unanswered,
             };
-            drop(loan);
-            if matches!(retry, Retry::Unsent(_) | Retry::Refused(_)) {
-                sender.sent.store(was_sent, Relaxed);
+            drop(pooled);
+            if matches!(retry, Retryability::Unsent(_) | Retryability::Refused(_)) {
+                context.sent.store(was_sent, Relaxed);
             }
             body = match retry {
                 // An origin may close an idle connection just as we reuse it.
-                Retry::BareRead if !is_new && !want.avoids_idle => {
-                    want.avoids_idle = true;
-                    Replay::default()
+                Retryability::SafeToRepeat if !is_new && !needs.avoids_idle => {
+                    needs.avoids_idle = true;
+                    ReplayBody::default()
                 }
-                Retry::Unsent(body) if !is_new => body,
-                Retry::Unsent(body) | Retry::Refused(Some(body)) if refusals + 1 < MAX_SENDINGS => {
+                Retryability::Unsent(body) if !is_new => body,
+                Retryability::Unsent(body) | Retryability::Refused(Some(body))
+                    if refusals + 1 < MAX_ATTEMPTS =>
+                {
                     if refusals > 0 {
-                        rare(pause(refusals)).await;
+                        boxed_cold(back_off(refusals)).await;
                     }
                     refusals += 1;
                     body
                 }
-                Retry::Refused(_) => return Err(Failure::NotBegun),
+                Retryability::Refused(_) => return Err(UpstreamError::Unprocessed),
                 _ => return Err(failure),
             };
         }
@@ -109,71 +120,77 @@ impl Pool {
     /// Opens an unpooled TCP connection, for an opaque tunnel.
     pub async fn tunnel(
         &self,
-        sender: Sender<'_>,
+        context: SendContext<'_>,
         host: &Host,
         port: u16,
-    ) -> Result<Stream, Failure> {
+    ) -> Result<BoxedStream, UpstreamError> {
         #[expect(clippy::disallowed_methods, reason = "the pool dials")]
-        let dialled = self.dialer.dial(sender, host, port, &self.settings);
-        self.in_time(dialled).await
+        let dialled = self.dialer.dial(context, host, port, &self.settings);
+        self.with_connect_timeout(dialled).await
     }
 
     /// Closes expired idle connections. Requests in flight are not affected.
     pub fn sweep(&self, now: Instant) {
-        let is_wanted = |shelf: &Arc<Shelf>| {
+        let is_wanted = |connections: &Arc<OriginConnections>| {
             // Checked first, since a request that ends now returns its connection to the idle list.
-            let is_in_use = Arc::strong_count(shelf) > 1;
-            shelf.sweep(now) || is_in_use
+            let is_in_use = Arc::strong_count(connections) > 1;
+            connections.sweep(now) || is_in_use
         };
-        self.shelves.lock().retain(|_, shelf| is_wanted(shelf));
+        self.origins
+            .lock()
+            .retain(|_, connections| is_wanted(connections));
     }
 
-    fn connections_to(&self, origin: &Origin) -> Result<Arc<Shelf>, http::Error> {
-        let mut shelves = self.shelves.lock();
-        if let Some(shelf) = shelves.get(origin) {
-            return Ok(shelf.clone());
+    fn connections_to(&self, origin: &Origin) -> Result<Arc<OriginConnections>, http::Error> {
+        let mut origins = self.origins.lock();
+        if let Some(connections) = origins.get(origin) {
+            return Ok(connections.clone());
         }
         let host = HeaderValue::try_from(origin.authority())?;
-        let shelf = Arc::new(Shelf::new(origin.scheme, host, self.dialer.totals.clone()));
-        shelves.insert(origin.clone(), shelf.clone());
-        Ok(shelf)
+        let connections = Arc::new(OriginConnections::new(
+            origin.scheme,
+            host,
+            self.dialer.totals.clone(),
+        ));
+        origins.insert(origin.clone(), connections.clone());
+        Ok(connections)
     }
 
-    async fn in_time<T>(
+    async fn with_connect_timeout<T>(
         &self,
-        work: impl Future<Output = Result<T, Failure>>,
-    ) -> Result<T, Failure> {
+        work: impl Future<Output = Result<T, UpstreamError>>,
+    ) -> Result<T, UpstreamError> {
         let done = timeout(self.settings.timeouts.connect, work).await;
-        done.unwrap_or(Err(Failure::ConnectTimeout))
+        done.unwrap_or(Err(UpstreamError::ConnectTimeout))
     }
 
     /// Waits for a dial in progress, or dials. Also returns whether the connection is new.
     async fn connect(
         &self,
-        sender: Sender<'_>,
+        context: SendContext<'_>,
         origin: &Origin,
-        shelf: &Shelf,
-        want: Want,
-    ) -> Result<(Link, bool), Failure> {
-        let patience = self.settings.timeouts.connect / 2;
+        connections: &OriginConnections,
+        needs: ConnectionNeeds,
+    ) -> Result<(UpstreamConnection, bool), UpstreamError> {
+        let max_wait = self.settings.timeouts.connect / 2;
         let mut waited_for = None;
         for _ in 0..MAX_WAITS {
-            match shelf.find(sender.tenant, want, patience) {
-                Found::Link(link) => return Ok((link, false)),
-                Found::Wait(mut failed) => {
-                    if let Ok(Ok(())) = timeout(patience, failed.changed()).await {
+            match connections.take_or_dial(context.requester, needs, max_wait) {
+                Checkout::Ready(upstream) => return Ok((upstream, false)),
+                Checkout::Wait(mut failed) => {
+                    if let Ok(Ok(())) = timeout(max_wait, failed.changed()).await {
                         break;
                     }
                 }
-                Found::Dial(others) => {
+                Checkout::PendingDial(others) => {
                     waited_for = others;
                     break;
                 }
             }
         }
-        let opened = rare(self.open(sender, origin, shelf, want)).await;
+        let opened = boxed_cold(self.open(context, origin, connections, needs)).await;
         match (&opened, &waited_for) {
-            (Ok(link), _) => shelf.add(link, sender.tenant, want),
+            (Ok(upstream), _) => connections.register(upstream, context.requester, needs),
             (Err(_), Some(others)) => others.send_replace(()),
             (Err(_), None) => {}
         }
@@ -182,33 +199,35 @@ impl Pool {
 
     async fn open(
         &self,
-        sender: Sender<'_>,
+        context: SendContext<'_>,
         origin: &Origin,
-        shelf: &Shelf,
-        want: Want,
-    ) -> Result<Link, Failure> {
+        connections: &OriginConnections,
+        needs: ConnectionNeeds,
+    ) -> Result<UpstreamConnection, UpstreamError> {
         #[expect(clippy::disallowed_methods, reason = "the pool dials")]
-        let dialled = (self.dialer).dial(sender, &origin.host, origin.port, &self.settings);
-        let (mut stream, mut is_http2) = (dialled.await?, want.http2 == Some(true));
+        let dialled = (self.dialer).dial(context, &origin.host, origin.port, &self.settings);
+        let (mut stream, mut is_http2) = (dialled.await?, needs.http2 == Some(true));
         if origin.scheme == Scheme::Https {
             let build = async || self.dialer.tls_config(&self.settings);
             let config = self.tls.get_or_try_init(build).await?;
-            let protocols = match want.http2 {
+            let protocols = match needs.http2 {
                 Some(false) => vec![b"http/1.1".to_vec()],
                 _ => vec![b"h2".to_vec(), b"http/1.1".to_vec()],
             };
-            let secured = secure(stream, config, &origin.host, protocols, want.buffers).await?;
+            let secured =
+                tls_connect(stream, config, &origin.host, protocols, needs.buffers).await?;
             is_http2 = secured.get_ref().1.alpn_protocol() == Some(b"h2");
             stream = Box::new(secured);
         }
         if is_http2 {
-            let streams = shelf.expected_streams();
-            let connection = http2::Connection::handshake(stream, want.buffers, streams).await?;
-            return Ok(Link::Http2(connection));
+            let streams = connections.expected_streams();
+            let connection =
+                http2::Http2Connection::handshake(stream, needs.buffers, streams).await?;
+            return Ok(UpstreamConnection::Http2(connection));
         }
-        let client = http1::Client::new(stream, MAX_REPLY_HEAD);
-        client.follow(Controls::new(want.buffers));
-        Ok(Link::Http1(client, want.buffers))
+        let client = http1::Http1Client::new(stream, MAX_RESPONSE_HEAD);
+        client.set_controls(StreamControls::new(needs.buffers));
+        Ok(UpstreamConnection::Http1(client, needs.buffers))
     }
 }
 
@@ -227,7 +246,7 @@ fn needs_http2(head: &Parts, origin: &Origin) -> Option<bool> {
 }
 
 /// Sleeps with jitter, so that requests that were refused together are not retried together.
-async fn pause(refusals: u32) {
-    let longest = FIRST_PAUSE * (1 << refusals);
+async fn back_off(refusals: u32) {
+    let longest = FIRST_BACKOFF * (1 << refusals);
     sleep(longest.mul_f32(0.5 + fastrand::f32() / 2.0)).await;
 }

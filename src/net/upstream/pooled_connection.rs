@@ -6,33 +6,38 @@ use http::Response;
 use http::request::Parts;
 use tokio::time::timeout;
 
-use super::connection::{self, Incoming, Link};
-use super::error::{Failure, Retry, Unanswered};
+use super::connection::{self, OriginBody, UpstreamConnection};
+use super::error::{FailedAttempt, Retryability, UpstreamError};
 use super::http2::{self, LateUpload};
-use super::origin_connections::{Shelf, Want};
-use super::replay_body::Replay;
-use super::requester::Tenant;
-use crate::net::http1::LATE_UPLOAD;
-use crate::net::stream::Stream;
+use super::origin_connections::{ConnectionNeeds, OriginConnections};
+use super::replay_body::ReplayBody;
+use super::requester::Requester;
+use crate::net::http1::LATE_UPLOAD_TIMEOUT;
+use crate::net::stream::BoxedStream;
 
 /// Must outlive the response body. Dropping it returns the connection to the pool.
-pub struct Loan {
-    link: Option<Link>,
-    shelf: Arc<Shelf>,
-    tenant: Arc<Tenant>,
-    want: Want,
+pub struct PooledConnection {
+    upstream: Option<UpstreamConnection>,
+    connections: Arc<OriginConnections>,
+    requester: Arc<Requester>,
+    needs: ConnectionNeeds,
     upload: Option<LateUpload>,
     /// The response was a success, so the origin may still want the rest of the request body.
     is_accepted: bool,
 }
 
-impl Loan {
-    pub(super) fn new(link: Link, shelf: Arc<Shelf>, tenant: Arc<Tenant>, want: Want) -> Self {
+impl PooledConnection {
+    pub(super) fn new(
+        upstream: UpstreamConnection,
+        connections: Arc<OriginConnections>,
+        requester: Arc<Requester>,
+        needs: ConnectionNeeds,
+    ) -> Self {
         Self {
-            link: Some(link),
-            shelf,
-            tenant,
-            want,
+            upstream: Some(upstream),
+            connections,
+            requester,
+            needs,
             upload: None,
             is_accepted: false,
         }
@@ -42,49 +47,62 @@ impl Loan {
     pub(super) async fn send(
         &mut self,
         head: &mut Parts,
-        mut body: Replay,
-    ) -> Result<Response<Incoming>, Unanswered> {
-        let shelf = &*self.shelf;
-        match &mut self.link {
-            Some(Link::Http1(client, _)) => {
-                let reply = connection::send_http1(client, head, &shelf.host, body).await?;
-                Ok(reply.map(Incoming::Left))
+        mut body: ReplayBody,
+    ) -> Result<Response<OriginBody>, FailedAttempt> {
+        let connections = &*self.connections;
+        match &mut self.upstream {
+            Some(UpstreamConnection::Http1(client, _)) => {
+                let response =
+                    connection::send_http1(client, head, &connections.host, body).await?;
+                Ok(response.map(OriginBody::Left))
             }
-            Some(Link::Http2(connection)) => {
-                body.keep(|| shelf.totals.kept_bytes(&self.tenant));
-                let request = http2::request(head, &body, shelf.scheme, &shelf.host)?;
-                let (reply, upload) = Box::pin(connection.send(request, body)).await?;
-                (self.upload, self.is_accepted) = (upload, reply.status().is_success());
-                Ok(reply.map(Incoming::Right))
+            Some(UpstreamConnection::Http2(connection)) => {
+                body.start_buffering(|| connections.totals.replay_budget(&self.requester));
+                let request = http2::request(head, &body, connections.scheme, &connections.host)?;
+                let (response, upload) = Box::pin(connection.send(request, body)).await?;
+                (self.upload, self.is_accepted) = (upload, response.status().is_success());
+                Ok(response.map(OriginBody::Right))
             }
-            None => Err(Unanswered::new(Failure::NotBegun, Retry::Unsent(body))),
+            None => Err(FailedAttempt::new(
+                UpstreamError::Unprocessed,
+                Retryability::Unsent(body),
+            )),
         }
     }
 
     /// Takes the stream after a 101 response.
-    pub fn upgrade(&mut self) -> Option<Stream> {
-        match &mut self.link {
-            Some(Link::Http1(client, _)) => client.upgrade(),
+    pub fn upgrade(&mut self) -> Option<BoxedStream> {
+        match &mut self.upstream {
+            Some(UpstreamConnection::Http1(client, _)) => client.upgrade(),
             _ => None,
         }
     }
 }
 
-impl Drop for Loan {
+impl Drop for PooledConnection {
     fn drop(&mut self) {
-        let Some(link) = self.link.take() else { return };
+        let Some(upstream) = self.upstream.take() else {
+            return;
+        };
         let Some(mut upload) = self.upload.take().filter(|it| !it.is_finished()) else {
-            return self.shelf.release(link, &self.tenant, self.want);
+            return self
+                .connections
+                .release(upstream, &self.requester, self.needs);
         };
         // The stream counts as this requester's until its upload has ended.
         let is_wanted = self.is_accepted;
-        let loan = Self::new(link, self.shelf.clone(), self.tenant.clone(), self.want);
+        let pooled = Self::new(
+            upstream,
+            self.connections.clone(),
+            self.requester.clone(),
+            self.needs,
+        );
         tokio::spawn(async move {
-            if !is_wanted || timeout(LATE_UPLOAD, &mut upload).await.is_err() {
+            if !is_wanted || timeout(LATE_UPLOAD_TIMEOUT, &mut upload).await.is_err() {
                 upload.abort();
                 let _ = upload.await;
             }
-            drop(loan);
+            drop(pooled);
         });
     }
 }

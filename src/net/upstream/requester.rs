@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use tokio::sync::Semaphore;
 
-use crate::common::runtime::capacity::{Count, FairPlace};
+use crate::common::runtime::capacity::{CapacityCounter, FairShareGuard};
 use crate::net::descriptors;
 use crate::net::stream::BufferSize;
 
@@ -14,76 +14,79 @@ const MAX_IDLE_EACH: usize = 1024;
 /// Further lookups queue, since each takes sockets and the resolver's time.
 const MAX_LOOKUPS_EACH: usize = 128;
 /// The cap on all bytes of request bodies that are buffered for a retry.
-const MAX_KEPT: usize = 128 << 20;
+const MAX_REPLAY_BYTES: usize = 128 << 20;
 
 /// A sandbox, or one of the gateway's own clients.
-pub struct Tenant {
+pub struct Requester {
     pub(super) id: u64,
     pub(super) lookups: Semaphore,
-    idle: Count,
-    kept: Count,
+    idle: CapacityCounter,
+    replay_bytes: CapacityCounter,
 }
 
 /// Who sends a request, with what buffer size, and where to report that it was sent.
 #[derive(Clone, Copy)]
-pub struct Sender<'a> {
-    pub tenant: &'a Arc<Tenant>,
+pub struct SendContext<'a> {
+    pub requester: &'a Arc<Requester>,
     pub buffers: BufferSize,
     /// True if the origin may have processed the request.
     pub sent: &'a AtomicBool,
 }
 
 /// The usage of all requesters together.
-pub(super) struct Totals {
-    idle: Count,
+pub(super) struct PoolTotals {
+    idle: CapacityCounter,
     max_idle: usize,
-    kept: Count,
+    replay_bytes: CapacityCounter,
 }
 
 /// One body's part of the quota for replay buffers.
-pub(super) struct KeptBytes(FairPlace);
+pub(super) struct ReplayBudget(FairShareGuard);
 
-impl Default for Tenant {
+impl Default for Requester {
     fn default() -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         Self {
             id: NEXT.fetch_add(1, Relaxed),
             lookups: Semaphore::new(MAX_LOOKUPS_EACH),
-            idle: Count::default(),
-            kept: Count::default(),
+            idle: CapacityCounter::default(),
+            replay_bytes: CapacityCounter::default(),
         }
     }
 }
 
-impl Tenant {
+impl Requester {
     /// Whether any idle connection counts against this requester.
     pub fn has_idle_connections(&self) -> bool {
         self.idle.get() > 0
     }
 }
 
-impl Totals {
+impl PoolTotals {
     pub fn new() -> Self {
         Self {
-            idle: Count::default(),
-            max_idle: descriptors::for_spare_links(),
-            kept: Count::default(),
+            idle: CapacityCounter::default(),
+            max_idle: descriptors::for_idle_connections(),
+            replay_bytes: CapacityCounter::default(),
         }
     }
 
     /// An idle connection counts against the requester that used it last.
-    pub fn idle_place(&self, tenant: &Tenant) -> Option<FairPlace> {
-        let mut place = FairPlace::empty(&tenant.idle, &self.idle);
-        (tenant.idle.get() < MAX_IDLE_EACH && place.grow(1, self.max_idle)).then_some(place)
+    pub fn idle_slot(&self, requester: &Requester) -> Option<FairShareGuard> {
+        let mut slot = FairShareGuard::empty(&requester.idle, &self.idle);
+        (requester.idle.get() < MAX_IDLE_EACH && slot.grow(1, self.max_idle)).then_some(slot)
     }
 
-    pub fn kept_bytes(&self, tenant: &Tenant) -> KeptBytes {
-        KeptBytes(FairPlace::empty(&tenant.kept, &self.kept))
+    pub fn replay_budget(&self, requester: &Requester) -> ReplayBudget {
+        ReplayBudget(FairShareGuard::empty(
+            &requester.replay_bytes,
+            &self.replay_bytes,
+        ))
     }
 }
 
-impl KeptBytes {
+impl ReplayBudget {
     pub fn grow(&mut self, bytes: usize) -> bool {
-        self.0.grow(bytes, MAX_KEPT)
+        self.0.grow(bytes, MAX_REPLAY_BYTES)
     }
 }

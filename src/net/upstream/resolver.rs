@@ -18,7 +18,7 @@ use parking_lot::Mutex;
 use tokio::sync::{OnceCell, SemaphorePermit};
 use tokio::time::sleep;
 
-use super::{Failure, Tenant};
+use super::{Requester, UpstreamError};
 use crate::common::runtime::timeout::timeout;
 use crate::common::target::Host;
 
@@ -31,30 +31,30 @@ const UNANSWERED_FOR: Duration = Duration::from_secs(60);
 /// The cap on lookups that continue after `lookup_within` has timed out.
 const MAX_OVERDUE: usize = 128;
 
-pub struct Resolver {
+pub struct OriginResolver {
     /// Replaces the system's name servers.
     server: Option<SocketAddr>,
     client: OnceCell<Arc<TokioResolver>>,
-    unanswered: OnceLock<Arc<Unanswered>>,
+    unanswered: OnceLock<Arc<UnansweredNames>>,
 }
 
-struct Unanswered {
+struct UnansweredNames {
     /// Names for which `lookup_within` has recently timed out.
     names: Cache<Host, ()>,
     /// Timed-out names whose lookup is still running.
     overdue: Mutex<HashSet<Host>>,
 }
 
-type Outcome<'a> = Result<Addresses<'a>, NetError>;
+type LookupResult<'a> = Result<ResolvedAddresses<'a>, NetError>;
 
-pub struct Addresses<'a> {
+pub struct ResolvedAddresses<'a> {
     /// IPv4 and IPv6 interleaved, so that an unreachable family causes little delay.
     pub known: Vec<IpAddr>,
     /// Yields the remaining addresses, if one family has not answered yet.
-    pub rest: Option<BoxFuture<'a, Result<Vec<IpAddr>, Failure>>>,
+    pub rest: Option<BoxFuture<'a, Result<Vec<IpAddr>, UpstreamError>>>,
 }
 
-impl Resolver {
+impl OriginResolver {
     pub fn new(server: Option<SocketAddr>) -> Self {
         Self {
             server,
@@ -66,37 +66,43 @@ impl Resolver {
     pub async fn lookup<'a>(
         &'a self,
         host: &'a Host,
-        tenant: &'a Tenant,
-    ) -> Result<Addresses<'a>, Failure> {
+        requester: &'a Requester,
+    ) -> Result<ResolvedAddresses<'a>, UpstreamError> {
         if let Some(ip) = host.ip() {
-            return Ok(Addresses::all(vec![ip]));
+            return Ok(ResolvedAddresses::all(vec![ip]));
         }
-        let turn = tenant.lookups.acquire().await.ok();
+        let permit = requester.lookups.acquire().await.ok();
         let client = self.client().await.map_err(failed)?;
-        query(client, host.clone(), turn).await.map_err(failed)
+        query(client, host.clone(), permit).await.map_err(failed)
     }
 
     /// Returns the addresses that resolve within `max_wait`, which may be none.
-    pub async fn within(&self, patience: Duration, host: &Host, tenant: &Tenant) -> Vec<IpAddr> {
+    pub async fn lookup_within(
+        &self,
+        max_wait: Duration,
+        host: &Host,
+        requester: &Requester,
+    ) -> Vec<IpAddr> {
         // Outside the timeout, or a requester could skip the lookup by using up its own permits.
-        let _turn = tenant.lookups.acquire().await.ok();
+        let _permit = requester.lookups.acquire().await.ok();
         let Ok(client) = self.client().await else {
             return Vec::new();
         };
-        let unanswered = self.unanswered.get_or_init(Unanswered::new);
+        let unanswered = self.unanswered.get_or_init(UnansweredNames::new);
         // Read after queueing, since an earlier lookup may just have timed out on this name.
         let is_known_silent = unanswered.names.contains_key(host);
-        let patience = match is_known_silent {
-            true => patience.min(RESOLUTION_DELAY),
-            false => patience,
+        let max_wait = match is_known_silent {
+            true => max_wait.min(RESOLUTION_DELAY),
+            false => max_wait,
         };
         let mut lookup = query(client, host.clone(), None).boxed();
-        let Ok(found) = timeout(patience, &mut lookup).await else {
+        let Ok(found) = timeout(max_wait, &mut lookup).await else {
             unanswered.timed_out(host, is_known_silent, lookup);
             return Vec::new();
         };
         unanswered.ended(host, &found);
-        let Addresses { mut known, rest } = found.unwrap_or(Addresses::all(Vec::new()));
+        let ResolvedAddresses { mut known, rest } =
+            found.unwrap_or(ResolvedAddresses::all(Vec::new()));
         if let Some(rest) = rest
             && let Ok(Ok(others)) = timeout(OTHER_FAMILY, rest).await
         {
@@ -111,7 +117,7 @@ impl Resolver {
     }
 }
 
-impl Unanswered {
+impl UnansweredNames {
     fn new() -> Arc<Self> {
         let names = Cache::builder().max_capacity(UNANSWERED_NAMES);
         Arc::new(Self {
@@ -126,7 +132,7 @@ impl Unanswered {
         self: &Arc<Self>,
         host: &Host,
         is_known_silent: bool,
-        lookup: BoxFuture<'static, Outcome<'static>>,
+        lookup: BoxFuture<'static, LookupResult<'static>>,
     ) {
         let mut overdue = self.overdue.lock();
         if overdue.len() >= MAX_OVERDUE && !overdue.contains(host) {
@@ -148,7 +154,7 @@ impl Unanswered {
         }
     }
 
-    fn ended(&self, host: &Host, found: &Outcome<'_>) {
+    fn ended(&self, host: &Host, found: &LookupResult<'_>) {
         if (found.as_ref().err()).is_none_or(NetError::is_no_records_found) {
             self.names.invalidate(host);
         }
@@ -158,13 +164,13 @@ impl Unanswered {
 async fn query(
     client: Arc<TokioResolver>,
     host: Host,
-    turn: Option<SemaphorePermit<'_>>,
-) -> Outcome<'_> {
+    permit: Option<SemaphorePermit<'_>>,
+) -> LookupResult<'_> {
     let mut both = {
         let (client, host) = (client.clone(), host.clone());
         async move {
-            let _turn = turn;
-            client.lookup_ip(host.as_str()).await.map(by_turns)
+            let _permit = permit;
+            client.lookup_ip(host.as_str()).await.map(interleave)
         }
         .boxed()
     };
@@ -173,36 +179,36 @@ async fn query(
         sleep(RESOLUTION_DELAY).await;
         let ask = |kind| client.lookup(host.as_str(), kind).boxed();
         let (found, _) = select_ok([RecordType::A, RecordType::AAAA].map(ask)).await?;
-        Ok::<_, NetError>(by_turns(found.into()))
+        Ok::<_, NetError>(interleave(found.into()))
     };
     let known = tokio::select! {
         biased;
-        found = &mut both => return found.map(Addresses::all),
+        found = &mut both => return found.map(ResolvedAddresses::all),
         Ok(known) = either => known,
     };
     let had = known.clone();
     let others = move |all: Vec<_>| all.into_iter().filter(|ip| !had.contains(ip)).collect();
-    Ok(Addresses {
+    Ok(ResolvedAddresses {
         known,
         rest: Some(both.map(|found| found.map(others).map_err(failed)).boxed()),
     })
 }
 
-impl Addresses<'_> {
+impl ResolvedAddresses<'_> {
     fn all(known: Vec<IpAddr>) -> Self {
         Self { known, rest: None }
     }
 }
 
-fn by_turns(found: LookupIp) -> Vec<IpAddr> {
+fn interleave(found: LookupIp) -> Vec<IpAddr> {
     let (v4, v6): (Vec<_>, Vec<_>) = found.iter().partition(IpAddr::is_ipv4);
     let mut ranked: Vec<_> = (0..).zip(v4).chain((0..).zip(v6)).collect();
     ranked.sort_by_key(|&(rank, _)| rank);
     ranked.into_iter().map(|(_, ip)| ip).collect()
 }
 
-fn failed(error: NetError) -> Failure {
-    Failure::Resolve(error.to_string())
+fn failed(error: NetError) -> UpstreamError {
+    UpstreamError::Resolve(error.to_string())
 }
 
 #[expect(clippy::disallowed_methods, reason = "the dialler's resolver")]

@@ -11,10 +11,10 @@ use rustls::sign::CertifiedKey;
 
 use crate::common::target::Host;
 
-pub const MAX_REPLY_HEAD: usize = 128 * 1024;
+pub const MAX_RESPONSE_HEAD: usize = 128 * 1024;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Settings {
+pub struct UpstreamSettings {
     /// Dial here instead, keeping the request's host for TLS.
     pub address: Option<(Host, u16)>,
     /// Networks that may be dialled although they are not public.
@@ -22,7 +22,7 @@ pub struct Settings {
     /// Trusted beside the system's roots.
     pub roots: Vec<CertificateDer<'static>>,
     pub client: Option<ClientIdentity>,
-    pub timeouts: Timeouts,
+    pub timeouts: UpstreamTimeouts,
 }
 
 /// The client certificate and key that the gateway presents to an origin.
@@ -55,7 +55,7 @@ impl Hash for ClientIdentity {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Timeouts {
+pub struct UpstreamTimeouts {
     /// For name resolution, TCP and TLS together.
     pub connect: Duration,
     /// From the last byte of the request to the response headers.
@@ -64,7 +64,7 @@ pub struct Timeouts {
     pub idle: Duration,
 }
 
-impl Default for Timeouts {
+impl Default for UpstreamTimeouts {
     fn default() -> Self {
         Self {
             connect: Duration::from_secs(10),

@@ -18,21 +18,21 @@ mod shadowed;
 mod tests;
 mod unused;
 
-pub use diff::{Change, Verdict, diff};
-pub use unused::idle_rules;
+pub use diff::{ExampleVerdict, PolicyChange, diff};
+pub use unused::unused_rules;
 
 /// Whether a secret of the old policy and one of the new have the same source.
 type SameSecret<'a> = &'a dyn Fn(&str, &str) -> bool;
 
 /// Counts steps, not time, so that every machine gives the same answer.
-struct Budget(usize);
+struct StepBudget(usize);
 
 #[derive(Debug)]
-struct GaveUp;
+struct BudgetExhausted;
 
-impl Budget {
-    fn spend(&mut self, steps: usize) -> Result<(), GaveUp> {
-        self.0 = self.0.checked_sub(steps).ok_or(GaveUp)?;
+impl StepBudget {
+    fn spend(&mut self, steps: usize) -> Result<(), BudgetExhausted> {
+        self.0 = self.0.checked_sub(steps).ok_or(BudgetExhausted)?;
         Ok(())
     }
 }

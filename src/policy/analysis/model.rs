@@ -6,12 +6,13 @@ use std::sync::Arc;
 
 use http::Method;
 
-use super::paths::{self, Pattern};
-use super::{Budget, GaveUp};
+use super::paths::{self, NfaPattern};
+use super::{BudgetExhausted, StepBudget};
 use crate::common::limit::Limit;
 use crate::common::sandbox::Params;
 use crate::policy::{
-    Effect, Excuse, Fields, Grant, Kind, Limited, Match, Policy, RequestPattern, Rule,
+    Effect, Exception, MatchMode, Policy, RequestPattern, Rule, RuleConditions, RuleGrant,
+    RuleKind, RuleLimits,
 };
 use crate::protocols::matching::glob::{GLOBSTAR, PARAM, STAR};
 use crate::protocols::matching::params;
@@ -21,63 +22,63 @@ pub const BODY: &str = "body ";
 const FILLED: &str = "filled ";
 
 /// A rule, or the `deny`-style copy of it that decides when its limits apply.
-pub struct Line<'a> {
+pub struct RuleModel<'a> {
     pub rule: &'a Rule,
     /// Empty except in that copy.
     pub limits: &'a [Arc<Limit>],
     /// Equal for rules that behave the same, provided that services of the same name do.
-    pub meaning: String,
+    pub fingerprint: String,
     /// The rule's own conditions, and then each entry of `unless`.
-    parts: Vec<Part<'a>>,
+    clauses: Vec<Clause<'a>>,
     /// The unknown that says that an `ask` on the body covers an action but cannot grant it.
     cannot_grant: Option<String>,
 }
 
-struct Part<'a> {
+struct Clause<'a> {
     request: Option<&'a RequestPattern>,
     /// A pattern with an unknown matches at least the paths that the real one does.
-    paths: Vec<(Pattern, Option<String>)>,
+    paths: Vec<(NfaPattern, Option<String>)>,
     /// With sample parameters. They decide nothing, but bring up paths that make good examples.
-    samples: Vec<Pattern>,
+    samples: Vec<NfaPattern>,
     /// For each pattern with a wildcard, all paths that begin as it does.
-    stems: Vec<Pattern>,
+    stems: Vec<NfaPattern>,
     conditions: Vec<String>,
 }
 
 /// A class of requests, and the rules that may match it.
-pub struct Case<'a> {
+pub struct RequestClass<'a> {
     pub method: &'a Method,
     pub path: &'a str,
     pub websocket: bool,
-    pub hits: Vec<Hit<'a>>,
+    pub hits: Vec<RuleMatch<'a>>,
     /// Whether this is the first of a run of cases that differ only in their method.
     pub is_first: bool,
 }
 
 /// A pattern that a path matches: the rule's index, the rule, its clause's index, and an unknown.
-type Owner<'a> = (usize, &'a Line<'a>, usize, Option<&'a str>);
+type PatternOwner<'a> = (usize, &'a RuleModel<'a>, usize, Option<&'a str>);
 
-pub struct Hit<'a> {
+pub struct RuleMatch<'a> {
     /// The rule's index in the list that `each_case` was given.
     pub position: usize,
-    pub line: &'a Line<'a>,
-    own: Test<'a>,
-    excuses: Vec<Test<'a>>,
+    pub model: &'a RuleModel<'a>,
+    own: ClauseMatch<'a>,
+    exceptions: Vec<ClauseMatch<'a>>,
 }
 
-struct Test<'a> {
+struct ClauseMatch<'a> {
     /// One of these unknowns must hold. `None` always does.
     any: Vec<Option<&'a str>>,
     all: &'a [String],
 }
 
 /// For each of the policy's rules, its model and that of its limits.
-pub fn lines<'a>(policy: &'a Policy, samples: &Params) -> Vec<Vec<Line<'a>>> {
+pub fn models<'a>(policy: &'a Policy, samples: &Params) -> Vec<Vec<RuleModel<'a>>> {
     let of_rule = |rule: &'a Rule| {
         let for_limits = rule.limited.as_deref();
         let for_limits =
-            for_limits.map(|Limited { when, limits }| Line::new(when, limits, samples));
-        let own = Line::new(rule, &[], samples);
+            for_limits.map(|RuleLimits { when, limits }| RuleModel::new(when, limits, samples));
+        let own = RuleModel::new(rule, &[], samples);
         [own].into_iter().chain(for_limits).collect()
     };
     policy.rules.iter().map(of_rule).collect()
@@ -86,13 +87,13 @@ pub fn lines<'a>(policy: &'a Policy, samples: &Params) -> Vec<Vec<Line<'a>>> {
 /// Visits every class of requests that a rule of interest may match, and perhaps others.
 /// With `every_path`, it leaves none out.
 pub fn each_case(
-    lines: &[(&Line, bool)],
+    models: &[(&RuleModel, bool)],
     every_path: bool,
-    budget: &mut Budget,
-    mut visit: impl FnMut(&Case, &mut Budget) -> Result<(), GaveUp>,
-) -> Result<(), GaveUp> {
-    let any_path = Pattern::new(&format!("/{GLOBSTAR}"), Match::Surely);
-    let (patterns, owners) = patterns(lines, (&any_path, every_path));
+    budget: &mut StepBudget,
+    mut visit: impl FnMut(&RequestClass, &mut StepBudget) -> Result<(), BudgetExhausted>,
+) -> Result<(), BudgetExhausted> {
+    let any_path = NfaPattern::new(&format!("/{GLOBSTAR}"), MatchMode::EveryReading);
+    let (patterns, owners) = patterns(models, (&any_path, every_path));
     budget.spend(8 * patterns.len())?;
     for class in paths::classes(&patterns, budget)? {
         let matched = class.matched.iter().filter_map(|&p| *owners.get(p)?);
@@ -109,16 +110,16 @@ pub fn each_case(
 /// keeps what comes before that. `allow` and `unless` must match them all; for `ask` and `deny`,
 /// each reading takes its turn as the one that counts.
 pub fn each_mixed_case(
-    lines: &[(&Line, bool)],
+    models: &[(&RuleModel, bool)],
     first_new: usize,
-    budget: &mut Budget,
-    mut visit: impl FnMut(&Case, &mut Budget) -> Result<(), GaveUp>,
-) -> Result<(), GaveUp> {
-    let any_path = Pattern::new(&format!("/{GLOBSTAR}"), Match::Surely);
-    let (mut patterns, owners) = patterns(lines, (&any_path, true));
+    budget: &mut StepBudget,
+    mut visit: impl FnMut(&RequestClass, &mut StepBudget) -> Result<(), BudgetExhausted>,
+) -> Result<(), BudgetExhausted> {
+    let any_path = NfaPattern::new(&format!("/{GLOBSTAR}"), MatchMode::EveryReading);
+    let (mut patterns, owners) = patterns(models, (&any_path, true));
     let mut stem_of = BTreeMap::new();
-    for (position, (line, _)) in lines.iter().enumerate().skip(first_new) {
-        let own = (line.parts.first()).filter(|_| line.kind() == Some(Kind::Allow));
+    for (position, (model, _)) in models.iter().enumerate().skip(first_new) {
+        let own = (model.clauses.first()).filter(|_| model.kind() == Some(RuleKind::Allow));
         for stem in own.into_iter().flat_map(|own| &own.stems) {
             stem_of.insert(patterns.len(), position);
             patterns.push((stem, false));
@@ -126,16 +127,16 @@ pub fn each_mixed_case(
     }
     budget.spend(8 * patterns.len())?;
     let classes = paths::classes(&patterns, budget)?;
-    let owners_of = |class: &paths::Class| -> Vec<Owner> {
+    let owners_of = |class: &paths::PathClass| -> Vec<PatternOwner> {
         let matched = class.matched.iter();
         matched.filter_map(|&p| *owners.get(p)?).collect()
     };
-    let stems_of = |class: &paths::Class, matched: &[Owner]| -> Vec<usize> {
-        let is_allowed = |line: &usize| matched.iter().any(|owner| owner.0 == *line);
+    let stems_of = |class: &paths::PathClass, matched: &[PatternOwner]| -> Vec<usize> {
+        let is_allowed = |model: &usize| matched.iter().any(|owner| owner.0 == *model);
         let stems = class.matched.iter().copied();
         (stems.filter(|stem| stem_of.get(stem).is_some_and(is_allowed))).collect()
     };
-    let parts = |matched: &[Owner]| BTreeSet::from_iter(matched.iter().map(|o| (o.0, o.2)));
+    let parts = |matched: &[PatternOwner]| BTreeSet::from_iter(matched.iter().map(|o| (o.0, o.2)));
     let mut under = BTreeMap::<_, BTreeSet<_>>::new();
     for class in &classes {
         let matched = owners_of(class);
@@ -146,7 +147,7 @@ pub fn each_mixed_case(
     }
     for class in &classes {
         let matched = owners_of(class);
-        if !(matched.iter()).any(|owner| lines.get(owner.0).is_some_and(|line| line.1)) {
+        if !(matched.iter()).any(|owner| models.get(owner.0).is_some_and(|model| model.1)) {
             continue;
         }
         each_method(&class.path, &matched, false, budget, &mut visit)?;
@@ -157,8 +158,8 @@ pub fn each_mixed_case(
                 for other in under.get(&stem).into_iter().flatten() {
                     budget.spend(16 + 8 * so_far.len())?;
                     let mut both = so_far.clone();
-                    both.retain(|&(position, line, number, _)| {
-                        let needs_all = number > 0 || line.kind() == Some(Kind::Allow);
+                    both.retain(|&(position, model, number, _)| {
+                        let needs_all = number > 0 || model.kind() == Some(RuleKind::Allow);
                         !needs_all || other.contains(&(position, number))
                     });
                     if visited.insert(parts(&both)) {
@@ -176,15 +177,15 @@ pub fn each_mixed_case(
 
 /// Every pattern, with whether it is of interest, and beside each the clause that it belongs to.
 fn patterns<'a>(
-    lines: &[(&'a Line<'a>, bool)],
-    any_path: (&'a Pattern, bool),
-) -> (Vec<(&'a Pattern, bool)>, Vec<Option<Owner<'a>>>) {
+    models: &[(&'a RuleModel<'a>, bool)],
+    any_path: (&'a NfaPattern, bool),
+) -> (Vec<(&'a NfaPattern, bool)>, Vec<Option<PatternOwner<'a>>>) {
     let (mut patterns, mut owners) = (vec![any_path], vec![None]);
-    for (position, &(line, of_interest)) in lines.iter().enumerate() {
-        for (number, part) in line.parts.iter().enumerate() {
+    for (position, &(model, of_interest)) in models.iter().enumerate() {
+        for (number, part) in model.clauses.iter().enumerate() {
             for (pattern, unknown) in &part.paths {
                 patterns.push((pattern, of_interest));
-                owners.push(Some((position, line, number, unknown.as_deref())));
+                owners.push(Some((position, model, number, unknown.as_deref())));
             }
             patterns.extend(part.samples.iter().map(|pattern| (pattern, of_interest)));
             owners.resize(patterns.len(), None);
@@ -195,11 +196,11 @@ fn patterns<'a>(
 
 fn each_method(
     path: &str,
-    matched: &[Owner],
+    matched: &[PatternOwner],
     every_path: bool,
-    budget: &mut Budget,
-    visit: &mut impl FnMut(&Case, &mut Budget) -> Result<(), GaveUp>,
-) -> Result<(), GaveUp> {
+    budget: &mut StepBudget,
+    visit: &mut impl FnMut(&RequestClass, &mut StepBudget) -> Result<(), BudgetExhausted>,
+) -> Result<(), BudgetExhausted> {
     let mut methods = Vec::from([Method::GET, Method::POST, Method::PUT, Method::PATCH]);
     methods.extend([Method::DELETE, Method::HEAD, Method::OPTIONS]);
     // Where no rule is needed, methods that none names get through too.
@@ -218,25 +219,25 @@ fn each_method(
     {
         budget.spend(16 + 16 * matched.len())?;
         let hits = matched.chunk_by(|a, b| a.0 == b.0).filter_map(|owners| {
-            let &(position, line, ..) = owners.first()?;
-            let mut tests = line.parts.iter().enumerate().map(|(number, part)| {
+            let &(position, model, ..) = owners.first()?;
+            let mut tests = model.clauses.iter().enumerate().map(|(number, part)| {
                 let any: Vec<_> = match part.request {
                     None => vec![None],
                     Some(request) if !request.matches_method(method) => return None,
                     Some(_) => (owners.iter().filter(|o| o.2 == number).map(|o| o.3)).collect(),
                 };
                 let all = &part.conditions;
-                (!any.is_empty()).then_some(Test { any, all })
+                (!any.is_empty()).then_some(ClauseMatch { any, all })
             });
-            line.takes(method, websocket).then_some(())?;
-            Some(Hit {
+            model.takes(method, websocket).then_some(())?;
+            Some(RuleMatch {
                 position,
-                line,
+                model,
                 own: tests.next()??,
-                excuses: tests.flatten().collect(),
+                exceptions: tests.flatten().collect(),
             })
         });
-        let case = Case {
+        let case = RequestClass {
             method,
             path,
             websocket,
@@ -254,51 +255,56 @@ pub fn implies(narrow: &str, wide: &str) -> bool {
     wide.starts_with(FILLED) && stem.is_some_and(|stem| format!("{narrow}/").starts_with(stem))
 }
 
-impl<'a> Line<'a> {
+impl<'a> RuleModel<'a> {
     fn new(rule: &'a Rule, limits: &'a [Arc<Limit>], samples: &Params) -> Self {
         let Rule {
             name: _,
-            place: _,
+            location: _,
             message: _,
             limited: _,
-            plain: _,
+            as_allow: _,
             service,
             request,
-            fields,
+            conditions: fields,
             unless,
             effect,
         } = rule;
-        let own = Part::new(Some(request), fields, effect.kind().mode(), samples);
-        let excuses = unless.iter().map(|Excuse { request, fields }| {
-            Part::new(request.as_ref(), fields, Match::Surely, samples)
-        });
-        let asked = (fields.content.as_ref()).filter(|_| effect.kind() == Kind::Ask);
-        let meaning = (&service.name, request, fields, unless, effect, limits);
+        let own = Clause::new(Some(request), fields, effect.kind().mode(), samples);
+        let exceptions = unless.iter().map(
+            |Exception {
+                 request,
+                 conditions: fields,
+             }| {
+                Clause::new(request.as_ref(), fields, MatchMode::EveryReading, samples)
+            },
+        );
+        let asked = (fields.body.as_ref()).filter(|_| effect.kind() == RuleKind::Ask);
+        let fingerprint = (&service.name, request, fields, unless, effect, limits);
         Self {
             rule,
             limits,
-            meaning: format!("{meaning:?}"),
-            parts: [own].into_iter().chain(excuses).collect(),
+            fingerprint: format!("{fingerprint:?}"),
+            clauses: [own].into_iter().chain(exceptions).collect(),
             cannot_grant: asked.map(|content| format!("cannot grant {content:?}")),
         }
     }
 
     /// Puts the paths with this ending in a class of their own, wherever this rule applies.
-    pub fn tell_apart(&mut self, ending: &str) {
-        let pattern = Pattern::new(&format!("/{GLOBSTAR}{ending}"), Match::Surely);
-        if let Some(own) = self.parts.first_mut() {
+    pub fn distinguish_suffix(&mut self, ending: &str) {
+        let pattern = NfaPattern::new(&format!("/{GLOBSTAR}{ending}"), MatchMode::EveryReading);
+        if let Some(own) = self.clauses.first_mut() {
             own.samples.push(pattern);
         }
     }
 
     /// `None` for the copy that carries a rule's limits.
-    pub fn kind(&self) -> Option<Kind> {
+    pub fn kind(&self) -> Option<RuleKind> {
         self.limits.is_empty().then(|| self.rule.effect.kind())
     }
 
     fn takes(&self, method: &Method, websocket: bool) -> bool {
         match self.rule.effect {
-            Effect::Allow(Grant {
+            Effect::Allow(RuleGrant {
                 auth: _,
                 also_websocket,
             }) => also_websocket || !websocket,
@@ -308,18 +314,18 @@ impl<'a> Line<'a> {
     }
 }
 
-impl<'a> Part<'a> {
+impl<'a> Clause<'a> {
     fn new(
         request: Option<&'a RequestPattern>,
-        fields: &Fields,
-        mode: Match,
+        fields: &RuleConditions,
+        mode: MatchMode,
         values: &Params,
     ) -> Self {
-        let Fields {
+        let RuleConditions {
             query,
             headers,
             after,
-            content,
+            body: content,
         } = fields;
         let mut conditions = Vec::new();
         conditions.extend(query.iter().map(|entry| format!("query {entry:?}")));
@@ -341,15 +347,15 @@ impl<'a> Part<'a> {
         for tokens in all {
             if let Some((start, _)) = tokens.split_once([STAR, GLOBSTAR]) {
                 let start = params::widen(start.trim_end_matches(['.', ' ']));
-                stems.push(Pattern::new(&format!("{start}{GLOBSTAR}"), mode));
+                stems.push(NfaPattern::new(&format!("{start}{GLOBSTAR}"), mode));
             }
             let mut unknown = readings.clone();
             if tokens.contains(PARAM) {
                 unknown = unknown.or_else(|| Some(format!("{FILLED}{mode:?} {tokens}")));
                 let filled = params::fill(tokens, values, mode);
-                samples.extend(filled.map(|tokens| Pattern::new(&tokens, mode)));
+                samples.extend(filled.map(|tokens| NfaPattern::new(&tokens, mode)));
             }
-            paths.push((Pattern::new(&params::widen(tokens), mode), unknown));
+            paths.push((NfaPattern::new(&params::widen(tokens), mode), unknown));
         }
         Self {
             request,
@@ -361,39 +367,39 @@ impl<'a> Part<'a> {
     }
 }
 
-impl<'a> Hit<'a> {
+impl<'a> RuleMatch<'a> {
     /// Names may repeat.
     pub fn unknowns(&self) -> impl Iterator<Item = &'a str> {
-        let tests = [&self.own].into_iter().chain(&self.excuses);
+        let tests = [&self.own].into_iter().chain(&self.exceptions);
         let of_tests = tests.flat_map(|test| {
             let all = test.all.iter().map(String::as_str);
             test.any.iter().flatten().copied().chain(all)
         });
-        of_tests.chain(self.line.cannot_grant.as_deref())
+        of_tests.chain(self.model.cannot_grant.as_deref())
     }
 
     /// Whether it matches when just these unknowns hold.
     pub fn holds(&self, truths: &[&str]) -> bool {
-        self.own.holds(truths) && !self.excuses.iter().any(|test| test.holds(truths))
+        self.own.holds(truths) && !self.exceptions.iter().any(|test| test.holds(truths))
     }
 
     pub fn always_holds(&self) -> bool {
-        self.own.holds(&[]) && self.excuses.is_empty()
+        self.own.holds(&[]) && self.exceptions.is_empty()
     }
 
-    pub fn is_always_excused(&self) -> bool {
-        self.excuses.iter().any(|test| test.holds(&[]))
+    pub fn is_always_exempt(&self) -> bool {
+        self.exceptions.iter().any(|test| test.holds(&[]))
     }
 
     /// Whether it can let the request out by itself.
     pub fn grants(&self, websocket: bool, truths: &[&str]) -> bool {
-        let grant = self.line.rule.effect.grant();
+        let grant = self.model.rule.effect.grant();
         grant.is_some_and(|grant| grant.also_websocket || !websocket)
-            && (self.line.cannot_grant.as_deref()).is_none_or(|name| !truths.contains(&name))
+            && (self.model.cannot_grant.as_deref()).is_none_or(|name| !truths.contains(&name))
     }
 }
 
-impl Test<'_> {
+impl ClauseMatch<'_> {
     fn holds(&self, truths: &[&str]) -> bool {
         (self.any.iter()).any(|unknown| unknown.is_none_or(|name| truths.contains(&name)))
             && self.all.iter().all(|name| truths.contains(&name.as_str()))

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashSet};
 
 use crate::common::sandbox::{ANONYMOUS, Params};
 use crate::common::target::{Host, Origin, Scheme};
-use crate::policy::decide::View;
+use crate::policy::decide::CallerPolicy;
 use crate::policy::{Caller, Policy};
 
 /// A host's verdict depends only on its name, its parent and its nearest listed ancestor. So it is
@@ -35,8 +35,8 @@ pub fn hosts(policies: &[&Policy]) -> Vec<Host> {
 }
 
 /// The host on each port that is listed for it, on the usual one, and on one that is not listed.
-pub fn origins(host: &Host, views: &[View]) -> Vec<Origin> {
-    let listings = views.iter().flat_map(|view| view.listings(host));
+pub fn origins(host: &Host, views: &[CallerPolicy]) -> Vec<Origin> {
+    let listings = views.iter().flat_map(|view| view.host_entries(host));
     let mut ports: BTreeSet<_> = listings.map(|listing| listing.pattern.port).collect();
     ports.insert(443);
     ports.extend((8443..=u16::MAX).find(|port| !ports.contains(port)));
@@ -51,10 +51,10 @@ pub fn origins(host: &Host, views: &[View]) -> Vec<Origin> {
 
 /// The positions of the rules that apply at an origin, ascending. `None` if it is blocked or
 /// unlisted.
-pub fn rules_at(view: View, origin: &Origin) -> Option<Vec<usize>> {
+pub fn rules_at(view: CallerPolicy, origin: &Origin) -> Option<Vec<usize>> {
     view.policy.check_blocks(&origin.host).ok()?;
-    view.sites_at(origin).next()?;
-    let indexes = (view.sites_at(origin)).flat_map(|site| [&site.allow, &site.ask, &site.deny]);
+    view.groups_at(origin).next()?;
+    let indexes = (view.groups_at(origin)).flat_map(|site| [&site.allow, &site.ask, &site.deny]);
     let positions: BTreeSet<_> = indexes.flat_map(|index| index.all()).copied().collect();
     Some(positions.into_iter().collect())
 }

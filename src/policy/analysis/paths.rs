@@ -6,18 +6,18 @@
 
 use std::collections::{BTreeSet, HashSet, VecDeque};
 
-use super::{Budget, GaveUp};
-use crate::policy::Match;
+use super::{BudgetExhausted, StepBudget};
+use crate::policy::MatchMode;
 use crate::protocols::matching::glob::{self, GLOBSTAR, STAR};
 
-pub struct Pattern {
-    tokens: Vec<Token>,
+pub struct NfaPattern {
+    tokens: Vec<PathToken>,
     /// It ignores letter case and a final slash.
     folds: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Token {
+enum PathToken {
     Literal(char),
     Star,
     Globstar,
@@ -28,7 +28,7 @@ enum Token {
     FinalSlash,
 }
 
-pub struct Class {
+pub struct PathClass {
     /// Positions in the list of patterns, ascending.
     pub matched: Vec<usize>,
     /// Decoded, and as short as any.
@@ -36,33 +36,36 @@ pub struct Class {
 }
 
 /// The positions that the path so far has reached, each as a pattern's index and a token's index.
-type State = Vec<(usize, usize)>;
+type NfaState = Vec<(usize, usize)>;
 
-impl Pattern {
-    pub fn new(text: &str, mode: Match) -> Self {
+impl NfaPattern {
+    pub fn new(text: &str, mode: MatchMode) -> Self {
         let chars: Vec<_> = text.chars().collect();
         let (mut rest, mut tokens) = (chars.as_slice(), Vec::new());
         while let [first, after @ ..] = rest {
             if matches!(rest, ['/', GLOBSTAR] | ['/', GLOBSTAR, '/', ..]) {
-                tokens.push(Token::Optional);
+                tokens.push(PathToken::Optional);
             }
             tokens.push(match *first {
-                STAR => Token::Star,
-                GLOBSTAR => Token::Globstar,
-                other => Token::Literal(other),
+                STAR => PathToken::Star,
+                GLOBSTAR => PathToken::Globstar,
+                other => PathToken::Literal(other),
             });
             rest = after;
         }
-        tokens.extend([Token::End, Token::FinalSlash]);
-        let folds = mode == Match::Possibly;
+        tokens.extend([PathToken::End, PathToken::FinalSlash]);
+        let folds = mode == MatchMode::AnyReading;
         Self { tokens, folds }
     }
 }
 
 /// Each pattern has a flag for whether it is of interest. Paths that match no flagged one may be
 /// skipped.
-pub fn classes(patterns: &[(&Pattern, bool)], budget: &mut Budget) -> Result<Vec<Class>, GaveUp> {
-    let machine = Machine(patterns);
+pub fn classes(
+    patterns: &[(&NfaPattern, bool)],
+    budget: &mut StepBudget,
+) -> Result<Vec<PathClass>, BudgetExhausted> {
+    let machine = Nfa(patterns);
     let start = machine.close((0..patterns.len()).map(|pattern| (pattern, 0)).collect());
     let mut queue = VecDeque::from([(machine.step(&start, '/'), "/".to_owned())]);
     let (mut seen, mut found, mut classes) = (HashSet::new(), HashSet::new(), Vec::new());
@@ -71,7 +74,7 @@ pub fn classes(patterns: &[(&Pattern, bool)], budget: &mut Budget) -> Result<Vec
             let matched = machine.matched(&state, &path);
             if found.insert(matched.clone()) {
                 let path = path.clone();
-                classes.push(Class { matched, path });
+                classes.push(PathClass { matched, path });
             }
         }
         for next in machine.alphabet(&state) {
@@ -91,25 +94,26 @@ pub fn classes(patterns: &[(&Pattern, bool)], budget: &mut Budget) -> Result<Vec
     Ok(classes)
 }
 
-struct Machine<'a>(&'a [(&'a Pattern, bool)]);
+struct Nfa<'a>(&'a [(&'a NfaPattern, bool)]);
 
-impl Machine<'_> {
-    fn matched(&self, state: &State, path: &str) -> Vec<usize> {
+impl Nfa<'_> {
+    fn matched(&self, state: &NfaState, path: &str) -> Vec<usize> {
         let with_slash = match path.ends_with('/') {
-            true => State::new(),
+            true => NfaState::new(),
             false => self.step(state, '/'),
         };
         let places = (state.iter()).chain(with_slash.iter().filter(|place| self.folds(place.0)));
-        let ended = places.filter(|&&p| matches!(self.at(p), Some(Token::End | Token::FinalSlash)));
+        let ended =
+            places.filter(|&&p| matches!(self.at(p), Some(PathToken::End | PathToken::FinalSlash)));
         let patterns: BTreeSet<_> = ended.map(|place| place.0).collect();
         patterns.into_iter().collect()
     }
 
     /// One character that no pattern expects next, and then each one that some pattern does.
-    fn alphabet(&self, state: &State) -> Vec<char> {
+    fn alphabet(&self, state: &NfaState) -> Vec<char> {
         let mut wanted = BTreeSet::from(['/']);
         for &place in state {
-            if let Some(Token::Literal(c)) = self.at(place) {
+            if let Some(PathToken::Literal(c)) = self.at(place) {
                 wanted.insert(c);
                 if self.folds(place.0) {
                     wanted.extend(c.to_uppercase().take(1).chain((c == ' ').then_some('+')));
@@ -122,7 +126,7 @@ impl Machine<'_> {
         other.into_iter().chain(wanted.into_iter().rev()).collect()
     }
 
-    fn step(&self, state: &State, next: char) -> State {
+    fn step(&self, state: &NfaState, next: char) -> NfaState {
         let folded = glob::fold(next.encode_utf8(&mut [0; 4]));
         let mut folded = folded.chars();
         let mut state = self.advance(state, Some(next), folded.next().unwrap_or(next));
@@ -133,17 +137,17 @@ impl Machine<'_> {
     }
 
     /// Without `exact`, only the patterns that fold move on.
-    fn advance(&self, state: &State, exact: Option<char>, folded: char) -> State {
+    fn advance(&self, state: &NfaState, exact: Option<char>, folded: char) -> NfaState {
         let moved = state.iter().filter_map(|&(pattern, at)| {
             let folds = self.folds(pattern);
             let Some(next) = (if folds { Some(folded) } else { exact }) else {
                 return Some((pattern, at));
             };
             match self.at((pattern, at))? {
-                Token::Literal(c) if c == next => Some((pattern, at + 1)),
-                Token::End if folds && next == '/' => Some((pattern, at + 1)),
-                Token::Star if next != '/' => Some((pattern, at)),
-                Token::Globstar => Some((pattern, at)),
+                PathToken::Literal(c) if c == next => Some((pattern, at + 1)),
+                PathToken::End if folds && next == '/' => Some((pattern, at + 1)),
+                PathToken::Star if next != '/' => Some((pattern, at)),
+                PathToken::Globstar => Some((pattern, at)),
                 _ => None,
             }
         });
@@ -151,14 +155,14 @@ impl Machine<'_> {
     }
 
     /// The epsilon closure: adds the positions after wildcards that match the empty string.
-    fn close(&self, places: State) -> State {
-        let mut closed = State::with_capacity(places.len());
+    fn close(&self, places: NfaState) -> NfaState {
+        let mut closed = NfaState::with_capacity(places.len());
         for (pattern, mut at) in places {
             loop {
                 closed.push((pattern, at));
                 match self.at((pattern, at)) {
-                    Some(Token::Star | Token::Globstar) => at += 1,
-                    Some(Token::Optional) => {
+                    Some(PathToken::Star | PathToken::Globstar) => at += 1,
+                    Some(PathToken::Optional) => {
                         closed.push((pattern, at + 1));
                         at += 3;
                     }
@@ -171,7 +175,7 @@ impl Machine<'_> {
         closed
     }
 
-    fn at(&self, (pattern, at): (usize, usize)) -> Option<Token> {
+    fn at(&self, (pattern, at): (usize, usize)) -> Option<PathToken> {
         self.0.get(pattern)?.0.tokens.get(at).copied()
     }
 

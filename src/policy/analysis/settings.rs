@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use super::SameSecret;
-use super::outcome::{Level, Outcome};
+use super::outcome::{AccessLevel, RequestOutcome};
 use crate::common::limit::Limit;
 use crate::net::upstream;
-use crate::policy::{Auth, Credential, Identify, Policy, Role, Service, Settings, Strip};
+use crate::policy::{Auth, Credential, Identify, Policy, PolicySettings, Role, Service, Strip};
 use crate::scan::leak::Mode;
 
 #[derive(Clone, Copy)]
-pub struct Pair<'a> {
+pub struct PolicyPair<'a> {
     pub old: &'a Policy,
     pub new: &'a Policy,
     pub same_secret: SameSecret<'a>,
@@ -18,29 +18,29 @@ pub struct Pair<'a> {
 
 /// One way in which the new policy is more open.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Reason {
+pub struct WideningReason {
     /// Whether an example request with this reason proves that the policy has widened.
     pub is_sure: bool,
     pub text: &'static str,
 }
 
-pub const fn sure(text: &'static str) -> Reason {
+pub const fn sure(text: &'static str) -> WideningReason {
     let is_sure = true;
-    Reason { is_sure, text }
+    WideningReason { is_sure, text }
 }
 
-pub const fn maybe(text: &'static str) -> Reason {
+pub const fn maybe(text: &'static str) -> WideningReason {
     let is_sure = false;
-    Reason { is_sure, text }
+    WideningReason { is_sure, text }
 }
 
-fn those<const N: usize>(reasons: [(bool, Reason); N]) -> Vec<Reason> {
+fn reasons_that_hold<const N: usize>(reasons: [(bool, WideningReason); N]) -> Vec<WideningReason> {
     let holding = reasons.into_iter().filter(|(holds, _)| *holds);
     holding.map(|(_, reason)| reason).collect()
 }
 
-impl Pair<'_> {
-    pub fn of_policy(self) -> Vec<Reason> {
+impl PolicyPair<'_> {
+    pub fn of_policy(self) -> Vec<WideningReason> {
         let Policy {
             // Compared request by request.
             services: _,
@@ -49,15 +49,15 @@ impl Pair<'_> {
             blocked: _,
             // Derived from those.
             by_role: _,
-            anonymous: _,
-            logins: _,
+            anonymous_index: _,
+            role_index: _,
             claims: _,
             secrets: _,
-            watched: _,
+            after_services: _,
             reads_bodies: _,
-            screens_bodies: _,
+            has_service_checks: _,
             settings:
-                Settings {
+                PolicySettings {
                     unmatched: _,
                     approvals,
                     prices,
@@ -68,7 +68,7 @@ impl Pair<'_> {
         let is_kept = |old: &Arc<str>| canaries.iter().any(|new| (self.same_secret)(old, new));
         let mut hook_secrets =
             (approvals.webhook.iter()).flat_map(|hook| [&hook.url].into_iter().chain(&hook.secret));
-        those([
+        reasons_that_hold([
             (
                 *approvals != old.approvals
                     || hook_secrets.any(|name| !(self.same_secret)(name, name)),
@@ -85,7 +85,7 @@ impl Pair<'_> {
         ])
     }
 
-    pub fn of_role(self, name: &str) -> Vec<Reason> {
+    pub fn of_role(self, name: &str) -> Vec<WideningReason> {
         let (old, new) = match (self.old.role(name), self.new.role(name)) {
             (Some(old), Some(new)) => (old, new),
             (None, Some(_)) => return vec![sure("the role is new")],
@@ -110,7 +110,7 @@ impl Pair<'_> {
                 _ => old == new,
             })
         };
-        those([
+        reasons_that_hold([
             (
                 !identify.iter().all(is_known),
                 maybe("`identify` has a new or changed entry"),
@@ -126,19 +126,19 @@ impl Pair<'_> {
         ])
     }
 
-    pub fn of_request(self, old: &Outcome, new: &Outcome) -> Vec<Reason> {
-        if new.level == Level::Deny {
+    pub fn of_request(self, old: &RequestOutcome, new: &RequestOutcome) -> Vec<WideningReason> {
+        if new.level == AccessLevel::Deny {
             return Vec::new();
         }
         if new.level > old.level {
             return vec![sure(match (old.level, new.level) {
-                (_, Level::Tunnel) => "a tunnel opens, in which no rule applies",
-                (Level::Ask, _) => "nobody is asked any more",
-                (_, Level::Ask) => "a person can now let this through",
+                (_, AccessLevel::Tunnel) => "a tunnel opens, in which no rule applies",
+                (AccessLevel::Ask, _) => "nobody is asked any more",
+                (_, AccessLevel::Ask) => "a person can now let this through",
                 _ => "newly allowed",
             })];
         }
-        let mut reasons = those([
+        let mut reasons = reasons_that_hold([
             (
                 new.auth == Auth::Inject && old.auth != Auth::Inject,
                 sure("a secret is newly attached"),
@@ -158,7 +158,7 @@ impl Pair<'_> {
                 reasons.extend(self.of_service(before, after, injects));
             }
             (Some(_), None) => reasons.push(maybe("no service's settings apply any more")),
-            (None, Some(after)) if after.upstream != upstream::Settings::default() => {
+            (None, Some(after)) if after.upstream != upstream::UpstreamSettings::default() => {
                 reasons.push(maybe("`upstream` settings now apply"));
             }
             (None, _) => {}
@@ -167,7 +167,7 @@ impl Pair<'_> {
     }
 
     /// For a request that both services let out; `injects` if both attach their secret.
-    pub fn of_service(self, old: &Service, new: &Service, injects: bool) -> Vec<Reason> {
+    pub fn of_service(self, old: &Service, new: &Service, injects: bool) -> Vec<WideningReason> {
         let Service {
             index: _,
             // Compared request by request.
@@ -177,7 +177,7 @@ impl Pair<'_> {
             // A sandbox can send any text without being given it.
             placeholders: _,
             // It changes no verdict, and comes only with a preset's rules.
-            quiet: _,
+            optional_requests: _,
             name,
             literal_slash,
             credential,
@@ -189,7 +189,7 @@ impl Pair<'_> {
                 },
             cookies,
             upstream:
-                upstream::Settings {
+                upstream::UpstreamSettings {
                     address,
                     networks,
                     roots,
@@ -215,8 +215,8 @@ impl Pair<'_> {
             Some(Mode::Refuse) => 2,
         };
         let was = &old.upstream;
-        let watched = &self.old.watched;
-        those([
+        let watched = &self.old.after_services;
+        reasons_that_hold([
             (
                 injects && !same_source,
                 sure("the secret has another source"),

@@ -5,36 +5,40 @@ use std::collections::{BTreeMap, HashMap};
 
 use http::Method;
 
-use super::model::{self, Case, Hit, Line};
-use super::{Budget, GaveUp};
-use crate::policy::{Auth, Effect, Kind, Protocol, Rule};
+use super::model::{self, RequestClass, RuleMatch, RuleModel};
+use super::{BudgetExhausted, StepBudget};
+use crate::policy::{Auth, Effect, Protocol, Rule, RuleKind};
 
 /// Pairs of a narrow rule and the broad rule that shadows it, keyed by the narrow rule's name.
-pub type Swallowed<'a> = BTreeMap<&'a str, (&'a Rule, &'a Rule)>;
+pub type ShadowedRules<'a> = BTreeMap<&'a str, (&'a Rule, &'a Rule)>;
 
 /// `lines` are the rules of one origin.
 pub fn survey<'a>(
-    lines: &[&Line<'a>],
-    found: &mut Swallowed<'a>,
-    budget: &mut Budget,
-) -> Result<(), GaveUp> {
-    let asks = |name| (lines.iter()).any(|l| l.rule.name == name && l.kind() == Some(Kind::Ask));
-    let is_narrow = |line: &Line| {
-        let rule = line.rule;
-        line.kind() == Some(Kind::Allow)
-            && !rule.fields.is_empty()
+    models: &[&RuleModel<'a>],
+    found: &mut ShadowedRules<'a>,
+    budget: &mut StepBudget,
+) -> Result<(), BudgetExhausted> {
+    let asks =
+        |name| (models.iter()).any(|l| l.rule.name == name && l.kind() == Some(RuleKind::Ask));
+    let is_narrow = |model: &RuleModel| {
+        let rule = model.rule;
+        model.kind() == Some(RuleKind::Allow)
+            && !rule.conditions.is_empty()
             // With limits, the conditions still select which requests are counted.
             && rule.limited.is_none()
     };
-    let open: Vec<_> = lines.iter().map(|&line| (line, is_narrow(line))).collect();
+    let open: Vec<_> = models
+        .iter()
+        .map(|&model| (model, is_narrow(model)))
+        .collect();
     if !open.iter().any(|(_, is_narrow)| *is_narrow) {
         return Ok(());
     }
     // For each narrow rule: a rule that shadows it in some case, and whether one does in all.
     let mut seen = HashMap::<usize, (Option<usize>, bool)>::new();
     model::each_case(&open, false, budget, |case, budget| {
-        let narrow = case.hits.iter().filter(|hit| is_narrow(hit.line));
-        for hit in narrow.filter(|hit| matters(hit.line.rule, case)) {
+        let narrow = case.hits.iter().filter(|hit| is_narrow(hit.model));
+        for hit in narrow.filter(|hit| matters(hit.model.rule, case)) {
             budget.spend(8 + case.hits.len())?;
             let broad = broad_rule(hit, case);
             let (first, always) = seen.entry(hit.position).or_insert((None, true));
@@ -43,12 +47,12 @@ pub fn survey<'a>(
         Ok(())
     })?;
     for (narrow, (broad, always)) in seen {
-        let rule = |position: usize| Some(lines.get(position)?.rule);
+        let rule = |position: usize| Some(models.get(position)?.rule);
         // One repository that takes any push is enough, since a `git` rule often spans a host.
         if let (Some(narrow), Some(broad)) = (rule(narrow), broad.and_then(rule))
             && (always || protocol(narrow).is_some_and(|p| p.write_path_suffix().is_some()))
         {
-            budget.spend(lines.len())?;
+            budget.spend(models.len())?;
             if !asks(narrow.name.clone()) {
                 found.entry(&narrow.name).or_insert((narrow, broad));
             }
@@ -58,11 +62,11 @@ pub fn survey<'a>(
 }
 
 fn protocol(rule: &Rule) -> Option<Protocol> {
-    rule.fields.content.as_ref()?.protocol()
+    rule.conditions.body.as_ref()?.protocol()
 }
 
 /// Whether these are the requests that the rule's conditions are about.
-fn matters(rule: &Rule, case: &Case) -> bool {
+fn matters(rule: &Rule, case: &RequestClass) -> bool {
     let is_post = case.method == Method::POST;
     !case.websocket
         && match protocol(rule) {
@@ -72,15 +76,15 @@ fn matters(rule: &Rule, case: &Case) -> bool {
                         .path
                         .ends_with(p.write_path_suffix().unwrap_or_default())
             }
-            None => rule.fields.content.is_none() || !case.method.is_safe(),
+            None => rule.conditions.body.is_none() || !case.method.is_safe(),
         }
 }
 
 /// A rule that allows the same requests unconditionally, with the same credential.
-fn broad_rule(narrow: &Hit, case: &Case) -> Option<usize> {
-    let sends = |hit: &Hit| match hit.line.rule.effect {
+fn broad_rule(narrow: &RuleMatch, case: &RequestClass) -> Option<usize> {
+    let sends = |hit: &RuleMatch| match hit.model.rule.effect {
         Effect::Allow(grant) => {
-            let credential = hit.line.rule.service.credential.clone();
+            let credential = hit.model.rule.service.credential.clone();
             Some((
                 grant.auth,
                 credential.filter(|_| grant.auth == Auth::Inject),
@@ -91,10 +95,10 @@ fn broad_rule(narrow: &Hit, case: &Case) -> Option<usize> {
     let mut certain = case.hits.iter().filter(|hit| hit.always_holds());
     if certain
         .clone()
-        .any(|hit| matches!(hit.line.kind(), Some(Kind::Deny | Kind::Ask)))
+        .any(|hit| matches!(hit.model.kind(), Some(RuleKind::Deny | RuleKind::Ask)))
     {
         return None;
     }
-    let broad = certain.find(|hit| hit.line.kind() == Some(Kind::Allow))?;
+    let broad = certain.find(|hit| hit.model.kind() == Some(RuleKind::Allow))?;
     (sends(broad) == sends(narrow)).then_some(broad.position)
 }

@@ -2,20 +2,20 @@
 
 use http::{HeaderMap, Method};
 
-use super::outcome::{Level, Outcome};
-use super::settings::Pair;
-use super::{diff, idle_rules, origins};
+use super::outcome::{AccessLevel, RequestOutcome};
+use super::settings::PolicyPair;
+use super::{diff, origins, unused_rules};
 use crate::common::target::Target;
-use crate::config::Source;
-use crate::policy::decide::View;
-use crate::policy::{Auth, Decision, Place, Policy};
+use crate::config::PolicySource;
+use crate::policy::decide::CallerPolicy;
+use crate::policy::{Auth, Decision, Policy, RuleLocation};
 
 fn load(yaml: &str) -> Policy {
     let file = tempfile::NamedTempFile::new().unwrap();
     let secrets = "secrets: { k: { env: K }, l: { env: L } }";
     std::fs::write(&file, format!("{secrets}\n{yaml}")).unwrap();
     let (file, presets) = (Some(file.path().into()), Vec::new());
-    let config = Source { file, presets }.load();
+    let config = PolicySource { file, presets }.load();
     config.unwrap_or_else(|e| panic!("{e}\n{yaml}")).policy
 }
 
@@ -128,9 +128,9 @@ fn yaml(genes: &Genes) -> String {
 }
 
 /// What the decision code makes of every small request. They cover each class of `yaml`'s policies.
-fn outcomes(policy: &Policy) -> Vec<Outcome> {
+fn outcomes(policy: &Policy) -> Vec<RequestOutcome> {
     let params = Default::default();
-    let view = View::new(policy, origins::caller("", &params)).ok();
+    let view = CallerPolicy::new(policy, origins::caller("", &params)).ok();
     let mut paths = vec!["/".to_owned()];
     for first in ["a", "A", "b", "B", "ax", "Ax", "x"] {
         let rests = [
@@ -150,7 +150,8 @@ fn outcomes(policy: &Policy) -> Vec<Outcome> {
         let target = Target::from_url("GET", &format!("https://{host}/"), &Default::default());
         let origin = target.unwrap().origin().clone();
         for method in [Method::GET, Method::HEAD, Method::POST, Method::PUT] {
-            let real = |path| Outcome::real(view, &origin, &method, &format!("{origin}{path}"));
+            let real =
+                |path| RequestOutcome::real(view, &origin, &method, &format!("{origin}{path}"));
             all.extend(paths.iter().map(real));
         }
     }
@@ -167,7 +168,7 @@ fn diff_agrees_with_brute_force() {
         genes[random.usize(..22)] = random.usize(..60);
         let after = yaml(&genes);
         let (old, new) = (&load(&before), &load(&after));
-        let pair = Pair {
+        let pair = PolicyPair {
             old,
             new,
             same_secret: &|old, new| old == new,
@@ -192,7 +193,7 @@ fn diff_agrees_with_brute_force() {
 /// The verdict on each request that stands for several, by rank, and whether it gets the secret.
 fn compound_outcomes(policy: &Policy) -> Vec<(u8, bool)> {
     let params = Default::default();
-    let view = View::new(policy, origins::caller("", &params)).unwrap();
+    let view = CallerPolicy::new(policy, origins::caller("", &params)).unwrap();
     let mut all = Vec::new();
     for path in
         "/a /a/x /a/x%2Fy /a%2Fb /a;x /a/x;y/b /a/%3Fx/b /a/x%2Fy%2Fb /a//b /ax%2Fb".split(' ')
@@ -208,7 +209,7 @@ fn compound_outcomes(policy: &Policy) -> Vec<(u8, bool)> {
             let target = Target::from_url(method, &format!("https://a.test{path}"), &headers);
             all.push(match view.decide(&target.unwrap(), &headers, None, None) {
                 Ok(Decision::Permit(permit)) => (2, permit.auth == Auth::Inject),
-                Ok(Decision::Ask(question)) => (1, question.permit.auth == Auth::Inject),
+                Ok(Decision::Ask(ask)) => (1, ask.permit.auth == Auth::Inject),
                 Err(_) => (0, false),
             });
         }
@@ -272,12 +273,14 @@ fn unused_rules_agree_with_brute_force() {
     for _ in 0..60 {
         let text = yaml(&std::array::from_fn(|_| random.usize(..60)));
         let policy = load(&text);
-        let (idle, outcomes) = (idle_rules(&policy), outcomes(&policy));
+        let (idle, outcomes) = (unused_rules(&policy), outcomes(&policy));
         for rule in policy.rules().iter().filter(|r| r.effect.grant().is_some()) {
-            let decides = |o: &Outcome| o.level > Level::Deny && o.rule == Some(rule.name.clone());
+            let decides = |o: &RequestOutcome| {
+                o.level > AccessLevel::Deny && o.rule == Some(rule.name.clone())
+            };
             let is_idle = idle
                 .iter()
-                .any(|(line, _)| rule.place == Place::Line(*line));
+                .any(|(line, _)| rule.location == RuleLocation::Line(*line));
             assert_eq!(
                 is_idle,
                 !outcomes.iter().any(decides),
@@ -315,7 +318,7 @@ fn a_broad_rule_that_shadows_a_narrow_one_is_named() {
         let policy = load(&format!(
             "services: {{ a: {{ hosts: a.test, secret: k, allow: [{narrow}, {broad}] }} }}"
         ));
-        let warnings = idle_rules(&policy);
+        let warnings = unused_rules(&policy);
         let named = |(_, why): &(_, String)| why.contains("`a.allow[1]` swallows `a.allow[0]`");
         assert_eq!(warnings.iter().any(named), warns, "{narrow}, {broad}");
     }

@@ -2,20 +2,20 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::model::{self, Case, Hit, Line};
+use super::model::{self, RequestClass, RuleMatch, RuleModel};
 use super::origins::{self, caller};
-use super::shadowed::{self, Swallowed};
-use super::{Budget, GaveUp};
-use crate::policy::decide::View;
-use crate::policy::{Kind, Place, Policy};
+use super::shadowed::{self, ShadowedRules};
+use super::{BudgetExhausted, StepBudget};
+use crate::policy::decide::CallerPolicy;
+use crate::policy::{Policy, RuleKind, RuleLocation};
 
 const STEPS: usize = 20_000_000;
 
 /// Each such rule's line number, with a warning. Empty if the budget runs out.
 /// Services that no role has are skipped, since the loader warns about those.
-pub fn idle_rules(policy: &Policy) -> Vec<(u32, String)> {
-    let mut usage = Usage::default();
-    if usage.survey(policy, &mut Budget(STEPS)).is_err() {
+pub fn unused_rules(policy: &Policy) -> Vec<(u32, String)> {
+    let mut usage = RuleUsage::default();
+    if usage.survey(policy, &mut StepBudget(STEPS)).is_err() {
         return Vec::new();
     }
     let roles = origins::role_names(policy);
@@ -23,7 +23,7 @@ pub fn idle_rules(policy: &Policy) -> Vec<(u32, String)> {
     let in_roles: HashSet<_> = services.map(|service| service.index).collect();
     let mut reported = HashSet::new();
     let idle = policy.rules.iter().filter_map(|rule| {
-        let (Place::Line(line), name) = (rule.place, &*rule.name) else {
+        let (RuleLocation::Line(line), name) = (rule.location, &*rule.name) else {
             return None;
         };
         if usage.applies.contains(name) || !in_roles.contains(&rule.service.index) {
@@ -37,9 +37,11 @@ pub fn idle_rules(policy: &Policy) -> Vec<(u32, String)> {
         (reported.insert(name)).then(|| (line, format!("the rule `{name}` can never apply: {why}")))
     });
     let mut warnings: Vec<_> = idle.collect();
-    let swallowed = usage.swallowed.values();
-    for (narrow, broad) in swallowed.filter(|(narrow, _)| !reported.contains(&*narrow.name)) {
-        let ((Place::Line(line), _) | (_, Place::Line(line))) = (broad.place, narrow.place) else {
+    let shadowed = usage.shadowed.values();
+    for (narrow, broad) in shadowed.filter(|(narrow, _)| !reported.contains(&*narrow.name)) {
+        let ((RuleLocation::Line(line), _) | (_, RuleLocation::Line(line))) =
+            (broad.location, narrow.location)
+        else {
             continue;
         };
         let (broad, narrow) = (&broad.name, &narrow.name);
@@ -54,27 +56,32 @@ pub fn idle_rules(policy: &Policy) -> Vec<(u32, String)> {
 
 /// Every collection is keyed by rule name.
 #[derive(Default)]
-struct Usage<'a> {
-    swallowed: Swallowed<'a>,
+struct RuleUsage<'a> {
+    shadowed: ShadowedRules<'a>,
     reached: HashSet<String>,
     applies: HashSet<String>,
     beaten_by: HashMap<String, String>,
 }
 
-impl<'a> Usage<'a> {
-    fn survey(&mut self, policy: &'a Policy, budget: &mut Budget) -> Result<(), GaveUp> {
+impl<'a> RuleUsage<'a> {
+    fn survey(
+        &mut self,
+        policy: &'a Policy,
+        budget: &mut StepBudget,
+    ) -> Result<(), BudgetExhausted> {
         let params = origins::sample_params(&[policy]);
-        let (hosts, mut lines) = (origins::hosts(&[policy]), model::lines(policy, &params));
-        for line in lines.iter_mut().flatten() {
+        let (hosts, mut models) = (origins::hosts(&[policy]), model::models(policy, &params));
+        for line in models.iter_mut().flatten() {
             let rule = line.rule;
-            if let Some(suffix) = (rule.contents()).find_map(|c| c.protocol()?.write_path_suffix())
+            if let Some(suffix) =
+                (rule.body_conditions()).find_map(|c| c.protocol()?.write_path_suffix())
             {
-                line.tell_apart(suffix);
+                line.distinguish_suffix(suffix);
             }
         }
         let mut seen = HashSet::new();
         for role in origins::role_names(policy) {
-            let Ok(view) = View::new(policy, caller(role, &params)) else {
+            let Ok(view) = CallerPolicy::new(policy, caller(role, &params)) else {
                 continue;
             };
             for origin in hosts
@@ -84,31 +91,35 @@ impl<'a> Usage<'a> {
                 let rules = origins::rules_at(view, &origin).unwrap_or_default();
                 budget.spend(20 + 8 * rules.len())?;
                 if seen.insert(rules.clone()) {
-                    let here = rules.iter().filter_map(|&rule| lines.get(rule)?.first());
+                    let here = rules.iter().filter_map(|&rule| models.get(rule)?.first());
                     let here: Vec<_> = here.collect();
                     self.survey_site(&here, budget)?;
-                    shadowed::survey(&here, &mut self.swallowed, budget)?;
+                    shadowed::survey(&here, &mut self.shadowed, budget)?;
                 }
             }
         }
         Ok(())
     }
 
-    fn survey_site(&mut self, lines: &[&Line], budget: &mut Budget) -> Result<(), GaveUp> {
+    fn survey_site(
+        &mut self,
+        models: &[&RuleModel],
+        budget: &mut StepBudget,
+    ) -> Result<(), BudgetExhausted> {
         let mut open = Vec::new();
-        for &line in lines {
+        for &line in models {
             let name = line.rule.name.to_string();
             // A redundant `deny` does no harm, and limits count whichever rule decides.
-            if line.kind() == Some(Kind::Deny) || line.rule.limited.is_some() {
+            if line.kind() == Some(RuleKind::Deny) || line.rule.limited.is_some() {
                 self.applies.insert(name.clone());
             }
-            let is_own = matches!(line.rule.place, Place::Line(_));
+            let is_own = matches!(line.rule.location, RuleLocation::Line(_));
             open.push((line, is_own && !self.applies.contains(&name)));
             self.reached.insert(name);
         }
         model::each_case(&open, false, budget, |case, budget| {
-            for hit in case.hits.iter().filter(|hit| !hit.is_always_excused()) {
-                let name = &*hit.line.rule.name;
+            for hit in case.hits.iter().filter(|hit| !hit.is_always_exempt()) {
+                let name = &*hit.model.rule.name;
                 if self.applies.contains(name) {
                     continue;
                 }
@@ -116,7 +127,7 @@ impl<'a> Usage<'a> {
                 match case.hits.iter().find(|other| beats(other, hit, case)) {
                     Some(other) => {
                         let entry = self.beaten_by.entry(name.to_owned());
-                        entry.or_insert_with(|| other.line.rule.name.to_string());
+                        entry.or_insert_with(|| other.model.rule.name.to_string());
                     }
                     None => _ = self.applies.insert(name.to_owned()),
                 }
@@ -126,12 +137,12 @@ impl<'a> Usage<'a> {
     }
 }
 
-fn beats(other: &Hit, hit: &Hit, case: &Case) -> bool {
+fn beats(other: &RuleMatch, hit: &RuleMatch, case: &RequestClass) -> bool {
     other.always_holds()
-        && match (other.line.kind(), hit.line.kind()) {
-            (Some(Kind::Deny), _) => true,
+        && match (other.model.kind(), hit.model.kind()) {
+            (Some(RuleKind::Deny), _) => true,
             // An `ask` that cannot open a WebSocket needs an `allow` that can.
-            (Some(Kind::Ask), Some(Kind::Allow)) => other.grants(case.websocket, &[]),
+            (Some(RuleKind::Ask), Some(RuleKind::Allow)) => other.grants(case.websocket, &[]),
             (theirs, ours) => theirs == ours && other.position < hit.position,
         }
 }

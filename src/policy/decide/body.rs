@@ -4,11 +4,13 @@
 //! unreadable body cannot fall through to a broader rule.
 
 use super::candidates::{Candidate, Candidates};
-use super::tally::{Gap, Tally, denied};
+use super::tally::{NotAllowed, RunningVerdict, denied};
 use super::view::Evaluation;
 use crate::common::refusal::Refusal;
-use crate::policy::{Decision, Kind, Match, Rule};
-use crate::protocols::{Body, BodyCondition, BodyNeed, BodyRule, ParsedRequest, unreadable};
+use crate::policy::{Decision, MatchMode, Rule, RuleKind};
+use crate::protocols::{
+    BodyCondition, BodyNeed, BodyRule, BufferedBody, ParsedRequest, unreadable,
+};
 
 /// A body condition, once the body has been parsed.
 enum BodyCheck<'a> {
@@ -20,9 +22,9 @@ impl Evaluation<'_> {
     pub fn decide_by_body(
         &self,
         candidates: &Candidates,
-        body: Option<&Body>,
+        body: Option<&BufferedBody>,
     ) -> Result<Decision, Refusal> {
-        let empty = Body::new(self.facts.headers, &[], 0);
+        let empty = BufferedBody::new(self.facts.headers, &[], 0);
         let decision = match (body, candidates.need(self.facts.target)) {
             (Some(body), Some(_)) => self.decide_actions(candidates, body),
             (_, None) => self.decide_actions(candidates, &empty),
@@ -31,14 +33,19 @@ impl Evaluation<'_> {
             )),
         };
         // If a rule denies the request whatever its body, that is the more useful reason to give.
-        let always_denies = |c: &&Candidate| c.rule.effect.kind() == Kind::Deny && !c.reads_body();
+        let always_denies =
+            |c: &&Candidate| c.rule.effect.kind() == RuleKind::Deny && !c.reads_body();
         decision.map_err(|refusal| match candidates.0.iter().find(always_denies) {
             Some(denial) if refusal.rule().is_none() => denied(denial.rule, None),
             _ => refusal,
         })
     }
 
-    fn decide_actions(&self, candidates: &Candidates, body: &Body) -> Result<Decision, Refusal> {
+    fn decide_actions(
+        &self,
+        candidates: &Candidates,
+        body: &BufferedBody,
+    ) -> Result<Decision, Refusal> {
         let facts = &self.facts;
         let (target, params) = (facts.target, facts.caller.params);
         let wanted = |protocol| candidates.uses(protocol);
@@ -60,7 +67,10 @@ impl Evaluation<'_> {
                     matching.push(candidate);
                 }
             }
-            if let Some(denial) = matching.iter().find(|c| c.rule.effect.kind() == Kind::Deny) {
+            if let Some(denial) = matching
+                .iter()
+                .find(|c| c.rule.effect.kind() == RuleKind::Deny)
+            {
                 return Err(denied(denial.rule, action.describe()));
             }
             for method in facts.methods() {
@@ -69,7 +79,7 @@ impl Evaluation<'_> {
                     (for_method.map(|c| c.rule)).find(|r| r.effect.kind() == kind && wanted(r))
                 };
                 // Keep going: a `deny` of a later action takes precedence over a missing rule.
-                match Tally::add(tally, facts, action, first) {
+                match RunningVerdict::add(tally, facts, action, first) {
                     Ok(added) => tally = Some(added),
                     Err(why) => gap = gap.or(Some((why, method, action))),
                 }
@@ -78,7 +88,7 @@ impl Evaluation<'_> {
         if let Some((why, method, action)) = gap {
             return Err(self.no_rule_for_action(why, method, action, candidates));
         }
-        let tally = tally.ok_or_else(|| self.no_rule(Gap::NoRule, target.method()))?;
+        let tally = tally.ok_or_else(|| self.no_rule(NotAllowed::NoRule, target.method()))?;
 
         let is_whole = matches!(candidates.need(target), Some(BodyNeed::Whole { .. }));
         let mut permit = tally.permit(self, |condition| {
@@ -107,7 +117,7 @@ impl Evaluation<'_> {
     fn checks<'c>(
         &self,
         candidates: &Candidates<'c>,
-        body: &Body,
+        body: &BufferedBody,
     ) -> Result<Vec<(BodyCheck<'c>, Vec<BodyCheck<'c>>)>, Refusal> {
         let (target, params) = (self.facts.target, self.facts.caller.params);
         // A path may have `allow` rules for both JSON and forms. If the body is readable as one
@@ -115,7 +125,7 @@ impl Evaluation<'_> {
         let is_json = |c: &BodyCondition| matches!(c.rule, BodyRule::Json(_));
         let is_readable = |as_json: bool| {
             let mut whole = candidates.conditions().filter(|c| c.protocol().is_none());
-            let first = whole.find(|c| c.mode == Match::Surely && is_json(c) == as_json);
+            let first = whole.find(|c| c.mode == MatchMode::EveryReading && is_json(c) == as_json);
             first.is_some_and(|c| matches!(c.matches_body(target, body, params), Some(Ok(_))))
         };
         let (as_json, as_form) = (is_readable(true), is_readable(false));
@@ -123,14 +133,15 @@ impl Evaluation<'_> {
             let is_other_type = if is_json(condition) { as_form } else { as_json };
             match condition.matches_body(target, body, params) {
                 None => Ok(BodyCheck::PerAction(condition)),
-                Some(Err(_)) if is_other_type && condition.mode == Match::Surely => {
+                Some(Err(_)) if is_other_type && condition.mode == MatchMode::EveryReading => {
                     Ok(BodyCheck::Settled(false))
                 }
                 Some(holds) => holds.map(BodyCheck::Settled),
             }
         };
         let both = |candidate: &Candidate<'c>| {
-            let own = (candidate.rule.fields.body()).map_or(Ok(BodyCheck::Settled(true)), check)?;
+            let own =
+                (candidate.rule.conditions.body()).map_or(Ok(BodyCheck::Settled(true)), check)?;
             let exceptions = candidate.exceptions.iter().copied().map(check);
             Ok((own, exceptions.collect::<Result<_, _>>()?))
         };

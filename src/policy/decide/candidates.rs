@@ -5,8 +5,8 @@ use http::Method;
 use super::view::Evaluation;
 use crate::common::body::BODY_LIMIT;
 use crate::common::target::Target;
-use crate::policy::request::Facts;
-use crate::policy::{Kind, Rule};
+use crate::policy::request::RequestFacts;
+use crate::policy::{Rule, RuleKind};
 use crate::protocols::{BodyCondition, BodyNeed, Protocol};
 
 /// In the policy's order.
@@ -22,11 +22,11 @@ pub struct Candidate<'a> {
 impl<'a> Candidates<'a> {
     /// `None` if no rule that matches the request head has a condition on the body.
     pub fn find(evaluation: &'a Evaluation) -> Option<Self> {
-        if !evaluation.sites.read_bodies() {
+        if !evaluation.groups.read_bodies() {
             return None;
         }
         let (mut found, facts) = (Vec::new(), &evaluation.facts);
-        for kind in [Kind::Deny, Kind::Ask, Kind::Allow] {
+        for kind in [RuleKind::Deny, RuleKind::Ask, RuleKind::Allow] {
             evaluation.first_rule(kind, |rule| {
                 let methods = facts.methods();
                 found.extend(methods.filter_map(|method| Candidate::new(rule, method, facts)));
@@ -54,10 +54,12 @@ impl<'a> Candidates<'a> {
 }
 
 impl<'a> Candidate<'a> {
-    pub fn new(rule: &'a Rule, method: &'a Method, facts: &Facts) -> Option<Self> {
-        rule.covers(method, facts).then_some(())?;
+    pub fn new(rule: &'a Rule, method: &'a Method, facts: &RequestFacts) -> Option<Self> {
+        rule.matches_head(method, facts).then_some(())?;
         // An `unless` entry without a body condition exempts the request outright.
-        let exceptions = rule.excuses(method, facts).map(|e| e.fields.body());
+        let exceptions = rule
+            .matching_exceptions(method, facts)
+            .map(|e| e.conditions.body());
         Some(Self {
             method,
             rule,
@@ -70,6 +72,6 @@ impl<'a> Candidate<'a> {
     }
 
     fn conditions(&self) -> impl Iterator<Item = &'a BodyCondition> {
-        (self.rule.fields.body().into_iter()).chain(self.exceptions.iter().copied())
+        (self.rule.conditions.body().into_iter()).chain(self.exceptions.iter().copied())
     }
 }

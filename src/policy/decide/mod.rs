@@ -15,25 +15,27 @@ mod view;
 use http::HeaderMap;
 
 pub use remedy::Remedy;
-pub use view::View;
+pub use view::CallerPolicy;
 
-use super::lookup::reach::Sites;
-use super::{Admission, Caller, Decision, Permit, Policy, Question, Service, Unmatched};
+use super::lookup::reach::ServiceGroups;
+use super::{
+    ApprovalRequired, Caller, ConnectDecision, Decision, Permit, Policy, Service, Unmatched,
+};
 use crate::common::refusal::Refusal;
 use crate::common::target::{Host, Target};
-use crate::protocols::{Body, BodyNeed, Protocol};
+use crate::protocols::{BodyNeed, BufferedBody, Protocol};
 use candidates::Candidates;
 use service_checks::ServiceChecks;
 use view::Evaluation;
 
 impl Policy {
     /// Decides a CONNECT.
-    pub fn admit(&self, caller: Caller, host: &Host, port: u16) -> Admission {
-        match View::new(self, caller).and_then(|view| view.admit(host, port)) {
+    pub fn admit(&self, caller: Caller, host: &Host, port: u16) -> ConnectDecision {
+        match CallerPolicy::new(self, caller).and_then(|view| view.admit(host, port)) {
             Ok(admission) => admission,
             // Clients hide the body of a failed CONNECT, so refuse the requests inside it instead.
-            Err(_) if matches!(port, 80 | 443) => Admission::Inspect,
-            Err(refusal) => Admission::Refuse(refusal),
+            Err(_) if matches!(port, 80 | 443) => ConnectDecision::Inspect,
+            Err(refusal) => ConnectDecision::Refuse(refusal),
         }
     }
 
@@ -44,11 +46,11 @@ impl Policy {
         target: &Target,
         headers: &HeaderMap,
     ) -> Option<BodyNeed> {
-        let may_check = self.screens_bodies && service_checks::may_need_body(target, headers);
+        let may_check = self.has_service_checks && service_checks::may_need_body(target, headers);
         if !self.reads_bodies && !may_check {
             return None;
         }
-        let view = View::new(self, caller).ok()?;
+        let view = CallerPolicy::new(self, caller).ok()?;
         let of_rules = view.with_candidates(target, headers, |rules| rules.need(target));
         of_rules.or_else(|| may_check.then(|| view.need_of_service(target, headers))?)
     }
@@ -59,9 +61,9 @@ impl Policy {
         caller: Caller,
         target: &Target,
         headers: &HeaderMap,
-        body: Option<&Body>,
+        body: Option<&BufferedBody>,
     ) -> Result<Decision, Refusal> {
-        View::new(self, caller)?.decide(target, headers, body, None)
+        CallerPolicy::new(self, caller)?.decide(target, headers, body, None)
     }
 
     /// Judges a request that the service `earlier` has already allowed. The body is needed only if a
@@ -71,16 +73,20 @@ impl Policy {
         caller: Caller,
         target: &Target,
         headers: &HeaderMap,
-        body: Option<&Body>,
+        body: Option<&BufferedBody>,
         earlier: &Service,
     ) -> Result<Decision, Refusal> {
-        View::new(self, caller)?.decide(target, headers, body, Some(earlier))
+        CallerPolicy::new(self, caller)?.decide(target, headers, body, Some(earlier))
     }
 
     /// Whether a rule reads the body, so that it must be kept for `judge_again`.
     pub fn rules_read_body(&self, caller: Caller, target: &Target, headers: &HeaderMap) -> bool {
-        let reads = |view: View| view.with_candidates(target, headers, |_| Some(()));
-        self.reads_bodies && View::new(self, caller).ok().and_then(reads).is_some()
+        let reads = |view: CallerPolicy| view.with_candidates(target, headers, |_| Some(()));
+        self.reads_bodies
+            && CallerPolicy::new(self, caller)
+                .ok()
+                .and_then(reads)
+                .is_some()
     }
 
     /// The protocol that rules read this request as, which gives its refusal its form.
@@ -90,25 +96,27 @@ impl Policy {
         target: &Target,
         headers: &HeaderMap,
     ) -> Option<Protocol> {
-        View::new(self, caller).ok()?.protocol(target, headers)
+        CallerPolicy::new(self, caller)
+            .ok()?
+            .protocol(target, headers)
     }
 }
 
-impl View<'_> {
-    pub fn admit(self, host: &Host, port: u16) -> Result<Admission, Refusal> {
+impl CallerPolicy<'_> {
+    pub fn admit(self, host: &Host, port: u16) -> Result<ConnectDecision, Refusal> {
         self.policy.check_blocks(host)?;
-        let service = (self.listings(host))
+        let service = (self.host_entries(host))
             .filter(|listing| listing.pattern.port == port)
-            .map(|listing| &listing.site.first)
+            .map(|listing| &listing.services.first)
             .min_by_key(|service| (service.tunnel, service.index));
         match service {
             Some(service) if service.tunnel => {
-                Ok(Admission::Tunnel(self.permit_for(Some(service))))
+                Ok(ConnectDecision::Tunnel(self.permit_for(Some(service))))
             }
             None if self.unmatched(host) == Unmatched::Deny => {
                 Err(self.unlisted(host, &format!("{host}:{port}")))
             }
-            _ => Ok(Admission::Inspect),
+            _ => Ok(ConnectDecision::Inspect),
         }
     }
 
@@ -117,11 +125,11 @@ impl View<'_> {
         self,
         target: &Target,
         headers: &HeaderMap,
-        body: Option<&Body>,
+        body: Option<&BufferedBody>,
         earlier: Option<&Service>,
     ) -> Result<Decision, Refusal> {
         let decision = self.decide_by_rules(target, headers, body)?;
-        if self.policy.screens_bodies
+        if self.policy.has_service_checks
             && let Some(service) = decision.service()
             && earlier.is_none_or(|earlier| service_checks::is_stricter(service, earlier))
         {
@@ -149,11 +157,11 @@ impl View<'_> {
         self,
         target: &Target,
         headers: &HeaderMap,
-        body: Option<&Body>,
+        body: Option<&BufferedBody>,
     ) -> Result<Decision, Refusal> {
         let origin = target.origin();
         self.policy.check_blocks(&origin.host)?;
-        let sites: Sites = self.sites_at(origin).collect();
+        let sites: ServiceGroups = self.groups_at(origin).collect();
         if !sites.is_empty() {
             let evaluation = Evaluation::new(self, sites, target, headers)?;
             return match Candidates::find(&evaluation) {
@@ -164,7 +172,7 @@ impl View<'_> {
         match self.unmatched(&origin.host) {
             Unmatched::Deny => Err(self.unlisted(&origin.host, &origin.to_string())),
             Unmatched::Observe => Ok(Decision::Permit(self.permit_for(None))),
-            Unmatched::Ask => Ok(Decision::Ask(Question {
+            Unmatched::Ask => Ok(Decision::Ask(ApprovalRequired {
                 permit: Permit {
                     asked: true,
                     ..self.permit_for(None)
@@ -188,7 +196,8 @@ impl View<'_> {
         headers: &HeaderMap,
         inspect: impl FnOnce(&Candidates) -> Option<T>,
     ) -> Option<T> {
-        let sites = Some(self.sites_at(target.origin()).collect()).filter(Sites::read_bodies)?;
+        let sites =
+            Some(self.groups_at(target.origin()).collect()).filter(ServiceGroups::read_bodies)?;
         self.policy.check_blocks(&target.origin().host).ok()?;
         let evaluation = Evaluation::new(self, sites, target, headers).ok()?;
         inspect(&Candidates::find(&evaluation)?)

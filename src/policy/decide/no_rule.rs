@@ -5,24 +5,24 @@
 use http::Method;
 
 use super::candidates::Candidates;
-use super::tally::Gap;
-use super::view::{Evaluation, View};
+use super::tally::NotAllowed;
+use super::view::{CallerPolicy, Evaluation};
 use crate::common::refusal::Refusal;
 use crate::common::target::Host;
-use crate::common::text::cut;
-use crate::policy::lookup::reach::Site;
-use crate::policy::request::Facts;
-use crate::policy::{Kind, Rule};
-use crate::protocols::Action;
+use crate::common::text::truncate;
+use crate::policy::lookup::reach::ServiceGroup;
+use crate::policy::request::RequestFacts;
+use crate::policy::{Rule, RuleKind};
+use crate::protocols::RequestAction;
 
 const MAX_QUOTED: usize = 8;
 const MAX_LENGTH: usize = 200;
 
-impl View<'_> {
+impl CallerPolicy<'_> {
     /// For a host that no service inspects at the scheme and port that `asked` spells out.
     pub(super) fn unlisted(self, host: &Host, asked: &str) -> Refusal {
-        let listing = self.listings(host).next();
-        let service = listing.map(|listing| &listing.site.first);
+        let listing = self.host_entries(host).next();
+        let service = listing.map(|listing| &listing.services.first);
         let why = match service.zip(listing) {
             None => match self.role {
                 Some(role) => format!("no service of the role `{}` lists {asked}", role.name),
@@ -50,18 +50,18 @@ impl View<'_> {
 impl Evaluation<'_> {
     pub fn no_rule_for_action(
         &self,
-        gap: Gap,
+        gap: NotAllowed,
         method: &Method,
-        action: Action,
+        action: RequestAction,
         candidates: &Candidates,
     ) -> Refusal {
         let rules = candidates.0.iter().map(|candidate| candidate.rule);
         let rules: Vec<_> = rules.filter(|rule| rule.effect.grant().is_some()).collect();
         let what = (action.describe()).filter(|_| !self.facts.target.is_websocket());
-        let (Gap::NoRule, Some(what), Some(first)) = (&gap, what, rules.first()) else {
+        let (NotAllowed::NoRule, Some(what), Some(first)) = (&gap, what, rules.first()) else {
             return self.no_rule(gap, method);
         };
-        let allowed = (rules.iter()).filter_map(|rule| rule.fields.body()?.quotable_patterns());
+        let allowed = (rules.iter()).filter_map(|rule| rule.conditions.body()?.quotable_patterns());
         let allowed = allowed.map(|patterns| with_params(patterns, &self.facts));
         let hint = action.hint(&Vec::from_iter(allowed.take(MAX_QUOTED)));
         let hint = hint.map(|hint| format!(". {hint}")).unwrap_or_default();
@@ -71,9 +71,9 @@ impl Evaluation<'_> {
         }
     }
 
-    pub fn no_rule(&self, gap: Gap, method: &Method) -> Refusal {
+    pub fn no_rule(&self, gap: NotAllowed, method: &Method) -> Refusal {
         let (facts, target, policy) = (&self.facts, self.facts.target, self.view.policy);
-        let mut sites: Vec<&Site> = self.sites.iter().collect();
+        let mut sites: Vec<&ServiceGroup> = self.groups.iter().collect();
         sites.sort_by_key(|site| site.first.index);
         sites.dedup_by_key(|site| site.first.index);
 
@@ -87,7 +87,7 @@ impl Evaluation<'_> {
             });
         }
         let asks = |rule: &Rule| rule.matches(method, facts);
-        near.extend(self.first_rule(Kind::Ask, asks));
+        near.extend(self.first_rule(RuleKind::Ask, asks));
         if let Some(rule) = http_only(&near, facts) {
             let why = format!(
                 "the rule `{}` does not allow a WebSocket upgrade",
@@ -98,7 +98,7 @@ impl Evaluation<'_> {
                 why: why.into(),
             };
         }
-        let hint = if matches!(gap, Gap::SecondApproval) {
+        let hint = if matches!(gap, NotAllowed::SecondApproval) {
             "It falls under two `ask` rules; send a request for each".to_owned()
         } else if method != target.method() {
             "That is the method its override names; one service must allow both".to_owned()
@@ -113,9 +113,9 @@ impl Evaluation<'_> {
         };
         let why = format!(
             "the policy has no rule for {} {}{}. {hint}",
-            cut(method.as_str(), 32),
+            truncate(method.as_str(), 32),
             target.origin(),
-            cut(target.path(), MAX_LENGTH),
+            truncate(target.path(), MAX_LENGTH),
         );
         Refusal::NoRule {
             service: sites.first().map(|site| site.first.name.clone()),
@@ -126,7 +126,7 @@ impl Evaluation<'_> {
 
 /// A rule for the path of an upgrade, if no rule for that path allows upgrades. Its method does not
 /// matter, since a client falls back from the upgrade's GET to a POST.
-fn http_only<'r>(near: &[&'r Rule], facts: &Facts) -> Option<&'r Rule> {
+fn http_only<'r>(near: &[&'r Rule], facts: &RequestFacts) -> Option<&'r Rule> {
     let opens = |rule: &&Rule| (rule.effect.grant()).is_some_and(|grant| grant.also_websocket);
     let is_for = |rule: &&Rule| rule.request.matches_path(facts, rule.service.literal_slash);
     let is_closed = facts.target.is_websocket() && !near.iter().any(opens);
@@ -134,7 +134,7 @@ fn http_only<'r>(near: &[&'r Rule], facts: &Facts) -> Option<&'r Rule> {
 }
 
 /// Why a rule with the right method and path does not apply.
-fn near_miss(rule: &Rule, facts: &Facts) -> String {
+fn near_miss(rule: &Rule, facts: &RequestFacts) -> String {
     let lacks_websocket = facts.target.is_websocket()
         && (rule.effect.grant()).is_some_and(|grant| !grant.also_websocket);
     let reason = if !rule.request.matches_path(facts, rule.service.literal_slash) {
@@ -144,10 +144,10 @@ fn near_miss(rule: &Rule, facts: &Facts) -> String {
     } else if lacks_websocket {
         "does not allow a WebSocket upgrade".to_owned()
     } else {
-        let fields = &rule.fields;
+        let fields = &rule.conditions;
         let query = (fields.query.iter()).map(|(name, _)| format!("query parameter `{name}`"));
         let headers = (fields.headers.iter()).map(|(name, _)| format!("header `{name}`"));
-        let body = fields.content.iter().flat_map(|c| c.describe_inputs());
+        let body = fields.body.iter().flat_map(|c| c.describe_inputs());
         let names: Vec<_> = query.chain(headers).chain(body).take(MAX_QUOTED).collect();
         match &names[..] {
             [] => "does not apply to this sandbox now".to_owned(),
@@ -157,7 +157,7 @@ fn near_miss(rule: &Rule, facts: &Facts) -> String {
     format!("The rule `{}` {reason}", rule.name)
 }
 
-fn quote<'a>(mut rules: impl Iterator<Item = &'a Rule>, facts: &Facts) -> String {
+fn quote<'a>(mut rules: impl Iterator<Item = &'a Rule>, facts: &RequestFacts) -> String {
     let quoted = |rule: &Rule| format!("`{}`", with_params(rule.request.as_str(), facts));
     let shown: Vec<_> = rules.by_ref().take(MAX_QUOTED).map(quoted).collect();
     match rules.next() {
@@ -168,8 +168,8 @@ fn quote<'a>(mut rules: impl Iterator<Item = &'a Rule>, facts: &Facts) -> String
 }
 
 /// A pattern's text with this sandbox's parameters filled in.
-fn with_params(pattern: &str, facts: &Facts) -> String {
+fn with_params(pattern: &str, facts: &RequestFacts) -> String {
     let fill =
         |text: String, (name, value): (_, &String)| text.replace(&format!("${{{name}}}"), value);
-    (facts.caller.params.iter()).fold(cut(pattern, MAX_LENGTH).to_owned(), fill)
+    (facts.caller.params.iter()).fold(truncate(pattern, MAX_LENGTH).to_owned(), fill)
 }

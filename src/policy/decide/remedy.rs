@@ -7,18 +7,20 @@ use std::sync::Arc;
 
 use http::HeaderMap;
 
-use super::view::View;
+use super::view::CallerPolicy;
 use crate::common::target::{Host, Target};
-use crate::policy::request::Facts;
+use crate::policy::request::RequestFacts;
 use crate::policy::{Auth, Caller, HostPattern, Policy, Rule};
-use crate::protocols::{Action, Body, Condition, ParsedRequest, Protocol, first_remedy};
+use crate::protocols::{
+    BufferedBody, ParsedRequest, Protocol, RemedyCondition, RequestAction, first_remedy,
+};
 
 #[derive(Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Remedy {
     /// The service to add the rules to, if it already has conditional rules for the path.
     pub service: Option<Arc<str>>,
     /// One for each new rule. Empty if no narrow rule would allow the request.
-    pub conditions: Vec<Condition>,
+    pub conditions: Vec<RemedyCondition>,
 }
 
 impl Policy {
@@ -28,17 +30,19 @@ impl Policy {
         caller: Caller,
         target: &Target,
         headers: &HeaderMap,
-        body: &Body,
+        body: &BufferedBody,
     ) -> Remedy {
-        let find = |view: View| view.remedy(&Facts::new(caller, target, headers).ok()?, body);
-        (View::new(self, caller).ok().and_then(find)).unwrap_or_default()
+        let find = |view: CallerPolicy| {
+            view.remedy(&RequestFacts::new(caller, target, headers).ok()?, body)
+        };
+        (CallerPolicy::new(self, caller).ok().and_then(find)).unwrap_or_default()
     }
 
     /// Whether a rule allows some spelling of this path, but only on conditions.
     pub fn has_conditions_for(&self, caller: Caller, target: &Target) -> bool {
         let headers = HeaderMap::new();
-        let facts = Facts::new(caller, target, &headers);
-        match (View::new(self, caller), facts) {
+        let facts = RequestFacts::new(caller, target, &headers);
+        match (CallerPolicy::new(self, caller), facts) {
             (Ok(view), Ok(facts)) => !view.conditional_rules(&facts).is_empty(),
             _ => false,
         }
@@ -63,24 +67,26 @@ impl Policy {
     }
 }
 
-impl<'a> View<'a> {
+impl<'a> CallerPolicy<'a> {
     /// The conditional rules for this path on any port and method, which an origin may not tell
     /// apart.
-    fn conditional_rules(self, facts: &Facts) -> Vec<&'a Rule> {
-        let sites = self.listings(&facts.target.origin().host).map(|l| &l.site);
+    fn conditional_rules(self, facts: &RequestFacts) -> Vec<&'a Rule> {
+        let sites = self
+            .host_entries(&facts.target.origin().host)
+            .map(|l| &l.services);
         let positions = sites.flat_map(|site| site.allow.all().iter().chain(site.ask.all()));
         let rules = positions.filter_map(|&position| self.policy.rules.get(position));
-        (rules.filter(|rule| is_conditional(rule) && rule.request.may_mean_path(facts))).collect()
+        (rules.filter(|rule| is_conditional(rule) && rule.request.may_match_path(facts))).collect()
     }
 
-    fn remedy(self, facts: &Facts, body: &Body) -> Option<Remedy> {
+    fn remedy(self, facts: &RequestFacts, body: &BufferedBody) -> Option<Remedy> {
         let (target, rules) = (facts.target, self.conditional_rules(facts));
         if facts.overrides_method() {
             return None;
         }
         let Some(first) = rules.first() else {
             let condition = match target.is_websocket() {
-                true => Condition::Websocket,
+                true => RemedyCondition::Websocket,
                 false => first_remedy(target, body)?,
             };
             return Some(Remedy {
@@ -102,9 +108,9 @@ impl<'a> View<'a> {
             return None;
         }
         let params = facts.caller.params;
-        let is_granted = |&action: &Action| {
-            let matching = (rules.iter()).filter(|rule| rule.covers(target.method(), facts));
-            (matching.filter_map(|rule| rule.fields.body())).any(|c| {
+        let is_granted = |&action: &RequestAction| {
+            let matching = (rules.iter()).filter(|rule| rule.matches_head(target.method(), facts));
+            (matching.filter_map(|rule| rule.conditions.body())).any(|c| {
                 matches!(c.matches_action(action, params), Ok(true)) && c.can_grant(action, params)
             })
         };
@@ -118,7 +124,7 @@ impl<'a> View<'a> {
 }
 
 fn is_conditional(rule: &Rule) -> bool {
-    rule.effect.grant().is_some() && !rule.fields.is_empty()
+    rule.effect.grant().is_some() && !rule.conditions.is_empty()
 }
 
 /// The protocol of a rule that asks only for names of refs, tools or fields. A new rule can match
@@ -128,7 +134,7 @@ fn by_name_alone(rule: &Rule) -> Option<Protocol> {
         Some(_) => Auth::Inject,
         None => Auth::Keep,
     };
-    let condition = rule.fields.body().filter(|c| c.is_by_name_only())?;
-    let is_plain = !rule.fields.has_head_conditions() && rule.effect.grant()?.auth == usual;
+    let condition = rule.conditions.body().filter(|c| c.is_by_name_only())?;
+    let is_plain = !rule.conditions.has_head_conditions() && rule.effect.grant()?.auth == usual;
     condition.protocol().filter(|_| is_plain)
 }

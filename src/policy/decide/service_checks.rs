@@ -5,10 +5,10 @@ use http::HeaderMap;
 
 use crate::common::refusal::Refusal;
 use crate::common::target::{Host, Target};
-use crate::policy::{Names, Policy, Service};
+use crate::policy::{NamePattern, Policy, Service};
 use crate::protocols::llm::request::fetch::{self, Fetch};
 use crate::protocols::llm::usage::Meter;
-use crate::protocols::{Body, Protocol, graphql};
+use crate::protocols::{BufferedBody, Protocol, graphql};
 
 /// A cheap pre-check: whether `needs_body` could be true for any service.
 pub fn may_need_body(target: &Target, headers: &HeaderMap) -> bool {
@@ -34,7 +34,7 @@ pub struct ServiceChecks<'a> {
     pub service: &'a Service,
     pub target: &'a Target,
     pub headers: &'a HeaderMap,
-    pub body: Option<&'a Body<'a>>,
+    pub body: Option<&'a BufferedBody<'a>>,
 }
 
 impl ServiceChecks<'_> {
@@ -49,7 +49,7 @@ impl ServiceChecks<'_> {
                 self.check_fetch(hosts, Fetch::Anywhere(what))?;
             }
             let body = fetch::needs_body(target, self.headers).then(|| self.body());
-            fetch::fetches(target, body.transpose()?, &mut |fetch| {
+            fetch::for_each_fetch(target, body.transpose()?, &mut |fetch| {
                 self.check_fetch(hosts, fetch)
             })?;
         }
@@ -64,7 +64,7 @@ impl ServiceChecks<'_> {
         Ok(())
     }
 
-    fn check_fetch(&self, hosts: &[Names], fetch: Fetch) -> Result<(), Refusal> {
+    fn check_fetch(&self, hosts: &[NamePattern], fetch: Fetch) -> Result<(), Refusal> {
         let why = match fetch {
             Fetch::Host(host) if hosts.iter().any(|names| names.matches(&host)) => {
                 return self.policy.check_blocks(&host);
@@ -95,7 +95,7 @@ impl ServiceChecks<'_> {
         }
     }
 
-    fn body(&self) -> Result<&Body<'_>, Refusal> {
+    fn body(&self) -> Result<&BufferedBody<'_>, Refusal> {
         let why = "its service has to read its body, which is no longer at hand";
         self.body.ok_or(Refusal::UnreadableBody(why.into()))
     }

@@ -8,62 +8,64 @@ use http::Method;
 use super::candidates::Candidate;
 use super::view::Evaluation;
 use crate::common::refusal::Refusal;
-use crate::policy::request::Facts;
-use crate::policy::{Auth, Decision, Grant, Kind, Limited, Permit, Question, Rule, Service};
-use crate::protocols::{Action, BodyCondition};
+use crate::policy::request::RequestFacts;
+use crate::policy::{
+    ApprovalRequired, Auth, Decision, Permit, Rule, RuleGrant, RuleKind, RuleLimits, Service,
+};
+use crate::protocols::{BodyCondition, RequestAction};
 
 /// The deciding rule, over the parts of the request that have been allowed so far.
 #[derive(Clone, Copy)]
-pub struct Tally<'a> {
+pub struct RunningVerdict<'a> {
     rule: &'a Rule,
     auth: Auth,
 }
 
 /// Why a part of a request is not allowed.
-pub enum Gap {
+pub enum NotAllowed {
     NoRule,
     /// It falls under a second `ask` rule, and one approval must not cover two rules.
     SecondApproval,
 }
 
-impl<'a> Tally<'a> {
+impl<'a> RunningVerdict<'a> {
     /// Adds one part. `first` finds the first rule of a kind that matches it and passes a filter.
     pub fn add(
         so_far: Option<Self>,
-        facts: &Facts,
-        action: Action,
-        first: impl Fn(Kind, &dyn Fn(&Rule) -> bool) -> Option<&'a Rule>,
-    ) -> Result<Self, Gap> {
+        facts: &RequestFacts,
+        action: RequestAction,
+        first: impl Fn(RuleKind, &dyn Fn(&Rule) -> bool) -> Option<&'a Rule>,
+    ) -> Result<Self, NotAllowed> {
         // One service must grant every part, so that none borrows another's secret.
         let fits = |rule: &Rule| so_far.is_none_or(|t| t.rule.service.index == rule.service.index);
-        let opens = |grant: &Grant| grant.also_websocket || !facts.target.is_websocket();
+        let opens = |grant: &RuleGrant| grant.also_websocket || !facts.target.is_websocket();
         let grants = |body: &BodyCondition| body.can_grant(action, facts.caller.params);
         let usable = |rule: &Rule| {
             fits(rule)
                 && rule.effect.grant().is_some_and(opens)
-                && rule.fields.body().is_none_or(grants)
+                && rule.conditions.body().is_none_or(grants)
         };
-        let rule = match first(Kind::Ask, &|_| true) {
+        let rule = match first(RuleKind::Ask, &|_| true) {
             // An `ask` also catches upgrades and deletions, but only a rule that names them grants
             // them.
             Some(ask) if usable(ask) => Some(ask),
             Some(ask) if fits(ask) => {
                 let same = |rule: &Rule| usable(rule) && rule.service.index == ask.service.index;
-                first(Kind::Allow, &same).and(Some(ask))
+                first(RuleKind::Allow, &same).and(Some(ask))
             }
             Some(_) => None,
-            None => first(Kind::Allow, &usable),
+            None => first(RuleKind::Allow, &usable),
         };
-        let rule = rule.ok_or(Gap::NoRule)?;
-        let auth = rule.effect.grant().ok_or(Gap::NoRule)?.auth;
+        let rule = rule.ok_or(NotAllowed::NoRule)?;
+        let auth = rule.effect.grant().ok_or(NotAllowed::NoRule)?.auth;
         let Some(so_far) = so_far else {
             return Ok(Self { rule, auth });
         };
         let rule = match (so_far.rule.effect.kind(), rule.effect.kind()) {
-            (Kind::Ask, Kind::Ask) if so_far.rule.name != rule.name => {
-                return Err(Gap::SecondApproval);
+            (RuleKind::Ask, RuleKind::Ask) if so_far.rule.name != rule.name => {
+                return Err(NotAllowed::SecondApproval);
             }
-            (_, Kind::Ask) => rule,
+            (_, RuleKind::Ask) => rule,
             _ => so_far.rule,
         };
         let auth = if auth == so_far.auth {
@@ -85,16 +87,20 @@ impl<'a> Tally<'a> {
         evaluation: &Evaluation,
         matches: impl Fn(&BodyCondition) -> Option<bool>,
     ) -> Permit {
-        let Evaluation { view, sites, facts } = evaluation;
+        let Evaluation {
+            view,
+            groups: sites,
+            facts,
+        } = evaluation;
         let mut permit = view.permit_for(Some(&self.rule.service));
         permit.rule = Some(self.rule.name.clone());
-        permit.asked = self.rule.effect.kind() == Kind::Ask;
+        permit.asked = self.rule.effect.kind() == RuleKind::Ask;
         permit.auth = match self.auth {
             Auth::Inject if facts.methods().any(echoes_the_request) => Auth::None,
             auth => auth,
         };
         let counts = |candidate: Candidate| {
-            (candidate.rule.fields.body()).is_none_or(|own| matches(own) != Some(false))
+            (candidate.rule.conditions.body()).is_none_or(|own| matches(own) != Some(false))
                 && !(candidate.exceptions.iter()).any(|e| matches(e) == Some(true))
         };
         let mut counted = Vec::new();
@@ -102,7 +108,7 @@ impl<'a> Tally<'a> {
             let folded = || facts.folded_paths().iter().map(|(text, _)| text.as_str());
             site.limited.find(folded, |position| {
                 let rule = view.policy.rules.get(position);
-                if let Some(Limited { when, limits }) = rule.and_then(|r| r.limited.as_deref())
+                if let Some(RuleLimits { when, limits }) = rule.and_then(|r| r.limited.as_deref())
                     && !counted.contains(&position)
                     && (facts.methods()).any(|m| Candidate::new(when, m, facts).is_some_and(counts))
                 {
@@ -119,19 +125,21 @@ impl<'a> Tally<'a> {
     pub fn decision(
         self,
         permit: Permit,
-        facts: &Facts,
+        facts: &RequestFacts,
         implies: impl Fn(&BodyCondition, &BodyCondition) -> bool,
     ) -> Decision {
         if !permit.asked {
             return Decision::Permit(permit);
         }
-        let plain = self.rule.plain.as_deref().is_some_and(|strict| {
-            let conditions = self.rule.fields.body().zip(strict.fields.body());
-            facts.methods().any(|method| strict.covers(method, facts))
+        let plain = self.rule.as_allow.as_deref().is_some_and(|strict| {
+            let conditions = self.rule.conditions.body().zip(strict.conditions.body());
+            facts
+                .methods()
+                .any(|method| strict.matches_head(method, facts))
                 && conditions.is_none_or(|(own, strict)| implies(own, strict))
         });
         let message = self.rule.message.clone();
-        Decision::Ask(Question {
+        Decision::Ask(ApprovalRequired {
             permit,
             message,
             plain,

@@ -4,7 +4,7 @@ use http::Method;
 
 use super::candidates::Candidates;
 use super::view::Evaluation;
-use crate::policy::{Kind, Rule, Service};
+use crate::policy::{Rule, RuleKind, Service};
 use crate::protocols::mcp::ToolFilter;
 use crate::protocols::{BodyCondition, Protocol};
 
@@ -14,9 +14,9 @@ impl Evaluation<'_> {
         let is_mcp = |c: &BodyCondition| c.protocol() == Some(Protocol::Mcp);
         let (mut granted, mut denied) = (Vec::new(), Vec::new());
         let mut add = |rule: &Rule, exceptions: &[&BodyCondition]| {
-            let condition = rule.fields.body();
+            let condition = rule.conditions.body();
             let tools = condition.and_then(BodyCondition::tools);
-            if rule.effect.kind() != Kind::Deny {
+            if rule.effect.kind() != RuleKind::Deny {
                 granted.push(tools);
             } else if condition.is_none_or(|c| is_mcp(c) && c.is_by_name_only()) {
                 denied.push((tools, exceptions.iter().map(|e| e.tools()).collect()));
@@ -28,10 +28,10 @@ impl Evaluation<'_> {
             let first = rules.partition_point(|rule| rule.service.index < service.index);
             let own = (rules.iter().skip(first)).take_while(|r| r.service.index == service.index);
             for rule in own {
-                if (rule.contents().any(is_mcp) && rule.fields.matches(facts))
+                if (rule.body_conditions().any(is_mcp) && rule.conditions.matches(facts))
                     || (!rule.reads_body() && rule.matches(&Method::POST, facts))
                 {
-                    let exceptions = rule.unless.iter().filter_map(|e| e.fields.body());
+                    let exceptions = rule.unless.iter().filter_map(|e| e.conditions.body());
                     add(rule, &Vec::from_iter(exceptions));
                 }
             }

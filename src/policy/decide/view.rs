@@ -6,28 +6,28 @@ use http::HeaderMap;
 
 use crate::common::refusal::Refusal;
 use crate::common::target::{Host, Origin, Target};
-use crate::policy::lookup::reach::{Listing, Reach, Site, Sites};
-use crate::policy::request::Facts;
-use crate::policy::{Auth, Caller, Kind, Permit, Policy, Role, Rule, Service, Unmatched};
+use crate::policy::lookup::reach::{HostEntry, HostIndex, ServiceGroup, ServiceGroups};
+use crate::policy::request::RequestFacts;
+use crate::policy::{Auth, Caller, Permit, Policy, Role, Rule, RuleKind, Service, Unmatched};
 
 #[derive(Clone, Copy)]
-pub struct View<'a> {
+pub struct CallerPolicy<'a> {
     pub policy: &'a Policy,
     pub role: Option<&'a Role>,
     pub caller: Caller<'a>,
-    reach: &'a Reach,
+    host_index: &'a HostIndex,
 }
 
-impl<'a> View<'a> {
+impl<'a> CallerPolicy<'a> {
     /// A reload can leave a sandbox with a role that is gone, or without a value that it now needs.
     pub fn new(policy: &'a Policy, caller: Caller<'a>) -> Result<Self, Refusal> {
         let refuse = |why: &'static str| Refusal::NoRule {
             service: None,
             why: why.into(),
         };
-        let (role, reach) = match (&policy.anonymous, policy.by_role.get(caller.role)) {
-            (Some(reach), _) => (None, reach),
-            (None, Some((role, reach))) => (Some(&**role), reach),
+        let (role, host_index) = match (&policy.anonymous_index, policy.by_role.get(caller.role)) {
+            (Some(host_index), _) => (None, host_index),
+            (None, Some((role, host_index))) => (Some(&**role), host_index),
             (None, None) => return Err(refuse("this sandbox's role is not in the policy")),
         };
         let mut needed = role.iter().flat_map(|role| &role.params);
@@ -38,7 +38,7 @@ impl<'a> View<'a> {
             policy,
             role,
             caller,
-            reach,
+            host_index,
         })
     }
 
@@ -52,31 +52,33 @@ impl<'a> View<'a> {
             auth: Auth::Keep,
             asked: false,
             limits: of_role.chain(of_service).cloned().collect(),
-            watched: service.is_some_and(|service| self.policy.watched.contains(&service.name)),
+            watched: service
+                .is_some_and(|service| self.policy.after_services.contains(&service.name)),
             mcp_filter: None,
         }
     }
 
-    pub fn sites_at(self, origin: &Origin) -> impl Iterator<Item = &'a Site> {
-        (self.listings(&origin.host))
+    pub fn groups_at(self, origin: &Origin) -> impl Iterator<Item = &'a ServiceGroup> {
+        (self.host_entries(&origin.host))
             .filter(|listing| listing.pattern.has_scheme_and_port_of(origin))
-            .map(|listing| &*listing.site)
+            .map(|listing| &*listing.services)
             .filter(|site| !site.first.tunnel)
     }
 
     /// Every entry of `hosts` that covers the name, whatever its port. A name that one service
     /// lists, in any role, is closed to the lone `**` of another, which would bypass its rules.
-    pub fn listings(self, host: &Host) -> impl Iterator<Item = &'a Listing> {
+    pub fn host_entries(self, host: &Host) -> impl Iterator<Item = &'a HostEntry> {
         let claims = &self.policy.claims;
-        let unclaimed = move |any: &&Listing| claims.get(host).all(|c| c.group == any.site.group);
-        let catch_all = self.reach.catch_all().iter().filter(unclaimed);
-        self.reach.get(host).chain(catch_all)
+        let unclaimed =
+            move |any: &&HostEntry| claims.get(host).all(|c| c.group == any.services.group);
+        let catch_all = self.host_index.catch_all().iter().filter(unclaimed);
+        self.host_index.get(host).chain(catch_all)
     }
 
     /// `unmatched` is only for names that no service lists, in any role or on any port.
     pub fn unmatched(self, host: &Host) -> Unmatched {
         match self.policy.claims.get(host).next() {
-            None if self.reach.catch_all().is_empty() => self.policy.settings.unmatched,
+            None if self.host_index.catch_all().is_empty() => self.policy.settings.unmatched,
             _ => Unmatched::Deny,
         }
     }
@@ -84,47 +86,51 @@ impl<'a> View<'a> {
 
 /// One request, with the caller's services at its origin.
 pub struct Evaluation<'a> {
-    pub view: View<'a>,
-    pub sites: Sites<'a>,
-    pub facts: Facts<'a>,
+    pub view: CallerPolicy<'a>,
+    pub groups: ServiceGroups<'a>,
+    pub facts: RequestFacts<'a>,
 }
 
 impl<'a> Evaluation<'a> {
     pub fn at_origin(
-        view: View<'a>,
+        view: CallerPolicy<'a>,
         target: &'a Target,
         headers: &'a HeaderMap,
     ) -> Result<Self, Refusal> {
-        let sites = view.sites_at(target.origin()).collect();
-        Self::new(view, sites, target, headers)
+        let groups = view.groups_at(target.origin()).collect();
+        Self::new(view, groups, target, headers)
     }
 
     pub fn new(
-        view: View<'a>,
-        sites: Sites<'a>,
+        view: CallerPolicy<'a>,
+        groups: ServiceGroups<'a>,
         target: &'a Target,
         headers: &'a HeaderMap,
     ) -> Result<Self, Refusal> {
-        let facts = Facts::new(view.caller, target, headers)?;
-        Ok(Self { view, sites, facts })
+        let facts = RequestFacts::new(view.caller, target, headers)?;
+        Ok(Self {
+            view,
+            groups,
+            facts,
+        })
     }
 
     /// The first rule of a kind, in the policy's order, that passes `test`.
     pub fn first_rule(
         &self,
-        kind: Kind,
+        kind: RuleKind,
         mut test: impl FnMut(&'a Rule) -> bool,
     ) -> Option<&'a Rule> {
         let (rules, facts) = (&self.view.policy.rules, &self.facts);
         let mut test = |position| rules.get(position).is_some_and(&mut test);
-        let found = self.sites.iter().filter_map(|site| {
+        let found = self.groups.iter().filter_map(|site| {
             let folded = || facts.folded_paths().iter().map(|(text, _)| text.as_str());
             // An `allow` must match every reading, so the first one finds all candidates.
             let standard = || facts.target.readings().take(1).map(|(text, _)| text);
             match kind {
-                Kind::Allow => site.allow.find(standard, &mut test),
-                Kind::Ask => site.ask.find(folded, &mut test),
-                Kind::Deny => site.deny.find(folded, &mut test),
+                RuleKind::Allow => site.allow.find(standard, &mut test),
+                RuleKind::Ask => site.ask.find(folded, &mut test),
+                RuleKind::Deny => site.deny.find(folded, &mut test),
             }
         });
         rules.get(found.min()?)

@@ -10,7 +10,7 @@ use serde_json::Value;
 use crate::policy::{Identify, JwtRule, Role};
 
 #[derive(Default)]
-pub struct Logins {
+pub struct RoleIndex {
     by_network: HashMap<IpNet, Vec<Arc<Role>>>,
     network_lengths: BTreeSet<u8>,
     /// In the policy's order.
@@ -21,7 +21,7 @@ pub struct Logins {
     subject_lengths: BTreeSet<usize>,
 }
 
-impl Logins {
+impl RoleIndex {
     pub fn new(roles: &[Arc<Role>]) -> Self {
         let mut logins = Self::default();
         for role in roles {

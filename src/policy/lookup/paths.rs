@@ -19,11 +19,11 @@ const ROOT: u64 = 0xcbf2_9ce4_8422_2325;
 pub struct RuleIndex {
     /// Positions in the policy's list of rules, ascending.
     rules: Vec<usize>,
-    nodes: HashMap<u64, Node>,
+    nodes: HashMap<u64, TrieNode>,
 }
 
 #[derive(Default)]
-struct Node {
+struct TrieNode {
     rules: Vec<usize>,
     /// Bit `n`: some child is a wildcard after `n` literal bytes.
     wildcards: u64,
@@ -106,7 +106,12 @@ impl RuleIndex {
     }
 }
 
-fn insert(nodes: &mut HashMap<u64, Node>, tokens: &str, rule: usize, uses: &HashMap<u64, usize>) {
+fn insert(
+    nodes: &mut HashMap<u64, TrieNode>,
+    tokens: &str,
+    rule: usize,
+    uses: &HashMap<u64, usize>,
+) {
     let mut key = ROOT;
     let mut segments = tokens.split('/').skip(1);
     for segment in segments.by_ref().take(MAX_DEPTH) {

@@ -7,22 +7,22 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use super::paths::RuleIndex;
-use crate::policy::{HostMap, HostPattern, Kind, Rule, Service};
+use crate::policy::{HostMap, HostPattern, Rule, RuleKind, Service};
 use crate::protocols::matching::params;
 
 /// Roles multiply hosts and rules, so the size of the file does not bound the indexes.
 const MAX_ENTRIES: usize = 2_000_000;
 
-pub type Reach = HostMap<Listing>;
+pub type HostIndex = HostMap<HostEntry>;
 
-pub struct Listing {
-    pub site: Arc<Site>,
+pub struct HostEntry {
+    pub services: Arc<ServiceGroup>,
     pub pattern: HostPattern,
 }
 
 /// A role's services that have the same `hosts`. They share one index, so that many services on one
 /// host cost no more than one service with many rules.
-pub struct Site {
+pub struct ServiceGroup {
     /// The same for every site with these `hosts`, whatever the role.
     pub group: usize,
     pub first: Arc<Service>,
@@ -36,13 +36,13 @@ pub struct Site {
 
 /// The sites at one origin. Nearly always there is just one, which costs no allocation.
 #[derive(Default)]
-pub struct Sites<'a> {
-    first: Option<&'a Site>,
-    rest: Vec<&'a Site>,
+pub struct ServiceGroups<'a> {
+    first: Option<&'a ServiceGroup>,
+    rest: Vec<&'a ServiceGroup>,
 }
 
-impl<'a> FromIterator<&'a Site> for Sites<'a> {
-    fn from_iter<I: IntoIterator<Item = &'a Site>>(sites: I) -> Self {
+impl<'a> FromIterator<&'a ServiceGroup> for ServiceGroups<'a> {
+    fn from_iter<I: IntoIterator<Item = &'a ServiceGroup>>(sites: I) -> Self {
         let mut all = Self::default();
         sites.into_iter().for_each(|site| match all.first {
             None => all.first = Some(site),
@@ -52,12 +52,12 @@ impl<'a> FromIterator<&'a Site> for Sites<'a> {
     }
 }
 
-impl Sites<'_> {
+impl ServiceGroups<'_> {
     pub fn is_empty(&self) -> bool {
         self.first.is_none()
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = &Site> {
+    pub fn iter(&self) -> impl Iterator<Item = &ServiceGroup> {
         self.first.iter().chain(&self.rest).map(|site| &**site)
     }
 
@@ -67,21 +67,21 @@ impl Sites<'_> {
 }
 
 /// Records that a service of some role lists a host.
-pub struct Claim {
+pub struct HostClaim {
     pub group: usize,
 }
 
-pub struct Builder<'a> {
+pub struct HostIndexBuilder<'a> {
     services: &'a [Arc<Service>],
     rules: &'a [Rule],
     /// For each service, its group and the positions of its rules.
     members: Vec<(usize, Vec<usize>)>,
-    sites: HashMap<Vec<usize>, Arc<Site>>,
-    reaches: HashMap<Vec<usize>, Arc<Reach>>,
+    service_groups: HashMap<Vec<usize>, Arc<ServiceGroup>>,
+    host_indexes: HashMap<Vec<usize>, Arc<HostIndex>>,
     entries: usize,
 }
 
-impl<'a> Builder<'a> {
+impl<'a> HostIndexBuilder<'a> {
     pub fn new(services: &'a [Arc<Service>], rules: &'a [Rule]) -> Self {
         let mut groups = HashMap::new();
         let mut members = Vec::with_capacity(services.len());
@@ -98,30 +98,33 @@ impl<'a> Builder<'a> {
             services,
             rules,
             members,
-            sites: HashMap::new(),
-            reaches: HashMap::new(),
+            service_groups: HashMap::new(),
+            host_indexes: HashMap::new(),
             entries: 0,
         }
     }
 
-    pub fn claims(&self) -> HostMap<Claim> {
+    pub fn claims(&self) -> HostMap<HostClaim> {
         let mut claims = HostMap::default();
         for (group, services) in self.grouped(self.services) {
             for host in services.iter().take(1).flat_map(|first| &first.hosts) {
-                claims.insert(&host.names, Claim { group });
+                claims.insert(&host.names, HostClaim { group });
             }
         }
         claims
     }
 
-    pub fn reach(&mut self, services: &[Arc<Service>]) -> Result<Arc<Reach>, &'static str> {
+    pub fn host_index(
+        &mut self,
+        services: &[Arc<Service>],
+    ) -> Result<Arc<HostIndex>, &'static str> {
         let key: Vec<_> = services.iter().map(|service| service.index).collect();
-        if let Some(reach) = self.reaches.get(&key) {
+        if let Some(reach) = self.host_indexes.get(&key) {
             return Ok(reach.clone());
         }
-        let mut reach = Reach::default();
+        let mut reach = HostIndex::default();
         for (group, services) in self.grouped(services) {
-            let Some(site) = self.site(group, &services) else {
+            let Some(site) = self.service_group(group, &services) else {
                 continue;
             };
             self.entries += site.first.hosts.len();
@@ -131,15 +134,29 @@ impl<'a> Builder<'a> {
             }
             for host in &site.first.hosts {
                 let (site, pattern) = (site.clone(), host.clone());
-                reach.insert(&host.names, Listing { site, pattern });
+                reach.insert(
+                    &host.names,
+                    HostEntry {
+                        services: site,
+                        pattern,
+                    },
+                );
             }
         }
-        Ok(self.reaches.entry(key).or_insert(Arc::new(reach)).clone())
+        Ok(self
+            .host_indexes
+            .entry(key)
+            .or_insert(Arc::new(reach))
+            .clone())
     }
 
-    fn site(&mut self, group: usize, services: &[&Arc<Service>]) -> Option<Arc<Site>> {
+    fn service_group(
+        &mut self,
+        group: usize,
+        services: &[&Arc<Service>],
+    ) -> Option<Arc<ServiceGroup>> {
         let key: Vec<_> = services.iter().map(|service| service.index).collect();
-        if let Some(site) = self.sites.get(&key) {
+        if let Some(site) = self.service_groups.get(&key) {
             return Some(site.clone());
         }
         let members = key.iter().filter_map(|&index| self.members.get(index));
@@ -159,16 +176,16 @@ impl<'a> Builder<'a> {
         };
         let of_kind = |kind| index(&|rule| (rule.effect.kind() == kind).then_some(rule));
         let mut all = positions.iter().filter_map(|&position| rule(position));
-        let site = Arc::new(Site {
+        let site = Arc::new(ServiceGroup {
             group,
             first: Arc::clone(services.first()?),
-            allow: of_kind(Kind::Allow),
-            ask: of_kind(Kind::Ask),
-            deny: of_kind(Kind::Deny),
+            allow: of_kind(RuleKind::Allow),
+            ask: of_kind(RuleKind::Ask),
+            deny: of_kind(RuleKind::Deny),
             limited: index(&|rule| Some(&rule.limited.as_ref()?.when)),
             reads_bodies: all.any(Rule::reads_body),
         });
-        Some(self.sites.entry(key).or_insert(site).clone())
+        Some(self.service_groups.entry(key).or_insert(site).clone())
     }
 
     fn grouped<'s>(&self, services: &'s [Arc<Service>]) -> BTreeMap<usize, Vec<&'s Arc<Service>>> {

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use crate::common::target::Host;
-use crate::policy::{HostMap, Names, Service};
+use crate::policy::{HostMap, NamePattern, Service};
 
 /// The secrets of all services that list one name or wildcard, on any port or scheme.
 pub type SecretSet = BTreeSet<Arc<str>>;
@@ -18,7 +18,7 @@ pub struct SecretSets {
 
 impl SecretSets {
     pub fn new(services: &[Arc<Service>]) -> Self {
-        let mut by_names = HashMap::<&Names, SecretSet>::new();
+        let mut by_names = HashMap::<&NamePattern, SecretSet>::new();
         for service in services {
             let Some(credential) = &service.credential else {
                 continue;

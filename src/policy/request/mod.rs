@@ -13,7 +13,7 @@ pub use pattern::RequestPattern;
 
 use crate::common::refusal::Refusal;
 use crate::common::target::Target;
-use crate::common::target::path::Choices;
+use crate::common::target::path::ReadingChoices;
 use crate::protocols::matching::{glob, percent_decode};
 use spelling::{is_header_like, parameters_like};
 
@@ -26,16 +26,16 @@ const METHOD_OVERRIDES: [&str; 3] = [
 /// IIS and several PHP frameworks route by these in place of the path.
 const PATH_OVERRIDES: [&str; 2] = ["x-original-url", "x-rewrite-url"];
 
-pub struct Facts<'a> {
+pub struct RequestFacts<'a> {
     pub target: &'a Target,
     pub headers: &'a HeaderMap,
     pub caller: Caller<'a>,
     /// The method that the request asks the origin to assume in place of its own.
     method_override: Option<Method>,
-    folded_paths: OnceCell<Vec<(String, Choices)>>,
+    folded_paths: OnceCell<Vec<(String, ReadingChoices)>>,
 }
 
-impl<'a> Facts<'a> {
+impl<'a> RequestFacts<'a> {
     pub fn new(
         caller: Caller<'a>,
         target: &'a Target,
@@ -90,7 +90,7 @@ impl<'a> Facts<'a> {
     }
 
     /// The path's readings as `ask` and `deny` match them: case-folded, and ending in a slash.
-    pub fn folded_paths(&self) -> &[(String, Choices)] {
+    pub fn folded_paths(&self) -> &[(String, ReadingChoices)] {
         self.folded_paths.get_or_init(|| {
             let fold = |(text, choices)| {
                 let mut text = glob::fold(text);

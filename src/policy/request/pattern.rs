@@ -2,10 +2,10 @@
 
 use http::Method;
 
-use super::Facts;
-use crate::common::target::path::{self, Choices, Reading};
-use crate::protocols::matching::glob::{self, Syntax};
-use crate::protocols::matching::{Match, params};
+use super::RequestFacts;
+use crate::common::target::path::{self, Reading, ReadingChoices};
+use crate::protocols::matching::glob::{self, GlobSyntax};
+use crate::protocols::matching::{MatchMode, params};
 
 /// The methods that `ANY` grants.
 const USUAL_METHODS: [&str; 7] = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"];
@@ -18,11 +18,11 @@ pub struct RequestPattern {
     methods: Option<Box<[Method]>>,
     /// For each alternative of the path, its readings.
     paths: Box<[Box<[Reading]>]>,
-    mode: Match,
+    mode: MatchMode,
 }
 
 impl RequestPattern {
-    pub fn parse(text: &str, mode: Match) -> Result<Self, String> {
+    pub fn parse(text: &str, mode: MatchMode) -> Result<Self, String> {
         let text = text.trim();
         if text.contains(|c: char| c.is_whitespace() && !c.is_ascii()) {
             return Err("this holds a no-break or other unusual space; type a plain one".into());
@@ -74,28 +74,33 @@ impl RequestPattern {
     }
 
     pub(in crate::policy) fn grants_method(&self, method: &Method) -> bool {
-        self.has_method(method, Match::Surely)
+        self.has_method(method, MatchMode::EveryReading)
     }
 
-    fn has_method(&self, method: &Method, mode: Match) -> bool {
+    fn has_method(&self, method: &Method, mode: MatchMode) -> bool {
         let is = |name: &str| match mode {
-            Match::Surely => name == method.as_str(),
-            Match::Possibly => name.eq_ignore_ascii_case(method.as_str()),
+            MatchMode::EveryReading => name == method.as_str(),
+            MatchMode::AnyReading => name.eq_ignore_ascii_case(method.as_str()),
         };
         match &self.methods {
-            None => mode == Match::Possibly || USUAL_METHODS.into_iter().any(is),
+            None => mode == MatchMode::AnyReading || USUAL_METHODS.into_iter().any(is),
             Some(methods) => {
                 (methods.iter()).any(|m| is(m.as_str()) || (m == Method::GET && is("HEAD")))
             }
         }
     }
 
-    pub(in crate::policy) fn matches_path(&self, facts: &Facts, literal_slash: bool) -> bool {
-        let counts = |choices: Choices| !(literal_slash && choices.splits_at_slash());
-        let pairs = |of: Choices, with: Choices| counts(of) && of.agree_with(with);
-        let matches = |pattern: &Reading, text| self.fits(&pattern.text, text, facts);
+    pub(in crate::policy) fn matches_path(
+        &self,
+        facts: &RequestFacts,
+        literal_slash: bool,
+    ) -> bool {
+        let counts = |choices: ReadingChoices| !(literal_slash && choices.splits_at_slash());
+        let pairs =
+            |of: ReadingChoices, with: ReadingChoices| counts(of) && of.is_compatible_with(with);
+        let matches = |pattern: &Reading, text| self.glob_matches(&pattern.text, text, facts);
         match self.mode {
-            Match::Surely => (facts.target.readings())
+            MatchMode::EveryReading => (facts.target.readings())
                 .filter(|(_, choices)| counts(*choices))
                 .all(|(text, choices)| {
                     self.paths.iter().any(|alternative| {
@@ -103,7 +108,7 @@ impl RequestPattern {
                             .all(|pattern| matches(pattern, text))
                     })
                 }),
-            Match::Possibly => (facts.folded_paths().iter())
+            MatchMode::AnyReading => (facts.folded_paths().iter())
                 .filter(|(_, choices)| counts(*choices))
                 .any(|(text, choices)| {
                     let bare = text.strip_suffix('/').unwrap_or(text);
@@ -115,23 +120,29 @@ impl RequestPattern {
     }
 
     /// Whether the path matches in some reading, if not in all. For explaining a refusal only.
-    pub(in crate::policy) fn nearly_matches_path(&self, facts: &Facts) -> bool {
+    pub(in crate::policy) fn nearly_matches_path(&self, facts: &RequestFacts) -> bool {
         (facts.target.readings())
-            .any(|(text, _)| (self.tokens()).any(|tokens| self.fits(tokens, text, facts)))
+            .any(|(text, _)| (self.tokens()).any(|tokens| self.glob_matches(tokens, text, facts)))
     }
 
     /// Whether a `deny` rule with this path would match, for any values of its parameters.
-    pub(in crate::policy) fn may_mean_path(&self, facts: &Facts) -> bool {
+    pub(in crate::policy) fn may_match_path(&self, facts: &RequestFacts) -> bool {
         self.tokens().any(|tokens| {
             let tokens = glob::fold(&params::widen(tokens));
-            let matches = |text| glob::matches(&tokens, text, Syntax::Path);
+            let matches = |text| glob::matches(&tokens, text, GlobSyntax::Path);
             let mut paths = facts.folded_paths().iter();
             paths.any(|(text, _)| matches(text) || text.strip_suffix('/').is_some_and(matches))
         })
     }
 
-    fn fits(&self, tokens: &str, path: &str, facts: &Facts) -> bool {
-        params::fill_and_match(tokens, path, facts.caller.params, self.mode, Syntax::Path)
+    fn glob_matches(&self, tokens: &str, path: &str, facts: &RequestFacts) -> bool {
+        params::fill_and_match(
+            tokens,
+            path,
+            facts.caller.params,
+            self.mode,
+            GlobSyntax::Path,
+        )
     }
 }
 
@@ -149,7 +160,7 @@ fn parse_methods(text: &str) -> Result<Option<Box<[Method]>>, String> {
     Ok(Some(text.split('|').map(method).collect::<Result<_, _>>()?))
 }
 
-fn parse_paths(text: &str, mode: Match) -> Result<Box<[Box<[Reading]>]>, String> {
+fn parse_paths(text: &str, mode: MatchMode) -> Result<Box<[Box<[Reading]>]>, String> {
     if text.contains(['?', '#']) {
         return Err("a path has no `?` or `#`; match a query with `query:` in a long rule".into());
     }
@@ -165,13 +176,13 @@ fn parse_paths(text: &str, mode: Match) -> Result<Box<[Box<[Reading]>]>, String>
         }
         let mut readings = path::readings(&tokens)
             .map_err(|what| format!("this can never match: a path with {what} is refused"))?;
-        if mode == Match::Possibly {
+        if mode == MatchMode::AnyReading {
             for reading in &mut readings {
                 reading.text = glob::fold(&reading.text).into();
             }
         }
         Ok(readings.into())
     };
-    let alternatives = glob::parse(text, Syntax::Path)?;
+    let alternatives = glob::parse(text, GlobSyntax::Path)?;
     alternatives.into_iter().map(read).collect()
 }

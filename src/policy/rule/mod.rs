@@ -6,32 +6,32 @@ use std::sync::Arc;
 
 use http::Method;
 
-pub use conditions::Fields;
+pub use conditions::RuleConditions;
 
-use super::request::{Facts, RequestPattern};
+use super::request::{RequestFacts, RequestPattern};
 use super::service::{Auth, Service};
 use crate::common::limit::Limit;
 use crate::protocols::BodyCondition;
-use crate::protocols::matching::Match;
+use crate::protocols::matching::MatchMode;
 
 #[derive(Debug)]
 pub struct Rule {
     pub name: Arc<str>,
     pub service: Arc<Service>,
-    pub place: Place,
+    pub location: RuleLocation,
     pub request: RequestPattern,
-    pub fields: Fields,
+    pub conditions: RuleConditions,
     /// Any one of these exempts a request from `ask` or `deny`.
-    pub unless: Vec<Excuse>,
+    pub unless: Vec<Exception>,
     pub message: Option<Arc<str>>,
     pub effect: Effect,
-    pub limited: Option<Box<Limited>>,
+    pub limited: Option<Box<RuleLimits>>,
     /// For an `ask` rule: the same rule compiled as an `allow`, so without its doubtful matches.
-    pub plain: Option<Box<Rule>>,
+    pub as_allow: Option<Box<Rule>>,
 }
 
 #[derive(Debug)]
-pub struct Limited {
+pub struct RuleLimits {
     /// The same rule compiled as a `deny`, so that no spelling of a request escapes its limits
     /// through a broader `allow`.
     pub when: Rule,
@@ -40,13 +40,13 @@ pub struct Limited {
 
 /// Where a rule is written.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Place {
+pub enum RuleLocation {
     Line(u32),
     Preset(&'static str),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Kind {
+pub enum RuleKind {
     Allow,
     Ask,
     Deny,
@@ -54,42 +54,42 @@ pub enum Kind {
 
 #[derive(Debug)]
 pub enum Effect {
-    Allow(Grant),
-    Ask(Grant),
+    Allow(RuleGrant),
+    Ask(RuleGrant),
     Deny { only_websocket: bool },
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Grant {
+pub struct RuleGrant {
     pub auth: Auth,
     pub also_websocket: bool,
 }
 
 #[derive(Debug)]
-pub struct Excuse {
+pub struct Exception {
     pub request: Option<RequestPattern>,
-    pub fields: Fields,
+    pub conditions: RuleConditions,
 }
 
-impl Kind {
-    pub fn mode(self) -> Match {
+impl RuleKind {
+    pub fn mode(self) -> MatchMode {
         match self {
-            Self::Allow => Match::Surely,
-            Self::Ask | Self::Deny => Match::Possibly,
+            Self::Allow => MatchMode::EveryReading,
+            Self::Ask | Self::Deny => MatchMode::AnyReading,
         }
     }
 }
 
 impl Effect {
-    pub fn kind(&self) -> Kind {
+    pub fn kind(&self) -> RuleKind {
         match self {
-            Self::Allow(_) => Kind::Allow,
-            Self::Ask(_) => Kind::Ask,
-            Self::Deny { .. } => Kind::Deny,
+            Self::Allow(_) => RuleKind::Allow,
+            Self::Ask(_) => RuleKind::Ask,
+            Self::Deny { .. } => RuleKind::Deny,
         }
     }
 
-    pub fn grant(&self) -> Option<&Grant> {
+    pub fn grant(&self) -> Option<&RuleGrant> {
         match self {
             Self::Allow(grant) | Self::Ask(grant) => Some(grant),
             Self::Deny { .. } => None,
@@ -100,54 +100,65 @@ impl Effect {
 impl Rule {
     /// The `${name}`s that it uses. Names may repeat.
     pub fn params(&self) -> Vec<&str> {
-        let mut names: Vec<_> = self.request.params().chain(self.fields.params()).collect();
+        let mut names: Vec<_> = self
+            .request
+            .params()
+            .chain(self.conditions.params())
+            .collect();
         for excuse in &self.unless {
             names.extend(excuse.request.iter().flat_map(RequestPattern::params));
-            names.extend(excuse.fields.params());
+            names.extend(excuse.conditions.params());
         }
         names
     }
 
     /// Its own conditions, and those of each entry of `unless`.
-    pub fn all_fields(&self) -> impl Iterator<Item = &Fields> {
-        std::iter::once(&self.fields).chain(self.unless.iter().map(|excuse| &excuse.fields))
+    pub fn all_conditions(&self) -> impl Iterator<Item = &RuleConditions> {
+        std::iter::once(&self.conditions).chain(self.unless.iter().map(|excuse| &excuse.conditions))
     }
 
-    pub fn contents(&self) -> impl Iterator<Item = &BodyCondition> {
-        self.all_fields().filter_map(Fields::body)
+    pub fn body_conditions(&self) -> impl Iterator<Item = &BodyCondition> {
+        self.all_conditions().filter_map(RuleConditions::body)
     }
 
     pub fn reads_body(&self) -> bool {
-        self.contents().next().is_some()
+        self.body_conditions().next().is_some()
     }
 
     /// For a request whose body no rule has to read.
-    pub(super) fn matches(&self, method: &Method, facts: &Facts) -> bool {
-        self.covers(method, facts) && self.excuses(method, facts).next().is_none()
+    pub(super) fn matches(&self, method: &Method, facts: &RequestFacts) -> bool {
+        self.matches_head(method, facts) && self.matching_exceptions(method, facts).next().is_none()
     }
 
     /// Whether the request head matches the rule's own conditions, ignoring `unless`.
-    pub(super) fn covers(&self, method: &Method, facts: &Facts) -> bool {
+    pub(super) fn matches_head(&self, method: &Method, facts: &RequestFacts) -> bool {
         let fits = match self.effect {
             Effect::Allow(_) => true,
             // `ask` also grants, so it matches no method that an `allow` would not.
             Effect::Ask(_) => self.request.grants_method(method),
             Effect::Deny { only_websocket } => !only_websocket || facts.target.is_websocket(),
         };
-        fits && self.is_for(&self.request, method, facts) && self.fields.matches(facts)
+        fits && self.is_for(&self.request, method, facts) && self.conditions.matches(facts)
     }
 
     /// The entries of `unless` that match the request head.
-    pub(super) fn excuses(&self, method: &Method, facts: &Facts) -> impl Iterator<Item = &Excuse> {
-        self.unless
-            .iter()
-            .filter(move |Excuse { request, fields }| {
+    pub(super) fn matching_exceptions(
+        &self,
+        method: &Method,
+        facts: &RequestFacts,
+    ) -> impl Iterator<Item = &Exception> {
+        self.unless.iter().filter(
+            move |Exception {
+                      request,
+                      conditions: fields,
+                  }| {
                 (request.as_ref()).is_none_or(|request| self.is_for(request, method, facts))
                     && fields.matches(facts)
-            })
+            },
+        )
     }
 
-    fn is_for(&self, request: &RequestPattern, method: &Method, facts: &Facts) -> bool {
+    fn is_for(&self, request: &RequestPattern, method: &Method, facts: &RequestFacts) -> bool {
         request.matches_method(method) && request.matches_path(facts, self.service.literal_slash)
     }
 }

@@ -275,6 +275,6 @@ fn after_waits_for_a_mark() {
         [Some("billing".into()), None]
     );
     let admission = policy.admit(Caller::anonymous(), &Host::parse("c.test").unwrap(), 22);
-    assert!(matches!(admission, Admission::Tunnel(permit) if permit.marks().is_some()));
+    assert!(matches!(admission, ConnectDecision::Tunnel(permit) if permit.marks().is_some()));
     assert!(policy.uses_marks() && !service("allow: GET /").uses_marks());
 }

@@ -50,12 +50,11 @@ fn an_approval_carries_its_rules_message_and_auth() {
     let policy = service("ask: { request: GET /a, auth: none, message: Look twice. }");
     let headers = HeaderMap::new();
     let target = Target::from_url("GET", "https://a.test/a", &headers).unwrap();
-    let Ok(Decision::Ask(question)) = policy.judge(Caller::anonymous(), &target, &headers, None)
-    else {
+    let Ok(Decision::Ask(ask)) = policy.judge(Caller::anonymous(), &target, &headers, None) else {
         panic!("it was not asked about");
     };
-    assert_eq!(&**question.message().unwrap(), "Look twice.");
-    assert_eq!(question.permit.auth(), Auth::None);
+    assert_eq!(&**ask.message().unwrap(), "Look twice.");
+    assert_eq!(ask.permit.auth(), Auth::None);
 }
 
 #[test]

@@ -11,7 +11,7 @@ fn an_address_finds_each_role_whose_network_holds_it() {
   six: { services: [], identify: [{ network: '2001:db8::/48' }] }",
     );
     let roles = |address: &str| -> Vec<_> {
-        let found = policy.logins().roles_at(address.parse().unwrap());
+        let found = policy.role_index().roles_at(address.parse().unwrap());
         found.map(|role| role.name.to_string()).collect()
     };
     assert_eq!(roles("10.3.255.255"), ["wide"]);
@@ -35,7 +35,7 @@ fn a_jwt_finds_the_rules_that_match_it_and_few_others() {
     let policy = policy(&format!("roles:\n{roles}"));
     let tried = |subject| -> Vec<_> {
         let claims = json!({ "sub": subject });
-        let rules = policy.logins().rules_for(&claims);
+        let rules = policy.role_index().rules_for(&claims);
         assert!(rules.len() <= 4, "{claims}");
         let matching = rules.iter().filter(|(_, rule)| rule.matches(&claims));
         matching.map(|(role, _)| role.name.to_string()).collect()
@@ -45,8 +45,8 @@ fn a_jwt_finds_the_rules_that_match_it_and_few_others() {
     assert_eq!(tried(json!("ééééé")), ["r301"]);
     assert_eq!(tried(json!(12)), ["r302"]);
     assert!(tried(json!(["team7:ci"])).is_empty());
-    assert!(policy.logins().has_issuer("https://id.test"));
-    assert!(!policy.logins().has_issuer("https://id.test/"));
+    assert!(policy.role_index().has_issuer("https://id.test"));
+    assert!(!policy.role_index().has_issuer("https://id.test/"));
 }
 
 #[test]

@@ -14,13 +14,13 @@ use http::HeaderMap;
 use super::*;
 use crate::common::sandbox::Params;
 use crate::common::target::Target;
-use crate::config::{Source, Trial};
-use crate::protocols::Body;
+use crate::config::{DryRun, PolicySource};
+use crate::protocols::BufferedBody;
 
 fn policy(yaml: &str) -> Policy {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, yaml).unwrap();
-    let source = Source {
+    let source = PolicySource {
         file: Some(file.path().into()),
         presets: Vec::new(),
     };
@@ -65,15 +65,15 @@ fn decide(policy: &Policy, request: &str) -> Result<Permit, Refusal> {
             caller,
             &target,
             &headers,
-            Some(&Body::new(&headers, &[], 0)),
+            Some(&BufferedBody::new(&headers, &[], 0)),
         )?
     } else {
-        let trial = Trial::parse(method, &url, headers, data.into())?;
-        trial.judge_as(policy, caller).0?
+        let dry_run = DryRun::parse(method, &url, headers, data.into())?;
+        dry_run.judge_as(policy, caller).0?
     };
     Ok(match decision {
         Decision::Permit(permit) => permit,
-        Decision::Ask(question) => question.permit,
+        Decision::Ask(ask) => ask.permit,
     })
 }
 

@@ -7,9 +7,9 @@ use proptest::sample::select;
 use proptest::test_runner::{Config, RngSeed};
 
 use super::*;
-use crate::policy::lookup::reach::Site;
-use crate::policy::request::Facts;
-use crate::protocols::matching::glob::{self, Syntax};
+use crate::policy::lookup::reach::ServiceGroup;
+use crate::policy::request::RequestFacts;
+use crate::protocols::matching::glob::{self, GlobSyntax};
 
 fn seeded(cases: u32) -> Config {
     Config {
@@ -171,11 +171,16 @@ fn no_spelling_of_a_path_leads_out_of_an_allow() {
     );
 }
 
-fn only_site(policy: &Policy) -> &Site {
+fn only_site(policy: &Policy) -> &ServiceGroup {
     let host = Host::parse("a.test").unwrap();
-    let listings: Vec<_> = policy.anonymous.as_ref().unwrap().get(&host).collect();
+    let listings: Vec<_> = policy
+        .anonymous_index
+        .as_ref()
+        .unwrap()
+        .get(&host)
+        .collect();
     assert_eq!(listings.len(), 1);
-    &listings[0].site
+    &listings[0].services
 }
 
 fn pattern() -> impl Strategy<Value = String> {
@@ -189,8 +194,8 @@ proptest! {
 
     #[test]
     fn the_matcher_agrees_with_brute_force(pattern in pattern(), path in text(&["/", "a", "b"], 7)) {
-        let (tokens, path) = (glob::parse(&pattern, Syntax::Path).unwrap(), format!("/{path}"));
-        prop_assert_eq!(glob::matches(&tokens[0], &path, Syntax::Path), model_match(&pattern, &path));
+        let (tokens, path) = (glob::parse(&pattern, GlobSyntax::Path).unwrap(), format!("/{path}"));
+        prop_assert_eq!(glob::matches(&tokens[0], &path, GlobSyntax::Path), model_match(&pattern, &path));
     }
 }
 
@@ -207,7 +212,7 @@ proptest! {
         let (site, headers) = (only_site(&policy), HeaderMap::new());
         for path in paths {
             let target = Target::from_url("GET", &format!("https://a.test/{path}"), &headers).unwrap();
-            let facts = Facts::new(Caller::anonymous(), &target, &headers).unwrap();
+            let facts = RequestFacts::new(Caller::anonymous(), &target, &headers).unwrap();
             for (position, rule) in policy.rules.iter().enumerate() {
                 let wanted = |candidate| candidate == position;
                 let folded = || facts.folded_paths().iter().map(|(text, _)| text.as_str());

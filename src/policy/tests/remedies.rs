@@ -7,16 +7,16 @@ use crate::common::body::BODY_LIMIT;
 fn refused<T>(
     policy: &Policy,
     request: &str,
-    ask: impl Fn(&Target, &HeaderMap, &Body, &Refusal) -> T,
+    ask: impl Fn(&Target, &HeaderMap, &BufferedBody, &Refusal) -> T,
 ) -> T {
     let refusal = decide(policy, request).expect_err(request);
     let (line, data) = request.split_once(" << ").unwrap_or((request, ""));
     let (method, url) = line.split_once(' ').unwrap();
-    let trial = Trial::parse(method, url, HeaderMap::new(), data.into());
-    let Ok(Trial::Request(target, headers, data)) = trial else {
+    let dry_run = DryRun::parse(method, url, HeaderMap::new(), data.into());
+    let Ok(DryRun::Request(target, headers, data)) = dry_run else {
         panic!("{request}");
     };
-    let body = Body::new(&headers, &data, BODY_LIMIT);
+    let body = BufferedBody::new(&headers, &data, BODY_LIMIT);
     ask(&target, &headers, &body, &refusal)
 }
 
@@ -93,7 +93,7 @@ fn a_quiet_refusal_is_never_a_block_or_the_authors_own() {
     let is_quiet = |yaml: &str, request: &str| {
         let policy = policy(yaml);
         refused(&policy, request, |target, headers, _, refusal| {
-            policy.expects(Caller::anonymous(), target, headers, refusal)
+            policy.is_expected_refusal(Caller::anonymous(), target, headers, refusal)
         })
     };
     let own = |rules| format!("{AGENT}  own: {{ hosts: play.googleapis.com, {rules} }}");

@@ -44,9 +44,9 @@ fn a_role_sees_only_its_own_services() {
             5432,
         )
     };
-    assert!(matches!(admit("writer"), Admission::Tunnel(_)));
+    assert!(matches!(admit("writer"), ConnectDecision::Tunnel(_)));
     for role in ["reader", "surfer", "gone"] {
-        assert!(matches!(admit(role), Admission::Refuse(_)), "{role}");
+        assert!(matches!(admit(role), ConnectDecision::Refuse(_)), "{role}");
     }
     let counts = ["writer", "reader", "gone"].map(|role| policy.placeholders(role).len());
     assert_eq!(counts, [1, 0, 0]);
@@ -164,6 +164,6 @@ fn other_roles_add_nothing_to_a_roles_index() {
     let policy = policy(&format!("services:\n{services}roles:\n{roles}"));
     let host = Host::parse("a.test").unwrap();
     let listings = policy.by_role["r99"].1.get(&host);
-    let rules: Vec<_> = listings.flat_map(|l| l.site.allow.all()).collect();
+    let rules: Vec<_> = listings.flat_map(|l| l.services.allow.all()).collect();
     assert_eq!(rules, [&99]);
 }

@@ -3,9 +3,9 @@ use super::*;
 fn admit(policy: &Policy, authority: &str) -> &'static str {
     let (host, port) = crate::common::target::parse_authority(authority).unwrap();
     match policy.admit(Caller::anonymous(), &host, port.unwrap()) {
-        Admission::Inspect => "inspect",
-        Admission::Tunnel(_) => "tunnel",
-        Admission::Refuse(refusal) => refusal.code(),
+        ConnectDecision::Inspect => "inspect",
+        ConnectDecision::Tunnel(_) => "tunnel",
+        ConnectDecision::Refuse(refusal) => refusal.code(),
     }
 }
 

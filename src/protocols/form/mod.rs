@@ -14,10 +14,10 @@ use crate::common::refusal::Refusal;
 const MAX_FIELDS: usize = 10_000;
 
 pub struct Form {
-    fields: Vec<Field>,
+    fields: Vec<FormField>,
 }
 
-pub struct Field {
+pub struct FormField {
     name: String,
     folded: String,
     pub value: String,
@@ -46,7 +46,7 @@ impl Form {
             let (name, value) = pair.split_once('=').unwrap_or((pair, ""));
             let span = start + name.len()..end - 1;
             let name = decode(name)?;
-            fields.push(Field {
+            fields.push(FormField {
                 folded: fold(&name),
                 name,
                 value: decode(value)?,
@@ -54,7 +54,7 @@ impl Form {
             });
         }
         let mut names = HashSet::new();
-        for Field { name, folded, .. } in &fields {
+        for FormField { name, folded, .. } in &fields {
             // `a[]=1&a[]=2` is how a list is written.
             if !names.insert(name) && !name.contains("[]") {
                 return Err(unreadable("its form repeats a field"));
@@ -69,7 +69,7 @@ impl Form {
     }
 
     /// The field called `name`, provided that no server could take another for it.
-    pub fn get(&self, name: &str) -> Result<Option<&Field>, Refusal> {
+    pub fn get(&self, name: &str) -> Result<Option<&FormField>, Refusal> {
         let folded = fold(name);
         let mut alike = (self.fields.iter()).filter(|field| overlap(&field.folded, &folded));
         match (alike.next(), alike.next()) {
@@ -84,7 +84,7 @@ impl Form {
 
 /// Refuses a query string in which some server would find the field `name`.
 pub fn check_query(name: &str, query: Option<&str>) -> Result<(), Refusal> {
-    if query.is_some_and(|query| has(query.as_bytes(), name)) {
+    if query.is_some_and(|query| contains_field(query.as_bytes(), name)) {
         let why = format!("its query string has `{name}`, which belongs in the body");
         return Err(unreadable(why));
     }
@@ -92,7 +92,7 @@ pub fn check_query(name: &str, query: Option<&str>) -> Result<(), Refusal> {
 }
 
 /// Whether some server would find the field `name` in a form, however malformed.
-pub fn has(form: &[u8], name: &str) -> bool {
+pub fn contains_field(form: &[u8], name: &str) -> bool {
     let pairs = form.split(|byte| b"&;".contains(byte));
     let names = pairs.filter_map(|pair| pair.split(|&byte| byte == b'=').next());
     let name = fold(name);

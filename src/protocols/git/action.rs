@@ -1,9 +1,9 @@
 //! The parts of a git request that are judged separately, and how refusals and remedies name them.
 
-use super::push::Change;
-use super::request::{Git, is_smart_fetch};
+use super::push::RefChange;
+use super::request::{GitRequest, is_smart_fetch};
 use crate::common::target::Target;
-use crate::protocols::remedy::Condition;
+use crate::protocols::remedy::RemedyCondition;
 use crate::protocols::with_name;
 
 #[derive(Clone, Copy)]
@@ -11,7 +11,7 @@ pub enum GitAction<'a> {
     Fetch,
     BeforePush,
     /// One ref of a push.
-    Push(&'a str, Change),
+    Push(&'a str, RefChange),
     LfsUpload,
     Other {
         writes: bool,
@@ -19,15 +19,15 @@ pub enum GitAction<'a> {
 }
 
 impl<'a> GitAction<'a> {
-    pub fn all(request: &'a Git, target: &Target) -> Vec<Self> {
+    pub fn all(request: &'a GitRequest, target: &Target) -> Vec<Self> {
         match request {
-            Git::Fetch => vec![Self::Fetch],
-            Git::BeforePush => vec![Self::BeforePush],
-            Git::Push(push) => (push.commands.iter())
+            GitRequest::Fetch => vec![Self::Fetch],
+            GitRequest::BeforePush => vec![Self::BeforePush],
+            GitRequest::Push(push) => (push.commands.iter())
                 .map(|command| Self::Push(&command.name, command.change))
                 .collect(),
-            Git::LfsUpload => vec![Self::LfsUpload],
-            Git::Other => {
+            GitRequest::LfsUpload => vec![Self::LfsUpload],
+            GitRequest::Other => {
                 let writes = !target.method().is_safe();
                 vec![Self::Other { writes }]
             }
@@ -38,7 +38,7 @@ impl<'a> GitAction<'a> {
         Some(match self {
             Self::Fetch => "fetching this repository".into(),
             Self::BeforePush => "pushing to this repository".into(),
-            Self::Push(name, Change::Delete) => with_name("deleting", name),
+            Self::Push(name, RefChange::Delete) => with_name("deleting", name),
             Self::Push(name, _) => with_name("pushing to", name),
             Self::LfsUpload => "LFS uploads and locks in this repository".into(),
             Self::Other { .. } => return None,
@@ -51,11 +51,11 @@ impl<'a> GitAction<'a> {
             .then(|| format!("It allows pushes to {}", pushable.join(", ")))
     }
 
-    pub fn remedy(self, target: &Target) -> Option<Condition> {
+    pub fn remedy(self, target: &Target) -> Option<RemedyCondition> {
         match self {
-            Self::Fetch if is_smart_fetch(target) => Some(Condition::Fetch),
-            Self::Push(name, Change::Delete) => Some(Condition::Delete(name.into())),
-            Self::Push(name, _) => Some(Condition::Push(name.into())),
+            Self::Fetch if is_smart_fetch(target) => Some(RemedyCondition::Fetch),
+            Self::Push(name, RefChange::Delete) => Some(RemedyCondition::Delete(name.into())),
+            Self::Push(name, _) => Some(RemedyCondition::Push(name.into())),
             _ => None,
         }
     }

@@ -9,9 +9,11 @@ mod rule;
 mod tests;
 
 pub use action::GitAction;
-pub use push::Progress;
+pub use push::CommandScanner;
 #[cfg(any(test, fuzzing))]
-pub use push::{Change, Push};
+pub use push::{Push, RefChange};
 pub use refusal::{GitClient, refusal};
-pub use request::{Git, Needs, PUSH_SUFFIX, is_push_path, is_smart_fetch, needs, read};
+pub use request::{
+    GitBodyNeed, GitRequest, PUSH_SUFFIX, body_need, is_push_path, is_smart_fetch, read,
+};
 pub use rule::{GitRule, GitSyntax};

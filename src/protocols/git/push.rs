@@ -13,19 +13,19 @@ const BAND_DATA: usize = 995;
 #[derive(Debug, PartialEq)]
 pub struct Push {
     /// Never empty.
-    pub commands: Vec<Command>,
+    pub commands: Vec<RefCommand>,
     side_band: bool,
 }
 
 #[derive(Debug, PartialEq)]
-pub struct Command {
+pub struct RefCommand {
     /// The ref in full, such as `refs/heads/main`.
     pub name: String,
-    pub change: Change,
+    pub change: RefChange,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Change {
+pub enum RefChange {
     Create,
     /// Forced or not, which the commands do not show.
     Update,
@@ -81,10 +81,10 @@ impl Push {
         let reason = text::printable(reason);
         let mut report = Vec::new();
         write_packet(&mut report, b"unpack ok\n");
-        for Command { name, .. } in &self.commands {
+        for RefCommand { name, .. } in &self.commands {
             // Repeating a long reason for each of many refs would multiply the request's size.
             let room = if report.len() < 64 << 10 { 1000 } else { 40 };
-            let line = format!("ng {name} {}\n", text::cut(&reason, room));
+            let line = format!("ng {name} {}\n", text::truncate(&reason, room));
             write_packet(&mut report, line.as_bytes());
         }
         report.extend(FLUSH);
@@ -102,7 +102,7 @@ impl Push {
 
 impl Section {
     /// Consumes a line, and returns the section that the next line belongs to.
-    fn read(self, line: &str, commands: &mut Vec<Command>) -> Option<Self> {
+    fn read(self, line: &str, commands: &mut Vec<RefCommand>) -> Option<Self> {
         match (self, line) {
             (Self::Commands, "push-cert") if commands.is_empty() => Some(Self::CertificateHeader),
             (Self::Commands, _) if line.strip_prefix("shallow ").is_some_and(is_id) => Some(self),
@@ -110,7 +110,7 @@ impl Section {
             (Self::SignedCommands, _) if line.starts_with("-----BEGIN ") => Some(Self::Signature),
             (Self::Signature, "push-cert-end") => Some(Self::End),
             (Self::Commands | Self::SignedCommands, _) => {
-                commands.push(Command::parse(line)?);
+                commands.push(RefCommand::parse(line)?);
                 Some(self)
             }
             // Servers differ on where a certificate's parts end, so nothing else may pass for
@@ -124,15 +124,15 @@ impl Section {
     }
 }
 
-impl Command {
+impl RefCommand {
     fn parse(line: &str) -> Option<Self> {
         let (old, rest) = line.split_once(' ')?;
         let (new, name) = rest.split_once(' ')?;
         let is_zero = |id: &str| id.bytes().all(|b| b == b'0');
         let change = match (is_zero(old), is_zero(new)) {
-            (_, true) => Change::Delete,
-            (true, false) => Change::Create,
-            (false, false) => Change::Update,
+            (_, true) => RefChange::Delete,
+            (true, false) => RefChange::Create,
+            (false, false) => RefChange::Update,
         };
         (is_id(old) && is_id(new) && old.len() == new.len() && is_ref(name)).then(|| Self {
             name: name.into(),
@@ -143,15 +143,15 @@ impl Command {
 
 /// Finds the end of a push's commands as the body arrives, without rescanning any byte.
 #[derive(Default)]
-pub struct Progress {
+pub struct CommandScanner {
     at: usize,
     has_commands: bool,
 }
 
-impl Progress {
+impl CommandScanner {
     /// Whether `bytes`, the body so far, hold all the commands. A body without any, or a
     /// compressed one, has to be read to its end.
-    pub fn enough(&mut self, bytes: &[u8]) -> bool {
+    pub fn has_all_commands(&mut self, bytes: &[u8]) -> bool {
         while let Some((packet, rest)) = bytes.get(self.at..).and_then(split_packet) {
             self.has_commands |= !packet.starts_with(b"shallow ");
             self.at = bytes.len() - rest.len();

@@ -4,9 +4,9 @@ use http::header::{CONTENT_TYPE, USER_AGENT};
 use http::request::Parts;
 use serde_json::json;
 
-use super::request::{self, Git};
+use super::request::{self, GitRequest};
 use crate::common::target::Target;
-use crate::protocols::{Body, RefusalBody};
+use crate::protocols::{BufferedBody, RefusalBody};
 
 /// A client that its request head identifies, whether or not a rule reads the request as git.
 #[derive(Clone, Copy)]
@@ -41,8 +41,8 @@ impl GitClient {
 }
 
 /// Only a push has a form of its own: a status report that rejects each ref.
-pub fn refusal(target: &Target, body: &Body, reason: &str) -> Option<RefusalBody> {
-    let Ok(Git::Push(push)) = request::read(target, body) else {
+pub fn refusal(target: &Target, body: &BufferedBody, reason: &str) -> Option<RefusalBody> {
+    let Ok(GitRequest::Push(push)) = request::read(target, body) else {
         return None;
     };
     Some(RefusalBody {

@@ -5,12 +5,12 @@ use http::Method;
 use super::push::Push;
 use crate::common::refusal::Refusal;
 use crate::common::target::Target;
-use crate::protocols::{Body, Json, fold_case, unreadable};
+use crate::protocols::{BufferedBody, Json, fold_case, unreadable};
 
 pub const PUSH_SUFFIX: &str = "/git-receive-pack";
 
 #[derive(Debug, PartialEq)]
-pub enum Git {
+pub enum GitRequest {
     /// Any read, LFS downloads included.
     Fetch,
     /// A request that precedes a push. It changes nothing, but may list the refs.
@@ -23,7 +23,7 @@ pub enum Git {
 
 /// How much of the body [`read`] has to see.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Needs {
+pub enum GitBodyNeed {
     Nothing,
     /// The commands that open a push. The pack streams.
     Commands,
@@ -31,7 +31,7 @@ pub enum Needs {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Endpoint {
+enum GitEndpoint {
     Refs,
     UploadPack,
     ReceivePack,
@@ -42,41 +42,41 @@ enum Endpoint {
     Other,
 }
 
-pub fn needs(target: &Target) -> Needs {
+pub fn body_need(target: &Target) -> GitBodyNeed {
     match endpoint(target) {
-        Ok(Endpoint::ReceivePack) => Needs::Commands,
-        Ok(Endpoint::LfsBatch) => Needs::Whole,
-        _ => Needs::Nothing,
+        Ok(GitEndpoint::ReceivePack) => GitBodyNeed::Commands,
+        Ok(GitEndpoint::LfsBatch) => GitBodyNeed::Whole,
+        _ => GitBodyNeed::Nothing,
     }
 }
 
-pub fn read(target: &Target, body: &Body) -> Result<Git, Refusal> {
+pub fn read(target: &Target, body: &BufferedBody) -> Result<GitRequest, Refusal> {
     Ok(match endpoint(target)? {
-        Endpoint::Refs => match target.query() {
-            None | Some("service=git-upload-pack") => Git::Fetch,
-            Some("service=git-receive-pack") => Git::BeforePush,
+        GitEndpoint::Refs => match target.query() {
+            None | Some("service=git-upload-pack") => GitRequest::Fetch,
+            Some("service=git-receive-pack") => GitRequest::BeforePush,
             Some(_) => return Err(unreadable("its query must be one `service` of git's")),
         },
-        Endpoint::UploadPack => {
+        GitEndpoint::UploadPack => {
             check_service("upload", target, body)?;
-            Git::Fetch
+            GitRequest::Fetch
         }
-        Endpoint::ReceivePack => {
+        GitEndpoint::ReceivePack => {
             check_service("receive", target, body)?;
-            Push::parse(body.content()?)?.map_or(Git::BeforePush, Git::Push)
+            Push::parse(body.content()?)?.map_or(GitRequest::BeforePush, GitRequest::Push)
         }
-        Endpoint::LfsBatch => {
+        GitEndpoint::LfsBatch => {
             let operation = body.json_at("/operation", target.query())?;
             match operation.and_then(Json::as_str).as_deref() {
-                Some("download") => Git::Fetch,
-                Some("upload") => Git::LfsUpload,
+                Some("download") => GitRequest::Fetch,
+                Some("upload") => GitRequest::LfsUpload,
                 _ => return Err(unreadable("its LFS `operation` is not download or upload")),
             }
         }
-        Endpoint::Download => Git::Fetch,
-        Endpoint::LfsUpload => Git::LfsUpload,
-        Endpoint::LfsVerifyLocks => Git::BeforePush,
-        Endpoint::Other => Git::Other,
+        GitEndpoint::Download => GitRequest::Fetch,
+        GitEndpoint::LfsUpload => GitRequest::LfsUpload,
+        GitEndpoint::LfsVerifyLocks => GitRequest::BeforePush,
+        GitEndpoint::Other => GitRequest::Other,
     })
 }
 
@@ -94,7 +94,7 @@ pub fn is_push_path(target: &Target) -> bool {
 
 /// A server may pick the service by the query or the media type, and a REST path may happen to end
 /// like git's. So the request must be just as git sends it.
-fn check_service(verb: &str, target: &Target, body: &Body) -> Result<(), Refusal> {
+fn check_service(verb: &str, target: &Target, body: &BufferedBody) -> Result<(), Refusal> {
     let (sent, right) = (
         body.media_type()?,
         format!("application/x-git-{verb}-pack-request"),
@@ -109,7 +109,7 @@ fn check_service(verb: &str, target: &Target, body: &Body) -> Result<(), Refusal
 }
 
 /// Refuses a path whose readings name different endpoints.
-fn endpoint(target: &Target) -> Result<Endpoint, Refusal> {
+fn endpoint(target: &Target) -> Result<GitEndpoint, Refusal> {
     let method = target.method();
     let mut all = target.readings().flat_map(|(path, _)| {
         let folded: String = fold_case(path.trim_end_matches('/')).collect();
@@ -123,12 +123,12 @@ fn endpoint(target: &Target) -> Result<Endpoint, Refusal> {
     }
 }
 
-fn route(method: &Method, path: &str) -> Endpoint {
+fn route(method: &Method, path: &str) -> GitEndpoint {
     let segments: Vec<_> = path.split('/').collect();
     let is_hex = |text: &str| !text.is_empty() && text.bytes().all(|b| b.is_ascii_hexdigit());
     match (method.as_str(), segments.as_slice()) {
         ("GET" | "HEAD", path) => match path {
-            [.., "info", "refs"] => Endpoint::Refs,
+            [.., "info", "refs"] => GitEndpoint::Refs,
             [.., "HEAD" | "head"]
             | [
                 ..,
@@ -136,24 +136,26 @@ fn route(method: &Method, path: &str) -> Endpoint {
                 "info",
                 "packs" | "alternates" | "http-alternates",
             ]
-            | [.., "info", "lfs", "locks"] => Endpoint::Download,
-            [.., "objects", "pack", name] if name.starts_with("pack-") => Endpoint::Download,
-            [.., "objects", a, b] if a.len() == 2 && is_hex(a) && is_hex(b) => Endpoint::Download,
-            [.., "lfs" | "gitlab-lfs", "objects", id] if is_hex(id) => Endpoint::Download,
-            _ => Endpoint::Other,
+            | [.., "info", "lfs", "locks"] => GitEndpoint::Download,
+            [.., "objects", "pack", name] if name.starts_with("pack-") => GitEndpoint::Download,
+            [.., "objects", a, b] if a.len() == 2 && is_hex(a) && is_hex(b) => {
+                GitEndpoint::Download
+            }
+            [.., "lfs" | "gitlab-lfs", "objects", id] if is_hex(id) => GitEndpoint::Download,
+            _ => GitEndpoint::Other,
         },
-        ("POST", [.., "git-upload-pack"]) => Endpoint::UploadPack,
-        ("POST", [.., "git-receive-pack"]) => Endpoint::ReceivePack,
-        ("POST", [.., "info", "lfs", "objects", "batch"]) => Endpoint::LfsBatch,
-        ("POST", [.., "info", "lfs", "locks", "verify"]) => Endpoint::LfsVerifyLocks,
+        ("POST", [.., "git-upload-pack"]) => GitEndpoint::UploadPack,
+        ("POST", [.., "git-receive-pack"]) => GitEndpoint::ReceivePack,
+        ("POST", [.., "info", "lfs", "objects", "batch"]) => GitEndpoint::LfsBatch,
+        ("POST", [.., "info", "lfs", "locks", "verify"]) => GitEndpoint::LfsVerifyLocks,
         ("POST", [.., "info", "lfs", "locks" | "verify"])
-        | ("POST", [.., "info", "lfs", "locks", _, "unlock"]) => Endpoint::LfsUpload,
+        | ("POST", [.., "info", "lfs", "locks", _, "unlock"]) => GitEndpoint::LfsUpload,
         ("PUT", [.., "lfs" | "gitlab-lfs", "objects", id])
         | ("PUT", [.., "lfs" | "gitlab-lfs", "objects", id, _])
             if is_hex(id) =>
         {
-            Endpoint::LfsUpload
+            GitEndpoint::LfsUpload
         }
-        _ => Endpoint::Other,
+        _ => GitEndpoint::Other,
     }
 }

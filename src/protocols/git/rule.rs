@@ -6,12 +6,12 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::Deserialize;
 
 use super::action::GitAction;
-use super::push::Change;
+use super::push::RefChange;
 use crate::common::sandbox::Params;
-use crate::common::spanned::{At, Fault, List};
-use crate::protocols::matching::glob::{GLOBSTAR, PARAM, Syntax};
+use crate::common::spanned::{Diagnostic, List, Spanned};
+use crate::protocols::matching::glob::{GLOBSTAR, GlobSyntax, PARAM};
 use crate::protocols::matching::{
-    BodyValue, Match, Patterns, RuleCompiler, ValuePattern, any_matches,
+    BodyValue, MatchMode, Patterns, RuleCompiler, ValuePattern, any_matches,
 };
 
 #[derive(Default, Deserialize, JsonSchema)]
@@ -23,7 +23,7 @@ pub struct GitSyntax {
     push: List<String>,
     /// Deletions: true for the refs of `push` (without it, for any), or patterns for refs.
     #[schemars(with = "DeleteSchema")]
-    delete: Option<At<BodyValue>>,
+    delete: Option<Spanned<BodyValue>>,
     /// LFS uploads and locks. Default: in allow and unless, true if there is a `push`.
     lfs_upload: Option<bool>,
 }
@@ -41,7 +41,7 @@ pub struct GitRule {
 }
 
 impl GitRule {
-    pub fn compile(typed: &At<GitSyntax>, compiler: RuleCompiler) -> Result<Self, Fault> {
+    pub fn compile(typed: &Spanned<GitSyntax>, compiler: RuleCompiler) -> Result<Self, Diagnostic> {
         let read = |text: &str| ref_pattern(text, compiler);
         let push = (typed.push.items.iter()).map(|text| text.read(|text| read(text)));
         let push: Patterns = push.collect::<Result<_, _>>()?;
@@ -51,7 +51,7 @@ impl GitRule {
                 BodyValue::Text(text) => read(text),
                 _ => Err("`delete` takes `true`, `false` or patterns for refs".into()),
             });
-            (each.collect::<Result<Patterns, _>>()).map_err(|why| at.fault(why))
+            (each.collect::<Result<Patterns, _>>()).map_err(|why| at.error(why))
         };
         let delete = match typed.delete.as_deref() {
             None | Some(BodyValue::Bool(false)) => Patterns::default(),
@@ -60,13 +60,13 @@ impl GitRule {
             Some(BodyValue::OneOf(values)) => listed(values)?,
             Some(value) => listed(std::slice::from_ref(value))?,
         };
-        let grants = compiler.mode == Match::Surely;
+        let grants = compiler.mode == MatchMode::EveryReading;
         let writes = !push.is_empty() || !delete.is_empty();
         let lfs_upload = typed.lfs_upload.unwrap_or(grants && !push.is_empty());
         if !(typed.fetch || writes || lfs_upload) {
             let why =
                 "this matches nothing; give `fetch: true`, `push`, `delete` or `lfs_upload: true`";
-            return Err(typed.at.fault(why));
+            return Err(typed.at.error(why));
         }
         let quoted = (typed.push.items.iter()).map(|text| format!("`{}`", text.value));
         Ok(Self {
@@ -79,13 +79,13 @@ impl GitRule {
         })
     }
 
-    pub fn matches(&self, action: GitAction, mode: Match, params: &Params) -> bool {
-        let in_doubt = mode == Match::Possibly;
+    pub fn matches(&self, action: GitAction, mode: MatchMode, params: &Params) -> bool {
+        let in_doubt = mode == MatchMode::AnyReading;
         match action {
             GitAction::Fetch => self.fetch,
             GitAction::BeforePush => self.before_push,
             GitAction::LfsUpload => self.lfs_upload,
-            GitAction::Push(name, Change::Delete) => {
+            GitAction::Push(name, RefChange::Delete) => {
                 any_matches(&self.delete, name, params)
                     || (in_doubt && any_matches(&self.push, name, params))
             }
@@ -120,7 +120,7 @@ impl GitRule {
 
 /// In a pattern for refs, `*` stays within a segment.
 fn ref_pattern(text: &str, compiler: RuleCompiler) -> Result<ValuePattern, String> {
-    let pattern = ValuePattern::parse_as(text, compiler.mode, Syntax::Path)?;
+    let pattern = ValuePattern::parse_as(text, compiler.mode, GlobSyntax::Path)?;
     let is_full = |t: &String| t.starts_with("refs/") || t.starts_with([GLOBSTAR, PARAM]);
     if !pattern.alternatives().iter().all(is_full) {
         return Err("give a ref in full, as in `refs/heads/main`, or `**` for any".into());

@@ -1,12 +1,15 @@
 use super::*;
 use crate::common::refusal::Refusal;
-use crate::protocols::Body;
+use crate::protocols::BufferedBody;
 use crate::protocols::testing::{JSON, gzip, headers, target};
 
 const PUSH: &str = "POST /a.git/git-receive-pack";
 
-fn git(request: &str, pairs: &[(&str, &str)], bytes: &[u8]) -> Result<Git, Refusal> {
-    read(&target(request), &Body::new(&headers(pairs), bytes, 9999))
+fn git(request: &str, pairs: &[(&str, &str)], bytes: &[u8]) -> Result<GitRequest, Refusal> {
+    read(
+        &target(request),
+        &BufferedBody::new(&headers(pairs), bytes, 9999),
+    )
 }
 
 /// `A` and `Z` stand for an id and for the id of nothing.
@@ -27,27 +30,30 @@ fn push(lines: &[&str], digits: usize) -> Option<Push> {
 #[test]
 fn endpoints_tell_reading_from_writing() {
     for (request, expected) in [
-        ("GET /a.git/info/refs?service=git-upload-pack", Git::Fetch),
-        ("GET /a.git/info/refs", Git::Fetch),
-        ("GET /a.git/HEAD", Git::Fetch),
-        ("GET /a.git/objects/ab/cdef", Git::Fetch),
+        (
+            "GET /a.git/info/refs?service=git-upload-pack",
+            GitRequest::Fetch,
+        ),
+        ("GET /a.git/info/refs", GitRequest::Fetch),
+        ("GET /a.git/HEAD", GitRequest::Fetch),
+        ("GET /a.git/objects/ab/cdef", GitRequest::Fetch),
         (
             "GET /a.git/info/refs?service=git-receive-pack",
-            Git::BeforePush,
+            GitRequest::BeforePush,
         ),
-        ("POST /a.git/info/lfs/locks/verify", Git::BeforePush),
-        ("POST /a.git/info/lfs/locks/7/unlock", Git::LfsUpload),
-        ("PUT /a.git/info/lfs/objects/abcd/12", Git::LfsUpload),
-        ("PUT /a.git/refs/heads/main", Git::Other),
-        ("GET /a.git/settings", Git::Other),
+        ("POST /a.git/info/lfs/locks/verify", GitRequest::BeforePush),
+        ("POST /a.git/info/lfs/locks/7/unlock", GitRequest::LfsUpload),
+        ("PUT /a.git/info/lfs/objects/abcd/12", GitRequest::LfsUpload),
+        ("PUT /a.git/refs/heads/main", GitRequest::Other),
+        ("GET /a.git/settings", GitRequest::Other),
     ] {
-        assert_eq!(needs(&target(request)), Needs::Nothing);
+        assert_eq!(body_need(&target(request)), GitBodyNeed::Nothing);
         assert_eq!(git(request, &[], b""), Ok(expected), "{request}");
     }
     let typed = [("content-type", "application/x-git-upload-pack-request")];
     assert_eq!(
         git("POST /a.git/git-upload-pack", &typed, b""),
-        Ok(Git::Fetch)
+        Ok(GitRequest::Fetch)
     );
     assert!(git("POST /files/git-upload-pack?content=x", &typed, b"").is_err());
     for request in [
@@ -70,8 +76,11 @@ fn an_lfs_batch_is_judged_by_its_operation() {
             text.as_bytes(),
         )
     };
-    assert_eq!(batch(r#"{"operation":"download"}"#), Ok(Git::Fetch));
-    assert_eq!(batch(r#"{"operation":"upload"}"#), Ok(Git::LfsUpload));
+    assert_eq!(batch(r#"{"operation":"download"}"#), Ok(GitRequest::Fetch));
+    assert_eq!(
+        batch(r#"{"operation":"upload"}"#),
+        Ok(GitRequest::LfsUpload)
+    );
     assert!(batch(r#"{"operation":"download","Operation":"upload"}"#).is_err());
 }
 
@@ -98,15 +107,15 @@ fn commands_are_read_plain_or_signed_with_either_hash() {
         let commands = push(lines, digits).unwrap().commands;
         let found: Vec<_> = commands.iter().map(|c| (&*c.name, c.change)).collect();
         let expected = [
-            ("refs/a", Change::Create),
-            ("refs/b", Change::Update),
-            ("refs/é", Change::Delete),
+            ("refs/a", RefChange::Create),
+            ("refs/b", RefChange::Update),
+            ("refs/é", RefChange::Delete),
         ];
         assert_eq!(found, expected);
     }
     let zipped = gzip(packets(&plain, 40).as_bytes());
     let read = git(PUSH, &[("content-encoding", "gzip")], &zipped);
-    assert!(matches!(read, Ok(Git::Push(_))));
+    assert!(matches!(read, Ok(GitRequest::Push(_))));
 }
 
 #[test]
@@ -138,7 +147,7 @@ fn a_command_cannot_hide() {
     for lines in cases {
         assert_eq!(push(lines, 40), None, "{lines:?}");
     }
-    assert_eq!(git(PUSH, &[], b"0000"), Ok(Git::BeforePush));
+    assert_eq!(git(PUSH, &[], b"0000"), Ok(GitRequest::BeforePush));
     assert!(git(PUSH, &[], b"00000009hello").is_err());
 }
 
@@ -146,10 +155,10 @@ fn a_command_cannot_hide() {
 fn reading_stops_at_the_end_of_the_commands() {
     let commands = packets(&["shallow A", "Z A refs/a\0"], 40);
     let body = commands.clone() + "PACK";
-    let mut progress = Progress::default();
-    let end = (0..body.len()).find(|&end| progress.enough(&body.as_bytes()[..end]));
+    let mut progress = CommandScanner::default();
+    let end = (0..body.len()).find(|&end| progress.has_all_commands(&body.as_bytes()[..end]));
     assert_eq!(end, Some(commands.len()));
-    assert!(!Progress::default().enough(b"0000"));
+    assert!(!CommandScanner::default().has_all_commands(b"0000"));
 }
 
 #[test]

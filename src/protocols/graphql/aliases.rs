@@ -5,7 +5,7 @@ use http::Method;
 use super::request::field_names;
 use crate::common::refusal::Refusal;
 use crate::common::target::Target;
-use crate::protocols::{Body, form};
+use crate::protocols::{BufferedBody, form};
 
 /// Whether the path looks like a GraphQL endpoint, for requests that no `graphql` rule reads.
 pub fn is_endpoint(target: &Target) -> bool {
@@ -30,7 +30,7 @@ pub fn is_endpoint(target: &Target) -> bool {
 pub fn find_aliased<'n>(
     mut names: impl Iterator<Item = &'n String>,
     target: &Target,
-    body: &Body,
+    body: &BufferedBody,
 ) -> Result<Option<&'n String>, Refusal> {
     let has_no_query = body.is_empty() && target.query().is_none() && !target.is_websocket();
     if has_no_query {

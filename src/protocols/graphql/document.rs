@@ -19,12 +19,15 @@ pub enum Operation {
     /// Only the server knows its text.
     Persisted { id: String },
     /// `fields` is never empty.
-    Written { kind: Kind, fields: Vec<Field> },
+    Written {
+        kind: OperationType,
+        fields: Vec<RootField>,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename = "Kind", rename_all = "lowercase")]
-pub enum Kind {
+pub enum OperationType {
     Query,
     Mutation,
     Subscription,
@@ -32,13 +35,13 @@ pub enum Kind {
 
 /// A root field, even one that a directive may skip.
 #[derive(Debug, PartialEq)]
-pub struct Field {
+pub struct RootField {
     /// Its name in the schema, whatever its alias.
     pub name: String,
     arguments: String,
 }
 
-impl Field {
+impl RootField {
     /// An object, with variables filled in and enum values as strings.
     pub fn arguments(&self) -> Json<'_> {
         Json::already_checked(&self.arguments)
@@ -46,7 +49,7 @@ impl Field {
 }
 
 /// The parsing work that is left for one request, across its whole batch.
-pub struct Budget {
+pub struct ParseBudget {
     tokens: usize,
     /// For the values of variables, which may each be used many times.
     bytes: usize,
@@ -54,7 +57,7 @@ pub struct Budget {
     pub fields: Option<HashMap<String, bool>>,
 }
 
-impl Default for Budget {
+impl Default for ParseBudget {
     fn default() -> Self {
         Self {
             tokens: MAX_TOKENS,
@@ -64,8 +67,8 @@ impl Default for Budget {
     }
 }
 
-impl Budget {
-    pub fn allow(&mut self, request_length: usize) -> &mut Self {
+impl ParseBudget {
+    pub fn add_request_bytes(&mut self, request_length: usize) -> &mut Self {
         self.bytes += request_length;
         self
     }
@@ -75,14 +78,14 @@ pub fn read(
     text: &str,
     wanted: Option<&str>,
     variables: Option<Json>,
-    budget: &mut Budget,
+    budget: &mut ParseBudget,
 ) -> Result<Operation, Refusal> {
     let (mut operations, mut fragments) = (HashMap::new(), HashMap::new());
     for definition in parse(text, budget)?.definitions() {
         let name = definition.name().map(|name| name.text().to_string());
         let repeated = match definition {
             Definition::OperationDefinition(it) => operations.insert(name, it).is_some(),
-            Definition::FragmentDefinition(it) => fragments.insert(some(name)?, it).is_some(),
+            Definition::FragmentDefinition(it) => fragments.insert(required(name)?, it).is_some(),
             _ => return Err(unreadable("its GraphQL holds a schema definition")),
         };
         if repeated {
@@ -97,22 +100,22 @@ pub fn read(
     let operation = operation
         .ok_or_else(|| unreadable("its `operationName` does not pick one GraphQL operation"))?;
     let kind = match operation.operation_type() {
-        Some(word) if word.mutation_token().is_some() => Kind::Mutation,
-        Some(word) if word.subscription_token().is_some() => Kind::Subscription,
-        _ => Kind::Query,
+        Some(word) if word.mutation_token().is_some() => OperationType::Mutation,
+        Some(word) if word.subscription_token().is_some() => OperationType::Subscription,
+        _ => OperationType::Query,
     };
 
-    let mut values = Values::new(operation, variables, budget)?;
+    let mut values = ArgumentWriter::new(operation, variables, budget)?;
     let (mut fields, mut spread) = (Vec::new(), HashSet::new());
     let mut sets = vec![operation.selection_set()];
     while let Some(set) = sets.pop() {
-        for selection in some(set)?.selections() {
+        for selection in required(set)?.selections() {
             match selection {
                 Selection::Field(field) => fields.push(values.field(&field)?),
                 Selection::InlineFragment(inline) => sets.push(inline.selection_set()),
                 Selection::FragmentSpread(it) => {
-                    let name = name(some(it.fragment_name())?.name())?;
-                    let fragment = some(fragments.get(&name))?;
+                    let name = name(required(it.fragment_name())?.name())?;
+                    let fragment = required(fragments.get(&name))?;
                     // A second spread adds no field, so cycles and doubling cost nothing.
                     if spread.insert(name) {
                         sets.push(fragment.selection_set());
@@ -121,11 +124,11 @@ pub fn read(
             }
         }
     }
-    some(fields.first())?;
+    required(fields.first())?;
     Ok(Operation::Written { kind, fields })
 }
 
-fn parse(text: &str, budget: &mut Budget) -> Result<cst::Document, Refusal> {
+fn parse(text: &str, budget: &mut ParseBudget) -> Result<cst::Document, Refusal> {
     // With these characters, lexers differ on where a comment or a block string ends.
     let is_odd = |c: char| (c.is_control() && c != '\t') || matches!(c, '\u{2028}' | '\u{2029}');
     if text.lines().any(|line| line.contains(is_odd))
@@ -159,17 +162,17 @@ fn parse(text: &str, budget: &mut Budget) -> Result<cst::Document, Refusal> {
 }
 
 /// Writes arguments as JSON.
-struct Values<'a> {
+struct ArgumentWriter<'a> {
     /// The JSON text of each variable that is declared, if it has a value.
     variables: HashMap<String, Option<String>>,
-    budget: &'a mut Budget,
+    budget: &'a mut ParseBudget,
 }
 
-impl<'a> Values<'a> {
+impl<'a> ArgumentWriter<'a> {
     fn new(
         operation: &cst::OperationDefinition,
         given: Option<Json>,
-        budget: &'a mut Budget,
+        budget: &'a mut ParseBudget,
     ) -> Result<Self, Refusal> {
         let mut by_folded_name: HashMap<String, Vec<_>> = HashMap::new();
         for (count, (key, value)) in given.into_iter().flat_map(Json::members).enumerate() {
@@ -183,12 +186,12 @@ impl<'a> Values<'a> {
         let mut values = Self { variables, budget };
         let declared = operation.variable_definitions();
         for definition in declared.iter().flat_map(|all| all.variable_definitions()) {
-            let name = name(some(definition.variable())?.name())?;
+            let name = name(required(definition.variable())?.name())?;
             let alike = by_folded_name.get(&fold_case(&name).collect::<String>());
             let value = match (alike.map(Vec::as_slice), definition.default_value()) {
                 (Some([(key, value)]), _) if *key == name => Some(value.raw().into()),
                 (Some(_), _) => return Err(unreadable("it spells a GraphQL variable in two ways")),
-                (None, Some(default)) => values.value(some(default.value())?)?,
+                (None, Some(default)) => values.value(required(default.value())?)?,
                 (None, None) => None,
             };
             if values.variables.insert(name, value).is_some() {
@@ -198,14 +201,14 @@ impl<'a> Values<'a> {
         Ok(values)
     }
 
-    fn field(&mut self, field: &cst::Field) -> Result<Field, Refusal> {
+    fn field(&mut self, field: &cst::Field) -> Result<RootField, Refusal> {
         let arguments = field.arguments();
         let arguments = arguments.iter().flat_map(|all| all.arguments());
         let arguments = self.object(arguments.map(|it| (it.name(), it.value())))?;
         Json::parse(&arguments)
             .map_err(|_| unreadable("its GraphQL repeats an argument, or nests one too deep"))?;
         let name = name(field.name())?;
-        Ok(Field { name, arguments })
+        Ok(RootField { name, arguments })
     }
 
     fn object(
@@ -214,7 +217,7 @@ impl<'a> Values<'a> {
     ) -> Result<String, Refusal> {
         let mut written = Vec::new();
         for (key, value) in members {
-            if let Some(value) = self.value(some(value)?)? {
+            if let Some(value) = self.value(required(value)?)? {
                 written.push(format!("{}:{value}", quote(&name(key)?)));
             }
         }
@@ -249,17 +252,17 @@ impl<'a> Values<'a> {
             Value::IntValue(_)
             | Value::FloatValue(_)
             | Value::BooleanValue(_)
-            | Value::NullValue(_) => some(value.syntax().first_token())?.text().into(),
+            | Value::NullValue(_) => required(value.syntax().first_token())?.text().into(),
         }))
     }
 }
 
 fn name(name: Option<cst::Name>) -> Result<String, Refusal> {
-    Ok(some(name)?.text().to_string())
+    Ok(required(name)?.text().to_string())
 }
 
 /// The parser gives `None` for a part that it could not read.
-fn some<T>(part: Option<T>) -> Result<T, Refusal> {
+fn required<T>(part: Option<T>) -> Result<T, Refusal> {
     part.ok_or_else(|| unreadable("its GraphQL lacks a name, a value, a field or a fragment"))
 }
 

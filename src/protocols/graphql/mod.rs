@@ -10,9 +10,9 @@ mod tests;
 use serde_json::json;
 
 pub use aliases::{find_aliased, is_endpoint};
-#[cfg(any(test, fuzzing))]
-pub use document::Field;
 pub use document::Operation;
+#[cfg(any(test, fuzzing))]
+pub use document::RootField;
 pub use request::read;
 pub use rule::{GraphqlAction, GraphqlRule, GraphqlSyntax};
 

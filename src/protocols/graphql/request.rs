@@ -5,11 +5,11 @@ use std::collections::HashMap;
 
 use aws_lc_rs::digest::{SHA256, digest};
 
-use super::document::{self, Budget, Operation};
+use super::document::{self, Operation, ParseBudget};
 use crate::common::refusal::Refusal;
 use crate::common::target::Target;
 use crate::protocols::form::{self, Form};
-use crate::protocols::{Body, Json, batch, json, unreadable};
+use crate::protocols::{BufferedBody, Json, batch, json, unreadable};
 
 /// A server may take any other parameter for the id of a persisted query, so no other is allowed.
 const PARAMETERS: [&str; 5] = [
@@ -24,13 +24,13 @@ const PARAMETERS: [&str; 5] = [
 const OTHER_IDS: [&str; 4] = ["id", "doc_id", "queryId", "operationId"];
 
 /// One operation for each request in a batch, and at least one.
-pub fn read(target: &Target, body: &Body) -> Result<Vec<Operation>, Refusal> {
-    read_within(target, body, &mut Budget::default())
+pub fn read(target: &Target, body: &BufferedBody) -> Result<Vec<Operation>, Refusal> {
+    read_within(target, body, &mut ParseBudget::default())
 }
 
 /// The names of its fields at any depth, each with whether it has an alias anywhere.
-pub fn field_names(target: &Target, body: &Body) -> Result<HashMap<String, bool>, Refusal> {
-    let mut budget = Budget::default();
+pub fn field_names(target: &Target, body: &BufferedBody) -> Result<HashMap<String, bool>, Refusal> {
+    let mut budget = ParseBudget::default();
     budget.fields = Some(HashMap::new());
     read_within(target, body, &mut budget)?;
     Ok(budget.fields.unwrap_or_default())
@@ -38,8 +38,8 @@ pub fn field_names(target: &Target, body: &Body) -> Result<HashMap<String, bool>
 
 fn read_within(
     target: &Target,
-    body: &Body,
-    budget: &mut Budget,
+    body: &BufferedBody,
+    budget: &mut ParseBudget,
 ) -> Result<Vec<Operation>, Refusal> {
     if target.is_websocket() {
         return Err(unreadable("GraphQL cannot be judged on a WebSocket"));
@@ -47,18 +47,21 @@ fn read_within(
     if body.is_empty() {
         let text = from_query(target.query().unwrap_or_default())?;
         let request = Json::parse(&text)?;
-        return Ok(vec![operation(request, budget.allow(text.len()))?]);
+        return Ok(vec![operation(
+            request,
+            budget.add_request_bytes(text.len()),
+        )?]);
     }
     for name in PARAMETERS.iter().chain(&OTHER_IDS) {
         form::check_query(name, target.query())?;
     }
     if body.media_type()? == "application/graphql" {
         let text = body.text()?;
-        let written = document::read(text, None, None, budget.allow(text.len()))?;
+        let written = document::read(text, None, None, budget.add_request_bytes(text.len()))?;
         return Ok(vec![written]);
     }
     let json = body.json()?;
-    budget.allow(json.raw().len());
+    budget.add_request_bytes(json.raw().len());
     let requests = batch(json)?.into_iter();
     requests.map(|item| operation(item, budget)).collect()
 }
@@ -75,7 +78,7 @@ fn from_query(query: &str) -> Result<String, Refusal> {
     Ok(format!("{{{}}}", members.join(",")))
 }
 
-fn operation(request: Json, budget: &mut Budget) -> Result<Operation, Refusal> {
+fn operation(request: Json, budget: &mut ParseBudget) -> Result<Operation, Refusal> {
     if !request
         .members()
         .all(|(key, _)| PARAMETERS.contains(&&*key))

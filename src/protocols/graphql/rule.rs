@@ -4,22 +4,22 @@
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::document::{Field, Kind, Operation};
+use super::document::{Operation, OperationType, RootField};
 use crate::common::refusal::Refusal;
 use crate::common::sandbox::Params;
-use crate::common::spanned::{At, Fault, List};
+use crate::common::spanned::{Diagnostic, List, Spanned};
 use crate::protocols::json::rule::{arguments_match, compile_arguments};
 use crate::protocols::matching::{
-    BodyValues, Expectations, Match, Patterns, RuleCompiler, ValuePattern, any_matches,
+    BodyValues, ExpectedValues, MatchMode, Patterns, RuleCompiler, ValuePattern, any_matches,
 };
-use crate::protocols::remedy::Condition;
+use crate::protocols::remedy::RemedyCondition;
 use crate::protocols::{unreadable, with_name};
 
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename = "Graphql")]
 pub struct GraphqlSyntax {
     /// Types of operation. Default: any.
-    operation: List<Kind>,
+    operation: List<OperationType>,
     /// Patterns for the names of root fields. Default: any.
     fields: List<String>,
     /// Arguments of those fields, by name or JSON Pointer, and what each must hold.
@@ -30,9 +30,9 @@ pub struct GraphqlSyntax {
 
 #[derive(Debug)]
 pub struct GraphqlRule {
-    pub operations: Vec<Kind>,
+    pub operations: Vec<OperationType>,
     fields: Patterns,
-    pub arguments: Expectations,
+    pub arguments: ExpectedValues,
     persisted: Vec<String>,
 }
 
@@ -40,21 +40,28 @@ pub struct GraphqlRule {
 #[derive(Clone, Copy)]
 pub enum GraphqlAction<'a> {
     Persisted(&'a str),
-    Field(Kind, &'a Field),
+    Field(OperationType, &'a RootField),
 }
 
 impl GraphqlRule {
-    pub fn compile(typed: &At<GraphqlSyntax>, compiler: RuleCompiler) -> Result<Self, Fault> {
+    pub fn compile(
+        typed: &Spanned<GraphqlSyntax>,
+        compiler: RuleCompiler,
+    ) -> Result<Self, Diagnostic> {
         let reads_text =
             typed.operation.at.or(typed.fields.at).is_some() || !typed.arguments.0.is_empty();
         if !reads_text && typed.persisted.items.is_empty() {
             let why = "give `operation`, `fields`, `arguments` or `persisted`";
-            return Err(typed.at.fault(why));
+            return Err(typed.at.error(why));
         }
         let ids = typed.persisted.items.iter();
         Ok(Self {
             operations: match typed.operation.at {
-                None if reads_text => vec![Kind::Query, Kind::Mutation, Kind::Subscription],
+                None if reads_text => vec![
+                    OperationType::Query,
+                    OperationType::Mutation,
+                    OperationType::Subscription,
+                ],
                 _ => typed.operation.items.iter().map(|k| k.value).collect(),
             },
             fields: match typed.fields.at {
@@ -69,7 +76,7 @@ impl GraphqlRule {
     pub fn matches(
         &self,
         action: GraphqlAction,
-        mode: Match,
+        mode: MatchMode,
         params: &Params,
     ) -> Result<bool, Refusal> {
         match action {
@@ -78,7 +85,7 @@ impl GraphqlRule {
             GraphqlAction::Field(_, field) => {
                 let (name, arguments) = (&field.name, field.arguments());
                 // Clients add `__typename` by themselves, and it runs nothing.
-                Ok((name == "__typename" && mode == Match::Surely)
+                Ok((name == "__typename" && mode == MatchMode::EveryReading)
                     || (any_matches(&self.fields, name, params)
                         && arguments_match(&self.arguments, arguments, mode, params)?))
             }
@@ -120,21 +127,25 @@ impl<'a> GraphqlAction<'a> {
     pub fn describe(self) -> String {
         match self {
             Self::Persisted(_) => "this persisted query".into(),
-            Self::Field(Kind::Query, field) => with_name("this query of", &field.name),
-            Self::Field(Kind::Mutation, field) => with_name("this mutation of", &field.name),
-            Self::Field(Kind::Subscription, f) => with_name("this subscription to", &f.name),
+            Self::Field(OperationType::Query, field) => with_name("this query of", &field.name),
+            Self::Field(OperationType::Mutation, field) => {
+                with_name("this mutation of", &field.name)
+            }
+            Self::Field(OperationType::Subscription, f) => {
+                with_name("this subscription to", &f.name)
+            }
         }
     }
 
-    pub fn remedy(self) -> Option<Condition> {
+    pub fn remedy(self) -> Option<RemedyCondition> {
         let Self::Field(kind, field) = self else {
             return None;
         };
         let operation = match kind {
-            Kind::Query => "query",
-            Kind::Mutation => "mutation",
-            Kind::Subscription => "subscription",
+            OperationType::Query => "query",
+            OperationType::Mutation => "mutation",
+            OperationType::Subscription => "subscription",
         };
-        Some(Condition::Field(operation, field.name.clone()))
+        Some(RemedyCondition::Field(operation, field.name.clone()))
     }
 }

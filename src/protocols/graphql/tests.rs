@@ -2,12 +2,15 @@ use aws_lc_rs::digest::{SHA256, digest};
 use serde_json::{Value, json};
 
 use super::*;
-use crate::protocols::Body;
+use crate::protocols::BufferedBody;
 use crate::protocols::testing::{JSON, headers, target};
 
 fn summary(request: &str, media_type: &str, text: &str) -> Result<String, &'static str> {
     let headers = headers(&[("content-type", media_type)]);
-    let operations = read(&target(request), &Body::new(&headers, text.as_bytes(), 0));
+    let operations = read(
+        &target(request),
+        &BufferedBody::new(&headers, text.as_bytes(), 0),
+    );
     let describe = |operation: &Operation| match operation {
         Operation::Persisted { id } => format!("#{id}"),
         Operation::Written { kind, fields } => (fields.iter())

@@ -10,7 +10,7 @@ use crate::common::refusal::Refusal;
 use crate::protocols::matching::number;
 use crate::protocols::{MAX_DEPTH, unreadable};
 
-enum Fault {
+enum JsonError {
     Syntax,
     RepeatedKey,
     TooDeep,
@@ -18,7 +18,7 @@ enum Fault {
 
 /// `cut_text` lets values, but not keys, hold half of a pair.
 pub fn document(text: &str, cut_text: bool) -> Result<(), Refusal> {
-    let mut reader = Reader {
+    let mut reader = JsonValidator {
         rest: text,
         keys: Vec::new(),
         cut_text,
@@ -27,27 +27,27 @@ pub fn document(text: &str, cut_text: bool) -> Result<(), Refusal> {
     let at = text.len() - reader.rest.len();
     match read {
         Ok(()) if reader.rest.trim_start_matches(SPACE).is_empty() => Ok(()),
-        Ok(()) | Err(Fault::Syntax) => Err(unreadable(format!(
+        Ok(()) | Err(JsonError::Syntax) => Err(unreadable(format!(
             "its JSON is malformed after {at} bytes"
         ))),
-        Err(Fault::RepeatedKey) => Err(unreadable(format!(
+        Err(JsonError::RepeatedKey) => Err(unreadable(format!(
             "its JSON repeats a key in the object that ends at byte {at}"
         ))),
-        Err(Fault::TooDeep) => Err(Refusal::BodyTooLarge(
+        Err(JsonError::TooDeep) => Err(Refusal::BodyTooLarge(
             format!("its JSON is more than {MAX_DEPTH} levels deep").into(),
         )),
     }
 }
 
-struct Reader<'a> {
+struct JsonValidator<'a> {
     rest: &'a str,
     /// The keys of the objects that are open.
     keys: Vec<Cow<'a, str>>,
     cut_text: bool,
 }
 
-impl<'a> Reader<'a> {
-    fn value(&mut self, depth: usize) -> Result<(), Fault> {
+impl<'a> JsonValidator<'a> {
+    fn value(&mut self, depth: usize) -> Result<(), JsonError> {
         if self.eat("{") {
             self.object(depth)
         } else if self.eat("[") {
@@ -58,19 +58,19 @@ impl<'a> Reader<'a> {
                 true => serde_json::from_str::<IgnoredAny>(string.raw()).is_ok(),
                 false => string.as_str().is_some(),
             };
-            is_valid.then_some(()).ok_or(Fault::Syntax)
+            is_valid.then_some(()).ok_or(JsonError::Syntax)
         } else if self.eat("true") || self.eat("false") || self.eat("null") {
             Ok(())
         } else {
-            (_, self.rest) = number::split(self.rest).ok_or(Fault::Syntax)?;
+            (_, self.rest) = number::split(self.rest).ok_or(JsonError::Syntax)?;
             Ok(())
         }
     }
 
-    fn object(&mut self, depth: usize) -> Result<(), Fault> {
+    fn object(&mut self, depth: usize) -> Result<(), JsonError> {
         let outer = self.keys.len();
         self.list("}", depth, |reader| {
-            let key = reader.string()?.as_str().ok_or(Fault::Syntax)?;
+            let key = reader.string()?.as_str().ok_or(JsonError::Syntax)?;
             reader.keys.push(key);
             reader.expect(":")?;
             reader.value(depth + 1)
@@ -78,7 +78,7 @@ impl<'a> Reader<'a> {
         let own = self.keys.get_mut(outer..).unwrap_or_default();
         own.sort_unstable();
         if !own.is_sorted_by(|a, b| a < b) {
-            return Err(Fault::RepeatedKey);
+            return Err(JsonError::RepeatedKey);
         }
         self.keys.truncate(outer);
         Ok(())
@@ -88,10 +88,10 @@ impl<'a> Reader<'a> {
         &mut self,
         close: &str,
         depth: usize,
-        item: impl Fn(&mut Self) -> Result<(), Fault>,
-    ) -> Result<(), Fault> {
+        item: impl Fn(&mut Self) -> Result<(), JsonError>,
+    ) -> Result<(), JsonError> {
         if depth == MAX_DEPTH {
-            return Err(Fault::TooDeep);
+            return Err(JsonError::TooDeep);
         }
         if self.eat(close) {
             return Ok(());
@@ -104,18 +104,18 @@ impl<'a> Reader<'a> {
     }
 
     /// Its escapes are not yet checked.
-    fn string(&mut self) -> Result<Json<'a>, Fault> {
+    fn string(&mut self) -> Result<Json<'a>, JsonError> {
         self.rest = self.rest.trim_start_matches(SPACE);
         let length = string_length(self.rest.as_bytes());
         let (string, rest) = (length.and_then(|length| self.rest.split_at_checked(length)))
             .filter(|(string, _)| string.bytes().min() >= Some(b' '))
-            .ok_or(Fault::Syntax)?;
+            .ok_or(JsonError::Syntax)?;
         self.rest = rest;
         Ok(Json(string))
     }
 
-    fn expect(&mut self, token: &str) -> Result<(), Fault> {
-        self.eat(token).then_some(()).ok_or(Fault::Syntax)
+    fn expect(&mut self, token: &str) -> Result<(), JsonError> {
+        self.eat(token).then_some(()).ok_or(JsonError::Syntax)
     }
 
     fn eat(&mut self, token: &str) -> bool {

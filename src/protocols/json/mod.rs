@@ -28,7 +28,7 @@ impl<'a> Json<'a> {
 
     /// The same, but a value may hold half of a surrogate pair, as JavaScript writes text that was
     /// truncated inside an emoji. Such a value has no [`Self::as_str`].
-    pub fn parse_cut_text(text: &'a str) -> Result<Self, Refusal> {
+    pub fn parse_with_lone_surrogates(text: &'a str) -> Result<Self, Refusal> {
         check::document(text, true).map(|()| Self::already_checked(text))
     }
 
@@ -73,7 +73,7 @@ impl<'a> Json<'a> {
     /// Follows a JSON Pointer (RFC 6901), with the checks of [`Self::get`] at each step.
     pub fn pointer(self, pointer: &str) -> Result<Option<Self>, Refusal> {
         let mut value = self;
-        for token in tokens(pointer) {
+        for token in pointer_keys(pointer) {
             let next = match token.parse() {
                 Ok(index) if value.is_array() => value.items().nth(index),
                 // A server that takes one value or a list would look inside.
@@ -93,7 +93,7 @@ impl<'a> Json<'a> {
     /// An object's member. Refuses if some parser would take another key for this one: Go's
     /// ignore letter case, Protobuf's read `a_b` as `aB`, and some in C stop at a NUL.
     pub fn get(self, key: &str) -> Result<Option<Self>, Refusal> {
-        self.get_spelled(&[key])
+        self.get_any_spelling(&[key])
     }
 
     /// Like [`Self::get`], but treats `null` as absent.
@@ -102,7 +102,7 @@ impl<'a> Json<'a> {
     }
 
     /// Like [`Self::get`], for a member that has several valid spellings. Only one may be present.
-    pub(super) fn get_spelled(self, keys: &[&str]) -> Result<Option<Self>, Refusal> {
+    pub(super) fn get_any_spelling(self, keys: &[&str]) -> Result<Option<Self>, Refusal> {
         let key = keys.first().copied().unwrap_or_default();
         let mut alike = self.members().filter(|(sent, _)| fold(sent).eq(fold(key)));
         match (alike.next(), alike.next()) {
@@ -116,12 +116,12 @@ impl<'a> Json<'a> {
 
     /// An array's values. Anything else has none.
     pub fn items(self) -> impl Iterator<Item = Self> {
-        Parts(self.0.strip_prefix('[').unwrap_or_default())
+        JsonElements(self.0.strip_prefix('[').unwrap_or_default())
     }
 
     /// An object's keys and values. Anything else has none.
     pub fn members(self) -> impl Iterator<Item = (Cow<'a, str>, Self)> {
-        let mut parts = Parts(self.0.strip_prefix('{').unwrap_or_default());
+        let mut parts = JsonElements(self.0.strip_prefix('{').unwrap_or_default());
         std::iter::from_fn(move || Some((parts.next()?.as_str()?, parts.next()?)))
     }
 
@@ -170,7 +170,7 @@ impl<'a> Json<'a> {
 pub type Edit = (Range<usize>, String);
 
 /// `edits` must be sorted and must not overlap.
-pub fn edited(text: &str, edits: &[Edit]) -> String {
+pub fn apply_edits(text: &str, edits: &[Edit]) -> String {
     let added: usize = edits.iter().map(|(_, new)| new.len()).sum();
     let (mut result, mut at) = (String::with_capacity(text.len() + added), 0);
     for (old, new) in edits {
@@ -185,7 +185,7 @@ pub fn quote(text: &str) -> String {
 }
 
 /// The keys that a JSON Pointer names.
-pub fn tokens(pointer: &str) -> impl Iterator<Item = String> {
+pub fn pointer_keys(pointer: &str) -> impl Iterator<Item = String> {
     (pointer.split('/').skip(1)).map(|token| token.replace("~1", "/").replace("~0", "~"))
 }
 
@@ -204,9 +204,9 @@ fn fold(key: &str) -> impl Iterator<Item = char> {
 }
 
 /// Iterates over the keys and values after an opening bracket.
-struct Parts<'a>(&'a str);
+struct JsonElements<'a>(&'a str);
 
-impl<'a> Iterator for Parts<'a> {
+impl<'a> Iterator for JsonElements<'a> {
     type Item = Json<'a>;
 
     fn next(&mut self) -> Option<Json<'a>> {

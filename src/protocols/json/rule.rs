@@ -3,11 +3,16 @@
 use super::Json;
 use crate::common::refusal::Refusal;
 use crate::common::sandbox::Params;
-use crate::common::spanned::{At, Fault};
+use crate::common::spanned::{Diagnostic, Spanned};
 use crate::common::text::{json_pointer, one_line};
-use crate::protocols::matching::{BodyValues, Choice, Expect, Expectations, Match, RuleCompiler};
+use crate::protocols::matching::{
+    BodyValues, ExpectedValue, ExpectedValues, MatchMode, RuleCompiler, ValueChoice,
+};
 
-pub fn compile(typed: &At<BodyValues>, compiler: RuleCompiler) -> Result<Expectations, Fault> {
+pub fn compile(
+    typed: &Spanned<BodyValues>,
+    compiler: RuleCompiler,
+) -> Result<ExpectedValues, Diagnostic> {
     compiler.required_values(typed, |name| json_pointer(name).map(str::to_owned))
 }
 
@@ -15,7 +20,7 @@ pub fn compile(typed: &At<BodyValues>, compiler: RuleCompiler) -> Result<Expecta
 pub fn compile_arguments(
     typed: &BodyValues,
     compiler: RuleCompiler,
-) -> Result<Expectations, Fault> {
+) -> Result<ExpectedValues, Diagnostic> {
     compiler.values(typed, |name| {
         if name.starts_with('/') {
             return json_pointer(name).map(str::to_owned);
@@ -26,30 +31,36 @@ pub fn compile_arguments(
 }
 
 pub fn arguments_match(
-    expected: &Expectations,
+    expected: &ExpectedValues,
     arguments: Json,
-    mode: Match,
+    mode: MatchMode,
     params: &Params,
 ) -> Result<bool, Refusal> {
     expected.all(|pointer, expect| Ok(matches(expect, arguments.pointer(pointer)?, mode, params)))
 }
 
-pub fn matches(expect: &Expect, value: Option<Json>, mode: Match, params: &Params) -> bool {
-    let in_doubt = mode == Match::Possibly;
-    let Expect::OneOf(choices) = expect else {
+pub fn matches(
+    expect: &ExpectedValue,
+    value: Option<Json>,
+    mode: MatchMode,
+    params: &Params,
+) -> bool {
+    let in_doubt = mode == MatchMode::AnyReading;
+    let ExpectedValue::OneOf(choices) = expect else {
         return expect.bounds_contain(value.and_then(Json::as_number), mode);
     };
     let Some(value) = value.filter(|value| !value.is_null()) else {
         // Most servers treat an absent value as null.
-        return (value.is_some() || in_doubt) && choices.iter().any(|c| matches!(c, Choice::Null));
+        return (value.is_some() || in_doubt)
+            && choices.iter().any(|c| matches!(c, ValueChoice::Null));
     };
     let text = value.as_str();
     choices.iter().any(|choice| {
         let same = match choice {
-            Choice::Text(pattern) => text.as_ref().map(|t| pattern.matches_decoded(t, params)),
-            Choice::Number(number) => value.as_number().map(|sent| sent == *number),
-            Choice::Bool(flag) => value.as_bool().map(|sent| sent == *flag),
-            Choice::Null => Some(false),
+            ValueChoice::Text(pattern) => text.as_ref().map(|t| pattern.matches_decoded(t, params)),
+            ValueChoice::Number(number) => value.as_number().map(|sent| sent == *number),
+            ValueChoice::Bool(flag) => value.as_bool().map(|sent| sent == *flag),
+            ValueChoice::Null => Some(false),
         };
         same.unwrap_or(in_doubt)
     })

@@ -3,18 +3,18 @@
 //! Servers coerce types in many ways. So a value of the wrong type never matches under
 //! `EveryReading`, and always matches under `AnyReading`.
 
-use super::Match;
+use super::MatchMode;
 use super::number::Number;
 use super::pattern::ValuePattern;
 use crate::common::refusal::Refusal;
 
 /// Locations in a body (JSON Pointers, or form field names), each with its expected value.
 #[derive(Debug, Default)]
-pub struct Expectations(pub Vec<(String, Expect)>);
+pub struct ExpectedValues(pub Vec<(String, ExpectedValue)>);
 
 #[derive(Debug)]
-pub enum Expect {
-    OneOf(Vec<Choice>),
+pub enum ExpectedValue {
+    OneOf(Vec<ValueChoice>),
     Between {
         min: Option<Number>,
         max: Option<Number>,
@@ -22,14 +22,14 @@ pub enum Expect {
 }
 
 #[derive(Debug)]
-pub enum Choice {
+pub enum ValueChoice {
     Text(ValuePattern),
     Number(Number),
     Bool(bool),
     Null,
 }
 
-impl Expectations {
+impl ExpectedValues {
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
@@ -37,32 +37,32 @@ impl Expectations {
     /// Does not stop at the first mismatch, so that an unreadable location is always reported.
     pub fn all(
         &self,
-        matches: impl Fn(&str, &Expect) -> Result<bool, Refusal>,
+        matches: impl Fn(&str, &ExpectedValue) -> Result<bool, Refusal>,
     ) -> Result<bool, Refusal> {
         (self.0.iter()).try_fold(true, |all, (at, expect)| Ok(matches(at, expect)? && all))
     }
 
     pub fn patterns(&self) -> impl Iterator<Item = &ValuePattern> {
         let choices = self.0.iter().flat_map(|(_, expect)| match expect {
-            Expect::OneOf(choices) => &choices[..],
-            Expect::Between { .. } => &[],
+            ExpectedValue::OneOf(choices) => &choices[..],
+            ExpectedValue::Between { .. } => &[],
         });
         choices.filter_map(|choice| match choice {
-            Choice::Text(pattern) => Some(pattern),
+            ValueChoice::Text(pattern) => Some(pattern),
             _ => None,
         })
     }
 }
 
-impl Expect {
+impl ExpectedValue {
     /// `number` is `None` if the value is absent or not a number.
-    pub fn bounds_contain(&self, number: Option<Number>, mode: Match) -> bool {
+    pub fn bounds_contain(&self, number: Option<Number>, mode: MatchMode) -> bool {
         match (self, number) {
             (Self::Between { min, max }, Some(number)) => {
                 min.as_ref().is_none_or(|min| *min <= number)
                     && max.as_ref().is_none_or(|max| number <= *max)
             }
-            _ => mode == Match::Possibly,
+            _ => mode == MatchMode::AnyReading,
         }
     }
 }

@@ -14,14 +14,14 @@ const MAX_LENGTH: usize = 4096;
 const MAX_ALTERNATIVES: usize = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Syntax {
+pub enum GlobSyntax {
     /// `*` stays within a segment.
     Path,
     /// `*` spans anything, and `\` makes the next character literal.
     Value,
 }
 
-pub fn parse(pattern: &str, syntax: Syntax) -> Result<Vec<String>, String> {
+pub fn parse(pattern: &str, syntax: GlobSyntax) -> Result<Vec<String>, String> {
     if pattern.len() > MAX_LENGTH {
         return Err(format!("a pattern may have at most {MAX_LENGTH} bytes"));
     }
@@ -34,7 +34,7 @@ pub fn parse(pattern: &str, syntax: Syntax) -> Result<Vec<String>, String> {
     let mut chars = pattern.chars().peekable();
     while let Some(c) = chars.next() {
         match (c, &mut group) {
-            ('\\', _) if syntax == Syntax::Value => {
+            ('\\', _) if syntax == GlobSyntax::Value => {
                 run.push(chars.next().ok_or("a final `\\` escapes nothing")?);
             }
             ('$', _) if chars.peek() == Some(&'{') => {
@@ -46,7 +46,7 @@ pub fn parse(pattern: &str, syntax: Syntax) -> Result<Vec<String>, String> {
                 run.push(PARAM);
             }
             ('*', _) => {
-                let spans = chars.next_if_eq(&'*').is_some() || syntax == Syntax::Value;
+                let spans = chars.next_if_eq(&'*').is_some() || syntax == GlobSyntax::Value;
                 run.push(if spans { GLOBSTAR } else { STAR });
             }
             ('{', None) => {
@@ -98,11 +98,11 @@ fn product(starts: &[String], options: &[String]) -> Result<Vec<String>, String>
 }
 
 /// Takes at most `tokens × text` steps. Common patterns take one pass and allocate nothing.
-pub fn matches(tokens: &str, text: &str, syntax: Syntax) -> bool {
+pub fn matches(tokens: &str, text: &str, syntax: GlobSyntax) -> bool {
     const ONE: u8 = STAR as u8;
     const MANY: u8 = GLOBSTAR as u8;
     let (mut tokens, mut text) = (tokens.as_bytes(), text.as_bytes());
-    let path = syntax == Syntax::Path;
+    let path = syntax == GlobSyntax::Path;
     loop {
         match (tokens, text) {
             ([], _) => return text.is_empty(),

@@ -12,7 +12,7 @@ pub struct Number {
     digits: Box<str>,
 }
 
-pub struct Written<'a> {
+pub struct NumberParts<'a> {
     negative: bool,
     whole: &'a str,
     fraction: &'a str,
@@ -62,7 +62,7 @@ impl PartialOrd for Number {
 }
 
 /// The number that starts `text`, and the rest of the text.
-pub fn split(text: &str) -> Option<(Written<'_>, &str)> {
+pub fn split(text: &str) -> Option<(NumberParts<'_>, &str)> {
     let unsigned = text.strip_prefix('-');
     let (whole, rest) = digits(unsigned.unwrap_or(text), 0)?;
     let (fraction, rest) = match rest.strip_prefix('.') {
@@ -73,7 +73,7 @@ pub fn split(text: &str) -> Option<(Written<'_>, &str)> {
         Some(rest) => digits(rest, rest.starts_with(['+', '-']).into())?,
         None => ("0", rest),
     };
-    let written = Written {
+    let written = NumberParts {
         negative: unsigned.is_some(),
         whole,
         fraction,

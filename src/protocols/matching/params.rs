@@ -3,8 +3,8 @@
 
 use std::borrow::Cow;
 
-use super::Match;
-use super::glob::{self, GLOBSTAR, PARAM, Syntax};
+use super::MatchMode;
+use super::glob::{self, GLOBSTAR, GlobSyntax, PARAM};
 use crate::common::sandbox::Params;
 
 const MAX_VALUE: usize = 256;
@@ -33,17 +33,17 @@ pub fn fill_and_match(
     tokens: &str,
     text: &str,
     params: &Params,
-    mode: Match,
-    syntax: Syntax,
+    mode: MatchMode,
+    syntax: GlobSyntax,
 ) -> bool {
     match fill(tokens, params, mode) {
         Some(tokens) => glob::matches(&tokens, text, syntax),
-        None => mode == Match::Possibly,
+        None => mode == MatchMode::AnyReading,
     }
 }
 
 /// Fills in one sandbox's values. `None` if one is missing, which `Role::check_params` prevents.
-pub fn fill<'a>(tokens: &'a str, params: &Params, mode: Match) -> Option<Cow<'a, str>> {
+pub fn fill<'a>(tokens: &'a str, params: &Params, mode: MatchMode) -> Option<Cow<'a, str>> {
     if !tokens.contains(PARAM) {
         return Some(tokens.into());
     }
@@ -51,8 +51,8 @@ pub fn fill<'a>(tokens: &'a str, params: &Params, mode: Match) -> Option<Cow<'a,
     for (position, piece) in tokens.split(PARAM).enumerate() {
         match (position % 2, mode) {
             (0, _) => filled.push_str(piece),
-            (_, Match::Surely) => filled.push_str(params.get(piece)?),
-            (_, Match::Possibly) => filled.push_str(&glob::fold(params.get(piece)?)),
+            (_, MatchMode::EveryReading) => filled.push_str(params.get(piece)?),
+            (_, MatchMode::AnyReading) => filled.push_str(&glob::fold(params.get(piece)?)),
         }
     }
     Some(filled.into())

@@ -4,8 +4,8 @@ use std::borrow::Cow;
 use std::cell::Cell;
 use std::sync::Arc;
 
-use super::glob::{self, Syntax};
-use super::{Match, params};
+use super::glob::{self, GlobSyntax};
+use super::{MatchMode, params};
 use crate::common::sandbox::Params;
 
 /// `{a,b}` multiplies a pattern, so the size of the file does not bound that of the patterns.
@@ -16,18 +16,18 @@ pub type Patterns = Arc<[ValuePattern]>;
 #[derive(Debug, PartialEq)]
 pub struct ValuePattern {
     alternatives: Vec<String>,
-    mode: Match,
-    syntax: Syntax,
+    mode: MatchMode,
+    syntax: GlobSyntax,
 }
 
 impl ValuePattern {
-    pub fn parse(text: &str, mode: Match) -> Result<Self, String> {
-        Self::parse_as(text, mode, Syntax::Value)
+    pub fn parse(text: &str, mode: MatchMode) -> Result<Self, String> {
+        Self::parse_as(text, mode, GlobSyntax::Value)
     }
 
-    pub fn parse_as(text: &str, mode: Match, syntax: Syntax) -> Result<Self, String> {
+    pub fn parse_as(text: &str, mode: MatchMode, syntax: GlobSyntax) -> Result<Self, String> {
         let mut alternatives = glob::parse(text, syntax)?;
-        if mode == Match::Possibly {
+        if mode == MatchMode::AnyReading {
             alternatives = alternatives.iter().map(|text| glob::fold(text)).collect();
         }
         Ok(Self {
@@ -37,7 +37,7 @@ impl ValuePattern {
         })
     }
 
-    pub fn mode(&self) -> Match {
+    pub fn mode(&self) -> MatchMode {
         self.mode
     }
 
@@ -49,8 +49,8 @@ impl ValuePattern {
     /// Every matching value starts with one of these.
     pub fn prefixes(&self) -> impl Iterator<Item = &str> {
         self.alternatives.iter().map(|tokens| match self.mode {
-            Match::Surely => tokens.split(char::is_control).next().unwrap_or_default(),
-            Match::Possibly => "",
+            MatchMode::EveryReading => tokens.split(char::is_control).next().unwrap_or_default(),
+            MatchMode::AnyReading => "",
         })
     }
 
@@ -60,7 +60,7 @@ impl ValuePattern {
 
     /// Matches a decoded value, allowing for origins that fold, trim, split or truncate it.
     pub fn matches_decoded(&self, value: &str, params: &Params) -> bool {
-        if self.mode == Match::Surely {
+        if self.mode == MatchMode::EveryReading {
             return !value.contains('\0') && self.matches(value, params);
         }
         let value = glob::fold(value);

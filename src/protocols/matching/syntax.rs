@@ -8,13 +8,13 @@ use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
 use serde::de::{MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
-use super::Match;
-use super::expect::{Choice, Expect, Expectations};
+use super::MatchMode;
+use super::expect::{ExpectedValue, ExpectedValues, ValueChoice};
 use super::number::Number;
 use super::pattern::{PatternBudget, Patterns, ValuePattern};
-use crate::common::spanned::{At, Fault, List, Map, Position, Text};
+use crate::common::spanned::{Diagnostic, List, Map, Position, Spanned, Text};
 
-pub type BodyValues = Map<At<BodyValue>>;
+pub type BodyValues = Map<Spanned<BodyValue>>;
 
 /// The value that a rule expects. Unlike `Text`, it keeps the type that YAML gives it.
 pub enum BodyValue {
@@ -36,7 +36,7 @@ pub struct Bounds {
 /// Compiles the conditions of one rule or `unless` entry.
 #[derive(Clone, Copy)]
 pub struct RuleCompiler<'a> {
-    pub mode: Match,
+    pub mode: MatchMode,
     pub budget: &'a PatternBudget,
 }
 
@@ -46,32 +46,36 @@ type ParseLocation = fn(&str) -> Result<String, &'static str>;
 impl RuleCompiler<'_> {
     pub fn required_values(
         self,
-        typed: &At<BodyValues>,
+        typed: &Spanned<BodyValues>,
         locate: ParseLocation,
-    ) -> Result<Expectations, Fault> {
+    ) -> Result<ExpectedValues, Diagnostic> {
         if typed.0.is_empty() {
             let why = "name a place in the body, and what it must hold";
-            return Err(typed.at.fault(why));
+            return Err(typed.at.error(why));
         }
         self.values(typed, locate)
     }
 
-    pub fn values(self, typed: &BodyValues, locate: ParseLocation) -> Result<Expectations, Fault> {
+    pub fn values(
+        self,
+        typed: &BodyValues,
+        locate: ParseLocation,
+    ) -> Result<ExpectedValues, Diagnostic> {
         let mut all = Vec::with_capacity(typed.0.len());
         for (name, value) in &typed.0 {
             let location = name.read(|name| locate(name))?;
             all.push((location, value.read(|value| self.expected(value))?));
         }
-        Ok(Expectations(all))
+        Ok(ExpectedValues(all))
     }
 
-    fn expected(self, value: &BodyValue) -> Result<Expect, String> {
+    fn expected(self, value: &BodyValue) -> Result<ExpectedValue, String> {
         let number = |t: &str| Number::parse(t).ok_or("expected a number, such as 5000 or 0.5");
         let choice = |value: &BodyValue| match value {
-            BodyValue::Text(text) => self.pattern(text).map(Choice::Text),
-            BodyValue::Number(text) => Ok(Choice::Number(number(text)?)),
-            BodyValue::Bool(flag) => Ok(Choice::Bool(*flag)),
-            BodyValue::Null => Ok(Choice::Null),
+            BodyValue::Text(text) => self.pattern(text).map(ValueChoice::Text),
+            BodyValue::Number(text) => Ok(ValueChoice::Number(number(text)?)),
+            BodyValue::Bool(flag) => Ok(ValueChoice::Bool(*flag)),
+            BodyValue::Null => Ok(ValueChoice::Null),
             _ => Err("a list holds plain values only".into()),
         };
         match value {
@@ -80,23 +84,23 @@ impl RuleCompiler<'_> {
                 match (bound(min)?, bound(max)?) {
                     (None, None) => Err("give `min`, `max` or both".into()),
                     (Some(min), Some(max)) if min > max => Err("`min` is above `max`".into()),
-                    (min, max) => Ok(Expect::Between { min, max }),
+                    (min, max) => Ok(ExpectedValue::Between { min, max }),
                 }
             }
             BodyValue::OneOf(all) if all.is_empty() => Err("an empty list matches nothing".into()),
             BodyValue::OneOf(all) => {
-                (all.iter().map(choice).collect::<Result<_, _>>()).map(Expect::OneOf)
+                (all.iter().map(choice).collect::<Result<_, _>>()).map(ExpectedValue::OneOf)
             }
-            value => Ok(Expect::OneOf(vec![choice(value)?])),
+            value => Ok(ExpectedValue::OneOf(vec![choice(value)?])),
         }
     }
 
-    pub fn patterns(self, list: &List<String>) -> Result<Patterns, Fault> {
+    pub fn patterns(self, list: &List<String>) -> Result<Patterns, Diagnostic> {
         (list.items.iter().map(|text| text.read(|t| self.pattern(t)))).collect()
     }
 
-    pub fn match_all(self, at: Position) -> Result<Patterns, Fault> {
-        Ok([self.pattern("*").map_err(|why| at.fault(why))?].into())
+    pub fn match_all(self, at: Position) -> Result<Patterns, Diagnostic> {
+        Ok([self.pattern("*").map_err(|why| at.error(why))?].into())
     }
 
     pub fn pattern(self, text: &str) -> Result<ValuePattern, String> {

@@ -9,7 +9,7 @@ mod tool_filter;
 mod tool_list;
 
 pub use refusal::refusal;
-pub use request::{Action, Mcp, read};
+pub use request::{McpAction, McpRequest, read};
 pub use rule::{McpRule, McpSyntax};
 pub use tool_filter::{ToolFilter, ToolNames};
-pub use tool_list::Listing;
+pub use tool_list::ToolListBody;

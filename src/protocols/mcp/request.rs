@@ -9,7 +9,7 @@ use http::HeaderName;
 use crate::common::refusal::Refusal;
 use crate::common::target::Target;
 use crate::protocols::matching::percent_decode;
-use crate::protocols::{Body, Json, MAX_BATCH, batch, form, unreadable};
+use crate::protocols::{BufferedBody, Json, MAX_BATCH, batch, form, unreadable};
 
 /// Methods that run nothing and read no content.
 const HOUSEKEEPING: [&str; 12] = [
@@ -28,22 +28,22 @@ const HOUSEKEEPING: [&str; 12] = [
 ];
 
 #[derive(Debug)]
-pub struct Mcp<'a> {
-    pub(super) messages: Vec<Message<'a>>,
+pub struct McpRequest<'a> {
+    pub(super) messages: Vec<JsonRpcMessage<'a>>,
     pub(super) batch: bool,
     opens_stream: bool,
 }
 
 #[derive(Debug)]
-pub(super) struct Message<'a> {
+pub(super) struct JsonRpcMessage<'a> {
     /// Only a request has an id, and expects a response.
     pub id: Option<Json<'a>>,
     /// At least one.
-    pub actions: Vec<Action<'a>>,
+    pub actions: Vec<McpAction<'a>>,
 }
 
 #[derive(Debug, PartialEq)]
-pub enum Action<'a> {
+pub enum McpAction<'a> {
     Housekeeping,
     ListTools,
     Tool {
@@ -61,7 +61,7 @@ pub enum Action<'a> {
     Other,
 }
 
-pub fn read<'a>(target: &Target, body: &'a Body) -> Result<Mcp<'a>, Refusal> {
+pub fn read<'a>(target: &Target, body: &'a BufferedBody) -> Result<McpRequest<'a>, Refusal> {
     if target.is_websocket() {
         return Err(unreadable("MCP messages cannot be judged on a WebSocket"));
     }
@@ -76,12 +76,12 @@ pub fn read<'a>(target: &Target, body: &'a Body) -> Result<Mcp<'a>, Refusal> {
                 .header(&HeaderName::from_static("mcp-session-id"))?
                 .is_empty();
         let action = match foreign {
-            true => Action::Other,
-            false => Action::Housekeeping,
+            true => McpAction::Other,
+            false => McpAction::Housekeeping,
         };
         let (id, actions) = (None, vec![action]);
-        return Ok(Mcp {
-            messages: vec![Message { id, actions }],
+        return Ok(McpRequest {
+            messages: vec![JsonRpcMessage { id, actions }],
             batch: false,
             opens_stream: method == "GET",
         });
@@ -97,26 +97,26 @@ pub fn read<'a>(target: &Target, body: &'a Body) -> Result<Mcp<'a>, Refusal> {
         }
         messages.push(message);
     }
-    Ok(Mcp {
+    Ok(McpRequest {
         messages,
         batch: json.is_array(),
         opens_stream: false,
     })
 }
 
-impl<'a> Mcp<'a> {
+impl<'a> McpRequest<'a> {
     /// At least one.
-    pub fn actions(&self) -> impl Iterator<Item = &Action<'a>> {
+    pub fn actions(&self) -> impl Iterator<Item = &McpAction<'a>> {
         self.messages.iter().flat_map(|message| &message.actions)
     }
 
     /// Whether the response may list tools. A GET's stream can, in 2024 and when it resumes.
     pub fn may_list_tools(&self) -> bool {
-        self.opens_stream || self.actions().any(|action| *action == Action::ListTools)
+        self.opens_stream || self.actions().any(|action| *action == McpAction::ListTools)
     }
 }
 
-fn message<'a>(json: Json<'a>, body: &Body) -> Result<Message<'a>, Refusal> {
+fn message<'a>(json: Json<'a>, body: &BufferedBody) -> Result<JsonRpcMessage<'a>, Refusal> {
     let malformed = || unreadable("its body is not a JSON-RPC message");
     // No other member is allowed, or a REST call with a `result` could pass for a response.
     const MEMBERS: [&str; 6] = ["jsonrpc", "id", "method", "params", "result", "error"];
@@ -130,16 +130,16 @@ fn message<'a>(json: Json<'a>, body: &Body) -> Result<Message<'a>, Refusal> {
         (None, true) => "".into(),
         _ => return Err(malformed()),
     };
-    check_mirror(body, "mcp-method", &method)?;
+    check_header_agrees(body, "mcp-method", &method)?;
     if is_response {
-        let (id, actions) = (None, vec![Action::Housekeeping]);
-        return Ok(Message { id, actions });
+        let (id, actions) = (None, vec![McpAction::Housekeeping]);
+        return Ok(JsonRpcMessage { id, actions });
     }
 
     let params = object(json, "params")?;
     let action = match &*method {
-        "tools/list" => Action::ListTools,
-        "tools/call" => Action::Tool {
+        "tools/list" => McpAction::ListTools,
+        "tools/call" => McpAction::Tool {
             name: string(params, "name")?,
             arguments: object(params, "arguments")?,
         },
@@ -147,33 +147,33 @@ fn message<'a>(json: Json<'a>, body: &Body) -> Result<Message<'a>, Refusal> {
         "resources/read" | "resources/subscribe" => resource(params)?,
         "subscriptions/listen" => {
             let actions = subscriptions(object(params, "notifications")?)?;
-            return Ok(Message { id, actions });
+            return Ok(JsonRpcMessage { id, actions });
         }
         "completion/complete" => {
             let subject = object(params, "ref")?;
             match &*string(subject, "type")? {
                 "ref/prompt" => prompt(subject)?,
                 "ref/resource" => resource(subject)?,
-                _ => Action::Other,
+                _ => McpAction::Other,
             }
         }
         _ if method.starts_with("notifications/") || HOUSEKEEPING.contains(&&*method) => {
-            Action::Housekeeping
+            McpAction::Housekeeping
         }
-        _ => Action::Other,
+        _ => McpAction::Other,
     };
-    if let Action::Tool { name, .. }
-    | Action::Prompt { name, .. }
-    | Action::Resource { uri: name } = &action
+    if let McpAction::Tool { name, .. }
+    | McpAction::Prompt { name, .. }
+    | McpAction::Resource { uri: name } = &action
     {
-        check_mirror(body, "mcp-name", name)?;
+        check_header_agrees(body, "mcp-name", name)?;
     }
     let actions = vec![action];
-    Ok(Message { id, actions })
+    Ok(JsonRpcMessage { id, actions })
 }
 
 /// Listening for changes to the lists is housekeeping. Each resource is judged as if it were read.
-fn subscriptions(filter: Json<'_>) -> Result<Vec<Action<'_>>, Refusal> {
+fn subscriptions(filter: Json<'_>) -> Result<Vec<McpAction<'_>>, Refusal> {
     let mistyped = || unreadable("its MCP `resourceSubscriptions` is not a list of URIs");
     let uris = filter.get_non_null("resourceSubscriptions")?;
     if uris.is_some_and(|uris| !uris.is_array()) {
@@ -184,24 +184,24 @@ fn subscriptions(filter: Json<'_>) -> Result<Vec<Action<'_>>, Refusal> {
         .map(|uri| resource_at(uri.as_str().ok_or_else(mistyped)?))
         .collect::<Result<Vec<_>, _>>()?;
     if actions.is_empty() {
-        actions.push(Action::Housekeeping);
+        actions.push(McpAction::Housekeeping);
     }
     Ok(actions)
 }
 
-fn prompt(params: Json<'_>) -> Result<Action<'_>, Refusal> {
-    Ok(Action::Prompt {
+fn prompt(params: Json<'_>) -> Result<McpAction<'_>, Refusal> {
+    Ok(McpAction::Prompt {
         name: string(params, "name")?,
         arguments: object(params, "arguments")?,
     })
 }
 
-fn resource(params: Json<'_>) -> Result<Action<'_>, Refusal> {
+fn resource(params: Json<'_>) -> Result<McpAction<'_>, Refusal> {
     resource_at(string(params, "uri")?)
 }
 
 /// Refuses dot segments, with which a URI could escape a pattern such as `file:///public/**`.
-fn resource_at(uri: Cow<'_, str>) -> Result<Action<'_>, Refusal> {
+fn resource_at(uri: Cow<'_, str>) -> Result<McpAction<'_>, Refusal> {
     let once = percent_decode(&uri);
     let twice = percent_decode(&once);
     let is_dots = |segment: &str| matches!(segment.trim(), "." | "..");
@@ -210,11 +210,15 @@ fn resource_at(uri: Cow<'_, str>) -> Result<Action<'_>, Refusal> {
             "its resource's URI holds a dot segment or a control character",
         ));
     }
-    Ok(Action::Resource { uri })
+    Ok(McpAction::Resource { uri })
 }
 
 /// A router in front of the server may route by the header, so it must agree with the body.
-fn check_mirror(body: &Body, header: &'static str, value: &str) -> Result<(), Refusal> {
+fn check_header_agrees(
+    body: &BufferedBody,
+    header: &'static str,
+    value: &str,
+) -> Result<(), Refusal> {
     let sent = body.header(&HeaderName::from_static(header))?;
     let encoded = (sent.strip_prefix("=?base64?")).and_then(|rest| rest.strip_suffix("?="));
     let agrees = match encoded {

@@ -3,16 +3,16 @@
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::request::Action;
+use super::request::McpAction;
 use crate::common::refusal::Refusal;
 use crate::common::sandbox::Params;
-use crate::common::spanned::{At, Fault, List};
+use crate::common::spanned::{Diagnostic, List, Spanned};
 use crate::protocols::json::rule::{arguments_match, compile_arguments};
 use crate::protocols::matching::{
-    BodyValues, Expectations, Match, Patterns, RuleCompiler, ValuePattern, any_matches,
+    BodyValues, ExpectedValues, MatchMode, Patterns, RuleCompiler, ValuePattern, any_matches,
     percent_decode,
 };
-use crate::protocols::remedy::Condition;
+use crate::protocols::remedy::RemedyCondition;
 use crate::protocols::with_name;
 
 #[derive(Default, Deserialize, JsonSchema)]
@@ -34,11 +34,11 @@ pub struct McpRule {
     pub tools: Patterns,
     resources: Patterns,
     prompts: Patterns,
-    pub arguments: Expectations,
+    pub arguments: ExpectedValues,
 }
 
 impl McpRule {
-    pub fn compile(typed: &At<McpSyntax>, compiler: RuleCompiler) -> Result<Self, Fault> {
+    pub fn compile(typed: &Spanned<McpSyntax>, compiler: RuleCompiler) -> Result<Self, Diagnostic> {
         let mut rule = Self {
             tools: compiler.patterns(&typed.tools)?,
             resources: compiler.patterns(&typed.resources)?,
@@ -52,27 +52,32 @@ impl McpRule {
     }
 
     /// An `ask` or `deny` rule does not match housekeeping, so it has to name something.
-    pub fn check_not_empty(&self, typed: &At<McpSyntax>) -> Result<(), Fault> {
+    pub fn check_not_empty(&self, typed: &Spanned<McpSyntax>) -> Result<(), Diagnostic> {
         let why = "this matches nothing; give `tools`, `resources` or `prompts`";
         match self.tools.is_empty() && self.resources.is_empty() && self.prompts.is_empty() {
-            true => Err(typed.at.fault(why)),
+            true => Err(typed.at.error(why)),
             false => Ok(()),
         }
     }
 
-    pub fn matches(&self, action: &Action, mode: Match, params: &Params) -> Result<bool, Refusal> {
-        let in_doubt = mode == Match::Possibly;
+    pub fn matches(
+        &self,
+        action: &McpAction,
+        mode: MatchMode,
+        params: &Params,
+    ) -> Result<bool, Refusal> {
+        let in_doubt = mode == MatchMode::AnyReading;
         let call_matches = |names, name, arguments| {
             Ok(any_matches(names, name, params)
                 && arguments_match(&self.arguments, arguments, mode, params)?)
         };
         match action {
-            Action::Housekeeping | Action::ListTools => Ok(!in_doubt),
-            Action::Tool { name, arguments } => call_matches(&self.tools, name, *arguments),
-            Action::Prompt { name, arguments } => call_matches(&self.prompts, name, *arguments),
-            Action::Resource { uri } => Ok(any_matches(&self.resources, uri, params)
+            McpAction::Housekeeping | McpAction::ListTools => Ok(!in_doubt),
+            McpAction::Tool { name, arguments } => call_matches(&self.tools, name, *arguments),
+            McpAction::Prompt { name, arguments } => call_matches(&self.prompts, name, *arguments),
+            McpAction::Resource { uri } => Ok(any_matches(&self.resources, uri, params)
                 || (in_doubt && any_matches(&self.resources, &percent_decode(uri), params))),
-            Action::Other => Ok(in_doubt),
+            McpAction::Other => Ok(in_doubt),
         }
     }
 
@@ -82,7 +87,7 @@ impl McpRule {
     }
 }
 
-impl Action<'_> {
+impl McpAction<'_> {
     pub fn describe(&self) -> Option<String> {
         Some(match self {
             Self::Tool { name, .. } => with_name("this call of the tool", name),
@@ -93,10 +98,10 @@ impl Action<'_> {
         })
     }
 
-    pub fn remedy(&self) -> Option<Condition> {
+    pub fn remedy(&self) -> Option<RemedyCondition> {
         match self {
-            Self::Tool { name, .. } => Some(Condition::Tool(name.to_string())),
-            Self::Prompt { name, .. } => Some(Condition::Prompt(name.to_string())),
+            Self::Tool { name, .. } => Some(RemedyCondition::Tool(name.to_string())),
+            Self::Prompt { name, .. } => Some(RemedyCondition::Prompt(name.to_string())),
             _ => None,
         }
     }

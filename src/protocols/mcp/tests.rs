@@ -7,11 +7,15 @@ use super::refusal::REFUSED;
 use super::*;
 use crate::common::refusal::Refusal;
 use crate::protocols::testing::{JSON, drain, frames, headers, seeded, target};
-use crate::protocols::{Body, Json};
+use crate::protocols::{BufferedBody, Json};
 
-fn with<T>(pairs: &[(&str, &str)], text: &str, look: impl Fn(Mcp) -> T) -> Result<T, Refusal> {
+fn with<T>(
+    pairs: &[(&str, &str)],
+    text: &str,
+    look: impl Fn(McpRequest) -> T,
+) -> Result<T, Refusal> {
     let headers = headers(&[&[JSON], pairs].concat());
-    let body = Body::new(&headers, text.as_bytes(), 9999);
+    let body = BufferedBody::new(&headers, text.as_bytes(), 9999);
     read(&target("POST /mcp"), &body).map(look)
 }
 
@@ -26,22 +30,22 @@ fn each_message_of_a_batch_is_an_action() {
         {"id": 5, "method": "Tools/Call"}]"#;
     let json = |text| Json::parse(text).unwrap();
     let expected = [
-        Action::Housekeeping,
-        Action::Housekeeping,
-        Action::Housekeeping,
-        Action::ListTools,
-        Action::Tool {
+        McpAction::Housekeeping,
+        McpAction::Housekeeping,
+        McpAction::Housekeeping,
+        McpAction::ListTools,
+        McpAction::Tool {
             name: "a".into(),
             arguments: json(r#"{"b": 1}"#),
         },
-        Action::Resource {
+        McpAction::Resource {
             uri: "file:///a".into(),
         },
-        Action::Prompt {
+        McpAction::Prompt {
             name: "p".into(),
             arguments: json("{}"),
         },
-        Action::Other,
+        McpAction::Other,
     ];
     assert_eq!(with(&[], text, |mcp| mcp.actions().eq(&expected)), Ok(true));
 }
@@ -70,18 +74,18 @@ fn each_resource_that_is_listened_to_is_an_action() {
 #[test]
 fn opening_a_stream_and_ending_a_session_are_housekeeping() {
     let none = headers(&[]);
-    let body = Body::new(&none, b"", 0);
+    let body = BufferedBody::new(&none, b"", 0);
     assert!(
         read(&target("DELETE /users/1"), &body)
             .unwrap()
             .actions()
-            .eq(&[Action::Other])
+            .eq(&[McpAction::Other])
     );
     let headers = headers(&[("mcp-session-id", "1")]);
-    let body = Body::new(&headers, b"", 0);
+    let body = BufferedBody::new(&headers, b"", 0);
     for (request, lists) in [("GET /mcp", true), ("DELETE /mcp", false)] {
         let mcp = read(&target(request), &body).unwrap();
-        assert!(mcp.actions().eq(&[Action::Housekeeping]));
+        assert!(mcp.actions().eq(&[McpAction::Housekeeping]));
         assert_eq!((mcp.may_list_tools(), mcp.refusal("no")), (lists, None));
     }
 }
@@ -133,7 +137,7 @@ const KEPT: &str = r#"{"result":{"cacheScope":"private","tools":[{"name":"a"}]}}
 fn filtered(media_type: &str, text: &str, size: usize) -> Option<String> {
     let mut headers = headers(&[("content-type", media_type), ("content-length", "1")]);
     let body = frames(text.as_bytes().chunks(size));
-    let listing = Listing::new(&mut headers, body, |name| name == "a").unwrap();
+    let listing = ToolListBody::new(&mut headers, body, |name| name == "a").unwrap();
     assert_eq!(headers.len(), 1);
     let (bytes, error) = drain(listing);
     error.is_none().then(|| String::from_utf8(bytes).unwrap())
@@ -143,7 +147,7 @@ fn filtered(media_type: &str, text: &str, size: usize) -> Option<String> {
 fn an_event_does_not_wait_for_the_next() {
     let mut headers = headers(&[("content-type", "text/event-stream")]);
     let body = frames([&b"data: 1\n\n: alive\ndata: {"[..], b"}\n\n"]);
-    let mut listing = Listing::new(&mut headers, body, |_| true).unwrap();
+    let mut listing = ToolListBody::new(&mut headers, body, |_| true).unwrap();
     let first = listing.frame().now_or_never().unwrap().unwrap().unwrap();
     assert_eq!(first.into_data().unwrap(), "data: 1\n\n: alive\n");
 }

@@ -12,23 +12,23 @@ use http_body::{Body, Frame};
 
 use crate::common::body::BoxError;
 use crate::common::refusal::Refusal;
-use crate::protocols::json::{Edit, Json, edited};
+use crate::protocols::json::{Edit, Json, apply_edits};
 
 /// The largest message that is buffered. A longer one passes only if it does not look like a list.
 const MAX_MESSAGE: usize = 4 << 20;
 
-type Keep = Box<dyn Fn(&str) -> bool + Send + Sync>;
+type ToolPredicate = Box<dyn Fn(&str) -> bool + Send + Sync>;
 
 /// A response body that lists only some tools. Each event is passed on as soon as it is complete.
-pub struct Listing<B> {
+pub struct ToolListBody<B> {
     body: B,
     /// `None` for a response that holds no messages.
-    filter: Option<Filter>,
+    filter: Option<MessageFilter>,
     trailers: Option<Frame<Bytes>>,
     ended: bool,
 }
 
-impl<B> Listing<B> {
+impl<B> ToolListBody<B> {
     /// Removes the length from the response's `headers`. The request must not accept compression.
     pub fn new(
         headers: &mut HeaderMap,
@@ -39,7 +39,7 @@ impl<B> Listing<B> {
         let media_type = media_type.unwrap_or_default().to_ascii_lowercase();
         let events = media_type.starts_with(b"text/event-stream");
         let filter = (events || media_type.starts_with(b"application/json"))
-            .then(|| Filter::new(events, Box::new(keep)));
+            .then(|| MessageFilter::new(events, Box::new(keep)));
         if filter.is_some() {
             if (headers.get(CONTENT_ENCODING)).is_some_and(|coding| coding != "identity") {
                 return Err(unfilterable());
@@ -56,7 +56,7 @@ impl<B> Listing<B> {
     }
 }
 
-impl<B: Body<Data = Bytes, Error: Into<BoxError>> + Unpin> Body for Listing<B> {
+impl<B: Body<Data = Bytes, Error: Into<BoxError>> + Unpin> Body for ToolListBody<B> {
     type Data = Bytes;
     type Error = BoxError;
 
@@ -87,8 +87,8 @@ impl<B: Body<Data = Bytes, Error: Into<BoxError>> + Unpin> Body for Listing<B> {
     }
 }
 
-struct Filter {
-    keep: Keep,
+struct MessageFilter {
+    keep: ToolPredicate,
     events: bool,
     message: Vec<u8>,
     /// Whether the current message outgrew the bound, and is streaming through.
@@ -97,8 +97,8 @@ struct Filter {
     previous: u8,
 }
 
-impl Filter {
-    fn new(events: bool, keep: Keep) -> Self {
+impl MessageFilter {
+    fn new(events: bool, keep: ToolPredicate) -> Self {
         Self {
             keep,
             events,
@@ -110,10 +110,10 @@ impl Filter {
 
     fn push(&mut self, bytes: &[u8], out: &mut Vec<u8>) -> Result<(), Refusal> {
         if !self.events {
-            return self.hold(bytes, out);
+            return self.buffer(bytes, out);
         }
         for piece in bytes.split_inclusive(|b| matches!(b, b'\r' | b'\n')) {
-            self.hold(piece, out)?;
+            self.buffer(piece, out)?;
             let line_is_empty = matches!(
                 (self.previous, piece),
                 (b'\n', b"\n" | b"\r") | (b'\r', b"\r")
@@ -129,7 +129,7 @@ impl Filter {
         Ok(())
     }
 
-    fn hold(&mut self, bytes: &[u8], out: &mut Vec<u8>) -> Result<(), Refusal> {
+    fn buffer(&mut self, bytes: &[u8], out: &mut Vec<u8>) -> Result<(), Refusal> {
         self.message.extend_from_slice(bytes);
         if self.passing || self.message.len() > MAX_MESSAGE {
             pass(&std::mem::take(&mut self.message), out)?;
@@ -181,7 +181,7 @@ impl Filter {
             }
         }
         edits.sort_by_key(|(old, _)| old.start);
-        Some(edited(text, &edits))
+        Some(apply_edits(text, &edits))
     }
 
     fn result(&self, result: Json, text: &str, edits: &mut Vec<Edit>) -> Result<(), Refusal> {

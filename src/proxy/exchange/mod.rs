@@ -24,18 +24,18 @@ use super::authenticated::{AuthenticatedSandbox, Subject};
 use super::peer::Peer;
 use super::quota::{BufferAllowance, RequestSlot};
 use super::{Gateway, Snapshot, headers};
-use crate::access::limits::{End, Ticket};
+use crate::access::limits::{ExchangeEnd, LimitGuard};
 use crate::common::body::BoxError;
-use crate::common::message::is_bodiless;
+use crate::common::headers::is_bodiless;
 use crate::common::refusal::Refusal;
 use crate::common::runtime::idle::IdleTimer;
 use crate::common::sandbox::Sandbox;
 use crate::net::stream::BufferSize;
-use crate::net::upstream::{Failure, Sender};
+use crate::net::upstream::{SendContext, UpstreamError};
 use crate::policy::{Auth, Permit, Service};
 use crate::scan::{self, mask};
 use crate::secrets;
-use crate::telemetry::audit::{Id, Verdict};
+use crate::telemetry::audit::{AuditVerdict, RequestId};
 
 pub struct Exchange {
     params: ExchangeParams,
@@ -43,7 +43,7 @@ pub struct Exchange {
     buffers: BufferAllowance,
     service: Option<Arc<Service>>,
     rule: Option<Arc<str>>,
-    verdict: Verdict,
+    verdict: AuditVerdict,
     auth: Auth,
     /// Whether the response marks the sandbox for `after` rules.
     sets_mark: bool,
@@ -57,7 +57,7 @@ pub struct Exchange {
     bytes_down: AtomicU64,
     /// Response bytes that wait in the client's HTTP/2 queue.
     queued: AtomicUsize,
-    pub hits: mask::Hits,
+    pub hits: mask::EchoCounter,
     sent: AtomicBool,
     complete: AtomicBool,
     aborted: OnceLock<AbortReason>,
@@ -67,7 +67,7 @@ pub struct Exchange {
 
 /// What an exchange takes over from the admitted request.
 pub struct ExchangeParams {
-    pub id: Id,
+    pub id: RequestId,
     pub arrived: Instant,
     pub peer: Peer,
     pub sandbox: AuthenticatedSandbox,
@@ -75,7 +75,7 @@ pub struct ExchangeParams {
     pub hides_path: bool,
     pub approval: Option<Arc<str>>,
     pub _slot: RequestSlot,
-    pub ticket: Ticket,
+    pub ticket: LimitGuard,
 }
 
 /// Why an exchange ended before its response did.
@@ -111,11 +111,11 @@ impl Exchange {
             service: permit.service().cloned(),
             rule: permit.rule().cloned(),
             verdict: if permit.was_asked() {
-                Verdict::Ask
+                AuditVerdict::Ask
             } else if permit.is_observed() {
-                Verdict::Observe
+                AuditVerdict::Observe
             } else {
-                Verdict::Allow
+                AuditVerdict::Allow
             },
             auth: permit.auth(),
             sets_mark: permit.marks().is_some(),
@@ -126,7 +126,7 @@ impl Exchange {
             bytes_up: AtomicU64::new(0),
             bytes_down: AtomicU64::new(0),
             queued: AtomicUsize::new(0),
-            hits: mask::Hits::default(),
+            hits: mask::EchoCounter::default(),
             sent: AtomicBool::new(false),
             complete: AtomicBool::new(false),
             aborted: OnceLock::new(),
@@ -135,11 +135,11 @@ impl Exchange {
         })
     }
 
-    pub fn id(&self) -> Id {
+    pub fn id(&self) -> RequestId {
         self.params.id
     }
 
-    pub fn ticket(&self) -> &Ticket {
+    pub fn ticket(&self) -> &LimitGuard {
         &self.params.ticket
     }
 
@@ -156,9 +156,9 @@ impl Exchange {
 
     /// Removes hop-by-hop fields and the origin's own credentials from headers or trailers.
     pub fn strip_response(&self, fields: &mut HeaderMap) {
-        headers::strip_reply(fields);
+        headers::strip_response(fields);
         if let Some(service) = self.service_to_strip() {
-            secrets::strip_reply(fields, service);
+            secrets::strip_response(fields, service);
         }
     }
 
@@ -181,9 +181,9 @@ impl Exchange {
         })
     }
 
-    pub fn sender(&self) -> Sender<'_> {
-        Sender {
-            tenant: &self.params.sandbox.quota.upstream,
+    pub fn sender(&self) -> SendContext<'_> {
+        SendContext {
+            requester: &self.params.sandbox.quota.upstream,
             buffers: self.buffers(),
             sent: &self.sent,
         }
@@ -245,13 +245,13 @@ impl Exchange {
 
     pub fn received(&self, bytes: &[u8]) {
         self.bytes_down.fetch_add(bytes.len() as u64, Relaxed);
-        self.params.ticket.reply_bytes(bytes);
+        self.params.ticket.response_bytes(bytes);
     }
 
     /// Settles the limits at once, so that the client's next request finds its slot free.
     pub fn complete(&self) {
         self.complete.store(true, Relaxed);
-        self.params.ticket.finish(End::Complete);
+        self.params.ticket.finish(ExchangeEnd::Complete);
     }
 
     /// Whether the origin may have started to process the request.
@@ -260,7 +260,7 @@ impl Exchange {
     }
 
     /// Logs the cause for the operator, and returns the less detailed refusal for the agent.
-    pub fn failed(&self, failure: &Failure) -> Refusal {
+    pub fn failed(&self, failure: &UpstreamError) -> Refusal {
         self.warn(failure);
         failure.into()
     }
@@ -289,7 +289,7 @@ impl Exchange {
             let snapshot = self.gateway.snapshot.load();
             tracing::warn!(
                 "{}",
-                crate::common::text::printable(&snapshot.all_secrets.text(&text))
+                crate::common::text::printable(&snapshot.all_secrets.mask_text(&text))
             );
         }
     }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::{AbortReason, Exchange};
 use crate::common::refusal::Refusal;
-use crate::net::upstream::Timeouts;
+use crate::net::upstream::UpstreamTimeouts;
 use crate::policy::{Policy, Service};
 use crate::proxy::Snapshot;
 use crate::proxy::authenticated::no_rule;
@@ -34,7 +34,9 @@ impl Exchange {
         let timeouts = self
             .service
             .as_ref()
-            .map_or_else(Timeouts::default, |service| service.upstream.timeouts);
+            .map_or_else(UpstreamTimeouts::default, |service| {
+                service.upstream.timeouts
+            });
         let (limit, why) = match status {
             0 => (timeouts.response, "the origin did not reply in time"),
             _ => (timeouts.idle, "the stream was silent for too long"),

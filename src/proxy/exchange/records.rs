@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::{AbortReason, Exchange};
-use crate::access::limits::End;
+use crate::access::limits::ExchangeEnd;
 use crate::common::refusal::Refusal;
 use crate::proxy::Snapshot;
 use crate::proxy::authenticated::Subject;
@@ -69,11 +69,11 @@ impl Drop for Exchange {
             self.count(code);
         }
         let charge = self.params.ticket.finish(match code {
-            None => End::Complete,
-            Some(_) if self.bytes_up.load(Relaxed) > 0 && self.was_sent() => End::Cut,
-            Some(_) => End::Unsent,
+            None => ExchangeEnd::Complete,
+            Some(_) if self.bytes_up.load(Relaxed) > 0 && self.was_sent() => ExchangeEnd::Aborted,
+            Some(_) => ExchangeEnd::Unsent,
         });
-        let record = audit::Response {
+        let record = audit::ResponseRecord {
             tokens: charge.tokens,
             spend: charge.spend,
             id: self.params.id,

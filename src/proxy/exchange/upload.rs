@@ -10,7 +10,7 @@ use bytes::Bytes;
 use http_body::{Body as _, Frame, SizeHint};
 
 use super::{AbortReason, Exchange};
-use crate::common::body::{Body, BoxError, Polled};
+use crate::common::body::{Body, BoxError, PollFrame};
 use crate::common::refusal::Refusal;
 use crate::proxy::headers;
 use crate::proxy::upload_window::{UploadWindow, WindowClaim};
@@ -77,7 +77,7 @@ impl Upload {
         Ok(())
     }
 
-    fn poll(&mut self, cx: &mut Context<'_>) -> Polled {
+    fn poll(&mut self, cx: &mut Context<'_>) -> PollFrame {
         if self.frames.is_empty() {
             self.claim = None;
             ready!(self.poll_read(cx))?;
@@ -91,7 +91,7 @@ impl Upload {
                     exchange.check()?;
                     headers::strip_request(trailers, false);
                     if let Some(service) = exchange.service_to_strip() {
-                        secrets::strip_fields(trailers, service);
+                        secrets::strip_headers(trailers, service);
                     }
                 }
             }
@@ -124,7 +124,7 @@ impl http_body::Body for Upload {
     type Data = Bytes;
     type Error = BoxError;
 
-    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled {
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> PollFrame {
         let polled = self.poll(cx);
         if let Poll::Ready(Some(Err(error))) = &polled {
             self.fail(error);

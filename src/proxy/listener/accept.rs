@@ -9,7 +9,7 @@ use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::Door;
+use super::ListenerKind;
 use super::local_user::UserLookup;
 use crate::common::refusal::Refusal;
 use crate::proxy::client::ClientConnection;
@@ -31,10 +31,15 @@ pub struct Listeners {
 }
 
 impl Listeners {
-    pub fn add(&self, listener: std::net::TcpListener, door: Door) {
+    pub fn add(&self, listener: std::net::TcpListener, listener_kind: ListenerKind) {
         let Self { gateway, closing } = self.clone();
         match (listener.set_nonblocking(true)).and_then(|()| listener.try_into()) {
-            Ok(listener) => drop(tokio::spawn(accept(listener, door, gateway, closing))),
+            Ok(listener) => drop(tokio::spawn(accept(
+                listener,
+                listener_kind,
+                gateway,
+                closing,
+            ))),
             Err(error) => tracing::warn!("cannot use a listener: {error}"),
         }
     }
@@ -47,14 +52,14 @@ impl Listeners {
 /// Runs until `closing`, and then accepts the connections that are already in the backlog.
 pub async fn accept(
     listener: TcpListener,
-    door: Door,
+    listener_kind: ListenerKind,
     gateway: Arc<Gateway>,
     closing: CancellationToken,
 ) {
     let refusing = Arc::new(Semaphore::new(MAX_REFUSING));
     let is_exposed = (listener.local_addr()).is_ok_and(|address| !address.ip().is_loopback());
     let served = (gateway.settings.local_users.as_deref()).filter(|_| !is_exposed);
-    let users = served.map(|served| UserLookup::new(served, &door));
+    let users = served.map(|served| UserLookup::new(served, &listener_kind));
     let take = |stream: TcpStream, address: SocketAddr| {
         let mut peer = match gateway.settings.namespace {
             Some(_) => Peer::with_program(address),
@@ -65,7 +70,9 @@ pub async fn accept(
         }
         if has_capacity(&gateway) {
             let _ = stream.set_nodelay(true);
-            ClientConnection::spawn(&gateway, peer, |client| door.clone().serve(client, stream));
+            ClientConnection::spawn(&gateway, peer, |client| {
+                listener_kind.clone().serve(client, stream)
+            });
         } else if let Ok(slot) = refusing.clone().try_acquire_owned() {
             let gateway = gateway.clone();
             tokio::spawn(async move {
@@ -113,10 +120,10 @@ async fn refuse_overloaded(gateway: &Gateway, peer: Peer, stream: TcpStream) {
         sandbox: None,
     };
     let id = report::refusal(gateway, requester, RequestSummary::default(), &refusal).await;
-    let reply = refusal_format::http1_bytes(&refusal, id);
+    let response = refusal_format::http1_bytes(&refusal, id);
     let _ = timeout(
         Duration::from_secs(1),
-        session::close(Box::new(stream), &reply),
+        session::close(Box::new(stream), &response),
     )
     .await;
 }

@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 
 use tokio::net::TcpStream;
 
-use super::Door;
+use super::ListenerKind;
 use super::transparent::original_destination;
 use crate::net::netlink::Netlink;
 use crate::proxy::peer::LocalUser;
@@ -18,10 +18,10 @@ pub struct UserLookup<'a> {
 }
 
 impl<'a> UserLookup<'a> {
-    pub fn new(served: &'a [u32], door: &Door) -> Self {
+    pub fn new(served: &'a [u32], listener_kind: &ListenerKind) -> Self {
         Self {
             served,
-            is_transparent: matches!(door, Door::Transparent),
+            is_transparent: matches!(listener_kind, ListenerKind::Transparent),
             diag: Netlink::sock_diag(),
         }
     }
@@ -34,7 +34,7 @@ impl<'a> UserLookup<'a> {
         };
         let redirected = self.is_transparent.then(|| original_destination(stream));
         let server = redirected.flatten().unwrap_or(local);
-        match diag.tcp_socket(canonical(client), canonical(server)) {
+        match diag.tcp_socket_owner(canonical(client), canonical(server)) {
             Ok(socket) if self.served.contains(&socket.uid) => LocalUser::Served,
             Ok(_) => LocalUser::Other,
             Err(_) => LocalUser::Unknown,

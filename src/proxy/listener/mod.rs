@@ -21,15 +21,15 @@ use super::client::ClientConnection;
 use super::namespace::Namespace;
 use super::scope::Scope;
 use super::session::{self, SessionState, connect};
-use crate::common::runtime::cold::rare;
+use crate::common::runtime::cold::boxed_cold;
 use crate::common::target::Host;
-use crate::net::stream::{Stream, Tcp, peek};
+use crate::net::stream::{BoxedStream, TcpConnection, peek};
 
 /// After this time, a connection goes on without the path of its program.
 const PROGRAM_LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
-pub enum Door {
+pub enum ListenerKind {
     /// HTTP proxy requests and SOCKS5, under TLS if there is a configuration.
     Proxy(Option<Arc<ServerConfig>>),
     /// Connections that a firewall redirected.
@@ -41,21 +41,21 @@ pub enum Door {
     Published(Arc<PublishedPort>),
 }
 
-impl Door {
+impl ListenerKind {
     async fn serve(self, client: Arc<ClientConnection>, stream: TcpStream) {
-        let stream = Tcp::new(stream, client.controls.clone());
+        let stream = TcpConnection::new(stream, client.controls.clone());
         let first = Box::pin(client.until_timeout(async {
             if let Some(namespace) = &client.gateway.settings.namespace
                 && !matches!(self, Self::Published(_))
             {
-                rare(find_program(&client, &**namespace, &stream.socket)).await;
+                boxed_cold(find_program(&client, &**namespace, &stream.socket)).await;
             }
             match self {
                 Self::Proxy(tls) => proxy(&client, stream, tls).await,
                 Self::Transparent => transparent::redirected(&client, stream).await,
-                Self::Direct(host) => rare(transparent::direct(&client, stream, host)).await,
+                Self::Direct(host) => boxed_cold(transparent::direct(&client, stream, host)).await,
                 Self::Published(port) => {
-                    rare(port.serve(&client, stream)).await;
+                    boxed_cold(port.serve(&client, stream)).await;
                     None
                 }
             }
@@ -77,10 +77,10 @@ async fn find_program(client: &ClientConnection, namespace: &dyn Namespace, stre
 
 async fn proxy(
     client: &ClientConnection,
-    stream: Tcp,
+    stream: TcpConnection,
     tls: Option<Arc<ServerConfig>>,
 ) -> Option<SessionState> {
-    let stream: Stream = match tls {
+    let stream: BoxedStream = match tls {
         None => Box::new(stream),
         Some(config) => {
             let accepted = TlsAcceptor::from(config).accept(stream).await;
@@ -99,7 +99,7 @@ async fn proxy(
     }
 }
 
-async fn socks(client: &ClientConnection, mut stream: Stream) -> Option<SessionState> {
+async fn socks(client: &ClientConnection, mut stream: BoxedStream) -> Option<SessionState> {
     let greeting = socks::greeting(&mut stream).await.ok()?;
     let snapshot = client.gateway.snapshot.load_full();
     let sandbox = client.authenticate(&snapshot, greeting.password()).await;

@@ -13,12 +13,12 @@ use tokio::io::copy_bidirectional;
 use tokio_util::io::{InspectReader, InspectWriter};
 
 use crate::common::refusal::Refusal;
-use crate::common::runtime::capacity::Count;
+use crate::common::runtime::capacity::CapacityCounter;
 use crate::common::sandbox::Sandbox;
-use crate::net::stream::{BufferSize, Controls, Tcp};
+use crate::net::stream::{BufferSize, StreamControls, TcpConnection};
 use crate::proxy::client::ClientConnection;
 use crate::proxy::namespace;
-use crate::telemetry::audit::Id;
+use crate::telemetry::audit::RequestId;
 
 /// The cap for each published port.
 const MAX_CONNECTIONS: usize = 256;
@@ -32,13 +32,13 @@ const LOOPBACK: [IpAddr; 2] = [
 pub struct PublishedPort {
     host_port: u16,
     port: u16,
-    connections: Count,
+    connections: CapacityCounter,
 }
 
 #[derive(Serialize)]
 struct InboundRecord<'a> {
     action: &'static str,
-    id: Id,
+    id: RequestId,
     sandbox: &'a str,
     sandbox_id: &'a str,
     role: &'a str,
@@ -59,7 +59,7 @@ struct InboundTotals {
 }
 
 struct InboundConnection<'a> {
-    id: Id,
+    id: RequestId,
     client: &'a ClientConnection,
     sandbox: &'a Arc<Sandbox>,
     published: &'a PublishedPort,
@@ -79,28 +79,28 @@ impl PublishedPort {
         Self {
             host_port,
             port,
-            connections: Count::default(),
+            connections: CapacityCounter::default(),
         }
     }
 
-    pub(super) async fn serve(&self, client: &ClientConnection, stream: Tcp) {
+    pub(super) async fn serve(&self, client: &ClientConnection, stream: TcpConnection) {
         let gateway = &client.gateway;
         let Some(sandbox) = &gateway.settings.sandbox else {
             return;
         };
         // A connection that is refused or aborted gets a reset.
-        client.controls.close_means_end.store(true, Relaxed);
+        client.controls.reset_on_abort.store(true, Relaxed);
         let _busy = client.busy();
         let connection = InboundConnection {
-            id: Id::new(),
+            id: RequestId::new(),
             client,
             sandbox,
             published: self,
         };
         if let Err(refusal) = connection.admit().await {
-            if gateway.audit.lists_refusal_of(&sandbox.id) {
+            if gateway.audit.should_record_refusal(&sandbox.id) {
                 let record = connection.record("refused", Some(refusal.code()));
-                gateway.audit.note("inbound", &record);
+                gateway.audit.record("inbound", &record);
             }
             return;
         }
@@ -128,8 +128,10 @@ impl InboundConnection<'_> {
         self.confirm().await?;
         let full = || Refusal::Overloaded("the published port has too many connections".into());
         let connections = &self.published.connections;
-        let guard = connections.take(1, MAX_CONNECTIONS).ok_or_else(full)?;
-        (self.client).take_slot(|| Ok(self.client.gateway.shares.published_port_slot(guard)))
+        let guard = connections
+            .try_acquire(1, MAX_CONNECTIONS)
+            .ok_or_else(full)?;
+        (self.client).take_slot(|| Ok(self.client.gateway.quotas.published_port_slot(guard)))
     }
 
     async fn confirm(&self) -> Result<(), Refusal> {
@@ -168,7 +170,7 @@ impl InboundConnection<'_> {
 
 impl OpenInbound<'_> {
     /// The error is the closing record's code.
-    async fn relay(&self, mut outside: Tcp) -> Result<(), &'static str> {
+    async fn relay(&self, mut outside: TcpConnection) -> Result<(), &'static str> {
         let InboundConnection {
             client, published, ..
         } = self.connection;
@@ -177,9 +179,9 @@ impl OpenInbound<'_> {
             None => Err(io::ErrorKind::NotConnected.into()),
         };
         let inside = connected.map_err(|_| "upstream_failed")?;
-        let controls = Controls::new(BufferSize::Large);
-        controls.close_means_end.store(true, Relaxed);
-        let inside = Tcp::new(inside, controls);
+        let controls = StreamControls::new(BufferSize::Large);
+        controls.reset_on_abort.store(true, Relaxed);
+        let inside = TcpConnection::new(inside, controls);
         let add = |sum: &AtomicU64, bytes: &[u8]| _ = sum.fetch_add(bytes.len() as u64, Relaxed);
         let inside = InspectReader::new(inside, |bytes| add(&self.bytes_up, bytes));
         let mut inside = InspectWriter::new(inside, |bytes| add(&self.bytes_down, bytes));
@@ -198,6 +200,6 @@ impl Drop for OpenInbound<'_> {
             }),
             ..self.connection.record("closed", *self.code.lock())
         };
-        (self.connection.client.gateway.audit).note("inbound", &record);
+        (self.connection.client.gateway.audit).record("inbound", &record);
     }
 }

@@ -9,8 +9,8 @@ use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
 
 use crate::common::target::{Host, Scheme};
-use crate::net::stream::{Stream, Tcp, peek, rewind};
-use crate::policy::Admission;
+use crate::net::stream::{BoxedStream, TcpConnection, peek, rewind};
+use crate::policy::ConnectDecision;
 use crate::proxy::client::ClientConnection;
 use crate::proxy::scope::Scope;
 use crate::proxy::session::SessionState;
@@ -18,7 +18,7 @@ use crate::proxy::session::connect::{self, Handoff, TLS_HANDSHAKE};
 
 const MAX_CLIENT_HELLO: usize = 64 * 1024;
 
-pub async fn redirected(client: &ClientConnection, stream: Tcp) -> Option<SessionState> {
+pub async fn redirected(client: &ClientConnection, stream: TcpConnection) -> Option<SessionState> {
     let dialled = original_destination(&stream.socket);
     transparent(
         client,
@@ -31,7 +31,7 @@ pub async fn redirected(client: &ClientConnection, stream: Tcp) -> Option<Sessio
 
 pub async fn direct(
     client: &ClientConnection,
-    stream: Tcp,
+    stream: TcpConnection,
     host: Option<Host>,
 ) -> Option<SessionState> {
     let dialled = stream.socket.local_addr().ok()?;
@@ -41,22 +41,22 @@ pub async fn direct(
         ip => namespace.name_at(ip).or_else(|| host_of(dialled)),
     });
     // The client's protocol is unknown, so a reset is the only way to refuse.
-    client.controls.close_means_end.store(true, Relaxed);
+    client.controls.reset_on_abort.store(true, Relaxed);
     if let Some(host) = &host {
         let snapshot = client.gateway.snapshot.load_full();
         let sandbox = client.authenticate(&snapshot, None).await;
         let admission = match &sandbox {
             Ok(sandbox) => sandbox.judge_connect(&snapshot.policy, host, port),
-            Err(refusal) => Admission::Refuse(refusal.clone()),
+            Err(refusal) => ConnectDecision::Refuse(refusal.clone()),
         };
         // Refuse at once, since the client may be waiting for the server to send first.
-        if let Admission::Refuse(refusal) = admission {
+        if let ConnectDecision::Refuse(refusal) = admission {
             connect::refuse(client, sandbox.as_ref().ok(), Some((host, port)), refusal).await;
             return None;
         }
     }
     let stage = transparent(client, stream, host, Some(port)).await?;
-    client.controls.close_means_end.store(false, Relaxed);
+    client.controls.reset_on_abort.store(false, Relaxed);
     Some(stage)
 }
 
@@ -68,7 +68,7 @@ fn host_of(address: SocketAddr) -> Option<Host> {
 /// so a client cannot pair an allowed name with an address of its choosing.
 async fn transparent(
     client: &ClientConnection,
-    stream: Tcp,
+    stream: TcpConnection,
     address: Option<Host>,
     port: Option<u16>,
 ) -> Option<SessionState> {
@@ -78,7 +78,7 @@ async fn transparent(
     let tunnel = async |host: Option<&Host>| {
         let port = port.unwrap_or(Scheme::Https.default_port());
         let (sandbox, host) = sandbox.as_ref().zip(host)?;
-        let Admission::Tunnel(_) = sandbox.judge_connect(&snapshot.policy, host, port) else {
+        let ConnectDecision::Tunnel(_) = sandbox.judge_connect(&snapshot.policy, host, port) else {
             return None;
         };
         Some(
@@ -109,7 +109,7 @@ async fn transparent(
     let admit_interception = match &sandbox {
         Some(sandbox) => sandbox.admit_interception(gateway, host.as_str()),
         None if gateway.interceptor.has_leaf(host.as_str()) => Ok(()),
-        None => gateway.shares.unauthenticated.admit_new_host(host.as_str()),
+        None => gateway.quotas.unauthenticated.admit_new_host(host.as_str()),
     };
     if let Err(refusal) = admit_interception {
         connect::refuse(client, sandbox.as_ref(), None, refusal).await;
@@ -143,7 +143,7 @@ pub fn original_destination(_: &TcpStream) -> Option<SocketAddr> {
 }
 
 /// Reads the server name from a ClientHello, and returns a stream that replays those bytes.
-async fn server_name(mut stream: Stream) -> Option<(Option<Host>, Stream)> {
+async fn server_name(mut stream: BoxedStream) -> Option<(Option<Host>, BoxedStream)> {
     let mut acceptor = rustls::server::Acceptor::default();
     let mut read = Vec::with_capacity(2048);
     let mut fed = 0;

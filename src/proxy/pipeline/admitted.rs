@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::identified::{PendingRequest, Protocol, Refused};
 use super::permitted::{Authorization, Permitted, PositiveVerdict};
-use crate::access::limits::Ticket;
+use crate::access::limits::LimitGuard;
 use crate::common::refusal::Refusal;
 use crate::policy::Permit;
 use crate::proxy::exchange::{Exchange, ExchangeParams};
@@ -21,7 +21,7 @@ impl<'c, P: Protocol> Permitted<'c, P> {
                 .drop_unjudged_body(&context.snapshot().policy, &mut verdict.subject);
         }
         match admit(&mut request, verdict.authorization.permit()).await {
-            Ok(ticket) => Ok(Admitted::begin(request, *verdict, ticket)),
+            Ok(limit_guard) => Ok(Admitted::begin(request, *verdict, limit_guard)),
             Err(refusal) => Err(Refused { request, refusal }),
         }
     }
@@ -30,13 +30,13 @@ impl<'c, P: Protocol> Permitted<'c, P> {
 async fn admit<P: Protocol>(
     request: &mut PendingRequest<'_, P>,
     permit: &Permit,
-) -> Result<Ticket, Refusal> {
+) -> Result<LimitGuard, Refusal> {
     let PendingRequest { context, protocol } = request;
-    let ticket = protocol.admit(context, permit).await?;
+    let limit_guard = protocol.admit(context, permit).await?;
     // Reading the body may have taken minutes, in which the sandbox may have been revoked.
     let gateway = context.gateway();
     (context.sandbox()).confirm(gateway, &gateway.snapshot.load(), protocol.host())?;
-    Ok(ticket)
+    Ok(limit_guard)
 }
 
 impl<'c, P: Protocol> Admitted<'c, P> {
@@ -44,7 +44,7 @@ impl<'c, P: Protocol> Admitted<'c, P> {
     fn begin(
         request: Box<PendingRequest<'c, P>>,
         verdict: PositiveVerdict,
-        ticket: Ticket,
+        limit_guard: LimitGuard,
     ) -> Self {
         let context = &request.context;
         let params = ExchangeParams {
@@ -56,7 +56,7 @@ impl<'c, P: Protocol> Admitted<'c, P> {
             hides_path: request.protocol.summary().is_path_hidden(),
             approval: context.approval_id().cloned(),
             _slot: verdict.slot,
-            ticket,
+            ticket: limit_guard,
         };
         let permit = verdict.authorization.permit();
         let exchange = Exchange::begin(context.gateway(), context.snapshot(), params, permit);

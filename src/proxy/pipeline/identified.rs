@@ -5,15 +5,15 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use crate::access::approval::{Approved, Consent};
-use crate::access::limits::Ticket;
+use crate::access::limits::LimitGuard;
 use crate::common::refusal::Refusal;
 use crate::common::target::Host;
-use crate::policy::{Permit, Question};
+use crate::policy::{ApprovalRequired, Permit};
 use crate::proxy::authenticated::{AuthenticatedSandbox, Subject};
 use crate::proxy::client::ClientConnection;
 use crate::proxy::report::{self, ApprovalDetails, RequestSummary, Requester};
 use crate::proxy::{Gateway, Snapshot};
-use crate::telemetry::audit::Id;
+use crate::telemetry::audit::RequestId;
 
 /// What the shared stages need from a request of some protocol.
 pub trait Protocol: Send {
@@ -37,7 +37,7 @@ pub trait Protocol: Send {
     fn ask(
         &mut self,
         _: &RequestContext<'_>,
-        _: &Question,
+        _: &ApprovalRequired,
     ) -> impl Future<Output = Result<Consent, Refusal>> + Send {
         ready(Err(Refusal::ApprovalRejected(
             "it cannot wait for approval".into(),
@@ -49,7 +49,7 @@ pub trait Protocol: Send {
         &mut self,
         context: &RequestContext<'_>,
         permit: &Permit,
-    ) -> impl Future<Output = Result<Ticket, Refusal>> + Send;
+    ) -> impl Future<Output = Result<LimitGuard, Refusal>> + Send;
 }
 
 pub struct Identified<'c, P>(Box<PendingRequest<'c, P>>);
@@ -62,7 +62,7 @@ pub struct PendingRequest<'c, P> {
 
 /// Who sent a request, and under which policy it is handled.
 pub struct RequestContext<'c> {
-    id: Id,
+    id: RequestId,
     arrived: Instant,
     client: &'c ClientConnection,
     snapshot: Arc<Snapshot>,
@@ -88,7 +88,7 @@ impl<'c, P> Identified<'c, P> {
         protocol: P,
     ) -> Self {
         let context = RequestContext {
-            id: Id::new(),
+            id: RequestId::new(),
             arrived,
             client,
             snapshot,
@@ -105,7 +105,7 @@ impl<'c, P> Identified<'c, P> {
 }
 
 impl<'c> RequestContext<'c> {
-    pub fn id(&self) -> Id {
+    pub fn id(&self) -> RequestId {
         self.id
     }
 
@@ -137,8 +137,8 @@ impl<'c> RequestContext<'c> {
         self.approval.as_ref()?.id.as_ref()
     }
 
-    pub(super) fn begin_approval(&mut self, question: &Question) {
-        self.approval = Some(Box::new(ApprovalDetails::new(question)));
+    pub(super) fn begin_approval(&mut self, ask: &ApprovalRequired) {
+        self.approval = Some(Box::new(ApprovalDetails::new(ask)));
     }
 
     /// The wait may have been long, so the request goes on under the current policy.
@@ -156,7 +156,11 @@ impl<'c> RequestContext<'c> {
     }
 
     /// Succeeds only if a person has approved this request under the same rule.
-    pub(super) fn approve(&self, subject: &Subject, asked: Question) -> Result<Approved, Refusal> {
+    pub(super) fn approve(
+        &self,
+        subject: &Subject,
+        asked: ApprovalRequired,
+    ) -> Result<Approved, Refusal> {
         match (&self.consent, subject.target()) {
             (Some(consent), Some(target)) => consent.approve(&self.snapshot.policy, target, asked),
             _ => Err(Refusal::ApprovalRejected("nobody has approved it".into())),
@@ -166,7 +170,7 @@ impl<'c> RequestContext<'c> {
 
 impl<P: Protocol> Refused<'_, P> {
     /// Writes the refusal's record, and releases any approval so that a retry can use it.
-    pub async fn record(&mut self) -> (Refusal, Id) {
+    pub async fn record(&mut self) -> (Refusal, RequestId) {
         let PendingRequest { context, protocol } = &mut *self.request;
         let (id, approval) = (context.id, context.approval.as_deref());
         let (requester, summary) = (context.requester(), protocol.summary());

@@ -35,9 +35,9 @@ use super::scope::Scope;
 use super::{Snapshot, headers};
 use crate::common::body::Body;
 use crate::common::refusal::Refusal;
-use crate::common::runtime::cold::rare;
+use crate::common::runtime::cold::boxed_cold;
 use crate::common::target::Host;
-use crate::telemetry::audit::Id;
+use crate::telemetry::audit::RequestId;
 use admitted::Admitted;
 use http::HttpRequest;
 use identified::{Identified, Protocol, Refused};
@@ -55,10 +55,10 @@ pub async fn request(
     if matches!(scope, Scope::Proxy)
         && let Some(server) = LoopbackServer::named_by(client, request.uri())
     {
-        return match rare(server.forward(client, request)).await {
+        return match boxed_cold(server.forward(client, request)).await {
             Ok(response) => response.map(Masked::loopback),
             Err(refusal) => RefusalFormat::PLAIN
-                .refuse(&refusal, Id::new())
+                .refuse(&refusal, RequestId::new())
                 .map(Masked::own),
         };
     }
@@ -71,7 +71,7 @@ pub async fn request(
             Ok(response) => return response,
             Err((refusal, id)) => format.refuse(&refusal, id),
         },
-        Err(refused) => rare(http::refuse(refused, format)).await,
+        Err(refused) => boxed_cold(http::refuse(refused, format)).await,
     };
     response.map(Masked::own)
 }
@@ -83,7 +83,7 @@ pub async fn tunnel(
     snapshot: Arc<Snapshot>,
     host: Host,
     port: u16,
-) -> Result<Upgrade, (Refusal, Id)> {
+) -> Result<Upgrade, (Refusal, RequestId)> {
     let tunnel = Tunnel { host, port };
     match admit(Identified::new(
         client,
@@ -123,7 +123,7 @@ async fn identify<'c>(
             let unparsed = RequestSummary::unparsed(&head, scope);
             let summary = target.as_ref().map_or(unparsed, RequestSummary::target);
             let requester = client.requester(sandbox.as_ref().ok());
-            let id = rare(report::refusal(
+            let id = boxed_cold(report::refusal(
                 &client.gateway,
                 requester,
                 summary,

@@ -13,22 +13,22 @@ use super::relay::Relay;
 use super::tunnel::Tunnel;
 use crate::common::body::Body;
 use crate::common::refusal::Refusal;
-use crate::common::runtime::cold::rare;
-use crate::net::upstream::{Dialer, Pool, Settings};
+use crate::common::runtime::cold::boxed_cold;
+use crate::net::upstream::{Dialer, Pool, UpstreamSettings};
 use crate::policy::{Permit, Policy};
 use crate::proxy::exchange::Upload;
-use crate::secrets::{self, Used};
+use crate::secrets::{self, InjectedLease};
 
 pub struct Outbound<'c> {
     recorded: Recorded<'c, HttpRequest>,
     body: Body,
     filters: ResponseFilters,
-    secret: Used,
+    secret: InjectedLease,
 }
 
 /// The connections to origins: one pool for each distinct set of upstream settings.
 pub struct OriginPools {
-    by_settings: HashMap<Settings, Arc<Pool>>,
+    by_settings: HashMap<UpstreamSettings, Arc<Pool>>,
     by_service: Vec<Arc<Pool>>,
     /// For hosts that no service lists.
     unlisted: Arc<Pool>,
@@ -66,11 +66,11 @@ impl<'c> Outbound<'c> {
         let sent = pool.send(exchange.sender(), target.origin(), head, self.body);
         let (response, connection) = sent.await.map_err(|failure| exchange.failed(&failure))?;
         if response.status() == StatusCode::UNAUTHORIZED {
-            self.secret.rejected();
+            self.secret.report_rejected();
         }
         // The sandbox is marked for `after` rules before it sees any of the response.
         if let Some(service) = permit.marks() {
-            rare(context.sandbox().mark(context.gateway(), service)).await?;
+            boxed_cold(context.sandbox().mark(context.gateway(), service)).await?;
         }
         Ok(OriginResponse::new(
             response,
@@ -99,7 +99,7 @@ impl OriginPools {
     /// Keeps the pools of `old` whose settings are still in use.
     pub fn new(policy: &Policy, dialer: &Arc<Dialer>, old: Option<&Self>) -> Self {
         let mut by_settings = HashMap::new();
-        let mut pool = |settings: &Settings| -> Arc<Pool> {
+        let mut pool = |settings: &UpstreamSettings| -> Arc<Pool> {
             let kept = || old.and_then(|old| old.by_settings.get(settings)).cloned();
             let fresh = || Arc::new(Pool::new(dialer.clone(), settings.clone()));
             let entry = by_settings.entry(settings.clone());
@@ -110,7 +110,7 @@ impl OriginPools {
         let services = policy.services().iter();
         Self {
             by_service: services.map(|service| pool(&service.upstream)).collect(),
-            unlisted: pool(&Settings::default()),
+            unlisted: pool(&UpstreamSettings::default()),
             by_settings,
         }
     }

@@ -3,8 +3,8 @@
 use super::identified::{Identified, PendingRequest, Protocol, Refused};
 use crate::access::approval::Approved;
 use crate::common::refusal::Refusal;
-use crate::common::runtime::cold::rare;
-use crate::policy::{Decision, Permit, Question};
+use crate::common::runtime::cold::boxed_cold;
+use crate::policy::{ApprovalRequired, Decision, Permit};
 use crate::proxy::authenticated::Subject;
 use crate::proxy::quota::RequestSlot;
 
@@ -60,9 +60,9 @@ async fn judge<P: Protocol>(
         (context.sandbox()).request_slot(context.gateway(), context.snapshot(), header_bytes)?;
     let (subject, authorization) = match decide(request).await? {
         (subject, Decision::Permit(permit)) => (subject, Authorization::Allowed(permit)),
-        (subject, Decision::Ask(question)) => {
+        (subject, Decision::Ask(ask)) => {
             drop(subject);
-            rare(ask(request, question)).await?
+            boxed_cold(wait_for_approval(request, ask)).await?
         }
     };
     Ok(Box::new(PositiveVerdict {
@@ -88,19 +88,17 @@ async fn decide<P: Protocol>(
 }
 
 /// Holds the request for a person, then decides again, since the policy may have changed.
-async fn ask<P: Protocol>(
+async fn wait_for_approval<P: Protocol>(
     request: &mut PendingRequest<'_, P>,
-    question: Question,
+    ask: ApprovalRequired,
 ) -> Result<(Subject, Authorization), Refusal> {
-    request.context.begin_approval(&question);
-    let consent = request.protocol.ask(&request.context, &question).await?;
+    request.context.begin_approval(&ask);
+    let consent = request.protocol.ask(&request.context, &ask).await?;
     request.context.resume_with(consent);
     let (subject, decision) = decide(request).await?;
     let authorization = match decision {
         Decision::Permit(permit) => Authorization::Allowed(permit),
-        Decision::Ask(question) => {
-            Authorization::Approved(request.context.approve(&subject, question)?)
-        }
+        Decision::Ask(ask) => Authorization::Approved(request.context.approve(&subject, ask)?),
     };
     Ok((subject, authorization))
 }

@@ -9,10 +9,10 @@ use super::identified::{PendingRequest, Protocol, RequestContext};
 use super::permitted::Authorization;
 use crate::access::approval::Consent;
 use crate::common::refusal::Refusal;
-use crate::common::runtime::cold::rare;
+use crate::common::runtime::cold::boxed_cold;
 use crate::policy::Permit;
 use crate::proxy::exchange::Exchange;
-use crate::telemetry::audit::Id;
+use crate::telemetry::audit::RequestId;
 
 pub struct Recorded<'c, P> {
     request: Box<PendingRequest<'c, P>>,
@@ -32,7 +32,7 @@ impl<'c, P: Protocol> Admitted<'c, P> {
     pub async fn record_then<T, F: Future<Output = Result<T, Refusal>>>(
         self,
         forward: impl FnOnce(Recorded<'c, P>) -> F,
-    ) -> Result<T, (Refusal, Id)> {
+    ) -> Result<T, (Refusal, RequestId)> {
         let (mut request, authorization, exchange) = self.into_parts();
         let mut guard = ConsentGuard {
             consent: request.context.take_consent(),
@@ -51,7 +51,7 @@ impl<'c, P: Protocol> Admitted<'c, P> {
         let result = exchange.until_aborted(pin!(forwarded)).await;
         // A request that never reached its origin may be retried without a new approval.
         if let Some(consent) = guard.consent.take_if(|_| !exchange.was_sent()) {
-            rare(consent.give_back()).await;
+            boxed_cold(consent.give_back()).await;
         }
         result.map_err(|refusal| (refusal, exchange.id()))
     }

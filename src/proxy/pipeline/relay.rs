@@ -11,22 +11,22 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, ReadHalf, WriteHalf, split};
 
 use super::http::WebSocketGuard;
 use crate::common::body::BoxError;
-use crate::net::stream::Stream;
+use crate::net::stream::BoxedStream;
 use crate::proxy::exchange::{AbortReason, Exchange};
-use crate::scan::mask::Frames;
+use crate::scan::mask::WebSocketMasker;
 
 const MIN_BUFFER: usize = 2 * 1024;
 
 pub struct Relay {
-    origin: Stream,
+    origin: BoxedStream,
     exchange: Arc<Exchange>,
     /// Masks the origin's WebSocket frames. `None` for an opaque tunnel.
-    frames: Option<Frames>,
+    frames: Option<WebSocketMasker>,
     guard: Option<Box<WebSocketGuard>>,
 }
 
 impl Relay {
-    pub(super) fn opaque(origin: Stream, exchange: Arc<Exchange>) -> Self {
+    pub(super) fn opaque(origin: BoxedStream, exchange: Arc<Exchange>) -> Self {
         Self {
             origin,
             exchange,
@@ -36,9 +36,9 @@ impl Relay {
     }
 
     pub(super) fn websocket(
-        origin: Stream,
+        origin: BoxedStream,
         exchange: Arc<Exchange>,
-        frames: Frames,
+        frames: WebSocketMasker,
         guard: Option<Box<WebSocketGuard>>,
     ) -> Self {
         Self {
@@ -49,7 +49,7 @@ impl Relay {
         }
     }
 
-    pub async fn run(self, client: Stream) {
+    pub async fn run(self, client: BoxedStream) {
         let Self {
             origin,
             exchange,
@@ -119,12 +119,12 @@ impl Relay {
 }
 
 struct AdaptiveReader {
-    half: ReadHalf<Stream>,
+    half: ReadHalf<BoxedStream>,
     size: usize,
     batch: usize,
 }
 
-fn split_stream(stream: Stream, batch: usize) -> (AdaptiveReader, WriteHalf<Stream>) {
+fn split_stream(stream: BoxedStream, batch: usize) -> (AdaptiveReader, WriteHalf<BoxedStream>) {
     let (half, writer) = split(stream);
     (
         AdaptiveReader {
@@ -150,7 +150,7 @@ impl AdaptiveReader {
     }
 }
 
-async fn send(to: &mut WriteHalf<Stream>, bytes: &[u8]) -> io::Result<()> {
+async fn send(to: &mut WriteHalf<BoxedStream>, bytes: &[u8]) -> io::Result<()> {
     to.write_all(bytes).await?;
     to.flush().await
 }

@@ -1,7 +1,7 @@
 //! An opaque tunnel, as the shared stages see it.
 
 use super::identified::{Protocol, RequestContext};
-use crate::access::limits::{Ticket, Usage};
+use crate::access::limits::{LimitGuard, Usage};
 use crate::common::refusal::Refusal;
 use crate::common::target::Host;
 use crate::policy::Permit;
@@ -30,7 +30,7 @@ impl Protocol for Tunnel {
         &mut self,
         context: &RequestContext<'_>,
         permit: &Permit,
-    ) -> Result<Ticket, Refusal> {
+    ) -> Result<LimitGuard, Refusal> {
         let (sandbox, policy) = (context.sandbox().sandbox(), &context.snapshot().policy);
         (context
             .gateway()

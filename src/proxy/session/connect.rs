@@ -11,17 +11,17 @@ use tokio_rustls::LazyConfigAcceptor;
 use super::SessionState;
 use crate::common::body::Body;
 use crate::common::refusal::Refusal;
-use crate::common::runtime::cold::rare;
+use crate::common::runtime::cold::boxed_cold;
 use crate::common::target::{Host, Origin, Scheme, parse_authority};
-use crate::net::stream::{Stream, peek};
-use crate::policy::Admission;
+use crate::net::stream::{BoxedStream, peek};
+use crate::policy::ConnectDecision;
 use crate::proxy::authenticated::AuthenticatedSandbox;
 use crate::proxy::client::ClientConnection;
 use crate::proxy::loopback::LoopbackServer;
 use crate::proxy::pipeline::{self, Upgrade};
 use crate::proxy::report::{self, RequestSummary};
 use crate::proxy::scope::Scope;
-use crate::telemetry::audit::Id;
+use crate::telemetry::audit::RequestId;
 
 /// The first byte of a TLS handshake record (RFC 8446 §5.1). No HTTP request starts with it.
 pub const TLS_HANDSHAKE: u8 = 22;
@@ -37,7 +37,7 @@ pub enum Handoff {
 pub async fn handle(
     client: &ClientConnection,
     request: Request<Body>,
-) -> Result<Handoff, (Refusal, Id)> {
+) -> Result<Handoff, (Refusal, RequestId)> {
     let snapshot = client.gateway.snapshot.load_full();
     let destination = destination(&request);
     let (head, _) = request.into_parts();
@@ -60,23 +60,24 @@ pub async fn open(
     sandbox: AuthenticatedSandbox,
     host: &Host,
     port: u16,
-) -> Result<Handoff, (Refusal, Id)> {
+) -> Result<Handoff, (Refusal, RequestId)> {
     let gateway = &*client.gateway;
     let named = (gateway.settings.namespace.as_ref().zip(host.ip()))
         .and_then(|(namespace, address)| namespace.name_at(address));
     let host = named.as_ref().unwrap_or(host);
     if let Some(server) = LoopbackServer::at(client, host, port) {
-        let stream = (rare(server.connect()).await).map_err(|refusal| (refusal, Id::new()))?;
+        let stream =
+            (boxed_cold(server.connect()).await).map_err(|refusal| (refusal, RequestId::new()))?;
         return Ok(Handoff::Upgrade(Box::new(Upgrade::Loopback(stream))));
     }
     let snapshot = gateway.snapshot.load_full();
     let handoff = match sandbox.judge_connect(&snapshot.policy, host, port) {
-        Admission::Refuse(refusal) => Err(refusal),
-        Admission::Inspect => (sandbox.admit_interception(gateway, host.as_str()))
+        ConnectDecision::Refuse(refusal) => Err(refusal),
+        ConnectDecision::Inspect => (sandbox.admit_interception(gateway, host.as_str()))
             .map(|()| Handoff::Inspect(host.clone(), port)),
-        Admission::Tunnel(_) => {
+        ConnectDecision::Tunnel(_) => {
             let tunnel = pipeline::tunnel(client, sandbox.clone(), snapshot, host.clone(), port);
-            Ok(Handoff::Upgrade(Box::new(rare(tunnel).await?)))
+            Ok(Handoff::Upgrade(Box::new(boxed_cold(tunnel).await?)))
         }
     };
     let handoff = match handoff {
@@ -94,7 +95,7 @@ pub async fn refuse(
     sandbox: Option<&AuthenticatedSandbox>,
     destination: Option<(&Host, u16)>,
     refusal: Refusal,
-) -> (Refusal, Id) {
+) -> (Refusal, RequestId) {
     let (requester, summary) = (
         client.requester(sandbox),
         RequestSummary::connect(destination),
@@ -115,16 +116,17 @@ fn destination(request: &Request<Body>) -> Result<(Host, u16), Refusal> {
 }
 
 impl Handoff {
-    pub async fn run(self, client: &ClientConnection, stream: Stream) -> Option<SessionState> {
+    pub async fn run(self, client: &ClientConnection, stream: BoxedStream) -> Option<SessionState> {
         client.head_pending.store(true, Relaxed);
         match self {
             Self::Upgrade(upgrade) => {
-                client.controls.close_means_end.store(true, Relaxed);
+                client.controls.reset_on_abort.store(true, Relaxed);
                 match *upgrade {
                     Upgrade::Relay(relay) => relay.run(stream).await,
                     Upgrade::Loopback(mut server) => {
                         let (_busy, mut stream) = (client.busy(), stream);
-                        let _ = rare(tokio::io::copy_bidirectional(&mut stream, &mut server)).await;
+                        let _ = boxed_cold(tokio::io::copy_bidirectional(&mut stream, &mut server))
+                            .await;
                     }
                 }
                 None
@@ -150,7 +152,7 @@ impl Handoff {
 
 async fn inspect(
     client: &ClientConnection,
-    stream: Stream,
+    stream: BoxedStream,
     host: Host,
     port: u16,
 ) -> Option<SessionState> {
@@ -179,7 +181,7 @@ async fn inspect(
 /// Accepts TLS as `host`. `scope` is told whether the client's server name matches it.
 async fn intercept(
     client: &ClientConnection,
-    stream: Stream,
+    stream: BoxedStream,
     host: &Host,
     scope: impl FnOnce(bool) -> Scope,
 ) -> Option<SessionState> {
@@ -197,7 +199,7 @@ async fn intercept(
             }
             None => (interceptor.for_host(host.as_str())?, true),
         };
-        let limit = Some(client.buffers().tls());
+        let limit = Some(client.buffers().tls_buffer_limit());
         let accepted = start.into_stream_with(config, |tls| tls.set_buffer_limit(limit));
         anyhow::Ok((accepted.await?, sni_matches))
     };
@@ -211,7 +213,7 @@ async fn intercept(
                 .snapshot
                 .load()
                 .all_secrets
-                .text(host.as_str()),
+                .mask_text(host.as_str()),
         );
     });
     let (stream, sni_matches) = done.ok()?;

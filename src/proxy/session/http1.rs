@@ -11,9 +11,9 @@ use http::{Method, Request, Response, Version};
 use super::connect::{self, Handoff};
 use super::{SessionState, boxed, close, record_refusal};
 use crate::common::refusal::Refusal;
-use crate::common::runtime::cold::rare;
-use crate::net::http1::{Body, Error, Server};
-use crate::net::stream::Stream;
+use crate::common::runtime::cold::boxed_cold;
+use crate::net::http1::{Error, Http1Server, IncomingBody};
+use crate::net::stream::BoxedStream;
 use crate::proxy::client::ClientConnection;
 use crate::proxy::headers;
 use crate::proxy::pipeline::{self, Masked};
@@ -36,11 +36,11 @@ enum SessionEnd {
 
 pub async fn serve(
     client: &ClientConnection,
-    stream: Stream,
+    stream: BoxedStream,
     scope: Arc<Scope>,
 ) -> Option<SessionState> {
-    let mut server = Server::new(stream, headers::MAX_HEAD);
-    server.follow(client.controls.clone());
+    let mut server = Http1Server::new(stream, headers::MAX_HEAD);
+    server.set_controls(client.controls.clone());
     let end = loop {
         let (reading, mut charge) = (&mut server, None);
         let first = match poll_fn(move |cx| poll_next(client, reading, &mut charge, cx)).await {
@@ -56,8 +56,8 @@ pub async fn serve(
     match end {
         SessionEnd::Handoff(handoff) => return Some(SessionState::Handoff(stream, handoff)),
         SessionEnd::Http2 => return Some(SessionState::Http2(stream, scope)),
-        SessionEnd::Refused(refusal) => rare(refuse(client, &scope, stream, refusal)).await,
-        SessionEnd::Orderly => rare(close(stream, b"")).await,
+        SessionEnd::Refused(refusal) => boxed_cold(refuse(client, &scope, stream, refusal)).await,
+        SessionEnd::Orderly => boxed_cold(close(stream, b"")).await,
         SessionEnd::Abrupt => {}
     }
     None
@@ -66,16 +66,16 @@ pub async fn serve(
 async fn serve_until_idle(
     client: &ClientConnection,
     scope: &Scope,
-    server: &mut Server,
-    mut request: Request<Body>,
+    server: &mut Http1Server,
+    mut request: Request<IncomingBody>,
 ) -> Result<(), SessionEnd> {
     loop {
         client.begin_request();
         let is_connect = request.method() == Method::CONNECT && matches!(scope, Scope::Proxy);
-        let (reply, handoff) = if is_connect {
-            let opening = pin!(rare(connect::handle(client, request.map(boxed))));
+        let (response, handoff) = if is_connect {
+            let opening = pin!(boxed_cold(connect::handle(client, request.map(boxed))));
             match server
-                .unless_gone(opening)
+                .unless_disconnected(opening)
                 .await
                 .ok_or(SessionEnd::Abrupt)?
             {
@@ -87,17 +87,17 @@ async fn serve_until_idle(
             }
         } else {
             if request.version() == Version::HTTP_10 {
-                client.controls.close_means_end.store(true, Relaxed);
+                client.controls.reset_on_abort.store(true, Relaxed);
             }
             let handling = pin!(pipeline::request(client, scope, request.map(boxed)));
-            let mut reply = server
-                .unless_gone(handling)
+            let mut response = server
+                .unless_disconnected(handling)
                 .await
                 .ok_or(SessionEnd::Abrupt)?;
-            let upgrade = reply.body_mut().take_upgrade();
-            (reply, upgrade.map(Handoff::Upgrade))
+            let upgrade = response.body_mut().take_upgrade();
+            (response, upgrade.map(Handoff::Upgrade))
         };
-        let keep_alive = respond(client, server, reply)
+        let keep_alive = respond(client, server, response)
             .await
             .ok_or(SessionEnd::Abrupt)?;
         if let Some(handoff) = handoff {
@@ -122,19 +122,19 @@ async fn serve_until_idle(
 #[expect(clippy::disallowed_methods, reason = "the body is masked")]
 pub(in crate::proxy) fn respond(
     client: &ClientConnection,
-    server: &mut Server,
-    reply: Response<Masked>,
+    server: &mut Http1Server,
+    response: Response<Masked>,
 ) -> impl Future<Output = Option<bool>> {
-    server.reply(reply, client.gateway.clients.are_draining())
+    server.send_response(response, client.gateway.clients.are_draining())
 }
 
 /// `charge` covers the memory of the request headers received so far.
 fn poll_next(
     client: &ClientConnection,
-    server: &mut Server,
+    server: &mut Http1Server,
     charge: &mut Option<Box<MemoryCharge>>,
     cx: &mut Context<'_>,
-) -> Poll<Result<Request<Body>, SessionEnd>> {
+) -> Poll<Result<Request<IncomingBody>, SessionEnd>> {
     let end = match server.poll_request(cx) {
         Poll::Ready(Ok(request)) => return Poll::Ready(Ok(request)),
         Poll::Ready(Err(Error::Http2)) => SessionEnd::Http2,
@@ -142,15 +142,15 @@ fn poll_next(
         Poll::Ready(Err(Error::Malformed(why))) => SessionEnd::Refused(Refusal::BadRequest(
             format!("it is not valid HTTP/1.1 ({why})").into(),
         )),
-        Poll::Ready(Err(Error::Io(_))) if !client.controls.close_means_end.load(Relaxed) => {
+        Poll::Ready(Err(Error::Io(_))) if !client.controls.reset_on_abort.load(Relaxed) => {
             SessionEnd::Abrupt
         }
         Poll::Ready(Err(_)) => SessionEnd::Orderly,
-        Poll::Pending if server.begun() > 0 => {
-            if server.begun() >= SMALL_HEADERS {
+        Poll::Pending if server.buffered_len() > 0 => {
+            if server.buffered_len() >= SMALL_HEADERS {
                 let new_charge = || Box::new(client.charge(MemoryKind::UnfinishedHeaders));
                 // The buffer grows by doubling.
-                let size = 2 * server.begun() + client.controls.batch();
+                let size = 2 * server.buffered_len() + client.controls.batch();
                 (charge.get_or_insert_with(new_charge).set(size)).map_err(SessionEnd::Refused)?;
             }
             client.head_pending.store(true, Relaxed);
@@ -163,7 +163,7 @@ fn poll_next(
     Poll::Ready(Err(end))
 }
 
-async fn refuse(client: &ClientConnection, scope: &Scope, stream: Stream, refusal: Refusal) {
+async fn refuse(client: &ClientConnection, scope: &Scope, stream: BoxedStream, refusal: Refusal) {
     client.head_pending.store(false, Relaxed);
     let id = record_refusal(client, scope, &refusal).await;
     close(stream, &refusal_format::http1_bytes(&refusal, id)).await;

@@ -17,18 +17,18 @@ use super::report::{self, RequestSummary};
 use super::scope::Scope;
 use crate::common::body::{Body, BoxError};
 use crate::common::refusal::Refusal;
-use crate::common::runtime::cold::rare;
-use crate::net::stream::Stream;
-use crate::telemetry::audit::Id;
+use crate::common::runtime::cold::boxed_cold;
+use crate::net::stream::BoxedStream;
+use crate::telemetry::audit::RequestId;
 use connect::Handoff;
 
 const LINGER_IDLE: Duration = Duration::from_millis(500);
 const LINGER: Duration = Duration::from_secs(10);
 
 pub enum SessionState {
-    Http1(Stream, Arc<Scope>),
-    Http2(Stream, Arc<Scope>),
-    Handoff(Stream, Handoff),
+    Http1(BoxedStream, Arc<Scope>),
+    Http2(BoxedStream, Arc<Scope>),
+    Handoff(BoxedStream, Handoff),
 }
 
 /// Each state's future is boxed, so that an idle connection holds only the current one.
@@ -36,15 +36,19 @@ pub async fn serve(client: &Arc<ClientConnection>, first: SessionState) {
     let mut next = Some(first);
     while let Some(state) = next {
         next = match state {
-            SessionState::Http1(stream, scope) => rare(http1::serve(client, stream, scope)).await,
-            SessionState::Http2(stream, scope) => rare(http2::serve(client, stream, scope)).await,
-            SessionState::Handoff(stream, handoff) => rare(handoff.run(client, stream)).await,
+            SessionState::Http1(stream, scope) => {
+                boxed_cold(http1::serve(client, stream, scope)).await
+            }
+            SessionState::Http2(stream, scope) => {
+                boxed_cold(http2::serve(client, stream, scope)).await
+            }
+            SessionState::Handoff(stream, handoff) => boxed_cold(handoff.run(client, stream)).await,
         };
     }
 }
 
 /// Records a refusal that ends the connection, where there is no request to refuse.
-async fn record_refusal(client: &ClientConnection, scope: &Scope, refusal: &Refusal) -> Id {
+async fn record_refusal(client: &ClientConnection, scope: &Scope, refusal: &Refusal) -> RequestId {
     let (requester, summary) = (client.requester(None), RequestSummary::within(scope));
     report::refusal(&client.gateway, requester, summary, refusal).await
 }
@@ -63,12 +67,12 @@ where
 
 /// Writes `last` and closes, but keeps reading for a while. Closing with unread data would reset
 /// the connection, and a client in the middle of an upload would never see its refusal.
-pub async fn close(stream: Stream, last: &[u8]) {
+pub async fn close(stream: BoxedStream, last: &[u8]) {
     linger(stream, last, LINGER_IDLE).await;
 }
 
 /// Reads until the client closes too, or has sent nothing for `idle`.
-async fn linger(mut stream: Stream, last: &[u8], idle: Duration) {
+async fn linger(mut stream: BoxedStream, last: &[u8], idle: Duration) {
     let linger = async {
         stream.write_all(last).await?;
         stream.shutdown().await?;

@@ -12,16 +12,16 @@ use aws_lc_rs::digest::{SHA256, digest};
 use serde::{Deserialize, Serialize};
 
 use super::git::checkout::Checkout;
-use super::git::commits::History;
+use super::git::commits::RefSnapshot;
 use super::git::exclude::Exclusion;
 use super::git::private_config::PrivateConfig;
-use super::git::{Git, Setting, Sourced};
+use super::git::{GitProgram, GitSetting, SourcedSetting};
 use super::host_fs::nofollow;
 use super::host_fs::raw_path::RawPath;
 use super::host_fs::resolve::resolve;
-use super::names::is_among;
-use super::plan::{Mount, View};
-use super::scan::{Finding, Kind};
+use super::names::matches_any;
+use super::plan::{Mount, MountPlan};
+use super::scan::{EntryKind, ScannedEntry};
 use super::state::run_folder::RunFolder;
 
 const FILE: &str = "journal.json";
@@ -45,32 +45,32 @@ pub struct Journal {
     pub top: Option<RawPath>,
     /// This working folder's part of the state folder.
     pub project: RawPath,
-    pub git: Git,
+    pub git: GitProgram,
     pub nested: bool,
     /// Each of the sandbox's mounts, and whether the command can write the host's files there.
     pub mounts: Vec<(RawPath, bool)>,
     /// The paths that the user named with `--write`.
     pub opened: BTreeSet<RawPath>,
     /// The paths that were overmounted to keep the command from changing them.
-    pub covered: Vec<(RawPath, Identity)>,
+    pub covered: Vec<(RawPath, FileIdentity)>,
     /// Paths that are obeyed outside, to be checked at exit even if no list has their names.
     pub named: BTreeSet<RawPath>,
     /// The working trees that existed at the start. Their settings contributed to `named`.
     pub checkouts: BTreeSet<RawPath>,
     /// The versions of the relevant files at the start.
-    pub unchanged: BTreeSet<Version>,
+    pub unchanged: BTreeSet<FileVersion>,
     /// Digests of the potentially harmful settings that repositories had at the start.
     pub allowed: BTreeSet<String>,
     /// Each file that git runs or obeys, with the hook or setting that refers to it.
-    pub triggers: Vec<(RawPath, Trigger)>,
-    pub history: Option<History>,
+    pub triggers: Vec<(RawPath, ReferencedBy)>,
+    pub history: Option<RefSnapshot>,
     pub configs: Vec<PrivateConfig>,
     pub stubs: Vec<RawPath>,
     pub exclusion: Option<Exclusion>,
 }
 
 #[derive(Serialize, Deserialize)]
-pub enum Trigger {
+pub enum ReferencedBy {
     Hook(RawPath),
     /// A config file and a key in it.
     Setting(RawPath, String),
@@ -78,36 +78,37 @@ pub enum Trigger {
 
 /// An inode and its birth time, which tell a file from a later one with the same name.
 #[derive(PartialEq, Serialize, Deserialize)]
-pub struct Identity(u64, Option<SystemTime>);
+pub struct FileIdentity(u64, Option<SystemTime>);
 
 /// An inode and its ctime, which no command can set.
 #[derive(PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Version(u64, i64, i64);
+pub struct FileVersion(u64, i64, i64);
 
-impl Identity {
+impl FileIdentity {
     pub fn of(found: &Metadata) -> Self {
         Self(found.ino(), found.created().ok())
     }
 }
 
-impl Version {
+impl FileVersion {
     pub fn of(found: &Metadata) -> Self {
         Self(found.ino(), found.ctime(), found.ctime_nsec())
     }
 }
 
 impl Journal {
-    pub fn new(view: &View, project: &Path, nested: bool) -> Self {
-        let is_writable = |(path, mount): (&PathBuf, &Mount)| (path.into(), *mount == Mount::Write);
+    pub fn new(plan: &MountPlan, project: &Path, nested: bool) -> Self {
+        let is_writable =
+            |(path, mount): (&PathBuf, &Mount)| (path.into(), *mount == Mount::ReadWrite);
         Self {
             started: SystemTime::now(),
-            working: (&view.working).into(),
-            top: view.repository.as_ref().map(|found| (&found.top).into()),
+            working: (&plan.working).into(),
+            top: plan.repository.as_ref().map(|found| (&found.top).into()),
             project: project.into(),
-            git: view.git.clone(),
+            git: plan.git.clone(),
             nested,
-            mounts: view.mounts.iter().map(is_writable).collect(),
-            opened: view.opened.iter().map(Into::into).collect(),
+            mounts: plan.mounts.iter().map(is_writable).collect(),
+            opened: plan.unprotected.iter().map(Into::into).collect(),
             covered: Vec::new(),
             named: BTreeSet::new(),
             checkouts: BTreeSet::new(),
@@ -127,11 +128,15 @@ impl Journal {
     }
 
     /// Records the existing files that the cleanup would otherwise attribute to the command.
-    pub fn note(&mut self, found: &[Finding], covered: impl Iterator<Item = PathBuf>) {
+    pub fn record_existing(
+        &mut self,
+        found: &[ScannedEntry],
+        covered: impl Iterator<Item = PathBuf>,
+    ) {
         let mut paths = Vec::new();
         for finding in found {
             paths.push(finding.path.clone());
-            if finding.kind == Kind::GitFolder {
+            if finding.kind == EntryKind::GitFolder {
                 paths.extend(GIT_FILES.map(|name| finding.path.join(name)));
                 paths.extend(hooks(&finding.path));
             }
@@ -144,23 +149,27 @@ impl Journal {
             paths.push(resolved.real);
         }
         for found in paths.iter().flat_map(|path| nofollow::metadata(path)) {
-            self.unchanged.insert(Version::of(&found));
+            self.unchanged.insert(FileVersion::of(&found));
         }
         for path in covered {
             if let Ok(found) = nofollow::metadata(&path) {
-                self.covered.push((path.into(), Identity::of(&found)));
+                self.covered.push((path.into(), FileIdentity::of(&found)));
             }
         }
     }
 
-    pub fn allow<'a>(&mut self, git_folder: &Path, settings: impl Iterator<Item = &'a Sourced>) {
-        let active =
-            settings.filter(|(_, setting)| !setting.is_inert() || setting.local_remote().is_some());
+    pub fn allow_settings<'a>(
+        &mut self,
+        git_folder: &Path,
+        settings: impl Iterator<Item = &'a SourcedSetting>,
+    ) {
+        let active = settings
+            .filter(|(_, setting)| !setting.is_harmless() || setting.local_remote().is_some());
         self.allowed
             .extend(active.map(|(_, setting)| setting_digest(git_folder, setting)));
     }
 
-    pub fn had(&self, git_folder: &Path, setting: &Setting) -> bool {
+    pub fn had_setting(&self, git_folder: &Path, setting: &GitSetting) -> bool {
         self.allowed.contains(&setting_digest(git_folder, setting))
     }
 
@@ -171,7 +180,7 @@ impl Journal {
             .map(|(path, writable)| (&**path, *writable))
             .collect();
         for (path, identity) in &self.covered {
-            if nofollow::metadata(path).is_ok_and(|found| Identity::of(&found) == *identity) {
+            if nofollow::metadata(path).is_ok_and(|found| FileIdentity::of(&found) == *identity) {
                 layout.insert(path, false);
             }
         }
@@ -199,13 +208,13 @@ impl Journal {
 pub fn hooks(git_folder: &Path) -> impl Iterator<Item = PathBuf> {
     let folder = git_folder.join("hooks");
     (nofollow::entries(&folder).unwrap_or_default().into_iter())
-        .filter(|entry| !is_among(&["*.sample", "*.disarmed"], &entry.name))
+        .filter(|entry| !matches_any(&["*.sample", "*.disarmed"], &entry.name))
         .map(move |entry| folder.join(entry.name))
 }
 
 /// The journal stores a digest, since a setting may hold a credential.
-fn setting_digest(git_folder: &Path, setting: &Setting) -> String {
-    let Setting { key, value } = setting;
+fn setting_digest(git_folder: &Path, setting: &GitSetting) -> String {
+    let GitSetting { key, value } = setting;
     let text = format!("{}\0{key}\0{value}", git_folder.display());
     hex::encode(digest(&SHA256, text.as_bytes()))
 }

@@ -22,8 +22,8 @@ mod scan;
 mod state;
 
 pub use git::user_settings::GitHosts;
-pub use plan::{Grants, Guarded, View};
-pub use protection::{Inputs, Protection};
+pub use plan::{GatewayFiles, Grants, MountPlan};
+pub use protection::{Protection, ProtectionInputs};
 pub use redact::Redactor;
-pub use state::homes::Home;
+pub use state::homes::KeptHome;
 pub use state::{private_folder, project_name};

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::host_fs::raw_path::RawPath;
 
 /// Holds the next three folders for the mount helper. It is masked before the command starts.
-pub const STAGE: &str = "/run/keystile/.stage";
+pub const STAGING_DIR: &str = "/run/keystile/.stage";
 /// The run's own folder in the state folder.
 pub const RUN: &str = "run";
 /// The state folder's data for this working folder.
@@ -16,26 +16,26 @@ pub const PROJECT: &str = "project";
 pub const KEPT_HOME: &str = "home";
 
 /// In the run's folder: a file and a folder that cannot be opened.
-pub const HIDDEN_FILE: &str = "hidden-file";
-pub const HIDDEN_FOLDER: &str = "hidden-folder";
+pub const MASK_FILE: &str = "hidden-file";
+pub const MASK_FOLDER: &str = "hidden-folder";
 /// In the run's folder: the mount helper's [`ExitRecord`].
-pub const EPILOGUE: &str = "epilogue.json";
+pub const EXIT_RECORD: &str = "epilogue.json";
 
 /// The mounts that the helper is to make. Every `source` is relative to [`STAGING_DIR`].
 #[derive(Default, Serialize, Deserialize)]
-pub struct Orders {
+pub struct MountRequest {
     /// Folders that the command must not rename, parents first.
     pub pins: Vec<RawPath>,
-    pub kept_home: Option<KeptHome>,
-    pub places: Vec<Place>,
+    pub kept_home: Option<KeptHomeMount>,
+    pub places: Vec<GeneratedMount>,
     /// Parents first.
-    pub covers: Vec<(RawPath, Cover)>,
+    pub covers: Vec<(RawPath, Overmount)>,
     /// The host's sockets that the user gave the command.
     pub given_sockets: Vec<RawPath>,
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct KeptHome {
+pub struct KeptHomeMount {
     pub path: RawPath,
     /// The mounts that bubblewrap made in the empty home, to be repeated in the kept one.
     pub mounts: Vec<RawPath>,
@@ -45,14 +45,14 @@ pub struct KeptHome {
 
 /// A generated file or folder, and the path at which it appears. That path need not exist.
 #[derive(Serialize, Deserialize)]
-pub struct Place {
+pub struct GeneratedMount {
     pub path: RawPath,
     pub source: RawPath,
-    pub how: How,
+    pub how: GeneratedMode,
 }
 
 #[derive(Serialize, Deserialize)]
-pub enum How {
+pub enum GeneratedMode {
     ReadOnly,
     Writable,
     /// Copied, unless the command has saved a file of its own there.
@@ -61,7 +61,7 @@ pub enum How {
 
 /// A mount on top of a file or folder of the host's. It is detached if the host replaces that.
 #[derive(Clone, Serialize, Deserialize)]
-pub enum Cover {
+pub enum Overmount {
     ReadOnly,
     /// For a path named with `--write` inside a protected folder.
     Writable,
@@ -81,7 +81,7 @@ pub enum Cover {
 
 /// Written once no process of the sandbox is left, even if `run` was killed.
 #[derive(Serialize, Deserialize)]
-pub struct Epilogue {
+pub struct ExitRecord {
     pub ended: SystemTime,
     /// Overmounted files that were replaced the way an editor or git saves them from outside.
     pub replaced: Vec<RawPath>,

@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::path::Path;
 
 use super::host_fs::stubs::Stub;
-use super::redact::Style;
+use super::redact::Redaction;
 
 /// Folders of settings that editors and agents obey when they open a folder. At the top of the
 /// working folder, the command has a layer of its own over each.
@@ -53,7 +53,7 @@ pub const OTHER_SETTINGS: &[&str] = &[
 ];
 
 /// Obeyed only at the top of the working folder.
-pub const AT_THE_TOP: &[&str] = &[
+pub const TOP_LEVEL_SETTINGS: &[&str] = &[
     ".config/mise",
     ".github/hooks",
     "mise/conf.d",
@@ -61,7 +61,7 @@ pub const AT_THE_TOP: &[&str] = &[
 ];
 
 /// Files whose programs ask the user before they obey a new or changed one.
-pub const ASKED_FIRST: &[&str] = &[
+pub const PROMPTS_FIRST: &[&str] = &[
     ".devcontainer",
     ".devcontainer.json",
     ".dir-locals.el",
@@ -152,7 +152,7 @@ const ALL_SECRET: &[&str] = &[
     "secrets.yaml",
     "secrets.yml",
 ];
-const WITH_LOGINS: &[&str] = &[
+const WITH_CREDENTIALS: &[&str] = &[
     ".envrc",
     ".git-credentials",
     ".mcp.json",
@@ -175,7 +175,7 @@ const WITH_LOGINS: &[&str] = &[
     "service-account*.json",
 ];
 /// Directly in one of the `SETTINGS_FOLDERS`.
-const SETTINGS_WITH_LOGINS: &[&str] = &["*.json", "*.toml"];
+const SETTINGS_WITH_CREDENTIALS: &[&str] = &["*.json", "*.toml"];
 const KEYS: &[&str] = &["*.pem", "id_dsa", "id_ecdsa", "id_ed25519", "id_rsa"];
 const OPAQUE: &[&str] = &[".pgpass", ".vault-token", "*.p12", "*.pfx"];
 
@@ -183,17 +183,17 @@ const OPAQUE: &[&str] = &[".pgpass", ".vault-token", "*.p12", "*.pfx"];
 pub const DISARMED: &str = "disarmed";
 
 pub fn obeyed() -> impl Iterator<Item = &'static str> {
-    let lists = [SETTINGS_FOLDERS, OTHER_SETTINGS, ASKED_FIRST, MISE];
+    let lists = [SETTINGS_FOLDERS, OTHER_SETTINGS, PROMPTS_FIRST, MISE];
     let files = SETTINGS_FILES.iter().map(|(name, _)| name);
     files.chain(lists.into_iter().flatten()).copied()
 }
 
 pub fn is_obeyed(name: &OsStr) -> bool {
-    obeyed().any(|pattern| is_among(&[pattern], name))
+    obeyed().any(|pattern| matches_any(&[pattern], name))
 }
 
 /// Strips the suffix that disarming added, if there is one.
-pub fn armed(name: &OsStr) -> &OsStr {
+pub fn original_name(name: &OsStr) -> &OsStr {
     let Some(stem) = Path::new(name)
         .file_stem()
         .filter(|_| Path::new(name).extension() == Some(DISARMED.as_ref()))
@@ -208,24 +208,26 @@ pub fn armed(name: &OsStr) -> &OsStr {
 }
 
 /// How to redact the file `name` in `folder`, or `None` if such files hold no secrets.
-pub fn redaction(folder: &Path, name: &OsStr) -> Option<Style> {
-    let name = armed(name);
-    let is = |patterns| is_among(patterns, name);
+pub fn redaction(folder: &Path, name: &OsStr) -> Option<Redaction> {
+    let name = original_name(name);
+    let is = |patterns| matches_any(patterns, name);
     let folder_name = folder.file_name().unwrap_or_default();
-    let in_settings = || is_among(SETTINGS_FOLDERS, armed(folder_name));
+    let in_settings = || matches_any(SETTINGS_FOLDERS, original_name(folder_name));
     Some(match () {
-        () if is(VARIABLES) && is(TEMPLATES) => Style::Template,
-        () if is(VARIABLES) => Style::Variables,
-        () if is(ALL_SECRET) => Style::EveryValue,
-        () if is(WITH_LOGINS) || (is(SETTINGS_WITH_LOGINS) && in_settings()) => Style::Settings,
-        () if is(KEYS) => Style::Keys,
-        () if is(OPAQUE) => Style::Opaque,
+        () if is(VARIABLES) && is(TEMPLATES) => Redaction::Template,
+        () if is(VARIABLES) => Redaction::Variables,
+        () if is(ALL_SECRET) => Redaction::EveryValue,
+        () if is(WITH_CREDENTIALS) || (is(SETTINGS_WITH_CREDENTIALS) && in_settings()) => {
+            Redaction::Settings
+        }
+        () if is(KEYS) => Redaction::Keys,
+        () if is(OPAQUE) => Redaction::Opaque,
         () => return None,
     })
 }
 
 /// A pattern may have one `*`. Case is ignored, as some file systems do.
-pub fn is_among(patterns: &[&str], name: &OsStr) -> bool {
+pub fn matches_any(patterns: &[&str], name: &OsStr) -> bool {
     let name = name.as_encoded_bytes();
     patterns.iter().any(|pattern| {
         let Some((start, end)) = pattern.split_once('*') else {
@@ -250,16 +252,16 @@ mod tests {
         let lists = [
             SETTINGS_FOLDERS,
             OTHER_SETTINGS,
-            ASKED_FIRST,
+            PROMPTS_FIRST,
             MISE,
-            AT_THE_TOP,
+            TOP_LEVEL_SETTINGS,
             UNDER_HOME,
             ON_PATH,
             DEPENDENCY_FOLDERS,
             VARIABLES,
             TEMPLATES,
             ALL_SECRET,
-            WITH_LOGINS,
+            WITH_CREDENTIALS,
             KEYS,
             OPAQUE,
         ];

@@ -12,42 +12,42 @@ use tokio::io::AsyncBufReadExt;
 
 use super::cleanup::clean_up;
 use super::git;
-use super::git::commits::History;
+use super::git::commits::RefSnapshot;
 use super::git::exclude::Exclusion;
 use super::git::user_settings::{self, GitHosts};
 use super::host_fs::stubs;
 use super::journal::Journal;
-use super::mount_request::{Cover, KEPT_HOME, KeptHome, Orders, PROJECT, RUN};
-use super::plan::View;
-use super::protect::overmounts::Covers;
-use super::protect::repositories::Repositories;
+use super::mount_request::{KEPT_HOME, KeptHomeMount, MountRequest, Overmount, PROJECT, RUN};
+use super::plan::MountPlan;
+use super::protect::overmounts::Overmounts;
+use super::protect::repositories::RepositoryProtector;
 use super::protect::secret_files::SecretFiles;
 use super::protect::{bypasses, generated, settings};
-use super::redact::{Redactor, Style};
-use super::scan::Kind;
-use super::state::homes::Home;
+use super::redact::{Redaction, Redactor};
+use super::scan::EntryKind;
+use super::state::homes::KeptHome;
 use super::state::run_folder::RunFolder;
-use super::state::write_history::Written;
+use super::state::write_history::WriteHistory;
 use super::state::{private_folder, project_name};
 use crate::sandbox::helper::Helper;
-use crate::sandbox::{GeneratedFile, Stage, shown};
+use crate::sandbox::{GeneratedFile, InternalStage, display_path};
 
 /// The most overmounts and pins. Each is a mount, and the kernel allows 100,000.
-const MAX_COVERS: usize = 20_000;
+const MAX_OVERMOUNTS: usize = 20_000;
 const REFRESH: Duration = Duration::from_millis(500);
 
 pub struct Protection {
     state_dir: PathBuf,
     run: RunFolder,
     project: PathBuf,
-    home: Option<Home>,
+    home: Option<KeptHome>,
     stubs: stubs::Stubs,
-    mounter: Option<Helper>,
+    mount_helper: Option<Helper>,
     secret_files: SecretFiles,
 }
 
 /// The inputs that are known only once the gateway runs.
-pub struct Inputs<'a> {
+pub struct ProtectionInputs<'a> {
     pub files: Vec<GeneratedFile>,
     pub redactor: &'a Redactor,
     pub git_hosts: &'a dyn GitHosts,
@@ -56,16 +56,20 @@ pub struct Inputs<'a> {
 
 impl Protection {
     /// Call it before bubblewrap starts, since it adds the mount helper's folders to the plan.
-    pub fn prepare(view: &mut View, state_dir: &Path, home: Option<&str>) -> anyhow::Result<Self> {
+    pub fn prepare(
+        plan: &mut MountPlan,
+        state_dir: &Path,
+        home: Option<&str>,
+    ) -> anyhow::Result<Self> {
         let home = home
-            .map(|name| Home::open(state_dir, name, &view.working))
+            .map(|name| KeptHome::open(state_dir, name, &plan.working))
             .transpose()?;
         let state_dir = state_dir.canonicalize()?;
-        let project = state_dir.join("projects").join(project_name(&view.working));
+        let project = state_dir.join("projects").join(project_name(&plan.working));
         let run = private_folder(&project).and_then(|()| RunFolder::create(&state_dir));
-        let run = run.with_context(|| format!("cannot write in {}", shown(&state_dir)))?;
-        view.staged = vec![(RUN, run.path.clone()), (PROJECT, project.clone())];
-        view.staged
+        let run = run.with_context(|| format!("cannot write in {}", display_path(&state_dir)))?;
+        plan.staged = vec![(RUN, run.path.clone()), (PROJECT, project.clone())];
+        plan.staged
             .extend(home.iter().map(|home| (KEPT_HOME, home.files.clone())));
         Ok(Self {
             state_dir,
@@ -73,7 +77,7 @@ impl Protection {
             project,
             home,
             stubs: stubs::Stubs::default(),
-            mounter: None,
+            mount_helper: None,
             secret_files: SecretFiles::default(),
         })
     }
@@ -81,30 +85,32 @@ impl Protection {
     /// Call it once the namespaces exist and before the command starts. Returns warnings.
     pub fn mount(
         &mut self,
-        view: &View,
+        plan: &MountPlan,
         procfs: BorrowedFd<'_>,
-        inputs: Inputs,
+        inputs: ProtectionInputs,
     ) -> anyhow::Result<Vec<String>> {
-        let mounter = self.mounter.insert(Helper::start(Stage::Mounts, procfs)?);
-        let mut socket = mounter.socket.try_clone()?;
-        let mut journal = Journal::new(view, &self.project, inputs.nested);
-        let mut covers = Covers::new(view);
-        let orders = self.plan(&mut covers, &mut journal, inputs);
+        let mount_helper = self
+            .mount_helper
+            .insert(Helper::start(InternalStage::Mounts, procfs)?);
+        let mut socket = mount_helper.socket.try_clone()?;
+        let mut journal = Journal::new(plan, &self.project, inputs.nested);
+        let mut overmounts = Overmounts::new(plan);
+        let request = self.build_request(&mut overmounts, &mut journal, inputs);
         // The journal is saved even after a failure, so that the cleanup removes the stubs.
-        journal.stubs = covers.stubs.paths.iter().map(Into::into).collect();
-        if orders.is_err() {
+        journal.stubs = overmounts.stubs.paths.iter().map(Into::into).collect();
+        if request.is_err() {
             journal.mounts.clear();
             journal.opened.clear();
         }
         journal
             .save(&self.run)
             .context("cannot write in the state folder")?;
-        self.stubs = covers.stubs;
+        self.stubs = overmounts.stubs;
         for folder in journal.writable() {
-            Written::new(&self.state_dir).begin(folder)?;
+            WriteHistory::new(&self.state_dir).begin(folder)?;
         }
 
-        let mut line = serde_json::to_vec(&orders?)?;
+        let mut line = serde_json::to_vec(&request?)?;
         line.push(b'\n');
         let mut answer = String::new();
         let _ = socket
@@ -118,92 +124,97 @@ impl Protection {
         Ok(std::mem::take(&mut self.secret_files.warnings))
     }
 
-    fn plan(
+    fn build_request(
         &mut self,
-        covers: &mut Covers,
+        overmounts: &mut Overmounts,
         journal: &mut Journal,
-        inputs: Inputs,
-    ) -> anyhow::Result<Orders> {
-        let (view, redactor) = (covers.view, inputs.redactor);
-        let found = bypasses::survey(view, &HashSet::new())?;
-        let mut places = Vec::new();
-        settings::protect(covers, &found, &self.project, redactor)?;
+        inputs: ProtectionInputs,
+    ) -> anyhow::Result<MountRequest> {
+        let (plan, redactor) = (overmounts.plan, inputs.redactor);
+        let found = bypasses::scan(plan, &HashSet::new())?;
+        let mut generated_mounts = Vec::new();
+        settings::protect(overmounts, &found, &self.project, redactor)?;
         let with_secrets = found.iter().filter_map(|finding| match finding.kind {
-            Kind::Secrets(style) => Some((finding.path.clone(), style)),
+            EntryKind::Secrets(style) => Some((finding.path.clone(), style)),
             _ => None,
         });
-        (self.secret_files).cover(covers, with_secrets, redactor, &self.run)?;
-        let repository = view.repository.as_ref();
-        let top = repository.map_or(&view.working, |repository| &repository.top);
-        let filter = self.secret_files.git_filter(top, &self.run, &mut places)?;
-        let outer = view.git.outer_settings(&view.working);
-        let mut repositories = Repositories {
-            covers,
+        (self.secret_files).protect(overmounts, with_secrets, redactor, &self.run)?;
+        let repository = plan.repository.as_ref();
+        let top = repository.map_or(&plan.working, |repository| &repository.top);
+        let filter = self
+            .secret_files
+            .git_filter(top, &self.run, &mut generated_mounts)?;
+        let outer = plan.git.global_settings(&plan.working);
+        let mut repositories = RepositoryProtector {
+            overmounts,
             journal,
-            places: &mut places,
+            generated_mounts: &mut generated_mounts,
             redactor,
             run: &self.run,
-            outer: &outer,
+            global_settings: &outer,
             config_files: BTreeSet::new(),
         };
         let own_settings = repositories.protect(&found, &filter)?;
         let config_files = repositories.config_files.into_iter();
-        let config_files = config_files.map(|file| (file, Style::Git));
-        (self.secret_files).cover(covers, config_files, redactor, &self.run)?;
-        bypasses::cover(covers, &found)?;
-        covers.open_named()?;
+        let config_files = config_files.map(|file| (file, Redaction::Git));
+        (self.secret_files).protect(overmounts, config_files, redactor, &self.run)?;
+        bypasses::protect(overmounts, &found)?;
+        overmounts.keep_named_writable()?;
         ensure!(
-            covers.all.len() + covers.pins.len() <= MAX_COVERS,
-            "the command's folders hold more than {MAX_COVERS} things to protect; give it fewer"
+            overmounts.all.len() + overmounts.pins.len() <= MAX_OVERMOUNTS,
+            "the command's folders hold more than {MAX_OVERMOUNTS} things to protect; give it fewer"
         );
 
         let mut ignored = String::new();
-        match repository.filter(|repository| view.lets_write(&repository.common)) {
+        match repository.filter(|repository| plan.is_writable(&repository.common)) {
             Some(repository) => {
-                journal.history = view.git.0.as_ref().map(|_| History::of(top, &view.git));
+                journal.history = plan.git.0.as_ref().map(|_| RefSnapshot::of(top, &plan.git));
                 journal.exclusion =
-                    Exclusion::add(repository, &view.working, &covers.stubs.paths).ok();
+                    Exclusion::add(repository, &plan.working, &overmounts.stubs.paths).ok();
             }
             // Hides the stubs from a repository that the command may create.
             None => {
-                let stubs = covers.stubs.paths.iter();
+                let stubs = overmounts.stubs.paths.iter();
                 let relative = stubs.filter_map(|stub| stub.strip_prefix(top).ok());
                 ignored.extend(relative.map(|stub| git::pattern(stub) + "\n"));
             }
         }
-        journal.named = std::mem::take(&mut covers.named);
-        let closed = covers
+        journal.named = std::mem::take(&mut overmounts.check_at_exit);
+        let closed = overmounts
             .all
             .iter()
-            .filter(|(_, cover)| !matches!(cover, Cover::Writable));
-        journal.note(&found, closed.map(|(path, _)| path.clone()));
+            .filter(|(_, overmount)| !matches!(overmount, Overmount::Writable));
+        journal.record_existing(&found, closed.map(|(path, _)| path.clone()));
 
         let mut files =
             user_settings::files(&outer, &own_settings, inputs.git_hosts, &ignored, redactor);
         files.extend(inputs.files);
-        places.extend(generated::places(&files, view, &self.run)?);
-        Ok(Orders {
-            pins: covers.pins.iter().map(Into::into).collect(),
+        generated_mounts.extend(generated::mounts(&files, plan, &self.run)?);
+        Ok(MountRequest {
+            pins: overmounts.pins.iter().map(Into::into).collect(),
             kept_home: match &self.home {
-                Some(home) => Some(KeptHome {
-                    path: (&view.home).into(),
-                    mounts: view.mounts_in_home().map(Into::into).collect(),
-                    outdated: home.swap_defaults(&places)?,
+                Some(home) => Some(KeptHomeMount {
+                    path: (&plan.home).into(),
+                    mounts: plan.mounts_in_home().map(Into::into).collect(),
+                    outdated: home.swap_defaults(&generated_mounts)?,
                 }),
                 None => None,
             },
-            places,
-            covers: std::mem::take(&mut covers.all)
+            places: generated_mounts,
+            covers: std::mem::take(&mut overmounts.all)
                 .into_iter()
-                .map(|(path, cover)| (path.into(), cover))
+                .map(|(path, overmount)| (path.into(), overmount))
                 .collect(),
-            given_sockets: view.given_sockets().map(Into::into).collect(),
+            given_sockets: plan.granted_sockets().map(Into::into).collect(),
         })
     }
 
     /// Refreshes the redacted copies. Returns, with the reason, only if the command must be killed.
-    pub async fn keep_up(&mut self, redactor: &Redactor) -> String {
-        let socket = self.mounter.as_ref().map(|mounter| &mounter.socket);
+    pub async fn monitor(&mut self, redactor: &Redactor) -> String {
+        let socket = self
+            .mount_helper
+            .as_ref()
+            .map(|mount_helper| &mount_helper.socket);
         let breach = async { next_line(socket?).await.ok().filter(|why| !why.is_empty()) };
         let refresh = async {
             loop {
@@ -219,8 +230,8 @@ impl Protection {
 
     /// Cleans up once no process of the sandbox is left. Returns messages for the user.
     pub fn finish(self) -> Vec<String> {
-        if let Some(mounter) = self.mounter {
-            mounter.finish();
+        if let Some(mount_helper) = self.mount_helper {
+            mount_helper.finish();
         }
         drop(self.stubs);
         clean_up(self.run, &self.state_dir, false).messages()
@@ -232,7 +243,10 @@ impl Protection {
         let mut messages = Vec::new();
         for run in RunFolder::abandoned(&state_dir) {
             let report = clean_up(run, &state_dir, true);
-            let prefix = format!("after a run in {} that was killed", shown(&report.working));
+            let prefix = format!(
+                "after a run in {} that was killed",
+                display_path(&report.working)
+            );
             messages.extend((report.messages().iter()).map(|text| format!("{prefix}: {text}")));
         }
         messages

@@ -51,7 +51,7 @@ const SHORTEST_SECRET: usize = 8;
 
 /// What to redact, ordered from least to most.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Style {
+pub enum Redaction {
     /// Only the gateway's secrets.
     Template,
     /// Private keys, but not certificates.
@@ -68,7 +68,7 @@ pub enum Style {
 }
 
 pub struct Redactor {
-    gateways: Masker,
+    gateway_secrets: Masker,
     /// Whether `gateway_secrets` knows every secret that the gateway will hold.
     is_complete: bool,
     /// The policy's placeholders, by variable.
@@ -76,25 +76,25 @@ pub struct Redactor {
     name: Regex,
     /// In this pattern and those below, the first group is the secret.
     private_key: Regex,
-    logins: [Regex; 3],
+    credentials: [Regex; 3],
     word: Regex,
 }
 
 impl Redactor {
     pub fn new(
-        gateways: Masker,
+        gateway_secrets: Masker,
         is_complete: bool,
         placeholders: Vec<(String, String)>,
     ) -> Result<Self, regex_lite::Error> {
         Ok(Self {
-            gateways,
+            gateway_secrets,
             is_complete,
             placeholders,
             name: Regex::new(r#"([\w.-]+)["']?[ \t]*[:=][ \t]*"#)?,
             private_key: Regex::new(
                 r"(?s)PRIVATE KEY[A-Z ]*-----(?:\s|\\n)*([^-\s].*?)(?:\s|\\n)*(?:-----END[A-Z ]*PRIVATE KEY[A-Z ]*-----|\z)",
             )?,
-            logins: [
+            credentials: [
                 Regex::new(r#"(?i)https?://([^\s"'/]+)@"#)?,
                 Regex::new(r#"://[^\s"'/:@]*:(\d*[^\s"'/\d][^\s"']*|\d+)@"#)?,
                 Regex::new(
@@ -105,25 +105,26 @@ impl Redactor {
         })
     }
 
-    pub fn holds_gateways_secret(&self, bytes: &[u8]) -> bool {
-        self.gateways.finds(bytes) || self.gateways.finds(decode(bytes).as_bytes())
+    pub fn has_gateway_secret(&self, bytes: &[u8]) -> bool {
+        self.gateway_secrets.finds_secret(bytes)
+            || self.gateway_secrets.finds_secret(decode(bytes).as_bytes())
     }
 
     /// Returns `None` if nothing is secret. `same_size` makes each placeholder as long as its
     /// value.
-    pub fn file(&self, bytes: &[u8], style: Style, same_size: bool) -> Option<Vec<u8>> {
+    pub fn file(&self, bytes: &[u8], style: Redaction, same_size: bool) -> Option<Vec<u8>> {
         let text = decode(bytes);
         let redacted = self.redact(&text, style, same_size);
-        let mark = bytes.strip_suffix(text.as_bytes()).unwrap_or_default();
-        (redacted != text).then(|| [mark, redacted.as_bytes()].concat())
+        let bom = bytes.strip_suffix(text.as_bytes()).unwrap_or_default();
+        (redacted != text).then(|| [bom, redacted.as_bytes()].concat())
     }
 
-    pub fn text(&self, text: &str, style: Style) -> String {
+    pub fn text(&self, text: &str, style: Redaction) -> String {
         self.redact(text, style, false)
     }
 
-    fn redact(&self, text: &str, style: Style, same_size: bool) -> String {
-        let masked = self.gateways.text(text);
+    fn redact(&self, text: &str, style: Redaction, same_size: bool) -> String {
+        let masked = self.gateway_secrets.mask_text(text);
         let changed = (masked.bytes().zip(text.bytes()).enumerate()).filter(|(_, (a, b))| a != b);
         let mut secrets: Vec<_> = changed.map(|(at, _)| (at..at + 1, PLACEHOLDER)).collect();
         let text = &*masked;
@@ -133,14 +134,17 @@ impl Redactor {
                 .map(|group| (group.range(), PLACEHOLDER))
                 .collect::<Vec<_>>()
         };
-        if style != Style::Template {
+        if style != Redaction::Template {
             secrets.extend(groups(&self.private_key));
         }
-        if !matches!(style, Style::Template | Style::Keys) {
+        if !matches!(style, Redaction::Template | Redaction::Keys) {
             secrets.extend(self.values(text, style));
-            secrets.extend(self.logins.iter().flat_map(groups));
+            secrets.extend(self.credentials.iter().flat_map(groups));
         }
-        if !matches!(style, Style::Template | Style::Keys | Style::Git) {
+        if !matches!(
+            style,
+            Redaction::Template | Redaction::Keys | Redaction::Git
+        ) {
             let words = groups(&self.word).into_iter();
             secrets.extend(words.filter(|(word, _)| text.get(word.clone()).is_some_and(is_random)));
         }
@@ -148,7 +152,7 @@ impl Redactor {
     }
 
     /// The values whose names say that they are secret.
-    fn values(&self, text: &str, style: Style) -> Vec<(Range<usize>, &str)> {
+    fn values(&self, text: &str, style: Redaction) -> Vec<(Range<usize>, &str)> {
         let (mut secrets, mut from) = (Vec::new(), 0);
         while let Some(found) = self.name.captures_at(text, from)
             && let Some((whole, name)) = found.get(0).zip(found.get(1))
@@ -157,8 +161,8 @@ impl Redactor {
             let starts_line = starts_line(text.get(..name.start()).unwrap_or_default());
             let name = name.as_str();
             let own = self.placeholders.iter().find(|(known, _)| known == name);
-            let is_named = own.is_some() || is_secret_name(name) || style == Style::EveryValue;
-            let in_doubt = !self.is_complete && style == Style::Variables && starts_line;
+            let is_named = own.is_some() || is_secret_name(name) || style == Redaction::EveryValue;
+            let in_doubt = !self.is_complete && style == Redaction::Variables && starts_line;
             if !is_named && !in_doubt {
                 continue;
             }
@@ -282,7 +286,7 @@ mod tests {
     }
 
     /// In each text, the secrets stand between `<` and `>`.
-    fn assert_redacts(style: Style, texts: &[&str]) {
+    fn assert_redacts(style: Redaction, texts: &[&str]) {
         let marks = Regex::new("(?s)<.*?>").unwrap();
         for marked in texts {
             let text = marked.replace(['<', '>'], "");
@@ -296,7 +300,7 @@ mod tests {
     #[test]
     fn variables_lose_their_secrets_and_keep_their_settings() {
         assert_redacts(
-            Style::Variables,
+            Redaction::Variables,
             &[
                 "PORT=3000\r\nDB_PASSWORD=<two words # and more>\r\nDEBUG=true\r\n",
                 "export STRIPE_KEY = '<short>' # a comment\n# OLD_TOKEN=<retired>\n",
@@ -315,7 +319,7 @@ mod tests {
     #[test]
     fn other_formats_lose_their_logins() {
         assert_redacts(
-            Style::Settings,
+            Redaction::Settings,
             &[
                 "//npm.test/:_authToken=<abc>\nregistry=https://npm.test/",
                 "machine a.test login me password <abc>\n",
@@ -324,27 +328,27 @@ mod tests {
             ],
         );
         assert_redacts(
-            Style::Git,
+            Redaction::Git,
             &[
                 "https://<me:abc>@a.test/x.git",
                 "ssh://git@a.test:2222/Zq7Xw9Kd2Lm4Np6Rt8Vb3c",
             ],
         );
         assert_redacts(
-            Style::Keys,
+            Redaction::Keys,
             &["-----BEGIN CERTIFICATE-----\nZq7Xw9Kd2Lm4Np6Rt8Vb3c\n"],
         );
     }
 
     #[test]
     fn a_variable_gets_the_policys_placeholder() {
-        let redacted = redactor(true).text("MODEL=abc\n", Style::Variables);
+        let redacted = redactor(true).text("MODEL=abc\n", Redaction::Variables);
         assert_eq!(redacted, "MODEL=sk-placeholder\n");
     }
 
     #[test]
     fn while_a_secret_is_unread_no_long_value_shows() {
-        let redacted = redactor(false).text("A=plain words\nB=3000\n", Style::Variables);
+        let redacted = redactor(false).text("A=plain words\nB=3000\n", Redaction::Variables);
         assert_eq!(redacted, format!("A={PLACEHOLDER}\nB=3000\n"));
     }
 
@@ -353,7 +357,7 @@ mod tests {
         let units = "\u{feff}TOKEN=abc\r\n".encode_utf16();
         let bytes: Vec<_> = units.flat_map(u16::to_le_bytes).collect();
         let redacted = redactor(true)
-            .file(&bytes, Style::Variables, false)
+            .file(&bytes, Redaction::Variables, false)
             .unwrap();
         assert_eq!(redacted, format!("TOKEN={PLACEHOLDER}\r\n").as_bytes());
     }

@@ -9,19 +9,19 @@ use std::path::{Path, PathBuf};
 use anyhow::Context;
 use rustix::fs::{FileType, readlinkat};
 
-use super::host_fs::nofollow::{Entry, Folder, MAX_DEPTH};
+use super::host_fs::nofollow::{Folder, FolderEntry, MAX_DEPTH};
 use super::names;
-use super::redact::Style;
-use crate::sandbox::shown;
+use super::redact::Redaction;
+use crate::sandbox::display_path;
 
 /// The folders of the state folder in which commands write.
 const WRITTEN_STATE: &[&str] = &["active", "homes", "projects"];
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Kind {
+pub enum EntryKind {
     /// A file or folder that editors, shells or agents load without being asked.
-    Obeyed,
-    Secrets(Style),
+    Settings,
+    Secrets(Redaction),
     /// A folder that git would take for a git directory.
     GitFolder,
     /// A `.git` file, which points to a git directory.
@@ -37,14 +37,14 @@ pub enum Kind {
     TooDeep,
 }
 
-pub struct Finding {
+pub struct ScannedEntry {
     pub path: PathBuf,
-    pub kind: Kind,
+    pub kind: EntryKind,
     pub in_dependency: bool,
 }
 
-pub struct Survey<'a> {
-    pub enters: &'a dyn Fn(&Path) -> bool,
+pub struct FolderScan<'a> {
+    pub descends_into: &'a dyn Fn(&Path) -> bool,
     /// Whether to make an unreadable folder readable.
     pub unlocks: bool,
     pub inodes: &'a HashSet<u64>,
@@ -53,7 +53,7 @@ pub struct Survey<'a> {
 }
 
 #[derive(Clone, Copy, Default)]
-struct Within {
+struct ScanContext {
     depth: usize,
     git: bool,
     /// Under `.git` a protected name is only a branch's name. `git` does not suffice for that,
@@ -62,25 +62,25 @@ struct Within {
     dependency: bool,
 }
 
-impl Survey<'_> {
+impl FolderScan<'_> {
     /// Returns the results sorted by path.
-    pub fn of<'r>(
+    pub fn run<'r>(
         &self,
         roots: impl IntoIterator<Item = &'r Path>,
-    ) -> anyhow::Result<Vec<Finding>> {
+    ) -> anyhow::Result<Vec<ScannedEntry>> {
         let roots: HashSet<_> = roots.into_iter().collect();
-        let enters = |path: &Path| !roots.contains(path) && (self.enters)(path);
-        let survey = Survey {
-            enters: &enters,
+        let enters = |path: &Path| !roots.contains(path) && (self.descends_into)(path);
+        let scan = FolderScan {
+            descends_into: &enters,
             ..*self
         };
         let mut found = Vec::new();
         for root in &roots {
-            let within = Within {
+            let within = ScanContext {
                 dependency: (self.is_cache)(root),
-                ..Within::default()
+                ..ScanContext::default()
             };
-            survey.walk(Folder::open(root), root, within, &mut found)?;
+            scan.walk(Folder::open(root), root, within, &mut found)?;
         }
         found.sort_by(|a, b| a.path.cmp(&b.path));
         Ok(found)
@@ -90,12 +90,12 @@ impl Survey<'_> {
         &self,
         folder: io::Result<Folder>,
         path: &Path,
-        mut within: Within,
-        found: &mut Vec<Finding>,
+        mut within: ScanContext,
+        found: &mut Vec<ScannedEntry>,
     ) -> anyhow::Result<()> {
-        let mut note = |path, kind, within: Within| {
+        let mut note = |path, kind, within: ScanContext| {
             let in_dependency = within.dependency;
-            found.push(Finding {
+            found.push(ScannedEntry {
                 path,
                 kind,
                 in_dependency,
@@ -107,14 +107,17 @@ impl Survey<'_> {
             Err(error) => match error.kind() {
                 io::ErrorKind::NotFound | io::ErrorKind::NotADirectory => return Ok(()),
                 io::ErrorKind::PermissionDenied => {
-                    note(path.into(), Kind::Unreadable, within);
+                    note(path.into(), EntryKind::Unreadable, within);
                     return Ok(());
                 }
-                _ => return Err(error).with_context(|| format!("cannot search {}", shown(path))),
+                _ => {
+                    return Err(error)
+                        .with_context(|| format!("cannot search {}", display_path(path)));
+                }
             },
         };
         if is_git_folder(path, &entries) {
-            note(path.into(), Kind::GitFolder, within);
+            note(path.into(), EntryKind::GitFolder, within);
             within.git = true;
             within.dot_git |= path.ends_with(".git");
         }
@@ -124,26 +127,26 @@ impl Survey<'_> {
                 note(path.join(&entry.name), kind, within);
             }
         }
-        let is_folder = |entry: &&Entry| entry.kind == FileType::Directory;
+        let is_folder = |entry: &&FolderEntry| entry.kind == FileType::Directory;
         for entry in entries.iter().filter(is_folder) {
             let path = path.join(&entry.name);
             let is_dependency =
-                !within.git && names::is_among(names::DEPENDENCY_FOLDERS, &entry.name);
-            let within = Within {
+                !within.git && names::matches_any(names::DEPENDENCY_FOLDERS, &entry.name);
+            let within = ScanContext {
                 depth: within.depth + 1,
                 dependency: within.dependency || is_dependency,
                 ..within
             };
-            if within.depth < MAX_DEPTH && (self.enters)(&path) {
+            if within.depth < MAX_DEPTH && (self.descends_into)(&path) {
                 self.walk(folder.child(&entry.name), &path, within, found)?;
             }
         }
         Ok(())
     }
 
-    fn entries(&self, folder: &Folder) -> io::Result<Vec<Entry>> {
+    fn entries(&self, folder: &Folder) -> io::Result<Vec<FolderEntry>> {
         match folder.entries() {
-            Err(_) if self.unlocks && folder.unlock().is_ok() => folder.entries(),
+            Err(_) if self.unlocks && folder.restore_access().is_ok() => folder.entries(),
             entries => entries,
         }
     }
@@ -152,19 +155,23 @@ impl Survey<'_> {
         &self,
         folder: &Folder,
         path: &Path,
-        entry: &Entry,
-        within: Within,
-    ) -> [Option<Kind>; 3] {
+        entry: &FolderEntry,
+        within: ScanContext,
+    ) -> [Option<EntryKind>; 3] {
         let is_dot_git = entry.name.eq_ignore_ascii_case(".git");
         let by_type = match entry.kind {
-            FileType::Symlink | FileType::Fifo if within.git || is_dot_git => Some(Kind::GitLink),
-            FileType::Symlink => names_state(folder, &entry.name).then_some(Kind::StateLink),
-            FileType::RegularFile if self.inodes.contains(&entry.inode) => {
-                Some(Kind::HardLink(entry.inode))
+            FileType::Symlink | FileType::Fifo if within.git || is_dot_git => {
+                Some(EntryKind::GitLink)
             }
-            FileType::RegularFile if is_dot_git => Some(Kind::GitFile),
-            FileType::Directory if within.depth + 1 == MAX_DEPTH => Some(Kind::TooDeep),
-            FileType::Socket => Some(Kind::Socket),
+            FileType::Symlink => {
+                may_lead_to_state(folder, &entry.name).then_some(EntryKind::StateLink)
+            }
+            FileType::RegularFile if self.inodes.contains(&entry.inode) => {
+                Some(EntryKind::HardLink(entry.inode))
+            }
+            FileType::RegularFile if is_dot_git => Some(EntryKind::GitFile),
+            FileType::Directory if within.depth + 1 == MAX_DEPTH => Some(EntryKind::TooDeep),
+            FileType::Socket => Some(EntryKind::Socket),
             _ => None,
         };
         if within.dot_git || within.dependency {
@@ -173,15 +180,15 @@ impl Survey<'_> {
         let is_file = matches!(entry.kind, FileType::RegularFile | FileType::Symlink);
         [
             by_type,
-            names::is_obeyed(&entry.name).then_some(Kind::Obeyed),
+            names::is_obeyed(&entry.name).then_some(EntryKind::Settings),
             names::redaction(path, &entry.name)
                 .filter(|_| is_file)
-                .map(Kind::Secrets),
+                .map(EntryKind::Secrets),
         ]
     }
 }
 
-fn is_git_folder(path: &Path, entries: &[Entry]) -> bool {
+fn is_git_folder(path: &Path, entries: &[FolderEntry]) -> bool {
     let has = |name| (entries.iter()).any(|entry| entry.name.eq_ignore_ascii_case(name));
     // An incomplete `.git` counts too, since `git init` would complete it and keep its content.
     path.file_name()
@@ -190,10 +197,10 @@ fn is_git_folder(path: &Path, entries: &[Entry]) -> bool {
 }
 
 /// In any chain of symlinks into the state folder, one target must name one of these folders.
-fn names_state(folder: &Folder, name: &OsStr) -> bool {
+fn may_lead_to_state(folder: &Folder, name: &OsStr) -> bool {
     readlinkat(&folder.0, name, []).is_ok_and(|target| {
         let mut parts = Path::new(OsStr::from_bytes(target.as_bytes())).iter();
-        parts.any(|part| names::is_among(WRITTEN_STATE, part))
+        parts.any(|part| names::matches_any(WRITTEN_STATE, part))
     })
 }
 
@@ -202,5 +209,5 @@ pub fn is_cache(named: &Path, working: &Path) -> bool {
     (named.ancestors())
         .take_while(|folder| !working.starts_with(folder))
         .filter_map(Path::file_name)
-        .any(|name| names::is_among(names::DEPENDENCY_FOLDERS, name))
+        .any(|name| names::matches_any(names::DEPENDENCY_FOLDERS, name))
 }

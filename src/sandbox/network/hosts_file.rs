@@ -4,7 +4,7 @@ use std::fmt::Write;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
-use super::listed_hosts::{Listed, loopback_names};
+use super::listed_hosts::{ListedHosts, loopback_names};
 use super::name_server;
 use crate::common::target::Host;
 use crate::sandbox::{GeneratedFile, Placement};
@@ -13,7 +13,7 @@ use crate::sandbox::{GeneratedFile, Placement};
 const MOUNTED: [&str; 3] = ["/etc", "/nix", "/gnu"];
 
 /// `named` holds the listed names that were assigned an address in advance.
-pub fn generate(listed: &Listed, named: &[(Host, IpAddr)]) -> Vec<GeneratedFile> {
+pub fn generate(listed: &ListedHosts, named: &[(Host, IpAddr)]) -> Vec<GeneratedFile> {
     let hosts = hosts(listed, named);
     let resolv = format!("nameserver {}\nsearch .\n", name_server::ADDRESS);
     let file = |(path, content): (&str, String)| {
@@ -32,7 +32,7 @@ pub fn generate(listed: &Listed, named: &[(Host, IpAddr)]) -> Vec<GeneratedFile>
 
 /// Keeps only the loopback entries of the host's file. Other addresses are unreachable inside, and
 /// would override the name server's answers.
-fn hosts(listed: &Listed, named: &[(Host, IpAddr)]) -> String {
+fn hosts(listed: &ListedHosts, named: &[(Host, IpAddr)]) -> String {
     let mut text = String::new();
     for (name, address) in named {
         let _ = writeln!(text, "{address} {name}");

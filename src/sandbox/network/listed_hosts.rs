@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::veth;
 use crate::common::target::Host;
-use crate::policy::{HostMap, HostPattern, Names, Service};
+use crate::policy::{HostMap, HostPattern, NamePattern, Service};
 
 const LOOPBACK: [IpAddr; 2] = [
     IpAddr::V4(Ipv4Addr::LOCALHOST),
@@ -14,7 +14,7 @@ const LOOPBACK: [IpAddr; 2] = [
 ];
 
 #[derive(Default)]
-pub struct Listed {
+pub struct ListedHosts {
     pub(super) hostname: Option<Host>,
     /// The loopback entries of the host's /etc/hosts, which the sandbox keeps.
     aliases: HashMap<Host, Vec<IpAddr>>,
@@ -26,7 +26,7 @@ pub struct Listed {
     pub(super) addresses: BTreeSet<IpAddr>,
 }
 
-impl Listed {
+impl ListedHosts {
     pub fn new(services: &[Arc<Service>]) -> Self {
         let system = rustix::system::uname();
         let mut listed = Self {
@@ -44,8 +44,12 @@ impl Listed {
 
     fn add(&mut self, HostPattern { names, port, .. }: &HostPattern, tunnel: bool) {
         match names {
-            Names::Exact(host) if self.is_fixed(host) => return self.add_loopback(host, *port),
-            Names::Exact(host) | Names::OneLabelUnder(host) | Names::AnyUnder(host)
+            NamePattern::Exact(host) if self.is_always_sandbox(host) => {
+                return self.add_loopback(host, *port);
+            }
+            NamePattern::Exact(host)
+            | NamePattern::OneLabelUnder(host)
+            | NamePattern::AnyUnder(host)
                 if is_localhost(host) =>
             {
                 // curl and browsers take these names for loopback without asking a resolver.
@@ -56,7 +60,7 @@ impl Listed {
                     return;
                 }
             }
-            Names::Exact(host) => self.addresses.extend(host.ip()),
+            NamePattern::Exact(host) => self.addresses.extend(host.ip()),
             _ => {}
         }
         self.names.insert(names, *port);
@@ -66,13 +70,16 @@ impl Listed {
     /// sandbox's own names.
     pub(super) fn ports_of(&self, host: &Host) -> BTreeSet<u16> {
         let is_own = !self.own_addresses(host).is_empty();
-        let named = self.names.get(host).filter(|_| !self.is_fixed(host));
+        let named = self
+            .names
+            .get(host)
+            .filter(|_| !self.is_always_sandbox(host));
         let any = self.names.catch_all().iter().filter(|_| !is_own);
         named.chain(any).copied().collect()
     }
 
     /// Hosts for which a client asks no name server: addresses, and the names that mDNS takes.
-    pub(super) fn without_dns(&self) -> impl Iterator<Item = Host> {
+    pub(super) fn hosts_without_dns(&self) -> impl Iterator<Item = Host> {
         (self.names.names().filter(|(_, wildcard)| !wildcard))
             .filter_map(|(name, _)| Host::parse(name).ok())
             .filter(|host| host.ip().is_some() || host.as_str().ends_with(".local"))
@@ -89,7 +96,7 @@ impl Listed {
     }
 
     /// Whether a listed service occupies this port of the sandbox's loopback.
-    pub fn takes(&self, port: u16) -> bool {
+    pub fn occupies_port(&self, port: u16) -> bool {
         self.loopback.keys().any(|address| address.port() == port)
     }
 
@@ -114,7 +121,7 @@ impl Listed {
     }
 
     /// Whether `host` always means the sandbox itself, whatever a resolver answers.
-    fn is_fixed(&self, host: &Host) -> bool {
+    fn is_always_sandbox(&self, host: &Host) -> bool {
         !self.standard_addresses(host).is_empty() && !host.as_str().ends_with(".localhost")
     }
 }

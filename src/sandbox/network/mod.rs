@@ -18,48 +18,50 @@ use anyhow::Context;
 use socket2::Socket;
 use tokio::sync::oneshot;
 
-pub use listed_hosts::Listed;
+pub use listed_hosts::ListedHosts;
 pub(super) use sockets::run_helper;
 
 use super::GeneratedFile;
-use super::process::Jail;
+use super::process::SandboxProcess;
 use crate::common::target::Host;
-use crate::proxy::{Door, Listeners, Namespace};
-use name_server::Resolver;
-use program_finder::Programs;
-use routes::Routes;
-use sockets::{Kind, Side, Sockets};
+use crate::proxy::{ListenerKind, Listeners, Namespace};
+use name_server::NameServer;
+use program_finder::ProgramFinder;
+use routes::HostRoutes;
+use sockets::{NamespaceSockets, NetNamespace, SocketKind};
 
 /// Where the gateway listens on the sandbox's loopback.
 pub const PROXY_PORT: u16 = super::process::channel::PORT;
 
-pub struct Network {
-    sockets: Arc<Sockets>,
-    programs: Programs,
-    routes: Routes,
+pub struct SandboxNetwork {
+    sockets: Arc<NamespaceSockets>,
+    programs: ProgramFinder,
+    routes: HostRoutes,
     /// From the policy at the start of the run.
-    listed: Listed,
-    resolver: Socket,
+    listed: ListedHosts,
+    dns_socket: Socket,
 }
 
-impl Network {
-    pub fn new(jail: &Jail, listed: Listed) -> anyhow::Result<Self> {
-        let sockets = Arc::new(Sockets::new(jail.procfs().try_clone_to_owned()?));
+impl SandboxNetwork {
+    pub fn new(sandbox: &SandboxProcess, listed: ListedHosts) -> anyhow::Result<Self> {
+        let sockets = Arc::new(NamespaceSockets::new(
+            sandbox.procfs().try_clone_to_owned()?,
+        ));
         Ok(Self {
-            resolver: jail.udp_socket().try_clone_to_owned()?.into(),
-            programs: Programs::new(sockets.clone()),
-            routes: Routes::new(sockets.clone(), listed.addresses.clone()),
+            dns_socket: sandbox.udp_socket().try_clone_to_owned()?.into(),
+            programs: ProgramFinder::new(sockets.clone()),
+            routes: HostRoutes::new(sockets.clone(), listed.addresses.clone()),
             listed,
             sockets,
         })
     }
 
     /// Binds the listed services of the host's loopback at the same addresses in the sandbox.
-    pub fn listen_on_loopback(&self) -> anyhow::Result<Vec<(TcpListener, Door)>> {
+    pub fn listen_on_loopback(&self) -> anyhow::Result<Vec<(TcpListener, ListenerKind)>> {
         let mut listeners = Vec::new();
         for (&address, host) in &self.listed.loopback {
-            match self.sockets.listen(Side::Sandbox, address) {
-                Ok(listener) => listeners.push((listener, Door::Direct(host.clone()))),
+            match self.sockets.listen(NetNamespace::Sandbox, address) {
+                Ok(listener) => listeners.push((listener, ListenerKind::Direct(host.clone()))),
                 Err(error) if address.is_ipv6() && lacks_ipv6(&error) => {}
                 Err(error) => {
                     let what =
@@ -78,26 +80,27 @@ impl Network {
         role: Arc<str>,
     ) -> anyhow::Result<Vec<GeneratedFile>> {
         let mut named = Vec::new();
-        for host in self.listed.without_dns() {
-            let serve = |listener| listeners.add(listener, Door::Direct(None));
+        for host in self.listed.hosts_without_dns() {
+            let serve = |listener| listeners.add(listener, ListenerKind::Direct(None));
             let address = self.routes.open(&host, &self.listed.ports_of(&host), serve);
             named.extend(address.filter(|_| host.ip().is_none()).map(|ip| (host, ip)));
         }
-        let name_server = Resolver {
+        let name_server = NameServer {
             network: self.clone(),
             listeners,
             role,
             listed: None,
         };
-        (name_server.start(self.resolver.try_clone()?))
+        (name_server.start(self.dns_socket.try_clone()?))
             .context("cannot start the sandbox's name server")?;
         Ok(hosts_file::generate(&self.listed, &named))
     }
 }
 
-impl Namespace for Network {
+impl Namespace for SandboxNetwork {
     fn tcp_socket(&self, peer: IpAddr) -> io::Result<OwnedFd> {
-        self.sockets.open(Side::Sandbox, Kind::tcp(peer))
+        self.sockets
+            .open(NetNamespace::Sandbox, SocketKind::tcp(peer))
     }
 
     fn own_addresses(&self, host: &Host) -> Vec<IpAddr> {

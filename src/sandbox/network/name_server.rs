@@ -10,24 +10,24 @@ use socket2::Socket;
 use tokio::net::UdpSocket;
 use tokio::task::spawn_blocking;
 
-use super::{Listed, Network};
+use super::{ListedHosts, SandboxNetwork};
 use crate::common::target::Host;
 use crate::net::dns;
-use crate::proxy::{Door, Listeners};
+use crate::proxy::{ListenerKind, Listeners};
 
 /// Also where resolvers look if there is no resolv.conf.
 pub const ADDRESS: Ipv4Addr = Ipv4Addr::LOCALHOST;
 const MAX_QUERY: usize = 1232;
 
-pub struct Resolver {
-    pub network: Arc<Network>,
+pub struct NameServer {
+    pub network: Arc<SandboxNetwork>,
     pub listeners: Listeners,
     pub role: Arc<str>,
     /// A cache, with the generation of the policy that it was computed from.
-    pub listed: Option<(u64, Listed)>,
+    pub listed: Option<(u64, ListedHosts)>,
 }
 
-impl Resolver {
+impl NameServer {
     pub fn start(mut self, socket: Socket) -> io::Result<()> {
         socket.bind(&SocketAddr::from((ADDRESS, 53)).into())?;
         socket.set_nonblocking(true)?;
@@ -36,9 +36,10 @@ impl Resolver {
             let mut buffer = [0; MAX_QUERY];
             loop {
                 if let Ok((length, peer)) = socket.recv_from(&mut buffer).await
-                    && let Some(reply) = self.answer(buffer.get(..length).unwrap_or_default()).await
+                    && let Some(response) =
+                        self.answer(buffer.get(..length).unwrap_or_default()).await
                 {
-                    let _ = socket.send_to(&reply, peer).await;
+                    let _ = socket.send_to(&response, peer).await;
                 }
             }
         });
@@ -52,13 +53,13 @@ impl Resolver {
             Ok(name) if name.ip().is_none() => self.resolve(name).await,
             _ => Vec::new(),
         };
-        let reply = dns::answer(query, &addresses)?;
+        let response = dns::answer(query, &addresses)?;
         if !addresses.is_empty() {
-            return Some(reply);
+            return Some(response);
         }
-        let mut reply = Message::from_vec(&reply).ok()?;
-        reply.metadata.response_code = ResponseCode::NXDomain;
-        reply.to_vec().ok()
+        let mut response = Message::from_vec(&response).ok()?;
+        response.metadata.response_code = ResponseCode::NXDomain;
+        response.to_vec().ok()
     }
 
     async fn resolve(&mut self, name: Host) -> Vec<IpAddr> {
@@ -66,14 +67,14 @@ impl Resolver {
         (self.listed).take_if(|(generation, _)| *generation != snapshot.generation);
         let (_, listed) = self.listed.get_or_insert_with(|| {
             let services = snapshot.policy.services_of(&self.role);
-            (snapshot.generation, Listed::new(services))
+            (snapshot.generation, ListedHosts::new(services))
         });
         let ports = listed.ports_of(&name);
         if ports.is_empty() {
             return listed.own_addresses(&name);
         }
         let (network, listeners) = (self.network.clone(), self.listeners.clone());
-        let serve = move |listener| listeners.add(listener, Door::Direct(None));
+        let serve = move |listener| listeners.add(listener, ListenerKind::Direct(None));
         let opened = spawn_blocking(move || network.routes.open(&name, &ports, serve)).await;
         opened.into_iter().flatten().collect()
     }

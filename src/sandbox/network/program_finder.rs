@@ -13,35 +13,35 @@ use std::sync::{Arc, OnceLock, mpsc};
 use rustix::fs::{Dir, Mode, OFlags, openat, readlinkat};
 use tokio::sync::oneshot;
 
-use super::sockets::{Kind, Side, Sockets};
+use super::sockets::{NamespaceSockets, NetNamespace, SocketKind};
 use crate::net::netlink::Netlink;
 
 /// A process's next socket usually gets a descriptor at most this far above its last one.
 const NEARBY: u32 = 8;
 
-pub struct Programs {
-    sockets: Arc<Sockets>,
+pub struct ProgramFinder {
+    sockets: Arc<NamespaceSockets>,
     /// Feeds the lookup thread, which starts with the first connection.
-    queue: OnceLock<mpsc::Sender<Lookup>>,
+    queue: OnceLock<mpsc::Sender<ProgramLookup>>,
 }
 
-struct Lookup {
+struct ProgramLookup {
     client: SocketAddr,
     server: SocketAddr,
-    reply: oneshot::Sender<PathBuf>,
+    response: oneshot::Sender<PathBuf>,
 }
 
 /// Lookups by their socket's inode.
-type Wanted = HashMap<u32, oneshot::Sender<PathBuf>>;
+type PendingLookups = HashMap<u32, oneshot::Sender<PathBuf>>;
 
-struct Search<'a> {
+struct ProcSearch<'a> {
     procfs: BorrowedFd<'a>,
     /// The process id and descriptor of the last match.
     last: Option<(u32, u32)>,
 }
 
-impl Programs {
-    pub fn new(sockets: Arc<Sockets>) -> Self {
+impl ProgramFinder {
+    pub fn new(sockets: Arc<NamespaceSockets>) -> Self {
         Self {
             sockets,
             queue: OnceLock::new(),
@@ -56,81 +56,81 @@ impl Programs {
             let _ = std::thread::Builder::new().spawn(move || serve(&sockets, &lookups));
             queue
         });
-        let (reply, found) = oneshot::channel();
-        let _ = queue.send(Lookup {
+        let (response, found) = oneshot::channel();
+        let _ = queue.send(ProgramLookup {
             client,
             server,
-            reply,
+            response,
         });
         found
     }
 }
 
 /// Lookups that arrive together share one pass over /proc.
-fn serve(sockets: &Sockets, lookups: &mpsc::Receiver<Lookup>) -> io::Result<()> {
-    let diag = Netlink::new(sockets.open(Side::Sandbox, Kind::SockDiag)?);
-    let mut search = Search {
+fn serve(sockets: &NamespaceSockets, lookups: &mpsc::Receiver<ProgramLookup>) -> io::Result<()> {
+    let diag = Netlink::new(sockets.open(NetNamespace::Sandbox, SocketKind::SockDiag)?);
+    let mut search = ProcSearch {
         procfs: sockets.procfs(),
         last: None,
     };
     while let Ok(first) = lookups.recv() {
         let batch = [first].into_iter().chain(lookups.try_iter());
-        let wanted = |lookup: Lookup| {
-            let socket = diag.tcp_socket(lookup.client, lookup.server).ok()?;
-            Some((socket.inode, lookup.reply))
+        let wanted = |lookup: ProgramLookup| {
+            let socket = diag.tcp_socket_owner(lookup.client, lookup.server).ok()?;
+            Some((socket.inode, lookup.response))
         };
         search.run(batch.filter_map(wanted).collect());
     }
     Ok(())
 }
 
-impl Search<'_> {
+impl ProcSearch<'_> {
     /// Tries the likely descriptors, then every process from the newest.
-    fn run(&mut self, mut wanted: Wanted) {
+    fn run(&mut self, mut wanted: PendingLookups) {
         if let Some((process, last)) = self.last {
             let end = last.saturating_add(NEARBY + wanted.len() as u32);
-            self.look_in(process, last..end, &mut wanted);
+            self.search_process(process, last..end, &mut wanted);
         }
         if wanted.is_empty() {
             return;
         }
-        for process in self.numbers_in(".") {
-            let descriptors = self.numbers_in(&format!("{process}/fd"));
-            self.look_in(process, descriptors, &mut wanted);
+        for process in self.numeric_entries(".") {
+            let descriptors = self.numeric_entries(&format!("{process}/fd"));
+            self.search_process(process, descriptors, &mut wanted);
             if wanted.is_empty() {
                 return;
             }
         }
     }
 
-    fn look_in(
+    fn search_process(
         &mut self,
         process: u32,
         descriptors: impl IntoIterator<Item = u32>,
-        wanted: &mut Wanted,
+        wanted: &mut PendingLookups,
     ) {
         for descriptor in descriptors {
             if wanted.is_empty() {
                 return;
             }
-            if let Some(inode) = self.socket_at(process, descriptor)
-                && let Some(reply) = wanted.remove(&inode)
+            if let Some(inode) = self.socket_inode(process, descriptor)
+                && let Some(response) = wanted.remove(&inode)
                 && let Ok(path) = readlinkat(self.procfs, format!("{process}/exe"), [])
             {
-                let _ = reply.send(OsString::from_vec(path.into_bytes()).into());
+                let _ = response.send(OsString::from_vec(path.into_bytes()).into());
                 self.last = Some((process, descriptor));
             }
         }
     }
 
-    fn socket_at(&self, process: u32, descriptor: u32) -> Option<u32> {
+    fn socket_inode(&self, process: u32, descriptor: u32) -> Option<u32> {
         let target = readlinkat(self.procfs, format!("{process}/fd/{descriptor}"), []).ok()?;
         let inode = target.to_str().ok()?.strip_prefix("socket:[")?;
         inode.strip_suffix(']')?.parse().ok()
     }
 
     /// The entries that are numbers, highest first.
-    fn numbers_in(&self, folder: &str) -> Vec<u32> {
+    fn numeric_entries(&self, folder: &str) -> Vec<u32> {
         let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
         let entries = openat(self.procfs, folder, flags, Mode::empty()).and_then(Dir::new);
         let mut numbers: Vec<u32> = (entries.into_iter().flatten().map_while(Result::ok))

@@ -8,37 +8,37 @@ use std::sync::{Arc, OnceLock};
 use ipnet::Ipv4AddrRange;
 use parking_lot::Mutex;
 
-use super::sockets::{Side, Sockets};
+use super::sockets::{NamespaceSockets, NetNamespace};
 use super::veth;
 use crate::common::target::Host;
 
-pub struct Routes {
-    sockets: Arc<Sockets>,
+pub struct HostRoutes {
+    sockets: Arc<NamespaceSockets>,
     /// The listed IP addresses, which are routed in addition to the pool for names.
     literals: BTreeSet<IpAddr>,
-    has_link: OnceLock<bool>,
+    has_veth: OnceLock<bool>,
     ports: Mutex<BTreeSet<u16>>,
-    assigned: Mutex<Assigned>,
+    assigned: Mutex<AssignedAddresses>,
 }
 
 /// An address is never reused, so a client may cache it for the whole run.
-struct Assigned {
+struct AssignedAddresses {
     by_name: HashMap<Host, IpAddr>,
     by_address: HashMap<IpAddr, Host>,
     free: Ipv4AddrRange,
 }
 
-impl Routes {
-    pub fn new(sockets: Arc<Sockets>, literals: BTreeSet<IpAddr>) -> Self {
-        let assigned = Assigned {
+impl HostRoutes {
+    pub fn new(sockets: Arc<NamespaceSockets>, literals: BTreeSet<IpAddr>) -> Self {
+        let assigned = AssignedAddresses {
             by_name: HashMap::new(),
             by_address: HashMap::new(),
-            free: veth::NAMES.hosts(),
+            free: veth::NAME_POOL.hosts(),
         };
         Self {
             sockets,
             literals,
-            has_link: OnceLock::new(),
+            has_veth: OnceLock::new(),
             ports: Mutex::default(),
             assigned: assigned.into(),
         }
@@ -51,7 +51,7 @@ impl Routes {
         ports: &BTreeSet<u16>,
         serve: impl Fn(TcpListener),
     ) -> Option<IpAddr> {
-        let has_link = self.has_link.get_or_init(|| {
+        let has_veth = self.has_veth.get_or_init(|| {
             let warn = |error: &_| {
                 tracing::warn!(
                     "only clients that use the proxy can get out: cannot make a veth pair: {error}"
@@ -61,7 +61,7 @@ impl Routes {
                 .inspect_err(warn)
                 .is_ok()
         });
-        has_link.then_some(())?;
+        has_veth.then_some(())?;
         let mut families = vec![IpAddr::from(Ipv4Addr::UNSPECIFIED)];
         if self.literals.iter().any(IpAddr::is_ipv6) {
             families.push(Ipv6Addr::UNSPECIFIED.into());
@@ -69,7 +69,7 @@ impl Routes {
         for &port in ports.iter().filter(|&&port| self.ports.lock().insert(port)) {
             for &any in &families {
                 let address = SocketAddr::new(any, port);
-                match self.sockets.listen(Side::Gateway, address) {
+                match self.sockets.listen(NetNamespace::Gateway, address) {
                     Ok(listener) => serve(listener),
                     Err(error) => {
                         tracing::warn!("cannot listen on port {port} for the sandbox: {error}")

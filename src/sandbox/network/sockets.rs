@@ -12,7 +12,7 @@ use socket2::{Domain, Socket, Type};
 
 use crate::net::netlink::{AF_NETLINK, NETLINK_SOCK_DIAG};
 use crate::proxy::BACKLOG;
-use crate::sandbox::Stage;
+use crate::sandbox::InternalStage;
 use crate::sandbox::fd_passing::{receive_descriptor, send_descriptor};
 use crate::sandbox::helper::{self, Helper};
 
@@ -20,14 +20,14 @@ const NETLINK_ROUTE: i32 = 0;
 const OWN_NAMESPACE: &str = "/proc/self/ns/net";
 
 #[derive(Clone, Copy)]
-pub enum Side {
+pub enum NetNamespace {
     Sandbox,
     /// A second namespace, with no process and no interface but the veth pair to the sandbox.
     Gateway,
 }
 
 #[derive(Clone, Copy)]
-pub enum Kind {
+pub enum SocketKind {
     Tcp4,
     Tcp6,
     Route,
@@ -36,7 +36,7 @@ pub enum Kind {
     Namespace,
 }
 
-impl Kind {
+impl SocketKind {
     const ALL: [Self; 5] = [
         Self::Tcp4,
         Self::Tcp6,
@@ -64,12 +64,12 @@ impl Kind {
     }
 }
 
-pub struct Sockets {
+pub struct NamespaceSockets {
     procfs: OwnedFd,
     helper: Mutex<Option<Helper>>,
 }
 
-impl Sockets {
+impl NamespaceSockets {
     pub fn new(procfs: OwnedFd) -> Self {
         Self {
             procfs,
@@ -82,8 +82,8 @@ impl Sockets {
     }
 
     /// This process owns the sandbox's user namespace, so it may bind any port there.
-    pub fn listen(&self, side: Side, address: SocketAddr) -> io::Result<TcpListener> {
-        let socket = Socket::from(self.open(side, Kind::tcp(address.ip()))?);
+    pub fn listen(&self, side: NetNamespace, address: SocketAddr) -> io::Result<TcpListener> {
+        let socket = Socket::from(self.open(side, SocketKind::tcp(address.ip()))?);
         if address.is_ipv6() {
             socket.set_only_v6(true)?;
         }
@@ -93,13 +93,13 @@ impl Sockets {
     }
 
     /// Blocks until the helper answers with an errno, or with zero and the descriptor.
-    pub fn open(&self, side: Side, kind: Kind) -> io::Result<OwnedFd> {
+    pub fn open(&self, side: NetNamespace, kind: SocketKind) -> io::Result<OwnedFd> {
         let mut helper = self.helper.lock();
         let Helper { socket, .. } = match &mut *helper {
             Some(helper) => helper,
-            none => {
-                none.insert(Helper::start(Stage::Network, self.procfs()).map_err(io::Error::other)?)
-            }
+            none => none.insert(
+                Helper::start(InternalStage::Network, self.procfs()).map_err(io::Error::other)?,
+            ),
         };
         socket.write_all(&[side as u8, kind as u8])?;
         let mut error = [0; 4];
@@ -124,10 +124,12 @@ pub fn run_helper() -> anyhow::Result<()> {
     let mut request = [0; 2];
     while socket.read_exact(&mut request).is_ok() {
         let [side, kind] = request;
-        let kind = Kind::ALL.into_iter().find(|&known| known as u8 == kind);
+        let kind = SocketKind::ALL
+            .into_iter()
+            .find(|&known| known as u8 == kind);
         let opened = match kind {
             None => Err(Errno::INVAL.into()),
-            Some(kind) if side == Side::Sandbox as u8 => kind.open(),
+            Some(kind) if side == NetNamespace::Sandbox as u8 => kind.open(),
             Some(kind) => {
                 let opened = enter_or_create(&mut gateway).and_then(|()| kind.open());
                 helper::setns(sandbox.as_fd())?;

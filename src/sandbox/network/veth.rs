@@ -10,26 +10,26 @@ use std::os::fd::AsRawFd;
 
 use ipnet::{IpNet, Ipv4Net};
 
-use super::sockets::{Kind, Side, Sockets};
+use super::sockets::{NamespaceSockets, NetNamespace, SocketKind};
 use crate::net::netlink::{NLM_F_ACK, NLM_F_CREATE, Netlink, attribute, family_and_bytes};
 
 /// Listed names get their addresses from here. RFC 2544 keeps 198.18.0.0/15 off the internet.
-pub const NAMES: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(198, 18, 0, 0), 16);
+pub const NAME_POOL: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(198, 18, 0, 0), 16);
 
 /// The addresses of the two ends of the veth pair.
-pub struct Ends {
+pub struct VethAddresses {
     pub sandbox: IpAddr,
     gateway: IpAddr,
     prefix: u8,
 }
 
-pub const IPV4: Ends = Ends {
+pub const IPV4: VethAddresses = VethAddresses {
     sandbox: IpAddr::V4(Ipv4Addr::new(198, 19, 255, 254)),
     gateway: IpAddr::V4(Ipv4Addr::new(198, 19, 255, 253)),
     prefix: 30,
 };
 /// From the IPv6 benchmarking block (RFC 5180).
-pub const IPV6: Ends = Ends {
+pub const IPV6: VethAddresses = VethAddresses {
     sandbox: IpAddr::V6(Ipv6Addr::new(0x2001, 2, 0, 0, 0, 0, 0, 2)),
     gateway: IpAddr::V6(Ipv6Addr::new(0x2001, 2, 0, 0, 0, 0, 0, 1)),
     prefix: 126,
@@ -61,26 +61,26 @@ const UNICAST: [u8; 4] = [254, 4, 0, 1];
 const LOCAL: [u8; 4] = [255, 4, 254, 2];
 
 /// Creates the pair, and routes only [`NAME_POOL`] and `addresses` across it.
-pub fn create(sockets: &Sockets, addresses: &BTreeSet<IpAddr>) -> io::Result<()> {
-    let sandbox = Netlink::new(sockets.open(Side::Sandbox, Kind::Route)?);
-    let gateway = Netlink::new(sockets.open(Side::Gateway, Kind::Route)?);
-    let namespace = sockets.open(Side::Gateway, Kind::Namespace)?;
+pub fn create(sockets: &NamespaceSockets, addresses: &BTreeSet<IpAddr>) -> io::Result<()> {
+    let sandbox = Netlink::new(sockets.open(NetNamespace::Sandbox, SocketKind::Route)?);
+    let gateway = Netlink::new(sockets.open(NetNamespace::Gateway, SocketKind::Route)?);
+    let namespace = sockets.open(NetNamespace::Gateway, SocketKind::Namespace)?;
     let name = attribute(IFLA_IFNAME, b"keystile\0");
-    let place = attribute(IFLA_NET_NS_FD, &namespace.as_raw_fd().to_ne_bytes());
-    let peer = [interface(GATEWAY_END, 0), name.clone(), place].concat();
+    let peer_namespace = attribute(IFLA_NET_NS_FD, &namespace.as_raw_fd().to_ne_bytes());
+    let peer = [interface(GATEWAY_END, 0), name.clone(), peer_namespace].concat();
     let veth = [
         attribute(IFLA_INFO_KIND, b"veth"),
         attribute(IFLA_INFO_DATA, &attribute(VETH_INFO_PEER, &peer)),
     ];
     let veth = attribute(IFLA_LINKINFO, &veth.concat());
     let pair = [interface(SANDBOX_END, 0), name, veth];
-    change(&sandbox, RTM_NEWLINK, &pair)?;
-    change(&gateway, RTM_NEWLINK, &[interface(LOOPBACK, IFF_UP)])?;
-    change(&gateway, RTM_NEWLINK, &[interface(GATEWAY_END, IFF_UP)])?;
-    change(&sandbox, RTM_NEWLINK, &[interface(SANDBOX_END, IFF_UP)])?;
+    send_request(&sandbox, RTM_NEWLINK, &pair)?;
+    send_request(&gateway, RTM_NEWLINK, &[interface(LOOPBACK, IFF_UP)])?;
+    send_request(&gateway, RTM_NEWLINK, &[interface(GATEWAY_END, IFF_UP)])?;
+    send_request(&sandbox, RTM_NEWLINK, &[interface(SANDBOX_END, IFF_UP)])?;
 
     let networks = addresses.iter().map(|&address| IpNet::from(address));
-    let networks = networks.chain([NAMES.into()]);
+    let networks = networks.chain([NAME_POOL.into()]);
     let (v4, v6): (Vec<_>, Vec<_>) = networks.partition(|network| network.addr().is_ipv4());
     for (ends, networks) in [(IPV4, v4), (IPV6, v6)] {
         if !networks.is_empty() {
@@ -105,16 +105,16 @@ fn interface(index: u32, flags: u32) -> Vec<u8> {
 fn add_address(socket: &Netlink, index: u32, address: IpAddr, prefix: u8) -> io::Result<()> {
     let (family, bytes) = family_and_bytes(address);
     let header = [[family, prefix, IFA_F_NODAD, 0], index.to_ne_bytes()].concat();
-    change(socket, RTM_NEWADDR, &[header, attribute(IFA_LOCAL, &bytes)])
+    send_request(socket, RTM_NEWADDR, &[header, attribute(IFA_LOCAL, &bytes)])
 }
 
 fn add_route(socket: &Netlink, to: IpNet, kind: [u8; 4], next_hop: Vec<u8>) -> io::Result<()> {
     let (family, bytes) = family_and_bytes(to.addr());
     let header = [[family, to.prefix_len(), 0, 0], kind, [0; 4]].concat();
     let parts = [header, attribute(RTA_DST, &bytes), next_hop];
-    change(socket, RTM_NEWROUTE, &parts)
+    send_request(socket, RTM_NEWROUTE, &parts)
 }
 
-fn change(socket: &Netlink, kind: u16, parts: &[Vec<u8>]) -> io::Result<()> {
+fn send_request(socket: &Netlink, kind: u16, parts: &[Vec<u8>]) -> io::Result<()> {
     (socket.request(kind, NLM_F_CREATE | NLM_F_ACK, &parts.concat())).map(drop)
 }

@@ -3,14 +3,14 @@
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
 
-const SWITCH: &str = "/proc/sys/kernel/apparmor_restrict_unprivileged_userns";
+const SYSCTL: &str = "/proc/sys/kernel/apparmor_restrict_unprivileged_userns";
 const PROFILE: &str = include_str!("../../../deploy/apparmor/keystile");
 const USUAL_PATHS: &str = "/usr/{,local/}bin/keystile";
 const FILE: &str = "/etc/apparmor.d/keystile";
 
 /// Advice for the user, if the restriction is on.
 pub fn advice() -> Option<String> {
-    if fs::read_to_string(SWITCH).ok()?.trim() != "1" {
+    if fs::read_to_string(SYSCTL).ok()?.trim() != "1" {
         return None;
     }
     // `?` matches any byte, so none needs quoting for AppArmor or the shell.

@@ -13,16 +13,16 @@ use anyhow::{Context, bail, ensure};
 use rustix::process::Signal;
 use tokio::sync::mpsc;
 
-use super::channel::{self, BUNDLES, Channel, Start};
+use super::channel::{self, BUNDLES, InitChannel, StartMessage};
 use super::signals::{self, Signals};
-use super::streams::Streams;
-use super::supervisor::{Supervisor, print_notice};
-use super::tty::relay::Relay;
+use super::streams::StdStreams;
+use super::supervisor::{SandboxSupervisor, print_notice};
+use super::tty::relay::TerminalRelay;
 use super::tty::terminal::Terminal;
-use super::{Confinement, Ending, Job, apparmor, exec_watch, inherited_fds};
-use crate::sandbox::OWN_FOLDER;
+use super::{Confinement, ExitReason, SandboxJob, apparmor, exec_watch, inherited_fds};
+use crate::sandbox::RUNTIME_DIR;
 use crate::sandbox::fd_passing::{receive_descriptor, send_descriptor};
-use crate::sandbox::files::View;
+use crate::sandbox::files::MountPlan;
 
 const MISSING: &str = "bubblewrap is missing: there is no `bwrap` on PATH. Install the package \
     `bubblewrap`, or pass --no-isolation to set the variables only";
@@ -31,17 +31,17 @@ const REFUSED: &str = "bubblewrap could not make the sandbox; its own message is
     unprivileged user namespaces, which container runtimes turn off by default. See docs/isolation.md";
 
 /// Everything inside ends when this is dropped or this process dies, since the socket closes.
-pub struct Jail {
+pub struct SandboxProcess {
     bubblewrap: Child,
     socket: UnixStream,
     procfs: OwnedFd,
     udp_socket: OwnedFd,
     terminal: Option<Terminal>,
-    streams: Streams,
+    streams: StdStreams,
     sockets: Vec<OsString>,
 }
 
-impl Jail {
+impl SandboxProcess {
     /// Fails if this system cannot isolate. Call it first, so that no lesser error hides that.
     pub fn check_system() -> anyhow::Result<()> {
         ensure!(
@@ -49,24 +49,29 @@ impl Jail {
             "isolation needs Linux and bubblewrap. Run the command in a container beside \
              `keystile serve`, or pass --no-isolation to set the variables only"
         );
-        View::default().find_program("bwrap").context(MISSING)?;
+        MountPlan::default()
+            .find_program("bwrap")
+            .context(MISSING)?;
         Ok(())
     }
 
     /// Also returns the proxy's listener on the sandbox's loopback, the command's only way out.
-    pub fn start(view: &View, confinement: &Confinement) -> anyhow::Result<(Self, TcpListener)> {
+    pub fn start(
+        view: &MountPlan,
+        confinement: &Confinement,
+    ) -> anyhow::Result<(Self, TcpListener)> {
         let found = view
             .find_program("bwrap")
             .context("the only `bwrap` on PATH is where the command can write")?;
-        let mut command = inherited_fds::command_without_strays(&found)?;
+        let mut command = inherited_fds::command_without_inherited(&found)?;
         command.args(["--unshare-user", "--unshare-net", "--unshare-pid"]);
         command.args(["--unshare-ipc", "--unshare-uts", "--as-pid-1"]);
         command.args(["--cap-drop", "ALL"]);
         command.arg("--new-session").process_group(0);
-        let program = Path::new(OWN_FOLDER).join("bin/keystile");
+        let program = Path::new(RUNTIME_DIR).join("bin/keystile");
         view.add_arguments(&mut command, &program, confinement.memory)?;
         let terminal = Terminal::find();
-        let streams = Streams::plan(terminal.as_ref(), &mut command)?;
+        let streams = StdStreams::plan(terminal.as_ref(), &mut command)?;
         command.arg(program).args(["run", "--stage", "init"]);
 
         let (socket, theirs) = UnixStream::pair()?;
@@ -91,7 +96,7 @@ impl Jail {
             udp_socket,
             terminal,
             streams,
-            sockets: view.given_sockets().map(Into::into).collect(),
+            sockets: view.granted_sockets().map(Into::into).collect(),
         };
         Ok((sandbox, listener.into()))
     }
@@ -110,11 +115,11 @@ impl Jail {
     /// of the sandbox is left afterwards.
     pub async fn run(
         mut self,
-        job: Job,
+        job: SandboxJob,
         state_dir: &Path,
         on_program: impl Fn(Option<&Path>),
         breach: impl Future<Output = String>,
-    ) -> anyhow::Result<Ending> {
+    ) -> anyhow::Result<ExitReason> {
         let mut signals = Signals::catch()?;
         let in_job = self.terminal.as_ref().is_some_and(|it| it.is_controlling);
         if in_job {
@@ -131,8 +136,8 @@ impl Jail {
                 return Err(error.context("cannot start the command in the sandbox"));
             }
         };
-        let mut supervisor = Supervisor {
-            channel: Channel::new(self.socket)?,
+        let mut supervisor = SandboxSupervisor {
+            channel: InitChannel::new(self.socket)?,
             signals,
             relay,
             in_job,
@@ -142,9 +147,9 @@ impl Jail {
         let ending = supervisor.wait(on_program, breach).await;
         self.bubblewrap.wait()?;
 
-        let kills = cgroup.map_or(0, |cgroup| cgroup.kills());
+        let kills = cgroup.map_or(0, |cgroup| cgroup.oom_kills());
         let known = ending.is_some() || kills > 0;
-        let ending = ending.unwrap_or(Ending::Signalled(Signal::KILL.as_raw()));
+        let ending = ending.unwrap_or(ExitReason::Signalled(Signal::KILL.as_raw()));
         supervisor.finish(self.streams, &ending).await?;
         ensure!(known, "the sandbox ended without a word of the command");
         if kills > 0 {
@@ -159,13 +164,13 @@ impl Jail {
     /// The other side of `init::prepare`. The command starts as this returns.
     fn prepare(
         &mut self,
-        job: Job,
+        job: SandboxJob,
         in_job: bool,
         state_dir: &Path,
         programs: mpsc::Sender<Option<PathBuf>>,
-    ) -> anyhow::Result<Option<Relay>> {
+    ) -> anyhow::Result<Option<TerminalRelay>> {
         let socket = &self.socket;
-        let start = Start {
+        let start = StartMessage {
             streams: self.streams.sources,
             has_terminal: self.terminal.is_some(),
             has_cgroup: job.confinement.cgroup.is_some(),
@@ -178,11 +183,11 @@ impl Jail {
             send_descriptor(socket, File::open(state_dir.join(name))?.as_fd())?;
         }
         if let Some(cgroup) = &start.job.confinement.cgroup {
-            send_descriptor(socket, cgroup.open_members()?.as_fd())?;
+            send_descriptor(socket, cgroup.open_procs()?.as_fd())?;
         }
         let relay = self.terminal.take().map(|terminal| {
             let master = receive_descriptor(socket)?;
-            Relay::new(terminal, master, receive_descriptor(socket)?)
+            TerminalRelay::new(terminal, master, receive_descriptor(socket)?)
         });
         let relay = relay.transpose()?;
         self.streams.send(socket)?;

@@ -10,11 +10,11 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
 const MOUNT: &str = "/sys/fs/cgroup";
-const MEMBERS: &str = "sandbox";
+const CHILD_CGROUP: &str = "sandbox";
 
 /// Removes the cgroup once its input closes, so also after `kill -9`. It retries while processes
 /// die.
-const REMOVE: &str = r#"read -r _; n=0
+const REMOVE_SCRIPT: &str = r#"read -r _; n=0
 while [ -d "$0" ] && ! find "$0" -depth -type d -delete && [ $((n += 1)) -lt 600 ]; do sleep 0.1; done"#;
 
 pub struct Cgroup {
@@ -26,7 +26,7 @@ pub struct Cgroup {
 
 /// Where a new cgroup can have the memory controller.
 #[derive(Debug, PartialEq)]
-enum Place {
+enum CgroupLocation {
     Version1(PathBuf),
     /// In version 2 a cgroup with processes cannot pass a controller down, unless it is the root.
     /// So the new one is usually a sibling of `own`.
@@ -39,14 +39,17 @@ enum Place {
 impl Cgroup {
     pub fn create(bytes: u64) -> io::Result<Self> {
         let listing = fs::read_to_string("/proc/self/cgroup")?;
-        let place = Place::find(Path::new(MOUNT), &listing).ok_or(io::ErrorKind::NotFound)?;
+        let location =
+            CgroupLocation::find(Path::new(MOUNT), &listing).ok_or(io::ErrorKind::NotFound)?;
         let name = format!("keystile-{:016x}", fastrand::u64(..));
-        let (folder, events) = match &place {
-            Place::Version1(own) => (own.join(name), format!("{MEMBERS}/memory.oom_control")),
-            Place::Version2 { parent, .. } => (parent.join(name), "memory.events".into()),
+        let (folder, events) = match &location {
+            CgroupLocation::Version1(own) => {
+                (own.join(name), format!("{CHILD_CGROUP}/memory.oom_control"))
+            }
+            CgroupLocation::Version2 { parent, .. } => (parent.join(name), "memory.events".into()),
         };
         let remover = Command::new("/bin/sh")
-            .args(["-c", REMOVE])
+            .args(["-c", REMOVE_SCRIPT])
             .arg(&folder)
             .process_group(0)
             .env_clear()
@@ -61,18 +64,18 @@ impl Cgroup {
             folder,
         };
         fs::create_dir(&cgroup.folder)?;
-        place.limit(&cgroup.folder, bytes)?;
-        fs::create_dir(cgroup.folder.join(MEMBERS))?;
+        location.limit(&cgroup.folder, bytes)?;
+        fs::create_dir(cgroup.folder.join(CHILD_CGROUP))?;
         Ok(cgroup)
     }
 
     /// Opens `cgroup.procs`. A process joins the cgroup by writing `0` to it.
-    pub(super) fn open_members(&self) -> io::Result<File> {
-        let path = self.folder.join(MEMBERS).join("cgroup.procs");
+    pub(super) fn open_procs(&self) -> io::Result<File> {
+        let path = self.folder.join(CHILD_CGROUP).join("cgroup.procs");
         File::options().write(true).open(path)
     }
 
-    pub(super) fn kills(&self) -> u64 {
+    pub(super) fn oom_kills(&self) -> u64 {
         let events = fs::read_to_string(&self.events).unwrap_or_default();
         let mut lines = events.lines();
         (lines.find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())).unwrap_or(0)
@@ -86,7 +89,7 @@ impl Drop for Cgroup {
     }
 }
 
-impl Place {
+impl CgroupLocation {
     /// `listing` is /proc/self/cgroup.
     fn find(mount: &Path, listing: &str) -> Option<Self> {
         let path_after = |marker| Some(listing.split_once(marker)?.1.lines().next().unwrap_or(""));
@@ -140,7 +143,7 @@ mod tests {
             fs::create_dir_all(folder).unwrap();
             fs::write(folder.join(name), text).unwrap();
         };
-        let find = || Place::find(mount.path(), "0::/app.slice/term.scope\n");
+        let find = || CgroupLocation::find(mount.path(), "0::/app.slice/term.scope\n");
         write(mount.path(), "cgroup.subtree_control", "memory pids\n");
         write(&parent, "cgroup.subtree_control", "pids\n");
         assert_eq!(find(), None);
@@ -149,11 +152,11 @@ mod tests {
         write(&own, "memory.max", "500\n");
         write(&own, "pids.max", "70\n");
         write(&new, "pids.max", "max\n");
-        let place = find().unwrap();
-        assert_eq!(place, Place::Version2 { parent, own });
+        let location = find().unwrap();
+        assert_eq!(location, CgroupLocation::Version2 { parent, own });
         let read = |name| fs::read_to_string(new.join(name)).unwrap();
         for (asked, set) in [(400, "400"), (600, "500")] {
-            place.limit(&new, asked).unwrap();
+            location.limit(&new, asked).unwrap();
             assert_eq!([read("memory.max"), read("pids.max")], [set, "70\n"]);
         }
     }

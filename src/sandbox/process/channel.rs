@@ -13,8 +13,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 
-use super::streams::Source;
-use super::{Ending, Job};
+use super::streams::StreamSource;
+use super::{ExitReason, SandboxJob};
 use crate::net::tls;
 
 /// The files of the state folder that the command gets a copy of.
@@ -25,9 +25,9 @@ pub const BUNDLES: [&str; 2] = [tls::BUNDLE_FILE, tls::JAVA_STORE_FILE];
 pub const PORT: u16 = 31280;
 
 #[derive(Serialize, Deserialize)]
-pub struct Start {
-    pub job: Job,
-    pub streams: [Source; 3],
+pub struct StartMessage {
+    pub job: SandboxJob,
+    pub streams: [StreamSource; 3],
     pub has_terminal: bool,
     /// `run` has a controlling terminal, so it is part of a shell's job.
     pub in_job: bool,
@@ -37,7 +37,7 @@ pub struct Start {
 }
 
 #[derive(Serialize, Deserialize)]
-pub enum Request {
+pub enum InitRequest {
     SignalCommand(i32),
     /// Signals the terminal's foreground process group.
     SignalForeground(i32),
@@ -47,12 +47,12 @@ pub enum Request {
 }
 
 #[derive(Serialize, Deserialize)]
-pub enum Report {
+pub enum InitReport {
     /// The command has stopped, and the other processes are frozen until a `Continue`.
     Stopped,
     /// The answer to `Freeze`.
     Frozen,
-    Ended(Ending),
+    Ended(ExitReason),
 }
 
 /// Prefixes the length, so that the reader does not consume a descriptor that follows.
@@ -71,12 +71,12 @@ pub fn receive_message<T: DeserializeOwned>(mut socket: &UnixStream) -> io::Resu
 }
 
 /// The socket after set-up, when it carries one JSON message per line.
-pub struct Channel {
+pub struct InitChannel {
     pub stream: BufReader<tokio::net::UnixStream>,
     line: Vec<u8>,
 }
 
-impl Channel {
+impl InitChannel {
     pub fn new(socket: UnixStream) -> io::Result<Self> {
         socket.set_nonblocking(true)?;
         Ok(Self {

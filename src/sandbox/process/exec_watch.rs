@@ -24,7 +24,7 @@ use tokio::sync::mpsc::Sender;
 const SCRIPT_HEAD: u64 = 256;
 const INTERPRETERS: usize = 5;
 
-const BY_PATH: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
+const PATH_ONLY: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
 
 /// From now on each `execve` of this thread and its children waits for `watch`.
 pub fn intercept() -> anyhow::Result<OwnedFd> {
@@ -61,7 +61,7 @@ pub fn watch(listener: &OwnedFd, programs: &Sender<Option<PathBuf>>) {
         let Ok(call) = seccompy::receive_notification(raw) else {
             continue;
         };
-        let started = match started_by(&call) {
+        let started = match executed_files(&call) {
             Ok(paths) => paths.into_iter().map(Some).collect(),
             Err(_) => vec![None],
         };
@@ -75,7 +75,7 @@ pub fn watch(listener: &OwnedFd, programs: &Sender<Option<PathBuf>>) {
 }
 
 /// The file and its interpreters; nothing if the call is going to fail.
-fn started_by(call: &SeccompNotif) -> io::Result<Vec<PathBuf>> {
+fn executed_files(call: &SeccompNotif) -> io::Result<Vec<PathBuf>> {
     let (mut folder, address) = match (i64::from(call.data.nr), call.data.args) {
         (number, [address, ..]) if number == SYS_execve => (AT_FDCWD, address),
         (_, [folder, address, ..]) => (folder as i32, address),
@@ -124,17 +124,25 @@ fn locate(process: &Path, folder: i32, name: &Path) -> io::Result<Option<OwnedFd
         .find_map(|prefix| name.strip_prefix(prefix).ok())
         .filter(|rest| *rest == Path::new("exe") || rest.parent() == Some(Path::new("fd")));
     let opened = if name.as_os_str().is_empty() {
-        open(start, BY_PATH, Mode::empty())
+        open(start, PATH_ONLY, Mode::empty())
     } else if let Some(own) = own {
-        open(process.join(own), BY_PATH, Mode::empty())
+        open(process.join(own), PATH_ONLY, Mode::empty())
     } else {
-        let root = open(process.join("root"), BY_PATH, Mode::empty())?;
+        let root = open(process.join("root"), PATH_ONLY, Mode::empty())?;
         let path = match name.is_absolute() {
             true => name.to_owned(),
             false => fs::read_link(start)?.join(name),
         };
         // EAGAIN: a rename anywhere raced with a `..`.
-        let attempt = || openat2(&root, &path, BY_PATH, Mode::empty(), ResolveFlags::IN_ROOT);
+        let attempt = || {
+            openat2(
+                &root,
+                &path,
+                PATH_ONLY,
+                Mode::empty(),
+                ResolveFlags::IN_ROOT,
+            )
+        };
         let mut attempts = std::iter::repeat_with(attempt).take(8);
         (attempts.find(|opened| !matches!(opened, Err(Errno::AGAIN)))).unwrap_or(Err(Errno::AGAIN))
     };

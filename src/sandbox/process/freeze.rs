@@ -10,15 +10,18 @@ use tokio::time::{sleep, timeout};
 const SETTLE: Duration = Duration::from_secs(1);
 
 /// Holds the processes that were stopped before the freeze, and that `thaw` leaves stopped.
-pub struct Frozen(Vec<Pid>);
+pub struct FrozenSandbox(Vec<Pid>);
 
-impl Frozen {
+impl FrozenSandbox {
     /// Freezes the sandbox once the rest of the stopped command's group has stopped too.
-    pub async fn after(command: Pid) -> Self {
+    pub async fn after_stop(command: Pid) -> Self {
         let group = getpgid(Some(command));
         let in_group = |pid: &Pid| getpgid(Some(*pid)) == group;
         let settled = async {
-            while processes().iter().any(|pid| in_group(pid) && runs(pid)) {
+            while processes()
+                .iter()
+                .any(|pid| in_group(pid) && is_running(pid))
+            {
                 sleep(Duration::from_millis(5)).await;
             }
         };
@@ -30,7 +33,7 @@ impl Frozen {
         let group = getpgid(Some(command));
         let in_group = |pid: &Pid| getpgid(Some(*pid)) == group;
         let mut stopped = processes();
-        stopped.retain(|pid| !in_group(pid) && !runs(pid));
+        stopped.retain(|pid| !in_group(pid) && !is_running(pid));
         let _ = kill_process_group(Pid::INIT, Signal::STOP);
         Self(stopped)
     }
@@ -46,9 +49,9 @@ impl Frozen {
 }
 
 /// Continues the stopped members of a process group, so that they can act on a signal.
-pub fn wake(group: Pid) {
+pub fn continue_group(group: Pid) {
     for pid in processes().into_iter().rev() {
-        if getpgid(Some(pid)) == Ok(group) && !runs(&pid) {
+        if getpgid(Some(pid)) == Ok(group) && !is_running(&pid) {
             let _ = kill_process(pid, Signal::CONT);
         }
     }
@@ -61,7 +64,7 @@ fn processes() -> Vec<Pid> {
     pids.filter(|pid| !pid.is_init()).collect()
 }
 
-fn runs(pid: &Pid) -> bool {
+fn is_running(pid: &Pid) -> bool {
     let stat = fs::read(format!("/proc/{}/stat", pid.as_raw_nonzero())).unwrap_or_default();
     let stat = String::from_utf8_lossy(&stat);
     (stat.rsplit_once(") ")).is_some_and(|(_, fields)| !fields.starts_with(['T', 'Z']))

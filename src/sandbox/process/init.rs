@@ -20,18 +20,20 @@ use rustix::termios::tcgetpgrp;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::{sleep, timeout};
 
-use super::channel::{self, BUNDLES, Channel, PORT, Report, Request, Start};
-use super::freeze::{self, Frozen};
+use super::channel::{self, BUNDLES, InitChannel, InitReport, InitRequest, PORT, StartMessage};
+use super::freeze::{self, FrozenSandbox};
 use super::tty::pty::Pty;
-use super::{Confinement, Ending, GRACE, exec_watch, inherited_fds, restrict, signals, streams};
-use crate::sandbox::OWN_FOLDER;
+use super::{
+    Confinement, ExitReason, KILL_GRACE, exec_watch, inherited_fds, restrict, signals, streams,
+};
+use crate::sandbox::RUNTIME_DIR;
 use crate::sandbox::fd_passing::{receive_descriptor, send_descriptor};
 
 pub fn run() -> anyhow::Result<()> {
     // Anywhere else, `signal_all` would reach every process of the user.
     ensure!(getpid().is_init(), "only `keystile run` starts this stage");
     ensure!(
-        inherited_fds::strays()?.is_empty(),
+        inherited_fds::inherited()?.is_empty(),
         "an open descriptor has leaked into the sandbox"
     );
     let working = std::env::current_dir()?;
@@ -43,7 +45,7 @@ pub fn run() -> anyhow::Result<()> {
     let resolver = socket2::Socket::new(socket2::Domain::IPV4, socket2::Type::DGRAM, None)?;
     send_descriptor(&socket, resolver.as_fd())?;
     drop(resolver);
-    let Ok(start) = channel::receive_message::<Start>(&socket) else {
+    let Ok(start) = channel::receive_message::<StartMessage>(&socket) else {
         // The gateway did not start, and `run` says why.
         return Ok(());
     };
@@ -53,21 +55,21 @@ pub fn run() -> anyhow::Result<()> {
 
     let mut runtime = tokio::runtime::Builder::new_current_thread();
     runtime.enable_all().build()?.block_on(async {
-        let mut channel = Channel::new(socket)?;
+        let mut channel = InitChannel::new(socket)?;
         let ending = supervise(&start, command, pty, &mut channel).await?;
         signal_all(Signal::KILL);
         while wait(WaitOptions::empty()).is_ok() {}
         // It fails only if `run` is gone.
-        let _ = channel.send(&Report::Ended(ending)).await;
+        let _ = channel.send(&InitReport::Ended(ending)).await;
         Ok(())
     })
 }
 
 /// The other side of `SandboxProcess::prepare`.
-fn prepare(socket: &UnixStream, start: &Start) -> anyhow::Result<(Command, Option<Pty>)> {
+fn prepare(socket: &UnixStream, start: &StartMessage) -> anyhow::Result<(Command, Option<Pty>)> {
     for name in BUNDLES {
         let mut bundle = File::from(receive_descriptor(socket)?);
-        let mut copy = File::create(Path::new(OWN_FOLDER).join(name))?;
+        let mut copy = File::create(Path::new(RUNTIME_DIR).join(name))?;
         io::copy(&mut bundle, &mut copy)?;
     }
     if start.has_cgroup {
@@ -98,21 +100,21 @@ fn prepare(socket: &UnixStream, start: &Start) -> anyhow::Result<(Command, Optio
 }
 
 async fn supervise(
-    start: &Start,
+    start: &StartMessage,
     mut launch: Command,
     pty: Option<Pty>,
-    channel: &mut Channel,
-) -> anyhow::Result<Ending> {
+    channel: &mut InitChannel,
+) -> anyhow::Result<ExitReason> {
     let mut children = signal(SignalKind::child())?;
     let command = match launch.spawn() {
         Ok(child) => Pid::from_child(&child),
-        Err(error) => return Ok(Ending::of_failed_start(&error)),
+        Err(error) => return Ok(ExitReason::from_spawn_error(&error)),
     };
     // `launch` holds the command's streams open.
     drop(launch);
 
-    let mut time_is_up = std::pin::pin!(start.job.time_is_up());
-    let mut frozen: Option<Frozen> = None;
+    let mut time_is_up = std::pin::pin!(start.job.wait_for_timeout());
+    let mut frozen: Option<FrozenSandbox> = None;
     loop {
         tokio::select! {
             biased;
@@ -124,39 +126,39 @@ async fn supervise(
                         sleep(Duration::from_millis(5)).await;
                     }
                 };
-                let _ = timeout(GRACE, all_ended).await;
-                return Ok(Ending::TimedOut);
+                let _ = timeout(KILL_GRACE, all_ended).await;
+                return Ok(ExitReason::TimedOut);
             }
             request = channel.receive() => match request {
-                Ok(Request::SignalCommand(number)) => {
+                Ok(InitRequest::SignalCommand(number)) => {
                     send_signal(number, None, command, frozen.is_some());
                 }
-                Ok(Request::SignalForeground(number)) => {
+                Ok(InitRequest::SignalForeground(number)) => {
                     let group = pty.as_ref().and_then(|pty| tcgetpgrp(&pty.slave).ok());
                     send_signal(number, group, command, frozen.is_some());
                 }
-                Ok(Request::Freeze) => {
-                    frozen.get_or_insert_with(|| Frozen::now(command));
-                    let _ = channel.send(&Report::Frozen).await;
+                Ok(InitRequest::Freeze) => {
+                    frozen.get_or_insert_with(|| FrozenSandbox::now(command));
+                    let _ = channel.send(&InitReport::Frozen).await;
                 }
-                Ok(Request::Continue) => frozen.take().into_iter().for_each(Frozen::thaw),
+                Ok(InitRequest::Continue) => frozen.take().into_iter().for_each(FrozenSandbox::thaw),
                 Err(_) => break,
             },
             _ = children.recv() => {
                 let options = WaitOptions::NOHANG | WaitOptions::UNTRACED;
                 while let Ok(Some((pid, status))) = wait(options) {
                     if pid == command && !status.stopped() {
-                        return Ok(Ending::of_status(ExitStatus::from_raw(status.as_raw())));
+                        return Ok(ExitReason::from_status(ExitStatus::from_raw(status.as_raw())));
                     }
                     if pid == command && start.in_job && frozen.is_none() {
-                        frozen = Some(Frozen::after(command).await);
-                        let _ = channel.send(&Report::Stopped).await;
+                        frozen = Some(FrozenSandbox::after_stop(command).await);
+                        let _ = channel.send(&InitReport::Stopped).await;
                     }
                 }
             }
         }
     }
-    Ok(Ending::Signalled(Signal::KILL.as_raw()))
+    Ok(ExitReason::Signalled(Signal::KILL.as_raw()))
 }
 
 /// Signals `group`, or the command if there is no such group.
@@ -168,11 +170,11 @@ fn send_signal(number: i32, group: Option<Pid>, command: Pid, is_frozen: bool) {
     if reached.is_none() {
         let _ = kill_process(command, signal);
     }
-    if signals::ENDING.contains(&signal)
+    if signals::TERMINATING.contains(&signal)
         && !is_frozen
         && let Some(group) = reached.or_else(|| getpgid(Some(command)).ok())
     {
-        freeze::wake(group);
+        freeze::continue_group(group);
     }
 }
 
@@ -180,16 +182,16 @@ fn limit(confinement: &Confinement, has_cgroup: bool) -> io::Result<()> {
     if let Some(time) = confinement.cpu_time {
         // SIGXCPU, and a second later SIGKILL.
         let seconds = time.as_secs_f64().ceil() as u64;
-        lower(Resource::Cpu, seconds, seconds.saturating_add(1))?;
+        lower_rlimit(Resource::Cpu, seconds, seconds.saturating_add(1))?;
     }
     if let Some(bytes) = confinement.memory.filter(|_| !has_cgroup) {
         // Not the address space, of which Node, Go and the JVM reserve far more than they use.
-        lower(Resource::Data, bytes, bytes)?;
+        lower_rlimit(Resource::Data, bytes, bytes)?;
     }
     Ok(())
 }
 
-fn lower(resource: Resource, soft: u64, hard: u64) -> io::Result<()> {
+fn lower_rlimit(resource: Resource, soft: u64, hard: u64) -> io::Result<()> {
     let ceiling = getrlimit(resource).maximum.unwrap_or(u64::MAX);
     let limit = Rlimit {
         current: Some(soft.min(ceiling)),

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::Cgroup;
 
 #[derive(Serialize, Deserialize)]
-pub struct Job {
+pub struct SandboxJob {
     pub program: OsString,
     pub args: Vec<OsString>,
     /// The whole environment.
@@ -33,7 +33,7 @@ pub struct Confinement {
 }
 
 #[derive(Serialize, Deserialize)]
-pub enum Ending {
+pub enum ExitReason {
     Exited(i32),
     Signalled(i32),
     TimedOut,
@@ -43,14 +43,14 @@ pub enum Ending {
     Breached(String),
 }
 
-impl Job {
+impl SandboxJob {
     pub(super) fn command(&self) -> Command {
         let mut command = Command::new(&self.program);
         (command.args(&self.args).env_clear()).envs(self.env.iter().cloned());
         command
     }
 
-    pub(super) async fn time_is_up(&self) {
+    pub(super) async fn wait_for_timeout(&self) {
         match self.confinement.timeout {
             Some(timeout) => tokio::time::sleep(timeout).await,
             None => std::future::pending().await,
@@ -58,7 +58,7 @@ impl Job {
     }
 }
 
-impl Ending {
+impl ExitReason {
     /// The exit status, by the conventions of shells and timeout(1).
     pub fn status(&self) -> i32 {
         match self {
@@ -71,14 +71,14 @@ impl Ending {
         }
     }
 
-    pub(super) fn of_status(status: ExitStatus) -> Self {
+    pub(super) fn from_status(status: ExitStatus) -> Self {
         match status.signal() {
             Some(signal) => Self::Signalled(signal),
             None => Self::Exited(status.code().unwrap_or(1)),
         }
     }
 
-    pub(super) fn of_failed_start(error: &io::Error) -> Self {
+    pub(super) fn from_spawn_error(error: &io::Error) -> Self {
         match error.kind() {
             io::ErrorKind::NotFound => Self::NotFound,
             _ => Self::NotStarted(error.to_string()),

@@ -31,10 +31,10 @@ mod unconfined;
 
 use std::time::Duration;
 
-pub use bubblewrap::Jail;
+pub use bubblewrap::SandboxProcess;
 pub use cgroup::Cgroup;
-pub use job::{Confinement, Ending, Job};
+pub use job::{Confinement, ExitReason, SandboxJob};
 pub use unconfined::run as run_unconfined;
 
 /// The time between SIGTERM and SIGKILL after a timeout.
-const GRACE: Duration = Duration::from_secs(2);
+const KILL_GRACE: Duration = Duration::from_secs(2);

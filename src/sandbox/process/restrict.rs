@@ -16,17 +16,17 @@ use seccompiler::{
 };
 
 /// A system call's number on x86-64, and in the table that arm64 and RISC-V share.
-struct Call(i64, i64);
+struct Syscall(i64, i64);
 
-const IOCTL: Call = Call(16, 29);
-const SOCKET: Call = Call(41, 198);
-const CLONE: Call = Call(56, 220);
-const UNSHARE: Call = Call(272, 97);
-const ADD_KEY: Call = Call(248, 217);
-const REQUEST_KEY: Call = Call(249, 218);
-const KEYCTL: Call = Call(250, 219);
-const IO_URING_SETUP: Call = Call(425, 425);
-const CLONE3: Call = Call(435, 435);
+const IOCTL: Syscall = Syscall(16, 29);
+const SOCKET: Syscall = Syscall(41, 198);
+const CLONE: Syscall = Syscall(56, 220);
+const UNSHARE: Syscall = Syscall(272, 97);
+const ADD_KEY: Syscall = Syscall(248, 217);
+const REQUEST_KEY: Syscall = Syscall(249, 218);
+const KEYCTL: Syscall = Syscall(250, 219);
+const IO_URING_SETUP: Syscall = Syscall(425, 425);
+const CLONE3: Syscall = Syscall(435, 435);
 
 /// The x32 ABI has x86-64's audit architecture, but this bit in each number and its own `ioctl`.
 const X32: i64 = 0x4000_0000;
@@ -92,11 +92,11 @@ pub fn refuse_host_sockets(given: &[OsString]) -> anyhow::Result<()> {
 
 /// A call with no rule is always refused. A call in another architecture's ABI kills the process.
 fn refuse(
-    calls: impl IntoIterator<Item = (Call, Vec<SeccompRule>)>,
+    calls: impl IntoIterator<Item = (Syscall, Vec<SeccompRule>)>,
     error: Errno,
 ) -> anyhow::Result<()> {
     let mut rules = BTreeMap::new();
-    for (Call(x86, generic), when) in calls {
+    for (Syscall(x86, generic), when) in calls {
         let numbers = match cfg!(target_arch = "x86_64") {
             true if x86 == IOCTL.0 => vec![x86, X32 | x86, X32_IOCTL],
             true => vec![x86, X32 | x86],

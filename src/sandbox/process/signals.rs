@@ -21,7 +21,7 @@ const FORWARDED: [Signal; 6] = [
 ];
 
 /// The signals that must take effect even on a stopped command.
-pub const ENDING: [Signal; 4] = [Signal::HUP, Signal::INT, Signal::QUIT, Signal::TERM];
+pub const TERMINATING: [Signal; 4] = [Signal::HUP, Signal::INT, Signal::QUIT, Signal::TERM];
 
 /// Whether the last job-control signal received was SIGCONT.
 static CONTINUED: AtomicBool = AtomicBool::new(false);
@@ -101,7 +101,7 @@ impl Signals {
     }
 
     /// Waits for a signal other than those of job control.
-    pub async fn next_to_end(&mut self) {
+    pub async fn next_terminating(&mut self) {
         loop {
             match self.next().await {
                 signal @ (Signal::TSTP | Signal::TTIN | Signal::TTOU) => suspend(signal),

@@ -21,12 +21,12 @@ use tokio::task::JoinSet;
 use super::pipes::{copy_input, copy_output};
 use super::tty::pty::Pty;
 use super::tty::terminal::Terminal;
-use crate::sandbox::OWN_FOLDER;
+use crate::sandbox::RUNTIME_DIR;
 use crate::sandbox::fd_passing::{receive_descriptor, send_descriptor};
 
 /// What the command gets for one standard stream.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub enum Source {
+pub enum StreamSource {
     Terminal,
     /// The sandbox's own /dev/null.
     Null,
@@ -40,14 +40,14 @@ pub enum Source {
     Itself,
 }
 
-pub struct Streams {
-    pub sources: [Source; 3],
+pub struct StdStreams {
+    pub sources: [StreamSource; 3],
     files: [File; 3],
     mounted: Option<File>,
     copiers: JoinSet<io::Result<()>>,
 }
 
-impl Streams {
+impl StdStreams {
     /// Adds to `bubblewrap` the mount that standard input may need.
     pub fn plan(terminal: Option<&Terminal>, bubblewrap: &mut Command) -> anyhow::Result<Self> {
         let [input, output, error] = [stdio::stdin(), stdio::stdout(), stdio::stderr()]
@@ -59,9 +59,11 @@ impl Streams {
             let metadata = file.metadata()?;
             io::Result::Ok(match metadata.file_type().is_char_device() {
                 false => None,
-                true if terminal.is_some_and(|it| it.is(file.as_fd())) => Some(Source::Terminal),
-                true if metadata.rdev() == null => Some(Source::Null),
-                true => Some(Source::Itself),
+                true if terminal.is_some_and(|it| it.is_same_device(file.as_fd())) => {
+                    Some(StreamSource::Terminal)
+                }
+                true if metadata.rdev() == null => Some(StreamSource::Null),
+                true => Some(StreamSource::Itself),
             })
         };
 
@@ -75,20 +77,20 @@ impl Streams {
             is_same(fs::metadata(&path), input) && access(&path, Access::READ_OK).is_ok();
         let first = if metadata.is_file() && has_name {
             bubblewrap.arg("--ro-bind").arg(path).arg(mount_point());
-            Source::Mounted
+            StreamSource::Mounted
         } else if metadata.file_type().is_fifo() {
-            Source::Pipe
+            StreamSource::Pipe
         } else {
-            device(input)?.unwrap_or(Source::Itself)
+            device(input)?.unwrap_or(StreamSource::Itself)
         };
         let third = match is_same(output.metadata(), error) {
-            true => Source::Stdout,
-            false => Source::Pipe,
+            true => StreamSource::Stdout,
+            false => StreamSource::Pipe,
         };
         Ok(Self {
             sources: [
                 first,
-                device(output)?.unwrap_or(Source::Pipe),
+                device(output)?.unwrap_or(StreamSource::Pipe),
                 device(error)?.unwrap_or(third),
             ],
             files,
@@ -101,14 +103,14 @@ impl Streams {
     pub fn send(&mut self, socket: &UnixStream) -> io::Result<()> {
         for (number, (source, file)) in self.sources.iter().zip(&mut self.files).enumerate() {
             match source {
-                Source::Terminal | Source::Null | Source::Stdout => {}
-                Source::Itself => send_descriptor(socket, file.as_fd())?,
-                Source::Mounted => {
+                StreamSource::Terminal | StreamSource::Null | StreamSource::Stdout => {}
+                StreamSource::Itself => send_descriptor(socket, file.as_fd())?,
+                StreamSource::Mounted => {
                     let mut mounted = File::from(receive_descriptor(socket)?);
                     mounted.seek(SeekFrom::Start(file.stream_position()?))?;
                     self.mounted = Some(mounted);
                 }
-                Source::Pipe => {
+                StreamSource::Pipe => {
                     let (reader, writer) = io::pipe()?;
                     let file = file.try_clone()?;
                     if number == 0 {
@@ -141,17 +143,19 @@ impl Streams {
 /// In the sandbox: gives `command` its three streams.
 pub fn receive(
     socket: &UnixStream,
-    [input, output, error]: [Source; 3],
+    [input, output, error]: [StreamSource; 3],
     pty: Option<&Pty>,
     command: &mut Command,
 ) -> anyhow::Result<()> {
     let open = |source, stdout: Option<&OwnedFd>| {
         anyhow::Ok(match source {
-            Source::Terminal => pty.context("no terminal")?.slave.try_clone()?,
-            Source::Stdout => stdout.context("no standard output")?.try_clone()?,
-            Source::Null => (File::options().read(true).write(true).open("/dev/null"))?.into(),
-            Source::Pipe | Source::Itself => receive_descriptor(socket)?,
-            Source::Mounted => {
+            StreamSource::Terminal => pty.context("no terminal")?.slave.try_clone()?,
+            StreamSource::Stdout => stdout.context("no standard output")?.try_clone()?,
+            StreamSource::Null => {
+                (File::options().read(true).write(true).open("/dev/null"))?.into()
+            }
+            StreamSource::Pipe | StreamSource::Itself => receive_descriptor(socket)?,
+            StreamSource::Mounted => {
                 let file = File::open(mount_point()).context("cannot open standard input")?;
                 send_descriptor(socket, file.as_fd())?;
                 file.into()
@@ -165,7 +169,7 @@ pub fn receive(
 }
 
 fn mount_point() -> PathBuf {
-    Path::new(OWN_FOLDER).join("stdin")
+    Path::new(RUNTIME_DIR).join("stdin")
 }
 
 fn is_same(metadata: io::Result<fs::Metadata>, file: &File) -> bool {

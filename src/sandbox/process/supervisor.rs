@@ -10,19 +10,19 @@ use tokio::io::AsyncWriteExt;
 use tokio::sync::mpsc::Receiver;
 use tokio::time::timeout;
 
-use super::channel::{Channel, Report, Request};
+use super::channel::{InitChannel, InitReport, InitRequest};
 use super::signals::{self, Signals};
-use super::streams::Streams;
-use super::tty::relay::{Key, Relay};
-use super::{Ending, GRACE};
+use super::streams::StdStreams;
+use super::tty::relay::{RecentKey, TerminalRelay};
+use super::{ExitReason, KILL_GRACE};
 
 const STOPPED_ITSELF: &str =
     "the command has stopped itself; Ctrl-C interrupts it, and Ctrl-Z and then `fg` continue it";
 
-pub struct Supervisor {
-    pub channel: Channel,
+pub struct SandboxSupervisor {
+    pub channel: InitChannel,
     pub signals: Signals,
-    pub relay: Option<Relay>,
+    pub relay: Option<TerminalRelay>,
     pub in_job: bool,
     pub has_timeout: bool,
     pub programs: Receiver<Option<PathBuf>>,
@@ -30,46 +30,46 @@ pub struct Supervisor {
 
 /// The progress of a Ctrl-Z.
 #[derive(Clone, Copy, PartialEq)]
-enum Stop {
+enum StopState {
     None,
     /// The command has been sent SIGTSTP.
-    Asked,
+    Requested,
     /// The job was continued before the command had stopped.
     Cancelled,
     /// The command has stopped, and SIGTSTP is on its way to the job.
-    Spreading,
+    StoppingJob,
     /// The command stopped itself. `run` keeps running, since there may be no shell to continue it.
-    Unasked,
+    SelfStopped,
 }
 
-impl Stop {
+impl StopState {
     fn is_frozen(self) -> bool {
-        matches!(self, Self::Spreading | Self::Unasked)
+        matches!(self, Self::StoppingJob | Self::SelfStopped)
     }
 }
 
-impl Supervisor {
+impl SandboxSupervisor {
     /// Returns `None` if the sandbox's init process has died.
     pub async fn wait(
         &mut self,
         on_program: impl Fn(Option<&Path>),
         breach: impl Future<Output = String>,
-    ) -> Option<Ending> {
+    ) -> Option<ExitReason> {
         let mut breach = std::pin::pin!(breach);
         let mut breached = None;
-        let mut stop = Stop::None;
+        let mut stop = StopState::None;
         // SIGTTIN or SIGTTOU, while the sandbox is being frozen.
         let mut deferred = None;
         let ending = loop {
             tokio::select! {
                 report = self.channel.receive() => match report {
-                    Ok(Report::Ended(ending)) => break Some(ending),
-                    Ok(Report::Stopped) => {
+                    Ok(InitReport::Ended(ending)) => break Some(ending),
+                    Ok(InitReport::Stopped) => {
                         deferred = None;
-                        stop = self.follow_stop(stop).await;
+                        stop = self.on_stopped(stop).await;
                     }
-                    Ok(Report::Frozen) => if let Some(signal) = deferred.take() {
-                        if !self.relay.as_ref().is_some_and(Relay::in_foreground) {
+                    Ok(InitReport::Frozen) => if let Some(signal) = deferred.take() {
+                        if !self.relay.as_ref().is_some_and(TerminalRelay::in_foreground) {
                             signals::suspend(signal);
                         }
                         stop = self.thaw(stop).await;
@@ -78,26 +78,26 @@ impl Supervisor {
                 },
                 signal = self.signals.next() => match signal {
                     Signal::CONT => {
-                        self.relay.iter_mut().for_each(Relay::resume);
+                        self.relay.iter_mut().for_each(TerminalRelay::resume);
                         if deferred.take().is_some() || stop.is_frozen() {
                             stop = self.thaw(stop).await;
                         }
-                        if stop == Stop::Asked {
-                            stop = Stop::Cancelled;
+                        if stop == StopState::Requested {
+                            stop = StopState::Cancelled;
                         }
                     }
                     Signal::TSTP if stop.is_frozen() => stop = self.suspend().await,
                     Signal::TSTP => {
-                        stop = Stop::Asked;
-                        self.ask(Request::SignalForeground(signal.as_raw())).await;
+                        stop = StopState::Requested;
+                        self.send(InitRequest::SignalForeground(signal.as_raw())).await;
                     }
                     Signal::TTIN | Signal::TTOU => {
                         deferred = Some(signal);
-                        self.ask(Request::Freeze).await;
+                        self.send(InitRequest::Freeze).await;
                     }
                     _ => {
                         self.forward(signal).await;
-                        if stop == Stop::Unasked && signals::ENDING.contains(&signal) {
+                        if stop == StopState::SelfStopped && signals::TERMINATING.contains(&signal) {
                             stop = self.thaw(stop).await;
                         }
                     }
@@ -107,7 +107,7 @@ impl Supervisor {
                 // sandbox is frozen, no keys are read.
                 () = until_hangup(self.relay.as_mut()), if !stop.is_frozen() => self.relay = None,
                 why = &mut breach, if breached.is_none() => {
-                    breached = Some(Ending::Breached(why));
+                    breached = Some(ExitReason::Breached(why));
                     let _ = self.channel.stream.shutdown().await;
                 }
             }
@@ -119,24 +119,31 @@ impl Supervisor {
     }
 
     /// Writes the remaining output and restores the terminal. A signal ends the wait for a reader.
-    pub async fn finish(mut self, mut streams: Streams, ending: &Ending) -> anyhow::Result<()> {
-        let interrupted = self.relay.as_ref().is_some_and(Relay::follows_interrupt);
+    pub async fn finish(
+        mut self,
+        mut streams: StdStreams,
+        ending: &ExitReason,
+    ) -> anyhow::Result<()> {
+        let interrupted = self
+            .relay
+            .as_ref()
+            .is_some_and(TerminalRelay::follows_interrupt);
         let written = async {
             if let Some(mut relay) = self.relay.take() {
                 let _ = relay.drain().await;
             }
             streams.finish().await
         };
-        let cut_short = matches!(ending, Ending::TimedOut | Ending::Breached(_));
-        let patience = async {
-            if !cut_short {
-                self.signals.next_to_end().await;
+        let was_killed = matches!(ending, ExitReason::TimedOut | ExitReason::Breached(_));
+        let deadline = async {
+            if !was_killed {
+                self.signals.next_terminating().await;
             }
-            tokio::time::sleep(GRACE).await;
+            tokio::time::sleep(KILL_GRACE).await;
         };
         let written = tokio::select! {
             written = written => written,
-            () = patience => Ok(()),
+            () = deadline => Ok(()),
         };
         // The terminal was raw, so a script around `run` has not received the Ctrl-C as SIGINT.
         if self.in_job && interrupted && ending.status() == 128 + Signal::INT.as_raw() {
@@ -148,57 +155,61 @@ impl Supervisor {
     async fn forward(&mut self, signal: Signal) {
         let number = signal.as_raw();
         let request = match signal {
-            Signal::INT | Signal::QUIT if self.in_job => Request::SignalForeground(number),
-            _ => Request::SignalCommand(number),
+            Signal::INT | Signal::QUIT if self.in_job => InitRequest::SignalForeground(number),
+            _ => InitRequest::SignalCommand(number),
         };
-        self.ask(request).await;
+        self.send(request).await;
     }
 
     /// `run` stops only if the user asked for it. Any key counts, as with an editor's `:suspend`.
     /// But a command can make the terminal send keys, so with a timeout set only Ctrl-Z counts.
-    async fn follow_stop(&mut self, stop: Stop) -> Stop {
-        if stop == Stop::Cancelled {
-            return self.thaw(Stop::None).await;
+    async fn on_stopped(&mut self, stop: StopState) -> StopState {
+        if stop == StopState::Cancelled {
+            return self.thaw(StopState::None).await;
         }
         if let Some(relay) = &mut self.relay {
             let by_key = match relay.take_key() {
-                Some(Key::Suspend) => true,
-                Some(Key::Other) => !self.has_timeout,
+                Some(RecentKey::Suspend) => true,
+                Some(RecentKey::Other) => !self.has_timeout,
                 None => false,
             };
-            let _ = timeout(GRACE, relay.drain()).await;
-            relay.release();
+            let _ = timeout(KILL_GRACE, relay.drain()).await;
+            relay.restore_modes();
             if by_key && kill_current_process_group(Signal::TSTP).is_ok() {
-                return Stop::Spreading;
+                return StopState::StoppingJob;
             }
         }
-        if stop == Stop::Asked {
+        if stop == StopState::Requested {
             return self.suspend().await;
         }
         // On a thread, since standard error may be a pipe that the command has filled.
         std::thread::spawn(|| print_notice(STOPPED_ITSELF));
-        Stop::Unasked
+        StopState::SelfStopped
     }
 
-    async fn suspend(&mut self) -> Stop {
-        self.relay.iter_mut().for_each(Relay::release);
+    async fn suspend(&mut self) -> StopState {
+        self.relay.iter_mut().for_each(TerminalRelay::restore_modes);
         signals::suspend(Signal::TSTP);
-        self.thaw(Stop::None).await
+        self.thaw(StopState::None).await
     }
 
     /// Continues the sandbox, and returns the new state.
-    async fn thaw(&mut self, stop: Stop) -> Stop {
-        self.ask(Request::Continue).await;
-        if stop.is_frozen() { Stop::None } else { stop }
+    async fn thaw(&mut self, stop: StopState) -> StopState {
+        self.send(InitRequest::Continue).await;
+        if stop.is_frozen() {
+            StopState::None
+        } else {
+            stop
+        }
     }
 
     /// Sending fails only if the sandbox has ended, which `wait` is about to learn.
-    async fn ask(&mut self, request: Request) {
+    async fn send(&mut self, request: InitRequest) {
         let _ = self.channel.send(&request).await;
     }
 }
 
-async fn until_hangup(relay: Option<&mut Relay>) {
+async fn until_hangup(relay: Option<&mut TerminalRelay>) {
     match relay {
         Some(relay) => drop(relay.run().await),
         None => pending().await,

@@ -5,18 +5,18 @@ use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 use rustix::termios::tcgetattr;
 use tokio::time::timeout;
 
-use super::signals::{ENDING, Signals};
+use super::signals::{Signals, TERMINATING};
 use super::tty::terminal::Terminal;
-use super::{Ending, GRACE, Job};
+use super::{ExitReason, KILL_GRACE, SandboxJob};
 
-pub async fn run(job: Job) -> anyhow::Result<Ending> {
+pub async fn run(job: SandboxJob) -> anyhow::Result<ExitReason> {
     let terminal = Terminal::controlling();
     let in_foreground = terminal.as_ref().filter(|it| it.in_foreground());
     let modes = in_foreground.and_then(|terminal| tcgetattr(terminal).ok());
     let ending = supervise(job, terminal.is_some()).await?;
     if let Some(terminal) = terminal {
         let _ = terminal.reclaim();
-        if let Some(modes) = modes.filter(|_| !matches!(ending, Ending::Exited(_))) {
+        if let Some(modes) = modes.filter(|_| !matches!(ending, ExitReason::Exited(_))) {
             terminal.set_modes(&modes);
         }
     }
@@ -25,7 +25,7 @@ pub async fn run(job: Job) -> anyhow::Result<Ending> {
 
 /// On a terminal the command must stay in this process group. Elsewhere it gets its own, so that a
 /// timeout reaches its children too.
-async fn supervise(job: Job, on_terminal: bool) -> anyhow::Result<Ending> {
+async fn supervise(job: SandboxJob, on_terminal: bool) -> anyhow::Result<ExitReason> {
     let mut signals = Signals::catch()?;
     let mut command = tokio::process::Command::from(job.command());
     if !on_terminal {
@@ -33,21 +33,21 @@ async fn supervise(job: Job, on_terminal: bool) -> anyhow::Result<Ending> {
     }
     let mut child = match command.spawn() {
         Ok(child) => child,
-        Err(error) => return Ok(Ending::of_failed_start(&error)),
+        Err(error) => return Ok(ExitReason::from_spawn_error(&error)),
     };
     let pid = (child.id().and_then(|id| Pid::from_raw(id.cast_signed())))
         .context("the command has no process id")?;
-    let mut time_is_up = std::pin::pin!(job.time_is_up());
+    let mut time_is_up = std::pin::pin!(job.wait_for_timeout());
     loop {
         tokio::select! {
-            status = child.wait() => return Ok(Ending::of_status(status?)),
+            status = child.wait() => return Ok(ExitReason::from_status(status?)),
             signal = signals.next() => {
                 // The terminal has already sent these to the whole process group.
                 if !(on_terminal && [Signal::INT, Signal::QUIT].contains(&signal)) {
                     let _ = kill_process(pid, signal);
                 }
                 // The command may have stopped itself.
-                if ENDING.contains(&signal) {
+                if TERMINATING.contains(&signal) {
                     let _ = kill_process(pid, Signal::CONT);
                 }
             }
@@ -58,10 +58,10 @@ async fn supervise(job: Job, on_terminal: bool) -> anyhow::Result<Ending> {
         true => kill_process(pid, Signal::TERM),
         false => kill_process_group(pid, Signal::TERM),
     };
-    let _ = timeout(GRACE, child.wait()).await;
+    let _ = timeout(KILL_GRACE, child.wait()).await;
     if !on_terminal {
         let _ = kill_process_group(pid, Signal::KILL);
     }
     let _ = child.kill().await;
-    Ok(Ending::TimedOut)
+    Ok(ExitReason::TimedOut)
 }

@@ -7,43 +7,43 @@ use bytes::Bytes;
 use http::HeaderMap;
 use http_body::{Body, Frame, SizeHint};
 
-use super::{Stream, Watch};
-use crate::common::body::{BoxError, Polled};
+use super::{LeakCheck, LeakCheckedStream};
+use crate::common::body::{BoxError, PollFrame};
 
 /// How many bytes are searched in one poll before yielding to other tasks.
-const TURN: u64 = 1 << 20;
+const BYTES_PER_POLL: u64 = 1 << 20;
 
 /// Yields the bytes of `body` unchanged, or fails with a `LeakFinding` and yields no more.
-pub struct Guarded<B> {
+pub struct LeakCheckedBody<B> {
     /// `None` once the body has ended.
     body: Option<B>,
-    stream: Stream,
+    stream: LeakCheckedStream,
     unread: Bytes,
     trailers: Option<Frame<Bytes>>,
     /// Bytes read from `body` and not yet yielded.
-    owed: u64,
+    buffered: u64,
     failed: bool,
 }
 
-impl<B: Body<Data = Bytes, Error: Into<BoxError>> + Unpin> Guarded<B> {
+impl<B: Body<Data = Bytes, Error: Into<BoxError>> + Unpin> LeakCheckedBody<B> {
     /// `headers` are the request's.
-    pub fn new(watch: Watch, headers: &HeaderMap, body: B) -> Self {
+    pub fn new(check: LeakCheck, headers: &HeaderMap, body: B) -> Self {
         Self {
             body: (!body.is_end_stream()).then_some(body),
-            stream: Stream::body(watch, headers),
+            stream: LeakCheckedStream::body(check, headers),
             unread: Bytes::new(),
             trailers: None,
-            owed: 0,
+            buffered: 0,
             failed: false,
         }
     }
 
-    fn poll(&mut self, cx: &mut Context<'_>) -> Polled {
+    fn poll(&mut self, cx: &mut Context<'_>) -> PollFrame {
         let mut work = 0;
         loop {
             // A whole chunk is searched before any of it is sent, so a small leak sends nothing.
             while !self.unread.is_empty() {
-                if work > TURN {
+                if work > BYTES_PER_POLL {
                     cx.waker().wake_by_ref();
                     return Poll::Pending;
                 }
@@ -53,7 +53,7 @@ impl<B: Body<Data = Bytes, Error: Into<BoxError>> + Unpin> Guarded<B> {
                 self.stream.end();
             }
             if let Some(piece) = self.stream.pop() {
-                self.owed -= piece.len() as u64;
+                self.buffered -= piece.len() as u64;
                 return Poll::Ready(Some(Ok(Frame::data(piece))));
             }
             let Some(body) = &mut self.body else {
@@ -66,12 +66,12 @@ impl<B: Body<Data = Bytes, Error: Into<BoxError>> + Unpin> Guarded<B> {
             }
             match frame.map(Frame::into_data) {
                 Some(Ok(data)) => {
-                    self.owed += data.len() as u64;
+                    self.buffered += data.len() as u64;
                     self.unread = data;
                 }
                 Some(Err(frame)) => {
                     if let Some(trailers) = frame.trailers_ref() {
-                        self.stream.watch.fields(Vec::new(), trailers)?;
+                        self.stream.check.check_headers(Vec::new(), trailers)?;
                     }
                     self.trailers = Some(frame);
                 }
@@ -81,11 +81,11 @@ impl<B: Body<Data = Bytes, Error: Into<BoxError>> + Unpin> Guarded<B> {
     }
 }
 
-impl<B: Body<Data = Bytes, Error: Into<BoxError>> + Unpin> Body for Guarded<B> {
+impl<B: Body<Data = Bytes, Error: Into<BoxError>> + Unpin> Body for LeakCheckedBody<B> {
     type Data = Bytes;
     type Error = BoxError;
 
-    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled {
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> PollFrame {
         if self.failed {
             return Poll::Ready(Some(Err("the upload has failed".into())));
         }
@@ -95,11 +95,13 @@ impl<B: Body<Data = Bytes, Error: Into<BoxError>> + Unpin> Body for Guarded<B> {
     }
 
     fn is_end_stream(&self) -> bool {
-        !self.failed && self.body.is_none() && self.owed == 0 && self.trailers.is_none()
+        !self.failed && self.body.is_none() && self.buffered == 0 && self.trailers.is_none()
     }
 
     fn size_hint(&self) -> SizeHint {
         let rest = (self.body.as_ref()).map_or(Some(0), |body| body.size_hint().exact());
-        rest.map_or_else(SizeHint::new, |rest| SizeHint::with_exact(rest + self.owed))
+        rest.map_or_else(SizeHint::new, |rest| {
+            SizeHint::with_exact(rest + self.buffered)
+        })
     }
 }

@@ -9,24 +9,24 @@ use std::sync::LazyLock;
 use crate::scan::mask::base64_digits;
 
 /// Padding for the start of a text. Matches that begin within this many bytes are not found.
-pub const NOTHING_BEFORE: [u8; 8] = [0; 8];
+pub const START_PADDING: [u8; 8] = [0; 8];
 
 /// The longest match, including the context that must be seen before it.
-pub const REACH: usize = 256;
+pub const MAX_MATCH: usize = 256;
 
 /// The most white space between a PEM header and its key.
 const MAX_GAP: usize = 32;
 
-struct Shape {
+struct KeyFormat {
     name: &'static str,
     prefixes: &'static [&'static str],
-    tail: Tail,
+    tail: KeyAlphabet,
     /// The minimum length of the tail.
     length: usize,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Tail {
+enum KeyAlphabet {
     Capitals,
     Letters,
     Alphanumeric,
@@ -37,47 +37,47 @@ enum Tail {
 }
 
 #[rustfmt::skip]
-const SHAPES: &[Shape] = {
-    use Tail::*;
-    const fn shape(name: &'static str, prefixes: &'static [&'static str], tail: Tail, length: usize) -> Shape {
-        Shape { name, prefixes, tail, length }
+const KEY_FORMATS: &[KeyFormat] = {
+    use KeyAlphabet::*;
+    const fn key_format(name: &'static str, prefixes: &'static [&'static str], tail: KeyAlphabet, length: usize) -> KeyFormat {
+        KeyFormat { name, prefixes, tail, length }
     }
     &[
-        shape("anthropic_key", &["sk-ant-"], Word, 40),
-        shape("aws_access_key", &["AKIA", "ASIA"], Capitals, 16),
-        shape("github_token", &["ghp_", "gho_", "ghu_", "ghr_"], Alphanumeric, 36),
-        shape("github_token", &["ghs_", "github_pat_"], Word, 36),
-        shape("gitlab_token", &["glpat-"], Word, 20),
-        shape("google_api_key", &["AIzaSy"], Word, 33),
-        shape("huggingface_token", &["hf_"], Letters, 34),
-        shape("npm_token", &["npm_"], Alphanumeric, 36),
-        shape("openai_key", &["sk-proj-", "sk-svcacct-", "sk-admin-"], Word, 40),
-        shape("private_key", &["PRIVATE KEY-----", "PRIVATE KEY BLOCK-----"], Pem, 40),
-        shape("pypi_token", &["pypi-AgE"], Word, 50),
-        shape("slack_token", &["xoxb-", "xoxp-", "xoxa-", "xapp-1-"], Word, 32),
-        shape("stripe_key", &["sk_live_", "rk_live_"], Alphanumeric, 24),
-        shape("vault_token", &["hvs.", "hvb."], Word, 24),
+        key_format("anthropic_key", &["sk-ant-"], Word, 40),
+        key_format("aws_access_key", &["AKIA", "ASIA"], Capitals, 16),
+        key_format("github_token", &["ghp_", "gho_", "ghu_", "ghr_"], Alphanumeric, 36),
+        key_format("github_token", &["ghs_", "github_pat_"], Word, 36),
+        key_format("gitlab_token", &["glpat-"], Word, 20),
+        key_format("google_api_key", &["AIzaSy"], Word, 33),
+        key_format("huggingface_token", &["hf_"], Letters, 34),
+        key_format("npm_token", &["npm_"], Alphanumeric, 36),
+        key_format("openai_key", &["sk-proj-", "sk-svcacct-", "sk-admin-"], Word, 40),
+        key_format("private_key", &["PRIVATE KEY-----", "PRIVATE KEY BLOCK-----"], Pem, 40),
+        key_format("pypi_token", &["pypi-AgE"], Word, 50),
+        key_format("slack_token", &["xoxb-", "xoxp-", "xoxa-", "xapp-1-"], Word, 32),
+        key_format("stripe_key", &["sk_live_", "rk_live_"], Alphanumeric, 24),
+        key_format("vault_token", &["hvs.", "hvb."], Word, 24),
     ]
 };
 
 /// One encoding of a prefix.
-struct Anchor {
+struct EncodedPrefix {
     text: Vec<u8>,
-    shape: &'static Shape,
+    key_format: &'static KeyFormat,
     prefix: &'static str,
     /// In base64: how many bytes of its group of three come before the prefix.
     shift: Option<usize>,
 }
 
-struct Index {
-    anchors: Vec<Anchor>,
+struct PrefixIndex {
+    anchors: Vec<EncodedPrefix>,
     /// Indexed by hash: whether `grams` may hold a gram with that hash.
     filter: Box<[bool]>,
     /// Sorted triples of a gram, its anchor's index, and its offset in that anchor's text.
     grams: Vec<(u32, usize, usize)>,
 }
 
-static INDEX: LazyLock<Index> = LazyLock::new(Index::new);
+static INDEX: LazyLock<PrefixIndex> = LazyLock::new(PrefixIndex::new);
 
 const HASH_BITS: u32 = 15;
 
@@ -100,22 +100,22 @@ fn hash(gram: u32) -> usize {
     (gram.wrapping_mul(0x9e37_79b1) >> (32 - HASH_BITS)) as usize
 }
 
-impl Index {
+impl PrefixIndex {
     fn new() -> Self {
         let mut anchors = Vec::new();
-        for shape in SHAPES {
-            for &prefix in shape.prefixes {
-                let spellings = spellings(prefix, shape.tail).into_iter();
-                anchors.extend(spellings.map(|(text, shift)| Anchor {
+        for key_format in KEY_FORMATS {
+            for &prefix in key_format.prefixes {
+                let encodings = encodings(prefix, key_format.tail).into_iter();
+                anchors.extend(encodings.map(|(text, shift)| EncodedPrefix {
                     text,
-                    shape,
+                    key_format,
                     prefix,
                     shift,
                 }));
             }
         }
         let (mut grams, mut filter) = (Vec::new(), vec![false; 1 << HASH_BITS]);
-        for (number, Anchor { text, .. }) in anchors.iter().enumerate() {
+        for (number, EncodedPrefix { text, .. }) in anchors.iter().enumerate() {
             // The dashes that end a PEM header are common elsewhere.
             let end = text.len() - if text.ends_with(b"-----") { 4 } else { 0 };
             for offset in [end - 4, end - 3] {
@@ -150,22 +150,22 @@ impl Index {
         let entries = self.grams.iter().skip(first);
         for &(_, number, offset) in entries.take_while(|entry| entry.0 == gram) {
             if let Some(anchor) = self.anchors.get(number)
-                && at >= offset + NOTHING_BEFORE.len()
+                && at >= offset + START_PADDING.len()
                 && let Some(key) = anchor.key(bytes, at - offset)
-                && !found.contains(&anchor.shape.name)
+                && !found.contains(&anchor.key_format.name)
                 && !(placeholders.iter())
                     .any(|text| memchr::memmem::find(text.as_bytes(), &key).is_some())
             {
-                found.push(anchor.shape.name);
+                found.push(anchor.key_format.name);
             }
         }
     }
 }
 
 /// A prefix in plain and at each shift in base64, each at least four bytes long.
-fn spellings(prefix: &str, tail: Tail) -> Vec<(Vec<u8>, Option<usize>)> {
+fn encodings(prefix: &str, tail: KeyAlphabet) -> Vec<(Vec<u8>, Option<usize>)> {
     let starts: Vec<Vec<u8>> = if prefix.len() < 4 {
-        let next = (0..128).filter(|&byte| tail.holds(byte));
+        let next = (0..128).filter(|&byte| tail.contains(byte));
         next.map(|byte| [prefix.as_bytes(), &[byte]].concat())
             .collect()
     } else {
@@ -183,7 +183,7 @@ fn spellings(prefix: &str, tail: Tail) -> Vec<(Vec<u8>, Option<usize>)> {
     all
 }
 
-impl Anchor {
+impl EncodedPrefix {
     /// The shortest text that matches the format, if this encoding of its prefix is at `start`.
     fn key(&self, bytes: &[u8], start: usize) -> Option<Vec<u8>> {
         if !bytes.get(start..)?.starts_with(&self.text) {
@@ -198,12 +198,12 @@ impl Anchor {
             decoded.clear();
         }
         let start = decoded.len() + shift;
-        let gap = if self.shape.tail == Tail::Pem {
+        let gap = if self.key_format.tail == KeyAlphabet::Pem {
             MAX_GAP
         } else {
             0
         };
-        let most = shift + self.prefix.len() + gap + self.shape.length;
+        let most = shift + self.prefix.len() + gap + self.key_format.length;
         decoded.extend(decode(bytes.get(group..)?, most));
         self.plain_key(&decoded, start).map(Vec::from)
     }
@@ -211,21 +211,21 @@ impl Anchor {
     fn plain_key<'a>(&self, bytes: &'a [u8], start: usize) -> Option<&'a [u8]> {
         let (before, key) = bytes.split_at_checked(start)?;
         let mut rest = key.strip_prefix(self.prefix.as_bytes())?;
-        if self.shape.tail == Tail::Pem {
+        if self.key_format.tail == KeyAlphabet::Pem {
             rest = skip_space(rest, MAX_GAP);
         }
-        let tail = rest.get(..self.shape.length)?;
+        let tail = rest.get(..self.key_format.length)?;
         // A short prefix turns up by chance inside any large encoded file.
         let fits = (self.prefix.len() > 5 || starts_word(before))
-            && tail.iter().all(|&byte| self.shape.tail.holds(byte))
+            && tail.iter().all(|&byte| self.key_format.tail.contains(byte))
             && !tail.iter().all(|byte| b"xX0-_".contains(byte));
         key.get(..key.len() - rest.len() + tail.len())
             .filter(|_| fits)
     }
 }
 
-impl Tail {
-    fn holds(self, byte: u8) -> bool {
+impl KeyAlphabet {
+    fn contains(self, byte: u8) -> bool {
         match self {
             Self::Capitals => byte.is_ascii_uppercase() || byte.is_ascii_digit(),
             Self::Letters => byte.is_ascii_alphabetic(),
@@ -240,7 +240,7 @@ fn starts_word(before: &[u8]) -> bool {
     match before {
         // After an escape, or on a line that a diff removes.
         [.., b'\\', _] | [.., b'%', _, _] | [.., b'\n', b'-'] | [] => true,
-        [.., last] => !Tail::Word.holds(*last),
+        [.., last] => !KeyAlphabet::Word.contains(*last),
     }
 }
 
@@ -257,7 +257,9 @@ fn skip_space(bytes: &[u8], most: usize) -> &[u8] {
 
 /// Decodes about `most` bytes of leading base64, in either alphabet and across lines.
 fn decode(text: &[u8], most: usize) -> Vec<u8> {
-    let mut rest = text.get(..REACH - 2 * NOTHING_BEFORE.len()).unwrap_or(text);
+    let mut rest = text
+        .get(..MAX_MATCH - 2 * START_PADDING.len())
+        .unwrap_or(text);
     let (mut bytes, mut bits, mut count) = (Vec::new(), 0_u32, 0);
     while bytes.len() < most
         && let Some((&digit, after)) = skip_space(rest, 4).split_first()
@@ -283,11 +285,15 @@ fn decode(text: &[u8], most: usize) -> Vec<u8> {
 #[cfg(test)]
 pub fn samples() -> Vec<(&'static str, String)> {
     let mut samples = Vec::new();
-    for shape in SHAPES {
-        let gap = if shape.tail == Tail::Pem { "\\n" } else { "" };
-        let tail: String = ('A'..='W').cycle().take(shape.length).collect();
-        let sample = |prefix| (shape.name, format!("{prefix}{gap}{tail}"));
-        samples.extend(shape.prefixes.iter().map(sample));
+    for key_format in KEY_FORMATS {
+        let gap = if key_format.tail == KeyAlphabet::Pem {
+            "\\n"
+        } else {
+            ""
+        };
+        let tail: String = ('A'..='W').cycle().take(key_format.length).collect();
+        let sample = |prefix| (key_format.name, format!("{prefix}{gap}{tail}"));
+        samples.extend(key_format.prefixes.iter().map(sample));
     }
     samples
 }

@@ -19,8 +19,8 @@ use percent_encoding::percent_decode_str;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-pub use body::Guarded;
-pub use stream::Stream;
+pub use body::LeakCheckedBody;
+pub use stream::LeakCheckedStream;
 
 use crate::common::target::Target;
 use crate::scan::Error;
@@ -37,14 +37,14 @@ pub enum Mode {
 
 /// A finding names the kind of leak, and never holds the value.
 #[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
-pub enum Finding {
+pub enum LeakFinding {
     #[error("it holds a value that must not leave the sandbox, of the kind `{0}`")]
     Leak(&'static str),
     #[error("it cannot be searched for secrets: {0}")]
     Unreadable(&'static str),
 }
 
-impl Finding {
+impl LeakFinding {
     /// `secret`, `canary`, a key format's name, or `unreadable`.
     pub fn kind(self) -> &'static str {
         match self {
@@ -54,7 +54,7 @@ impl Finding {
     }
 }
 
-impl From<Error> for Finding {
+impl From<Error> for LeakFinding {
     fn from(error: Error) -> Self {
         match error {
             Error::Unreadable(why) => Self::Unreadable(why),
@@ -64,37 +64,37 @@ impl From<Error> for Finding {
 }
 
 /// The values to look for, besides the well-known key formats.
-pub struct Guard {
+pub struct LeakGuard {
     pub secrets: Masker,
     pub canaries: Masker,
     /// Placeholders are never a leak, even if they match a key format.
     pub placeholders: Vec<String>,
 }
 
-impl Guard {
+impl LeakGuard {
     /// Searches a short, complete text. Secrets match in any case, since hosts are lowercased.
-    fn whole(&self, bytes: &[u8], found: &mut Vec<&'static str>) {
-        found.extend(self.secrets.finds(bytes).then_some("secret"));
-        found.extend(self.canaries.finds(bytes).then_some("canary"));
-        let padded = [&key_formats::NOTHING_BEFORE, bytes].concat();
+    fn search_complete(&self, bytes: &[u8], found: &mut Vec<&'static str>) {
+        found.extend(self.secrets.finds_secret(bytes).then_some("secret"));
+        found.extend(self.canaries.finds_secret(bytes).then_some("canary"));
+        let padded = [&key_formats::START_PADDING, bytes].concat();
         key_formats::find(&padded, &self.placeholders, found);
     }
 }
 
 /// Checks one request for leaks.
-pub struct Watch {
-    guard: Arc<Guard>,
+pub struct LeakCheck {
+    guard: Arc<LeakGuard>,
     mode: Mode,
-    report: Box<dyn Fn(Finding) + Send + Sync>,
-    reported: Vec<Finding>,
+    report: Box<dyn Fn(LeakFinding) + Send + Sync>,
+    reported: Vec<LeakFinding>,
 }
 
-impl Watch {
+impl LeakCheck {
     /// `report` is called once per finding in either mode. Only `Refuse` also returns an error.
     pub fn new(
-        guard: Arc<Guard>,
+        guard: Arc<LeakGuard>,
         mode: Mode,
-        report: impl Fn(Finding) + Send + Sync + 'static,
+        report: impl Fn(LeakFinding) + Send + Sync + 'static,
     ) -> Self {
         Self {
             guard,
@@ -105,35 +105,35 @@ impl Watch {
     }
 
     /// `headers` are the ones that will be sent, before the gateway's credential is injected.
-    pub fn head(&mut self, target: &Target, headers: &HeaderMap) -> Result<(), Finding> {
+    pub fn check_head(&mut self, target: &Target, headers: &HeaderMap) -> Result<(), LeakFinding> {
         let path = target.path_and_query().as_str();
         let mut text = format!("{} {}{path}\n", target.method(), target.origin()).into_bytes();
         if path.contains('%') {
             text.extend(percent_decode_str(path));
         }
-        self.fields(text, headers)
+        self.check_headers(text, headers)
     }
 
     pub fn has_found(&self) -> bool {
         !self.reported.is_empty()
     }
 
-    fn fields(&mut self, mut text: Vec<u8>, fields: &HeaderMap) -> Result<(), Finding> {
+    fn check_headers(&mut self, mut text: Vec<u8>, fields: &HeaderMap) -> Result<(), LeakFinding> {
         for (name, value) in fields {
             for part in [b"\n", name.as_str().as_bytes(), b"\n", value.as_bytes()] {
                 text.extend_from_slice(part);
             }
         }
         let mut found = Vec::new();
-        self.guard.whole(&text, &mut found);
-        self.leaks(found)
+        self.guard.search_complete(&text, &mut found);
+        self.report_leaks(found)
     }
 
-    fn leaks(&mut self, kinds: Vec<&'static str>) -> Result<(), Finding> {
-        (kinds.into_iter()).try_for_each(|kind| self.note(Finding::Leak(kind)))
+    fn report_leaks(&mut self, kinds: Vec<&'static str>) -> Result<(), LeakFinding> {
+        (kinds.into_iter()).try_for_each(|kind| self.report_finding(LeakFinding::Leak(kind)))
     }
 
-    fn note(&mut self, finding: Finding) -> Result<(), Finding> {
+    fn report_finding(&mut self, finding: LeakFinding) -> Result<(), LeakFinding> {
         if !self.reported.contains(&finding) {
             self.reported.push(finding);
             (self.report)(finding);

@@ -5,15 +5,15 @@
 
 use flate2::Decompress;
 
-use super::Finding;
-use super::search::Search;
+use super::LeakFinding;
+use super::search::LeakScanner;
 use crate::scan::inflate::decompress;
 
-const MALFORMED: Finding = Finding::Unreadable("its git pack is malformed");
+const MALFORMED: LeakFinding = LeakFinding::Unreadable("its git pack is malformed");
 const MAX_OBJECT_HEADER: usize = 64;
 
-pub struct Pack {
-    part: Part,
+pub struct PackDecoder {
+    state: PackState,
     /// An unfinished packet or header.
     pending: Vec<u8>,
     id_length: usize,
@@ -23,7 +23,7 @@ pub struct Pack {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Part {
+enum PackState {
     /// The commands and options, up to and including the pack's header.
     Packets,
     ObjectHeader,
@@ -31,10 +31,10 @@ enum Part {
     Checksum,
 }
 
-impl Pack {
+impl PackDecoder {
     pub fn new() -> Self {
         Self {
-            part: Part::Packets,
+            state: PackState::Packets,
             pending: Vec::new(),
             id_length: 20,
             objects_left: 0,
@@ -43,19 +43,19 @@ impl Pack {
         }
     }
 
-    pub fn feed(&mut self, mut input: &[u8], search: &mut Search) -> Result<(), Finding> {
+    pub fn feed(&mut self, mut input: &[u8], search: &mut LeakScanner) -> Result<(), LeakFinding> {
         while let Some((&byte, rest)) = input.split_first() {
-            input = match self.part {
-                Part::Checksum => break,
-                Part::Object => self.object(input, search)?,
-                Part::Packets => self.packet_byte(byte).map(|()| rest)?,
-                Part::ObjectHeader => self.header_byte(byte).map(|()| rest)?,
+            input = match self.state {
+                PackState::Checksum => break,
+                PackState::Object => self.object(input, search)?,
+                PackState::Packets => self.packet_byte(byte).map(|()| rest)?,
+                PackState::ObjectHeader => self.header_byte(byte).map(|()| rest)?,
             };
         }
         Ok(())
     }
 
-    fn packet_byte(&mut self, byte: u8) -> Result<(), Finding> {
+    fn packet_byte(&mut self, byte: u8) -> Result<(), LeakFinding> {
         self.pending.push(byte);
         match self.pending.split_first_chunk::<4>() {
             Some((b"PACK", &[_, _, _, _, a, b, c, d])) => {
@@ -79,14 +79,14 @@ impl Pack {
 
     fn next_object(&mut self) {
         self.pending.clear();
-        self.part = match self.objects_left {
-            0 => Part::Checksum,
-            _ => Part::ObjectHeader,
+        self.state = match self.objects_left {
+            0 => PackState::Checksum,
+            _ => PackState::ObjectHeader,
         };
     }
 
     /// An object header holds a type, a size and, for a delta, the offset or id of its base.
-    fn header_byte(&mut self, byte: u8) -> Result<(), Finding> {
+    fn header_byte(&mut self, byte: u8) -> Result<(), LeakFinding> {
         self.pending.push(byte);
         let mut number_ends = (1..).zip(&self.pending).filter(|(_, byte)| **byte < 0x80);
         let mut next_end = || number_ends.next().map(|(end, _)| end);
@@ -97,7 +97,7 @@ impl Pack {
             _ => return Err(MALFORMED),
         };
         if length == Some(self.pending.len()) {
-            self.part = Part::Object;
+            self.state = PackState::Object;
             self.zlib.reset(true);
         } else if self.pending.len() > MAX_OBJECT_HEADER {
             return Err(MALFORMED);
@@ -109,8 +109,8 @@ impl Pack {
     fn object<'a>(
         &mut self,
         mut input: &'a [u8],
-        search: &mut Search,
-    ) -> Result<&'a [u8], Finding> {
+        search: &mut LeakScanner,
+    ) -> Result<&'a [u8], LeakFinding> {
         loop {
             let (read, written, ended) =
                 decompress(&mut self.zlib, input, &mut self.output).ok_or(MALFORMED)?;

@@ -2,27 +2,27 @@
 
 use std::sync::Arc;
 
-use super::Guard;
-use super::key_formats::{self, NOTHING_BEFORE, REACH};
-use crate::scan::mask::Scanner;
+use super::LeakGuard;
+use super::key_formats::{self, MAX_MATCH, START_PADDING};
+use crate::scan::mask::SecretScanner;
 
-pub struct Search {
-    guard: Arc<Guard>,
-    secrets: Scanner,
-    canaries: Scanner,
+pub struct LeakScanner {
+    guard: Arc<LeakGuard>,
+    secrets: SecretScanner,
+    canaries: SecretScanner,
     /// The last bytes seen, for keys that straddle chunks.
     recent: Vec<u8>,
     /// The kinds found since this was last emptied.
     pub found: Vec<&'static str>,
 }
 
-impl Search {
-    pub fn new(guard: &Arc<Guard>) -> Self {
+impl LeakScanner {
+    pub fn new(guard: &Arc<LeakGuard>) -> Self {
         Self {
             guard: guard.clone(),
-            secrets: Scanner::new(guard.secrets.clone()),
-            canaries: Scanner::new(guard.canaries.clone()),
-            recent: NOTHING_BEFORE.into(),
+            secrets: SecretScanner::new(guard.secrets.clone()),
+            canaries: SecretScanner::new(guard.canaries.clone()),
+            recent: START_PADDING.into(),
             found: Vec::new(),
         }
     }
@@ -32,8 +32,8 @@ impl Search {
     }
 
     /// No later match can start before this position, except for a PEM header.
-    pub fn settled(&self) -> u64 {
-        self.secrets.settled().min(self.canaries.settled())
+    pub fn clean_until(&self) -> u64 {
+        self.secrets.clean_until().min(self.canaries.clean_until())
     }
 
     /// If `chunk` is the `last` of a message, the next starts afresh.
@@ -51,23 +51,24 @@ impl Search {
         }
         let placeholders = &self.guard.placeholders;
         self.recent
-            .extend_from_slice(chunk.get(..REACH).unwrap_or(chunk));
+            .extend_from_slice(chunk.get(..MAX_MATCH).unwrap_or(chunk));
         key_formats::find(&self.recent, placeholders, &mut self.found);
-        if chunk.len() > REACH {
+        if chunk.len() > MAX_MATCH {
             key_formats::find(chunk, placeholders, &mut self.found);
             self.recent.clear();
             self.recent
-                .extend_from_slice(chunk.split_at(chunk.len() - REACH).1);
+                .extend_from_slice(chunk.split_at(chunk.len() - MAX_MATCH).1);
         }
         if last {
             self.recent.clear();
-            self.recent.extend(NOTHING_BEFORE);
+            self.recent.extend(START_PADDING);
         }
-        self.recent.drain(..self.recent.len().saturating_sub(REACH));
+        self.recent
+            .drain(..self.recent.len().saturating_sub(MAX_MATCH));
     }
 
     /// Searches a message that is not part of the stream, such as a WebSocket control frame.
-    pub fn aside(&mut self, message: &[u8]) {
-        self.guard.whole(message, &mut self.found);
+    pub fn search_standalone(&mut self, message: &[u8]) {
+        self.guard.search_complete(message, &mut self.found);
     }
 }

@@ -6,60 +6,63 @@ use bytes::Bytes;
 use http::HeaderMap;
 use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 
-use super::pack::Pack;
-use super::search::Search;
-use super::websocket::WebSocket;
-use super::{Finding, Mode, Watch};
-use crate::common::message::items;
-use crate::scan::framing::Framing;
-use crate::scan::inflate::{Coding, Inflater};
-use crate::scan::queue::Queue;
+use super::pack::PackDecoder;
+use super::search::LeakScanner;
+use super::websocket::ClientFrameDecoder;
+use super::{LeakCheck, LeakFinding, Mode};
+use crate::common::headers::list_items;
+use crate::scan::framing::MessageFraming;
+use crate::scan::inflate::{ContentCoding, Inflater};
+use crate::scan::queue::HoldbackQueue;
 
 /// The most plain input in one step.
 const PLAIN_STEP: usize = 256 * 1024;
 /// The most compressed input in one step. It can inflate a thousandfold.
 const COMPRESSED_STEP: usize = 4 * 1024;
 /// The most bytes that may be held back while a possible match is unfinished.
-const MAX_WAITING: u64 = 256 * 1024;
+const MAX_HELD_BACK: u64 = 256 * 1024;
 
-pub struct Stream {
-    pub(super) watch: Watch,
-    wrapping: Wrapping,
-    content: Search,
+pub struct LeakCheckedStream {
+    pub(super) check: LeakCheck,
+    decoder: ContentDecoder,
+    content: LeakScanner,
     /// Searches the raw bytes of compressed input, for text outside the compressed parts.
-    outside: Search,
-    queue: Queue,
+    raw: LeakScanner,
+    queue: HoldbackQueue,
     read: u64,
-    marks: VecDeque<Mark>,
+    checkpoints: VecDeque<DecodeCheckpoint>,
 }
 
-enum Wrapping {
-    Plain(Framing),
+enum ContentDecoder {
+    Plain(MessageFraming),
     Coded(Inflater),
-    Pack(Pack),
-    WebSocket(WebSocket),
+    Pack(PackDecoder),
+    WebSocket(ClientFrameDecoder),
     Unknown,
 }
 
 /// The input up to `read` decodes to exactly the content up to `content`.
-struct Mark {
+struct DecodeCheckpoint {
     read: u64,
     content: u64,
 }
 
-impl Stream {
+impl LeakCheckedStream {
     /// For the frames that a client sends after an upgrade.
-    pub fn websocket(watch: Watch) -> Self {
-        Self::new(watch, Wrapping::WebSocket(WebSocket::default()))
+    pub fn websocket(check: LeakCheck) -> Self {
+        Self::new(
+            check,
+            ContentDecoder::WebSocket(ClientFrameDecoder::default()),
+        )
     }
 
-    pub(super) fn body(watch: Watch, headers: &HeaderMap) -> Self {
+    pub(super) fn body(check: LeakCheck, headers: &HeaderMap) -> Self {
         let lower = |bytes: &[u8]| String::from_utf8_lossy(bytes).to_lowercase();
         let media_type = headers
             .get(CONTENT_TYPE)
             .map(|value| lower(value.as_bytes()))
             .unwrap_or_default();
-        let codings: Vec<_> = items(headers, &CONTENT_ENCODING).map(lower).collect();
+        let codings: Vec<_> = list_items(headers, &CONTENT_ENCODING).map(lower).collect();
         let mut codings: Vec<_> = (codings.iter().map(String::as_str))
             .filter(|name| !matches!(*name, "" | "identity"))
             .collect();
@@ -67,31 +70,35 @@ impl Stream {
         if codings == ["aws-chunked"] {
             codings.clear();
         }
-        let wrapping = match (codings.as_slice(), media_type.split(';').next()) {
-            ([], Some("application/x-git-receive-pack-request")) => Wrapping::Pack(Pack::new()),
+        let decoder = match (codings.as_slice(), media_type.split(';').next()) {
+            ([], Some("application/x-git-receive-pack-request")) => {
+                ContentDecoder::Pack(PackDecoder::new())
+            }
             // Connect's streams are framed as gRPC's are.
-            ([], _) => Wrapping::Plain(Framing::of(&media_type.replace("/connect+", "/grpc+"))),
-            (["gzip" | "x-gzip"], _) => Wrapping::Coded(Inflater::new(Coding::Gzip)),
-            (["deflate"], _) => Wrapping::Coded(Inflater::new(Coding::Deflate)),
-            _ => Wrapping::Unknown,
+            ([], _) => ContentDecoder::Plain(MessageFraming::of(
+                &media_type.replace("/connect+", "/grpc+"),
+            )),
+            (["gzip" | "x-gzip"], _) => ContentDecoder::Coded(Inflater::new(ContentCoding::Gzip)),
+            (["deflate"], _) => ContentDecoder::Coded(Inflater::new(ContentCoding::Deflate)),
+            _ => ContentDecoder::Unknown,
         };
-        Self::new(watch, wrapping)
+        Self::new(check, decoder)
     }
 
-    fn new(watch: Watch, wrapping: Wrapping) -> Self {
+    fn new(check: LeakCheck, decoder: ContentDecoder) -> Self {
         Self {
-            content: Search::new(&watch.guard),
-            outside: Search::new(&watch.guard),
-            watch,
-            wrapping,
-            queue: Queue::default(),
+            content: LeakScanner::new(&check.guard),
+            raw: LeakScanner::new(&check.guard),
+            check,
+            decoder,
+            queue: HoldbackQueue::default(),
             read: 0,
-            marks: VecDeque::new(),
+            checkpoints: VecDeque::new(),
         }
     }
 
     /// Takes the next bytes, and returns those that may be sent now. After an error, send nothing.
-    pub fn push(&mut self, mut bytes: Bytes) -> Result<Bytes, Finding> {
+    pub fn push(&mut self, mut bytes: Bytes) -> Result<Bytes, LeakFinding> {
         while !bytes.is_empty() {
             self.step(&mut bytes)?;
         }
@@ -100,7 +107,7 @@ impl Stream {
     }
 
     /// Consumes a bounded prefix of `bytes`, and returns the length of its decoded content.
-    pub(super) fn step(&mut self, bytes: &mut Bytes) -> Result<u64, Finding> {
+    pub(super) fn step(&mut self, bytes: &mut Bytes) -> Result<u64, LeakFinding> {
         let before = self.content.seen();
         let searched = self.search(bytes);
         let (length, clean) = searched.unwrap_or((bytes.len(), 0));
@@ -108,26 +115,26 @@ impl Stream {
         self.read += length as u64;
 
         let mut found = std::mem::take(&mut self.content.found);
-        found.append(&mut self.outside.found);
-        self.watch.leaks(found)?;
+        found.append(&mut self.raw.found);
+        self.check.report_leaks(found)?;
         if let Err(unreadable) = searched {
-            self.watch.note(unreadable)?;
-            self.wrapping = Wrapping::Plain(Framing::of(""));
+            self.check.report_finding(unreadable)?;
+            self.decoder = ContentDecoder::Plain(MessageFraming::of(""));
         }
-        match self.watch.mode {
+        match self.check.mode {
             Mode::Record => self.end(),
             Mode::Refuse => self.queue.release(clean),
         }
-        if self.read - self.queue.released() > MAX_WAITING {
+        if self.read - self.queue.released() > MAX_HELD_BACK {
             let why = "too much of it stands for no content";
-            self.watch.note(Finding::Unreadable(why))?;
+            self.check.report_finding(LeakFinding::Unreadable(why))?;
         }
         Ok(self.content.seen() - before)
     }
 
     /// Releases all held bytes: at the end of the stream they cannot begin a match.
     pub(super) fn end(&mut self) {
-        self.marks.clear();
+        self.checkpoints.clear();
         self.queue.release(self.read);
     }
 
@@ -136,49 +143,57 @@ impl Stream {
     }
 
     /// Returns how much of `bytes` was searched, and the position up to which the input is clean.
-    fn search(&mut self, bytes: &[u8]) -> Result<(usize, u64), Finding> {
+    fn search(&mut self, bytes: &[u8]) -> Result<(usize, u64), LeakFinding> {
         let content = &mut self.content;
         let plain = bytes.get(..PLAIN_STEP).unwrap_or(bytes);
         let compressed = bytes.get(..COMPRESSED_STEP).unwrap_or(bytes);
-        match &mut self.wrapping {
-            Wrapping::Unknown => {
-                return Err(Finding::Unreadable(
+        match &mut self.decoder {
+            ContentDecoder::Unknown => {
+                return Err(LeakFinding::Unreadable(
                     "its Content-Encoding is not gzip or deflate",
                 ));
             }
-            Wrapping::Plain(framing) => {
+            ContentDecoder::Plain(framing) => {
                 // The client may send no more until a finished message has been answered.
                 let message_end = framing.last_end(plain)?.map(|end| self.read + end as u64);
                 content.push(plain, false);
-                return Ok((plain.len(), content.settled().max(message_end.unwrap_or(0))));
+                return Ok((
+                    plain.len(),
+                    content.clean_until().max(message_end.unwrap_or(0)),
+                ));
             }
-            Wrapping::WebSocket(frames) => {
+            ContentDecoder::WebSocket(frames) => {
                 let length = frames.feed(plain, content)?;
-                let clean = if frames.is_midway() {
+                let clean = if frames.has_partial_frame() {
                     0
                 } else {
-                    self.mark(length)
+                    self.checkpoint(length)
                 };
                 return Ok((length, clean));
             }
-            Wrapping::Pack(pack) => pack.feed(compressed, content)?,
-            Wrapping::Coded(inflater) => inflater.each(compressed, |inflated| {
+            ContentDecoder::Pack(pack) => pack.feed(compressed, content)?,
+            ContentDecoder::Coded(inflater) => inflater.inflate_all(compressed, |inflated| {
                 content.push(inflated, false);
-                Ok::<_, Finding>(())
+                Ok::<_, LeakFinding>(())
             })?,
         }
-        self.outside.push(compressed, false);
-        let clean = self.mark(compressed.len()).min(self.outside.settled());
+        self.raw.push(compressed, false);
+        let clean = self
+            .checkpoint(compressed.len())
+            .min(self.raw.clean_until());
         Ok((compressed.len(), clean))
     }
 
     /// Records that `length` more bytes were decoded, and returns the last clean input position.
-    fn mark(&mut self, length: usize) -> u64 {
+    fn checkpoint(&mut self, length: usize) -> u64 {
         let (read, content) = (self.read + length as u64, self.content.seen());
-        self.marks.push_back(Mark { read, content });
-        let settled = self.content.settled();
-        let count = self.marks.partition_point(|mark| mark.content <= settled);
-        self.marks
+        self.checkpoints
+            .push_back(DecodeCheckpoint { read, content });
+        let settled = self.content.clean_until();
+        let count = self
+            .checkpoints
+            .partition_point(|mark| mark.content <= settled);
+        self.checkpoints
             .drain(..count)
             .next_back()
             .map_or(0, |mark| mark.read)

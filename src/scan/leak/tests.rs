@@ -17,10 +17,10 @@ use proptest::prelude::*;
 use super::*;
 use crate::common::secret::Secret;
 use crate::protocols::testing::{drain, frames, gzip, headers, seeded, target};
-use crate::scan::inflate::{Coding, Inflater};
-use crate::scan::mask::Needles;
+use crate::scan::inflate::{ContentCoding, Inflater};
+use crate::scan::mask::SecretPatterns;
 
-type Heard = Arc<Mutex<Vec<&'static str>>>;
+type ReportedKinds = Arc<Mutex<Vec<&'static str>>>;
 
 const GZIP: (&str, &str) = ("content-encoding", "gzip");
 const PUSH: (&str, &str) = ("content-type", "application/x-git-receive-pack-request");
@@ -45,17 +45,21 @@ fn keys() -> Vec<(&'static str, String)> {
     .concat()
 }
 
-fn watch(mode: Mode) -> (Watch, Heard) {
-    let live = |value| Arc::new(ArcSwap::from_pointee(Needles::new(&[Secret::new(value)])));
-    let guard = Guard {
+fn leak_check(mode: Mode) -> (LeakCheck, ReportedKinds) {
+    let live = |value| {
+        Arc::new(ArcSwap::from_pointee(SecretPatterns::new(&[Secret::new(
+            value,
+        )])))
+    };
+    let guard = LeakGuard {
         secrets: Masker::from_iter([live(secret())]),
         canaries: Masker::from_iter([live(canary())]),
         placeholders: vec![placeholder()],
     };
-    let heard = Heard::default();
-    let ear = heard.clone();
-    let report = move |finding: Finding| ear.lock().push(finding.kind());
-    (Watch::new(Arc::new(guard), mode, report), heard)
+    let reported = ReportedKinds::default();
+    let sink = reported.clone();
+    let report = move |finding: LeakFinding| sink.lock().push(finding.kind());
+    (LeakCheck::new(Arc::new(guard), mode, report), reported)
 }
 
 /// Returns the bytes that were sent, and the kinds that were reported.
@@ -65,13 +69,16 @@ fn upload(
     bytes: &[u8],
     size: usize,
 ) -> (Vec<u8>, Vec<&'static str>) {
-    let (watch, heard) = watch(mode);
+    let (leak_check, reported) = leak_check(mode);
     let body = frames(bytes.chunks(size));
-    let (sent, error) = drain(Guarded::new(watch, &headers(pairs), body));
-    let heard = heard.lock().clone();
-    assert_eq!(error.is_some(), mode == Mode::Refuse && !heard.is_empty());
+    let (sent, error) = drain(LeakCheckedBody::new(leak_check, &headers(pairs), body));
+    let reported = reported.lock().clone();
+    assert_eq!(
+        error.is_some(),
+        mode == Mode::Refuse && !reported.is_empty()
+    );
     assert!(bytes.starts_with(&sent) && (error.is_some() || sent == bytes));
-    (sent, heard)
+    (sent, reported)
 }
 
 fn kinds(bytes: impl AsRef<[u8]>) -> Vec<&'static str> {
@@ -158,20 +165,30 @@ fn the_source_is_clean() {
 
 #[test]
 fn the_head_and_the_trailers_are_searched() {
-    let check =
-        |request: &str, fields: &HeaderMap| watch(Mode::Refuse).0.head(&target(request), fields);
+    let check = |request: &str, fields: &HeaderMap| {
+        leak_check(Mode::Refuse)
+            .0
+            .check_head(&target(request), fields)
+    };
     assert_eq!(check("GET /", &headers(&[("a", &placeholder())])), Ok(()));
     let escaped = format!("GET /a?b=%47{}", secret().split_at(1).1);
-    assert_eq!(check(&escaped, &headers(&[])), Err(Finding::Leak("secret")));
+    assert_eq!(
+        check(&escaped, &headers(&[])),
+        Err(LeakFinding::Leak("secret"))
+    );
     let fields = headers(&[(&canary(), "a")]);
-    assert_eq!(check("GET /", &fields), Err(Finding::Leak("canary")));
+    assert_eq!(check("GET /", &fields), Err(LeakFinding::Leak("canary")));
 
     let frames = [Frame::data(Bytes::from("held")), Frame::trailers(fields)];
-    let body = StreamBody::new(futures_util::stream::iter(frames.map(Ok::<_, Finding>)));
-    let (sent, error) = drain(Guarded::new(watch(Mode::Refuse).0, &headers(&[]), body));
+    let body = StreamBody::new(futures_util::stream::iter(frames.map(Ok::<_, LeakFinding>)));
+    let (sent, error) = drain(LeakCheckedBody::new(
+        leak_check(Mode::Refuse).0,
+        &headers(&[]),
+        body,
+    ));
     assert_eq!(
         error.unwrap().downcast_ref(),
-        Some(&Finding::Leak("canary"))
+        Some(&LeakFinding::Leak("canary"))
     );
     assert!(sent.is_empty());
 }
@@ -199,11 +216,11 @@ fn what_cannot_be_read_is_refused_or_recorded() {
 fn a_finished_message_never_waits() {
     let body = frames([&b"\0\0\0\0\x02ab"[..], b"\0\0\0\0\x02cd"]);
     let grpc = headers(&[("content-type", "application/grpc+proto")]);
-    let mut body = Guarded::new(watch(Mode::Refuse).0, &grpc, body);
+    let mut body = LeakCheckedBody::new(leak_check(Mode::Refuse).0, &grpc, body);
     let first = body.frame().now_or_never().unwrap().unwrap().unwrap();
     assert_eq!(first.into_data().unwrap(), "\0\0\0\0\x02ab");
 
-    let mut socket = Stream::websocket(watch(Mode::Refuse).0);
+    let mut socket = LeakCheckedStream::websocket(leak_check(Mode::Refuse).0);
     let finished = [
         frame(0x81, b"ab"),
         frame(0x89, b"ping"),
@@ -217,7 +234,7 @@ fn a_finished_message_never_waits() {
     assert!(sent.starts_with(&finished) && sent.len() <= finished.len() + 6);
     assert_eq!(
         socket.push(frame(0x89, secret().as_bytes()).into()),
-        Err(Finding::Leak("secret"))
+        Err(LeakFinding::Leak("secret"))
     );
 }
 
@@ -232,17 +249,17 @@ proptest! {
     ) {
         let clean = "a b\n".repeat(lines);
         let text = format!("{clean}{key} {clean}");
-        let (sent, heard) = upload(Mode::Refuse, &[], text.as_bytes(), size);
-        prop_assert_eq!(heard, [kind]);
+        let (sent, reported) = upload(Mode::Refuse, &[], text.as_bytes(), size);
+        prop_assert_eq!(reported, [kind]);
         let header = if kind == "private_key" { key.rfind("KEY").unwrap() + 4 } else { 0 };
         prop_assert!(sent.len() <= clean.len() + header);
 
-        let (sent, heard) = upload(Mode::Refuse, &[GZIP], &gzip(text.as_bytes()), size);
-        prop_assert_eq!(heard, [kind]);
+        let (sent, reported) = upload(Mode::Refuse, &[GZIP], &gzip(text.as_bytes()), size);
+        prop_assert_eq!(reported, [kind]);
         let mut inflated = 0;
-        Inflater::new(Coding::Gzip).each(&sent, |bytes| {
+        Inflater::new(ContentCoding::Gzip).inflate_all(&sent, |bytes| {
             inflated += bytes.len();
-            Ok::<_, Finding>(())
+            Ok::<_, LeakFinding>(())
         }).unwrap();
         prop_assert!(inflated <= clean.len() + header);
 
@@ -262,11 +279,11 @@ proptest! {
     fn a_key_is_found_across_websocket_fragments(cut in 1..27_usize, size in 1..200_usize) {
         let (first, key) = (frame(0x82, &[b'a'; 130]), secret().into_bytes());
         let parts = [first.clone(), frame(1, &key[..cut]), frame(0x89, b""), frame(0x80, &key[cut..])];
-        let (mut socket, mut sent) = (Stream::websocket(watch(Mode::Refuse).0), 0);
+        let (mut socket, mut sent) = (LeakCheckedStream::websocket(leak_check(Mode::Refuse).0), 0);
         let pushed = parts.concat().chunks(size).try_for_each(|chunk| {
             socket.push(Bytes::copy_from_slice(chunk)).map(|out| sent += out.len())
         });
-        prop_assert_eq!(pushed, Err(Finding::Leak("secret")));
+        prop_assert_eq!(pushed, Err(LeakFinding::Leak("secret")));
         prop_assert!(sent <= first.len() + 6);
     }
 }

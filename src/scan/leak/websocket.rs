@@ -1,27 +1,27 @@
 //! Unmasks and searches the frames that a client sends on a WebSocket (RFC 6455 §5.3).
 
-use super::Finding;
-use super::search::Search;
+use super::LeakFinding;
+use super::search::LeakScanner;
 use crate::scan::websocket::{FrameHeader, FrameSender};
 
 #[derive(Default)]
-pub struct WebSocket {
+pub struct ClientFrameDecoder {
     /// An unfinished frame header, or an unfinished control frame.
     header: Vec<u8>,
     /// The bytes remaining in a data frame's payload.
-    left: u64,
+    remaining: u64,
     /// The masking key, rotated so that it starts at the next byte.
     key: [u8; 4],
     fin: bool,
 }
 
-impl WebSocket {
+impl ClientFrameDecoder {
     /// Reads at most to the end of a frame, and returns how many bytes it read.
-    pub fn feed(&mut self, input: &[u8], search: &mut Search) -> Result<usize, Finding> {
-        if self.left > 0 {
-            let (payload, _) = input.split_at(self.left.min(input.len() as u64) as usize);
-            self.left -= payload.len() as u64;
-            search.push(&unscramble(payload, self.key), self.fin && self.left == 0);
+    pub fn feed(&mut self, input: &[u8], search: &mut LeakScanner) -> Result<usize, LeakFinding> {
+        if self.remaining > 0 {
+            let (payload, _) = input.split_at(self.remaining.min(input.len() as u64) as usize);
+            self.remaining -= payload.len() as u64;
+            search.push(&unmask(payload, self.key), self.fin && self.remaining == 0);
             self.key.rotate_left(payload.len() % 4);
             return Ok(payload.len());
         }
@@ -32,10 +32,10 @@ impl WebSocket {
             };
             if frame.is_control() {
                 let (_, payload) = self.header.split_at(frame.header_len);
-                search.aside(&unscramble(payload, frame.key));
+                search.search_standalone(&unmask(payload, frame.key));
             } else {
-                (self.left, self.key, self.fin) = (frame.payload_len, frame.key, frame.fin);
-                search.push(&[], self.fin && self.left == 0);
+                (self.remaining, self.key, self.fin) = (frame.payload_len, frame.key, frame.fin);
+                search.push(&[], self.fin && self.remaining == 0);
             }
             self.header.clear();
             return Ok(at + 1);
@@ -44,12 +44,12 @@ impl WebSocket {
     }
 
     /// Whether bytes have been read that are not yet searched.
-    pub fn is_midway(&self) -> bool {
+    pub fn has_partial_frame(&self) -> bool {
         !self.header.is_empty()
     }
 }
 
-fn unscramble(payload: &[u8], key: [u8; 4]) -> Vec<u8> {
+fn unmask(payload: &[u8], key: [u8; 4]) -> Vec<u8> {
     let mut plain = payload.to_vec();
     let (words, rest) = plain.as_chunks_mut::<4>();
     for word in words {

@@ -7,53 +7,53 @@ use bytes::Bytes;
 use http::HeaderMap;
 use http_body::{Body, Frame, SizeHint};
 
-use super::compressed::Compressed;
-use super::plain::Plain;
-use super::{Error, Hits, Masker, count};
+use super::compressed::CompressedScanner;
+use super::plain::PlainMasker;
+use super::{EchoCounter, Error, Masker, count_echoes};
 use crate::common::body::BoxError;
 
-pub struct Masked<B> {
+pub struct MaskedBody<B> {
     inner: B,
     /// Absent if the host has no secrets.
-    guard: Option<Box<Guard>>,
+    masking: Option<Box<BodyMasker>>,
 }
 
-pub(super) struct Guard {
+pub(super) struct BodyMasker {
     masker: Masker,
-    hits: Hits,
-    filter: Filter,
+    hits: EchoCounter,
+    filter: BodyFilter,
     /// The bytes remaining in a body of known length.
     expected: Option<u64>,
     /// Bytes read from the origin and not yet yielded.
-    owed: u64,
+    buffered: u64,
     trailers: Option<HeaderMap>,
-    origin: Origin,
+    origin: OriginState,
 }
 
-pub(super) enum Filter {
-    Plain(Plain),
-    Compressed(Box<Compressed>),
+pub(super) enum BodyFilter {
+    Plain(PlainMasker),
+    Compressed(Box<CompressedScanner>),
     /// A whole body that has been searched already.
     Searched(Bytes),
 }
 
 #[derive(PartialEq)]
-enum Origin {
+enum OriginState {
     Open,
     Ended,
     Failed,
 }
 
-impl<B> Masked<B> {
-    pub(super) fn new(inner: B, guard: Option<Guard>) -> Self {
+impl<B> MaskedBody<B> {
+    pub(super) fn new(inner: B, masking: Option<BodyMasker>) -> Self {
         Self {
             inner,
-            guard: guard.map(Box::new),
+            masking: masking.map(Box::new),
         }
     }
 }
 
-impl<B: Body<Data = Bytes, Error: Into<BoxError>> + Unpin> Body for Masked<B> {
+impl<B: Body<Data = Bytes, Error: Into<BoxError>> + Unpin> Body for MaskedBody<B> {
     type Data = Bytes;
     type Error = Error;
 
@@ -61,63 +61,68 @@ impl<B: Body<Data = Bytes, Error: Into<BoxError>> + Unpin> Body for Masked<B> {
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, Error>>> {
-        let Self { inner, guard } = self.get_mut();
-        let Some(guard) = guard else {
+        let Self { inner, masking } = self.get_mut();
+        let Some(masking) = masking else {
             return Pin::new(inner).poll_frame(cx).map_err(Error::body);
         };
-        let next = ready!(guard.poll_next(inner, cx));
+        let next = ready!(masking.poll_next(inner, cx));
         if let Err(error) = &next {
-            count(&guard.hits, matches!(error, Error::Echo).into());
-            guard.origin = Origin::Failed;
+            count_echoes(&masking.hits, matches!(error, Error::Echo).into());
+            masking.origin = OriginState::Failed;
         }
         Poll::Ready(next.transpose())
     }
 
     fn is_end_stream(&self) -> bool {
-        let Some(guard) = &self.guard else {
+        let Some(masking) = &self.masking else {
             return self.inner.is_end_stream();
         };
-        let ended = match guard.origin {
-            Origin::Open => self.inner.is_end_stream(),
-            Origin::Ended => true,
-            Origin::Failed => false,
+        let ended = match masking.origin {
+            OriginState::Open => self.inner.is_end_stream(),
+            OriginState::Ended => true,
+            OriginState::Failed => false,
         };
-        ended && guard.owed == 0 && guard.trailers.is_none()
+        ended && masking.buffered == 0 && masking.trailers.is_none()
     }
 
     fn size_hint(&self) -> SizeHint {
-        let Some(guard) = &self.guard else {
+        let Some(masking) = &self.masking else {
             return self.inner.size_hint();
         };
-        let to_come = match guard.origin {
-            Origin::Open => self.inner.size_hint(),
+        let to_come = match masking.origin {
+            OriginState::Open => self.inner.size_hint(),
             // Given an exact size, HTTP/1 would use no chunks and so lose the trailers.
-            Origin::Ended if guard.trailers.is_none() => SizeHint::with_exact(0),
-            Origin::Ended | Origin::Failed => SizeHint::new(),
+            OriginState::Ended if masking.trailers.is_none() => SizeHint::with_exact(0),
+            OriginState::Ended | OriginState::Failed => SizeHint::new(),
         };
         let mut hint = SizeHint::new();
-        hint.set_lower(to_come.lower().saturating_add(guard.owed));
+        hint.set_lower(to_come.lower().saturating_add(masking.buffered));
         if let Some(upper) = to_come.upper() {
-            hint.set_upper(upper.saturating_add(guard.owed));
+            hint.set_upper(upper.saturating_add(masking.buffered));
         }
         hint
     }
 }
 
-impl Guard {
-    pub fn new(masker: Masker, hits: Hits, filter: Filter, expected: Option<u64>) -> Self {
-        let owed = match &filter {
-            Filter::Searched(body) => body.len() as u64,
-            Filter::Plain(_) | Filter::Compressed(_) => 0,
+impl BodyMasker {
+    pub fn new(
+        masker: Masker,
+        hits: EchoCounter,
+        filter: BodyFilter,
+        expected: Option<u64>,
+    ) -> Self {
+        let buffered = match &filter {
+            BodyFilter::Searched(body) => body.len() as u64,
+            BodyFilter::Plain(_) | BodyFilter::Compressed(_) => 0,
         };
         Self {
             masker,
             hits,
             filter,
             expected,
-            owed,
+            buffered,
             trailers: None,
-            origin: Origin::Open,
+            origin: OriginState::Open,
         }
     }
 
@@ -126,16 +131,16 @@ impl Guard {
         inner: &mut B,
         cx: &mut Context<'_>,
     ) -> Poll<Result<Option<Frame<Bytes>>, Error>> {
-        if self.origin == Origin::Failed {
+        if self.origin == OriginState::Failed {
             return Poll::Ready(Err(Error::Unreadable("it has already failed")));
         }
         loop {
             let piece = match &mut self.filter {
-                Filter::Plain(plain) => plain.pop(),
-                Filter::Searched(body) => {
+                BodyFilter::Plain(plain) => plain.pop(),
+                BodyFilter::Searched(body) => {
                     Some(std::mem::take(body)).filter(|body| !body.is_empty())
                 }
-                Filter::Compressed(compressed) => match compressed.pop() {
+                BodyFilter::Compressed(compressed) => match compressed.pop() {
                     Some(piece) => Some(piece),
                     None if compressed.work()? => compressed.pop(),
                     None => {
@@ -145,10 +150,10 @@ impl Guard {
                 },
             };
             if let Some(piece) = piece {
-                self.owed -= piece.len() as u64;
+                self.buffered -= piece.len() as u64;
                 return Poll::Ready(Ok(Some(Frame::data(piece))));
             }
-            if self.origin == Origin::Ended {
+            if self.origin == OriginState::Ended {
                 return Poll::Ready(Ok(self.trailers.take().map(Frame::trailers)));
             }
             let frame = ready!(Pin::new(&mut *inner).poll_frame(cx)).transpose();
@@ -164,24 +169,24 @@ impl Guard {
 
     pub fn push(&mut self, chunk: Bytes, last: bool) -> Result<(), Error> {
         let length = chunk.len() as u64;
-        self.owed += length;
+        self.buffered += length;
         self.expected = self
             .expected
             .and_then(|expected| expected.checked_sub(length));
         let last = last || self.expected == Some(0);
         match &mut self.filter {
-            Filter::Plain(plain) => plain.push(chunk, last, &self.hits)?,
-            Filter::Compressed(compressed) => compressed.push(chunk, last),
-            Filter::Searched(_) => return Err(Error::Unreadable("it goes on after its end")),
+            BodyFilter::Plain(plain) => plain.push(chunk, last, &self.hits)?,
+            BodyFilter::Compressed(compressed) => compressed.push(chunk, last),
+            BodyFilter::Searched(_) => return Err(Error::Unreadable("it goes on after its end")),
         }
         Ok(())
     }
 
     pub fn end(&mut self, mut trailers: Option<HeaderMap>) {
         if let Some(trailers) = &mut trailers {
-            self.masker.fields(trailers, &self.hits);
+            self.masker.mask_headers(trailers, &self.hits);
         }
         self.trailers = trailers;
-        self.origin = Origin::Ended;
+        self.origin = OriginState::Ended;
     }
 }

@@ -8,7 +8,7 @@ pub const MAX_HELD: usize = 16 * 1024;
 
 /// The characters that count as secret-like, from the fewest to the most.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Class {
+pub enum CharClass {
     /// Visible ASCII, apart from what closes a string, a tag or a JSON message. API keys fit here.
     #[default]
     Token,
@@ -18,28 +18,28 @@ pub enum Class {
     Line,
 }
 
-impl Class {
+impl CharClass {
     /// The narrowest class that holds all of `bytes`.
     pub fn of(bytes: &[u8]) -> Option<Self> {
         [Self::Token, Self::Phrase, Self::Line]
             .into_iter()
-            .find(|class| class.holds_all(bytes))
+            .find(|class| class.contains_all(bytes))
     }
 
     /// The number of trailing bytes that are in this class.
     pub fn trailing_run(self, bytes: &[u8]) -> usize {
         let mut run = 0;
         for block in bytes.rchunks(64) {
-            if !self.holds_all(block) {
+            if !self.contains_all(block) {
                 let from_end = block.iter().rev();
-                return run + from_end.take_while(|&&b| self.holds_all(&[b])).count();
+                return run + from_end.take_while(|&&b| self.contains_all(&[b])).count();
             }
             run += block.len();
         }
         run
     }
 
-    fn holds_all(self, bytes: &[u8]) -> bool {
+    fn contains_all(self, bytes: &[u8]) -> bool {
         // No branches and no early exit, so that these loops are vectorised.
         let text = |b: u8| (b >= b' ') | (b == b'\t');
         let open = |b: u8| (b != b'}') & (b != b']');

@@ -5,50 +5,50 @@ use std::collections::VecDeque;
 
 use bytes::{Buf, Bytes};
 
-use super::scanner::Scanner;
-use super::{Error, MAX_WAITING, Masker};
-use crate::scan::inflate::{Coding, Inflater};
-use crate::scan::queue::Queue;
+use super::scanner::SecretScanner;
+use super::{Error, MAX_HELD_BACK, Masker};
+use crate::scan::inflate::{ContentCoding, Inflater};
+use crate::scan::queue::HoldbackQueue;
 
 /// The most input between two marks.
 const SLICE: usize = 8 * 1024;
 const OUTPUT: usize = 16 * 1024;
 /// How many inflate steps run before yielding to other tasks.
-const TURN: usize = 32;
+const STEPS_PER_POLL: usize = 32;
 /// The marker that a compressor writes when it flushes an event.
 const FLUSH: &[u8] = &[0, 0, 0xff, 0xff];
 
-pub struct Compressed {
+pub struct CompressedScanner {
     inflater: Inflater,
     output: Vec<u8>,
-    inflated: Scanner,
+    inflated: SecretScanner,
     /// Searches the compressed bytes, for gzip's header fields and for trailing bytes.
-    raw: Scanner,
-    queue: Queue,
+    raw: SecretScanner,
+    queue: HoldbackQueue,
     unread: Bytes,
     /// The rest of the slice that is being inflated.
     slice: Option<Bytes>,
-    marks: VecDeque<Mark>,
+    checkpoints: VecDeque<InflateCheckpoint>,
     last: bool,
 }
 
 /// The input up to `raw` inflates to exactly the output up to `inflated`.
-struct Mark {
+struct InflateCheckpoint {
     raw: u64,
     inflated: u64,
 }
 
-impl Compressed {
-    pub fn new(masker: Masker, coding: Coding) -> Self {
+impl CompressedScanner {
+    pub fn new(masker: Masker, coding: ContentCoding) -> Self {
         Self {
             inflater: Inflater::new(coding),
             output: vec![0; OUTPUT],
-            inflated: Scanner::new(masker.clone()),
-            raw: Scanner::new(masker),
-            queue: Queue::default(),
+            inflated: SecretScanner::new(masker.clone()),
+            raw: SecretScanner::new(masker),
+            queue: HoldbackQueue::default(),
             unread: Bytes::new(),
             slice: None,
-            marks: VecDeque::new(),
+            checkpoints: VecDeque::new(),
             last: false,
         }
     }
@@ -66,7 +66,7 @@ impl Compressed {
 
     /// Does a bounded amount of work, and returns whether all input has been processed.
     pub fn work(&mut self) -> Result<bool, Error> {
-        for _ in 0..TURN {
+        for _ in 0..STEPS_PER_POLL {
             let mut slice = match self.slice.take() {
                 Some(slice) => slice,
                 None if self.unread.is_empty() => {
@@ -80,9 +80,9 @@ impl Compressed {
             let (read, written) = self.inflater.step(&slice, &mut self.output)?;
             slice.advance(read);
             let output = self.output.get(..written).unwrap_or_default();
-            clean(&mut self.inflated, output)?;
+            ensure_clean(&mut self.inflated, output)?;
             if slice.is_empty() && written == 0 {
-                self.mark()?;
+                self.checkpoint()?;
             } else {
                 self.slice = Some(slice);
             }
@@ -95,27 +95,32 @@ impl Compressed {
         let most = self.unread.get(..SLICE).unwrap_or(&self.unread);
         let length = memchr::memmem::find(most, FLUSH).map_or(most.len(), |at| at + FLUSH.len());
         let slice = self.unread.split_to(length);
-        clean(&mut self.raw, &slice)?;
+        ensure_clean(&mut self.raw, &slice)?;
         Ok(slice)
     }
 
-    fn mark(&mut self) -> Result<(), Error> {
+    fn checkpoint(&mut self) -> Result<(), Error> {
         let inflated = self.inflated.seen();
         let raw = if self.inflater.in_clear_text() {
-            self.raw.settled()
+            self.raw.clean_until()
         } else {
             self.raw.seen()
         };
-        if (self.marks.back()).is_some_and(|mark| mark.inflated == inflated) {
-            self.marks.pop_back();
+        if (self.checkpoints.back()).is_some_and(|mark| mark.inflated == inflated) {
+            self.checkpoints.pop_back();
         }
-        self.marks.push_back(Mark { raw, inflated });
-        let settled = self.inflated.settled();
-        while let Some(mark) = self.marks.front().filter(|mark| mark.inflated <= settled) {
+        self.checkpoints
+            .push_back(InflateCheckpoint { raw, inflated });
+        let settled = self.inflated.clean_until();
+        while let Some(mark) = self
+            .checkpoints
+            .front()
+            .filter(|mark| mark.inflated <= settled)
+        {
             self.queue.release(mark.raw);
-            self.marks.pop_front();
+            self.checkpoints.pop_front();
         }
-        if self.raw.seen() - self.queue.released() > MAX_WAITING as u64 {
+        if self.raw.seen() - self.queue.released() > MAX_HELD_BACK as u64 {
             return Err(Error::Unreadable(
                 "too much compressed data inflates to nothing",
             ));
@@ -124,7 +129,7 @@ impl Compressed {
     }
 }
 
-fn clean(scanner: &mut Scanner, bytes: &[u8]) -> Result<(), Error> {
+fn ensure_clean(scanner: &mut SecretScanner, bytes: &[u8]) -> Result<(), Error> {
     if bytes.is_empty() || scanner.scan(bytes, false).count == 0 {
         Ok(())
     } else {

@@ -4,7 +4,7 @@ use base64::Engine;
 use base64::engine::general_purpose::{STANDARD_NO_PAD, URL_SAFE_NO_PAD};
 use secrecy::zeroize::Zeroizing;
 
-use super::char_class::{Class, MAX_HELD};
+use super::char_class::{CharClass, MAX_HELD};
 use crate::common::secret::Secret;
 
 const MIN_VALUE: usize = 4;
@@ -18,12 +18,12 @@ const URL_KEPT: [&str; 6] = ["", "~", "*", "!*()", "~!*'()", "~$&+=:@"];
 
 /// For each JSON encoder: the ASCII characters that it writes as `\uXXXX`, whether it also escapes
 /// all non-ASCII characters, and the case of its hex digits.
-const JSON_STYLES: [(&str, bool, Hex); 5] = [
-    ("", false, Hex::Lower),
-    ("", true, Hex::Lower),         // Python, PHP
-    ("<>&", false, Hex::Lower),     // Go
-    ("<>&='", false, Hex::Lower),   // Gson
-    ("<>&'+`\"", true, Hex::Upper), // .NET
+const JSON_STYLES: [(&str, bool, HexCase); 5] = [
+    ("", false, HexCase::Lower),
+    ("", true, HexCase::Lower),         // Python, PHP
+    ("<>&", false, HexCase::Lower),     // Go
+    ("<>&='", false, HexCase::Lower),   // Gson
+    ("<>&'+`\"", true, HexCase::Upper), // .NET
 ];
 
 /// The entities that HTML escapers write besides `&amp;`, `&lt;` and `&gt;`.
@@ -37,7 +37,7 @@ const HTML_STYLES: [&[(char, &str)]; 7] = [
     &[('"', "&quot;"), ('\'', "&#39;"), ('/', "&#47;")], // Tomcat
 ];
 
-pub struct Form {
+pub struct EncodedForm {
     pub bytes: Zeroizing<Vec<u8>>,
     /// Whether the base64 digit just before this form holds some of the value's bits.
     pub digit_before: bool,
@@ -46,18 +46,18 @@ pub struct Form {
 }
 
 #[derive(Clone, Copy)]
-enum Hex {
+enum HexCase {
     Lower,
     Upper,
 }
 
 /// Why a value cannot be masked reliably, if so. The reason never quotes the value.
 #[expect(clippy::disallowed_methods, reason = "checked for masking")]
-pub fn unmaskable(value: &Secret) -> Option<&'static str> {
+pub fn why_unmaskable(value: &Secret) -> Option<&'static str> {
     let text = value.expose();
     if text.len() < MIN_VALUE {
         Some("it is shorter than 4 bytes, so masking it would garble ordinary replies")
-    } else if Class::of(text.as_bytes()).is_none() {
+    } else if CharClass::of(text.as_bytes()).is_none() {
         Some("it holds a line break or another control character")
     } else if text.len() >= MAX_HELD || of(value).iter().any(|form| form.bytes.len() >= MAX_HELD) {
         Some("it takes 16 KiB or more once encoded")
@@ -68,13 +68,13 @@ pub fn unmaskable(value: &Secret) -> Option<&'static str> {
 
 /// The distinct encodings of a value. None of them is empty.
 #[expect(clippy::disallowed_methods, reason = "searched for in replies")]
-pub fn of(value: &Secret) -> Vec<Form> {
+pub fn of(value: &Secret) -> Vec<EncodedForm> {
     let value = value.expose();
-    let mut forms: Vec<Form> = Vec::new();
+    let mut forms: Vec<EncodedForm> = Vec::new();
     let mut add = |bytes: Vec<u8>, digit_before, digit_after| {
         let bytes = Zeroizing::new(bytes);
         if !bytes.is_empty() && forms.iter().all(|form| form.bytes != bytes) {
-            forms.push(Form {
+            forms.push(EncodedForm {
                 bytes,
                 digit_before,
                 digit_after,
@@ -86,7 +86,7 @@ pub fn of(value: &Secret) -> Vec<Form> {
     if !value.bytes().all(never_escaped) {
         for slash in [false, true] {
             for kept in URL_KEPT {
-                for hex in [Hex::Lower, Hex::Upper] {
+                for hex in [HexCase::Lower, HexCase::Upper] {
                     for plus in [false, true] {
                         add(url(value, kept, slash, plus, hex), false, false);
                     }
@@ -100,9 +100,9 @@ pub fn of(value: &Secret) -> Vec<Form> {
         let twice = |encode: &dyn Fn(&str) -> Vec<u8>| {
             encode(&String::from_utf8_lossy(&Zeroizing::new(encode(value))))
         };
-        let in_url = twice(&|text| url(text, "~", false, false, Hex::Upper));
-        let in_json =
-            [false, true].map(|slash| twice(&|text| json(text, ("", false, Hex::Lower), slash)));
+        let in_url = twice(&|text| url(text, "~", false, false, HexCase::Upper));
+        let in_json = [false, true]
+            .map(|slash| twice(&|text| json(text, ("", false, HexCase::Lower), slash)));
         let in_html = HTML_STYLES.map(|style| html(value, style));
         for form in [in_url].into_iter().chain(in_json).chain(in_html) {
             if form.len() < MAX_HELD {
@@ -136,7 +136,7 @@ fn never_escaped(byte: u8) -> bool {
     byte.is_ascii_alphanumeric() || b"-._".contains(&byte)
 }
 
-fn url(value: &str, kept: &str, keep_slash: bool, plus: bool, hex: Hex) -> Vec<u8> {
+fn url(value: &str, kept: &str, keep_slash: bool, plus: bool, hex: HexCase) -> Vec<u8> {
     let mut out = Vec::with_capacity(value.len() * 3);
     for byte in value.bytes() {
         match byte {
@@ -153,7 +153,7 @@ fn url(value: &str, kept: &str, keep_slash: bool, plus: bool, hex: Hex) -> Vec<u
     out
 }
 
-fn json(value: &str, (escaped, ascii, hex): (&str, bool, Hex), escape_slash: bool) -> Vec<u8> {
+fn json(value: &str, (escaped, ascii, hex): (&str, bool, HexCase), escape_slash: bool) -> Vec<u8> {
     let mut out = Vec::with_capacity(value.len());
     for c in value.chars() {
         match c {
@@ -186,7 +186,7 @@ fn html(value: &str, style: &[(char, &str)]) -> Vec<u8> {
     out
 }
 
-impl Hex {
+impl HexCase {
     fn digits(self, byte: u8) -> [u8; 2] {
         [byte >> 4, byte & 15].map(|digit| match (digit, self) {
             (0..10, _) => b'0' + digit,

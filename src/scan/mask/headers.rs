@@ -10,47 +10,49 @@ use http::response::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 use hyper::ext::ReasonPhrase;
 
-use super::patterns::Case;
-use super::{Hits, Masker, Needles};
-use crate::common::message::items;
-use crate::scan::inflate::Coding;
+use super::patterns::LetterCase;
+use super::{EchoCounter, Masker, SecretPatterns};
+use crate::common::headers::list_items;
+use crate::scan::inflate::ContentCoding;
 
 const IDENTITY: HeaderValue = HeaderValue::from_static("identity");
 
 impl Masker {
-    pub(super) fn head(&self, head: &mut Parts, hits: &Hits) {
+    pub(super) fn mask_head(&self, head: &mut Parts, hits: &EchoCounter) {
         let reason = head.extensions.get::<ReasonPhrase>();
         if let Some(masked) =
-            reason.and_then(|reason| self.whole(reason.as_bytes(), Case::Exact, hits))
+            reason.and_then(|reason| self.mask_complete(reason.as_bytes(), LetterCase::Exact, hits))
         {
             head.extensions.remove::<ReasonPhrase>();
             if let Ok(reason) = ReasonPhrase::try_from(masked) {
                 head.extensions.insert(reason);
             }
         }
-        self.fields(&mut head.headers, hits);
+        self.mask_headers(&mut head.headers, hits);
     }
 
     /// Masks headers or trailers.
-    pub(super) fn fields(&self, fields: &mut HeaderMap, hits: &Hits) {
-        let has_any = |needles: &Needles| {
+    pub(super) fn mask_headers(&self, fields: &mut HeaderMap, hits: &EchoCounter) {
+        let has_any = |patterns: &SecretPatterns| {
             fields.iter().any(|(name, value)| {
-                needles.occur_in(name.as_ref(), Case::Ignore)
-                    || needles.occur_in(value.as_bytes(), Case::Exact)
+                patterns.occur_in(name.as_ref(), LetterCase::Ignore)
+                    || patterns.occur_in(value.as_bytes(), LetterCase::Exact)
             })
         };
         if !self.secrets().any(|live| has_any(&live.load())) {
             return;
         }
         for value in fields.values_mut() {
-            if let Some(masked) = self.whole(value.as_bytes(), Case::Exact, hits) {
+            if let Some(masked) = self.mask_complete(value.as_bytes(), LetterCase::Exact, hits) {
                 *value = HeaderValue::from_bytes(&masked).unwrap_or(HeaderValue::from_static("*"));
             }
         }
         // Names are in lower case here, but are sent on as the origin spelt them.
         let mut renamed = Vec::new();
         for name in fields.keys() {
-            if let Some(masked) = self.whole(name.as_str().as_bytes(), Case::Ignore, hits) {
+            if let Some(masked) =
+                self.mask_complete(name.as_str().as_bytes(), LetterCase::Ignore, hits)
+            {
                 renamed.push((name.clone(), HeaderName::from_bytes(&masked)));
             }
         }
@@ -65,7 +67,7 @@ impl Masker {
 }
 
 /// Narrows the encodings that a request accepts to those that can be decoded here.
-pub fn accept_readable(request: &mut HeaderMap) {
+pub fn accept_searchable_encodings(request: &mut HeaderMap) {
     request.remove(SEC_WEBSOCKET_EXTENSIONS);
     if request.contains_key("grpc-accept-encoding") {
         request.insert("grpc-accept-encoding", IDENTITY);
@@ -89,7 +91,7 @@ pub fn accept_readable(request: &mut HeaderMap) {
 }
 
 /// How a response's body is compressed, or why it cannot be read.
-pub fn coding(head: &Parts) -> Result<Option<Coding>, &'static str> {
+pub fn coding(head: &Parts) -> Result<Option<ContentCoding>, &'static str> {
     let mut transfer = list(&head.headers, TRANSFER_ENCODING);
     let is_other = |item: &[u8]| !item.eq_ignore_ascii_case(b"chunked");
     if transfer.next().is_some_and(is_other) || transfer.next().is_some() {
@@ -127,7 +129,7 @@ pub fn media_type(headers: &HeaderMap) -> Cow<'_, str> {
 }
 
 /// Drops the fields that describe a body as it was before it was decoded and masked.
-pub fn forget_encoded_body(fields: &mut HeaderMap) {
+pub fn remove_encoding_headers(fields: &mut HeaderMap) {
     for name in [
         "content-encoding",
         "content-length",
@@ -137,10 +139,10 @@ pub fn forget_encoded_body(fields: &mut HeaderMap) {
     ] {
         fields.remove(name);
     }
-    forget_checksums(fields);
+    remove_checksums(fields);
 }
 
-pub fn forget_checksums(fields: &mut HeaderMap) {
+pub fn remove_checksums(fields: &mut HeaderMap) {
     const STALE: [&str; 6] = [
         "content-md5",
         "digest",
@@ -166,12 +168,12 @@ fn is_readable(item: &[u8]) -> bool {
     name.eq_ignore_ascii_case(b"identity") || coding_named(name).is_some()
 }
 
-fn coding_named(name: &[u8]) -> Option<Coding> {
+fn coding_named(name: &[u8]) -> Option<ContentCoding> {
     if name.eq_ignore_ascii_case(b"gzip") || name.eq_ignore_ascii_case(b"x-gzip") {
-        Some(Coding::Gzip)
+        Some(ContentCoding::Gzip)
     } else {
         name.eq_ignore_ascii_case(b"deflate")
-            .then_some(Coding::Deflate)
+            .then_some(ContentCoding::Deflate)
     }
 }
 
@@ -183,5 +185,5 @@ fn without_parameters(item: &[u8]) -> &[u8] {
 }
 
 fn list(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &[u8]> {
-    items(headers, &name).filter(|item| !item.is_empty())
+    list_items(headers, &name).filter(|item| !item.is_empty())
 }

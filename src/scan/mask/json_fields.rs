@@ -17,13 +17,13 @@ const MAX_DEPTH: usize = 256;
 
 /// Each name is a key, or `parent.key` for a key of the object that has the key `parent`.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct FieldNames {
+pub struct MaskedFieldNames {
     names: Arc<[String]>,
     /// How many of the first names come from the policy itself. The rest come from a preset.
     own: usize,
 }
 
-impl FieldNames {
+impl MaskedFieldNames {
     pub fn new(names: Vec<String>, own: usize) -> Self {
         let names = names.into();
         Self { names, own }
@@ -31,7 +31,7 @@ impl FieldNames {
 
     /// The names to mask in a response of this type. A preset's API labels its JSON, so any other
     /// response is a file, which must not change. A policy's own API may send JSON as text.
-    pub fn for_reply(&self, media_type: &str) -> Option<Self> {
+    pub fn for_response(&self, media_type: &str) -> Option<Self> {
         if is_json(media_type) {
             return Some(self.clone());
         }
@@ -43,7 +43,7 @@ impl FieldNames {
     }
 }
 
-impl Deref for FieldNames {
+impl Deref for MaskedFieldNames {
     type Target = [String];
 
     fn deref(&self) -> &[String] {
@@ -62,11 +62,11 @@ fn is_json(media_type: &str) -> bool {
         || (subtype.ends_with("+json") && !is_file)
 }
 
-pub struct Fields {
-    names: FieldNames,
+pub struct JsonFieldMasker {
+    names: MaskedFieldNames,
     depth: usize,
-    open: Vec<Container>,
-    string: Option<Text>,
+    open: Vec<JsonContainer>,
+    string: Option<JsonString>,
     escaped: bool,
     /// The last string, still escaped. It is a key if a colon follows.
     key: Vec<u8>,
@@ -75,20 +75,20 @@ pub struct Fields {
     masked_from: Option<usize>,
 }
 
-struct Container {
+struct JsonContainer {
     is_array: bool,
     /// The container's key. An item of an array has the array's key.
     key: Vec<u8>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Text {
+enum JsonString {
     Shown,
     Masked,
 }
 
-impl Fields {
-    pub fn new(names: FieldNames) -> Self {
+impl JsonFieldMasker {
+    pub fn new(names: MaskedFieldNames) -> Self {
         Self {
             names,
             depth: 0,
@@ -117,7 +117,7 @@ impl Fields {
             };
             let (length, ends) = self.string_part(rest);
             let part = at..at + length;
-            if text == Text::Shown {
+            if text == JsonString::Shown {
                 let room = (MAX_KEY + 1).saturating_sub(self.key.len());
                 self.key.extend(rest.iter().take(length.min(room)));
             } else if let Some(part) = copy.get_or_insert_with(|| bytes.to_vec()).get_mut(part) {
@@ -166,7 +166,11 @@ impl Fields {
                     Some(_) => is_value || is_item,
                     None => is_value && self.is_named(),
                 };
-                self.string = Some(if is_masked { Text::Masked } else { Text::Shown });
+                self.string = Some(if is_masked {
+                    JsonString::Masked
+                } else {
+                    JsonString::Shown
+                });
                 self.key.clear();
             }
             b'{' | b'[' => {
@@ -180,7 +184,7 @@ impl Fields {
                 self.depth += 1;
                 if self.depth <= MAX_DEPTH {
                     let is_array = byte == b'[';
-                    self.open.push(Container { is_array, key });
+                    self.open.push(JsonContainer { is_array, key });
                 }
             }
             b'}' | b']' => {
@@ -212,7 +216,7 @@ fn unescaped(key: &[u8]) -> Cow<'_, [u8]> {
     decoded.map_or(key.into(), |key| key.into_bytes().into())
 }
 
-impl Rewrite for Fields {
+impl Rewrite for JsonFieldMasker {
     const KEEPS_LENGTH: bool = true;
 
     fn push(&mut self, bytes: Bytes) -> Bytes {

@@ -25,38 +25,38 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use arc_swap::ArcSwap;
 
 use super::Error;
-pub use body::Masked;
+pub use body::MaskedBody;
 pub(super) use encodings::base64_digits;
-pub use encodings::unmaskable;
-pub use headers::{accept_readable, media_type};
-pub use json_fields::{FieldNames, Fields};
-pub use patterns::Needles;
-pub use rewrite::{Rewrite, Rewritten, decode};
-pub use scanner::Scanner;
-pub use websocket::Frames;
+pub use encodings::why_unmaskable;
+pub use headers::{accept_searchable_encodings, media_type};
+pub use json_fields::{JsonFieldMasker, MaskedFieldNames};
+pub use patterns::SecretPatterns;
+pub use rewrite::{Rewrite, RewrittenBody, decode};
+pub use scanner::SecretScanner;
+pub use websocket::WebSocketMasker;
 
-use patterns::Case;
-use scanner::Found;
+use patterns::LetterCase;
+use scanner::ScanResult;
 
 /// The search patterns of some secrets. They are swapped on rotation, so each search reloads them.
-pub type Live = Arc<ArcSwap<Needles>>;
+pub type LivePatterns = Arc<ArcSwap<SecretPatterns>>;
 
 /// Counts the echoed secrets in one response.
-pub type Hits = Arc<AtomicU64>;
+pub type EchoCounter = Arc<AtomicU64>;
 
 /// The most compressed input or WebSocket frames that may queue behind a possible match.
-const MAX_WAITING: usize = 256 * 1024;
+const MAX_HELD_BACK: usize = 256 * 1024;
 
 /// Masks every secret that can be sent to one host. With no secrets, everything passes unchanged.
 #[derive(Clone, Default)]
 pub struct Masker {
     // Separate from `rest`, so that the usual host, with one set of secrets, needs no allocation.
-    first: Option<Live>,
-    rest: Vec<Live>,
+    first: Option<LivePatterns>,
+    rest: Vec<LivePatterns>,
 }
 
-impl FromIterator<Live> for Masker {
-    fn from_iter<I: IntoIterator<Item = Live>>(secrets: I) -> Self {
+impl FromIterator<LivePatterns> for Masker {
+    fn from_iter<I: IntoIterator<Item = LivePatterns>>(secrets: I) -> Self {
         let mut secrets = secrets.into_iter();
         let Some(first) = secrets.next() else {
             return Self::default();
@@ -77,11 +77,11 @@ impl Masker {
     }
 
     /// Masks text for a log. Case is ignored, since host names arrive here in lower case.
-    pub fn text<'a>(&self, text: &'a str) -> Cow<'a, str> {
-        if !self.finds(text.as_bytes()) {
+    pub fn mask_text<'a>(&self, text: &'a str) -> Cow<'a, str> {
+        if !self.finds_secret(text.as_bytes()) {
             return Cow::Borrowed(text);
         }
-        let found = self.search(text.as_bytes(), Case::Ignore);
+        let found = self.search(text.as_bytes(), LetterCase::Ignore);
         match found.overwritten(text.as_bytes()) {
             Some(masked) => Cow::Owned(String::from_utf8_lossy(&masked).into_owned()),
             None => Cow::Borrowed(text),
@@ -89,36 +89,36 @@ impl Masker {
     }
 
     /// Whether a complete text holds a secret, in any letter case.
-    pub fn finds(&self, bytes: &[u8]) -> bool {
+    pub fn finds_secret(&self, bytes: &[u8]) -> bool {
         self.secrets()
-            .any(|live| live.load().occur_in(bytes, Case::Ignore))
+            .any(|live| live.load().occur_in(bytes, LetterCase::Ignore))
     }
 
-    pub fn websocket(&self, hits: Hits) -> Frames {
-        Frames::new(self.clone(), hits)
+    pub fn websocket(&self, hits: EchoCounter) -> WebSocketMasker {
+        WebSocketMasker::new(self.clone(), hits)
     }
 
     /// Returns a masked copy of a complete text, if it holds a secret.
-    fn whole(&self, bytes: &[u8], case: Case, hits: &Hits) -> Option<Vec<u8>> {
+    fn mask_complete(&self, bytes: &[u8], case: LetterCase, hits: &EchoCounter) -> Option<Vec<u8>> {
         let found = self.search(bytes, case);
-        count(hits, found.count);
+        count_echoes(hits, found.count);
         found.overwritten(bytes)
     }
 
-    fn search(&self, bytes: &[u8], case: Case) -> Found {
+    fn search(&self, bytes: &[u8], case: LetterCase) -> ScanResult {
         let mut matches = Vec::new();
         for live in self.secrets() {
             live.load().find(bytes, 0, case, |hit| matches.push(hit));
         }
-        Found::new(matches, 0)
+        ScanResult::new(matches, 0)
     }
 
-    fn secrets(&self) -> impl Iterator<Item = &Live> {
+    fn secrets(&self) -> impl Iterator<Item = &LivePatterns> {
         self.first.iter().chain(&self.rest)
     }
 }
 
-fn count(hits: &Hits, more: u64) {
+fn count_echoes(hits: &EchoCounter, more: u64) {
     if more > 0 {
         hits.fetch_add(more, Ordering::Relaxed);
     }

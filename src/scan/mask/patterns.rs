@@ -10,8 +10,8 @@
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
-use super::char_class::Class;
-use super::encodings::{self, Form};
+use super::char_class::CharClass;
+use super::encodings::{self, EncodedForm};
 use crate::common::secret::Secret;
 
 /// Longer steps would grow the index for no gain: the search is bound by memory bandwidth.
@@ -25,16 +25,16 @@ const FILTER_BITS_PER_GRAM: usize = 128;
 
 /// The searchable forms of some secret values. It has no `Debug`, on purpose.
 #[derive(Default)]
-pub struct Needles(Vec<Arc<Part>>);
+pub struct SecretPatterns(Vec<Arc<PatternGroup>>);
 
-struct Part {
+struct PatternGroup {
     values: Vec<Secret>,
-    table: OnceLock<Table>,
+    table: OnceLock<PatternIndex>,
 }
 
 #[derive(Default)]
-struct Table {
-    forms: Vec<Form>,
+struct PatternIndex {
+    forms: Vec<EncodedForm>,
     gram: usize,
     step: usize,
     /// One bit per hash, set if `index` may have it.
@@ -43,7 +43,7 @@ struct Table {
     index: Vec<Gram>,
     shortest: usize,
     longest: usize,
-    class: Class,
+    class: CharClass,
     /// Bits that are never set in a form, repeated for eight bytes.
     foreign: u64,
 }
@@ -56,22 +56,22 @@ struct Gram {
 }
 
 #[derive(Clone, Copy)]
-pub enum Case {
+pub enum LetterCase {
     Exact,
     Ignore,
 }
 
-pub struct Match {
+pub struct PatternMatch {
     /// Where the form ends.
     pub end: u64,
     /// The range to overwrite: the form, and the base64 digits that it shares with its neighbours.
     pub span: Range<u64>,
 }
 
-impl Needles {
+impl SecretPatterns {
     pub fn new(values: &[Secret]) -> Self {
         let (values, table) = (values.to_vec(), OnceLock::new());
-        Self(vec![Arc::new(Part { values, table })])
+        Self(vec![Arc::new(PatternGroup { values, table })])
     }
 
     /// Joins `parts` without indexing anything again. Each part adds one pass to a search.
@@ -80,17 +80,17 @@ impl Needles {
     }
 
     /// Whether any part has been indexed, by a search or by `build_index`.
-    pub fn is_in_use(&self) -> bool {
+    pub fn is_indexed(&self) -> bool {
         self.0.iter().any(|part| part.table.get().is_some())
     }
 
     /// Indexes the values now, so that no search has to wait for that.
-    pub fn prepare(&self) {
+    pub fn build_index(&self) {
         self.tables().for_each(drop);
     }
 
-    fn tables(&self) -> impl Iterator<Item = &Table> {
-        (self.0.iter()).map(|part| part.table.get_or_init(|| Table::new(&part.values)))
+    fn tables(&self) -> impl Iterator<Item = &PatternIndex> {
+        (self.0.iter()).map(|part| part.table.get_or_init(|| PatternIndex::new(&part.values)))
     }
 
     pub(super) fn longest(&self) -> usize {
@@ -98,12 +98,12 @@ impl Needles {
         each.max().unwrap_or_default()
     }
 
-    pub(super) fn class(&self) -> Class {
+    pub(super) fn class(&self) -> CharClass {
         let each = self.tables().map(|table| table.class);
         each.max().unwrap_or_default()
     }
 
-    pub(super) fn occur_in(&self, bytes: &[u8], case: Case) -> bool {
+    pub(super) fn occur_in(&self, bytes: &[u8], case: LetterCase) -> bool {
         let mut found = false;
         self.find(bytes, 0, case, |_| found = true);
         found
@@ -114,8 +114,8 @@ impl Needles {
         &self,
         bytes: &[u8],
         from: usize,
-        case: Case,
-        mut report: impl FnMut(Match),
+        case: LetterCase,
+        mut report: impl FnMut(PatternMatch),
     ) {
         for table in self.tables() {
             table.find(bytes, from, case, &mut report);
@@ -123,9 +123,9 @@ impl Needles {
     }
 }
 
-impl Table {
+impl PatternIndex {
     fn new(values: &[Secret]) -> Self {
-        let forms: Vec<Form> = values.iter().flat_map(encodings::of).collect();
+        let forms: Vec<EncodedForm> = values.iter().flat_map(encodings::of).collect();
         let lengths = || forms.iter().map(|form| form.bytes.len());
         let (Some(shortest), Some(longest)) = (lengths().min(), lengths().max()) else {
             return Self::default();
@@ -138,7 +138,7 @@ impl Table {
         let step = (shortest - gram + 1).min(MAX_STEP);
 
         let mut index = Vec::with_capacity(forms.len() * step);
-        for (form, Form { bytes, .. }) in forms.iter().enumerate() {
+        for (form, EncodedForm { bytes, .. }) in forms.iter().enumerate() {
             let last_grams = bytes.windows(gram).rev().take(step);
             index.extend(last_grams.zip(gram as u8..).map(|(bytes, to_end)| Gram {
                 hash: hash(bytes),
@@ -150,7 +150,7 @@ impl Table {
 
         let mut filter = vec![0; index.len() * FILTER_BITS_PER_GRAM / 64];
         for gram in &index {
-            let (word, bit) = slot(gram.hash, filter.len());
+            let (word, bit) = filter_bit(gram.hash, filter.len());
             if let Some(word) = filter.get_mut(word) {
                 *word |= bit;
             }
@@ -158,7 +158,7 @@ impl Table {
 
         let classes = forms
             .iter()
-            .map(|form| Class::of(&form.bytes).unwrap_or(Class::Line));
+            .map(|form| CharClass::of(&form.bytes).unwrap_or(CharClass::Line));
         let class = classes.max().unwrap_or_default();
         let is_ascii = forms.iter().all(|form| form.bytes.is_ascii());
         Self {
@@ -174,7 +174,13 @@ impl Table {
         }
     }
 
-    fn find(&self, bytes: &[u8], from: usize, case: Case, mut report: impl FnMut(Match)) {
+    fn find(
+        &self,
+        bytes: &[u8],
+        from: usize,
+        case: LetterCase,
+        mut report: impl FnMut(PatternMatch),
+    ) {
         if bytes.len() < self.shortest {
             return;
         }
@@ -220,7 +226,7 @@ impl Table {
                 continue;
             }
             let hash = hash(gram);
-            let (word, bit) = slot(hash, filter.len());
+            let (word, bit) = filter_bit(hash, filter.len());
             if filter.get(word).is_some_and(|word| word & bit != 0) {
                 check(at, hash);
             }
@@ -229,19 +235,19 @@ impl Table {
     }
 }
 
-fn confirm(form: &Form, bytes: &[u8], end: usize, case: Case) -> Option<Match> {
+fn confirm(form: &EncodedForm, bytes: &[u8], end: usize, case: LetterCase) -> Option<PatternMatch> {
     let start = end.checked_sub(form.bytes.len())?;
     let candidate = bytes.get(start..end)?;
     let equal = match case {
-        Case::Exact => candidate == form.bytes.as_slice(),
-        Case::Ignore => candidate.eq_ignore_ascii_case(&form.bytes),
+        LetterCase::Exact => candidate == form.bytes.as_slice(),
+        LetterCase::Ignore => candidate.eq_ignore_ascii_case(&form.bytes),
     };
     let is_digit = |b: &u8| b.is_ascii_alphanumeric() || b"+/-_".contains(b);
     let digit = |at| bytes.get(at).is_some_and(is_digit);
     equal.then(|| {
         let before = form.digit_before && start.checked_sub(1).is_some_and(digit);
         let after = form.digit_after && digit(end);
-        Match {
+        PatternMatch {
             end: end as u64,
             span: start as u64 - u64::from(before)..end as u64 + u64::from(after),
         }
@@ -266,7 +272,7 @@ fn word(gram: &[u8]) -> u64 {
 
 /// A hash's word and bit in the filter. The word comes from the top bits, which are mixed best.
 #[inline(always)]
-fn slot(hash: u32, words: usize) -> (usize, u64) {
+fn filter_bit(hash: u32, words: usize) -> (usize, u64) {
     let word = (u64::from(hash) * words as u64) >> 32;
     (word as usize, 1 << (hash & 63))
 }

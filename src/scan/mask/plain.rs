@@ -4,40 +4,40 @@ use std::ops::Range;
 
 use bytes::Bytes;
 
-use super::scanner::{Scanner, merge, overwrite};
-use super::{Error, Hits, Masker, count};
-use crate::scan::framing::Framing;
-use crate::scan::queue::Queue;
+use super::scanner::{SecretScanner, merge, overwrite};
+use super::{EchoCounter, Error, Masker, count_echoes};
+use crate::scan::framing::MessageFraming;
+use crate::scan::queue::HoldbackQueue;
 
-pub struct Plain {
-    scanner: Scanner,
-    framing: Framing,
-    queue: Queue,
+pub struct PlainMasker {
+    scanner: SecretScanner,
+    framing: MessageFraming,
+    queue: HoldbackQueue,
     /// Matches in bytes that are still queued.
     spans: Vec<Range<u64>>,
 }
 
-impl Plain {
-    pub fn new(masker: Masker, framing: Framing) -> Self {
+impl PlainMasker {
+    pub fn new(masker: Masker, framing: MessageFraming) -> Self {
         Self {
-            scanner: Scanner::new(masker),
+            scanner: SecretScanner::new(masker),
             framing,
-            queue: Queue::default(),
+            queue: HoldbackQueue::default(),
             spans: Vec::new(),
         }
     }
 
-    pub fn push(&mut self, chunk: Bytes, last: bool, hits: &Hits) -> Result<(), Error> {
+    pub fn push(&mut self, chunk: Bytes, last: bool, hits: &EchoCounter) -> Result<(), Error> {
         let start = self.scanner.seen();
         let message_end = self.framing.last_end(&chunk)?;
         let found = self.scanner.scan(&chunk, last);
-        count(hits, found.count);
+        count_echoes(hits, found.count);
         if !found.spans.is_empty() {
             self.spans.extend(found.spans);
             merge(&mut self.spans);
         }
         self.queue.push(chunk);
-        self.queue.release(self.scanner.settled());
+        self.queue.release(self.scanner.clean_until());
         if let Some(end) = message_end {
             self.queue.release(start + end as u64);
         }

@@ -9,12 +9,12 @@ use http::{HeaderValue, Response};
 use http_body::{Body, Frame, SizeHint};
 
 use super::{Error, headers};
-use crate::common::body::{BoxError, Polled};
+use crate::common::body::{BoxError, PollFrame};
 use crate::scan::inflate::Inflater;
 
 const OUTPUT: usize = 16 * 1024;
 /// How many inflate steps may produce nothing before yielding to other tasks.
-const TURN: usize = 64;
+const STEPS_PER_POLL: usize = 64;
 
 pub trait Rewrite {
     const KEEPS_LENGTH: bool;
@@ -28,14 +28,14 @@ pub trait Rewrite {
     }
 }
 
-pub struct Rewritten<B, R> {
+pub struct RewrittenBody<B, R> {
     body: B,
     rewrite: R,
     ended: bool,
     trailers: Option<Frame<Bytes>>,
 }
 
-impl<B, R> Rewritten<B, R> {
+impl<B, R> RewrittenBody<B, R> {
     pub fn new(body: B, rewrite: R) -> Self {
         Self {
             body,
@@ -46,7 +46,7 @@ impl<B, R> Rewritten<B, R> {
     }
 }
 
-impl<B, R> Body for Rewritten<B, R>
+impl<B, R> Body for RewrittenBody<B, R>
 where
     B: Body<Data = Bytes, Error = BoxError> + Unpin,
     R: Rewrite + Unpin,
@@ -54,7 +54,7 @@ where
     type Data = Bytes;
     type Error = BoxError;
 
-    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled {
+    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> PollFrame {
         let this = self.get_mut();
         while !this.ended {
             let frame = ready!(Pin::new(&mut this.body).poll_frame(cx)).transpose()?;
@@ -84,7 +84,7 @@ where
     }
 }
 
-pub struct Decoded<B> {
+pub struct DecodedBody<B> {
     body: B,
     /// `None` for a body that is not compressed.
     inflater: Option<Inflater>,
@@ -95,23 +95,23 @@ pub struct Decoded<B> {
 }
 
 /// Removes a response's content coding, and the checksums that a rewrite would break.
-pub fn decode<B: Body>(reply: Response<B>) -> Result<Response<Decoded<B>>, Error> {
-    let (mut head, body) = reply.into_parts();
+pub fn decode<B: Body>(response: Response<B>) -> Result<Response<DecodedBody<B>>, Error> {
+    let (mut head, body) = response.into_parts();
     let coding = match body.is_end_stream() {
         true => None,
         false => headers::coding(&head).map_err(Error::Unreadable)?,
     };
-    headers::forget_checksums(&mut head.headers);
+    headers::remove_checksums(&mut head.headers);
     if coding.is_some() {
         // A weak validator still serves conditional requests (RFC 9110 §8.8.1).
         let tag = head.headers.get(ETAG).map(|tag| tag.as_bytes());
         let tag = tag.map(|tag| [b"W/", tag.strip_prefix(b"W/").unwrap_or(tag)].concat());
-        headers::forget_encoded_body(&mut head.headers);
+        headers::remove_encoding_headers(&mut head.headers);
         if let Some(tag) = tag.and_then(|tag| HeaderValue::from_bytes(&tag).ok()) {
             head.headers.insert(ETAG, tag);
         }
     }
-    let body = Decoded {
+    let body = DecodedBody {
         body,
         inflater: coding.map(Inflater::new),
         unread: Bytes::new(),
@@ -121,16 +121,16 @@ pub fn decode<B: Body>(reply: Response<B>) -> Result<Response<Decoded<B>>, Error
     Ok(Response::from_parts(head, body))
 }
 
-impl<B: Body<Data = Bytes, Error: Into<BoxError>> + Unpin> Body for Decoded<B> {
+impl<B: Body<Data = Bytes, Error: Into<BoxError>> + Unpin> Body for DecodedBody<B> {
     type Data = Bytes;
     type Error = BoxError;
 
-    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled {
+    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> PollFrame {
         let this = self.get_mut();
         let Some(inflater) = &mut this.inflater else {
             return Pin::new(&mut this.body).poll_frame(cx).map_err(Into::into);
         };
-        for _ in 0..TURN {
+        for _ in 0..STEPS_PER_POLL {
             if this.is_busy {
                 let mut output = [0; OUTPUT];
                 let (read, written) = inflater.step(&this.unread, &mut output)?;

@@ -3,10 +3,10 @@
 use std::ops::Range;
 
 use super::Masker;
-use super::char_class::{Class, MAX_HELD};
-use super::patterns::{Case, Match};
+use super::char_class::{CharClass, MAX_HELD};
+use super::patterns::{LetterCase, PatternMatch};
 
-pub struct Scanner {
+pub struct SecretScanner {
     masker: Masker,
     /// The stream's last bytes, unmasked, for matches that straddle chunks.
     recent: Vec<u8>,
@@ -16,14 +16,14 @@ pub struct Scanner {
 }
 
 /// The result of one search.
-pub struct Found {
+pub struct ScanResult {
     /// Matches that end at the same position, such as `value` and `user:value`, count once.
     pub count: u64,
     /// The ranges to overwrite, sorted and disjoint.
     pub spans: Vec<Range<u64>>,
 }
 
-impl Scanner {
+impl SecretScanner {
     pub fn new(masker: Masker) -> Self {
         Self {
             masker,
@@ -38,28 +38,33 @@ impl Scanner {
     }
 
     /// No later match can start before this position.
-    pub fn settled(&self) -> u64 {
+    pub fn clean_until(&self) -> u64 {
         self.seen - self.run as u64
     }
 
     /// Searches a chunk. If it is the `last` of a message, the next chunk starts afresh.
-    pub fn scan(&mut self, chunk: &[u8], last: bool) -> Found {
+    pub fn scan(&mut self, chunk: &[u8], last: bool) -> ScanResult {
         let old = self.recent.len();
-        let (mut reach, mut class) = (0, Class::default());
+        let (mut reach, mut class) = (0, CharClass::default());
         let mut matches = Vec::new();
         for live in self.masker.secrets() {
-            let needles = live.load();
+            let patterns = live.load();
             // One byte more than the longest encoding, for a shared base64 digit.
-            reach = reach.max(needles.longest() + 1);
-            class = class.max(needles.class());
+            reach = reach.max(patterns.longest() + 1);
+            class = class.max(patterns.class());
 
             let mut search = |bytes: &[u8], from, base: u64| {
-                needles.find(bytes, from, Case::Exact, |Match { end, span }| {
-                    matches.push(Match {
-                        end: base + end,
-                        span: base + span.start..base + span.end,
-                    });
-                });
+                patterns.find(
+                    bytes,
+                    from,
+                    LetterCase::Exact,
+                    |PatternMatch { end, span }| {
+                        matches.push(PatternMatch {
+                            end: base + end,
+                            span: base + span.start..base + span.end,
+                        });
+                    },
+                );
             };
             search(chunk, 0, self.seen);
             if old > 0 {
@@ -69,7 +74,7 @@ impl Scanner {
                 search(&self.recent, old, self.seen - old as u64);
             }
         }
-        let found = Found::new(matches, self.seen);
+        let found = ScanResult::new(matches, self.seen);
 
         self.seen += chunk.len() as u64;
         if last {
@@ -98,9 +103,9 @@ impl Scanner {
     }
 }
 
-impl Found {
+impl ScanResult {
     /// Matches that end at `counted` were counted before, and recur only to mask their next digit.
-    pub fn new(mut matches: Vec<Match>, counted: u64) -> Self {
+    pub fn new(mut matches: Vec<PatternMatch>, counted: u64) -> Self {
         matches.sort_unstable_by_key(|hit| hit.end);
         let echoes = matches.chunk_by(|a, b| a.end == b.end);
         let count = echoes

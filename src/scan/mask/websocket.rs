@@ -5,53 +5,53 @@ use std::collections::VecDeque;
 
 use bytes::{Bytes, BytesMut};
 
-use super::patterns::Case;
-use super::scanner::{Scanner, overwrite};
-use super::{Error, Fields, Hits, MAX_WAITING, Masker, count};
+use super::patterns::LetterCase;
+use super::scanner::{SecretScanner, overwrite};
+use super::{EchoCounter, Error, JsonFieldMasker, MAX_HELD_BACK, Masker, count_echoes};
 use crate::scan::websocket::{CLOSE, FrameHeader, FrameSender};
 
-pub struct Frames {
+pub struct WebSocketMasker {
     masker: Masker,
-    hits: Hits,
+    hits: EchoCounter,
     /// Sees the payloads of data frames, joined.
-    scanner: Scanner,
-    fields: Option<Fields>,
+    scanner: SecretScanner,
+    fields: Option<JsonFieldMasker>,
     /// An unfinished frame header, or an unfinished control frame.
     header: Vec<u8>,
     /// The bytes remaining in a data frame's payload.
-    left: u64,
+    remaining: u64,
     /// Whether that frame ends its message.
     fin: bool,
     /// The stream's bytes from position `sent` on.
-    waiting: BytesMut,
+    held_back: BytesMut,
     sent: u64,
     /// The stream positions of the payload bytes that may still be masked.
-    pieces: VecDeque<Piece>,
+    pieces: VecDeque<PayloadSpan>,
 }
 
-struct Piece {
+struct PayloadSpan {
     in_payload: u64,
     in_stream: u64,
     len: usize,
 }
 
-impl Frames {
-    pub(super) fn new(masker: Masker, hits: Hits) -> Self {
+impl WebSocketMasker {
+    pub(super) fn new(masker: Masker, hits: EchoCounter) -> Self {
         Self {
-            scanner: Scanner::new(masker.clone()),
+            scanner: SecretScanner::new(masker.clone()),
             fields: None,
             masker,
             hits,
             header: Vec::new(),
-            left: 0,
+            remaining: 0,
             fin: false,
-            waiting: BytesMut::new(),
+            held_back: BytesMut::new(),
             sent: 0,
             pieces: VecDeque::new(),
         }
     }
 
-    pub fn with_fields(self, fields: Option<Fields>) -> Self {
+    pub fn with_fields(self, fields: Option<JsonFieldMasker>) -> Self {
         Self { fields, ..self }
     }
 
@@ -60,33 +60,34 @@ impl Frames {
         if self.masker.is_empty() && self.fields.is_none() {
             return Ok(bytes);
         }
-        self.waiting.reserve(bytes.len());
+        self.held_back.reserve(bytes.len());
         let mut rest = bytes.as_ref();
         while let Some((&byte, after)) = rest.split_first() {
-            if self.left == 0 {
+            if self.remaining == 0 {
                 self.header_byte(byte)?;
                 rest = after;
             } else {
-                let (payload, after) = rest.split_at(self.left.min(rest.len() as u64) as usize);
+                let (payload, after) =
+                    rest.split_at(self.remaining.min(rest.len() as u64) as usize);
                 self.payload(payload);
                 rest = after;
             }
         }
 
-        let free = self.pieces.front().map_or(self.waiting.len(), |piece| {
+        let free = self.pieces.front().map_or(self.held_back.len(), |piece| {
             (piece.in_stream - self.sent) as usize
         });
-        if self.waiting.len() - free > MAX_WAITING {
+        if self.held_back.len() - free > MAX_HELD_BACK {
             return Err(Error::Unreadable(
                 "too many frames interrupt a WebSocket message",
             ));
         }
         self.sent += free as u64;
-        if free == self.waiting.len() {
+        if free == self.held_back.len() {
             // An idle socket keeps no buffer.
-            return Ok(std::mem::take(&mut self.waiting).freeze());
+            return Ok(std::mem::take(&mut self.held_back).freeze());
         }
-        Ok(self.waiting.split_to(free).freeze())
+        Ok(self.held_back.split_to(free).freeze())
     }
 
     fn header_byte(&mut self, byte: u8) -> Result<(), Error> {
@@ -95,14 +96,16 @@ impl Frames {
             return Ok(());
         };
         let (header, payload) = self.header.split_at(frame.header_len);
-        self.waiting.extend_from_slice(header);
+        self.held_back.extend_from_slice(header);
         let ends_message = if frame.is_control() {
-            let masked = self.masker.whole(payload, Case::Exact, &self.hits);
-            (self.waiting).extend_from_slice(masked.as_deref().unwrap_or(payload));
+            let masked = self
+                .masker
+                .mask_complete(payload, LetterCase::Exact, &self.hits);
+            (self.held_back).extend_from_slice(masked.as_deref().unwrap_or(payload));
             frame.opcode == CLOSE
         } else {
-            (self.left, self.fin) = (frame.payload_len, frame.fin);
-            self.left == 0 && self.fin
+            (self.remaining, self.fin) = (frame.payload_len, frame.fin);
+            self.remaining == 0 && self.fin
         };
         self.header.clear();
         if ends_message {
@@ -112,35 +115,35 @@ impl Frames {
     }
 
     fn payload(&mut self, payload: &[u8]) {
-        self.pieces.push_back(Piece {
+        self.pieces.push_back(PayloadSpan {
             in_payload: self.scanner.seen(),
-            in_stream: self.sent + self.waiting.len() as u64,
+            in_stream: self.sent + self.held_back.len() as u64,
             len: payload.len(),
         });
         let masked = self.fields.as_mut().and_then(|fields| fields.mask(payload));
-        (self.waiting).extend_from_slice(masked.as_deref().unwrap_or(payload));
-        self.left -= payload.len() as u64;
-        self.search(payload, self.fin && self.left == 0);
+        (self.held_back).extend_from_slice(masked.as_deref().unwrap_or(payload));
+        self.remaining -= payload.len() as u64;
+        self.search(payload, self.fin && self.remaining == 0);
     }
 
     fn search(&mut self, payload: &[u8], last: bool) {
         let found = self.scanner.scan(payload, last);
-        count(&self.hits, found.count);
+        count_echoes(&self.hits, found.count);
         if let Some(fields) = self.fields.as_mut().filter(|_| last) {
             fields.restart();
         }
         if let Some(first) = found.spans.first() {
-            let touched = |piece: &&Piece| piece.in_payload + piece.len as u64 > first.start;
+            let touched = |piece: &&PayloadSpan| piece.in_payload + piece.len as u64 > first.start;
             for piece in self.pieces.iter().rev().take_while(touched) {
                 let at = (piece.in_stream - self.sent) as usize;
-                if let Some(bytes) = self.waiting.get_mut(at..at + piece.len) {
+                if let Some(bytes) = self.held_back.get_mut(at..at + piece.len) {
                     overwrite(bytes, piece.in_payload, &found.spans);
                 }
             }
         }
 
         while let Some(piece) = self.pieces.front_mut() {
-            let settled = self.scanner.settled().saturating_sub(piece.in_payload);
+            let settled = self.scanner.clean_until().saturating_sub(piece.in_payload);
             if settled < piece.len as u64 {
                 piece.in_payload += settled;
                 piece.in_stream += settled;

@@ -12,25 +12,25 @@ use http::request::Parts;
 use percent_encoding::utf8_percent_encode;
 
 use super::RESERVED;
-use super::keyring::{Entry, Keyring};
-use super::lease::{Headers, Lease, basic_auth};
-use super::sigv4::{self, Keys};
+use super::keyring::{SecretEntry, SecretKeyring};
+use super::lease::{Lease, PrebuiltHeaders, basic_auth};
+use super::sigv4::{self, AwsKeys};
 use crate::common::body::{BODY_LIMIT, Body, buffer};
 use crate::common::refusal::Refusal;
-use crate::common::runtime::cold::rare;
+use crate::common::runtime::cold::boxed_cold;
 use crate::common::sandbox::Sandbox;
 use crate::common::secret::Secret;
 use crate::common::target::Target;
-use crate::net::http1::Spelling;
+use crate::net::http1::HeaderCase;
 use crate::policy::{Credential, Inject, Permit};
 use crate::protocols;
 
 /// The lease that a request carried, if any.
-pub struct Used(Option<Arc<Lease>>);
+pub struct InjectedLease(Option<Arc<Lease>>);
 
-impl Used {
+impl InjectedLease {
     /// Reports an origin's 401. This triggers an early fetch, unless the lease has been replaced.
-    pub fn rejected(&self) {
+    pub fn report_rejected(&self) {
         if let Some(lease) = &self.0 {
             lease.rejected.notify_one();
         }
@@ -40,33 +40,37 @@ impl Used {
 /// The last change to a request. It consumes the permit, so that one verdict sends one secret.
 pub async fn inject(
     permit: &Permit,
-    keyring: &Keyring,
+    keyring: &SecretKeyring,
     sandbox: &Arc<Sandbox>,
     target: &Target,
     head: &mut Parts,
     mut body: Body,
-) -> Result<(Body, Used), Refusal> {
+) -> Result<(Body, InjectedLease), Refusal> {
     let Some(credential) = permit.credential() else {
-        return Ok((body, Used(None)));
+        return Ok((body, InjectedLease(None)));
     };
     let entry = keyring.entry(&credential.secret);
     let entry = entry.ok_or_else(|| unavailable(credential))?;
     let lease = entry.lease(sandbox).await;
     let mut lease = lease.map_err(|_| keyring.refusal(&credential.secret))?;
-    if !in_head(&lease, credential, head)? {
+    if !inject_in_head(&lease, credential, head)? {
         let request = Request::from_parts(head.clone(), body);
-        let placed = with_body(entry, &mut lease, credential, sandbox, target, request);
-        (*head, body) = rare(placed).await?.into_parts();
+        let placed = inject_with_body(entry, &mut lease, credential, sandbox, target, request);
+        (*head, body) = boxed_cold(placed).await?.into_parts();
     }
     entry.uses.iter().for_each(|uses| uses.inc());
-    Ok((body, Used(Some(lease))))
+    Ok((body, InjectedLease(Some(lease))))
 }
 
 /// Returns false for the injection styles that may have to read the body.
 #[expect(clippy::disallowed_methods, reason = "to be injected")]
-fn in_head(lease: &Lease, credential: &Credential, head: &mut Parts) -> Result<bool, Refusal> {
+fn inject_in_head(
+    lease: &Lease,
+    credential: &Credential,
+    head: &mut Parts,
+) -> Result<bool, Refusal> {
     // A lease with several fields, such as AWS keys, is never sent as one value.
-    let Some(Headers { plain, bearer }) = &lease.headers else {
+    let Some(PrebuiltHeaders { plain, bearer }) = &lease.headers else {
         return Ok(false);
     };
     let too_long = |_| Refusal::BadRequest("its URL is too long to carry the key".into());
@@ -75,7 +79,7 @@ fn in_head(lease: &Lease, credential: &Credential, head: &mut Parts) -> Result<b
         Inject::Bearer => drop(head.headers.insert(AUTHORIZATION, bearer.clone())),
         Inject::Header { name, spelling } => {
             head.headers.insert(name, plain.clone());
-            Spelling::insist(&mut head.extensions, spelling);
+            HeaderCase::force(&mut head.extensions, spelling);
         }
         Inject::Basic { user } => {
             let header = basic_auth(user, value.expose()).map_err(|_| unavailable(credential))?;
@@ -99,18 +103,20 @@ fn in_head(lease: &Lease, credential: &Credential, head: &mut Parts) -> Result<b
 }
 
 /// The sandbox controls how long its body takes, so `lease` may expire while the body is read.
-async fn with_body(
-    entry: &Entry,
+async fn inject_with_body(
+    entry: &SecretEntry,
     lease: &mut Arc<Lease>,
     credential: &Credential,
     sandbox: &Arc<Sandbox>,
     target: &Target,
     request: Request<Body>,
 ) -> Result<Request<Body>, Refusal> {
-    type Splice = fn(&protocols::Body, Option<&str>, &str, &Secret) -> Result<Vec<u8>, Refusal>;
+    type Splice =
+        fn(&protocols::BufferedBody, Option<&str>, &str, &Secret) -> Result<Vec<u8>, Refusal>;
     let (splice, field): (Splice, _) = match &credential.inject {
         Inject::Sigv4 { service, region } => {
-            let keys = Keys::from_fields(&lease.fields).ok_or_else(|| unavailable(credential))?;
+            let keys =
+                AwsKeys::from_fields(&lease.fields).ok_or_else(|| unavailable(credential))?;
             let signed =
                 sigv4::resign(request, target, &keys, service, region, &sandbox.id).await?;
             return (lease.is_live().then_some(signed)).ok_or_else(|| unavailable(credential));
@@ -123,7 +129,7 @@ async fn with_body(
     let mut buffered = buffer::read(body, BODY_LIMIT, &sandbox.id).await?;
     *lease = (entry.lease(sandbox).await).map_err(|_| unavailable(credential))?;
     let placed = {
-        let body = protocols::Body::new(&head.headers, buffered.bytes(), BODY_LIMIT);
+        let body = protocols::BufferedBody::new(&head.headers, buffered.bytes(), BODY_LIMIT);
         splice(&body, head.uri.query(), field, lease.value())?
     };
     buffered.replace(placed, &mut head.headers)?;

@@ -5,18 +5,18 @@ use memchr::memmem;
 
 use crate::common::refusal::Refusal;
 use crate::protocols::json::folded;
-use crate::protocols::{Body, Json, form, unreadable};
+use crate::protocols::{BufferedBody, Json, form, unreadable};
 
 const MAX_PAIRS: usize = 1_000_000;
 const MAX_PARTS: usize = 10_000;
 const MAX_PART_HEADERS: usize = 16;
 
 /// The body, uncompressed, without these top-level fields. `None` if it has none of them.
-pub fn fields(body: &Body, names: &[String]) -> Result<Option<Vec<u8>>, Refusal> {
+pub fn fields(body: &BufferedBody, names: &[String]) -> Result<Option<Vec<u8>>, Refusal> {
     if body.is_empty() {
         return Ok(None);
     }
-    let in_form = |text: &[u8]| names.iter().any(|name| form::has(text, name));
+    let in_form = |text: &[u8]| names.iter().any(|name| form::contains_field(text, name));
     let from_json = |json: Json| json.without(|key| names.iter().any(|n| folded(n) == folded(key)));
     let (content, media_type) = (body.content()?, body.media_type()?);
     if !media_type.contains("json")
@@ -49,7 +49,7 @@ pub fn fields(body: &Body, names: &[String]) -> Result<Option<Vec<u8>>, Refusal>
         // Some servers guess the type. The body may also be a file, so it is never changed.
         _ => {
             let json = str::from_utf8(content).ok().filter(|_| is_object);
-            let json = json.and_then(|text| Json::parse_cut_text(text).ok());
+            let json = json.and_then(|text| Json::parse_with_lone_surrogates(text).ok());
             if in_form(content) || (is_object && json.is_none_or(|json| from_json(json).is_some()))
             {
                 return Err(unreadable(
@@ -94,7 +94,7 @@ fn boundary(content_type: &str) -> Option<&str> {
     let mut parameters = content_type.split(';').skip(1).map(str::trim);
     let value = parameters.find_map(|parameter| parameter.strip_prefix("boundary="))?;
     let before = lower.get(..lower.find("boundary=")?)?;
-    plain(value).filter(|value| !value.is_empty() && !before.contains("boundary"))
+    unquote(value).filter(|value| !value.is_empty() && !before.contains("boundary"))
 }
 
 fn part_name(part: &[u8]) -> Option<&str> {
@@ -110,14 +110,14 @@ fn part_name(part: &[u8]) -> Option<&str> {
         return None;
     };
     let mut parameters = str::from_utf8(disposition.value).ok()?.split(';');
-    let name = plain(parameters.nth(1)?.trim().strip_prefix("name=")?)?;
+    let name = unquote(parameters.nth(1)?.trim().strip_prefix("name=")?)?;
     // Some parsers use a second `name`, even one inside a file name.
     let is_name = |text: &str| text.trim().to_ascii_lowercase().starts_with("name");
     (!parameters.any(is_name) && !name.contains('%')).then_some(name)
 }
 
 /// A parameter's value, if it has no quoting inside.
-fn plain(value: &str) -> Option<&str> {
+fn unquote(value: &str) -> Option<&str> {
     let quoted = value.strip_prefix('"').and_then(|it| it.strip_suffix('"'));
     let value = quoted.or(Some(value).filter(|value| !value.contains([' ', '\t', '\''])))?;
     Some(value).filter(|value| !value.contains(['"', '\\']))
@@ -132,7 +132,7 @@ mod tests {
 
     fn sent(pairs: &[(&str, &str)], bytes: impl AsRef<[u8]>) -> Option<String> {
         let (headers, bytes) = (headers(pairs), bytes.as_ref());
-        let new = fields(&Body::new(&headers, bytes, 999), &["token".into()]).ok()?;
+        let new = fields(&BufferedBody::new(&headers, bytes, 999), &["token".into()]).ok()?;
         String::from_utf8(new.unwrap_or(bytes.into())).ok()
     }
 

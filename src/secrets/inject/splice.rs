@@ -6,8 +6,8 @@ use percent_encoding::{AsciiSet, utf8_percent_encode};
 
 use crate::common::refusal::Refusal;
 use crate::common::secret::Secret;
-use crate::protocols::json::{self, edited};
-use crate::protocols::{Body, form, unreadable};
+use crate::protocols::json::{self, apply_edits};
+use crate::protocols::{BufferedBody, form, unreadable};
 use crate::secrets::RESERVED;
 
 /// Keeps the `:` of tokens such as Telegram's, as RFC 3986 §3.3 allows.
@@ -42,13 +42,13 @@ pub fn path_segment(
     let start = 1 + before.iter().map(|part| part.len() + 1).sum::<usize>();
     let new = utf8_percent_encode(secret.expose(), SEGMENT).to_string();
     let edit = (start + prefix.len()..start + old.len(), new);
-    Ok(edited(path_and_query, &[edit]))
+    Ok(apply_edits(path_and_query, &[edit]))
 }
 
 /// The form, uncompressed, with its field `name` replaced or added.
 #[expect(clippy::disallowed_methods, reason = "to be injected")]
 pub fn form_field(
-    body: &Body,
+    body: &BufferedBody,
     query: Option<&str>,
     name: &str,
     secret: &Secret,
@@ -65,13 +65,13 @@ pub fn form_field(
             (text.len()..text.len(), pair)
         }
     };
-    Ok(edited(text, &[edit]).into())
+    Ok(apply_edits(text, &[edit]).into())
 }
 
 /// The JSON, uncompressed, with the value at `pointer` replaced, or added to its object.
 #[expect(clippy::disallowed_methods, reason = "to be injected")]
 pub fn json_field(
-    body: &Body,
+    body: &BufferedBody,
     query: Option<&str>,
     pointer: &str,
     secret: &Secret,
@@ -84,11 +84,11 @@ pub fn json_field(
             let (parent, _) = pointer.rsplit_once('/').unwrap_or_default();
             let missing = || unreadable(format!("its JSON has no object at `{parent}`"));
             let object = root.pointer(parent)?.ok_or_else(missing)?;
-            let key = json::tokens(pointer).last().unwrap_or_default();
+            let key = json::pointer_keys(pointer).last().unwrap_or_default();
             object.set(text, &key, &value)?
         }
     };
-    Ok(edited(text, &[edit]).into())
+    Ok(apply_edits(text, &[edit]).into())
 }
 
 #[cfg(test)]
@@ -120,7 +120,7 @@ mod tests {
             ("", Some("k=1%3Aa%2F%22%26%3F")),
             ("k=x&K=y", None),
         ] {
-            let body = Body::new(&headers, old.as_bytes(), 99);
+            let body = BufferedBody::new(&headers, old.as_bytes(), 99);
             let placed = form_field(&body, None, "k", &secret());
             assert_eq!(placed.ok(), new.map(Vec::from), "{old}");
         }
@@ -140,7 +140,7 @@ mod tests {
             (r#"{"a":[]}"#, None),
             ("{}", None),
         ] {
-            let body = Body::new(&headers, old.as_bytes(), 99);
+            let body = BufferedBody::new(&headers, old.as_bytes(), 99);
             let placed = json_field(&body, None, "/a/k", &secret());
             assert_eq!(placed.ok(), new.map(Vec::from), "{old}");
         }

@@ -4,7 +4,7 @@ use http::header::{COOKIE, SEC_WEBSOCKET_PROTOCOL, SET_COOKIE};
 use http::request::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue};
 
-use crate::common::message::items;
+use crate::common::headers::list_items;
 use crate::policy::{Inject, Service};
 use crate::protocols::field_reads_as;
 
@@ -43,7 +43,7 @@ const KEY_PROTOCOLS: [&str; 4] = [
 ];
 
 pub fn strip_request(head: &mut Parts, service: &Service) -> Result<(), http::Error> {
-    strip_fields(&mut head.headers, service);
+    strip_headers(&mut head.headers, service);
     let Some(query) = head.uri.query() else {
         return Ok(());
     };
@@ -54,7 +54,7 @@ pub fn strip_request(head: &mut Parts, service: &Service) -> Result<(), http::Er
     let names = (service.strip.query.iter().map(String::as_str)).chain(injected);
     if names.clone().next().is_some() {
         let is_key = |key: &str| names.clone().any(|name| field_reads_as(key, name));
-        let kept = without(query, is_key);
+        let kept = without_params(query, is_key);
         let mark = if kept.is_empty() { "" } else { "?" };
         head.uri = format!("{}{mark}{kept}", head.uri.path()).try_into()?;
     }
@@ -62,7 +62,7 @@ pub fn strip_request(head: &mut Parts, service: &Service) -> Result<(), http::Er
 }
 
 /// Strips a request's headers or trailers.
-pub fn strip_fields(fields: &mut HeaderMap, service: &Service) {
+pub fn strip_headers(fields: &mut HeaderMap, service: &Service) {
     let injected = match injection(service) {
         Some(Inject::Header { name, .. }) => Some(name),
         _ => None,
@@ -82,8 +82,9 @@ pub fn strip_fields(fields: &mut HeaderMap, service: &Service) {
             .iter()
             .any(|start| item.starts_with(start.as_bytes()))
     };
-    if items(fields, &SEC_WEBSOCKET_PROTOCOL).any(|item| is_key(&item)) {
-        let kept = Vec::from_iter(items(fields, &SEC_WEBSOCKET_PROTOCOL).filter(|it| !is_key(it)));
+    if list_items(fields, &SEC_WEBSOCKET_PROTOCOL).any(|item| is_key(&item)) {
+        let kept =
+            Vec::from_iter(list_items(fields, &SEC_WEBSOCKET_PROTOCOL).filter(|it| !is_key(it)));
         match HeaderValue::from_bytes(&kept.join(b", ".as_slice())) {
             Ok(kept) if !kept.is_empty() => fields.insert(SEC_WEBSOCKET_PROTOCOL, kept),
             _ => fields.remove(SEC_WEBSOCKET_PROTOCOL),
@@ -92,7 +93,7 @@ pub fn strip_fields(fields: &mut HeaderMap, service: &Service) {
 }
 
 /// A session cookie would be a credential that the sandbox holds.
-pub fn strip_reply(fields: &mut HeaderMap, service: &Service) {
+pub fn strip_response(fields: &mut HeaderMap, service: &Service) {
     if !service.cookies {
         fields.remove(SET_COOKIE);
     }
@@ -108,7 +109,7 @@ fn reads_as(name: &str, key: &str) -> bool {
 }
 
 /// The query without the parameters whose decoded name `is_key`. The rest are unchanged.
-fn without(query: &str, is_key: impl Fn(&str) -> bool) -> String {
+fn without_params(query: &str, is_key: impl Fn(&str) -> bool) -> String {
     // Some servers also split at `;`.
     let holds_key = |pair: &str| {
         let mut keys = pair
@@ -129,6 +130,6 @@ mod tests {
     fn a_key_goes_in_any_spelling_and_the_rest_keeps_its_bytes() {
         let query = "a=%7e+&key=1&%6bey=2&key&b=1;key=3&key[]=4&keys=5";
         let is_key = |name: &str| super::field_reads_as(name, "key");
-        assert_eq!(super::without(query, is_key), "a=%7e+&keys=5");
+        assert_eq!(super::without_params(query, is_key), "a=%7e+&keys=5");
     }
 }

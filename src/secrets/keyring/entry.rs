@@ -7,44 +7,48 @@ use parking_lot::RwLock;
 use prometheus::IntCounter;
 
 use crate::common::sandbox::Sandbox;
-use crate::secrets::lease::{Cause, Job, Lease, Slot, SlotSummary, keep, left};
-use crate::secrets::{Source, Spec};
+use crate::secrets::lease::{
+    FetchFailure, Lease, LeaseSlot, RefreshConfig, SlotSummary, spawn_refresh, time_until,
+};
+use crate::secrets::{SecretSpec, SourceSpec};
 
-pub struct Entry {
-    pub(super) spec: Spec,
-    pub(super) job: Arc<Job>,
-    slots: Slots,
+pub struct SecretEntry {
+    pub(super) spec: SecretSpec,
+    pub(super) config: Arc<RefreshConfig>,
+    slots: EntrySlots,
     pub uses: Option<IntCounter>,
 }
 
-enum Slots {
-    Shared(Arc<Slot>),
+enum EntrySlots {
+    Shared(Arc<LeaseSlot>),
     PerSandbox(SlotsBySandboxId),
 }
 
-type SlotsBySandboxId = Arc<RwLock<HashMap<Arc<str>, Arc<Slot>>>>;
+type SlotsBySandboxId = Arc<RwLock<HashMap<Arc<str>, Arc<LeaseSlot>>>>;
 
-impl Entry {
-    pub(super) fn new(spec: &Spec, job: Arc<Job>) -> Self {
-        let telemetry = job.leases.books().filter(|_| job.sent);
+impl SecretEntry {
+    pub(super) fn new(spec: &SecretSpec, config: Arc<RefreshConfig>) -> Self {
+        let telemetry = config.leases.telemetry().filter(|_| config.is_injected);
         Self {
             spec: spec.clone(),
             slots: match spec.per_sandbox {
-                true => Slots::PerSandbox(Arc::default()),
-                false => Slots::Shared(start(&job, None)),
+                true => EntrySlots::PerSandbox(Arc::default()),
+                false => EntrySlots::Shared(start_slot(&config, None)),
             },
-            uses: telemetry.map(|telemetry| telemetry.uses.with_label_values(&[&*job.name])),
-            job,
+            uses: telemetry.map(|telemetry| telemetry.uses.with_label_values(&[&*config.name])),
+            config,
         }
     }
 
     /// The lease for this sandbox's requests.
-    pub async fn lease(&self, sandbox: &Arc<Sandbox>) -> Result<Arc<Lease>, Cause> {
+    pub async fn lease(&self, sandbox: &Arc<Sandbox>) -> Result<Arc<Lease>, FetchFailure> {
         let own;
         let slot = match &self.slots {
-            Slots::Shared(slot) => slot,
-            Slots::PerSandbox(_) if !sandbox.is_live() => return Err("its sandbox ended".into()),
-            Slots::PerSandbox(_) => {
+            EntrySlots::Shared(slot) => slot,
+            EntrySlots::PerSandbox(_) if !sandbox.is_live() => {
+                return Err("its sandbox ended".into());
+            }
+            EntrySlots::PerSandbox(_) => {
                 own = self.slot(sandbox);
                 &own
             }
@@ -52,43 +56,49 @@ impl Entry {
         slot.lease().await
     }
 
-    pub(super) fn slot(&self, sandbox: &Arc<Sandbox>) -> Arc<Slot> {
+    pub(super) fn slot(&self, sandbox: &Arc<Sandbox>) -> Arc<LeaseSlot> {
         match &self.slots {
-            Slots::Shared(slot) => slot.clone(),
-            Slots::PerSandbox(slots) => {
+            EntrySlots::Shared(slot) => slot.clone(),
+            EntrySlots::PerSandbox(slots) => {
                 let found = slots.read().get(&sandbox.id).cloned();
-                found.unwrap_or_else(|| self.open(slots, sandbox))
+                found.unwrap_or_else(|| self.create_sandbox_slot(slots, sandbox))
             }
         }
     }
 
     pub(super) fn has_lease(&self, sandbox: &Sandbox) -> bool {
-        let is_filled = |slot: &Arc<Slot>| slot.shared().state.borrow().lease.is_some();
+        let is_filled = |slot: &Arc<LeaseSlot>| slot.shared().state.borrow().lease.is_some();
         match &self.slots {
-            Slots::Shared(slot) => is_filled(slot),
-            Slots::PerSandbox(slots) => slots.read().get(&sandbox.id).is_some_and(is_filled),
+            EntrySlots::Shared(slot) => is_filled(slot),
+            EntrySlots::PerSandbox(slots) => slots.read().get(&sandbox.id).is_some_and(is_filled),
         }
     }
 
     pub(super) fn summary(&self) -> SlotSummary {
         match &self.slots {
-            Slots::Shared(slot) => SlotSummary::of([slot]),
-            Slots::PerSandbox(slots) => SlotSummary::of(slots.read().values()),
+            EntrySlots::Shared(slot) => SlotSummary::of([slot]),
+            EntrySlots::PerSandbox(slots) => SlotSummary::of(slots.read().values()),
         }
     }
 
     pub(super) fn is_local(&self) -> bool {
-        matches!(self.spec.source, Source::Env(_) | Source::File(_))
+        matches!(self.spec.source, SourceSpec::Env(_) | SourceSpec::File(_))
     }
 
-    fn open(&self, slots: &SlotsBySandboxId, sandbox: &Arc<Sandbox>) -> Arc<Slot> {
+    fn create_sandbox_slot(
+        &self,
+        slots: &SlotsBySandboxId,
+        sandbox: &Arc<Sandbox>,
+    ) -> Arc<LeaseSlot> {
         let mut all = slots.write();
         let slot = all.entry(sandbox.id.clone()).or_insert_with(|| {
-            let slot = start(&self.job, Some(sandbox.clone()));
+            let slot = start_slot(&self.config, Some(sandbox.clone()));
             let ended = slot.shared().ended.clone();
             let (slots, sandbox) = (Arc::downgrade(slots), sandbox.clone());
             tokio::spawn(async move {
-                ended.run_until_cancelled(end_of(&sandbox)).await;
+                ended
+                    .run_until_cancelled(wait_for_sandbox_end(&sandbox))
+                    .await;
                 if let Some(slots) = slots.upgrade() {
                     slots.write().remove(&sandbox.id);
                 }
@@ -99,21 +109,21 @@ impl Entry {
         slot.clone()
     }
 
-    pub(super) fn shared(&self) -> Option<&Arc<Slot>> {
+    pub(super) fn shared(&self) -> Option<&Arc<LeaseSlot>> {
         match &self.slots {
-            Slots::Shared(slot) => Some(slot),
-            Slots::PerSandbox(_) => None,
+            EntrySlots::Shared(slot) => Some(slot),
+            EntrySlots::PerSandbox(_) => None,
         }
     }
 }
 
-async fn end_of(sandbox: &Sandbox) {
+async fn wait_for_sandbox_end(sandbox: &Sandbox) {
     match sandbox.expires {
-        Some(expires) => drop(tokio::time::timeout(left(expires), sandbox.ended()).await),
+        Some(expires) => drop(tokio::time::timeout(time_until(expires), sandbox.ended()).await),
         None => sandbox.ended().await,
     }
 }
 
-fn start(job: &Arc<Job>, sandbox: Option<Arc<Sandbox>>) -> Arc<Slot> {
-    Arc::new(keep(job, sandbox, &job.leases.closing))
+fn start_slot(config: &Arc<RefreshConfig>, sandbox: Option<Arc<Sandbox>>) -> Arc<LeaseSlot> {
+    Arc::new(spawn_refresh(config, sandbox, &config.leases.closing))
 }

@@ -11,54 +11,64 @@ use std::sync::atomic::Ordering;
 
 use futures_util::future::join_all;
 
-pub use entry::Entry;
+pub use entry::SecretEntry;
 
-use super::lease::{ActiveSecrets, Cause, Leases};
-use super::{Name, Specs};
+use super::lease::{ActiveSecrets, FetchFailure, LeaseManager};
+use super::{SecretName, SecretSpecs};
 use crate::common::refusal::Refusal;
 use crate::common::sandbox::Sandbox;
 use crate::common::secret::Secret;
 use crate::policy::{Policy, Role};
-use crate::scan::mask::{Live, Masker};
-use status::Status;
-use table::Ring;
-use tokens::Tokens;
+use crate::scan::mask::{LivePatterns, Masker};
+use status::SecretStatus;
+use table::SecretTable;
+use tokens::StaticTokens;
 
-pub struct Keyring {
-    ring: Arc<Ring>,
+pub struct SecretKeyring {
+    table: Arc<SecretTable>,
     /// One for each of the policy's sets of secrets.
-    masks: Vec<Option<Live>>,
-    tokens: Tokens,
+    masks: Vec<Option<LivePatterns>>,
+    tokens: StaticTokens,
 }
 
 /// A secret that waiting will not bring: its variable or file gives no usable value.
 #[derive(Clone)]
-pub struct Missing {
+pub struct MissingSecret {
     /// The secret whose variable or file is at fault: the requested one, or one that it needs.
-    pub name: Name,
-    pub cause: Cause,
+    pub name: SecretName,
+    pub cause: FetchFailure,
 }
 
-pub type MissingSecrets = BTreeMap<Name, Missing>;
+pub type MissingSecrets = BTreeMap<SecretName, MissingSecret>;
 
-impl Keyring {
+impl SecretKeyring {
     /// Starts reading the stored secrets; the others are minted when first needed. Secrets that are
     /// unchanged since `old` carry over, and the rest are revoked when `old` is dropped.
-    pub fn new(leases: &Arc<Leases>, specs: &Specs, policy: &Policy, old: Option<&Self>) -> Self {
-        let ring = Arc::new(Ring::new(leases, specs, policy, old.map(|old| &*old.ring)));
-        leases.activate(Arc::<Ring>::downgrade(&ring));
+    pub fn new(
+        leases: &Arc<LeaseManager>,
+        specs: &SecretSpecs,
+        policy: &Policy,
+        old: Option<&Self>,
+    ) -> Self {
+        let table = Arc::new(SecretTable::new(
+            leases,
+            specs,
+            policy,
+            old.map(|old| &*old.table),
+        ));
+        leases.activate(Arc::<SecretTable>::downgrade(&table));
         let sets = policy.secret_sets().iter();
         Self {
-            masks: sets.map(|set| ring.masks(set.iter())).collect(),
-            tokens: Tokens::new(policy.roles()),
-            ring,
+            masks: sets.map(|set| table.masks(set.iter())).collect(),
+            tokens: StaticTokens::new(policy.roles()),
+            table,
         }
     }
 
     /// A secret's value, for the gateway's own use. It waits for a fetch that is under way.
     pub async fn value(&self, name: &str) -> Result<Secret, Refusal> {
         let unavailable = || Refusal::SecretUnavailable(name.into());
-        let slot = self.entry(name).and_then(Entry::shared);
+        let slot = self.entry(name).and_then(SecretEntry::shared);
         let lease = slot.ok_or_else(unavailable)?.lease().await;
         Ok(lease.map_err(|_| unavailable())?.value().clone())
     }
@@ -69,10 +79,11 @@ impl Keyring {
     }
 
     /// The roles' static tokens that may equal `password`, in the policy's order.
-    pub fn tokens_like(&self, password: &str) -> Vec<(&Role, &Name)> {
-        let changes = self.ring.leases.changes.load(Ordering::SeqCst);
+    pub fn token_candidates(&self, password: &str) -> Vec<(&Role, &SecretName)> {
+        let changes = self.table.leases.changes.load(Ordering::SeqCst);
         let current = |name: &str| self.entry(name)?.shared()?.current();
-        self.tokens.like(&Secret::new(password), changes, current)
+        self.tokens
+            .candidates(&Secret::new(password), changes, current)
     }
 
     /// A masker for the `sets` that `Policy::secrets_for` returns.
@@ -82,43 +93,43 @@ impl Keyring {
     }
 
     /// A masker for these secrets' values in all sandboxes. It is costly to build, so cache it.
-    pub fn masker<'a>(&self, names: impl Iterator<Item = &'a Name>) -> Masker {
-        self.ring.masks(names).into_iter().collect()
+    pub fn masker<'a>(&self, names: impl Iterator<Item = &'a SecretName>) -> Masker {
+        self.table.masks(names).into_iter().collect()
     }
 
     pub fn masker_for_all(&self) -> Masker {
-        self.ring.leases.masker()
+        self.table.leases.masker()
     }
 
     /// Waits until the first fetch of each stored secret has succeeded or failed.
-    pub async fn settled(&self) {
-        for entry in self.ring.entries.values() {
+    pub async fn wait_until_ready(&self) {
+        for entry in self.table.entries.values() {
             if let Some(slot) = entry.shared() {
-                slot.settled().await;
+                slot.wait_until_ready().await;
             }
         }
     }
 
     /// Returns the missing secrets. From now on, a request that needs one is told not to retry.
-    pub async fn give_up_on_missing(&self) -> MissingSecrets {
-        (self.ring.leases.missing_is_final).store(true, Ordering::Relaxed);
-        let local = self.ring.entries.values().filter(|entry| entry.is_local());
+    pub async fn finalize_missing(&self) -> MissingSecrets {
+        (self.table.leases.missing_is_final).store(true, Ordering::Relaxed);
+        let local = self.table.entries.values().filter(|entry| entry.is_local());
         let slots = local.filter_map(|entry| entry.shared());
-        join_all(slots.map(|slot| slot.settled())).await;
-        let names = self.ring.entries.keys();
+        join_all(slots.map(|slot| slot.wait_until_ready())).await;
+        let names = self.table.entries.keys();
         (names.filter_map(|name| Some((name.clone(), self.missing(name)?)))).collect()
     }
 
     /// The refusal for a request that needs this secret while it has no value.
-    pub(super) fn refusal(&self, name: &Name) -> Refusal {
-        let is_final = self.ring.leases.missing_is_final.load(Ordering::Relaxed);
+    pub(super) fn refusal(&self, name: &SecretName) -> Refusal {
+        let is_final = self.table.leases.missing_is_final.load(Ordering::Relaxed);
         match is_final && self.missing(name).is_some() {
             true => Refusal::SecretMissing(name.clone()),
             false => Refusal::SecretUnavailable(name.clone()),
         }
     }
 
-    fn missing(&self, name: &Name) -> Option<Missing> {
+    fn missing(&self, name: &SecretName) -> Option<MissingSecret> {
         let entry = self.entry(name)?;
         if !entry.is_local() {
             return entry.spec.needs.iter().find_map(|need| self.missing(need));
@@ -126,40 +137,43 @@ impl Keyring {
         let state = entry.shared()?.shared().state.borrow();
         let cause = state.failure.clone().filter(|_| state.live().is_none())?;
         let name = name.clone();
-        Some(Missing { name, cause })
+        Some(MissingSecret { name, cause })
     }
 
     /// Fetches each secret that this sandbox could use, and waits for each to succeed or fail.
-    pub async fn read_all(&self, sandbox: &Arc<Sandbox>) {
+    pub async fn fetch_all(&self, sandbox: &Arc<Sandbox>) {
         let slots = self
             .fetchable(sandbox)
             .map(|(_, entry)| entry.slot(sandbox));
-        join_all(slots.map(async |slot| slot.tried().await)).await;
+        join_all(slots.map(async |slot| slot.fetch_once().await)).await;
     }
 
     /// The secrets that this sandbox could use but that have no value yet, and so are not masked.
-    pub fn unread(&self, sandbox: &Sandbox) -> Vec<Name> {
+    pub fn unfetched(&self, sandbox: &Sandbox) -> Vec<SecretName> {
         let unread = (self.fetchable(sandbox)).filter(|(_, entry)| !entry.has_lease(sandbox));
         let mut names: Vec<_> = unread.map(|(name, _)| name.clone()).collect();
         names.sort();
         names
     }
 
-    fn fetchable(&self, sandbox: &Sandbox) -> impl Iterator<Item = (&Name, &Arc<Entry>)> {
-        self.ring.entries.iter().filter(|(name, entry)| {
+    fn fetchable(
+        &self,
+        sandbox: &Sandbox,
+    ) -> impl Iterator<Item = (&SecretName, &Arc<SecretEntry>)> {
+        self.table.entries.iter().filter(|(name, entry)| {
             let mut params = entry.spec.params.iter();
             params.all(|param| sandbox.params.contains_key(param)) && self.missing(name).is_none()
         })
     }
 
-    pub fn status(&self) -> Vec<Status> {
+    pub fn status(&self) -> Vec<SecretStatus> {
         let uses = |name| Some(self.entry(name)?.uses.as_ref()?.get());
-        (self.ring.summaries().into_iter())
-            .map(|(name, summary)| Status::new(name, &summary, uses(name)))
+        (self.table.summaries().into_iter())
+            .map(|(name, summary)| SecretStatus::new(name, &summary, uses(name)))
             .collect()
     }
 
-    pub(super) fn entry(&self, name: &str) -> Option<&Entry> {
-        self.ring.entries.get(name).map(|entry| &**entry)
+    pub(super) fn entry(&self, name: &str) -> Option<&SecretEntry> {
+        self.table.entries.get(name).map(|entry| &**entry)
     }
 }

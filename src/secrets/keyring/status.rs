@@ -5,7 +5,7 @@ use serde::Serialize;
 use crate::secrets::lease::SlotSummary;
 
 #[derive(Serialize)]
-pub struct Status {
+pub struct SecretStatus {
     pub name: String,
     /// How many values are ready to be sent.
     leases: usize,
@@ -17,7 +17,7 @@ pub struct Status {
     uses: Option<u64>,
 }
 
-impl Status {
+impl SecretStatus {
     pub(super) fn new(name: &str, summary: &SlotSummary, uses: Option<u64>) -> Self {
         let format = |time| humantime::format_rfc3339_seconds(time).to_string();
         Self {

@@ -3,32 +3,39 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use super::entry::Entry;
+use super::entry::SecretEntry;
 use crate::policy::{Inject, Policy};
-use crate::scan::mask::Live;
-use crate::secrets::lease::{ActiveSecrets, Issuer, Job, Leases, Masks, SlotSummary, VAULT_TOKEN};
-use crate::secrets::source::{self, Local, Needs, Vault};
-use crate::secrets::{Name, Source, Spec, Specs};
+use crate::scan::mask::LivePatterns;
+use crate::secrets::lease::{
+    ActiveSecrets, LeaseManager, MaskSet, RefreshConfig, SecretSource, SlotSummary, VAULT_TOKEN,
+};
+use crate::secrets::source::{self, LocalSources, SourceDependencies, VaultSession};
+use crate::secrets::{SecretName, SecretSpec, SecretSpecs, SourceSpec};
 
-pub struct Ring {
-    pub leases: Arc<Leases>,
-    pub entries: HashMap<Name, Arc<Entry>>,
-    vault: Option<Arc<Vault>>,
+pub struct SecretTable {
+    pub leases: Arc<LeaseManager>,
+    pub entries: HashMap<SecretName, Arc<SecretEntry>>,
+    vault: Option<Arc<VaultSession>>,
 }
 
-impl Ring {
-    pub fn new(leases: &Arc<Leases>, specs: &Specs, policy: &Policy, old: Option<&Self>) -> Self {
+impl SecretTable {
+    pub fn new(
+        leases: &Arc<LeaseManager>,
+        specs: &SecretSpecs,
+        policy: &Policy,
+        old: Option<&Self>,
+    ) -> Self {
         let credentials = || policy.services().iter().flat_map(|s| &s.credential);
-        let sent = credentials()
+        let injected = credentials()
             .map(|credential| &*credential.secret)
             .collect();
-        let mut builder = Builder {
+        let mut builder = SecretTableBuilder {
             specs,
-            sent,
-            local: &Local::new(specs, policy),
+            injected,
+            local: &LocalSources::new(specs, policy),
             old,
-            kept: HashSet::new(),
-            ring: Self {
+            reused: HashSet::new(),
+            table: Self {
                 leases: leases.clone(),
                 entries: HashMap::new(),
                 vault: None,
@@ -37,28 +44,32 @@ impl Ring {
         for name in specs.secrets.keys() {
             builder.add(name);
         }
-        let ring = builder.ring;
+        let table = builder.table;
         for credential in credentials() {
             if let Inject::Basic { user } = &credential.inject
-                && let Some(entry) = ring.entries.get(&credential.secret)
+                && let Some(entry) = table.entries.get(&credential.secret)
             {
-                entry.job.masks.add_user(user);
+                entry.config.masks.add_basic_user(user);
             }
         }
-        ring
+        table
     }
 
-    pub fn masks<'a>(&self, names: impl Iterator<Item = &'a Name>) -> Option<Live> {
+    pub fn masks<'a>(&self, names: impl Iterator<Item = &'a SecretName>) -> Option<LivePatterns> {
         let entries = names.filter_map(|name| self.entries.get(name));
-        Masks::union(&entries.map(|entry| &*entry.job.masks).collect::<Vec<_>>())
+        MaskSet::union(
+            &entries
+                .map(|entry| &*entry.config.masks)
+                .collect::<Vec<_>>(),
+        )
     }
 }
 
-impl ActiveSecrets for Ring {
-    fn source(&self, name: &str) -> Option<&dyn Issuer> {
+impl ActiveSecrets for SecretTable {
+    fn source(&self, name: &str) -> Option<&dyn SecretSource> {
         match name {
             VAULT_TOKEN => Some(self.vault.as_ref()?.login()),
-            _ => Some(&*self.entries.get(name)?.job.issuer),
+            _ => Some(&*self.entries.get(name)?.config.source),
         }
     }
 
@@ -68,86 +79,98 @@ impl ActiveSecrets for Ring {
     }
 }
 
-struct Builder<'a> {
-    specs: &'a Specs,
-    sent: HashSet<&'a str>,
-    local: &'a Local,
-    old: Option<&'a Ring>,
+struct SecretTableBuilder<'a> {
+    specs: &'a SecretSpecs,
+    injected: HashSet<&'a str>,
+    local: &'a LocalSources,
+    old: Option<&'a SecretTable>,
     /// The entries that carry over from `old`.
-    kept: HashSet<Name>,
-    ring: Ring,
+    reused: HashSet<SecretName>,
+    table: SecretTable,
 }
 
-impl Builder<'_> {
+impl SecretTableBuilder<'_> {
     /// Adds a secret after the secrets that it depends on.
-    fn add(&mut self, name: &Name) {
+    fn add(&mut self, name: &SecretName) {
         let spec = self.specs.secrets.get(name);
-        let Some(spec) = spec.filter(|_| !self.ring.entries.contains_key(name)) else {
+        let Some(spec) = spec.filter(|_| !self.table.entries.contains_key(name)) else {
             return;
         };
         spec.needs.iter().for_each(|need| self.add(need));
-        let sent = self.sent.contains(&**name);
+        let injected = self.injected.contains(&**name);
         let old = self.old.and_then(|old| old.entries.get(name));
-        let unchanged = |old: &&Arc<Entry>| {
+        let unchanged = |old: &&Arc<SecretEntry>| {
             old.spec == *spec
-                && old.job.sent == sent
-                && (old.job.is_login
-                    || !self.local.is_login(name)
-                    || !matches!(spec.source, Source::File(_)))
-                && spec.needs.iter().all(|need| self.kept.contains(need))
-                && (!matches!(spec.source, Source::Vault(_)) || self.kept_vault().is_some())
+                && old.config.is_injected == injected
+                && (old.config.is_login_token
+                    || !self.local.is_login_token(name)
+                    || !matches!(spec.source, SourceSpec::File(_)))
+                && spec.needs.iter().all(|need| self.reused.contains(need))
+                && (!matches!(spec.source, SourceSpec::Vault(_)) || self.reusable_vault().is_some())
         };
         let entry = match old.filter(unchanged) {
             Some(old) => {
-                if matches!(spec.source, Source::Vault(_)) {
+                if matches!(spec.source, SourceSpec::Vault(_)) {
                     self.vault();
                 }
-                self.kept.insert(name.clone());
+                self.reused.insert(name.clone());
                 old.clone()
             }
-            None => Arc::new(self.entry(name, spec, sent, old.map(|old| &**old))),
+            None => Arc::new(self.entry(name, spec, injected, old.map(|old| &**old))),
         };
-        self.ring.entries.insert(name.clone(), entry);
+        self.table.entries.insert(name.clone(), entry);
     }
 
-    fn entry(&mut self, name: &Name, spec: &Spec, sent: bool, replaced: Option<&Entry>) -> Entry {
-        let leases = self.ring.leases.clone();
+    fn entry(
+        &mut self,
+        name: &SecretName,
+        spec: &SecretSpec,
+        injected: bool,
+        replaced: Option<&SecretEntry>,
+    ) -> SecretEntry {
+        let leases = self.table.leases.clone();
         let needs = self.needs(spec.needs.iter());
         let local = self.local;
-        let job = Arc::new(Job {
-            is_login: local.is_login(name),
+        let config = Arc::new(RefreshConfig {
+            is_login_token: local.is_login_token(name),
             name: name.clone(),
-            issuer: source::issuer(name, spec, needs, local, &leases, || self.vault()),
+            source: source::build_source(name, spec, needs, local, &leases, || self.vault()),
             ttl: spec.ttl,
-            sent,
+            is_injected: injected,
             // The replaced secret's values may still be valid, so they stay masked.
             masks: replaced
-                .map(|old| old.job.masks.clone())
+                .map(|old| old.config.masks.clone())
                 .unwrap_or_default(),
             leases: leases.clone(),
-            tasks: leases.keepers.clone(),
+            tasks: leases.refresh_tasks.clone(),
         });
-        Entry::new(spec, job)
+        SecretEntry::new(spec, config)
     }
 
-    fn vault(&mut self) -> Arc<Vault> {
-        let vault = self.ring.vault.clone().or_else(|| self.kept_vault());
+    fn vault(&mut self) -> Arc<VaultSession> {
+        let vault = self.table.vault.clone().or_else(|| self.reusable_vault());
         let vault = vault.unwrap_or_else(|| {
             let needs = self.needs(self.specs.vault.needs().into_iter());
-            Arc::new(Vault::start(&self.specs.vault, needs, &self.ring.leases))
+            Arc::new(VaultSession::start(
+                &self.specs.vault,
+                needs,
+                &self.table.leases,
+            ))
         });
-        self.ring.vault.insert(vault).clone()
+        self.table.vault.insert(vault).clone()
     }
 
-    fn kept_vault(&self) -> Option<Arc<Vault>> {
+    fn reusable_vault(&self) -> Option<Arc<VaultSession>> {
         let settings = &self.specs.vault;
-        let same_need = settings.needs().is_none_or(|need| self.kept.contains(need));
+        let same_need = settings
+            .needs()
+            .is_none_or(|need| self.reused.contains(need));
         (self.old?.vault.clone()).filter(|vault| vault.settings == *settings && same_need)
     }
 
-    fn needs<'a>(&self, names: impl Iterator<Item = &'a Name>) -> Needs {
-        let slot = |name: &Name| self.ring.entries.get(name)?.shared().cloned();
+    fn needs<'a>(&self, names: impl Iterator<Item = &'a SecretName>) -> SourceDependencies {
+        let slot = |name: &SecretName| self.table.entries.get(name)?.shared().cloned();
         let slots = names.filter_map(|name| Some((name.clone(), slot(name)?)));
-        Needs(slots.collect())
+        SourceDependencies(slots.collect())
     }
 }

@@ -9,46 +9,46 @@ use parking_lot::Mutex;
 
 use crate::common::secret::Secret;
 use crate::policy::{Identify, Role};
-use crate::secrets::Name;
-use crate::secrets::lease::{Digest, FOREVER, Lease, digest_of};
+use crate::secrets::SecretName;
+use crate::secrets::lease::{FOREVER, Lease, SecretDigest, digest_of};
 
-pub struct Tokens {
+pub struct StaticTokens {
     /// In the policy's order.
-    ways: Vec<(Arc<Role>, Name)>,
-    index: Mutex<Option<Index>>,
+    tokens: Vec<(Arc<Role>, SecretName)>,
+    index: Mutex<Option<TokenIndex>>,
 }
 
-struct Index {
+struct TokenIndex {
     /// The index is valid while the change counter has this value, and until a token expires.
     changes: u64,
     until: SystemTime,
     /// Positions in `tokens`. The time that a digest lookup takes reveals nothing about a token.
-    by_digest: HashMap<Digest, Vec<usize>>,
+    by_digest: HashMap<SecretDigest, Vec<usize>>,
     /// Tokens that had no value when the index was built, and so may match any password.
     unknown: Vec<usize>,
 }
 
-impl Tokens {
+impl StaticTokens {
     pub fn new(roles: &[Arc<Role>]) -> Self {
-        let ways = roles.iter().flat_map(|role| {
-            role.identify.iter().filter_map(|way| match way {
+        let tokens = roles.iter().flat_map(|role| {
+            role.identify.iter().filter_map(|method| match method {
                 Identify::Token { secret } => Some((role.clone(), secret.clone())),
                 _ => None,
             })
         });
         Self {
-            ways: ways.collect(),
+            tokens: tokens.collect(),
             index: Mutex::default(),
         }
     }
 
     /// `changes` must increase whenever a value from `current` changes, except by expiring.
-    pub fn like(
+    pub fn candidates(
         &self,
         password: &Secret,
         changes: u64,
         current: impl Fn(&str) -> Option<Arc<Lease>>,
-    ) -> Vec<(&Role, &Name)> {
+    ) -> Vec<(&Role, &SecretName)> {
         let (digest, now) = (digest_of(password), SystemTime::now());
         let mut index = self.index.lock();
         index.take_if(|index| index.changes < changes || index.until <= now);
@@ -57,7 +57,7 @@ impl Tokens {
         let mut positions: Vec<usize> = equal.chain(&index.unknown).copied().collect();
         positions.sort_unstable();
         (positions.into_iter())
-            .filter_map(|position| self.ways.get(position))
+            .filter_map(|position| self.tokens.get(position))
             .map(|(role, name)| (&**role, name))
             .collect()
     }
@@ -67,19 +67,19 @@ impl Tokens {
         changes: u64,
         now: SystemTime,
         current: impl Fn(&str) -> Option<Arc<Lease>>,
-    ) -> Index {
-        let mut index = Index {
+    ) -> TokenIndex {
+        let mut index = TokenIndex {
             changes,
             until: now + FOREVER,
             by_digest: HashMap::new(),
             unknown: Vec::new(),
         };
-        for (position, (_, name)) in self.ways.iter().enumerate() {
+        for (position, (_, name)) in self.tokens.iter().enumerate() {
             let Some(lease) = current(name) else {
                 index.unknown.push(position);
                 continue;
             };
-            index.until = index.until.min(lease.usable);
+            index.until = index.until.min(lease.usable_until);
             let equal = index.by_digest.entry(digest_of(lease.value()));
             equal.or_default().push(position);
         }
@@ -93,12 +93,12 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
-    use crate::secrets::lease::{Grant, Term};
+    use crate::secrets::lease::{FetchedSecret, Validity};
 
     /// Each role has the token of its own name.
-    fn tokens(names: &[&str]) -> Tokens {
+    fn tokens(names: &[&str]) -> StaticTokens {
         let role = |&name: &&str| {
-            let secret: Name = name.into();
+            let secret: SecretName = name.into();
             Arc::new(Role {
                 name: secret.clone(),
                 services: Vec::new(),
@@ -108,26 +108,26 @@ mod tests {
                 limits: Vec::new(),
             })
         };
-        Tokens::new(&names.iter().map(role).collect::<Vec<_>>())
+        StaticTokens::new(&names.iter().map(role).collect::<Vec<_>>())
     }
 
     fn lease(value: &str, life: Duration) -> Option<Arc<Lease>> {
-        let grant = Grant::new(Secret::new(value), Term::assumed(life));
+        let grant = FetchedSecret::new(Secret::new(value), Validity::from_ttl(life));
         Some(Arc::new(Lease::new(&grant, false).unwrap()))
     }
 
-    fn names<'a>(found: Vec<(&Role, &'a Name)>) -> Vec<&'a str> {
+    fn names<'a>(found: Vec<(&Role, &'a SecretName)>) -> Vec<&'a str> {
         found.into_iter().map(|(_, name)| &**name).collect()
     }
 
     #[test]
-    fn a_password_meets_its_equals_and_the_tokens_that_cannot_be_read() {
+    fn a_password_matches_equal_tokens_and_those_that_cannot_be_read() {
         let tokens = tokens(&["twin", "down", "other", "second-twin"]);
         let current = |name: &str| match name {
             "down" => None,
             _ => lease(name.trim_start_matches("second-"), FOREVER),
         };
-        let like = |password: &str| names(tokens.like(&Secret::new(password), 0, current));
+        let like = |password: &str| names(tokens.candidates(&Secret::new(password), 0, current));
         assert_eq!(like("twin"), ["twin", "down", "second-twin"]);
         assert_eq!(like("wrong"), ["down"]);
     }
@@ -140,7 +140,7 @@ mod tests {
                 reads.set(reads.get() + 1);
                 lease(value, life)
             };
-            names(tokens.like(&Secret::new(value), changes, current))
+            names(tokens.candidates(&Secret::new(value), changes, current))
         };
         assert_eq!(like(0, "first", FOREVER), ["a"]);
         assert_eq!(like(0, "first", FOREVER), ["a"]);

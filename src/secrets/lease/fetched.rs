@@ -12,90 +12,90 @@ pub const FOREVER: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 const MAX_MARGIN: Duration = Duration::from_secs(30);
 
 #[derive(Clone)]
-pub struct Grant {
+pub struct FetchedSecret {
     pub fields: LeaseFields,
-    pub term: Term,
+    pub validity: Validity,
     /// The token or id that the source needs to revoke the value, if it can be revoked.
-    pub handle: Option<Secret>,
+    pub revocation_handle: Option<Secret>,
     /// The source's id for the lease. It is not secret.
-    pub id: Option<String>,
-    pub renewal: Option<Renewal>,
+    pub lease_id: Option<String>,
+    pub renewal: Option<RenewalParams>,
 }
 
 #[derive(Clone)]
-pub struct Renewal {
+pub struct RenewalParams {
     /// The lifetime that was first granted. Each renewal asks for it again.
-    pub life: Duration,
+    pub lifetime: Duration,
     /// The Vault token that created the lease. The lease expires with it.
     pub token: Secret,
 }
 
 #[derive(Clone, Copy)]
-pub struct Term {
-    pub refresh: SystemTime,
+pub struct Validity {
+    pub refresh_at: SystemTime,
     /// The value is not sent after this time.
-    pub usable: SystemTime,
+    pub usable_until: SystemTime,
     /// The expiry that the source stated, if any.
-    pub ends: Option<SystemTime>,
+    pub expires_at: Option<SystemTime>,
 }
 
-impl Grant {
-    pub fn new(fields: impl Into<LeaseFields>, term: Term) -> Self {
+impl FetchedSecret {
+    pub fn new(fields: impl Into<LeaseFields>, validity: Validity) -> Self {
         Self {
             fields: fields.into(),
-            term,
-            handle: None,
-            id: None,
+            validity,
+            revocation_handle: None,
+            lease_id: None,
             renewal: None,
         }
     }
 
     pub fn is_same(&self, other: &Self) -> bool {
-        self.fields == other.fields && self.id == other.id
+        self.fields == other.fields && self.lease_id == other.lease_id
     }
 }
 
-impl Term {
+impl Validity {
     /// A lifetime that the source stated, counted from the time of the request. The last part goes
     /// unused, so that no request reaches the origin just after the expiry.
-    pub fn stated(asked: SystemTime, life: Duration) -> Self {
-        let life = life.min(FOREVER);
+    pub fn from_lifetime(requested_at: SystemTime, lifetime: Duration) -> Self {
+        let lifetime = lifetime.min(FOREVER);
         Self {
-            refresh: asked + life.mul_f64(0.6 + fastrand::f64() / 10.0),
-            usable: asked + (life - MAX_MARGIN.min(life / 10)),
-            ends: Some(asked + life),
+            refresh_at: requested_at + lifetime.mul_f64(0.6 + fastrand::f64() / 10.0),
+            usable_until: requested_at + (lifetime - MAX_MARGIN.min(lifetime / 10)),
+            expires_at: Some(requested_at + lifetime),
         }
     }
 
-    pub fn ending(ends: SystemTime) -> Self {
-        Self::stated(SystemTime::now(), left(ends))
+    pub fn until(ends: SystemTime) -> Self {
+        Self::from_lifetime(SystemTime::now(), time_until(ends))
     }
 
     /// For a value with no stated expiry, which is trusted for `ttl` after each read.
-    pub fn assumed(ttl: Duration) -> Self {
+    pub fn from_ttl(ttl: Duration) -> Self {
         Self::polled(ttl.mul_f64(0.4 + fastrand::f64() / 10.0), ttl)
     }
 
     pub fn polled(every: Duration, trusted: Duration) -> Self {
         let now = SystemTime::now();
         Self {
-            refresh: now + every,
-            usable: now + trusted,
-            ends: None,
+            refresh_at: now + every,
+            usable_until: now + trusted,
+            expires_at: None,
         }
     }
 
     /// Makes sure that the value is refreshed before `limit`, and not used after it.
-    pub fn at_most(mut self, limit: SystemTime) -> Self {
-        if limit < self.usable {
-            self.usable = limit;
-            self.refresh = self.refresh.min(Self::ending(limit).refresh);
+    pub fn capped_at(mut self, limit: SystemTime) -> Self {
+        if limit < self.usable_until {
+            self.usable_until = limit;
+            self.refresh_at = self.refresh_at.min(Self::until(limit).refresh_at);
         }
         self
     }
 }
 
-pub fn left(until: SystemTime) -> Duration {
+pub fn time_until(until: SystemTime) -> Duration {
     until.duration_since(SystemTime::now()).unwrap_or_default()
 }
 
@@ -104,22 +104,22 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_refresh_comes_before_the_last_use_and_that_before_the_end() {
+    fn a_refresh_comes_before_the_last_use_and_that_before_the_expiry() {
         let now = SystemTime::now();
         for seconds in [1, 5, 3600, u64::MAX] {
-            let term = Term::stated(now, Duration::from_secs(seconds));
-            assert!(now < term.refresh && term.refresh < term.usable);
-            assert!(term.usable < term.ends.unwrap());
+            let validity = Validity::from_lifetime(now, Duration::from_secs(seconds));
+            assert!(now < validity.refresh_at && validity.refresh_at < validity.usable_until);
+            assert!(validity.usable_until < validity.expires_at.unwrap());
         }
     }
 
     #[test]
     fn a_limit_shortens_the_use_but_not_the_time_for_masking() {
         let (now, hour) = (SystemTime::now(), Duration::from_secs(3600));
-        let term = Term::stated(now, hour * 24).at_most(now + hour);
-        assert!(term.refresh < term.usable);
+        let validity = Validity::from_lifetime(now, hour * 24).capped_at(now + hour);
+        assert!(validity.refresh_at < validity.usable_until);
         assert_eq!(
-            (term.usable, term.ends),
+            (validity.usable_until, validity.expires_at),
             (now + hour, Some(now + hour * 24))
         );
     }

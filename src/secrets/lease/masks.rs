@@ -12,133 +12,133 @@ use aws_lc_rs::digest::{SHA256, digest};
 use parking_lot::Mutex;
 
 use crate::common::secret::Secret;
-use crate::scan::mask::{self, Live, Needles};
+use crate::scan::mask::{self, LivePatterns, SecretPatterns};
 
 const TIER_RATIO: usize = 16;
 
-pub type Digest = Box<[u8]>;
+pub type SecretDigest = Box<[u8]>;
 
 #[derive(Default)]
-pub struct Masks {
-    pub live: Live,
-    known: Mutex<Known>,
+pub struct MaskSet {
+    pub live: LivePatterns,
+    state: Mutex<MaskSetState>,
 }
 
 #[derive(Default)]
-struct Known {
-    values: HashMap<Digest, (Secret, SystemTime)>,
-    tiers: Vec<(Vec<Digest>, Needles)>,
+struct MaskSetState {
+    values: HashMap<SecretDigest, (Secret, SystemTime)>,
+    tiers: Vec<(Vec<SecretDigest>, SecretPatterns)>,
     /// Basic authentication encodes the value together with a user name.
     users: Vec<Arc<str>>,
     /// The union sets to which every change is copied.
-    unions: Vec<Arc<Masks>>,
+    unions: Vec<Arc<MaskSet>>,
 }
 
-impl Masks {
+impl MaskSet {
     /// A set that follows all of `parts` for as long as the result is held.
-    pub fn union(parts: &[&Self]) -> Option<Live> {
+    pub fn union(parts: &[&Self]) -> Option<LivePatterns> {
         if parts.len() < 2 {
             return parts.first().map(|only| only.live.clone());
         }
         let union = Arc::new(Self::default());
         let live = union.live.clone();
         for part in parts {
-            let mut known = part.known.lock();
+            let mut state = part.state.lock();
             // Prune only when the list is full, or a secret in many unions takes quadratic time.
-            if known.unions.len() == known.unions.capacity() {
-                known.drop_unused_unions();
+            if state.unions.len() == state.unions.capacity() {
+                state.drop_unused_unions();
             }
-            known.unions.push(union.clone());
-            known.copy_to(&union);
+            state.unions.push(union.clone());
+            state.copy_to(&union);
         }
         Some(live)
     }
 
     /// Masks `value` from now until at least `until`.
-    pub fn keep(&self, value: &Secret, until: SystemTime) {
+    pub fn mask_until(&self, value: &Secret, until: SystemTime) {
         let key = digest_of(value);
-        let mut known = self.known.lock();
-        if let Some((_, kept)) = known.values.get_mut(&key) {
+        let mut state = self.state.lock();
+        if let Some((_, kept)) = state.values.get_mut(&key) {
             *kept = until.max(*kept);
-        } else if mask::unmaskable(value).is_none() {
-            known.values.insert(key.clone(), (value.clone(), until));
+        } else if mask::why_unmaskable(value).is_none() {
+            state.values.insert(key.clone(), (value.clone(), until));
             let mut keys = vec![key];
             while let Some((more, _)) =
-                (known.tiers).pop_if(|(tier, _)| tier.len() <= keys.len() * TIER_RATIO)
+                (state.tiers).pop_if(|(tier, _)| tier.len() <= keys.len() * TIER_RATIO)
             {
                 keys.extend(more);
             }
-            self.add_tier(&mut known, keys);
+            self.add_tier(&mut state, keys);
         }
-        known.tell_unions(value, |union, form| union.keep(form, until));
+        state.update_unions(value, |union, form| union.mask_until(form, until));
     }
 
     /// Brings forward the end of masking for a revoked value.
     pub fn shorten(&self, value: &Secret, until: SystemTime) {
-        let mut known = self.known.lock();
-        if let Some((_, kept)) = known.values.get_mut(&digest_of(value)) {
+        let mut state = self.state.lock();
+        if let Some((_, kept)) = state.values.get_mut(&digest_of(value)) {
             *kept = until;
         }
-        known.tell_unions(value, |union, form| union.shorten(form, until));
+        state.update_unions(value, |union, form| union.shorten(form, until));
     }
 
-    pub fn add_user(&self, user: &Arc<str>) {
-        let mut known = self.known.lock();
-        if !known.users.contains(user) {
-            known.users.push(user.clone());
-            let keys = known.tiers.drain(..).flat_map(|(keys, _)| keys).collect();
-            self.add_tier(&mut known, keys);
-            known.unions.iter().for_each(|union| known.copy_to(union));
+    pub fn add_basic_user(&self, user: &Arc<str>) {
+        let mut state = self.state.lock();
+        if !state.users.contains(user) {
+            state.users.push(user.clone());
+            let keys = state.tiers.drain(..).flat_map(|(keys, _)| keys).collect();
+            self.add_tier(&mut state, keys);
+            state.unions.iter().for_each(|union| state.copy_to(union));
         }
     }
 
     /// Also drops the values in `keys` that have expired.
-    fn add_tier(&self, known: &mut Known, mut keys: Vec<Digest>) {
+    fn add_tier(&self, state: &mut MaskSetState, mut keys: Vec<SecretDigest>) {
         let now = SystemTime::now();
         let mut values = Vec::new();
-        keys.retain(|key| match known.values.get(key) {
+        keys.retain(|key| match state.values.get(key) {
             Some((value, until)) if now < *until => {
-                values.extend(known.as_sent(value));
+                values.extend(state.as_sent(value));
                 true
             }
             _ => {
-                known.values.remove(key);
+                state.values.remove(key);
                 false
             }
         });
-        let needles = Needles::new(&values);
+        let patterns = SecretPatterns::new(&values);
         // Build the index now, so that requests do not wait for it. At startup there are no
         // requests, and most tiers are replaced before they are searched.
-        if self.live.load().is_in_use() {
-            needles.prepare();
+        if self.live.load().is_indexed() {
+            patterns.build_index();
         }
-        known.tiers.push((keys, needles));
-        let tiers = known.tiers.iter().map(|(_, needles)| needles);
-        self.live.store(Arc::new(Needles::join(tiers)));
+        state.tiers.push((keys, patterns));
+        let tiers = state.tiers.iter().map(|(_, patterns)| patterns);
+        self.live.store(Arc::new(SecretPatterns::join(tiers)));
     }
 }
 
-impl Known {
+impl MaskSetState {
     /// The value alone, and as `user:value` for each user.
     #[expect(clippy::disallowed_methods, reason = "to be masked")]
     fn as_sent(&self, value: &Secret) -> impl Iterator<Item = Secret> {
         let pair = |user| Secret::new(format!("{user}:{}", value.expose()));
         // An unmaskable pair is still caught by the value in it, alone or inside base64.
-        let is_maskable = |pair: &Secret| mask::unmaskable(pair).is_none();
+        let is_maskable = |pair: &Secret| mask::why_unmaskable(pair).is_none();
         let pairs = self.users.iter().map(pair).filter(is_maskable);
         pairs.chain([value.clone()])
     }
 
-    fn copy_to(&self, union: &Masks) {
+    fn copy_to(&self, union: &MaskSet) {
         for (value, until) in self.values.values() {
-            (self.as_sent(value)).for_each(|form| union.keep(&form, *until));
+            (self.as_sent(value)).for_each(|form| union.mask_until(&form, *until));
         }
     }
 
-    fn tell_unions(&mut self, value: &Secret, tell: impl Fn(&Masks, &Secret)) {
+    fn update_unions(&mut self, value: &Secret, update: impl Fn(&MaskSet, &Secret)) {
         self.drop_unused_unions();
         for union in &self.unions {
-            self.as_sent(value).for_each(|form| tell(union, &form));
+            self.as_sent(value).for_each(|form| update(union, &form));
         }
     }
 
@@ -149,7 +149,7 @@ impl Known {
 }
 
 #[expect(clippy::disallowed_methods, reason = "hashed, to be found again")]
-pub fn digest_of(value: &Secret) -> Digest {
+pub fn digest_of(value: &Secret) -> SecretDigest {
     digest(&SHA256, value.expose().as_bytes()).as_ref().into()
 }
 
@@ -164,25 +164,25 @@ mod tests {
         format!("token-{n:06}-{:06}", n * 7)
     }
 
-    fn keep(masks: &Masks, n: usize) {
+    fn keep(masks: &MaskSet, n: usize) {
         let later = SystemTime::now() + Duration::from_secs(3600);
-        masks.keep(&Secret::new(value(n)), later);
+        masks.mask_until(&Secret::new(value(n)), later);
     }
 
-    fn is_masked(masks: &Masks, n: usize) -> bool {
+    fn is_masked(masks: &MaskSet, n: usize) -> bool {
         let masker: Masker = [masks.live.clone()].into_iter().collect();
-        masker.text(&value(n)) != value(n)
+        masker.mask_text(&value(n)) != value(n)
     }
 
     #[test]
     fn a_thousand_values_are_all_masked_by_a_few_tiers() {
-        let masks = Masks::default();
+        let masks = MaskSet::default();
         let mut rebuilt = 0;
         for n in 0..1000 {
             keep(&masks, n);
-            let known = masks.known.lock();
-            assert!(known.tiers.len() <= 3);
-            rebuilt += known.tiers.last().unwrap().0.len();
+            let state = masks.state.lock();
+            assert!(state.tiers.len() <= 3);
+            rebuilt += state.tiers.last().unwrap().0.len();
         }
         assert!(rebuilt < 40 * 1000, "{rebuilt} values were indexed");
         assert!((0..1000).all(|n| is_masked(&masks, n)));
@@ -191,47 +191,51 @@ mod tests {
 
     #[test]
     fn a_union_follows_its_parts_for_as_long_as_it_is_held() {
-        let (a, b, apart) = (Masks::default(), Masks::default(), Masks::default());
+        let (a, b, apart) = (MaskSet::default(), MaskSet::default(), MaskSet::default());
         keep(&a, 0);
-        let union: Masker = Masks::union(&[&a, &b]).into_iter().collect();
-        assert!(union.finds(value(0).as_bytes()));
+        let union: Masker = MaskSet::union(&[&a, &b]).into_iter().collect();
+        assert!(union.finds_secret(value(0).as_bytes()));
 
         keep(&b, 1);
         keep(&apart, 2);
-        let found = [0, 1, 2].map(|n| union.finds(value(n).as_bytes()));
+        let found = [0, 1, 2].map(|n| union.finds_secret(value(n).as_bytes()));
         assert_eq!(found, [true, true, false]);
         assert!(!is_masked(&a, 1));
 
-        b.add_user(&"bot".into());
+        b.add_basic_user(&"bot".into());
         keep(&b, 3);
-        let hides_user = |n| !union.text(&format!("bot:{}", value(n))).contains("bot");
+        let hides_user = |n| {
+            !union
+                .mask_text(&format!("bot:{}", value(n)))
+                .contains("bot")
+        };
         assert_eq!([0, 1, 3].map(hides_user), [false, true, true]);
 
         drop(union);
         keep(&b, 4);
-        assert!(b.known.lock().unions.is_empty());
+        assert!(b.state.lock().unions.is_empty());
     }
 
     #[test]
     fn values_are_indexed_ahead_only_once_the_set_is_searched() {
-        let masks = Masks::default();
+        let masks = MaskSet::default();
         keep(&masks, 0);
-        assert!(!masks.live.load().is_in_use());
+        assert!(!masks.live.load().is_indexed());
         assert!(is_masked(&masks, 0));
         keep(&masks, 1);
-        assert!(masks.live.load().is_in_use());
+        assert!(masks.live.load().is_indexed());
     }
 
     #[test]
-    fn a_value_is_let_go_only_once_its_time_is_up() {
-        let masks = Masks::default();
+    fn a_value_is_dropped_only_once_it_expires() {
+        let masks = MaskSet::default();
         let (now, hour) = (SystemTime::now(), Duration::from_secs(3600));
-        masks.keep(&Secret::new(value(0)), now + hour);
-        masks.keep(&Secret::new(value(0)), now - hour);
-        masks.keep(&Secret::new(value(1)), now + hour);
+        masks.mask_until(&Secret::new(value(0)), now + hour);
+        masks.mask_until(&Secret::new(value(0)), now - hour);
+        masks.mask_until(&Secret::new(value(1)), now + hour);
         masks.shorten(&Secret::new(value(1)), now - hour);
-        masks.keep(&Secret::new(value(2)), now + hour);
+        masks.mask_until(&Secret::new(value(2)), now + hour);
         assert_eq!([0, 1, 2].map(|n| is_masked(&masks, n)), [true, false, true]);
-        assert_eq!(masks.known.lock().values.len(), 2);
+        assert_eq!(masks.state.lock().values.len(), 2);
     }
 }

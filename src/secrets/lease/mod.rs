@@ -23,15 +23,15 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use http::header::{HeaderValue, InvalidHeaderValue};
 use tokio::sync::Notify;
 
-pub use config::Job;
-pub use fetched::{FOREVER, Grant, Renewal, Term, left};
+pub use config::RefreshConfig;
+pub use fetched::{FOREVER, FetchedSecret, RenewalParams, Validity, time_until};
 pub use fields::{FieldMasking, LeaseField, LeaseFields};
-pub use manager::Leases;
-pub use masks::{Digest, Masks, digest_of};
-pub use refresh::{MISSING_TARGET, keep};
-pub use seal::Seal;
-pub use slot::{Cause, Slot, SlotSummary};
-pub use source::{ActiveSecrets, Answer, Issuer, Kind};
+pub use manager::LeaseManager;
+pub use masks::{MaskSet, SecretDigest, digest_of};
+pub use refresh::{MISSING_TARGET, spawn_refresh};
+pub use seal::SealingKey;
+pub use slot::{FetchFailure, LeaseSlot, SlotSummary};
+pub use source::{ActiveSecrets, SecretSource, SourceFuture, SourceKind};
 pub use telemetry::VAULT_TOKEN;
 
 use crate::common::secret::Secret;
@@ -40,32 +40,36 @@ use crate::scan::mask;
 pub struct Lease {
     pub fields: LeaseFields,
     /// Present only for a single value that a service injects.
-    pub headers: Option<Headers>,
-    pub usable: SystemTime,
-    pub ends: Option<SystemTime>,
+    pub headers: Option<PrebuiltHeaders>,
+    pub usable_until: SystemTime,
+    pub expires_at: Option<SystemTime>,
     /// Notified when the value was rejected, for example by an origin's 401.
     pub rejected: Notify,
 }
 
 /// Header values for the secret alone and after `Bearer`, built once and not for each request.
-pub struct Headers {
+pub struct PrebuiltHeaders {
     pub plain: HeaderValue,
     pub bearer: HeaderValue,
 }
 
 impl Lease {
     /// An injected secret must fit in a header and be maskable. A private key need not.
-    pub fn new(grant: &Grant, sent: bool) -> anyhow::Result<Self> {
-        if sent {
-            grant.fields.values_to_mask().iter().try_for_each(check)?;
+    pub fn new(fetched: &FetchedSecret, is_injected: bool) -> anyhow::Result<Self> {
+        if is_injected {
+            fetched
+                .fields
+                .values_to_mask()
+                .iter()
+                .try_for_each(ensure_injectable)?;
         }
-        let as_is = sent && grant.fields.is_single();
-        let value = grant.fields.primary_value();
+        let as_is = is_injected && fetched.fields.is_single();
+        let value = fetched.fields.primary_value();
         Ok(Self {
-            fields: grant.fields.clone(),
-            headers: as_is.then(|| Headers::new(value)).transpose()?,
-            usable: grant.term.usable,
-            ends: grant.term.ends,
+            fields: fetched.fields.clone(),
+            headers: as_is.then(|| PrebuiltHeaders::new(value)).transpose()?,
+            usable_until: fetched.validity.usable_until,
+            expires_at: fetched.validity.expires_at,
             rejected: Notify::new(),
         })
     }
@@ -75,39 +79,39 @@ impl Lease {
     }
 
     pub fn is_live(&self) -> bool {
-        SystemTime::now() < self.usable
+        SystemTime::now() < self.usable_until
     }
 }
 
 #[expect(clippy::disallowed_methods, reason = "checked before it is sent")]
-fn check(value: &Secret) -> anyhow::Result<()> {
+fn ensure_injectable(value: &Secret) -> anyhow::Result<()> {
     if value.expose().contains(char::is_control) {
         bail!("it holds a line break or another control character; a key is one line");
     }
-    if let Some(why) = mask::unmaskable(value) {
+    if let Some(why) = mask::why_unmaskable(value) {
         bail!("it could not be masked in replies: {why}");
     }
     Ok(())
 }
 
-impl Headers {
+impl PrebuiltHeaders {
     #[expect(clippy::disallowed_methods, reason = "to be injected")]
     fn new(value: &Secret) -> anyhow::Result<Self> {
         let text = value.expose();
         Ok(Self {
-            plain: sensitive(text.into())?,
-            bearer: sensitive(format!("Bearer {text}"))?,
+            plain: sensitive_header(text.into())?,
+            bearer: sensitive_header(format!("Bearer {text}"))?,
         })
     }
 }
 
 pub fn basic_auth(user: &str, password: &str) -> Result<HeaderValue, InvalidHeaderValue> {
     let pair = BASE64_STANDARD.encode(format!("{user}:{password}"));
-    sensitive(format!("Basic {pair}"))
+    sensitive_header(format!("Basic {pair}"))
 }
 
 /// A header value that is kept out of HTTP/2's compression tables and out of debug output.
-pub fn sensitive(text: String) -> Result<HeaderValue, InvalidHeaderValue> {
+pub fn sensitive_header(text: String) -> Result<HeaderValue, InvalidHeaderValue> {
     let mut value = HeaderValue::try_from(text)?;
     value.set_sensitive(true);
     Ok(value)

@@ -10,12 +10,12 @@ use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
 
 use super::Lease;
-use super::config::Job;
-use super::fetched::{Grant, left};
-use super::slot::{Shared, Slot, State};
-use super::source::Kind;
-use super::telemetry::{Action, Subject};
-use super::tracked::Held;
+use super::config::RefreshConfig;
+use super::fetched::{FetchedSecret, time_until};
+use super::slot::{LeaseSlot, SlotSignals, SlotState};
+use super::source::SourceKind;
+use super::telemetry::{LeaseAction, LeaseSubject};
+use super::tracked::TrackedLease;
 use crate::common::runtime::tasks::supervised;
 use crate::common::sandbox::{Params, Sandbox};
 
@@ -23,69 +23,76 @@ use crate::common::sandbox::{Params, Sandbox};
 pub const MISSING_TARGET: &str = "keystile::missing";
 
 /// The shortest interval between scheduled fetches.
-const MIN_PAUSE: Duration = Duration::from_millis(250);
+const MIN_INTERVAL: Duration = Duration::from_millis(250);
 const MAX_RETRY: Duration = Duration::from_secs(30);
 /// The longest backoff before minting again after consecutive 401s.
-const MAX_GAP: Duration = Duration::from_secs(300);
+const MAX_REJECTION_BACKOFF: Duration = Duration::from_secs(300);
 /// A minted value that is unused for this long is left to expire.
-const IDLE: Duration = Duration::from_secs(3600);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(3600);
 
-struct Keeper {
-    job: Arc<Job>,
+struct RefreshTask {
+    config: Arc<RefreshConfig>,
     sandbox: Option<Arc<Sandbox>>,
-    slot: Arc<Shared>,
-    kind: Kind,
-    current: Option<Held>,
+    slot: Arc<SlotSignals>,
+    kind: SourceKind,
+    current: Option<TrackedLease>,
     retry: Duration,
 }
 
 /// Starts refreshing a new slot. Dropping it or cancelling `closing` revokes its lease.
-pub fn keep(job: &Arc<Job>, sandbox: Option<Arc<Sandbox>>, closing: &CancellationToken) -> Slot {
-    let kept = Slot::new(closing.child_token());
-    let (tasks, job, slot) = (&job.tasks, job.clone(), kept.shared().clone());
+pub fn spawn_refresh(
+    config: &Arc<RefreshConfig>,
+    sandbox: Option<Arc<Sandbox>>,
+    closing: &CancellationToken,
+) -> LeaseSlot {
+    let lease_slot = LeaseSlot::new(closing.child_token());
+    let (tasks, config, slot) = (&config.tasks, config.clone(), lease_slot.shared().clone());
     tasks.spawn(supervised("secret refresh", async move {
         let kind = match sandbox {
-            Some(_) => Kind::Minted,
-            None => job.issuer.kind().await,
+            Some(_) => SourceKind::Minted,
+            None => config.source.kind().await,
         };
-        let mut keeper = Keeper {
-            job,
+        let mut task = RefreshTask {
+            config,
             sandbox,
             slot,
             kind,
             current: None,
-            retry: MIN_PAUSE,
+            retry: MIN_INTERVAL,
         };
-        keeper.run().await;
-        Box::pin(keeper.finish()).await;
+        task.run().await;
+        Box::pin(task.finish()).await;
     }));
-    kept
+    lease_slot
 }
 
-impl Keeper {
+impl RefreshTask {
     /// Returns when the slot has ended.
     async fn run(&mut self) -> Option<()> {
         let ended = self.slot.ended.clone();
-        let (mut gap, mut rejected) = (self.least_gap(), false);
+        let (mut gap, mut rejected) = (self.min_refetch_gap(), false);
         let mut last_used: Option<Instant> = None;
         while !ended.is_cancelled() {
             if self.slot.used.swap(false, Ordering::Relaxed) {
                 last_used = Some(Instant::now());
             }
-            if self.kind == Kind::Minted && last_used.is_none_or(|used| used.elapsed() > IDLE) {
-                ended.run_until_cancelled(self.rest()).await?;
+            if self.kind == SourceKind::Minted
+                && last_used.is_none_or(|used| used.elapsed() > IDLE_TIMEOUT)
+            {
+                ended.run_until_cancelled(self.wait_while_idle()).await?;
                 last_used = Some(Instant::now());
             }
             // Boxed, since there may be thousands of these tasks, most of them waiting.
             let outcome = Box::pin(self.refresh(rejected)).await;
-            let (failed, least_gap) = (outcome.is_err(), self.least_gap());
-            let pause = outcome.unwrap_or_else(|error| self.fail(&error));
-            let turned_down = self.pause(pause, if failed { least_gap } else { gap });
-            let turned_down = ended.run_until_cancelled(turned_down).await?;
-            rejected = turned_down || (rejected && failed);
-            gap = match rejected && self.kind == Kind::Minted {
-                true => MAX_GAP.min(gap * 2),
-                false => least_gap,
+            let (failed, min_refetch_gap) = (outcome.is_err(), self.min_refetch_gap());
+            let pause = outcome.unwrap_or_else(|error| self.record_failure(&error));
+            let was_rejected =
+                self.wait_for_refresh(pause, if failed { min_refetch_gap } else { gap });
+            let was_rejected = ended.run_until_cancelled(was_rejected).await?;
+            rejected = was_rejected || (rejected && failed);
+            gap = match rejected && self.kind == SourceKind::Minted {
+                true => MAX_REJECTION_BACKOFF.min(gap * 2),
+                false => min_refetch_gap,
             };
         }
         None
@@ -93,23 +100,27 @@ impl Keeper {
 
     /// The shortest interval between fetches that requests trigger. A new GitHub token may get 401
     /// for a few seconds, and each minted value has a cost at its source.
-    fn least_gap(&self) -> Duration {
-        Duration::from_secs(if self.kind == Kind::Minted { 5 } else { 1 })
+    fn min_refetch_gap(&self) -> Duration {
+        Duration::from_secs(if self.kind == SourceKind::Minted {
+            5
+        } else {
+            1
+        })
     }
 
-    async fn rest(&self) {
-        self.slot.state.send_replace(State {
-            resting: true,
-            ..State::default()
+    async fn wait_while_idle(&self) {
+        self.slot.state.send_replace(SlotState {
+            is_idle: true,
+            ..SlotState::default()
         });
-        self.note_change();
-        self.slot.wanted.notified().await;
+        self.count_change();
+        self.slot.fetch_requested.notified().await;
     }
 
     /// Waits for `pause`, or at least `gap` if a request needs a new value sooner. Returns whether
     /// the current value was rejected.
-    async fn pause(&self, pause: Duration, gap: Duration) -> bool {
-        let due = Instant::now() + pause.max(MIN_PAUSE);
+    async fn wait_for_refresh(&self, pause: Duration, gap: Duration) -> bool {
+        let due = Instant::now() + pause.max(MIN_INTERVAL);
         let lease = self.slot.state.borrow().lease.clone();
         let rejected = async {
             match &lease {
@@ -119,9 +130,9 @@ impl Keeper {
         };
         let missed = async {
             // Ignore requests that the last fetch has already satisfied.
-            self.slot.wanted.notified().await;
+            self.slot.fetch_requested.notified().await;
             while self.slot.state.borrow().live().is_some() {
-                self.slot.wanted.notified().await;
+                self.slot.fetch_requested.notified().await;
             }
         };
         let (failing, soonest) = (self.slot.state.borrow().failure.is_some(), sleep(gap));
@@ -135,7 +146,7 @@ impl Keeper {
                 if failing {
                     tokio::select! { () = soonest => {}, () = sleep_until(due) => {} }
                 } else {
-                    sleep(MIN_PAUSE).await;
+                    sleep(MIN_INTERVAL).await;
                 }
                 false
             }
@@ -153,96 +164,104 @@ impl Keeper {
             .sandbox
             .as_ref()
             .map_or(&none, |sandbox| &sandbox.params);
-        let outcome = match self.job.issuer.fetch(params).await {
-            Ok(grant) => self.take(grant, rejected).await,
+        let outcome = match self.config.source.fetch(params).await {
+            Ok(fetched) => self.accept(fetched, rejected).await,
             Err(error) => Err(error),
         };
-        self.job.leases.count_fetch(&self.job.name, outcome.is_ok());
+        self.config
+            .leases
+            .count_fetch(&self.config.name, outcome.is_ok());
         outcome
     }
 
     async fn renew(&mut self) -> Option<Duration> {
-        let held = self.current.as_mut()?;
-        let term = match self.job.issuer.renew(&held.grant).await {
-            Ok(term) => term?,
+        let tracked = self.current.as_mut()?;
+        let validity = match self.config.source.renew(&tracked.fetched).await {
+            Ok(validity) => validity?,
             Err(error) => {
-                let cause = self.job.leases.cause(&error);
+                let cause = self.config.leases.masked_error(&error);
                 tracing::debug!("cannot renew {}: {cause}", self.subject());
                 return None;
             }
         };
-        held.extend(term).await;
-        let grant = held.grant.clone();
-        let pause = self.publish(&grant).ok()?;
-        self.note(Action::Renewed, &grant);
+        tracked.extend(validity).await;
+        let fetched = tracked.fetched.clone();
+        let pause = self.publish(&fetched).ok()?;
+        self.record_event(LeaseAction::Renewed, &fetched);
         Some(pause)
     }
 
-    async fn take(&mut self, grant: Grant, rejected: bool) -> anyhow::Result<Duration> {
-        let same = |held: &&mut Held| held.grant.is_same(&grant);
-        if let Some(held) = self.current.as_mut().filter(same) {
-            held.extend(grant.term).await;
-            return self.publish(&grant);
+    async fn accept(&mut self, fetched: FetchedSecret, rejected: bool) -> anyhow::Result<Duration> {
+        let same = |tracked: &&mut TrackedLease| tracked.fetched.is_same(&fetched);
+        if let Some(tracked) = self.current.as_mut().filter(same) {
+            tracked.extend(fetched.validity).await;
+            return self.publish(&fetched);
         }
         // A source that was down at startup could not report its kind.
-        if self.kind == Kind::Stored && grant.id.is_some() && grant.term.ends.is_some() {
-            self.kind = Kind::Minted;
+        if self.kind == SourceKind::Stored
+            && fetched.lease_id.is_some()
+            && fetched.validity.expires_at.is_some()
+        {
+            self.kind = SourceKind::Minted;
             self.slot.used.store(true, Ordering::Relaxed);
         }
         // The value is masked and recorded before it can be sent.
-        let held = Held::new(&self.job, self.subject(), grant.clone()).await;
-        let pause = match self.publish(&grant) {
+        let tracked = TrackedLease::new(&self.config, self.subject(), fetched.clone()).await;
+        let pause = match self.publish(&fetched) {
             Ok(pause) => pause,
             Err(error) => {
-                held.revoke().await;
+                tracked.revoke().await;
                 return Err(error);
             }
         };
-        self.note_change();
-        let action = match grant.term.ends {
-            Some(_) => Action::Issued,
-            None => Action::Read,
+        self.count_change();
+        let action = match fetched.validity.expires_at {
+            Some(_) => LeaseAction::Issued,
+            None => LeaseAction::Read,
         };
-        self.note(action, &grant);
-        if let Some(old) = self.current.replace(held) {
+        self.record_event(action, &fetched);
+        if let Some(old) = self.current.replace(tracked) {
             old.retire(rejected, self.slot.ended.clone());
         }
         Ok(pause)
     }
 
-    fn publish(&mut self, grant: &Grant) -> anyhow::Result<Duration> {
-        let mut grant = grant.clone();
-        if let Some(ttl) = self.job.ttl {
-            grant.term = grant.term.at_most(SystemTime::now() + ttl);
+    fn publish(&mut self, fetched: &FetchedSecret) -> anyhow::Result<Duration> {
+        let mut fetched = fetched.clone();
+        if let Some(ttl) = self.config.ttl {
+            fetched.validity = fetched.validity.capped_at(SystemTime::now() + ttl);
         }
-        let lease = Lease::new(&grant, self.job.sent)?;
+        let lease = Lease::new(&fetched, self.config.is_injected)?;
         ensure!(lease.is_live(), "it had expired when it arrived");
-        let before = self.slot.state.send_replace(State {
+        let before = self.slot.state.send_replace(SlotState {
             lease: Some(Arc::new(lease)),
-            ..State::default()
+            ..SlotState::default()
         });
         if before.failure.is_some() {
             tracing::info!("{} can be read again", self.subject());
         }
-        self.retry = MIN_PAUSE;
-        Ok(left(grant.term.refresh))
+        self.retry = MIN_INTERVAL;
+        Ok(time_until(fetched.validity.refresh_at))
     }
 
-    fn fail(&mut self, error: &anyhow::Error) -> Duration {
-        let cause = self.job.leases.cause(error);
+    fn record_failure(&mut self, error: &anyhow::Error) -> Duration {
+        let cause = self.config.leases.masked_error(error);
         let (before, usable) = {
             let state = self.slot.state.borrow();
-            (state.failure.clone(), state.live().map(|live| live.usable))
+            (
+                state.failure.clone(),
+                state.live().map(|live| live.usable_until),
+            )
         };
         if before.as_ref() != Some(&cause) {
             let line = format!("cannot read {}: {cause}", self.subject());
             match self.kind {
-                Kind::Local => tracing::warn!(target: MISSING_TARGET, "{line}"),
+                SourceKind::Local => tracing::warn!(target: MISSING_TARGET, "{line}"),
                 _ => tracing::warn!("{line}"),
             }
         }
-        if before.is_none() && self.kind != Kind::Local {
-            (self.job.leases).note(Action::Failed, &self.subject(), None, None);
+        if before.is_none() && self.kind != SourceKind::Local {
+            (self.config.leases).record_event(LeaseAction::Failed, &self.subject(), None, None);
         }
         self.slot
             .state
@@ -250,39 +269,41 @@ impl Keeper {
         let pause = self.retry.mul_f64(1.0 + fastrand::f64() / 4.0);
         self.retry = MAX_RETRY.min(self.retry * 2);
         // However long the outage, retry before the last good value expires.
-        usable.map_or(pause, |usable| pause.min(left(usable) / 2))
+        usable.map_or(pause, |usable| pause.min(time_until(usable) / 2))
     }
 
     async fn finish(mut self) {
         self.slot.state.send_modify(|state| {
             state.failure = Some("it is no longer kept".into());
             // A stored value stays, since revoking another secret may need it.
-            if self.kind == Kind::Minted {
+            if self.kind == SourceKind::Minted {
                 state.lease = None;
             }
         });
-        if let Some(held) = self.current.take() {
-            held.revoke().await;
+        if let Some(tracked) = self.current.take() {
+            tracked.revoke().await;
         }
     }
 
-    fn note_change(&self) {
+    fn count_change(&self) {
         if self.sandbox.is_none() {
-            self.job.leases.changes.fetch_add(1, Ordering::SeqCst);
+            self.config.leases.changes.fetch_add(1, Ordering::SeqCst);
         }
     }
 
-    fn note(&self, action: Action, grant: &Grant) {
-        if self.kind != Kind::Local {
-            let (id, ends) = (grant.id.as_deref(), grant.term.ends);
-            self.job.leases.note(action, &self.subject(), id, ends);
+    fn record_event(&self, action: LeaseAction, fetched: &FetchedSecret) {
+        if self.kind != SourceKind::Local {
+            let (id, ends) = (fetched.lease_id.as_deref(), fetched.validity.expires_at);
+            self.config
+                .leases
+                .record_event(action, &self.subject(), id, ends);
         }
     }
 
-    fn subject(&self) -> Subject {
+    fn subject(&self) -> LeaseSubject {
         let sandbox = self.sandbox.as_ref();
-        Subject {
-            secret: self.job.name.clone(),
+        LeaseSubject {
+            secret: self.config.name.clone(),
             sandbox: sandbox.map(|sandbox| sandbox.name.clone()),
             sandbox_id: sandbox.map(|sandbox| sandbox.id.clone()),
         }

@@ -15,9 +15,9 @@ use tempfile::NamedTempFile;
 use crate::common::secret::Secret;
 use crate::common::text;
 
-pub struct Seal(hmac::Key);
+pub struct SealingKey(hmac::Key);
 
-impl Seal {
+impl SealingKey {
     /// Every process that knows `secret` derives the same key.
     #[expect(clippy::disallowed_methods, reason = "a key is derived from it")]
     pub fn from_secret(secret: &Secret) -> Self {
@@ -52,13 +52,13 @@ impl Seal {
     }
 
     /// Derives a record name that reveals nothing about the key.
-    pub fn name(&self, context: &str) -> String {
+    pub fn record_name(&self, context: &str) -> String {
         hex::encode(hmac::sign(&self.0, format!("name {context}").as_bytes()))
     }
 
     /// The result decrypts only with the same `context`.
     #[expect(clippy::disallowed_methods, reason = "to be encrypted")]
-    pub fn close(&self, context: &str, value: &Secret) -> anyhow::Result<String> {
+    pub fn encrypt(&self, context: &str, value: &Secret) -> anyhow::Result<String> {
         let mut nonce = [0; NONCE_LEN];
         rand::fill(&mut nonce)?;
         let mut bytes = value.expose().as_bytes().to_vec();
@@ -67,7 +67,7 @@ impl Seal {
         Ok(STANDARD.encode([&nonce, bytes.as_slice()].concat()))
     }
 
-    pub fn open(&self, context: &str, sealed: &str) -> Option<Secret> {
+    pub fn decrypt(&self, context: &str, sealed: &str) -> Option<Secret> {
         let mut bytes = STANDARD.decode(sealed).ok()?;
         let (nonce, rest) = bytes.split_first_chunk_mut()?;
         let (cipher, nonce) = (self.cipher().ok()?, Nonce::assume_unique_for_key(*nonce));
@@ -89,11 +89,14 @@ mod tests {
     #[test]
     fn a_sealed_value_opens_only_with_its_key_and_context() {
         let (folder, value) = (tempfile::tempdir().unwrap(), Secret::new("a-token"));
-        let seal = || Seal::from_file(folder.path(), "key").unwrap();
-        let sealed = seal().close("here", &value).unwrap();
-        assert_eq!(seal().open("here", &sealed), Some(value.clone()));
-        assert_eq!(seal().open("there", &sealed), None);
-        assert_eq!(Seal::from_secret(&value).open("here", &sealed), None);
-        assert_ne!(seal().close("here", &value).unwrap(), sealed);
+        let seal = || SealingKey::from_file(folder.path(), "key").unwrap();
+        let sealed = seal().encrypt("here", &value).unwrap();
+        assert_eq!(seal().decrypt("here", &sealed), Some(value.clone()));
+        assert_eq!(seal().decrypt("there", &sealed), None);
+        assert_eq!(
+            SealingKey::from_secret(&value).decrypt("here", &sealed),
+            None
+        );
+        assert_ne!(seal().encrypt("here", &value).unwrap(), sealed);
     }
 }

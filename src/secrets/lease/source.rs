@@ -7,15 +7,15 @@ use anyhow::anyhow;
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 
-use super::fetched::{Grant, Term};
+use super::fetched::{FetchedSecret, Validity};
 use super::slot::SlotSummary;
 use crate::common::sandbox::Params;
 use crate::common::secret::Secret;
 
-pub type Answer<'a, T> = BoxFuture<'a, anyhow::Result<T>>;
+pub type SourceFuture<'a, T> = BoxFuture<'a, anyhow::Result<T>>;
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Kind {
+pub enum SourceKind {
     /// Available on this machine: read at startup, and not audited.
     Local,
     /// Stored remotely: read at startup.
@@ -24,20 +24,20 @@ pub enum Kind {
     Minted,
 }
 
-pub trait Issuer: Send + Sync {
-    fn kind(&self) -> BoxFuture<'_, Kind> {
-        Box::pin(ready(Kind::Minted))
+pub trait SecretSource: Send + Sync {
+    fn kind(&self) -> BoxFuture<'_, SourceKind> {
+        Box::pin(ready(SourceKind::Minted))
     }
 
-    fn fetch<'a>(&'a self, params: &'a Params) -> Answer<'a, Grant>;
+    fn fetch<'a>(&'a self, params: &'a Params) -> SourceFuture<'a, FetchedSecret>;
 
     /// Returns `None` if the lease cannot get its full lifetime again, so that a new one is needed.
-    fn renew<'a>(&'a self, _grant: &'a Grant) -> Answer<'a, Option<Term>> {
+    fn renew<'a>(&'a self, _fetched: &'a FetchedSecret) -> SourceFuture<'a, Option<Validity>> {
         Box::pin(ready(Ok(None)))
     }
 
     /// Takes a `revocation_handle`. A value that is already gone counts as revoked.
-    fn revoke<'a>(&'a self, _handle: &'a Secret) -> Answer<'a, ()> {
+    fn revoke<'a>(&'a self, _handle: &'a Secret) -> SourceFuture<'a, ()> {
         Box::pin(ready(Err(anyhow!("its source revokes nothing"))))
     }
 
@@ -49,7 +49,7 @@ pub trait Issuer: Send + Sync {
 
 /// The secrets of the current policy, as lease recovery and the metrics see them.
 pub trait ActiveSecrets: Send + Sync {
-    fn source(&self, name: &str) -> Option<&dyn Issuer>;
+    fn source(&self, name: &str) -> Option<&dyn SecretSource>;
 
     fn summaries(&self) -> Vec<(&str, SlotSummary)>;
 }

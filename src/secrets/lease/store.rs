@@ -9,40 +9,40 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::OnceCell;
 use tokio::task::spawn_blocking;
 
-use super::fetched::Grant;
-use super::seal::Seal;
-use super::source::Issuer;
-use super::telemetry::Subject;
+use super::fetched::FetchedSecret;
+use super::seal::SealingKey;
+use super::source::SecretSource;
+use super::telemetry::LeaseSubject;
 use crate::common::secret::Secret;
-use crate::store::{Entry, Store};
+use crate::store::{Store, StoreEntry};
 
 const KIND: &str = "lease";
 const KEY_FILE: &str = "lease-key";
 
-pub struct Ledger {
+pub struct LeaseStore {
     pub store: Store,
     state_dir: PathBuf,
-    seal: OnceCell<Seal>,
+    sealing_key: OnceCell<SealingKey>,
     /// When each owning process was first seen to be missing. A failed sweep clears this.
-    missed: Mutex<HashMap<String, Instant>>,
+    missing_since: Mutex<HashMap<String, Instant>>,
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Record {
+pub struct LeaseRecord {
     owner: String,
-    pub subject: Subject,
+    pub subject: LeaseSubject,
     pub lease_id: Option<String>,
     /// Encrypted and bound to the source's address, so that it is never sent to another server.
     handle: String,
 }
 
-impl Ledger {
+impl LeaseStore {
     pub fn new(store: Store, state_dir: &Path) -> Self {
         Self {
             store,
             state_dir: state_dir.into(),
-            seal: OnceCell::new(),
-            missed: Mutex::default(),
+            sealing_key: OnceCell::new(),
+            missing_since: Mutex::default(),
         }
     }
 
@@ -50,34 +50,40 @@ impl Ledger {
     pub async fn write(
         &self,
         key: &str,
-        subject: &Subject,
-        issuer: &dyn Issuer,
-        grant: &Grant,
+        subject: &LeaseSubject,
+        source: &dyn SecretSource,
+        fetched: &FetchedSecret,
     ) -> anyhow::Result<()> {
-        let Some(handle) = &grant.handle else {
+        let Some(handle) = &fetched.revocation_handle else {
             return Ok(());
         };
-        let record = Record {
+        let record = LeaseRecord {
             owner: self.store.owner().into(),
             subject: subject.clone(),
-            lease_id: grant.id.clone(),
-            handle: self.seal().await?.close(&issuer.address(), handle)?,
+            lease_id: fetched.lease_id.clone(),
+            handle: self
+                .sealing_key()
+                .await?
+                .encrypt(&source.address(), handle)?,
         };
-        Ok(self.store.put(KIND, key, &record, grant.term.ends).await?)
+        Ok(self
+            .store
+            .put(KIND, key, &record, fetched.validity.expires_at)
+            .await?)
     }
 
     /// Returns whether this call removed the record. A record that is left behind only causes a
     /// harmless second revocation.
-    pub async fn strike(&self, key: &str) -> bool {
+    pub async fn delete(&self, key: &str) -> bool {
         self.store.delete(KIND, key).await.unwrap_or(false)
     }
 
     /// The records of processes that no longer run.
-    pub async fn orphans(&self) -> anyhow::Result<Vec<Entry<Record>>> {
-        let before = std::mem::take(&mut *self.missed.lock());
-        let mut entries = self.store.list::<Record>(KIND).await?;
+    pub async fn orphans(&self) -> anyhow::Result<Vec<StoreEntry<LeaseRecord>>> {
+        let before = std::mem::take(&mut *self.missing_since.lock());
+        let mut entries = self.store.list::<LeaseRecord>(KIND).await?;
         let mut running = HashMap::from([(self.store.owner().to_owned(), true)]);
-        for Entry { value, .. } in &entries {
+        for StoreEntry { value, .. } in &entries {
             if !running.contains_key(&value.owner) {
                 let runs = self.store.is_running(&value.owner).await?;
                 running.insert(value.owner.clone(), runs);
@@ -90,7 +96,7 @@ impl Ledger {
         let missing = running
             .into_iter()
             .filter_map(|(owner, runs)| (!runs).then_some(owner));
-        let mut missed = self.missed.lock();
+        let mut missed = self.missing_since.lock();
         *missed = missing.map(since).collect();
         let is_gone = |since: &Instant| since.elapsed() >= self.store.time_to_presume_dead();
         entries.retain(|entry| missed.get(&entry.value.owner).is_some_and(is_gone));
@@ -98,13 +104,18 @@ impl Ledger {
     }
 
     /// `None` if the record was made under another key, or for another server.
-    pub async fn handle(&self, record: &Record, issuer: &dyn Issuer) -> Option<Secret> {
-        (self.seal().await.ok()?).open(&issuer.address(), &record.handle)
+    pub async fn decrypt_handle(
+        &self,
+        record: &LeaseRecord,
+        source: &dyn SecretSource,
+    ) -> Option<Secret> {
+        (self.sealing_key().await.ok()?).decrypt(&source.address(), &record.handle)
     }
 
-    async fn seal(&self) -> anyhow::Result<&Seal> {
+    async fn sealing_key(&self) -> anyhow::Result<&SealingKey> {
         let folder = self.state_dir.clone();
-        let load = || async { spawn_blocking(move || Seal::from_file(&folder, KEY_FILE)).await? };
-        self.seal.get_or_try_init(load).await
+        let load =
+            || async { spawn_blocking(move || SealingKey::from_file(&folder, KEY_FILE)).await? };
+        self.sealing_key.get_or_try_init(load).await
     }
 }

@@ -9,7 +9,7 @@ use prometheus::proto::MetricFamily;
 use prometheus::{IntCounterVec, IntGaugeVec, Opts};
 use serde::{Deserialize, Serialize};
 
-use super::fetched::left;
+use super::fetched::time_until;
 use super::source::ActiveSecretsCell;
 use crate::common::text::printable;
 use crate::telemetry::audit;
@@ -18,8 +18,8 @@ use crate::telemetry::metrics::Metrics;
 /// The secret name of the gateway's own Vault token. No secret in a policy can have it.
 pub const VAULT_TOKEN: &str = "vault:token";
 
-pub struct Books {
-    audit: audit::Log,
+pub struct LeaseTelemetry {
+    audit: audit::AuditLog,
     events: IntCounterVec,
     pub fetches: IntCounterVec,
     pub uses: IntCounterVec,
@@ -27,14 +27,14 @@ pub struct Books {
 
 /// The secret and the sandbox that a lease belongs to.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Subject {
+pub struct LeaseSubject {
     pub secret: Arc<str>,
     pub sandbox: Option<Arc<str>>,
     pub sandbox_id: Option<Arc<str>>,
 }
 
 #[derive(Clone, Copy)]
-pub enum Action {
+pub enum LeaseAction {
     Read,
     Issued,
     Renewed,
@@ -48,36 +48,36 @@ pub enum Action {
 
 /// A released format: add fields, never rename them.
 #[derive(Serialize)]
-struct Event<'a> {
+struct LeaseEvent<'a> {
     action: &'static str,
     #[serde(flatten)]
-    subject: &'a Subject,
+    subject: &'a LeaseSubject,
     lease_id: Option<&'a str>,
     expires_at: Option<String>,
 }
 
 /// Computed from the current policy's secrets at each scrape, so that they are never stale.
 #[derive(Clone)]
-struct Gauges {
+struct LeaseGauges {
     active: ActiveSecretsCell,
     live: IntGaugeVec,
     failing: IntGaugeVec,
-    life: IntGaugeVec,
+    remaining_life: IntGaugeVec,
 }
 
-impl Books {
+impl LeaseTelemetry {
     pub fn new(
-        audit: audit::Log,
+        audit: audit::AuditLog,
         metrics: &Metrics,
         active: ActiveSecretsCell,
     ) -> prometheus::Result<Self> {
         let opts = |name: &str, help: &str| Opts::new(name, help).namespace("keystile");
         let gauge = |name, help| IntGaugeVec::new(opts(name, help), &["secret"]);
-        metrics.register(Ok(Gauges {
+        metrics.register(Ok(LeaseGauges {
             active,
             live: gauge("leases", "Values that are ready to be sent.")?,
             failing: gauge("leases_failing", "Values whose last fetch failed.")?,
-            life: gauge(
+            remaining_life: gauge(
                 "lease_life_seconds",
                 "How much longer the value that runs out first may be used.",
             )?,
@@ -101,35 +101,35 @@ impl Books {
         })
     }
 
-    pub fn note(
+    pub fn record_event(
         &self,
-        action: Action,
-        subject: &Subject,
+        action: LeaseAction,
+        subject: &LeaseSubject,
         lease_id: Option<&str>,
         ends: Option<SystemTime>,
     ) {
         let action = match action {
-            Action::Read => "read",
-            Action::Issued => "issued",
-            Action::Renewed => "renewed",
-            Action::Failed => "failed",
-            Action::Expired => "expired",
-            Action::Revoked => "revoked",
-            Action::RevokeFailed => "revoke_failed",
-            Action::Recovered => "recovered",
+            LeaseAction::Read => "read",
+            LeaseAction::Issued => "issued",
+            LeaseAction::Renewed => "renewed",
+            LeaseAction::Failed => "failed",
+            LeaseAction::Expired => "expired",
+            LeaseAction::Revoked => "revoked",
+            LeaseAction::RevokeFailed => "revoke_failed",
+            LeaseAction::Recovered => "recovered",
         };
         (self.events.with_label_values(&[&*subject.secret, action])).inc();
-        let event = Event {
+        let event = LeaseEvent {
             action,
             subject,
             lease_id,
             expires_at: ends.map(|ends| humantime::format_rfc3339_seconds(ends).to_string()),
         };
-        self.audit.note("lease", &event);
+        self.audit.record("lease", &event);
     }
 }
 
-impl fmt::Display for Subject {
+impl fmt::Display for LeaseSubject {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match (&*self.secret, &self.sandbox) {
             (VAULT_TOKEN, _) => f.write_str("the gateway's Vault token"),
@@ -139,14 +139,14 @@ impl fmt::Display for Subject {
     }
 }
 
-impl Collector for Gauges {
+impl Collector for LeaseGauges {
     fn desc(&self) -> Vec<&Desc> {
-        let all = [&self.live, &self.failing, &self.life];
+        let all = [&self.live, &self.failing, &self.remaining_life];
         all.into_iter().flat_map(Collector::desc).collect()
     }
 
     fn collect(&self) -> Vec<MetricFamily> {
-        let all = [&self.live, &self.failing, &self.life];
+        let all = [&self.live, &self.failing, &self.remaining_life];
         // The lock also serializes concurrent scrapes.
         let active = self.active.lock();
         all.into_iter().for_each(IntGaugeVec::reset);
@@ -155,7 +155,8 @@ impl Collector for Gauges {
             (self.live.with_label_values(&[name])).set(summary.live as i64);
             (self.failing.with_label_values(&[name])).set(summary.failing as i64);
             if let Some(first) = summary.usable_until {
-                (self.life.with_label_values(&[name])).set(left(first).as_secs() as i64);
+                (self.remaining_life.with_label_values(&[name]))
+                    .set(time_until(first).as_secs() as i64);
             }
         }
         all.into_iter().flat_map(Collector::collect).collect()

@@ -6,56 +6,67 @@ use std::time::{Duration, SystemTime};
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
-use super::config::Job;
-use super::fetched::{Grant, Term, left};
-use super::telemetry::{Action, Subject};
+use super::config::RefreshConfig;
+use super::fetched::{FetchedSecret, Validity, time_until};
+use super::telemetry::{LeaseAction, LeaseSubject};
 
 /// How long a value with no stated expiry stays masked after its last use.
-const MASKED: Duration = Duration::from_secs(7 * 24 * 3600);
-const MASKED_PER_SANDBOX: Duration = Duration::from_secs(24 * 3600);
+const MASK_RETENTION: Duration = Duration::from_secs(7 * 24 * 3600);
+const SANDBOX_MASK_RETENTION: Duration = Duration::from_secs(24 * 3600);
 /// Allows for clock skew, and for sources that are slow to apply a revocation.
-const MASKED_AFTER_END: Duration = Duration::from_secs(300);
+const MASK_AFTER_EXPIRY: Duration = Duration::from_secs(300);
 /// How long requests that already carry a replaced value have to arrive.
 const GRACE: Duration = Duration::from_secs(10);
 const MAX_RETRY: Duration = Duration::from_secs(300);
 
-pub struct Held {
-    job: Arc<Job>,
-    subject: Subject,
-    pub grant: Grant,
+pub struct TrackedLease {
+    config: Arc<RefreshConfig>,
+    subject: LeaseSubject,
+    pub fetched: FetchedSecret,
     /// The key of its record in the `LeaseStore`.
     key: String,
 }
 
-impl Held {
-    pub async fn new(job: &Arc<Job>, subject: Subject, grant: Grant) -> Self {
-        let term = grant.term;
-        let mut held = Self {
-            job: job.clone(),
+impl TrackedLease {
+    pub async fn new(
+        config: &Arc<RefreshConfig>,
+        subject: LeaseSubject,
+        fetched: FetchedSecret,
+    ) -> Self {
+        let validity = fetched.validity;
+        let mut tracked = Self {
+            config: config.clone(),
             subject,
-            grant,
+            fetched,
             key: format!("{:032x}", fastrand::u128(..)),
         };
-        held.extend(term).await;
-        held
+        tracked.extend(validity).await;
+        tracked
     }
 
-    pub async fn extend(&mut self, term: Term) {
-        self.grant.term = term;
-        let Job { masks, leases, .. } = &*self.job;
-        let until = match term.ends {
-            Some(ends) => ends + MASKED_AFTER_END,
-            None if self.subject.sandbox.is_some() => term.usable + MASKED_PER_SANDBOX,
-            None => term.usable + MASKED,
+    pub async fn extend(&mut self, validity: Validity) {
+        self.fetched.validity = validity;
+        let RefreshConfig { masks, leases, .. } = &*self.config;
+        let until = match validity.expires_at {
+            Some(ends) => ends + MASK_AFTER_EXPIRY,
+            None if self.subject.sandbox.is_some() => {
+                validity.usable_until + SANDBOX_MASK_RETENTION
+            }
+            None => validity.usable_until + MASK_RETENTION,
         };
-        for value in self.grant.fields.values_to_mask() {
-            masks.keep(&value, until);
-            leases.masks.keep(&value, until);
+        for value in self.fetched.fields.values_to_mask() {
+            masks.mask_until(&value, until);
+            leases.masks.mask_until(&value, until);
         }
-        if let Some(ledger) = leases.ledger() {
-            let written = ledger.write(&self.key, &self.subject, &*self.job.issuer, &self.grant);
+        if let Some(lease_store) = leases.lease_store() {
+            let written = lease_store.write(
+                &self.key,
+                &self.subject,
+                &*self.config.source,
+                &self.fetched,
+            );
             if let Err(error) = written.await {
-                let cause = leases.cause(&error);
+                let cause = leases.masked_error(&error);
                 tracing::warn!("cannot record the lease of {}: {cause}", self.subject);
             }
         }
@@ -64,14 +75,17 @@ impl Held {
     /// Schedules the end of a replaced value. Sessions opened with it may still be in use, so it is
     /// left to expire, unless it was `rejected` or its slot ends first.
     pub fn retire(self, rejected: bool, slot_ended: CancellationToken) {
-        let wait = match (self.grant.term.ends, self.grant.handle.is_some()) {
+        let wait = match (
+            self.fetched.validity.expires_at,
+            self.fetched.revocation_handle.is_some(),
+        ) {
             (None, false) => return,
             // The value may never expire by itself.
-            (None, true) => left(self.grant.term.usable) + GRACE,
-            (Some(ends), true) if rejected => left(ends).min(GRACE),
-            (Some(ends), _) => left(ends),
+            (None, true) => time_until(self.fetched.validity.usable_until) + GRACE,
+            (Some(ends), true) if rejected => time_until(ends).min(GRACE),
+            (Some(ends), _) => time_until(ends),
         };
-        self.job.tasks.clone().spawn(async move {
+        self.config.tasks.clone().spawn(async move {
             slot_ended.run_until_cancelled(sleep(wait)).await;
             self.revoke().await;
         });
@@ -82,17 +96,21 @@ impl Held {
         let Err(error) = self.try_revoke().await else {
             return;
         };
-        let leases = self.job.leases.clone();
-        tracing::warn!("cannot revoke {}: {}", self.subject, leases.cause(&error));
-        self.note(Action::RevokeFailed);
+        let leases = self.config.leases.clone();
+        tracing::warn!(
+            "cannot revoke {}: {}",
+            self.subject,
+            leases.masked_error(&error)
+        );
+        self.record_event(LeaseAction::RevokeFailed);
         let retries = async move {
-            let mut pause = Duration::from_secs(1);
+            let mut backoff = Duration::from_secs(1);
             loop {
-                sleep(pause.mul_f64(1.0 + fastrand::f64() / 4.0)).await;
+                sleep(backoff.mul_f64(1.0 + fastrand::f64() / 4.0)).await;
                 if self.try_revoke().await.is_ok() {
                     break;
                 }
-                pause = MAX_RETRY.min(pause * 2);
+                backoff = MAX_RETRY.min(backoff * 2);
             }
         };
         // After a shutdown, lease recovery at the next start revokes it.
@@ -100,25 +118,35 @@ impl Held {
     }
 
     async fn try_revoke(&self) -> anyhow::Result<()> {
-        let Job { masks, leases, .. } = &*self.job;
+        let RefreshConfig { masks, leases, .. } = &*self.config;
         let now = SystemTime::now();
-        if self.grant.term.ends.is_some_and(|ends| ends <= now) {
-            self.note(Action::Expired);
-        } else if let Some(handle) = &self.grant.handle {
-            self.job.issuer.revoke(handle).await?;
-            for value in self.grant.fields.values_to_mask() {
-                masks.shorten(&value, now + MASKED_AFTER_END);
-                leases.masks.shorten(&value, now + MASKED_AFTER_END);
+        if self
+            .fetched
+            .validity
+            .expires_at
+            .is_some_and(|ends| ends <= now)
+        {
+            self.record_event(LeaseAction::Expired);
+        } else if let Some(handle) = &self.fetched.revocation_handle {
+            self.config.source.revoke(handle).await?;
+            for value in self.fetched.fields.values_to_mask() {
+                masks.shorten(&value, now + MASK_AFTER_EXPIRY);
+                leases.masks.shorten(&value, now + MASK_AFTER_EXPIRY);
             }
-            if let Some(ledger) = leases.ledger() {
-                ledger.strike(&self.key).await;
+            if let Some(lease_store) = leases.lease_store() {
+                lease_store.delete(&self.key).await;
             }
-            self.note(Action::Revoked);
+            self.record_event(LeaseAction::Revoked);
         }
         Ok(())
     }
 
-    fn note(&self, action: Action) {
-        (self.job.leases).note(action, &self.subject, self.grant.id.as_deref(), None);
+    fn record_event(&self, action: LeaseAction) {
+        (self.config.leases).record_event(
+            action,
+            &self.subject,
+            self.fetched.lease_id.as_deref(),
+            None,
+        );
     }
 }

@@ -10,13 +10,13 @@ use crate::secrets::RESERVED;
 
 const RESERVED_IN_PATH: &AsciiSet = &RESERVED.remove(b'/');
 
-pub struct Canonical {
+pub struct CanonicalRequest {
     /// Holds the session token.
     pub text: Zeroizing<Vec<u8>>,
     pub signed_headers: String,
 }
 
-impl Canonical {
+impl CanonicalRequest {
     pub fn of(head: &Parts, is_s3: bool, payload_hash: &str) -> Result<Self, Refusal> {
         let path = head.uri.path();
         let path = if is_s3 {
@@ -64,13 +64,13 @@ fn other_path(path: &str) -> String {
 }
 
 fn query(query: &str) -> String {
-    let respell = |text: &str| {
+    let normalize = |text: &str| {
         let bytes: Vec<_> = percent_decode_str(&text.replace('+', " ")).collect();
         percent_encode(&bytes, RESERVED).to_string()
     };
     let mut pairs: Vec<_> = (query.split('&').filter(|pair| !pair.is_empty()))
         .map(|pair| pair.split_once('=').unwrap_or((pair, "")))
-        .map(|(name, value)| [respell(name), respell(value)])
+        .map(|(name, value)| [normalize(name), normalize(value)])
         .collect();
     pairs.sort_unstable();
     let pairs: Vec<_> = pairs.iter().map(|pair| pair.join("=")).collect();

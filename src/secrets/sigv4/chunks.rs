@@ -8,8 +8,8 @@ use std::task::{Context, Poll, ready};
 use bytes::{Bytes, BytesMut};
 use http_body::{Frame, SizeHint};
 
-use super::signer::Chain;
-use crate::common::body::{Body, BoxError, Polled};
+use super::signer::ChunkSigner;
+use crate::common::body::{Body, BoxError, PollFrame};
 use crate::common::refusal::Refusal;
 
 /// SDKs send 64 to 128 KiB.
@@ -18,34 +18,38 @@ const MAX_LINE: usize = 128;
 const MAX_TRAILER: usize = 8 * 1024;
 const SIGNATURE: usize = 64;
 
-pub struct Chunks {
+pub struct ResignedChunks {
     source: Body,
-    chain: Chain,
+    signer: ChunkSigner,
     has_trailer: bool,
-    stage: Stage,
+    stage: ChunkStage,
     unsigned: BytesMut,
     first: Option<Bytes>,
     /// The number of bytes still to be sent, if the client declared a length.
-    left: Option<u64>,
+    remaining: Option<u64>,
 }
 
 #[derive(PartialEq)]
-enum Stage {
+enum ChunkStage {
     Chunks,
     /// The bytes after the final, empty chunk.
     Tail,
     Done,
 }
 
-impl Chunks {
+impl ResignedChunks {
     /// Waits for the first chunk, so that bad framing is refused before the origin is contacted.
-    pub async fn begin(source: Body, chain: Chain, has_trailer: bool) -> Result<Self, Refusal> {
+    pub async fn begin(
+        source: Body,
+        signer: ChunkSigner,
+        has_trailer: bool,
+    ) -> Result<Self, Refusal> {
         let mut chunks = Self {
-            left: http_body::Body::size_hint(&source).exact(),
+            remaining: http_body::Body::size_hint(&source).exact(),
             source,
-            chain,
+            signer,
             has_trailer,
-            stage: Stage::Chunks,
+            stage: ChunkStage::Chunks,
             unsigned: BytesMut::new(),
             first: None,
         };
@@ -56,17 +60,17 @@ impl Chunks {
     fn poll_signed(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Bytes>, Refusal>> {
         loop {
             match self.stage {
-                Stage::Chunks => {
+                ChunkStage::Chunks => {
                     if let Some(chunk) = self.sign_chunk()? {
                         return Poll::Ready(Ok(Some(chunk)));
                     }
                 }
-                Stage::Tail if self.unsigned.len() > MAX_TRAILER => {
+                ChunkStage::Tail if self.unsigned.len() > MAX_TRAILER => {
                     let why = "its aws-chunked trailer is larger than 8 KiB";
                     return Poll::Ready(Err(Refusal::BodyTooLarge(why.into())));
                 }
-                Stage::Tail => {}
-                Stage::Done => return Poll::Ready(Ok(None)),
+                ChunkStage::Tail => {}
+                ChunkStage::Done => return Poll::Ready(Ok(None)),
             }
             match ready!(http_body::Body::poll_frame(Pin::new(&mut self.source), cx)) {
                 Some(Ok(frame)) => {
@@ -74,7 +78,7 @@ impl Chunks {
                         self.unsigned.extend_from_slice(data);
                     }
                 }
-                None if self.stage == Stage::Tail => {
+                None if self.stage == ChunkStage::Tail => {
                     return Poll::Ready(self.sign_tail().map(Some));
                 }
                 None | Some(Err(_)) => return Poll::Ready(Err(unreadable("breaks off"))),
@@ -107,9 +111,9 @@ impl Chunks {
         }
         let (line, rest) = chunk.split_at_mut(line);
         let data = rest.strip_suffix(b"\r\n").unwrap_or_default();
-        overwrite_signature(line, self.chain.chunk(data));
+        overwrite_signature(line, self.signer.chunk(data));
         if size == 0 {
-            self.stage = Stage::Tail;
+            self.stage = ChunkStage::Tail;
         }
         Ok(Some(chunk.freeze()))
     }
@@ -117,7 +121,7 @@ impl Chunks {
     /// Clients differ in the trailer's line ends and blank lines. Neither is signed.
     fn sign_tail(&mut self) -> Result<Bytes, Refusal> {
         let malformed = || unreadable("does not end as X-Amz-Content-Sha256 says");
-        self.stage = Stage::Done;
+        self.stage = ChunkStage::Done;
         let mut tail = self.unsigned.split();
         let mut lines: Vec<_> = (tail.split_mut(|&byte| byte == b'\n'))
             .filter(|line| !line.trim_ascii().is_empty())
@@ -127,7 +131,7 @@ impl Chunks {
             Some(last) if self.has_trailer && is_trailer_signature(last) => {
                 let fields = lines.iter().flat_map(|line| [line.trim_ascii(), b"\n"]);
                 let fields: Vec<_> = fields.flatten().copied().collect();
-                overwrite_signature(last, &self.chain.trailer(&fields));
+                overwrite_signature(last, &self.signer.trailer(&fields));
             }
             _ => return Err(malformed()),
         }
@@ -135,24 +139,24 @@ impl Chunks {
     }
 }
 
-impl http_body::Body for Chunks {
+impl http_body::Body for ResignedChunks {
     type Data = Bytes;
     type Error = BoxError;
 
-    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled {
+    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> PollFrame {
         let chunks = self.get_mut();
         let signed = match chunks.first.take() {
             Some(first) => Some(first),
             None => ready!(chunks.poll_signed(cx))?,
         };
-        if let (Some(left), Some(signed)) = (&mut chunks.left, &signed) {
+        if let (Some(left), Some(signed)) = (&mut chunks.remaining, &signed) {
             *left = left.saturating_sub(signed.len() as u64);
         }
         Poll::Ready(signed.map(|signed| Ok(Frame::data(signed))))
     }
 
     fn size_hint(&self) -> SizeHint {
-        self.left.map(SizeHint::with_exact).unwrap_or_default()
+        self.remaining.map(SizeHint::with_exact).unwrap_or_default()
     }
 }
 

@@ -35,7 +35,7 @@ const OLD_PRESIGNING: [&str; 5] = [
 ];
 
 /// How `X-Amz-Content-Sha256` describes the body.
-pub enum Payload {
+pub enum PayloadSigning {
     Undeclared,
     /// A digest that the origin checks, or an unsigned-payload marker. The body passes unchanged.
     Declared(String),
@@ -44,14 +44,16 @@ pub enum Payload {
     },
 }
 
-impl Payload {
+impl PayloadSigning {
     pub fn of(headers: &HeaderMap) -> Result<Self, Refusal> {
         let mut values = headers.get_all(CONTENT_SHA256).iter();
         let Some(value) = values.next() else {
             return Ok(Self::Undeclared);
         };
         if values.next().is_some() {
-            return Err(bad("it has more than one X-Amz-Content-Sha256 header"));
+            return Err(bad_request(
+                "it has more than one X-Amz-Content-Sha256 header",
+            ));
         }
         let value = value.to_str().unwrap_or_default();
         let is_digest = value.len() == 64 && value.bytes().all(|byte| byte.is_ascii_hexdigit());
@@ -60,7 +62,7 @@ impl Payload {
             SIGNED_CHUNKS_AND_TRAILER => Ok(Self::SignedChunks { trailer: true }),
             UNSIGNED | UNSIGNED_CHUNKS => Ok(Self::Declared(value.to_owned())),
             _ if is_digest => Ok(Self::Declared(value.to_owned())),
-            _ => Err(bad(
+            _ => Err(bad_request(
                 "its X-Amz-Content-Sha256 is neither a SHA-256 digest nor a form that the \
                  gateway can sign",
             )),
@@ -102,7 +104,7 @@ pub fn refuse_unsignable(head: &Parts, host: &str, service: &str) -> Result<(), 
     } else {
         return Ok(());
     };
-    Err(bad(why))
+    Err(bad_request(why))
 }
 
 /// A presigned URL becomes an ordinary request, so that it cannot act under a stranger's key.
@@ -118,14 +120,14 @@ pub fn drop_presigning(head: &mut Parts) -> Result<(), Refusal> {
         .collect();
     let kept = kept.join("&");
     if kept.contains(';') {
-        return Err(bad(
+        return Err(bad_request(
             "its query holds a `;`, which servers sign in different ways; write `%3B`",
         ));
     }
     if kept != query {
         let mark = if kept.is_empty() { "" } else { "?" };
         head.uri = (format!("{}{mark}{kept}", head.uri.path()).try_into())
-            .map_err(|_| bad("its query is malformed"))?;
+            .map_err(|_| bad_request("its query is malformed"))?;
     }
     Ok(())
 }
@@ -143,6 +145,6 @@ fn is_named(pair: &str, names: &[&str]) -> bool {
         .any(|(sent, _)| names.iter().any(|name| sent.eq_ignore_ascii_case(name)))
 }
 
-fn bad(why: &'static str) -> Refusal {
+fn bad_request(why: &'static str) -> Refusal {
     Refusal::BadRequest(why.into())
 }

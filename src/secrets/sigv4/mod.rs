@@ -15,22 +15,22 @@ use std::time::SystemTime;
 use http::Request;
 use http_body::Body as _;
 
-pub(super) use signer::{Signer, sha256};
+pub(super) use signer::{RequestSigner, sha256};
 
 use super::lease::{FieldMasking, LeaseField, LeaseFields};
 use crate::common::body::{BODY_LIMIT, Body, buffer};
 use crate::common::refusal::Refusal;
 use crate::common::secret::Secret;
 use crate::common::target::Target;
-use chunks::Chunks;
-use incoming::Payload;
+use chunks::ResignedChunks;
+use incoming::PayloadSigning;
 
 const ACCESS_KEY_ID: &str = "access_key_id";
 const SECRET_ACCESS_KEY: &str = "secret_access_key";
 const SESSION_TOKEN: &str = "session_token";
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Keys {
+pub struct AwsKeys {
     /// Not a secret: AWS shows it in ordinary responses.
     pub access_key_id: String,
     pub secret_access_key: Secret,
@@ -42,7 +42,7 @@ pub struct Keys {
 pub async fn resign(
     request: Request<Body>,
     target: &Target,
-    keys: &Keys,
+    keys: &AwsKeys,
     service: &str,
     region: &str,
     owner: &str,
@@ -50,25 +50,29 @@ pub async fn resign(
     let (mut head, mut body) = request.into_parts();
     incoming::refuse_unsignable(&head, target.origin().host.as_str(), service)?;
     incoming::drop_presigning(&mut head)?;
-    let payload = Payload::of(&head.headers)?;
+    let payload = PayloadSigning::of(&head.headers)?;
     let hash = match &payload {
-        Payload::Declared(hash) => hash.clone(),
-        Payload::SignedChunks { trailer: false } => incoming::SIGNED_CHUNKS.to_owned(),
-        Payload::SignedChunks { trailer: true } => incoming::SIGNED_CHUNKS_AND_TRAILER.to_owned(),
-        Payload::Undeclared if body.is_end_stream() => sha256(b""),
+        PayloadSigning::Declared(hash) => hash.clone(),
+        PayloadSigning::SignedChunks { trailer: false } => incoming::SIGNED_CHUNKS.to_owned(),
+        PayloadSigning::SignedChunks { trailer: true } => {
+            incoming::SIGNED_CHUNKS_AND_TRAILER.to_owned()
+        }
+        PayloadSigning::Undeclared if body.is_end_stream() => sha256(b""),
         // As with a presigned URL. An object may be far too large to buffer.
-        Payload::Undeclared if is_s3(service) => incoming::UNSIGNED.to_owned(),
-        Payload::Undeclared => {
+        PayloadSigning::Undeclared if is_s3(service) => incoming::UNSIGNED.to_owned(),
+        PayloadSigning::Undeclared => {
             let whole = buffer::read(body, BODY_LIMIT, owner).await?;
             let hash = sha256(whole.bytes());
             body = whole.into_body();
             hash
         }
     };
-    let signer = Signer::new(keys, service, region, SystemTime::now());
+    let signer = RequestSigner::new(keys, service, region, SystemTime::now());
     let signature = signer.sign(&mut head, &target.origin().authority(), &hash)?;
-    if let Payload::SignedChunks { trailer } = payload {
-        body = Body::new(Chunks::begin(body, signer.chain(signature), trailer).await?);
+    if let PayloadSigning::SignedChunks { trailer } = payload {
+        body = Body::new(
+            ResignedChunks::begin(body, signer.into_chunk_signer(signature), trailer).await?,
+        );
     }
     Ok(Request::from_parts(head, body))
 }
@@ -78,7 +82,7 @@ fn is_s3(service: &str) -> bool {
     matches!(service, "s3" | "s3-object-lambda" | "s3-outposts")
 }
 
-impl Keys {
+impl AwsKeys {
     #[expect(clippy::disallowed_methods, reason = "a key's id is not secret")]
     pub(super) fn from_fields(fields: &LeaseFields) -> Option<Self> {
         Some(Self {
@@ -89,8 +93,8 @@ impl Keys {
     }
 }
 
-impl From<Keys> for LeaseFields {
-    fn from(keys: Keys) -> Self {
+impl From<AwsKeys> for LeaseFields {
+    fn from(keys: AwsKeys) -> Self {
         use FieldMasking::{Masked, MaskedWithHexDump, Public};
         let id = LeaseField::new(ACCESS_KEY_ID, Secret::new(keys.access_key_id), Public);
         // When S3 rejects a signature it quotes the session token twice, once as a hex dump.

@@ -8,15 +8,15 @@ use http::request::Parts;
 use http::{HeaderName, HeaderValue};
 use secrecy::zeroize::Zeroizing;
 
-use super::canonical::Canonical;
-use super::{Keys, is_s3};
+use super::canonical::CanonicalRequest;
+use super::{AwsKeys, is_s3};
 use crate::common::refusal::Refusal;
 
 pub const CONTENT_SHA256: &str = "x-amz-content-sha256";
 const ALGORITHM: &str = "AWS4-HMAC-SHA256";
 
-pub struct Signer<'a> {
-    keys: &'a Keys,
+pub struct RequestSigner<'a> {
+    keys: &'a AwsKeys,
     is_s3: bool,
     scoped: ScopedKey,
 }
@@ -29,14 +29,14 @@ struct ScopedKey {
 }
 
 /// Each signature in a body covers the one before it, back to the request's.
-pub struct Chain {
+pub struct ChunkSigner {
     scoped: ScopedKey,
     previous: String,
 }
 
-impl<'a> Signer<'a> {
+impl<'a> RequestSigner<'a> {
     #[expect(clippy::disallowed_methods, reason = "derives the signing key")]
-    pub fn new(keys: &'a Keys, service: &str, region: &str, now: SystemTime) -> Self {
+    pub fn new(keys: &'a AwsKeys, service: &str, region: &str, now: SystemTime) -> Self {
         let time = humantime::format_rfc3339_seconds(now).to_string();
         let time = time.replace(['-', ':'], "");
         let (day, _) = time.split_once('T').unwrap_or_default();
@@ -66,7 +66,7 @@ impl<'a> Signer<'a> {
             Some(token) => headers.insert(name("x-amz-security-token"), sensitive(token.expose())?),
             None => headers.remove("x-amz-security-token"),
         };
-        let canonical = Canonical::of(head, self.is_s3, hash)?;
+        let canonical = CanonicalRequest::of(head, self.is_s3, hash)?;
         let signature = self.scoped.sign("", &[&sha256(&canonical.text)]);
         let authorization = format!(
             "{ALGORITHM} Credential={}/{}, SignedHeaders={}, Signature={signature}",
@@ -76,15 +76,15 @@ impl<'a> Signer<'a> {
         Ok(signature)
     }
 
-    pub fn chain(self, request_signature: String) -> Chain {
-        Chain {
+    pub fn into_chunk_signer(self, request_signature: String) -> ChunkSigner {
+        ChunkSigner {
             scoped: self.scoped,
             previous: request_signature,
         }
     }
 }
 
-impl Chain {
+impl ChunkSigner {
     pub fn chunk(&mut self, data: &[u8]) -> &str {
         let lines = [&*self.previous, &sha256(b""), &sha256(data)];
         self.previous = self.scoped.sign("-PAYLOAD", &lines);

@@ -11,43 +11,44 @@ use serde_json::Value;
 use tokio::io::AsyncReadExt;
 use tokio::process::Child;
 
-use super::{Answer, Issuer, Kind, http_client, trimmed};
+use super::{SecretSource, SourceFuture, SourceKind, http_client, trimmed};
 use crate::common::sandbox::Params;
-use crate::secrets::Command;
-use crate::secrets::lease::{FOREVER, Grant, Term};
-use crate::secrets::template::Place;
+use crate::secrets::CommandSpec;
+use crate::secrets::lease::{FOREVER, FetchedSecret, Validity};
+use crate::secrets::template::ParamSyntax;
 
 const MAX_OUTPUT: usize = 64 * 1024;
 const DEFAULT_TTL: Duration = Duration::from_secs(600);
 
-pub struct Run {
-    pub spec: Command,
+pub struct CommandSource {
+    pub spec: CommandSpec,
     pub ttl: Option<Duration>,
 }
 
 /// Kills the child's whole process group on drop, unless the child has exited.
-struct Group(Child);
+struct ProcessGroupGuard(Child);
 
-impl Issuer for Run {
-    fn kind(&self) -> BoxFuture<'_, Kind> {
-        Box::pin(ready(Kind::Stored))
+impl SecretSource for CommandSource {
+    fn kind(&self) -> BoxFuture<'_, SourceKind> {
+        Box::pin(ready(SourceKind::Stored))
     }
 
-    fn fetch<'a>(&'a self, params: &'a Params) -> Answer<'a, Grant> {
+    fn fetch<'a>(&'a self, params: &'a Params) -> SourceFuture<'a, FetchedSecret> {
         Box::pin(async {
-            let asked = SystemTime::now();
+            let requested_at = SystemTime::now();
             let ttl = self.ttl.unwrap_or(DEFAULT_TTL);
             let output = self.run(params).await;
-            (output.and_then(|output| read(&output, asked, ttl)))
+            (output.and_then(|output| parse_output(&output, requested_at, ttl)))
                 .with_context(|| format!("the command `{}`", self.spec.program.display()))
         })
     }
 }
 
-impl Run {
+impl CommandSource {
     async fn run(&self, params: &Params) -> anyhow::Result<String> {
         let spec = &self.spec;
-        let arguments = (spec.arguments.iter()).map(|text| text.fill(params, Place::Argument));
+        let arguments =
+            (spec.arguments.iter()).map(|text| text.fill(params, ParamSyntax::Argument));
         let child = tokio::process::Command::new(&spec.program)
             .args(arguments.collect::<Result<Vec<_>, _>>()?)
             .current_dir(&spec.folder)
@@ -57,7 +58,7 @@ impl Run {
             .stderr(Stdio::null())
             .process_group(0)
             .spawn();
-        let mut group = Group(child.context("cannot start it")?);
+        let mut group = ProcessGroupGuard(child.context("cannot start it")?);
         let output = async {
             let mut bytes = Vec::new();
             let stdout = group.0.stdout.take().context("it has no output")?;
@@ -78,7 +79,7 @@ impl Run {
     }
 }
 
-impl Drop for Group {
+impl Drop for ProcessGroupGuard {
     fn drop(&mut self) {
         // `id` is `None` once the child is reaped, so this cannot be another process's id.
         if let Some(pid) = (self.0.id()).and_then(|id| Pid::from_raw(id.try_into().ok()?)) {
@@ -87,31 +88,38 @@ impl Drop for Group {
     }
 }
 
-fn read(output: &str, asked: SystemTime, ttl: Duration) -> anyhow::Result<Grant> {
+fn parse_output(
+    output: &str,
+    requested_at: SystemTime,
+    ttl: Duration,
+) -> anyhow::Result<FetchedSecret> {
     let json = serde_json::from_str::<Value>(output).ok();
     // A service-account file is JSON too, and is the value as a whole.
     let Some(json) = json.filter(|json| json.is_object() && json.get("private_key").is_none())
     else {
-        return Ok(Grant::new(trimmed(output)?, Term::assumed(ttl)));
+        return Ok(FetchedSecret::new(
+            trimmed(output)?,
+            Validity::from_ttl(ttl),
+        ));
     };
     let value = ["/value", "/token", "/access_token"]
         .into_iter()
         .find_map(|pointer| http_client::secret_at(&json, pointer).ok())
         .context("its JSON has no text in `value`, `token` or `access_token`")?;
     let given = |name| json.get(name).filter(|value| !value.is_null());
-    let term = if let Some(ends) = given("expires_at") {
+    let validity = if let Some(ends) = given("expires_at") {
         let since_1970 =
             http_client::seconds_at(&json, "/expires_at").filter(|since| *since < FOREVER);
         let ends = (since_1970.map(|since| UNIX_EPOCH + since))
-            .or_else(|| http_client::time(ends.as_str()?));
-        Term::ending(ends.context("`expires_at` is neither RFC 3339 nor seconds since 1970")?)
+            .or_else(|| http_client::parse_rfc3339(ends.as_str()?));
+        Validity::until(ends.context("`expires_at` is neither RFC 3339 nor seconds since 1970")?)
     } else if given("expires_in").is_some() {
         let life = http_client::seconds_at(&json, "/expires_in");
-        Term::stated(asked, life.context("`expires_in` is not a number")?)
+        Validity::from_lifetime(requested_at, life.context("`expires_in` is not a number")?)
     } else {
-        Term::assumed(ttl)
+        Validity::from_ttl(ttl)
     };
-    Ok(Grant::new(value, term))
+    Ok(FetchedSecret::new(value, validity))
 }
 
 #[cfg(test)]
@@ -121,11 +129,14 @@ mod tests {
 
     /// The value, and its expiry in minutes since 1970.
     fn parse(output: &str) -> Option<(Secret, Option<u64>)> {
-        let grant = read(output, UNIX_EPOCH, DEFAULT_TTL).ok()?;
+        let fetched = parse_output(output, UNIX_EPOCH, DEFAULT_TTL).ok()?;
         let seconds = |ends: SystemTime| ends.duration_since(UNIX_EPOCH).unwrap().as_secs_f64();
-        let ends = grant.term.ends.map(|ends| seconds(ends).round() as u64);
+        let ends = fetched
+            .validity
+            .expires_at
+            .map(|ends| seconds(ends).round() as u64);
         Some((
-            grant.fields.primary_value().clone(),
+            fetched.fields.primary_value().clone(),
             ends.map(|ends| ends / 60),
         ))
     }

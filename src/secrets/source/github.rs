@@ -7,30 +7,31 @@ use http::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE};
 use http::{Method, Request};
 use serde_json::{Map, Value, json};
 
-use super::http_client::{self, Reply, Server};
-use super::{Answer, Issuer, Needs, jwt};
+use super::http_client::{self, SourceClient, SourceResponse};
+use super::{SecretSource, SourceDependencies, SourceFuture, jwt};
 use crate::common::sandbox::Params;
 use crate::common::secret::Secret;
-use crate::secrets::GithubApp;
-use crate::secrets::lease::{Grant, Term, left};
-use crate::secrets::template::Place;
+use crate::secrets::GithubAppSpec;
+use crate::secrets::lease::{FetchedSecret, Validity, time_until};
+use crate::secrets::template::ParamSyntax;
 
 /// A token lasts an hour by GitHub's clock, whatever ours says.
 const MAX_LIFE: Duration = Duration::from_secs(3600);
 
-pub struct App {
-    pub spec: GithubApp,
-    pub needs: Needs,
-    pub server: Server,
+pub struct GithubAppSource {
+    pub spec: GithubAppSpec,
+    pub needs: SourceDependencies,
+    pub server: SourceClient,
 }
 
-impl App {
+impl GithubAppSource {
     #[expect(clippy::disallowed_methods, reason = "signs with the key")]
-    async fn mint(&self, params: &Params) -> anyhow::Result<Grant> {
+    async fn mint(&self, params: &Params) -> anyhow::Result<FetchedSecret> {
         let spec = &self.spec;
         let mut narrowed = Map::new();
         if !spec.repositories.is_empty() {
-            let names = (spec.repositories.iter()).map(|name| name.fill(params, Place::Segment));
+            let names =
+                (spec.repositories.iter()).map(|name| name.fill(params, ParamSyntax::Segment));
             narrowed.insert("repositories".into(), names.collect::<Result<_, _>>()?);
         }
         if !spec.permissions.is_empty() {
@@ -41,17 +42,20 @@ impl App {
         let proof = jwt::sign(key.expose(), None, claims)?;
 
         let path = format!("/app/installations/{}/access_tokens", spec.installation_id);
-        let (asked, body) = (SystemTime::now(), Value::from(narrowed).to_string());
-        let reply = self.call(Method::POST, &path, &proof, body).await?;
-        let reply = reply.success("GitHub", &["/message"])?;
-        let token = http_client::secret_at(&reply, "/token")?;
-        let ends = reply.get("expires_at").and_then(Value::as_str);
+        let (requested_at, body) = (SystemTime::now(), Value::from(narrowed).to_string());
+        let response = self.call(Method::POST, &path, &proof, body).await?;
+        let response = response.success("GitHub", &["/message"])?;
+        let token = http_client::secret_at(&response, "/token")?;
+        let ends = response.get("expires_at").and_then(Value::as_str);
         let ends = ends
-            .and_then(http_client::time)
+            .and_then(http_client::parse_rfc3339)
             .context("the reply has no expiry")?;
-        Ok(Grant {
-            handle: Some(token.clone()),
-            ..Grant::new(token, Term::stated(asked, left(ends).min(MAX_LIFE)))
+        Ok(FetchedSecret {
+            revocation_handle: Some(token.clone()),
+            ..FetchedSecret::new(
+                token,
+                Validity::from_lifetime(requested_at, time_until(ends).min(MAX_LIFE)),
+            )
         })
     }
 
@@ -61,7 +65,7 @@ impl App {
         path: &str,
         token: &Secret,
         body: String,
-    ) -> anyhow::Result<Reply> {
+    ) -> anyhow::Result<SourceResponse> {
         let request = Request::builder()
             .method(method)
             .header(ACCEPT, "application/vnd.github+json")
@@ -71,17 +75,17 @@ impl App {
     }
 }
 
-impl Issuer for App {
-    fn fetch<'a>(&'a self, params: &'a Params) -> Answer<'a, Grant> {
+impl SecretSource for GithubAppSource {
+    fn fetch<'a>(&'a self, params: &'a Params) -> SourceFuture<'a, FetchedSecret> {
         Box::pin(self.mint(params))
     }
 
-    fn revoke<'a>(&'a self, token: &'a Secret) -> Answer<'a, ()> {
+    fn revoke<'a>(&'a self, token: &'a Secret) -> SourceFuture<'a, ()> {
         Box::pin(async {
             let call = self.call(Method::DELETE, "/installation/token", token, String::new());
             match call.await? {
                 gone if gone.status() == 401 => Ok(()),
-                reply => reply.success("GitHub", &["/message"]).map(drop),
+                response => response.success("GitHub", &["/message"]).map(drop),
             }
         })
     }

@@ -17,23 +17,23 @@ use super::trimmed;
 use crate::common::secret::Secret;
 use crate::common::text;
 use crate::net::tls;
-use crate::net::upstream::{Api, Dialer};
-use crate::secrets::Endpoint;
-use crate::secrets::lease::sensitive;
+use crate::net::upstream::{ApiClient, Dialer};
+use crate::secrets::SourceEndpoint;
+use crate::secrets::lease::sensitive_header;
 
 const AGENT: &str = concat!("keystile/", env!("CARGO_PKG_VERSION"));
 
-pub struct Server {
-    pub endpoint: Endpoint,
+pub struct SourceClient {
+    pub endpoint: SourceEndpoint,
     dialer: Arc<Dialer>,
-    api: OnceCell<Api>,
+    api: OnceCell<ApiClient>,
 }
 
 /// A response whose body is null unless it is JSON.
-pub struct Reply(pub Response<Value>);
+pub struct SourceResponse(pub Response<Value>);
 
-impl Server {
-    pub fn new(endpoint: Endpoint, dialer: &Arc<Dialer>) -> Self {
+impl SourceClient {
+    pub fn new(endpoint: SourceEndpoint, dialer: &Arc<Dialer>) -> Self {
         Self {
             endpoint,
             dialer: dialer.clone(),
@@ -42,9 +42,9 @@ impl Server {
     }
 
     /// A client for another URL, with the same trusted roots.
-    pub fn at(&self, url: String) -> Self {
+    pub fn with_url(&self, url: String) -> Self {
         let ca_file = self.endpoint.ca_file.clone();
-        Self::new(Endpoint { url, ca_file }, &self.dialer)
+        Self::new(SourceEndpoint { url, ca_file }, &self.dialer)
     }
 
     /// Calls the endpoint's URL with `suffix` after it.
@@ -53,7 +53,7 @@ impl Server {
         request: request::Builder,
         suffix: &str,
         body: String,
-    ) -> anyhow::Result<Reply> {
+    ) -> anyhow::Result<SourceResponse> {
         let url = match suffix.starts_with('/') {
             true => self.endpoint.url.trim_end_matches('/'),
             false => &self.endpoint.url,
@@ -65,23 +65,23 @@ impl Server {
             .body(Bytes::from(body))?;
         let json = HeaderValue::from_static("application/json");
         request.headers_mut().entry(ACCEPT).or_insert(json);
-        let reply = self.api().await?.call(request).await?;
-        Ok(Reply(reply.map(|body| {
+        let response = self.api().await?.call(request).await?;
+        Ok(SourceResponse(response.map(|body| {
             serde_json::from_slice(&body).unwrap_or_default()
         })))
     }
 
-    async fn api(&self) -> anyhow::Result<&Api> {
+    async fn api(&self) -> anyhow::Result<&ApiClient> {
         let connect = || async {
             let url = (self.endpoint.url.parse()).context("its address is not a URL")?;
             let roots = extra_roots(&self.endpoint)?;
-            Ok(Api::new(self.dialer.clone(), &url, roots)?)
+            Ok(ApiClient::new(self.dialer.clone(), &url, roots)?)
         };
         self.api.get_or_try_init(connect).await
     }
 }
 
-impl Reply {
+impl SourceResponse {
     pub fn status(&self) -> u16 {
         self.0.status().as_u16()
     }
@@ -92,19 +92,21 @@ impl Reply {
             return Ok(self.0.into_body());
         }
         let reasons = (reasons.iter()).filter_map(|at| self.0.body().pointer(at)?.as_str());
-        let reasons: String = reasons.map(|why| format!(": {}", quote(why))).collect();
+        let reasons: String = reasons
+            .map(|why| format!(": {}", sanitize_message(why)))
+            .collect();
         Err(anyhow!("{who} answered {}{reasons}", self.status()))
     }
 }
 
 /// Shortens a server's message, and drops any word that could be a token.
-fn quote(text: &str) -> String {
+fn sanitize_message(text: &str) -> String {
     let could_be_token = |part: &str| {
         part.len() >= 16 && part.contains(|c: char| c.is_ascii_digit() || c.is_ascii_uppercase())
     };
     let words = text.split_whitespace().take(40);
     let words = words.map(|word| if could_be_token(word) { "…" } else { word });
-    let words: Vec<_> = words.map(|word| text::cut(word, 100)).collect();
+    let words: Vec<_> = words.map(|word| text::truncate(word, 100)).collect();
     words.join(" ")
 }
 
@@ -121,17 +123,17 @@ pub fn seconds_at(body: &Value, pointer: &str) -> Option<Duration> {
     Duration::try_from_secs_f64(seconds.max(0.0)).ok()
 }
 
-pub fn time(text: &str) -> Option<SystemTime> {
+pub fn parse_rfc3339(text: &str) -> Option<SystemTime> {
     OffsetDateTime::parse(text, &Rfc3339).ok().map(Into::into)
 }
 
 #[expect(clippy::disallowed_methods, reason = "sent to the source")]
 pub fn bearer(token: &Secret) -> anyhow::Result<HeaderValue> {
-    Ok(sensitive(format!("Bearer {}", token.expose()))?)
+    Ok(sensitive_header(format!("Bearer {}", token.expose()))?)
 }
 
 /// The roots that `endpoint` trusts besides the system's.
-pub fn extra_roots(endpoint: &Endpoint) -> anyhow::Result<Vec<CertificateDer<'static>>> {
+pub fn extra_roots(endpoint: &SourceEndpoint) -> anyhow::Result<Vec<CertificateDer<'static>>> {
     let roots = endpoint.ca_file.as_deref().map(tls::read_certificates);
     Ok(roots.transpose()?.unwrap_or_default())
 }
@@ -142,7 +144,7 @@ mod tests {
     fn a_quote_drops_what_could_be_a_token() {
         let said = "1 error:\n\t* bad \"hvs.CAESIJ8sK2mQ9xW\" for invalid_client_metadata";
         assert_eq!(
-            super::quote(said),
+            super::sanitize_message(said),
             "1 error: * bad … for invalid_client_metadata"
         );
     }

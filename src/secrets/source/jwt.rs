@@ -11,7 +11,7 @@ use crate::common::secret::Secret;
 /// Seconds by which `iat` is backdated, for a server whose clock is behind ours.
 const BACKDATED: u64 = 60;
 /// In seconds. GitHub allows ten minutes, and some servers five.
-const LIFE: u64 = 240;
+const LIFETIME: u64 = 240;
 
 /// Adds `iat` and `exp` to `claims`.
 pub fn sign(
@@ -29,7 +29,7 @@ pub fn sign(
         .map_err(unusable)?;
     let now = SystemTime::now().duration_since(UNIX_EPOCH)?.as_secs();
     claims.insert("iat".into(), now.saturating_sub(BACKDATED).into());
-    claims.insert("exp".into(), (now + LIFE).into());
+    claims.insert("exp".into(), (now + LIFETIME).into());
     let mut header = Header::new(algorithm);
     header.kid = key_id;
     let signed = jsonwebtoken::encode(&header, &claims, &key);

@@ -8,13 +8,13 @@ use std::time::Duration;
 use anyhow::{Context, anyhow};
 use futures_util::future::BoxFuture;
 
-use super::{Answer, Issuer, Kind, trimmed};
+use super::{SecretSource, SourceFuture, SourceKind, trimmed};
 use crate::common::sandbox::Params;
 use crate::common::secret::Secret;
 use crate::common::text;
 use crate::policy::{Identify, Policy};
-use crate::secrets::lease::{FOREVER, Grant, Term};
-use crate::secrets::{Name, Source, Specs};
+use crate::secrets::lease::{FOREVER, FetchedSecret, Validity};
+use crate::secrets::{SecretName, SecretSpecs, SourceSpec};
 
 const MAX_FILE: u64 = 64 * 1024;
 const POLL: Duration = Duration::from_millis(500);
@@ -25,29 +25,29 @@ const FILES_PER_POLL: usize = 250;
 const GRACE: Duration = Duration::from_millis(4500);
 
 /// A variable's value, or why it is unusable.
-type Variable = Result<Secret, &'static str>;
+type EnvValue = Result<Secret, &'static str>;
 
 /// The state that one policy's `env` and `file` sources share.
-pub struct Local {
+pub struct LocalSources {
     /// Read in one pass, since looking up one variable scans them all.
-    variables: HashMap<String, Variable>,
+    variables: HashMap<String, EnvValue>,
     files: usize,
     /// The roles' login tokens. Changing one locks a client out, which must not be delayed.
-    logins: HashSet<Name>,
+    logins: HashSet<SecretName>,
 }
 
-pub struct Env {
+pub struct EnvSource {
     name: String,
-    value: Variable,
+    value: EnvValue,
 }
 
-pub struct File {
+pub struct FileSource {
     path: PathBuf,
     poll: Duration,
 }
 
-impl Local {
-    pub fn new(specs: &Specs, policy: &Policy) -> Self {
+impl LocalSources {
+    pub fn new(specs: &SecretSpecs, policy: &Policy) -> Self {
         let placeholders: HashSet<_> = (policy.services().iter().flat_map(|s| &s.placeholders))
             .flat_map(|it| it.env.iter().map(|name| (name.as_str(), it.value.as_str())))
             .collect();
@@ -61,12 +61,13 @@ impl Local {
                 variables.entry(name).or_insert(value);
             }
         }
-        let ways = policy.roles().iter().flat_map(|role| &role.identify);
-        let logins = ways.filter_map(|way| match way {
+        let methods = policy.roles().iter().flat_map(|role| &role.identify);
+        let logins = methods.filter_map(|method| match method {
             Identify::Token { secret } => Some(secret.clone()),
             _ => None,
         });
-        let files = (specs.secrets.values()).filter(|spec| matches!(spec.source, Source::File(_)));
+        let files =
+            (specs.secrets.values()).filter(|spec| matches!(spec.source, SourceSpec::File(_)));
         Self {
             variables,
             files: files.count(),
@@ -74,59 +75,62 @@ impl Local {
         }
     }
 
-    pub fn is_login(&self, secret: &str) -> bool {
+    pub fn is_login_token(&self, secret: &str) -> bool {
         self.logins.contains(secret)
     }
 
-    pub(super) fn variable(&self, name: String) -> Env {
+    pub(super) fn variable(&self, name: String) -> EnvSource {
         let value = self.variables.get(&name).cloned();
         let value = value.unwrap_or(Err("is not set, or is not text"));
-        Env { name, value }
+        EnvSource { name, value }
     }
 
-    pub(super) fn file(&self, secret: &str, path: PathBuf) -> File {
-        let poll = match self.is_login(secret) {
+    pub(super) fn file(&self, secret: &str, path: PathBuf) -> FileSource {
+        let poll = match self.is_login_token(secret) {
             true => POLL,
             false => POLL.mul_f64(self.files.div_ceil(FILES_PER_POLL) as f64),
         };
-        File { path, poll }
+        FileSource { path, poll }
     }
 }
 
-impl Issuer for Env {
-    fn kind(&self) -> BoxFuture<'_, Kind> {
-        Box::pin(ready(Kind::Local))
+impl SecretSource for EnvSource {
+    fn kind(&self) -> BoxFuture<'_, SourceKind> {
+        Box::pin(ready(SourceKind::Local))
     }
 
     #[expect(clippy::disallowed_methods, reason = "trimmed, and wrapped again")]
-    fn fetch<'a>(&'a self, _: &'a Params) -> Answer<'a, Grant> {
+    fn fetch<'a>(&'a self, _: &'a Params) -> SourceFuture<'a, FetchedSecret> {
         let Self { name, value } = self;
         let text = (value.as_ref()).map_err(|wrong| anyhow!("${name} {wrong}"));
         let value =
             text.and_then(|text| trimmed(text.expose()).with_context(|| format!("${name}")));
-        let grant = value.map(|value| Grant::new(value, Term::assumed(FOREVER)));
-        Box::pin(ready(grant))
+        let fetched = value.map(|value| FetchedSecret::new(value, Validity::from_ttl(FOREVER)));
+        Box::pin(ready(fetched))
     }
 }
 
-impl Issuer for File {
-    fn kind(&self) -> BoxFuture<'_, Kind> {
-        Box::pin(ready(Kind::Local))
+impl SecretSource for FileSource {
+    fn kind(&self) -> BoxFuture<'_, SourceKind> {
+        Box::pin(ready(SourceKind::Local))
     }
 
-    fn fetch<'a>(&'a self, _: &'a Params) -> Answer<'a, Grant> {
+    fn fetch<'a>(&'a self, _: &'a Params) -> SourceFuture<'a, FetchedSecret> {
         Box::pin(async {
-            let value = read(&self.path).await?;
-            let term = Term::polled(self.poll, self.poll + GRACE);
-            Ok(Grant::new(value, term))
+            let value = read_secret_file(&self.path).await?;
+            let validity = Validity::polled(self.poll, self.poll + GRACE);
+            Ok(FetchedSecret::new(value, validity))
         })
     }
 }
 
-pub async fn read(path: &Path) -> anyhow::Result<Secret> {
+pub async fn read_secret_file(path: &Path) -> anyhow::Result<Secret> {
     let owned = path.to_owned();
-    let read = tokio::task::spawn_blocking(move || trimmed(&text::read(&owned, MAX_FILE)?));
-    read.await?.with_context(|| path.display().to_string())
+    let read_secret_file =
+        tokio::task::spawn_blocking(move || trimmed(&text::read(&owned, MAX_FILE)?));
+    read_secret_file
+        .await?
+        .with_context(|| path.display().to_string())
 }
 
 #[cfg(test)]
@@ -136,7 +140,7 @@ mod tests {
     #[test]
     fn many_files_are_each_read_less_often_unless_clients_log_in_with_them() {
         let poll = |files, secret| {
-            let local = Local {
+            let local = LocalSources {
                 variables: HashMap::new(),
                 files,
                 logins: ["login".into()].into(),

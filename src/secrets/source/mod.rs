@@ -16,49 +16,49 @@ use std::sync::Arc;
 
 use anyhow::{Context, anyhow, ensure};
 
-pub use local::Local;
+pub use local::LocalSources;
 pub use refresh_token::merge_refresh_tokens;
-pub use vault::Vault;
+pub use vault::VaultSession;
 
-use super::lease::{Answer, Issuer, Kind, Lease, Slot};
-use super::{Leases, Name, Source, Spec, Token};
+use super::lease::{Lease, LeaseSlot, SecretSource, SourceFuture, SourceKind};
+use super::{IdentityToken, LeaseManager, SecretName, SecretSpec, SourceSpec};
 use crate::common::secret::Secret;
-use http_client::Server;
+use http_client::SourceClient;
 
-pub fn issuer(
+pub fn build_source(
     name: &str,
-    spec: &Spec,
-    needs: Needs,
-    local: &Local,
-    leases: &Arc<Leases>,
-    vault: impl FnOnce() -> Arc<Vault>,
-) -> Box<dyn Issuer> {
+    spec: &SecretSpec,
+    needs: SourceDependencies,
+    local: &LocalSources,
+    leases: &Arc<LeaseManager>,
+    vault: impl FnOnce() -> Arc<VaultSession>,
+) -> Box<dyn SecretSource> {
     let (dialer, ttl) = (&leases.dialer, spec.ttl);
     match spec.source.clone() {
-        Source::Env(variable) => Box::new(local.variable(variable)),
-        Source::File(path) => Box::new(local.file(name, path)),
-        Source::Vault(spec) => {
+        SourceSpec::Env(variable) => Box::new(local.variable(variable)),
+        SourceSpec::File(path) => Box::new(local.file(name, path)),
+        SourceSpec::Vault(spec) => {
             let vault = vault();
-            Box::new(vault::Read { spec, ttl, vault })
+            Box::new(vault::VaultSource { spec, ttl, vault })
         }
-        Source::Command(spec) => Box::new(command::Run { spec, ttl }),
-        Source::OAuth2(spec) => Box::new(oauth2::Client::new(*spec, ttl, needs, leases)),
-        Source::GithubApp(spec) => Box::new(github::App {
-            server: Server::new(spec.api.clone(), dialer),
+        SourceSpec::Command(spec) => Box::new(command::CommandSource { spec, ttl }),
+        SourceSpec::OAuth2(spec) => Box::new(oauth2::OAuth2Source::new(*spec, ttl, needs, leases)),
+        SourceSpec::GithubApp(spec) => Box::new(github::GithubAppSource {
+            server: SourceClient::new(spec.api.clone(), dialer),
             spec,
             needs,
         }),
-        Source::Registry(spec) => Box::new(registry::Realm {
-            server: Server::new(spec.realm.clone(), dialer),
+        SourceSpec::Registry(spec) => Box::new(registry::RegistrySource {
+            server: SourceClient::new(spec.realm.clone(), dialer),
             spec,
             needs,
         }),
-        Source::Aws(spec) => Box::new(aws::Signer {
+        SourceSpec::Aws(spec) => Box::new(aws::AwsKeysSource {
             spec: *spec,
             needs,
             dialer: dialer.clone(),
         }),
-        Source::SecretsManager(spec) => Box::new(aws::Stored {
+        SourceSpec::SecretsManager(spec) => Box::new(aws::SecretsManagerSource {
             spec,
             ttl,
             needs,
@@ -68,17 +68,17 @@ pub fn issuer(
 }
 
 /// The secrets that a source depends on.
-pub struct Needs(pub HashMap<Name, Arc<Slot>>);
+pub struct SourceDependencies(pub HashMap<SecretName, Arc<LeaseSlot>>);
 
-impl Needs {
+impl SourceDependencies {
     async fn value(&self, name: &str) -> anyhow::Result<Secret> {
         Ok(self.lease(name).await?.value().clone())
     }
 
-    async fn token(&self, token: &Token) -> anyhow::Result<Secret> {
+    async fn token(&self, token: &IdentityToken) -> anyhow::Result<Secret> {
         match token {
-            Token::File(path) => local::read(path).await,
-            Token::Secret(name) => self.value(name).await,
+            IdentityToken::File(path) => local::read_secret_file(path).await,
+            IdentityToken::Secret(name) => self.value(name).await,
         }
     }
 

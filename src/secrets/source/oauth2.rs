@@ -8,35 +8,37 @@ use http::header::{AUTHORIZATION, CONTENT_TYPE};
 use http::{Method, Request};
 use serde_json::{Map, Value};
 
-use super::http_client::{self, Server};
-use super::{Answer, Issuer, Needs, jwt, refresh_token};
+use super::http_client::{self, SourceClient};
+use super::{SecretSource, SourceDependencies, SourceFuture, jwt, refresh_token};
 use crate::common::sandbox::Params;
 use crate::common::secret::Secret;
-use crate::secrets::lease::{Grant, Term, basic_auth};
-use crate::secrets::template::Place;
-use crate::secrets::{Endpoint, Flow, JwtBearer, Leases, OAuth2, TokenExchange};
+use crate::secrets::lease::{FetchedSecret, Validity, basic_auth};
+use crate::secrets::template::ParamSyntax;
+use crate::secrets::{
+    JwtBearerSpec, LeaseManager, OAuth2Flow, OAuth2Spec, SourceEndpoint, TokenExchangeSpec,
+};
 
 /// For a token whose response states no lifetime.
 const DEFAULT_TTL: Duration = Duration::from_secs(600);
 
-type Form = Vec<(&'static str, Secret)>;
+type TokenForm = Vec<(&'static str, Secret)>;
 
-pub struct Client {
-    spec: OAuth2,
+pub struct OAuth2Source {
+    spec: OAuth2Spec,
     ttl: Option<Duration>,
-    needs: Needs,
-    leases: Arc<Leases>,
+    needs: SourceDependencies,
+    leases: Arc<LeaseManager>,
     /// The token endpoint, unless a service-account file names it.
-    server: Option<Server>,
+    server: Option<SourceClient>,
 }
 
-impl Issuer for Client {
-    fn fetch<'a>(&'a self, params: &'a Params) -> Answer<'a, Grant> {
+impl SecretSource for OAuth2Source {
+    fn fetch<'a>(&'a self, params: &'a Params) -> SourceFuture<'a, FetchedSecret> {
         Box::pin(self.mint(params))
     }
 
     /// RFC 7009.
-    fn revoke<'a>(&'a self, token: &'a Secret) -> Answer<'a, ()> {
+    fn revoke<'a>(&'a self, token: &'a Secret) -> SourceFuture<'a, ()> {
         Box::pin(async {
             let hint = field("token_type_hint", "access_token");
             let server = self.server_at(&self.address());
@@ -50,8 +52,13 @@ impl Issuer for Client {
     }
 }
 
-impl Client {
-    pub fn new(spec: OAuth2, ttl: Option<Duration>, needs: Needs, leases: &Arc<Leases>) -> Self {
+impl OAuth2Source {
+    pub fn new(
+        spec: OAuth2Spec,
+        ttl: Option<Duration>,
+        needs: SourceDependencies,
+        leases: &Arc<LeaseManager>,
+    ) -> Self {
         let mut client = Self {
             spec,
             ttl,
@@ -63,55 +70,55 @@ impl Client {
         client
     }
 
-    async fn mint(&self, params: &Params) -> anyhow::Result<Grant> {
+    async fn mint(&self, params: &Params) -> anyhow::Result<FetchedSecret> {
         let spec = &self.spec;
-        let scopes = (spec.scopes.iter()).map(|scope| scope.fill(params, Place::Scope));
+        let scopes = (spec.scopes.iter()).map(|scope| scope.fill(params, ParamSyntax::Scope));
         let scope = scopes.collect::<Result<Vec<_>, _>>()?.join(" ");
-        let mut form = Form::new();
+        let mut form = TokenForm::new();
         form.extend((!scope.is_empty()).then(|| field("scope", &scope)));
         form.extend(spec.audience.iter().map(|text| field("audience", text)));
         form.extend(spec.resource.iter().map(|text| field("resource", text)));
 
-        let asked = SystemTime::now();
-        let reply = match &spec.flow {
-            Flow::ClientCredentials => {
+        let requested_at = SystemTime::now();
+        let response = match &spec.flow {
+            OAuth2Flow::ClientCredentials => {
                 form.push(field("grant_type", "client_credentials"));
                 self.post(self.server()?, form).await?
             }
-            Flow::RefreshToken(seed) => self.refresh(seed, form).await?,
-            Flow::JwtBearer(flow) => self.assert(flow, form).await?,
-            Flow::TokenExchange(flow) => self.exchange(flow, form).await?,
+            OAuth2Flow::RefreshToken(seed) => self.refresh(seed, form).await?,
+            OAuth2Flow::JwtBearer(flow) => self.jwt_bearer(flow, form).await?,
+            OAuth2Flow::TokenExchange(flow) => self.exchange(flow, form).await?,
         };
-        let token = http_client::secret_at(&reply, "/access_token")?;
-        let life = http_client::seconds_at(&reply, "/expires_in").filter(|life| !life.is_zero());
-        let term = match life {
-            Some(life) => Term::stated(asked, life),
-            None => Term::assumed(self.ttl.unwrap_or(DEFAULT_TTL)),
+        let token = http_client::secret_at(&response, "/access_token")?;
+        let life = http_client::seconds_at(&response, "/expires_in").filter(|life| !life.is_zero());
+        let validity = match life {
+            Some(life) => Validity::from_lifetime(requested_at, life),
+            None => Validity::from_ttl(self.ttl.unwrap_or(DEFAULT_TTL)),
         };
-        Ok(Grant {
-            handle: spec.revocation_url.as_ref().map(|_| token.clone()),
-            ..Grant::new(token, term)
+        Ok(FetchedSecret {
+            revocation_handle: spec.revocation_url.as_ref().map(|_| token.clone()),
+            ..FetchedSecret::new(token, validity)
         })
     }
 
-    async fn refresh(&self, seed: &str, mut form: Form) -> anyhow::Result<Value> {
+    async fn refresh(&self, seed: &str, mut form: TokenForm) -> anyhow::Result<Value> {
         let (seed, server) = (self.needs.value(seed).await?, self.server()?);
         form.push(field("grant_type", "refresh_token"));
         let call = |token| {
             form.push(("refresh_token", token));
             self.post(server, form)
         };
-        refresh_token::spend(&self.leases, seed, call).await
+        refresh_token::with_latest(&self.leases, seed, call).await
     }
 
     /// RFC 7523. The key is in PEM, or in a Google service-account file.
     #[expect(clippy::disallowed_methods, reason = "signs with the key")]
-    async fn assert(&self, flow: &JwtBearer, mut form: Form) -> anyhow::Result<Value> {
+    async fn jwt_bearer(&self, flow: &JwtBearerSpec, mut form: TokenForm) -> anyhow::Result<Value> {
         let key = self.needs.value(&flow.private_key).await?;
         let file: Value = serde_json::from_str(key.expose()).unwrap_or_default();
-        let filed = |name| file.get(name).and_then(Value::as_str);
+        let from_key_file = |name| file.get(name).and_then(Value::as_str);
         let own;
-        let server = match (&self.server, filed("token_uri")) {
+        let server = match (&self.server, from_key_file("token_uri")) {
             (None, Some(url)) => {
                 let secure = url.starts_with("https://");
                 ensure!(secure, "the key file's `token_uri` is not an https URL");
@@ -121,10 +128,10 @@ impl Client {
             _ => self.server()?,
         };
         let issuer = (flow.issuer.as_deref())
-            .or(filed("client_email"))
+            .or(from_key_file("client_email"))
             .or(self.spec.client_id.as_deref())
             .context("set `issuer` or `client_id`, since the key is no service-account file")?;
-        let audience = flow.audience.as_deref().or(filed("token_uri"));
+        let audience = flow.audience.as_deref().or(from_key_file("token_uri"));
         let mut claims = Map::new();
         let mut claim = |name: &str, value: &str| claims.insert(name.into(), value.into());
         claim("iss", issuer);
@@ -141,15 +148,19 @@ impl Client {
             claim("sub", flow.subject.as_deref().unwrap_or(issuer));
             claim("jti", &format!("{:032x}", fastrand::u128(..)));
         }
-        let key_id = flow.key_id.as_deref().or(filed("private_key_id"));
-        let pem = filed("private_key").unwrap_or(key.expose());
+        let key_id = flow.key_id.as_deref().or(from_key_file("private_key_id"));
+        let pem = from_key_file("private_key").unwrap_or(key.expose());
         form.push(("assertion", jwt::sign(pem, key_id.map(Into::into), claims)?));
         form.push(grant_type("jwt-bearer"));
         self.post(server, form).await
     }
 
     /// RFC 8693.
-    async fn exchange(&self, flow: &TokenExchange, mut form: Form) -> anyhow::Result<Value> {
+    async fn exchange(
+        &self,
+        flow: &TokenExchangeSpec,
+        mut form: TokenForm,
+    ) -> anyhow::Result<Value> {
         form.push(grant_type("token-exchange"));
         let subject_token = self.needs.value(&flow.subject_token).await?;
         form.push(("subject_token", subject_token));
@@ -164,7 +175,7 @@ impl Client {
     }
 
     #[expect(clippy::disallowed_methods, reason = "sent to the source")]
-    async fn post(&self, server: &Server, mut form: Form) -> anyhow::Result<Value> {
+    async fn post(&self, server: &SourceClient, mut form: TokenForm) -> anyhow::Result<Value> {
         let mut request = Request::builder()
             .method(Method::POST)
             .header(CONTENT_TYPE, "application/x-www-form-urlencoded");
@@ -189,18 +200,18 @@ impl Client {
         let body = form_urlencoded::Serializer::new(String::new())
             .extend_pairs(form.iter().map(|(name, value)| (name, value.expose())))
             .finish();
-        let reply = server.call(request, "", body).await?;
+        let response = server.call(request, "", body).await?;
         let reasons = ["/error", "/error_description"];
-        reply.success("the authorization server", &reasons)
+        response.success("the authorization server", &reasons)
     }
 
-    fn server(&self) -> anyhow::Result<&Server> {
+    fn server(&self) -> anyhow::Result<&SourceClient> {
         (self.server.as_ref()).context("set `token_url`, since the key is no service-account file")
     }
 
-    fn server_at(&self, url: &str) -> Server {
+    fn server_at(&self, url: &str) -> SourceClient {
         let (url, ca_file) = (url.into(), self.spec.ca_file.clone());
-        Server::new(Endpoint { url, ca_file }, &self.leases.dialer)
+        SourceClient::new(SourceEndpoint { url, ca_file }, &self.leases.dialer)
     }
 }
 

@@ -12,35 +12,38 @@ use tokio::sync::Mutex;
 use tokio::task::spawn_blocking;
 
 use super::error::{Error, unavailable};
-use super::process_lock::{Door, Presence};
-use super::record::{Changes, Cursor, Entry, Expect, MEMORY_MS, Write, millis, time};
-use super::watermark::{Answer, Check, Standing, Watermark};
+use super::process_lock::{ProcessLock, StartupLock};
+use super::record::{
+    ChangeCursor, Precondition, StoreChanges, StoreEntry, StoreWrite, TOMBSTONE_TTL_MS, millis,
+    time,
+};
+use super::watermark::{BackendResult, LossStatus, Watermark, WatermarkCheck};
 use crate::common::runtime::timeout::timeout;
-use schema::Fault;
+use schema::OpenError;
 
 /// How long a call waits for earlier calls to finish.
-const QUEUE_TIME: Duration = Duration::from_secs(5);
+const QUEUE_TIMEOUT: Duration = Duration::from_secs(5);
 /// A call that takes longer counts as failed, though it may yet succeed.
-const DISK_TIME: Duration = Duration::from_secs(20);
+const DISK_TIMEOUT: Duration = Duration::from_secs(20);
 /// The kind and key of the record that flags a loss of data.
-const FLAG: (&str, &str) = ("store", "lost");
+const LOSS_FLAG: (&str, &str) = ("store", "lost");
 
 /// Holds `None` once closed.
-pub struct Embedded(Arc<Mutex<Option<Open>>>);
+pub struct SqliteBackend(Arc<Mutex<Option<OpenDatabase>>>);
 
-struct Open {
+struct OpenDatabase {
     db: Connection,
-    presence: Presence,
+    process_lock: ProcessLock,
 }
 
-impl Embedded {
+impl SqliteBackend {
     pub async fn open(state_dir: &Path, owner: &str) -> Result<Self, Error> {
         let (dir, owner) = (state_dir.to_owned(), owner.to_owned());
-        let open = spawn_blocking(move || -> Result<Open, Fault> {
-            let door = Door::wait(&dir)?;
+        let open = spawn_blocking(move || -> Result<OpenDatabase, OpenError> {
+            let startup_lock = StartupLock::acquire(&dir)?;
             let db = schema::open(&dir)?;
-            let presence = door.enter(&owner)?;
-            Ok(Open { db, presence })
+            let process_lock = startup_lock.register(&owner)?;
+            Ok(OpenDatabase { db, process_lock })
         });
         match open.await.map_err(unavailable)? {
             Ok(open) => Ok(Self(Arc::new(Mutex::new(Some(open))))),
@@ -58,45 +61,50 @@ impl Embedded {
 
     pub async fn get(
         &self,
-        check: &Check,
+        check: &WatermarkCheck,
         kind: &'static str,
         key: &str,
-    ) -> Answer<Option<Entry<String>>> {
+    ) -> BackendResult<Option<StoreEntry<String>>> {
         let key = key.to_owned();
         self.checked(check, move |db| get(db, kind, &key)).await
     }
 
-    pub async fn write(&self, check: &Check, change: Write) -> Answer<Option<u64>> {
+    pub async fn write(
+        &self,
+        check: &WatermarkCheck,
+        change: StoreWrite,
+    ) -> BackendResult<Option<u64>> {
         self.checked(check, move |db| write(db, &change)).await
     }
 
     pub async fn changes(
         &self,
-        check: &Check,
+        check: &WatermarkCheck,
         kind: &'static str,
         since: Option<u64>,
-    ) -> Answer<Changes<String>> {
+    ) -> BackendResult<StoreChanges<String>> {
         (self.checked(check, move |db| changes(db, kind, since))).await
     }
 
-    pub async fn review(&self, check: &Check) -> Result<Standing, Error> {
+    pub async fn check_for_loss(&self, check: &WatermarkCheck) -> Result<LossStatus, Error> {
         let seen = check.seen.clone();
-        self.run(move |open| review(&mut open.db, &seen)).await
+        self.run(move |open| check_for_loss(&mut open.db, &seen))
+            .await
     }
 
     pub async fn accept(&self) -> Result<(), Error> {
-        let clear = Write::delete(FLAG.0, FLAG.1, Expect::Present);
+        let clear = StoreWrite::delete(LOSS_FLAG.0, LOSS_FLAG.1, Precondition::Present);
         (self.run(move |open| write(&mut open.db, &clear).map(drop))).await
     }
 
     async fn checked<T: Send + 'static>(
         &self,
-        check: &Check,
+        check: &WatermarkCheck,
         job: impl FnOnce(&mut Connection) -> rusqlite::Result<T> + Send + 'static,
-    ) -> Answer<T> {
+    ) -> BackendResult<T> {
         let (seen, is_strict) = (check.seen.clone(), check.is_strict);
-        let done = self.run(move |Open { db, .. }| -> rusqlite::Result<_> {
-            if review(db, &seen)?.loss.is_some() && is_strict {
+        let done = self.run(move |OpenDatabase { db, .. }| -> rusqlite::Result<_> {
+            if check_for_loss(db, &seen)?.loss.is_some() && is_strict {
                 return Ok(None);
             }
             Ok(Some((job(db)?, latest(db)?)))
@@ -106,20 +114,21 @@ impl Embedded {
 
     pub async fn is_running(&self, owner: &str) -> Result<bool, Error> {
         let owner = owner.to_owned();
-        self.run(move |open| open.presence.is_running(&owner)).await
+        self.run(move |open| open.process_lock.is_running(&owner))
+            .await
     }
 
     async fn run<T: Send + 'static, E: Display>(
         &self,
-        job: impl FnOnce(&mut Open) -> Result<T, E> + Send + 'static,
+        job: impl FnOnce(&mut OpenDatabase) -> Result<T, E> + Send + 'static,
     ) -> Result<T, Error> {
-        let turn = timeout(QUEUE_TIME, self.0.clone().lock_owned()).await;
-        let mut open = turn.map_err(|_| unavailable("it is too busy"))?;
+        let locked = timeout(QUEUE_TIMEOUT, self.0.clone().lock_owned()).await;
+        let mut open = locked.map_err(|_| unavailable("it is too busy"))?;
         let done = spawn_blocking(move || match open.as_mut() {
             Some(open) => job(open).map_err(unavailable),
             None => Err(unavailable("it is closed")),
         });
-        let done = timeout(DISK_TIME, done).await;
+        let done = timeout(DISK_TIMEOUT, done).await;
         (done.map_err(|_| unavailable("its disk does not answer"))?).map_err(unavailable)?
     }
 }
@@ -135,7 +144,7 @@ fn latest(db: &Connection) -> rusqlite::Result<Watermark> {
 
 /// Flags a store that is behind `seen`. Comparing revisions is enough, because all users of the
 /// file share one local copy, so none can write to it without noticing the loss.
-fn review(db: &mut Connection, seen: &Watermark) -> rusqlite::Result<Standing> {
+fn check_for_loss(db: &mut Connection, seen: &Watermark) -> rusqlite::Result<LossStatus> {
     let is_intact = latest(db)?.revision >= seen.revision;
     if !is_intact {
         let db = db.transaction_with_behavior(TransactionBehavior::Immediate)?;
@@ -143,23 +152,23 @@ fn review(db: &mut Connection, seen: &Watermark) -> rusqlite::Result<Standing> {
         let raise = "UPDATE history SET revision = max(revision, ?1) + 1";
         db.execute(raise, [seen.revision.cast_signed()])?;
         let flag = "REPLACE INTO records SELECT ?1, ?2, 'true', revision, NULL FROM history";
-        db.execute(flag, FLAG)?;
+        db.execute(flag, LOSS_FLAG)?;
         db.commit()?;
     }
-    Ok(Standing {
+    Ok(LossStatus {
         latest: latest(db)?,
         is_intact,
-        loss: get(db, FLAG.0, FLAG.1)?.map(|flag| flag.revision),
+        loss: get(db, LOSS_FLAG.0, LOSS_FLAG.1)?.map(|flag| flag.revision),
     })
 }
 
-fn get(db: &Connection, kind: &str, key: &str) -> rusqlite::Result<Option<Entry<String>>> {
+fn get(db: &Connection, kind: &str, key: &str) -> rusqlite::Result<Option<StoreEntry<String>>> {
     let mut select = db.prepare_cached(
         "SELECT value, revision, expires FROM records
          WHERE kind = ?1 AND key = ?2 AND value IS NOT NULL AND (expires IS NULL OR expires > ?3)",
     )?;
     let entry = select.query_row(params![kind, key, millis(SystemTime::now())], |row| {
-        Ok(Entry {
+        Ok(StoreEntry {
             key: key.to_owned(),
             value: row.get(0)?,
             revision: row.get::<_, i64>(1)?.cast_unsigned(),
@@ -169,20 +178,20 @@ fn get(db: &Connection, kind: &str, key: &str) -> rusqlite::Result<Option<Entry<
     entry.optional()
 }
 
-fn write(db: &mut Connection, write: &Write) -> rusqlite::Result<Option<u64>> {
+fn write(db: &mut Connection, write: &StoreWrite) -> rusqlite::Result<Option<u64>> {
     let db = db.transaction_with_behavior(TransactionBehavior::Immediate)?;
     let present = get(&db, write.kind, &write.key)?.map(|entry| entry.revision);
     let as_expected = match write.expect {
-        Expect::Anything => true,
-        Expect::Absent => present.is_none(),
-        Expect::Present => present.is_some(),
-        Expect::Revision(revision) => present == Some(revision),
+        Precondition::Anything => true,
+        Precondition::Absent => present.is_none(),
+        Precondition::Present => present.is_some(),
+        Precondition::Revision(revision) => present == Some(revision),
     };
     if !as_expected {
         return Ok(None);
     }
     let now = millis(SystemTime::now());
-    let forgotten = sweep(&db, now - MEMORY_MS)?;
+    let forgotten = sweep(&db, now - TOMBSTONE_TTL_MS)?;
     let revision: i64 = db
         .prepare_cached(
             "UPDATE history SET revision = revision + 1, forgotten = max(forgotten, ?1)
@@ -211,15 +220,15 @@ fn changes(
     db: &mut Connection,
     kind: &str,
     since: Option<u64>,
-) -> rusqlite::Result<Changes<String>> {
+) -> rusqlite::Result<StoreChanges<String>> {
     let db = db.transaction()?;
     let (latest, forgotten): (i64, i64) = db
         .prepare_cached("SELECT revision, forgotten FROM history")?
         .query_row([], |row| Ok((row.get(0)?, row.get(1)?)))?;
     let since = since.map(u64::cast_signed);
     let since = since.filter(|since| (forgotten..=latest).contains(since));
-    let mut changes = Changes {
-        cursor: Cursor {
+    let mut changes = StoreChanges {
+        cursor: ChangeCursor {
             epoch: 0,
             revision: latest.cast_unsigned(),
         },
@@ -234,7 +243,7 @@ fn changes(
     let mut rows = select.query(params![kind, since.unwrap_or(0), millis(SystemTime::now())])?;
     while let Some(row) = rows.next()? {
         match row.get(1)? {
-            Some(value) => changes.put.push(Entry {
+            Some(value) => changes.put.push(StoreEntry {
                 key: row.get(0)?,
                 value,
                 revision: row.get::<_, i64>(2)?.cast_unsigned(),

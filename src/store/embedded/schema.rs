@@ -28,7 +28,7 @@ const MIGRATIONS: &[&str] = &["
 "];
 
 #[derive(Debug, thiserror::Error)]
-pub enum Fault {
+pub enum OpenError {
     #[error(
         "is damaged ({0}) and was left as it is. Restore it from a backup, or move it away, and \
          then run `keystile store accept`"
@@ -44,7 +44,7 @@ pub enum Fault {
     Io(#[from] io::Error),
 }
 
-impl From<rusqlite::Error> for Fault {
+impl From<rusqlite::Error> for OpenError {
     fn from(error: rusqlite::Error) -> Self {
         match error.sqlite_error_code() {
             Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase | ErrorCode::Unknown) => {
@@ -56,12 +56,12 @@ impl From<rusqlite::Error> for Fault {
 }
 
 /// The caller keeps other processes from starting meanwhile.
-pub fn open(dir: &Path) -> Result<Connection, Fault> {
+pub fn open(dir: &Path) -> Result<Connection, OpenError> {
     let path = dir.join(FILE);
     match fs::metadata(&path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => create(dir)?,
         // SQLite would treat it as a new database, which would reset every budget.
-        Ok(file) if file.len() == 0 => return Err(Fault::Damaged("it is empty".into())),
+        Ok(file) if file.len() == 0 => return Err(OpenError::Damaged("it is empty".into())),
         other => {
             other?;
         }
@@ -88,7 +88,7 @@ fn reserve(dir: &Path) {
     }
 }
 
-fn create(dir: &Path) -> Result<(), Fault> {
+fn create(dir: &Path) -> Result<(), OpenError> {
     // A temporary file has mode 0600, and SQLite gives its side files the same.
     let draft = NamedTempFile::new_in(dir)?;
     let mut db = connect(draft.path())?;
@@ -106,7 +106,7 @@ fn create(dir: &Path) -> Result<(), Fault> {
     Ok(File::open(dir)?.sync_all()?)
 }
 
-pub fn connect(path: &Path) -> Result<Connection, Fault> {
+pub fn connect(path: &Path) -> Result<Connection, OpenError> {
     let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
     // An absolute path cannot be mistaken for a `file:` URI.
     let db = Connection::open_with_flags(std::path::absolute(path)?, flags)?;
@@ -115,19 +115,19 @@ pub fn connect(path: &Path) -> Result<Connection, Fault> {
     Ok(db)
 }
 
-fn check(db: &Connection) -> Result<usize, Fault> {
+fn check(db: &Connection) -> Result<usize, OpenError> {
     let application: i64 = db.query_row("PRAGMA application_id", [], |row| row.get(0))?;
     if application != APPLICATION {
-        return Err(Fault::Damaged("it is not a Keystile store".into()));
+        return Err(OpenError::Damaged("it is not a Keystile store".into()));
     }
     let version: u32 = db.query_row("PRAGMA user_version", [], |row| row.get(0))?;
     if version as usize > MIGRATIONS.len() {
-        return Err(Fault::Newer(version));
+        return Err(OpenError::Newer(version));
     }
     let finding: String = db.query_row("PRAGMA quick_check(1)", [], |row| row.get(0))?;
     match finding.as_str() {
         "ok" => Ok(version as usize),
-        _ => Err(Fault::Damaged(finding.replace('\n', " "))),
+        _ => Err(OpenError::Damaged(finding.replace('\n', " "))),
     }
 }
 

@@ -11,8 +11,8 @@ use std::time::{Duration, SystemTime};
 use rusqlite::{Connection, OptionalExtension, TransactionBehavior, params};
 
 use crate::store::embedded::schema;
-use crate::store::process_lock::Door;
-use crate::store::record::{Changes, millis, time};
+use crate::store::process_lock::StartupLock;
+use crate::store::record::{StoreChanges, millis, time};
 use crate::store::watermark::Watermark;
 
 const SCHEMA: &str = "
@@ -34,33 +34,33 @@ const SCHEMA: &str = "
     CREATE INDEX IF NOT EXISTS deleted ON records (revision) WHERE value IS NULL;
 ";
 
-pub struct Copy {
+pub struct LocalCopy {
     pub path: PathBuf,
     /// Opened at the first use, and created at the first write.
     db: Option<Connection>,
 }
 
 #[derive(Clone)]
-pub struct Row {
+pub struct CopyRow {
     pub value: Option<String>,
     pub revision: u64,
     pub expires: Option<SystemTime>,
 }
 
-pub type Rows = HashMap<(&'static str, String), Row>;
+pub type CopyRows = HashMap<(&'static str, String), CopyRow>;
 
-pub struct Update {
+pub struct CopyUpdate {
     pub seen: Watermark,
     /// `changes` is complete up to this revision.
     pub listed: u64,
-    pub changes: Vec<(&'static str, Changes<String>)>,
+    pub changes: Vec<(&'static str, StoreChanges<String>)>,
     /// This process's writes, which may be newer.
-    pub written: Rows,
+    pub written: CopyRows,
     /// The writes may have gone to a store that is about to be replaced.
     pub is_lost: bool,
 }
 
-impl Copy {
+impl LocalCopy {
     pub fn new(path: PathBuf) -> Self {
         Self { path, db: None }
     }
@@ -103,14 +103,14 @@ impl Copy {
         Ok(db.commit()?)
     }
 
-    pub fn rows(&mut self, kind: &str) -> anyhow::Result<HashMap<String, Row>> {
+    pub fn rows(&mut self, kind: &str) -> anyhow::Result<HashMap<String, CopyRow>> {
         let Some(db) = self.existing()? else {
             return Ok(HashMap::new());
         };
         let mut select =
             db.prepare("SELECT key, value, revision, expires FROM records WHERE kind = ?1")?;
         let rows = select.query_map([kind], |row| {
-            let found = Row {
+            let found = CopyRow {
                 value: row.get(1)?,
                 revision: row.get::<_, i64>(2)?.cast_unsigned(),
                 expires: row.get::<_, Option<i64>>(3)?.map(time),
@@ -120,7 +120,7 @@ impl Copy {
         Ok(rows.collect::<Result<_, _>>()?)
     }
 
-    pub fn update(&mut self, update: &Update) -> anyhow::Result<()> {
+    pub fn update(&mut self, update: &CopyUpdate) -> anyhow::Result<()> {
         let db = (self.open()?).transaction_with_behavior(TransactionBehavior::Immediate)?;
         let before = db.query_row("SELECT listed FROM seen", [], |row| row.get(0));
         let before: i64 = before.optional()?.unwrap_or(0);
@@ -193,7 +193,8 @@ impl Copy {
             Some(db) => db,
             None => {
                 // SQLite does not wait for another process that is changing the journal mode.
-                let _alone = Door::wait(self.path.parent().unwrap_or(Path::new(".")))?;
+                let _startup_lock =
+                    StartupLock::acquire(self.path.parent().unwrap_or(Path::new(".")))?;
                 if !self.path.try_exists()? {
                     (OpenOptions::new().append(true).create(true).mode(0o600)).open(&self.path)?;
                 }

@@ -9,22 +9,22 @@ use std::time::SystemTime;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::local_copy::Row;
-use crate::store::record::{Entry, Expect, Write};
+use super::local_copy::CopyRow;
+use crate::store::record::{Precondition, StoreEntry, StoreWrite};
 use crate::store::{Error, Store};
 
 /// The rule for merging the records of one kind.
-pub struct Merge {
+pub struct MergeRule {
     pub(super) kind: &'static str,
     /// `None` for a kind that is not copied.
-    decide: Option<Decide>,
+    decide: Option<MergeFn>,
     is_permanent: fn(&str) -> bool,
 }
 
-type Decide = Box<dyn Fn(Versions<&str>) -> serde_json::Result<Option<String>> + Send + Sync>;
+type MergeFn = Box<dyn Fn(MergeVersions<&str>) -> serde_json::Result<Option<String>> + Send + Sync>;
 
 /// One record, as the copy and the store have it.
-pub struct Versions<'a, T> {
+pub struct MergeVersions<'a, T> {
     pub key: &'a str,
     /// `None` if it was deleted after the version in the store.
     pub copy: Option<T>,
@@ -33,14 +33,14 @@ pub struct Versions<'a, T> {
     pub copy_is_newer: bool,
 }
 
-impl Merge {
+impl MergeRule {
     /// `decide` returns the record that the store is to hold, or `None` to delete it.
     pub fn with<T: Serialize + DeserializeOwned + 'static>(
         kind: &'static str,
-        decide: fn(Versions<T>) -> Option<T>,
+        decide: fn(MergeVersions<T>) -> Option<T>,
     ) -> Self {
-        let decide = move |versions: Versions<&str>| {
-            let versions = Versions {
+        let decide = move |versions: MergeVersions<&str>| {
+            let versions = MergeVersions {
                 key: versions.key,
                 copy: versions.copy.map(serde_json::from_str).transpose()?,
                 stored: versions.stored.map(serde_json::from_str).transpose()?,
@@ -49,7 +49,7 @@ impl Merge {
             let decided = decide(versions);
             decided.as_ref().map(serde_json::to_string).transpose()
         };
-        let decide = Some(Box::new(decide) as Decide);
+        let decide = Some(Box::new(decide) as MergeFn);
         Self {
             decide,
             ..Self::discard(kind)
@@ -87,7 +87,7 @@ impl Merge {
     pub(super) async fn apply(
         &self,
         store: &Store,
-        copy: &HashMap<String, Row>,
+        copy: &HashMap<String, CopyRow>,
         listed: u64,
         seen: u64,
     ) -> Result<(), Error> {
@@ -111,18 +111,18 @@ impl Merge {
     fn plan(
         &self,
         key: &str,
-        row: Option<&Row>,
-        stored: Option<&Entry<String>>,
+        row: Option<&CopyRow>,
+        stored: Option<&StoreEntry<String>>,
         known: u64,
-    ) -> Result<Option<Write>, Error> {
-        let is_live = |row: &&Row| row.expires.is_none_or(|end| SystemTime::now() < end);
+    ) -> Result<Option<StoreWrite>, Error> {
+        let is_live = |row: &&CopyRow| row.expires.is_none_or(|end| SystemTime::now() < end);
         let live = row.filter(is_live).filter(|row| row.value.is_some());
         let revision = stored.map(|entry| entry.revision);
         let copy_is_newer = revision <= Some(row.map_or(known, |row| row.revision));
         if live.is_none() && (stored.is_none() || !copy_is_newer) {
             return Ok(None);
         }
-        let versions = Versions {
+        let versions = MergeVersions {
             key,
             copy: live.and_then(|row| row.value.as_deref()),
             stored: stored.map(|entry| &*entry.value),
@@ -137,10 +137,10 @@ impl Merge {
         let ends = (live.map(|row| row.expires).into_iter()).chain(stored.map(|e| e.expires));
         let ends: Option<Vec<_>> = ends.collect();
         let ends = ends.filter(|_| !value.as_deref().is_some_and(self.is_permanent));
-        Ok((value.as_deref() != before).then(|| Write {
+        Ok((value.as_deref() != before).then(|| StoreWrite {
             kind,
             key,
-            expect: revision.map_or(Expect::Absent, Expect::Revision),
+            expect: revision.map_or(Precondition::Absent, Precondition::Revision),
             value,
             expires: ends.and_then(|ends| ends.into_iter().max()),
         }))

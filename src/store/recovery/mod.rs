@@ -19,29 +19,29 @@ use serde_json::json;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
-pub use merge::{Merge, Versions};
+pub use merge::{MergeRule, MergeVersions};
 
 use super::error::{Error, unavailable};
-use super::record::{Changes, Cursor, Write};
+use super::record::{ChangeCursor, StoreChanges, StoreWrite};
 use super::watermark::Watermark;
 use super::{OnLoss, Store};
 use crate::telemetry::audit;
-use local_copy::{Copy, Row, Rows, Update};
+use local_copy::{CopyRow, CopyRows, CopyUpdate, LocalCopy};
 
 const SAVE_EVERY: Duration = Duration::from_secs(1);
-const LOOK_WHILE_LOST: Duration = Duration::from_millis(200);
+const CHECK_WHILE_LOST: Duration = Duration::from_millis(200);
 
 pub struct Recovery {
-    merges: Vec<Merge>,
-    audit: Option<audit::Log>,
-    copy: Arc<Mutex<Copy>>,
+    merges: Vec<MergeRule>,
+    audit: Option<audit::AuditLog>,
+    copy: Arc<Mutex<LocalCopy>>,
     /// This process's writes since the last save. The store may lose them before they are listed.
-    written: Mutex<Rows>,
-    progress: tokio::sync::Mutex<Progress>,
+    written: Mutex<CopyRows>,
+    progress: tokio::sync::Mutex<CopyProgress>,
 }
 
 #[derive(Default)]
-struct Progress {
+struct CopyProgress {
     saved: Option<Watermark>,
     /// The copy holds every change up to this revision. `None` asks for a full listing.
     listed: Option<u64>,
@@ -54,33 +54,33 @@ struct Progress {
 
 impl Store {
     /// Enables loss detection against the local copy in `state_dir`. Call it before any other use.
-    pub async fn keep_copy(
+    pub async fn enable_recovery(
         &self,
         state_dir: &Path,
-        merges: Vec<Merge>,
-        audit: Option<audit::Log>,
+        merges: Vec<MergeRule>,
+        audit: Option<audit::AuditLog>,
     ) -> Result<(), Error> {
         let path = state_dir.join(format!("store-copy{}.db", self.shared.backend.suffix()));
         let mut recovery = Recovery {
             merges,
             audit,
-            copy: Arc::new(Mutex::new(Copy::new(path))),
+            copy: Arc::new(Mutex::new(LocalCopy::new(path))),
             written: Mutex::default(),
             progress: tokio::sync::Mutex::default(),
         };
-        if let Some((seen, listed)) = recovery.with_copy(Copy::seen).await? {
+        if let Some((seen, listed)) = recovery.with_copy(LocalCopy::seen).await? {
             let progress = recovery.progress.get_mut();
             progress.listed = Some(listed);
             progress.saved = (listed == seen.revision).then(|| seen.clone());
             *self.shared.seen.lock() = seen;
         }
         // A store restored since then looks intact, but lacks the changes made during the loss.
-        if recovery.with_copy(Copy::has_outstanding_loss).await? {
+        if recovery.with_copy(LocalCopy::has_outstanding_loss).await? {
             recovery.progress.get_mut().is_loss_saved = true;
             self.shared.lost.store(true, Relaxed);
         }
         self.shared.recovery.get_or_init(|| recovery);
-        self.review().await.map(drop)
+        self.check_for_loss().await.map(drop)
     }
 
     /// Runs until it is dropped.
@@ -95,12 +95,12 @@ impl Store {
                 recorded = epoch;
             }
             let pause = match self.is_lost() {
-                true => LOOK_WHILE_LOST,
+                true => CHECK_WHILE_LOST,
                 false => SAVE_EVERY,
             };
-            let _ = timeout(pause, self.shared.noticed.notified()).await;
+            let _ = timeout(pause, self.shared.loss_detected.notified()).await;
             if self.is_lost()
-                && let Err(error) = self.review().await
+                && let Err(error) = self.check_for_loss().await
             {
                 tracing::warn!("cannot yet merge the state folder's copy into the store: {error}");
                 tokio::time::sleep(SAVE_EVERY).await;
@@ -140,20 +140,20 @@ impl Store {
     }
 
     /// Asks the store now whether it has a loss that has not been accepted.
-    pub async fn review(&self) -> Result<bool, Error> {
+    pub async fn check_for_loss(&self) -> Result<bool, Error> {
         if let Some(recovery) = self.shared.recovery.get() {
-            recovery.review(self).await?;
+            recovery.check_for_loss(self).await?;
         }
         Ok(self.is_lost())
     }
 
     /// Accepts a loss of data, so that every replica resumes. False if there is no loss.
     pub async fn accept(&self) -> Result<bool, Error> {
-        if !self.review().await? {
+        if !self.check_for_loss().await? {
             return Ok(false);
         }
         self.shared.backend.accept(&self.lenient_check()).await?;
-        self.review().await?;
+        self.check_for_loss().await?;
         self.save_copy().await;
         Ok(true)
     }
@@ -161,10 +161,10 @@ impl Store {
 
 impl Recovery {
     /// The key and row to pass to `record_write`, if the kind is copied.
-    pub(super) fn row_of(&self, write: &Write) -> Option<((&'static str, String), Row)> {
-        let is_copied = |merge: &Merge| merge.kind == write.kind && merge.is_copied();
+    pub(super) fn row_of(&self, write: &StoreWrite) -> Option<((&'static str, String), CopyRow)> {
+        let is_copied = |merge: &MergeRule| merge.kind == write.kind && merge.is_copied();
         self.merges.iter().any(is_copied).then(|| {
-            let row = Row {
+            let row = CopyRow {
                 value: write.value.clone(),
                 revision: 0,
                 expires: write.expires,
@@ -173,10 +173,10 @@ impl Recovery {
         })
     }
 
-    pub(super) fn wrote(&self, key: (&'static str, String), row: Row, revision: u64) {
+    pub(super) fn record_write(&self, key: (&'static str, String), row: CopyRow, revision: u64) {
         let mut written = self.written.lock();
         if (written.get(&key)).is_none_or(|old| old.revision < revision) {
-            written.insert(key, Row { revision, ..row });
+            written.insert(key, CopyRow { revision, ..row });
         }
     }
 
@@ -185,47 +185,53 @@ impl Recovery {
         let _ = spawn_blocking(move || copy.lock().close()).await;
     }
 
-    async fn review(&self, store: &Store) -> Result<(), Error> {
+    async fn check_for_loss(&self, store: &Store) -> Result<(), Error> {
         let mut progress = self.progress.lock().await;
         let shared = &store.shared;
-        let standing = shared.backend.review(&store.lenient_check()).await?;
-        if standing.loss.is_none() && standing.is_intact && !store.is_lost() {
+        let status = shared
+            .backend
+            .check_for_loss(&store.lenient_check())
+            .await?;
+        if status.loss.is_none() && status.is_intact && !store.is_lost() {
             return Ok(());
         }
         shared.lost.store(true, Relaxed);
-        if standing.loss.is_some() && standing.loss == progress.merged {
+        if status.loss.is_some() && status.loss == progress.merged {
             return Ok(());
         }
         self.merge(store, &progress).await?;
         shared.epoch.fetch_add(1, Relaxed);
-        let was_flagged = std::mem::replace(&mut progress.merged, standing.loss).is_some();
-        if standing.loss.is_some() {
+        let was_flagged = std::mem::replace(&mut progress.merged, status.loss).is_some();
+        if status.loss.is_some() {
             tracing::error!(
                 "the store has lost data: it is empty, or older than it was. The revocations, \
                  blocks and counts that this state folder knows of are back in it. What needs the \
                  store is refused until its latest data is restored, or `keystile store accept`"
             );
         }
-        if standing.loss.is_some() || !was_flagged {
-            self.note("lost");
+        if status.loss.is_some() || !was_flagged {
+            self.record_event("lost");
         }
-        if standing.loss.is_none() {
-            let latest = standing.latest.revision;
+        if status.loss.is_none() {
+            let latest = status.latest.revision;
             // At worst, the next start merges once more.
             if let Err(error) = self.with_copy(move |copy| copy.end_loss(latest)).await {
                 tracing::warn!("{error}");
             }
             progress.is_loss_saved = false;
-            (*shared.seen.lock(), progress.listed) = (standing.latest, None);
+            (*shared.seen.lock(), progress.listed) = (status.latest, None);
             shared.lost.store(false, Relaxed);
             tracing::info!("the store is in use again, after its loss of data");
-            self.note("resumed");
+            self.record_event("resumed");
         }
         Ok(())
     }
 
-    async fn merge(&self, store: &Store, progress: &Progress) -> Result<(), Error> {
-        let listed = self.with_copy(Copy::seen).await?.map(|(_, listed)| listed);
+    async fn merge(&self, store: &Store, progress: &CopyProgress) -> Result<(), Error> {
+        let listed = self
+            .with_copy(LocalCopy::seen)
+            .await?
+            .map(|(_, listed)| listed);
         let listed = listed.max(progress.listed).unwrap_or(0);
         let seen = store.shared.seen.lock().revision;
         for merge in &self.merges {
@@ -236,7 +242,7 @@ impl Recovery {
     }
 
     /// The local copy's rows, including this process's unsaved writes.
-    async fn rows(&self, kind: &'static str) -> Result<HashMap<String, Row>, Error> {
+    async fn rows(&self, kind: &'static str) -> Result<HashMap<String, CopyRow>, Error> {
         let mut rows = self.with_copy(move |copy| copy.rows(kind)).await?;
         for ((_, key), row) in self.written.lock().iter().filter(|(key, _)| key.0 == kind) {
             if rows.get(key).is_none_or(|old| old.revision < row.revision) {
@@ -246,19 +252,19 @@ impl Recovery {
         Ok(rows)
     }
 
-    async fn save(&self, store: &Store, progress: &mut Progress) -> Result<(), Error> {
+    async fn save(&self, store: &Store, progress: &mut CopyProgress) -> Result<(), Error> {
         let seen = store.shared.seen.lock().clone();
         let written = self.written.lock().clone();
-        let is_news = !seen.is_blank() && progress.saved.as_ref() != Some(&seen);
+        let has_new_writes = !seen.is_blank() && progress.saved.as_ref() != Some(&seen);
         let is_lost = store.is_lost();
         let is_new_loss = is_lost && !progress.is_loss_saved;
-        if !is_news && !is_new_loss && written.is_empty() {
+        if !has_new_writes && !is_new_loss && written.is_empty() {
             return Ok(());
         }
         // Save the watermark and this process's writes even if the store cannot be read.
         let changes = self.list(store, progress.listed).await.ok();
         let is_listed = changes.is_some();
-        let update = Update {
+        let update = CopyUpdate {
             listed: if is_listed { seen.revision } else { 0 },
             changes: changes.unwrap_or_default(),
             seen,
@@ -267,7 +273,7 @@ impl Recovery {
         };
         let update = self.with_copy(move |copy| copy.update(&update).map(|()| update));
         let update = update.await?;
-        let is_saved = |key: &_, row: &Row| {
+        let is_saved = |key: &_, row: &CopyRow| {
             (update.written.get(key)).is_some_and(|saved| saved.revision == row.revision)
         };
         self.written.lock().retain(|key, row| !is_saved(key, row));
@@ -283,9 +289,9 @@ impl Recovery {
         &self,
         store: &Store,
         since: Option<u64>,
-    ) -> Result<Vec<(&'static str, Changes<String>)>, Error> {
+    ) -> Result<Vec<(&'static str, StoreChanges<String>)>, Error> {
         let epoch = store.shared.epoch.load(Relaxed);
-        let since = since.map(|revision| Cursor { epoch, revision });
+        let since = since.map(|revision| ChangeCursor { epoch, revision });
         let (store, mut all) = (store.with(OnLoss::Fail), Vec::new());
         for merge in self.merges.iter().filter(|merge| merge.is_copied()) {
             all.push((merge.kind, store.raw_changes(merge.kind, since).await?));
@@ -295,7 +301,7 @@ impl Recovery {
 
     async fn with_copy<T: Send + 'static>(
         &self,
-        job: impl FnOnce(&mut Copy) -> anyhow::Result<T> + Send + 'static,
+        job: impl FnOnce(&mut LocalCopy) -> anyhow::Result<T> + Send + 'static,
     ) -> Result<T, Error> {
         let copy = self.copy.clone();
         let done = spawn_blocking(move || {
@@ -308,9 +314,9 @@ impl Recovery {
         done.await.map_err(unavailable)?
     }
 
-    fn note(&self, action: &str) {
+    fn record_event(&self, action: &str) {
         if let Some(audit) = &self.audit {
-            audit.note("store", &json!({ "action": action }));
+            audit.record("store", &json!({ "action": action }));
         }
     }
 }

@@ -13,7 +13,7 @@ const KIND: &str = "accept";
 impl Store {
     /// Like `accept`, and stores the audit record.
     pub async fn accept_offline(&self) -> Result<bool, Error> {
-        if !self.review().await? {
+        if !self.check_for_loss().await? {
             return Ok(false);
         }
         let record = json!({
@@ -26,14 +26,14 @@ impl Store {
         let store = self.despite_loss();
         store.put(KIND, self.owner(), &record, None).await?;
         let accepted = self.accept().await;
-        if accepted.is_err() && matches!(self.review().await, Ok(true)) {
+        if accepted.is_err() && matches!(self.check_for_loss().await, Ok(true)) {
             let _ = store.delete(KIND, self.owner()).await;
         }
         accepted
     }
 
     /// `None` if it must be tried again.
-    pub(super) async fn record_offline_accepts(&self, audit: &audit::Log) -> Option<()> {
+    pub(super) async fn record_offline_accepts(&self, audit: &audit::AuditLog) -> Option<()> {
         for entry in self.list::<Value>(KIND).await.ok()? {
             audit.commit("store", &entry.value).await.ok()?;
             self.delete(KIND, &entry.key).await.ok()?;

@@ -21,42 +21,45 @@ use crate::common::secret::Secret;
 use crate::common::text;
 use crate::net::tls;
 use crate::store::error::{Error, unavailable};
-use crate::store::location::Server;
+use crate::store::location::RedisServer;
 
-const CONNECT_TIME: Duration = Duration::from_secs(5);
-const ANSWER_TIME: Duration = Duration::from_secs(2);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+const RESPONSE_TIMEOUT: Duration = Duration::from_secs(2);
 const RETRY: Duration = Duration::from_millis(200);
 const HEARTBEAT: Duration = Duration::from_secs(1);
 /// A process without a heartbeat for this long counts as dead.
-const SILENCE_MS: u64 = 5000;
+const HEARTBEAT_TTL_MS: u64 = 5000;
 
-pub struct Link {
-    state: Arc<Mutex<State>>,
-    keeper: Mutex<Option<AbortOnDropHandle<()>>>,
+pub struct RedisConnection {
+    state: Arc<Mutex<RedisState>>,
+    reconnect_task: Mutex<Option<AbortOnDropHandle<()>>>,
 }
 
 /// The connection and the number of reconnections, or the reason that there is no connection.
-type State = Result<(MultiplexedConnection, u64), String>;
+type RedisState = Result<(MultiplexedConnection, u64), String>;
 
-struct Session {
+struct RedisSession {
     connection: MultiplexedConnection,
     driver: AbortOnDropHandle<()>,
 }
 
-impl Link {
+impl RedisConnection {
     /// The key `alive` exists for as long as this process can reach the server.
-    pub async fn open(server: Server, alive: &str) -> Result<Self, Error> {
-        let mut beat = redis::cmd("SET");
-        beat.arg(alive).arg(1).arg("PX").arg(SILENCE_MS);
+    pub async fn open(server: RedisServer, alive: &str) -> Result<Self, Error> {
+        let mut heartbeat = redis::cmd("SET");
+        heartbeat.arg(alive).arg(1).arg("PX").arg(HEARTBEAT_TTL_MS);
         let server = Arc::new(server);
-        let session = connect(&server, &beat).await.map_err(unavailable)?;
+        let session = connect(&server, &heartbeat).await.map_err(unavailable)?;
         let state = Arc::new(Mutex::new(Ok((session.connection.clone(), 0))));
-        let keeper = tasks::spawn(
+        let reconnect_task = tasks::spawn(
             "store connection",
-            keep(server, beat, session, state.clone()),
+            reconnect_loop(server, heartbeat, session, state.clone()),
         );
-        let keeper = Mutex::new(Some(AbortOnDropHandle::new(keeper)));
-        Ok(Self { state, keeper })
+        let reconnect_task = Mutex::new(Some(AbortOnDropHandle::new(reconnect_task)));
+        Ok(Self {
+            state,
+            reconnect_task,
+        })
     }
 
     pub fn connection(&self) -> Result<(MultiplexedConnection, u64), Error> {
@@ -64,23 +67,28 @@ impl Link {
     }
 
     pub async fn close(&self) {
-        let keeper = self.keeper.lock().take();
-        if let Some(keeper) = keeper {
-            keeper.abort();
-            let _ = keeper.await;
+        let reconnect_task = self.reconnect_task.lock().take();
+        if let Some(reconnect_task) = reconnect_task {
+            reconnect_task.abort();
+            let _ = reconnect_task.await;
         }
         *self.state.lock() = Err("it is closed".to_owned());
     }
 }
 
-async fn keep(server: Arc<Server>, beat: Cmd, mut session: Session, state: Arc<Mutex<State>>) {
+async fn reconnect_loop(
+    server: Arc<RedisServer>,
+    heartbeat: Cmd,
+    mut session: RedisSession,
+    state: Arc<Mutex<RedisState>>,
+) {
     for epoch in 1.. {
-        let why = session.until_lost(&beat).await;
+        let why = session.until_lost(&heartbeat).await;
         tracing::warn!("lost the store: {why}");
         *state.lock() = Err(why);
         session = loop {
             sleep(RETRY).await;
-            match connect(&server, &beat).await {
+            match connect(&server, &heartbeat).await {
                 Ok(session) => break session,
                 Err(why) => *state.lock() = Err(why),
             }
@@ -90,11 +98,11 @@ async fn keep(server: Arc<Server>, beat: Cmd, mut session: Session, state: Arc<M
     }
 }
 
-impl Session {
+impl RedisSession {
     /// The heartbeat is a write, so it also notices a primary that has become a replica.
-    async fn until_lost(mut self, beat: &Cmd) -> String {
+    async fn until_lost(mut self, heartbeat: &Cmd) -> String {
         while timeout(HEARTBEAT, &mut self.driver).await.is_err() {
-            if let Err(error) = beat.exec_async(&mut self.connection).await {
+            if let Err(error) = heartbeat.exec_async(&mut self.connection).await {
                 return error.to_string();
             }
         }
@@ -102,19 +110,19 @@ impl Session {
     }
 }
 
-async fn connect(server: &Arc<Server>, beat: &Cmd) -> Result<Session, String> {
+async fn connect(server: &Arc<RedisServer>, heartbeat: &Cmd) -> Result<RedisSession, String> {
     let attempt = async {
         let mut session = dial(server).await?;
-        beat.exec_async(&mut session.connection).await?;
+        heartbeat.exec_async(&mut session.connection).await?;
         Ok(session)
     };
     let late = |_| Err(anyhow!("no answer in time"));
-    let session = timeout(CONNECT_TIME, attempt).await.unwrap_or_else(late);
+    let session = timeout(CONNECT_TIMEOUT, attempt).await.unwrap_or_else(late);
     session.map_err(|why| text::printable(&format!("{}:{}: {why}", server.host, server.port)))
 }
 
 #[expect(clippy::disallowed_methods, reason = "the operator names this server")]
-async fn dial(server: &Arc<Server>) -> anyhow::Result<Session> {
+async fn dial(server: &Arc<RedisServer>) -> anyhow::Result<RedisSession> {
     // Files are read anew each time, so that a rotated password or CA needs no restart.
     let settings = server.clone();
     let read = move || anyhow::Ok((login(&settings)?, connector(&settings)?));
@@ -122,27 +130,27 @@ async fn dial(server: &Arc<Server>) -> anyhow::Result<Session> {
     let stream = TcpStream::connect((server.host.as_str(), server.port)).await?;
     stream.set_nodelay(true)?;
     match connector {
-        None => greet(&login, stream).await,
+        None => handshake(&login, stream).await,
         Some(connector) => {
             let name = ServerName::try_from(server.host.clone())?;
-            greet(&login, connector.connect(name, stream).await?).await
+            handshake(&login, connector.connect(name, stream).await?).await
         }
     }
 }
 
-async fn greet(
+async fn handshake(
     login: &RedisConnectionInfo,
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-) -> anyhow::Result<Session> {
-    let config = AsyncConnectionConfig::new().set_response_timeout(Some(ANSWER_TIME));
+) -> anyhow::Result<RedisSession> {
+    let config = AsyncConnectionConfig::new().set_response_timeout(Some(RESPONSE_TIMEOUT));
     let (connection, driver) =
         MultiplexedConnection::new_with_config(login, stream, config).await?;
     let driver = AbortOnDropHandle::new(tokio::spawn(driver));
-    Ok(Session { connection, driver })
+    Ok(RedisSession { connection, driver })
 }
 
 #[expect(clippy::disallowed_methods, reason = "the password goes to its server")]
-fn login(server: &Server) -> anyhow::Result<RedisConnectionInfo> {
+fn login(server: &RedisServer) -> anyhow::Result<RedisConnectionInfo> {
     let password = match &server.password_file {
         Some(path) => {
             let text = text::read(path, 4096)
@@ -167,11 +175,12 @@ fn login(server: &Server) -> anyhow::Result<RedisConnectionInfo> {
     Ok(login)
 }
 
-fn connector(server: &Server) -> anyhow::Result<Option<TlsConnector>> {
+fn connector(server: &RedisServer) -> anyhow::Result<Option<TlsConnector>> {
     if !server.tls {
         return Ok(None);
     }
     let extra = server.ca_file.as_deref().map(tls::read_certificates);
-    let config = tls::Trust::system(&[]).client_config(&extra.transpose()?.unwrap_or_default())?;
+    let config =
+        tls::TrustRoots::system(&[]).client_config(&extra.transpose()?.unwrap_or_default())?;
     Ok(Some(Arc::new(config).into()))
 }

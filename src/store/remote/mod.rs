@@ -8,15 +8,18 @@ use aws_lc_rs::digest::{SHA256, digest};
 use redis::{FromRedisValue, Script, ToRedisArgs};
 
 use super::error::{Error, unavailable};
-use super::location::Server;
-use super::record::{Changes, Cursor, Entry, Expect, MEMORY_MS, Write, millis, time};
-use super::watermark::{Answer, Check, Standing, Watermark};
+use super::location::RedisServer;
+use super::record::{
+    ChangeCursor, Precondition, StoreChanges, StoreEntry, StoreWrite, TOMBSTONE_TTL_MS, millis,
+    time,
+};
+use super::watermark::{BackendResult, LossStatus, Watermark, WatermarkCheck};
 use crate::common::secret::Secret;
 use crate::common::text;
-use connection::Link;
+use connection::RedisConnection;
 
-pub struct Remote {
-    link: Link,
+pub struct RedisBackend {
+    connection: RedisConnection,
     script: Script,
     prefix: String,
     owner: String,
@@ -25,11 +28,11 @@ pub struct Remote {
 }
 
 /// A record's revision, value and the milliseconds that it has left.
-type Found = (u64, String, Option<i64>);
+type RedisRecord = (u64, String, Option<i64>);
 
-impl Remote {
+impl RedisBackend {
     pub async fn open(url: &Secret, owner: &str) -> Result<Self, Error> {
-        let server = Server::of(url).map_err(|why| Error::Setting(why.into()))?;
+        let server = RedisServer::of(url).map_err(|why| Error::Setting(why.into()))?;
         let prefix = server.prefix.clone();
         let address = format!(
             "{}:{}/{}/{prefix}",
@@ -38,54 +41,63 @@ impl Remote {
         let suffix = format!("-{:.16}", hex::encode(digest(&SHA256, address.as_bytes())));
         let remote = Self {
             suffix,
-            link: Link::open(server, &alive(&prefix, owner)).await?,
+            connection: RedisConnection::open(server, &heartbeat_key(&prefix, owner)).await?,
             script: Script::new(include_str!("remote.lua")),
             prefix,
             owner: owner.to_owned(),
         };
         // Fail early if the format is unknown or the login may not run scripts.
-        remote.review(&Check::default()).await?;
+        remote.check_for_loss(&WatermarkCheck::default()).await?;
         Ok(remote)
     }
 
     pub async fn close(&self) {
         let _ = self.on_heartbeat("DEL", &self.owner).await;
-        self.link.close().await;
+        self.connection.close().await;
     }
 
-    pub async fn get(&self, check: &Check, kind: &str, key: &str) -> Answer<Option<Entry<String>>> {
-        let (found, latest): (Option<Found>, _) = self.run(check, kind, ("get", key)).await?;
+    pub async fn get(
+        &self,
+        check: &WatermarkCheck,
+        kind: &str,
+        key: &str,
+    ) -> BackendResult<Option<StoreEntry<String>>> {
+        let (found, latest): (Option<RedisRecord>, _) = self.run(check, kind, ("get", key)).await?;
         Ok((found.map(|found| entry(key.to_owned(), found)), latest))
     }
 
-    pub async fn write(&self, check: &Check, write: Write) -> Answer<Option<u64>> {
+    pub async fn write(
+        &self,
+        check: &WatermarkCheck,
+        write: StoreWrite,
+    ) -> BackendResult<Option<u64>> {
         let expect = match write.expect {
-            Expect::Anything => "anything".to_owned(),
-            Expect::Absent => "absent".to_owned(),
-            Expect::Present => "present".to_owned(),
-            Expect::Revision(revision) => revision.to_string(),
+            Precondition::Anything => "anything".to_owned(),
+            Precondition::Absent => "absent".to_owned(),
+            Precondition::Present => "present".to_owned(),
+            Precondition::Revision(revision) => revision.to_string(),
         };
         let life = |expires| (millis(expires) - millis(SystemTime::now())).to_string();
         let life = write.expires.map(life).unwrap_or_default();
         let value = write.value.unwrap_or_default();
-        let arguments = ("write", write.key, expect, value, life, MEMORY_MS);
+        let arguments = ("write", write.key, expect, value, life, TOMBSTONE_TTL_MS);
         self.run(check, write.kind, arguments).await
     }
 
     pub async fn changes(
         &self,
-        check: &Check,
+        check: &WatermarkCheck,
         kind: &str,
         since: Option<u64>,
-    ) -> Answer<Changes<String>> {
-        type Listing = (bool, Vec<(String, u64, String, Option<i64>)>, Vec<String>);
-        let ((complete, put, deleted), latest): (Listing, _) =
+    ) -> BackendResult<StoreChanges<String>> {
+        type RedisListing = (bool, Vec<(String, u64, String, Option<i64>)>, Vec<String>);
+        let ((complete, put, deleted), latest): (RedisListing, _) =
             self.run(check, kind, ("list", since.unwrap_or(0))).await?;
         let put = put.into_iter();
         let put = put.map(|(key, revision, value, life)| entry(key, (revision, value, life)));
         let revision = latest.revision;
-        let changes = Changes {
-            cursor: Cursor { epoch: 0, revision },
+        let changes = StoreChanges {
+            cursor: ChangeCursor { epoch: 0, revision },
             complete,
             put: put.collect(),
             deleted,
@@ -93,16 +105,16 @@ impl Remote {
         Ok((changes, latest))
     }
 
-    pub async fn review(&self, check: &Check) -> Result<Standing, Error> {
+    pub async fn check_for_loss(&self, check: &WatermarkCheck) -> Result<LossStatus, Error> {
         let ((is_intact, loss), latest) = self.run(check, "", "review").await?;
-        Ok(Standing {
+        Ok(LossStatus {
             latest,
             is_intact,
             loss,
         })
     }
 
-    pub async fn accept(&self, check: &Check) -> Result<(), Error> {
+    pub async fn accept(&self, check: &WatermarkCheck) -> Result<(), Error> {
         self.run::<bool>(check, "", "accept").await.map(drop)
     }
 
@@ -111,19 +123,19 @@ impl Remote {
     }
 
     async fn on_heartbeat(&self, command: &str, owner: &str) -> Result<bool, Error> {
-        let (mut connection, _) = self.link.connection()?;
+        let (mut connection, _) = self.connection.connection()?;
         let mut command = redis::cmd(command);
-        command.arg(alive(&self.prefix, owner));
+        command.arg(heartbeat_key(&self.prefix, owner));
         (command.query_async(&mut connection).await).map_err(unavailable)
     }
 
     async fn run<T: FromRedisValue>(
         &self,
-        check: &Check,
+        check: &WatermarkCheck,
         kind: &str,
         arguments: impl ToRedisArgs,
-    ) -> Answer<T> {
-        let (mut connection, connections) = self.link.connection()?;
+    ) -> BackendResult<T> {
+        let (mut connection, connections) = self.connection.connection()?;
         let prefix = &self.prefix;
         let mut call = self.script.key(format!("{prefix}:history"));
         for part in ["records", "changes", "expiry"] {
@@ -154,8 +166,8 @@ impl Remote {
     }
 }
 
-fn entry(key: String, (revision, value, life): Found) -> Entry<String> {
-    Entry {
+fn entry(key: String, (revision, value, life): RedisRecord) -> StoreEntry<String> {
+    StoreEntry {
         key,
         value,
         revision,
@@ -163,6 +175,6 @@ fn entry(key: String, (revision, value, life): Found) -> Entry<String> {
     }
 }
 
-fn alive(prefix: &str, owner: &str) -> String {
+fn heartbeat_key(prefix: &str, owner: &str) -> String {
     format!("{prefix}:running:{owner}")
 }

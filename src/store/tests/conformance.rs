@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 use futures_util::future::join_all;
 use tempfile::TempDir;
 
-use crate::store::{Location, Store};
+use crate::store::{Store, StoreLocation};
 
 pub async fn pair() -> (Store, Store, TempDir) {
     let dir = TempDir::new().unwrap();
@@ -15,7 +15,7 @@ pub async fn pair() -> (Store, Store, TempDir) {
         Ok(url) => format!("{url}?prefix=test-{}", fastrand::u64(..))
             .parse()
             .unwrap(),
-        Err(_) => Location::Embedded,
+        Err(_) => StoreLocation::Embedded,
     };
     let open = || Store::open(&location, dir.path());
     let (a, b) = tokio::join!(open(), open());

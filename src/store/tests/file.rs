@@ -6,11 +6,13 @@ use std::os::unix::fs::PermissionsExt;
 use tempfile::TempDir;
 
 use crate::store::embedded::schema::FILE;
-use crate::store::{Error, Location, Merge, Store};
+use crate::store::{Error, MergeRule, Store, StoreLocation};
 
-async fn filled() -> TempDir {
+async fn dir_with_record() -> TempDir {
     let dir = TempDir::new().unwrap();
-    let store = Store::open(&Location::Embedded, dir.path()).await.unwrap();
+    let store = Store::open(&StoreLocation::Embedded, dir.path())
+        .await
+        .unwrap();
     let long = "x".repeat(20_000);
     store.put("n", "k", &long, None).await.unwrap();
     store.close().await;
@@ -19,8 +21,10 @@ async fn filled() -> TempDir {
 
 #[tokio::test]
 async fn records_survive_a_restart_in_private_files() {
-    let dir = filled().await;
-    let store = Store::open(&Location::Embedded, dir.path()).await.unwrap();
+    let dir = dir_with_record().await;
+    let store = Store::open(&StoreLocation::Embedded, dir.path())
+        .await
+        .unwrap();
     assert!(store.get::<String>("n", "k").await.unwrap().is_some());
     for entry in fs::read_dir(dir.path()).unwrap() {
         let mode = entry.unwrap().metadata().unwrap().permissions().mode();
@@ -30,8 +34,8 @@ async fn records_survive_a_restart_in_private_files() {
 
 #[tokio::test]
 async fn a_bad_file_is_refused_and_left_untouched() {
-    type Harm = fn(&mut Vec<u8>);
-    let cases: [(Harm, &str); 6] = [
+    type Corruption = fn(&mut Vec<u8>);
+    let cases: [(Corruption, &str); 6] = [
         (|file| file.clear(), "is damaged"),
         (|file| file.truncate(10_000), "is damaged"),
         (|file| file.fill(b'x'), "is damaged"),
@@ -39,23 +43,28 @@ async fn a_bad_file_is_refused_and_left_untouched() {
         (|file| file[68] = 0, "not a Keystile store"),
         (|file| file[63] = 99, "newer Keystile (format 99"),
     ];
-    for (harm, words) in cases {
-        let dir = filled().await;
+    for (corrupt, expected) in cases {
+        let dir = dir_with_record().await;
         let path = dir.path().join(FILE);
         let mut bytes = fs::read(&path).unwrap();
-        harm(&mut bytes);
+        corrupt(&mut bytes);
         fs::write(&path, &bytes).unwrap();
-        let opened = Store::open(&Location::Embedded, dir.path()).await;
+        let opened = Store::open(&StoreLocation::Embedded, dir.path()).await;
         let error = opened.err().unwrap().to_string();
-        assert!(error.contains(words) && error.contains(FILE), "{error}");
+        assert!(error.contains(expected) && error.contains(FILE), "{error}");
         assert!(fs::read(&path).unwrap() == bytes, "{error}");
     }
 }
 
-async fn guarded(dir: &TempDir) -> Store {
-    let store = Store::open(&Location::Embedded, dir.path()).await.unwrap();
-    let merges = vec![Merge::newest("kept"), Merge::discard("once")];
-    store.keep_copy(dir.path(), merges, None).await.unwrap();
+async fn open_with_recovery(dir: &TempDir) -> Store {
+    let store = Store::open(&StoreLocation::Embedded, dir.path())
+        .await
+        .unwrap();
+    let merges = vec![MergeRule::newest("kept"), MergeRule::discard("once")];
+    store
+        .enable_recovery(dir.path(), merges, None)
+        .await
+        .unwrap();
     store
 }
 
@@ -64,12 +73,12 @@ async fn a_file_that_is_gone_or_older_is_refused_until_accepted_and_gets_its_rec
     for is_restored in [false, true] {
         let dir = TempDir::new().unwrap();
         let (path, backup) = (dir.path().join(FILE), dir.path().join("backup"));
-        let store = guarded(&dir).await;
+        let store = open_with_recovery(&dir).await;
         store.put("kept", "k", &1, None).await.unwrap();
         store.put("once", "k", &1, None).await.unwrap();
         store.close().await;
         fs::copy(&path, &backup).unwrap();
-        let store = guarded(&dir).await;
+        let store = open_with_recovery(&dir).await;
         assert!(!store.accept().await.unwrap());
         store.put("kept", "k", &2, None).await.unwrap();
         store.close().await;
@@ -80,13 +89,13 @@ async fn a_file_that_is_gone_or_older_is_refused_until_accepted_and_gets_its_rec
         }
 
         // The merge's own writes must not hide the loss from the next process.
-        guarded(&dir).await.close().await;
-        let store = guarded(&dir).await;
+        open_with_recovery(&dir).await.close().await;
+        let store = open_with_recovery(&dir).await;
         let refused = store.get::<u32>("kept", "k").await;
         assert!(matches!(refused, Err(Error::Lost)));
         assert!(store.accept().await.unwrap());
         store.close().await;
-        let store = guarded(&dir).await;
+        let store = open_with_recovery(&dir).await;
         let kept = store.get::<u32>("kept", "k").await.unwrap();
         assert_eq!(kept.unwrap().value, 2);
         assert_eq!(store.get::<u32>("once", "k").await.unwrap(), None);

@@ -10,25 +10,25 @@ use super::keys::{PublicKey, SigningKey};
 
 /// A checkpoint follows this many records at the latest, so no crash leaves more unsigned.
 pub const MAX_UNSIGNED: u64 = 1000;
-pub const OPENING: &[u8] = br#"{"v":1,"instance":""#;
+pub const LINE_PREFIX: &[u8] = br#"{"v":1,"instance":""#;
 const HASH: &[u8] = br#","hash":""#;
 const SIGNATURE: &[u8] = br#","signature":""#;
 
-pub type Hash = [u8; 32];
+pub type ChainHash = [u8; 32];
 
 /// The last record of a chain.
 #[derive(Clone, Copy)]
-pub struct Head {
+pub struct ChainHead {
     pub instance: u64,
     pub seq: u64,
-    pub hash: Hash,
+    pub hash: ChainHash,
     /// Records since the last checkpoint.
     pub unsigned: u64,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Reason {
+pub enum CheckpointReason {
     /// A process's first record. It does not vouch for earlier records in the file.
     Start,
     Interval,
@@ -40,8 +40,8 @@ pub enum Reason {
 }
 
 /// A parsed line whose hash and signature have not been checked.
-pub struct Link<'a> {
-    pub head: Head,
+pub struct ChainedLine<'a> {
+    pub head: ChainHead,
     pub time: &'a [u8],
     pub is_checkpoint: bool,
     line: &'a [u8],
@@ -50,18 +50,18 @@ pub struct Link<'a> {
 
 #[derive(Deserialize)]
 pub struct Checkpoint {
-    pub reason: Reason,
+    pub reason: CheckpointReason,
     pub key: String,
     prev: String,
     signature: String,
 }
 
-impl Head {
+impl ChainHead {
     pub fn new() -> Self {
         Self {
             instance: fastrand::u64(..),
             seq: 0,
-            hash: Hash::default(),
+            hash: ChainHash::default(),
             unsigned: 0,
         }
     }
@@ -74,7 +74,7 @@ impl Head {
         self.unsigned += 1;
     }
 
-    pub fn checkpoint(&mut self, out: &mut Vec<u8>, reason: Reason, key: &SigningKey) {
+    pub fn checkpoint(&mut self, out: &mut Vec<u8>, reason: CheckpointReason, key: &SigningKey) {
         let start = self.begin(out);
         let _ = write!(
             out,
@@ -95,7 +95,7 @@ impl Head {
     fn begin(&mut self, out: &mut Vec<u8>) -> usize {
         let start = out.len();
         self.seq = self.seq.saturating_add(1);
-        out.extend(OPENING);
+        out.extend(LINE_PREFIX);
         let mut instance = [0; 16];
         let _ = hex::encode_to_slice(self.instance.to_be_bytes(), &mut instance);
         out.extend(&instance);
@@ -115,23 +115,23 @@ impl Head {
     }
 }
 
-impl<'a> Link<'a> {
+impl<'a> ChainedLine<'a> {
     /// `line` has no line ending.
     pub fn parse(line: &'a [u8]) -> Option<Self> {
         let (rest, digits) = line.strip_suffix(b"\"}")?.split_last_chunk::<64>()?;
         let hashed = rest.strip_suffix(HASH)?;
-        let mut hash = Hash::default();
+        let mut hash = ChainHash::default();
         hex::decode_to_slice(digits, &mut hash).ok()?;
         // No hash covers these digits, so only lower case is accepted.
         if digits.iter().any(u8::is_ascii_uppercase) {
             return None;
         }
-        let (instance, rest) = hashed.strip_prefix(OPENING)?.split_at_checked(16)?;
+        let (instance, rest) = hashed.strip_prefix(LINE_PREFIX)?.split_at_checked(16)?;
         let rest = rest.strip_prefix(br#"","seq":"#)?;
         let (seq, rest) = rest.split_at_checked(memchr::memchr(b',', rest)?)?;
         let (time, rest) = rest.strip_prefix(br#","time":""#)?.split_at_checked(24)?;
         Some(Self {
-            head: Head {
+            head: ChainHead {
                 instance: u64::from_str_radix(str::from_utf8(instance).ok()?, 16).ok()?,
                 seq: str::from_utf8(seq).ok()?.parse().ok()?,
                 hash,
@@ -144,7 +144,7 @@ impl<'a> Link<'a> {
         })
     }
 
-    pub fn follows(&self, previous: &Hash) -> bool {
+    pub fn follows(&self, previous: &ChainHash) -> bool {
         hash(previous, self.hashed) == self.head.hash
     }
 
@@ -157,17 +157,17 @@ impl<'a> Link<'a> {
             .and_then(|rest| rest.strip_suffix(checkpoint.signature.as_bytes()))
             .and_then(|rest| rest.strip_suffix(SIGNATURE));
         let signature = hex::decode(&checkpoint.signature).ok();
-        (message.zip(signature)).is_some_and(|(message, signature)| key.signed(message, &signature))
+        (message.zip(signature)).is_some_and(|(message, signature)| key.verify(message, &signature))
     }
 }
 
 impl Checkpoint {
-    pub fn previous(&self) -> Option<Hash> {
+    pub fn previous(&self) -> Option<ChainHash> {
         hex::FromHex::from_hex(&self.prev).ok()
     }
 }
 
-fn hash(previous: &Hash, bytes: &[u8]) -> Hash {
+fn hash(previous: &ChainHash, bytes: &[u8]) -> ChainHash {
     let mut context = Context::new(&SHA256);
     context.update(previous);
     context.update(bytes);

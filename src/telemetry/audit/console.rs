@@ -5,11 +5,11 @@ use std::time::SystemTime;
 
 use anstyle::{AnsiColor, Style};
 
-use super::Verdict;
+use super::AuditVerdict;
 use crate::common::text::printable;
 
-pub struct Line<'a> {
-    pub verdict: Verdict,
+pub struct ConsoleLine<'a> {
+    pub verdict: AuditVerdict,
     pub status: Option<u16>,
     /// Method and URL, as the audit record has them.
     pub request: &'a str,
@@ -17,11 +17,11 @@ pub struct Line<'a> {
     pub notes: &'a [String],
 }
 
-pub fn print(line: &Line<'_>) {
+pub fn print(line: &ConsoleLine<'_>) {
     let colour = match line.verdict {
-        Verdict::Allow => AnsiColor::Green,
-        Verdict::Deny => AnsiColor::Red,
-        Verdict::Ask | Verdict::Observe => AnsiColor::Yellow,
+        AuditVerdict::Allow => AnsiColor::Green,
+        AuditVerdict::Deny => AnsiColor::Red,
+        AuditVerdict::Ask | AuditVerdict::Observe => AnsiColor::Yellow,
     };
     let (bright, dim) = (colour.on_default().bold(), Style::new().dimmed());
     let now = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();

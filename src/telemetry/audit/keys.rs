@@ -91,7 +91,7 @@ impl PublicKey {
         hex::encode(self.0.get(..8).unwrap_or_default())
     }
 
-    pub fn signed(&self, message: &[u8], signature: &[u8]) -> bool {
+    pub fn verify(&self, message: &[u8], signature: &[u8]) -> bool {
         let key = UnparsedPublicKey::new(&ED25519, &self.0);
         key.verify(message, signature).is_ok()
     }

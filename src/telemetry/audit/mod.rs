@@ -10,7 +10,7 @@ pub mod reader;
 mod record;
 mod writer;
 
-pub use console::{Line, print};
+pub use console::{ConsoleLine, print};
 pub use keys::{PublicKey, SigningKey};
-pub use record::{Id, MAX_PATH, Request, Response, Verdict, timestamp};
-pub use writer::{Commit, Destination, Log, Rotation};
+pub use record::{AuditVerdict, MAX_PATH, RequestId, RequestRecord, ResponseRecord, timestamp};
+pub use writer::{AuditLog, Commit, LogDestination, Rotation};

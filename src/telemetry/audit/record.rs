@@ -10,11 +10,11 @@ pub const MAX_PATH: usize = 512;
 
 /// Ties a `request` record to its `response`, and to the refusal that the agent saw.
 #[derive(Clone, Copy)]
-pub struct Id(u128);
+pub struct RequestId(u128);
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Verdict {
+pub enum AuditVerdict {
     Allow,
     Deny,
     Ask,
@@ -22,8 +22,8 @@ pub enum Verdict {
 }
 
 /// Method, host, port and path are null where the request was too broken to have them.
-pub struct Request<'a> {
-    pub id: Id,
+pub struct RequestRecord<'a> {
+    pub id: RequestId,
     pub sandbox: Option<&'a str>,
     pub sandbox_id: Option<&'a str>,
     pub role: Option<&'a str>,
@@ -35,7 +35,7 @@ pub struct Request<'a> {
     pub host: Option<&'a str>,
     pub port: Option<u16>,
     pub path: Option<&'a str>,
-    pub verdict: Verdict,
+    pub verdict: AuditVerdict,
     pub rule: Option<&'a str>,
     pub code: Option<&'a str>,
     pub secret: Option<&'a str>,
@@ -44,8 +44,8 @@ pub struct Request<'a> {
     pub program: Option<&'a str>,
 }
 
-pub struct Response<'a> {
-    pub id: Id,
+pub struct ResponseRecord<'a> {
+    pub id: RequestId,
     /// Null if the client disconnected before the response.
     pub status: Option<u16>,
     pub bytes_up: u64,
@@ -64,13 +64,13 @@ pub fn timestamp(time: SystemTime) -> String {
 }
 
 /// The fields of a record that follow its time and event.
-pub trait Fields {
+pub trait RecordFields {
     /// Appends each field behind a comma, and then the closing brace.
     fn write(&self, out: &mut Vec<u8>) -> serde_json::Result<()>;
 }
 
 /// The value must serialize as a struct or map with at least one field.
-impl<T: Serialize> Fields for T {
+impl<T: Serialize> RecordFields for T {
     fn write(&self, out: &mut Vec<u8>) -> serde_json::Result<()> {
         let brace = out.len();
         serde_json::to_writer(&mut *out, self)?;
@@ -85,7 +85,7 @@ impl<T: Serialize> Fields for T {
 /// since every request writes these two records. Fields after the semicolon are omitted if `None`.
 macro_rules! fields {
     ($record:ident: $($always:ident),+; $($optional:ident),+) => {
-        impl Fields for $record<'_> {
+        impl RecordFields for $record<'_> {
             fn write(&self, out: &mut Vec<u8>) -> serde_json::Result<()> {
                 let Self { $($always,)+ $($optional,)+ } = self;
                 $(fields!(out, $always);)+
@@ -102,17 +102,17 @@ macro_rules! fields {
 }
 
 /// A field's value. Most need no escape, and so skip serde.
-trait Value: Serialize {
+trait FieldValue: Serialize {
     fn write_value(&self, out: &mut Vec<u8>) -> serde_json::Result<()> {
         serde_json::to_writer(out, self)
     }
 }
 
-impl Value for u16 {}
-impl Value for u64 {}
-impl Value for f64 {}
+impl FieldValue for u16 {}
+impl FieldValue for u64 {}
+impl FieldValue for f64 {}
 
-impl Value for &str {
+impl FieldValue for &str {
     fn write_value(&self, out: &mut Vec<u8>) -> serde_json::Result<()> {
         let is_plain = |byte| byte >= b' ' && byte != b'"' && byte != b'\\';
         if !self.bytes().fold(true, |all, byte| all & is_plain(byte)) {
@@ -123,20 +123,20 @@ impl Value for &str {
     }
 }
 
-impl Value for Verdict {
+impl FieldValue for AuditVerdict {
     fn write_value(&self, out: &mut Vec<u8>) -> serde_json::Result<()> {
         self.as_str().write_value(out)
     }
 }
 
-impl Value for Id {
+impl FieldValue for RequestId {
     fn write_value(&self, out: &mut Vec<u8>) -> serde_json::Result<()> {
         quote(out, &self.digits());
         Ok(())
     }
 }
 
-impl<T: Value> Value for Option<T> {
+impl<T: FieldValue> FieldValue for Option<T> {
     fn write_value(&self, out: &mut Vec<u8>) -> serde_json::Result<()> {
         match self {
             Some(value) => value.write_value(out),
@@ -151,11 +151,11 @@ fn quote(out: &mut Vec<u8>, text: &[u8]) {
     out.push(b'"');
 }
 
-fields!(Request: id, sandbox, sandbox_id, role, client, service, method, scheme, host, port, path,
+fields!(RequestRecord: id, sandbox, sandbox_id, role, client, service, method, scheme, host, port, path,
     verdict, rule, code, secret; approval, program);
-fields!(Response: id, status, bytes_up, bytes_down, duration_ms, masked, code; tokens, spend);
+fields!(ResponseRecord: id, status, bytes_up, bytes_down, duration_ms, masked, code; tokens, spend);
 
-impl Id {
+impl RequestId {
     pub fn new() -> Self {
         Self(fastrand::u128(..))
     }
@@ -167,19 +167,19 @@ impl Id {
     }
 }
 
-impl fmt::Display for Id {
+impl fmt::Display for RequestId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:032x}", self.0)
     }
 }
 
-impl Serialize for Id {
+impl Serialize for RequestId {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.serialize_str(str::from_utf8(&self.digits()).unwrap_or_default())
     }
 }
 
-impl Verdict {
+impl AuditVerdict {
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Allow => "allow",

@@ -22,9 +22,9 @@ use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 
 use super::input::{holds, line};
-use crate::app::{App, Listen, Options};
+use crate::app::{App, AppOptions, Listen};
 use crate::config;
-use crate::net::stream::Stream;
+use crate::net::stream::BoxedStream;
 use crate::net::tls;
 use oracle::Oracle;
 
@@ -59,9 +59,9 @@ pub fn gateway(mut input: &[u8]) -> Option<()> {
         let runtime = Builder::new_current_thread().enable_all().build().unwrap();
         (runtime.block_on(Harness::start()), runtime)
     });
-    let reply = runtime.block_on(harness.exchange(protocol, input));
-    let echo = KEY.iter().any(|part| holds(&reply, part));
-    assert!(!echo, "the secret came back: {}", reply.escape_ascii());
+    let response = runtime.block_on(harness.exchange(protocol, input));
+    let echo = KEY.iter().any(|part| holds(&response, part));
+    assert!(!echo, "the secret came back: {}", response.escape_ascii());
     let asked = harness
         .resolver
         .recv(&mut [0])
@@ -90,19 +90,19 @@ impl Harness {
         let resolver = UdpSocket::bind("127.0.0.1:0").unwrap();
         resolver.set_nonblocking(true).unwrap();
 
-        let source = config::Source {
+        let source = config::PolicySource {
             file: Some(path("policy.yaml")),
             presets: Vec::new(),
         };
         let listen = Listen::Address(([127, 0, 0, 1], 0).into());
-        let mut options = Options::new(source, path("state"), listen);
+        let mut options = AppOptions::new(source, path("state"), listen);
         options.dns = Some(resolver.local_addr().unwrap());
         let app = App::start(options).await.unwrap();
 
         let ca = tls::read_certificates(&path("state").join(tls::CA_FILE)).unwrap();
         Self {
             app,
-            tls: tls::Trust::system(&[]).client_config(&ca).unwrap(),
+            tls: tls::TrustRoots::system(&[]).client_config(&ca).unwrap(),
             oracle,
             resolver,
             _folder: folder,
@@ -120,12 +120,12 @@ impl Harness {
         // The gateway may hang up at any point.
         let _ = stream.write_all(&[input, end].concat()).await;
         let _ = stream.flush().await;
-        let mut reply = Vec::with_capacity(16 * 1024);
-        while let Ok(Ok(1..)) = timeout(PATIENCE, stream.read_buf(&mut reply)).await {}
-        reply
+        let mut response = Vec::with_capacity(16 * 1024);
+        while let Ok(Ok(1..)) = timeout(PATIENCE, stream.read_buf(&mut response)).await {}
+        response
     }
 
-    async fn connect(&self, protocol: &[u8]) -> Stream {
+    async fn connect(&self, protocol: &[u8]) -> BoxedStream {
         let mut tcp = TcpStream::connect(self.app.proxy_address).await.unwrap();
         tcp.set_nodelay(true).unwrap();
         // Closed connections would use up the ports.

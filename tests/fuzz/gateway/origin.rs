@@ -12,14 +12,14 @@ use tokio_rustls::TlsAcceptor;
 
 use super::KEY;
 use super::oracle::{Oracle, ReceivedHead};
-use crate::net::stream::Stream;
-use crate::net::tls::{Authority, Interceptor};
+use crate::net::stream::BoxedStream;
+use crate::net::tls::{CertificateAuthority, TlsInterceptor};
 
-type Reader = BufReader<Stream>;
+type Reader = BufReader<BoxedStream>;
 
 pub async fn start(folder: &Path, oracle: Arc<Mutex<Oracle>>) -> SocketAddr {
-    let authority = Arc::new(Authority::open(folder, None).unwrap());
-    let mut config = Arc::unwrap_or_clone(Interceptor::new(authority).unwrap().by_sni());
+    let authority = Arc::new(CertificateAuthority::open(folder, None).unwrap());
+    let mut config = Arc::unwrap_or_clone(TlsInterceptor::new(authority).unwrap().by_sni());
     config.alpn_protocols = vec![b"http/1.1".into()];
     let acceptor = TlsAcceptor::from(Arc::new(config));
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
@@ -31,7 +31,7 @@ pub async fn start(folder: &Path, oracle: Arc<Mutex<Oracle>>) -> SocketAddr {
                 let mut first = [0];
                 tcp.set_nodelay(true).ok()?;
                 tcp.peek(&mut first).await.ok()?;
-                let (scheme, stream): (_, Stream) = match first {
+                let (scheme, stream): (_, BoxedStream) = match first {
                     [22] => ("https", Box::new(acceptor.accept(tcp).await.ok()?)),
                     _ => ("http", Box::new(tcp)),
                 };
@@ -71,12 +71,12 @@ async fn serve(mut stream: Reader, scheme: &'static str, oracle: &Mutex<Oracle>)
             _ => panic!("ambiguous framing: {head:?}"),
         };
         oracle.lock().body(&head, &body);
-        stream.write_all(reply(&head).as_bytes()).await.ok()?;
+        stream.write_all(response(&head).as_bytes()).await.ok()?;
         stream.flush().await.ok()?;
     }
 }
 
-fn reply(head: &ReceivedHead) -> String {
+fn response(head: &ReceivedHead) -> String {
     let has_key = head.all("authorization").concat().contains(KEY[0]);
     let [a, b] = if has_key { KEY } else { ["no", "key"] };
     let (m, n) = (a.len(), b.len());

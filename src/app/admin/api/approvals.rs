@@ -7,9 +7,9 @@ use http::StatusCode;
 use serde::Deserialize;
 
 use super::{AdminState, ApiResult};
-use crate::access::approval::{Answer, Error, Shown};
-use crate::app::admin::error::Problem;
-use crate::app::admin::extract::{Body, Page, Segment};
+use crate::access::approval::{ApprovalDetails, Error, OperatorDecision};
+use crate::app::admin::error::AdminError;
+use crate::app::admin::extract::{JsonBody, PageQuery, PathSegment};
 use crate::app::admin::operators::{Operator, Right};
 
 #[derive(Deserialize)]
@@ -24,46 +24,46 @@ pub struct Reject {
     reason: Option<String>,
 }
 
-pub async fn list(State(admin): AdminState, _: Operator, page: Page) -> ApiResult<Response> {
+pub async fn list(State(admin): AdminState, _: Operator, page: PageQuery) -> ApiResult<Response> {
     let waiting = admin.gateway.approvals.list(&page.after, page.limit);
-    Ok(page.reply(&waiting.await?, |approval| &approval.id))
+    Ok(page.response(&waiting.await?, |approval| &approval.id))
 }
 
 pub async fn describe(
     State(admin): AdminState,
     _: Operator,
-    Segment(id): Segment,
-) -> ApiResult<Json<Shown>> {
+    PathSegment(id): PathSegment,
+) -> ApiResult<Json<ApprovalDetails>> {
     Ok(Json(admin.gateway.approvals.describe(&id).await?))
 }
 
 pub async fn approve(
     State(admin): AdminState,
     operator: Operator,
-    Segment(id): Segment,
-    Body(body): Body<Approve>,
-) -> ApiResult<Json<Shown>> {
-    let operator = operator.acting(Right::Approve)?;
+    PathSegment(id): PathSegment,
+    JsonBody(body): JsonBody<Approve>,
+) -> ApiResult<Json<ApprovalDetails>> {
+    let operator = operator.authorize(Right::Approve)?;
     let time = body.r#for.as_deref().map(humantime::parse_duration);
-    let invalid = |_| Problem::bad_request("`for` is a duration, such as 15m");
-    let answer = Answer::Approve(time.transpose().map_err(invalid)?);
-    let approval = admin.gateway.approvals.answer(&id, answer, operator);
+    let invalid = |_| AdminError::bad_request("`for` is a duration, such as 15m");
+    let answer = OperatorDecision::Approve(time.transpose().map_err(invalid)?);
+    let approval = admin.gateway.approvals.decide(&id, answer, operator);
     Ok(Json(approval.await?))
 }
 
 pub async fn reject(
     State(admin): AdminState,
     operator: Operator,
-    Segment(id): Segment,
-    Body(body): Body<Reject>,
-) -> ApiResult<Json<Shown>> {
-    let operator = operator.acting(Right::Approve)?;
-    let answer = Answer::Reject(body.reason);
-    let approval = admin.gateway.approvals.answer(&id, answer, operator);
+    PathSegment(id): PathSegment,
+    JsonBody(body): JsonBody<Reject>,
+) -> ApiResult<Json<ApprovalDetails>> {
+    let operator = operator.authorize(Right::Approve)?;
+    let answer = OperatorDecision::Reject(body.reason);
+    let approval = admin.gateway.approvals.decide(&id, answer, operator);
     Ok(Json(approval.await?))
 }
 
-impl From<Error> for Problem {
+impl From<Error> for AdminError {
     fn from(error: Error) -> Self {
         match error {
             Error::NotFound => Self::not_found(error),

@@ -5,30 +5,30 @@ use axum::response::Response;
 use http::StatusCode;
 
 use super::{AdminState, ApiResult};
-use crate::access::identity::{Applied, Block};
-use crate::app::admin::extract::{Page, Segment};
+use crate::access::identity::{AppliedChange, BlockedHost};
+use crate::app::admin::extract::{PageQuery, PathSegment};
 use crate::app::admin::operators::{Operator, Right};
 
-pub async fn list(State(admin): AdminState, _: Operator, page: Page) -> ApiResult<Response> {
+pub async fn list(State(admin): AdminState, _: Operator, page: PageQuery) -> ApiResult<Response> {
     let blocks = admin.gateway.identities.blocked(&page.after, page.limit);
-    Ok(page.reply(&blocks.await?, |block| &block.host))
+    Ok(page.response(&blocks.await?, |block| &block.host))
 }
 
 pub async fn add(
     State(admin): AdminState,
     operator: Operator,
-    Segment(host): Segment,
-) -> ApiResult<Applied<Block>> {
-    let operator = operator.acting(Right::Manage)?;
+    PathSegment(host): PathSegment,
+) -> ApiResult<AppliedChange<BlockedHost>> {
+    let operator = operator.authorize(Right::Manage)?;
     Ok(admin.gateway.identities.block(&host, operator).await?)
 }
 
 pub async fn remove(
     State(admin): AdminState,
     operator: Operator,
-    Segment(host): Segment,
+    PathSegment(host): PathSegment,
 ) -> ApiResult<StatusCode> {
-    let operator = operator.acting(Right::Manage)?;
+    let operator = operator.authorize(Right::Manage)?;
     admin.gateway.identities.unblock(&host, operator).await?;
     Ok(StatusCode::NO_CONTENT)
 }

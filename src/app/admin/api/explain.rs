@@ -7,11 +7,11 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{AdminState, ApiResult};
-use crate::app::admin::error::Problem;
-use crate::app::admin::extract::Body;
+use crate::app::admin::error::AdminError;
+use crate::app::admin::extract::JsonBody;
 use crate::app::admin::operators::Operator;
 use crate::common::sandbox::Params;
-use crate::config::{Judgement, Persona, Trial};
+use crate::config::{DryRun, DryRunOutcome, DryRunSandbox};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -39,31 +39,31 @@ pub async fn roles(State(admin): AdminState, _: Operator) -> Json<Value> {
 pub async fn explain(
     State(admin): AdminState,
     _: Operator,
-    Body(asked): Body<Question>,
+    JsonBody(body): JsonBody<Question>,
 ) -> ApiResult<Json<Value>> {
     let snapshot = admin.gateway.snapshot.load_full();
     let policy = &snapshot.policy;
-    let headers = headers(&asked.headers)?;
-    let trial = Trial::parse(&asked.method, asked.url.trim(), headers, asked.data.into())
-        .map_err(Problem::bad_request)?;
-    let persona = Persona::new(policy, asked.role.as_deref(), asked.params, &asked.after)
-        .map_err(Problem::bad_request)?;
+    let headers = headers(&body.headers)?;
+    let dry_run = DryRun::parse(&body.method, body.url.trim(), headers, body.data.into())
+        .map_err(AdminError::bad_request)?;
+    let sandbox = DryRunSandbox::new(policy, body.role.as_deref(), body.params, &body.after)
+        .map_err(AdminError::bad_request)?;
     let identities = &admin.gateway.identities;
-    let unblocked = match &trial {
-        Trial::Request(target, ..) => identities.check_host(&target.origin().host),
-        Trial::Tunnel(host, _) => identities.check_host(host),
-        Trial::Unreadable(_) => Ok(()),
+    let unblocked = match &dry_run {
+        DryRun::Request(target, ..) => identities.check_host(&target.origin().host),
+        DryRun::Tunnel(host, _) => identities.check_host(host),
+        DryRun::Unreadable(_) => Ok(()),
     };
-    let judgement = Judgement(unblocked.and_then(|()| trial.judge(policy, &persona).0));
-    Ok(Json(json!(judgement.explain(policy))))
+    let outcome = DryRunOutcome(unblocked.and_then(|()| dry_run.judge(policy, &sandbox).0));
+    Ok(Json(json!(outcome.explain(policy))))
 }
 
 fn headers(pairs: &[(String, String)]) -> ApiResult<HeaderMap> {
     let mut headers = HeaderMap::new();
     for (name, value) in pairs {
-        let name: HeaderName = name.parse().map_err(Problem::bad_request)?;
-        let value: HeaderValue = value.parse().map_err(Problem::bad_request)?;
-        (headers.try_append(name, value)).map_err(Problem::bad_request)?;
+        let name: HeaderName = name.parse().map_err(AdminError::bad_request)?;
+        let value: HeaderValue = value.parse().map_err(AdminError::bad_request)?;
+        (headers.try_append(name, value)).map_err(AdminError::bad_request)?;
     }
     Ok(headers)
 }

@@ -10,40 +10,43 @@ use serde_json::json;
 
 use super::{AdminState, ApiResult};
 use crate::access::marks::{self, KIND, Marks};
-use crate::app::admin::error::Problem;
-use crate::app::admin::extract::{Page, Segment};
+use crate::app::admin::error::AdminError;
+use crate::app::admin::extract::{PageQuery, PathSegment};
 use crate::app::admin::operators::{Operator, Right};
 use crate::common::refusal::Refusal;
 
 #[derive(Serialize)]
-struct Marked {
+struct MarkedSandbox {
     sandbox_id: String,
     services: Marks,
 }
 
-pub async fn list(State(admin): AdminState, _: Operator, page: Page) -> ApiResult<Response> {
+pub async fn list(State(admin): AdminState, _: Operator, page: PageQuery) -> ApiResult<Response> {
     let entries = admin.gateway.store.list(KIND).await;
     let mut entries = entries.map_err(Refusal::from)?;
     entries.retain(|entry| entry.key > page.after);
     entries.sort_by(|a, b| a.key.cmp(&b.key));
-    let marked = entries.into_iter().take(page.limit).map(|entry| Marked {
-        sandbox_id: entry.key,
-        services: entry.value,
-    });
-    Ok(page.reply(&marked.collect::<Vec<_>>(), |marked| &marked.sandbox_id))
+    let marked = entries
+        .into_iter()
+        .take(page.limit)
+        .map(|entry| MarkedSandbox {
+            sandbox_id: entry.key,
+            services: entry.value,
+        });
+    Ok(page.response(&marked.collect::<Vec<_>>(), |marked| &marked.sandbox_id))
 }
 
 /// Needed for an identity that outlives its sandbox, such as the anonymous one or a static token.
 pub async fn clear(
     State(admin): AdminState,
     operator: Operator,
-    Segment(id): Segment,
+    PathSegment(id): PathSegment,
 ) -> ApiResult<StatusCode> {
-    let operator = operator.acting(Right::Manage)?;
+    let operator = operator.authorize(Right::Manage)?;
     let gateway = &admin.gateway;
-    let known = marks::of(&gateway.store, &id).await;
+    let known = marks::load(&gateway.store, &id).await;
     if known.map_err(Refusal::from)?.is_empty() {
-        return Err(Problem::not_found("no sandbox with that id has marks"));
+        return Err(AdminError::not_found("no sandbox with that id has marks"));
     }
     // This lifts a restriction, so the record comes first.
     let record = json!({ "action": "cleared", "sandbox_id": id, "operator": operator });
@@ -52,8 +55,8 @@ pub async fn clear(
         gateway.audit.retract("mark", record);
         return Err(Refusal::from(error).into());
     }
-    if let Some(share) = gateway.shares.find(&id) {
-        share.marks.store(Arc::default());
+    if let Some(quota) = gateway.quotas.find(&id) {
+        quota.marks.store(Arc::default());
     }
     Ok(StatusCode::NO_CONTENT)
 }

@@ -20,17 +20,17 @@ use http::StatusCode;
 use http::header::{CACHE_CONTROL, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
 use serde::Serialize;
 
-use super::error::Problem;
+use super::error::AdminError;
 use super::operators::Operator;
 use super::{Admin, operators};
-use crate::access::identity::Applied;
+use crate::access::identity::AppliedChange;
 pub use traffic::Traffic;
 
-const DESCRIPTION: &str = include_str!("openapi.json");
+const OPENAPI: &str = include_str!("openapi.json");
 const MAX_BODY: usize = 64 * 1024;
 
 type AdminState = State<Arc<Admin>>;
-type ApiResult<T> = Result<T, Problem>;
+type ApiResult<T> = Result<T, AdminError>;
 
 fn routes() -> Vec<(&'static str, MethodRouter<Arc<Admin>>)> {
     vec![
@@ -63,18 +63,18 @@ fn routes() -> Vec<(&'static str, MethodRouter<Arc<Admin>>)> {
 pub fn router() -> Router<Arc<Admin>> {
     let add = |router: Router<_>, (path, route)| router.route(path, route);
     (routes().into_iter().fold(Router::new(), add))
-        .fallback(async || Problem::not_found("there is no such route; see /v1/openapi.json"))
+        .fallback(async || AdminError::not_found("there is no such route; see /v1/openapi.json"))
         .method_not_allowed_fallback(async || {
             let why = "this route does not take that method; see /v1/openapi.json";
-            Problem::new(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", why)
+            AdminError::new(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", why)
         })
         .layer(DefaultBodyLimit::max(MAX_BODY))
-        .layer(from_fn(run_to_the_end))
+        .layer(from_fn(run_uncancelled))
 }
 
 /// Runs the handler in its own task, so that a client's disconnect cannot cancel a change between
 /// the store and the audit log.
-async fn run_to_the_end(request: Request, next: Next) -> impl IntoResponse {
+async fn run_uncancelled(request: Request, next: Next) -> impl IntoResponse {
     let response = tokio::spawn(next.run(request)).await;
     let headers = [
         (CACHE_CONTROL, "no-store"),
@@ -85,11 +85,11 @@ async fn run_to_the_end(request: Request, next: Next) -> impl IntoResponse {
 }
 
 async fn description(_: Operator) -> impl IntoResponse {
-    ([(CONTENT_TYPE, "application/json")], DESCRIPTION)
+    ([(CONTENT_TYPE, "application/json")], OPENAPI)
 }
 
 /// 202 means that the change is in force on this gateway but not yet in the store.
-impl<T: Serialize> IntoResponse for Applied<T> {
+impl<T: Serialize> IntoResponse for AppliedChange<T> {
     fn into_response(self) -> Response {
         let status = match self.is_stored {
             true => StatusCode::OK,
@@ -112,7 +112,7 @@ mod tests {
         for (path, _) in routes() {
             *served.entry(path).or_default() += 1;
         }
-        let description: serde_json::Value = serde_json::from_str(DESCRIPTION).unwrap();
+        let description: serde_json::Value = serde_json::from_str(OPENAPI).unwrap();
         let described: BTreeMap<&str, usize> = (description["paths"].as_object().unwrap().iter())
             .map(|(path, operations)| (path.as_str(), operations.as_object().unwrap().len()))
             .collect();

@@ -13,11 +13,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::{AdminState, ApiResult};
-use crate::access::identity::{Applied, Issued, Order, Summary};
+use crate::access::identity::{AppliedChange, CreateSandbox, IssuedToken, SandboxSummary};
 use crate::access::limits;
 use crate::app::admin::Admin;
-use crate::app::admin::error::Problem;
-use crate::app::admin::extract::{Body, Page, Segment};
+use crate::app::admin::error::AdminError;
+use crate::app::admin::extract::{JsonBody, PageQuery, PathSegment};
 use crate::app::admin::operators::{Operator, Right, bearer};
 use crate::common::limit::Limit;
 use crate::common::refusal::Refusal;
@@ -25,7 +25,7 @@ use crate::common::sandbox::Params;
 use crate::policy::Policy;
 
 /// How many sandboxes' counts are read from the store at once.
-const AT_ONCE: usize = 32;
+const MAX_CONCURRENT_READS: usize = 32;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -46,65 +46,65 @@ pub struct Exchange {
 }
 
 #[derive(Serialize)]
-struct Created<'a> {
+struct CreatedSandbox<'a> {
     #[serde(flatten)]
-    sandbox: &'a Summary,
+    sandbox: &'a SandboxSummary,
     token: &'a str,
     proxy_url: String,
     placeholders: Vec<Value>,
 }
 
 #[derive(Serialize)]
-struct Described<'a> {
+struct SandboxWithUsage<'a> {
     #[serde(flatten)]
-    sandbox: &'a Summary,
-    limits: Vec<limits::Use>,
+    sandbox: &'a SandboxSummary,
+    limits: Vec<limits::LimitReport>,
 }
 
-pub async fn list(State(admin): AdminState, _: Operator, page: Page) -> ApiResult<Response> {
+pub async fn list(State(admin): AdminState, _: Operator, page: PageQuery) -> ApiResult<Response> {
     let snapshot = admin.gateway.snapshot.load_full();
     let sandboxes = (admin.gateway.identities).list(&snapshot.policy, &page.after, page.limit);
     let sandboxes = sandboxes.await?;
     let mut items = Vec::new();
-    for some in sandboxes.chunks(AT_ONCE) {
+    for some in sandboxes.chunks(MAX_CONCURRENT_READS) {
         let each = some
             .iter()
-            .map(|one| with_use(&admin, &snapshot.policy, one));
+            .map(|one| with_usage(&admin, &snapshot.policy, one));
         items.extend(try_join_all(each).await?);
     }
-    Ok(page.reply(&items, |item| &item.sandbox.name))
+    Ok(page.response(&items, |item| &item.sandbox.name))
 }
 
 pub async fn describe(
     State(admin): AdminState,
     _: Operator,
-    Segment(name): Segment,
+    PathSegment(name): PathSegment,
 ) -> ApiResult<Response> {
     let snapshot = admin.gateway.snapshot.load_full();
     let sandbox = admin.gateway.identities.describe(&snapshot.policy, &name);
     let sandbox = sandbox.await?;
-    Ok(Json(with_use(&admin, &snapshot.policy, &sandbox).await?).into_response())
+    Ok(Json(with_usage(&admin, &snapshot.policy, &sandbox).await?).into_response())
 }
 
-async fn with_use<'a>(
+async fn with_usage<'a>(
     admin: &Admin,
     policy: &Policy,
-    sandbox: &'a Summary,
-) -> Result<Described<'a>, Refusal> {
+    sandbox: &'a SandboxSummary,
+) -> Result<SandboxWithUsage<'a>, Refusal> {
     let limits = admin.gateway.limits.report(&sandbox.sandbox, policy);
     let limits = limits.await?;
-    Ok(Described { sandbox, limits })
+    Ok(SandboxWithUsage { sandbox, limits })
 }
 
 pub async fn create(
     State(admin): AdminState,
     operator: Operator,
-    Body(create): Body<Create>,
+    JsonBody(create): JsonBody<Create>,
 ) -> ApiResult<Response> {
-    let operator = operator.acting(Right::Manage)?;
+    let operator = operator.authorize(Right::Manage)?;
     let snapshot = admin.gateway.snapshot.load_full();
-    let order = Order {
-        limits: lowered(&snapshot.policy, &create)?,
+    let order = CreateSandbox {
+        limits: lowered_limits(&snapshot.policy, &create)?,
         role: create.role,
         name: create.name,
         ttl: create.ttl.as_deref().map(ttl).transpose()?,
@@ -118,7 +118,7 @@ pub async fn create(
 pub async fn exchange(
     State(admin): AdminState,
     headers: HeaderMap,
-    Body(exchange): Body<Exchange>,
+    JsonBody(exchange): JsonBody<Exchange>,
 ) -> ApiResult<Response> {
     let jwt = bearer(&headers)?;
     let ttl = exchange.ttl.as_deref().map(ttl).transpose()?;
@@ -130,9 +130,9 @@ pub async fn exchange(
 pub async fn revoke(
     State(admin): AdminState,
     operator: Operator,
-    Segment(name): Segment,
-) -> ApiResult<Applied<Summary>> {
-    let operator = operator.acting(Right::Manage)?;
+    PathSegment(name): PathSegment,
+) -> ApiResult<AppliedChange<SandboxSummary>> {
+    let operator = operator.authorize(Right::Manage)?;
     let snapshot = admin.gateway.snapshot.load_full();
     let sandbox = (admin.gateway.identities).revoke(&snapshot.policy, &name, operator);
     Ok(sandbox.await?)
@@ -141,22 +141,23 @@ pub async fn revoke(
 pub async fn reinstate(
     State(admin): AdminState,
     operator: Operator,
-    Segment(name): Segment,
+    PathSegment(name): PathSegment,
 ) -> ApiResult<StatusCode> {
-    let operator = operator.acting(Right::Manage)?;
+    let operator = operator.authorize(Right::Manage)?;
     let snapshot = admin.gateway.snapshot.load_full();
     let identities = &admin.gateway.identities;
     (identities.reinstate(&snapshot.policy, &name, operator)).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
-fn lowered(policy: &Policy, create: &Create) -> ApiResult<Vec<Arc<Limit>>> {
+fn lowered_limits(policy: &Policy, create: &Create) -> ApiResult<Vec<Arc<Limit>>> {
     let of_role = policy.role(&create.role).map(|role| role.limits.as_slice());
     let each = create.limits.iter().map(|(key, value)| {
         let text = value
             .as_str()
             .map_or_else(|| value.to_string(), str::to_owned);
-        limits::lower(of_role.unwrap_or_default(), key, &text).map_err(Problem::bad_request)
+        limits::parse_override(of_role.unwrap_or_default(), key, &text)
+            .map_err(AdminError::bad_request)
     });
     each.collect()
 }
@@ -164,17 +165,19 @@ fn lowered(policy: &Policy, create: &Create) -> ApiResult<Vec<Arc<Limit>>> {
 fn ttl(text: &str) -> ApiResult<Duration> {
     (humantime::parse_duration(text).ok())
         .filter(|ttl| !ttl.is_zero())
-        .ok_or_else(|| Problem::bad_request("`ttl` is a time above zero, such as 90s, 15m or 2h"))
+        .ok_or_else(|| {
+            AdminError::bad_request("`ttl` is a time above zero, such as 90s, 15m or 2h")
+        })
 }
 
 #[expect(
     clippy::disallowed_methods,
     reason = "the one time that a token is shown"
 )]
-fn created(admin: &Admin, policy: &Policy, issued: &Issued) -> Response {
+fn created(admin: &Admin, policy: &Policy, issued: &IssuedToken) -> Response {
     let token = issued.token.expose();
     let placeholders = policy.placeholders(&issued.sandbox.role).into_iter();
-    let created = Created {
+    let created = CreatedSandbox {
         sandbox: &issued.sandbox,
         token,
         proxy_url: (admin.advertise).replacen("://", &format!("://sandbox:{token}@"), 1),

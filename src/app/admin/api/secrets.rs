@@ -4,13 +4,13 @@ use axum::extract::State;
 use axum::response::Response;
 
 use super::AdminState;
-use crate::app::admin::extract::Page;
+use crate::app::admin::extract::PageQuery;
 use crate::app::admin::operators::Operator;
 
-pub async fn list(State(admin): AdminState, _: Operator, page: Page) -> Response {
+pub async fn list(State(admin): AdminState, _: Operator, page: PageQuery) -> Response {
     let mut secrets = admin.gateway.snapshot.load().keyring.status();
     secrets.retain(|secret| secret.name > page.after);
     secrets.sort_by(|a, b| a.name.cmp(&b.name));
     secrets.truncate(page.limit);
-    page.reply(&secrets, |secret| &secret.name)
+    page.response(&secrets, |secret| &secret.name)
 }

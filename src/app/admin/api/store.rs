@@ -9,9 +9,9 @@ use crate::app::admin::operators::{Operator, Right};
 use crate::common::refusal::Refusal;
 
 pub async fn accept(State(admin): AdminState, operator: Operator) -> ApiResult<Json<Value>> {
-    let operator = operator.acting(Right::Manage)?;
+    let operator = operator.authorize(Right::Manage)?;
     let (store, audit) = (&admin.gateway.store, &admin.gateway.audit);
-    let accepted = store.review().await.map_err(Refusal::from)?;
+    let accepted = store.check_for_loss().await.map_err(Refusal::from)?;
     if accepted {
         // This lifts a restriction, so the record comes first.
         let record = json!({ "action": "accept", "operator": operator });

@@ -18,7 +18,7 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use super::{AdminState, ApiResult};
-use crate::app::admin::log_ring::Ring;
+use crate::app::admin::log_ring::LogRing;
 use crate::app::admin::operators::Operator;
 use crate::telemetry::audit;
 use crate::telemetry::metrics::Metrics;
@@ -30,40 +30,40 @@ const TOP_HOSTS: usize = 10;
 
 #[derive(Default)]
 pub struct Traffic {
-    records: Mutex<Ring>,
+    records: Mutex<LogRing>,
     /// Kept separately, so that allowed traffic does not push refusals out.
-    refusals: Mutex<Ring>,
+    refusals: Mutex<LogRing>,
     /// The totals at the start of each step.
-    totals: Mutex<VecDeque<Counts>>,
+    totals: Mutex<VecDeque<TrafficCounts>>,
 }
 
 #[derive(Clone, Copy, Default)]
-struct Counts {
+struct TrafficCounts {
     allowed: u64,
     refused: u64,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Cursor {
+pub struct TrafficCursor {
     #[serde(default)]
     after: u64,
 }
 
 #[derive(Serialize)]
-struct Records<'a> {
+struct TrafficPage<'a> {
     items: Vec<&'a RawValue>,
     next: u64,
     missed: u64,
 }
 
 #[derive(Deserialize)]
-struct Refused {
+struct RefusedHost {
     host: String,
 }
 
 impl Traffic {
-    pub fn follow(log: &audit::Log) -> Arc<Self> {
+    pub fn subscribe(log: &audit::AuditLog) -> Arc<Self> {
         let traffic = Arc::new(Self::default());
         // A sandbox cannot forge this, since quotes in its text are escaped.
         let refusal = Finder::new(r#""verdict":"deny""#);
@@ -78,15 +78,15 @@ impl Traffic {
     }
 
     /// Counts come from the metrics, which also have the refusals that the log does not list.
-    pub async fn count(&self, metrics: &Metrics) -> Infallible {
-        self.totals.lock().push_back(Counts::default());
+    pub async fn sample_totals(&self, metrics: &Metrics) -> Infallible {
+        self.totals.lock().push_back(TrafficCounts::default());
         loop {
             tokio::time::sleep(STEP).await;
             let mut totals = self.totals.lock();
             if totals.len() == STEPS {
                 totals.pop_front();
             }
-            totals.push_back(Counts::so_far(metrics));
+            totals.push_back(TrafficCounts::from_metrics(metrics));
         }
     }
 }
@@ -94,17 +94,17 @@ impl Traffic {
 pub async fn records(
     State(admin): AdminState,
     _: Operator,
-    cursor: Result<Query<Cursor>, QueryRejection>,
+    cursor: Result<Query<TrafficCursor>, QueryRejection>,
 ) -> ApiResult<Response> {
     let after = cursor?.after;
-    let lines = admin.traffic.records.lock().lines();
+    let lines = admin.traffic.records.lock().snapshot();
     // A cursor past the last line was issued before a restart.
     let new = lines.last.checked_sub(after).unwrap_or(lines.last);
     let mut items: Vec<_> = (lines.newest_first().zip(0..new))
         .filter_map(|(line, _)| serde_json::from_slice(line).ok())
         .collect();
     items.reverse();
-    let records = Records {
+    let records = TrafficPage {
         missed: new - items.len() as u64,
         next: lines.last,
         items,
@@ -114,7 +114,7 @@ pub async fn records(
 
 pub async fn summary(State(admin): AdminState, _: Operator) -> Json<Value> {
     let starts = admin.traffic.totals.lock().clone();
-    let now = Counts::so_far(&admin.gateway.metrics);
+    let now = TrafficCounts::from_metrics(&admin.gateway.metrics);
     let steps = || starts.iter().zip(starts.iter().skip(1).chain([&now]));
     let allowed = steps().map(|(start, end)| end.allowed.saturating_sub(start.allowed));
     let refused = steps().map(|(start, end)| end.refused.saturating_sub(start.refused));
@@ -128,10 +128,10 @@ pub async fn summary(State(admin): AdminState, _: Operator) -> Json<Value> {
 }
 
 fn refused_hosts(traffic: &Traffic) -> Vec<Value> {
-    let lines = traffic.refusals.lock().lines();
+    let lines = traffic.refusals.lock().snapshot();
     let mut counts = BTreeMap::<String, u64>::new();
     for line in lines.newest_first() {
-        if let Ok(Refused { host }) = serde_json::from_slice(line) {
+        if let Ok(RefusedHost { host }) = serde_json::from_slice(line) {
             *counts.entry(host).or_default() += 1;
         }
     }
@@ -142,8 +142,8 @@ fn refused_hosts(traffic: &Traffic) -> Vec<Value> {
         .collect()
 }
 
-impl Counts {
-    fn so_far(metrics: &Metrics) -> Self {
+impl TrafficCounts {
+    fn from_metrics(metrics: &Metrics) -> Self {
         let mut counts = Self::default();
         let families = metrics.requests.collect();
         for series in families.iter().flat_map(|family| family.get_metric()) {

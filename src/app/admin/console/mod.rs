@@ -16,7 +16,7 @@ use http::header::{
 use super::Admin;
 
 /// Trusted types without a policy make the browser refuse to parse any string as markup.
-const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
+const CSP: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
                       connect-src 'self'; base-uri 'none'; form-action 'none'; \
                       frame-ancestors 'none'; require-trusted-types-for 'script'; \
                       trusted-types 'none'";
@@ -43,10 +43,10 @@ const FILES: [(&str, &str, &str); 12] = [
 
 pub fn router() -> Router<Arc<Admin>> {
     // Relative, so that it works behind a reverse proxy's prefix.
-    let onward = || get(async || Redirect::temporary("console/"));
+    let redirect = || get(async || Redirect::temporary("console/"));
     let mut router = Router::new()
-        .route("/", onward())
-        .route("/console", onward());
+        .route("/", redirect())
+        .route("/console", redirect());
     for (name, kind, text) in FILES {
         let file = get(move || async move { (headers(kind), text) });
         router = router.route(&format!("/console/{name}"), file);
@@ -57,7 +57,7 @@ pub fn router() -> Router<Arc<Admin>> {
 fn headers(kind: &'static str) -> [(HeaderName, &'static str); 6] {
     [
         (CONTENT_TYPE, kind),
-        (CONTENT_SECURITY_POLICY, POLICY),
+        (CONTENT_SECURITY_POLICY, CSP),
         (CACHE_CONTROL, "no-store"),
         (REFERRER_POLICY, "no-referrer"),
         (X_CONTENT_TYPE_OPTIONS, "nosniff"),

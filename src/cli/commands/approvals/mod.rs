@@ -8,9 +8,9 @@ use http::Method;
 use serde_json::{Value, json};
 
 use crate::cli::Outcome;
-use crate::cli::admin_client::{Client, segment, talk};
+use crate::cli::admin_client::{AdminClient, percent_encode, run_and_print};
 use crate::cli::flags::AdminFlags;
-use crate::cli::output::listing::{brief_field, field, render_json, render_list};
+use crate::cli::output::listing::{field, render_json, render_list, truncated_field};
 use crate::common::text::printable;
 
 /// Decide the requests that `ask` rules hold
@@ -19,13 +19,13 @@ use crate::common::text::printable;
 #[derive(clap::Args)]
 pub struct Args {
     #[command(subcommand)]
-    command: Command,
+    command: ApprovalsCommand,
     #[command(flatten)]
     admin: AdminFlags,
 }
 
 #[derive(clap::Subcommand)]
-enum Command {
+enum ApprovalsCommand {
     /// List the requests that wait
     List {
         /// Print JSON
@@ -58,36 +58,42 @@ enum Command {
 }
 
 pub fn run(args: Args) -> anyhow::Result<Outcome> {
-    talk(async {
-        let client = || args.admin.client_of_any();
+    run_and_print(async {
+        let client = || args.admin.client_for_any_gateway();
         Ok(match &args.command {
-            Command::Watch => watch::run(&args.admin).await.map(|()| String::new())?,
-            Command::List { json } => {
+            ApprovalsCommand::Watch => watch::run(&args.admin).await.map(|()| String::new())?,
+            ApprovalsCommand::List { json } => {
                 let columns = ["id", "sandbox", "rule", "method", "url", "expires_at"];
                 render_list(waiting(&client()?).await?, &columns, *json)
             }
-            Command::Show { id, json: true } => render_json(&describe(&client()?, id).await?),
-            Command::Show { id, json: false } => render(&describe(&client()?, id).await?),
-            Command::Approve { id, time } => approve(&client()?, id, time.as_deref()).await?,
-            Command::Reject { id, reason } => reject(&client()?, id, reason.as_deref()).await?,
+            ApprovalsCommand::Show { id, json: true } => {
+                render_json(&describe(&client()?, id).await?)
+            }
+            ApprovalsCommand::Show { id, json: false } => render(&describe(&client()?, id).await?),
+            ApprovalsCommand::Approve { id, time } => {
+                approve(&client()?, id, time.as_deref()).await?
+            }
+            ApprovalsCommand::Reject { id, reason } => {
+                reject(&client()?, id, reason.as_deref()).await?
+            }
         })
     })
 }
 
 /// Oldest first.
-async fn waiting(client: &Client) -> anyhow::Result<Vec<Value>> {
+async fn waiting(client: &AdminClient) -> anyhow::Result<Vec<Value>> {
     let mut waiting = client.list("/v1/approvals").await?;
     waiting.sort_by_key(|approval| field(approval, "created_at"));
     Ok(waiting)
 }
 
-async fn describe(client: &Client, id: &str) -> anyhow::Result<Value> {
-    let path = format!("/v1/approvals/{}", segment(id));
+async fn describe(client: &AdminClient, id: &str) -> anyhow::Result<Value> {
+    let path = format!("/v1/approvals/{}", percent_encode(id));
     client.call(Method::GET, &path, None).await
 }
 
-async fn approve(client: &Client, id: &str, time: Option<&str>) -> anyhow::Result<String> {
-    let path = format!("/v1/approvals/{}/approve", segment(id));
+async fn approve(client: &AdminClient, id: &str, time: Option<&str>) -> anyhow::Result<String> {
+    let path = format!("/v1/approvals/{}/approve", percent_encode(id));
     let approval = client.post(&path, json!({ "for": time })).await?;
     let [id, sandbox, until] =
         ["id", "sandbox", "granted_until"].map(|name| field(&approval, name));
@@ -97,8 +103,8 @@ async fn approve(client: &Client, id: &str, time: Option<&str>) -> anyhow::Resul
     })
 }
 
-async fn reject(client: &Client, id: &str, reason: Option<&str>) -> anyhow::Result<String> {
-    let path = format!("/v1/approvals/{}/reject", segment(id));
+async fn reject(client: &AdminClient, id: &str, reason: Option<&str>) -> anyhow::Result<String> {
+    let path = format!("/v1/approvals/{}/reject", percent_encode(id));
     let approval = client.post(&path, json!({ "reason": reason })).await?;
     Ok(format!("rejected {}\n", field(&approval, "id")))
 }
@@ -108,7 +114,7 @@ async fn reject(client: &Client, id: &str, reason: Option<&str>) -> anyhow::Resu
 fn render(approval: &Value) -> String {
     let mut text = String::new();
     let url = field(approval, "url");
-    if url != brief_field(approval, "url") {
+    if url != truncated_field(approval, "url") {
         let _ = writeln!(text, "  | {url}");
     }
     let request = approval.get("request").unwrap_or(&Value::Null);
@@ -141,7 +147,7 @@ fn render(approval: &Value) -> String {
         "expires_at",
     ] {
         if approval.get(name).is_some_and(|value| !value.is_null()) {
-            let _ = writeln!(text, "{name:<11}{}", brief_field(approval, name));
+            let _ = writeln!(text, "{name:<11}{}", truncated_field(approval, name));
         }
     }
     text

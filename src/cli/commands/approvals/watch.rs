@@ -16,14 +16,14 @@ const PROMPT: &str =
     "[a]pprove, a 15m to grant the rule for a while, [r]eject with any reason, [s]kip, [q]uit: ";
 
 #[derive(Debug, PartialEq)]
-enum Choice<'a> {
+enum PromptChoice<'a> {
     Approve(Option<&'a str>),
     Reject(Option<&'a str>),
     Skip,
     Quit,
 }
 
-enum Next {
+enum WatchStep {
     Continue,
     Skip,
     Quit,
@@ -34,13 +34,13 @@ pub async fn run(admin: &AdminFlags) -> anyhow::Result<()> {
     let mut skipped = HashSet::new();
     let mut status = String::new();
     loop {
-        let found = async { anyhow::Ok(waiting(&admin.client_of_any()?).await?) }.await;
+        let found = async { anyhow::Ok(waiting(&admin.client_for_any_gateway()?).await?) }.await;
         let ids = found.iter().flatten().map(|approval| field(approval, "id"));
         if let Some(id) = ids.into_iter().find(|id| !skipped.contains(id)) {
-            match ask(admin, &id).await {
-                Ok(Next::Skip) => drop(skipped.insert(id)),
-                Ok(Next::Continue) => {}
-                Ok(Next::Quit) => return Ok(()),
+            match prompt(admin, &id).await {
+                Ok(WatchStep::Skip) => drop(skipped.insert(id)),
+                Ok(WatchStep::Continue) => {}
+                Ok(WatchStep::Quit) => return Ok(()),
                 Err(error) => {
                     eprintln!("{error:#}");
                     tokio::time::sleep(POLL).await;
@@ -64,9 +64,9 @@ pub async fn run(admin: &AdminFlags) -> anyhow::Result<()> {
     }
 }
 
-async fn ask(admin: &AdminFlags, id: &str) -> anyhow::Result<Next> {
+async fn prompt(admin: &AdminFlags, id: &str) -> anyhow::Result<WatchStep> {
     let mut out = io::stdout();
-    let approval = describe(&admin.client_of_any()?, id).await?;
+    let approval = describe(&admin.client_for_any_gateway()?, id).await?;
     write!(out, "\n{}", render(&approval))?;
     loop {
         // Discard typed-ahead input, so that it cannot answer the prompt.
@@ -75,28 +75,32 @@ async fn ask(admin: &AdminFlags, id: &str) -> anyhow::Result<Next> {
         out.flush()?;
         let mut line = String::new();
         if io::stdin().read_line(&mut line)? == 0 {
-            return Ok(Next::Quit);
+            return Ok(WatchStep::Quit);
         }
-        let done = match choice(&line) {
+        let done = match parse_choice(&line) {
             None => continue,
-            Some(Choice::Quit) => return Ok(Next::Quit),
-            Some(Choice::Skip) => return Ok(Next::Skip),
-            Some(Choice::Approve(time)) => approve(&admin.client_of_any()?, id, time).await?,
-            Some(Choice::Reject(reason)) => reject(&admin.client_of_any()?, id, reason).await?,
+            Some(PromptChoice::Quit) => return Ok(WatchStep::Quit),
+            Some(PromptChoice::Skip) => return Ok(WatchStep::Skip),
+            Some(PromptChoice::Approve(time)) => {
+                approve(&admin.client_for_any_gateway()?, id, time).await?
+            }
+            Some(PromptChoice::Reject(reason)) => {
+                reject(&admin.client_for_any_gateway()?, id, reason).await?
+            }
         };
         out.write_all(done.as_bytes())?;
-        return Ok(Next::Continue);
+        return Ok(WatchStep::Continue);
     }
 }
 
-fn choice(line: &str) -> Option<Choice<'_>> {
+fn parse_choice(line: &str) -> Option<PromptChoice<'_>> {
     let (word, rest) = line.trim().split_once(' ').unwrap_or((line.trim(), ""));
     let rest = Some(rest.trim()).filter(|rest| !rest.is_empty());
     Some(match word.to_ascii_lowercase().as_str() {
-        "a" | "approve" | "y" | "yes" => Choice::Approve(rest),
-        "r" | "reject" | "n" | "no" => Choice::Reject(rest),
-        "s" | "skip" => Choice::Skip,
-        "q" | "quit" => Choice::Quit,
+        "a" | "approve" | "y" | "yes" => PromptChoice::Approve(rest),
+        "r" | "reject" | "n" | "no" => PromptChoice::Reject(rest),
+        "s" | "skip" => PromptChoice::Skip,
+        "q" | "quit" => PromptChoice::Quit,
         _ => return None,
     })
 }

@@ -9,13 +9,13 @@ use crate::common::text::printable;
 
 const MAX_COLUMN_WIDTH: usize = 48;
 
-pub type Row = Map<String, Value>;
+pub type JsonRow = Map<String, Value>;
 
 #[derive(clap::Args)]
 pub struct FormatFlags {
     /// How to print
     #[arg(long, env = "KEYSTILE_AUDIT_FORMAT", value_enum)]
-    format: Option<Format>,
+    format: Option<AuditFormat>,
 
     /// Short for --format json
     #[arg(long, env = "KEYSTILE_JSON", value_parser = clap::builder::BoolishValueParser::new())]
@@ -23,18 +23,18 @@ pub struct FormatFlags {
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-pub enum Format {
+pub enum AuditFormat {
     Table,
     Json,
     Csv,
 }
 
 impl FormatFlags {
-    pub fn get(&self) -> Format {
+    pub fn get(&self) -> AuditFormat {
         match self.format {
             Some(format) => format,
-            None if self.json => Format::Json,
-            None => Format::Table,
+            None if self.json => AuditFormat::Json,
+            None => AuditFormat::Table,
         }
     }
 }
@@ -58,17 +58,17 @@ pub fn csv_header(out: &mut impl Write, columns: &[&str]) -> io::Result<()> {
     writeln!(out, "{}", columns.join(","))
 }
 
-pub fn csv_row(out: &mut impl Write, columns: &[&str], row: &Row) -> io::Result<()> {
+pub fn csv_row(out: &mut impl Write, columns: &[&str], row: &JsonRow) -> io::Result<()> {
     let field = |name: &&str| match row.get(*name) {
         value @ (None | Some(Value::Null | Value::Number(_))) => cell(value),
-        value => format!("\"{}\"", defuse(&cell(value)).replace('"', "\"\"")),
+        value => format!("\"{}\"", escape_formulas(&cell(value)).replace('"', "\"\"")),
     };
     let fields: Vec<_> = columns.iter().map(field).collect();
     writeln!(out, "{}", fields.join(","))
 }
 
 /// Puts `'` before a formula. Spreadsheets in many countries also start a cell after `;`.
-fn defuse(text: &str) -> String {
+fn escape_formulas(text: &str) -> String {
     let is_formula =
         |part: &str| (part.trim_start_matches([' ', '"'])).starts_with(['=', '+', '-', '@']);
     let parts = text.split(';').map(|part| match is_formula(part) {

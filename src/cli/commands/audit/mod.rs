@@ -12,11 +12,11 @@ use crate::cli::Outcome;
 #[derive(clap::Args)]
 pub struct Args {
     #[command(subcommand)]
-    command: Command,
+    command: AuditCommand,
 }
 
 #[derive(clap::Subcommand)]
-enum Command {
+enum AuditCommand {
     Verify(verify::Args),
     Report(Box<report::Args>),
     Show(Box<show::Args>),
@@ -24,8 +24,8 @@ enum Command {
 
 pub fn run(args: Args) -> anyhow::Result<Outcome> {
     match args.command {
-        Command::Verify(args) => verify::run(args),
-        Command::Report(args) => report::run(*args),
-        Command::Show(args) => show::run(*args),
+        AuditCommand::Verify(args) => verify::run(args),
+        AuditCommand::Report(args) => report::run(*args),
+        AuditCommand::Show(args) => show::run(*args),
     }
 }

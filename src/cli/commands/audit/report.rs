@@ -5,12 +5,12 @@ use std::io::{self, BufWriter, Write};
 use indicatif::BinaryBytes;
 use serde_json::{Value, json};
 
-use super::format::{self, Format, FormatFlags, Row, cell};
-use super::summary::{COUNTS, DECISION, MAX_ROWS, Summary};
+use super::format::{self, AuditFormat, FormatFlags, JsonRow, cell};
+use super::summary::{AuditSummary, COUNT_COLUMNS, DECISION_COLUMNS, MAX_ROWS};
 use crate::cli::Outcome;
-use crate::cli::flags::Selection;
+use crate::cli::flags::AuditSelection;
+use crate::cli::output::ignore_broken_pipe;
 use crate::cli::output::listing::render_json;
-use crate::cli::output::unless_closed;
 
 /// The table format shows this many rows of each table.
 const MAX_SHOWN: usize = 25;
@@ -27,13 +27,13 @@ const CSV_LAST: [&str; 5] = ["program", "starts", "host_port", "port", "connecti
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    selection: Selection,
+    selection: AuditSelection,
     #[command(flatten)]
     format: FormatFlags,
 }
 
 pub fn run(args: Args) -> anyhow::Result<Outcome> {
-    let mut summary = Summary::new();
+    let mut summary = AuditSummary::new();
     let skipped = args.selection.read(args.selection.open()?, |record| {
         summary.add(&record);
         Ok(())
@@ -45,26 +45,26 @@ pub fn run(args: Args) -> anyhow::Result<Outcome> {
     }
     let mut out = BufWriter::new(io::stdout().lock());
     let printed = match args.format.get() {
-        Format::Table => tables(&mut out, &summary),
-        Format::Json => json(&mut out, &summary, skipped),
-        Format::Csv => csv(&mut out, &summary),
+        AuditFormat::Table => tables(&mut out, &summary),
+        AuditFormat::Json => json(&mut out, &summary, skipped),
+        AuditFormat::Csv => csv(&mut out, &summary),
     };
-    unless_closed(printed.and_then(|()| out.flush()).map_err(Into::into))
+    ignore_broken_pipe(printed.and_then(|()| out.flush()).map_err(Into::into))
 }
 
-fn capped(summary: &Summary) -> Vec<&'static str> {
+fn capped(summary: &AuditSummary) -> Vec<&'static str> {
     let tables = summary.tables.iter().filter(|table| table.is_capped());
     let approvals = (summary.dropped_decisions > 0).then_some("approvals");
     tables.map(|table| table.name).chain(approvals).collect()
 }
 
-fn tables(out: &mut impl Write, summary: &Summary) -> io::Result<()> {
+fn tables(out: &mut impl Write, summary: &AuditSummary) -> io::Result<()> {
     let Some((first, last)) = summary.period() else {
         return writeln!(out, "No requests.");
     };
     let total = summary.total.row();
     let [requests, allowed, observed, refused, failed, rest @ ..] =
-        COUNTS.map(|name| shown(&total, name));
+        COUNT_COLUMNS.map(|name| display_cell(&total, name));
     let [up, down, masked, tokens, spend, ..] = rest;
     writeln!(
         out,
@@ -76,15 +76,15 @@ fn tables(out: &mut impl Write, summary: &Summary) -> io::Result<()> {
         table(out, own.name, &[own.keys, own.shown].concat(), &own.rows())?;
     }
     let latest: Vec<_> = summary.decisions.iter().rev().cloned().collect();
-    table(out, "approvals", &DECISION, &latest)
+    table(out, "approvals", &DECISION_COLUMNS, &latest)
 }
 
-fn table(out: &mut impl Write, name: &str, columns: &[&str], rows: &[Row]) -> io::Result<()> {
+fn table(out: &mut impl Write, name: &str, columns: &[&str], rows: &[JsonRow]) -> io::Result<()> {
     if rows.is_empty() {
         return Ok(());
     }
     let header = columns.iter().map(|name| name.to_uppercase()).collect();
-    let cells = |row: &Row| columns.iter().map(|name| shown(row, name)).collect();
+    let cells = |row: &JsonRow| columns.iter().map(|name| display_cell(row, name)).collect();
     let mut lines = vec![header];
     lines.extend(rows.iter().take(MAX_SHOWN).map(cells));
     writeln!(out, "\n{name}")?;
@@ -95,16 +95,16 @@ fn table(out: &mut impl Write, name: &str, columns: &[&str], rows: &[Row]) -> io
     }
 }
 
-fn shown(row: &Row, name: &str) -> String {
+fn display_cell(row: &JsonRow, name: &str) -> String {
     match row.get(name).and_then(Value::as_u64) {
         Some(bytes) if name.starts_with("bytes_") => BinaryBytes(bytes).to_string(),
         _ => cell(row.get(name)),
     }
 }
 
-fn json(out: &mut impl Write, summary: &Summary, skipped: u64) -> io::Result<()> {
+fn json(out: &mut impl Write, summary: &AuditSummary, skipped: u64) -> io::Result<()> {
     let (first, last) = summary.period().unzip();
-    let mut report = Row::new();
+    let mut report = JsonRow::new();
     let mut put = |name: &str, value| report.insert(name.to_owned(), value);
     put("first", json!(first));
     put("last", json!(last));
@@ -119,13 +119,17 @@ fn json(out: &mut impl Write, summary: &Summary, skipped: u64) -> io::Result<()>
 }
 
 /// Writes all tables as one sheet, whose first column names the table.
-fn csv(out: &mut impl Write, summary: &Summary) -> io::Result<()> {
-    let mut columns = [&CSV_KEYS[..], &COUNTS[..]].concat();
-    columns.extend(DECISION.iter().filter(|name| !CSV_KEYS.contains(name)));
+fn csv(out: &mut impl Write, summary: &AuditSummary) -> io::Result<()> {
+    let mut columns = [&CSV_KEYS[..], &COUNT_COLUMNS[..]].concat();
+    columns.extend(
+        DECISION_COLUMNS
+            .iter()
+            .filter(|name| !CSV_KEYS.contains(name)),
+    );
     columns.retain(|name| !CSV_LAST.contains(name));
     columns.extend(CSV_LAST);
     format::csv_header(out, &columns)?;
-    let mut write = |table: &str, mut row: Row| {
+    let mut write = |table: &str, mut row: JsonRow| {
         row.insert("table".into(), table.into());
         format::csv_row(out, &columns, &row)
     };

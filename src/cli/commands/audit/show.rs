@@ -4,12 +4,12 @@ use std::io::{self, BufWriter, IsTerminal, Write};
 
 use serde_json::json;
 
-use super::format::{self, Format, FormatFlags, Row, cell};
+use super::format::{self, AuditFormat, FormatFlags, JsonRow, cell};
 use crate::cli::Outcome;
-use crate::cli::flags::Selection;
-use crate::cli::output::{TableWriter, unless_closed};
+use crate::cli::flags::AuditSelection;
+use crate::cli::output::{TableWriter, ignore_broken_pipe};
 use crate::common::text::ascii_json;
-use crate::telemetry::audit::reader::Record;
+use crate::telemetry::audit::reader::ParsedRecord;
 
 /// The table's columns are fitted to this many rows at a time.
 const PAGE: usize = 1000;
@@ -32,7 +32,7 @@ const NOT_DETAILS: [&str; 10] = [
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    selection: Selection,
+    selection: AuditSelection,
 
     /// The kind of record to list, such as approval, program or inbound, or all (repeatable)
     #[arg(long, env = "KEYSTILE_AUDIT_EVENT", default_value = "request")]
@@ -43,7 +43,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> anyhow::Result<Outcome> {
-    unless_closed(show(&args))
+    ignore_broken_pipe(show(&args))
 }
 
 fn show(args: &Args) -> anyhow::Result<()> {
@@ -51,7 +51,7 @@ fn show(args: &Args) -> anyhow::Result<()> {
     if io::stdout().is_terminal() {
         logs.hide_progress();
     }
-    let mut list = List::start(args.format.get())?;
+    let mut list = RecordPrinter::start(args.format.get())?;
     args.selection.read(logs, |record| {
         let is_wanted = |event: &String| event == "all" || *event == record.event;
         match args.event.iter().any(is_wanted) {
@@ -62,18 +62,18 @@ fn show(args: &Args) -> anyhow::Result<()> {
     Ok(list.finish()?)
 }
 
-struct List {
+struct RecordPrinter {
     out: BufWriter<io::StdoutLock<'static>>,
-    format: Format,
+    format: AuditFormat,
     is_empty: bool,
     table: TableWriter,
     page: Vec<Vec<String>>,
 }
 
-impl List {
-    fn start(format: Format) -> io::Result<Self> {
+impl RecordPrinter {
+    fn start(format: AuditFormat) -> io::Result<Self> {
         let mut out = BufWriter::new(io::stdout().lock());
-        if format == Format::Csv {
+        if format == AuditFormat::Csv {
             format::csv_header(&mut out, &CSV_COLUMNS)?;
         }
         let header = "TIME SANDBOX VERDICT RESULT SERVICE SECRET RULE REQUEST";
@@ -86,16 +86,16 @@ impl List {
         })
     }
 
-    fn add(&mut self, record: &Record) -> anyhow::Result<()> {
+    fn add(&mut self, record: &ParsedRecord) -> anyhow::Result<()> {
         let row = row(record);
         match self.format {
-            Format::Csv => format::csv_row(&mut self.out, &CSV_COLUMNS, &row)?,
-            Format::Json => {
+            AuditFormat::Csv => format::csv_row(&mut self.out, &CSV_COLUMNS, &row)?,
+            AuditFormat::Json => {
                 let before = if self.is_empty { "[" } else { "," };
                 let json = ascii_json(&serde_json::to_string(&row)?);
                 write!(self.out, "{before}\n{json}")?;
             }
-            Format::Table => self.page.push(cells(record, &row)),
+            AuditFormat::Table => self.page.push(cells(record, &row)),
         }
         self.is_empty = false;
         if self.page.len() >= PAGE {
@@ -107,20 +107,20 @@ impl List {
 
     fn finish(mut self) -> io::Result<()> {
         match self.format {
-            Format::Table => write!(self.out, "{}", self.table.render(&self.page))?,
-            Format::Json if self.is_empty => writeln!(self.out, "[]")?,
-            Format::Json => writeln!(self.out, "\n]")?,
-            Format::Csv => {}
+            AuditFormat::Table => write!(self.out, "{}", self.table.render(&self.page))?,
+            AuditFormat::Json if self.is_empty => writeln!(self.out, "[]")?,
+            AuditFormat::Json => writeln!(self.out, "\n]")?,
+            AuditFormat::Csv => {}
         }
         self.out.flush()
     }
 }
 
 /// All of the record's own fields, and for a request those of its response.
-fn row(record: &Record) -> Row {
-    let mut row: Row = serde_json::from_slice(&record.line).unwrap_or_default();
+fn row(record: &ParsedRecord) -> JsonRow {
+    let mut row: JsonRow = serde_json::from_slice(&record.line).unwrap_or_default();
     if record.event == "request" {
-        let none = Record::default();
+        let none = ParsedRecord::default();
         let end = record.response.as_deref().unwrap_or(&none);
         let fields = [
             ("status", json!(end.status)),
@@ -139,7 +139,7 @@ fn row(record: &Record) -> Row {
     row
 }
 
-fn cells(record: &Record, row: &Row) -> Vec<String> {
+fn cells(record: &ParsedRecord, row: &JsonRow) -> Vec<String> {
     let get = |name: &str| cell(row.get(name));
     let [time, sandbox, service] = ["time", "sandbox", "service"].map(get);
     if record.event != "request" {

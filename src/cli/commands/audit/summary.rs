@@ -6,56 +6,56 @@ use serde_json::{Value, json};
 use time::OffsetDateTime;
 use time::format_description::well_known::Rfc3339;
 
-use super::format::Row;
-use crate::common::text::cut;
-use crate::telemetry::audit::reader::Record;
+use super::format::JsonRow;
+use crate::common::text::truncate;
+use crate::telemetry::audit::reader::ParsedRecord;
 
 pub const MAX_ROWS: usize = 10_000;
 const MAX_KEY: usize = 512;
 /// Spend is summed in integer billionths, so that the order of the logs cannot change a total.
-const PARTS_OF_MONEY: f64 = 1e9;
+const SPEND_SCALE: f64 = 1e9;
 
 #[rustfmt::skip]
-pub const COUNTS: [&str; 12] = [
+pub const COUNT_COLUMNS: [&str; 12] = [
     "requests", "allowed", "observed", "refused", "failed", "bytes_up", "bytes_down", "masked",
     "tokens", "spend", "starts", "connections",
 ];
 
 #[rustfmt::skip]
-pub const DECISION: [&str; 10] = [
+pub const DECISION_COLUMNS: [&str; 10] = [
     "time", "action", "operator", "approval", "sandbox", "rule", "method", "host", "path", "reason",
 ];
 
 /// The events that describe outbound requests.
-const OUTBOUND: &[&str] = &["request", "response", "refusals"];
+const OUTBOUND_EVENTS: &[&str] = &["request", "response", "refusals"];
 
-pub struct Summary {
-    pub total: Counts,
-    pub tables: [Table; 8],
+pub struct AuditSummary {
+    pub total: AuditCounts,
+    pub tables: [SummaryTable; 8],
     /// The latest decisions on approvals.
-    pub decisions: VecDeque<Row>,
+    pub decisions: VecDeque<JsonRow>,
     pub dropped_decisions: u64,
     period: Option<(OffsetDateTime, OffsetDateTime)>,
 }
 
-pub struct Table {
+pub struct SummaryTable {
     pub name: &'static str,
     pub keys: &'static [&'static str],
     /// The counts that the table format shows. Rows are sorted by the first.
     pub shown: &'static [&'static str],
     events: &'static [&'static str],
     /// Whether a record of one of `events` belongs in this table.
-    takes: fn(&Record, &Counts) -> bool,
-    rows: BTreeMap<Vec<Option<String>>, Counts>,
+    accepts: fn(&ParsedRecord, &AuditCounts) -> bool,
+    rows: BTreeMap<Vec<Option<String>>, AuditCounts>,
     /// The sum of the records whose key was new after the table had filled up.
-    others: Option<Counts>,
+    others: Option<AuditCounts>,
 }
 
 /// In the order of `COUNTS`.
 #[derive(Clone, Copy, Default)]
-pub struct Counts([u64; COUNTS.len()]);
+pub struct AuditCounts([u64; COUNT_COLUMNS.len()]);
 
-impl Summary {
+impl AuditSummary {
     pub fn new() -> Self {
         const TRAFFIC: &[&str] = &[
             "requests",
@@ -68,49 +68,49 @@ impl Summary {
         ];
         const USE: &[&str] = &["requests", "failed", "bytes_up", "bytes_down"];
         let tables = [
-            Table::new(
+            SummaryTable::new(
                 "sandboxes",
                 &["sandbox", "sandbox_id", "role"],
                 TRAFFIC,
                 |_, _| true,
             ),
-            Table::new("services", &["service"], TRAFFIC, |_, _| true),
-            Table::new(
+            SummaryTable::new("services", &["service"], TRAFFIC, |_, _| true),
+            SummaryTable::new(
                 "secrets",
                 &["secret", "service"],
                 &["requests", "masked"],
                 |record, _| record.secret.is_some(),
             ),
-            Table::new(
+            SummaryTable::new(
                 "hosts",
                 &["sandbox", "host", "service", "secret"],
                 USE,
-                |record, _| record.was_let_out(),
+                |record, _| record.was_forwarded(),
             ),
-            Table::new(
+            SummaryTable::new(
                 "spend",
                 &["sandbox", "service"],
                 &["spend", "tokens", "requests"],
                 |_, counts| counts.get("tokens") > 0 || counts.get("spend") > 0,
             ),
-            Table::new(
+            SummaryTable::new(
                 "refusals",
                 &["code", "sandbox", "host", "rule"],
                 &["refused"],
                 |_, counts| counts.get("refused") > 0,
             ),
-            Table {
+            SummaryTable {
                 events: &["request", "program"],
-                ..Table::new(
+                ..SummaryTable::new(
                     "programs",
                     &["sandbox", "program"],
                     &["requests", "refused", "starts"],
                     |record, _| record.event == "program" || record.program.is_some(),
                 )
             },
-            Table {
+            SummaryTable {
                 events: &["inbound"],
-                ..Table::new(
+                ..SummaryTable::new(
                     "published",
                     &["sandbox", "host_port", "port"],
                     &["connections", "refused", "failed", "bytes_up", "bytes_down"],
@@ -119,7 +119,7 @@ impl Summary {
             },
         ];
         Self {
-            total: Counts::default(),
+            total: AuditCounts::default(),
             tables,
             decisions: VecDeque::new(),
             dropped_decisions: 0,
@@ -127,11 +127,11 @@ impl Summary {
         }
     }
 
-    pub fn add(&mut self, record: &Record) {
+    pub fn add(&mut self, record: &ParsedRecord) {
         match (record.event.as_str(), record.action.as_deref()) {
             ("approval", Some("approved" | "rejected" | "expired")) => self.add_decision(record),
             (event @ ("request" | "response" | "refusals" | "program" | "inbound"), _) => {
-                let counts = Counts::of(record);
+                let counts = AuditCounts::of(record);
                 self.total.add(&match event {
                     "program" | "inbound" => counts.only(&["starts", "connections"]),
                     _ => counts,
@@ -152,14 +152,17 @@ impl Summary {
         first.format(&Rfc3339).ok().zip(last.format(&Rfc3339).ok())
     }
 
-    fn add_decision(&mut self, record: &Record) {
-        let fields: Row = serde_json::from_slice(&record.line).unwrap_or_default();
+    fn add_decision(&mut self, record: &ParsedRecord) {
+        let fields: JsonRow = serde_json::from_slice(&record.line).unwrap_or_default();
         let field = |name: &str| {
             let text = fields.get(name).and_then(Value::as_str);
-            (name.to_owned(), json!(text.map(|text| cut(text, MAX_KEY))))
+            (
+                name.to_owned(),
+                json!(text.map(|text| truncate(text, MAX_KEY))),
+            )
         };
         self.decisions
-            .push_back(DECISION.into_iter().map(field).collect());
+            .push_back(DECISION_COLUMNS.into_iter().map(field).collect());
         if self.decisions.len() > MAX_ROWS {
             self.decisions.pop_front();
             self.dropped_decisions += 1;
@@ -167,26 +170,26 @@ impl Summary {
     }
 }
 
-impl Table {
+impl SummaryTable {
     fn new(
         name: &'static str,
         keys: &'static [&'static str],
         shown: &'static [&'static str],
-        takes: fn(&Record, &Counts) -> bool,
+        accepts: fn(&ParsedRecord, &AuditCounts) -> bool,
     ) -> Self {
         Self {
             name,
             keys,
             shown,
-            events: OUTBOUND,
-            takes,
+            events: OUTBOUND_EVENTS,
+            accepts,
             rows: BTreeMap::new(),
             others: None,
         }
     }
 
-    fn add(&mut self, record: &Record, counts: &Counts) {
-        if !self.events.contains(&record.event.as_str()) || !(self.takes)(record, counts) {
+    fn add(&mut self, record: &ParsedRecord, counts: &AuditCounts) {
+        if !self.events.contains(&record.event.as_str()) || !(self.accepts)(record, counts) {
             return;
         }
         let key: Vec<_> = self.keys.iter().map(|name| key(record, name)).collect();
@@ -201,7 +204,7 @@ impl Table {
     }
 
     /// The largest first, and `(others)` last.
-    pub fn rows(&self) -> Vec<Row> {
+    pub fn rows(&self) -> Vec<JsonRow> {
         let mut rows: Vec<_> = self.rows.iter().collect();
         rows.sort_by_cached_key(|(_, counts)| {
             let shown = self.shown.iter().map(|name| counts.get(name));
@@ -209,7 +212,7 @@ impl Table {
         });
         let others = vec![Some("(others)".to_owned()); self.keys.len()];
         rows.extend(self.others.as_ref().map(|counts| (&others, counts)));
-        let row = |(key, counts): (&Vec<Option<String>>, &Counts)| {
+        let row = |(key, counts): (&Vec<Option<String>>, &AuditCounts)| {
             let keys = self.keys.iter().zip(key);
             let keys = keys.map(|(name, value)| (name.to_string(), json!(value)));
             keys.chain(counts.row()).collect()
@@ -218,7 +221,7 @@ impl Table {
     }
 }
 
-fn key(record: &Record, name: &str) -> Option<String> {
+fn key(record: &ParsedRecord, name: &str) -> Option<String> {
     let value = match name {
         "sandbox" => &record.sandbox,
         "sandbox_id" => &record.sandbox_id,
@@ -235,13 +238,15 @@ fn key(record: &Record, name: &str) -> Option<String> {
         "code" => &record.code,
         _ => &None,
     };
-    value.as_deref().map(|text| cut(text, MAX_KEY).to_owned())
+    value
+        .as_deref()
+        .map(|text| truncate(text, MAX_KEY).to_owned())
 }
 
-impl Counts {
-    fn of(record: &Record) -> Self {
-        let (let_out, refused) = match record.event.as_str() {
-            "request" if record.was_let_out() => (1, 0),
+impl AuditCounts {
+    fn of(record: &ParsedRecord) -> Self {
+        let (forwarded, refused) = match record.event.as_str() {
+            "request" if record.was_forwarded() => (1, 0),
             "request" => (0, 1),
             "refusals" => (0, record.count),
             "inbound" => return Self::of_inbound(record),
@@ -249,12 +254,12 @@ impl Counts {
             // A response whose request is not in these logs still adds its bytes and spend.
             _ => (0, 0),
         };
-        let observed = let_out * u64::from(record.verdict.as_deref() == Some("observe"));
+        let observed = forwarded * u64::from(record.verdict.as_deref() == Some("observe"));
         let failed = (record.error()).is_some_and(|code| code != "client_closed");
         let end = record.response.as_deref().unwrap_or(record);
         Self([
-            let_out + refused,
-            let_out - observed,
+            forwarded + refused,
+            forwarded - observed,
             observed,
             refused,
             failed.into(),
@@ -262,13 +267,13 @@ impl Counts {
             end.bytes_down.unwrap_or(0),
             end.masked.unwrap_or(0),
             end.tokens.unwrap_or(0),
-            (end.spend.unwrap_or(0.0) * PARTS_OF_MONEY).round() as u64,
+            (end.spend.unwrap_or(0.0) * SPEND_SCALE).round() as u64,
             0,
             0,
         ])
     }
 
-    fn of_inbound(record: &Record) -> Self {
+    fn of_inbound(record: &ParsedRecord) -> Self {
         let is = |action| record.action.as_deref() == Some(action);
         let failed = is("closed") && record.code.as_deref() == Some("upstream_failed");
         Self::named(&[
@@ -282,11 +287,11 @@ impl Counts {
 
     fn named(counts: &[(&str, u64)]) -> Self {
         let count = |name| counts.iter().find(|(own, _)| *own == name);
-        Self(COUNTS.map(|name| count(name).map_or(0, |&(_, count)| count)))
+        Self(COUNT_COLUMNS.map(|name| count(name).map_or(0, |&(_, count)| count)))
     }
 
     fn only(&self, names: &[&str]) -> Self {
-        Self(COUNTS.map(|name| u64::from(names.contains(&name)) * self.get(name)))
+        Self(COUNT_COLUMNS.map(|name| u64::from(names.contains(&name)) * self.get(name)))
     }
 
     fn add(&mut self, other: &Self) {
@@ -296,15 +301,18 @@ impl Counts {
     }
 
     fn get(&self, name: &str) -> u64 {
-        let found = COUNTS.into_iter().zip(self.0).find(|(own, _)| *own == name);
+        let found = COUNT_COLUMNS
+            .into_iter()
+            .zip(self.0)
+            .find(|(own, _)| *own == name);
         found.map_or(0, |(_, count)| count)
     }
 
-    pub fn row(&self) -> Row {
+    pub fn row(&self) -> JsonRow {
         let field = |(name, count): (&str, u64)| match name {
-            "spend" => (name.to_owned(), json!(count as f64 / PARTS_OF_MONEY)),
+            "spend" => (name.to_owned(), json!(count as f64 / SPEND_SCALE)),
             _ => (name.to_owned(), json!(count)),
         };
-        COUNTS.into_iter().zip(self.0).map(field).collect()
+        COUNT_COLUMNS.into_iter().zip(self.0).map(field).collect()
     }
 }

@@ -14,7 +14,9 @@ use crate::cli::flags::StateFlags;
 use crate::cli::output::print_report;
 use crate::common::text::printable;
 use crate::telemetry::audit::PublicKey;
-use crate::telemetry::audit::reader::verify::{Finding, Place, Summary, Verifier, age};
+use crate::telemetry::audit::reader::verify::{
+    LineLocation, Verifier, VerifyFinding, VerifySummary, sort_key,
+};
 
 /// Longer than any record that the gateway queues.
 const MAX_LINE: u64 = 8 * 1024 * 1024;
@@ -42,14 +44,14 @@ pub struct Args {
 }
 
 #[derive(Serialize)]
-struct Report<'a> {
+struct VerifyReport<'a> {
     ok: bool,
-    fault: Option<Finding<'a>>,
+    fault: Option<VerifyFinding<'a>>,
     #[serde(flatten)]
-    summary: Summary<'a>,
+    summary: VerifySummary<'a>,
 }
 
-struct Lines {
+struct LineReader {
     reader: BufReader<Box<dyn Read>>,
     line: Vec<u8>,
     number: u64,
@@ -59,10 +61,11 @@ pub fn run(args: Args) -> anyhow::Result<Outcome> {
     let logs = args.logs()?;
     let name = |path: &PathBuf| path.display().to_string();
     let names: Vec<_> = logs.iter().map(name).collect();
-    let kept = args.checkpoint.as_ref().map(|path| (path, name(path)));
+    let checkpoints = args.checkpoint.as_ref().map(|path| (path, name(path)));
     let mut verifier = Verifier::new(args.keys()?, args.partial);
-    if let Some((path, file)) = &kept {
-        read_kept(&mut verifier, path, file).with_context(|| format!("--checkpoint {file}"))?;
+    if let Some((path, file)) = &checkpoints {
+        read_checkpoints(&mut verifier, path, file)
+            .with_context(|| format!("--checkpoint {file}"))?;
     }
 
     let sizes = logs.iter().filter_map(|path| fs::metadata(path).ok());
@@ -78,7 +81,7 @@ pub fn run(args: Args) -> anyhow::Result<Outcome> {
     let fault = fault.or_else(|| verifier.finish().err());
     let (ok, summary) = (fault.is_none(), verifier.summary);
     ensure!(!ok || summary.records > 0, "there is no record to verify");
-    let report = Report { ok, fault, summary };
+    let report = VerifyReport { ok, fault, summary };
     print_report(&report, args.json, print)?;
     Ok(ok.into())
 }
@@ -105,8 +108,8 @@ impl Args {
         // Sorting reads each log's start, and a pipe can be read only once.
         if logs.iter().all(|path| path.is_file()) {
             logs.sort_by_cached_key(|path| {
-                let mut lines = Lines::open(path, &ProgressBar::hidden()).ok()?;
-                (0..3).find_map(|_| age(lines.advance().ok()??.1))
+                let mut lines = LineReader::open(path, &ProgressBar::hidden()).ok()?;
+                (0..3).find_map(|_| sort_key(lines.next_line().ok()??.1))
             });
         }
         Ok(logs)
@@ -125,11 +128,15 @@ impl Args {
     }
 }
 
-fn read_kept<'a>(verifier: &mut Verifier<'a>, path: &Path, file: &'a str) -> anyhow::Result<()> {
-    let mut lines = Lines::open(path, &ProgressBar::hidden())?;
+fn read_checkpoints<'a>(
+    verifier: &mut Verifier<'a>,
+    path: &Path,
+    file: &'a str,
+) -> anyhow::Result<()> {
+    let mut lines = LineReader::open(path, &ProgressBar::hidden())?;
     let mut any = false;
-    while let Some((line, bytes)) = lines.advance()? {
-        (verifier.expect_checkpoint(bytes, Place { file, line }))
+    while let Some((line, bytes)) = lines.next_line()? {
+        (verifier.expect_checkpoint(bytes, LineLocation { file, line }))
             .map_err(|fault| anyhow::anyhow!("line {line}: {}", fault.message))?;
         any = true;
     }
@@ -142,17 +149,17 @@ fn read_log<'a>(
     path: &Path,
     file: &'a str,
     bar: &ProgressBar,
-) -> anyhow::Result<Option<Finding<'a>>> {
-    let mut lines = Lines::open(path, bar)?;
-    while let Some((line, bytes)) = lines.advance()? {
-        if let Err(fault) = verifier.line(bytes, Place { file, line }) {
+) -> anyhow::Result<Option<VerifyFinding<'a>>> {
+    let mut lines = LineReader::open(path, bar)?;
+    while let Some((line, bytes)) = lines.next_line()? {
+        if let Err(fault) = verifier.line(bytes, LineLocation { file, line }) {
             return Ok(Some(fault));
         }
     }
     Ok(None)
 }
 
-impl Lines {
+impl LineReader {
     fn open(path: &Path, bar: &ProgressBar) -> anyhow::Result<Self> {
         let source: Box<dyn Read> = if path == Path::new("-") {
             Box::new(io::stdin())
@@ -177,7 +184,7 @@ impl Lines {
     }
 
     /// The next line that is not blank, without a byte order mark or line ending.
-    fn advance(&mut self) -> anyhow::Result<Option<(u64, &[u8])>> {
+    fn next_line(&mut self) -> anyhow::Result<Option<(u64, &[u8])>> {
         loop {
             self.line.clear();
             self.number += 1;
@@ -200,10 +207,10 @@ impl Lines {
     }
 }
 
-fn print(report: &Report, out: &mut impl Write) -> io::Result<()> {
+fn print(report: &VerifyReport, out: &mut impl Write) -> io::Result<()> {
     let summary = &report.summary;
-    let show = |finding: &Finding<'_>| {
-        let Place { file, line } = finding.place;
+    let show = |finding: &VerifyFinding<'_>| {
+        let LineLocation { file, line } = finding.place;
         format!("{}:{line}: {}", printable(file), finding.message)
     };
     for notice in &summary.notices {

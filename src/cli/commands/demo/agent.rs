@@ -16,18 +16,18 @@ use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 
 use super::PLACEHOLDER;
-use crate::net::stream::Stream;
-use crate::net::tls::{self, Trust};
+use crate::net::stream::BoxedStream;
+use crate::net::tls::{self, TrustRoots};
 
-pub struct Agent {
+pub struct DemoAgent {
     proxy: SocketAddr,
     tls: TlsConnector,
     login: Option<String>,
 }
 
-impl Agent {
+impl DemoAgent {
     pub fn new(proxy: SocketAddr, ca_file: &Path) -> anyhow::Result<Self> {
-        let config = Trust::system(&[]).client_config(&tls::read_certificates(ca_file)?)?;
+        let config = TrustRoots::system(&[]).client_config(&tls::read_certificates(ca_file)?)?;
         Ok(Self {
             proxy,
             tls: Arc::new(config).into(),
@@ -84,20 +84,20 @@ pub async fn create_sandbox(
         .header(HOST, admin.to_string())
         .header(AUTHORIZATION, format!("Bearer {admin_token}"))
         .body(json!({ "name": name, "role": role }).to_string())?;
-    let reply = send(dial(admin).await?, request).await?;
-    let reply: Value = serde_json::from_slice(&reply.collect().await?.to_bytes())?;
-    let token = reply.get("token").and_then(Value::as_str);
+    let response = send(dial(admin).await?, request).await?;
+    let response: Value = serde_json::from_slice(&response.collect().await?.to_bytes())?;
+    let token = response.get("token").and_then(Value::as_str);
     Ok(token
-        .with_context(|| format!("cannot create a sandbox: {reply}"))?
+        .with_context(|| format!("cannot create a sandbox: {response}"))?
         .into())
 }
 
 #[expect(clippy::disallowed_methods, reason = "a client of the gateway")]
-async fn dial(address: SocketAddr) -> std::io::Result<Stream> {
+async fn dial(address: SocketAddr) -> std::io::Result<BoxedStream> {
     Ok(Box::new(TcpStream::connect(address).await?))
 }
 
-async fn send(stream: Stream, request: Request<String>) -> hyper::Result<Response<Incoming>> {
+async fn send(stream: BoxedStream, request: Request<String>) -> hyper::Result<Response<Incoming>> {
     let (mut sender, connection) =
         hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
     tokio::spawn(connection.with_upgrades());

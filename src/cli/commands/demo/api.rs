@@ -14,12 +14,12 @@ use serde_json::json;
 use tokio::net::TcpListener;
 use tokio_rustls::TlsAcceptor;
 
-use crate::net::tls::{Authority, Interceptor};
+use crate::net::tls::{CertificateAuthority, TlsInterceptor};
 
 /// The API has a CA of its own, in `folder`.
 pub async fn start(folder: &Path, key: &str) -> anyhow::Result<SocketAddr> {
-    let authority = Arc::new(Authority::open(folder, None)?);
-    let acceptor = TlsAcceptor::from(Interceptor::new(authority)?.by_sni());
+    let authority = Arc::new(CertificateAuthority::open(folder, None)?);
+    let acceptor = TlsAcceptor::from(TlsInterceptor::new(authority)?.by_sni());
     let listener = TcpListener::bind(("127.0.0.1", 0)).await?;
     let address = listener.local_addr()?;
     let wanted = format!("Bearer {key}");

@@ -12,7 +12,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 
-use super::agent::{self, Agent};
+use super::agent::{self, DemoAgent};
 use super::{BOLD, HOST};
 use crate::app::admin;
 use crate::net::tls;
@@ -22,9 +22,9 @@ const GIT: &str = "git.demo.test";
 const CHAT: &str = r#"{"model":"demo-large","max_tokens":1024,"messages":[{"role":"user","content":"Next step?"}]}"#;
 
 /// Weight, method, host, path and body. `#` in a path stands for a random number.
-type Habit<'a> = (usize, &'a str, &'a str, &'a str, &'a str);
+type WeightedRequest<'a> = (usize, &'a str, &'a str, &'a str, &'a str);
 
-const CODER: &[Habit] = &[
+const CODER: &[WeightedRequest] = &[
     (12, "POST", MODELS, "/v1/messages", CHAT),
     (14, "GET", GIT, "/repos/acme/app/issues/#", ""),
     (10, "GET", GIT, "/repos/acme/app/contents/README.md", ""),
@@ -48,21 +48,21 @@ const CODER: &[Habit] = &[
     (2, "POST", "paste.elsewhere.test", "/new", "notes"),
     (1, "GET", "mirror.unknown.test", "/install.sh", ""),
 ];
-const SUPPORT: &[Habit] = &[
+const SUPPORT: &[WeightedRequest] = &[
     (6, "POST", MODELS, "/v1/messages", CHAT),
     (12, "GET", HOST, "/v1/orders/#", ""),
     (1, "GET", HOST, "/v1/echo", ""),
     (1, "DELETE", HOST, "/v1/orders/#", ""),
 ];
 /// Name, role, requests, and the longest pause in milliseconds.
-const SANDBOXES: [(&str, &str, &[Habit], u64); 4] = [
+const SANDBOXES: [(&str, &str, &[WeightedRequest], u64); 4] = [
     ("fix-login-bug", "coder", CODER, 700),
     ("upgrade-deps", "coder", CODER, 1500),
     ("nightly-review", "coder", CODER, 3000),
     ("ticket-4821", "support", SUPPORT, 1600),
 ];
 
-pub async fn keep(folder: &Path, api: SocketAddr) -> anyhow::Result<()> {
+pub async fn run(folder: &Path, api: SocketAddr) -> anyhow::Result<()> {
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut terminate = signal(SignalKind::terminate())?;
     let policy = include_str!("fleet.yaml").replace("API_ADDRESS", &api.to_string());
@@ -70,15 +70,15 @@ pub async fn keep(folder: &Path, api: SocketAddr) -> anyhow::Result<()> {
     let state = folder.join("fleet");
     let token = fs::read_to_string(state.join(admin::TOKEN_FILE))?;
     let token = token.trim();
-    let anonymous = Agent::new(app.proxy_address, &state.join(tls::CA_FILE))?;
+    let anonymous = DemoAgent::new(app.proxy_address, &state.join(tls::CA_FILE))?;
     let mut agents = JoinSet::new();
-    for (name, role, habits, pause) in SANDBOXES {
+    for (name, role, requests, pause) in SANDBOXES {
         let login = agent::create_sandbox(app.admin_address, token, name, role).await?;
         let agent = Arc::new(anonymous.with_token(&login));
         if role == "support" {
             agents.spawn(ask_for_refunds(agent.clone()));
         }
-        agents.spawn(work(agent, habits, pause));
+        agents.spawn(send_requests(agent, requests, pause));
     }
     // The token is safe to print: it works only for the demo's temporary gateway.
     writeln!(
@@ -96,9 +96,9 @@ pub async fn keep(folder: &Path, api: SocketAddr) -> anyhow::Result<()> {
     Ok(())
 }
 
-async fn work(agent: Arc<Agent>, habits: &[Habit<'static>], pause: u64) {
-    let weighted = |habit: &Habit<'static>| std::iter::repeat_n(*habit, habit.0);
-    let choices: Vec<_> = habits.iter().flat_map(weighted).collect();
+async fn send_requests(agent: Arc<DemoAgent>, requests: &[WeightedRequest<'static>], pause: u64) {
+    let weighted = |request: &WeightedRequest<'static>| std::iter::repeat_n(*request, request.0);
+    let choices: Vec<_> = requests.iter().flat_map(weighted).collect();
     while let Some(&(_, method, host, path, body)) = fastrand::choice(&choices) {
         let path = path.replace('#', &fastrand::u16(100..1000).to_string());
         // Refusals and revocations are expected in the demo.
@@ -107,7 +107,7 @@ async fn work(agent: Arc<Agent>, habits: &[Habit<'static>], pause: u64) {
     }
 }
 
-async fn ask_for_refunds(agent: Arc<Agent>) {
+async fn ask_for_refunds(agent: Arc<DemoAgent>) {
     for order in 1042_u32.. {
         let refund = json!({
             "order": order,
@@ -116,8 +116,8 @@ async fn ask_for_refunds(agent: Arc<Agent>) {
             "reason": "The teapot arrived in pieces",
         });
         let refund = refund.to_string();
-        while let Ok((_, reply)) = agent.call("POST", HOST, "/v1/refunds", &refund).await
-            && reply.contains("approval_pending")
+        while let Ok((_, response)) = agent.call("POST", HOST, "/v1/refunds", &refund).await
+            && response.contains("approval_pending")
         {}
         sleep(Duration::from_secs(15)).await;
     }

@@ -15,7 +15,7 @@ use anstyle::{AnsiColor, Style};
 use anyhow::ensure;
 use serde_json::Value;
 
-use crate::app::{App, Listen, Options};
+use crate::app::{App, AppOptions, Listen};
 use crate::cli::output::logging;
 use crate::cli::{Outcome, runtime};
 use crate::config;
@@ -37,7 +37,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> anyhow::Result<Outcome> {
-    logging::start(logging::Level::Error);
+    logging::start(logging::LogLevel::Error);
     runtime::block_on(NonZeroUsize::MIN, demo(args))
 }
 
@@ -50,7 +50,7 @@ async fn demo(args: Args) -> anyhow::Result<Outcome> {
     tour(folder, api, &key).await?;
     let mut out = anstream::stdout();
     if args.keep {
-        fleet::keep(folder, api).await?;
+        fleet::run(folder, api).await?;
     } else {
         writeln!(
             out,
@@ -64,7 +64,7 @@ async fn demo(args: Args) -> anyhow::Result<Outcome> {
 async fn tour(folder: &Path, api: SocketAddr, key: &str) -> anyhow::Result<()> {
     let policy = format!(include_str!("policy.yaml"), host = HOST, address = api);
     let app = start(folder, "tour", &policy).await?;
-    let agent = agent::Agent::new(app.proxy_address, &folder.join("tour").join(tls::CA_FILE))?;
+    let agent = agent::DemoAgent::new(app.proxy_address, &folder.join("tour").join(tls::CA_FILE))?;
 
     let mut out = anstream::stdout();
     writeln!(
@@ -104,13 +104,13 @@ async fn tour(folder: &Path, api: SocketAddr, key: &str) -> anyhow::Result<()> {
         }
         .on_default();
         let json: Value = serde_json::from_str(&body)?;
-        let said = json
+        let message = json
             .pointer("/error/message")
             .and_then(Value::as_str)
             .unwrap_or(&body);
         writeln!(
             out,
-            "\n{BOLD}{number}. {title}{BOLD:#}\n   {method} {path}\n   {colour}{status}{colour:#}  {said}"
+            "\n{BOLD}{number}. {title}{BOLD:#}\n   {method} {path}\n   {colour}{status}{colour:#}  {message}"
         )?;
     }
     app.stop(tokio::time::sleep(Duration::from_secs(1))).await;
@@ -131,12 +131,12 @@ async fn tour(folder: &Path, api: SocketAddr, key: &str) -> anyhow::Result<()> {
 async fn start(folder: &Path, name: &str, policy: &str) -> anyhow::Result<App> {
     let file = folder.join(format!("{name}.yaml"));
     fs::write(&file, policy)?;
-    let source = config::Source {
+    let source = config::PolicySource {
         file: Some(file),
         presets: Vec::new(),
     };
     let listen = Listen::Address(([127, 0, 0, 1], 0).into());
-    App::start(Options::new(source, folder.join(name), listen)).await
+    App::start(AppOptions::new(source, folder.join(name), listen)).await
 }
 
 fn abridged(mut record: serde_json::Map<String, Value>) -> Option<Value> {

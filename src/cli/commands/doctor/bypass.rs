@@ -4,48 +4,50 @@ use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::time::Duration;
 
-use super::Check;
-use super::Verdict::{Fail, Pass, Untested};
-use super::probe::{NAME, connect, is_keystile};
+use super::CheckResult;
+use super::CheckStatus::{Fail, Pass, Untested};
+use super::probe::{PROBE_HOST, connect, is_keystile};
 
-pub fn direct(targets: &[SocketAddr], patience: Duration) -> Vec<Check> {
+pub fn direct(targets: &[SocketAddr], timeout: Duration) -> Vec<CheckResult> {
     const CHECK: &str = "direct";
     if targets.is_empty() {
-        return vec![Untested.of(CHECK, "pass --direct IP:PORT of a running server of yours")];
+        return vec![
+            Untested.for_check(CHECK, "pass --direct IP:PORT of a running server of yours"),
+        ];
     }
-    let probe = |&target| match connect(target, patience).map(|mut to| is_keystile(&mut to)) {
-        Err(error) => Pass.of(CHECK, format!("no connection to {target}: {error}")),
-        Ok(true) => Pass.of(
+    let probe = |&target| match connect(target, timeout).map(|mut to| is_keystile(&mut to)) {
+        Err(error) => Pass.for_check(CHECK, format!("no connection to {target}: {error}")),
+        Ok(true) => Pass.for_check(
             CHECK,
             format!("a connection to {target} ends at the gateway"),
         ),
-        Ok(false) => Fail.of(CHECK, format!("{target} is reachable without the gateway")),
+        Ok(false) => Fail.for_check(CHECK, format!("{target} is reachable without the gateway")),
     };
     targets.iter().map(probe).collect()
 }
 
-pub fn direct_dns(servers: &[SocketAddr], patience: Duration) -> Vec<Check> {
+pub fn direct_dns(servers: &[SocketAddr], timeout: Duration) -> Vec<CheckResult> {
     const CHECK: &str = "dns";
     if servers.is_empty() {
-        return vec![Untested.of(
+        return vec![Untested.for_check(
             CHECK,
             "pass --direct-dns IP of a running name server of yours",
         )];
     }
-    let probe = |&server| match finds_name(server, patience) {
+    let probe = |&server| match resolves_probe_host(server, timeout) {
         Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-            Pass.of(CHECK, format!("no answer from {server}"))
+            Pass.for_check(CHECK, format!("no answer from {server}"))
         }
-        Err(error) => Pass.of(CHECK, format!("no answer from {server}: {error}")),
-        Ok(false) => Fail.of(
+        Err(error) => Pass.for_check(CHECK, format!("no answer from {server}: {error}")),
+        Ok(false) => Fail.for_check(
             CHECK,
             format!("{server} answers, so queries can carry data out"),
         ),
-        Ok(true) => Untested.of(
+        Ok(true) => Untested.for_check(
             CHECK,
             format!(
                 "a query to {server} found a name that cannot exist, as it would if redirected \
-                 to --dns-listen; see whether that server got a query for {NAME}"
+                 to --dns-listen; see whether that server got a query for {PROBE_HOST}"
             ),
         ),
     };
@@ -53,11 +55,11 @@ pub fn direct_dns(servers: &[SocketAddr], patience: Duration) -> Vec<Check> {
 }
 
 /// Whether the server's response holds an answer for [`PROBE_HOST`].
-fn finds_name(server: SocketAddr, patience: Duration) -> io::Result<bool> {
+fn resolves_probe_host(server: SocketAddr, timeout: Duration) -> io::Result<bool> {
     // RFC 1035 §4.1: one question, recursion desired; type A, class IN.
     let mut query = fastrand::u16(..).to_be_bytes().to_vec();
     query.extend([1, 0, 0, 1, 0, 0, 0, 0, 0, 0]);
-    for label in NAME.split('.') {
+    for label in PROBE_HOST.split('.') {
         query.push(label.len() as u8);
         query.extend(label.bytes());
     }
@@ -67,7 +69,7 @@ fn finds_name(server: SocketAddr, patience: Duration) -> io::Result<bool> {
         SocketAddr::V4(_) => UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0)),
         SocketAddr::V6(_) => UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0)),
     }?;
-    socket.set_read_timeout(Some(patience))?;
+    socket.set_read_timeout(Some(timeout))?;
     socket.connect(server)?;
     socket.send(&query)?;
     let mut header = [0; 12];

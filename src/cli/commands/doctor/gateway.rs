@@ -10,33 +10,43 @@ use base64::engine::general_purpose::STANDARD;
 use rustls::pki_types::ServerName;
 use rustls::{ClientConnection, StreamOwned};
 
-use super::probe::{NAME, Stream, ask, connect, is_keystile};
-use super::{Check, Verdict};
+use super::probe::{BlockingStream, PROBE_HOST, connect, is_keystile, send_request};
+use super::{CheckResult, CheckStatus};
 use crate::cli::sandbox_env::ProxyUrl;
-use crate::net::tls::Trust;
+use crate::net::tls::TrustRoots;
 
-pub fn check(url: Option<&str>, patience: Duration) -> Vec<Check> {
-    let no_trust = Verdict::Untested.of("trust", "it takes a tunnel through the gateway");
+pub fn check(url: Option<&str>, timeout: Duration) -> Vec<CheckResult> {
+    let no_trust =
+        CheckStatus::Untested.for_check("trust", "it takes a tunnel through the gateway");
     let Some(url) = url else {
         let why = "HTTPS_PROXY is not set; if traffic is redirected instead, pass --proxy";
-        return vec![Verdict::Fail.of("gateway", why), no_trust];
+        return vec![CheckStatus::Fail.for_check("gateway", why), no_trust];
     };
-    let (address, tunnel) = match open_tunnel(url, patience) {
+    let (address, tunnel) = match open_tunnel(url, timeout) {
         Ok(opened) => opened,
-        Err(error) => return vec![Verdict::Fail.of("gateway", format!("{error:#}")), no_trust],
+        Err(error) => {
+            return vec![
+                CheckStatus::Fail.for_check("gateway", format!("{error:#}")),
+                no_trust,
+            ];
+        }
     };
     let trusted = "its CA is among the roots that SSL_CERT_FILE or the system gives";
-    let (gateway, trust) = match secure(tunnel, NAME) {
+    let (gateway, trust) = match tls_handshake(tunnel, PROBE_HOST) {
         Ok(mut stream) => (
             match is_keystile(&mut stream) {
-                true => Verdict::Pass.of("gateway", format!("Keystile answers at {address}")),
-                false => Verdict::Fail.of("gateway", format!("{address} is not Keystile")),
+                true => {
+                    CheckStatus::Pass.for_check("gateway", format!("Keystile answers at {address}"))
+                }
+                false => {
+                    CheckStatus::Fail.for_check("gateway", format!("{address} is not Keystile"))
+                }
             },
-            Verdict::Pass.of("trust", trusted),
+            CheckStatus::Pass.for_check("trust", trusted),
         ),
         Err(error) => (
-            Verdict::Pass.of("gateway", format!("a proxy answers at {address}")),
-            Verdict::Fail.of(
+            CheckStatus::Pass.for_check("gateway", format!("a proxy answers at {address}")),
+            CheckStatus::Fail.for_check(
                 "trust",
                 format!("{error:#}; SSL_CERT_FILE must name the gateway's ca-bundle.pem"),
             ),
@@ -46,24 +56,27 @@ pub fn check(url: Option<&str>, patience: Duration) -> Vec<Check> {
 }
 
 /// Also returns the gateway's address, without the login.
-fn open_tunnel(url: &str, patience: Duration) -> anyhow::Result<(String, Box<dyn Stream>)> {
+fn open_tunnel(url: &str, timeout: Duration) -> anyhow::Result<(String, Box<dyn BlockingStream>)> {
     let over_tls = url.strip_prefix("https://");
     let proxy: ProxyUrl = (over_tls.unwrap_or(url).parse()).context("the proxy's URL")?;
     let address = format!("{}:{}", proxy.host, proxy.port);
     let mut socket = Err(io::ErrorKind::NotFound.into());
     for candidate in (address.to_socket_addrs()).with_context(|| address.clone())? {
-        socket = socket.or_else(|_| connect(candidate, patience));
+        socket = socket.or_else(|_| connect(candidate, timeout));
     }
-    let mut stream: Box<dyn Stream> =
+    let mut stream: Box<dyn BlockingStream> =
         Box::new(socket.with_context(|| format!("cannot connect to {address}"))?);
     if over_tls.is_some() {
-        stream = secure(stream, proxy.host.trim_matches(['[', ']'])).context(address.clone())?;
+        stream =
+            tls_handshake(stream, proxy.host.trim_matches(['[', ']'])).context(address.clone())?;
     }
     let login = proxy.login().map(|login| STANDARD.encode(login.join(":")));
     let login = login.map(|login| format!("Proxy-Authorization: Basic {login}\r\n"));
     let login = login.unwrap_or_default();
-    let request = format!("CONNECT {NAME}:443 HTTP/1.1\r\nHost: {NAME}:443\r\n{login}\r\n");
-    let head = ask(&mut stream, &request).with_context(|| format!("{address} does not answer"))?;
+    let request =
+        format!("CONNECT {PROBE_HOST}:443 HTTP/1.1\r\nHost: {PROBE_HOST}:443\r\n{login}\r\n");
+    let head = send_request(&mut stream, &request)
+        .with_context(|| format!("{address} does not answer"))?;
     let status = head.split(' ').nth(1).and_then(|text| text.parse().ok());
     match status {
         Some(200_u16) => Ok((address, stream)),
@@ -72,8 +85,11 @@ fn open_tunnel(url: &str, patience: Duration) -> anyhow::Result<(String, Box<dyn
     }
 }
 
-fn secure(mut stream: Box<dyn Stream>, name: &str) -> anyhow::Result<Box<dyn Stream>> {
-    let config = Trust::system(&[]).client_config(&[])?;
+fn tls_handshake(
+    mut stream: Box<dyn BlockingStream>,
+    name: &str,
+) -> anyhow::Result<Box<dyn BlockingStream>> {
+    let config = TrustRoots::system(&[]).client_config(&[])?;
     let mut session = ClientConnection::new(config.into(), ServerName::try_from(name.to_owned())?)?;
     session.complete_io(&mut stream)?;
     Ok(Box::new(StreamOwned::new(session, stream)))

@@ -7,14 +7,14 @@ use std::path::PathBuf;
 
 use rustix::fs::{Access, access};
 
-use super::Check;
-use super::Verdict::{Fail, Pass, Untested};
+use super::CheckResult;
+use super::CheckStatus::{Fail, Pass, Untested};
 use super::secret_patterns::{in_text, in_variable};
 use crate::common::text;
 
 const MAX_FILE: u64 = 1024 * 1024;
 
-const IN_HOME: &[&str] = &[
+const HOME_FILES: &[&str] = &[
     ".aws/credentials",
     ".cache/huggingface/token",
     ".cargo/credentials.toml",
@@ -38,7 +38,7 @@ const IN_HOME: &[&str] = &[
     ".vault-token",
 ];
 
-const ELSEWHERE: &[&str] = &[
+const OTHER_FILES: &[&str] = &[
     ".env",
     ".env.local",
     ".git/config",
@@ -54,7 +54,7 @@ const SOCKETS: &[&str] = &[
     "/tmp/.X11-unix/X0",
 ];
 
-pub fn check(ignored: &[String]) -> Vec<Check> {
+pub fn check(ignored: &[String]) -> Vec<CheckResult> {
     let mut checks = environment(ignored);
     checks.extend(processes(ignored));
     checks.extend(files(ignored));
@@ -62,17 +62,17 @@ pub fn check(ignored: &[String]) -> Vec<Check> {
     checks
 }
 
-fn environment(ignored: &[String]) -> Vec<Check> {
+fn environment(ignored: &[String]) -> Vec<CheckResult> {
     let found = std::env::vars_os().filter_map(|(name, value)| {
-        suspect(&name.to_string_lossy(), &value.to_string_lossy(), ignored)
+        describe_secret(&name.to_string_lossy(), &value.to_string_lossy(), ignored)
     });
     report("environment", found, "no variable looks like a secret")
 }
 
 /// The environment of a gateway or supervisor is readable if it shares the PID namespace and user.
-fn processes(ignored: &[String]) -> Vec<Check> {
+fn processes(ignored: &[String]) -> Vec<CheckResult> {
     let Ok(entries) = fs::read_dir("/proc") else {
-        return vec![Untested.of("processes", "there is no /proc to search")];
+        return vec![Untested.for_check("processes", "there is no /proc to search")];
     };
     let pids = (entries.flatten()).filter_map(|entry| entry.file_name().to_str()?.parse().ok());
     let (mut found, mut seen) = (Vec::new(), BTreeSet::new());
@@ -80,7 +80,7 @@ fn processes(ignored: &[String]) -> Vec<Check> {
         let variables = fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
         for variable in String::from_utf8_lossy(&variables).split('\0') {
             if let Some((name, value)) = variable.split_once('=')
-                && let Some(what) = suspect(name, value, ignored)
+                && let Some(what) = describe_secret(name, value, ignored)
                 && seen.insert(name.to_owned())
             {
                 found.push(format!("in process {pid}, {what}"));
@@ -90,19 +90,19 @@ fn processes(ignored: &[String]) -> Vec<Check> {
     report("processes", found, "no other process shows a secret")
 }
 
-fn suspect(name: &str, value: &str, ignored: &[String]) -> Option<String> {
+fn describe_secret(name: &str, value: &str, ignored: &[String]) -> Option<String> {
     let kind = in_variable(name, value).filter(|_| ignored.iter().all(|other| other != name))?;
     Some(format!("{name} holds what looks like {kind}"))
 }
 
-fn files(ignored: &[String]) -> Vec<Check> {
+fn files(ignored: &[String]) -> Vec<CheckResult> {
     let home = dirs::home_dir();
-    let in_home = (home.iter()).flat_map(|home| IN_HOME.iter().map(|name| home.join(name)));
+    let in_home = (home.iter()).flat_map(|home| HOME_FILES.iter().map(|name| home.join(name)));
     // A sandbox may be given the CA's certificate, but never the key that is kept beside it.
     let bundle = std::env::var_os("SSL_CERT_FILE").map(PathBuf::from);
     let beside = |name| Some(bundle.as_ref()?.with_file_name(name));
     let mounted = fs::read_dir("/run/secrets").into_iter().flatten().flatten();
-    let paths = (in_home.chain(ELSEWHERE.iter().map(PathBuf::from)))
+    let paths = (in_home.chain(OTHER_FILES.iter().map(PathBuf::from)))
         .chain(["ca-key.pem", "admin-token"].into_iter().filter_map(beside))
         .chain(mounted.map(|entry| entry.path()));
 
@@ -114,7 +114,7 @@ fn files(ignored: &[String]) -> Vec<Check> {
             Ok(text) => found
                 .extend(in_text(&text).map(|kind| format!("{name} holds what looks like {kind}"))),
             Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => {}
-            Err(error) => checks.push(Untested.of("files", format!("{name}: {error}"))),
+            Err(error) => checks.push(Untested.for_check("files", format!("{name}: {error}"))),
         }
     }
     checks.extend(report("files", found, "no secret in the usual files"));
@@ -122,7 +122,7 @@ fn files(ignored: &[String]) -> Vec<Check> {
 }
 
 /// Checks permissions only, and connects to no socket.
-fn sockets(ignored: &[String]) -> Vec<Check> {
+fn sockets(ignored: &[String]) -> Vec<CheckResult> {
     let variable = |name| std::env::var_os(name).map(PathBuf::from);
     let runtime = variable("XDG_RUNTIME_DIR");
     let of_user = (runtime.iter())
@@ -153,10 +153,17 @@ fn not_ignored(
     paths.into_iter()
 }
 
-fn report(check: &'static str, found: impl IntoIterator<Item = String>, clean: &str) -> Vec<Check> {
-    let failures: Vec<_> = found.into_iter().map(|what| Fail.of(check, what)).collect();
+fn report(
+    check: &'static str,
+    found: impl IntoIterator<Item = String>,
+    clean: &str,
+) -> Vec<CheckResult> {
+    let failures: Vec<_> = found
+        .into_iter()
+        .map(|what| Fail.for_check(check, what))
+        .collect();
     match failures.is_empty() {
-        true => vec![Pass.of(check, clean)],
+        true => vec![Pass.for_check(check, clean)],
         false => failures,
     }
 }

@@ -14,7 +14,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use crate::cli::Outcome;
-use crate::cli::flags::{name_server, positive_duration};
+use crate::cli::flags::{parse_name_server, parse_positive_duration};
 use crate::common::text::printable;
 
 /// Test a sandbox's walls, from inside it
@@ -33,13 +33,13 @@ pub struct Args {
     #[arg(value_delimiter = ',')]
     direct: Vec<SocketAddr>,
     /// IP[:PORT] of a name server of yours that the sandbox must not reach (repeatable)
-    #[arg(long, env = "KEYSTILE_DIRECT_DNS", value_name = "ADDR", value_delimiter = ',', value_parser = name_server)]
+    #[arg(long, env = "KEYSTILE_DIRECT_DNS", value_name = "ADDR", value_delimiter = ',', value_parser = parse_name_server)]
     direct_dns: Vec<SocketAddr>,
     /// A variable or file that is known to hold no real secret (repeatable)
     #[arg(long, env = "KEYSTILE_IGNORE", value_name = "NAME")]
     ignore: Vec<String>,
     /// How long to wait for each address
-    #[arg(long, env = "KEYSTILE_PROBE_TIMEOUT", value_name = "D", default_value = "3s", value_parser = positive_duration)]
+    #[arg(long, env = "KEYSTILE_PROBE_TIMEOUT", value_name = "D", default_value = "3s", value_parser = parse_positive_duration)]
     probe_timeout: Duration,
     /// Print the report as JSON
     #[arg(long, env = "KEYSTILE_JSON", value_parser = clap::builder::BoolishValueParser::new())]
@@ -47,24 +47,24 @@ pub struct Args {
 }
 
 #[derive(Serialize)]
-struct Check {
+struct CheckResult {
     check: &'static str,
-    result: Verdict,
+    result: CheckStatus,
     /// Never holds a secret, or any part of one.
     detail: String,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
-enum Verdict {
+enum CheckStatus {
     Pass,
     Fail,
     Untested,
 }
 
-impl Verdict {
-    fn of(self, check: &'static str, detail: impl Into<String>) -> Check {
-        Check {
+impl CheckStatus {
+    fn for_check(self, check: &'static str, detail: impl Into<String>) -> CheckResult {
+        CheckResult {
             check,
             result: self,
             detail: detail.into(),
@@ -84,16 +84,17 @@ pub fn run(args: Args) -> anyhow::Result<Outcome> {
     checks.extend(leaks::check(&args.ignore));
 
     let count = |verdict| checks.iter().filter(|c| c.result == verdict).count();
-    let [passed, failed, untested] = [Verdict::Pass, Verdict::Fail, Verdict::Untested].map(count);
+    let [passed, failed, untested] =
+        [CheckStatus::Pass, CheckStatus::Fail, CheckStatus::Untested].map(count);
     let mut out = std::io::stdout().lock();
     if args.json {
         writeln!(out, "{:#}", json!({ "ok": failed == 0, "checks": checks }))?;
     } else {
         for check in &checks {
             let word = match check.result {
-                Verdict::Pass => "pass",
-                Verdict::Fail => "FAIL",
-                Verdict::Untested => "untested",
+                CheckStatus::Pass => "pass",
+                CheckStatus::Fail => "FAIL",
+                CheckStatus::Untested => "untested",
             };
             let detail = printable(&check.detail);
             writeln!(out, "{word:<8}  {:<11}  {detail}", check.check)?;

@@ -25,7 +25,7 @@ const PREFIXES: &[(&str, &str)] = &[
 ];
 
 /// Substrings of a lower-cased name that suggest a secret.
-const TELLING: &[&str] = &[
+const SECRET_NAME_PARTS: &[&str] = &[
     "token",
     "secret",
     "passw",
@@ -41,19 +41,20 @@ pub fn in_variable(name: &str, value: &str) -> Option<&'static str> {
     if name.to_ascii_lowercase().ends_with("_proxy") || name == "JAVA_TOOL_OPTIONS" {
         return None;
     }
-    in_line(value).or_else(|| (is_telling(name) && is_random(value)).then_some("a credential"))
+    in_line(value)
+        .or_else(|| (is_secret_name(name) && looks_random(value)).then_some("a credential"))
 }
 
 pub fn in_text(text: &str) -> Option<&'static str> {
     let by_name = |line: &str| {
         let words = line.split(|c: char| c.is_whitespace() || "=:\"',".contains(c));
-        let mut after_name = words.skip_while(|word| !is_telling(word) && *word != "auth");
-        (after_name.next().is_some() && after_name.any(is_random)).then_some("a credential")
+        let mut after_name = words.skip_while(|word| !is_secret_name(word) && *word != "auth");
+        (after_name.next().is_some() && after_name.any(looks_random)).then_some("a credential")
     };
     (text
         .lines()
         .find_map(|line| in_line(line).or(by_name(line))))
-    .or_else(|| is_random(text.trim()).then_some("a credential"))
+    .or_else(|| looks_random(text.trim()).then_some("a credential"))
 }
 
 fn in_line(line: &str) -> Option<&'static str> {
@@ -65,7 +66,7 @@ fn in_line(line: &str) -> Option<&'static str> {
         let (prefix, kind) = PREFIXES
             .iter()
             .find(|(prefix, _)| word.starts_with(prefix))?;
-        is_random(word.strip_prefix(prefix)?).then_some(*kind)
+        looks_random(word.strip_prefix(prefix)?).then_some(*kind)
     });
     known.or_else(|| has_login(line).then_some("a password in a URL"))
 }
@@ -79,14 +80,14 @@ fn has_login(line: &str) -> bool {
     })
 }
 
-fn is_telling(name: &str) -> bool {
+fn is_secret_name(name: &str) -> bool {
     let name = name.to_ascii_lowercase();
     // Container images put the ID of a public signing key in GPG_KEY.
-    name != "gpg_key" && TELLING.iter().any(|part| name.contains(part))
+    name != "gpg_key" && SECRET_NAME_PARTS.iter().any(|part| name.contains(part))
 }
 
 /// Whether the value is one long word of varied characters, and not a path, URL or placeholder.
-fn is_random(value: &str) -> bool {
+fn looks_random(value: &str) -> bool {
     let has = |test: fn(&u8) -> bool| value.as_bytes().iter().any(test);
     let is_mixed = has(u8::is_ascii_digit) && has(u8::is_ascii_alphabetic)
         || has(u8::is_ascii_lowercase) && has(u8::is_ascii_uppercase);

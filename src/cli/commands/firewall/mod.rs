@@ -10,7 +10,7 @@ use anyhow::{Context, ensure};
 use clap::value_parser;
 
 use crate::cli::Outcome;
-use rules::{Confine, Rules};
+use rules::{ConfinedUsers, FirewallRules};
 
 /// Print or apply the nftables rules that force traffic through the gateway
 ///
@@ -61,14 +61,14 @@ pub fn run(args: Args) -> anyhow::Result<Outcome> {
         "--transparent-port and --dns-port must differ"
     );
     let confine = if args.agent_uid.is_empty() {
-        Confine::AllBut(args.gateway_uid)
+        ConfinedUsers::AllBut(args.gateway_uid)
     } else {
-        Confine::Only {
+        ConfinedUsers::Only {
             uids: args.agent_uid,
             local_ports: args.local_port,
         }
     };
-    let rules = Rules {
+    let rules = FirewallRules {
         confine,
         transparent_port: args.transparent_port,
         dns_port: args.dns_port,

@@ -6,14 +6,14 @@ use std::num::NonZeroU16;
 /// The bit of the connection mark that identifies the gateway's own connections.
 const MARK: &str = "0x00100000";
 
-pub struct Rules {
-    pub confine: Confine,
+pub struct FirewallRules {
+    pub confine: ConfinedUsers,
     pub transparent_port: NonZeroU16,
     pub dns_port: NonZeroU16,
     pub inbound_ports: Vec<NonZeroU16>,
 }
 
-pub enum Confine {
+pub enum ConfinedUsers {
     /// Every user but this one, in the sandbox's own namespace, where local listeners are confined
     /// too.
     AllBut(u32),
@@ -24,20 +24,20 @@ pub enum Confine {
     },
 }
 
-impl Rules {
+impl FirewallRules {
     pub fn script(&self) -> String {
         let (transparent, dns) = (self.transparent_port, self.dns_port);
         let (confined, sort, local) = match &self.confine {
-            Confine::AllBut(gateway) => (
+            ConfinedUsers::AllBut(gateway) => (
                 // This also redirects packets that have no owner.
                 format!("meta skuid {gateway} return\n\t\tgoto to_gateway"),
-                sort_namespace(*gateway),
+                namespace_filter_rules(*gateway),
                 "# Docker's name server also listens on a high port, and forwards.
 		ip daddr 127.0.0.11 goto refuse
 		accept"
                     .to_owned(),
             ),
-            Confine::Only { uids, local_ports } => (
+            ConfinedUsers::Only { uids, local_ports } => (
                 format!("meta skuid {} goto to_gateway", set(uids)),
                 format!("meta skuid {} goto confined", set(uids)),
                 format!(
@@ -107,7 +107,7 @@ table inet keystile {{
 
 /// No rule accepts a packet merely for being on an established connection: the sandbox could bind
 /// the port of a DNS query that the gateway has just finished, and continue that flow.
-fn sort_namespace(gateway: u32) -> String {
+fn namespace_filter_rules(gateway: u32) -> String {
     format!(
         "meta skuid {gateway} ct mark set ct mark | {MARK} accept
 		meta skuid != {gateway} goto confined

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
-use crate::config::{Agent, PRESETS, Preset, preset};
+use crate::config::{AgentPreset, PRESETS, Preset, preset};
 
 const HEADER: &str = "\
 # What sandboxes may reach through Keystile. Whatever this file does not allow is refused.
@@ -61,7 +61,7 @@ const AWS: [(&str, &str, &str); 2] = [
 ];
 
 #[derive(Default)]
-pub struct Draft {
+pub struct StarterPolicy {
     /// Maps each secret's name to its variable.
     secrets: BTreeMap<&'static str, String>,
     services: Vec<String>,
@@ -74,7 +74,7 @@ pub struct Draft {
     pub programs: Vec<String>,
 }
 
-impl Draft {
+impl StarterPolicy {
     /// `find_hosts` is called for each preset that lists no hosts.
     pub fn new(names: &[String], find_hosts: impl Fn(&str) -> Vec<String>) -> anyhow::Result<Self> {
         let mut draft = Self::default();
@@ -82,7 +82,7 @@ impl Draft {
             draft.add_example();
         }
         let mut names = names.to_vec();
-        for agent in Agent::all() {
+        for agent in AgentPreset::all() {
             if names.iter().any(|name| name == agent.preset) {
                 draft.add_agent(&agent)?;
                 if !agent.vendors.iter().any(|vendor| names.contains(vendor)) {
@@ -92,8 +92,8 @@ impl Draft {
         }
         for preset in (PRESETS.iter()).filter(|preset| names.iter().any(|n| n == preset.name)) {
             let block = preset.block()?;
-            match first(&block, "/hosts") {
-                Some(host) => draft.add_api(preset, host, first(&block, "/placeholder/env")),
+            match first_string(&block, "/hosts") {
+                Some(host) => draft.add_api(preset, host, first_string(&block, "/placeholder/env")),
                 None if AWS.iter().any(|row| row.0 == preset.name) => draft.add_aws(preset),
                 None => draft.add_registry(preset, &find_hosts(preset.name)),
             }
@@ -134,8 +134,8 @@ impl Draft {
         (self.notes).push("example: put your API's host and paths in its place.".into());
     }
 
-    fn add_agent(&mut self, agent: &Agent) -> anyhow::Result<()> {
-        let mut service = opening(preset(agent.preset)?, "");
+    fn add_agent(&mut self, agent: &AgentPreset) -> anyhow::Result<()> {
+        let mut service = service_header(preset(agent.preset)?, "");
         if let Some(variable) = &agent.variable {
             let name = agent.api.unwrap_or(agent.preset);
             self.secrets.insert(name, variable.clone());
@@ -143,7 +143,7 @@ impl Draft {
         }
         self.services.push(service);
         if let Some(api) = agent.api.map(preset).transpose()?
-            && let Some(host) = first(&api.block()?, "/hosts")
+            && let Some(host) = first_string(&api.block()?, "/hosts")
         {
             self.add_samples(api, host);
         }
@@ -152,7 +152,7 @@ impl Draft {
     }
 
     /// The agent's vendors whose key variable is set, or all of them if none is.
-    fn choose_vendors(&mut self, agent: &Agent) -> anyhow::Result<Vec<String>> {
+    fn choose_vendors(&mut self, agent: &AgentPreset) -> anyhow::Result<Vec<String>> {
         let mut found = Vec::new();
         for name in &agent.vendors {
             let vendor = preset(name)?;
@@ -172,7 +172,7 @@ impl Draft {
     }
 
     fn add_api(&mut self, preset: &Preset, host: &str, variable: Option<&str>) {
-        let mut service = opening(preset, "");
+        let mut service = service_header(preset, "");
         if let Some(variable) = variable {
             // One vendor's presets share a secret.
             let vendor = preset.name.split('-').next().unwrap_or(preset.name);
@@ -185,7 +185,7 @@ impl Draft {
 
     fn add_aws(&mut self, preset: &Preset) {
         for (name, host, service) in AWS.iter().filter(|row| row.0 == preset.name) {
-            let mut text = opening(preset, "# ");
+            let mut text = service_header(preset, "# ");
             text += &format!("  #   hosts: [{host}]\n");
             text +=
                 "  #   secret: aws # { aws: { access_key_id: NAME, secret_access_key: NAME } }\n";
@@ -203,13 +203,13 @@ impl Draft {
         let name = preset.name;
         let Some(host) = hosts.first() else {
             let hosts = format!("  #   hosts: [{name}.corp.example] # index and download hosts\n");
-            self.unfinished.push(opening(preset, "# ") + &hosts);
+            self.unfinished.push(service_header(preset, "# ") + &hosts);
             return self.notes.push(format!(
                 "{name}: found no registry in this machine's settings. \
                  Uncomment the service and fill in `hosts`."
             ));
         };
-        let mut service = opening(preset, "");
+        let mut service = service_header(preset, "");
         service += &format!("    hosts: {} # from your toolchain\n", Value::from(hosts));
         service += "    # A mirror on a private network also needs its range:\n";
         service += "    # upstream: { networks: [10.0.0.0/8] }\n";
@@ -239,13 +239,13 @@ pub fn summary(preset: &Preset) -> &'static str {
     line.trim_start_matches(['#', ' '])
 }
 
-fn opening(preset: &Preset, comment: &str) -> String {
+fn service_header(preset: &Preset, comment: &str) -> String {
     let (name, summary) = (preset.name, summary(preset));
     format!("  # {summary}\n  {comment}{name}:\n  {comment}  preset: {name}\n")
 }
 
 /// The string at `pointer`, or the first item if the value is a list.
-fn first<'a>(block: &'a Value, pointer: &str) -> Option<&'a str> {
+fn first_string<'a>(block: &'a Value, pointer: &str) -> Option<&'a str> {
     let value = block.pointer(pointer)?;
     value.get(0).unwrap_or(value).as_str()
 }

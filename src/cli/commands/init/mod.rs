@@ -17,7 +17,7 @@ use crate::cli::output::{announce, shell_quote};
 use crate::cli::{Outcome, acceptance};
 use crate::common::text::printable;
 use crate::config::all_presets;
-use draft::Draft;
+use draft::StarterPolicy;
 
 /// Write a commented policy to start from
 ///
@@ -46,7 +46,7 @@ fn preset_names() -> PossibleValuesParser {
 }
 
 pub fn run(args: Args) -> anyhow::Result<Outcome> {
-    let draft = Draft::new(&args.preset, registries::hosts)?;
+    let draft = StarterPolicy::new(&args.preset, registries::hosts)?;
     save(&args.policy, &draft.text(), args.force)?;
     let accept = |dir: PathBuf| acceptance::accept(&load_policy(&args.policy)?, &dir);
     if let Err(error) = args.state.dir().and_then(accept) {
@@ -73,7 +73,7 @@ fn save(path: &Path, text: &str, force: bool) -> anyhow::Result<()> {
     }
 }
 
-fn next_steps(out: &mut impl Write, path: &Path, draft: &Draft) -> io::Result<()> {
+fn next_steps(out: &mut impl Write, path: &Path, draft: &StarterPolicy) -> io::Result<()> {
     let shown = printable(&path.to_string_lossy());
     let flag = match shown.as_str() {
         DEFAULT_POLICY_FILE => String::new(),

@@ -27,7 +27,7 @@ fn python() -> Vec<String> {
             && (name.ends_with("_INDEX_URL") || name.ends_with("_INDEX"))
     });
     let is_index = |key: &str| key == "url" || key.ends_with("index-url");
-    let pip = ask("python3", &["-I", "-m", "pip", "config", "list"]);
+    let pip = tool_output("python3", &["-I", "-m", "pip", "config", "list"]);
     found.extend(settings(&pip, is_index));
     let user = dirs::home_dir().map(|home| home.join(".config"));
     let user = env::var_os("XDG_CONFIG_HOME").map(PathBuf::from).or(user);
@@ -42,13 +42,13 @@ fn python() -> Vec<String> {
         // pip lists only what was set. Its default index serves files from a second host.
         let script = "from pip._internal.models.index import PyPI as p; \
                       print(p.simple_url, 'https://' + p.file_storage_domain)";
-        found.push(ask("python3", &["-I", "-c", script]));
+        found.push(tool_output("python3", &["-I", "-c", script]));
     }
     found
 }
 
 fn npm() -> Vec<String> {
-    let listed = ask("npm", &["config", "list", "--json", "--no-update-notifier"]);
+    let listed = tool_output("npm", &["config", "list", "--json", "--no-update-notifier"]);
     let all: serde_json::Map<_, _> = serde_json::from_str(&listed).unwrap_or_default();
     (all.iter())
         .filter(|(key, _)| *key == "registry" || key.ends_with(":registry"))
@@ -94,9 +94,9 @@ fn cargo() -> Vec<String> {
 
 fn go() -> Vec<String> {
     let mut found = variables(|name| name == "GOPROXY");
-    found.push(ask("go", &["env", "GOPROXY"]));
+    found.push(tool_output("go", &["env", "GOPROXY"]));
     // NAME, NAME+KEY or NAME+KEY URL.
-    let checksums = ask("go", &["env", "GOSUMDB"]);
+    let checksums = tool_output("go", &["env", "GOSUMDB"]);
     match checksums.trim().split('+').next() {
         Some(name) if name.contains('.') && !checksums.contains("://") => {
             found.push(format!("https://{name}"));
@@ -113,11 +113,11 @@ fn apt() -> Vec<String> {
         "--format",
         "$(REPO_URI)",
     ];
-    vec![ask("apt-get", &args)]
+    vec![tool_output("apt-get", &args)]
 }
 
 /// A tool's standard output; empty if the tool is missing or fails.
-fn ask(tool: &str, args: &[&str]) -> String {
+fn tool_output(tool: &str, args: &[&str]) -> String {
     let mut command = Command::new(tool);
     // Otherwise go would first download the toolchain that a go.mod here names.
     command.args(args).env("GOTOOLCHAIN", "local");

@@ -4,16 +4,16 @@ use clap::Parser;
 
 use super::*;
 use crate::cli::commands::check;
-use crate::config::{Agent, PRESETS};
+use crate::config::{AgentPreset, PRESETS};
 
 fn passes_check(path: &Path) -> bool {
     #[derive(Parser)]
-    struct Check {
+    struct CheckCli {
         #[command(flatten)]
         args: check::Args,
     }
     let line = ["check", "--policy", path.to_str().unwrap()];
-    let outcome = check::run(Check::parse_from(line).args);
+    let outcome = check::run(CheckCli::parse_from(line).args);
     matches!(outcome.unwrap(), Outcome::Yes)
 }
 
@@ -35,23 +35,25 @@ fn all_presets() -> Vec<String> {
 fn every_draft_passes_check() {
     let all = all_presets();
     for names in all.chunks(1).chain([&all[..], &[]]) {
-        let found = Draft::new(names, mirrors).unwrap().text();
+        let found = StarterPolicy::new(names, mirrors).unwrap().text();
         assert!(text_passes_check(&found), "{found}");
         // These services need a region, so they are written as comments.
         let unfinished = found.matches("#   inject: { sigv4").count();
         let services = names.len().max(1) - unfinished;
         assert_eq!(found.matches("expect: allow").count(), services);
-        let none = Draft::new(names, |_| Vec::new()).unwrap().text();
+        let none = StarterPolicy::new(names, |_| Vec::new()).unwrap().text();
         assert!(text_passes_check(&none), "{none}");
     }
 }
 
 #[test]
 fn every_agents_draft_passes_check() {
-    let all: Vec<_> = Agent::all().map(|agent| agent.preset.to_owned()).collect();
+    let all: Vec<_> = AgentPreset::all()
+        .map(|agent| agent.preset.to_owned())
+        .collect();
     let with_services = [all.clone(), all_presets()].concat();
     for names in all.chunks(1).chain([&all[..], &with_services]) {
-        let text = Draft::new(names, mirrors).unwrap().text();
+        let text = StarterPolicy::new(names, mirrors).unwrap().text();
         assert!(text.contains(&format!("preset: {}\n", names[0])), "{text}");
         assert!(text_passes_check(&text), "{text}");
     }
@@ -80,7 +82,7 @@ fn the_example_policies_pass_check() {
     }
 }
 
-const HONEST: &str = "
+const ORDINARY_REQUESTS: &str = "
 POST https://api.anthropic.com/v1/messages?beta=true
 POST https://api.openai.com/v1/chat/completions
 GET https://api.openai.com/v1/models
@@ -137,11 +139,11 @@ POST https://api.anthropic.com/v1/messages/batches";
 #[test]
 fn presets_allow_reads_and_keep_credentials_out() {
     for (requests, expect, extra) in [
-        (HONEST, "allow", ""),
+        (ORDINARY_REQUESTS, "allow", ""),
         (WRITES, "deny", ""),
         (CREDENTIALS, "deny", "    also_allow: ANY /**\n"),
     ] {
-        let draft = Draft::new(&all_presets(), mirrors).unwrap().text();
+        let draft = StarterPolicy::new(&all_presets(), mirrors).unwrap().text();
         let (policy, _) = draft.split_once("\ntests:\n").unwrap();
         let mut text = policy.replace("    preset:", &format!("{extra}    preset:")) + "tests:\n";
         for request in requests.trim().lines() {

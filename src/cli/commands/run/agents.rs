@@ -4,15 +4,15 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use super::Plan;
+use super::RunPlan;
 use crate::cli::output::announce;
-use crate::config::{Agent, AgentInUse};
+use crate::config::{AgentPreset, ConfiguredAgent};
 use crate::policy::Service;
 use crate::sandbox::{Additions, GeneratedFile, Placement};
-use crate::secrets::Source;
+use crate::secrets::SourceSpec;
 
 /// Suggests a preset if the command is a known agent whose preset is not in use.
-pub fn advise(plan: &Plan) {
+pub fn suggest_preset(plan: &RunPlan) {
     if presets_of_command(plan).next().is_some() {
         return;
     }
@@ -34,7 +34,7 @@ pub fn advise(plan: &Plan) {
 }
 
 /// Without isolation, only the variables are used.
-pub fn additions(plan: &Plan) -> Additions {
+pub fn additions(plan: &RunPlan) -> Additions {
     let mut agents: Vec<_> = plan.agents().collect();
     // Where two presets set the same thing, the command's own wins, and then the first.
     agents.sort_by_key(|in_use| !is_command(&in_use.agent, plan));
@@ -62,10 +62,10 @@ pub fn additions(plan: &Plan) -> Additions {
 
 /// The placeholder variables of vendors that have no key. A multi-vendor agent would mistake such a
 /// placeholder for a key, and might pick that vendor.
-fn unused_placeholders(plan: &Plan) -> impl Iterator<Item = &String> {
+fn unused_placeholders(plan: &RunPlan) -> impl Iterator<Item = &String> {
     let is_vendor = |name| {
         plan.agents()
-            .any(|a| !a.agent.vendors.is_empty() && a.keyed.contains(name))
+            .any(|a| !a.agent.vendors.is_empty() && a.keyed_services.contains(name))
     };
     let services = plan.services().iter();
     let unused =
@@ -75,34 +75,34 @@ fn unused_placeholders(plan: &Plan) -> impl Iterator<Item = &String> {
         .flat_map(|placeholder| &placeholder.env)
 }
 
-fn lacks_key(plan: &Plan, service: &Service) -> bool {
+fn lacks_key(plan: &RunPlan, service: &Service) -> bool {
     let secrets = &plan.config.secrets.secrets;
     let spec = (service.credential.as_ref()).and_then(|credential| secrets.get(&credential.secret));
     let is_key = |value: &str| {
         !value.trim().is_empty() && service.placeholders.iter().all(|p| p.value != value)
     };
     match spec.map(|spec| &spec.source) {
-        Some(Source::Env(name)) => !std::env::var(name).is_ok_and(|value| is_key(&value)),
-        Some(Source::File(path)) => !path.metadata().is_ok_and(|file| file.len() > 0),
+        Some(SourceSpec::Env(name)) => !std::env::var(name).is_ok_and(|value| is_key(&value)),
+        Some(SourceSpec::File(path)) => !path.metadata().is_ok_and(|file| file.len() > 0),
         _ => false,
     }
 }
 
 /// The built-in presets for the command, in use or not. The first is the usual one.
-pub(super) fn known_presets(plan: &Plan) -> impl Iterator<Item = Agent> {
-    Agent::all().filter(|agent| is_command(agent, plan))
+pub(super) fn known_presets(plan: &RunPlan) -> impl Iterator<Item = AgentPreset> {
+    AgentPreset::all().filter(|agent| is_command(agent, plan))
 }
 
-pub(super) fn presets_of_command(plan: &Plan) -> impl Iterator<Item = &AgentInUse> {
+pub(super) fn presets_of_command(plan: &RunPlan) -> impl Iterator<Item = &ConfiguredAgent> {
     plan.agents()
         .filter(|in_use| is_command(&in_use.agent, plan))
 }
 
-fn is_command(agent: &Agent, plan: &Plan) -> bool {
+fn is_command(agent: &AgentPreset, plan: &RunPlan) -> bool {
     agent.programs.iter().any(|name| name == command(plan))
 }
 
-fn command(plan: &Plan) -> &str {
+fn command(plan: &RunPlan) -> &str {
     let name = Path::new(&plan.program).file_name();
     name.and_then(|name| name.to_str()).unwrap_or_default()
 }

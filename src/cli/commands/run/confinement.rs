@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use anyhow::ensure;
 
-use super::Plan;
-use crate::cli::flags::positive_duration;
+use super::RunPlan;
+use crate::cli::flags::parse_positive_duration;
 use crate::cli::output::announce;
 use crate::common::limit::Measure;
 use crate::config::Config;
@@ -15,10 +15,10 @@ use crate::sandbox::process::{Cgroup, Confinement};
 #[derive(clap::Args)]
 pub struct ConfinementFlags {
     /// End the command and all that it started after this long, with status 124
-    #[arg(long, env = "KEYSTILE_TIMEOUT", value_name = "D", value_parser = positive_duration)]
+    #[arg(long, env = "KEYSTILE_TIMEOUT", value_name = "D", value_parser = parse_positive_duration)]
     timeout: Option<Duration>,
     /// Most CPU time for each process
-    #[arg(long, env = "KEYSTILE_CPU_TIME", value_name = "D", value_parser = positive_duration)]
+    #[arg(long, env = "KEYSTILE_CPU_TIME", value_name = "D", value_parser = parse_positive_duration)]
     cpu_time: Option<Duration>,
     /// Most memory, such as 2GiB: for all processes together where you have a cgroup, else for each
     #[arg(long, env = "KEYSTILE_MEMORY", value_name = "SIZE", value_parser = memory)]
@@ -33,7 +33,7 @@ impl ConfinementFlags {
         self.nested || config.run.nested
     }
 
-    pub fn settle(&self, plan: &Plan) -> anyhow::Result<Confinement> {
+    pub fn resolve(&self, plan: &RunPlan) -> anyhow::Result<Confinement> {
         ensure!(
             plan.isolated || (self.cpu_time.is_none() && self.memory.is_none()),
             "--no-isolation cannot enforce --cpu-time or --memory"

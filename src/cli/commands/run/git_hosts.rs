@@ -1,8 +1,8 @@
 //! The hosts at which git in the sandbox can use HTTPS in place of SSH.
 
-use super::Plan;
+use super::RunPlan;
 use crate::common::target::{Host, Scheme};
-use crate::policy::{HostMap, Names};
+use crate::policy::{HostMap, NamePattern};
 use crate::sandbox::files::GitHosts;
 
 #[derive(Default)]
@@ -12,7 +12,7 @@ pub struct HttpsHosts {
 }
 
 impl HttpsHosts {
-    pub fn of(plan: &Plan) -> Self {
+    pub fn of(plan: &RunPlan) -> Self {
         let services = plan.services().iter();
         let patterns = services
             .filter(|service| !service.tunnel)
@@ -20,7 +20,7 @@ impl HttpsHosts {
         let mut hosts = Self::default();
         for pattern in patterns.filter(|pattern| pattern.scheme == Scheme::Https) {
             hosts.ports.insert(&pattern.names, pattern.port);
-            if let Names::Exact(host) = &pattern.names {
+            if let NamePattern::Exact(host) = &pattern.names {
                 hosts.exact.push(host.as_str().into());
             }
         }

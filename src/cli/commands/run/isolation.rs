@@ -9,8 +9,8 @@ use anyhow::{Context, bail, ensure};
 use tokio::sync::mpsc;
 
 use super::git_hosts::HttpsHosts;
-use super::{Plan, program_log, protected_files};
-use crate::app::{App, Listen, Options};
+use super::{RunPlan, program_log, protected_files};
+use crate::app::{App, AppOptions, Listen};
 use crate::cli::acceptance::Acceptance;
 use crate::cli::flags::GatewayFlags;
 use crate::cli::output::announce;
@@ -19,9 +19,9 @@ use crate::config::{PROJECT_HOME, check_home_name};
 use crate::policy::Placeholder;
 use crate::sandbox::GeneratedFile;
 use crate::sandbox::files::{
-    Grants, Inputs, Protection, Redactor, View, private_folder, project_name,
+    Grants, MountPlan, Protection, ProtectionInputs, Redactor, private_folder, project_name,
 };
-use crate::sandbox::process::{Confinement, Ending, Jail, Job};
+use crate::sandbox::process::{Confinement, ExitReason, SandboxJob, SandboxProcess};
 
 #[derive(clap::Args)]
 pub struct FileFlags {
@@ -42,15 +42,15 @@ pub struct FileFlags {
 /// A started sandbox, before and while it runs its command.
 pub struct Isolation {
     /// Taken when the command starts.
-    jail: Option<Jail>,
-    pub view: Arc<View>,
+    process: Option<SandboxProcess>,
+    pub view: Arc<MountPlan>,
     protection: Protection,
     /// Receives the reason when a reloaded policy cannot be enforced in this sandbox.
-    outgrown: mpsc::Receiver<String>,
+    reload_breach: mpsc::Receiver<String>,
 }
 
 impl FileFlags {
-    pub fn refuse_without_isolation(&self) -> anyhow::Result<()> {
+    pub fn ensure_unused(&self) -> anyhow::Result<()> {
         ensure!(
             self.read.is_empty()
                 && self.write.is_empty()
@@ -61,7 +61,7 @@ impl FileFlags {
         Ok(())
     }
 
-    fn kept_home(&self, plan: &Plan, view: &View) -> anyhow::Result<Option<String>> {
+    fn kept_home(&self, plan: &RunPlan, view: &MountPlan) -> anyhow::Result<Option<String>> {
         ensure!(
             self.keep_home.is_none() || view.can_keep_home(),
             "--keep-home replaces home, so home cannot also be given with --read or --write"
@@ -79,14 +79,14 @@ impl FileFlags {
 impl Isolation {
     /// Builds the sandbox, and has the gateway listen inside it.
     pub fn start(
-        plan: &Plan,
+        plan: &RunPlan,
         flags: &FileFlags,
         gateway: &GatewayFlags,
         confinement: &Confinement,
         acceptance: Acceptance,
-        options: &mut Options,
+        options: &mut AppOptions,
     ) -> anyhow::Result<Self> {
-        Jail::check_system()?;
+        SandboxProcess::check_system()?;
         // A mount can cover only a path that exists.
         private_folder(&plan.state_dir)
             .with_context(|| format!("cannot make the folder {}", plan.state_dir.display()))?;
@@ -104,8 +104,8 @@ impl Isolation {
             write: [&run.write[..], &flags.write].concat(),
             devices: flags.device.clone(),
         };
-        let guarded = protected_files::guarded(&plan.config, options, gateway, &plan.log)?;
-        let mut view = View::new(&grants, &guarded)?;
+        let guarded = protected_files::gateway_files(&plan.config, options, gateway, &plan.log)?;
+        let mut view = MountPlan::new(&grants, &guarded)?;
         protected_files::check_commands(&plan.config, &view)?;
         if let Some(secret) = view.secret_in_writable_folder().filter(|_| plan.nested) {
             bail!(
@@ -116,32 +116,33 @@ impl Isolation {
         view.warnings.iter().for_each(|warning| announce(warning));
         let home = flags.kept_home(plan, &view)?;
         let protection = Protection::prepare(&mut view, &plan.state_dir, home.as_deref())?;
-        let (jail, listener) = match Jail::start(&view, confinement) {
+        let (process, listener) = match SandboxProcess::start(&view, confinement) {
             Ok(started) => started,
             Err(error) => {
                 protection.finish();
                 return Err(error);
             }
         };
-        let (view, (breach, outgrown)) = (Arc::new(view), mpsc::channel(1));
+        let (view, (breach, reload_breach)) = (Arc::new(view), mpsc::channel(1));
         options.listen = Listen::Socket(listener);
-        options.vet = protected_files::vet(acceptance, view.clone(), plan.nested, breach);
+        options.validate_policy =
+            protected_files::reload_validator(acceptance, view.clone(), plan.nested, breach);
         Ok(Self {
-            jail: Some(jail),
+            process: Some(process),
             view,
             protection,
-            outgrown,
+            reload_breach,
         })
     }
 
-    pub fn jail(&self) -> anyhow::Result<&Jail> {
-        self.jail.as_ref().context("the sandbox has ended")
+    pub fn process(&self) -> anyhow::Result<&SandboxProcess> {
+        self.process.as_ref().context("the sandbox has ended")
     }
 
     /// Mounts the generated files and the covers, and returns the redactor for `run`.
     pub fn mount(
         &mut self,
-        plan: &Plan,
+        plan: &RunPlan,
         app: &App,
         files: Vec<GeneratedFile>,
     ) -> anyhow::Result<Redactor> {
@@ -150,40 +151,46 @@ impl Isolation {
             placeholders.extend(env.into_iter().map(|name| (name, value.clone())));
         }
         let all_read = app.unread_secrets().is_empty();
-        let redactor = Redactor::new(app.secrets(), all_read, placeholders.into_iter().collect())?;
-        let inputs = Inputs {
+        let redactor = Redactor::new(
+            app.secret_masker(),
+            all_read,
+            placeholders.into_iter().collect(),
+        )?;
+        let inputs = ProtectionInputs {
             files,
             redactor: &redactor,
             git_hosts: &HttpsHosts::of(plan),
             nested: plan.nested,
         };
-        let jail = self.jail.as_ref().context("the sandbox has ended")?;
-        let warnings = self.protection.mount(&self.view, jail.procfs(), inputs)?;
+        let process = self.process.as_ref().context("the sandbox has ended")?;
+        let warnings = self
+            .protection
+            .mount(&self.view, process.procfs(), inputs)?;
         warnings.iter().for_each(|warning| announce(warning));
         Ok(redactor)
     }
 
     pub async fn run(
         &mut self,
-        job: Job,
-        plan: &Plan,
+        job: SandboxJob,
+        plan: &RunPlan,
         app: &App,
         redactor: &Redactor,
-    ) -> anyhow::Result<Ending> {
-        let jail = self.jail.take().context("the sandbox has ended")?;
+    ) -> anyhow::Result<ExitReason> {
+        let process = self.process.take().context("the sandbox has ended")?;
         let breach = async {
             tokio::select! {
-                why = self.protection.keep_up(redactor) => why,
-                Some(why) = self.outgrown.recv() => why,
+                why = self.protection.monitor(redactor) => why,
+                Some(why) = self.reload_breach.recv() => why,
             }
         };
         let recorder = program_log::recorder(plan, app);
-        jail.run(job, &plan.state_dir, recorder, breach).await
+        process.run(job, &plan.state_dir, recorder, breach).await
     }
 
     /// Returns warnings about the files that the command left behind.
     pub fn finish(self) -> Vec<String> {
-        drop(self.jail);
+        drop(self.process);
         self.protection.finish()
     }
 }

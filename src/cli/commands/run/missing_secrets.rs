@@ -5,36 +5,42 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::bail;
 
-use super::{Plan, agents};
+use super::{RunPlan, agents};
 use crate::app::App;
 use crate::cli::output::announce;
 use crate::common::text::printable;
-use crate::config::{Agent, AgentInUse};
+use crate::config::{AgentPreset, ConfiguredAgent};
 use crate::policy::Service;
-use crate::secrets::{Missing, MissingSecrets, Name, Source};
+use crate::secrets::{MissingSecret, MissingSecrets, SecretName, SourceSpec};
 
 /// Alternative secrets: any one of them is enough.
-type Keys<'a> = BTreeSet<&'a Name>;
+type KeyAlternatives<'a> = BTreeSet<&'a SecretName>;
 
-pub async fn check(plan: &Plan, app: &App) -> anyhow::Result<()> {
+pub async fn check(plan: &RunPlan, app: &App) -> anyhow::Result<()> {
     let missing = app.give_up_on_missing_secrets().await;
     if missing.is_empty() {
         return Ok(());
     }
-    let lacks = |keys: &Keys| !keys.is_empty() && keys.iter().all(|key| missing.contains_key(*key));
-    let (own, all) = (own_keys(plan), keys(plan, |_| true));
-    if !own.is_empty() && own.iter().all(lacks) {
-        bail!(stop(plan, &own.into_iter().flatten().collect(), &missing));
+    let all_missing = |keys: &KeyAlternatives| {
+        !keys.is_empty() && keys.iter().all(|key| missing.contains_key(*key))
+    };
+    let (own, all) = (command_keys(plan), keys(plan, |_| true));
+    if !own.is_empty() && own.iter().all(all_missing) {
+        bail!(fatal_message(
+            plan,
+            &own.into_iter().flatten().collect(),
+            &missing
+        ));
     }
-    if all.len() == 1 && lacks(&all) {
-        bail!(stop(plan, &all, &missing));
+    if all.len() == 1 && all_missing(&all) {
+        bail!(fatal_message(plan, &all, &missing));
     }
-    let choosers = plan.agents().filter(|a| !a.agent.vendors.is_empty());
-    let spare: Keys = (choosers.map(|agent| keys_of(plan, agent)))
-        .filter(|keys| !lacks(keys))
+    let multi_vendor_agents = plan.agents().filter(|a| !a.agent.vendors.is_empty());
+    let optional: KeyAlternatives = (multi_vendor_agents.map(|agent| keys_of(plan, agent)))
+        .filter(|keys| !all_missing(keys))
         .flatten()
         .collect();
-    let named = missing.iter().filter(|(name, _)| !spare.contains(name));
+    let named = missing.iter().filter(|(name, _)| !optional.contains(name));
     let named: BTreeMap<_, _> = named.map(|(_, root)| (&root.name, root)).collect();
     for (name, root) in named {
         let cause = cause(plan, root);
@@ -46,13 +52,13 @@ pub async fn check(plan: &Plan, app: &App) -> anyhow::Result<()> {
 }
 
 /// The alternative secrets for each agent preset that the command may use to reach its model.
-fn own_keys(plan: &Plan) -> Vec<Keys<'_>> {
+fn command_keys(plan: &RunPlan) -> Vec<KeyAlternatives<'_>> {
     let of = |agent| keys_of(plan, agent);
     let own: Vec<_> = agents::presets_of_command(plan).map(of).collect();
     match agents::known_presets(plan).next() {
         _ if !own.is_empty() => own,
         // A known agent without its preset: its key is the secret behind its usual variable.
-        Some(Agent { variable, .. }) => vec![keys(plan, |service| {
+        Some(AgentPreset { variable, .. }) => vec![keys(plan, |service| {
             let mut names = service.placeholders.iter().flat_map(|p| &p.env);
             names.any(|name| Some(name) == variable.as_ref())
         })],
@@ -61,23 +67,23 @@ fn own_keys(plan: &Plan) -> Vec<Keys<'_>> {
     }
 }
 
-fn keys_of<'a>(plan: &'a Plan, agent: &AgentInUse) -> Keys<'a> {
-    keys(plan, |service| agent.keyed.contains(&service.name))
+fn keys_of<'a>(plan: &'a RunPlan, agent: &ConfiguredAgent) -> KeyAlternatives<'a> {
+    keys(plan, |service| agent.keyed_services.contains(&service.name))
 }
 
 /// The secrets that the sandbox's `wanted` services send.
-fn keys(plan: &Plan, wanted: impl Fn(&Service) -> bool) -> Keys<'_> {
+fn keys(plan: &RunPlan, wanted: impl Fn(&Service) -> bool) -> KeyAlternatives<'_> {
     let services = plan.services().iter();
     let credentials = services.filter(|s| wanted(s)).flat_map(|s| &s.credential);
     credentials.map(|credential| &credential.secret).collect()
 }
 
-fn stop(plan: &Plan, keys: &Keys, missing: &MissingSecrets) -> String {
+fn fatal_message(plan: &RunPlan, keys: &KeyAlternatives, missing: &MissingSecrets) -> String {
     let roots = || keys.iter().filter_map(|key| missing.get(*key));
     let causes: Vec<_> = roots().map(|root| cause(plan, root)).collect();
-    let fix = |root: &Missing| match source(plan, root)? {
-        Source::Env(name) => Some(format!("`export {name}=...`")),
-        Source::File(path) => Some(format!("put the key in {}", path.display())),
+    let fix = |root: &MissingSecret| match source(plan, root)? {
+        SourceSpec::Env(name) => Some(format!("`export {name}=...`")),
+        SourceSpec::File(path) => Some(format!("put the key in {}", path.display())),
         _ => None,
     };
     let mut fixes: Vec<_> = roots().filter_map(fix).collect();
@@ -91,10 +97,10 @@ fn stop(plan: &Plan, keys: &Keys, missing: &MissingSecrets) -> String {
 }
 
 /// Why a secret is missing, starting with its variable or file.
-fn cause(plan: &Plan, root: &Missing) -> String {
+fn cause(plan: &RunPlan, root: &MissingSecret) -> String {
     let place = match source(plan, root) {
-        Some(Source::Env(name)) => format!("${name}"),
-        Some(Source::File(path)) => path.display().to_string(),
+        Some(SourceSpec::Env(name)) => format!("${name}"),
+        Some(SourceSpec::File(path)) => path.display().to_string(),
         _ => String::new(),
     };
     match root.cause.starts_with(&place) {
@@ -103,6 +109,6 @@ fn cause(plan: &Plan, root: &Missing) -> String {
     }
 }
 
-fn source<'a>(plan: &'a Plan, root: &Missing) -> Option<&'a Source> {
+fn source<'a>(plan: &'a RunPlan, root: &MissingSecret) -> Option<&'a SourceSpec> {
     Some(&plan.config.secrets.secrets.get(&root.name)?.source)
 }

@@ -24,25 +24,25 @@ use crate::app::{App, Listen};
 use crate::cli::acceptance::Acceptance;
 use crate::cli::flags::GatewayFlags;
 use crate::cli::output::announce;
-use crate::cli::output::logging::{self, Level};
+use crate::cli::output::logging::{self, LogLevel};
 use crate::cli::sandbox_env::{ProxyUrl, variables};
 use crate::cli::{Outcome, runtime};
 use crate::common::sandbox::{ANONYMOUS, Params, Sandbox};
 use crate::common::text::printable;
-use crate::config::{AgentInUse, Config};
+use crate::config::{Config, ConfiguredAgent};
 use crate::net::tls;
 use crate::policy::{Policy, Service};
 use crate::sandbox::files::{Protection, private_folder};
-use crate::sandbox::process::{Confinement, Ending, Job, run_unconfined};
-use crate::sandbox::{self, Environment, Stage};
-use crate::telemetry::audit::Destination;
+use crate::sandbox::process::{Confinement, ExitReason, SandboxJob, run_unconfined};
+use crate::sandbox::{self, Environment, InternalStage};
+use crate::telemetry::audit::LogDestination;
 use confinement::ConfinementFlags;
 use isolation::{FileFlags, Isolation};
-use ports::{PortFlags, Ports};
-use summary::Reporter;
+use ports::{PortFlags, SandboxPorts};
+use summary::RunReporter;
 
 /// The command has exited by then, so the drain only lets the last records be written.
-const DRAIN: Duration = Duration::from_millis(200);
+const DRAIN_TIMEOUT: Duration = Duration::from_millis(200);
 
 /// Run a command whose only way out is the gateway
 ///
@@ -76,7 +76,7 @@ pub struct Args {
     #[arg(long, env = "KEYSTILE_NO_ISOLATION", value_parser = clap::builder::BoolishValueParser::new())]
     no_isolation: bool,
     #[arg(long, hide = true)]
-    stage: Option<Stage>,
+    stage: Option<InternalStage>,
     /// The command and its arguments
     #[arg(value_name = "CMD", trailing_var_arg = true)]
     #[arg(required_unless_present = "stage")]
@@ -84,7 +84,7 @@ pub struct Args {
 }
 
 /// The settings of a run, decided before anything starts.
-pub struct Plan {
+pub struct RunPlan {
     pub config: Config,
     pub sandbox: Arc<Sandbox>,
     pub state_dir: PathBuf,
@@ -94,14 +94,14 @@ pub struct Plan {
     pub nested: bool,
 }
 
-impl Plan {
+impl RunPlan {
     /// The services of the sandbox's role.
     fn services(&self) -> &[Arc<Service>] {
         self.config.policy.services_of(&self.sandbox.role)
     }
 
     /// The agent presets of the sandbox's role.
-    fn agents(&self) -> impl Iterator<Item = &AgentInUse> {
+    fn agents(&self) -> impl Iterator<Item = &ConfiguredAgent> {
         self.config.agents_of(&self.sandbox.role)
     }
 }
@@ -110,26 +110,31 @@ pub fn run(args: Args) -> anyhow::Result<Outcome> {
     if let Some(stage) = args.stage {
         return stage.run().map(|()| Outcome::Yes);
     }
-    logging::start(args.gateway.log_level.unwrap_or(Level::Warn));
+    logging::start(args.gateway.log_level.unwrap_or(LogLevel::Warn));
     let any_port = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));
-    let mut options = args.gateway.unvetted_options(Listen::Address(any_port))?;
+    let mut options = args
+        .gateway
+        .options_without_acceptance(Listen::Address(any_port))?;
     // Recover before loading the policy, since a killed run may have left a policy file behind.
     Protection::recover(&options.state_dir)
         .iter()
         .for_each(|message| announce(message));
     let config = options.source.load()?;
-    let acceptance =
-        Acceptance::obtain(&config, args.gateway.policy.is_found(), &options.state_dir)?;
+    let acceptance = Acceptance::obtain(
+        &config,
+        args.gateway.policy.is_implicit(),
+        &options.state_dir,
+    )?;
     let sandbox = Arc::new(args.sandbox(&config.policy)?);
     options.sandbox = Some(sandbox.clone());
     if args.gateway.audit_log.is_none() {
-        options.audit_log = Destination::File(own_log(&options.state_dir, &sandbox)?);
+        options.audit_log = LogDestination::File(run_log_path(&options.state_dir, &sandbox)?);
     }
-    let Destination::File(log) = options.audit_log.clone() else {
+    let LogDestination::File(log) = options.audit_log.clone() else {
         bail!("standard output is the command's alone; give --audit-log a file");
     };
 
-    let plan = Plan {
+    let plan = RunPlan {
         nested: args.confinement.is_nested(&config),
         config,
         sandbox,
@@ -138,9 +143,9 @@ pub fn run(args: Args) -> anyhow::Result<Outcome> {
         program: args.command.first().context("name a command")?.clone(),
         isolated: !args.no_isolation,
     };
-    agents::advise(&plan);
-    let reporter = Reporter::new();
-    let confinement = args.confinement.settle(&plan)?;
+    agents::suggest_preset(&plan);
+    let reporter = RunReporter::new();
+    let confinement = args.confinement.resolve(&plan)?;
     let mut ports = args.ports.bind(&plan)?;
     let mut isolation = if plan.isolated {
         let (files, gateway) = (&args.files, &args.gateway);
@@ -153,18 +158,18 @@ pub fn run(args: Args) -> anyhow::Result<Outcome> {
             &mut options,
         )?)
     } else {
-        args.files.refuse_without_isolation()?;
+        args.files.ensure_unused()?;
         announce(
             "no isolation: only the variables are set, so the command can go round the \
              gateway and read whatever you can, secrets included",
         );
-        options.vet = acceptance.without_sandbox();
+        options.validate_policy = acceptance.into_validator();
         None
     };
     let threads = std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN);
     let ending = runtime::block_on(threads, async {
         if let Some(isolation) = &isolation {
-            ports.attach(isolation.jail()?, &mut options)?;
+            ports.attach(isolation.process()?, &mut options)?;
         }
         let app = App::start(options).await?;
         let ending = args
@@ -177,16 +182,16 @@ pub fn run(args: Args) -> anyhow::Result<Outcome> {
                 &reporter,
             )
             .await;
-        app.stop(tokio::time::sleep(DRAIN)).await;
+        app.stop(tokio::time::sleep(DRAIN_TIMEOUT)).await;
         ending
     });
     drop(ports);
-    let left = isolation.map(Isolation::finish).unwrap_or_default();
+    let warnings = isolation.map(Isolation::finish).unwrap_or_default();
     if let Ok(ending) = &ending {
-        args.explain(ending);
+        args.report_exit(ending);
         reporter.print(&plan);
     }
-    left.iter().for_each(|message| announce(message));
+    warnings.iter().for_each(|message| announce(message));
     let ending = ending?;
     std::process::exit(ending.status())
 }
@@ -229,13 +234,13 @@ impl Args {
 
     async fn supervise(
         &self,
-        plan: &Plan,
+        plan: &RunPlan,
         app: &App,
         isolation: Option<&mut Isolation>,
         confinement: Confinement,
-        ports: &mut Ports,
-        reporter: &Reporter,
-    ) -> anyhow::Result<Ending> {
+        ports: &mut SandboxPorts,
+        reporter: &RunReporter,
+    ) -> anyhow::Result<ExitReason> {
         missing_secrets::check(plan, app).await?;
         let mut additions = agents::additions(plan);
         if let Some(isolation) = &isolation {
@@ -243,7 +248,7 @@ impl Args {
             additions.extend(ports.serve(app)?);
         }
         let home = isolation.as_ref().map(|isolation| &*isolation.view.home);
-        let job = Job {
+        let job = SandboxJob {
             program: plan.program.clone(),
             args: self.command.iter().skip(1).cloned().collect(),
             env: self
@@ -252,65 +257,65 @@ impl Args {
             confinement,
         };
         let Some(isolation) = isolation else {
-            reporter.follow(plan, app);
+            reporter.start(plan, app);
             return run_unconfined(job).await;
         };
         let redactor = isolation.mount(plan, app, additions.files)?;
-        reporter.follow(plan, app);
+        reporter.start(plan, app);
         isolation.run(job, plan, app, &redactor).await
     }
 
     async fn environment(
         &self,
-        plan: &Plan,
+        plan: &RunPlan,
         app: &App,
         added: Vec<(String, String)>,
-        jail_home: Option<&Path>,
+        sandbox_home: Option<&Path>,
     ) -> anyhow::Result<Vec<(OsString, OsString)>> {
-        let Plan {
+        let RunPlan {
             config, sandbox, ..
         } = plan;
         let passed = [&config.run.env[..], &self.env].concat();
         if !passed.is_empty() {
             app.read_secrets(sandbox).await;
         }
-        let bundles = jail_home.map_or(&*plan.state_dir, |_| Path::new(sandbox::OWN_FOLDER));
+        let bundles = sandbox_home.map_or(&*plan.state_dir, |_| Path::new(sandbox::RUNTIME_DIR));
         let environment = Environment {
             passed: &passed,
             optional: &config.run.env,
-            ours: variables(
-                &ProxyUrl::of_listener(app.proxy_address)?,
+            gateway_variables: variables(
+                &ProxyUrl::from_listener(app.proxy_address)?,
                 &bundles.join(tls::BUNDLE_FILE),
                 &config.policy.placeholders(&sandbox.role),
             )?,
             added,
             secret_variables: &config.secrets.variables(),
-            secrets: &app.secrets(),
+            secrets: &app.secret_masker(),
             unread_secrets: &app.unread_secrets(),
-            jail_home,
+            sandbox_home,
         };
         environment.build()
     }
 
-    fn explain(&self, ending: &Ending) {
+    fn report_exit(&self, ending: &ExitReason) {
         let program = self.command.first().map(|name| name.to_string_lossy());
         let program = printable(&program.unwrap_or_default());
         announce(&match ending {
-            Ending::Exited(_) | Ending::Signalled(_) => return,
-            Ending::TimedOut => format!("{program} was ended by --timeout"),
-            Ending::NotFound if self.no_isolation => format!("{program} was not found"),
-            Ending::NotFound => format!(
+            ExitReason::Exited(_) | ExitReason::Signalled(_) => return,
+            ExitReason::TimedOut => format!("{program} was ended by --timeout"),
+            ExitReason::NotFound if self.no_isolation => format!("{program} was not found"),
+            ExitReason::NotFound => format!(
                 "{program}, or its interpreter, was not found in the sandbox; if it is installed, \
                  pass its folder to --read"
             ),
-            Ending::NotStarted(why) => format!("cannot start {program}: {why}"),
-            Ending::Breached(why) => format!("{program} was killed: {why}"),
+            ExitReason::NotStarted(why) => format!("cannot start {program}: {why}"),
+            ExitReason::Breached(why) => format!("{program} was killed: {why}"),
         });
     }
 }
 
 /// Each run gets its own audit log, since runs share the state folder and a log has one writer.
-fn own_log(state_dir: &Path, sandbox: &Sandbox) -> anyhow::Result<PathBuf> {
+fn run_log_path(state_dir: &Path, sandbox: &Sandbox) -> anyhow::Result<PathBuf> {
     let folder = state_dir.join("runs");
     private_folder(&folder)
         .with_context(|| format!("cannot make the folder {}", folder.display()))?;

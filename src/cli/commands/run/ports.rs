@@ -6,13 +6,13 @@ use std::sync::Arc;
 
 use anyhow::{Context, bail, ensure};
 
-use super::Plan;
-use crate::app::{App, Options};
-use crate::config::Publish;
-use crate::proxy::{Door, PublishedPort};
+use super::RunPlan;
+use crate::app::{App, AppOptions};
+use crate::config::PortMapping;
+use crate::proxy::{ListenerKind, PublishedPort};
 use crate::sandbox::Additions;
-use crate::sandbox::network::{Listed, Network, PROXY_PORT, lacks_ipv6};
-use crate::sandbox::process::Jail;
+use crate::sandbox::network::{ListedHosts, PROXY_PORT, SandboxNetwork, lacks_ipv6};
+use crate::sandbox::process::SandboxProcess;
 
 /// Only spellings that every client reads alike. The machine's host name is omitted, since clients
 /// match these as suffixes: a machine called `dev` would exempt all of `*.dev`.
@@ -23,34 +23,35 @@ pub struct PortFlags {
     /// Make a server in the sandbox reachable on this machine's loopback (repeatable)
     #[arg(long, env = "KEYSTILE_PUBLISH", value_name = "[HOST_PORT:]PORT")]
     #[arg(value_delimiter = ',')]
-    publish: Vec<Publish>,
+    publish: Vec<PortMapping>,
 }
 
 /// Must be kept until the gateway has stopped.
 #[derive(Default)]
-pub struct Ports {
+pub struct SandboxPorts {
     role: Arc<str>,
-    listed: Listed,
-    published: Vec<(TcpListener, Door)>,
-    network: Option<Arc<Network>>,
+    listed: ListedHosts,
+    published: Vec<(TcpListener, ListenerKind)>,
+    network: Option<Arc<SandboxNetwork>>,
 }
 
 impl PortFlags {
     /// Binds the published ports on the host. Call it before the sandbox starts.
-    pub fn bind(&self, plan: &Plan) -> anyhow::Result<Ports> {
+    pub fn bind(&self, plan: &RunPlan) -> anyhow::Result<SandboxPorts> {
         if !plan.isolated {
             ensure!(
                 self.publish.is_empty(),
                 "--no-isolation needs no --publish: the command's servers are on this machine's \
                  loopback already"
             );
-            return Ok(Ports::default());
+            return Ok(SandboxPorts::default());
         }
-        let listed = Listed::new(plan.services());
+        let listed = ListedHosts::new(plan.services());
         // A flag overrides the policy's entry for its port, so that two runs can share a policy.
-        let is_moved = |entry: &Publish| self.publish.iter().any(|flag| flag.port == entry.port);
+        let is_overridden =
+            |entry: &PortMapping| self.publish.iter().any(|flag| flag.port == entry.port);
         let mut all = plan.config.run.publish.clone();
-        all.retain(|entry| !is_moved(entry));
+        all.retain(|entry| !is_overridden(entry));
         all.extend(&self.publish);
         all.sort();
         all.dedup();
@@ -64,10 +65,10 @@ impl PortFlags {
             let listeners = listen(entry, &listed);
             let listeners = listeners.with_context(|| format!("cannot publish {entry}"))?;
             let port = Arc::new(PublishedPort::new(entry.host_port, entry.port));
-            let door = Door::Published(port);
-            published.extend(listeners.into_iter().map(|it| (it, door.clone())));
+            let kind = ListenerKind::Published(port);
+            published.extend(listeners.into_iter().map(|it| (it, kind.clone())));
         }
-        Ok(Ports {
+        Ok(SandboxPorts {
             role: plan.sandbox.role.clone(),
             listed,
             published,
@@ -78,11 +79,11 @@ impl PortFlags {
 
 /// Binds both addresses of `localhost`, or a browser could reach another server by that name.
 fn listen(
-    Publish { host_port, port }: Publish,
-    listed: &Listed,
+    PortMapping { host_port, port }: PortMapping,
+    listed: &ListedHosts,
 ) -> anyhow::Result<Vec<TcpListener>> {
     ensure!(
-        port != PROXY_PORT && !listed.takes(port),
+        port != PROXY_PORT && !listed.occupies_port(port),
         "in the sandbox, port {port} is the gateway's, and other users of this machine could use \
          your secrets through it. Have the server listen on another port"
     );
@@ -110,10 +111,17 @@ fn listen(
     Ok(listeners)
 }
 
-impl Ports {
+impl SandboxPorts {
     /// Call it after the sandbox's namespaces exist and before the gateway starts.
-    pub fn attach(&mut self, jail: &Jail, options: &mut Options) -> anyhow::Result<()> {
-        let network = Arc::new(Network::new(jail, std::mem::take(&mut self.listed))?);
+    pub fn attach(
+        &mut self,
+        process: &SandboxProcess,
+        options: &mut AppOptions,
+    ) -> anyhow::Result<()> {
+        let network = Arc::new(SandboxNetwork::new(
+            process,
+            std::mem::take(&mut self.listed),
+        )?);
         options.listeners.extend(network.listen_on_loopback()?);
         options.listeners.append(&mut self.published);
         options.proxy.namespace = Some(network.clone());

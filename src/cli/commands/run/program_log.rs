@@ -7,7 +7,7 @@ use std::path::Path;
 use parking_lot::Mutex;
 use serde::Serialize;
 
-use super::Plan;
+use super::RunPlan;
 use crate::app::App;
 use crate::common::sandbox::Sandbox;
 use crate::common::text;
@@ -18,7 +18,7 @@ const MAX_PATHS: usize = 5000;
 const MAX_BYTES: usize = 512 * 1024;
 
 #[derive(Serialize)]
-struct Record<'a> {
+struct ProgramRecord<'a> {
     sandbox: &'a str,
     sandbox_id: &'a str,
     role: &'a str,
@@ -26,7 +26,7 @@ struct Record<'a> {
     count: u64,
 }
 
-struct Programs<'a> {
+struct ProgramLog<'a> {
     app: &'a App,
     sandbox: &'a Sandbox,
     /// For each path, the number of starts that are not yet in the log.
@@ -35,8 +35,8 @@ struct Programs<'a> {
 }
 
 /// Returns the callback for each program start. Dropping it writes the remaining counts.
-pub fn recorder<'a>(plan: &'a Plan, app: &'a App) -> impl Fn(Option<&Path>) {
-    let programs = Mutex::new(Programs {
+pub fn recorder<'a>(plan: &'a RunPlan, app: &'a App) -> impl Fn(Option<&Path>) {
+    let programs = Mutex::new(ProgramLog {
         app,
         sandbox: &plan.sandbox,
         unlisted: BTreeMap::new(),
@@ -45,11 +45,11 @@ pub fn recorder<'a>(plan: &'a Plan, app: &'a App) -> impl Fn(Option<&Path>) {
     move |path| programs.lock().add(path)
 }
 
-impl Programs<'_> {
+impl ProgramLog<'_> {
     fn add(&mut self, path: Option<&Path>) {
         let mut path = path.map(|path| {
             let path = path.to_string_lossy();
-            text::cut(&self.app.secrets().text(&path), MAX_PATH).to_owned()
+            text::truncate(&self.app.secret_masker().mask_text(&path), MAX_PATH).to_owned()
         });
         let is_full = self.unlisted.len() >= MAX_PATHS || self.bytes >= MAX_BYTES;
         if is_full && !self.unlisted.contains_key(&path) {
@@ -58,29 +58,29 @@ impl Programs<'_> {
         if let Some(count) = self.unlisted.get_mut(&path) {
             *count += 1;
         } else {
-            self.note(path.as_deref(), 1);
+            self.record(path.as_deref(), 1);
             // Count the path's size in the log, escapes included.
             self.bytes += serde_json::to_vec(&path).map_or(0, |json| json.len());
             self.unlisted.insert(path, 0);
         }
     }
 
-    fn note(&self, path: Option<&str>, count: u64) {
-        let record = Record {
+    fn record(&self, path: Option<&str>, count: u64) {
+        let record = ProgramRecord {
             sandbox: &self.sandbox.name,
             sandbox_id: &self.sandbox.id,
             role: &self.sandbox.role,
             path,
             count,
         };
-        self.app.audit().note("program", &record);
+        self.app.audit().record("program", &record);
     }
 }
 
-impl Drop for Programs<'_> {
+impl Drop for ProgramLog<'_> {
     fn drop(&mut self) {
         for (path, &count) in self.unlisted.iter().filter(|(_, count)| **count > 0) {
-            self.note(path.as_deref(), count);
+            self.record(path.as_deref(), count);
         }
     }
 }

@@ -5,36 +5,38 @@ use std::sync::Arc;
 
 use tokio::sync::mpsc;
 
-use crate::app::{Options, Vet};
-use crate::cli::acceptance::{Acceptance, Exposure};
+use crate::app::{AppOptions, PolicyValidator};
+use crate::cli::acceptance::{Acceptance, PolicyExposure};
 use crate::cli::flags::{DEFAULT_POLICY_FILE, GatewayFlags};
 use crate::common::text::printable;
 use crate::config::Config;
-use crate::sandbox::files::{Guarded, View};
+use crate::sandbox::files::{GatewayFiles, MountPlan};
 
-pub fn guarded(
+pub fn gateway_files(
     config: &Config,
-    options: &Options,
+    options: &AppOptions,
     flags: &GatewayFlags,
     log: &Path,
-) -> anyhow::Result<Guarded> {
-    let mut guarded = named_by(config);
-    guarded.secret.insert(0, options.state_dir.clone());
-    guarded.secret.extend(flags.private_files());
+) -> anyhow::Result<GatewayFiles> {
+    let mut gateway_files = policy_files(config);
+    gateway_files.secret.insert(0, options.state_dir.clone());
+    gateway_files.secret.extend(flags.private_files());
     let certificate = options.imported_ca.as_ref().map(|ca| ca.cert.clone());
     let roots = std::env::var_os("SSL_CERT_FILE").map(PathBuf::from);
     let fixed = [log.to_owned()].into_iter().chain(certificate).chain(roots);
-    guarded.fixed.extend(fixed.filter(|path| path.is_file()));
+    gateway_files
+        .read_only
+        .extend(fixed.filter(|path| path.is_file()));
     // A later run in this folder would use these files, even if this run does not.
     let later = [DEFAULT_POLICY_FILE.into(), std::env::current_exe()?].into_iter();
-    (guarded.replaceable).extend(later.filter(|path: &PathBuf| path.is_file()));
-    Ok(guarded)
+    (gateway_files.replaceable).extend(later.filter(|path: &PathBuf| path.is_file()));
+    Ok(gateway_files)
 }
 
 /// A secret's command runs outside the sandbox, so the sandbox must not be able to replace it.
-pub fn check_commands(config: &Config, view: &View) -> anyhow::Result<()> {
+pub fn check_commands(config: &Config, view: &MountPlan) -> anyhow::Result<()> {
     let folders = config.secrets.command_folders();
-    match folders.iter().find(|folder| view.can_plant_in(folder)) {
+    match folders.iter().find(|folder| view.can_create_in(folder)) {
         None => Ok(()),
         Some(folder) => anyhow::bail!(
             "a `command` secret runs outside the sandbox and would use `{}`, which the sandbox can \
@@ -46,46 +48,47 @@ pub fn check_commands(config: &Config, view: &View) -> anyhow::Result<()> {
 
 /// Validates each reload. If the new policy relies on a file that the sandbox could already reach,
 /// the reason is also sent to `breach`, which ends the run.
-pub fn vet(
+pub fn reload_validator(
     acceptance: Acceptance,
-    view: Arc<View>,
+    view: Arc<MountPlan>,
     nested: bool,
     breach: mpsc::Sender<String>,
-) -> Vet {
+) -> PolicyValidator {
     Arc::new(move |config| {
         acceptance.check(config, |file| {
             let real = file.canonicalize().unwrap_or_else(|_| file.into());
             let is_in_writable = |path: &Path| {
                 path.parent()
-                    .is_some_and(|folder| view.can_plant_in(folder))
+                    .is_some_and(|folder| view.can_create_in(folder))
             };
             match is_in_writable(file) || is_in_writable(&real) {
-                true if nested => Exposure::Writable,
-                true => Exposure::Covered,
-                false => Exposure::OutOfReach,
+                true if nested => PolicyExposure::Writable,
+                true => PolicyExposure::Covered,
+                false => PolicyExposure::OutOfReach,
             }
         })?;
-        let fits =
-            check_commands(config, &view).and_then(|()| match view.exposed(&named_by(config)) {
+        let fits = check_commands(config, &view).and_then(|()| {
+            match view.first_exposed(&policy_files(config)) {
                 None => Ok(()),
                 Some(path) => anyhow::bail!(
                     "the policy now names {}, which only a new run can protect",
                     printable(&path.to_string_lossy())
                 ),
-            });
+            }
+        });
         fits.inspect_err(|why| drop(breach.try_send(why.to_string())))
     })
 }
 
-fn named_by(config: &Config) -> Guarded {
+fn policy_files(config: &Config) -> GatewayFiles {
     let mut secret = config.private_files.clone();
     secret.extend(config.secrets.files().into_iter().map(PathBuf::from));
     let mut fixed = config.watched_files.clone();
     fixed.extend(config.secrets.programs());
     let replaceable = config.files.iter().map(|(path, _)| path.clone()).collect();
-    Guarded {
+    GatewayFiles {
         secret,
-        fixed,
+        read_only: fixed,
         replaceable,
     }
 }

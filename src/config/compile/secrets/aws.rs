@@ -4,35 +4,39 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use super::context::{Reader, line, optional_line};
-use crate::common::spanned::{Fault, Position};
+use super::context::{SecretContext, line, optional_line};
+use crate::common::spanned::{Diagnostic, Position};
 use crate::config::settings::secrets::{Aws, AwsRoleBlock, SecretsManager};
 use crate::config::values::{self, optional};
-use crate::secrets::{self, AwsKeys, AwsRole, Source, default_url};
+use crate::secrets::{self, AwsKeyNames, AwsRole, SourceSpec, default_aws_url};
 
 const STS_REGION: &str = "us-east-1";
 
 impl Aws {
-    pub fn compile(&self, at: Position, reader: &mut Reader) -> Result<Source, Fault> {
+    pub fn compile(
+        &self,
+        at: Position,
+        context: &mut SecretContext,
+    ) -> Result<SourceSpec, Diagnostic> {
         let given = (&self.access_key_id, &self.secret_access_key);
         let (keys, web_identity) = match (given, &self.web_identity) {
             ((Some(id), Some(key)), None) => {
-                let keys = AwsKeys {
-                    access_key_id: reader.secret(id)?,
-                    secret_access_key: reader.secret(key)?,
-                    session_token: reader.optional_secret(&self.session_token)?,
+                let keys = AwsKeyNames {
+                    access_key_id: context.secret(id)?,
+                    secret_access_key: context.secret(key)?,
+                    session_token: context.optional_secret(&self.session_token)?,
                 };
                 (Some(keys), None)
             }
             ((None, None), Some(typed))
                 if self.session_token.is_none() && typed.external_id.is_none() =>
             {
-                let token = reader.token(&typed.token_file, &typed.token)?;
-                let token = token.ok_or(typed.fault("give `token_file` or `token`"))?;
-                (None, Some((token, typed.compile(reader)?)))
+                let token = context.token(&typed.token_file, &typed.token)?;
+                let token = token.ok_or(typed.error("give `token_file` or `token`"))?;
+                (None, Some((token, typed.compile(context)?)))
             }
             _ => {
-                return Err(at.fault(
+                return Err(at.error(
                     "give `access_key_id` and `secret_access_key`, or else `web_identity`, \
                      which takes no `session_token` or `external_id`",
                 ));
@@ -40,22 +44,26 @@ impl Aws {
         };
         let tokens = (self.assume_role.iter()).flat_map(|role| [&role.token, &role.token_file]);
         if let Some(token) = tokens.flatten().next() {
-            return Err(token.fault("a token belongs under `web_identity`"));
+            return Err(token.error("a token belongs under `web_identity`"));
         }
         let region = optional(&self.region, region)?.unwrap_or(STS_REGION.into());
-        let assume_role = self.assume_role.as_ref().map(|role| role.compile(reader));
-        Ok(Source::Aws(Box::new(secrets::Aws {
+        let assume_role = self.assume_role.as_ref().map(|role| role.compile(context));
+        Ok(SourceSpec::Aws(Box::new(secrets::AwsSpec {
             keys,
             web_identity,
             assume_role: assume_role.transpose()?,
-            sts: reader.endpoint(&self.endpoint, &default_url("sts", &region), &self.ca_file)?,
+            sts: context.endpoint(
+                &self.endpoint,
+                &default_aws_url("sts", &region),
+                &self.ca_file,
+            )?,
             region,
         })))
     }
 }
 
 impl AwsRoleBlock {
-    fn compile(&self, reader: &mut Reader) -> Result<AwsRole, Fault> {
+    fn compile(&self, context: &mut SecretContext) -> Result<AwsRole, Diagnostic> {
         let allowed = Duration::from_secs(900)..=Duration::from_secs(43_200);
         let duration = optional(&self.duration, |text| {
             let duration = Some(values::duration(text)?).filter(|d| allowed.contains(d));
@@ -67,33 +75,33 @@ impl AwsRoleBlock {
                 document => document.clone(),
             };
             match document.is_object() {
-                true => reader.template(&document.to_string(), policy.at),
-                false => Err(policy.fault("expected a policy document")),
+                true => context.template(&document.to_string(), policy.at),
+                false => Err(policy.error("expected a policy document")),
             }
         });
         let policy = policy.transpose()?;
         let name = self.session_name.as_ref();
-        let session_name = name.map(|name| reader.template(&line(name)?, name.at));
+        let session_name = name.map(|name| context.template(&line(name)?, name.at));
         Ok(AwsRole {
             arn: line(&self.role_arn)?,
             session_name: session_name.transpose()?,
             duration,
             external_id: optional_line(&self.external_id)?,
             policy,
-            policy_arns: reader.narrowing(&self.policy_arns)?,
+            policy_arns: context.restriction_list(&self.policy_arns)?,
         })
     }
 }
 
 impl SecretsManager {
-    pub fn compile(&self, reader: &mut Reader) -> Result<Source, Fault> {
+    pub fn compile(&self, context: &mut SecretContext) -> Result<SourceSpec, Diagnostic> {
         let region = self.region.read(|text| region(text))?;
-        let default = default_url("secretsmanager", &region);
-        Ok(Source::SecretsManager(secrets::SecretsManager {
-            secret_id: reader.template(&line(&self.id)?, self.id.at)?,
+        let default = default_aws_url("secretsmanager", &region);
+        Ok(SourceSpec::SecretsManager(secrets::SecretsManagerSpec {
+            secret_id: context.template(&line(&self.id)?, self.id.at)?,
             field: optional_line(&self.field)?,
-            credentials: reader.reference(&self.credentials, true)?,
-            endpoint: reader.endpoint(&self.endpoint, &default, &self.ca_file)?,
+            credentials: context.reference(&self.credentials, true)?,
+            endpoint: context.endpoint(&self.endpoint, &default, &self.ca_file)?,
             region,
         }))
     }

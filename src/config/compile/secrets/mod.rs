@@ -13,11 +13,11 @@ use std::collections::HashMap;
 use std::path::Path;
 use std::time::Duration;
 
-use crate::common::spanned::{At, Fault, Map, Position};
+use crate::common::spanned::{Diagnostic, Map, Position, Spanned};
 use crate::config::settings::secrets::{Secret, Vault};
 use crate::config::values::{self, optional};
-use crate::secrets::{Command, Name, Source, Spec, Specs};
-use context::{Reader, Typed};
+use crate::secrets::{CommandSpec, SecretName, SecretSpec, SecretSpecs, SourceSpec};
+use context::{SecretContext, TypedSecrets};
 
 const ONE_SOURCE: &str = "a secret has one source: `{ env: NAME }`, `{ file: PATH }`, \
     `{ vault: { path: PATH, field: FIELD } }`, `command`, `oauth2`, `github_app`, `registry`, \
@@ -28,18 +28,18 @@ const MIN_TTL: Duration = Duration::from_secs(1);
 const MAX_CHAIN: usize = 8;
 
 pub fn compile(
-    secrets: &Map<At<Secret>>,
+    secrets: &Map<Spanned<Secret>>,
     vault: Option<&Vault>,
     folder: &Path,
-) -> Result<Specs, Fault> {
-    let typed: Typed = secrets.0.iter().map(|(n, s)| (n.as_str(), s)).collect();
-    let mut specs = Specs::default();
+) -> Result<SecretSpecs, Diagnostic> {
+    let typed: TypedSecrets = secrets.0.iter().map(|(n, s)| (n.as_str(), s)).collect();
+    let mut specs = SecretSpecs::default();
     if let Some(vault) = vault {
-        specs.vault = vault.compile(&mut Reader::new(&typed, folder))?;
+        specs.vault = vault.compile(&mut SecretContext::new(&typed, folder))?;
     }
     for (name, secret) in &secrets.0 {
         let name = name.read(|name| values::name(name))?;
-        let mut spec = spec(secret, Reader::new(&typed, folder))?;
+        let mut spec = spec(secret, SecretContext::new(&typed, folder))?;
         if secret.vault.is_some() {
             spec.needs.extend(specs.vault.needs().cloned());
         }
@@ -47,67 +47,71 @@ pub fn compile(
     }
     let mut lengths = HashMap::new();
     for (name, _) in &secrets.0 {
-        chain(&specs, name, name.at, &mut Vec::new(), &mut lengths)?;
+        chain_length(&specs, name, name.at, &mut Vec::new(), &mut lengths)?;
     }
     Ok(specs)
 }
 
-fn spec(secret: &At<Secret>, mut reader: Reader) -> Result<Spec, Fault> {
-    reader.per_sandbox = secret.is_per_sandbox();
-    reader.insecure_http = secret.insecure_http.as_deref() == Some(&true);
-    let source = source(secret, &mut reader)?;
+fn spec(secret: &Spanned<Secret>, mut context: SecretContext) -> Result<SecretSpec, Diagnostic> {
+    context.per_sandbox = secret.is_per_sandbox();
+    context.insecure_http = secret.insecure_http.as_deref() == Some(&true);
+    let source = source(secret, &mut context)?;
     let is_fixed = match &source {
-        Source::Aws(aws) => aws.assume_role.is_none() && aws.web_identity.is_none(),
-        other => matches!(other, Source::Env(_) | Source::File(_)),
+        SourceSpec::Aws(aws) => aws.assume_role.is_none() && aws.web_identity.is_none(),
+        other => matches!(other, SourceSpec::Env(_) | SourceSpec::File(_)),
     };
     if let Some(ttl) = secret.ttl.as_ref().filter(|_| is_fixed) {
         let why = "only a secret that is fetched, as from `vault` or a `command`, has a `ttl`";
-        return Err(ttl.fault(why));
+        return Err(ttl.error(why));
     }
-    if let Some(per) = (secret.per.as_ref()).filter(|_| is_fixed && reader.per_sandbox) {
+    if let Some(per) = (secret.per.as_ref()).filter(|_| is_fixed && context.per_sandbox) {
         let why = "this source has one value, so it cannot give each sandbox its own";
-        return Err(per.fault(why));
+        return Err(per.error(why));
     }
     if let Some(timeout) = (secret.timeout.as_ref()).filter(|_| secret.command.at.is_none()) {
-        return Err(timeout.fault("only a `command` has a `timeout`"));
+        return Err(timeout.error("only a `command` has a `timeout`"));
     }
     let ttl = optional(&secret.ttl, |ttl| match values::duration(ttl)? {
         ttl if ttl < MIN_TTL => Err("a `ttl` is at least 1s"),
         ttl => Ok(ttl),
     })?;
-    Ok(Spec {
+    Ok(SecretSpec {
         source,
         ttl,
-        per_sandbox: reader.per_sandbox,
-        params: reader.params,
-        needs: reader.needs,
+        per_sandbox: context.per_sandbox,
+        params: context.params,
+        needs: context.needs,
     })
 }
 
-fn source(secret: &At<Secret>, reader: &mut Reader) -> Result<Source, Fault> {
+fn source(secret: &Spanned<Secret>, context: &mut SecretContext) -> Result<SourceSpec, Diagnostic> {
     let env = optional(&secret.env, |name| values::variable(name).map(Into::into));
     let given = [
-        env.map(|name| name.map(Source::Env)).transpose(),
-        (reader.path(&secret.file).transpose()).map(|path| path.map(Source::File)),
-        secret.vault.as_ref().map(|typed| typed.compile(reader)),
-        secret.command.at.map(|at| command(secret, at, reader)),
-        (secret.oauth2.as_ref()).map(|typed| typed.compile(typed.at, reader)),
-        (secret.github_app.as_ref()).map(|typed| typed.compile(reader)),
-        (secret.registry.as_ref()).map(|typed| typed.compile(typed.at, reader)),
-        (secret.aws.as_ref()).map(|typed| typed.compile(typed.at, reader)),
-        (secret.aws_secrets_manager.as_ref()).map(|typed| typed.compile(reader)),
+        env.map(|name| name.map(SourceSpec::Env)).transpose(),
+        (context.path(&secret.file).transpose()).map(|path| path.map(SourceSpec::File)),
+        secret.vault.as_ref().map(|typed| typed.compile(context)),
+        secret.command.at.map(|at| command(secret, at, context)),
+        (secret.oauth2.as_ref()).map(|typed| typed.compile(typed.at, context)),
+        (secret.github_app.as_ref()).map(|typed| typed.compile(context)),
+        (secret.registry.as_ref()).map(|typed| typed.compile(typed.at, context)),
+        (secret.aws.as_ref()).map(|typed| typed.compile(typed.at, context)),
+        (secret.aws_secrets_manager.as_ref()).map(|typed| typed.compile(context)),
     ];
     let mut given = given.into_iter().flatten();
     match (given.next(), given.next()) {
         (Some(source), None) => source,
-        _ => Err(secret.fault(ONE_SOURCE)),
+        _ => Err(secret.error(ONE_SOURCE)),
     }
 }
 
-fn command(secret: &Secret, at: Position, reader: &mut Reader) -> Result<Source, Fault> {
+fn command(
+    secret: &Secret,
+    at: Position,
+    context: &mut SecretContext,
+) -> Result<SourceSpec, Diagnostic> {
     let as_list = "give the program and each argument apart, as in `[gh, auth, token]`";
-    let (program, arguments) = (secret.command.items.split_first()).ok_or(at.fault(as_list))?;
-    let program = program.read(|name| match values::path(name, reader.folder)? {
+    let (program, arguments) = (secret.command.items.split_first()).ok_or(at.error(as_list))?;
+    let program = program.read(|name| match values::path(name, context.folder)? {
         _ if name.contains("${") => Err("a parameter cannot choose the program"),
         _ if name
             .split_once(' ')
@@ -118,34 +122,34 @@ fn command(secret: &Secret, at: Position, reader: &mut Reader) -> Result<Source,
         path if name.contains('/') => Ok(path),
         _ => Ok(name.into()),
     })?;
-    let arguments = arguments.iter().map(|text| reader.template(text, text.at));
+    let arguments = arguments.iter().map(|text| context.template(text, text.at));
     let timeout = optional(&secret.timeout, values::duration)?;
-    Ok(Source::Command(Command {
+    Ok(SourceSpec::Command(CommandSpec {
         program,
         arguments: arguments.collect::<Result<_, _>>()?,
-        folder: reader.folder.into(),
+        folder: context.folder.into(),
         timeout: timeout.unwrap_or(COMMAND_TIMEOUT),
     }))
 }
 
 /// Returns the length of the longest dependency chain from `name`, which was reached by `path`. A
 /// cycle or an overlong chain is an error.
-fn chain<'a>(
-    specs: &'a Specs,
+fn chain_length<'a>(
+    specs: &'a SecretSpecs,
     name: &'a str,
     at: Position,
     path: &mut Vec<&'a str>,
     lengths: &mut HashMap<&'a str, usize>,
-) -> Result<usize, Fault> {
+) -> Result<usize, Diagnostic> {
     if path.contains(&name) {
-        let circle = path.join("` needs `");
-        return Err(at.fault(format!(
-            "a secret cannot be made from itself: `{circle}` needs `{name}`"
+        let cycle = path.join("` needs `");
+        return Err(at.error(format!(
+            "a secret cannot be made from itself: `{cycle}` needs `{name}`"
         )));
     }
     let known = lengths.get(name).copied();
     if path.len() + known.unwrap_or(1) > MAX_CHAIN {
-        return Err(at.fault("at most 8 secrets may be made from one another in a line"));
+        return Err(at.error("at most 8 secrets may be made from one another in a line"));
     }
     if let Some(length) = known {
         return Ok(length);
@@ -153,8 +157,8 @@ fn chain<'a>(
     let needs = specs.secrets.get(name).into_iter().flat_map(|s| &s.needs);
     let mut longest = 0;
     path.push(name);
-    for need in needs.map(Name::as_ref) {
-        longest = longest.max(chain(specs, need, at, path, lengths)?);
+    for need in needs.map(SecretName::as_ref) {
+        longest = longest.max(chain_length(specs, need, at, path, lengths)?);
     }
     path.pop();
     lengths.insert(name, longest + 1);

@@ -1,25 +1,29 @@
 //! Compiles a `registry` secret: a token from a container registry's token service.
 
-use super::context::{Reader, line, optional_line};
-use crate::common::spanned::{Fault, Position};
+use super::context::{SecretContext, line, optional_line};
+use crate::common::spanned::{Diagnostic, Position};
 use crate::config::settings::secrets::Registry;
-use crate::secrets::{self, Endpoint, Source};
+use crate::secrets::{self, SourceEndpoint, SourceSpec};
 
 impl Registry {
-    pub fn compile(&self, at: Position, reader: &mut Reader) -> Result<Source, Fault> {
+    pub fn compile(
+        &self,
+        at: Position,
+        context: &mut SecretContext,
+    ) -> Result<SourceSpec, Diagnostic> {
         let login = match (&self.username, &self.password) {
-            (Some(user), Some(password)) => Some((line(user)?, reader.secret(password)?)),
+            (Some(user), Some(password)) => Some((line(user)?, context.secret(password)?)),
             (None, None) => None,
-            _ => return Err(at.fault("`username` and `password` go together")),
+            _ => return Err(at.error("`username` and `password` go together")),
         };
-        Ok(Source::Registry(secrets::Registry {
-            realm: Endpoint {
-                url: reader.url(&self.realm)?,
-                ca_file: reader.path(&self.ca_file)?,
+        Ok(SourceSpec::Registry(secrets::RegistrySpec {
+            realm: SourceEndpoint {
+                url: context.url(&self.realm)?,
+                ca_file: context.path(&self.ca_file)?,
             },
             service: optional_line(&self.service)?,
             login,
-            scopes: reader.narrowing(&self.scope)?,
+            scopes: context.restriction_list(&self.scope)?,
         }))
     }
 }

@@ -1,15 +1,16 @@
 use super::*;
-use crate::config::settings::File;
+use crate::config::settings::PolicyFile;
 use crate::config::yaml;
 
 /// Compiles the secret `s` beside some that it can be made from.
-fn load(secret: &str, rest: &str) -> Result<Specs, String> {
+fn load(secret: &str, rest: &str) -> Result<SecretSpecs, String> {
     let text = format!(
         "secrets:\n  key: {{ env: KEY }}\n  own: {{ command: [x], per: sandbox }}\n  \
          keys: {{ aws: {{ access_key_id: key, secret_access_key: key }} }}\n  s: {secret}\n{rest}"
     );
-    let file: File = yaml::parse(&text).map_err(|fault| fault.message)?;
-    compile(&file.secrets, file.vault.as_ref(), Path::new("/etc/k")).map_err(|fault| fault.message)
+    let file: PolicyFile = yaml::parse(&text).map_err(|diagnostic| diagnostic.message)?;
+    compile(&file.secrets, file.vault.as_ref(), Path::new("/etc/k"))
+        .map_err(|diagnostic| diagnostic.message)
 }
 
 const CLIENT: &str = "token_url: 'https://id.example/t', client_id: c, client_secret: key";
@@ -61,7 +62,9 @@ fn a_secret_knows_its_parameters_and_what_it_is_made_from() {
 #[test]
 fn empty_data_makes_a_write() {
     let specs = load("{ vault: { path: p, field: f, data: {} } }", "").unwrap();
-    assert!(matches!(&specs.secrets["s"].source, Source::Vault(read) if read.data == Some(vec![])));
+    assert!(
+        matches!(&specs.secrets["s"].source, SourceSpec::Vault(read) if read.data == Some(vec![]))
+    );
 }
 
 #[test]
@@ -136,7 +139,7 @@ fn the_login_to_vault_cannot_come_from_vault() {
 }
 
 #[test]
-fn a_line_of_secrets_is_bounded() {
+fn a_chain_of_secrets_is_bounded() {
     let line = |length: usize| {
         let link = |n| {
             format!(

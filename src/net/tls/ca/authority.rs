@@ -12,8 +12,8 @@ use rustls::crypto::aws_lc_rs::sign::any_supported_type;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::sign::{CertifiedKey, SigningKey};
 
-use super::signer::{DAY, Issuer};
-use super::state_dir::{self, CA_FILE, KEY_FILE, Locked};
+use super::signer::{DAY, SigningCa};
+use super::state_dir::{self, CA_FILE, KEY_FILE, LockedStateDir};
 use crate::net::tls::{Error, pem};
 
 const CACHED_LEAVES: u64 = 1024;
@@ -22,31 +22,31 @@ const REMINT_AFTER: Duration = DAY;
 
 /// The files of a CA that the operator supplies.
 #[derive(Clone)]
-pub struct Imported {
+pub struct ImportedCa {
     /// A root, or an intermediate with its chain.
     pub cert: PathBuf,
     pub key: PathBuf,
 }
 
-pub struct Authority {
+pub struct CertificateAuthority {
     state_dir: PathBuf,
-    imported: Option<Imported>,
+    imported: Option<ImportedCa>,
     /// One key for all leaves. It never leaves memory.
     leaf_key: KeyPair,
     handshake_key: Arc<dyn SigningKey>,
-    current: ArcSwap<Current>,
+    current: ArcSwap<ActiveCa>,
 }
 
 /// Replaced whole, so that no leaf outlives its signer in the cache.
-struct Current {
-    material: Material,
-    issuer: Issuer,
-    leaves: Cache<String, Leaf>,
+struct ActiveCa {
+    material: CaMaterial,
+    signer: SigningCa,
+    leaves: Cache<String, CachedLeaf>,
 }
 
 /// The content of the CA's files at one moment, not yet validated.
 #[derive(PartialEq)]
-struct Material {
+struct CaMaterial {
     /// The signer's certificate, with any chain.
     certificates: Vec<CertificateDer<'static>>,
     key: PrivateKeyDer<'static>,
@@ -55,15 +55,15 @@ struct Material {
 }
 
 #[derive(Clone)]
-struct Leaf {
+struct CachedLeaf {
     minted: SystemTime,
     key: Arc<CertifiedKey>,
 }
 
-impl Authority {
+impl CertificateAuthority {
     /// Loads and checks the imported CA, or else the generated one, which is created on first use.
     /// Then writes the trust bundles to the state directory.
-    pub fn open(state_dir: &Path, imported: Option<&Imported>) -> Result<Self, Error> {
+    pub fn open(state_dir: &Path, imported: Option<&ImportedCa>) -> Result<Self, Error> {
         Self::open_at(state_dir, imported, SystemTime::now)
     }
 
@@ -84,31 +84,31 @@ impl Authority {
 
     /// When the signer, or a certificate above it, expires.
     pub fn expires(&self) -> SystemTime {
-        self.current.load().issuer.expires()
+        self.current.load().signer.expires()
     }
 
     /// The trusted certificates whose keys we hold. The root above an imported intermediate is not
     /// among them: it also vouches for the organisation's real servers.
     pub fn certificates(&self) -> Vec<CertificateDer<'static>> {
         let current = self.current.load();
-        let signer = || current.issuer.chain().iter().take(1).cloned().collect();
+        let signer = || current.signer.chain().iter().take(1).cloned().collect();
         current.material.generations.clone().unwrap_or_else(signer)
     }
 
     /// The clock is read under the lock, so that what another process wrote is never in the future.
     pub(super) fn open_at(
         state_dir: &Path,
-        imported: Option<&Imported>,
+        imported: Option<&ImportedCa>,
         clock: impl Fn() -> SystemTime,
     ) -> Result<Self, Error> {
         let leaf_key = KeyPair::generate()?;
-        let folder = Locked::new(state_dir)?;
+        let locked = LockedStateDir::new(state_dir)?;
         match imported {
-            Some(imported) => imported.check_place(state_dir)?,
-            None => folder.ensure_keyring(clock())?,
+            Some(imported) => imported.check_not_overwritten(state_dir)?,
+            None => locked.ensure_key_file(clock())?,
         }
-        let current = Current::load(state_dir, imported, &leaf_key, clock())?;
-        folder.publish(current.published())?;
+        let current = ActiveCa::load(state_dir, imported, &leaf_key, clock())?;
+        locked.publish(current.published())?;
         let leaf_key_der = PrivateKeyDer::Pkcs8(leaf_key.serialized_der().into());
         Ok(Self {
             state_dir: state_dir.to_owned(),
@@ -124,13 +124,13 @@ impl Authority {
         let current = self.current.load();
         if let Some(leaf) = current.leaves.get(host)
             && (now.duration_since(leaf.minted)).is_ok_and(|age| age < REMINT_AFTER)
-            && now < current.issuer.expires()
+            && now < current.signer.expires()
         {
             return Ok(leaf.key);
         }
-        let chain = current.issuer.mint(host, &self.leaf_key, now)?;
+        let chain = current.signer.mint(host, &self.leaf_key, now)?;
         let key = Arc::new(CertifiedKey::new(chain, self.handshake_key.clone()));
-        let leaf = Leaf {
+        let leaf = CachedLeaf {
             minted: now,
             key: key.clone(),
         };
@@ -141,20 +141,20 @@ impl Authority {
     pub(super) fn refresh_at(&self, clock: impl Fn() -> SystemTime) -> Result<bool, Error> {
         let (dir, imported) = (self.state_dir.as_path(), self.imported.as_ref());
         let before = self.current.load_full();
-        if Material::read(dir, imported, clock())? == before.material {
+        if CaMaterial::read(dir, imported, clock())? == before.material {
             return Ok(false);
         }
-        let folder = Locked::new(dir)?;
-        let after = Current::load(dir, imported, &self.leaf_key, clock())?;
-        folder.publish(after.published())?;
-        let changed = after.issuer.chain() != before.issuer.chain();
+        let locked = LockedStateDir::new(dir)?;
+        let after = ActiveCa::load(dir, imported, &self.leaf_key, clock())?;
+        locked.publish(after.published())?;
+        let changed = after.signer.chain() != before.signer.chain();
         self.current.store(Arc::new(after));
         Ok(changed)
     }
 }
 
-impl Imported {
-    fn check_place(&self, state_dir: &Path) -> Result<(), Error> {
+impl ImportedCa {
+    fn check_not_overwritten(&self, state_dir: &Path) -> Result<(), Error> {
         let Ok(published) = fs::canonicalize(state_dir.join(CA_FILE)) else {
             return Ok(());
         };
@@ -169,16 +169,16 @@ impl Imported {
     }
 }
 
-impl Current {
+impl ActiveCa {
     fn load(
         state_dir: &Path,
-        imported: Option<&Imported>,
+        imported: Option<&ImportedCa>,
         leaf_key: &KeyPair,
         now: SystemTime,
     ) -> Result<Self, Error> {
-        let material = Material::read(state_dir, imported, now)?;
-        let issuer = Issuer::new(&material.certificates, &material.key, leaf_key, now);
-        let issuer = issuer.map_err(|why| match imported {
+        let material = CaMaterial::read(state_dir, imported, now)?;
+        let signer = SigningCa::new(&material.certificates, &material.key, leaf_key, now);
+        let signer = signer.map_err(|why| match imported {
             Some(imported) => Error::file(&imported.cert, why),
             None => Error::file(
                 &state_dir.join(KEY_FILE),
@@ -187,18 +187,22 @@ impl Current {
         })?;
         Ok(Self {
             material,
-            issuer,
+            signer,
             leaves: Cache::new(CACHED_LEAVES),
         })
     }
 
     fn published(&self) -> &[CertificateDer<'static>] {
-        (self.material.generations.as_deref()).unwrap_or(self.issuer.chain())
+        (self.material.generations.as_deref()).unwrap_or(self.signer.chain())
     }
 }
 
-impl Material {
-    fn read(state_dir: &Path, imported: Option<&Imported>, now: SystemTime) -> Result<Self, Error> {
+impl CaMaterial {
+    fn read(
+        state_dir: &Path,
+        imported: Option<&ImportedCa>,
+        now: SystemTime,
+    ) -> Result<Self, Error> {
         if let Some(imported) = imported {
             return Ok(Self {
                 certificates: pem::read_certificates(&imported.cert)?,
@@ -206,12 +210,12 @@ impl Material {
                 generations: None,
             });
         }
-        let keyring = state_dir::read_keyring(state_dir)?;
-        let signer = keyring.signer(now);
+        let key_file = state_dir::read_key_file(state_dir)?;
+        let signer = key_file.signer(now);
         Ok(Self {
             certificates: vec![signer.certificate.clone()],
             key: signer.key.clone_key().into(),
-            generations: Some(keyring.trusted(now)),
+            generations: Some(key_file.trusted(now)),
         })
     }
 }

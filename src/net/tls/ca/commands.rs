@@ -6,18 +6,18 @@ use std::time::{Duration, SystemTime};
 use aws_lc_rs::digest::{SHA256, digest};
 use rustls::pki_types::CertificateDer;
 
-use super::authority::{Authority, Imported};
-use super::key_file::Keyring;
+use super::authority::{CertificateAuthority, ImportedCa};
+use super::key_file::CaKeyFile;
 use super::signer::{self, DAY};
-use super::state_dir::{self, BUNDLE_FILE, CA_FILE, JAVA_STORE_FILE, KEY_FILE, Locked};
+use super::state_dir::{self, BUNDLE_FILE, CA_FILE, JAVA_STORE_FILE, KEY_FILE, LockedStateDir};
 use crate::net::tls::trust_stores::jks;
 use crate::net::tls::{Error, pem};
 
-const LONGEST_OVERLAP: Duration = DAY.saturating_mul(365);
-const MOST_GENERATIONS: usize = 16;
+const MAX_OVERLAP: Duration = DAY.saturating_mul(365);
+const MAX_GENERATIONS: usize = 16;
 
 /// One certificate that clients are told to trust.
-pub struct Summary {
+pub struct CaSummary {
     pub subject: String,
     /// The fingerprint of the certificate's DER form, in hex.
     pub sha256: String,
@@ -29,7 +29,7 @@ pub struct Summary {
 }
 
 /// Ensures that the bundles exist, with this version's Java agent. Existing bundles need no CA key.
-pub fn ensure_published(dir: &Path, imported: Option<&Imported>) -> Result<(), Error> {
+pub fn ensure_published(dir: &Path, imported: Option<&ImportedCa>) -> Result<(), Error> {
     let published = pem::read_certificates(&dir.join(CA_FILE)).unwrap_or_default();
     let mut ready = !published.is_empty()
         && dir.join(BUNDLE_FILE).is_file()
@@ -43,30 +43,30 @@ pub fn ensure_published(dir: &Path, imported: Option<&Imported>) -> Result<(), E
     }
     match std::fs::read(dir.join(JAVA_STORE_FILE)) {
         Ok(store) if !store.ends_with(jks::AGENT) => {
-            let folder = Locked::new(dir)?;
-            folder.publish(&pem::read_certificates(&dir.join(CA_FILE))?)
+            let locked = LockedStateDir::new(dir)?;
+            locked.publish(&pem::read_certificates(&dir.join(CA_FILE))?)
         }
         _ => Ok(()),
     }
 }
 
 /// Makes or checks the CA, and publishes it.
-pub fn init(dir: &Path, imported: Option<&Imported>) -> Result<(), Error> {
+pub fn init(dir: &Path, imported: Option<&ImportedCa>) -> Result<(), Error> {
     if imported.is_none() {
-        let _folder = Locked::new(dir)?;
+        let _locked = LockedStateDir::new(dir)?;
         refuse_if_imported(dir)?;
     }
-    Authority::open(dir, imported).map(drop)
+    CertificateAuthority::open(dir, imported).map(drop)
 }
 
 /// Adds a CA that is trusted at once and signs after `overlap`.
 pub fn rotate(dir: &Path, overlap: Duration, now: SystemTime) -> Result<(), Error> {
-    if overlap > LONGEST_OVERLAP {
+    if overlap > MAX_OVERLAP {
         return Err(Error::Rotate("the overlap is at most 365 days".into()));
     }
-    let folder = Locked::new(dir)?;
+    let locked = LockedStateDir::new(dir)?;
     refuse_if_imported(dir)?;
-    let old = own_keyring(dir)?
+    let old = own_key_file(dir)?
         .ok_or_else(|| Error::Rotate("there is none yet; run `keystile ca init`".into()))?;
     let signer = summarise(dir, &old.signer(now).certificate, None, now)?;
     if !overlap.is_zero() && signer.expires <= now + overlap {
@@ -76,33 +76,33 @@ pub fn rotate(dir: &Path, overlap: Duration, now: SystemTime) -> Result<(), Erro
     let mut both = old.trusted(now);
     let new = old.rotated(overlap, now)?;
     let after = new.trusted(now);
-    if after.len() > MOST_GENERATIONS {
-        let why = format!("{MOST_GENERATIONS} already overlap; wait, or give --overlap 0s");
+    if after.len() > MAX_GENERATIONS {
+        let why = format!("{MAX_GENERATIONS} already overlap; wait, or give --overlap 0s");
         return Err(Error::Rotate(why));
     }
     // In this order, the bundle contains the signing CA even after a crash between two steps.
     both.extend(after.last().cloned());
-    folder.publish(&both)?;
-    folder.save_keyring(&new)?;
-    folder.publish(&after)
+    locked.publish(&both)?;
+    locked.save_key_file(&new)?;
+    locked.publish(&after)
 }
 
 /// Describes the imported certificates if given, or else the published ones. It writes nothing.
 pub fn describe(
     dir: &Path,
-    imported: Option<&Imported>,
+    imported: Option<&ImportedCa>,
     now: SystemTime,
-) -> Result<Vec<Summary>, Error> {
+) -> Result<Vec<CaSummary>, Error> {
     let published = dir.join(CA_FILE);
-    let (path, keyring) = match imported {
+    let (path, key_file) = match imported {
         Some(imported) => (&imported.cert, None),
         None if matches!(published.try_exists(), Ok(false)) => {
             return Err(Error::file(dir, "no CA here yet; run `keystile ca init`"));
         }
-        None => (&published, own_keyring(dir)?),
+        None => (&published, own_key_file(dir)?),
     };
     (pem::read_certificates(path)?.iter())
-        .map(|der| summarise(path, der, keyring.as_ref(), now))
+        .map(|der| summarise(path, der, key_file.as_ref(), now))
         .collect()
 }
 
@@ -112,8 +112,11 @@ fn refuse_if_imported(dir: &Path) -> Result<(), Error> {
     let Ok(published) = pem::read_certificates(&path) else {
         return Ok(());
     };
-    let ours = |ring: Keyring| ring.entries().any(|e| published.contains(&e.certificate));
-    if own_keyring(dir)?.is_some_and(ours) {
+    let ours = |file: CaKeyFile| {
+        file.generations()
+            .any(|e| published.contains(&e.certificate))
+    };
+    if own_key_file(dir)?.is_some_and(ours) {
         return Ok(());
     }
     let why = "this CA is imported, or its key is gone. Name it with --ca-cert and --ca-key, and \
@@ -121,28 +124,29 @@ fn refuse_if_imported(dir: &Path) -> Result<(), Error> {
     Err(Error::file(&path, why))
 }
 
-fn own_keyring(dir: &Path) -> Result<Option<Keyring>, Error> {
+fn own_key_file(dir: &Path) -> Result<Option<CaKeyFile>, Error> {
     match dir.join(KEY_FILE).try_exists() {
         Ok(false) => Ok(None),
-        _ => state_dir::read_keyring(dir).map(Some),
+        _ => state_dir::read_key_file(dir).map(Some),
     }
 }
 
 fn summarise(
     path: &Path,
     der: &CertificateDer<'_>,
-    keyring: Option<&Keyring>,
+    key_file: Option<&CaKeyFile>,
     now: SystemTime,
-) -> Result<Summary, Error> {
+) -> Result<CaSummary, Error> {
     let cert = signer::parse(der).map_err(|why| Error::file(path, why))?;
-    let entry = keyring.and_then(|ring| ring.entries().find(|entry| entry.certificate == *der));
-    let status = match entry.zip(keyring) {
+    let entry =
+        key_file.and_then(|file| file.generations().find(|entry| entry.certificate == *der));
+    let status = match entry.zip(key_file) {
         None => "imported",
-        Some((_, ring)) if ring.signer(now).certificate == *der => "signing",
+        Some((_, file)) if file.signer(now).certificate == *der => "signing",
         Some((entry, _)) if entry.signs_from > now => "next",
         Some(_) => "retiring",
     };
-    Ok(Summary {
+    Ok(CaSummary {
         subject: cert.subject().to_string(),
         sha256: hex::encode(digest(&SHA256, der)),
         // Dates are printed from 1970 on.

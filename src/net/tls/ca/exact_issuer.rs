@@ -27,7 +27,7 @@ pub fn sign(
 ) -> Result<CertificateDer<'static>, Error> {
     let mut stand_in = CertificateParams::default();
     stand_in.key_identifier_method = KeyIdMethod::PreSpecified(issuer.key_id.clone());
-    let draft = params.signed_by(subject_key, &Issuer::new(stand_in, Unsigned(issuer_key)))?;
+    let draft = params.signed_by(subject_key, &Issuer::new(stand_in, NullSigner(issuer_key)))?;
     let (body, algorithm) = with_issuer(draft.der(), &issuer.subject)
         .ok_or_else(|| Error::Mint("the draft is not well formed".into()))?;
     // A bit string opens with its count of unused bits.
@@ -45,15 +45,15 @@ fn with_issuer<'a>(draft: &'a [u8], name: &[u8]) -> Option<(Vec<u8>, &'a [u8])> 
 }
 
 /// Names a key's algorithm without the cost of a signature that would be thrown away.
-struct Unsigned<'a>(&'a KeyPair);
+struct NullSigner<'a>(&'a KeyPair);
 
-impl SigningKey for Unsigned<'_> {
+impl SigningKey for NullSigner<'_> {
     fn sign(&self, _: &[u8]) -> Result<Vec<u8>, rcgen::Error> {
         Ok(Vec::new())
     }
 }
 
-impl PublicKeyData for Unsigned<'_> {
+impl PublicKeyData for NullSigner<'_> {
     fn der_bytes(&self) -> &[u8] {
         self.0.der_bytes()
     }

@@ -11,17 +11,17 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer, PrivatePkcs8KeyDer};
 use super::signer::{self, DAY};
 use crate::net::tls::{Error, pem};
 
-const OPENING: &str = "Keystile-CA:";
+const ENTRY_START: &str = "Keystile-CA:";
 const VERSION: &str = "1";
 const SIGNS_FROM: &str = "Signs-From:";
 const TRUSTED_UNTIL: &str = "Trusted-Until:";
 
-pub struct Keyring {
-    older: Vec<Entry>,
-    newest: Entry,
+pub struct CaKeyFile {
+    older: Vec<CaGeneration>,
+    newest: CaGeneration,
 }
 
-pub struct Entry {
+pub struct CaGeneration {
     pub certificate: CertificateDer<'static>,
     pub key: PrivatePkcs8KeyDer<'static>,
     pub signs_from: SystemTime,
@@ -29,17 +29,17 @@ pub struct Entry {
     pub trusted_until: Option<SystemTime>,
 }
 
-impl Keyring {
+impl CaKeyFile {
     pub fn generate(now: SystemTime) -> Result<Self, Error> {
         Ok(Self {
             older: Vec::new(),
-            newest: Entry::generate(now, now)?,
+            newest: CaGeneration::generate(now, now)?,
         })
     }
 
     pub fn parse(text: &str) -> Result<Self, &'static str> {
-        let mut older =
-            (text.split(OPENING).skip(1).map(Entry::parse)).collect::<Result<Vec<_>, _>>()?;
+        let mut older = (text.split(ENTRY_START).skip(1).map(CaGeneration::parse))
+            .collect::<Result<Vec<_>, _>>()?;
         let newest = older.pop().ok_or(
             "not a file that keystile wrote; \
              keep a CA of your own elsewhere, and pass --ca-cert and --ca-key",
@@ -48,7 +48,7 @@ impl Keyring {
     }
 
     pub fn encode(&self) -> String {
-        self.entries().map(Entry::encode).collect()
+        self.generations().map(CaGeneration::encode).collect()
     }
 
     /// Adds a CA that signs after `overlap`, and forgets those that are no longer trusted.
@@ -61,27 +61,27 @@ impl Keyring {
             entry.trusted_until = Some(entry.trusted_until.map_or(end, |until| until.min(end)));
         }
         older.retain(|entry| entry.is_trusted(now));
-        let newest = Entry::generate(now, now + overlap)?;
+        let newest = CaGeneration::generate(now, now + overlap)?;
         Ok(Self { older, newest })
     }
 
     /// The newest CA whose time has come; if the clock was set back before them all, the oldest.
-    pub fn signer(&self, now: SystemTime) -> &Entry {
-        let due = self.entries().rfind(|entry| entry.signs_from <= now);
+    pub fn signer(&self, now: SystemTime) -> &CaGeneration {
+        let due = self.generations().rfind(|entry| entry.signs_from <= now);
         due.or(self.older.first()).unwrap_or(&self.newest)
     }
 
     pub fn trusted(&self, now: SystemTime) -> Vec<CertificateDer<'static>> {
-        let trusted = self.entries().filter(|entry| entry.is_trusted(now));
+        let trusted = self.generations().filter(|entry| entry.is_trusted(now));
         trusted.map(|entry| entry.certificate.clone()).collect()
     }
 
-    pub fn entries(&self) -> impl DoubleEndedIterator<Item = &Entry> {
+    pub fn generations(&self) -> impl DoubleEndedIterator<Item = &CaGeneration> {
         self.older.iter().chain([&self.newest])
     }
 }
 
-impl Entry {
+impl CaGeneration {
     fn generate(now: SystemTime, signs_from: SystemTime) -> Result<Self, Error> {
         let (certificate, key) = signer::generate(now)?;
         Ok(Self {
@@ -115,7 +115,7 @@ impl Entry {
     fn encode(&self) -> String {
         let line = |label, date| format!("{label} {}\n", format_rfc3339_seconds(date));
         [
-            format!("{OPENING} {VERSION}\n"),
+            format!("{ENTRY_START} {VERSION}\n"),
             line(SIGNS_FROM, self.signs_from),
             (self.trusted_until.map(|date| line(TRUSTED_UNTIL, date))).unwrap_or_default(),
             pem::encode("CERTIFICATE", &self.certificate),

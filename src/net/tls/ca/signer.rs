@@ -42,7 +42,7 @@ pub fn generate(now: SystemTime) -> Result<(CertificateDer<'static>, KeyPair), E
 }
 
 /// A CA that has passed its checks.
-pub struct Issuer {
+pub struct SigningCa {
     key: KeyPair,
     name: IssuerName,
     /// Its own certificate, then each one above it.
@@ -52,7 +52,7 @@ pub struct Issuer {
     expires: SystemTime,
 }
 
-impl Issuer {
+impl SigningCa {
     /// Takes the certificates in any order. The error says what is wrong with them.
     pub fn new(
         certificates: &[CertificateDer<'static>],
@@ -82,7 +82,7 @@ impl Issuer {
             chain: chain.iter().map(owned).collect(),
             expires,
         };
-        issuer.prove(&chain, leaf_key, now)?;
+        issuer.self_test(&chain, leaf_key, now)?;
         Ok(issuer)
     }
 
@@ -97,7 +97,7 @@ impl Issuer {
 
     /// Signs a test leaf and verifies it as a client would. A CA with name constraints cannot sign
     /// for every name, so the domains that it permits are tried too.
-    fn prove(
+    fn self_test(
         &self,
         chain: &[&X509Certificate],
         leaf_key: &KeyPair,

@@ -9,7 +9,7 @@ use std::time::SystemTime;
 use rustls::pki_types::CertificateDer;
 use tempfile::NamedTempFile;
 
-use super::key_file::Keyring;
+use super::key_file::CaKeyFile;
 use crate::net::tls::trust_stores::{jks, roots};
 use crate::net::tls::{Error, pem};
 
@@ -21,18 +21,18 @@ pub const BUNDLE_FILE: &str = "ca-bundle.pem";
 /// The bundle again, for Java.
 pub const JAVA_STORE_FILE: &str = "ca-bundle.jks";
 
-pub fn read_keyring(dir: &Path) -> Result<Keyring, Error> {
+pub fn read_key_file(dir: &Path) -> Result<CaKeyFile, Error> {
     let path = dir.join(KEY_FILE);
-    Keyring::parse(&pem::read(&path)?).map_err(|why| Error::file(&path, why))
+    CaKeyFile::parse(&pem::read(&path)?).map_err(|why| Error::file(&path, why))
 }
 
 /// The state directory, locked so that no other process changes the CA in it.
-pub struct Locked<'a> {
+pub struct LockedStateDir<'a> {
     dir: &'a Path,
     handle: File,
 }
 
-impl<'a> Locked<'a> {
+impl<'a> LockedStateDir<'a> {
     /// Makes the folder if need be, and waits for its lock.
     pub fn new(dir: &'a Path) -> Result<Self, Error> {
         let lock = || -> io::Result<File> {
@@ -46,17 +46,17 @@ impl<'a> Locked<'a> {
     }
 
     /// Makes the first CA, unless there is one. A file that cannot be read is never replaced.
-    pub fn ensure_keyring(&self, now: SystemTime) -> Result<(), Error> {
+    pub fn ensure_key_file(&self, now: SystemTime) -> Result<(), Error> {
         match fs::symlink_metadata(self.dir.join(KEY_FILE)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                self.save_keyring(&Keyring::generate(now)?)
+                self.save_key_file(&CaKeyFile::generate(now)?)
             }
             _ => Ok(()),
         }
     }
 
-    pub fn save_keyring(&self, keyring: &Keyring) -> Result<(), Error> {
-        self.replace(KEY_FILE, keyring.encode().as_bytes(), 0o600)
+    pub fn save_key_file(&self, key_file: &CaKeyFile) -> Result<(), Error> {
+        self.replace(KEY_FILE, key_file.encode().as_bytes(), 0o600)
     }
 
     /// Writes the files that tell clients to trust `ours`.

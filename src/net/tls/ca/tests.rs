@@ -27,8 +27,8 @@ fn now() -> SystemTime {
     SystemTime::UNIX_EPOCH + Duration::from_secs(2_000_000_000)
 }
 
-fn open(dir: &Path) -> Authority {
-    Authority::open_at(dir, None, now).unwrap()
+fn open(dir: &Path) -> CertificateAuthority {
+    CertificateAuthority::open_at(dir, None, now).unwrap()
 }
 
 fn published(dir: &Path) -> Vec<CertificateDer<'static>> {
@@ -36,7 +36,12 @@ fn published(dir: &Path) -> Vec<CertificateDer<'static>> {
 }
 
 /// Whether a client with these roots accepts what the authority serves for `host` at that time.
-fn accepts(roots: &[CertificateDer<'static>], ca: &Authority, host: &str, at: SystemTime) -> bool {
+fn accepts(
+    roots: &[CertificateDer<'static>],
+    ca: &CertificateAuthority,
+    host: &str,
+    at: SystemTime,
+) -> bool {
     verifies(roots, &ca.leaf_at(host, at).unwrap().cert, host, at)
 }
 
@@ -158,11 +163,13 @@ fn no_overlap_drops_every_earlier_ca_even_an_expired_one() {
     let late = open(dir).expires() + DAY;
     rotate(dir, DAY, now()).unwrap();
     let earlier = published(dir);
-    let error = Authority::open_at(dir, None, || late).err().unwrap();
+    let error = CertificateAuthority::open_at(dir, None, || late)
+        .err()
+        .unwrap();
     assert!(error.to_string().contains("ca rotate --overlap 0s"));
     assert!(rotate(dir, DAY, late).is_err());
     rotate(dir, Duration::ZERO, late).unwrap();
-    let ca = Authority::open_at(dir, None, || late).unwrap();
+    let ca = CertificateAuthority::open_at(dir, None, || late).unwrap();
     assert_eq!(published(dir).len(), 1);
     assert!(accepts(&published(dir), &ca, "a.test", late));
     assert!(!accepts(&earlier, &ca, "a.test", late));
@@ -190,11 +197,13 @@ fn a_damaged_key_file_is_kept_and_so_is_the_last_good_ca() {
     assert!(!ca.refresh_at(now).unwrap());
     for damaged in [
         "",
-        crate::common::text::cut(&text, 900),
+        crate::common::text::truncate(&text, 900),
         &text.replace("CA: 1", "CA: 2"),
     ] {
         fs::write(&key_file, damaged).unwrap();
-        assert!(ca.refresh_at(now).is_err() && Authority::open_at(dir, None, now).is_err());
+        assert!(
+            ca.refresh_at(now).is_err() && CertificateAuthority::open_at(dir, None, now).is_err()
+        );
         assert_eq!(fs::read_to_string(&key_file).unwrap(), damaged);
         assert!(accepts(&published(dir), &ca, "a.test", now()));
     }
@@ -213,8 +222,8 @@ fn root(params: CertificateParams) -> CertifiedIssuer<'static, KeyPair> {
     CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap()
 }
 
-fn files(dir: &TempDir, cert: &str, key: &str) -> Imported {
-    let imported = Imported {
+fn files(dir: &TempDir, cert: &str, key: &str) -> ImportedCa {
+    let imported = ImportedCa {
         cert: dir.path().join("corp.pem"),
         key: dir.path().join("corp.key"),
     };
@@ -223,8 +232,8 @@ fn files(dir: &TempDir, cert: &str, key: &str) -> Imported {
     imported
 }
 
-fn import(dir: &TempDir, cert: &str, key: &str) -> Result<Authority, Error> {
-    Authority::open_at(dir.path(), Some(&files(dir, cert, key)), now)
+fn import(dir: &TempDir, cert: &str, key: &str) -> Result<CertificateAuthority, Error> {
+    CertificateAuthority::open_at(dir.path(), Some(&files(dir, cert, key)), now)
 }
 
 #[test]

@@ -8,19 +8,19 @@ use rustls::crypto::aws_lc_rs::{Ticketer, default_provider};
 use rustls::server::{ClientHello, ResolvesServerCert};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 
-use crate::net::tls::{Authority, Error};
+use crate::net::tls::{CertificateAuthority, Error};
 
-pub struct Interceptor {
-    authority: Arc<Authority>,
+pub struct TlsInterceptor {
+    authority: Arc<CertificateAuthority>,
     shared: Arc<ServerConfig>,
 }
 
-impl Interceptor {
-    pub fn new(authority: Arc<Authority>) -> Result<Self, Error> {
+impl TlsInterceptor {
+    pub fn new(authority: Arc<CertificateAuthority>) -> Result<Self, Error> {
         let mut config = ServerConfig::builder_with_provider(Arc::new(default_provider()))
             .with_safe_default_protocol_versions()?
             .with_no_client_auth()
-            .with_cert_resolver(Arc::new(BySni(authority.clone())));
+            .with_cert_resolver(Arc::new(SniCertResolver(authority.clone())));
         config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
         // Session tickets need no server-side cache, so one sandbox cannot evict another's
         // sessions.
@@ -48,16 +48,16 @@ impl Interceptor {
     }
 }
 
-struct BySni(Arc<Authority>);
+struct SniCertResolver(Arc<CertificateAuthority>);
 
-impl ResolvesServerCert for BySni {
+impl ResolvesServerCert for SniCertResolver {
     fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
         let leaf = self.0.leaf(hello.server_name()?);
         leaf.inspect_err(|error| tracing::warn!("{error}")).ok()
     }
 }
 
-impl fmt::Debug for BySni {
+impl fmt::Debug for SniCertResolver {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("BySni")
     }

@@ -12,13 +12,13 @@ use rustls::sign::CertifiedKey;
 use crate::net::tls::{Error, read_certificates, read_key};
 
 #[derive(Debug)]
-pub struct Listener {
+pub struct ListenerCert {
     cert: PathBuf,
     key: PathBuf,
     current: ArcSwap<CertifiedKey>,
 }
 
-impl Listener {
+impl ListenerCert {
     pub fn open(cert: PathBuf, key: PathBuf) -> Result<Arc<Self>, Error> {
         let current = ArcSwap::from_pointee(read(&cert, &key)?);
         Ok(Arc::new(Self { cert, key, current }))
@@ -47,7 +47,7 @@ fn read(cert: &Path, key: &Path) -> Result<CertifiedKey, Error> {
     Ok(CertifiedKey::from_der(chain, key, &default_provider())?)
 }
 
-impl ResolvesServerCert for Listener {
+impl ResolvesServerCert for ListenerCert {
     fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
         Some(self.current.load_full())
     }

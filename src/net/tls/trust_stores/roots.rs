@@ -8,12 +8,12 @@ use rustls::{ClientConfig, RootCertStore};
 
 use crate::net::tls::Error;
 
-pub struct Trust {
+pub struct TrustRoots {
     roots: Arc<RootCertStore>,
     ours: RootCertStore,
 }
 
-impl Trust {
+impl TrustRoots {
     /// Leaves out `ours`, which may be installed system-wide or be in the file that SSL_CERT_FILE
     /// names. Otherwise the CA's key would be enough to pose as an origin and collect its secret.
     pub fn system(ours: &[CertificateDer<'static>]) -> Self {

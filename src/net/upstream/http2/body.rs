@@ -11,47 +11,49 @@ use http::Response;
 use http_body::{Frame, SizeHint};
 use tokio::task::AbortHandle;
 
-use super::{Connection, LateUpload};
-use crate::common::body::{BoxError, Polled};
-use crate::common::message::stated_length;
+use super::{Http2Connection, LateUpload};
+use crate::common::body::{BoxError, PollFrame};
+use crate::common::headers::content_length;
 
-pub struct Reply {
+pub struct Http2Body {
     stream: RecvStream,
     /// The remaining Content-Length, which h2 enforces.
-    left: Option<u64>,
-    connection: Arc<Connection>,
+    remaining: Option<u64>,
+    connection: Arc<Http2Connection>,
     /// Aborted if the response is dropped unfinished.
     upload: Option<AbortHandle>,
 }
 
-impl Reply {
-    pub(super) fn of(
-        reply: Response<RecvStream>,
+impl Http2Body {
+    pub(super) fn wrap(
+        response: Response<RecvStream>,
         answers_head: bool,
-        connection: &Arc<Connection>,
+        connection: &Arc<Http2Connection>,
         upload: Option<&LateUpload>,
     ) -> Response<Self> {
-        let left = match reply.body().is_end_stream() || answers_head {
+        let remaining = match response.body().is_end_stream() || answers_head {
             true => Some(0),
-            false => stated_length(reply.headers()),
+            false => content_length(response.headers()),
         };
-        reply.map(|stream| Self {
+        response.map(|stream| Self {
             stream,
-            left,
+            remaining,
             connection: connection.clone(),
             upload: upload.map(LateUpload::abort_handle),
         })
     }
 }
 
-impl http_body::Body for Reply {
+impl http_body::Body for Http2Body {
     type Data = Bytes;
     type Error = BoxError;
 
-    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled {
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> PollFrame {
         if let Some(data) = ready!(self.stream.poll_data(cx)).transpose()? {
             let _ = self.stream.flow_control().release_capacity(data.len());
-            self.left = self.left.map(|left| left.saturating_sub(data.len() as u64));
+            self.remaining = self
+                .remaining
+                .map(|remaining| remaining.saturating_sub(data.len() as u64));
             return Poll::Ready(Some(Ok(Frame::data(data))));
         }
         let trailers = ready!(self.stream.poll_trailers(cx))?;
@@ -63,13 +65,14 @@ impl http_body::Body for Reply {
     }
 
     fn size_hint(&self) -> SizeHint {
-        self.left.map_or_else(SizeHint::new, SizeHint::with_exact)
+        self.remaining
+            .map_or_else(SizeHint::new, SizeHint::with_exact)
     }
 }
 
-impl Drop for Reply {
+impl Drop for Http2Body {
     fn drop(&mut self) {
-        if self.left != Some(0) && !self.stream.is_end_stream() {
+        if self.remaining != Some(0) && !self.stream.is_end_stream() {
             self.connection.had_reset.store(true, Relaxed);
             self.upload.iter().for_each(AbortHandle::abort);
         }

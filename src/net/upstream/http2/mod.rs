@@ -23,14 +23,14 @@ use parking_lot::Mutex;
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
-pub use body::Reply;
-use upload::Upload;
+pub use body::Http2Body;
+use upload::Http2Upload;
 
-use super::error::{Failure, Retry, Unanswered};
-use super::replay_body::Replay;
-use super::settings::MAX_REPLY_HEAD;
+use super::error::{FailedAttempt, Retryability, UpstreamError};
+use super::replay_body::ReplayBody;
+use super::settings::MAX_RESPONSE_HEAD;
 use crate::common::target::Scheme;
-use crate::net::stream::{BufferSize, Stream};
+use crate::net::stream::{BoxedStream, BufferSize};
 
 pub const MAX_STREAMS: usize = 100;
 /// Far more than the sum of the stream windows, so that a client that stops reading blocks no
@@ -41,14 +41,14 @@ const CONNECTION_WINDOW: u32 = 1 << 30;
 const SMALL_FRAME_WINDOWS: usize = 64;
 /// How long a sent body stays buffered for a retry. An origin refuses a stream on reading its
 /// headers.
-const REFUSAL_DUE: Duration = Duration::from_secs(10);
+const REFUSAL_TIMEOUT: Duration = Duration::from_secs(10);
 /// A connection whose uploads have stalled for this long gets no new request, since they may have
 /// used up its window.
-const STALLED: Duration = Duration::from_secs(1);
+const STALL_TIMEOUT: Duration = Duration::from_secs(1);
 /// A connection with no response for this long gets no new request, since it may be dead.
-const SILENT: Duration = Duration::from_secs(30);
+const SILENCE_TIMEOUT: Duration = Duration::from_secs(30);
 
-pub struct Connection {
+pub struct Http2Connection {
     sender: SendRequest<Bytes>,
     pub buffers: BufferSize,
     /// The connection accepts no new request.
@@ -62,21 +62,21 @@ pub struct Connection {
 /// The task that finishes the request body after the response has begun.
 pub type LateUpload = AbortOnDropHandle<()>;
 
-impl Connection {
+impl Http2Connection {
     /// `streams` is the assumed stream limit until the origin's SETTINGS arrive.
     pub async fn handshake(
-        stream: Stream,
+        stream: BoxedStream,
         buffers: BufferSize,
         streams: usize,
-    ) -> Result<Arc<Self>, Failure> {
+    ) -> Result<Arc<Self>, UpstreamError> {
         let (sender, connection) = Builder::new()
             .enable_push(false)
             .initial_max_send_streams(streams)
-            .initial_window_size(buffers.window())
+            .initial_window_size(buffers.stream_window())
             .initial_connection_window_size(CONNECTION_WINDOW)
-            .data_frame_budget(SMALL_FRAME_WINDOWS * buffers.window() as usize)
+            .data_frame_budget(SMALL_FRAME_WINDOWS * buffers.stream_window() as usize)
             .max_send_buffer_size(buffers.batch())
-            .max_header_list_size(MAX_REPLY_HEAD as u32)
+            .max_header_list_size(MAX_RESPONSE_HEAD as u32)
             .handshake(stream)
             .await?;
         tokio::spawn(connection);
@@ -94,13 +94,13 @@ impl Connection {
         self.sender.current_max_send_streams().clamp(1, MAX_STREAMS)
     }
 
-    pub fn takes_requests(&self, now: Instant) -> bool {
+    pub fn accepts_requests(&self, now: Instant) -> bool {
         let within = |since: &Mutex<Option<Instant>>, most| {
             (since.lock()).is_none_or(|since| now.duration_since(since) < most)
         };
         !self.retired.load(Relaxed)
-            && within(&self.stalled_since, STALLED)
-            && within(&self.silent_since, SILENT)
+            && within(&self.stalled_since, STALL_TIMEOUT)
+            && within(&self.silent_since, SILENCE_TIMEOUT)
     }
 
     pub fn is_closed(&self) -> bool {
@@ -122,69 +122,77 @@ impl Connection {
     pub async fn send(
         self: &Arc<Self>,
         request: Request<()>,
-        body: Replay,
-    ) -> Result<(Response<Reply>, Option<LateUpload>), Unanswered> {
+        body: ReplayBody,
+    ) -> Result<(Response<Http2Body>, Option<LateUpload>), FailedAttempt> {
         let is_head = request.method() == Method::HEAD;
         let has_body = !body.is_end_stream();
-        let is_bare_read = request.method().is_safe() && !has_body;
+        let is_safe_to_repeat = request.method().is_safe() && !has_body;
         let send = |mut sender: SendRequest<_>| sender.send_request(request, !has_body);
-        let (reply, stream) = match self.ready().map(send) {
+        let (response, stream) = match self.ready().map(send) {
             Ok(Ok(opened)) => opened,
             Ok(Err(error)) if !is_disconnect(&error) => {
-                return Err(Unanswered::new(error, Retry::Never));
+                return Err(FailedAttempt::new(error, Retryability::Never));
             }
             Ok(Err(error)) | Err(error) => {
                 self.retired.store(true, Relaxed);
-                return Err(Unanswered::new(error, Retry::Unsent(body)));
+                return Err(FailedAttempt::new(error, Retryability::Unsent(body)));
             }
         };
         self.silent_since.lock().get_or_insert_with(Instant::now);
 
-        let mut upload = Upload::new(body, stream, self);
-        let mut unanswered = ResetGuard(Some(self));
-        let answer = exchange(reply, &mut upload).await;
-        let reply = match answer.map_err(|error| Unanswered::new(error, Retry::Never))? {
-            Ok(reply) => reply,
-            Err(error) => {
-                let is_refused = was_never_begun(&error);
-                if is_refused || is_disconnect(&error) {
-                    self.retired.store(true, Relaxed);
+        let mut upload = Http2Upload::new(body, stream, self);
+        let mut reset_guard = ResetGuard(Some(self));
+        let answer = exchange(response, &mut upload).await;
+        let response =
+            match answer.map_err(|error| FailedAttempt::new(error, Retryability::Never))? {
+                Ok(response) => response,
+                Err(error) => {
+                    let is_refused = is_unprocessed(&error);
+                    if is_refused || is_disconnect(&error) {
+                        self.retired.store(true, Relaxed);
+                    }
+                    let retry = match is_refused {
+                        true => Retryability::Refused(upload.body.rewound()),
+                        false if is_safe_to_repeat && is_disconnect(&error) => {
+                            Retryability::SafeToRepeat
+                        }
+                        false => Retryability::Never,
+                    };
+                    return Err(FailedAttempt::new(error, retry));
                 }
-                let retry = match is_refused {
-                    true => Retry::Refused(upload.body.rewound()),
-                    false if is_bare_read && is_disconnect(&error) => Retry::BareRead,
-                    false => Retry::Never,
-                };
-                return Err(Unanswered::new(error, retry));
-            }
-        };
-        unanswered.0 = None;
+            };
+        reset_guard.0 = None;
         *self.silent_since.lock() = None;
-        let upload = upload.go_on();
-        Ok((Reply::of(reply, is_head, self, upload.as_ref()), upload))
+        let upload = upload.spawn_rest();
+        Ok((
+            Http2Body::wrap(response, is_head, self, upload.as_ref()),
+            upload,
+        ))
     }
 }
 
 /// Sends the body until the response begins. The outer error is that of the request body.
 async fn exchange(
-    mut reply: ResponseFuture,
-    upload: &mut Upload,
-) -> Result<Result<Response<h2::RecvStream>, h2::Error>, Failure> {
+    mut response: ResponseFuture,
+    upload: &mut Http2Upload,
+) -> Result<Result<Response<h2::RecvStream>, h2::Error>, UpstreamError> {
     let mut refusal_due = None;
     poll_fn(|cx| {
-        if upload.poll(cx).map_err(Failure::Body)?.is_ready() && upload.body.keeps_much() {
-            let due = refusal_due.get_or_insert_with(|| Box::pin(sleep(REFUSAL_DUE)));
+        if upload.poll(cx).map_err(UpstreamError::Body)?.is_ready()
+            && upload.body.has_large_buffer()
+        {
+            let due = refusal_due.get_or_insert_with(|| Box::pin(sleep(REFUSAL_TIMEOUT)));
             if due.as_mut().poll(cx).is_ready() {
-                upload.body.forget();
+                upload.body.stop_buffering();
             }
         }
-        Pin::new(&mut reply).poll(cx).map(Ok)
+        Pin::new(&mut response).poll(cx).map(Ok)
     })
     .await
 }
 
 /// Sets `had_reset` when dropped, unless it was disarmed with `None`.
-struct ResetGuard<'a>(Option<&'a Connection>);
+struct ResetGuard<'a>(Option<&'a Http2Connection>);
 
 impl Drop for ResetGuard<'_> {
     fn drop(&mut self) {
@@ -195,7 +203,7 @@ impl Drop for ResetGuard<'_> {
 }
 
 /// RFC 9113 §8.7. h2 reports a GOAWAY only to the streams above its last stream id.
-fn was_never_begun(error: &h2::Error) -> bool {
+fn is_unprocessed(error: &h2::Error) -> bool {
     error.is_remote() && (error.is_go_away() || error.reason() == Some(Reason::REFUSED_STREAM))
 }
 
@@ -205,7 +213,7 @@ fn is_disconnect(error: &h2::Error) -> bool {
 
 pub fn request(
     head: &Parts,
-    body: &Replay,
+    body: &ReplayBody,
     scheme: Scheme,
     host: &HeaderValue,
 ) -> Result<Request<()>, http::Error> {

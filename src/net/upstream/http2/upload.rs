@@ -13,37 +13,41 @@ use h2::{Reason, SendStream};
 use http_body::Body as _;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Connection, LateUpload};
+use super::{Http2Connection, LateUpload};
 use crate::common::body::BoxError;
-use crate::net::upstream::replay_body::Replay;
+use crate::net::upstream::replay_body::ReplayBody;
 
-pub struct Upload {
-    pub body: Replay,
+pub struct Http2Upload {
+    pub body: ReplayBody,
     /// `None` once all is sent, or the origin wants no more.
-    stream: Option<Open>,
+    stream: Option<OpenSendStream>,
     /// Data that is waiting for flow-control window.
     unsent: Bytes,
 }
 
 /// Resets the stream when dropped, so that a partial body never looks complete. The code is
 /// INTERNAL_ERROR, since some servers take CANCEL for the end of the body.
-struct Open {
+struct OpenSendStream {
     stream: SendStream<Bytes>,
-    connection: Arc<Connection>,
+    connection: Arc<Http2Connection>,
     is_stalled: bool,
-    is_over: bool,
+    is_finished: bool,
 }
 
 /// The stream has closed. The response future reports why.
-struct Closed;
+struct StreamClosed;
 
-impl Upload {
-    pub fn new(body: Replay, stream: SendStream<Bytes>, connection: &Arc<Connection>) -> Self {
-        let open = || Open {
+impl Http2Upload {
+    pub fn new(
+        body: ReplayBody,
+        stream: SendStream<Bytes>,
+        connection: &Arc<Http2Connection>,
+    ) -> Self {
+        let open = || OpenSendStream {
             stream,
             connection: connection.clone(),
             is_stalled: false,
-            is_over: false,
+            is_finished: false,
         };
         Self {
             stream: (!body.is_end_stream()).then(open),
@@ -55,7 +59,7 @@ impl Upload {
     /// Fails only if the body does.
     pub fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
         while let Some(open) = &mut self.stream {
-            let is_over = if open.stream.poll_reset(cx).is_ready() {
+            let is_finished = if open.stream.poll_reset(cx).is_ready() {
                 true
             } else if !self.unsent.is_empty() {
                 let is_last = self.body.is_end_stream();
@@ -77,8 +81,8 @@ impl Upload {
                     }
                 }
             };
-            if is_over {
-                open.is_over = true;
+            if is_finished {
+                open.is_finished = true;
                 (self.stream, self.unsent) = (None, Bytes::new());
             }
         }
@@ -86,9 +90,9 @@ impl Upload {
     }
 
     /// Moves the rest of the upload to a task, once the response has begun.
-    pub fn go_on(mut self) -> Option<LateUpload> {
+    pub fn spawn_rest(mut self) -> Option<LateUpload> {
         self.stream.as_ref()?;
-        self.body.forget();
+        self.body.stop_buffering();
         let rest = async move {
             let _ = poll_fn(|cx| self.poll(cx)).await;
         };
@@ -96,14 +100,14 @@ impl Upload {
     }
 }
 
-impl Open {
+impl OpenSendStream {
     /// Sends as much of `data` as there is room for.
     fn poll_send(
         &mut self,
         cx: &mut Context<'_>,
         data: &mut Bytes,
         is_last: bool,
-    ) -> Poll<Result<(), Closed>> {
+    ) -> Poll<Result<(), StreamClosed>> {
         let batch = self.connection.buffers.batch();
         self.stream.reserve_capacity(data.len().min(batch));
         while self.stream.capacity() == 0 {
@@ -112,12 +116,12 @@ impl Open {
                 (self.connection.stalled_since.lock()).get_or_insert_with(Instant::now);
                 return Poll::Pending;
             };
-            more.and_then(Result::ok).ok_or(Closed)?;
+            more.and_then(Result::ok).ok_or(StreamClosed)?;
         }
         self.resume();
         let piece = data.split_to(data.len().min(self.stream.capacity()));
         let sent = self.stream.send_data(piece, is_last && data.is_empty());
-        Poll::Ready(sent.map_err(|_| Closed))
+        Poll::Ready(sent.map_err(|_| StreamClosed))
     }
 
     fn resume(&mut self) {
@@ -127,10 +131,10 @@ impl Open {
     }
 }
 
-impl Drop for Open {
+impl Drop for OpenSendStream {
     fn drop(&mut self) {
         self.resume();
-        if !self.is_over {
+        if !self.is_finished {
             self.connection.had_reset.store(true, Relaxed);
             self.stream.send_reset(Reason::INTERNAL_ERROR);
         }

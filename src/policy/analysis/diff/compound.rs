@@ -5,50 +5,50 @@
 use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
-use super::{Finding, Search, Side, Spot, assignments};
+use super::{DiffSearch, PolicySide, RoleAtOrigin, Widening, assignments};
 use crate::policy::Auth;
-use crate::policy::analysis::model::{self, Case, Hit, Line};
-use crate::policy::analysis::outcome::{Level, Outcome};
-use crate::policy::analysis::settings::{Reason, maybe};
-use crate::policy::analysis::{Budget, GaveUp};
+use crate::policy::analysis::model::{self, RequestClass, RuleMatch, RuleModel};
+use crate::policy::analysis::outcome::{AccessLevel, RequestOutcome};
+use crate::policy::analysis::settings::{WideningReason, maybe};
+use crate::policy::analysis::{BudgetExhausted, StepBudget};
 
-const READINGS: Reason = maybe(
+const READINGS: WideningReason = maybe(
     "a path like this one that origins read in several ways, as with `%2F` or `;`, may newly pass",
 );
-const PARTS: Reason =
+const PARTS: WideningReason =
     maybe("a method override or a batch that includes this request may newly pass as a whole");
 
 /// What one side does with one method, or one call of a batch.
-struct Part {
-    alone: Outcome,
+struct PartOutcome {
+    alone: RequestOutcome,
     /// The outcome under each service that could grant this part, once another part has chosen it.
-    joined: Vec<Outcome>,
+    joined: Vec<RequestOutcome>,
 }
 
-impl Search<'_> {
+impl DiffSearch<'_> {
     pub(super) fn compare_compound(
         &mut self,
-        spot: &Spot,
-        lines: &[(&Line, bool)],
+        spot: &RoleAtOrigin,
+        models: &[(&RuleModel, bool)],
         unchanged: &HashSet<&str>,
-        budget: &mut Budget,
-    ) -> Result<(), GaveUp> {
+        budget: &mut StepBudget,
+    ) -> Result<(), BudgetExhausted> {
         let (mut parts, mut known) = (Vec::new(), HashSet::new());
-        let old_lines = spot.old.lines.len();
-        model::each_mixed_case(lines, old_lines, budget, |case, budget| {
+        let old_lines = spot.old.models.len();
+        model::each_mixed_case(models, old_lines, budget, |case, budget| {
             if case.is_first {
                 (parts, known) = Default::default();
             }
-            let mut found: Option<Finding> = None;
+            let mut found: Option<Widening> = None;
             if let Some((_, old, new)) = self.findings(spot, case, unchanged, budget)?.pop() {
                 found = Some((READINGS, old, new));
             }
-            let is_old = |hit: &Hit| hit.position < old_lines;
+            let is_old = |hit: &RuleMatch| hit.position < old_lines;
             let (old_hits, new_hits) = case.hits.split_at(case.hits.partition_point(is_old));
             for truths in assignments(case, budget)?.unwrap_or_default() {
-                let old = Part::of(&spot.old, case, old_hits, &truths);
-                let new = Part::of(&spot.new, case, new_hits, &truths);
-                if new.alone.level == Level::Deny || !known.insert([old.key(), new.key()]) {
+                let old = PartOutcome::of(&spot.old, case, old_hits, &truths);
+                let new = PartOutcome::of(&spot.new, case, new_hits, &truths);
+                if new.alone.level == AccessLevel::Deny || !known.insert([old.key(), new.key()]) {
                     continue;
                 }
                 budget.spend(100 * parts.len())?;
@@ -69,13 +69,16 @@ impl Search<'_> {
     }
 }
 
-impl Part {
-    fn of(side: &Side, case: &Case, hits: &[Hit], truths: &[&str]) -> Self {
-        let services: BTreeSet<_> = hits.iter().map(|hit| hit.line.rule.service.index).collect();
+impl PartOutcome {
+    fn of(side: &PolicySide, case: &RequestClass, hits: &[RuleMatch], truths: &[&str]) -> Self {
+        let services: BTreeSet<_> = hits
+            .iter()
+            .map(|hit| hit.model.rule.service.index)
+            .collect();
         let view = side.view.filter(|_| side.fixed.is_none());
         let joined = services.into_iter().filter_map(|service| {
-            let outcome = Outcome::modelled_within(view?, case, hits, truths, Some(service));
-            (outcome.level != Level::Deny).then_some(outcome)
+            let outcome = RequestOutcome::modelled_within(view?, case, hits, truths, Some(service));
+            (outcome.level != AccessLevel::Deny).then_some(outcome)
         });
         Self {
             joined: joined.collect(),
@@ -90,22 +93,24 @@ impl Part {
     }
 
     /// It mirrors `RunningVerdict::add`.
-    fn with(&self, second: &Self) -> Outcome {
+    fn with(&self, second: &Self) -> RequestOutcome {
         let first = &self.alone;
         let Some(service) = &first.service else {
             return first.clone();
         };
-        let is_ours = |one: &&Outcome| {
+        let is_ours = |one: &&RequestOutcome| {
             one.service
                 .as_ref()
                 .is_some_and(|s| s.index == service.index)
         };
         let Some(second) = second.joined.iter().find(is_ours) else {
-            return Outcome::denied(None);
+            return RequestOutcome::denied(None);
         };
         let mut whole = match (first.level, second.level) {
-            (Level::Ask, Level::Ask) if first.rule != second.rule => return Outcome::denied(None),
-            (_, Level::Ask) => second.clone(),
+            (AccessLevel::Ask, AccessLevel::Ask) if first.rule != second.rule => {
+                return RequestOutcome::denied(None);
+            }
+            (_, AccessLevel::Ask) => second.clone(),
             _ => first.clone(),
         };
         whole.limits = [&first.limits[..], &second.limits].concat();

@@ -12,15 +12,15 @@ use http::Method;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Serialize;
 
-use super::model::{self, BODY, Case, Hit, Line};
+use super::model::{self, BODY, RequestClass, RuleMatch, RuleModel};
 use super::origins::{self, caller};
-use super::outcome::{Level, Outcome};
-use super::settings::{Pair, Reason, is_looser, maybe};
-use super::{Budget, GaveUp, SameSecret};
+use super::outcome::{AccessLevel, RequestOutcome};
+use super::settings::{PolicyPair, WideningReason, is_looser, maybe};
+use super::{BudgetExhausted, SameSecret, StepBudget};
 use crate::common::sandbox::Params;
 use crate::common::target::Origin;
-use crate::policy::decide::View;
-use crate::policy::{Auth, Kind, Policy};
+use crate::policy::decide::CallerPolicy;
+use crate::policy::{Auth, Policy, RuleKind};
 
 const STEPS: usize = 100_000_000;
 /// Every combination of up to this many unknowns is tried.
@@ -34,13 +34,13 @@ const ESCAPED: &AsciiSet = &(NON_ALPHANUMERIC.remove(b'/').remove(b'-').remove(b
     .remove(b'=');
 
 pub struct Diff {
-    pub changes: Vec<Change>,
+    pub changes: Vec<PolicyChange>,
     /// False if the budget ran out, so that there may be more changes.
     pub is_complete: bool,
 }
 
 #[derive(Debug, Serialize)]
-pub struct Change {
+pub struct PolicyChange {
     /// False for "may widen".
     pub certain: bool,
     pub reason: String,
@@ -55,31 +55,31 @@ pub struct Example {
     pub params: Params,
     /// Whether the decision code gave these verdicts. If not, they depend on further conditions.
     pub confirmed: bool,
-    pub old: Verdict,
-    pub new: Verdict,
+    pub old: ExampleVerdict,
+    pub new: ExampleVerdict,
 }
 
 #[derive(Debug, Serialize)]
-pub struct Verdict {
+pub struct ExampleVerdict {
     pub verdict: &'static str,
     pub rule: Option<Arc<str>>,
     pub secret: Option<Arc<str>>,
 }
 
 pub fn diff(old: &Policy, new: &Policy, same_secret: SameSecret) -> Diff {
-    let pair = Pair {
+    let pair = PolicyPair {
         old,
         new,
         same_secret,
     };
     let params = origins::sample_params(&[old, new]);
-    let mut search = Search {
+    let mut search = DiffSearch {
         pair,
         params: &params,
         changes: Vec::new(),
         known: HashMap::new(),
     };
-    let is_complete = search.run(&mut Budget(STEPS)).is_ok();
+    let is_complete = search.run(&mut StepBudget(STEPS)).is_ok();
     let mut changes = search.changes;
     changes.sort_by_key(|change| !change.certain);
     Diff {
@@ -89,53 +89,58 @@ pub fn diff(old: &Policy, new: &Policy, same_secret: SameSecret) -> Diff {
 }
 
 /// Changes with the same role, host, reason and old and new rule are reported once.
-type Key = (String, String, Reason, [Option<Arc<str>>; 2]);
+type ChangeKey = (String, String, WideningReason, [Option<Arc<str>>; 2]);
 
-struct Search<'a> {
-    pair: Pair<'a>,
+struct DiffSearch<'a> {
+    pair: PolicyPair<'a>,
     params: &'a Params,
-    changes: Vec<Change>,
-    known: HashMap<Key, usize>,
+    changes: Vec<PolicyChange>,
+    known: HashMap<ChangeKey, usize>,
 }
 
 /// One role at one origin, under both policies.
-struct Spot<'a> {
+struct RoleAtOrigin<'a> {
     role: &'a str,
     origin: &'a Origin,
-    old: Side<'a>,
-    new: Side<'a>,
+    old: PolicySide<'a>,
+    new: PolicySide<'a>,
 }
 
-struct Side<'a> {
-    view: Option<View<'a>>,
-    lines: Vec<&'a Line<'a>>,
+struct PolicySide<'a> {
+    view: Option<CallerPolicy<'a>>,
+    models: Vec<&'a RuleModel<'a>>,
     /// The outcome of every request, at an origin where no rules apply.
-    fixed: Option<Outcome>,
+    fixed: Option<RequestOutcome>,
 }
 
-type Finding = (Reason, Outcome, Outcome);
+type Widening = (WideningReason, RequestOutcome, RequestOutcome);
 
-impl Search<'_> {
-    fn run(&mut self, budget: &mut Budget) -> Result<(), GaveUp> {
-        let (pair @ Pair { old, new, .. }, params) = (self.pair, self.params);
+impl DiffSearch<'_> {
+    fn run(&mut self, budget: &mut StepBudget) -> Result<(), BudgetExhausted> {
+        let (pair @ PolicyPair { old, new, .. }, params) = (self.pair, self.params);
         self.note(None, pair.of_policy());
         let hosts = origins::hosts(&[old, new]);
-        let (old_lines, new_lines) = (model::lines(old, params), model::lines(new, params));
+        let (old_lines, new_lines) = (model::models(old, params), model::models(new, params));
         for role in origins::role_names(new) {
             self.note(Some(role), pair.of_role(role));
-            let views = [old, new].map(|policy| View::new(policy, caller(role, params)).ok());
+            let views =
+                [old, new].map(|policy| CallerPolicy::new(policy, caller(role, params)).ok());
             let [old_view, new_view] = views;
             let views: Vec<_> = views.into_iter().flatten().collect();
             for origin in hosts.iter().flat_map(|host| origins::origins(host, &views)) {
                 budget.spend(200)?;
-                let new = Side::new(new_view, &origin, &new_lines);
-                if new.fixed.as_ref().is_some_and(|o| o.level == Level::Deny) {
+                let new = PolicySide::new(new_view, &origin, &new_lines);
+                if new
+                    .fixed
+                    .as_ref()
+                    .is_some_and(|o| o.level == AccessLevel::Deny)
+                {
                     continue;
                 }
-                let spot = Spot {
+                let spot = RoleAtOrigin {
                     role,
                     origin: &origin,
-                    old: Side::new(old_view, &origin, &old_lines),
+                    old: PolicySide::new(old_view, &origin, &old_lines),
                     new,
                 };
                 self.compare(&spot, budget)?;
@@ -144,24 +149,33 @@ impl Search<'_> {
         Ok(())
     }
 
-    fn note(&mut self, role: Option<&str>, reasons: Vec<Reason>) {
+    fn note(&mut self, role: Option<&str>, reasons: Vec<WideningReason>) {
         let role = role.filter(|_| !self.pair.new.roles.is_empty());
-        self.changes.extend(reasons.iter().map(|reason| Change {
-            certain: reason.is_sure,
-            reason: reason.text.to_owned(),
-            role: role.map(str::to_owned),
-            example: None,
-        }));
+        self.changes
+            .extend(reasons.iter().map(|reason| PolicyChange {
+                certain: reason.is_sure,
+                reason: reason.text.to_owned(),
+                role: role.map(str::to_owned),
+                example: None,
+            }));
     }
 
-    fn compare(&mut self, spot: &Spot, budget: &mut Budget) -> Result<(), GaveUp> {
-        let all = spot.old.lines.iter().chain(&spot.new.lines);
-        budget.spend(all.clone().map(|line| 16 + line.meaning.len() / 8).sum())?;
+    fn compare(
+        &mut self,
+        spot: &RoleAtOrigin,
+        budget: &mut StepBudget,
+    ) -> Result<(), BudgetExhausted> {
+        let all = spot.old.models.iter().chain(&spot.new.models);
+        budget.spend(
+            all.clone()
+                .map(|model| 16 + model.fingerprint.len() / 8)
+                .sum(),
+        )?;
         let unchanged = self.unchanged(spot);
-        let lines = all.map(|&line| (line, !unchanged.contains(&*line.meaning)));
-        let lines: Vec<_> = lines.collect();
+        let models = all.map(|&model| (model, !unchanged.contains(&*model.fingerprint)));
+        let models: Vec<_> = models.collect();
         let mut is_same = true;
-        model::each_case(&lines, spot.new.fixed.is_some(), budget, |case, budget| {
+        model::each_case(&models, spot.new.fixed.is_some(), budget, |case, budget| {
             for finding in self.findings(spot, case, &unchanged, budget)? {
                 budget.spend(100)?;
                 is_same = false;
@@ -169,29 +183,32 @@ impl Search<'_> {
             }
             Ok(())
         })?;
-        match is_same && lines.iter().any(|(_, is_changed)| *is_changed) {
-            true => self.compare_compound(spot, &lines, &unchanged, budget),
+        match is_same && models.iter().any(|(_, is_changed)| *is_changed) {
+            true => self.compare_compound(spot, &models, &unchanged, budget),
             false => Ok(()),
         }
     }
 
     /// The rules that both sides have, in the same order and with no looser settings. A request that
     /// matches no others cannot have gained anything.
-    fn unchanged<'s>(&self, spot: &Spot<'s>) -> HashSet<&'s str> {
+    fn unchanged<'s>(&self, spot: &RoleAtOrigin<'s>) -> HashSet<&'s str> {
         let (old, new) = (&spot.old, &spot.new);
         let (Some(old_view), Some(new_view)) = (old.view, new.view) else {
             return HashSet::new();
         };
-        let meanings = |side: &Side<'s>| -> Vec<&'s str> {
-            side.lines.iter().map(|&line| &*line.meaning).collect()
+        let meanings = |side: &PolicySide<'s>| -> Vec<&'s str> {
+            side.models
+                .iter()
+                .map(|&model| &*model.fingerprint)
+                .collect()
         };
         let (mut before, mut after) = (meanings(old), meanings(new));
         let sets = [&before, &after].map(|list| list.iter().copied().collect::<HashSet<_>>());
         let is_common = |meaning: &&str| sets.iter().all(|set| set.contains(*meaning));
         before.retain(is_common);
         after.retain(is_common);
-        let services = |side: &Side<'s>| -> HashMap<&'s str, _> {
-            let services = side.lines.iter().map(|&line| &line.rule.service);
+        let services = |side: &PolicySide<'s>| -> HashMap<&'s str, _> {
+            let services = side.models.iter().map(|&model| &model.rule.service);
             services.map(|service| (&*service.name, service)).collect()
         };
         let old_services = services(old);
@@ -210,17 +227,19 @@ impl Search<'_> {
 
     fn findings(
         &self,
-        spot: &Spot,
-        case: &Case,
+        spot: &RoleAtOrigin,
+        case: &RequestClass,
         unchanged: &HashSet<&str>,
-        budget: &mut Budget,
-    ) -> Result<Vec<Finding>, GaveUp> {
-        let is_old = |hit: &Hit| hit.position < spot.old.lines.len();
+        budget: &mut StepBudget,
+    ) -> Result<Vec<Widening>, BudgetExhausted> {
+        let is_old = |hit: &RuleMatch| hit.position < spot.old.models.len();
         let (old_hits, new_hits) = case.hits.split_at(case.hits.partition_point(is_old));
-        let grants = |hit: &&Hit| matches!(hit.line.kind(), Some(Kind::Allow | Kind::Ask));
-        let refuses = |hit: &Hit| hit.line.kind() == Some(Kind::Deny) && hit.always_holds();
+        let grants =
+            |hit: &&RuleMatch| matches!(hit.model.kind(), Some(RuleKind::Allow | RuleKind::Ask));
+        let refuses =
+            |hit: &RuleMatch| hit.model.kind() == Some(RuleKind::Deny) && hit.always_holds();
         let can_pass = new_hits.iter().any(|hit| grants(&hit)) && !new_hits.iter().any(refuses);
-        let is_same = |hit: &Hit| unchanged.contains(&*hit.line.meaning);
+        let is_same = |hit: &RuleMatch| unchanged.contains(&*hit.model.fingerprint);
         if spot.new.fixed.is_none() && (!can_pass || case.hits.iter().all(is_same)) {
             return Ok(Vec::new());
         }
@@ -230,10 +249,10 @@ impl Search<'_> {
             let old = spot.old.outcome(case, old_hits, truths);
             (old, spot.new.outcome(case, new_hits, truths))
         };
-        let mut findings: Vec<Finding> = Vec::new();
-        let mut add = |reason, old: &Outcome, new: &Outcome| {
+        let mut findings: Vec<Widening> = Vec::new();
+        let mut add = |reason, old: &RequestOutcome, new: &RequestOutcome| {
             let is_same =
-                |f: &Finding| (f.0, &f.1.rule, &f.2.rule) == (reason, &old.rule, &new.rule);
+                |f: &Widening| (f.0, &f.1.rule, &f.2.rule) == (reason, &old.rule, &new.rule);
             if !findings.iter().any(is_same) {
                 findings.push((reason, old.clone(), new.clone()));
             }
@@ -245,12 +264,12 @@ impl Search<'_> {
         for truths in assignments.unwrap_or_else(|| vec![Vec::new()]) {
             let (old, new) = outcomes(&truths);
             let mut reasons = self.pair.of_request(&old, &new);
-            if reasons.is_empty() && new.level == Level::Allow {
+            if reasons.is_empty() && new.level == AccessLevel::Allow {
                 let before = spot.old.fallbacks(old_hits, &truths);
-                let was_there = |new: &Outcome| {
+                let was_there = |new: &RequestOutcome| {
                     let mut before = before.iter().chain([&old]);
                     before.any(|old| {
-                        let bare = Outcome {
+                        let bare = RequestOutcome {
                             limits: Vec::new(),
                             ..old.clone()
                         };
@@ -279,15 +298,15 @@ impl Search<'_> {
 
     fn record(
         &mut self,
-        spot: &Spot,
-        case: &Case,
-        (reason, old, new): Finding,
-        budget: &mut Budget,
-    ) -> Result<(), GaveUp> {
+        spot: &RoleAtOrigin,
+        case: &RequestClass,
+        (reason, old, new): Widening,
+        budget: &mut StepBudget,
+    ) -> Result<(), BudgetExhausted> {
         let (origin, rules) = (spot.origin, [old.rule.clone(), new.rule.clone()]);
         let place = match (&new.service, new.level) {
             (None, _) => origin.host.to_string(),
-            (_, Level::Tunnel) => format!("{}:{}", origin.host, origin.port),
+            (_, AccessLevel::Tunnel) => format!("{}:{}", origin.host, origin.port),
             _ => origin.to_string(),
         };
         let key = (spot.role.to_owned(), place, reason, rules);
@@ -304,7 +323,7 @@ impl Search<'_> {
         if case.websocket {
             url = url.replacen("http", "ws", 1);
         }
-        let real = |side: &Side| Outcome::real(side.view, origin, case.method, &url);
+        let real = |side: &PolicySide| RequestOutcome::real(side.view, origin, case.method, &url);
         let (real_old, real_new) = (real(&spot.old), real(&spot.new));
         let confirmed = real_new.rule == new.rule
             && (self.pair.of_request(&real_old, &real_new)).contains(&reason);
@@ -317,13 +336,13 @@ impl Search<'_> {
             (old, new)
         };
         let (method, url) = match new.level {
-            Level::Tunnel => (&Method::CONNECT, format!("{}:{}", origin.host, origin.port)),
+            AccessLevel::Tunnel => (&Method::CONNECT, format!("{}:{}", origin.host, origin.port)),
             _ => (case.method, url),
         };
         let role = self.pair.new.role(spot.role);
         let mut params = self.params.clone();
         params.retain(|name, _| role.is_some_and(|role| role.params.contains(name)));
-        let change = Change {
+        let change = PolicyChange {
             certain: confirmed && reason.is_sure,
             reason: reason.text.to_owned(),
             role: role.map(|role| role.name.to_string()),
@@ -332,8 +351,8 @@ impl Search<'_> {
                 url,
                 params,
                 confirmed,
-                old: Verdict::of(&old),
-                new: Verdict::of(&new),
+                old: ExampleVerdict::of(&old),
+                new: ExampleVerdict::of(&new),
             }),
         };
         match self.changes.get_mut(at) {
@@ -346,24 +365,24 @@ impl Search<'_> {
 
 /// Each set of the case's unknowns that can hold together. `None` if there are too many.
 fn assignments<'a>(
-    case: &Case<'a>,
-    budget: &mut Budget,
-) -> Result<Option<Vec<Vec<&'a str>>>, GaveUp> {
-    let unknowns: BTreeSet<_> = case.hits.iter().flat_map(Hit::unknowns).collect();
+    case: &RequestClass<'a>,
+    budget: &mut StepBudget,
+) -> Result<Option<Vec<Vec<&'a str>>>, BudgetExhausted> {
+    let unknowns: BTreeSet<_> = case.hits.iter().flat_map(RuleMatch::unknowns).collect();
     if unknowns.len() > MAX_UNKNOWNS {
         return Ok(None);
     }
     let mut all = Vec::new();
     for bits in 0..1_usize << unknowns.len() {
         budget.spend(40 + 8 * case.hits.len() * (1 + unknowns.len()))?;
-        let (mut truths, mut lies) = (Vec::new(), Vec::new());
+        let (mut truths, mut falsehoods) = (Vec::new(), Vec::new());
         for (bit, &name) in unknowns.iter().enumerate() {
             match bits >> bit & 1 {
                 1 => truths.push(name),
-                _ => lies.push(name),
+                _ => falsehoods.push(name),
             }
         }
-        if !(truths.iter()).any(|truth| lies.iter().any(|lie| model::implies(truth, lie))) {
+        if !(truths.iter()).any(|truth| falsehoods.iter().any(|lie| model::implies(truth, lie))) {
             all.push(truths);
         }
     }
@@ -371,45 +390,51 @@ fn assignments<'a>(
 }
 
 /// The conditions of each rule that reads the body.
-fn readers<'a>(hits: &[Hit<'a>]) -> BTreeSet<(bool, Vec<&'a str>)> {
+fn readers<'a>(hits: &[RuleMatch<'a>]) -> BTreeSet<(bool, Vec<&'a str>)> {
     let each = hits
         .iter()
-        .map(|hit| (hit.is_always_excused(), Vec::from_iter(hit.unknowns())));
+        .map(|hit| (hit.is_always_exempt(), Vec::from_iter(hit.unknowns())));
     each.filter(|(_, names)| names.iter().any(|name| name.starts_with(BODY)))
         .collect()
 }
 
-impl<'a> Side<'a> {
-    fn new(view: Option<View<'a>>, origin: &Origin, lines: &'a [Vec<Line<'a>>]) -> Self {
-        let any = Outcome::real(view, origin, &Method::GET, &format!("{origin}/"));
-        let rules = view.filter(|_| any.level != Level::Tunnel);
+impl<'a> PolicySide<'a> {
+    fn new(
+        view: Option<CallerPolicy<'a>>,
+        origin: &Origin,
+        models: &'a [Vec<RuleModel<'a>>],
+    ) -> Self {
+        let any = RequestOutcome::real(view, origin, &Method::GET, &format!("{origin}/"));
+        let rules = view.filter(|_| any.level != AccessLevel::Tunnel);
         let rules = rules.and_then(|view| origins::rules_at(view, origin));
-        let of_rules = rules.iter().flatten().filter_map(|&rule| lines.get(rule));
+        let of_rules = rules.iter().flatten().filter_map(|&rule| models.get(rule));
         Self {
             view,
-            lines: of_rules.flatten().collect(),
+            models: of_rules.flatten().collect(),
             fixed: rules.is_none().then_some(any),
         }
     }
 
-    fn outcome(&self, case: &Case, hits: &[Hit], truths: &[&str]) -> Outcome {
+    fn outcome(&self, case: &RequestClass, hits: &[RuleMatch], truths: &[&str]) -> RequestOutcome {
         match (&self.fixed, self.view) {
             (Some(fixed), _) => fixed.clone(),
-            (None, Some(view)) => Outcome::modelled(view, case, hits, truths),
-            (None, None) => Outcome::denied(None),
+            (None, Some(view)) => RequestOutcome::modelled(view, case, hits, truths),
+            (None, None) => RequestOutcome::denied(None),
         }
     }
 
     /// What each matching `allow` would do if it came first. A method override or a batch can bring
     /// that about, since one service must grant all parts of a request.
-    fn fallbacks(&self, hits: &[Hit], truths: &[&str]) -> Vec<Outcome> {
-        let allows = hits.iter().filter(|h| h.line.kind() == Some(Kind::Allow));
+    fn fallbacks(&self, hits: &[RuleMatch], truths: &[&str]) -> Vec<RequestOutcome> {
+        let allows = hits
+            .iter()
+            .filter(|h| h.model.kind() == Some(RuleKind::Allow));
         let outcomes = allows.filter(|hit| hit.holds(truths)).filter_map(|hit| {
-            Some(Outcome {
-                level: Level::Allow,
+            Some(RequestOutcome {
+                level: AccessLevel::Allow,
                 rule: None,
-                service: Some(hit.line.rule.service.clone()),
-                auth: hit.line.rule.effect.grant()?.auth,
+                service: Some(hit.model.rule.service.clone()),
+                auth: hit.model.rule.effect.grant()?.auth,
                 limits: Vec::new(),
             })
         });
@@ -417,8 +442,8 @@ impl<'a> Side<'a> {
     }
 }
 
-impl Verdict {
-    fn of(outcome: &Outcome) -> Self {
+impl ExampleVerdict {
+    fn of(outcome: &RequestOutcome) -> Self {
         Self {
             verdict: outcome.verdict(),
             rule: outcome.rule.clone(),

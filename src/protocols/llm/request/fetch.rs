@@ -7,12 +7,12 @@ use base64::engine::general_purpose::STANDARD;
 use http::HeaderMap;
 use http::header::CONTENT_TYPE;
 
-use super::tools::{self, Tool};
-use super::walk::{Member, each, names_url, walk};
+use super::tools::{self, ToolAccess};
+use super::walk::{CallMember, names_url, one_or_many, walk};
 use crate::common::refusal::Refusal;
 use crate::common::target::{Host, Target, parse_authority};
 use crate::protocols::json::folded;
-use crate::protocols::{Body, Json, unreadable};
+use crate::protocols::{BufferedBody, Json, unreadable};
 
 /// The last segments of paths that take a model call. Vendors read these as JSON whatever their
 /// Content-Type says. Google's end in `:verb` instead.
@@ -117,9 +117,9 @@ fn is_call(target: &Target) -> bool {
 
 /// Calls `allow` for each fetch, and stops at the first refusal. `body` is `None` if it is not
 /// needed.
-pub fn fetches(
+pub fn for_each_fetch(
     target: &Target,
-    body: Option<&Body>,
+    body: Option<&BufferedBody>,
     allow: &mut dyn FnMut(Fetch) -> Result<(), Refusal>,
 ) -> Result<(), Refusal> {
     if target.is_websocket() {
@@ -146,7 +146,7 @@ pub fn fetches(
     }
     let own = &target.origin().host;
     let is_inner = false;
-    Reader {
+    FetchFinder {
         own,
         allow,
         is_inner,
@@ -163,7 +163,7 @@ fn changes_the_call(name: &str) -> bool {
         || is_unknown_system_parameter(name)
 }
 
-struct Reader<'a> {
+struct FetchFinder<'a> {
     /// The vendor's own host.
     own: &'a Host,
     allow: &'a mut dyn FnMut(Fetch) -> Result<(), Refusal>,
@@ -173,22 +173,24 @@ struct Reader<'a> {
     domains: HashSet<Host>,
 }
 
-impl Reader<'_> {
+impl FetchFinder<'_> {
     fn call(&mut self, call: Json) -> Result<(), Refusal> {
         walk(call, &mut |member| self.member(member))
     }
 
-    fn member(&mut self, member: &Member) -> Result<(), Refusal> {
+    fn member(&mut self, member: &CallMember) -> Result<(), Refusal> {
         for tool in member.tools() {
-            match tools::sort(tool)? {
-                Tool::Client | Tool::Closed => {}
-                Tool::Within(domains) => domains.items().try_for_each(|it| self.domain(it))?,
-                Tool::Open(what) => (self.allow)(Fetch::Anywhere(what))?,
+            match tools::classify(tool)? {
+                ToolAccess::Client | ToolAccess::NoNetwork => {}
+                ToolAccess::Domains(domains) => {
+                    domains.items().try_for_each(|it| self.domain(it))?
+                }
+                ToolAccess::AnyHost(what) => (self.allow)(Fetch::Anywhere(what))?,
             }
         }
         let value = member.value;
         let open = match (member.parent, member.key) {
-            _ if member.is_url() => return each(value).try_for_each(|url| self.url(url)),
+            _ if member.is_url() => return one_or_many(value).try_for_each(|url| self.url(url)),
             // Some compatible services load a file from here.
             (_, "filedata") if value.as_str().is_some_and(|text| text.contains("://")) => {
                 return self.url(value);
@@ -213,7 +215,7 @@ impl Reader<'_> {
             .and_then(|bytes| String::from_utf8(bytes).ok())
             .ok_or_else(|| unreadable("its `invokeModel.body` is not JSON in base64"))?;
         self.is_inner = true;
-        self.call(Json::parse_cut_text(&text)?)
+        self.call(Json::parse_with_lone_surrogates(&text)?)
     }
 
     fn url(&mut self, url: Json) -> Result<(), Refusal> {

@@ -4,15 +4,15 @@ use http::HeaderMap;
 
 use super::fetch::{self, Fetch};
 use crate::common::target::Target;
-use crate::protocols::Body;
+use crate::protocols::BufferedBody;
 use crate::protocols::testing::{FORM, JSON, headers, target};
 
 /// The hosts, with `**` for any; or the refusal's code.
 fn fetched(request: &Target, sent: &HeaderMap, text: &str) -> String {
-    let body = Body::new(sent, text.as_bytes(), 1 << 20);
+    let body = BufferedBody::new(sent, text.as_bytes(), 1 << 20);
     let body = fetch::needs_body(request, sent).then_some(&body);
     let mut found = Vec::new();
-    let read = fetch::fetches(request, body, &mut |fetch| {
+    let read = fetch::for_each_fetch(request, body, &mut |fetch| {
         found.push(match fetch {
             Fetch::Host(host) | Fetch::Domain(host) => host.to_string(),
             Fetch::Anywhere(_) => "**".into(),

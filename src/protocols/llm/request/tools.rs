@@ -83,36 +83,36 @@ const CLOSED_KEYS: [&str; 8] = [
 ];
 const THIRD_PARTY_KEYS: [&str; 2] = ["exaaisearch", "parallelaisearch"];
 
-const UNKNOWN: Tool = Tool::Open("a tool of a type that the gateway does not know");
+const UNKNOWN: ToolAccess = ToolAccess::AnyHost("a tool of a type that the gateway does not know");
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Tool<'a> {
+pub enum ToolAccess<'a> {
     Client,
     /// It contacts no host, or only the URLs in its definition.
-    Closed,
+    NoNetwork,
     /// It contacts the domains of this list, which is not empty.
-    Within(Json<'a>),
+    Domains(Json<'a>),
     /// It may contact any host. The text names the tool in the refusal.
-    Open(&'static str),
+    AnyHost(&'static str),
 }
 
-pub fn sort(tool: Json<'_>) -> Result<Tool<'_>, Refusal> {
+pub fn classify(tool: Json<'_>) -> Result<ToolAccess<'_>, Refusal> {
     let by_keys = by_keys(tool)?;
     let Some(kind) = tool.get_non_null("type")? else {
         return Ok(match by_keys {
-            UNKNOWN if tool.get_non_null("name")?.is_some() => Tool::Client,
+            UNKNOWN if tool.get_non_null("name")?.is_some() => ToolAccess::Client,
             other => other,
         });
     };
-    if matches!(by_keys, Tool::Open(_)) && by_keys != UNKNOWN {
+    if matches!(by_keys, ToolAccess::AnyHost(_)) && by_keys != UNKNOWN {
         return Ok(by_keys);
     }
     let kind = kind.as_str().unwrap_or_default();
     let family = kind.rsplit_once('_').filter(|(_, date)| is_date(date));
     Ok(match &*kind {
-        kind if CLIENT.contains(&kind) => Tool::Client,
-        _ if family.is_some_and(|(name, _)| DATED_CLIENT.contains(&name)) => Tool::Client,
-        kind if CLOSED.contains(&kind) => Tool::Closed,
+        kind if CLIENT.contains(&kind) => ToolAccess::Client,
+        _ if family.is_some_and(|(name, _)| DATED_CLIENT.contains(&name)) => ToolAccess::Client,
+        kind if CLOSED.contains(&kind) => ToolAccess::NoNetwork,
         kind if WEB_FETCH.contains(&kind) => {
             within(Some(tool), "a `web_fetch` tool without `allowed_domains`")?
         }
@@ -122,7 +122,7 @@ pub fn sort(tool: Json<'_>) -> Result<Tool<'_>, Refusal> {
                 .get_non_null("external_web_access")?
                 .and_then(Json::as_bool)
             {
-                Some(false) => Tool::Closed,
+                Some(false) => ToolAccess::NoNetwork,
                 _ => within(
                     tool.get_non_null("filters")?,
                     "a `web_search` tool without `external_web_access: false` or `allowed_domains`",
@@ -130,14 +130,14 @@ pub fn sort(tool: Json<'_>) -> Result<Tool<'_>, Refusal> {
             }
         }
         "web_search_preview" | "web_search_preview_2025_03_11" => {
-            Tool::Open("a `web_search_preview` tool")
+            ToolAccess::AnyHost("a `web_search_preview` tool")
         }
-        "url_context" => Tool::Open("a `url_context` tool"),
+        "url_context" => ToolAccess::AnyHost("a `url_context` tool"),
         "mcp" => {
             let has = |key| tool.get_non_null(key).map(|value| value.is_some());
             match has("server_url")? && !has("connector_id")? && !has("tunnel_id")? {
-                true => Tool::Closed,
-                false => Tool::Open("an `mcp` tool that is not named by `server_url`"),
+                true => ToolAccess::NoNetwork,
+                false => ToolAccess::AnyHost("an `mcp` tool that is not named by `server_url`"),
             }
         }
         "code_interpreter" => container(tool.get_non_null("container")?)?,
@@ -159,24 +159,24 @@ pub fn is_search(tool: Json<'_>) -> Result<bool, Refusal> {
 }
 
 /// The least restricted of the tools that the keys name. A known open tool outranks an unknown key.
-fn by_keys(tool: Json<'_>) -> Result<Tool<'_>, Refusal> {
-    let mut found = Tool::Client;
+fn by_keys(tool: Json<'_>) -> Result<ToolAccess<'_>, Refusal> {
+    let mut found = ToolAccess::Client;
     for (key, value) in tool.members().filter(|(_, value)| !value.is_null()) {
         let next = match &*folded(&key) {
-            "urlcontext" => return Ok(Tool::Open("a `urlContext` tool")),
+            "urlcontext" => return Ok(ToolAccess::AnyHost("a `urlContext` tool")),
             key if THIRD_PARTY_KEYS.contains(&key) => {
-                return Ok(Tool::Open("a third party's search tool"));
+                return Ok(ToolAccess::AnyHost("a third party's search tool"));
             }
             "systemtool" => match value
                 .get_non_null("name")?
                 .and_then(Json::as_str)
                 .as_deref()
             {
-                Some("nova_code_interpreter") => Tool::Closed,
-                _ => return Ok(Tool::Open("a `systemTool`")),
+                Some("nova_code_interpreter") => ToolAccess::NoNetwork,
+                _ => return Ok(ToolAccess::AnyHost("a `systemTool`")),
             },
             key if CLIENT_KEYS.contains(&key) => continue,
-            key if CLOSED_KEYS.contains(&key) => Tool::Closed,
+            key if CLOSED_KEYS.contains(&key) => ToolAccess::NoNetwork,
             _ => UNKNOWN,
         };
         if found != UNKNOWN {
@@ -187,33 +187,33 @@ fn by_keys(tool: Json<'_>) -> Result<Tool<'_>, Refusal> {
 }
 
 /// OpenAI's containers have no network unless they are given a policy.
-fn container<'a>(container: Option<Json<'a>>) -> Result<Tool<'a>, Refusal> {
+fn container<'a>(container: Option<Json<'a>>) -> Result<ToolAccess<'a>, Refusal> {
     let Some(container) = container else {
-        return Ok(Tool::Client);
+        return Ok(ToolAccess::Client);
     };
     let kind =
         |object: Json<'a>| Ok::<_, Refusal>(object.get_non_null("type")?.and_then(Json::as_str));
     let policy = container.get_non_null("network_policy")?;
     Ok(match (kind(container)?.as_deref(), policy) {
-        (Some("local"), _) => Tool::Client,
-        (Some("auto" | "container_auto"), None) => Tool::Closed,
+        (Some("local"), _) => ToolAccess::Client,
+        (Some("auto" | "container_auto"), None) => ToolAccess::NoNetwork,
         (Some("auto" | "container_auto"), Some(policy)) => match kind(policy)?.as_deref() {
-            Some("disabled") => Tool::Closed,
+            Some("disabled") => ToolAccess::NoNetwork,
             kind => within(
                 Some(policy).filter(|_| kind == Some("allowlist")),
                 "a container's `network_policy` without `allowed_domains`",
             )?,
         },
-        _ => Tool::Open("a container whose network policy was set earlier"),
+        _ => ToolAccess::AnyHost("a container whose network policy was set earlier"),
     })
 }
 
 /// Vendors treat an empty `allowed_domains` as no restriction.
-fn within<'a>(holder: Option<Json<'a>>, without: &'static str) -> Result<Tool<'a>, Refusal> {
+fn within<'a>(holder: Option<Json<'a>>, without: &'static str) -> Result<ToolAccess<'a>, Refusal> {
     let domains = holder.map(|holder| holder.get_non_null("allowed_domains"));
     let domains = domains.transpose()?.flatten();
     let domains = domains.filter(|domains| domains.items().next().is_some());
-    Ok(domains.map_or(Tool::Open(without), Tool::Within))
+    Ok(domains.map_or(ToolAccess::AnyHost(without), ToolAccess::Domains))
 }
 
 fn is_date(text: &str) -> bool {

@@ -65,7 +65,7 @@ const CITATION_PARTS: [&str; 9] = [
 ];
 
 /// Keys are in lower case, without `_` and `-`, so that every spelling counts.
-pub struct Member<'a> {
+pub struct CallMember<'a> {
     /// The key of the object that holds it, or of that object's list. Empty at the top.
     pub parent: &'a str,
     /// The `type` of that object.
@@ -75,7 +75,7 @@ pub struct Member<'a> {
     in_citation: bool,
 }
 
-impl Member<'_> {
+impl CallMember<'_> {
     /// Whether it gives the vendor a URL to load from or write to, `data:` URLs included.
     pub fn is_url(&self) -> bool {
         match (self.parent, self.key) {
@@ -95,7 +95,7 @@ impl Member<'_> {
             "tools" => self.value.is_array() || !self.value.members().all(is_update),
             key => key == "definition",
         };
-        each(self.value).filter(move |tool| holds_tools && tool.is_object())
+        one_or_many(self.value).filter(move |tool| holds_tools && tool.is_object())
     }
 
     fn is_data(&self) -> bool {
@@ -118,14 +118,14 @@ pub fn names_url(key: &str) -> bool {
 }
 
 /// The items of a list, or else the value alone, which Google takes for a list of one.
-pub fn each(value: Json<'_>) -> impl Iterator<Item = Json<'_>> {
+pub fn one_or_many(value: Json<'_>) -> impl Iterator<Item = Json<'_>> {
     let alone = !value.is_array() && !value.is_null();
     value.items().chain(alone.then_some(value))
 }
 
-type Visit<'v> = dyn FnMut(&Member) -> Result<(), Refusal> + 'v;
+type MemberVisitor<'v> = dyn FnMut(&CallMember) -> Result<(), Refusal> + 'v;
 
-pub fn walk(call: Json, visit: &mut Visit) -> Result<(), Refusal> {
+pub fn walk(call: Json, visit: &mut MemberVisitor) -> Result<(), Refusal> {
     let text = call.raw().as_bytes();
     let most = MAX_WORK.max(text.len().saturating_mul(2));
     if text.len().saturating_mul(MAX_DEPTH) > most && work(text) > most {
@@ -162,7 +162,7 @@ fn descend(
     parent: &str,
     in_citation: bool,
     depth: usize,
-    visit: &mut Visit,
+    visit: &mut MemberVisitor,
 ) -> Result<(), Refusal> {
     if !value.is_object() && !value.is_array() {
         return Ok(());
@@ -185,7 +185,7 @@ fn descend(
         };
     for (key, value) in value.members().filter(|(_, value)| !value.is_null()) {
         let key = &*folded(&key);
-        let member = Member {
+        let member = CallMember {
             parent,
             kind,
             key,

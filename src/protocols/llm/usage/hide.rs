@@ -45,31 +45,31 @@ impl HideUsage {
     /// Ends the current line. Also call this at the end of the stream.
     pub fn end(&mut self, out: &mut Vec<u8>) {
         self.passing = false;
-        match shown(&self.line) {
-            Some(Shown::Nothing) => self.dropping = !self.in_event,
-            Some(Shown::As(line)) => out.extend(line.bytes()),
+        match rewrite_line(&self.line) {
+            Some(LineRewrite::Nothing) => self.dropping = !self.in_event,
+            Some(LineRewrite::As(line)) => out.extend(line.bytes()),
             None => out.extend_from_slice(&self.line),
         }
         self.line.clear();
     }
 }
 
-enum Shown {
+enum LineRewrite {
     Nothing,
     As(String),
 }
 
 /// `None` for a line that stays as it is. Some services send usage beside a choice unasked.
-fn shown(line: &[u8]) -> Option<Shown> {
+fn rewrite_line(line: &[u8]) -> Option<LineRewrite> {
     let line = str::from_utf8(line).ok()?;
-    let chunk = Json::parse_cut_text(line.strip_prefix("data:")?).ok()?;
+    let chunk = Json::parse_with_lone_surrogates(line.strip_prefix("data:")?).ok()?;
     if chunk.get("usage").ok()??.is_null() {
         let before = line.get(..chunk.span(line).start)?;
-        return Some(Shown::As(
+        return Some(LineRewrite::As(
             before.to_owned() + &chunk.without(|key| key == "usage")?,
         ));
     }
     let has_choice = (chunk.get("choices").ok()?).is_some_and(|it| it.items().next().is_some());
     let is_error = chunk.get("error").ok()?.is_some();
-    (!has_choice && !is_error).then_some(Shown::Nothing)
+    (!has_choice && !is_error).then_some(LineRewrite::Nothing)
 }

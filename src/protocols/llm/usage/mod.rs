@@ -11,10 +11,10 @@ mod tests;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-pub use call::{Call, Metered, call, format, needs_body};
+pub use call::{CallCost, Metered, call, format, needs_body};
 pub use hide::HideUsage;
-pub use price::Tariff;
-pub use report::{Report, UsageReader};
+pub use price::CallPricing;
+pub use report::{UsageReader, UsageReport};
 
 /// Whose API a service speaks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
@@ -30,7 +30,7 @@ pub enum Meter {
 
 /// The vendor whose usage report format and pricing rules apply to a call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Format {
+pub enum UsageFormat {
     Anthropic,
     OpenAi,
     Gemini,
@@ -39,7 +39,7 @@ pub enum Format {
 
 /// Token counts by price class. The first four are disjoint, and the rest are subsets of those.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Usage {
+pub struct TokenUsage {
     pub input: u64,
     pub output: u64,
     pub cache_read: u64,
@@ -65,16 +65,16 @@ pub struct Tiers {
 /// Everything billable in one call.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Bill {
-    pub steps: Vec<Step>,
+    pub runs: Vec<ModelRun>,
     pub tiers: Tiers,
     pub searches: u64,
 }
 
 /// One run of one model.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Step {
+pub struct ModelRun {
     pub model: Model,
-    pub usage: Usage,
+    pub usage: TokenUsage,
     /// A refusal that the vendor reports and does not bill.
     pub is_free: bool,
 }
@@ -89,7 +89,7 @@ pub enum Model {
     Image,
 }
 
-impl Usage {
+impl TokenUsage {
     pub fn total(&self) -> u64 {
         self.prompt().saturating_add(self.output)
     }
@@ -116,14 +116,14 @@ impl Usage {
 }
 
 impl Bill {
-    pub fn usage(&self) -> Usage {
-        let add = |sum: Usage, step: &Step| sum.combine(step.usage, u64::saturating_add);
-        self.steps.iter().fold(Usage::default(), add)
+    pub fn usage(&self) -> TokenUsage {
+        let add = |sum: TokenUsage, step: &ModelRun| sum.combine(step.usage, u64::saturating_add);
+        self.runs.iter().fold(TokenUsage::default(), add)
     }
 }
 
-impl Step {
-    fn new(model: Model, usage: Usage) -> Self {
+impl ModelRun {
+    fn new(model: Model, usage: TokenUsage) -> Self {
         Self {
             model,
             usage,

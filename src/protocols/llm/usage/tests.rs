@@ -4,23 +4,23 @@ use proptest::prelude::*;
 
 use super::Meter::{Anthropic, Bedrock, Gemini, OpenAi, Vertex};
 use super::*;
-use crate::protocols::Body;
+use crate::protocols::BufferedBody;
 use crate::protocols::testing::{JSON, gzip, headers, seeded, target};
 
 const CHAT: &str = "POST /v1/chat/completions";
 const EVENTS: &str = "text/event-stream; charset=utf-8";
 const AMAZON: &str = "application/vnd.amazon.eventstream";
 
-fn classify(meter: Meter, request: &str, text: &str) -> Option<Call> {
+fn classify(meter: Meter, request: &str, text: &str) -> Option<CallCost> {
     let headers = headers(&[JSON]);
-    let body = Body::new(&headers, text.as_bytes(), 0);
+    let body = BufferedBody::new(&headers, text.as_bytes(), 0);
     call(meter, &target(request), &body).ok()
 }
 
 fn metered(meter: Meter, request: &str, members: &str) -> Box<Metered> {
     assert!(needs_body(meter, &target(request)));
     match classify(meter, request, &format!(r#"{{"model":"m",{members}}}"#)) {
-        Some(Call::Metered(metered)) => metered,
+        Some(CallCost::Metered(metered)) => metered,
         other => panic!("{other:?}"),
     }
 }
@@ -38,7 +38,7 @@ fn only_known_calls_are_free_or_metered() {
             "POST /v1/publishers/anthropic/models/count-tokens:rawPredict",
         ),
     ] {
-        assert_eq!(classify(meter, request, ""), Some(Call::Free));
+        assert_eq!(classify(meter, request, ""), Some(CallCost::Free));
     }
     for (meter, request) in [
         (Anthropic, "POST /v1/messages/batches"),
@@ -58,7 +58,7 @@ fn only_known_calls_are_free_or_metered() {
         ),
     ] {
         let call = classify(meter, request, r#"{"model":"m","background":true}"#);
-        assert!(matches!(call, Some(Call::Unmeterable(_))), "{request}");
+        assert!(matches!(call, Some(CallCost::Unmeterable(_))), "{request}");
     }
     for members in [
         r#""n":"9""#,
@@ -234,11 +234,11 @@ fn a_chat_stream_is_asked_for_its_usage() {
 }
 
 /// The report's input, output and cache reads, and whether it is final.
-fn counts(report: Report) -> Option<([u64; 3], bool)> {
+fn counts(report: UsageReport) -> Option<([u64; 3], bool)> {
     let (usage, is_final) = match report {
-        Report::Final(bill) => (bill.usage(), true),
-        Report::Partial(bill) => (bill.usage(), false),
-        Report::Nothing => return None,
+        UsageReport::Final(bill) => (bill.usage(), true),
+        UsageReport::Partial(bill) => (bill.usage(), false),
+        UsageReport::Nothing => return None,
     };
     Some(([usage.input, usage.output, usage.cache_read], is_final))
 }
@@ -255,8 +255,8 @@ fn amazon_events(lines: &str) -> Vec<u8> {
 }
 
 /// Each comes to 10, 7 and 4, and says whether it is final even if the body's end is not seen.
-fn replies() -> Vec<(Format, &'static str, String, bool)> {
-    use Format::{Anthropic, Bedrock, Gemini, OpenAi};
+fn responses() -> Vec<(UsageFormat, &'static str, String, bool)> {
+    use UsageFormat::{Anthropic, Bedrock, Gemini, OpenAi};
     let chunk = |event: &str| {
         format!(
             "{{\"bytes\":\"{}\",\"p\":\"ab\"}}\n",
@@ -326,8 +326,11 @@ fn replies() -> Vec<(Format, &'static str, String, bool)> {
 
 #[test]
 fn a_stream_that_fails_is_not_final() {
-    let mut reader = UsageReader::new(Format::Anthropic, &headers(&[("content-type", EVENTS)]));
-    assert_eq!(reader.report(true), Report::Nothing);
+    let mut reader = UsageReader::new(
+        UsageFormat::Anthropic,
+        &headers(&[("content-type", EVENTS)]),
+    );
+    assert_eq!(reader.report(true), UsageReport::Nothing);
     reader.push(b"data: {\"message\":{\"usage\":{\"input_tokens\":3,\"output_tokens\":1}}}\n\n");
     reader.push(b"data: {\"type\":\"new_event\",\"usage\":{\"output_tokens\":9}}\n\n");
     reader.push(b"event: error\ndata: {}\n\n");
@@ -339,7 +342,7 @@ proptest! {
 
     #[test]
     fn usage_is_read_however_the_response_is_split(
-        (format, media_type, text, closed) in prop::sample::select(replies()),
+        (format, media_type, text, closed) in prop::sample::select(responses()),
         size in 1..64_usize,
         zipped: bool,
     ) {

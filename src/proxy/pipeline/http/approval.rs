@@ -3,10 +3,10 @@
 use std::sync::{Arc, OnceLock};
 
 use super::HttpRequest;
-use crate::access::approval::{self, Approval, Consent, Hook};
+use crate::access::approval::{self, Approval, Consent, WebhookClient};
 use crate::common::body::BODY_LIMIT;
 use crate::common::refusal::Refusal;
-use crate::policy::{BodyNeed, Question};
+use crate::policy::{ApprovalRequired, BodyNeed};
 use crate::proxy::pipeline::identified::{Protocol, RequestContext};
 use crate::proxy::report::{self, ApprovalDetails, RequestSummary};
 use crate::proxy::{Gateway, Snapshot, headers};
@@ -14,7 +14,7 @@ use crate::proxy::{Gateway, Snapshot, headers};
 /// Records the request if its future is dropped, which happens when the client disconnects.
 struct RecordIfAbandoned<'a> {
     context: &'a RequestContext<'a>,
-    question: &'a Question,
+    question: &'a ApprovalRequired,
     approval_id: &'a OnceLock<Arc<str>>,
     /// `None` once the wait has ended.
     summary: Option<RequestSummary<'a>>,
@@ -24,21 +24,21 @@ impl HttpRequest {
     pub(super) async fn wait_for_approval(
         &mut self,
         context: &RequestContext<'_>,
-        question: &Question,
+        ask: &ApprovalRequired,
     ) -> Result<Consent, Refusal> {
-        let max = question.service().map_or(BODY_LIMIT, |it| it.max_body);
+        let max = ask.service().map_or(BODY_LIMIT, |it| it.max_body);
         self.read_body(context, BodyNeed::Whole { max }).await?;
         // The person sees the headers as they would be sent, without those named in `Connection`.
         let mut headers = self.head.headers.clone();
         headers::strip_request(&mut headers, self.target.is_websocket());
-        if let Some(service) = question.service() {
+        if let Some(service) = ask.service() {
             self.search_before_approval(context, service, &headers)?;
         }
         let (gateway, snapshot) = (context.gateway(), context.snapshot());
-        let request = approval::Request {
+        let request = approval::ApprovalRequest {
             sandbox: context.sandbox().sandbox(),
             policy: &snapshot.policy,
-            question,
+            question: ask,
             target: &self.target,
             hides_path: self.hides_path,
             headers: &headers,
@@ -56,7 +56,7 @@ impl HttpRequest {
         let summary = Some(self.summary());
         let mut guard = RecordIfAbandoned {
             context,
-            question,
+            question: ask,
             approval_id,
             summary,
         };
@@ -102,7 +102,7 @@ async fn announce(gateway: Arc<Gateway>, snapshot: Arc<Snapshot>, approval: Appr
             None => None,
         };
         let url = snapshot.keyring.value(&settings.url).await?;
-        let hook = Hook {
+        let hook = WebhookClient {
             settings,
             url,
             key,

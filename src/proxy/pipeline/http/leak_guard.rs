@@ -14,13 +14,13 @@ use serde_json::json;
 use tokio::task::JoinHandle;
 
 use super::HttpRequest;
-use crate::common::body::{Body, BoxError, Polled};
+use crate::common::body::{Body, BoxError, PollFrame};
 use crate::common::refusal::Refusal;
 use crate::common::sandbox::Sandbox;
 use crate::policy::{BodyNeed, Service};
 use crate::proxy::Gateway;
 use crate::proxy::pipeline::identified::RequestContext;
-use crate::scan::leak::{Finding, Guarded, Mode, Stream, Watch};
+use crate::scan::leak::{LeakCheck, LeakCheckedBody, LeakCheckedStream, LeakFinding, Mode};
 use crate::secrets;
 
 /// A body of known length up to this size is searched before any of the request is sent.
@@ -37,11 +37,11 @@ impl HttpRequest {
         // Compressed WebSocket messages could not be searched.
         self.head.headers.remove(SEC_WEBSOCKET_EXTENSIONS);
         let mut watch = recording_watch(context, service, mode);
-        let searched = watch.head(&self.target, &self.head.headers);
+        let searched = watch.check_head(&self.target, &self.head.headers);
         self.hides_path = watch.has_found();
         searched?;
         let length = self.body.size_hint().exact();
-        let guarded = Guarded::new(watch, &self.head.headers, mem::take(&mut self.body));
+        let guarded = LeakCheckedBody::new(watch, &self.head.headers, mem::take(&mut self.body));
         self.body = Body::new(guarded.map_err(as_refusal));
         if mode == Mode::Refuse && length.is_some_and(|length| length <= SMALL_BODY as u64) {
             self.read_body(context, BodyNeed::Whole { max: SMALL_BODY })
@@ -49,7 +49,7 @@ impl HttpRequest {
         }
         self.websocket_guard = self.target.is_websocket().then(|| {
             Box::new(WebSocketGuard {
-                stream: Stream::websocket(recording_watch(context, service, mode)),
+                stream: LeakCheckedStream::websocket(recording_watch(context, service, mode)),
                 counter: RefusalCounter::new(context),
             })
         });
@@ -77,20 +77,20 @@ impl HttpRequest {
             return Ok(());
         };
         let mut headers = headers.clone();
-        secrets::strip_fields(&mut headers, service);
+        secrets::strip_headers(&mut headers, service);
         let mut watch = match mode {
             Mode::Refuse => recording_watch(context, service, mode),
             // The finding is recorded later, if the request goes out.
-            Mode::Record => Watch::new(context.snapshot().leak_guard(), mode, drop),
+            Mode::Record => LeakCheck::new(context.snapshot().leak_guard(), mode, drop),
         };
-        let searched = watch.head(&self.target, &headers);
+        let searched = watch.check_head(&self.target, &headers);
         self.hides_path = watch.has_found();
         Ok(searched?)
     }
 }
 
 /// A search that writes a `leak` record and a metric for each finding.
-fn recording_watch(context: &RequestContext<'_>, service: &Service, mode: Mode) -> Watch {
+fn recording_watch(context: &RequestContext<'_>, service: &Service, mode: Mode) -> LeakCheck {
     let (gateway, sandbox) = (
         context.gateway().clone(),
         context.sandbox().sandbox().clone(),
@@ -101,7 +101,7 @@ fn recording_watch(context: &RequestContext<'_>, service: &Service, mode: Mode) 
     } else {
         "record"
     };
-    Watch::new(context.snapshot().leak_guard(), mode, move |finding| {
+    LeakCheck::new(context.snapshot().leak_guard(), mode, move |finding| {
         let kind = finding.kind();
         gateway
             .metrics
@@ -113,8 +113,8 @@ fn recording_watch(context: &RequestContext<'_>, service: &Service, mode: Mode) 
             "service": service, "kind": kind, "action": action,
         });
         // A request that goes out is always recorded. Only refusals are rate-limited.
-        if mode == Mode::Record || gateway.audit.lists_refusal_of(&sandbox.id) {
-            gateway.audit.note("leak", &record);
+        if mode == Mode::Record || gateway.audit.should_record_refusal(&sandbox.id) {
+            gateway.audit.record("leak", &record);
         }
     })
 }
@@ -139,14 +139,14 @@ impl RefusalCounter {
             let snapshot = gateway.snapshot.load_full();
             (gateway
                 .limits
-                .note_refusal(&sandbox, &snapshot.policy, &refusal))
+                .count_refusal(&sandbox, &snapshot.policy, &refusal))
             .await;
         })
     }
 }
 
 pub struct WebSocketGuard {
-    stream: Stream,
+    stream: LeakCheckedStream,
     counter: RefusalCounter,
 }
 
@@ -172,7 +172,7 @@ impl http_body::Body for LeakCountingBody {
     type Data = Bytes;
     type Error = BoxError;
 
-    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled {
+    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> PollFrame {
         let this = self.get_mut();
         loop {
             if let Some((counted, _)) = &mut this.counting {
@@ -199,18 +199,18 @@ impl http_body::Body for LeakCountingBody {
     }
 }
 
-impl From<Finding> for Refusal {
-    fn from(finding: Finding) -> Self {
+impl From<LeakFinding> for Refusal {
+    fn from(finding: LeakFinding) -> Self {
         let why = finding.to_string().into();
         match finding {
-            Finding::Leak(_) => Self::LeakDetected(why),
-            Finding::Unreadable(_) => Self::UnreadableBody(why),
+            LeakFinding::Leak(_) => Self::LeakDetected(why),
+            LeakFinding::Unreadable(_) => Self::UnreadableBody(why),
         }
     }
 }
 
 fn as_refusal(error: BoxError) -> BoxError {
-    match error.downcast::<Finding>() {
+    match error.downcast::<LeakFinding>() {
         Ok(finding) => Refusal::from(*finding).into(),
         Err(other) => other,
     }

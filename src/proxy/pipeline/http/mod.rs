@@ -16,13 +16,13 @@ pub use refusal::refuse;
 
 use super::identified::{Protocol, RequestContext};
 use crate::access::approval::Consent;
-use crate::access::limits::{self, Ticket, Usage};
+use crate::access::limits::{self, LimitGuard, Usage};
 use crate::common::body::buffer::{self, Buffered};
 use crate::common::body::{BODY_LIMIT, Body};
 use crate::common::refusal::Refusal;
-use crate::common::runtime::cold::rare;
+use crate::common::runtime::cold::boxed_cold;
 use crate::common::target::{Host, Target};
-use crate::policy::{Auth, BodyNeed, Permit, Question, Service};
+use crate::policy::{ApprovalRequired, Auth, BodyNeed, Permit, Service};
 use crate::protocols::{self, git};
 use crate::proxy::authenticated::Subject;
 use crate::proxy::headers;
@@ -67,11 +67,11 @@ impl Protocol for HttpRequest {
             &self.head.headers,
         );
         if let Some(need) = need {
-            rare(self.read_body(context, need)).await?;
+            boxed_cold(self.read_body(context, need)).await?;
         }
         // After the body, which may hold data from a response that has marked the sandbox since.
         if policy.uses_marks() {
-            rare(sandbox.load_marks(&context.gateway().store)).await?;
+            boxed_cold(sandbox.load_marks(&context.gateway().store)).await?;
         }
         Ok(Subject::Request {
             target: self.target.clone(),
@@ -83,16 +83,16 @@ impl Protocol for HttpRequest {
     async fn ask(
         &mut self,
         context: &RequestContext<'_>,
-        question: &Question,
+        ask: &ApprovalRequired,
     ) -> Result<Consent, Refusal> {
-        self.wait_for_approval(context, question).await
+        self.wait_for_approval(context, ask).await
     }
 
     async fn admit(
         &mut self,
         context: &RequestContext<'_>,
         permit: &Permit,
-    ) -> Result<Ticket, Refusal> {
+    ) -> Result<LimitGuard, Refusal> {
         // Strip hop-by-hop headers and the sandbox's own credentials.
         self.head.uri = self.target.path_and_query().clone().into();
         headers::strip_request(&mut self.head.headers, self.target.is_websocket());
@@ -100,20 +100,20 @@ impl Protocol for HttpRequest {
             secrets::strip_request(&mut self.head, service)
                 .map_err(|_| Refusal::BadRequest("its query is malformed".into()))?;
             if !service.strip.body.is_empty() {
-                rare(self.strip_body(context, service)).await?;
+                boxed_cold(self.strip_body(context, service)).await?;
             }
         }
 
         // Search what is left for leaks, and count it against the limits.
         let guarded = (permit.service()).and_then(|service| Some((service, service.leak_guard?)));
         if let Some((service, mode)) = guarded {
-            rare(self.apply_leak_guard(context, service, mode)).await?;
+            boxed_cold(self.apply_leak_guard(context, service, mode)).await?;
         }
-        let ticket = self.reserve_limits(context, permit).await?;
+        let limit_guard = self.reserve_limits(context, permit).await?;
         if guarded.is_some() {
             self.count_streamed_leaks(context);
         }
-        Ok(ticket)
+        Ok(limit_guard)
     }
 }
 
@@ -148,7 +148,7 @@ impl HttpRequest {
         let max = service.max_body;
         let mut buffered = self.buffer(context, BodyNeed::Whole { max }).await?;
         let stripped = {
-            let body = protocols::Body::new(&self.head.headers, buffered.bytes(), max);
+            let body = protocols::BufferedBody::new(&self.head.headers, buffered.bytes(), max);
             remove::fields(&body, &service.strip.body)?
         };
         if let Some(stripped) = stripped {
@@ -164,30 +164,30 @@ impl HttpRequest {
         &mut self,
         context: &RequestContext<'_>,
         permit: &Permit,
-    ) -> Result<Ticket, Refusal> {
+    ) -> Result<LimitGuard, Refusal> {
         let (sandbox, policy) = (context.sandbox().sandbox(), &context.snapshot().policy);
         let mut buffered = None;
         if limits::needs_body(sandbox, policy, permit, &self.target) {
             let max = permit.service().map_or(BODY_LIMIT, |it| it.max_body);
-            buffered = Some(rare(self.buffer(context, BodyNeed::Whole { max })).await?);
+            buffered = Some(boxed_cold(self.buffer(context, BodyNeed::Whole { max })).await?);
         }
         let usage = Usage::Request(limits::HttpRequest {
             target: &self.target,
             headers: &self.head.headers,
             body: self.buffered.as_deref().unwrap_or_default(),
         });
-        let ticket = (context
+        let limit_guard = (context
             .gateway()
             .limits
             .admit(sandbox, policy, permit, usage))
         .await?;
         if let Some(mut buffered) = buffered {
-            if let Some(body) = ticket.take_new_body() {
+            if let Some(body) = limit_guard.take_new_body() {
                 buffered.replace(body, &mut self.head.headers)?;
             }
             self.body = buffered.into_body();
         }
-        Ok(ticket)
+        Ok(limit_guard)
     }
 
     async fn read_body(
@@ -210,8 +210,11 @@ impl HttpRequest {
             match need {
                 BodyNeed::Whole { max } => buffer::read(body, max, owner).await,
                 BodyNeed::GitCommands { max } => {
-                    let mut progress = git::Progress::default();
-                    buffer::read_until(body, max, owner, move |bytes| progress.enough(bytes)).await
+                    let mut progress = git::CommandScanner::default();
+                    buffer::read_until(body, max, owner, move |bytes| {
+                        progress.has_all_commands(bytes)
+                    })
+                    .await
                 }
             }
         };

@@ -26,7 +26,7 @@ pub async fn refuse(
     {
         refused.refusal = Refusal::Quiet(refused.refusal.into());
     }
-    if let Some(tap) = context.gateway().refusal_tap.get() {
+    if let Some(tap) = context.gateway().refusal_observer.get() {
         tap(
             context.id(),
             &refused.refusal,
@@ -65,23 +65,24 @@ impl HttpRequest {
     fn is_expected(&self, context: &RequestContext<'_>, refusal: &Refusal) -> bool {
         let (snapshot, marks) = (context.snapshot(), context.sandbox().marks());
         let (caller, target) = (context.sandbox().caller(&marks), &self.target);
-        (snapshot.policy).expects(caller, target, &self.head.headers, refusal)
-            && !(snapshot.all_secrets).finds(target.path_and_query().as_str().as_bytes())
+        (snapshot.policy).is_expected_refusal(caller, target, &self.head.headers, refusal)
+            && !(snapshot.all_secrets).finds_secret(target.path_and_query().as_str().as_bytes())
     }
 
     fn remedy(&self, context: &RequestContext<'_>, refusal: &Refusal) -> Remedy {
         let (snapshot, marks) = (context.snapshot(), context.sandbox().marks());
         let buffered = self.buffered.as_deref().unwrap_or_default();
         // A suggested rule quotes names from the body, which must not include a secret.
-        if !matches!(refusal, Refusal::NoRule { .. }) || snapshot.all_secrets.finds(buffered) {
+        if !matches!(refusal, Refusal::NoRule { .. }) || snapshot.all_secrets.finds_secret(buffered)
+        {
             return Remedy::default();
         }
         let (caller, body) = (context.sandbox().caller(&marks), self.buffered_body());
         (snapshot.policy).remedy(caller, &self.target, &self.head.headers, &body)
     }
 
-    fn buffered_body(&self) -> protocols::Body<'_> {
+    fn buffered_body(&self) -> protocols::BufferedBody<'_> {
         let buffered = self.buffered.as_deref().unwrap_or_default();
-        protocols::Body::new(&self.head.headers, buffered, BODY_LIMIT)
+        protocols::BufferedBody::new(&self.head.headers, buffered, BODY_LIMIT)
     }
 }

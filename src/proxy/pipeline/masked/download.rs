@@ -9,9 +9,9 @@ use std::task::{Context, Poll, ready};
 use bytes::Bytes;
 use http_body::{Body as _, Frame};
 
-use crate::common::body::{Body, Polled};
+use crate::common::body::{Body, PollFrame};
 use crate::common::refusal::Refusal;
-use crate::net::upstream::Loan;
+use crate::net::upstream::PooledConnection;
 use crate::proxy::exchange::{AbortReason, Exchange};
 use crate::proxy::quota::FRAME_OVERHEAD;
 
@@ -20,11 +20,11 @@ pub struct Download {
     exchange: Arc<Exchange>,
     /// On HTTP/2, frames wait in a queue for the client, and may outlive this body.
     pub is_queued: bool,
-    _connection: Loan,
+    _connection: PooledConnection,
 }
 
 impl Download {
-    pub fn new(body: Body, exchange: Arc<Exchange>, connection: Loan) -> Self {
+    pub fn new(body: Body, exchange: Arc<Exchange>, connection: PooledConnection) -> Self {
         let download = Self {
             body,
             exchange,
@@ -42,7 +42,7 @@ impl Download {
         }
     }
 
-    pub fn poll_frame(&mut self, cx: &mut Context<'_>) -> Polled {
+    pub fn poll_frame(&mut self, cx: &mut Context<'_>) -> PollFrame {
         self.poll_next(cx).map_err(|refusal| {
             self.exchange.abort(AbortReason::Refused(refusal.clone()));
             refusal.into()

@@ -12,10 +12,10 @@ use http_body_util::BodyExt;
 use crate::common::body::Body;
 use crate::common::body::BoxError;
 use crate::common::refusal::Refusal;
-use crate::common::runtime::cold::rare;
+use crate::common::runtime::cold::boxed_cold;
 use crate::common::target::Target;
-use crate::net::stream::Stream;
-use crate::net::upstream::Incoming;
+use crate::net::stream::BoxedStream;
+use crate::net::upstream::OriginBody;
 use crate::policy::{Permit, ToolFilter};
 use crate::protocols::llm::usage::HideUsage;
 use crate::protocols::mcp;
@@ -24,12 +24,12 @@ use crate::proxy::exchange::Exchange;
 use crate::proxy::pipeline::http::WebSocketGuard;
 use crate::proxy::pipeline::relay::Relay;
 use crate::scan;
-use crate::scan::mask::{self, FieldNames, Fields, Masker, Rewrite, Rewritten};
+use crate::scan::mask::{self, JsonFieldMasker, MaskedFieldNames, Masker, Rewrite, RewrittenBody};
 
 pub struct ResponseFilters {
     masker: Masker,
     /// The service's `mask_fields`, if it has any.
-    fields: Option<FieldNames>,
+    fields: Option<MaskedFieldNames>,
     is_metered: bool,
     /// Which of an MCP server's tools may be listed.
     tools: Option<Arc<ToolFilter>>,
@@ -65,7 +65,7 @@ impl ResponseFilters {
             request.remove(IF_RANGE);
         }
         if !self.masker.is_empty() || self.fields.is_some() || self.is_metered {
-            mask::accept_readable(request);
+            mask::accept_searchable_encodings(request);
         }
         if self.tools.is_some() {
             request.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
@@ -75,37 +75,40 @@ impl ResponseFilters {
     pub(super) async fn apply(
         &self,
         exchange: &Arc<Exchange>,
-        reply: Response<Incoming>,
+        response: Response<OriginBody>,
     ) -> Result<(Parts, Body), Refusal> {
         let masked = match self.fields.is_some() || exchange.ticket().asked_for_usage() {
-            true => rare(self.rewrite(exchange, reply)).await,
-            false => self.mask_secrets(exchange, reply).await,
+            true => boxed_cold(self.rewrite(exchange, response)).await,
+            false => self.mask_secrets(exchange, response).await,
         };
         let (mut head, mut body) = masked.map_err(|error| exchange.broken(error.into()))?;
         if let Some(tools) = self.tools.clone() {
             let may_list = move |name: &str| tools.may_list(name);
-            body = Body::new(mcp::Listing::new(&mut head.headers, body, may_list)?);
+            body = Body::new(mcp::ToolListBody::new(&mut head.headers, body, may_list)?);
         }
-        exchange.ticket().reply(head.status, &head.headers);
+        exchange.ticket().response(head.status, &head.headers);
         exchange.strip_response(&mut head.headers);
         Ok((head, body))
     }
 
-    pub(super) fn websocket_relay(self, origin: Stream, exchange: Arc<Exchange>) -> Relay {
+    pub(super) fn websocket_relay(self, origin: BoxedStream, exchange: Arc<Exchange>) -> Relay {
         let frames = self.masker.websocket(exchange.hits.clone());
-        let frames = frames.with_fields(self.fields.map(Fields::new));
+        let frames = frames.with_fields(self.fields.map(JsonFieldMasker::new));
         Relay::websocket(origin, exchange, frames, self.guard)
     }
 
     async fn mask_secrets<B>(
         &self,
         exchange: &Exchange,
-        reply: Response<B>,
+        response: Response<B>,
     ) -> Result<(Parts, Body), scan::Error>
     where
         B: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Unpin + Send + 'static,
     {
-        let masked = self.masker.reply(reply, exchange.hits.clone()).await?;
+        let masked = self
+            .masker
+            .response(response, exchange.hits.clone())
+            .await?;
         let (head, body) = masked.into_parts();
         Ok((head, Body::new(body.map_err(Into::into))))
     }
@@ -114,26 +117,26 @@ impl ResponseFilters {
     async fn rewrite(
         &self,
         exchange: &Arc<Exchange>,
-        reply: Response<Incoming>,
+        response: Response<OriginBody>,
     ) -> Result<(Parts, Body), scan::Error> {
-        let media_type = mask::media_type(reply.headers());
-        let fields = (self.fields.as_ref()).and_then(|names| names.for_reply(&media_type));
+        let media_type = mask::media_type(response.headers());
+        let fields = (self.fields.as_ref()).and_then(|names| names.for_response(&media_type));
         let hides_usage = exchange.ticket().asked_for_usage() && media_type == "text/event-stream";
         if fields.is_none() && !hides_usage {
-            return self.mask_secrets(exchange, reply).await;
+            return self.mask_secrets(exchange, response).await;
         }
-        let (mut head, mut body) = self.mask_secrets(exchange, mask::decode(reply)?).await?;
+        let (mut head, mut body) = self.mask_secrets(exchange, mask::decode(response)?).await?;
         if let Some(names) = fields {
-            body = Body::new(Rewritten::new(body, Fields::new(names)));
+            body = Body::new(RewrittenBody::new(body, JsonFieldMasker::new(names)));
         }
         if hides_usage {
-            exchange.ticket().filter_reply();
+            exchange.ticket().filter_response();
             head.headers.remove(CONTENT_LENGTH);
             let filter = UsageFilter {
                 exchange: exchange.clone(),
                 hide: HideUsage::default(),
             };
-            body = Body::new(Rewritten::new(body, filter));
+            body = Body::new(RewrittenBody::new(body, filter));
         }
         Ok((head, body))
     }

@@ -15,11 +15,11 @@ use http_body::{Body, Frame, SizeHint};
 pub use filters::ResponseFilters;
 
 use super::relay::Relay;
-use crate::common::body::{BoxError, Polled};
+use crate::common::body::{BoxError, PollFrame};
 use crate::common::refusal::Refusal;
-use crate::common::runtime::cold::rare;
-use crate::net::stream::Stream;
-use crate::net::upstream::{Incoming, Loan};
+use crate::common::runtime::cold::boxed_cold;
+use crate::net::stream::BoxedStream;
+use crate::net::upstream::{OriginBody, PooledConnection};
 use crate::proxy::exchange::Exchange;
 use crate::proxy::headers;
 use crate::proxy::loopback::{LoopbackBody, LoopbackParts};
@@ -41,21 +41,21 @@ enum Source {
 pub enum Upgrade {
     Relay(Relay),
     /// A connection to one of the sandbox's own servers.
-    Loopback(Stream),
+    Loopback(BoxedStream),
 }
 
 /// A response as the origin sent it. The only way to read it is through [`Self::mask`].
 pub struct OriginResponse {
-    response: Response<Incoming>,
-    connection: Loan,
+    response: Response<OriginBody>,
+    connection: PooledConnection,
     filters: ResponseFilters,
     exchange: Arc<Exchange>,
 }
 
 impl OriginResponse {
     pub(super) fn new(
-        response: Response<Incoming>,
-        connection: Loan,
+        response: Response<OriginBody>,
+        connection: PooledConnection,
         filters: ResponseFilters,
         exchange: Arc<Exchange>,
     ) -> Self {
@@ -69,7 +69,7 @@ impl OriginResponse {
 
     pub async fn mask(self) -> Result<Response<Masked>, Refusal> {
         if self.response.status() == StatusCode::SWITCHING_PROTOCOLS {
-            return rare(self.upgrade()).await;
+            return boxed_cold(self.upgrade()).await;
         }
         let (head, body) = self.filters.apply(&self.exchange, self.response).await?;
         let download = Download::new(body, self.exchange.clone(), self.connection);
@@ -144,7 +144,7 @@ impl Body for Masked {
     type Data = Bytes;
     type Error = BoxError;
 
-    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled {
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> PollFrame {
         match &mut self.0 {
             Source::Gateway(bytes) if !bytes.is_empty() => {
                 Poll::Ready(Some(Ok(Frame::data(mem::take(bytes)))))

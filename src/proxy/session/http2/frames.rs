@@ -8,7 +8,7 @@ use std::task::{Context, Poll, ready};
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use crate::net::stream::Stream;
+use crate::net::stream::BoxedStream;
 use crate::proxy::quota::FRAME_OVERHEAD;
 
 const PREFACE: usize = 24;
@@ -20,7 +20,7 @@ const CONTINUATION: u8 = 9;
 const END_HEADERS: u8 = 4;
 
 pub struct TrackedStream<'a> {
-    pub stream: &'a mut Stream,
+    pub stream: &'a mut BoxedStream,
     pub frames: &'a Mutex<FrameTracker>,
 }
 

@@ -19,8 +19,8 @@ use parking_lot::Mutex;
 
 use super::{LINGER, SessionState, boxed, linger, record_refusal};
 use crate::common::refusal::Refusal;
-use crate::common::runtime::cold::rare;
-use crate::net::stream::{BATCH, Stream};
+use crate::common::runtime::cold::boxed_cold;
+use crate::net::stream::{BATCH, BoxedStream};
 use crate::proxy::client::ClientConnection;
 use crate::proxy::quota::MemoryKind;
 use crate::proxy::scope::Scope;
@@ -41,7 +41,7 @@ struct Session {
 
 pub async fn serve(
     client: &Arc<ClientConnection>,
-    mut stream: Stream,
+    mut stream: BoxedStream,
     scope: Arc<Scope>,
 ) -> Option<SessionState> {
     client.head_pending.store(false, Relaxed);
@@ -59,14 +59,14 @@ pub async fn serve(
         // Boxed, or spawning it would copy the whole future.
         Box::pin(async move {
             let Session { client, scope, .. } = &*session;
-            let mut reply = pipeline::request(client, scope, request.map(boxed)).await;
-            (session.queued).fetch_add(memory::response_size(reply.headers()), Relaxed);
-            let prepared = reply.body_mut().prepare_for_http2(is_head, |length| {
+            let mut response = pipeline::request(client, scope, request.map(boxed)).await;
+            (session.queued).fetch_add(memory::response_size(response.headers()), Relaxed);
+            let prepared = response.body_mut().prepare_for_http2(is_head, |length| {
                 let mut charge = client.charge(MemoryKind::UnreadResponses);
                 charge.set(length + STREAM_OVERHEAD).map(|()| charge)
             });
             prepared.inspect_err(|_| client.abort())?;
-            Ok::<_, Refusal>(reply)
+            Ok::<_, Refusal>(response)
         })
     });
     let served = {
@@ -106,7 +106,7 @@ pub async fn serve(
         // Closing now would answer the client's window updates with a reset, losing unread data.
         Ok(Ok(())) => linger(stream, b"", LINGER).await,
         Ok(Err(_broken)) => {}
-        Err(refusal) => drop(rare(record_refusal(client, &session.scope, &refusal)).await),
+        Err(refusal) => drop(boxed_cold(record_refusal(client, &session.scope, &refusal)).await),
     }
     None
 }

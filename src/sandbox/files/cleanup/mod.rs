@@ -8,20 +8,20 @@ use std::path::Path;
 
 use super::host_fs::stubs;
 use super::journal::Journal;
-use super::mount_request::{EPILOGUE, Epilogue};
+use super::mount_request::{EXIT_RECORD, ExitRecord};
 use super::protect::settings;
 use super::state::run_folder::RunFolder;
-use super::state::write_history::Written;
-use crate::sandbox::shown;
-use disarm::Sweep;
-use report::Report;
+use super::state::write_history::WriteHistory;
+use crate::sandbox::display_path;
+use disarm::Disarmer;
+use report::CleanupReport;
 
 /// The run's folder stays if something could not be disarmed, so that the next run tries again.
 /// `after_kill` says that the journal is that of an earlier run, which was killed.
-pub fn clean_up(run: RunFolder, state_dir: &Path, is_late: bool) -> Report {
-    let mut report = Report::default();
-    if let Err(error) = replay_journal(&run, state_dir, is_late, &mut report) {
-        report.fail(&error.context(format!("cannot finish {}", shown(&run.path))));
+pub fn clean_up(run: RunFolder, state_dir: &Path, after_kill: bool) -> CleanupReport {
+    let mut report = CleanupReport::default();
+    if let Err(error) = replay_journal(&run, state_dir, after_kill, &mut report) {
+        report.fail(&error.context(format!("cannot finish {}", display_path(&run.path))));
     }
     if !report.has_failed() {
         // The journal goes first, since the command can leave files that cannot be removed.
@@ -34,16 +34,17 @@ pub fn clean_up(run: RunFolder, state_dir: &Path, is_late: bool) -> Report {
 fn replay_journal(
     run: &RunFolder,
     state_dir: &Path,
-    is_late: bool,
-    report: &mut Report,
+    after_kill: bool,
+    report: &mut CleanupReport,
 ) -> anyhow::Result<()> {
     let Some(journal) = &Journal::load(run)? else {
         return Ok(());
     };
     report.working = journal.working.to_path_buf();
-    let epilogue = fs::read(run.path.join(EPILOGUE)).unwrap_or_default();
-    let epilogue: Option<Epilogue> = serde_json::from_slice(&epilogue).ok();
-    let swept = Sweep::new(journal, epilogue.as_ref(), is_late, state_dir, report).run();
+    let exit_record = fs::read(run.path.join(EXIT_RECORD)).unwrap_or_default();
+    let exit_record: Option<ExitRecord> = serde_json::from_slice(&exit_record).ok();
+    let disarmed =
+        Disarmer::new(journal, exit_record.as_ref(), after_kill, state_dir, report).run();
 
     let mut all_saved = true;
     for config in &journal.configs {
@@ -65,11 +66,11 @@ fn replay_journal(
         report.notes.push(format!(
             "what the command wrote in {} holds only in the sandbox, and is kept in {}",
             layers.join(", "),
-            shown(&journal.project)
+            display_path(&journal.project)
         ));
     }
     for folder in journal.writable() {
-        let _ = Written::new(state_dir).end(folder);
+        let _ = WriteHistory::new(state_dir).end(folder);
     }
-    swept
+    disarmed
 }

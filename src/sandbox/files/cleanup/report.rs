@@ -4,15 +4,15 @@ use std::collections::BTreeSet;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use crate::common::text::{cut, printable};
-use crate::sandbox::shown;
+use crate::common::text::{printable, truncate};
+use crate::sandbox::display_path;
 
 /// Limits on the output, since the command controls the number of files and their names.
 const MAX_LISTED: usize = 50;
 const MAX_NAME: usize = 300;
 
 #[derive(Default)]
-pub struct Report {
+pub struct CleanupReport {
     /// Paths are shown relative to this.
     pub working: PathBuf,
     disarmed: Vec<String>,
@@ -22,12 +22,16 @@ pub struct Report {
     pub notes: Vec<String>,
 }
 
-impl Report {
+impl CleanupReport {
     /// `keys` lists the settings that were removed. It is empty if the whole file was disarmed.
     pub fn disarmed(&mut self, path: &Path, keys: String, outcome: io::Result<PathBuf>) {
         let name = match &*keys {
             "" => self.name(path),
-            keys => format!("{} in {}", printable(cut(keys, MAX_NAME)), self.name(path)),
+            keys => format!(
+                "{} in {}",
+                printable(truncate(keys, MAX_NAME)),
+                self.name(path)
+            ),
         };
         match outcome {
             Ok(aside) => (self.disarmed).push(format!("{name}, kept as {}", self.name(&aside))),
@@ -37,7 +41,7 @@ impl Report {
         }
     }
 
-    pub fn closed(&mut self, path: &Path, outcome: io::Result<()>) {
+    pub fn made_unreadable(&mut self, path: &Path, outcome: io::Result<()>) {
         let name = self.name(path);
         match outcome {
             Ok(()) => (self.disarmed).push(format!("{name}, too deep to search, has mode 000 now")),
@@ -88,6 +92,6 @@ impl Report {
 
     fn name(&self, path: &Path) -> String {
         let relative = path.strip_prefix(&self.working).unwrap_or(path);
-        cut(&shown(relative), MAX_NAME).into()
+        truncate(&display_path(relative), MAX_NAME).into()
     }
 }

@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
-use super::{Git, Sourced, common_folder, folder_named_by, sourced};
-use crate::sandbox::files::scan::{Finding, Kind};
+use super::{GitProgram, SourcedSetting, common_folder, read_gitfile, sourced};
+use crate::sandbox::files::scan::{EntryKind, ScannedEntry};
 
 /// A working tree or a bare repository, and its git directory.
 pub struct Checkout {
@@ -12,12 +12,12 @@ pub struct Checkout {
 }
 
 impl Checkout {
-    pub fn of(finding: &Finding) -> Option<Self> {
+    pub fn of(finding: &ScannedEntry) -> Option<Self> {
         let (path, parent) = (&finding.path, finding.path.parent()?);
         let (top, folder) = match finding.kind {
-            Kind::GitFile => (parent, folder_named_by(path)?.real),
-            Kind::GitFolder if path.ends_with(".git") => (parent, path.clone()),
-            Kind::GitFolder => (&**path, path.clone()),
+            EntryKind::GitFile => (parent, read_gitfile(path)?.real),
+            EntryKind::GitFolder if path.ends_with(".git") => (parent, path.clone()),
+            EntryKind::GitFolder => (&**path, path.clone()),
             _ => return None,
         };
         Some(Self {
@@ -34,7 +34,7 @@ impl Checkout {
     }
 
     /// Every setting that git may obey here.
-    pub fn settings(&self, outer: &[Sourced], git: &Git) -> Vec<Sourced> {
+    pub fn settings(&self, outer: &[SourcedSetting], git: &GitProgram) -> Vec<SourcedSetting> {
         let mut all = outer.to_vec();
         for file in self.config_files() {
             let settings = file.canonicalize().ok().and_then(|real| git.read(&real));

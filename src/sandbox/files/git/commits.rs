@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Git, MAX_CONFIG, fields, path_of};
+use super::{GitProgram, MAX_CONFIG, fields, path_of};
 use crate::sandbox::files::host_fs::nofollow;
 use crate::sandbox::files::host_fs::raw_path::RawPath;
 
@@ -18,20 +18,20 @@ const LOG: &str = "-c core.commitGraph=false log --no-show-signature --format= -
 
 /// A snapshot of the refs before the command ran.
 #[derive(Serialize, Deserialize)]
-pub struct History {
+pub struct RefSnapshot {
     top: RawPath,
     refs: String,
 }
 
 #[derive(Clone, Copy)]
-pub enum Refs {
+pub enum RefScope {
     All,
     /// Local branches and the stash, without fetched refs.
     Local,
 }
 
-impl History {
-    pub fn of(top: &Path, git: &Git) -> Self {
+impl RefSnapshot {
+    pub fn of(top: &Path, git: &GitProgram) -> Self {
         let listed = git.run(top, ["show-ref", "--head"], &[]);
         Self {
             top: top.into(),
@@ -53,8 +53,8 @@ impl History {
     pub fn changes(
         &self,
         pathspecs: &[OsString],
-        refs: Refs,
-        git: &Git,
+        refs: RefScope,
+        git: &GitProgram,
     ) -> Option<BTreeSet<PathBuf>> {
         let now = Self::of(&self.top, git).refs;
         let old: BTreeSet<_> = self.refs.lines().collect();
@@ -72,8 +72,8 @@ impl History {
         let tips = old.iter().filter_map(|line| line.split(' ').next());
         let tips: String = tips.map(|tip| format!("^{tip}\n")).collect();
         let refs = match refs {
-            Refs::All => "--all",
-            Refs::Local => "--branches --glob=refs/stas[h]",
+            RefScope::All => "--all",
+            RefScope::Local => "--branches --glob=refs/stas[h]",
         };
         let committed = run(&format!("{LOG} {RAW} {refs} HEAD --stdin"), &tips)?;
         let staged_since = |tree: &str| run(&format!("diff-index --cached {RAW} {tree}"), "");
@@ -101,7 +101,7 @@ impl History {
         Some(versions.into_keys().collect())
     }
 
-    fn id_of(&self, path: &Path, git: &Git) -> Option<Vec<u8>> {
+    fn id_of(&self, path: &Path, git: &GitProgram) -> Option<Vec<u8>> {
         let content = nofollow::read(path, MAX_CONFIG).ok()?;
         git.run(&self.top, ["hash-object", "--stdin"], &content)
     }
@@ -111,7 +111,7 @@ impl History {
 pub fn staged<'a>(
     top: &Path,
     files: impl Iterator<Item = &'a PathBuf>,
-    git: &Git,
+    git: &GitProgram,
 ) -> BTreeMap<PathBuf, Vec<u8>> {
     let relative = |file: &'a PathBuf| Some((file, file.strip_prefix(top).ok()?.to_str()?));
     let files: Vec<_> = files

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::{MAX_CONFIG, Repository, pattern};
+use super::{GitRepository, MAX_CONFIG, pattern};
 use crate::sandbox::files::host_fs::nofollow::{self, Folder};
 use crate::sandbox::files::host_fs::raw_path::RawPath;
 use crate::sandbox::files::state::project_name;
@@ -18,7 +18,7 @@ pub struct Exclusion {
 }
 
 impl Exclusion {
-    pub fn add(repository: &Repository, working: &Path, stubs: &[PathBuf]) -> io::Result<Self> {
+    pub fn add(repository: &GitRepository, working: &Path, stubs: &[PathBuf]) -> io::Result<Self> {
         let _ = Folder::open(&repository.common)?.create_folder("info".as_ref());
         let project = project_name(working);
         let exclusion = Self {

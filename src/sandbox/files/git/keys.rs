@@ -2,16 +2,16 @@
 
 use std::path::{Path, PathBuf};
 
-use super::Setting;
+use super::GitSetting;
 
 /// Sections with no setting that runs a program, names a file or reaches a host.
-const INERT_SECTIONS: &[&str] = &[
+const HARMLESS_SECTIONS: &[&str] = &[
     "advice", "checkout", "color", "column", "feature", "gitflow", "index", "pack", "pretty",
     "rerere", "status", "user",
 ];
 
 /// Harmless settings by section and name, in any subsection.
-const INERT: &[(&str, &str)] = &[
+const HARMLESS: &[(&str, &str)] = &[
     (
         "branch",
         "autosetupmerge autosetuprebase description gh-merge-base github-pr-base-branch github-pr-owner-number merge rebase sort vscode-merge-base",
@@ -50,7 +50,7 @@ const INERT: &[(&str, &str)] = &[
 ];
 
 /// Settings whose value is a remote's name or a URL.
-const PLACES: &[(&str, &str)] = &[
+const REMOTES: &[(&str, &str)] = &[
     ("branch", "pushremote remote"),
     ("remote", "pushdefault pushurl url"),
     ("submodule", "url"),
@@ -69,20 +69,20 @@ const COMMANDS: &str = "askpass clean cmd command difffilter driver editor exter
     gitproxy helper pager process program receivepack smudge sshcommand textconv uploadpack";
 
 /// Something that git runs or obeys because a setting names it.
-pub enum Named {
+pub enum ReferencedPath {
     Hooks(PathBuf),
     Include(PathBuf),
     Program(PathBuf),
 }
 
-impl Setting {
+impl GitSetting {
     /// Whether git outside may obey this although the sandbox wrote it. Unknown settings are not.
-    pub fn is_inert(&self) -> bool {
+    pub fn is_harmless(&self) -> bool {
         let (section, subsection, name) = self.parts();
-        INERT_SECTIONS.contains(&section)
-            || is_in(INERT, section, name)
+        HARMLESS_SECTIONS.contains(&section)
+            || is_in(HARMLESS, section, name)
             // `NAME::` runs a helper, and ssh takes a leading dash for an option.
-            || (is_in(PLACES, section, name) && !self.value.contains("::") && !self.value.starts_with('-'))
+            || (is_in(REMOTES, section, name) && !self.value.contains("::") && !self.value.starts_with('-'))
             || ((section, subsection) == ("filter", Some("lfs")) && LFS.contains(&&*self.value))
     }
 
@@ -92,17 +92,17 @@ impl Setting {
         let path = self.value.strip_prefix("file://").unwrap_or(&self.value);
         let has_host = path.split('/').next().unwrap_or_default().contains(':');
         let is_file_url = path != self.value;
-        (is_in(PLACES, section, name) && (is_file_url || !has_host)).then_some(path)
+        (is_in(REMOTES, section, name) && (is_file_url || !has_host)).then_some(path)
     }
 
     /// The paths that this setting refers to. `file` holds it, and git runs commands in `top`.
-    pub fn named(&self, file: &Path, top: &Path) -> Vec<Named> {
+    pub fn referenced_paths(&self, file: &Path, top: &Path) -> Vec<ReferencedPath> {
         let (section, _, name) = self.parts();
         if let Some(included) = self.included(file) {
-            return vec![Named::Include(included)];
+            return vec![ReferencedPath::Include(included)];
         }
         if ["core.hookspath", "init.templatedir"].contains(&&*self.key) && !self.value.is_empty() {
-            return vec![Named::Hooks(expand(&self.value, top))];
+            return vec![ReferencedPath::Hooks(expand(&self.value, top))];
         }
         if section != "pager" && !COMMANDS.split(' ').any(|listed| listed == name) {
             return Vec::new();
@@ -116,7 +116,7 @@ impl Setting {
             (path.is_file() || (at == 0 && word.contains('/'))).then_some(path)
         });
         let whole = Some(expand(&self.value, top)).filter(|path| path.is_file());
-        paths.chain(whole).map(Named::Program).collect()
+        paths.chain(whole).map(ReferencedPath::Program).collect()
     }
 
     pub(super) fn included(&self, file: &Path) -> Option<PathBuf> {
@@ -126,14 +126,14 @@ impl Setting {
     }
 }
 
-impl Named {
+impl ReferencedPath {
     pub fn path(&self) -> &Path {
         let (Self::Hooks(path) | Self::Include(path) | Self::Program(path)) = self;
         path
     }
 
     /// The path to protect. husky's hooks, in `.husky/_`, run the scripts in the parent folder.
-    pub fn whole(&self) -> &Path {
+    pub fn protected_path(&self) -> &Path {
         match self {
             Self::Hooks(path) if path.ends_with("_") => path.parent().unwrap_or(path),
             _ => self.path(),
@@ -158,10 +158,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn what_a_clone_writes_is_inert_and_what_runs_is_not() {
+    fn settings_of_a_clone_are_harmless_and_commands_are_not() {
         let is_inert = |line: &str| {
             let (key, value) = line.split_once('=').unwrap();
-            Setting::new(key, value).is_inert()
+            GitSetting::new(key, value).is_harmless()
         };
         for line in [
             "core.bare=false",

@@ -19,8 +19,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-pub use keys::Named;
-pub use repository::{Repository, common_folder, folder_named_by, pointer};
+pub use keys::ReferencedPath;
+pub use repository::{GitRepository, common_folder, read_gitfile, read_path_file};
 
 use super::host_fs::nofollow;
 use super::host_fs::raw_path::RawPath;
@@ -36,7 +36,7 @@ const MAX_OUTPUT: u64 = 128 << 20;
 const MAX_INCLUDE_DEPTH: usize = 10;
 
 /// With these, git runs none of the repository's programs, and fetches no missing object.
-const QUIET: [&str; 5] = [
+const SAFE_OPTIONS: [&str; 5] = [
     "--no-pager",
     "-c",
     "core.fsmonitor=false",
@@ -48,19 +48,19 @@ const INHERITED: [&str; 4] = ["GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT
 
 /// The path of git, if it is installed where no sandbox can change it.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Git(pub Option<RawPath>);
+pub struct GitProgram(pub Option<RawPath>);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Setting {
+pub struct GitSetting {
     /// As git lists it: its first and last parts are in lower case.
     pub key: String,
     pub value: String,
 }
 
 /// A setting and the file that has it.
-pub type Sourced = (PathBuf, Setting);
+pub type SourcedSetting = (PathBuf, GitSetting);
 
-impl Git {
+impl GitProgram {
     /// Returns git's standard output, if it succeeds.
     pub fn run<A: AsRef<OsStr>>(
         &self,
@@ -71,7 +71,7 @@ impl Git {
         let mut command = Command::new(self.0.as_deref()?);
         // A version manager's shim would obey the files of its working folder.
         command.current_dir("/").arg("-C").arg(folder);
-        command.args(QUIET).args(args);
+        command.args(SAFE_OPTIONS).args(args);
         for name in INHERITED {
             command.env_remove(name);
         }
@@ -98,18 +98,18 @@ impl Git {
     }
 
     /// The settings of one file, without those of the files that it includes.
-    pub fn read(&self, path: &Path) -> Option<Vec<Setting>> {
+    pub fn read(&self, path: &Path) -> Option<Vec<GitSetting>> {
         let content = nofollow::read(path, MAX_CONFIG).ok()?;
         if content.is_empty() {
             return Some(Vec::new());
         }
         let args = ["config", "--no-includes", "--file", "-", "--list", "-z"];
         let listed = self.run(Path::new("/"), args, &content)?;
-        Some(fields(&listed).map(Setting::parse).collect())
+        Some(fields(&listed).map(GitSetting::parse).collect())
     }
 
     /// Adds the settings of every file that these may include, whatever the condition.
-    pub fn with_includes(&self, mut all: Vec<Sourced>) -> Vec<Sourced> {
+    pub fn with_includes(&self, mut all: Vec<SourcedSetting>) -> Vec<SourcedSetting> {
         let (mut seen, mut done) = (Vec::new(), 0);
         for _ in 0..MAX_INCLUDE_DEPTH {
             let new = all.iter().skip(done);
@@ -131,7 +131,7 @@ impl Git {
     }
 
     /// The system and global settings that apply in this folder.
-    pub fn outer_settings(&self, folder: &Path) -> Vec<Sourced> {
+    pub fn global_settings(&self, folder: &Path) -> Vec<SourcedSetting> {
         let args = ["config", "--list", "--show-scope", "--show-origin", "-z"];
         let listed = self.run(folder, args, &[]).unwrap_or_default();
         let fields: Vec<_> = fields(&listed).collect();
@@ -139,13 +139,13 @@ impl Git {
         let outer = records.iter().filter_map(|[scope, origin, setting]| {
             let file = origin.strip_prefix(b"file:")?;
             matches!(*scope, b"system" | b"global")
-                .then(|| (path_of(file).into(), Setting::parse(setting)))
+                .then(|| (path_of(file).into(), GitSetting::parse(setting)))
         });
         outer.collect()
     }
 }
 
-impl Setting {
+impl GitSetting {
     pub fn new(key: impl Into<String>, value: impl Into<String>) -> Self {
         Self {
             key: key.into(),
@@ -169,12 +169,12 @@ impl Setting {
     }
 }
 
-pub fn sourced(file: &Path, settings: Vec<Setting>) -> impl Iterator<Item = Sourced> {
+pub fn sourced(file: &Path, settings: Vec<GitSetting>) -> impl Iterator<Item = SourcedSetting> {
     settings.into_iter().map(|setting| (file.into(), setting))
 }
 
 /// Formats the settings as a git config file.
-pub fn render(settings: &[Setting]) -> String {
+pub fn render(settings: &[GitSetting]) -> String {
     let quoted = |text: &str| {
         let escaped = text.replace('\\', r"\\").replace('"', "\\\"");
         format!("\"{}\"", escaped.replace('\n', r"\n"))

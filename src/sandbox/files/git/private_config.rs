@@ -12,12 +12,12 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Git, Setting, render};
-use crate::sandbox::OWN_FOLDER;
+use super::{GitProgram, GitSetting, render};
+use crate::sandbox::RUNTIME_DIR;
 use crate::sandbox::files::host_fs::raw_path::RawPath;
 use crate::sandbox::files::host_fs::{nofollow, stubs};
-use crate::sandbox::files::mount_request::{How, Place};
-use crate::sandbox::files::redact::{Redactor, Style};
+use crate::sandbox::files::mount_request::{GeneratedMode, GeneratedMount};
+use crate::sandbox::files::redact::{Redaction, Redactor};
 use crate::sandbox::files::state::project_name;
 use crate::sandbox::files::state::run_folder::RunFolder;
 
@@ -30,7 +30,7 @@ const LEFT_OUT: &[&str] = &[
 ];
 
 /// The current values of each key that was changed.
-type Changes = BTreeMap<String, Vec<String>>;
+type ValuesByKey = BTreeMap<String, Vec<String>>;
 
 #[derive(Serialize, Deserialize)]
 pub struct PrivateConfig {
@@ -40,29 +40,29 @@ pub struct PrivateConfig {
     /// Holds the changes that stay in the sandbox.
     kept: RawPath,
     /// The settings that the copy took from the real file.
-    seed: Vec<Setting>,
+    seed: Vec<GitSetting>,
 }
 
-pub struct Seed<'a> {
+pub struct ConfigSeed<'a> {
     pub real: &'a Path,
     pub is_writable: bool,
-    pub settings: Vec<Setting>,
+    pub settings: Vec<GitSetting>,
     pub project: &'a Path,
 }
 
 impl PrivateConfig {
     /// Also returns the mount of the copy, and the source of the symlink to it.
     pub fn create(
-        seed: Seed,
+        seed: ConfigSeed,
         redactor: &Redactor,
         run: &RunFolder,
-    ) -> io::Result<(Self, Place, PathBuf)> {
-        let (folder, link) = (run.folder()?, run.slot());
-        let inside = Path::new(OWN_FOLDER)
+    ) -> io::Result<(Self, GeneratedMount, PathBuf)> {
+        let (folder, link) = (run.folder()?, run.next_path());
+        let inside = Path::new(RUNTIME_DIR)
             .join("git")
             .join(folder.on_host.file_name().unwrap_or_default());
         std::os::unix::fs::symlink(inside.join("config"), &link.on_host)?;
-        let is_shown = |setting: &&Setting| !LEFT_OUT.contains(&&*setting.key);
+        let is_shown = |setting: &&GitSetting| !LEFT_OUT.contains(&&*setting.key);
         let shown = seed.settings.iter().filter(is_shown);
         let config = Self {
             real: seed.is_writable.then(|| seed.real.into()),
@@ -71,24 +71,24 @@ impl PrivateConfig {
             seed: shown.map(|setting| redacted(setting, redactor)).collect(),
         };
         let kept = fs::read(&*config.kept).unwrap_or_default();
-        let kept: Changes = serde_json::from_slice(&kept).unwrap_or_default();
+        let kept: ValuesByKey = serde_json::from_slice(&kept).unwrap_or_default();
         let mut settings = config.seed.clone();
         settings.retain(|setting| !kept.contains_key(&setting.key));
         for (key, values) in &kept {
-            settings.extend(values.iter().map(|value| Setting::new(key, value)));
+            settings.extend(values.iter().map(|value| GitSetting::new(key, value)));
         }
         fs::write(&*config.copy, render(&settings))?;
         stubs::mark(&fs::File::open(&*config.copy)?)?;
-        let place = Place {
+        let mount = GeneratedMount {
             path: inside.into(),
             source: folder.source.into(),
-            how: How::Writable,
+            how: GeneratedMode::Writable,
         };
-        Ok((config, place, link.source))
+        Ok((config, mount, link.source))
     }
 
     /// Saves the command's changes. Returns false if one could not be saved.
-    pub fn save(&self, git: &Git) -> bool {
+    pub fn save(&self, git: &GitProgram) -> bool {
         let is_untouched = nofollow::metadata(&self.copy).is_ok_and(|it| stubs::is_marked(&it));
         let Some(now) = (!is_untouched).then(|| git.read(&self.copy)).flatten() else {
             return true;
@@ -96,7 +96,7 @@ impl PrivateConfig {
         let (before, now) = (by_key(&self.seed), by_key(&now));
         let mut changed: BTreeSet<_> = before.keys().chain(now.keys()).collect();
         changed.retain(|&key| before.get(key) != now.get(key));
-        let (mut kept, mut all_saved) = (Changes::new(), true);
+        let (mut kept, mut all_saved) = (ValuesByKey::new(), true);
         for key in changed {
             let values = now.get(key).cloned().unwrap_or_default();
             match &self.real {
@@ -111,19 +111,19 @@ impl PrivateConfig {
     }
 }
 
-fn redacted(setting: &Setting, redactor: &Redactor) -> Setting {
+fn redacted(setting: &GitSetting, redactor: &Redactor) -> GitSetting {
     let (section, subsection, name) = setting.parts();
     let key = match subsection.filter(|subsection| subsection.contains("://")) {
-        Some(url) => format!("{section}.{}.{name}", redactor.text(url, Style::Git)),
+        Some(url) => format!("{section}.{}.{name}", redactor.text(url, Redaction::Git)),
         None => setting.key.clone(),
     };
-    let line = redactor.text(&format!("{name}={}", setting.value), Style::Git);
-    Setting::new(key, line.split_once('=').unwrap_or_default().1)
+    let line = redactor.text(&format!("{name}={}", setting.value), Redaction::Git);
+    GitSetting::new(key, line.split_once('=').unwrap_or_default().1)
 }
 
-fn by_key(settings: &[Setting]) -> Changes {
-    let mut values = Changes::new();
-    for Setting { key, value } in settings {
+fn by_key(settings: &[GitSetting]) -> ValuesByKey {
+    let mut values = ValuesByKey::new();
+    for GitSetting { key, value } in settings {
         values.entry(key.clone()).or_default().push(value.clone());
     }
     values
@@ -131,7 +131,7 @@ fn by_key(settings: &[Setting]) -> Changes {
 
 /// Whether this is a tracking setting that is safe outside. A remote that the user does not have is
 /// not: it would make their git contact a host that the command chose.
-fn is_tracking(key: &str, values: &[String], real: &Changes) -> bool {
+fn is_tracking(key: &str, values: &[String], real: &ValuesByKey) -> bool {
     let name = key
         .strip_prefix("branch.")
         .and_then(|rest| rest.rsplit_once('.'));
@@ -146,7 +146,7 @@ fn is_tracking(key: &str, values: &[String], real: &Changes) -> bool {
     }
 }
 
-fn set(git: &Git, file: &Path, key: &str, value: Option<&String>) -> bool {
+fn set(git: &GitProgram, file: &Path, key: &str, value: Option<&String>) -> bool {
     let action = value.map_or("--unset-all", |_| "--replace-all");
     let args = ["config", "--file"].map(OsStr::new).into_iter();
     let args = (args.chain([file.as_os_str()]))

@@ -3,24 +3,24 @@
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use super::{Git, path_of};
+use super::{GitProgram, path_of};
 use crate::sandbox::files::host_fs::nofollow;
-use crate::sandbox::files::host_fs::resolve::{Resolved, resolve};
+use crate::sandbox::files::host_fs::resolve::{ResolvedPath, resolve};
 
 const MAX_POINTER: u64 = 8192;
 
 #[derive(Clone)]
-pub struct Repository {
+pub struct GitRepository {
     /// The top of the working tree.
     pub top: PathBuf,
     /// Holds the objects, refs and settings that all its worktrees share.
     pub common: PathBuf,
 }
 
-impl Repository {
+impl GitRepository {
     /// An earlier command may have written any `.git` file on the way, so its git directory counts
     /// only if that points back to this working tree. A repository that contains home is ignored.
-    pub fn around(working: &Path, home: &Path, git: &Git) -> Option<Self> {
+    pub fn containing(working: &Path, home: &Path, git: &GitProgram) -> Option<Self> {
         let mut folders = working
             .ancestors()
             .take_while(|folder| !home.starts_with(folder));
@@ -33,10 +33,10 @@ impl Repository {
         let common = if found.is_dir() {
             dot_git
         } else {
-            let own = folder_named_by(&dot_git)?.real;
+            let own = read_gitfile(&dot_git)?.real;
             let common = common_folder(&own);
             let is_worktree = own.parent() == Some(&common.join("worktrees"))
-                && pointer(&own.join("gitdir"), "").is_some_and(|back| back.real == dot_git);
+                && read_path_file(&own.join("gitdir"), "").is_some_and(|back| back.real == dot_git);
             let is_submodule = || {
                 let settings = git.read(&own.join("config")).unwrap_or_default();
                 settings.iter().any(|setting| {
@@ -54,16 +54,17 @@ impl Repository {
 }
 
 /// The git directory that a `.git` file points to.
-pub fn folder_named_by(dot_git: &Path) -> Option<Resolved> {
-    pointer(dot_git, "gitdir: ")
+pub fn read_gitfile(dot_git: &Path) -> Option<ResolvedPath> {
+    read_path_file(dot_git, "gitdir: ")
 }
 
 pub fn common_folder(git_folder: &Path) -> PathBuf {
-    pointer(&git_folder.join("commondir"), "").map_or(git_folder.into(), |common| common.real)
+    read_path_file(&git_folder.join("commondir"), "")
+        .map_or(git_folder.into(), |common| common.real)
 }
 
 /// The path in one of git's one-line files.
-pub fn pointer(file: &Path, prefix: &str) -> Option<Resolved> {
+pub fn read_path_file(file: &Path, prefix: &str) -> Option<ResolvedPath> {
     let content = nofollow::read(file, MAX_POINTER).ok()?;
     let mut path = content.strip_prefix(prefix.as_bytes())?;
     while let [rest @ .., b'\n' | b'\r'] = path {

@@ -4,13 +4,13 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use super::{MAX_CONFIG, Setting, Sourced, keys, render};
+use super::{GitSetting, MAX_CONFIG, SourcedSetting, keys, render};
 use crate::common::text;
-use crate::sandbox::files::redact::{Redactor, Style};
+use crate::sandbox::files::redact::{Redaction, Redactor};
 use crate::sandbox::{GeneratedFile, Placement};
 
 /// Prefixes of the keys that are copied in. None can hold a credential or need a host program.
-const CARRIED: &[&str] = &[
+const COPIED_KEYS: &[&str] = &[
     "author.",
     "branch.autosetup",
     "committer.",
@@ -40,16 +40,19 @@ pub trait GitHosts {
 
 /// The settings go in `~/.config/git`, so that `~/.gitconfig` stays writable for the command.
 pub fn files(
-    outer: &[Sourced],
-    repository: &[Setting],
+    outer: &[SourcedSetting],
+    repository: &[GitSetting],
     hosts: &dyn GitHosts,
     ignored: &str,
     redactor: &Redactor,
 ) -> Vec<GeneratedFile> {
     let outer = || outer.iter().map(|(_, setting)| setting);
-    let carried =
-        outer().filter(|setting| CARRIED.iter().any(|start| setting.key.starts_with(start)));
-    let mut settings: Vec<_> = carried.cloned().collect();
+    let copied = outer().filter(|setting| {
+        COPIED_KEYS
+            .iter()
+            .any(|start| setting.key.starts_with(start))
+    });
+    let mut settings: Vec<_> = copied.cloned().collect();
     settings.extend(https_for_ssh(repository, hosts));
 
     let users_ignore = (outer().rfind(|setting| setting.key == "core.excludesfile"))
@@ -58,7 +61,7 @@ pub fn files(
     let users_ignore = users_ignore.and_then(|file| text::read(&file, MAX_CONFIG).ok());
     let file = |path: &str, content: String, placement| GeneratedFile {
         path: path.into(),
-        content: redactor.text(&content, Style::Template).into(),
+        content: redactor.text(&content, Redaction::Template).into(),
         placement,
     };
     vec![
@@ -73,7 +76,7 @@ pub fn files(
 }
 
 /// Over SSH the gateway could neither attach a token nor see which refs are pushed.
-fn https_for_ssh(repository: &[Setting], hosts: &dyn GitHosts) -> Vec<Setting> {
+fn https_for_ssh(repository: &[GitSetting], hosts: &dyn GitHosts) -> Vec<GitSetting> {
     let named = hosts.named();
     let usual = named
         .iter()
@@ -85,16 +88,16 @@ fn https_for_ssh(repository: &[Setting], hosts: &dyn GitHosts) -> Vec<Setting> {
             _ => None,
         });
     let urls: Vec<_> = usual.chain(in_use).collect();
-    let starts: BTreeSet<_> = urls.iter().filter_map(|url| ssh_start(url)).collect();
+    let starts: BTreeSet<_> = urls.iter().filter_map(|url| ssh_prefix(url)).collect();
     let rewrite = |(start, host)| {
         let base = hosts.https_base(host)?;
-        Some(Setting::new(format!("url.{base}.insteadof"), start))
+        Some(GitSetting::new(format!("url.{base}.insteadof"), start))
     };
     starts.into_iter().filter_map(rewrite).collect()
 }
 
 /// The part of an SSH URL before the repository's path, and the host in that part.
-fn ssh_start(url: &str) -> Option<(&str, &str)> {
+fn ssh_prefix(url: &str) -> Option<(&str, &str)> {
     let (authority, path) = match url.split_once("://") {
         Some(("ssh" | "git+ssh" | "ssh+git", rest)) => rest.split_once('/')?,
         Some(_) => return None,
@@ -109,7 +112,7 @@ fn ssh_start(url: &str) -> Option<(&str, &str)> {
 
 #[cfg(test)]
 mod tests {
-    use super::ssh_start;
+    use super::ssh_prefix;
 
     #[test]
     fn every_spelling_of_an_ssh_remote_is_known() {
@@ -120,7 +123,7 @@ mod tests {
             "git+ssh://a.test/",
         ] {
             assert_eq!(
-                ssh_start(&format!("{start}team/app.git")),
+                ssh_prefix(&format!("{start}team/app.git")),
                 Some((start, "a.test"))
             );
         }
@@ -130,7 +133,7 @@ mod tests {
             "./a:b",
             "ssh://me:secret@a.test/app",
         ] {
-            assert_eq!(ssh_start(other), None);
+            assert_eq!(ssh_prefix(other), None);
         }
     }
 }

@@ -25,7 +25,7 @@ pub const MAX_DEPTH: usize = 256;
 
 pub struct Folder(pub OwnedFd);
 
-pub struct Entry {
+pub struct FolderEntry {
     pub name: OsString,
     pub kind: FileType,
     pub inode: u64,
@@ -39,7 +39,7 @@ impl Folder {
     }
 
     /// Opens the parent of `path`, and returns it with the last component.
-    pub fn around(path: &Path) -> io::Result<(Self, &OsStr)> {
+    pub fn open_parent(path: &Path) -> io::Result<(Self, &OsStr)> {
         let (parent, name) = (path.parent().zip(path.file_name())).ok_or(Errno::INVAL)?;
         Ok((Self::open(parent)?, name))
     }
@@ -50,12 +50,12 @@ impl Folder {
     }
 
     /// Opens the entry itself with `O_PATH`, whatever its type.
-    pub fn handle(&self, name: &OsStr) -> io::Result<File> {
+    pub fn open_path(&self, name: &OsStr) -> io::Result<File> {
         self.file(name, PATH_ONLY)
     }
 
     pub fn metadata(&self, name: &OsStr) -> io::Result<Metadata> {
-        self.handle(name)?.metadata()
+        self.open_path(name)?.metadata()
     }
 
     pub fn file(&self, name: &OsStr, flags: OFlags) -> io::Result<File> {
@@ -72,7 +72,7 @@ impl Folder {
         self.file(name, OFlags::DIRECTORY)
     }
 
-    pub fn entries(&self) -> io::Result<Vec<Entry>> {
+    pub fn entries(&self) -> io::Result<Vec<FolderEntry>> {
         let mut entries = Vec::new();
         for entry in Dir::new(self.file(".".as_ref(), OFlags::DIRECTORY)?)? {
             let entry = entry?;
@@ -82,7 +82,7 @@ impl Folder {
                 FileType::Unknown => FileType::from_raw_mode(self.metadata(name)?.mode() as _),
                 kind => kind,
             };
-            entries.push(Entry {
+            entries.push(FolderEntry {
                 name: name.into(),
                 kind,
                 inode: entry.ino(),
@@ -92,7 +92,7 @@ impl Folder {
     }
 
     /// Restores the owner's permission to read and change this folder.
-    pub fn unlock(&self) -> io::Result<()> {
+    pub fn restore_access(&self) -> io::Result<()> {
         match File::from(self.0.try_clone()?).metadata()?.mode() {
             mode if mode & 0o700 == 0o700 => Ok(()),
             mode => self.set_mode(mode | 0o700),
@@ -105,7 +105,7 @@ impl Folder {
     }
 
     /// Renames an entry to `NAME.SUFFIX`, with a random tag if that is taken. Returns the new name.
-    pub fn set_aside(&self, name: &OsStr, suffix: &str) -> io::Result<OsString> {
+    pub fn rename_aside(&self, name: &OsStr, suffix: &str) -> io::Result<OsString> {
         // Truncated, so that the suffix fits within the limit on a name's length.
         let stem = OsStr::from_bytes(name.as_bytes().get(..200).unwrap_or(name.as_bytes()));
         let mut tag = String::new();
@@ -131,11 +131,11 @@ impl Folder {
         }
     }
 
-    fn empty(&self, depth: usize) -> io::Result<()> {
-        self.unlock()?;
+    fn remove_entries(&self, depth: usize) -> io::Result<()> {
+        self.restore_access()?;
         for entry in self.entries()? {
             if entry.kind == FileType::Directory && depth < MAX_DEPTH {
-                self.child(&entry.name)?.empty(depth + 1)?;
+                self.child(&entry.name)?.remove_entries(depth + 1)?;
             }
             self.remove(&entry.name)?;
         }
@@ -153,21 +153,21 @@ pub fn names(path: &Path) -> impl Iterator<Item = io::Result<&OsStr>> {
 
 /// Opens `path` with `O_PATH`, whatever its type.
 pub fn open_path(path: &Path) -> io::Result<File> {
-    let (folder, name) = Folder::around(path)?;
-    folder.handle(name)
+    let (folder, name) = Folder::open_parent(path)?;
+    folder.open_path(name)
 }
 
 pub fn metadata(path: &Path) -> io::Result<Metadata> {
     open_path(path)?.metadata()
 }
 
-pub fn entries(folder: &Path) -> io::Result<Vec<Entry>> {
+pub fn entries(folder: &Path) -> io::Result<Vec<FolderEntry>> {
     Folder::open(folder)?.entries()
 }
 
 /// Reads a regular file of at most `limit` bytes.
 pub fn read(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
-    let (folder, name) = Folder::around(path)?;
+    let (folder, name) = Folder::open_parent(path)?;
     let file = folder.file(name, OFlags::RDONLY)?;
     if !file.metadata()?.is_file() {
         return Err(io::Error::other("it is not a regular file"));
@@ -182,7 +182,7 @@ pub fn read(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
 
 /// Replaces the file atomically.
 pub fn replace(path: &Path, content: &[u8]) -> io::Result<()> {
-    let (folder, name) = Folder::around(path)?;
+    let (folder, name) = Folder::open_parent(path)?;
     let temporary = OsString::from(format!(".keystile-{:016x}", fastrand::u64(..)));
     let written = folder.create(&temporary).and_then(|mut file| {
         if let Ok(old) = folder.metadata(name) {
@@ -195,16 +195,16 @@ pub fn replace(path: &Path, content: &[u8]) -> io::Result<()> {
 }
 
 /// Like `Folder::rename_aside`, but works even if the folder was made read-only.
-pub fn set_aside(path: &Path, suffix: &str) -> io::Result<PathBuf> {
-    let (folder, name) = Folder::around(path)?;
+pub fn rename_aside(path: &Path, suffix: &str) -> io::Result<PathBuf> {
+    let (folder, name) = Folder::open_parent(path)?;
     // This fails for another user's folder, in which renaming may still be allowed.
-    let _ = folder.unlock();
-    Ok(path.with_file_name(folder.set_aside(name, suffix)?))
+    let _ = folder.restore_access();
+    Ok(path.with_file_name(folder.rename_aside(name, suffix)?))
 }
 
 /// Unlike `fs::remove_dir_all`, this removes read-only folders, as in Go's module cache.
 pub fn remove_all(path: &Path) -> io::Result<()> {
-    let (folder, name) = Folder::around(path)?;
-    folder.child(name)?.empty(0)?;
+    let (folder, name) = Folder::open_parent(path)?;
+    folder.child(name)?.remove_entries(0)?;
     folder.remove(name)
 }

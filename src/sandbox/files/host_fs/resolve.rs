@@ -7,20 +7,20 @@ use std::path::{Component, Path, PathBuf};
 /// The kernel's own limit.
 const MAX_LINKS: usize = 40;
 
-pub struct Resolved {
+pub struct ResolvedPath {
     /// Contains no symlink. Its last components need not exist.
     pub real: PathBuf,
-    pub links: Vec<Link>,
+    pub links: Vec<Symlink>,
 }
 
-pub struct Link {
+pub struct Symlink {
     /// Only the last component is a symlink.
     pub path: PathBuf,
     pub target: PathBuf,
 }
 
-pub fn resolve(path: &Path) -> io::Result<Resolved> {
-    let mut resolved = Resolved {
+pub fn resolve(path: &Path) -> io::Result<ResolvedPath> {
+    let mut resolved = ResolvedPath {
         real: PathBuf::new(),
         links: Vec::new(),
     };
@@ -28,7 +28,7 @@ pub fn resolve(path: &Path) -> io::Result<Resolved> {
     Ok(resolved)
 }
 
-impl Resolved {
+impl ResolvedPath {
     fn walk(&mut self, path: &Path) -> io::Result<()> {
         for part in path.components() {
             match part {
@@ -50,7 +50,7 @@ impl Resolved {
         if self.links.len() == MAX_LINKS {
             return Err(rustix::io::Errno::LOOP.into());
         }
-        self.links.push(Link {
+        self.links.push(Symlink {
             path: self.real.clone(),
             target: target.clone(),
         });

@@ -31,8 +31,8 @@ pub struct Stubs {
 impl Stubs {
     /// Creates the stub, unless the path exists, which may be another run's stub.
     pub fn ensure(&mut self, path: &Path, stub: Stub) -> io::Result<()> {
-        let (folder, name) = Folder::around(path)?;
-        self.share(path.parent().unwrap_or(path), &folder)?;
+        let (folder, name) = Folder::open_parent(path)?;
+        self.lock_shared(path.parent().unwrap_or(path), &folder)?;
         let made = match stub {
             Stub::Folder => folder.create_folder(name),
             Stub::File(content) => (folder.create(name))
@@ -49,7 +49,7 @@ impl Stubs {
 
     /// Waits only briefly: an exclusive lock is held by a run that is removing its stubs, or else
     /// by an unrelated program.
-    fn share(&mut self, path: &Path, folder: &Folder) -> io::Result<()> {
+    fn lock_shared(&mut self, path: &Path, folder: &Folder) -> io::Result<()> {
         if !self.locks.contains_key(path) {
             let lock = folder.file(".".as_ref(), OFlags::DIRECTORY)?;
             for _ in 0..LOCK_TRIES {
@@ -68,7 +68,7 @@ impl Stubs {
 
 /// Removes the stub, unless it was changed. Returns false if another run still needs it.
 pub fn release(path: &Path) -> bool {
-    let Ok((folder, name)) = Folder::around(path) else {
+    let Ok((folder, name)) = Folder::open_parent(path) else {
         return true;
     };
     let lock = folder.file(".".as_ref(), OFlags::DIRECTORY);

@@ -12,11 +12,11 @@ use std::path::{Path, PathBuf};
 use anyhow::Context;
 use rustix::fs::{AtFlags, fstat, statat};
 
-use super::mounts::Mounts;
+use super::mounts::Mounter;
 use crate::sandbox::files::host_fs::nofollow::Folder;
 use crate::sandbox::files::host_fs::raw_path::RawPath;
 use crate::sandbox::files::host_fs::resolve::resolve;
-use crate::sandbox::files::mount_request::Cover;
+use crate::sandbox::files::mount_request::Overmount;
 
 pub struct HostSockets {
     table: File,
@@ -38,7 +38,7 @@ impl HostSockets {
     }
 
     /// A socket may have been renamed since it was bound, so its whole folder is searched.
-    pub fn hide_new(&mut self, mounts: &Mounts) -> anyhow::Result<()> {
+    pub fn mask_new(&mut self, mounts: &Mounter) -> anyhow::Result<()> {
         let mut table = Vec::new();
         self.table.rewind()?;
         self.table.read_to_end(&mut table)?;
@@ -55,12 +55,12 @@ impl HostSockets {
             .collect();
         self.seen = named.iter().map(|(socket, _)| socket.to_vec()).collect();
         for path in folders {
-            (self.hide_in(&path, mounts)).context("cannot hide a socket of the host's")?;
+            (self.mask_in(&path, mounts)).context("cannot hide a socket of the host's")?;
         }
         Ok(())
     }
 
-    fn hide_in(&self, path: &Path, mounts: &Mounts) -> io::Result<()> {
+    fn mask_in(&self, path: &Path, mounts: &Mounter) -> io::Result<()> {
         let Ok(folder) = Folder::open(path) else {
             return Ok(());
         };
@@ -75,7 +75,7 @@ impl HostSockets {
             let is_socket =
                 (folder.metadata(&entry.name)).is_ok_and(|it| it.file_type().is_socket());
             if is_socket && !self.given.contains(&path.join(&entry.name).into()) {
-                match mounts.cover(&folder, &entry.name, &Cover::Hidden) {
+                match mounts.mount_over(&folder, &entry.name, &Overmount::Hidden) {
                     Err(error) if error.kind() == io::ErrorKind::NotFound => {}
                     other => other?,
                 }

@@ -17,19 +17,19 @@ use anyhow::Context;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::host_fs::nofollow::Folder;
-use super::mount_request::{EPILOGUE, Epilogue, Orders, RUN};
-use crate::sandbox::{helper, shown};
+use super::mount_request::{EXIT_RECORD, ExitRecord, MountRequest, RUN};
+use crate::sandbox::{display_path, helper};
 use host_sockets::HostSockets;
-use mounts::Mounts;
-use watch::Watch;
+use mounts::Mounter;
+use watch::OvermountWatch;
 
 const SOCKET_POLL: Duration = Duration::from_millis(250);
 /// How long to wait for the sandbox's processes to exit once `run` is gone.
-const LAST_PROCESS: Duration = Duration::from_secs(10);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Acknowledges the request with an empty line. Any other line says why the run must end.
 pub fn run() -> anyhow::Result<()> {
-    crate::net::descriptors::raise();
+    crate::net::descriptors::raise_limit();
     let own_descriptors = fs::File::open("/proc/self/fd")?;
     let mut sockets = HostSockets::open()?;
     let mut socket = helper::enter("mnt")?;
@@ -41,38 +41,42 @@ pub fn run() -> anyhow::Result<()> {
     if BufReader::new(&socket).read_line(&mut line)? == 0 {
         return Ok(());
     }
-    let orders: Orders = serde_json::from_str(&line)?;
-    sockets.given = orders.given_sockets.clone();
-    let (mounts, mut watch) = match carry_out(orders, &mut sockets) {
+    let request: MountRequest = serde_json::from_str(&line)?;
+    sockets.given = request.given_sockets.clone();
+    let (mounts, mut watch) = match apply_request(request, &mut sockets) {
         Ok(done) => done,
         Err(error) => return Ok(writeln!(socket, "{error:#}")?),
     };
     writeln!(socket)?;
-    while let Err(error) = keep_up(&socket, &mounts, &mut watch, &mut sockets) {
+    while let Err(error) = monitor(&socket, &mounts, &mut watch, &mut sockets) {
         if writeln!(socket, "{error:#}").is_err() {
             break;
         }
         std::thread::sleep(SOCKET_POLL);
     }
-    write_epilogue(&mounts, watch)
+    write_exit_record(&mounts, watch)
 }
 
-fn carry_out(orders: Orders, sockets: &mut HostSockets) -> anyhow::Result<(Mounts, Watch)> {
-    let mut mounts = Mounts::new()?;
+fn apply_request(
+    request: MountRequest,
+    sockets: &mut HostSockets,
+) -> anyhow::Result<(Mounter, OvermountWatch)> {
+    let mut mounts = Mounter::new()?;
     mounts.devices().context("cannot make /dev")?;
-    mounts.pin(&orders.pins).context("cannot pin a folder")?;
-    if let Some(home) = &orders.kept_home {
-        (mounts.keep_home(home)).context("cannot mount the kept home")?;
+    mounts.pin(&request.pins).context("cannot pin a folder")?;
+    if let Some(home) = &request.kept_home {
+        (mounts.mount_kept_home(home)).context("cannot mount the kept home")?;
     }
-    for place in &orders.places {
-        (mounts.place(place)).with_context(|| format!("cannot make {}", shown(&place.path)))?;
+    for place in &request.places {
+        (mounts.mount_generated(place))
+            .with_context(|| format!("cannot make {}", display_path(&place.path)))?;
     }
-    let mut watch = Watch::new()?;
-    for (path, cover) in orders.covers {
-        (watch.add(&mounts, &path, cover))
-            .with_context(|| format!("cannot protect {}", shown(&path)))?;
+    let mut watch = OvermountWatch::new()?;
+    for (path, overmount) in request.covers {
+        (watch.add(&mounts, &path, overmount))
+            .with_context(|| format!("cannot protect {}", display_path(&path)))?;
     }
-    sockets.hide_new(&mounts)?;
+    sockets.mask_new(&mounts)?;
     mounts
         .seal()
         .context("cannot finish the sandbox's mounts")?;
@@ -80,10 +84,10 @@ fn carry_out(orders: Orders, sockets: &mut HostSockets) -> anyhow::Result<(Mount
 }
 
 /// Restores detached mounts and masks new sockets, until `run` closes its socket.
-fn keep_up(
+fn monitor(
     socket: &UnixStream,
-    mounts: &Mounts,
-    watch: &mut Watch,
+    mounts: &Mounter,
+    watch: &mut OvermountWatch,
     sockets: &mut HostSockets,
 ) -> anyhow::Result<()> {
     let timeout = Timespec::try_from(SOCKET_POLL)?;
@@ -98,32 +102,32 @@ fn keep_up(
         if !from_run.revents().is_empty() {
             return Ok(());
         }
-        watch.restore_covers(mounts)?;
+        watch.restore_detached(mounts)?;
         if polled.elapsed() >= SOCKET_POLL {
             polled = Instant::now();
-            sockets.hide_new(mounts)?;
+            sockets.mask_new(mounts)?;
         }
     }
 }
 
-fn write_epilogue(mounts: &Mounts, mut watch: Watch) -> anyhow::Result<()> {
-    let any_lives = || {
+fn write_exit_record(mounts: &Mounter, mut watch: OvermountWatch) -> anyhow::Result<()> {
+    let any_process_left = || {
         let mut processes = fs::read_dir("/proc").into_iter().flatten().flatten();
         processes.any(|process| process.path().join("exe").read_link().is_ok())
     };
     let since = Instant::now();
-    while any_lives() {
-        if since.elapsed() > LAST_PROCESS {
+    while any_process_left() {
+        if since.elapsed() > EXIT_TIMEOUT {
             return Ok(());
         }
         std::thread::sleep(Duration::from_millis(5));
     }
-    let in_order = watch.restore_covers(mounts).is_ok();
-    let epilogue = Epilogue {
+    let in_order = watch.restore_detached(mounts).is_ok();
+    let record = ExitRecord {
         ended: SystemTime::now(),
         replaced: watch.replaced().filter(|_| in_order).collect(),
     };
     let folder = Folder(mounts.source(Path::new(RUN))?.into());
-    let mut file = folder.create(EPILOGUE.as_ref())?;
-    Ok(file.write_all(&serde_json::to_vec(&epilogue)?)?)
+    let mut file = folder.create(EXIT_RECORD.as_ref())?;
+    Ok(file.write_all(&serde_json::to_vec(&record)?)?)
 }

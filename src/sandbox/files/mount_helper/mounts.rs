@@ -13,20 +13,21 @@ use crate::sandbox::files::host_fs::nofollow::{self, Folder};
 use crate::sandbox::files::host_fs::raw_path::RawPath;
 use crate::sandbox::files::host_fs::stubs;
 use crate::sandbox::files::mount_request::{
-    Cover, HIDDEN_FILE, HIDDEN_FOLDER, How, KEPT_HOME, KeptHome, Place, RUN, STAGE,
+    GeneratedMode, GeneratedMount, KEPT_HOME, KeptHomeMount, MASK_FILE, MASK_FOLDER, Overmount,
+    RUN, STAGING_DIR,
 };
 use crate::sandbox::files::plan::bwrap_args::DEVICES;
 
-pub struct Mounts {
-    stage: Folder,
+pub struct Mounter {
+    staging: Folder,
     /// Folders that `seal` remounts read-only once all mount points are made.
     unsealed: Vec<File>,
 }
 
-impl Mounts {
+impl Mounter {
     pub fn new() -> io::Result<Self> {
         Ok(Self {
-            stage: Folder::open(Path::new(STAGE))?,
+            staging: Folder::open(Path::new(STAGING_DIR))?,
             unsealed: vec![File::open("/")?],
         })
     }
@@ -38,7 +39,7 @@ impl Mounts {
         // A command that runs as root owns the device nodes, and could change their modes on the
         // host.
         let dev = Folder::open(Path::new("/dev"))?;
-        (DEVICES.iter()).try_for_each(|name| remount(dev.handle(name.as_ref())?, true))
+        (DEVICES.iter()).try_for_each(|name| remount(dev.open_path(name.as_ref())?, true))
     }
 
     /// Keeps folders from being renamed, by making each a mount point. The mounts are in a hidden
@@ -47,26 +48,30 @@ impl Mounts {
         if folders.is_empty() {
             return Ok(());
         }
-        let copy = Path::new(STAGE).join("pins");
-        self.stage.create_folder("pins".as_ref())?;
+        let copy = Path::new(STAGING_DIR).join("pins");
+        self.staging.create_folder("pins".as_ref())?;
         mount_bind_recursive("/", &copy)?;
-        let empty = self.hidden(true)?;
+        let empty = self.mask_source(true)?;
         for folder in folders.iter().rev() {
             let path = copy.join(folder.strip_prefix("/").unwrap_or(folder));
             match Folder::open(&path) {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-                point => mount_bind_recursive(number(&empty), number(&point?.0))?,
+                point => mount_bind_recursive(fd_path(&empty), fd_path(&point?.0))?,
             }
         }
         Ok(())
     }
 
-    pub fn keep_home(&mut self, home: &KeptHome) -> io::Result<()> {
+    pub fn mount_kept_home(&mut self, home: &KeptHomeMount) -> io::Result<()> {
         let inner = home.mounts.iter().map(|path| nofollow::open_path(path));
         let inner = inner.collect::<io::Result<Vec<_>>>()?;
-        let (folder, name) = Folder::around(&home.path)?;
+        let (folder, name) = Folder::open_parent(&home.path)?;
         bind(&self.source(Path::new(KEPT_HOME))?, &folder, name)?;
-        for (folder, name) in home.outdated.iter().flat_map(|path| Folder::around(path)) {
+        for (folder, name) in home
+            .outdated
+            .iter()
+            .flat_map(|path| Folder::open_parent(path))
+        {
             if is_unchanged(&folder, name) {
                 folder.remove(name)?;
             }
@@ -78,50 +83,50 @@ impl Mounts {
         Ok(())
     }
 
-    pub fn place(&mut self, place: &Place) -> io::Result<()> {
-        let source = self.source(&place.source)?;
-        if let How::Default = place.how {
-            let (folder, name) = self.parent(&place.path)?;
+    pub fn mount_generated(&mut self, generated: &GeneratedMount) -> io::Result<()> {
+        let source = self.source(&generated.source)?;
+        if let GeneratedMode::Default = generated.how {
+            let (folder, name) = self.parent(&generated.path)?;
             return copy_default(&source, &folder, name);
         }
-        let (folder, name) = self.mount_point(&place.path, source.metadata()?.is_dir())?;
+        let (folder, name) = self.mount_point(&generated.path, source.metadata()?.is_dir())?;
         let mounted = bind(&source, &folder, name)?;
-        remount(mounted, matches!(place.how, How::ReadOnly))
+        remount(mounted, matches!(generated.how, GeneratedMode::ReadOnly))
     }
 
-    pub fn cover(&self, folder: &Folder, name: &OsStr, cover: &Cover) -> io::Result<()> {
-        let present = folder.handle(name)?;
+    pub fn mount_over(&self, folder: &Folder, name: &OsStr, cover: &Overmount) -> io::Result<()> {
+        let present = folder.open_path(name)?;
         let is_folder = present.metadata()?.is_dir();
         let source = match cover {
-            Cover::Layered { source, except } if is_folder => {
+            Overmount::Layered { source, except } if is_folder => {
                 return self.layer(folder, name, source, except);
             }
-            Cover::Replaced(source) if !is_folder => self.source(source)?,
-            Cover::Hidden | Cover::Vital => self.hidden(is_folder)?,
+            Overmount::Replaced(source) if !is_folder => self.source(source)?,
+            Overmount::Hidden | Overmount::Vital => self.mask_source(is_folder)?,
             _ => present,
         };
         let mounted = bind(&source, folder, name)?;
-        remount(mounted, !matches!(cover, Cover::Writable))
+        remount(mounted, !matches!(cover, Overmount::Writable))
     }
 
     pub fn seal(&mut self) -> io::Result<()> {
-        let (folder, name) = Folder::around(Path::new(STAGE))?;
-        self.cover(&folder, name, &Cover::Hidden)?;
+        let (folder, name) = Folder::open_parent(Path::new(STAGING_DIR))?;
+        self.mount_over(&folder, name, &Overmount::Hidden)?;
         (self.unsealed.drain(..)).try_for_each(|folder| remount(folder, true))
     }
 
     pub fn source(&self, path: &Path) -> io::Result<File> {
-        let mut folder = Folder(self.stage.0.try_clone()?);
+        let mut folder = Folder(self.staging.0.try_clone()?);
         for name in nofollow::names(path.parent().unwrap_or(path)) {
             folder = folder.child(name?)?;
         }
-        folder.handle(path.file_name().unwrap_or_default())
+        folder.open_path(path.file_name().unwrap_or_default())
     }
 
-    fn hidden(&self, is_folder: bool) -> io::Result<File> {
+    fn mask_source(&self, is_folder: bool) -> io::Result<File> {
         self.source(&Path::new(RUN).join(match is_folder {
-            true => HIDDEN_FOLDER,
-            false => HIDDEN_FILE,
+            true => MASK_FOLDER,
+            false => MASK_FILE,
         }))
     }
 
@@ -144,7 +149,10 @@ impl Mounts {
         entries.retain(|entry| !except.contains(&entry.name));
         for entry in entries {
             make_mount_point(&own, &entry.name, entry.kind == FileType::Directory)?;
-            remount(bind(&host.handle(&entry.name)?, &own, &entry.name)?, true)?;
+            remount(
+                bind(&host.open_path(&entry.name)?, &own, &entry.name)?,
+                true,
+            )?;
         }
         Ok(())
     }
@@ -167,9 +175,9 @@ impl Mounts {
 
     /// Opens the parent of `path`, and creates it if need be.
     fn parent<'a>(&mut self, path: &'a Path) -> io::Result<(Folder, &'a OsStr)> {
-        Folder::around(path).or_else(|error| {
+        Folder::open_parent(path).or_else(|error| {
             self.mount_point(path.parent().ok_or(error)?, true)?;
-            Folder::around(path)
+            Folder::open_parent(path)
         })
     }
 
@@ -178,14 +186,14 @@ impl Mounts {
     fn rebuild(&mut self, path: &Path) -> io::Result<Folder> {
         let old = Folder::open(path)?;
         let flags = MountFlags::NOSUID | MountFlags::NODEV;
-        mount("tmpfs", number(&old.0), "tmpfs", flags, c"mode=755")?;
+        mount("tmpfs", fd_path(&old.0), "tmpfs", flags, c"mode=755")?;
         let new = Folder::open(path)?;
         for entry in old.entries()? {
             if entry.kind == FileType::Symlink {
                 symlinkat(readlinkat(&old.0, &entry.name, [])?, &new.0, &entry.name)?;
             } else {
                 make_mount_point(&new, &entry.name, entry.kind == FileType::Directory)?;
-                bind(&old.handle(&entry.name)?, &new, &entry.name)?;
+                bind(&old.open_path(&entry.name)?, &new, &entry.name)?;
             }
         }
         self.unsealed.push(new.0.try_clone()?.into());
@@ -195,9 +203,9 @@ impl Mounts {
 
 /// An entry of the wrong type that a command left under that name is renamed.
 fn make_mount_point(folder: &Folder, name: &OsStr, is_folder: bool) -> io::Result<()> {
-    match folder.handle(name) {
+    match folder.open_path(name) {
         Ok(present) if present.metadata()?.is_dir() == is_folder => return Ok(()),
-        Ok(_) => drop(folder.set_aside(name, "moved")?),
+        Ok(_) => drop(folder.rename_aside(name, "moved")?),
         Err(_) => {}
     }
     let made = match is_folder {
@@ -213,7 +221,7 @@ fn make_mount_point(folder: &Folder, name: &OsStr, is_folder: bool) -> io::Resul
 
 /// The copy carries the stub mark, and is rewritten at each start, until the command changes it.
 fn copy_default(source: &File, folder: &Folder, name: &OsStr) -> io::Result<()> {
-    let content = std::fs::read(number(source))?;
+    let content = std::fs::read(fd_path(source))?;
     let mut copy = match folder.create(name) {
         Err(_) if is_unchanged(folder, name) => folder.file(name, OFlags::WRONLY)?,
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => return Ok(()),
@@ -230,8 +238,8 @@ fn is_unchanged(folder: &Folder, name: &OsStr) -> bool {
 
 /// Returns the new mount.
 fn bind(source: &File, folder: &Folder, name: &OsStr) -> io::Result<File> {
-    mount_bind_recursive(number(source), number(&folder.handle(name)?))?;
-    folder.handle(name)
+    mount_bind_recursive(fd_path(source), fd_path(&folder.open_path(name)?))?;
+    folder.open_path(name)
 }
 
 fn remount(mounted: File, read_only: bool) -> io::Result<()> {
@@ -240,10 +248,10 @@ fn remount(mounted: File, read_only: bool) -> io::Result<()> {
     let kept = fstatvfs(&mounted)?.f_flag & kept;
     let mut flags = MountFlags::BIND | MountFlags::from_bits_retain(kept.bits() as _);
     flags.set(MountFlags::RDONLY, read_only);
-    Ok(mount_remount(number(&mounted), flags, "")?)
+    Ok(mount_remount(fd_path(&mounted), flags, "")?)
 }
 
 /// The descriptor as a path, since the working folder is /proc/self/fd.
-pub fn number(descriptor: &impl AsFd) -> String {
+pub fn fd_path(descriptor: &impl AsFd) -> String {
     descriptor.as_fd().as_raw_fd().to_string()
 }

@@ -14,30 +14,30 @@ use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use rustix::fs::{AtFlags, StatxFlags, statx};
 use rustix::io::Errno;
 
-use super::mounts::{Mounts, number};
+use super::mounts::{Mounter, fd_path};
+use crate::sandbox::display_path;
 use crate::sandbox::files::host_fs::nofollow::Folder;
 use crate::sandbox::files::host_fs::raw_path::RawPath;
-use crate::sandbox::files::mount_request::Cover;
-use crate::sandbox::shown;
+use crate::sandbox::files::mount_request::Overmount;
 
 /// A program that saves a file by deleting and recreating it does both within this time.
 const ONE_SAVE: Duration = Duration::from_secs(1);
 
-pub struct Watch {
+pub struct OvermountWatch {
     pub events: OwnedFd,
     /// By the watch descriptor of its folder, and its name.
-    covered: HashMap<(i32, OsString), Covered>,
+    watched: HashMap<(i32, OsString), WatchedMount>,
 }
 
-struct Covered {
+struct WatchedMount {
     path: RawPath,
     folder: Folder,
-    cover: Cover,
-    state: State,
+    overmount: Overmount,
+    state: SaveState,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum State {
+enum SaveState {
     Intact,
     Removed(Instant),
     /// Recreated, and its writer has not closed it yet.
@@ -47,40 +47,45 @@ enum State {
     Doubtful,
 }
 
-impl Watch {
+impl OvermountWatch {
     pub fn new() -> anyhow::Result<Self> {
         let events = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK);
         Ok(Self {
             events: events.context("cannot watch files; raise fs.inotify.max_user_instances")?,
-            covered: HashMap::new(),
+            watched: HashMap::new(),
         })
     }
 
-    pub fn add(&mut self, mounts: &Mounts, path: &Path, cover: Cover) -> anyhow::Result<()> {
-        let (folder, name) = match Folder::around(path) {
+    pub fn add(
+        &mut self,
+        mounts: &Mounter,
+        path: &Path,
+        overmount: Overmount,
+    ) -> anyhow::Result<()> {
+        let (folder, name) = match Folder::open_parent(path) {
             // Removed since it was found.
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
             found => found?,
         };
         let changes =
             WatchFlags::MOVE | WatchFlags::CREATE | WatchFlags::DELETE | WatchFlags::CLOSE_WRITE;
-        let id = inotify::add_watch(&self.events, number(&folder.0), changes)
+        let id = inotify::add_watch(&self.events, fd_path(&folder.0), changes)
             .context("cannot watch its folder; raise fs.inotify.max_user_watches")?;
-        let covered = Covered {
+        let watched = WatchedMount {
             path: path.into(),
             folder,
-            cover,
-            state: State::Intact,
+            overmount,
+            state: SaveState::Intact,
         };
-        if !matches!(covered.cover, Cover::Vital) {
-            covered.mount(mounts)?;
+        if !matches!(watched.overmount, Overmount::Vital) {
+            watched.mount(mounts)?;
         }
-        self.covered.insert((id, name.into()), covered);
+        self.watched.insert((id, name.into()), watched);
         Ok(())
     }
 
     /// An error says why the run cannot go on.
-    pub fn restore_covers(&mut self, mounts: &Mounts) -> anyhow::Result<()> {
+    pub fn restore_detached(&mut self, mounts: &Mounter) -> anyhow::Result<()> {
         let mut buffer = [MaybeUninit::uninit(); 16 * 1024];
         let mut reader = inotify::Reader::new(&self.events, &mut buffer);
         loop {
@@ -90,42 +95,42 @@ impl Watch {
                 event => event.context("cannot watch the protected files")?,
             };
             if event.events().contains(ReadFlags::QUEUE_OVERFLOW) {
-                for covered in self.covered.values_mut() {
-                    covered.state = State::Doubtful;
-                    covered.restore(mounts)?;
+                for watched in self.watched.values_mut() {
+                    watched.state = SaveState::Doubtful;
+                    watched.restore(mounts)?;
                 }
             } else if let Some(name) = event.file_name()
                 && let name = OsStr::from_bytes(name.to_bytes())
-                && let Some(covered) = self.covered.get_mut(&(event.wd(), name.into()))
+                && let Some(watched) = self.watched.get_mut(&(event.wd(), name.into()))
             {
-                covered.state = covered.state.after(event.events());
+                watched.state = watched.state.after(event.events());
                 if !event.events().contains(ReadFlags::CLOSE_WRITE) {
-                    covered.restore(mounts)?;
+                    watched.restore(mounts)?;
                 }
             }
         }
     }
 
     pub fn replaced(&self) -> impl Iterator<Item = RawPath> {
-        (self.covered.values())
-            .filter(|covered| covered.state == State::Saved)
-            .map(|covered| covered.path.clone())
+        (self.watched.values())
+            .filter(|watched| watched.state == SaveState::Saved)
+            .map(|watched| watched.path.clone())
     }
 }
 
-impl Covered {
-    fn restore(&self, mounts: &Mounts) -> anyhow::Result<()> {
+impl WatchedMount {
+    fn restore(&self, mounts: &Mounter) -> anyhow::Result<()> {
         let name = self.path.file_name().unwrap_or_default();
         let mount_of = |name: &OsStr| {
             let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::EMPTY_PATH;
             statx(&self.folder.0, name, flags, StatxFlags::MNT_ID).map(|found| found.stx_mnt_id)
         };
-        let path = shown(&self.path);
+        let path = display_path(&self.path);
         if mount_of(name) == mount_of("".as_ref()) {
             (self.mount(mounts)).with_context(|| format!("cannot protect {path} any longer"))?;
         }
         ensure!(
-            !matches!(self.cover, Cover::Vital),
+            !matches!(self.overmount, Overmount::Vital),
             "{path} was replaced from outside, which lifts its protection. Check it before the \
              next run. To change it during a run, write it in place, or keep it outside the \
              command's folders"
@@ -133,9 +138,9 @@ impl Covered {
         Ok(())
     }
 
-    fn mount(&self, mounts: &Mounts) -> io::Result<()> {
+    fn mount(&self, mounts: &Mounter) -> io::Result<()> {
         let name = self.path.file_name().unwrap_or_default();
-        match mounts.cover(&self.folder, name, &self.cover) {
+        match mounts.mount_over(&self.folder, name, &self.overmount) {
             // It is mounted over when it reappears.
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
             other => other,
@@ -143,7 +148,7 @@ impl Covered {
     }
 }
 
-impl State {
+impl SaveState {
     fn after(self, event: ReadFlags) -> Self {
         let is = |flags: ReadFlags| event.intersects(flags);
         match self {

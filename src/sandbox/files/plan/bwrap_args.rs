@@ -4,9 +4,9 @@ use std::io;
 use std::path::Path;
 use std::process::Command;
 
-use super::mounts::{Mount, View};
-use crate::sandbox::OWN_FOLDER;
-use crate::sandbox::files::mount_request::STAGE;
+use super::mounts::{Mount, MountPlan};
+use crate::sandbox::RUNTIME_DIR;
+use crate::sandbox::files::mount_request::STAGING_DIR;
 
 pub const DEVICES: [&str; 6] = ["full", "null", "random", "tty", "urandom", "zero"];
 const DEVICE_LINKS: [(&str, &str); 5] = [
@@ -17,7 +17,7 @@ const DEVICE_LINKS: [(&str, &str); 5] = [
     ("/dev/stdout", "/proc/self/fd/1"),
 ];
 
-impl View {
+impl MountPlan {
     /// `program` is the path for this executable in the sandbox. `memory` caps each writable tmpfs.
     pub fn add_arguments(
         &self,
@@ -26,7 +26,7 @@ impl View {
         memory: Option<u64>,
     ) -> io::Result<()> {
         let size = memory.map(|bytes| ["--size".to_owned(), bytes.to_string()]);
-        let scratch = |command: &mut Command, path: &Path| {
+        let add_tmpfs = |command: &mut Command, path: &Path| {
             command.args(size.iter().flatten()).arg("--tmpfs").arg(path);
         };
         // Not --dev, for which bubblewrap puts the command in a second user namespace. The mount
@@ -38,45 +38,47 @@ impl View {
         for (link, target) in DEVICE_LINKS {
             command.args(["--symlink", target, link]);
         }
-        scratch(command, Path::new("/dev/shm"));
-        scratch(command, Path::new(OWN_FOLDER));
+        add_tmpfs(command, Path::new("/dev/shm"));
+        add_tmpfs(command, Path::new(RUNTIME_DIR));
         let own = std::env::current_exe()?;
         command.arg("--ro-bind").arg(own).arg(program);
         for (name, folder) in &self.staged {
-            let staged = Path::new(STAGE).join(name);
+            let staged = Path::new(STAGING_DIR).join(name);
             command.arg("--bind").args([folder, &staged]);
         }
 
-        let mut sealed = vec![Path::new("/dev")];
+        let mut read_only = vec![Path::new("/dev")];
         if rustix::process::geteuid().is_root() {
             // The kernel lets root write /proc/sys without any capability, and some of those settings
             // name programs that it runs on the host.
-            sealed.push(Path::new("/proc"));
+            read_only.push(Path::new("/proc"));
         }
         for (path, mount) in &self.mounts {
             match mount {
-                Mount::Read => command.arg("--ro-bind").args([path, path]),
+                Mount::ReadOnly => command.arg("--ro-bind").args([path, path]),
                 Mount::Device => command.arg("--dev-bind").args([path, path]),
-                Mount::Write => command.arg("--bind").args([path, path]),
+                Mount::ReadWrite => command.arg("--bind").args([path, path]),
                 // bubblewrap mounts it `nodev`, so opening it fails.
                 Mount::Masked => command.args(["--ro-bind", "/dev/null"]).arg(path),
                 // The symlink exists already if its folder was mounted after the symlink was
                 // planned.
-                Mount::Link(_) if path.parent().is_some_and(|folder| self.shows(folder)) => {
+                Mount::Symlink(_)
+                    if path.parent().is_some_and(|folder| self.is_visible(folder)) =>
+                {
                     continue;
                 }
-                Mount::Link(target) => command.arg("--symlink").args([target, path]),
-                Mount::Sealed => {
-                    sealed.push(path);
+                Mount::Symlink(target) => command.arg("--symlink").args([target, path]),
+                Mount::ReadOnlyTmpfs => {
+                    read_only.push(path);
                     command.arg("--tmpfs").arg(path)
                 }
-                Mount::Scratch => {
-                    scratch(command, path);
+                Mount::Tmpfs => {
+                    add_tmpfs(command, path);
                     continue;
                 }
             };
         }
-        for path in sealed {
+        for path in read_only {
             command.arg("--remount-ro").arg(path);
         }
         command.arg("--chdir").arg(&self.working);

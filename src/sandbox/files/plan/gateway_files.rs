@@ -9,76 +9,80 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
 
-use super::mounts::{Mount, View};
+use super::mounts::{Mount, MountPlan};
+use crate::sandbox::display_path;
 use crate::sandbox::files::host_fs::resolve::resolve;
-use crate::sandbox::files::mount_request::Cover;
-use crate::sandbox::shown;
+use crate::sandbox::files::mount_request::Overmount;
 
 /// Each entry of a rebuilt folder is a mount, and bubblewrap slows down with their number.
 const MAX_ENTRIES: usize = 500;
 
 #[derive(Clone, Default)]
-pub struct Guarded {
+pub struct GatewayFiles {
     /// Files and folders that the command must not read.
     pub secret: Vec<PathBuf>,
     /// Files that it must not change.
-    pub fixed: Vec<PathBuf>,
+    pub read_only: Vec<PathBuf>,
     /// Files that it must not change, but that the user may replace during a run.
     pub replaceable: Vec<PathBuf>,
 }
 
-impl View {
-    pub(super) fn guard(&mut self, guarded: &Guarded) -> anyhow::Result<()> {
-        for path in &guarded.secret {
-            (self.conceal(path)).with_context(|| format!("cannot hide {}", shown(path)))?;
+impl MountPlan {
+    pub(super) fn protect_gateway_files(&mut self, files: &GatewayFiles) -> anyhow::Result<()> {
+        for path in &files.secret {
+            (self.hide_secret(path))
+                .with_context(|| format!("cannot hide {}", display_path(path)))?;
         }
-        let fixed = guarded.fixed.iter().map(|path| (path, true));
-        for (path, is_vital) in fixed.chain(guarded.replaceable.iter().map(|path| (path, false))) {
-            (self.fix(path, is_vital))
-                .with_context(|| format!("cannot protect {}", shown(path)))?;
+        let fixed = files.read_only.iter().map(|path| (path, true));
+        for (path, ends_run_if_replaced) in
+            fixed.chain(files.replaceable.iter().map(|path| (path, false)))
+        {
+            (self.make_read_only(path, ends_run_if_replaced))
+                .with_context(|| format!("cannot protect {}", display_path(path)))?;
         }
         Ok(())
     }
 
     /// The first of these files that the plan does not protect. For checking a reloaded policy.
-    pub fn exposed<'a>(&self, guarded: &'a Guarded) -> Option<&'a PathBuf> {
+    pub fn first_exposed<'a>(&self, files: &'a GatewayFiles) -> Option<&'a PathBuf> {
         let is_open = |path: &Path, open: fn(&Self, &Path) -> bool| {
-            !resolve(path).is_ok_and(|to| !open(self, &to.real) && self.loose_link(&to).is_none())
+            !resolve(path)
+                .is_ok_and(|to| !open(self, &to.real) && self.untrusted_link(&to).is_none())
         };
-        let secret = (guarded.secret.iter()).find(|path| is_open(path, Self::shows));
+        let secret = (files.secret.iter()).find(|path| is_open(path, Self::is_visible));
         secret.or_else(|| {
-            (guarded.fixed.iter().chain(&guarded.replaceable))
-                .find(|path| is_open(path, Self::lets_write))
+            (files.read_only.iter().chain(&files.replaceable))
+                .find(|path| is_open(path, Self::is_writable))
         })
     }
 
     /// A secret file in a writable tree, where only a mount hides it from the command.
     pub fn secret_in_writable_folder(&self) -> Option<&PathBuf> {
-        (self.concealed.iter())
-            .find(|secret| secret.ancestors().any(|folder| self.lets_write(folder)))
+        (self.secret_paths.iter())
+            .find(|secret| secret.ancestors().any(|folder| self.is_writable(folder)))
     }
 
-    fn conceal(&mut self, path: &Path) -> anyhow::Result<()> {
+    fn hide_secret(&mut self, path: &Path) -> anyhow::Result<()> {
         let resolved = resolve(path)?;
         let real = &resolved.real;
         if let Some(granted) = self.granted.keys().find(|path| path.starts_with(real)) {
-            bail!("the command is to be given {}", shown(granted));
+            bail!("the command is to be given {}", display_path(granted));
         }
         // Kubernetes rotates a secret by pointing a symlink at a new folder beside it.
         for link in &resolved.links {
-            if self.shows(&link.path) {
+            if self.is_visible(&link.path) {
                 self.freeze_link(&link.path, real)?;
             }
         }
-        self.concealed.insert(real.clone());
+        self.secret_paths.insert(real.clone());
         self.mounts.retain(|path, _| !path.starts_with(real));
-        if !self.shows(real) {
+        if !self.is_visible(real) {
             return Ok(());
         }
         let folder = (real.ancestors().skip(1).find(|folder| folder.is_dir()))
             .context("it is in no folder")?;
         if real.is_dir() {
-            self.cover(real, Mount::Sealed);
+            self.mount_and_watch(real, Mount::ReadOnlyTmpfs);
         } else if !self.must_stay_writable(folder) {
             self.freeze(folder)?;
             self.mounts.remove(real);
@@ -87,36 +91,36 @@ impl View {
                 real.exists(),
                 "it does not exist yet, and the command could make it or read it later; \
                  create it first, or keep it outside {}",
-                shown(folder)
+                display_path(folder)
             );
-            self.cover(real, Mount::Masked);
+            self.mount_and_watch(real, Mount::Masked);
             self.warnings.push(format!(
                 "{} is hidden, but replacing it from outside uncovers it and ends the run; \
                  a secret is safer in a folder of its own",
-                shown(real)
+                display_path(real)
             ));
         }
         Ok(())
     }
 
-    fn fix(&mut self, path: &Path, is_vital: bool) -> anyhow::Result<()> {
+    fn make_read_only(&mut self, path: &Path, ends_run_if_replaced: bool) -> anyhow::Result<()> {
         let resolved = resolve(path)?;
         for link in &resolved.links {
-            if self.lets_write(&link.path) {
+            if self.is_writable(&link.path) {
                 self.freeze_link(&link.path, &resolved.real)?;
             }
         }
-        if self.lets_write(&resolved.real) {
+        if self.is_writable(&resolved.real) {
             ensure!(
                 resolved.real.exists(),
                 "it does not exist yet, and the command could make it"
             );
-            if is_vital {
-                self.cover(&resolved.real, Mount::Read);
+            if ends_run_if_replaced {
+                self.mount_and_watch(&resolved.real, Mount::ReadOnly);
             } else {
-                self.pin(&resolved.real);
-                self.mounts.insert(resolved.real.clone(), Mount::Read);
-                self.watched.insert(resolved.real, Cover::ReadOnly);
+                self.pin_parents(&resolved.real);
+                self.mounts.insert(resolved.real.clone(), Mount::ReadOnly);
+                self.watched.insert(resolved.real, Overmount::ReadOnly);
             }
         }
         Ok(())
@@ -128,8 +132,8 @@ impl View {
         ensure!(
             !self.must_stay_writable(folder),
             "the command could point the link {} elsewhere; name {} instead",
-            shown(link),
-            shown(real)
+            display_path(link),
+            display_path(real)
         );
         self.freeze(folder)
     }
@@ -138,40 +142,40 @@ impl View {
     /// access, but none can be added, removed or renamed, and those that the host adds do not
     /// appear.
     fn freeze(&mut self, folder: &Path) -> anyhow::Result<()> {
-        let mount = match self.lets_write(folder) {
-            true => Mount::Write,
-            false => Mount::Read,
+        let mount = match self.is_writable(folder) {
+            true => Mount::ReadWrite,
+            false => Mount::ReadOnly,
         };
         for (count, entry) in fs::read_dir(folder)?.enumerate() {
             ensure!(
                 count < MAX_ENTRIES,
                 "{} has more than {MAX_ENTRIES} entries; move it to a folder of its own",
-                shown(folder)
+                display_path(folder)
             );
             let entry = entry?;
             let (path, kind) = (entry.path(), entry.file_type()?);
             if kind.is_symlink() {
                 let target = fs::read_link(&path)?;
-                self.mounts.insert(path, Mount::Link(target));
+                self.mounts.insert(path, Mount::Symlink(target));
             } else if kind.is_file() || kind.is_dir() {
                 self.mounts.entry(path).or_insert(mount.clone());
             }
         }
-        self.cover(folder, Mount::Sealed);
+        self.mount_and_watch(folder, Mount::ReadOnlyTmpfs);
         Ok(())
     }
 
-    fn cover(&mut self, real: &Path, mount: Mount) {
-        self.pin(real);
+    fn mount_and_watch(&mut self, real: &Path, mount: Mount) {
+        self.pin_parents(real);
         self.mounts.insert(real.into(), mount);
         for path in real.ancestors() {
-            if path.parent().is_some_and(|folder| self.shows(folder)) {
-                self.watched.insert(path.into(), Cover::Vital);
+            if path.parent().is_some_and(|folder| self.is_visible(folder)) {
+                self.watched.insert(path.into(), Overmount::Vital);
             }
         }
     }
 
     fn must_stay_writable(&self, folder: &Path) -> bool {
-        self.granted.get(folder) == Some(&Mount::Write)
+        self.granted.get(folder) == Some(&Mount::ReadWrite)
     }
 }

@@ -10,12 +10,12 @@ mod tools;
 
 use std::path::Path;
 
-pub use gateway_files::Guarded;
+pub use gateway_files::GatewayFiles;
 pub use grants::Grants;
-pub use mounts::{Mount, View};
+pub use mounts::{Mount, MountPlan};
 
 use super::host_fs::resolve::resolve;
-use super::state::write_history::Written;
+use super::state::write_history::WriteHistory;
 
 /// The read-only system folders. /var and /run are left out, since they hold sockets and data.
 const SYSTEM: &[&str] = &[
@@ -54,23 +54,23 @@ const CREDENTIALS: &[&str] = &[
     ".vault-token",
 ];
 
-impl View {
-    pub fn new(grants: &Grants, guarded: &Guarded) -> anyhow::Result<Self> {
-        let mut view = Self::default();
+impl MountPlan {
+    pub fn new(grants: &Grants, gateway_files: &GatewayFiles) -> anyhow::Result<Self> {
+        let mut plan = Self::default();
         for path in SYSTEM {
-            view.show(Path::new(path));
+            plan.mount_read_only(Path::new(path));
         }
-        view.hide_private(Path::new("/etc"));
+        plan.mask_private(Path::new("/etc"));
         for scratch in ["/tmp", "/var/tmp"] {
-            view.mounts.insert(scratch.into(), Mount::Scratch);
+            plan.mounts.insert(scratch.into(), Mount::Tmpfs);
         }
-        view.written = Written::new(&grants.state_dir);
-        view.grant(grants)?;
-        view.show_tools(&crate::sandbox::search_path());
+        plan.write_history = WriteHistory::new(&grants.state_dir);
+        plan.add_grants(grants)?;
+        plan.mount_tools(&crate::sandbox::search_path());
         for name in CREDENTIALS {
-            view.hide(&resolve(&view.home.join(name))?.real);
+            plan.mask(&resolve(&plan.home.join(name))?.real);
         }
-        view.guard(guarded)?;
-        Ok(view)
+        plan.protect_gateway_files(gateway_files)?;
+        Ok(plan)
     }
 }

@@ -6,12 +6,12 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::PathBuf;
 
 use super::mounts::Mount;
-use super::{Grants, Guarded, View};
+use super::{GatewayFiles, Grants, MountPlan};
 
 /// A home folder with the working folder `app` in it.
-struct Home(tempfile::TempDir);
+struct TestHome(tempfile::TempDir);
 
-impl Home {
+impl TestHome {
     fn with(files: &[&str]) -> Self {
         let home = Self(tempfile::tempdir().unwrap());
         fs::create_dir(home.path("app")).unwrap();
@@ -31,42 +31,43 @@ impl Home {
         symlink(self.path(target), self.path(name)).unwrap();
     }
 
-    fn guarded(&self, secret: &[&str], fixed: &[&str]) -> Guarded {
+    fn gateway_files(&self, secret: &[&str], fixed: &[&str]) -> GatewayFiles {
         let paths = |names: &[&str]| names.iter().map(|name| self.path(name)).collect();
-        Guarded {
+        GatewayFiles {
             secret: paths(secret),
-            fixed: paths(fixed),
+            read_only: paths(fixed),
             replaceable: Vec::new(),
         }
     }
 
-    fn view(&self, secret: &[&str], fixed: &[&str]) -> Result<View, String> {
+    fn plan(&self, secret: &[&str], fixed: &[&str]) -> Result<MountPlan, String> {
         let grants = Grants {
             working: self.path("app"),
             home: Some(self.path("")),
             state_dir: self.path("state"),
             ..Grants::default()
         };
-        View::new(&grants, &self.guarded(secret, fixed)).map_err(|error| format!("{error:#}"))
+        MountPlan::new(&grants, &self.gateway_files(secret, fixed))
+            .map_err(|error| format!("{error:#}"))
     }
 }
 
 #[test]
 fn two_secrets_leave_their_folder_and_its_other_files_stay() {
-    let home = Home::with(&["app/a/b/one", "app/a/b/two", "app/a/b/notes"]);
-    let view = (home.view(&["app/a/b/one", "app/a/b/two", "app/a/b/later"], &[])).unwrap();
-    let mount = |name| view.mounts.get(&home.path(name));
-    assert!(view.pins.contains(&home.path("app/a")));
-    assert_eq!(mount("app/a/b"), Some(&Mount::Sealed));
-    assert_eq!(mount("app/a/b/notes"), Some(&Mount::Write));
+    let home = TestHome::with(&["app/a/b/one", "app/a/b/two", "app/a/b/notes"]);
+    let plan = (home.plan(&["app/a/b/one", "app/a/b/two", "app/a/b/later"], &[])).unwrap();
+    let mount = |name| plan.mounts.get(&home.path(name));
+    assert!(plan.pins.contains(&home.path("app/a")));
+    assert_eq!(mount("app/a/b"), Some(&Mount::ReadOnlyTmpfs));
+    assert_eq!(mount("app/a/b/notes"), Some(&Mount::ReadWrite));
     assert_eq!([mount("app/a/b/one"), mount("app/a/b/two")], [None, None]);
 }
 
 #[test]
 fn what_cannot_be_protected_is_refused() {
-    let home = Home::with(&["policy"]);
+    let home = TestHome::with(&["policy"]);
     home.link("app/policy", "policy");
-    let refusal = |secret, fixed| home.view(secret, fixed).err().unwrap();
+    let refusal = |secret, fixed| home.plan(secret, fixed).err().unwrap();
     assert!(refusal(&[], &["app/policy"]).contains("could point the link"));
     assert!(refusal(&["app/key"], &[]).contains("does not exist yet"));
     assert!(refusal(&[], &["app/keys.json"]).contains("does not exist yet"));
@@ -75,9 +76,12 @@ fn what_cannot_be_protected_is_refused() {
 
 #[test]
 fn a_file_that_a_reload_brings_is_exposed_only_if_the_command_can_get_at_it() {
-    let home = Home::with(&["app/policy", "app/old", "app/new", "outside"]);
-    let view = home.view(&["app/old"], &["app/policy"]).unwrap();
-    let exposes = |secret, fixed| view.exposed(&home.guarded(secret, fixed)).is_some();
+    let home = TestHome::with(&["app/policy", "app/old", "app/new", "outside"]);
+    let plan = home.plan(&["app/old"], &["app/policy"]).unwrap();
+    let exposes = |secret, fixed| {
+        plan.first_exposed(&home.gateway_files(secret, fixed))
+            .is_some()
+    };
     assert!(!exposes(
         &["app/old", "outside"],
         &["app/policy", "outside"]
@@ -86,11 +90,11 @@ fn a_file_that_a_reload_brings_is_exposed_only_if_the_command_can_get_at_it() {
 }
 
 #[test]
-fn links_that_a_command_could_have_made_show_nothing() {
-    let home = Home::with(&["private/bin/tool", "app/bin/own"]);
+fn links_that_a_command_could_have_made_mount_nothing() {
+    let home = TestHome::with(&["private/bin/tool", "app/bin/own"]);
     home.link("app/bin/tool", "private/bin/tool");
     home.link("app/tools", "private/bin");
-    let mut view = home.view(&[], &[]).unwrap();
-    view.show_tools(&[home.path("app/bin"), home.path("app/tools"), home.path("")]);
-    assert!(!view.shows(&home.path("private/bin/tool")));
+    let mut plan = home.plan(&[], &[]).unwrap();
+    plan.mount_tools(&[home.path("app/bin"), home.path("app/tools"), home.path("")]);
+    assert!(!plan.is_visible(&home.path("private/bin/tool")));
 }

@@ -8,14 +8,14 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use super::mounts::View;
+use super::mounts::MountPlan;
 use crate::sandbox::files::host_fs::resolve::resolve;
 
 /// The names of folders whose parent is an installation.
 const PROGRAM_FOLDERS: &[&str] = &["bin", "sbin", "shims", "condabin"];
 
 /// The entries of an installation that are mounted.
-const PARTS: &[&str] = &[
+const INSTALLATION_ENTRIES: &[&str] = &[
     "bin",
     "lib",
     "lib64",
@@ -44,7 +44,7 @@ const PARTS: &[&str] = &[
 ];
 
 /// Mounted only beside a `go.env`, since elsewhere these names may be the user's source code.
-const GO_PARTS: &[&str] = &["go.env", "VERSION", "pkg", "src"];
+const GO_ENTRIES: &[&str] = &["go.env", "VERSION", "pkg", "src"];
 
 /// Under home: where launchers and virtual environments find the real programs.
 const STORES: &[&str] = &[
@@ -58,7 +58,7 @@ const STORES: &[&str] = &[
 /// Not searched: they are large, and their symlinks stay within the system's folders.
 const DISTRIBUTION: &[&str] = &["/usr/bin", "/usr/sbin"];
 
-impl View {
+impl MountPlan {
     /// Finds a program on PATH to run outside, skipping any that a command could have planted.
     pub fn find_program(&self, name: &str) -> Option<PathBuf> {
         let candidates = crate::sandbox::search_path().into_iter();
@@ -66,80 +66,80 @@ impl View {
             .filter(|path| is_program(path))
             .filter_map(|path| resolve(&path).ok())
             .find(|path| {
-                !self.lets_write(&path.real)
-                    && !self.written.may_be_a_commands(&path.real)
-                    && self.loose_link(path).is_none()
+                !self.is_writable(&path.real)
+                    && !self.write_history.may_be_from_command(&path.real)
+                    && self.untrusted_link(path).is_none()
             })
             .map(|path| path.real)
     }
 
-    pub(super) fn show_tools(&mut self, search_path: &[PathBuf]) {
+    pub(super) fn mount_tools(&mut self, search_path: &[PathBuf]) {
         for store in STORES {
-            self.show(&self.home.join(store));
+            self.mount_read_only(&self.home.join(store));
         }
         if let Some(rustup) = std::env::var_os("RUSTUP_HOME").map(PathBuf::from) {
-            self.show(&rustup.join("settings.toml"));
-            self.show(&rustup.join("toolchains"));
+            self.mount_read_only(&rustup.join("settings.toml"));
+            self.mount_read_only(&rustup.join("toolchains"));
         }
         let mut seen = DISTRIBUTION.iter().map(PathBuf::from).collect();
         for folder in search_path {
-            self.show_programs(folder, &mut seen);
+            self.mount_programs(folder, &mut seen);
         }
     }
 
-    fn show_programs(&mut self, folder: &Path, seen: &mut BTreeSet<PathBuf>) {
-        let Some(folder) = self.show(folder) else {
+    fn mount_programs(&mut self, folder: &Path, seen: &mut BTreeSet<PathBuf>) {
+        let Some(folder) = self.mount_read_only(folder) else {
             return;
         };
         // A folder that a command can write must not influence what the next command sees.
-        if self.lets_write(&folder) || !seen.insert(folder.clone()) {
+        if self.is_writable(&folder) || !seen.insert(folder.clone()) {
             return;
         }
         if let Some(root) = folder.parent().filter(|_| holds_programs(&folder)) {
-            self.show_installation(root);
+            self.mount_installation(root);
         }
         for entry in fs::read_dir(&folder).into_iter().flatten().flatten() {
             let name = entry.file_name();
             let name = name.to_string_lossy();
             if entry.file_type().is_ok_and(|kind| kind.is_symlink()) {
-                self.show_linked(&entry.path(), seen);
+                self.mount_link_target(&entry.path(), seen);
             } else if (name.starts_with('.') || name.starts_with("credentials"))
                 && !is_program(&entry.path())
             {
-                self.hide(&entry.path());
+                self.mask(&entry.path());
             }
         }
     }
 
-    fn show_installation(&mut self, root: &Path) {
+    fn mount_installation(&mut self, root: &Path) {
         let parts = if root == self.home {
             &[]
         } else if root == self.home.join(".local") {
             &["lib"][..]
         } else if root.join("go.env").is_file() {
-            &[PARTS, GO_PARTS].concat()
+            &[INSTALLATION_ENTRIES, GO_ENTRIES].concat()
         } else {
-            PARTS
+            INSTALLATION_ENTRIES
         };
         for part in parts {
-            self.show(&root.join(part));
+            self.mount_read_only(&root.join(part));
         }
     }
 
     /// pipx, uv and npm put a symlink on PATH and the program elsewhere.
-    fn show_linked(&mut self, link: &Path, seen: &mut BTreeSet<PathBuf>) {
+    fn mount_link_target(&mut self, link: &Path, seen: &mut BTreeSet<PathBuf>) {
         let Ok(resolved) = resolve(link) else { return };
-        if !is_program(&resolved.real) || self.loose_link(&resolved).is_some() {
+        if !is_program(&resolved.real) || self.untrusted_link(&resolved).is_some() {
             return;
         }
         let program = &resolved.real;
         let packages = (program.ancestors()).filter(|folder| folder.ends_with("node_modules"));
         if let Some(packages) = packages.last() {
-            self.show(packages);
+            self.mount_read_only(packages);
         } else if let Some(folder) = program.parent().filter(|folder| holds_programs(folder)) {
-            self.show_programs(folder, seen);
+            self.mount_programs(folder, seen);
         }
-        self.show(link);
+        self.mount_read_only(link);
     }
 }
 

@@ -7,58 +7,64 @@ use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixDatagram;
 use std::path::Path;
 
-use super::overmounts::Covers;
+use super::overmounts::Overmounts;
 use crate::sandbox::files::host_fs::nofollow;
-use crate::sandbox::files::mount_request::Cover;
-use crate::sandbox::files::plan::{Mount, View};
-use crate::sandbox::files::scan::{Finding, Kind, Survey, is_cache};
+use crate::sandbox::files::mount_request::Overmount;
+use crate::sandbox::files::plan::{Mount, MountPlan};
+use crate::sandbox::files::scan::{EntryKind, FolderScan, ScannedEntry, is_cache};
 
 /// Scans the command's folders, and keeps the results that are visible in the sandbox.
-pub fn survey(view: &View, inodes: &HashSet<u64>) -> anyhow::Result<Vec<Finding>> {
-    let survey = Survey {
-        enters: &|path| {
-            !matches!(view.mounts.get(path), Some(Mount::Scratch)) && !view.concealed.contains(path)
+pub fn scan(plan: &MountPlan, inodes: &HashSet<u64>) -> anyhow::Result<Vec<ScannedEntry>> {
+    let scan = FolderScan {
+        descends_into: &|path| {
+            !matches!(plan.mounts.get(path), Some(Mount::Tmpfs))
+                && !plan.secret_paths.contains(path)
         },
         unlocks: false,
         inodes,
-        is_cache: &|root| view.opened.contains(root) && is_cache(root, &view.working),
+        is_cache: &|root| plan.unprotected.contains(root) && is_cache(root, &plan.working),
     };
-    let mut found = survey.of(view.surveyed())?;
-    found.retain(|finding| view.shows(&finding.path));
+    let mut found = scan.run(plan.scan_roots())?;
+    found.retain(|finding| plan.is_visible(&finding.path));
     Ok(found)
 }
 
-pub fn cover(covers: &mut Covers, found: &[Finding]) -> anyhow::Result<()> {
-    let view = covers.view;
-    let is_granted = |finding: &Finding| view.granted.contains_key(&finding.path);
+pub fn protect(overmounts: &mut Overmounts, found: &[ScannedEntry]) -> anyhow::Result<()> {
+    let plan = overmounts.plan;
+    let is_granted = |finding: &ScannedEntry| plan.granted.contains_key(&finding.path);
     for finding in found.iter().filter(|finding| !is_granted(finding)) {
         let is_hidden = match finding.kind {
             // The command could make it readable, and then read files that were not scanned.
-            Kind::Unreadable | Kind::TooDeep => {
-                view.lets_write(&finding.path) && is_mine(&finding.path)
+            EntryKind::Unreadable | EntryKind::TooDeep => {
+                plan.is_writable(&finding.path) && is_owned_by_user(&finding.path)
             }
-            Kind::Socket => is_listening(&finding.path),
+            EntryKind::Socket => is_listening(&finding.path),
             _ => false,
         };
         if is_hidden {
-            covers.all.insert(finding.path.clone(), Cover::Hidden);
+            overmounts
+                .all
+                .insert(finding.path.clone(), Overmount::Hidden);
         }
     }
-    let linked = covers.hard_linked();
+    let linked = overmounts.hard_linked();
     if !linked.is_empty() {
-        for finding in survey(view, &linked.keys().copied().collect())? {
-            if let Kind::HardLink(inode) = finding.kind
-                && let Some(cover) = linked.get(&inode)
+        for finding in scan(plan, &linked.keys().copied().collect())? {
+            if let EntryKind::HardLink(inode) = finding.kind
+                && let Some(protect) = linked.get(&inode)
                 && !is_granted(&finding)
             {
-                covers.all.entry(finding.path).or_insert(cover.clone());
+                overmounts
+                    .all
+                    .entry(finding.path)
+                    .or_insert(protect.clone());
             }
         }
     }
     Ok(())
 }
 
-fn is_mine(path: &Path) -> bool {
+fn is_owned_by_user(path: &Path) -> bool {
     nofollow::metadata(path).is_ok_and(|found| found.uid() == rustix::process::geteuid().as_raw())
 }
 

@@ -4,50 +4,50 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::overmounts::Covers;
+use super::overmounts::Overmounts;
 use crate::sandbox::files::git::checkout::Checkout;
-use crate::sandbox::files::git::private_config::{PrivateConfig, Seed};
-use crate::sandbox::files::git::{self, Named, Setting, Sourced};
+use crate::sandbox::files::git::private_config::{ConfigSeed, PrivateConfig};
+use crate::sandbox::files::git::{self, GitSetting, ReferencedPath, SourcedSetting};
 use crate::sandbox::files::host_fs::nofollow;
 use crate::sandbox::files::host_fs::stubs::Stub;
-use crate::sandbox::files::journal::{Journal, Trigger};
-use crate::sandbox::files::mount_request::{Cover, Place};
+use crate::sandbox::files::journal::{Journal, ReferencedBy};
+use crate::sandbox::files::mount_request::{GeneratedMount, Overmount};
 use crate::sandbox::files::names;
 use crate::sandbox::files::redact::Redactor;
-use crate::sandbox::files::scan::{Finding, Kind};
+use crate::sandbox::files::scan::{EntryKind, ScannedEntry};
 use crate::sandbox::files::state::run_folder::RunFolder;
 
 const MAX_REFLOG: u64 = 256 << 20;
 
-pub struct Repositories<'a, 'v> {
-    pub covers: &'a mut Covers<'v>,
+pub struct RepositoryProtector<'a, 'v> {
+    pub overmounts: &'a mut Overmounts<'v>,
     pub journal: &'a mut Journal,
-    pub places: &'a mut Vec<Place>,
+    pub generated_mounts: &'a mut Vec<GeneratedMount>,
     pub redactor: &'a Redactor,
     pub run: &'a RunFolder,
-    pub outer: &'a [Sourced],
+    pub global_settings: &'a [SourcedSetting],
     /// Collects the config files that git may read.
     pub config_files: BTreeSet<PathBuf>,
 }
 
-impl Repositories<'_, '_> {
+impl RepositoryProtector<'_, '_> {
     /// Returns the settings of the working folder's repository. Its copy inside also gets `extra`.
     pub fn protect(
         &mut self,
-        found: &[Finding],
-        extra: &[Setting],
-    ) -> anyhow::Result<Vec<Setting>> {
-        let view = self.covers.view;
-        let own_folder = view.repository.as_ref().map(|own| &own.common);
+        found: &[ScannedEntry],
+        extra: &[GitSetting],
+    ) -> anyhow::Result<Vec<GitSetting>> {
+        let plan = self.overmounts.plan;
+        let own_folder = plan.repository.as_ref().map(|own| &own.common);
         let mut own = Vec::new();
-        for (file, _) in self.outer {
-            self.covers.protect(file, None)?;
+        for (file, _) in self.global_settings {
+            self.overmounts.protect(file, None)?;
         }
         for finding in found {
             let path = &finding.path;
-            if finding.kind == Kind::GitFolder {
+            if finding.kind == EntryKind::GitFolder {
                 for entry in nofollow::entries(path).unwrap_or_default() {
-                    if names::is_among(&["config*"], &entry.name) {
+                    if names::matches_any(&["config*"], &entry.name) {
                         self.config_files.insert(path.join(entry.name));
                     }
                 }
@@ -55,32 +55,33 @@ impl Repositories<'_, '_> {
             if finding.in_dependency {
                 continue;
             }
-            if finding.kind == Kind::GitLink && path.ends_with(".git") {
+            if finding.kind == EntryKind::GitLink && path.ends_with(".git") {
                 // The scan finds the symlink's target separately, if the command can write there.
-                self.covers.keep_link(path);
+                self.overmounts.protect_link(path);
             }
             let Some(checkout) = Checkout::of(finding) else {
                 continue;
             };
-            if finding.kind == Kind::GitFolder
+            if finding.kind == EntryKind::GitFolder
                 && git::common_folder(path) != *path
                 && !self.is_checked_out_here(path)?
             {
                 continue;
             }
-            let settings = checkout.settings(self.outer, &view.git);
+            let settings = checkout.settings(self.global_settings, &plan.git);
             (self.config_files).extend(settings.iter().map(|(file, _)| file.clone()));
-            self.protect_named(&checkout, &settings)?;
-            if finding.kind == Kind::GitFile {
-                self.covers.protect(path, None)?;
+            self.protect_referenced(&checkout, &settings)?;
+            if finding.kind == EntryKind::GitFile {
+                self.overmounts.protect(path, None)?;
                 continue;
             }
             self.protect_folder(path, &settings)?;
             let config = path.join("config");
             let local = settings.iter().filter(|(file, _)| *file == config);
             let mut local: Vec<_> = local.map(|(_, setting)| setting.clone()).collect();
-            let in_folder = |(file, _): &&Sourced| file.parent() == Some(path);
-            self.journal.allow(path, settings.iter().filter(in_folder));
+            let in_folder = |(file, _): &&SourcedSetting| file.parent() == Some(path);
+            self.journal
+                .allow_settings(path, settings.iter().filter(in_folder));
             if own_folder == Some(path) {
                 own = local.clone();
                 local.extend_from_slice(extra);
@@ -93,17 +94,18 @@ impl Repositories<'_, '_> {
     /// `folder` is a linked worktree's git directory. A worktree that is not mounted looks
     /// abandoned from inside, so it is locked there against `git worktree prune`.
     fn is_checked_out_here(&mut self, folder: &Path) -> anyhow::Result<bool> {
-        let Some(dot_git) = git::pointer(&folder.join("gitdir"), "").map(|to| to.real) else {
+        let Some(dot_git) = git::read_path_file(&folder.join("gitdir"), "").map(|to| to.real)
+        else {
             return Ok(true);
         };
-        let repository = self.covers.view.repository.as_ref();
+        let repository = self.overmounts.plan.repository.as_ref();
         let is_reachable = |top: &Path| {
-            repository.is_some_and(|ours| ours.top == top) || self.covers.is_writable(top)
+            repository.is_some_and(|ours| ours.top == top) || self.overmounts.is_writable(top)
         };
         if dot_git.parent().is_some_and(is_reachable) {
             return Ok(dot_git.exists());
         }
-        if dot_git.exists() && self.covers.is_exposed(folder) {
+        if dot_git.exists() && self.overmounts.is_exposed(folder) {
             let layer = self.run.folder()?;
             fs::write(layer.on_host.join("locked"), "it is outside the sandbox\n")?;
             // `git gc` rewrites every worktree's reflog, and keeps the commits in it.
@@ -111,19 +113,19 @@ impl Repositories<'_, '_> {
             if let Ok(reflog) = nofollow::read(&folder.join("logs/HEAD"), MAX_REFLOG) {
                 fs::write(layer.on_host.join("logs/HEAD"), reflog)?;
             }
-            let cover = Cover::Layered {
+            let overmount = Overmount::Layered {
                 source: layer.source.into(),
                 except: vec!["logs".into()],
             };
-            self.covers.pin_above(folder);
-            self.covers.cover(folder, cover)?;
+            self.overmounts.pin_parents(folder);
+            self.overmounts.add(folder, overmount)?;
         }
         Ok(false)
     }
 
-    fn protect_folder(&mut self, folder: &Path, settings: &[Sourced]) -> anyhow::Result<()> {
+    fn protect_folder(&mut self, folder: &Path, settings: &[SourcedSetting]) -> anyhow::Result<()> {
         // A bare repository among a project's files is test data, which a stub would change.
-        let stub = |stub| Some(stub).filter(|_| is_in_use(folder, self.covers));
+        let stub = |stub| Some(stub).filter(|_| is_in_use(folder, self.overmounts));
         let is_linked = git::common_folder(folder) != folder;
         let per_worktree = settings
             .iter()
@@ -142,10 +144,10 @@ impl Repositories<'_, '_> {
         for (name, stub) in entries {
             let path = folder.join(name);
             if stub.is_some() || path.symlink_metadata().is_ok() {
-                self.covers.protect(&path, stub)?;
+                self.overmounts.protect(&path, stub)?;
                 // The cleanup checks these files separately.
                 if !path.is_symlink() {
-                    self.covers.named.remove(&*path);
+                    self.overmounts.check_at_exit.remove(&*path);
                 }
             }
         }
@@ -155,33 +157,40 @@ impl Repositories<'_, '_> {
             if hook.is_symlink()
                 && let Ok(script) = hook.canonicalize()
             {
-                let hook = Trigger::Hook(hook.into());
+                let hook = ReferencedBy::Hook(hook.into());
                 self.journal.triggers.push((script.into(), hook));
             }
         }
         Ok(())
     }
 
-    fn protect_named(&mut self, checkout: &Checkout, settings: &[Sourced]) -> anyhow::Result<()> {
+    fn protect_referenced(
+        &mut self,
+        checkout: &Checkout,
+        settings: &[SourcedSetting],
+    ) -> anyhow::Result<()> {
         let has_tree = checkout.top != checkout.folder;
         for (file, setting) in settings {
-            for named in setting.named(file, &checkout.top) {
+            for named in setting.referenced_paths(file, &checkout.top) {
                 let stub = match named {
-                    Named::Hooks(_) => Some(Stub::Folder).filter(|_| has_tree),
-                    Named::Include(_) => Some(Stub::File("")),
+                    ReferencedPath::Hooks(_) => Some(Stub::Folder).filter(|_| has_tree),
+                    ReferencedPath::Include(_) => Some(Stub::File("")),
                     // An empty file in its place would change what git does.
-                    Named::Program(_) => None,
+                    ReferencedPath::Program(_) => None,
                 };
-                let is_husky =
-                    named.whole() != named.path() && self.covers.is_exposed(named.whole());
-                if is_husky && named.whole().is_dir() && !named.whole().is_symlink() {
-                    self.lend_copy(named.path())?;
-                }
-                self.covers.protect(named.whole(), stub)?;
-                if checkout.config_files().contains(file)
-                    && let Ok(real) = named.whole().canonicalize()
+                let is_husky = named.protected_path() != named.path()
+                    && self.overmounts.is_exposed(named.protected_path());
+                if is_husky
+                    && named.protected_path().is_dir()
+                    && !named.protected_path().is_symlink()
                 {
-                    let trigger = Trigger::Setting(file.into(), setting.key.clone());
+                    self.mount_hooks_copy(named.path())?;
+                }
+                self.overmounts.protect(named.protected_path(), stub)?;
+                if checkout.config_files().contains(file)
+                    && let Ok(real) = named.protected_path().canonicalize()
+                {
+                    let trigger = ReferencedBy::Setting(file.into(), setting.key.clone());
                     self.journal.triggers.push((real.into(), trigger));
                 }
             }
@@ -190,8 +199,8 @@ impl Repositories<'_, '_> {
     }
 
     /// Mounts a writable copy, since husky rewrites its hooks at each `npm install` or else fails.
-    fn lend_copy(&mut self, hooks: &Path) -> anyhow::Result<()> {
-        self.covers.stub(hooks, Stub::Folder)?;
+    fn mount_hooks_copy(&mut self, hooks: &Path) -> anyhow::Result<()> {
+        self.overmounts.ensure_stub(hooks, Stub::Folder)?;
         let Ok(entries) = nofollow::entries(hooks) else {
             return Ok(());
         };
@@ -205,33 +214,35 @@ impl Repositories<'_, '_> {
             }
         }
         let source = copy.source.into();
-        self.covers.cover(hooks, Cover::Layered { source, except })
+        self.overmounts
+            .add(hooks, Overmount::Layered { source, except })
     }
 
-    fn copy_config(&mut self, real: &Path, settings: Vec<Setting>) -> anyhow::Result<()> {
-        let view = self.covers.view;
+    fn copy_config(&mut self, real: &Path, settings: Vec<GitSetting>) -> anyhow::Result<()> {
+        let plan = self.overmounts.plan;
         let is_file = nofollow::metadata(real).is_ok_and(|found| found.is_file());
         let is_data = !real
             .parent()
-            .is_some_and(|folder| is_in_use(folder, self.covers));
-        if !is_file || is_data || view.granted.contains_key(real) {
+            .is_some_and(|folder| is_in_use(folder, self.overmounts));
+        if !is_file || is_data || plan.granted.contains_key(real) {
             return Ok(());
         }
-        let seed = Seed {
+        let seed = ConfigSeed {
             real,
-            is_writable: view.lets_write(real),
+            is_writable: plan.is_writable(real),
             settings,
             project: &self.journal.project,
         };
         let (config, place, link) = PrivateConfig::create(seed, self.redactor, self.run)?;
-        let cover = Cover::Replaced(link.into());
-        self.covers.all.insert(real.into(), cover);
-        self.places.push(place);
+        let overmount = Overmount::Replaced(link.into());
+        self.overmounts.all.insert(real.into(), overmount);
+        self.generated_mounts.push(place);
         self.journal.configs.push(config);
         Ok(())
     }
 }
 
-fn is_in_use(folder: &Path, covers: &Covers) -> bool {
-    folder.iter().any(|part| part == ".git") || covers.view.surveyed().any(|root| root == folder)
+fn is_in_use(folder: &Path, overmounts: &Overmounts) -> bool {
+    folder.iter().any(|part| part == ".git")
+        || overmounts.plan.scan_roots().any(|root| root == folder)
 }

@@ -8,49 +8,49 @@ use std::time::SystemTime;
 
 use anyhow::ensure;
 
-use super::overmounts::Covers;
-use crate::sandbox::files::git::{self, Setting, commits};
+use super::overmounts::Overmounts;
+use crate::sandbox::files::git::{self, GitSetting, commits};
 use crate::sandbox::files::host_fs::nofollow;
 use crate::sandbox::files::host_fs::resolve::resolve;
-use crate::sandbox::files::mount_request::{Cover, How, Place};
+use crate::sandbox::files::mount_request::{GeneratedMode, GeneratedMount, Overmount};
 use crate::sandbox::files::names;
-use crate::sandbox::files::redact::{Redactor, Style};
+use crate::sandbox::files::redact::{Redaction, Redactor};
 use crate::sandbox::files::state::run_folder::RunFolder;
-use crate::sandbox::{OWN_FOLDER, shown};
+use crate::sandbox::{RUNTIME_DIR, display_path};
 
 /// A larger file is masked whole.
 pub const MAX_FILE: u64 = 1 << 20;
 
 #[derive(Default)]
 pub struct SecretFiles {
-    copies: Vec<Copy>,
+    copies: Vec<RedactedCopy>,
     pub warnings: Vec<String>,
 }
 
-struct Copy {
+struct RedactedCopy {
     real: PathBuf,
     file: File,
-    style: Style,
+    style: Redaction,
     /// A tracked file's copy keeps its size, or git would report it as modified.
     is_tracked: bool,
     modified: Option<SystemTime>,
 }
 
 impl SecretFiles {
-    pub fn cover(
+    pub fn protect(
         &mut self,
-        covers: &mut Covers,
-        found: impl Iterator<Item = (PathBuf, Style)>,
+        overmounts: &mut Overmounts,
+        found: impl Iterator<Item = (PathBuf, Redaction)>,
         redactor: &Redactor,
         run: &RunFolder,
     ) -> anyhow::Result<()> {
-        let view = covers.view;
+        let plan = overmounts.plan;
         let mut files = BTreeMap::new();
         for (path, style) in found {
             if let Ok(resolved) = resolve(&path)
                 && nofollow::metadata(&resolved.real).is_ok_and(|found| found.is_file())
-                && view.shows(&resolved.real)
-                && !has_own_copy(covers, &resolved.real)
+                && plan.is_visible(&resolved.real)
+                && !has_own_copy(overmounts, &resolved.real)
             {
                 // The target's own name counts too: a command can create or remove a symlink.
                 let (folder, name) = (resolved.real.parent(), resolved.real.file_name());
@@ -59,79 +59,81 @@ impl SecretFiles {
                     .and_then(|(folder, name)| names::redaction(folder, name));
                 let known = files.entry(resolved.real).or_insert(style);
                 *known = own
-                    .filter(|own| *own >= Style::Settings)
+                    .filter(|own| *own >= Redaction::Settings)
                     .unwrap_or(style.max(*known));
                 for link in &resolved.links {
-                    covers.keep_link(&link.path);
+                    overmounts.protect_link(&link.path);
                 }
             }
         }
-        let repository = view.repository.as_ref();
+        let repository = plan.repository.as_ref();
         let staged =
-            repository.map(|repository| commits::staged(&repository.top, files.keys(), &view.git));
+            repository.map(|repository| commits::staged(&repository.top, files.keys(), &plan.git));
         let staged = staged.unwrap_or_default();
         for (real, style) in files {
             let staged = staged.get(&real).map(Vec::as_slice);
-            if let Some(cover) = self.one(&real, style, staged, covers, redactor, run)? {
+            if let Some(overmount) =
+                self.overmount_for(&real, style, staged, overmounts, redactor, run)?
+            {
                 // If a parent folder were renamed, a later run might not find the file.
-                covers.pin_above(&real);
-                covers.all.insert(real, cover);
+                overmounts.pin_parents(&real);
+                overmounts.all.insert(real, overmount);
             }
         }
         Ok(())
     }
 
-    fn one(
+    fn overmount_for(
         &mut self,
         real: &Path,
-        style: Style,
+        style: Redaction,
         staged: Option<&[u8]>,
-        covers: &Covers,
+        overmounts: &Overmounts,
         redactor: &Redactor,
         run: &RunFolder,
-    ) -> anyhow::Result<Option<Cover>> {
+    ) -> anyhow::Result<Option<Overmount>> {
         let modified = modified(real);
         let content = nofollow::read(real, MAX_FILE).ok();
-        let holds_ours = content
+        let has_gateway_secret = content
             .as_ref()
-            .is_some_and(|content| redactor.holds_gateways_secret(content));
-        if covers.view.granted.contains_key(real) {
+            .is_some_and(|content| redactor.has_gateway_secret(content));
+        if overmounts.plan.granted.contains_key(real) {
             ensure!(
-                !holds_ours,
+                !has_gateway_secret,
                 "{} holds one of the policy's secrets, so the command cannot be given it; take that value out first",
-                shown(real)
+                display_path(real)
             );
             return Ok(None);
         }
-        if staged.is_some_and(|staged| redactor.holds_gateways_secret(staged)) {
+        if staged.is_some_and(|staged| redactor.has_gateway_secret(staged)) {
             self.warnings.push(format!(
                 "git has {} with one of the policy's secrets in it, where the command can read it; change that secret",
-                shown(real)
+                display_path(real)
             ));
         }
         // The user may add a secret to a `.env` at any time.
-        let is_always_covered = style == Style::Variables || holds_ours;
-        if !is_always_covered && staged.is_some() && staged == content.as_deref() {
+        let always_copies = style == Redaction::Variables || has_gateway_secret;
+        if !always_copies && staged.is_some() && staged == content.as_deref() {
             return Ok(None);
         }
-        let Some(content) = content.filter(|_| style != Style::Opaque) else {
-            return Ok(Some(Cover::Hidden));
+        let Some(content) = content.filter(|_| style != Redaction::Opaque) else {
+            return Ok(Some(Overmount::Hidden));
         };
         let redacted = match redactor.file(&content, style, staged.is_some()) {
-            None if !is_always_covered => return Ok(None),
+            None if !always_copies => return Ok(None),
             redacted => redacted.unwrap_or(content),
         };
         let slot = run.file(&redacted)?;
         let file = File::options().write(true).open(&slot.on_host)?;
         fs::set_permissions(&slot.on_host, nofollow::metadata(real)?.permissions())?;
-        self.copies.push(Copy {
+        self.copies.push(RedactedCopy {
             real: real.into(),
             file,
             style,
             is_tracked: staged.is_some(),
             modified,
         });
-        Ok(Some(Cover::Replaced(slot.source.into())))
+        Ok(Some(Overmount::Replaced(slot.source.into())))
     }
 
     /// Returns the settings for a clean filter that makes git in the sandbox see each copy as the
@@ -140,8 +142,8 @@ impl SecretFiles {
         &self,
         top: &Path,
         run: &RunFolder,
-        places: &mut Vec<Place>,
-    ) -> std::io::Result<Vec<Setting>> {
+        generated_mounts: &mut Vec<GeneratedMount>,
+    ) -> std::io::Result<Vec<GitSetting>> {
         let tracked = self.copies.iter().filter(|copy| copy.is_tracked);
         let relative = tracked.filter_map(|copy| copy.real.strip_prefix(top).ok());
         let lines: String = relative
@@ -150,15 +152,15 @@ impl SecretFiles {
         if lines.is_empty() {
             return Ok(Vec::new());
         }
-        let path = format!("{OWN_FOLDER}/git/attributes");
-        places.push(Place {
+        let path = format!("{RUNTIME_DIR}/git/attributes");
+        generated_mounts.push(GeneratedMount {
             path: (&path).into(),
             source: run.file(lines.as_bytes())?.source.into(),
-            how: How::ReadOnly,
+            how: GeneratedMode::ReadOnly,
         });
         Ok(vec![
-            Setting::new("core.attributesfile", path),
-            Setting::new("filter.keystile.clean", "git cat-file blob :0:%f"),
+            GitSetting::new("core.attributesfile", path),
+            GitSetting::new("filter.keystile.clean", "git cat-file blob :0:%f"),
         ])
     }
 
@@ -176,12 +178,12 @@ impl SecretFiles {
     }
 }
 
-fn has_own_copy(covers: &Covers, real: &Path) -> bool {
-    let layer = real.parent().and_then(|folder| covers.all.get(folder));
+fn has_own_copy(overmounts: &Overmounts, real: &Path) -> bool {
+    let layer = real.parent().and_then(|folder| overmounts.all.get(folder));
     matches!(
-        covers.all.get(real),
-        Some(Cover::Replaced(_) | Cover::Hidden)
-    ) || matches!(layer, Some(Cover::Layered { except, .. }) if except.iter().any(|name| real.ends_with(name)))
+        overmounts.all.get(real),
+        Some(Overmount::Replaced(_) | Overmount::Hidden)
+    ) || matches!(layer, Some(Overmount::Layered { except, .. }) if except.iter().any(|name| real.ends_with(name)))
 }
 
 fn modified(real: &Path) -> Option<SystemTime> {

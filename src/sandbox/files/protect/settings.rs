@@ -4,23 +4,23 @@ use std::fs;
 use std::io::Write;
 use std::path::Path;
 
-use super::overmounts::Covers;
+use super::overmounts::Overmounts;
 use super::secret_files::MAX_FILE;
 use crate::sandbox::files::host_fs::nofollow::{self, Folder};
 use crate::sandbox::files::host_fs::stubs::{self, Stub};
-use crate::sandbox::files::mount_request::{Cover, PROJECT};
+use crate::sandbox::files::mount_request::{Overmount, PROJECT};
 use crate::sandbox::files::names::{
-    self, AT_THE_TOP, ON_PATH, SETTINGS_FILES, SETTINGS_FOLDERS, UNDER_HOME,
+    self, ON_PATH, SETTINGS_FILES, SETTINGS_FOLDERS, TOP_LEVEL_SETTINGS, UNDER_HOME,
 };
-use crate::sandbox::files::redact::{Redactor, Style};
-use crate::sandbox::files::scan::{Finding, Kind};
+use crate::sandbox::files::redact::{Redaction, Redactor};
+use crate::sandbox::files::scan::{EntryKind, ScannedEntry};
 use crate::sandbox::files::state::private_folder;
 use crate::sandbox::search_path;
 
 /// Where agents save what one user chose for one folder, such as the commands that they may run.
 const LOCAL_SETTINGS: &[&str] = &["*.local.json"];
 /// Files that agents write for their own use, which are not worth a message.
-const AGENTS_OWN: &[&str] = &[
+const AGENT_INTERNAL: &[&str] = &[
     ".gitignore",
     "*.local.json",
     "*.lock",
@@ -31,40 +31,45 @@ const AGENTS_OWN: &[&str] = &[
 
 /// `project` is this working folder's part of the state folder.
 pub fn protect(
-    covers: &mut Covers,
-    found: &[Finding],
+    overmounts: &mut Overmounts,
+    found: &[ScannedEntry],
     project: &Path,
     redactor: &Redactor,
 ) -> anyhow::Result<()> {
-    let view = covers.view;
+    let plan = overmounts.plan;
     for name in SETTINGS_FOLDERS {
-        let path = view.working.join(name);
-        if covers.is_exposed(&path) {
-            covers.stub(&path, Stub::Folder)?;
+        let path = plan.working.join(name);
+        if overmounts.is_exposed(&path) {
+            overmounts.ensure_stub(&path, Stub::Folder)?;
             if nofollow::metadata(&path).is_ok_and(|found| found.is_dir()) {
-                covers.named.insert((&path).into());
-                covers.cover(&path, layer(&path, name, project, redactor)?)?;
+                overmounts.check_at_exit.insert((&path).into());
+                overmounts.add(&path, writable_layer(&path, name, project, redactor)?)?;
             }
         }
     }
     for (name, stub) in SETTINGS_FILES {
-        covers.protect(&view.working.join(name), Some(*stub))?;
+        overmounts.protect(&plan.working.join(name), Some(*stub))?;
     }
-    for finding in found.iter().filter(|finding| finding.kind == Kind::Obeyed) {
-        if finding.path.is_symlink() || finding.path.parent() == Some(&view.working) {
-            covers.protect(&finding.path, None)?;
-        } else if covers.is_exposed(&finding.path) && !view.working.starts_with(&finding.path) {
+    for finding in found
+        .iter()
+        .filter(|finding| finding.kind == EntryKind::Settings)
+    {
+        if finding.path.is_symlink() || finding.path.parent() == Some(&plan.working) {
+            overmounts.protect(&finding.path, None)?;
+        } else if overmounts.is_exposed(&finding.path) && !plan.working.starts_with(&finding.path) {
             // No pin is needed: if its folder is renamed, the mount moves along.
-            covers.cover(&finding.path, Cover::ReadOnly)?;
+            overmounts.add(&finding.path, Overmount::ReadOnly)?;
         }
     }
     let mut folders = search_path();
-    folders.retain(|folder| view.can_plant_in(folder));
+    folders.retain(|folder| plan.can_create_in(folder));
     let programs = (folders.iter()).flat_map(|folder| ON_PATH.iter().map(|name| folder.join(name)));
-    let in_home = UNDER_HOME.iter().map(|name| view.home.join(name));
-    let at_the_top = AT_THE_TOP.iter().map(|name| view.working.join(name));
+    let in_home = UNDER_HOME.iter().map(|name| plan.home.join(name));
+    let at_the_top = TOP_LEVEL_SETTINGS
+        .iter()
+        .map(|name| plan.working.join(name));
     for path in in_home.chain(programs).chain(at_the_top) {
-        covers.protect(&path, None)?;
+        overmounts.protect(&path, None)?;
     }
     Ok(())
 }
@@ -73,7 +78,8 @@ pub fn protect(
 pub fn layers_in_use(project: &Path, since: std::time::SystemTime) -> Vec<&'static str> {
     let is_new = |entry: fs::DirEntry| {
         let modified = entry.metadata().and_then(|found| found.modified());
-        !names::is_among(AGENTS_OWN, &entry.file_name()) && modified.is_ok_and(|time| time >= since)
+        !names::matches_any(AGENT_INTERNAL, &entry.file_name())
+            && modified.is_ok_and(|time| time >= since)
     };
     let is_in_use =
         |name: &&str| fs::read_dir(project.join(name)).is_ok_and(|all| all.flatten().any(is_new));
@@ -81,12 +87,17 @@ pub fn layers_in_use(project: &Path, since: std::time::SystemTime) -> Vec<&'stat
 }
 
 /// Prepares the writable layer for the settings folder `host`, with copies of its local settings.
-fn layer(host: &Path, name: &str, project: &Path, redactor: &Redactor) -> std::io::Result<Cover> {
+fn writable_layer(
+    host: &Path,
+    name: &str,
+    project: &Path,
+    redactor: &Redactor,
+) -> std::io::Result<Overmount> {
     let own = project.join(name);
     private_folder(&own)?;
-    Folder::open(&own)?.unlock()?;
+    Folder::open(&own)?.restore_access()?;
     let mut entries = Folder::open(host)?.entries().unwrap_or_default();
-    entries.retain(|entry| names::is_among(LOCAL_SETTINGS, &entry.name));
+    entries.retain(|entry| names::matches_any(LOCAL_SETTINGS, &entry.name));
     let mut except = Vec::new();
     for entry in entries {
         let Ok(content) = nofollow::read(&host.join(&entry.name), MAX_FILE) else {
@@ -96,7 +107,7 @@ fn layer(host: &Path, name: &str, project: &Path, redactor: &Redactor) -> std::i
         let folder = Folder::open(&own)?;
         let present = nofollow::metadata(&own.join(&entry.name));
         if present.ok().is_none_or(|found| stubs::is_marked(&found)) {
-            let content = (redactor.file(&content, Style::Settings, false)).unwrap_or(content);
+            let content = (redactor.file(&content, Redaction::Settings, false)).unwrap_or(content);
             let _ = folder.remove(&entry.name);
             if let Ok(mut copy) = folder.create(&entry.name) {
                 copy.write_all(&content)?;
@@ -105,7 +116,7 @@ fn layer(host: &Path, name: &str, project: &Path, redactor: &Redactor) -> std::i
         }
         except.push(entry.name);
     }
-    Ok(Cover::Layered {
+    Ok(Overmount::Layered {
         source: Path::new(PROJECT).join(name).into(),
         except,
     })

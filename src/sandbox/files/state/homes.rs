@@ -13,7 +13,7 @@ use super::private_folder;
 use crate::common::text::printable;
 use crate::sandbox::files::host_fs::nofollow::{self, Folder, MAX_DEPTH};
 use crate::sandbox::files::host_fs::raw_path::RawPath;
-use crate::sandbox::files::mount_request::{How, Place};
+use crate::sandbox::files::mount_request::{GeneratedMode, GeneratedMount};
 
 const PARENT: &str = "homes";
 const FILES: &str = "home";
@@ -21,19 +21,19 @@ const DEFAULTS: &str = "defaults.json";
 /// Holds the working folder of the last run. Each run has a shared lock on it.
 const LAST_USE: &str = "last-use";
 
-pub struct Home {
+pub struct KeptHome {
     pub(in crate::sandbox::files) files: PathBuf,
     _in_use: File,
 }
 
-pub struct About {
+pub struct KeptHomeInfo {
     pub name: String,
     pub bytes: u64,
     pub last_used: SystemTime,
     pub last_folder: String,
 }
 
-impl Home {
+impl KeptHome {
     pub fn open(state_dir: &Path, name: &str, working: &Path) -> anyhow::Result<Self> {
         let folder = state_dir.join(PARENT).join(name);
         let open = || {
@@ -44,7 +44,7 @@ impl Home {
             let in_use = File::open(last_use)?;
             in_use.lock_shared()?;
             let files = files.canonicalize()?;
-            Folder::open(&files)?.unlock()?;
+            Folder::open(&files)?.restore_access()?;
             std::io::Result::Ok(Self {
                 files,
                 _in_use: in_use,
@@ -56,12 +56,12 @@ impl Home {
     /// Records which default files this run writes. Returns the last run's that are now outdated.
     pub(in crate::sandbox::files) fn swap_defaults(
         &self,
-        places: &[Place],
+        generated: &[GeneratedMount],
     ) -> std::io::Result<Vec<RawPath>> {
         let record = self.files.with_file_name(DEFAULTS);
-        let defaults = places
+        let defaults = generated
             .iter()
-            .filter(|place| matches!(place.how, How::Default));
+            .filter(|place| matches!(place.how, GeneratedMode::Default));
         let defaults: Vec<_> = defaults.map(|place| &place.path).collect();
         let earlier = fs::read(&record).unwrap_or_default();
         let mut earlier: Vec<RawPath> = serde_json::from_slice(&earlier).unwrap_or_default();
@@ -70,12 +70,12 @@ impl Home {
         Ok(earlier)
     }
 
-    pub fn list(state_dir: &Path) -> Vec<About> {
+    pub fn list(state_dir: &Path) -> Vec<KeptHomeInfo> {
         let entries = fs::read_dir(state_dir.join(PARENT)).into_iter().flatten();
         let about = |entry: fs::DirEntry| {
             let last_use = entry.path().join(LAST_USE);
             let files = Folder::open(&entry.path().canonicalize().ok()?.join(FILES));
-            Some(About {
+            Some(KeptHomeInfo {
                 name: entry.file_name().into_string().ok()?,
                 bytes: files.map_or(0, |files| size(&files, 0)),
                 last_used: fs::metadata(&last_use).ok()?.modified().ok()?,

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use super::private_folder;
 use crate::sandbox::files::host_fs::nofollow;
-use crate::sandbox::files::mount_request::{HIDDEN_FILE, HIDDEN_FOLDER, RUN};
+use crate::sandbox::files::mount_request::{MASK_FILE, MASK_FOLDER, RUN};
 
 const PARENT: &str = "active";
 
@@ -20,7 +20,7 @@ pub struct RunFolder {
 }
 
 /// A free name in the run's folder.
-pub struct Slot {
+pub struct StagedPath {
     pub on_host: PathBuf,
     /// Relative to the mount helper's staging folder.
     pub source: PathBuf,
@@ -37,11 +37,9 @@ impl RunFolder {
         let lock = File::open(&new)?;
         lock.lock()?;
         fs::rename(new, &path)?;
-        DirBuilder::new()
-            .mode(0o0)
-            .create(path.join(HIDDEN_FOLDER))?;
+        DirBuilder::new().mode(0o0).create(path.join(MASK_FOLDER))?;
         let mut unreadable = File::options();
-        (unreadable.write(true).create(true).mode(0o0)).open(path.join(HIDDEN_FILE))?;
+        (unreadable.write(true).create(true).mode(0o0)).open(path.join(MASK_FILE))?;
         Ok(Self::new(path.canonicalize()?, lock))
     }
 
@@ -65,21 +63,21 @@ impl RunFolder {
         }
     }
 
-    pub fn slot(&self) -> Slot {
+    pub fn next_path(&self) -> StagedPath {
         let name = self.next.replace(self.next.get() + 1).to_string();
-        Slot {
+        StagedPath {
             on_host: self.path.join(&name),
             source: Path::new(RUN).join(name),
         }
     }
 
-    pub fn file(&self, content: &[u8]) -> io::Result<Slot> {
-        let slot = self.slot();
+    pub fn file(&self, content: &[u8]) -> io::Result<StagedPath> {
+        let slot = self.next_path();
         fs::write(&slot.on_host, content).map(|()| slot)
     }
 
-    pub fn folder(&self) -> io::Result<Slot> {
-        let slot = self.slot();
+    pub fn folder(&self) -> io::Result<StagedPath> {
+        let slot = self.next_path();
         private_folder(&slot.on_host).map(|()| slot)
     }
 

@@ -17,9 +17,9 @@ const OPEN_END: Duration = Duration::from_secs(365 * 86_400);
 /// One file per folder. Its content is the start of the first run, and its mtime the end of the
 /// last.
 #[derive(Default)]
-pub struct Written(Option<PathBuf>);
+pub struct WriteHistory(Option<PathBuf>);
 
-impl Written {
+impl WriteHistory {
     pub fn new(state_dir: &Path) -> Self {
         Self(Some(state_dir.join("written")))
     }
@@ -32,9 +32,9 @@ impl Written {
         self.record(folder, SystemTime::now())
     }
 
-    pub fn may_be_a_commands(&self, link: &Path) -> bool {
+    pub fn may_be_from_command(&self, link: &Path) -> bool {
         let changed = fs::symlink_metadata(link).map(|found| found.ctime());
-        let covers = |folder: &Path| {
+        let was_writable = |folder: &Path| {
             let record = self.0.as_ref()?.join(project_name(folder));
             let last = fs::metadata(&record).ok()?.mtime();
             let first = fs::read_to_string(record).ok()?.parse().unwrap_or(0);
@@ -42,7 +42,7 @@ impl Written {
         };
         link.ancestors()
             .skip(1)
-            .any(|folder| covers(folder) == Some(true))
+            .any(|folder| was_writable(folder) == Some(true))
     }
 
     fn record(&self, folder: &Path, until: SystemTime) -> io::Result<()> {

@@ -21,12 +21,12 @@ pub fn is_canonical(modes: &Termios) -> bool {
 }
 
 /// Whether a newline is written as CR LF.
-pub fn adds_returns(modes: &Termios) -> bool {
+pub fn writes_crlf(modes: &Termios) -> bool {
     (modes.output_modes).contains(OutputModes::OPOST | OutputModes::ONLCR)
 }
 
 /// Turns CR LF back into a newline.
-pub fn without_returns(bytes: &[u8]) -> Vec<u8> {
+pub fn crlf_to_lf(bytes: &[u8]) -> Vec<u8> {
     let mut kept = Vec::with_capacity(bytes.len());
     for &byte in bytes {
         if byte == b'\n' && kept.last() == Some(&b'\r') {
@@ -43,7 +43,7 @@ pub fn raw(saved: &Termios, inner: &Termios) -> Termios {
     let mut raw = saved.clone();
     raw.make_raw();
     raw.control_modes = saved.control_modes;
-    if adds_returns(inner) {
+    if writes_crlf(inner) {
         raw.output_modes = saved.output_modes;
     }
     raw
@@ -56,7 +56,7 @@ pub fn echo(line: &[u8], modes: &Termios) -> Vec<u8> {
         let carets = modes.local_modes.contains(LocalModes::ECHOCTL);
         for &byte in line {
             match byte {
-                b'\n' if adds_returns(modes) => echo.extend(b"\r\n"),
+                b'\n' if writes_crlf(modes) => echo.extend(b"\r\n"),
                 b'\n' | b'\t' => echo.push(byte),
                 _ if byte.is_ascii_control() && carets => echo.extend([b'^', byte ^ 0x40]),
                 _ => echo.push(byte),

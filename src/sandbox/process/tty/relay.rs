@@ -24,14 +24,14 @@ use super::modes;
 use super::terminal::Terminal;
 
 /// The polling interval: the kernel signals neither a new foreground group nor a blocked reader.
-const TICK: Duration = Duration::from_millis(50);
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
 /// How long a typed line is left for other readers before it goes to a command that is not reading.
-const PATIENCE: Duration = Duration::from_millis(250);
+const INPUT_DELAY: Duration = Duration::from_millis(250);
 /// An echo, a stop or an exit this soon after a key counts as caused by that key.
-const KEY_EFFECT: Duration = Duration::from_secs(2);
+const KEY_WINDOW: Duration = Duration::from_secs(2);
 const CHUNK: usize = 4096;
 
-pub struct Relay {
+pub struct TerminalRelay {
     user: AsyncFd<Terminal>,
     master: AsyncFd<OwnedFd>,
     /// Polled because a change of modes wakes it.
@@ -45,12 +45,12 @@ pub struct Relay {
     /// The command's modes when this process was last in the foreground.
     accepted_modes: Termios,
     size: Option<Winsize>,
-    raw: Option<Raw>,
+    raw: Option<RawMode>,
     output: Vec<u8>,
     input: Vec<u8>,
     /// Echoes expected from the pty, to be dropped since the user's terminal has echoed those
     /// lines.
-    second_echoes: Vec<(Instant, Vec<u8>)>,
+    duplicate_echoes: Vec<(Instant, Vec<u8>)>,
     line_since: Option<Instant>,
     last_key: Option<Instant>,
     last_interrupt: Option<Instant>,
@@ -60,25 +60,25 @@ pub struct Relay {
     last_stop: Instant,
 }
 
-pub enum Key {
+pub enum RecentKey {
     /// Ctrl-Z.
     Suspend,
     Other,
 }
 
-struct Raw {
+struct RawMode {
     saved: Termios,
     set: Termios,
 }
 
-impl Relay {
+impl TerminalRelay {
     #[allow(
         deprecated,
         reason = "each descriptor is owned, and the successor is unsafe"
     )]
     pub fn new(user: Terminal, master: OwnedFd, slave: OwnedFd) -> io::Result<Self> {
-        let on_stdin = user.is(stdin());
-        let interactive = on_stdin && user.is(stdout());
+        let on_stdin = user.is_same_device(stdin());
+        let interactive = on_stdin && user.is_same_device(stdout());
         // Otherwise the modes are those of a shell's line editor, or of a pager.
         let theirs = tcgetattr(&user)?;
         if user.in_foreground() && (interactive || modes::is_canonical(&theirs)) {
@@ -98,7 +98,7 @@ impl Relay {
             raw: None,
             output: Vec::new(),
             input: Vec::new(),
-            second_echoes: Vec::new(),
+            duplicate_echoes: Vec::new(),
             line_since: None,
             last_key: None,
             last_interrupt: None,
@@ -125,7 +125,7 @@ impl Relay {
                 ready = self.master.writable() => ready?.clear_ready(),
                 ready = self.slave.writable() => ready?.clear_ready(),
                 _ = self.resized.recv() => {}
-                () = tokio::time::sleep(TICK) => {}
+                () = tokio::time::sleep(POLL_INTERVAL) => {}
             }
         }
     }
@@ -133,7 +133,7 @@ impl Relay {
     /// Writes out all that the command has written.
     pub async fn drain(&mut self) -> io::Result<()> {
         while self.read_output()? || !self.output.is_empty() {
-            if !pass_on(&mut self.output, &self.user)? && !self.output.is_empty() {
+            if !write_ready(&mut self.output, &self.user)? && !self.output.is_empty() {
                 self.user.writable().await?.clear_ready();
             }
             tokio::task::coop::consume_budget().await;
@@ -142,7 +142,7 @@ impl Relay {
     }
 
     /// Restores the modes of the user's terminal, unless another program has changed them since.
-    pub fn release(&mut self) {
+    pub fn restore_modes(&mut self) {
         if let Some(raw) = self.raw.take()
             && tcgetattr(&self.user).is_ok_and(|now| modes::same(&now, &raw.set))
         {
@@ -153,7 +153,7 @@ impl Relay {
     /// Restores raw mode after a stop, during which the shell set its own modes. The next stop is
     /// delayed so that `kill %1` can take effect.
     pub fn resume(&mut self) {
-        self.next_stop = Some(Instant::now() + PATIENCE);
+        self.next_stop = Some(Instant::now() + INPUT_DELAY);
         if let Some(raw) = &self.raw {
             self.user.get_ref().set_modes(&raw.set);
         }
@@ -165,12 +165,12 @@ impl Relay {
 
     /// A recent key that the user's terminal, being raw, did not turn into a signal. Each key
     /// accounts for one stop of the command, and Ctrl-C for none.
-    pub fn take_key(&mut self) -> Option<Key> {
+    pub fn take_key(&mut self) -> Option<RecentKey> {
         let (suspend, any) = (self.last_suspend.take(), self.last_key.take());
         if is_recent(suspend) {
-            return Some(Key::Suspend);
+            return Some(RecentKey::Suspend);
         }
-        (is_recent(any) && !self.follows_interrupt()).then_some(Key::Other)
+        (is_recent(any) && !self.follows_interrupt()).then_some(RecentKey::Other)
     }
 
     /// Whether Ctrl-C was just relayed as a key.
@@ -193,33 +193,33 @@ impl Relay {
             let moved = self.read_output()?;
             // The kernel does not enforce TOSTOP on a writer that blocks SIGTTOU, so do it here.
             let stops_writers = (tcgetattr(&self.user)?.local_modes).contains(LocalModes::TOSTOP);
-            let can_stop = self.next_stop.is_some() || self.last_stop.elapsed() < KEY_EFFECT;
+            let can_stop = self.next_stop.is_some() || self.last_stop.elapsed() < KEY_WINDOW;
             if stops_writers && can_stop && !self.output.is_empty() {
                 self.stop_job(Signal::TTOU);
                 return Ok(false);
             }
-            return Ok(moved | pass_on(&mut self.output, &self.user)?);
+            return Ok(moved | write_ready(&mut self.output, &self.user)?);
         }
         self.next_stop.get_or_insert_with(Instant::now);
-        let listens = self.on_stdin || self.user.get_ref().is_controlling;
+        let reads_input = self.on_stdin || self.user.get_ref().is_controlling;
         let group = tcgetpgrp(&self.master).ok();
         let changed = !modes::same(&inner, &self.first_modes)
             || (group.is_some() && group != self.first_group);
-        if (changed && listens) || (self.raw.is_some() && self.interactive) {
+        if (changed && reads_input) || (self.raw.is_some() && self.interactive) {
             self.make_raw(&inner)?;
         } else {
-            self.release();
+            self.restore_modes();
         }
-        let mut moved = pass_on(&mut self.output, &self.user)?;
+        let mut moved = write_ready(&mut self.output, &self.user)?;
         moved |= self.read_output()?;
-        if listens && self.input.is_empty() {
+        if reads_input && self.input.is_empty() {
             match self.raw {
                 Some(_) => self.read_keys(&inner)?,
                 None => self.read_line(&inner)?,
             }
         }
         self.accepted_modes = inner;
-        Ok(moved | pass_on(&mut self.input, &self.master)?)
+        Ok(moved | write_ready(&mut self.input, &self.master)?)
     }
 
     fn copy_size(&mut self) -> io::Result<()> {
@@ -256,7 +256,7 @@ impl Relay {
         let set = modes::raw(&saved, inner);
         if !(self.raw.as_ref()).is_some_and(|raw| modes::same(&raw.set, &set)) {
             self.user.get_ref().set_modes(&set);
-            self.raw = Some(Raw { saved, set });
+            self.raw = Some(RawMode { saved, set });
         }
         Ok(())
     }
@@ -268,8 +268,8 @@ impl Relay {
         let Some(mut bytes) = read_ready(&self.master)? else {
             return Ok(false);
         };
-        self.second_echoes.retain(|(since, echo)| {
-            since.elapsed() < KEY_EFFECT
+        self.duplicate_echoes.retain(|(since, echo)| {
+            since.elapsed() < KEY_WINDOW
                 && (memchr::memmem::find(&bytes, echo))
                     .map(|start| drop(bytes.drain(start..start + echo.len())))
                     .is_none()
@@ -278,8 +278,8 @@ impl Relay {
         if self.raw.is_some() {
             self.make_raw(&inner)?;
         }
-        if modes::adds_returns(&inner) && modes::adds_returns(&tcgetattr(&self.user)?) {
-            bytes = modes::without_returns(&bytes);
+        if modes::writes_crlf(&inner) && modes::writes_crlf(&tcgetattr(&self.user)?) {
+            bytes = modes::crlf_to_lf(&bytes);
         }
         self.output = bytes;
         Ok(true)
@@ -308,7 +308,7 @@ impl Relay {
             return Ok(());
         }
         let outer = tcgetattr(&self.user)?;
-        let overdue = self.line_since.get_or_insert_with(Instant::now).elapsed() > PATIENCE
+        let overdue = self.line_since.get_or_insert_with(Instant::now).elapsed() > INPUT_DELAY
             && self.on_stdin
             && (self.interactive || modes::is_canonical(&outer));
         if !(overdue || self.has_blocked_reader()) || !self.output.is_empty() {
@@ -316,7 +316,7 @@ impl Relay {
         }
         if let Some(mut line) = self.read_user()? {
             if outer.local_modes.contains(LocalModes::ECHO) {
-                (self.second_echoes).push((Instant::now(), modes::echo(&line, inner)));
+                (self.duplicate_echoes).push((Instant::now(), modes::echo(&line, inner)));
             }
             // Only Ctrl-D ends a line without a newline.
             if modes::is_canonical(&outer) && !line.ends_with(b"\n") {
@@ -333,14 +333,14 @@ impl Relay {
     }
 }
 
-impl Drop for Relay {
+impl Drop for TerminalRelay {
     fn drop(&mut self) {
-        self.release();
+        self.restore_modes();
     }
 }
 
 fn is_recent(key: Option<Instant>) -> bool {
-    key.is_some_and(|at| at.elapsed() < KEY_EFFECT)
+    key.is_some_and(|at| at.elapsed() < KEY_WINDOW)
 }
 
 fn is_readable(fd: &impl AsFd) -> bool {
@@ -362,7 +362,7 @@ fn read_ready(fd: &impl AsFd) -> io::Result<Option<Vec<u8>>> {
 }
 
 /// Writes what fits, and says whether anything did.
-fn pass_on(bytes: &mut Vec<u8>, fd: &impl AsFd) -> io::Result<bool> {
+fn write_ready(bytes: &mut Vec<u8>, fd: &impl AsFd) -> io::Result<bool> {
     if bytes.is_empty() {
         return Ok(false);
     }

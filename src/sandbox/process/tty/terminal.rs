@@ -36,7 +36,7 @@ impl Terminal {
         })
     }
 
-    pub fn is(&self, stream: BorrowedFd<'_>) -> bool {
+    pub fn is_same_device(&self, stream: BorrowedFd<'_>) -> bool {
         let number = |fd| fstat(fd).map(|stat| stat.st_rdev);
         match self.is_controlling {
             true => tcgetsid(stream).is_ok_and(|session| tcgetsid(self) == Ok(session)),

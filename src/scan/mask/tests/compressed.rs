@@ -54,8 +54,8 @@ proptest! {
     fn clean_streams_keep_their_bytes(text in "[a-z \n]{0,200}", sizes in prop::collection::vec(1..30usize, 1..4)) {
         for (coding, mut body) in encodings(&text) {
             body.extend(b"trailing");
-            let mut flow = Flow::new(&masker(&[KEY]), &[("content-encoding", coding)]);
-            let mut got = flow.send_all(cut(&body, &sizes));
+            let mut flow = TestStream::new(&masker(&[KEY]), &[("content-encoding", coding)]);
+            let mut got = flow.send_all(split_by_sizes(&body, &sizes));
             got.extend(flow.end());
             prop_assert_eq!(got, body);
         }
@@ -63,10 +63,10 @@ proptest! {
 
     #[test]
     fn streams_abort_before_any_of_a_secret(text in "[a-z \n]{0,200}", sizes in prop::collection::vec(1..30usize, 1..4)) {
-        let mut flow = Flow::new(&masker(&[KEY]), &[GZIP]);
+        let mut flow = TestStream::new(&masker(&[KEY]), &[GZIP]);
         let mut client = GzDecoder::new(Vec::new());
         let body = gzip(&format!("{text}{KEY}\n"));
-        let result = cut(&body, &sizes).iter().try_for_each(|chunk| flow.send(chunk).map(|got| client.write_all(&got).unwrap()));
+        let result = split_by_sizes(&body, &sizes).iter().try_for_each(|chunk| flow.send(chunk).map(|got| client.write_all(&got).unwrap()));
         client.flush().unwrap();
         prop_assert!(matches!(result, Err(Error::Echo)));
         prop_assert!(text.as_bytes().starts_with(client.get_ref()));
@@ -75,25 +75,25 @@ proptest! {
 }
 
 #[tokio::test]
-async fn a_small_reply_is_rewritten_only_on_a_hit() {
+async fn a_small_response_is_rewritten_only_on_a_hit() {
     for (coding, body) in encodings(&format!("({KEY})")) {
         let headers = [
             ("content-encoding", coding),
             ("content-md5", "x"),
             ("etag", "x"),
         ];
-        let reply = fetch(response(&headers, full(body))).await.unwrap();
+        let response = fetch(response(&headers, full(body))).await.unwrap();
         assert_eq!(
-            reply.headers(),
+            response.headers(),
             response(&[("content-length", "18")], ()).headers()
         );
-        assert_eq!(reply.body(), &format!("({STARS})"));
+        assert_eq!(response.body(), &format!("({STARS})"));
     }
-    let reply = fetch(response(&[GZIP, ("etag", "x")], full(gzip("clean"))))
+    let response = fetch(response(&[GZIP, ("etag", "x")], full(gzip("clean"))))
         .await
         .unwrap();
     assert_eq!(
-        (reply.headers().len(), reply.body().to_vec()),
+        (response.headers().len(), response.body().to_vec()),
         (2, gzip("clean"))
     );
 }
@@ -111,16 +111,22 @@ async fn chunked_json_is_rewritten_but_may_also_stream() {
 
     let (origin, body) = pipe();
     origin.send(Ok(Frame::data(gzip("{}").into()))).unwrap();
-    let mut reply = mask_key(response(&headers, body)).await.unwrap();
+    let mut response = mask_key(response(&headers, body)).await.unwrap();
     assert_eq!(
-        reply.frame().await.unwrap().unwrap().into_data().unwrap(),
+        response
+            .frame()
+            .await
+            .unwrap()
+            .unwrap()
+            .into_data()
+            .unwrap(),
         gzip("{}")
     );
 }
 
 #[test]
 fn events_flow_one_by_one() {
-    let mut flow = Flow::new(
+    let mut flow = TestStream::new(
         &masker(&[KEY]),
         &[GZIP, ("content-type", "text/event-stream")],
     );
@@ -148,7 +154,7 @@ fn gzip_header_fields_and_trailing_bytes_are_searched() {
         gzip_with(GzBuilder::new().filename(KEY), "x"),
         [gzip("x\n"), KEY.into()].concat(),
     ] {
-        let mut flow = Flow::new(&masker(&[KEY]), &[GZIP]);
+        let mut flow = TestStream::new(&masker(&[KEY]), &[GZIP]);
         let mut got = Vec::new();
         let result = body
             .iter()
@@ -159,11 +165,11 @@ fn gzip_header_fields_and_trailing_bytes_are_searched() {
 }
 
 #[tokio::test]
-async fn a_bomb_gives_way_and_is_searched_to_its_end() {
+async fn a_bomb_yields_and_is_searched_to_its_end() {
     let bomb = [gzip(&"\n".repeat(1 << 20)).repeat(4), gzip(KEY)].concat();
-    let mut reply = Box::pin(fetch(response(&[GZIP], full(bomb))));
-    assert!(reply.as_mut().now_or_never().is_none());
-    assert!(matches!(reply.await, Err(Error::Echo)));
+    let mut response = Box::pin(fetch(response(&[GZIP], full(bomb))));
+    assert!(response.as_mut().now_or_never().is_none());
+    assert!(matches!(response.await, Err(Error::Echo)));
 }
 
 #[tokio::test]
@@ -183,8 +189,8 @@ async fn unreadable_bodies_are_refused_unless_empty() {
         assert!(fetch(response(&[header], ends_later)).await.is_ok());
     }
     for (range, readable) in [("bytes 0-20/99", true), ("bytes 9-29/99", false)] {
-        let mut reply = response(&[GZIP, ("content-range", range)], full(gzip("x")));
-        *reply.status_mut() = http::StatusCode::PARTIAL_CONTENT;
-        assert_eq!(fetch(reply).await.is_ok(), readable);
+        let mut response = response(&[GZIP, ("content-range", range)], full(gzip("x")));
+        *response.status_mut() = http::StatusCode::PARTIAL_CONTENT;
+        assert_eq!(fetch(response).await.is_ok(), readable);
     }
 }

@@ -28,7 +28,7 @@ fn finds_what_common_encoders_write() {
         r"a b/c\u002Bd=\u003C\u00E9\u003E\u0027\u0022~*9",
     ] {
         assert_eq!(
-            masker.text(&format!("({form})")),
+            masker.mask_text(&format!("({form})")),
             format!("({})", "*".repeat(form.len()))
         );
     }
@@ -51,7 +51,7 @@ fn base64_keeps_no_bit_of_the_value() {
             ] {
                 let masked = |value: &str| {
                     masker(&[value])
-                        .text(&engine.encode(format!("{before}{value}{after}")))
+                        .mask_text(&engine.encode(format!("{before}{value}{after}")))
                         .into_owned()
                 };
                 assert_eq!(masked(value), masked(other));
@@ -68,7 +68,7 @@ fn finds_values_of_any_length_at_any_offset() {
         let masker = masker(&[&value]);
         for pad in (0..20).map(|n| " ".repeat(n)) {
             assert_eq!(
-                masker.text(&format!("{pad}{value}")),
+                masker.mask_text(&format!("{pad}{value}")),
                 pad + &"*".repeat(length)
             );
         }
@@ -82,7 +82,7 @@ fn finds_a_value_anywhere_among_bytes_that_are_skipped() {
         let masker = masker(&[&value]);
         for (before, after) in (0..300).flat_map(|before| [(before, 0), (before, 200)]) {
             let bytes = [&vec![0xff; before], value.as_bytes(), &vec![0xff; after]].concat();
-            assert!(masker.finds(&bytes), "{length} bytes after {before}");
+            assert!(masker.finds_secret(&bytes), "{length} bytes after {before}");
         }
     }
 }
@@ -94,13 +94,13 @@ fn finds_each_of_a_thousand_values() {
         .map(|_| format!("sk-{:032x}", random.u128(..)))
         .collect();
     let masker = Masker::from_iter([live(&values.iter().map(String::as_str).collect::<Vec<_>>())]);
-    assert_eq!(masker.text(&values.concat()), "*".repeat(35_000));
+    assert_eq!(masker.mask_text(&values.concat()), "*".repeat(35_000));
 }
 
 #[test]
 fn few_values_are_unmaskable() {
     for value in ["pass", "a \"b\"\t{c} é", &"x".repeat(12_000)] {
-        assert_eq!(unmaskable(&Secret::new(value)), None);
+        assert_eq!(why_unmaskable(&Secret::new(value)), None);
     }
     for value in [
         "",
@@ -109,7 +109,7 @@ fn few_values_are_unmaskable() {
         &"x".repeat(13_000),
         &"%".repeat(6000),
     ] {
-        assert!(unmaskable(&Secret::new(value)).is_some());
+        assert!(why_unmaskable(&Secret::new(value)).is_some());
     }
 }
 
@@ -117,7 +117,7 @@ fn few_values_are_unmaskable() {
 fn requests_ask_only_for_what_can_be_read() {
     let prepared = |pairs: &[(&str, &str)]| {
         let mut headers = headers(pairs);
-        accept_readable(&mut headers);
+        accept_searchable_encodings(&mut headers);
         headers
     };
     for (asked, sent) in [
@@ -145,19 +145,22 @@ fn requests_ask_only_for_what_can_be_read() {
 async fn masks_the_status_line_headers_and_trailers() {
     let (origin, body) = pipe();
     let pairs = [("x-echo", "Bearer MixedCase1"), ("x-MixedCase1", "v")];
-    let mut reply = response(&pairs, body);
-    reply
+    let mut response = response(&pairs, body);
+    response
         .extensions_mut()
         .insert(ReasonPhrase::from_static(b"Bad MixedCase1"));
     let trailers = headers(&[("grpc-message", "MixedCase1")]);
     origin.send(Ok(Frame::data("tail".into()))).unwrap();
     origin.send(Ok(Frame::trailers(trailers))).unwrap();
 
-    let (hits, live) = (Hits::default(), live(&["MixedCase1", "user:MixedCase1"]));
+    let (hits, live) = (
+        EchoCounter::default(),
+        live(&["MixedCase1", "user:MixedCase1"]),
+    );
     let masker = Masker::from_iter([live.clone(), live]);
     assert_eq!(masker.secrets().count(), 1);
     let (head, body) = masker
-        .reply(reply, hits.clone())
+        .response(response, hits.clone())
         .await
         .unwrap()
         .into_parts();

@@ -6,14 +6,14 @@ use serde_json::{Value, json};
 use super::*;
 use crate::protocols::testing::gzip;
 
-fn fields() -> Fields {
+fn fields() -> JsonFieldMasker {
     let names = vec!["token".into(), "config.url".into()];
-    Fields::new(FieldNames::new(names, 2))
+    JsonFieldMasker::new(MaskedFieldNames::new(names, 2))
 }
 
 fn masked(text: &str, sizes: &[usize]) -> String {
     let mut fields = fields();
-    let pieces = cut(text.as_bytes(), sizes).into_iter();
+    let pieces = split_by_sizes(text.as_bytes(), sizes).into_iter();
     let pieces = pieces.flat_map(|piece| fields.push(Bytes::copy_from_slice(piece)));
     String::from_utf8(pieces.collect()).unwrap()
 }
@@ -77,7 +77,7 @@ proptest! {
 }
 
 #[tokio::test]
-async fn a_compressed_reply_is_decoded_and_must_be_whole() {
+async fn a_compressed_response_is_decoded_and_must_be_whole() {
     let text = format!(r#"{{"a":"{}","token":"ABC"}}"#, "x".repeat(100_000));
     let gzip = gzip(text.as_bytes());
     let pairs = [
@@ -89,7 +89,7 @@ async fn a_compressed_reply_is_decoded_and_must_be_whole() {
         let decoded = decode(response(&pairs, full(bytes.to_vec())));
         let (head, body) = decoded.unwrap().into_parts();
         assert_eq!(head.headers, headers(&[("etag", "W/\"1\"")]));
-        let body = Rewritten::new(body, fields()).collect().await;
+        let body = RewrittenBody::new(body, fields()).collect().await;
         body.ok().map(|body| body.to_bytes())
     };
     assert!(read(&gzip).await.unwrap() == text.replace("ABC", "***"));
@@ -99,7 +99,7 @@ async fn a_compressed_reply_is_decoded_and_must_be_whole() {
 #[test]
 fn a_websocket_message_is_masked_across_its_fragments() {
     let mut frames = Masker::default()
-        .websocket(Hits::default())
+        .websocket(EchoCounter::default())
         .with_fields(Some(fields()));
     let sent = "\x01\x01\"\x7f\x00\x01\x0b{\"token\":\"A\x7f\x04BC\"}";
     let wire = |text: &str| Vec::from_iter(text.bytes().map(|b| if b == 0x7f { 0x80 } else { b }));

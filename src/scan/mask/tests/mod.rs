@@ -35,9 +35,9 @@ fn seeded() -> Config {
     }
 }
 
-fn live(values: &[&str]) -> Live {
+fn live(values: &[&str]) -> LivePatterns {
     let values: Vec<_> = values.iter().copied().map(Secret::new).collect();
-    Arc::new(ArcSwap::from_pointee(Needles::new(&values)))
+    Arc::new(ArcSwap::from_pointee(SecretPatterns::new(&values)))
 }
 
 fn masker(values: &[&str]) -> Masker {
@@ -55,38 +55,40 @@ fn full(bytes: impl Into<Bytes>) -> impl Body<Data = Bytes, Error = Infallible> 
 }
 
 /// Masks `KEY` in a response.
-async fn mask_key<B>(response: Response<B>) -> Result<Response<Masked<B>>, Error>
+async fn mask_key<B>(response: Response<B>) -> Result<Response<MaskedBody<B>>, Error>
 where
     B: Body<Data = Bytes, Error: Into<BoxError>> + Unpin + Send,
 {
-    masker(&[KEY]).reply(response, Hits::default()).await
+    masker(&[KEY])
+        .response(response, EchoCounter::default())
+        .await
 }
 
-type Sender = mpsc::UnboundedSender<io::Result<Frame<Bytes>>>;
+type FrameSink = mpsc::UnboundedSender<io::Result<Frame<Bytes>>>;
 type Piped = UnsyncBoxBody<Bytes, io::Error>;
 
-fn pipe() -> (Sender, Piped) {
+fn pipe() -> (FrameSink, Piped) {
     let (sender, mut receiver) = mpsc::unbounded_channel();
     let frames = futures_util::stream::poll_fn(move |cx| receiver.poll_recv(cx));
     (sender, StreamBody::new(frames).boxed_unsync())
 }
 
 /// A streamed response, with the test as both origin and client.
-struct Flow {
-    origin: Option<Sender>,
-    body: Masked<Piped>,
-    hits: Hits,
+struct TestStream {
+    origin: Option<FrameSink>,
+    body: MaskedBody<Piped>,
+    hits: EchoCounter,
 }
 
-impl Flow {
+impl TestStream {
     fn new(masker: &Masker, headers: &[(&str, &str)]) -> Self {
-        let ((origin, body), hits) = (pipe(), Hits::default());
-        let reply = masker
-            .reply(response(headers, body), hits.clone())
+        let ((origin, body), hits) = (pipe(), EchoCounter::default());
+        let response = masker
+            .response(response(headers, body), hits.clone())
             .now_or_never();
         Self {
             origin: Some(origin),
-            body: reply.expect("the head waited").unwrap().into_body(),
+            body: response.expect("the head waited").unwrap().into_body(),
             hits,
         }
     }
@@ -125,7 +127,7 @@ impl Flow {
 }
 
 /// Cuts `bytes` into chunks of these sizes, over and over.
-fn cut<'a>(mut bytes: &'a [u8], sizes: &[usize]) -> Vec<&'a [u8]> {
+fn split_by_sizes<'a>(mut bytes: &'a [u8], sizes: &[usize]) -> Vec<&'a [u8]> {
     let mut sizes = sizes.iter().cycle();
     let mut chunks = Vec::new();
     while !bytes.is_empty() {

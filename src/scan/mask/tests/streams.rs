@@ -26,11 +26,11 @@ proptest! {
             }
         }).collect();
         let masker = masker(&values.iter().map(String::as_str).collect::<Vec<_>>());
-        let whole = Hits::default();
-        let expected = masker.whole(text.as_bytes(), Case::Exact, &whole).unwrap_or(text.clone().into());
+        let whole = EchoCounter::default();
+        let expected = masker.mask_complete(text.as_bytes(), LetterCase::Exact, &whole).unwrap_or(text.clone().into());
 
-        let mut flow = Flow::new(&masker, &[]);
-        let mut got = flow.send_all(cut(text.as_bytes(), &sizes));
+        let mut flow = TestStream::new(&masker, &[]);
+        let mut got = flow.send_all(split_by_sizes(text.as_bytes(), &sizes));
         got.extend(flow.end());
         prop_assert_eq!(&got, &expected);
         prop_assert_eq!(flow.hits(), whole.load(Ordering::Relaxed));
@@ -43,15 +43,15 @@ proptest! {
 }
 
 #[test]
-fn what_is_held_depends_on_shape_alone() {
+fn what_is_held_depends_on_character_class_alone() {
     for guess in ["sk-live/Z", "wrong-one"] {
-        let mut flow = Flow::new(&masker(&[KEY]), &[]);
+        let mut flow = TestStream::new(&masker(&[KEY]), &[]);
         assert_eq!(flow.send(format!("key: {guess}")).unwrap(), b"key: ");
         assert_eq!(flow.body.size_hint().lower(), 9);
         assert_eq!(flow.end(), guess.as_bytes());
         assert!(flow.body.is_end_stream());
     }
-    let mut flow = Flow::new(&masker(&[KEY]), &[]);
+    let mut flow = TestStream::new(&masker(&[KEY]), &[]);
     assert_eq!(flow.send("x".repeat(MAX_HELD + 5)).unwrap().len(), 5);
     assert_eq!(flow.send("xxx").unwrap().len(), 3);
 }
@@ -72,7 +72,7 @@ fn finished_messages_are_never_held() {
     ];
     for value in [KEY, "a pass phrase"] {
         for (headers, message) in cases {
-            let mut flow = Flow::new(&masker(&[value]), headers);
+            let mut flow = TestStream::new(&masker(&[value]), headers);
             assert_eq!(flow.send_all(message.chunks(3)), message);
         }
     }
@@ -80,7 +80,7 @@ fn finished_messages_are_never_held() {
 
 #[test]
 fn grpc_messages_are_masked_unless_compressed() {
-    let mut flow = Flow::new(&masker(&[KEY]), &[("content-type", "application/grpc")]);
+    let mut flow = TestStream::new(&masker(&[KEY]), &[("content-type", "application/grpc")]);
     assert_eq!(flow.send("\0\0\0\0\x10sk-live/").unwrap(), b"\0\0\0\0\x10");
     assert_eq!(flow.send("Zq8+x0Lm").unwrap(), STARS.as_bytes());
     assert!(matches!(
@@ -91,7 +91,7 @@ fn grpc_messages_are_masked_unless_compressed() {
 
 #[test]
 fn an_error_releases_nothing_and_never_becomes_an_end() {
-    let mut flow = Flow::new(&masker(&[KEY]), &[]);
+    let mut flow = TestStream::new(&masker(&[KEY]), &[]);
     assert_eq!(flow.send("sk-live/Zq8").unwrap(), b"");
     let origin = flow.origin.take().unwrap();
     origin.send(Err(io::Error::other("reset"))).unwrap();
@@ -105,7 +105,7 @@ fn an_error_releases_nothing_and_never_becomes_an_end() {
 #[test]
 fn a_rotation_reaches_an_open_stream() {
     let secret = live(&["old-value"]);
-    let mut flow = Flow::new(&Masker::from_iter([secret.clone()]), &[]);
+    let mut flow = TestStream::new(&Masker::from_iter([secret.clone()]), &[]);
     assert_eq!(flow.send("old-value\n").unwrap(), b"*********\n");
     secret.store(live(&[KEY]).load_full());
     assert_eq!(
@@ -116,15 +116,15 @@ fn a_rotation_reaches_an_open_stream() {
 
 #[test]
 fn without_secrets_nothing_is_held_or_refused() {
-    let mut flow = Flow::new(&Masker::default(), &[("content-encoding", "br")]);
+    let mut flow = TestStream::new(&Masker::default(), &[("content-encoding", "br")]);
     assert_eq!(flow.send("token").unwrap(), b"token");
 }
 
 #[tokio::test]
 async fn a_clean_body_is_not_copied() {
     let bytes = Bytes::from("x".repeat(5000));
-    let reply = mask_key(response(&[], full(bytes.clone()))).await;
-    let mut body = reply.unwrap().into_body();
+    let response = mask_key(response(&[], full(bytes.clone()))).await;
+    let mut body = response.unwrap().into_body();
     assert_eq!(body.size_hint().exact(), Some(5000));
     let data = body.frame().await.unwrap().unwrap().into_data().unwrap();
     assert_eq!(data.as_ptr_range(), bytes.as_ptr_range());
@@ -139,7 +139,7 @@ async fn an_echo_after_70_mib_is_masked() {
         origin.send(Ok(Frame::data(chunk))).unwrap();
     }
     drop(origin);
-    let reply = mask_key(response(&[], body)).await;
-    let got = reply.unwrap().collect().await.unwrap().to_bytes();
+    let response = mask_key(response(&[], body)).await;
+    let got = response.unwrap().collect().await.unwrap().to_bytes();
     assert_eq!(got.slice(70 << 20..), STARS);
 }

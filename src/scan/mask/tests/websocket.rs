@@ -17,7 +17,7 @@ fn frame(first: u8, payload: &[u8]) -> Vec<u8> {
 fn conversation(key: &str, pad: usize, sizes: &[usize]) -> Vec<u8> {
     let message = format!("{}{key} and {key}", "x".repeat(pad));
     let mut stream = frame(0x01, b"");
-    for fragment in cut(message.as_bytes(), sizes) {
+    for fragment in split_by_sizes(message.as_bytes(), sizes) {
         stream.extend([frame(0x00, fragment), frame(0x89, b"ping")].concat());
     }
     let close = [b"\x03\xe8", key.as_bytes()].concat();
@@ -39,10 +39,10 @@ proptest! {
         fragments in prop::collection::vec(prop_oneof![1..20usize, 120..200usize], 1..4),
         chunks in prop::collection::vec(1..60usize, 1..4),
     ) {
-        let hits = Hits::default();
+        let hits = EchoCounter::default();
         let mut frames = masker(&[KEY]).websocket(hits.clone());
         let stream = conversation(KEY, pad, &fragments);
-        let got: Vec<u8> = cut(&stream, &chunks).iter().flat_map(|chunk| frames.push(Bytes::copy_from_slice(chunk)).unwrap()).collect();
+        let got: Vec<u8> = split_by_sizes(&stream, &chunks).iter().flat_map(|chunk| frames.push(Bytes::copy_from_slice(chunk)).unwrap()).collect();
         prop_assert_eq!(got, conversation(STARS, pad, &fragments));
         prop_assert_eq!(hits.load(Ordering::Relaxed), 4);
     }
@@ -50,7 +50,7 @@ proptest! {
 
 #[test]
 fn a_finished_message_is_never_held() {
-    let mut frames = masker(&[KEY]).websocket(Hits::default());
+    let mut frames = masker(&[KEY]).websocket(EchoCounter::default());
     for payload in ["sk-live/", "Zq8+x0Lm", "", &"x".repeat(70_000)] {
         let message = frame(0x81, payload.as_bytes());
         assert_eq!(frames.push(message.clone().into()).unwrap(), message);
@@ -67,7 +67,7 @@ fn unreadable_frames_and_endless_interruptions_are_refused() {
         endless,
     ] {
         let result = masker(&[KEY])
-            .websocket(Hits::default())
+            .websocket(EchoCounter::default())
             .push(stream.into());
         assert!(matches!(result, Err(Error::Unreadable(_))));
     }

@@ -8,7 +8,7 @@ use http_body_util::{BodyExt, Full, StreamBody};
 use super::{example_keys, example_signer, head};
 use crate::common::body::Body;
 use crate::common::refusal::Refusal;
-use crate::secrets::sigv4::chunks::Chunks;
+use crate::secrets::sigv4::chunks::ResignedChunks;
 use crate::secrets::sigv4::incoming::SIGNED_CHUNKS_AND_TRAILER;
 
 // From the S3 API reference: the request's signature, then those of its three chunks.
@@ -39,9 +39,9 @@ fn example(signatures: &[&str], tail: &str) -> String {
     chunks.collect()
 }
 
-async fn begin(body: Body, seed: &str, trailer: bool) -> Result<Chunks, Refusal> {
-    let chain = example_signer(&example_keys()).chain(seed.into());
-    Chunks::begin(body, chain, trailer).await
+async fn begin(body: Body, seed: &str, trailer: bool) -> Result<ResignedChunks, Refusal> {
+    let chain = example_signer(&example_keys()).into_chunk_signer(seed.into());
+    ResignedChunks::begin(body, chain, trailer).await
 }
 
 async fn resigned(body: &str, piece: usize, seed: &str, trailer: bool) -> Result<Bytes, Refusal> {

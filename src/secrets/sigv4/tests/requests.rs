@@ -8,7 +8,7 @@ use crate::common::body::Body;
 use crate::common::refusal::Refusal;
 use crate::common::secret::Secret;
 use crate::common::target::Target;
-use crate::secrets::sigv4::canonical::Canonical;
+use crate::secrets::sigv4::canonical::CanonicalRequest;
 use crate::secrets::sigv4::resign;
 use crate::secrets::sigv4::signer::sha256;
 
@@ -47,7 +47,7 @@ fn the_s3_references_examples_get_their_published_signatures() {
 
 #[test]
 fn nothing_of_the_clients_signature_is_kept() {
-    let keys = crate::secrets::sigv4::Keys {
+    let keys = crate::secrets::sigv4::AwsKeys {
         session_token: Some(Secret::new("ours")),
         ..example_keys()
     };
@@ -65,7 +65,7 @@ fn nothing_of_the_clients_signature_is_kept() {
 }
 
 fn canonical(uri: &str, headers: &[(&str, &str)], is_s3: bool) -> Vec<String> {
-    let canonical = Canonical::of(&head("GET", uri, headers), is_s3, "-").unwrap();
+    let canonical = CanonicalRequest::of(&head("GET", uri, headers), is_s3, "-").unwrap();
     let text = str::from_utf8(&canonical.text).unwrap();
     text.lines().skip(1).map(String::from).collect()
 }

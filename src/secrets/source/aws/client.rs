@@ -9,23 +9,28 @@ use bytes::Bytes;
 use http::{Request, Response, StatusCode, Uri};
 
 use crate::common::target::{Origin, Scheme, parse_authority};
-use crate::net::upstream::{Api, Dialer};
-use crate::secrets::Endpoint;
-use crate::secrets::sigv4::{Keys, Signer, sha256};
+use crate::net::upstream::{ApiClient, Dialer};
+use crate::secrets::SourceEndpoint;
+use crate::secrets::sigv4::{AwsKeys, RequestSigner, sha256};
 use crate::secrets::source::http_client::extra_roots;
 
 /// Calls are minutes apart, so each fetch makes a new client and no connection is kept.
 pub struct AwsClient {
-    api: Api,
+    api: ApiClient,
     host: String,
     path: String,
     region: String,
 }
 
 impl AwsClient {
-    pub fn new(endpoint: &Endpoint, region: &str, dialer: &Arc<Dialer>) -> anyhow::Result<Self> {
+    pub fn new(
+        endpoint: &SourceEndpoint,
+        region: &str,
+        dialer: &Arc<Dialer>,
+    ) -> anyhow::Result<Self> {
         let url: Uri = endpoint.url.parse()?;
-        let api = Api::new(dialer.clone(), &url, extra_roots(endpoint)?).map_err(message_only)?;
+        let api =
+            ApiClient::new(dialer.clone(), &url, extra_roots(endpoint)?).map_err(message_only)?;
         let scheme = Scheme::parse(url.scheme_str().unwrap_or_default()).map_err(message_only)?;
         let authority = url.authority().map_or("", |authority| authority.as_str());
         let (host, port) = parse_authority(authority).map_err(message_only)?;
@@ -42,7 +47,7 @@ impl AwsClient {
     pub async fn post(
         &self,
         service: &str,
-        keys: Option<&Keys>,
+        keys: Option<&AwsKeys>,
         headers: &[(&str, &str)],
         body: String,
     ) -> anyhow::Result<Response<Bytes>> {
@@ -52,12 +57,12 @@ impl AwsClient {
         let request = request.body(Bytes::from(body)).map_err(message_only)?;
         let (mut head, body) = request.into_parts();
         if let Some(keys) = keys {
-            Signer::new(keys, service, &self.region, SystemTime::now())
+            RequestSigner::new(keys, service, &self.region, SystemTime::now())
                 .sign(&mut head, &self.host, &sha256(&body))
                 .map_err(message_only)?;
         }
-        let reply = self.api.call(Request::from_parts(head, body)).await;
-        reply.map_err(message_only)
+        let response = self.api.call(Request::from_parts(head, body)).await;
+        response.map_err(message_only)
     }
 }
 

@@ -13,13 +13,13 @@ use std::time::Duration;
 use anyhow::Context;
 use futures_util::future::BoxFuture;
 
-use super::{Answer, Issuer, Kind, Needs, trimmed};
+use super::{SecretSource, SourceDependencies, SourceFuture, SourceKind, trimmed};
 use crate::common::sandbox::Params;
 use crate::net::upstream::Dialer;
-use crate::secrets::lease::{Grant, Term};
-use crate::secrets::sigv4::Keys;
-use crate::secrets::template::Place;
-use crate::secrets::{Aws, AwsKeys, AwsRole, SecretsManager, Template};
+use crate::secrets::lease::{FetchedSecret, Validity};
+use crate::secrets::sigv4::AwsKeys;
+use crate::secrets::template::ParamSyntax;
+use crate::secrets::{AwsKeyNames, AwsRole, AwsSpec, SecretsManagerSpec, Template};
 use client::AwsClient;
 
 /// How often static keys are read again from the secrets that hold them.
@@ -28,73 +28,81 @@ const GRACE: Duration = Duration::from_secs(5);
 /// Each read is billed.
 const DEFAULT_TTL: Duration = Duration::from_secs(600);
 
-pub struct Signer {
-    pub spec: Aws,
-    pub needs: Needs,
+pub struct AwsKeysSource {
+    pub spec: AwsSpec,
+    pub needs: SourceDependencies,
     pub dialer: Arc<Dialer>,
 }
 
-pub struct Stored {
-    pub spec: SecretsManager,
+pub struct SecretsManagerSource {
+    pub spec: SecretsManagerSpec,
     pub ttl: Option<Duration>,
-    pub needs: Needs,
+    pub needs: SourceDependencies,
     pub dialer: Arc<Dialer>,
 }
 
-impl Issuer for Signer {
-    fn kind(&self) -> BoxFuture<'_, Kind> {
-        let is_given = self.spec.web_identity.is_none() && self.spec.assume_role.is_none();
-        Box::pin(ready(if is_given { Kind::Local } else { Kind::Minted }))
+impl SecretSource for AwsKeysSource {
+    fn kind(&self) -> BoxFuture<'_, SourceKind> {
+        let is_static = self.spec.web_identity.is_none() && self.spec.assume_role.is_none();
+        Box::pin(ready(if is_static {
+            SourceKind::Local
+        } else {
+            SourceKind::Minted
+        }))
     }
 
-    fn fetch<'a>(&'a self, params: &'a Params) -> Answer<'a, Grant> {
+    fn fetch<'a>(&'a self, params: &'a Params) -> SourceFuture<'a, FetchedSecret> {
         Box::pin(async {
             let spec = &self.spec;
             let sts = || AwsClient::new(&spec.sts, &spec.region, &self.dialer);
-            let (mut keys, mut term) = match &spec.web_identity {
+            let (mut keys, mut validity) = match &spec.web_identity {
                 Some((token, wanted)) => {
                     let (token, wanted) = (self.needs.token(token).await?, role(wanted, params)?);
                     let (keys, ends) = sts::web_identity(&sts()?, &token, &wanted).await?;
-                    (keys, Term::ending(ends))
+                    (keys, Validity::until(ends))
                 }
                 None => {
-                    self.given(spec.keys.as_ref().context("it has no keys")?)
+                    self.static_keys(spec.keys.as_ref().context("it has no keys")?)
                         .await?
                 }
             };
             if let Some(wanted) = &spec.assume_role {
                 let assumed = sts::assume_role(&sts()?, &keys, &role(wanted, params)?).await?;
-                (keys, term) = (assumed.0, Term::ending(assumed.1));
+                (keys, validity) = (assumed.0, Validity::until(assumed.1));
             }
-            Ok(Grant::new(keys, term))
+            Ok(FetchedSecret::new(keys, validity))
         })
     }
 }
 
-impl Signer {
+impl AwsKeysSource {
     #[expect(clippy::disallowed_methods, reason = "a key's id is a name")]
-    async fn given(&self, names: &AwsKeys) -> anyhow::Result<(Keys, Term)> {
+    async fn static_keys(&self, names: &AwsKeyNames) -> anyhow::Result<(AwsKeys, Validity)> {
         let id = self.needs.lease(&names.access_key_id).await?;
         let key = self.needs.lease(&names.secret_access_key).await?;
-        let mut term = (Term::polled(POLL, GRACE).at_most(id.usable)).at_most(key.usable);
+        let mut validity =
+            (Validity::polled(POLL, GRACE).capped_at(id.usable_until)).capped_at(key.usable_until);
         let mut session_token = None;
         if let Some(name) = &names.session_token {
             let token = self.needs.lease(name).await?;
-            (session_token, term) = (Some(token.value().clone()), term.at_most(token.usable));
+            (session_token, validity) = (
+                Some(token.value().clone()),
+                validity.capped_at(token.usable_until),
+            );
         }
-        let keys = Keys {
+        let keys = AwsKeys {
             access_key_id: id.value().expose().into(),
             secret_access_key: key.value().clone(),
             session_token,
         };
-        Ok((keys, term))
+        Ok((keys, validity))
     }
 }
 
-fn role(spec: &AwsRole, params: &Params) -> anyhow::Result<sts::Role> {
-    let fill = |text: &Template| text.fill(params, Place::AwsPolicy);
+fn role(spec: &AwsRole, params: &Params) -> anyhow::Result<sts::RoleRequest> {
+    let fill = |text: &Template| text.fill(params, ParamSyntax::AwsPolicy);
     let session_name = spec.session_name.as_ref().map(fill).transpose()?;
-    Ok(sts::Role {
+    Ok(sts::RoleRequest {
         arn: spec.arn.clone(),
         session_name: session_name.unwrap_or("keystile".into()),
         duration: spec.duration,
@@ -104,22 +112,22 @@ fn role(spec: &AwsRole, params: &Params) -> anyhow::Result<sts::Role> {
     })
 }
 
-impl Issuer for Stored {
-    fn kind(&self) -> BoxFuture<'_, Kind> {
-        Box::pin(ready(Kind::Stored))
+impl SecretSource for SecretsManagerSource {
+    fn kind(&self) -> BoxFuture<'_, SourceKind> {
+        Box::pin(ready(SourceKind::Stored))
     }
 
     #[expect(clippy::disallowed_methods, reason = "trimmed")]
-    fn fetch<'a>(&'a self, params: &'a Params) -> Answer<'a, Grant> {
+    fn fetch<'a>(&'a self, params: &'a Params) -> SourceFuture<'a, FetchedSecret> {
         Box::pin(async {
             let spec = &self.spec;
-            let id = spec.secret_id.fill(params, Place::Segment)?;
+            let id = spec.secret_id.fill(params, ParamSyntax::Segment)?;
             let credentials = self.needs.lease(&spec.credentials).await?;
-            let keys = Keys::from_fields(&credentials.fields).context("it needs AWS keys")?;
+            let keys = AwsKeys::from_fields(&credentials.fields).context("it needs AWS keys")?;
             let client = AwsClient::new(&spec.endpoint, &spec.region, &self.dialer)?;
             let value = secrets_manager::get(&client, &keys, &id, spec.field.as_deref()).await?;
-            let term = Term::assumed(self.ttl.unwrap_or(DEFAULT_TTL));
-            Ok(Grant::new(trimmed(value.expose())?, term))
+            let validity = Validity::from_ttl(self.ttl.unwrap_or(DEFAULT_TTL));
+            Ok(FetchedSecret::new(trimmed(value.expose())?, validity))
         })
     }
 }

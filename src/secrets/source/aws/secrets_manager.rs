@@ -9,12 +9,12 @@ use serde_json::{Value, json};
 
 use super::client::{AwsClient, aws_error};
 use crate::common::secret::Secret;
-use crate::secrets::sigv4::Keys;
+use crate::secrets::sigv4::AwsKeys;
 
 /// `id` is a name or an ARN. With `field`, the value must be a JSON object that has it.
 pub async fn get(
     client: &AwsClient,
-    keys: &Keys,
+    keys: &AwsKeys,
     id: &str,
     field: Option<&str>,
 ) -> anyhow::Result<Secret> {
@@ -23,17 +23,20 @@ pub async fn get(
         ("x-amz-target", "secretsmanager.GetSecretValue"),
     ];
     let body = json!({ "SecretId": id }).to_string();
-    let reply = client.post("secretsmanager", Some(keys), &headers, body);
-    read(&reply.await?, field)
+    let response = client.post("secretsmanager", Some(keys), &headers, body);
+    parse_response(&response.await?, field)
 }
 
-pub(super) fn read(reply: &Response<Bytes>, field: Option<&str>) -> anyhow::Result<Secret> {
-    let parsed: Value = serde_json::from_slice(reply.body()).unwrap_or_default();
+pub(super) fn parse_response(
+    response: &Response<Bytes>,
+    field: Option<&str>,
+) -> anyhow::Result<Secret> {
+    let parsed: Value = serde_json::from_slice(response.body()).unwrap_or_default();
     let text = |name| parsed.get(name).and_then(Value::as_str);
-    if !reply.status().is_success() {
+    if !response.status().is_success() {
         // The type may come with its namespace: `com.amazonaws.secretsmanager#DecryptionFailure`.
         let code = text("__type").and_then(|kind| kind.rsplit('#').next());
-        return Err(aws_error(reply.status(), code));
+        return Err(aws_error(response.status(), code));
     }
     let value = match (text("SecretString"), text("SecretBinary")) {
         (Some(value), _) => value.to_owned(),

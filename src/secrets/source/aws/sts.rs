@@ -7,10 +7,10 @@ use serde::Deserialize;
 
 use super::client::{AwsClient, aws_error};
 use crate::common::secret::Secret;
-use crate::secrets::sigv4::Keys;
+use crate::secrets::sigv4::AwsKeys;
 use crate::secrets::source::http_client;
 
-pub struct Role {
+pub struct RoleRequest {
     pub arn: String,
     /// Any text. It is adjusted to the characters and length that STS accepts.
     pub session_name: String,
@@ -23,22 +23,22 @@ pub struct Role {
 }
 
 #[derive(Deserialize)]
-struct Reply {
+struct StsResponse {
     #[serde(rename = "AssumeRoleResult", alias = "AssumeRoleWithWebIdentityResult")]
-    result: Option<Grant>,
+    result: Option<StsResult>,
     #[serde(rename = "Error")]
-    error: Option<Fault>,
+    error: Option<StsError>,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Grant {
-    credentials: Credentials,
+struct StsResult {
+    credentials: StsCredentials,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Credentials {
+struct StsCredentials {
     access_key_id: String,
     secret_access_key: String,
     session_token: String,
@@ -47,16 +47,16 @@ struct Credentials {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Fault {
+struct StsError {
     code: String,
 }
 
 /// Returns the role's keys and their expiry.
 pub async fn assume_role(
     client: &AwsClient,
-    keys: &Keys,
-    role: &Role,
-) -> anyhow::Result<(Keys, SystemTime)> {
+    keys: &AwsKeys,
+    role: &RoleRequest,
+) -> anyhow::Result<(AwsKeys, SystemTime)> {
     let external_id = role.external_id.as_deref().map(|id| ("ExternalId", id));
     call(client, Some(keys), form("AssumeRole", role, external_id)).await
 }
@@ -66,8 +66,8 @@ pub async fn assume_role(
 pub async fn web_identity(
     client: &AwsClient,
     token: &Secret,
-    role: &Role,
-) -> anyhow::Result<(Keys, SystemTime)> {
+    role: &RoleRequest,
+) -> anyhow::Result<(AwsKeys, SystemTime)> {
     let token = Some(("WebIdentityToken", token.expose()));
     let form = form("AssumeRoleWithWebIdentity", role, token);
     call(client, None, form).await
@@ -75,14 +75,14 @@ pub async fn web_identity(
 
 async fn call(
     client: &AwsClient,
-    keys: Option<&Keys>,
+    keys: Option<&AwsKeys>,
     form: String,
-) -> anyhow::Result<(Keys, SystemTime)> {
+) -> anyhow::Result<(AwsKeys, SystemTime)> {
     let headers = [("content-type", "application/x-www-form-urlencoded")];
-    read(&client.post("sts", keys, &headers, form).await?)
+    parse_response(&client.post("sts", keys, &headers, form).await?)
 }
 
-pub(super) fn form(action: &str, role: &Role, proof: Option<(&str, &str)>) -> String {
+pub(super) fn form(action: &str, role: &RoleRequest, proof: Option<(&str, &str)>) -> String {
     let mut form = form_urlencoded::Serializer::new(String::new());
     form.append_pair("Action", action)
         .append_pair("Version", "2011-06-15")
@@ -108,17 +108,21 @@ fn session_name(wanted: &str) -> String {
     format!("{name:-<2}")
 }
 
-pub(super) fn read(reply: &http::Response<bytes::Bytes>) -> anyhow::Result<(Keys, SystemTime)> {
+pub(super) fn parse_response(
+    response: &http::Response<bytes::Bytes>,
+) -> anyhow::Result<(AwsKeys, SystemTime)> {
     // The parser's own errors quote the text.
-    let parsed = quick_xml::de::from_reader::<_, Reply>(reply.body().as_ref()).ok();
-    if !reply.status().is_success() {
-        let code = parsed.and_then(|reply| reply.error).map(|fault| fault.code);
-        return Err(aws_error(reply.status(), code.as_deref()));
+    let parsed = quick_xml::de::from_reader::<_, StsResponse>(response.body().as_ref()).ok();
+    if !response.status().is_success() {
+        let code = parsed
+            .and_then(|response| response.error)
+            .map(|fault| fault.code);
+        return Err(aws_error(response.status(), code.as_deref()));
     }
-    let given = (parsed.and_then(|reply| reply.result))
+    let given = (parsed.and_then(|response| response.result))
         .context("the reply from STS holds no credentials")?
         .credentials;
-    let expiry = http_client::time(given.expiration.trim())
+    let expiry = http_client::parse_rfc3339(given.expiration.trim())
         .context("the reply from STS has no valid expiry")?;
     // AWS's own examples wrap the token over several lines.
     let [id, key, token] = [
@@ -130,7 +134,7 @@ pub(super) fn read(reply: &http::Response<bytes::Bytes>) -> anyhow::Result<(Keys
     if [&id, &key, &token].iter().any(|text| text.is_empty()) {
         bail!("the reply from STS holds an empty key");
     }
-    let keys = Keys {
+    let keys = AwsKeys {
         access_key_id: id,
         secret_access_key: Secret::new(key),
         session_token: Some(Secret::new(token)),

@@ -7,9 +7,9 @@ use http::Response;
 
 use super::{secrets_manager, sts};
 use crate::common::secret::Secret;
-use crate::secrets::default_url;
+use crate::secrets::default_aws_url;
 
-fn reply(status: u16, body: impl Into<Bytes>) -> Response<Bytes> {
+fn response(status: u16, body: impl Into<Bytes>) -> Response<Bytes> {
     Response::builder()
         .status(status)
         .body(body.into())
@@ -19,18 +19,18 @@ fn reply(status: u16, body: impl Into<Bytes>) -> Response<Bytes> {
 #[test]
 fn china_has_its_own_domain() {
     assert_eq!(
-        default_url("sts", "eu-west-1"),
+        default_aws_url("sts", "eu-west-1"),
         "https://sts.eu-west-1.amazonaws.com"
     );
     assert_eq!(
-        default_url("sts", "cn-north-1"),
+        default_aws_url("sts", "cn-north-1"),
         "https://sts.cn-north-1.amazonaws.com.cn"
     );
 }
 
 #[test]
 fn a_role_is_asked_for_with_all_that_narrows_it() {
-    let role = sts::Role {
+    let role = sts::RoleRequest {
         arn: "r".into(),
         session_name: "é".into(),
         duration: Some(Duration::from_secs(900)),
@@ -55,7 +55,7 @@ fn either_action_gives_keys_and_their_expiry() {
              <Expiration>1970-01-01T00:01:00.000Z</Expiration><AccessKeyId>id</AccessKeyId>\
              </Credentials></{action}Result><ResponseMetadata/></{action}Response>"
         );
-        let (keys, expiry) = sts::read(&reply(200, xml)).unwrap();
+        let (keys, expiry) = sts::parse_response(&response(200, xml)).unwrap();
         assert_eq!(keys.access_key_id, "id");
         assert_eq!(keys.secret_access_key, Secret::new("key"));
         assert_eq!(keys.session_token, Some(Secret::new("to+ken")));
@@ -65,7 +65,11 @@ fn either_action_gives_keys_and_their_expiry() {
 
 #[test]
 fn an_error_keeps_the_code_and_none_of_the_words() {
-    let sts = |status, body| sts::read(&reply(status, body)).unwrap_err().to_string();
+    let sts = |status, body| {
+        sts::parse_response(&response(status, body))
+            .unwrap_err()
+            .to_string()
+    };
     let denied = "<R><Error><Code>AccessDenied</Code><Message>token</Message></Error></R>";
     assert_eq!(
         sts(403, denied),
@@ -75,12 +79,12 @@ fn an_error_keeps_the_code_and_none_of_the_words() {
     assert_eq!(sts(403, odd), "AWS answered 403 Forbidden (no error code)");
     assert_eq!(sts(200, "token"), "the reply from STS holds no credentials");
 
-    let missing = reply(
+    let missing = response(
         400,
         r#"{"__type":"a.b#ResourceNotFoundException","message":"token"}"#,
     );
     assert_eq!(
-        secrets_manager::read(&missing, None)
+        secrets_manager::parse_response(&missing, None)
             .unwrap_err()
             .to_string(),
         "AWS answered 400 Bad Request (ResourceNotFoundException)"
@@ -89,7 +93,7 @@ fn an_error_keeps_the_code_and_none_of_the_words() {
 
 #[test]
 fn a_stored_secret_is_text_or_binary_and_whole_or_one_field() {
-    let read = |body, field| secrets_manager::read(&reply(200, body), field).ok();
+    let read = |body, field| secrets_manager::parse_response(&response(200, body), field).ok();
     let object = r#"{"SecretString":"{\"key\":\"value\",\"port\":1}"}"#;
     let value = Some(Secret::new("value"));
     assert_eq!(read(r#"{"SecretString":"value"}"#, None), value);

@@ -11,9 +11,9 @@ use serde_json::Value;
 
 use crate::common::secret::Secret;
 use crate::net::upstream::Dialer;
-use crate::secrets::lease::sensitive;
-use crate::secrets::source::http_client::{Reply, Server};
-use crate::secrets::{Endpoint, VaultSettings};
+use crate::secrets::lease::sensitive_header;
+use crate::secrets::source::http_client::{SourceClient, SourceResponse};
+use crate::secrets::{SourceEndpoint, VaultSettings};
 
 const PATH: &AsciiSet = &NON_ALPHANUMERIC
     .remove(b'/')
@@ -21,13 +21,13 @@ const PATH: &AsciiSet = &NON_ALPHANUMERIC
     .remove(b'_')
     .remove(b'.');
 
-pub struct Client {
-    server: Option<Server>,
+pub struct VaultClient {
+    server: Option<SourceClient>,
     namespace: Option<String>,
 }
 
 /// A setting from the environment. `BAO_` wins, as it does for OpenBao's own client.
-pub fn variable(name: &str) -> Option<String> {
+pub fn env_setting(name: &str) -> Option<String> {
     let read = |prefix| {
         let value = std::env::var(format!("{prefix}_{name}")).ok()?;
         Some(value.trim().to_owned()).filter(|value| !value.is_empty())
@@ -35,13 +35,17 @@ pub fn variable(name: &str) -> Option<String> {
     read("BAO").or_else(|| read("VAULT"))
 }
 
-impl Client {
+impl VaultClient {
     pub fn new(settings: &VaultSettings, dialer: &Arc<Dialer>) -> Self {
-        let url = settings.address.clone().or_else(|| variable("ADDR"));
-        let ca_file = (settings.ca_file.clone()).or_else(|| variable("CACERT").map(PathBuf::from));
+        let url = settings.address.clone().or_else(|| env_setting("ADDR"));
+        let ca_file =
+            (settings.ca_file.clone()).or_else(|| env_setting("CACERT").map(PathBuf::from));
         Self {
-            server: url.map(|url| Server::new(Endpoint { url, ca_file }, dialer)),
-            namespace: settings.namespace.clone().or_else(|| variable("NAMESPACE")),
+            server: url.map(|url| SourceClient::new(SourceEndpoint { url, ca_file }, dialer)),
+            namespace: settings
+                .namespace
+                .clone()
+                .or_else(|| env_setting("NAMESPACE")),
         }
     }
 
@@ -51,7 +55,7 @@ impl Client {
         [url, namespace].map(Option::unwrap_or_default).join(" ")
     }
 
-    pub async fn look_up(&self, token: &Secret) -> anyhow::Result<Reply> {
+    pub async fn lookup_self(&self, token: &Secret) -> anyhow::Result<SourceResponse> {
         self.call("auth/token/lookup-self", Some(token), None).await
     }
 
@@ -62,7 +66,7 @@ impl Client {
         path: &str,
         token: Option<&Secret>,
         body: Option<&Value>,
-    ) -> anyhow::Result<Reply> {
+    ) -> anyhow::Result<SourceResponse> {
         let server = self.server.as_ref();
         let server = server.context("set `vault.address` in the policy, or VAULT_ADDR")?;
         let request = || {
@@ -73,7 +77,7 @@ impl Client {
                 request = (request.method(Method::POST)).header(CONTENT_TYPE, "application/json");
             }
             if let Some(token) = token {
-                request = request.header("x-vault-token", sensitive(token.expose().into())?);
+                request = request.header("x-vault-token", sensitive_header(token.expose().into())?);
             }
             if let Some(namespace) = &self.namespace {
                 request = request.header("x-vault-namespace", namespace);
@@ -82,12 +86,12 @@ impl Client {
         };
         let text = || body.map(Value::to_string).unwrap_or_default();
         let path = format!("/v1/{}", utf8_percent_encode(path, PATH));
-        let reply = server.call(request()?, &path, text()).await?;
-        if reply.status() != 307 {
-            return Ok(reply);
+        let response = server.call(request()?, &path, text()).await?;
+        if response.status() != 307 {
+            return Ok(response);
         }
         // A standby node has not acted on the request, and redirects to the active node.
-        let location = reply.0.headers().get(LOCATION);
+        let location = response.0.headers().get(LOCATION);
         let active = location.and_then(|url| url.to_str().ok());
         let active = active.context("Vault redirected without saying where")?;
         ensure!(
@@ -96,18 +100,21 @@ impl Client {
                     == [true; 2],
             "Vault redirected to an address that is not https"
         );
-        server.at(active.into()).call(request()?, "", text()).await
+        server
+            .with_url(active.into())
+            .call(request()?, "", text())
+            .await
     }
 }
 
 /// The body of a success, or an error that says what the status means for Vault.
-pub fn success(reply: Reply) -> anyhow::Result<Value> {
-    let status = reply.status();
+pub fn success(response: SourceResponse) -> anyhow::Result<Value> {
+    let status = response.status();
     let meaning = match status {
         403 => "the token is wrong or expired, or its policy does not allow this",
         404 => "there is no such path, or the secret was deleted",
         503 => "it is sealed or down",
-        _ => return reply.success("Vault", &["/errors/0"]),
+        _ => return response.success("Vault", &["/errors/0"]),
     };
     bail!("Vault answered {status}: {meaning}")
 }

@@ -9,40 +9,46 @@ use std::sync::Arc;
 use anyhow::anyhow;
 use serde_json::Value;
 
-pub use read::Read;
+pub use read::VaultSource;
 
-use super::http_client::Reply;
-use super::{Issuer, Needs};
-use crate::secrets::lease::{Cause, Job, Lease, Slot, VAULT_TOKEN, keep};
-use crate::secrets::{Leases, VaultSettings};
-use client::Client;
-use login::Login;
+use super::http_client::SourceResponse;
+use super::{SecretSource, SourceDependencies};
+use crate::secrets::lease::{
+    FetchFailure, Lease, LeaseSlot, RefreshConfig, VAULT_TOKEN, spawn_refresh,
+};
+use crate::secrets::{LeaseManager, VaultSettings};
+use client::VaultClient;
+use login::VaultTokenSource;
 
-pub struct Vault {
+pub struct VaultSession {
     pub settings: VaultSettings,
-    client: Arc<Client>,
-    login: Arc<Job>,
-    token: Slot,
+    client: Arc<VaultClient>,
+    login: Arc<RefreshConfig>,
+    token: LeaseSlot,
 }
 
-impl Vault {
-    pub fn start(settings: &VaultSettings, needs: Needs, leases: &Arc<Leases>) -> Self {
-        let client = Arc::new(Client::new(settings, &leases.dialer));
-        let login = Arc::new(Job {
-            is_login: false,
+impl VaultSession {
+    pub fn start(
+        settings: &VaultSettings,
+        needs: SourceDependencies,
+        leases: &Arc<LeaseManager>,
+    ) -> Self {
+        let client = Arc::new(VaultClient::new(settings, &leases.dialer));
+        let login = Arc::new(RefreshConfig {
+            is_login_token: false,
             name: VAULT_TOKEN.into(),
-            issuer: Box::new(Login {
+            source: Box::new(VaultTokenSource {
                 settings: settings.clone(),
                 client: client.clone(),
                 needs,
             }),
             ttl: None,
-            sent: false,
+            is_injected: false,
             masks: Arc::default(),
             leases: leases.clone(),
-            tasks: leases.logins.clone(),
+            tasks: leases.vault_token_tasks.clone(),
         });
-        let token = keep(&login, None, &leases.logging_out);
+        let token = spawn_refresh(&login, None, &leases.vault_closing);
         Self {
             settings: settings.clone(),
             client,
@@ -51,21 +57,26 @@ impl Vault {
         }
     }
 
-    pub fn login(&self) -> &dyn Issuer {
-        &*self.login.issuer
+    pub fn login(&self) -> &dyn SecretSource {
+        &*self.login.source
     }
 
     /// Reads `path`, or writes `body` to it. Also returns the token that made the call.
-    async fn call(&self, path: &str, body: Option<&Value>) -> anyhow::Result<(Reply, Arc<Lease>)> {
+    async fn call(
+        &self,
+        path: &str,
+        body: Option<&Value>,
+    ) -> anyhow::Result<(SourceResponse, Arc<Lease>)> {
         let token = self.token().await?;
-        let reply = self.client.call(path, Some(token.value()), body).await?;
+        let response = self.client.call(path, Some(token.value()), body).await?;
         // A valid token also gets 403 if its policy forbids the call. A new login would not help.
-        if reply.status() != 403 || self.client.look_up(token.value()).await?.status() != 403 {
-            return Ok((reply, token));
+        if response.status() != 403 || self.client.lookup_self(token.value()).await?.status() != 403
+        {
+            return Ok((response, token));
         }
         let token = self.token.replace(&token).await.map_err(no_token)?;
-        let reply = self.client.call(path, Some(token.value()), body).await?;
-        Ok((reply, token))
+        let response = self.client.call(path, Some(token.value()), body).await?;
+        Ok((response, token))
     }
 
     async fn token(&self) -> anyhow::Result<Arc<Lease>> {
@@ -73,6 +84,6 @@ impl Vault {
     }
 }
 
-fn no_token(cause: Cause) -> anyhow::Error {
+fn no_token(cause: FetchFailure) -> anyhow::Error {
     anyhow!("there is no token for Vault: {cause}")
 }

@@ -7,71 +7,74 @@ use anyhow::{Context, bail};
 use futures_util::future::BoxFuture;
 use serde_json::{Value, json};
 
-use super::Vault;
+use super::VaultSession;
 use super::client::success;
-use super::login::is_full;
+use super::login::is_full_lifetime;
 use crate::common::sandbox::Params;
 use crate::common::secret::Secret;
-use crate::secrets::lease::{Grant, Lease, Renewal, Term};
-use crate::secrets::source::http_client::{Reply, seconds_at};
-use crate::secrets::source::{Answer, Issuer, Kind, trimmed};
-use crate::secrets::template::Place;
-use crate::secrets::{Datum, VaultPath};
+use crate::secrets::lease::{FetchedSecret, Lease, RenewalParams, Validity};
+use crate::secrets::source::http_client::{SourceResponse, seconds_at};
+use crate::secrets::source::{SecretSource, SourceFuture, SourceKind, trimmed};
+use crate::secrets::template::ParamSyntax;
+use crate::secrets::{VaultDataValue, VaultPath};
 
 const DEFAULT_TTL: Duration = Duration::from_secs(120);
 
-pub struct Read {
+pub struct VaultSource {
     pub spec: VaultPath,
     pub ttl: Option<Duration>,
-    pub vault: Arc<Vault>,
+    pub vault: Arc<VaultSession>,
 }
 
-impl Issuer for Read {
-    fn kind(&self) -> BoxFuture<'_, Kind> {
+impl SecretSource for VaultSource {
+    fn kind(&self) -> BoxFuture<'_, SourceKind> {
         Box::pin(async {
             let (None, Ok(path)) = (&self.spec.data, self.path(&Params::new())) else {
-                return Kind::Minted;
+                return SourceKind::Minted;
             };
             let mount = self.mount(&path).await.unwrap_or_default();
             match mount.pointer("/data/type").and_then(Value::as_str) {
-                None | Some("kv" | "generic" | "cubbyhole") => Kind::Stored,
-                Some(_) => Kind::Minted,
+                None | Some("kv" | "generic" | "cubbyhole") => SourceKind::Stored,
+                Some(_) => SourceKind::Minted,
             }
         })
     }
 
-    fn fetch<'a>(&'a self, params: &'a Params) -> Answer<'a, Grant> {
+    fn fetch<'a>(&'a self, params: &'a Params) -> SourceFuture<'a, FetchedSecret> {
         Box::pin(async {
             let path = self.path(params)?;
-            let grant = self.fetch_path(&path, params).await;
-            grant.with_context(|| format!("Vault path {path}"))
+            let fetched = self.fetch_path(&path, params).await;
+            fetched.with_context(|| format!("Vault path {path}"))
         })
     }
 
-    fn renew<'a>(&'a self, grant: &'a Grant) -> Answer<'a, Option<Term>> {
+    fn renew<'a>(&'a self, fetched: &'a FetchedSecret) -> SourceFuture<'a, Option<Validity>> {
         Box::pin(async {
-            let (Some(id), Some(renewal)) = (&grant.id, &grant.renewal) else {
+            let (Some(id), Some(renewal)) = (&fetched.lease_id, &fetched.renewal) else {
                 return Ok(None);
             };
             // A lease expires with the token that created it, even if a later token renews it.
             if self.vault.token().await?.value() != &renewal.token {
                 return Ok(None);
             }
-            let body = json!({ "lease_id": id, "increment": renewal.life.as_secs() });
-            let asked = SystemTime::now();
-            let (reply, token) = self.vault.call("sys/leases/renew", Some(&body)).await?;
-            let granted = seconds_at(&success(reply)?, "/lease_duration").unwrap_or_default();
-            let renewed = is_full(granted, renewal.life) && token.value() == &renewal.token;
-            Ok(renewed.then(|| Term::stated(asked, granted).at_most(token.usable)))
+            let body = json!({ "lease_id": id, "increment": renewal.lifetime.as_secs() });
+            let requested_at = SystemTime::now();
+            let (response, token) = self.vault.call("sys/leases/renew", Some(&body)).await?;
+            let granted = seconds_at(&success(response)?, "/lease_duration").unwrap_or_default();
+            let renewed =
+                is_full_lifetime(granted, renewal.lifetime) && token.value() == &renewal.token;
+            Ok(renewed.then(|| {
+                Validity::from_lifetime(requested_at, granted).capped_at(token.usable_until)
+            }))
         })
     }
 
     #[expect(clippy::disallowed_methods, reason = "the handle is a lease's id")]
-    fn revoke<'a>(&'a self, id: &'a Secret) -> Answer<'a, ()> {
+    fn revoke<'a>(&'a self, id: &'a Secret) -> SourceFuture<'a, ()> {
         Box::pin(async {
             let body = json!({ "lease_id": id.expose(), "sync": true });
-            let (reply, _) = self.vault.call("sys/leases/revoke", Some(&body)).await?;
-            success(reply).map(drop).context("sys/leases/revoke")
+            let (response, _) = self.vault.call("sys/leases/revoke", Some(&body)).await?;
+            success(response).map(drop).context("sys/leases/revoke")
         })
     }
 
@@ -80,26 +83,26 @@ impl Issuer for Read {
     }
 }
 
-impl Read {
+impl VaultSource {
     fn path(&self, params: &Params) -> anyhow::Result<String> {
-        let path = self.spec.path.fill(params, Place::Segment)?;
+        let path = self.spec.path.fill(params, ParamSyntax::Segment)?;
         Ok(path.trim_matches('/').into())
     }
 
-    async fn fetch_path(&self, path: &str, params: &Params) -> anyhow::Result<Grant> {
-        let asked = SystemTime::now();
-        let (reply, token) = match &self.spec.data {
+    async fn fetch_path(&self, path: &str, params: &Params) -> anyhow::Result<FetchedSecret> {
+        let requested_at = SystemTime::now();
+        let (response, token) = match &self.spec.data {
             Some(data) => self.vault.call(path, Some(&object(data, params)?)).await?,
             None => self.read(path).await?,
         };
-        let reply = success(reply)?;
-        let id = reply.get("lease_id").and_then(Value::as_str);
+        let response = success(response)?;
+        let id = response.get("lease_id").and_then(Value::as_str);
         let Some(id) = id.filter(|id| !id.is_empty()) else {
-            let term = Term::assumed(self.ttl.unwrap_or(DEFAULT_TTL));
-            return Ok(Grant::new(self.field(&reply)?, term));
+            let validity = Validity::from_ttl(self.ttl.unwrap_or(DEFAULT_TTL));
+            return Ok(FetchedSecret::new(self.field(&response)?, validity));
         };
         let handle = Secret::new(id);
-        let value = match self.field(&reply) {
+        let value = match self.field(&response) {
             Ok(value) => value,
             Err(error) => {
                 // Each retry would otherwise leave a live credential behind.
@@ -107,22 +110,22 @@ impl Read {
                 return Err(error);
             }
         };
-        let life = seconds_at(&reply, "/lease_duration").unwrap_or_default();
-        let renewable = reply.get("renewable") == Some(&true.into());
-        Ok(Grant {
+        let life = seconds_at(&response, "/lease_duration").unwrap_or_default();
+        let renewable = response.get("renewable") == Some(&true.into());
+        Ok(FetchedSecret {
             fields: value.into(),
-            term: Term::stated(asked, life).at_most(token.usable),
-            handle: Some(handle),
-            id: Some(id.into()),
-            renewal: renewable.then(|| Renewal {
-                life,
+            validity: Validity::from_lifetime(requested_at, life).capped_at(token.usable_until),
+            revocation_handle: Some(handle),
+            lease_id: Some(id.into()),
+            renewal: renewable.then(|| RenewalParams {
+                lifetime: life,
                 token: token.value().clone(),
             }),
         })
     }
 
     /// Accepts a path as either `vault kv get` or `vault read` would.
-    async fn read(&self, path: &str) -> anyhow::Result<(Reply, Arc<Lease>)> {
+    async fn read(&self, path: &str) -> anyhow::Result<(SourceResponse, Arc<Lease>)> {
         let mount = self.mount(path).await?;
         let text = |pointer| mount.pointer(pointer).and_then(Value::as_str);
         let (Some(mount), Some("2")) = (text("/data/path"), text("/data/options/version")) else {
@@ -143,15 +146,15 @@ impl Read {
     async fn mount(&self, path: &str) -> anyhow::Result<Value> {
         let path = format!("sys/internal/ui/mounts/{path}");
         match self.vault.call(&path, None).await? {
-            (reply, _) if matches!(reply.status(), 400 | 403 | 404) => Ok(Value::Null),
-            (reply, _) => success(reply),
+            (response, _) if matches!(response.status(), 400 | 403 | 404) => Ok(Value::Null),
+            (response, _) => success(response),
         }
     }
 
-    fn field(&self, reply: &Value) -> anyhow::Result<Secret> {
+    fn field(&self, response: &Value) -> anyhow::Result<Secret> {
         let name = &self.spec.field;
-        let is_kv2 = reply.pointer("/data/metadata/version").is_some();
-        let data = reply.pointer(if is_kv2 { "/data/data" } else { "/data" });
+        let is_kv2 = response.pointer("/data/metadata/version").is_some();
+        let data = response.pointer(if is_kv2 { "/data/data" } else { "/data" });
         match data.context("the reply is not a secret in JSON")?.get(name) {
             Some(Value::String(value)) => trimmed(value),
             Some(_) => bail!("its field `{name}` is not text"),
@@ -160,16 +163,17 @@ impl Read {
     }
 }
 
-fn object(fields: &[(String, Datum)], params: &Params) -> anyhow::Result<Value> {
-    let field = |(name, datum): &(String, Datum)| Ok((name.clone(), value(datum, params)?));
+fn object(fields: &[(String, VaultDataValue)], params: &Params) -> anyhow::Result<Value> {
+    let field =
+        |(name, datum): &(String, VaultDataValue)| Ok((name.clone(), value(datum, params)?));
     fields.iter().map(field).collect()
 }
 
-fn value(datum: &Datum, params: &Params) -> anyhow::Result<Value> {
+fn value(datum: &VaultDataValue, params: &Params) -> anyhow::Result<Value> {
     match datum {
-        Datum::Text(text) => Ok(text.fill(params, Place::VaultData)?.into()),
-        Datum::List(items) => items.iter().map(|item| value(item, params)).collect(),
-        Datum::Map(fields) => object(fields, params),
-        Datum::Plain(plain) => Ok(plain.clone()),
+        VaultDataValue::Text(text) => Ok(text.fill(params, ParamSyntax::VaultData)?.into()),
+        VaultDataValue::List(items) => items.iter().map(|item| value(item, params)).collect(),
+        VaultDataValue::Map(fields) => object(fields, params),
+        VaultDataValue::Plain(plain) => Ok(plain.clone()),
     }
 }

@@ -5,42 +5,42 @@
 use std::collections::{BTreeMap, HashMap};
 use std::net::SocketAddr;
 
-use super::Record;
+use super::ParsedRecord;
 use crate::common::sandbox::ANONYMOUS;
 
 /// Bytes of records that may queue behind an open exchange.
 const MAX_IN_ORDER: usize = 16 << 20;
 /// Bytes of deferred open exchanges. Past this, the oldest comes out without its response.
-const MAX_ASIDE: usize = 64 << 20;
+const MAX_DEFERRED: usize = 64 << 20;
 const MAX_CLIENT_BYTES: usize = 4 << 20;
 
-type Visit<'a> = &'a mut dyn FnMut(Record) -> anyhow::Result<()>;
+type RecordVisitor<'a> = &'a mut dyn FnMut(ParsedRecord) -> anyhow::Result<()>;
 
 #[derive(Default)]
-pub struct Join {
+pub struct RecordJoiner {
     next: u64,
     /// From the id of each open exchange to its number.
     open: HashMap<String, u64>,
-    in_order: Held,
-    aside: Held,
+    in_order: RecordBuffer,
+    deferred: RecordBuffer,
     /// The sandbox's name, id and role for each client that was refused lately.
     clients: HashMap<String, [Option<String>; 3]>,
     client_bytes: usize,
 }
 
 #[derive(Default)]
-struct Held {
-    records: BTreeMap<u64, Record>,
+struct RecordBuffer {
+    records: BTreeMap<u64, ParsedRecord>,
     bytes: usize,
 }
 
-impl Join {
-    pub fn add(&mut self, mut record: Record, visit: Visit) -> anyhow::Result<()> {
+impl RecordJoiner {
+    pub fn add(&mut self, mut record: ParsedRecord, visit: RecordVisitor) -> anyhow::Result<()> {
         let closes = (record.id.as_ref())
             .filter(|_| record.event == "response")
             .and_then(|id| self.open.remove(id));
         if let Some(number) = closes {
-            if let Some(mut request) = self.aside.remove(number) {
+            if let Some(mut request) = self.deferred.remove(number) {
                 request.response = Some(Box::new(record));
                 visit(request)?;
             } else if let Some(mut request) = self.in_order.remove(number) {
@@ -50,7 +50,7 @@ impl Join {
         } else {
             self.next += 1;
             match record.id.clone() {
-                Some(id) if record.was_let_out() => drop(self.open.insert(id, self.next)),
+                Some(id) if record.was_forwarded() => drop(self.open.insert(id, self.next)),
                 _ => self.attribute(&mut record),
             }
             self.in_order.insert(self.next, record);
@@ -58,27 +58,27 @@ impl Join {
         self.release(visit)
     }
 
-    pub fn finish(self, visit: Visit) -> anyhow::Result<()> {
-        let rest = self.aside.records.into_values();
+    pub fn finish(self, visit: RecordVisitor) -> anyhow::Result<()> {
+        let rest = self.deferred.records.into_values();
         rest.chain(self.in_order.records.into_values())
             .try_for_each(visit)
     }
 
-    fn release(&mut self, visit: Visit) -> anyhow::Result<()> {
+    fn release(&mut self, visit: RecordVisitor) -> anyhow::Result<()> {
         while let Some((&number, first)) = self.in_order.records.first_key_value() {
             let is_open = self.is_open(number, first);
             if is_open && self.in_order.bytes <= MAX_IN_ORDER {
                 break;
             }
             match self.in_order.remove(number) {
-                Some(record) if is_open => self.aside.insert(number, record),
+                Some(record) if is_open => self.deferred.insert(number, record),
                 Some(record) => visit(record)?,
                 None => break,
             }
         }
-        while self.aside.bytes > MAX_ASIDE
-            && let Some(number) = self.aside.records.keys().next().copied()
-            && let Some(record) = self.aside.remove(number)
+        while self.deferred.bytes > MAX_DEFERRED
+            && let Some(number) = self.deferred.records.keys().next().copied()
+            && let Some(record) = self.deferred.remove(number)
         {
             if let Some(id) = record.id.as_ref().filter(|_| self.is_open(number, &record)) {
                 self.open.remove(id);
@@ -88,12 +88,12 @@ impl Join {
         Ok(())
     }
 
-    fn is_open(&self, number: u64, record: &Record) -> bool {
+    fn is_open(&self, number: u64, record: &ParsedRecord) -> bool {
         record.id.as_ref().and_then(|id| self.open.get(id)) == Some(&number)
     }
 
     /// A count names only a sandbox's id or an address, but listed refusals always precede it.
-    fn attribute(&mut self, record: &mut Record) {
+    fn attribute(&mut self, record: &mut ParsedRecord) {
         if record.event == "refusals" {
             let known = record.client.as_ref().and_then(|c| self.clients.get(c));
             let unknown = || [None, record.client.clone(), None];
@@ -101,7 +101,7 @@ impl Join {
                 known.cloned().unwrap_or_else(unknown);
             record.verdict = Some("deny".into());
         } else if record.event == "request"
-            && let Some(client) = counted_as(record)
+            && let Some(client) = client_key(record)
         {
             if self.client_bytes > MAX_CLIENT_BYTES {
                 self.clients.clear();
@@ -115,59 +115,61 @@ impl Join {
     }
 }
 
-fn counted_as(record: &Record) -> Option<String> {
+fn client_key(record: &ParsedRecord) -> Option<String> {
     let id = record.sandbox_id.clone().filter(|id| id != ANONYMOUS);
     let address = || record.client.as_ref()?.parse::<SocketAddr>().ok();
     id.or_else(|| Some(address()?.ip().to_string()))
 }
 
-impl Held {
-    fn insert(&mut self, number: u64, record: Record) {
-        self.bytes += weight(&record);
+impl RecordBuffer {
+    fn insert(&mut self, number: u64, record: ParsedRecord) {
+        self.bytes += memory_size(&record);
         self.records.insert(number, record);
     }
 
-    fn remove(&mut self, number: u64) -> Option<Record> {
+    fn remove(&mut self, number: u64) -> Option<ParsedRecord> {
         let record = self.records.remove(&number)?;
-        self.bytes -= weight(&record);
+        self.bytes -= memory_size(&record);
         Some(record)
     }
 }
 
 /// A record holds its text twice: as a line and as fields.
-fn weight(record: &Record) -> usize {
-    size_of::<Record>() + 2 * record.line.len() + record.response.as_deref().map_or(0, weight)
+fn memory_size(record: &ParsedRecord) -> usize {
+    size_of::<ParsedRecord>()
+        + 2 * record.line.len()
+        + record.response.as_deref().map_or(0, memory_size)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn record(event: &str, id: usize) -> Record {
-        let mut record = Record::default();
+    fn record(event: &str, id: usize) -> ParsedRecord {
+        let mut record = ParsedRecord::default();
         (record.event, record.id) = (event.into(), Some(id.to_string()));
         record.line = vec![b' '; 1 << 16];
         record
     }
 
     /// Each record's id, and whether it has a response.
-    fn joined(records: impl Iterator<Item = Record>) -> Vec<(usize, bool)> {
-        let (mut join, mut out) = (Join::default(), Vec::new());
-        let mut visit = |record: Record| {
+    fn joined(records: impl Iterator<Item = ParsedRecord>) -> Vec<(usize, bool)> {
+        let (mut join, mut out) = (RecordJoiner::default(), Vec::new());
+        let mut visit = |record: ParsedRecord| {
             out.push((record.id.unwrap().parse()?, record.response.is_some()));
             Ok(())
         };
         for record in records {
             join.add(record, &mut visit).unwrap();
-            assert!(join.in_order.bytes <= MAX_IN_ORDER && join.aside.bytes <= MAX_ASIDE);
-            assert!(join.open.len() <= join.in_order.records.len() + join.aside.records.len());
+            assert!(join.in_order.bytes <= MAX_IN_ORDER && join.deferred.bytes <= MAX_DEFERRED);
+            assert!(join.open.len() <= join.in_order.records.len() + join.deferred.records.len());
         }
         join.finish(&mut visit).unwrap();
         out
     }
 
     #[test]
-    fn a_long_exchange_steps_aside_and_keeps_its_response() {
+    fn a_long_exchange_is_deferred_and_keeps_its_response() {
         let short = (1..200).flat_map(|id| [record("request", id), record("response", id)]);
         let all = [record("request", 0)].into_iter().chain(short);
         let out = joined(all.chain([record("response", 0)]));

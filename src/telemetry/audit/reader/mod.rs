@@ -13,7 +13,7 @@ use anyhow::{Context, bail};
 use flate2::read::MultiGzDecoder;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-pub use record::Record;
+pub use record::ParsedRecord;
 
 use crate::common::text::printable;
 
@@ -23,13 +23,13 @@ const MAX_LINE: u64 = 256 * 1024;
 const MAX_WARNINGS: u64 = 10;
 const STDIN: &str = "-";
 
-pub struct Logs {
+pub struct LogReader {
     files: Vec<PathBuf>,
     bar: ProgressBar,
     unreadable: u64,
 }
 
-impl Logs {
+impl LogReader {
     /// Each path is a log, a folder of logs, or `-` for standard input.
     pub fn open(paths: &[PathBuf]) -> anyhow::Result<Self> {
         let (mut files, mut seen, mut size) = (Vec::new(), HashSet::new(), 0);
@@ -70,9 +70,9 @@ impl Logs {
     /// lines, which are also reported on standard error.
     pub fn read(
         mut self,
-        mut visit: impl FnMut(Record) -> anyhow::Result<()>,
+        mut visit: impl FnMut(ParsedRecord) -> anyhow::Result<()>,
     ) -> anyhow::Result<u64> {
-        let (mut join, mut any) = (join::Join::default(), false);
+        let (mut join, mut any) = (join::RecordJoiner::default(), false);
         for file in std::mem::take(&mut self.files) {
             self.read_file(&file, |record| {
                 any = true;
@@ -93,7 +93,7 @@ impl Logs {
     fn read_file(
         &mut self,
         file: &Path,
-        mut visit: impl FnMut(Record) -> anyhow::Result<()>,
+        mut visit: impl FnMut(ParsedRecord) -> anyhow::Result<()>,
     ) -> anyhow::Result<()> {
         let mut input = self.input(file).with_context(|| cannot_read(file))?;
         let mut line = Vec::new();
@@ -110,7 +110,7 @@ impl Logs {
             match text.trim_ascii() {
                 _ if !fits => self.skip(file, number, "it is too long to be an audit record"),
                 [] => {}
-                text => match Record::parse(text) {
+                text => match ParsedRecord::parse(text) {
                     Ok(record) => visit(record)?,
                     Err(why) => self.skip(file, number, why),
                 },

@@ -6,13 +6,13 @@ use time::OffsetDateTime;
 use time::format_description::well_known::Rfc3339;
 
 /// The events whose fields must have the types below. Any other may use the names as it likes.
-const UNDERSTOOD: [&str; 6] = [
+const KNOWN_EVENTS: [&str; 6] = [
     "request", "response", "refusals", "approval", "inbound", "program",
 ];
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub struct Record {
+pub struct ParsedRecord {
     v: u64,
     pub event: String,
     #[serde(deserialize_with = "instant")]
@@ -50,18 +50,18 @@ pub struct Record {
     pub line: Vec<u8>,
     /// A request's closing record, if the logs have it.
     #[serde(skip)]
-    pub response: Option<Box<Record>>,
+    pub response: Option<Box<ParsedRecord>>,
 }
 
 #[derive(Deserialize)]
-struct Header {
+struct RecordHeader {
     v: u64,
     event: String,
     #[serde(deserialize_with = "instant")]
     time: Option<OffsetDateTime>,
 }
 
-impl Record {
+impl ParsedRecord {
     pub(super) fn parse(line: &[u8]) -> Result<Self, &'static str> {
         const FOREIGN: &str = "it is not an audit record";
         if !line.starts_with(b"{") {
@@ -71,12 +71,14 @@ impl Record {
             Ok(record) => record,
             Err(error) if error.classify() == Category::Eof => return Err("it is cut short"),
             Err(_) => match serde_json::from_slice(line) {
-                Ok(Header { v, event, time }) if !UNDERSTOOD.contains(&event.as_str()) => Self {
-                    v,
-                    event,
-                    time,
-                    ..Self::default()
-                },
+                Ok(RecordHeader { v, event, time }) if !KNOWN_EVENTS.contains(&event.as_str()) => {
+                    Self {
+                        v,
+                        event,
+                        time,
+                        ..Self::default()
+                    }
+                }
                 _ => return Err(FOREIGN),
             },
         };
@@ -91,7 +93,7 @@ impl Record {
     }
 
     /// Whether this is a request that the gateway forwarded.
-    pub fn was_let_out(&self) -> bool {
+    pub fn was_forwarded(&self) -> bool {
         self.event == "request" && self.code.is_none() && self.verdict.as_deref() != Some("deny")
     }
 

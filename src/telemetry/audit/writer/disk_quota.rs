@@ -4,25 +4,25 @@
 use std::collections::HashMap;
 
 /// The minimum quota, so that a disk filled by something else is reported as a full disk.
-const MIN_SHARE: u64 = 32 * 1024;
+const MIN_QUOTA: u64 = 32 * 1024;
 /// Past this many clients, those that have written least are forgotten.
 const MAX_CLIENTS: usize = 10_000;
 
 #[derive(Default)]
-pub struct Quota {
+pub struct DiskQuota {
     /// `None` where the log cannot fill a disk.
     free: Option<u64>,
     used: HashMap<String, u64>,
     total: u64,
 }
 
-pub struct Space {
+pub struct DiskSpace {
     pub free: u64,
     /// The size of the log with its rotated files, if it was measured.
     pub stored: Option<u64>,
 }
 
-impl Quota {
+impl DiskQuota {
     pub fn charge(&mut self, client: &str, bytes: u64) {
         let Some(free) = &mut self.free else { return };
         *free = free.saturating_sub(bytes);
@@ -39,11 +39,11 @@ impl Quota {
         self.used.insert(client.into(), bytes);
     }
 
-    pub fn is_spent(&self, client: &str) -> bool {
-        let Some(share) = self.free.map(|free| free.max(MIN_SHARE)) else {
+    pub fn is_exceeded(&self, client: &str) -> bool {
+        let Some(quota) = self.free.map(|free| free.max(MIN_QUOTA)) else {
             return false;
         };
-        self.total > share && self.used.get(client).is_some_and(|&used| used > share)
+        self.total > quota && self.used.get(client).is_some_and(|&used| used > quota)
     }
 
     pub fn total(&self) -> u64 {
@@ -51,7 +51,7 @@ impl Quota {
     }
 
     /// Updates the free space. If records were deleted or moved, every client's use is scaled down.
-    pub fn measured(&mut self, space: Option<Space>) {
+    pub fn update_space(&mut self, space: Option<DiskSpace>) {
         self.free = space.as_ref().map(|space| space.free);
         let stored = space.and_then(|space| space.stored);
         if let Some(stored) = stored.filter(|&stored| stored < self.total) {
@@ -68,16 +68,16 @@ mod tests {
 
     const MIB: u64 = 1 << 20;
 
-    fn with_free(free: u64) -> Quota {
-        let mut quota = Quota::default();
-        quota.measured(Some(Space { free, stored: None }));
+    fn with_free(free: u64) -> DiskQuota {
+        let mut quota = DiskQuota::default();
+        quota.update_space(Some(DiskSpace { free, stored: None }));
         quota
     }
 
     /// How many MiB the client gets to write.
-    fn fill(quota: &mut Quota, client: &str) -> u64 {
+    fn fill(quota: &mut DiskQuota, client: &str) -> u64 {
         let mut written = 0;
-        while !quota.is_spent(client) {
+        while !quota.is_exceeded(client) {
             quota.charge(client, 1024);
             written += 1024;
         }
@@ -88,7 +88,7 @@ mod tests {
     fn each_gets_half_of_what_is_left_until_the_log_is_moved_away() {
         let mut quota = with_free(64 * MIB);
         assert_eq!(["a", "b", "a"].map(|c| fill(&mut quota, c)), [32, 16, 0]);
-        quota.measured(Some(Space {
+        quota.update_space(Some(DiskSpace {
             free: 64 * MIB,
             stored: Some(0),
         }));
@@ -96,10 +96,10 @@ mod tests {
     }
 
     #[test]
-    fn a_crowd_does_not_push_a_heavy_writer_out_of_memory() {
+    fn many_clients_do_not_evict_a_heavy_writer() {
         let mut quota = with_free(64 * MIB);
         fill(&mut quota, "heavy");
         (0..3 * MAX_CLIENTS).for_each(|n| quota.charge(&n.to_string(), 100));
-        assert!(quota.is_spent("heavy") && quota.used.len() <= MAX_CLIENTS);
+        assert!(quota.is_exceeded("heavy") && quota.used.len() <= MAX_CLIENTS);
     }
 }

@@ -9,40 +9,40 @@ use tokio::sync::Notify;
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 
-use super::Shared;
-use super::sink::Sink;
+use super::LogState;
+use super::sink::LogSink;
 
 /// Writes within this time share one sync.
-const GATHER: Duration = Duration::from_millis(400);
+const BATCH_DELAY: Duration = Duration::from_millis(400);
 /// Longer than a write may take, since a busy disk puts a sync behind all its other work.
-const STUCK: Duration = Duration::from_secs(20);
+const SYNC_TIMEOUT: Duration = Duration::from_secs(20);
 
 #[derive(Default)]
 pub struct Syncer {
     /// More than one after a rotation.
-    dirty: Mutex<Vec<Arc<Sink>>>,
+    dirty: Mutex<Vec<Arc<LogSink>>>,
     written: Notify,
     failure: Mutex<Option<String>>,
-    turn: tokio::sync::Mutex<()>,
+    sync_lock: tokio::sync::Mutex<()>,
 }
 
-pub async fn run(shared: Arc<Shared>) {
+pub async fn run(shared: Arc<LogState>) {
     loop {
         shared.syncer.written.notified().await;
-        sleep(GATHER).await;
+        sleep(BATCH_DELAY).await;
         sync(&shared).await;
     }
 }
 
 /// Returns once all that was written before the call is on disk, or the attempt has failed.
-pub async fn sync(shared: &Shared) {
+pub async fn sync(shared: &LogState) {
     let syncer = &shared.syncer;
     let report = |failure: Option<String>| {
         if std::mem::replace(&mut *syncer.failure.lock(), failure.clone()) != failure {
             shared.queued.notify_one();
         }
     };
-    let _turn = syncer.turn.lock().await;
+    let _sync_lock = syncer.sync_lock.lock().await;
     let sinks = std::mem::take(&mut *syncer.dirty.lock());
     let last = sinks.last().cloned();
     let Some(last) = last else { return };
@@ -50,7 +50,7 @@ pub async fn sync(shared: &Shared) {
         let synced: Vec<_> = sinks.iter().map(|sink| sink.sync()).collect();
         synced.into_iter().collect::<io::Result<()>>()
     });
-    let done = match timeout(STUCK, &mut work).await {
+    let done = match timeout(SYNC_TIMEOUT, &mut work).await {
         Ok(done) => done,
         Err(_) => {
             report(Some("its disk does not answer".into()));
@@ -65,7 +65,7 @@ pub async fn sync(shared: &Shared) {
 }
 
 impl Syncer {
-    pub fn add(&self, sink: &Arc<Sink>) {
+    pub fn add(&self, sink: &Arc<LogSink>) {
         let mut dirty = self.dirty.lock();
         if sink.is_file && !dirty.iter().any(|known| Arc::ptr_eq(known, sink)) {
             dirty.push(sink.clone());

@@ -20,52 +20,52 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 
 pub use rotation::Rotation;
-pub use sink::Destination;
+pub use sink::LogDestination;
 
-use super::chain::Head;
+use super::chain::ChainHead;
 use super::keys::SigningKey;
-use super::record::Fields;
+use super::record::RecordFields;
 use crate::common::refusal::Refusal;
 use crate::common::runtime::tasks;
-use queue::{Entry, Queue};
+use queue::{QueuedRecord, RecordQueue};
 
 /// While the log cannot be written, this much waits in memory; further records are counted as lost.
 const MAX_QUEUED: usize = 4 * 1024 * 1024;
 /// Added to a record's quota charge, for its chain fields and its `response` record.
-const CHARGED_BESIDE: u64 = 512;
+const RECORD_OVERHEAD: u64 = 512;
 /// How long shutdown waits for the last sync.
-const LAST_SYNC: Duration = Duration::from_secs(5);
+const FINAL_SYNC_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
-pub struct Log(Arc<Shared>);
+pub struct AuditLog(Arc<LogState>);
 
-struct Shared {
-    queue: Mutex<Queue>,
+struct LogState {
+    queue: Mutex<RecordQueue>,
     queued: Notify,
     healthy: AtomicBool,
-    flood: Mutex<refusal_limiter::Flood>,
-    quota: Mutex<disk_quota::Quota>,
+    refusal_limiter: Mutex<refusal_limiter::RefusalLimiter>,
+    quota: Mutex<disk_quota::DiskQuota>,
     syncer: fsync::Syncer,
     taps: Mutex<Vec<Tap>>,
 }
 
 type Tap = Box<dyn Fn(&[u8]) + Send + Sync>;
 
-impl Log {
+impl AuditLog {
     pub fn open(
-        destination: &Destination,
+        destination: &LogDestination,
         key: SigningKey,
         rotation: Rotation,
     ) -> io::Result<Self> {
-        let (sink, head) = sink::Sink::open(destination)?;
-        let head = head.unwrap_or_else(Head::new);
-        let mut quota = disk_quota::Quota::default();
-        quota.measured(sink.space(&rotation, 0));
-        let shared = Arc::new(Shared {
+        let (sink, head) = sink::LogSink::open(destination)?;
+        let head = head.unwrap_or_else(ChainHead::new);
+        let mut quota = disk_quota::DiskQuota::default();
+        quota.update_space(sink.space(&rotation, 0));
+        let shared = Arc::new(LogState {
             queue: Mutex::default(),
             queued: Notify::new(),
             healthy: AtomicBool::new(true),
-            flood: Mutex::default(),
+            refusal_limiter: Mutex::default(),
             quota: Mutex::new(quota),
             syncer: fsync::Syncer::default(),
             taps: Mutex::default(),
@@ -77,7 +77,7 @@ impl Log {
     }
 
     /// Queues a record at once. The future ends when the operating system has it.
-    pub fn commit(&self, event: &str, fields: &impl Fields) -> Commit {
+    pub fn commit(&self, event: &str, fields: &impl RecordFields) -> Commit {
         let (waiter, written) = oneshot::channel();
         self.0.push(event, fields, Some(waiter));
         self.0.queued.notify_one();
@@ -85,17 +85,17 @@ impl Log {
     }
 
     /// Like `commit`, and charges the record to the disk quota of `client`.
-    pub fn commit_for(&self, client: &str, event: &str, fields: &impl Fields) -> Commit {
+    pub fn commit_for(&self, client: &str, event: &str, fields: &impl RecordFields) -> Commit {
         let (waiter, written) = oneshot::channel();
         let length = self.0.push(event, fields, Some(waiter));
         self.0.queued.notify_one();
-        (self.0.quota.lock()).charge(client, length as u64 + CHARGED_BESIDE);
+        (self.0.quota.lock()).charge(client, length as u64 + RECORD_OVERHEAD);
         Commit(written)
     }
 
     /// Refuses a sandbox whose records have used up its disk quota.
-    pub fn check_share(&self, sandbox_id: &str) -> Result<(), Refusal> {
-        match self.0.quota.lock().is_spent(sandbox_id) && self.is_healthy() {
+    pub fn check_disk_quota(&self, sandbox_id: &str) -> Result<(), Refusal> {
+        match self.0.quota.lock().is_exceeded(sandbox_id) && self.is_healthy() {
             true => Err(Refusal::Overloaded(
                 "this sandbox's records have filled its share of the audit log's disk".into(),
             )),
@@ -105,7 +105,7 @@ impl Log {
 
     /// Records that a change which was committed in advance has failed.
     pub fn retract(&self, event: &str, fields: serde_json::Value) {
-        self.note(event, &task::failed(fields));
+        self.record(event, &task::failed(fields));
     }
 
     /// Writes the final checkpoint and syncs the file, at shutdown.
@@ -116,21 +116,21 @@ impl Log {
             if queue.stuck {
                 return;
             }
-            queue.entries.push(Entry::new(0, Some(waiter)));
+            queue.entries.push(QueuedRecord::new(0, Some(waiter)));
         }
         self.0.queued.notify_one();
         let _ = written.await;
-        let _ = tokio::time::timeout(LAST_SYNC, fsync::sync(&self.0)).await;
+        let _ = tokio::time::timeout(FINAL_SYNC_TIMEOUT, fsync::sync(&self.0)).await;
     }
 
     /// Records something that has already happened. It waits in memory if the log is down.
-    pub fn note(&self, event: &str, fields: &impl Fields) {
-        self.note_later(event, fields);
+    pub fn record(&self, event: &str, fields: &impl RecordFields) {
+        self.record_batched(event, fields);
         self.0.queued.notify_one();
     }
 
     /// Like `record`, but the write waits for another record or a `flush`.
-    pub fn note_later(&self, event: &str, fields: &impl Fields) {
+    pub fn record_batched(&self, event: &str, fields: &impl RecordFields) {
         self.0.push(event, fields, None);
     }
 
@@ -141,23 +141,26 @@ impl Log {
     }
 
     /// Whether the next refusal of `client` gets a record of its own. If not, it is counted.
-    pub fn lists_refusal_of(&self, client: &str) -> bool {
-        let is_spent = self.0.quota.lock().is_spent(client);
-        self.0.flood.lock().admit(client, is_spent, Instant::now())
+    pub fn should_record_refusal(&self, client: &str) -> bool {
+        let is_over_quota = self.0.quota.lock().is_exceeded(client);
+        self.0
+            .refusal_limiter
+            .lock()
+            .allow(client, is_over_quota, Instant::now())
     }
 
     /// Records the counts of suppressed refusals.
-    pub fn note_unlisted(&self) {
-        let counts = self.0.flood.lock().take_counts(Instant::now());
+    pub fn record_suppressed(&self) {
+        let counts = self.0.refusal_limiter.lock().take_counts(Instant::now());
         for count in counts {
-            self.note("refusals", &count);
+            self.record("refusals", &count);
         }
     }
 
     /// Also records the counts that are being held back for a client over its disk quota.
-    pub fn note_all_unlisted(&self) {
-        self.0.flood.lock().release();
-        self.note_unlisted();
+    pub fn record_all_suppressed(&self) {
+        self.0.refusal_limiter.lock().release();
+        self.record_suppressed();
     }
 
     /// Calls `each_line` with every later record, once it is written. The callback must not block.
@@ -189,12 +192,12 @@ impl Future for Commit {
     }
 }
 
-impl Shared {
+impl LogState {
     /// Returns the length of what it queued.
     fn push(
         &self,
         event: &str,
-        fields: &impl Fields,
+        fields: &impl RecordFields,
         waiter: Option<oneshot::Sender<()>>,
     ) -> usize {
         let mut queue = self.queue.lock();

@@ -5,20 +5,20 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use tokio::sync::oneshot;
 
-use crate::telemetry::audit::record::Fields;
+use crate::telemetry::audit::record::RecordFields;
 
 #[derive(Default)]
-pub struct Queue {
+pub struct RecordQueue {
     /// Each entry's fields and closing brace, back to back. The writer adds the opening.
     pub text: Vec<u8>,
-    pub entries: Vec<Entry>,
+    pub entries: Vec<QueuedRecord>,
     pub lost: u64,
-    clock: Clock,
+    clock: TimestampCache,
     /// A write has blocked for too long, so there is no point in waiting behind it.
     pub stuck: bool,
 }
 
-pub struct Entry {
+pub struct QueuedRecord {
     /// Zero stands for the checkpoint at shutdown.
     pub length: usize,
     /// Notified once the record is written, and dropped if it cannot be.
@@ -27,7 +27,7 @@ pub struct Entry {
     pub refused: bool,
 }
 
-impl Entry {
+impl QueuedRecord {
     pub fn new(length: usize, waiter: Option<oneshot::Sender<()>>) -> Self {
         Self {
             length,
@@ -42,11 +42,16 @@ impl Entry {
     }
 }
 
-impl Queue {
-    pub fn push(&mut self, event: &str, fields: &impl Fields, waiter: Option<oneshot::Sender<()>>) {
+impl RecordQueue {
+    pub fn push(
+        &mut self,
+        event: &str,
+        fields: &impl RecordFields,
+        waiter: Option<oneshot::Sender<()>>,
+    ) {
         let start = self.text.len();
         match self.serialize(event, fields) {
-            Ok(()) => (self.entries).push(Entry::new(self.text.len() - start, waiter)),
+            Ok(()) => (self.entries).push(QueuedRecord::new(self.text.len() - start, waiter)),
             Err(_) => {
                 self.text.truncate(start);
                 self.lost += 1;
@@ -56,7 +61,7 @@ impl Queue {
 
     /// Drains the entries, whose text begins at `offset`, and returns those that nobody awaits. The
     /// awaited ones count as lost, and their waiters are refused.
-    pub fn drop_awaited(&mut self, offset: usize) -> (Vec<u8>, Vec<Entry>) {
+    pub fn drop_awaited(&mut self, offset: usize) -> (Vec<u8>, Vec<QueuedRecord>) {
         let mut rest = self.text.get(offset..).unwrap_or_default();
         let (mut text, mut entries) = (Vec::new(), Vec::new());
         for entry in self.entries.drain(..) {
@@ -71,7 +76,7 @@ impl Queue {
         (text, entries)
     }
 
-    fn serialize(&mut self, event: &str, fields: &impl Fields) -> serde_json::Result<()> {
+    fn serialize(&mut self, event: &str, fields: &impl RecordFields) -> serde_json::Result<()> {
         let Self { text, clock, .. } = self;
         text.extend_from_slice(br#""time":""#);
         text.extend_from_slice(clock.now().as_bytes());
@@ -84,12 +89,12 @@ impl Queue {
 
 /// Caches the formatted time, since a busy gateway writes many records in one millisecond.
 #[derive(Default)]
-struct Clock {
+struct TimestampCache {
     milliseconds: Option<u128>,
     text: String,
 }
 
-impl Clock {
+impl TimestampCache {
     fn now(&mut self) -> &str {
         let now = SystemTime::now();
         let since_epoch = now.duration_since(UNIX_EPOCH).unwrap_or_default();

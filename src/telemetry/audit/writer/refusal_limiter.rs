@@ -6,48 +6,51 @@ use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
-use crate::common::runtime::token_bucket::Bucket;
+use crate::common::runtime::token_bucket::TokenBucket;
 
 const BURST: u32 = 200;
 const PER_SECOND: u32 = 20;
 /// Clients past this many share one allowance, under the name `*`.
 const MAX_CLIENTS: usize = 10_000;
 /// A client over its disk quota gets one refusal record, and one count, in this time.
-const WHEN_SPENT: Duration = Duration::from_secs(60);
+const OVER_QUOTA_INTERVAL: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
-pub struct Flood(HashMap<String, Allowance>);
+pub struct RefusalLimiter(HashMap<String, RefusalAllowance>);
 
-struct Allowance {
-    bucket: Bucket,
-    unlisted: u64,
+struct RefusalAllowance {
+    bucket: TokenBucket,
+    suppressed: u64,
     silent_until: Instant,
 }
 
 #[derive(Serialize)]
-pub struct Unlisted {
+pub struct SuppressedCount {
     client: String,
     count: u64,
 }
 
-impl Flood {
-    pub fn admit(&mut self, client: &str, is_spent: bool, now: Instant) -> bool {
+impl RefusalLimiter {
+    pub fn allow(&mut self, client: &str, is_over_quota: bool, now: Instant) -> bool {
         let has_room = self.0.len() < MAX_CLIENTS || self.0.contains_key(client);
         let client = if has_room { client } else { "*" };
-        let allowance = self.0.entry(client.into()).or_insert_with(|| Allowance {
-            bucket: Bucket::new(BURST, PER_SECOND, now),
-            unlisted: 0,
-            silent_until: now,
-        });
-        if !is_spent {
+        let allowance = self
+            .0
+            .entry(client.into())
+            .or_insert_with(|| RefusalAllowance {
+                bucket: TokenBucket::new(BURST, PER_SECOND, now),
+                suppressed: 0,
+                silent_until: now,
+            });
+        if !is_over_quota {
             allowance.silent_until = now;
         }
-        let listed = allowance.silent_until <= now && allowance.bucket.take(now);
-        if listed && is_spent && allowance.unlisted == 0 {
-            allowance.silent_until = now + WHEN_SPENT;
+        let is_allowed = allowance.silent_until <= now && allowance.bucket.take(now);
+        if is_allowed && is_over_quota && allowance.suppressed == 0 {
+            allowance.silent_until = now + OVER_QUOTA_INTERVAL;
         }
-        allowance.unlisted += u64::from(!listed);
-        listed
+        allowance.suppressed += u64::from(!is_allowed);
+        is_allowed
     }
 
     pub fn release(&mut self) {
@@ -55,15 +58,15 @@ impl Flood {
         (self.0.values_mut()).for_each(|allowance| allowance.silent_until = now);
     }
 
-    pub fn take_counts(&mut self, now: Instant) -> Vec<Unlisted> {
+    pub fn take_counts(&mut self, now: Instant) -> Vec<SuppressedCount> {
         let mut counts = Vec::new();
         self.0.retain(|client, allowance| {
             if now < allowance.silent_until {
                 return true;
             }
-            if allowance.unlisted > 0 {
-                let count = std::mem::take(&mut allowance.unlisted);
-                counts.push(Unlisted {
+            if allowance.suppressed > 0 {
+                let count = std::mem::take(&mut allowance.suppressed);
+                counts.push(SuppressedCount {
                     client: client.clone(),
                     count,
                 });

@@ -34,7 +34,7 @@ impl Rotation {
     }
 
     /// The largest total size of the log's files, with one to spare since each overshoots a little.
-    pub fn most(&self) -> Option<u64> {
+    pub fn max_total_size(&self) -> Option<u64> {
         Some(self.max_size?.saturating_mul(self.keep? as u64 + 2))
     }
 }

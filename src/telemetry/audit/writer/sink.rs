@@ -7,21 +7,21 @@ use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::disk_quota::Space;
+use super::disk_quota::DiskSpace;
 use super::rotation::{self, Rotation};
-use crate::telemetry::audit::chain::{Head, Link};
+use crate::telemetry::audit::chain::{ChainHead, ChainedLine};
 
 /// How far from the end of a file to search for its last record.
 const MAX_TAIL: u64 = 256 * 1024;
 const LOCK_PAUSE: std::time::Duration = std::time::Duration::from_millis(10);
 
 #[derive(Clone)]
-pub enum Destination {
+pub enum LogDestination {
     File(PathBuf),
     Stdout,
 }
 
-pub struct Sink {
+pub struct LogSink {
     file: File,
     /// None for a stream.
     path: Option<PathBuf>,
@@ -33,12 +33,12 @@ pub struct Sink {
     pub torn: bool,
 }
 
-impl Sink {
+impl LogSink {
     /// Also returns the head of the chain that this process is to continue, if there is one.
-    pub fn open(destination: &Destination) -> io::Result<(Self, Option<Head>)> {
+    pub fn open(destination: &LogDestination) -> io::Result<(Self, Option<ChainHead>)> {
         match destination {
-            Destination::File(path) => Self::open_file(path),
-            Destination::Stdout => {
+            LogDestination::File(path) => Self::open_file(path),
+            LogDestination::Stdout => {
                 let file = io::stdout().as_fd().try_clone_to_owned()?.into();
                 Ok((Self::stream(file)?, None))
             }
@@ -57,7 +57,7 @@ impl Sink {
         })
     }
 
-    fn open_file(path: &Path) -> io::Result<(Self, Option<Head>)> {
+    fn open_file(path: &Path) -> io::Result<(Self, Option<ChainHead>)> {
         let file = (OpenOptions::new().append(true).create(true).mode(0o640)).open(path)?;
         let mut sink = Self::stream(file)?;
         if !sink.is_file {
@@ -77,12 +77,12 @@ impl Sink {
         sink.path = Some(path.into());
         sink.torn = tail.last().is_some_and(|&byte| byte != b'\n');
         let mut lines = tail.rsplit(|&byte| byte == b'\n');
-        let last = lines.find_map(|line| Link::parse(line.trim_ascii_end()));
+        let last = lines.find_map(|line| ChainedLine::parse(line.trim_ascii_end()));
         Ok((sink, last.filter(|_| alone).map(|link| link.head)))
     }
 
     /// Opens the next file, if this one is full or was moved away.
-    pub fn successor(&self, rotation: &Rotation) -> io::Result<Option<Self>> {
+    pub fn next_file(&self, rotation: &Rotation) -> io::Result<Option<Self>> {
         let Some(path) = &self.path else {
             return Ok(None);
         };
@@ -103,19 +103,22 @@ impl Sink {
     }
 
     /// `None` if the log cannot fill a disk. `written` is roughly the number of bytes logged.
-    pub fn space(&self, rotation: &Rotation, written: u64) -> Option<Space> {
+    pub fn space(&self, rotation: &Rotation, written: u64) -> Option<DiskSpace> {
         let disk = rustix::fs::fstatvfs(&self.file).ok();
         // A file system without a size says that it has no blocks.
         let disk = disk.filter(|disk| self.is_file && disk.f_blocks > 0)?;
         let free = disk.f_bavail.saturating_mul(disk.f_frsize);
         if written <= free / 2 {
-            return Some(Space { free, stored: None });
+            return Some(DiskSpace { free, stored: None });
         }
         let rotated = self.path.as_deref().map_or(0, rotation::size_of_rotated);
         let stored = self.file.metadata().ok()?.len() + rotated;
-        let fits = self.path.is_some() && rotation.most().is_some_and(|most| most < free + stored);
+        let fits = self.path.is_some()
+            && rotation
+                .max_total_size()
+                .is_some_and(|most| most < free + stored);
         let stored = Some(stored);
-        (!fits).then_some(Space { free, stored })
+        (!fits).then_some(DiskSpace { free, stored })
     }
 
     pub fn sync(&self) -> io::Result<()> {
@@ -149,7 +152,7 @@ impl Sink {
     }
 }
 
-impl std::fmt::Display for Destination {
+impl std::fmt::Display for LogDestination {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
             Self::File(path) => path.display().fmt(f),

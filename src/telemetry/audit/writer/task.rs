@@ -10,65 +10,71 @@ use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
-use super::Shared;
-use super::queue::{Entry, Queue};
+use super::LogState;
+use super::queue::{QueuedRecord, RecordQueue};
 use super::rotation::Rotation;
-use super::sink::Sink;
+use super::sink::LogSink;
 use crate::common::refusal::Refusal;
-use crate::telemetry::audit::chain::{Head, MAX_UNSIGNED, Reason};
+use crate::telemetry::audit::chain::{ChainHead, CheckpointReason, MAX_UNSIGNED};
 use crate::telemetry::audit::keys::SigningKey;
 
 const RETRY: Duration = Duration::from_millis(500);
 /// A write that blocks for this long counts as failed until it ends.
-const STUCK: Duration = Duration::from_secs(5);
+const WRITE_TIMEOUT: Duration = Duration::from_secs(5);
 const SIGN_EVERY: Duration = Duration::from_secs(5);
 /// How often to check whether the file is full or was moved.
-const LOOK_EVERY: Duration = Duration::from_secs(1);
+const CHECK_FILE_EVERY: Duration = Duration::from_secs(1);
 
-struct Writer {
-    shared: Arc<Shared>,
-    sink: Arc<Sink>,
+struct LogWriter {
+    shared: Arc<LogState>,
+    sink: Arc<LogSink>,
     key: SigningKey,
     rotation: Rotation,
     /// The chain as of the last completely written record.
-    head: Head,
+    head: ChainHead,
     /// A checkpoint that must come before any other record.
-    due: Option<Reason>,
+    due: Option<CheckpointReason>,
     /// The last checkpoint was a shutdown's, which only a start may follow.
     stopped: bool,
     torn: bool,
     lines: Vec<u8>,
-    ends: Vec<End>,
-    looked: Instant,
-    written_since_look: u64,
+    ends: Vec<LineEnd>,
+    file_checked: Instant,
+    written_since_check: u64,
     cannot_rotate: bool,
 }
 
 /// The writer's state once `lines` is written up to `offset`.
-struct End {
+struct LineEnd {
     offset: usize,
-    head: Head,
+    head: ChainHead,
     entries: usize,
     stopped: bool,
 }
 
-pub async fn run(shared: Arc<Shared>, sink: Sink, head: Head, key: SigningKey, rotation: Rotation) {
-    let mut writer = Writer {
+pub async fn run(
+    shared: Arc<LogState>,
+    sink: LogSink,
+    head: ChainHead,
+    key: SigningKey,
+    rotation: Rotation,
+) {
+    let mut writer = LogWriter {
         shared: shared.clone(),
         torn: sink.torn,
         sink: Arc::new(sink),
         key,
         rotation,
         head,
-        due: Some(Reason::Start),
+        due: Some(CheckpointReason::Start),
         stopped: false,
         lines: Vec::new(),
         ends: Vec::new(),
-        looked: Instant::now(),
-        written_since_look: 0,
+        file_checked: Instant::now(),
+        written_since_check: 0,
         cannot_rotate: false,
     };
-    let mut batch = Queue::default();
+    let mut batch = RecordQueue::default();
     let mut signing = tokio::time::interval(SIGN_EVERY);
     signing.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
     signing.reset();
@@ -77,13 +83,13 @@ pub async fn run(shared: Arc<Shared>, sink: Sink, head: Head, key: SigningKey, r
             tokio::select! {
                 () = shared.queued.notified() => {}
                 _ = signing.tick() => if writer.head.unsigned > 0 {
-                    writer.due.get_or_insert(Reason::Interval);
+                    writer.due.get_or_insert(CheckpointReason::Interval);
                 },
             }
         } else {
             let _ = tokio::time::timeout(RETRY, shared.queued.notified()).await;
         }
-        writer.change_file().await;
+        writer.rotate_if_needed().await;
         {
             let mut queue = writer.shared.queue.lock();
             mem::swap(&mut queue.text, &mut batch.text);
@@ -94,29 +100,30 @@ pub async fn run(shared: Arc<Shared>, sink: Sink, head: Head, key: SigningKey, r
     }
 }
 
-impl Writer {
-    async fn change_file(&mut self) {
+impl LogWriter {
+    async fn rotate_if_needed(&mut self) {
         let step = self.rotation.max_size.map_or(u64::MAX, |max| max / 16);
-        let is_time = self.written_since_look > step || self.looked.elapsed() > LOOK_EVERY;
+        let is_time =
+            self.written_since_check > step || self.file_checked.elapsed() > CHECK_FILE_EVERY;
         // The start checkpoint must come first, or another would sign an earlier process's records.
-        if !is_time || self.due == Some(Reason::Start) {
+        if !is_time || self.due == Some(CheckpointReason::Start) {
             return;
         }
-        (self.looked, self.written_since_look) = (Instant::now(), 0);
+        (self.file_checked, self.written_since_check) = (Instant::now(), 0);
         let (sink, rotation) = (self.sink.clone(), self.rotation);
         let written = self.shared.quota.lock().total();
-        let look = move || (sink.successor(&rotation), sink.space(&rotation, written));
-        let Ok((next, space)) = self.on_disk(&mut [], look).await else {
+        let check = move || (sink.next_file(&rotation), sink.space(&rotation, written));
+        let Ok((next, space)) = self.run_blocking(&mut [], check).await else {
             return;
         };
-        self.shared.quota.lock().measured(space);
+        self.shared.quota.lock().update_space(space);
         let known = mem::replace(&mut self.cannot_rotate, next.is_err());
         match next {
             Ok(Some(next)) => {
                 // If this fails, the new file's first checkpoint signs the same records.
-                self.due = Some(Reason::Rotate);
-                self.append(&mut Queue::default()).await;
-                (self.torn, self.due) = (next.torn, Some(Reason::Continue));
+                self.due = Some(CheckpointReason::Rotate);
+                self.append(&mut RecordQueue::default()).await;
+                (self.torn, self.due) = (next.torn, Some(CheckpointReason::Continue));
                 self.sink = Arc::new(next);
             }
             Err(error) if !known => tracing::warn!("cannot rotate the audit log: {error}"),
@@ -125,7 +132,7 @@ impl Writer {
     }
 
     /// Leaves `batch` with no entries, and with the count of records still to be reported lost.
-    async fn flush(&mut self, batch: &mut Queue) {
+    async fn flush(&mut self, batch: &mut RecordQueue) {
         // After a failure, this record reports the gap and tests whether the log works again.
         let reports_gap = batch.lost > 0 || !self.shared.healthy.load(Ordering::Relaxed);
         if reports_gap {
@@ -154,11 +161,11 @@ impl Writer {
     }
 
     /// Returns how many entries were written completely. The chain advances by only those.
-    async fn append(&mut self, batch: &mut Queue) -> (usize, Option<io::Error>) {
+    async fn append(&mut self, batch: &mut RecordQueue) -> (usize, Option<io::Error>) {
         self.format(batch);
         let failure = self.write(&mut batch.entries).await.err();
         let taken = (failure.as_ref()).map_or(self.lines.len(), |&(taken, _)| taken);
-        self.written_since_look += taken as u64;
+        self.written_since_check += taken as u64;
         if let Some(last) = taken.checked_sub(1) {
             self.torn = self.lines.get(last) != Some(&b'\n');
         }
@@ -181,7 +188,7 @@ impl Writer {
     }
 
     /// Fills `lines` and `ends`.
-    fn format(&mut self, batch: &Queue) {
+    fn format(&mut self, batch: &RecordQueue) {
         self.lines.clear();
         self.ends.clear();
         if self.torn {
@@ -191,16 +198,17 @@ impl Writer {
         let (mut rest, mut entries) = (batch.text.as_slice(), 0);
         let mut stopped = self.stopped;
         loop {
-            let late = (stopped && entries < batch.entries.len()).then_some(Reason::Start);
+            let late =
+                (stopped && entries < batch.entries.len()).then_some(CheckpointReason::Start);
             stopped = false;
-            let full = (head.unsigned >= MAX_UNSIGNED).then_some(Reason::Interval);
+            let full = (head.unsigned >= MAX_UNSIGNED).then_some(CheckpointReason::Interval);
             if let Some(reason) = due.take().or(full).or(late) {
                 head.checkpoint(&mut self.lines, reason, &self.key);
             } else if let Some(entry) = batch.entries.get(entries) {
                 entries += 1;
                 match rest.split_off(..entry.length).unwrap_or_default() {
                     [] => {
-                        head.checkpoint(&mut self.lines, Reason::Stop, &self.key);
+                        head.checkpoint(&mut self.lines, CheckpointReason::Stop, &self.key);
                         stopped = true;
                     }
                     fields => head.record(&mut self.lines, fields),
@@ -209,7 +217,7 @@ impl Writer {
                 return;
             }
             let offset = self.lines.len();
-            self.ends.push(End {
+            self.ends.push(LineEnd {
                 offset,
                 head,
                 entries,
@@ -218,7 +226,7 @@ impl Writer {
         }
     }
 
-    async fn write(&mut self, entries: &mut [Entry]) -> Result<(), (usize, io::Error)> {
+    async fn write(&mut self, entries: &mut [QueuedRecord]) -> Result<(), (usize, io::Error)> {
         self.shared.syncer.check().map_err(|error| (0, error))?;
         if self.lines.is_empty() && !self.cannot_rotate {
             return Ok(());
@@ -230,29 +238,30 @@ impl Writer {
             false => (sink.write(&lines), lines),
         };
         let written;
-        (written, self.lines) = (self.on_disk(entries, write).await).map_err(|error| (0, error))?;
+        (written, self.lines) =
+            (self.run_blocking(entries, write).await).map_err(|error| (0, error))?;
         self.shared.syncer.add(&self.sink);
         written
     }
 
     /// Runs `job` on a blocking thread. If it takes too long, the waiters of `entries` and of the
     /// queue are refused.
-    async fn on_disk<T: Send + 'static>(
+    async fn run_blocking<T: Send + 'static>(
         &self,
-        entries: &mut [Entry],
+        entries: &mut [QueuedRecord],
         job: impl FnOnce() -> T + Send + 'static,
     ) -> io::Result<T> {
         let mut job = tokio::task::spawn_blocking(job);
-        if let Ok(done) = tokio::time::timeout(STUCK, &mut job).await {
+        if let Ok(done) = tokio::time::timeout(WRITE_TIMEOUT, &mut job).await {
             return Ok(done?);
         }
-        self.give_up_waiting(entries);
+        self.refuse_waiters(entries);
         let done = job.await;
         self.shared.queue.lock().stuck = false;
         Ok(done?)
     }
 
-    fn give_up_waiting(&self, entries: &mut [Entry]) {
+    fn refuse_waiters(&self, entries: &mut [QueuedRecord]) {
         self.set_health(Some(io::Error::other(match self.sink.is_file {
             true => "its disk does not answer",
             false => "its reader has stopped reading",
@@ -267,7 +276,7 @@ impl Writer {
     }
 
     /// Puts the unwritten records that nobody awaits back at the front of the queue.
-    fn requeue(&self, batch: &mut Queue, offset: usize) {
+    fn requeue(&self, batch: &mut RecordQueue, offset: usize) {
         let (text, entries) = batch.drop_awaited(offset);
         let mut queue = self.shared.queue.lock();
         queue.text.splice(..0, text);
@@ -287,7 +296,7 @@ impl Writer {
 }
 
 /// Queues a correction for a record that reached the log after its waiter was refused.
-fn retract(shared: &Shared, record: &[u8]) {
+fn retract(shared: &LogState, record: &[u8]) {
     let Ok(Value::Object(mut fields)) = serde_json::from_slice(&[b"{", record].concat()) else {
         return;
     };
@@ -298,7 +307,7 @@ fn retract(shared: &Shared, record: &[u8]) {
             let refusal = Refusal::AuditUnavailable;
             let response = json!({
                 "id": fields.get("id"), "status": refusal.status().as_u16(), "bytes_up": 0,
-                "bytes_down": 0, "duration_ms": STUCK.as_millis() as u64, "masked": 0,
+                "bytes_down": 0, "duration_ms": WRITE_TIMEOUT.as_millis() as u64, "masked": 0,
                 "code": refusal.code(),
             });
             shared.push("response", &response, None);

@@ -10,13 +10,13 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use serde::Deserialize;
 
-use super::Plan;
+use super::RunPlan;
 use crate::app::App;
 use crate::cli::output::announce;
 use crate::cli::output::logging;
 use crate::common::text::printable;
-use crate::policy::{Kind, Remedy, Unmatched};
-use request::Request;
+use crate::policy::{Remedy, RuleKind, Unmatched};
+use request::LoggedRequest;
 
 /// The sandbox can make any number of distinct requests. Past this many they are only counted.
 const MAX_LINES: usize = 100;
@@ -29,7 +29,7 @@ const MAX_CONDITIONS: usize = 10;
 /// The fields of an audit record that the summary uses.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Record {
+struct SummaryRecord {
     event: String,
     id: String,
     action: Option<String>,
@@ -37,14 +37,14 @@ struct Record {
     /// In a `refusals` record, the number of refusals that the log did not list.
     count: u64,
     #[serde(flatten)]
-    request: Request,
+    request: LoggedRequest,
 }
 
 /// Collects the summary of a run. It also pauses Keystile's other output while the command is using
 /// the terminal.
-pub struct Reporter(Arc<Mutex<Summary>>);
+pub struct RunReporter(Arc<Mutex<RunSummary>>);
 
-impl Reporter {
+impl RunReporter {
     pub fn new() -> Self {
         // `missing_secrets::check` reports them instead.
         logging::hide_missing_secrets(true);
@@ -52,7 +52,7 @@ impl Reporter {
     }
 
     /// Starts collecting. Call it just before the command starts.
-    pub fn follow(&self, plan: &Plan, app: &App) {
+    pub fn start(&self, plan: &RunPlan, app: &App) {
         logging::hide_missing_secrets(false);
         if std::io::stderr().is_terminal() && may_ask(plan) {
             announce(
@@ -60,14 +60,14 @@ impl Reporter {
                  answer with `keystile approvals watch` in another terminal",
             );
         }
-        let on_terminal = logging::hold();
+        let on_terminal = logging::pause();
         let summary = self.0.clone();
         app.tap_refusals(Box::new(move |id, refusal, remedy| {
-            (summary.lock()).expect(id.to_string(), refusal.is_quiet(), remedy);
+            (summary.lock()).add_pending(id.to_string(), refusal.is_quiet(), remedy);
         }));
         let summary = self.0.clone();
         app.audit().tap(move |line| {
-            let Ok(record) = serde_json::from_slice::<Record>(line) else {
+            let Ok(record) = serde_json::from_slice::<SummaryRecord>(line) else {
                 return;
             };
             let waits = record.event == "approval" && record.action.as_deref() == Some("requested");
@@ -79,32 +79,32 @@ impl Reporter {
         });
     }
 
-    pub fn print(self, plan: &Plan) {
-        logging::release();
+    pub fn print(self, plan: &RunPlan) {
+        logging::resume();
         announce(&self.0.lock().render(plan));
     }
 }
 
-impl Drop for Reporter {
+impl Drop for RunReporter {
     fn drop(&mut self) {
-        logging::release();
+        logging::resume();
     }
 }
 
-fn may_ask(plan: &Plan) -> bool {
+fn may_ask(plan: &RunPlan) -> bool {
     let policy = &plan.config.policy;
     let services = plan.services();
-    let mut asks = (policy.rules().iter()).filter(|rule| rule.effect.kind() == Kind::Ask);
+    let mut asks = (policy.rules().iter()).filter(|rule| rule.effect.kind() == RuleKind::Ask);
     policy.unmatched() == Unmatched::Ask
         || asks.any(|rule| services.iter().any(|s| s.index == rule.service.index))
 }
 
 #[derive(Default)]
-struct Summary {
-    allowed: Tally<(String, String)>,
-    refused: Tally<Request>,
+struct RunSummary {
+    allowed: CappedCounts<(String, String)>,
+    refused: CappedCounts<LoggedRequest>,
     /// Allowed exchanges that failed, by error code.
-    failed: Tally<String>,
+    failed: CappedCounts<String>,
     /// Refusals that await their audit record: the request's id, and the remedy unless it is quiet.
     pending: VecDeque<(String, Option<Remedy>)>,
     /// Quiet refusals not yet matched with a record. The log may have only counted them.
@@ -112,13 +112,13 @@ struct Summary {
 }
 
 #[derive(Default)]
-struct Tally<K> {
+struct CappedCounts<K> {
     lines: BTreeMap<K, u64>,
     total: u64,
 }
 
-impl Summary {
-    fn expect(&mut self, id: String, is_quiet: bool, mut remedy: Remedy) {
+impl RunSummary {
+    fn add_pending(&mut self, id: String, is_quiet: bool, mut remedy: Remedy) {
         if self.pending.len() == MAX_PENDING {
             self.pending.pop_front();
         }
@@ -128,7 +128,7 @@ impl Summary {
         self.pending.push_back((id, (!is_quiet).then_some(remedy)));
     }
 
-    fn add(&mut self, record: Record) {
+    fn add(&mut self, record: SummaryRecord) {
         let request = record.request;
         match (record.event.as_str(), request.code.as_deref()) {
             ("request", None) => {
@@ -136,9 +136,11 @@ impl Summary {
                 (self.allowed).add((request.origin(), service.unwrap_or_default()));
             }
             ("request", Some(_)) => {
-                let place = self.pending.iter().rposition(|(id, _)| *id == record.id);
-                match place.and_then(|place| self.pending.remove(place)) {
-                    Some((_, Some(remedy))) => self.refused.add(Request { remedy, ..request }),
+                let index = self.pending.iter().rposition(|(id, _)| *id == record.id);
+                match index.and_then(|index| self.pending.remove(index)) {
+                    Some((_, Some(remedy))) => {
+                        self.refused.add(LoggedRequest { remedy, ..request })
+                    }
                     Some((_, None)) => self.quiet -= 1,
                     None => self.refused.add(request),
                 }
@@ -151,7 +153,7 @@ impl Summary {
         }
     }
 
-    fn render(&mut self, plan: &Plan) -> String {
+    fn render(&mut self, plan: &RunPlan) -> String {
         self.refused.total = self.refused.total.saturating_sub(self.quiet);
         let (allowed, refused) = (self.allowed.total, self.refused.total);
         let mut lines = vec![format!(
@@ -163,9 +165,9 @@ impl Summary {
         } else {
             lines.extend((self.allowed).lines("allowed", |(origin, by)| format!("{origin}  {by}")));
             lines.extend(self.failed.lines("failed", Clone::clone));
-            lines.extend(self.refused.lines("refused", Request::describe));
+            lines.extend(self.refused.lines("refused", LoggedRequest::describe));
             let requests = self.refused.lines.keys();
-            lines.extend(suggestions::to_paste(
+            lines.extend(suggestions::suggested_rules(
                 requests,
                 &plan.config,
                 &plan.sandbox.role,
@@ -188,7 +190,7 @@ impl Summary {
     }
 }
 
-impl<K: Ord> Tally<K> {
+impl<K: Ord> CappedCounts<K> {
     fn add(&mut self, key: K) {
         self.total += 1;
         if self.lines.len() < MAX_LINES || self.lines.contains_key(&key) {

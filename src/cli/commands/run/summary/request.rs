@@ -6,7 +6,7 @@ use crate::policy::Remedy;
 
 #[derive(Default, Deserialize, PartialEq, Eq, PartialOrd, Ord)]
 #[serde(default)]
-pub struct Request {
+pub struct LoggedRequest {
     pub host: Option<String>,
     pub port: Option<u16>,
     pub scheme: Option<String>,
@@ -19,7 +19,7 @@ pub struct Request {
     pub remedy: Remedy,
 }
 
-impl Request {
+impl LoggedRequest {
     /// The origin, spelled as in a service's `hosts`.
     pub fn origin(&self) -> String {
         let host = match self.host.as_deref().unwrap_or("?") {

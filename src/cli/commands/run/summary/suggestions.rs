@@ -3,15 +3,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::request::Request;
+use super::request::LoggedRequest;
 use crate::common::target::Host;
 use crate::config::Config;
 use crate::config::learn::literal;
-use crate::policy::Condition;
+use crate::policy::RemedyCondition;
 
 /// Covers only `no_rule` refusals: a `deny` rule or a block was deliberate.
-pub fn to_paste<'a>(
-    refused: impl Iterator<Item = &'a Request>,
+pub fn suggested_rules<'a>(
+    refused: impl Iterator<Item = &'a LoggedRequest>,
     config: &Config,
     role: &str,
 ) -> Vec<String> {
@@ -35,7 +35,7 @@ pub fn to_paste<'a>(
         let Some(rules) = rules.filter(|rules| !rules.is_empty()) else {
             continue;
         };
-        match listing_service(request, config) {
+        match editable_service(request, config) {
             Some(service) => by_service.entry(service).or_default().extend(rules),
             None => by_origin.entry(request.origin()).or_default().extend(rules),
         }
@@ -69,14 +69,14 @@ pub fn to_paste<'a>(
     lines
 }
 
-fn rule(request: &Request, condition: &Condition) -> Option<String> {
+fn rule(request: &LoggedRequest, condition: &RemedyCondition) -> Option<String> {
     let method = literal::method(request.method.as_deref()?).ok()?;
     let path = literal::path(request.path.as_deref()?).ok()?;
     let list = |name: &str| Some(format!("[\"{}\"]", literal::word(name)?));
     let refs = |name: &String| list(name).filter(|_| name.starts_with("refs/"));
     let condition = match condition {
-        Condition::None => return Some(format!("\"{method} {path}\"")),
-        Condition::Fetch => {
+        RemedyCondition::None => return Some(format!("\"{method} {path}\"")),
+        RemedyCondition::Fetch => {
             let ends = ["/info/refs", "/git-upload-pack"];
             let repository = ends.iter().find_map(|end| path.strip_suffix(end))?;
             return Some(format!(
@@ -84,12 +84,12 @@ fn rule(request: &Request, condition: &Condition) -> Option<String> {
                  git: {{ fetch: true }} }}"
             ));
         }
-        Condition::Websocket => "websocket: true".to_owned(),
-        Condition::Push(name) => format!("git: {{ push: {} }}", refs(name)?),
-        Condition::Delete(name) => format!("git: {{ delete: {} }}", refs(name)?),
-        Condition::Tool(name) => format!("mcp: {{ tools: {} }}", list(name)?),
-        Condition::Prompt(name) => format!("mcp: {{ prompts: {} }}", list(name)?),
-        Condition::Field(operation, name) => format!(
+        RemedyCondition::Websocket => "websocket: true".to_owned(),
+        RemedyCondition::Push(name) => format!("git: {{ push: {} }}", refs(name)?),
+        RemedyCondition::Delete(name) => format!("git: {{ delete: {} }}", refs(name)?),
+        RemedyCondition::Tool(name) => format!("mcp: {{ tools: {} }}", list(name)?),
+        RemedyCondition::Prompt(name) => format!("mcp: {{ prompts: {} }}", list(name)?),
+        RemedyCondition::Field(operation, name) => format!(
             "graphql: {{ operation: {operation}, fields: {} }}",
             list(name)?
         ),
@@ -99,12 +99,12 @@ fn rule(request: &Request, condition: &Condition) -> Option<String> {
 
 /// The service to add the rule to. The one that a refusal names may not do: it may list the host
 /// only on another port or as a tunnel, or come from an agent's preset and so not be editable.
-fn listing_service<'a>(request: &'a Request, config: &Config) -> Option<&'a str> {
+fn editable_service<'a>(request: &'a LoggedRequest, config: &Config) -> Option<&'a str> {
     let name = (request.remedy.service.as_deref()).or(request.service.as_deref())?;
     let lists_it = match config.policy.services().iter().find(|s| &*s.name == name) {
         Some(service) => service.hosts.iter().any(|host| {
-            let place = (Some(host.scheme.as_str()), Some(host.port));
-            !service.tunnel && place == (request.scheme.as_deref(), request.port)
+            let endpoint = (Some(host.scheme.as_str()), Some(host.port));
+            !service.tunnel && endpoint == (request.scheme.as_deref(), request.port)
         }),
         // The service was added by a reload.
         None => true,

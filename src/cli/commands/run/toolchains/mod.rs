@@ -6,22 +6,22 @@ mod system_roots;
 
 use std::path::PathBuf;
 
-use super::Plan;
+use super::RunPlan;
 use crate::app::App;
 use crate::net::tls;
-use crate::sandbox::files::View;
+use crate::sandbox::files::MountPlan;
 use crate::sandbox::{Additions, GeneratedFile, Placement};
 
 /// Not used with `--no-isolation`.
-pub fn additions(plan: &Plan, app: &App, view: &View) -> anyhow::Result<Additions> {
-    let ours = tls::read_certificates(&plan.state_dir.join(tls::CA_FILE))?;
-    let mut all = system_roots::additions(&plan.state_dir, &ours)?;
-    all.extend(browsers::additions(&ours, plan.nested)?);
+pub fn additions(plan: &RunPlan, app: &App, view: &MountPlan) -> anyhow::Result<Additions> {
+    let gateway_cas = tls::read_certificates(&plan.state_dir.join(tls::CA_FILE))?;
+    let mut all = system_roots::additions(&plan.state_dir, &gateway_cas)?;
+    all.extend(browsers::additions(&gateway_cas, plan.nested)?);
     all.extend(mirrors::additions(plan, app, view));
     Ok(all)
 }
 
-fn file(
+fn generated_file(
     path: impl Into<PathBuf>,
     content: impl Into<Vec<u8>>,
     placement: Placement,

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Context;
 use rustls::pki_types::CertificateDer;
 
-use super::file;
+use super::generated_file;
 use crate::net::tls;
 use crate::sandbox::{Additions, Placement};
 
@@ -27,22 +27,25 @@ const JAVA_STORES: &[&str] = &["/etc/ssl/certs/java/cacerts", "/etc/pki/java/cac
 /// OpenSSL's folder of certificates by hash.
 const FOLDER: &str = "/etc/ssl/certs";
 
-pub fn additions(state_dir: &Path, ours: &[CertificateDer<'static>]) -> anyhow::Result<Additions> {
+pub fn additions(
+    state_dir: &Path,
+    gateway_cas: &[CertificateDer<'static>],
+) -> anyhow::Result<Additions> {
     let mut all = Additions::default();
-    for (places, name) in [
+    for (paths, name) in [
         (BUNDLES, tls::BUNDLE_FILE),
         (JAVA_STORES, tls::JAVA_STORE_FILE),
     ] {
         let content =
             fs::read(state_dir.join(name)).with_context(|| format!("cannot read {name}"))?;
-        let present: BTreeSet<_> = places.iter().filter_map(|place| real_path(place)).collect();
+        let present: BTreeSet<_> = paths.iter().filter_map(|place| real_path(place)).collect();
         let covers = present.into_iter();
-        (all.files).extend(covers.map(|path| file(path, &*content, Placement::ReadOnly)));
+        (all.files).extend(covers.map(|path| generated_file(path, &*content, Placement::ReadOnly)));
     }
     let Some(folder) = real_path(FOLDER) else {
         return Ok(all);
     };
-    for der in ours {
+    for der in gateway_cas {
         let hash = tls::subject_hash(der).context("a CA certificate is not well formed")?;
         // Certificates with one hash are numbered from 0.
         let mut names = (0..u8::MAX).map(|number| folder.join(format!("{hash}.{number}")));
@@ -50,7 +53,7 @@ pub fn additions(state_dir: &Path, ours: &[CertificateDer<'static>]) -> anyhow::
             path.symlink_metadata().is_err() && all.files.iter().all(|file| file.path != *path)
         });
         let pem = tls::encode_certificates(std::slice::from_ref(der));
-        (all.files).extend(free.map(|path| file(path, pem, Placement::ReadOnly)));
+        (all.files).extend(free.map(|path| generated_file(path, pem, Placement::ReadOnly)));
     }
     Ok(all)
 }

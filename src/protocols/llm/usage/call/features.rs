@@ -1,9 +1,9 @@
 //! Finds the features of a call that add to its cost: tools, media, tiers and further models.
 
 use crate::common::refusal::Refusal;
-use crate::protocols::llm::request::tools::{self, Tool};
-use crate::protocols::llm::request::walk::{Member, each};
-use crate::protocols::llm::usage::{Format, Model, Tiers};
+use crate::protocols::llm::request::tools::{self, ToolAccess};
+use crate::protocols::llm::request::walk::{CallMember, one_or_many};
+use crate::protocols::llm::usage::{Model, Tiers, UsageFormat};
 use crate::protocols::{Json, unreadable};
 
 pub const MAX_NAME: usize = 256;
@@ -28,20 +28,20 @@ const OUTSIDE_INPUT: [&str; 7] = [
 
 /// What a call asks for beyond text from one model at its base price.
 #[derive(Debug, Default, PartialEq)]
-pub struct Asks {
+pub struct CallFeatures {
     pub tiers: Tiers,
     pub long_cache: bool,
     pub audio_input: bool,
     pub audio_output: bool,
     pub image_output: bool,
     pub image_model: Option<String>,
-    pub inner: Vec<Inner>,
+    pub inner: Vec<InnerModel>,
     /// Searches that the body lists explicitly.
     pub searches: u64,
     /// An upper bound on the searches that its tools make.
     pub tool_searches: u64,
     /// Input that is not in the body: files, earlier turns, or tools that the provider runs.
-    pub open_input: bool,
+    pub has_external_input: bool,
     pub has_tools: bool,
     pub images: u64,
     /// Documents, audio and video in the body.
@@ -53,22 +53,22 @@ pub struct Asks {
 
 /// A further model that the call names.
 #[derive(Debug, PartialEq)]
-pub struct Inner {
+pub struct InnerModel {
     pub model: Model,
     pub max_output: Option<u64>,
     pub uses: u64,
 }
 
-impl Asks {
-    pub fn note(&mut self, member: &Member, format: Format) -> Result<(), Refusal> {
+impl CallFeatures {
+    pub fn visit(&mut self, member: &CallMember, format: UsageFormat) -> Result<(), Refusal> {
         for tool in member.tools() {
             self.has_tools = true;
-            self.open_input |= tools::sort(tool)? != Tool::Client;
+            self.has_external_input |= tools::classify(tool)? != ToolAccess::Client;
             self.tool(tool)?;
             if tools::is_search(tool)? {
                 let limit = match format {
-                    Format::Anthropic | Format::Bedrock => count(tool, &["max_uses"])?,
-                    Format::OpenAi | Format::Gemini => None,
+                    UsageFormat::Anthropic | UsageFormat::Bedrock => count(tool, &["max_uses"])?,
+                    UsageFormat::OpenAi | UsageFormat::Gemini => None,
                 };
                 let limit = limit.filter(|&limit| limit > 0).unwrap_or(SEARCHES);
                 self.tool_searches = self.tool_searches.saturating_add(limit);
@@ -92,7 +92,7 @@ impl Asks {
             }
             (_, "ttl") => self.long_cache |= !matches!(&*name(value)?, "5m" | "30m"),
             (_, "modalities" | "responsemodalities") if member.kind.is_none() => {
-                for modality in each(value) {
+                for modality in one_or_many(value) {
                     let modality = name(modality)?.to_ascii_lowercase();
                     self.audio_output |= modality == "audio";
                     self.image_output |= matches!(&*modality, "image" | "video");
@@ -105,18 +105,18 @@ impl Asks {
             }
             (_, "inputaudio" | "audiourl") | ("messages", "audio") => {
                 self.audio_input = true;
-                self.open_input = true;
+                self.has_external_input = true;
             }
             ("commands", "searchquery" | "imagequery") => {
-                self.searches += each(value).count() as u64
+                self.searches += one_or_many(value).count() as u64
             }
             ("", "websearchoptions") => {
-                self.open_input = true;
+                self.has_external_input = true;
                 self.tool_searches = self.tool_searches.max(SEARCHES);
             }
-            ("", "prompt") => self.open_input |= value.is_object(),
-            (_, "type") => self.open_input |= member.kind == Some("item_reference"),
-            (_, key) => self.open_input |= OUTSIDE_INPUT.contains(&key),
+            ("", "prompt") => self.has_external_input |= value.is_object(),
+            (_, "type") => self.has_external_input |= member.kind == Some("item_reference"),
+            (_, key) => self.has_external_input |= OUTSIDE_INPUT.contains(&key),
         }
         let inline = match member.key {
             _ if value.raw().starts_with("\"data:text/") => None,
@@ -136,7 +136,7 @@ impl Asks {
             self.images += u64::from(is_image);
             self.attachments += u64::from(!is_image);
         } else if member.is_url() && !value.is_object() {
-            self.open_input = true;
+            self.has_external_input = true;
         }
         Ok(())
     }
@@ -181,7 +181,7 @@ impl Asks {
         {
             self.tiers.speed = Some("fast".into());
         }
-        self.inner.push(Inner {
+        self.inner.push(InnerModel {
             model: role(name(model)?),
             max_output: count(entry, &["max_tokens"])?.filter(|&limit| limit > 0),
             uses: count(entry, &["max_uses"])?.unwrap_or(1).max(1),
@@ -192,12 +192,13 @@ impl Asks {
 
 /// The base64 of a file that an object holds, and whether that is an image.
 fn inline_media<'a>(
-    member: &Member<'a>,
-    format: Format,
+    member: &CallMember<'a>,
+    format: UsageFormat,
 ) -> Result<Option<(Json<'a>, bool)>, Refusal> {
     let object = member.value;
-    let text = |keys: &[&str]| Ok::<_, Refusal>(object.get_spelled(keys)?.and_then(Json::as_str));
-    if format == Format::Bedrock
+    let text =
+        |keys: &[&str]| Ok::<_, Refusal>(object.get_any_spelling(keys)?.and_then(Json::as_str));
+    if format == UsageFormat::Bedrock
         && let Some(bytes) = object.get("bytes")?
     {
         return Ok(Some((bytes, member.parent == "image")));
@@ -243,7 +244,9 @@ pub fn flag(object: Json, key: &str) -> Result<bool, Refusal> {
 }
 
 pub fn count(object: Json, spellings: &[&str]) -> Result<Option<u64>, Refusal> {
-    let value = object.get_spelled(spellings)?.filter(|it| !it.is_null());
+    let value = object
+        .get_any_spelling(spellings)?
+        .filter(|it| !it.is_null());
     let key = spellings.first().unwrap_or(&"");
     let number = value.map(|value| value.raw().trim_end_matches(".0").parse());
     (number.transpose()).map_err(|_| unreadable(format!("its `{key}` is not a whole number")))

@@ -7,15 +7,15 @@ use http::HeaderName;
 
 pub use route::{format, needs_body};
 
-use super::{Bill, Format, Meter, Model, Step, Tiers, Usage};
+use super::{Bill, Meter, Model, ModelRun, Tiers, TokenUsage, UsageFormat};
 use crate::common::refusal::Refusal;
 use crate::common::target::Target;
-use crate::protocols::json::edited;
+use crate::protocols::json::apply_edits;
 use crate::protocols::llm::request::fetch::browses;
 use crate::protocols::llm::request::walk::walk;
-use crate::protocols::{Body, Json};
-use features::{Asks, MAX_NAME, SEARCHES, choose, count, flag};
-use route::{Api, NotMetered, Route, is_storage, route};
+use crate::protocols::{BufferedBody, Json};
+use features::{CallFeatures, MAX_NAME, SEARCHES, choose, count, flag};
+use route::{ModelApi, ModelRoute, NotMetered, is_storage, route};
 
 /// Providers add instructions of their own to a call that has tools.
 const TOOL_PROMPT: u64 = 2048;
@@ -35,7 +35,7 @@ const UNMETERABLE_HEADERS: [&str; 4] = [
 ];
 
 #[derive(Debug, PartialEq)]
-pub enum Call {
+pub enum CallCost {
     Free,
     Metered(Box<Metered>),
     /// With the reason, as the rest of a sentence.
@@ -47,8 +47,8 @@ pub struct Metered {
     pub model: String,
     /// The body, uncompressed, if it had to be changed to ask for a stream's usage.
     pub rewritten: Option<Vec<u8>>,
-    pub(super) format: Format,
-    pub(super) asks: Asks,
+    pub(super) format: UsageFormat,
+    pub(super) features: CallFeatures,
     /// An upper bound on the input tokens: one per byte of text, plus a fixed amount per image.
     max_input: u64,
     max_per_answer: Option<u64>,
@@ -64,21 +64,21 @@ impl Metered {
     /// The charge for a call that ran but reported no input usage. No report will correct it, so
     /// documents, audio and video count as one token per byte.
     pub fn bound_unreported(&self, ceiling: u64) -> Bill {
-        self.bound_with_files(ceiling, self.asks.attachment_bytes.min(MAX_FILE_TOKENS))
+        self.bound_with_files(ceiling, self.features.attachment_bytes.min(MAX_FILE_TOKENS))
     }
 
     fn bound_with_files(&self, ceiling: u64, least: u64) -> Bill {
-        let asks = &self.asks;
+        let asks = &self.features;
         let files = ceiling.saturating_mul(asks.attachments).max(least);
-        let unseen = files.saturating_add(if asks.open_input { ceiling } else { 0 });
-        let run = |output: Option<u64>, times: u64| Usage {
+        let unseen = files.saturating_add(if asks.has_external_input { ceiling } else { 0 });
+        let run = |output: Option<u64>, times: u64| TokenUsage {
             input: self.max_input.saturating_add(unseen),
             audio_input: if asks.audio_input { unseen } else { 0 },
             output: output.unwrap_or(ceiling).saturating_mul(times),
-            ..Usage::default()
+            ..TokenUsage::default()
         };
         let main = run(self.max_per_answer, self.answers);
-        let mut steps = vec![Step::new(Model::Main, main)];
+        let mut steps = vec![ModelRun::new(Model::Main, main)];
         for inner in &asks.inner {
             let output = match inner.model {
                 Model::Fallback(_) => inner.max_output.or(self.max_per_answer),
@@ -86,55 +86,57 @@ impl Metered {
             };
             let mut usage = run(output, inner.uses);
             usage.input = usage.input.saturating_mul(inner.uses);
-            steps.push(Step::new(inner.model.clone(), usage));
+            steps.push(ModelRun::new(inner.model.clone(), usage));
         }
         if asks.image_model.is_some() {
-            let usage = Usage {
+            let usage = TokenUsage {
                 output: ceiling,
-                ..Usage::default()
+                ..TokenUsage::default()
             };
-            steps.push(Step::new(Model::Image, usage));
+            steps.push(ModelRun::new(Model::Image, usage));
         }
         Bill {
-            steps,
+            runs: steps,
             searches: asks.tool_searches,
             ..Bill::default()
         }
     }
 }
 
-pub fn call(meter: Meter, target: &Target, body: &Body) -> Result<Call, Refusal> {
+pub fn call(meter: Meter, target: &Target, body: &BufferedBody) -> Result<CallCost, Refusal> {
     let header = |name| body.header(&HeaderName::from_static(name));
     for name in UNMETERABLE_HEADERS {
         if !is_storage(meter, target) && !header(name)?.is_empty() {
-            return Ok(Call::Unmeterable(
+            return Ok(CallCost::Unmeterable(
                 "it overrides its method or masks fields of the reply",
             ));
         }
     }
-    let Route { api, format, model } = match route(meter, target) {
+    let ModelRoute { api, format, model } = match route(meter, target) {
         Ok(route) => route,
-        Err(NotMetered::Free) => return Ok(Call::Free),
-        Err(NotMetered::Unmeterable(why)) => return Ok(Call::Unmeterable(why)),
+        Err(NotMetered::Free) => return Ok(CallCost::Free),
+        Err(NotMetered::Unmeterable(why)) => return Ok(CallCost::Unmeterable(why)),
     };
     let json = body.model_json()?;
-    if api == Api::Responses && flag(json, "background")? {
-        return Ok(Call::Unmeterable("a background response reports no usage"));
+    if api == ModelApi::Responses && flag(json, "background")? {
+        return Ok(CallCost::Unmeterable(
+            "a background response reports no usage",
+        ));
     }
     let model = match model {
         Some(model) => Some(model),
         None => json.get("model")?.and_then(Json::as_str),
     };
     let Some(model) = model.filter(|model| (1..=MAX_NAME).contains(&model.len())) else {
-        return Ok(Call::Unmeterable("it names no model"));
+        return Ok(CallCost::Unmeterable("it names no model"));
     };
 
-    let mut asks = Asks::default();
-    walk(json, &mut |member| asks.note(member, format))?;
+    let mut asks = CallFeatures::default();
+    walk(json, &mut |member| asks.visit(member, format))?;
     if browses(&model) {
         asks.tool_searches = asks.tool_searches.max(SEARCHES);
     }
-    if api == Api::Responses && asks.tool_searches > 0 {
+    if api == ModelApi::Responses && asks.tool_searches > 0 {
         let limit = count(json, &["max_tool_calls"])?.filter(|&limit| limit > 0);
         asks.tool_searches = limit.unwrap_or(asks.tool_searches);
     }
@@ -142,19 +144,23 @@ pub fn call(meter: Meter, target: &Target, body: &Body) -> Result<Call, Refusal>
     choose(service, header("x-amzn-bedrock-service-tier")?)?;
     choose(service, header("x-vertex-ai-llm-shared-request-type")?)?;
     choose(speed, header("x-amzn-bedrock-performanceconfig-latency")?)?;
-    if api == Api::Generate {
+    if api == ModelApi::Generate {
         asks.image_output |= model.contains("-image");
         asks.audio_output |= model.contains("-tts");
     }
     if let Some(why) = asks.unmeterable {
-        return Ok(Call::Unmeterable(why));
+        return Ok(CallCost::Unmeterable(why));
     }
 
     let (max_per_answer, answers) = output(api, json)?;
     let max_input = match api {
         // A search reports no tokens, and is charged per query.
-        Api::Search => {
-            (asks.open_input, asks.attachments, asks.attachment_bytes) = (false, 0, 0);
+        ModelApi::Search => {
+            (
+                asks.has_external_input,
+                asks.attachments,
+                asks.attachment_bytes,
+            ) = (false, 0, 0);
             0
         }
         _ => {
@@ -163,32 +169,32 @@ pub fn call(meter: Meter, target: &Target, body: &Body) -> Result<Call, Refusal>
             text + asks.images * IMAGE_TOKENS + u64::from(asks.has_tools) * TOOL_PROMPT
         }
     };
-    Ok(Call::Metered(Box::new(Metered {
+    Ok(CallCost::Metered(Box::new(Metered {
         model: model.into(),
         rewritten: match api {
-            Api::Chat if flag(json, "stream")? => ask_for_usage(json, body.text()?)?,
+            ModelApi::Chat if flag(json, "stream")? => ask_for_usage(json, body.text()?)?,
             _ => None,
         },
         format,
         max_input,
-        asks,
+        features: asks,
         max_per_answer,
         answers,
     })))
 }
 
 /// The limit that the call names for each answer, and how many answers it asks for.
-fn output(api: Api, json: Json) -> Result<(Option<u64>, u64), Refusal> {
+fn output(api: ModelApi, json: Json) -> Result<(Option<u64>, u64), Refusal> {
     let count = |key| count(json, &[key]);
-    let nested = |outer: &[&str], key: &[&str]| match json.get_spelled(outer)? {
+    let nested = |outer: &[&str], key: &[&str]| match json.get_any_spelling(outer)? {
         Some(config) => self::count(config, key),
         None => Ok(None),
     };
     let (limit, answers) = match api {
-        Api::Embeddings | Api::Search => return Ok((Some(0), 1)),
-        Api::Messages => (count("max_tokens")?, None),
-        Api::Responses => (count("max_output_tokens")?, None),
-        Api::Chat => {
+        ModelApi::Embeddings | ModelApi::Search => return Ok((Some(0), 1)),
+        ModelApi::Messages => (count("max_tokens")?, None),
+        ModelApi::Responses => (count("max_output_tokens")?, None),
+        ModelApi::Chat => {
             // The older endpoint answers each prompt of a list.
             let prompts = json.get("prompt")?.into_iter().flat_map(Json::items);
             let prompts = prompts
@@ -198,15 +204,15 @@ fn output(api: Api, json: Json) -> Result<(Option<u64>, u64), Refusal> {
             let limit = count("max_tokens")?.max(count("max_completion_tokens")?);
             (limit, Some(each.saturating_mul(prompts as u64).max(each)))
         }
-        Api::Generate => {
+        ModelApi::Generate => {
             let config = ["generationConfig", "generation_config"];
             (
                 nested(&config, &["maxOutputTokens", "max_output_tokens"])?,
                 nested(&config, &["candidateCount", "candidate_count"])?,
             )
         }
-        Api::Converse => (nested(&["inferenceConfig"], &["maxTokens"])?, None),
-        Api::Invoke => {
+        ModelApi::Converse => (nested(&["inferenceConfig"], &["maxTokens"])?, None),
+        ModelApi::Invoke => {
             let limits = [
                 self::count(json, &["max_tokens", "maxTokens"])?,
                 count("max_completion_tokens")?,
@@ -229,5 +235,5 @@ fn ask_for_usage(json: Json, text: &str) -> Result<Option<Vec<u8>>, Refusal> {
         Some(options) => options.set(text, "include_usage", "true")?,
         None => json.set(text, "stream_options", r#"{"include_usage":true}"#)?,
     };
-    Ok(Some(edited(text, &[edit]).into()))
+    Ok(Some(apply_edits(text, &[edit]).into()))
 }

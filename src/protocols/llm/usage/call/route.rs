@@ -7,7 +7,7 @@ use percent_encoding::percent_decode_str;
 
 use crate::common::target::Target;
 use crate::protocols::llm::request::fetch::is_cloud_storage;
-use crate::protocols::llm::usage::{Format, Meter};
+use crate::protocols::llm::usage::{Meter, UsageFormat};
 use NotMetered::{Free, Unmeterable};
 
 /// Parts of the names of Bedrock's models that are priced by the image, second or query.
@@ -21,7 +21,7 @@ const NOT_BY_TOKENS: [&str; 6] = [
 ];
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Api {
+pub enum ModelApi {
     Messages,
     Chat,
     Responses,
@@ -34,9 +34,9 @@ pub enum Api {
     Invoke,
 }
 
-pub struct Route<'a> {
-    pub api: Api,
-    pub format: Format,
+pub struct ModelRoute<'a> {
+    pub api: ModelApi,
+    pub format: UsageFormat,
     /// The model, if the path names it.
     pub model: Option<Cow<'a, str>>,
 }
@@ -51,7 +51,7 @@ pub fn needs_body(meter: Meter, target: &Target) -> bool {
 }
 
 /// `None` for a request that is not a metered call.
-pub fn format(meter: Meter, target: &Target) -> Option<Format> {
+pub fn format(meter: Meter, target: &Target) -> Option<UsageFormat> {
     route(meter, target).ok().map(|route| route.format)
 }
 
@@ -64,7 +64,7 @@ pub fn is_storage(meter: Meter, target: &Target) -> bool {
 }
 
 /// Paths are matched by suffix, since compatible services put them under other prefixes.
-pub fn route(meter: Meter, target: &Target) -> Result<Route<'_>, NotMetered> {
+pub fn route(meter: Meter, target: &Target) -> Result<ModelRoute<'_>, NotMetered> {
     if is_storage(meter, target) {
         return Err(Free);
     }
@@ -101,36 +101,36 @@ pub fn route(meter: Meter, target: &Target) -> Result<Route<'_>, NotMetered> {
     let (api, format) = match (meter, segments.as_slice(), verb) {
         (Meter::Anthropic, [.., "v1", "messages"], _)
         | (Meter::Bedrock, ["", "anthropic", "v1", "messages"], _) => {
-            (Api::Messages, Format::Anthropic)
+            (ModelApi::Messages, UsageFormat::Anthropic)
         }
         (Meter::OpenAi, [.., "completions"], _)
         | (Meter::Bedrock, ["", "openai", "v1", "chat", "completions"], _) => {
-            (Api::Chat, Format::OpenAi)
+            (ModelApi::Chat, UsageFormat::OpenAi)
         }
         (Meter::OpenAi, [.., "responses"] | [.., "responses", "compact"], _) => {
-            (Api::Responses, Format::OpenAi)
+            (ModelApi::Responses, UsageFormat::OpenAi)
         }
-        (Meter::OpenAi, [.., "alpha", "search"], _) => (Api::Search, Format::OpenAi),
-        (Meter::OpenAi, [.., "embeddings"], _) => (Api::Embeddings, Format::OpenAi),
+        (Meter::OpenAi, [.., "alpha", "search"], _) => (ModelApi::Search, UsageFormat::OpenAi),
+        (Meter::OpenAi, [.., "embeddings"], _) => (ModelApi::Embeddings, UsageFormat::OpenAi),
         (Meter::Anthropic, [.., "messages", "count_tokens"], _)
         | (Meter::OpenAi, [.., "moderations"] | [.., "responses", "input_tokens"], _)
         | (_, _, Some((_, "countTokens" | "computeTokens") | ("count-tokens", "rawPredict"))) => {
             return Err(Free);
         }
         (_, [.., "models", _], Some((_, "generateContent" | "streamGenerateContent"))) => {
-            (Api::Generate, Format::Gemini)
+            (ModelApi::Generate, UsageFormat::Gemini)
         }
         (_, [.., "models", _], Some((_, "embedContent" | "batchEmbedContents"))) => {
-            (Api::Embeddings, Format::Gemini)
+            (ModelApi::Embeddings, UsageFormat::Gemini)
         }
         (_, [.., "google", "models", _], Some((model, "predict")))
             if model.contains("text-") && model.contains("embedding")
                 || model.starts_with("gemini-embedding") =>
         {
-            (Api::Embeddings, Format::Gemini)
+            (ModelApi::Embeddings, UsageFormat::Gemini)
         }
         (_, [.., "anthropic", "models", _], Some((_, "rawPredict" | "streamRawPredict"))) => {
-            (Api::Messages, Format::Anthropic)
+            (ModelApi::Messages, UsageFormat::Anthropic)
         }
         (_, [.., "batches"], _) | (_, _, Some((_, "batchGenerateContent"))) => {
             return Err(Unmeterable("a batch reports its usage only later"));
@@ -141,22 +141,22 @@ pub fn route(meter: Meter, target: &Target) -> Result<Route<'_>, NotMetered> {
         _ => return Err(UNKNOWN),
     };
     let model = verb.map(|(model, _)| model.into());
-    Ok(Route { api, format, model })
+    Ok(ModelRoute { api, format, model })
 }
 
 const UNKNOWN: NotMetered = Unmeterable("its endpoint is not one whose cost is known");
 
-fn bedrock<'a>(model: Cow<'a, str>, action: &str) -> Result<Route<'a>, NotMetered> {
+fn bedrock<'a>(model: Cow<'a, str>, action: &str) -> Result<ModelRoute<'a>, NotMetered> {
     let api = match action {
         "count-tokens" => return Err(Free),
         _ if NOT_BY_TOKENS.iter().any(|part| model.contains(part)) => {
             return Err(Unmeterable("its model is not priced by the token"));
         }
-        "converse" | "converse-stream" => Api::Converse,
-        "invoke" | "invoke-with-response-stream" if model.contains("embed") => Api::Embeddings,
-        "invoke" | "invoke-with-response-stream" => Api::Invoke,
+        "converse" | "converse-stream" => ModelApi::Converse,
+        "invoke" | "invoke-with-response-stream" if model.contains("embed") => ModelApi::Embeddings,
+        "invoke" | "invoke-with-response-stream" => ModelApi::Invoke,
         _ => return Err(UNKNOWN),
     };
-    let (format, model) = (Format::Bedrock, Some(model));
-    Ok(Route { api, format, model })
+    let (format, model) = (UsageFormat::Bedrock, Some(model));
+    Ok(ModelRoute { api, format, model })
 }

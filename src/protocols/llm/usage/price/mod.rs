@@ -2,37 +2,41 @@
 
 mod published;
 
-use super::{Bill, Format, Metered, Model, Step};
-use crate::common::limit::{Multiple, Price, Prices};
+use super::{Bill, Metered, Model, ModelRun, UsageFormat};
+use crate::common::limit::{Multiplier, Price, Prices};
 use crate::common::text::printable;
 use published::{
     UNFORESEEN_AUDIO_OUTPUT, UNFORESEEN_IMAGE_OUTPUT, long_cache_write, unforeseen_audio_input,
 };
 
 /// The policy's prices, as they apply to one call.
-pub struct Tariff<'a> {
+pub struct CallPricing<'a> {
     pub call: &'a Metered,
     pub prices: &'a Prices,
 }
 
-impl Tariff<'_> {
+impl CallPricing<'_> {
     /// The reason for a refusal, if the policy lacks a price for something that the call asks for.
-    pub fn missing(&self) -> Option<String> {
-        let Metered { model, asks, .. } = self.call;
+    pub fn missing_price(&self) -> Option<String> {
+        let Metered {
+            model,
+            features: asks,
+            ..
+        } = self.call;
         let inner = asks.inner.iter().map(|inner| self.name(&inner.model));
         let mut models = [model].into_iter().chain(inner).chain(&asks.image_model);
-        if let Some(model) = models.find(|model| self.prices.of(model).is_none()) {
+        if let Some(model) = models.find(|model| self.prices.for_model(model).is_none()) {
             let model = printable(model);
             return Some(format!("the policy has no price for `{model}`"));
         }
-        let price = self.prices.of(model)?;
+        let price = self.prices.for_model(model)?;
         let unpriced = |key, model: &str, is_asked: bool, price: Option<u64>| {
             (is_asked && price.is_none())
                 .then(|| format!("the policy has no `{key}` price for `{}`", printable(model)))
         };
         let of_image_tool = || {
             let model = asks.image_model.as_ref()?;
-            let price = self.prices.of(model)?;
+            let price = self.prices.for_model(model)?;
             unpriced("image_output", model, true, price.image_output)
         };
         let of_tiers = || {
@@ -57,23 +61,27 @@ impl Tariff<'_> {
     }
 
     /// The cost if every token falls in the most expensive price class that the call allows.
-    pub fn most(&self, bound: &Bill) -> Option<u64> {
+    pub fn max_cost(&self, bound: &Bill) -> Option<u64> {
         self.sum(bound, true)
     }
 
-    fn sum(&self, bill: &Bill, dearest: bool) -> Option<u64> {
+    fn sum(&self, bill: &Bill, worst_case: bool) -> Option<u64> {
         let Metered { model, format, .. } = self.call;
-        let main = self.prices.of(model)?;
+        let main = self.prices.for_model(model)?;
         let (fee, once) = published::search_fee(*format, model);
-        let searches = bill.searches.max(self.call.asks.searches);
+        let searches = bill.searches.max(self.call.features.searches);
         let searches = if once { searches.min(1) } else { searches };
         let fees = times(searches, main.search.unwrap_or(fee)).saturating_mul(1000);
-        let steps = bill.steps.iter().filter(|step| !step.is_free);
+        let steps = bill.runs.iter().filter(|step| !step.is_free);
         let sum = steps.fold(fees, |sum, step| {
             let model = self.name(&step.model);
             // The vendor may choose a fallback, or report another name than the call gave.
-            let price = (self.prices.of(model).or(self.prices.dearest())).unwrap_or(main);
-            let cost = self.step(step, price, model, dearest);
+            let price = (self
+                .prices
+                .for_model(model)
+                .or(self.prices.most_expensive()))
+            .unwrap_or(main);
+            let cost = self.step(step, price, model, worst_case);
             sum.saturating_add(self.at_tiers(cost, step, bill, price, model))
         });
         Some(sum.div_ceil(1_000_000).try_into().unwrap_or(u64::MAX))
@@ -83,11 +91,15 @@ impl Tariff<'_> {
         let call = self.call;
         match model {
             Model::Main => &call.model,
-            Model::Image => call.asks.image_model.as_ref().unwrap_or(&call.model),
-            Model::Fallback(name) | Model::Advisor(name) if self.prices.of(name).is_some() => name,
+            Model::Image => call.features.image_model.as_ref().unwrap_or(&call.model),
+            Model::Fallback(name) | Model::Advisor(name)
+                if self.prices.for_model(name).is_some() =>
+            {
+                name
+            }
             // A report may add the date to a name that the call gave without one.
             Model::Fallback(name) | Model::Advisor(name) => {
-                let given = (call.asks.inner.iter()).filter_map(|inner| match &inner.model {
+                let given = (call.features.inner.iter()).filter_map(|inner| match &inner.model {
                     Model::Fallback(given) | Model::Advisor(given) => Some(given),
                     _ => None,
                 });
@@ -101,11 +113,15 @@ impl Tariff<'_> {
     }
 
     /// In millionths of the unit of money.
-    fn step(&self, step: &Step, price: &Price, model: &str, dearest: bool) -> u128 {
-        let Metered { format, asks, .. } = self.call;
+    fn step(&self, step: &ModelRun, price: &Price, model: &str, worst_case: bool) -> u128 {
+        let Metered {
+            format,
+            features: asks,
+            ..
+        } = self.call;
         let usage = &step.usage;
-        let or = |given: Option<u64>, multiple: Multiple, base: u64| {
-            given.unwrap_or(multiple.of(base.into()).try_into().unwrap_or(u64::MAX))
+        let or = |given: Option<u64>, multiple: Multiplier, base: u64| {
+            given.unwrap_or(multiple.apply(base.into()).try_into().unwrap_or(u64::MAX))
         };
         let (mut input, mut output) = (price.input, price.output);
         let long_write = or(price.cache_write_long, long_cache_write(*format), input);
@@ -118,7 +134,7 @@ impl Tariff<'_> {
             .and_then(|it| it.try_into().ok())
             .unwrap_or(audio_input);
 
-        if dearest {
+        if worst_case {
             let only_if = |asked: bool, price: u64| if asked { price } else { 0 };
             input = (input.max(price.cache_read).max(price.cache_write))
                 .max(only_if(asks.long_cache, long_write));
@@ -147,15 +163,22 @@ impl Tariff<'_> {
         let outputs = split(usage.output, output, &media);
         let long = (price.long_context).or_else(|| published::long_context(model));
         match long.filter(|long| usage.prompt() > long.above) {
-            Some(long) => (long.input.of(inputs)).saturating_add(long.output.of(outputs)),
+            Some(long) => (long.input.apply(inputs)).saturating_add(long.output.apply(outputs)),
             None => inputs.saturating_add(outputs),
         }
     }
 
     /// Applies the tiers in the usage report. If the report names none, a premium that the call
     /// asked for applies, but a discount does not.
-    fn at_tiers(&self, cost: u128, step: &Step, bill: &Bill, price: &Price, model: &str) -> u128 {
-        let (asked, served) = (&self.call.asks.tiers, &bill.tiers);
+    fn at_tiers(
+        &self,
+        cost: u128,
+        step: &ModelRun,
+        bill: &Bill,
+        price: &Price,
+        model: &str,
+    ) -> u128 {
+        let (asked, served) = (&self.call.features.tiers, &bill.tiers);
         let choices = [
             (&served.region, &asked.region),
             (&served.service, &asked.service),
@@ -171,18 +194,18 @@ impl Tariff<'_> {
             .into_iter()
             .take(applying)
             .fold(cost, |cost, (served, asked)| {
-                let asked = || multiple(asked).max(Some(Multiple::ONE));
-                (multiple(served).or_else(asked)).map_or(cost, |multiple| multiple.of(cost))
+                let asked = || multiple(asked).max(Some(Multiplier::ONE));
+                (multiple(served).or_else(asked)).map_or(cost, |multiple| multiple.apply(cost))
             })
     }
 
-    fn tier(&self, price: &Price, model: &str, name: &str) -> Option<Multiple> {
+    fn tier(&self, price: &Price, model: &str, name: &str) -> Option<Multiplier> {
         let format = self.call.format;
         let listed = |name: &str| Some(price.tiers.iter().find(|(tier, _)| tier == name)?.1);
         // OpenAI has two names for one tier.
         let alias = match (format, name) {
-            (Format::OpenAi, "fast") => "priority",
-            (Format::OpenAi, "priority") => "fast",
+            (UsageFormat::OpenAi, "fast") => "priority",
+            (UsageFormat::OpenAi, "priority") => "fast",
             _ => name,
         };
         (listed(name).or(listed(alias))).or_else(|| published::tier(format, model, name))

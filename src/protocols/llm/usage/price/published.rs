@@ -1,8 +1,8 @@
 //! What vendors publish about prices beyond a model's base price. The policy's `prices` come first.
 //! Multipliers that vary irregularly between models are left out.
 
-use crate::common::limit::{COIN, LongContext, Multiple};
-use crate::protocols::llm::usage::Format;
+use crate::common::limit::{LongContext, MONEY_UNIT, Multiplier};
+use crate::protocols::llm::usage::UsageFormat;
 
 /// Names for the base price.
 const STANDARD: [&str; 10] = [
@@ -18,28 +18,36 @@ const STANDARD: [&str; 10] = [
     "unspecified",
 ];
 
-pub fn tier(format: Format, model: &str, name: &str) -> Option<Multiple> {
+pub fn tier(format: UsageFormat, model: &str, name: &str) -> Option<Multiplier> {
     let is = |parts: &[&str]| parts.iter().any(|part| model.contains(part));
-    Some(Multiple::percent(match (format, name) {
+    Some(Multiplier::percent(match (format, name) {
         (_, name) if STANDARD.contains(&name) => 100,
         (_, "flex") => 50,
-        (Format::OpenAi, "priority" | "fast") if is(&["gpt-5.5"]) => 250,
-        (Format::OpenAi, "priority" | "fast") => 200,
-        (Format::OpenAi | Format::Bedrock, "ultrafast") => 600,
-        (Format::Anthropic | Format::Bedrock, "fast") if is(&["opus-4-6", "opus-4-7"]) => 600,
-        (Format::Anthropic | Format::Bedrock, "fast") => 200,
-        (Format::Anthropic | Format::Bedrock, "us") => 110,
+        (UsageFormat::OpenAi, "priority" | "fast") if is(&["gpt-5.5"]) => 250,
+        (UsageFormat::OpenAi, "priority" | "fast") => 200,
+        (UsageFormat::OpenAi | UsageFormat::Bedrock, "ultrafast") => 600,
+        (UsageFormat::Anthropic | UsageFormat::Bedrock, "fast")
+            if is(&["opus-4-6", "opus-4-7"]) =>
+        {
+            600
+        }
+        (UsageFormat::Anthropic | UsageFormat::Bedrock, "fast") => 200,
+        (UsageFormat::Anthropic | UsageFormat::Bedrock, "us") => 110,
         // Paid for in advance, by the month.
-        (Format::Anthropic, "priority") => 100,
-        (Format::Gemini, "priority") => 180,
-        (Format::Bedrock, "priority") => 175,
+        (UsageFormat::Anthropic, "priority") => 100,
+        (UsageFormat::Gemini, "priority") => 180,
+        (UsageFormat::Bedrock, "priority") => 175,
         _ => return None,
     }))
 }
 
 /// The multiple of the input price for a long cache write: 1 hour at Anthropic, 12 at OpenAI.
-pub fn long_cache_write(format: Format) -> Multiple {
-    Multiple::percent(if format == Format::OpenAi { 250 } else { 200 })
+pub fn long_cache_write(format: UsageFormat) -> Multiplier {
+    Multiplier::percent(if format == UsageFormat::OpenAi {
+        250
+    } else {
+        200
+    })
 }
 
 pub fn long_context(model: &str) -> Option<LongContext> {
@@ -64,24 +72,28 @@ pub fn long_context(model: &str) -> Option<LongContext> {
     };
     Some(LongContext {
         above,
-        input: Multiple::percent(input),
-        output: Multiple::percent(output),
+        input: Multiplier::percent(input),
+        output: Multiplier::percent(output),
     })
 }
 
 /// US dollars for a thousand searches, and whether a call counts as one search at most.
-pub fn search_fee(format: Format, model: &str) -> (u64, bool) {
+pub fn search_fee(format: UsageFormat, model: &str) -> (u64, bool) {
     match format {
-        Format::Gemini if model.contains("gemini-2") => (35 * COIN, true),
-        Format::Gemini => (14 * COIN, false),
-        _ => (10 * COIN, false),
+        UsageFormat::Gemini if model.contains("gemini-2") => (35 * MONEY_UNIT, true),
+        UsageFormat::Gemini => (14 * MONEY_UNIT, false),
+        _ => (10 * MONEY_UNIT, false),
     }
 }
 
 /// A call that asks for audio or images needs their prices. If a report has such tokens though the
 /// call did not ask for them, these high multiples of the text price apply.
-pub fn unforeseen_audio_input(format: Format) -> Multiple {
-    Multiple::percent(if format == Format::Gemini { 334 } else { 1667 })
+pub fn unforeseen_audio_input(format: UsageFormat) -> Multiplier {
+    Multiplier::percent(if format == UsageFormat::Gemini {
+        334
+    } else {
+        1667
+    })
 }
-pub const UNFORESEEN_AUDIO_OUTPUT: Multiple = Multiple::percent(834);
-pub const UNFORESEEN_IMAGE_OUTPUT: Multiple = Multiple::percent(1200);
+pub const UNFORESEEN_AUDIO_OUTPUT: Multiplier = Multiplier::percent(834);
+pub const UNFORESEEN_IMAGE_OUTPUT: Multiplier = Multiplier::percent(1200);

@@ -7,8 +7,8 @@ mod totals;
 use http::HeaderMap;
 use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 
-use super::{Bill, Format};
-use crate::scan::inflate::{Coding, Inflater};
+use super::{Bill, UsageFormat};
+use crate::scan::inflate::{ContentCoding, Inflater};
 use event_stream::EventStream;
 use scanner::UsageScanner;
 use totals::UsageTotals;
@@ -17,7 +17,7 @@ const DATA: &[u8] = b"data:";
 const DONE: &[u8] = b"data: [DONE]";
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Report {
+pub enum UsageReport {
     Final(Bill),
     /// The call cost at least this.
     Partial(Bill),
@@ -28,7 +28,7 @@ pub struct UsageReader {
     inflater: Option<Inflater>,
     /// Set for a coding that is unknown or corrupt.
     unreadable: bool,
-    framing: Framing,
+    framing: ReportFraming,
     /// The start of the current line of an event stream.
     line: Vec<u8>,
     after_cr: bool,
@@ -36,38 +36,38 @@ pub struct UsageReader {
     totals: UsageTotals,
 }
 
-enum Framing {
+enum ReportFraming {
     Document,
     ServerSentEvents,
     Amazon(EventStream),
 }
 
 impl UsageReader {
-    pub fn new(format: Format, reply_headers: &HeaderMap) -> Self {
+    pub fn new(format: UsageFormat, response_headers: &HeaderMap) -> Self {
         let header = |name| {
-            let value = reply_headers.get(name).map(|value| value.as_bytes());
+            let value = response_headers.get(name).map(|value| value.as_bytes());
             value.unwrap_or_default().to_ascii_lowercase()
         };
         let (coding, unreadable) = match header(CONTENT_ENCODING).as_slice() {
             b"" | b"identity" => (None, false),
-            b"gzip" | b"x-gzip" => (Some(Coding::Gzip), false),
-            b"deflate" => (Some(Coding::Deflate), false),
+            b"gzip" | b"x-gzip" => (Some(ContentCoding::Gzip), false),
+            b"deflate" => (Some(ContentCoding::Deflate), false),
             _ => (None, true),
         };
         Self {
             inflater: coding.map(Inflater::new),
             unreadable,
             framing: match header(CONTENT_TYPE) {
-                name if name.starts_with(b"text/event-stream") => Framing::ServerSentEvents,
+                name if name.starts_with(b"text/event-stream") => ReportFraming::ServerSentEvents,
                 name if name.starts_with(b"application/vnd.amazon.eventstream") => {
-                    Framing::Amazon(EventStream::default())
+                    ReportFraming::Amazon(EventStream::default())
                 }
-                _ => Framing::Document,
+                _ => ReportFraming::Document,
             },
             line: Vec::new(),
             after_cr: false,
             scanner: UsageScanner::default(),
-            totals: UsageTotals::new(format, reply_headers),
+            totals: UsageTotals::new(format, response_headers),
         }
     }
 
@@ -78,7 +78,7 @@ impl UsageReader {
         let Some(mut inflater) = self.inflater.take() else {
             return self.content(bytes);
         };
-        let inflated = inflater.each(bytes, |content| {
+        let inflated = inflater.inflate_all(bytes, |content| {
             self.content(content);
             Ok::<_, crate::scan::Error>(())
         });
@@ -88,20 +88,20 @@ impl UsageReader {
 
     /// `ended` says that the body was complete. A client may also disconnect just before
     /// that, once it has seen the stream's last event.
-    pub fn report(&self, ended: bool) -> Report {
+    pub fn report(&self, ended: bool) -> UsageReport {
         let ended = ended && !self.unreadable && self.totals.is_final_at_end();
         match self.totals.bill() {
-            Some(bill) if self.totals.closed || ended => Report::Final(bill),
-            Some(bill) => Report::Partial(bill),
-            None => Report::Nothing,
+            Some(bill) if self.totals.is_final || ended => UsageReport::Final(bill),
+            Some(bill) => UsageReport::Partial(bill),
+            None => UsageReport::Nothing,
         }
     }
 
     fn content(&mut self, mut bytes: &[u8]) {
         match &mut self.framing {
-            Framing::ServerSentEvents => {}
-            Framing::Document => return self.json(bytes),
-            Framing::Amazon(stream) => {
+            ReportFraming::ServerSentEvents => {}
+            ReportFraming::Document => return self.json(bytes),
+            ReportFraming::Amazon(stream) => {
                 let totals = &mut self.totals;
                 return stream.push(bytes, &mut |event| {
                     scan(&mut UsageScanner::default(), event, totals, true);
@@ -115,7 +115,7 @@ impl UsageReader {
             if self.line.is_empty() && !ends_crlf {
                 self.scanner = UsageScanner::default();
             }
-            self.totals.closed |= self.line == DONE;
+            self.totals.is_final |= self.line == DONE;
             self.line.clear();
             self.after_cr = rest.starts_with(b"\r");
             bytes = rest.get(1..).unwrap_or_default();
@@ -133,7 +133,7 @@ impl UsageReader {
     }
 
     fn json(&mut self, bytes: &[u8]) {
-        let streams = !matches!(self.framing, Framing::Document);
+        let streams = !matches!(self.framing, ReportFraming::Document);
         scan(&mut self.scanner, bytes, &mut self.totals, streams);
     }
 }

@@ -4,36 +4,36 @@ use http::HeaderMap;
 use serde_json::Value;
 
 use super::scanner::ReportField;
-use crate::protocols::llm::usage::{Bill, Format, Model, Step, Tiers, Usage};
+use crate::protocols::llm::usage::{Bill, Model, ModelRun, Tiers, TokenUsage, UsageFormat};
 
 /// Anthropic does not bill a refusal in these categories, or in none, if it comes before any output.
 const FREE_REFUSALS: [&str; 3] = ["cyber", "cryptanalysis", "general_harms"];
 
 pub struct UsageTotals {
-    format: Format,
-    usage: Option<Usage>,
+    format: UsageFormat,
+    usage: Option<TokenUsage>,
     /// Bedrock's own count, which it gives for any model but without details.
-    metrics: Option<Usage>,
-    iterations: Vec<(String, Option<String>, Usage)>,
-    image: Option<Usage>,
+    metrics: Option<TokenUsage>,
+    iterations: Vec<(String, Option<String>, TokenUsage)>,
+    image: Option<TokenUsage>,
     tiers: Tiers,
     searches: u64,
     refused: bool,
     billed_refusal: bool,
     /// Whether the provider's final report has arrived.
-    pub closed: bool,
+    pub is_final: bool,
 }
 
 impl UsageTotals {
-    pub fn new(format: Format, headers: &HeaderMap) -> Self {
+    pub fn new(format: UsageFormat, headers: &HeaderMap) -> Self {
         let header = |name: &str| headers.get(format!("x-amzn-bedrock-{name}"))?.to_str().ok();
         let count = |kind: &str| header(&format!("{kind}-token-count"))?.parse().ok();
-        let metrics = count("input").map(|input| Usage {
+        let metrics = count("input").map(|input| TokenUsage {
             input,
             output: count("output").unwrap_or(0),
             cache_read: count("cache-read-input").unwrap_or(0),
             cache_write: count("cache-write-input").unwrap_or(0),
-            ..Usage::default()
+            ..TokenUsage::default()
         });
         Self {
             format,
@@ -49,14 +49,14 @@ impl UsageTotals {
             searches: 0,
             refused: false,
             billed_refusal: false,
-            closed: metrics.is_some(),
+            is_final: metrics.is_some(),
         }
     }
 
     /// Whether a body that ends properly has given its last count. An Anthropic stream that fails
     /// after its first count still ends properly.
     pub fn is_final_at_end(&self) -> bool {
-        matches!(self.format, Format::OpenAi | Format::Gemini)
+        matches!(self.format, UsageFormat::OpenAi | UsageFormat::Gemini)
     }
 
     /// Every provider's counts are running totals, so a report replaces the one before.
@@ -71,7 +71,7 @@ impl UsageTotals {
             }
             ReportField::InvocationMetrics => {
                 self.metrics = invocation_metrics(value).or(self.metrics);
-                self.closed |= self.metrics.is_some();
+                self.is_final |= self.metrics.is_some();
             }
             ReportField::EmbeddingStatistics => {
                 if let Some(tokens) = value.get("token_count").and_then(Value::as_f64) {
@@ -98,27 +98,27 @@ impl UsageTotals {
 
     fn add_usage(&mut self, field: ReportField, report: &Value, streams: bool) {
         let (usage, closes) = match self.format {
-            Format::Bedrock if report.get("inputTokens").is_some() => (converse(report), true),
+            UsageFormat::Bedrock if report.get("inputTokens").is_some() => (converse(report), true),
             // We do not parse other models' own reports, and use Bedrock's count instead.
-            Format::Bedrock if report.get("total_tokens").is_some() => return,
-            Format::Anthropic | Format::Bedrock => {
+            UsageFormat::Bedrock if report.get("total_tokens").is_some() => return,
+            UsageFormat::Anthropic | UsageFormat::Bedrock => {
                 (self.anthropic(report), field == ReportField::Usage)
             }
-            Format::OpenAi => (
+            UsageFormat::OpenAi => (
                 openai(report),
                 !streams || field == ReportField::ResponseUsage,
             ),
-            Format::Gemini => (self.gemini(report), false),
+            UsageFormat::Gemini => (self.gemini(report), false),
         };
         if usage.is_some() {
-            (self.usage, self.closed) = (usage, closes);
+            (self.usage, self.is_final) = (usage, closes);
         }
     }
 
-    fn anthropic(&mut self, report: &Value) -> Option<Usage> {
+    fn anthropic(&mut self, report: &Value) -> Option<TokenUsage> {
         set(&mut self.tiers.speed, report.get("speed"));
         set(&mut self.tiers.region, report.get("inference_geo"));
-        if self.format == Format::Anthropic {
+        if self.format == UsageFormat::Anthropic {
             set(&mut self.tiers.service, report.get("service_tier"));
         }
         let searches = count(report, "/server_tool_use/web_search_requests");
@@ -126,7 +126,7 @@ impl UsageTotals {
         if let Some(iterations) = report.get("iterations").and_then(Value::as_array) {
             let read = |step: &Value| {
                 let text = |key| step.get(key)?.as_str().map(String::from);
-                let usage = anthropic(step, Usage::default());
+                let usage = anthropic(step, TokenUsage::default());
                 (text("type").unwrap_or_default(), text("model"), usage)
             };
             self.iterations = iterations.iter().map(read).collect();
@@ -135,7 +135,7 @@ impl UsageTotals {
         Some(anthropic(report, self.usage.unwrap_or_default()))
     }
 
-    fn gemini(&mut self, report: &Value) -> Option<Usage> {
+    fn gemini(&mut self, report: &Value) -> Option<TokenUsage> {
         set(&mut self.tiers.service, report.get("serviceTier"));
         if let Some(traffic) = report.get("trafficType").and_then(Value::as_str) {
             let tier = traffic.strip_prefix("ON_DEMAND_").unwrap_or(traffic);
@@ -151,7 +151,7 @@ impl UsageTotals {
             |it| of("promptTokensDetails", it).saturating_sub(of("cacheTokensDetails", it));
         let written = |modality| of("candidatesTokensDetails", modality);
         let cache_read = tokens("/cachedContentTokenCount");
-        Some(Usage {
+        Some(TokenUsage {
             input: (prompt.saturating_sub(cache_read))
                 .saturating_add(tokens("/toolUsePromptTokenCount")),
             output: tokens("/candidatesTokenCount").saturating_add(tokens("/thoughtsTokenCount")),
@@ -161,7 +161,7 @@ impl UsageTotals {
             audio_output: written("AUDIO"),
             image_input: uncached("IMAGE"),
             image_output: written("IMAGE").saturating_add(written("VIDEO")),
-            ..Usage::default()
+            ..TokenUsage::default()
         })
     }
 
@@ -173,16 +173,16 @@ impl UsageTotals {
             (usage, metrics) => usage.or(metrics)?,
         };
         let mut steps = self.steps(top);
-        steps.extend(self.image.map(|usage| Step::new(Model::Image, usage)));
+        steps.extend(self.image.map(|usage| ModelRun::new(Model::Image, usage)));
         Some(Bill {
-            steps,
+            runs: steps,
             tiers: self.tiers.clone(),
             searches: self.searches,
         })
     }
 
     /// The top-level counts leave out compactions, advisors and attempts that were declined.
-    fn steps(&self, mut top: Usage) -> Vec<Step> {
+    fn steps(&self, mut top: TokenUsage) -> Vec<ModelRun> {
         let fell_back = (self.iterations.iter()).any(|(kind, ..)| kind == "fallback_message");
         let may_be_free = (self.refused || fell_back) && !self.billed_refusal;
         let (mut steps, mut last) = (Vec::new(), Model::Main);
@@ -197,14 +197,14 @@ impl UsageTotals {
                 (top, last) = (top.combine(*usage, u64::saturating_sub), model.clone());
             }
             let was_declined = kind == "message" || self.refused;
-            steps.push(Step {
+            steps.push(ModelRun {
                 model,
                 usage: *usage,
                 is_free: may_be_free && is_attempt && was_declined && usage.output == 0,
             });
         }
         if steps.is_empty() || top.total() > 0 {
-            steps.push(Step {
+            steps.push(ModelRun {
                 model: last,
                 usage: top,
                 is_free: may_be_free && steps.is_empty() && top.output == 0,
@@ -214,9 +214,9 @@ impl UsageTotals {
     }
 }
 
-fn anthropic(report: &Value, before: Usage) -> Usage {
+fn anthropic(report: &Value, before: TokenUsage) -> TokenUsage {
     let or = |pointer, before| count(report, pointer).unwrap_or(before);
-    Usage {
+    TokenUsage {
         input: or("/input_tokens", before.input),
         output: or("/output_tokens", before.output),
         cache_read: or("/cache_read_input_tokens", before.cache_read),
@@ -233,7 +233,7 @@ fn anthropic(report: &Value, before: Usage) -> Usage {
     }
 }
 
-fn openai(report: &Value) -> Option<Usage> {
+fn openai(report: &Value) -> Option<TokenUsage> {
     let either = |chat, responses| count(report, chat).or(count(report, responses));
     let detail = |chat: &str, responses: &str, name: &str| {
         let under = |list: &str| count(report, &format!("/{list}_tokens_details/{name}"));
@@ -245,7 +245,7 @@ fn openai(report: &Value) -> Option<Usage> {
     let (cache_read, cache_write) = (of_input("cached_tokens"), of_input("cache_write_tokens"));
     // Some compatible services count reasoning in the total alone.
     let rest = count(report, "/total_tokens").map(|total| total.saturating_sub(prompt));
-    Some(Usage {
+    Some(TokenUsage {
         input: prompt
             .saturating_sub(cache_read)
             .saturating_sub(cache_write),
@@ -265,39 +265,39 @@ fn openai(report: &Value) -> Option<Usage> {
 }
 
 /// The image tool's output counts as image tokens, except for those reported as text.
-fn image_tool(report: &Value) -> Option<Usage> {
+fn image_tool(report: &Value) -> Option<TokenUsage> {
     let usage = openai(report).filter(|usage| usage.total() > 0)?;
     let text = count(report, "/output_tokens_details/text_tokens").unwrap_or(0);
-    Some(Usage {
+    Some(TokenUsage {
         image_output: usage.output.saturating_sub(text),
         ..usage
     })
 }
 
-fn converse(report: &Value) -> Option<Usage> {
+fn converse(report: &Value) -> Option<TokenUsage> {
     let either = |converse, nova| count(report, converse).or(count(report, nova)).unwrap_or(0);
     let written = |is_long: bool| {
         let is_wanted = |detail: &Value| has(detail, "ttl", "5m") != is_long;
         sum(report.get("cacheDetails"), "/inputTokens", is_wanted)
     };
-    Some(Usage {
+    Some(TokenUsage {
         input: count(report, "/inputTokens")?,
         output: count(report, "/outputTokens")?,
         cache_read: either("/cacheReadInputTokens", "/cacheReadInputTokenCount"),
         cache_write: either("/cacheWriteInputTokens", "/cacheWriteInputTokenCount"),
         cache_write_short: written(false),
         cache_write_long: written(true),
-        ..Usage::default()
+        ..TokenUsage::default()
     })
 }
 
-fn invocation_metrics(report: &Value) -> Option<Usage> {
-    Some(Usage {
+fn invocation_metrics(report: &Value) -> Option<TokenUsage> {
+    Some(TokenUsage {
         input: count(report, "/inputTokenCount")?,
         output: count(report, "/outputTokenCount")?,
         cache_read: count(report, "/cacheReadInputTokenCount").unwrap_or(0),
         cache_write: count(report, "/cacheWriteInputTokenCount").unwrap_or(0),
-        ..Usage::default()
+        ..TokenUsage::default()
     })
 }
 

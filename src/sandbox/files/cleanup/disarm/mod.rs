@@ -8,52 +8,54 @@ use std::fs::Metadata;
 use std::path::Path;
 use std::time::SystemTime;
 
-use super::report::Report;
+use super::report::CleanupReport;
 use crate::sandbox::files::host_fs::nofollow::{self, Folder};
 use crate::sandbox::files::host_fs::resolve::resolve;
-use crate::sandbox::files::journal::{Journal, Version};
-use crate::sandbox::files::mount_request::Epilogue;
-use crate::sandbox::files::scan::{Finding, Kind, Survey, is_cache};
+use crate::sandbox::files::journal::{FileVersion, Journal};
+use crate::sandbox::files::mount_request::ExitRecord;
+use crate::sandbox::files::scan::{EntryKind, FolderScan, ScannedEntry, is_cache};
 use crate::sandbox::files::{git, names};
 
 const MAX_COPY_DEPTH: usize = 16;
 
-pub struct Sweep<'a> {
+pub struct Disarmer<'a> {
     journal: &'a Journal,
     state_dir: &'a Path,
     layout: BTreeMap<&'a Path, bool>,
     /// Files created after this time are the user's.
     ended: Option<SystemTime>,
     replaced: BTreeSet<&'a Path>,
-    report: &'a mut Report,
+    report: &'a mut CleanupReport,
 }
 
-impl<'a> Sweep<'a> {
+impl<'a> Disarmer<'a> {
     /// `after_kill` says that the user may have worked in the folders since the command ended.
     pub fn new(
         journal: &'a Journal,
-        epilogue: Option<&'a Epilogue>,
-        is_late: bool,
+        exit_record: Option<&'a ExitRecord>,
+        after_kill: bool,
         state_dir: &'a Path,
-        report: &'a mut Report,
+        report: &'a mut CleanupReport,
     ) -> Self {
         // From a namespace of its own, the command can replace a file just as the user would.
-        let replaced = epilogue
+        let replaced = exit_record
             .filter(|_| !journal.nested)
-            .map(|epilogue| &epilogue.replaced);
+            .map(|exit_record| &exit_record.replaced);
         Self {
             journal,
             state_dir,
             layout: journal.layout(),
-            ended: epilogue.filter(|_| is_late).map(|epilogue| epilogue.ended),
+            ended: exit_record
+                .filter(|_| after_kill)
+                .map(|exit_record| exit_record.ended),
             replaced: replaced.into_iter().flatten().map(|path| &**path).collect(),
             report,
         }
     }
 
     pub fn run(mut self) -> anyhow::Result<()> {
-        let survey = Survey {
-            enters: &|path| self.layout.get(path) != Some(&false),
+        let scan = FolderScan {
+            descends_into: &|path| self.layout.get(path) != Some(&false),
             unlocks: true,
             inodes: &HashSet::new(),
             is_cache: &|root| {
@@ -61,67 +63,71 @@ impl<'a> Sweep<'a> {
             },
         };
         let roots = self.layout.iter().filter(|(_, writable)| **writable);
-        let found = survey.of(roots.map(|(path, _)| *path))?;
+        let found = scan.run(roots.map(|(path, _)| *path))?;
         let git_folders = found
             .iter()
-            .filter(|finding| finding.kind == Kind::GitFolder);
+            .filter(|finding| finding.kind == EntryKind::GitFolder);
         let git_folders: BTreeSet<_> = git_folders.map(|finding| &*finding.path).collect();
         // Deepest first, so that no rename invalidates a later path.
         for finding in found.iter().rev() {
             self.check(finding, &git_folders);
         }
         for path in &self.journal.named {
-            self.check_named(path);
+            self.check_path(path);
         }
         self.check_new_checkouts(&found);
         self.check_commits();
         Ok(())
     }
 
-    fn check(&mut self, finding: &Finding, git_folders: &BTreeSet<&Path>) {
+    fn check(&mut self, finding: &ScannedEntry, git_folders: &BTreeSet<&Path>) {
         let path = &*finding.path;
         match finding.kind {
-            Kind::GitFolder => self.check_git_folder(path, git_folders),
-            Kind::Secrets(_) | Kind::HardLink(_) | Kind::Socket | Kind::Unreadable => {}
+            EntryKind::GitFolder => self.check_git_folder(path, git_folders),
+            EntryKind::Secrets(_)
+            | EntryKind::HardLink(_)
+            | EntryKind::Socket
+            | EntryKind::Unreadable => {}
             _ if !self.is_new(path) => {}
-            Kind::Obeyed => self.disarm_obeyed(path),
-            Kind::GitLink => self.disarm(path),
-            Kind::GitFile => {
-                let is_swept = git::folder_named_by(path).is_some_and(|to| {
+            EntryKind::Settings => self.disarm_settings_file(path),
+            EntryKind::GitLink => self.disarm(path),
+            EntryKind::GitFile => {
+                let is_scanned = git::read_gitfile(path).is_some_and(|to| {
                     git_folders.contains(&*to.real)
                         && !to.links.iter().any(|link| self.was_writable(&link.path))
                 });
                 // uv marks its cache with an empty `.git` file.
-                if !is_swept && !is_blank(path) {
+                if !is_scanned && !is_blank(path) {
                     self.disarm(path);
                 }
             }
-            Kind::StateLink => {
+            EntryKind::StateLink => {
                 if resolve(path).is_ok_and(|to| to.real.starts_with(self.state_dir)) {
                     self.disarm(path);
                 }
             }
-            Kind::TooDeep => self.report.closed(
+            EntryKind::TooDeep => self.report.made_unreadable(
                 path,
                 Folder::open(path).and_then(|folder| folder.set_mode(0)),
             ),
         }
     }
 
-    fn check_named(&mut self, path: &Path) {
+    fn check_path(&mut self, path: &Path) {
         let Ok(resolved) = resolve(path) else { return };
         let links = resolved.links.into_iter().map(|link| link.path);
         if !self.journal.opened.contains(path)
             && let Some(new) = links.chain([resolved.real]).find(|path| self.is_new(path))
         {
-            self.disarm_obeyed(&new);
+            self.disarm_settings_file(&new);
         }
     }
 
-    fn disarm_obeyed(&mut self, path: &Path) {
+    fn disarm_settings_file(&mut self, path: &Path) {
         let journal = self.journal;
         let was_there = journal.covered.iter().any(|(known, _)| **known == *path);
-        let asks_first = names::is_among(names::ASKED_FIRST, path.file_name().unwrap_or_default());
+        let asks_first =
+            names::matches_any(names::PROMPTS_FIRST, path.file_name().unwrap_or_default());
         let was_the_users = was_there && !journal.stubs.iter().any(|stub| **stub == *path);
         if is_blank(path) || (was_the_users && asks_first) || self.is_the_users_copy(path) {
             return;
@@ -147,7 +153,7 @@ impl<'a> Sweep<'a> {
     }
 
     fn disarm(&mut self, path: &Path) {
-        let outcome = nofollow::set_aside(path, names::DISARMED);
+        let outcome = nofollow::rename_aside(path, names::DISARMED);
         self.report.disarmed(path, String::new(), outcome);
     }
 
@@ -161,7 +167,7 @@ impl<'a> Sweep<'a> {
             && !is_opened(path)
             && !is_opened_hook
             && nofollow::metadata(path).is_ok_and(|found| {
-                !self.journal.unchanged.contains(&Version::of(&found))
+                !self.journal.unchanged.contains(&FileVersion::of(&found))
                     && !self.is_after_the_end(&found)
             })
     }

@@ -4,17 +4,17 @@ use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use super::Sweep;
+use super::Disarmer;
 use crate::sandbox::files::git::checkout::Checkout;
-use crate::sandbox::files::git::commits::Refs;
-use crate::sandbox::files::git::{self, Setting};
+use crate::sandbox::files::git::commits::RefScope;
+use crate::sandbox::files::git::{self, GitSetting};
 use crate::sandbox::files::host_fs::nofollow;
 use crate::sandbox::files::host_fs::resolve::resolve;
-use crate::sandbox::files::journal::{self, Trigger};
+use crate::sandbox::files::journal::{self, ReferencedBy};
 use crate::sandbox::files::names;
-use crate::sandbox::files::scan::Finding;
+use crate::sandbox::files::scan::ScannedEntry;
 
-impl Sweep<'_> {
+impl Disarmer<'_> {
     pub(super) fn check_git_folder(&mut self, folder: &Path, git_folders: &BTreeSet<&Path>) {
         for hook in journal::hooks(folder) {
             if self.is_new(&hook) {
@@ -30,9 +30,9 @@ impl Sweep<'_> {
             } else if self.is_new(&path) || (path.is_file() && self.was_rewritten_since(folder)) {
                 let (journal, state_dir) = (self.journal, self.state_dir);
                 self.disarm_settings(&path, |setting| {
-                    journal.had(folder, setting)
+                    journal.had_setting(folder, setting)
                         || is_submodules_tree(folder, setting)
-                        || (setting.is_inert() && !may_lead_into(state_dir, folder, setting))
+                        || (setting.is_harmless() && !may_lead_into(state_dir, folder, setting))
                 });
             }
         }
@@ -50,15 +50,15 @@ impl Sweep<'_> {
 
     /// A hooks path is relative to each working tree, so the user's own setting applies in a new
     /// one.
-    pub(super) fn check_new_checkouts(&mut self, found: &[Finding]) {
+    pub(super) fn check_new_checkouts(&mut self, found: &[ScannedEntry]) {
         let journal = self.journal;
         let checkouts = found.iter().filter_map(Checkout::of);
         for checkout in checkouts.filter(|checkout| !journal.checkouts.contains(&*checkout.top)) {
-            let outer = journal.git.outer_settings(&checkout.top);
+            let outer = journal.git.global_settings(&checkout.top);
             for (file, setting) in checkout.settings(&outer, &journal.git) {
-                for named in setting.named(&file, &checkout.top) {
+                for named in setting.referenced_paths(&file, &checkout.top) {
                     if named.path().exists() && !checkout.top.starts_with(named.path()) {
-                        self.check_named(named.path());
+                        self.check_path(named.path());
                     }
                 }
             }
@@ -70,24 +70,27 @@ impl Sweep<'_> {
         let Some(history) = &journal.history else {
             return;
         };
-        let is_closed = |path: &Path| {
+        let is_protected = |path: &Path| {
             !path
                 .ancestors()
                 .any(|path| journal.opened.contains(path) && !journal.working.starts_with(path))
         };
-        let triggers = (journal.triggers.iter().filter(|(path, _)| is_closed(path)))
-            .filter_map(|entry| Some((history.pathspec(&entry.0)?, entry)));
+        let triggers = (journal
+            .triggers
+            .iter()
+            .filter(|(path, _)| is_protected(path)))
+        .filter_map(|entry| Some((history.pathspec(&entry.0)?, entry)));
         let (obeyed, triggers): (Vec<_>, Vec<_>) = triggers.unzip();
         if !obeyed.is_empty() {
-            let changed = history.changes(&obeyed, Refs::All, &journal.git);
+            let changed = history.changes(&obeyed, RefScope::All, &journal.git);
             let is_under = |file: &PathBuf, path: &Path| {
                 Path::new(&file.as_os_str().to_ascii_lowercase())
                     .starts_with(path.as_os_str().to_ascii_lowercase())
             };
-            for (path, trigger) in triggers {
+            for (path, referenced_by) in triggers {
                 let is_affected = |files: &BTreeSet<_>| files.iter().any(|it| is_under(it, path));
                 if changed.as_ref().is_none_or(is_affected) {
-                    self.disarm_trigger(trigger);
+                    self.disarm_reference(referenced_by);
                 }
             }
             self.report.committed.extend(changed.into_iter().flatten());
@@ -100,26 +103,26 @@ impl Sweep<'_> {
             .named
             .iter()
             .filter_map(|path| history.pathspec(path));
-        match history.changes(&anywhere.chain(named).collect::<Vec<_>>(), Refs::Local, &journal.git) {
-            Some(changed) => (self.report.committed).extend(changed.into_iter().filter(|file| is_closed(file))),
+        match history.changes(&anywhere.chain(named).collect::<Vec<_>>(), RefScope::Local, &journal.git) {
+            Some(changed) => (self.report.committed).extend(changed.into_iter().filter(|file| is_protected(file))),
             None => (self.report.notes).push(
                 "git cannot tell what the command committed; look at `git replace` and `git fsck` before you check out or merge".into(),
             ),
         }
     }
 
-    fn disarm_trigger(&mut self, trigger: &Trigger) {
-        match trigger {
-            Trigger::Hook(hook) if hook.is_symlink() => self.disarm(hook),
-            Trigger::Hook(_) => {}
-            Trigger::Setting(file, key) => {
+    fn disarm_reference(&mut self, referenced_by: &ReferencedBy) {
+        match referenced_by {
+            ReferencedBy::Hook(hook) if hook.is_symlink() => self.disarm(hook),
+            ReferencedBy::Hook(_) => {}
+            ReferencedBy::Setting(file, key) => {
                 self.disarm_settings(file, |setting| setting.key != *key)
             }
         }
     }
 
     /// Keeps only the settings that `stays` accepts, and saves the original file beside it.
-    fn disarm_settings(&mut self, file: &Path, stays: impl Fn(&Setting) -> bool) {
+    fn disarm_settings(&mut self, file: &Path, stays: impl Fn(&GitSetting) -> bool) {
         let Some(settings) = self.journal.git.read(file) else {
             return self.disarm(file);
         };
@@ -133,7 +136,7 @@ impl Sweep<'_> {
             (_, None, _) => setting.key.clone(),
         });
         let keys = Vec::from_iter(BTreeSet::from_iter(keys));
-        let outcome = nofollow::set_aside(file, names::DISARMED).and_then(|aside| {
+        let outcome = nofollow::rename_aside(file, names::DISARMED).and_then(|aside| {
             nofollow::replace(file, git::render(&kept).as_bytes())?;
             Ok(aside)
         });
@@ -164,7 +167,7 @@ fn is_harmless(folder: &Path, name: &str, git_folders: &BTreeSet<&Path>) -> bool
 }
 
 /// A push to a folder runs that repository's hooks, and the state folder is never scanned.
-fn may_lead_into(state_dir: &Path, git_folder: &Path, setting: &Setting) -> bool {
+fn may_lead_into(state_dir: &Path, git_folder: &Path, setting: &GitSetting) -> bool {
     let Some(path) = setting.local_remote() else {
         return false;
     };
@@ -186,10 +189,9 @@ fn may_lead_into(state_dir: &Path, git_folder: &Path, setting: &Setting) -> bool
 }
 
 /// Any other `core.worktree` would let a checkout overwrite an arbitrary folder of the user's.
-fn is_submodules_tree(git_folder: &Path, setting: &Setting) -> bool {
-    let names_it_back = |top: PathBuf| {
-        git::folder_named_by(&top.join(".git")).is_some_and(|to| to.real == git_folder)
-    };
+fn is_submodules_tree(git_folder: &Path, setting: &GitSetting) -> bool {
+    let names_it_back =
+        |top: PathBuf| git::read_gitfile(&top.join(".git")).is_some_and(|to| to.real == git_folder);
     setting.key == "core.worktree"
         && resolve(&git_folder.join(&setting.value)).is_ok_and(|top| names_it_back(top.real))
 }

@@ -3,9 +3,9 @@
 use http::HeaderMap;
 use percent_encoding::percent_decode_str;
 
-use super::{Mirrors, joined};
+use super::{MirrorSettings, joined};
 use crate::common::target::{Host, Origin, Scheme, Target, parse_authority};
-use crate::policy::{HostPattern, Names};
+use crate::policy::{HostPattern, NamePattern};
 
 /// Substrings of an upper-cased variable name that suggest a credential.
 const CREDENTIAL_NAMES: &[&str] = &["TOKEN", "SECRET", "PASS", "KEY", "AUTH", "CREDENTIAL"];
@@ -13,9 +13,9 @@ const CREDENTIAL_NAMES: &[&str] = &["TOKEN", "SECRET", "PASS", "KEY", "AUTH", "C
 /// Path segments that registries put before a token.
 const TOKEN_MARKERS: &[&str] = &["t", "token", "tokens", "priv", "auth", "key", "secret"];
 
-impl Mirrors<'_> {
+impl MirrorSettings<'_> {
     /// The URL without its login, if the policy lists its host and the rest holds no token.
-    pub(super) fn address(&mut self, value: &str) -> Option<String> {
+    pub(super) fn safe_url(&mut self, value: &str) -> Option<String> {
         let value = self.expand(value.trim())?;
         let (scheme, rest) = value.split_once("://")?;
         let (protocol, scheme) = match scheme.strip_prefix("sparse+") {
@@ -27,14 +27,14 @@ impl Mirrors<'_> {
         let (login, host) = authority.rsplit_once('@').unwrap_or(("", authority));
         let root = Target::from_url("GET", &format!("{scheme}://{host}/"), &HeaderMap::new());
         let origin = root.ok()?.origin().clone();
-        let labels = self.unlisted_labels(&origin)?;
+        let labels = self.wildcard_labels(&origin)?;
         let url = format!("{protocol}{scheme}://{host}{path}");
         let password = login.split_once(':').map(|(_, password)| password);
         let free_text = format!("{labels}{path}");
         if may_hold_token(path)
             || !labels.split('.').all(is_name)
-            || password.is_some_and(|password| repeats(&free_text, password))
-            || self.repeats_credential(&free_text)
+            || password.is_some_and(|password| contains_credential(&free_text, password))
+            || self.contains_env_credential(&free_text)
             || (self.holds_secret)(&url)
         {
             self.warn(
@@ -47,13 +47,13 @@ impl Mirrors<'_> {
     }
 
     /// Applies `safe_url` to each URL of a list separated by white space.
-    pub(super) fn addresses(&mut self, list: &str) -> Option<String> {
-        let kept = list.split_whitespace().filter_map(|url| self.address(url));
+    pub(super) fn safe_urls(&mut self, list: &str) -> Option<String> {
+        let kept = list.split_whitespace().filter_map(|url| self.safe_url(url));
         joined(kept, " ")
     }
 
     /// A plain name or switch that accompanies a URL, unless it holds a secret.
-    pub(super) fn word(&self, value: &str) -> Option<String> {
+    pub(super) fn safe_word(&self, value: &str) -> Option<String> {
         let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.@/*,!".contains(c);
         let passes = !value.is_empty() && value.chars().all(is_plain);
         (passes && !(self.holds_secret)(value)).then(|| value.to_owned())
@@ -62,40 +62,42 @@ impl Mirrors<'_> {
     /// A host that a client is told to use without TLS, if the policy lists it so.
     pub(super) fn plain_http_host(&self, value: &str) -> Option<String> {
         let (host, _) = parse_authority(value).ok()?;
-        let is_listed = (self.listings(&host)).any(|pattern| pattern.scheme == Scheme::Http);
+        let is_listed =
+            (self.matching_patterns(&host)).any(|pattern| pattern.scheme == Scheme::Http);
         (is_listed && !(self.holds_secret)(value)).then(|| value.to_owned())
     }
 
     /// The part of the host that a wildcard stands for. `None` if the policy does not list the origin.
-    fn unlisted_labels<'o>(&self, origin: &'o Origin) -> Option<&'o str> {
+    fn wildcard_labels<'o>(&self, origin: &'o Origin) -> Option<&'o str> {
         let name = origin.host.as_str();
-        (self.listings(&origin.host))
+        (self.matching_patterns(&origin.host))
             .filter(|pattern| (pattern.scheme, pattern.port) == (origin.scheme, origin.port))
             .map(|pattern| match &pattern.names {
-                Names::Exact(host) | Names::OneLabelUnder(host) | Names::AnyUnder(host) => {
-                    name.strip_suffix(host.as_str()).unwrap_or(name)
-                }
+                NamePattern::Exact(host)
+                | NamePattern::OneLabelUnder(host)
+                | NamePattern::AnyUnder(host) => name.strip_suffix(host.as_str()).unwrap_or(name),
                 _ => name,
             })
             .min_by_key(|labels| labels.len())
     }
 
-    fn listings(&self, host: &Host) -> impl Iterator<Item = &HostPattern> {
+    fn matching_patterns(&self, host: &Host) -> impl Iterator<Item = &HostPattern> {
         let patterns = self.listed.get(host).chain(self.listed.catch_all());
         patterns.map(|pattern| &**pattern)
     }
 
-    fn repeats_credential(&self, text: &str) -> bool {
+    fn contains_env_credential(&self, text: &str) -> bool {
         self.variables.iter().any(|(name, value)| {
             let name = name.to_ascii_uppercase();
-            CREDENTIAL_NAMES.iter().any(|part| name.contains(part)) && repeats(text, value)
+            CREDENTIAL_NAMES.iter().any(|part| name.contains(part))
+                && contains_credential(text, value)
         })
     }
 }
 
 /// Ignores case, as host names do. Values under 6 bytes are switches, such as `true`, and would
 /// match by chance.
-fn repeats(text: &str, credential: &str) -> bool {
+fn contains_credential(text: &str, credential: &str) -> bool {
     credential.len() >= 6 && (text.to_ascii_lowercase()).contains(&credential.to_ascii_lowercase())
 }
 

@@ -2,26 +2,26 @@
 
 use serde_json::{Value, json};
 
-use super::Mirrors;
-use super::prune::Keep::{self, Address, Table};
+use super::MirrorSettings;
+use super::prune::KeepRule::{self, Table, Url};
 
-const CONFIG: Keep = Table(&[
-    ("registries", Table(&[("*", Table(&[("index", Address)]))])),
-    ("source", Table(&[("*", Table(&[("registry", Address)]))])),
+const CONFIG: KeepRule = Table(&[
+    ("registries", Table(&[("*", Table(&[("index", Url)]))])),
+    ("source", Table(&[("*", Table(&[("registry", Url)]))])),
 ]);
 
-pub fn carry(mirrors: &mut Mirrors) {
+pub fn copy(mirrors: &mut MirrorSettings) {
     let is_index = |name: &str| name.starts_with("CARGO_REGISTRIES_") && name.ends_with("_INDEX");
-    mirrors.carry_variables(is_index, Mirrors::address);
+    mirrors.copy_variables(is_index, MirrorSettings::safe_url);
 
     // cargo prefers `config` to `config.toml`.
     let folder = mirrors.path(&["CARGO_HOME"], ".cargo");
     let older = Some(folder.join("config")).filter(|path| path.exists());
     let from = older.unwrap_or(folder.join("config.toml"));
-    mirrors.carry_file(&from, ".cargo/config.toml", config);
+    mirrors.copy_file(&from, ".cargo/config.toml", config);
 }
 
-fn config(mirrors: &mut Mirrors, text: &str) -> Option<String> {
+fn config(mirrors: &mut MirrorSettings, text: &str) -> Option<String> {
     let all = mirrors.parse_toml(text)?;
     let mut kept = mirrors.prune(&all, CONFIG).unwrap_or(json!({}));
     let sources = all.get("source").and_then(Value::as_object);
@@ -38,12 +38,12 @@ fn config(mirrors: &mut Mirrors, text: &str) -> Option<String> {
     toml::to_string(&kept).ok()
 }
 
-fn is_defined(mirrors: &Mirrors, kept: &Value, name: &str) -> bool {
+fn is_defined(mirrors: &MirrorSettings, kept: &Value, name: &str) -> bool {
     let variable = name.to_ascii_uppercase().replace('-', "_");
     let variable = format!("CARGO_REGISTRIES_{variable}_INDEX");
     let mut tables = ["source", "registries"].into_iter();
     tables.any(|table| kept.get(table).is_some_and(|t| t.get(name).is_some()))
-        || (mirrors.additions.variables.iter()).any(|(carried, _)| *carried == variable)
+        || (mirrors.additions.variables.iter()).any(|(copied, _)| *copied == variable)
 }
 
 fn entry<'a>(table: &'a mut Value, key: &str) -> Option<&'a mut Value> {

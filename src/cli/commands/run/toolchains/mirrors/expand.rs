@@ -1,12 +1,12 @@
 //! Expands `${NAME}` variables in a setting's value.
 
-use super::Mirrors;
+use super::MirrorSettings;
 
 const URL_LIMIT: usize = 2048;
 
 /// How a tool's file names a variable.
 #[derive(Clone, Copy)]
-pub enum Syntax {
+pub enum VariableSyntax {
     /// `${NAME}`
     Plain,
     /// Also `${NAME:-default}`
@@ -15,7 +15,7 @@ pub enum Syntax {
     Maven,
 }
 
-impl Syntax {
+impl VariableSyntax {
     /// The syntax for a file, by its path under home. `None` if its tool expands no variables.
     pub fn of(file: &str) -> Option<Self> {
         match file.rsplit('/').next()? {
@@ -28,7 +28,7 @@ impl Syntax {
     }
 }
 
-impl Mirrors<'_> {
+impl MirrorSettings<'_> {
     /// An unset variable becomes `${}`, which is dropped with a login and elsewhere makes the URL
     /// fail the filter.
     pub(super) fn expand(&self, value: &str) -> Option<String> {
@@ -48,8 +48,8 @@ impl Mirrors<'_> {
     fn value_of<'a>(&'a self, inner: &'a str) -> Option<&'a str> {
         let get = |name: &str| self.variables.get(name).map(String::as_str);
         match (self.syntax?, inner.split_once(":-")) {
-            (Syntax::WithDefault, Some((name, default))) => get(name).or(Some(default)),
-            (Syntax::Maven, _) => get(inner.strip_prefix("env.")?),
+            (VariableSyntax::WithDefault, Some((name, default))) => get(name).or(Some(default)),
+            (VariableSyntax::Maven, _) => get(inner.strip_prefix("env.")?),
             _ => get(inner),
         }
     }

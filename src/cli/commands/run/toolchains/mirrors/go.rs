@@ -2,36 +2,39 @@
 
 use std::collections::BTreeMap;
 
-use super::Mirrors;
+use super::MirrorSettings;
 
 /// Which modules a proxy or the checksum database must not be asked for.
 const PATTERNS: &[&str] = &["GOPRIVATE", "GONOPROXY", "GONOSUMDB"];
 
-pub fn carry(mirrors: &mut Mirrors) {
+pub fn copy(mirrors: &mut MirrorSettings) {
     let named = mirrors.variables.get("GOENV");
     let from = named.map_or(mirrors.config_folder().join("go/env"), Into::into);
     let before = mirrors.additions.variables.len();
-    mirrors.carry_variables(|name| name == "GOPROXY", proxies);
+    mirrors.copy_variables(|name| name == "GOPROXY", proxies);
     let has_variable = mirrors.additions.variables.len() > before;
     let files = mirrors.additions.files.len();
-    mirrors.carry_file(&from, ".config/go/env", |m, text| {
+    mirrors.copy_file(&from, ".config/go/env", |m, text| {
         file(m, text, has_variable)
     });
     if has_variable || mirrors.additions.files.len() > files {
-        mirrors.carry_variables(|name| name == "GOSUMDB", checksum_database);
-        mirrors.carry_variables(|name| PATTERNS.contains(&name), |m, value| m.word(value));
+        mirrors.copy_variables(|name| name == "GOSUMDB", checksum_database);
+        mirrors.copy_variables(
+            |name| PATTERNS.contains(&name),
+            |m, value| m.safe_word(value),
+        );
     }
 }
 
 /// Filters the file that `go env -w` writes. Its settings are kept only if a proxy is.
-fn file(mirrors: &mut Mirrors, text: &str, has_variable: bool) -> Option<String> {
+fn file(mirrors: &mut MirrorSettings, text: &str, has_variable: bool) -> Option<String> {
     let settings: BTreeMap<_, _> = text.lines().filter_map(|l| l.split_once('=')).collect();
     let mut kept = BTreeMap::new();
     for (name, value) in settings {
         let value = match name {
             "GOPROXY" => proxies(mirrors, value),
             "GOSUMDB" => checksum_database(mirrors, value),
-            _ if PATTERNS.contains(&name) => mirrors.word(value.trim()),
+            _ if PATTERNS.contains(&name) => mirrors.safe_word(value.trim()),
             _ => None,
         };
         kept.extend(value.map(|value| (name, value)));
@@ -41,14 +44,14 @@ fn file(mirrors: &mut Mirrors, text: &str, has_variable: bool) -> Option<String>
 }
 
 /// Keeps each proxy's separator, which tells Go on which errors to try the next.
-fn proxies(mirrors: &mut Mirrors, list: &str) -> Option<String> {
+fn proxies(mirrors: &mut MirrorSettings, list: &str) -> Option<String> {
     let mut kept = String::new();
     for item in list.split_inclusive([',', '|']) {
         let proxy = item.trim_end_matches([',', '|']);
         let passed = match proxy.trim() {
             keyword @ ("direct" | "off") => Some(keyword.to_owned()),
-            url if url.contains("://") => mirrors.address(url),
-            bare => mirrors.address(&format!("https://{bare}")),
+            url if url.contains("://") => mirrors.safe_url(url),
+            bare => mirrors.safe_url(&format!("https://{bare}")),
         };
         if let Some(passed) = passed {
             kept.extend([&passed, item.strip_prefix(proxy)?]);
@@ -58,12 +61,12 @@ fn proxies(mirrors: &mut Mirrors, list: &str) -> Option<String> {
 }
 
 /// `off`, or `NAME[+PUBLIC_KEY] [URL]`.
-fn checksum_database(mirrors: &mut Mirrors, value: &str) -> Option<String> {
+fn checksum_database(mirrors: &mut MirrorSettings, value: &str) -> Option<String> {
     let mut parts = value.split_whitespace();
     let name = parts.next()?;
-    mirrors.word(&name.replace(['+', '='], "-"))?;
+    mirrors.safe_word(&name.replace(['+', '='], "-"))?;
     Some(match parts.next() {
-        Some(url) => format!("{name} {}", mirrors.address(url)?),
+        Some(url) => format!("{name} {}", mirrors.safe_url(url)?),
         None => name.to_owned(),
     })
 }

@@ -2,13 +2,13 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Mirrors;
+use super::MirrorSettings;
 
 const FILE: &str = ".m2/settings.xml";
 
 #[derive(Default, Deserialize, Serialize)]
 #[serde(default, rename = "settings", rename_all = "camelCase")]
-struct Settings {
+struct MavenSettings {
     mirrors: MirrorList,
     profiles: Profiles,
     active_profiles: ActiveProfiles,
@@ -17,7 +17,7 @@ struct Settings {
 #[derive(Default, Deserialize, Serialize)]
 #[serde(default)]
 struct MirrorList {
-    mirror: Vec<Repository>,
+    mirror: Vec<MavenRepository>,
 }
 
 #[derive(Default, Deserialize, Serialize)]
@@ -51,33 +51,33 @@ struct Activation {
 #[derive(Default, Deserialize, Serialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Repositories {
-    repository: Vec<Repository>,
-    plugin_repository: Vec<Repository>,
+    repository: Vec<MavenRepository>,
+    plugin_repository: Vec<MavenRepository>,
 }
 
 #[derive(Default, Deserialize, Serialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Repository {
+struct MavenRepository {
     id: String,
     url: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     mirror_of: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    releases: Option<Switch>,
+    releases: Option<RepositoryPolicy>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    snapshots: Option<Switch>,
+    snapshots: Option<RepositoryPolicy>,
 }
 
 #[derive(Default, Deserialize, Serialize)]
 #[serde(default)]
-struct Switch {
+struct RepositoryPolicy {
     #[serde(skip_serializing_if = "Option::is_none")]
     enabled: Option<String>,
 }
 
-pub fn carry(mirrors: &mut Mirrors) {
+pub fn copy(mirrors: &mut MirrorSettings) {
     let files = mirrors.additions.files.len();
-    mirrors.carry_file(&mirrors.home.join(FILE), FILE, settings);
+    mirrors.copy_file(&mirrors.home.join(FILE), FILE, settings);
     // Java takes home from the user database, not from HOME. Maven splits this variable at spaces.
     let home = mirrors.home.to_str();
     if let Some(home) = home.filter(|home| !home.contains(char::is_whitespace))
@@ -88,11 +88,16 @@ pub fn carry(mirrors: &mut Mirrors) {
     }
 }
 
-fn settings(mirrors: &mut Mirrors, text: &str) -> Option<String> {
-    let settings = quick_xml::de::from_str::<Settings>(text).ok();
+fn settings(mirrors: &mut MirrorSettings, text: &str) -> Option<String> {
+    let settings = quick_xml::de::from_str::<MavenSettings>(text).ok();
     let mut settings = settings.or_else(|| mirrors.unreadable("not Maven's settings in XML"))?;
-    let mut any_left = |repositories: &mut Vec<Repository>| {
-        repositories.retain_mut(|one| mirrors.address(&one.url).map(|url| one.url = url).is_some());
+    let mut any_left = |repositories: &mut Vec<MavenRepository>| {
+        repositories.retain_mut(|one| {
+            mirrors
+                .safe_url(&one.url)
+                .map(|url| one.url = url)
+                .is_some()
+        });
         !repositories.is_empty()
     };
     let has_mirror = any_left(&mut settings.mirrors.mirror);

@@ -19,20 +19,20 @@ use std::collections::BTreeMap;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use super::{Plan, file};
+use super::{RunPlan, generated_file};
 use crate::app::App;
 use crate::cli::output::announce;
 use crate::common::text::{self, printable};
 use crate::policy::{HostMap, HostPattern};
-use crate::sandbox::files::View;
+use crate::sandbox::files::MountPlan;
 use crate::sandbox::{Additions, Placement};
-use expand::Syntax;
+use expand::VariableSyntax;
 
 const FILE_LIMIT: u64 = 1 << 20;
 /// The kernel's limit on symbolic links in one path lookup.
 const MAX_LINKS: usize = 40;
 
-pub fn additions(plan: &Plan, app: &App, view: &View) -> Additions {
+pub fn additions(plan: &RunPlan, app: &App, view: &MountPlan) -> Additions {
     let Some(home) = dirs::home_dir() else {
         return Additions::default();
     };
@@ -40,13 +40,13 @@ pub fn additions(plan: &Plan, app: &App, view: &View) -> Additions {
         .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
     let services = plan.services();
     let hosts = services.iter().flat_map(|service| &service.hosts);
-    let secrets = app.secrets();
-    let holds_secret = |text: &str| secrets.finds(text.as_bytes());
+    let secrets = app.secret_masker();
+    let holds_secret = |text: &str| secrets.finds_secret(text.as_bytes());
     // A file that is read-only now may have been written earlier, so check its ancestors too.
     let is_writable = |real: &Path| {
-        real.starts_with(&view.working) || real.ancestors().any(|path| view.lets_write(path))
+        real.starts_with(&view.working) || real.ancestors().any(|path| view.is_writable(path))
     };
-    let mirrors = Mirrors::find(
+    let mirrors = MirrorSettings::collect(
         home,
         variables.collect(),
         hosts,
@@ -57,7 +57,7 @@ pub fn additions(plan: &Plan, app: &App, view: &View) -> Additions {
     mirrors.additions
 }
 
-struct Mirrors<'a> {
+struct MirrorSettings<'a> {
     /// The user's real home, never a sandbox's kept home.
     home: PathBuf,
     variables: BTreeMap<String, String>,
@@ -66,15 +66,15 @@ struct Mirrors<'a> {
     /// Whether a real path is one that a sandbox or a cloned repository may have written.
     is_writable: &'a dyn Fn(&Path) -> bool,
     /// `Some` only while reading a file whose variables may be expanded.
-    syntax: Option<Syntax>,
+    syntax: Option<VariableSyntax>,
     /// The file or variable that is being read, for warnings.
     source: String,
     additions: Additions,
     warnings: Vec<String>,
 }
 
-impl<'a> Mirrors<'a> {
-    fn find(
+impl<'a> MirrorSettings<'a> {
+    fn collect(
         home: PathBuf,
         variables: BTreeMap<String, String>,
         hosts: impl IntoIterator<Item = &'a HostPattern>,
@@ -96,16 +96,16 @@ impl<'a> Mirrors<'a> {
             additions: Additions::default(),
             warnings: Vec::new(),
         };
-        javascript::carry(&mut mirrors);
-        python::carry(&mut mirrors);
-        cargo::carry(&mut mirrors);
-        go::carry(&mut mirrors);
-        maven::carry(&mut mirrors);
+        javascript::copy(&mut mirrors);
+        python::copy(&mut mirrors);
+        cargo::copy(&mut mirrors);
+        go::copy(&mut mirrors);
+        maven::copy(&mut mirrors);
         mirrors
     }
 
     /// Copies each variable with a wanted name, keeping the part that `filter` returns.
-    fn carry_variables(
+    fn copy_variables(
         &mut self,
         wanted: impl Fn(&str) -> bool,
         filter: impl Fn(&mut Self, &str) -> Option<String>,
@@ -120,7 +120,7 @@ impl<'a> Mirrors<'a> {
     }
 
     /// Copies the part of the file `from` that `filter` returns to `to`, under the sandbox's home.
-    fn carry_file(
+    fn copy_file(
         &mut self,
         from: &Path,
         to: &str,
@@ -131,11 +131,11 @@ impl<'a> Mirrors<'a> {
         };
         // A variable may point at a file in any repository, so only the default path is trusted.
         let is_users_own = from == self.home.join(to) && !(self.is_writable)(&real);
-        self.syntax = Syntax::of(to).filter(|_| is_users_own);
+        self.syntax = VariableSyntax::of(to).filter(|_| is_users_own);
         let kept = self.read(&real).and_then(|text| filter(self, &text));
         self.syntax = None;
         if let Some(text) = kept.filter(|text| !text.is_empty()) {
-            (self.additions.files).push(file(to, text, Placement::Default));
+            (self.additions.files).push(generated_file(to, text, Placement::Default));
         }
     }
 

@@ -2,24 +2,24 @@
 
 use serde_json::{Map, Value};
 
-use super::Mirrors;
+use super::MirrorSettings;
 use super::address::may_hold_token;
 
 /// What to keep of a value, or of each item of a list.
 #[derive(Clone, Copy)]
-pub enum Keep {
-    Address,
+pub enum KeepRule {
+    Url,
     /// An address, or a name that stands for one.
     Channel,
     PlainHttpHost,
     /// A name or a switch, kept only if its table also keeps a URL.
     Word,
     /// A table with these keys, where `*` matches any key. A string in its place is taken as a URL.
-    Table(&'static [(&'static str, Keep)]),
+    Table(&'static [(&'static str, KeepRule)]),
 }
 
-impl Mirrors<'_> {
-    pub(super) fn toml(&mut self, text: &str, keep: Keep) -> Option<String> {
+impl MirrorSettings<'_> {
+    pub(super) fn toml(&mut self, text: &str, keep: KeepRule) -> Option<String> {
         let settings = self.parse_toml(text)?;
         toml::to_string(&self.prune(&settings, keep)?).ok()
     }
@@ -28,7 +28,7 @@ impl Mirrors<'_> {
         (toml::from_str(text).ok()).or_else(|| self.unreadable("not valid TOML"))
     }
 
-    pub(super) fn yaml(&mut self, text: &str, keep: Keep) -> Option<String> {
+    pub(super) fn yaml(&mut self, text: &str, keep: KeepRule) -> Option<String> {
         let settings = serde_saphyr::from_str(text).ok();
         let settings = settings.or_else(|| self.unreadable("not valid YAML"))?;
         let kept = self.prune(&settings, keep)?;
@@ -36,19 +36,19 @@ impl Mirrors<'_> {
         (kept.to_string().contains("://")).then(|| block_yaml(&kept, ""))
     }
 
-    pub(super) fn prune(&mut self, value: &Value, keep: Keep) -> Option<Value> {
+    pub(super) fn prune(&mut self, value: &Value, keep: KeepRule) -> Option<Value> {
         match (value, keep) {
             (Value::Array(items), _) => {
                 let kept: Vec<_> = items.iter().filter_map(|v| self.prune(v, keep)).collect();
                 (!kept.is_empty()).then(|| kept.into())
             }
-            (Value::Object(table), Keep::Table(keys)) => self.prune_table(table, keys),
-            (Value::Bool(_), Keep::Word) => Some(value.clone()),
+            (Value::Object(table), KeepRule::Table(keys)) => self.prune_table(table, keys),
+            (Value::Bool(_), KeepRule::Word) => Some(value.clone()),
             (Value::String(text), _) => Some(Value::String(match keep {
-                Keep::Address | Keep::Table(_) => self.address(text)?,
-                Keep::Channel => self.channel(text)?,
-                Keep::PlainHttpHost => self.plain_http_host(text)?,
-                Keep::Word => self.word(text)?,
+                KeepRule::Url | KeepRule::Table(_) => self.safe_url(text)?,
+                KeepRule::Channel => self.channel(text)?,
+                KeepRule::PlainHttpHost => self.plain_http_host(text)?,
+                KeepRule::Word => self.safe_word(text)?,
             })),
             _ => None,
         }
@@ -56,19 +56,23 @@ impl Mirrors<'_> {
 
     pub(super) fn channel(&mut self, text: &str) -> Option<String> {
         match text.contains("://") {
-            true => self.address(text),
-            false => self.word(text).filter(|name| !may_hold_token(name)),
+            true => self.safe_url(text),
+            false => self.safe_word(text).filter(|name| !may_hold_token(name)),
         }
     }
 
-    fn prune_table(&mut self, table: &Map<String, Value>, keys: &[(&str, Keep)]) -> Option<Value> {
+    fn prune_table(
+        &mut self,
+        table: &Map<String, Value>,
+        keys: &[(&str, KeepRule)],
+    ) -> Option<Value> {
         let (mut kept, mut has_address) = (Map::new(), false);
         for (key, value) in table {
             if let Some(&(_, keep)) = keys.iter().find(|(name, _)| name == key || *name == "*")
-                && let Some(key) = self.word(key)
+                && let Some(key) = self.safe_word(key)
                 && let Some(value) = self.prune(value, keep)
             {
-                has_address |= !matches!(keep, Keep::Word);
+                has_address |= !matches!(keep, KeepRule::Word);
                 kept.insert(key, value);
             }
         }

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use super::prune::Keep::{self, Address, Channel, Table, Word};
-use super::{Mirrors, joined};
+use super::prune::KeepRule::{self, Channel, Table, Url, Word};
+use super::{MirrorSettings, joined};
 
 const URL_VARIABLES: &[&str] = &[
     "PIP_INDEX_URL",
@@ -19,56 +19,59 @@ const UV_VARIABLES: &[&str] = &[
 ];
 const CHANNEL_VARIABLES: &[&str] = &["CONDA_CHANNELS", "CONDA_DEFAULT_CHANNELS"];
 
-const UV_INDEX: Keep = Table(&[
-    ("url", Address),
+const UV_INDEX: KeepRule = Table(&[
+    ("url", Url),
     ("name", Word),
     ("default", Word),
     ("explicit", Word),
     ("format", Word),
 ]);
-const UV_PIP: Keep = Table(&[
-    ("index-url", Address),
-    ("extra-index-url", Address),
-    ("find-links", Address),
+const UV_PIP: KeepRule = Table(&[
+    ("index-url", Url),
+    ("extra-index-url", Url),
+    ("find-links", Url),
     ("index-strategy", Word),
 ]);
-const UV: Keep = Table(&[
+const UV: KeepRule = Table(&[
     ("index", UV_INDEX),
-    ("index-url", Address),
-    ("extra-index-url", Address),
-    ("find-links", Address),
+    ("index-url", Url),
+    ("extra-index-url", Url),
+    ("find-links", Url),
     ("index-strategy", Word),
     ("pip", UV_PIP),
 ]);
 
-const CONDA: Keep = Table(&[
+const CONDA: KeepRule = Table(&[
     ("channels", Channel),
-    ("channel_alias", Address),
+    ("channel_alias", Url),
     ("channel_priority", Word),
     ("default_channels", Channel),
-    ("custom_channels", Table(&[("*", Address)])),
+    ("custom_channels", Table(&[("*", Url)])),
     ("custom_multichannels", Table(&[("*", Channel)])),
-    ("mirrored_channels", Table(&[("*", Address)])),
+    ("mirrored_channels", Table(&[("*", Url)])),
 ]);
 
-pub fn carry(mirrors: &mut Mirrors) {
-    mirrors.carry_variables(|name| URL_VARIABLES.contains(&name), Mirrors::addresses);
-    mirrors.carry_variables(|name| name == "PIP_TRUSTED_HOST", trusted_hosts);
-    mirrors.carry_variables(|name| UV_VARIABLES.contains(&name), uv_indexes);
-    mirrors.carry_variables(|name| CHANNEL_VARIABLES.contains(&name), channels);
+pub fn copy(mirrors: &mut MirrorSettings) {
+    mirrors.copy_variables(
+        |name| URL_VARIABLES.contains(&name),
+        MirrorSettings::safe_urls,
+    );
+    mirrors.copy_variables(|name| name == "PIP_TRUSTED_HOST", trusted_hosts);
+    mirrors.copy_variables(|name| UV_VARIABLES.contains(&name), uv_indexes);
+    mirrors.copy_variables(|name| CHANNEL_VARIABLES.contains(&name), channels);
 
     let (home, config) = (mirrors.home.clone(), mirrors.config_folder());
     // pip reads the file that the variable names in place of the user's.
     let mut from = mirrors.path(&["PIP_CONFIG_FILE"], "");
     if from == home || !from.exists() {
-        mirrors.carry_file(&home.join(".pip/pip.conf"), ".pip/pip.conf", pip_conf);
+        mirrors.copy_file(&home.join(".pip/pip.conf"), ".pip/pip.conf", pip_conf);
         from = config.join("pip/pip.conf");
     }
-    mirrors.carry_file(&from, ".config/pip/pip.conf", pip_conf);
+    mirrors.copy_file(&from, ".config/pip/pip.conf", pip_conf);
 
     let named = mirrors.variables.get("UV_CONFIG_FILE");
     let from = named.map_or(config.join("uv/uv.toml"), Into::into);
-    mirrors.carry_file(&from, ".config/uv/uv.toml", |m, text| m.toml(text, UV));
+    mirrors.copy_file(&from, ".config/uv/uv.toml", |m, text| m.toml(text, UV));
 
     for (from, to) in [
         (config.join("conda/.condarc"), ".config/conda/.condarc"),
@@ -78,20 +81,20 @@ pub fn carry(mirrors: &mut Mirrors) {
         (mirrors.path(&["CONDARC"], ".condarc"), ".condarc"),
         (mirrors.path(&["MAMBARC"], ".mambarc"), ".mambarc"),
     ] {
-        mirrors.carry_file(&from, to, |m, text| m.yaml(text, CONDA));
+        mirrors.copy_file(&from, to, |m, text| m.yaml(text, CONDA));
     }
 }
 
-fn pip_conf(mirrors: &mut Mirrors, text: &str) -> Option<String> {
+fn pip_conf(mirrors: &mut MirrorSettings, text: &str) -> Option<String> {
     let (mut written, mut last) = (String::new(), None);
     for ((section, key), value) in parse_ini(text) {
         let kept = match &*key {
-            "index-url" | "extra-index-url" | "find-links" => mirrors.addresses(&value),
+            "index-url" | "extra-index-url" | "find-links" => mirrors.safe_urls(&value),
             "trusted-host" => trusted_hosts(mirrors, &value),
             _ => None,
         };
         if let Some(kept) = kept
-            && mirrors.word(section).is_some()
+            && mirrors.safe_word(section).is_some()
         {
             if last.replace(section) != Some(section) {
                 written += &format!("[{section}]\n");
@@ -128,23 +131,23 @@ fn parse_ini(text: &str) -> BTreeMap<(&str, String), String> {
     settings
 }
 
-fn trusted_hosts(mirrors: &mut Mirrors, list: &str) -> Option<String> {
+fn trusted_hosts(mirrors: &mut MirrorSettings, list: &str) -> Option<String> {
     let hosts = list.split_whitespace();
     joined(hosts.filter_map(|host| mirrors.plain_http_host(host)), " ")
 }
 
 /// Each is `URL` or `NAME=URL`.
-fn uv_indexes(mirrors: &mut Mirrors, list: &str) -> Option<String> {
+fn uv_indexes(mirrors: &mut MirrorSettings, list: &str) -> Option<String> {
     let kept = (list.split_whitespace()).filter_map(|index| match index.split_once('=') {
-        Some((name, url)) if mirrors.word(name).is_some() => {
-            Some(format!("{name}={}", mirrors.address(url)?))
+        Some((name, url)) if mirrors.safe_word(name).is_some() => {
+            Some(format!("{name}={}", mirrors.safe_url(url)?))
         }
-        _ => mirrors.address(index),
+        _ => mirrors.safe_url(index),
     });
     joined(kept, " ")
 }
 
-fn channels(mirrors: &mut Mirrors, list: &str) -> Option<String> {
+fn channels(mirrors: &mut MirrorSettings, list: &str) -> Option<String> {
     // A comma in a password would leave its second half looking like a channel's name.
     let items = list.split(',').map(str::trim);
     let items = items.filter(|item| item.contains("://") || !item.contains('@'));

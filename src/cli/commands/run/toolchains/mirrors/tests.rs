@@ -4,10 +4,10 @@ use std::fs;
 
 use super::*;
 
-const HELD: &str = "heldvalue";
+const KNOWN_SECRET: &str = "heldvalue";
 
 /// The files and variables for the sandbox, by name, and the warnings.
-fn carried(
+fn copied(
     files: &[(&str, &str)],
     variables: &[(&str, &str)],
 ) -> (BTreeMap<String, String>, Vec<String>) {
@@ -20,8 +20,8 @@ fn carried(
     let hosts = ["a.test", "*.b.test:8443", "http://plain.test:81"];
     let hosts = hosts.map(|host| HostPattern::parse(host).unwrap());
     let variables = variables.iter().map(|&(n, v)| (n.into(), v.into()));
-    let holds = |text: &str| text.contains(HELD);
-    let found = Mirrors::find(
+    let holds = |text: &str| text.contains(KNOWN_SECRET);
+    let found = MirrorSettings::collect(
         home.path().into(),
         variables.collect(),
         &hosts,
@@ -38,16 +38,16 @@ fn carried(
 
 /// The filtered file. Also asserts that a byte order mark and CRLF make no difference.
 fn file_of(name: &str, text: &str) -> String {
-    let (mut all, warnings) = carried(&[(name, text)], &[]);
+    let (mut all, warnings) = copied(&[(name, text)], &[]);
     assert_eq!(warnings, [""; 0]);
     let windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));
-    assert_eq!(carried(&[(name, &windows)], &[]).0.get(name), all.get(name));
+    assert_eq!(copied(&[(name, &windows)], &[]).0.get(name), all.get(name));
     all.remove(name).unwrap_or_default()
 }
 
 fn address(url: &str) -> (Option<String>, usize) {
     let variables = [("YARN_REGISTRY", url), ("MY_TOKEN", "plainwords")];
-    let (mut all, warnings) = carried(&[], &variables);
+    let (mut all, warnings) = copied(&[], &variables);
     (all.remove("YARN_REGISTRY"), warnings.len())
 }
 
@@ -71,7 +71,13 @@ fn the_usual_mirrors_pass_unchanged() {
 
 #[test]
 fn a_login_is_left_outside() {
-    for login in ["token", "ci:pa,s'@s", "ci:${UNSET}", "ci:${MY_TOKEN}", HELD] {
+    for login in [
+        "token",
+        "ci:pa,s'@s",
+        "ci:${UNSET}",
+        "ci:${MY_TOKEN}",
+        KNOWN_SECRET,
+    ] {
         let url = format!("https://{login}@a.test/simple");
         assert_eq!(address(&url), (Some("https://a.test/simple".into()), 0));
     }
@@ -239,7 +245,7 @@ fn maven_keeps_mirrors_and_repositories_but_no_servers() {
 
 #[test]
 fn variables_stay_variables() {
-    let (all, _) = carried(
+    let (all, _) = copied(
         &[],
         &[
             ("npm_config_@acme:registry", "https://a.test/"),
@@ -267,7 +273,7 @@ fn variables_stay_variables() {
 #[test]
 fn a_broken_file_is_named_but_not_quoted() {
     for name in [".bunfig.toml", ".condarc", ".m2/settings.xml"] {
-        let (all, warnings) = carried(&[(name, "<a>[: 'hunter2\n: {")], &[]);
+        let (all, warnings) = copied(&[(name, "<a>[: 'hunter2\n: {")], &[]);
         assert!(all.is_empty());
         assert!(matches!(&*warnings, [line] if line.contains(name) && !line.contains("hunter2")));
     }
