@@ -33,6 +33,7 @@ impl Listen {
     }
 }
 
+#[expect(clippy::disallowed_methods, reason = "the gateway's listeners")]
 pub fn bind(address: SocketAddr) -> anyhow::Result<TcpListener> {
     let listen = || {
         let socket = if address.is_ipv4() {

@@ -61,6 +61,7 @@ struct OtlpExportTask {
 }
 
 impl OtlpExport {
+    #[expect(clippy::disallowed_methods, reason = "the operator names this server")]
     pub fn start(
         collector: OtlpCollector,
         dialer: Arc<Dialer>,

@@ -175,6 +175,7 @@ impl JwksSource {
         Ok(keys.into())
     }
 
+    #[expect(clippy::disallowed_methods, reason = "the operator names this server")]
     async fn get(&self, dialer: &Arc<Dialer>, url: &str) -> anyhow::Result<Value> {
         let get = async {
             let url: Uri = url.parse()?;

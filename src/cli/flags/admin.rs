@@ -73,6 +73,7 @@ impl AdminFlags {
         self.client_with(&read_token(path)?)
     }
 
+    #[expect(clippy::disallowed_methods, reason = "a client of the admin API")]
     fn client_with(&self, token: &str) -> anyhow::Result<AdminClient> {
         let mut authorization = HeaderValue::try_from(format!("Bearer {}", token.trim()))
             .context("a token is one line of text")?;

@@ -92,7 +92,9 @@ pub async fn connect(mut recorded: Recorded<'_, Tunnel>) -> Result<Upgrade, Refu
         context.sandbox().mark(context.gateway(), service).await?;
     }
     exchange.responded(StatusCode::OK);
-    Ok(Upgrade::Relay(Relay::opaque(origin, exchange.clone())))
+    Ok(Upgrade::Relay(
+        Relay::opaque(origin, exchange.clone()).into(),
+    ))
 }
 
 impl OriginPools {

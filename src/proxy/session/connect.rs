@@ -31,7 +31,7 @@ pub enum Handoff {
     Inspect(Host, u16),
     /// TLS on a redirected connection, whose port may be unknown.
     Transparent(Host, Option<u16>),
-    Upgrade(Box<Upgrade>),
+    Upgrade(Upgrade),
 }
 
 pub async fn handle(
@@ -68,7 +68,7 @@ pub async fn open(
     if let Some(server) = LoopbackServer::at(client, host, port) {
         let stream =
             (boxed_cold(server.connect()).await).map_err(|refusal| (refusal, RequestId::new()))?;
-        return Ok(Handoff::Upgrade(Box::new(Upgrade::Loopback(stream))));
+        return Ok(Handoff::Upgrade(Upgrade::Loopback(stream)));
     }
     let snapshot = gateway.snapshot.load_full();
     let handoff = match sandbox.judge_connect(&snapshot.policy, host, port) {
@@ -77,7 +77,7 @@ pub async fn open(
             .map(|()| Handoff::Inspect(host.clone(), port)),
         ConnectDecision::Tunnel(_) => {
             let tunnel = pipeline::tunnel(client, sandbox.clone(), snapshot, host.clone(), port);
-            Ok(Handoff::Upgrade(Box::new(boxed_cold(tunnel).await?)))
+            Ok(Handoff::Upgrade(boxed_cold(tunnel).await?))
         }
     };
     let handoff = match handoff {
@@ -121,7 +121,7 @@ impl Handoff {
         match self {
             Self::Upgrade(upgrade) => {
                 client.controls.reset_on_abort.store(true, Relaxed);
-                match *upgrade {
+                match upgrade {
                     Upgrade::Relay(relay) => relay.run(stream).await,
                     Upgrade::Loopback(mut server) => {
                         let (_busy, mut stream) = (client.busy(), stream);

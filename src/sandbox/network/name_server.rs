@@ -28,6 +28,7 @@ pub struct NameServer {
 }
 
 impl NameServer {
+    #[expect(clippy::disallowed_methods, reason = "the sandbox's DNS listener")]
     pub fn start(mut self, socket: Socket) -> io::Result<()> {
         socket.bind(&SocketAddr::from((ADDRESS, 53)).into())?;
         socket.set_nonblocking(true)?;

@@ -52,6 +52,7 @@ impl SocketKind {
         }
     }
 
+    #[expect(clippy::disallowed_methods, reason = "a socket inside the sandbox")]
     fn open(self) -> io::Result<OwnedFd> {
         let (domain, kind, protocol) = match self {
             Self::Tcp4 => (Domain::IPV4, Type::STREAM, 0),
@@ -82,6 +83,7 @@ impl NamespaceSockets {
     }
 
     /// This process owns the sandbox's user namespace, so it may bind any port there.
+    #[expect(clippy::disallowed_methods, reason = "a forwarded port")]
     pub fn listen(&self, side: NetNamespace, address: SocketAddr) -> io::Result<TcpListener> {
         let socket = Socket::from(self.open(side, SocketKind::tcp(address.ip()))?);
         if address.is_ipv6() {

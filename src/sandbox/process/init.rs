@@ -29,6 +29,7 @@ use super::{
 use crate::sandbox::RUNTIME_DIR;
 use crate::sandbox::fd_passing::{receive_descriptor, send_descriptor};
 
+#[expect(clippy::disallowed_methods, reason = "listeners in the sandbox")]
 pub fn run() -> anyhow::Result<()> {
     // Anywhere else, `signal_all` would reach every process of the user.
     ensure!(getpid().is_init(), "only `keystile run` starts this stage");

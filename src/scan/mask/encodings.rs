@@ -114,7 +114,11 @@ pub fn of(value: &Secret) -> Vec<EncodedForm> {
     for shift in 0..3 {
         for digits in base64_digits(value.as_bytes(), shift) {
             if shift == 0 || digits.len() >= MIN_SHIFTED_BASE64 {
-                add(digits.to_vec(), shift > 0, (shift + value.len()) % 3 > 0);
+                add(
+                    digits.to_vec(),
+                    shift > 0,
+                    !(shift + value.len()).is_multiple_of(3),
+                );
             }
         }
     }

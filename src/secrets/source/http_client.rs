@@ -71,6 +71,7 @@ impl SourceClient {
         })))
     }
 
+    #[expect(clippy::disallowed_methods, reason = "the operator names this server")]
     async fn api(&self) -> anyhow::Result<&ApiClient> {
         let connect = || async {
             let url = (self.endpoint.url.parse()).context("its address is not a URL")?;

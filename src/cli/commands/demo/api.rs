@@ -17,6 +17,7 @@ use tokio_rustls::TlsAcceptor;
 use crate::net::tls::{CertificateAuthority, TlsInterceptor};
 
 /// The API has a CA of its own, in `folder`.
+#[expect(clippy::disallowed_methods, reason = "the demo's own origin")]
 pub async fn start(folder: &Path, key: &str) -> anyhow::Result<SocketAddr> {
     let authority = Arc::new(CertificateAuthority::open(folder, None)?);
     let acceptor = TlsAcceptor::from(TlsInterceptor::new(authority)?.by_sni());

@@ -55,6 +55,7 @@ pub fn direct_dns(servers: &[SocketAddr], timeout: Duration) -> Vec<CheckResult>
 }
 
 /// Whether the server's response holds an answer for [`PROBE_HOST`].
+#[expect(clippy::disallowed_methods, reason = "probes for a way out")]
 fn resolves_probe_host(server: SocketAddr, timeout: Duration) -> io::Result<bool> {
     // RFC 1035 §4.1: one question, recursion desired; type A, class IN.
     let mut query = fastrand::u16(..).to_be_bytes().to_vec();

@@ -56,6 +56,7 @@ pub fn check(url: Option<&str>, timeout: Duration) -> Vec<CheckResult> {
 }
 
 /// Also returns the gateway's address, without the login.
+#[expect(clippy::disallowed_methods, reason = "the user names the gateway")]
 fn open_tunnel(url: &str, timeout: Duration) -> anyhow::Result<(String, Box<dyn BlockingStream>)> {
     let over_tls = url.strip_prefix("https://");
     let proxy: ProxyUrl = (over_tls.unwrap_or(url).parse()).context("the proxy's URL")?;

@@ -78,6 +78,7 @@ impl PortFlags {
 }
 
 /// Binds both addresses of `localhost`, or a browser could reach another server by that name.
+#[expect(clippy::disallowed_methods, reason = "a published port")]
 fn listen(
     PortMapping { host_port, port }: PortMapping,
     listed: &ListedHosts,

@@ -34,12 +34,12 @@ enum Source {
     Origin(Download),
     Loopback(crate::common::body::Body),
     /// No body: the connection leaves HTTP after the headers.
-    Upgrade(Box<Upgrade>),
+    Upgrade(Upgrade),
 }
 
 /// What takes over a client's connection after a 101, or after a 200 to CONNECT.
 pub enum Upgrade {
-    Relay(Relay),
+    Relay(Box<Relay>),
     /// A connection to one of the sandbox's own servers.
     Loopback(BoxedStream),
 }
@@ -87,11 +87,8 @@ impl OriginResponse {
         let (mut head, _) = self.filters.apply(&self.exchange, self.response).await?;
         headers::offer_websocket(&mut head.headers);
         self.exchange.responded(head.status);
-        let upgrade = Upgrade::Relay(self.filters.websocket_relay(origin, self.exchange));
-        Ok(Response::from_parts(
-            head,
-            Masked(Source::Upgrade(Box::new(upgrade))),
-        ))
+        let upgrade = Upgrade::Relay(self.filters.websocket_relay(origin, self.exchange).into());
+        Ok(Response::from_parts(head, Masked(Source::Upgrade(upgrade))))
     }
 }
 
@@ -105,13 +102,11 @@ impl Masked {
     pub fn loopback(body: LoopbackBody) -> Self {
         Self(match body.into_parts() {
             LoopbackParts::Body(body) => Source::Loopback(body),
-            LoopbackParts::WebSocket(stream) => {
-                Source::Upgrade(Box::new(Upgrade::Loopback(stream)))
-            }
+            LoopbackParts::WebSocket(stream) => Source::Upgrade(Upgrade::Loopback(stream)),
         })
     }
 
-    pub fn take_upgrade(&mut self) -> Option<Box<Upgrade>> {
+    pub fn take_upgrade(&mut self) -> Option<Upgrade> {
         match mem::replace(&mut self.0, Source::Gateway(Bytes::new())) {
             Source::Upgrade(upgrade) => return Some(upgrade),
             other => self.0 = other,

@@ -70,6 +70,7 @@ fn is_owned_by_user(path: &Path) -> bool {
 
 /// Probes with a datagram socket, which no server notices. A dead socket is not masked, so that the
 /// command can remove it.
+#[expect(clippy::disallowed_methods, reason = "a local probe with no data")]
 fn is_listening(path: &Path) -> bool {
     let attempt = nofollow::open_path(path).and_then(|socket| {
         // Its own path may be too long for an address.

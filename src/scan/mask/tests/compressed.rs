@@ -82,12 +82,12 @@ async fn a_small_response_is_rewritten_only_on_a_hit() {
             ("content-md5", "x"),
             ("etag", "x"),
         ];
-        let response = fetch(response(&headers, full(body))).await.unwrap();
+        let masked = fetch(response(&headers, full(body))).await.unwrap();
         assert_eq!(
-            response.headers(),
+            masked.headers(),
             response(&[("content-length", "18")], ()).headers()
         );
-        assert_eq!(response.body(), &format!("({STARS})"));
+        assert_eq!(masked.body(), &format!("({STARS})"));
     }
     let response = fetch(response(&[GZIP, ("etag", "x")], full(gzip("clean"))))
         .await

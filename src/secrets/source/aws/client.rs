@@ -23,6 +23,7 @@ pub struct AwsClient {
 }
 
 impl AwsClient {
+    #[expect(clippy::disallowed_methods, reason = "the operator names this server")]
     pub fn new(
         endpoint: &SourceEndpoint,
         region: &str,
