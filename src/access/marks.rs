@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::common::sandbox::Sandbox;
+use crate::common::Sandbox;
 use crate::store::{Error, MergeRule, Store};
 
 pub const KIND: &str = "marks";

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Listen;
-use crate::common::sandbox::Sandbox;
+use crate::common::Sandbox;
 use crate::net::tls;
 use crate::net::upstream::ParentProxy;
 use crate::telemetry::{audit, otlp};

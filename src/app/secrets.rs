@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::App;
-use crate::common::sandbox::Sandbox;
+use crate::common::Sandbox;
 use crate::proxy::RefusalObserver;
 use crate::scan::mask::Masker;
 use crate::secrets::MissingSecrets;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::access::{approval, identity, limits, marks};
-use crate::common::sandbox::Sandbox;
+use crate::common::Sandbox;
 use crate::proxy::Gateway;
 use crate::secrets;
 use crate::store::MergeRule;

@@ -10,3 +10,10 @@ pub mod secret;
 pub mod spanned;
 pub mod target;
 pub mod text;
+
+pub use body::{BODY_LIMIT, Body, BoxError};
+pub use refusal::{Refusal, Why};
+pub use runtime::cold::boxed_cold;
+pub use sandbox::{ANONYMOUS, Params, Sandbox};
+pub use secret::Secret;
+pub use target::{Host, Origin, Scheme, Target, parse_authority};

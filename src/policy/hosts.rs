@@ -4,7 +4,8 @@ use std::fmt;
 
 use foldhash::HashMap;
 
-use crate::common::target::{Host, Origin, Scheme, split_port};
+use crate::common::target::split_port;
+use crate::common::{Host, Origin, Scheme};
 
 /// A set of host names.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

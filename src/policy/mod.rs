@@ -34,8 +34,7 @@ pub use crate::protocols::mcp::ToolFilter;
 pub use crate::protocols::{BodyNeed, Protocol, RemedyCondition};
 
 use crate::common::limit::{Limit, Prices};
-use crate::common::refusal::Refusal;
-use crate::common::target::Host;
+use crate::common::{Host, Refusal};
 use lookup::logins::RoleIndex;
 use lookup::reach::{self, HostClaim, HostIndex};
 use lookup::secrets::{SecretSet, SecretSets};

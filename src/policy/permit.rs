@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use super::{Auth, Credential, Service, ToolFilter};
+use crate::common::Refusal;
 use crate::common::limit::Limit;
-use crate::common::refusal::Refusal;
 
 /// The answer to a CONNECT.
 #[derive(Debug)]

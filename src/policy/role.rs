@@ -10,8 +10,8 @@ use rustls::pki_types::CertificateDer;
 use serde_json::Value;
 
 use super::Service;
+use crate::common::Params;
 use crate::common::limit::Limit;
-use crate::common::sandbox::Params;
 use crate::protocols::matching::{ValuePattern, glob, params};
 
 #[derive(Debug)]

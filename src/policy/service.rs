@@ -6,8 +6,8 @@ use http::HeaderName;
 
 use super::hosts::{HostPattern, NamePattern};
 use super::request::RequestPattern;
+use crate::common::Host;
 use crate::common::limit::Limit;
-use crate::common::target::Host;
 use crate::net::upstream;
 use crate::protocols::llm::usage::Meter;
 use crate::protocols::matching::MatchMode;

@@ -10,9 +10,9 @@ use ruzstd::decoding::StreamingDecoder;
 
 use super::form::{self, Form};
 use super::{Json, json, unreadable};
+use crate::common::Refusal;
 use crate::common::body::too_large;
 use crate::common::headers::has_token;
-use crate::common::refusal::Refusal;
 
 /// The largest window that zstd may use in HTTP (RFC 9659).
 const ZSTD_WINDOW: u64 = 8 << 20;

@@ -30,7 +30,7 @@ pub use registry::{
 };
 pub use remedy::RemedyCondition;
 
-use crate::common::refusal::{Refusal, Why};
+use crate::common::{Refusal, Why};
 
 /// How deep a document may nest.
 const MAX_DEPTH: usize = 128;

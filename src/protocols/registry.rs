@@ -9,10 +9,8 @@ use super::matching::{
 use super::mcp::{self, McpRule, McpSyntax, ToolNames};
 use super::remedy::RemedyCondition;
 use super::{BufferedBody, RefusalBody, form, json};
-use crate::common::refusal::Refusal;
-use crate::common::sandbox::Params;
 use crate::common::spanned::{Diagnostic, Spanned};
-use crate::common::target::Target;
+use crate::common::{Params, Refusal, Target};
 
 /// A protocol that splits a request into actions and has its own form of refusal. `json` and `form`
 /// do neither: they match a body as a whole.

@@ -11,8 +11,7 @@ use http_body::{Body, Frame};
 use http_body_util::{BodyExt, StreamBody};
 use proptest::test_runner::{Config, RngSeed};
 
-use crate::common::body::BoxError;
-use crate::common::target::Target;
+use crate::common::{BoxError, Target};
 
 pub const JSON: (&str, &str) = ("content-type", "application/json");
 pub const FORM: (&str, &str) = ("content-type", "application/x-www-form-urlencoded");

@@ -20,11 +20,9 @@ use super::report::Requester;
 use super::upload_window::UploadWindow;
 use super::{Gateway, Snapshot};
 use crate::access::identity;
-use crate::common::refusal::Refusal;
 use crate::common::runtime::capacity::{CapacityCounter, CapacityGuard};
-use crate::common::runtime::cold::boxed_cold;
 use crate::common::runtime::idle::IdleTimer;
-use crate::common::secret::Secret;
+use crate::common::{Refusal, Secret, boxed_cold};
 use crate::net::stream::{BufferSize, StreamControls};
 
 #[derive(Default)]

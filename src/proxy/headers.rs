@@ -4,8 +4,8 @@ use http::header::{CONNECTION, TE, UPGRADE};
 use http::request::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue};
 
+use crate::common::Refusal;
 use crate::common::headers::{has_token, list_items};
-use crate::common::refusal::Refusal;
 use crate::net::http1::UriFragment;
 
 pub const MAX_HEAD: usize = 64 * 1024;

@@ -10,7 +10,7 @@ use tokio::net::{TcpSocket, TcpStream};
 use tokio::sync::oneshot;
 use tokio::task::spawn_blocking;
 
-use crate::common::target::Host;
+use crate::common::Host;
 
 pub trait Namespace: Send + Sync {
     /// A new TCP socket in the namespace, of the same address family as `peer`. It may block.

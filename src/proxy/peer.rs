@@ -4,7 +4,7 @@ use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, OnceLock};
 
-use crate::common::refusal::Refusal;
+use crate::common::Refusal;
 
 #[derive(Clone)]
 pub struct Peer {

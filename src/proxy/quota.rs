@@ -9,7 +9,7 @@ use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 
 use crate::access::marks::Marks;
-use crate::common::refusal::Refusal;
+use crate::common::Refusal;
 use crate::common::runtime::capacity::{CapacityCounter, CapacityGuard};
 use crate::common::runtime::token_bucket::TokenBucket;
 use crate::net::stream::BufferSize;

@@ -9,8 +9,7 @@ use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use serde_json::json;
 
 use super::scope::Scope;
-use crate::common::refusal::Refusal;
-use crate::common::target::Target;
+use crate::common::{Refusal, Target};
 use crate::protocols::git::GitClient;
 use crate::protocols::{self, Protocol};
 use crate::telemetry::audit::RequestId;

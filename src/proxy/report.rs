@@ -8,10 +8,7 @@ use http::request::Parts;
 use super::peer::Peer;
 use super::scope::Scope;
 use super::{Gateway, Snapshot};
-use crate::common::refusal::Refusal;
-use crate::common::sandbox::{ANONYMOUS, Sandbox};
-use crate::common::target::{Host, Scheme, Target};
-use crate::common::text;
+use crate::common::{ANONYMOUS, Host, Refusal, Sandbox, Scheme, Target, text};
 use crate::policy::ApprovalRequired;
 use crate::telemetry::audit::{self, AuditVerdict, RequestId};
 

@@ -3,8 +3,7 @@
 use http::header::HOST;
 use http::request::Parts;
 
-use crate::common::refusal::Refusal;
-use crate::common::target::{Host, Origin, Scheme, Target, parse_authority};
+use crate::common::{Host, Origin, Refusal, Scheme, Target, parse_authority};
 
 pub enum Scope {
     /// The proxy port itself: CONNECT, and absolute URLs.

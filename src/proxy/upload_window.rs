@@ -6,7 +6,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::quota::{BufferAllowance, FRAME_OVERHEAD, MemoryCharge, MemoryKind, SandboxQuota};
-use crate::common::refusal::Refusal;
+use crate::common::Refusal;
 use crate::net::stream::BufferSize;
 
 pub struct UploadWindow {

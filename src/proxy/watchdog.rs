@@ -9,7 +9,7 @@ use super::client::ClientConnection;
 use super::exchange::{AbortReason, Exchange};
 use super::{Gateway, Snapshot};
 use crate::access::marks::{self, Marks};
-use crate::common::refusal::Refusal;
+use crate::common::Refusal;
 use crate::policy::Role;
 use crate::store::ChangeCursor;
 

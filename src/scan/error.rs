@@ -1,6 +1,6 @@
 //! Why a stream could not be searched or masked.
 
-use crate::common::body::BoxError;
+use crate::common::BoxError;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

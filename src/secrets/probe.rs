@@ -10,7 +10,7 @@ use super::lease::time_until;
 use super::{
     LeaseManager, OAuth2Flow, SecretKeyring, SecretName, SecretSpec, SecretSpecs, SourceSpec,
 };
-use crate::common::sandbox::Sandbox;
+use crate::common::Sandbox;
 use crate::net::upstream::Dialer;
 use crate::policy::Policy;
 

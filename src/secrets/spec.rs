@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::Template;
 use super::template::ParamSyntax;
-use crate::common::sandbox::Params;
+use crate::common::Params;
 
 /// The name of another entry under `secrets`.
 pub type SecretName = Arc<str>;

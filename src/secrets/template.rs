@@ -5,7 +5,7 @@
 
 use anyhow::{Context, ensure};
 
-use crate::common::sandbox::Params;
+use crate::common::Params;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Template(Vec<TemplatePart>);

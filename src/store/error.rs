@@ -6,9 +6,8 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 
-use crate::common::refusal::Refusal;
 use crate::common::runtime::token_bucket::TokenBucket;
-use crate::common::text;
+use crate::common::{Refusal, text};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

@@ -7,7 +7,7 @@ use std::str::FromStr;
 use http::Uri;
 use percent_encoding::percent_decode_str;
 
-use crate::common::secret::Secret;
+use crate::common::Secret;
 
 #[derive(Clone, Debug, Default)]
 pub enum StoreLocation {

@@ -13,7 +13,7 @@ use super::pipeline::outbound::Outbound;
 use super::pipeline::permitted::{Authorization, Permitted};
 use super::pipeline::recorded::Recorded;
 use super::session::http1::respond;
-use crate::common::body::Body;
+use crate::common::Body;
 use crate::net::http1::Server;
 use crate::policy::{Decision, Permit};
 

@@ -12,7 +12,7 @@ use http_body_util::{BodyExt, StreamBody};
 use tempfile::NamedTempFile;
 use tokio::runtime::{Builder, Runtime};
 
-use crate::common::target::Target;
+use crate::common::Target;
 
 pub fn line<'a>(input: &mut &'a [u8]) -> Option<&'a [u8]> {
     let line;
@@ -50,7 +50,7 @@ pub fn pieces(mut bytes: &[u8], sizes: &[u8]) -> Vec<Bytes> {
     pieces
 }
 
-pub fn body(pieces: Vec<Bytes>) -> crate::common::body::Body {
+pub fn body(pieces: Vec<Bytes>) -> crate::common::Body {
     let frames = pieces.into_iter().map(Frame::data).map(Ok);
     StreamBody::new(stream::iter(frames)).boxed_unsync()
 }

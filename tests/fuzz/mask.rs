@@ -17,7 +17,7 @@ use http_body::Frame;
 use http_body_util::StreamBody;
 
 use super::input::{block_on, drain, holds, line, pieces, text_line};
-use crate::common::secret::Secret;
+use crate::common::Secret;
 use crate::scan::mask::{EchoCounter, Masker, SecretPatterns, why_unmaskable};
 
 const TEXT: &str = "text/plain";

@@ -5,8 +5,7 @@ use serde_json::json;
 
 use super::input::{file, holds, text_line, with_bom_and_crlf};
 use super::model::{self, Pattern};
-use crate::common::sandbox::{ANONYMOUS, Params};
-use crate::common::target::Target;
+use crate::common::{ANONYMOUS, Params, Target};
 use crate::config::{Config, Error, PolicySource, Verdict};
 use crate::policy::Caller;
 use crate::policy::analysis::diff;

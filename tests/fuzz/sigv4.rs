@@ -5,8 +5,7 @@ use aws_lc_rs::{digest, hmac};
 use http::{HeaderMap, Request};
 
 use super::input::{block_on, body, drain, line, pieces, split};
-use crate::common::secret::Secret;
-use crate::common::target::Target;
+use crate::common::{Secret, Target};
 use crate::secrets::sigv4::{AwsKeys, resign};
 
 const KEY: &str = "example";

@@ -8,7 +8,7 @@ use tokio::io::AsyncReadExt;
 use tokio_util::io::StreamReader;
 
 use super::input::{block_on, line, pieces};
-use crate::common::target::Host;
+use crate::common::Host;
 use crate::proxy::socks::{destination, greeting};
 
 #[derive(Debug, PartialEq)]

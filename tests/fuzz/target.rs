@@ -6,7 +6,7 @@ use http::{HeaderMap, Request};
 
 use super::input::text_line;
 use super::model;
-use crate::common::target::{Host, Origin, Scheme, Target, parse_authority};
+use crate::common::{Host, Origin, Scheme, Target, parse_authority};
 
 pub fn target(mut input: &[u8]) -> Option<()> {
     let [uri, host, tunnel] = [(); 3].map(|()| text_line(&mut input));

@@ -4,8 +4,7 @@ use std::sync::Arc;
 
 use super::fingerprint::scope;
 use super::{Approval, ApprovalQueue};
-use crate::common::refusal::Refusal;
-use crate::common::target::Target;
+use crate::common::{Refusal, Target};
 use crate::policy::{ApprovalRequired, Decision, Permit, Policy};
 use crate::store::StoreEntry;
 

@@ -7,7 +7,7 @@ use super::preview::RequestPreview;
 use super::record::{
     APPROVALS, Approval, ApprovalDetails, ApprovalGrant, ApprovalState, GRANTS, PREVIEWS, grant_key,
 };
-use crate::common::refusal::Refusal;
+use crate::common::Refusal;
 use crate::store::{self, StoreEntry};
 
 const MAX_GRANT: Duration = Duration::from_secs(24 * 3600);

@@ -7,7 +7,7 @@ use http::{HeaderMap, HeaderName};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use crate::common::target::Target;
+use crate::common::Target;
 use crate::policy::{ApprovalRequired, Policy};
 
 #[rustfmt::skip]

@@ -26,9 +26,7 @@ pub use decide::{Error, OperatorDecision};
 pub use record::{Approval, ApprovalDetails};
 pub use webhook::WebhookClient;
 
-use crate::common::refusal::Refusal;
-use crate::common::sandbox::Sandbox;
-use crate::common::target::Target;
+use crate::common::{Refusal, Sandbox, Target};
 use crate::policy::{ApprovalRequired, Policy};
 use crate::scan::mask::Masker;
 use crate::store::{MergeRule, Store, StoreEntry};

@@ -6,8 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::ApprovalRequest;
 use super::preview::RequestPreview;
-use crate::common::refusal::Refusal;
-use crate::common::text;
+use crate::common::{Refusal, text};
 use crate::telemetry::audit;
 
 /// Keyed by the request's fingerprint.

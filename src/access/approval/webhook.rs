@@ -10,7 +10,7 @@ use http::{Request, Uri};
 use serde_json::{Value, json};
 
 use super::record::{Approval, rfc3339};
-use crate::common::secret::Secret;
+use crate::common::Secret;
 use crate::common::text::printable;
 use crate::net::upstream::{ApiClient, Dialer};
 use crate::policy::{Webhook, WebhookFormat};

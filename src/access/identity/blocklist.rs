@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::common::target::Host;
+use crate::common::Host;
 use crate::policy::{HostMap, NamePattern};
 use crate::store::StoreChanges;
 

@@ -7,8 +7,7 @@ use serde_json::json;
 
 use super::blocklist::{BlockedHost, KIND};
 use super::{AppliedChange, Error, Identities};
-use crate::common::refusal::Refusal;
-use crate::common::target::{Host, Scheme};
+use crate::common::{Host, Refusal, Scheme};
 use crate::policy::{HostPattern, NamePattern};
 use crate::telemetry::audit::timestamp;
 

@@ -89,7 +89,7 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
-    use crate::common::sandbox::Params;
+    use crate::common::Params;
     use crate::policy::Role;
 
     const HOUR: Duration = Duration::from_secs(3600);

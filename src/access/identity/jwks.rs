@@ -16,9 +16,8 @@ use serde_json::Value;
 use tokio::sync::watch;
 use tokio::time::timeout;
 
-use crate::common::refusal::Refusal;
 use crate::common::runtime::tasks;
-use crate::common::text;
+use crate::common::{Refusal, text};
 use crate::net::upstream::{ApiClient, Dialer};
 use crate::policy::JwtRule;
 use crate::telemetry::metrics::Metrics;

@@ -12,8 +12,7 @@ use super::jwks::JwksCache;
 use super::record::{SandboxKind, add_lifetime};
 use super::registration::{SandboxCandidate, TWO_ROLES};
 use super::{TokenDigest, unauthenticated};
-use crate::common::refusal::Refusal;
-use crate::common::sandbox::Params;
+use crate::common::{Params, Refusal};
 use crate::policy::{JwtRule, Policy, Role};
 
 const MAX_TOKEN: usize = 16 * 1024;

@@ -7,7 +7,7 @@ use super::registration::{SandboxCandidate, TWO_ROLES};
 use super::token::{self, TokenDigest};
 use super::verified::LoginProof;
 use super::{Identities, VerifiedIdentity, jwt, unauthenticated};
-use crate::common::refusal::Refusal;
+use crate::common::Refusal;
 use crate::policy::{Policy, Role};
 use crate::secrets::SecretKeyring;
 

@@ -15,9 +15,7 @@ use super::record::{
 use super::table::SandboxEntry;
 use super::{AppliedChange, Identities, jwt, token, unauthenticated, unsaved};
 use crate::common::limit::Limit;
-use crate::common::refusal::Refusal;
-use crate::common::sandbox::Params;
-use crate::common::secret::Secret;
+use crate::common::{Params, Refusal, Secret};
 use crate::policy::Policy;
 use crate::store;
 

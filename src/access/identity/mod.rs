@@ -33,8 +33,7 @@ pub use token::{TokenDigest, password, random_hex};
 pub use unsaved::AppliedChange;
 pub use verified::VerifiedIdentity;
 
-use crate::common::refusal::Refusal;
-use crate::common::sandbox::Sandbox;
+use crate::common::{Refusal, Sandbox};
 use crate::net::upstream::Dialer;
 use crate::store::{MergeRule, Store};
 use crate::telemetry::audit;

@@ -7,8 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::token::{self, TokenDigest};
 use crate::common::limit::Limit;
-use crate::common::sandbox::{Params, Sandbox};
-use crate::common::text;
+use crate::common::{Params, Sandbox, text};
 use crate::policy::{Policy, Role};
 use crate::store::MergeVersions;
 use crate::telemetry::audit::timestamp;

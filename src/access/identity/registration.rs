@@ -9,8 +9,7 @@ use tokio::sync::OnceCell;
 use super::record::{SandboxKind, SandboxRecord};
 use super::table::{MAX_SANDBOXES, SandboxEntry};
 use super::{Identities, unauthenticated};
-use crate::common::refusal::Refusal;
-use crate::common::sandbox::Params;
+use crate::common::{Params, Refusal};
 use crate::policy::Role;
 
 pub const TWO_ROLES: &str = "this client matches two roles, and a sandbox has only one";

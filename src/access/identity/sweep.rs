@@ -8,7 +8,7 @@ use tokio::time::sleep;
 use super::Identities;
 use super::record::{SandboxKind, SandboxRecord, has_passed};
 use super::table::SandboxEntry;
-use crate::common::refusal::Refusal;
+use crate::common::Refusal;
 use crate::policy::Policy;
 use crate::telemetry::metrics::{Metrics, opts};
 

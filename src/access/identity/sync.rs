@@ -9,9 +9,7 @@ use tokio::time::{sleep, timeout};
 
 use super::record::{self, SandboxRecord};
 use super::{Identities, blocklist, unsaved};
-use crate::common::refusal::Refusal;
-use crate::common::runtime;
-use crate::common::sandbox::Sandbox;
+use crate::common::{Refusal, Sandbox, runtime};
 use crate::store::{self, ChangeCursor};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(200);

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use super::expiry_queue::ExpiryQueue;
 use super::record::{SandboxKind, SandboxRecord, has_passed};
-use crate::common::sandbox::Sandbox;
+use crate::common::Sandbox;
 use crate::policy::Policy;
 use crate::store::StoreChanges;
 use crate::telemetry::audit;

@@ -8,7 +8,7 @@ use http::HeaderMap;
 use http::header::PROXY_AUTHORIZATION;
 use serde::{Deserialize, Serialize};
 
-use crate::common::secret::Secret;
+use crate::common::Secret;
 
 const PREFIX: &str = "kst_";
 const ID_BYTES: usize = 8;

@@ -7,9 +7,7 @@ use std::time::SystemTime;
 use super::record::has_passed;
 use super::table::SandboxEntry;
 use super::{Identities, jwt, unauthenticated};
-use crate::common::refusal::Refusal;
-use crate::common::sandbox::Sandbox;
-use crate::common::secret::Secret;
+use crate::common::{Refusal, Sandbox, Secret};
 use crate::policy::{Identify, Policy, Role};
 use crate::secrets::SecretKeyring;
 

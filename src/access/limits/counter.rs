@@ -11,8 +11,8 @@ use parking_lot::Mutex;
 use tokio::time::sleep;
 
 use super::record::{self, CountRecord, KIND, NEVER, OtherProcesses, ProcessCount, millis};
+use crate::common::boxed_cold;
 use crate::common::limit::{Limit, Measure};
-use crate::common::runtime::cold::boxed_cold;
 use crate::store::{Error, Store, StoreEntry};
 
 /// How often `decay` and `flush` are called.

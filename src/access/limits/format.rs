@@ -4,8 +4,8 @@ use std::fmt;
 use std::time::Duration;
 
 use super::counter::Shortfall;
+use crate::common::Refusal;
 use crate::common::limit::{Limit, MONEY_UNIT, Measure};
-use crate::common::refusal::Refusal;
 
 /// The longest `Retry-After` that model SDKs honour. Given a longer one, some retry at once.
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(60);

@@ -11,8 +11,7 @@ use super::counter::Reservation;
 use super::model::{ExchangeEnd, ModelCall, ModelCharge};
 use super::registry::CounterRegistry;
 use crate::common::limit::Limit;
-use crate::common::refusal::Refusal;
-use crate::common::sandbox::Sandbox;
+use crate::common::{Refusal, Sandbox};
 
 /// Settles an exchange's reservations at `finish` or on drop. Empty if there are none.
 #[derive(Default)]

@@ -29,11 +29,8 @@ pub use report::LimitReport;
 pub use usage::{HttpRequest, Usage};
 
 use crate::common::limit::{Limit, Measure};
-use crate::common::refusal::Refusal;
-use crate::common::runtime::cold::boxed_cold;
 use crate::common::runtime::tasks;
-use crate::common::sandbox::Sandbox;
-use crate::common::target::Target;
+use crate::common::{Refusal, Sandbox, Target, boxed_cold};
 use crate::policy::{Permit, Policy};
 use crate::protocols::llm;
 use crate::store::{self, MergeRule, Store};

@@ -9,8 +9,7 @@ use super::format;
 use super::registry::CounterRegistry;
 use super::usage::Usage;
 use crate::common::limit::{Limit, Measure, Prices};
-use crate::common::refusal::Refusal;
-use crate::common::sandbox::Sandbox;
+use crate::common::{Refusal, Sandbox};
 use crate::policy::{Permit, Policy, Service};
 use crate::protocols::BufferedBody;
 use crate::protocols::llm::usage::{

@@ -7,12 +7,10 @@ use std::time::Duration;
 use parking_lot::RwLock;
 
 use super::counter::{Counter, Reservation};
-use super::format;
 use super::metrics::LimitMetrics;
-use super::record;
+use super::{format, record};
 use crate::common::limit::Limit;
-use crate::common::refusal::Refusal;
-use crate::common::sandbox::Sandbox;
+use crate::common::{Refusal, Sandbox};
 use crate::store::{Error, Store};
 
 /// How long counts outlive their sandbox. It exceeds any clock skew between replicas.

@@ -9,9 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::counter::MAX_CLOCK_SKEW;
 use super::registry::{self, CounterRegistry};
 use crate::common::limit::Limit;
-use crate::common::refusal::Refusal;
-use crate::common::runtime::cold::boxed_cold;
-use crate::common::sandbox::Sandbox;
+use crate::common::{Refusal, Sandbox, boxed_cold};
 use crate::store::Error;
 use crate::telemetry::audit;
 

@@ -8,8 +8,8 @@ use futures_util::future::join_all;
 
 use super::counter::{Counter, Shortfall};
 use super::{format, parse_override, record};
+use crate::common::Refusal;
 use crate::common::limit::{Limit, MONEY_UNIT, Measure, Price, Prices};
-use crate::common::refusal::Refusal;
 use crate::store::Store;
 use crate::store::tests::pair;
 

@@ -2,8 +2,8 @@
 
 use http::HeaderMap;
 
+use crate::common::Target;
 use crate::common::headers::content_length;
-use crate::common::target::Target;
 
 /// The kind of exchange that asks to be admitted.
 pub enum Usage<'a> {

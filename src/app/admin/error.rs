@@ -8,7 +8,7 @@ use http::{HeaderValue, StatusCode};
 use serde_json::json;
 
 use crate::access::identity;
-use crate::common::refusal::Refusal;
+use crate::common::Refusal;
 
 pub struct AdminError {
     status: StatusCode,

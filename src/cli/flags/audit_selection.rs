@@ -7,7 +7,7 @@ use time::format_description::well_known::Rfc3339;
 use time::{Duration, OffsetDateTime};
 
 use super::StateFlags;
-use crate::common::target::Host;
+use crate::common::Host;
 use crate::policy::{HostMap, NamePattern};
 use crate::telemetry::audit::reader::{LogReader, ParsedRecord};
 

@@ -6,8 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Context, anyhow};
 
 use super::parse_name_server;
-use crate::common::secret::Secret;
-use crate::common::text;
+use crate::common::{Secret, text};
 use crate::net::upstream::{ParentProxy, ParentProxyUrl};
 
 const MAX_PASSWORD_FILE: u64 = 64 * 1024;

@@ -8,7 +8,7 @@ use anyhow::{Context, ensure};
 use percent_encoding::percent_decode_str;
 
 use crate::app;
-use crate::common::target::Scheme;
+use crate::common::Scheme;
 
 const FORMAT_HINT: &str = "expected http://HOST:PORT, such as http://gateway:3128";
 

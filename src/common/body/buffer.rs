@@ -16,7 +16,7 @@ use http_body_util::BodyExt;
 use parking_lot::Mutex;
 
 use super::{BODY_LIMIT, Body, BoxError, PollFrame, too_large};
-use crate::common::refusal::Refusal;
+use crate::common::Refusal;
 
 static GATEWAY: MemoryBudget = MemoryBudget::new(256 << 20);
 /// For bodies above the default limit, which only a raised `max_body` admits. Its cap grows to

@@ -13,8 +13,8 @@ use http::{HeaderMap, HeaderValue, Method, Request, Version};
 
 pub use host::{Host, Origin, Scheme, parse_authority, split_port};
 
+use crate::common::Refusal;
 use crate::common::headers::has_token;
-use crate::common::refusal::Refusal;
 use path::{Reading, ReadingChoices};
 
 #[derive(Clone, Debug)]

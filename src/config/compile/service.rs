@@ -2,11 +2,10 @@
 
 use super::context::CompileContext;
 use super::limits::LimitOwner;
-use crate::common::body::BODY_LIMIT;
 use crate::common::limit::Measure;
 use crate::common::spanned::{Diagnostic, Position, Spanned, Text};
-use crate::common::target::{Host, Scheme, parse_authority};
 use crate::common::text::json_pointer;
+use crate::common::{BODY_LIMIT, Host, Scheme, parse_authority};
 use crate::config::presets::Inherited;
 use crate::config::settings::{self, EncodedSlash};
 use crate::config::values::{self, optional};

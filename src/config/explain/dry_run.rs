@@ -6,8 +6,7 @@ use http::{HeaderMap, HeaderValue};
 use super::outcome::DryRunOutcome;
 use super::sandbox::DryRunSandbox;
 use crate::common::body::too_large;
-use crate::common::refusal::Refusal;
-use crate::common::target::{Host, Target, parse_authority};
+use crate::common::{Host, Refusal, Target, parse_authority};
 use crate::policy::{BodyNeed, Caller, ConnectDecision, Decision, Policy};
 use crate::protocols::BufferedBody;
 

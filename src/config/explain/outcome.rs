@@ -5,7 +5,7 @@ use std::fmt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::common::refusal::Refusal;
+use crate::common::Refusal;
 use crate::policy::{Auth, Decision, Permit, Policy, RuleLocation};
 
 pub struct DryRunOutcome(pub Result<Decision, Refusal>);

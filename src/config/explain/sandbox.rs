@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::common::sandbox::{ANONYMOUS, Params};
+use crate::common::{ANONYMOUS, Params};
 use crate::config::diagnostics::suggest;
 use crate::policy::{Caller, Policy};
 

@@ -2,9 +2,7 @@
 
 use super::literal::INEXPRESSIBLE;
 use super::observed::ObservedRequest;
-use crate::common::body::BODY_LIMIT;
-use crate::common::refusal::Refusal;
-use crate::common::sandbox::{ANONYMOUS, Params};
+use crate::common::{ANONYMOUS, BODY_LIMIT, Params, Refusal};
 use crate::config::{DryRun, Verdict};
 use crate::policy::{Caller, HostPattern, Policy, RemedyCondition, Rule, RuleKind};
 use crate::protocols::BufferedBody;

@@ -10,7 +10,7 @@ use super::paths::{self, PUSH};
 use super::presets::{PresetIndex, PresetMatch};
 use super::rules::{self, quote, seen_times};
 use super::{LeftOut, load};
-use crate::common::target::Scheme;
+use crate::common::Scheme;
 use crate::config::Verdict;
 use crate::policy::{HostPattern, Policy};
 

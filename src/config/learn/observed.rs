@@ -6,8 +6,7 @@ use http::HeaderMap;
 
 use super::literal::{self, INEXPRESSIBLE};
 use super::paths;
-use crate::common::sandbox::{ANONYMOUS, Params};
-use crate::common::target::{Host, Scheme};
+use crate::common::{ANONYMOUS, Host, Params, Scheme};
 use crate::config::{DryRun, DryRunOutcome};
 use crate::policy::{Caller, HostPattern, MatchMode, NamePattern, Policy, RequestPattern};
 use crate::telemetry::audit::reader::ParsedRecord;

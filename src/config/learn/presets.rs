@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::observed::{ObservedOrigin, ObservedRequest};
 use super::paths::{self, PUSH};
 use super::{LeftOut, load};
-use crate::common::refusal::Refusal;
+use crate::common::Refusal;
 use crate::config::{PRESETS, Preset};
 use crate::policy::{HostMap, HostPattern, NamePattern};
 

@@ -1,5 +1,5 @@
 use super::*;
-use crate::common::target::Host;
+use crate::common::Host;
 use crate::config::{DryRun, DryRunSandbox, Verdict};
 
 /// From `METHOD SCHEME://HOST[:PORT]/PATH`, as the gateway would log it.

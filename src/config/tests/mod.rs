@@ -5,7 +5,7 @@ mod agents;
 use std::time::Duration;
 
 use super::*;
-use crate::common::sandbox::ANONYMOUS;
+use crate::common::ANONYMOUS;
 use crate::common::spanned::Map;
 use crate::policy::{Auth, Caller, Decision, Inject};
 use crate::protocols::BufferedBody;

@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use http::Method;
 
+use crate::common::Scheme;
 use crate::common::spanned::{Diagnostic, Position, Spanned};
-use crate::common::target::Scheme;
 use crate::config::diagnostics::nearest;
 use crate::config::presets::Inherited;
 use crate::config::settings::{self, PolicyFile, Unmatched};

@@ -7,11 +7,11 @@ use std::task::{Context, Poll, ready};
 use bytes::Bytes;
 use http_body::{Frame, SizeHint};
 
-use super::Error;
 use super::buffered_stream::{BufferedStream, InboundBodyState, SharedStream};
 use super::framing::BodyFraming;
-use super::parse;
-use crate::common::body::{BoxError, PollFrame};
+use super::{Error, parse};
+use crate::common::BoxError;
+use crate::common::body::PollFrame;
 
 const MAX_CHUNK_LINE: usize = 4 * 1024;
 const MAX_TRAILERS: usize = 16 * 1024;

@@ -18,9 +18,8 @@ use super::buffered_stream::{BufferedStream, InboundBodyState, SharedStream};
 use super::framing::{self, BodyFraming};
 use super::header_writer::{HeaderWriter, announced_trailers};
 use super::message_writer::MessageWriter;
-use super::parse;
-use super::{Error, IncomingBody};
-use crate::common::body::BoxError;
+use super::{Error, IncomingBody, parse};
+use crate::common::BoxError;
 use crate::common::headers::is_bodiless;
 use crate::net::stream::{BoxedStream, StreamControls};
 

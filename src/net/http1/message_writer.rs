@@ -12,7 +12,7 @@ use super::Error;
 use super::buffered_stream::SharedStream;
 use super::framing::BodyFraming;
 use super::header_writer::HeaderWriter;
-use crate::common::body::BoxError;
+use crate::common::BoxError;
 
 /// Frames up to this size are copied into one buffer; larger ones are written without a copy.
 const SMALL: usize = 8 * 1024;

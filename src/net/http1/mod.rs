@@ -24,7 +24,7 @@ pub use header_case::HeaderCase;
 pub use parse::UriFragment;
 pub use server::Http1Server;
 
-use crate::common::body::BoxError;
+use crate::common::BoxError;
 
 /// No message includes bytes from the peer.
 #[derive(Debug, thiserror::Error)]

@@ -20,7 +20,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream, duplex};
 use tokio::task::coop::unconstrained;
 
 use super::*;
-use crate::common::body::Body as BoxedBody;
+use crate::common::Body as BoxedBody;
 use crate::net::stream::BoxedStream;
 
 const MAX_HEAD: usize = 1024;

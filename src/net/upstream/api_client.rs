@@ -10,8 +10,7 @@ use http_body_util::{BodyExt, Full, Limited};
 use rustls::pki_types::CertificateDer;
 
 use super::{Dialer, Pool, Requester, SendContext, UpstreamError, UpstreamSettings};
-use crate::common::body::Body;
-use crate::common::target::{Origin, Scheme, parse_authority};
+use crate::common::{Body, Origin, Scheme, parse_authority};
 use crate::net::stream::BufferSize;
 
 const MAX_RESPONSE: usize = 1024 * 1024;

@@ -22,8 +22,7 @@ use super::address_guard::{AllowedAddresses, VettedAddr};
 use super::requester::PoolTotals;
 use super::resolver::{OriginResolver, ResolvedAddresses};
 use super::{ParentProxy, SendContext, UpstreamError, UpstreamSettings};
-use crate::common::runtime::cold::boxed_cold;
-use crate::common::target::{Host, Origin, Scheme};
+use crate::common::{Host, Origin, Scheme, boxed_cold};
 use crate::net::stream::{BoxedStream, BufferSize, StreamControls, TcpConnection};
 use crate::net::tls::TrustRoots;
 

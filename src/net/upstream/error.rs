@@ -3,8 +3,7 @@
 use std::error::Error;
 
 use super::replay_body::ReplayBody;
-use crate::common::body::BoxError;
-use crate::common::refusal::Refusal;
+use crate::common::{BoxError, Refusal};
 use crate::net::http1;
 
 /// The detailed error, for the operator. The client sees only the [`Refusal`] made from it.

@@ -14,8 +14,8 @@ use tokio::sync::watch;
 use super::connection::UpstreamConnection;
 use super::http2::{Http2Connection, MAX_STREAMS};
 use super::requester::{PoolTotals, Requester};
+use crate::common::Scheme;
 use crate::common::runtime::capacity::FairShareGuard;
-use crate::common::target::Scheme;
 use crate::net::stream::BufferSize;
 
 const IDLE_TIMEOUT: Duration = Duration::from_secs(55);

@@ -11,9 +11,7 @@ use ipnet::IpNet;
 use percent_encoding::percent_decode_str;
 
 use super::UpstreamError;
-use crate::common::body::Body;
-use crate::common::secret::Secret;
-use crate::common::target::{Host, Origin, Scheme, parse_authority};
+use crate::common::{Body, Host, Origin, Scheme, Secret, parse_authority};
 use crate::net::stream::BoxedStream;
 
 pub struct ParentProxy {

@@ -22,9 +22,7 @@ use super::origin_connections::{Checkout, ConnectionNeeds, OriginConnections};
 use super::replay_body::ReplayBody;
 use super::settings::{MAX_RESPONSE_HEAD, UpstreamSettings};
 use super::{PooledConnection, SendContext, http2};
-use crate::common::body::Body;
-use crate::common::runtime::cold::boxed_cold;
-use crate::common::target::{Host, Origin, Scheme};
+use crate::common::{Body, Host, Origin, Scheme, boxed_cold};
 use crate::net::http1;
 use crate::net::stream::{BoxedStream, StreamControls};
 

@@ -7,7 +7,8 @@ use bytes::Bytes;
 use http_body::{Body as _, Frame, SizeHint};
 
 use super::requester::ReplayBudget;
-use crate::common::body::{Body, BoxError, PollFrame};
+use crate::common::body::PollFrame;
+use crate::common::{Body, BoxError};
 use crate::net::stream::BATCH;
 
 /// An origin accepts at most its initial window of an unprocessed request, which is 1 MiB or less

@@ -19,8 +19,8 @@ use tokio::sync::{OnceCell, SemaphorePermit};
 use tokio::time::sleep;
 
 use super::{Requester, UpstreamError};
+use crate::common::Host;
 use crate::common::runtime::timeout::timeout;
-use crate::common::target::Host;
 
 /// How long to wait for both address families before one is enough (RFC 8305 §3).
 const RESOLUTION_DELAY: Duration = Duration::from_millis(250);

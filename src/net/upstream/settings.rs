@@ -9,7 +9,7 @@ use rustls::crypto::aws_lc_rs::default_provider;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::sign::CertifiedKey;
 
-use crate::common::target::Host;
+use crate::common::Host;
 
 pub const MAX_RESPONSE_HEAD: usize = 128 * 1024;
 

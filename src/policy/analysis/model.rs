@@ -8,8 +8,8 @@ use http::Method;
 
 use super::paths::{self, NfaPattern};
 use super::{BudgetExhausted, StepBudget};
+use crate::common::Params;
 use crate::common::limit::Limit;
-use crate::common::sandbox::Params;
 use crate::policy::{
     Effect, Exception, MatchMode, Policy, RequestPattern, Rule, RuleConditions, RuleGrant,
     RuleKind, RuleLimits,

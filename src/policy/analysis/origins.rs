@@ -2,8 +2,7 @@
 
 use std::collections::{BTreeSet, HashSet};
 
-use crate::common::sandbox::{ANONYMOUS, Params};
-use crate::common::target::{Host, Origin, Scheme};
+use crate::common::{ANONYMOUS, Host, Origin, Params, Scheme};
 use crate::policy::decide::CallerPolicy;
 use crate::policy::{Caller, Policy};
 

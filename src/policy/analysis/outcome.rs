@@ -6,7 +6,7 @@ use http::{HeaderMap, Method};
 
 use super::model::{RequestClass, RuleMatch};
 use crate::common::limit::Limit;
-use crate::common::target::{Origin, Target};
+use crate::common::{Origin, Target};
 use crate::policy::decide::CallerPolicy;
 use crate::policy::{Auth, ConnectDecision, Decision, Permit, RuleKind, Service};
 use crate::protocols::BufferedBody;

@@ -5,7 +5,7 @@ use http::{HeaderMap, Method};
 use super::outcome::{AccessLevel, RequestOutcome};
 use super::settings::PolicyPair;
 use super::{diff, origins, unused_rules};
-use crate::common::target::Target;
+use crate::common::Target;
 use crate::config::PolicySource;
 use crate::policy::decide::CallerPolicy;
 use crate::policy::{Auth, Decision, Policy, RuleLocation};

@@ -6,7 +6,7 @@
 use super::candidates::{Candidate, Candidates};
 use super::tally::{NotAllowed, RunningVerdict, denied};
 use super::view::Evaluation;
-use crate::common::refusal::Refusal;
+use crate::common::Refusal;
 use crate::policy::{Decision, MatchMode, Rule, RuleKind};
 use crate::protocols::{
     BodyCondition, BodyNeed, BodyRule, BufferedBody, ParsedRequest, unreadable,

@@ -3,8 +3,7 @@
 use http::Method;
 
 use super::view::Evaluation;
-use crate::common::body::BODY_LIMIT;
-use crate::common::target::Target;
+use crate::common::{BODY_LIMIT, Target};
 use crate::policy::request::RequestFacts;
 use crate::policy::{Rule, RuleKind};
 use crate::protocols::{BodyCondition, BodyNeed, Protocol};

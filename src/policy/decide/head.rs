@@ -2,7 +2,7 @@
 
 use super::tally::{NotAllowed, RunningVerdict, denied};
 use super::view::Evaluation;
-use crate::common::refusal::Refusal;
+use crate::common::Refusal;
 use crate::policy::{Decision, Rule, RuleKind};
 use crate::protocols::RequestAction;
 

@@ -21,8 +21,7 @@ use super::lookup::reach::ServiceGroups;
 use super::{
     ApprovalRequired, Caller, ConnectDecision, Decision, Permit, Policy, Service, Unmatched,
 };
-use crate::common::refusal::Refusal;
-use crate::common::target::{Host, Target};
+use crate::common::{Host, Refusal, Target};
 use crate::protocols::{BodyNeed, BufferedBody, Protocol};
 use candidates::Candidates;
 use service_checks::ServiceChecks;

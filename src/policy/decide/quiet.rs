@@ -3,8 +3,7 @@
 use http::HeaderMap;
 
 use super::view::{CallerPolicy, Evaluation};
-use crate::common::refusal::Refusal;
-use crate::common::target::Target;
+use crate::common::{Refusal, Target};
 use crate::policy::{Caller, OptionalRequest, Policy, Rule, RuleKind, RuleLocation};
 
 impl Policy {

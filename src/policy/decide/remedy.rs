@@ -8,7 +8,7 @@ use std::sync::Arc;
 use http::HeaderMap;
 
 use super::view::CallerPolicy;
-use crate::common::target::{Host, Target};
+use crate::common::{Host, Target};
 use crate::policy::request::RequestFacts;
 use crate::policy::{Auth, Caller, HostPattern, Policy, Rule};
 use crate::protocols::{

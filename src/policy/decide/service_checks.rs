@@ -3,8 +3,7 @@
 
 use http::HeaderMap;
 
-use crate::common::refusal::Refusal;
-use crate::common::target::{Host, Target};
+use crate::common::{Host, Refusal, Target};
 use crate::policy::{NamePattern, Policy, Service};
 use crate::protocols::llm::request::fetch::{self, Fetch};
 use crate::protocols::llm::usage::Meter;

@@ -7,7 +7,7 @@ use http::Method;
 
 use super::candidates::Candidate;
 use super::view::Evaluation;
-use crate::common::refusal::Refusal;
+use crate::common::Refusal;
 use crate::policy::request::RequestFacts;
 use crate::policy::{
     ApprovalRequired, Auth, Decision, Permit, Rule, RuleGrant, RuleKind, RuleLimits, Service,

@@ -4,8 +4,7 @@ use std::sync::Arc;
 
 use http::HeaderMap;
 
-use crate::common::refusal::Refusal;
-use crate::common::target::{Host, Origin, Target};
+use crate::common::{Host, Origin, Refusal, Target};
 use crate::policy::lookup::reach::{HostEntry, HostIndex, ServiceGroup, ServiceGroups};
 use crate::policy::request::RequestFacts;
 use crate::policy::{Auth, Caller, Permit, Policy, Role, Rule, RuleKind, Service, Unmatched};

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
-use crate::common::target::Host;
+use crate::common::Host;
 use crate::policy::{HostMap, NamePattern, Service};
 
 /// The secrets of all services that list one name or wildcard, on any port or scheme.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::common::sandbox::{Params, Sandbox};
+use crate::common::{Params, Sandbox};
 
 /// Under a policy without `roles`, the role is ignored.
 #[derive(Clone, Copy, Debug)]
@@ -18,7 +18,7 @@ impl Caller<'static> {
     pub fn anonymous() -> Self {
         static NONE: Params = Params::new();
         Self {
-            role: crate::common::sandbox::ANONYMOUS,
+            role: crate::common::ANONYMOUS,
             params: &NONE,
             marks: &[],
         }

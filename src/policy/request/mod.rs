@@ -11,9 +11,8 @@ use http::{HeaderMap, Method};
 pub use caller::Caller;
 pub use pattern::RequestPattern;
 
-use crate::common::refusal::Refusal;
-use crate::common::target::Target;
 use crate::common::target::path::ReadingChoices;
+use crate::common::{Refusal, Target};
 use crate::protocols::matching::{glob, percent_decode};
 use spelling::{is_header_like, parameters_like};
 

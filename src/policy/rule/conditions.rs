@@ -8,8 +8,8 @@ use std::sync::Arc;
 use http::HeaderName;
 use http::header::CONNECTION;
 
+use crate::common::Params;
 use crate::common::headers::has_token;
-use crate::common::sandbox::Params;
 use crate::policy::request::RequestFacts;
 use crate::policy::request::spelling::{form_decode, is_header_like, parameters_like, split_pair};
 use crate::protocols::BodyCondition;

@@ -12,8 +12,7 @@ mod verdicts;
 use http::HeaderMap;
 
 use super::*;
-use crate::common::sandbox::Params;
-use crate::common::target::Target;
+use crate::common::{Params, Target};
 use crate::config::{DryRun, PolicySource};
 use crate::protocols::BufferedBody;
 

@@ -1,7 +1,7 @@
 //! What the policy reports about a refusal: whether it is quiet, and which rule would allow it.
 
 use super::*;
-use crate::common::body::BODY_LIMIT;
+use crate::common::BODY_LIMIT;
 
 /// `request` is `METHOD URL`, with any body after ` << `.
 fn refused<T>(

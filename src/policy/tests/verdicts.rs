@@ -1,7 +1,7 @@
 use super::*;
 
 fn admit(policy: &Policy, authority: &str) -> &'static str {
-    let (host, port) = crate::common::target::parse_authority(authority).unwrap();
+    let (host, port) = crate::common::parse_authority(authority).unwrap();
     match policy.admit(Caller::anonymous(), &host, port.unwrap()) {
         ConnectDecision::Inspect => "inspect",
         ConnectDecision::Tunnel(_) => "tunnel",

@@ -9,7 +9,7 @@ use std::ops::Range;
 use percent_encoding::percent_decode_str;
 
 use super::{fold_case, unreadable};
-use crate::common::refusal::Refusal;
+use crate::common::Refusal;
 
 const MAX_FIELDS: usize = 10_000;
 

@@ -1,6 +1,6 @@
 //! The `form` key of a rule.
 
-use crate::common::sandbox::Params;
+use crate::common::Params;
 use crate::common::spanned::{Diagnostic, Spanned};
 use crate::common::text::one_line;
 use crate::protocols::matching::{

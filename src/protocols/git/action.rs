@@ -2,7 +2,7 @@
 
 use super::push::RefChange;
 use super::request::{GitRequest, is_smart_fetch};
-use crate::common::target::Target;
+use crate::common::Target;
 use crate::protocols::remedy::RemedyCondition;
 use crate::protocols::with_name;
 

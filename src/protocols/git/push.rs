@@ -1,7 +1,6 @@
 //! The commands that open a push, and the report that refuses them (see `gitprotocol-pack`).
 
-use crate::common::refusal::Refusal;
-use crate::common::text;
+use crate::common::{Refusal, text};
 use crate::protocols::unreadable;
 
 const FLUSH: &[u8] = b"0000";

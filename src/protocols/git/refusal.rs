@@ -5,7 +5,7 @@ use http::request::Parts;
 use serde_json::json;
 
 use super::request::{self, GitRequest};
-use crate::common::target::Target;
+use crate::common::Target;
 use crate::protocols::{BufferedBody, RefusalBody};
 
 /// A client that its request head identifies, whether or not a rule reads the request as git.

@@ -3,8 +3,7 @@
 use http::Method;
 
 use super::push::Push;
-use crate::common::refusal::Refusal;
-use crate::common::target::Target;
+use crate::common::{Refusal, Target};
 use crate::protocols::{BufferedBody, Json, fold_case, unreadable};
 
 pub const PUSH_SUFFIX: &str = "/git-receive-pack";

@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use super::action::GitAction;
 use super::push::RefChange;
-use crate::common::sandbox::Params;
+use crate::common::Params;
 use crate::common::spanned::{Diagnostic, List, Spanned};
 use crate::protocols::matching::glob::{GLOBSTAR, GlobSyntax, PARAM};
 use crate::protocols::matching::{

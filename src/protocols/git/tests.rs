@@ -1,5 +1,5 @@
 use super::*;
-use crate::common::refusal::Refusal;
+use crate::common::Refusal;
 use crate::protocols::BufferedBody;
 use crate::protocols::testing::{JSON, gzip, headers, target};
 

@@ -3,8 +3,7 @@
 use http::Method;
 
 use super::request::field_names;
-use crate::common::refusal::Refusal;
-use crate::common::target::Target;
+use crate::common::{Refusal, Target};
 use crate::protocols::{BufferedBody, form};
 
 /// Whether the path looks like a GraphQL endpoint, for requests that no `graphql` rule reads.

@@ -7,7 +7,7 @@ use apollo_parser::cst::{self, CstNode, Definition, Selection, Value};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use crate::common::refusal::Refusal;
+use crate::common::Refusal;
 use crate::protocols::json::quote;
 use crate::protocols::{Json, MAX_DEPTH, fold_case, unreadable};
 

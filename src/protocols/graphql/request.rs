@@ -6,8 +6,7 @@ use std::collections::HashMap;
 use aws_lc_rs::digest::{SHA256, digest};
 
 use super::document::{self, Operation, ParseBudget};
-use crate::common::refusal::Refusal;
-use crate::common::target::Target;
+use crate::common::{Refusal, Target};
 use crate::protocols::form::{self, Form};
 use crate::protocols::{BufferedBody, Json, batch, json, unreadable};
 

@@ -6,7 +6,7 @@ use std::borrow::Cow;
 use serde::de::IgnoredAny;
 
 use super::{Json, SPACE, string_length};
-use crate::common::refusal::Refusal;
+use crate::common::Refusal;
 use crate::protocols::matching::number;
 use crate::protocols::{MAX_DEPTH, unreadable};
 

@@ -13,7 +13,7 @@ use std::ops::Range;
 
 use super::matching::Number;
 use super::{fold_case, unreadable};
-use crate::common::refusal::Refusal;
+use crate::common::Refusal;
 
 const SPACE: [char; 4] = [' ', '\t', '\r', '\n'];
 

@@ -1,10 +1,9 @@
 //! The `json` key of a rule, and the `arguments` key of the protocols that are built on JSON.
 
 use super::Json;
-use crate::common::refusal::Refusal;
-use crate::common::sandbox::Params;
 use crate::common::spanned::{Diagnostic, Spanned};
 use crate::common::text::{json_pointer, one_line};
+use crate::common::{Params, Refusal};
 use crate::protocols::matching::{
     BodyValues, ExpectedValue, ExpectedValues, MatchMode, RuleCompiler, ValueChoice,
 };

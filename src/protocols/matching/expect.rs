@@ -6,7 +6,7 @@
 use super::MatchMode;
 use super::number::Number;
 use super::pattern::ValuePattern;
-use crate::common::refusal::Refusal;
+use crate::common::Refusal;
 
 /// Locations in a body (JSON Pointers, or form field names), each with its expected value.
 #[derive(Debug, Default)]

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 
 use super::MatchMode;
 use super::glob::{self, GLOBSTAR, GlobSyntax, PARAM};
-use crate::common::sandbox::Params;
+use crate::common::Params;
 
 const MAX_VALUE: usize = 256;
 

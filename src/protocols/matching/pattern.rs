@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::glob::{self, GlobSyntax};
 use super::{MatchMode, params};
-use crate::common::sandbox::Params;
+use crate::common::Params;
 
 /// `{a,b}` multiplies a pattern, so the size of the file does not bound that of the patterns.
 const MAX_WEIGHT: usize = 128 << 20;

@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::request::{self, JsonRpcMessage, McpAction, McpRequest};
-use crate::common::target::Target;
+use crate::common::Target;
 use crate::protocols::{BufferedBody, RefusalBody};
 
 /// From the range of error codes that JSON-RPC leaves to applications.

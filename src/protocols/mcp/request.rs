@@ -6,8 +6,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use http::HeaderName;
 
-use crate::common::refusal::Refusal;
-use crate::common::target::Target;
+use crate::common::{Refusal, Target};
 use crate::protocols::matching::percent_decode;
 use crate::protocols::{BufferedBody, Json, MAX_BATCH, batch, form, unreadable};
 

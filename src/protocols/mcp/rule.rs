@@ -4,9 +4,8 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::request::McpAction;
-use crate::common::refusal::Refusal;
-use crate::common::sandbox::Params;
 use crate::common::spanned::{Diagnostic, List, Spanned};
+use crate::common::{Params, Refusal};
 use crate::protocols::json::rule::{arguments_match, compile_arguments};
 use crate::protocols::matching::{
     BodyValues, ExpectedValues, MatchMode, Patterns, RuleCompiler, ValuePattern, any_matches,

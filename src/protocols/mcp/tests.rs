@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::refusal::REFUSED;
 use super::*;
-use crate::common::refusal::Refusal;
+use crate::common::Refusal;
 use crate::protocols::testing::{JSON, drain, frames, headers, seeded, target};
 use crate::protocols::{BufferedBody, Json};
 

@@ -1,6 +1,6 @@
 //! Which of a server's tools a sandbox is shown: those for which some call could be allowed.
 
-use crate::common::sandbox::Params;
+use crate::common::Params;
 use crate::protocols::matching::{Patterns, any_matches};
 
 /// `None` stands for every tool.

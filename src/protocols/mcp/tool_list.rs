@@ -10,8 +10,7 @@ use http::HeaderMap;
 use http::header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, ETAG};
 use http_body::{Body, Frame};
 
-use crate::common::body::BoxError;
-use crate::common::refusal::Refusal;
+use crate::common::{BoxError, Refusal};
 use crate::protocols::json::{Edit, Json, apply_edits};
 
 /// The largest message that is buffered. A longer one passes only if it does not look like a list.

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use super::{AbortReason, Exchange};
-use crate::common::refusal::Refusal;
+use crate::common::Refusal;
 use crate::net::upstream::UpstreamTimeouts;
 use crate::policy::{Policy, Service};
 use crate::proxy::Snapshot;

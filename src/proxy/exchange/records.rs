@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::{AbortReason, Exchange};
 use crate::access::limits::ExchangeEnd;
-use crate::common::refusal::Refusal;
+use crate::common::Refusal;
 use crate::proxy::Snapshot;
 use crate::proxy::authenticated::Subject;
 use crate::proxy::report::{self, Outcome, RequestSummary, Requester};

@@ -10,8 +10,8 @@ use bytes::Bytes;
 use http_body::{Body as _, Frame, SizeHint};
 
 use super::{AbortReason, Exchange};
-use crate::common::body::{Body, BoxError, PollFrame};
-use crate::common::refusal::Refusal;
+use crate::common::body::PollFrame;
+use crate::common::{Body, BoxError, Refusal};
 use crate::proxy::headers;
 use crate::proxy::upload_window::{UploadWindow, WindowClaim};
 use crate::secrets;

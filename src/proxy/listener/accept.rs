@@ -11,7 +11,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::ListenerKind;
 use super::local_user::UserLookup;
-use crate::common::refusal::Refusal;
+use crate::common::Refusal;
 use crate::proxy::client::ClientConnection;
 use crate::proxy::peer::Peer;
 use crate::proxy::report::{self, RequestSummary, Requester};

@@ -21,8 +21,7 @@ use super::client::ClientConnection;
 use super::namespace::Namespace;
 use super::scope::Scope;
 use super::session::{self, SessionState, connect};
-use crate::common::runtime::cold::boxed_cold;
-use crate::common::target::Host;
+use crate::common::{Host, boxed_cold};
 use crate::net::stream::{BoxedStream, TcpConnection, peek};
 
 /// After this time, a connection goes on without the path of its program.

@@ -12,9 +12,8 @@ use serde::Serialize;
 use tokio::io::copy_bidirectional;
 use tokio_util::io::{InspectReader, InspectWriter};
 
-use crate::common::refusal::Refusal;
 use crate::common::runtime::capacity::CapacityCounter;
-use crate::common::sandbox::Sandbox;
+use crate::common::{Refusal, Sandbox};
 use crate::net::stream::{BufferSize, StreamControls, TcpConnection};
 use crate::proxy::client::ClientConnection;
 use crate::proxy::namespace;

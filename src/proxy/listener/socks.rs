@@ -6,9 +6,7 @@ use std::net::IpAddr;
 
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-use crate::common::refusal::Refusal;
-use crate::common::secret::Secret;
-use crate::common::target::Host;
+use crate::common::{Host, Refusal, Secret};
 
 pub const VERSION: u8 = 5;
 const NO_LOGIN: u8 = 0;

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
 
-use crate::common::target::{Host, Scheme};
+use crate::common::{Host, Scheme};
 use crate::net::stream::{BoxedStream, TcpConnection, peek, rewind};
 use crate::policy::ConnectDecision;
 use crate::proxy::client::ClientConnection;

@@ -2,16 +2,16 @@
 
 use std::sync::Arc;
 
-use super::identified::{PendingRequest, Protocol, Refused};
+use super::identified::{PendingRequest, PipelineRequest, Refused};
 use super::permitted::{Authorization, Permitted, PositiveVerdict};
 use crate::access::limits::LimitGuard;
-use crate::common::refusal::Refusal;
+use crate::common::Refusal;
 use crate::policy::Permit;
 use crate::proxy::exchange::{Exchange, ExchangeParams};
 
 pub struct Admitted<'c, P>(Box<PendingRequest<'c, P>>, Authorization, Arc<Exchange>);
 
-impl<'c, P: Protocol> Permitted<'c, P> {
+impl<'c, P: PipelineRequest> Permitted<'c, P> {
     pub async fn admit(self) -> Result<Admitted<'c, P>, Refused<'c, P>> {
         let (mut request, mut verdict) = self.into_parts();
         // Keep the body only if a later policy may need it to judge the open exchange again.
@@ -27,7 +27,7 @@ impl<'c, P: Protocol> Permitted<'c, P> {
     }
 }
 
-async fn admit<P: Protocol>(
+async fn admit<P: PipelineRequest>(
     request: &mut PendingRequest<'_, P>,
     permit: &Permit,
 ) -> Result<LimitGuard, Refusal> {
@@ -39,7 +39,7 @@ async fn admit<P: Protocol>(
     Ok(limit_guard)
 }
 
-impl<'c, P: Protocol> Admitted<'c, P> {
+impl<'c, P: PipelineRequest> Admitted<'c, P> {
     /// From here on the watchdog can abort the exchange, and its end is always recorded.
     fn begin(
         request: Box<PendingRequest<'c, P>>,

@@ -6,8 +6,7 @@ use std::time::Instant;
 
 use crate::access::approval::{Approved, Consent};
 use crate::access::limits::LimitGuard;
-use crate::common::refusal::Refusal;
-use crate::common::target::Host;
+use crate::common::{Host, Refusal};
 use crate::policy::{ApprovalRequired, Permit};
 use crate::proxy::authenticated::{AuthenticatedSandbox, Subject};
 use crate::proxy::client::ClientConnection;
@@ -16,7 +15,7 @@ use crate::proxy::{Gateway, Snapshot};
 use crate::telemetry::audit::RequestId;
 
 /// What the shared stages need from a request of some protocol.
-pub trait Protocol: Send {
+pub trait PipelineRequest: Send {
     fn host(&self) -> &Host;
 
     /// The request as the audit log may show it.
@@ -168,7 +167,7 @@ impl<'c> RequestContext<'c> {
     }
 }
 
-impl<P: Protocol> Refused<'_, P> {
+impl<P: PipelineRequest> Refused<'_, P> {
     /// Writes the refusal's record, and releases any approval so that a retry can use it.
     pub async fn record(&mut self) -> (Refusal, RequestId) {
         let PendingRequest { context, protocol } = &mut *self.request;

@@ -5,7 +5,7 @@
 //! ```
 //!
 //! Each stage has its own file and private fields, and can be made only by consuming the stage
-//! before it. Every [`Protocol`] shares the first four. `tests/compile_fail` checks that none can be
+//! before it. Every [`PipelineRequest`] shares the first four. `tests/compile_fail` checks that none can be
 //! skipped.
 
 pub(super) mod admitted;
@@ -33,14 +33,11 @@ use super::refusal_format::RefusalFormat;
 use super::report::{self, RequestSummary};
 use super::scope::Scope;
 use super::{Snapshot, headers};
-use crate::common::body::Body;
-use crate::common::refusal::Refusal;
-use crate::common::runtime::cold::boxed_cold;
-use crate::common::target::Host;
+use crate::common::{Body, Host, Refusal, boxed_cold};
 use crate::telemetry::audit::RequestId;
 use admitted::Admitted;
 use http::HttpRequest;
-use identified::{Identified, Protocol, Refused};
+use identified::{Identified, PipelineRequest, Refused};
 use outbound::Outbound;
 use recorded::Recorded;
 use tunnel::Tunnel;
@@ -135,7 +132,7 @@ async fn identify<'c>(
     }
 }
 
-async fn admit<P: Protocol>(
+async fn admit<P: PipelineRequest>(
     identified: Identified<'_, P>,
 ) -> Result<Admitted<'_, P>, Refused<'_, P>> {
     identified.judge().await?.admit().await

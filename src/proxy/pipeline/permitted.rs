@@ -1,9 +1,8 @@
 //! Stage 2: the policy allows the request, or a person has approved it.
 
-use super::identified::{Identified, PendingRequest, Protocol, Refused};
+use super::identified::{Identified, PendingRequest, PipelineRequest, Refused};
 use crate::access::approval::Approved;
-use crate::common::refusal::Refusal;
-use crate::common::runtime::cold::boxed_cold;
+use crate::common::{Refusal, boxed_cold};
 use crate::policy::{ApprovalRequired, Decision, Permit};
 use crate::proxy::authenticated::Subject;
 use crate::proxy::quota::RequestSlot;
@@ -35,7 +34,7 @@ impl Authorization {
     }
 }
 
-impl<'c, P: Protocol> Identified<'c, P> {
+impl<'c, P: PipelineRequest> Identified<'c, P> {
     pub async fn judge(self) -> Result<Permitted<'c, P>, Refused<'c, P>> {
         let mut request = self.into_request();
         match judge(&mut request).await {
@@ -51,7 +50,7 @@ impl<'c, P> Permitted<'c, P> {
     }
 }
 
-async fn judge<P: Protocol>(
+async fn judge<P: PipelineRequest>(
     request: &mut PendingRequest<'_, P>,
 ) -> Result<Box<PositiveVerdict>, Refusal> {
     // First, so that a request that waits for its body or for approval counts against the quota.
@@ -72,7 +71,7 @@ async fn judge<P: Protocol>(
     }))
 }
 
-async fn decide<P: Protocol>(
+async fn decide<P: PipelineRequest>(
     request: &mut PendingRequest<'_, P>,
 ) -> Result<(Subject, Decision), Refusal> {
     let PendingRequest { context, protocol } = request;
@@ -88,7 +87,7 @@ async fn decide<P: Protocol>(
 }
 
 /// Holds the request for a person, then decides again, since the policy may have changed.
-async fn wait_for_approval<P: Protocol>(
+async fn wait_for_approval<P: PipelineRequest>(
     request: &mut PendingRequest<'_, P>,
     ask: ApprovalRequired,
 ) -> Result<(Subject, Authorization), Refusal> {

@@ -5,11 +5,10 @@ use std::pin::pin;
 use std::sync::Arc;
 
 use super::admitted::Admitted;
-use super::identified::{PendingRequest, Protocol, RequestContext};
+use super::identified::{PendingRequest, PipelineRequest, RequestContext};
 use super::permitted::Authorization;
 use crate::access::approval::Consent;
-use crate::common::refusal::Refusal;
-use crate::common::runtime::cold::boxed_cold;
+use crate::common::{Refusal, boxed_cold};
 use crate::policy::Permit;
 use crate::proxy::exchange::Exchange;
 use crate::telemetry::audit::RequestId;
@@ -27,7 +26,7 @@ struct ConsentGuard<'a> {
     exchange: &'a Exchange,
 }
 
-impl<'c, P: Protocol> Admitted<'c, P> {
+impl<'c, P: PipelineRequest> Admitted<'c, P> {
     /// Writes the record and then runs `forward`. Both are cancelled if the exchange is aborted.
     pub async fn record_then<T, F: Future<Output = Result<T, Refusal>>>(
         self,

@@ -10,7 +10,7 @@ use futures_util::future::{Either, select};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, ReadHalf, WriteHalf, split};
 
 use super::http::WebSocketGuard;
-use crate::common::body::BoxError;
+use crate::common::BoxError;
 use crate::net::stream::BoxedStream;
 use crate::proxy::exchange::{AbortReason, Exchange};
 use crate::scan::mask::WebSocketMasker;

@@ -1,9 +1,8 @@
 //! An opaque tunnel, as the shared stages see it.
 
-use super::identified::{Protocol, RequestContext};
+use super::identified::{PipelineRequest, RequestContext};
 use crate::access::limits::{LimitGuard, Usage};
-use crate::common::refusal::Refusal;
-use crate::common::target::Host;
+use crate::common::{Host, Refusal};
 use crate::policy::Permit;
 use crate::proxy::authenticated::Subject;
 use crate::proxy::report::RequestSummary;
@@ -13,7 +12,7 @@ pub struct Tunnel {
     pub port: u16,
 }
 
-impl Protocol for Tunnel {
+impl PipelineRequest for Tunnel {
     fn host(&self) -> &Host {
         &self.host
     }

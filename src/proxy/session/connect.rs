@@ -9,10 +9,7 @@ use rustls::server::Acceptor;
 use tokio_rustls::LazyConfigAcceptor;
 
 use super::SessionState;
-use crate::common::body::Body;
-use crate::common::refusal::Refusal;
-use crate::common::runtime::cold::boxed_cold;
-use crate::common::target::{Host, Origin, Scheme, parse_authority};
+use crate::common::{Body, Host, Origin, Refusal, Scheme, boxed_cold, parse_authority};
 use crate::net::stream::{BoxedStream, peek};
 use crate::policy::ConnectDecision;
 use crate::proxy::authenticated::AuthenticatedSandbox;

@@ -10,8 +10,7 @@ use http::{Method, Request, Response, Version};
 
 use super::connect::{self, Handoff};
 use super::{SessionState, boxed, close, record_refusal};
-use crate::common::refusal::Refusal;
-use crate::common::runtime::cold::boxed_cold;
+use crate::common::{Refusal, boxed_cold};
 use crate::net::http1::{Error, Http1Server, IncomingBody};
 use crate::net::stream::BoxedStream;
 use crate::proxy::client::ClientConnection;

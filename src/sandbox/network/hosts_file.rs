@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use super::listed_hosts::{ListedHosts, loopback_names};
 use super::name_server;
-use crate::common::target::Host;
+use crate::common::Host;
 use crate::sandbox::{GeneratedFile, Placement};
 
 /// The host's folders that the sandbox has too, and that may hold the two files.

@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 
 use super::veth;
-use crate::common::target::Host;
+use crate::common::Host;
 use crate::policy::{HostMap, HostPattern, NamePattern, Service};
 
 const LOOPBACK: [IpAddr; 2] = [

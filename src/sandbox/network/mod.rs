@@ -23,7 +23,7 @@ pub(super) use sockets::run_helper;
 
 use super::GeneratedFile;
 use super::process::SandboxProcess;
-use crate::common::target::Host;
+use crate::common::Host;
 use crate::proxy::{ListenerKind, Listeners, Namespace};
 use name_server::NameServer;
 use program_finder::ProgramFinder;

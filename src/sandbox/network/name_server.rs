@@ -11,7 +11,7 @@ use tokio::net::UdpSocket;
 use tokio::task::spawn_blocking;
 
 use super::{ListedHosts, SandboxNetwork};
-use crate::common::target::Host;
+use crate::common::Host;
 use crate::net::dns;
 use crate::proxy::{ListenerKind, Listeners};
 

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 
 use super::sockets::{NamespaceSockets, NetNamespace};
 use super::veth;
-use crate::common::target::Host;
+use crate::common::Host;
 
 pub struct HostRoutes {
     sockets: Arc<NamespaceSockets>,

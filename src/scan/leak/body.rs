@@ -8,7 +8,8 @@ use http::HeaderMap;
 use http_body::{Body, Frame, SizeHint};
 
 use super::{LeakCheck, LeakCheckedStream};
-use crate::common::body::{BoxError, PollFrame};
+use crate::common::BoxError;
+use crate::common::body::PollFrame;
 
 /// How many bytes are searched in one poll before yielding to other tasks.
 const BYTES_PER_POLL: u64 = 1 << 20;

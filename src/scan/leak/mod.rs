@@ -22,7 +22,7 @@ use serde::Deserialize;
 pub use body::LeakCheckedBody;
 pub use stream::LeakCheckedStream;
 
-use crate::common::target::Target;
+use crate::common::Target;
 use crate::scan::Error;
 use crate::scan::mask::Masker;
 

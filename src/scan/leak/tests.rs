@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use proptest::prelude::*;
 
 use super::*;
-use crate::common::secret::Secret;
+use crate::common::Secret;
 use crate::protocols::testing::{drain, frames, gzip, headers, seeded, target};
 use crate::scan::inflate::{ContentCoding, Inflater};
 use crate::scan::mask::SecretPatterns;

@@ -10,7 +10,7 @@ use http_body::{Body, Frame, SizeHint};
 use super::compressed::CompressedScanner;
 use super::plain::PlainMasker;
 use super::{EchoCounter, Error, Masker, count_echoes};
-use crate::common::body::BoxError;
+use crate::common::BoxError;
 
 pub struct MaskedBody<B> {
     inner: B,

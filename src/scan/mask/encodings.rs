@@ -5,7 +5,7 @@ use base64::engine::general_purpose::{STANDARD_NO_PAD, URL_SAFE_NO_PAD};
 use secrecy::zeroize::Zeroizing;
 
 use super::char_class::{CharClass, MAX_HELD};
-use crate::common::secret::Secret;
+use crate::common::Secret;
 
 const MIN_VALUE: usize = 4;
 

@@ -12,7 +12,7 @@ use std::sync::{Arc, OnceLock};
 
 use super::char_class::CharClass;
 use super::encodings::{self, EncodedForm};
-use crate::common::secret::Secret;
+use crate::common::Secret;
 
 /// Longer steps would grow the index for no gain: the search is bound by memory bandwidth.
 const MAX_STEP: usize = 16;

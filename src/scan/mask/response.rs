@@ -14,9 +14,8 @@ use super::compressed::CompressedScanner;
 use super::patterns::LetterCase;
 use super::plain::PlainMasker;
 use super::{EchoCounter, Error, MaskedBody, Masker, count_echoes, headers};
-use crate::common::body::BoxError;
 use crate::common::headers::content_length;
-use crate::common::runtime::cold::boxed_cold;
+use crate::common::{BoxError, boxed_cold};
 use crate::scan::framing::MessageFraming;
 use crate::scan::inflate::{self, ContentCoding};
 

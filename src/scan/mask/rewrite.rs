@@ -9,7 +9,8 @@ use http::{HeaderValue, Response};
 use http_body::{Body, Frame, SizeHint};
 
 use super::{Error, headers};
-use crate::common::body::{BoxError, PollFrame};
+use crate::common::BoxError;
+use crate::common::body::PollFrame;
 use crate::scan::inflate::Inflater;
 
 const OUTPUT: usize = 16 * 1024;

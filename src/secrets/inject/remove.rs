@@ -3,7 +3,7 @@
 use http::header::CONTENT_TYPE;
 use memchr::memmem;
 
-use crate::common::refusal::Refusal;
+use crate::common::Refusal;
 use crate::protocols::json::folded;
 use crate::protocols::{BufferedBody, Json, form, unreadable};
 

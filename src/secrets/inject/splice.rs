@@ -4,8 +4,7 @@
 
 use percent_encoding::{AsciiSet, utf8_percent_encode};
 
-use crate::common::refusal::Refusal;
-use crate::common::secret::Secret;
+use crate::common::{Refusal, Secret};
 use crate::protocols::json::{self, apply_edits};
 use crate::protocols::{BufferedBody, form, unreadable};
 use crate::secrets::RESERVED;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use parking_lot::RwLock;
 use prometheus::IntCounter;
 
-use crate::common::sandbox::Sandbox;
+use crate::common::Sandbox;
 use crate::secrets::lease::{
     FetchFailure, Lease, LeaseSlot, RefreshConfig, SlotSummary, spawn_refresh, time_until,
 };

@@ -15,9 +15,7 @@ pub use entry::SecretEntry;
 
 use super::lease::{ActiveSecrets, FetchFailure, LeaseManager};
 use super::{SecretName, SecretSpecs};
-use crate::common::refusal::Refusal;
-use crate::common::sandbox::Sandbox;
-use crate::common::secret::Secret;
+use crate::common::{Refusal, Sandbox, Secret};
 use crate::policy::{Policy, Role};
 use crate::scan::mask::{LivePatterns, Masker};
 use status::SecretStatus;

@@ -7,7 +7,7 @@ use std::time::SystemTime;
 
 use parking_lot::Mutex;
 
-use crate::common::secret::Secret;
+use crate::common::Secret;
 use crate::policy::{Identify, Role};
 use crate::secrets::SecretName;
 use crate::secrets::lease::{FOREVER, Lease, SecretDigest, digest_of};

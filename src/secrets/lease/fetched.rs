@@ -5,7 +5,7 @@
 use std::time::{Duration, SystemTime};
 
 use super::fields::LeaseFields;
-use crate::common::secret::Secret;
+use crate::common::Secret;
 
 /// Stands for no expiry, and is small enough to add to any time.
 pub const FOREVER: Duration = Duration::from_secs(100 * 365 * 24 * 3600);

@@ -1,7 +1,7 @@
 //! The value of a lease: one or more named fields that come from one fetch, and are masked,
 //! renewed and revoked together.
 
-use crate::common::secret::Secret;
+use crate::common::Secret;
 
 /// Keeps the hex dump of a long value within the length that can be masked.
 const MAX_HEX_PIECE: usize = 1024;

@@ -11,7 +11,7 @@ use std::time::SystemTime;
 use aws_lc_rs::digest::{SHA256, digest};
 use parking_lot::Mutex;
 
-use crate::common::secret::Secret;
+use crate::common::Secret;
 use crate::scan::mask::{self, LivePatterns, SecretPatterns};
 
 const TIER_RATIO: usize = 16;

@@ -34,7 +34,7 @@ pub use slot::{FetchFailure, LeaseSlot, SlotSummary};
 pub use source::{ActiveSecrets, SecretSource, SourceFuture, SourceKind};
 pub use telemetry::VAULT_TOKEN;
 
-use crate::common::secret::Secret;
+use crate::common::Secret;
 use crate::scan::mask;
 
 pub struct Lease {

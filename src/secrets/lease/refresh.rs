@@ -17,7 +17,7 @@ use super::source::SourceKind;
 use super::telemetry::{LeaseAction, LeaseSubject};
 use super::tracked::TrackedLease;
 use crate::common::runtime::tasks::supervised;
-use crate::common::sandbox::{Params, Sandbox};
+use crate::common::{Params, Sandbox};
 
 /// The log target of the warning about a missing secret. `run` hides it and prints its own.
 pub const MISSING_TARGET: &str = "keystile::missing";

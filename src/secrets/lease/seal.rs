@@ -12,8 +12,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use tempfile::NamedTempFile;
 
-use crate::common::secret::Secret;
-use crate::common::text;
+use crate::common::{Secret, text};
 
 pub struct SealingKey(hmac::Key);
 

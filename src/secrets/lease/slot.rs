@@ -9,7 +9,7 @@ use tokio::time::timeout;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::Lease;
-use crate::common::runtime::cold::boxed_cold;
+use crate::common::boxed_cold;
 
 /// How long a request waits for a fetch that is under way.
 const FETCH_TIMEOUT: Duration = Duration::from_secs(10);

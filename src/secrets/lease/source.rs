@@ -9,8 +9,7 @@ use parking_lot::Mutex;
 
 use super::fetched::{FetchedSecret, Validity};
 use super::slot::SlotSummary;
-use crate::common::sandbox::Params;
-use crate::common::secret::Secret;
+use crate::common::{Params, Secret};
 
 pub type SourceFuture<'a, T> = BoxFuture<'a, anyhow::Result<T>>;
 

@@ -13,7 +13,7 @@ use super::fetched::FetchedSecret;
 use super::seal::SealingKey;
 use super::source::SecretSource;
 use super::telemetry::LeaseSubject;
-use crate::common::secret::Secret;
+use crate::common::Secret;
 use crate::store::{Store, StoreEntry};
 
 const KIND: &str = "lease";

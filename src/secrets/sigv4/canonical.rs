@@ -5,7 +5,7 @@ use http::request::Parts;
 use percent_encoding::{AsciiSet, percent_decode_str, percent_encode};
 use secrecy::zeroize::Zeroizing;
 
-use crate::common::refusal::Refusal;
+use crate::common::Refusal;
 use crate::secrets::RESERVED;
 
 const RESERVED_IN_PATH: &AsciiSet = &RESERVED.remove(b'/');

@@ -9,8 +9,8 @@ use bytes::{Bytes, BytesMut};
 use http_body::{Frame, SizeHint};
 
 use super::signer::ChunkSigner;
-use crate::common::body::{Body, BoxError, PollFrame};
-use crate::common::refusal::Refusal;
+use crate::common::body::PollFrame;
+use crate::common::{Body, BoxError, Refusal};
 
 /// SDKs send 64 to 128 KiB.
 const MAX_CHUNK: usize = 1024 * 1024;

@@ -6,7 +6,7 @@ use http::{HeaderMap, Method};
 
 use super::is_s3;
 use super::signer::CONTENT_SHA256;
-use crate::common::refusal::Refusal;
+use crate::common::Refusal;
 
 pub const UNSIGNED: &str = "UNSIGNED-PAYLOAD";
 const UNSIGNED_CHUNKS: &str = "STREAMING-UNSIGNED-PAYLOAD-TRAILER";

@@ -18,10 +18,8 @@ use http_body::Body as _;
 pub(super) use signer::{RequestSigner, sha256};
 
 use super::lease::{FieldMasking, LeaseField, LeaseFields};
-use crate::common::body::{BODY_LIMIT, Body, buffer};
-use crate::common::refusal::Refusal;
-use crate::common::secret::Secret;
-use crate::common::target::Target;
+use crate::common::body::buffer;
+use crate::common::{BODY_LIMIT, Body, Refusal, Secret, Target};
 use chunks::ResignedChunks;
 use incoming::PayloadSigning;
 

@@ -10,7 +10,7 @@ use secrecy::zeroize::Zeroizing;
 
 use super::canonical::CanonicalRequest;
 use super::{AwsKeys, is_s3};
-use crate::common::refusal::Refusal;
+use crate::common::Refusal;
 
 pub const CONTENT_SHA256: &str = "x-amz-content-sha256";
 const ALGORITHM: &str = "AWS4-HMAC-SHA256";

@@ -12,7 +12,7 @@ use tokio::io::AsyncReadExt;
 use tokio::process::Child;
 
 use super::{SecretSource, SourceFuture, SourceKind, http_client, trimmed};
-use crate::common::sandbox::Params;
+use crate::common::Params;
 use crate::secrets::CommandSpec;
 use crate::secrets::lease::{FOREVER, FetchedSecret, Validity};
 use crate::secrets::template::ParamSyntax;
@@ -125,7 +125,7 @@ fn parse_output(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::common::secret::Secret;
+    use crate::common::Secret;
 
     /// The value, and its expiry in minutes since 1970.
     fn parse(output: &str) -> Option<(Secret, Option<u64>)> {

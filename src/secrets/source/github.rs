@@ -9,8 +9,7 @@ use serde_json::{Map, Value, json};
 
 use super::http_client::{self, SourceClient, SourceResponse};
 use super::{SecretSource, SourceDependencies, SourceFuture, jwt};
-use crate::common::sandbox::Params;
-use crate::common::secret::Secret;
+use crate::common::{Params, Secret};
 use crate::secrets::GithubAppSpec;
 use crate::secrets::lease::{FetchedSecret, Validity, time_until};
 use crate::secrets::template::ParamSyntax;

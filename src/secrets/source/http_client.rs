@@ -14,8 +14,7 @@ use time::format_description::well_known::Rfc3339;
 use tokio::sync::OnceCell;
 
 use super::trimmed;
-use crate::common::secret::Secret;
-use crate::common::text;
+use crate::common::{Secret, text};
 use crate::net::tls;
 use crate::net::upstream::{ApiClient, Dialer};
 use crate::secrets::SourceEndpoint;

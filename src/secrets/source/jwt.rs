@@ -6,7 +6,7 @@ use anyhow::anyhow;
 use jsonwebtoken::{Algorithm, EncodingKey, Header};
 use serde_json::{Map, Value};
 
-use crate::common::secret::Secret;
+use crate::common::Secret;
 
 /// Seconds by which `iat` is backdated, for a server whose clock is behind ours.
 const BACKDATED: u64 = 60;

@@ -9,9 +9,7 @@ use anyhow::{Context, anyhow};
 use futures_util::future::BoxFuture;
 
 use super::{SecretSource, SourceFuture, SourceKind, trimmed};
-use crate::common::sandbox::Params;
-use crate::common::secret::Secret;
-use crate::common::text;
+use crate::common::{Params, Secret, text};
 use crate::policy::{Identify, Policy};
 use crate::secrets::lease::{FOREVER, FetchedSecret, Validity};
 use crate::secrets::{SecretName, SecretSpecs, SourceSpec};

@@ -22,7 +22,7 @@ pub use vault::VaultSession;
 
 use super::lease::{Lease, LeaseSlot, SecretSource, SourceFuture, SourceKind};
 use super::{IdentityToken, LeaseManager, SecretName, SecretSpec, SourceSpec};
-use crate::common::secret::Secret;
+use crate::common::Secret;
 use http_client::SourceClient;
 
 pub fn build_source(

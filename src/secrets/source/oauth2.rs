@@ -10,8 +10,7 @@ use serde_json::{Map, Value};
 
 use super::http_client::{self, SourceClient};
 use super::{SecretSource, SourceDependencies, SourceFuture, jwt, refresh_token};
-use crate::common::sandbox::Params;
-use crate::common::secret::Secret;
+use crate::common::{Params, Secret};
 use crate::secrets::lease::{FetchedSecret, Validity, basic_auth};
 use crate::secrets::template::ParamSyntax;
 use crate::secrets::{

@@ -10,7 +10,7 @@ use anyhow::Context;
 use serde_json::Value;
 
 use super::http_client::secret_at;
-use crate::common::secret::Secret;
+use crate::common::Secret;
 use crate::secrets::lease::{LeaseManager, SealingKey};
 use crate::store::{MergeRule, Store};
 

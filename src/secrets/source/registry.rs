@@ -7,7 +7,7 @@ use http::header::AUTHORIZATION;
 
 use super::http_client::{self, SourceClient};
 use super::{SecretSource, SourceDependencies, SourceFuture};
-use crate::common::sandbox::Params;
+use crate::common::Params;
 use crate::secrets::RegistrySpec;
 use crate::secrets::lease::{FetchedSecret, Validity, basic_auth};
 use crate::secrets::template::ParamSyntax;

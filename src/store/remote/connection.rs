@@ -17,8 +17,7 @@ use tokio_rustls::TlsConnector;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::common::runtime::tasks;
-use crate::common::secret::Secret;
-use crate::common::text;
+use crate::common::{Secret, text};
 use crate::net::tls;
 use crate::store::error::{Error, unavailable};
 use crate::store::location::RedisServer;

@@ -14,8 +14,7 @@ use super::record::{
     time,
 };
 use super::watermark::{BackendResult, LossStatus, Watermark, WatermarkCheck};
-use crate::common::secret::Secret;
-use crate::common::text;
+use crate::common::{Secret, text};
 use connection::RedisConnection;
 
 pub struct RedisBackend {

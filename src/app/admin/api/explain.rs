@@ -10,7 +10,7 @@ use super::{AdminState, ApiResult};
 use crate::app::admin::error::AdminError;
 use crate::app::admin::extract::JsonBody;
 use crate::app::admin::operators::Operator;
-use crate::common::sandbox::Params;
+use crate::common::Params;
 use crate::config::{DryRun, DryRunOutcome, DryRunSandbox};
 
 #[derive(Deserialize)]

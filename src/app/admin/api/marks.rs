@@ -13,7 +13,7 @@ use crate::access::marks::{self, KIND, Marks};
 use crate::app::admin::error::AdminError;
 use crate::app::admin::extract::{PageQuery, PathSegment};
 use crate::app::admin::operators::{Operator, Right};
-use crate::common::refusal::Refusal;
+use crate::common::Refusal;
 
 #[derive(Serialize)]
 struct MarkedSandbox {

@@ -20,8 +20,7 @@ use crate::app::admin::error::AdminError;
 use crate::app::admin::extract::{JsonBody, PageQuery, PathSegment};
 use crate::app::admin::operators::{Operator, Right, bearer};
 use crate::common::limit::Limit;
-use crate::common::refusal::Refusal;
-use crate::common::sandbox::Params;
+use crate::common::{Params, Refusal};
 use crate::policy::Policy;
 
 /// How many sandboxes' counts are read from the store at once.

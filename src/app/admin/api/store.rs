@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::{AdminState, ApiResult};
 use crate::app::admin::operators::{Operator, Right};
-use crate::common::refusal::Refusal;
+use crate::common::Refusal;
 
 pub async fn accept(State(admin): AdminState, operator: Operator) -> ApiResult<Json<Value>> {
     let operator = operator.authorize(Right::Manage)?;

@@ -1,7 +1,7 @@
 //! The hosts at which git in the sandbox can use HTTPS in place of SSH.
 
 use super::RunPlan;
-use crate::common::target::{Host, Scheme};
+use crate::common::{Host, Scheme};
 use crate::policy::{HostMap, NamePattern};
 use crate::sandbox::files::GitHosts;
 

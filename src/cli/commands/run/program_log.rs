@@ -9,8 +9,7 @@ use serde::Serialize;
 
 use super::RunPlan;
 use crate::app::App;
-use crate::common::sandbox::Sandbox;
-use crate::common::text;
+use crate::common::{Sandbox, text};
 use crate::telemetry::audit::MAX_PATH;
 
 /// Past either limit, new paths are only counted, so that the final records fit the log's queue.

@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 
 use http::Uri;
 
+use crate::common::parse_authority;
 use crate::common::spanned::{Diagnostic, List, Position, Spanned};
-use crate::common::target::parse_authority;
 use crate::common::text::one_line;
 use crate::config::diagnostics::suggest;
 use crate::config::settings::secrets::Secret;

@@ -12,7 +12,8 @@ use http_body::{Frame, SizeHint};
 use tokio::task::AbortHandle;
 
 use super::{Http2Connection, LateUpload};
-use crate::common::body::{BoxError, PollFrame};
+use crate::common::BoxError;
+use crate::common::body::PollFrame;
 use crate::common::headers::content_length;
 
 pub struct Http2Body {

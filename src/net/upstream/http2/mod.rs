@@ -29,7 +29,7 @@ use upload::Http2Upload;
 use super::error::{FailedAttempt, Retryability, UpstreamError};
 use super::replay_body::ReplayBody;
 use super::settings::MAX_RESPONSE_HEAD;
-use crate::common::target::Scheme;
+use crate::common::Scheme;
 use crate::net::stream::{BoxedStream, BufferSize};
 
 pub const MAX_STREAMS: usize = 100;

@@ -14,7 +14,7 @@ use http_body::Body as _;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{Http2Connection, LateUpload};
-use crate::common::body::BoxError;
+use crate::common::BoxError;
 use crate::net::upstream::replay_body::ReplayBody;
 
 pub struct Http2Upload {

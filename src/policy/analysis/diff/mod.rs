@@ -17,8 +17,7 @@ use super::origins::{self, caller};
 use super::outcome::{AccessLevel, RequestOutcome};
 use super::settings::{PolicyPair, WideningReason, is_looser, maybe};
 use super::{BudgetExhausted, SameSecret, StepBudget};
-use crate::common::sandbox::Params;
-use crate::common::target::Origin;
+use crate::common::{Origin, Params};
 use crate::policy::decide::CallerPolicy;
 use crate::policy::{Auth, Policy, RuleKind};
 

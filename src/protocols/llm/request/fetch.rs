@@ -9,8 +9,7 @@ use http::header::CONTENT_TYPE;
 
 use super::tools::{self, ToolAccess};
 use super::walk::{CallMember, names_url, one_or_many, walk};
-use crate::common::refusal::Refusal;
-use crate::common::target::{Host, Target, parse_authority};
+use crate::common::{Host, Refusal, Target, parse_authority};
 use crate::protocols::json::folded;
 use crate::protocols::{BufferedBody, Json, unreadable};
 

@@ -3,7 +3,7 @@ use base64::engine::general_purpose::STANDARD;
 use http::HeaderMap;
 
 use super::fetch::{self, Fetch};
-use crate::common::target::Target;
+use crate::common::Target;
 use crate::protocols::BufferedBody;
 use crate::protocols::testing::{FORM, JSON, headers, target};
 

@@ -1,6 +1,6 @@
 //! Classifies a tool definition: does the client or the vendor run it, and which hosts can it reach?
 
-use crate::common::refusal::Refusal;
+use crate::common::Refusal;
 use crate::protocols::Json;
 use crate::protocols::json::folded;
 

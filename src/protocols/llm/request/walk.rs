@@ -3,7 +3,7 @@
 
 use std::borrow::Cow;
 
-use crate::common::refusal::Refusal;
+use crate::common::Refusal;
 use crate::protocols::Json;
 use crate::protocols::json::folded;
 

@@ -4,10 +4,9 @@ use std::sync::{Arc, OnceLock};
 
 use super::HttpRequest;
 use crate::access::approval::{self, Approval, Consent, WebhookClient};
-use crate::common::body::BODY_LIMIT;
-use crate::common::refusal::Refusal;
+use crate::common::{BODY_LIMIT, Refusal};
 use crate::policy::{ApprovalRequired, BodyNeed};
-use crate::proxy::pipeline::identified::{Protocol, RequestContext};
+use crate::proxy::pipeline::identified::{PipelineRequest, RequestContext};
 use crate::proxy::report::{self, ApprovalDetails, RequestSummary};
 use crate::proxy::{Gateway, Snapshot, headers};
 

@@ -14,9 +14,8 @@ use serde_json::json;
 use tokio::task::JoinHandle;
 
 use super::HttpRequest;
-use crate::common::body::{Body, BoxError, PollFrame};
-use crate::common::refusal::Refusal;
-use crate::common::sandbox::Sandbox;
+use crate::common::body::PollFrame;
+use crate::common::{Body, BoxError, Refusal, Sandbox};
 use crate::policy::{BodyNeed, Service};
 use crate::proxy::Gateway;
 use crate::proxy::pipeline::identified::RequestContext;

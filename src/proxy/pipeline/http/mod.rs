@@ -14,14 +14,11 @@ use tokio::time::timeout;
 pub use leak_guard::WebSocketGuard;
 pub use refusal::refuse;
 
-use super::identified::{Protocol, RequestContext};
+use super::identified::{PipelineRequest, RequestContext};
 use crate::access::approval::Consent;
 use crate::access::limits::{self, LimitGuard, Usage};
 use crate::common::body::buffer::{self, Buffered};
-use crate::common::body::{BODY_LIMIT, Body};
-use crate::common::refusal::Refusal;
-use crate::common::runtime::cold::boxed_cold;
-use crate::common::target::{Host, Target};
+use crate::common::{BODY_LIMIT, Body, Host, Refusal, Target, boxed_cold};
 use crate::policy::{ApprovalRequired, Auth, BodyNeed, Permit, Service};
 use crate::protocols::{self, git};
 use crate::proxy::authenticated::Subject;
@@ -46,7 +43,7 @@ pub struct HttpRequest {
     websocket_guard: Option<Box<WebSocketGuard>>,
 }
 
-impl Protocol for HttpRequest {
+impl PipelineRequest for HttpRequest {
     fn host(&self) -> &Host {
         &self.target.origin().host
     }

@@ -5,8 +5,7 @@ use http_body_util::BodyExt;
 use tokio::time::timeout;
 
 use super::{BODY_TIMEOUT, HttpRequest};
-use crate::common::body::BODY_LIMIT;
-use crate::common::refusal::Refusal;
+use crate::common::{BODY_LIMIT, Refusal};
 use crate::policy::{Protocol, Remedy};
 use crate::protocols;
 use crate::proxy::pipeline::identified::{PendingRequest, Refused, RequestContext};

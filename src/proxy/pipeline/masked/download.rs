@@ -9,8 +9,8 @@ use std::task::{Context, Poll, ready};
 use bytes::Bytes;
 use http_body::{Body as _, Frame};
 
-use crate::common::body::{Body, PollFrame};
-use crate::common::refusal::Refusal;
+use crate::common::body::PollFrame;
+use crate::common::{Body, Refusal};
 use crate::net::upstream::PooledConnection;
 use crate::proxy::exchange::{AbortReason, Exchange};
 use crate::proxy::quota::FRAME_OVERHEAD;

@@ -9,11 +9,7 @@ use http::response::Parts;
 use http::{HeaderMap, HeaderValue, Response};
 use http_body_util::BodyExt;
 
-use crate::common::body::Body;
-use crate::common::body::BoxError;
-use crate::common::refusal::Refusal;
-use crate::common::runtime::cold::boxed_cold;
-use crate::common::target::Target;
+use crate::common::{Body, BoxError, Refusal, Target, boxed_cold};
 use crate::net::stream::BoxedStream;
 use crate::net::upstream::OriginBody;
 use crate::policy::{Permit, ToolFilter};

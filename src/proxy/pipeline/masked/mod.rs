@@ -15,9 +15,8 @@ use http_body::{Body, Frame, SizeHint};
 pub use filters::ResponseFilters;
 
 use super::relay::Relay;
-use crate::common::body::{BoxError, PollFrame};
-use crate::common::refusal::Refusal;
-use crate::common::runtime::cold::boxed_cold;
+use crate::common::body::PollFrame;
+use crate::common::{BoxError, Refusal, boxed_cold};
 use crate::net::stream::BoxedStream;
 use crate::net::upstream::{OriginBody, PooledConnection};
 use crate::proxy::exchange::Exchange;
@@ -32,7 +31,7 @@ pub struct Masked(Source);
 enum Source {
     Gateway(Bytes),
     Origin(Download),
-    Loopback(crate::common::body::Body),
+    Loopback(crate::common::Body),
     /// No body: the connection leaves HTTP after the headers.
     Upgrade(Upgrade),
 }

@@ -9,7 +9,7 @@ use http::HeaderMap;
 use tokio::time::{Sleep, sleep};
 
 use super::frames::{FrameTracker, HeaderBlock};
-use crate::common::refusal::Refusal;
+use crate::common::Refusal;
 use crate::proxy::client::ClientConnection;
 use crate::proxy::quota::{FIELD_OVERHEAD, MemoryCharge, MemoryKind};
 use crate::proxy::upload_window::UploadWindow;

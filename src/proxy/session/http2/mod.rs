@@ -18,8 +18,7 @@ use hyper_util::rt::{TokioExecutor, TokioIo};
 use parking_lot::Mutex;
 
 use super::{LINGER, SessionState, boxed, linger, record_refusal};
-use crate::common::refusal::Refusal;
-use crate::common::runtime::cold::boxed_cold;
+use crate::common::{Refusal, boxed_cold};
 use crate::net::stream::{BATCH, BoxedStream};
 use crate::proxy::client::ClientConnection;
 use crate::proxy::quota::MemoryKind;

@@ -19,8 +19,7 @@ use proptest::test_runner::{Config, RngSeed};
 use tokio::sync::mpsc;
 
 use super::*;
-use crate::common::body::BoxError;
-use crate::common::secret::Secret;
+use crate::common::{BoxError, Secret};
 use crate::protocols::testing::headers;
 
 const KEY: &str = "sk-live/Zq8+x0Lm";

@@ -6,8 +6,7 @@ use http_body::{Body as _, Frame};
 use http_body_util::{BodyExt, Full, StreamBody};
 
 use super::{example_keys, example_signer, head};
-use crate::common::body::Body;
-use crate::common::refusal::Refusal;
+use crate::common::{Body, Refusal};
 use crate::secrets::sigv4::chunks::ResignedChunks;
 use crate::secrets::sigv4::incoming::SIGNED_CHUNKS_AND_TRAILER;
 

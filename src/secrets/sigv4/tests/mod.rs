@@ -10,7 +10,7 @@ use http::request::Parts;
 
 use super::AwsKeys;
 use super::signer::RequestSigner;
-use crate::common::secret::Secret;
+use crate::common::Secret;
 use crate::secrets::lease::LeaseFields;
 
 /// The keys of the worked examples in the S3 API reference.

@@ -4,10 +4,7 @@ use http::{HeaderMap, Request};
 use http_body_util::{BodyExt, Full};
 
 use super::{example_keys, example_signer, head};
-use crate::common::body::Body;
-use crate::common::refusal::Refusal;
-use crate::common::secret::Secret;
-use crate::common::target::Target;
+use crate::common::{Body, Refusal, Secret, Target};
 use crate::secrets::sigv4::canonical::CanonicalRequest;
 use crate::secrets::sigv4::resign;
 use crate::secrets::sigv4::signer::sha256;

@@ -8,7 +8,7 @@ use anyhow::anyhow;
 use bytes::Bytes;
 use http::{Request, Response, StatusCode, Uri};
 
-use crate::common::target::{Origin, Scheme, parse_authority};
+use crate::common::{Origin, Scheme, parse_authority};
 use crate::net::upstream::{ApiClient, Dialer};
 use crate::secrets::SourceEndpoint;
 use crate::secrets::sigv4::{AwsKeys, RequestSigner, sha256};

@@ -14,7 +14,7 @@ use anyhow::Context;
 use futures_util::future::BoxFuture;
 
 use super::{SecretSource, SourceDependencies, SourceFuture, SourceKind, trimmed};
-use crate::common::sandbox::Params;
+use crate::common::Params;
 use crate::net::upstream::Dialer;
 use crate::secrets::lease::{FetchedSecret, Validity};
 use crate::secrets::sigv4::AwsKeys;

@@ -8,7 +8,7 @@ use http::Response;
 use serde_json::{Value, json};
 
 use super::client::{AwsClient, aws_error};
-use crate::common::secret::Secret;
+use crate::common::Secret;
 use crate::secrets::sigv4::AwsKeys;
 
 /// `id` is a name or an ARN. With `field`, the value must be a JSON object that has it.

@@ -6,7 +6,7 @@ use anyhow::{Context, bail};
 use serde::Deserialize;
 
 use super::client::{AwsClient, aws_error};
-use crate::common::secret::Secret;
+use crate::common::Secret;
 use crate::secrets::sigv4::AwsKeys;
 use crate::secrets::source::http_client;
 

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use http::Response;
 
 use super::{secrets_manager, sts};
-use crate::common::secret::Secret;
+use crate::common::Secret;
 use crate::secrets::default_aws_url;
 
 fn response(status: u16, body: impl Into<Bytes>) -> Response<Bytes> {

@@ -9,7 +9,7 @@ use http::{Method, Request};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::Value;
 
-use crate::common::secret::Secret;
+use crate::common::Secret;
 use crate::net::upstream::Dialer;
 use crate::secrets::lease::sensitive_header;
 use crate::secrets::source::http_client::{SourceClient, SourceResponse};

@@ -9,8 +9,7 @@ use futures_util::future::BoxFuture;
 use serde_json::{Value, json};
 
 use super::client::{VaultClient, env_setting, success};
-use crate::common::sandbox::Params;
-use crate::common::secret::Secret;
+use crate::common::{Params, Secret};
 use crate::secrets::lease::{FOREVER, FetchedSecret, RenewalParams, Validity};
 use crate::secrets::source::http_client::{seconds_at, secret_at};
 use crate::secrets::source::{

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::net::SocketAddr;
 
 use super::ParsedRecord;
-use crate::common::sandbox::ANONYMOUS;
+use crate::common::ANONYMOUS;
 
 /// Bytes of records that may queue behind an open exchange.
 const MAX_IN_ORDER: usize = 16 << 20;

@@ -25,7 +25,7 @@ pub use sink::LogDestination;
 use super::chain::ChainHead;
 use super::keys::SigningKey;
 use super::record::RecordFields;
-use crate::common::refusal::Refusal;
+use crate::common::Refusal;
 use crate::common::runtime::tasks;
 use queue::{QueuedRecord, RecordQueue};
 

@@ -14,7 +14,7 @@ use super::LogState;
 use super::queue::{QueuedRecord, RecordQueue};
 use super::rotation::Rotation;
 use super::sink::LogSink;
-use crate::common::refusal::Refusal;
+use crate::common::Refusal;
 use crate::telemetry::audit::chain::{ChainHead, CheckpointReason, MAX_UNSIGNED};
 use crate::telemetry::audit::keys::SigningKey;
 

@@ -12,8 +12,7 @@ use serde::Deserialize;
 
 use super::RunPlan;
 use crate::app::App;
-use crate::cli::output::announce;
-use crate::cli::output::logging;
+use crate::cli::output::{announce, logging};
 use crate::common::text::printable;
 use crate::policy::{Remedy, RuleKind, Unmatched};
 use request::LoggedRequest;

@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::request::LoggedRequest;
-use crate::common::target::Host;
+use crate::common::Host;
 use crate::config::Config;
 use crate::config::learn::literal;
 use crate::policy::RemedyCondition;

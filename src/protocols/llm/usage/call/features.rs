@@ -1,6 +1,6 @@
 //! Finds the features of a call that add to its cost: tools, media, tiers and further models.
 
-use crate::common::refusal::Refusal;
+use crate::common::Refusal;
 use crate::protocols::llm::request::tools::{self, ToolAccess};
 use crate::protocols::llm::request::walk::{CallMember, one_or_many};
 use crate::protocols::llm::usage::{Model, Tiers, UsageFormat};

@@ -8,8 +8,7 @@ use http::HeaderName;
 pub use route::{format, needs_body};
 
 use super::{Bill, Meter, Model, ModelRun, Tiers, TokenUsage, UsageFormat};
-use crate::common::refusal::Refusal;
-use crate::common::target::Target;
+use crate::common::{Refusal, Target};
 use crate::protocols::json::apply_edits;
 use crate::protocols::llm::request::fetch::browses;
 use crate::protocols::llm::request::walk::walk;

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 
 use percent_encoding::percent_decode_str;
 
-use crate::common::target::Target;
+use crate::common::Target;
 use crate::protocols::llm::request::fetch::is_cloud_storage;
 use crate::protocols::llm::usage::{Meter, UsageFormat};
 use NotMetered::{Free, Unmeterable};

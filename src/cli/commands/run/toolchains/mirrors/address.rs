@@ -4,7 +4,7 @@ use http::HeaderMap;
 use percent_encoding::percent_decode_str;
 
 use super::{MirrorSettings, joined};
-use crate::common::target::{Host, Origin, Scheme, Target, parse_authority};
+use crate::common::{Host, Origin, Scheme, Target, parse_authority};
 use crate::policy::{HostPattern, NamePattern};
 
 /// Substrings of an upper-cased variable name that suggest a credential.
