@@ -14,14 +14,14 @@ use super::pipeline::permitted::{Authorization, Permitted};
 use super::pipeline::recorded::Recorded;
 use super::session::http1::respond;
 use crate::common::Body;
-use crate::net::http1::Server;
+use crate::net::http1::Http1Server;
 use crate::policy::{Decision, Permit};
 
 /// The control: the whole sequence compiles, so the errors below come from the step left out.
 async fn every_stage_in_order(
     request: Identified<'_, HttpRequest>,
     client: &ClientConnection,
-    server: &mut Server,
+    server: &mut Http1Server,
 ) -> Option<bool> {
     let admitted = request.judge().await.ok()?.admit().await.ok()?;
     let forward = |recorded| async { Outbound::inject(recorded).await?.send().await?.mask().await };
@@ -63,7 +63,7 @@ fn reaching_a_pool_directly(snapshot: &Snapshot, permit: &Permit) {
 
 fn answering_with_an_unmasked_body(
     client: &ClientConnection,
-    server: &mut Server,
+    server: &mut Http1Server,
     raw: Response<Body>,
 ) {
     respond(client, server, raw); // error E0308

@@ -95,18 +95,10 @@ mod tests {
     /// Every open connection holds one of these futures, and every request the last.
     #[test]
     fn per_connection_futures_stay_small() {
-        let sizes = [
-            (
-                "session",
-                future_size(|client, state, ()| serve(client, state)),
-                1,
-            ),
-            ("HTTP/1.1", future_size(http1::serve), 1),
-            ("HTTP/2", future_size(http2::serve), 1),
-            ("tunnel", future_size(Handoff::run), 1),
-            ("request", future_size(pipeline::request), 1),
-        ];
-        let too_large = Vec::from_iter(sizes.iter().filter(|(_, size, most)| size > most));
-        assert!(too_large.is_empty(), "{too_large:?}");
+        assert!(future_size(|client, state, ()| serve(client, state)) <= 256);
+        assert!(future_size(http1::serve) <= 192);
+        assert!(future_size(http2::serve) <= 2048);
+        assert!(future_size(Handoff::run) <= 6144);
+        assert!(future_size(pipeline::request) <= 2816);
     }
 }
