@@ -52,8 +52,8 @@ def compressed(testbed: Testbed) -> list[Row]:
         return beside_peers(title, samples, charted=False)
 
     return [
-        row("CPU per gzip reply of 64 KiB, searched, µs", "/gzip/clean"),
-        row("CPU per gzip reply of 64 KiB, with a secret masked, µs", "/gzip/echo"),
+        row("CPU per gzip response of 64 KiB, searched, µs", "/gzip/clean"),
+        row("CPU per gzip response of 64 KiB, with a secret masked, µs", "/gzip/echo"),
     ]
 
 
