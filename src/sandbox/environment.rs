@@ -21,8 +21,8 @@ const INHERITED: &str = "PATH HOME USER LOGNAME SHELL TZ CI EDITOR VISUAL PAGER 
     RUSTUP_HOME RUSTUP_TOOLCHAIN GOROOT JAVA_HOME \
     EMAIL GIT_AUTHOR_NAME GIT_AUTHOR_EMAIL GIT_COMMITTER_NAME GIT_COMMITTER_EMAIL";
 
-/// Shorter values are passed even while some of the gateway's secrets are unread.
-const SHORTEST_SECRET: usize = 8;
+/// The command may see shorter values even while some of the gateway's secrets are unread.
+pub const SHORTEST_SECRET: usize = 8;
 
 pub struct Environment<'a> {
     /// The user's `--env` values: `NAME` or `NAME=VALUE`.
@@ -45,10 +45,8 @@ pub struct Environment<'a> {
 impl Environment<'_> {
     pub fn build(self) -> anyhow::Result<Vec<(OsString, OsString)>> {
         let mut all = BTreeMap::<OsString, OsString>::new();
-        for name in INHERITED
-            .split(' ')
-            .filter(|name| !self.secret_variables.contains(name))
-        {
+        let is_secret = |name: &&str| self.secret_variables.contains(name);
+        for name in INHERITED.split(' ').filter(|name| !is_secret(name)) {
             all.extend(std::env::var_os(name).map(|value| (name.into(), value)));
         }
         all.extend(self.sandbox_home.map(|home| ("HOME".into(), home.into())));
@@ -87,10 +85,8 @@ impl Environment<'_> {
             "{flag} would hand the command one of the policy's secrets; the gateway attaches \
              those itself, and a service's `placeholder` fills the variable"
         );
-        if let Some(unread) = self
-            .unread_secrets
-            .first()
-            .filter(|_| value.len() >= SHORTEST_SECRET)
+        if let Some(unread) = self.unread_secrets.first()
+            && value.len() >= SHORTEST_SECRET
         {
             bail!(
                 "{flag} might hand the command the secret `{unread}`, which could not be read to \
@@ -98,9 +94,7 @@ impl Environment<'_> {
             );
         }
         ensure!(
-            self.gateway_variables
-                .iter()
-                .all(|(taken, _)| taken != name),
+            self.gateway_variables.iter().all(|it| it.0 != name),
             "{flag}: that variable holds a placeholder or points the command at the gateway"
         );
         Ok(Some((name.into(), value)))

@@ -1,16 +1,14 @@
 //! The isolation of `keystile run`: runs a command whose only way out is the gateway.
 
-mod additions;
 mod environment;
 mod fd_passing;
 pub mod files;
-mod helper;
+mod namespace_helper;
 pub mod network;
 pub mod process;
 
 use std::path::{Path, PathBuf};
 
-pub use additions::{Additions, GeneratedFile, Placement};
 pub use environment::Environment;
 
 /// The folder inside the sandbox that holds the CA bundles, and this program in `bin`.
@@ -46,4 +44,36 @@ fn search_path() -> Vec<PathBuf> {
 
 fn display_path(path: &Path) -> String {
     crate::common::text::printable(&path.to_string_lossy())
+}
+
+/// What a preset or a toolchain needs in the sandbox beyond the user's own files.
+#[derive(Default)]
+pub struct Additions {
+    /// The user's `--env` overrides these.
+    pub variables: Vec<(String, String)>,
+    pub files: Vec<GeneratedFile>,
+}
+
+pub struct GeneratedFile {
+    /// Absolute, or relative to the sandbox's home. It need not exist on the host.
+    pub path: PathBuf,
+    pub content: Vec<u8>,
+    pub placement: Placement,
+}
+
+#[derive(Clone, Copy, PartialEq, serde::Deserialize, serde::Serialize)]
+pub enum Placement {
+    /// Mounted read-only for this run.
+    ReadOnly,
+    /// In a writable folder that is discarded after the run, even in a kept home.
+    Temporary,
+    /// Written into home unless the file exists already. The program may then change it.
+    Default,
+}
+
+impl Additions {
+    pub fn extend(&mut self, other: Self) {
+        self.variables.extend(other.variables);
+        self.files.extend(other.files);
+    }
 }

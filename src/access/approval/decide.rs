@@ -45,10 +45,8 @@ impl ApprovalQueue {
         waiting.retain(|approval| approval.id.as_str() > after && !approval.is_overdue());
         waiting.sort_by(|a, b| a.id.cmp(&b.id));
         waiting.truncate(limit);
-        Ok(waiting
-            .into_iter()
-            .map(|it| it.into_details(None))
-            .collect())
+        let details = |approval: Approval| approval.into_details(None);
+        Ok(waiting.into_iter().map(details).collect())
     }
 
     pub async fn describe(&self, id: &str) -> Result<ApprovalDetails, Error> {

@@ -55,7 +55,7 @@ pub struct ApprovalQueue {
 pub struct ApprovalRequest<'a> {
     pub sandbox: &'a Sandbox,
     pub policy: &'a Policy,
-    pub question: &'a ApprovalRequired,
+    pub ask: &'a ApprovalRequired,
     pub target: &'a Target,
     /// The path must be kept out of logs and webhooks.
     pub hides_path: bool,
@@ -98,7 +98,7 @@ impl ApprovalQueue {
         announce: impl Fn(&Approval),
     ) -> Result<Consent, Refusal> {
         let deadline = Instant::now() + request.policy.approvals().hold;
-        let scope = scope(request.policy, request.question, request.target);
+        let scope = scope(request.policy, request.ask, request.target);
         let (target, headers, body) = (request.target, request.headers, request.body);
         let key = fingerprint::digest(&request.sandbox.id, &scope, target, headers, body);
         let grant_key = record::grant_key(&request.sandbox.id, &scope);
@@ -112,7 +112,7 @@ impl ApprovalQueue {
                 return Err(value.rejection());
             }
             // A rule also asks about ambiguous requests, but a grant covers only unambiguous ones.
-            if request.question.is_plain()
+            if request.ask.is_plain()
                 && request.target.readings().nth(1).is_none()
                 && let Some(grant) = self.store.get::<ApprovalGrant>(GRANTS, &grant_key).await?
             {
@@ -137,9 +137,8 @@ impl ApprovalQueue {
                 Some(entry) if entry.value.state == ApprovalState::Pending => entry.value.id,
                 used => {
                     let revision = used.map(|entry| entry.revision);
-                    self.add(request, &key, &scope, revision)
-                        .await?
-                        .inspect(&announce);
+                    let added = self.add(request, &key, &scope, revision).await?;
+                    added.inspect(&announce);
                     continue;
                 }
             };
@@ -211,11 +210,8 @@ impl ApprovalQueue {
     }
 
     async fn consume(&self, entry: StoreEntry<Approval>) -> Result<bool, Refusal> {
-        self.update(entry, "used", |approval| {
-            approval.state = ApprovalState::Used
-        })
-        .await
-        .map(|changed| changed.is_some())
+        let mark_used = |approval: &mut Approval| approval.state = ApprovalState::Used;
+        Ok(self.update(entry, "used", mark_used).await?.is_some())
     }
 
     async fn expire(&self, entry: StoreEntry<Approval>) -> Result<(), Refusal> {

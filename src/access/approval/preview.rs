@@ -29,11 +29,7 @@ pub struct RequestPreview {
 
 pub fn render(request: &ApprovalRequest<'_>) -> RequestPreview {
     let (headers, body, masker) = (request.headers, request.body, request.masker);
-    let shown = |bytes: &[u8]| {
-        masker
-            .mask_text(&String::from_utf8_lossy(bytes))
-            .into_owned()
-    };
+    let shown = |bytes: &[u8]| String::from(masker.mask_text(&String::from_utf8_lossy(bytes)));
     let header = |(name, value): (&http::HeaderName, &http::HeaderValue)| match name.as_str() {
         "authorization" | "cookie" => (name.to_string(), "(hidden)".into()),
         _ => (shown(name.as_ref()), shown(value.as_bytes())),
@@ -56,13 +52,10 @@ pub fn render(request: &ApprovalRequest<'_>) -> RequestPreview {
         start.to_vec()
     };
     let readable = shown(&readable);
+    let significant = headers.iter().filter(|(name, _)| is_significant(name));
     RequestPreview {
         target: shown(request.target.path_and_query().as_str().as_bytes()),
-        headers: headers
-            .iter()
-            .filter(|(name, _)| is_significant(name))
-            .map(header)
-            .collect(),
+        headers: significant.map(header).collect(),
         body: text::truncate(&readable, MAX_SHOWN).into(),
         body_bytes: body.len(),
         body_cut: readable.len() > MAX_SHOWN || start.len() < decoded.len(),

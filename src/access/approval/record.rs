@@ -88,7 +88,7 @@ pub struct ApprovalDetails {
 
 impl Approval {
     pub(super) fn new(request: &ApprovalRequest<'_>, scope: &str) -> Self {
-        let (sandbox, ask) = (request.sandbox, request.question);
+        let (sandbox, ask) = (request.sandbox, request.ask);
         let (target, masker) = (request.target, request.masker);
         let (now, life) = (SystemTime::now(), request.policy.approvals().expire);
         Self {
@@ -144,7 +144,7 @@ impl Approval {
     }
 
     pub(super) fn into_details(self, request: Option<RequestPreview>) -> ApprovalDetails {
-        let target = request.as_ref().map_or(&self.path, |view| &view.target);
+        let target = request.as_ref().map_or(&self.path, |it| &it.target);
         ApprovalDetails {
             url: format!("{}{target}", self.origin),
             id: self.id,

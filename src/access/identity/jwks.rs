@@ -71,10 +71,10 @@ impl JwksCache {
     /// The keys to try on a token with this header.
     pub async fn keys(&self, rule: &Arc<JwtRule>, header: &Header) -> Result<Arc<KeySet>, Refusal> {
         let source = self.source(rule);
-        let refresh = rule
-            .jwks_file
-            .as_ref()
-            .map_or(REFRESH_AFTER, |_| MIN_FETCH_INTERVAL);
+        let refresh = match rule.jwks_file {
+            Some(_) => MIN_FETCH_INTERVAL,
+            None => REFRESH_AFTER,
+        };
         match source.keys() {
             Some(keys) if keys.matching(header).next().is_none() => self.refresh(&source).await,
             Some(keys) if keys.fetched.elapsed() < refresh => return Ok(keys),
@@ -103,15 +103,13 @@ impl JwksCache {
 
     /// Waits for the fetch that is under way, starting one if it is not too soon.
     async fn refresh(&self, source: &Arc<JwksSource>) {
-        let is_ours = source.state.send_if_modified(|state| {
-            let is_due = !state.fetching
-                && state
-                    .tried
-                    .is_none_or(|at| at.elapsed() > MIN_FETCH_INTERVAL);
+        let starts_fetch = source.state.send_if_modified(|state| {
+            let has_waited = |at: Instant| at.elapsed() > MIN_FETCH_INTERVAL;
+            let is_due = !state.fetching && state.tried.is_none_or(has_waited);
             state.fetching |= is_due;
             is_due
         });
-        if is_ours {
+        if starts_fetch {
             // In a task of its own, so that a client's hang-up does not cancel it.
             let (dialer, fetches) = (self.dialer.clone(), self.fetches.clone());
             tasks::spawn("issuer keys", source.clone().update(dialer, fetches));
@@ -188,11 +186,8 @@ impl JwksSource {
                 request = request.header(AUTHORIZATION, bearer);
             }
             let response = api.call(request.body(Bytes::new())?).await?;
-            ensure!(
-                response.status().is_success(),
-                "answered {}",
-                response.status()
-            );
+            let status = response.status();
+            ensure!(status.is_success(), "answered {status}");
             serde_json::from_slice(response.body()).context("the reply is not JSON")
         };
         get.await.with_context(|| url.to_owned())
@@ -205,10 +200,8 @@ impl KeySet {
         let usable = |jwk: &Value| {
             let jwk: Jwk = serde_json::from_value(jwk.clone()).ok()?;
             let key = DecodingKey::from_jwk(&jwk).ok()?;
-            let signs = matches!(
-                jwk.common.public_key_use,
-                None | Some(PublicKeyUse::Signature)
-            );
+            let key_use = &jwk.common.public_key_use;
+            let signs = matches!(key_use, None | Some(PublicKeyUse::Signature));
             (signs && key.family() != AlgorithmFamily::Hmac).then_some((jwk, key))
         };
         let listed = set.get("keys").and_then(Value::as_array);

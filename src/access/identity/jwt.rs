@@ -82,9 +82,8 @@ impl<'a> UnverifiedJwt<'a> {
             .filter(|&expires| SystemTime::now() < expires)
             .ok_or_else(|| unauthenticated(EXPIRED))?;
         let candidate = candidate(role, rule, &self.claims)?;
-        let claims = Arc::new(self.claims);
         let verified = VerifiedJwt {
-            claims,
+            claims: Arc::new(self.claims),
             key_source: key_source(rule).into(),
             expires,
         };

@@ -115,10 +115,7 @@ impl Identities {
         let (role, secret, value) = found?;
         let candidate = SandboxCandidate::plain(SandboxKind::Token, role, secret.to_string());
         let entry = self.find_or_register(candidate).await?;
-        Ok(VerifiedIdentity::new(
-            entry,
-            LoginProof::Token { secret, value },
-            None,
-        ))
+        let proof = LoginProof::Token { secret, value };
+        Ok(VerifiedIdentity::new(entry, proof, None))
     }
 }

@@ -211,14 +211,6 @@ impl Identities {
         Ok(self.catch_up().await?)
     }
 
-    /// Ignores a loss of data, so that the operator can still see what this process knows.
-    pub(super) async fn catch_up_despite_loss(&self) -> Result<(), store::Error> {
-        match self.catch_up().await {
-            Err(store::Error::Lost) => Ok(()),
-            other => other,
-        }
-    }
-
     async fn find_in_copy(
         &self,
         name_or_id: &str,
@@ -232,11 +224,10 @@ impl Identities {
 
     fn find(&self, name_or_id: &str) -> Result<Arc<SandboxEntry>, Error> {
         let table = self.table.read();
-        (table
-            .get_by_id(name_or_id)
-            .or_else(|| table.get_by_name(name_or_id)))
-        .filter(|entry| !has_passed(entry.record.forget, SystemTime::now()))
-        .ok_or_else(|| Error::NotFound(format!("there is no sandbox `{name_or_id}`")))
+        let by_id = table.get_by_id(name_or_id);
+        (by_id.or_else(|| table.get_by_name(name_or_id)))
+            .filter(|entry| !has_passed(entry.record.forget, SystemTime::now()))
+            .ok_or_else(|| Error::NotFound(format!("there is no sandbox `{name_or_id}`")))
     }
 }
 

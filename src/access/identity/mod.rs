@@ -1,20 +1,18 @@
 //! Which sandbox is calling, and whether it still may: tokens, networks, JWTs, revocations and
 //! blocked hosts.
 //!
-//! The store is the source of truth. Every change is written there and read back by `sync`, so this
-//! process learns of its own changes as it does of another's. Requests read only memory.
+//! The store is the source of truth. Every change is written there and read back by `store_sync`,
+//! so this process learns of its own changes as it does of another's. Requests read only memory.
 
 mod blocklist;
-mod blocks;
-mod expiry_queue;
+mod expiry;
 mod jwks;
 mod jwt;
 mod login;
 mod manage;
 mod record;
 mod registration;
-mod sweep;
-mod sync;
+mod store_sync;
 mod table;
 mod token;
 mod unsaved;
@@ -25,6 +23,7 @@ use std::sync::atomic::AtomicBool;
 
 use anyhow::Context;
 use parking_lot::RwLock;
+use prometheus::{IntGauge, IntGaugeVec};
 
 pub use blocklist::BlockedHost;
 pub use manage::{CreateSandbox, Error, IssuedToken};
@@ -37,7 +36,7 @@ use crate::common::{Refusal, Sandbox};
 use crate::net::upstream::Dialer;
 use crate::store::{MergeRule, Store};
 use crate::telemetry::audit;
-use crate::telemetry::metrics::Metrics;
+use crate::telemetry::metrics::{Metrics, opts};
 
 /// Lives across reloads of the policy.
 pub struct Identities {
@@ -48,10 +47,10 @@ pub struct Identities {
     unsaved: unsaved::UnsavedChanges,
     jwks: jwks::JwksCache,
     anonymous: Arc<Sandbox>,
-    position: tokio::sync::Mutex<sync::SyncPosition>,
+    position: tokio::sync::Mutex<store_sync::SyncPosition>,
     /// The store has not answered for a while, so a revocation may have been missed.
     stale: AtomicBool,
-    gauges: sweep::IdentityGauges,
+    gauges: IdentityGauges,
     registrations: registration::Registrations,
 }
 
@@ -72,7 +71,7 @@ impl Identities {
             anonymous: Arc::new(Sandbox::anonymous()),
             position: tokio::sync::Mutex::default(),
             stale: AtomicBool::new(false),
-            gauges: sweep::IdentityGauges::new(metrics)?,
+            gauges: IdentityGauges::new(metrics)?,
             registrations: registration::Registrations::default(),
         };
         (identities.load().await).context("cannot read the sandboxes in the store")?;
@@ -82,6 +81,36 @@ impl Identities {
     /// Runs until it is dropped.
     pub async fn run(self: Arc<Self>) {
         tokio::join!(self.poll_store(), self.sweep(), self.retry_unsaved());
+    }
+}
+
+struct IdentityGauges {
+    sandboxes: IntGaugeVec,
+    blocks: IntGauge,
+    stale: IntGauge,
+    lost: IntGauge,
+    unsaved: IntGauge,
+}
+
+impl IdentityGauges {
+    fn new(metrics: &Metrics) -> prometheus::Result<Self> {
+        let sandboxes = opts("sandboxes", "Live sandboxes, by how they are identified.");
+        Ok(Self {
+            sandboxes: metrics.register(IntGaugeVec::new(sandboxes, &["kind"]))?,
+            blocks: metrics.gauge("blocked_hosts", "Hosts blocked by `keystile block`.")?,
+            lost: metrics.gauge(
+                "store_lost",
+                "1 while the store has lost data and that has not been accepted.",
+            )?,
+            unsaved: metrics.gauge(
+                "store_unsaved",
+                "Revocations and blocks that are in force here and not yet in the store.",
+            )?,
+            stale: metrics.gauge(
+                "sandboxes_stale",
+                "1 while sandboxes are refused because the store cannot be read.",
+            )?,
+        })
     }
 }
 

@@ -111,12 +111,10 @@ impl SandboxRecord {
         };
     }
 
-    pub fn into_revoked(self) -> Self {
-        Self {
-            revoked: true,
-            forget: None,
-            ..self.without_tokens()
-        }
+    pub fn into_revoked(mut self) -> Self {
+        self.revoked = true;
+        self.forget = None;
+        self.without_tokens()
     }
 
     fn without_tokens(mut self) -> Self {

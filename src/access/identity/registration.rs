@@ -39,14 +39,10 @@ impl Identities {
         let known =
             || (self.table.read().get_by_name(&name)).filter(|known| is_current(&known.record));
         if known().is_none() {
-            let mut fresh = SandboxRecord::new(
-                candidate.kind,
-                candidate.role,
-                candidate.params.clone(),
-                None,
-            );
-            fresh.subject = candidate.subject.clone();
-            self.check_capacity(&fresh)?;
+            let params = candidate.params.clone();
+            let mut new = SandboxRecord::new(candidate.kind, candidate.role, params, None);
+            new.subject = candidate.subject.clone();
+            self.check_capacity(&new)?;
             let register = |found: Option<SandboxRecord>| {
                 Ok::<_, Refusal>(match found {
                     Some(found) if is_current(&found) => None,
@@ -55,9 +51,9 @@ impl Identities {
                         id: found.id,
                         created: found.created,
                         expires: found.expires,
-                        ..fresh.clone()
+                        ..new.clone()
                     }),
-                    None => Some(fresh.clone()),
+                    None => Some(new.clone()),
                 })
             };
             let record = async {

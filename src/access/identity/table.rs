@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant, SystemTime};
 
-use super::expiry_queue::ExpiryQueue;
+use super::expiry::ExpiryQueue;
 use super::record::{SandboxKind, SandboxRecord, has_passed};
 use crate::common::Sandbox;
 use crate::policy::Policy;
@@ -20,7 +20,7 @@ pub const MAX_SANDBOXES: usize = 50_000;
 pub struct SandboxTable {
     by_name: BTreeMap<Arc<str>, Arc<SandboxEntry>>,
     by_id: HashMap<Arc<str>, Arc<SandboxEntry>>,
-    expiry_queue: ExpiryQueue,
+    expiry: ExpiryQueue,
     /// With the time of each removal, oldest first.
     removed: VecDeque<(Instant, Arc<Sandbox>)>,
 }
@@ -62,7 +62,7 @@ impl SandboxTable {
     }
 
     pub fn has_capacity_for(&self, record: &SandboxRecord) -> bool {
-        self.expiry_queue.count_in_group(record) < MAX_SANDBOXES
+        self.expiry.count_in_group(record) < MAX_SANDBOXES
     }
 
     pub fn apply(&mut self, changes: StoreChanges<SandboxRecord>, audit: &audit::AuditLog) {
@@ -82,7 +82,7 @@ impl SandboxTable {
 
     /// Ends the sandbox before the store has the revocation, unless its name has been reused.
     pub fn revoke(&mut self, name: &str, revoked: &SandboxRecord, audit: &audit::AuditLog) {
-        if (self.get_by_name(name)).is_some_and(|member| member.record.id == revoked.id) {
+        if (self.get_by_name(name)).is_some_and(|entry| entry.record.id == revoked.id) {
             self.put(name, revoked.clone(), audit);
         }
     }
@@ -98,9 +98,9 @@ impl SandboxTable {
         let is_same = |old: &Arc<SandboxEntry>| {
             old.record.id == record.id && old.record.params == record.params
         };
-        let member = match self.get_by_name(name).filter(is_same) {
+        let entry = match self.get_by_name(name).filter(is_same) {
             Some(old) => {
-                self.expiry_queue.remove(&old.sandbox.name, &old.record);
+                self.expiry.remove(&old.sandbox.name, &old.record);
                 SandboxEntry {
                     sandbox: old.sandbox.clone(),
                     flags: old.flags.clone(),
@@ -112,55 +112,52 @@ impl SandboxTable {
                 SandboxEntry::new(name, record)
             }
         };
-        if member.record.revoked {
-            member.end(audit);
+        if entry.record.revoked {
+            entry.end(audit);
         }
-        self.expiry_queue
-            .insert(&member.sandbox.name, &member.record);
-        let member = Arc::new(member);
-        self.by_id.insert(member.record.id.clone(), member.clone());
-        self.by_name.insert(member.sandbox.name.clone(), member);
+        self.expiry.insert(&entry.sandbox.name, &entry.record);
+        let entry = Arc::new(entry);
+        self.by_id.insert(entry.record.id.clone(), entry.clone());
+        self.by_name.insert(entry.sandbox.name.clone(), entry);
     }
 
     pub fn forget(&mut self, name: &str, audit: &audit::AuditLog) {
-        let Some(member) = self.by_name.remove(name) else {
+        let Some(entry) = self.by_name.remove(name) else {
             return;
         };
-        member.end(audit);
-        self.by_id.remove(&member.record.id);
-        self.expiry_queue
-            .remove(&member.sandbox.name, &member.record);
-        (self.removed).push_back((Instant::now(), member.sandbox.clone()));
+        entry.end(audit);
+        self.by_id.remove(&entry.record.id);
+        self.expiry.remove(&entry.sandbox.name, &entry.record);
+        (self.removed).push_back((Instant::now(), entry.sandbox.clone()));
     }
 
-    pub fn end_outlived(&self, policy: &Policy, now: SystemTime, audit: &audit::AuditLog) {
-        for name in self.expiry_queue.outlived(policy, now) {
-            if let Some(member) = self.by_name.get(name) {
-                member.end(audit);
-            }
+    pub fn end_outlived(&self, policy: &Policy, audit: &audit::AuditLog) {
+        let names = self.expiry.outlived(policy, SystemTime::now()).into_iter();
+        for entry in names.filter_map(|name| self.by_name.get(name)) {
+            entry.end(audit);
         }
     }
 
     /// Ends the sandboxes that have expired.
     pub fn sweep(&self, now: SystemTime, audit: &audit::AuditLog) -> SweepResult {
-        let mut survey = SweepResult {
-            live: self.expiry_queue.unrevoked().clone(),
+        let mut result = SweepResult {
+            live: self.expiry.unrevoked.clone(),
             ..SweepResult::default()
         };
-        let due = self.expiry_queue.due(now);
-        for (name, member) in due.filter_map(|name| self.by_name.get_key_value(name)) {
-            let record = &member.record;
+        let due = self.expiry.due(now);
+        for (name, entry) in due.filter_map(|name| self.by_name.get_key_value(name)) {
+            let record = &entry.record;
             if has_passed(record.expires, now) {
-                member.end(audit);
-                *survey.live.entry(record.kind).or_default() -= i64::from(!record.revoked);
+                entry.end(audit);
+                *result.live.entry(record.kind).or_default() -= i64::from(!record.revoked);
             }
             if has_passed(record.forget, now) {
-                survey.to_forget.push(name.clone());
-            } else if has_passed(record.renew_at(), now) && member.flags.seen.load(Relaxed) {
-                survey.to_renew.push(member.clone());
+                result.to_forget.push(name.clone());
+            } else if has_passed(record.renew_at(), now) && entry.flags.seen.load(Relaxed) {
+                result.to_renew.push(entry.clone());
             }
         }
-        survey
+        result
     }
 }
 

@@ -135,13 +135,10 @@ impl LoginProof {
                 matches!(method, Identify::Jwt(rule) if jwt::rule_accepts(rule, claims)
                     && key_source.as_deref().is_none_or(|own| own == jwt::key_source(rule)))
             }),
-            Self::Token {
-                secret: name,
-                value,
-            } => {
-                let unavailable = || Refusal::SecretUnavailable(name.clone());
-                methods.any(|method| matches!(method, Identify::Token { secret } if secret == name))
-                    && keyring.current(name).ok_or_else(unavailable)? == *value
+            Self::Token { secret, value } => {
+                let unavailable = || Refusal::SecretUnavailable(secret.clone());
+                methods.any(|it| matches!(it, Identify::Token { secret: name } if name == secret))
+                    && keyring.current(secret).ok_or_else(unavailable)? == *value
             }
         })
     }

@@ -121,9 +121,8 @@ impl Counter {
 
     /// Takes from memory alone. Returns the end of the period in which the amount counts.
     fn take_booked(&self, amount: u64, ceiling: u64) -> Option<u64> {
-        self.local
-            .lock()
-            .take(self.measure, amount, ceiling, self.clock)
+        let mut local = self.local.lock();
+        local.take(self.measure, amount, ceiling, self.clock)
     }
 
     async fn book(&self, amount: u64, ceiling: u64) -> Result<Result<u64, Shortfall>, Error> {
@@ -133,23 +132,22 @@ impl Counter {
             if let Some(ends) = self.take_booked(amount, ceiling) {
                 return Ok(Ok(ends));
             }
-            let (mut count_record, revision) = self.read().await?;
-            let mut others = count_record.others(self.store.owner(), self.now());
+            let (mut record, revision) = self.read().await?;
+            let mut others = record.others(self.store.owner(), self.now());
             let mut plan = self.plan(amount, ceiling, others);
             if matches!(plan, BookingPlan::Shortfall) {
-                others =
-                    (count_record.others_running(&self.store, self.measure, self.now())).await?;
+                others = (record.others_running(&self.store, self.measure, self.now())).await?;
                 plan = self.plan(amount, ceiling, others);
             }
             match plan {
                 BookingPlan::Taken(ends) => return Ok(Ok(ends)),
-                BookingPlan::Book(quota) => {
+                BookingPlan::Book(count) => {
                     // Taken even if the period has just ended, or a very short period would admit
                     // nothing.
-                    if self.write(&mut count_record, revision, quota).await?
+                    if self.write(&mut record, revision, count).await?
                         && self.local.lock().take_spare(self.measure, amount)
                     {
-                        return Ok(Ok(count_record.ends));
+                        return Ok(Ok(record.ends));
                     }
                 }
                 BookingPlan::Shortfall => {
@@ -164,8 +162,7 @@ impl Counter {
                         sleep(Duration::from_millis(50)).await;
                         continue;
                     }
-                    let renews_in =
-                        Duration::from_millis(count_record.ends.saturating_sub(self.now()));
+                    let renews_in = Duration::from_millis(record.ends.saturating_sub(self.now()));
                     return Ok(Err(Shortfall {
                         left: ceiling.saturating_sub(total),
                         is_temporary: fits_without(others.open.saturating_add(open)),
@@ -186,22 +183,22 @@ impl Counter {
         let Some(left) = ceiling.checked_sub(others.booked.saturating_add(used)) else {
             return BookingPlan::Shortfall;
         };
-        let mut quota = ProcessCount {
+        let mut count = ProcessCount {
             booked: used,
             open: local.open + reserved(self.measure, amount),
             ..ProcessCount::default()
         };
         if local.is_busy(self.measure) {
             if self.measure == Measure::Concurrent {
-                quota.booked += used.min(left / 2);
+                count.booked += used.min(left / 2);
             } else {
-                quota.ahead = local.recent_amount.min(left / AHEAD_DIVISOR);
-                quota.booked += quota.ahead;
-                quota.due = self.now() + RELEASE_DUE_MS;
+                count.ahead = local.recent_amount.min(left / AHEAD_DIVISOR);
+                count.booked += count.ahead;
+                count.due = self.now() + RELEASE_DUE_MS;
             }
         }
-        local.booked = local.booked.min(quota.booked);
-        BookingPlan::Book(quota)
+        local.booked = local.booked.min(count.booked);
+        BookingPlan::Book(count)
     }
 
     /// Writes the amount that is really in use to the store.
@@ -209,16 +206,16 @@ impl Counter {
         let _store_lock = self.store_lock.lock().await;
         self.local.lock().flush_queued = false;
         while !self.local.lock().is_flushed(self.clock) {
-            let (mut count_record, revision) = self.read().await?;
-            let quota = {
+            let (mut record, revision) = self.read().await?;
+            let count = {
                 let mut local = self.local.lock();
                 if local.is_flushed(self.clock) {
                     break;
                 }
                 local.booked = local.booked.min(local.used);
-                local.share()
+                local.in_use()
             };
-            if self.write(&mut count_record, revision, quota).await? {
+            if self.write(&mut record, revision, count).await? {
                 break;
             }
         }
@@ -229,10 +226,8 @@ impl Counter {
     /// so it is shortened. Its use still counts.
     async fn fetch(&self) -> Result<Option<StoreEntry<CountRecord>>, Error> {
         loop {
-            match (
-                self.store.get::<CountRecord>(KIND, &self.key).await?,
-                self.per,
-            ) {
+            let entry = self.store.get::<CountRecord>(KIND, &self.key).await?;
+            match (entry, self.per) {
                 (Some(mut entry), Some(per)) if entry.value.ends > self.latest_end() => {
                     entry.value.ends = self.now() + millis(per);
                     let (revision, ends) = (Some(entry.revision), record::time(entry.value.ends));
@@ -258,7 +253,7 @@ impl Counter {
         let entry = self.fetch().await?;
         let revision = entry.as_ref().map(|entry| entry.revision);
         let (mut local, now) = (self.local.lock(), self.now());
-        let count_record = match entry.filter(|entry| now < entry.value.ends) {
+        let record = match entry.filter(|entry| now < entry.value.ends) {
             Some(entry) => entry.value,
             // If the store has lost the record, our part of it is booked again.
             None if now < local.ends && local.used > 0 => {
@@ -269,44 +264,39 @@ impl Counter {
             }
             None => CountRecord::new(self.per.map_or(NEVER, |per| now + millis(per))),
         };
-        let quota = count_record.shares.get(self.store.owner());
-        let quota = quota.copied().unwrap_or_default();
-        if count_record.ends < local.ends
-            && now < count_record.ends
-            && local.ends > self.latest_end()
-        {
+        let count = record.shares.get(self.store.owner());
+        let count = count.copied().unwrap_or_default();
+        if record.ends < local.ends && now < record.ends && local.ends > self.latest_end() {
             // The same period, shortened by `fetch`.
-            local.ends = count_record.ends;
+            local.ends = record.ends;
         }
-        if local.ends != count_record.ends {
-            (local.ends, local.used, local.open) = (count_record.ends, quota.booked, 0);
+        if local.ends != record.ends {
+            (local.ends, local.used, local.open) = (record.ends, count.booked, 0);
         }
-        local.booked = local.booked.min(quota.booked);
-        local.stored = Some(quota);
-        local.others = count_record.others(self.store.owner(), now).booked;
-        Ok((count_record, revision))
+        local.booked = local.booked.min(count.booked);
+        local.stored = Some(count);
+        local.others = record.others(self.store.owner(), now).booked;
+        Ok((record, revision))
     }
 
     async fn write(
         &self,
-        count_record: &mut CountRecord,
+        record: &mut CountRecord,
         revision: Option<u64>,
-        quota: ProcessCount,
+        count: ProcessCount,
     ) -> Result<bool, Error> {
-        count_record.compact(&self.store, self.measure).await?;
-        count_record.set(self.store.owner(), quota);
-        let expires = match count_record.is_empty() {
+        record.compact(&self.store, self.measure).await?;
+        record.set(self.store.owner(), count);
+        let expires = match record.is_empty() {
             true => Some(SystemTime::now()),
-            false => record::time(count_record.ends).or(self.delete_at),
+            false => record::time(record.ends).or(self.delete_at),
         };
         self.local.lock().stored = None;
-        let written = (self
-            .store
-            .swap(KIND, &self.key, revision, count_record, expires))
-        .await?;
+        let write = self.store.swap(KIND, &self.key, revision, record, expires);
+        let written = write.await?;
         if written {
             let mut local = self.local.lock();
-            (local.booked, local.stored) = (quota.booked, Some(quota));
+            (local.booked, local.stored) = (count.booked, Some(count));
         }
         Ok(written)
     }
@@ -314,10 +304,10 @@ impl Counter {
     /// Returns the use of all processes, and when the period ends.
     pub async fn total(&self) -> Result<(u64, Option<SystemTime>), Error> {
         let _store_lock = self.store_lock.lock().await;
-        let (count_record, revision) = self.read().await?;
-        let others = (count_record.others_running(&self.store, self.measure, self.now())).await?;
+        let (record, revision) = self.read().await?;
+        let others = (record.others_running(&self.store, self.measure, self.now())).await?;
         let used = others.booked.saturating_add(self.local.lock().used);
-        Ok((used, revision.and(record::time(count_record.ends))))
+        Ok((used, revision.and(record::time(record.ends))))
     }
 
     /// The fraction of the limit that was in use at the last read of the store.
@@ -398,7 +388,7 @@ impl LocalCount {
             && measure != Measure::Refusals
     }
 
-    fn share(&self) -> ProcessCount {
+    fn in_use(&self) -> ProcessCount {
         ProcessCount {
             booked: self.used,
             open: self.open,
@@ -407,7 +397,7 @@ impl LocalCount {
     }
 
     fn is_flushed(&self, now: MillisClock) -> bool {
-        self.ends <= now() || self.stored == Some(self.share())
+        self.ends <= now() || self.stored == Some(self.in_use())
     }
 }
 

@@ -1,11 +1,15 @@
 //! Limits, amounts and their refusals as text, for agents and operators.
 
 use std::fmt;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
+
+use serde::Serialize;
+use serde_json::Value;
 
 use super::counter::Shortfall;
 use crate::common::Refusal;
 use crate::common::limit::{Limit, MONEY_UNIT, Measure};
+use crate::telemetry::audit::timestamp;
 
 /// The longest `Retry-After` that model SDKs honour. Given a longer one, some retry at once.
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(60);
@@ -69,16 +73,9 @@ pub fn period(duration: Duration) -> String {
 pub fn amount(measure: Measure, amount: u64) -> String {
     match measure {
         Measure::Spend => {
-            let (cents, rest) = (
-                amount % MONEY_UNIT / (MONEY_UNIT / 100),
-                amount % (MONEY_UNIT / 100),
-            );
-            let rest = format!("{rest:07}");
-            format!(
-                "{}.{cents:02}{}",
-                amount / MONEY_UNIT,
-                rest.trim_end_matches('0')
-            )
+            let (units, cent) = (amount / MONEY_UNIT, MONEY_UNIT / 100);
+            let (cents, rest) = (amount % MONEY_UNIT / cent, format!("{:07}", amount % cent));
+            format!("{units}.{cents:02}{}", rest.trim_end_matches('0'))
         }
         Measure::Upload => {
             let units = [(1 << 30, "GiB"), (1 << 20, "MiB"), (1 << 10, "KiB")];
@@ -97,4 +94,50 @@ pub fn amount(measure: Measure, amount: u64) -> String {
 /// Money as the audit log, metrics and reports give it.
 pub fn money(amount: u64) -> f64 {
     amount as f64 / MONEY_UNIT as f64
+}
+
+/// Use against a limit, as `sandbox list` shows it.
+#[derive(Serialize)]
+pub struct LimitReport {
+    limit: Measure,
+    on: String,
+    scope: &'static str,
+    per: Option<String>,
+    /// Includes the reservations of calls in flight.
+    used: Value,
+    max: Value,
+    renews_at: Option<String>,
+    /// For a table, such as `requests 12/600 per 1m`.
+    summary: String,
+}
+
+impl LimitReport {
+    pub(super) fn new(limit: &Limit, used: u64, renews: Option<SystemTime>) -> Self {
+        let number = |n| match limit.measure {
+            Measure::Spend => money(n).into(),
+            _ => Value::from(n),
+        };
+        let [used_text, max_text] = [used, limit.amount].map(|n| amount(limit.measure, n));
+        let per = limit.per.map(period);
+        let per_text = per
+            .as_ref()
+            .map_or(String::new(), |per| format!(" per {per}"));
+        let name = limit.measure.name();
+        let suffix = match (limit.on.split_once(' '), limit.shared) {
+            (Some(("service" | "rule", name)), true) => format!(" ({name}, shared)"),
+            (Some(("service" | "rule", name)), false) => format!(" ({name})"),
+            (_, true) => " (shared)".to_owned(),
+            (_, false) => String::new(),
+        };
+        Self {
+            limit: limit.measure,
+            on: limit.on.clone(),
+            scope: if limit.shared { "all" } else { "sandbox" },
+            used: number(used),
+            max: number(limit.amount),
+            renews_at: renews.map(timestamp),
+            summary: format!("{name} {used_text}/{max_text}{per_text}{suffix}"),
+            per,
+        }
+    }
 }

@@ -5,7 +5,7 @@ use std::task::{Context, Poll, ready};
 
 use futures_util::future::BoxFuture;
 use http::{HeaderMap, StatusCode};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
 use super::counter::Reservation;
 use super::model::{ExchangeEnd, ModelCall, ModelCharge};
@@ -30,10 +30,10 @@ pub(super) struct LimitGuardState {
 pub(super) struct UploadMeter {
     limits: Arc<UploadLimits>,
     /// Reservations for the length that the request announced.
-    prepaid: Vec<Reservation>,
-    /// The prepaid bytes that have not been sent.
-    credit: u64,
-    paying: Option<BoxFuture<'static, Result<(), Refusal>>>,
+    reservations: Vec<Reservation>,
+    /// The reserved bytes that have not been sent.
+    unsent: u64,
+    charging: Option<BoxFuture<'static, Result<(), Refusal>>>,
 }
 
 pub(super) struct UploadLimits {
@@ -50,13 +50,12 @@ impl LimitGuard {
 
     /// The body to send in place of the request's own.
     pub fn take_new_body(&self) -> Option<Vec<u8>> {
-        self.0.as_ref()?.lock().call.as_mut()?.new_body.take()
+        self.lock()?.call.as_mut()?.new_body.take()
     }
 
     /// Charges `bytes` before they are sent. While pending, call it again with the same number.
     pub fn poll_upload(&self, cx: &mut Context<'_>, bytes: usize) -> Poll<Result<(), Refusal>> {
-        let mut state = self.0.as_ref().map(|state| state.lock());
-        match state.as_mut().and_then(|state| state.upload.as_mut()) {
+        match self.lock().as_mut().and_then(|state| state.upload.as_mut()) {
             Some(upload) => upload.poll(cx, bytes as u64),
             None => Poll::Ready(Ok(())),
         }
@@ -68,25 +67,21 @@ impl LimitGuard {
 
     /// Meters a chunk of the response body, still compressed if it arrived so.
     pub fn response_bytes(&self, bytes: &[u8]) {
-        if self
-            .0
-            .as_ref()
-            .is_some_and(|state| !state.lock().is_filtered)
-        {
+        if self.lock().is_some_and(|state| !state.is_filtered) {
             self.unfiltered_bytes(bytes);
         }
     }
 
     /// Whether the gateway asked for the response's usage, which must be hidden from the client.
     pub fn asked_for_usage(&self) -> bool {
-        let state = self.0.as_ref().map(|state| state.lock());
+        let state = self.lock();
         state.is_some_and(|state| state.call.as_ref().is_some_and(|call| call.asked_for_usage))
     }
 
     /// From now on `unfiltered_bytes` meters the response, and `response_bytes` is ignored.
     pub fn filter_response(&self) {
-        if let Some(state) = &self.0 {
-            state.lock().is_filtered = true;
+        if let Some(mut state) = self.lock() {
+            state.is_filtered = true;
         }
     }
 
@@ -96,7 +91,7 @@ impl LimitGuard {
 
     /// Frees the slots and settles a model call. Later calls only repeat the charge.
     pub fn finish(&self, end: ExchangeEnd) -> ModelCharge {
-        let Some(mut state) = self.0.as_ref().map(|state| state.lock()) else {
+        let Some(mut state) = self.lock() else {
             return ModelCharge::default();
         };
         state.slots.clear();
@@ -106,10 +101,12 @@ impl LimitGuard {
         state.charge
     }
 
+    fn lock(&self) -> Option<MutexGuard<'_, LimitGuardState>> {
+        self.0.as_ref().map(|state| state.lock())
+    }
+
     fn with_call(&self, work: impl FnOnce(&mut ModelCall)) {
-        if let Some(state) = &self.0
-            && let Some(call) = &mut state.lock().call
-        {
+        if let Some(call) = self.lock().as_mut().and_then(|state| state.call.as_mut()) {
             work(call);
         }
     }
@@ -122,45 +119,45 @@ impl Drop for LimitGuard {
 }
 
 impl UploadMeter {
-    pub fn new(payer: UploadLimits, prepaid: Vec<Reservation>, credit: u64) -> Self {
+    pub fn new(limits: UploadLimits, reservations: Vec<Reservation>, unsent: u64) -> Self {
         Self {
-            limits: Arc::new(payer),
-            prepaid,
-            credit,
-            paying: None,
+            limits: Arc::new(limits),
+            reservations,
+            unsent,
+            charging: None,
         }
     }
 
     fn poll(&mut self, cx: &mut Context<'_>, bytes: u64) -> Poll<Result<(), Refusal>> {
-        if bytes > self.credit {
-            let pay = || Box::pin(self.limits.clone().pay(bytes - self.credit)) as _;
-            let paid = ready!(self.paying.get_or_insert_with(pay).as_mut().poll(cx));
-            self.paying = None;
-            paid?;
+        if bytes > self.unsent {
+            let charge = || Box::pin(self.limits.clone().charge(bytes - self.unsent)) as _;
+            let charged = ready!(self.charging.get_or_insert_with(charge).as_mut().poll(cx));
+            self.charging = None;
+            charged?;
         }
-        self.credit = self.credit.saturating_sub(bytes);
+        self.unsent = self.unsent.saturating_sub(bytes);
         Poll::Ready(Ok(()))
     }
 }
 
 impl Drop for UploadMeter {
     fn drop(&mut self) {
-        for reservation in self.prepaid.drain(..) {
-            let sent = reservation.amount.saturating_sub(self.credit);
+        for reservation in self.reservations.drain(..) {
+            let sent = reservation.amount.saturating_sub(self.unsent);
             reservation.settle(sent);
         }
     }
 }
 
 impl UploadLimits {
-    async fn pay(self: Arc<Self>, bytes: u64) -> Result<(), Refusal> {
+    async fn charge(self: Arc<Self>, bytes: u64) -> Result<(), Refusal> {
         let mut reservations = Vec::new();
         for limit in &self.limits {
             reservations.push(self.registry.reserve(&self.sandbox, limit, bytes).await?);
         }
-        reservations
-            .into_iter()
-            .for_each(|reservation| reservation.settle(bytes));
+        for reservation in reservations {
+            reservation.settle(bytes);
+        }
         Ok(())
     }
 }

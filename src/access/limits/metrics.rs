@@ -16,16 +16,16 @@ pub struct LimitMetrics {
 
 impl LimitMetrics {
     pub fn new(metrics: &Metrics) -> prometheus::Result<Self> {
-        let limit = ["on", "limit", "per"];
+        let labels = ["on", "limit", "per"];
         Ok(Self {
             limit_reached: metrics.counters(
                 "limit_reached_total",
                 "Refusals and suspensions by a limit.",
-                &limit,
+                &labels,
             )?,
             used: metrics.register(GaugeVec::new(
                 opts("limit_used_ratio", "The part of a shared limit in use."),
-                &limit,
+                &labels,
             ))?,
             tokens: metrics.counters(
                 "tokens_total",

@@ -11,23 +11,22 @@ mod model;
 mod overrides;
 mod record;
 mod registry;
-mod report;
 mod suspend;
 #[cfg(test)]
 mod tests;
-mod usage;
 
 use std::sync::Arc;
 use std::time::Duration;
 
+use http::HeaderMap;
 use tokio_util::task::AbortOnDropHandle;
 
+pub use format::LimitReport;
 pub use guard::LimitGuard;
 pub use model::ExchangeEnd;
 pub use overrides::parse_override;
-pub use report::LimitReport;
-pub use usage::{HttpRequest, Usage};
 
+use crate::common::headers::content_length;
 use crate::common::limit::{Limit, Measure};
 use crate::common::runtime::tasks;
 use crate::common::{Refusal, Sandbox, Target, boxed_cold};
@@ -50,16 +49,38 @@ pub struct Limits {
     _flush_task: AbortOnDropHandle<()>,
 }
 
+/// The kind of exchange that asks to be admitted.
+pub enum Usage<'a> {
+    /// A byte stream, such as a tunnel. Its upload is charged as it is sent.
+    Connection,
+    Request {
+        target: &'a Target,
+        headers: &'a HeaderMap,
+        /// The whole body if `needs_body` returned true, and otherwise empty.
+        body: &'a [u8],
+    },
+}
+
+impl Usage<'_> {
+    /// The number of bytes that the client has announced it will send.
+    fn announced_upload(&self) -> u64 {
+        match self {
+            Self::Connection => 0,
+            Self::Request { headers, body, .. } => {
+                content_length(headers).unwrap_or(body.len() as u64)
+            }
+        }
+    }
+}
+
 impl Limits {
     pub fn start(
         store: Store,
         audit: audit::AuditLog,
         metrics: &Metrics,
     ) -> prometheus::Result<Self> {
-        let registry = Arc::new(CounterRegistry::new(
-            store,
-            metrics::LimitMetrics::new(metrics)?,
-        ));
+        let metrics = metrics::LimitMetrics::new(metrics)?;
+        let registry = Arc::new(CounterRegistry::new(store, metrics));
         let flushed = registry.clone();
         let flush_task = tasks::spawn("counts", async move {
             loop {
@@ -135,30 +156,27 @@ impl Limits {
             call,
             ..LimitGuardState::default()
         };
-        let mut prepaid = Vec::new();
+        let mut uploads = Vec::new();
         for (measure, reservation) in reservations {
             match (measure, &mut state.call) {
                 (Measure::Concurrent, _) => state.slots.push(reservation),
-                (Measure::Upload, _) => prepaid.push(reservation),
+                (Measure::Upload, _) => uploads.push(reservation),
                 (Measure::Tokens | Measure::Spend, Some(call)) => {
                     call.reservations.push((measure, reservation))
                 }
                 _ => reservation.settle(1),
             }
         }
-        let uploads = limits.iter().filter(|l| l.measure == Measure::Upload);
-        let limits: Vec<_> = uploads.map(|&limit| limit.clone()).collect();
+        let of_upload = limits.iter().filter(|l| l.measure == Measure::Upload);
+        let limits: Vec<_> = of_upload.map(|&limit| limit.clone()).collect();
         if !limits.is_empty() {
             let upload_limits = UploadLimits {
                 registry: self.registry.clone(),
                 sandbox: sandbox.clone(),
                 limits,
             };
-            state.upload = Some(UploadMeter::new(
-                upload_limits,
-                prepaid,
-                usage.announced_upload(),
-            ));
+            let announced = usage.announced_upload();
+            state.upload = Some(UploadMeter::new(upload_limits, uploads, announced));
         }
         Ok(LimitGuard::new(state))
     }
@@ -184,12 +202,12 @@ impl Limits {
         policy: &Policy,
     ) -> Result<Vec<LimitReport>, store::Error> {
         let limits = policy.limits_of(&sandbox.role);
-        let mut uses = Vec::new();
+        let mut reports = Vec::new();
         for limit in effective_limits(sandbox, limits.iter()) {
             let (used, renews) = self.registry.counter(sandbox, limit).total().await?;
-            uses.push(LimitReport::new(limit, used, renews));
+            reports.push(LimitReport::new(limit, used, renews));
         }
-        Ok(uses)
+        Ok(reports)
     }
 }
 

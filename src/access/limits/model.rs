@@ -5,9 +5,8 @@ use std::sync::Arc;
 use http::{HeaderMap, StatusCode};
 
 use super::counter::Reservation;
-use super::format;
 use super::registry::CounterRegistry;
-use super::usage::Usage;
+use super::{Usage, format};
 use crate::common::limit::{Limit, Measure, Prices};
 use crate::common::{Refusal, Sandbox};
 use crate::policy::{Permit, Policy, Service};
@@ -42,7 +41,7 @@ pub struct ModelCall {
     service: Arc<Service>,
     format: UsageFormat,
     /// `None` where the body was not read, or could not be.
-    facts: Option<Box<Metered>>,
+    metered: Option<Box<Metered>>,
     prices: Prices,
     /// `None` where no limit applies, and usage is only recorded.
     reserved: Option<Bill>,
@@ -71,19 +70,24 @@ impl ModelCall {
         usage: &Usage,
         limits: &[&Arc<Limit>],
     ) -> Result<Option<Self>, Refusal> {
-        let (Usage::Request(request), Some(service)) = (usage, permit.service()) else {
+        let Usage::Request {
+            target,
+            headers,
+            body,
+        } = *usage
+        else {
             return Ok(None);
         };
-        let Some(meter) = service.meter else {
+        let Some((service, meter)) = permit.service().and_then(|it| Some((it, it.meter?))) else {
             return Ok(None);
         };
-        let call = |facts, reserved| {
+        let call = |metered, reserved| {
             Some(Self {
                 registry: registry.clone(),
                 role: sandbox.role.clone(),
                 service: service.clone(),
-                format: usage::format(meter, request.target)?,
-                facts,
+                format: usage::format(meter, target)?,
+                metered,
                 prices: policy.prices().clone(),
                 reserved,
                 unreported: None,
@@ -93,38 +97,38 @@ impl ModelCall {
                 response: ModelResponse::Awaited,
             })
         };
-        let body = BufferedBody::new(request.headers, request.body, service.max_body);
+        let body = BufferedBody::new(headers, body, service.max_body);
         let budgets = limits.iter().filter(|limit| limit.measure.is_metered());
         let Some(ceiling) = budgets.map(|limit| limit.ceiling).max() else {
             let is_priced = !policy.prices().is_empty();
-            let facts = match is_priced.then(|| usage::call(meter, request.target, &body)) {
-                Some(Ok(CallCost::Metered(facts))) => Some(facts),
+            let metered = match is_priced.then(|| usage::call(meter, target, &body)) {
+                Some(Ok(CallCost::Metered(metered))) => Some(metered),
                 _ => None,
             };
-            return Ok(call(facts, None));
+            return Ok(call(metered, None));
         };
         let refuse = |why: String| Refusal::Denied {
             service: service.name.clone(),
             rule: permit.rule().unwrap_or(&service.name).clone(),
             message: Some(format!("a budget applies, and {why}").into()),
         };
-        let mut facts = match usage::call(meter, request.target, &body)? {
+        let mut metered = match usage::call(meter, target, &body)? {
             CallCost::Free => return Ok(None),
             CallCost::Unmeterable(why) => return Err(refuse(why.to_owned())),
-            CallCost::Metered(facts) => facts,
+            CallCost::Metered(metered) => metered,
         };
-        let tariff = CallPricing {
-            call: &facts,
+        let pricing = CallPricing {
+            call: &metered,
             prices: policy.prices(),
         };
         if limits.iter().any(|limit| limit.measure == Measure::Spend)
-            && let Some(why) = tariff.missing_price()
+            && let Some(why) = pricing.missing_price()
         {
             return Err(refuse(why));
         }
-        let (bound, new_body) = (facts.bound(ceiling), facts.rewritten.take());
-        let unreported = Some(facts.bound_unreported(ceiling));
-        Ok(call(Some(facts), Some(bound)).map(|call| Self {
+        let (bound, new_body) = (metered.bound(ceiling), metered.rewritten.take());
+        let unreported = Some(metered.bound_unreported(ceiling));
+        Ok(call(Some(metered), Some(bound)).map(|call| Self {
             unreported,
             asked_for_usage: new_body.is_some(),
             new_body,
@@ -134,16 +138,17 @@ impl ModelCall {
 
     pub fn amount_to_reserve(&self, measure: Measure) -> u64 {
         match (&self.reserved, measure) {
-            (Some(bound), Measure::Spend) => {
-                self.tariff().and_then(|it| it.max_cost(bound)).unwrap_or(0)
-            }
+            (Some(bound), Measure::Spend) => self
+                .pricing()
+                .and_then(|it| it.max_cost(bound))
+                .unwrap_or(0),
             (Some(bound), _) => bound.usage().total(),
             (None, _) => 0,
         }
     }
 
-    fn tariff(&self) -> Option<CallPricing<'_>> {
-        let (call, prices) = (self.facts.as_deref()?, &self.prices);
+    fn pricing(&self) -> Option<CallPricing<'_>> {
+        let (call, prices) = (self.metered.as_deref()?, &self.prices);
         Some(CallPricing { call, prices })
     }
 
@@ -193,9 +198,8 @@ impl ModelCall {
         };
         let reported = bill.as_ref().map(Bill::usage).unwrap_or_default();
         let tokens = reported.total().max(floor(Measure::Tokens));
-        let spend = self
-            .tariff()
-            .and_then(|tariff| tariff.cost(bill.as_ref().unwrap_or(&Bill::default())));
+        let cost = |pricing: CallPricing| pricing.cost(bill.as_ref().unwrap_or(&Bill::default()));
+        let spend = self.pricing().and_then(cost);
         let spend = spend.map(|spend| bill.map_or(0, |_| spend.max(floor(Measure::Spend))));
         let reserved = self.reserved.as_ref().filter(|_| tokens > reported.total());
         let charged = reserved.map_or(reported, Bill::usage);

@@ -69,14 +69,14 @@ impl Suspensions {
         limit: &Arc<Limit>,
     ) -> Result<(), Error> {
         let counter = registry.counter(sandbox, limit);
-        if let Ok(hold) = counter.reserve(1, limit.amount).await? {
-            hold.settle(1);
+        if let Ok(reservation) = counter.reserve(1, limit.amount).await? {
+            reservation.settle(1);
             if counter.total().await?.0 < limit.amount {
                 return Ok(());
             }
         }
-        let name = registry::store_key(sandbox, limit);
-        let stored = registry.store.get::<Suspension>(KIND, &name).await?;
+        let (store, store_key) = (&registry.store, registry::store_key(sandbox, limit));
+        let stored = store.get::<Suspension>(KIND, &store_key).await?;
         if (stored.as_ref()).is_some_and(|entry| entry.value.is_active(limit)) {
             return Ok(());
         }
@@ -86,9 +86,7 @@ impl Suspensions {
         };
         let revision = stored.map(|entry| entry.revision);
         let expires = suspension.until.or(sandbox.expires);
-        let write = registry
-            .store
-            .swap(KIND, &name, revision, &suspension, expires);
+        let write = store.swap(KIND, &store_key, revision, &suspension, expires);
         let is_new = write.await?;
         let key = (sandbox.id.clone(), limit.counter.clone());
         self.known.insert(key, Some(suspension));
@@ -113,17 +111,15 @@ async fn read(
     sandbox: &Sandbox,
     limit: &Limit,
 ) -> Result<Option<Suspension>, Error> {
-    let name = registry::store_key(sandbox, limit);
-    let Some(mut entry) = registry.store.get::<Suspension>(KIND, &name).await? else {
+    let (store, store_key) = (&registry.store, registry::store_key(sandbox, limit));
+    let Some(mut entry) = store.get::<Suspension>(KIND, &store_key).await? else {
         return Ok(None);
     };
     let latest = limit.per.map(|per| SystemTime::now() + per);
     if latest.is_some_and(|latest| entry.value.until > Some(latest + MAX_CLOCK_SKEW)) {
         entry.value.until = latest;
         let revision = Some(entry.revision);
-        let write = registry
-            .store
-            .swap(KIND, &name, revision, &entry.value, latest);
+        let write = store.swap(KIND, &store_key, revision, &entry.value, latest);
         write.await?;
     }
     Ok(Some(entry.value))

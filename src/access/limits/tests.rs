@@ -37,12 +37,8 @@ async fn spend(counter: &Arc<Counter>, tries: usize, ceiling: u64) -> usize {
 }
 
 async fn shortfall(counter: &Arc<Counter>, amount: u64, ceiling: u64) -> Shortfall {
-    counter
-        .reserve(amount, ceiling)
-        .await
-        .unwrap()
-        .err()
-        .unwrap()
+    let reserved = counter.reserve(amount, ceiling).await.unwrap();
+    reserved.err().unwrap()
 }
 
 #[tokio::test]
@@ -140,11 +136,11 @@ async fn a_settlement_may_be_less_or_more_than_its_reservation() {
 
 #[test]
 fn the_refusal_says_whether_to_wait() {
-    let wait = |measure, wanted, for_now, renews: Option<u64>| {
+    let wait = |measure, wanted, is_temporary, renews: Option<u64>| {
         let renews_in = renews.map(Duration::from_millis);
         let shortfall = Shortfall {
             left: 0,
-            is_temporary: for_now,
+            is_temporary,
             renews_in,
         };
         match format::refusal(&limit(measure, 10, renews_in), wanted, &shortfall) {

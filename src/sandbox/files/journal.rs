@@ -11,18 +11,15 @@ use std::time::SystemTime;
 use aws_lc_rs::digest::{SHA256, digest};
 use serde::{Deserialize, Serialize};
 
-use super::git::checkout::Checkout;
 use super::git::commits::RefSnapshot;
 use super::git::exclude::Exclusion;
 use super::git::private_config::PrivateConfig;
-use super::git::{GitProgram, GitSetting, SourcedSetting};
-use super::host_fs::nofollow;
-use super::host_fs::raw_path::RawPath;
-use super::host_fs::resolve::resolve;
+use super::git::{Checkout, GitProgram, GitSetting, SourcedSetting};
+use super::host_fs::{RawPath, nofollow, resolve};
 use super::names::matches_any;
 use super::plan::{Mount, MountPlan};
 use super::scan::{EntryKind, ScannedEntry};
-use super::state::run_folder::RunFolder;
+use super::state::RunFolder;
 
 const FILE: &str = "journal.json";
 

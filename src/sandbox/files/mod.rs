@@ -2,7 +2,7 @@
 //!
 //! 1. `plan` lists what bubblewrap mounts, as a [`MountPlan`].
 //! 2. `scan` finds the files that hold secrets, or that programs outside obey (run or load).
-//! 3. `protect` chooses an overmount for each, and `journal` records the state before the run.
+//! 3. `protection` chooses an overmount for each, and `journal` records the state before the run.
 //! 4. `mount_helper` carries out the resulting `mount_request`, and keeps the mounts in place.
 //! 5. `cleanup` scans again at exit, and disarms what no mount could prevent.
 
@@ -15,7 +15,6 @@ pub(super) mod mount_helper;
 mod mount_request;
 mod names;
 mod plan;
-mod protect;
 mod protection;
 mod redact;
 mod scan;

@@ -5,7 +5,8 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-use super::host_fs::raw_path::RawPath;
+use super::host_fs::RawPath;
+use crate::sandbox::Placement;
 
 /// Holds the next three folders for the mount helper. It is masked before the command starts.
 pub const STAGING_DIR: &str = "/run/keystile/.stage";
@@ -27,9 +28,9 @@ pub struct MountRequest {
     /// Folders that the command must not rename, parents first.
     pub pins: Vec<RawPath>,
     pub kept_home: Option<KeptHomeMount>,
-    pub places: Vec<GeneratedMount>,
+    pub generated: Vec<GeneratedMount>,
     /// Parents first.
-    pub covers: Vec<(RawPath, Overmount)>,
+    pub overmounts: Vec<(RawPath, Overmount)>,
     /// The host's sockets that the user gave the command.
     pub given_sockets: Vec<RawPath>,
 }
@@ -48,15 +49,7 @@ pub struct KeptHomeMount {
 pub struct GeneratedMount {
     pub path: RawPath,
     pub source: RawPath,
-    pub how: GeneratedMode,
-}
-
-#[derive(Serialize, Deserialize)]
-pub enum GeneratedMode {
-    ReadOnly,
-    Writable,
-    /// Copied, unless the command has saved a file of its own there.
-    Default,
+    pub placement: Placement,
 }
 
 /// A mount on top of a file or folder of the host's. It is detached if the host replaces that.

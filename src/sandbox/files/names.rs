@@ -194,10 +194,9 @@ pub fn is_obeyed(name: &OsStr) -> bool {
 
 /// Strips the suffix that disarming added, if there is one.
 pub fn original_name(name: &OsStr) -> &OsStr {
-    let Some(stem) = Path::new(name)
-        .file_stem()
-        .filter(|_| Path::new(name).extension() == Some(DISARMED.as_ref()))
-    else {
+    let path = Path::new(name);
+    let is_disarmed = path.extension() == Some(DISARMED.as_ref());
+    let Some(stem) = path.file_stem().filter(|_| is_disarmed) else {
         return name;
     };
     let tag = Path::new(stem).extension().map(OsStr::as_encoded_bytes);

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use regex_lite::Regex;
 
+use crate::sandbox::environment::SHORTEST_SECRET;
 use crate::scan::mask::Masker;
 
 pub const PLACEHOLDER: &str = "keystile-placeholder";
@@ -46,8 +47,6 @@ const PLAIN_ENDINGS: &[&str] = &[
 const PLAIN_VALUES: &[&str] = &[
     "", "true", "false", "null", "none", "yes", "no", "{", "[", "|", ">",
 ];
-/// Shorter values stay visible even while some of the gateway's secrets are unread.
-const SHORTEST_SECRET: usize = 8;
 
 /// What to redact, ordered from least to most.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -110,8 +109,7 @@ impl Redactor {
             || self.gateway_secrets.finds_secret(decode(bytes).as_bytes())
     }
 
-    /// Returns `None` if nothing is secret. `same_size` makes each placeholder as long as its
-    /// value.
+    /// `None` if nothing is secret. `same_size` makes each placeholder as long as its value.
     pub fn file(&self, bytes: &[u8], style: Redaction, same_size: bool) -> Option<Vec<u8>> {
         let text = decode(bytes);
         let redacted = self.redact(&text, style, same_size);
@@ -130,21 +128,16 @@ impl Redactor {
         let text = &*masked;
         let groups = |pattern: &Regex| {
             let groups = pattern.captures_iter(text).filter_map(|found| found.get(1));
-            groups
-                .map(|group| (group.range(), PLACEHOLDER))
-                .collect::<Vec<_>>()
+            Vec::from_iter(groups.map(|group| (group.range(), PLACEHOLDER)))
         };
-        if style != Redaction::Template {
+        if style >= Redaction::Keys {
             secrets.extend(groups(&self.private_key));
         }
-        if !matches!(style, Redaction::Template | Redaction::Keys) {
+        if style >= Redaction::Git {
             secrets.extend(self.values(text, style));
             secrets.extend(self.credentials.iter().flat_map(groups));
         }
-        if !matches!(
-            style,
-            Redaction::Template | Redaction::Keys | Redaction::Git
-        ) {
+        if style >= Redaction::Settings {
             let words = groups(&self.word).into_iter();
             secrets.extend(words.filter(|(word, _)| text.get(word.clone()).is_some_and(is_random)));
         }
@@ -220,9 +213,7 @@ fn is_secret_name(name: &str) -> bool {
     let spaced = spaced.to_lowercase();
     let words: Vec<_> = spaced.split(['_', '-', '.']).collect();
     let is_webhook = words.contains(&"webhook");
-    let ends_plainly = words
-        .last()
-        .is_some_and(|last| PLAIN_ENDINGS.contains(last));
+    let ends_plainly = words.last().is_some_and(|it| PLAIN_ENDINGS.contains(it));
     (SECRET_PARTS.iter().any(|part| spaced.contains(part))
         || words.iter().any(|word| SECRET_WORDS.contains(word)))
         && (is_webhook || !ends_plainly)

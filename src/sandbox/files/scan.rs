@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::io;
+use std::io::ErrorKind::{NotADirectory, NotFound, PermissionDenied};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -46,7 +47,7 @@ pub struct ScannedEntry {
 pub struct FolderScan<'a> {
     pub descends_into: &'a dyn Fn(&Path) -> bool,
     /// Whether to make an unreadable folder readable.
-    pub unlocks: bool,
+    pub restores_access: bool,
     pub inodes: &'a HashSet<u64>,
     /// Whether a root belongs entirely to some tool, as a cache does.
     pub is_cache: &'a dyn Fn(&Path) -> bool,
@@ -93,7 +94,7 @@ impl FolderScan<'_> {
         mut within: ScanContext,
         found: &mut Vec<ScannedEntry>,
     ) -> anyhow::Result<()> {
-        let mut note = |path, kind, within: ScanContext| {
+        let mut add = |path, kind, within: ScanContext| {
             let in_dependency = within.dependency;
             found.push(ScannedEntry {
                 path,
@@ -103,28 +104,22 @@ impl FolderScan<'_> {
         };
         let listed = folder.and_then(|folder| Ok((self.entries(&folder)?, folder)));
         let (entries, folder) = match listed {
-            Ok(listed) => listed,
-            Err(error) => match error.kind() {
-                io::ErrorKind::NotFound | io::ErrorKind::NotADirectory => return Ok(()),
-                io::ErrorKind::PermissionDenied => {
-                    note(path.into(), EntryKind::Unreadable, within);
-                    return Ok(());
-                }
-                _ => {
-                    return Err(error)
-                        .with_context(|| format!("cannot search {}", display_path(path)));
-                }
-            },
+            Err(error) if matches!(error.kind(), NotFound | NotADirectory) => return Ok(()),
+            Err(error) if error.kind() == PermissionDenied => {
+                add(path.into(), EntryKind::Unreadable, within);
+                return Ok(());
+            }
+            failed => failed.with_context(|| format!("cannot search {}", display_path(path)))?,
         };
         if is_git_folder(path, &entries) {
-            note(path.into(), EntryKind::GitFolder, within);
+            add(path.into(), EntryKind::GitFolder, within);
             within.git = true;
             within.dot_git |= path.ends_with(".git");
         }
         for entry in &entries {
             let kinds = self.kinds(&folder, path, entry, within);
             for kind in kinds.into_iter().flatten() {
-                note(path.join(&entry.name), kind, within);
+                add(path.join(&entry.name), kind, within);
             }
         }
         let is_folder = |entry: &&FolderEntry| entry.kind == FileType::Directory;
@@ -146,7 +141,7 @@ impl FolderScan<'_> {
 
     fn entries(&self, folder: &Folder) -> io::Result<Vec<FolderEntry>> {
         match folder.entries() {
-            Err(_) if self.unlocks && folder.restore_access().is_ok() => folder.entries(),
+            Err(_) if self.restores_access && folder.restore_access().is_ok() => folder.entries(),
             entries => entries,
         }
     }

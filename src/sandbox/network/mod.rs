@@ -18,6 +18,7 @@ use anyhow::Context;
 use socket2::Socket;
 use tokio::sync::oneshot;
 
+pub use super::process::channel::PROXY_PORT;
 pub use listed_hosts::ListedHosts;
 pub(super) use sockets::run_helper;
 
@@ -30,9 +31,6 @@ use program_finder::ProgramFinder;
 use routes::HostRoutes;
 use sockets::{NamespaceSockets, NetNamespace, SocketKind};
 
-/// Where the gateway listens on the sandbox's loopback.
-pub const PROXY_PORT: u16 = super::process::channel::PORT;
-
 pub struct SandboxNetwork {
     sockets: Arc<NamespaceSockets>,
     programs: ProgramFinder,
@@ -44,9 +42,8 @@ pub struct SandboxNetwork {
 
 impl SandboxNetwork {
     pub fn new(sandbox: &SandboxProcess, listed: ListedHosts) -> anyhow::Result<Self> {
-        let sockets = Arc::new(NamespaceSockets::new(
-            sandbox.procfs().try_clone_to_owned()?,
-        ));
+        let procfs = sandbox.procfs().try_clone_to_owned()?;
+        let sockets = Arc::new(NamespaceSockets::new(procfs));
         Ok(Self {
             dns_socket: sandbox.udp_socket().try_clone_to_owned()?.into(),
             programs: ProgramFinder::new(sockets.clone()),

@@ -14,7 +14,7 @@ use crate::net::netlink::{AF_NETLINK, NETLINK_SOCK_DIAG};
 use crate::proxy::BACKLOG;
 use crate::sandbox::InternalStage;
 use crate::sandbox::fd_passing::{receive_descriptor, send_descriptor};
-use crate::sandbox::helper::{self, Helper};
+use crate::sandbox::namespace_helper::{self, NamespaceHelper};
 
 const NETLINK_ROUTE: i32 = 0;
 const OWN_NAMESPACE: &str = "/proc/self/ns/net";
@@ -67,7 +67,7 @@ impl SocketKind {
 
 pub struct NamespaceSockets {
     procfs: OwnedFd,
-    helper: Mutex<Option<Helper>>,
+    helper: Mutex<Option<NamespaceHelper>>,
 }
 
 impl NamespaceSockets {
@@ -97,10 +97,11 @@ impl NamespaceSockets {
     /// Blocks until the helper answers with an errno, or with zero and the descriptor.
     pub fn open(&self, side: NetNamespace, kind: SocketKind) -> io::Result<OwnedFd> {
         let mut helper = self.helper.lock();
-        let Helper { socket, .. } = match &mut *helper {
+        let NamespaceHelper { socket, .. } = match &mut *helper {
             Some(helper) => helper,
             none => none.insert(
-                Helper::start(InternalStage::Network, self.procfs()).map_err(io::Error::other)?,
+                NamespaceHelper::start(InternalStage::Network, self.procfs())
+                    .map_err(io::Error::other)?,
             ),
         };
         socket.write_all(&[side as u8, kind as u8])?;
@@ -114,7 +115,7 @@ impl NamespaceSockets {
 }
 
 pub fn run_helper() -> anyhow::Result<()> {
-    let mut socket = match helper::enter("net") {
+    let mut socket = match namespace_helper::enter("net") {
         // A command may end right after its first connection.
         Err(error) if matches!(error.downcast_ref(), Some(&(Errno::NOENT | Errno::SRCH))) => {
             return Ok(());
@@ -126,15 +127,13 @@ pub fn run_helper() -> anyhow::Result<()> {
     let mut request = [0; 2];
     while socket.read_exact(&mut request).is_ok() {
         let [side, kind] = request;
-        let kind = SocketKind::ALL
-            .into_iter()
-            .find(|&known| known as u8 == kind);
+        let kind = SocketKind::ALL.into_iter().find(|&it| it as u8 == kind);
         let opened = match kind {
             None => Err(Errno::INVAL.into()),
             Some(kind) if side == NetNamespace::Sandbox as u8 => kind.open(),
             Some(kind) => {
                 let opened = enter_or_create(&mut gateway).and_then(|()| kind.open());
-                helper::setns(sandbox.as_fd())?;
+                namespace_helper::setns(sandbox.as_fd())?;
                 opened
             }
         };
@@ -150,7 +149,7 @@ pub fn run_helper() -> anyhow::Result<()> {
 
 fn enter_or_create(namespace: &mut Option<File>) -> io::Result<()> {
     match namespace {
-        Some(namespace) => helper::setns(namespace.as_fd()),
+        Some(namespace) => namespace_helper::setns(namespace.as_fd()),
         None => {
             unshare()?;
             *namespace = Some(File::open(OWN_NAMESPACE)?);

@@ -17,8 +17,8 @@ use super::channel::{self, BUNDLES, InitChannel, StartMessage};
 use super::signals::{self, Signals};
 use super::streams::StdStreams;
 use super::supervisor::{SandboxSupervisor, print_notice};
+use super::tty::Terminal;
 use super::tty::relay::TerminalRelay;
-use super::tty::terminal::Terminal;
 use super::{Confinement, ExitReason, SandboxJob, apparmor, exec_watch, inherited_fds};
 use crate::sandbox::RUNTIME_DIR;
 use crate::sandbox::fd_passing::{receive_descriptor, send_descriptor};
@@ -57,10 +57,10 @@ impl SandboxProcess {
 
     /// Also returns the proxy's listener on the sandbox's loopback, the command's only way out.
     pub fn start(
-        view: &MountPlan,
+        plan: &MountPlan,
         confinement: &Confinement,
     ) -> anyhow::Result<(Self, TcpListener)> {
-        let found = view
+        let found = plan
             .find_program("bwrap")
             .context("the only `bwrap` on PATH is where the command can write")?;
         let mut command = inherited_fds::command_without_inherited(&found)?;
@@ -69,7 +69,7 @@ impl SandboxProcess {
         command.args(["--cap-drop", "ALL"]);
         command.arg("--new-session").process_group(0);
         let program = Path::new(RUNTIME_DIR).join("bin/keystile");
-        view.add_arguments(&mut command, &program, confinement.memory)?;
+        plan.add_arguments(&mut command, &program, confinement.memory)?;
         let terminal = Terminal::find();
         let streams = StdStreams::plan(terminal.as_ref(), &mut command)?;
         command.arg(program).args(["run", "--stage", "init"]);
@@ -96,7 +96,7 @@ impl SandboxProcess {
             udp_socket,
             terminal,
             streams,
-            sockets: view.granted_sockets().map(Into::into).collect(),
+            sockets: plan.granted_sockets().map(Into::into).collect(),
         };
         Ok((sandbox, listener.into()))
     }
@@ -144,13 +144,13 @@ impl SandboxProcess {
             has_timeout,
             programs,
         };
-        let ending = supervisor.wait(on_program, breach).await;
+        let exit = supervisor.wait(on_program, breach).await;
         self.bubblewrap.wait()?;
 
         let kills = cgroup.map_or(0, |cgroup| cgroup.oom_kills());
-        let known = ending.is_some() || kills > 0;
-        let ending = ending.unwrap_or(ExitReason::Signalled(Signal::KILL.as_raw()));
-        supervisor.finish(self.streams, &ending).await?;
+        let known = exit.is_some() || kills > 0;
+        let exit = exit.unwrap_or(ExitReason::Signalled(Signal::KILL.as_raw()));
+        supervisor.finish(self.streams, &exit).await?;
         ensure!(known, "the sandbox ended without a word of the command");
         if kills > 0 {
             print_notice(&format!(
@@ -158,7 +158,7 @@ impl SandboxProcess {
                  processes"
             ));
         }
-        Ok(ending)
+        Ok(exit)
     }
 
     /// The other side of `init::prepare`. The command starts as this returns.

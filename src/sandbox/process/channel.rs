@@ -22,7 +22,7 @@ pub const BUNDLES: [&str; 2] = [tls::BUNDLE_FILE, tls::JAVA_STORE_FILE];
 
 /// The proxy's port inside. It is not a usual one, since the gateway never dials its own address,
 /// and a parent proxy on the host's loopback is likely to use a usual port.
-pub const PORT: u16 = 31280;
+pub const PROXY_PORT: u16 = 31280;
 
 #[derive(Serialize, Deserialize)]
 pub struct StartMessage {

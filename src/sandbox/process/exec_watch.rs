@@ -134,15 +134,8 @@ fn locate(process: &Path, folder: i32, name: &Path) -> io::Result<Option<OwnedFd
             false => fs::read_link(start)?.join(name),
         };
         // EAGAIN: a rename anywhere raced with a `..`.
-        let attempt = || {
-            openat2(
-                &root,
-                &path,
-                PATH_ONLY,
-                Mode::empty(),
-                ResolveFlags::IN_ROOT,
-            )
-        };
+        let in_root = ResolveFlags::IN_ROOT;
+        let attempt = || openat2(&root, &path, PATH_ONLY, Mode::empty(), in_root);
         let mut attempts = std::iter::repeat_with(attempt).take(8);
         (attempts.find(|opened| !matches!(opened, Err(Errno::AGAIN)))).unwrap_or(Err(Errno::AGAIN))
     };

@@ -18,10 +18,7 @@ impl FrozenSandbox {
         let group = getpgid(Some(command));
         let in_group = |pid: &Pid| getpgid(Some(*pid)) == group;
         let settled = async {
-            while processes()
-                .iter()
-                .any(|pid| in_group(pid) && is_running(pid))
-            {
+            while processes().iter().filter(|it| in_group(it)).any(is_running) {
                 sleep(Duration::from_millis(5)).await;
             }
         };

@@ -20,7 +20,9 @@ use rustix::termios::tcgetpgrp;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::{sleep, timeout};
 
-use super::channel::{self, BUNDLES, InitChannel, InitReport, InitRequest, PORT, StartMessage};
+use super::channel::{
+    self, BUNDLES, InitChannel, InitReport, InitRequest, PROXY_PORT, StartMessage,
+};
 use super::freeze::{self, FrozenSandbox};
 use super::tty::pty::Pty;
 use super::{
@@ -39,7 +41,7 @@ pub fn run() -> anyhow::Result<()> {
     );
     let working = std::env::current_dir()?;
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
-    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, PORT))?;
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, PROXY_PORT))?;
     send_descriptor(&socket, listener.as_fd())?;
     drop(listener);
     send_descriptor(&socket, File::open("/proc")?.as_fd())?;
@@ -57,11 +59,11 @@ pub fn run() -> anyhow::Result<()> {
     let mut runtime = tokio::runtime::Builder::new_current_thread();
     runtime.enable_all().build()?.block_on(async {
         let mut channel = InitChannel::new(socket)?;
-        let ending = supervise(&start, command, pty, &mut channel).await?;
+        let exit = supervise(&start, command, pty, &mut channel).await?;
         signal_all(Signal::KILL);
         while wait(WaitOptions::empty()).is_ok() {}
         // It fails only if `run` is gone.
-        let _ = channel.send(&InitReport::Ended(ending)).await;
+        let _ = channel.send(&InitReport::Ended(exit)).await;
         Ok(())
     })
 }

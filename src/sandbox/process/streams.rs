@@ -5,7 +5,7 @@
 //! substitutes for the caller's descriptors.
 
 use std::fs::{self, File};
-use std::io::{self, Seek, SeekFrom};
+use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::os::unix::net::UnixStream;
@@ -13,14 +13,15 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, ensure};
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{Access, access};
+use rustix::io::retry_on_intr;
 use rustix::stdio;
 use serde::{Deserialize, Serialize};
 use tokio::task::JoinSet;
 
-use super::pipes::{copy_input, copy_output};
+use super::tty::Terminal;
 use super::tty::pty::Pty;
-use super::tty::terminal::Terminal;
 use crate::sandbox::RUNTIME_DIR;
 use crate::sandbox::fd_passing::{receive_descriptor, send_descriptor};
 
@@ -175,4 +176,71 @@ fn mount_point() -> PathBuf {
 fn is_same(metadata: io::Result<fs::Metadata>, file: &File) -> bool {
     let id = |metadata: fs::Metadata| (metadata.dev(), metadata.ino());
     matches!((metadata.map(id), file.metadata().map(id)), (Ok(a), Ok(b)) if a == b)
+}
+
+/// Consumes from `outer` only what the command has read, and leaves the rest for the next program.
+#[cfg(target_os = "linux")]
+fn copy_input(outer: File, inner: io::PipeWriter) -> io::Result<()> {
+    use rustix::io::{Errno, ioctl_fionread};
+    use rustix::pipe::{self, SpliceFlags};
+
+    // Shrinks the pipe to one buffer.
+    pipe::fcntl_setpipe_size(&inner, 1)?;
+    while wait_to_read(&outer, &inner)? {
+        let offered = match pipe::tee(&outer, &inner, 1 << 16, SpliceFlags::NONBLOCK) {
+            Ok(0) => break,
+            Ok(count) => count as u64,
+            Err(Errno::AGAIN) => 0,
+            Err(Errno::PIPE) => break,
+            Err(error) => return Err(error.into()),
+        };
+        // With room for one buffer, it is writable only when empty.
+        wait_to_write(&inner)?;
+        let taken = offered.saturating_sub(ioctl_fionread(&inner)?);
+        let taken = taken.min(ioctl_fionread(&outer)?);
+        io::copy(&mut (&outer).take(taken), &mut io::sink())?;
+    }
+    Ok(())
+}
+
+#[cfg(not(target_os = "linux"))]
+fn copy_input(_: File, _: io::PipeWriter) -> io::Result<()> {
+    Err(io::ErrorKind::Unsupported.into())
+}
+
+/// Closes `inner` when the reader of `outer` has left, so that the command gets SIGPIPE.
+fn copy_output(mut inner: io::PipeReader, mut outer: File) -> io::Result<()> {
+    let mut buffer = vec![0; 1 << 16];
+    while wait_to_read(&inner, &outer)? {
+        let count = inner.read(&mut buffer)?;
+        if count == 0 {
+            break;
+        }
+        let mut rest = buffer.get(..count).unwrap_or_default();
+        while !rest.is_empty() {
+            match outer.write(rest) {
+                Ok(count) => rest = rest.get(count..).unwrap_or_default(),
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => wait_to_write(&outer)?,
+                Err(error) if error.kind() == io::ErrorKind::BrokenPipe => return Ok(()),
+                Err(error) => return Err(error),
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Waits until `from` is readable. Returns false if the reader of `to` is gone.
+fn wait_to_read(from: &impl AsFd, to: &impl AsFd) -> io::Result<bool> {
+    let mut fds = [
+        PollFd::new(from, PollFlags::IN),
+        PollFd::new(to, PollFlags::empty()),
+    ];
+    retry_on_intr(|| poll(&mut fds, None))?;
+    let [_, to] = fds;
+    Ok(to.revents().is_empty())
+}
+
+fn wait_to_write(fd: &impl AsFd) -> io::Result<()> {
+    retry_on_intr(|| poll(&mut [PollFd::new(fd, PollFlags::OUT)], None))?;
+    Ok(())
 }

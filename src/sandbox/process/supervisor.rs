@@ -60,10 +60,10 @@ impl SandboxSupervisor {
         let mut stop = StopState::None;
         // SIGTTIN or SIGTTOU, while the sandbox is being frozen.
         let mut deferred = None;
-        let ending = loop {
+        let exit = loop {
             tokio::select! {
                 report = self.channel.receive() => match report {
-                    Ok(InitReport::Ended(ending)) => break Some(ending),
+                    Ok(InitReport::Ended(exit)) => break Some(exit),
                     Ok(InitReport::Stopped) => {
                         deferred = None;
                         stop = self.on_stopped(stop).await;
@@ -115,26 +115,23 @@ impl SandboxSupervisor {
         while let Ok(path) = self.programs.try_recv() {
             on_program(path.as_deref());
         }
-        breached.or(ending)
+        breached.or(exit)
     }
 
     /// Writes the remaining output and restores the terminal. A signal ends the wait for a reader.
     pub async fn finish(
         mut self,
         mut streams: StdStreams,
-        ending: &ExitReason,
+        exit: &ExitReason,
     ) -> anyhow::Result<()> {
-        let interrupted = self
-            .relay
-            .as_ref()
-            .is_some_and(TerminalRelay::follows_interrupt);
+        let interrupted = matches!(&self.relay, Some(relay) if relay.follows_interrupt());
         let written = async {
             if let Some(mut relay) = self.relay.take() {
                 let _ = relay.drain().await;
             }
             streams.finish().await
         };
-        let was_killed = matches!(ending, ExitReason::TimedOut | ExitReason::Breached(_));
+        let was_killed = matches!(exit, ExitReason::TimedOut | ExitReason::Breached(_));
         let deadline = async {
             if !was_killed {
                 self.signals.next_terminating().await;
@@ -146,7 +143,7 @@ impl SandboxSupervisor {
             () = deadline => Ok(()),
         };
         // The terminal was raw, so a script around `run` has not received the Ctrl-C as SIGINT.
-        if self.in_job && interrupted && ending.status() == 128 + Signal::INT.as_raw() {
+        if self.in_job && interrupted && exit.status() == 128 + Signal::INT.as_raw() {
             let _ = kill_current_process_group(Signal::INT);
         }
         written

@@ -6,21 +6,21 @@ use rustix::termios::tcgetattr;
 use tokio::time::timeout;
 
 use super::signals::{Signals, TERMINATING};
-use super::tty::terminal::Terminal;
+use super::tty::Terminal;
 use super::{ExitReason, KILL_GRACE, SandboxJob};
 
 pub async fn run(job: SandboxJob) -> anyhow::Result<ExitReason> {
     let terminal = Terminal::controlling();
     let in_foreground = terminal.as_ref().filter(|it| it.in_foreground());
     let modes = in_foreground.and_then(|terminal| tcgetattr(terminal).ok());
-    let ending = supervise(job, terminal.is_some()).await?;
+    let exit = supervise(job, terminal.is_some()).await?;
     if let Some(terminal) = terminal {
         let _ = terminal.reclaim();
-        if let Some(modes) = modes.filter(|_| !matches!(ending, ExitReason::Exited(_))) {
+        if let Some(modes) = modes.filter(|_| !matches!(exit, ExitReason::Exited(_))) {
             terminal.set_modes(&modes);
         }
     }
-    Ok(ending)
+    Ok(exit)
 }
 
 /// On a terminal the command must stay in this process group. Elsewhere it gets its own, so that a

@@ -7,8 +7,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::{GitProgram, MAX_CONFIG, fields, path_of};
-use crate::sandbox::files::host_fs::nofollow;
-use crate::sandbox::files::host_fs::raw_path::RawPath;
+use crate::sandbox::files::host_fs::{RawPath, nofollow};
 
 /// Past this many, files are not compared with the working tree.
 const MAX_COMPARED: usize = 200;

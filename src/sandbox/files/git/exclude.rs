@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::{GitRepository, MAX_CONFIG, pattern};
+use crate::sandbox::files::host_fs::RawPath;
 use crate::sandbox::files::host_fs::nofollow::{self, Folder};
-use crate::sandbox::files::host_fs::raw_path::RawPath;
 use crate::sandbox::files::state::project_name;
 
 #[derive(Serialize, Deserialize)]

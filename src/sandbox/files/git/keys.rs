@@ -159,7 +159,7 @@ mod tests {
 
     #[test]
     fn settings_of_a_clone_are_harmless_and_commands_are_not() {
-        let is_inert = |line: &str| {
+        let is_harmless = |line: &str| {
             let (key, value) = line.split_once('=').unwrap();
             GitSetting::new(key, value).is_harmless()
         };
@@ -169,7 +169,7 @@ mod tests {
             "branch.a.b.merge=refs/heads/a.b",
             "user.name=A",
         ] {
-            assert!(is_inert(line), "{line}");
+            assert!(is_harmless(line), "{line}");
         }
         for line in [
             "core.fsmonitor=x",
@@ -184,7 +184,7 @@ mod tests {
             "hook.a.command=x",
             "unheard.of=x",
         ] {
-            assert!(!is_inert(line), "{line}");
+            assert!(!is_harmless(line), "{line}");
         }
     }
 }

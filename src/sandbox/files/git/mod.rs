@@ -2,7 +2,6 @@
 //!
 //! Settings are parsed by the user's own git, so that they cannot be read differently here.
 
-pub mod checkout;
 pub mod commits;
 pub mod exclude;
 mod keys;
@@ -20,11 +19,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 pub use keys::ReferencedPath;
-pub use repository::{GitRepository, common_folder, read_gitfile, read_path_file};
+pub use repository::{Checkout, GitRepository, common_folder, read_gitfile, read_path_file};
 
-use super::host_fs::nofollow;
-use super::host_fs::raw_path::RawPath;
-use super::host_fs::resolve::resolve;
+use super::host_fs::{RawPath, nofollow, resolve};
 
 pub const MAX_CONFIG: u64 = 8 << 20;
 /// A `commondir` that changes nothing. libgit2 would take a lone dot for the working folder.

@@ -6,20 +6,17 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
-use std::fs;
-use std::io;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
 
 use super::{GitProgram, GitSetting, render};
-use crate::sandbox::RUNTIME_DIR;
-use crate::sandbox::files::host_fs::raw_path::RawPath;
-use crate::sandbox::files::host_fs::{nofollow, stubs};
-use crate::sandbox::files::mount_request::{GeneratedMode, GeneratedMount};
+use crate::sandbox::files::host_fs::{RawPath, nofollow, stubs};
+use crate::sandbox::files::mount_request::GeneratedMount;
 use crate::sandbox::files::redact::{Redaction, Redactor};
-use crate::sandbox::files::state::project_name;
-use crate::sandbox::files::state::run_folder::RunFolder;
+use crate::sandbox::files::state::{RunFolder, project_name};
+use crate::sandbox::{Placement, RUNTIME_DIR};
 
 /// The signing key stays outside, so these would fail every commit.
 const LEFT_OUT: &[&str] = &[
@@ -43,17 +40,13 @@ pub struct PrivateConfig {
     seed: Vec<GitSetting>,
 }
 
-pub struct ConfigSeed<'a> {
-    pub real: &'a Path,
-    pub is_writable: bool,
-    pub settings: Vec<GitSetting>,
-    pub project: &'a Path,
-}
-
 impl PrivateConfig {
     /// Also returns the mount of the copy, and the source of the symlink to it.
     pub fn create(
-        seed: ConfigSeed,
+        real: &Path,
+        is_writable: bool,
+        settings: &[GitSetting],
+        project: &Path,
         redactor: &Redactor,
         run: &RunFolder,
     ) -> io::Result<(Self, GeneratedMount, PathBuf)> {
@@ -63,11 +56,11 @@ impl PrivateConfig {
             .join(folder.on_host.file_name().unwrap_or_default());
         std::os::unix::fs::symlink(inside.join("config"), &link.on_host)?;
         let is_shown = |setting: &&GitSetting| !LEFT_OUT.contains(&&*setting.key);
-        let shown = seed.settings.iter().filter(is_shown);
+        let shown = settings.iter().filter(is_shown);
         let config = Self {
-            real: seed.is_writable.then(|| seed.real.into()),
+            real: is_writable.then(|| real.into()),
             copy: folder.on_host.join("config").into(),
-            kept: seed.project.join(project_name(seed.real) + ".json").into(),
+            kept: project.join(project_name(real) + ".json").into(),
             seed: shown.map(|setting| redacted(setting, redactor)).collect(),
         };
         let kept = fs::read(&*config.kept).unwrap_or_default();
@@ -82,7 +75,7 @@ impl PrivateConfig {
         let mount = GeneratedMount {
             path: inside.into(),
             source: folder.source.into(),
-            how: GeneratedMode::Writable,
+            placement: Placement::Temporary,
         };
         Ok((config, mount, link.source))
     }

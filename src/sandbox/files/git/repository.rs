@@ -1,11 +1,11 @@
-//! Finds the repository that the working folder belongs to.
+//! Finds the repository that the working folder belongs to, and the checkouts in a scan.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use super::{GitProgram, path_of};
-use crate::sandbox::files::host_fs::nofollow;
-use crate::sandbox::files::host_fs::resolve::{ResolvedPath, resolve};
+use super::{GitProgram, SourcedSetting, path_of, sourced};
+use crate::sandbox::files::host_fs::{ResolvedPath, nofollow, resolve};
+use crate::sandbox::files::scan::{EntryKind, ScannedEntry};
 
 const MAX_POINTER: u64 = 8192;
 
@@ -75,4 +75,43 @@ pub fn read_path_file(file: &Path, prefix: &str) -> Option<ResolvedPath> {
         return None;
     }
     resolve(&file.parent()?.join(path_of(path))).ok()
+}
+
+/// A working tree or a bare repository, and its git directory.
+pub struct Checkout {
+    pub top: PathBuf,
+    pub folder: PathBuf,
+}
+
+impl Checkout {
+    pub fn of(finding: &ScannedEntry) -> Option<Self> {
+        let (path, parent) = (&finding.path, finding.path.parent()?);
+        let (top, folder) = match finding.kind {
+            EntryKind::GitFile => (parent, read_gitfile(path)?.real),
+            EntryKind::GitFolder if path.ends_with(".git") => (parent, path.clone()),
+            EntryKind::GitFolder => (&**path, path.clone()),
+            _ => return None,
+        };
+        Some(Self {
+            top: top.into(),
+            folder,
+        })
+    }
+
+    pub fn config_files(&self) -> [PathBuf; 2] {
+        [
+            common_folder(&self.folder).join("config"),
+            self.folder.join("config.worktree"),
+        ]
+    }
+
+    /// Every setting that git may obey here.
+    pub fn settings(&self, outer: &[SourcedSetting], git: &GitProgram) -> Vec<SourcedSetting> {
+        let mut all = outer.to_vec();
+        for file in self.config_files() {
+            let settings = file.canonicalize().ok().and_then(|real| git.read(&real));
+            all.extend(sourced(&file, settings.unwrap_or_default()));
+        }
+        git.with_includes(all)
+    }
 }

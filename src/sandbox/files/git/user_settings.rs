@@ -47,12 +47,9 @@ pub fn files(
     redactor: &Redactor,
 ) -> Vec<GeneratedFile> {
     let outer = || outer.iter().map(|(_, setting)| setting);
-    let copied = outer().filter(|setting| {
-        COPIED_KEYS
-            .iter()
-            .any(|start| setting.key.starts_with(start))
-    });
-    let mut settings: Vec<_> = copied.cloned().collect();
+    let is_copied =
+        |setting: &&GitSetting| COPIED_KEYS.iter().any(|it| setting.key.starts_with(it));
+    let mut settings: Vec<_> = outer().filter(is_copied).cloned().collect();
     settings.extend(https_for_ssh(repository, hosts));
 
     let users_ignore = (outer().rfind(|setting| setting.key == "core.excludesfile"))
@@ -64,30 +61,25 @@ pub fn files(
         content: redactor.text(&content, Redaction::Template).into(),
         placement,
     };
+    let ignored = ignored.to_owned() + &users_ignore.unwrap_or_default();
     vec![
         file(".config/git/config", render(&settings), Placement::ReadOnly),
-        file(
-            ".config/git/ignore",
-            ignored.to_owned() + &users_ignore.unwrap_or_default(),
-            Placement::ReadOnly,
-        ),
+        file(".config/git/ignore", ignored, Placement::ReadOnly),
         file(".gitconfig", String::new(), Placement::Default),
     ]
 }
 
 /// Over SSH the gateway could neither attach a token nor see which refs are pushed.
 fn https_for_ssh(repository: &[GitSetting], hosts: &dyn GitHosts) -> Vec<GitSetting> {
-    let named = hosts.named();
-    let usual = named
-        .iter()
-        .flat_map(|host| [format!("git@{host}:"), format!("ssh://git@{host}/")]);
-    let in_use = repository
-        .iter()
-        .filter_map(|setting| match setting.parts() {
-            ("remote" | "submodule", _, "url" | "pushurl") => Some(setting.value.clone()),
-            _ => None,
-        });
-    let urls: Vec<_> = usual.chain(in_use).collect();
+    let mut urls = Vec::new();
+    for host in hosts.named() {
+        urls.extend([format!("git@{host}:"), format!("ssh://git@{host}/")]);
+    }
+    for setting in repository {
+        if let ("remote" | "submodule", _, "url" | "pushurl") = setting.parts() {
+            urls.push(setting.value.clone());
+        }
+    }
     let starts: BTreeSet<_> = urls.iter().filter_map(|url| ssh_prefix(url)).collect();
     let rewrite = |(start, host)| {
         let base = hosts.https_base(host)?;

@@ -14,8 +14,7 @@ use rustix::fs::{AtFlags, fstat, statat};
 
 use super::mounts::Mounter;
 use crate::sandbox::files::host_fs::nofollow::Folder;
-use crate::sandbox::files::host_fs::raw_path::RawPath;
-use crate::sandbox::files::host_fs::resolve::resolve;
+use crate::sandbox::files::host_fs::{RawPath, resolve};
 use crate::sandbox::files::mount_request::Overmount;
 
 pub struct HostSockets {

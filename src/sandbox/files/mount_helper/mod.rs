@@ -18,7 +18,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::host_fs::nofollow::Folder;
 use super::mount_request::{EXIT_RECORD, ExitRecord, MountRequest, RUN};
-use crate::sandbox::{display_path, helper};
+use crate::sandbox::{display_path, namespace_helper};
 use host_sockets::HostSockets;
 use mounts::Mounter;
 use watch::OvermountWatch;
@@ -32,7 +32,7 @@ pub fn run() -> anyhow::Result<()> {
     crate::net::descriptors::raise_limit();
     let own_descriptors = fs::File::open("/proc/self/fd")?;
     let mut sockets = HostSockets::open()?;
-    let mut socket = helper::enter("mnt")?;
+    let mut socket = namespace_helper::enter("mnt")?;
     // mount(2) takes only paths, and the sandbox's /proc does not list this process. From this
     // working folder, a descriptor's number is a path to it.
     rustix::process::fchdir(own_descriptors)?;
@@ -67,12 +67,12 @@ fn apply_request(
     if let Some(home) = &request.kept_home {
         (mounts.mount_kept_home(home)).context("cannot mount the kept home")?;
     }
-    for place in &request.places {
-        (mounts.mount_generated(place))
-            .with_context(|| format!("cannot make {}", display_path(&place.path)))?;
+    for mount in &request.generated {
+        (mounts.mount_generated(mount))
+            .with_context(|| format!("cannot make {}", display_path(&mount.path)))?;
     }
     let mut watch = OvermountWatch::new()?;
-    for (path, overmount) in request.covers {
+    for (path, overmount) in request.overmounts {
         (watch.add(&mounts, &path, overmount))
             .with_context(|| format!("cannot protect {}", display_path(&path)))?;
     }
@@ -122,10 +122,10 @@ fn write_exit_record(mounts: &Mounter, mut watch: OvermountWatch) -> anyhow::Res
         }
         std::thread::sleep(Duration::from_millis(5));
     }
-    let in_order = watch.restore_detached(mounts).is_ok();
+    let is_intact = watch.restore_detached(mounts).is_ok();
     let record = ExitRecord {
         ended: SystemTime::now(),
-        replaced: watch.replaced().filter(|_| in_order).collect(),
+        replaced: watch.replaced().filter(|_| is_intact).collect(),
     };
     let folder = Folder(mounts.source(Path::new(RUN))?.into());
     let mut file = folder.create(EXIT_RECORD.as_ref())?;

@@ -9,12 +9,11 @@ use std::path::Path;
 use rustix::fs::{FileType, OFlags, StatVfsMountFlags, fstatvfs, readlinkat, symlinkat};
 use rustix::mount::{MountFlags, mount, mount_bind_recursive, mount_remount};
 
+use crate::sandbox::Placement;
 use crate::sandbox::files::host_fs::nofollow::{self, Folder};
-use crate::sandbox::files::host_fs::raw_path::RawPath;
-use crate::sandbox::files::host_fs::stubs;
+use crate::sandbox::files::host_fs::{RawPath, stubs};
 use crate::sandbox::files::mount_request::{
-    GeneratedMode, GeneratedMount, KEPT_HOME, KeptHomeMount, MASK_FILE, MASK_FOLDER, Overmount,
-    RUN, STAGING_DIR,
+    GeneratedMount, KEPT_HOME, KeptHomeMount, MASK_FILE, MASK_FOLDER, Overmount, RUN, STAGING_DIR,
 };
 use crate::sandbox::files::plan::bwrap_args::DEVICES;
 
@@ -67,11 +66,7 @@ impl Mounter {
         let inner = inner.collect::<io::Result<Vec<_>>>()?;
         let (folder, name) = Folder::open_parent(&home.path)?;
         bind(&self.source(Path::new(KEPT_HOME))?, &folder, name)?;
-        for (folder, name) in home
-            .outdated
-            .iter()
-            .flat_map(|path| Folder::open_parent(path))
-        {
+        for (folder, name) in home.outdated.iter().flat_map(|it| Folder::open_parent(it)) {
             if is_unchanged(&folder, name) {
                 folder.remove(name)?;
             }
@@ -85,19 +80,19 @@ impl Mounter {
 
     pub fn mount_generated(&mut self, generated: &GeneratedMount) -> io::Result<()> {
         let source = self.source(&generated.source)?;
-        if let GeneratedMode::Default = generated.how {
+        if generated.placement == Placement::Default {
             let (folder, name) = self.parent(&generated.path)?;
             return copy_default(&source, &folder, name);
         }
         let (folder, name) = self.mount_point(&generated.path, source.metadata()?.is_dir())?;
         let mounted = bind(&source, &folder, name)?;
-        remount(mounted, matches!(generated.how, GeneratedMode::ReadOnly))
+        remount(mounted, generated.placement == Placement::ReadOnly)
     }
 
-    pub fn mount_over(&self, folder: &Folder, name: &OsStr, cover: &Overmount) -> io::Result<()> {
+    pub fn mount_over(&self, folder: &Folder, name: &OsStr, with: &Overmount) -> io::Result<()> {
         let present = folder.open_path(name)?;
         let is_folder = present.metadata()?.is_dir();
-        let source = match cover {
+        let source = match with {
             Overmount::Layered { source, except } if is_folder => {
                 return self.layer(folder, name, source, except);
             }
@@ -106,7 +101,7 @@ impl Mounter {
             _ => present,
         };
         let mounted = bind(&source, folder, name)?;
-        remount(mounted, !matches!(cover, Overmount::Writable))
+        remount(mounted, !matches!(with, Overmount::Writable))
     }
 
     pub fn seal(&mut self) -> io::Result<()> {
@@ -124,10 +119,8 @@ impl Mounter {
     }
 
     fn mask_source(&self, is_folder: bool) -> io::Result<File> {
-        self.source(&Path::new(RUN).join(match is_folder {
-            true => MASK_FOLDER,
-            false => MASK_FILE,
-        }))
+        let name = if is_folder { MASK_FOLDER } else { MASK_FILE };
+        self.source(&Path::new(RUN).join(name))
     }
 
     fn layer(
@@ -149,10 +142,8 @@ impl Mounter {
         entries.retain(|entry| !except.contains(&entry.name));
         for entry in entries {
             make_mount_point(&own, &entry.name, entry.kind == FileType::Directory)?;
-            remount(
-                bind(&host.open_path(&entry.name)?, &own, &entry.name)?,
-                true,
-            )?;
+            let mounted = bind(&host.open_path(&entry.name)?, &own, &entry.name)?;
+            remount(mounted, true)?;
         }
         Ok(())
     }

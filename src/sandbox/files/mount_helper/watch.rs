@@ -16,8 +16,8 @@ use rustix::io::Errno;
 
 use super::mounts::{Mounter, fd_path};
 use crate::sandbox::display_path;
+use crate::sandbox::files::host_fs::RawPath;
 use crate::sandbox::files::host_fs::nofollow::Folder;
-use crate::sandbox::files::host_fs::raw_path::RawPath;
 use crate::sandbox::files::mount_request::Overmount;
 
 /// A program that saves a file by deleting and recreating it does both within this time.

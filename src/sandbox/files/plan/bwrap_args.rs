@@ -4,7 +4,7 @@ use std::io;
 use std::path::Path;
 use std::process::Command;
 
-use super::mounts::{Mount, MountPlan};
+use super::{Mount, MountPlan};
 use crate::sandbox::RUNTIME_DIR;
 use crate::sandbox::files::mount_request::STAGING_DIR;
 

@@ -9,9 +9,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
 
-use super::mounts::{Mount, MountPlan};
+use super::{Mount, MountPlan};
 use crate::sandbox::display_path;
-use crate::sandbox::files::host_fs::resolve::resolve;
+use crate::sandbox::files::host_fs::resolve;
 use crate::sandbox::files::mount_request::Overmount;
 
 /// Each entry of a rebuilt folder is a mount, and bubblewrap slows down with their number.
@@ -34,9 +34,8 @@ impl MountPlan {
                 .with_context(|| format!("cannot hide {}", display_path(path)))?;
         }
         let fixed = files.read_only.iter().map(|path| (path, true));
-        for (path, ends_run_if_replaced) in
-            fixed.chain(files.replaceable.iter().map(|path| (path, false)))
-        {
+        let replaceable = files.replaceable.iter().map(|path| (path, false));
+        for (path, ends_run_if_replaced) in fixed.chain(replaceable) {
             (self.make_read_only(path, ends_run_if_replaced))
                 .with_context(|| format!("cannot protect {}", display_path(path)))?;
         }

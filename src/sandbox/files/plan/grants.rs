@@ -7,10 +7,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
 
-use super::mounts::{Mount, MountPlan, is_reserved};
+use super::{Mount, MountPlan, is_reserved};
 use crate::sandbox::display_path;
 use crate::sandbox::files::git::{GitProgram, GitRepository};
-use crate::sandbox::files::host_fs::resolve::{ResolvedPath, resolve};
+use crate::sandbox::files::host_fs::{ResolvedPath, resolve};
 
 /// For a user whose HOME is unset or the root folder.
 const FALLBACK_HOME: &str = "/home/sandbox";

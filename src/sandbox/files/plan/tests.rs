@@ -5,8 +5,7 @@ use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::PathBuf;
 
-use super::mounts::Mount;
-use super::{GatewayFiles, Grants, MountPlan};
+use super::{GatewayFiles, Grants, Mount, MountPlan};
 
 /// A home folder with the working folder `app` in it.
 struct TestHome(tempfile::TempDir);

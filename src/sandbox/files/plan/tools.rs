@@ -8,8 +8,8 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use super::mounts::MountPlan;
-use crate::sandbox::files::host_fs::resolve::resolve;
+use super::MountPlan;
+use crate::sandbox::files::host_fs::resolve;
 
 /// The names of folders whose parent is an installation.
 const PROGRAM_FOLDERS: &[&str] = &["bin", "sbin", "shims", "condabin"];

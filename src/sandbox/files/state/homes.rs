@@ -11,9 +11,10 @@ use rustix::fs::FileType;
 
 use super::private_folder;
 use crate::common::text::printable;
+use crate::sandbox::Placement;
+use crate::sandbox::files::host_fs::RawPath;
 use crate::sandbox::files::host_fs::nofollow::{self, Folder, MAX_DEPTH};
-use crate::sandbox::files::host_fs::raw_path::RawPath;
-use crate::sandbox::files::mount_request::{GeneratedMode, GeneratedMount};
+use crate::sandbox::files::mount_request::GeneratedMount;
 
 const PARENT: &str = "homes";
 const FILES: &str = "home";
@@ -59,10 +60,8 @@ impl KeptHome {
         generated: &[GeneratedMount],
     ) -> std::io::Result<Vec<RawPath>> {
         let record = self.files.with_file_name(DEFAULTS);
-        let defaults = generated
-            .iter()
-            .filter(|place| matches!(place.how, GeneratedMode::Default));
-        let defaults: Vec<_> = defaults.map(|place| &place.path).collect();
+        let is_default = |mount: &&GeneratedMount| mount.placement == Placement::Default;
+        let defaults = Vec::from_iter(generated.iter().filter(is_default).map(|it| &it.path));
         let earlier = fs::read(&record).unwrap_or_default();
         let mut earlier: Vec<RawPath> = serde_json::from_slice(&earlier).unwrap_or_default();
         earlier.retain(|path| !defaults.contains(&path));
@@ -72,7 +71,7 @@ impl KeptHome {
 
     pub fn list(state_dir: &Path) -> Vec<KeptHomeInfo> {
         let entries = fs::read_dir(state_dir.join(PARENT)).into_iter().flatten();
-        let about = |entry: fs::DirEntry| {
+        let info = |entry: fs::DirEntry| {
             let last_use = entry.path().join(LAST_USE);
             let files = Folder::open(&entry.path().canonicalize().ok()?.join(FILES));
             Some(KeptHomeInfo {
@@ -82,7 +81,7 @@ impl KeptHome {
                 last_folder: String::from_utf8_lossy(&fs::read(last_use).ok()?).into(),
             })
         };
-        let mut all: Vec<_> = entries.flatten().filter_map(about).collect();
+        let mut all: Vec<_> = entries.flatten().filter_map(info).collect();
         all.sort_by(|a, b| a.name.cmp(&b.name));
         all
     }

@@ -20,8 +20,7 @@ use rustix::termios::{
 use tokio::io::unix::AsyncFd;
 use tokio::signal::unix::{self, SignalKind};
 
-use super::modes;
-use super::terminal::Terminal;
+use super::{Terminal, modes};
 
 /// The polling interval: the kernel signals neither a new foreground group nor a blocked reader.
 const POLL_INTERVAL: Duration = Duration::from_millis(50);

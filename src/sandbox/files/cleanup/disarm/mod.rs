@@ -8,9 +8,9 @@ use std::fs::Metadata;
 use std::path::Path;
 use std::time::SystemTime;
 
-use super::report::CleanupReport;
+use super::CleanupReport;
 use crate::sandbox::files::host_fs::nofollow::{self, Folder};
-use crate::sandbox::files::host_fs::resolve::resolve;
+use crate::sandbox::files::host_fs::resolve;
 use crate::sandbox::files::journal::{FileVersion, Journal};
 use crate::sandbox::files::mount_request::ExitRecord;
 use crate::sandbox::files::scan::{EntryKind, FolderScan, ScannedEntry, is_cache};
@@ -38,17 +38,14 @@ impl<'a> Disarmer<'a> {
         report: &'a mut CleanupReport,
     ) -> Self {
         // From a namespace of its own, the command can replace a file just as the user would.
-        let replaced = exit_record
-            .filter(|_| !journal.nested)
-            .map(|exit_record| &exit_record.replaced);
+        let trusted = exit_record.filter(|_| !journal.nested);
+        let replaced = trusted.into_iter().flat_map(|record| &record.replaced);
         Self {
             journal,
             state_dir,
             layout: journal.layout(),
-            ended: exit_record
-                .filter(|_| after_kill)
-                .map(|exit_record| exit_record.ended),
-            replaced: replaced.into_iter().flatten().map(|path| &**path).collect(),
+            ended: exit_record.filter(|_| after_kill).map(|it| it.ended),
+            replaced: replaced.map(|path| &**path).collect(),
             report,
         }
     }
@@ -56,7 +53,7 @@ impl<'a> Disarmer<'a> {
     pub fn run(mut self) -> anyhow::Result<()> {
         let scan = FolderScan {
             descends_into: &|path| self.layout.get(path) != Some(&false),
-            unlocks: true,
+            restores_access: true,
             inodes: &HashSet::new(),
             is_cache: &|root| {
                 self.journal.opened.contains(root) && is_cache(root, &self.journal.working)
@@ -64,9 +61,7 @@ impl<'a> Disarmer<'a> {
         };
         let roots = self.layout.iter().filter(|(_, writable)| **writable);
         let found = scan.run(roots.map(|(path, _)| *path))?;
-        let git_folders = found
-            .iter()
-            .filter(|finding| finding.kind == EntryKind::GitFolder);
+        let git_folders = found.iter().filter(|it| it.kind == EntryKind::GitFolder);
         let git_folders: BTreeSet<_> = git_folders.map(|finding| &*finding.path).collect();
         // Deepest first, so that no rename invalidates a later path.
         for finding in found.iter().rev() {
@@ -106,10 +101,10 @@ impl<'a> Disarmer<'a> {
                     self.disarm(path);
                 }
             }
-            EntryKind::TooDeep => self.report.made_unreadable(
-                path,
-                Folder::open(path).and_then(|folder| folder.set_mode(0)),
-            ),
+            EntryKind::TooDeep => {
+                let outcome = Folder::open(path).and_then(|folder| folder.set_mode(0));
+                self.report.made_unreadable(path, outcome);
+            }
         }
     }
 
@@ -138,8 +133,7 @@ impl<'a> Disarmer<'a> {
         }
     }
 
-    /// Whether `path`, in a new worktree or clone, only repeats what the user's own working tree
-    /// has.
+    /// Whether `path`, in a new worktree or clone, is a copy of the user's own file.
     fn is_the_users_copy(&self, path: &Path) -> bool {
         let mut tops = path.ancestors().skip(1);
         let relative = tops
@@ -159,13 +153,11 @@ impl<'a> Disarmer<'a> {
 
     /// Whether the command may have created or changed `path`.
     fn is_new(&self, path: &Path) -> bool {
-        let is_opened = |path: &Path| self.journal.opened.contains(path);
-        let is_opened_hook = path
-            .parent()
-            .is_some_and(|folder| folder.ends_with("hooks") && is_opened(folder));
+        let is_unprotected = |path: &Path| self.journal.opened.contains(path);
+        let hooks = path.parent().filter(|folder| folder.ends_with("hooks"));
         self.was_writable(path)
-            && !is_opened(path)
-            && !is_opened_hook
+            && !is_unprotected(path)
+            && !hooks.is_some_and(is_unprotected)
             && nofollow::metadata(path).is_ok_and(|found| {
                 !self.journal.unchanged.contains(&FileVersion::of(&found))
                     && !self.is_after_the_end(&found)
@@ -177,9 +169,7 @@ impl<'a> Disarmer<'a> {
     }
 
     fn is_after_the_end(&self, found: &Metadata) -> bool {
-        self.ended
-            .zip(found.created().ok())
-            .is_some_and(|(ended, born)| born > ended)
+        matches!((found.created(), self.ended), (Ok(created), Some(ended)) if created > ended)
     }
 }
 

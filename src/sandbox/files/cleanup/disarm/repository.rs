@@ -5,11 +5,9 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use super::Disarmer;
-use crate::sandbox::files::git::checkout::Checkout;
 use crate::sandbox::files::git::commits::RefScope;
-use crate::sandbox::files::git::{self, GitSetting};
-use crate::sandbox::files::host_fs::nofollow;
-use crate::sandbox::files::host_fs::resolve::resolve;
+use crate::sandbox::files::git::{self, Checkout, GitSetting};
+use crate::sandbox::files::host_fs::{nofollow, resolve};
 use crate::sandbox::files::journal::{self, ReferencedBy};
 use crate::sandbox::files::names;
 use crate::sandbox::files::scan::ScannedEntry;
@@ -70,16 +68,11 @@ impl Disarmer<'_> {
         let Some(history) = &journal.history else {
             return;
         };
-        let is_protected = |path: &Path| {
-            !path
-                .ancestors()
-                .any(|path| journal.opened.contains(path) && !journal.working.starts_with(path))
-        };
-        let triggers = (journal
-            .triggers
-            .iter()
-            .filter(|(path, _)| is_protected(path)))
-        .filter_map(|entry| Some((history.pathspec(&entry.0)?, entry)));
+        let is_unprotected =
+            |path: &Path| journal.opened.contains(path) && !journal.working.starts_with(path);
+        let is_protected = |path: &Path| !path.ancestors().any(is_unprotected);
+        let triggers = journal.triggers.iter().filter(|it| is_protected(&it.0));
+        let triggers = triggers.filter_map(|it| Some((history.pathspec(&it.0)?, it)));
         let (obeyed, triggers): (Vec<_>, Vec<_>) = triggers.unzip();
         if !obeyed.is_empty() {
             let changed = history.changes(&obeyed, RefScope::All, &journal.git);
@@ -99,10 +92,7 @@ impl Disarmer<'_> {
         let anywhere = names::obeyed().flat_map(|name| {
             ["", "/**"].map(|inner| OsString::from(format!(":(glob,icase)**/{name}{inner}")))
         });
-        let named = journal
-            .named
-            .iter()
-            .filter_map(|path| history.pathspec(path));
+        let named = journal.named.iter().filter_map(|it| history.pathspec(it));
         match history.changes(&anywhere.chain(named).collect::<Vec<_>>(), RefScope::Local, &journal.git) {
             Some(changed) => (self.report.committed).extend(changed.into_iter().filter(|file| is_protected(file))),
             None => (self.report.notes).push(
@@ -156,9 +146,8 @@ fn is_harmless(folder: &Path, name: &str, git_folders: &BTreeSet<&Path>) -> bool
         // Grafts would hide commits from `check_commits`.
         "info/grafts" => content.is_empty(),
         "rebase-merge/git-rebase-todo" => {
-            let mut commands = content
-                .split(|&byte| byte == b'\n')
-                .map(<[u8]>::trim_ascii_start);
+            let lines = content.split(|&byte| byte == b'\n');
+            let mut commands = lines.map(<[u8]>::trim_ascii_start);
             !commands.any(|command| command.starts_with(b"x") || command.starts_with(b"exec"))
         }
         // A merge strategy with a slash in its name is a program in the working tree.

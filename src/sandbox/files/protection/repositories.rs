@@ -5,9 +5,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use super::overmounts::Overmounts;
-use crate::sandbox::files::git::checkout::Checkout;
-use crate::sandbox::files::git::private_config::{ConfigSeed, PrivateConfig};
-use crate::sandbox::files::git::{self, GitSetting, ReferencedPath, SourcedSetting};
+use crate::sandbox::files::git::private_config::PrivateConfig;
+use crate::sandbox::files::git::{self, Checkout, GitSetting, ReferencedPath, SourcedSetting};
 use crate::sandbox::files::host_fs::nofollow;
 use crate::sandbox::files::host_fs::stubs::Stub;
 use crate::sandbox::files::journal::{Journal, ReferencedBy};
@@ -15,7 +14,7 @@ use crate::sandbox::files::mount_request::{GeneratedMount, Overmount};
 use crate::sandbox::files::names;
 use crate::sandbox::files::redact::Redactor;
 use crate::sandbox::files::scan::{EntryKind, ScannedEntry};
-use crate::sandbox::files::state::run_folder::RunFolder;
+use crate::sandbox::files::state::RunFolder;
 
 const MAX_REFLOG: u64 = 256 << 20;
 
@@ -86,7 +85,7 @@ impl RepositoryProtector<'_, '_> {
                 own = local.clone();
                 local.extend_from_slice(extra);
             }
-            self.copy_config(&config, local)?;
+            self.copy_config(&config, &local)?;
         }
         Ok(own)
     }
@@ -178,17 +177,14 @@ impl RepositoryProtector<'_, '_> {
                     // An empty file in its place would change what git does.
                     ReferencedPath::Program(_) => None,
                 };
-                let is_husky = named.protected_path() != named.path()
-                    && self.overmounts.is_exposed(named.protected_path());
-                if is_husky
-                    && named.protected_path().is_dir()
-                    && !named.protected_path().is_symlink()
-                {
-                    self.mount_hooks_copy(named.path())?;
+                let (path, protected) = (named.path(), named.protected_path());
+                let is_husky = protected != path && self.overmounts.is_exposed(protected);
+                if is_husky && protected.is_dir() && !protected.is_symlink() {
+                    self.mount_hooks_copy(path)?;
                 }
-                self.overmounts.protect(named.protected_path(), stub)?;
+                self.overmounts.protect(protected, stub)?;
                 if checkout.config_files().contains(file)
-                    && let Ok(real) = named.protected_path().canonicalize()
+                    && let Ok(real) = protected.canonicalize()
                 {
                     let trigger = ReferencedBy::Setting(file.into(), setting.key.clone());
                     self.journal.triggers.push((real.into(), trigger));
@@ -218,25 +214,25 @@ impl RepositoryProtector<'_, '_> {
             .add(hooks, Overmount::Layered { source, except })
     }
 
-    fn copy_config(&mut self, real: &Path, settings: Vec<GitSetting>) -> anyhow::Result<()> {
+    fn copy_config(&mut self, real: &Path, settings: &[GitSetting]) -> anyhow::Result<()> {
         let plan = self.overmounts.plan;
         let is_file = nofollow::metadata(real).is_ok_and(|found| found.is_file());
-        let is_data = !real
-            .parent()
-            .is_some_and(|folder| is_in_use(folder, self.overmounts));
-        if !is_file || is_data || plan.granted.contains_key(real) {
+        let in_use = |folder| is_in_use(folder, self.overmounts);
+        if !is_file || !real.parent().is_some_and(in_use) || plan.granted.contains_key(real) {
             return Ok(());
         }
-        let seed = ConfigSeed {
+        let (is_writable, project) = (plan.is_writable(real), &self.journal.project);
+        let (config, mount, link) = PrivateConfig::create(
             real,
-            is_writable: plan.is_writable(real),
+            is_writable,
             settings,
-            project: &self.journal.project,
-        };
-        let (config, place, link) = PrivateConfig::create(seed, self.redactor, self.run)?;
+            project,
+            self.redactor,
+            self.run,
+        )?;
         let overmount = Overmount::Replaced(link.into());
         self.overmounts.all.insert(real.into(), overmount);
-        self.generated_mounts.push(place);
+        self.generated_mounts.push(mount);
         self.journal.configs.push(config);
         Ok(())
     }

@@ -1,21 +1,79 @@
-//! Sandbox names ordered by time, so that a sweep visits only those that are due.
+//! The periodic sweep that expires, renews and forgets sandboxes, and updates the gauges.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
-use super::record::{SandboxKind, SandboxRecord, add_lifetime};
+use tokio::time::sleep;
+
+use super::Identities;
+use super::record::{SandboxKind, SandboxRecord, add_lifetime, has_passed};
+use super::table::SandboxEntry;
+use crate::common::Refusal;
 use crate::policy::Policy;
+
+const SWEEP_INTERVAL: Duration = Duration::from_millis(500);
+const RENEWALS_PER_SWEEP: usize = 100;
+
+impl Identities {
+    /// Ends the sandboxes that are older than their role's `lifetime`, and so their leases.
+    pub fn end_outlived(&self, policy: &Policy) {
+        self.table.read().end_outlived(policy, &self.audit);
+    }
+
+    pub(super) async fn sweep(&self) {
+        loop {
+            let now = SystemTime::now();
+            let swept = self.table.read().sweep(now, &self.audit);
+            for kind in SandboxKind::ALL {
+                let gauge = self.gauges.sandboxes.with_label_values(&[kind.as_str()]);
+                gauge.set(swept.live.get(&kind).copied().unwrap_or(0));
+            }
+            self.gauges.lost.set(self.store.is_lost().into());
+            self.gauges.unsaved.set(self.unsaved.len() as i64);
+            let blocks = self.blocks.read().listed.len();
+            self.gauges.blocks.set(blocks as i64);
+            for name in swept.to_forget {
+                let mut table = self.table.write();
+                // The name may have passed to a new sandbox since the sweep.
+                let entry = table.get_by_name(&name);
+                if entry.is_some_and(|entry| has_passed(entry.record.forget, now)) {
+                    table.forget(&name, &self.audit);
+                }
+            }
+            for entry in swept.to_renew.iter().take(RENEWALS_PER_SWEEP) {
+                if self.renew(entry, now).await.is_err() {
+                    break;
+                }
+            }
+            sleep(SWEEP_INTERVAL).await;
+        }
+    }
+
+    async fn renew(&self, entry: &SandboxEntry, now: SystemTime) -> Result<(), Refusal> {
+        let renewed = |found: Option<SandboxRecord>| {
+            let mut found = found.filter(|found| found.id == entry.record.id);
+            if let Some(record) = &mut found {
+                record.extend_retention(now);
+            }
+            Ok::<_, Refusal>(found)
+        };
+        self.update_record(&entry.sandbox.name, renewed).await?;
+        entry.set_seen(false);
+        Ok(())
+    }
+}
 
 type NamesByTime = BTreeSet<(SystemTime, Arc<str>)>;
 
+/// Sandbox names ordered by time, so that a sweep visits only those that are due.
 #[derive(Default)]
 pub struct ExpiryQueue {
     /// Ordered by the earliest of the record's expiry, renewal and deletion times.
     by_date: NamesByTime,
     /// For each role and kind, ordered by creation, since a role's `lifetime` can change.
     groups: HashMap<(Arc<str>, SandboxKind), NamesByTime>,
-    unrevoked: HashMap<SandboxKind, i64>,
+    pub unrevoked: HashMap<SandboxKind, i64>,
 }
 
 impl ExpiryQueue {
@@ -43,22 +101,14 @@ impl ExpiryQueue {
 
     /// The number of sandboxes with this record's role and kind.
     pub fn count_in_group(&self, record: &SandboxRecord) -> usize {
-        self.groups
-            .get(&group_of(record))
-            .map_or(0, NamesByTime::len)
-    }
-
-    pub fn unrevoked(&self) -> &HashMap<SandboxKind, i64> {
-        &self.unrevoked
+        let group = self.groups.get(&group_of(record));
+        group.map_or(0, NamesByTime::len)
     }
 
     /// The sandboxes that have expired, or may have to be renewed or forgotten.
     pub fn due(&self, now: SystemTime) -> impl Iterator<Item = &Arc<str>> {
-        let passed = self
-            .by_date
-            .iter()
-            .take_while(move |(date, _)| *date <= now);
-        passed.map(|(_, name)| name)
+        let passed = move |(date, _): &&(SystemTime, _)| *date <= now;
+        self.by_date.iter().take_while(passed).map(|(_, name)| name)
     }
 
     /// The sandboxes that are older than their role's `lifetime`.
@@ -86,8 +136,6 @@ fn group_of(record: &SandboxRecord) -> (Arc<str>, SandboxKind) {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use super::*;
     use crate::common::Params;
     use crate::policy::Role;
@@ -129,16 +177,16 @@ mod tests {
         let (mut queue, name) = (ExpiryQueue::default(), "one".into());
         let mut record = record(SandboxKind::Jwt, Some(HOUR));
         queue.insert(&name, &record);
-        assert_eq!(queue.unrevoked()[&SandboxKind::Jwt], 1);
+        assert_eq!(queue.unrevoked[&SandboxKind::Jwt], 1);
 
         queue.remove(&name, &record);
         record.revoked = true;
         queue.insert(&name, &record);
-        assert_eq!(queue.unrevoked()[&SandboxKind::Jwt], 0);
+        assert_eq!(queue.unrevoked[&SandboxKind::Jwt], 0);
         assert_eq!(queue.count_in_group(&record), 1);
 
         queue.remove(&name, &record);
-        assert_eq!(queue.unrevoked()[&SandboxKind::Jwt], 0);
+        assert_eq!(queue.unrevoked[&SandboxKind::Jwt], 0);
         assert!(queue.by_date.is_empty() && queue.groups.is_empty());
     }
 }

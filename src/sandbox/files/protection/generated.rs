@@ -2,14 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
-use std::fs;
-use std::io;
 use std::path::PathBuf;
+use std::{fs, io};
 
-use crate::sandbox::files::host_fs::resolve::resolve;
-use crate::sandbox::files::mount_request::{GeneratedMode, GeneratedMount};
+use crate::sandbox::files::host_fs::resolve;
+use crate::sandbox::files::mount_request::GeneratedMount;
 use crate::sandbox::files::plan::MountPlan;
-use crate::sandbox::files::state::run_folder::RunFolder;
+use crate::sandbox::files::state::RunFolder;
 use crate::sandbox::{GeneratedFile, Placement};
 
 pub fn mounts(
@@ -23,32 +22,23 @@ pub fn mounts(
         let Some(path) = destination(file, plan) else {
             continue;
         };
-        let (path, source, how) = match file.placement {
-            Placement::ReadOnly => (
-                path,
-                run.file(&file.content)?.source,
-                GeneratedMode::ReadOnly,
-            ),
-            Placement::Default => (
-                path,
-                run.file(&file.content)?.source,
-                GeneratedMode::Default,
-            ),
+        let (path, source) = match file.placement {
+            Placement::ReadOnly | Placement::Default => (path, run.file(&file.content)?.source),
             Placement::Temporary => {
                 let folder = path.parent().unwrap_or(&path).to_owned();
-                let slot = match temporary.entry(folder.clone()) {
-                    Entry::Occupied(slot) => slot.into_mut(),
-                    Entry::Vacant(slot) => slot.insert(run.folder()?),
+                let staged = match temporary.entry(folder.clone()) {
+                    Entry::Occupied(entry) => entry.into_mut(),
+                    Entry::Vacant(entry) => entry.insert(run.folder()?),
                 };
                 let name = path.file_name().unwrap_or_default();
-                fs::write(slot.on_host.join(name), &file.content)?;
-                (folder, slot.source.clone(), GeneratedMode::Writable)
+                fs::write(staged.on_host.join(name), &file.content)?;
+                (folder, staged.source.clone())
             }
         };
         let mount = GeneratedMount {
             path: (&path).into(),
             source: source.into(),
-            how,
+            placement: file.placement,
         };
         mounts.insert(path, mount);
     }

@@ -20,7 +20,7 @@ pub fn scan(plan: &MountPlan, inodes: &HashSet<u64>) -> anyhow::Result<Vec<Scann
             !matches!(plan.mounts.get(path), Some(Mount::Tmpfs))
                 && !plan.secret_paths.contains(path)
         },
-        unlocks: false,
+        restores_access: false,
         inodes,
         is_cache: &|root| plan.unprotected.contains(root) && is_cache(root, &plan.working),
     };
@@ -42,22 +42,19 @@ pub fn protect(overmounts: &mut Overmounts, found: &[ScannedEntry]) -> anyhow::R
             _ => false,
         };
         if is_hidden {
-            overmounts
-                .all
-                .insert(finding.path.clone(), Overmount::Hidden);
+            let path = finding.path.clone();
+            overmounts.all.insert(path, Overmount::Hidden);
         }
     }
     let linked = overmounts.hard_linked();
     if !linked.is_empty() {
         for finding in scan(plan, &linked.keys().copied().collect())? {
             if let EntryKind::HardLink(inode) = finding.kind
-                && let Some(protect) = linked.get(&inode)
+                && let Some(overmount) = linked.get(&inode)
                 && !is_granted(&finding)
             {
-                overmounts
-                    .all
-                    .entry(finding.path)
-                    .or_insert(protect.clone());
+                let entry = overmounts.all.entry(finding.path);
+                entry.or_insert(overmount.clone());
             }
         }
     }

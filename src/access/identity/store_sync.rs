@@ -120,6 +120,14 @@ impl Identities {
         Ok(())
     }
 
+    /// Ignores a loss of data, so that the operator can still see what this process knows.
+    pub(super) async fn catch_up_despite_loss(&self) -> Result<(), store::Error> {
+        match self.catch_up().await {
+            Err(store::Error::Lost) => Ok(()),
+            other => other,
+        }
+    }
+
     async fn read(&self, position: &mut SyncPosition) -> Result<(), store::Error> {
         let mut changes = self.store.changes(record::KIND, position.sandboxes).await?;
         position.sandboxes = Some(changes.cursor);

@@ -17,12 +17,12 @@ use super::InternalStage;
 use super::fd_passing::{receive_descriptor, send_descriptor};
 
 /// The process ends when this is dropped or `run` dies, since the socket closes.
-pub struct Helper {
+pub struct NamespaceHelper {
     pub socket: UnixStream,
     process: Child,
 }
 
-impl Helper {
+impl NamespaceHelper {
     /// `procfs` is the sandbox's /proc.
     pub fn start(stage: InternalStage, procfs: BorrowedFd<'_>) -> anyhow::Result<Self> {
         let (socket, theirs) = UnixStream::pair()?;
@@ -48,7 +48,7 @@ impl Helper {
     }
 }
 
-impl Drop for Helper {
+impl Drop for NamespaceHelper {
     fn drop(&mut self) {
         let _ = self.process.kill();
         let _ = self.process.wait();

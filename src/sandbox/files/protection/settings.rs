@@ -50,10 +50,7 @@ pub fn protect(
     for (name, stub) in SETTINGS_FILES {
         overmounts.protect(&plan.working.join(name), Some(*stub))?;
     }
-    for finding in found
-        .iter()
-        .filter(|finding| finding.kind == EntryKind::Settings)
-    {
+    for finding in found.iter().filter(|it| it.kind == EntryKind::Settings) {
         if finding.path.is_symlink() || finding.path.parent() == Some(&plan.working) {
             overmounts.protect(&finding.path, None)?;
         } else if overmounts.is_exposed(&finding.path) && !plan.working.starts_with(&finding.path) {
@@ -65,10 +62,8 @@ pub fn protect(
     folders.retain(|folder| plan.can_create_in(folder));
     let programs = (folders.iter()).flat_map(|folder| ON_PATH.iter().map(|name| folder.join(name)));
     let in_home = UNDER_HOME.iter().map(|name| plan.home.join(name));
-    let at_the_top = TOP_LEVEL_SETTINGS
-        .iter()
-        .map(|name| plan.working.join(name));
-    for path in in_home.chain(programs).chain(at_the_top) {
+    let top_level = TOP_LEVEL_SETTINGS.iter().map(|it| plan.working.join(it));
+    for path in in_home.chain(programs).chain(top_level) {
         overmounts.protect(&path, None)?;
     }
     Ok(())

@@ -10,13 +10,12 @@ use anyhow::ensure;
 
 use super::overmounts::Overmounts;
 use crate::sandbox::files::git::{self, GitSetting, commits};
-use crate::sandbox::files::host_fs::nofollow;
-use crate::sandbox::files::host_fs::resolve::resolve;
-use crate::sandbox::files::mount_request::{GeneratedMode, GeneratedMount, Overmount};
+use crate::sandbox::files::host_fs::{nofollow, resolve};
+use crate::sandbox::files::mount_request::{GeneratedMount, Overmount};
 use crate::sandbox::files::names;
 use crate::sandbox::files::redact::{Redaction, Redactor};
-use crate::sandbox::files::state::run_folder::RunFolder;
-use crate::sandbox::{RUNTIME_DIR, display_path};
+use crate::sandbox::files::state::RunFolder;
+use crate::sandbox::{Placement, RUNTIME_DIR, display_path};
 
 /// A larger file is masked whole.
 pub const MAX_FILE: u64 = 1 << 20;
@@ -53,10 +52,8 @@ impl SecretFiles {
                 && !has_own_copy(overmounts, &resolved.real)
             {
                 // The target's own name counts too: a command can create or remove a symlink.
-                let (folder, name) = (resolved.real.parent(), resolved.real.file_name());
-                let own = folder
-                    .zip(name)
-                    .and_then(|(folder, name)| names::redaction(folder, name));
+                let parts = resolved.real.parent().zip(resolved.real.file_name());
+                let own = parts.and_then(|(folder, name)| names::redaction(folder, name));
                 let known = files.entry(resolved.real).or_insert(style);
                 *known = own
                     .filter(|own| *own >= Redaction::Settings)
@@ -94,9 +91,8 @@ impl SecretFiles {
     ) -> anyhow::Result<Option<Overmount>> {
         let modified = modified(real);
         let content = nofollow::read(real, MAX_FILE).ok();
-        let has_gateway_secret = content
-            .as_ref()
-            .is_some_and(|content| redactor.has_gateway_secret(content));
+        let has_secret = |bytes: &[u8]| redactor.has_gateway_secret(bytes);
+        let has_gateway_secret = content.as_deref().is_some_and(has_secret);
         if overmounts.plan.granted.contains_key(real) {
             ensure!(
                 !has_gateway_secret,
@@ -105,7 +101,7 @@ impl SecretFiles {
             );
             return Ok(None);
         }
-        if staged.is_some_and(|staged| redactor.has_gateway_secret(staged)) {
+        if staged.is_some_and(has_secret) {
             self.warnings.push(format!(
                 "git has {} with one of the policy's secrets in it, where the command can read it; change that secret",
                 display_path(real)
@@ -123,9 +119,9 @@ impl SecretFiles {
             None if !always_copies => return Ok(None),
             redacted => redacted.unwrap_or(content),
         };
-        let slot = run.file(&redacted)?;
-        let file = File::options().write(true).open(&slot.on_host)?;
-        fs::set_permissions(&slot.on_host, nofollow::metadata(real)?.permissions())?;
+        let copy = run.file(&redacted)?;
+        let file = File::options().write(true).open(&copy.on_host)?;
+        fs::set_permissions(&copy.on_host, nofollow::metadata(real)?.permissions())?;
         self.copies.push(RedactedCopy {
             real: real.into(),
             file,
@@ -133,7 +129,7 @@ impl SecretFiles {
             is_tracked: staged.is_some(),
             modified,
         });
-        Ok(Some(Overmount::Replaced(slot.source.into())))
+        Ok(Some(Overmount::Replaced(copy.source.into())))
     }
 
     /// Returns the settings for a clean filter that makes git in the sandbox see each copy as the
@@ -156,7 +152,7 @@ impl SecretFiles {
         generated_mounts.push(GeneratedMount {
             path: (&path).into(),
             source: run.file(lines.as_bytes())?.source.into(),
-            how: GeneratedMode::ReadOnly,
+            placement: Placement::ReadOnly,
         });
         Ok(vec![
             GitSetting::new("core.attributesfile", path),

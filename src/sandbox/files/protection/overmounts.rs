@@ -1,18 +1,15 @@
 //! Collects the overmounts that keep the command from changing files that programs outside obey.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs;
-use std::io;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use anyhow::Context;
 use rustix::fs::FileType;
 
 use crate::sandbox::display_path;
-use crate::sandbox::files::host_fs::nofollow;
-use crate::sandbox::files::host_fs::raw_path::RawPath;
-use crate::sandbox::files::host_fs::resolve::resolve;
 use crate::sandbox::files::host_fs::stubs::{Stub, Stubs};
+use crate::sandbox::files::host_fs::{RawPath, nofollow, resolve};
 use crate::sandbox::files::mount_request::Overmount;
 use crate::sandbox::files::names::{DEPENDENCY_FOLDERS, matches_any};
 use crate::sandbox::files::plan::MountPlan;
@@ -102,11 +99,11 @@ impl<'a> Overmounts<'a> {
     }
 
     /// Adds an overmount. For a folder, also protects the targets of the symlinks in it.
-    pub fn add(&mut self, real: &Path, cover: Overmount) -> anyhow::Result<()> {
-        self.all.insert(real.into(), cover);
-        for (member, kind) in descendants(real, LINK_DEPTH) {
+    pub fn add(&mut self, real: &Path, overmount: Overmount) -> anyhow::Result<()> {
+        self.all.insert(real.into(), overmount);
+        for (path, kind) in descendants(real, LINK_DEPTH) {
             if kind == FileType::Symlink {
-                self.protect(&member, None)?;
+                self.protect(&path, None)?;
             }
         }
         Ok(())
@@ -140,11 +137,8 @@ impl<'a> Overmounts<'a> {
     /// Keeps the paths named with `--write` writable inside a protected folder.
     pub fn keep_named_writable(&mut self) -> anyhow::Result<()> {
         for path in &self.plan.unprotected {
-            if path
-                .parent()
-                .is_some_and(|folder| self.is_overmounted(folder))
-                && !self.all.contains_key(path)
-            {
+            let in_protected = path.parent().is_some_and(|it| self.is_overmounted(it));
+            if in_protected && !self.all.contains_key(path) {
                 anyhow::ensure!(
                     nofollow::metadata(path).is_ok(),
                     "{} does not exist, and its folder is protected; create it first, or pass the folder to --write",
@@ -156,25 +150,21 @@ impl<'a> Overmounts<'a> {
         Ok(())
     }
 
-    /// The protected files that have other hard links, by inode, with the overmount for those
-    /// links.
+    /// By inode, the overmount for the other hard links of each protected file.
     pub fn hard_linked(&self) -> BTreeMap<u64, Overmount> {
         use std::os::unix::fs::MetadataExt;
-        let inner = self
-            .all
-            .keys()
-            .flat_map(|path| descendants(path, LINK_DEPTH));
-        let inner: Vec<_> = inner.map(|(path, _)| (path, Overmount::ReadOnly)).collect();
+        let inner = self.all.keys().flat_map(|it| descendants(it, LINK_DEPTH));
+        let inner = inner.map(|(path, _)| (path, Overmount::ReadOnly));
         let secrets = (self.plan.secret_paths.iter()).map(|path| (path.clone(), Overmount::Hidden));
-        let own = self.all.iter().map(|(path, cover)| match cover {
+        let own = self.all.iter().map(|(path, overmount)| match overmount {
             Overmount::Replaced(_) | Overmount::Hidden => (path.clone(), Overmount::Hidden),
             _ => (path.clone(), Overmount::ReadOnly),
         });
-        let linked = (inner.into_iter().chain(own).chain(secrets)).filter_map(|(path, cover)| {
+        let linked = |(path, overmount): (PathBuf, Overmount)| {
             let found = nofollow::metadata(&path).ok()?;
-            (found.is_file() && found.nlink() > 1).then_some((found.ino(), cover))
-        });
-        linked.collect()
+            (found.is_file() && found.nlink() > 1).then_some((found.ino(), overmount))
+        };
+        inner.chain(own).chain(secrets).filter_map(linked).collect()
     }
 }
 

@@ -1,4 +1,12 @@
 //! Drives the protection of files through one run: prepare, mount, monitor and clean up.
+//! Each submodule chooses the overmounts for one kind of file.
+
+mod bypasses;
+mod generated;
+mod overmounts;
+mod repositories;
+mod secret_files;
+pub mod settings;
 
 use std::collections::{BTreeSet, HashSet};
 use std::io::{BufRead, BufReader, Write};
@@ -19,18 +27,16 @@ use super::host_fs::stubs;
 use super::journal::Journal;
 use super::mount_request::{KEPT_HOME, KeptHomeMount, MountRequest, Overmount, PROJECT, RUN};
 use super::plan::MountPlan;
-use super::protect::overmounts::Overmounts;
-use super::protect::repositories::RepositoryProtector;
-use super::protect::secret_files::SecretFiles;
-use super::protect::{bypasses, generated, settings};
 use super::redact::{Redaction, Redactor};
 use super::scan::EntryKind;
 use super::state::homes::KeptHome;
-use super::state::run_folder::RunFolder;
 use super::state::write_history::WriteHistory;
-use super::state::{private_folder, project_name};
-use crate::sandbox::helper::Helper;
+use super::state::{RunFolder, private_folder, project_name};
+use crate::sandbox::namespace_helper::NamespaceHelper;
 use crate::sandbox::{GeneratedFile, InternalStage, display_path};
+use overmounts::Overmounts;
+use repositories::RepositoryProtector;
+use secret_files::SecretFiles;
 
 /// The most overmounts and pins. Each is a mount, and the kernel allows 100,000.
 const MAX_OVERMOUNTS: usize = 20_000;
@@ -42,7 +48,7 @@ pub struct Protection {
     project: PathBuf,
     home: Option<KeptHome>,
     stubs: stubs::Stubs,
-    mount_helper: Option<Helper>,
+    mount_helper: Option<NamespaceHelper>,
     secret_files: SecretFiles,
 }
 
@@ -89,10 +95,8 @@ impl Protection {
         procfs: BorrowedFd<'_>,
         inputs: ProtectionInputs,
     ) -> anyhow::Result<Vec<String>> {
-        let mount_helper = self
-            .mount_helper
-            .insert(Helper::start(InternalStage::Mounts, procfs)?);
-        let mut socket = mount_helper.socket.try_clone()?;
+        let helper = NamespaceHelper::start(InternalStage::Mounts, procfs)?;
+        let mut socket = self.mount_helper.insert(helper).socket.try_clone()?;
         let mut journal = Journal::new(plan, &self.project, inputs.nested);
         let mut overmounts = Overmounts::new(plan);
         let request = self.build_request(&mut overmounts, &mut journal, inputs);
@@ -180,11 +184,9 @@ impl Protection {
             }
         }
         journal.named = std::mem::take(&mut overmounts.check_at_exit);
-        let closed = overmounts
-            .all
-            .iter()
-            .filter(|(_, overmount)| !matches!(overmount, Overmount::Writable));
-        journal.record_existing(&found, closed.map(|(path, _)| path.clone()));
+        let is_protected = |(_, it): &(_, &Overmount)| !matches!(it, Overmount::Writable);
+        let protected = overmounts.all.iter().filter(is_protected);
+        journal.record_existing(&found, protected.map(|(path, _)| path.clone()));
 
         let mut files =
             user_settings::files(&outer, &own_settings, inputs.git_hosts, &ignored, redactor);
@@ -200,8 +202,8 @@ impl Protection {
                 }),
                 None => None,
             },
-            places: generated_mounts,
-            covers: std::mem::take(&mut overmounts.all)
+            generated: generated_mounts,
+            overmounts: std::mem::take(&mut overmounts.all)
                 .into_iter()
                 .map(|(path, overmount)| (path.into(), overmount))
                 .collect(),
@@ -211,10 +213,7 @@ impl Protection {
 
     /// Refreshes the redacted copies. Returns, with the reason, only if the command must be killed.
     pub async fn monitor(&mut self, redactor: &Redactor) -> String {
-        let socket = self
-            .mount_helper
-            .as_ref()
-            .map(|mount_helper| &mount_helper.socket);
+        let socket = self.mount_helper.as_ref().map(|helper| &helper.socket);
         let breach = async { next_line(socket?).await.ok().filter(|why| !why.is_empty()) };
         let refresh = async {
             loop {
@@ -243,11 +242,9 @@ impl Protection {
         let mut messages = Vec::new();
         for run in RunFolder::abandoned(&state_dir) {
             let report = clean_up(run, &state_dir, true);
-            let prefix = format!(
-                "after a run in {} that was killed",
-                display_path(&report.working)
-            );
-            messages.extend((report.messages().iter()).map(|text| format!("{prefix}: {text}")));
+            let folder = display_path(&report.working);
+            let prefixed = |text| format!("after a run in {folder} that was killed: {text}");
+            messages.extend(report.messages().into_iter().map(prefixed));
         }
         messages
     }
