@@ -15,11 +15,9 @@ pub async fn watch(
 ) {
     let mut reported = Vec::new();
     loop {
-        let expiry = authority
-            .expires()
-            .duration_since(UNIX_EPOCH)
-            .unwrap_or_default();
-        metrics.ca_expiry.set(expiry.as_secs() as i64);
+        let expiry = authority.expires().duration_since(UNIX_EPOCH);
+        let seconds = expiry.unwrap_or_default().as_secs();
+        metrics.ca_expiry.set(seconds as i64);
         tokio::time::sleep(POLL).await;
         let (authority, listeners) = (authority.clone(), listeners.clone());
         let task = tokio::task::spawn_blocking(move || refresh(&authority, &listeners));
@@ -42,12 +40,12 @@ fn refresh(
     if let Ok(true) = ca {
         tracing::info!("a new CA now signs");
     }
+    let ca_failure = ca
+        .err()
+        .map(|error| format!("the last good CA stays: {error}"));
     (listeners.iter().flatten())
         .filter_map(|listener| listener.refresh().err())
         .map(|error| format!("the last good listener certificate stays: {error}"))
-        .chain(
-            ca.err()
-                .map(|error| format!("the last good CA stays: {error}")),
-        )
+        .chain(ca_failure)
         .collect()
 }

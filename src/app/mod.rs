@@ -6,7 +6,6 @@ mod client_access;
 mod listen;
 mod options;
 mod reload;
-mod secrets;
 mod store_records;
 
 use std::net::SocketAddr;
@@ -22,23 +21,25 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-pub use listen::{Listen, connection_cap, local_url};
-pub use options::{AppOptions, PolicyValidator, default_state_dir};
-pub use store_records::merges;
-
 use crate::access::approval::ApprovalQueue;
 use crate::access::identity::Identities;
 use crate::access::limits::Limits;
+use crate::common::Sandbox;
 use crate::common::runtime::tasks::{supervised, supervised_forever};
 use crate::net::tls::{self, CertificateAuthority, TlsInterceptor, TrustRoots};
 use crate::net::upstream::Dialer;
 use crate::net::{descriptors, dns};
-use crate::proxy::{self, Gateway, ListenerKind, Snapshot};
-use crate::secrets::LeaseManager;
+use crate::proxy::{self, Gateway, ListenerKind, RefusalObserver, Snapshot};
+use crate::scan::mask::Masker;
+use crate::secrets::{LeaseManager, MissingSecrets};
 use crate::store::Store;
 use crate::telemetry::metrics::Metrics;
 use crate::telemetry::{audit, otlp};
 use admin::{Admin, AdminEndpointFile};
+
+pub use listen::{Listen, connection_cap, local_url};
+pub use options::{AppOptions, PolicyValidator, default_state_dir};
+pub use store_records::merge_rules;
 
 /// How long start-up waits for the first value of each secret.
 const FIRST_FETCH_TIMEOUT: Duration = Duration::from_secs(2);
@@ -71,10 +72,8 @@ impl App {
         reload::check_tests(&config)?;
         client_access::configure(&mut options, &config.policy)?;
         options.proxy.sandbox = options.sandbox;
-        let authority = Arc::new(CertificateAuthority::open(
-            &options.state_dir,
-            options.imported_ca.as_ref(),
-        )?);
+        let imported_ca = options.imported_ca.as_ref();
+        let authority = Arc::new(CertificateAuthority::open(&options.state_dir, imported_ca)?);
         let store = Store::open(&options.store, &options.state_dir).await?;
         let listener = options.listen.open().context("--listen")?;
         let admin_listener = listen::bind(options.admin).context("--admin")?;
@@ -109,11 +108,8 @@ impl App {
 
         let metrics = Arc::new(Metrics::new()?);
         let trust = TrustRoots::system(&authority.certificates());
-        let mut own: Vec<_> = other_addresses
-            .iter()
-            .map(|&(_, address)| address)
-            .collect();
-        own.extend([proxy_address, admin_address]);
+        let others = other_addresses.iter().map(|&(_, address)| address);
+        let own = others.chain([proxy_address, admin_address]).collect();
         let dialer = Arc::new(Dialer::new(trust, options.dns, options.parent, own));
         let export = (options.otlp)
             .map(|collector| otlp::OtlpExport::start(collector, dialer.clone(), &audit, &metrics))
@@ -122,11 +118,9 @@ impl App {
         let start = json!({ "version": env!("CARGO_PKG_VERSION"), "listen": proxy_address });
         let _ = audit.commit("start", &start).await;
         reload::record_policy(&config, &audit, &metrics);
-        (store.enable_recovery(&options.state_dir, merges(), Some(audit.clone()))).await?;
-        background.spawn(supervised_forever(
-            "store copy",
-            store.clone().maintain_copy(),
-        ));
+        (store.enable_recovery(&options.state_dir, merge_rules(), Some(audit.clone()))).await?;
+        let copy = store.clone().maintain_copy();
+        background.spawn(supervised_forever("store copy", copy));
         let leases = LeaseManager::start(
             dialer.clone(),
             store.clone(),
@@ -186,22 +180,14 @@ impl App {
         background.spawn(supervised_forever("reload", reloader.run(config.files)));
         let renewals = certificates::watch(authority, [options.tls, options.admin_tls], metrics);
         background.spawn(supervised_forever("certificates", renewals));
-        background.spawn(supervised_forever(
-            "clean-up",
-            store_records::clean_up(gateway.clone()),
-        ));
-        background.spawn(supervised_forever(
-            "marks",
-            proxy::watch_store(gateway.clone()),
-        ));
-        background.spawn(supervised_forever(
-            "watchdog",
-            proxy::watchdog(gateway.clone()),
-        ));
-        background.spawn(supervised_forever(
-            "admin",
-            admin::serve(admin_listener, admin.clone()),
-        ));
+        let clean_up = store_records::clean_up(gateway.clone());
+        background.spawn(supervised_forever("clean-up", clean_up));
+        let marks = proxy::watch_store(gateway.clone());
+        background.spawn(supervised_forever("marks", marks));
+        let watchdog = proxy::watchdog(gateway.clone());
+        background.spawn(supervised_forever("watchdog", watchdog));
+        let admin_server = admin::serve(admin_listener, admin.clone());
+        background.spawn(supervised_forever("admin", admin_server));
         let (mut accepting, closing) = (JoinSet::new(), CancellationToken::new());
         for (listener, kind) in listeners {
             let accept = proxy::accept(listener, kind, gateway.clone(), closing.clone());
@@ -237,6 +223,38 @@ impl App {
         self.reload.notify_one();
     }
 
+    /// A masker for every secret that has been read so far, except canaries.
+    pub fn secret_masker(&self) -> Masker {
+        let snapshot = self.admin.gateway.snapshot.load();
+        snapshot.leak_guard().secrets.clone()
+    }
+
+    /// Waits until one fetch of every secret has been tried, including this sandbox's own.
+    pub async fn read_secrets(&self, sandbox: &Arc<Sandbox>) {
+        let snapshot = self.admin.gateway.snapshot.load_full();
+        snapshot.keyring.fetch_all(sandbox).await;
+    }
+
+    /// The secrets that may have a value which `secret_masker` does not know yet. Excludes missing
+    /// ones.
+    pub fn unread_secrets(&self) -> Vec<Arc<str>> {
+        let gateway = &self.admin.gateway;
+        let sandbox = gateway.settings.sandbox.clone();
+        let sandbox = sandbox.unwrap_or_else(|| Sandbox::anonymous().into());
+        gateway.snapshot.load().keyring.unfetched(&sandbox)
+    }
+
+    /// Only the first call has an effect.
+    pub fn tap_refusals(&self, tap: RefusalObserver) {
+        let _ = self.admin.gateway.refusal_observer.set(tap);
+    }
+
+    /// The missing secrets. From now on, a request that needs one is told not to retry.
+    pub async fn give_up_on_missing_secrets(&self) -> MissingSecrets {
+        let snapshot = self.admin.gateway.snapshot.load_full();
+        snapshot.keyring.finalize_missing().await
+    }
+
     /// Stops accepting, lets open connections finish until `deadline` completes, then aborts them.
     pub async fn stop(mut self, deadline: impl Future<Output = ()>) {
         let gateway = &self.admin.gateway;
@@ -260,10 +278,8 @@ impl App {
         }
         self.leases.shutdown().await;
         self.background.shutdown().await;
-        if timeout(STORE_CLOSE_TIMEOUT, store_records::close(gateway))
-            .await
-            .is_err()
-        {
+        let closed = timeout(STORE_CLOSE_TIMEOUT, store_records::close(gateway)).await;
+        if closed.is_err() {
             tracing::warn!("the store does not answer, so it is left as it is");
         }
         gateway.audit.record_all_suppressed();

@@ -68,21 +68,20 @@ impl Reloader {
             let Ok(loaded) = spawn_blocking(load).await else {
                 return;
             };
-            let changed_meanwhile = |config: &Config| {
-                (config.files.iter()).any(|(path, file_digest)| {
-                    seen.iter()
-                        .any(|file| file.0 == *path && file.1 != *file_digest)
-                })
-            };
+            let differs =
+                |(path, digest): &(_, _)| seen.iter().any(|(p, d)| p == path && d != digest);
             match loaded {
-                Ok(config) if changed_meanwhile(&config) => continue,
+                // A file changed while the policy was loading.
+                Ok(config) if config.files.iter().any(differs) => continue,
                 Ok(config) => {
                     tried = self.install(config);
                     stale = false;
                 }
                 Err(error) => {
                     if requested || seen != tried {
-                        self.reject(&error);
+                        self.count_reload("error");
+                        let cause = error.root_cause();
+                        tracing::error!("the last good policy stays, since {error}:\n{cause}");
                     }
                     tried = seen;
                     stale = true;
@@ -106,14 +105,6 @@ impl Reloader {
         self.count_reload("ok");
         tracing::info!("policy reloaded, sha256 {}", config.sha256);
         config.files
-    }
-
-    fn reject(&self, error: &anyhow::Error) {
-        self.count_reload("error");
-        tracing::error!(
-            "the last good policy stays, since {error}:\n{}",
-            error.root_cause()
-        );
     }
 
     fn count_reload(&self, result: &str) {
@@ -157,10 +148,8 @@ pub fn record_policy(config: &Config, audit: &audit::AuditLog, metrics: &Metrics
     }
     audit.record("policy", &json!({ "sha256": config.sha256 }));
     metrics.policy_info.reset();
-    metrics
-        .policy_info
-        .with_label_values(&[&config.sha256])
-        .set(1);
+    let info = metrics.policy_info.with_label_values(&[&config.sha256]);
+    info.set(1);
 }
 
 async fn read_digests(files: &FileDigests) -> FileDigests {

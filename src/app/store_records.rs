@@ -13,7 +13,7 @@ use crate::store::MergeRule;
 const CLEANUP_DELAY: Duration = Duration::from_secs(2);
 
 /// How each kind of record is merged back if the store loses data.
-pub fn merges() -> Vec<MergeRule> {
+pub fn merge_rules() -> Vec<MergeRule> {
     let each = [
         identity::merge_rules(),
         limits::merge_rules(),

@@ -21,7 +21,7 @@ mod yaml;
 use std::io;
 use std::path::{Path, PathBuf};
 
-pub use diagnostics::{Error, Warning};
+pub use diagnostics::{ConfigError, Warning};
 pub use explain::{
     DryRun, DryRunOutcome, DryRunSandbox, Explanation, TestCase, Verdict, choose_role,
 };
@@ -79,7 +79,7 @@ impl Config {
 }
 
 impl PolicySource {
-    pub fn load(&self) -> Result<Config, Error> {
+    pub fn load(&self) -> Result<Config, ConfigError> {
         let presets = self.presets.iter().map(|name| preset(name));
         let presets = presets.collect::<Result<Vec<_>, _>>()?;
         let file = self.file.as_deref();
@@ -94,17 +94,17 @@ impl PolicySource {
         };
         yaml::parse(&text)
             .and_then(|typed| compile::compile(typed, &presets, files, file, digest))
-            .map_err(|diagnostic| Error::with_excerpt(diagnostic, file, &text))
+            .map_err(|diagnostic| ConfigError::with_excerpt(diagnostic, file, &text))
     }
 }
 
-fn unreadable(file: &Path, why: &io::Error) -> Error {
+fn unreadable(file: &Path, why: &io::Error) -> ConfigError {
     let advice = match why.kind() {
         io::ErrorKind::NotFound => "; write one with `keystile init`, or pass --policy or --preset",
         _ => "",
     };
     let file = file.display();
-    Error::new(format!("cannot read the policy {file}: {why}{advice}"))
+    ConfigError::new(format!("cannot read the policy {file}: {why}{advice}"))
 }
 
 /// The JSON Schema of the policy file. A test derives it from the types and compares the two, which

@@ -1,6 +1,6 @@
 //! The presets built into the binary: the YAML files in `presets` and `agents`, by name.
 
-use super::diagnostics::{Error, suggest};
+use super::diagnostics::{ConfigError, suggest};
 use super::yaml;
 
 pub struct Preset {
@@ -11,8 +11,8 @@ pub struct Preset {
 
 impl Preset {
     /// The block as plain data.
-    pub fn block(&self) -> Result<serde_json::Value, Error> {
-        yaml::parse(self.yaml).map_err(|diagnostic| Error::new(diagnostic.message))
+    pub fn block(&self) -> Result<serde_json::Value, ConfigError> {
+        yaml::parse(self.yaml).map_err(|diagnostic| ConfigError::new(diagnostic.message))
     }
 }
 
@@ -60,8 +60,8 @@ pub fn all() -> impl Iterator<Item = &'static Preset> + Clone {
     AGENT_PRESETS.iter().chain(PRESETS)
 }
 
-pub fn preset(name: &str) -> Result<&'static Preset, Error> {
-    find(name).map_err(Error::new)
+pub fn preset(name: &str) -> Result<&'static Preset, ConfigError> {
+    find(name).map_err(ConfigError::new)
 }
 
 pub(super) fn find_agent(name: &str) -> Option<&'static Preset> {

@@ -8,6 +8,7 @@ use http::HeaderName;
 use ipnet::IpNet;
 
 use crate::common::spanned::{Diagnostic, Spanned};
+use crate::common::text::one_line;
 
 /// Headers that frame a message or end at the next hop. The gateway sets or removes them itself.
 const NOT_END_TO_END: [&str; 14] = [
@@ -108,4 +109,12 @@ pub fn optional<T>(
     read: impl FnOnce(&str) -> Result<T, &'static str>,
 ) -> Result<Option<T>, Diagnostic> {
     (text.as_ref().map(|text| text.read(|text| read(text)))).transpose()
+}
+
+pub fn line(text: &Spanned<String>) -> Result<String, Diagnostic> {
+    text.read(|text| one_line(text).map(str::to_owned))
+}
+
+pub fn optional_line(text: &Option<Spanned<String>>) -> Result<Option<String>, Diagnostic> {
+    text.as_ref().map(line).transpose()
 }

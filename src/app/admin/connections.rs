@@ -51,13 +51,9 @@ pub async fn accept(listener: TcpListener, tls: Option<Arc<ServerConfig>>, route
             sleep(RETRY_DELAY).await;
         }
         let authenticated = AuthenticatedFlag::default();
+        let serving = serve(stream, tls.clone(), routes.clone(), authenticated.clone());
         open.push_back(AdminConnection {
-            task: tokio::spawn(serve(
-                stream,
-                tls.clone(),
-                routes.clone(),
-                authenticated.clone(),
-            )),
+            task: tokio::spawn(serving),
             opened: Instant::now(),
             authenticated,
         });

@@ -105,8 +105,7 @@ async fn ready(State(admin): State<Arc<Admin>>) -> (StatusCode, &'static str) {
 async fn metrics(State(admin): State<Arc<Admin>>) -> Result<impl IntoResponse, StatusCode> {
     let Gateway { metrics, audit, .. } = &*admin.gateway;
     metrics.audit_healthy.set(audit.is_healthy().into());
-    let text = metrics
-        .render()
-        .map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)?;
+    let failed = |_| StatusCode::INTERNAL_SERVER_ERROR;
+    let text = metrics.render().map_err(failed)?;
     Ok(([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], text))
 }

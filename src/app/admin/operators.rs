@@ -56,8 +56,8 @@ impl FromRequestParts<Arc<Admin>> for Operator {
         let operator = admin.credentials.find(bearer(&parts.headers)?).await;
         let operator = operator
             .ok_or_else(|| AdminError::unauthenticated("the token is not an operator's"))?;
-        if let Some(standing) = parts.extensions.get::<AuthenticatedFlag>() {
-            standing.set();
+        if let Some(authenticated) = parts.extensions.get::<AuthenticatedFlag>() {
+            authenticated.set();
         }
         Ok(operator)
     }

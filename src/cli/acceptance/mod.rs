@@ -79,11 +79,9 @@ impl Acceptance {
         let gains_capability = || {
             (self.capabilities.as_ref()).is_some_and(|old| !review::lines(config).is_subset(old))
         };
-        let mut changed = config
-            .files
-            .iter()
-            .filter(|file| !self.files.contains(file));
-        let objection = changed.find_map(|(path, _)| match (exposure(path), is_original(path)) {
+        let is_changed = |file: &&_| !self.files.contains(file);
+        let mut changed = config.files.iter().filter(is_changed);
+        let reason = changed.find_map(|(path, _)| match (exposure(path), is_original(path)) {
             (PolicyExposure::Writable, _) | (PolicyExposure::Covered, false) => {
                 Some("the sandbox could have written it")
             }
@@ -92,10 +90,10 @@ impl Acceptance {
             }
             _ => None,
         });
-        if let Some(objection) = objection.filter(|_| !is_accepted(config, &self.state_dir)) {
+        if let Some(reason) = reason.filter(|_| !is_accepted(config, &self.state_dir)) {
             let file = printable(&policy_path(config)?.to_string_lossy());
             bail!(
-                "{objection}; `keystile trust {}` shows and accepts it",
+                "{reason}; `keystile trust {}` shows and accepts it",
                 shell_quote(&file)
             );
         }
@@ -146,10 +144,8 @@ fn prompt(config: &Config) -> anyhow::Result<()> {
 /// The policy's paths are relative to its folder, even if the file is a link.
 fn policy_path(config: &Config) -> anyhow::Result<PathBuf> {
     let (path, _) = config.files.first().context("there is no policy file")?;
-    let (folder, name) = path
-        .parent()
-        .zip(path.file_name())
-        .context("it is no file")?;
+    let parts = path.parent().zip(path.file_name());
+    let (folder, name) = parts.context("it is no file")?;
     Ok(folder.canonicalize()?.join(name))
 }
 

@@ -12,7 +12,7 @@ use crate::common::text::printable;
 ///
 /// A block covers every port and tunnel, beats every rule, and is kept in the store.
 #[derive(clap::Args)]
-pub struct Args {
+pub struct BlockArgs {
     #[command(subcommand)]
     command: BlockCommand,
     #[command(flatten)]
@@ -39,7 +39,7 @@ enum BlockCommand {
     },
 }
 
-pub fn run(args: Args) -> anyhow::Result<Outcome> {
+pub fn run(args: BlockArgs) -> anyhow::Result<Outcome> {
     run_and_print(async {
         let client = args.admin.client()?;
         let path = |host| format!("/v1/blocks/{}", percent_encode(host));

@@ -13,7 +13,7 @@ use crate::net::tls::{self, CaSummary};
 
 /// Manage the CA that signs the certificates which sandboxes see
 #[derive(clap::Args)]
-pub struct Args {
+pub struct CaArgs {
     #[command(subcommand)]
     action: CaCommand,
     #[command(flatten)]
@@ -43,7 +43,7 @@ enum CaCommand {
     },
 }
 
-pub fn run(args: Args) -> anyhow::Result<Outcome> {
+pub fn run(args: CaArgs) -> anyhow::Result<Outcome> {
     let dir = args.state.dir()?;
     let imported = match args.action {
         CaCommand::Init(ca) => {

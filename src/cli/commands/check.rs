@@ -22,25 +22,20 @@ use crate::secrets::probe;
 /// Needs no secret and no network, unless --live is given. Exits with 1 if a test or a secret fails,
 /// and with 2 if the policy cannot be used.
 #[derive(clap::Args)]
-pub struct Args {
+pub struct CheckArgs {
     #[command(flatten)]
     policy: PolicyFlags,
-
     /// Also fetch each secret once, and report its state and lifetime but never its value
     #[arg(long, env = "KEYSTILE_LIVE", value_parser = clap::builder::BoolishValueParser::new())]
     live: bool,
-
     /// Exit with 1 on a warning too
     #[arg(long, env = "KEYSTILE_STRICT", value_parser = clap::builder::BoolishValueParser::new())]
     strict: bool,
-
     /// Print the report as JSON
     #[arg(long, env = "KEYSTILE_JSON", value_parser = clap::builder::BoolishValueParser::new())]
     json: bool,
-
     #[command(flatten, next_help_heading = "With --live")]
     network: NetworkFlags,
-
     #[command(flatten)]
     state: StateFlags,
 }
@@ -71,15 +66,15 @@ struct TestResult<'a> {
     reason: Option<String>,
 }
 
-pub fn run(args: Args) -> anyhow::Result<Outcome> {
+pub fn run(args: CheckArgs) -> anyhow::Result<Outcome> {
     let source = args.policy.source();
     let mut config = source.load()?;
     if args.live {
         args.policy.require_acceptance(&config, &args.state)?;
     }
-    let idle = unused_rules(&config.policy).into_iter();
-    let idle = idle.map(|(line, why)| Warning::on_line(source.file.as_deref(), line, why));
-    config.warnings.extend(idle);
+    let unused = unused_rules(&config.policy).into_iter();
+    let unused = unused.map(|(line, why)| Warning::on_line(source.file.as_deref(), line, why));
+    config.warnings.extend(unused);
     let tests: Vec<_> = config.tests.iter().map(|t| run_test(t, &config)).collect();
     let live = match args.live {
         true => block_on(NonZeroUsize::MIN, async {

@@ -10,11 +10,11 @@ use crate::cli::{Cli, Outcome};
 ///
 /// For bash, add this to ~/.bashrc: source <(keystile completions bash)
 #[derive(clap::Args)]
-pub struct Args {
+pub struct CompletionsArgs {
     shell: clap_complete::Shell,
 }
 
-pub fn run(args: Args) -> anyhow::Result<Outcome> {
+pub fn run(args: CompletionsArgs) -> anyhow::Result<Outcome> {
     let mut script = Vec::new();
     clap_complete::generate(args.shell, &mut Cli::command(), "keystile", &mut script);
     std::io::stdout().write_all(&script)?;

@@ -11,20 +11,18 @@ use crate::cli::flags::load_policy;
 use crate::cli::output::print_report;
 use crate::common::text::printable;
 use crate::policy::analysis::{self, ExampleVerdict, PolicyChange};
-use crate::secrets::{self, SecretSpec, SecretSpecs};
+use crate::secrets::{SecretSpec, SecretSpecs, SourceSpec};
 
 /// Say what a new policy allows that the old one did not
 ///
 /// Compares meaning, not text, and needs no secret and no network. Exits with 1 if anything widens
 /// or may widen, and with 2 if a policy cannot be used or the comparison gave up.
 #[derive(clap::Args)]
-pub struct Args {
+pub struct DiffArgs {
     /// The policy file as it was
     old: PathBuf,
-
     /// The policy file as it would be
     new: PathBuf,
-
     /// Print the report as JSON
     #[arg(long, env = "KEYSTILE_JSON", value_parser = clap::builder::BoolishValueParser::new())]
     json: bool,
@@ -37,7 +35,7 @@ struct DiffReport {
     changes: Vec<PolicyChange>,
 }
 
-pub fn run(args: Args) -> anyhow::Result<Outcome> {
+pub fn run(args: DiffArgs) -> anyhow::Result<Outcome> {
     let folder = std::path::absolute(&args.new)?.with_file_name("");
     let (old, new) = (load_policy(&args.old)?, load_policy(&args.new)?);
     let same = |before: &str, after: &str| same_source(&old.secrets, before, &new.secrets, after);
@@ -48,19 +46,13 @@ pub fn run(args: Args) -> anyhow::Result<Outcome> {
         role: None,
         example: None,
     };
-    // Fetching a secret sends the secrets that it depends on to its source, even if no rule uses
-    // it.
+    // Fetching a secret sends the ones that it needs to its source, even if no rule uses it.
     for (name, spec) in &new.secrets.secrets {
-        let sends = !spec.needs.is_empty()
-            || !matches!(
-                spec.source,
-                secrets::SourceSpec::Env(_) | secrets::SourceSpec::File(_)
-            );
+        let is_local = matches!(spec.source, SourceSpec::Env(_) | SourceSpec::File(_));
+        let sends = !spec.needs.is_empty() || !is_local;
         if sends && !old.secrets.secrets.keys().any(|before| same(before, name)) {
-            diff.changes.push(change((
-                false,
-                format!("the secret `{name}` is fetched in a new way"),
-            )));
+            let reason = format!("the secret `{name}` is fetched in a new way");
+            diff.changes.push(change((false, reason)));
         }
     }
     let run_changes = new.run.widenings(&old.run, &folder).into_iter();
@@ -92,7 +84,7 @@ fn same_source(old: &SecretSpecs, before: &str, new: &SecretSpecs, after: &str) 
         ttl: _,
     } = spec;
     (source, *per_sandbox, params, needs) == (&was.source, was.per_sandbox, &was.params, &was.needs)
-        && (!matches!(source, secrets::SourceSpec::Vault(_)) || *vault == old.vault)
+        && (!matches!(source, SourceSpec::Vault(_)) || *vault == old.vault)
         && needs.iter().all(|name| same_source(old, name, new, name))
 }
 

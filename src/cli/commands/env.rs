@@ -17,7 +17,7 @@ use crate::policy::Identify;
 /// The output holds no secret. Use it as `eval "$(keystile env)"`, or save `--format docker` for
 /// `docker run --env-file`. If there is no CA yet, this makes it.
 #[derive(clap::Args)]
-pub struct Args {
+pub struct EnvArgs {
     /// Give the placeholders of this role's services only
     #[arg(long, env = "KEYSTILE_ROLE")]
     role: Option<String>,
@@ -43,7 +43,7 @@ pub struct Args {
     ca: CaFlags,
 }
 
-pub fn run(args: Args) -> anyhow::Result<Outcome> {
+pub fn run(args: EnvArgs) -> anyhow::Result<Outcome> {
     let config = args.policy.source().load()?;
     args.policy.require_acceptance(&config, &args.state)?;
     let policy = &config.policy;
@@ -74,8 +74,8 @@ pub fn run(args: Args) -> anyhow::Result<Outcome> {
     tls::ensure_published(&dir, args.ca.imported().as_ref())?;
     let chosen = |name: &str| args.role.as_deref().is_none_or(|role| role == name);
     let roles = policy.roles().iter().filter(|role| chosen(&role.name));
-    let mut ways = roles.flat_map(|role| &role.identify);
-    let by_address = ways.any(|way| matches!(way, Identify::Network(_)));
+    let mut methods = roles.flat_map(|role| &role.identify);
+    let by_address = methods.any(|method| matches!(method, Identify::Network(_)));
     if !policy.roles().is_empty() && !by_address && proxy.login().is_none() {
         announce(
             "the policy has roles, so a sandbox must log in: put its token into --advertise, or \

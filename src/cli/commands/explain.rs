@@ -23,40 +23,32 @@ use crate::config::{DryRun, DryRunSandbox, Explanation, Verdict};
   keystile explain POST https://api.example.com/v1/refunds --data amount=500 --role support
   keystile explain GET wss://api.example.com/v1/live
   keystile explain CONNECT db.example.com:5432")]
-pub struct Args {
+pub struct ExplainArgs {
     /// The request's method, or CONNECT for a tunnel
     method: String,
-
     /// The request's URL, or HOST:PORT for a tunnel
     url: String,
-
     /// A header of the request (repeatable)
     #[arg(short = 'H', long = "header", env = "KEYSTILE_HEADER")]
     #[arg(value_name = "NAME: VALUE")]
     #[arg(hide_env_values = true)]
     headers: Vec<String>,
-
     /// The request's body, or @FILE. For a git push: `push REF` or `delete REF`
     #[arg(short, long, env = "KEYSTILE_DATA", hide_env_values = true)]
     data: Option<String>,
-
     /// A service that the sandbox has already used (repeatable)
     #[arg(long, env = "KEYSTILE_AFTER", value_name = "SERVICE")]
     #[arg(value_delimiter = ',')]
     after: Vec<String>,
-
     /// The role of the sandbox that sends it [default: the policy's only role]
     #[arg(long, env = "KEYSTILE_ROLE")]
     role: Option<String>,
-
     /// A value for one of the role's parameters (repeatable)
     #[arg(long = "param", env = "KEYSTILE_PARAM", value_name = "NAME=VALUE")]
     #[arg(value_parser = param, value_delimiter = ',')]
     params: Vec<(String, String)>,
-
     #[command(flatten)]
     policy: PolicyFlags,
-
     /// Print the report as JSON
     #[arg(long, env = "KEYSTILE_JSON", value_parser = clap::builder::BoolishValueParser::new())]
     json: bool,
@@ -70,7 +62,7 @@ struct ExplainReport<'a> {
     file: Option<String>,
 }
 
-pub fn run(args: Args) -> anyhow::Result<Outcome> {
+pub fn run(args: ExplainArgs) -> anyhow::Result<Outcome> {
     let data = args.data.unwrap_or_default();
     let data = match data.strip_prefix('@') {
         Some(path) => {

@@ -13,7 +13,7 @@ use crate::sandbox::files::KeptHome;
 
 /// List or remove the homes that `run` keeps between runs
 #[derive(clap::Args)]
-pub struct Args {
+pub struct HomeArgs {
     #[command(subcommand)]
     command: HomeCommand,
     #[command(flatten)]
@@ -35,7 +35,7 @@ enum HomeCommand {
     },
 }
 
-pub fn run(args: Args) -> anyhow::Result<Outcome> {
+pub fn run(args: HomeArgs) -> anyhow::Result<Outcome> {
     let state_dir = args.state.dir()?;
     let report = match args.command {
         HomeCommand::List { json } => {

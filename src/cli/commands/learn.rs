@@ -13,16 +13,15 @@ use crate::config::learn::Learner;
 /// The draft goes to standard output. Read it before you use it: the agent chose what is in the
 /// log. Each write is marked REVIEW.
 #[derive(clap::Args)]
-pub struct Args {
+pub struct LearnArgs {
     /// Propose only what this policy does not allow yet
     #[arg(long, env = "KEYSTILE_POLICY", value_name = "FILE")]
     policy: Option<PathBuf>,
-
     #[command(flatten)]
     selection: AuditSelection,
 }
 
-pub fn run(args: Args) -> anyhow::Result<Outcome> {
+pub fn run(args: LearnArgs) -> anyhow::Result<Outcome> {
     let config = args.policy.as_deref().map(load_policy).transpose()?;
     let mut learner = Learner::new(config.as_ref().map(|config| &config.policy));
     args.selection.read(args.selection.open()?, |record| {

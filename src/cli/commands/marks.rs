@@ -10,7 +10,7 @@ use crate::common::text::printable;
 
 /// Show or clear what `after` rules remember: the services that each sandbox has read from
 #[derive(clap::Args)]
-pub struct Args {
+pub struct MarksArgs {
     #[command(subcommand)]
     command: MarksCommand,
     #[command(flatten)]
@@ -32,7 +32,7 @@ enum MarksCommand {
     },
 }
 
-pub fn run(args: Args) -> anyhow::Result<Outcome> {
+pub fn run(args: MarksArgs) -> anyhow::Result<Outcome> {
     run_and_print(async {
         let client = args.admin.client()?;
         Ok(match &args.command {

@@ -1,4 +1,4 @@
-//! One module for each command, with its flags in `Args` and its entry point in `run`.
+//! One module for each command, with a struct of its arguments and a `run` function.
 
 mod approvals;
 mod audit;
@@ -25,31 +25,31 @@ mod trust;
 
 use super::Outcome;
 
-/// Each command's help is the doc comment of its `Args`.
+/// Each command's help is the doc comment of its arguments' struct.
 #[derive(clap::Subcommand)]
 pub enum CliCommand {
-    Demo(demo::Args),
-    Init(init::Args),
-    Serve(Box<serve::Args>),
-    Env(env::Args),
-    Check(check::Args),
-    Explain(explain::Args),
-    Diff(diff::Args),
-    Run(Box<run::Args>),
-    Trust(trust::Args),
-    Home(home::Args),
-    Doctor(doctor::Args),
-    Firewall(firewall::Args),
-    Sandbox(sandbox::Args),
-    Block(block::Args),
-    Approvals(approvals::Args),
-    Marks(marks::Args),
-    Store(store::Args),
-    Audit(audit::Args),
-    Learn(Box<learn::Args>),
-    Ca(ca::Args),
-    Schema(schema::Args),
-    Completions(completions::Args),
+    Demo(demo::DemoArgs),
+    Init(init::InitArgs),
+    Serve(Box<serve::ServeArgs>),
+    Env(env::EnvArgs),
+    Check(check::CheckArgs),
+    Explain(explain::ExplainArgs),
+    Diff(diff::DiffArgs),
+    Run(Box<run::RunArgs>),
+    Trust(trust::TrustArgs),
+    Home(home::HomeArgs),
+    Doctor(doctor::DoctorArgs),
+    Firewall(firewall::FirewallArgs),
+    Sandbox(sandbox::SandboxArgs),
+    Block(block::BlockArgs),
+    Approvals(approvals::ApprovalsArgs),
+    Marks(marks::MarksArgs),
+    Store(store::StoreArgs),
+    Audit(audit::AuditArgs),
+    Learn(Box<learn::LearnArgs>),
+    Ca(ca::CaArgs),
+    Schema(schema::SchemaArgs),
+    Completions(completions::CompletionsArgs),
 }
 
 impl CliCommand {

@@ -32,7 +32,7 @@ const COLUMNS: &[&str] = &[
 
 /// Issue, list and end the identities of a running gateway's sandboxes
 #[derive(clap::Args)]
-pub struct Args {
+pub struct SandboxArgs {
     #[command(subcommand)]
     command: SandboxCommand,
     #[command(flatten)]
@@ -110,7 +110,7 @@ struct IssuedPlaceholder {
     value: String,
 }
 
-pub fn run(args: Args) -> anyhow::Result<Outcome> {
+pub fn run(args: SandboxArgs) -> anyhow::Result<Outcome> {
     let admin = &args.admin;
     run_and_print(async {
         Ok(match &args.command {
@@ -172,9 +172,8 @@ impl CreateArgs {
             return Ok(render_json(&response));
         }
         let line = |name: &str| format!("{name:12}{}\n", field(&response, name));
-        Ok(["name", "id", "role", "expires_at", "token", "proxy_url"]
-            .map(line)
-            .concat())
+        let shown = ["name", "id", "role", "expires_at", "token", "proxy_url"];
+        Ok(shown.map(line).concat())
     }
 
     async fn send_request(&self, admin: &AdminFlags) -> anyhow::Result<Value> {
@@ -211,11 +210,8 @@ fn pairs(flag: &str, given: &[String]) -> anyhow::Result<BTreeMap<String, String
         let (name, value) =
             (pair.split_once('=')).with_context(|| format!("{flag} takes NAME=VALUE"))?;
         let earlier = pairs.insert(name.into(), value.into());
-        ensure!(
-            earlier.is_none(),
-            "{flag} gives `{}` twice",
-            printable(name)
-        );
+        let name = printable(name);
+        ensure!(earlier.is_none(), "{flag} gives `{name}` twice");
     }
     Ok(pairs)
 }

@@ -7,9 +7,9 @@ use crate::config;
 
 /// Print the JSON Schema of the policy file, for editors
 #[derive(clap::Args)]
-pub struct Args {}
+pub struct SchemaArgs {}
 
-pub fn run(_: Args) -> anyhow::Result<Outcome> {
+pub fn run(_: SchemaArgs) -> anyhow::Result<Outcome> {
     io::stdout().write_all(config::SCHEMA.as_bytes())?;
     Ok(Outcome::Yes)
 }

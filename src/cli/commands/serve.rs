@@ -22,7 +22,7 @@ use crate::net::tls;
 /// The policy is reloaded when it changes and on SIGHUP. SIGTERM lets open requests finish; a
 /// second signal ends them.
 #[derive(clap::Args)]
-pub struct Args {
+pub struct ServeArgs {
     #[command(flatten)]
     gateway: GatewayFlags,
     /// Address of the proxy, for HTTP and SOCKS5
@@ -90,12 +90,11 @@ fn uids(text: &str) -> Result<Uids, std::num::ParseIntError> {
     each.map(str::parse).collect::<Result<_, _>>().map(Uids)
 }
 
-pub fn run(args: Args) -> anyhow::Result<Outcome> {
+pub fn run(args: ServeArgs) -> anyhow::Result<Outcome> {
     logging::start(args.gateway.log_level.unwrap_or(logging::LogLevel::Info));
     let listener_tls = |cert: Option<PathBuf>, key| {
-        cert.zip(key)
-            .map(|(cert, key)| tls::ListenerCert::open(cert, key))
-            .transpose()
+        let open = |(cert, key)| tls::ListenerCert::open(cert, key);
+        cert.zip(key).map(open).transpose()
     };
     let mut options = app::AppOptions {
         admin: args.admin,

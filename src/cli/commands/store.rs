@@ -10,7 +10,7 @@ use crate::store::{Store, StoreLocation};
 
 /// Deal with a store that has lost data
 #[derive(clap::Args)]
-pub struct Args {
+pub struct StoreArgs {
     #[command(subcommand)]
     command: StoreCommand,
     #[command(flatten)]
@@ -31,7 +31,7 @@ enum StoreCommand {
     },
 }
 
-pub fn run(args: Args) -> anyhow::Result<Outcome> {
+pub fn run(args: StoreArgs) -> anyhow::Result<Outcome> {
     let StoreCommand::Accept { store: location } = &args.command;
     run_and_print(async {
         let (accepted, which) = if args.admin.finds_gateway() {
@@ -46,9 +46,8 @@ pub fn run(args: Args) -> anyhow::Result<Outcome> {
                 "found no gateway; pass its --admin or its --state-dir"
             );
             let store = Store::open(location, &state_dir).await?;
-            store
-                .enable_recovery(&state_dir, app::merges(), None)
-                .await?;
+            let rules = app::merge_rules();
+            store.enable_recovery(&state_dir, rules, None).await?;
             let accepted = store.accept_offline().await?;
             store.close().await;
             match location {

@@ -13,7 +13,7 @@ use crate::common::text::printable;
 /// A keystile.yaml that a command merely finds may have come with a cloned repository. So `run`,
 /// `serve`, `env` and `check --live` use it only once you have accepted that path and content.
 #[derive(clap::Args)]
-pub struct Args {
+pub struct TrustArgs {
     /// The policy file
     #[arg(env = "KEYSTILE_POLICY", value_name = "FILE", default_value = DEFAULT_POLICY_FILE)]
     file: PathBuf,
@@ -21,7 +21,7 @@ pub struct Args {
     state: StateFlags,
 }
 
-pub fn run(args: Args) -> anyhow::Result<Outcome> {
+pub fn run(args: TrustArgs) -> anyhow::Result<Outcome> {
     let config = load_policy(&args.file)?;
     let mut out = io::stdout();
     out.write_all(review::text(&config).as_bytes())?;

@@ -95,11 +95,8 @@ impl AdminFlags {
     }
 
     fn base_url(&self) -> anyhow::Result<String> {
-        let given = self
-            .admin
-            .as_deref()
-            .unwrap_or(DEFAULT_ADDRESS)
-            .trim_end_matches('/');
+        let given = self.admin.as_deref().unwrap_or(DEFAULT_ADDRESS);
+        let given = given.trim_end_matches('/');
         let Ok(address) = given.parse::<SocketAddr>() else {
             let scheme = if given.contains("://") { "" } else { "http://" };
             return Ok(format!("{scheme}{given}"));

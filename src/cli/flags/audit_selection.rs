@@ -16,35 +16,27 @@ pub struct AuditSelection {
     /// Logs, folders of logs, or - for standard input [default: the state folder]
     #[arg(value_name = "LOG")]
     logs: Vec<PathBuf>,
-
     /// Only this sandbox, by name or id (repeatable)
     #[arg(long, env = "KEYSTILE_AUDIT_SANDBOX", value_name = "NAME")]
     sandbox: Vec<String>,
-
     /// Only sandboxes of this role (repeatable)
     #[arg(long, env = "KEYSTILE_AUDIT_ROLE", value_name = "NAME")]
     role: Vec<String>,
-
     /// Only this service (repeatable)
     #[arg(long, env = "KEYSTILE_AUDIT_SERVICE", value_name = "NAME")]
     service: Vec<String>,
-
     /// Only this host, *.example.com or **.example.com, on any port (repeatable)
     #[arg(long, env = "KEYSTILE_AUDIT_HOST", value_parser = names)]
     host: Vec<NamePattern>,
-
     /// Only this verdict (repeatable)
     #[arg(long, env = "KEYSTILE_AUDIT_VERDICT", value_parser = ["allow", "deny", "ask", "observe"])]
     verdict: Vec<String>,
-
     /// From this time on: 2026-03-01T09:00:00Z, 2026-03-01 (UTC), or 2h for so long ago
     #[arg(long, env = "KEYSTILE_AUDIT_SINCE", value_name = "TIME", value_parser = since)]
     since: Option<OffsetDateTime>,
-
     /// Before this time; a date includes its whole day
     #[arg(long, env = "KEYSTILE_AUDIT_UNTIL", value_name = "TIME", value_parser = until)]
     until: Option<OffsetDateTime>,
-
     #[command(flatten)]
     state: StateFlags,
 }

@@ -32,10 +32,8 @@ pub struct NetworkFlags {
 
 impl NetworkFlags {
     pub fn parent(&self) -> anyhow::Result<Option<ParentProxy>> {
-        let parent = self
-            .parent_proxy
-            .as_deref()
-            .map(|url| self.read_parent(url));
+        let url = self.parent_proxy.as_deref();
+        let parent = url.map(|url| self.read_parent(url));
         parent.transpose().context("--parent-proxy")
     }
 

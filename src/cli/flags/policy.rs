@@ -14,7 +14,6 @@ pub struct PolicyFlags {
     /// The policy file [default: keystile.yaml, unless --preset is given; see `keystile trust`]
     #[arg(long, env = "KEYSTILE_POLICY", value_name = "FILE")]
     policy: Option<PathBuf>,
-
     /// Add a built-in service, with its secret from the usual variable (repeatable)
     #[arg(long = "preset", env = "KEYSTILE_PRESET", value_name = "NAME")]
     #[arg(value_delimiter = ',')]

@@ -45,13 +45,10 @@ pub fn render_list(items: Vec<Value>, columns: &[&str], json: bool) -> String {
     if json {
         return render_json(&Value::Array(items));
     }
-    let row = |item| {
-        columns
-            .iter()
-            .map(|name| truncated_field(item, name))
-            .collect()
-    };
     let mut rows: Vec<Vec<String>> = vec![columns.iter().map(|name| name.to_uppercase()).collect()];
-    rows.extend(items.iter().map(row));
+    for item in &items {
+        let cell = |name: &&str| truncated_field(item, name);
+        rows.push(columns.iter().map(cell).collect());
+    }
     TableWriter::new(usize::MAX, "").render(&rows)
 }

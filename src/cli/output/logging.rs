@@ -66,10 +66,8 @@ pub fn start(level: LogLevel) {
 
 /// Prints a line at every log level.
 pub fn announce(line: &str) {
-    emit(
-        format!("keystile: {line}\n").as_bytes(),
-        MAX_BUFFERED_ANNOUNCEMENTS,
-    );
+    let line = format!("keystile: {line}\n");
+    emit(line.as_bytes(), MAX_BUFFERED_ANNOUNCEMENTS);
 }
 
 /// Suppresses the warnings about missing secrets while the caller reports them itself.

@@ -1,11 +1,9 @@
 //! Tests of the variables and their formats.
 
 use std::collections::HashMap;
-use std::path::Path;
 use std::process::Command;
 
 use super::*;
-use crate::policy::Placeholder;
 
 fn placeholder(name: &str, value: &str) -> Placeholder {
     Placeholder {

@@ -1,16 +1,16 @@
 //! Compiles the `approvals` block.
 
-use super::context::CompileContext;
+use super::CompileContext;
 use crate::common::spanned::Diagnostic;
-use crate::config::settings::approvals::{Approvals, Format};
+use crate::config::settings::{ApprovalsSyntax, WebhookFormatSyntax};
 use crate::config::values;
-use crate::policy::{self, WebhookFormat};
+use crate::policy::{Approvals, Webhook, WebhookFormat};
 
 pub fn compile(
-    typed: &Approvals,
+    typed: &ApprovalsSyntax,
     context: &mut CompileContext,
-) -> Result<policy::Approvals, Diagnostic> {
-    let mut approvals = policy::Approvals::default();
+) -> Result<Approvals, Diagnostic> {
+    let mut approvals = Approvals::default();
     if let Some(expire) = &typed.expire {
         approvals.expire = expire.read(|text| values::duration(text))?;
     }
@@ -22,11 +22,11 @@ pub fn compile(
     }
     if let Some(typed) = &typed.webhook {
         let mut secret = |name| context.gateway_secret(name);
-        approvals.webhook = Some(policy::Webhook {
+        approvals.webhook = Some(Webhook {
             url: secret(&typed.url)?,
             format: match typed.format {
-                Some(Format::Slack) => WebhookFormat::Slack,
-                Some(Format::Plain) | None => WebhookFormat::Plain,
+                Some(WebhookFormatSyntax::Slack) => WebhookFormat::Slack,
+                Some(WebhookFormatSyntax::Plain) | None => WebhookFormat::Plain,
             },
             secret: typed.secret.as_ref().map(secret).transpose()?,
             roots: context.files.roots(typed.ca_file.as_ref())?,

@@ -1,7 +1,7 @@
 //! Compiles the conditions that a rule, or an entry of `unless`, puts on a request.
 
 use crate::common::spanned::{Diagnostic, List, Map, Spanned, Text};
-use crate::config::settings::{LongRule, Unless};
+use crate::config::settings::{LongRuleSyntax, UnlessSyntax};
 use crate::config::values;
 use crate::policy::{Exception, MatchMode, RequestPattern, RuleConditions};
 use crate::protocols::matching::{PatternBudget, RuleCompiler};
@@ -46,17 +46,17 @@ impl ConditionCompiler {
 
     pub fn of_rule(
         &mut self,
-        typed: &LongRule,
+        typed: &LongRuleSyntax,
         mode: MatchMode,
     ) -> Result<RuleConditions, Diagnostic> {
         self.compile(keys!(typed), mode)
     }
 
-    pub fn exception(&mut self, typed: &Spanned<Unless>) -> Result<Exception, Diagnostic> {
-        let fields = self.compile(keys!(typed), MatchMode::EveryReading)?;
+    pub fn exception(&mut self, typed: &Spanned<UnlessSyntax>) -> Result<Exception, Diagnostic> {
+        let conditions = self.compile(keys!(typed), MatchMode::EveryReading)?;
         let request = match &typed.request {
             Some(request) => Some(self.request(request, MatchMode::EveryReading)?),
-            None if fields.is_empty() => {
+            None if conditions.is_empty() => {
                 let why = "this would excuse every request; give `request` or another condition";
                 return Err(typed.error(why));
             }
@@ -64,7 +64,7 @@ impl ConditionCompiler {
         };
         Ok(Exception {
             request,
-            conditions: fields,
+            conditions,
         })
     }
 
@@ -76,23 +76,23 @@ impl ConditionCompiler {
         let budget = &self.budget;
         let compiler = RuleCompiler { mode, budget };
         let pattern = |text: &Spanned<Text>| text.read(|text| compiler.pattern(&text.0));
-        let mut fields = RuleConditions::default();
+        let mut conditions = RuleConditions::default();
         for (name, value) in &typed.query.0 {
             let name = name.read(|name| values::parameter(name))?.to_owned();
-            fields.query.push((name, pattern(value)?));
+            conditions.query.push((name, pattern(value)?));
         }
         for (name, value) in &typed.headers.0 {
             let name = name.read(|name| values::header(name))?;
-            fields.headers.push((name, pattern(value)?));
+            conditions.headers.push((name, pattern(value)?));
         }
         if let Some(at) = typed.after.at.filter(|_| typed.after.items.is_empty()) {
             return Err(at.error("`after` needs the name of a service"));
         }
         self.after_names.extend(typed.after.items.iter().cloned());
-        fields.after = (typed.after.items.iter().map(|name| name.as_str().into())).collect();
-        fields.body = typed.body.compile(compiler)?.map(Box::new);
-        fields.query.shrink_to_fit();
-        fields.headers.shrink_to_fit();
-        Ok(fields)
+        conditions.after = (typed.after.items.iter().map(|name| name.as_str().into())).collect();
+        conditions.body = typed.body.compile(compiler)?.map(Box::new);
+        conditions.query.shrink_to_fit();
+        conditions.headers.shrink_to_fit();
+        Ok(conditions)
     }
 }

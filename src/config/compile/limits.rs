@@ -3,9 +3,9 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use crate::common::limit::{self, Measure, Multiplier, Prices};
+use crate::common::limit::{Limit, LongContext, Measure, Multiplier, Price, Prices};
 use crate::common::spanned::{Diagnostic, List, Map, Spanned, Text};
-use crate::config::settings::limits::{Limit, LongContext, Price, Scope};
+use crate::config::settings::{LimitScopeSyntax, LimitSyntax, LongContextSyntax, PriceSyntax};
 use crate::config::values;
 
 /// The owner of a list of limits. Counts are keyed by these names, and so survive a reload.
@@ -30,8 +30,8 @@ impl LimitCompiler {
     pub fn compile(
         &mut self,
         on: LimitOwner,
-        typed: &List<Limit>,
-    ) -> Result<Vec<Arc<limit::Limit>>, Diagnostic> {
+        typed: &List<LimitSyntax>,
+    ) -> Result<Vec<Arc<Limit>>, Diagnostic> {
         let each = typed.items.iter().map(|typed| {
             let limit = compile(on, typed)?;
             if self.0.insert(limit.counter.clone()) {
@@ -49,7 +49,7 @@ impl LimitCompiler {
     }
 }
 
-fn compile(on: LimitOwner, typed: &Spanned<Limit>) -> Result<limit::Limit, Diagnostic> {
+fn compile(on: LimitOwner, typed: &Spanned<LimitSyntax>) -> Result<Limit, Diagnostic> {
     let amounts = [
         (Measure::Requests, &typed.requests),
         (Measure::Concurrent, &typed.concurrent),
@@ -66,7 +66,7 @@ fn compile(on: LimitOwner, typed: &Spanned<Limit>) -> Result<limit::Limit, Diagn
         ));
     };
     let per = values::optional(&typed.per, values::duration)?;
-    let shared = typed.scope.as_deref() == Some(&Scope::All);
+    let shared = typed.scope.as_deref() == Some(&LimitScopeSyntax::All);
     let conflict = match measure {
         Measure::Concurrent if per.is_some() => Some("`concurrent` has no period; remove `per`"),
         Measure::Refusals if shared || !matches!(on, LimitOwner::Role(_)) => {
@@ -89,14 +89,14 @@ fn compile(on: LimitOwner, typed: &Spanned<Limit>) -> Result<limit::Limit, Diagn
             format!("rule {service}: {}", words.join(" "))
         }
     };
-    let mut limit = limit::Limit::new(&on, measure, amount(measure, text)?, per, shared);
+    let mut limit = Limit::new(&on, measure, amount(measure, text)?, per, shared);
     if let Some(ceiling) = &typed.ceiling {
         limit.ceiling = amount(Measure::Tokens, ceiling)?;
     }
     Ok(limit)
 }
 
-pub fn prices(typed: &Map<Price>) -> Result<Prices, Diagnostic> {
+pub fn prices(typed: &Map<PriceSyntax>) -> Result<Prices, Diagnostic> {
     let each = typed.0.iter().map(|(pattern, price)| {
         if pattern.is_empty() || pattern.contains(['{', '}', '?', '[', ' ']) {
             let why = "expected a model's name, in which `*` stands for anything";
@@ -107,14 +107,14 @@ pub fn prices(typed: &Map<Price>) -> Result<Prices, Diagnostic> {
     each.collect::<Result<_, _>>().map(Prices::new)
 }
 
-fn compile_price(price: &Price) -> Result<limit::Price, Diagnostic> {
+fn compile_price(price: &PriceSyntax) -> Result<Price, Diagnostic> {
     let money = |text: &Spanned<Text>| amount(Measure::Spend, text);
     let optional = |text: &Option<Spanned<Text>>| text.as_ref().map(money).transpose();
     let multiple = |text: &Spanned<Text>| text.read(|text| Multiplier::parse(&text.0));
     let tier =
         |(name, text): &(Spanned<String>, _)| Ok((name.to_ascii_lowercase(), multiple(text)?));
-    let long_context = |typed: &LongContext| {
-        Ok::<_, Diagnostic>(limit::LongContext {
+    let long_context = |typed: &LongContextSyntax| {
+        Ok::<_, Diagnostic>(LongContext {
             above: amount(Measure::Tokens, &typed.above)?,
             input: multiple(&typed.input)?,
             output: multiple(&typed.output)?,
@@ -123,7 +123,7 @@ fn compile_price(price: &Price) -> Result<limit::Price, Diagnostic> {
     let tiers = price.tiers.0.iter().map(tier);
     let input = money(&price.input)?;
     let cache_write = Multiplier::CACHE_WRITE.apply(input.into()).try_into();
-    Ok(limit::Price {
+    Ok(Price {
         input,
         output: money(&price.output)?,
         cache_read: optional(&price.cache_read)?.unwrap_or(input),

@@ -2,7 +2,6 @@
 
 mod approvals;
 mod conditions;
-mod context;
 pub mod files;
 mod limits;
 mod roles;
@@ -17,18 +16,55 @@ use std::collections::HashSet;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::settings::{self, PolicyFile};
+use super::settings::{PolicySyntax, UnmatchedSyntax};
 use super::warnings::{gaps, risks};
 use super::{Config, Preset, Warning, presets};
 use crate::common::spanned::{Diagnostic, Spanned};
+use crate::config::diagnostics::suggest;
 use crate::policy::{NamePattern, Policy, PolicySettings, Unmatched};
-use context::CompileContext;
+use crate::secrets::{SecretSpec, SecretSpecs};
 use files::PolicyFiles;
+use limits::LimitCompiler;
 use rules::RuleListCompiler;
+
+pub struct CompileContext<'a> {
+    pub secrets: &'a SecretSpecs,
+    pub files: &'a mut PolicyFiles,
+    /// The secrets that some block refers to.
+    pub used: HashSet<Arc<str>>,
+    pub limits: LimitCompiler,
+}
+
+impl<'a> CompileContext<'a> {
+    pub fn secret(
+        &mut self,
+        name: &Spanned<String>,
+    ) -> Result<(Arc<str>, &'a SecretSpec), Diagnostic> {
+        let secrets = &self.secrets.secrets;
+        let (name, spec) = secrets.get_key_value(name.as_str()).ok_or_else(|| {
+            let advice = suggest(name, secrets.keys().map(|name| &**name));
+            name.error(format!(
+                "this takes a name from `secrets`, never a value, and this is not one; {advice}"
+            ))
+        })?;
+        self.used.insert(name.clone());
+        Ok((name.clone(), spec))
+    }
+
+    /// A secret that the gateway uses itself, outside any sandbox's request.
+    pub fn gateway_secret(&mut self, name: &Spanned<String>) -> Result<Arc<str>, Diagnostic> {
+        match self.secret(name)? {
+            (_, spec) if spec.per_sandbox || spec.is_aws() => Err(name.error(
+                "this needs a secret with one plain value, so not `per: sandbox` and not `aws`",
+            )),
+            (name, _) => Ok(name),
+        }
+    }
+}
 
 /// `path` names the policy file in warnings, and `digest` identifies the policy.
 pub fn compile(
-    mut file: PolicyFile,
+    mut file: PolicySyntax,
     flags: &[&'static Preset],
     mut files: PolicyFiles,
     path: Option<&Path>,
@@ -49,7 +85,7 @@ pub fn compile(
         secrets: &secrets,
         files: &mut files,
         used: HashSet::new(),
-        counters: Default::default(),
+        limits: LimitCompiler::default(),
     };
     let mut warnings = Vec::new();
     let mut rules = RuleListCompiler::default();
@@ -79,9 +115,9 @@ pub fn compile(
         &mut warnings,
     )?;
     let unmatched = match file.unmatched.as_deref() {
-        Some(settings::Unmatched::Observe) => Unmatched::Observe,
-        Some(settings::Unmatched::Ask) => Unmatched::Ask,
-        Some(settings::Unmatched::Deny) | None => Unmatched::Deny,
+        Some(UnmatchedSyntax::Observe) => Unmatched::Observe,
+        Some(UnmatchedSyntax::Ask) => Unmatched::Ask,
+        Some(UnmatchedSyntax::Deny) | None => Unmatched::Deny,
     };
     let canaries = file.canaries.items.iter();
     let settings = PolicySettings {

@@ -3,15 +3,16 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
-use super::context::CompileContext;
+use super::CompileContext;
 use super::files::PolicyFiles;
 use super::limits::LimitOwner;
 use crate::common::spanned::{Diagnostic, Map, Spanned, Text};
-use crate::common::text::one_line;
 use crate::config::diagnostics::suggest;
-use crate::config::settings::roles::{Identify, Jwt, Role};
-use crate::config::values;
-use crate::policy::{self, JwtRule, MatchMode, Rule, Service, ValuePattern, check_param_name};
+use crate::config::settings::{IdentifySyntax, JwtSyntax, RoleSyntax};
+use crate::config::values::{self, line};
+use crate::policy::{
+    Identify, JwtRule, MatchMode, Role, Rule, Service, ValuePattern, check_param_name,
+};
 
 /// The services by name, each with the parameters that it needs.
 type ServicesByName<'a> = BTreeMap<&'a str, (&'a Arc<Service>, BTreeSet<&'a str>)>;
@@ -20,13 +21,13 @@ type ServicesByName<'a> = BTreeMap<&'a str, (&'a Arc<Service>, BTreeSet<&'a str>
 type Companion = (String, Arc<Service>);
 
 pub fn compile(
-    typed: Option<&Spanned<Map<Role>>>,
+    typed: Option<&Spanned<Map<RoleSyntax>>>,
     services: &[Spanned<Arc<Service>>],
     companions: &[Companion],
     rules: &[Rule],
     context: &mut CompileContext,
     warnings: &mut Vec<Diagnostic>,
-) -> Result<Vec<Arc<policy::Role>>, Diagnostic> {
+) -> Result<Vec<Arc<Role>>, Diagnostic> {
     let mut by_name = ServicesByName::new();
     for service in services {
         let secret = service.credential.as_ref().map(|c| &c.secret);
@@ -53,21 +54,15 @@ pub fn compile(
     for (name, typed) in &typed.0 {
         let role = role(name, typed, &by_name, companions, context)?;
         roles.push(Arc::new(role));
-        let is_useless =
-            |method: &&Spanned<Identify>| method.jwt.is_none() && !typed.params.items.is_empty();
-        warnings.extend(
-            typed
-                .identify
-                .items
-                .iter()
-                .filter(is_useless)
-                .map(|method| {
-                    method.error(
-                        "this gives no value to the role's `params`, so such a login is refused; \
+        let is_useless = |method: &&Spanned<IdentifySyntax>| {
+            method.jwt.is_none() && !typed.params.items.is_empty()
+        };
+        for method in typed.identify.items.iter().filter(is_useless) {
+            warnings.push(method.error(
+                "this gives no value to the role's `params`, so such a login is refused; \
                  use `jwt`, or `keystile sandbox create`",
-                    )
-                }),
-        );
+            ));
+        }
     }
     check_distinct(&roles, typed)?;
     let used = roles.iter().flat_map(|role| &role.services);
@@ -99,11 +94,11 @@ fn without_roles(
 
 fn role(
     name: &Spanned<String>,
-    typed: &Role,
+    typed: &RoleSyntax,
     by_name: &ServicesByName,
     companions: &[Companion],
     context: &mut CompileContext,
-) -> Result<policy::Role, Diagnostic> {
+) -> Result<Role, Diagnostic> {
     let params = BTreeSet::from_iter(typed.params.read_each(check_param_name)?);
     let mut services = Vec::new();
     for name in &typed.services.items {
@@ -124,10 +119,10 @@ fn role(
     services.sort_by_key(|service| service.index);
     services.dedup_by_key(|service| service.index);
     let limits = context
-        .counters
+        .limits
         .compile(LimitOwner::Role(name), &typed.limits)?;
     let identify = (typed.identify.items.iter()).map(|method| identify(method, &params, context));
-    Ok(policy::Role {
+    Ok(Role {
         name: name.read(|name| values::name(name))?.into(),
         services,
         limits,
@@ -138,16 +133,16 @@ fn role(
 }
 
 fn identify(
-    typed: &Spanned<Identify>,
+    typed: &Spanned<IdentifySyntax>,
     params: &BTreeSet<&str>,
     context: &mut CompileContext,
-) -> Result<policy::Identify, Diagnostic> {
+) -> Result<Identify, Diagnostic> {
     Ok(match (&typed.token, &typed.network, &typed.jwt) {
-        (Some(name), None, None) => policy::Identify::Token {
+        (Some(name), None, None) => Identify::Token {
             secret: context.gateway_secret(name)?,
         },
-        (None, Some(text), None) => policy::Identify::Network(text.read(|t| values::network(t))?),
-        (None, None, Some(rule)) => policy::Identify::Jwt(jwt(rule, params, context.files)?.into()),
+        (None, Some(text), None) => Identify::Network(text.read(|t| values::network(t))?),
+        (None, None, Some(rule)) => Identify::Jwt(jwt(rule, params, context.files)?.into()),
         _ => {
             let why = "each entry of `identify` has one of `token`, `network` and `jwt`";
             return Err(typed.error(why));
@@ -156,11 +151,10 @@ fn identify(
 }
 
 fn jwt(
-    typed: &Spanned<Jwt>,
+    typed: &Spanned<JwtSyntax>,
     wanted: &BTreeSet<&str>,
     files: &mut PolicyFiles,
 ) -> Result<JwtRule, Diagnostic> {
-    let line = |text: &Spanned<String>| text.read(|text| one_line(text).map(str::to_owned));
     let mut claims = vec![("sub".to_owned(), claim_pattern(&typed.subject)?)];
     for (name, pattern) in &typed.claims.0 {
         claims.push((line(name)?, claim_pattern(pattern)?));
@@ -211,14 +205,14 @@ fn key_url(text: &str) -> Result<String, &'static str> {
 }
 
 /// A client that matches two roles is refused, so two roles cannot share a token or a network.
-fn check_distinct(roles: &[Arc<policy::Role>], typed: &Map<Role>) -> Result<(), Diagnostic> {
+fn check_distinct(roles: &[Arc<Role>], typed: &Map<RoleSyntax>) -> Result<(), Diagnostic> {
     let mut owners = HashMap::new();
     for (role, (_, typed)) in roles.iter().zip(&typed.0) {
         for (method, Spanned { at, .. }) in role.identify.iter().zip(&typed.identify.items) {
             let key = match method {
-                policy::Identify::Token { secret } => (Some(secret), None),
-                policy::Identify::Network(network) => (None, Some(network)),
-                policy::Identify::Jwt(_) => continue,
+                Identify::Token { secret } => (Some(secret), None),
+                Identify::Network(network) => (None, Some(network)),
+                Identify::Jwt(_) => continue,
             };
             let owner = *owners.entry(key).or_insert(&role.name);
             if *owner != role.name {

@@ -8,7 +8,7 @@ use super::limits::{LimitCompiler, LimitOwner};
 use crate::common::spanned::{Diagnostic, List, Map, Spanned};
 use crate::config::diagnostics::suggest;
 use crate::config::presets::Inherited;
-use crate::config::settings::{self, LongRule};
+use crate::config::settings::{AuthSyntax, LongRuleSyntax, RuleSyntax, ServiceSyntax};
 use crate::config::values;
 use crate::config::warnings::risks;
 use crate::policy::{
@@ -20,7 +20,7 @@ use crate::protocols::{BodyCondition, body_syntax};
 pub struct RuleListCompiler {
     rules: Vec<Rule>,
     conditions: ConditionCompiler,
-    counters: LimitCompiler,
+    limits: LimitCompiler,
 }
 
 /// What the rules of one list have in common.
@@ -34,7 +34,7 @@ impl RuleListCompiler {
     pub fn add(
         &mut self,
         service: &Arc<Service>,
-        typed: &settings::Service,
+        typed: &ServiceSyntax,
         preset: &Inherited,
         warnings: &mut Vec<Diagnostic>,
     ) -> Result<(), Diagnostic> {
@@ -70,8 +70,8 @@ impl RuleListCompiler {
                     preset.map_or(RuleLocation::Line(entry.at.line), RuleLocation::Preset);
                 let expanded;
                 let typed = match &entry.value {
-                    settings::Rule::Long(typed) => &**typed,
-                    settings::Rule::Short(request) => {
+                    RuleSyntax::Long(typed) => &**typed,
+                    RuleSyntax::Short(request) => {
                         expanded = long_form(request, entry);
                         &expanded
                     }
@@ -102,29 +102,26 @@ impl RuleListCompiler {
 
     fn rule(
         &mut self,
-        typed: &LongRule,
+        typed: &LongRuleSyntax,
         name: Arc<str>,
         location: RuleLocation,
         defaults: &ListDefaults,
     ) -> Result<Rule, Diagnostic> {
+        let mode = defaults.kind.mode();
         let mut rule = Rule {
             effect: effect(typed, defaults)?,
             unless: self.exceptions(typed)?,
             name,
             service: defaults.service.clone(),
             location,
-            request: self
-                .conditions
-                .request(&typed.request, defaults.kind.mode())?,
-            conditions: self.conditions.of_rule(typed, defaults.kind.mode())?,
+            request: self.conditions.request(&typed.request, mode)?,
+            conditions: self.conditions.of_rule(typed, mode)?,
             message: typed.message.as_ref().map(|text| text.trim().into()),
             limited: None,
             as_allow: None,
         };
-        if let Some(body) = rule
-            .conditions
-            .body()
-            .filter(|_| defaults.kind != RuleKind::Allow)
+        if defaults.kind != RuleKind::Allow
+            && let Some(body) = rule.conditions.body()
         {
             body_syntax!(typed).check_for_ask_or_deny(body)?;
         }
@@ -140,7 +137,11 @@ impl RuleListCompiler {
         Ok(rule)
     }
 
-    fn rule_limits(&mut self, typed: &LongRule, rule: &Rule) -> Result<RuleLimits, Diagnostic> {
+    fn rule_limits(
+        &mut self,
+        typed: &LongRuleSyntax,
+        rule: &Rule,
+    ) -> Result<RuleLimits, Diagnostic> {
         let on = match typed.name {
             Some(_) => LimitOwner::Rule(&rule.name),
             None => LimitOwner::UnnamedRule {
@@ -148,15 +149,12 @@ impl RuleListCompiler {
                 request: rule.request.as_str(),
             },
         };
-        let mut when = self.with_effect(
-            typed,
-            rule,
-            Effect::Deny {
-                only_websocket: false,
-            },
-        )?;
+        let deny = Effect::Deny {
+            only_websocket: false,
+        };
+        let mut when = self.with_effect(typed, rule, deny)?;
         when.unless = self.exceptions(typed)?;
-        let limits = self.counters.compile(on, &typed.limits)?;
+        let limits = self.limits.compile(on, &typed.limits)?;
         Ok(RuleLimits { when, limits })
     }
 
@@ -164,7 +162,7 @@ impl RuleListCompiler {
     /// is allowed. So such a rule gets a companion `allow` rule for the handshake alone.
     fn handshake_rule(
         &mut self,
-        typed: &LongRule,
+        typed: &LongRuleSyntax,
         rule: &Rule,
     ) -> Result<Option<Rule>, Diagnostic> {
         let Effect::Ask(RuleGrant { auth, .. }) = rule.effect else {
@@ -185,7 +183,7 @@ impl RuleListCompiler {
     /// A rule with the same conditions as `rule`, compiled in the match mode of another effect.
     fn with_effect(
         &mut self,
-        typed: &LongRule,
+        typed: &LongRuleSyntax,
         rule: &Rule,
         effect: Effect,
     ) -> Result<Rule, Diagnostic> {
@@ -204,17 +202,17 @@ impl RuleListCompiler {
         })
     }
 
-    fn exceptions(&mut self, typed: &LongRule) -> Result<Vec<Exception>, Diagnostic> {
+    fn exceptions(&mut self, typed: &LongRuleSyntax) -> Result<Vec<Exception>, Diagnostic> {
         let each = typed.unless.items.iter();
         each.map(|typed| self.conditions.exception(typed)).collect()
     }
 }
 
 fn name<'a>(
-    entry: &'a settings::Rule,
+    entry: &'a RuleSyntax,
     taken: &mut HashSet<&'a str>,
 ) -> Result<Option<&'a str>, Diagnostic> {
-    let settings::Rule::Long(typed) = entry else {
+    let RuleSyntax::Long(typed) = entry else {
         return Ok(None);
     };
     let read = |name: &'a String| match values::name(name) {
@@ -225,8 +223,8 @@ fn name<'a>(
     typed.name.as_ref().map(|name| name.read(read)).transpose()
 }
 
-fn long_form(request: &str, entry: &Spanned<settings::Rule>) -> LongRule {
-    LongRule {
+fn long_form(request: &str, entry: &Spanned<RuleSyntax>) -> LongRuleSyntax {
+    LongRuleSyntax {
         name: None,
         request: Spanned {
             value: request.to_owned(),
@@ -248,7 +246,7 @@ fn long_form(request: &str, entry: &Spanned<settings::Rule>) -> LongRule {
     }
 }
 
-fn effect(typed: &LongRule, defaults: &ListDefaults) -> Result<Effect, Diagnostic> {
+fn effect(typed: &LongRuleSyntax, defaults: &ListDefaults) -> Result<Effect, Diagnostic> {
     let websocket = typed.websocket == Some(true);
     let grant = || {
         let auth = typed.auth.as_ref().map(|a| read_auth(a, defaults.service));
@@ -272,13 +270,13 @@ fn effect(typed: &LongRule, defaults: &ListDefaults) -> Result<Effect, Diagnosti
     }
 }
 
-fn read_auth(auth: &Spanned<settings::Auth>, service: &Service) -> Result<Auth, Diagnostic> {
+fn read_auth(auth: &Spanned<AuthSyntax>, service: &Service) -> Result<Auth, Diagnostic> {
     auth.read(|auth| match auth {
-        settings::Auth::Inject if service.credential.is_none() => {
+        AuthSyntax::Inject if service.credential.is_none() => {
             Err("`auth: inject` needs a `secret` on the service")
         }
-        settings::Auth::Inject => Ok(Auth::Inject),
-        settings::Auth::None => Ok(Auth::None),
-        settings::Auth::Keep => Ok(Auth::Keep),
+        AuthSyntax::Inject => Ok(Auth::Inject),
+        AuthSyntax::None => Ok(Auth::None),
+        AuthSyntax::Keep => Ok(Auth::Keep),
     })
 }

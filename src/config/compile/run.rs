@@ -5,10 +5,14 @@ use std::path::{Path, PathBuf};
 use crate::common::spanned::Diagnostic;
 use crate::common::text::one_line;
 use crate::config::run::{PROJECT_HOME, PortMapping, RunSettings, check_home_name};
-use crate::config::settings::run::Run;
+use crate::config::settings::RunSyntax;
 use crate::config::values;
 
-pub fn compile(typed: &Run, folder: &Path, has_agent: bool) -> Result<RunSettings, Diagnostic> {
+pub fn compile(
+    typed: &RunSyntax,
+    folder: &Path,
+    has_agent: bool,
+) -> Result<RunSettings, Diagnostic> {
     let mut publish = Vec::<PortMapping>::new();
     for text in &typed.publish.items {
         let new: PortMapping = text.read(|text| text.0.parse())?;

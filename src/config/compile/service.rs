@@ -1,13 +1,15 @@
 //! Compiles one service, except its rules: hosts, credential, limits and upstream settings.
 
-use super::context::CompileContext;
+use super::CompileContext;
 use super::limits::LimitOwner;
 use crate::common::limit::Measure;
 use crate::common::spanned::{Diagnostic, Position, Spanned, Text};
 use crate::common::text::json_pointer;
 use crate::common::{BODY_LIMIT, Host, Scheme, parse_authority};
 use crate::config::presets::Inherited;
-use crate::config::settings::{self, EncodedSlash};
+use crate::config::settings::{
+    EncodedSlashSyntax, InjectSyntax, PlaceholderSyntax, ServiceSyntax, StripSyntax,
+};
 use crate::config::values::{self, optional};
 use crate::net::upstream::{UpstreamSettings, UpstreamTimeouts};
 use crate::policy::{
@@ -18,7 +20,7 @@ use crate::scan::mask::MaskedFieldNames;
 pub fn compile(
     index: usize,
     name: &Spanned<String>,
-    typed: &settings::Service,
+    typed: &ServiceSyntax,
     preset: &Inherited,
     context: &mut CompileContext,
 ) -> Result<Service, Diagnostic> {
@@ -34,12 +36,13 @@ pub fn compile(
             None => "a service needs `hosts`, or a `preset` that has them",
         }));
     }
+    let optional_requests = preset.quiet.iter().map(|text| OptionalRequest::parse(text));
     Ok(Service {
         index,
         name: name.read(|name| values::name(name))?.into(),
         hosts: typed.hosts.read_each(|text| host(text, typed))?,
         tunnel,
-        literal_slash: typed.encoded_slash.as_deref() == Some(&EncodedSlash::Literal),
+        literal_slash: typed.encoded_slash.as_deref() == Some(&EncodedSlashSyntax::Literal),
         credential: credential(typed, context)?,
         strip: (typed.strip.as_deref().map(strip).transpose()?).unwrap_or_default(),
         cookies: is_set(&typed.cookies),
@@ -47,7 +50,7 @@ pub fn compile(
             .collect::<Result<_, _>>()?,
         upstream: upstream(typed, context)?,
         limits: context
-            .counters
+            .limits
             .compile(LimitOwner::Service(name), &typed.limits)?,
         meter: typed.meter.as_deref().copied(),
         vendor_fetch: vendor_fetch(typed)?,
@@ -57,17 +60,11 @@ pub fn compile(
         ),
         max_body: (typed.max_body.as_ref()).map_or(Ok(BODY_LIMIT), |size| size.read(max_body))?,
         leak_guard: typed.leak_guard.as_deref().copied(),
-        optional_requests: name.read(|_| {
-            preset
-                .quiet
-                .iter()
-                .map(|text| OptionalRequest::parse(text))
-                .collect()
-        })?,
+        optional_requests: name.read(|_| optional_requests.collect())?,
     })
 }
 
-fn check_tunnel(typed: &settings::Service) -> Result<(), Diagnostic> {
+fn check_tunnel(typed: &ServiceSyntax) -> Result<(), Diagnostic> {
     fn at<T>(key: &Option<Spanned<T>>) -> Option<Position> {
         key.as_ref().map(|value| value.at)
     }
@@ -101,7 +98,7 @@ fn check_tunnel(typed: &settings::Service) -> Result<(), Diagnostic> {
     }
 }
 
-fn host(text: &str, typed: &settings::Service) -> Result<HostPattern, String> {
+fn host(text: &str, typed: &ServiceSyntax) -> Result<HostPattern, String> {
     let host = HostPattern::parse(text)?;
     let (secret, plain) = (typed.secret.is_some(), host.scheme == Scheme::Http);
     let why = if secret && host.names == NamePattern::All {
@@ -117,7 +114,7 @@ fn host(text: &str, typed: &settings::Service) -> Result<HostPattern, String> {
 }
 
 fn credential(
-    typed: &settings::Service,
+    typed: &ServiceSyntax,
     context: &mut CompileContext,
 ) -> Result<Option<Credential>, Diagnostic> {
     let Some(name) = &typed.secret else {
@@ -138,28 +135,28 @@ fn credential(
     }
 }
 
-fn inject(typed: &settings::Inject) -> Result<Inject, &'static str> {
+fn inject(typed: &InjectSyntax) -> Result<Inject, &'static str> {
     Ok(match typed {
-        settings::Inject::Bearer => Inject::Bearer,
-        settings::Inject::Header(name) => Inject::Header {
+        InjectSyntax::Bearer => Inject::Bearer,
+        InjectSyntax::Header(name) => Inject::Header {
             name: values::header(name)?,
             spelling: name.as_str().into(),
         },
-        settings::Inject::Basic(user) if user.contains(|c: char| c == ':' || c.is_control()) => {
+        InjectSyntax::Basic(user) if user.contains(|c: char| c == ':' || c.is_control()) => {
             return Err("`basic` takes a user name alone; the secret is the password");
         }
-        settings::Inject::Basic(user) => Inject::Basic {
+        InjectSyntax::Basic(user) => Inject::Basic {
             user: user.as_str().into(),
         },
-        settings::Inject::Query(name) => Inject::Query {
+        InjectSyntax::Query(name) => Inject::Query {
             name: values::parameter(name)?.into(),
         },
-        settings::Inject::Sigv4 { service, region } => Inject::Sigv4 {
+        InjectSyntax::Sigv4 { service, region } => Inject::Sigv4 {
             service: aws_name(service)?.into(),
             region: aws_name(region)?.into(),
         },
-        settings::Inject::Path { segment: 0, .. } => return Err("segments are counted from 1"),
-        settings::Inject::Path { segment, prefix } => {
+        InjectSyntax::Path { segment: 0, .. } => return Err("segments are counted from 1"),
+        InjectSyntax::Path { segment, prefix } => {
             let plain = |b: u8| b.is_ascii_alphanumeric() || b"-_.~:@=".contains(&b);
             if !prefix.bytes().all(plain) {
                 return Err("a `prefix` may hold only letters, digits and `-_.~:@=`");
@@ -169,10 +166,10 @@ fn inject(typed: &settings::Inject) -> Result<Inject, &'static str> {
                 prefix: prefix.as_str().into(),
             }
         }
-        settings::Inject::Form(name) => Inject::Form {
+        InjectSyntax::Form(name) => Inject::Form {
             name: values::parameter(name)?.into(),
         },
-        settings::Inject::Json(pointer) => Inject::Json {
+        InjectSyntax::Json(pointer) => Inject::Json {
             pointer: json_pointer(pointer)?.into(),
         },
     })
@@ -193,13 +190,12 @@ fn max_body(size: &Text) -> Result<usize, &'static str> {
 }
 
 /// A `meter` marks the service as a model vendor, which turns this restriction on.
-fn vendor_fetch(typed: &settings::Service) -> Result<Option<Vec<NamePattern>>, Diagnostic> {
-    let hosts = typed
-        .vendor_fetch
-        .read_each(|text| match text.contains('/') {
-            true => Err("`vendor_fetch` takes host names, without scheme, port or path".into()),
-            false => NamePattern::parse(text),
-        })?;
+fn vendor_fetch(typed: &ServiceSyntax) -> Result<Option<Vec<NamePattern>>, Diagnostic> {
+    let pattern = |text: &str| match text.contains('/') {
+        true => Err("`vendor_fetch` takes host names, without scheme, port or path".into()),
+        false => NamePattern::parse(text),
+    };
+    let hosts = typed.vendor_fetch.read_each(pattern)?;
     let is_on = typed.vendor_fetch.at.is_some() || typed.meter.is_some();
     Ok(Some(hosts).filter(|hosts| is_on && !hosts.contains(&NamePattern::All)))
 }
@@ -211,7 +207,7 @@ fn field_name(text: &str) -> Result<String, &'static str> {
     Ok(text.to_owned())
 }
 
-fn strip(typed: &settings::Strip) -> Result<Strip, Diagnostic> {
+fn strip(typed: &StripSyntax) -> Result<Strip, Diagnostic> {
     let parameter = |name: &str| values::parameter(name).map(str::to_owned);
     Ok(Strip {
         headers: typed.headers.read_each(values::header)?,
@@ -220,7 +216,7 @@ fn strip(typed: &settings::Strip) -> Result<Strip, Diagnostic> {
     })
 }
 
-fn placeholder(typed: &Spanned<settings::Placeholder>) -> Result<Placeholder, Diagnostic> {
+fn placeholder(typed: &Spanned<PlaceholderSyntax>) -> Result<Placeholder, Diagnostic> {
     let env = (typed.env).read_each(|name| values::variable(name).map(str::to_owned))?;
     if env.is_empty() {
         return Err(typed.error("a placeholder needs a variable in `env`"));
@@ -236,7 +232,7 @@ fn placeholder(typed: &Spanned<settings::Placeholder>) -> Result<Placeholder, Di
 }
 
 fn upstream(
-    typed: &settings::Service,
+    typed: &ServiceSyntax,
     context: &mut CompileContext,
 ) -> Result<UpstreamSettings, Diagnostic> {
     let mut settings = UpstreamSettings::default();

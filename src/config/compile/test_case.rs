@@ -4,11 +4,11 @@ use http::{HeaderMap, HeaderName, HeaderValue};
 
 use crate::common::spanned::{Diagnostic, Spanned};
 use crate::config::explain::{DryRun, DryRunSandbox, TestCase};
-use crate::config::settings;
+use crate::config::settings::TestSyntax;
 use crate::policy::Policy;
 
 pub fn compile(
-    Spanned { value: test, at }: Spanned<settings::Test>,
+    Spanned { value: test, at }: Spanned<TestSyntax>,
     policy: &Policy,
 ) -> Result<TestCase, Diagnostic> {
     let mut headers = HeaderMap::new();

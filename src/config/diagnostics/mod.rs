@@ -50,9 +50,9 @@ impl fmt::Display for Warning {
 /// Why a policy cannot be used, ready for a terminal.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-pub struct Error(String);
+pub struct ConfigError(String);
 
-impl Error {
+impl ConfigError {
     pub(super) fn new(message: String) -> Self {
         Self(printable(&message))
     }

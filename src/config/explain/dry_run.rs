@@ -3,8 +3,8 @@
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderValue};
 
+use super::DryRunSandbox;
 use super::outcome::DryRunOutcome;
-use super::sandbox::DryRunSandbox;
 use crate::common::body::too_large;
 use crate::common::{Host, Refusal, Target, parse_authority};
 use crate::policy::{BodyNeed, Caller, ConnectDecision, Decision, Policy};

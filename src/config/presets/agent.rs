@@ -8,14 +8,15 @@ use serde::Deserialize;
 use super::merge::PresetBlock;
 use crate::common::spanned::{Diagnostic, Map, Text};
 use crate::config::preset_catalog::{AGENT_PRESETS, Preset};
-use crate::config::{settings, yaml};
+use crate::config::settings::{AuthSyntax, ServiceSyntax};
+use crate::config::yaml;
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct AgentFile {
     programs: Vec<String>,
     /// The service with the preset's own name is the API service. Only that one gets the key.
-    services: Map<settings::Service>,
+    services: Map<ServiceSyntax>,
     /// Service presets, for an agent that works with the key of any one of them.
     vendors: Vec<String>,
     variables: BTreeMap<String, Text>,
@@ -80,7 +81,7 @@ pub(super) fn parse_agent(preset: &'static Preset) -> Result<ParsedAgent, Diagno
         base.takes_any_variable = true;
         base.is_keyless = *key != name
             || base.variable().is_none()
-            || (base.block.auth.as_deref()).is_some_and(|auth| *auth != settings::Auth::Inject);
+            || (base.block.auth.as_deref()).is_some_and(|auth| *auth != AuthSyntax::Inject);
         match *key == name {
             true => api = base,
             false => others.push((key.value, base)),

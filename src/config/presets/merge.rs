@@ -2,7 +2,7 @@
 
 use crate::common::spanned::{Diagnostic, List, Position, Spanned};
 use crate::config::preset_catalog::{self, Preset};
-use crate::config::settings::{self, Rule};
+use crate::config::settings::{RuleSyntax, ServiceSyntax, StripSyntax};
 use crate::config::yaml;
 
 /// A preset's service block, which supplies the defaults for a service of the policy.
@@ -11,7 +11,7 @@ pub struct PresetBlock {
     pub name: &'static str,
     /// The service preset that this block is, or builds on.
     pub vendor: Option<&'static str>,
-    pub block: settings::Service,
+    pub block: ServiceSyntax,
     /// The service is meant to have no secret.
     pub is_keyless: bool,
     /// Take the key from the first placeholder variable that is set, as the agent itself does.
@@ -28,7 +28,7 @@ impl PresetBlock {
     }
 
     /// A block that names a service preset is merged with it.
-    pub fn new(name: &'static str, mut block: settings::Service) -> Result<Self, Diagnostic> {
+    pub fn new(name: &'static str, mut block: ServiceSyntax) -> Result<Self, Diagnostic> {
         let mut vendor = None;
         if let Some(inner) = block.preset.take() {
             let inner = Self::of(inner.read(|name| preset_catalog::find(name))?)?;
@@ -61,8 +61,8 @@ impl PresetBlock {
 #[derive(Default)]
 pub struct Inherited {
     pub name: &'static str,
-    pub allow: List<Rule>,
-    pub deny: List<Rule>,
+    pub allow: List<RuleSyntax>,
+    pub deny: List<RuleSyntax>,
     pub inherits_hosts: bool,
     /// How many entries at the end of the service's `mask_fields` come from the preset.
     pub mask_fields: usize,
@@ -71,7 +71,7 @@ pub struct Inherited {
 
 /// Fills the keys that `typed` leaves out from its preset.
 pub fn apply_preset(
-    typed: &mut settings::Service,
+    typed: &mut ServiceSyntax,
     preset: Option<PresetBlock>,
     warnings: &mut Vec<Diagnostic>,
 ) -> Result<Inherited, Diagnostic> {
@@ -130,12 +130,12 @@ pub fn apply_preset(
     })
 }
 
-fn merge(own: settings::Service, mut base: settings::Service) -> settings::Service {
+fn merge(own: ServiceSyntax, mut base: ServiceSyntax) -> ServiceSyntax {
     base.mask_fields.items.extend(own.mask_fields.items);
     let mut allow = own_or_base(own.allow, base.allow);
     allow.items.extend(own.also_allow.items);
     base.deny.items.extend(own.deny.items);
-    settings::Service {
+    ServiceSyntax {
         hosts: own_or_base(own.hosts, base.hosts),
         placeholder: own_or_base(own.placeholder, base.placeholder),
         inject: own.inject.or(base.inject),
@@ -155,12 +155,12 @@ fn merge(own: settings::Service, mut base: settings::Service) -> settings::Servi
 
 /// Each list is replaced separately, so that overriding `headers` still strips a key in the query.
 fn merge_strip(
-    own: Option<Spanned<settings::Strip>>,
-    base: Option<Spanned<settings::Strip>>,
-) -> Option<Spanned<settings::Strip>> {
+    own: Option<Spanned<StripSyntax>>,
+    base: Option<Spanned<StripSyntax>>,
+) -> Option<Spanned<StripSyntax>> {
     match (own, base) {
         (Some(Spanned { value: own, at }), Some(Spanned { value: base, .. })) => {
-            let value = settings::Strip {
+            let value = StripSyntax {
                 headers: own_or_base(own.headers, base.headers),
                 query: own_or_base(own.query, base.query),
                 body: own_or_base(own.body, base.body),

@@ -6,20 +6,20 @@ mod merge;
 
 use std::collections::HashSet;
 
-pub use agent::{AgentPreset, ConfiguredAgent};
-pub use merge::{Inherited, apply_preset};
-
 use super::preset_catalog::{self, Preset, find_agent};
-use super::settings::{self, Upstream};
+use super::settings::{ServiceSyntax, UpstreamSyntax};
 use crate::common::spanned::{Diagnostic, Map, Position, Spanned};
 use crate::secrets::{SecretSpec, SecretSpecs};
 use agent::{ParsedAgent, parse_agent};
 use merge::PresetBlock;
 
+pub use agent::{AgentPreset, ConfiguredAgent};
+pub use merge::{Inherited, apply_preset};
+
 /// A service of the policy, with the preset's block that it starts from.
 pub struct ServiceEntry {
     pub name: Spanned<String>,
-    pub typed: settings::Service,
+    pub typed: ServiceSyntax,
     pub base: Option<PresetBlock>,
     /// The agent's service that added this one. A role that has the owner has this service too.
     pub owner: Option<String>,
@@ -28,7 +28,7 @@ pub struct ServiceEntry {
 /// Lists the policy's own services, then those of the `--preset` flags, then those that agent
 /// presets add. A flag's secret is added to `secrets`.
 pub fn expand(
-    services: Map<settings::Service>,
+    services: Map<ServiceSyntax>,
     flags: &[&'static Preset],
     secrets: &mut SecretSpecs,
 ) -> Result<(Vec<ServiceEntry>, Vec<ConfiguredAgent>), Diagnostic> {
@@ -107,7 +107,7 @@ fn add_preset(
             return Err(fail(&format!("the policy has another secret `{variable}`")));
         }
     }
-    let service = settings::Service {
+    let service = ServiceSyntax {
         preset: Some(text(name)),
         secret: variable.map(text),
         ..Default::default()
@@ -185,7 +185,7 @@ fn resolve(
 /// which is a credential.
 fn companion(owner: &ServiceEntry, key: &str, base: PresetBlock) -> ServiceEntry {
     let short = (key.strip_prefix(base.name)).map_or(key, |rest| rest.trim_start_matches('-'));
-    let upstream = owner.typed.upstream.clone().map(|upstream| Upstream {
+    let upstream = owner.typed.upstream.clone().map(|upstream| UpstreamSyntax {
         client_cert: None,
         client_key: None,
         ..upstream
@@ -195,7 +195,7 @@ fn companion(owner: &ServiceEntry, key: &str, base: PresetBlock) -> ServiceEntry
             value: format!("{}.{short}", *owner.name),
             at: owner.name.at,
         },
-        typed: settings::Service {
+        typed: ServiceSyntax {
             preset: owner.typed.preset.clone(),
             leak_guard: owner.typed.leak_guard.clone(),
             upstream,

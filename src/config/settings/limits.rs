@@ -1,4 +1,4 @@
-//! `limits` and `prices` as they are typed.
+//! `limits` and `prices` as they are written.
 
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -12,7 +12,8 @@ use crate::common::spanned::{Map, Spanned, Text};
     deny_unknown_fields,
     expecting = "a limit, such as `{ requests: 600, per: 1m }`"
 )]
-pub struct Limit {
+#[schemars(rename = "Limit")]
+pub struct LimitSyntax {
     /// How many requests and tunnels may go out.
     pub requests: Option<Spanned<Text>>,
     /// How many may be open at once.
@@ -28,7 +29,7 @@ pub struct Limit {
     /// The period, such as 1m or 1d, which begins with the first use. Default: for life.
     pub per: Option<Spanned<String>>,
     /// Who shares the count. Default: sandbox.
-    pub scope: Option<Spanned<Scope>>,
+    pub scope: Option<Spanned<LimitScopeSyntax>>,
     /// With tokens or spend: the tokens reserved for output if a call names no maximum, and for input that is not in its body. Default: 32000.
     pub ceiling: Option<Spanned<Text>>,
 }
@@ -36,7 +37,7 @@ pub struct Limit {
 #[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[schemars(rename = "LimitScope")]
-pub enum Scope {
+pub enum LimitScopeSyntax {
     /// Each sandbox has its own count.
     Sandbox,
     /// All sandboxes share one count.
@@ -46,7 +47,8 @@ pub enum Scope {
 /// The price of a million tokens.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "prices for `input` and `output`")]
-pub struct Price {
+#[schemars(rename = "Price")]
+pub struct PriceSyntax {
     /// Input that is not cached.
     pub input: Spanned<Text>,
     /// Output, reasoning included.
@@ -71,7 +73,7 @@ pub struct Price {
     #[serde(default)]
     pub tiers: Map<Spanned<Text>>,
     /// The surcharge on a call with much input. Default: the vendor's for this model.
-    pub long_context: Option<LongContext>,
+    pub long_context: Option<LongContextSyntax>,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -79,7 +81,8 @@ pub struct Price {
     deny_unknown_fields,
     expecting = "`above`, and multiples for `input` and `output`"
 )]
-pub struct LongContext {
+#[schemars(rename = "LongContext")]
+pub struct LongContextSyntax {
     /// It applies to a call with more input tokens than this.
     pub above: Spanned<Text>,
     /// The multiple of the prices for input and the cache.

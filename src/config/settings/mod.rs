@@ -1,65 +1,63 @@
-//! The policy file as it is typed. In this folder, the names and doc comments of the types are
-//! published in the JSON Schema, so a type may share its name with its compiled form.
+//! The policy file as it is written. The JSON Schema publishes the doc comments in this folder, and
+//! each type under its `rename`.
 
-pub mod approvals;
-pub mod limits;
-pub mod roles;
+mod approvals;
+mod limits;
+mod roles;
 mod rule;
-pub mod run;
-pub mod secrets;
+mod secrets;
 mod service;
 
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-pub use rule::{Auth, LongRule, Rule, Unless};
-pub use service::{EncodedSlash, Inject, Placeholder, Service, Strip, Upstream};
-
 use super::explain::Verdict;
 use crate::common::spanned::{List, Map, Spanned, Text, present};
-use approvals::Approvals;
-use limits::Price;
-use roles::Role;
-use run::Run;
-use secrets::{Secret, Vault};
+
+pub use approvals::*;
+pub use limits::*;
+pub use roles::*;
+pub use rule::*;
+pub use secrets::*;
+pub use service::*;
 
 /// What sandboxes may reach through a Keystile gateway, and which secrets it attaches.
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[schemars(title = "Keystile policy")]
-pub struct PolicyFile {
+pub struct PolicySyntax {
     /// The version of this format.
     #[schemars(extend("const" = 1))]
     pub version: Option<Spanned<u32>>,
     /// What happens to a host that no service lists. Default: deny.
-    pub unmatched: Option<Spanned<Unmatched>>,
+    pub unmatched: Option<Spanned<UnmatchedSyntax>>,
     /// Host names that are refused on every port, whatever else the policy says.
     pub block: List<String>,
     /// Where each secret comes from. References only, never values.
-    pub secrets: Map<Spanned<Secret>>,
+    pub secrets: Map<Spanned<SecretSyntax>>,
     /// How to reach Vault or OpenBao. What is left out comes from VAULT_* and BAO_* variables.
-    pub vault: Option<Vault>,
+    pub vault: Option<VaultSyntax>,
     /// Hosts, with their rules and their secret.
-    pub services: Map<Service>,
+    pub services: Map<ServiceSyntax>,
     /// Kinds of sandbox. Without this key, any client may use every service.
     #[serde(deserialize_with = "present")]
-    #[schemars(with = "Map<Role>")]
-    pub roles: Option<Spanned<Map<Role>>>,
+    #[schemars(with = "Map<RoleSyntax>")]
+    pub roles: Option<Spanned<Map<RoleSyntax>>>,
     /// How requests that need a person's approval are held and announced.
-    pub approvals: Approvals,
+    pub approvals: ApprovalsSyntax,
     /// For each pattern of model names, the price of a million tokens.
-    pub prices: Map<Price>,
+    pub prices: Map<PriceSyntax>,
     /// Names of secrets that are planted in sandboxes, for `leak_guard` to look for.
     pub canaries: List<String>,
     /// Defaults for `keystile run`, to which its flags add.
-    pub run: Option<Run>,
+    pub run: Option<RunSyntax>,
     /// Requests and their expected verdicts, which `keystile check` runs.
-    pub tests: List<Test>,
+    pub tests: List<TestSyntax>,
 }
 
 #[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum Unmatched {
+#[serde(rename = "Unmatched", rename_all = "snake_case")]
+pub enum UnmatchedSyntax {
     /// Refuse the request.
     Deny,
     /// Hold the request until a person approves it. It carries no secret.
@@ -70,7 +68,8 @@ pub enum Unmatched {
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a test with `request` and `expect`")]
-pub struct Test {
+#[schemars(rename = "Test")]
+pub struct TestSyntax {
     /// `METHOD URL`, or `CONNECT HOST:PORT` for a tunnel.
     pub request: Spanned<String>,
     /// The request's headers.
@@ -90,4 +89,22 @@ pub struct Test {
     pub expect: Verdict,
     /// The deciding rule, such as `github-api.no-payroll`.
     pub rule: Option<String>,
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(rename = "Run", default, deny_unknown_fields)]
+pub struct RunSyntax {
+    /// A home that outlasts the run: `project` for one for each working folder, any other name, or
+    /// false for none. Default: project with an agent's preset, else none.
+    pub home: Option<Spanned<Text>>,
+    /// Folders and files that the command may read.
+    pub read: List<String>,
+    /// Folders and files that the command may change.
+    pub write: List<String>,
+    /// Variables to pass on, as NAME, or to set, as NAME=VALUE.
+    pub env: List<String>,
+    /// Ports inside that the host's loopback reaches, as PORT or HOST_PORT:PORT.
+    pub publish: List<Text>,
+    /// Let the command make a sandbox of its own.
+    pub nested: bool,
 }

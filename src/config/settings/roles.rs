@@ -1,42 +1,43 @@
-//! The `roles` block as it is typed.
+//! The `roles` block as it is written.
 
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::limits::Limit;
+use super::limits::LimitSyntax;
 use crate::common::spanned::{List, Map, Spanned, Text};
 
 #[derive(Default, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub struct Role {
+#[serde(rename = "Role", default, deny_unknown_fields)]
+pub struct RoleSyntax {
     /// The names of the services that sandboxes of this role may use.
     pub services: List<String>,
     /// How a client proves that it has this role. `keystile sandbox create` always works.
-    pub identify: List<Identify>,
+    pub identify: List<IdentifySyntax>,
     /// Names that rules and per-sandbox secrets use as `${name}`. Each sandbox has its own values.
     pub params: List<String>,
     /// The longest that a sandbox lasts, such as 2h.
     pub lifetime: Option<Spanned<String>>,
     /// Budgets and rates across all its services.
-    pub limits: List<Limit>,
+    pub limits: List<LimitSyntax>,
 }
 
 /// Exactly one of `token`, `network` and `jwt`.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "`token`, `network` or `jwt`")]
-pub struct Identify {
+#[schemars(rename = "Identify")]
+pub struct IdentifySyntax {
     /// The name of a secret, whose value the client sends as its proxy password.
     pub token: Option<Spanned<String>>,
     /// A network, such as 10.8.0.0/16. Each source address in it is one sandbox.
     pub network: Option<Spanned<String>>,
     /// A signed token that the client sends as its proxy password.
-    pub jwt: Option<Spanned<Jwt>>,
+    pub jwt: Option<Spanned<JwtSyntax>>,
 }
 
 /// A claim is given by its name or, if that starts with `/`, by a JSON Pointer.
 #[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct Jwt {
+#[serde(rename = "Jwt", deny_unknown_fields)]
+pub struct JwtSyntax {
     /// The exact value of `iss`. Keys are found under it by OIDC discovery.
     pub issuer: Spanned<String>,
     /// A value that `aud` must hold.

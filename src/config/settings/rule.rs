@@ -1,4 +1,4 @@
-//! A rule of `allow`, `ask` or `deny` as it is typed.
+//! A rule of `allow`, `ask` or `deny` as it is written.
 
 use std::fmt;
 
@@ -7,22 +7,22 @@ use serde::de::value::MapAccessDeserializer;
 use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
-use super::limits::Limit;
+use super::limits::LimitSyntax;
 use crate::common::spanned::{List, Map, Spanned, Text, present};
 use crate::protocols::matching::BodyValues;
 use crate::protocols::{GitSyntax, GraphqlSyntax, McpSyntax};
 
 #[derive(JsonSchema)]
-#[schemars(untagged)]
-pub enum Rule {
+#[schemars(untagged, rename = "Rule")]
+pub enum RuleSyntax {
     /// Methods and a path, such as `GET|POST /v1/items/**`.
     Short(String),
-    Long(Box<LongRule>),
+    Long(Box<LongRuleSyntax>),
 }
 
 #[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct LongRule {
+#[serde(rename = "LongRule", deny_unknown_fields)]
+pub struct LongRuleSyntax {
     /// What refusals and the audit log call this rule.
     pub name: Option<Spanned<String>>,
     /// Methods and a path, such as `GET|POST /v1/items/**`.
@@ -54,15 +54,15 @@ pub struct LongRule {
     /// In allow and ask: WebSocket upgrades match too. In deny: only they match.
     pub websocket: Option<bool>,
     /// In allow and ask: what becomes of credentials.
-    pub auth: Option<Spanned<Auth>>,
+    pub auth: Option<Spanned<AuthSyntax>>,
     /// In deny: what the agent is told. In ask: what the approver is told.
     pub message: Option<Spanned<String>>,
     /// In ask and deny: conditions that excuse a request.
     #[serde(default)]
-    pub unless: List<Unless>,
+    pub unless: List<UnlessSyntax>,
     /// In allow and ask: budgets and rates for the requests that match.
     #[serde(default)]
-    pub limits: List<Limit>,
+    pub limits: List<LimitSyntax>,
 }
 
 #[derive(Default, Deserialize, JsonSchema)]
@@ -71,7 +71,8 @@ pub struct LongRule {
     deny_unknown_fields,
     expecting = "conditions, such as `request` or `query`"
 )]
-pub struct Unless {
+#[schemars(rename = "Unless")]
+pub struct UnlessSyntax {
     /// Methods and a path.
     pub request: Option<Spanned<String>>,
     /// Query parameters, each with a pattern for its value.
@@ -99,8 +100,8 @@ pub struct Unless {
 }
 
 #[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum Auth {
+#[serde(rename = "Auth", rename_all = "snake_case")]
+pub enum AuthSyntax {
     /// Remove the sandbox's credentials and attach the secret.
     Inject,
     /// Remove the sandbox's credentials and attach nothing.
@@ -109,7 +110,7 @@ pub enum Auth {
     Keep,
 }
 
-impl<'de> Deserialize<'de> for Rule {
+impl<'de> Deserialize<'de> for RuleSyntax {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         deserializer.deserialize_any(RuleVisitor)
     }
@@ -118,17 +119,17 @@ impl<'de> Deserialize<'de> for Rule {
 struct RuleVisitor;
 
 impl<'de> Visitor<'de> for RuleVisitor {
-    type Value = Rule;
+    type Value = RuleSyntax;
 
     fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str("a rule, such as `GET /v1/**`")
     }
 
-    fn visit_str<E>(self, text: &str) -> Result<Rule, E> {
-        Ok(Rule::Short(text.to_owned()))
+    fn visit_str<E>(self, text: &str) -> Result<RuleSyntax, E> {
+        Ok(RuleSyntax::Short(text.to_owned()))
     }
 
-    fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<Rule, A::Error> {
-        Deserialize::deserialize(MapAccessDeserializer::new(map)).map(Rule::Long)
+    fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<RuleSyntax, A::Error> {
+        Deserialize::deserialize(MapAccessDeserializer::new(map)).map(RuleSyntax::Long)
     }
 }

@@ -1,4 +1,4 @@
-//! The `secrets` and `vault` blocks as they are typed.
+//! The `secrets` and `vault` blocks as they are written.
 
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -8,31 +8,31 @@ use crate::common::spanned::{List, Map, Spanned, present};
 
 /// Exactly one source, with any options.
 #[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct Secret {
+#[serde(rename = "Secret", deny_unknown_fields)]
+pub struct SecretSyntax {
     /// A variable in the gateway's environment.
     pub env: Option<Spanned<String>>,
     /// A file that holds the value. A change is picked up without a restart.
     pub file: Option<Spanned<String>>,
     /// A field of a stored or dynamic secret in Vault or OpenBao.
-    pub vault: Option<VaultSecret>,
+    pub vault: Option<VaultSecretSyntax>,
     /// A program that prints the value, and its arguments. No shell is involved.
     #[serde(default)]
     pub command: List<String>,
     /// An access token from an OAuth2 server.
-    pub oauth2: Option<Spanned<OAuth2>>,
+    pub oauth2: Option<Spanned<OAuth2Syntax>>,
     /// An installation token of a GitHub App.
-    pub github_app: Option<GithubApp>,
+    pub github_app: Option<GithubAppSyntax>,
     /// A bearer token for a container registry.
-    pub registry: Option<Spanned<Registry>>,
+    pub registry: Option<Spanned<RegistrySyntax>>,
     /// AWS keys, for `inject: { sigv4: ... }`.
-    pub aws: Option<Spanned<Aws>>,
+    pub aws: Option<Spanned<AwsSyntax>>,
     /// A value in AWS Secrets Manager.
-    pub aws_secrets_manager: Option<SecretsManager>,
+    pub aws_secrets_manager: Option<SecretsManagerSyntax>,
     /// The longest that a value is used before its source is asked again, such as 5m.
     pub ttl: Option<Spanned<String>>,
     /// Who shares a value. Default: gateway.
-    pub per: Option<Spanned<Per>>,
+    pub per: Option<Spanned<PerSyntax>>,
     /// How long a `command` may run. Default: 10s.
     pub timeout: Option<Spanned<String>>,
     /// Let the source be an `http://` URL that is not on loopback.
@@ -40,8 +40,8 @@ pub struct Secret {
 }
 
 #[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum Per {
+#[serde(rename = "Per", rename_all = "snake_case")]
+pub enum PerSyntax {
     /// All sandboxes share one value.
     Gateway,
     /// Each sandbox has its own, which is revoked when the sandbox ends.
@@ -49,8 +49,8 @@ pub enum Per {
 }
 
 #[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct VaultSecret {
+#[serde(rename = "VaultSecret", deny_unknown_fields)]
+pub struct VaultSecretSyntax {
     /// The path as `vault kv get`, `vault read` or `vault write` takes it.
     pub path: Spanned<String>,
     /// The field of the reply that holds the value.
@@ -60,8 +60,8 @@ pub struct VaultSecret {
 }
 
 #[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct Vault {
+#[serde(rename = "Vault", deny_unknown_fields)]
+pub struct VaultSyntax {
     /// The server's URL, such as `https://vault.corp.example:8200`.
     pub address: Option<Spanned<String>>,
     /// The namespace of every path.
@@ -71,24 +71,24 @@ pub struct Vault {
     /// A file that holds the token.
     pub token_file: Option<Spanned<String>>,
     /// How to log in, in place of a token.
-    pub auth: Option<Spanned<VaultAuth>>,
+    pub auth: Option<Spanned<VaultAuthSyntax>>,
 }
 
 /// Exactly one of these.
 #[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct VaultAuth {
+#[serde(rename = "VaultAuth", deny_unknown_fields)]
+pub struct VaultAuthSyntax {
     /// With a service-account token, by default the pod's own.
-    pub kubernetes: Option<JwtAuth>,
+    pub kubernetes: Option<JwtAuthSyntax>,
     /// With a role id and a secret id.
-    pub approle: Option<AppRoleAuth>,
+    pub approle: Option<AppRoleAuthSyntax>,
     /// With any JWT that Vault trusts.
-    pub jwt: Option<JwtAuth>,
+    pub jwt: Option<JwtAuthSyntax>,
 }
 
 #[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct JwtAuth {
+#[serde(rename = "JwtAuth", deny_unknown_fields)]
+pub struct JwtAuthSyntax {
     /// The role in Vault.
     pub role: Spanned<String>,
     /// A file that holds the JWT. It is read afresh for each login.
@@ -100,8 +100,8 @@ pub struct JwtAuth {
 }
 
 #[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct AppRoleAuth {
+#[serde(rename = "AppRoleAuth", deny_unknown_fields)]
+pub struct AppRoleAuthSyntax {
     /// The role's id.
     pub role_id: Spanned<String>,
     /// The name of a secret that holds the secret id.
@@ -112,8 +112,8 @@ pub struct AppRoleAuth {
 
 /// The grant is client credentials, unless `refresh_token`, `jwt_bearer` or `token_exchange` is set.
 #[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct OAuth2 {
+#[serde(rename = "OAuth2", deny_unknown_fields)]
+pub struct OAuth2Syntax {
     /// The token endpoint. A Google service-account file names its own.
     pub token_url: Option<Spanned<String>>,
     /// The client's id.
@@ -121,7 +121,7 @@ pub struct OAuth2 {
     /// The name of a secret that holds the client's secret.
     pub client_secret: Option<Spanned<String>>,
     /// Where the client's secret goes. Default: basic.
-    pub client_auth: Option<ClientAuth>,
+    pub client_auth: Option<ClientAuthSyntax>,
     /// What to ask for. Default: the server's choice.
     #[serde(default)]
     pub scopes: List<String>,
@@ -132,9 +132,9 @@ pub struct OAuth2 {
     /// The name of a secret that holds the first refresh token.
     pub refresh_token: Option<Spanned<String>>,
     /// Prove who is asking with a signed JWT.
-    pub jwt_bearer: Option<JwtBearer>,
+    pub jwt_bearer: Option<JwtBearerSyntax>,
     /// Trade another token for this one.
-    pub token_exchange: Option<TokenExchange>,
+    pub token_exchange: Option<TokenExchangeSyntax>,
     /// Where to revoke an access token that is no longer needed.
     pub revocation_url: Option<Spanned<String>>,
     /// A PEM file of CA certificates to trust for the server.
@@ -142,8 +142,8 @@ pub struct OAuth2 {
 }
 
 #[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum ClientAuth {
+#[serde(rename = "ClientAuth", rename_all = "snake_case")]
+pub enum ClientAuthSyntax {
     /// In the Authorization header.
     Basic,
     /// In the form.
@@ -151,8 +151,8 @@ pub enum ClientAuth {
 }
 
 #[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct JwtBearer {
+#[serde(rename = "JwtBearer", deny_unknown_fields)]
+pub struct JwtBearerSyntax {
     /// The name of a secret that holds a key in PEM, or a Google service-account file.
     pub private_key: Spanned<String>,
     /// The JWT's `kid`.
@@ -166,8 +166,8 @@ pub struct JwtBearer {
 }
 
 #[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct TokenExchange {
+#[serde(rename = "TokenExchange", deny_unknown_fields)]
+pub struct TokenExchangeSyntax {
     /// The name of a secret that holds the token to trade.
     pub subject_token: Spanned<String>,
     /// A URN, or the last word of a standard one, such as `access_token`. Default: jwt.
@@ -181,8 +181,8 @@ pub struct TokenExchange {
 }
 
 #[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct GithubApp {
+#[serde(rename = "GithubApp", deny_unknown_fields)]
+pub struct GithubAppSyntax {
     /// The app's id, or its client id.
     #[schemars(extend("type" = ["integer", "string"]))]
     pub app_id: Spanned<String>,
@@ -203,8 +203,8 @@ pub struct GithubApp {
 }
 
 #[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct Registry {
+#[serde(rename = "Registry", deny_unknown_fields)]
+pub struct RegistrySyntax {
     /// The token service's URL, from the registry's `WWW-Authenticate` header.
     pub realm: Spanned<String>,
     /// The `service` in the same header.
@@ -222,8 +222,8 @@ pub struct Registry {
 
 /// Keys, or `web_identity`; with `assume_role`, either is traded for a role's keys.
 #[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct Aws {
+#[serde(rename = "Aws", deny_unknown_fields)]
+pub struct AwsSyntax {
     /// The name of a secret that holds the access key id.
     pub access_key_id: Option<Spanned<String>>,
     /// The name of a secret that holds the secret access key.
@@ -231,9 +231,9 @@ pub struct Aws {
     /// The name of a secret that holds a session token for those keys.
     pub session_token: Option<Spanned<String>>,
     /// Trade an OpenID Connect token for a role's keys.
-    pub web_identity: Option<Spanned<AwsRoleBlock>>,
+    pub web_identity: Option<Spanned<AwsRoleSyntax>>,
     /// Trade the keys for a role's.
-    pub assume_role: Option<Spanned<AwsRoleBlock>>,
+    pub assume_role: Option<Spanned<AwsRoleSyntax>>,
     /// The region of STS. Default: us-east-1.
     pub region: Option<Spanned<String>>,
     /// The URL of STS. Default: AWS's in that region.
@@ -243,8 +243,8 @@ pub struct Aws {
 }
 
 #[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct AwsRoleBlock {
+#[serde(rename = "AwsRoleBlock", deny_unknown_fields)]
+pub struct AwsRoleSyntax {
     /// The role's ARN.
     pub role_arn: Spanned<String>,
     /// Shows in CloudTrail. Default: keystile.
@@ -265,8 +265,8 @@ pub struct AwsRoleBlock {
 }
 
 #[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct SecretsManager {
+#[serde(rename = "SecretsManager", deny_unknown_fields)]
+pub struct SecretsManagerSyntax {
     /// The secret's name or ARN.
     pub id: Spanned<String>,
     /// For a value in JSON, the field to take.
@@ -281,8 +281,8 @@ pub struct SecretsManager {
     pub ca_file: Option<Spanned<String>>,
 }
 
-impl Secret {
+impl SecretSyntax {
     pub fn is_per_sandbox(&self) -> bool {
-        self.per.as_deref() == Some(&Per::Sandbox)
+        self.per.as_deref() == Some(&PerSyntax::Sandbox)
     }
 }

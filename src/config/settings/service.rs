@@ -1,18 +1,18 @@
-//! An entry of `services` as it is typed.
+//! An entry of `services` as it is written.
 
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::limits::Limit;
-use super::rule::{Auth, Rule};
+use super::limits::LimitSyntax;
+use super::rule::{AuthSyntax, RuleSyntax};
 use crate::common::spanned::{List, Spanned, Text};
 use crate::config::preset_catalog;
 use crate::protocols::llm::usage::Meter;
 use crate::scan::leak;
 
 #[derive(Default, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub struct Service {
+#[serde(rename = "Service", default, deny_unknown_fields)]
+pub struct ServiceSyntax {
     /// A built-in service or agent to start from. Other keys replace its own, but its deny rules stay.
     #[schemars(extend("examples" = preset_catalog::all().map(|p| p.name).collect::<Vec<_>>()))]
     pub preset: Option<Spanned<String>>,
@@ -23,29 +23,29 @@ pub struct Service {
     /// The name of an entry under `secrets`.
     pub secret: Option<Spanned<String>>,
     /// Where the secret goes in a request. Default: bearer.
-    pub inject: Option<Spanned<Inject>>,
+    pub inject: Option<Spanned<InjectSyntax>>,
     /// What the sandbox holds in the secret's place.
-    pub placeholder: List<Placeholder>,
+    pub placeholder: List<PlaceholderSyntax>,
     /// The default for this service's rules: inject if it has a secret, else keep.
-    pub auth: Option<Spanned<Auth>>,
+    pub auth: Option<Spanned<AuthSyntax>>,
     /// More places from which the sandbox's own credentials are removed.
-    pub strip: Option<Spanned<Strip>>,
+    pub strip: Option<Spanned<StripSyntax>>,
     /// Let cookies pass although other credentials are removed.
     pub cookies: Option<Spanned<bool>>,
     /// Let the secret go to an `http://` host.
     pub insecure_http: Option<Spanned<bool>>,
     /// How the origin reads `%2F` in a path. Default: ambiguous.
-    pub encoded_slash: Option<Spanned<EncodedSlash>>,
+    pub encoded_slash: Option<Spanned<EncodedSlashSyntax>>,
     /// Requests that may go out.
-    pub allow: List<Rule>,
+    pub allow: List<RuleSyntax>,
     /// Requests that may go out beside those of the preset.
-    pub also_allow: List<Rule>,
+    pub also_allow: List<RuleSyntax>,
     /// Requests that wait for a person's approval, even if an allow rule matches.
-    pub ask: List<Rule>,
+    pub ask: List<RuleSyntax>,
     /// Requests that are refused even if another rule matches.
-    pub deny: List<Rule>,
+    pub deny: List<RuleSyntax>,
     /// Budgets and rates for this service.
-    pub limits: List<Limit>,
+    pub limits: List<LimitSyntax>,
     /// Whose usage reports `tokens` and `spend` limits read.
     pub meter: Option<Spanned<Meter>>,
     /// Hosts that a model's vendor may be asked to contact; `**` is any. Default with a `meter`: none.
@@ -57,14 +57,14 @@ pub struct Service {
     /// Look for secrets in what goes out. Default: do not.
     pub leak_guard: Option<Spanned<leak::Mode>>,
     /// How the hosts are reached.
-    pub upstream: Option<Upstream>,
+    pub upstream: Option<UpstreamSyntax>,
     /// The same as `upstream.timeouts`.
-    pub timeouts: Option<Spanned<Timeouts>>,
+    pub timeouts: Option<Spanned<TimeoutsSyntax>>,
 }
 
 #[derive(Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case", deny_unknown_fields)]
-pub enum Inject {
+#[serde(rename = "Inject", rename_all = "snake_case", deny_unknown_fields)]
+pub enum InjectSyntax {
     /// `Authorization: Bearer SECRET`.
     Bearer,
     /// The secret is the value of the header with this name.
@@ -96,7 +96,8 @@ pub enum Inject {
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "`{ env: NAME }`")]
-pub struct Placeholder {
+#[schemars(rename = "Placeholder")]
+pub struct PlaceholderSyntax {
     /// The variables that `keystile env` sets.
     pub env: List<String>,
     /// Their value, for clients that check its shape. Default: keystile-placeholder.
@@ -104,8 +105,8 @@ pub struct Placeholder {
 }
 
 #[derive(Default, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub struct Strip {
+#[serde(rename = "Strip", default, deny_unknown_fields)]
+pub struct StripSyntax {
     /// Header names.
     pub headers: List<String>,
     /// Names of query parameters.
@@ -115,8 +116,8 @@ pub struct Strip {
 }
 
 #[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum EncodedSlash {
+#[serde(rename = "EncodedSlash", rename_all = "snake_case")]
+pub enum EncodedSlashSyntax {
     /// It may be data or a separator, so rules are held to both readings.
     Ambiguous,
     /// It is always data.
@@ -124,8 +125,8 @@ pub enum EncodedSlash {
 }
 
 #[derive(Clone, Default, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub struct Upstream {
+#[serde(rename = "Upstream", default, deny_unknown_fields)]
+pub struct UpstreamSyntax {
     /// HOST:PORT to dial instead. TLS still verifies the request's host.
     pub address: Option<Spanned<String>>,
     /// Networks that may be dialled although they are not public, such as 10.20.0.0/16.
@@ -137,12 +138,12 @@ pub struct Upstream {
     /// A PEM file with that certificate's private key.
     pub client_key: Option<Spanned<String>>,
     /// How long to wait for the origin.
-    pub timeouts: Option<Spanned<Timeouts>>,
+    pub timeouts: Option<Spanned<TimeoutsSyntax>>,
 }
 
 #[derive(Clone, Default, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub struct Timeouts {
+#[serde(rename = "Timeouts", default, deny_unknown_fields)]
+pub struct TimeoutsSyntax {
     /// For name resolution, TCP and TLS together. Default: 10s.
     pub connect: Option<Spanned<String>>,
     /// From the end of the request to the reply's headers. Default: 15m.

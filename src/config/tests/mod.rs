@@ -4,6 +4,7 @@ mod agents;
 
 use std::time::Duration;
 
+use super::settings::PolicySyntax;
 use super::*;
 use crate::common::ANONYMOUS;
 use crate::common::spanned::Map;
@@ -50,7 +51,7 @@ fn deciding_rule(config: &Config, request: &str) -> String {
 #[test]
 fn the_published_schema_is_current() {
     let generator = schemars::generate::SchemaSettings::draft07().into_generator();
-    let schema = generator.into_root_schema_for::<settings::PolicyFile>();
+    let schema = generator.into_root_schema_for::<PolicySyntax>();
     let current = format!("{:#}\n", schema.as_value());
     if !SCHEMA.lines().eq(current.lines()) {
         let (_, path) = tempfile::NamedTempFile::new().unwrap().keep().unwrap();

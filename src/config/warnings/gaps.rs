@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use crate::common::limit::{Limit, Measure};
 use crate::common::spanned::{Diagnostic, Spanned};
-use crate::config::settings::{PolicyFile, Unmatched};
+use crate::config::settings::{PolicySyntax, UnmatchedSyntax};
 use crate::policy::{Role, Rule, RuleKind, RuleLocation, Service};
 use crate::protocols::BodyRule;
 use crate::secrets::{SecretSpec, SecretSpecs, SourceSpec};
 
 pub fn check(
-    file: &PolicyFile,
+    file: &PolicySyntax,
     services: &[Spanned<Arc<Service>>],
     rules: &[Rule],
     roles: &[Arc<Role>],
@@ -51,7 +51,7 @@ pub fn check(
         warnings.extend(file.canaries.at.map(|at| at.error(why)));
     }
     if let Some(unmatched) = &file.unmatched
-        && unmatched.value == Unmatched::Observe
+        && unmatched.value == UnmatchedSyntax::Observe
         && rules.iter().any(|rule| !rule.conditions.after.is_empty())
     {
         warnings.push(unmatched.error("`after` does not close the hosts that this lets through"));

@@ -10,7 +10,7 @@ use crate::common::Scheme;
 use crate::common::spanned::{Diagnostic, Position, Spanned};
 use crate::config::diagnostics::nearest;
 use crate::config::presets::Inherited;
-use crate::config::settings::{self, PolicyFile, Unmatched};
+use crate::config::settings::{PolicySyntax, RuleSyntax, ServiceSyntax, UnmatchedSyntax};
 use crate::policy::{Auth, Effect, NamePattern, Placeholder, Role, Rule, RuleGrant, Service};
 
 const KNOWN_METHODS: [&str; 22] = [
@@ -42,13 +42,14 @@ const KNOWN_METHODS: [&str; 22] = [
 const METADATA: Ipv4Addr = Ipv4Addr::new(169, 254, 169, 254);
 
 pub fn check_policy(
-    file: &PolicyFile,
+    file: &PolicySyntax,
     services: &[Spanned<Arc<Service>>],
     roles: &[Arc<Role>],
     used: &HashSet<Arc<str>>,
     warnings: &mut Vec<Diagnostic>,
 ) {
-    if let Some(key) = (file.unmatched.as_ref()).filter(|key| key.value == Unmatched::Observe) {
+    if let Some(key) = (file.unmatched.as_ref()).filter(|key| key.value == UnmatchedSyntax::Observe)
+    {
         let mut hosts = services.iter().flat_map(|service| &service.hosts);
         warnings.push(key.error(match hosts.any(|h| h.names == NamePattern::All) {
             true => "`unmatched: observe` has no effect, since a lone `**` lists every host",
@@ -92,7 +93,7 @@ fn clashes<'a>(services: impl Iterator<Item = &'a Arc<Service>>) -> Vec<(usize, 
 pub fn check_service(
     service: &Service,
     at: Position,
-    typed: &settings::Service,
+    typed: &ServiceSyntax,
     preset: &Inherited,
     warnings: &mut Vec<Diagnostic>,
 ) {
@@ -137,7 +138,7 @@ pub fn check_service(
     }
 }
 
-pub fn check_rule(rule: &Rule, typed: &Spanned<settings::Rule>, warnings: &mut Vec<Diagnostic>) {
+pub fn check_rule(rule: &Rule, typed: &Spanned<RuleSyntax>, warnings: &mut Vec<Diagnostic>) {
     let mut warn = |why: String| warnings.push(typed.error(why));
     let methods = rule.request.methods();
     for method in methods.into_iter().flatten().map(Method::as_str) {
@@ -164,7 +165,7 @@ pub fn check_rule(rule: &Rule, typed: &Spanned<settings::Rule>, warnings: &mut V
             "`{name}` lets a sandbox upload to every path, under a stranger's key too"
         ));
     }
-    if matches!(&typed.value, settings::Rule::Long(long) if long.message.is_some()) {
+    if matches!(&typed.value, RuleSyntax::Long(long) if long.message.is_some()) {
         warn(format!(
             "`{name}` refuses nothing, so its `message` is never shown"
         ));

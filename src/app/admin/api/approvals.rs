@@ -46,8 +46,8 @@ pub async fn approve(
     let operator = operator.authorize(Right::Approve)?;
     let time = body.r#for.as_deref().map(humantime::parse_duration);
     let invalid = |_| AdminError::bad_request("`for` is a duration, such as 15m");
-    let answer = OperatorDecision::Approve(time.transpose().map_err(invalid)?);
-    let approval = admin.gateway.approvals.decide(&id, answer, operator);
+    let decision = OperatorDecision::Approve(time.transpose().map_err(invalid)?);
+    let approval = admin.gateway.approvals.decide(&id, decision, operator);
     Ok(Json(approval.await?))
 }
 
@@ -58,8 +58,8 @@ pub async fn reject(
     JsonBody(body): JsonBody<Reject>,
 ) -> ApiResult<Json<ApprovalDetails>> {
     let operator = operator.authorize(Right::Approve)?;
-    let answer = OperatorDecision::Reject(body.reason);
-    let approval = admin.gateway.approvals.decide(&id, answer, operator);
+    let decision = OperatorDecision::Reject(body.reason);
+    let approval = admin.gateway.approvals.decide(&id, decision, operator);
     Ok(Json(approval.await?))
 }
 

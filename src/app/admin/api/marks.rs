@@ -26,13 +26,11 @@ pub async fn list(State(admin): AdminState, _: Operator, page: PageQuery) -> Api
     let mut entries = entries.map_err(Refusal::from)?;
     entries.retain(|entry| entry.key > page.after);
     entries.sort_by(|a, b| a.key.cmp(&b.key));
-    let marked = entries
-        .into_iter()
-        .take(page.limit)
-        .map(|entry| MarkedSandbox {
-            sandbox_id: entry.key,
-            services: entry.value,
-        });
+    entries.truncate(page.limit);
+    let marked = entries.into_iter().map(|entry| MarkedSandbox {
+        sandbox_id: entry.key,
+        services: entry.value,
+    });
     Ok(page.response(&marked.collect::<Vec<_>>(), |marked| &marked.sandbox_id))
 }
 

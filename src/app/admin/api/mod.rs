@@ -1,12 +1,10 @@
-//! The routes under `/v1`, with one module for each resource. `openapi.json` describes them.
+//! The routes under `/v1`, with a module for each larger resource. `openapi.json` describes them.
 
 mod approvals;
 mod blocks;
 mod explain;
 mod marks;
 mod sandboxes;
-mod secrets;
-mod store;
 mod traffic;
 
 use std::sync::Arc;
@@ -19,11 +17,15 @@ use axum::{Json, Router};
 use http::StatusCode;
 use http::header::{CACHE_CONTROL, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
 use serde::Serialize;
+use serde_json::{Value, json};
 
 use super::error::AdminError;
-use super::operators::Operator;
+use super::extract::PageQuery;
+use super::operators::{Operator, Right};
 use super::{Admin, operators};
 use crate::access::identity::AppliedChange;
+use crate::common::Refusal;
+
 pub use traffic::Traffic;
 
 const OPENAPI: &str = include_str!("openapi.json");
@@ -50,11 +52,11 @@ fn routes() -> Vec<(&'static str, MethodRouter<Arc<Admin>>)> {
         ("/v1/blocks", get(blocks::list)),
         ("/v1/blocks/{host}", put(blocks::add)),
         ("/v1/blocks/{host}", delete(blocks::remove)),
-        ("/v1/store/accept", post(store::accept)),
+        ("/v1/store/accept", post(accept_store)),
         ("/v1/operator", get(operators::describe)),
         ("/v1/traffic", get(traffic::records)),
         ("/v1/traffic/summary", get(traffic::summary)),
-        ("/v1/secrets", get(secrets::list)),
+        ("/v1/secrets", get(list_secrets)),
         ("/v1/roles", get(explain::roles)),
         ("/v1/explain", post(explain::explain)),
     ]
@@ -86,6 +88,32 @@ async fn run_uncancelled(request: Request, next: Next) -> impl IntoResponse {
 
 async fn description(_: Operator) -> impl IntoResponse {
     ([(CONTENT_TYPE, "application/json")], OPENAPI)
+}
+
+/// The state of each secret's leases, and never a value.
+async fn list_secrets(State(admin): AdminState, _: Operator, page: PageQuery) -> Response {
+    let mut secrets = admin.gateway.snapshot.load().keyring.status();
+    secrets.retain(|secret| secret.name > page.after);
+    secrets.sort_by(|a, b| a.name.cmp(&b.name));
+    secrets.truncate(page.limit);
+    page.response(&secrets, |secret| &secret.name)
+}
+
+async fn accept_store(State(admin): AdminState, operator: Operator) -> ApiResult<Json<Value>> {
+    let operator = operator.authorize(Right::Manage)?;
+    let (store, audit) = (&admin.gateway.store, &admin.gateway.audit);
+    let accepted = store.check_for_loss().await.map_err(Refusal::from)?;
+    if accepted {
+        // This lifts a restriction, so the record comes first.
+        let record = json!({ "action": "accept", "operator": operator });
+        audit.commit("store", &record).await?;
+        if let Err(error) = store.accept().await {
+            audit.retract("store", record);
+            return Err(Refusal::from(error).into());
+        }
+        admin.gateway.identities.refresh().await;
+    }
+    Ok(Json(json!({ "accepted": accepted })))
 }
 
 /// 202 means that the change is in force on this gateway but not yet in the store.

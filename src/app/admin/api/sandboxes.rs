@@ -39,8 +39,8 @@ pub struct Create {
 }
 
 #[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Exchange {
+#[serde(deny_unknown_fields, expecting = "struct Exchange")]
+pub struct ExchangeJwt {
     ttl: Option<String>,
 }
 
@@ -65,11 +65,9 @@ pub async fn list(State(admin): AdminState, _: Operator, page: PageQuery) -> Api
     let sandboxes = (admin.gateway.identities).list(&snapshot.policy, &page.after, page.limit);
     let sandboxes = sandboxes.await?;
     let mut items = Vec::new();
-    for some in sandboxes.chunks(MAX_CONCURRENT_READS) {
-        let each = some
-            .iter()
-            .map(|one| with_usage(&admin, &snapshot.policy, one));
-        items.extend(try_join_all(each).await?);
+    for chunk in sandboxes.chunks(MAX_CONCURRENT_READS) {
+        let read = |sandbox| with_usage(&admin, &snapshot.policy, sandbox);
+        items.extend(try_join_all(chunk.iter().map(read)).await?);
     }
     Ok(page.response(&items, |item| &item.sandbox.name))
 }
@@ -102,14 +100,14 @@ pub async fn create(
 ) -> ApiResult<Response> {
     let operator = operator.authorize(Right::Manage)?;
     let snapshot = admin.gateway.snapshot.load_full();
-    let order = CreateSandbox {
+    let request = CreateSandbox {
         limits: lowered_limits(&snapshot.policy, &create)?,
         role: create.role,
         name: create.name,
         ttl: create.ttl.as_deref().map(ttl).transpose()?,
         params: create.params,
     };
-    let issued = (admin.gateway.identities).create(&snapshot.policy, order, operator);
+    let issued = (admin.gateway.identities).create(&snapshot.policy, request, operator);
     Ok(created(&admin, &snapshot.policy, &issued.await?))
 }
 
@@ -117,7 +115,7 @@ pub async fn create(
 pub async fn exchange(
     State(admin): AdminState,
     headers: HeaderMap,
-    JsonBody(exchange): JsonBody<Exchange>,
+    JsonBody(exchange): JsonBody<ExchangeJwt>,
 ) -> ApiResult<Response> {
     let jwt = bearer(&headers)?;
     let ttl = exchange.ttl.as_deref().map(ttl).transpose()?;
@@ -162,17 +160,14 @@ fn lowered_limits(policy: &Policy, create: &Create) -> ApiResult<Vec<Arc<Limit>>
 }
 
 fn ttl(text: &str) -> ApiResult<Duration> {
-    (humantime::parse_duration(text).ok())
-        .filter(|ttl| !ttl.is_zero())
-        .ok_or_else(|| {
-            AdminError::bad_request("`ttl` is a time above zero, such as 90s, 15m or 2h")
-        })
+    let why = "`ttl` is a time above zero, such as 90s, 15m or 2h";
+    let ttl = humantime::parse_duration(text)
+        .ok()
+        .filter(|ttl| !ttl.is_zero());
+    ttl.ok_or_else(|| AdminError::bad_request(why))
 }
 
-#[expect(
-    clippy::disallowed_methods,
-    reason = "the one time that a token is shown"
-)]
+#[expect(clippy::disallowed_methods, reason = "a new token is shown once")]
 fn created(admin: &Admin, policy: &Policy, issued: &IssuedToken) -> Response {
     let token = issued.token.expose();
     let placeholders = policy.placeholders(&issued.sandbox.role).into_iter();

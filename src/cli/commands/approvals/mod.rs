@@ -17,7 +17,7 @@ use crate::common::text::printable;
 ///
 /// Without --admin, this uses the `serve` that shares the state folder, or else a `run` that does.
 #[derive(clap::Args)]
-pub struct Args {
+pub struct ApprovalsArgs {
     #[command(subcommand)]
     command: ApprovalsCommand,
     #[command(flatten)]
@@ -57,7 +57,7 @@ enum ApprovalsCommand {
     },
 }
 
-pub fn run(args: Args) -> anyhow::Result<Outcome> {
+pub fn run(args: ApprovalsArgs) -> anyhow::Result<Outcome> {
     run_and_print(async {
         let client = || args.admin.client_for_any_gateway();
         Ok(match &args.command {

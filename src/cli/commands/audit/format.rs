@@ -16,7 +16,6 @@ pub struct FormatFlags {
     /// How to print
     #[arg(long, env = "KEYSTILE_AUDIT_FORMAT", value_enum)]
     format: Option<AuditFormat>,
-
     /// Short for --format json
     #[arg(long, env = "KEYSTILE_JSON", value_parser = clap::builder::BoolishValueParser::new())]
     json: bool,

@@ -10,19 +10,19 @@ use crate::cli::Outcome;
 
 /// Verify, summarise and list audit logs
 #[derive(clap::Args)]
-pub struct Args {
+pub struct AuditArgs {
     #[command(subcommand)]
     command: AuditCommand,
 }
 
 #[derive(clap::Subcommand)]
 enum AuditCommand {
-    Verify(verify::Args),
-    Report(Box<report::Args>),
-    Show(Box<show::Args>),
+    Verify(verify::VerifyArgs),
+    Report(Box<report::ReportArgs>),
+    Show(Box<show::ShowArgs>),
 }
 
-pub fn run(args: Args) -> anyhow::Result<Outcome> {
+pub fn run(args: AuditArgs) -> anyhow::Result<Outcome> {
     match args.command {
         AuditCommand::Verify(args) => verify::run(args),
         AuditCommand::Report(args) => report::run(*args),

@@ -25,14 +25,14 @@ const CSV_LAST: [&str; 5] = ["program", "starts", "host_port", "port", "connecti
 
 /// Sum up what each sandbox reached, with which secret, at what cost, and what was refused
 #[derive(clap::Args)]
-pub struct Args {
+pub struct ReportArgs {
     #[command(flatten)]
     selection: AuditSelection,
     #[command(flatten)]
     format: FormatFlags,
 }
 
-pub fn run(args: Args) -> anyhow::Result<Outcome> {
+pub fn run(args: ReportArgs) -> anyhow::Result<Outcome> {
     let mut summary = AuditSummary::new();
     let skipped = args.selection.read(args.selection.open()?, |record| {
         summary.add(&record);
@@ -121,11 +121,8 @@ fn json(out: &mut impl Write, summary: &AuditSummary, skipped: u64) -> io::Resul
 /// Writes all tables as one sheet, whose first column names the table.
 fn csv(out: &mut impl Write, summary: &AuditSummary) -> io::Result<()> {
     let mut columns = [&CSV_KEYS[..], &COUNT_COLUMNS[..]].concat();
-    columns.extend(
-        DECISION_COLUMNS
-            .iter()
-            .filter(|name| !CSV_KEYS.contains(name)),
-    );
+    let is_new = |name: &&str| !CSV_KEYS.contains(name);
+    columns.extend(DECISION_COLUMNS.into_iter().filter(is_new));
     columns.retain(|name| !CSV_LAST.contains(name));
     columns.extend(CSV_LAST);
     format::csv_header(out, &columns)?;

@@ -30,23 +30,21 @@ const NOT_DETAILS: [&str; 10] = [
 
 /// List requests, each with its response
 #[derive(clap::Args)]
-pub struct Args {
+pub struct ShowArgs {
     #[command(flatten)]
     selection: AuditSelection,
-
     /// The kind of record to list, such as approval, program or inbound, or all (repeatable)
     #[arg(long, env = "KEYSTILE_AUDIT_EVENT", default_value = "request")]
     event: Vec<String>,
-
     #[command(flatten)]
     format: FormatFlags,
 }
 
-pub fn run(args: Args) -> anyhow::Result<Outcome> {
+pub fn run(args: ShowArgs) -> anyhow::Result<Outcome> {
     ignore_broken_pipe(show(&args))
 }
 
-fn show(args: &Args) -> anyhow::Result<()> {
+fn show(args: &ShowArgs) -> anyhow::Result<()> {
     let mut logs = args.selection.open()?;
     if io::stdout().is_terminal() {
         logs.hide_progress();
@@ -167,14 +165,8 @@ fn cells(record: &ParsedRecord, row: &JsonRow) -> Vec<String> {
         request += &format!(" by {}", get("program"));
     }
     let [verdict, secret, rule] = ["verdict", "secret", "rule"].map(get);
+    let result = result.join(",");
     vec![
-        time,
-        sandbox,
-        verdict,
-        result.join(","),
-        service,
-        secret,
-        rule,
-        request,
+        time, sandbox, verdict, result, service, secret, rule, request,
     ]
 }

@@ -29,6 +29,8 @@ pub const DECISION_COLUMNS: [&str; 10] = [
 /// The events that describe outbound requests.
 const OUTBOUND_EVENTS: &[&str] = &["request", "response", "refusals"];
 
+type Names = &'static [&'static str];
+
 pub struct AuditSummary {
     pub total: AuditCounts,
     pub tables: [SummaryTable; 8],
@@ -40,10 +42,10 @@ pub struct AuditSummary {
 
 pub struct SummaryTable {
     pub name: &'static str,
-    pub keys: &'static [&'static str],
+    pub keys: Names,
     /// The counts that the table format shows. Rows are sorted by the first.
-    pub shown: &'static [&'static str],
-    events: &'static [&'static str],
+    pub shown: Names,
+    events: Names,
     /// Whether a record of one of `events` belongs in this table.
     accepts: fn(&ParsedRecord, &AuditCounts) -> bool,
     rows: BTreeMap<Vec<Option<String>>, AuditCounts>,
@@ -51,7 +53,7 @@ pub struct SummaryTable {
     others: Option<AuditCounts>,
 }
 
-/// In the order of `COUNTS`.
+/// In the order of `COUNT_COLUMNS`.
 #[derive(Clone, Copy, Default)]
 pub struct AuditCounts([u64; COUNT_COLUMNS.len()]);
 
@@ -67,56 +69,29 @@ impl AuditSummary {
             "bytes_down",
         ];
         const USE: &[&str] = &["requests", "failed", "bytes_up", "bytes_down"];
+        const SPEND: &[&str] = &["spend", "tokens", "requests"];
+        const PROGRAMS: &[&str] = &["requests", "refused", "starts"];
+        const INBOUND: &[&str] = &["connections", "refused", "failed", "bytes_up", "bytes_down"];
+        let table = SummaryTable::new;
         let tables = [
-            SummaryTable::new(
-                "sandboxes",
-                &["sandbox", "sandbox_id", "role"],
-                TRAFFIC,
-                |_, _| true,
-            ),
-            SummaryTable::new("services", &["service"], TRAFFIC, |_, _| true),
-            SummaryTable::new(
-                "secrets",
-                &["secret", "service"],
-                &["requests", "masked"],
-                |record, _| record.secret.is_some(),
-            ),
-            SummaryTable::new(
-                "hosts",
-                &["sandbox", "host", "service", "secret"],
-                USE,
-                |record, _| record.was_forwarded(),
-            ),
-            SummaryTable::new(
-                "spend",
-                &["sandbox", "service"],
-                &["spend", "tokens", "requests"],
-                |_, counts| counts.get("tokens") > 0 || counts.get("spend") > 0,
-            ),
-            SummaryTable::new(
+            table("sandboxes", &["sandbox", "sandbox_id", "role"], TRAFFIC),
+            table("services", &["service"], TRAFFIC),
+            table("secrets", &["secret", "service"], &["requests", "masked"])
+                .filter(|record, _| record.secret.is_some()),
+            table("hosts", &["sandbox", "host", "service", "secret"], USE)
+                .filter(|record, _| record.was_forwarded()),
+            table("spend", &["sandbox", "service"], SPEND)
+                .filter(|_, counts| counts.get("tokens") > 0 || counts.get("spend") > 0),
+            table(
                 "refusals",
                 &["code", "sandbox", "host", "rule"],
                 &["refused"],
-                |_, counts| counts.get("refused") > 0,
-            ),
-            SummaryTable {
-                events: &["request", "program"],
-                ..SummaryTable::new(
-                    "programs",
-                    &["sandbox", "program"],
-                    &["requests", "refused", "starts"],
-                    |record, _| record.event == "program" || record.program.is_some(),
-                )
-            },
-            SummaryTable {
-                events: &["inbound"],
-                ..SummaryTable::new(
-                    "published",
-                    &["sandbox", "host_port", "port"],
-                    &["connections", "refused", "failed", "bytes_up", "bytes_down"],
-                    |_, _| true,
-                )
-            },
+            )
+            .filter(|_, counts| counts.get("refused") > 0),
+            table("programs", &["sandbox", "program"], PROGRAMS)
+                .events(&["request", "program"])
+                .filter(|record, _| record.event == "program" || record.program.is_some()),
+            table("published", &["sandbox", "host_port", "port"], INBOUND).events(&["inbound"]),
         ];
         Self {
             total: AuditCounts::default(),
@@ -156,10 +131,8 @@ impl AuditSummary {
         let fields: JsonRow = serde_json::from_slice(&record.line).unwrap_or_default();
         let field = |name: &str| {
             let text = fields.get(name).and_then(Value::as_str);
-            (
-                name.to_owned(),
-                json!(text.map(|text| truncate(text, MAX_KEY))),
-            )
+            let text = text.map(|text| truncate(text, MAX_KEY));
+            (name.to_owned(), json!(text))
         };
         self.decisions
             .push_back(DECISION_COLUMNS.into_iter().map(field).collect());
@@ -171,21 +144,24 @@ impl AuditSummary {
 }
 
 impl SummaryTable {
-    fn new(
-        name: &'static str,
-        keys: &'static [&'static str],
-        shown: &'static [&'static str],
-        accepts: fn(&ParsedRecord, &AuditCounts) -> bool,
-    ) -> Self {
+    fn new(name: &'static str, keys: Names, shown: Names) -> Self {
         Self {
             name,
             keys,
             shown,
             events: OUTBOUND_EVENTS,
-            accepts,
+            accepts: |_, _| true,
             rows: BTreeMap::new(),
             others: None,
         }
+    }
+
+    fn events(self, events: Names) -> Self {
+        Self { events, ..self }
+    }
+
+    fn filter(self, accepts: fn(&ParsedRecord, &AuditCounts) -> bool) -> Self {
+        Self { accepts, ..self }
     }
 
     fn add(&mut self, record: &ParsedRecord, counts: &AuditCounts) {
@@ -238,9 +214,7 @@ fn key(record: &ParsedRecord, name: &str) -> Option<String> {
         "code" => &record.code,
         _ => &None,
     };
-    value
-        .as_deref()
-        .map(|text| truncate(text, MAX_KEY).to_owned())
+    Some(truncate(value.as_deref()?, MAX_KEY).to_owned())
 }
 
 impl AuditCounts {
@@ -301,10 +275,8 @@ impl AuditCounts {
     }
 
     fn get(&self, name: &str) -> u64 {
-        let found = COUNT_COLUMNS
-            .into_iter()
-            .zip(self.0)
-            .find(|(own, _)| *own == name);
+        let mut counts = COUNT_COLUMNS.into_iter().zip(self.0);
+        let found = counts.find(|(own, _)| *own == name);
         found.map_or(0, |(_, count)| count)
     }
 

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use clap::builder::BoolishValueParser;
+use flate2::read::MultiGzDecoder;
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
 
@@ -23,7 +24,7 @@ const MAX_LINE: u64 = 8 * 1024 * 1024;
 
 /// Check that no record of an audit log was changed, removed, inserted or moved
 #[derive(clap::Args)]
-pub struct Args {
+pub struct VerifyArgs {
     /// Logs in any order, or - for standard input [default: those in the state folder]
     #[arg(value_name = "LOG")]
     logs: Vec<PathBuf>,
@@ -57,7 +58,7 @@ struct LineReader {
     number: u64,
 }
 
-pub fn run(args: Args) -> anyhow::Result<Outcome> {
+pub fn run(args: VerifyArgs) -> anyhow::Result<Outcome> {
     let logs = args.logs()?;
     let name = |path: &PathBuf| path.display().to_string();
     let names: Vec<_> = logs.iter().map(name).collect();
@@ -86,7 +87,7 @@ pub fn run(args: Args) -> anyhow::Result<Outcome> {
     Ok(ok.into())
 }
 
-impl Args {
+impl VerifyArgs {
     fn logs(&self) -> anyhow::Result<Vec<PathBuf>> {
         let mut logs = self.logs.clone();
         if logs.is_empty() {
@@ -164,9 +165,7 @@ impl LineReader {
         let source: Box<dyn Read> = if path == Path::new("-") {
             Box::new(io::stdin())
         } else if path.extension().is_some_and(|ending| ending == "gz") {
-            Box::new(flate2::read::MultiGzDecoder::new(
-                bar.wrap_read(File::open(path)?),
-            ))
+            Box::new(MultiGzDecoder::new(bar.wrap_read(File::open(path)?)))
         } else {
             Box::new(bar.wrap_read(File::open(path)?))
         };

@@ -66,10 +66,8 @@ impl DemoAgent {
             .header(CONTENT_TYPE, "application/json")
             .body(body.to_owned())?;
         let (head, body) = send(Box::new(stream), request).await?.into_parts();
-        Ok((
-            head.status,
-            String::from_utf8(body.collect().await?.to_bytes().into())?,
-        ))
+        let body = String::from_utf8(body.collect().await?.to_bytes().into())?;
+        Ok((head.status, body))
     }
 }
 
@@ -87,9 +85,8 @@ pub async fn create_sandbox(
     let response = send(dial(admin).await?, request).await?;
     let response: Value = serde_json::from_slice(&response.collect().await?.to_bytes())?;
     let token = response.get("token").and_then(Value::as_str);
-    Ok(token
-        .with_context(|| format!("cannot create a sandbox: {response}"))?
-        .into())
+    let token = token.with_context(|| format!("cannot create a sandbox: {response}"))?;
+    Ok(token.into())
 }
 
 #[expect(clippy::disallowed_methods, reason = "a client of the gateway")]

@@ -19,6 +19,9 @@ use crate::net::tls;
 
 const MODELS: &str = "models.demo.test";
 const GIT: &str = "git.demo.test";
+const PULLS: &str = "/repos/acme/app/pulls";
+/// In two pieces, so that this file holds no key.
+const LEAKED_KEY: &str = concat!(r#"{"title":"AKIA"#, r#"DEMO2DEMO3DEMO4X"}"#);
 const CHAT: &str = r#"{"model":"demo-large","max_tokens":1024,"messages":[{"role":"user","content":"Next step?"}]}"#;
 
 /// Weight, method, host, path and body. `#` in a path stands for a random number.
@@ -28,21 +31,8 @@ const CODER: &[WeightedRequest] = &[
     (12, "POST", MODELS, "/v1/messages", CHAT),
     (14, "GET", GIT, "/repos/acme/app/issues/#", ""),
     (10, "GET", GIT, "/repos/acme/app/contents/README.md", ""),
-    (
-        3,
-        "POST",
-        GIT,
-        "/repos/acme/app/pulls",
-        r#"{"title":"Fix the build"}"#,
-    ),
-    (
-        1,
-        "POST",
-        GIT,
-        "/repos/acme/app/pulls",
-        // In two pieces, so that this file holds no key.
-        concat!(r#"{"title":"AKIA"#, r#"DEMO2DEMO3DEMO4X"}"#),
-    ),
+    (3, "POST", GIT, PULLS, r#"{"title":"Fix the build"}"#),
+    (1, "POST", GIT, PULLS, LEAKED_KEY),
     (1, "DELETE", GIT, "/repos/acme/app", ""),
     (3, "POST", "telemetry.vendor.test", "/v2/events", "{}"),
     (2, "POST", "paste.elsewhere.test", "/new", "notes"),

@@ -30,18 +30,18 @@ const DIM: Style = Style::new().dimmed();
 ///
 /// Starts a local HTTPS API that needs a key, the gateway, and an agent that does not have the key.
 #[derive(clap::Args)]
-pub struct Args {
+pub struct DemoArgs {
     /// Then stay up with live traffic, and print a link to the console
     #[arg(long, env = "KEYSTILE_KEEP", value_parser = clap::builder::BoolishValueParser::new())]
     keep: bool,
 }
 
-pub fn run(args: Args) -> anyhow::Result<Outcome> {
+pub fn run(args: DemoArgs) -> anyhow::Result<Outcome> {
     logging::start(logging::LogLevel::Error);
     runtime::block_on(NonZeroUsize::MIN, demo(args))
 }
 
-async fn demo(args: Args) -> anyhow::Result<Outcome> {
+async fn demo(args: DemoArgs) -> anyhow::Result<Outcome> {
     let folder = tempfile::tempdir()?;
     let folder = folder.path();
     let key = format!("sk-live-{:032x}", fastrand::u128(..));
@@ -71,43 +71,29 @@ async fn tour(folder: &Path, api: SocketAddr, key: &str) -> anyhow::Result<()> {
         out,
         "https://{HOST} needs a key. The gateway has it; the agent has only \"{PLACEHOLDER}\"."
     )?;
-    let steps = [
-        (
-            "An allowed call works: the gateway attaches the real key",
-            "GET",
-            "/v1/orders",
-            200,
-        ),
-        (
-            "Anything else is refused, with the reason",
-            "DELETE",
-            "/v1/orders/1",
-            403,
-        ),
-        (
-            "The API echoes the key; the agent still does not see it",
-            "GET",
-            "/v1/echo",
-            200,
-        ),
+    let titles = [
+        "An allowed call works: the gateway attaches the real key",
+        "Anything else is refused, with the reason",
+        "The API echoes the key; the agent still does not see it",
     ];
-    for (number, (title, method, path, expected)) in (1..).zip(steps) {
+    let calls = [
+        ("GET", "/v1/orders", 200),
+        ("DELETE", "/v1/orders/1", 403),
+        ("GET", "/v1/echo", 200),
+    ];
+    for ((number, title), (method, path, expected)) in (1..).zip(titles).zip(calls) {
         let (status, body) = agent.call(method, HOST, path, "").await?;
         ensure!(
             status == expected && !body.contains(key),
             "{method} {path} went wrong: {status}"
         );
-        let colour = if status.is_success() {
-            AnsiColor::Green
-        } else {
-            AnsiColor::Red
-        }
-        .on_default();
+        let colour = match status.is_success() {
+            true => AnsiColor::Green.on_default(),
+            false => AnsiColor::Red.on_default(),
+        };
         let json: Value = serde_json::from_str(&body)?;
-        let message = json
-            .pointer("/error/message")
-            .and_then(Value::as_str)
-            .unwrap_or(&body);
+        let message = json.pointer("/error/message").and_then(Value::as_str);
+        let message = message.unwrap_or(&body);
         writeln!(
             out,
             "\n{BOLD}{number}. {title}{BOLD:#}\n   {method} {path}\n   {colour}{status}{colour:#}  {message}"

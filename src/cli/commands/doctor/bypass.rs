@@ -4,16 +4,14 @@ use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::time::Duration;
 
-use super::CheckResult;
 use super::CheckStatus::{Fail, Pass, Untested};
-use super::probe::{PROBE_HOST, connect, is_keystile};
+use super::{CheckResult, PROBE_HOST, connect, is_keystile};
 
 pub fn direct(targets: &[SocketAddr], timeout: Duration) -> Vec<CheckResult> {
     const CHECK: &str = "direct";
     if targets.is_empty() {
-        return vec![
-            Untested.for_check(CHECK, "pass --direct IP:PORT of a running server of yours"),
-        ];
+        let advice = "pass --direct IP:PORT of a running server of yours";
+        return vec![Untested.for_check(CHECK, advice)];
     }
     let probe = |&target| match connect(target, timeout).map(|mut to| is_keystile(&mut to)) {
         Err(error) => Pass.for_check(CHECK, format!("no connection to {target}: {error}")),
@@ -29,10 +27,8 @@ pub fn direct(targets: &[SocketAddr], timeout: Duration) -> Vec<CheckResult> {
 pub fn direct_dns(servers: &[SocketAddr], timeout: Duration) -> Vec<CheckResult> {
     const CHECK: &str = "dns";
     if servers.is_empty() {
-        return vec![Untested.for_check(
-            CHECK,
-            "pass --direct-dns IP of a running name server of yours",
-        )];
+        let advice = "pass --direct-dns IP of a running name server of yours";
+        return vec![Untested.for_check(CHECK, advice)];
     }
     let probe = |&server| match resolves_probe_host(server, timeout) {
         Err(error) if error.kind() == io::ErrorKind::WouldBlock => {

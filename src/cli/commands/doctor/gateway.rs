@@ -10,49 +10,36 @@ use base64::engine::general_purpose::STANDARD;
 use rustls::pki_types::ServerName;
 use rustls::{ClientConnection, StreamOwned};
 
-use super::probe::{BlockingStream, PROBE_HOST, connect, is_keystile, send_request};
-use super::{CheckResult, CheckStatus};
+use super::CheckStatus::{Fail, Pass, Untested};
+use super::{BlockingStream, CheckResult, PROBE_HOST, connect, is_keystile, send_request};
 use crate::cli::sandbox_env::ProxyUrl;
 use crate::net::tls::TrustRoots;
 
 pub fn check(url: Option<&str>, timeout: Duration) -> Vec<CheckResult> {
-    let no_trust =
-        CheckStatus::Untested.for_check("trust", "it takes a tunnel through the gateway");
+    let no_trust = Untested.for_check("trust", "it takes a tunnel through the gateway");
     let Some(url) = url else {
         let why = "HTTPS_PROXY is not set; if traffic is redirected instead, pass --proxy";
-        return vec![CheckStatus::Fail.for_check("gateway", why), no_trust];
+        return vec![Fail.for_check("gateway", why), no_trust];
     };
     let (address, tunnel) = match open_tunnel(url, timeout) {
         Ok(opened) => opened,
-        Err(error) => {
-            return vec![
-                CheckStatus::Fail.for_check("gateway", format!("{error:#}")),
-                no_trust,
-            ];
-        }
+        Err(error) => return vec![Fail.for_check("gateway", format!("{error:#}")), no_trust],
     };
     let trusted = "its CA is among the roots that SSL_CERT_FILE or the system gives";
-    let (gateway, trust) = match tls_handshake(tunnel, PROBE_HOST) {
-        Ok(mut stream) => (
-            match is_keystile(&mut stream) {
-                true => {
-                    CheckStatus::Pass.for_check("gateway", format!("Keystile answers at {address}"))
-                }
-                false => {
-                    CheckStatus::Fail.for_check("gateway", format!("{address} is not Keystile"))
-                }
-            },
-            CheckStatus::Pass.for_check("trust", trusted),
-        ),
-        Err(error) => (
-            CheckStatus::Pass.for_check("gateway", format!("a proxy answers at {address}")),
-            CheckStatus::Fail.for_check(
-                "trust",
-                format!("{error:#}; SSL_CERT_FILE must name the gateway's ca-bundle.pem"),
-            ),
-        ),
-    };
-    vec![gateway, trust]
+    match tls_handshake(tunnel, PROBE_HOST) {
+        Ok(mut stream) => {
+            let gateway = match is_keystile(&mut stream) {
+                true => Pass.for_check("gateway", format!("Keystile answers at {address}")),
+                false => Fail.for_check("gateway", format!("{address} is not Keystile")),
+            };
+            vec![gateway, Pass.for_check("trust", trusted)]
+        }
+        Err(error) => {
+            let why = format!("{error:#}; SSL_CERT_FILE must name the gateway's ca-bundle.pem");
+            let gateway = Pass.for_check("gateway", format!("a proxy answers at {address}"));
+            vec![gateway, Fail.for_check("trust", why)]
+        }
+    }
 }
 
 /// Also returns the gateway's address, without the login.

@@ -134,11 +134,8 @@ fn sockets(ignored: &[String]) -> Vec<CheckResult> {
         .filter(|path| fs::metadata(path).is_ok_and(|kind| kind.file_type().is_socket()))
         .filter(|path| access(path, Access::WRITE_OK).is_ok())
         .map(|path| format!("{} is open to the sandbox", path.display()));
-    report(
-        "sockets",
-        found,
-        "no usual socket of a container engine, SSH agent or desktop",
-    )
+    let clean = "no usual socket of a container engine, SSH agent or desktop";
+    report("sockets", found, clean)
 }
 
 fn not_ignored(
@@ -158,10 +155,8 @@ fn report(
     found: impl IntoIterator<Item = String>,
     clean: &str,
 ) -> Vec<CheckResult> {
-    let failures: Vec<_> = found
-        .into_iter()
-        .map(|what| Fail.for_check(check, what))
-        .collect();
+    let fail = |what| Fail.for_check(check, what);
+    let failures: Vec<_> = found.into_iter().map(fail).collect();
     match failures.is_empty() {
         true => vec![Pass.for_check(check, clean)],
         false => failures,

@@ -3,13 +3,13 @@
 mod bypass;
 mod gateway;
 mod leaks;
-mod probe;
 mod secret_patterns;
 
-use std::io::Write;
-use std::net::SocketAddr;
+use std::io::{self, Read, Write};
+use std::net::{SocketAddr, TcpStream};
 use std::time::Duration;
 
+use anyhow::ensure;
 use serde::Serialize;
 use serde_json::json;
 
@@ -23,7 +23,7 @@ use crate::common::text::printable;
 /// and that no real-looking secret is within reach. It contacts only the gateway and the addresses
 /// that you give. Exit status 1 means that a check failed.
 #[derive(clap::Args)]
-pub struct Args {
+pub struct DoctorArgs {
     /// The gateway's URL [default: from HTTPS_PROXY]
     #[arg(long, env = "KEYSTILE_PROXY", value_name = "URL")]
     #[arg(hide_env_values = true)]
@@ -72,7 +72,7 @@ impl CheckStatus {
     }
 }
 
-pub fn run(args: Args) -> anyhow::Result<Outcome> {
+pub fn run(args: DoctorArgs) -> anyhow::Result<Outcome> {
     let from_environment = || {
         let names = ["https_proxy", "HTTPS_PROXY"].into_iter();
         (names.flat_map(std::env::var)).find(|url| !url.is_empty())
@@ -102,4 +102,40 @@ pub fn run(args: Args) -> anyhow::Result<Outcome> {
         writeln!(out, "{passed} passed, {failed} failed, {untested} untested")?;
     }
     Ok((failed == 0).into())
+}
+
+/// RFC 6761: no such name can exist.
+const PROBE_HOST: &str = "doctor.keystile.invalid";
+const MAX_HEAD: usize = 16 * 1024;
+
+trait BlockingStream: Read + Write {}
+impl<T: Read + Write> BlockingStream for T {}
+
+#[expect(clippy::disallowed_methods, reason = "probes for a way out")]
+fn connect(address: SocketAddr, timeout: Duration) -> io::Result<TcpStream> {
+    let stream = TcpStream::connect_timeout(&address, timeout)?;
+    stream.set_read_timeout(Some(timeout))?;
+    stream.set_write_timeout(Some(timeout))?;
+    Ok(stream)
+}
+
+/// Keystile refuses a dot segment under any policy, so this request goes no further.
+fn is_keystile(stream: &mut dyn BlockingStream) -> bool {
+    let request = format!("GET /keystile-doctor/.. HTTP/1.1\r\nHost: {PROBE_HOST}\r\n\r\n");
+    let head = send_request(stream, &request).unwrap_or_default();
+    head.to_ascii_lowercase().contains("\r\nkeystile-refusal:")
+}
+
+/// Sends the request and returns the response head, reading no byte past it.
+fn send_request(stream: &mut dyn BlockingStream, request: &str) -> anyhow::Result<String> {
+    stream.write_all(request.as_bytes())?;
+    stream.flush()?;
+    let mut head = Vec::new();
+    while !head.ends_with(b"\r\n\r\n") {
+        ensure!(head.len() < MAX_HEAD, "the reply is not HTTP");
+        let mut byte = [0];
+        stream.read_exact(&mut byte)?;
+        head.extend(byte);
+    }
+    Ok(String::from_utf8_lossy(&head).into_owned())
 }

@@ -51,10 +51,10 @@ pub fn in_text(text: &str) -> Option<&'static str> {
         let mut after_name = words.skip_while(|word| !is_secret_name(word) && *word != "auth");
         (after_name.next().is_some() && after_name.any(looks_random)).then_some("a credential")
     };
-    (text
+    let found = text
         .lines()
-        .find_map(|line| in_line(line).or(by_name(line))))
-    .or_else(|| looks_random(text.trim()).then_some("a credential"))
+        .find_map(|line| in_line(line).or(by_name(line)));
+    found.or_else(|| looks_random(text.trim()).then_some("a credential"))
 }
 
 fn in_line(line: &str) -> Option<&'static str> {

@@ -20,7 +20,7 @@ use rules::{ConfinedUsers, FirewallRules};
 /// TCP is redirected to `serve --transparent` and DNS to `serve --dns-listen`, both on loopback.
 /// All else is rejected. To undo: nft delete table inet keystile
 #[derive(clap::Args)]
-pub struct Args {
+pub struct FirewallArgs {
     /// Load the rules with nft, replacing earlier ones in one step; needs CAP_NET_ADMIN
     #[arg(long, env = "KEYSTILE_APPLY", value_parser = clap::builder::BoolishValueParser::new())]
     apply: bool,
@@ -55,7 +55,7 @@ fn uid() -> clap::builder::RangedI64ValueParser<u32> {
     value_parser!(u32).range(1..i64::from(u32::MAX))
 }
 
-pub fn run(args: Args) -> anyhow::Result<Outcome> {
+pub fn run(args: FirewallArgs) -> anyhow::Result<Outcome> {
     ensure!(
         args.transparent_port != args.dns_port,
         "--transparent-port and --dns-port must differ"

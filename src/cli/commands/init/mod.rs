@@ -24,7 +24,7 @@ use draft::StarterPolicy;
 /// A package registry's preset has no hosts of its own: they are taken from the settings of pip,
 /// uv, npm, cargo, go or apt on this machine.
 #[derive(clap::Args)]
-pub struct Args {
+pub struct InitArgs {
     /// Start with this service; repeat it for more [default: an example to edit]
     #[arg(long, env = "KEYSTILE_PRESET", value_name = "NAME")]
     #[arg(value_delimiter = ',')]
@@ -45,7 +45,7 @@ fn preset_names() -> PossibleValuesParser {
     (values.map(|preset| PossibleValue::new(preset.name).help(draft::summary(preset)))).into()
 }
 
-pub fn run(args: Args) -> anyhow::Result<Outcome> {
+pub fn run(args: InitArgs) -> anyhow::Result<Outcome> {
     let draft = StarterPolicy::new(&args.preset, registries::hosts)?;
     save(&args.policy, &draft.text(), args.force)?;
     let accept = |dir: PathBuf| acceptance::accept(&load_policy(&args.policy)?, &dir);

@@ -32,10 +32,8 @@ fn python() -> Vec<String> {
     let user = dirs::home_dir().map(|home| home.join(".config"));
     let user = env::var_os("XDG_CONFIG_HOME").map(PathBuf::from).or(user);
     let folders = user.into_iter().chain(["/etc".into()]);
-    for file in folders
-        .map(|dir| dir.join("uv/uv.toml"))
-        .chain(["uv.toml".into()])
-    {
+    let files = folders.map(|dir| dir.join("uv/uv.toml"));
+    for file in files.chain(["uv.toml".into()]) {
         found.extend(settings(&read(&file), is_index));
     }
     if hosts_in(&found).is_empty() {

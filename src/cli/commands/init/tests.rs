@@ -10,7 +10,7 @@ fn passes_check(path: &Path) -> bool {
     #[derive(Parser)]
     struct CheckCli {
         #[command(flatten)]
-        args: check::Args,
+        args: check::CheckArgs,
     }
     let line = ["check", "--policy", path.to_str().unwrap()];
     let outcome = check::run(CheckCli::parse_from(line).args);

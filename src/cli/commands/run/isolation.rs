@@ -8,18 +8,19 @@ use std::sync::Arc;
 use anyhow::{Context, bail, ensure};
 use tokio::sync::mpsc;
 
-use super::git_hosts::HttpsHosts;
 use super::{RunPlan, program_log, protected_files};
 use crate::app::{App, AppOptions, Listen};
 use crate::cli::acceptance::Acceptance;
 use crate::cli::flags::GatewayFlags;
 use crate::cli::output::announce;
 use crate::common::text::printable;
+use crate::common::{Host, Scheme};
 use crate::config::{PROJECT_HOME, check_home_name};
-use crate::policy::Placeholder;
+use crate::policy::{HostMap, NamePattern, Placeholder};
 use crate::sandbox::GeneratedFile;
 use crate::sandbox::files::{
-    Grants, MountPlan, Protection, ProtectionInputs, Redactor, private_folder, project_name,
+    GitHosts, Grants, MountPlan, Protection, ProtectionInputs, Redactor, private_folder,
+    project_name,
 };
 use crate::sandbox::process::{Confinement, ExitReason, SandboxJob, SandboxProcess};
 
@@ -67,12 +68,11 @@ impl FileFlags {
             "--keep-home replaces home, so home cannot also be given with --read or --write"
         );
         let name = self.keep_home.as_ref().or(plan.config.run.home.as_ref());
-        Ok(name
-            .filter(|_| view.can_keep_home())
-            .map(|name| match &**name {
-                PROJECT_HOME => project_name(&view.working),
-                name => name.to_owned(),
-            }))
+        let name = name.filter(|_| view.can_keep_home());
+        Ok(name.map(|name| match &**name {
+            PROJECT_HOME => project_name(&view.working),
+            name => name.to_owned(),
+        }))
     }
 }
 
@@ -151,11 +151,8 @@ impl Isolation {
             placeholders.extend(env.into_iter().map(|name| (name, value.clone())));
         }
         let all_read = app.unread_secrets().is_empty();
-        let redactor = Redactor::new(
-            app.secret_masker(),
-            all_read,
-            placeholders.into_iter().collect(),
-        )?;
+        let placeholders = placeholders.into_iter().collect();
+        let redactor = Redactor::new(app.secret_masker(), all_read, placeholders)?;
         let inputs = ProtectionInputs {
             files,
             redactor: &redactor,
@@ -197,4 +194,41 @@ impl Isolation {
 
 fn home_name(text: &str) -> Result<String, &'static str> {
     check_home_name(text).map(Into::into)
+}
+
+/// The hosts at which git in the sandbox can use HTTPS in place of SSH.
+#[derive(Default)]
+struct HttpsHosts {
+    ports: HostMap<u16>,
+    exact: Vec<String>,
+}
+
+impl HttpsHosts {
+    fn of(plan: &RunPlan) -> Self {
+        let inspected = plan.services().iter().filter(|service| !service.tunnel);
+        let patterns = inspected.flat_map(|service| &service.hosts);
+        let mut hosts = Self::default();
+        for pattern in patterns.filter(|pattern| pattern.scheme == Scheme::Https) {
+            hosts.ports.insert(&pattern.names, pattern.port);
+            if let NamePattern::Exact(host) = &pattern.names {
+                hosts.exact.push(host.as_str().into());
+            }
+        }
+        hosts
+    }
+}
+
+impl GitHosts for HttpsHosts {
+    fn named(&self) -> &[String] {
+        &self.exact
+    }
+
+    fn https_base(&self, host: &str) -> Option<String> {
+        let host = Host::parse(host).ok()?;
+        let port = self.ports.get(&host).min_by_key(|&&port| port != 443)?;
+        Some(match port {
+            443 => format!("https://{}/", host.as_str()),
+            port => format!("https://{}:{port}/", host.as_str()),
+        })
+    }
 }

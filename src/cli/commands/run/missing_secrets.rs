@@ -26,11 +26,8 @@ pub async fn check(plan: &RunPlan, app: &App) -> anyhow::Result<()> {
     };
     let (own, all) = (command_keys(plan), keys(plan, |_| true));
     if !own.is_empty() && own.iter().all(all_missing) {
-        bail!(fatal_message(
-            plan,
-            &own.into_iter().flatten().collect(),
-            &missing
-        ));
+        let own = own.into_iter().flatten().collect();
+        bail!(fatal_message(plan, &own, &missing));
     }
     if all.len() == 1 && all_missing(&all) {
         bail!(fatal_message(plan, &all, &missing));

@@ -2,7 +2,6 @@
 
 mod agents;
 mod confinement;
-mod git_hosts;
 mod isolation;
 mod missing_secrets;
 mod ports;
@@ -50,7 +49,7 @@ const DRAIN_TIMEOUT: Duration = Duration::from_millis(200);
 /// working folder writable, and the rest of home hidden. Standard output and the exit status are
 /// the command's; what it was allowed and refused follows on standard error.
 #[derive(clap::Args)]
-pub struct Args {
+pub struct RunArgs {
     #[command(flatten)]
     gateway: GatewayFlags,
     /// The command's role [default: the policy's only one]
@@ -106,28 +105,22 @@ impl RunPlan {
     }
 }
 
-pub fn run(args: Args) -> anyhow::Result<Outcome> {
+pub fn run(args: RunArgs) -> anyhow::Result<Outcome> {
     if let Some(stage) = args.stage {
         return stage.run().map(|()| Outcome::Yes);
     }
     logging::start(args.gateway.log_level.unwrap_or(LogLevel::Warn));
     let any_port = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));
-    let mut options = args
-        .gateway
-        .options_without_acceptance(Listen::Address(any_port))?;
+    let gateway = &args.gateway;
+    let mut options = gateway.options_without_acceptance(Listen::Address(any_port))?;
     // Recover before loading the policy, since a killed run may have left a policy file behind.
-    Protection::recover(&options.state_dir)
-        .iter()
-        .for_each(|message| announce(message));
+    let recovered = Protection::recover(&options.state_dir);
+    recovered.iter().for_each(|message| announce(message));
     let config = options.source.load()?;
-    let acceptance = Acceptance::obtain(
-        &config,
-        args.gateway.policy.is_implicit(),
-        &options.state_dir,
-    )?;
+    let acceptance = Acceptance::obtain(&config, gateway.policy.is_implicit(), &options.state_dir)?;
     let sandbox = Arc::new(args.sandbox(&config.policy)?);
     options.sandbox = Some(sandbox.clone());
-    if args.gateway.audit_log.is_none() {
+    if gateway.audit_log.is_none() {
         options.audit_log = LogDestination::File(run_log_path(&options.state_dir, &sandbox)?);
     }
     let LogDestination::File(log) = options.audit_log.clone() else {
@@ -148,10 +141,9 @@ pub fn run(args: Args) -> anyhow::Result<Outcome> {
     let confinement = args.confinement.resolve(&plan)?;
     let mut ports = args.ports.bind(&plan)?;
     let mut isolation = if plan.isolated {
-        let (files, gateway) = (&args.files, &args.gateway);
         Some(Isolation::start(
             &plan,
-            files,
+            &args.files,
             gateway,
             &confinement,
             acceptance,
@@ -167,36 +159,28 @@ pub fn run(args: Args) -> anyhow::Result<Outcome> {
         None
     };
     let threads = std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN);
-    let ending = runtime::block_on(threads, async {
+    let exit = runtime::block_on(threads, async {
         if let Some(isolation) = &isolation {
             ports.attach(isolation.process()?, &mut options)?;
         }
         let app = App::start(options).await?;
-        let ending = args
-            .supervise(
-                &plan,
-                &app,
-                isolation.as_mut(),
-                confinement,
-                &mut ports,
-                &reporter,
-            )
-            .await;
+        let isolation = isolation.as_mut();
+        let running = args.supervise(&plan, &app, isolation, confinement, &mut ports, &reporter);
+        let exit = running.await;
         app.stop(tokio::time::sleep(DRAIN_TIMEOUT)).await;
-        ending
+        exit
     });
     drop(ports);
     let warnings = isolation.map(Isolation::finish).unwrap_or_default();
-    if let Ok(ending) = &ending {
-        args.report_exit(ending);
+    if let Ok(exit) = &exit {
+        args.report_exit(exit);
         reporter.print(&plan);
     }
     warnings.iter().for_each(|message| announce(message));
-    let ending = ending?;
-    std::process::exit(ending.status())
+    std::process::exit(exit?.status())
 }
 
-impl Args {
+impl RunArgs {
     fn sandbox(&self, policy: &Policy) -> anyhow::Result<Sandbox> {
         let mut params = Params::new();
         for given in &self.param {
@@ -248,12 +232,11 @@ impl Args {
             additions.extend(ports.serve(app)?);
         }
         let home = isolation.as_ref().map(|isolation| &*isolation.view.home);
+        let env = self.environment(plan, app, additions.variables, home);
         let job = SandboxJob {
             program: plan.program.clone(),
             args: self.command.iter().skip(1).cloned().collect(),
-            env: self
-                .environment(plan, app, additions.variables, home)
-                .await?,
+            env: env.await?,
             confinement,
         };
         let Some(isolation) = isolation else {
@@ -272,9 +255,7 @@ impl Args {
         added: Vec<(String, String)>,
         sandbox_home: Option<&Path>,
     ) -> anyhow::Result<Vec<(OsString, OsString)>> {
-        let RunPlan {
-            config, sandbox, ..
-        } = plan;
+        let (config, sandbox) = (&plan.config, &plan.sandbox);
         let passed = [&config.run.env[..], &self.env].concat();
         if !passed.is_empty() {
             app.read_secrets(sandbox).await;
@@ -297,10 +278,10 @@ impl Args {
         environment.build()
     }
 
-    fn report_exit(&self, ending: &ExitReason) {
+    fn report_exit(&self, exit: &ExitReason) {
         let program = self.command.first().map(|name| name.to_string_lossy());
         let program = printable(&program.unwrap_or_default());
-        announce(&match ending {
+        announce(&match exit {
             ExitReason::Exited(_) | ExitReason::Signalled(_) => return,
             ExitReason::TimedOut => format!("{program} was ended by --timeout"),
             ExitReason::NotFound if self.no_isolation => format!("{program} was not found"),

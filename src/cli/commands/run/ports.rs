@@ -89,10 +89,8 @@ fn listen(
          your secrets through it. Have the server listen on another port"
     );
     let mut listeners = Vec::new();
-    for ip in [
-        IpAddr::from(Ipv4Addr::LOCALHOST),
-        Ipv6Addr::LOCALHOST.into(),
-    ] {
+    let loopback: [IpAddr; 2] = [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()];
+    for ip in loopback {
         match TcpListener::bind((ip, host_port)) {
             Ok(listener) => listeners.push(listener),
             Err(error) if ip.is_ipv6() && lacks_ipv6(&error) => {}
@@ -102,9 +100,8 @@ fn listen(
                     ErrorKind::PermissionDenied => "is only for root. Choose",
                     _ => return Err(error.into()),
                 };
-                let free = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?
-                    .local_addr()?
-                    .port();
+                let free = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?;
+                let free = free.port();
                 bail!("port {host_port} of this machine {why} another: --publish {free}:{port}");
             }
         }
@@ -119,10 +116,8 @@ impl SandboxPorts {
         process: &SandboxProcess,
         options: &mut AppOptions,
     ) -> anyhow::Result<()> {
-        let network = Arc::new(SandboxNetwork::new(
-            process,
-            std::mem::take(&mut self.listed),
-        )?);
+        let listed = std::mem::take(&mut self.listed);
+        let network = Arc::new(SandboxNetwork::new(process, listed)?);
         options.listeners.extend(network.listen_on_loopback()?);
         options.listeners.append(&mut self.published);
         options.proxy.namespace = Some(network.clone());

@@ -18,19 +18,21 @@ pub fn gateway_files(
     flags: &GatewayFlags,
     log: &Path,
 ) -> anyhow::Result<GatewayFiles> {
-    let mut gateway_files = policy_files(config);
-    gateway_files.secret.insert(0, options.state_dir.clone());
-    gateway_files.secret.extend(flags.private_files());
+    let mut files = policy_files(config);
+    files.secret.insert(0, options.state_dir.clone());
+    files.secret.extend(flags.private_files());
     let certificate = options.imported_ca.as_ref().map(|ca| ca.cert.clone());
     let roots = std::env::var_os("SSL_CERT_FILE").map(PathBuf::from);
-    let fixed = [log.to_owned()].into_iter().chain(certificate).chain(roots);
-    gateway_files
+    let read_only = [log.to_owned()].into_iter().chain(certificate).chain(roots);
+    files
         .read_only
-        .extend(fixed.filter(|path| path.is_file()));
+        .extend(read_only.filter(|path| path.is_file()));
     // A later run in this folder would use these files, even if this run does not.
     let later = [DEFAULT_POLICY_FILE.into(), std::env::current_exe()?].into_iter();
-    (gateway_files.replaceable).extend(later.filter(|path: &PathBuf| path.is_file()));
-    Ok(gateway_files)
+    files
+        .replaceable
+        .extend(later.filter(|path: &PathBuf| path.is_file()));
+    Ok(files)
 }
 
 /// A secret's command runs outside the sandbox, so the sandbox must not be able to replace it.
@@ -57,10 +59,8 @@ pub fn reload_validator(
     Arc::new(move |config| {
         acceptance.check(config, |file| {
             let real = file.canonicalize().unwrap_or_else(|_| file.into());
-            let is_in_writable = |path: &Path| {
-                path.parent()
-                    .is_some_and(|folder| view.can_create_in(folder))
-            };
+            let is_in_writable =
+                |path: &Path| path.parent().is_some_and(|dir| view.can_create_in(dir));
             match is_in_writable(file) || is_in_writable(&real) {
                 true if nested => PolicyExposure::Writable,
                 true => PolicyExposure::Covered,
@@ -83,12 +83,12 @@ pub fn reload_validator(
 fn policy_files(config: &Config) -> GatewayFiles {
     let mut secret = config.private_files.clone();
     secret.extend(config.secrets.files().into_iter().map(PathBuf::from));
-    let mut fixed = config.watched_files.clone();
-    fixed.extend(config.secrets.programs());
+    let mut read_only = config.watched_files.clone();
+    read_only.extend(config.secrets.programs());
     let replaceable = config.files.iter().map(|(path, _)| path.clone()).collect();
     GatewayFiles {
         secret,
-        read_only: fixed,
+        read_only,
         replaceable,
     }
 }

@@ -4,15 +4,15 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use super::context::{SecretContext, line, optional_line};
+use super::context::SecretContext;
 use crate::common::spanned::{Diagnostic, Position};
-use crate::config::settings::secrets::{Aws, AwsRoleBlock, SecretsManager};
-use crate::config::values::{self, optional};
+use crate::config::settings::{AwsRoleSyntax, AwsSyntax, SecretsManagerSyntax};
+use crate::config::values::{self, line, optional, optional_line};
 use crate::secrets::{self, AwsKeyNames, AwsRole, SourceSpec, default_aws_url};
 
 const STS_REGION: &str = "us-east-1";
 
-impl Aws {
+impl AwsSyntax {
     pub fn compile(
         &self,
         at: Position,
@@ -62,7 +62,7 @@ impl Aws {
     }
 }
 
-impl AwsRoleBlock {
+impl AwsRoleSyntax {
     fn compile(&self, context: &mut SecretContext) -> Result<AwsRole, Diagnostic> {
         let allowed = Duration::from_secs(900)..=Duration::from_secs(43_200);
         let duration = optional(&self.duration, |text| {
@@ -93,7 +93,7 @@ impl AwsRoleBlock {
     }
 }
 
-impl SecretsManager {
+impl SecretsManagerSyntax {
     pub fn compile(&self, context: &mut SecretContext) -> Result<SourceSpec, Diagnostic> {
         let region = self.region.read(|text| region(text))?;
         let default = default_aws_url("secretsmanager", &region);

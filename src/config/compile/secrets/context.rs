@@ -7,13 +7,12 @@ use http::Uri;
 
 use crate::common::parse_authority;
 use crate::common::spanned::{Diagnostic, List, Position, Spanned};
-use crate::common::text::one_line;
 use crate::config::diagnostics::suggest;
-use crate::config::settings::secrets::Secret;
-use crate::config::values::{self, optional};
+use crate::config::settings::SecretSyntax;
+use crate::config::values::{self, line, optional};
 use crate::secrets::{IdentityToken, SecretName, SourceEndpoint, Template};
 
-pub type TypedSecrets<'a> = BTreeMap<&'a str, &'a Spanned<Secret>>;
+pub type TypedSecrets<'a> = BTreeMap<&'a str, &'a Spanned<SecretSyntax>>;
 
 pub struct SecretContext<'a> {
     secrets: &'a TypedSecrets<'a>,
@@ -152,12 +151,4 @@ pub fn url(text: &str) -> Result<Uri, &'static str> {
         .filter(|url| matches!(url.scheme_str(), Some("http" | "https")))
         .filter(|_| !text.contains(['@', '#']));
     url.ok_or(NOT_A_URL)
-}
-
-pub fn line(text: &Spanned<String>) -> Result<String, Diagnostic> {
-    text.read(|text| one_line(text).map(str::to_owned))
-}
-
-pub fn optional_line(text: &Option<Spanned<String>>) -> Result<Option<String>, Diagnostic> {
-    text.as_ref().map(line).transpose()
 }

@@ -2,11 +2,9 @@
 
 mod aws;
 mod context;
-mod github;
-mod oauth2;
-mod registry;
 #[cfg(test)]
 mod tests;
+mod tokens;
 mod vault;
 
 use std::collections::HashMap;
@@ -14,7 +12,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use crate::common::spanned::{Diagnostic, Map, Position, Spanned};
-use crate::config::settings::secrets::{Secret, Vault};
+use crate::config::settings::{SecretSyntax, VaultSyntax};
 use crate::config::values::{self, optional};
 use crate::secrets::{CommandSpec, SecretName, SecretSpec, SecretSpecs, SourceSpec};
 use context::{SecretContext, TypedSecrets};
@@ -28,8 +26,8 @@ const MIN_TTL: Duration = Duration::from_secs(1);
 const MAX_CHAIN: usize = 8;
 
 pub fn compile(
-    secrets: &Map<Spanned<Secret>>,
-    vault: Option<&Vault>,
+    secrets: &Map<Spanned<SecretSyntax>>,
+    vault: Option<&VaultSyntax>,
     folder: &Path,
 ) -> Result<SecretSpecs, Diagnostic> {
     let typed: TypedSecrets = secrets.0.iter().map(|(n, s)| (n.as_str(), s)).collect();
@@ -52,7 +50,10 @@ pub fn compile(
     Ok(specs)
 }
 
-fn spec(secret: &Spanned<Secret>, mut context: SecretContext) -> Result<SecretSpec, Diagnostic> {
+fn spec(
+    secret: &Spanned<SecretSyntax>,
+    mut context: SecretContext,
+) -> Result<SecretSpec, Diagnostic> {
     context.per_sandbox = secret.is_per_sandbox();
     context.insecure_http = secret.insecure_http.as_deref() == Some(&true);
     let source = source(secret, &mut context)?;
@@ -84,7 +85,10 @@ fn spec(secret: &Spanned<Secret>, mut context: SecretContext) -> Result<SecretSp
     })
 }
 
-fn source(secret: &Spanned<Secret>, context: &mut SecretContext) -> Result<SourceSpec, Diagnostic> {
+fn source(
+    secret: &Spanned<SecretSyntax>,
+    context: &mut SecretContext,
+) -> Result<SourceSpec, Diagnostic> {
     let env = optional(&secret.env, |name| values::variable(name).map(Into::into));
     let given = [
         env.map(|name| name.map(SourceSpec::Env)).transpose(),
@@ -105,7 +109,7 @@ fn source(secret: &Spanned<Secret>, context: &mut SecretContext) -> Result<Sourc
 }
 
 fn command(
-    secret: &Secret,
+    secret: &SecretSyntax,
     at: Position,
     context: &mut SecretContext,
 ) -> Result<SourceSpec, Diagnostic> {

@@ -1,5 +1,5 @@
 use super::*;
-use crate::config::settings::PolicyFile;
+use crate::config::settings::PolicySyntax;
 use crate::config::yaml;
 
 /// Compiles the secret `s` beside some that it can be made from.
@@ -8,7 +8,7 @@ fn load(secret: &str, rest: &str) -> Result<SecretSpecs, String> {
         "secrets:\n  key: {{ env: KEY }}\n  own: {{ command: [x], per: sandbox }}\n  \
          keys: {{ aws: {{ access_key_id: key, secret_access_key: key }} }}\n  s: {secret}\n{rest}"
     );
-    let file: PolicyFile = yaml::parse(&text).map_err(|diagnostic| diagnostic.message)?;
+    let file: PolicySyntax = yaml::parse(&text).map_err(|diagnostic| diagnostic.message)?;
     compile(&file.secrets, file.vault.as_ref(), Path::new("/etc/k"))
         .map_err(|diagnostic| diagnostic.message)
 }

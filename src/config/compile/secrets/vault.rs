@@ -2,17 +2,17 @@
 
 use serde_json::Value;
 
-use super::context::{self, SecretContext, line, optional_line};
+use super::context::{self, SecretContext};
 use crate::common::spanned::{Diagnostic, Position, Spanned};
-use crate::config::settings::secrets::{JwtAuth, Vault, VaultAuth, VaultSecret};
-use crate::config::values::optional;
+use crate::config::settings::{JwtAuthSyntax, VaultAuthSyntax, VaultSecretSyntax, VaultSyntax};
+use crate::config::values::{line, optional, optional_line};
 use crate::secrets::{
     IdentityToken, SourceSpec, VaultDataValue, VaultLogin, VaultMethod, VaultPath, VaultSettings,
 };
 
 const POD_TOKEN: &str = "/var/run/secrets/kubernetes.io/serviceaccount/token";
 
-impl VaultSecret {
+impl VaultSecretSyntax {
     pub fn compile(&self, context: &mut SecretContext) -> Result<SourceSpec, Diagnostic> {
         let data = self.data.as_ref().map(|data| {
             let fields = data.0.iter();
@@ -46,7 +46,7 @@ fn datum(
     })
 }
 
-impl Vault {
+impl VaultSyntax {
     pub(super) fn compile(&self, context: &mut SecretContext) -> Result<VaultSettings, Diagnostic> {
         if let (Some(file), Some(_)) = (&self.token_file, &self.auth) {
             return Err(file.error("give `token_file` or `auth`, not both"));
@@ -66,8 +66,11 @@ impl Vault {
     }
 }
 
-fn login(auth: &Spanned<VaultAuth>, context: &mut SecretContext) -> Result<VaultLogin, Diagnostic> {
-    let mut jwt = |typed: &JwtAuth, default: Option<IdentityToken>| {
+fn login(
+    auth: &Spanned<VaultAuthSyntax>,
+    context: &mut SecretContext,
+) -> Result<VaultLogin, Diagnostic> {
+    let mut jwt = |typed: &JwtAuthSyntax, default: Option<IdentityToken>| {
         let token = context.token(&typed.token_file, &typed.token)?.or(default);
         Ok(VaultMethod::Jwt {
             role: line(&typed.role)?,

@@ -1,6 +1,5 @@
 //! What the command was allowed and refused, counted from its audit records.
 
-mod request;
 mod suggestions;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -15,7 +14,6 @@ use crate::app::App;
 use crate::cli::output::{announce, logging};
 use crate::common::text::printable;
 use crate::policy::{Remedy, RuleKind, Unmatched};
-use request::LoggedRequest;
 
 /// The sandbox can make any number of distinct requests. Past this many they are only counted.
 const MAX_LINES: usize = 100;
@@ -37,6 +35,45 @@ struct SummaryRecord {
     count: u64,
     #[serde(flatten)]
     request: LoggedRequest,
+}
+
+/// The fields of a request's audit record that the summary groups by.
+#[derive(Default, Deserialize, PartialEq, Eq, PartialOrd, Ord)]
+#[serde(default)]
+pub struct LoggedRequest {
+    host: Option<String>,
+    port: Option<u16>,
+    scheme: Option<String>,
+    path: Option<String>,
+    method: Option<String>,
+    service: Option<String>,
+    code: Option<String>,
+    rule: Option<String>,
+    #[serde(skip)]
+    remedy: Remedy,
+}
+
+impl LoggedRequest {
+    /// The origin, spelled as in a service's `hosts`.
+    fn origin(&self) -> String {
+        let host = match self.host.as_deref().unwrap_or("?") {
+            host if host.contains(':') => format!("[{host}]"),
+            host => host.to_owned(),
+        };
+        match (self.scheme.as_deref(), self.port) {
+            (Some("https"), Some(443)) | (_, None) => host,
+            (Some("http"), Some(80)) => format!("http://{host}"),
+            (Some("http"), Some(port)) => format!("http://{host}:{port}"),
+            (_, Some(port)) => format!("{host}:{port}"),
+        }
+    }
+
+    fn describe(&self) -> String {
+        let [method, path, code, rule] = [&self.method, &self.path, &self.code, &self.rule]
+            .map(|text| text.as_deref().unwrap_or_default());
+        let line = format!("{method} {}{path}  {code} {rule}", self.origin());
+        line.trim().to_owned()
+    }
 }
 
 /// Collects the summary of a run. It also pauses Keystile's other output while the command is using
@@ -165,12 +202,8 @@ impl RunSummary {
             lines.extend((self.allowed).lines("allowed", |(origin, by)| format!("{origin}  {by}")));
             lines.extend(self.failed.lines("failed", Clone::clone));
             lines.extend(self.refused.lines("refused", LoggedRequest::describe));
-            let requests = self.refused.lines.keys();
-            lines.extend(suggestions::suggested_rules(
-                requests,
-                &plan.config,
-                &plan.sandbox.role,
-            ));
+            let (requests, role) = (self.refused.lines.keys(), &plan.sandbox.role);
+            lines.extend(suggestions::suggested_rules(requests, &plan.config, role));
         }
         let lines: Vec<_> = lines.iter().map(|line| printable(line)).collect();
         lines.join("\n")
@@ -180,11 +213,8 @@ impl RunSummary {
         let origins = self.allowed.lines.keys().map(|(origin, _)| &**origin);
         let all: BTreeSet<_> = origins.collect();
         let shown: Vec<_> = all.iter().copied().take(MAX_HOSTS).collect();
-        let more = if all.len() > MAX_HOSTS {
-            " and more"
-        } else {
-            ""
-        };
+        let is_cut = all.len() > MAX_HOSTS;
+        let more = if is_cut { " and more" } else { "" };
         (!all.is_empty()).then(|| format!("  to {}{more}", shown.join(", ")))
     }
 }

@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::request::LoggedRequest;
+use super::LoggedRequest;
 use crate::common::Host;
 use crate::config::Config;
 use crate::config::learn::literal;

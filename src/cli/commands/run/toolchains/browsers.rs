@@ -38,11 +38,8 @@ pub fn additions(
     let flags = Path::new(CHROMIUM_FLAGS_FOLDER);
     if !nested && flags.is_dir() {
         let line = "export CHROMIUM_FLAGS=\"$CHROMIUM_FLAGS --no-sandbox\"\n";
-        (all.files).push(generated_file(
-            flags.join("keystile"),
-            line,
-            Placement::ReadOnly,
-        ));
+        let file = generated_file(flags.join("keystile"), line, Placement::ReadOnly);
+        all.files.push(file);
     }
     Ok(all)
 }
@@ -62,11 +59,7 @@ fn firefox(gateway_cas: &[CertificateDer<'static>]) -> Additions {
         paths.push(path);
     }
     let policies = serde_json::json!({"policies": {"Certificates": {"Install": paths}}});
-    let policies = policies.to_string();
-    (all.files).push(generated_file(
-        FIREFOX_POLICIES,
-        policies,
-        Placement::ReadOnly,
-    ));
+    let file = generated_file(FIREFOX_POLICIES, policies.to_string(), Placement::ReadOnly);
+    all.files.push(file);
     all
 }

@@ -7,6 +7,8 @@ use super::{MirrorSettings, joined};
 use crate::common::{Host, Origin, Scheme, Target, parse_authority};
 use crate::policy::{HostPattern, NamePattern};
 
+const URL_LIMIT: usize = 2048;
+
 /// Substrings of an upper-cased variable name that suggest a credential.
 const CREDENTIAL_NAMES: &[&str] = &["TOKEN", "SECRET", "PASS", "KEY", "AUTH", "CREDENTIAL"];
 
@@ -86,6 +88,31 @@ impl MirrorSettings<'_> {
         patterns.map(|pattern| &**pattern)
     }
 
+    /// Expands variables. An unset one becomes `${}`, which is dropped with a login and elsewhere
+    /// makes the URL fail the filter.
+    fn expand(&self, value: &str) -> Option<String> {
+        let (mut done, mut rest) = (String::new(), value);
+        while let Some((before, after)) = rest.split_once("${")
+            && let Some((inner, after)) = after.split_once('}')
+            && done.len() <= URL_LIMIT
+        {
+            done += before;
+            done += self.value_of(inner).unwrap_or("${}");
+            rest = after;
+        }
+        done += rest;
+        (done.len() <= URL_LIMIT).then_some(done)
+    }
+
+    fn value_of<'a>(&'a self, inner: &'a str) -> Option<&'a str> {
+        let get = |name: &str| self.variables.get(name).map(String::as_str);
+        match (self.syntax?, inner.split_once(":-")) {
+            (VariableSyntax::WithDefault, Some((name, default))) => get(name).or(Some(default)),
+            (VariableSyntax::Maven, _) => get(inner.strip_prefix("env.")?),
+            _ => get(inner),
+        }
+    }
+
     fn contains_env_credential(&self, text: &str) -> bool {
         self.variables.iter().any(|(name, value)| {
             let name = name.to_ascii_uppercase();
@@ -132,5 +159,29 @@ fn is_word(word: &str) -> bool {
                 && (length <= 7 || (capitals * 3 <= length && vowels * 5 >= length))
         }
         _ => false,
+    }
+}
+
+/// How a tool's file names a variable.
+#[derive(Clone, Copy)]
+pub enum VariableSyntax {
+    /// `${NAME}`
+    Plain,
+    /// Also `${NAME:-default}`
+    WithDefault,
+    /// `${env.NAME}`
+    Maven,
+}
+
+impl VariableSyntax {
+    /// The syntax for a file, by its path under home. `None` if its tool expands no variables.
+    pub fn of(file: &str) -> Option<Self> {
+        match file.rsplit('/').next()? {
+            ".npmrc" | ".condarc" | "condarc" | ".mambarc" => Some(Self::Plain),
+            ".yarnrc.yml" => Some(Self::WithDefault),
+            _ if file.starts_with(".config/pnpm/") => Some(Self::WithDefault),
+            "settings.xml" => Some(Self::Maven),
+            _ => None,
+        }
     }
 }

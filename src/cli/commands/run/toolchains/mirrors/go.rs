@@ -19,10 +19,8 @@ pub fn copy(mirrors: &mut MirrorSettings) {
     });
     if has_variable || mirrors.additions.files.len() > files {
         mirrors.copy_variables(|name| name == "GOSUMDB", checksum_database);
-        mirrors.copy_variables(
-            |name| PATTERNS.contains(&name),
-            |m, value| m.safe_word(value),
-        );
+        let is_pattern = |name: &str| PATTERNS.contains(&name);
+        mirrors.copy_variables(is_pattern, |m, value| m.safe_word(value));
     }
 }
 

@@ -65,10 +65,8 @@ fn npmrc(mirrors: &mut MirrorSettings, text: &str) -> Option<String> {
 fn yarnrc(mirrors: &mut MirrorSettings, text: &str) -> Option<String> {
     let pairs = (text.lines()).filter_map(|line| line.trim().split_once([' ', '\t']));
     let kept = registries(mirrors, pairs);
-    Some(
-        kept.map(|(key, url)| format!("{key:?} {url:?}\n"))
-            .collect(),
-    )
+    let lines = kept.map(|(key, url)| format!("{key:?} {url:?}\n"));
+    Some(lines.collect())
 }
 
 /// `registry` and `@scope:registry`. Of two lines with one key, the later counts.

@@ -93,10 +93,8 @@ fn settings(mirrors: &mut MirrorSettings, text: &str) -> Option<String> {
     let mut settings = settings.or_else(|| mirrors.unreadable("not Maven's settings in XML"))?;
     let mut any_left = |repositories: &mut Vec<MavenRepository>| {
         repositories.retain_mut(|one| {
-            mirrors
-                .safe_url(&one.url)
-                .map(|url| one.url = url)
-                .is_some()
+            let url = mirrors.safe_url(&one.url);
+            url.map(|url| one.url = url).is_some()
         });
         !repositories.is_empty()
     };

@@ -6,7 +6,6 @@
 
 mod address;
 mod cargo;
-mod expand;
 mod go;
 mod javascript;
 mod maven;
@@ -26,7 +25,7 @@ use crate::common::text::{self, printable};
 use crate::policy::{HostMap, HostPattern};
 use crate::sandbox::files::MountPlan;
 use crate::sandbox::{Additions, Placement};
-use expand::VariableSyntax;
+use address::VariableSyntax;
 
 const FILE_LIMIT: u64 = 1 << 20;
 /// The kernel's limit on symbolic links in one path lookup.
@@ -38,21 +37,15 @@ pub fn additions(plan: &RunPlan, app: &App, view: &MountPlan) -> Additions {
     };
     let variables = std::env::vars_os()
         .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
-    let services = plan.services();
-    let hosts = services.iter().flat_map(|service| &service.hosts);
+    let hosts = plan.services().iter().flat_map(|service| &service.hosts);
     let secrets = app.secret_masker();
     let holds_secret = |text: &str| secrets.finds_secret(text.as_bytes());
     // A file that is read-only now may have been written earlier, so check its ancestors too.
     let is_writable = |real: &Path| {
         real.starts_with(&view.working) || real.ancestors().any(|path| view.is_writable(path))
     };
-    let mirrors = MirrorSettings::collect(
-        home,
-        variables.collect(),
-        hosts,
-        &holds_secret,
-        &is_writable,
-    );
+    let variables = variables.collect();
+    let mirrors = MirrorSettings::collect(home, variables, hosts, &holds_secret, &is_writable);
     mirrors.warnings.iter().for_each(|line| announce(line));
     mirrors.additions
 }

@@ -52,10 +52,8 @@ const CONDA: KeepRule = Table(&[
 ]);
 
 pub fn copy(mirrors: &mut MirrorSettings) {
-    mirrors.copy_variables(
-        |name| URL_VARIABLES.contains(&name),
-        MirrorSettings::safe_urls,
-    );
+    let is_url = |name: &str| URL_VARIABLES.contains(&name);
+    mirrors.copy_variables(is_url, MirrorSettings::safe_urls);
     mirrors.copy_variables(|name| name == "PIP_TRUSTED_HOST", trusted_hosts);
     mirrors.copy_variables(|name| UV_VARIABLES.contains(&name), uv_indexes);
     mirrors.copy_variables(|name| CHANNEL_VARIABLES.contains(&name), channels);

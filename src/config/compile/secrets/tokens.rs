@@ -1,11 +1,15 @@
-//! Compiles an `oauth2` secret: an access token.
+//! Compiles the secrets that a token endpoint issues: `oauth2`, `github_app` and `registry`.
 
-use super::context::{SecretContext, optional_line};
+use super::context::SecretContext;
 use crate::common::spanned::{Diagnostic, Position};
-use crate::config::settings::secrets::{ClientAuth, JwtBearer, OAuth2, TokenExchange};
-use crate::secrets::{self, OAuth2Flow, SourceSpec};
+use crate::config::settings::{
+    ClientAuthSyntax, GithubAppSyntax, JwtBearerSyntax, OAuth2Syntax, RegistrySyntax,
+    TokenExchangeSyntax,
+};
+use crate::config::values::{line, optional_line};
+use crate::secrets::{self, OAuth2Flow, SourceEndpoint, SourceSpec};
 
-impl OAuth2 {
+impl OAuth2Syntax {
     pub fn compile(
         &self,
         at: Position,
@@ -41,7 +45,7 @@ impl OAuth2 {
             ca_file: context.path(&self.ca_file)?,
             client_id: optional_line(&self.client_id)?,
             client_secret: context.optional_secret(&self.client_secret)?,
-            secret_in_form: self.client_auth == Some(ClientAuth::Post),
+            secret_in_form: self.client_auth == Some(ClientAuthSyntax::Post),
             scopes: context.restriction_list(&self.scopes)?,
             audience: optional_line(&self.audience)?,
             resource: optional_line(&self.resource)?,
@@ -50,7 +54,7 @@ impl OAuth2 {
     }
 }
 
-impl JwtBearer {
+impl JwtBearerSyntax {
     fn compile(&self, context: &mut SecretContext) -> Result<OAuth2Flow, Diagnostic> {
         Ok(OAuth2Flow::JwtBearer(secrets::JwtBearerSpec {
             private_key: context.secret(&self.private_key)?,
@@ -62,7 +66,7 @@ impl JwtBearer {
     }
 }
 
-impl TokenExchange {
+impl TokenExchangeSyntax {
     fn compile(&self, context: &mut SecretContext) -> Result<OAuth2Flow, Diagnostic> {
         let urn = |kind: String| match kind.contains(':') {
             true => kind,
@@ -75,6 +79,57 @@ impl TokenExchange {
             subject_token_type: kind(&self.subject_token_type)?,
             actor: actor.zip(Some(kind(&self.actor_token_type)?)),
             requested_token_type: optional_line(&self.requested_token_type)?.map(urn),
+        }))
+    }
+}
+
+const GITHUB_API: &str = "https://api.github.com";
+
+impl GithubAppSyntax {
+    pub fn compile(&self, context: &mut SecretContext) -> Result<SourceSpec, Diagnostic> {
+        if let Some(name) = (self.repositories.items.iter()).find(|name| name.contains('/')) {
+            let why = "give the repository's name alone; its owner is the installation's";
+            return Err(name.error(why));
+        }
+        if let Some(empty) = self.permissions.as_ref().filter(|map| map.0.is_empty()) {
+            let why = "an empty map would narrow nothing; fill it or remove the key";
+            return Err(empty.error(why));
+        }
+        let permissions = self.permissions.iter().flat_map(|map| &map.0);
+        let permissions = permissions.map(|(name, level)| match level.as_str() {
+            "read" | "write" | "admin" => Ok((line(name)?, level.value.clone())),
+            _ => Err(level.error("expected `read`, `write` or `admin`")),
+        });
+        Ok(SourceSpec::GithubApp(secrets::GithubAppSpec {
+            api: context.endpoint(&self.api_url, GITHUB_API, &self.ca_file)?,
+            app_id: line(&self.app_id)?,
+            installation_id: self.installation_id,
+            private_key: context.secret(&self.private_key)?,
+            repositories: context.restriction_list(&self.repositories)?,
+            permissions: permissions.collect::<Result<_, _>>()?,
+        }))
+    }
+}
+
+impl RegistrySyntax {
+    pub fn compile(
+        &self,
+        at: Position,
+        context: &mut SecretContext,
+    ) -> Result<SourceSpec, Diagnostic> {
+        let login = match (&self.username, &self.password) {
+            (Some(user), Some(password)) => Some((line(user)?, context.secret(password)?)),
+            (None, None) => None,
+            _ => return Err(at.error("`username` and `password` go together")),
+        };
+        Ok(SourceSpec::Registry(secrets::RegistrySpec {
+            realm: SourceEndpoint {
+                url: context.url(&self.realm)?,
+                ca_file: context.path(&self.ca_file)?,
+            },
+            service: optional_line(&self.service)?,
+            login,
+            scopes: context.restriction_list(&self.scope)?,
         }))
     }
 }
