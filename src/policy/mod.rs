@@ -30,13 +30,12 @@ pub use service::{Auth, Credential, Inject, OptionalRequest, Placeholder, Servic
 
 pub use crate::protocols::matching::glob::check_param_name;
 pub use crate::protocols::matching::{MatchMode, ValuePattern};
-pub use crate::protocols::mcp::ToolFilter;
-pub use crate::protocols::{BodyNeed, Protocol, RemedyCondition};
+pub use crate::protocols::{BodyNeed, Protocol, RemedyCondition, ToolFilter};
 
 use crate::common::limit::{Limit, Prices};
 use crate::common::{Host, Refusal};
-use lookup::logins::RoleIndex;
-use lookup::reach::{self, HostClaim, HostIndex};
+use lookup::hosts::{HostIndex, HostIndexBuilder};
+use lookup::roles::RoleIndex;
 use lookup::secrets::{SecretSet, SecretSets};
 use service::aws_region;
 
@@ -49,7 +48,8 @@ pub struct Policy {
     /// The host index of every caller, if there are no roles.
     anonymous_index: Option<Arc<HostIndex>>,
     role_index: RoleIndex,
-    claims: HostMap<HostClaim>,
+    /// The ids of the service groups, of any role, that list each host.
+    listed_by: HostMap<usize>,
     secrets: SecretSets,
     blocked: HostMap<()>,
     settings: PolicySettings,
@@ -84,23 +84,23 @@ impl Policy {
         block: &[NamePattern],
         settings: PolicySettings,
     ) -> Result<Self, &'static str> {
-        let mut builder = reach::HostIndexBuilder::new(&services, &rules);
+        let mut builder = HostIndexBuilder::new(&services, &rules);
         let mut by_role = HashMap::new();
         for role in &roles {
-            let reach = builder.host_index(&role.services)?;
-            by_role.insert(role.name.clone(), (role.clone(), reach));
+            let index = builder.host_index(&role.services)?;
+            by_role.insert(role.name.clone(), (role.clone(), index));
         }
         let anonymous = roles.is_empty().then(|| builder.host_index(&services));
         let mut blocked = HostMap::default();
         block.iter().for_each(|names| blocked.insert(names, ()));
-        let fields = rules.iter().flat_map(Rule::all_conditions);
+        let conditions = rules.iter().flat_map(Rule::all_conditions);
         Ok(Self {
-            after_services: fields.flat_map(|fields| &fields.after).cloned().collect(),
+            after_services: conditions.flat_map(|it| &it.after).cloned().collect(),
             reads_bodies: rules.iter().any(Rule::reads_body),
             has_service_checks: (services.iter())
                 .any(|s| s.vendor_fetch.is_some() || !s.mask_fields.is_empty()),
             role_index: RoleIndex::new(&roles),
-            claims: builder.claims(),
+            listed_by: builder.listed_by(),
             secrets: SecretSets::new(&services),
             anonymous_index: anonymous.transpose()?,
             services,
@@ -142,11 +142,8 @@ impl Policy {
             .flat_map(|(_, limited)| &limited.limits);
         let of_role = self.role(role).into_iter().flat_map(|role| &role.limits);
         let of_services = services.iter().flat_map(|service| &service.limits);
-        of_role
-            .chain(of_services)
-            .chain(of_rules)
-            .cloned()
-            .collect()
+        let all = of_role.chain(of_services).chain(of_rules);
+        all.cloned().collect()
     }
 
     pub fn services_of(&self, role: &str) -> &[Arc<Service>] {

@@ -29,13 +29,6 @@ impl Decision {
             Self::Ask(ask) => &ask.permit,
         }
     }
-
-    pub(super) fn service(&self) -> Option<&Arc<Service>> {
-        match self {
-            Self::Permit(permit) => permit.service(),
-            Self::Ask(ask) => ask.service(),
-        }
-    }
 }
 
 /// Proof that the policy lets one request or tunnel out.
@@ -47,7 +40,7 @@ pub struct Permit {
     pub(super) asked: bool,
     pub(super) limits: Vec<Arc<Limit>>,
     pub(super) watched: bool,
-    pub(super) mcp_filter: Option<Arc<ToolFilter>>,
+    pub(super) tool_filter: Option<Arc<ToolFilter>>,
 }
 
 impl Permit {
@@ -91,9 +84,9 @@ impl Permit {
         self.service().filter(|_| self.watched).map(|s| &s.name)
     }
 
-    /// Present if the reply may hold a list of MCP tools.
-    pub fn mcp_filter(&self) -> Option<&Arc<ToolFilter>> {
-        self.mcp_filter.as_ref()
+    /// Present if the reply may hold a list of tools.
+    pub fn tool_filter(&self) -> Option<&Arc<ToolFilter>> {
+        self.tool_filter.as_ref()
     }
 }
 

@@ -128,16 +128,12 @@ impl OptionalRequest {
 /// AWS's SDKs take their hosts from the region, and will not start without one.
 pub(super) fn aws_region(services: &[Arc<Service>], given: &[Placeholder]) -> Option<Placeholder> {
     let env = ["AWS_REGION", "AWS_DEFAULT_REGION"].map(str::to_owned);
-    let is_given = given
-        .iter()
-        .flat_map(|p| &p.env)
-        .any(|name| env.contains(name));
-    let region = services
-        .iter()
-        .find_map(|service| match &service.credential.as_ref()?.inject {
-            Inject::Sigv4 { region, .. } => Some(region),
-            _ => None,
-        });
+    let is_given = (given.iter().flat_map(|p| &p.env)).any(|name| env.contains(name));
+    let mut credentials = services.iter().filter_map(|it| it.credential.as_ref());
+    let region = credentials.find_map(|credential| match &credential.inject {
+        Inject::Sigv4 { region, .. } => Some(region),
+        _ => None,
+    });
     region.filter(|_| !is_given).map(|region| Placeholder {
         env: env.into(),
         value: region.to_string(),

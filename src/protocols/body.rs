@@ -262,10 +262,8 @@ mod tests {
         let read = |bytes: &[u8]| read(&[JSON, ("content-encoding", "zstd")], bytes);
         assert_eq!(read(&zstd(b"{\"a\":1}")).unwrap(), "1");
         assert_eq!(read(&zstd(&[b' '; 17])), Err("too_large"));
-        assert_eq!(
-            read(&[zstd(b"{}"), zstd(b" ")].concat()),
-            Err("unreadable_body")
-        );
+        let two = [zstd(b"{}"), zstd(b" ")].concat();
+        assert_eq!(read(&two), Err("unreadable_body"));
     }
 
     #[test]

@@ -7,10 +7,12 @@ use super::matching::{
     BodyValues, ExpectedValues, MatchMode, Patterns, RuleCompiler, ValuePattern,
 };
 use super::mcp::{self, McpRule, McpSyntax, ToolNames};
-use super::remedy::RemedyCondition;
 use super::{BufferedBody, RefusalBody, form, json};
 use crate::common::spanned::{Diagnostic, Spanned};
 use crate::common::{Params, Refusal, Target};
+
+pub use graphql::{find_aliased, is_endpoint as may_alias_fields};
+pub use mcp::ToolFilter;
 
 /// A protocol that splits a request into actions and has its own form of refusal. `json` and `form`
 /// do neither: they match a body as a whole.
@@ -39,6 +41,11 @@ impl Protocol {
             Self::Mcp => mcp::refusal(target, body, reason),
             Self::Graphql => Some(graphql::refusal(code, reason)),
         }
+    }
+
+    /// Whether a request can rename the fields of its response.
+    pub fn has_aliases(self) -> bool {
+        self == Self::Graphql
     }
 
     /// How the path of a write ends, if the protocol fixes that.
@@ -243,6 +250,10 @@ impl BodyCondition {
         }
     }
 
+    pub fn is_about_tools(&self) -> bool {
+        matches!(self.rule, BodyRule::Mcp(_))
+    }
+
     /// The MCP tools whose calls it may match.
     pub fn tools(&self) -> ToolNames {
         match &self.rule {
@@ -289,11 +300,8 @@ impl<'a> ParsedRequest<'a> {
         let fields = or_none(self.graphql.iter().flatten().flat_map(GraphqlAction::all));
         for git in or_none(self.git.iter().flat_map(|git| GitAction::all(git, target))) {
             for &mcp in &messages {
-                actions.extend(
-                    fields
-                        .iter()
-                        .map(|&graphql| RequestAction { git, mcp, graphql }),
-                );
+                let action = |&graphql| RequestAction { git, mcp, graphql };
+                actions.extend(fields.iter().map(action));
             }
         }
         actions
@@ -344,6 +352,21 @@ impl RequestAction<'_> {
             .or_else(|| self.mcp?.remedy())
             .or_else(|| self.graphql?.remedy())
     }
+}
+
+/// What a rule suggested for a refused request needs beside its method and path. The sandbox chose
+/// every name here.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum RemedyCondition {
+    None,
+    Websocket,
+    Fetch,
+    Push(String),
+    Delete(String),
+    Tool(String),
+    Prompt(String),
+    /// An operation type, and a root field.
+    Field(&'static str, String),
 }
 
 /// The condition of the narrowest rule for a request on a path that has no conditional rule yet.

@@ -42,12 +42,8 @@ pub fn audit(input: &[u8]) -> Option<()> {
     if input.is_ascii() {
         let (again, _) = read(&with_bom_and_crlf(input)).unwrap();
         let text = |record: ParsedRecord| (record.line, record.response.map(|it| it.line));
-        assert!(
-            again
-                .into_iter()
-                .map(text)
-                .eq(records.into_iter().map(text))
-        );
+        let again = again.into_iter().map(text);
+        assert!(again.eq(records.into_iter().map(text)));
     }
     Some(())
 }

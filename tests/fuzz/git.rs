@@ -8,7 +8,7 @@ use crate::protocols::git::{self, CommandScanner, GitBodyNeed, GitRequest, Push,
 pub fn git(input: &[u8]) -> Option<()> {
     let (target, headers, sent) = request(input)?;
     let read = |bytes| git::read(&target, &BufferedBody::new(&headers, bytes, 1 << 16)).ok();
-    let facts = read(sent);
+    let parsed = read(sent);
 
     // The gateway judges by no more of the body than it is told to read.
     let mut progress = CommandScanner::default();
@@ -20,21 +20,21 @@ pub fn git(input: &[u8]) -> Option<()> {
             .unwrap_or(sent),
         GitBodyNeed::Whole => sent,
     };
-    assert_eq!(read(judged), facts);
+    assert_eq!(read(judged), parsed);
 
-    let facts = facts?;
+    let parsed = parsed?;
     let paths = model::served(target.path());
     if target.method() == "POST" && paths.iter().any(|it| it.ends_with("/git-receive-pack")) {
         let body = BufferedBody::new(&headers, sent, 1 << 16);
         let expected = commands(body.content().unwrap());
-        match &facts {
+        match &parsed {
             GitRequest::BeforePush => assert_eq!(expected, []),
             GitRequest::Push(push) => {
                 let found = push.commands.iter().map(|it| (it.name.clone(), it.change));
                 assert_eq!(expected, Vec::from_iter(found));
                 check_refusal(push);
             }
-            _ => panic!("a push passes for {facts:?}"),
+            _ => panic!("a push passes for {parsed:?}"),
         }
     }
     Some(())

@@ -35,10 +35,8 @@ pub fn graphql(input: &[u8]) -> Option<()> {
         let tokens = tokens(given("query").unwrap())?;
         let (word, expected) = root_fields(&tokens, given("operationName"))?;
         assert_eq!(format!("{kind:?}").to_lowercase(), word);
-        assert_eq!(
-            BTreeSet::from_iter(fields.iter().map(|field| &*field.name)),
-            BTreeSet::from_iter(expected.iter().map(|(name, _)| *name)),
-        );
+        let names = BTreeSet::from_iter(fields.iter().map(|field| &*field.name));
+        assert_eq!(names, expected.iter().map(|(name, _)| *name).collect());
         for (name, arguments) in expected {
             let agrees = |field: &RootField| field.name == name && has(field, arguments, request);
             assert!(fields.iter().any(agrees), "{arguments:?} in {fields:?}");

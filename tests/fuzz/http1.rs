@@ -111,11 +111,8 @@ async fn serve(bytes: &[u8], sizes: &[u8], mut take: impl AsyncFnMut(Request<Inc
     let mut server = Http1Server::new(stream, MAX_HEAD);
     while let Ok(request) = poll_fn(|cx| server.poll_request(cx)).await {
         take(request).await;
-        if server
-            .send_response(not_found(body(Vec::new())), false)
-            .await
-            != Some(true)
-        {
+        let response = not_found(body(Vec::new()));
+        if server.send_response(response, false).await != Some(true) {
             break;
         }
     }

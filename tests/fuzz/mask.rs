@@ -115,13 +115,13 @@ impl MaskCase<'_> {
             encoder.flush().unwrap();
         }
         let wire = encoder.finish().unwrap();
-        let text = read_on(MultiGzDecoder::new(&wire[..]));
+        let text = read_until_error(MultiGzDecoder::new(&wire[..]));
         let masked = self.response(TEXT, "identity", &text, b"", true);
         let [streamed, small] =
             [TEXT, JSON].map(|it| self.response(it, "gzip", &wire, self.sizes, true));
         if masked.hits > 0 {
             assert!(small.ended && !small.is_encoded && small.bytes == masked.bytes);
-            let seen = read_on(MultiGzDecoder::new(&streamed.bytes[..]));
+            let seen = read_until_error(MultiGzDecoder::new(&streamed.bytes[..]));
             assert!(!streamed.ended && masked.bytes.starts_with(&seen));
         } else if !self.masker.finds_secret(&wire) {
             for got in [streamed, small] {
@@ -139,9 +139,9 @@ impl MaskCase<'_> {
             if got.is_encoded {
                 assert!(self.body.starts_with(bytes));
                 self.assert_clean(&match (coding, bytes) {
-                    ("gzip", _) => read_on(MultiGzDecoder::new(bytes)),
-                    (_, [0x78, ..]) => read_on(ZlibDecoder::new(bytes)),
-                    _ => read_on(DeflateDecoder::new(bytes)),
+                    ("gzip", _) => read_until_error(MultiGzDecoder::new(bytes)),
+                    (_, [0x78, ..]) => read_until_error(ZlibDecoder::new(bytes)),
+                    _ => read_until_error(DeflateDecoder::new(bytes)),
                 });
             }
         }
@@ -205,9 +205,8 @@ impl MaskCase<'_> {
         let frames = frames.chain((!ends).then_some(Err("reset")));
         let response = Response::builder().header(CONTENT_TYPE, media_type);
         let response = response.header(CONTENT_ENCODING, coding);
-        let response = response
-            .body(StreamBody::new(stream::iter(frames)))
-            .unwrap();
+        let body = StreamBody::new(stream::iter(frames));
+        let response = response.body(body).unwrap();
         let hits = EchoCounter::default();
         let Ok(response) = block_on(self.masker.response(response, hits.clone())) else {
             return Received::default();
@@ -234,7 +233,7 @@ impl MaskCase<'_> {
 }
 
 /// What a client has by the time that it meets an error or the end.
-fn read_on(decoder: impl Read) -> Vec<u8> {
+fn read_until_error(decoder: impl Read) -> Vec<u8> {
     let mut bytes = Vec::new();
     let _ = decoder.take(1 << 20).read_to_end(&mut bytes);
     bytes

@@ -13,18 +13,18 @@ use crate::protocols::mcp::{self, McpAction, ToolListBody};
 pub fn mcp(input: &[u8]) -> Option<()> {
     match input.strip_prefix(b"reply ") {
         Some(response) => listing(response),
-        None => facts(input),
+        None => check_request(input),
     }
 }
 
-fn facts(input: &[u8]) -> Option<()> {
+fn check_request(input: &[u8]) -> Option<()> {
     let (target, headers, sent) = request(input)?;
     let body = BufferedBody::new(&headers, sent, 1 << 16);
     let value = str::from_utf8(body.content().unwrap_or_default()).map(json::read);
-    let facts = mcp::read(&target, &body).ok()?;
+    let parsed = mcp::read(&target, &body).ok()?;
     let value = value.unwrap()?;
     let messages = json::batch(&value);
-    let mut actions = facts.actions();
+    let mut actions = parsed.actions();
     for message in messages {
         let params = member(message, "params");
         let uris = member(member(params, "notifications"), "resourceSubscriptions").as_array();
@@ -62,7 +62,7 @@ fn facts(input: &[u8]) -> Option<()> {
                 assert_eq!(member(params, "uri"), &**uri);
                 assert!(!uri.split('/').any(|segment| segment == ".."));
             }
-            (Some("tools/list"), McpAction::ListTools) => assert!(facts.may_list_tools()),
+            (Some("tools/list"), McpAction::ListTools) => assert!(parsed.may_list_tools()),
             (Some("tools/call" | "prompts/get" | "resources/read" | "tools/list"), _)
             | (_, McpAction::Tool { .. }) => panic!("{message} passes for {action:?}"),
             _ => {}
@@ -72,7 +72,7 @@ fn facts(input: &[u8]) -> Option<()> {
 
     let requests = messages.iter().filter(|it| it.get("method").is_some());
     let asked = Vec::from_iter(requests.filter_map(|it| it.get("id")));
-    let refusal = facts.refusal("\"no\"").unwrap_or("[]".into());
+    let refusal = parsed.refusal("\"no\"").unwrap_or("[]".into());
     let refusal: Value = serde_json::from_str(&refusal).unwrap();
     let answered = json::batch(&refusal).iter().map(|it| &it["id"]);
     assert_eq!(asked, Vec::from_iter(answered));

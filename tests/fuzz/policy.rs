@@ -6,7 +6,7 @@ use serde_json::json;
 use super::input::{file, holds, text_line, with_bom_and_crlf};
 use super::model::{self, Pattern};
 use crate::common::{ANONYMOUS, Params, Target};
-use crate::config::{Config, Error, PolicySource, Verdict};
+use crate::config::{Config, ConfigError, PolicySource, Verdict};
 use crate::policy::Caller;
 use crate::policy::analysis::diff;
 
@@ -93,7 +93,7 @@ fn is_plain(path: &str) -> bool {
     !(path.contains(is_odd) || path.contains("//") || format!("{path}/").contains("./"))
 }
 
-fn load(text: &[u8]) -> Result<Config, Error> {
+fn load(text: &[u8]) -> Result<Config, ConfigError> {
     let file = file(text);
     let source = PolicySource {
         file: Some(file.path().into()),

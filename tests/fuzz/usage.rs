@@ -11,22 +11,17 @@ use serde_json::{Value, json};
 use super::input::{line, pieces, request, text_line};
 use super::{json, model};
 use crate::protocols::BufferedBody;
+use crate::protocols::llm::usage::Meter::{Anthropic, Bedrock, Gemini, OpenAi, Vertex};
 use crate::protocols::llm::usage::{self, CallCost, Meter, UsageFormat, UsageReader, UsageReport};
 
+const METERS: [Meter; 5] = [Anthropic, OpenAi, Gemini, Bedrock, Vertex];
+
 pub fn usage(input: &[u8]) -> Option<()> {
-    match input.strip_prefix(b"reply ") {
-        Some(input) => response(input),
-        None => [
-            Meter::Anthropic,
-            Meter::OpenAi,
-            Meter::Gemini,
-            Meter::Bedrock,
-            Meter::Vertex,
-        ]
-        .map(|meter| call(meter, input))
-        .into_iter()
-        .fold(None, Option::or),
+    if let Some(input) = input.strip_prefix(b"reply ") {
+        return response(input);
     }
+    let calls = METERS.map(|meter| call(meter, input));
+    calls.into_iter().fold(None, Option::or)
 }
 
 fn response(mut input: &[u8]) -> Option<()> {
@@ -127,10 +122,10 @@ fn call(meter: Meter, input: &[u8]) -> Option<()> {
     };
     assert!(usage::needs_body(meter, &target));
     let mut value = json::read(str::from_utf8(body.content().unwrap()).unwrap())?;
-    let names_model = matches!(meter, Meter::Anthropic | Meter::OpenAi);
+    let names_model = matches!(meter, Anthropic | OpenAi);
     assert!(!names_model || value["model"] == call.model);
     let path = &model::served(target.path())[0];
-    if path.ends_with("/completions") && meter == Meter::OpenAi {
+    if path.ends_with("/completions") && meter == OpenAi {
         let count = |key: &str| value[key].as_u64().unwrap_or(0);
         let most = count("max_tokens").saturating_mul(count("n").max(1));
         assert!(call.bound(0).usage().output >= most);

@@ -136,13 +136,14 @@ pub fn each_mixed_case(
         let stems = class.matched.iter().copied();
         (stems.filter(|stem| stem_of.get(stem).is_some_and(is_allowed))).collect()
     };
-    let parts = |matched: &[PatternOwner]| BTreeSet::from_iter(matched.iter().map(|o| (o.0, o.2)));
+    let clauses_of =
+        |matched: &[PatternOwner]| BTreeSet::from_iter(matched.iter().map(|o| (o.0, o.2)));
     let mut under = BTreeMap::<_, BTreeSet<_>>::new();
     for class in &classes {
         let matched = owners_of(class);
         for stem in stems_of(class, &matched) {
             budget.spend(16 * matched.len())?;
-            under.entry(stem).or_default().insert(parts(&matched));
+            under.entry(stem).or_default().insert(clauses_of(&matched));
         }
     }
     for class in &classes {
@@ -151,9 +152,10 @@ pub fn each_mixed_case(
             continue;
         }
         each_method(&class.path, &matched, false, budget, &mut visit)?;
-        let mut visited = HashSet::from([parts(&matched)]);
+        let mut visited = HashSet::from([clauses_of(&matched)]);
         for stem in stems_of(class, &matched) {
-            let (mut queue, mut seen) = (vec![matched.clone()], HashSet::from([parts(&matched)]));
+            let (mut queue, mut seen) =
+                (vec![matched.clone()], HashSet::from([clauses_of(&matched)]));
             while let Some(so_far) = queue.pop() {
                 for other in under.get(&stem).into_iter().flatten() {
                     budget.spend(16 + 8 * so_far.len())?;
@@ -162,10 +164,10 @@ pub fn each_mixed_case(
                         let needs_all = number > 0 || model.kind() == Some(RuleKind::Allow);
                         !needs_all || other.contains(&(position, number))
                     });
-                    if visited.insert(parts(&both)) {
+                    if visited.insert(clauses_of(&both)) {
                         each_method(&class.path, &both, false, budget, &mut visit)?;
                     }
-                    if seen.insert(parts(&both)) {
+                    if seen.insert(clauses_of(&both)) {
                         queue.push(both);
                     }
                 }
@@ -182,12 +184,12 @@ fn patterns<'a>(
 ) -> (Vec<(&'a NfaPattern, bool)>, Vec<Option<PatternOwner<'a>>>) {
     let (mut patterns, mut owners) = (vec![any_path], vec![None]);
     for (position, &(model, of_interest)) in models.iter().enumerate() {
-        for (number, part) in model.clauses.iter().enumerate() {
-            for (pattern, unknown) in &part.paths {
+        for (number, clause) in model.clauses.iter().enumerate() {
+            for (pattern, unknown) in &clause.paths {
                 patterns.push((pattern, of_interest));
                 owners.push(Some((position, model, number, unknown.as_deref())));
             }
-            patterns.extend(part.samples.iter().map(|pattern| (pattern, of_interest)));
+            patterns.extend(clause.samples.iter().map(|pattern| (pattern, of_interest)));
             owners.resize(patterns.len(), None);
         }
     }
@@ -213,28 +215,26 @@ fn each_method(
         }
     }
     // A method override can put any method on a WebSocket's GET.
-    for (websocket, method) in [false, true]
-        .into_iter()
-        .flat_map(|websocket| methods.iter().map(move |method| (websocket, method)))
-    {
+    let upgrades = [false, true].into_iter();
+    for (websocket, method) in upgrades.flat_map(|it| methods.iter().map(move |m| (it, m))) {
         budget.spend(16 + 16 * matched.len())?;
         let hits = matched.chunk_by(|a, b| a.0 == b.0).filter_map(|owners| {
             let &(position, model, ..) = owners.first()?;
-            let mut tests = model.clauses.iter().enumerate().map(|(number, part)| {
-                let any: Vec<_> = match part.request {
+            let mut clauses = model.clauses.iter().enumerate().map(|(number, clause)| {
+                let any: Vec<_> = match clause.request {
                     None => vec![None],
                     Some(request) if !request.matches_method(method) => return None,
                     Some(_) => (owners.iter().filter(|o| o.2 == number).map(|o| o.3)).collect(),
                 };
-                let all = &part.conditions;
+                let all = &clause.conditions;
                 (!any.is_empty()).then_some(ClauseMatch { any, all })
             });
             model.takes(method, websocket).then_some(())?;
             Some(RuleMatch {
                 position,
                 model,
-                own: tests.next()??,
-                exceptions: tests.flatten().collect(),
+                own: clauses.next()??,
+                exceptions: clauses.flatten().collect(),
             })
         });
         let case = RequestClass {
@@ -265,27 +265,27 @@ impl<'a> RuleModel<'a> {
             as_allow: _,
             service,
             request,
-            conditions: fields,
+            conditions,
             unless,
             effect,
         } = rule;
-        let own = Clause::new(Some(request), fields, effect.kind().mode(), samples);
-        let exceptions = unless.iter().map(
-            |Exception {
-                 request,
-                 conditions: fields,
-             }| {
-                Clause::new(request.as_ref(), fields, MatchMode::EveryReading, samples)
-            },
-        );
-        let asked = (fields.body.as_ref()).filter(|_| effect.kind() == RuleKind::Ask);
-        let fingerprint = (&service.name, request, fields, unless, effect, limits);
+        let own = Clause::new(Some(request), conditions, effect.kind().mode(), samples);
+        let exceptions = unless.iter().map(|exception| {
+            let Exception {
+                request,
+                conditions,
+            } = exception;
+            let mode = MatchMode::EveryReading;
+            Clause::new(request.as_ref(), conditions, mode, samples)
+        });
+        let asked = (conditions.body.as_ref()).filter(|_| effect.kind() == RuleKind::Ask);
+        let fingerprint = (&service.name, request, conditions, unless, effect, limits);
         Self {
             rule,
             limits,
             fingerprint: format!("{fingerprint:?}"),
             clauses: [own].into_iter().chain(exceptions).collect(),
-            cannot_grant: asked.map(|content| format!("cannot grant {content:?}")),
+            cannot_grant: asked.map(|body| format!("cannot grant {body:?}")),
         }
     }
 
@@ -317,7 +317,7 @@ impl<'a> RuleModel<'a> {
 impl<'a> Clause<'a> {
     fn new(
         request: Option<&'a RequestPattern>,
-        fields: &RuleConditions,
+        conditions: &RuleConditions,
         mode: MatchMode,
         values: &Params,
     ) -> Self {
@@ -325,14 +325,14 @@ impl<'a> Clause<'a> {
             query,
             headers,
             after,
-            body: content,
-        } = fields;
-        let mut conditions = Vec::new();
-        conditions.extend(query.iter().map(|entry| format!("query {entry:?}")));
-        conditions.extend(headers.iter().map(|entry| format!("header {entry:?}")));
-        conditions.extend(content.iter().map(|content| format!("{BODY}{content:?}")));
+            body,
+        } = conditions;
+        let mut unknowns = Vec::new();
+        unknowns.extend(query.iter().map(|entry| format!("query {entry:?}")));
+        unknowns.extend(headers.iter().map(|entry| format!("header {entry:?}")));
+        unknowns.extend(body.iter().map(|body| format!("{BODY}{body:?}")));
         if !after.is_empty() {
-            conditions.push(format!("after {:?}", BTreeSet::from_iter(after)));
+            unknowns.push(format!("after {:?}", BTreeSet::from_iter(after)));
         }
 
         let all: Vec<_> = request.into_iter().flat_map(|r| r.tokens()).collect();
@@ -362,7 +362,7 @@ impl<'a> Clause<'a> {
             paths,
             samples,
             stems,
-            conditions,
+            conditions: unknowns,
         }
     }
 }
@@ -370,17 +370,17 @@ impl<'a> Clause<'a> {
 impl<'a> RuleMatch<'a> {
     /// Names may repeat.
     pub fn unknowns(&self) -> impl Iterator<Item = &'a str> {
-        let tests = [&self.own].into_iter().chain(&self.exceptions);
-        let of_tests = tests.flat_map(|test| {
-            let all = test.all.iter().map(String::as_str);
-            test.any.iter().flatten().copied().chain(all)
+        let clauses = [&self.own].into_iter().chain(&self.exceptions);
+        let of_clauses = clauses.flat_map(|clause| {
+            let all = clause.all.iter().map(String::as_str);
+            clause.any.iter().flatten().copied().chain(all)
         });
-        of_tests.chain(self.model.cannot_grant.as_deref())
+        of_clauses.chain(self.model.cannot_grant.as_deref())
     }
 
     /// Whether it matches when just these unknowns hold.
     pub fn holds(&self, truths: &[&str]) -> bool {
-        self.own.holds(truths) && !self.exceptions.iter().any(|test| test.holds(truths))
+        self.own.holds(truths) && !self.exceptions.iter().any(|clause| clause.holds(truths))
     }
 
     pub fn always_holds(&self) -> bool {
@@ -388,7 +388,7 @@ impl<'a> RuleMatch<'a> {
     }
 
     pub fn is_always_exempt(&self) -> bool {
-        self.exceptions.iter().any(|test| test.holds(&[]))
+        self.exceptions.iter().any(|clause| clause.holds(&[]))
     }
 
     /// Whether it can let the request out by itself.

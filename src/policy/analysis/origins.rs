@@ -10,16 +10,12 @@ use crate::policy::{Caller, Policy};
 /// enough to try each listed name, and names one and two unlisted labels under each wildcard.
 pub fn hosts(policies: &[&Policy]) -> Vec<Host> {
     let listed: BTreeSet<_> = (policies.iter())
-        .flat_map(|policy| policy.claims.names().chain(policy.blocked.names()))
+        .flat_map(|policy| policy.listed_by.names().chain(policy.blocked.names()))
         .collect();
     let labels: HashSet<_> = listed.iter().flat_map(|name| name.0.split('.')).collect();
-    let mut label = "x".to_owned();
-    for number in 0.. {
-        if !labels.contains(&*label) {
-            break;
-        }
-        label = format!("x{number}");
-    }
+    let numbered = (0_usize..).map(|number| format!("x{number}"));
+    let mut tried = ["x".to_owned()].into_iter().chain(numbered);
+    let label = tried.find(|it| !labels.contains(&**it)).unwrap_or_default();
     let mut names = Vec::new();
     for (name, is_wildcard) in listed {
         match is_wildcard {
@@ -35,8 +31,8 @@ pub fn hosts(policies: &[&Policy]) -> Vec<Host> {
 
 /// The host on each port that is listed for it, on the usual one, and on one that is not listed.
 pub fn origins(host: &Host, views: &[CallerPolicy]) -> Vec<Origin> {
-    let listings = views.iter().flat_map(|view| view.host_entries(host));
-    let mut ports: BTreeSet<_> = listings.map(|listing| listing.pattern.port).collect();
+    let entries = views.iter().flat_map(|view| view.host_entries(host));
+    let mut ports: BTreeSet<_> = entries.map(|entry| entry.pattern.port).collect();
     ports.insert(443);
     ports.extend((8443..=u16::MAX).find(|port| !ports.contains(port)));
     let origin = |scheme, port| Origin {
@@ -53,7 +49,8 @@ pub fn origins(host: &Host, views: &[CallerPolicy]) -> Vec<Origin> {
 pub fn rules_at(view: CallerPolicy, origin: &Origin) -> Option<Vec<usize>> {
     view.policy.check_blocks(&origin.host).ok()?;
     view.groups_at(origin).next()?;
-    let indexes = (view.groups_at(origin)).flat_map(|site| [&site.allow, &site.ask, &site.deny]);
+    let indexes =
+        (view.groups_at(origin)).flat_map(|group| [&group.allow, &group.ask, &group.deny]);
     let positions: BTreeSet<_> = indexes.flat_map(|index| index.all()).copied().collect();
     Some(positions.into_iter().collect())
 }

@@ -20,7 +20,7 @@ pub enum AccessLevel {
 }
 
 #[derive(Clone)]
-pub struct RequestOutcome {
+pub struct PolicyOutcome {
     pub level: AccessLevel,
     pub rule: Option<Arc<str>>,
     pub service: Option<Arc<Service>>,
@@ -28,7 +28,7 @@ pub struct RequestOutcome {
     pub limits: Vec<Arc<Limit>>,
 }
 
-impl RequestOutcome {
+impl PolicyOutcome {
     pub fn denied(rule: Option<Arc<str>>) -> Self {
         Self {
             level: AccessLevel::Deny,
@@ -57,18 +57,9 @@ impl RequestOutcome {
         }
     }
 
-    /// The outcome if exactly the unknowns in `truths` hold. It mirrors `RunningVerdict::add`.
+    /// The outcome if exactly the unknowns in `truths` hold, and only `service`, if given, may grant
+    /// it. It mirrors `RunningVerdict::add`.
     pub fn modelled(
-        view: CallerPolicy,
-        case: &RequestClass,
-        hits: &[RuleMatch],
-        truths: &[&str],
-    ) -> Self {
-        Self::modelled_within(view, case, hits, truths, None)
-    }
-
-    /// The same, if only the service at this index may grant it.
-    pub fn modelled_within(
         view: CallerPolicy,
         case: &RequestClass,
         hits: &[RuleMatch],

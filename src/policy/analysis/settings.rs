@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::SameSecret;
-use super::outcome::{AccessLevel, RequestOutcome};
+use super::outcome::{AccessLevel, PolicyOutcome};
 use crate::common::limit::Limit;
 use crate::net::upstream;
 use crate::policy::{Auth, Credential, Identify, Policy, PolicySettings, Role, Service, Strip};
@@ -34,9 +34,8 @@ pub const fn maybe(text: &'static str) -> WideningReason {
     WideningReason { is_sure, text }
 }
 
-fn reasons_that_hold<const N: usize>(reasons: [(bool, WideningReason); N]) -> Vec<WideningReason> {
-    let holding = reasons.into_iter().filter(|(holds, _)| *holds);
-    holding.map(|(_, reason)| reason).collect()
+fn present<const N: usize>(reasons: [Option<WideningReason>; N]) -> Vec<WideningReason> {
+    reasons.into_iter().flatten().collect()
 }
 
 impl PolicyPair<'_> {
@@ -51,7 +50,7 @@ impl PolicyPair<'_> {
             by_role: _,
             anonymous_index: _,
             role_index: _,
-            claims: _,
+            listed_by: _,
             secrets: _,
             after_services: _,
             reads_bodies: _,
@@ -68,20 +67,16 @@ impl PolicyPair<'_> {
         let is_kept = |old: &Arc<str>| canaries.iter().any(|new| (self.same_secret)(old, new));
         let mut hook_secrets =
             (approvals.webhook.iter()).flat_map(|hook| [&hook.url].into_iter().chain(&hook.secret));
-        reasons_that_hold([
-            (
-                *approvals != old.approvals
-                    || hook_secrets.any(|name| !(self.same_secret)(name, name)),
-                maybe("`approvals` or the source of its secrets differs"),
-            ),
-            (
-                format!("{prices:?}") != format!("{:?}", old.prices),
-                maybe("`prices` differs, so a limit on spend may last longer"),
-            ),
-            (
-                !old.canaries.iter().all(is_kept),
-                maybe("a canary is gone or has another source"),
-            ),
+        let approvals_differ =
+            *approvals != old.approvals || hook_secrets.any(|name| !(self.same_secret)(name, name));
+        let prices_differ = format!("{prices:?}") != format!("{:?}", old.prices);
+        let lost_canary = !old.canaries.iter().all(is_kept);
+        present([
+            approvals_differ.then_some(maybe("`approvals` or the source of its secrets differs")),
+            prices_differ.then_some(maybe(
+                "`prices` differs, so a limit on spend may last longer",
+            )),
+            lost_canary.then_some(maybe("a canary is gone or has another source")),
         ])
     }
 
@@ -110,23 +105,16 @@ impl PolicyPair<'_> {
                 _ => old == new,
             })
         };
-        reasons_that_hold([
-            (
-                !identify.iter().all(is_known),
-                maybe("`identify` has a new or changed entry"),
-            ),
-            (
-                (old.lifetime).is_some_and(|old| lifetime.is_none_or(|new| new > old)),
-                maybe("`lifetime` is longer"),
-            ),
-            (
-                !old.params.iter().all(|name| params.contains(name)),
-                maybe("a parameter is no longer needed"),
-            ),
+        let has_new_entry = !identify.iter().all(is_known);
+        let lasts_longer = (old.lifetime).is_some_and(|old| lifetime.is_none_or(|new| new > old));
+        present([
+            has_new_entry.then_some(maybe("`identify` has a new or changed entry")),
+            lasts_longer.then_some(maybe("`lifetime` is longer")),
+            has_extra(&old.params, params).then_some(maybe("a parameter is no longer needed")),
         ])
     }
 
-    pub fn of_request(self, old: &RequestOutcome, new: &RequestOutcome) -> Vec<WideningReason> {
+    pub fn of_request(self, old: &PolicyOutcome, new: &PolicyOutcome) -> Vec<WideningReason> {
         if new.level == AccessLevel::Deny {
             return Vec::new();
         }
@@ -138,19 +126,12 @@ impl PolicyPair<'_> {
                 _ => "newly allowed",
             })];
         }
-        let mut reasons = reasons_that_hold([
-            (
-                new.auth == Auth::Inject && old.auth != Auth::Inject,
-                sure("a secret is newly attached"),
-            ),
-            (
-                new.auth == Auth::Keep && old.auth != Auth::Keep,
-                sure("the sandbox's own credentials newly pass"),
-            ),
-            (
-                is_looser(&old.limits, &new.limits),
-                maybe("a limit is higher, gone or counted afresh"),
-            ),
+        let becomes = |auth| new.auth == auth && old.auth != auth;
+        let looser_limits = is_looser(&old.limits, &new.limits);
+        let mut reasons = present([
+            becomes(Auth::Inject).then_some(sure("a secret is newly attached")),
+            becomes(Auth::Keep).then_some(sure("the sandbox's own credentials newly pass")),
+            looser_limits.then_some(maybe("a limit is higher, gone or counted afresh")),
         ]);
         match (&old.service, &new.service) {
             (Some(before), Some(after)) => {
@@ -216,77 +197,49 @@ impl PolicyPair<'_> {
         };
         let was = &old.upstream;
         let watched = &self.old.after_services;
-        reasons_that_hold([
-            (
-                injects && !same_source,
-                sure("the secret has another source"),
-            ),
-            (
-                injects && !same_place,
-                sure("the secret goes in another part of the request"),
-            ),
-            (
-                !injects && !same_place,
-                maybe("`inject` no longer names the place that was cleared of credentials"),
-            ),
-            (
-                *address != was.address,
-                sure("`upstream.address` sends it elsewhere"),
-            ),
-            (
-                !(networks.iter()).all(|new| was.networks.iter().any(|old| old.contains(new))),
-                sure("`upstream.networks` lets it reach more addresses"),
-            ),
-            (
-                !roots.iter().all(|root| was.roots.contains(root)),
-                sure("another certificate authority is trusted"),
-            ),
-            (
-                client.is_some() && *client != was.client,
-                sure("another client certificate is shown"),
-            ),
-            (
-                !old.strip.headers.iter().all(|name| headers.contains(name))
-                    || !old.strip.query.iter().all(|name| query.contains(name))
-                    || !old.strip.body.iter().all(|name| body.contains(name)),
-                sure("`strip` removes less"),
-            ),
-            (
-                match (&old.vendor_fetch, vendor_fetch) {
-                    (Some(old), Some(new)) => !new.iter().all(|names| names.is_within(old)),
-                    (old, _) => old.is_some(),
-                },
-                sure("`vendor_fetch` lets the vendor contact more hosts"),
-            ),
-            (
-                !old.mask_fields
-                    .iter()
-                    .all(|name| mask_fields.contains(name)),
-                sure("`mask_fields` hides less"),
-            ),
-            (*cookies && !old.cookies, sure("cookies newly pass")),
-            (
-                *literal_slash != old.literal_slash,
-                maybe("`%2F` in a path is read differently"),
-            ),
-            (
-                old.meter.is_some() && *meter != old.meter,
-                maybe("tokens are counted differently"),
-            ),
-            (
-                *max_body > old.max_body,
-                maybe("larger bodies are read and let through"),
-            ),
-            (
-                strength(*leak_guard) < strength(old.leak_guard),
-                maybe("the leak guard is weaker"),
-            ),
-            (
-                *name != old.name && (watched.contains(name) || watched.contains(&old.name)),
-                maybe("it leaves another mark for `after`"),
-            ),
+        let other_place = match injects {
+            true => sure("the secret goes in another part of the request"),
+            false => maybe("`inject` no longer names the place that was cleared of credentials"),
+        };
+        let was_reachable = |new| was.networks.iter().any(|old| old.contains(new));
+        let reaches_more = !networks.iter().all(was_reachable);
+        let other_client = client.is_some() && *client != was.client;
+        let strips_less = has_extra(&old.strip.headers, headers)
+            || has_extra(&old.strip.query, query)
+            || has_extra(&old.strip.body, body);
+        let fetches_more = match (&old.vendor_fetch, vendor_fetch) {
+            (Some(old), Some(new)) => !new.iter().all(|names| names.is_within(old)),
+            (old, _) => old.is_some(),
+        };
+        let masks_less = (old.mask_fields.iter()).any(|name| !mask_fields.contains(name));
+        let other_slash = *literal_slash != old.literal_slash;
+        let other_meter = old.meter.is_some() && *meter != old.meter;
+        let weaker_guard = strength(*leak_guard) < strength(old.leak_guard);
+        let other_mark =
+            *name != old.name && (watched.contains(name) || watched.contains(&old.name));
+        present([
+            (injects && !same_source).then_some(sure("the secret has another source")),
+            (!same_place).then_some(other_place),
+            (*address != was.address).then_some(sure("`upstream.address` sends it elsewhere")),
+            reaches_more.then_some(sure("`upstream.networks` lets it reach more addresses")),
+            has_extra(roots, &was.roots)
+                .then_some(sure("another certificate authority is trusted")),
+            other_client.then_some(sure("another client certificate is shown")),
+            strips_less.then_some(sure("`strip` removes less")),
+            fetches_more.then_some(sure("`vendor_fetch` lets the vendor contact more hosts")),
+            masks_less.then_some(sure("`mask_fields` hides less")),
+            (*cookies && !old.cookies).then_some(sure("cookies newly pass")),
+            other_slash.then_some(maybe("`%2F` in a path is read differently")),
+            other_meter.then_some(maybe("tokens are counted differently")),
+            (*max_body > old.max_body).then_some(maybe("larger bodies are read and let through")),
+            weaker_guard.then_some(maybe("the leak guard is weaker")),
+            other_mark.then_some(maybe("it leaves another mark for `after`")),
         ])
     }
+}
+
+fn has_extra<T: PartialEq>(list: &[T], other: &[T]) -> bool {
+    !list.iter().all(|item| other.contains(item))
 }
 
 /// Whether some old limit has no new one on the same counter that is at least as strict.

@@ -12,14 +12,14 @@ use crate::policy::{Auth, Effect, Protocol, Rule, RuleKind};
 /// Pairs of a narrow rule and the broad rule that shadows it, keyed by the narrow rule's name.
 pub type ShadowedRules<'a> = BTreeMap<&'a str, (&'a Rule, &'a Rule)>;
 
-/// `lines` are the rules of one origin.
-pub fn survey<'a>(
+/// `models` are the rules of one origin.
+pub fn find<'a>(
     models: &[&RuleModel<'a>],
     found: &mut ShadowedRules<'a>,
     budget: &mut StepBudget,
 ) -> Result<(), BudgetExhausted> {
     let asks =
-        |name| (models.iter()).any(|l| l.rule.name == name && l.kind() == Some(RuleKind::Ask));
+        |name| (models.iter()).any(|it| it.rule.name == name && it.kind() == Some(RuleKind::Ask));
     let is_narrow = |model: &RuleModel| {
         let rule = model.rule;
         model.kind() == Some(RuleKind::Allow)
@@ -27,10 +27,7 @@ pub fn survey<'a>(
             // With limits, the conditions still select which requests are counted.
             && rule.limited.is_none()
     };
-    let open: Vec<_> = models
-        .iter()
-        .map(|&model| (model, is_narrow(model)))
-        .collect();
+    let open = Vec::from_iter(models.iter().map(|&model| (model, is_narrow(model))));
     if !open.iter().any(|(_, is_narrow)| *is_narrow) {
         return Ok(());
     }
@@ -67,15 +64,10 @@ fn protocol(rule: &Rule) -> Option<Protocol> {
 
 /// Whether these are the requests that the rule's conditions are about.
 fn matters(rule: &Rule, case: &RequestClass) -> bool {
-    let is_post = case.method == Method::POST;
+    let suffix = protocol(rule).map(|p| p.write_path_suffix().unwrap_or_default());
     !case.websocket
-        && match protocol(rule) {
-            Some(p) => {
-                is_post
-                    && case
-                        .path
-                        .ends_with(p.write_path_suffix().unwrap_or_default())
-            }
+        && match suffix {
+            Some(suffix) => case.method == Method::POST && case.path.ends_with(suffix),
             None => rule.conditions.body.is_none() || !case.method.is_safe(),
         }
 }
@@ -85,18 +77,15 @@ fn broad_rule(narrow: &RuleMatch, case: &RequestClass) -> Option<usize> {
     let sends = |hit: &RuleMatch| match hit.model.rule.effect {
         Effect::Allow(grant) => {
             let credential = hit.model.rule.service.credential.clone();
-            Some((
-                grant.auth,
-                credential.filter(|_| grant.auth == Auth::Inject),
-            ))
+            let credential = credential.filter(|_| grant.auth == Auth::Inject);
+            Some((grant.auth, credential))
         }
         _ => None,
     };
     let mut certain = case.hits.iter().filter(|hit| hit.always_holds());
-    if certain
-        .clone()
-        .any(|hit| matches!(hit.model.kind(), Some(RuleKind::Deny | RuleKind::Ask)))
-    {
+    let restricts =
+        |hit: &RuleMatch| matches!(hit.model.kind(), Some(RuleKind::Deny | RuleKind::Ask));
+    if certain.clone().any(restricts) {
         return None;
     }
     let broad = certain.find(|hit| hit.model.kind() == Some(RuleKind::Allow))?;

@@ -2,7 +2,7 @@
 
 use http::{HeaderMap, Method};
 
-use super::outcome::{AccessLevel, RequestOutcome};
+use super::outcome::{AccessLevel, PolicyOutcome};
 use super::settings::PolicyPair;
 use super::{diff, origins, unused_rules};
 use crate::common::Target;
@@ -17,6 +17,11 @@ fn load(yaml: &str) -> Policy {
     let (file, presets) = (Some(file.path().into()), Vec::new());
     let config = PolicySource { file, presets }.load();
     config.unwrap_or_else(|e| panic!("{e}\n{yaml}")).policy
+}
+
+fn service(keys: &str) -> Policy {
+    let service = format!("hosts: a.test, secret: k, {keys}");
+    load(&format!("services: {{ a: {{ {service} }} }}"))
 }
 
 fn answer(old: &Policy, new: &Policy) -> &'static str {
@@ -60,16 +65,8 @@ fn changes_are_judged_by_meaning() {
         allow: [GET /a] => allow: [GET /a, GET /b%2Fc] => widens";
     for line in table.trim().lines() {
         let parts: Vec<_> = line.trim().split(" => ").collect();
-        let service = |keys| {
-            load(&format!(
-                "services: {{ a: {{ hosts: a.test, secret: k, {keys} }} }}"
-            ))
-        };
-        assert_eq!(
-            answer(&service(parts[0]), &service(parts[1])),
-            parts[2],
-            "{line}"
-        );
+        let (old, new) = (service(parts[0]), service(parts[1]));
+        assert_eq!(answer(&old, &new), parts[2], "{line}");
     }
 }
 
@@ -100,14 +97,8 @@ fn yaml(genes: &Genes) -> String {
         pick(&["", "", "b.a.test", "'**.a.test'"]),
     );
     for name in ["s", "t"] {
-        let hosts = pick(&[
-            "a.test",
-            "a.test",
-            "*.a.test",
-            "**.a.test",
-            "b.a.test",
-            "**",
-        ]);
+        let hosts = "a.test a.test *.a.test **.a.test b.a.test **";
+        let hosts = pick(&Vec::from_iter(hosts.split(' ')));
         let secret = pick(&["secret: k", "secret: l", "cookies: false"]);
         let secret = if hosts == "**" {
             "cookies: false"
@@ -128,7 +119,7 @@ fn yaml(genes: &Genes) -> String {
 }
 
 /// What the decision code makes of every small request. They cover each class of `yaml`'s policies.
-fn outcomes(policy: &Policy) -> Vec<RequestOutcome> {
+fn outcomes(policy: &Policy) -> Vec<PolicyOutcome> {
     let params = Default::default();
     let view = CallerPolicy::new(policy, origins::caller("", &params)).ok();
     let mut paths = vec!["/".to_owned()];
@@ -139,19 +130,12 @@ fn outcomes(policy: &Policy) -> Vec<RequestOutcome> {
         paths.extend(rests.map(|rest| format!("/{first}{rest}")));
     }
     let mut all = Vec::new();
-    for host in [
-        "a.test",
-        "b.a.test",
-        "c.a.test",
-        "c.c.a.test",
-        "z.test",
-        "z.test:81",
-    ] {
+    for host in "a.test b.a.test c.a.test c.c.a.test z.test z.test:81".split(' ') {
         let target = Target::from_url("GET", &format!("https://{host}/"), &Default::default());
         let origin = target.unwrap().origin().clone();
         for method in [Method::GET, Method::HEAD, Method::POST, Method::PUT] {
             let real =
-                |path| RequestOutcome::real(view, &origin, &method, &format!("{origin}{path}"));
+                |path| PolicyOutcome::real(view, &origin, &method, &format!("{origin}{path}"));
             all.extend(paths.iter().map(real));
         }
     }
@@ -174,17 +158,12 @@ fn diff_agrees_with_brute_force() {
             same_secret: &|old, new| old == new,
         };
         let both = outcomes(old).into_iter().zip(outcomes(new));
-        let reasons: Vec<_> = both
-            .flat_map(|(old, new)| pair.of_request(&old, &new))
-            .collect();
+        let reasons = Vec::from_iter(both.flat_map(|(old, new)| pair.of_request(&old, &new)));
         let answer = answer(old, new);
         let context = format!("{answer}\n{before}\n{after}");
         assert!(reasons.is_empty() || answer != "same", "{context}");
-        assert_eq!(
-            reasons.iter().any(|r| r.is_sure),
-            answer == "widens",
-            "{context}"
-        );
+        let is_sure = reasons.iter().any(|reason| reason.is_sure);
+        assert_eq!(is_sure, answer == "widens", "{context}");
         widened += usize::from(answer == "widens");
     }
     assert!((5..75).contains(&widened), "{widened}");
@@ -254,9 +233,8 @@ fn regrouped_rules_are_never_the_same_where_a_compound_request_gains() {
         };
         for (before, after) in [(&one, &other), (&other, &one)] {
             let [old, new] = [before, after].map(|text| load(&format!("services:\n{text}")));
-            let mut both = compound_outcomes(&old)
-                .into_iter()
-                .zip(compound_outcomes(&new));
+            let [was, is] = [&old, &new].map(compound_outcomes);
+            let mut both = was.into_iter().zip(is);
             let has_gain = both.any(|(old, new)| new.0 > old.0 || (new.1 && !old.1));
             let is_same = answer(&old, &new) == "same";
             assert!(!(has_gain && is_same), "{before}\n{after}");
@@ -273,20 +251,14 @@ fn unused_rules_agree_with_brute_force() {
     for _ in 0..60 {
         let text = yaml(&std::array::from_fn(|_| random.usize(..60)));
         let policy = load(&text);
-        let (idle, outcomes) = (unused_rules(&policy), outcomes(&policy));
+        let (unused, outcomes) = (unused_rules(&policy), outcomes(&policy));
         for rule in policy.rules().iter().filter(|r| r.effect.grant().is_some()) {
-            let decides = |o: &RequestOutcome| {
+            let decides = |o: &PolicyOutcome| {
                 o.level > AccessLevel::Deny && o.rule == Some(rule.name.clone())
             };
-            let is_idle = idle
-                .iter()
-                .any(|(line, _)| rule.location == RuleLocation::Line(*line));
-            assert_eq!(
-                is_idle,
-                !outcomes.iter().any(decides),
-                "{}\n{text}",
-                rule.name
-            );
+            let is_unused = (unused.iter()).any(|it| rule.location == RuleLocation::Line(it.0));
+            let is_used = outcomes.iter().any(decides);
+            assert_eq!(is_unused, !is_used, "{}\n{text}", rule.name);
         }
     }
 }
@@ -295,6 +267,7 @@ fn unused_rules_agree_with_brute_force() {
 fn a_broad_rule_that_shadows_a_narrow_one_is_named() {
     const GIT: &str = "{ request: ANY /r.git/**, git: { push: refs/heads/agent/** } }";
     const MCP: &str = "{ request: ANY /mcp, mcp: { tools: read } }";
+    const GRAPHQL: &str = "{ request: POST /g, graphql: { operation: query } }";
     const QUERY: &str = "{ request: GET /q/*, query: { a: b } }";
     for (narrow, broad, warns) in [
         (GIT, "POST /r.git/git-receive-pack", true),
@@ -304,20 +277,14 @@ fn a_broad_rule_that_shadows_a_narrow_one_is_named() {
         (GIT, "{ request: POST /**, auth: none }", false),
         (MCP, "POST /mcp", true),
         (MCP, "GET /**", false),
-        (
-            "{ request: POST /g, graphql: { operation: query } }",
-            "POST /*",
-            true,
-        ),
+        (GRAPHQL, "POST /*", true),
         ("{ request: POST /j, json: { /a: b } }", "POST /j", true),
         ("{ request: POST /f, form: { a: b } }", "POST /f", true),
         ("{ request: GET /h, headers: { a: b } }", "GET /h", true),
         (QUERY, "GET /q/**", true),
         (QUERY, "GET /q/public", false),
     ] {
-        let policy = load(&format!(
-            "services: {{ a: {{ hosts: a.test, secret: k, allow: [{narrow}, {broad}] }} }}"
-        ));
+        let policy = service(&format!("allow: [{narrow}, {broad}]"));
         let warnings = unused_rules(&policy);
         let named = |(_, why): &(_, String)| why.contains("`a.allow[1]` swallows `a.allow[0]`");
         assert_eq!(warnings.iter().any(named), warns, "{narrow}, {broad}");

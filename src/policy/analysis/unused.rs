@@ -15,14 +15,14 @@ const STEPS: usize = 20_000_000;
 /// Services that no role has are skipped, since the loader warns about those.
 pub fn unused_rules(policy: &Policy) -> Vec<(u32, String)> {
     let mut usage = RuleUsage::default();
-    if usage.survey(policy, &mut StepBudget(STEPS)).is_err() {
+    if usage.collect(policy, &mut StepBudget(STEPS)).is_err() {
         return Vec::new();
     }
     let roles = origins::role_names(policy);
     let services = roles.iter().flat_map(|role| policy.services_of(role));
     let in_roles: HashSet<_> = services.map(|service| service.index).collect();
     let mut reported = HashSet::new();
-    let idle = policy.rules.iter().filter_map(|rule| {
+    let unused = policy.rules.iter().filter_map(|rule| {
         let (RuleLocation::Line(line), name) = (rule.location, &*rule.name) else {
             return None;
         };
@@ -36,7 +36,7 @@ pub fn unused_rules(policy: &Policy) -> Vec<(u32, String)> {
         };
         (reported.insert(name)).then(|| (line, format!("the rule `{name}` can never apply: {why}")))
     });
-    let mut warnings: Vec<_> = idle.collect();
+    let mut warnings: Vec<_> = unused.collect();
     let shadowed = usage.shadowed.values();
     for (narrow, broad) in shadowed.filter(|(narrow, _)| !reported.contains(&*narrow.name)) {
         let ((RuleLocation::Line(line), _) | (_, RuleLocation::Line(line))) =
@@ -64,19 +64,17 @@ struct RuleUsage<'a> {
 }
 
 impl<'a> RuleUsage<'a> {
-    fn survey(
+    fn collect(
         &mut self,
         policy: &'a Policy,
         budget: &mut StepBudget,
     ) -> Result<(), BudgetExhausted> {
         let params = origins::sample_params(&[policy]);
         let (hosts, mut models) = (origins::hosts(&[policy]), model::models(policy, &params));
-        for line in models.iter_mut().flatten() {
-            let rule = line.rule;
-            if let Some(suffix) =
-                (rule.body_conditions()).find_map(|c| c.protocol()?.write_path_suffix())
-            {
-                line.distinguish_suffix(suffix);
+        for model in models.iter_mut().flatten() {
+            let mut conditions = model.rule.body_conditions();
+            if let Some(suffix) = conditions.find_map(|c| c.protocol()?.write_path_suffix()) {
+                model.distinguish_suffix(suffix);
             }
         }
         let mut seen = HashSet::new();
@@ -84,37 +82,34 @@ impl<'a> RuleUsage<'a> {
             let Ok(view) = CallerPolicy::new(policy, caller(role, &params)) else {
                 continue;
             };
-            for origin in hosts
-                .iter()
-                .flat_map(|host| origins::origins(host, &[view]))
-            {
+            for origin in (hosts.iter()).flat_map(|host| origins::origins(host, &[view])) {
                 let rules = origins::rules_at(view, &origin).unwrap_or_default();
                 budget.spend(20 + 8 * rules.len())?;
                 if seen.insert(rules.clone()) {
                     let here = rules.iter().filter_map(|&rule| models.get(rule)?.first());
                     let here: Vec<_> = here.collect();
-                    self.survey_site(&here, budget)?;
-                    shadowed::survey(&here, &mut self.shadowed, budget)?;
+                    self.collect_at_origin(&here, budget)?;
+                    shadowed::find(&here, &mut self.shadowed, budget)?;
                 }
             }
         }
         Ok(())
     }
 
-    fn survey_site(
+    fn collect_at_origin(
         &mut self,
         models: &[&RuleModel],
         budget: &mut StepBudget,
     ) -> Result<(), BudgetExhausted> {
         let mut open = Vec::new();
-        for &line in models {
-            let name = line.rule.name.to_string();
+        for &model in models {
+            let name = model.rule.name.to_string();
             // A redundant `deny` does no harm, and limits count whichever rule decides.
-            if line.kind() == Some(RuleKind::Deny) || line.rule.limited.is_some() {
+            if model.kind() == Some(RuleKind::Deny) || model.rule.limited.is_some() {
                 self.applies.insert(name.clone());
             }
-            let is_own = matches!(line.rule.location, RuleLocation::Line(_));
-            open.push((line, is_own && !self.applies.contains(&name)));
+            let is_own = matches!(model.rule.location, RuleLocation::Line(_));
+            open.push((model, is_own && !self.applies.contains(&name)));
             self.reached.insert(name);
         }
         model::each_case(&open, false, budget, |case, budget| {

@@ -4,7 +4,7 @@
 //! unreadable body cannot fall through to a broader rule.
 
 use super::candidates::{Candidate, Candidates};
-use super::tally::{NotAllowed, RunningVerdict, denied};
+use super::verdict::{NotAllowed, RunningVerdict, denied};
 use super::view::Evaluation;
 use crate::common::Refusal;
 use crate::policy::{Decision, MatchMode, Rule, RuleKind};
@@ -52,7 +52,7 @@ impl Evaluation<'_> {
         let parsed = ParsedRequest::parse(target, body, facts.overrides_method(), wanted)?;
         let checks = self.checks(candidates, body)?;
         let actions = parsed.actions(target);
-        let (mut tally, mut gap) = (None, None);
+        let (mut verdict, mut not_allowed) = (None, None);
         for &action in &actions {
             action.check_readable(candidates.conditions())?;
             let holds = |check: &BodyCheck| match check {
@@ -67,10 +67,8 @@ impl Evaluation<'_> {
                     matching.push(candidate);
                 }
             }
-            if let Some(denial) = matching
-                .iter()
-                .find(|c| c.rule.effect.kind() == RuleKind::Deny)
-            {
+            let denies = |c: &&&Candidate| c.rule.effect.kind() == RuleKind::Deny;
+            if let Some(denial) = matching.iter().find(denies) {
                 return Err(denied(denial.rule, action.describe()));
             }
             for method in facts.methods() {
@@ -79,19 +77,19 @@ impl Evaluation<'_> {
                     (for_method.map(|c| c.rule)).find(|r| r.effect.kind() == kind && wanted(r))
                 };
                 // Keep going: a `deny` of a later action takes precedence over a missing rule.
-                match RunningVerdict::add(tally, facts, action, first) {
-                    Ok(added) => tally = Some(added),
-                    Err(why) => gap = gap.or(Some((why, method, action))),
+                match RunningVerdict::add(verdict, facts, action, first) {
+                    Ok(added) => verdict = Some(added),
+                    Err(why) => not_allowed = not_allowed.or(Some((why, method, action))),
                 }
             }
         }
-        if let Some((why, method, action)) = gap {
+        if let Some((why, method, action)) = not_allowed {
             return Err(self.no_rule_for_action(why, method, action, candidates));
         }
-        let tally = tally.ok_or_else(|| self.no_rule(NotAllowed::NoRule, target.method()))?;
+        let verdict = verdict.ok_or_else(|| self.no_rule(NotAllowed::NoRule, target.method()))?;
 
         let is_whole = matches!(candidates.need(target), Some(BodyNeed::Whole { .. }));
-        let mut permit = tally.permit(self, |condition| {
+        let mut permit = verdict.permit(self, |condition| {
             if let Some(holds) = condition.matches_body(target, body, params) {
                 return holds.ok().filter(|_| is_whole);
             }
@@ -100,9 +98,9 @@ impl Evaluation<'_> {
             first.filter(|_| each.all(|other| other == first))
         });
         if parsed.may_list_tools() {
-            permit.mcp_filter = Some(self.tool_filter(candidates, tally.service()).into());
+            permit.tool_filter = Some(self.tool_filter(candidates, verdict.service()).into());
         }
-        Ok(tally.decision(permit, facts, |own, strict| {
+        Ok(verdict.decision(permit, facts, |own, strict| {
             match strict.matches_body(target, body, params) {
                 Some(holds) => matches!(holds, Ok(true)),
                 None => actions.iter().all(|&action| {

@@ -56,9 +56,8 @@ impl<'a> Candidate<'a> {
     pub fn new(rule: &'a Rule, method: &'a Method, facts: &RequestFacts) -> Option<Self> {
         rule.matches_head(method, facts).then_some(())?;
         // An `unless` entry without a body condition exempts the request outright.
-        let exceptions = rule
-            .matching_exceptions(method, facts)
-            .map(|e| e.conditions.body());
+        let entries = rule.matching_exceptions(method, facts);
+        let exceptions = entries.map(|e| e.conditions.body());
         Some(Self {
             method,
             rule,

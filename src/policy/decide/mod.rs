@@ -1,15 +1,13 @@
-//! From a request to a verdict. `view` finds the caller's services for the host. Then `head` applies
-//! their rules, or `body` does if a rule reads the body. `service_checks` has the last word.
+//! From a request to a verdict. `view` finds the caller's services for the host, and `verdict`
+//! applies their rules, through `body` if one reads the body. `service_checks` runs last.
 
 mod body;
 mod candidates;
-mod head;
 mod no_rule;
-mod quiet;
 mod remedy;
 mod service_checks;
-mod tally;
 mod tools;
+mod verdict;
 mod view;
 
 use http::HeaderMap;
@@ -17,7 +15,7 @@ use http::HeaderMap;
 pub use remedy::Remedy;
 pub use view::CallerPolicy;
 
-use super::lookup::reach::ServiceGroups;
+use super::lookup::hosts::ServiceGroups;
 use super::{
     ApprovalRequired, Caller, ConnectDecision, Decision, Permit, Policy, Service, Unmatched,
 };
@@ -31,7 +29,7 @@ impl Policy {
     /// Decides a CONNECT.
     pub fn admit(&self, caller: Caller, host: &Host, port: u16) -> ConnectDecision {
         match CallerPolicy::new(self, caller).and_then(|view| view.admit(host, port)) {
-            Ok(admission) => admission,
+            Ok(decision) => decision,
             // Clients hide the body of a failed CONNECT, so refuse the requests inside it instead.
             Err(_) if matches!(port, 80 | 443) => ConnectDecision::Inspect,
             Err(refusal) => ConnectDecision::Refuse(refusal),
@@ -81,11 +79,7 @@ impl Policy {
     /// Whether a rule reads the body, so that it must be kept for `judge_again`.
     pub fn rules_read_body(&self, caller: Caller, target: &Target, headers: &HeaderMap) -> bool {
         let reads = |view: CallerPolicy| view.with_candidates(target, headers, |_| Some(()));
-        self.reads_bodies
-            && CallerPolicy::new(self, caller)
-                .ok()
-                .and_then(reads)
-                .is_some()
+        self.reads_bodies && CallerPolicy::new(self, caller).is_ok_and(|view| reads(view).is_some())
     }
 
     /// The protocol that rules read this request as, which gives its refusal its form.
@@ -95,9 +89,8 @@ impl Policy {
         target: &Target,
         headers: &HeaderMap,
     ) -> Option<Protocol> {
-        CallerPolicy::new(self, caller)
-            .ok()?
-            .protocol(target, headers)
+        let view = CallerPolicy::new(self, caller).ok()?;
+        view.protocol(target, headers)
     }
 }
 
@@ -105,8 +98,8 @@ impl CallerPolicy<'_> {
     pub fn admit(self, host: &Host, port: u16) -> Result<ConnectDecision, Refusal> {
         self.policy.check_blocks(host)?;
         let service = (self.host_entries(host))
-            .filter(|listing| listing.pattern.port == port)
-            .map(|listing| &listing.services.first)
+            .filter(|entry| entry.pattern.port == port)
+            .map(|entry| &entry.services.first)
             .min_by_key(|service| (service.tunnel, service.index));
         match service {
             Some(service) if service.tunnel => {
@@ -129,7 +122,7 @@ impl CallerPolicy<'_> {
     ) -> Result<Decision, Refusal> {
         let decision = self.decide_by_rules(target, headers, body)?;
         if self.policy.has_service_checks
-            && let Some(service) = decision.service()
+            && let Some(service) = decision.permit().service()
             && earlier.is_none_or(|earlier| service_checks::is_stricter(service, earlier))
         {
             let checks = ServiceChecks {
@@ -147,7 +140,7 @@ impl CallerPolicy<'_> {
     /// What the service's checks need of a body that no rule reads.
     fn need_of_service(self, target: &Target, headers: &HeaderMap) -> Option<BodyNeed> {
         let decision = self.decide_by_rules(target, headers, None).ok()?;
-        let service = decision.service()?;
+        let service = decision.permit().service()?;
         let max = service.max_body;
         service_checks::needs_body(service, target, headers).then_some(BodyNeed::Whole { max })
     }
@@ -160,9 +153,9 @@ impl CallerPolicy<'_> {
     ) -> Result<Decision, Refusal> {
         let origin = target.origin();
         self.policy.check_blocks(&origin.host)?;
-        let sites: ServiceGroups = self.groups_at(origin).collect();
-        if !sites.is_empty() {
-            let evaluation = Evaluation::new(self, sites, target, headers)?;
+        let groups: ServiceGroups = self.groups_at(origin).collect();
+        if !groups.is_empty() {
+            let evaluation = Evaluation::new(self, groups, target, headers)?;
             return match Candidates::find(&evaluation) {
                 Some(candidates) => evaluation.decide_by_body(&candidates, body),
                 None => evaluation.decide_by_head(),
@@ -195,10 +188,10 @@ impl CallerPolicy<'_> {
         headers: &HeaderMap,
         inspect: impl FnOnce(&Candidates) -> Option<T>,
     ) -> Option<T> {
-        let sites =
-            Some(self.groups_at(target.origin()).collect()).filter(ServiceGroups::read_bodies)?;
+        let groups: ServiceGroups = self.groups_at(target.origin()).collect();
+        groups.read_bodies().then_some(())?;
         self.policy.check_blocks(&target.origin().host).ok()?;
-        let evaluation = Evaluation::new(self, sites, target, headers).ok()?;
+        let evaluation = Evaluation::new(self, groups, target, headers).ok()?;
         inspect(&Candidates::find(&evaluation)?)
     }
 }

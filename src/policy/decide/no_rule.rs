@@ -5,11 +5,11 @@
 use http::Method;
 
 use super::candidates::Candidates;
-use super::tally::NotAllowed;
+use super::verdict::NotAllowed;
 use super::view::{CallerPolicy, Evaluation};
 use crate::common::text::truncate;
 use crate::common::{Host, Refusal};
-use crate::policy::lookup::reach::ServiceGroup;
+use crate::policy::lookup::hosts::ServiceGroup;
 use crate::policy::request::RequestFacts;
 use crate::policy::{Rule, RuleKind};
 use crate::protocols::RequestAction;
@@ -20,23 +20,23 @@ const MAX_LENGTH: usize = 200;
 impl CallerPolicy<'_> {
     /// For a host that no service inspects at the scheme and port that `asked` spells out.
     pub(super) fn unlisted(self, host: &Host, asked: &str) -> Refusal {
-        let listing = self.host_entries(host).next();
-        let service = listing.map(|listing| &listing.services.first);
-        let why = match service.zip(listing) {
+        let entry = self.host_entries(host).next();
+        let service = entry.map(|entry| &entry.services.first);
+        let why = match service.zip(entry) {
             None => match self.role {
                 Some(role) => format!("no service of the role `{}` lists {asked}", role.name),
                 None => format!("no service in the policy lists {asked}"),
             },
-            Some((service, listing)) if service.tunnel => format!(
+            Some((service, entry)) if service.tunnel => format!(
                 "no service lists {asked} for requests; `{}` offers only an opaque tunnel, \
                  by CONNECT to port {}",
-                service.name, listing.pattern.port
+                service.name, entry.pattern.port
             ),
-            Some((service, listing)) => format!(
+            Some((service, entry)) => format!(
                 "no service lists {asked}; `{}` has this host only as {} on port {}",
                 service.name,
-                listing.pattern.scheme.as_str(),
-                listing.pattern.port
+                entry.pattern.scheme.as_str(),
+                entry.pattern.port
             ),
         };
         Refusal::NoRule {
@@ -49,7 +49,7 @@ impl CallerPolicy<'_> {
 impl Evaluation<'_> {
     pub fn no_rule_for_action(
         &self,
-        gap: NotAllowed,
+        not_allowed: NotAllowed,
         method: &Method,
         action: RequestAction,
         candidates: &Candidates,
@@ -57,8 +57,9 @@ impl Evaluation<'_> {
         let rules = candidates.0.iter().map(|candidate| candidate.rule);
         let rules: Vec<_> = rules.filter(|rule| rule.effect.grant().is_some()).collect();
         let what = (action.describe()).filter(|_| !self.facts.target.is_websocket());
-        let (NotAllowed::NoRule, Some(what), Some(first)) = (&gap, what, rules.first()) else {
-            return self.no_rule(gap, method);
+        let (NotAllowed::NoRule, Some(what), Some(first)) = (&not_allowed, what, rules.first())
+        else {
+            return self.no_rule(not_allowed, method);
         };
         let allowed = (rules.iter()).filter_map(|rule| rule.conditions.body()?.quotable_patterns());
         let allowed = allowed.map(|patterns| with_params(patterns, &self.facts));
@@ -70,34 +71,31 @@ impl Evaluation<'_> {
         }
     }
 
-    pub fn no_rule(&self, gap: NotAllowed, method: &Method) -> Refusal {
+    pub fn no_rule(&self, not_allowed: NotAllowed, method: &Method) -> Refusal {
         let (facts, target, policy) = (&self.facts, self.facts.target, self.view.policy);
-        let mut sites: Vec<&ServiceGroup> = self.groups.iter().collect();
-        sites.sort_by_key(|site| site.first.index);
-        sites.dedup_by_key(|site| site.first.index);
+        let mut groups: Vec<&ServiceGroup> = self.groups.iter().collect();
+        groups.sort_by_key(|group| group.first.index);
+        groups.dedup_by_key(|group| group.first.index);
 
         let mut near = Vec::new();
-        for site in &sites {
+        for group in &groups {
             let paths = || target.readings().map(|(text, _)| text);
-            site.allow.find(paths, |position| {
+            group.allow.find(paths, |position| {
                 let rule = policy.rules.get(position);
                 near.extend(rule.filter(|rule| rule.request.nearly_matches_path(facts)));
                 near.len() >= MAX_QUOTED
             });
         }
-        let asks = |rule: &Rule| rule.matches(method, facts);
-        near.extend(self.first_rule(RuleKind::Ask, asks));
+        near.extend(self.first_rule(RuleKind::Ask, |rule| rule.matches(method, facts)));
         if let Some(rule) = http_only(&near, facts) {
-            let why = format!(
-                "the rule `{}` does not allow a WebSocket upgrade",
-                rule.name
-            );
+            let name = &rule.name;
+            let why = format!("the rule `{name}` does not allow a WebSocket upgrade");
             return Refusal::HttpOnly {
                 service: rule.service.name.clone(),
                 why: why.into(),
             };
         }
-        let hint = if matches!(gap, NotAllowed::SecondApproval) {
+        let hint = if matches!(not_allowed, NotAllowed::SecondApproval) {
             "It falls under two `ask` rules; send a request for each".to_owned()
         } else if method != target.method() {
             "That is the method its override names; one service must allow both".to_owned()
@@ -106,7 +104,7 @@ impl Evaluation<'_> {
         } else if !near.is_empty() {
             format!("For this path it allows {}", quote(near.into_iter(), facts))
         } else {
-            let all = sites.iter().flat_map(|site| site.allow.all());
+            let all = groups.iter().flat_map(|group| group.allow.all());
             let rules = all.filter_map(|&position| policy.rules.get(position));
             format!("On this host it allows {}", quote(rules, facts))
         };
@@ -117,7 +115,7 @@ impl Evaluation<'_> {
             truncate(target.path(), MAX_LENGTH),
         );
         Refusal::NoRule {
-            service: sites.first().map(|site| site.first.name.clone()),
+            service: groups.first().map(|group| group.first.name.clone()),
             why: why.into(),
         }
     }
@@ -143,10 +141,10 @@ fn near_miss(rule: &Rule, facts: &RequestFacts) -> String {
     } else if lacks_websocket {
         "does not allow a WebSocket upgrade".to_owned()
     } else {
-        let fields = &rule.conditions;
-        let query = (fields.query.iter()).map(|(name, _)| format!("query parameter `{name}`"));
-        let headers = (fields.headers.iter()).map(|(name, _)| format!("header `{name}`"));
-        let body = fields.body.iter().flat_map(|c| c.describe_inputs());
+        let conditions = &rule.conditions;
+        let query = (conditions.query.iter()).map(|(name, _)| format!("query parameter `{name}`"));
+        let headers = (conditions.headers.iter()).map(|(name, _)| format!("header `{name}`"));
+        let body = conditions.body.iter().flat_map(|c| c.describe_inputs());
         let names: Vec<_> = query.chain(headers).chain(body).take(MAX_QUOTED).collect();
         match &names[..] {
             [] => "does not apply to this sandbox now".to_owned(),

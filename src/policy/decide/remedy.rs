@@ -1,4 +1,4 @@
-//! The narrowest rule that would allow a request which has none.
+//! Advice on a refusal: whether a preset expects it, and the narrowest rule that would allow it.
 //!
 //! A rule on the path alone would bypass every condition that other rules put on that path. So
 //! where there are such rules, the new one must be of their kind, or there is none.
@@ -7,10 +7,12 @@ use std::sync::Arc;
 
 use http::HeaderMap;
 
-use super::view::CallerPolicy;
-use crate::common::{Host, Target};
+use super::view::{CallerPolicy, Evaluation};
+use crate::common::{Host, Refusal, Target};
 use crate::policy::request::RequestFacts;
-use crate::policy::{Auth, Caller, HostPattern, Policy, Rule};
+use crate::policy::{
+    Auth, Caller, HostPattern, OptionalRequest, Policy, Rule, RuleKind, RuleLocation, Service,
+};
 use crate::protocols::{
     BufferedBody, ParsedRequest, Protocol, RemedyCondition, RequestAction, first_remedy,
 };
@@ -24,6 +26,38 @@ pub struct Remedy {
 }
 
 impl Policy {
+    /// Whether a preset of the caller's expects this refusal. A block, or a `deny` rule from the
+    /// policy file itself, is never expected.
+    pub fn is_expected_refusal(
+        &self,
+        caller: Caller,
+        target: &Target,
+        headers: &HeaderMap,
+        refusal: &Refusal,
+    ) -> bool {
+        let origin = target.origin();
+        let services = self.services_of(caller.role).iter();
+        let listed = services.flat_map(|service| &service.optional_requests);
+        let is_here = |it: &&OptionalRequest| it.host.as_ref().is_none_or(|h| *h == origin.host);
+        let listed: Vec<_> = listed.filter(is_here).collect();
+        if listed.is_empty() || !matches!(refusal, Refusal::NoRule { .. } | Refusal::Denied { .. })
+        {
+            return false;
+        }
+        let evaluate =
+            |view| Evaluation::new(view, view.groups_at(origin).collect(), target, headers);
+        let Ok(evaluation) = CallerPolicy::new(self, caller).and_then(evaluate) else {
+            return false;
+        };
+        let facts = &evaluation.facts;
+        let is_own = |rule: &Rule| {
+            matches!(rule.location, RuleLocation::Line(_))
+                && facts.methods().any(|m| rule.matches_head(m, facts))
+        };
+        (listed.iter()).any(|optional| optional.request.matches_path(facts, false))
+            && (refusal.rule().is_none() || evaluation.first_rule(RuleKind::Deny, is_own).is_none())
+    }
+
     /// For a request that was refused as `no_rule`. `body` is as much as was read of it.
     pub fn remedy(
         &self,
@@ -50,20 +84,18 @@ impl Policy {
 
     /// Whether a rule of any role allows something on this host only on conditions.
     pub fn has_conditions_on(&self, host: &Host) -> bool {
-        let groups: Vec<_> = self.claims.get(host).map(|claim| claim.group).collect();
-        let hosts = || {
-            groups
-                .iter()
-                .filter_map(|&g| Some(&self.services.get(g)?.hosts))
-        };
-        (self.rules.iter().filter(|rule| is_conditional(rule)))
-            .any(|rule| hosts().any(|hosts| *hosts == rule.service.hosts))
+        let hosts = Vec::from_iter(self.services_listing(host).map(|it| &it.hosts));
+        (self.rules.iter()).any(|rule| is_conditional(rule) && hosts.contains(&&rule.service.hosts))
     }
 
     /// Whether some service judges requests to this host, which a tunnel to it would bypass.
     pub fn inspects(&self, host: &Host) -> bool {
-        let mut services = self.claims.get(host).map(|c| self.services.get(c.group));
-        services.any(|service| service.is_some_and(|service| !service.tunnel))
+        self.services_listing(host).any(|service| !service.tunnel)
+    }
+
+    /// The first service of each group that lists this host.
+    fn services_listing(&self, host: &Host) -> impl Iterator<Item = &Arc<Service>> {
+        (self.listed_by.get(host)).filter_map(|&id| self.services.get(id))
     }
 }
 
@@ -71,10 +103,9 @@ impl<'a> CallerPolicy<'a> {
     /// The conditional rules for this path on any port and method, which an origin may not tell
     /// apart.
     fn conditional_rules(self, facts: &RequestFacts) -> Vec<&'a Rule> {
-        let sites = self
-            .host_entries(&facts.target.origin().host)
-            .map(|l| &l.services);
-        let positions = sites.flat_map(|site| site.allow.all().iter().chain(site.ask.all()));
+        let entries = self.host_entries(&facts.target.origin().host);
+        let groups = entries.map(|entry| &entry.services);
+        let positions = groups.flat_map(|group| group.allow.all().iter().chain(group.ask.all()));
         let rules = positions.filter_map(|&position| self.policy.rules.get(position));
         (rules.filter(|rule| is_conditional(rule) && rule.request.may_match_path(facts))).collect()
     }
@@ -94,9 +125,9 @@ impl<'a> CallerPolicy<'a> {
                 conditions: vec![condition],
             });
         };
-        let protocol = by_name_alone(first)?;
+        let protocol = by_name_only(first)?;
         let is_alike = |rule: &&Rule| {
-            by_name_alone(rule) == Some(protocol)
+            by_name_only(rule) == Some(protocol)
                 && rule.request.matches_path(facts, rule.service.literal_slash)
                 && rule.service.index == first.service.index
         };
@@ -129,7 +160,7 @@ fn is_conditional(rule: &Rule) -> bool {
 
 /// The protocol of a rule that asks only for names of refs, tools or fields. A new rule can match
 /// that; it cannot repeat a condition on values, or the choice to send no secret.
-fn by_name_alone(rule: &Rule) -> Option<Protocol> {
+fn by_name_only(rule: &Rule) -> Option<Protocol> {
     let usual = match rule.service.credential {
         Some(_) => Auth::Inject,
         None => Auth::Keep,

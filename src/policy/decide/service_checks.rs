@@ -7,16 +7,16 @@ use crate::common::{Host, Refusal, Target};
 use crate::policy::{NamePattern, Policy, Service};
 use crate::protocols::llm::request::fetch::{self, Fetch};
 use crate::protocols::llm::usage::Meter;
-use crate::protocols::{BufferedBody, Protocol, graphql};
+use crate::protocols::{BufferedBody, Protocol, find_aliased, may_alias_fields};
 
 /// A cheap pre-check: whether `needs_body` could be true for any service.
 pub fn may_need_body(target: &Target, headers: &HeaderMap) -> bool {
-    fetch::needs_body(target, headers) || graphql::is_endpoint(target)
+    fetch::needs_body(target, headers) || may_alias_fields(target)
 }
 
 pub fn needs_body(service: &Service, target: &Target, headers: &HeaderMap) -> bool {
     (service.vendor_fetch.is_some() && fetch::needs_body(target, headers))
-        || (!service.mask_fields.is_empty() && graphql::is_endpoint(target))
+        || (!service.mask_fields.is_empty() && may_alias_fields(target))
 }
 
 /// Whether `new` could refuse a body that `old` let through.
@@ -53,9 +53,8 @@ impl ServiceChecks<'_> {
             })?;
         }
         if !service.mask_fields.is_empty()
-            && (graphql::is_endpoint(target) || protocol() == Some(Protocol::Graphql))
-            && let Some(name) =
-                graphql::find_aliased(service.mask_fields.iter(), target, self.body()?)?
+            && (may_alias_fields(target) || protocol().is_some_and(Protocol::has_aliases))
+            && let Some(name) = find_aliased(service.mask_fields.iter(), target, self.body()?)?
         {
             let why = format!("an alias hides the field `{name}` from the service's `mask_fields`");
             return Err(self.denied("mask_fields", why));

@@ -1,24 +1,22 @@
-//! Builds the filter for an MCP tool list from the rules that would judge calls of those tools.
+//! Builds the filter for a list of tools from the rules that would judge calls of those tools.
 
 use http::Method;
 
 use super::candidates::Candidates;
 use super::view::Evaluation;
 use crate::policy::{Rule, RuleKind, Service};
-use crate::protocols::mcp::ToolFilter;
-use crate::protocols::{BodyCondition, Protocol};
+use crate::protocols::{BodyCondition, ToolFilter};
 
 impl Evaluation<'_> {
     pub fn tool_filter(&self, candidates: &Candidates, service: &Service) -> ToolFilter {
         let facts = &self.facts;
-        let is_mcp = |c: &BodyCondition| c.protocol() == Some(Protocol::Mcp);
         let (mut granted, mut denied) = (Vec::new(), Vec::new());
         let mut add = |rule: &Rule, exceptions: &[&BodyCondition]| {
             let condition = rule.conditions.body();
             let tools = condition.and_then(BodyCondition::tools);
             if rule.effect.kind() != RuleKind::Deny {
                 granted.push(tools);
-            } else if condition.is_none_or(|c| is_mcp(c) && c.is_by_name_only()) {
+            } else if condition.is_none_or(|c| c.is_about_tools() && c.is_by_name_only()) {
                 denied.push((tools, exceptions.iter().map(|e| e.tools()).collect()));
             }
         };
@@ -28,7 +26,8 @@ impl Evaluation<'_> {
             let first = rules.partition_point(|rule| rule.service.index < service.index);
             let own = (rules.iter().skip(first)).take_while(|r| r.service.index == service.index);
             for rule in own {
-                if (rule.body_conditions().any(is_mcp) && rule.conditions.matches(facts))
+                let is_about_tools = rule.body_conditions().any(BodyCondition::is_about_tools);
+                if (is_about_tools && rule.conditions.matches(facts))
                     || (!rule.reads_body() && rule.matches(&Method::POST, facts))
                 {
                     let exceptions = rule.unless.iter().filter_map(|e| e.conditions.body());

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use http::HeaderMap;
 
 use crate::common::{Host, Origin, Refusal, Target};
-use crate::policy::lookup::reach::{HostEntry, HostIndex, ServiceGroup, ServiceGroups};
+use crate::policy::lookup::hosts::{HostEntry, HostIndex, ServiceGroup, ServiceGroups};
 use crate::policy::request::RequestFacts;
 use crate::policy::{Auth, Caller, Permit, Policy, Role, Rule, RuleKind, Service, Unmatched};
 
@@ -53,30 +53,29 @@ impl<'a> CallerPolicy<'a> {
             limits: of_role.chain(of_service).cloned().collect(),
             watched: service
                 .is_some_and(|service| self.policy.after_services.contains(&service.name)),
-            mcp_filter: None,
+            tool_filter: None,
         }
     }
 
     pub fn groups_at(self, origin: &Origin) -> impl Iterator<Item = &'a ServiceGroup> {
         (self.host_entries(&origin.host))
-            .filter(|listing| listing.pattern.has_scheme_and_port_of(origin))
-            .map(|listing| &*listing.services)
-            .filter(|site| !site.first.tunnel)
+            .filter(|entry| entry.pattern.has_scheme_and_port_of(origin))
+            .map(|entry| &*entry.services)
+            .filter(|group| !group.first.tunnel)
     }
 
     /// Every entry of `hosts` that covers the name, whatever its port. A name that one service
     /// lists, in any role, is closed to the lone `**` of another, which would bypass its rules.
     pub fn host_entries(self, host: &Host) -> impl Iterator<Item = &'a HostEntry> {
-        let claims = &self.policy.claims;
-        let unclaimed =
-            move |any: &&HostEntry| claims.get(host).all(|c| c.group == any.services.group);
-        let catch_all = self.host_index.catch_all().iter().filter(unclaimed);
+        let listed_by = &self.policy.listed_by;
+        let is_open = move |any: &&HostEntry| listed_by.get(host).all(|&id| id == any.services.id);
+        let catch_all = self.host_index.catch_all().iter().filter(is_open);
         self.host_index.get(host).chain(catch_all)
     }
 
     /// `unmatched` is only for names that no service lists, in any role or on any port.
     pub fn unmatched(self, host: &Host) -> Unmatched {
-        match self.policy.claims.get(host).next() {
+        match self.policy.listed_by.get(host).next() {
             None if self.host_index.catch_all().is_empty() => self.policy.settings.unmatched,
             _ => Unmatched::Deny,
         }
@@ -91,15 +90,6 @@ pub struct Evaluation<'a> {
 }
 
 impl<'a> Evaluation<'a> {
-    pub fn at_origin(
-        view: CallerPolicy<'a>,
-        target: &'a Target,
-        headers: &'a HeaderMap,
-    ) -> Result<Self, Refusal> {
-        let groups = view.groups_at(target.origin()).collect();
-        Self::new(view, groups, target, headers)
-    }
-
     pub fn new(
         view: CallerPolicy<'a>,
         groups: ServiceGroups<'a>,
@@ -122,14 +112,14 @@ impl<'a> Evaluation<'a> {
     ) -> Option<&'a Rule> {
         let (rules, facts) = (&self.view.policy.rules, &self.facts);
         let mut test = |position| rules.get(position).is_some_and(&mut test);
-        let found = self.groups.iter().filter_map(|site| {
+        let found = self.groups.iter().filter_map(|group| {
             let folded = || facts.folded_paths().iter().map(|(text, _)| text.as_str());
             // An `allow` must match every reading, so the first one finds all candidates.
             let standard = || facts.target.readings().take(1).map(|(text, _)| text);
             match kind {
-                RuleKind::Allow => site.allow.find(standard, &mut test),
-                RuleKind::Ask => site.ask.find(folded, &mut test),
-                RuleKind::Deny => site.deny.find(folded, &mut test),
+                RuleKind::Allow => group.allow.find(standard, &mut test),
+                RuleKind::Ask => group.ask.find(folded, &mut test),
+                RuleKind::Deny => group.deny.find(folded, &mut test),
             }
         });
         rules.get(found.min()?)

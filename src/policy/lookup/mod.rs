@@ -1,6 +1,6 @@
 //! Indexes that are built once per policy, so that a request need not try every rule or role.
 
-pub mod logins;
+pub mod hosts;
 mod paths;
-pub mod reach;
+pub mod roles;
 pub mod secrets;

@@ -1,9 +1,9 @@
 //! Narrows a long list of rules to those that a path could match.
 //!
 //! Rules form a trie over the segments of their patterns. A segment with a wildcard is keyed by its
-//! literal prefix; after a `**`, only the rarest literal segment is a key, wherever
-//! the path has it. A node's id is the hash of its path in the trie. A collision only adds
-//! candidates, each of which is matched in full.
+//! literal prefix; after a `**`, only the rarest literal segment is a key, wherever the path has it.
+//! A node's id is the hash of its path in the trie. A collision only adds candidates, each of which
+//! is matched in full.
 
 use std::borrow::Cow;
 use std::collections::HashMap;
@@ -83,9 +83,8 @@ impl RuleIndex {
         candidates.extend(&node.rules);
         let Some(path) = path else { return };
         if node.floating {
-            let keys = path
-                .split('/')
-                .map(|s| child(key, s.as_bytes(), GLOBSTAR as u8));
+            let floating = |segment: &str| child(key, segment.as_bytes(), GLOBSTAR as u8);
+            let keys = path.split('/').map(floating);
             let mut keys: Vec<_> = keys.filter(|key| self.nodes.contains_key(key)).collect();
             keys.sort_unstable();
             keys.dedup();

@@ -1,18 +1,17 @@
 //! A request as rules see it: its method override and folded paths are worked out once.
 
-mod caller;
 mod pattern;
 pub mod spelling;
 
 use std::cell::OnceCell;
+use std::sync::Arc;
 
 use http::{HeaderMap, Method};
 
-pub use caller::Caller;
 pub use pattern::RequestPattern;
 
 use crate::common::target::path::ReadingChoices;
-use crate::common::{Refusal, Target};
+use crate::common::{Params, Refusal, Sandbox, Target};
 use crate::protocols::matching::{glob, percent_decode};
 use spelling::{is_header_like, parameters_like};
 
@@ -57,10 +56,8 @@ impl<'a> RequestFacts<'a> {
             }
         }
         if let Some(query) = target.query().filter(|query| may_name_a_method(query)) {
-            for value in ["_method", "$httpMethod"]
-                .into_iter()
-                .flat_map(|name| parameters_like(name, query))
-            {
+            let values = |name| parameters_like(name, query);
+            for value in ["_method", "$httpMethod"].into_iter().flat_map(values) {
                 facts.add_method(percent_decode(value).as_bytes())?;
             }
         }
@@ -110,4 +107,36 @@ fn may_name_a_method(query: &str) -> bool {
         let name = pair.split('=').next().unwrap_or(pair);
         name.contains('%') || name.as_bytes().windows(6).any(spelled)
     })
+}
+
+/// The sandbox that a verdict is for. Under a policy without `roles`, the role is ignored.
+#[derive(Clone, Copy, Debug)]
+pub struct Caller<'a> {
+    pub role: &'a str,
+    pub params: &'a Params,
+    /// The services that the sandbox has used. Only those that some `after` names are listed.
+    pub marks: &'a [Arc<str>],
+}
+
+#[cfg(test)]
+impl Caller<'static> {
+    pub fn anonymous() -> Self {
+        static NONE: Params = Params::new();
+        Self {
+            role: crate::common::ANONYMOUS,
+            params: &NONE,
+            marks: &[],
+        }
+    }
+}
+
+/// Leaves `marks` empty, since those come from the store.
+impl<'a> From<&'a Sandbox> for Caller<'a> {
+    fn from(sandbox: &'a Sandbox) -> Self {
+        Self {
+            role: &sandbox.role,
+            params: &sandbox.params,
+            marks: &[],
+        }
+    }
 }

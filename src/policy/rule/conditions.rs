@@ -40,8 +40,8 @@ impl RuleConditions {
     pub(super) fn params(&self) -> impl Iterator<Item = &str> {
         let query = self.query.iter().map(|(_, value)| value);
         let headers = self.headers.iter().map(|(_, value)| value);
-        let content = self.body.iter().flat_map(|content| content.patterns());
-        (query.chain(headers).chain(content)).flat_map(ValuePattern::params)
+        let body = self.body.iter().flat_map(|body| body.patterns());
+        (query.chain(headers).chain(body)).flat_map(ValuePattern::params)
     }
 
     /// Ignores the condition on the body.

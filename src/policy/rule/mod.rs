@@ -100,21 +100,18 @@ impl Effect {
 impl Rule {
     /// The `${name}`s that it uses. Names may repeat.
     pub fn params(&self) -> Vec<&str> {
-        let mut names: Vec<_> = self
-            .request
-            .params()
-            .chain(self.conditions.params())
-            .collect();
-        for excuse in &self.unless {
-            names.extend(excuse.request.iter().flat_map(RequestPattern::params));
-            names.extend(excuse.conditions.params());
+        let mut names: Vec<_> = self.request.params().collect();
+        names.extend(self.conditions.params());
+        for exception in &self.unless {
+            names.extend(exception.request.iter().flat_map(RequestPattern::params));
+            names.extend(exception.conditions.params());
         }
         names
     }
 
     /// Its own conditions, and those of each entry of `unless`.
     pub fn all_conditions(&self) -> impl Iterator<Item = &RuleConditions> {
-        std::iter::once(&self.conditions).chain(self.unless.iter().map(|excuse| &excuse.conditions))
+        std::iter::once(&self.conditions).chain(self.unless.iter().map(|e| &e.conditions))
     }
 
     pub fn body_conditions(&self) -> impl Iterator<Item = &BodyCondition> {
@@ -147,15 +144,10 @@ impl Rule {
         method: &Method,
         facts: &RequestFacts,
     ) -> impl Iterator<Item = &Exception> {
-        self.unless.iter().filter(
-            move |Exception {
-                      request,
-                      conditions: fields,
-                  }| {
-                (request.as_ref()).is_none_or(|request| self.is_for(request, method, facts))
-                    && fields.matches(facts)
-            },
-        )
+        self.unless.iter().filter(move |exception| {
+            (exception.request.as_ref()).is_none_or(|request| self.is_for(request, method, facts))
+                && exception.conditions.matches(facts)
+        })
     }
 
     fn is_for(&self, request: &RequestPattern, method: &Method, facts: &RequestFacts) -> bool {

@@ -14,22 +14,14 @@ fn only_a_rule_that_matches_the_head_asks_for_the_body() {
     );
     assert_eq!(need(&policy, "POST", "/x"), None);
     assert_eq!(need(&policy, "POST", "/r.git/git-upload-pack"), None);
-    assert_eq!(
-        need(&policy, "POST", "/Pay/"),
-        Some(BodyNeed::Whole { max: 16 })
-    );
-    assert_eq!(
-        need(&policy, "POST", "/r.git/git-receive-pack"),
-        Some(BodyNeed::GitCommands { max: 16 })
-    );
+    let [pay, push] = ["/Pay/", "/r.git/git-receive-pack"].map(|path| need(&policy, "POST", path));
+    assert_eq!(pay, Some(BodyNeed::Whole { max: 16 }));
+    assert_eq!(push, Some(BodyNeed::GitCommands { max: 16 }));
     assert_verdicts(&policy, r#"POST /pay << {"a":2,"bcdefgh":3} => too_large"#);
     let headers = HeaderMap::new();
     let target = Target::from_url("POST", "https://a.test/pay", &headers).unwrap();
-    assert!(
-        policy
-            .judge(Caller::anonymous(), &target, &headers, None)
-            .is_err()
-    );
+    let without_body = policy.judge(Caller::anonymous(), &target, &headers, None);
+    assert!(without_body.is_err());
 }
 
 #[test]
@@ -137,14 +129,11 @@ fn fetch_is_apart_from_push_and_an_ask_rule_lets_the_client_get_to_it() {
     assert_verdicts(&service(fetch), table);
     let refs = "GET /r/info/refs?service=git-receive-pack";
     assert_verdicts(&service(fetch), &format!("{refs} => no_rule"));
-    let asking = service(&format!(
-        "{fetch}, ask: {{ request: ANY /r/**, git: {{ push: '**' }} }}"
-    ));
+    let ask = "ask: { request: ANY /r/**, git: { push: '**' } }";
+    let asking = service(&format!("{fetch}, {ask}"));
     assert_verdicts(&asking, &format!("{refs} => a.ask[0]"));
-    assert_verdicts(
-        &asking,
-        "POST /r/git-receive-pack << push refs/heads/a => ask a.ask[0]",
-    );
+    let push = "POST /r/git-receive-pack << push refs/heads/a";
+    assert_verdicts(&asking, &format!("{push} => ask a.ask[0]"));
 }
 
 const MCP: &str = "
@@ -162,6 +151,8 @@ fn each_mcp_message_is_judged() {
         let params = format!(r#"{{"name":"{name}","arguments":{{"owner":"acme"{more}}}}}"#);
         message("tools/call", &params)
     };
+    let batch = |first, second| format!("[{},{}]", call(first, ""), call(second, ""));
+    let read = |uri| message("resources/read", &format!(r#"{{"uri":"{uri}"}}"#));
     for (body, verdict) in [
         (message("initialize", "{}"), "a.allow[0]"),
         (call("search_code", ""), "a.allow[0]"),
@@ -170,26 +161,11 @@ fn each_mcp_message_is_judged() {
         (call("search_keys", ""), "denied"),
         (call("drop", ""), "no_rule"),
         (call("create", ""), "ask a.ask[0]"),
-        (
-            format!("[{},{}]", call("get", ""), call("create", "")),
-            "ask a.ask[0]",
-        ),
-        (
-            format!("[{},{}]", call("create", ""), call("drop", "")),
-            "no_rule",
-        ),
-        (
-            format!("[{},{}]", call("create", ""), call("close", "")),
-            "no_rule",
-        ),
-        (
-            message("resources/read", r#"{"uri":"doc://pub/a/b"}"#),
-            "a.allow[0]",
-        ),
-        (
-            message("resources/read", r#"{"uri":"doc://hr/a"}"#),
-            "no_rule",
-        ),
+        (batch("get", "create"), "ask a.ask[0]"),
+        (batch("create", "drop"), "no_rule"),
+        (batch("create", "close"), "no_rule"),
+        (read("doc://pub/a/b"), "a.allow[0]"),
+        (read("doc://hr/a"), "no_rule"),
         (message("prompts/get", r#"{"name":"get"}"#), "no_rule"),
         (message("Tools/Call", "{}"), "denied"),
     ] {
@@ -203,14 +179,14 @@ fn only_tools_that_may_be_called_are_listed() {
     let listed = |policy: &Policy, request| {
         let permit = decide(policy, request).unwrap();
         let tools = ["search_code", "search_keys", "get", "create", "drop"].into_iter();
-        let shown = tools.filter(|name| permit.mcp_filter().unwrap().may_list(name));
+        let shown = tools.filter(|name| permit.tool_filter().unwrap().may_list(name));
         shown.collect::<Vec<_>>().join(" ")
     };
     let policy = service(MCP);
     assert_eq!(listed(&policy, list), "search_code get create");
     assert_eq!(listed(&policy, "GET /mcp"), "search_code get create");
     let ping = decide(&policy, r#"POST /mcp << {"id":1,"method":"ping"}"#).unwrap();
-    assert!(ping.mcp_filter().is_none());
+    assert!(ping.tool_filter().is_none());
     let inverse =
         service("allow: ANY /mcp, deny: { request: ANY /mcp, unless: { mcp: { tools: get } } }");
     assert_eq!(listed(&inverse, list), "get");
@@ -270,10 +246,8 @@ fn after_waits_for_a_mark() {
         r +billing > GET /x => a.allow[0]";
     assert_verdicts(&policy, table);
     let mark = |request| decide(&policy, request).unwrap().marks().cloned();
-    assert_eq!(
-        [mark("GET https://b.test/"), mark("GET /x")],
-        [Some("billing".into()), None]
-    );
+    assert_eq!(mark("GET https://b.test/"), Some("billing".into()));
+    assert_eq!(mark("GET /x"), None);
     let admission = policy.admit(Caller::anonymous(), &Host::parse("c.test").unwrap(), 22);
     assert!(matches!(admission, ConnectDecision::Tunnel(permit) if permit.marks().is_some()));
     assert!(policy.uses_marks() && !service("allow: GET /").uses_marks());

@@ -66,11 +66,8 @@ fn unmatched_ask_is_only_for_unlisted_names() {
         GET https://a.test:8443/ => no_rule
         GET https://c.test/ => blocked";
     assert_verdicts(&policy, table);
-    assert!(
-        !decide(&policy, "GET https://b.test/")
-            .unwrap()
-            .is_observed()
-    );
+    let permit = decide(&policy, "GET https://b.test/").unwrap();
+    assert!(!permit.is_observed());
 }
 
 #[test]

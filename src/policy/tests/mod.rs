@@ -14,7 +14,7 @@ use http::HeaderMap;
 use super::*;
 use crate::common::{Params, Target};
 use crate::config::{DryRun, PolicySource};
-use crate::protocols::BufferedBody;
+use crate::protocols::{BufferedBody, testing};
 
 fn policy(yaml: &str) -> Policy {
     let file = tempfile::NamedTempFile::new().unwrap();
@@ -45,10 +45,8 @@ fn decide(policy: &Policy, request: &str) -> Result<Permit, Refusal> {
     let marks: &Vec<_> = &marks.map(Arc::from).collect();
     let mut parts = request.split(" | ");
     let (method, url) = parts.next().unwrap().split_once(' ').unwrap();
-    let headers = parts.map(|header| header.split_once(": ").unwrap());
-    let headers: HeaderMap = headers
-        .map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap()))
-        .collect();
+    let pairs = parts.map(|header| header.split_once(": ").unwrap());
+    let headers = testing::headers(&Vec::from_iter(pairs));
     let url = match url.starts_with('/') {
         true => format!("https://a.test{url}"),
         false => url.to_owned(),
@@ -60,12 +58,8 @@ fn decide(policy: &Policy, request: &str) -> Result<Permit, Refusal> {
     };
     let decision = if data.is_empty() {
         let target = Target::from_url(method, &url, &headers)?;
-        policy.judge(
-            caller,
-            &target,
-            &headers,
-            Some(&BufferedBody::new(&headers, &[], 0)),
-        )?
+        let empty = BufferedBody::new(&headers, &[], 0);
+        policy.judge(caller, &target, &headers, Some(&empty))?
     } else {
         let dry_run = DryRun::parse(method, &url, headers, data.into())?;
         dry_run.judge_as(policy, caller).0?

@@ -7,7 +7,7 @@ use proptest::sample::select;
 use proptest::test_runner::{Config, RngSeed};
 
 use super::*;
-use crate::policy::lookup::reach::ServiceGroup;
+use crate::policy::lookup::hosts::ServiceGroup;
 use crate::policy::request::RequestFacts;
 use crate::protocols::matching::glob::{self, GlobSyntax};
 
@@ -39,9 +39,7 @@ fn model_match(pattern: &str, path: &str) -> bool {
         return tails.any(|(head, tail)| !head.contains('/') && model_match(rest, tail));
     }
     match pattern.split_at_checked(1) {
-        Some((first, rest)) => path
-            .strip_prefix(first)
-            .is_some_and(|p| model_match(rest, p)),
+        Some((first, rest)) => (path.strip_prefix(first)).is_some_and(|p| model_match(rest, p)),
         None => path.is_empty(),
     }
 }
@@ -141,11 +139,8 @@ fn no_spelling_of_a_path_bypasses_a_deny() {
             }
         }
     });
-    assert!(
-        caught.get() > 200,
-        "only {} spellings reached a rule",
-        caught.get()
-    );
+    let caught = caught.get();
+    assert!(caught > 200, "only {caught} spellings reached a rule");
 }
 
 #[test]
@@ -164,23 +159,16 @@ fn no_spelling_of_a_path_leads_out_of_an_allow() {
             }
         }
     });
-    assert!(
-        allowed.get() > 20,
-        "only {} spellings were allowed",
-        allowed.get()
-    );
+    let allowed = allowed.get();
+    assert!(allowed > 20, "only {allowed} spellings were allowed");
 }
 
-fn only_site(policy: &Policy) -> &ServiceGroup {
+fn only_group(policy: &Policy) -> &ServiceGroup {
     let host = Host::parse("a.test").unwrap();
-    let listings: Vec<_> = policy
-        .anonymous_index
-        .as_ref()
-        .unwrap()
-        .get(&host)
-        .collect();
-    assert_eq!(listings.len(), 1);
-    &listings[0].services
+    let index = policy.anonymous_index.as_ref().unwrap();
+    let entries: Vec<_> = index.get(&host).collect();
+    assert_eq!(entries.len(), 1);
+    &entries[0].services
 }
 
 fn pattern() -> impl Strategy<Value = String> {
@@ -209,15 +197,15 @@ proptest! {
     ) {
         let list = patterns.iter().map(|p| format!("'GET {p}'")).collect::<Vec<_>>().join(", ");
         let policy = service(&format!("allow: [{list}], deny: [{list}]"));
-        let (site, headers) = (only_site(&policy), HeaderMap::new());
+        let (group, headers) = (only_group(&policy), HeaderMap::new());
         for path in paths {
             let target = Target::from_url("GET", &format!("https://a.test/{path}"), &headers).unwrap();
             let facts = RequestFacts::new(Caller::anonymous(), &target, &headers).unwrap();
             for (position, rule) in policy.rules.iter().enumerate() {
                 let wanted = |candidate| candidate == position;
                 let folded = || facts.folded_paths().iter().map(|(text, _)| text.as_str());
-                let found = (site.allow.find(|| target.readings().take(1).map(|r| r.0), wanted))
-                    .or(site.deny.find(folded, wanted));
+                let found = (group.allow.find(|| target.readings().take(1).map(|r| r.0), wanted))
+                    .or(group.deny.find(folded, wanted));
                 prop_assert!(found.is_some() || !rule.matches(&Method::GET, &facts), "{rule:?} {path}");
             }
         }
@@ -235,18 +223,14 @@ fn a_request_tries_few_of_many_rules() {
     ] {
         let rule = |n: u32| shape.replace('N', &n.to_string());
         let service = |n| format!("  s{n}: {{ hosts: a.test, allow: GET {} }}\n", rule(n));
-        let policy = policy(&format!(
-            "services:\n{}",
-            (0..500).map(service).collect::<String>()
-        ));
+        let services: String = (0..500).map(service).collect();
+        let policy = policy(&format!("services:\n{services}"));
         let (path, mut tried) = (rule(499).replace('*', "x"), Vec::new());
-        only_site(&policy).allow.find(
-            || [path.as_str()].into_iter(),
-            |position| {
-                tried.push(position);
-                false
-            },
-        );
+        let paths = || [path.as_str()].into_iter();
+        only_group(&policy).allow.find(paths, |position| {
+            tried.push(position);
+            false
+        });
         assert_eq!(tried, [499], "{shape}");
     }
 }

@@ -1,4 +1,4 @@
-//! What the policy reports about a refusal: whether it is quiet, and which rule would allow it.
+//! What the policy reports about a refusal: whether a preset expects it, and which rule would allow it.
 
 use super::*;
 use crate::common::BODY_LIMIT;
@@ -87,33 +87,32 @@ fn only_an_upgrade_on_a_path_of_plain_rules_is_told_to_use_http() {
 }
 
 #[test]
-fn a_quiet_refusal_is_never_a_block_or_the_authors_own() {
+fn an_expected_refusal_is_never_a_block_or_the_authors_own() {
     const LOG: &str = "POST https://play.googleapis.com/log";
     const AGENT: &str = "services:\n  g: { preset: gemini-cli, auth: none }\n";
-    let is_quiet = |yaml: &str, request: &str| {
+    let is_expected = |yaml: &str, request: &str| {
         let policy = policy(yaml);
         refused(&policy, request, |target, headers, _, refusal| {
             policy.is_expected_refusal(Caller::anonymous(), target, headers, refusal)
         })
     };
     let own = |rules| format!("{AGENT}  own: {{ hosts: play.googleapis.com, {rules} }}");
-    assert!(is_quiet(AGENT, LOG));
-    assert!(is_quiet(&own("allow: GET /x"), LOG));
-    assert!(!is_quiet("", LOG));
-    assert!(!is_quiet(AGENT, "POST https://play.googleapis.com/other"));
-    assert!(!is_quiet(AGENT, "POST https://other.test/log"));
-    assert!(!is_quiet(&own("deny: ANY /**"), LOG));
-    assert!(!is_quiet(
-        &format!("{AGENT}block: play.googleapis.com"),
-        LOG
+    assert!(is_expected(AGENT, LOG));
+    assert!(is_expected(&own("allow: GET /x"), LOG));
+    assert!(!is_expected("", LOG));
+    assert!(!is_expected(
+        AGENT,
+        "POST https://play.googleapis.com/other"
     ));
+    assert!(!is_expected(AGENT, "POST https://other.test/log"));
+    assert!(!is_expected(&own("deny: ANY /**"), LOG));
+    let blocked = format!("{AGENT}block: play.googleapis.com");
+    assert!(!is_expected(&blocked, LOG));
     assert!(decide(&policy(&own("allow: POST /log")), LOG).is_ok());
 
     let opencode = "services: { o: { preset: opencode } }";
-    for path in [
-        "/@opencode-ai%2fplugin",
-        "/mirror/npm/@opencode-ai%2fplugin",
-    ] {
-        assert!(is_quiet(opencode, &format!("GET https://npm.test{path}")));
+    for prefix in ["", "/mirror/npm"] {
+        let request = format!("GET https://npm.test{prefix}/@opencode-ai%2fplugin");
+        assert!(is_expected(opencode, &request));
     }
 }

@@ -32,18 +32,8 @@ fn a_role_sees_only_its_own_services() {
         anonymous > GET /x => no_rule
         gone > GET https://c.test/ => no_rule";
     assert_verdicts(&policy, table);
-    let (host, params) = (Host::parse("db.test").unwrap(), &Params::new());
-    let admit = |role| {
-        policy.admit(
-            Caller {
-                role,
-                params,
-                marks: &[],
-            },
-            &host,
-            5432,
-        )
-    };
+    let (host, anyone) = (Host::parse("db.test").unwrap(), Caller::anonymous());
+    let admit = |role| policy.admit(Caller { role, ..anyone }, &host, 5432);
     assert!(matches!(admit("writer"), ConnectDecision::Tunnel(_)));
     for role in ["reader", "surfer", "gone"] {
         assert!(matches!(admit(role), ConnectDecision::Refuse(_)), "{role}");
@@ -63,10 +53,8 @@ fn a_refusal_names_nothing_of_another_role() {
     ] {
         let refusal = decide(&policy, &format!("reader > PUT {url}")).unwrap_err();
         let shown = format!("{refusal:?}");
-        assert!(
-            !shown.contains("hidden") && !shown.contains("write"),
-            "{shown}"
-        );
+        let leaks = shown.contains("hidden") || shown.contains("write");
+        assert!(!leaks, "{shown}");
     }
 }
 
@@ -163,7 +151,7 @@ fn other_roles_add_nothing_to_a_roles_index() {
     let roles: String = (0..100).map(role).collect();
     let policy = policy(&format!("services:\n{services}roles:\n{roles}"));
     let host = Host::parse("a.test").unwrap();
-    let listings = policy.by_role["r99"].1.get(&host);
-    let rules: Vec<_> = listings.flat_map(|l| l.services.allow.all()).collect();
+    let entries = policy.by_role["r99"].1.get(&host);
+    let rules: Vec<_> = entries.flat_map(|l| l.services.allow.all()).collect();
     assert_eq!(rules, [&99]);
 }

@@ -26,11 +26,10 @@ fn hosts_match_by_label_scheme_and_port() {
         GET https://a.test:8443/ => no_rule
         GET http://a.test:443/ => no_rule";
     assert_verdicts(&policy, table);
-    let admitted = ["x.c.test:8443", "b.test:443", "b.test:80", "a.test:22"];
-    assert_eq!(
-        admitted.map(|authority| admit(&policy, authority)),
-        ["inspect", "inspect", "inspect", "no_rule"]
-    );
+    for authority in ["x.c.test:8443", "b.test:443", "b.test:80"] {
+        assert_eq!(admit(&policy, authority), "inspect");
+    }
+    assert_eq!(admit(&policy, "a.test:22"), "no_rule");
 }
 
 #[test]
@@ -77,16 +76,10 @@ fn a_tunnel_is_only_for_connect() {
 block: old.db.test
 services: { db: { hosts: ['*.db.test:5432', '*.db.test'], tunnel: true } }",
     );
-    assert_eq!(
-        [
-            "x.db.test:5432",
-            "old.db.test:5432",
-            "old.db.test:443",
-            "x.db.test:1"
-        ]
-        .map(|authority| admit(&policy, authority)),
-        ["tunnel", "blocked", "inspect", "no_rule"]
-    );
+    assert_eq!(admit(&policy, "x.db.test:5432"), "tunnel");
+    assert_eq!(admit(&policy, "old.db.test:5432"), "blocked");
+    assert_eq!(admit(&policy, "old.db.test:443"), "inspect");
+    assert_eq!(admit(&policy, "x.db.test:1"), "no_rule");
     assert_verdicts(&policy, "GET https://x.db.test:5432/ => no_rule");
     assert_verdicts(&policy, "GET https://old.db.test/ => blocked");
 }
@@ -257,11 +250,9 @@ fn a_websocket_needs_its_own_permission() {
 #[test]
 fn no_rule_says_what_would_be_allowed() {
     let policy = service("allow: [GET /a/*, { request: GET /q, query: { key: hidden } }]");
+    let other_method = "PUT https://a.test/a/1. For this path it allows `GET /a/*`";
     for (request, ending) in [
-        (
-            "PUT /a/1?s=1",
-            "PUT https://a.test/a/1. For this path it allows `GET /a/*`",
-        ),
+        ("PUT /a/1?s=1", other_method),
         ("GET /b", "On this host it allows `GET /a/*`, `GET /q`"),
         ("GET /q", "needs certain values in query parameter `key`"),
         ("GET /a/b%2Fc", "double encoding and a final dot or space"),

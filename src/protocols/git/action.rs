@@ -3,8 +3,7 @@
 use super::push::RefChange;
 use super::request::{GitRequest, is_smart_fetch};
 use crate::common::Target;
-use crate::protocols::remedy::RemedyCondition;
-use crate::protocols::with_name;
+use crate::protocols::{RemedyCondition, with_name};
 
 #[derive(Clone, Copy)]
 pub enum GitAction<'a> {

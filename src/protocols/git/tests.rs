@@ -1,3 +1,4 @@
+use super::GitRequest::{BeforePush, Fetch, LfsUpload, Other};
 use super::*;
 use crate::common::Refusal;
 use crate::protocols::BufferedBody;
@@ -6,18 +7,15 @@ use crate::protocols::testing::{JSON, gzip, headers, target};
 const PUSH: &str = "POST /a.git/git-receive-pack";
 
 fn git(request: &str, pairs: &[(&str, &str)], bytes: &[u8]) -> Result<GitRequest, Refusal> {
-    read(
-        &target(request),
-        &BufferedBody::new(&headers(pairs), bytes, 9999),
-    )
+    let headers = headers(pairs);
+    read(&target(request), &BufferedBody::new(&headers, bytes, 9999))
 }
 
 /// `A` and `Z` stand for an id and for the id of nothing.
 fn packets(lines: &[&str], digits: usize) -> String {
     let packet = |line: &&str| {
-        let line = line
-            .replace('A', &"a".repeat(digits))
-            .replace('Z', &"0".repeat(digits));
+        let line = line.replace('A', &"a".repeat(digits));
+        let line = line.replace('Z', &"0".repeat(digits));
         format!("{:04x}{line}", line.len() + 4)
     };
     lines.iter().map(packet).collect::<String>() + "0000"
@@ -30,31 +28,22 @@ fn push(lines: &[&str], digits: usize) -> Option<Push> {
 #[test]
 fn endpoints_tell_reading_from_writing() {
     for (request, expected) in [
-        (
-            "GET /a.git/info/refs?service=git-upload-pack",
-            GitRequest::Fetch,
-        ),
-        ("GET /a.git/info/refs", GitRequest::Fetch),
-        ("GET /a.git/HEAD", GitRequest::Fetch),
-        ("GET /a.git/objects/ab/cdef", GitRequest::Fetch),
-        (
-            "GET /a.git/info/refs?service=git-receive-pack",
-            GitRequest::BeforePush,
-        ),
-        ("POST /a.git/info/lfs/locks/verify", GitRequest::BeforePush),
-        ("POST /a.git/info/lfs/locks/7/unlock", GitRequest::LfsUpload),
-        ("PUT /a.git/info/lfs/objects/abcd/12", GitRequest::LfsUpload),
-        ("PUT /a.git/refs/heads/main", GitRequest::Other),
-        ("GET /a.git/settings", GitRequest::Other),
+        ("GET /a.git/info/refs?service=git-upload-pack", Fetch),
+        ("GET /a.git/info/refs", Fetch),
+        ("GET /a.git/HEAD", Fetch),
+        ("GET /a.git/objects/ab/cdef", Fetch),
+        ("GET /a.git/info/refs?service=git-receive-pack", BeforePush),
+        ("POST /a.git/info/lfs/locks/verify", BeforePush),
+        ("POST /a.git/info/lfs/locks/7/unlock", LfsUpload),
+        ("PUT /a.git/info/lfs/objects/abcd/12", LfsUpload),
+        ("PUT /a.git/refs/heads/main", Other),
+        ("GET /a.git/settings", Other),
     ] {
         assert_eq!(body_need(&target(request)), GitBodyNeed::Nothing);
         assert_eq!(git(request, &[], b""), Ok(expected), "{request}");
     }
     let typed = [("content-type", "application/x-git-upload-pack-request")];
-    assert_eq!(
-        git("POST /a.git/git-upload-pack", &typed, b""),
-        Ok(GitRequest::Fetch)
-    );
+    assert_eq!(git("POST /a.git/git-upload-pack", &typed, b""), Ok(Fetch));
     assert!(git("POST /files/git-upload-pack?content=x", &typed, b"").is_err());
     for request in [
         "POST /files/git-upload-pack",
@@ -69,18 +58,10 @@ fn endpoints_tell_reading_from_writing() {
 
 #[test]
 fn an_lfs_batch_is_judged_by_its_operation() {
-    let batch = |text: &str| {
-        git(
-            "POST /a.git/info/lfs/objects/batch",
-            &[JSON],
-            text.as_bytes(),
-        )
-    };
-    assert_eq!(batch(r#"{"operation":"download"}"#), Ok(GitRequest::Fetch));
-    assert_eq!(
-        batch(r#"{"operation":"upload"}"#),
-        Ok(GitRequest::LfsUpload)
-    );
+    let request = "POST /a.git/info/lfs/objects/batch";
+    let batch = |text: &str| git(request, &[JSON], text.as_bytes());
+    assert_eq!(batch(r#"{"operation":"download"}"#), Ok(Fetch));
+    assert_eq!(batch(r#"{"operation":"upload"}"#), Ok(LfsUpload));
     assert!(batch(r#"{"operation":"download","Operation":"upload"}"#).is_err());
 }
 
@@ -147,7 +128,7 @@ fn a_command_cannot_hide() {
     for lines in cases {
         assert_eq!(push(lines, 40), None, "{lines:?}");
     }
-    assert_eq!(git(PUSH, &[], b"0000"), Ok(GitRequest::BeforePush));
+    assert_eq!(git(PUSH, &[], b"0000"), Ok(BeforePush));
     assert!(git(PUSH, &[], b"00000009hello").is_err());
 }
 

@@ -4,6 +4,7 @@
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+use super::document::OperationType::{Mutation, Query, Subscription};
 use super::document::{Operation, OperationType, RootField};
 use crate::common::spanned::{Diagnostic, List, Spanned};
 use crate::common::{Params, Refusal};
@@ -11,8 +12,7 @@ use crate::protocols::json::rule::{arguments_match, compile_arguments};
 use crate::protocols::matching::{
     BodyValues, ExpectedValues, MatchMode, Patterns, RuleCompiler, ValuePattern, any_matches,
 };
-use crate::protocols::remedy::RemedyCondition;
-use crate::protocols::{unreadable, with_name};
+use crate::protocols::{RemedyCondition, unreadable, with_name};
 
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename = "Graphql")]
@@ -56,11 +56,7 @@ impl GraphqlRule {
         let ids = typed.persisted.items.iter();
         Ok(Self {
             operations: match typed.operation.at {
-                None if reads_text => vec![
-                    OperationType::Query,
-                    OperationType::Mutation,
-                    OperationType::Subscription,
-                ],
+                None if reads_text => vec![Query, Mutation, Subscription],
                 _ => typed.operation.items.iter().map(|k| k.value).collect(),
             },
             fields: match typed.fields.at {
@@ -126,13 +122,9 @@ impl<'a> GraphqlAction<'a> {
     pub fn describe(self) -> String {
         match self {
             Self::Persisted(_) => "this persisted query".into(),
-            Self::Field(OperationType::Query, field) => with_name("this query of", &field.name),
-            Self::Field(OperationType::Mutation, field) => {
-                with_name("this mutation of", &field.name)
-            }
-            Self::Field(OperationType::Subscription, f) => {
-                with_name("this subscription to", &f.name)
-            }
+            Self::Field(Query, field) => with_name("this query of", &field.name),
+            Self::Field(Mutation, field) => with_name("this mutation of", &field.name),
+            Self::Field(Subscription, field) => with_name("this subscription to", &field.name),
         }
     }
 
@@ -141,9 +133,9 @@ impl<'a> GraphqlAction<'a> {
             return None;
         };
         let operation = match kind {
-            OperationType::Query => "query",
-            OperationType::Mutation => "mutation",
-            OperationType::Subscription => "subscription",
+            Query => "query",
+            Mutation => "mutation",
+            Subscription => "subscription",
         };
         Some(RemedyCondition::Field(operation, field.name.clone()))
     }

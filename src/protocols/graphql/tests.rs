@@ -7,10 +7,8 @@ use crate::protocols::testing::{JSON, headers, target};
 
 fn summary(request: &str, media_type: &str, text: &str) -> Result<String, &'static str> {
     let headers = headers(&[("content-type", media_type)]);
-    let operations = read(
-        &target(request),
-        &BufferedBody::new(&headers, text.as_bytes(), 0),
-    );
+    let body = BufferedBody::new(&headers, text.as_bytes(), 0);
+    let operations = read(&target(request), &body).map_err(|why| why.code())?;
     let describe = |operation: &Operation| match operation {
         Operation::Persisted { id } => format!("#{id}"),
         Operation::Written { kind, fields } => (fields.iter())
@@ -18,12 +16,7 @@ fn summary(request: &str, media_type: &str, text: &str) -> Result<String, &'stat
                 format!("{all} {}{}", field.name, field.arguments().raw())
             }),
     };
-    let all: Vec<_> = operations
-        .map_err(|why| why.code())?
-        .iter()
-        .map(describe)
-        .collect();
-    Ok(all.join("; "))
+    Ok(Vec::from_iter(operations.iter().map(describe)).join("; "))
 }
 
 fn post(request: Value) -> Result<String, &'static str> {
@@ -34,10 +27,8 @@ fn post(request: Value) -> Result<String, &'static str> {
 fn root_fields_are_found_behind_aliases_and_fragments() {
     let query = "mutation { viewer: a { x } ...F ... on Mutation { b @skip(if: true) } }
                  fragment F on Mutation { c ...F }";
-    assert_eq!(
-        post(json!({"query": query})).unwrap(),
-        "Mutation a{} b{} c{}"
-    );
+    let found = post(json!({"query": query})).unwrap();
+    assert_eq!(found, "Mutation a{} b{} c{}");
 }
 
 #[test]
@@ -48,10 +39,8 @@ fn arguments_take_variables_and_defaults() {
         r#"Query f{"a":{"k":1},"o":{"b":2,"d":null},"l":[null,-1.5e3,true,"OPEN","A"," B"]}"#;
     let variables = json!({"a": {"k": 1}, "d": null});
     for variables in [variables.to_string().into(), variables] {
-        assert_eq!(
-            post(json!({"query": query, "variables": variables})).unwrap(),
-            expected
-        );
+        let found = post(json!({"query": query, "variables": variables}));
+        assert_eq!(found.unwrap(), expected);
     }
 }
 
@@ -66,10 +55,8 @@ fn every_way_of_sending_is_read() {
         {"extensions": {"persistedQuery": {"sha256Hash": "ab"}}},
         {"documentId": "sha256:cd"},
     ]);
-    assert_eq!(
-        post(batch).unwrap(),
-        "Query a{}; Mutation b{}; Query c{}; #ab; #cd"
-    );
+    let expected = "Query a{}; Mutation b{}; Query c{}; #ab; #cd";
+    assert_eq!(post(batch).unwrap(), expected);
     let get = summary("GET /?query=mutation%7Ba%7D&operationName=", "", "");
     assert_eq!(get.unwrap(), "Mutation a{}");
     let bare = summary("POST /", "application/graphql", "subscription { a }");
@@ -97,11 +84,8 @@ fn a_request_with_two_readings_is_refused() {
     ] {
         assert_eq!(post(request.clone()), Err("unreadable_body"), "{request}");
     }
-    let both = summary(
-        "POST /?query=mutation%7Bb%7D",
-        JSON.1,
-        r#"{"query": "{a}"}"#,
-    );
+    let text = r#"{"query": "{a}"}"#;
+    let both = summary("POST /?query=mutation%7Bb%7D", JSON.1, text);
     assert_eq!(both, Err("unreadable_body"));
 }
 

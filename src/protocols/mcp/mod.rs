@@ -5,11 +5,9 @@ mod request;
 mod rule;
 #[cfg(test)]
 mod tests;
-mod tool_filter;
 mod tool_list;
 
 pub use refusal::refusal;
 pub use request::{McpAction, McpRequest, read};
-pub use rule::{McpRule, McpSyntax};
-pub use tool_filter::{ToolFilter, ToolNames};
+pub use rule::{McpRule, McpSyntax, ToolFilter, ToolNames};
 pub use tool_list::ToolListBody;

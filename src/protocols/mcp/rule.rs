@@ -11,8 +11,7 @@ use crate::protocols::matching::{
     BodyValues, ExpectedValues, MatchMode, Patterns, RuleCompiler, ValuePattern, any_matches,
     percent_decode,
 };
-use crate::protocols::remedy::RemedyCondition;
-use crate::protocols::with_name;
+use crate::protocols::{RemedyCondition, with_name};
 
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename = "Mcp")]
@@ -103,5 +102,25 @@ impl McpAction<'_> {
             Self::Prompt { name, .. } => Some(RemedyCondition::Prompt(name.to_string())),
             _ => None,
         }
+    }
+}
+
+/// `None` stands for every tool.
+pub type ToolNames = Option<Patterns>;
+
+/// Which of a server's tools a sandbox is shown: those for which some call could be allowed.
+#[derive(Debug)]
+pub struct ToolFilter {
+    pub granted: Vec<ToolNames>,
+    /// For each rule that denies tools whatever their arguments: the tools, and its exceptions.
+    pub denied: Vec<(ToolNames, Vec<ToolNames>)>,
+    pub params: Params,
+}
+
+impl ToolFilter {
+    pub fn may_list(&self, name: &str) -> bool {
+        let has = |t: &ToolNames| (t.as_ref()).is_none_or(|t| any_matches(t, name, &self.params));
+        self.granted.iter().any(has)
+            && !(self.denied.iter()).any(|(tools, except)| has(tools) && !except.iter().any(has))
     }
 }

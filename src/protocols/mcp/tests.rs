@@ -75,12 +75,8 @@ fn each_resource_that_is_listened_to_is_an_action() {
 fn opening_a_stream_and_ending_a_session_are_housekeeping() {
     let none = headers(&[]);
     let body = BufferedBody::new(&none, b"", 0);
-    assert!(
-        read(&target("DELETE /users/1"), &body)
-            .unwrap()
-            .actions()
-            .eq(&[McpAction::Other])
-    );
+    let foreign = read(&target("DELETE /users/1"), &body).unwrap();
+    assert!(foreign.actions().eq(&[McpAction::Other]));
     let headers = headers(&[("mcp-session-id", "1")]);
     let body = BufferedBody::new(&headers, b"", 0);
     for (request, lists) in [("GET /mcp", true), ("DELETE /mcp", false)] {
@@ -155,11 +151,8 @@ fn an_event_does_not_wait_for_the_next() {
 #[test]
 fn a_huge_message_passes_unless_it_is_a_list() {
     let result = format!("data: \"{}\"\n\n", "x".repeat(5 << 20));
-    let stream = filtered(
-        "text/event-stream",
-        &format!("{result}data: {ALL}\n\n"),
-        65536,
-    );
+    let sent = format!("{result}data: {ALL}\n\n");
+    let stream = filtered("text/event-stream", &sent, 65536);
     assert!(stream == Some(format!("{result}data: {KEPT}\n\n")));
     let list = format!(r#"{{"result":{{"tools":[{{"inputSchema":{result}"#);
     assert_eq!(filtered("application/json", &list, 65536), None);

@@ -87,10 +87,7 @@ impl Oracle {
 
         self.read_log();
         let request = summary([&head.method, head.scheme, &host, head.path()]);
-        let record = self
-            .recorded
-            .iter()
-            .position(|(it, _)| is_record_of(it, &request));
+        let record = (self.recorded.iter()).position(|(it, _)| is_record_of(it, &request));
         let record = record.unwrap_or_else(|| panic!("no record of {head:?}"));
         self.recorded.remove(record);
     }
@@ -157,11 +154,8 @@ impl ReceivedHead {
         let query = self.target.split_once('?').unwrap_or_default().1;
         let pairs = form_urlencoded::parse(query.as_bytes()).filter(|(name, _)| name == "_method");
         let mut others = Vec::from_iter(pairs.map(|(_, value)| value.into_owned()));
-        others.extend(
-            self.all("x-http-method-override")
-                .into_iter()
-                .map(Into::into),
-        );
+        let overrides = self.all("x-http-method-override");
+        others.extend(overrides.into_iter().map(Into::into));
         let others = others.iter().map(|it| it.trim().to_ascii_uppercase());
         let others = others.filter(|it| !it.is_empty());
         others.chain([self.method.clone()]).collect()

@@ -14,7 +14,7 @@ use serde::Serialize;
 
 use super::model::{self, BODY, RequestClass, RuleMatch, RuleModel};
 use super::origins::{self, caller};
-use super::outcome::{AccessLevel, RequestOutcome};
+use super::outcome::{AccessLevel, PolicyOutcome};
 use super::settings::{PolicyPair, WideningReason, is_looser, maybe};
 use super::{BudgetExhausted, SameSecret, StepBudget};
 use crate::common::{Origin, Params};
@@ -109,46 +109,42 @@ struct PolicySide<'a> {
     view: Option<CallerPolicy<'a>>,
     models: Vec<&'a RuleModel<'a>>,
     /// The outcome of every request, at an origin where no rules apply.
-    fixed: Option<RequestOutcome>,
+    fixed: Option<PolicyOutcome>,
 }
 
-type Widening = (WideningReason, RequestOutcome, RequestOutcome);
+type Widening = (WideningReason, PolicyOutcome, PolicyOutcome);
 
 impl DiffSearch<'_> {
     fn run(&mut self, budget: &mut StepBudget) -> Result<(), BudgetExhausted> {
         let (pair @ PolicyPair { old, new, .. }, params) = (self.pair, self.params);
-        self.note(None, pair.of_policy());
+        self.report(None, pair.of_policy());
         let hosts = origins::hosts(&[old, new]);
-        let (old_lines, new_lines) = (model::models(old, params), model::models(new, params));
+        let (old_models, new_models) = (model::models(old, params), model::models(new, params));
         for role in origins::role_names(new) {
-            self.note(Some(role), pair.of_role(role));
+            self.report(Some(role), pair.of_role(role));
             let views =
                 [old, new].map(|policy| CallerPolicy::new(policy, caller(role, params)).ok());
             let [old_view, new_view] = views;
             let views: Vec<_> = views.into_iter().flatten().collect();
             for origin in hosts.iter().flat_map(|host| origins::origins(host, &views)) {
                 budget.spend(200)?;
-                let new = PolicySide::new(new_view, &origin, &new_lines);
-                if new
-                    .fixed
-                    .as_ref()
-                    .is_some_and(|o| o.level == AccessLevel::Deny)
-                {
+                let new = PolicySide::new(new_view, &origin, &new_models);
+                if (new.fixed.as_ref()).is_some_and(|o| o.level == AccessLevel::Deny) {
                     continue;
                 }
-                let spot = RoleAtOrigin {
+                let scope = RoleAtOrigin {
                     role,
                     origin: &origin,
-                    old: PolicySide::new(old_view, &origin, &old_lines),
+                    old: PolicySide::new(old_view, &origin, &old_models),
                     new,
                 };
-                self.compare(&spot, budget)?;
+                self.compare(&scope, budget)?;
             }
         }
         Ok(())
     }
 
-    fn note(&mut self, role: Option<&str>, reasons: Vec<WideningReason>) {
+    fn report(&mut self, role: Option<&str>, reasons: Vec<WideningReason>) {
         let role = role.filter(|_| !self.pair.new.roles.is_empty());
         self.changes
             .extend(reasons.iter().map(|reason| PolicyChange {
@@ -161,49 +157,48 @@ impl DiffSearch<'_> {
 
     fn compare(
         &mut self,
-        spot: &RoleAtOrigin,
+        scope: &RoleAtOrigin,
         budget: &mut StepBudget,
     ) -> Result<(), BudgetExhausted> {
-        let all = spot.old.models.iter().chain(&spot.new.models);
-        budget.spend(
-            all.clone()
-                .map(|model| 16 + model.fingerprint.len() / 8)
-                .sum(),
-        )?;
-        let unchanged = self.unchanged(spot);
+        let all = scope.old.models.iter().chain(&scope.new.models);
+        let steps = all.clone().map(|model| 16 + model.fingerprint.len() / 8);
+        budget.spend(steps.sum())?;
+        let unchanged = self.unchanged(scope);
         let models = all.map(|&model| (model, !unchanged.contains(&*model.fingerprint)));
         let models: Vec<_> = models.collect();
         let mut is_same = true;
-        model::each_case(&models, spot.new.fixed.is_some(), budget, |case, budget| {
-            for finding in self.findings(spot, case, &unchanged, budget)? {
-                budget.spend(100)?;
-                is_same = false;
-                self.record(spot, case, finding, budget)?;
-            }
-            Ok(())
-        })?;
+        model::each_case(
+            &models,
+            scope.new.fixed.is_some(),
+            budget,
+            |case, budget| {
+                for finding in self.findings(scope, case, &unchanged, budget)? {
+                    budget.spend(100)?;
+                    is_same = false;
+                    self.record(scope, case, finding, budget)?;
+                }
+                Ok(())
+            },
+        )?;
         match is_same && models.iter().any(|(_, is_changed)| *is_changed) {
-            true => self.compare_compound(spot, &models, &unchanged, budget),
+            true => self.compare_compound(scope, &models, &unchanged, budget),
             false => Ok(()),
         }
     }
 
     /// The rules that both sides have, in the same order and with no looser settings. A request that
     /// matches no others cannot have gained anything.
-    fn unchanged<'s>(&self, spot: &RoleAtOrigin<'s>) -> HashSet<&'s str> {
-        let (old, new) = (&spot.old, &spot.new);
+    fn unchanged<'s>(&self, scope: &RoleAtOrigin<'s>) -> HashSet<&'s str> {
+        let (old, new) = (&scope.old, &scope.new);
         let (Some(old_view), Some(new_view)) = (old.view, new.view) else {
             return HashSet::new();
         };
-        let meanings = |side: &PolicySide<'s>| -> Vec<&'s str> {
-            side.models
-                .iter()
-                .map(|&model| &*model.fingerprint)
-                .collect()
+        let fingerprints = |side: &PolicySide<'s>| -> Vec<&'s str> {
+            Vec::from_iter(side.models.iter().map(|&model| &*model.fingerprint))
         };
-        let (mut before, mut after) = (meanings(old), meanings(new));
+        let (mut before, mut after) = (fingerprints(old), fingerprints(new));
         let sets = [&before, &after].map(|list| list.iter().copied().collect::<HashSet<_>>());
-        let is_common = |meaning: &&str| sets.iter().all(|set| set.contains(*meaning));
+        let is_common = |fingerprint: &&str| sets.iter().all(|set| set.contains(*fingerprint));
         before.retain(is_common);
         after.retain(is_common);
         let services = |side: &PolicySide<'s>| -> HashMap<&'s str, _> {
@@ -226,12 +221,12 @@ impl DiffSearch<'_> {
 
     fn findings(
         &self,
-        spot: &RoleAtOrigin,
+        scope: &RoleAtOrigin,
         case: &RequestClass,
         unchanged: &HashSet<&str>,
         budget: &mut StepBudget,
     ) -> Result<Vec<Widening>, BudgetExhausted> {
-        let is_old = |hit: &RuleMatch| hit.position < spot.old.models.len();
+        let is_old = |hit: &RuleMatch| hit.position < scope.old.models.len();
         let (old_hits, new_hits) = case.hits.split_at(case.hits.partition_point(is_old));
         let grants =
             |hit: &&RuleMatch| matches!(hit.model.kind(), Some(RuleKind::Allow | RuleKind::Ask));
@@ -239,17 +234,17 @@ impl DiffSearch<'_> {
             |hit: &RuleMatch| hit.model.kind() == Some(RuleKind::Deny) && hit.always_holds();
         let can_pass = new_hits.iter().any(|hit| grants(&hit)) && !new_hits.iter().any(refuses);
         let is_same = |hit: &RuleMatch| unchanged.contains(&*hit.model.fingerprint);
-        if spot.new.fixed.is_none() && (!can_pass || case.hits.iter().all(is_same)) {
+        if scope.new.fixed.is_none() && (!can_pass || case.hits.iter().all(is_same)) {
             return Ok(Vec::new());
         }
         let assignments = assignments(case, budget)?;
         let is_too_many = assignments.is_none();
         let outcomes = |truths: &[&str]| {
-            let old = spot.old.outcome(case, old_hits, truths);
-            (old, spot.new.outcome(case, new_hits, truths))
+            let old = scope.old.outcome(case, old_hits, truths);
+            (old, scope.new.outcome(case, new_hits, truths))
         };
         let mut findings: Vec<Widening> = Vec::new();
-        let mut add = |reason, old: &RequestOutcome, new: &RequestOutcome| {
+        let mut add = |reason, old: &PolicyOutcome, new: &PolicyOutcome| {
             let is_same =
                 |f: &Widening| (f.0, &f.1.rule, &f.2.rule) == (reason, &old.rule, &new.rule);
             if !findings.iter().any(is_same) {
@@ -257,38 +252,37 @@ impl DiffSearch<'_> {
             }
         };
         // An unreadable body is refused only where some rule reads it.
-        let read = readers(old_hits);
-        let reads_differ = !read.is_empty() && read != readers(new_hits);
-        let mut is_plain = true;
+        let read = body_readers(old_hits);
+        let reads_differ = !read.is_empty() && read != body_readers(new_hits);
+        let mut is_unwidened = true;
         for truths in assignments.unwrap_or_else(|| vec![Vec::new()]) {
             let (old, new) = outcomes(&truths);
             let mut reasons = self.pair.of_request(&old, &new);
             if reasons.is_empty() && new.level == AccessLevel::Allow {
-                let before = spot.old.fallbacks(old_hits, &truths);
-                let was_there = |new: &RequestOutcome| {
+                let before = scope.old.fallbacks(old_hits, &truths);
+                let was_there = |new: &PolicyOutcome| {
                     let mut before = before.iter().chain([&old]);
                     before.any(|old| {
-                        let bare = RequestOutcome {
+                        let bare = PolicyOutcome {
                             limits: Vec::new(),
                             ..old.clone()
                         };
                         self.pair.of_request(&bare, new).is_empty()
                     })
                 };
-                let after = spot.new.fallbacks(new_hits, &truths);
+                let after = scope.new.fallbacks(new_hits, &truths);
                 budget.spend(20 * before.len() * after.len())?;
                 if !(after.iter()).all(|new| new.auth != Auth::Inject || was_there(new)) {
-                    reasons.push(maybe(
-                        "a later rule may attach its secret where an earlier one decides",
-                    ));
+                    let why = "a later rule may attach its secret where an earlier one decides";
+                    reasons.push(maybe(why));
                 }
             }
-            is_plain &= reasons.is_empty();
+            is_unwidened &= reasons.is_empty();
             for reason in reasons {
                 add(reason, &old, &new);
             }
         }
-        if is_plain && (reads_differ || is_too_many) {
+        if is_unwidened && (reads_differ || is_too_many) {
             let (old, new) = outcomes(&[]);
             add(maybe("the conditions on this request differ"), &old, &new);
         }
@@ -297,18 +291,18 @@ impl DiffSearch<'_> {
 
     fn record(
         &mut self,
-        spot: &RoleAtOrigin,
+        scope: &RoleAtOrigin,
         case: &RequestClass,
         (reason, old, new): Widening,
         budget: &mut StepBudget,
     ) -> Result<(), BudgetExhausted> {
-        let (origin, rules) = (spot.origin, [old.rule.clone(), new.rule.clone()]);
+        let (origin, rules) = (scope.origin, [old.rule.clone(), new.rule.clone()]);
         let place = match (&new.service, new.level) {
             (None, _) => origin.host.to_string(),
             (_, AccessLevel::Tunnel) => format!("{}:{}", origin.host, origin.port),
             _ => origin.to_string(),
         };
-        let key = (spot.role.to_owned(), place, reason, rules);
+        let key = (scope.role.to_owned(), place, reason, rules);
         let at = *self.known.entry(key).or_insert(self.changes.len());
         let reported = self.changes.get(at).and_then(|c| c.example.as_ref());
         if reported.is_some_and(|example| example.confirmed) {
@@ -322,23 +316,22 @@ impl DiffSearch<'_> {
         if case.websocket {
             url = url.replacen("http", "ws", 1);
         }
-        let real = |side: &PolicySide| RequestOutcome::real(side.view, origin, case.method, &url);
-        let (real_old, real_new) = (real(&spot.old), real(&spot.new));
+        let real = |side: &PolicySide| PolicyOutcome::real(side.view, origin, case.method, &url);
+        let (real_old, real_new) = (real(&scope.old), real(&scope.new));
         let confirmed = real_new.rule == new.rule
             && (self.pair.of_request(&real_old, &real_new)).contains(&reason);
         if !confirmed && !is_first {
             return Ok(());
         }
-        let (old, new) = if confirmed {
-            (real_old, real_new)
-        } else {
-            (old, new)
+        let (old, new) = match confirmed {
+            true => (real_old, real_new),
+            false => (old, new),
         };
         let (method, url) = match new.level {
             AccessLevel::Tunnel => (&Method::CONNECT, format!("{}:{}", origin.host, origin.port)),
             _ => (case.method, url),
         };
-        let role = self.pair.new.role(spot.role);
+        let role = self.pair.new.role(scope.role);
         let mut params = self.params.clone();
         params.retain(|name, _| role.is_some_and(|role| role.params.contains(name)));
         let change = PolicyChange {
@@ -381,7 +374,7 @@ fn assignments<'a>(
                 _ => falsehoods.push(name),
             }
         }
-        if !(truths.iter()).any(|truth| falsehoods.iter().any(|lie| model::implies(truth, lie))) {
+        if !(truths.iter()).any(|truth| falsehoods.iter().any(|it| model::implies(truth, it))) {
             all.push(truths);
         }
     }
@@ -389,12 +382,10 @@ fn assignments<'a>(
 }
 
 /// The conditions of each rule that reads the body.
-fn readers<'a>(hits: &[RuleMatch<'a>]) -> BTreeSet<(bool, Vec<&'a str>)> {
-    let each = hits
-        .iter()
-        .map(|hit| (hit.is_always_exempt(), Vec::from_iter(hit.unknowns())));
-    each.filter(|(_, names)| names.iter().any(|name| name.starts_with(BODY)))
-        .collect()
+fn body_readers<'a>(hits: &[RuleMatch<'a>]) -> BTreeSet<(bool, Vec<&'a str>)> {
+    let unknowns = |hit: &RuleMatch<'a>| (hit.is_always_exempt(), Vec::from_iter(hit.unknowns()));
+    let reads_body = |(_, names): &(_, Vec<&str>)| names.iter().any(|name| name.starts_with(BODY));
+    hits.iter().map(unknowns).filter(reads_body).collect()
 }
 
 impl<'a> PolicySide<'a> {
@@ -403,7 +394,7 @@ impl<'a> PolicySide<'a> {
         origin: &Origin,
         models: &'a [Vec<RuleModel<'a>>],
     ) -> Self {
-        let any = RequestOutcome::real(view, origin, &Method::GET, &format!("{origin}/"));
+        let any = PolicyOutcome::real(view, origin, &Method::GET, &format!("{origin}/"));
         let rules = view.filter(|_| any.level != AccessLevel::Tunnel);
         let rules = rules.and_then(|view| origins::rules_at(view, origin));
         let of_rules = rules.iter().flatten().filter_map(|&rule| models.get(rule));
@@ -414,22 +405,20 @@ impl<'a> PolicySide<'a> {
         }
     }
 
-    fn outcome(&self, case: &RequestClass, hits: &[RuleMatch], truths: &[&str]) -> RequestOutcome {
+    fn outcome(&self, case: &RequestClass, hits: &[RuleMatch], truths: &[&str]) -> PolicyOutcome {
         match (&self.fixed, self.view) {
             (Some(fixed), _) => fixed.clone(),
-            (None, Some(view)) => RequestOutcome::modelled(view, case, hits, truths),
-            (None, None) => RequestOutcome::denied(None),
+            (None, Some(view)) => PolicyOutcome::modelled(view, case, hits, truths, None),
+            (None, None) => PolicyOutcome::denied(None),
         }
     }
 
     /// What each matching `allow` would do if it came first. A method override or a batch can bring
     /// that about, since one service must grant all parts of a request.
-    fn fallbacks(&self, hits: &[RuleMatch], truths: &[&str]) -> Vec<RequestOutcome> {
-        let allows = hits
-            .iter()
-            .filter(|h| h.model.kind() == Some(RuleKind::Allow));
+    fn fallbacks(&self, hits: &[RuleMatch], truths: &[&str]) -> Vec<PolicyOutcome> {
+        let allows = (hits.iter()).filter(|h| h.model.kind() == Some(RuleKind::Allow));
         let outcomes = allows.filter(|hit| hit.holds(truths)).filter_map(|hit| {
-            Some(RequestOutcome {
+            Some(PolicyOutcome {
                 level: AccessLevel::Allow,
                 rule: None,
                 service: Some(hit.model.rule.service.clone()),
@@ -442,7 +431,7 @@ impl<'a> PolicySide<'a> {
 }
 
 impl ExampleVerdict {
-    fn of(outcome: &RequestOutcome) -> Self {
+    fn of(outcome: &PolicyOutcome) -> Self {
         Self {
             verdict: outcome.verdict(),
             rule: outcome.rule.clone(),

@@ -28,9 +28,8 @@ fn of(members: &str) -> String {
 }
 
 fn of_block(block: &str) -> String {
-    of(&format!(
-        r#""messages":[{{"role":"user","content":[{block}]}}]"#
-    ))
+    let message = format!(r#"{{"role":"user","content":[{block}]}}"#);
+    of(&format!(r#""messages":[{message}]"#))
 }
 
 fn of_tool(tool: &str) -> String {
@@ -56,16 +55,14 @@ fn a_url_to_load_is_found_wherever_it_stands() {
         assert_eq!(of_block(block), "b.test", "{block}");
     }
     let call = r#"{"messages":[{"content":[{"source":{"url":"https://b.test"}}]}]}"#;
+    let call = STANDARD.encode(call);
     for members in [
         r#""mcp_servers":[{"type":"url","url":"https://b.test/mcp","name":"x"}]"#,
         r#""type":"tool_use","input":[{"image_url":"https://b.test"}]"#,
         r#""requests":[{"params":{"mcp_servers":[{"url":"https://b.test"}]}}]"#,
         r#""additionalModelRequestFields":{"mcp_servers":[{"url":"https://b.test"}]}"#,
         r#""prompt":{"variables":{"metadata":{"image_url":"https://b.test"}}}"#,
-        &format!(
-            r#""input":{{"invokeModel":{{"body":"{}"}}}}"#,
-            STANDARD.encode(call)
-        ),
+        &format!(r#""input":{{"invokeModel":{{"body":"{call}"}}}}"#),
     ] {
         assert_eq!(of(members), "b.test", "{members}");
     }
@@ -102,11 +99,8 @@ fn a_url_with_two_readings_may_lead_anywhere() {
         "https://2130706433/",
         "files/../../x?https://b.test",
     ] {
-        assert_eq!(
-            of_block(&format!(r#"{{"image_url":"{url}"}}"#)),
-            "**",
-            "{url}"
-        );
+        let block = format!(r#"{{"image_url":"{url}"}}"#);
+        assert_eq!(of_block(&block), "**", "{url}");
     }
 }
 
@@ -211,35 +205,23 @@ fn a_tool_counts_wherever_it_is_defined() {
 fn a_call_is_read_whatever_its_head_says_and_an_upload_is_not() {
     let body = r#"{"image_url":"https://b.test"}"#;
     let multipart = ("content-type", "multipart/form-data; boundary=json");
+    let encoded = "POST /v1/models/m%3AgenerateContent";
+    let harmless = "POST /v1/models/m:countTokens?alt=sse&key=1";
+    let adds_text = "GET /v1/models/m:countTokens?contents.parts.text=x";
     for (request, header, expected) in [
         ("POST /v1/messages", FORM, "unreadable_body"),
         ("POST /v1/Responses/", multipart, "unreadable_body"),
-        (
-            "POST /v1/models/m%3AgenerateContent",
-            FORM,
-            "unreadable_body",
-        ),
+        (encoded, FORM, "unreadable_body"),
         ("POST /v1/alpha/search", JSON, "** b.test"),
         ("POST /v1/images/edits", JSON, "b.test"),
         ("POST /v1/files", multipart, ""),
         ("POST /upload/storage/v1/b/x/o", JSON, ""),
-        (
-            "POST /v1/models/m:countTokens?alt=sse&key=1",
-            JSON,
-            "b.test",
-        ),
+        (harmless, JSON, "b.test"),
         ("POST /v1/models/m:countTokens?%24ct=x", JSON, "** b.test"),
-        (
-            "GET /v1/models/m:countTokens?contents.parts.text=x",
-            JSON,
-            "** b.test",
-        ),
+        (adds_text, JSON, "** b.test"),
     ] {
-        assert_eq!(
-            fetched(&target(request), &headers(&[header]), body),
-            expected,
-            "{request}"
-        );
+        let found = fetched(&target(request), &headers(&[header]), body);
+        assert_eq!(found, expected, "{request}");
     }
     let none = HeaderMap::new();
     let socket = Target::from_url("GET", "wss://a.test/v1/realtime", &none).unwrap();

@@ -117,7 +117,7 @@ impl TokenUsage {
 
 impl Bill {
     pub fn usage(&self) -> TokenUsage {
-        let add = |sum: TokenUsage, step: &ModelRun| sum.combine(step.usage, u64::saturating_add);
+        let add = |sum: TokenUsage, run: &ModelRun| sum.combine(run.usage, u64::saturating_add);
         self.runs.iter().fold(TokenUsage::default(), add)
     }
 }

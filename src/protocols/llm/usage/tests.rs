@@ -5,7 +5,7 @@ use proptest::prelude::*;
 use super::Meter::{Anthropic, Bedrock, Gemini, OpenAi, Vertex};
 use super::*;
 use crate::protocols::BufferedBody;
-use crate::protocols::testing::{JSON, gzip, headers, seeded, target};
+use crate::protocols::testing::{JSON, gzip, headers, rows, seeded, target};
 
 const CHAT: &str = "POST /v1/chat/completions";
 const EVENTS: &str = "text/event-stream; charset=utf-8";
@@ -27,35 +27,29 @@ fn metered(meter: Meter, request: &str, members: &str) -> Box<Metered> {
 
 #[test]
 fn only_known_calls_are_free_or_metered() {
+    let claude = "POST /v1/publishers/anthropic/models/count-tokens:rawPredict";
     for (meter, request) in [
         (Anthropic, "POST /v1/messages/count_tokens?beta=true"),
         (OpenAi, "GET /v1/models/ft:a"),
         (Gemini, "POST /v1beta/models/m:countTokens"),
         (Bedrock, "POST /model/a%2Fb%3A0/count-tokens"),
         (Vertex, "GET /storage/v1/b/x/o/a%2Fb:c?alt=media"),
-        (
-            Vertex,
-            "POST /v1/publishers/anthropic/models/count-tokens:rawPredict",
-        ),
+        (Vertex, claude),
     ] {
         assert_eq!(classify(meter, request, ""), Some(CallCost::Free));
     }
+    let imagen = "POST /v1/publishers/google/models/imagen-4.0:predict";
+    let masked = "POST /v1/models/m:generateContent?fields=candidates";
     for (meter, request) in [
         (Anthropic, "POST /v1/messages/batches"),
         (Anthropic, "POST /v1/messages%3F/messages/count_tokens"),
         (OpenAi, "POST /v1/images/generations"),
         (Bedrock, "POST /model/amazon.nova-canvas-v1%3A0/invoke"),
         (Bedrock, "POST /async-invoke"),
-        (
-            Vertex,
-            "POST /v1/publishers/google/models/imagen-4.0:predict",
-        ),
+        (Vertex, imagen),
         (OpenAi, "POST /v1/responses"),
         (Gemini, "GET /v1/models/m:generateContent"),
-        (
-            Gemini,
-            "POST /v1/models/m:generateContent?fields=candidates",
-        ),
+        (Gemini, masked),
     ] {
         let call = classify(meter, request, r#"{"model":"m","background":true}"#);
         assert!(matches!(call, Some(CallCost::Unmeterable(_))), "{request}");
@@ -66,77 +60,41 @@ fn only_known_calls_are_free_or_metered() {
         r#""stream":1"#,
         r#""N":9"#,
     ] {
-        assert_eq!(
-            classify(OpenAi, CHAT, &format!(r#"{{"model":"m",{members}}}"#)),
-            None
-        );
+        let text = format!(r#"{{"model":"m",{members}}}"#);
+        assert_eq!(classify(OpenAi, CHAT, &text), None);
     }
 }
 
 #[test]
 fn output_is_bounded_for_all_answers() {
-    let generate = "POST /v1/models/m:streamGenerateContent?alt=sse";
-    for (meter, request, members, most) in [
-        (Anthropic, "POST /v1/messages", r#""max_tokens":5"#, 5),
-        (
-            OpenAi,
-            CHAT,
-            r#""max_tokens":1,"max_completion_tokens":5,"n":3"#,
-            15,
-        ),
-        (OpenAi, CHAT, r#""max_tokens":null,"n":2"#, 200),
-        (
-            OpenAi,
-            "POST /v1/completions",
-            r#""max_tokens":5,"prompt":["a","b"]"#,
-            10,
-        ),
-        (
-            OpenAi,
-            "POST /v1/responses",
-            r#""max_output_tokens":0"#,
-            100,
-        ),
-        (OpenAi, "POST /v1/embeddings", r#""input":"a""#, 0),
-        (
-            Bedrock,
-            "POST /model/%6d/converse",
-            r#""inferenceConfig":{"maxTokens":5}"#,
-            5,
-        ),
-        (Bedrock, "POST /model/m/invoke", r#""max_gen_len":5"#, 5),
-        (
-            Vertex,
-            "POST /v1/publishers/anthropic/models/m:rawPredict",
-            r#""max_tokens":5"#,
-            5,
-        ),
-        (
-            Gemini,
-            generate,
-            r#""generation_config":{"maxOutputTokens":5,"candidate_count":2}"#,
-            10,
-        ),
-    ] {
-        let call = metered(meter, request, members);
+    let table = r#"
+        anthropic /v1/messages "max_tokens":5 5
+        openai /v1/chat/completions "max_tokens":1,"max_completion_tokens":5,"n":3 15
+        openai /v1/chat/completions "max_tokens":null,"n":2 200
+        openai /v1/completions "max_tokens":5,"prompt":["a","b"] 10
+        openai /v1/responses "max_output_tokens":0 100
+        openai /v1/embeddings "input":"a" 0
+        bedrock /model/%6d/converse "inferenceConfig":{"maxTokens":5} 5
+        bedrock /model/m/invoke "max_gen_len":5 5
+        vertex /v1/publishers/anthropic/models/m:rawPredict "max_tokens":5 5
+        gemini /v1/models/m:streamGenerateContent?alt=sse "generation_config":{"maxOutputTokens":5,"candidate_count":2} 10"#;
+    for [meter, path, members, most] in rows(table) {
+        let meter = serde_json::from_value(meter.into()).unwrap();
+        let call = metered(meter, &format!("POST {path}"), members);
         let bound = call.bound(100).usage();
-        assert_eq!((&*call.model, bound.output), ("m", most));
-        assert_eq!(
-            bound.input,
-            (members.len() + r#"{"model":"m",}"#.len()) as u64
-        );
+        assert_eq!((&*call.model, bound.output), ("m", most.parse().unwrap()));
+        let length = members.len() + r#"{"model":"m",}"#.len();
+        assert_eq!(bound.input, length as u64);
     }
 }
 
 #[test]
 fn input_from_elsewhere_is_noticed() {
+    let function = r#""tools":[{"type":"function"}],"input":"an \"image\"""#;
     for (members, open) in [
         (r#""previous_response_\u0069d":"a""#, true),
         (r#""tools":[{"type":"web_search"}]"#, true),
-        (
-            r#""tools":[{"type":"function"}],"input":"an \"image\"""#,
-            false,
-        ),
+        (function, false),
     ] {
         let bound = metered(OpenAi, "POST /v1/responses", members).bound(1_000_000);
         assert_eq!(bound.usage().input > 1_000_000, open, "{members}");
@@ -146,47 +104,22 @@ fn input_from_elsewhere_is_noticed() {
 #[test]
 fn an_image_or_document_reserves_a_bounded_amount_and_text_cannot_pass_for_one() {
     let data = "A".repeat(600_000);
-    for (block, least) in [
-        (
-            r#"{"source":{"type":"base64","media_type":"image/png","data":"@"}}"#,
-            5000,
-        ),
-        (
-            r#"{"source":{"type":"base64","media_type":"application/pdf","data":"@"}}"#,
-            32_000,
-        ),
-        (r#"{"image_url":{"url":"data:image/png;base64,@"}}"#, 5000),
-        (
-            r#"{"file":{"file_data":"data:application/pdf;base64,@"}}"#,
-            32_000,
-        ),
-        (
-            r#"{"inlineData":{"mimeType":"image/png","data":"@"}}"#,
-            5000,
-        ),
-        (r#"{"image":{"format":"png","source":{"bytes":"@"}}}"#, 5000),
-        (r#"{"text":"data:image/png;base64,@"}"#, 600_000),
-        (
-            r#"{"source":{"type":"text","media_type":"text/plain","data":"@"}}"#,
-            600_000,
-        ),
-        (
-            r#"{"inlineData":{"mimeType":"text/plain","data":"@"}}"#,
-            600_000,
-        ),
-        (
-            r#"{"type":"tool_use","input":{"image_url":"data:image/png;base64,@"}}"#,
-            600_000,
-        ),
-    ] {
-        let members = format!(
-            r#""messages":[{{"content":[{}]}}]"#,
-            block.replace('@', &data)
-        );
-        let input = metered(Bedrock, "POST /model/m/invoke", &members)
-            .bound(32_000)
-            .usage()
-            .input;
+    let table = r#"
+        5000 {"source":{"type":"base64","media_type":"image/png","data":"@"}}
+        32000 {"source":{"type":"base64","media_type":"application/pdf","data":"@"}}
+        5000 {"image_url":{"url":"data:image/png;base64,@"}}
+        32000 {"file":{"file_data":"data:application/pdf;base64,@"}}
+        5000 {"inlineData":{"mimeType":"image/png","data":"@"}}
+        5000 {"image":{"format":"png","source":{"bytes":"@"}}}
+        600000 {"text":"data:image/png;base64,@"}
+        600000 {"source":{"type":"text","media_type":"text/plain","data":"@"}}
+        600000 {"inlineData":{"mimeType":"text/plain","data":"@"}}
+        600000 {"type":"tool_use","input":{"image_url":"data:image/png;base64,@"}}"#;
+    for [least, block] in rows(table) {
+        let members = format!(r#""messages":[{{"content":[{block}]}}]"#).replace('@', &data);
+        let call = metered(Bedrock, "POST /model/m/invoke", &members);
+        let input = call.bound(32_000).usage().input;
+        let least: u64 = least.parse().unwrap();
         assert!((least..least + 200).contains(&input), "{input} for {block}");
     }
 }
@@ -203,13 +136,10 @@ fn what_the_gateway_asked_for_is_hidden_however_the_stream_is_split() {
         let sent = stream(",\"usage\":null", usage).replace('\n', end);
         for size in [1, 7, 1 << 20] {
             let (mut hide, mut got) = (HideUsage::default(), Vec::new());
-            sent.as_bytes()
-                .chunks(size)
-                .for_each(|chunk| hide.push(chunk, &mut got));
-            assert!(
-                got == stream("", "").replace('\n', end).as_bytes(),
-                "{end:?} {size}"
-            );
+            let chunks = sent.as_bytes().chunks(size);
+            chunks.for_each(|chunk| hide.push(chunk, &mut got));
+            let expected = stream("", "").replace('\n', end);
+            assert!(got == expected.as_bytes(), "{end:?} {size}");
         }
     }
 }
@@ -223,10 +153,8 @@ fn a_chat_stream_is_asked_for_its_usage() {
         r#","stream_options":{"include_usage":false}"#,
     ] {
         let call = metered(OpenAi, CHAT, &format!(r#""stream":true{options}"#));
-        assert_eq!(
-            call.rewritten,
-            Some(format!(r#"{{"model":"m",{asked}}}"#).into())
-        );
+        let expected = format!(r#"{{"model":"m",{asked}}}"#);
+        assert_eq!(call.rewritten, Some(expected.into()));
     }
     for members in [asked, r#""stream":false"#] {
         assert_eq!(metered(OpenAi, CHAT, members).rewritten, None);
@@ -246,9 +174,8 @@ fn counts(report: UsageReport) -> Option<([u64; 3], bool)> {
 /// Bedrock's messages, a line each. Nothing here reads their checksums.
 fn amazon_events(lines: &str) -> Vec<u8> {
     let message = |payload: &str| {
-        let lengths = [payload.len() as u32 + 19, 3]
-            .map(u32::to_be_bytes)
-            .concat();
+        let lengths = [payload.len() as u32 + 19, 3].map(u32::to_be_bytes);
+        let lengths = lengths.concat();
         [&lengths, &b"crc1{\"}"[..], payload.as_bytes(), b"crc2"].concat()
     };
     lines.lines().flat_map(message).collect()
@@ -258,10 +185,8 @@ fn amazon_events(lines: &str) -> Vec<u8> {
 fn responses() -> Vec<(UsageFormat, &'static str, String, bool)> {
     use UsageFormat::{Anthropic, Bedrock, Gemini, OpenAi};
     let chunk = |event: &str| {
-        format!(
-            "{{\"bytes\":\"{}\",\"p\":\"ab\"}}\n",
-            STANDARD.encode(event)
-        )
+        let bytes = STANDARD.encode(event);
+        format!("{{\"bytes\":\"{bytes}\",\"p\":\"ab\"}}\n")
     };
     let converse = r#"{"usage":{"inputTokens":10,"outputTokens":7,"cacheReadInputTokens":4}}"#;
     let metrics = r#"{"amazon-bedrock-invocationMetrics":{"inputTokenCount":10,"outputTokenCount":7,"cacheReadInputTokenCount":4}}"#;
@@ -272,64 +197,35 @@ fn responses() -> Vec<(UsageFormat, &'static str, String, bool)> {
     let early = r#"{"usageMetadata":{"promptTokenCount":12}}"#;
     let gemini = r#"{"usageMetadata":{"promptTokenCount":12,"cachedContentTokenCount":4,"toolUsePromptTokenCount":2,"candidatesTokenCount":3,"thoughtsTokenCount":4}}"#;
     let delta = r#"{"usage":{"input_tokens":null,"output_tokens":7}}"#;
+    let message = format!("{{{},{decoy}}}", first.replace(":1}", ":7}"));
+    let message_events = format!(
+        "event: a\ndata: {{\"message\":{{{first}}}}}\n\ndata:{delta}\n\ndata: {{{decoy}}}\n\n"
+    );
+    let chat_events = format!("data: {{\"usage\":null}}\n\ndata: {{{chat}}}\n\ndata: [DONE]\n\n");
+    let response_events =
+        format!(": \"{{\r\ndata: {{\"response\":\r\ndata: {{{decoy},{responses}}}}}\r\n\r\n");
+    let gemini_events = format!("data: {early}\r\n\r\ndata: {gemini}\r\n\r\n");
+    let invoke_metrics = chunk(&format!("{{{decoy}}}")) + &chunk(metrics);
+    let invoke_events = chunk(&format!("{{\"message\":{{{first}}}}}")) + &chunk(delta);
     vec![
-        (
-            Anthropic,
-            JSON.1,
-            format!("{{{},{decoy}}}", first.replace(":1}", ":7}")),
-            true,
-        ),
-        (
-            Anthropic,
-            EVENTS,
-            format!(
-                "event: a\ndata: {{\"message\":{{{first}}}}}\n\ndata:{delta}\n\ndata: {{{decoy}}}\n\n"
-            ),
-            true,
-        ),
+        (Anthropic, JSON.1, message, true),
+        (Anthropic, EVENTS, message_events, true),
         (OpenAi, JSON.1, format!("{{{decoy},\n{chat}}}"), true),
-        (
-            OpenAi,
-            EVENTS,
-            format!("data: {{\"usage\":null}}\n\ndata: {{{chat}}}\n\ndata: [DONE]\n\n"),
-            true,
-        ),
-        (
-            OpenAi,
-            EVENTS,
-            format!(": \"{{\r\ndata: {{\"response\":\r\ndata: {{{decoy},{responses}}}}}\r\n\r\n"),
-            true,
-        ),
-        (
-            Gemini,
-            EVENTS,
-            format!("data: {early}\r\n\r\ndata: {gemini}\r\n\r\n"),
-            false,
-        ),
+        (OpenAi, EVENTS, chat_events, true),
+        (OpenAi, EVENTS, response_events, true),
+        (Gemini, EVENTS, gemini_events, false),
         (Gemini, JSON.1, format!("[{early},\n{gemini}]"), false),
         (Bedrock, JSON.1, converse.into(), true),
         (Bedrock, AMAZON, format!("{{{decoy}}}\n{converse}"), true),
-        (
-            Bedrock,
-            AMAZON,
-            chunk(&format!("{{{decoy}}}")) + &chunk(metrics),
-            true,
-        ),
-        (
-            Bedrock,
-            AMAZON,
-            chunk(&format!("{{\"message\":{{{first}}}}}")) + &chunk(delta),
-            true,
-        ),
+        (Bedrock, AMAZON, invoke_metrics, true),
+        (Bedrock, AMAZON, invoke_events, true),
     ]
 }
 
 #[test]
 fn a_stream_that_fails_is_not_final() {
-    let mut reader = UsageReader::new(
-        UsageFormat::Anthropic,
-        &headers(&[("content-type", EVENTS)]),
-    );
+    let headers = headers(&[("content-type", EVENTS)]);
+    let mut reader = UsageReader::new(UsageFormat::Anthropic, &headers);
     assert_eq!(reader.report(true), UsageReport::Nothing);
     reader.push(b"data: {\"message\":{\"usage\":{\"input_tokens\":3,\"output_tokens\":1}}}\n\n");
     reader.push(b"data: {\"type\":\"new_event\",\"usage\":{\"output_tokens\":9}}\n\n");

@@ -172,13 +172,8 @@ impl CallFeatures {
             return Ok(());
         };
         // Reserve as if the whole call were fast. The usage report corrects that.
-        if entry
-            .get_non_null("speed")?
-            .map(name)
-            .transpose()?
-            .as_deref()
-            == Some("fast")
-        {
+        let speed = entry.get_non_null("speed")?.map(name).transpose()?;
+        if speed.as_deref() == Some("fast") {
             self.tiers.speed = Some("fast".into());
         }
         self.inner.push(InnerModel {
@@ -210,9 +205,8 @@ fn inline_media<'a>(
     };
     let media_type = media_type.unwrap_or_default();
     // Text has as many tokens in base64 as without.
-    let data = object
-        .get("data")?
-        .filter(|_| !media_type.starts_with("text/"));
+    let is_text = media_type.starts_with("text/");
+    let data = object.get("data")?.filter(|_| !is_text);
     Ok(data.map(|data| (data, media_type.starts_with("image/"))))
 }
 
@@ -244,9 +238,7 @@ pub fn flag(object: Json, key: &str) -> Result<bool, Refusal> {
 }
 
 pub fn count(object: Json, spellings: &[&str]) -> Result<Option<u64>, Refusal> {
-    let value = object
-        .get_any_spelling(spellings)?
-        .filter(|it| !it.is_null());
+    let value = (object.get_any_spelling(spellings)?).filter(|it| !it.is_null());
     let key = spellings.first().unwrap_or(&"");
     let number = value.map(|value| value.raw().trim_end_matches(".0").parse());
     (number.transpose()).map_err(|_| unreadable(format!("its `{key}` is not a whole number")))

@@ -67,36 +67,40 @@ impl Metered {
     }
 
     fn bound_with_files(&self, ceiling: u64, least: u64) -> Bill {
-        let asks = &self.features;
-        let files = ceiling.saturating_mul(asks.attachments).max(least);
-        let unseen = files.saturating_add(if asks.has_external_input { ceiling } else { 0 });
+        let features = &self.features;
+        let files = ceiling.saturating_mul(features.attachments).max(least);
+        let unseen = files.saturating_add(if features.has_external_input {
+            ceiling
+        } else {
+            0
+        });
         let run = |output: Option<u64>, times: u64| TokenUsage {
             input: self.max_input.saturating_add(unseen),
-            audio_input: if asks.audio_input { unseen } else { 0 },
+            audio_input: if features.audio_input { unseen } else { 0 },
             output: output.unwrap_or(ceiling).saturating_mul(times),
             ..TokenUsage::default()
         };
         let main = run(self.max_per_answer, self.answers);
-        let mut steps = vec![ModelRun::new(Model::Main, main)];
-        for inner in &asks.inner {
+        let mut runs = vec![ModelRun::new(Model::Main, main)];
+        for inner in &features.inner {
             let output = match inner.model {
                 Model::Fallback(_) => inner.max_output.or(self.max_per_answer),
                 _ => inner.max_output,
             };
             let mut usage = run(output, inner.uses);
             usage.input = usage.input.saturating_mul(inner.uses);
-            steps.push(ModelRun::new(inner.model.clone(), usage));
+            runs.push(ModelRun::new(inner.model.clone(), usage));
         }
-        if asks.image_model.is_some() {
+        if features.image_model.is_some() {
             let usage = TokenUsage {
                 output: ceiling,
                 ..TokenUsage::default()
             };
-            steps.push(ModelRun::new(Model::Image, usage));
+            runs.push(ModelRun::new(Model::Image, usage));
         }
         Bill {
-            runs: steps,
-            searches: asks.tool_searches,
+            runs,
+            searches: features.tool_searches,
             ..Bill::default()
         }
     }
@@ -106,9 +110,8 @@ pub fn call(meter: Meter, target: &Target, body: &BufferedBody) -> Result<CallCo
     let header = |name| body.header(&HeaderName::from_static(name));
     for name in UNMETERABLE_HEADERS {
         if !is_storage(meter, target) && !header(name)?.is_empty() {
-            return Ok(CallCost::Unmeterable(
-                "it overrides its method or masks fields of the reply",
-            ));
+            let why = "it overrides its method or masks fields of the reply";
+            return Ok(CallCost::Unmeterable(why));
         }
     }
     let ModelRoute { api, format, model } = match route(meter, target) {
@@ -118,9 +121,8 @@ pub fn call(meter: Meter, target: &Target, body: &BufferedBody) -> Result<CallCo
     };
     let json = body.model_json()?;
     if api == ModelApi::Responses && flag(json, "background")? {
-        return Ok(CallCost::Unmeterable(
-            "a background response reports no usage",
-        ));
+        let why = "a background response reports no usage";
+        return Ok(CallCost::Unmeterable(why));
     }
     let model = match model {
         Some(model) => Some(model),
@@ -130,24 +132,24 @@ pub fn call(meter: Meter, target: &Target, body: &BufferedBody) -> Result<CallCo
         return Ok(CallCost::Unmeterable("it names no model"));
     };
 
-    let mut asks = CallFeatures::default();
-    walk(json, &mut |member| asks.visit(member, format))?;
+    let mut features = CallFeatures::default();
+    walk(json, &mut |member| features.visit(member, format))?;
     if browses(&model) {
-        asks.tool_searches = asks.tool_searches.max(SEARCHES);
+        features.tool_searches = features.tool_searches.max(SEARCHES);
     }
-    if api == ModelApi::Responses && asks.tool_searches > 0 {
+    if api == ModelApi::Responses && features.tool_searches > 0 {
         let limit = count(json, &["max_tool_calls"])?.filter(|&limit| limit > 0);
-        asks.tool_searches = limit.unwrap_or(asks.tool_searches);
+        features.tool_searches = limit.unwrap_or(features.tool_searches);
     }
-    let Tiers { service, speed, .. } = &mut asks.tiers;
+    let Tiers { service, speed, .. } = &mut features.tiers;
     choose(service, header("x-amzn-bedrock-service-tier")?)?;
     choose(service, header("x-vertex-ai-llm-shared-request-type")?)?;
     choose(speed, header("x-amzn-bedrock-performanceconfig-latency")?)?;
     if api == ModelApi::Generate {
-        asks.image_output |= model.contains("-image");
-        asks.audio_output |= model.contains("-tts");
+        features.image_output |= model.contains("-image");
+        features.audio_output |= model.contains("-tts");
     }
-    if let Some(why) = asks.unmeterable {
+    if let Some(why) = features.unmeterable {
         return Ok(CallCost::Unmeterable(why));
     }
 
@@ -155,17 +157,14 @@ pub fn call(meter: Meter, target: &Target, body: &BufferedBody) -> Result<CallCo
     let max_input = match api {
         // A search reports no tokens, and is charged per query.
         ModelApi::Search => {
-            (
-                asks.has_external_input,
-                asks.attachments,
-                asks.attachment_bytes,
-            ) = (false, 0, 0);
+            features.has_external_input = false;
+            (features.attachments, features.attachment_bytes) = (0, 0);
             0
         }
         _ => {
-            let media = asks.image_bytes + asks.attachment_bytes;
+            let media = features.image_bytes + features.attachment_bytes;
             let text = (json.raw().len() as u64).saturating_sub(media);
-            text + asks.images * IMAGE_TOKENS + u64::from(asks.has_tools) * TOOL_PROMPT
+            text + features.images * IMAGE_TOKENS + u64::from(features.has_tools) * TOOL_PROMPT
         }
     };
     Ok(CallCost::Metered(Box::new(Metered {
@@ -176,7 +175,7 @@ pub fn call(meter: Meter, target: &Target, body: &BufferedBody) -> Result<CallCo
         },
         format,
         max_input,
-        features: asks,
+        features,
         max_per_answer,
         answers,
     })))
@@ -196,19 +195,16 @@ fn output(api: ModelApi, json: Json) -> Result<(Option<u64>, u64), Refusal> {
         ModelApi::Chat => {
             // The older endpoint answers each prompt of a list.
             let prompts = json.get("prompt")?.into_iter().flat_map(Json::items);
-            let prompts = prompts
-                .filter(|prompt| prompt.as_number().is_none())
-                .count();
+            let prompts = prompts.filter(|it| it.as_number().is_none()).count();
             let each = count("n")?.max(count("best_of")?).unwrap_or(1).max(1);
             let limit = count("max_tokens")?.max(count("max_completion_tokens")?);
             (limit, Some(each.saturating_mul(prompts as u64).max(each)))
         }
         ModelApi::Generate => {
             let config = ["generationConfig", "generation_config"];
-            (
-                nested(&config, &["maxOutputTokens", "max_output_tokens"])?,
-                nested(&config, &["candidateCount", "candidate_count"])?,
-            )
+            let limit = nested(&config, &["maxOutputTokens", "max_output_tokens"])?;
+            let answers = nested(&config, &["candidateCount", "candidate_count"])?;
+            (limit, answers)
         }
         ModelApi::Converse => (nested(&["inferenceConfig"], &["maxTokens"])?, None),
         ModelApi::Invoke => {

@@ -84,9 +84,7 @@ pub fn route(meter: Meter, target: &Target) -> Result<ModelRoute<'_>, NotMetered
     match target.method().as_str() {
         "POST" => {}
         "GET" | "HEAD" | "OPTIONS" | "DELETE" if verb.is_none() => return Err(Free),
-        _ => {
-            return Err(Unmeterable("its method is not one whose cost is known"));
-        }
+        _ => return Err(Unmeterable("its method is not one whose cost is known")),
     }
     let mut parameters = form_urlencoded::parse(target.query().unwrap_or_default().as_bytes());
     let is_harmless = |name: &str| ["alt", "$alt", "key", "beta", "api-version"].contains(&name);

@@ -18,13 +18,9 @@ pub struct CallPricing<'a> {
 impl CallPricing<'_> {
     /// The reason for a refusal, if the policy lacks a price for something that the call asks for.
     pub fn missing_price(&self) -> Option<String> {
-        let Metered {
-            model,
-            features: asks,
-            ..
-        } = self.call;
-        let inner = asks.inner.iter().map(|inner| self.name(&inner.model));
-        let mut models = [model].into_iter().chain(inner).chain(&asks.image_model);
+        let (model, asked) = (&self.call.model, &self.call.features);
+        let inner = asked.inner.iter().map(|inner| self.name(&inner.model));
+        let mut models = [model].into_iter().chain(inner).chain(&asked.image_model);
         if let Some(model) = models.find(|model| self.prices.for_model(model).is_none()) {
             let model = printable(model);
             return Some(format!("the policy has no price for `{model}`"));
@@ -35,12 +31,16 @@ impl CallPricing<'_> {
                 .then(|| format!("the policy has no `{key}` price for `{}`", printable(model)))
         };
         let of_image_tool = || {
-            let model = asks.image_model.as_ref()?;
+            let model = asked.image_model.as_ref()?;
             let price = self.prices.for_model(model)?;
             unpriced("image_output", model, true, price.image_output)
         };
         let of_tiers = || {
-            let tiers = [&asks.tiers.service, &asks.tiers.speed, &asks.tiers.region];
+            let tiers = [
+                &asked.tiers.service,
+                &asked.tiers.speed,
+                &asked.tiers.region,
+            ];
             let mut tiers = tiers.into_iter().flatten();
             let tier = tiers.find(|tier| self.tier(price, model, tier).is_none())?;
             let (tier, model) = (printable(tier), printable(model));
@@ -48,9 +48,23 @@ impl CallPricing<'_> {
                 "the policy has no price for `{tier}` under `tiers` of `{model}`"
             ))
         };
-        unpriced("audio_input", model, asks.audio_input, price.audio_input)
-            .or_else(|| unpriced("audio_output", model, asks.audio_output, price.audio_output))
-            .or_else(|| unpriced("image_output", model, asks.image_output, price.image_output))
+        unpriced("audio_input", model, asked.audio_input, price.audio_input)
+            .or_else(|| {
+                unpriced(
+                    "audio_output",
+                    model,
+                    asked.audio_output,
+                    price.audio_output,
+                )
+            })
+            .or_else(|| {
+                unpriced(
+                    "image_output",
+                    model,
+                    asked.image_output,
+                    price.image_output,
+                )
+            })
             .or_else(of_image_tool)
             .or_else(of_tiers)
     }
@@ -72,17 +86,14 @@ impl CallPricing<'_> {
         let searches = bill.searches.max(self.call.features.searches);
         let searches = if once { searches.min(1) } else { searches };
         let fees = times(searches, main.search.unwrap_or(fee)).saturating_mul(1000);
-        let steps = bill.runs.iter().filter(|step| !step.is_free);
-        let sum = steps.fold(fees, |sum, step| {
-            let model = self.name(&step.model);
+        let runs = bill.runs.iter().filter(|run| !run.is_free);
+        let sum = runs.fold(fees, |sum, run| {
+            let model = self.name(&run.model);
             // The vendor may choose a fallback, or report another name than the call gave.
-            let price = (self
-                .prices
-                .for_model(model)
-                .or(self.prices.most_expensive()))
-            .unwrap_or(main);
-            let cost = self.step(step, price, model, worst_case);
-            sum.saturating_add(self.at_tiers(cost, step, bill, price, model))
+            let price = self.prices.for_model(model);
+            let price = price.or(self.prices.most_expensive()).unwrap_or(main);
+            let cost = self.run_cost(run, price, model, worst_case);
+            sum.saturating_add(self.at_tiers(cost, run, bill, price, model))
         });
         Some(sum.div_ceil(1_000_000).try_into().unwrap_or(u64::MAX))
     }
@@ -113,37 +124,32 @@ impl CallPricing<'_> {
     }
 
     /// In millionths of the unit of money.
-    fn step(&self, step: &ModelRun, price: &Price, model: &str, worst_case: bool) -> u128 {
-        let Metered {
-            format,
-            features: asks,
-            ..
-        } = self.call;
-        let usage = &step.usage;
+    fn run_cost(&self, run: &ModelRun, price: &Price, model: &str, worst_case: bool) -> u128 {
+        let (format, asked) = (self.call.format, &self.call.features);
+        let usage = &run.usage;
         let or = |given: Option<u64>, multiple: Multiplier, base: u64| {
             given.unwrap_or(multiple.apply(base.into()).try_into().unwrap_or(u64::MAX))
         };
         let (mut input, mut output) = (price.input, price.output);
-        let long_write = or(price.cache_write_long, long_cache_write(*format), input);
-        let audio_input = or(price.audio_input, unforeseen_audio_input(*format), input);
+        let long_write = or(price.cache_write_long, long_cache_write(format), input);
+        let audio_input = or(price.audio_input, unforeseen_audio_input(format), input);
         let audio_output = or(price.audio_output, UNFORESEEN_AUDIO_OUTPUT, output);
         let image_output = or(price.image_output, UNFORESEEN_IMAGE_OUTPUT, output);
         // Cached audio has the discount of cached text.
         let cached_audio = times(audio_input, price.cache_read).checked_div(price.input.into());
-        let cached_audio = cached_audio
-            .and_then(|it| it.try_into().ok())
-            .unwrap_or(audio_input);
+        let cached_audio = cached_audio.and_then(|it| it.try_into().ok());
+        let cached_audio = cached_audio.unwrap_or(audio_input);
 
         if worst_case {
-            let only_if = |asked: bool, price: u64| if asked { price } else { 0 };
+            let only_if = |is_asked: bool, price: u64| if is_asked { price } else { 0 };
             input = (input.max(price.cache_read).max(price.cache_write))
-                .max(only_if(asks.long_cache, long_write));
-            let draws = asks.image_output || step.model == Model::Image;
-            output = (output.max(only_if(asks.audio_output, audio_output)))
+                .max(only_if(asked.long_cache, long_write));
+            let draws = asked.image_output || run.model == Model::Image;
+            output = (output.max(only_if(asked.audio_output, audio_output)))
                 .max(only_if(draws, image_output));
         }
         // Writes of no stated lifetime have the longest that the call asked for.
-        let long_writes = match asks.long_cache {
+        let long_writes = match asked.long_cache {
             true => usage.cache_write.saturating_sub(usage.cache_write_short),
             false => 0,
         };
@@ -173,7 +179,7 @@ impl CallPricing<'_> {
     fn at_tiers(
         &self,
         cost: u128,
-        step: &ModelRun,
+        run: &ModelRun,
         bill: &Bill,
         price: &Price,
         model: &str,
@@ -184,19 +190,17 @@ impl CallPricing<'_> {
             (&served.service, &asked.service),
             (&served.speed, &asked.speed),
         ];
-        let applying = match step.model {
+        let applying = match run.model {
             Model::Main | Model::Fallback(_) => choices.len(),
             Model::Advisor(_) => 1,
             Model::Image => 0,
         };
         let multiple = |name: &Option<String>| self.tier(price, model, name.as_ref()?);
-        choices
-            .into_iter()
-            .take(applying)
-            .fold(cost, |cost, (served, asked)| {
-                let asked = || multiple(asked).max(Some(Multiplier::ONE));
-                (multiple(served).or_else(asked)).map_or(cost, |multiple| multiple.apply(cost))
-            })
+        let choices = choices.into_iter().take(applying);
+        choices.fold(cost, |cost, (served, asked)| {
+            let asked = || multiple(asked).max(Some(Multiplier::ONE));
+            (multiple(served).or_else(asked)).map_or(cost, |multiple| multiple.apply(cost))
+        })
     }
 
     fn tier(&self, price: &Price, model: &str, name: &str) -> Option<Multiplier> {

@@ -14,6 +14,28 @@ use crate::policy::{
 };
 use crate::protocols::{BodyCondition, RequestAction};
 
+impl Evaluation<'_> {
+    /// The verdict on a request whose body no rule reads.
+    pub fn decide_by_head(&self) -> Result<Decision, Refusal> {
+        let facts = &self.facts;
+        let matches = |rule: &Rule| facts.methods().any(|method| rule.matches(method, facts));
+        if let Some(rule) = self.first_rule(RuleKind::Deny, matches) {
+            return Err(denied(rule, None));
+        }
+        let mut verdict = None;
+        for method in facts.methods() {
+            let first = |kind, wanted: &dyn Fn(&Rule) -> bool| {
+                self.first_rule(kind, |rule| wanted(rule) && rule.matches(method, facts))
+            };
+            let added = RunningVerdict::add(verdict, facts, RequestAction::default(), first);
+            verdict = Some(added.map_err(|not_allowed| self.no_rule(not_allowed, method))?);
+        }
+        let verdict =
+            verdict.ok_or_else(|| self.no_rule(NotAllowed::NoRule, facts.target.method()))?;
+        Ok(verdict.decision(verdict.permit(self, |_| None), facts, |_, _| false))
+    }
+}
+
 /// The deciding rule, over the parts of the request that have been allowed so far.
 #[derive(Clone, Copy)]
 pub struct RunningVerdict<'a> {
@@ -68,10 +90,9 @@ impl<'a> RunningVerdict<'a> {
             (_, RuleKind::Ask) => rule,
             _ => so_far.rule,
         };
-        let auth = if auth == so_far.auth {
-            auth
-        } else {
-            Auth::None
+        let auth = match auth == so_far.auth {
+            true => auth,
+            false => Auth::None,
         };
         Ok(Self { rule, auth })
     }
@@ -87,11 +108,7 @@ impl<'a> RunningVerdict<'a> {
         evaluation: &Evaluation,
         matches: impl Fn(&BodyCondition) -> Option<bool>,
     ) -> Permit {
-        let Evaluation {
-            view,
-            groups: sites,
-            facts,
-        } = evaluation;
+        let (view, facts) = (evaluation.view, &evaluation.facts);
         let mut permit = view.permit_for(Some(&self.rule.service));
         permit.rule = Some(self.rule.name.clone());
         permit.asked = self.rule.effect.kind() == RuleKind::Ask;
@@ -104,9 +121,9 @@ impl<'a> RunningVerdict<'a> {
                 && !(candidate.exceptions.iter()).any(|e| matches(e) == Some(true))
         };
         let mut counted = Vec::new();
-        for site in sites.iter() {
+        for group in evaluation.groups.iter() {
             let folded = || facts.folded_paths().iter().map(|(text, _)| text.as_str());
-            site.limited.find(folded, |position| {
+            group.limited.find(folded, |position| {
                 let rule = view.policy.rules.get(position);
                 if let Some(RuleLimits { when, limits }) = rule.and_then(|r| r.limited.as_deref())
                     && !counted.contains(&position)
@@ -133,9 +150,7 @@ impl<'a> RunningVerdict<'a> {
         }
         let plain = self.rule.as_allow.as_deref().is_some_and(|strict| {
             let conditions = self.rule.conditions.body().zip(strict.conditions.body());
-            facts
-                .methods()
-                .any(|method| strict.matches_head(method, facts))
+            (facts.methods()).any(|method| strict.matches_head(method, facts))
                 && conditions.is_none_or(|(own, strict)| implies(own, strict))
         });
         let message = self.rule.message.clone();

@@ -23,18 +23,18 @@ pub struct RoleIndex {
 
 impl RoleIndex {
     pub fn new(roles: &[Arc<Role>]) -> Self {
-        let mut logins = Self::default();
+        let mut index = Self::default();
         for role in roles {
-            for way in &role.identify {
-                match way {
-                    Identify::Network(network) => logins.add_network(role, *network),
-                    Identify::Jwt(rule) => logins.add_jwt(role, rule),
+            for identify in &role.identify {
+                match identify {
+                    Identify::Network(network) => index.add_network(role, *network),
+                    Identify::Jwt(rule) => index.add_jwt(role, rule),
                     // Tokens are looked up elsewhere, since the policy holds no secret's value.
                     Identify::Token { .. } => {}
                 }
             }
         }
-        logins
+        index
     }
 
     fn add_network(&mut self, role: &Arc<Role>, network: IpNet) {

@@ -23,8 +23,8 @@ pub struct HostEntry {
 /// A role's services that have the same `hosts`. They share one index, so that many services on one
 /// host cost no more than one service with many rules.
 pub struct ServiceGroup {
-    /// The same for every site with these `hosts`, whatever the role.
-    pub group: usize,
+    /// The same for every group with these `hosts`, whatever the role.
+    pub id: usize,
     pub first: Arc<Service>,
     pub allow: RuleIndex,
     pub ask: RuleIndex,
@@ -34,21 +34,18 @@ pub struct ServiceGroup {
     pub reads_bodies: bool,
 }
 
-/// The sites at one origin. Nearly always there is just one, which costs no allocation.
-#[derive(Default)]
+/// The groups at one origin. Nearly always there is just one, which costs no allocation.
 pub struct ServiceGroups<'a> {
     first: Option<&'a ServiceGroup>,
     rest: Vec<&'a ServiceGroup>,
 }
 
 impl<'a> FromIterator<&'a ServiceGroup> for ServiceGroups<'a> {
-    fn from_iter<I: IntoIterator<Item = &'a ServiceGroup>>(sites: I) -> Self {
-        let mut all = Self::default();
-        sites.into_iter().for_each(|site| match all.first {
-            None => all.first = Some(site),
-            Some(_) => all.rest.push(site),
-        });
-        all
+    fn from_iter<I: IntoIterator<Item = &'a ServiceGroup>>(groups: I) -> Self {
+        let mut groups = groups.into_iter();
+        let first = groups.next();
+        let rest = groups.collect();
+        Self { first, rest }
     }
 }
 
@@ -58,23 +55,18 @@ impl ServiceGroups<'_> {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &ServiceGroup> {
-        self.first.iter().chain(&self.rest).map(|site| &**site)
+        self.first.iter().chain(&self.rest).map(|group| &**group)
     }
 
     pub fn read_bodies(&self) -> bool {
-        self.iter().any(|site| site.reads_bodies)
+        self.iter().any(|group| group.reads_bodies)
     }
-}
-
-/// Records that a service of some role lists a host.
-pub struct HostClaim {
-    pub group: usize,
 }
 
 pub struct HostIndexBuilder<'a> {
     services: &'a [Arc<Service>],
     rules: &'a [Rule],
-    /// For each service, its group and the positions of its rules.
+    /// For each service, the id of its group and the positions of its rules.
     members: Vec<(usize, Vec<usize>)>,
     service_groups: HashMap<Vec<usize>, Arc<ServiceGroup>>,
     host_indexes: HashMap<Vec<usize>, Arc<HostIndex>>,
@@ -104,14 +96,14 @@ impl<'a> HostIndexBuilder<'a> {
         }
     }
 
-    pub fn claims(&self) -> HostMap<HostClaim> {
-        let mut claims = HostMap::default();
-        for (group, services) in self.grouped(self.services) {
+    pub fn listed_by(&self) -> HostMap<usize> {
+        let mut ids = HostMap::default();
+        for (id, services) in self.grouped(self.services) {
             for host in services.iter().take(1).flat_map(|first| &first.hosts) {
-                claims.insert(&host.names, HostClaim { group });
+                ids.insert(&host.names, id);
             }
         }
-        claims
+        ids
     }
 
     pub fn host_index(
@@ -119,45 +111,36 @@ impl<'a> HostIndexBuilder<'a> {
         services: &[Arc<Service>],
     ) -> Result<Arc<HostIndex>, &'static str> {
         let key: Vec<_> = services.iter().map(|service| service.index).collect();
-        if let Some(reach) = self.host_indexes.get(&key) {
-            return Ok(reach.clone());
+        if let Some(index) = self.host_indexes.get(&key) {
+            return Ok(index.clone());
         }
-        let mut reach = HostIndex::default();
-        for (group, services) in self.grouped(services) {
-            let Some(site) = self.service_group(group, &services) else {
+        let mut index = HostIndex::default();
+        for (id, services) in self.grouped(services) {
+            let Some(group) = self.service_group(id, &services) else {
                 continue;
             };
-            self.entries += site.first.hosts.len();
+            self.entries += group.first.hosts.len();
             if self.entries > MAX_ENTRIES {
                 return Err("its roles add up to more than 2,000,000 hosts and rules; \
                             let fewer roles differ by `params`");
             }
-            for host in &site.first.hosts {
-                let (site, pattern) = (site.clone(), host.clone());
-                reach.insert(
-                    &host.names,
-                    HostEntry {
-                        services: site,
-                        pattern,
-                    },
-                );
+            for host in &group.first.hosts {
+                let (services, pattern) = (group.clone(), host.clone());
+                index.insert(&host.names, HostEntry { services, pattern });
             }
         }
-        Ok(self
-            .host_indexes
-            .entry(key)
-            .or_insert(Arc::new(reach))
-            .clone())
+        let index = Arc::new(index);
+        Ok(self.host_indexes.entry(key).or_insert(index).clone())
     }
 
     fn service_group(
         &mut self,
-        group: usize,
+        id: usize,
         services: &[&Arc<Service>],
     ) -> Option<Arc<ServiceGroup>> {
         let key: Vec<_> = services.iter().map(|service| service.index).collect();
-        if let Some(site) = self.service_groups.get(&key) {
-            return Some(site.clone());
+        if let Some(group) = self.service_groups.get(&key) {
+            return Some(group.clone());
         }
         let members = key.iter().filter_map(|&index| self.members.get(index));
         let positions: Vec<_> = members.flat_map(|(_, rules)| rules).copied().collect();
@@ -166,18 +149,16 @@ impl<'a> HostIndexBuilder<'a> {
         let index = |pick: &dyn Fn(&'a Rule) -> Option<&'a Rule>| {
             let picked = |position| rule(position).and_then(pick);
             let patterns = |position| {
-                let tokens = picked(position)
-                    .into_iter()
-                    .flat_map(|r| r.request.tokens());
-                tokens.map(params::widen)
+                let rules = picked(position).into_iter();
+                rules.flat_map(|r| r.request.tokens()).map(params::widen)
             };
             let positions = positions.iter().copied().filter(|&p| picked(p).is_some());
             RuleIndex::new(positions.collect(), patterns)
         };
         let of_kind = |kind| index(&|rule| (rule.effect.kind() == kind).then_some(rule));
         let mut all = positions.iter().filter_map(|&position| rule(position));
-        let site = Arc::new(ServiceGroup {
-            group,
+        let group = Arc::new(ServiceGroup {
+            id,
             first: Arc::clone(services.first()?),
             allow: of_kind(RuleKind::Allow),
             ask: of_kind(RuleKind::Ask),
@@ -185,14 +166,14 @@ impl<'a> HostIndexBuilder<'a> {
             limited: index(&|rule| Some(&rule.limited.as_ref()?.when)),
             reads_bodies: all.any(Rule::reads_body),
         });
-        Some(self.service_groups.entry(key).or_insert(site).clone())
+        Some(self.service_groups.entry(key).or_insert(group).clone())
     }
 
     fn grouped<'s>(&self, services: &'s [Arc<Service>]) -> BTreeMap<usize, Vec<&'s Arc<Service>>> {
         let mut groups = BTreeMap::<_, Vec<_>>::new();
         for service in services {
-            if let Some((group, _)) = self.members.get(service.index) {
-                groups.entry(*group).or_default().push(service);
+            if let Some((id, _)) = self.members.get(service.index) {
+                groups.entry(*id).or_default().push(service);
             }
         }
         groups
