@@ -40,13 +40,13 @@ enum InflateState {
 
 impl Inflater {
     pub fn new(coding: ContentCoding) -> Self {
-        let part = match coding {
+        let state = match coding {
             ContentCoding::Gzip => InflateState::Header(Vec::new()),
             ContentCoding::Deflate => InflateState::Start,
         };
         Self {
             coding,
-            state: part,
+            state,
             begun: false,
         }
     }
@@ -161,11 +161,8 @@ pub fn inflate_whole(coding: ContentCoding, body: &[u8], limit: usize) -> Option
         ContentCoding::Deflate if is_zlib(body) => Box::new(ZlibDecoder::new(body)),
         ContentCoding::Deflate => Box::new(DeflateDecoder::new(body)),
     };
-    let mut decoded = Vec::new();
-    decoder
-        .take(limit as u64 + 1)
-        .read_to_end(&mut decoded)
-        .ok()?;
+    let (mut limited, mut decoded) = (decoder.take(limit as u64 + 1), Vec::new());
+    limited.read_to_end(&mut decoded).ok()?;
     (decoded.len() <= limit).then_some(decoded)
 }
 

@@ -1,6 +1,5 @@
 //! Searches streams for secrets: masking in responses, and the leak guard on requests.
 
-mod error;
 mod framing;
 pub mod inflate;
 pub mod leak;
@@ -8,4 +7,21 @@ pub mod mask;
 mod queue;
 mod websocket;
 
-pub use error::Error;
+use crate::common::BoxError;
+
+/// Why a stream could not be searched or masked.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("the reply broke off: {0}")]
+    Body(#[source] BoxError),
+    #[error("a compressed reply holds a secret and cannot be rewritten")]
+    Echo,
+    #[error("the reply cannot be searched for secrets: {0}")]
+    Unreadable(&'static str),
+}
+
+impl Error {
+    fn body(error: impl Into<BoxError>) -> Self {
+        Self::Body(error.into())
+    }
+}

@@ -46,11 +46,8 @@ impl FrameHeader {
 
         let complete = || {
             let (payload_len, rest) = match short_len {
-                126 => (rest.split_first_chunk())
-                    .map(|(n, rest)| (u16::from_be_bytes(*n).into(), rest))?,
-                127 => {
-                    (rest.split_first_chunk()).map(|(n, rest)| (u64::from_be_bytes(*n), rest))?
-                }
+                126 => read_length::<2>(rest)?,
+                127 => read_length::<8>(rest)?,
                 _ => (short_len.into(), rest),
             };
             let (&key, payload) = match has_key {
@@ -71,4 +68,9 @@ impl FrameHeader {
     pub fn is_control(&self) -> bool {
         self.opcode >= CLOSE
     }
+}
+
+fn read_length<const N: usize>(bytes: &[u8]) -> Option<(u64, &[u8])> {
+    let (digits, rest) = bytes.split_first_chunk::<N>()?;
+    Some((digits.iter().fold(0, |n, &b| n << 8 | u64::from(b)), rest))
 }

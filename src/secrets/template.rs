@@ -59,10 +59,8 @@ impl Template {
                     text = rest;
                 }
                 _ => {
-                    parts.push(TemplatePart::Text(format!(
-                        "{}${{",
-                        escaped.unwrap_or(before)
-                    )));
+                    let before = escaped.unwrap_or(before);
+                    parts.push(TemplatePart::Text(format!("{before}${{")));
                     text = after;
                 }
             }
@@ -136,10 +134,8 @@ mod tests {
     #[test]
     fn only_names_are_filled_and_only_once() {
         let text = "a/${p}/$${p}/${aws:userid}/${${p}";
-        assert_eq!(
-            fill(text, "${p}", ParamSyntax::Argument).unwrap(),
-            "a/${p}/${p}/${aws:userid}/${${p}"
-        );
+        let filled = fill(text, "${p}", ParamSyntax::Argument).unwrap();
+        assert_eq!(filled, "a/${p}/${p}/${aws:userid}/${${p}");
         assert_eq!(Template::parse(text).params().count(), 2);
         assert_eq!(fill("${other}", "x", ParamSyntax::Argument), None);
     }
@@ -158,9 +154,7 @@ mod tests {
             }
             assert_eq!(fill("${p}", "my-app.é", syntax).unwrap(), "my-app.é");
         }
-        assert_eq!(
-            fill("--a=${p}", "-1", ParamSyntax::Argument).unwrap(),
-            "--a=-1"
-        );
+        let filled = fill("--a=${p}", "-1", ParamSyntax::Argument).unwrap();
+        assert_eq!(filled, "--a=-1");
     }
 }

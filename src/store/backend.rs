@@ -2,9 +2,10 @@
 
 use super::embedded::SqliteBackend;
 use super::error::Error;
-use super::record::{StoreChanges, StoreEntry, StoreWrite};
+use super::record::{
+    BackendResult, LossStatus, StoreChanges, StoreEntry, StoreWrite, WatermarkCheck,
+};
 use super::remote::RedisBackend;
-use super::watermark::{BackendResult, LossStatus, WatermarkCheck};
 
 pub enum Backend {
     Embedded(SqliteBackend),
@@ -39,7 +40,7 @@ impl Backend {
         }
     }
 
-    /// The new revision, if the expectation held.
+    /// The new revision, if the precondition held.
     pub async fn write(
         &self,
         check: &WatermarkCheck,

@@ -35,13 +35,10 @@ impl From<Error> for Refusal {
             return Self::StoreLost;
         }
         // An outage fails every request that needs the store, so the warning is rate-limited.
-        static LINES: Mutex<Option<TokenBucket>> = Mutex::new(None);
+        static WARNINGS: Mutex<Option<TokenBucket>> = Mutex::new(None);
         let now = Instant::now();
-        if (LINES
-            .lock()
-            .get_or_insert_with(|| TokenBucket::new(3, 1, now)))
-        .take(now)
-        {
+        let new_bucket = || TokenBucket::new(3, 1, now);
+        if WARNINGS.lock().get_or_insert_with(new_bucket).take(now) {
             tracing::warn!("{error}");
         }
         Self::StoreUnavailable

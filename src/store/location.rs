@@ -69,10 +69,8 @@ impl RedisServer {
         let authority = uri.authority().ok_or(SYNTAX_HINT)?.as_str();
         let (login, address) = authority.rsplit_once('@').unwrap_or(("", authority));
         let (user, password) = login.split_once(':').unwrap_or((login, ""));
-        let host = uri
-            .host()
-            .filter(|host| !host.is_empty())
-            .ok_or(SYNTAX_HINT)?;
+        let host = uri.host().filter(|host| !host.is_empty());
+        let host = host.ok_or(SYNTAX_HINT)?;
         let mut server = Self {
             tls,
             host: host.trim_matches(['[', ']']).to_owned(),
@@ -106,9 +104,8 @@ impl RedisServer {
 }
 
 fn decode(text: &str) -> Result<Option<String>, &'static str> {
-    let text = percent_decode_str(text)
-        .decode_utf8()
-        .map_err(|_| SYNTAX_HINT)?;
+    let text = percent_decode_str(text).decode_utf8();
+    let text = text.map_err(|_| SYNTAX_HINT)?;
     Ok(Some(text.into_owned()).filter(|text| !text.is_empty()))
 }
 

@@ -14,7 +14,6 @@ mod recovery;
 mod remote;
 #[cfg(test)]
 pub mod tests;
-mod watermark;
 
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
@@ -33,10 +32,9 @@ pub use recovery::{MergeRule, MergeVersions};
 
 use backend::Backend;
 use embedded::SqliteBackend;
-use record::{Precondition, StoreWrite, decode};
+use record::{BackendResult, Precondition, StoreWrite, Watermark, WatermarkCheck, decode};
 use recovery::Recovery;
 use remote::RedisBackend;
-use watermark::{BackendResult, Watermark, WatermarkCheck};
 
 #[derive(Clone)]
 pub struct Store {
@@ -201,13 +199,12 @@ impl Store {
         }
     }
 
-    /// The new revision, if the expectation held.
+    /// The new revision, if the precondition held.
     async fn write(&self, write: StoreWrite) -> Result<Option<u64>, Error> {
         let check = self.watermark_check()?;
         let recovery = (self.shared.recovery.get()).filter(|_| self.on_loss != OnLoss::Merge);
         let copied = recovery.and_then(|recovery| Some((recovery, recovery.row_of(&write)?)));
-        let written =
-            self.observe_result(&check, self.shared.backend.write(&check, write).await)?;
+        let written = self.observe(&check, self.shared.backend.write(&check, write).await)?;
         if let Some(((recovery, (key, row)), revision)) = copied.zip(written) {
             recovery.record_write(key, row, revision);
         }
@@ -220,7 +217,7 @@ impl Store {
         key: &str,
     ) -> Result<Option<StoreEntry<String>>, Error> {
         let check = self.watermark_check()?;
-        self.observe_result(&check, self.shared.backend.get(&check, kind, key).await)
+        self.observe(&check, self.shared.backend.get(&check, kind, key).await)
     }
 
     async fn raw_changes(
@@ -231,7 +228,7 @@ impl Store {
         let check = self.watermark_check()?;
         let since = since.filter(|cursor| cursor.epoch == check.epoch);
         let changes = (self.shared.backend).changes(&check, kind, since.map(|c| c.revision));
-        let mut changes = self.observe_result(&check, changes.await)?;
+        let mut changes = self.observe(&check, changes.await)?;
         changes.cursor.epoch = check.epoch;
         Ok(changes)
     }
@@ -239,9 +236,8 @@ impl Store {
     fn watermark_check(&self) -> Result<WatermarkCheck, Error> {
         match (self.is_lost(), self.on_loss) {
             (true, OnLoss::Fail) => Err(Error::Lost),
-            (true, _) => Ok(self.lenient_check()),
-            (false, _) => Ok(WatermarkCheck {
-                is_strict: true,
+            (is_lost, _) => Ok(WatermarkCheck {
+                is_strict: !is_lost,
                 ..self.lenient_check()
             }),
         }
@@ -255,11 +251,7 @@ impl Store {
         }
     }
 
-    fn observe_result<T>(
-        &self,
-        check: &WatermarkCheck,
-        answer: BackendResult<T>,
-    ) -> Result<T, Error> {
+    fn observe<T>(&self, check: &WatermarkCheck, answer: BackendResult<T>) -> Result<T, Error> {
         // A call that began before the last merge reports a loss that is already handled.
         let is_current = check.epoch == self.shared.epoch.load(Relaxed);
         if matches!(answer, Err(Error::Lost)) && is_current && !self.shared.lost.swap(true, Relaxed)

@@ -130,12 +130,11 @@ impl OtlpExportTask {
     fn span(&mut self, record: JsonRecord) -> Option<Value> {
         let id = str_field(&record, "id").to_owned();
         match (str_field(&record, "event"), str_field(&record, "verdict")) {
-            ("request", "allow" | "observe") if self.open.len() >= MAX_OPEN => {
-                self.dropped_spans.inc();
-                None
-            }
             ("request", "allow" | "observe") => {
-                self.open.insert(id, record);
+                match self.open.len() < MAX_OPEN {
+                    true => drop(self.open.insert(id, record)),
+                    false => self.dropped_spans.inc(),
+                }
                 None
             }
             ("request", _) => Some(span(&id, nanos(&record), &record)),
@@ -167,16 +166,11 @@ impl OtlpExportTask {
             sleep(Duration::from_secs(pause)).await;
             let mut request = Request::new(body.clone());
             *request.method_mut() = Method::POST;
-            *request.uri_mut() = format!("{}/v1/{signal}", self.base)
-                .parse()
-                .unwrap_or_default();
+            let path = format!("{}/v1/{signal}", self.base);
+            *request.uri_mut() = path.parse().unwrap_or_default();
             *request.headers_mut() = self.headers.clone();
-            match self
-                .api
-                .call(request)
-                .await
-                .map(|response| response.status())
-            {
+            let response = self.api.call(request).await;
+            match response.map(|response| response.status()) {
                 Ok(status) if status.is_success() => return,
                 Ok(status) => {
                     why = status.to_string();

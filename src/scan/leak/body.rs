@@ -101,8 +101,7 @@ impl<B: Body<Data = Bytes, Error: Into<BoxError>> + Unpin> Body for LeakCheckedB
 
     fn size_hint(&self) -> SizeHint {
         let rest = (self.body.as_ref()).map_or(Some(0), |body| body.size_hint().exact());
-        rest.map_or_else(SizeHint::new, |rest| {
-            SizeHint::with_exact(rest + self.buffered)
-        })
+        let total = rest.map(|rest| rest + self.buffered);
+        total.map(SizeHint::with_exact).unwrap_or_default()
     }
 }

@@ -63,7 +63,7 @@ const KEY_FORMATS: &[KeyFormat] = {
 /// One encoding of a prefix.
 struct EncodedPrefix {
     text: Vec<u8>,
-    key_format: &'static KeyFormat,
+    format: &'static KeyFormat,
     prefix: &'static str,
     /// In base64: how many bytes of its group of three come before the prefix.
     shift: Option<usize>,
@@ -103,12 +103,12 @@ fn hash(gram: u32) -> usize {
 impl PrefixIndex {
     fn new() -> Self {
         let mut anchors = Vec::new();
-        for key_format in KEY_FORMATS {
-            for &prefix in key_format.prefixes {
-                let encodings = encodings(prefix, key_format.tail).into_iter();
+        for format in KEY_FORMATS {
+            for &prefix in format.prefixes {
+                let encodings = encodings(prefix, format.tail).into_iter();
                 anchors.extend(encodings.map(|(text, shift)| EncodedPrefix {
                     text,
-                    key_format,
+                    format,
                     prefix,
                     shift,
                 }));
@@ -152,11 +152,11 @@ impl PrefixIndex {
             if let Some(anchor) = self.anchors.get(number)
                 && at >= offset + START_PADDING.len()
                 && let Some(key) = anchor.key(bytes, at - offset)
-                && !found.contains(&anchor.key_format.name)
+                && !found.contains(&anchor.format.name)
                 && !(placeholders.iter())
                     .any(|text| memchr::memmem::find(text.as_bytes(), &key).is_some())
             {
-                found.push(anchor.key_format.name);
+                found.push(anchor.format.name);
             }
         }
     }
@@ -198,12 +198,9 @@ impl EncodedPrefix {
             decoded.clear();
         }
         let start = decoded.len() + shift;
-        let gap = if self.key_format.tail == KeyAlphabet::Pem {
-            MAX_GAP
-        } else {
-            0
-        };
-        let most = shift + self.prefix.len() + gap + self.key_format.length;
+        let is_pem = self.format.tail == KeyAlphabet::Pem;
+        let gap = if is_pem { MAX_GAP } else { 0 };
+        let most = shift + self.prefix.len() + gap + self.format.length;
         decoded.extend(decode(bytes.get(group..)?, most));
         self.plain_key(&decoded, start).map(Vec::from)
     }
@@ -211,13 +208,13 @@ impl EncodedPrefix {
     fn plain_key<'a>(&self, bytes: &'a [u8], start: usize) -> Option<&'a [u8]> {
         let (before, key) = bytes.split_at_checked(start)?;
         let mut rest = key.strip_prefix(self.prefix.as_bytes())?;
-        if self.key_format.tail == KeyAlphabet::Pem {
+        if self.format.tail == KeyAlphabet::Pem {
             rest = skip_space(rest, MAX_GAP);
         }
-        let tail = rest.get(..self.key_format.length)?;
+        let tail = rest.get(..self.format.length)?;
         // A short prefix turns up by chance inside any large encoded file.
         let fits = (self.prefix.len() > 5 || starts_word(before))
-            && tail.iter().all(|&byte| self.key_format.tail.contains(byte))
+            && tail.iter().all(|&byte| self.format.tail.contains(byte))
             && !tail.iter().all(|byte| b"xX0-_".contains(byte));
         key.get(..key.len() - rest.len() + tail.len())
             .filter(|_| fits)
@@ -257,9 +254,8 @@ fn skip_space(bytes: &[u8], most: usize) -> &[u8] {
 
 /// Decodes about `most` bytes of leading base64, in either alphabet and across lines.
 fn decode(text: &[u8], most: usize) -> Vec<u8> {
-    let mut rest = text
-        .get(..MAX_MATCH - 2 * START_PADDING.len())
-        .unwrap_or(text);
+    let longest = MAX_MATCH - 2 * START_PADDING.len();
+    let mut rest = text.get(..longest).unwrap_or(text);
     let (mut bytes, mut bits, mut count) = (Vec::new(), 0_u32, 0);
     while bytes.len() < most
         && let Some((&digit, after)) = skip_space(rest, 4).split_first()
@@ -286,11 +282,8 @@ fn decode(text: &[u8], most: usize) -> Vec<u8> {
 pub fn samples() -> Vec<(&'static str, String)> {
     let mut samples = Vec::new();
     for key_format in KEY_FORMATS {
-        let gap = if key_format.tail == KeyAlphabet::Pem {
-            "\\n"
-        } else {
-            ""
-        };
+        let is_pem = key_format.tail == KeyAlphabet::Pem;
+        let gap = if is_pem { "\\n" } else { "" };
         let tail: String = ('A'..='W').cycle().take(key_format.length).collect();
         let sample = |prefix| (key_format.name, format!("{prefix}{gap}{tail}"));
         samples.extend(key_format.prefixes.iter().map(sample));

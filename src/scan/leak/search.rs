@@ -49,22 +49,19 @@ impl LeakScanner {
                 self.found.push(kind);
             }
         }
-        let placeholders = &self.guard.placeholders;
-        self.recent
-            .extend_from_slice(chunk.get(..MAX_MATCH).unwrap_or(chunk));
-        key_formats::find(&self.recent, placeholders, &mut self.found);
+        let (placeholders, recent) = (&self.guard.placeholders, &mut self.recent);
+        recent.extend_from_slice(chunk.get(..MAX_MATCH).unwrap_or(chunk));
+        key_formats::find(recent, placeholders, &mut self.found);
         if chunk.len() > MAX_MATCH {
             key_formats::find(chunk, placeholders, &mut self.found);
-            self.recent.clear();
-            self.recent
-                .extend_from_slice(chunk.split_at(chunk.len() - MAX_MATCH).1);
+            recent.clear();
+            recent.extend_from_slice(chunk.split_at(chunk.len() - MAX_MATCH).1);
         }
         if last {
-            self.recent.clear();
-            self.recent.extend(START_PADDING);
+            recent.clear();
+            recent.extend(START_PADDING);
         }
-        self.recent
-            .drain(..self.recent.len().saturating_sub(MAX_MATCH));
+        recent.drain(..recent.len().saturating_sub(MAX_MATCH));
     }
 
     /// Searches a message that is not part of the stream, such as a WebSocket control frame.

@@ -50,18 +50,13 @@ struct DecodeCheckpoint {
 impl LeakCheckedStream {
     /// For the frames that a client sends after an upgrade.
     pub fn websocket(check: LeakCheck) -> Self {
-        Self::new(
-            check,
-            ContentDecoder::WebSocket(ClientFrameDecoder::default()),
-        )
+        Self::new(check, ContentDecoder::WebSocket(Default::default()))
     }
 
     pub(super) fn body(check: LeakCheck, headers: &HeaderMap) -> Self {
         let lower = |bytes: &[u8]| String::from_utf8_lossy(bytes).to_lowercase();
-        let media_type = headers
-            .get(CONTENT_TYPE)
-            .map(|value| lower(value.as_bytes()))
-            .unwrap_or_default();
+        let content_type = headers.get(CONTENT_TYPE);
+        let media_type = lower(content_type.map_or(&[][..], |value| value.as_bytes()));
         let codings: Vec<_> = list_items(headers, &CONTENT_ENCODING).map(lower).collect();
         let mut codings: Vec<_> = (codings.iter().map(String::as_str))
             .filter(|name| !matches!(*name, "" | "identity"))
@@ -149,27 +144,22 @@ impl LeakCheckedStream {
         let compressed = bytes.get(..COMPRESSED_STEP).unwrap_or(bytes);
         match &mut self.decoder {
             ContentDecoder::Unknown => {
-                return Err(LeakFinding::Unreadable(
-                    "its Content-Encoding is not gzip or deflate",
-                ));
+                let why = "its Content-Encoding is not gzip or deflate";
+                return Err(LeakFinding::Unreadable(why));
             }
             ContentDecoder::Plain(framing) => {
                 // The client may send no more until a finished message has been answered.
                 let message_end = framing.last_end(plain)?.map(|end| self.read + end as u64);
                 content.push(plain, false);
-                return Ok((
-                    plain.len(),
-                    content.clean_until().max(message_end.unwrap_or(0)),
-                ));
+                let clean = content.clean_until().max(message_end.unwrap_or(0));
+                return Ok((plain.len(), clean));
             }
             ContentDecoder::WebSocket(frames) => {
                 let length = frames.feed(plain, content)?;
-                let clean = if frames.has_partial_frame() {
-                    0
-                } else {
-                    self.checkpoint(length)
-                };
-                return Ok((length, clean));
+                if frames.has_partial_frame() {
+                    return Ok((length, 0));
+                }
+                return Ok((length, self.checkpoint(length)));
             }
             ContentDecoder::Pack(pack) => pack.feed(compressed, content)?,
             ContentDecoder::Coded(inflater) => inflater.inflate_all(compressed, |inflated| {
@@ -178,24 +168,17 @@ impl LeakCheckedStream {
             })?,
         }
         self.raw.push(compressed, false);
-        let clean = self
-            .checkpoint(compressed.len())
-            .min(self.raw.clean_until());
-        Ok((compressed.len(), clean))
+        let clean = self.checkpoint(compressed.len());
+        Ok((compressed.len(), clean.min(self.raw.clean_until())))
     }
 
     /// Records that `length` more bytes were decoded, and returns the last clean input position.
     fn checkpoint(&mut self, length: usize) -> u64 {
         let (read, content) = (self.read + length as u64, self.content.seen());
-        self.checkpoints
-            .push_back(DecodeCheckpoint { read, content });
-        let settled = self.content.clean_until();
-        let count = self
-            .checkpoints
-            .partition_point(|mark| mark.content <= settled);
-        self.checkpoints
-            .drain(..count)
-            .next_back()
-            .map_or(0, |mark| mark.read)
+        let (checkpoints, clean) = (&mut self.checkpoints, self.content.clean_until());
+        checkpoints.push_back(DecodeCheckpoint { read, content });
+        let count = checkpoints.partition_point(|point| point.content <= clean);
+        let last_clean = checkpoints.drain(..count).next_back();
+        last_clean.map_or(0, |point| point.read)
     }
 }

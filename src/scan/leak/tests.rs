@@ -38,28 +38,26 @@ fn placeholder() -> String {
 }
 
 fn keys() -> Vec<(&'static str, String)> {
-    [
-        key_formats::samples(),
-        vec![("secret", secret()), ("canary", canary())],
-    ]
-    .concat()
+    let own = vec![("secret", secret()), ("canary", canary())];
+    [key_formats::samples(), own].concat()
 }
 
 fn leak_check(mode: Mode) -> (LeakCheck, ReportedKinds) {
-    let live = |value| {
-        Arc::new(ArcSwap::from_pointee(SecretPatterns::new(&[Secret::new(
-            value,
-        )])))
-    };
+    let patterns = |value| SecretPatterns::new(&[Secret::new(value)]);
+    let masker = |value| Masker::from_iter([Arc::new(ArcSwap::from_pointee(patterns(value)))]);
     let guard = LeakGuard {
-        secrets: Masker::from_iter([live(secret())]),
-        canaries: Masker::from_iter([live(canary())]),
+        secrets: masker(secret()),
+        canaries: masker(canary()),
         placeholders: vec![placeholder()],
     };
     let reported = ReportedKinds::default();
     let sink = reported.clone();
     let report = move |finding: LeakFinding| sink.lock().push(finding.kind());
     (LeakCheck::new(Arc::new(guard), mode, report), reported)
+}
+
+fn refusing() -> LeakCheck {
+    leak_check(Mode::Refuse).0
 }
 
 /// Returns the bytes that were sent, and the kinds that were reported.
@@ -73,10 +71,8 @@ fn upload(
     let body = frames(bytes.chunks(size));
     let (sent, error) = drain(LeakCheckedBody::new(leak_check, &headers(pairs), body));
     let reported = reported.lock().clone();
-    assert_eq!(
-        error.is_some(),
-        mode == Mode::Refuse && !reported.is_empty()
-    );
+    let is_refused = mode == Mode::Refuse && !reported.is_empty();
+    assert_eq!(error.is_some(), is_refused);
     assert!(bytes.starts_with(&sent) && (error.is_some() || sent == bytes));
     (sent, reported)
 }
@@ -100,11 +96,8 @@ fn frame(first: u8, payload: &[u8]) -> Vec<u8> {
 fn push(text: &str) -> Vec<u8> {
     let mut bytes = b"0009a b c0000PACK\0\0\0\x02\0\0\0\x03".to_vec();
     let by_id = [&[0x71][..], &[0x80; 20]].concat();
-    for (header, content) in [
-        (&[0xb0, 1][..], ""),
-        (&[0x61, 0x81, 2], "b"),
-        (&by_id, text),
-    ] {
+    let (blob, by_offset) = (&[0xb0, 1][..], &[0x61, 0x81, 2][..]);
+    for (header, content) in [(blob, ""), (by_offset, "b"), (&by_id, text)] {
         bytes.extend(header);
         let mut encoder = ZlibEncoder::new(&mut bytes, Default::default());
         encoder.write_all(content.as_bytes()).unwrap();
@@ -118,11 +111,8 @@ fn every_kind_is_found_plain_and_in_base64_at_every_offset() {
     for (kind, key) in keys() {
         for before in ["", " ", "a=", "a\\n", "a%20", "ab c:"] {
             let text = format!("{before}{key}");
-            for text in [
-                STANDARD.encode(&text),
-                format!("={}", URL_SAFE_NO_PAD.encode(&text)),
-                text,
-            ] {
+            let in_url = format!("={}", URL_SAFE_NO_PAD.encode(&text));
+            for text in [STANDARD.encode(&text), in_url, text] {
                 assert_eq!(kinds(&text), [kind], "{text}");
             }
         }
@@ -165,50 +155,29 @@ fn the_source_is_clean() {
 
 #[test]
 fn the_head_and_the_trailers_are_searched() {
-    let check = |request: &str, fields: &HeaderMap| {
-        leak_check(Mode::Refuse)
-            .0
-            .check_head(&target(request), fields)
-    };
+    let check = |request: &str, fields: &HeaderMap| refusing().check_head(&target(request), fields);
     assert_eq!(check("GET /", &headers(&[("a", &placeholder())])), Ok(()));
     let escaped = format!("GET /a?b=%47{}", secret().split_at(1).1);
-    assert_eq!(
-        check(&escaped, &headers(&[])),
-        Err(LeakFinding::Leak("secret"))
-    );
+    let checked = check(&escaped, &headers(&[]));
+    assert_eq!(checked, Err(LeakFinding::Leak("secret")));
     let fields = headers(&[(&canary(), "a")]);
     assert_eq!(check("GET /", &fields), Err(LeakFinding::Leak("canary")));
 
     let frames = [Frame::data(Bytes::from("held")), Frame::trailers(fields)];
     let body = StreamBody::new(futures_util::stream::iter(frames.map(Ok::<_, LeakFinding>)));
-    let (sent, error) = drain(LeakCheckedBody::new(
-        leak_check(Mode::Refuse).0,
-        &headers(&[]),
-        body,
-    ));
-    assert_eq!(
-        error.unwrap().downcast_ref(),
-        Some(&LeakFinding::Leak("canary"))
-    );
+    let (sent, error) = drain(LeakCheckedBody::new(refusing(), &headers(&[]), body));
+    let error = error.unwrap();
+    assert_eq!(error.downcast_ref(), Some(&LeakFinding::Leak("canary")));
     assert!(sent.is_empty());
 }
 
 #[test]
 fn what_cannot_be_read_is_refused_or_recorded() {
-    for pair in [
-        ("content-encoding", "br"),
-        GZIP,
-        PUSH,
-        ("content-type", "application/grpc"),
-    ] {
-        assert_eq!(
-            upload(Mode::Refuse, &[pair], b"\x01abcd", 9),
-            (vec![], vec!["unreadable"])
-        );
-        assert_eq!(
-            upload(Mode::Record, &[pair], b"\x01abcd", 2).1,
-            ["unreadable"]
-        );
+    let grpc = ("content-type", "application/grpc");
+    for pair in [("content-encoding", "br"), GZIP, PUSH, grpc] {
+        let send = |mode, size| upload(mode, &[pair], b"\x01abcd", size);
+        assert_eq!(send(Mode::Refuse, 9), (vec![], vec!["unreadable"]));
+        assert_eq!(send(Mode::Record, 2).1, ["unreadable"]);
     }
 }
 
@@ -216,26 +185,18 @@ fn what_cannot_be_read_is_refused_or_recorded() {
 fn a_finished_message_never_waits() {
     let body = frames([&b"\0\0\0\0\x02ab"[..], b"\0\0\0\0\x02cd"]);
     let grpc = headers(&[("content-type", "application/grpc+proto")]);
-    let mut body = LeakCheckedBody::new(leak_check(Mode::Refuse).0, &grpc, body);
+    let mut body = LeakCheckedBody::new(refusing(), &grpc, body);
     let first = body.frame().now_or_never().unwrap().unwrap().unwrap();
     assert_eq!(first.into_data().unwrap(), "\0\0\0\0\x02ab");
 
-    let mut socket = LeakCheckedStream::websocket(leak_check(Mode::Refuse).0);
-    let finished = [
-        frame(0x81, b"ab"),
-        frame(0x89, b"ping"),
-        frame(1, b"c"),
-        frame(0x80, b""),
-    ]
-    .concat();
-    let sent = socket
-        .push([&finished[..], &frame(1, b"next")].concat().into())
-        .unwrap();
+    let mut socket = LeakCheckedStream::websocket(refusing());
+    let (text, ping) = (frame(0x81, b"ab"), frame(0x89, b"ping"));
+    let finished = [text, ping, frame(1, b"c"), frame(0x80, b"")].concat();
+    let bytes = [&finished[..], &frame(1, b"next")].concat();
+    let sent = socket.push(bytes.into()).unwrap();
     assert!(sent.starts_with(&finished) && sent.len() <= finished.len() + 6);
-    assert_eq!(
-        socket.push(frame(0x89, secret().as_bytes()).into()),
-        Err(LeakFinding::Leak("secret"))
-    );
+    let pushed = socket.push(frame(0x89, secret().as_bytes()).into());
+    assert_eq!(pushed, Err(LeakFinding::Leak("secret")));
 }
 
 proptest! {
@@ -279,7 +240,7 @@ proptest! {
     fn a_key_is_found_across_websocket_fragments(cut in 1..27_usize, size in 1..200_usize) {
         let (first, key) = (frame(0x82, &[b'a'; 130]), secret().into_bytes());
         let parts = [first.clone(), frame(1, &key[..cut]), frame(0x89, b""), frame(0x80, &key[cut..])];
-        let (mut socket, mut sent) = (LeakCheckedStream::websocket(leak_check(Mode::Refuse).0), 0);
+        let (mut socket, mut sent) = (LeakCheckedStream::websocket(refusing()), 0);
         let pushed = parts.concat().chunks(size).try_for_each(|chunk| {
             socket.push(Bytes::copy_from_slice(chunk)).map(|out| sent += out.len())
         });

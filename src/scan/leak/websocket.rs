@@ -55,8 +55,6 @@ fn unmask(payload: &[u8], key: [u8; 4]) -> Vec<u8> {
     for word in words {
         *word = (u32::from_ne_bytes(*word) ^ u32::from_ne_bytes(key)).to_ne_bytes();
     }
-    rest.iter_mut()
-        .zip(key)
-        .for_each(|(byte, key)| *byte ^= key);
+    std::iter::zip(rest, key).for_each(|(byte, key)| *byte ^= key);
     plain
 }

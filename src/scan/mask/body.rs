@@ -1,5 +1,6 @@
 //! The masked response body that the client receives.
 
+use std::ops::Range;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
@@ -8,9 +9,11 @@ use http::HeaderMap;
 use http_body::{Body, Frame, SizeHint};
 
 use super::compressed::CompressedScanner;
-use super::plain::PlainMasker;
+use super::scanner::{SecretScanner, merge, overwrite};
 use super::{EchoCounter, Error, Masker, count_echoes};
 use crate::common::BoxError;
+use crate::scan::framing::MessageFraming;
+use crate::scan::queue::HoldbackQueue;
 
 pub struct MaskedBody<B> {
     inner: B,
@@ -23,7 +26,7 @@ pub(super) struct BodyMasker {
     hits: EchoCounter,
     filter: BodyFilter,
     /// The bytes remaining in a body of known length.
-    expected: Option<u64>,
+    remaining: Option<u64>,
     /// Bytes read from the origin and not yet yielded.
     buffered: u64,
     trailers: Option<HeaderMap>,
@@ -46,10 +49,8 @@ enum OriginState {
 
 impl<B> MaskedBody<B> {
     pub(super) fn new(inner: B, masking: Option<BodyMasker>) -> Self {
-        Self {
-            inner,
-            masking: masking.map(Box::new),
-        }
+        let masking = masking.map(Box::new);
+        Self { inner, masking }
     }
 }
 
@@ -105,12 +106,7 @@ impl<B: Body<Data = Bytes, Error: Into<BoxError>> + Unpin> Body for MaskedBody<B
 }
 
 impl BodyMasker {
-    pub fn new(
-        masker: Masker,
-        hits: EchoCounter,
-        filter: BodyFilter,
-        expected: Option<u64>,
-    ) -> Self {
+    pub fn new(masker: Masker, hits: EchoCounter, filter: BodyFilter, length: Option<u64>) -> Self {
         let buffered = match &filter {
             BodyFilter::Searched(body) => body.len() as u64,
             BodyFilter::Plain(_) | BodyFilter::Compressed(_) => 0,
@@ -119,7 +115,7 @@ impl BodyMasker {
             masker,
             hits,
             filter,
-            expected,
+            remaining: length,
             buffered,
             trailers: None,
             origin: OriginState::Open,
@@ -137,9 +133,7 @@ impl BodyMasker {
         loop {
             let piece = match &mut self.filter {
                 BodyFilter::Plain(plain) => plain.pop(),
-                BodyFilter::Searched(body) => {
-                    Some(std::mem::take(body)).filter(|body| !body.is_empty())
-                }
+                BodyFilter::Searched(body) => (!body.is_empty()).then(|| std::mem::take(body)),
                 BodyFilter::Compressed(compressed) => match compressed.pop() {
                     Some(piece) => Some(piece),
                     None if compressed.work()? => compressed.pop(),
@@ -170,10 +164,8 @@ impl BodyMasker {
     pub fn push(&mut self, chunk: Bytes, last: bool) -> Result<(), Error> {
         let length = chunk.len() as u64;
         self.buffered += length;
-        self.expected = self
-            .expected
-            .and_then(|expected| expected.checked_sub(length));
-        let last = last || self.expected == Some(0);
+        self.remaining = self.remaining.and_then(|bytes| bytes.checked_sub(length));
+        let last = last || self.remaining == Some(0);
         match &mut self.filter {
             BodyFilter::Plain(plain) => plain.push(chunk, last, &self.hits)?,
             BodyFilter::Compressed(compressed) => compressed.push(chunk, last),
@@ -188,5 +180,54 @@ impl BodyMasker {
         }
         self.trailers = trailers;
         self.origin = OriginState::Ended;
+    }
+}
+
+/// Masks a stream that is not compressed. Only pieces with a match are copied.
+pub struct PlainMasker {
+    scanner: SecretScanner,
+    framing: MessageFraming,
+    queue: HoldbackQueue,
+    /// Matches in bytes that are still queued.
+    spans: Vec<Range<u64>>,
+}
+
+impl PlainMasker {
+    pub fn new(masker: Masker, framing: MessageFraming) -> Self {
+        Self {
+            scanner: SecretScanner::new(masker),
+            framing,
+            queue: HoldbackQueue::default(),
+            spans: Vec::new(),
+        }
+    }
+
+    pub fn push(&mut self, chunk: Bytes, last: bool, hits: &EchoCounter) -> Result<(), Error> {
+        let start = self.scanner.seen();
+        let message_end = self.framing.last_end(&chunk)?;
+        let found = self.scanner.scan(&chunk, last);
+        count_echoes(hits, found.count);
+        if !found.spans.is_empty() {
+            self.spans.extend(found.spans);
+            merge(&mut self.spans);
+        }
+        self.queue.push(chunk);
+        self.queue.release(self.scanner.clean_until());
+        if let Some(end) = message_end {
+            self.queue.release(start + end as u64);
+        }
+        Ok(())
+    }
+
+    pub fn pop(&mut self) -> Option<Bytes> {
+        let (start, piece) = self.queue.pop()?;
+        let end = start + piece.len() as u64;
+        if self.spans.first().is_none_or(|span| span.start >= end) {
+            return Some(piece);
+        }
+        let mut copy = piece.to_vec();
+        overwrite(&mut copy, start, &self.spans);
+        self.spans.retain(|span| span.end > end);
+        Some(copy.into())
     }
 }

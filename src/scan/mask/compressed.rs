@@ -10,7 +10,7 @@ use super::{Error, MAX_HELD_BACK, Masker};
 use crate::scan::inflate::{ContentCoding, Inflater};
 use crate::scan::queue::HoldbackQueue;
 
-/// The most input between two marks.
+/// The most input between two checkpoints.
 const SLICE: usize = 8 * 1024;
 const OUTPUT: usize = 16 * 1024;
 /// How many inflate steps run before yielding to other tasks.
@@ -106,33 +106,24 @@ impl CompressedScanner {
         } else {
             self.raw.seen()
         };
-        if (self.checkpoints.back()).is_some_and(|mark| mark.inflated == inflated) {
-            self.checkpoints.pop_back();
+        let (checkpoints, clean) = (&mut self.checkpoints, self.inflated.clean_until());
+        if (checkpoints.back()).is_some_and(|point| point.inflated == inflated) {
+            checkpoints.pop_back();
         }
-        self.checkpoints
-            .push_back(InflateCheckpoint { raw, inflated });
-        let settled = self.inflated.clean_until();
-        while let Some(mark) = self
-            .checkpoints
-            .front()
-            .filter(|mark| mark.inflated <= settled)
-        {
-            self.queue.release(mark.raw);
-            self.checkpoints.pop_front();
+        checkpoints.push_back(InflateCheckpoint { raw, inflated });
+        while let Some(point) = checkpoints.front().filter(|point| point.inflated <= clean) {
+            self.queue.release(point.raw);
+            checkpoints.pop_front();
         }
         if self.raw.seen() - self.queue.released() > MAX_HELD_BACK as u64 {
-            return Err(Error::Unreadable(
-                "too much compressed data inflates to nothing",
-            ));
+            let why = "too much compressed data inflates to nothing";
+            return Err(Error::Unreadable(why));
         }
         Ok(())
     }
 }
 
 fn ensure_clean(scanner: &mut SecretScanner, bytes: &[u8]) -> Result<(), Error> {
-    if bytes.is_empty() || scanner.scan(bytes, false).count == 0 {
-        Ok(())
-    } else {
-        Err(Error::Echo)
-    }
+    let is_clean = bytes.is_empty() || scanner.scan(bytes, false).count == 0;
+    is_clean.then_some(()).ok_or(Error::Echo)
 }

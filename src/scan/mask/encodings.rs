@@ -112,13 +112,10 @@ pub fn of(value: &Secret) -> Vec<EncodedForm> {
     }
 
     for shift in 0..3 {
+        let digit_after = !(shift + value.len()).is_multiple_of(3);
         for digits in base64_digits(value.as_bytes(), shift) {
             if shift == 0 || digits.len() >= MIN_SHIFTED_BASE64 {
-                add(
-                    digits.to_vec(),
-                    shift > 0,
-                    !(shift + value.len()).is_multiple_of(3),
-                );
+                add(digits.to_vec(), shift > 0, digit_after);
             }
         }
     }

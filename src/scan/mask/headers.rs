@@ -3,8 +3,8 @@
 use std::borrow::Cow;
 
 use http::header::{
-    ACCEPT_ENCODING, CONTENT_ENCODING, CONTENT_TYPE, RANGE, SEC_WEBSOCKET_EXTENSIONS,
-    TRANSFER_ENCODING,
+    ACCEPT_ENCODING, ACCEPT_RANGES, CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, ETAG, RANGE,
+    SEC_WEBSOCKET_EXTENSIONS, TRANSFER_ENCODING,
 };
 use http::response::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
@@ -19,10 +19,9 @@ const IDENTITY: HeaderValue = HeaderValue::from_static("identity");
 
 impl Masker {
     pub(super) fn mask_head(&self, head: &mut Parts, hits: &EchoCounter) {
+        let mask = |text: &[u8]| self.mask_complete(text, LetterCase::Exact, hits);
         let reason = head.extensions.get::<ReasonPhrase>();
-        if let Some(masked) =
-            reason.and_then(|reason| self.mask_complete(reason.as_bytes(), LetterCase::Exact, hits))
-        {
+        if let Some(masked) = reason.and_then(|reason| mask(reason.as_bytes())) {
             head.extensions.remove::<ReasonPhrase>();
             if let Ok(reason) = ReasonPhrase::try_from(masked) {
                 head.extensions.insert(reason);
@@ -50,9 +49,7 @@ impl Masker {
         // Names are in lower case here, but are sent on as the origin spelt them.
         let mut renamed = Vec::new();
         for name in fields.keys() {
-            if let Some(masked) =
-                self.mask_complete(name.as_str().as_bytes(), LetterCase::Ignore, hits)
-            {
+            if let Some(masked) = self.mask_complete(name.as_ref(), LetterCase::Ignore, hits) {
                 renamed.push((name.clone(), HeaderName::from_bytes(&masked)));
             }
         }
@@ -79,14 +76,10 @@ pub fn accept_searchable_encodings(request: &mut HeaderMap) {
     if request.contains_key(RANGE) {
         request.insert(ACCEPT_ENCODING, IDENTITY);
     } else if !list(request, ACCEPT_ENCODING).all(is_readable) {
-        let kept: Vec<_> = list(request, ACCEPT_ENCODING)
-            .filter(|item| is_readable(item))
-            .collect();
+        let kept = Vec::from_iter(list(request, ACCEPT_ENCODING).filter(|item| is_readable(item)));
         let value = HeaderValue::from_bytes(&kept.join(b", ".as_slice())).ok();
-        request.insert(
-            ACCEPT_ENCODING,
-            value.filter(|value| !value.is_empty()).unwrap_or(IDENTITY),
-        );
+        let value = value.filter(|value| !value.is_empty());
+        request.insert(ACCEPT_ENCODING, value.unwrap_or(IDENTITY));
     }
 }
 
@@ -116,11 +109,8 @@ pub fn coding(head: &Parts) -> Result<Option<ContentCoding>, &'static str> {
 
 /// The Content-Type in lower case, without parameters.
 pub fn media_type(headers: &HeaderMap) -> Cow<'_, str> {
-    let value = headers
-        .get(CONTENT_TYPE)
-        .map(HeaderValue::as_bytes)
-        .unwrap_or_default();
-    let name = str::from_utf8(without_parameters(value)).unwrap_or_default();
+    let value = headers.get(CONTENT_TYPE).map(HeaderValue::as_bytes);
+    let name = str::from_utf8(without_parameters(value.unwrap_or_default())).unwrap_or_default();
     if name.bytes().any(|byte| byte.is_ascii_uppercase()) {
         name.to_ascii_lowercase().into()
     } else {
@@ -130,13 +120,8 @@ pub fn media_type(headers: &HeaderMap) -> Cow<'_, str> {
 
 /// Drops the fields that describe a body as it was before it was decoded and masked.
 pub fn remove_encoding_headers(fields: &mut HeaderMap) {
-    for name in [
-        "content-encoding",
-        "content-length",
-        "transfer-encoding",
-        "accept-ranges",
-        "etag",
-    ] {
+    let framing = [CONTENT_ENCODING, CONTENT_LENGTH, TRANSFER_ENCODING];
+    for name in framing.into_iter().chain([ACCEPT_RANGES, ETAG]) {
         fields.remove(name);
     }
     remove_checksums(fields);
@@ -169,19 +154,14 @@ fn is_readable(item: &[u8]) -> bool {
 }
 
 fn coding_named(name: &[u8]) -> Option<ContentCoding> {
-    if name.eq_ignore_ascii_case(b"gzip") || name.eq_ignore_ascii_case(b"x-gzip") {
-        Some(ContentCoding::Gzip)
-    } else {
-        name.eq_ignore_ascii_case(b"deflate")
-            .then_some(ContentCoding::Deflate)
-    }
+    let is = |known: &[u8]| name.eq_ignore_ascii_case(known);
+    let gzip = (is(b"gzip") || is(b"x-gzip")).then_some(ContentCoding::Gzip);
+    gzip.or(is(b"deflate").then_some(ContentCoding::Deflate))
 }
 
 fn without_parameters(item: &[u8]) -> &[u8] {
-    item.split(|&byte| byte == b';')
-        .next()
-        .unwrap_or(item)
-        .trim_ascii()
+    let name = item.split(|&byte| byte == b';').next();
+    name.unwrap_or(item).trim_ascii()
 }
 
 fn list(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &[u8]> {

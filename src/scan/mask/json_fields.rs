@@ -62,6 +62,7 @@ fn is_json(media_type: &str) -> bool {
         || (subtype.ends_with("+json") && !is_file)
 }
 
+#[derive(Default)]
 pub struct JsonFieldMasker {
     names: MaskedFieldNames,
     depth: usize,
@@ -91,13 +92,7 @@ impl JsonFieldMasker {
     pub fn new(names: MaskedFieldNames) -> Self {
         Self {
             names,
-            depth: 0,
-            open: Vec::new(),
-            string: None,
-            escaped: false,
-            key: Vec::new(),
-            after_colon: false,
-            masked_from: None,
+            ..Self::default()
         }
     }
 
@@ -166,10 +161,9 @@ impl JsonFieldMasker {
                     Some(_) => is_value || is_item,
                     None => is_value && self.is_named(),
                 };
-                self.string = Some(if is_masked {
-                    JsonString::Masked
-                } else {
-                    JsonString::Shown
+                self.string = Some(match is_masked {
+                    true => JsonString::Masked,
+                    false => JsonString::Shown,
                 });
                 self.key.clear();
             }
@@ -200,13 +194,12 @@ impl JsonFieldMasker {
     fn is_named(&self) -> bool {
         let key = unescaped(&self.key);
         let parent = || self.open.last().map(|parent| unescaped(&parent.key));
-        self.names
-            .iter()
-            .any(|name| match name.as_bytes().strip_suffix(&*key) {
-                Some([]) => true,
-                Some([before @ .., b'.']) => parent().as_deref() == Some(before),
-                _ => false,
-            })
+        let mut names = self.names.iter().map(String::as_bytes);
+        names.any(|name| match name.strip_suffix(&*key) {
+            Some([]) => true,
+            Some([before @ .., b'.']) => parent().as_deref() == Some(before),
+            _ => false,
+        })
     }
 }
 

@@ -10,7 +10,6 @@ mod encodings;
 mod headers;
 mod json_fields;
 mod patterns;
-mod plain;
 mod response;
 mod rewrite;
 mod scanner;
@@ -92,10 +91,6 @@ impl Masker {
     pub fn finds_secret(&self, bytes: &[u8]) -> bool {
         self.secrets()
             .any(|live| live.load().occur_in(bytes, LetterCase::Ignore))
-    }
-
-    pub fn websocket(&self, hits: EchoCounter) -> WebSocketMasker {
-        WebSocketMasker::new(self.clone(), hits)
     }
 
     /// Returns a masked copy of a complete text, if it holds a secret.

@@ -156,10 +156,8 @@ impl PatternIndex {
             }
         }
 
-        let classes = forms
-            .iter()
-            .map(|form| CharClass::of(&form.bytes).unwrap_or(CharClass::Line));
-        let class = classes.max().unwrap_or_default();
+        let class_of = |form: &EncodedForm| CharClass::of(&form.bytes).unwrap_or(CharClass::Line);
+        let class = forms.iter().map(class_of).max().unwrap_or_default();
         let is_ascii = forms.iter().all(|form| form.bytes.is_ascii());
         Self {
             foreign: u64::from(is_ascii) * 0x8080_8080_8080_8080,

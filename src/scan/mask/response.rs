@@ -9,10 +9,9 @@ use http::{HeaderMap, Response, StatusCode};
 use http_body::Body;
 use http_body_util::BodyExt;
 
-use super::body::{BodyFilter, BodyMasker};
+use super::body::{BodyFilter, BodyMasker, PlainMasker};
 use super::compressed::CompressedScanner;
 use super::patterns::LetterCase;
-use super::plain::PlainMasker;
 use super::{EchoCounter, Error, MaskedBody, Masker, count_echoes, headers};
 use crate::common::headers::content_length;
 use crate::common::{BoxError, boxed_cold};
@@ -38,28 +37,21 @@ struct BodyPrefix {
 
 impl Masker {
     /// Masks a response's headers now, and its body as it is read.
-    pub async fn response<B>(
+    pub async fn response<B: Body<Data = Bytes, Error: Into<BoxError>> + Unpin + Send>(
         &self,
         response: Response<B>,
         hits: EchoCounter,
-    ) -> Result<Response<MaskedBody<B>>, Error>
-    where
-        B: Body<Data = Bytes> + Unpin + Send,
-        B::Error: Into<BoxError>,
-    {
+    ) -> Result<Response<MaskedBody<B>>, Error> {
         if self.is_empty() {
             return Ok(response.map(|body| MaskedBody::new(body, None)));
         }
         let (mut head, mut body) = response.into_parts();
-        let coding = if body.is_end_stream() {
-            Ok(None)
-        } else {
-            headers::coding(&head)
+        let coding = match body.is_end_stream() {
+            true => Ok(None),
+            false => headers::coding(&head),
         };
-        let length = body
-            .size_hint()
-            .exact()
-            .or_else(|| content_length(&head.headers));
+        let exact_size = body.size_hint().exact();
+        let length = exact_size.or_else(|| content_length(&head.headers));
         let framing = MessageFraming::of(&headers::media_type(&head.headers));
         self.mask_head(&mut head, &hits);
 
@@ -80,10 +72,8 @@ impl Masker {
                 self.searched(Bytes::new(), start.trailers, hits)
             }
         };
-        Ok(Response::from_parts(
-            head,
-            MaskedBody::new(body, Some(masking)),
-        ))
+        let body = MaskedBody::new(body, Some(masking));
+        Ok(Response::from_parts(head, body))
     }
 
     async fn compressed<B: Body<Data = Bytes, Error: Into<BoxError>> + Unpin>(
@@ -101,12 +91,8 @@ impl Masker {
         let (mut data, mut trailers) = (start.data.freeze(), start.trailers);
         let mut compressed = Box::new(CompressedScanner::new(self.clone(), coding));
         if !start.complete {
-            let mut masking = BodyMasker::new(
-                self.clone(),
-                hits,
-                BodyFilter::Compressed(compressed),
-                length,
-            );
+            let filter = BodyFilter::Compressed(compressed);
+            let mut masking = BodyMasker::new(self.clone(), hits, filter, length);
             masking.push(data, false)?;
             return Ok(masking);
         }

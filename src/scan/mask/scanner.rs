@@ -6,6 +6,7 @@ use super::Masker;
 use super::char_class::{CharClass, MAX_HELD};
 use super::patterns::{LetterCase, PatternMatch};
 
+#[derive(Default)]
 pub struct SecretScanner {
     masker: Masker,
     /// The stream's last bytes, unmasked, for matches that straddle chunks.
@@ -27,9 +28,7 @@ impl SecretScanner {
     pub fn new(masker: Masker) -> Self {
         Self {
             masker,
-            recent: Vec::new(),
-            seen: 0,
-            run: 0,
+            ..Self::default()
         }
     }
 
@@ -54,17 +53,10 @@ impl SecretScanner {
             class = class.max(patterns.class());
 
             let mut search = |bytes: &[u8], from, base: u64| {
-                patterns.find(
-                    bytes,
-                    from,
-                    LetterCase::Exact,
-                    |PatternMatch { end, span }| {
-                        matches.push(PatternMatch {
-                            end: base + end,
-                            span: base + span.start..base + span.end,
-                        });
-                    },
-                );
+                patterns.find(bytes, from, LetterCase::Exact, |hit| {
+                    let (end, span) = (base + hit.end, base + hit.span.start..base + hit.span.end);
+                    matches.push(PatternMatch { end, span });
+                });
             };
             search(chunk, 0, self.seen);
             if old > 0 {
@@ -108,9 +100,8 @@ impl ScanResult {
     pub fn new(mut matches: Vec<PatternMatch>, counted: u64) -> Self {
         matches.sort_unstable_by_key(|hit| hit.end);
         let echoes = matches.chunk_by(|a, b| a.end == b.end);
-        let count = echoes
-            .filter(|same| same.iter().any(|hit| hit.end > counted))
-            .count() as u64;
+        let new_echoes = echoes.filter(|same| same.iter().any(|hit| hit.end > counted));
+        let count = new_echoes.count() as u64;
         let mut spans = matches.into_iter().map(|hit| hit.span).collect();
         merge(&mut spans);
         Self { count, spans }
@@ -150,7 +141,5 @@ pub fn overwrite(bytes: &mut [u8], base: u64, spans: &[Range<u64>]) {
 }
 
 fn tail(bytes: &[u8], most: usize) -> &[u8] {
-    bytes
-        .get(bytes.len().saturating_sub(most)..)
-        .unwrap_or(bytes)
+    bytes.split_at(bytes.len().saturating_sub(most)).1
 }

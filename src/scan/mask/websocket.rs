@@ -10,6 +10,7 @@ use super::scanner::{SecretScanner, overwrite};
 use super::{EchoCounter, Error, JsonFieldMasker, MAX_HELD_BACK, Masker, count_echoes};
 use crate::scan::websocket::{CLOSE, FrameHeader, FrameSender};
 
+#[derive(Default)]
 pub struct WebSocketMasker {
     masker: Masker,
     hits: EchoCounter,
@@ -35,22 +36,18 @@ struct PayloadSpan {
     len: usize,
 }
 
-impl WebSocketMasker {
-    pub(super) fn new(masker: Masker, hits: EchoCounter) -> Self {
-        Self {
-            scanner: SecretScanner::new(masker.clone()),
-            fields: None,
-            masker,
+impl Masker {
+    pub fn websocket(&self, hits: EchoCounter) -> WebSocketMasker {
+        WebSocketMasker {
+            scanner: SecretScanner::new(self.clone()),
+            masker: self.clone(),
             hits,
-            header: Vec::new(),
-            remaining: 0,
-            fin: false,
-            held_back: BytesMut::new(),
-            sent: 0,
-            pieces: VecDeque::new(),
+            ..WebSocketMasker::default()
         }
     }
+}
 
+impl WebSocketMasker {
     pub fn with_fields(self, fields: Option<JsonFieldMasker>) -> Self {
         Self { fields, ..self }
     }
@@ -67,8 +64,8 @@ impl WebSocketMasker {
                 self.header_byte(byte)?;
                 rest = after;
             } else {
-                let (payload, after) =
-                    rest.split_at(self.remaining.min(rest.len() as u64) as usize);
+                let length = self.remaining.min(rest.len() as u64);
+                let (payload, after) = rest.split_at(length as usize);
                 self.payload(payload);
                 rest = after;
             }
@@ -78,9 +75,8 @@ impl WebSocketMasker {
             (piece.in_stream - self.sent) as usize
         });
         if self.held_back.len() - free > MAX_HELD_BACK {
-            return Err(Error::Unreadable(
-                "too many frames interrupt a WebSocket message",
-            ));
+            let why = "too many frames interrupt a WebSocket message";
+            return Err(Error::Unreadable(why));
         }
         self.sent += free as u64;
         if free == self.held_back.len() {
@@ -98,9 +94,7 @@ impl WebSocketMasker {
         let (header, payload) = self.header.split_at(frame.header_len);
         self.held_back.extend_from_slice(header);
         let ends_message = if frame.is_control() {
-            let masked = self
-                .masker
-                .mask_complete(payload, LetterCase::Exact, &self.hits);
+            let masked = (self.masker).mask_complete(payload, LetterCase::Exact, &self.hits);
             (self.held_back).extend_from_slice(masked.as_deref().unwrap_or(payload));
             frame.opcode == CLOSE
         } else {

@@ -33,7 +33,7 @@ impl InjectedLease {
     }
 }
 
-/// The last change to a request. It consumes the permit, so that one verdict sends one secret.
+/// The last change to a request: adds the credential that its permit names, if any.
 pub async fn inject(
     permit: &Permit,
     keyring: &SecretKeyring,

@@ -19,12 +19,9 @@ pub fn fields(body: &BufferedBody, names: &[String]) -> Result<Option<Vec<u8>>, 
     let in_form = |text: &[u8]| names.iter().any(|name| form::contains_field(text, name));
     let from_json = |json: Json| json.without(|key| names.iter().any(|n| folded(n) == folded(key)));
     let (content, media_type) = (body.content()?, body.media_type()?);
-    if !media_type.contains("json")
-        && !media_type.starts_with("multipart/")
-        && memchr::memchr2_iter(b'&', b';', content)
-            .nth(MAX_PAIRS)
-            .is_some()
-    {
+    let may_be_form = !media_type.contains("json") && !media_type.starts_with("multipart/");
+    let mut separators = memchr::memchr2_iter(b'&', b';', content);
+    if may_be_form && separators.nth(MAX_PAIRS).is_some() {
         let why = "read as a form, its body has more than a million fields";
         return Err(Refusal::BodyTooLarge(why.into()));
     }
@@ -32,10 +29,8 @@ pub fn fields(body: &BufferedBody, names: &[String]) -> Result<Option<Vec<u8>>, 
     match media_type.as_str() {
         "application/x-www-form-urlencoded" if !is_object => Ok(in_form(content).then(|| {
             let mut kept = Vec::new();
-            for pair in content
-                .split(|&byte| byte == b'&')
-                .filter(|pair| !in_form(pair))
-            {
+            let pairs = content.split(|&byte| byte == b'&');
+            for pair in pairs.filter(|pair| !in_form(pair)) {
                 kept.extend(pair.iter().chain(b"&"));
             }
             kept.pop();
@@ -185,11 +180,8 @@ mod tests {
         ] {
             assert_eq!(sent(&[MULTIPART], &body), None, "{body}");
         }
-        let twice = (
-            "content-type",
-            "multipart/form-data; xboundary=Y; boundary=XX",
-        );
-        assert_eq!(sent(&[twice], file + end), None);
+        let twice = "multipart/form-data; xboundary=Y; boundary=XX";
+        assert_eq!(sent(&[("content-type", twice)], file + end), None);
     }
 
     #[test]

@@ -78,9 +78,7 @@ pub fn strip_headers(fields: &mut HeaderMap, service: &Service) {
     }
     let is_key = |item: &&[u8]| {
         let item = item.to_ascii_lowercase();
-        KEY_PROTOCOLS
-            .iter()
-            .any(|start| item.starts_with(start.as_bytes()))
+        (KEY_PROTOCOLS.iter()).any(|start| item.starts_with(start.as_bytes()))
     };
     if list_items(fields, &SEC_WEBSOCKET_PROTOCOL).any(|item| is_key(&item)) {
         let kept =
@@ -112,16 +110,10 @@ fn reads_as(name: &str, key: &str) -> bool {
 fn without_params(query: &str, is_key: impl Fn(&str) -> bool) -> String {
     // Some servers also split at `;`.
     let holds_key = |pair: &str| {
-        let mut keys = pair
-            .split(';')
-            .flat_map(|part| form_urlencoded::parse(part.as_bytes()));
+        let mut keys = (pair.split(';')).flat_map(|part| form_urlencoded::parse(part.as_bytes()));
         keys.any(|(key, _)| is_key(&key))
     };
-    query
-        .split('&')
-        .filter(|pair| !holds_key(pair))
-        .collect::<Vec<_>>()
-        .join("&")
+    Vec::from_iter(query.split('&').filter(|pair| !holds_key(pair))).join("&")
 }
 
 #[cfg(test)]

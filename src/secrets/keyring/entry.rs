@@ -42,18 +42,11 @@ impl SecretEntry {
 
     /// The lease for this sandbox's requests.
     pub async fn lease(&self, sandbox: &Arc<Sandbox>) -> Result<Arc<Lease>, FetchFailure> {
-        let own;
-        let slot = match &self.slots {
-            EntrySlots::Shared(slot) => slot,
-            EntrySlots::PerSandbox(_) if !sandbox.is_live() => {
-                return Err("its sandbox ended".into());
-            }
-            EntrySlots::PerSandbox(_) => {
-                own = self.slot(sandbox);
-                &own
-            }
-        };
-        slot.lease().await
+        match &self.slots {
+            EntrySlots::Shared(slot) => slot.lease().await,
+            EntrySlots::PerSandbox(_) if !sandbox.is_live() => Err("its sandbox ended".into()),
+            EntrySlots::PerSandbox(_) => self.slot(sandbox).lease().await,
+        }
     }
 
     pub(super) fn slot(&self, sandbox: &Arc<Sandbox>) -> Arc<LeaseSlot> {
@@ -61,13 +54,13 @@ impl SecretEntry {
             EntrySlots::Shared(slot) => slot.clone(),
             EntrySlots::PerSandbox(slots) => {
                 let found = slots.read().get(&sandbox.id).cloned();
-                found.unwrap_or_else(|| self.create_sandbox_slot(slots, sandbox))
+                found.unwrap_or_else(|| self.add_slot(slots, sandbox))
             }
         }
     }
 
     pub(super) fn has_lease(&self, sandbox: &Sandbox) -> bool {
-        let is_filled = |slot: &Arc<LeaseSlot>| slot.shared().state.borrow().lease.is_some();
+        let is_filled = |slot: &Arc<LeaseSlot>| slot.signals.state.borrow().lease.is_some();
         match &self.slots {
             EntrySlots::Shared(slot) => is_filled(slot),
             EntrySlots::PerSandbox(slots) => slots.read().get(&sandbox.id).is_some_and(is_filled),
@@ -85,20 +78,14 @@ impl SecretEntry {
         matches!(self.spec.source, SourceSpec::Env(_) | SourceSpec::File(_))
     }
 
-    fn create_sandbox_slot(
-        &self,
-        slots: &SlotsBySandboxId,
-        sandbox: &Arc<Sandbox>,
-    ) -> Arc<LeaseSlot> {
+    fn add_slot(&self, slots: &SlotsBySandboxId, sandbox: &Arc<Sandbox>) -> Arc<LeaseSlot> {
         let mut all = slots.write();
         let slot = all.entry(sandbox.id.clone()).or_insert_with(|| {
             let slot = start_slot(&self.config, Some(sandbox.clone()));
-            let ended = slot.shared().ended.clone();
+            let ended = slot.signals.ended.clone();
             let (slots, sandbox) = (Arc::downgrade(slots), sandbox.clone());
             tokio::spawn(async move {
-                ended
-                    .run_until_cancelled(wait_for_sandbox_end(&sandbox))
-                    .await;
+                ended.run_until_cancelled(wait_for_end(&sandbox)).await;
                 if let Some(slots) = slots.upgrade() {
                     slots.write().remove(&sandbox.id);
                 }
@@ -117,7 +104,7 @@ impl SecretEntry {
     }
 }
 
-async fn wait_for_sandbox_end(sandbox: &Sandbox) {
+async fn wait_for_end(sandbox: &Sandbox) {
     match sandbox.expires {
         Some(expires) => drop(tokio::time::timeout(time_until(expires), sandbox.ended()).await),
         None => sandbox.ended().await,

@@ -1,7 +1,6 @@
 //! The secrets of one policy: their current values, maskers and status.
 
 mod entry;
-mod status;
 mod table;
 mod tokens;
 
@@ -10,15 +9,15 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use futures_util::future::join_all;
+use serde::Serialize;
 
 pub use entry::SecretEntry;
 
-use super::lease::{ActiveSecrets, FetchFailure, LeaseManager};
+use super::lease::{FetchFailure, LeaseManager};
 use super::{SecretName, SecretSpecs};
 use crate::common::{Refusal, Sandbox, Secret};
 use crate::policy::{Policy, Role};
 use crate::scan::mask::{LivePatterns, Masker};
-use status::SecretStatus;
 use table::SecretTable;
 use tokens::StaticTokens;
 
@@ -39,6 +38,20 @@ pub struct MissingSecret {
 
 pub type MissingSecrets = BTreeMap<SecretName, MissingSecret>;
 
+/// The status of a secret for the admin API. It never holds the value.
+#[derive(Serialize)]
+pub struct SecretStatus {
+    pub name: String,
+    /// How many values are ready to be sent.
+    leases: usize,
+    /// How many values failed their last fetch.
+    failing: usize,
+    /// When the earliest value stops being sent, unless it is renewed or read again.
+    usable_until: Option<String>,
+    /// Null if no service sends it.
+    uses: Option<u64>,
+}
+
 impl SecretKeyring {
     /// Starts reading the stored secrets; the others are minted when first needed. Secrets that are
     /// unchanged since `old` carry over, and the rest are revoked when `old` is dropped.
@@ -48,12 +61,8 @@ impl SecretKeyring {
         policy: &Policy,
         old: Option<&Self>,
     ) -> Self {
-        let table = Arc::new(SecretTable::new(
-            leases,
-            specs,
-            policy,
-            old.map(|old| &*old.table),
-        ));
+        let old = old.map(|old| &*old.table);
+        let table = Arc::new(SecretTable::new(leases, specs, policy, old));
         leases.activate(Arc::<SecretTable>::downgrade(&table));
         let sets = policy.secret_sets().iter();
         Self {
@@ -101,10 +110,8 @@ impl SecretKeyring {
 
     /// Waits until the first fetch of each stored secret has succeeded or failed.
     pub async fn wait_until_ready(&self) {
-        for entry in self.table.entries.values() {
-            if let Some(slot) = entry.shared() {
-                slot.wait_until_ready().await;
-            }
+        for slot in self.table.entries.values().filter_map(|it| it.shared()) {
+            slot.wait_until_ready().await;
         }
     }
 
@@ -132,7 +139,7 @@ impl SecretKeyring {
         if !entry.is_local() {
             return entry.spec.needs.iter().find_map(|need| self.missing(need));
         }
-        let state = entry.shared()?.shared().state.borrow();
+        let state = entry.shared()?.signals.state.borrow();
         let cause = state.failure.clone().filter(|_| state.live().is_none())?;
         let name = name.clone();
         Some(MissingSecret { name, cause })
@@ -140,16 +147,14 @@ impl SecretKeyring {
 
     /// Fetches each secret that this sandbox could use, and waits for each to succeed or fail.
     pub async fn fetch_all(&self, sandbox: &Arc<Sandbox>) {
-        let slots = self
-            .fetchable(sandbox)
-            .map(|(_, entry)| entry.slot(sandbox));
+        let slots = (self.fetchable(sandbox)).map(|(_, entry)| entry.slot(sandbox));
         join_all(slots.map(async |slot| slot.fetch_once().await)).await;
     }
 
     /// The secrets that this sandbox could use but that have no value yet, and so are not masked.
     pub fn unfetched(&self, sandbox: &Sandbox) -> Vec<SecretName> {
-        let unread = (self.fetchable(sandbox)).filter(|(_, entry)| !entry.has_lease(sandbox));
-        let mut names: Vec<_> = unread.map(|(name, _)| name.clone()).collect();
+        let empty = (self.fetchable(sandbox)).filter(|(_, entry)| !entry.has_lease(sandbox));
+        let mut names: Vec<_> = empty.map(|(name, _)| name.clone()).collect();
         names.sort();
         names
     }
@@ -165,10 +170,18 @@ impl SecretKeyring {
     }
 
     pub fn status(&self) -> Vec<SecretStatus> {
-        let uses = |name| Some(self.entry(name)?.uses.as_ref()?.get());
-        (self.table.summaries().into_iter())
-            .map(|(name, summary)| SecretStatus::new(name, &summary, uses(name)))
-            .collect()
+        let format = |time| humantime::format_rfc3339_seconds(time).to_string();
+        let status = |(name, entry): (&SecretName, &Arc<SecretEntry>)| {
+            let summary = entry.summary();
+            SecretStatus {
+                name: name.to_string(),
+                leases: summary.live,
+                failing: summary.failing,
+                usable_until: summary.usable_until.map(format),
+                uses: entry.uses.as_ref().map(|uses| uses.get()),
+            }
+        };
+        self.table.entries.iter().map(status).collect()
     }
 
     pub(super) fn entry(&self, name: &str) -> Option<&SecretEntry> {

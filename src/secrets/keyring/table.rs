@@ -26,12 +26,9 @@ impl SecretTable {
         old: Option<&Self>,
     ) -> Self {
         let credentials = || policy.services().iter().flat_map(|s| &s.credential);
-        let injected = credentials()
-            .map(|credential| &*credential.secret)
-            .collect();
         let mut builder = SecretTableBuilder {
             specs,
-            injected,
+            injected: credentials().map(|it| &*it.secret).collect(),
             local: &LocalSources::new(specs, policy),
             old,
             reused: HashSet::new(),
@@ -57,18 +54,15 @@ impl SecretTable {
 
     pub fn masks<'a>(&self, names: impl Iterator<Item = &'a SecretName>) -> Option<LivePatterns> {
         let entries = names.filter_map(|name| self.entries.get(name));
-        MaskSet::union(
-            &entries
-                .map(|entry| &*entry.config.masks)
-                .collect::<Vec<_>>(),
-        )
+        let sets: Vec<_> = entries.map(|entry| &*entry.config.masks).collect();
+        MaskSet::union(&sets)
     }
 }
 
 impl ActiveSecrets for SecretTable {
     fn source(&self, name: &str) -> Option<&dyn SecretSource> {
         match name {
-            VAULT_TOKEN => Some(self.vault.as_ref()?.login()),
+            VAULT_TOKEN => Some(&*self.vault.as_ref()?.login.source),
             _ => Some(&*self.entries.get(name)?.config.source),
         }
     }
@@ -138,9 +132,7 @@ impl SecretTableBuilder<'_> {
             ttl: spec.ttl,
             is_injected: injected,
             // The replaced secret's values may still be valid, so they stay masked.
-            masks: replaced
-                .map(|old| old.config.masks.clone())
-                .unwrap_or_default(),
+            masks: replaced.map_or_else(Arc::default, |old| old.config.masks.clone()),
             leases: leases.clone(),
             tasks: leases.refresh_tasks.clone(),
         });
@@ -150,21 +142,16 @@ impl SecretTableBuilder<'_> {
     fn vault(&mut self) -> Arc<VaultSession> {
         let vault = self.table.vault.clone().or_else(|| self.reusable_vault());
         let vault = vault.unwrap_or_else(|| {
-            let needs = self.needs(self.specs.vault.needs().into_iter());
-            Arc::new(VaultSession::start(
-                &self.specs.vault,
-                needs,
-                &self.table.leases,
-            ))
+            let settings = &self.specs.vault;
+            let needs = self.needs(settings.needs().into_iter());
+            Arc::new(VaultSession::start(settings, needs, &self.table.leases))
         });
         self.table.vault.insert(vault).clone()
     }
 
     fn reusable_vault(&self) -> Option<Arc<VaultSession>> {
         let settings = &self.specs.vault;
-        let same_need = settings
-            .needs()
-            .is_none_or(|need| self.reused.contains(need));
+        let same_need = settings.needs().is_none_or(|it| self.reused.contains(it));
         (self.old?.vault.clone()).filter(|vault| vault.settings == *settings && same_need)
     }
 

@@ -112,8 +112,8 @@ mod tests {
     }
 
     fn lease(value: &str, life: Duration) -> Option<Arc<Lease>> {
-        let grant = FetchedSecret::new(Secret::new(value), Validity::from_ttl(life));
-        Some(Arc::new(Lease::new(&grant, false).unwrap()))
+        let fetched = FetchedSecret::new(Secret::new(value), Validity::from_ttl(life));
+        Some(Arc::new(Lease::new(&fetched, false).unwrap()))
     }
 
     fn names<'a>(found: Vec<(&Role, &'a SecretName)>) -> Vec<&'a str> {

@@ -118,9 +118,7 @@ mod tests {
         let (now, hour) = (SystemTime::now(), Duration::from_secs(3600));
         let validity = Validity::from_lifetime(now, hour * 24).capped_at(now + hour);
         assert!(validity.refresh_at < validity.usable_until);
-        assert_eq!(
-            (validity.usable_until, validity.expires_at),
-            (now + hour, Some(now + hour * 24))
-        );
+        assert_eq!(validity.usable_until, now + hour);
+        assert_eq!(validity.expires_at, Some(now + hour * 24));
     }
 }

@@ -17,7 +17,7 @@ use tokio_util::task::TaskTracker;
 
 use super::masks::MaskSet;
 use super::slot::FetchFailure;
-use super::source::{ActiveSecrets, ActiveSecretsCell};
+use super::source::{ActiveSecrets, ActiveSecretsCell, SecretSource};
 use super::store::{LeaseRecord, LeaseStore};
 use super::telemetry::{LeaseAction, LeaseSubject, LeaseTelemetry};
 use crate::common::Secret;
@@ -53,6 +53,21 @@ pub struct LeaseManager {
     reloaded: Notify,
     /// `None` for `check --live`, which records nothing.
     records: Option<(LeaseTelemetry, LeaseStore)>,
+}
+
+/// The settings that all refresh tasks of one secret share.
+pub struct RefreshConfig {
+    pub name: Arc<str>,
+    pub source: Box<dyn SecretSource>,
+    pub ttl: Option<Duration>,
+    /// Whether a service sends this secret to origins.
+    pub is_injected: bool,
+    /// Whether a role uses this secret as its login token, so that a change must be seen soon.
+    pub is_login_token: bool,
+    pub masks: Arc<MaskSet>,
+    pub leases: Arc<LeaseManager>,
+    /// A shutdown waits for these tasks.
+    pub tasks: TaskTracker,
 }
 
 impl LeaseManager {
@@ -133,11 +148,8 @@ impl LeaseManager {
         };
         let orphans = stream::iter(lease_store.orphans().await?);
         let outcomes = orphans.map(|orphan| self.recover(lease_store, &*secrets, orphan));
-        let outcomes: Vec<_> = outcomes
-            .buffer_unordered(PARALLEL_RECOVERIES)
-            .collect()
-            .await;
-        outcomes.into_iter().collect()
+        let outcomes = outcomes.buffer_unordered(PARALLEL_RECOVERIES);
+        outcomes.collect::<Vec<_>>().await.into_iter().collect()
     }
 
     /// A lease is left alone if this policy lacks its secret, or takes it from another server.
@@ -148,18 +160,19 @@ impl LeaseManager {
         orphan: StoreEntry<LeaseRecord>,
     ) -> anyhow::Result<()> {
         let (subject, lease_id) = (&orphan.value.subject, &orphan.value.lease_id);
-        if let Some(source) = secrets.source(&subject.secret) {
-            let Some(handle) = lease_store.decrypt_handle(&orphan.value, source).await else {
-                tracing::warn!(
-                    "a stopped gateway left a lease of {subject} under another `lease-key` or server, so it is left to expire"
-                );
-                return Ok(());
-            };
-            let revoked = source.revoke(&handle).await;
-            revoked.with_context(|| subject.to_string())?;
-            if lease_store.delete(&orphan.key).await {
-                self.record_event(LeaseAction::Recovered, subject, lease_id.as_deref(), None);
-            }
+        let Some(source) = secrets.source(&subject.secret) else {
+            return Ok(());
+        };
+        let Some(handle) = lease_store.decrypt_handle(&orphan.value, source).await else {
+            tracing::warn!(
+                "a stopped gateway left a lease of {subject} under another `lease-key` or server, so it is left to expire"
+            );
+            return Ok(());
+        };
+        let revoked = source.revoke(&handle).await;
+        revoked.with_context(|| subject.to_string())?;
+        if lease_store.delete(&orphan.key).await {
+            self.record_event(LeaseAction::Recovered, subject, lease_id.as_deref(), None);
         }
         Ok(())
     }

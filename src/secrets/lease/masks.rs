@@ -204,11 +204,8 @@ mod tests {
 
         b.add_basic_user(&"bot".into());
         keep(&b, 3);
-        let hides_user = |n| {
-            !union
-                .mask_text(&format!("bot:{}", value(n)))
-                .contains("bot")
-        };
+        let with_user = |n| format!("bot:{}", value(n));
+        let hides_user = |n| !union.mask_text(&with_user(n)).contains("bot");
         assert_eq!([0, 1, 3].map(hides_user), [false, true, true]);
 
         drop(union);

@@ -3,7 +3,6 @@
 //! Requests read the current `Lease` from a `LeaseSlot`, which a `RefreshTask` fills from a
 //! `SecretSource`. The `LeaseManager` holds what all leases share for the life of the process.
 
-mod config;
 mod fetched;
 mod fields;
 mod manager;
@@ -23,10 +22,9 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use http::header::{HeaderValue, InvalidHeaderValue};
 use tokio::sync::Notify;
 
-pub use config::RefreshConfig;
 pub use fetched::{FOREVER, FetchedSecret, RenewalParams, Validity, time_until};
 pub use fields::{FieldMasking, LeaseField, LeaseFields};
-pub use manager::LeaseManager;
+pub use manager::{LeaseManager, RefreshConfig};
 pub use masks::{MaskSet, SecretDigest, digest_of};
 pub use refresh::{MISSING_TARGET, spawn_refresh};
 pub use seal::SealingKey;
@@ -57,11 +55,8 @@ impl Lease {
     /// An injected secret must fit in a header and be maskable. A private key need not.
     pub fn new(fetched: &FetchedSecret, is_injected: bool) -> anyhow::Result<Self> {
         if is_injected {
-            fetched
-                .fields
-                .values_to_mask()
-                .iter()
-                .try_for_each(ensure_injectable)?;
+            let values = fetched.fields.values_to_mask();
+            values.iter().try_for_each(ensure_injectable)?;
         }
         let as_is = is_injected && fetched.fields.is_single();
         let value = fetched.fields.primary_value();

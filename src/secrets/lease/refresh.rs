@@ -10,8 +10,8 @@ use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
 
 use super::Lease;
-use super::config::RefreshConfig;
 use super::fetched::{FetchedSecret, time_until};
+use super::manager::RefreshConfig;
 use super::slot::{LeaseSlot, SlotSignals, SlotState};
 use super::source::SourceKind;
 use super::telemetry::{LeaseAction, LeaseSubject};
@@ -46,7 +46,7 @@ pub fn spawn_refresh(
     closing: &CancellationToken,
 ) -> LeaseSlot {
     let lease_slot = LeaseSlot::new(closing.child_token());
-    let (tasks, config, slot) = (&config.tasks, config.clone(), lease_slot.shared().clone());
+    let (tasks, config, slot) = (&config.tasks, config.clone(), lease_slot.signals.clone());
     tasks.spawn(supervised("secret refresh", async move {
         let kind = match sandbox {
             Some(_) => SourceKind::Minted,
@@ -84,15 +84,14 @@ impl RefreshTask {
             }
             // Boxed, since there may be thousands of these tasks, most of them waiting.
             let outcome = Box::pin(self.refresh(rejected)).await;
-            let (failed, min_refetch_gap) = (outcome.is_err(), self.min_refetch_gap());
+            let (failed, min_gap) = (outcome.is_err(), self.min_refetch_gap());
             let pause = outcome.unwrap_or_else(|error| self.record_failure(&error));
-            let was_rejected =
-                self.wait_for_refresh(pause, if failed { min_refetch_gap } else { gap });
-            let was_rejected = ended.run_until_cancelled(was_rejected).await?;
+            let wait = self.wait_for_refresh(pause, if failed { min_gap } else { gap });
+            let was_rejected = ended.run_until_cancelled(wait).await?;
             rejected = was_rejected || (rejected && failed);
             gap = match rejected && self.kind == SourceKind::Minted {
                 true => MAX_REJECTION_BACKOFF.min(gap * 2),
-                false => min_refetch_gap,
+                false => min_gap,
             };
         }
         None
@@ -101,11 +100,8 @@ impl RefreshTask {
     /// The shortest interval between fetches that requests trigger. A new GitHub token may get 401
     /// for a few seconds, and each minted value has a cost at its source.
     fn min_refetch_gap(&self) -> Duration {
-        Duration::from_secs(if self.kind == SourceKind::Minted {
-            5
-        } else {
-            1
-        })
+        let is_minted = self.kind == SourceKind::Minted;
+        Duration::from_secs(if is_minted { 5 } else { 1 })
     }
 
     async fn wait_while_idle(&self) {
@@ -159,18 +155,13 @@ impl RefreshTask {
         if !rejected && let Some(pause) = self.renew().await {
             return Ok(pause);
         }
-        let none = Params::new();
-        let params = self
-            .sandbox
-            .as_ref()
-            .map_or(&none, |sandbox| &sandbox.params);
-        let outcome = match self.config.source.fetch(params).await {
+        let (config, none) = (self.config.clone(), Params::new());
+        let params = self.sandbox.as_ref().map_or(&none, |it| &it.params);
+        let outcome = match config.source.fetch(params).await {
             Ok(fetched) => self.accept(fetched, rejected).await,
             Err(error) => Err(error),
         };
-        self.config
-            .leases
-            .count_fetch(&self.config.name, outcome.is_ok());
+        config.leases.count_fetch(&config.name, outcome.is_ok());
         outcome
     }
 
@@ -198,10 +189,8 @@ impl RefreshTask {
             return self.publish(&fetched);
         }
         // A source that was down at startup could not report its kind.
-        if self.kind == SourceKind::Stored
-            && fetched.lease_id.is_some()
-            && fetched.validity.expires_at.is_some()
-        {
+        let is_leased = fetched.lease_id.is_some() && fetched.validity.expires_at.is_some();
+        if self.kind == SourceKind::Stored && is_leased {
             self.kind = SourceKind::Minted;
             self.slot.used.store(true, Ordering::Relaxed);
         }
@@ -246,13 +235,9 @@ impl RefreshTask {
 
     fn record_failure(&mut self, error: &anyhow::Error) -> Duration {
         let cause = self.config.leases.masked_error(error);
-        let (before, usable) = {
-            let state = self.slot.state.borrow();
-            (
-                state.failure.clone(),
-                state.live().map(|live| live.usable_until),
-            )
-        };
+        let state = &self.slot.state;
+        let before = state.borrow().failure.clone();
+        let usable = state.borrow().live().map(|live| live.usable_until);
         if before.as_ref() != Some(&cause) {
             let line = format!("cannot read {}: {cause}", self.subject());
             match self.kind {
@@ -263,9 +248,7 @@ impl RefreshTask {
         if before.is_none() && self.kind != SourceKind::Local {
             (self.config.leases).record_event(LeaseAction::Failed, &self.subject(), None, None);
         }
-        self.slot
-            .state
-            .send_modify(|state| state.failure = Some(cause));
+        state.send_modify(|state| state.failure = Some(cause));
         let pause = self.retry.mul_f64(1.0 + fastrand::f64() / 4.0);
         self.retry = MAX_RETRY.min(self.retry * 2);
         // However long the outage, retry before the last good value expires.
@@ -294,9 +277,7 @@ impl RefreshTask {
     fn record_event(&self, action: LeaseAction, fetched: &FetchedSecret) {
         if self.kind != SourceKind::Local {
             let (id, ends) = (fetched.lease_id.as_deref(), fetched.validity.expires_at);
-            self.config
-                .leases
-                .record_event(action, &self.subject(), id, ends);
+            (self.config.leases).record_event(action, &self.subject(), id, ends);
         }
     }
 

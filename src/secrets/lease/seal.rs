@@ -31,10 +31,7 @@ impl SealingKey {
             if !path.try_exists()? {
                 let mut key = [0; 32];
                 rand::fill(&mut key)?;
-                DirBuilder::new()
-                    .recursive(true)
-                    .mode(0o700)
-                    .create(folder)?;
+                (DirBuilder::new().recursive(true).mode(0o700)).create(folder)?;
                 let mut file = NamedTempFile::new_in(folder)?;
                 writeln!(file, "{}", hex::encode(key))?;
                 file.as_file().sync_all()?;
@@ -92,10 +89,8 @@ mod tests {
         let sealed = seal().encrypt("here", &value).unwrap();
         assert_eq!(seal().decrypt("here", &sealed), Some(value.clone()));
         assert_eq!(seal().decrypt("there", &sealed), None);
-        assert_eq!(
-            SealingKey::from_secret(&value).decrypt("here", &sealed),
-            None
-        );
+        let other_key = SealingKey::from_secret(&value);
+        assert_eq!(other_key.decrypt("here", &sealed), None);
         assert_ne!(seal().encrypt("here", &value).unwrap(), sealed);
     }
 }

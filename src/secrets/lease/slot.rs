@@ -19,11 +19,12 @@ pub type FetchFailure = Arc<str>;
 
 /// Dropping a slot ends its refresh task, which then revokes the lease.
 pub struct LeaseSlot {
-    shared: Arc<SlotSignals>,
+    pub signals: Arc<SlotSignals>,
     _cancel_on_drop: DropGuard,
 }
 
 /// The state and signals that a slot shares with its refresh task.
+#[derive(Default)]
 pub struct SlotSignals {
     pub state: watch::Sender<SlotState>,
     /// Notified when a request finds no live lease.
@@ -55,7 +56,7 @@ impl SlotSummary {
     pub fn of<'a>(slots: impl IntoIterator<Item = &'a Arc<LeaseSlot>>) -> Self {
         let mut summary = Self::default();
         for slot in slots {
-            let state = slot.shared.state.borrow();
+            let state = slot.signals.state.borrow();
             let until = state.live().map(|lease| lease.usable_until);
             summary.live += usize::from(until.is_some());
             summary.failing += usize::from(state.failure.is_some());
@@ -75,17 +76,11 @@ impl LeaseSlot {
     pub fn new(ended: CancellationToken) -> Self {
         Self {
             _cancel_on_drop: ended.clone().drop_guard(),
-            shared: Arc::new(SlotSignals {
-                state: watch::Sender::default(),
-                fetch_requested: Notify::new(),
-                used: AtomicBool::new(false),
+            signals: Arc::new(SlotSignals {
                 ended,
+                ..SlotSignals::default()
             }),
         }
-    }
-
-    pub fn shared(&self) -> &Arc<SlotSignals> {
-        &self.shared
     }
 
     /// Returns a live lease, waiting for a fetch if there is none.
@@ -98,14 +93,14 @@ impl LeaseSlot {
 
     /// Returns a live lease without waiting. If there is none, it requests a fetch.
     pub fn current(&self) -> Option<Arc<Lease>> {
-        let SlotSignals { state, used, .. } = &*self.shared;
+        let SlotSignals { state, used, .. } = &*self.signals;
         // Loading first avoids contention between cores on the flag.
         if !used.load(Ordering::Relaxed) {
             used.store(true, Ordering::Relaxed);
         }
         let lease = state.borrow().live().cloned();
         if lease.is_none() {
-            self.shared.fetch_requested.notify_one();
+            self.signals.fetch_requested.notify_one();
         }
         lease
     }
@@ -118,7 +113,7 @@ impl LeaseSlot {
 
     /// Waits until the slot has a lease, has failed, or is idle.
     pub async fn wait_until_ready(&self) {
-        let mut state = self.shared.state.subscribe();
+        let mut state = self.signals.state.subscribe();
         let settled = |s: &SlotState| s.lease.is_some() || s.failure.is_some() || s.is_idle;
         let _ = state.wait_for(settled).await;
     }
@@ -126,7 +121,7 @@ impl LeaseSlot {
     /// Requests a fetch, and waits without a timeout for the first lease or failure.
     pub async fn fetch_once(&self) {
         self.current();
-        let mut state = self.shared.state.subscribe();
+        let mut state = self.signals.state.subscribe();
         let _ = (state.wait_for(|s| s.lease.is_some() || s.failure.is_some())).await;
     }
 
@@ -138,14 +133,10 @@ impl LeaseSlot {
             Some(lease) => Some(Ok(lease.clone())),
             None => state.failure.clone().map(Err),
         };
-        let mut state = self.shared.state.subscribe();
-        let settled = timeout(
-            FETCH_TIMEOUT,
-            state.wait_for(|state| outcome(state).is_some()),
-        )
-        .await;
-        let settled = settled.ok().and_then(Result::ok);
-        (settled.and_then(|state| outcome(&state)))
+        let mut state = self.signals.state.subscribe();
+        let settled = state.wait_for(|state| outcome(state).is_some());
+        let settled = timeout(FETCH_TIMEOUT, settled).await.ok();
+        (settled.and_then(|state| outcome(&*state.ok()?)))
             .unwrap_or_else(|| Err("its source gave no answer within 10 s".into()))
     }
 }

@@ -57,19 +57,14 @@ impl LeaseStore {
         let Some(handle) = &fetched.revocation_handle else {
             return Ok(());
         };
+        let (sealing_key, expires) = (self.sealing_key().await?, fetched.validity.expires_at);
         let record = LeaseRecord {
             owner: self.store.owner().into(),
             subject: subject.clone(),
             lease_id: fetched.lease_id.clone(),
-            handle: self
-                .sealing_key()
-                .await?
-                .encrypt(&source.address(), handle)?,
+            handle: sealing_key.encrypt(&source.address(), handle)?,
         };
-        Ok(self
-            .store
-            .put(KIND, key, &record, fetched.validity.expires_at)
-            .await?)
+        Ok(self.store.put(KIND, key, &record, expires).await?)
     }
 
     /// Returns whether this call removed the record. A record that is left behind only causes a
@@ -93,11 +88,9 @@ impl LeaseStore {
             let since = before.get(&owner).copied().unwrap_or_else(Instant::now);
             (owner, since)
         };
-        let missing = running
-            .into_iter()
-            .filter_map(|(owner, runs)| (!runs).then_some(owner));
+        running.retain(|_, runs| !*runs);
         let mut missed = self.missing_since.lock();
-        *missed = missing.map(since).collect();
+        *missed = running.into_keys().map(since).collect();
         let is_gone = |since: &Instant| since.elapsed() >= self.store.time_to_presume_dead();
         entries.retain(|entry| missed.get(&entry.value.owner).is_some_and(is_gone));
         Ok(entries)

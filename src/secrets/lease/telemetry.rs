@@ -6,14 +6,14 @@ use std::time::SystemTime;
 
 use prometheus::core::{Collector, Desc};
 use prometheus::proto::MetricFamily;
-use prometheus::{IntCounterVec, IntGaugeVec, Opts};
+use prometheus::{IntCounterVec, IntGaugeVec};
 use serde::{Deserialize, Serialize};
 
 use super::fetched::time_until;
 use super::source::ActiveSecretsCell;
 use crate::common::text::printable;
 use crate::telemetry::audit;
-use crate::telemetry::metrics::Metrics;
+use crate::telemetry::metrics::{Metrics, opts};
 
 /// The secret name of the gateway's own Vault token. No secret in a policy can have it.
 pub const VAULT_TOKEN: &str = "vault:token";
@@ -71,7 +71,6 @@ impl LeaseTelemetry {
         metrics: &Metrics,
         active: ActiveSecretsCell,
     ) -> prometheus::Result<Self> {
-        let opts = |name: &str, help: &str| Opts::new(name, help).namespace("keystile");
         let gauge = |name, help| IntGaugeVec::new(opts(name, help), &["secret"]);
         metrics.register(Ok(LeaseGauges {
             active,
@@ -82,22 +81,13 @@ impl LeaseTelemetry {
                 "How much longer the value that runs out first may be used.",
             )?,
         }))?;
-        let counters = |name, help, labels: &[&str]| {
-            metrics.register(IntCounterVec::new(opts(name, help), labels))
-        };
+        let events_help = "Steps in the lives of leases.";
+        let uses_help = "Requests to which a secret was attached.";
         Ok(Self {
             audit,
-            events: counters(
-                "lease_events_total",
-                "Steps in the lives of leases.",
-                &["secret", "action"],
-            )?,
+            events: metrics.counters("lease_events_total", events_help, &["secret", "action"])?,
             fetches: metrics.secret_fetches.clone(),
-            uses: counters(
-                "secret_uses_total",
-                "Requests to which a secret was attached.",
-                &["secret"],
-            )?,
+            uses: metrics.counters("secret_uses_total", uses_help, &["secret"])?,
         })
     }
 

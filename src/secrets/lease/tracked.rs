@@ -6,8 +6,8 @@ use std::time::{Duration, SystemTime};
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
-use super::config::RefreshConfig;
 use super::fetched::{FetchedSecret, Validity, time_until};
+use super::manager::RefreshConfig;
 use super::telemetry::{LeaseAction, LeaseSubject};
 
 /// How long a value with no stated expiry stays masked after its last use.
@@ -47,11 +47,10 @@ impl TrackedLease {
     pub async fn extend(&mut self, validity: Validity) {
         self.fetched.validity = validity;
         let RefreshConfig { masks, leases, .. } = &*self.config;
+        let is_per_sandbox = self.subject.sandbox.is_some();
         let until = match validity.expires_at {
             Some(ends) => ends + MASK_AFTER_EXPIRY,
-            None if self.subject.sandbox.is_some() => {
-                validity.usable_until + SANDBOX_MASK_RETENTION
-            }
+            None if is_per_sandbox => validity.usable_until + SANDBOX_MASK_RETENTION,
             None => validity.usable_until + MASK_RETENTION,
         };
         for value in self.fetched.fields.values_to_mask() {
@@ -59,12 +58,8 @@ impl TrackedLease {
             leases.masks.mask_until(&value, until);
         }
         if let Some(lease_store) = leases.lease_store() {
-            let written = lease_store.write(
-                &self.key,
-                &self.subject,
-                &*self.config.source,
-                &self.fetched,
-            );
+            let source = &*self.config.source;
+            let written = lease_store.write(&self.key, &self.subject, source, &self.fetched);
             if let Err(error) = written.await {
                 let cause = leases.masked_error(&error);
                 tracing::warn!("cannot record the lease of {}: {cause}", self.subject);
@@ -75,10 +70,8 @@ impl TrackedLease {
     /// Schedules the end of a replaced value. Sessions opened with it may still be in use, so it is
     /// left to expire, unless it was `rejected` or its slot ends first.
     pub fn retire(self, rejected: bool, slot_ended: CancellationToken) {
-        let wait = match (
-            self.fetched.validity.expires_at,
-            self.fetched.revocation_handle.is_some(),
-        ) {
+        let is_revocable = self.fetched.revocation_handle.is_some();
+        let wait = match (self.fetched.validity.expires_at, is_revocable) {
             (None, false) => return,
             // The value may never expire by itself.
             (None, true) => time_until(self.fetched.validity.usable_until) + GRACE,
@@ -97,11 +90,8 @@ impl TrackedLease {
             return;
         };
         let leases = self.config.leases.clone();
-        tracing::warn!(
-            "cannot revoke {}: {}",
-            self.subject,
-            leases.masked_error(&error)
-        );
+        let cause = leases.masked_error(&error);
+        tracing::warn!("cannot revoke {}: {cause}", self.subject);
         self.record_event(LeaseAction::RevokeFailed);
         let retries = async move {
             let mut backoff = Duration::from_secs(1);
@@ -119,13 +109,8 @@ impl TrackedLease {
 
     async fn try_revoke(&self) -> anyhow::Result<()> {
         let RefreshConfig { masks, leases, .. } = &*self.config;
-        let now = SystemTime::now();
-        if self
-            .fetched
-            .validity
-            .expires_at
-            .is_some_and(|ends| ends <= now)
-        {
+        let (now, expires_at) = (SystemTime::now(), self.fetched.validity.expires_at);
+        if expires_at.is_some_and(|ends| ends <= now) {
             self.record_event(LeaseAction::Expired);
         } else if let Some(handle) = &self.fetched.revocation_handle {
             self.config.source.revoke(handle).await?;
@@ -142,11 +127,7 @@ impl TrackedLease {
     }
 
     fn record_event(&self, action: LeaseAction) {
-        (self.config.leases).record_event(
-            action,
-            &self.subject,
-            self.fetched.lease_id.as_deref(),
-            None,
-        );
+        let (leases, id) = (&self.config.leases, self.fetched.lease_id.as_deref());
+        leases.record_event(action, &self.subject, id, None);
     }
 }

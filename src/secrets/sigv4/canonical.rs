@@ -18,16 +18,13 @@ pub struct CanonicalRequest {
 
 impl CanonicalRequest {
     pub fn of(head: &Parts, is_s3: bool, payload_hash: &str) -> Result<Self, Refusal> {
-        let path = head.uri.path();
-        let path = if is_s3 {
-            s3_path(path)?
-        } else {
-            other_path(path)
+        let path = match is_s3 {
+            true => s3_path(head.uri.path())?,
+            false => other_path(head.uri.path()),
         };
         let query = query(head.uri.query().unwrap_or_default());
-        let mut names: Vec<_> = (head.headers.keys().map(|name| name.as_str()))
-            .filter(|name| is_signed(name))
-            .collect();
+        let names = head.headers.keys().map(|name| name.as_str());
+        let mut names: Vec<_> = names.filter(|name| is_signed(name)).collect();
         names.sort_unstable();
         let signed_headers = names.join(";");
 

@@ -91,9 +91,8 @@ impl ResignedChunks {
         let malformed = || unreadable("has a malformed chunk");
         let start = self.unsigned.get(..MAX_LINE).unwrap_or(&self.unsigned);
         let Some(line) = memchr::memchr(b'\n', start).map(|end| end + 1) else {
-            return (start.len() < MAX_LINE)
-                .then_some(None)
-                .ok_or_else(malformed);
+            let may_continue = start.len() < MAX_LINE;
+            return may_continue.then_some(None).ok_or_else(malformed);
         };
         let size = (start.get(..line).and_then(chunk_size)).ok_or_else(malformed)?;
         if size > MAX_CHUNK {

@@ -51,9 +51,8 @@ impl PayloadSigning {
             return Ok(Self::Undeclared);
         };
         if values.next().is_some() {
-            return Err(bad_request(
-                "it has more than one X-Amz-Content-Sha256 header",
-            ));
+            let why = "it has more than one X-Amz-Content-Sha256 header";
+            return Err(bad_request(why));
         }
         let value = value.to_str().unwrap_or_default();
         let is_digest = value.len() == 64 && value.bytes().all(|byte| byte.is_ascii_hexdigit());
@@ -115,14 +114,10 @@ pub fn drop_presigning(head: &mut Parts) -> Result<(), Refusal> {
     let is_old = (query.split('&')).any(|pair| is_named(pair, &["awsaccesskeyid"]));
     let is_presigning =
         |pair: &str| is_named(pair, &PRESIGNING) || (is_old && is_named(pair, &OLD_PRESIGNING));
-    let kept: Vec<_> = (query.split('&'))
-        .filter(|pair| !is_presigning(pair))
-        .collect();
-    let kept = kept.join("&");
+    let kept = Vec::from_iter(query.split('&').filter(|pair| !is_presigning(pair))).join("&");
     if kept.contains(';') {
-        return Err(bad_request(
-            "its query holds a `;`, which servers sign in different ways; write `%3B`",
-        ));
+        let why = "its query holds a `;`, which servers sign in different ways; write `%3B`";
+        return Err(bad_request(why));
     }
     if kept != query {
         let mark = if kept.is_empty() { "" } else { "?" };

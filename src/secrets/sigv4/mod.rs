@@ -68,9 +68,8 @@ pub async fn resign(
     let signer = RequestSigner::new(keys, service, region, SystemTime::now());
     let signature = signer.sign(&mut head, &target.origin().authority(), &hash)?;
     if let PayloadSigning::SignedChunks { trailer } = payload {
-        body = Body::new(
-            ResignedChunks::begin(body, signer.into_chunk_signer(signature), trailer).await?,
-        );
+        let signer = signer.into_chunk_signer(signature);
+        body = Body::new(ResignedChunks::begin(body, signer, trailer).await?);
     }
     Ok(Request::from_parts(head, body))
 }
@@ -99,9 +98,7 @@ impl From<AwsKeys> for LeaseFields {
         let token = |token| LeaseField::new(SESSION_TOKEN, token, MaskedWithHexDump);
         Self {
             primary: LeaseField::new(SECRET_ACCESS_KEY, keys.secret_access_key, Masked),
-            others: std::iter::once(id)
-                .chain(keys.session_token.map(token))
-                .collect(),
+            others: Vec::from_iter([id].into_iter().chain(keys.session_token.map(token))),
         }
     }
 }

@@ -116,7 +116,6 @@ fn sensitive(text: &str) -> Result<HeaderValue, Refusal> {
 }
 
 fn value(text: &str) -> Result<HeaderValue, Refusal> {
-    HeaderValue::try_from(text).map_err(|_| {
-        Refusal::UpstreamFailed("the gateway's AWS keys or region hold a control character".into())
-    })
+    let why = "the gateway's AWS keys or region hold a control character";
+    HeaderValue::try_from(text).map_err(|_| Refusal::UpstreamFailed(why.into()))
 }

@@ -97,10 +97,7 @@ fn parse_output(
     // A service-account file is JSON too, and is the value as a whole.
     let Some(json) = json.filter(|json| json.is_object() && json.get("private_key").is_none())
     else {
-        return Ok(FetchedSecret::new(
-            trimmed(output)?,
-            Validity::from_ttl(ttl),
-        ));
+        return trimmed(output).map(|value| FetchedSecret::new(value, Validity::from_ttl(ttl)));
     };
     let value = ["/value", "/token", "/access_token"]
         .into_iter()
@@ -131,28 +128,21 @@ mod tests {
     fn parse(output: &str) -> Option<(Secret, Option<u64>)> {
         let fetched = parse_output(output, UNIX_EPOCH, DEFAULT_TTL).ok()?;
         let seconds = |ends: SystemTime| ends.duration_since(UNIX_EPOCH).unwrap().as_secs_f64();
-        let ends = fetched
-            .validity
-            .expires_at
-            .map(|ends| seconds(ends).round() as u64);
-        Some((
-            fetched.fields.primary_value().clone(),
-            ends.map(|ends| ends / 60),
-        ))
+        let minutes = |ends| seconds(ends).round() as u64 / 60;
+        let ends = fetched.validity.expires_at.map(minutes);
+        Some((fetched.fields.primary_value().clone(), ends))
     }
 
     #[test]
     fn output_is_plain_or_json_with_an_expiry() {
         let minutes = Some(3_000_000_030 / 60);
+        let with_date = r#"{"token":"1234","expires_at":"2065-01-24T06:20:30+01:00"}"#;
         for (output, ends) in [
             ("1234\r\n", None),
             (r#"{"value":"1234","expires_at":null}"#, None),
             (r#"{"access_token":"1234","expires_in":"120"}"#, Some(2)),
             (r#"{"token":"1234","expires_at":3000000030}"#, minutes),
-            (
-                r#"{"token":"1234","expires_at":"2065-01-24T06:20:30+01:00"}"#,
-                minutes,
-            ),
+            (with_date, minutes),
         ] {
             assert_eq!(parse(output), Some((Secret::new("1234"), ends)), "{output}");
         }

@@ -46,15 +46,11 @@ impl GithubAppSource {
         let response = response.success("GitHub", &["/message"])?;
         let token = http_client::secret_at(&response, "/token")?;
         let ends = response.get("expires_at").and_then(Value::as_str);
-        let ends = ends
-            .and_then(http_client::parse_rfc3339)
-            .context("the reply has no expiry")?;
+        let ends = ends.and_then(http_client::parse_rfc3339);
+        let lifetime = time_until(ends.context("the reply has no expiry")?).min(MAX_LIFE);
         Ok(FetchedSecret {
             revocation_handle: Some(token.clone()),
-            ..FetchedSecret::new(
-                token,
-                Validity::from_lifetime(requested_at, time_until(ends).min(MAX_LIFE)),
-            )
+            ..FetchedSecret::new(token, Validity::from_lifetime(requested_at, lifetime))
         })
     }
 

@@ -65,9 +65,8 @@ impl SourceClient {
         let json = HeaderValue::from_static("application/json");
         request.headers_mut().entry(ACCEPT).or_insert(json);
         let response = self.api().await?.call(request).await?;
-        Ok(SourceResponse(response.map(|body| {
-            serde_json::from_slice(&body).unwrap_or_default()
-        })))
+        let parse = |body: Bytes| serde_json::from_slice(&body).unwrap_or_default();
+        Ok(SourceResponse(response.map(parse)))
     }
 
     #[expect(clippy::disallowed_methods, reason = "the operator names this server")]
@@ -92,9 +91,7 @@ impl SourceResponse {
             return Ok(self.0.into_body());
         }
         let reasons = (reasons.iter()).filter_map(|at| self.0.body().pointer(at)?.as_str());
-        let reasons: String = reasons
-            .map(|why| format!(": {}", sanitize_message(why)))
-            .collect();
+        let reasons = String::from_iter(reasons.map(|why| format!(": {}", sanitize_message(why))));
         Err(anyhow!("{who} answered {}{reasons}", self.status()))
     }
 }
@@ -143,9 +140,7 @@ mod tests {
     #[test]
     fn a_quote_drops_what_could_be_a_token() {
         let said = "1 error:\n\t* bad \"hvs.CAESIJ8sK2mQ9xW\" for invalid_client_metadata";
-        assert_eq!(
-            super::sanitize_message(said),
-            "1 error: * bad … for invalid_client_metadata"
-        );
+        let quoted = super::sanitize_message(said);
+        assert_eq!(quoted, "1 error: * bad … for invalid_client_metadata");
     }
 }

@@ -124,11 +124,8 @@ impl SecretSource for FileSource {
 
 pub async fn read_secret_file(path: &Path) -> anyhow::Result<Secret> {
     let owned = path.to_owned();
-    let read_secret_file =
-        tokio::task::spawn_blocking(move || trimmed(&text::read(&owned, MAX_FILE)?));
-    read_secret_file
-        .await?
-        .with_context(|| path.display().to_string())
+    let read = tokio::task::spawn_blocking(move || trimmed(&text::read(&owned, MAX_FILE)?));
+    read.await?.with_context(|| path.display().to_string())
 }
 
 #[cfg(test)]
@@ -145,10 +142,8 @@ mod tests {
             };
             local.file(secret, PathBuf::new()).poll.as_millis()
         };
-        assert_eq!(
-            [1, 250, 251].map(|files| poll(files, "key")),
-            [500, 500, 1000]
-        );
+        let polls = [1, 250, 251].map(|files| poll(files, "key"));
+        assert_eq!(polls, [500, 500, 1000]);
         assert_eq!([poll(10_000, "key"), poll(10_000, "login")], [20_000, 500]);
     }
 }

@@ -58,15 +58,15 @@ impl OAuth2Source {
         needs: SourceDependencies,
         leases: &Arc<LeaseManager>,
     ) -> Self {
-        let mut client = Self {
+        let mut source = Self {
             spec,
             ttl,
             needs,
             leases: leases.clone(),
             server: None,
         };
-        client.server = (client.spec.token_url.as_ref()).map(|url| client.server_at(url));
-        client
+        source.server = (source.spec.token_url.as_ref()).map(|url| source.server_at(url));
+        source
     }
 
     async fn mint(&self, params: &Params) -> anyhow::Result<FetchedSecret> {

@@ -75,18 +75,16 @@ impl RefreshTokenChain<'_> {
             self.save(spent, next.clone()).await?;
             token = next;
         }
-        self.leases
-            .masks
-            .mask_until(&token, SystemTime::now() + MASK_RETENTION);
+        let until = SystemTime::now() + MASK_RETENTION;
+        self.leases.masks.mask_until(&token, until);
         Ok(token)
     }
 
     /// If the store fails, the token is kept in memory: it may be the only one that still works.
     async fn save(&self, spent: Secret, token: Secret) -> anyhow::Result<()> {
         let unsaved = &self.leases.unsaved_refresh_tokens;
-        unsaved
-            .lock()
-            .insert(self.key.clone(), (spent, token.clone()));
+        let rotation = (spent, token.clone());
+        unsaved.lock().insert(self.key.clone(), rotation);
         let sealed = self.sealing_key.encrypt(KIND, &token)?;
         let saved = self.store.put(KIND, &self.key, &sealed, None).await;
         saved.context("cannot save the new refresh token")?;

@@ -14,10 +14,9 @@ use tokio::task::spawn_blocking;
 use super::error::{Error, unavailable};
 use super::process_lock::{ProcessLock, StartupLock};
 use super::record::{
-    ChangeCursor, Precondition, StoreChanges, StoreEntry, StoreWrite, TOMBSTONE_TTL_MS, millis,
-    time,
+    BackendResult, ChangeCursor, LossStatus, Precondition, StoreChanges, StoreEntry, StoreWrite,
+    TOMBSTONE_TTL_MS, Watermark, WatermarkCheck, millis, time,
 };
-use super::watermark::{BackendResult, LossStatus, Watermark, WatermarkCheck};
 use crate::common::runtime::timeout::timeout;
 use schema::OpenError;
 
@@ -47,9 +46,9 @@ impl SqliteBackend {
         });
         match open.await.map_err(unavailable)? {
             Ok(open) => Ok(Self(Arc::new(Mutex::new(Some(open))))),
-            Err(fault) => Err(Error::File {
+            Err(error) => Err(Error::File {
                 path: state_dir.join(schema::FILE),
-                why: fault.to_string(),
+                why: error.to_string(),
             }),
         }
     }

@@ -62,9 +62,8 @@ pub fn open(dir: &Path) -> Result<Connection, OpenError> {
         Err(error) if error.kind() == io::ErrorKind::NotFound => create(dir)?,
         // SQLite would treat it as a new database, which would reset every budget.
         Ok(file) if file.len() == 0 => return Err(OpenError::Damaged("it is empty".into())),
-        other => {
-            other?;
-        }
+        Err(error) => return Err(error.into()),
+        Ok(_) => {}
     }
     let mut db = connect(&path)?;
     db.set_db_config(SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;

@@ -12,8 +12,7 @@ use rusqlite::{Connection, OptionalExtension, TransactionBehavior, params};
 
 use crate::store::embedded::schema;
 use crate::store::process_lock::StartupLock;
-use crate::store::record::{StoreChanges, millis, time};
-use crate::store::watermark::Watermark;
+use crate::store::record::{StoreChanges, Watermark, millis, time};
 
 const SCHEMA: &str = "
     PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;
@@ -156,14 +155,11 @@ impl LocalCopy {
             }
         }
         let seen = &update.seen;
+        let (first, revision) = (seen.first.cast_signed(), seen.revision.cast_signed());
         db.execute(
             "INSERT INTO seen VALUES (0, ?1, ?2, ?3, 0) ON CONFLICT DO UPDATE
              SET first = ?1, writer = ?2, revision = ?3 WHERE revision < ?3",
-            params![
-                seen.first.cast_signed(),
-                seen.writer,
-                seen.revision.cast_signed()
-            ],
+            params![first, seen.writer, revision],
         )?;
         db.execute("UPDATE seen SET listed = ?1", [listed])?;
         if update.is_lost {

@@ -5,29 +5,28 @@
 
 mod local_copy;
 mod merge;
-mod offline;
 
 use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 pub use merge::{MergeRule, MergeVersions};
 
 use super::error::{Error, unavailable};
-use super::record::{ChangeCursor, StoreChanges, StoreWrite};
-use super::watermark::Watermark;
+use super::record::{ChangeCursor, StoreChanges, StoreWrite, Watermark};
 use super::{OnLoss, Store};
 use crate::telemetry::audit;
 use local_copy::{CopyRow, CopyRows, CopyUpdate, LocalCopy};
 
+const ACCEPT_KIND: &str = "accept";
 const SAVE_EVERY: Duration = Duration::from_secs(1);
 const CHECK_WHILE_LOST: Duration = Duration::from_millis(200);
 
@@ -157,6 +156,37 @@ impl Store {
         self.save_copy().await;
         Ok(true)
     }
+
+    /// `store accept` without a running gateway. It has no audit log, so it leaves its audit record
+    /// in the store for the next gateway to write.
+    pub async fn accept_offline(&self) -> Result<bool, Error> {
+        if !self.check_for_loss().await? {
+            return Ok(false);
+        }
+        let record = json!({
+            "action": "accept",
+            "operator": null,
+            "uid": rustix::process::geteuid().as_raw(),
+            "accepted_at": audit::timestamp(SystemTime::now()),
+        });
+        // This lifts a restriction, so the record comes first.
+        let store = self.despite_loss();
+        store.put(ACCEPT_KIND, self.owner(), &record, None).await?;
+        let accepted = self.accept().await;
+        if accepted.is_err() && matches!(self.check_for_loss().await, Ok(true)) {
+            let _ = store.delete(ACCEPT_KIND, self.owner()).await;
+        }
+        accepted
+    }
+
+    /// `None` if it must be tried again.
+    async fn record_offline_accepts(&self, audit: &audit::AuditLog) -> Option<()> {
+        for entry in self.list::<Value>(ACCEPT_KIND).await.ok()? {
+            audit.commit("store", &entry.value).await.ok()?;
+            self.delete(ACCEPT_KIND, &entry.key).await.ok()?;
+        }
+        Some(())
+    }
 }
 
 impl Recovery {
@@ -187,11 +217,8 @@ impl Recovery {
 
     async fn check_for_loss(&self, store: &Store) -> Result<(), Error> {
         let mut progress = self.progress.lock().await;
-        let shared = &store.shared;
-        let status = shared
-            .backend
-            .check_for_loss(&store.lenient_check())
-            .await?;
+        let (shared, check) = (&store.shared, store.lenient_check());
+        let status = shared.backend.check_for_loss(&check).await?;
         if status.loss.is_none() && status.is_intact && !store.is_lost() {
             return Ok(());
         }
@@ -228,10 +255,8 @@ impl Recovery {
     }
 
     async fn merge(&self, store: &Store, progress: &CopyProgress) -> Result<(), Error> {
-        let listed = self
-            .with_copy(LocalCopy::seen)
-            .await?
-            .map(|(_, listed)| listed);
+        let saved = self.with_copy(LocalCopy::seen).await?;
+        let listed = saved.map(|(_, listed)| listed);
         let listed = listed.max(progress.listed).unwrap_or(0);
         let seen = store.shared.seen.lock().revision;
         for merge in &self.merges {

@@ -31,7 +31,8 @@ const HEARTBEAT_TTL_MS: u64 = 5000;
 
 pub struct RedisConnection {
     state: Arc<Mutex<RedisState>>,
-    reconnect_task: Mutex<Option<AbortOnDropHandle<()>>>,
+    /// Runs `reconnect_loop`.
+    task: Mutex<Option<AbortOnDropHandle<()>>>,
 }
 
 /// The connection and the number of reconnections, or the reason that there is no connection.
@@ -50,15 +51,10 @@ impl RedisConnection {
         let server = Arc::new(server);
         let session = connect(&server, &heartbeat).await.map_err(unavailable)?;
         let state = Arc::new(Mutex::new(Ok((session.connection.clone(), 0))));
-        let reconnect_task = tasks::spawn(
-            "store connection",
-            reconnect_loop(server, heartbeat, session, state.clone()),
-        );
-        let reconnect_task = Mutex::new(Some(AbortOnDropHandle::new(reconnect_task)));
-        Ok(Self {
-            state,
-            reconnect_task,
-        })
+        let reconnect = reconnect_loop(server, heartbeat, session, state.clone());
+        let task = tasks::spawn("store connection", reconnect);
+        let task = Mutex::new(Some(AbortOnDropHandle::new(task)));
+        Ok(Self { state, task })
     }
 
     pub fn connection(&self) -> Result<(MultiplexedConnection, u64), Error> {
@@ -66,10 +62,10 @@ impl RedisConnection {
     }
 
     pub async fn close(&self) {
-        let reconnect_task = self.reconnect_task.lock().take();
-        if let Some(reconnect_task) = reconnect_task {
-            reconnect_task.abort();
-            let _ = reconnect_task.await;
+        let task = self.task.lock().take();
+        if let Some(task) = task {
+            task.abort();
+            let _ = task.await;
         }
         *self.state.lock() = Err("it is closed".to_owned());
     }

@@ -10,10 +10,9 @@ use redis::{FromRedisValue, Script, ToRedisArgs};
 use super::error::{Error, unavailable};
 use super::location::RedisServer;
 use super::record::{
-    ChangeCursor, Precondition, StoreChanges, StoreEntry, StoreWrite, TOMBSTONE_TTL_MS, millis,
-    time,
+    BackendResult, ChangeCursor, LossStatus, Precondition, StoreChanges, StoreEntry, StoreWrite,
+    TOMBSTONE_TTL_MS, Watermark, WatermarkCheck, millis, time,
 };
-use super::watermark::{BackendResult, LossStatus, Watermark, WatermarkCheck};
 use crate::common::{Secret, text};
 use connection::RedisConnection;
 
@@ -33,10 +32,8 @@ impl RedisBackend {
     pub async fn open(url: &Secret, owner: &str) -> Result<Self, Error> {
         let server = RedisServer::of(url).map_err(|why| Error::Setting(why.into()))?;
         let prefix = server.prefix.clone();
-        let address = format!(
-            "{}:{}/{}/{prefix}",
-            server.host, server.port, server.database
-        );
+        let (host, port, database) = (&server.host, server.port, server.database);
+        let address = format!("{host}:{port}/{database}/{prefix}");
         let suffix = format!("-{:.16}", hex::encode(digest(&SHA256, address.as_bytes())));
         let remote = Self {
             suffix,

@@ -2,6 +2,7 @@
 //!
 //! They run on the embedded store, or on the server that KEYSTILE_TEST_STORE names.
 
+use std::str::FromStr;
 use std::time::{Duration, SystemTime};
 
 use futures_util::future::join_all;
@@ -10,11 +11,9 @@ use tempfile::TempDir;
 use crate::store::{Store, StoreLocation};
 
 pub async fn pair() -> (Store, Store, TempDir) {
-    let dir = TempDir::new().unwrap();
+    let (dir, id) = (TempDir::new().unwrap(), fastrand::u64(..));
     let location = match std::env::var("KEYSTILE_TEST_STORE") {
-        Ok(url) => format!("{url}?prefix=test-{}", fastrand::u64(..))
-            .parse()
-            .unwrap(),
+        Ok(url) => StoreLocation::from_str(&format!("{url}?prefix=test-{id}")).unwrap(),
         Err(_) => StoreLocation::Embedded,
     };
     let open = || Store::open(&location, dir.path());

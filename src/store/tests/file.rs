@@ -8,11 +8,13 @@ use tempfile::TempDir;
 use crate::store::embedded::schema::FILE;
 use crate::store::{Error, MergeRule, Store, StoreLocation};
 
+async fn open(dir: &TempDir) -> Result<Store, Error> {
+    Store::open(&StoreLocation::Embedded, dir.path()).await
+}
+
 async fn dir_with_record() -> TempDir {
     let dir = TempDir::new().unwrap();
-    let store = Store::open(&StoreLocation::Embedded, dir.path())
-        .await
-        .unwrap();
+    let store = open(&dir).await.unwrap();
     let long = "x".repeat(20_000);
     store.put("n", "k", &long, None).await.unwrap();
     store.close().await;
@@ -22,9 +24,7 @@ async fn dir_with_record() -> TempDir {
 #[tokio::test]
 async fn records_survive_a_restart_in_private_files() {
     let dir = dir_with_record().await;
-    let store = Store::open(&StoreLocation::Embedded, dir.path())
-        .await
-        .unwrap();
+    let store = open(&dir).await.unwrap();
     assert!(store.get::<String>("n", "k").await.unwrap().is_some());
     for entry in fs::read_dir(dir.path()).unwrap() {
         let mode = entry.unwrap().metadata().unwrap().permissions().mode();
@@ -49,7 +49,7 @@ async fn a_bad_file_is_refused_and_left_untouched() {
         let mut bytes = fs::read(&path).unwrap();
         corrupt(&mut bytes);
         fs::write(&path, &bytes).unwrap();
-        let opened = Store::open(&StoreLocation::Embedded, dir.path()).await;
+        let opened = open(&dir).await;
         let error = opened.err().unwrap().to_string();
         assert!(error.contains(expected) && error.contains(FILE), "{error}");
         assert!(fs::read(&path).unwrap() == bytes, "{error}");
@@ -57,14 +57,10 @@ async fn a_bad_file_is_refused_and_left_untouched() {
 }
 
 async fn open_with_recovery(dir: &TempDir) -> Store {
-    let store = Store::open(&StoreLocation::Embedded, dir.path())
-        .await
-        .unwrap();
+    let store = open(dir).await.unwrap();
     let merges = vec![MergeRule::newest("kept"), MergeRule::discard("once")];
-    store
-        .enable_recovery(dir.path(), merges, None)
-        .await
-        .unwrap();
+    let enabled = store.enable_recovery(dir.path(), merges, None);
+    enabled.await.unwrap();
     store
 }
 

@@ -25,13 +25,13 @@ pub fn print(line: &ConsoleLine<'_>) {
     };
     let (bright, dim) = (colour.on_default().bold(), Style::new().dimmed());
     let now = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
+    let status = line.status.map(|status| status.to_string());
     let _ = writeln!(
         anstream::stderr(),
         "{dim}{}{dim:#} {bright}{:<7}{bright:#} {} {}  {dim}{}{dim:#}",
         now.get(11..19).unwrap_or_default(),
         line.verdict.as_str(),
-        line.status
-            .map_or("---".into(), |status| status.to_string()),
+        status.as_deref().unwrap_or("---"),
         printable(line.request),
         printable(&line.notes.join(", ")),
     );

@@ -101,10 +101,8 @@ impl PublicKey {
 fn create(path: &Path, label: &str, der: &[u8], mode: u32) -> io::Result<()> {
     let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
     let body = BASE64_STANDARD.encode(der);
-    writeln!(
-        file,
-        "-----BEGIN {label}-----\n{body}\n-----END {label}-----"
-    )?;
+    let pem = format!("-----BEGIN {label}-----\n{body}\n-----END {label}-----");
+    writeln!(file, "{pem}")?;
     (file.as_file()).set_permissions(Permissions::from_mode(mode))?;
     file.as_file().sync_all()?;
     match file.persist_noclobber(path) {

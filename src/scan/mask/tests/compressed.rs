@@ -27,10 +27,8 @@ fn encodings(text: &str) -> [(&'static str, Vec<u8>); 4] {
     zlib.write_all(text.as_bytes()).unwrap();
     bare.write_all(text.as_bytes()).unwrap();
     let (first, second) = text.split_at(text.len() / 2);
-    let fields = GzBuilder::new()
-        .filename("name")
-        .comment("note")
-        .extra([1, 0, 2]);
+    let named = GzBuilder::new().filename("name");
+    let fields = named.comment("note").extra([1, 0, 2]);
     [
         ("gzip", gzip(text)),
         ("gzip", [gzip_with(fields, first), gzip(second)].concat()),
@@ -54,7 +52,7 @@ proptest! {
     fn clean_streams_keep_their_bytes(text in "[a-z \n]{0,200}", sizes in prop::collection::vec(1..30usize, 1..4)) {
         for (coding, mut body) in encodings(&text) {
             body.extend(b"trailing");
-            let mut flow = TestStream::new(&masker(&[KEY]), &[("content-encoding", coding)]);
+            let mut flow = TestStream::with_key(&[("content-encoding", coding)]);
             let mut got = flow.send_all(split_by_sizes(&body, &sizes));
             got.extend(flow.end());
             prop_assert_eq!(got, body);
@@ -63,7 +61,7 @@ proptest! {
 
     #[test]
     fn streams_abort_before_any_of_a_secret(text in "[a-z \n]{0,200}", sizes in prop::collection::vec(1..30usize, 1..4)) {
-        let mut flow = TestStream::new(&masker(&[KEY]), &[GZIP]);
+        let mut flow = TestStream::with_key(&[GZIP]);
         let mut client = GzDecoder::new(Vec::new());
         let body = gzip(&format!("{text}{KEY}\n"));
         let result = split_by_sizes(&body, &sizes).iter().try_for_each(|chunk| flow.send(chunk).map(|got| client.write_all(&got).unwrap()));
@@ -77,25 +75,16 @@ proptest! {
 #[tokio::test]
 async fn a_small_response_is_rewritten_only_on_a_hit() {
     for (coding, body) in encodings(&format!("({KEY})")) {
-        let headers = [
-            ("content-encoding", coding),
-            ("content-md5", "x"),
-            ("etag", "x"),
-        ];
+        let encoding = ("content-encoding", coding);
+        let headers = [encoding, ("content-md5", "x"), ("etag", "x")];
         let masked = fetch(response(&headers, full(body))).await.unwrap();
-        assert_eq!(
-            masked.headers(),
-            response(&[("content-length", "18")], ()).headers()
-        );
+        let expected = response(&[("content-length", "18")], ());
+        assert_eq!(masked.headers(), expected.headers());
         assert_eq!(masked.body(), &format!("({STARS})"));
     }
-    let response = fetch(response(&[GZIP, ("etag", "x")], full(gzip("clean"))))
-        .await
-        .unwrap();
-    assert_eq!(
-        (response.headers().len(), response.body().to_vec()),
-        (2, gzip("clean"))
-    );
+    let clean = response(&[GZIP, ("etag", "x")], full(gzip("clean")));
+    let (head, body) = fetch(clean).await.unwrap().into_parts();
+    assert_eq!((head.headers.len(), body.to_vec()), (2, gzip("clean")));
 }
 
 #[tokio::test(start_paused = true)]
@@ -112,24 +101,13 @@ async fn chunked_json_is_rewritten_but_may_also_stream() {
     let (origin, body) = pipe();
     origin.send(Ok(Frame::data(gzip("{}").into()))).unwrap();
     let mut response = mask_key(response(&headers, body)).await.unwrap();
-    assert_eq!(
-        response
-            .frame()
-            .await
-            .unwrap()
-            .unwrap()
-            .into_data()
-            .unwrap(),
-        gzip("{}")
-    );
+    let frame = response.frame().await.unwrap().unwrap();
+    assert_eq!(frame.into_data().unwrap(), gzip("{}"));
 }
 
 #[test]
 fn events_flow_one_by_one() {
-    let mut flow = TestStream::new(
-        &masker(&[KEY]),
-        &[GZIP, ("content-type", "text/event-stream")],
-    );
+    let mut flow = TestStream::with_key(&[GZIP, ("content-type", "text/event-stream")]);
     let mut origin = GzEncoder::new(Vec::new(), Compression::fast());
     let mut client = GzDecoder::new(Vec::new());
     for (writes, arrives) in [
@@ -140,9 +118,8 @@ fn events_flow_one_by_one() {
             origin.write_all(text.as_bytes()).unwrap();
             origin.flush().unwrap();
         }
-        client
-            .write_all(&flow.send(std::mem::take(origin.get_mut())).unwrap())
-            .unwrap();
+        let got = flow.send(std::mem::take(origin.get_mut())).unwrap();
+        client.write_all(&got).unwrap();
         client.flush().unwrap();
         assert_eq!(std::mem::take(client.get_mut()), arrives.as_bytes());
     }
@@ -150,15 +127,12 @@ fn events_flow_one_by_one() {
 
 #[test]
 fn gzip_header_fields_and_trailing_bytes_are_searched() {
-    for body in [
-        gzip_with(GzBuilder::new().filename(KEY), "x"),
-        [gzip("x\n"), KEY.into()].concat(),
-    ] {
-        let mut flow = TestStream::new(&masker(&[KEY]), &[GZIP]);
+    let named = gzip_with(GzBuilder::new().filename(KEY), "x");
+    for body in [named, [gzip("x\n"), KEY.into()].concat()] {
+        let mut flow = TestStream::with_key(&[GZIP]);
         let mut got = Vec::new();
-        let result = body
-            .iter()
-            .try_for_each(|&byte| flow.send([byte]).map(|more| got.extend(more)));
+        let send = |byte| flow.send([byte]).map(|more| got.extend(more));
+        let result = body.into_iter().try_for_each(send);
         assert!(matches!(result, Err(Error::Echo)));
         assert!(!String::from_utf8_lossy(&got).contains("sk"));
     }
@@ -180,10 +154,8 @@ async fn unreadable_bodies_are_refused_unless_empty() {
         ("transfer-encoding", "gzip, chunked"),
         GZIP,
     ] {
-        assert!(matches!(
-            fetch(response(&[header], full("data"))).await,
-            Err(Error::Unreadable(_))
-        ));
+        let fetched = fetch(response(&[header], full("data"))).await;
+        assert!(matches!(fetched, Err(Error::Unreadable(_))));
         assert!(fetch(response(&[header], full(""))).await.is_ok());
         let (_, ends_later) = pipe();
         assert!(fetch(response(&[header], ends_later)).await.is_ok());

@@ -27,10 +27,8 @@ fn finds_what_common_encoders_write() {
         r#"a b/c+d\u003d\u003cé\u003e\u0027\"~*9"#,
         r"a b/c\u002Bd=\u003C\u00E9\u003E\u0027\u0022~*9",
     ] {
-        assert_eq!(
-            masker.mask_text(&format!("({form})")),
-            format!("({})", "*".repeat(form.len()))
-        );
+        let (text, stars) = (format!("({form})"), "*".repeat(form.len()));
+        assert_eq!(masker.mask_text(&text), format!("({stars})"));
     }
 }
 
@@ -41,19 +39,11 @@ fn base64_keeps_no_bit_of_the_value() {
         ("k?>~key", "1234567"),
     ] {
         for engine in [&STANDARD, &URL_SAFE] {
-            for (before, after) in [
-                ("", ""),
-                ("u", ""),
-                ("u:", ""),
-                ("", "zz"),
-                ("u", "z"),
-                ("u:", "zzz"),
-            ] {
-                let masked = |value: &str| {
-                    masker(&[value])
-                        .mask_text(&engine.encode(format!("{before}{value}{after}")))
-                        .into_owned()
-                };
+            let at_the_end = [("", ""), ("u", ""), ("u:", "")];
+            let followed = [("", "zz"), ("u", "z"), ("u:", "zzz")];
+            for (before, after) in [at_the_end, followed].concat() {
+                let encoded = |value: &str| engine.encode(format!("{before}{value}{after}"));
+                let masked = |value: &str| masker(&[value]).mask_text(&encoded(value)).into_owned();
                 assert_eq!(masked(value), masked(other));
             }
         }
@@ -67,10 +57,8 @@ fn finds_values_of_any_length_at_any_offset() {
         let value: String = (0..length).map(|_| random.alphanumeric()).collect();
         let masker = masker(&[&value]);
         for pad in (0..20).map(|n| " ".repeat(n)) {
-            assert_eq!(
-                masker.mask_text(&format!("{pad}{value}")),
-                pad + &"*".repeat(length)
-            );
+            let text = format!("{pad}{value}");
+            assert_eq!(masker.mask_text(&text), pad + &"*".repeat(length));
         }
     }
 }
@@ -90,9 +78,7 @@ fn finds_a_value_anywhere_among_bytes_that_are_skipped() {
 #[test]
 fn finds_each_of_a_thousand_values() {
     let mut random = fastrand::Rng::with_seed(1);
-    let values: Vec<_> = (0..1000)
-        .map(|_| format!("sk-{:032x}", random.u128(..)))
-        .collect();
+    let values = Vec::from_iter((0..1000).map(|_| format!("sk-{:032x}", random.u128(..))));
     let masker = Masker::from_iter([live(&values.iter().map(String::as_str).collect::<Vec<_>>())]);
     assert_eq!(masker.mask_text(&values.concat()), "*".repeat(35_000));
 }
@@ -102,13 +88,8 @@ fn few_values_are_unmaskable() {
     for value in ["pass", "a \"b\"\t{c} é", &"x".repeat(12_000)] {
         assert_eq!(why_unmaskable(&Secret::new(value)), None);
     }
-    for value in [
-        "",
-        "abc",
-        "two\nlines",
-        &"x".repeat(13_000),
-        &"%".repeat(6000),
-    ] {
+    let (long, long_encoded) = ("x".repeat(13_000), "%".repeat(6000));
+    for value in ["", "abc", "two\nlines", &long, &long_encoded] {
         assert!(why_unmaskable(&Secret::new(value)).is_some());
     }
 }
@@ -125,19 +106,13 @@ fn requests_ask_only_for_what_can_be_read() {
         ("br, *", "identity"),
         ("gzip,deflate", "gzip,deflate"),
     ] {
-        assert_eq!(
-            prepared(&[("accept-encoding", asked)])["accept-encoding"],
-            sent
-        );
+        let headers = prepared(&[("accept-encoding", asked)]);
+        assert_eq!(headers["accept-encoding"], sent);
     }
-    assert_eq!(
-        prepared(&[("accept-encoding", "gzip"), ("range", "bytes=9-")])["accept-encoding"],
-        "identity"
-    );
-    assert_eq!(
-        prepared(&[("grpc-accept-encoding", "gzip")])["grpc-accept-encoding"],
-        "identity"
-    );
+    let range = prepared(&[("accept-encoding", "gzip"), ("range", "bytes=9-")]);
+    assert_eq!(range["accept-encoding"], "identity");
+    let grpc = prepared(&[("grpc-accept-encoding", "gzip")]);
+    assert_eq!(grpc["grpc-accept-encoding"], "identity");
     assert!(prepared(&[("sec-websocket-extensions", "permessage-deflate")]).is_empty());
 }
 
@@ -146,29 +121,21 @@ async fn masks_the_status_line_headers_and_trailers() {
     let (origin, body) = pipe();
     let pairs = [("x-echo", "Bearer MixedCase1"), ("x-MixedCase1", "v")];
     let mut response = response(&pairs, body);
-    response
-        .extensions_mut()
-        .insert(ReasonPhrase::from_static(b"Bad MixedCase1"));
+    let reason = ReasonPhrase::from_static(b"Bad MixedCase1");
+    response.extensions_mut().insert(reason);
     let trailers = headers(&[("grpc-message", "MixedCase1")]);
     origin.send(Ok(Frame::data("tail".into()))).unwrap();
     origin.send(Ok(Frame::trailers(trailers))).unwrap();
 
-    let (hits, live) = (
-        EchoCounter::default(),
-        live(&["MixedCase1", "user:MixedCase1"]),
-    );
+    let hits = EchoCounter::default();
+    let live = live(&["MixedCase1", "user:MixedCase1"]);
     let masker = Masker::from_iter([live.clone(), live]);
     assert_eq!(masker.secrets().count(), 1);
-    let (head, body) = masker
-        .response(response, hits.clone())
-        .await
-        .unwrap()
-        .into_parts();
+    let response = masker.response(response, hits.clone()).await;
+    let (head, body) = response.unwrap().into_parts();
     let body = body.collect().await.unwrap();
-    assert_eq!(
-        head.extensions.get::<ReasonPhrase>().unwrap().as_bytes(),
-        b"Bad **********"
-    );
+    let reason = head.extensions.get::<ReasonPhrase>().unwrap();
+    assert_eq!(reason.as_bytes(), b"Bad **********");
     let masked = [("x-echo", "Bearer **********"), ("x-**********", "v")];
     assert_eq!(head.headers, headers(&masked));
     assert_eq!(body.trailers().unwrap()["grpc-message"], "**********");

@@ -33,19 +33,14 @@ fn the_text_of_named_members_is_overwritten() {
             assert_eq!(masked(text, &[size]), text.replace("ABC", "***"));
         }
     }
-    assert_eq!(
-        masked(r#"{"token":"\"é\\"}"#, &[1]),
-        r#"{"token":"******"}"#
-    );
+    let escapes = r#"{"token":"\"é\\"}"#;
+    assert_eq!(masked(escapes, &[1]), r#"{"token":"******"}"#);
 }
 
 fn any_json() -> impl Strategy<Value = Value> {
     let key = || prop::sample::select(vec!["token", "a", "\"token\":", "}\\"]);
-    let leaf = prop_oneof![
-        Just(json!(null)),
-        Just(json!(1)),
-        key().prop_map(Value::from)
-    ];
+    let text = key().prop_map(Value::from);
+    let leaf = prop_oneof![Just(json!(null)), Just(json!(1)), text];
     leaf.prop_recursive(4, 32, 4, move |inner| {
         prop_oneof![
             prop::collection::vec(inner.clone(), 0..4).prop_map(Value::from),
@@ -80,11 +75,8 @@ proptest! {
 async fn a_compressed_response_is_decoded_and_must_be_whole() {
     let text = format!(r#"{{"a":"{}","token":"ABC"}}"#, "x".repeat(100_000));
     let gzip = gzip(text.as_bytes());
-    let pairs = [
-        ("content-encoding", "gzip"),
-        ("etag", "\"1\""),
-        ("content-md5", "x"),
-    ];
+    let encoding = ("content-encoding", "gzip");
+    let pairs = [encoding, ("etag", "\"1\""), ("content-md5", "x")];
     let read = async |bytes: &[u8]| {
         let decoded = decode(response(&pairs, full(bytes.to_vec())));
         let (head, body) = decoded.unwrap().into_parts();
@@ -98,9 +90,8 @@ async fn a_compressed_response_is_decoded_and_must_be_whole() {
 
 #[test]
 fn a_websocket_message_is_masked_across_its_fragments() {
-    let mut frames = Masker::default()
-        .websocket(EchoCounter::default())
-        .with_fields(Some(fields()));
+    let frames = Masker::default().websocket(EchoCounter::default());
+    let mut frames = frames.with_fields(Some(fields()));
     let sent = "\x01\x01\"\x7f\x00\x01\x0b{\"token\":\"A\x7f\x04BC\"}";
     let wire = |text: &str| Vec::from_iter(text.bytes().map(|b| if b == 0x7f { 0x80 } else { b }));
     let got = frames.push(wire(sent).into()).unwrap();

@@ -6,7 +6,6 @@ mod json_fields;
 mod streams;
 mod websocket;
 
-use std::convert::Infallible;
 use std::io;
 use std::sync::atomic::Ordering;
 
@@ -49,7 +48,7 @@ fn response<B>(pairs: &[(&str, &str)], body: B) -> Response<B> {
     response
 }
 
-fn full(bytes: impl Into<Bytes>) -> impl Body<Data = Bytes, Error = Infallible> + Unpin + Send {
+fn full(bytes: impl Into<Bytes>) -> Full<Bytes> {
     Full::new(bytes.into())
 }
 
@@ -58,9 +57,7 @@ async fn mask_key<B>(response: Response<B>) -> Result<Response<MaskedBody<B>>, E
 where
     B: Body<Data = Bytes, Error: Into<BoxError>> + Unpin + Send,
 {
-    masker(&[KEY])
-        .response(response, EchoCounter::default())
-        .await
+    masker(&[KEY]).response(response, Arc::default()).await
 }
 
 type FrameSink = mpsc::UnboundedSender<io::Result<Frame<Bytes>>>;
@@ -82,14 +79,18 @@ struct TestStream {
 impl TestStream {
     fn new(masker: &Masker, headers: &[(&str, &str)]) -> Self {
         let ((origin, body), hits) = (pipe(), EchoCounter::default());
-        let response = masker
-            .response(response(headers, body), hits.clone())
-            .now_or_never();
+        let response = response(headers, body);
+        let response = masker.response(response, hits.clone()).now_or_never();
         Self {
             origin: Some(origin),
             body: response.expect("the head waited").unwrap().into_body(),
             hits,
         }
+    }
+
+    /// A stream in which `KEY` is masked.
+    fn with_key(headers: &[(&str, &str)]) -> Self {
+        Self::new(&masker(&[KEY]), headers)
     }
 
     /// Sends a chunk, and returns what the client can read then.

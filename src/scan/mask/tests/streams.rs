@@ -45,13 +45,13 @@ proptest! {
 #[test]
 fn what_is_held_depends_on_character_class_alone() {
     for guess in ["sk-live/Z", "wrong-one"] {
-        let mut flow = TestStream::new(&masker(&[KEY]), &[]);
+        let mut flow = TestStream::with_key(&[]);
         assert_eq!(flow.send(format!("key: {guess}")).unwrap(), b"key: ");
         assert_eq!(flow.body.size_hint().lower(), 9);
         assert_eq!(flow.end(), guess.as_bytes());
         assert!(flow.body.is_end_stream());
     }
-    let mut flow = TestStream::new(&masker(&[KEY]), &[]);
+    let mut flow = TestStream::with_key(&[]);
     assert_eq!(flow.send("x".repeat(MAX_HELD + 5)).unwrap().len(), 5);
     assert_eq!(flow.send("xxx").unwrap().len(), 3);
 }
@@ -80,18 +80,16 @@ fn finished_messages_are_never_held() {
 
 #[test]
 fn grpc_messages_are_masked_unless_compressed() {
-    let mut flow = TestStream::new(&masker(&[KEY]), &[("content-type", "application/grpc")]);
+    let mut flow = TestStream::with_key(&[("content-type", "application/grpc")]);
     assert_eq!(flow.send("\0\0\0\0\x10sk-live/").unwrap(), b"\0\0\0\0\x10");
     assert_eq!(flow.send("Zq8+x0Lm").unwrap(), STARS.as_bytes());
-    assert!(matches!(
-        flow.send("\x01\0\0\0\0"),
-        Err(Error::Unreadable(_))
-    ));
+    let compressed = flow.send("\x01\0\0\0\0");
+    assert!(matches!(compressed, Err(Error::Unreadable(_))));
 }
 
 #[test]
 fn an_error_releases_nothing_and_never_becomes_an_end() {
-    let mut flow = TestStream::new(&masker(&[KEY]), &[]);
+    let mut flow = TestStream::with_key(&[]);
     assert_eq!(flow.send("sk-live/Zq8").unwrap(), b"");
     let origin = flow.origin.take().unwrap();
     origin.send(Err(io::Error::other("reset"))).unwrap();
@@ -108,10 +106,8 @@ fn a_rotation_reaches_an_open_stream() {
     let mut flow = TestStream::new(&Masker::from_iter([secret.clone()]), &[]);
     assert_eq!(flow.send("old-value\n").unwrap(), b"*********\n");
     secret.store(live(&[KEY]).load_full());
-    assert_eq!(
-        flow.send(format!("{KEY}\n")).unwrap(),
-        format!("{STARS}\n").as_bytes()
-    );
+    let got = flow.send(format!("{KEY}\n")).unwrap();
+    assert_eq!(got, format!("{STARS}\n").as_bytes());
 }
 
 #[test]

@@ -21,13 +21,8 @@ fn conversation(key: &str, pad: usize, sizes: &[usize]) -> Vec<u8> {
         stream.extend([frame(0x00, fragment), frame(0x89, b"ping")].concat());
     }
     let close = [b"\x03\xe8", key.as_bytes()].concat();
-    [
-        stream,
-        frame(0x80, b""),
-        frame(0x89, key.as_bytes()),
-        frame(0x88, &close),
-    ]
-    .concat()
+    let ping = frame(0x89, key.as_bytes());
+    [stream, frame(0x80, b""), ping, frame(0x88, &close)].concat()
 }
 
 proptest! {
@@ -60,15 +55,9 @@ fn a_finished_message_is_never_held() {
 #[test]
 fn unreadable_frames_and_endless_interruptions_are_refused() {
     let endless = [frame(0x01, b"held"), frame(0x89, &[0; 125]).repeat(2100)].concat();
-    for stream in [
-        frame(0xc1, b"deflated"),
-        vec![0x81, 0x80],
-        frame(0x89, &[0; 126]),
-        endless,
-    ] {
-        let result = masker(&[KEY])
-            .websocket(EchoCounter::default())
-            .push(stream.into());
+    let (deflated, long_ping) = (frame(0xc1, b"deflated"), frame(0x89, &[0; 126]));
+    for stream in [deflated, vec![0x81, 0x80], long_ping, endless] {
+        let result = masker(&[KEY]).websocket(Arc::default()).push(stream.into());
         assert!(matches!(result, Err(Error::Unreadable(_))));
     }
 }

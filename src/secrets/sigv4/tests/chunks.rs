@@ -30,10 +30,8 @@ fn example(signatures: &[&str], tail: &str) -> String {
     let chunks = [65536, 1024, 0].into_iter().zip(signatures);
     let chunks = chunks.map(|(size, signature)| {
         let end = if size == 0 { tail } else { "\r\n" };
-        format!(
-            "{size:x};chunk-signature={signature}\r\n{}{end}",
-            "a".repeat(size)
-        )
+        let data = "a".repeat(size);
+        format!("{size:x};chunk-signature={signature}\r\n{data}{end}")
     });
     chunks.collect()
 }
@@ -48,9 +46,8 @@ async fn resigned(body: &str, piece: usize, seed: &str, trailer: bool) -> Result
     let frames: Vec<_> = pieces.map(Frame::data).map(Ok).collect();
     let body = Body::new(StreamBody::new(stream::iter(frames)));
     let signed = begin(body, seed, trailer).await?.collect().await;
-    Ok(signed
-        .map_err(|error| *error.downcast::<Refusal>().unwrap())?
-        .to_bytes())
+    let signed = signed.map_err(|error| *error.downcast::<Refusal>().unwrap())?;
+    Ok(signed.to_bytes())
 }
 
 #[tokio::test]
@@ -81,10 +78,8 @@ async fn a_trailer_gets_the_published_signature_with_either_line_end() {
             )
         };
         let signed = resigned(&example(&[DUMMY; 3], &tail(DUMMY)), 13, &seed, true).await;
-        assert!(
-            signed.unwrap() == example(&TRAILED[1..], &tail(TRAILER)),
-            "{end:?}"
-        );
+        let expected = example(&TRAILED[1..], &tail(TRAILER));
+        assert!(signed.unwrap() == expected, "{end:?}");
     }
 }
 

@@ -134,9 +134,7 @@ async fn a_body_is_hashed_only_where_nothing_else_will_do() {
         ("s3", Some(chunked), "0\r\n\r\n", chunked),
     ] {
         let header = declared.map(|hash| ("x-amz-content-sha256", hash));
-        let sent = resigned(service, "/", header.as_slice(), body)
-            .await
-            .unwrap();
+        let sent = (resigned(service, "/", header.as_slice(), body).await).unwrap();
         assert_eq!(sent.headers()["x-amz-content-sha256"], expected);
         assert_eq!(sent.into_body().collect().await.unwrap().to_bytes(), body);
     }
@@ -183,9 +181,7 @@ async fn what_cannot_be_signed_is_refused_by_name() {
         ("/a+b", &[], "%2B"),
     ] {
         let refusal = resigned("s3", uri, headers, "").await.unwrap_err();
-        assert!(
-            refusal.to_string().contains(named),
-            "{uri} {headers:?}: {refusal}"
-        );
+        let message = refusal.to_string();
+        assert!(message.contains(named), "{uri} {headers:?}: {message}");
     }
 }

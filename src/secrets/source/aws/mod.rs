@@ -19,7 +19,7 @@ use crate::net::upstream::Dialer;
 use crate::secrets::lease::{FetchedSecret, Validity};
 use crate::secrets::sigv4::AwsKeys;
 use crate::secrets::template::ParamSyntax;
-use crate::secrets::{AwsKeyNames, AwsRole, AwsSpec, SecretsManagerSpec, Template};
+use crate::secrets::{AwsRole, AwsSpec, SecretsManagerSpec, Template};
 use client::AwsClient;
 
 /// How often static keys are read again from the secrets that hold them.
@@ -44,10 +44,9 @@ pub struct SecretsManagerSource {
 impl SecretSource for AwsKeysSource {
     fn kind(&self) -> BoxFuture<'_, SourceKind> {
         let is_static = self.spec.web_identity.is_none() && self.spec.assume_role.is_none();
-        Box::pin(ready(if is_static {
-            SourceKind::Local
-        } else {
-            SourceKind::Minted
+        Box::pin(ready(match is_static {
+            true => SourceKind::Local,
+            false => SourceKind::Minted,
         }))
     }
 
@@ -61,10 +60,7 @@ impl SecretSource for AwsKeysSource {
                     let (keys, ends) = sts::web_identity(&sts()?, &token, &wanted).await?;
                     (keys, Validity::until(ends))
                 }
-                None => {
-                    self.static_keys(spec.keys.as_ref().context("it has no keys")?)
-                        .await?
-                }
+                None => self.static_keys().await?,
             };
             if let Some(wanted) = &spec.assume_role {
                 let assumed = sts::assume_role(&sts()?, &keys, &role(wanted, params)?).await?;
@@ -77,7 +73,8 @@ impl SecretSource for AwsKeysSource {
 
 impl AwsKeysSource {
     #[expect(clippy::disallowed_methods, reason = "a key's id is a name")]
-    async fn static_keys(&self, names: &AwsKeyNames) -> anyhow::Result<(AwsKeys, Validity)> {
+    async fn static_keys(&self) -> anyhow::Result<(AwsKeys, Validity)> {
+        let names = self.spec.keys.as_ref().context("it has no keys")?;
         let id = self.needs.lease(&names.access_key_id).await?;
         let key = self.needs.lease(&names.secret_access_key).await?;
         let mut validity =
@@ -85,10 +82,8 @@ impl AwsKeysSource {
         let mut session_token = None;
         if let Some(name) = &names.session_token {
             let token = self.needs.lease(name).await?;
-            (session_token, validity) = (
-                Some(token.value().clone()),
-                validity.capped_at(token.usable_until),
-            );
+            session_token = Some(token.value().clone());
+            validity = validity.capped_at(token.usable_until);
         }
         let keys = AwsKeys {
             access_key_id: id.value().expose().into(),

@@ -114,9 +114,7 @@ pub(super) fn parse_response(
     // The parser's own errors quote the text.
     let parsed = quick_xml::de::from_reader::<_, StsResponse>(response.body().as_ref()).ok();
     if !response.status().is_success() {
-        let code = parsed
-            .and_then(|response| response.error)
-            .map(|fault| fault.code);
+        let code = parsed.and_then(|parsed| Some(parsed.error?.code));
         return Err(aws_error(response.status(), code.as_deref()));
     }
     let given = (parsed.and_then(|response| response.result))
@@ -125,12 +123,9 @@ pub(super) fn parse_response(
     let expiry = http_client::parse_rfc3339(given.expiration.trim())
         .context("the reply from STS has no valid expiry")?;
     // AWS's own examples wrap the token over several lines.
-    let [id, key, token] = [
-        given.access_key_id,
-        given.secret_access_key,
-        given.session_token,
-    ]
-    .map(|text| text.split_whitespace().collect::<String>());
+    let unwrapped = |text: String| text.split_whitespace().collect::<String>();
+    let [id, key] = [given.access_key_id, given.secret_access_key].map(unwrapped);
+    let token = unwrapped(given.session_token);
     if [&id, &key, &token].iter().any(|text| text.is_empty()) {
         bail!("the reply from STS holds an empty key");
     }

@@ -10,22 +10,15 @@ use crate::common::Secret;
 use crate::secrets::default_aws_url;
 
 fn response(status: u16, body: impl Into<Bytes>) -> Response<Bytes> {
-    Response::builder()
-        .status(status)
-        .body(body.into())
-        .unwrap()
+    let response = Response::builder().status(status);
+    response.body(body.into()).unwrap()
 }
 
 #[test]
 fn china_has_its_own_domain() {
-    assert_eq!(
-        default_aws_url("sts", "eu-west-1"),
-        "https://sts.eu-west-1.amazonaws.com"
-    );
-    assert_eq!(
-        default_aws_url("sts", "cn-north-1"),
-        "https://sts.cn-north-1.amazonaws.com.cn"
-    );
+    let url = |region| default_aws_url("sts", region);
+    assert_eq!(url("eu-west-1"), "https://sts.eu-west-1.amazonaws.com");
+    assert_eq!(url("cn-north-1"), "https://sts.cn-north-1.amazonaws.com.cn");
 }
 
 #[test]
@@ -66,29 +59,20 @@ fn either_action_gives_keys_and_their_expiry() {
 #[test]
 fn an_error_keeps_the_code_and_none_of_the_words() {
     let sts = |status, body| {
-        sts::parse_response(&response(status, body))
-            .unwrap_err()
-            .to_string()
+        let parsed = sts::parse_response(&response(status, body));
+        parsed.unwrap_err().to_string()
     };
     let denied = "<R><Error><Code>AccessDenied</Code><Message>token</Message></Error></R>";
-    assert_eq!(
-        sts(403, denied),
-        "AWS answered 403 Forbidden (AccessDenied)"
-    );
+    let expected = "AWS answered 403 Forbidden (AccessDenied)";
+    assert_eq!(sts(403, denied), expected);
     let odd = "<R><Error><Code>to+ken/1</Code></Error></R>";
     assert_eq!(sts(403, odd), "AWS answered 403 Forbidden (no error code)");
     assert_eq!(sts(200, "token"), "the reply from STS holds no credentials");
 
-    let missing = response(
-        400,
-        r#"{"__type":"a.b#ResourceNotFoundException","message":"token"}"#,
-    );
-    assert_eq!(
-        secrets_manager::parse_response(&missing, None)
-            .unwrap_err()
-            .to_string(),
-        "AWS answered 400 Bad Request (ResourceNotFoundException)"
-    );
+    let missing = r#"{"__type":"a.b#ResourceNotFoundException","message":"token"}"#;
+    let parsed = secrets_manager::parse_response(&response(400, missing), None);
+    let expected = "AWS answered 400 Bad Request (ResourceNotFoundException)";
+    assert_eq!(parsed.unwrap_err().to_string(), expected);
 }
 
 #[test]

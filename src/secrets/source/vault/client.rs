@@ -42,10 +42,7 @@ impl VaultClient {
             (settings.ca_file.clone()).or_else(|| env_setting("CACERT").map(PathBuf::from));
         Self {
             server: url.map(|url| SourceClient::new(SourceEndpoint { url, ca_file }, dialer)),
-            namespace: settings
-                .namespace
-                .clone()
-                .or_else(|| env_setting("NAMESPACE")),
+            namespace: (settings.namespace.clone()).or_else(|| env_setting("NAMESPACE")),
         }
     }
 
@@ -100,10 +97,8 @@ impl VaultClient {
                     == [true; 2],
             "Vault redirected to an address that is not https"
         );
-        server
-            .with_url(active.into())
-            .call(request()?, "", text())
-            .await
+        let server = server.with_url(active.into());
+        server.call(request()?, "", text()).await
     }
 }
 

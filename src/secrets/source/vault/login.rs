@@ -43,16 +43,12 @@ impl SecretSource for VaultTokenSource {
 
     fn renew<'a>(&'a self, fetched: &'a FetchedSecret) -> SourceFuture<'a, Option<Validity>> {
         Box::pin(async {
-            let Some(RenewalParams {
-                lifetime: life,
-                token,
-            }) = &fetched.renewal
-            else {
+            let Some(RenewalParams { lifetime, token }) = &fetched.renewal else {
                 return Ok(None);
             };
             let requested_at = SystemTime::now();
             let granted = self.renew_self(token).await?;
-            Ok(is_full_lifetime(granted, *life)
+            Ok(is_full_lifetime(granted, *lifetime)
                 .then(|| Validity::from_lifetime(requested_at, granted)))
         })
     }
@@ -93,16 +89,16 @@ impl VaultTokenSource {
         let response = response.success("Vault", &["/errors/0"])?;
         let token = secret_at(&response, "/auth/client_token")?;
         let life = seconds_at(&response, "/auth/lease_duration").filter(|life| !life.is_zero());
-        let life = life.unwrap_or(FOREVER);
+        let lifetime = life.unwrap_or(FOREVER);
         let says = |pointer, value: Value| response.pointer(pointer) == Some(&value);
         Ok(FetchedSecret {
             // A batch token cannot be revoked.
             revocation_handle: (!says("/auth/token_type", "batch".into())).then(|| token.clone()),
             renewal: says("/auth/renewable", true.into()).then(|| RenewalParams {
-                lifetime: life,
+                lifetime,
                 token: token.clone(),
             }),
-            ..FetchedSecret::new(token, Validity::from_lifetime(requested_at, life))
+            ..FetchedSecret::new(token, Validity::from_lifetime(requested_at, lifetime))
         })
     }
 

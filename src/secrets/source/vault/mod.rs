@@ -11,8 +11,8 @@ use serde_json::Value;
 
 pub use read::VaultSource;
 
+use super::SourceDependencies;
 use super::http_client::SourceResponse;
-use super::{SecretSource, SourceDependencies};
 use crate::secrets::lease::{
     FetchFailure, Lease, LeaseSlot, RefreshConfig, VAULT_TOKEN, spawn_refresh,
 };
@@ -23,7 +23,7 @@ use login::VaultTokenSource;
 pub struct VaultSession {
     pub settings: VaultSettings,
     client: Arc<VaultClient>,
-    login: Arc<RefreshConfig>,
+    pub login: Arc<RefreshConfig>,
     token: LeaseSlot,
 }
 
@@ -55,10 +55,6 @@ impl VaultSession {
             login,
             token,
         }
-    }
-
-    pub fn login(&self) -> &dyn SecretSource {
-        &*self.login.source
     }
 
     /// Reads `path`, or writes `body` to it. Also returns the token that made the call.

@@ -163,13 +163,12 @@ impl VaultSource {
 }
 
 fn object(fields: &[(String, VaultDataValue)], params: &Params) -> anyhow::Result<Value> {
-    let field =
-        |(name, datum): &(String, VaultDataValue)| Ok((name.clone(), value(datum, params)?));
+    let field = |(name, data): &(String, _)| Ok((name.clone(), value(data, params)?));
     fields.iter().map(field).collect()
 }
 
-fn value(datum: &VaultDataValue, params: &Params) -> anyhow::Result<Value> {
-    match datum {
+fn value(data: &VaultDataValue, params: &Params) -> anyhow::Result<Value> {
+    match data {
         VaultDataValue::Text(text) => Ok(text.fill(params, ParamSyntax::VaultData)?.into()),
         VaultDataValue::List(items) => items.iter().map(|item| value(item, params)).collect(),
         VaultDataValue::Map(fields) => object(fields, params),

@@ -39,6 +39,7 @@ pub struct VerifySummary<'a> {
     pub notices_omitted: u64,
 }
 
+#[derive(Default)]
 pub struct Verifier<'a> {
     pub summary: VerifySummary<'a>,
     keys: Vec<PublicKey>,
@@ -64,12 +65,9 @@ struct ChainState<'a> {
 impl<'a> Verifier<'a> {
     pub fn new(keys: Vec<PublicKey>, partial: bool) -> Self {
         Self {
-            summary: VerifySummary::default(),
             keys,
             partial,
-            chains: BTreeMap::new(),
-            expected: BTreeMap::new(),
-            torn: None,
+            ..Self::default()
         }
     }
 
@@ -152,10 +150,8 @@ impl<'a> Verifier<'a> {
                 let why = "no checkpoint signs this chain";
                 return Err(chain.first_unsigned.finding("inserted", why));
             }
-            self.add_unsigned_notice(
-                chain,
-                "the gateway crashed or still runs, or the end was cut",
-            );
+            let cause = "the gateway crashed or still runs, or the end was cut";
+            self.add_unsigned_notice(chain, cause);
             if chain.head.unsigned == 0 && !chain.stopped {
                 let why = "the chain ends without a shutdown: the gateway crashed or still runs, \
                            or later records are elsewhere";
@@ -223,16 +219,13 @@ impl<'a> Verifier<'a> {
                 let why = format!("{why}, not at the start of a file: its head was removed");
                 return Err(torn.unwrap_or(place).finding("missing", why));
             }
-            self.add_notice(place.finding(
-                "head",
-                format!("{why}; earlier files are gone or not given"),
-            ));
+            let why = format!("{why}; earlier files are gone or not given");
+            self.add_notice(place.finding("head", why));
         }
         if checkpoint.is_none() {
             self.summary.unsigned += 1;
-            self.add_notice(
-                place.finding("unsigned", "an excerpt's first record cannot be checked"),
-            );
+            let why = "an excerpt's first record cannot be checked";
+            self.add_notice(place.finding("unsigned", why));
         }
         self.summary.chains += 1;
         Ok(ChainState {

@@ -88,10 +88,8 @@ mod tests {
     fn each_gets_half_of_what_is_left_until_the_log_is_moved_away() {
         let mut quota = with_free(64 * MIB);
         assert_eq!(["a", "b", "a"].map(|c| fill(&mut quota, c)), [32, 16, 0]);
-        quota.update_space(Some(DiskSpace {
-            free: 64 * MIB,
-            stored: Some(0),
-        }));
+        let (free, stored) = (64 * MIB, Some(0));
+        quota.update_space(Some(DiskSpace { free, stored }));
         assert_eq!(fill(&mut quota, "a"), 32);
     }
 

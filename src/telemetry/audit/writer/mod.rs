@@ -39,6 +39,7 @@ const FINAL_SYNC_TIMEOUT: Duration = Duration::from_secs(5);
 #[derive(Clone)]
 pub struct AuditLog(Arc<LogState>);
 
+#[derive(Default)]
 struct LogState {
     queue: Mutex<RecordQueue>,
     queued: Notify,
@@ -62,13 +63,9 @@ impl AuditLog {
         let mut quota = disk_quota::DiskQuota::default();
         quota.update_space(sink.space(&rotation, 0));
         let shared = Arc::new(LogState {
-            queue: Mutex::default(),
-            queued: Notify::new(),
             healthy: AtomicBool::new(true),
-            refusal_limiter: Mutex::default(),
             quota: Mutex::new(quota),
-            syncer: fsync::Syncer::default(),
-            taps: Mutex::default(),
+            ..LogState::default()
         });
         let writer = task::run(shared.clone(), sink, head, key, rotation);
         tasks::spawn("audit writer", writer);
@@ -143,10 +140,8 @@ impl AuditLog {
     /// Whether the next refusal of `client` gets a record of its own. If not, it is counted.
     pub fn should_record_refusal(&self, client: &str) -> bool {
         let is_over_quota = self.0.quota.lock().is_exceeded(client);
-        self.0
-            .refusal_limiter
-            .lock()
-            .allow(client, is_over_quota, Instant::now())
+        let mut limiter = self.0.refusal_limiter.lock();
+        limiter.allow(client, is_over_quota, Instant::now())
     }
 
     /// Records the counts of suppressed refusals.
@@ -186,9 +181,8 @@ impl Future for Commit {
     type Output = Result<(), Refusal>;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        Pin::new(&mut self.0)
-            .poll(cx)
-            .map_err(|_| Refusal::AuditUnavailable)
+        let written = Pin::new(&mut self.0).poll(cx);
+        written.map_err(|_| Refusal::AuditUnavailable)
     }
 }
 

@@ -34,14 +34,12 @@ impl RefusalLimiter {
     pub fn allow(&mut self, client: &str, is_over_quota: bool, now: Instant) -> bool {
         let has_room = self.0.len() < MAX_CLIENTS || self.0.contains_key(client);
         let client = if has_room { client } else { "*" };
-        let allowance = self
-            .0
-            .entry(client.into())
-            .or_insert_with(|| RefusalAllowance {
-                bucket: TokenBucket::new(BURST, PER_SECOND, now),
-                suppressed: 0,
-                silent_until: now,
-            });
+        let entry = self.0.entry(client.into());
+        let allowance = entry.or_insert_with(|| RefusalAllowance {
+            bucket: TokenBucket::new(BURST, PER_SECOND, now),
+            suppressed: 0,
+            silent_until: now,
+        });
         if !is_over_quota {
             allowance.silent_until = now;
         }
@@ -65,11 +63,8 @@ impl RefusalLimiter {
                 return true;
             }
             if allowance.suppressed > 0 {
-                let count = std::mem::take(&mut allowance.suppressed);
-                counts.push(SuppressedCount {
-                    client: client.clone(),
-                    count,
-                });
+                let (client, count) = (client.clone(), std::mem::take(&mut allowance.suppressed));
+                counts.push(SuppressedCount { client, count });
             }
             !allowance.bucket.is_full(now)
         });

@@ -78,11 +78,8 @@ mod tests {
         let log = folder.path().join("log");
         fs::write(folder.path().join("log.29990101T120000.000000Z"), "old").unwrap();
         fs::write(&log, "new").unwrap();
-        let rotation = Rotation {
-            max_size: None,
-            keep: Some(1),
-        };
-        rotation.rotate(&log).unwrap();
+        let (max_size, keep) = (None, Some(1));
+        Rotation { max_size, keep }.rotate(&log).unwrap();
         let kept = folder.path().join("log.29990101T120000.000001Z");
         assert_eq!(fs::read_to_string(kept).unwrap(), "new");
         assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);

@@ -113,10 +113,8 @@ impl LogSink {
         }
         let rotated = self.path.as_deref().map_or(0, rotation::size_of_rotated);
         let stored = self.file.metadata().ok()?.len() + rotated;
-        let fits = self.path.is_some()
-            && rotation
-                .max_total_size()
-                .is_some_and(|most| most < free + stored);
+        let max_total = rotation.max_total_size();
+        let fits = self.path.is_some() && max_total.is_some_and(|most| most < free + stored);
         let stored = Some(stored);
         (!fits).then_some(DiskSpace { free, stored })
     }
