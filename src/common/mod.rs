@@ -13,7 +13,7 @@ pub mod text;
 
 pub use body::{BODY_LIMIT, Body, BoxError};
 pub use refusal::{Refusal, Why};
-pub use runtime::cold::boxed_cold;
+pub use runtime::boxed_cold;
 pub use sandbox::{ANONYMOUS, Params, Sandbox};
 pub use secret::Secret;
 pub use target::{Host, Origin, Scheme, Target, parse_authority};

@@ -47,20 +47,12 @@ impl Sandbox {
     }
 
     pub fn anonymous() -> Self {
-        Self::new(
-            ANONYMOUS.into(),
-            ANONYMOUS.into(),
-            ANONYMOUS.into(),
-            Params::new(),
-            None,
-        )
+        let name = || ANONYMOUS.into();
+        Self::new(name(), name(), name(), Params::new(), None)
     }
 
     pub fn is_live(&self) -> bool {
-        !self.ended.is_cancelled()
-            && self
-                .expires
-                .is_none_or(|expires| SystemTime::now() < expires)
+        !self.ended.is_cancelled() && self.expires.is_none_or(|at| SystemTime::now() < at)
     }
 
     /// Called when the sandbox is revoked, or when its expiry is noticed.

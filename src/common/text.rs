@@ -20,13 +20,12 @@ pub fn read_bytes(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
 }
 
 pub fn decode(bytes: &[u8]) -> io::Result<String> {
-    match encoding_rs::UTF_8.decode(bytes) {
-        (text, _, false) => Ok(text.into_owned()),
-        (_, _, true) => Err(io::Error::new(
-            io::ErrorKind::InvalidData,
-            "not valid UTF-8; save it as UTF-8",
-        )),
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    if is_malformed {
+        let why = "not valid UTF-8; save it as UTF-8";
+        return Err(io::Error::new(io::ErrorKind::InvalidData, why));
     }
+    Ok(text.into_owned())
 }
 
 /// Escapes control characters, which a terminal would interpret.
@@ -85,17 +84,13 @@ mod tests {
 
     #[test]
     fn terminal_controls_become_text() {
-        assert_eq!(
-            printable("a\x1b[2J\r\n\u{202e}\"é"),
-            "a\\u{1b}[2J\\r\\n\\u{202e}\"é"
-        );
+        let shown = printable("a\x1b[2J\r\n\u{202e}\"é");
+        assert_eq!(shown, "a\\u{1b}[2J\\r\\n\\u{202e}\"é");
     }
 
     #[test]
     fn truncation_never_splits_a_character() {
-        assert_eq!(
-            [truncate("aé", 2), truncate("aé", 3), truncate("aé", 9)],
-            ["a", "aé", "aé"]
-        );
+        let cut = [2, 3, 9].map(|limit| truncate("aé", limit));
+        assert_eq!(cut, ["a", "aé", "aé"]);
     }
 }

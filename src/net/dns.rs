@@ -30,11 +30,8 @@ impl StubDnsServer {
     pub async fn bind(address: SocketAddr, answers: &[IpAddr]) -> std::io::Result<Self> {
         let tcp = TcpListener::bind(address).await?;
         let udp = UdpSocket::bind(tcp.local_addr()?).await?;
-        Ok(Self {
-            udp,
-            tcp,
-            answers: answers.into(),
-        })
+        let answers = answers.into();
+        Ok(Self { udp, tcp, answers })
     }
 
     pub fn address(&self) -> std::io::Result<SocketAddr> {
@@ -59,10 +56,8 @@ impl StubDnsServer {
     }
 
     async fn serve_tcp(&self) {
-        let (total, mut by_address) = (
-            CapacityCounter::default(),
-            HashMap::<IpAddr, CapacityCounter>::new(),
-        );
+        let total = CapacityCounter::default();
+        let mut by_address = HashMap::<IpAddr, CapacityCounter>::new();
         loop {
             let Ok((stream, peer)) = self.tcp.accept().await else {
                 tokio::time::sleep(Duration::from_millis(50)).await;
@@ -75,9 +70,8 @@ impl StubDnsServer {
             }
             let answers = self.answers.clone();
             tokio::spawn(async move {
-                let _ =
-                    tokio::time::timeout(CONNECTION_LIFETIME, serve_connection(stream, &answers))
-                        .await;
+                let serving = serve_connection(stream, &answers);
+                let _ = tokio::time::timeout(CONNECTION_LIFETIME, serving).await;
                 drop(slot);
             });
         }

@@ -18,42 +18,41 @@ use crate::store::Store;
 
 #[derive(Clone)]
 pub struct AuthenticatedSandbox {
-    pass: VerifiedIdentity,
+    identity: VerifiedIdentity,
     pub quota: Arc<SandboxQuota>,
 }
 
 /// What the policy judges. An open exchange keeps it, so that a new policy can judge it again.
 pub enum Subject {
-    Request {
-        target: Target,
-        headers: HeaderMap,
-        /// As much of the body as has been read.
-        body: Option<Bytes>,
-    },
+    Request(JudgedRequest),
     Tunnel(Host, u16),
+}
+
+pub struct JudgedRequest {
+    pub target: Target,
+    pub headers: HeaderMap,
+    /// As much of the body as has been read.
+    pub body: Option<Bytes>,
 }
 
 impl Subject {
     pub fn host(&self) -> &Host {
         match self {
-            Self::Request { target, .. } => &target.origin().host,
+            Self::Request(request) => &request.target.origin().host,
             Self::Tunnel(host, _) => host,
         }
     }
 
     pub fn target(&self) -> Option<&Target> {
         match self {
-            Self::Request { target, .. } => Some(target),
+            Self::Request(request) => Some(&request.target),
             Self::Tunnel(..) => None,
         }
     }
 }
 
 impl AuthenticatedSandbox {
-    #[expect(
-        clippy::disallowed_methods,
-        reason = "the sandbox's own token, to be checked"
-    )]
+    #[expect(clippy::disallowed_methods, reason = "checks the sandbox's token")]
     pub async fn authenticate(
         gateway: &Gateway,
         snapshot: &Snapshot,
@@ -64,7 +63,7 @@ impl AuthenticatedSandbox {
         if settings.sandbox.is_some() || policy.roles().is_empty() {
             peer.user.check()?;
         }
-        let pass = match &settings.sandbox {
+        let identity = match &settings.sandbox {
             Some(sandbox) => VerifiedIdentity::fixed(sandbox.clone()),
             // A reload that removes the roles must not open a network listener to everyone.
             None if policy.roles().is_empty() && !settings.allow_anonymous => {
@@ -73,18 +72,16 @@ impl AuthenticatedSandbox {
             }
             None => {
                 let password = password.as_ref().map(Secret::expose);
-                (gateway
-                    .identities
-                    .identify(policy, &snapshot.keyring, peer.ip(), password))
-                .await?
+                let (identities, keyring) = (&gateway.identities, &snapshot.keyring);
+                (identities.identify(policy, keyring, peer.ip(), password)).await?
             }
         };
-        let quota = gateway.quotas.of(&pass.sandbox().id);
-        Ok(Self { pass, quota })
+        let quota = gateway.quotas.of(&identity.sandbox().id);
+        Ok(Self { identity, quota })
     }
 
     pub fn sandbox(&self) -> &Arc<Sandbox> {
-        self.pass.sandbox()
+        self.identity.sandbox()
     }
 
     /// Checks what can change at any moment without a reload: the identity and the block list.
@@ -94,7 +91,7 @@ impl AuthenticatedSandbox {
         snapshot: &Snapshot,
         host: &Host,
     ) -> Result<(), Refusal> {
-        (gateway.identities).revalidate(&self.pass, &snapshot.policy, &snapshot.keyring)?;
+        (gateway.identities).revalidate(&self.identity, &snapshot.policy, &snapshot.keyring)?;
         gateway.identities.check_host(host)
     }
 
@@ -132,11 +129,7 @@ impl AuthenticatedSandbox {
         earlier: Option<&Service>,
     ) -> Result<Decision, Refusal> {
         let (target, headers, body) = match subject {
-            Subject::Request {
-                target,
-                headers,
-                body,
-            } => (target, headers, body),
+            Subject::Request(request) => (&request.target, &request.headers, &request.body),
             Subject::Tunnel(host, port) => {
                 return match self.judge_connect(policy, host, *port) {
                     ConnectDecision::Tunnel(permit) => Ok(Decision::Permit(permit)),
@@ -168,13 +161,10 @@ impl AuthenticatedSandbox {
 
     /// Frees a body that no rule reads, such as a model call's, while its response streams.
     pub fn drop_unjudged_body(&self, policy: &Policy, subject: &mut Subject) {
-        if let Subject::Request {
-            target,
-            headers,
-            body,
-        } = subject
-        {
-            body.take_if(|_| !policy.rules_read_body(self.caller(&self.marks()), target, headers));
+        if let Subject::Request(request) = subject {
+            let (target, headers) = (&request.target, &request.headers);
+            let is_read = || policy.rules_read_body(self.caller(&self.marks()), target, headers);
+            request.body.take_if(|_| !is_read());
         }
     }
 
@@ -184,8 +174,8 @@ impl AuthenticatedSandbox {
     }
 
     pub async fn load_marks(&self, store: &Store) -> Result<(), Refusal> {
-        self.quota
-            .add_marks(marks::load(store, &self.sandbox().id).await?);
+        let marks = marks::load(store, &self.sandbox().id).await?;
+        self.quota.add_marks(marks);
         Ok(())
     }
 

@@ -16,7 +16,8 @@ use super::authenticated::AuthenticatedSandbox;
 use super::exchange::{AbortReason, Exchange};
 use super::peer::Peer;
 use super::quota::{ConnectionSlot, MemoryCharge, MemoryKind, SandboxQuota};
-use super::report::Requester;
+use super::report::{Reporter, RequestSummary};
+use super::scope::OriginScope;
 use super::upload_window::UploadWindow;
 use super::{Gateway, Snapshot};
 use crate::access::identity;
@@ -77,9 +78,10 @@ impl ClientRegistry {
     /// client authenticates at once, so a flood of silent connections evicts only its own.
     pub fn evict_unauthenticated(&self, least: usize) -> bool {
         let mut unauthenticated = self.unauthenticated.lock();
-        let oldest = (unauthenticated.len() >= least)
-            .then(|| unauthenticated.pop_first())
-            .flatten();
+        if unauthenticated.len() < least {
+            return false;
+        }
+        let oldest = unauthenticated.pop_first();
         drop(unauthenticated);
         let client = oldest.and_then(|id| self.open.lock().get(&id).cloned());
         client.inspect(|client| client.abort()).is_some()
@@ -97,10 +99,9 @@ impl ClientRegistry {
 
     pub fn abort_all(&self) {
         for client in self.all() {
-            client
-                .exchanges()
-                .iter()
-                .for_each(|exchange| exchange.abort(AbortReason::Shutdown));
+            for exchange in client.exchanges() {
+                exchange.abort(AbortReason::Shutdown);
+            }
             client.abort();
         }
     }
@@ -123,8 +124,9 @@ impl ClientConnection {
     where
         F: Future<Output = ()> + Send + 'static,
     {
+        let clients = &gateway.clients;
         let client = Arc::new(Self {
-            id: gateway.clients.next.fetch_add(1, Relaxed),
+            id: clients.next.fetch_add(1, Relaxed),
             gateway: gateway.clone(),
             peer,
             tunnel_owner: OnceLock::new(),
@@ -143,12 +145,8 @@ impl ClientConnection {
             exchanges: Mutex::default(),
             idle_timer: IdleTimer::default(),
         });
-        gateway
-            .clients
-            .open
-            .lock()
-            .insert(client.id, client.clone());
-        gateway.clients.unauthenticated.lock().insert(client.id);
+        clients.open.lock().insert(client.id, client.clone());
+        clients.unauthenticated.lock().insert(client.id);
         gateway.metrics.connections.inc();
         let registration = Registration(client.clone());
         let work = Box::pin(serve(client.clone()));
@@ -182,14 +180,24 @@ impl ClientConnection {
         Ok(sandbox)
     }
 
-    pub fn requester<'a>(&'a self, sandbox: Option<&'a AuthenticatedSandbox>) -> Requester<'a> {
-        let sandbox = sandbox
-            .or(self.tunnel_owner.get())
-            .map(AuthenticatedSandbox::sandbox);
-        Requester {
+    /// Without `sandbox`, the request is attributed to the tunnel's owner, if there is one.
+    pub fn reporter<'a>(
+        &'a self,
+        sandbox: Option<&'a AuthenticatedSandbox>,
+        summary: RequestSummary<'a>,
+    ) -> Reporter<'a> {
+        let sandbox = sandbox.or(self.tunnel_owner.get());
+        Reporter {
+            gateway: &self.gateway,
             peer: &self.peer,
-            sandbox,
+            sandbox: sandbox.map(AuthenticatedSandbox::sandbox),
+            summary,
         }
+    }
+
+    /// For a refusal that ends the connection, where there is no request to refuse.
+    pub fn connection_reporter<'a>(&'a self, scope: &'a OriginScope) -> Reporter<'a> {
+        self.reporter(None, RequestSummary::within(scope))
     }
 
     pub fn take_slot(
@@ -254,14 +262,9 @@ impl ClientConnection {
         if self.is_busy() {
             self.idle_timer.reset();
         }
-        self.idle_timer.observe(
-            (
-                self.requests.load(Relaxed),
-                self.head_pending.load(Relaxed),
-                has_exchanges,
-            ),
-            now,
-        )
+        let head_pending = self.head_pending.load(Relaxed);
+        let state = (self.requests.load(Relaxed), head_pending, has_exchanges);
+        self.idle_timer.observe(state, now)
     }
 
     /// For how long the watchdog has seen the tunnel's sandbox revoked or expired.

@@ -49,15 +49,9 @@ fn overrides_target(name: &str) -> bool {
 }
 
 pub fn head_size(head: &Parts) -> usize {
-    let target = head
-        .uri
-        .path_and_query()
-        .map_or("", |target| target.as_str());
-    let fields = head
-        .headers
-        .iter()
-        .map(|(name, value)| name.as_str().len() + value.len());
-    target.len() + fields.sum::<usize>()
+    let target = head.uri.path_and_query().map_or(0, |it| it.as_str().len());
+    let size = |(name, value): (&HeaderName, &HeaderValue)| name.as_str().len() + value.len();
+    target + head.headers.iter().map(size).sum::<usize>()
 }
 
 pub fn check_head(head: &Parts) -> Result<(), Refusal> {
@@ -65,9 +59,8 @@ pub fn check_head(head: &Parts) -> Result<(), Refusal> {
         return Err(Refusal::HeadTooLarge);
     }
     if head.extensions.get::<UriFragment>().is_some() {
-        return Err(Refusal::AmbiguousPath(
-            "its target has a fragment; leave out the `#` and what follows".into(),
-        ));
+        let why = "its target has a fragment; leave out the `#` and what follows";
+        return Err(Refusal::AmbiguousPath(why.into()));
     }
     Ok(())
 }
@@ -95,18 +88,16 @@ fn strip(fields: &mut HeaderMap, also: impl Fn(&str) -> bool) {
     // `keep-alive` is removed anyway, as a hop-by-hop name.
     let named = (list_items(fields, &CONNECTION).filter(|item| item != b"keep-alive"))
         .filter_map(|item| HeaderName::from_bytes(item).ok());
-    let fixed = fields
-        .keys()
-        .filter(|name| is_hop_by_hop(name.as_str()) || also(name.as_str()));
+    let is_fixed = |name: &str| is_hop_by_hop(name) || also(name);
+    let fixed = fields.keys().filter(|name| is_fixed(name.as_str()));
     for name in named.chain(fixed.cloned()).collect::<Vec<_>>() {
         fields.remove(name);
     }
 }
 
 pub fn is_websocket(headers: &HeaderMap) -> bool {
-    headers
-        .get(UPGRADE)
-        .is_some_and(|protocol| protocol.as_bytes().eq_ignore_ascii_case(b"websocket"))
+    let protocol = headers.get(UPGRADE);
+    protocol.is_some_and(|protocol| protocol.as_bytes().eq_ignore_ascii_case(b"websocket"))
 }
 
 pub fn offer_websocket(headers: &mut HeaderMap) {

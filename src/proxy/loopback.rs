@@ -63,20 +63,17 @@ impl LoopbackServer {
     }
 
     pub async fn connect(&self) -> Result<BoxedStream, Refusal> {
-        match namespace::connect(&self.namespace, &self.addresses, self.port).await {
-            Ok(stream) => Ok(Box::new(TcpConnection::new(
-                stream,
-                StreamControls::new(BufferSize::Large),
-            ))),
-            Err(error) => Err(Refusal::UpstreamFailed(
-                format!(
-                    "this host is the sandbox itself, where port {} gave: {error}. A server \
-                     outside must be listed in the policy",
-                    self.port
-                )
-                .into(),
-            )),
-        }
+        let port = self.port;
+        let connected = namespace::connect(&self.namespace, &self.addresses, port).await;
+        let stream = connected.map_err(|error| {
+            let why = format!(
+                "this host is the sandbox itself, where port {port} gave: {error}. A server \
+                 outside must be listed in the policy"
+            );
+            Refusal::UpstreamFailed(why.into())
+        })?;
+        let controls = StreamControls::new(BufferSize::Large);
+        Ok(Box::new(TcpConnection::new(stream, controls)))
     }
 
     pub async fn forward(
@@ -86,12 +83,11 @@ impl LoopbackServer {
     ) -> Result<Response<LoopbackBody>, Refusal> {
         let (mut head, body) = request.into_parts();
         let broke = || Refusal::UpstreamFailed("the sandbox's own server broke off".into());
+        let why = "HTTPS to the sandbox's own server needs CONNECT";
         let host = (head.uri.authority())
             .filter(|_| head.uri.scheme() == Some(&http::uri::Scheme::HTTP))
             .and_then(|authority| HeaderValue::from_str(authority.as_str()).ok())
-            .ok_or_else(|| {
-                Refusal::BadRequest("HTTPS to the sandbox's own server needs CONNECT".into())
-            })?;
+            .ok_or_else(|| Refusal::BadRequest(why.into()))?;
         let busy = client.busy();
         let websocket = headers::is_websocket(&head.headers);
         headers::strip_request(&mut head.headers, websocket);
@@ -102,10 +98,8 @@ impl LoopbackServer {
         if response.status == StatusCode::SWITCHING_PROTOCOLS {
             let stream = server.upgrade().filter(|_| websocket).ok_or_else(broke)?;
             headers::offer_websocket(&mut response.headers);
-            return Ok(Response::from_parts(
-                response,
-                LoopbackBody(LoopbackParts::WebSocket(stream)),
-            ));
+            let body = LoopbackBody(LoopbackParts::WebSocket(stream));
+            return Ok(Response::from_parts(response, body));
         }
         // The closure keeps the connection for as long as the body.
         let body = body.map_err(move |error| {

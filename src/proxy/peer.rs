@@ -1,6 +1,5 @@
 //! What is known of a client's socket: its address, its owner and its program.
 
-use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, OnceLock};
 
@@ -16,10 +15,9 @@ pub struct Peer {
 }
 
 /// Whether the owner of a loopback client's socket may use the gateway without a login.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub enum LocalUser {
     /// Also any client whose owner is not checked, such as one on another machine.
-    #[default]
     Served,
     Other,
     Unknown,
@@ -33,7 +31,7 @@ impl Peer {
             ip,
             text,
             program: None,
-            user: LocalUser::default(),
+            user: LocalUser::Served,
         }
     }
 
@@ -60,12 +58,6 @@ impl Peer {
 
     pub fn as_str(&self) -> &str {
         &self.text
-    }
-}
-
-impl fmt::Display for Peer {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.text)
     }
 }
 

@@ -15,8 +15,7 @@ use crate::common::runtime::token_bucket::TokenBucket;
 use crate::net::stream::BufferSize;
 use crate::net::upstream::Requester;
 
-/// The default cap on a sandbox's connections and requests. A multiple of it multiplies the amounts
-/// below too.
+/// The default cap on a sandbox's connections and requests. A larger cap scales the amounts below.
 pub const DEFAULT_CAP: usize = 4096;
 /// How many requests or connections get large buffers, and how many more get medium ones.
 const REQUEST_BUFFERS: [usize; 2] = [64, 1024];
@@ -73,8 +72,7 @@ pub struct SandboxQuota {
 
 struct NewHostLimiter {
     bucket: TokenBucket,
-    /// Hosts that were already counted. Many connections may ask for one before it has a
-    /// certificate.
+    /// Hosts already counted. Many connections may ask for one before it has a certificate.
     recent: HashSet<Box<str>>,
 }
 
@@ -123,12 +121,10 @@ impl Quotas {
     ) -> Result<RequestSlot, Refusal> {
         let full =
             || Refusal::Overloaded("it has as many requests in flight as it can take".into());
+        let total = &self.requests;
         let mut slot = RequestSlot {
             _in_sandbox: take(&quota.requests, cap, "requests")?,
-            _in_gateway: self
-                .requests
-                .try_acquire(1, self.max_requests)
-                .ok_or_else(full)?,
+            _in_gateway: total.try_acquire(1, self.max_requests).ok_or_else(full)?,
             large_headers: None,
         };
         if header_bytes > SMALL_HEADERS {
@@ -141,13 +137,10 @@ impl Quotas {
 
     /// For a connection to a published port, which counts against that port's own cap.
     pub fn published_port_slot(&self, guard: CapacityGuard) -> ConnectionSlot {
+        let quota = self.unauthenticated.clone();
         ConnectionSlot {
-            quota: self.unauthenticated.clone(),
-            buffers: BufferAllowance::take(
-                &self.unauthenticated.connection_buffers,
-                CONNECTION_BUFFERS,
-                0,
-            ),
+            buffers: BufferAllowance::take(&quota.connection_buffers, CONNECTION_BUFFERS, 0),
+            quota,
             _guard: guard,
         }
     }
@@ -239,9 +232,8 @@ impl SandboxQuota {
         if recent.contains(name) || bucket.take(Instant::now()) && recent.insert(name.into()) {
             return Ok(());
         }
-        Err(Refusal::Overloaded(
-            "this sandbox asks for new hosts too fast".into(),
-        ))
+        let why = "this sandbox asks for new hosts too fast";
+        Err(Refusal::Overloaded(why.into()))
     }
 }
 
@@ -265,15 +257,14 @@ impl NewHostLimiter {
 impl BufferAllowance {
     fn take([large, medium]: &[CapacityCounter; 2], most: [usize; 2], cap: usize) -> Self {
         let [most_large, most_medium] = most.map(|most| scaled(most, cap));
-        let taken = (large
-            .try_acquire(1, most_large)
-            .map(|it| (BufferSize::Large, it)))
-        .or_else(|| Some((BufferSize::Medium, medium.try_acquire(1, most_medium)?)));
-        let (size, _guard) = taken.unzip();
-        Self {
-            size: size.unwrap_or(BufferSize::Small),
-            _guard,
-        }
+        let (size, _guard) = if let Some(guard) = large.try_acquire(1, most_large) {
+            (BufferSize::Large, Some(guard))
+        } else if let Some(guard) = medium.try_acquire(1, most_medium) {
+            (BufferSize::Medium, Some(guard))
+        } else {
+            (BufferSize::Small, None)
+        };
+        Self { size, _guard }
     }
 }
 
@@ -315,9 +306,8 @@ mod tests {
     #[test]
     fn buffers_shrink_as_requests_add_up_and_grow_again() {
         let (quota, other) = (SandboxQuota::default(), SandboxQuota::default());
-        let mut all: Vec<_> = (0..DEFAULT_CAP)
-            .map(|_| quota.request_buffers(DEFAULT_CAP))
-            .collect();
+        let take = |_| quota.request_buffers(DEFAULT_CAP);
+        let mut all: Vec<_> = (0..DEFAULT_CAP).map(take).collect();
         let windows: u32 = all.iter().map(|buffers| buffers.size.stream_window()).sum();
         assert_eq!(windows >> 20, 143);
         assert_eq!(other.request_buffers(DEFAULT_CAP).size, BufferSize::Large);

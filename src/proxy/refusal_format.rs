@@ -8,7 +8,7 @@ use http::{HeaderValue, Response, StatusCode};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use serde_json::json;
 
-use super::scope::Scope;
+use super::scope::OriginScope;
 use crate::common::{Refusal, Target};
 use crate::protocols::git::GitClient;
 use crate::protocols::{self, Protocol};
@@ -58,10 +58,10 @@ impl RefusalFormat {
         in_tunnel: false,
     };
 
-    pub fn of(head: &Parts, scope: &Scope) -> Self {
+    pub fn of(head: &Parts, scope: &OriginScope) -> Self {
         Self {
             client: ClientKind::detect(head),
-            in_tunnel: !matches!(scope, Scope::Proxy),
+            in_tunnel: !matches!(scope, OriginScope::Proxy),
         }
     }
 
@@ -169,10 +169,8 @@ pub fn http1_bytes(refusal: &Refusal, id: RequestId) -> Vec<u8> {
     for (name, value) in &head.headers {
         text += &format!("{name}: {}\r\n", value.to_str().unwrap_or_default());
     }
-    text += &format!(
-        "content-length: {}\r\nconnection: close\r\n\r\n",
-        body.len()
-    );
+    let length = body.len();
+    text += &format!("content-length: {length}\r\nconnection: close\r\n\r\n");
     [text.into(), body].concat()
 }
 

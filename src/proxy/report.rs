@@ -6,31 +6,25 @@ use std::sync::Arc;
 use http::request::Parts;
 
 use super::peer::Peer;
-use super::scope::Scope;
+use super::scope::OriginScope;
 use super::{Gateway, Snapshot};
-use crate::common::{ANONYMOUS, Host, Refusal, Sandbox, Scheme, Target, text};
+use crate::common::text::truncate;
+use crate::common::{ANONYMOUS, Host, Refusal, Sandbox, Scheme, Target};
 use crate::policy::ApprovalRequired;
-use crate::telemetry::audit::{self, AuditVerdict, RequestId};
+use crate::telemetry::audit::{self, AuditVerdict, RequestId, ResponseRecord};
+use crate::telemetry::metrics::Metrics;
 
 const MAX_METHOD: usize = 32;
 /// With this many requests in flight, `response` records are written in batches.
 const BATCH_ABOVE: usize = 8;
 
-#[derive(Clone, Copy)]
-pub struct Requester<'a> {
+/// Reports one request: who sent it, and what it asked for.
+pub struct Reporter<'a> {
+    pub gateway: &'a Gateway,
     pub peer: &'a Peer,
     /// `None` for a client that could not be identified.
     pub sandbox: Option<&'a Arc<Sandbox>>,
-}
-
-impl<'a> Requester<'a> {
-    /// The key under which its records count against the audit log's quotas.
-    fn quota_key(self) -> Cow<'a, str> {
-        match self.sandbox {
-            Some(sandbox) if &*sandbox.id != ANONYMOUS => Cow::Borrowed(&sandbox.id),
-            _ => self.peer.ip().to_string().into(),
-        }
-    }
+    pub summary: RequestSummary<'a>,
 }
 
 /// The parts of a request that are known, for its audit record.
@@ -43,7 +37,7 @@ pub struct RequestSummary<'a> {
     path: Option<&'a str>,
 }
 
-pub struct Outcome<'a> {
+pub struct AuditOutcome<'a> {
     pub id: RequestId,
     pub verdict: AuditVerdict,
     pub service: Option<&'a str>,
@@ -54,13 +48,13 @@ pub struct Outcome<'a> {
 }
 
 /// The `ask` rule that a request matched, and its approval once it has one.
-pub struct ApprovalDetails {
+pub struct AskDetails {
     pub service: Option<Arc<str>>,
     pub rule: Option<Arc<str>>,
     pub id: Option<Arc<str>>,
 }
 
-impl ApprovalDetails {
+impl AskDetails {
     pub fn new(ask: &ApprovalRequired) -> Self {
         Self {
             service: ask.service().map(|service| service.name.clone()),
@@ -82,18 +76,16 @@ impl<'a> RequestSummary<'a> {
         }
     }
 
-    pub fn hiding_path(self, hidden: bool) -> Self {
-        Self {
-            path: self.path.filter(|_| !hidden),
-            ..self
-        }
+    pub fn hiding_path(mut self, hidden: bool) -> Self {
+        self.path.take_if(|_| hidden);
+        self
     }
 
     pub fn is_path_hidden(&self) -> bool {
         self.path.is_none()
     }
 
-    pub fn unparsed(head: &'a Parts, scope: &'a Scope) -> Self {
+    pub fn unparsed(head: &'a Parts, scope: &'a OriginScope) -> Self {
         Self {
             method: Some(head.method.as_str()),
             path: Some(head.uri.path()),
@@ -101,8 +93,8 @@ impl<'a> RequestSummary<'a> {
         }
     }
 
-    pub fn within(scope: &'a Scope) -> Self {
-        let (Scope::Tunnel(origin) | Scope::Mismatched(origin)) = scope else {
+    pub fn within(scope: &'a OriginScope) -> Self {
+        let (OriginScope::Tunnel(origin) | OriginScope::Mismatched(origin)) = scope else {
             return Self::default();
         };
         Self {
@@ -124,234 +116,168 @@ impl<'a> RequestSummary<'a> {
     }
 }
 
-/// Records a refused request, and returns its id. The refusal stands even if the write fails.
-pub async fn refusal(
-    gateway: &Gateway,
-    requester: Requester<'_>,
-    summary: RequestSummary<'_>,
-    refusal: &Refusal,
-) -> RequestId {
-    let id = RequestId::new();
-    refusal_of(gateway, id, requester, summary, None, refusal).await;
-    id
-}
+impl Reporter<'_> {
+    /// Records a refused request, and returns its id. The refusal stands even if the write fails.
+    pub async fn refusal(self, refusal: &Refusal) -> RequestId {
+        let id = RequestId::new();
+        self.refusal_of(id, None, refusal).await;
+        id
+    }
 
-pub async fn refusal_of(
-    gateway: &Gateway,
-    id: RequestId,
-    requester: Requester<'_>,
-    summary: RequestSummary<'_>,
-    approval: Option<&ApprovalDetails>,
-    refusal: &Refusal,
-) {
-    let outcome = Outcome {
-        id,
-        verdict: match refusal {
-            Refusal::ApprovalPending(_) | Refusal::ApprovalRejected(_) => AuditVerdict::Ask,
-            _ => AuditVerdict::Deny,
-        },
-        service: (refusal.service()).or_else(|| approval?.service.as_deref()),
-        rule: refusal.rule().or_else(|| approval?.rule.as_deref()),
-        secret: None,
-        code: Some(refusal.code()),
-        approval: refusal.approval().or_else(|| approval?.id.as_deref()),
-    };
-    if let Some(sandbox) = requester.sandbox {
-        let snapshot = gateway.snapshot.load_full();
-        gateway
-            .limits
-            .count_refusal(sandbox, &snapshot.policy, refusal)
-            .await;
-    }
-    count(gateway, requester, &outcome);
-    if gateway.audit.should_record_refusal(&requester.quota_key()) {
-        print(
-            gateway,
-            requester,
-            &summary,
-            &outcome,
-            Some(refusal.status().as_u16()),
-            None,
-        );
-        let written = request(
-            gateway,
-            &gateway.snapshot.load(),
-            requester,
-            &summary,
-            &outcome,
-        );
-        let _ = written.await;
-    }
-}
-
-/// Records a request whose client left while it waited for approval.
-pub fn abandoned(
-    gateway: &Gateway,
-    id: RequestId,
-    requester: Requester<'_>,
-    summary: &RequestSummary<'_>,
-    approval: &ApprovalDetails,
-) {
-    let outcome = Outcome {
-        id,
-        verdict: AuditVerdict::Ask,
-        service: approval.service.as_deref(),
-        rule: approval.rule.as_deref(),
-        secret: None,
-        code: Some("client_closed"),
-        approval: approval.id.as_deref(),
-    };
-    count(gateway, requester, &outcome);
-    if gateway.audit.should_record_refusal(&requester.quota_key()) {
-        print(gateway, requester, summary, &outcome, None, None);
-        request(
-            gateway,
-            &gateway.snapshot.load(),
-            requester,
-            summary,
-            &outcome,
-        )
-        .detach();
-    }
-}
-
-pub fn request(
-    gateway: &Gateway,
-    snapshot: &Snapshot,
-    requester: Requester<'_>,
-    summary: &RequestSummary<'_>,
-    outcome: &Outcome<'_>,
-) -> audit::Commit {
-    let [method, host, path] = masked(snapshot, summary);
-    let program = (requester.peer.program()).map(|path| snapshot.all_secrets.mask_text(path));
-    let record = audit::RequestRecord {
-        id: outcome.id,
-        sandbox: requester.sandbox.map(|sandbox| &*sandbox.name),
-        sandbox_id: requester.sandbox.map(|sandbox| &*sandbox.id),
-        role: requester.sandbox.map(|sandbox| &*sandbox.role),
-        client: requester.peer.as_str(),
-        service: outcome.service,
-        method: method
-            .as_deref()
-            .map(|method| text::truncate(method, MAX_METHOD)),
-        scheme: summary.scheme.map(Scheme::as_str),
-        host: host.as_deref(),
-        port: summary.port,
-        path: path
-            .as_deref()
-            .map(|path| text::truncate(path, audit::MAX_PATH)),
-        verdict: outcome.verdict,
-        rule: outcome.rule,
-        code: outcome.code,
-        secret: outcome.secret,
-        approval: outcome.approval,
-        program: (program.as_deref()).map(|path| text::truncate(path, audit::MAX_PATH)),
-    };
-    let audit = &gateway.audit;
-    match requester
-        .sandbox
-        .filter(|sandbox| &*sandbox.id != ANONYMOUS)
-    {
-        // The anonymous sandbox has the gateway to itself, and so has no disk quota.
-        None if outcome.code.is_none() => audit.commit("request", &record),
-        _ => audit.commit_for(&requester.quota_key(), "request", &record),
-    }
-}
-
-pub fn response(
-    gateway: &Gateway,
-    requester: Requester<'_>,
-    summary: &RequestSummary<'_>,
-    outcome: &Outcome<'_>,
-    record: &audit::ResponseRecord<'_>,
-) {
-    // Under load, the record goes out with the next `request` record or the watchdog's flush.
-    if gateway.quotas.requests() >= BATCH_ABOVE {
-        gateway.audit.record_batched("response", record);
-    } else {
-        gateway.audit.record("response", record);
-    }
-    let (metrics, service) = (&gateway.metrics, outcome.service.unwrap_or_default());
-    for (direction, bytes) in [("up", record.bytes_up), ("down", record.bytes_down)] {
-        if bytes > 0 {
-            metrics
-                .bytes
-                .with_label_values(&[service, direction])
-                .inc_by(bytes);
+    pub async fn refusal_of(self, id: RequestId, ask: Option<&AskDetails>, refusal: &Refusal) {
+        let Self { gateway, .. } = self;
+        let outcome = AuditOutcome {
+            id,
+            verdict: match refusal {
+                Refusal::ApprovalPending(_) | Refusal::ApprovalRejected(_) => AuditVerdict::Ask,
+                _ => AuditVerdict::Deny,
+            },
+            service: refusal.service().or_else(|| ask?.service.as_deref()),
+            rule: refusal.rule().or_else(|| ask?.rule.as_deref()),
+            secret: None,
+            code: Some(refusal.code()),
+            approval: refusal.approval().or_else(|| ask?.id.as_deref()),
+        };
+        if let Some(sandbox) = self.sandbox {
+            let policy = &gateway.snapshot.load_full().policy;
+            gateway.limits.count_refusal(sandbox, policy, refusal).await;
+        }
+        if let Some(written) = self.unsent(&outcome, Some(refusal.status().as_u16())) {
+            let _ = written.await;
         }
     }
-    if record.masked > 0 {
-        metrics
-            .masked
-            .with_label_values(&[service])
-            .inc_by(record.masked);
+
+    /// Records a request whose client left while it waited for approval.
+    pub fn abandoned(&self, id: RequestId, ask: &AskDetails) {
+        let outcome = AuditOutcome {
+            id,
+            verdict: AuditVerdict::Ask,
+            service: ask.service.as_deref(),
+            rule: ask.rule.as_deref(),
+            secret: None,
+            code: Some("client_closed"),
+            approval: ask.id.as_deref(),
+        };
+        if let Some(written) = self.unsent(&outcome, None) {
+            written.detach();
+        }
     }
-    print(
-        gateway,
-        requester,
-        summary,
-        outcome,
-        record.status,
-        Some(record),
-    );
+
+    /// Counts a request that did not go out, and records it unless its sender has too many such.
+    fn unsent(&self, outcome: &AuditOutcome, status: Option<u16>) -> Option<audit::Commit> {
+        let Self { gateway, .. } = self;
+        count(gateway, self.sandbox, outcome);
+        (gateway.audit.should_record_refusal(&self.quota_key())).then(|| {
+            self.print(outcome, status, None);
+            self.request(&gateway.snapshot.load(), outcome)
+        })
+    }
+
+    pub fn request(&self, snapshot: &Snapshot, outcome: &AuditOutcome) -> audit::Commit {
+        let [method, host, path] = self.masked(snapshot);
+        let program = (self.peer.program()).map(|path| snapshot.all_secrets.mask_text(path));
+        let record = audit::RequestRecord {
+            id: outcome.id,
+            sandbox: self.sandbox.map(|sandbox| &*sandbox.name),
+            sandbox_id: self.sandbox.map(|sandbox| &*sandbox.id),
+            role: self.sandbox.map(|sandbox| &*sandbox.role),
+            client: self.peer.as_str(),
+            service: outcome.service,
+            method: method.as_deref().map(|it| truncate(it, MAX_METHOD)),
+            scheme: self.summary.scheme.map(Scheme::as_str),
+            host: host.as_deref(),
+            port: self.summary.port,
+            path: path.as_deref().map(|it| truncate(it, audit::MAX_PATH)),
+            verdict: outcome.verdict,
+            rule: outcome.rule,
+            code: outcome.code,
+            secret: outcome.secret,
+            approval: outcome.approval,
+            program: program.as_deref().map(|it| truncate(it, audit::MAX_PATH)),
+        };
+        let audit = &self.gateway.audit;
+        match self.named_sandbox() {
+            // The anonymous sandbox has the gateway to itself, and so has no disk quota.
+            None if outcome.code.is_none() => audit.commit("request", &record),
+            _ => audit.commit_for(&self.quota_key(), "request", &record),
+        }
+    }
+
+    pub fn response(&self, outcome: &AuditOutcome, record: &ResponseRecord) {
+        let Self { gateway, .. } = self;
+        // Under load, the record goes out with the next `request` record or the watchdog's flush.
+        if gateway.quotas.requests() >= BATCH_ABOVE {
+            gateway.audit.record_batched("response", record);
+        } else {
+            gateway.audit.record("response", record);
+        }
+        let Metrics { bytes, masked, .. } = &*gateway.metrics;
+        let service = outcome.service.unwrap_or_default();
+        for (direction, count) in [("up", record.bytes_up), ("down", record.bytes_down)] {
+            if count > 0 {
+                bytes.with_label_values(&[service, direction]).inc_by(count);
+            }
+        }
+        if record.masked > 0 {
+            masked.with_label_values(&[service]).inc_by(record.masked);
+        }
+        self.print(outcome, record.status, Some(record));
+    }
+
+    fn print(&self, outcome: &AuditOutcome, status: Option<u16>, end: Option<&ResponseRecord>) {
+        if !self.gateway.settings.console {
+            return;
+        }
+        let masked = self.masked(&self.gateway.snapshot.load());
+        let [method, host, path] = masked.map(Option::unwrap_or_default);
+        let default_port = self.summary.scheme.map(Scheme::default_port);
+        let port = self.summary.port.filter(|&port| default_port != Some(port));
+        let port = port.map(|port| format!(":{port}")).unwrap_or_default();
+        let (method, path) = (truncate(&method, MAX_METHOD), truncate(&path, 120));
+        let notes = [
+            self.named_sandbox().map(|sandbox| sandbox.name.to_string()),
+            outcome.code.map(String::from),
+            outcome.rule.map(String::from),
+            outcome.secret.map(|name| format!("secret {name}")),
+            end.filter(|end| end.masked > 0)
+                .map(|end| format!("{} masked", end.masked)),
+            end.map(|end| format!("{} ms", end.duration_ms)),
+        ];
+        audit::print(&audit::ConsoleLine {
+            verdict: outcome.verdict,
+            status,
+            request: &format!("{method} {host}{port}{path}"),
+            notes: &Vec::from_iter(notes.into_iter().flatten()),
+        });
+    }
+
+    /// The method, host and path with known secrets masked. Truncating them first could leave part
+    /// of a secret.
+    fn masked(&self, snapshot: &Snapshot) -> [Option<Cow<'_, str>>; 3] {
+        let Self { summary, .. } = self;
+        [summary.method, summary.host.map(Host::as_str), summary.path]
+            .map(|text| text.map(|text| snapshot.all_secrets.mask_text(text)))
+    }
+
+    /// The key under which the sender's records count against the audit log's quotas.
+    fn quota_key(&self) -> Cow<'_, str> {
+        match self.named_sandbox() {
+            Some(sandbox) => Cow::Borrowed(&sandbox.id),
+            None => self.peer.ip().to_string().into(),
+        }
+    }
+
+    fn named_sandbox(&self) -> Option<&Arc<Sandbox>> {
+        self.sandbox.filter(|sandbox| &*sandbox.id != ANONYMOUS)
+    }
 }
 
-pub fn count(gateway: &Gateway, requester: Requester<'_>, outcome: &Outcome<'_>) {
+pub fn count(gateway: &Gateway, sandbox: Option<&Arc<Sandbox>>, outcome: &AuditOutcome) {
     let labels = [
-        requester.sandbox.map_or("", |sandbox| &sandbox.role),
+        sandbox.map_or("", |sandbox| &sandbox.role),
         outcome.service.unwrap_or_default(),
         outcome.verdict.as_str(),
         outcome.code.unwrap_or_default(),
     ];
     gateway.metrics.requests.with_label_values(&labels).inc();
-}
-
-/// The method, host and path with known secrets masked. Truncating them first could leave part of a
-/// secret.
-fn masked<'a>(snapshot: &Snapshot, summary: &RequestSummary<'a>) -> [Option<Cow<'a, str>>; 3] {
-    [summary.method, summary.host.map(Host::as_str), summary.path]
-        .map(|text| text.map(|text| snapshot.all_secrets.mask_text(text)))
-}
-
-fn print(
-    gateway: &Gateway,
-    requester: Requester<'_>,
-    summary: &RequestSummary<'_>,
-    outcome: &Outcome<'_>,
-    status: Option<u16>,
-    end: Option<&audit::ResponseRecord<'_>>,
-) {
-    if !gateway.settings.console {
-        return;
-    }
-    let [method, host, path] =
-        masked(&gateway.snapshot.load(), summary).map(Option::unwrap_or_default);
-    let port = summary
-        .port
-        .filter(|&port| summary.scheme.map(Scheme::default_port) != Some(port));
-    let port = port.map(|port| format!(":{port}")).unwrap_or_default();
-    let request = format!(
-        "{} {host}{port}{}",
-        text::truncate(&method, MAX_METHOD),
-        text::truncate(&path, 120)
-    );
-    let notes = [
-        requester
-            .sandbox
-            .filter(|sandbox| &*sandbox.id != ANONYMOUS)
-            .map(|sandbox| sandbox.name.to_string()),
-        outcome.code.map(String::from),
-        outcome.rule.map(String::from),
-        outcome.secret.map(|name| format!("secret {name}")),
-        end.filter(|end| end.masked > 0)
-            .map(|end| format!("{} masked", end.masked)),
-        end.map(|end| format!("{} ms", end.duration_ms)),
-    ];
-    let notes: Vec<_> = notes.into_iter().flatten().collect();
-    audit::print(&audit::ConsoleLine {
-        verdict: outcome.verdict,
-        status,
-        request: &request,
-        notes: &notes,
-    });
 }

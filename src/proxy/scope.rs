@@ -5,7 +5,7 @@ use http::request::Parts;
 
 use crate::common::{Host, Origin, Refusal, Scheme, Target, parse_authority};
 
-pub enum Scope {
+pub enum OriginScope {
     /// The proxy port itself: CONNECT, and absolute URLs.
     Proxy,
     Tunnel(Origin),
@@ -19,7 +19,7 @@ pub enum Scope {
     },
 }
 
-impl Scope {
+impl OriginScope {
     pub fn parse(&self, head: &Parts) -> Result<Target, Refusal> {
         match self {
             Self::Proxy => Target::parse(head, None),

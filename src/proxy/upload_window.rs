@@ -54,10 +54,8 @@ impl UploadWindow {
     /// `left` is how much of the body is still to come, if that is known.
     pub fn claim(self: &Arc<Self>, left: Option<u64>) -> Result<WindowClaim, Refusal> {
         let bytes = left.unwrap_or(u64::MAX).min(self.stream_size().into()) as usize;
-        let claim = WindowClaim {
-            window: self.clone(),
-            bytes,
-        };
+        let window = self.clone();
+        let claim = WindowClaim { window, bytes };
         self.update(|state| state.claimed += bytes)?;
         Ok(claim)
     }

@@ -54,10 +54,8 @@ pub async fn watch_store(gateway: Arc<Gateway>) {
         if snapshot.policy.roles().iter().any(can_suspend) {
             let clients = gateway.clients.all();
             for exchange in Vec::from_iter(clients.iter().flat_map(|client| client.exchanges())) {
-                let limits = &gateway.limits;
-                let checked = limits
-                    .check_suspended(exchange.sandbox(), &snapshot.policy)
-                    .await;
+                let (limits, policy) = (&gateway.limits, &snapshot.policy);
+                let checked = limits.check_suspended(exchange.sandbox(), policy).await;
                 if let Err(refusal @ Refusal::Suspended(_)) = checked {
                     exchange.abort(AbortReason::Refused(refusal));
                 }
@@ -68,20 +66,13 @@ pub async fn watch_store(gateway: Arc<Gateway>) {
 
 /// Copies the marks that another process has set or cleared.
 async fn follow_marks(gateway: &Gateway, cursor: Option<ChangeCursor>) -> Option<ChangeCursor> {
-    let changes = gateway
-        .store
-        .changes::<Marks>(marks::KIND, cursor)
-        .await
-        .ok()?;
-    for quota in changes
-        .deleted
-        .iter()
-        .filter_map(|id| gateway.quotas.find(id))
-    {
+    let (store, quotas) = (&gateway.store, &gateway.quotas);
+    let changes = store.changes::<Marks>(marks::KIND, cursor).await.ok()?;
+    for quota in changes.deleted.iter().filter_map(|id| quotas.find(id)) {
         quota.marks.store(Arc::default());
     }
     for entry in changes.put {
-        if let Some(quota) = gateway.quotas.find(&entry.key) {
+        if let Some(quota) = quotas.find(&entry.key) {
             quota.add_marks(entry.value);
         }
     }
@@ -116,10 +107,8 @@ fn check_connection(client: &ClientConnection, snapshot: &Snapshot, now: Instant
 /// How long a connection with no request in flight may stay idle.
 fn idle_timeout(client: &ClientConnection) -> Duration {
     let head_timeout = client.gateway.settings.head_timeout;
-    match (
-        client.head_pending.load(Relaxed),
-        client.gateway.clients.are_draining(),
-    ) {
+    let is_draining = client.gateway.clients.are_draining();
+    match (client.head_pending.load(Relaxed), is_draining) {
         (true, false) => head_timeout,
         (true, true) => head_timeout.min(HEAD_TIMEOUT_IN_DRAIN),
         (false, false) => client.gateway.settings.idle_timeout,

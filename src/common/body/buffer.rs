@@ -41,11 +41,11 @@ pub async fn read_until(
     enough: impl FnMut(&[u8]) -> bool,
 ) -> Result<Buffered, Refusal> {
     OVERSIZED.cap.fetch_max(limit.saturating_mul(2), Relaxed);
-    fill(ChargedBytes::new(&GATEWAY, owner), body, limit, enough).await
+    fill(ChargedBuffer::new(&GATEWAY, owner), body, limit, enough).await
 }
 
 async fn fill(
-    mut buffer: ChargedBytes,
+    mut buffer: ChargedBuffer,
     mut body: Body,
     limit: usize,
     mut enough: impl FnMut(&[u8]) -> bool,
@@ -117,7 +117,7 @@ impl Buffered {
 
     /// Replaces a fully read body with uncompressed `bytes`, and updates `headers` to match.
     pub fn replace(&mut self, bytes: Vec<u8>, headers: &mut HeaderMap) -> Result<(), Refusal> {
-        let mut buffer = ChargedBytes::new(self.budget, &self.owner);
+        let mut buffer = ChargedBuffer::new(self.budget, &self.owner);
         // A sandbox's quota fits only one oversized body, so its replacement is not charged.
         if self.bytes.len() <= BODY_LIMIT {
             buffer.charge(bytes.capacity())?;
@@ -197,14 +197,14 @@ impl MemoryBudget {
 }
 
 /// Bytes that are charged to a budget until they are dropped.
-struct ChargedBytes {
+struct ChargedBuffer {
     bytes: Vec<u8>,
     budget: &'static MemoryBudget,
     owner: Box<str>,
     charged: usize,
 }
 
-impl ChargedBytes {
+impl ChargedBuffer {
     fn new(budget: &'static MemoryBudget, owner: &str) -> Self {
         Self {
             bytes: Vec::new(),
@@ -214,7 +214,7 @@ impl ChargedBytes {
         }
     }
 
-    /// Grows by doubling, but not past `most`.
+    /// Grows by doubling, but not past `max_capacity`.
     fn extend(&mut self, more: &[u8], max_capacity: usize) -> Result<(), Refusal> {
         let needed = self.bytes.len() + more.len();
         if needed > self.charged {
@@ -251,13 +251,13 @@ impl ChargedBytes {
     }
 }
 
-impl AsRef<[u8]> for ChargedBytes {
+impl AsRef<[u8]> for ChargedBuffer {
     fn as_ref(&self) -> &[u8] {
         &self.bytes
     }
 }
 
-impl Drop for ChargedBytes {
+impl Drop for ChargedBuffer {
     fn drop(&mut self) {
         let mut used = self.budget.used.lock();
         used.total -= self.charged;
@@ -321,15 +321,17 @@ mod tests {
     #[tokio::test]
     async fn an_owner_gets_half_of_what_is_left_until_its_bytes_are_gone() {
         static BUDGET: MemoryBudget = MemoryBudget::new(8);
-        let read = |owner, body| fill(ChargedBytes::new(&BUDGET, owner), sized(body), 9, |_| false);
+        let read = |owner, body| {
+            fill(ChargedBuffer::new(&BUDGET, owner), sized(body), 9, |_| {
+                false
+            })
+        };
         let sent = read("a", "abcd").await.unwrap().frame().await;
         assert_eq!(read("a", "a").await.err().unwrap().code(), "overloaded");
         assert_eq!(read("b", "abc").await.err().unwrap().code(), "overloaded");
-        let others = (
-            read("b", "ab").await.unwrap(),
-            read("c", "a").await.unwrap(),
-        );
-        drop((sent, others));
+        let second = read("b", "ab").await.unwrap();
+        let third = read("c", "a").await.unwrap();
+        drop((sent, second, third));
         assert!(read("a", "abcd").await.is_ok());
         assert!(BUDGET.used.lock().by_owner.is_empty());
     }

@@ -12,9 +12,9 @@ const STEPS: u32 = 16;
 const MAX_STRETCH: u32 = 10;
 
 #[derive(Debug, PartialEq)]
-pub struct Elapsed;
+pub struct TimedOut;
 
-pub async fn timeout<T>(limit: Duration, work: impl Future<Output = T>) -> Result<T, Elapsed> {
+pub async fn timeout<T>(limit: Duration, work: impl Future<Output = T>) -> Result<T, TimedOut> {
     let steps = async {
         for _ in 0..STEPS {
             sleep(limit / STEPS).await;
@@ -25,7 +25,7 @@ pub async fn timeout<T>(limit: Duration, work: impl Future<Output = T>) -> Resul
     tokio::select! {
         biased;
         done = work => Ok(done),
-        _ = tokio::time::timeout(limit.saturating_mul(MAX_STRETCH), steps) => Err(Elapsed),
+        _ = tokio::time::timeout(limit.saturating_mul(MAX_STRETCH), steps) => Err(TimedOut),
     }
 }
 
@@ -37,7 +37,7 @@ mod tests {
     async fn silence_times_out_and_a_runtime_that_was_busy_does_not() {
         let limit = Duration::from_millis(400);
         let silence = std::future::pending::<()>();
-        assert_eq!(timeout(limit, silence).await, Err(Elapsed));
+        assert_eq!(timeout(limit, silence).await, Err(TimedOut));
 
         // The clock jumps past the limit while no task runs, as it does when the runtime is busy.
         tokio::spawn(tokio::time::advance(limit + limit / 4));

@@ -1,4 +1,4 @@
-//! A token bucket, for bounding how much a flood may write to a log.
+//! A token bucket, which allows a burst and then a steady rate.
 
 use std::time::Instant;
 
@@ -50,9 +50,8 @@ mod tests {
         let start = Instant::now();
         let mut bucket = TokenBucket::new(5, 2, start);
         let mut taken = |at| {
-            (0..100)
-                .filter(|_| bucket.take(start + Duration::from_secs(at)))
-                .count()
+            let now = start + Duration::from_secs(at);
+            (0..100).filter(|_| bucket.take(now)).count()
         };
         assert_eq!([taken(0), taken(1), taken(1000)], [5, 2, 5]);
     }

@@ -5,6 +5,7 @@ use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
 
+use super::bad_request;
 use crate::common::Refusal;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -44,7 +45,7 @@ pub struct Origin {
 }
 
 impl Origin {
-    pub(super) fn parse(scheme: Scheme, authority: &str) -> Result<Self, Refusal> {
+    pub fn parse(scheme: Scheme, authority: &str) -> Result<Self, Refusal> {
         let (host, port) = parse_authority(authority)?;
         let port = port.unwrap_or(scheme.default_port());
         Ok(Self { scheme, host, port })
@@ -82,17 +83,15 @@ pub fn parse_authority(text: &str) -> Result<(Host, Option<u16>), Refusal> {
 /// Splits the port off an authority, without parsing the host.
 pub fn split_port(text: &str) -> Result<(&str, Option<u16>), Refusal> {
     if text.as_bytes().contains(&b'@') {
-        return Err(bad_request(
-            "a host must not come with a user name or password",
-        ));
+        let why = "a host must not come with a user name or password";
+        return Err(bad_request(why));
     }
     let Some((name, port)) = text.rsplit_once([':']).filter(|_| !text.ends_with(']')) else {
         return Ok((text, None));
     };
     if name.as_bytes().contains(&b':') && !name.ends_with(']') {
-        return Err(bad_request(
-            "a host has one port, and an IPv6 address needs brackets",
-        ));
+        let why = "a host has one port, and an IPv6 address needs brackets";
+        return Err(bad_request(why));
     }
     match port.parse() {
         Ok(number) if !port.starts_with(['0', '+']) => Ok((name, Some(number))),
@@ -172,8 +171,4 @@ fn is_number(label: &str) -> bool {
         Some(digits) => digits.bytes().all(|b| b.is_ascii_hexdigit()),
         None => label.bytes().all(|b| b.is_ascii_digit()),
     }
-}
-
-fn bad_request(why: &'static str) -> Refusal {
-    Refusal::BadRequest(why.into())
 }

@@ -31,9 +31,8 @@ impl Target {
     /// `tunnel` is the origin that the connection is bound to, or `None` on the bare proxy port.
     pub fn parse(head: &Parts, tunnel: Option<&Origin>) -> Result<Self, Refusal> {
         if head.method == Method::CONNECT {
-            return Err(bad_request(
-                "CONNECT is only for opening a tunnel at the proxy port",
-            ));
+            let why = "CONNECT is only for opening a tunnel at the proxy port";
+            return Err(bad_request(why));
         }
         let origin = origin(head, tunnel)?;
         let path_and_query = path_and_query(head)?;
@@ -73,9 +72,8 @@ impl Target {
         let origin = Origin::parse(scheme, rest.strip_suffix(path).unwrap_or(rest))?;
 
         let (mut head, ()) = Request::new(()).into_parts();
-        head.method = method
-            .parse()
-            .map_err(|_| bad_request("the method is not valid"))?;
+        head.method =
+            Method::try_from(method).map_err(|_| bad_request("the method is not valid"))?;
         head.uri = (format!("{origin}{path}").parse())
             .map_err(|_| bad_request("the URL holds a character that must be percent-encoded"))?;
         head.headers = headers.clone();
@@ -137,9 +135,8 @@ fn origin(head: &Parts, tunnel: Option<&Origin>) -> Result<Origin, Refusal> {
         (Some(tunnel), ..) => tunnel.clone(),
         (None, Some(scheme), Some(authority)) => Origin::parse(scheme, authority)?,
         _ => {
-            return Err(bad_request(
-                "this is a proxy, so a request needs CONNECT or a full URL; set HTTPS_PROXY",
-            ));
+            let why = "this is a proxy, so a request needs CONNECT or a full URL; set HTTPS_PROXY";
+            return Err(bad_request(why));
         }
     };
     let mut agreed = scheme.is_none_or(|scheme| scheme == origin.scheme);

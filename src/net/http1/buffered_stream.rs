@@ -84,7 +84,7 @@ impl BufferedStream {
         }
     }
 
-    /// Consumes up to `most` buffered bytes.
+    /// Consumes up to `max` buffered bytes.
     pub fn take(&mut self, max: u64) -> Bytes {
         match usize::try_from(max) {
             Ok(max) if max < self.unread.len() => self.unread.split_to(max),
@@ -113,10 +113,8 @@ impl BufferedStream {
             return Poll::Ready(Ok(true));
         }
         let mut bytes = BytesMut::from(mem::take(&mut self.unread));
-        let batch = self
-            .controls
-            .as_deref()
-            .map_or(BATCH, StreamControls::batch);
+        let controls = self.controls.as_deref();
+        let batch = controls.map_or(BATCH, StreamControls::batch);
         bytes.reserve(if is_full { batch } else { first.len() });
         bytes.extend_from_slice(first);
         // TLS gives one record per read.

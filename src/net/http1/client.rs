@@ -67,8 +67,7 @@ impl Http1Client {
         let response = poll_fn(|cx| {
             if let Some(Poll::Ready(sent)) = writer.as_mut().map(|it| Pin::new(it).poll(cx)) {
                 writer = None;
-                // Write errors are ignored: an origin that stopped reading may still have
-                // responded.
+                // Ignore write errors: an origin that stopped reading may still have responded.
                 if let Err(error @ Error::Body(_)) = sent {
                     return Poll::Ready(Err(error));
                 }
@@ -119,9 +118,8 @@ impl Http1Client {
         let length = (body.is_end_stream().then_some(0)).or_else(|| body.size_hint().exact());
         let framing = length.map_or(BodyFraming::Chunked, BodyFraming::Length);
         let (mark, query) = head.uri.query().map_or(("", ""), |query| ("?", query));
-        let path = Some(head.uri.path())
-            .filter(|path| !path.is_empty())
-            .unwrap_or("/");
+        let path = head.uri.path();
+        let path = if path.is_empty() { "/" } else { path };
         let mut out = Vec::with_capacity(512);
         let method = head.method.as_str();
         for part in [method, " ", path, mark, query, " HTTP/1.1\r\n"] {

@@ -69,10 +69,9 @@ impl HeaderCase {
 
 fn put_in_title_case(out: &mut Vec<u8>, name: &[u8]) {
     let mut starts_word = true;
-    out.extend(name.iter().map(
-        |&byte| match std::mem::replace(&mut starts_word, byte == b'-') {
-            true => byte.to_ascii_uppercase(),
-            false => byte,
-        },
-    ));
+    let recase = |&byte: &u8| match std::mem::replace(&mut starts_word, byte == b'-') {
+        true => byte.to_ascii_uppercase(),
+        false => byte,
+    };
+    out.extend(name.iter().map(recase));
 }

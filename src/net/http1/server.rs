@@ -140,9 +140,9 @@ impl Http1Server {
         status_line(&mut out, &head, constraints.is_http10);
         let mut fields = HeaderWriter::new(&mut out, &head.extensions);
         fields.copy(&head.headers);
-        stated
-            .into_iter()
-            .for_each(|stated| fields.add_framing(stated));
+        if let Some(stated) = stated {
+            fields.add_framing(stated);
+        }
         if !head.headers.contains_key(DATE) {
             fields.add(&DATE, httpdate::fmt_http_date(SystemTime::now()).as_bytes());
         }

@@ -1,5 +1,7 @@
 //! Tests the client and the server against scripted peers, and compares them with hyper.
 
+#![expect(clippy::disallowed_methods, reason = "tests the server itself")]
+
 use std::convert::Infallible;
 use std::future::poll_fn;
 use std::sync::Arc;
@@ -26,7 +28,7 @@ use crate::net::stream::BoxedStream;
 const MAX_HEAD: usize = 1024;
 
 /// A request's method and target, and its body.
-type ParsedRequest = (String, Bytes);
+type SeenRequest = (String, Bytes);
 
 /// A peer that sends `bytes`, at most `piece` at a time, and half-closes. Its task returns its
 /// input.
@@ -80,7 +82,7 @@ fn data(text: &'static str) -> Result<Frame<Bytes>, BoxError> {
 }
 
 /// The complete requests that our server parses from `bytes`, and why it stopped.
-async fn we_read(bytes: &[u8], piece: usize) -> (Vec<ParsedRequest>, String) {
+async fn we_read(bytes: &[u8], piece: usize) -> (Vec<SeenRequest>, String) {
     let mut server = Http1Server::new(peer(bytes, piece).0, MAX_HEAD);
     let mut all = Vec::new();
     loop {
@@ -99,7 +101,7 @@ async fn we_read(bytes: &[u8], piece: usize) -> (Vec<ParsedRequest>, String) {
     }
 }
 
-async fn hyper_reads(bytes: &[u8]) -> Vec<ParsedRequest> {
+async fn hyper_reads(bytes: &[u8]) -> Vec<SeenRequest> {
     let all = Arc::new(Mutex::new(Vec::new()));
     let answer = service_fn(|request: Request<hyper::body::Incoming>| {
         let (all, (head, body)) = (all.clone(), request.into_parts());
@@ -364,10 +366,8 @@ async fn a_request_is_forwarded_in_its_own_header_case_with_our_host_and_framing
     HeaderCase::force(&mut head.extensions, "X-KEY");
     let (origin, got) = peer(b"HTTP/1.1 204 No Content\r\n\r\n", 1 << 16);
     let mut client = Http1Client::new(origin, MAX_HEAD);
-    let (host, body) = (
-        HeaderValue::from_static("ours"),
-        streamed(vec![data("abc")]),
-    );
+    let host = HeaderValue::from_static("ours");
+    let body = streamed(vec![data("abc")]);
     client.send(&head, &host, body).await.unwrap();
     drop(client);
     assert_eq!(

@@ -76,10 +76,10 @@ impl StreamControls {
     }
 }
 
-pub trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
-impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
+pub trait ByteStream: AsyncRead + AsyncWrite + Send + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> ByteStream for T {}
 
-pub type BoxedStream = Box<dyn Io>;
+pub type BoxedStream = Box<dyn ByteStream>;
 
 /// Waits for the first byte without consuming it. Returns `None` if the stream ends first.
 pub async fn peek(mut stream: BoxedStream) -> Option<(u8, BoxedStream)> {

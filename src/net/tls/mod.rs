@@ -3,8 +3,9 @@
 
 mod ca;
 mod der;
+mod interceptor;
+mod listener_cert;
 mod pem;
-mod server;
 #[cfg(test)]
 mod tests;
 mod trust_stores;
@@ -14,9 +15,9 @@ use std::path::{Path, PathBuf};
 pub use ca::authority::{CertificateAuthority, ImportedCa};
 pub use ca::commands::{CaSummary, describe, ensure_published, init, rotate};
 pub use ca::state_dir::{BUNDLE_FILE, CA_FILE, JAVA_STORE_FILE};
+pub use interceptor::TlsInterceptor;
+pub use listener_cert::ListenerCert;
 pub use pem::{encode_certificates, read_certificates, read_key};
-pub use server::interceptor::TlsInterceptor;
-pub use server::listener_cert::ListenerCert;
 pub use trust_stores::nss;
 pub use trust_stores::roots::TrustRoots;
 pub use trust_stores::subject_hash::subject_hash;
@@ -35,10 +36,8 @@ pub enum Error {
 
 impl Error {
     fn file(path: &Path, why: impl ToString) -> Self {
-        Self::File {
-            path: path.to_owned(),
-            why: why.to_string(),
-        }
+        let (path, why) = (path.to_owned(), why.to_string());
+        Self::File { path, why }
     }
 }
 

@@ -10,7 +10,7 @@ use http_body_util::{BodyExt, Full, Limited};
 use rustls::pki_types::CertificateDer;
 
 use super::{Dialer, Pool, Requester, SendContext, UpstreamError, UpstreamSettings};
-use crate::common::{Body, Origin, Scheme, parse_authority};
+use crate::common::{Body, Origin, Scheme};
 use crate::net::stream::BufferSize;
 
 const MAX_RESPONSE: usize = 1024 * 1024;
@@ -42,21 +42,16 @@ impl ApiClient {
         url: &Uri,
         roots: Vec<CertificateDer<'static>>,
     ) -> Result<Self, ApiError> {
-        let scheme = match url.scheme_str() {
-            Some("https") => Scheme::Https,
-            Some("http") => Scheme::Http,
-            _ => return Err(ApiError::Url),
-        };
-        let authority = url.authority().ok_or(ApiError::Url)?;
-        let (host, port) = parse_authority(authority.as_str()).map_err(|_| ApiError::Url)?;
-        let port = port.unwrap_or(scheme.default_port());
+        let (scheme, authority) = url.scheme_str().zip(url.authority()).ok_or(ApiError::Url)?;
+        let origin = Scheme::parse(scheme).and_then(|it| Origin::parse(it, authority.as_str()));
+        let origin = origin.map_err(|_| ApiError::Url)?;
         let settings = UpstreamSettings {
-            address: Some((host.clone(), port)),
+            address: Some((origin.host.clone(), origin.port)),
             roots,
             ..UpstreamSettings::default()
         };
         Ok(Self {
-            origin: Origin { scheme, host, port },
+            origin,
             pool: Pool::new(dialer, settings),
             requester: Arc::default(),
         })

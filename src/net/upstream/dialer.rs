@@ -98,11 +98,7 @@ impl Dialer {
             port,
             allowed,
         };
-        let Some(parent) = self
-            .parent
-            .as_ref()
-            .filter(|parent| parent.is_used_for(host))
-        else {
+        let Some(parent) = self.parent.as_ref().filter(|it| it.is_used_for(host)) else {
             return Ok(Box::new(self.connect_direct(context, target).await?));
         };
         let max_wait = MAX_LOOKUP_FOR_PARENT.min(settings.timeouts.connect / 2);
@@ -122,16 +118,12 @@ impl Dialer {
         target: DialTarget<'_>,
         max_wait: Duration,
     ) -> Result<(), UpstreamError> {
-        let host = target.host;
+        let (host, requester) = (target.host, context.requester);
         let addresses = match (host.ip(), target.allowed) {
             (Some(ip), _) => vec![ip],
             (None, AllowedAddresses::Any) => Vec::new(),
             (None, _) if is_localhost(host) => vec![Ipv4Addr::LOCALHOST.into()],
-            (None, _) => {
-                self.resolver
-                    .lookup_within(max_wait, host, context.requester)
-                    .await
-            }
+            (None, _) => self.resolver.lookup_within(max_wait, host, requester).await,
         };
         (addresses.into_iter()).try_for_each(|ip| self.vet(ip, target).map(drop))
     }
@@ -142,18 +134,12 @@ impl Dialer {
         parent: &ParentProxy,
     ) -> Result<BoxedStream, UpstreamError> {
         let Origin { scheme, host, port } = parent.origin();
-        let (port, allowed) = (*port, AllowedAddresses::Any);
-        let stream = Box::new(
-            self.connect_direct(
-                context,
-                DialTarget {
-                    host,
-                    port,
-                    allowed,
-                },
-            )
-            .await?,
-        );
+        let target = DialTarget {
+            host,
+            port: *port,
+            allowed: AllowedAddresses::Any,
+        };
+        let stream = Box::new(self.connect_direct(context, target).await?);
         if *scheme == Scheme::Http {
             return Ok(stream);
         }
@@ -177,10 +163,8 @@ impl Dialer {
                 boxed_cold(unless_other_succeeds(first, second)).await?
             }
         };
-        Ok(TcpConnection::new(
-            stream,
-            StreamControls::new(context.buffers),
-        ))
+        let controls = StreamControls::new(context.buffers);
+        Ok(TcpConnection::new(stream, controls))
     }
 
     async fn connect_to_any(
@@ -244,13 +228,10 @@ pub(super) async fn tls_connect(
     let name = ServerName::try_from(host.as_str().to_owned());
     let name = name.map_err(|error| UpstreamError::Tls(error.to_string()))?;
     let connector = TlsConnector::from(config.clone());
-    connector
-        .with_alpn(protocols)
-        .connect_with(name, stream, |tls| {
-            tls.set_buffer_limit(Some(buffers.tls_buffer_limit()))
-        })
-        .await
-        .map_err(tls_failure)
+    let limit = Some(buffers.tls_buffer_limit());
+    let connector = connector.with_alpn(protocols);
+    let connecting = connector.connect_with(name, stream, |tls| tls.set_buffer_limit(limit));
+    connecting.await.map_err(tls_failure)
 }
 
 fn tls_failure(error: std::io::Error) -> UpstreamError {

@@ -42,10 +42,7 @@ impl From<&UpstreamError> for Refusal {
         let failed = |why: &'static str| Self::UpstreamFailed(why.into());
         // If the request body failed with a refusal, that refusal is the cause.
         let broke = |error: &dyn Error| {
-            let cause = error
-                .source()
-                .and_then(|cause| cause.downcast_ref())
-                .cloned();
+            let cause = error.source().and_then(|it| it.downcast_ref()).cloned();
             cause.unwrap_or_else(|| failed("the origin broke off or sent no valid reply"))
         };
         match failure {
@@ -90,10 +87,8 @@ pub enum Retryability {
 
 impl FailedAttempt {
     pub fn new(failure: impl Into<UpstreamError>, retry: Retryability) -> Self {
-        Self {
-            failure: failure.into(),
-            retry,
-        }
+        let failure = failure.into();
+        Self { failure, retry }
     }
 }
 

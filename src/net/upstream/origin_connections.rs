@@ -73,12 +73,12 @@ pub struct ConnectionNeeds {
     pub avoids_idle: bool,
 }
 
-pub enum Checkout {
+pub enum PoolCheckout {
     Ready(UpstreamConnection),
     /// Another request is dialling. The channel changes if that fails, and closes when it ends.
     Wait(watch::Receiver<()>),
     /// The caller must dial. If there is a sender, other requests wait on it.
-    PendingDial(Option<watch::Sender<()>>),
+    Dial(Option<watch::Sender<()>>),
 }
 
 impl ConnectionNeeds {
@@ -125,15 +125,15 @@ impl OriginConnections {
         requester: &Requester,
         needs: ConnectionNeeds,
         max_wait: Duration,
-    ) -> Checkout {
+    ) -> PoolCheckout {
         let mut state = self.state.lock();
         if let Some(upstream) = state.take(requester, needs) {
-            return Checkout::Ready(upstream);
+            return PoolCheckout::Ready(upstream);
         }
         let streams = state.streams;
         let may_be_http2 = self.scheme == Scheme::Https || needs.http2 == Some(true);
         if !needs.may_share() || !may_be_http2 || streams == 1 {
-            return Checkout::PendingDial(None);
+            return PoolCheckout::Dial(None);
         }
         let dials = state.dials.entry(requester.id).or_default();
         dials.retain(|dial| dial.is_in_progress() && dial.began.elapsed() < max_wait);
@@ -141,7 +141,7 @@ impl OriginConnections {
             |dial: &&mut PendingDial| dial.buffers == needs.buffers && dial.waiting < streams;
         if let Some(dial) = dials.iter_mut().find(has_room) {
             dial.waiting += 1;
-            return Checkout::Wait(dial.failed.clone());
+            return PoolCheckout::Wait(dial.failed.clone());
         }
         let (sender, failed) = watch::channel(());
         dials.push(PendingDial {
@@ -150,7 +150,7 @@ impl OriginConnections {
             waiting: 1,
             failed,
         });
-        Checkout::PendingDial(Some(sender))
+        PoolCheckout::Dial(Some(sender))
     }
 
     /// How many streams to expect of a new HTTP/2 connection.
@@ -261,13 +261,11 @@ impl ConnectionLists {
         requester: &Requester,
         needs: ConnectionNeeds,
     ) {
-        self.active
-            .entry(requester.id)
-            .or_default()
-            .push(ActiveConnection {
-                connection: connection.clone(),
-                streams: needs.streams(),
-            });
+        let own = self.active.entry(requester.id).or_default();
+        own.push(ActiveConnection {
+            connection: connection.clone(),
+            streams: needs.streams(),
+        });
     }
 
     /// Returns whether this was the connection's last stream.

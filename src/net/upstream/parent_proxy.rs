@@ -92,9 +92,8 @@ impl ParentProxy {
 
     pub(super) fn is_used_for(&self, host: &Host) -> bool {
         let is_under = |name: &Host| {
-            host.as_str()
-                .strip_suffix(name.as_str())
-                .is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
+            let rest = host.as_str().strip_suffix(name.as_str());
+            rest.is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
         };
         let is_within = |network: &IpNet| host.ip().is_some_and(|ip| network.contains(&ip));
         !self.names.iter().any(is_under) && !self.networks.iter().any(is_within)
@@ -122,11 +121,9 @@ impl ParentProxy {
         tokio::spawn(connection.with_upgrades());
         let request = request.body(Body::default())?;
         let response = sender.send_request(request).await.map_err(broke)?;
-        if !response.status().is_success() {
-            return Err(UpstreamError::Parent(format!(
-                "answered {}",
-                response.status()
-            )));
+        let status = response.status();
+        if !status.is_success() {
+            return Err(UpstreamError::Parent(format!("answered {status}")));
         }
         let tunnel = hyper::upgrade::on(response).await.map_err(broke)?;
         Ok(Box::new(TokioIo::new(tunnel)))

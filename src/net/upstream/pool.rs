@@ -18,7 +18,7 @@ use tokio::time::{sleep, timeout};
 use super::connection::{OriginBody, UpstreamConnection};
 use super::dialer::{Dialer, tls_connect};
 use super::error::{FailedAttempt, Retryability, UpstreamError};
-use super::origin_connections::{Checkout, ConnectionNeeds, OriginConnections};
+use super::origin_connections::{ConnectionNeeds, OriginConnections, PoolCheckout};
 use super::replay_body::ReplayBody;
 use super::settings::{MAX_RESPONSE_HEAD, UpstreamSettings};
 use super::{PooledConnection, SendContext, http2};
@@ -73,13 +73,8 @@ impl Pool {
             let (upstream, is_new) = match connections.take(context.requester, needs) {
                 Some(upstream) => (upstream, false),
                 None => {
-                    boxed_cold(self.with_connect_timeout(self.connect(
-                        context,
-                        origin,
-                        &connections,
-                        needs,
-                    )))
-                    .await?
+                    let connect = || self.connect(context, origin, &connections, needs);
+                    boxed_cold(self.with_connect_timeout(connect())).await?
                 }
             };
             let mut pooled =
@@ -134,9 +129,7 @@ impl Pool {
             let is_in_use = Arc::strong_count(connections) > 1;
             connections.sweep(now) || is_in_use
         };
-        self.origins
-            .lock()
-            .retain(|_, connections| is_wanted(connections));
+        self.origins.lock().retain(|_, it| is_wanted(it));
     }
 
     fn connections_to(&self, origin: &Origin) -> Result<Arc<OriginConnections>, http::Error> {
@@ -145,11 +138,8 @@ impl Pool {
             return Ok(connections.clone());
         }
         let host = HeaderValue::try_from(origin.authority())?;
-        let connections = Arc::new(OriginConnections::new(
-            origin.scheme,
-            host,
-            self.dialer.totals.clone(),
-        ));
+        let totals = self.dialer.totals.clone();
+        let connections = Arc::new(OriginConnections::new(origin.scheme, host, totals));
         origins.insert(origin.clone(), connections.clone());
         Ok(connections)
     }
@@ -174,13 +164,13 @@ impl Pool {
         let mut waited_for = None;
         for _ in 0..MAX_WAITS {
             match connections.take_or_dial(context.requester, needs, max_wait) {
-                Checkout::Ready(upstream) => return Ok((upstream, false)),
-                Checkout::Wait(mut failed) => {
+                PoolCheckout::Ready(upstream) => return Ok((upstream, false)),
+                PoolCheckout::Wait(mut failed) => {
                     if let Ok(Ok(())) = timeout(max_wait, failed.changed()).await {
                         break;
                     }
                 }
-                Checkout::PendingDial(others) => {
+                PoolCheckout::Dial(others) => {
                     waited_for = others;
                     break;
                 }

@@ -84,19 +84,13 @@ impl Drop for PooledConnection {
         let Some(upstream) = self.upstream.take() else {
             return;
         };
+        let (connections, requester) = (&self.connections, &self.requester);
         let Some(mut upload) = self.upload.take().filter(|it| !it.is_finished()) else {
-            return self
-                .connections
-                .release(upstream, &self.requester, self.needs);
+            return connections.release(upstream, requester, self.needs);
         };
         // The stream counts as this requester's until its upload has ended.
         let is_wanted = self.is_accepted;
-        let pooled = Self::new(
-            upstream,
-            self.connections.clone(),
-            self.requester.clone(),
-            self.needs,
-        );
+        let pooled = Self::new(upstream, connections.clone(), requester.clone(), self.needs);
         tokio::spawn(async move {
             if !is_wanted || timeout(LATE_UPLOAD_TIMEOUT, &mut upload).await.is_err() {
                 upload.abort();

@@ -6,14 +6,16 @@ use std::task::{Context, Poll, ready};
 use bytes::Bytes;
 use http_body::{Body as _, Frame, SizeHint};
 
-use super::requester::ReplayBudget;
 use crate::common::body::PollFrame;
+use crate::common::runtime::capacity::FairShareGuard;
 use crate::common::{Body, BoxError};
 use crate::net::stream::BATCH;
 
 /// An origin accepts at most its initial window of an unprocessed request, which is 1 MiB or less
 /// in the common servers.
 const MAX_BUFFERED: usize = 4 << 20;
+/// The cap on all bytes of request bodies that are buffered for a retry.
+const MAX_TOTAL: usize = 128 << 20;
 /// A buffer up to this size is neither charged to the budget nor freed early.
 const SMALL: usize = 4096;
 const FRAME_OVERHEAD: usize = 64;
@@ -35,7 +37,7 @@ struct ReplayBuffer {
     consumed: usize,
     size_hint: SizeHint,
     cost: usize,
-    budget: ReplayBudget,
+    budget: FairShareGuard,
 }
 
 impl ReplayBody {
@@ -47,7 +49,7 @@ impl ReplayBody {
     }
 
     /// Starts to buffer the frames that are yielded, while the budget allows.
-    pub fn start_buffering(&mut self, budget: impl FnOnce() -> ReplayBudget) {
+    pub fn start_buffering(&mut self, budget: impl FnOnce() -> FairShareGuard) {
         if self.buffer.is_none() && !self.rest.is_end_stream() {
             self.buffer = Some(Box::new(ReplayBuffer {
                 frames: Vec::new(),
@@ -85,8 +87,8 @@ impl ReplayBuffer {
         let is_held = length > MAX_READ && self.frames.is_empty();
         let counted = self.cost.max(SMALL);
         self.cost += FRAME_OVERHEAD + if is_held { 0 } else { length };
-        if self.cost > MAX_BUFFERED || self.cost > counted && !self.budget.grow(self.cost - counted)
-        {
+        let more = self.cost.saturating_sub(counted);
+        if self.cost > MAX_BUFFERED || more > 0 && !self.budget.grow(more, MAX_TOTAL) {
             return false;
         }
         // A copy, so that a few bytes do not pin their reader's whole buffer.

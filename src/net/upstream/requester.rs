@@ -1,4 +1,4 @@
-//! Who uses the pool, and each one's quota of idle connections, DNS lookups and replay buffers.
+//! The users of the pool, and each one's quota of idle connections, DNS lookups and replay buffers.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -13,8 +13,6 @@ use crate::net::stream::BufferSize;
 const MAX_IDLE_EACH: usize = 1024;
 /// Further lookups queue, since each takes sockets and the resolver's time.
 const MAX_LOOKUPS_EACH: usize = 128;
-/// The cap on all bytes of request bodies that are buffered for a retry.
-const MAX_REPLAY_BYTES: usize = 128 << 20;
 
 /// A sandbox, or one of the gateway's own clients.
 pub struct Requester {
@@ -39,9 +37,6 @@ pub(super) struct PoolTotals {
     max_idle: usize,
     replay_bytes: CapacityCounter,
 }
-
-/// One body's part of the quota for replay buffers.
-pub(super) struct ReplayBudget(FairShareGuard);
 
 impl Default for Requester {
     fn default() -> Self {
@@ -77,16 +72,8 @@ impl PoolTotals {
         (requester.idle.get() < MAX_IDLE_EACH && slot.grow(1, self.max_idle)).then_some(slot)
     }
 
-    pub fn replay_budget(&self, requester: &Requester) -> ReplayBudget {
-        ReplayBudget(FairShareGuard::empty(
-            &requester.replay_bytes,
-            &self.replay_bytes,
-        ))
-    }
-}
-
-impl ReplayBudget {
-    pub fn grow(&mut self, bytes: usize) -> bool {
-        self.0.grow(bytes, MAX_REPLAY_BYTES)
+    /// One body's part of the quota for replay buffers.
+    pub fn replay_budget(&self, requester: &Requester) -> FairShareGuard {
+        FairShareGuard::empty(&requester.replay_bytes, &self.replay_bytes)
     }
 }

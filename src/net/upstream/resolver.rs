@@ -126,8 +126,7 @@ impl UnansweredNames {
         })
     }
 
-    /// Lets one lookup finish in the background, so that a merely slow name gets the full wait
-    /// again.
+    /// Lets one lookup finish in the background, so that a slow name gets the full wait again.
     fn timed_out(
         self: &Arc<Self>,
         host: &Host,

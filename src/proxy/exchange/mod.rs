@@ -1,7 +1,5 @@
 //! One admitted request, from its record to the last byte in either direction. The upload and the
 //! download each hold a reference, and dropping the last one writes the `response` record.
-//!
-//! Whatever moves its bytes holds a reference, and dropping the last writes the closing record.
 
 mod recheck;
 mod records;
@@ -27,7 +25,8 @@ use super::{Gateway, Snapshot, headers};
 use crate::access::limits::{ExchangeEnd, LimitGuard};
 use crate::common::headers::is_bodiless;
 use crate::common::runtime::idle::IdleTimer;
-use crate::common::{BoxError, Refusal, Sandbox};
+use crate::common::text::printable;
+use crate::common::{BoxError, Refusal, Sandbox, Target};
 use crate::net::stream::BufferSize;
 use crate::net::upstream::{SendContext, UpstreamError};
 use crate::policy::{Auth, Permit, Service};
@@ -73,7 +72,7 @@ pub struct ExchangeParams {
     pub hides_path: bool,
     pub approval: Option<Arc<str>>,
     pub _slot: RequestSlot,
-    pub ticket: LimitGuard,
+    pub limit_guard: LimitGuard,
 }
 
 /// Why an exchange ended before its response did.
@@ -137,8 +136,8 @@ impl Exchange {
         self.params.id
     }
 
-    pub fn ticket(&self) -> &LimitGuard {
-        &self.params.ticket
+    pub fn limit_guard(&self) -> &LimitGuard {
+        &self.params.limit_guard
     }
 
     /// The name of the secret that the request carries.
@@ -188,30 +187,24 @@ impl Exchange {
     }
 
     pub fn observe_latency(&self) {
-        self.gateway
-            .metrics
-            .added_latency
-            .observe(self.params.arrived.elapsed().as_secs_f64());
+        let seconds = self.params.arrived.elapsed().as_secs_f64();
+        self.gateway.metrics.added_latency.observe(seconds);
     }
 
     pub fn responded(&self, status: StatusCode) {
         self.status.store(status.as_u16(), Relaxed);
         self.count(None);
-        let is_head = self
-            .params
-            .subject
-            .target()
-            .is_some_and(|it| it.method() == Method::HEAD);
+        let method = self.params.subject.target().map(Target::method);
+        let is_head = method == Some(&Method::HEAD);
         if is_bodiless(is_head, status) {
             self.complete();
         }
     }
 
-    /// Checks that the exchange is still permitted, and charges `length` bytes to its upload
-    /// limits.
+    /// Checks that the exchange is still permitted, and charges `length` to its upload limits.
     pub fn poll_send(&self, cx: &mut Context<'_>, length: usize) -> Poll<Result<(), Refusal>> {
         self.check()?;
-        ready!(self.params.ticket.poll_upload(cx, length))?;
+        ready!(self.params.limit_guard.poll_upload(cx, length))?;
         self.bytes_up.fetch_add(length as u64, Relaxed);
         Poll::Ready(Ok(()))
     }
@@ -243,13 +236,13 @@ impl Exchange {
 
     pub fn received(&self, bytes: &[u8]) {
         self.bytes_down.fetch_add(bytes.len() as u64, Relaxed);
-        self.params.ticket.response_bytes(bytes);
+        self.params.limit_guard.response_bytes(bytes);
     }
 
     /// Settles the limits at once, so that the client's next request finds its slot free.
     pub fn complete(&self) {
         self.complete.store(true, Relaxed);
-        self.params.ticket.finish(ExchangeEnd::Complete);
+        self.params.limit_guard.finish(ExchangeEnd::Complete);
     }
 
     /// Whether the origin may have started to process the request.
@@ -266,18 +259,16 @@ impl Exchange {
     /// As `failed`, for a response that cannot be forwarded.
     pub fn broken(&self, error: BoxError) -> Refusal {
         self.warn(&error);
-        Refusal::UpstreamFailed(
-            match (error.downcast_ref(), error.downcast_ref::<Refusal>()) {
-                (_, Some(refusal)) => return refusal.clone(),
-                (Some(scan::Error::Echo), _) => {
-                    "the origin's compressed reply holds a secret".into()
-                }
-                (Some(scan::Error::Unreadable(why)), _) => {
-                    format!("the reply cannot be searched for secrets ({why})").into()
-                }
-                _ => "the origin broke off its reply".into(),
-            },
-        )
+        if let Some(refusal) = error.downcast_ref::<Refusal>() {
+            return refusal.clone();
+        }
+        Refusal::UpstreamFailed(match error.downcast_ref() {
+            Some(scan::Error::Echo) => "the origin's compressed reply holds a secret".into(),
+            Some(scan::Error::Unreadable(why)) => {
+                format!("the reply cannot be searched for secrets ({why})").into()
+            }
+            _ => "the origin broke off its reply".into(),
+        })
     }
 
     fn warn(&self, cause: &dyn std::fmt::Display) {
@@ -285,10 +276,7 @@ impl Exchange {
             let host = self.params.subject.host();
             let text = format!("request {} to {host} failed: {cause}", self.params.id);
             let snapshot = self.gateway.snapshot.load();
-            tracing::warn!(
-                "{}",
-                crate::common::text::printable(&snapshot.all_secrets.mask_text(&text))
-            );
+            tracing::warn!("{}", printable(&snapshot.all_secrets.mask_text(&text)));
         }
     }
 

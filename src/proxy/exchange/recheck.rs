@@ -6,7 +6,6 @@ use std::time::{Duration, Instant};
 
 use super::{AbortReason, Exchange};
 use crate::common::Refusal;
-use crate::net::upstream::UpstreamTimeouts;
 use crate::policy::{Policy, Service};
 use crate::proxy::Snapshot;
 use crate::proxy::authenticated::no_rule;
@@ -24,19 +23,11 @@ impl Exchange {
     pub fn watchdog_check(&self, snapshot: &Snapshot, now: Instant) -> Duration {
         self.recheck(snapshot);
         let status = self.status.load(Relaxed);
-        let progress = (
-            status,
-            self.bytes_up.load(Relaxed),
-            self.bytes_down.load(Relaxed),
-            self.is_aborted(),
-        );
+        let (up, down) = (self.bytes_up.load(Relaxed), self.bytes_down.load(Relaxed));
+        let progress = (status, up, down, self.is_aborted());
         let idle = self.idle.observe(progress, now);
-        let timeouts = self
-            .service
-            .as_ref()
-            .map_or_else(UpstreamTimeouts::default, |service| {
-                service.upstream.timeouts
-            });
+        let timeouts = self.service.as_ref().map(|it| it.upstream.timeouts);
+        let timeouts = timeouts.unwrap_or_default();
         let (limit, why) = match status {
             0 => (timeouts.response, "the origin did not reply in time"),
             _ => (timeouts.idle, "the stream was silent for too long"),
@@ -50,14 +41,11 @@ impl Exchange {
 
     /// Confirms the sandbox, and judges again if the policy or the sandbox's marks have changed.
     fn recheck(&self, snapshot: &Snapshot) {
-        if let Err(refusal) =
-            self.params
-                .sandbox
-                .confirm(&self.gateway, snapshot, self.params.subject.host())
-        {
+        let (sandbox, host) = (&self.params.sandbox, self.params.subject.host());
+        if let Err(refusal) = sandbox.confirm(&self.gateway, snapshot, host) {
             self.abort(AbortReason::Refused(refusal));
         }
-        let marks = self.params.sandbox.quota.marks.load().len();
+        let marks = sandbox.quota.marks.load().len();
         if self.generation.load(Relaxed) >= snapshot.generation
             && self.mark_count.load(Relaxed) == marks
         {
@@ -66,21 +54,17 @@ impl Exchange {
         if let Err(refusal) = self.judge_again(&snapshot.policy) {
             self.abort(AbortReason::Refused(refusal));
         }
-        // Only after the verdict, so that another thread does not skip a check that is still
-        // running.
+        // Only after the verdict, so that another thread does not skip a check that still runs.
         self.generation.fetch_max(snapshot.generation, Relaxed);
         self.mark_count.store(marks, Relaxed);
     }
 
     fn judge_again(&self, policy: &Policy) -> Result<(), Refusal> {
-        let decision =
-            self.params
-                .sandbox
-                .judge(policy, &self.params.subject, self.service.as_deref())?;
+        let (sandbox, subject) = (&self.params.sandbox, &self.params.subject);
+        let decision = sandbox.judge(policy, subject, self.service.as_deref())?;
         let permit = decision.permit();
-        if permit.was_asked()
-            && (self.params.approval.is_none() || permit.rule() != self.rule.as_ref())
-        {
+        let is_approved = self.params.approval.is_some() && permit.rule() == self.rule.as_ref();
+        if permit.was_asked() && !is_approved {
             return Err(no_rule("it now needs approval"));
         }
         let secret = permit.credential().map(|credential| &*credential.secret);
@@ -94,9 +78,8 @@ impl Exchange {
         if permit.marks().is_some() && !self.sets_mark
             || guards(permit.service()) && !guards(self.service.as_ref())
         {
-            return Err(no_rule(
-                "the policy now watches such requests, so it must be sent anew",
-            ));
+            let why = "the policy now watches such requests, so it must be sent anew";
+            return Err(no_rule(why));
         }
         Ok(())
     }

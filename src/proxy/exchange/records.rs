@@ -7,42 +7,33 @@ use crate::access::limits::ExchangeEnd;
 use crate::common::Refusal;
 use crate::proxy::Snapshot;
 use crate::proxy::authenticated::Subject;
-use crate::proxy::report::{self, Outcome, RequestSummary, Requester};
+use crate::proxy::report::{self, AuditOutcome, Reporter, RequestSummary};
 use crate::telemetry::audit;
 
 impl Exchange {
     pub fn record(&self, snapshot: &Snapshot) -> audit::Commit {
-        report::request(
-            &self.gateway,
-            snapshot,
-            self.requester(),
-            &self.summary(),
-            &self.outcome(None),
-        )
+        self.reporter().request(snapshot, &self.outcome(None))
     }
 
     pub(super) fn count(&self, code: Option<&'static str>) {
-        report::count(&self.gateway, self.requester(), &self.outcome(code));
+        report::count(&self.gateway, Some(self.sandbox()), &self.outcome(code));
     }
 
-    fn requester(&self) -> Requester<'_> {
-        Requester {
-            peer: &self.params.peer,
-            sandbox: Some(self.params.sandbox.sandbox()),
-        }
-    }
-
-    fn summary(&self) -> RequestSummary<'_> {
-        match &self.params.subject {
-            Subject::Request { target, .. } => {
-                RequestSummary::target(target).hiding_path(self.params.hides_path)
-            }
+    fn reporter(&self) -> Reporter<'_> {
+        let summary = match &self.params.subject {
+            Subject::Request(request) => RequestSummary::target(&request.target),
             Subject::Tunnel(host, port) => RequestSummary::connect(Some((host, *port))),
+        };
+        Reporter {
+            gateway: &self.gateway,
+            peer: &self.params.peer,
+            sandbox: Some(self.sandbox()),
+            summary: summary.hiding_path(self.params.hides_path),
         }
     }
 
-    fn outcome(&self, code: Option<&'static str>) -> Outcome<'_> {
-        Outcome {
+    fn outcome(&self, code: Option<&'static str>) -> AuditOutcome<'_> {
+        AuditOutcome {
             id: self.params.id,
             verdict: self.verdict,
             service: self.service.as_ref().map(|service| &*service.name),
@@ -68,7 +59,7 @@ impl Drop for Exchange {
         if status.is_none() {
             self.count(code);
         }
-        let charge = self.params.ticket.finish(match code {
+        let charge = self.params.limit_guard.finish(match code {
             None => ExchangeEnd::Complete,
             Some(_) if self.bytes_up.load(Relaxed) > 0 && self.was_sent() => ExchangeEnd::Aborted,
             Some(_) => ExchangeEnd::Unsent,
@@ -84,12 +75,6 @@ impl Drop for Exchange {
             masked: self.hits.load(Relaxed),
             code,
         };
-        report::response(
-            &self.gateway,
-            self.requester(),
-            &self.summary(),
-            &self.outcome(code),
-            &record,
-        );
+        self.reporter().response(&self.outcome(code), &record);
     }
 }

@@ -1,5 +1,6 @@
 //! The accept loop, with the cap on connections.
 
+use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,11 +11,12 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::ListenerKind;
-use super::local_user::UserLookup;
+use super::transparent::original_destination;
 use crate::common::Refusal;
+use crate::net::netlink::Netlink;
 use crate::proxy::client::ClientConnection;
-use crate::proxy::peer::Peer;
-use crate::proxy::report::{self, RequestSummary, Requester};
+use crate::proxy::peer::{LocalUser, Peer};
+use crate::proxy::report::{Reporter, RequestSummary};
 use crate::proxy::{Gateway, Snapshot, refusal_format, session};
 
 /// The listen backlog.
@@ -31,15 +33,10 @@ pub struct Listeners {
 }
 
 impl Listeners {
-    pub fn add(&self, listener: std::net::TcpListener, listener_kind: ListenerKind) {
+    pub fn add(&self, listener: std::net::TcpListener, kind: ListenerKind) {
         let Self { gateway, closing } = self.clone();
         match (listener.set_nonblocking(true)).and_then(|()| listener.try_into()) {
-            Ok(listener) => drop(tokio::spawn(accept(
-                listener,
-                listener_kind,
-                gateway,
-                closing,
-            ))),
+            Ok(listener) => drop(tokio::spawn(accept(listener, kind, gateway, closing))),
             Err(error) => tracing::warn!("cannot use a listener: {error}"),
         }
     }
@@ -52,14 +49,14 @@ impl Listeners {
 /// Runs until `closing`, and then accepts the connections that are already in the backlog.
 pub async fn accept(
     listener: TcpListener,
-    listener_kind: ListenerKind,
+    kind: ListenerKind,
     gateway: Arc<Gateway>,
     closing: CancellationToken,
 ) {
     let refusing = Arc::new(Semaphore::new(MAX_REFUSING));
     let is_exposed = (listener.local_addr()).is_ok_and(|address| !address.ip().is_loopback());
     let served = (gateway.settings.local_users.as_deref()).filter(|_| !is_exposed);
-    let users = served.map(|served| UserLookup::new(served, &listener_kind));
+    let users = served.map(|served| UserLookup::new(served, &kind));
     let take = |stream: TcpStream, address: SocketAddr| {
         let mut peer = match gateway.settings.namespace {
             Some(_) => Peer::with_program(address),
@@ -70,9 +67,7 @@ pub async fn accept(
         }
         if has_capacity(&gateway) {
             let _ = stream.set_nodelay(true);
-            ClientConnection::spawn(&gateway, peer, |client| {
-                listener_kind.clone().serve(client, stream)
-            });
+            ClientConnection::spawn(&gateway, peer, |client| kind.clone().serve(client, stream));
         } else if let Ok(slot) = refusing.clone().try_acquire_owned() {
             let gateway = gateway.clone();
             tokio::spawn(async move {
@@ -101,9 +96,9 @@ pub async fn accept(
             Some((TcpStream::from_std(stream).ok()?, peer))
         })
     });
-    queued
-        .take(BACKLOG as usize)
-        .for_each(|(stream, peer)| take(stream, peer));
+    for (stream, peer) in queued.take(BACKLOG as usize) {
+        take(stream, peer);
+    }
 }
 
 fn has_capacity(gateway: &Gateway) -> bool {
@@ -115,15 +110,47 @@ fn has_capacity(gateway: &Gateway) -> bool {
 
 async fn refuse_overloaded(gateway: &Gateway, peer: Peer, stream: TcpStream) {
     let refusal = Refusal::Overloaded("it has as many connections as it can take".into());
-    let requester = Requester {
+    let reporter = Reporter {
+        gateway,
         peer: &peer,
         sandbox: None,
+        summary: RequestSummary::default(),
     };
-    let id = report::refusal(gateway, requester, RequestSummary::default(), &refusal).await;
+    let id = reporter.refusal(&refusal).await;
     let response = refusal_format::http1_bytes(&refusal, id);
-    let _ = timeout(
-        Duration::from_secs(1),
-        session::close(Box::new(stream), &response),
-    )
-    .await;
+    let closing = session::close(Box::new(stream), &response);
+    let _ = timeout(Duration::from_secs(1), closing).await;
+}
+
+/// Finds the user who owns a loopback client's socket. Every user of a machine can reach loopback,
+/// so without a login that is the only thing that protects the secrets.
+struct UserLookup<'a> {
+    served: &'a [u32],
+    is_transparent: bool,
+    diag: io::Result<Netlink>,
+}
+
+impl<'a> UserLookup<'a> {
+    fn new(served: &'a [u32], kind: &ListenerKind) -> Self {
+        Self {
+            served,
+            is_transparent: matches!(kind, ListenerKind::Transparent),
+            diag: Netlink::sock_diag(),
+        }
+    }
+
+    /// The kernel answers within the call, so this does not block.
+    fn of(&self, stream: &TcpStream, client: SocketAddr) -> LocalUser {
+        let canonical = |it: SocketAddr| SocketAddr::new(it.ip().to_canonical(), it.port());
+        let (Ok(local), Ok(diag)) = (stream.local_addr(), &self.diag) else {
+            return LocalUser::Unknown;
+        };
+        let redirected = self.is_transparent.then(|| original_destination(stream));
+        let server = redirected.flatten().unwrap_or(local);
+        match diag.tcp_socket_owner(canonical(client), canonical(server)) {
+            Ok(socket) if self.served.contains(&socket.uid) => LocalUser::Served,
+            Ok(_) => LocalUser::Other,
+            Err(_) => LocalUser::Unknown,
+        }
+    }
 }

@@ -1,7 +1,6 @@
 //! The listeners. Each kind finds the client's identity and destination, then starts a session.
 
 mod accept;
-mod local_user;
 mod published;
 pub mod socks;
 mod transparent;
@@ -19,7 +18,7 @@ pub use published::PublishedPort;
 
 use super::client::ClientConnection;
 use super::namespace::Namespace;
-use super::scope::Scope;
+use super::scope::OriginScope;
 use super::session::{self, SessionState, connect};
 use crate::common::{Host, boxed_cold};
 use crate::net::stream::{BoxedStream, TcpConnection, peek};
@@ -33,8 +32,7 @@ pub enum ListenerKind {
     Proxy(Option<Arc<ServerConfig>>),
     /// Connections that a firewall redirected.
     Transparent,
-    /// Under `run`, connections to a listed host's own port. `Some` if the listener serves one
-    /// host.
+    /// Under `run`, connections to a listed host's own port. `Some` if it serves only one host.
     Direct(Option<Host>),
     /// Under `run`, connections from the host into the sandbox.
     Published(Arc<PublishedPort>),
@@ -83,18 +81,17 @@ async fn proxy(
         None => Box::new(stream),
         Some(config) => {
             let accepted = TlsAcceptor::from(config).accept(stream).await;
-            let failed = |error: &_| {
-                tracing::warn!(
-                    "TLS with {} failed: {error}. Its proxy URL must start with https://",
-                    client.peer
-                )
-            };
+            let (peer, hint) = (
+                client.peer.as_str(),
+                "Its proxy URL must start with https://",
+            );
+            let failed = |error: &_| tracing::warn!("TLS with {peer} failed: {error}. {hint}");
             Box::new(accepted.inspect_err(failed).ok()?)
         }
     };
     match peek(stream).await? {
         (socks::VERSION, stream) => socks(client, stream).await,
-        (_, stream) => Some(SessionState::Http1(stream, Arc::new(Scope::Proxy))),
+        (_, stream) => Some(SessionState::Http1(stream, Arc::new(OriginScope::Proxy))),
     }
 }
 
@@ -105,17 +102,14 @@ async fn socks(client: &ClientConnection, mut stream: BoxedStream) -> Option<Ses
     if let Err(refusal) = &sandbox {
         connect::refuse(client, None, None, refusal.clone()).await;
     }
-    socks::send(&mut stream, &greeting.status(sandbox.is_ok()))
-        .await
-        .ok()?;
+    let status = greeting.status(sandbox.is_ok());
+    socks::send(&mut stream, &status).await.ok()?;
     let sandbox = sandbox.ok()?;
     let opened = match socks::destination(&mut stream).await.ok()? {
         Ok((host, port)) => connect::open(client, sandbox, &host, port).await,
         Err(refusal) => Err(connect::refuse(client, Some(&sandbox), None, refusal).await),
     };
-    let refusal = opened.as_ref().err().map(|(refusal, _)| refusal);
-    socks::send(&mut stream, &socks::reply(refusal))
-        .await
-        .ok()?;
+    let reply = socks::reply(opened.as_ref().err().map(|(refusal, _)| refusal));
+    socks::send(&mut stream, &reply).await.ok()?;
     Some(SessionState::Handoff(stream, opened.ok()?))
 }

@@ -126,10 +126,8 @@ impl InboundConnection<'_> {
     async fn admit(&self) -> Result<(), Refusal> {
         self.confirm().await?;
         let full = || Refusal::Overloaded("the published port has too many connections".into());
-        let connections = &self.published.connections;
-        let guard = connections
-            .try_acquire(1, MAX_CONNECTIONS)
-            .ok_or_else(full)?;
+        let guard = self.published.connections.try_acquire(1, MAX_CONNECTIONS);
+        let guard = guard.ok_or_else(full)?;
         (self.client).take_slot(|| Ok(self.client.gateway.quotas.published_port_slot(guard)))
     }
 
@@ -170,11 +168,9 @@ impl InboundConnection<'_> {
 impl OpenInbound<'_> {
     /// The error is the closing record's code.
     async fn relay(&self, mut outside: TcpConnection) -> Result<(), &'static str> {
-        let InboundConnection {
-            client, published, ..
-        } = self.connection;
+        let (client, port) = (self.connection.client, self.connection.published.port);
         let connected = match &client.gateway.settings.namespace {
-            Some(namespace) => namespace::connect(namespace, &LOOPBACK, published.port).await,
+            Some(namespace) => namespace::connect(namespace, &LOOPBACK, port).await,
             None => Err(io::ErrorKind::NotConnected.into()),
         };
         let inside = connected.map_err(|_| "upstream_failed")?;

@@ -28,14 +28,11 @@ pub async fn greeting(stream: &mut (impl AsyncRead + AsyncWrite + Unpin)) -> io:
     if methods.contains(&LOGIN) {
         send(stream, &[VERSION, LOGIN]).await?;
         expect(stream, LOGIN_VERSION).await?;
-        let (user, password) = (
-            length_prefixed(stream).await?,
-            length_prefixed(stream).await?,
-        );
+        let user = length_prefixed(stream).await?;
+        let password = length_prefixed(stream).await?;
         let token = if password.is_empty() { user } else { password };
-        Ok(Greeting::Login(Secret::new(String::from_utf8_lossy(
-            &token,
-        ))))
+        let token = Secret::new(String::from_utf8_lossy(&token));
+        Ok(Greeting::Login(token))
     } else if methods.contains(&NO_LOGIN) {
         Ok(Greeting::NoLogin)
     } else {
@@ -65,22 +62,17 @@ pub async fn destination(
     stream: &mut (impl AsyncRead + Unpin),
 ) -> io::Result<Result<(Host, u16), Refusal>> {
     expect(stream, VERSION).await?;
+    let refuse = |why: &'static str| Ok(Err(Refusal::BadRequest(why.into())));
     let [command, _, kind] = array(stream).await?;
     let host = match kind {
         1 => IpAddr::from(array::<4>(stream).await?).to_string(),
         3 => String::from_utf8_lossy(&length_prefixed(stream).await?).into_owned(),
         4 => IpAddr::from(array::<16>(stream).await?).to_string(),
-        _ => {
-            return Ok(Err(Refusal::BadRequest(
-                "its SOCKS address type is unknown".into(),
-            )));
-        }
+        _ => return refuse("its SOCKS address type is unknown"),
     };
     let port = stream.read_u16().await?;
     if command != CONNECT {
-        return Ok(Err(Refusal::BadRequest(
-            "SOCKS can only CONNECT here".into(),
-        )));
+        return refuse("SOCKS can only CONNECT here");
     }
     Ok(Host::parse(&host).map(|host| (host, port)))
 }

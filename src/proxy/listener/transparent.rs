@@ -12,7 +12,7 @@ use crate::common::{Host, Scheme};
 use crate::net::stream::{BoxedStream, TcpConnection, peek, rewind};
 use crate::policy::ConnectDecision;
 use crate::proxy::client::ClientConnection;
-use crate::proxy::scope::Scope;
+use crate::proxy::scope::OriginScope;
 use crate::proxy::session::SessionState;
 use crate::proxy::session::connect::{self, Handoff, TLS_HANDSHAKE};
 
@@ -20,13 +20,8 @@ const MAX_CLIENT_HELLO: usize = 64 * 1024;
 
 pub async fn redirected(client: &ClientConnection, stream: TcpConnection) -> Option<SessionState> {
     let dialled = original_destination(&stream.socket);
-    transparent(
-        client,
-        stream,
-        dialled.and_then(host_of),
-        dialled.map(|it| it.port()),
-    )
-    .await
+    let port = dialled.map(|it| it.port());
+    transparent(client, stream, dialled.and_then(host_of), port).await
 }
 
 pub async fn direct(
@@ -45,19 +40,19 @@ pub async fn direct(
     if let Some(host) = &host {
         let snapshot = client.gateway.snapshot.load_full();
         let sandbox = client.authenticate(&snapshot, None).await;
-        let admission = match &sandbox {
+        let decision = match &sandbox {
             Ok(sandbox) => sandbox.judge_connect(&snapshot.policy, host, port),
             Err(refusal) => ConnectDecision::Refuse(refusal.clone()),
         };
         // Refuse at once, since the client may be waiting for the server to send first.
-        if let ConnectDecision::Refuse(refusal) = admission {
+        if let ConnectDecision::Refuse(refusal) = decision {
             connect::refuse(client, sandbox.as_ref().ok(), Some((host, port)), refusal).await;
             return None;
         }
     }
-    let stage = transparent(client, stream, host, Some(port)).await?;
+    let state = transparent(client, stream, host, Some(port)).await?;
     client.controls.reset_on_abort.store(false, Relaxed);
-    Some(stage)
+    Some(state)
 }
 
 fn host_of(address: SocketAddr) -> Option<Host> {
@@ -81,11 +76,8 @@ async fn transparent(
         let ConnectDecision::Tunnel(_) = sandbox.judge_connect(&snapshot.policy, host, port) else {
             return None;
         };
-        Some(
-            connect::open(client, sandbox.clone(), host, port)
-                .await
-                .ok(),
-        )
+        let opened = connect::open(client, sandbox.clone(), host, port).await;
+        Some(opened.ok())
     };
     // Before any read, since in some protocols the server sends first.
     if let Some(opened) = tunnel(address.as_ref()).await {
@@ -93,7 +85,7 @@ async fn transparent(
     }
     let (first, stream) = peek(Box::new(stream)).await?;
     if first != TLS_HANDSHAKE {
-        let scope = Scope::Transparent {
+        let scope = OriginScope::Transparent {
             scheme: Scheme::Http,
             host: None,
             port,
@@ -106,19 +98,17 @@ async fn transparent(
         return Some(SessionState::Handoff(stream, opened?));
     }
     let gateway = &client.gateway;
-    let admit_interception = match &sandbox {
+    let admitted = match &sandbox {
         Some(sandbox) => sandbox.admit_interception(gateway, host.as_str()),
         None if gateway.interceptor.has_leaf(host.as_str()) => Ok(()),
         None => gateway.quotas.unauthenticated.admit_new_host(host.as_str()),
     };
-    if let Err(refusal) = admit_interception {
+    if let Err(refusal) = admitted {
         connect::refuse(client, sandbox.as_ref(), None, refusal).await;
         return None;
     }
-    Some(SessionState::Handoff(
-        stream,
-        Handoff::Transparent(host, port),
-    ))
+    let handoff = Handoff::Transparent(host, port);
+    Some(SessionState::Handoff(stream, handoff))
 }
 
 /// `None` if the client dialled the listener itself.
@@ -131,10 +121,7 @@ pub fn original_destination(stream: &TcpStream) -> Option<SocketAddr> {
     } else {
         socket.original_dst_v6()
     };
-    dialled
-        .ok()?
-        .as_socket()
-        .filter(|&dialled| dialled != local)
+    dialled.ok()?.as_socket().filter(|&it| it != local)
 }
 
 #[cfg(not(target_os = "linux"))]
@@ -153,12 +140,8 @@ async fn server_name(mut stream: BoxedStream) -> Option<(Option<Host>, BoxedStre
         }
         fed += acceptor.read_tls(&mut read.get(fed..)?).ok()?;
         if let Some(accepted) = acceptor.accept().ok()? {
-            let name = accepted
-                .client_hello()
-                .server_name()
-                .map(Host::parse)
-                .transpose()
-                .ok()?;
+            let name = accepted.client_hello().server_name().map(Host::parse);
+            let name = name.transpose().ok()?;
             return Some((name, rewind(&read, stream)));
         }
     }

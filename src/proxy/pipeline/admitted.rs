@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::identified::{PendingRequest, PipelineRequest, Refused};
-use super::permitted::{Authorization, Permitted, PositiveVerdict};
+use super::permitted::{Authorization, Permitted};
 use crate::access::limits::LimitGuard;
 use crate::common::Refusal;
 use crate::policy::Permit;
@@ -17,13 +17,29 @@ impl<'c, P: PipelineRequest> Permitted<'c, P> {
         // Keep the body only if a later policy may need it to judge the open exchange again.
         let context = &request.context;
         if context.approval_id().is_none() {
-            (context.sandbox())
-                .drop_unjudged_body(&context.snapshot().policy, &mut verdict.subject);
+            (context.sandbox()).drop_unjudged_body(context.policy(), &mut verdict.subject);
         }
-        match admit(&mut request, verdict.authorization.permit()).await {
-            Ok(limit_guard) => Ok(Admitted::begin(request, *verdict, limit_guard)),
-            Err(refusal) => Err(Refused { request, refusal }),
-        }
+        let limit_guard = match admit(&mut request, verdict.authorization.permit()).await {
+            Ok(limit_guard) => limit_guard,
+            Err(refusal) => return Err(Refused { request, refusal }),
+        };
+        // From here on the watchdog can abort the exchange, and its end is always recorded.
+        let context = &request.context;
+        let params = ExchangeParams {
+            id: context.id(),
+            arrived: context.arrived(),
+            peer: context.client().peer.clone(),
+            sandbox: context.sandbox().clone(),
+            subject: verdict.subject,
+            hides_path: request.protocol.summary().is_path_hidden(),
+            approval: context.approval_id().cloned(),
+            _slot: verdict.slot,
+            limit_guard,
+        };
+        let permit = verdict.authorization.permit();
+        let exchange = Exchange::begin(context.gateway(), context.snapshot(), params, permit);
+        context.client().track(&exchange);
+        Ok(Admitted(request, verdict.authorization, exchange))
     }
 }
 
@@ -39,31 +55,7 @@ async fn admit<P: PipelineRequest>(
     Ok(limit_guard)
 }
 
-impl<'c, P: PipelineRequest> Admitted<'c, P> {
-    /// From here on the watchdog can abort the exchange, and its end is always recorded.
-    fn begin(
-        request: Box<PendingRequest<'c, P>>,
-        verdict: PositiveVerdict,
-        limit_guard: LimitGuard,
-    ) -> Self {
-        let context = &request.context;
-        let params = ExchangeParams {
-            id: context.id(),
-            arrived: context.arrived(),
-            peer: context.client().peer.clone(),
-            sandbox: context.sandbox().clone(),
-            subject: verdict.subject,
-            hides_path: request.protocol.summary().is_path_hidden(),
-            approval: context.approval_id().cloned(),
-            _slot: verdict.slot,
-            ticket: limit_guard,
-        };
-        let permit = verdict.authorization.permit();
-        let exchange = Exchange::begin(context.gateway(), context.snapshot(), params, permit);
-        context.client().track(&exchange);
-        Self(request, verdict.authorization, exchange)
-    }
-
+impl<'c, P> Admitted<'c, P> {
     pub(super) fn into_parts(self) -> (Box<PendingRequest<'c, P>>, Authorization, Arc<Exchange>) {
         (self.0, self.1, self.2)
     }

@@ -7,10 +7,10 @@ use std::time::Instant;
 use crate::access::approval::{Approved, Consent};
 use crate::access::limits::LimitGuard;
 use crate::common::{Host, Refusal};
-use crate::policy::{ApprovalRequired, Permit};
+use crate::policy::{ApprovalRequired, Permit, Policy};
 use crate::proxy::authenticated::{AuthenticatedSandbox, Subject};
 use crate::proxy::client::ClientConnection;
-use crate::proxy::report::{self, ApprovalDetails, RequestSummary, Requester};
+use crate::proxy::report::{AskDetails, Reporter, RequestSummary};
 use crate::proxy::{Gateway, Snapshot};
 use crate::telemetry::audit::RequestId;
 
@@ -38,9 +38,8 @@ pub trait PipelineRequest: Send {
         _: &RequestContext<'_>,
         _: &ApprovalRequired,
     ) -> impl Future<Output = Result<Consent, Refusal>> + Send {
-        ready(Err(Refusal::ApprovalRejected(
-            "it cannot wait for approval".into(),
-        )))
+        let why = "it cannot wait for approval";
+        ready(Err(Refusal::ApprovalRejected(why.into())))
     }
 
     /// Prepares a permitted request for sending, and counts it against the policy's limits.
@@ -67,7 +66,7 @@ pub struct RequestContext<'c> {
     snapshot: Arc<Snapshot>,
     sandbox: AuthenticatedSandbox,
     /// Set once an `ask` rule has matched.
-    approval: Option<Box<ApprovalDetails>>,
+    approval: Option<Box<AskDetails>>,
     /// A person's approval. Dropping it unspent leaves the approval valid for a retry.
     consent: Option<Box<Consent>>,
 }
@@ -79,7 +78,7 @@ pub struct Refused<'c, P> {
 }
 
 impl<'c, P> Identified<'c, P> {
-    pub fn new(
+    pub(super) fn new(
         client: &'c ClientConnection,
         snapshot: Arc<Snapshot>,
         sandbox: AuthenticatedSandbox,
@@ -120,6 +119,10 @@ impl<'c> RequestContext<'c> {
         &self.client.gateway
     }
 
+    pub fn policy(&self) -> &Policy {
+        &self.snapshot.policy
+    }
+
     pub fn snapshot(&self) -> &Arc<Snapshot> {
         &self.snapshot
     }
@@ -128,8 +131,8 @@ impl<'c> RequestContext<'c> {
         &self.sandbox
     }
 
-    pub fn requester(&self) -> Requester<'_> {
-        self.client.requester(Some(&self.sandbox))
+    pub fn reporter<'a>(&'a self, summary: RequestSummary<'a>) -> Reporter<'a> {
+        self.client.reporter(Some(&self.sandbox), summary)
     }
 
     pub fn approval_id(&self) -> Option<&Arc<str>> {
@@ -137,7 +140,7 @@ impl<'c> RequestContext<'c> {
     }
 
     pub(super) fn begin_approval(&mut self, ask: &ApprovalRequired) {
-        self.approval = Some(Box::new(ApprovalDetails::new(ask)));
+        self.approval = Some(Box::new(AskDetails::new(ask)));
     }
 
     /// The wait may have been long, so the request goes on under the current policy.
@@ -172,16 +175,8 @@ impl<P: PipelineRequest> Refused<'_, P> {
     pub async fn record(&mut self) -> (Refusal, RequestId) {
         let PendingRequest { context, protocol } = &mut *self.request;
         let (id, approval) = (context.id, context.approval.as_deref());
-        let (requester, summary) = (context.requester(), protocol.summary());
-        report::refusal_of(
-            context.gateway(),
-            id,
-            requester,
-            summary,
-            approval,
-            &self.refusal,
-        )
-        .await;
+        let reporter = context.reporter(protocol.summary());
+        reporter.refusal_of(id, approval, &self.refusal).await;
         if let Some(consent) = context.consent.take() {
             consent.give_back().await;
         }

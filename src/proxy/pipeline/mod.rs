@@ -5,8 +5,8 @@
 //! ```
 //!
 //! Each stage has its own file and private fields, and can be made only by consuming the stage
-//! before it. Every [`PipelineRequest`] shares the first four. `tests/compile_fail` checks that none can be
-//! skipped.
+//! before it. Every [`PipelineRequest`] shares the first four. `tests/compile_fail` checks that
+//! none can be skipped.
 
 pub(super) mod admitted;
 pub(super) mod http;
@@ -30,8 +30,8 @@ use super::authenticated::AuthenticatedSandbox;
 use super::client::ClientConnection;
 use super::loopback::LoopbackServer;
 use super::refusal_format::RefusalFormat;
-use super::report::{self, RequestSummary};
-use super::scope::Scope;
+use super::report::RequestSummary;
+use super::scope::OriginScope;
 use super::{Snapshot, headers};
 use crate::common::{Body, Host, Refusal, boxed_cold};
 use crate::telemetry::audit::RequestId;
@@ -45,18 +45,17 @@ use tunnel::Tunnel;
 /// Forwards or refuses one HTTP request.
 pub async fn request(
     client: &ClientConnection,
-    scope: &Scope,
+    scope: &OriginScope,
     request: Request<Body>,
 ) -> Response<Masked> {
     let _busy = client.busy();
-    if matches!(scope, Scope::Proxy)
+    if matches!(scope, OriginScope::Proxy)
         && let Some(server) = LoopbackServer::named_by(client, request.uri())
     {
+        let refuse = |refusal| RefusalFormat::PLAIN.refuse(&refusal, RequestId::new());
         return match boxed_cold(server.forward(client, request)).await {
             Ok(response) => response.map(Masked::loopback),
-            Err(refusal) => RefusalFormat::PLAIN
-                .refuse(&refusal, RequestId::new())
-                .map(Masked::own),
+            Err(refusal) => refuse(refusal).map(Masked::own),
         };
     }
     let (format, admitted) = match identify(client, scope, request).await {
@@ -82,15 +81,8 @@ pub async fn tunnel(
     port: u16,
 ) -> Result<Upgrade, (Refusal, RequestId)> {
     let tunnel = Tunnel { host, port };
-    match admit(Identified::new(
-        client,
-        snapshot,
-        sandbox,
-        Instant::now(),
-        tunnel,
-    ))
-    .await
-    {
+    let identified = Identified::new(client, snapshot, sandbox, Instant::now(), tunnel);
+    match admit(identified).await {
         Ok(admitted) => admitted.record_then(outbound::connect).await,
         Err(mut refused) => Err(refused.record().await),
     }
@@ -99,14 +91,12 @@ pub async fn tunnel(
 /// Authenticates the client and parses the `Target`, the only reading of host, method and path.
 async fn identify<'c>(
     client: &'c ClientConnection,
-    scope: &Scope,
+    scope: &OriginScope,
     request: Request<Body>,
 ) -> Result<(RefusalFormat, Identified<'c, HttpRequest>), Response<Masked>> {
     let (arrived, (head, body)) = (Instant::now(), request.into_parts());
-    let (format, snapshot) = (
-        RefusalFormat::of(&head, scope),
-        client.gateway.snapshot.load_full(),
-    );
+    let format = RefusalFormat::of(&head, scope);
+    let snapshot = client.gateway.snapshot.load_full();
     let sandbox = client.sandbox_for(&snapshot, &head.headers).await;
     let target = headers::check_head(&head).and_then(|()| scope.parse(&head));
     match (sandbox, target) {
@@ -119,14 +109,8 @@ async fn identify<'c>(
         | (ref sandbox, ref target @ Err(ref refusal)) => {
             let unparsed = RequestSummary::unparsed(&head, scope);
             let summary = target.as_ref().map_or(unparsed, RequestSummary::target);
-            let requester = client.requester(sandbox.as_ref().ok());
-            let id = boxed_cold(report::refusal(
-                &client.gateway,
-                requester,
-                summary,
-                refusal,
-            ))
-            .await;
+            let reporter = client.reporter(sandbox.as_ref().ok(), summary);
+            let id = boxed_cold(reporter.refusal(refusal)).await;
             Err(format.refuse(refusal, id).map(Masked::own))
         }
     }

@@ -70,12 +70,8 @@ impl<'c> Outbound<'c> {
         if let Some(service) = permit.marks() {
             boxed_cold(context.sandbox().mark(context.gateway(), service)).await?;
         }
-        Ok(OriginResponse::new(
-            response,
-            connection,
-            self.filters,
-            exchange.clone(),
-        ))
+        let (filters, exchange) = (self.filters, exchange.clone());
+        Ok(OriginResponse::new(response, connection, filters, exchange))
     }
 }
 
@@ -90,9 +86,8 @@ pub async fn connect(mut recorded: Recorded<'_, Tunnel>) -> Result<Upgrade, Refu
         context.sandbox().mark(context.gateway(), service).await?;
     }
     exchange.responded(StatusCode::OK);
-    Ok(Upgrade::Relay(
-        Relay::opaque(origin, exchange.clone()).into(),
-    ))
+    let relay = Relay::opaque(origin, exchange.clone());
+    Ok(Upgrade::Relay(relay.into()))
 }
 
 impl OriginPools {
@@ -103,9 +98,7 @@ impl OriginPools {
             let kept = || old.and_then(|old| old.by_settings.get(settings)).cloned();
             let fresh = || Arc::new(Pool::new(dialer.clone(), settings.clone()));
             let entry = by_settings.entry(settings.clone());
-            entry
-                .or_insert_with(|| kept().unwrap_or_else(fresh))
-                .clone()
+            Arc::clone(entry.or_insert_with(|| kept().unwrap_or_else(fresh)))
         };
         let services = policy.services().iter();
         Self {
@@ -120,9 +113,8 @@ impl OriginPools {
     }
 
     fn get(&self, permit: &Permit) -> &Pool {
-        let own = permit
-            .service()
-            .and_then(|service| self.by_service.get(service.index));
+        let index = permit.service().map(|service| service.index);
+        let own = index.and_then(|index| self.by_service.get(index));
         own.unwrap_or(&self.unlisted)
     }
 }

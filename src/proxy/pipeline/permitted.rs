@@ -55,8 +55,8 @@ async fn judge<P: PipelineRequest>(
 ) -> Result<Box<PositiveVerdict>, Refusal> {
     // First, so that a request that waits for its body or for approval counts against the quota.
     let (context, header_bytes) = (&request.context, request.protocol.header_bytes());
-    let slot =
-        (context.sandbox()).request_slot(context.gateway(), context.snapshot(), header_bytes)?;
+    let (gateway, sandbox) = (context.gateway(), context.sandbox());
+    let slot = sandbox.request_slot(gateway, context.snapshot(), header_bytes)?;
     let (subject, authorization) = match decide(request).await? {
         (subject, Decision::Permit(permit)) => (subject, Authorization::Allowed(permit)),
         (subject, Decision::Ask(ask)) => {
@@ -77,12 +77,10 @@ async fn decide<P: PipelineRequest>(
     let PendingRequest { context, protocol } = request;
     let (gateway, snapshot, sandbox) = (context.gateway(), context.snapshot(), context.sandbox());
     sandbox.confirm(gateway, snapshot, protocol.host())?;
-    (gateway
-        .limits
-        .check_suspended(sandbox.sandbox(), &snapshot.policy))
-    .await?;
+    let (limits, policy) = (&gateway.limits, context.policy());
+    limits.check_suspended(sandbox.sandbox(), policy).await?;
     let subject = protocol.subject(context).await?;
-    let decision = sandbox.judge(&snapshot.policy, &subject, None)?;
+    let decision = sandbox.judge(policy, &subject, None)?;
     Ok((subject, decision))
 }
 

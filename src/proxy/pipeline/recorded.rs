@@ -28,7 +28,9 @@ struct ConsentGuard<'a> {
 
 impl<'c, P: PipelineRequest> Admitted<'c, P> {
     /// Writes the record and then runs `forward`. Both are cancelled if the exchange is aborted.
-    pub async fn record_then<T, F: Future<Output = Result<T, Refusal>>>(
+    /// `T: 'static` keeps `forward` from returning the request, to send it after the approval has
+    /// been released.
+    pub async fn record_then<T: 'static, F: Future<Output = Result<T, Refusal>>>(
         self,
         forward: impl FnOnce(Recorded<'c, P>) -> F,
     ) -> Result<T, (Refusal, RequestId)> {
@@ -40,31 +42,32 @@ impl<'c, P: PipelineRequest> Admitted<'c, P> {
         let forwarded = async {
             exchange.record(request.context.snapshot()).await?;
             let exchange = exchange.clone();
-            forward(Recorded {
+            let recorded = Recorded {
                 request,
                 authorization,
                 exchange,
-            })
-            .await
+            };
+            forward(recorded).await
         };
         let result = exchange.until_aborted(pin!(forwarded)).await;
+        let result = result.map_err(|refusal| (refusal, exchange.id()));
         // A request that never reached its origin may be retried without a new approval.
-        if let Some(consent) = guard.consent.take_if(|_| !exchange.was_sent()) {
+        let unspent = guard.consent.take_if(|_| !exchange.was_sent());
+        // First, so that the `response` record and the freed limits do not wait for the store.
+        drop(guard);
+        drop(exchange);
+        if let Some(consent) = unspent {
             boxed_cold(consent.give_back()).await;
         }
-        result.map_err(|refusal| (refusal, exchange.id()))
+        result
     }
 }
 
 impl<'c, P> Recorded<'c, P> {
     pub(super) fn parts(&mut self) -> (&RequestContext<'c>, &mut P, &Permit, &Arc<Exchange>) {
         let PendingRequest { context, protocol } = &mut *self.request;
-        (
-            context,
-            protocol,
-            self.authorization.permit(),
-            &self.exchange,
-        )
+        let permit = self.authorization.permit();
+        (context, protocol, permit, &self.exchange)
     }
 }
 

@@ -49,52 +49,34 @@ impl Relay {
         }
     }
 
-    pub async fn run(self, client: BoxedStream) {
-        let Self {
-            origin,
-            exchange,
-            mut frames,
-            mut guard,
-        } = self;
+    pub async fn run(mut self, client: BoxedStream) {
+        let exchange = self.exchange;
         let batch = exchange.buffers().batch();
-        let half_closes = frames.is_none();
+        let half_closes = self.frames.is_none();
         let (mut from_client, mut to_client) = split_stream(client, batch);
-        let (mut from_origin, mut to_origin) = split_stream(origin, batch);
+        let (mut from_origin, mut to_origin) = split_stream(self.origin, batch);
         let origin_failed = |error: BoxError| AbortReason::Refused(exchange.broken(error));
+        let origin_broke = |error: io::Error| origin_failed(error.into());
+        let client_closed = |_: io::Error| AbortReason::ClientClosed;
         let up = async {
-            while let Some(mut bytes) = from_client
-                .next()
-                .await
-                .map_err(|_| AbortReason::ClientClosed)?
-            {
-                if let Some(guard) = &mut guard {
+            while let Some(mut bytes) = from_client.next().await.map_err(client_closed)? {
+                if let Some(guard) = &mut self.guard {
                     bytes = guard.push(bytes).await.map_err(AbortReason::Refused)?;
                 }
-                poll_fn(|cx| exchange.poll_send(cx, bytes.len()))
-                    .await
-                    .map_err(AbortReason::Refused)?;
-                send(&mut to_origin, &bytes)
-                    .await
-                    .map_err(|error| origin_failed(error.into()))?;
+                let charged = poll_fn(|cx| exchange.poll_send(cx, bytes.len()));
+                charged.await.map_err(AbortReason::Refused)?;
+                send(&mut to_origin, &bytes).await.map_err(origin_broke)?;
             }
             let _ = to_origin.shutdown().await;
             Ok(())
         };
         let down = async {
-            while let Some(mut bytes) = from_origin
-                .next()
-                .await
-                .map_err(|error| origin_failed(error.into()))?
-            {
-                if let Some(frames) = &mut frames {
-                    bytes = frames
-                        .push(bytes)
-                        .map_err(|error| origin_failed(error.into()))?;
+            while let Some(mut bytes) = from_origin.next().await.map_err(origin_broke)? {
+                if let Some(frames) = &mut self.frames {
+                    bytes = frames.push(bytes).map_err(|it| origin_failed(it.into()))?;
                 }
                 exchange.received(&bytes);
-                send(&mut to_client, &bytes)
-                    .await
-                    .map_err(|_| AbortReason::ClientClosed)?;
+                send(&mut to_client, &bytes).await.map_err(client_closed)?;
             }
             let _ = to_client.shutdown().await;
             Ok(())
@@ -125,15 +107,8 @@ struct AdaptiveReader {
 }
 
 fn split_stream(stream: BoxedStream, batch: usize) -> (AdaptiveReader, WriteHalf<BoxedStream>) {
-    let (half, writer) = split(stream);
-    (
-        AdaptiveReader {
-            half,
-            size: MIN_BUFFER,
-            batch,
-        },
-        writer,
-    )
+    let ((half, writer), size) = (split(stream), MIN_BUFFER);
+    (AdaptiveReader { half, size, batch }, writer)
 }
 
 impl AdaptiveReader {

@@ -30,11 +30,8 @@ impl PipelineRequest for Tunnel {
         context: &RequestContext<'_>,
         permit: &Permit,
     ) -> Result<LimitGuard, Refusal> {
-        let (sandbox, policy) = (context.sandbox().sandbox(), &context.snapshot().policy);
-        (context
-            .gateway()
-            .limits
-            .admit(sandbox, policy, permit, Usage::Connection))
-        .await
+        let (sandbox, policy) = (context.sandbox().sandbox(), context.policy());
+        let (limits, usage) = (&context.gateway().limits, Usage::Connection);
+        limits.admit(sandbox, policy, permit, usage).await
     }
 }

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use anyhow::Context;
 use http::Request;
 use rustls::server::Acceptor;
+use tokio::io::copy_bidirectional;
 use tokio_rustls::LazyConfigAcceptor;
 
 use super::SessionState;
@@ -16,8 +17,8 @@ use crate::proxy::authenticated::AuthenticatedSandbox;
 use crate::proxy::client::ClientConnection;
 use crate::proxy::loopback::LoopbackServer;
 use crate::proxy::pipeline::{self, Upgrade};
-use crate::proxy::report::{self, RequestSummary};
-use crate::proxy::scope::Scope;
+use crate::proxy::report::RequestSummary;
+use crate::proxy::scope::OriginScope;
 use crate::telemetry::audit::RequestId;
 
 /// The first byte of a TLS handshake record (RFC 8446 §5.1). No HTTP request starts with it.
@@ -38,10 +39,8 @@ pub async fn handle(
     let snapshot = client.gateway.snapshot.load_full();
     let destination = destination(&request);
     let (head, _) = request.into_parts();
-    match (
-        client.sandbox_for(&snapshot, &head.headers).await,
-        destination,
-    ) {
+    let sandbox = client.sandbox_for(&snapshot, &head.headers).await;
+    match (sandbox, destination) {
         (Ok(sandbox), Ok((host, port))) => open(client, sandbox, &host, port).await,
         (Ok(sandbox), Err(refusal)) => Err(refuse(client, Some(&sandbox), None, refusal).await),
         (Err(refusal), destination) => {
@@ -93,20 +92,15 @@ pub async fn refuse(
     destination: Option<(&Host, u16)>,
     refusal: Refusal,
 ) -> (Refusal, RequestId) {
-    let (requester, summary) = (
-        client.requester(sandbox),
-        RequestSummary::connect(destination),
-    );
-    let id = report::refusal(&client.gateway, requester, summary, &refusal).await;
+    let reporter = client.reporter(sandbox, RequestSummary::connect(destination));
+    let id = reporter.refusal(&refusal).await;
     (refusal, id)
 }
 
 fn destination(request: &Request<Body>) -> Result<(Host, u16), Refusal> {
     let malformed = || Refusal::BadRequest("CONNECT takes a host and a port, and no body".into());
-    let authority = request
-        .uri()
-        .authority()
-        .filter(|_| request.uri().scheme().is_none());
+    let uri = request.uri();
+    let authority = uri.authority().filter(|_| uri.scheme().is_none());
     let (host, port) = parse_authority(authority.ok_or_else(malformed)?.as_str())?;
     let port = port.filter(|_| http_body::Body::is_end_stream(request.body()));
     Ok((host, port.ok_or_else(malformed)?))
@@ -122,26 +116,23 @@ impl Handoff {
                     Upgrade::Relay(relay) => relay.run(stream).await,
                     Upgrade::Loopback(mut server) => {
                         let (_busy, mut stream) = (client.busy(), stream);
-                        let _ = boxed_cold(tokio::io::copy_bidirectional(&mut stream, &mut server))
-                            .await;
+                        let _ = boxed_cold(copy_bidirectional(&mut stream, &mut server)).await;
                     }
                 }
                 None
             }
             Self::Inspect(host, port) => {
-                client
-                    .until_timeout(inspect(client, stream, host, port))
-                    .await?
+                let inspecting = inspect(client, stream, host, port);
+                client.until_timeout(inspecting).await?
             }
             Self::Transparent(host, port) => {
-                let scope = |_| Scope::Transparent {
+                let scope = |_| OriginScope::Transparent {
                     scheme: Scheme::Https,
                     host: Some(host.clone()),
                     port,
                 };
-                client
-                    .until_timeout(intercept(client, stream, &host, scope))
-                    .await?
+                let intercepting = intercept(client, stream, &host, scope);
+                client.until_timeout(intercepting).await?
             }
         }
     }
@@ -160,17 +151,12 @@ async fn inspect(
     };
     let (first, stream) = peek(stream).await?;
     if first != TLS_HANDSHAKE {
-        return Some(SessionState::Http1(
-            stream,
-            Arc::new(Scope::Tunnel(origin(Scheme::Http))),
-        ));
+        let scope = OriginScope::Tunnel(origin(Scheme::Http));
+        return Some(SessionState::Http1(stream, Arc::new(scope)));
     }
-    let scope = |sni_matches| {
-        if sni_matches {
-            Scope::Tunnel(origin(Scheme::Https))
-        } else {
-            Scope::Mismatched(origin(Scheme::Https))
-        }
+    let scope = |sni_matches| match sni_matches {
+        true => OriginScope::Tunnel(origin(Scheme::Https)),
+        false => OriginScope::Mismatched(origin(Scheme::Https)),
     };
     intercept(client, stream, &host, scope).await
 }
@@ -180,7 +166,7 @@ async fn intercept(
     client: &ClientConnection,
     stream: BoxedStream,
     host: &Host,
-    scope: impl FnOnce(bool) -> Scope,
+    scope: impl FnOnce(bool) -> OriginScope,
 ) -> Option<SessionState> {
     let handshake = async {
         let interceptor = &client.gateway.interceptor;
@@ -202,15 +188,11 @@ async fn intercept(
     };
     let done = handshake.await.inspect_err(|error| {
         client.gateway.metrics.handshake_failures.inc();
+        let snapshot = client.gateway.snapshot.load();
         tracing::warn!(
             "TLS with {} for {} failed: {error}. Does the client trust the CA? See `keystile env`",
-            client.peer,
-            client
-                .gateway
-                .snapshot
-                .load()
-                .all_secrets
-                .mask_text(host.as_str()),
+            client.peer.as_str(),
+            snapshot.all_secrets.mask_text(host.as_str()),
         );
     });
     let (stream, sni_matches) = done.ok()?;

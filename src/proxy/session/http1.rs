@@ -4,12 +4,12 @@ use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
 use http::{Method, Request, Response, Version};
 
 use super::connect::{self, Handoff};
-use super::{SessionState, boxed, close, record_refusal};
+use super::{SessionState, boxed, close};
 use crate::common::{Refusal, boxed_cold};
 use crate::net::http1::{Error, Http1Server, IncomingBody};
 use crate::net::stream::BoxedStream;
@@ -18,7 +18,7 @@ use crate::proxy::headers;
 use crate::proxy::pipeline::{self, Masked};
 use crate::proxy::quota::{MemoryCharge, MemoryKind};
 use crate::proxy::refusal_format::{self, RefusalFormat};
-use crate::proxy::scope::Scope;
+use crate::proxy::scope::OriginScope;
 
 /// Unfinished headers under this size are covered by the cap on connections.
 const SMALL_HEADERS: usize = 4096;
@@ -36,7 +36,7 @@ enum SessionEnd {
 pub async fn serve(
     client: &ClientConnection,
     stream: BoxedStream,
-    scope: Arc<Scope>,
+    scope: Arc<OriginScope>,
 ) -> Option<SessionState> {
     let mut server = Http1Server::new(stream, headers::MAX_HEAD);
     server.set_controls(client.controls.clone());
@@ -64,41 +64,33 @@ pub async fn serve(
 
 async fn serve_until_idle(
     client: &ClientConnection,
-    scope: &Scope,
+    scope: &OriginScope,
     server: &mut Http1Server,
     mut request: Request<IncomingBody>,
 ) -> Result<(), SessionEnd> {
     loop {
         client.begin_request();
-        let is_connect = request.method() == Method::CONNECT && matches!(scope, Scope::Proxy);
+        let is_connect = request.method() == Method::CONNECT && matches!(scope, OriginScope::Proxy);
         let (response, handoff) = if is_connect {
             let opening = pin!(boxed_cold(connect::handle(client, request.map(boxed))));
-            match server
-                .unless_disconnected(opening)
-                .await
-                .ok_or(SessionEnd::Abrupt)?
-            {
-                Ok(handoff) => (Response::new(Masked::own(Vec::new())), Some(handoff)),
-                Err((refusal, id)) => (
-                    RefusalFormat::PLAIN.refuse(&refusal, id).map(Masked::own),
-                    None,
-                ),
-            }
+            let opened = server.unless_disconnected(opening).await;
+            let (response, handoff) = match opened.ok_or(SessionEnd::Abrupt)? {
+                Ok(handoff) => (Response::default(), Some(handoff)),
+                Err((refusal, id)) => (RefusalFormat::PLAIN.refuse(&refusal, id), None),
+            };
+            (response.map(Masked::own), handoff)
         } else {
             if request.version() == Version::HTTP_10 {
                 client.controls.reset_on_abort.store(true, Relaxed);
             }
             let handling = pin!(pipeline::request(client, scope, request.map(boxed)));
-            let mut response = server
-                .unless_disconnected(handling)
-                .await
-                .ok_or(SessionEnd::Abrupt)?;
+            let handled = server.unless_disconnected(handling).await;
+            let mut response = handled.ok_or(SessionEnd::Abrupt)?;
             let upgrade = response.body_mut().take_upgrade();
             (response, upgrade.map(Handoff::Upgrade))
         };
-        let keep_alive = respond(client, server, response)
-            .await
-            .ok_or(SessionEnd::Abrupt)?;
+        let written = respond(client, server, response).await;
+        let keep_alive = written.ok_or(SessionEnd::Abrupt)?;
         if let Some(handoff) = handoff {
             return Err(SessionEnd::Handoff(handoff));
         }
@@ -153,17 +145,21 @@ fn poll_next(
                 (charge.get_or_insert_with(new_charge).set(size)).map_err(SessionEnd::Refused)?;
             }
             client.head_pending.store(true, Relaxed);
-            return client
-                .poll_timeout(cx)
-                .map(|()| Err(SessionEnd::Refused(Refusal::HeadTooSlow)));
+            ready!(client.poll_timeout(cx));
+            SessionEnd::Refused(Refusal::HeadTooSlow)
         }
         Poll::Pending => return client.poll_timeout(cx).map(|()| Err(SessionEnd::Orderly)),
     };
     Poll::Ready(Err(end))
 }
 
-async fn refuse(client: &ClientConnection, scope: &Scope, stream: BoxedStream, refusal: Refusal) {
+async fn refuse(
+    client: &ClientConnection,
+    scope: &OriginScope,
+    stream: BoxedStream,
+    refusal: Refusal,
+) {
     client.head_pending.store(false, Relaxed);
-    let id = record_refusal(client, scope, &refusal).await;
+    let id = client.connection_reporter(scope).refusal(&refusal).await;
     close(stream, &refusal_format::http1_bytes(&refusal, id)).await;
 }

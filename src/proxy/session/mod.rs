@@ -13,19 +13,17 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::timeout;
 
 use super::client::ClientConnection;
-use super::report::{self, RequestSummary};
-use super::scope::Scope;
-use crate::common::{Body, BoxError, Refusal, boxed_cold};
+use super::scope::OriginScope;
+use crate::common::{Body, BoxError, boxed_cold};
 use crate::net::stream::BoxedStream;
-use crate::telemetry::audit::RequestId;
 use connect::Handoff;
 
 const LINGER_IDLE: Duration = Duration::from_millis(500);
 const LINGER: Duration = Duration::from_secs(10);
 
 pub enum SessionState {
-    Http1(BoxedStream, Arc<Scope>),
-    Http2(BoxedStream, Arc<Scope>),
+    Http1(BoxedStream, Arc<OriginScope>),
+    Http2(BoxedStream, Arc<OriginScope>),
     Handoff(BoxedStream, Handoff),
 }
 
@@ -43,12 +41,6 @@ pub async fn serve(client: &Arc<ClientConnection>, first: SessionState) {
             SessionState::Handoff(stream, handoff) => boxed_cold(handoff.run(client, stream)).await,
         };
     }
-}
-
-/// Records a refusal that ends the connection, where there is no request to refuse.
-async fn record_refusal(client: &ClientConnection, scope: &Scope, refusal: &Refusal) -> RequestId {
-    let (requester, summary) = (client.requester(None), RequestSummary::within(scope));
-    report::refusal(&client.gateway, requester, summary, refusal).await
 }
 
 /// An empty body needs no allocation.

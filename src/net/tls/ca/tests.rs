@@ -273,10 +273,8 @@ fn an_enterprise_intermediate_signs_under_its_exact_name() {
     let ca = import(&dir, &(top.pem() + &middle.pem()), &key.serialize_pem()).unwrap();
     assert!(accepts(&[top.der().clone()], &ca, "api.a.test", now()));
     assert!(!accepts(&[top.der().clone()], &ca, "b.test", now()));
-    assert_eq!(
-        published(dir.path()),
-        [middle.der().clone(), top.der().clone()]
-    );
+    let chain = [middle.der().clone(), top.der().clone()];
+    assert_eq!(published(dir.path()), chain);
     assert_eq!(ca.certificates(), [middle.der().clone()]);
 
     let namesake = root(ca_params("Corp root")).pem();

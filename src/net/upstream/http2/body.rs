@@ -52,9 +52,8 @@ impl http_body::Body for Http2Body {
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> PollFrame {
         if let Some(data) = ready!(self.stream.poll_data(cx)).transpose()? {
             let _ = self.stream.flow_control().release_capacity(data.len());
-            self.remaining = self
-                .remaining
-                .map(|remaining| remaining.saturating_sub(data.len() as u64));
+            let length = data.len() as u64;
+            self.remaining = self.remaining.map(|it| it.saturating_sub(length));
             return Poll::Ready(Some(Ok(Frame::data(data))));
         }
         let trailers = ready!(self.stream.poll_trailers(cx))?;

@@ -33,8 +33,7 @@ use crate::common::Scheme;
 use crate::net::stream::{BoxedStream, BufferSize};
 
 pub const MAX_STREAMS: usize = 100;
-/// Far more than the sum of the stream windows, so that a client that stops reading blocks no
-/// other.
+/// Far more than all stream windows together, so that a client that stops reading blocks no other.
 const CONNECTION_WINDOW: u32 = 1 << 30;
 /// How many stream windows' worth of memory unread small frames may take, beyond their bytes. Past
 /// that, h2 closes the connection.
@@ -143,31 +142,27 @@ impl Http2Connection {
         let mut upload = Http2Upload::new(body, stream, self);
         let mut reset_guard = ResetGuard(Some(self));
         let answer = exchange(response, &mut upload).await;
-        let response =
-            match answer.map_err(|error| FailedAttempt::new(error, Retryability::Never))? {
-                Ok(response) => response,
-                Err(error) => {
-                    let is_refused = is_unprocessed(&error);
-                    if is_refused || is_disconnect(&error) {
-                        self.retired.store(true, Relaxed);
-                    }
-                    let retry = match is_refused {
-                        true => Retryability::Refused(upload.body.rewound()),
-                        false if is_safe_to_repeat && is_disconnect(&error) => {
-                            Retryability::SafeToRepeat
-                        }
-                        false => Retryability::Never,
-                    };
-                    return Err(FailedAttempt::new(error, retry));
+        let answer = answer.map_err(|error| FailedAttempt::new(error, Retryability::Never))?;
+        let response = match answer {
+            Ok(response) => response,
+            Err(error) => {
+                let (is_refused, is_lost) = (is_unprocessed(&error), is_disconnect(&error));
+                if is_refused || is_lost {
+                    self.retired.store(true, Relaxed);
                 }
-            };
+                let retry = match is_refused {
+                    true => Retryability::Refused(upload.body.rewound()),
+                    false if is_safe_to_repeat && is_lost => Retryability::SafeToRepeat,
+                    false => Retryability::Never,
+                };
+                return Err(FailedAttempt::new(error, retry));
+            }
+        };
         reset_guard.0 = None;
         *self.silent_since.lock() = None;
         let upload = upload.spawn_rest();
-        Ok((
-            Http2Body::wrap(response, is_head, self, upload.as_ref()),
-            upload,
-        ))
+        let response = Http2Body::wrap(response, is_head, self, upload.as_ref());
+        Ok((response, upload))
     }
 }
 
@@ -217,9 +212,8 @@ pub fn request(
     scheme: Scheme,
     host: &HeaderValue,
 ) -> Result<Request<()>, http::Error> {
-    let mut uri = Uri::builder()
-        .scheme(scheme.as_str())
-        .authority(host.as_bytes());
+    let uri = Uri::builder().scheme(scheme.as_str());
+    let mut uri = uri.authority(host.as_bytes());
     if let Some(path) = head.uri.path_and_query() {
         uri = uri.path_and_query(path.clone());
     }
@@ -234,9 +228,8 @@ pub fn request(
     if let Some(length) = body.size_hint().exact()
         && (length > 0 || expects_body)
     {
-        headers
-            .entry(CONTENT_LENGTH)
-            .or_insert_with(|| length.into());
+        let entry = headers.entry(CONTENT_LENGTH);
+        entry.or_insert_with(|| length.into());
     }
     Ok(request)
 }

@@ -7,13 +7,13 @@ use crate::access::approval::{self, Approval, Consent, WebhookClient};
 use crate::common::{BODY_LIMIT, Refusal};
 use crate::policy::{ApprovalRequired, BodyNeed};
 use crate::proxy::pipeline::identified::{PipelineRequest, RequestContext};
-use crate::proxy::report::{self, ApprovalDetails, RequestSummary};
+use crate::proxy::report::{AskDetails, RequestSummary};
 use crate::proxy::{Gateway, Snapshot, headers};
 
 /// Records the request if its future is dropped, which happens when the client disconnects.
 struct RecordIfAbandoned<'a> {
     context: &'a RequestContext<'a>,
-    question: &'a ApprovalRequired,
+    ask: &'a ApprovalRequired,
     approval_id: &'a OnceLock<Arc<str>>,
     /// `None` once the wait has ended.
     summary: Option<RequestSummary<'a>>,
@@ -37,7 +37,7 @@ impl HttpRequest {
         let request = approval::ApprovalRequest {
             sandbox: context.sandbox().sandbox(),
             policy: &snapshot.policy,
-            question: ask,
+            ask,
             target: &self.target,
             hides_path: self.hides_path,
             headers: &headers,
@@ -45,24 +45,18 @@ impl HttpRequest {
             masker: &snapshot.all_secrets,
         };
         let announce = |approval: &Approval| {
-            tokio::spawn(announce(
-                gateway.clone(),
-                snapshot.clone(),
-                approval.clone(),
-            ));
+            let (gateway, snapshot) = (gateway.clone(), snapshot.clone());
+            tokio::spawn(announce(gateway, snapshot, approval.clone()));
         };
         let approval_id = &OnceLock::new();
-        let summary = Some(self.summary());
         let mut guard = RecordIfAbandoned {
             context,
-            question: ask,
+            ask,
             approval_id,
-            summary,
+            summary: Some(self.summary()),
         };
-        let consent = gateway
-            .approvals
-            .hold(&request, approval_id, announce)
-            .await;
+        let approvals = &gateway.approvals;
+        let consent = approvals.hold(&request, approval_id, announce).await;
         guard.summary = None;
         consent
     }
@@ -70,19 +64,11 @@ impl HttpRequest {
 
 impl Drop for RecordIfAbandoned<'_> {
     fn drop(&mut self) {
-        if let Some(summary) = &self.summary {
-            let approval = ApprovalDetails {
-                id: self.approval_id.get().cloned(),
-                ..ApprovalDetails::new(self.question)
-            };
-            let (context, requester) = (self.context, self.context.requester());
-            report::abandoned(
-                context.gateway(),
-                context.id(),
-                requester,
-                summary,
-                &approval,
-            );
+        if let Some(summary) = self.summary.take() {
+            let mut ask = AskDetails::new(self.ask);
+            ask.id = self.approval_id.get().cloned();
+            let reporter = self.context.reporter(summary);
+            reporter.abandoned(self.context.id(), &ask);
         }
     }
 }

@@ -35,12 +35,12 @@ impl HttpRequest {
     ) -> Result<(), Refusal> {
         // Compressed WebSocket messages could not be searched.
         self.head.headers.remove(SEC_WEBSOCKET_EXTENSIONS);
-        let mut watch = recording_watch(context, service, mode);
-        let searched = watch.check_head(&self.target, &self.head.headers);
-        self.hides_path = watch.has_found();
+        let mut check = recording_check(context, service, mode);
+        let searched = check.check_head(&self.target, &self.head.headers);
+        self.hides_path = check.has_found();
         searched?;
         let length = self.body.size_hint().exact();
-        let guarded = LeakCheckedBody::new(watch, &self.head.headers, mem::take(&mut self.body));
+        let guarded = LeakCheckedBody::new(check, &self.head.headers, mem::take(&mut self.body));
         self.body = Body::new(guarded.map_err(as_refusal));
         if mode == Mode::Refuse && length.is_some_and(|length| length <= SMALL_BODY as u64) {
             self.read_body(context, BodyNeed::Whole { max: SMALL_BODY })
@@ -48,7 +48,7 @@ impl HttpRequest {
         }
         self.websocket_guard = self.target.is_websocket().then(|| {
             Box::new(WebSocketGuard {
-                stream: LeakCheckedStream::websocket(recording_watch(context, service, mode)),
+                stream: LeakCheckedStream::websocket(recording_check(context, service, mode)),
                 counter: RefusalCounter::new(context),
             })
         });
@@ -77,36 +77,29 @@ impl HttpRequest {
         };
         let mut headers = headers.clone();
         secrets::strip_headers(&mut headers, service);
-        let mut watch = match mode {
-            Mode::Refuse => recording_watch(context, service, mode),
+        let mut check = match mode {
+            Mode::Refuse => recording_check(context, service, mode),
             // The finding is recorded later, if the request goes out.
             Mode::Record => LeakCheck::new(context.snapshot().leak_guard(), mode, drop),
         };
-        let searched = watch.check_head(&self.target, &headers);
-        self.hides_path = watch.has_found();
+        let searched = check.check_head(&self.target, &headers);
+        self.hides_path = check.has_found();
         Ok(searched?)
     }
 }
 
 /// A search that writes a `leak` record and a metric for each finding.
-fn recording_watch(context: &RequestContext<'_>, service: &Service, mode: Mode) -> LeakCheck {
-    let (gateway, sandbox) = (
-        context.gateway().clone(),
-        context.sandbox().sandbox().clone(),
-    );
+fn recording_check(context: &RequestContext<'_>, service: &Service, mode: Mode) -> LeakCheck {
+    let gateway = context.gateway().clone();
+    let sandbox = context.sandbox().sandbox().clone();
     let (id, service) = (context.id(), service.name.clone());
-    let action = if mode == Mode::Refuse {
-        "refuse"
-    } else {
-        "record"
+    let action = match mode {
+        Mode::Refuse => "refuse",
+        Mode::Record => "record",
     };
     LeakCheck::new(context.snapshot().leak_guard(), mode, move |finding| {
-        let kind = finding.kind();
-        gateway
-            .metrics
-            .leaks
-            .with_label_values(&[&service, kind, action])
-            .inc();
+        let (kind, leaks) = (finding.kind(), &gateway.metrics.leaks);
+        leaks.with_label_values(&[&service, kind, action]).inc();
         let record = json!({
             "id": id, "sandbox": sandbox.name, "sandbox_id": sandbox.id, "role": sandbox.role,
             "service": service, "kind": kind, "action": action,
@@ -135,11 +128,8 @@ impl RefusalCounter {
     fn count(&self, refusal: Refusal) -> JoinHandle<()> {
         let (gateway, sandbox) = (self.gateway.clone(), self.sandbox.clone());
         tokio::spawn(async move {
-            let snapshot = gateway.snapshot.load_full();
-            (gateway
-                .limits
-                .count_refusal(&sandbox, &snapshot.policy, &refusal))
-            .await;
+            let (limits, policy) = (&gateway.limits, &gateway.snapshot.load_full().policy);
+            limits.count_refusal(&sandbox, policy, &refusal).await;
         })
     }
 }

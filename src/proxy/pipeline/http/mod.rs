@@ -21,7 +21,7 @@ use crate::common::body::buffer::{self, Buffered};
 use crate::common::{BODY_LIMIT, Body, Host, Refusal, Target, boxed_cold};
 use crate::policy::{ApprovalRequired, Auth, BodyNeed, Permit, Service};
 use crate::protocols::{self, git};
-use crate::proxy::authenticated::Subject;
+use crate::proxy::authenticated::{JudgedRequest, Subject};
 use crate::proxy::headers;
 use crate::proxy::quota::FIELD_OVERHEAD;
 use crate::proxy::report::RequestSummary;
@@ -57,12 +57,9 @@ impl PipelineRequest for HttpRequest {
     }
 
     async fn subject(&mut self, context: &RequestContext<'_>) -> Result<Subject, Refusal> {
-        let (sandbox, policy) = (context.sandbox(), &context.snapshot().policy);
-        let need = policy.needs_body(
-            sandbox.caller(&sandbox.marks()),
-            &self.target,
-            &self.head.headers,
-        );
+        let (sandbox, policy) = (context.sandbox(), context.policy());
+        let (target, headers) = (&self.target, &self.head.headers);
+        let need = policy.needs_body(sandbox.caller(&sandbox.marks()), target, headers);
         if let Some(need) = need {
             boxed_cold(self.read_body(context, need)).await?;
         }
@@ -70,11 +67,11 @@ impl PipelineRequest for HttpRequest {
         if policy.uses_marks() {
             boxed_cold(sandbox.load_marks(&context.gateway().store)).await?;
         }
-        Ok(Subject::Request {
+        Ok(Subject::Request(JudgedRequest {
             target: self.target.clone(),
             headers: self.head.headers.clone(),
             body: self.buffered.clone(),
-        })
+        }))
     }
 
     async fn ask(
@@ -115,7 +112,7 @@ impl PipelineRequest for HttpRequest {
 }
 
 impl HttpRequest {
-    pub fn new(target: Target, head: Parts, body: Body) -> Self {
+    pub(super) fn new(target: Target, head: Parts, body: Body) -> Self {
         Self {
             target,
             head,
@@ -162,22 +159,19 @@ impl HttpRequest {
         context: &RequestContext<'_>,
         permit: &Permit,
     ) -> Result<LimitGuard, Refusal> {
-        let (sandbox, policy) = (context.sandbox().sandbox(), &context.snapshot().policy);
+        let (sandbox, policy) = (context.sandbox().sandbox(), context.policy());
         let mut buffered = None;
         if limits::needs_body(sandbox, policy, permit, &self.target) {
             let max = permit.service().map_or(BODY_LIMIT, |it| it.max_body);
             buffered = Some(boxed_cold(self.buffer(context, BodyNeed::Whole { max })).await?);
         }
-        let usage = Usage::Request(limits::HttpRequest {
+        let usage = Usage::Request {
             target: &self.target,
             headers: &self.head.headers,
             body: self.buffered.as_deref().unwrap_or_default(),
-        });
-        let limit_guard = (context
-            .gateway()
-            .limits
-            .admit(sandbox, policy, permit, usage))
-        .await?;
+        };
+        let limits = &context.gateway().limits;
+        let limit_guard = limits.admit(sandbox, policy, permit, usage).await?;
         if let Some(mut buffered) = buffered {
             if let Some(body) = limit_guard.take_new_body() {
                 buffered.replace(body, &mut self.head.headers)?;
@@ -207,11 +201,9 @@ impl HttpRequest {
             match need {
                 BodyNeed::Whole { max } => buffer::read(body, max, owner).await,
                 BodyNeed::GitCommands { max } => {
-                    let mut progress = git::CommandScanner::default();
-                    buffer::read_until(body, max, owner, move |bytes| {
-                        progress.has_all_commands(bytes)
-                    })
-                    .await
+                    let mut scanner = git::CommandScanner::default();
+                    let is_enough = move |bytes: &[u8]| scanner.has_all_commands(bytes);
+                    buffer::read_until(body, max, owner, is_enough).await
                 }
             }
         };

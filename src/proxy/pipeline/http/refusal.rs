@@ -8,7 +8,7 @@ use super::{BODY_TIMEOUT, HttpRequest};
 use crate::common::{BODY_LIMIT, Refusal};
 use crate::policy::{Protocol, Remedy};
 use crate::protocols;
-use crate::proxy::pipeline::identified::{PendingRequest, Refused, RequestContext};
+use crate::proxy::pipeline::identified::{Refused, RequestContext};
 use crate::proxy::refusal_format::RefusalFormat;
 
 /// If rules read the body in some protocol, the response is in that protocol's error format.
@@ -16,41 +16,23 @@ pub async fn refuse(
     mut refused: Refused<'_, HttpRequest>,
     format: RefusalFormat,
 ) -> Response<Vec<u8>> {
-    let PendingRequest {
-        context,
-        protocol: request,
-    } = &*refused.request;
+    let (context, request) = (&refused.request.context, &refused.request.protocol);
     if request.is_expected(context, &refused.refusal)
         && context.sandbox().quota.allows_quiet_refusal()
     {
         refused.refusal = Refusal::Quiet(refused.refusal.into());
     }
-    if let Some(tap) = context.gateway().refusal_observer.get() {
-        tap(
-            context.id(),
-            &refused.refusal,
-            request.remedy(context, &refused.refusal),
-        );
+    if let Some(observer) = context.gateway().refusal_observer.get() {
+        let remedy = request.remedy(context, &refused.refusal);
+        observer(context.id(), &refused.refusal, remedy);
     }
     let (refusal, id) = refused.record().await;
 
-    let PendingRequest {
-        context,
-        protocol: request,
-    } = &mut *refused.request;
-    let (sandbox, policy) = (context.sandbox(), &context.snapshot().policy);
-    let protocol = policy.protocol(
-        sandbox.caller(&sandbox.marks()),
-        &request.target,
-        &request.head.headers,
-    );
-    let response = format.refuse_action(
-        protocol,
-        &request.target,
-        &request.buffered_body(),
-        &refusal,
-        id,
-    );
+    let (context, request) = (&refused.request.context, &mut refused.request.protocol);
+    let (sandbox, policy) = (context.sandbox(), context.policy());
+    let (target, headers) = (&request.target, &request.head.headers);
+    let protocol = policy.protocol(sandbox.caller(&sandbox.marks()), target, headers);
+    let response = format.refuse_action(protocol, target, &request.buffered_body(), &refusal, id);
     // git reads no response until it has sent its whole pack.
     if protocol == Some(Protocol::Git) {
         let drain = async { while let Some(Ok(_)) = request.body.frame().await {} };

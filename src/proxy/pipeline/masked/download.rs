@@ -68,11 +68,9 @@ impl Download {
             exchange.complete();
         } else if let Some(data) = frame.data_mut() {
             if self.is_queued {
-                exchange.enqueue(data.len() + FRAME_OVERHEAD);
-                *data = Bytes::from_owner(QueuedFrame {
-                    data: mem::take(data),
-                    exchange: exchange.clone(),
-                });
+                let size = data.len() + FRAME_OVERHEAD;
+                exchange.enqueue(size);
+                hold_until_written(data, QueuedFrame(exchange.clone(), size));
             }
             exchange.received(data);
             self.complete_if_ended();
@@ -82,19 +80,23 @@ impl Download {
 }
 
 /// Keeps its request counted against the sandbox's quota until the frame is written.
-struct QueuedFrame {
-    data: Bytes,
-    exchange: Arc<Exchange>,
-}
+struct QueuedFrame(Arc<Exchange>, usize);
 
 impl Drop for QueuedFrame {
     fn drop(&mut self) {
-        self.exchange.dequeue(self.data.len() + FRAME_OVERHEAD);
+        self.0.dequeue(self.1);
     }
 }
 
-impl AsRef<[u8]> for QueuedFrame {
+/// Ties `guard` to `bytes`, so that it is dropped with the last of them.
+pub fn hold_until_written(bytes: &mut Bytes, guard: impl Send + 'static) {
+    *bytes = Bytes::from_owner(GuardedBytes(mem::take(bytes), guard));
+}
+
+struct GuardedBytes<G>(Bytes, G);
+
+impl<G> AsRef<[u8]> for GuardedBytes<G> {
     fn as_ref(&self) -> &[u8] {
-        &self.data
+        &self.0
     }
 }

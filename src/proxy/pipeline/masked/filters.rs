@@ -48,7 +48,7 @@ impl ResponseFilters {
             fields: fields.filter(|names| !names.is_empty()).cloned(),
             is_metered: service.is_some_and(|service| service.meter.is_some()),
             masker: snapshot.masker(&target.origin().host),
-            tools: permit.mcp_filter().cloned(),
+            tools: permit.tool_filter().cloned(),
             is_websocket: target.is_websocket(),
             guard,
         }
@@ -73,7 +73,7 @@ impl ResponseFilters {
         exchange: &Arc<Exchange>,
         response: Response<OriginBody>,
     ) -> Result<(Parts, Body), Refusal> {
-        let masked = match self.fields.is_some() || exchange.ticket().asked_for_usage() {
+        let masked = match self.fields.is_some() || exchange.limit_guard().asked_for_usage() {
             true => boxed_cold(self.rewrite(exchange, response)).await,
             false => self.mask_secrets(exchange, response).await,
         };
@@ -82,7 +82,7 @@ impl ResponseFilters {
             let may_list = move |name: &str| tools.may_list(name);
             body = Body::new(mcp::ToolListBody::new(&mut head.headers, body, may_list)?);
         }
-        exchange.ticket().response(head.status, &head.headers);
+        exchange.limit_guard().response(head.status, &head.headers);
         exchange.strip_response(&mut head.headers);
         Ok((head, body))
     }
@@ -101,11 +101,8 @@ impl ResponseFilters {
     where
         B: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Unpin + Send + 'static,
     {
-        let masked = self
-            .masker
-            .response(response, exchange.hits.clone())
-            .await?;
-        let (head, body) = masked.into_parts();
+        let masked = self.masker.response(response, exchange.hits.clone());
+        let (head, body) = masked.await?.into_parts();
         Ok((head, Body::new(body.map_err(Into::into))))
     }
 
@@ -117,7 +114,8 @@ impl ResponseFilters {
     ) -> Result<(Parts, Body), scan::Error> {
         let media_type = mask::media_type(response.headers());
         let fields = (self.fields.as_ref()).and_then(|names| names.for_response(&media_type));
-        let hides_usage = exchange.ticket().asked_for_usage() && media_type == "text/event-stream";
+        let hides_usage =
+            exchange.limit_guard().asked_for_usage() && media_type == "text/event-stream";
         if fields.is_none() && !hides_usage {
             return self.mask_secrets(exchange, response).await;
         }
@@ -126,7 +124,7 @@ impl ResponseFilters {
             body = Body::new(RewrittenBody::new(body, JsonFieldMasker::new(names)));
         }
         if hides_usage {
-            exchange.ticket().filter_response();
+            exchange.limit_guard().filter_response();
             head.headers.remove(CONTENT_LENGTH);
             let filter = UsageFilter {
                 exchange: exchange.clone(),
@@ -148,7 +146,7 @@ impl Rewrite for UsageFilter {
     const KEEPS_LENGTH: bool = false;
 
     fn push(&mut self, bytes: Bytes) -> Bytes {
-        self.exchange.ticket().unfiltered_bytes(&bytes);
+        self.exchange.limit_guard().unfiltered_bytes(&bytes);
         let mut shown = Vec::with_capacity(bytes.len());
         self.hide.push(&bytes, &mut shown);
         shown.into()

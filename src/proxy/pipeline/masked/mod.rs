@@ -23,7 +23,7 @@ use crate::proxy::exchange::Exchange;
 use crate::proxy::headers;
 use crate::proxy::loopback::{LoopbackBody, LoopbackParts};
 use crate::proxy::quota::MemoryCharge;
-use download::Download;
+use download::{Download, hold_until_written};
 
 /// The body of every response to a client.
 pub struct Masked(Source);
@@ -125,7 +125,7 @@ impl Masked {
             Source::Gateway(bytes) if is_head => bytes.clear(),
             Source::Gateway(bytes) => {
                 let charge = charge(bytes.len())?;
-                *bytes = Bytes::from_owner(WithGuard(mem::take(bytes), charge));
+                hold_until_written(bytes, charge);
             }
             Source::Origin(download) => download.is_queued = true,
             Source::Loopback(_) | Source::Upgrade(_) => {}
@@ -165,17 +165,5 @@ impl Body for Masked {
             Source::Origin(download) => download.body.size_hint(),
             Source::Upgrade(_) => SizeHint::with_exact(0),
         }
-    }
-}
-
-/// Keeps a memory charge until the bytes have been written.
-struct WithGuard(
-    Bytes,
-    #[expect(dead_code, reason = "released on drop")] MemoryCharge,
-);
-
-impl AsRef<[u8]> for WithGuard {
-    fn as_ref(&self) -> &[u8] {
-        &self.0
     }
 }

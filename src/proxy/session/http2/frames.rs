@@ -24,6 +24,7 @@ pub struct TrackedStream<'a> {
     pub frames: &'a Mutex<FrameTracker>,
 }
 
+#[derive(Default)]
 pub struct FrameTracker {
     payload_left: usize,
     header: [u8; FRAME_HEADER],
@@ -51,14 +52,7 @@ impl FrameTracker {
     pub fn new() -> Self {
         Self {
             payload_left: PREFACE,
-            header: [0; FRAME_HEADER],
-            filled: 0,
-            ends_block: false,
-            blocks: 0,
-            unfinished: None,
-            small_frames: 0,
-            is_blocked: false,
-            has_written: false,
+            ..Self::default()
         }
     }
 

@@ -51,9 +51,9 @@ impl<'a> ConnectionMemory<'a> {
         frames: &mut FrameTracker,
         queued: usize,
     ) -> Result<(), Refusal> {
-        if frames.small_frames > 0 {
-            self.uploads
-                .add_small_frames(mem::take(&mut frames.small_frames))?;
+        let small_frames = mem::take(&mut frames.small_frames);
+        if small_frames > 0 {
+            self.uploads.add_small_frames(small_frames)?;
         }
         if mem::take(&mut frames.has_written) {
             self.unread = None;
@@ -71,13 +71,8 @@ impl<'a> ConnectionMemory<'a> {
             Some(known) => known,
             None => Box::new(UnfinishedBlock::new(self.client, block)?),
         };
-        match self
-            .unfinished
-            .insert(unfinished)
-            .deadline
-            .as_mut()
-            .poll(cx)
-        {
+        let deadline = &mut self.unfinished.insert(unfinished).deadline;
+        match deadline.as_mut().poll(cx) {
             Poll::Ready(()) => Err(Refusal::HeadTooSlow),
             Poll::Pending => Ok(()),
         }

@@ -8,7 +8,6 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::task::Poll;
 
 use http::{Method, Request};
 use hyper::body::Incoming;
@@ -17,12 +16,12 @@ use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use parking_lot::Mutex;
 
-use super::{LINGER, SessionState, boxed, linger, record_refusal};
+use super::{LINGER, SessionState, boxed, linger};
 use crate::common::{Refusal, boxed_cold};
 use crate::net::stream::{BATCH, BoxedStream};
 use crate::proxy::client::ClientConnection;
 use crate::proxy::quota::MemoryKind;
-use crate::proxy::scope::Scope;
+use crate::proxy::scope::OriginScope;
 use crate::proxy::upload_window::UploadWindow;
 use crate::proxy::{headers, pipeline};
 use frames::{FrameTracker, TrackedStream};
@@ -33,7 +32,7 @@ const MAX_STREAMS: u32 = 256;
 /// The state that a connection's requests share.
 struct Session {
     client: Arc<ClientConnection>,
-    scope: Arc<Scope>,
+    scope: Arc<OriginScope>,
     /// The size of the response headers queued since the connection's last memory check.
     queued: AtomicUsize,
 }
@@ -41,7 +40,7 @@ struct Session {
 pub async fn serve(
     client: &Arc<ClientConnection>,
     mut stream: BoxedStream,
-    scope: Arc<Scope>,
+    scope: Arc<OriginScope>,
 ) -> Option<SessionState> {
     client.head_pending.store(false, Relaxed);
     let uploads = (client.upload_window)
@@ -96,8 +95,7 @@ pub async fn serve(
             if polled.is_pending() {
                 memory.check(cx, &mut frames.lock(), session.queued.swap(0, Relaxed))?;
             }
-            let ended: Poll<Result<_, Refusal>> = polled.map(Ok);
-            ended
+            polled.map(Ok::<_, Refusal>)
         })
         .await
     };
@@ -105,7 +103,9 @@ pub async fn serve(
         // Closing now would answer the client's window updates with a reset, losing unread data.
         Ok(Ok(())) => linger(stream, b"", LINGER).await,
         Ok(Err(_broken)) => {}
-        Err(refusal) => drop(boxed_cold(record_refusal(client, &session.scope, &refusal)).await),
+        Err(refusal) => {
+            boxed_cold(client.connection_reporter(&session.scope).refusal(&refusal)).await;
+        }
     }
     None
 }

@@ -8,7 +8,7 @@ use rustls::crypto::aws_lc_rs::{Ticketer, default_provider};
 use rustls::server::{ClientHello, ResolvesServerCert};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 
-use crate::net::tls::{CertificateAuthority, Error};
+use super::{CertificateAuthority, Error};
 
 pub struct TlsInterceptor {
     authority: Arc<CertificateAuthority>,
@@ -22,13 +22,10 @@ impl TlsInterceptor {
             .with_no_client_auth()
             .with_cert_resolver(Arc::new(SniCertResolver(authority.clone())));
         config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
-        // Session tickets need no server-side cache, so one sandbox cannot evict another's
-        // sessions.
+        // Tickets need no server-side cache, so one sandbox cannot evict another's sessions.
         config.ticketer = Ticketer::new()?;
-        Ok(Self {
-            authority,
-            shared: Arc::new(config),
-        })
+        let shared = Arc::new(config);
+        Ok(Self { authority, shared })
     }
 
     /// Mints a certificate for any SNI name, so the caller must check that name first.
@@ -59,6 +56,6 @@ impl ResolvesServerCert for SniCertResolver {
 
 impl fmt::Debug for SniCertResolver {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("BySni")
+        f.write_str("SniCertResolver")
     }
 }

@@ -9,7 +9,7 @@ use rustls::crypto::aws_lc_rs::default_provider;
 use rustls::server::{ClientHello, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
 
-use crate::net::tls::{Error, read_certificates, read_key};
+use super::{Error, read_certificates, read_key};
 
 #[derive(Debug)]
 pub struct ListenerCert {
