@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::common::Sandbox;
-use crate::store::{Error, MergeRule, Store};
+use crate::store::{MergeRule, Store, StoreError};
 
 pub const KIND: &str = "marks";
 /// How long marks outlive their sandbox's expiry, since a JWT's sandbox can be extended.
@@ -14,7 +14,7 @@ const RETENTION: Duration = Duration::from_secs(30 * 24 * 3600);
 /// Names of services.
 pub type Marks = Vec<Arc<str>>;
 
-pub async fn load(store: &Store, sandbox_id: &str) -> Result<Marks, Error> {
+pub async fn load(store: &Store, sandbox_id: &str) -> Result<Marks, StoreError> {
     let entry = store.get(KIND, sandbox_id).await?;
     Ok(entry.map(|entry| entry.value).unwrap_or_default())
 }
@@ -24,7 +24,7 @@ pub async fn set(
     store: &Store,
     sandbox: &Sandbox,
     service: &Arc<str>,
-) -> Result<(Marks, bool), Error> {
+) -> Result<(Marks, bool), StoreError> {
     loop {
         let entry = store.get::<Marks>(KIND, &sandbox.id).await?;
         let revision = entry.as_ref().map(|entry| entry.revision);
@@ -41,7 +41,7 @@ pub async fn set(
     }
 }
 
-pub async fn forget(store: &Store, sandbox_id: &str) -> Result<(), Error> {
+pub async fn forget(store: &Store, sandbox_id: &str) -> Result<(), StoreError> {
     store.delete(KIND, sandbox_id).await.map(drop)
 }
 

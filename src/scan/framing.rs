@@ -1,7 +1,7 @@
 //! Finds where length-delimited messages end. Their last bytes may look like the start of a secret,
 //! but cannot be held back: the sender may wait for an answer before it sends more.
 
-use super::Error;
+use super::ScanError;
 use crate::common::headers::parse_digits;
 
 pub struct MessageFraming {
@@ -40,7 +40,7 @@ impl MessageFraming {
     }
 
     /// The offset in `chunk` at which its last finished message ends.
-    pub fn last_end(&mut self, chunk: &[u8]) -> Result<Option<usize>, Error> {
+    pub fn last_end(&mut self, chunk: &[u8]) -> Result<Option<usize>, ScanError> {
         let (mut at, mut end) = (0, None);
         while let Some(&byte) = chunk.get(at) {
             if self.remaining > 0 {
@@ -68,13 +68,13 @@ impl MessageFraming {
     }
 
     /// Returns the length of the rest of the message, once `byte` completes its prefix.
-    fn read_prefix(&mut self, byte: u8) -> Result<Option<usize>, Error> {
+    fn read_prefix(&mut self, byte: u8) -> Result<Option<usize>, ScanError> {
         self.prefix.push(byte);
         let length = match (self.kind, self.prefix.as_slice()) {
             // The top bit marks gRPC-Web's trailers.
             (FramingKind::Grpc, [flags]) if flags & 0x7f != 0 => {
                 let why = "a gRPC message is compressed or malformed";
-                return Err(Error::Unreadable(why));
+                return Err(ScanError::Unreadable(why));
             }
             (FramingKind::Grpc, &[_, a, b, c, d]) => Some(u32::from_be_bytes([a, b, c, d]).into()),
             (FramingKind::Amazon, &[a, b, c, d]) => {

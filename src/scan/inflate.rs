@@ -6,11 +6,11 @@ use std::io::Read;
 use flate2::read::{DeflateDecoder, MultiGzDecoder, ZlibDecoder};
 use flate2::{Decompress, FlushDecompress, Status};
 
-use super::Error;
+use super::ScanError;
 
 const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 const MAX_HEADER: usize = 128 * 1024;
-const CORRUPT: Error = Error::Unreadable("its compressed data is corrupt");
+const CORRUPT: ScanError = ScanError::Unreadable("its compressed data is corrupt");
 
 #[derive(Clone, Copy)]
 pub enum ContentCoding {
@@ -52,7 +52,7 @@ impl Inflater {
     }
 
     /// Inflates all of `input`, and passes the output to `take` a piece at a time.
-    pub fn inflate_all<E: From<Error>>(
+    pub fn inflate_all<E: From<ScanError>>(
         &mut self,
         mut input: &[u8],
         mut take: impl FnMut(&[u8]) -> Result<(), E>,
@@ -70,7 +70,7 @@ impl Inflater {
 
     /// Returns how many bytes were read and written. Both are zero once `input` is empty and all
     /// output has been written.
-    pub fn step(&mut self, input: &[u8], output: &mut [u8]) -> Result<(usize, usize), Error> {
+    pub fn step(&mut self, input: &[u8], output: &mut [u8]) -> Result<(usize, usize), ScanError> {
         let read = match &mut self.state {
             InflateState::Data(data) => {
                 let (read, written, ended) = decompress(data, input, output).ok_or(CORRUPT)?;
@@ -94,7 +94,7 @@ impl Inflater {
                 header.extend_from_slice(input);
                 if !GZIP_MAGIC.starts_with(header.get(..2).unwrap_or(header)) {
                     if !self.begun {
-                        return Err(Error::Unreadable("it is labelled gzip, but is not"));
+                        return Err(ScanError::Unreadable("it is labelled gzip, but is not"));
                     }
                     self.state = InflateState::Trailing;
                     input.len()

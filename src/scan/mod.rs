@@ -11,7 +11,7 @@ use crate::common::BoxError;
 
 /// Why a stream could not be searched or masked.
 #[derive(Debug, thiserror::Error)]
-pub enum Error {
+pub enum ScanError {
     #[error("the reply broke off: {0}")]
     Body(#[source] BoxError),
     #[error("a compressed reply holds a secret and cannot be rewritten")]
@@ -20,7 +20,7 @@ pub enum Error {
     Unreadable(&'static str),
 }
 
-impl Error {
+impl ScanError {
     fn body(error: impl Into<BoxError>) -> Self {
         Self::Body(error.into())
     }

@@ -1,6 +1,6 @@
 //! Parses WebSocket frame headers (RFC 6455 §5.2), for masking and for the leak guard.
 
-use super::Error;
+use super::ScanError;
 
 /// The opcode of a close frame, and the lowest opcode of a control frame.
 pub const CLOSE: u8 = 8;
@@ -23,14 +23,14 @@ pub struct FrameHeader {
 impl FrameHeader {
     /// Returns `None` until `bytes` holds the whole header, and for a control frame its payload
     /// too. A frame that cannot be searched is an error as soon as two bytes have arrived.
-    pub fn parse(bytes: &[u8], sender: FrameSender) -> Result<Option<Self>, Error> {
+    pub fn parse(bytes: &[u8], sender: FrameSender) -> Result<Option<Self>, ScanError> {
         let &[first, second, ref rest @ ..] = bytes else {
             return Ok(None);
         };
         let (fin, has_reserved_bits, opcode) = (first & 0x80 != 0, first & 0x70 != 0, first & 0x0f);
         let (has_key, short_len) = (second & 0x80 != 0, second & 0x7f);
         let (is_control, is_long) = (opcode >= CLOSE, short_len > 125);
-        let unreadable = |why| Err(Error::Unreadable(why));
+        let unreadable = |why| Err(ScanError::Unreadable(why));
         match sender {
             FrameSender::Client if has_reserved_bits || !has_key || (is_control && is_long) => {
                 return unreadable("a WebSocket frame is compressed or malformed");

@@ -1,7 +1,7 @@
 //! The two backends behind one set of calls, each of which also checks that no data was lost.
 
 use super::embedded::SqliteBackend;
-use super::error::Error;
+use super::error::StoreError;
 use super::record::{
     BackendResult, LossStatus, StoreChanges, StoreEntry, StoreWrite, WatermarkCheck,
 };
@@ -64,7 +64,7 @@ impl Backend {
         }
     }
 
-    pub async fn check_for_loss(&self, check: &WatermarkCheck) -> Result<LossStatus, Error> {
+    pub async fn check_for_loss(&self, check: &WatermarkCheck) -> Result<LossStatus, StoreError> {
         match self {
             Self::Embedded(backend) => backend.check_for_loss(check).await,
             Self::Remote(backend) => backend.check_for_loss(check).await,
@@ -72,14 +72,14 @@ impl Backend {
     }
 
     /// Clears the flag of a loss.
-    pub async fn accept(&self, check: &WatermarkCheck) -> Result<(), Error> {
+    pub async fn accept(&self, check: &WatermarkCheck) -> Result<(), StoreError> {
         match self {
             Self::Embedded(backend) => backend.accept().await,
             Self::Remote(backend) => backend.accept(check).await,
         }
     }
 
-    pub async fn is_running(&self, owner: &str) -> Result<bool, Error> {
+    pub async fn is_running(&self, owner: &str) -> Result<bool, StoreError> {
         match self {
             Self::Embedded(backend) => backend.is_running(owner).await,
             Self::Remote(backend) => backend.is_running(owner).await,

@@ -10,7 +10,7 @@ use crate::common::runtime::token_bucket::TokenBucket;
 use crate::common::{Refusal, text};
 
 #[derive(Debug, thiserror::Error)]
-pub enum Error {
+pub enum StoreError {
     #[error("the store {} {why}", path.display())]
     File { path: PathBuf, why: String },
     #[error("cannot use {}, the state folder's copy of the store: {why}", path.display())]
@@ -25,13 +25,13 @@ pub enum Error {
     Record { kind: &'static str, key: String },
 }
 
-pub fn unavailable(why: impl Display) -> Error {
-    Error::Unavailable(why.to_string())
+pub fn unavailable(why: impl Display) -> StoreError {
+    StoreError::Unavailable(why.to_string())
 }
 
-impl From<Error> for Refusal {
-    fn from(error: Error) -> Self {
-        if let Error::Lost = error {
+impl From<StoreError> for Refusal {
+    fn from(error: StoreError) -> Self {
+        if let StoreError::Lost = error {
             return Self::StoreLost;
         }
         // An outage fails every request that needs the store, so the warning is rate-limited.

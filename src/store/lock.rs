@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 use tokio::time::{Instant, sleep};
 
 use super::record::{Precondition, StoreWrite};
-use super::{Error, Store};
+use super::{Store, StoreError};
 
 const KIND: &str = "lock";
 
@@ -19,7 +19,7 @@ pub struct StoreLock {
 
 impl Store {
     /// Waits a little longer than `ttl`, which is enough to outlast a holder that died.
-    pub async fn lock(&self, name: &str, ttl: Duration) -> Result<StoreLock, Error> {
+    pub async fn lock(&self, name: &str, ttl: Duration) -> Result<StoreLock, StoreError> {
         let deadline = Instant::now() + ttl + Duration::from_secs(2);
         loop {
             let expires = Some(SystemTime::now() + ttl);
@@ -32,7 +32,9 @@ impl Store {
                 });
             }
             if Instant::now() > deadline {
-                return Err(Error::Unavailable(format!("others keep the lock `{name}`")));
+                return Err(StoreError::Unavailable(format!(
+                    "others keep the lock `{name}`"
+                )));
             }
             sleep(Duration::from_millis(fastrand::u64(10..50))).await;
         }

@@ -25,7 +25,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::Notify;
 
-pub use error::Error;
+pub use error::StoreError;
 pub use location::StoreLocation;
 pub use record::{ChangeCursor, StoreChanges, StoreEntry};
 pub use recovery::{MergeRule, MergeVersions};
@@ -64,7 +64,7 @@ enum OnLoss {
 }
 
 impl Store {
-    pub async fn open(location: &StoreLocation, state_dir: &Path) -> Result<Self, Error> {
+    pub async fn open(location: &StoreLocation, state_dir: &Path) -> Result<Self, StoreError> {
         let owner = format!("{:032x}", fastrand::u128(..));
         let backend = match location {
             StoreLocation::Embedded => {
@@ -113,7 +113,7 @@ impl Store {
         &self,
         kind: &'static str,
         key: &str,
-    ) -> Result<Option<StoreEntry<T>>, Error> {
+    ) -> Result<Option<StoreEntry<T>>, StoreError> {
         let entry = self.raw_get(kind, key).await?;
         entry.map(|entry| decode(kind, entry)).transpose()
     }
@@ -122,7 +122,7 @@ impl Store {
     pub async fn list<T: DeserializeOwned>(
         &self,
         kind: &'static str,
-    ) -> Result<Vec<StoreEntry<T>>, Error> {
+    ) -> Result<Vec<StoreEntry<T>>, StoreError> {
         let mut entries = self.changes(kind, None).await?.put;
         entries.sort_unstable_by(|a, b| a.key.cmp(&b.key));
         Ok(entries)
@@ -134,7 +134,7 @@ impl Store {
         key: &str,
         value: &T,
         expires: Option<SystemTime>,
-    ) -> Result<(), Error> {
+    ) -> Result<(), StoreError> {
         let write = StoreWrite::put(kind, key, Precondition::Anything, value, expires)?;
         self.write(write).await.map(drop)
     }
@@ -147,20 +147,20 @@ impl Store {
         expected: Option<u64>,
         value: &T,
         expires: Option<SystemTime>,
-    ) -> Result<bool, Error> {
+    ) -> Result<bool, StoreError> {
         let expect = expected.map_or(Precondition::Absent, Precondition::Revision);
         let write = StoreWrite::put(kind, key, expect, value, expires)?;
         Ok(self.write(write).await?.is_some())
     }
 
     /// Of several callers, exactly one learns that the record was there.
-    pub async fn delete(&self, kind: &'static str, key: &str) -> Result<bool, Error> {
+    pub async fn delete(&self, kind: &'static str, key: &str) -> Result<bool, StoreError> {
         let write = StoreWrite::delete(kind, key, Precondition::Present);
         Ok(self.write(write).await?.is_some())
     }
 
     /// Records a deletion even if the record is absent, so that no merge can restore it.
-    pub async fn erase(&self, kind: &'static str, key: &str) -> Result<(), Error> {
+    pub async fn erase(&self, kind: &'static str, key: &str) -> Result<(), StoreError> {
         let write = StoreWrite::delete(kind, key, Precondition::Anything);
         self.write(write).await.map(drop)
     }
@@ -170,7 +170,7 @@ impl Store {
         &self,
         kind: &'static str,
         since: Option<ChangeCursor>,
-    ) -> Result<StoreChanges<T>, Error> {
+    ) -> Result<StoreChanges<T>, StoreError> {
         let changes = self.raw_changes(kind, since).await?;
         let put = changes.put.into_iter().map(|entry| decode(kind, entry));
         Ok(StoreChanges {
@@ -186,7 +186,7 @@ impl Store {
         &self.shared.owner
     }
 
-    pub async fn is_running(&self, owner: &str) -> Result<bool, Error> {
+    pub async fn is_running(&self, owner: &str) -> Result<bool, StoreError> {
         self.shared.backend.is_running(owner).await
     }
 
@@ -200,7 +200,7 @@ impl Store {
     }
 
     /// The new revision, if the precondition held.
-    async fn write(&self, write: StoreWrite) -> Result<Option<u64>, Error> {
+    async fn write(&self, write: StoreWrite) -> Result<Option<u64>, StoreError> {
         let check = self.watermark_check()?;
         let recovery = (self.shared.recovery.get()).filter(|_| self.on_loss != OnLoss::Merge);
         let copied = recovery.and_then(|recovery| Some((recovery, recovery.row_of(&write)?)));
@@ -215,7 +215,7 @@ impl Store {
         &self,
         kind: &'static str,
         key: &str,
-    ) -> Result<Option<StoreEntry<String>>, Error> {
+    ) -> Result<Option<StoreEntry<String>>, StoreError> {
         let check = self.watermark_check()?;
         self.observe(&check, self.shared.backend.get(&check, kind, key).await)
     }
@@ -224,7 +224,7 @@ impl Store {
         &self,
         kind: &'static str,
         since: Option<ChangeCursor>,
-    ) -> Result<StoreChanges<String>, Error> {
+    ) -> Result<StoreChanges<String>, StoreError> {
         let check = self.watermark_check()?;
         let since = since.filter(|cursor| cursor.epoch == check.epoch);
         let changes = (self.shared.backend).changes(&check, kind, since.map(|c| c.revision));
@@ -233,9 +233,9 @@ impl Store {
         Ok(changes)
     }
 
-    fn watermark_check(&self) -> Result<WatermarkCheck, Error> {
+    fn watermark_check(&self) -> Result<WatermarkCheck, StoreError> {
         match (self.is_lost(), self.on_loss) {
-            (true, OnLoss::Fail) => Err(Error::Lost),
+            (true, OnLoss::Fail) => Err(StoreError::Lost),
             (is_lost, _) => Ok(WatermarkCheck {
                 is_strict: !is_lost,
                 ..self.lenient_check()
@@ -251,10 +251,16 @@ impl Store {
         }
     }
 
-    fn observe<T>(&self, check: &WatermarkCheck, answer: BackendResult<T>) -> Result<T, Error> {
+    fn observe<T>(
+        &self,
+        check: &WatermarkCheck,
+        answer: BackendResult<T>,
+    ) -> Result<T, StoreError> {
         // A call that began before the last merge reports a loss that is already handled.
         let is_current = check.epoch == self.shared.epoch.load(Relaxed);
-        if matches!(answer, Err(Error::Lost)) && is_current && !self.shared.lost.swap(true, Relaxed)
+        if matches!(answer, Err(StoreError::Lost))
+            && is_current
+            && !self.shared.lost.swap(true, Relaxed)
         {
             self.shared.loss_detected.notify_one();
         }

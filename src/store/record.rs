@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::error::Error;
+use super::error::StoreError;
 
 /// How long a deletion stays in the change feed. A reader that asks later gets a full listing.
 pub const TOMBSTONE_TTL_MS: i64 = 60_000;
@@ -69,7 +69,7 @@ pub struct Watermark {
 #[derive(Clone, Default)]
 pub struct WatermarkCheck {
     pub seen: Watermark,
-    /// Fail with `Error::Lost` if the store lacks the write `seen`, or has a loss flagged.
+    /// Fail with `StoreError::Lost` if the store lacks the write `seen`, or has a loss flagged.
     pub is_strict: bool,
     /// The caller's epoch, as in `ChangeCursor`.
     pub epoch: u64,
@@ -84,7 +84,7 @@ pub struct LossStatus {
 }
 
 /// A backend call's result, with the store's latest write.
-pub type BackendResult<T> = Result<(T, Watermark), Error>;
+pub type BackendResult<T> = Result<(T, Watermark), StoreError>;
 
 impl Watermark {
     /// Nothing had been written, so nothing can be lost.
@@ -100,7 +100,7 @@ impl StoreWrite {
         expect: Precondition,
         value: &T,
         expires: Option<SystemTime>,
-    ) -> Result<Self, Error> {
+    ) -> Result<Self, StoreError> {
         let key = key.to_owned();
         match serde_json::to_string(value) {
             Ok(value) => Ok(Self {
@@ -110,7 +110,7 @@ impl StoreWrite {
                 value: Some(value),
                 expires,
             }),
-            Err(_) => Err(Error::Record { kind, key }),
+            Err(_) => Err(StoreError::Record { kind, key }),
         }
     }
 
@@ -129,7 +129,7 @@ impl StoreWrite {
 pub fn decode<T: DeserializeOwned>(
     kind: &'static str,
     entry: StoreEntry<String>,
-) -> Result<StoreEntry<T>, Error> {
+) -> Result<StoreEntry<T>, StoreError> {
     let (key, revision, expires) = (entry.key, entry.revision, entry.expires);
     match serde_json::from_str(&entry.value) {
         Ok(value) => Ok(StoreEntry {
@@ -138,7 +138,7 @@ pub fn decode<T: DeserializeOwned>(
             revision,
             expires,
         }),
-        Err(_) => Err(Error::Record { kind, key }),
+        Err(_) => Err(StoreError::Record { kind, key }),
     }
 }
 

@@ -20,7 +20,7 @@ pub enum OperatorDecision {
 }
 
 #[derive(Debug, thiserror::Error)]
-pub enum Error {
+pub enum ApprovalError {
     #[error("there is no such approval; it may have expired")]
     NotFound,
     #[error("that approval has already been decided, or has expired")]
@@ -31,15 +31,19 @@ pub enum Error {
     Refused(#[from] Refusal),
 }
 
-impl From<store::Error> for Error {
-    fn from(error: store::Error) -> Self {
+impl From<store::StoreError> for ApprovalError {
+    fn from(error: store::StoreError) -> Self {
         Self::Refused(error.into())
     }
 }
 
 impl ApprovalQueue {
     /// Lists pending approvals in the order of their ids.
-    pub async fn list(&self, after: &str, limit: usize) -> Result<Vec<ApprovalDetails>, Error> {
+    pub async fn list(
+        &self,
+        after: &str,
+        limit: usize,
+    ) -> Result<Vec<ApprovalDetails>, ApprovalError> {
         let pending = self.pending().await?;
         let mut waiting = Vec::from_iter(pending.into_iter().map(|entry| entry.value));
         waiting.retain(|approval| approval.id.as_str() > after && !approval.is_overdue());
@@ -49,7 +53,7 @@ impl ApprovalQueue {
         Ok(waiting.into_iter().map(details).collect())
     }
 
-    pub async fn describe(&self, id: &str) -> Result<ApprovalDetails, Error> {
+    pub async fn describe(&self, id: &str) -> Result<ApprovalDetails, ApprovalError> {
         let approval = self.find(id).await?.value;
         let preview = self.store.get::<RequestPreview>(PREVIEWS, id).await?;
         Ok(approval.into_details(preview.map(|entry| entry.value)))
@@ -60,15 +64,17 @@ impl ApprovalQueue {
         id: &str,
         answer: OperatorDecision,
         operator: &str,
-    ) -> Result<ApprovalDetails, Error> {
+    ) -> Result<ApprovalDetails, ApprovalError> {
         let (action, state, granted_until, reason) = match answer {
             OperatorDecision::Approve(Some(time)) if time.is_zero() || time > MAX_GRANT => {
-                return Err(Error::Invalid(
+                return Err(ApprovalError::Invalid(
                     "a grant lasts more than no time, and at most 24h",
                 ));
             }
             OperatorDecision::Reject(Some(reason)) if reason.len() > MAX_REASON => {
-                return Err(Error::Invalid("a reason is at most 1000 bytes long"));
+                return Err(ApprovalError::Invalid(
+                    "a reason is at most 1000 bytes long",
+                ));
             }
             OperatorDecision::Approve(time) => {
                 let until = time.map(|time| SystemTime::now() + time);
@@ -78,7 +84,7 @@ impl ApprovalQueue {
         };
         let entry = self.find(id).await?;
         if entry.value.state != ApprovalState::Pending || entry.value.is_overdue() {
-            return Err(Error::Decided);
+            return Err(ApprovalError::Decided);
         }
         let settle = |approval: &mut Approval| {
             approval.decide(state, Some(operator));
@@ -86,7 +92,7 @@ impl ApprovalQueue {
             approval.reason = reason.filter(|reason| !reason.trim().is_empty());
         };
         let changed = self.update(entry, action, settle).await?;
-        let approval = changed.ok_or(Error::Decided)?;
+        let approval = changed.ok_or(ApprovalError::Decided)?;
         if granted_until.is_some() {
             let key = grant_key(&approval.sandbox_id, &approval.scope);
             let grant = ApprovalGrant {
@@ -99,9 +105,9 @@ impl ApprovalQueue {
         Ok(approval.into_details(None))
     }
 
-    async fn find(&self, id: &str) -> Result<StoreEntry<Approval>, Error> {
+    async fn find(&self, id: &str) -> Result<StoreEntry<Approval>, ApprovalError> {
         let entries = self.store.list::<Approval>(APPROVALS).await?;
         let found = entries.into_iter().find(|entry| entry.value.id == id);
-        found.ok_or(Error::NotFound)
+        found.ok_or(ApprovalError::NotFound)
     }
 }

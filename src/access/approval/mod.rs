@@ -22,7 +22,7 @@ use tokio::time::{Instant, timeout_at};
 use tokio_util::sync::CancellationToken;
 
 pub use consent::{Approved, Consent};
-pub use decide::{Error, OperatorDecision};
+pub use decide::{ApprovalError, OperatorDecision};
 pub use record::{Approval, ApprovalDetails};
 pub use webhook::WebhookClient;
 

@@ -7,7 +7,7 @@ use std::time::SystemTime;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::{AppliedChange, Error, Identities};
+use super::{AppliedChange, Identities, IdentityError};
 use crate::common::{Host, Refusal, Scheme};
 use crate::policy::{HostMap, HostPattern, NamePattern};
 use crate::store::StoreChanges;
@@ -73,7 +73,7 @@ impl Identities {
         &self,
         host: &str,
         operator: &str,
-    ) -> Result<AppliedChange<BlockedHost>, Error> {
+    ) -> Result<AppliedChange<BlockedHost>, IdentityError> {
         let host = canonical_host(host)?;
         self.refresh().await;
         let known = self.blocks.read().listed.get(&host).cloned();
@@ -85,7 +85,7 @@ impl Identities {
         }
         if self.blocks.read().listed.len() >= MAX_BLOCKS {
             let why = format!("{MAX_BLOCKS} hosts are blocked already; use the policy's `block`");
-            return Err(Error::Conflict(why));
+            return Err(IdentityError::Conflict(why));
         }
         let block = BlockedHost {
             host,
@@ -98,12 +98,14 @@ impl Identities {
         Ok(self.apply_now(block).await)
     }
 
-    pub async fn unblock(&self, host: &str, operator: &str) -> Result<(), Error> {
+    pub async fn unblock(&self, host: &str, operator: &str) -> Result<(), IdentityError> {
         let host = canonical_host(host)?;
         self.save_unsaved().await?;
         self.catch_up().await?;
         if !self.blocks.read().listed.contains_key(&host) {
-            return Err(Error::NotFound(format!("`{host}` is not on the list")));
+            return Err(IdentityError::NotFound(format!(
+                "`{host}` is not on the list"
+            )));
         }
         let event = json!({ "action": "remove", "host": host, "operator": operator });
         self.audit.commit("block", &event).await?;
@@ -115,7 +117,11 @@ impl Identities {
     }
 
     /// Up to `limit` blocks whose hosts come after `after`, in order.
-    pub async fn blocked(&self, after: &str, limit: usize) -> Result<Vec<BlockedHost>, Error> {
+    pub async fn blocked(
+        &self,
+        after: &str,
+        limit: usize,
+    ) -> Result<Vec<BlockedHost>, IdentityError> {
         self.catch_up_despite_loss().await?;
         let blocks = self.blocks.read();
         let range = (Bound::Excluded(after), Bound::Unbounded);
@@ -125,9 +131,9 @@ impl Identities {
 }
 
 /// The canonical form of a host or wildcard.
-fn canonical_host(text: &str) -> Result<String, Error> {
+fn canonical_host(text: &str) -> Result<String, IdentityError> {
     let names = NamePattern::parse(text.trim()).map_err(|why| {
-        Error::Invalid(match text.contains('/') || text.matches(':').count() == 1 {
+        IdentityError::Invalid(match text.contains('/') || text.matches(':').count() == 1 {
             true => "a block covers a whole host: leave out the scheme, port and path".into(),
             false => why,
         })

@@ -38,7 +38,7 @@ pub struct IssuedToken {
 }
 
 #[derive(Debug, thiserror::Error)]
-pub enum Error {
+pub enum IdentityError {
     #[error("{0}")]
     Invalid(String),
     #[error("{0}")]
@@ -49,8 +49,8 @@ pub enum Error {
     Refused(#[from] Refusal),
 }
 
-impl From<store::Error> for Error {
-    fn from(error: store::Error) -> Self {
+impl From<store::StoreError> for IdentityError {
+    fn from(error: store::StoreError) -> Self {
         Self::Refused(error.into())
     }
 }
@@ -61,9 +61,10 @@ impl Identities {
         policy: &Policy,
         request: CreateSandbox,
         operator: &str,
-    ) -> Result<IssuedToken, Error> {
+    ) -> Result<IssuedToken, IdentityError> {
         let role = (policy.role(&request.role)).ok_or_else(|| no_role(policy, &request.role))?;
-        role.check_params(&request.params).map_err(Error::Invalid)?;
+        role.check_params(&request.params)
+            .map_err(IdentityError::Invalid)?;
         request.name.as_deref().map(check_name).transpose()?;
         let mut record = SandboxRecord::new(SandboxKind::Issued, role, request.params, request.ttl);
         record.limits = request.limits;
@@ -77,9 +78,9 @@ impl Identities {
             key_source: None,
         });
         let claim_name = |holder: Option<SandboxRecord>| match holder {
-            Some(holder) if holder.state(policy) == SandboxState::Live => Err(Error::Conflict(
-                format!("a live sandbox is already called `{name}`"),
-            )),
+            Some(holder) if holder.state(policy) == SandboxState::Live => Err(
+                IdentityError::Conflict(format!("a live sandbox is already called `{name}`")),
+            ),
             _ => Ok(Some(record.clone())),
         };
         self.update_record(&name, claim_name).await?;
@@ -98,7 +99,7 @@ impl Identities {
         policy: &Policy,
         jwt: &str,
         ttl: Option<Duration>,
-    ) -> Result<IssuedToken, Error> {
+    ) -> Result<IssuedToken, IdentityError> {
         let jwt = jwt::UnverifiedJwt::parse(jwt, policy)
             .ok_or_else(|| unauthenticated("this is no JWT from an issuer in the policy"))?;
         let (candidate, verified) = jwt.verify(policy, &self.jwks).await?;
@@ -125,7 +126,7 @@ impl Identities {
             };
             record.tokens.insert(0, new);
             record.extend_retention(now);
-            Ok::<_, Error>(Some(record))
+            Ok::<_, IdentityError>(Some(record))
         };
         self.update_record(name, add_token).await?;
         let as_issued = SandboxRecord {
@@ -144,7 +145,7 @@ impl Identities {
         policy: &Policy,
         after: &str,
         limit: usize,
-    ) -> Result<Vec<SandboxSummary>, Error> {
+    ) -> Result<Vec<SandboxSummary>, IdentityError> {
         self.catch_up_despite_loss().await?;
         let (table, now) = (self.table.read(), SystemTime::now());
         let entries = table.after(after);
@@ -159,7 +160,7 @@ impl Identities {
         &self,
         policy: &Policy,
         name_or_id: &str,
-    ) -> Result<SandboxSummary, Error> {
+    ) -> Result<SandboxSummary, IdentityError> {
         self.catch_up_despite_loss().await?;
         let entry = self.find(name_or_id)?;
         Ok(entry.record.summary(&entry.sandbox.name, policy))
@@ -170,13 +171,13 @@ impl Identities {
         policy: &Policy,
         name_or_id: &str,
         operator: &str,
-    ) -> Result<AppliedChange<SandboxSummary>, Error> {
+    ) -> Result<AppliedChange<SandboxSummary>, IdentityError> {
         let caught_up = timeout(unsaved::STORE_TIMEOUT, self.catch_up()).await;
         let (name, record) = match (self.find(name_or_id), caught_up) {
             (Ok(entry), _) => (entry.sandbox.name.clone(), entry.record.clone()),
             (Err(unknown), Ok(Ok(()))) => return Err(unknown),
             // Restoring the store would bring the sandbox back.
-            (Err(_), Ok(Err(store::Error::Lost))) => self.find_in_copy(name_or_id).await?,
+            (Err(_), Ok(Err(store::StoreError::Lost))) => self.find_in_copy(name_or_id).await?,
             // Another replica may know it.
             (Err(_), Ok(Err(error))) => return Err(error.into()),
             (Err(_), Err(_)) => return Err(Refusal::StoreUnavailable.into()),
@@ -194,13 +195,13 @@ impl Identities {
         policy: &Policy,
         name_or_id: &str,
         operator: &str,
-    ) -> Result<(), Error> {
+    ) -> Result<(), IdentityError> {
         self.save_unsaved().await?;
         self.catch_up().await?;
         let entry = self.find(name_or_id)?;
         let (name, record) = (&entry.sandbox.name, &entry.record);
         if record.state(policy) == SandboxState::Live {
-            return Err(Error::Conflict(format!("`{name}` has not ended")));
+            return Err(IdentityError::Conflict(format!("`{name}` has not ended")));
         }
         let event = record.event(name, "reinstate", Some(operator));
         self.audit.commit("sandbox", &event).await?;
@@ -214,39 +215,39 @@ impl Identities {
     async fn find_in_copy(
         &self,
         name_or_id: &str,
-    ) -> Result<(Arc<str>, SandboxRecord), store::Error> {
+    ) -> Result<(Arc<str>, SandboxRecord), store::StoreError> {
         let all = self.store.copied::<SandboxRecord>(record::KIND).await?;
         let with_id = all.iter().find(|(_, record)| *record.id == *name_or_id);
         let found = with_id.or_else(|| all.iter().find(|(name, _)| name == name_or_id));
-        let (name, record) = found.ok_or(store::Error::Lost)?;
+        let (name, record) = found.ok_or(store::StoreError::Lost)?;
         Ok((name.as_str().into(), record.clone()))
     }
 
-    fn find(&self, name_or_id: &str) -> Result<Arc<SandboxEntry>, Error> {
+    fn find(&self, name_or_id: &str) -> Result<Arc<SandboxEntry>, IdentityError> {
         let table = self.table.read();
         let by_id = table.get_by_id(name_or_id);
         (by_id.or_else(|| table.get_by_name(name_or_id)))
             .filter(|entry| !has_passed(entry.record.forget, SystemTime::now()))
-            .ok_or_else(|| Error::NotFound(format!("there is no sandbox `{name_or_id}`")))
+            .ok_or_else(|| IdentityError::NotFound(format!("there is no sandbox `{name_or_id}`")))
     }
 }
 
-fn no_role(policy: &Policy, name: &str) -> Error {
+fn no_role(policy: &Policy, name: &str) -> IdentityError {
     let names: Vec<_> = policy.roles().iter().map(|role| &*role.name).collect();
-    Error::Invalid(match names.is_empty() {
+    IdentityError::Invalid(match names.is_empty() {
         true => "the gateway's policy has no `roles`, so every client is the same sandbox".into(),
         false => format!("there is no role `{name}`; there is {}", names.join(", ")),
     })
 }
 
 /// Colons are reserved for the names that the gateway generates.
-fn check_name(name: &str) -> Result<(), Error> {
+fn check_name(name: &str) -> Result<(), IdentityError> {
     let is_plain = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
     let starts_well = name.starts_with(|c: char| c.is_ascii_alphanumeric());
     if starts_well && name.len() <= MAX_NAME && name.chars().all(is_plain) {
         return Ok(());
     }
-    Err(Error::Invalid(format!(
+    Err(IdentityError::Invalid(format!(
         "a name is up to {MAX_NAME} letters, digits, dots, dashes and underscores, and starts \
          with a letter or digit"
     )))

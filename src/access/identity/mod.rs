@@ -26,7 +26,7 @@ use parking_lot::RwLock;
 use prometheus::{IntGauge, IntGaugeVec};
 
 pub use blocklist::BlockedHost;
-pub use manage::{CreateSandbox, Error, IssuedToken};
+pub use manage::{CreateSandbox, IdentityError, IssuedToken};
 pub use record::SandboxSummary;
 pub use token::{TokenDigest, password, random_hex};
 pub use unsaved::AppliedChange;

@@ -27,7 +27,7 @@ pub struct SyncPosition {
 
 impl Identities {
     /// The initial load. It goes on after a loss of data, so that an operator can revoke and block.
-    pub(super) async fn load(&self) -> Result<(), store::Error> {
+    pub(super) async fn load(&self) -> Result<(), store::StoreError> {
         if self.store.is_lost() {
             let sandboxes = self.store.despite_loss();
             let sandboxes = sandboxes.changes(record::KIND, None).await?;
@@ -66,7 +66,7 @@ impl Identities {
                     answered = Instant::now();
                     self.set_stale(None);
                 }
-                Err(error @ store::Error::Lost) => self.set_stale(Some(&error)),
+                Err(error @ store::StoreError::Lost) => self.set_stale(Some(&error)),
                 Err(error) if answered.elapsed() > STALE_AFTER => self.set_stale(Some(&error)),
                 Err(_) => {}
             }
@@ -96,7 +96,7 @@ impl Identities {
     }
 
     /// Applies every change made before this call. Concurrent callers share one read.
-    pub(super) async fn catch_up(&self) -> Result<(), store::Error> {
+    pub(super) async fn catch_up(&self) -> Result<(), store::StoreError> {
         let asked = Instant::now();
         let mut position = self.position.lock().await;
         if position.read > Some(asked) {
@@ -104,7 +104,7 @@ impl Identities {
         }
         let started = Instant::now();
         let read = self.read(&mut position).await;
-        if let Err(store::Error::Lost) = read {
+        if let Err(store::StoreError::Lost) = read {
             // A policy without roles still serves, so keep reading blocks. Never remove one: it may
             // only have been lost.
             let store = self.store.despite_loss();
@@ -121,14 +121,14 @@ impl Identities {
     }
 
     /// Ignores a loss of data, so that the operator can still see what this process knows.
-    pub(super) async fn catch_up_despite_loss(&self) -> Result<(), store::Error> {
+    pub(super) async fn catch_up_despite_loss(&self) -> Result<(), store::StoreError> {
         match self.catch_up().await {
-            Err(store::Error::Lost) => Ok(()),
+            Err(store::StoreError::Lost) => Ok(()),
             other => other,
         }
     }
 
-    async fn read(&self, position: &mut SyncPosition) -> Result<(), store::Error> {
+    async fn read(&self, position: &mut SyncPosition) -> Result<(), store::StoreError> {
         let mut changes = self.store.changes(record::KIND, position.sandboxes).await?;
         position.sandboxes = Some(changes.cursor);
         {

@@ -84,7 +84,7 @@ impl Identities {
         }
     }
 
-    pub(super) async fn save_unsaved(&self) -> Result<(), store::Error> {
+    pub(super) async fn save_unsaved(&self) -> Result<(), store::StoreError> {
         let _save_lock = self.unsaved.save_lock.lock().await;
         let store = self.store.despite_loss();
         let revoked = self.unsaved.revoked.lock().clone();

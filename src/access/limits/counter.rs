@@ -13,7 +13,7 @@ use tokio::time::sleep;
 use super::record::{self, CountRecord, KIND, NEVER, OtherProcesses, ProcessCount, millis};
 use crate::common::boxed_cold;
 use crate::common::limit::{Limit, Measure};
-use crate::store::{Error, Store, StoreEntry};
+use crate::store::{Store, StoreEntry, StoreError};
 
 /// How often `decay` and `flush` are called.
 pub const FLUSH_INTERVAL: Duration = Duration::from_secs(1);
@@ -106,7 +106,7 @@ impl Counter {
         self: &Arc<Self>,
         amount: u64,
         ceiling: u64,
-    ) -> Result<Result<Reservation, Shortfall>, Error> {
+    ) -> Result<Result<Reservation, Shortfall>, StoreError> {
         let ends = match self.take_booked(amount, ceiling) {
             Some(ends) => Ok(ends),
             None => boxed_cold(self.book(amount, ceiling)).await?,
@@ -125,7 +125,7 @@ impl Counter {
         local.take(self.measure, amount, ceiling, self.clock)
     }
 
-    async fn book(&self, amount: u64, ceiling: u64) -> Result<Result<u64, Shortfall>, Error> {
+    async fn book(&self, amount: u64, ceiling: u64) -> Result<Result<u64, Shortfall>, StoreError> {
         let deadline = self.now() + RELEASE_DUE_MS;
         let _store_lock = self.store_lock.lock().await;
         loop {
@@ -202,7 +202,7 @@ impl Counter {
     }
 
     /// Writes the amount that is really in use to the store.
-    pub async fn flush(&self) -> Result<(), Error> {
+    pub async fn flush(&self) -> Result<(), StoreError> {
         let _store_lock = self.store_lock.lock().await;
         self.local.lock().flush_queued = false;
         while !self.local.lock().is_flushed(self.clock) {
@@ -224,7 +224,7 @@ impl Counter {
 
     /// Reads the record. A period that would outlast a new one began before the clock was set back,
     /// so it is shortened. Its use still counts.
-    async fn fetch(&self) -> Result<Option<StoreEntry<CountRecord>>, Error> {
+    async fn fetch(&self) -> Result<Option<StoreEntry<CountRecord>>, StoreError> {
         loop {
             let entry = self.store.get::<CountRecord>(KIND, &self.key).await?;
             match (entry, self.per) {
@@ -249,7 +249,7 @@ impl Counter {
         })
     }
 
-    async fn read(&self) -> Result<(CountRecord, Option<u64>), Error> {
+    async fn read(&self) -> Result<(CountRecord, Option<u64>), StoreError> {
         let entry = self.fetch().await?;
         let revision = entry.as_ref().map(|entry| entry.revision);
         let (mut local, now) = (self.local.lock(), self.now());
@@ -284,7 +284,7 @@ impl Counter {
         record: &mut CountRecord,
         revision: Option<u64>,
         count: ProcessCount,
-    ) -> Result<bool, Error> {
+    ) -> Result<bool, StoreError> {
         record.compact(&self.store, self.measure).await?;
         record.set(self.store.owner(), count);
         let expires = match record.is_empty() {
@@ -302,7 +302,7 @@ impl Counter {
     }
 
     /// Returns the use of all processes, and when the period ends.
-    pub async fn total(&self) -> Result<(u64, Option<SystemTime>), Error> {
+    pub async fn total(&self) -> Result<(u64, Option<SystemTime>), StoreError> {
         let _store_lock = self.store_lock.lock().await;
         let (record, revision) = self.read().await?;
         let others = (record.others_running(&self.store, self.measure, self.now())).await?;

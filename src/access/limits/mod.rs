@@ -182,7 +182,11 @@ impl Limits {
     }
 
     /// Deletes the counts and suspensions of a sandbox that can never call again.
-    pub async fn forget(&self, sandbox: &Sandbox, policy: &Policy) -> Result<(), store::Error> {
+    pub async fn forget(
+        &self,
+        sandbox: &Sandbox,
+        policy: &Policy,
+    ) -> Result<(), store::StoreError> {
         let limits = policy.limits_of(&sandbox.role);
         let own = effective_limits(sandbox, limits.iter()).into_iter();
         for limit in own.filter(|limit| !limit.shared) {
@@ -200,7 +204,7 @@ impl Limits {
         &self,
         sandbox: &Sandbox,
         policy: &Policy,
-    ) -> Result<Vec<LimitReport>, store::Error> {
+    ) -> Result<Vec<LimitReport>, store::StoreError> {
         let limits = policy.limits_of(&sandbox.role);
         let mut reports = Vec::new();
         for limit in effective_limits(sandbox, limits.iter()) {

@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use serde::{Deserialize, Serialize};
 
 use crate::common::limit::Measure;
-use crate::store::{Error, MergeVersions, Store};
+use crate::store::{MergeVersions, Store, StoreError};
 
 pub const KIND: &str = "count";
 /// The period end of a lifetime limit.
@@ -70,7 +70,7 @@ impl CountRecord {
         store: &Store,
         measure: Measure,
         now: u64,
-    ) -> Result<OtherProcesses, Error> {
+    ) -> Result<OtherProcesses, StoreError> {
         let mut sum = self.others(store.owner(), now);
         for (owner, count) in &self.shares {
             let slots = measure == Measure::Concurrent;
@@ -84,7 +84,7 @@ impl CountRecord {
     }
 
     /// Keeps the record small however many processes come and go.
-    pub async fn compact(&mut self, store: &Store, measure: Measure) -> Result<(), Error> {
+    pub async fn compact(&mut self, store: &Store, measure: Measure) -> Result<(), StoreError> {
         if self.shares.len() < COMPACT_AT || self.shares.contains_key(store.owner()) {
             return Ok(());
         }

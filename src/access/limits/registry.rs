@@ -11,7 +11,7 @@ use super::metrics::LimitMetrics;
 use super::{format, record};
 use crate::common::limit::Limit;
 use crate::common::{Refusal, Sandbox};
-use crate::store::{Error, Store};
+use crate::store::{Store, StoreError};
 
 /// How long counts outlive their sandbox. It exceeds any clock skew between replicas.
 const RETENTION: Duration = Duration::from_secs(60 * 60);
@@ -63,7 +63,7 @@ impl CounterRegistry {
         counter.clone()
     }
 
-    pub async fn forget(&self, sandbox: &Sandbox, limit: &Limit) -> Result<(), Error> {
+    pub async fn forget(&self, sandbox: &Sandbox, limit: &Limit) -> Result<(), StoreError> {
         let key = (limit.counter.clone(), Some(sandbox.id.clone()));
         let counter = self.counters.write().remove(&key);
         if let Some((counter, _)) = counter {
@@ -75,7 +75,7 @@ impl CounterRegistry {
     }
 
     /// Releases what was booked ahead, and drops idle counters.
-    pub async fn flush(&self) -> Result<(), Error> {
+    pub async fn flush(&self) -> Result<(), StoreError> {
         let counters: Vec<_> = self.counters.read().values().cloned().collect();
         for (counter, limit) in counters {
             counter.decay();

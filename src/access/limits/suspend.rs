@@ -10,7 +10,7 @@ use super::counter::MAX_CLOCK_SKEW;
 use super::registry::{self, CounterRegistry};
 use crate::common::limit::Limit;
 use crate::common::{Refusal, Sandbox, boxed_cold};
-use crate::store::Error;
+use crate::store::StoreError;
 use crate::telemetry::audit;
 
 pub const KIND: &str = "suspension";
@@ -67,7 +67,7 @@ impl Suspensions {
         registry: &CounterRegistry,
         sandbox: &Sandbox,
         limit: &Arc<Limit>,
-    ) -> Result<(), Error> {
+    ) -> Result<(), StoreError> {
         let counter = registry.counter(sandbox, limit);
         if let Ok(reservation) = counter.reserve(1, limit.amount).await? {
             reservation.settle(1);
@@ -110,7 +110,7 @@ async fn read(
     registry: &CounterRegistry,
     sandbox: &Sandbox,
     limit: &Limit,
-) -> Result<Option<Suspension>, Error> {
+) -> Result<Option<Suspension>, StoreError> {
     let (store, store_key) = (&registry.store, registry::store_key(sandbox, limit));
     let Some(mut entry) = store.get::<Suspension>(KIND, &store_key).await? else {
         return Ok(None);

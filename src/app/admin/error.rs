@@ -44,9 +44,9 @@ impl From<Refusal> for AdminError {
     }
 }
 
-impl From<identity::Error> for AdminError {
-    fn from(error: identity::Error) -> Self {
-        use identity::Error as E;
+impl From<identity::IdentityError> for AdminError {
+    fn from(error: identity::IdentityError) -> Self {
+        use identity::IdentityError as E;
         match error {
             E::Invalid(why) => Self::bad_request(why),
             E::NotFound(why) => Self::not_found(why),

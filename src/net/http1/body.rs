@@ -9,7 +9,7 @@ use http_body::{Frame, SizeHint};
 
 use super::buffered_stream::{BufferedStream, InboundBodyState, SharedStream};
 use super::framing::BodyFraming;
-use super::{Error, parse};
+use super::{Http1Error, parse};
 use crate::common::BoxError;
 use crate::common::body::PollFrame;
 
@@ -67,7 +67,7 @@ impl http_body::Body for IncomingBody {
             BodySource::Buffered(bytes) => {
                 return Poll::Ready(Some(Ok(Frame::data(mem::take(bytes)))));
             }
-            BodySource::Failed => return Poll::Ready(Some(Err(Error::Closed.into()))),
+            BodySource::Failed => return Poll::Ready(Some(Err(Http1Error::Closed.into()))),
             BodySource::Streaming(shared, next) => (shared.lock(), next),
         };
         let Poll::Ready(frame) = next.poll(&mut io, cx) else {
@@ -124,7 +124,7 @@ impl DecodeState {
         &mut self,
         io: &mut BufferedStream,
         cx: &mut Context<'_>,
-    ) -> Poll<Result<Option<Frame<Bytes>>, Error>> {
+    ) -> Poll<Result<Option<Frame<Bytes>>, Http1Error>> {
         if io.pending_100_continue.is_some() {
             ready!(io.poll_write_100_continue(cx))?;
         }

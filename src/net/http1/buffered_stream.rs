@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio_util::io::poll_read_buf;
 
-use super::Error;
+use super::Http1Error;
 use crate::net::stream::{BATCH, BoxedStream, StreamControls, rewind};
 
 /// Most headers and events fit in this stack buffer, and are copied to an allocation of their size.
@@ -64,8 +64,8 @@ impl BufferedStream {
         &mut self,
         cx: &mut Context<'_>,
         limit: usize,
-        parse: impl Fn(&Bytes) -> Result<Option<(usize, T)>, Error>,
-    ) -> Poll<Result<T, Error>> {
+        parse: impl Fn(&Bytes) -> Result<Option<(usize, T)>, Http1Error>,
+    ) -> Poll<Result<T, Http1Error>> {
         loop {
             let new = self.unread.get(self.scanned..).unwrap_or_default();
             if !new.is_empty()
@@ -74,11 +74,15 @@ impl BufferedStream {
             {
                 self.scanned = 0;
                 self.take(length as u64);
-                return Poll::Ready((length <= limit).then_some(parsed).ok_or(Error::TooLarge));
+                return Poll::Ready(
+                    (length <= limit)
+                        .then_some(parsed)
+                        .ok_or(Http1Error::TooLarge),
+                );
             }
             self.scanned = self.unread.len();
             if self.scanned >= limit {
-                return Poll::Ready(Err(Error::TooLarge));
+                return Poll::Ready(Err(Http1Error::TooLarge));
             }
             ready!(self.poll_fill_or_fail(cx))?;
         }
@@ -92,21 +96,25 @@ impl BufferedStream {
         }
     }
 
-    pub fn poll_fill_or_fail(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+    pub fn poll_fill_or_fail(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Http1Error>> {
         let more = ready!(self.poll_fill(cx))?;
-        Poll::Ready(more.then_some(()).ok_or(Error::Closed))
+        Poll::Ready(more.then_some(()).ok_or(Http1Error::Closed))
     }
 
     /// Reads into `unread`. Returns false at a clean end of the stream.
-    pub fn poll_fill(&mut self, cx: &mut Context<'_>) -> Poll<Result<bool, Error>> {
-        let mut stream = Pin::new(self.stream.as_mut().ok_or(Error::Closed)?);
+    pub fn poll_fill(&mut self, cx: &mut Context<'_>) -> Poll<Result<bool, Http1Error>> {
+        let mut stream = Pin::new(self.stream.as_mut().ok_or(Http1Error::Closed)?);
         let mut first = [MaybeUninit::uninit(); FIRST_READ];
         let mut first = ReadBuf::uninit(&mut first);
         ready!(stream.as_mut().poll_read(cx, &mut first))
             .inspect_err(|_| self.has_failed = true)?;
         let (is_full, first) = (first.remaining() == 0, first.filled());
         if first.is_empty() {
-            return Poll::Ready((!self.has_failed).then_some(false).ok_or(Error::Closed));
+            return Poll::Ready(
+                (!self.has_failed)
+                    .then_some(false)
+                    .ok_or(Http1Error::Closed),
+            );
         }
         if self.unread.is_empty() && !is_full {
             self.unread = Bytes::copy_from_slice(first);
@@ -137,22 +145,25 @@ impl BufferedStream {
         &mut self,
         cx: &mut Context<'_>,
         bytes: &mut impl Buf,
-    ) -> Poll<Result<(), Error>> {
-        let mut stream = Pin::new(self.stream.as_mut().ok_or(Error::Closed)?);
+    ) -> Poll<Result<(), Http1Error>> {
+        let mut stream = Pin::new(self.stream.as_mut().ok_or(Http1Error::Closed)?);
         while bytes.has_remaining() {
             let mut slices = [IoSlice::new(&[]); 3];
             let count = bytes.chunks_vectored(&mut slices);
             let slices = slices.get(..count).unwrap_or_default();
             let written = ready!(stream.as_mut().poll_write_vectored(cx, slices));
             match written.inspect_err(|_| self.has_failed = true)? {
-                0 => return Poll::Ready(Err(Error::Closed)),
+                0 => return Poll::Ready(Err(Http1Error::Closed)),
                 written => bytes.advance(written),
             }
         }
         stream.poll_flush(cx).map_err(Into::into)
     }
 
-    pub fn poll_write_100_continue(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+    pub fn poll_write_100_continue(
+        &mut self,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<(), Http1Error>> {
         let mut pending_100_continue = self.pending_100_continue.unwrap_or_default();
         let written = self.poll_write(cx, &mut pending_100_continue);
         self.pending_100_continue = written.is_pending().then_some(pending_100_continue);

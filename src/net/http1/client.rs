@@ -18,7 +18,7 @@ use super::buffered_stream::{BufferedStream, InboundBodyState, SharedStream};
 use super::framing::{self, BodyFraming};
 use super::header_writer::{HeaderWriter, announced_trailers};
 use super::message_writer::MessageWriter;
-use super::{Error, IncomingBody, parse};
+use super::{Http1Error, IncomingBody, parse};
 use crate::common::BoxError;
 use crate::common::headers::is_bodiless;
 use crate::net::stream::{BoxedStream, StreamControls};
@@ -57,7 +57,7 @@ impl Http1Client {
         head: &Parts,
         host: &HeaderValue,
         body: B,
-    ) -> Result<Response<IncomingBody>, Error>
+    ) -> Result<Response<IncomingBody>, Http1Error>
     where
         B: http_body::Body<Data = Bytes, Error = BoxError> + Unpin + Send + 'static,
     {
@@ -68,7 +68,7 @@ impl Http1Client {
             if let Some(Poll::Ready(sent)) = writer.as_mut().map(|it| Pin::new(it).poll(cx)) {
                 writer = None;
                 // Ignore write errors: an origin that stopped reading may still have responded.
-                if let Err(error @ Error::Body(_)) = sent {
+                if let Err(error @ Http1Error::Body(_)) = sent {
                     return Poll::Ready(Err(error));
                 }
             }
@@ -78,7 +78,7 @@ impl Http1Client {
         if let Some(writer) = writer {
             let io = self.io.clone();
             let upload = tokio::spawn(async move {
-                if let Err(Error::Body(_)) = writer.await {
+                if let Err(Http1Error::Body(_)) = writer.await {
                     io.lock().take_stream();
                 }
             });
@@ -140,7 +140,7 @@ impl Http1Client {
         &mut self,
         cx: &mut Context<'_>,
         method: &Method,
-    ) -> Poll<Result<Response<IncomingBody>, Error>> {
+    ) -> Poll<Result<Response<IncomingBody>, Http1Error>> {
         let io = &mut *self.io.lock();
         let mut response = loop {
             let response = ready!(io.poll_parse(cx, self.max_head, parse::response))?;

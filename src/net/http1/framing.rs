@@ -3,7 +3,7 @@
 use http::header::{CONNECTION, CONTENT_LENGTH, TRANSFER_ENCODING};
 use http::{HeaderMap, Version};
 
-use super::Error::{self, Malformed};
+use super::Http1Error::{self, Malformed};
 use crate::common::headers::{has_token, list_items, parse_digits};
 
 /// How the end of a body is marked (RFC 9112 §6.3).
@@ -20,7 +20,7 @@ pub fn from_headers(
     headers: &mut HeaderMap,
     version: Version,
     unstated: BodyFraming,
-) -> Result<(BodyFraming, bool), Error> {
+) -> Result<(BodyFraming, bool), Http1Error> {
     let keep_alive = keep_alive(headers, version);
     let length = length(headers)?;
     let mut codings = headers.get_all(TRANSFER_ENCODING).iter();
@@ -39,7 +39,7 @@ pub fn from_headers(
     Ok((BodyFraming::Chunked, keep_alive && length.is_none()))
 }
 
-fn length(headers: &mut HeaderMap) -> Result<Option<u64>, Error> {
+fn length(headers: &mut HeaderMap) -> Result<Option<u64>, Http1Error> {
     let (mut length, mut is_repeated) = (None, false);
     for digits in list_items(headers, &CONTENT_LENGTH) {
         is_repeated = length.is_some();

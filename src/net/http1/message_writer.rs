@@ -8,7 +8,7 @@ use bytes::{Buf, Bytes};
 use http::{Extensions, HeaderMap, HeaderName};
 use http_body::Body;
 
-use super::Error;
+use super::Http1Error;
 use super::buffered_stream::SharedStream;
 use super::framing::BodyFraming;
 use super::header_writer::HeaderWriter;
@@ -56,12 +56,15 @@ impl<B: Body<Data = Bytes, Error = BoxError> + Unpin> MessageWriter<B> {
     }
 
     /// Buffers the frames that are ready, up to one write's worth. Pending if the body is.
-    fn poll_buffer(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+    fn poll_buffer(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Http1Error>> {
         while self.large.is_empty() && self.small.get_ref().len() < 2 * SMALL {
             let Some(body) = &mut self.body else { break };
             let frame = ready!(Pin::new(&mut *body).poll_frame(cx)).transpose();
             let is_last = body.is_end_stream();
-            match frame.map_err(Error::Body)?.map(|frame| frame.into_data()) {
+            match frame
+                .map_err(Http1Error::Body)?
+                .map(|frame| frame.into_data())
+            {
                 Some(Ok(data)) => self.add(data, is_last)?,
                 Some(Err(frame)) => self.end(frame.into_trailers().ok())?,
                 None => self.end(None)?,
@@ -70,7 +73,7 @@ impl<B: Body<Data = Bytes, Error = BoxError> + Unpin> MessageWriter<B> {
         Poll::Ready(Ok(()))
     }
 
-    fn add(&mut self, data: Bytes, is_last: bool) -> Result<(), Error> {
+    fn add(&mut self, data: Bytes, is_last: bool) -> Result<(), Http1Error> {
         if data.is_empty() {
             return Ok(());
         }
@@ -78,7 +81,7 @@ impl<B: Body<Data = Bytes, Error = BoxError> + Unpin> MessageWriter<B> {
         let after: &[u8] = match &mut self.framing {
             BodyFraming::Length(left) => {
                 *left = (left.checked_sub(data.len() as u64))
-                    .ok_or_else(|| Error::Body("it is longer than it said".into()))?;
+                    .ok_or_else(|| Http1Error::Body("it is longer than it said".into()))?;
                 b""
             }
             BodyFraming::Chunked => {
@@ -100,10 +103,10 @@ impl<B: Body<Data = Bytes, Error = BoxError> + Unpin> MessageWriter<B> {
         Ok(())
     }
 
-    fn end(&mut self, trailers: Option<HeaderMap>) -> Result<(), Error> {
+    fn end(&mut self, trailers: Option<HeaderMap>) -> Result<(), Http1Error> {
         self.body = None;
         match self.framing {
-            BodyFraming::Length(_) => Err(Error::Body("it is shorter than it said".into())),
+            BodyFraming::Length(_) => Err(Http1Error::Body("it is shorter than it said".into())),
             BodyFraming::UntilClose => Ok(()),
             BodyFraming::Chunked => {
                 let (small, plain) = (self.small.get_mut(), Extensions::new());
@@ -120,7 +123,7 @@ impl<B: Body<Data = Bytes, Error = BoxError> + Unpin> MessageWriter<B> {
         }
     }
 
-    fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+    fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Http1Error>> {
         let mut all = Buf::chain(&mut self.small, &mut self.large).chain(&mut self.after_large);
         if self.is_writing || all.has_remaining() {
             self.is_writing = true;
@@ -133,7 +136,7 @@ impl<B: Body<Data = Bytes, Error = BoxError> + Unpin> MessageWriter<B> {
 }
 
 impl<B: Body<Data = Bytes, Error = BoxError> + Unpin> Future for MessageWriter<B> {
-    type Output = Result<(), Error>;
+    type Output = Result<(), Http1Error>;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         loop {

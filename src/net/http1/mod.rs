@@ -28,7 +28,7 @@ use crate::common::BoxError;
 
 /// No message includes bytes from the peer.
 #[derive(Debug, thiserror::Error)]
-pub enum Error {
+pub enum Http1Error {
     #[error("{0}")]
     Io(#[from] std::io::Error),
     #[error("the connection closed before the message was complete")]
@@ -43,7 +43,7 @@ pub enum Error {
     Body(#[source] BoxError),
 }
 
-impl Error {
+impl Http1Error {
     /// Whether the connection failed, as opposed to the message being invalid.
     pub fn is_disconnect(&self) -> bool {
         matches!(self, Self::Io(_) | Self::Closed)

@@ -9,14 +9,14 @@ use http::{
 use httparse::{Header, ParserConfig, Status};
 use hyper::ext::ReasonPhrase;
 
-use super::Error::{self, Malformed};
+use super::Http1Error::{self, Malformed};
 use super::header_case::HeaderCase;
 use crate::common::headers::parse_digits;
 
 pub const MAX_HEADERS: usize = 100;
 
 /// The bytes consumed and the parsed item, or `None` if the input is incomplete.
-type ParseResult<T> = Result<Option<(usize, T)>, Error>;
+type ParseResult<T> = Result<Option<(usize, T)>, Http1Error>;
 
 /// A request extension: the target had a `#`, and `Uri` has dropped it and all that followed.
 #[derive(Clone, Copy)]
@@ -33,7 +33,7 @@ pub fn request(bytes: &Bytes) -> ParseResult<Option<Request<()>>> {
     let length = match head.parse_with_uninit_headers(bytes, &mut fields) {
         Ok(Status::Complete(length)) => length,
         Ok(Status::Partial) => return Ok(None),
-        Err(_) if bytes.starts_with(b"PRI * HTTP/2") => return Err(Error::Http2),
+        Err(_) if bytes.starts_with(b"PRI * HTTP/2") => return Err(Http1Error::Http2),
         Err(error) => return Err(error.into()),
     };
     let target = head.path.unwrap_or_default().as_bytes();
@@ -108,7 +108,7 @@ fn read_headers(
     bytes: &Bytes,
     fields: &[Header],
     map: &mut HeaderMap,
-) -> Result<HeaderCase, Error> {
+) -> Result<HeaderCase, Http1Error> {
     let mut case = HeaderCase::default();
     // One more, for the injected credential.
     map.reserve(fields.len() + usize::from(!fields.is_empty()));
@@ -119,7 +119,8 @@ fn read_headers(
         let (Ok(name), Ok(value)) = (name, value) else {
             return Err(Malformed("a header is malformed"));
         };
-        map.try_append(name, value).map_err(|_| Error::TooLarge)?;
+        map.try_append(name, value)
+            .map_err(|_| Http1Error::TooLarge)?;
     }
     Ok(case)
 }
@@ -131,7 +132,7 @@ fn version(minor: Option<u8>) -> Version {
     }
 }
 
-impl From<httparse::Error> for Error {
+impl From<httparse::Error> for Http1Error {
     fn from(error: httparse::Error) -> Self {
         use httparse::Error as E;
         match error {

@@ -16,7 +16,7 @@ use super::buffered_stream::{BufferedStream, InboundBodyState, SharedStream};
 use super::framing::{self, BodyFraming};
 use super::header_writer::{HeaderWriter, announced_trailers};
 use super::message_writer::MessageWriter;
-use super::{Error, IncomingBody, parse};
+use super::{Http1Error, IncomingBody, parse};
 use crate::common::BoxError;
 use crate::common::headers::{content_length, has_token, is_bodiless};
 use crate::net::stream::{BoxedStream, StreamControls};
@@ -60,7 +60,7 @@ impl Http1Server {
     pub fn poll_request(
         &mut self,
         cx: &mut Context<'_>,
-    ) -> Poll<Result<Request<IncomingBody>, Error>> {
+    ) -> Poll<Result<Request<IncomingBody>, Http1Error>> {
         let io = &mut *self.io.lock();
         ready!(poll_skip_body(io, cx))?;
         let mut request = loop {
@@ -226,12 +226,12 @@ fn can_skip_body(inbound: InboundBodyState) -> bool {
     !matches!(inbound, InboundBodyState::Abandoned(left) if left.is_none_or(|left| left > MAX_SKIPPED))
 }
 
-fn poll_skip_body(io: &mut BufferedStream, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+fn poll_skip_body(io: &mut BufferedStream, cx: &mut Context<'_>) -> Poll<Result<(), Http1Error>> {
     loop {
         io.inbound = match io.inbound {
             InboundBodyState::Complete => return Poll::Ready(Ok(())),
             InboundBodyState::Reading | InboundBodyState::Abandoned(None) => {
-                return Poll::Ready(Err(Error::Closed));
+                return Poll::Ready(Err(Http1Error::Closed));
             }
             InboundBodyState::Abandoned(Some(0)) => InboundBodyState::Complete,
             InboundBodyState::Abandoned(Some(left)) => {

@@ -65,7 +65,7 @@ async fn send(stream: BoxedStream, body: BoxedBody) -> (Http1Client, u16) {
     (client, response.unwrap().status().as_u16())
 }
 
-async fn next(server: &mut Http1Server) -> Result<Request<IncomingBody>, Error> {
+async fn next(server: &mut Http1Server) -> Result<Request<IncomingBody>, Http1Error> {
     poll_fn(|cx| server.poll_request(cx)).await
 }
 

@@ -8,7 +8,7 @@ use rustls::crypto::aws_lc_rs::{Ticketer, default_provider};
 use rustls::server::{ClientHello, ResolvesServerCert};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 
-use super::{CertificateAuthority, Error};
+use super::{CertificateAuthority, TlsError};
 
 pub struct TlsInterceptor {
     authority: Arc<CertificateAuthority>,
@@ -16,7 +16,7 @@ pub struct TlsInterceptor {
 }
 
 impl TlsInterceptor {
-    pub fn new(authority: Arc<CertificateAuthority>) -> Result<Self, Error> {
+    pub fn new(authority: Arc<CertificateAuthority>) -> Result<Self, TlsError> {
         let mut config = ServerConfig::builder_with_provider(Arc::new(default_provider()))
             .with_safe_default_protocol_versions()?
             .with_no_client_auth()
@@ -38,7 +38,7 @@ impl TlsInterceptor {
     }
 
     /// For a client that sends no SNI. The ticket keys are shared, so resumption still works.
-    pub fn for_host(&self, host: &str) -> Result<Arc<ServerConfig>, Error> {
+    pub fn for_host(&self, host: &str) -> Result<Arc<ServerConfig>, TlsError> {
         let mut config = ServerConfig::clone(&self.shared);
         config.cert_resolver = Arc::new(SingleCertAndKey::from(self.authority.leaf(host)?));
         Ok(Arc::new(config))

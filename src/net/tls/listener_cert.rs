@@ -9,7 +9,7 @@ use rustls::crypto::aws_lc_rs::default_provider;
 use rustls::server::{ClientHello, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
 
-use super::{Error, read_certificates, read_key};
+use super::{TlsError, read_certificates, read_key};
 
 #[derive(Debug)]
 pub struct ListenerCert {
@@ -19,12 +19,12 @@ pub struct ListenerCert {
 }
 
 impl ListenerCert {
-    pub fn open(cert: PathBuf, key: PathBuf) -> Result<Arc<Self>, Error> {
+    pub fn open(cert: PathBuf, key: PathBuf) -> Result<Arc<Self>, TlsError> {
         let current = ArcSwap::from_pointee(read(&cert, &key)?);
         Ok(Arc::new(Self { cert, key, current }))
     }
 
-    pub fn config(self: &Arc<Self>) -> Result<Arc<ServerConfig>, Error> {
+    pub fn config(self: &Arc<Self>) -> Result<Arc<ServerConfig>, TlsError> {
         let mut config = ServerConfig::builder_with_provider(Arc::new(default_provider()))
             .with_safe_default_protocol_versions()?
             .with_no_client_auth()
@@ -34,7 +34,7 @@ impl ListenerCert {
     }
 
     /// Loads a renewed certificate. On an error the last good one stays in use.
-    pub fn refresh(&self) -> Result<(), Error> {
+    pub fn refresh(&self) -> Result<(), TlsError> {
         if read_certificates(&self.cert)? != self.current.load().cert {
             self.current.store(Arc::new(read(&self.cert, &self.key)?));
         }
@@ -42,7 +42,7 @@ impl ListenerCert {
     }
 }
 
-fn read(cert: &Path, key: &Path) -> Result<CertifiedKey, Error> {
+fn read(cert: &Path, key: &Path) -> Result<CertifiedKey, TlsError> {
     let (chain, key) = (read_certificates(cert)?, read_key(key)?);
     Ok(CertifiedKey::from_der(chain, key, &default_provider())?)
 }

@@ -23,7 +23,7 @@ pub use trust_stores::roots::TrustRoots;
 pub use trust_stores::subject_hash::subject_hash;
 
 #[derive(Debug, thiserror::Error)]
-pub enum Error {
+pub enum TlsError {
     #[error("{}: {why}", crate::common::text::printable(&path.to_string_lossy()))]
     File { path: PathBuf, why: String },
     #[error("cannot make a certificate: {0}")]
@@ -34,20 +34,20 @@ pub enum Error {
     Setup(rustls::Error),
 }
 
-impl Error {
+impl TlsError {
     fn file(path: &Path, why: impl ToString) -> Self {
         let (path, why) = (path.to_owned(), why.to_string());
         Self::File { path, why }
     }
 }
 
-impl From<rcgen::Error> for Error {
+impl From<rcgen::Error> for TlsError {
     fn from(error: rcgen::Error) -> Self {
         Self::Mint(error.to_string())
     }
 }
 
-impl From<rustls::Error> for Error {
+impl From<rustls::Error> for TlsError {
     fn from(error: rustls::Error) -> Self {
         Self::Setup(error)
     }

@@ -8,25 +8,27 @@ use base64::engine::general_purpose::STANDARD;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
-use super::Error;
+use super::TlsError;
 use crate::common::text;
 
 const FILE_LIMIT: u64 = 4 << 20;
 
 /// Every certificate in a file; there is at least one.
-pub fn read_certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, Error> {
-    certificates(&read(path)?).map_err(|why| Error::file(path, why))
+pub fn read_certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, TlsError> {
+    certificates(&read(path)?).map_err(|why| TlsError::file(path, why))
 }
 
 /// The first private key in a file: PKCS#8, PKCS#1 or SEC1.
-pub fn read_key(path: &Path) -> Result<PrivateKeyDer<'static>, Error> {
-    key(&read(path)?).map_err(|why| Error::file(path, why))
+pub fn read_key(path: &Path) -> Result<PrivateKeyDer<'static>, TlsError> {
+    key(&read(path)?).map_err(|why| TlsError::file(path, why))
 }
 
-pub fn read(path: &Path) -> Result<String, Error> {
+pub fn read(path: &Path) -> Result<String, TlsError> {
     text::read(path, FILE_LIMIT).map_err(|error| match error.kind() {
-        ErrorKind::InvalidData => Error::file(path, "not PEM text; convert DER or PKCS#12 to PEM"),
-        _ => Error::file(path, error),
+        ErrorKind::InvalidData => {
+            TlsError::file(path, "not PEM text; convert DER or PKCS#12 to PEM")
+        }
+        _ => TlsError::file(path, error),
     })
 }
 

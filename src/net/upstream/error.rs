@@ -26,7 +26,7 @@ pub enum UpstreamError {
     #[error("TLS failed: {0}")]
     Tls(String),
     #[error("{0}")]
-    Http1(#[from] http1::Error),
+    Http1(#[from] http1::Http1Error),
     #[error("{0}")]
     Http2(#[from] h2::Error),
     #[error("the body to be sent failed: {0}")]

@@ -263,8 +263,8 @@ impl Exchange {
             return refusal.clone();
         }
         Refusal::UpstreamFailed(match error.downcast_ref() {
-            Some(scan::Error::Echo) => "the origin's compressed reply holds a secret".into(),
-            Some(scan::Error::Unreadable(why)) => {
+            Some(scan::ScanError::Echo) => "the origin's compressed reply holds a secret".into(),
+            Some(scan::ScanError::Unreadable(why)) => {
                 format!("the reply cannot be searched for secrets ({why})").into()
             }
             _ => "the origin broke off its reply".into(),

@@ -11,7 +11,7 @@ use http::{Method, Request, Response, Version};
 use super::connect::{self, Handoff};
 use super::{SessionState, boxed, close};
 use crate::common::{Refusal, boxed_cold};
-use crate::net::http1::{Error, Http1Server, IncomingBody};
+use crate::net::http1::{Http1Error, Http1Server, IncomingBody};
 use crate::net::stream::BoxedStream;
 use crate::proxy::client::ClientConnection;
 use crate::proxy::headers;
@@ -128,12 +128,12 @@ fn poll_next(
 ) -> Poll<Result<Request<IncomingBody>, SessionEnd>> {
     let end = match server.poll_request(cx) {
         Poll::Ready(Ok(request)) => return Poll::Ready(Ok(request)),
-        Poll::Ready(Err(Error::Http2)) => SessionEnd::Http2,
-        Poll::Ready(Err(Error::TooLarge)) => SessionEnd::Refused(Refusal::HeadTooLarge),
-        Poll::Ready(Err(Error::Malformed(why))) => SessionEnd::Refused(Refusal::BadRequest(
+        Poll::Ready(Err(Http1Error::Http2)) => SessionEnd::Http2,
+        Poll::Ready(Err(Http1Error::TooLarge)) => SessionEnd::Refused(Refusal::HeadTooLarge),
+        Poll::Ready(Err(Http1Error::Malformed(why))) => SessionEnd::Refused(Refusal::BadRequest(
             format!("it is not valid HTTP/1.1 ({why})").into(),
         )),
-        Poll::Ready(Err(Error::Io(_))) if !client.controls.reset_on_abort.load(Relaxed) => {
+        Poll::Ready(Err(Http1Error::Io(_))) if !client.controls.reset_on_abort.load(Relaxed) => {
             SessionEnd::Abrupt
         }
         Poll::Ready(Err(_)) => SessionEnd::Orderly,

@@ -23,7 +23,7 @@ pub use body::LeakCheckedBody;
 pub use stream::LeakCheckedStream;
 
 use crate::common::Target;
-use crate::scan::Error;
+use crate::scan::ScanError;
 use crate::scan::mask::Masker;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
@@ -54,11 +54,11 @@ impl LeakFinding {
     }
 }
 
-impl From<Error> for LeakFinding {
-    fn from(error: Error) -> Self {
+impl From<ScanError> for LeakFinding {
+    fn from(error: ScanError) -> Self {
         match error {
-            Error::Unreadable(why) => Self::Unreadable(why),
-            Error::Body(_) | Error::Echo => Self::Unreadable("it broke off"),
+            ScanError::Unreadable(why) => Self::Unreadable(why),
+            ScanError::Body(_) | ScanError::Echo => Self::Unreadable("it broke off"),
         }
     }
 }

@@ -10,7 +10,7 @@ use http_body::{Body, Frame, SizeHint};
 
 use super::compressed::CompressedScanner;
 use super::scanner::{SecretScanner, merge, overwrite};
-use super::{EchoCounter, Error, Masker, count_echoes};
+use super::{EchoCounter, Masker, ScanError, count_echoes};
 use crate::common::BoxError;
 use crate::scan::framing::MessageFraming;
 use crate::scan::queue::HoldbackQueue;
@@ -56,19 +56,19 @@ impl<B> MaskedBody<B> {
 
 impl<B: Body<Data = Bytes, Error: Into<BoxError>> + Unpin> Body for MaskedBody<B> {
     type Data = Bytes;
-    type Error = Error;
+    type Error = ScanError;
 
     fn poll_frame(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, Error>>> {
+    ) -> Poll<Option<Result<Frame<Bytes>, ScanError>>> {
         let Self { inner, masking } = self.get_mut();
         let Some(masking) = masking else {
-            return Pin::new(inner).poll_frame(cx).map_err(Error::body);
+            return Pin::new(inner).poll_frame(cx).map_err(ScanError::body);
         };
         let next = ready!(masking.poll_next(inner, cx));
         if let Err(error) = &next {
-            count_echoes(&masking.hits, matches!(error, Error::Echo).into());
+            count_echoes(&masking.hits, matches!(error, ScanError::Echo).into());
             masking.origin = OriginState::Failed;
         }
         Poll::Ready(next.transpose())
@@ -126,9 +126,9 @@ impl BodyMasker {
         &mut self,
         inner: &mut B,
         cx: &mut Context<'_>,
-    ) -> Poll<Result<Option<Frame<Bytes>>, Error>> {
+    ) -> Poll<Result<Option<Frame<Bytes>>, ScanError>> {
         if self.origin == OriginState::Failed {
-            return Poll::Ready(Err(Error::Unreadable("it has already failed")));
+            return Poll::Ready(Err(ScanError::Unreadable("it has already failed")));
         }
         loop {
             let piece = match &mut self.filter {
@@ -151,7 +151,7 @@ impl BodyMasker {
                 return Poll::Ready(Ok(self.trailers.take().map(Frame::trailers)));
             }
             let frame = ready!(Pin::new(&mut *inner).poll_frame(cx)).transpose();
-            match frame.map_err(Error::body)?.map(Frame::into_data) {
+            match frame.map_err(ScanError::body)?.map(Frame::into_data) {
                 Some(Ok(chunk)) => self.push(chunk, inner.is_end_stream())?,
                 end => {
                     self.push(Bytes::new(), true)?;
@@ -161,7 +161,7 @@ impl BodyMasker {
         }
     }
 
-    pub fn push(&mut self, chunk: Bytes, last: bool) -> Result<(), Error> {
+    pub fn push(&mut self, chunk: Bytes, last: bool) -> Result<(), ScanError> {
         let length = chunk.len() as u64;
         self.buffered += length;
         self.remaining = self.remaining.and_then(|bytes| bytes.checked_sub(length));
@@ -169,7 +169,9 @@ impl BodyMasker {
         match &mut self.filter {
             BodyFilter::Plain(plain) => plain.push(chunk, last, &self.hits)?,
             BodyFilter::Compressed(compressed) => compressed.push(chunk, last),
-            BodyFilter::Searched(_) => return Err(Error::Unreadable("it goes on after its end")),
+            BodyFilter::Searched(_) => {
+                return Err(ScanError::Unreadable("it goes on after its end"));
+            }
         }
         Ok(())
     }
@@ -202,7 +204,7 @@ impl PlainMasker {
         }
     }
 
-    pub fn push(&mut self, chunk: Bytes, last: bool, hits: &EchoCounter) -> Result<(), Error> {
+    pub fn push(&mut self, chunk: Bytes, last: bool, hits: &EchoCounter) -> Result<(), ScanError> {
         let start = self.scanner.seen();
         let message_end = self.framing.last_end(&chunk)?;
         let found = self.scanner.scan(&chunk, last);

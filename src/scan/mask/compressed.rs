@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use bytes::{Buf, Bytes};
 
 use super::scanner::SecretScanner;
-use super::{Error, MAX_HELD_BACK, Masker};
+use super::{MAX_HELD_BACK, Masker, ScanError};
 use crate::scan::inflate::{ContentCoding, Inflater};
 use crate::scan::queue::HoldbackQueue;
 
@@ -65,7 +65,7 @@ impl CompressedScanner {
     }
 
     /// Does a bounded amount of work, and returns whether all input has been processed.
-    pub fn work(&mut self) -> Result<bool, Error> {
+    pub fn work(&mut self) -> Result<bool, ScanError> {
         for _ in 0..STEPS_PER_POLL {
             let mut slice = match self.slice.take() {
                 Some(slice) => slice,
@@ -91,7 +91,7 @@ impl CompressedScanner {
     }
 
     /// Splits at flush markers, so that a finished event does not wait for an unfinished one.
-    fn next_slice(&mut self) -> Result<Bytes, Error> {
+    fn next_slice(&mut self) -> Result<Bytes, ScanError> {
         let most = self.unread.get(..SLICE).unwrap_or(&self.unread);
         let length = memchr::memmem::find(most, FLUSH).map_or(most.len(), |at| at + FLUSH.len());
         let slice = self.unread.split_to(length);
@@ -99,7 +99,7 @@ impl CompressedScanner {
         Ok(slice)
     }
 
-    fn checkpoint(&mut self) -> Result<(), Error> {
+    fn checkpoint(&mut self) -> Result<(), ScanError> {
         let inflated = self.inflated.seen();
         let raw = if self.inflater.in_clear_text() {
             self.raw.clean_until()
@@ -117,13 +117,13 @@ impl CompressedScanner {
         }
         if self.raw.seen() - self.queue.released() > MAX_HELD_BACK as u64 {
             let why = "too much compressed data inflates to nothing";
-            return Err(Error::Unreadable(why));
+            return Err(ScanError::Unreadable(why));
         }
         Ok(())
     }
 }
 
-fn ensure_clean(scanner: &mut SecretScanner, bytes: &[u8]) -> Result<(), Error> {
+fn ensure_clean(scanner: &mut SecretScanner, bytes: &[u8]) -> Result<(), ScanError> {
     let is_clean = bytes.is_empty() || scanner.scan(bytes, false).count == 0;
-    is_clean.then_some(()).ok_or(Error::Echo)
+    is_clean.then_some(()).ok_or(ScanError::Echo)
 }

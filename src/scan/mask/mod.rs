@@ -23,7 +23,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use arc_swap::ArcSwap;
 
-use super::Error;
+use super::ScanError;
 pub use body::MaskedBody;
 pub(super) use encodings::base64_digits;
 pub use encodings::why_unmaskable;

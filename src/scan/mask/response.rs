@@ -12,7 +12,7 @@ use http_body_util::BodyExt;
 use super::body::{BodyFilter, BodyMasker, PlainMasker};
 use super::compressed::CompressedScanner;
 use super::patterns::LetterCase;
-use super::{EchoCounter, Error, MaskedBody, Masker, count_echoes, headers};
+use super::{EchoCounter, MaskedBody, Masker, ScanError, count_echoes, headers};
 use crate::common::headers::content_length;
 use crate::common::{BoxError, boxed_cold};
 use crate::scan::framing::MessageFraming;
@@ -41,7 +41,7 @@ impl Masker {
         &self,
         response: Response<B>,
         hits: EchoCounter,
-    ) -> Result<Response<MaskedBody<B>>, Error> {
+    ) -> Result<Response<MaskedBody<B>>, ScanError> {
         if self.is_empty() {
             return Ok(response.map(|body| MaskedBody::new(body, None)));
         }
@@ -67,7 +67,7 @@ impl Masker {
                 // HTTP/2 may signal an empty body only after the headers.
                 let start = boxed_cold(read_start(&mut body, 0, WAIT)).await?;
                 if !start.complete {
-                    return Err(Error::Unreadable(reason));
+                    return Err(ScanError::Unreadable(reason));
                 }
                 self.searched(Bytes::new(), start.trailers, hits)
             }
@@ -83,7 +83,7 @@ impl Masker {
         coding: ContentCoding,
         length: Option<u64>,
         hits: EchoCounter,
-    ) -> Result<BodyMasker, Error> {
+    ) -> Result<BodyMasker, ScanError> {
         let start = match buffering_timeout(head, length) {
             Some(wait) => read_start(body, MAX_REWRITE, wait).await?,
             None => BodyPrefix::default(),
@@ -99,7 +99,7 @@ impl Masker {
 
         compressed.push(data.clone(), true);
         match search_to_end(&mut compressed).await {
-            Err(Error::Echo) => {
+            Err(ScanError::Echo) => {
                 data = self.rewrite(coding, &data, &hits)?;
                 headers::remove_encoding_headers(&mut head.headers);
                 if let Some(trailers) = &mut trailers {
@@ -119,10 +119,10 @@ impl Masker {
         coding: ContentCoding,
         body: &[u8],
         hits: &EchoCounter,
-    ) -> Result<Bytes, Error> {
+    ) -> Result<Bytes, ScanError> {
         let Some(decoded) = inflate::inflate_whole(coding, body, MAX_REWRITE_INFLATED) else {
             count_echoes(hits, 1);
-            return Err(Error::Echo);
+            return Err(ScanError::Echo);
         };
         let found = self.search(&decoded, LetterCase::Exact);
         // The match may have been in a gzip header, which decoding has dropped.
@@ -155,11 +155,11 @@ async fn read_start<B: Body<Data = Bytes, Error: Into<BoxError>> + Unpin>(
     body: &mut B,
     limit: usize,
     wait: Duration,
-) -> Result<BodyPrefix, Error> {
+) -> Result<BodyPrefix, ScanError> {
     let mut start = BodyPrefix::default();
     let read = async {
         while !start.complete && start.data.len() <= limit {
-            let frame = body.frame().await.transpose().map_err(Error::body)?;
+            let frame = body.frame().await.transpose().map_err(ScanError::body)?;
             match frame.map(|frame| frame.into_data()) {
                 Some(Ok(chunk)) => start.data.extend_from_slice(&chunk),
                 end => {
@@ -168,13 +168,13 @@ async fn read_start<B: Body<Data = Bytes, Error: Into<BoxError>> + Unpin>(
                 }
             }
         }
-        Ok::<(), Error>(())
+        Ok::<(), ScanError>(())
     };
     tokio::time::timeout(wait, read).await.unwrap_or(Ok(()))?;
     Ok(start)
 }
 
-async fn search_to_end(compressed: &mut CompressedScanner) -> Result<(), Error> {
+async fn search_to_end(compressed: &mut CompressedScanner) -> Result<(), ScanError> {
     while !compressed.work()? {
         tokio::task::yield_now().await;
     }

@@ -8,7 +8,7 @@ use http::header::ETAG;
 use http::{HeaderValue, Response};
 use http_body::{Body, Frame, SizeHint};
 
-use super::{Error, headers};
+use super::{ScanError, headers};
 use crate::common::BoxError;
 use crate::common::body::PollFrame;
 use crate::scan::inflate::Inflater;
@@ -96,11 +96,11 @@ pub struct DecodedBody<B> {
 }
 
 /// Removes a response's content coding, and the checksums that a rewrite would break.
-pub fn decode<B: Body>(response: Response<B>) -> Result<Response<DecodedBody<B>>, Error> {
+pub fn decode<B: Body>(response: Response<B>) -> Result<Response<DecodedBody<B>>, ScanError> {
     let (mut head, body) = response.into_parts();
     let coding = match body.is_end_stream() {
         true => None,
-        false => headers::coding(&head).map_err(Error::Unreadable)?,
+        false => headers::coding(&head).map_err(ScanError::Unreadable)?,
     };
     headers::remove_checksums(&mut head.headers);
     if coding.is_some() {
@@ -150,7 +150,7 @@ impl<B: Body<Data = Bytes, Error: Into<BoxError>> + Unpin> Body for DecodedBody<
                 }
                 // After decoding, the client cannot detect truncation by itself.
                 _ if !inflater.is_finished() && !this.is_empty => {
-                    let cut = Error::Unreadable("its compressed data breaks off");
+                    let cut = ScanError::Unreadable("its compressed data breaks off");
                     return Poll::Ready(Some(Err(cut.into())));
                 }
                 end => return Poll::Ready(end.and_then(Result::err).map(Ok)),

@@ -7,7 +7,7 @@ use bytes::{Bytes, BytesMut};
 
 use super::patterns::LetterCase;
 use super::scanner::{SecretScanner, overwrite};
-use super::{EchoCounter, Error, JsonFieldMasker, MAX_HELD_BACK, Masker, count_echoes};
+use super::{EchoCounter, JsonFieldMasker, MAX_HELD_BACK, Masker, ScanError, count_echoes};
 use crate::scan::websocket::{CLOSE, FrameHeader, FrameSender};
 
 #[derive(Default)]
@@ -53,7 +53,7 @@ impl WebSocketMasker {
     }
 
     /// Takes the origin's next bytes, and returns what may be sent to the client now.
-    pub fn push(&mut self, bytes: Bytes) -> Result<Bytes, Error> {
+    pub fn push(&mut self, bytes: Bytes) -> Result<Bytes, ScanError> {
         if self.masker.is_empty() && self.fields.is_none() {
             return Ok(bytes);
         }
@@ -76,7 +76,7 @@ impl WebSocketMasker {
         });
         if self.held_back.len() - free > MAX_HELD_BACK {
             let why = "too many frames interrupt a WebSocket message";
-            return Err(Error::Unreadable(why));
+            return Err(ScanError::Unreadable(why));
         }
         self.sent += free as u64;
         if free == self.held_back.len() {
@@ -86,7 +86,7 @@ impl WebSocketMasker {
         Ok(self.held_back.split_to(free).freeze())
     }
 
-    fn header_byte(&mut self, byte: u8) -> Result<(), Error> {
+    fn header_byte(&mut self, byte: u8) -> Result<(), ScanError> {
         self.header.push(byte);
         let Some(frame) = FrameHeader::parse(&self.header, FrameSender::Origin)? else {
             return Ok(());

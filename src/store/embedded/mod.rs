@@ -11,7 +11,7 @@ use rusqlite::{Connection, OptionalExtension, TransactionBehavior, params};
 use tokio::sync::Mutex;
 use tokio::task::spawn_blocking;
 
-use super::error::{Error, unavailable};
+use super::error::{StoreError, unavailable};
 use super::process_lock::{ProcessLock, StartupLock};
 use super::record::{
     BackendResult, ChangeCursor, LossStatus, Precondition, StoreChanges, StoreEntry, StoreWrite,
@@ -36,7 +36,7 @@ struct OpenDatabase {
 }
 
 impl SqliteBackend {
-    pub async fn open(state_dir: &Path, owner: &str) -> Result<Self, Error> {
+    pub async fn open(state_dir: &Path, owner: &str) -> Result<Self, StoreError> {
         let (dir, owner) = (state_dir.to_owned(), owner.to_owned());
         let open = spawn_blocking(move || -> Result<OpenDatabase, OpenError> {
             let startup_lock = StartupLock::acquire(&dir)?;
@@ -46,7 +46,7 @@ impl SqliteBackend {
         });
         match open.await.map_err(unavailable)? {
             Ok(open) => Ok(Self(Arc::new(Mutex::new(Some(open))))),
-            Err(error) => Err(Error::File {
+            Err(error) => Err(StoreError::File {
                 path: state_dir.join(schema::FILE),
                 why: error.to_string(),
             }),
@@ -85,13 +85,13 @@ impl SqliteBackend {
         (self.checked(check, move |db| changes(db, kind, since))).await
     }
 
-    pub async fn check_for_loss(&self, check: &WatermarkCheck) -> Result<LossStatus, Error> {
+    pub async fn check_for_loss(&self, check: &WatermarkCheck) -> Result<LossStatus, StoreError> {
         let seen = check.seen.clone();
         self.run(move |open| check_for_loss(&mut open.db, &seen))
             .await
     }
 
-    pub async fn accept(&self) -> Result<(), Error> {
+    pub async fn accept(&self) -> Result<(), StoreError> {
         let clear = StoreWrite::delete(LOSS_FLAG.0, LOSS_FLAG.1, Precondition::Present);
         (self.run(move |open| write(&mut open.db, &clear).map(drop))).await
     }
@@ -108,10 +108,10 @@ impl SqliteBackend {
             }
             Ok(Some((job(db)?, latest(db)?)))
         });
-        done.await?.ok_or(Error::Lost)
+        done.await?.ok_or(StoreError::Lost)
     }
 
-    pub async fn is_running(&self, owner: &str) -> Result<bool, Error> {
+    pub async fn is_running(&self, owner: &str) -> Result<bool, StoreError> {
         let owner = owner.to_owned();
         self.run(move |open| open.process_lock.is_running(&owner))
             .await
@@ -120,7 +120,7 @@ impl SqliteBackend {
     async fn run<T: Send + 'static, E: Display>(
         &self,
         job: impl FnOnce(&mut OpenDatabase) -> Result<T, E> + Send + 'static,
-    ) -> Result<T, Error> {
+    ) -> Result<T, StoreError> {
         let locked = timeout(QUEUE_TIMEOUT, self.0.clone().lock_owned()).await;
         let mut open = locked.map_err(|_| unavailable("it is too busy"))?;
         let done = spawn_blocking(move || match open.as_mut() {

@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 
 use super::local_copy::CopyRow;
 use crate::store::record::{Precondition, StoreEntry, StoreWrite};
-use crate::store::{Error, Store};
+use crate::store::{Store, StoreError};
 
 /// The rule for merging the records of one kind.
 pub struct MergeRule {
@@ -90,7 +90,7 @@ impl MergeRule {
         copy: &HashMap<String, CopyRow>,
         listed: u64,
         seen: u64,
-    ) -> Result<(), Error> {
+    ) -> Result<(), StoreError> {
         let all = store.raw_changes(self.kind, None).await?.put;
         let mut all: HashMap<_, _> = all.into_iter().map(|e| (e.key.clone(), e)).collect();
         let keys: BTreeSet<_> = all.keys().chain(copy.keys()).cloned().collect();
@@ -114,7 +114,7 @@ impl MergeRule {
         row: Option<&CopyRow>,
         stored: Option<&StoreEntry<String>>,
         known: u64,
-    ) -> Result<Option<StoreWrite>, Error> {
+    ) -> Result<Option<StoreWrite>, StoreError> {
         let is_live = |row: &&CopyRow| row.expires.is_none_or(|end| SystemTime::now() < end);
         let live = row.filter(is_live).filter(|row| row.value.is_some());
         let revision = stored.map(|entry| entry.revision);
@@ -132,7 +132,7 @@ impl MergeRule {
         let value = self.decide.as_ref().map_or(Ok(None), |f| f(versions));
         let key = key.to_owned();
         let Ok(value) = value else {
-            return Err(Error::Record { kind, key });
+            return Err(StoreError::Record { kind, key });
         };
         let ends = (live.map(|row| row.expires).into_iter()).chain(stored.map(|e| e.expires));
         let ends: Option<Vec<_>> = ends.collect();

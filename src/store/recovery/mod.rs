@@ -20,7 +20,7 @@ use tokio::time::timeout;
 
 pub use merge::{MergeRule, MergeVersions};
 
-use super::error::{Error, unavailable};
+use super::error::{StoreError, unavailable};
 use super::record::{ChangeCursor, StoreChanges, StoreWrite, Watermark};
 use super::{OnLoss, Store};
 use crate::telemetry::audit;
@@ -58,7 +58,7 @@ impl Store {
         state_dir: &Path,
         merges: Vec<MergeRule>,
         audit: Option<audit::AuditLog>,
-    ) -> Result<(), Error> {
+    ) -> Result<(), StoreError> {
         let path = state_dir.join(format!("store-copy{}.db", self.shared.backend.suffix()));
         let mut recovery = Recovery {
             merges,
@@ -125,7 +125,7 @@ impl Store {
     pub async fn copied<T: DeserializeOwned>(
         &self,
         kind: &'static str,
-    ) -> Result<Vec<(String, T)>, Error> {
+    ) -> Result<Vec<(String, T)>, StoreError> {
         let Some(recovery) = self.shared.recovery.get() else {
             return Ok(Vec::new());
         };
@@ -133,13 +133,13 @@ impl Store {
         rows.filter_map(|(key, row)| Some((key, row.value?)))
             .map(|(key, value)| match serde_json::from_str(&value) {
                 Ok(value) => Ok((key, value)),
-                Err(_) => Err(Error::Record { kind, key }),
+                Err(_) => Err(StoreError::Record { kind, key }),
             })
             .collect()
     }
 
     /// Asks the store now whether it has a loss that has not been accepted.
-    pub async fn check_for_loss(&self) -> Result<bool, Error> {
+    pub async fn check_for_loss(&self) -> Result<bool, StoreError> {
         if let Some(recovery) = self.shared.recovery.get() {
             recovery.check_for_loss(self).await?;
         }
@@ -147,7 +147,7 @@ impl Store {
     }
 
     /// Accepts a loss of data, so that every replica resumes. False if there is no loss.
-    pub async fn accept(&self) -> Result<bool, Error> {
+    pub async fn accept(&self) -> Result<bool, StoreError> {
         if !self.check_for_loss().await? {
             return Ok(false);
         }
@@ -159,7 +159,7 @@ impl Store {
 
     /// `store accept` without a running gateway. It has no audit log, so it leaves its audit record
     /// in the store for the next gateway to write.
-    pub async fn accept_offline(&self) -> Result<bool, Error> {
+    pub async fn accept_offline(&self) -> Result<bool, StoreError> {
         if !self.check_for_loss().await? {
             return Ok(false);
         }
@@ -215,7 +215,7 @@ impl Recovery {
         let _ = spawn_blocking(move || copy.lock().close()).await;
     }
 
-    async fn check_for_loss(&self, store: &Store) -> Result<(), Error> {
+    async fn check_for_loss(&self, store: &Store) -> Result<(), StoreError> {
         let mut progress = self.progress.lock().await;
         let (shared, check) = (&store.shared, store.lenient_check());
         let status = shared.backend.check_for_loss(&check).await?;
@@ -254,7 +254,7 @@ impl Recovery {
         Ok(())
     }
 
-    async fn merge(&self, store: &Store, progress: &CopyProgress) -> Result<(), Error> {
+    async fn merge(&self, store: &Store, progress: &CopyProgress) -> Result<(), StoreError> {
         let saved = self.with_copy(LocalCopy::seen).await?;
         let listed = saved.map(|(_, listed)| listed);
         let listed = listed.max(progress.listed).unwrap_or(0);
@@ -267,7 +267,7 @@ impl Recovery {
     }
 
     /// The local copy's rows, including this process's unsaved writes.
-    async fn rows(&self, kind: &'static str) -> Result<HashMap<String, CopyRow>, Error> {
+    async fn rows(&self, kind: &'static str) -> Result<HashMap<String, CopyRow>, StoreError> {
         let mut rows = self.with_copy(move |copy| copy.rows(kind)).await?;
         for ((_, key), row) in self.written.lock().iter().filter(|(key, _)| key.0 == kind) {
             if rows.get(key).is_none_or(|old| old.revision < row.revision) {
@@ -277,7 +277,7 @@ impl Recovery {
         Ok(rows)
     }
 
-    async fn save(&self, store: &Store, progress: &mut CopyProgress) -> Result<(), Error> {
+    async fn save(&self, store: &Store, progress: &mut CopyProgress) -> Result<(), StoreError> {
         let seen = store.shared.seen.lock().clone();
         let written = self.written.lock().clone();
         let has_new_writes = !seen.is_blank() && progress.saved.as_ref() != Some(&seen);
@@ -314,7 +314,7 @@ impl Recovery {
         &self,
         store: &Store,
         since: Option<u64>,
-    ) -> Result<Vec<(&'static str, StoreChanges<String>)>, Error> {
+    ) -> Result<Vec<(&'static str, StoreChanges<String>)>, StoreError> {
         let epoch = store.shared.epoch.load(Relaxed);
         let since = since.map(|revision| ChangeCursor { epoch, revision });
         let (store, mut all) = (store.with(OnLoss::Fail), Vec::new());
@@ -327,11 +327,11 @@ impl Recovery {
     async fn with_copy<T: Send + 'static>(
         &self,
         job: impl FnOnce(&mut LocalCopy) -> anyhow::Result<T> + Send + 'static,
-    ) -> Result<T, Error> {
+    ) -> Result<T, StoreError> {
         let copy = self.copy.clone();
         let done = spawn_blocking(move || {
             let mut copy = copy.lock();
-            job(&mut copy).map_err(|error| Error::Copy {
+            job(&mut copy).map_err(|error| StoreError::Copy {
                 path: copy.path.clone(),
                 why: error.to_string(),
             })

@@ -19,7 +19,7 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::common::runtime::tasks;
 use crate::common::{Secret, text};
 use crate::net::tls;
-use crate::store::error::{Error, unavailable};
+use crate::store::error::{StoreError, unavailable};
 use crate::store::location::RedisServer;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -45,7 +45,7 @@ struct RedisSession {
 
 impl RedisConnection {
     /// The key `alive` exists for as long as this process can reach the server.
-    pub async fn open(server: RedisServer, alive: &str) -> Result<Self, Error> {
+    pub async fn open(server: RedisServer, alive: &str) -> Result<Self, StoreError> {
         let mut heartbeat = redis::cmd("SET");
         heartbeat.arg(alive).arg(1).arg("PX").arg(HEARTBEAT_TTL_MS);
         let server = Arc::new(server);
@@ -57,8 +57,8 @@ impl RedisConnection {
         Ok(Self { state, task })
     }
 
-    pub fn connection(&self) -> Result<(MultiplexedConnection, u64), Error> {
-        self.state.lock().clone().map_err(Error::Unavailable)
+    pub fn connection(&self) -> Result<(MultiplexedConnection, u64), StoreError> {
+        self.state.lock().clone().map_err(StoreError::Unavailable)
     }
 
     pub async fn close(&self) {

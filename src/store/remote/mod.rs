@@ -7,7 +7,7 @@ use std::time::SystemTime;
 use aws_lc_rs::digest::{SHA256, digest};
 use redis::{FromRedisValue, Script, ToRedisArgs};
 
-use super::error::{Error, unavailable};
+use super::error::{StoreError, unavailable};
 use super::location::RedisServer;
 use super::record::{
     BackendResult, ChangeCursor, LossStatus, Precondition, StoreChanges, StoreEntry, StoreWrite,
@@ -29,8 +29,8 @@ pub struct RedisBackend {
 type RedisRecord = (u64, String, Option<i64>);
 
 impl RedisBackend {
-    pub async fn open(url: &Secret, owner: &str) -> Result<Self, Error> {
-        let server = RedisServer::of(url).map_err(|why| Error::Setting(why.into()))?;
+    pub async fn open(url: &Secret, owner: &str) -> Result<Self, StoreError> {
+        let server = RedisServer::of(url).map_err(|why| StoreError::Setting(why.into()))?;
         let prefix = server.prefix.clone();
         let (host, port, database) = (&server.host, server.port, server.database);
         let address = format!("{host}:{port}/{database}/{prefix}");
@@ -101,7 +101,7 @@ impl RedisBackend {
         Ok((changes, latest))
     }
 
-    pub async fn check_for_loss(&self, check: &WatermarkCheck) -> Result<LossStatus, Error> {
+    pub async fn check_for_loss(&self, check: &WatermarkCheck) -> Result<LossStatus, StoreError> {
         let ((is_intact, loss), latest) = self.run(check, "", "review").await?;
         Ok(LossStatus {
             latest,
@@ -110,15 +110,15 @@ impl RedisBackend {
         })
     }
 
-    pub async fn accept(&self, check: &WatermarkCheck) -> Result<(), Error> {
+    pub async fn accept(&self, check: &WatermarkCheck) -> Result<(), StoreError> {
         self.run::<bool>(check, "", "accept").await.map(drop)
     }
 
-    pub async fn is_running(&self, owner: &str) -> Result<bool, Error> {
+    pub async fn is_running(&self, owner: &str) -> Result<bool, StoreError> {
         self.on_heartbeat("EXISTS", owner).await
     }
 
-    async fn on_heartbeat(&self, command: &str, owner: &str) -> Result<bool, Error> {
+    async fn on_heartbeat(&self, command: &str, owner: &str) -> Result<bool, StoreError> {
         let (mut connection, _) = self.connection.connection()?;
         let mut command = redis::cmd(command);
         command.arg(heartbeat_key(&self.prefix, owner));
@@ -151,7 +151,7 @@ impl RedisBackend {
                 };
                 Ok((answer, latest))
             }
-            Err(error) if error.code() == Some("LOST") => Err(Error::Lost),
+            Err(error) if error.code() == Some("LOST") => Err(StoreError::Lost),
             Err(error) if error.code() == Some("FORMAT") => Err(unavailable(format!(
                 "it was written by a newer Keystile (format {}) and was left as it is. \
                  Upgrade Keystile, or use another prefix",

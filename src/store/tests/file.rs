@@ -6,9 +6,9 @@ use std::os::unix::fs::PermissionsExt;
 use tempfile::TempDir;
 
 use crate::store::embedded::schema::FILE;
-use crate::store::{Error, MergeRule, Store, StoreLocation};
+use crate::store::{MergeRule, Store, StoreError, StoreLocation};
 
-async fn open(dir: &TempDir) -> Result<Store, Error> {
+async fn open(dir: &TempDir) -> Result<Store, StoreError> {
     Store::open(&StoreLocation::Embedded, dir.path()).await
 }
 
@@ -88,7 +88,7 @@ async fn a_file_that_is_gone_or_older_is_refused_until_accepted_and_gets_its_rec
         open_with_recovery(&dir).await.close().await;
         let store = open_with_recovery(&dir).await;
         let refused = store.get::<u32>("kept", "k").await;
-        assert!(matches!(refused, Err(Error::Lost)));
+        assert!(matches!(refused, Err(StoreError::Lost)));
         assert!(store.accept().await.unwrap());
         store.close().await;
         let store = open_with_recovery(&dir).await;

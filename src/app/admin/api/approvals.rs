@@ -7,7 +7,7 @@ use http::StatusCode;
 use serde::Deserialize;
 
 use super::{AdminState, ApiResult};
-use crate::access::approval::{ApprovalDetails, Error, OperatorDecision};
+use crate::access::approval::{ApprovalDetails, ApprovalError, OperatorDecision};
 use crate::app::admin::error::AdminError;
 use crate::app::admin::extract::{JsonBody, PageQuery, PathSegment};
 use crate::app::admin::operators::{Operator, Right};
@@ -63,13 +63,13 @@ pub async fn reject(
     Ok(Json(approval.await?))
 }
 
-impl From<Error> for AdminError {
-    fn from(error: Error) -> Self {
+impl From<ApprovalError> for AdminError {
+    fn from(error: ApprovalError) -> Self {
         match error {
-            Error::NotFound => Self::not_found(error),
-            Error::Decided => Self::new(StatusCode::CONFLICT, "conflict", error),
-            Error::Invalid(why) => Self::bad_request(why),
-            Error::Refused(refusal) => refusal.into(),
+            ApprovalError::NotFound => Self::not_found(error),
+            ApprovalError::Decided => Self::new(StatusCode::CONFLICT, "conflict", error),
+            ApprovalError::Invalid(why) => Self::bad_request(why),
+            ApprovalError::Refused(refusal) => refusal.into(),
         }
     }
 }

@@ -14,7 +14,7 @@ use rustls::sign::{CertifiedKey, SigningKey};
 
 use super::signer::{DAY, SigningCa};
 use super::state_dir::{self, CA_FILE, KEY_FILE, LockedStateDir};
-use crate::net::tls::{Error, pem};
+use crate::net::tls::{TlsError, pem};
 
 const CACHED_LEAVES: u64 = 1024;
 /// Well within a leaf's life, for clients whose clock is ahead.
@@ -63,12 +63,12 @@ struct CachedLeaf {
 impl CertificateAuthority {
     /// Loads and checks the imported CA, or else the generated one, which is created on first use.
     /// Then writes the trust bundles to the state directory.
-    pub fn open(state_dir: &Path, imported: Option<&ImportedCa>) -> Result<Self, Error> {
+    pub fn open(state_dir: &Path, imported: Option<&ImportedCa>) -> Result<Self, TlsError> {
         Self::open_at(state_dir, imported, SystemTime::now)
     }
 
     /// A certificate for a host name or an IP literal.
-    pub fn leaf(&self, host: &str) -> Result<Arc<CertifiedKey>, Error> {
+    pub fn leaf(&self, host: &str) -> Result<Arc<CertifiedKey>, TlsError> {
         self.leaf_at(host, SystemTime::now())
     }
 
@@ -78,7 +78,7 @@ impl CertificateAuthority {
 
     /// Picks up a rotation, the end of an overlap, or replaced files, and returns whether the
     /// signer changed. On an error the last good CA stays in use. This does blocking I/O.
-    pub fn refresh(&self) -> Result<bool, Error> {
+    pub fn refresh(&self) -> Result<bool, TlsError> {
         self.refresh_at(SystemTime::now)
     }
 
@@ -100,7 +100,7 @@ impl CertificateAuthority {
         state_dir: &Path,
         imported: Option<&ImportedCa>,
         clock: impl Fn() -> SystemTime,
-    ) -> Result<Self, Error> {
+    ) -> Result<Self, TlsError> {
         let leaf_key = KeyPair::generate()?;
         let locked = LockedStateDir::new(state_dir)?;
         match imported {
@@ -120,7 +120,11 @@ impl CertificateAuthority {
     }
 
     /// Leaves age by the wall clock, since the monotonic clock stops while a laptop sleeps.
-    pub(super) fn leaf_at(&self, host: &str, now: SystemTime) -> Result<Arc<CertifiedKey>, Error> {
+    pub(super) fn leaf_at(
+        &self,
+        host: &str,
+        now: SystemTime,
+    ) -> Result<Arc<CertifiedKey>, TlsError> {
         let current = self.current.load();
         if let Some(leaf) = current.leaves.get(host)
             && (now.duration_since(leaf.minted)).is_ok_and(|age| age < REMINT_AFTER)
@@ -138,7 +142,7 @@ impl CertificateAuthority {
         Ok(key)
     }
 
-    pub(super) fn refresh_at(&self, clock: impl Fn() -> SystemTime) -> Result<bool, Error> {
+    pub(super) fn refresh_at(&self, clock: impl Fn() -> SystemTime) -> Result<bool, TlsError> {
         let (dir, imported) = (self.state_dir.as_path(), self.imported.as_ref());
         let before = self.current.load_full();
         if CaMaterial::read(dir, imported, clock())? == before.material {
@@ -154,13 +158,13 @@ impl CertificateAuthority {
 }
 
 impl ImportedCa {
-    fn check_not_overwritten(&self, state_dir: &Path) -> Result<(), Error> {
+    fn check_not_overwritten(&self, state_dir: &Path) -> Result<(), TlsError> {
         let Ok(published) = fs::canonicalize(state_dir.join(CA_FILE)) else {
             return Ok(());
         };
         let overwritten = |path: &&PathBuf| fs::canonicalize(path).is_ok_and(|p| p == published);
         match [&self.cert, &self.key].into_iter().find(overwritten) {
-            Some(path) => Err(Error::file(
+            Some(path) => Err(TlsError::file(
                 path,
                 "the gateway writes this file; keep an imported CA outside the state folder",
             )),
@@ -175,12 +179,12 @@ impl ActiveCa {
         imported: Option<&ImportedCa>,
         leaf_key: &KeyPair,
         now: SystemTime,
-    ) -> Result<Self, Error> {
+    ) -> Result<Self, TlsError> {
         let material = CaMaterial::read(state_dir, imported, now)?;
         let signer = SigningCa::new(&material.certificates, &material.key, leaf_key, now);
         let signer = signer.map_err(|why| match imported {
-            Some(imported) => Error::file(&imported.cert, why),
-            None => Error::file(
+            Some(imported) => TlsError::file(&imported.cert, why),
+            None => TlsError::file(
                 &state_dir.join(KEY_FILE),
                 format!("{why}; if the clock is right, run `keystile ca rotate --overlap 0s`"),
             ),
@@ -202,7 +206,7 @@ impl CaMaterial {
         state_dir: &Path,
         imported: Option<&ImportedCa>,
         now: SystemTime,
-    ) -> Result<Self, Error> {
+    ) -> Result<Self, TlsError> {
         if let Some(imported) = imported {
             return Ok(Self {
                 certificates: pem::read_certificates(&imported.cert)?,

@@ -11,7 +11,7 @@ use super::key_file::CaKeyFile;
 use super::signer::{self, DAY};
 use super::state_dir::{self, BUNDLE_FILE, CA_FILE, JAVA_STORE_FILE, KEY_FILE, LockedStateDir};
 use crate::net::tls::trust_stores::jks;
-use crate::net::tls::{Error, pem};
+use crate::net::tls::{TlsError, pem};
 
 const MAX_OVERLAP: Duration = DAY.saturating_mul(365);
 const MAX_GENERATIONS: usize = 16;
@@ -29,7 +29,7 @@ pub struct CaSummary {
 }
 
 /// Ensures that the bundles exist, with this version's Java agent. Existing bundles need no CA key.
-pub fn ensure_published(dir: &Path, imported: Option<&ImportedCa>) -> Result<(), Error> {
+pub fn ensure_published(dir: &Path, imported: Option<&ImportedCa>) -> Result<(), TlsError> {
     let published = pem::read_certificates(&dir.join(CA_FILE)).unwrap_or_default();
     let mut ready = !published.is_empty()
         && dir.join(BUNDLE_FILE).is_file()
@@ -51,7 +51,7 @@ pub fn ensure_published(dir: &Path, imported: Option<&ImportedCa>) -> Result<(),
 }
 
 /// Makes or checks the CA, and publishes it.
-pub fn init(dir: &Path, imported: Option<&ImportedCa>) -> Result<(), Error> {
+pub fn init(dir: &Path, imported: Option<&ImportedCa>) -> Result<(), TlsError> {
     if imported.is_none() {
         let _locked = LockedStateDir::new(dir)?;
         refuse_if_imported(dir)?;
@@ -60,25 +60,25 @@ pub fn init(dir: &Path, imported: Option<&ImportedCa>) -> Result<(), Error> {
 }
 
 /// Adds a CA that is trusted at once and signs after `overlap`.
-pub fn rotate(dir: &Path, overlap: Duration, now: SystemTime) -> Result<(), Error> {
+pub fn rotate(dir: &Path, overlap: Duration, now: SystemTime) -> Result<(), TlsError> {
     if overlap > MAX_OVERLAP {
-        return Err(Error::Rotate("the overlap is at most 365 days".into()));
+        return Err(TlsError::Rotate("the overlap is at most 365 days".into()));
     }
     let locked = LockedStateDir::new(dir)?;
     refuse_if_imported(dir)?;
     let old = own_key_file(dir)?
-        .ok_or_else(|| Error::Rotate("there is none yet; run `keystile ca init`".into()))?;
+        .ok_or_else(|| TlsError::Rotate("there is none yet; run `keystile ca init`".into()))?;
     let signer = summarise(dir, &old.signer(now).certificate, None, now)?;
     if !overlap.is_zero() && signer.expires <= now + overlap {
         let why = "the present one does not outlast the overlap; give a shorter one, or 0s";
-        return Err(Error::Rotate(why.into()));
+        return Err(TlsError::Rotate(why.into()));
     }
     let mut both = old.trusted(now);
     let new = old.rotated(overlap, now)?;
     let after = new.trusted(now);
     if after.len() > MAX_GENERATIONS {
         let why = format!("{MAX_GENERATIONS} already overlap; wait, or give --overlap 0s");
-        return Err(Error::Rotate(why));
+        return Err(TlsError::Rotate(why));
     }
     // In this order, the bundle contains the signing CA even after a crash between two steps.
     both.extend(after.last().cloned());
@@ -92,12 +92,15 @@ pub fn describe(
     dir: &Path,
     imported: Option<&ImportedCa>,
     now: SystemTime,
-) -> Result<Vec<CaSummary>, Error> {
+) -> Result<Vec<CaSummary>, TlsError> {
     let published = dir.join(CA_FILE);
     let (path, key_file) = match imported {
         Some(imported) => (&imported.cert, None),
         None if matches!(published.try_exists(), Ok(false)) => {
-            return Err(Error::file(dir, "no CA here yet; run `keystile ca init`"));
+            return Err(TlsError::file(
+                dir,
+                "no CA here yet; run `keystile ca init`",
+            ));
         }
         None => (&published, own_key_file(dir)?),
     };
@@ -107,7 +110,7 @@ pub fn describe(
 }
 
 /// A gateway may be signing with an imported CA, and its sandboxes need the bundle as it is.
-fn refuse_if_imported(dir: &Path) -> Result<(), Error> {
+fn refuse_if_imported(dir: &Path) -> Result<(), TlsError> {
     let path = dir.join(CA_FILE);
     let Ok(published) = pem::read_certificates(&path) else {
         return Ok(());
@@ -121,10 +124,10 @@ fn refuse_if_imported(dir: &Path) -> Result<(), Error> {
     }
     let why = "this CA is imported, or its key is gone. Name it with --ca-cert and --ca-key, and \
                rotate it by replacing those files; or delete this file to use the folder's own CA";
-    Err(Error::file(&path, why))
+    Err(TlsError::file(&path, why))
 }
 
-fn own_key_file(dir: &Path) -> Result<Option<CaKeyFile>, Error> {
+fn own_key_file(dir: &Path) -> Result<Option<CaKeyFile>, TlsError> {
     match dir.join(KEY_FILE).try_exists() {
         Ok(false) => Ok(None),
         _ => state_dir::read_key_file(dir).map(Some),
@@ -136,8 +139,8 @@ fn summarise(
     der: &CertificateDer<'_>,
     key_file: Option<&CaKeyFile>,
     now: SystemTime,
-) -> Result<CaSummary, Error> {
-    let cert = signer::parse(der).map_err(|why| Error::file(path, why))?;
+) -> Result<CaSummary, TlsError> {
+    let cert = signer::parse(der).map_err(|why| TlsError::file(path, why))?;
     let entry =
         key_file.and_then(|file| file.generations().find(|entry| entry.certificate == *der));
     let status = match entry.zip(key_file) {

@@ -8,7 +8,7 @@ use rcgen::{
 };
 use rustls::pki_types::CertificateDer;
 
-use crate::net::tls::Error;
+use crate::net::tls::TlsError;
 use crate::net::tls::der::{SEQUENCE, elements, wrap};
 
 const BIT_STRING: u8 = 0x03;
@@ -24,12 +24,12 @@ pub fn sign(
     subject_key: &KeyPair,
     issuer: &IssuerName,
     issuer_key: &KeyPair,
-) -> Result<CertificateDer<'static>, Error> {
+) -> Result<CertificateDer<'static>, TlsError> {
     let mut stand_in = CertificateParams::default();
     stand_in.key_identifier_method = KeyIdMethod::PreSpecified(issuer.key_id.clone());
     let draft = params.signed_by(subject_key, &Issuer::new(stand_in, NullSigner(issuer_key)))?;
     let (body, algorithm) = with_issuer(draft.der(), &issuer.subject)
-        .ok_or_else(|| Error::Mint("the draft is not well formed".into()))?;
+        .ok_or_else(|| TlsError::Mint("the draft is not well formed".into()))?;
     // A bit string opens with its count of unused bits.
     let signature = wrap(BIT_STRING, &[&[0], &issuer_key.sign(&body)?]);
     Ok(wrap(SEQUENCE, &[&body, algorithm, &signature]).into())

@@ -9,7 +9,7 @@ use humantime::{format_rfc3339_seconds, parse_rfc3339};
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, PrivatePkcs8KeyDer};
 
 use super::signer::{self, DAY};
-use crate::net::tls::{Error, pem};
+use crate::net::tls::{TlsError, pem};
 
 const ENTRY_START: &str = "Keystile-CA:";
 const VERSION: &str = "1";
@@ -30,7 +30,7 @@ pub struct CaGeneration {
 }
 
 impl CaKeyFile {
-    pub fn generate(now: SystemTime) -> Result<Self, Error> {
+    pub fn generate(now: SystemTime) -> Result<Self, TlsError> {
         Ok(Self {
             older: Vec::new(),
             newest: CaGeneration::generate(now, now)?,
@@ -52,7 +52,7 @@ impl CaKeyFile {
     }
 
     /// Adds a CA that signs after `overlap`, and forgets those that are no longer trusted.
-    pub fn rotated(self, overlap: Duration, now: SystemTime) -> Result<Self, Error> {
+    pub fn rotated(self, overlap: Duration, now: SystemTime) -> Result<Self, TlsError> {
         // Gateways that share the folder switch a moment apart, so the old CA stays a little longer.
         let end = now + overlap + overlap.min(DAY);
         let mut older = self.older;
@@ -82,7 +82,7 @@ impl CaKeyFile {
 }
 
 impl CaGeneration {
-    fn generate(now: SystemTime, signs_from: SystemTime) -> Result<Self, Error> {
+    fn generate(now: SystemTime, signs_from: SystemTime) -> Result<Self, TlsError> {
         let (certificate, key) = signer::generate(now)?;
         Ok(Self {
             certificate,

@@ -16,7 +16,7 @@ use x509_parser::certificate::X509Certificate;
 use x509_parser::extensions::{GeneralName, ParsedExtension};
 
 use super::exact_issuer::{self, IssuerName};
-use crate::net::tls::Error;
+use crate::net::tls::TlsError;
 
 pub const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 /// For clients whose clock is behind, by as much as a wrong time zone.
@@ -27,7 +27,7 @@ const LEAF_LIFE: Duration = DAY.saturating_mul(7);
 const COMMON_NAME_LIMIT: usize = 64;
 
 /// Makes a new root.
-pub fn generate(now: SystemTime) -> Result<(CertificateDer<'static>, KeyPair), Error> {
+pub fn generate(now: SystemTime) -> Result<(CertificateDer<'static>, KeyPair), TlsError> {
     let key = KeyPair::generate()?;
     let mut params = CertificateParams::default();
     // Some verifiers try only the first root of a name, and a rotation has two in the bundle.
@@ -129,7 +129,7 @@ impl SigningCa {
         host: &str,
         leaf_key: &KeyPair,
         now: SystemTime,
-    ) -> Result<Vec<CertificateDer<'static>>, Error> {
+    ) -> Result<Vec<CertificateDer<'static>>, TlsError> {
         let mut chain = vec![self.sign(host, leaf_key, now)?];
         chain.extend_from_slice(&self.intermediates);
         Ok(chain)
@@ -140,14 +140,14 @@ impl SigningCa {
         host: &str,
         leaf_key: &KeyPair,
         now: SystemTime,
-    ) -> Result<CertificateDer<'static>, Error> {
+    ) -> Result<CertificateDer<'static>, TlsError> {
         if now >= self.expires {
-            return Err(Error::Mint("the CA has expired".into()));
+            return Err(TlsError::Mint("the CA has expired".into()));
         }
         let bracketed = host.strip_prefix('[').and_then(|ip| ip.strip_suffix(']'));
         let host = bracketed.unwrap_or(host).trim_end_matches('.');
         if ServerName::try_from(host).is_err() {
-            return Err(Error::Mint("not a host name or an IP address".into()));
+            return Err(TlsError::Mint("not a host name or an IP address".into()));
         }
         let mut params = CertificateParams::new([host.to_owned()])?;
         let named = host.len() <= COMMON_NAME_LIMIT && host.parse::<IpAddr>().is_err();
@@ -255,12 +255,13 @@ fn subject(common_name: Option<&str>) -> DistinguishedName {
 }
 
 /// Random, since rcgen would derive the serial from the key, which all leaves share.
-fn serial() -> Result<SerialNumber, Error> {
+fn serial() -> Result<SerialNumber, TlsError> {
     Ok(SerialNumber::from_slice(&random::<16>()?))
 }
 
-fn random<const N: usize>() -> Result<[u8; N], Error> {
+fn random<const N: usize>() -> Result<[u8; N], TlsError> {
     let mut bytes = [0; N];
-    aws_lc_rs::rand::fill(&mut bytes).map_err(|_| Error::Mint("no source of randomness".into()))?;
+    aws_lc_rs::rand::fill(&mut bytes)
+        .map_err(|_| TlsError::Mint("no source of randomness".into()))?;
     Ok(bytes)
 }

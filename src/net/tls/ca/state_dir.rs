@@ -11,7 +11,7 @@ use tempfile::NamedTempFile;
 
 use super::key_file::CaKeyFile;
 use crate::net::tls::trust_stores::{jks, roots};
-use crate::net::tls::{Error, pem};
+use crate::net::tls::{TlsError, pem};
 
 pub const KEY_FILE: &str = "ca-key.pem";
 /// Our certificates alone.
@@ -21,9 +21,9 @@ pub const BUNDLE_FILE: &str = "ca-bundle.pem";
 /// The bundle again, for Java.
 pub const JAVA_STORE_FILE: &str = "ca-bundle.jks";
 
-pub fn read_key_file(dir: &Path) -> Result<CaKeyFile, Error> {
+pub fn read_key_file(dir: &Path) -> Result<CaKeyFile, TlsError> {
     let path = dir.join(KEY_FILE);
-    CaKeyFile::parse(&pem::read(&path)?).map_err(|why| Error::file(&path, why))
+    CaKeyFile::parse(&pem::read(&path)?).map_err(|why| TlsError::file(&path, why))
 }
 
 /// The state directory, locked so that no other process changes the CA in it.
@@ -34,19 +34,20 @@ pub struct LockedStateDir<'a> {
 
 impl<'a> LockedStateDir<'a> {
     /// Makes the folder if need be, and waits for its lock.
-    pub fn new(dir: &'a Path) -> Result<Self, Error> {
+    pub fn new(dir: &'a Path) -> Result<Self, TlsError> {
         let lock = || -> io::Result<File> {
             DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
             let handle = File::open(dir)?;
             handle.lock()?;
             Ok(handle)
         };
-        let handle = lock().map_err(|why| Error::file(dir, format!("as state folder: {why}")))?;
+        let handle =
+            lock().map_err(|why| TlsError::file(dir, format!("as state folder: {why}")))?;
         Ok(Self { dir, handle })
     }
 
     /// Makes the first CA, unless there is one. A file that cannot be read is never replaced.
-    pub fn ensure_key_file(&self, now: SystemTime) -> Result<(), Error> {
+    pub fn ensure_key_file(&self, now: SystemTime) -> Result<(), TlsError> {
         match fs::symlink_metadata(self.dir.join(KEY_FILE)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
                 self.save_key_file(&CaKeyFile::generate(now)?)
@@ -55,12 +56,12 @@ impl<'a> LockedStateDir<'a> {
         }
     }
 
-    pub fn save_key_file(&self, key_file: &CaKeyFile) -> Result<(), Error> {
+    pub fn save_key_file(&self, key_file: &CaKeyFile) -> Result<(), TlsError> {
         self.replace(KEY_FILE, key_file.encode().as_bytes(), 0o600)
     }
 
     /// Writes the files that tell clients to trust `ours`.
-    pub fn publish(&self, ours: &[CertificateDer<'static>]) -> Result<(), Error> {
+    pub fn publish(&self, ours: &[CertificateDer<'static>]) -> Result<(), TlsError> {
         // SSL_CERT_FILE may name our own bundle, and a retired CA must not come back through it.
         // For the same reason ca.pem, the record of what was ours, is written last.
         let before = pem::read_certificates(&self.dir.join(CA_FILE)).unwrap_or_default();
@@ -73,7 +74,7 @@ impl<'a> LockedStateDir<'a> {
         self.replace(CA_FILE, text(ours).as_bytes(), 0o644)
     }
 
-    fn replace(&self, name: &str, content: &[u8], mode: u32) -> Result<(), Error> {
+    fn replace(&self, name: &str, content: &[u8], mode: u32) -> Result<(), TlsError> {
         let path = self.dir.join(name);
         if fs::read(&path).is_ok_and(|present| present == content) {
             return Ok(());
@@ -86,6 +87,6 @@ impl<'a> LockedStateDir<'a> {
             file.persist(&path)?;
             self.handle.sync_all()
         };
-        write().map_err(|why| Error::file(&path, format!("cannot write: {why}")))
+        write().map_err(|why| TlsError::file(&path, format!("cannot write: {why}")))
     }
 }

@@ -232,7 +232,7 @@ fn files(dir: &TempDir, cert: &str, key: &str) -> ImportedCa {
     imported
 }
 
-fn import(dir: &TempDir, cert: &str, key: &str) -> Result<CertificateAuthority, Error> {
+fn import(dir: &TempDir, cert: &str, key: &str) -> Result<CertificateAuthority, TlsError> {
     CertificateAuthority::open_at(dir.path(), Some(&files(dir, cert, key)), now)
 }
 

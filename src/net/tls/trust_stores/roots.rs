@@ -6,7 +6,7 @@ use rustls::crypto::aws_lc_rs::default_provider;
 use rustls::pki_types::CertificateDer;
 use rustls::{ClientConfig, RootCertStore};
 
-use crate::net::tls::Error;
+use crate::net::tls::TlsError;
 
 pub struct TrustRoots {
     roots: Arc<RootCertStore>,
@@ -38,7 +38,10 @@ impl TrustRoots {
     }
 
     /// Trusts `extra` too. The caller sets ALPN.
-    pub fn client_config(&self, extra: &[CertificateDer<'static>]) -> Result<ClientConfig, Error> {
+    pub fn client_config(
+        &self,
+        extra: &[CertificateDer<'static>],
+    ) -> Result<ClientConfig, TlsError> {
         let mut roots = self.roots.clone();
         if !extra.is_empty() {
             let mut more = RootCertStore::clone(&roots);

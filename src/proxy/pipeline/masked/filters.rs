@@ -97,7 +97,7 @@ impl ResponseFilters {
         &self,
         exchange: &Exchange,
         response: Response<B>,
-    ) -> Result<(Parts, Body), scan::Error>
+    ) -> Result<(Parts, Body), scan::ScanError>
     where
         B: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Unpin + Send + 'static,
     {
@@ -111,7 +111,7 @@ impl ResponseFilters {
         &self,
         exchange: &Arc<Exchange>,
         response: Response<OriginBody>,
-    ) -> Result<(Parts, Body), scan::Error> {
+    ) -> Result<(Parts, Body), scan::ScanError> {
         let media_type = mask::media_type(response.headers());
         let fields = (self.fields.as_ref()).and_then(|names| names.for_response(&media_type));
         let hides_usage =

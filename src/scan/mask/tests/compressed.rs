@@ -37,7 +37,7 @@ fn encodings(text: &str) -> [(&'static str, Vec<u8>); 4] {
     ]
 }
 
-async fn fetch<B>(response: Response<B>) -> Result<Response<Bytes>, Error>
+async fn fetch<B>(response: Response<B>) -> Result<Response<Bytes>, ScanError>
 where
     B: Body<Data = Bytes, Error: Into<BoxError>> + Unpin + Send,
 {
@@ -66,7 +66,7 @@ proptest! {
         let body = gzip(&format!("{text}{KEY}\n"));
         let result = split_by_sizes(&body, &sizes).iter().try_for_each(|chunk| flow.send(chunk).map(|got| client.write_all(&got).unwrap()));
         client.flush().unwrap();
-        prop_assert!(matches!(result, Err(Error::Echo)));
+        prop_assert!(matches!(result, Err(ScanError::Echo)));
         prop_assert!(text.as_bytes().starts_with(client.get_ref()));
         prop_assert_eq!(flow.hits(), 1);
     }
@@ -133,7 +133,7 @@ fn gzip_header_fields_and_trailing_bytes_are_searched() {
         let mut got = Vec::new();
         let send = |byte| flow.send([byte]).map(|more| got.extend(more));
         let result = body.into_iter().try_for_each(send);
-        assert!(matches!(result, Err(Error::Echo)));
+        assert!(matches!(result, Err(ScanError::Echo)));
         assert!(!String::from_utf8_lossy(&got).contains("sk"));
     }
 }
@@ -143,7 +143,7 @@ async fn a_bomb_yields_and_is_searched_to_its_end() {
     let bomb = [gzip(&"\n".repeat(1 << 20)).repeat(4), gzip(KEY)].concat();
     let mut response = Box::pin(fetch(response(&[GZIP], full(bomb))));
     assert!(response.as_mut().now_or_never().is_none());
-    assert!(matches!(response.await, Err(Error::Echo)));
+    assert!(matches!(response.await, Err(ScanError::Echo)));
 }
 
 #[tokio::test]
@@ -155,7 +155,7 @@ async fn unreadable_bodies_are_refused_unless_empty() {
         GZIP,
     ] {
         let fetched = fetch(response(&[header], full("data"))).await;
-        assert!(matches!(fetched, Err(Error::Unreadable(_))));
+        assert!(matches!(fetched, Err(ScanError::Unreadable(_))));
         assert!(fetch(response(&[header], full(""))).await.is_ok());
         let (_, ends_later) = pipe();
         assert!(fetch(response(&[header], ends_later)).await.is_ok());

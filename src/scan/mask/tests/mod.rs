@@ -53,7 +53,7 @@ fn full(bytes: impl Into<Bytes>) -> Full<Bytes> {
 }
 
 /// Masks `KEY` in a response.
-async fn mask_key<B>(response: Response<B>) -> Result<Response<MaskedBody<B>>, Error>
+async fn mask_key<B>(response: Response<B>) -> Result<Response<MaskedBody<B>>, ScanError>
 where
     B: Body<Data = Bytes, Error: Into<BoxError>> + Unpin + Send,
 {
@@ -94,7 +94,7 @@ impl TestStream {
     }
 
     /// Sends a chunk, and returns what the client can read then.
-    fn send(&mut self, chunk: impl AsRef<[u8]>) -> Result<Vec<u8>, Error> {
+    fn send(&mut self, chunk: impl AsRef<[u8]>) -> Result<Vec<u8>, ScanError> {
         let frame = Frame::data(Bytes::copy_from_slice(chunk.as_ref()));
         self.origin.as_ref().unwrap().send(Ok(frame)).unwrap();
         self.read()
@@ -110,7 +110,7 @@ impl TestStream {
         self.read().unwrap()
     }
 
-    fn read(&mut self) -> Result<Vec<u8>, Error> {
+    fn read(&mut self) -> Result<Vec<u8>, ScanError> {
         let mut read = Vec::new();
         // A compressed body yields now and then, so one pending poll proves nothing.
         for _ in 0..8 {

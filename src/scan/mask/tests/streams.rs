@@ -84,7 +84,7 @@ fn grpc_messages_are_masked_unless_compressed() {
     assert_eq!(flow.send("\0\0\0\0\x10sk-live/").unwrap(), b"\0\0\0\0\x10");
     assert_eq!(flow.send("Zq8+x0Lm").unwrap(), STARS.as_bytes());
     let compressed = flow.send("\x01\0\0\0\0");
-    assert!(matches!(compressed, Err(Error::Unreadable(_))));
+    assert!(matches!(compressed, Err(ScanError::Unreadable(_))));
 }
 
 #[test]
@@ -95,7 +95,7 @@ fn an_error_releases_nothing_and_never_becomes_an_end() {
     origin.send(Err(io::Error::other("reset"))).unwrap();
     drop(origin);
     let mut next = || flow.body.frame().now_or_never();
-    assert!(matches!(next(), Some(Some(Err(Error::Body(_))))));
+    assert!(matches!(next(), Some(Some(Err(ScanError::Body(_))))));
     assert!(matches!(next(), Some(Some(Err(_)))));
     assert!(!flow.body.is_end_stream());
 }

@@ -58,6 +58,6 @@ fn unreadable_frames_and_endless_interruptions_are_refused() {
     let (deflated, long_ping) = (frame(0xc1, b"deflated"), frame(0x89, &[0; 126]));
     for stream in [deflated, vec![0x81, 0x80], long_ping, endless] {
         let result = masker(&[KEY]).websocket(Arc::default()).push(stream.into());
-        assert!(matches!(result, Err(Error::Unreadable(_))));
+        assert!(matches!(result, Err(ScanError::Unreadable(_))));
     }
 }

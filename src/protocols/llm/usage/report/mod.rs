@@ -80,7 +80,7 @@ impl UsageReader {
         };
         let inflated = inflater.inflate_all(bytes, |content| {
             self.content(content);
-            Ok::<_, crate::scan::Error>(())
+            Ok::<_, crate::scan::ScanError>(())
         });
         self.unreadable = inflated.is_err();
         self.inflater = Some(inflater);
