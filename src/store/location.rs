@@ -29,11 +29,13 @@ impl FromStr for StoreLocation {
 }
 
 impl StoreLocation {
-    pub fn password_file(&self) -> Option<PathBuf> {
-        match self {
-            Self::Embedded => None,
-            Self::Redis(url) => RedisServer::of(url).ok()?.password_file,
-        }
+    /// The files that hold the password and the client's key.
+    pub fn private_files(&self) -> [Option<PathBuf>; 2] {
+        let server = match self {
+            Self::Embedded => RedisServer::default(),
+            Self::Redis(url) => RedisServer::of(url).unwrap_or_default(),
+        };
+        [server.password_file, server.client_key]
     }
 }
 
@@ -47,11 +49,16 @@ pub struct RedisServer {
     pub password: Option<Secret>,
     pub password_file: Option<PathBuf>,
     pub ca_file: Option<PathBuf>,
+    /// Set together with `client_key`.
+    pub client_cert: Option<PathBuf>,
+    pub client_key: Option<PathBuf>,
     pub prefix: String,
 }
 
 const SYNTAX_HINT: &str = "expected `embedded`, or redis://[USER@]HOST[:PORT][/DATABASE], or rediss:// \
                     for TLS; percent-encode special characters";
+const OPTIONS_HINT: &str = "the options are password_file=FILE, ca_file=FILE, client_cert=FILE, \
+                            client_key=FILE and prefix=TEXT";
 
 impl RedisServer {
     #[expect(clippy::disallowed_methods, reason = "its password stays a secret")]
@@ -93,11 +100,16 @@ impl RedisServer {
                 ("prefix", Some(prefix)) => server.prefix = prefix,
                 ("password_file", Some(path)) => server.password_file = Some(path.into()),
                 ("ca_file", Some(path)) if tls => server.ca_file = Some(path.into()),
-                ("ca_file", Some(_)) => return Err("`ca_file` needs rediss://"),
-                _ => {
-                    return Err("the options are password_file=FILE, ca_file=FILE and prefix=TEXT");
+                ("client_cert", Some(path)) if tls => server.client_cert = Some(path.into()),
+                ("client_key", Some(path)) if tls => server.client_key = Some(path.into()),
+                ("ca_file" | "client_cert" | "client_key", Some(_)) => {
+                    return Err("`ca_file`, `client_cert` and `client_key` need rediss://");
                 }
+                _ => return Err(OPTIONS_HINT),
             }
+        }
+        if server.client_cert.is_some() != server.client_key.is_some() {
+            return Err("give both `client_cert` and `client_key`");
         }
         Ok(server)
     }
@@ -115,7 +127,8 @@ mod tests {
 
     #[test]
     fn reads_every_part() {
-        let url = "rediss://me:p%40ss@[::1]:7000/3?ca_file=/a%20b.pem&prefix=x&password_file=p";
+        let url = "rediss://me:p%40ss@[::1]:7000/3?ca_file=/a%20b.pem&prefix=x&password_file=p\
+                   &client_cert=c&client_key=k";
         let expected = RedisServer {
             tls: true,
             host: "::1".into(),
@@ -125,6 +138,8 @@ mod tests {
             password: Some(Secret::new("p@ss")),
             password_file: Some("p".into()),
             ca_file: Some("/a b.pem".into()),
+            client_cert: Some("c".into()),
+            client_key: Some("k".into()),
             prefix: "x".into(),
         };
         assert_eq!(RedisServer::parse(url), Ok(expected));
@@ -142,6 +157,9 @@ mod tests {
             "redis://:pa/ss@valkey",
             "rediss://valkey/#insecure",
             "redis://valkey?ca_file=ca.pem",
+            "redis://valkey?client_cert=c&client_key=k",
+            "rediss://valkey?client_cert=c",
+            "rediss://valkey?client_key=k",
             "redis://valkey?password=x",
         ] {
             assert!(RedisServer::parse(url).is_err(), "{url}");

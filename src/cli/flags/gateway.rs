@@ -27,8 +27,8 @@ pub struct GatewayFlags {
     audit: AuditFlags,
     /// Where sandboxes, approvals and budgets are kept: embedded, or a redis:// or rediss:// URL
     ///
-    /// The URL takes ?password_file=FILE, ca_file=FILE and prefix=TEXT. The password may also be
-    /// in KEYSTILE_STORE_PASSWORD.
+    /// The URL takes ?password_file=FILE, ca_file=FILE, client_cert=FILE, client_key=FILE and
+    /// prefix=TEXT. The password may also be in KEYSTILE_STORE_PASSWORD.
     #[arg(long, env = "KEYSTILE_STORE", value_name = "URL")]
     #[arg(default_value = "embedded", hide_env_values = true)]
     store: StoreLocation,
@@ -86,7 +86,8 @@ impl GatewayFlags {
     pub fn private_files(&self) -> Vec<PathBuf> {
         let ca_key = self.ca.imported().map(|imported| imported.key);
         let parent_password = self.network.parent_proxy_password_file.clone();
-        let files = [ca_key, self.store.password_file(), parent_password].into_iter();
+        let files = [ca_key, parent_password].into_iter();
+        let files = files.chain(self.store.private_files());
         files.chain(self.audit.private_files()).flatten().collect()
     }
 }

@@ -42,19 +42,29 @@ impl ApiClient {
         url: &Uri,
         roots: Vec<CertificateDer<'static>>,
     ) -> Result<Self, ApiError> {
-        let (scheme, authority) = url.scheme_str().zip(url.authority()).ok_or(ApiError::Url)?;
-        let origin = Scheme::parse(scheme).and_then(|it| Origin::parse(it, authority.as_str()));
-        let origin = origin.map_err(|_| ApiError::Url)?;
+        let origin = Self::origin_of(url)?;
         let settings = UpstreamSettings {
             address: Some((origin.host.clone(), origin.port)),
             roots,
             ..UpstreamSettings::default()
         };
-        Ok(Self {
+        #[expect(clippy::disallowed_methods, reason = "the caller vouches for the URL")]
+        Ok(Self::with_settings(dialer, origin, settings))
+    }
+
+    /// The address guard applies unless `settings` has an `address`.
+    pub fn with_settings(dialer: Arc<Dialer>, origin: Origin, settings: UpstreamSettings) -> Self {
+        Self {
             origin,
             pool: Pool::new(dialer, settings),
             requester: Arc::default(),
-        })
+        }
+    }
+
+    pub fn origin_of(url: &Uri) -> Result<Origin, ApiError> {
+        let (scheme, authority) = url.scheme_str().zip(url.authority()).ok_or(ApiError::Url)?;
+        let origin = Scheme::parse(scheme).and_then(|it| Origin::parse(it, authority.as_str()));
+        origin.map_err(|_| ApiError::Url)
     }
 
     /// Only the path and query of the request's URI are used.

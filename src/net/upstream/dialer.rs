@@ -11,7 +11,6 @@ use futures_util::future::{Either, select};
 use futures_util::stream::FuturesUnordered;
 use rustls::ClientConfig;
 use rustls::pki_types::ServerName;
-use rustls::sign::SingleCertAndKey;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
@@ -77,7 +76,7 @@ impl Dialer {
         let config = self.trust.client_config(&settings.roots);
         let mut config = config.map_err(|error| UpstreamError::Tls(error.to_string()))?;
         if let Some(identity) = &settings.client {
-            config.client_auth_cert_resolver = Arc::new(SingleCertAndKey::from(identity.0.clone()));
+            identity.install(&mut config);
         }
         Ok(Arc::new(config))
     }
@@ -98,7 +97,8 @@ impl Dialer {
             port,
             allowed,
         };
-        let Some(parent) = self.parent.as_ref().filter(|it| it.is_used_for(host)) else {
+        let parent = self.parent.as_ref().filter(|_| !settings.bypasses_parent);
+        let Some(parent) = parent.filter(|it| it.is_used_for(host)) else {
             return Ok(Box::new(self.connect_direct(context, target).await?));
         };
         let max_wait = MAX_LOOKUP_FOR_PARENT.min(settings.timeouts.connect / 2);

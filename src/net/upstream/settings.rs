@@ -1,15 +1,18 @@
 //! The settings for reaching a service's origins. Only equal settings share connections.
 
 use std::hash::{Hash, Hasher};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use ipnet::IpNet;
+use rustls::ClientConfig;
 use rustls::crypto::aws_lc_rs::default_provider;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use rustls::sign::CertifiedKey;
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
 
 use crate::common::Host;
+use crate::net::tls::{self, TlsError};
 
 pub const MAX_RESPONSE_HEAD: usize = 128 * 1024;
 
@@ -22,12 +25,14 @@ pub struct UpstreamSettings {
     /// Trusted beside the system's roots.
     pub roots: Vec<CertificateDer<'static>>,
     pub client: Option<ClientIdentity>,
+    /// For a server on this machine or its link, which a parent proxy must not be asked for.
+    pub bypasses_parent: bool,
     pub timeouts: UpstreamTimeouts,
 }
 
 /// The client certificate and key that the gateway presents to an origin.
 #[derive(Clone, Debug)]
-pub struct ClientIdentity(pub(super) Arc<CertifiedKey>);
+pub struct ClientIdentity(Arc<CertifiedKey>);
 
 impl ClientIdentity {
     /// Fails unless the key is that of the first certificate.
@@ -37,6 +42,18 @@ impl ClientIdentity {
     ) -> Result<Self, rustls::Error> {
         let certified = CertifiedKey::from_der(chain, key, &default_provider())?;
         Ok(Self(Arc::new(certified)))
+    }
+
+    pub fn read(cert: &Path, key: &Path) -> Result<Self, TlsError> {
+        let identity = Self::new(tls::read_certificates(cert)?, tls::read_key(key)?);
+        identity.map_err(|why| TlsError::File {
+            path: key.into(),
+            why: format!("it does not go with the client certificate: {why}"),
+        })
+    }
+
+    pub fn install(&self, config: &mut ClientConfig) {
+        config.client_auth_cert_resolver = Arc::new(SingleCertAndKey::from(self.0.clone()));
     }
 }
 

@@ -175,6 +175,8 @@ impl PolicyPair<'_> {
                     networks,
                     roots,
                     client,
+                    // No policy sets it.
+                    bypasses_parent: _,
                     timeouts: _,
                 },
             meter,

@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, anyhow};
 use parking_lot::Mutex;
 use redis::aio::MultiplexedConnection;
-use redis::{AsyncConnectionConfig, Cmd, RedisConnectionInfo};
+use redis::{AsyncConnectionConfig, Cmd, RedisConnectionInfo, RedisResult};
 use rustls::pki_types::ServerName;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
@@ -19,6 +19,7 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::common::runtime::tasks;
 use crate::common::{Secret, text};
 use crate::net::tls;
+use crate::net::upstream::ClientIdentity;
 use crate::store::error::{StoreError, unavailable};
 use crate::store::location::RedisServer;
 
@@ -106,41 +107,49 @@ impl RedisSession {
 }
 
 async fn connect(server: &Arc<RedisServer>, heartbeat: &Cmd) -> Result<RedisSession, String> {
-    let attempt = async {
-        let mut session = dial(server).await?;
-        heartbeat.exec_async(&mut session.connection).await?;
-        Ok(session)
-    };
+    let attempt = dial(server, heartbeat);
     let late = |_| Err(anyhow!("no answer in time"));
     let session = timeout(CONNECT_TIMEOUT, attempt).await.unwrap_or_else(late);
     session.map_err(|why| text::printable(&format!("{}:{}: {why}", server.host, server.port)))
 }
 
 #[expect(clippy::disallowed_methods, reason = "the operator names this server")]
-async fn dial(server: &Arc<RedisServer>) -> anyhow::Result<RedisSession> {
-    // Files are read anew each time, so that a rotated password or CA needs no restart.
+async fn dial(server: &Arc<RedisServer>, heartbeat: &Cmd) -> anyhow::Result<RedisSession> {
+    // Files are read anew each time, so that a rotated password or certificate needs no restart.
     let settings = server.clone();
     let read = move || anyhow::Ok((login(&settings)?, connector(&settings)?));
     let (login, connector) = tokio::task::spawn_blocking(read).await??;
     let stream = TcpStream::connect((server.host.as_str(), server.port)).await?;
     stream.set_nodelay(true)?;
     match connector {
-        None => handshake(&login, stream).await,
+        None => Ok(handshake(&login, heartbeat, stream).await?),
         Some(connector) => {
             let name = ServerName::try_from(server.host.clone())?;
-            handshake(&login, connector.connect(name, stream).await?).await
+            let stream = connector.connect(name, stream).await?;
+            // In TLS 1.3 a server rejects a client only after the client's handshake has ended.
+            let session = handshake(&login, heartbeat, stream).await;
+            session.map_err(|why| match (why.is_io_error() && !why.is_timeout(), &server.client_cert) {
+                (true, None) => anyhow!(
+                    "{why}; if the server asks for a client certificate, as it does by default, \
+                     add client_cert=FILE and client_key=FILE to the URL"
+                ),
+                (true, Some(_)) => anyhow!("{why}; the server may not trust `client_cert`"),
+                (false, _) => why.into(),
+            })
         }
     }
 }
 
 async fn handshake(
     login: &RedisConnectionInfo,
+    heartbeat: &Cmd,
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-) -> anyhow::Result<RedisSession> {
+) -> RedisResult<RedisSession> {
     let config = AsyncConnectionConfig::new().set_response_timeout(Some(RESPONSE_TIMEOUT));
-    let (connection, driver) =
+    let (mut connection, driver) =
         MultiplexedConnection::new_with_config(login, stream, config).await?;
     let driver = AbortOnDropHandle::new(tokio::spawn(driver));
+    heartbeat.exec_async(&mut connection).await?;
     Ok(RedisSession { connection, driver })
 }
 
@@ -175,7 +184,10 @@ fn connector(server: &RedisServer) -> anyhow::Result<Option<TlsConnector>> {
         return Ok(None);
     }
     let extra = server.ca_file.as_deref().map(tls::read_certificates);
-    let config =
+    let mut config =
         tls::TrustRoots::system(&[]).client_config(&extra.transpose()?.unwrap_or_default())?;
+    if let (Some(cert), Some(key)) = (&server.client_cert, &server.client_key) {
+        ClientIdentity::read(cert, key)?.install(&mut config);
+    }
     Ok(Some(Arc::new(config).into()))
 }
