@@ -255,7 +255,8 @@ impl App {
         snapshot.keyring.finalize_missing().await
     }
 
-    /// Stops accepting, lets open connections finish until `deadline` completes, then aborts them.
+    /// Stops accepting, lets open connections finish until `deadline` completes, then aborts them
+    /// and revokes the leases.
     pub async fn stop(mut self, deadline: impl Future<Output = ()>) {
         let gateway = &self.admin.gateway;
         self.admin.draining.store(true, Ordering::Relaxed);
@@ -271,12 +272,11 @@ impl App {
         };
         tokio::select! {
             () = all_closed() => {}
-            () = deadline => {
-                gateway.clients.abort_all();
-                let _ = timeout(ABORT_TIMEOUT, all_closed()).await;
-            }
+            () = deadline => gateway.clients.abort_all(),
         }
-        self.leases.shutdown().await;
+        // Revoking waits for nothing else, since a kill may be near: a Kubernetes sidecar is sure
+        // of only 2 s.
+        let _ = tokio::join!(self.leases.shutdown(), timeout(ABORT_TIMEOUT, all_closed()));
         self.background.shutdown().await;
         let closed = timeout(STORE_CLOSE_TIMEOUT, store_records::close(gateway)).await;
         if closed.is_err() {
