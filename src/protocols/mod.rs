@@ -13,6 +13,7 @@ pub mod llm;
 pub mod matching;
 pub mod mcp;
 mod registry;
+mod remedy;
 #[cfg(test)]
 pub mod testing;
 
@@ -24,9 +25,10 @@ pub use json::Json;
 pub use mcp::McpSyntax;
 pub(crate) use registry::body_syntax;
 pub use registry::{
-    BodyCondition, BodyNeed, BodyRule, BodySyntax, ParsedRequest, Protocol, RemedyCondition,
-    RequestAction, ToolFilter, find_aliased, first_remedy, may_alias_fields,
+    BodyCondition, BodyNeed, BodyRule, BodySyntax, ParsedRequest, Protocol, RequestAction,
+    ToolFilter, find_aliased, first_remedy, may_alias_fields,
 };
+pub use remedy::RemedyCondition;
 
 use crate::common::{Refusal, Why};
 

@@ -7,7 +7,7 @@ use super::matching::{
     BodyValues, ExpectedValues, MatchMode, Patterns, RuleCompiler, ValuePattern,
 };
 use super::mcp::{self, McpRule, McpSyntax, ToolNames};
-use super::{BufferedBody, RefusalBody, form, json};
+use super::{BufferedBody, RefusalBody, RemedyCondition, form, json};
 use crate::common::spanned::{Diagnostic, Spanned};
 use crate::common::{Params, Refusal, Target};
 
@@ -352,21 +352,6 @@ impl RequestAction<'_> {
             .or_else(|| self.mcp?.remedy())
             .or_else(|| self.graphql?.remedy())
     }
-}
-
-/// What a rule suggested for a refused request needs beside its method and path. The sandbox chose
-/// every name here.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum RemedyCondition {
-    None,
-    Websocket,
-    Fetch,
-    Push(String),
-    Delete(String),
-    Tool(String),
-    Prompt(String),
-    /// An operation type, and a root field.
-    Field(&'static str, String),
 }
 
 /// The condition of the narrowest rule for a request on a path that has no conditional rule yet.

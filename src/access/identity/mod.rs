@@ -6,10 +6,12 @@
 
 mod blocklist;
 mod expiry;
+mod expiry_queue;
 mod jwks;
 mod jwt;
 mod login;
 mod manage;
+mod manage_blocks;
 mod record;
 mod registration;
 mod store_sync;

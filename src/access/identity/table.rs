@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant, SystemTime};
 
-use super::expiry::ExpiryQueue;
+use super::expiry_queue::ExpiryQueue;
 use super::record::{SandboxKind, SandboxRecord, has_passed};
 use crate::common::Sandbox;
 use crate::policy::Policy;

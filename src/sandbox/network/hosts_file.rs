@@ -4,7 +4,8 @@ use std::fmt::Write;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
-use super::{ListedHosts, name_server};
+use super::listed_hosts::{ListedHosts, loopback_names};
+use super::name_server;
 use crate::common::Host;
 use crate::sandbox::{GeneratedFile, Placement};
 
@@ -47,19 +48,4 @@ fn hosts(listed: &ListedHosts, named: &[(Host, IpAddr)]) -> String {
         }
     }
     text
-}
-
-/// The names that the host's /etc/hosts gives to loopback, in its order.
-pub fn loopback_names() -> Vec<(Host, IpAddr)> {
-    let original = std::fs::read("/etc/hosts").unwrap_or_default();
-    let mut names = Vec::new();
-    for line in String::from_utf8_lossy(&original).lines() {
-        let entry = line.split('#').next().unwrap_or_default();
-        let mut words = entry.split_whitespace();
-        let address = words.next().and_then(|word| word.parse::<IpAddr>().ok());
-        if let Some(address) = address.filter(IpAddr::is_loopback) {
-            names.extend(words.filter_map(|word| Some((Host::parse(word).ok()?, address))));
-        }
-    }
-    names
 }

@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 
-use super::hosts_file::loopback_names;
 use super::veth;
 use crate::common::Host;
 use crate::policy::{HostMap, HostPattern, NamePattern, Service};
@@ -71,8 +70,10 @@ impl ListedHosts {
     /// sandbox's own names.
     pub(super) fn ports_of(&self, host: &Host) -> BTreeSet<u16> {
         let is_own = !self.own_addresses(host).is_empty();
-        let is_always_own = self.is_always_sandbox(host);
-        let named = self.names.get(host).filter(|_| !is_always_own);
+        let named = self
+            .names
+            .get(host)
+            .filter(|_| !self.is_always_sandbox(host));
         let any = self.names.catch_all().iter().filter(|_| !is_own);
         named.chain(any).copied().collect()
     }
@@ -128,4 +129,19 @@ impl ListedHosts {
 /// RFC 6761 §6.3.
 fn is_localhost(host: &Host) -> bool {
     host.as_str().rsplit('.').next() == Some("localhost")
+}
+
+/// The names that the host's /etc/hosts gives to loopback, in its order.
+pub fn loopback_names() -> Vec<(Host, IpAddr)> {
+    let original = std::fs::read("/etc/hosts").unwrap_or_default();
+    let mut names = Vec::new();
+    for line in String::from_utf8_lossy(&original).lines() {
+        let entry = line.split('#').next().unwrap_or_default();
+        let mut words = entry.split_whitespace();
+        let address = words.next().and_then(|word| word.parse::<IpAddr>().ok());
+        if let Some(address) = address.filter(IpAddr::is_loopback) {
+            names.extend(words.filter_map(|word| Some((Host::parse(word).ok()?, address))));
+        }
+    }
+    names
 }

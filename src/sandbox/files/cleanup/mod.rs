@@ -9,12 +9,22 @@ use std::{fs, io};
 use super::host_fs::stubs;
 use super::journal::Journal;
 use super::mount_request::{EXIT_RECORD, ExitRecord};
-use super::protection::settings;
+use super::names::{self, SETTINGS_FOLDERS};
 use super::state::RunFolder;
 use super::state::write_history::WriteHistory;
 use crate::common::text::{printable, truncate};
 use crate::sandbox::display_path;
 use disarm::Disarmer;
+
+/// Files that agents write for their own use, which are not worth a message.
+const AGENT_INTERNAL: &[&str] = &[
+    ".gitignore",
+    "*.local.json",
+    "*.lock",
+    "node_modules",
+    "package*.json",
+    "worktrees",
+];
 
 /// Limits on the output, since the command controls the number of files and their names.
 const MAX_LISTED: usize = 50;
@@ -66,7 +76,7 @@ fn replay_journal(
     if let Some(exclusion) = journal.exclusion.as_ref().filter(|_| all_released) {
         let _ = exclusion.remove();
     }
-    let layers = settings::layers_in_use(&journal.project, journal.started);
+    let layers = layers_in_use(&journal.project, journal.started);
     if !layers.is_empty() {
         report.notes.push(format!(
             "what the command wrote in {} holds only in the sandbox, and is kept in {}",
@@ -153,4 +163,16 @@ impl CleanupReport {
         let relative = path.strip_prefix(&self.working).unwrap_or(path);
         truncate(&display_path(relative), MAX_NAME).into()
     }
+}
+
+/// The names of the settings folders in whose writable layer the command has written since `since`.
+fn layers_in_use(project: &Path, since: std::time::SystemTime) -> Vec<&'static str> {
+    let is_new = |entry: fs::DirEntry| {
+        let modified = entry.metadata().and_then(|found| found.modified());
+        !names::matches_any(AGENT_INTERNAL, &entry.file_name())
+            && modified.is_ok_and(|time| time >= since)
+    };
+    let is_in_use =
+        |name: &&str| fs::read_dir(project.join(name)).is_ok_and(|all| all.flatten().any(is_new));
+    SETTINGS_FOLDERS.iter().copied().filter(is_in_use).collect()
 }

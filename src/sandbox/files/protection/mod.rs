@@ -6,7 +6,7 @@ mod generated;
 mod overmounts;
 mod repositories;
 mod secret_files;
-pub mod settings;
+mod settings;
 
 use std::collections::{BTreeSet, HashSet};
 use std::io::{BufRead, BufReader, Write};

@@ -1,6 +1,5 @@
 //! Protects the settings files that editors, shells and agents load without being asked.
 
-use std::fs;
 use std::io::Write;
 use std::path::Path;
 
@@ -19,15 +18,6 @@ use crate::sandbox::search_path;
 
 /// Where agents save what one user chose for one folder, such as the commands that they may run.
 const LOCAL_SETTINGS: &[&str] = &["*.local.json"];
-/// Files that agents write for their own use, which are not worth a message.
-const AGENT_INTERNAL: &[&str] = &[
-    ".gitignore",
-    "*.local.json",
-    "*.lock",
-    "node_modules",
-    "package*.json",
-    "worktrees",
-];
 
 /// `project` is this working folder's part of the state folder.
 pub fn protect(
@@ -67,18 +57,6 @@ pub fn protect(
         overmounts.protect(&path, None)?;
     }
     Ok(())
-}
-
-/// The names of the settings folders in whose writable layer the command has written since `since`.
-pub fn layers_in_use(project: &Path, since: std::time::SystemTime) -> Vec<&'static str> {
-    let is_new = |entry: fs::DirEntry| {
-        let modified = entry.metadata().and_then(|found| found.modified());
-        !names::matches_any(AGENT_INTERNAL, &entry.file_name())
-            && modified.is_ok_and(|time| time >= since)
-    };
-    let is_in_use =
-        |name: &&str| fs::read_dir(project.join(name)).is_ok_and(|all| all.flatten().any(is_new));
-    SETTINGS_FOLDERS.iter().copied().filter(is_in_use).collect()
 }
 
 /// Prepares the writable layer for the settings folder `host`, with copies of its local settings.
