@@ -91,6 +91,14 @@ impl HostPattern {
         })
     }
 
+    /// Whether a single pattern of `list` matches every origin that this one does.
+    pub fn is_within(&self, list: &[Self]) -> bool {
+        list.iter().any(|listed| {
+            (self.scheme, self.port) == (listed.scheme, listed.port)
+                && self.names.is_within(std::slice::from_ref(&listed.names))
+        })
+    }
+
     pub(super) fn has_scheme_and_port_of(&self, origin: &Origin) -> bool {
         (self.scheme, self.port) == (origin.scheme, origin.port)
     }

@@ -8,8 +8,9 @@ use std::time::Duration;
 use super::Template;
 use super::template::ParamSyntax;
 use crate::common::Params;
+use crate::policy::HostPattern;
 
-/// The name of another entry under `secrets`.
+/// The name of an entry under `secrets`. Where a value is meant, it may also be `NAME.FIELD`.
 pub type SecretName = Arc<str>;
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -24,9 +25,15 @@ pub struct SecretSpec {
     pub source: SourceSpec,
     /// The longest that a value is used before its source is asked again.
     pub ttl: Option<Duration>,
+    /// The fields that each fetch gives. Empty for a secret with one value.
+    pub fields: Vec<String>,
+    /// The only hosts to which it, or anything derived from it, may go.
+    pub hosts: Option<Vec<HostPattern>>,
+    /// Also true if a secret in `needs` is per sandbox.
     pub per_sandbox: bool,
+    /// Includes those of `needs`.
     pub params: BTreeSet<String>,
-    /// The secrets that this one depends on.
+    /// The entries that this one depends on.
     pub needs: BTreeSet<SecretName>,
 }
 
@@ -53,7 +60,8 @@ pub struct SourceEndpoint {
 #[derive(Clone, Debug, PartialEq)]
 pub struct VaultPath {
     pub path: Template,
-    pub field: String,
+    /// `None` if the secret has `fields`.
+    pub field: Option<String>,
     /// Makes the call a write.
     pub data: Option<Vec<(String, VaultDataValue)>>,
 }
@@ -268,6 +276,8 @@ impl SecretSpec {
         Self {
             source: SourceSpec::Env(name.into()),
             ttl: None,
+            fields: Vec::new(),
+            hosts: None,
             per_sandbox: false,
             params: BTreeSet::new(),
             needs: BTreeSet::new(),
@@ -282,6 +292,13 @@ impl SecretSpec {
     /// Whether this is a set of signing keys, and not a value that is sent.
     pub fn is_aws(&self) -> bool {
         matches!(self.source, SourceSpec::Aws(_))
+    }
+}
+
+impl AwsKeyNames {
+    pub fn all(&self) -> Vec<&str> {
+        let keys = [&self.access_key_id, &self.secret_access_key].into_iter();
+        Vec::from_iter(keys.chain(&self.session_token).map(|name| &**name))
     }
 }
 

@@ -74,6 +74,10 @@ pub fn lines(config: &Config) -> BTreeSet<String> {
 fn secrets(specs: &SecretSpecs) -> Vec<String> {
     let mut lines: Vec<_> = specs.files().iter().map(|path| reads_file(path)).collect();
     for (name, spec) in &specs.secrets {
+        if let Some(hosts) = &spec.hosts {
+            let hosts = Vec::from_iter(hosts.iter().map(ToString::to_string)).join(", ");
+            lines.push(format!("lets `{name}` go only to {hosts}"));
+        }
         let server = match &spec.source {
             SourceSpec::Env(variable) => {
                 lines.push(format!("reads `{name}` from the variable {variable}"));

@@ -10,6 +10,7 @@ use crate::cli::Outcome;
 use crate::cli::flags::load_policy;
 use crate::cli::output::print_report;
 use crate::common::text::printable;
+use crate::policy::HostPattern;
 use crate::policy::analysis::{self, ExampleVerdict, PolicyChange};
 use crate::secrets::{SecretSpec, SecretSpecs, SourceSpec};
 
@@ -54,6 +55,14 @@ pub fn run(args: DiffArgs) -> anyhow::Result<Outcome> {
             let reason = format!("the secret `{name}` is fetched in a new way");
             diff.changes.push(change((false, reason)));
         }
+        let bound = (old.secrets.secrets.get(name)).and_then(|old| old.hosts.as_ref());
+        let is_kept = |old: &Vec<HostPattern>| {
+            (spec.hosts.as_ref()).is_some_and(|new| new.iter().all(|it| it.is_within(old)))
+        };
+        if !bound.is_none_or(is_kept) {
+            let reason = format!("the `hosts` of the secret `{name}` let it go to more hosts");
+            diff.changes.push(change((false, reason)));
+        }
     }
     let run_changes = new.run.widenings(&old.run, &folder).into_iter();
     diff.changes.extend(run_changes.map(change));
@@ -71,8 +80,10 @@ pub fn run(args: DiffArgs) -> anyhow::Result<Outcome> {
 }
 
 fn same_source(old: &SecretSpecs, before: &str, new: &SecretSpecs, after: &str) -> bool {
-    let SecretSpecs { secrets, vault } = new;
-    let (Some(was), Some(spec)) = (old.secrets.get(before), secrets.get(after)) else {
+    let SecretSpecs { secrets: _, vault } = new;
+    let (Some((_, was, old_field)), Some((_, spec, field))) =
+        (old.resolve(before), new.resolve(after))
+    else {
         return false;
     };
     let SecretSpec {
@@ -82,8 +93,13 @@ fn same_source(old: &SecretSpecs, before: &str, new: &SecretSpecs, after: &str) 
         needs,
         // The refresh interval does not change the value.
         ttl: _,
+        // Compared by name.
+        hosts: _,
+        fields,
     } = spec;
     (source, *per_sandbox, params, needs) == (&was.source, was.per_sandbox, &was.params, &was.needs)
+        && field == old_field
+        && (field.is_some() || *fields == was.fields)
         && (!matches!(source, SourceSpec::Vault(_)) || *vault == old.vault)
         && needs.iter().all(|name| same_source(old, name, new, name))
 }

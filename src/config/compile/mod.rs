@@ -20,7 +20,6 @@ use super::settings::{PolicySyntax, UnmatchedSyntax};
 use super::warnings::{gaps, risks};
 use super::{Config, Preset, Warning, presets};
 use crate::common::spanned::{Diagnostic, Spanned};
-use crate::config::diagnostics::suggest;
 use crate::policy::{NamePattern, Policy, PolicySettings, Unmatched};
 use crate::secrets::{SecretSpec, SecretSpecs};
 use files::PolicyFiles;
@@ -36,28 +35,54 @@ pub struct CompileContext<'a> {
 }
 
 impl<'a> CompileContext<'a> {
+    /// Resolves `NAME.FIELD` or `NAME`, even if that has several fields.
     pub fn secret(
         &mut self,
-        name: &Spanned<String>,
+        reference: &Spanned<String>,
     ) -> Result<(Arc<str>, &'a SecretSpec), Diagnostic> {
-        let secrets = &self.secrets.secrets;
-        let (name, spec) = secrets.get_key_value(name.as_str()).ok_or_else(|| {
-            let advice = suggest(name, secrets.keys().map(|name| &**name));
-            name.error(format!(
-                "this takes a name from `secrets`, never a value, and this is not one; {advice}"
-            ))
+        let specs = self.secrets;
+        let (name, spec, field) = specs.resolve(reference).ok_or_else(|| {
+            secrets::reference::unknown(reference, specs.secrets.keys().map(|name| &**name))
         })?;
         self.used.insert(name.clone());
-        Ok((name.clone(), spec))
+        if field.is_none() {
+            return Ok((name.clone(), spec));
+        }
+        let fields = Vec::from_iter(spec.fields.iter().map(String::as_str));
+        reference.read(|_| secrets::reference::check_one_value(name, &fields, field))?;
+        Ok((reference.as_str().into(), spec))
+    }
+
+    /// Like `secret`, where one value is needed.
+    pub fn single_secret(
+        &mut self,
+        reference: &Spanned<String>,
+    ) -> Result<(Arc<str>, &'a SecretSpec), Diagnostic> {
+        let (name, spec) = self.secret(reference)?;
+        if self.secrets.secrets.contains_key(&name) {
+            let fields = Vec::from_iter(spec.fields.iter().map(String::as_str));
+            reference.read(|_| secrets::reference::check_one_value(&name, &fields, None))?;
+        }
+        Ok((name, spec))
     }
 
     /// A secret that the gateway uses itself, outside any sandbox's request.
     pub fn gateway_secret(&mut self, name: &Spanned<String>) -> Result<Arc<str>, Diagnostic> {
-        match self.secret(name)? {
+        match self.single_secret(name)? {
             (_, spec) if spec.per_sandbox || spec.is_aws() => Err(name.error(
                 "this needs a secret with one plain value, so not `per: sandbox` and not `aws`",
             )),
+            _ if !secrets::hosts::bindings(self.secrets, name).is_empty() => Err(name.error(
+                "a secret with `hosts` is only for services and other secrets, whose hosts are known",
+            )),
             (name, _) => Ok(name),
+        }
+    }
+
+    fn canary(&mut self, name: &Spanned<String>) -> Result<Arc<str>, Diagnostic> {
+        match self.secret(name)?.1.fields.is_empty() {
+            true => self.gateway_secret(name),
+            false => Err(name.error("a canary is a secret of its own, without `fields`")),
         }
     }
 }
@@ -95,6 +120,7 @@ pub fn compile(
         let (name, mut typed) = (entry.name, entry.typed);
         let preset = presets::apply_preset(&mut typed, entry.base, &mut warnings)?;
         let service = service::compile(index, &name, &typed, &preset, &mut context)?;
+        service::check_secret_hosts(&service, &secrets).map_err(|why| name.error(why))?;
         let service = Arc::new(service);
         companions.extend(entry.owner.map(|owner| (owner, service.clone())));
         risks::check_service(&service, name.at, &typed, &preset, &mut warnings);
@@ -124,11 +150,12 @@ pub fn compile(
         unmatched,
         approvals: approvals::compile(&file.approvals, &mut context)?,
         prices: limits::prices(&file.prices)?,
-        canaries: (canaries.map(|name| context.gateway_secret(name))).collect::<Result<_, _>>()?,
+        canaries: (canaries.map(|name| context.canary(name))).collect::<Result<_, _>>()?,
     };
     let mut used = context.used;
     let needed = secrets.secrets.values().flat_map(|spec| &spec.needs);
-    used.extend(needed.chain(secrets.vault.needs()).cloned());
+    let login = secrets.vault.needs().and_then(|it| secrets.resolve(it));
+    used.extend(needed.chain(login.map(|(name, ..)| name)).cloned());
     risks::check_policy(&file, &services, &roles, &used, &mut warnings);
     gaps::check(&file, &services, &rules, &roles, &secrets, &mut warnings);
     warnings.sort_by_key(|warning| warning.at);

@@ -31,8 +31,8 @@ pub fn compile(
     let mut by_name = ServicesByName::new();
     for service in services {
         let secret = service.credential.as_ref().map(|c| &c.secret);
-        let spec = secret.and_then(|name| context.secrets.secrets.get(name));
-        let needs = spec.into_iter().flat_map(|spec| spec.params());
+        let spec = secret.and_then(|name| context.secrets.resolve(name));
+        let needs = spec.into_iter().flat_map(|(_, spec, _)| spec.params());
         let needs = needs.map(String::as_str).collect();
         by_name.insert(&service.name, (&service.value, needs));
     }

@@ -1,7 +1,7 @@
 //! Compiles one service, except its rules: hosts, credential, limits and upstream settings.
 
-use super::CompileContext;
 use super::limits::LimitOwner;
+use super::{CompileContext, secrets};
 use crate::common::limit::Measure;
 use crate::common::spanned::{Diagnostic, Position, Spanned, Text};
 use crate::common::text::json_pointer;
@@ -16,6 +16,7 @@ use crate::policy::{
     Credential, HostPattern, Inject, NamePattern, OptionalRequest, Placeholder, Service, Strip,
 };
 use crate::scan::mask::MaskedFieldNames;
+use crate::secrets::SecretSpecs;
 
 pub fn compile(
     index: usize,
@@ -61,6 +62,12 @@ pub fn compile(
         max_body: (typed.max_body.as_ref()).map_or(Ok(BODY_LIMIT), |size| size.read(max_body))?,
         leak_guard: typed.leak_guard.as_deref().copied(),
         optional_requests: name.read(|_| optional_requests.collect())?,
+    })
+}
+
+pub fn check_secret_hosts(service: &Service, specs: &SecretSpecs) -> Result<(), String> {
+    service.credential.iter().try_for_each(|credential| {
+        secrets::hosts::check_service(specs, &credential.secret, &service.hosts, &service.upstream)
     })
 }
 
@@ -123,7 +130,7 @@ fn credential(
             None => Ok(None),
         };
     };
-    let (secret, spec) = context.secret(name)?;
+    let (secret, spec) = context.single_secret(name)?;
     let inject = typed.inject.as_ref().map(|typed| typed.read(inject));
     let inject = inject.unwrap_or(Ok(Inject::Bearer))?;
     match (spec.is_aws(), matches!(inject, Inject::Sigv4 { .. })) {

@@ -29,9 +29,15 @@ pub struct SecretSyntax {
     pub aws: Option<Spanned<AwsSyntax>>,
     /// A value in AWS Secrets Manager.
     pub aws_secrets_manager: Option<SecretsManagerSyntax>,
+    /// Keys of the JSON that a `command` prints. Each is then named as `NAME.FIELD`.
+    #[serde(default)]
+    pub fields: List<String>,
+    /// The only hosts to which this secret, or anything made from it, may go. Default: any.
+    #[serde(default)]
+    pub hosts: List<String>,
     /// The longest that a value is used before its source is asked again, such as 5m.
     pub ttl: Option<Spanned<String>>,
-    /// Who shares a value. Default: gateway.
+    /// Who shares a value. Default: gateway, unless it is made from a secret that is per sandbox.
     pub per: Option<Spanned<PerSyntax>>,
     /// How long a `command` may run. Default: 10s.
     pub timeout: Option<Spanned<String>>,
@@ -54,7 +60,10 @@ pub struct VaultSecretSyntax {
     /// The path as `vault kv get`, `vault read` or `vault write` takes it.
     pub path: Spanned<String>,
     /// The field of the reply that holds the value.
-    pub field: Spanned<String>,
+    pub field: Option<Spanned<String>>,
+    /// Several fields of one lease, in place of `field`. Each is then named as `NAME.FIELD`.
+    #[serde(default)]
+    pub fields: List<String>,
     /// Makes the call a write with this body, even if it is empty.
     pub data: Option<Map<Spanned<Value>>>,
 }
@@ -271,6 +280,9 @@ pub struct SecretsManagerSyntax {
     pub id: Spanned<String>,
     /// For a value in JSON, the field to take.
     pub field: Option<Spanned<String>>,
+    /// Several fields of one value, in place of `field`. Each is then named as `NAME.FIELD`.
+    #[serde(default)]
+    pub fields: List<String>,
     /// The name of an `aws` secret with which to read it.
     pub credentials: Spanned<String>,
     /// The secret's region.
@@ -282,6 +294,15 @@ pub struct SecretsManagerSyntax {
 }
 
 impl SecretSyntax {
+    /// Its `fields`, wherever its source has them.
+    pub fn field_list(&self) -> &List<String> {
+        match (&self.vault, &self.aws_secrets_manager) {
+            (Some(vault), _) => &vault.fields,
+            (_, Some(manager)) => &manager.fields,
+            _ => &self.fields,
+        }
+    }
+
     pub fn is_per_sandbox(&self) -> bool {
         self.per.as_deref() == Some(&PerSyntax::Sandbox)
     }

@@ -12,8 +12,8 @@ use http::request::Parts;
 use percent_encoding::utf8_percent_encode;
 
 use super::RESERVED;
-use super::keyring::{SecretEntry, SecretKeyring};
-use super::lease::{Lease, PrebuiltHeaders, basic_auth};
+use super::keyring::{LeasedSecret, SecretKeyring};
+use super::lease::{Lease, basic_auth, sensitive_header};
 use super::sigv4::{self, AwsKeys};
 use crate::common::body::buffer;
 use crate::common::{BODY_LIMIT, Body, Refusal, Sandbox, Secret, Target, boxed_cold};
@@ -45,36 +45,40 @@ pub async fn inject(
     let Some(credential) = permit.credential() else {
         return Ok((body, InjectedLease(None)));
     };
-    let entry = keyring.entry(&credential.secret);
-    let entry = entry.ok_or_else(|| unavailable(credential))?;
-    let lease = entry.lease(sandbox).await;
-    let mut lease = lease.map_err(|_| keyring.refusal(&credential.secret))?;
-    if !inject_in_head(&lease, credential, head)? {
+    let mut secret = keyring.lease_for(&credential.secret, sandbox).await?;
+    if !inject_in_head(&secret, credential, head)? {
         let request = Request::from_parts(head.clone(), body);
-        let placed = inject_with_body(entry, &mut lease, credential, sandbox, target, request);
+        let placed = inject_with_body(keyring, &mut secret, credential, sandbox, target, request);
         (*head, body) = boxed_cold(placed).await?.into_parts();
     }
-    entry.uses.iter().for_each(|uses| uses.inc());
-    Ok((body, InjectedLease(Some(lease))))
+    secret.count_use();
+    Ok((body, InjectedLease(Some(secret.lease))))
 }
 
 /// Returns false for the injection styles that may have to read the body.
 #[expect(clippy::disallowed_methods, reason = "to be injected")]
 fn inject_in_head(
-    lease: &Lease,
+    secret: &LeasedSecret,
     credential: &Credential,
     head: &mut Parts,
 ) -> Result<bool, Refusal> {
     // A lease with several fields, such as AWS keys, is never sent as one value.
-    let Some(PrebuiltHeaders { plain, bearer }) = &lease.headers else {
+    let Some(value) = secret.value() else {
         return Ok(false);
     };
     let too_long = |_| Refusal::BadRequest("its URL is too long to carry the key".into());
-    let value = lease.value();
+    let prebuilt = secret.lease.headers.as_ref();
+    let build = |prefix: &str| {
+        sensitive_header([prefix, value.expose()].concat()).map_err(|_| unavailable(credential))
+    };
     match &credential.inject {
-        Inject::Bearer => drop(head.headers.insert(AUTHORIZATION, bearer.clone())),
+        Inject::Bearer => {
+            let header = prebuilt.map_or_else(|| build("Bearer "), |it| Ok(it.bearer.clone()))?;
+            head.headers.insert(AUTHORIZATION, header);
+        }
         Inject::Header { name, spelling } => {
-            head.headers.insert(name, plain.clone());
+            let header = prebuilt.map_or_else(|| build(""), |it| Ok(it.plain.clone()))?;
+            head.headers.insert(name, header);
             HeaderCase::force(&mut head.extensions, spelling);
         }
         Inject::Basic { user } => {
@@ -98,11 +102,11 @@ fn inject_in_head(
     Ok(true)
 }
 
-/// The sandbox controls how long its body takes, so `lease` may expire while the body is read.
-async fn inject_with_body(
-    entry: &SecretEntry,
-    lease: &mut Arc<Lease>,
-    credential: &Credential,
+/// The sandbox controls how long its body takes, so `secret` may expire while the body is read.
+async fn inject_with_body<'a>(
+    keyring: &'a SecretKeyring,
+    secret: &mut LeasedSecret<'a>,
+    credential: &'a Credential,
     sandbox: &Arc<Sandbox>,
     target: &Target,
     request: Request<Body>,
@@ -111,22 +115,24 @@ async fn inject_with_body(
         fn(&protocols::BufferedBody, Option<&str>, &str, &Secret) -> Result<Vec<u8>, Refusal>;
     let (splice, field): (Splice, _) = match &credential.inject {
         Inject::Sigv4 { service, region } => {
-            let keys =
-                AwsKeys::from_fields(&lease.fields).ok_or_else(|| unavailable(credential))?;
+            let keys = AwsKeys::from_fields(&secret.lease.fields)
+                .ok_or_else(|| unavailable(credential))?;
             let signed =
                 sigv4::resign(request, target, &keys, service, region, &sandbox.id).await?;
-            return (lease.is_live().then_some(signed)).ok_or_else(|| unavailable(credential));
+            return (secret.lease.is_live().then_some(signed))
+                .ok_or_else(|| unavailable(credential));
         }
-        Inject::Form { name } if lease.fields.is_single() => (splice::form_field, name),
-        Inject::Json { pointer } if lease.fields.is_single() => (splice::json_field, pointer),
+        Inject::Form { name } => (splice::form_field, name),
+        Inject::Json { pointer } => (splice::json_field, pointer),
         _ => return Err(unavailable(credential)),
     };
     let (mut head, body) = request.into_parts();
     let mut buffered = buffer::read(body, BODY_LIMIT, &sandbox.id).await?;
-    *lease = (entry.lease(sandbox).await).map_err(|_| unavailable(credential))?;
+    *secret = keyring.lease_for(&credential.secret, sandbox).await?;
+    let value = secret.value().ok_or_else(|| unavailable(credential))?;
     let placed = {
         let body = protocols::BufferedBody::new(&head.headers, buffered.bytes(), BODY_LIMIT);
-        splice(&body, head.uri.query(), field, lease.value())?
+        splice(&body, head.uri.query(), field, value)?
     };
     buffered.replace(placed, &mut head.headers)?;
     Ok(Request::from_parts(head, buffered.into_body()))

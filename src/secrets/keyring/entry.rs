@@ -3,12 +3,14 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use futures_util::future::BoxFuture;
 use parking_lot::RwLock;
 use prometheus::IntCounter;
 
 use crate::common::Sandbox;
 use crate::secrets::lease::{
-    FetchFailure, Lease, LeaseSlot, RefreshConfig, SlotSummary, spawn_refresh, time_until,
+    Dependency, FetchFailure, Lease, LeaseSlot, RefreshConfig, SlotSummary, SourceKind,
+    spawn_refresh, time_until,
 };
 use crate::secrets::{SecretSpec, SourceSpec};
 
@@ -101,6 +103,25 @@ impl SecretEntry {
             EntrySlots::Shared(slot) => Some(slot),
             EntrySlots::PerSandbox(_) => None,
         }
+    }
+}
+
+impl Dependency for SecretEntry {
+    fn lease_for<'a>(
+        &'a self,
+        sandbox: Option<&'a Arc<Sandbox>>,
+    ) -> BoxFuture<'a, Result<Arc<Lease>, FetchFailure>> {
+        Box::pin(async move {
+            match (sandbox, self.shared()) {
+                (_, Some(slot)) => slot.lease().await,
+                (Some(sandbox), None) => self.lease(sandbox).await,
+                (None, None) => Err("it has a value for each sandbox".into()),
+            }
+        })
+    }
+
+    fn is_minted(&self) -> BoxFuture<'_, bool> {
+        Box::pin(async { self.config.kind().await == SourceKind::Minted })
     }
 }
 

@@ -7,17 +7,17 @@ mod tokens;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::SystemTime;
 
 use futures_util::future::join_all;
 use serde::Serialize;
 
-pub use entry::SecretEntry;
-
-use super::lease::{FetchFailure, LeaseManager};
+use super::lease::{FetchFailure, Lease, LeaseManager};
 use super::{SecretName, SecretSpecs};
 use crate::common::{Refusal, Sandbox, Secret};
 use crate::policy::{Policy, Role};
 use crate::scan::mask::{LivePatterns, Masker};
+use entry::SecretEntry;
 use table::SecretTable;
 use tokens::StaticTokens;
 
@@ -26,6 +26,24 @@ pub struct SecretKeyring {
     /// One for each of the policy's sets of secrets.
     masks: Vec<Option<LivePatterns>>,
     tokens: StaticTokens,
+}
+
+/// A secret as one sandbox gets it.
+pub struct LeasedSecret<'a> {
+    pub(super) lease: Arc<Lease>,
+    entry: &'a SecretEntry,
+    field: Option<&'a str>,
+}
+
+impl LeasedSecret<'_> {
+    /// The field that was named, or else the only value.
+    pub fn value(&self) -> Option<&Secret> {
+        self.lease.fields.select(self.field)
+    }
+
+    pub fn count_use(&self) {
+        self.entry.uses.iter().for_each(|uses| uses.inc());
+    }
 }
 
 /// A secret that waiting will not bring: its variable or file gives no usable value.
@@ -72,23 +90,46 @@ impl SecretKeyring {
         }
     }
 
+    /// The secret `NAME` or `NAME.FIELD` for this sandbox. It waits for a fetch that is under way.
+    pub async fn lease_for<'a>(
+        &'a self,
+        reference: &'a SecretName,
+        sandbox: &Arc<Sandbox>,
+    ) -> Result<LeasedSecret<'a>, Refusal> {
+        let refusal = || self.refusal(reference);
+        let (entry, field) = self.table.find(reference).ok_or_else(refusal)?;
+        let lease = entry.lease(sandbox).await.map_err(|_| refusal())?;
+        Ok(LeasedSecret {
+            lease,
+            entry,
+            field,
+        })
+    }
+
     /// A secret's value, for the gateway's own use. It waits for a fetch that is under way.
     pub async fn value(&self, name: &str) -> Result<Secret, Refusal> {
         let unavailable = || Refusal::SecretUnavailable(name.into());
-        let slot = self.entry(name).and_then(SecretEntry::shared);
-        let lease = slot.ok_or_else(unavailable)?.lease().await;
-        Ok(lease.map_err(|_| unavailable())?.value().clone())
+        let (entry, field) = self.table.find(name).ok_or_else(unavailable)?;
+        let lease = entry.shared().ok_or_else(unavailable)?.lease().await;
+        let value = lease.ok().and_then(|it| it.fields.select(field).cloned());
+        value.ok_or_else(unavailable)
     }
 
     /// Like `value`, but without waiting.
     pub fn current(&self, name: &str) -> Option<Secret> {
-        Some(self.entry(name)?.shared()?.current()?.value().clone())
+        Some(self.current_until(name)?.0)
+    }
+
+    fn current_until(&self, name: &str) -> Option<(Secret, SystemTime)> {
+        let (entry, field) = self.table.find(name)?;
+        let lease = entry.shared()?.current()?;
+        Some((lease.fields.select(field)?.clone(), lease.usable_until))
     }
 
     /// The roles' static tokens that may equal `password`, in the policy's order.
     pub fn token_candidates(&self, password: &str) -> Vec<(&Role, &SecretName)> {
         let changes = self.table.leases.changes.load(Ordering::SeqCst);
-        let current = |name: &str| self.entry(name)?.shared()?.current();
+        let current = |name: &str| self.current_until(name);
         self.tokens
             .candidates(&Secret::new(password), changes, current)
     }
@@ -126,7 +167,7 @@ impl SecretKeyring {
     }
 
     /// The refusal for a request that needs this secret while it has no value.
-    pub(super) fn refusal(&self, name: &SecretName) -> Refusal {
+    fn refusal(&self, name: &SecretName) -> Refusal {
         let is_final = self.table.leases.missing_is_final.load(Ordering::Relaxed);
         match is_final && self.missing(name).is_some() {
             true => Refusal::SecretMissing(name.clone()),
@@ -185,6 +226,6 @@ impl SecretKeyring {
     }
 
     pub(super) fn entry(&self, name: &str) -> Option<&SecretEntry> {
-        self.table.entries.get(name).map(|entry| &**entry)
+        Some(self.table.find(name)?.0)
     }
 }

@@ -1,16 +1,17 @@
 //! Builds the entries of a policy's secrets, reusing those that a reload leaves unchanged.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
 use super::entry::SecretEntry;
 use crate::policy::{Inject, Policy};
 use crate::scan::mask::LivePatterns;
 use crate::secrets::lease::{
-    ActiveSecrets, LeaseManager, MaskSet, RefreshConfig, SecretSource, SlotSummary, VAULT_TOKEN,
+    ActiveSecrets, Dependency, FieldUse, LeaseManager, MaskSet, RefreshConfig, SecretSource,
+    SlotSummary, SourceDependencies, VAULT_TOKEN,
 };
-use crate::secrets::source::{self, LocalSources, SourceDependencies, VaultSession};
-use crate::secrets::{SecretName, SecretSpec, SecretSpecs, SourceSpec};
+use crate::secrets::source::{self, LocalSources, VaultSession};
+use crate::secrets::{SecretName, SecretSpec, SecretSpecs, SourceSpec, resolve};
 
 pub struct SecretTable {
     pub leases: Arc<LeaseManager>,
@@ -28,7 +29,8 @@ impl SecretTable {
         let credentials = || policy.services().iter().flat_map(|s| &s.credential);
         let mut builder = SecretTableBuilder {
             specs,
-            injected: credentials().map(|it| &*it.secret).collect(),
+            injected: fields_named(specs, credentials().map(|it| &*it.secret)),
+            key_ids: fields_named(specs, specs.secrets.values().filter_map(access_key_id)),
             local: &LocalSources::new(specs, policy),
             old,
             reused: HashSet::new(),
@@ -44,7 +46,7 @@ impl SecretTable {
         let table = builder.table;
         for credential in credentials() {
             if let Inject::Basic { user } = &credential.inject
-                && let Some(entry) = table.entries.get(&credential.secret)
+                && let Some((entry, _)) = table.find(&credential.secret)
             {
                 entry.config.masks.add_basic_user(user);
             }
@@ -52,9 +54,15 @@ impl SecretTable {
         table
     }
 
+    /// The entry that `NAME` or `NAME.FIELD` refers to, and the field.
+    pub fn find<'a>(&self, reference: &'a str) -> Option<(&SecretEntry, Option<&'a str>)> {
+        resolve(reference, |name| self.entries.get(name).map(|it| &**it))
+    }
+
     pub fn masks<'a>(&self, names: impl Iterator<Item = &'a SecretName>) -> Option<LivePatterns> {
-        let entries = names.filter_map(|name| self.entries.get(name));
-        let sets: Vec<_> = entries.map(|entry| &*entry.config.masks).collect();
+        let entries = names.filter_map(|name| self.find(name));
+        let mut sets: Vec<_> = entries.map(|(entry, _)| &*entry.config.masks).collect();
+        sets.dedup_by(|one, other| std::ptr::eq(*one, *other));
         MaskSet::union(&sets)
     }
 }
@@ -73,9 +81,32 @@ impl ActiveSecrets for SecretTable {
     }
 }
 
+/// For each entry, the fields that some references name. `None` is the entry as a whole.
+type NamedFields<'a> = HashMap<&'a str, HashSet<Option<&'a str>>>;
+
+fn fields_named<'a>(
+    specs: &'a SecretSpecs,
+    references: impl Iterator<Item = &'a str>,
+) -> NamedFields<'a> {
+    let mut named = NamedFields::new();
+    for (name, _, field) in references.filter_map(|reference| specs.resolve(reference)) {
+        named.entry(name).or_default().insert(field);
+    }
+    named
+}
+
+fn access_key_id(spec: &SecretSpec) -> Option<&str> {
+    match &spec.source {
+        SourceSpec::Aws(aws) => Some(&aws.keys.as_ref()?.access_key_id),
+        _ => None,
+    }
+}
+
 struct SecretTableBuilder<'a> {
     specs: &'a SecretSpecs,
-    injected: HashSet<&'a str>,
+    injected: NamedFields<'a>,
+    /// What `aws` secrets use as an access key id.
+    key_ids: NamedFields<'a>,
     local: &'a LocalSources,
     old: Option<&'a SecretTable>,
     /// The entries that carry over from `old`.
@@ -91,11 +122,13 @@ impl SecretTableBuilder<'_> {
             return;
         };
         spec.needs.iter().for_each(|need| self.add(need));
-        let injected = self.injected.contains(&**name);
+        let injected = self.injected.contains_key(&**name);
+        let field_use = self.field_use(name, spec);
         let old = self.old.and_then(|old| old.entries.get(name));
         let unchanged = |old: &&Arc<SecretEntry>| {
             old.spec == *spec
                 && old.config.is_injected == injected
+                && old.config.field_use == field_use
                 && (old.config.is_login_token
                     || !self.local.is_login_token(name)
                     || !matches!(spec.source, SourceSpec::File(_)))
@@ -128,7 +161,9 @@ impl SecretTableBuilder<'_> {
         let config = Arc::new(RefreshConfig {
             is_login_token: local.is_login_token(name),
             name: name.clone(),
-            source: source::build_source(name, spec, needs, local, &leases, || self.vault()),
+            source: source::build_source(name, spec, &needs, local, &leases, || self.vault()),
+            needs,
+            field_use: self.field_use(name, spec),
             ttl: spec.ttl,
             is_injected: injected,
             // The replaced secret's values may still be valid, so they stay masked.
@@ -137,6 +172,23 @@ impl SecretTableBuilder<'_> {
             tasks: leases.refresh_tasks.clone(),
         });
         SecretEntry::new(spec, config)
+    }
+
+    /// A user name and an access key id appear in ordinary responses, so they are not masked,
+    /// unless a service sends one as its secret.
+    fn field_use(&self, name: &str, spec: &SecretSpec) -> FieldUse {
+        let has = |named: &NamedFields, field: Option<&str>| {
+            (named.get(name)).is_some_and(|fields| fields.iter().any(|it| *it == field))
+        };
+        let unnamed = (spec.fields.iter()).filter(|field| !has(&self.injected, Some(field)));
+        let is_public = |field: &&String| *field == "username" || has(&self.key_ids, Some(field));
+        FieldUse {
+            public: unnamed.clone().filter(is_public).cloned().collect(),
+            unsent: match has(&self.injected, None) {
+                true => BTreeSet::new(),
+                false => unnamed.cloned().collect(),
+            },
+        }
     }
 
     fn vault(&mut self) -> Arc<VaultSession> {
@@ -151,13 +203,17 @@ impl SecretTableBuilder<'_> {
 
     fn reusable_vault(&self) -> Option<Arc<VaultSession>> {
         let settings = &self.specs.vault;
-        let same_need = settings.needs().is_none_or(|it| self.reused.contains(it));
+        let same_need = (settings.needs().and_then(|it| self.specs.resolve(it)))
+            .is_none_or(|(name, ..)| self.reused.contains(name));
         (self.old?.vault.clone()).filter(|vault| vault.settings == *settings && same_need)
     }
 
     fn needs<'a>(&self, names: impl Iterator<Item = &'a SecretName>) -> SourceDependencies {
-        let slot = |name: &SecretName| self.table.entries.get(name)?.shared().cloned();
-        let slots = names.filter_map(|name| Some((name.clone(), slot(name)?)));
-        SourceDependencies(slots.collect())
+        let entries = names.filter_map(|reference| {
+            let (name, ..) = self.specs.resolve(reference)?;
+            let entry: Arc<dyn Dependency> = self.table.entries.get(name)?.clone();
+            Some((name.clone(), entry))
+        });
+        SourceDependencies(entries.collect())
     }
 }

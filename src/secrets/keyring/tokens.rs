@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use crate::common::Secret;
 use crate::policy::{Identify, Role};
 use crate::secrets::SecretName;
-use crate::secrets::lease::{FOREVER, Lease, SecretDigest, digest_of};
+use crate::secrets::lease::{FOREVER, SecretDigest, digest_of};
 
 pub struct StaticTokens {
     /// In the policy's order.
@@ -47,7 +47,7 @@ impl StaticTokens {
         &self,
         password: &Secret,
         changes: u64,
-        current: impl Fn(&str) -> Option<Arc<Lease>>,
+        current: impl Fn(&str) -> Option<(Secret, SystemTime)>,
     ) -> Vec<(&Role, &SecretName)> {
         let (digest, now) = (digest_of(password), SystemTime::now());
         let mut index = self.index.lock();
@@ -66,7 +66,7 @@ impl StaticTokens {
         &self,
         changes: u64,
         now: SystemTime,
-        current: impl Fn(&str) -> Option<Arc<Lease>>,
+        current: impl Fn(&str) -> Option<(Secret, SystemTime)>,
     ) -> TokenIndex {
         let mut index = TokenIndex {
             changes,
@@ -75,12 +75,12 @@ impl StaticTokens {
             unknown: Vec::new(),
         };
         for (position, (_, name)) in self.tokens.iter().enumerate() {
-            let Some(lease) = current(name) else {
+            let Some((value, usable_until)) = current(name) else {
                 index.unknown.push(position);
                 continue;
             };
-            index.until = index.until.min(lease.usable_until);
-            let equal = index.by_digest.entry(digest_of(lease.value()));
+            index.until = index.until.min(usable_until);
+            let equal = index.by_digest.entry(digest_of(&value));
             equal.or_default().push(position);
         }
         index
@@ -93,7 +93,6 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
-    use crate::secrets::lease::{FetchedSecret, Validity};
 
     /// Each role has the token of its own name.
     fn tokens(names: &[&str]) -> StaticTokens {
@@ -111,9 +110,8 @@ mod tests {
         StaticTokens::new(&names.iter().map(role).collect::<Vec<_>>())
     }
 
-    fn lease(value: &str, life: Duration) -> Option<Arc<Lease>> {
-        let fetched = FetchedSecret::new(Secret::new(value), Validity::from_ttl(life));
-        Some(Arc::new(Lease::new(&fetched, false).unwrap()))
+    fn lease(value: &str, life: Duration) -> Option<(Secret, SystemTime)> {
+        Some((Secret::new(value), SystemTime::now() + life))
     }
 
     fn names<'a>(found: Vec<(&Role, &'a SecretName)>) -> Vec<&'a str> {

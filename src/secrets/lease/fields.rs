@@ -1,6 +1,8 @@
 //! The value of a lease: one or more named fields that come from one fetch, and are masked,
 //! renewed and revoked together.
 
+use std::collections::BTreeSet;
+
 use crate::common::Secret;
 
 /// Keeps the hex dump of a long value within the length that can be masked.
@@ -18,6 +20,15 @@ pub struct LeaseField {
     name: String,
     value: Secret,
     masking: FieldMasking,
+    /// False for a field that no service sends, which need not fit in a header.
+    is_sent: bool,
+}
+
+/// What the policy does with the `fields` of a secret, where that is not to send and mask them.
+#[derive(Clone, Default, PartialEq)]
+pub struct FieldUse {
+    pub unsent: BTreeSet<String>,
+    pub public: BTreeSet<String>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -42,13 +53,31 @@ impl LeaseFields {
         Some(&self.iter().find(|field| field.name == name)?.value)
     }
 
+    /// The named field, or else the only value.
+    pub fn select(&self, field: Option<&str>) -> Option<&Secret> {
+        match field {
+            Some(name) => self.get(name),
+            None => self.is_single().then(|| self.primary_value()),
+        }
+    }
+
+    pub fn apply(&mut self, field_use: &FieldUse) {
+        for field in std::iter::once(&mut self.primary).chain(&mut self.others) {
+            field.is_sent = !field_use.unsent.contains(&field.name);
+            if field_use.public.contains(&field.name) {
+                field.masking = FieldMasking::Public;
+            }
+        }
+    }
+
     pub fn values_to_mask(&self) -> Vec<Secret> {
-        let values = self.iter().flat_map(|field| match field.masking {
-            FieldMasking::Masked => vec![field.value.clone()],
-            FieldMasking::MaskedWithHexDump => with_hex_dump(&field.value),
-            FieldMasking::Public => Vec::new(),
-        });
-        values.collect()
+        self.iter().flat_map(LeaseField::masked_forms).collect()
+    }
+
+    /// The part of `values_to_mask` that a service may send.
+    pub fn sent_values(&self) -> Vec<Secret> {
+        let sent = self.iter().filter(|field| field.is_sent);
+        sent.flat_map(LeaseField::masked_forms).collect()
     }
 
     fn iter(&self) -> impl Iterator<Item = &LeaseField> {
@@ -71,6 +100,15 @@ impl LeaseField {
             name: name.into(),
             value,
             masking,
+            is_sent: true,
+        }
+    }
+
+    fn masked_forms(&self) -> Vec<Secret> {
+        match self.masking {
+            FieldMasking::Masked => vec![self.value.clone()],
+            FieldMasking::MaskedWithHexDump => with_hex_dump(&self.value),
+            FieldMasking::Public => Vec::new(),
         }
     }
 }

@@ -15,9 +15,11 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use super::dependencies::SourceDependencies;
+use super::fields::FieldUse;
 use super::masks::MaskSet;
 use super::slot::FetchFailure;
-use super::source::{ActiveSecrets, ActiveSecretsCell, SecretSource};
+use super::source::{ActiveSecrets, ActiveSecretsCell, SecretSource, SourceKind};
 use super::store::{LeaseRecord, LeaseStore};
 use super::telemetry::{LeaseAction, LeaseSubject, LeaseTelemetry};
 use crate::common::Secret;
@@ -59,6 +61,9 @@ pub struct LeaseManager {
 pub struct RefreshConfig {
     pub name: Arc<str>,
     pub source: Box<dyn SecretSource>,
+    /// The secrets that the source reads, and that its values follow.
+    pub needs: SourceDependencies,
+    pub field_use: FieldUse,
     pub ttl: Option<Duration>,
     /// Whether a service sends this secret to origins.
     pub is_injected: bool,
@@ -68,6 +73,16 @@ pub struct RefreshConfig {
     pub leases: Arc<LeaseManager>,
     /// A shutdown waits for these tasks.
     pub tasks: TaskTracker,
+}
+
+impl RefreshConfig {
+    pub async fn kind(&self) -> SourceKind {
+        match self.source.kind().await {
+            // Reading it at startup would mint what it is made from.
+            SourceKind::Local if self.needs.any_minted().await => SourceKind::Minted,
+            kind => kind,
+        }
+    }
 }
 
 impl LeaseManager {

@@ -3,8 +3,10 @@
 //! Requests read the current `Lease` from a `LeaseSlot`, which a `RefreshTask` fills from a
 //! `SecretSource`. The `LeaseManager` holds what all leases share for the life of the process.
 
+mod dependencies;
 mod fetched;
 mod fields;
+mod lineage;
 mod manager;
 mod masks;
 mod refresh;
@@ -22,8 +24,9 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use http::header::{HeaderValue, InvalidHeaderValue};
 use tokio::sync::Notify;
 
+pub use dependencies::{Dependency, FetchContext, SourceDependencies};
 pub use fetched::{FOREVER, FetchedSecret, RenewalParams, Validity, time_until};
-pub use fields::{FieldMasking, LeaseField, LeaseFields};
+pub use fields::{FieldMasking, FieldUse, LeaseField, LeaseFields};
 pub use manager::{LeaseManager, RefreshConfig};
 pub use masks::{MaskSet, SecretDigest, digest_of};
 pub use refresh::{MISSING_TARGET, spawn_refresh};
@@ -34,6 +37,7 @@ pub use telemetry::VAULT_TOKEN;
 
 use crate::common::Secret;
 use crate::scan::mask;
+use lineage::Lineage;
 
 pub struct Lease {
     pub fields: LeaseFields,
@@ -43,6 +47,7 @@ pub struct Lease {
     pub expires_at: Option<SystemTime>,
     /// Notified when the value was rejected, for example by an origin's 401.
     pub rejected: Notify,
+    pub lineage: Lineage,
 }
 
 /// Header values for the secret alone and after `Bearer`, built once and not for each request.
@@ -53,9 +58,9 @@ pub struct PrebuiltHeaders {
 
 impl Lease {
     /// An injected secret must fit in a header and be maskable. A private key need not.
-    pub fn new(fetched: &FetchedSecret, is_injected: bool) -> anyhow::Result<Self> {
+    fn new(fetched: &FetchedSecret, is_injected: bool, lineage: Lineage) -> anyhow::Result<Self> {
         if is_injected {
-            let values = fetched.fields.values_to_mask();
+            let values = fetched.fields.sent_values();
             values.iter().try_for_each(ensure_injectable)?;
         }
         let as_is = is_injected && fetched.fields.is_single();
@@ -66,6 +71,7 @@ impl Lease {
             usable_until: fetched.validity.usable_until,
             expires_at: fetched.validity.expires_at,
             rejected: Notify::new(),
+            lineage,
         })
     }
 
@@ -74,7 +80,7 @@ impl Lease {
     }
 
     pub fn is_live(&self) -> bool {
-        SystemTime::now() < self.usable_until
+        SystemTime::now() < self.usable_until && !self.lineage.is_orphaned()
     }
 }
 

@@ -10,14 +10,16 @@ use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
 
 use super::Lease;
+use super::dependencies::FetchContext;
 use super::fetched::{FetchedSecret, time_until};
+use super::lineage::Lineage;
 use super::manager::RefreshConfig;
 use super::slot::{LeaseSlot, SlotSignals, SlotState};
 use super::source::SourceKind;
 use super::telemetry::{LeaseAction, LeaseSubject};
 use super::tracked::TrackedLease;
+use crate::common::Sandbox;
 use crate::common::runtime::tasks::supervised;
-use crate::common::{Params, Sandbox};
 
 /// The log target of the warning about a missing secret. `run` hides it and prints its own.
 pub const MISSING_TARGET: &str = "keystile::missing";
@@ -50,7 +52,7 @@ pub fn spawn_refresh(
     tasks.spawn(supervised("secret refresh", async move {
         let kind = match sandbox {
             Some(_) => SourceKind::Minted,
-            None => config.source.kind().await,
+            None => config.kind().await,
         };
         let mut task = RefreshTask {
             config,
@@ -73,15 +75,18 @@ impl RefreshTask {
         let (mut gap, mut rejected) = (self.min_refetch_gap(), false);
         let mut last_used: Option<Instant> = None;
         while !ended.is_cancelled() {
-            if self.slot.used.swap(false, Ordering::Relaxed) {
+            let is_parent = (self.current.iter()).any(|it| it.lineage.sustains_dependents());
+            if self.slot.used.swap(false, Ordering::Relaxed) || is_parent {
                 last_used = Some(Instant::now());
             }
             if self.kind == SourceKind::Minted
                 && last_used.is_none_or(|used| used.elapsed() > IDLE_TIMEOUT)
             {
+                (self.current.iter_mut()).for_each(TrackedLease::release_parents);
                 ended.run_until_cancelled(self.wait_while_idle()).await?;
                 last_used = Some(Instant::now());
             }
+            self.withdraw_orphan();
             // Boxed, since there may be thousands of these tasks, most of them waiting.
             let outcome = Box::pin(self.refresh(rejected)).await;
             let (failed, min_gap) = (outcome.is_err(), self.min_refetch_gap());
@@ -102,6 +107,14 @@ impl RefreshTask {
     fn min_refetch_gap(&self) -> Duration {
         let is_minted = self.kind == SourceKind::Minted;
         Duration::from_secs(if is_minted { 5 } else { 1 })
+    }
+
+    /// Revokes the current value if what it was derived from is being revoked.
+    fn withdraw_orphan(&mut self) {
+        if let Some(orphan) = self.current.take_if(|it| it.lineage.is_orphaned()) {
+            orphan.lineage.mark_replaced();
+            self.config.tasks.spawn(orphan.revoke());
+        }
     }
 
     async fn wait_while_idle(&self) {
@@ -132,8 +145,20 @@ impl RefreshTask {
             }
         };
         let (failing, soonest) = (self.slot.state.borrow().failure.is_some(), sleep(gap));
+        let outdated = async {
+            match &self.current {
+                // After a failure, the backoff decides when the new parent is tried again.
+                Some(TrackedLease { lineage, .. }) if failing => lineage.orphaned().await,
+                Some(TrackedLease { lineage, .. }) => tokio::select! {
+                    () = lineage.orphaned() => {}
+                    () = lineage.parent_replaced() => {}
+                },
+                None => std::future::pending().await,
+            }
+        };
         tokio::select! {
             biased;
+            () = outdated => false,
             () = rejected => {
                 tokio::select! { () = soonest => {}, () = sleep_until(due) => {} }
                 true
@@ -155,10 +180,10 @@ impl RefreshTask {
         if !rejected && let Some(pause) = self.renew().await {
             return Ok(pause);
         }
-        let (config, none) = (self.config.clone(), Params::new());
-        let params = self.sandbox.as_ref().map_or(&none, |it| &it.params);
-        let outcome = match config.source.fetch(params).await {
-            Ok(fetched) => self.accept(fetched, rejected).await,
+        let (config, sandbox) = (self.config.clone(), self.sandbox.clone());
+        let context = FetchContext::new(&config.needs, sandbox.as_ref());
+        let outcome = match config.source.fetch(&context).await {
+            Ok(fetched) => self.accept(fetched, &context.parents(), rejected).await,
             Err(error) => Err(error),
         };
         config.leases.count_fetch(&config.name, outcome.is_ok());
@@ -176,17 +201,25 @@ impl RefreshTask {
             }
         };
         tracked.extend(validity).await;
-        let fetched = tracked.fetched.clone();
-        let pause = self.publish(&fetched).ok()?;
+        let (fetched, lineage) = (tracked.fetched.clone(), tracked.lineage.clone());
+        let pause = self.publish(&fetched, lineage).ok()?;
         self.record_event(LeaseAction::Renewed, &fetched);
         Some(pause)
     }
 
-    async fn accept(&mut self, fetched: FetchedSecret, rejected: bool) -> anyhow::Result<Duration> {
+    async fn accept(
+        &mut self,
+        mut fetched: FetchedSecret,
+        parents: &[Lineage],
+        rejected: bool,
+    ) -> anyhow::Result<Duration> {
+        fetched.fields.apply(&self.config.field_use);
         let same = |tracked: &&mut TrackedLease| tracked.fetched.is_same(&fetched);
         if let Some(tracked) = self.current.as_mut().filter(same) {
             tracked.extend(fetched.validity).await;
-            return self.publish(&fetched);
+            tracked.set_parents(parents);
+            let lineage = tracked.lineage.clone();
+            return self.publish(&fetched, lineage);
         }
         // A source that was down at startup could not report its kind.
         let is_leased = fetched.lease_id.is_some() && fetched.validity.expires_at.is_some();
@@ -195,8 +228,9 @@ impl RefreshTask {
             self.slot.used.store(true, Ordering::Relaxed);
         }
         // The value is masked and recorded before it can be sent.
-        let tracked = TrackedLease::new(&self.config, self.subject(), fetched.clone()).await;
-        let pause = match self.publish(&fetched) {
+        let mut tracked = TrackedLease::new(&self.config, self.subject(), fetched.clone()).await;
+        tracked.set_parents(parents);
+        let pause = match self.publish(&fetched, tracked.lineage.clone()) {
             Ok(pause) => pause,
             Err(error) => {
                 tracked.revoke().await;
@@ -215,12 +249,12 @@ impl RefreshTask {
         Ok(pause)
     }
 
-    fn publish(&mut self, fetched: &FetchedSecret) -> anyhow::Result<Duration> {
+    fn publish(&mut self, fetched: &FetchedSecret, lineage: Lineage) -> anyhow::Result<Duration> {
         let mut fetched = fetched.clone();
         if let Some(ttl) = self.config.ttl {
             fetched.validity = fetched.validity.capped_at(SystemTime::now() + ttl);
         }
-        let lease = Lease::new(&fetched, self.config.is_injected)?;
+        let lease = Lease::new(&fetched, self.config.is_injected, lineage)?;
         ensure!(lease.is_live(), "it had expired when it arrived");
         let before = self.slot.state.send_replace(SlotState {
             lease: Some(Arc::new(lease)),
@@ -256,6 +290,9 @@ impl RefreshTask {
     }
 
     async fn finish(mut self) {
+        if let Some(tracked) = &self.current {
+            tracked.lineage.end_dependents().await;
+        }
         self.slot.state.send_modify(|state| {
             state.failure = Some("it is no longer kept".into());
             // A stored value stays, since revoking another secret may need it.

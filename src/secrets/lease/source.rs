@@ -7,9 +7,10 @@ use anyhow::anyhow;
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 
+use super::dependencies::FetchContext;
 use super::fetched::{FetchedSecret, Validity};
 use super::slot::SlotSummary;
-use crate::common::{Params, Secret};
+use crate::common::Secret;
 
 pub type SourceFuture<'a, T> = BoxFuture<'a, anyhow::Result<T>>;
 
@@ -28,7 +29,7 @@ pub trait SecretSource: Send + Sync {
         Box::pin(ready(SourceKind::Minted))
     }
 
-    fn fetch<'a>(&'a self, params: &'a Params) -> SourceFuture<'a, FetchedSecret>;
+    fn fetch<'a>(&'a self, context: &'a FetchContext<'a>) -> SourceFuture<'a, FetchedSecret>;
 
     /// Returns `None` if the lease cannot get its full lifetime again, so that a new one is needed.
     fn renew<'a>(&'a self, _fetched: &'a FetchedSecret) -> SourceFuture<'a, Option<Validity>> {

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::fetched::{FetchedSecret, Validity, time_until};
+use super::lineage::{DependentGuards, Lineage};
 use super::manager::RefreshConfig;
 use super::telemetry::{LeaseAction, LeaseSubject};
 
@@ -23,6 +24,8 @@ pub struct TrackedLease {
     config: Arc<RefreshConfig>,
     subject: LeaseSubject,
     pub fetched: FetchedSecret,
+    pub lineage: Lineage,
+    parents: DependentGuards,
     /// The key of its record in the `LeaseStore`.
     key: String,
 }
@@ -37,11 +40,23 @@ impl TrackedLease {
         let mut tracked = Self {
             config: config.clone(),
             subject,
+            lineage: Lineage::new(fetched.revocation_handle.is_some()),
+            parents: Vec::new(),
             fetched,
             key: format!("{:032x}", fastrand::u128(..)),
         };
         tracked.extend(validity).await;
         tracked
+    }
+
+    /// Names the values that this one is derived from.
+    pub fn set_parents(&mut self, parents: &[Lineage]) {
+        self.parents = self.lineage.set_parents(parents);
+    }
+
+    /// Lets its parents go idle too.
+    pub fn release_parents(&mut self) {
+        self.parents.clear();
     }
 
     pub async fn extend(&mut self, validity: Validity) {
@@ -68,8 +83,9 @@ impl TrackedLease {
     }
 
     /// Schedules the end of a replaced value. Sessions opened with it may still be in use, so it is
-    /// left to expire, unless it was `rejected` or its slot ends first.
+    /// left to expire, unless it was `rejected`, or its slot or a parent ends first.
     pub fn retire(self, rejected: bool, slot_ended: CancellationToken) {
+        self.lineage.mark_replaced();
         let is_revocable = self.fetched.revocation_handle.is_some();
         let wait = match (self.fetched.validity.expires_at, is_revocable) {
             (None, false) => return,
@@ -79,16 +95,21 @@ impl TrackedLease {
             (Some(ends), _) => time_until(ends),
         };
         self.config.tasks.clone().spawn(async move {
-            slot_ended.run_until_cancelled(sleep(wait)).await;
+            let due = timeout(wait, self.lineage.orphaned());
+            slot_ended.run_until_cancelled(due).await;
             self.revoke().await;
         });
     }
 
     /// Tries once now. Retries continue in the background until the value expires.
-    pub async fn revoke(self) {
+    pub async fn revoke(mut self) {
+        if self.fetched.revocation_handle.is_some() {
+            self.lineage.end_dependents().await;
+        }
         let Err(error) = self.try_revoke().await else {
             return;
         };
+        self.release_parents();
         let leases = self.config.leases.clone();
         let cause = leases.masked_error(&error);
         tracing::warn!("cannot revoke {}: {cause}", self.subject);

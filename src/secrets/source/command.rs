@@ -11,7 +11,9 @@ use serde_json::Value;
 use tokio::io::AsyncReadExt;
 use tokio::process::Child;
 
-use super::{SecretSource, SourceFuture, SourceKind, http_client, trimmed};
+use super::{
+    FetchContext, SecretSource, SourceFuture, SourceKind, http_client, json_fields, trimmed,
+};
 use crate::common::Params;
 use crate::secrets::CommandSpec;
 use crate::secrets::lease::{FOREVER, FetchedSecret, Validity};
@@ -22,6 +24,7 @@ const DEFAULT_TTL: Duration = Duration::from_secs(600);
 
 pub struct CommandSource {
     pub spec: CommandSpec,
+    pub fields: Vec<String>,
     pub ttl: Option<Duration>,
 }
 
@@ -33,12 +36,12 @@ impl SecretSource for CommandSource {
         Box::pin(ready(SourceKind::Stored))
     }
 
-    fn fetch<'a>(&'a self, params: &'a Params) -> SourceFuture<'a, FetchedSecret> {
+    fn fetch<'a>(&'a self, context: &'a FetchContext<'a>) -> SourceFuture<'a, FetchedSecret> {
         Box::pin(async {
             let requested_at = SystemTime::now();
             let ttl = self.ttl.unwrap_or(DEFAULT_TTL);
-            let output = self.run(params).await;
-            (output.and_then(|output| parse_output(&output, requested_at, ttl)))
+            let output = self.run(context.params()).await;
+            (output.and_then(|output| parse_output(&output, &self.fields, requested_at, ttl)))
                 .with_context(|| format!("the command `{}`", self.spec.program.display()))
         })
     }
@@ -90,9 +93,18 @@ impl Drop for ProcessGroupGuard {
 
 fn parse_output(
     output: &str,
+    fields: &[String],
     requested_at: SystemTime,
     ttl: Duration,
 ) -> anyhow::Result<FetchedSecret> {
+    if !fields.is_empty() {
+        let json = json_fields::parse(output)?;
+        let fields = json_fields::several(&json, fields)?;
+        return Ok(FetchedSecret::new(
+            fields,
+            validity(&json, requested_at, ttl)?,
+        ));
+    }
     let json = serde_json::from_str::<Value>(output).ok();
     // A service-account file is JSON too, and is the value as a whole.
     let Some(json) = json.filter(|json| json.is_object() && json.get("private_key").is_none())
@@ -102,21 +114,33 @@ fn parse_output(
     let value = ["/value", "/token", "/access_token"]
         .into_iter()
         .find_map(|pointer| http_client::secret_at(&json, pointer).ok())
-        .context("its JSON has no text in `value`, `token` or `access_token`")?;
+        .context(
+            "its JSON has no text in `value`, `token` or `access_token`; name others in `fields`",
+        )?;
+    Ok(FetchedSecret::new(
+        value,
+        validity(&json, requested_at, ttl)?,
+    ))
+}
+
+fn validity(json: &Value, requested_at: SystemTime, ttl: Duration) -> anyhow::Result<Validity> {
     let given = |name| json.get(name).filter(|value| !value.is_null());
-    let validity = if let Some(ends) = given("expires_at") {
+    Ok(if let Some(ends) = given("expires_at") {
         let since_1970 =
-            http_client::seconds_at(&json, "/expires_at").filter(|since| *since < FOREVER);
+            http_client::seconds_at(json, "/expires_at").filter(|since| *since < FOREVER);
         let ends = (since_1970.map(|since| UNIX_EPOCH + since))
             .or_else(|| http_client::parse_rfc3339(ends.as_str()?));
         Validity::until(ends.context("`expires_at` is neither RFC 3339 nor seconds since 1970")?)
     } else if given("expires_in").is_some() {
-        let life = http_client::seconds_at(&json, "/expires_in");
+        let life = http_client::seconds_at(json, "/expires_in");
         Validity::from_lifetime(requested_at, life.context("`expires_in` is not a number")?)
+    } else if let Some(ends) = given("Expiration") {
+        // As AWS's `credential_process` states it.
+        let ends = ends.as_str().and_then(http_client::parse_rfc3339);
+        Validity::until(ends.context("`Expiration` is not a time in RFC 3339")?)
     } else {
         Validity::from_ttl(ttl)
-    };
-    Ok(FetchedSecret::new(value, validity))
+    })
 }
 
 #[cfg(test)]
@@ -126,7 +150,7 @@ mod tests {
 
     /// The value, and its expiry in minutes since 1970.
     fn parse(output: &str) -> Option<(Secret, Option<u64>)> {
-        let fetched = parse_output(output, UNIX_EPOCH, DEFAULT_TTL).ok()?;
+        let fetched = parse_output(output, &[], UNIX_EPOCH, DEFAULT_TTL).ok()?;
         let seconds = |ends: SystemTime| ends.duration_since(UNIX_EPOCH).unwrap().as_secs_f64();
         let minutes = |ends| seconds(ends).round() as u64 / 60;
         let ends = fetched.validity.expires_at.map(minutes);

@@ -8,8 +8,8 @@ use http::{Method, Request};
 use serde_json::{Map, Value, json};
 
 use super::http_client::{self, SourceClient, SourceResponse};
-use super::{SecretSource, SourceDependencies, SourceFuture, jwt};
-use crate::common::{Params, Secret};
+use super::{FetchContext, SecretSource, SourceFuture, jwt};
+use crate::common::Secret;
 use crate::secrets::GithubAppSpec;
 use crate::secrets::lease::{FetchedSecret, Validity, time_until};
 use crate::secrets::template::ParamSyntax;
@@ -19,13 +19,13 @@ const MAX_LIFE: Duration = Duration::from_secs(3600);
 
 pub struct GithubAppSource {
     pub spec: GithubAppSpec,
-    pub needs: SourceDependencies,
     pub server: SourceClient,
 }
 
 impl GithubAppSource {
     #[expect(clippy::disallowed_methods, reason = "signs with the key")]
-    async fn mint(&self, params: &Params) -> anyhow::Result<FetchedSecret> {
+    async fn mint(&self, context: &FetchContext<'_>) -> anyhow::Result<FetchedSecret> {
+        let params = context.params();
         let spec = &self.spec;
         let mut narrowed = Map::new();
         if !spec.repositories.is_empty() {
@@ -36,7 +36,7 @@ impl GithubAppSource {
         if !spec.permissions.is_empty() {
             narrowed.insert("permissions".into(), json!(spec.permissions));
         }
-        let key = self.needs.value(&spec.private_key).await?;
+        let key = context.value(&spec.private_key).await?;
         let claims = Map::from_iter([("iss".into(), spec.app_id.as_str().into())]);
         let proof = jwt::sign(key.expose(), None, claims)?;
 
@@ -71,8 +71,8 @@ impl GithubAppSource {
 }
 
 impl SecretSource for GithubAppSource {
-    fn fetch<'a>(&'a self, params: &'a Params) -> SourceFuture<'a, FetchedSecret> {
-        Box::pin(self.mint(params))
+    fn fetch<'a>(&'a self, context: &'a FetchContext<'a>) -> SourceFuture<'a, FetchedSecret> {
+        Box::pin(self.mint(context))
     }
 
     fn revoke<'a>(&'a self, token: &'a Secret) -> SourceFuture<'a, ()> {

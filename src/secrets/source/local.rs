@@ -8,8 +8,8 @@ use std::time::Duration;
 use anyhow::{Context, anyhow};
 use futures_util::future::BoxFuture;
 
-use super::{SecretSource, SourceFuture, SourceKind, trimmed};
-use crate::common::{Params, Secret, text};
+use super::{FetchContext, SecretSource, SourceFuture, SourceKind, trimmed};
+use crate::common::{Secret, text};
 use crate::policy::{Identify, Policy};
 use crate::secrets::lease::{FOREVER, FetchedSecret, Validity};
 use crate::secrets::{SecretName, SecretSpecs, SourceSpec};
@@ -98,7 +98,7 @@ impl SecretSource for EnvSource {
     }
 
     #[expect(clippy::disallowed_methods, reason = "trimmed, and wrapped again")]
-    fn fetch<'a>(&'a self, _: &'a Params) -> SourceFuture<'a, FetchedSecret> {
+    fn fetch<'a>(&'a self, _: &'a FetchContext<'a>) -> SourceFuture<'a, FetchedSecret> {
         let Self { name, value } = self;
         let text = (value.as_ref()).map_err(|wrong| anyhow!("${name} {wrong}"));
         let value =
@@ -113,7 +113,7 @@ impl SecretSource for FileSource {
         Box::pin(ready(SourceKind::Local))
     }
 
-    fn fetch<'a>(&'a self, _: &'a Params) -> SourceFuture<'a, FetchedSecret> {
+    fn fetch<'a>(&'a self, _: &'a FetchContext<'a>) -> SourceFuture<'a, FetchedSecret> {
         Box::pin(async {
             let value = read_secret_file(&self.path).await?;
             let validity = Validity::polled(self.poll, self.poll + GRACE);

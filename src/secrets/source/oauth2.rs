@@ -9,8 +9,8 @@ use http::{Method, Request};
 use serde_json::{Map, Value};
 
 use super::http_client::{self, SourceClient};
-use super::{SecretSource, SourceDependencies, SourceFuture, jwt, refresh_token};
-use crate::common::{Params, Secret};
+use super::{FetchContext, SecretSource, SourceDependencies, SourceFuture, jwt, refresh_token};
+use crate::common::Secret;
 use crate::secrets::lease::{FetchedSecret, Validity, basic_auth};
 use crate::secrets::template::ParamSyntax;
 use crate::secrets::{
@@ -25,6 +25,7 @@ type TokenForm = Vec<(&'static str, Secret)>;
 pub struct OAuth2Source {
     spec: OAuth2Spec,
     ttl: Option<Duration>,
+    /// For revoking, which happens outside any fetch.
     needs: SourceDependencies,
     leases: Arc<LeaseManager>,
     /// The token endpoint, unless a service-account file names it.
@@ -32,8 +33,8 @@ pub struct OAuth2Source {
 }
 
 impl SecretSource for OAuth2Source {
-    fn fetch<'a>(&'a self, params: &'a Params) -> SourceFuture<'a, FetchedSecret> {
-        Box::pin(self.mint(params))
+    fn fetch<'a>(&'a self, context: &'a FetchContext<'a>) -> SourceFuture<'a, FetchedSecret> {
+        Box::pin(self.mint(context))
     }
 
     /// RFC 7009.
@@ -42,7 +43,8 @@ impl SecretSource for OAuth2Source {
             let hint = field("token_type_hint", "access_token");
             let server = self.server_at(&self.address());
             let form = vec![("token", token.clone()), hint];
-            self.post(&server, form).await.map(drop)
+            let context = FetchContext::new(&self.needs, None);
+            self.post(&context, &server, form).await.map(drop)
         })
     }
 
@@ -55,13 +57,13 @@ impl OAuth2Source {
     pub fn new(
         spec: OAuth2Spec,
         ttl: Option<Duration>,
-        needs: SourceDependencies,
+        needs: &SourceDependencies,
         leases: &Arc<LeaseManager>,
     ) -> Self {
         let mut source = Self {
             spec,
             ttl,
-            needs,
+            needs: needs.clone(),
             leases: leases.clone(),
             server: None,
         };
@@ -69,7 +71,8 @@ impl OAuth2Source {
         source
     }
 
-    async fn mint(&self, params: &Params) -> anyhow::Result<FetchedSecret> {
+    async fn mint(&self, context: &FetchContext<'_>) -> anyhow::Result<FetchedSecret> {
+        let params = context.params();
         let spec = &self.spec;
         let scopes = (spec.scopes.iter()).map(|scope| scope.fill(params, ParamSyntax::Scope));
         let scope = scopes.collect::<Result<Vec<_>, _>>()?.join(" ");
@@ -82,11 +85,11 @@ impl OAuth2Source {
         let response = match &spec.flow {
             OAuth2Flow::ClientCredentials => {
                 form.push(field("grant_type", "client_credentials"));
-                self.post(self.server()?, form).await?
+                self.post(context, self.server()?, form).await?
             }
-            OAuth2Flow::RefreshToken(seed) => self.refresh(seed, form).await?,
-            OAuth2Flow::JwtBearer(flow) => self.jwt_bearer(flow, form).await?,
-            OAuth2Flow::TokenExchange(flow) => self.exchange(flow, form).await?,
+            OAuth2Flow::RefreshToken(seed) => self.refresh(context, seed, form).await?,
+            OAuth2Flow::JwtBearer(flow) => self.jwt_bearer(context, flow, form).await?,
+            OAuth2Flow::TokenExchange(flow) => self.exchange(context, flow, form).await?,
         };
         let token = http_client::secret_at(&response, "/access_token")?;
         let life = http_client::seconds_at(&response, "/expires_in").filter(|life| !life.is_zero());
@@ -100,20 +103,30 @@ impl OAuth2Source {
         })
     }
 
-    async fn refresh(&self, seed: &str, mut form: TokenForm) -> anyhow::Result<Value> {
-        let (seed, server) = (self.needs.value(seed).await?, self.server()?);
+    async fn refresh(
+        &self,
+        context: &FetchContext<'_>,
+        seed: &str,
+        mut form: TokenForm,
+    ) -> anyhow::Result<Value> {
+        let (seed, server) = (context.value(seed).await?, self.server()?);
         form.push(field("grant_type", "refresh_token"));
         let call = |token| {
             form.push(("refresh_token", token));
-            self.post(server, form)
+            self.post(context, server, form)
         };
         refresh_token::with_latest(&self.leases, seed, call).await
     }
 
     /// RFC 7523. The key is in PEM, or in a Google service-account file.
     #[expect(clippy::disallowed_methods, reason = "signs with the key")]
-    async fn jwt_bearer(&self, flow: &JwtBearerSpec, mut form: TokenForm) -> anyhow::Result<Value> {
-        let key = self.needs.value(&flow.private_key).await?;
+    async fn jwt_bearer(
+        &self,
+        context: &FetchContext<'_>,
+        flow: &JwtBearerSpec,
+        mut form: TokenForm,
+    ) -> anyhow::Result<Value> {
+        let key = context.value(&flow.private_key).await?;
         let file: Value = serde_json::from_str(key.expose()).unwrap_or_default();
         let from_key_file = |name| file.get(name).and_then(Value::as_str);
         let own;
@@ -151,35 +164,41 @@ impl OAuth2Source {
         let pem = from_key_file("private_key").unwrap_or(key.expose());
         form.push(("assertion", jwt::sign(pem, key_id.map(Into::into), claims)?));
         form.push(grant_type("jwt-bearer"));
-        self.post(server, form).await
+        self.post(context, server, form).await
     }
 
     /// RFC 8693.
     async fn exchange(
         &self,
+        context: &FetchContext<'_>,
         flow: &TokenExchangeSpec,
         mut form: TokenForm,
     ) -> anyhow::Result<Value> {
         form.push(grant_type("token-exchange"));
-        let subject_token = self.needs.value(&flow.subject_token).await?;
+        let subject_token = context.value(&flow.subject_token).await?;
         form.push(("subject_token", subject_token));
         form.push(field("subject_token_type", &flow.subject_token_type));
         if let Some((token, kind)) = &flow.actor {
-            form.push(("actor_token", self.needs.value(token).await?));
+            form.push(("actor_token", context.value(token).await?));
             form.push(field("actor_token_type", kind));
         }
         let requested = flow.requested_token_type.iter();
         form.extend(requested.map(|kind| field("requested_token_type", kind)));
-        self.post(self.server()?, form).await
+        self.post(context, self.server()?, form).await
     }
 
     #[expect(clippy::disallowed_methods, reason = "sent to the source")]
-    async fn post(&self, server: &SourceClient, mut form: TokenForm) -> anyhow::Result<Value> {
+    async fn post(
+        &self,
+        context: &FetchContext<'_>,
+        server: &SourceClient,
+        mut form: TokenForm,
+    ) -> anyhow::Result<Value> {
         let mut request = Request::builder()
             .method(Method::POST)
             .header(CONTENT_TYPE, "application/x-www-form-urlencoded");
         let secret = match &self.spec.client_secret {
-            Some(name) => Some(self.needs.value(name).await?),
+            Some(name) => Some(context.value(name).await?),
             None => None,
         };
         match (&self.spec.client_id, secret) {

@@ -6,7 +6,7 @@ use http::Request;
 use http::header::AUTHORIZATION;
 
 use super::http_client::{self, SourceClient};
-use super::{SecretSource, SourceDependencies, SourceFuture};
+use super::{FetchContext, SecretSource, SourceFuture};
 use crate::common::Params;
 use crate::secrets::RegistrySpec;
 use crate::secrets::lease::{FetchedSecret, Validity, basic_auth};
@@ -17,17 +17,17 @@ const DEFAULT_LIFE: Duration = Duration::from_secs(60);
 
 pub struct RegistrySource {
     pub spec: RegistrySpec,
-    pub needs: SourceDependencies,
     pub server: SourceClient,
 }
 
 impl RegistrySource {
     #[expect(clippy::disallowed_methods, reason = "sent to the source")]
-    async fn mint(&self, params: &Params) -> anyhow::Result<FetchedSecret> {
+    async fn mint(&self, context: &FetchContext<'_>) -> anyhow::Result<FetchedSecret> {
+        let params = context.params();
         let query = self.query(params)?;
         let mut request = Request::builder();
         if let Some((user, password)) = &self.spec.login {
-            let password = self.needs.value(password).await?;
+            let password = context.value(password).await?;
             request = request.header(AUTHORIZATION, basic_auth(user, password.expose())?);
         }
         let requested_at = SystemTime::now();
@@ -53,7 +53,7 @@ impl RegistrySource {
 }
 
 impl SecretSource for RegistrySource {
-    fn fetch<'a>(&'a self, params: &'a Params) -> SourceFuture<'a, FetchedSecret> {
-        Box::pin(self.mint(params))
+    fn fetch<'a>(&'a self, context: &'a FetchContext<'a>) -> SourceFuture<'a, FetchedSecret> {
+        Box::pin(self.mint(context))
     }
 }

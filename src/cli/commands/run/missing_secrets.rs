@@ -72,7 +72,8 @@ fn keys_of<'a>(plan: &'a RunPlan, agent: &ConfiguredAgent) -> KeyAlternatives<'a
 fn keys(plan: &RunPlan, wanted: impl Fn(&Service) -> bool) -> KeyAlternatives<'_> {
     let services = plan.services().iter();
     let credentials = services.filter(|s| wanted(s)).flat_map(|s| &s.credential);
-    credentials.map(|credential| &credential.secret).collect()
+    let entries = credentials.filter_map(|it| plan.config.secrets.resolve(&it.secret));
+    entries.map(|(name, ..)| name).collect()
 }
 
 fn fatal_message(plan: &RunPlan, keys: &KeyAlternatives, missing: &MissingSecrets) -> String {

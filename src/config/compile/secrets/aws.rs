@@ -95,6 +95,9 @@ impl AwsRoleSyntax {
 
 impl SecretsManagerSyntax {
     pub fn compile(&self, context: &mut SecretContext) -> Result<SourceSpec, Diagnostic> {
+        if let Some(at) = self.fields.at.filter(|_| self.field.is_some()) {
+            return Err(at.error("give `field` for one value, or else `fields` for several"));
+        }
         let region = self.region.read(|text| region(text))?;
         let default = default_aws_url("secretsmanager", &region);
         Ok(SourceSpec::SecretsManager(secrets::SecretsManagerSpec {

@@ -5,12 +5,12 @@ use std::path::{Path, PathBuf};
 
 use http::Uri;
 
+use super::reference;
 use crate::common::parse_authority;
 use crate::common::spanned::{Diagnostic, List, Position, Spanned};
-use crate::config::diagnostics::suggest;
 use crate::config::settings::SecretSyntax;
 use crate::config::values::{self, line, optional};
-use crate::secrets::{IdentityToken, SecretName, SourceEndpoint, Template};
+use crate::secrets::{IdentityToken, SecretName, SourceEndpoint, Template, resolve};
 
 pub type TypedSecrets<'a> = BTreeMap<&'a str, &'a Spanned<SecretSyntax>>;
 
@@ -52,23 +52,20 @@ impl<'a> SecretContext<'a> {
         name: &Spanned<String>,
         wants_aws: bool,
     ) -> Result<SecretName, Diagnostic> {
-        let why = match self.secrets.get(name.as_str()) {
-            None => &format!(
-                "this takes a name from `secrets`, never a value, and this is not one; {}",
-                suggest(name, self.secrets.keys().copied())
-            ),
-            Some(other) if other.is_per_sandbox() => {
-                "nothing can be made from a secret that is `per: sandbox`"
-            }
-            Some(other) if other.aws.is_none() && wants_aws => "this takes an `aws` secret",
-            Some(other) if other.aws.is_some() && !wants_aws => "an `aws` secret can only sign",
-            Some(_) => {
-                let name = SecretName::from(name.as_str());
-                self.needs.insert(name.clone());
-                return Ok(name);
-            }
+        let found = resolve(name, |name| self.secrets.get_key_value(name));
+        let Some(((&entry, other), field)) = found else {
+            return Err(reference::unknown(name, self.secrets.keys().copied()));
         };
-        Err(name.error(why))
+        let fields = other.field_list().items.iter().map(|it| it.as_str());
+        name.read(|_| reference::check_one_value(entry, &Vec::from_iter(fields), field))?;
+        match (other.aws.is_some(), wants_aws) {
+            (false, true) => Err(name.error("this takes an `aws` secret")),
+            (true, false) => Err(name.error("an `aws` secret can only sign")),
+            _ => {
+                self.needs.insert(entry.into());
+                Ok(name.as_str().into())
+            }
+        }
     }
 
     /// Reads the keys `token_file` and `token`, of which at most one may be given.

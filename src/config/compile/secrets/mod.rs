@@ -2,6 +2,9 @@
 
 mod aws;
 mod context;
+pub mod hosts;
+pub mod leases;
+pub mod reference;
 #[cfg(test)]
 mod tests;
 mod tokens;
@@ -14,6 +17,7 @@ use std::time::Duration;
 use crate::common::spanned::{Diagnostic, Map, Position, Spanned};
 use crate::config::settings::{SecretSyntax, VaultSyntax};
 use crate::config::values::{self, optional};
+use crate::policy::HostPattern;
 use crate::secrets::{CommandSpec, SecretName, SecretSpec, SecretSpecs, SourceSpec};
 use context::{SecretContext, TypedSecrets};
 
@@ -32,14 +36,15 @@ pub fn compile(
 ) -> Result<SecretSpecs, Diagnostic> {
     let typed: TypedSecrets = secrets.0.iter().map(|(n, s)| (n.as_str(), s)).collect();
     let mut specs = SecretSpecs::default();
+    let mut login = SecretContext::new(&typed, folder);
     if let Some(vault) = vault {
-        specs.vault = vault.compile(&mut SecretContext::new(&typed, folder))?;
+        specs.vault = vault.compile(&mut login)?;
     }
     for (name, secret) in &secrets.0 {
         let name = name.read(|name| values::name(name))?;
         let mut spec = spec(secret, SecretContext::new(&typed, folder))?;
         if secret.vault.is_some() {
-            spec.needs.extend(specs.vault.needs().cloned());
+            spec.needs.extend(login.needs.iter().cloned());
         }
         specs.secrets.insert(name.into(), spec);
     }
@@ -47,7 +52,91 @@ pub fn compile(
     for (name, _) in &secrets.0 {
         chain_length(&specs, name, name.at, &mut Vec::new(), &mut lengths)?;
     }
+    // A secret's chain is longer than that of each secret that it needs.
+    let lengths = Vec::from_iter(
+        secrets
+            .0
+            .iter()
+            .map(|(n, _)| lengths.get(n.as_str()).copied()),
+    );
+    let mut ordered = Vec::from_iter(lengths.into_iter().zip(&secrets.0));
+    ordered.sort_by_key(|(length, _)| *length);
+    for (_, (name, secret)) in ordered {
+        inherit(&mut specs, name, secret)?;
+        name.read(|name| check_references(&specs, name))?;
+    }
+    let is_per_sandbox = |name: &SecretName| specs.secrets.get(name).is_some_and(|s| s.per_sandbox);
+    if let Some(auth) = vault.and_then(|vault| vault.auth.as_ref())
+        && login.needs.iter().any(is_per_sandbox)
+    {
+        return Err(
+            auth.error("the gateway logs in once, so not with a secret that is per sandbox")
+        );
+    }
     Ok(specs)
+}
+
+/// A secret that is made from a per-sandbox one is per sandbox too, and needs its parameters.
+fn inherit(specs: &mut SecretSpecs, name: &str, typed: &SecretSyntax) -> Result<(), Diagnostic> {
+    let needs = specs.secrets.get(name).into_iter().flat_map(|s| &s.needs);
+    let parents = needs.filter_map(|need| specs.secrets.get(need));
+    let parents = Vec::from_iter(
+        parents
+            .filter(|it| it.per_sandbox)
+            .map(|it| it.params.clone()),
+    );
+    let Some(spec) = specs.secrets.get_mut(name) else {
+        return Ok(());
+    };
+    match (&typed.per, typed.is_per_sandbox(), parents.is_empty()) {
+        (Some(per), true, true) if is_fixed(&spec.source) => {
+            Err(per.error("this source has one value, so it cannot give each sandbox its own"))
+        }
+        (Some(per), false, false) => Err(per
+            .error("this is made from a secret that is per sandbox, so sandboxes cannot share it")),
+        _ => {
+            spec.per_sandbox |= !parents.is_empty();
+            spec.params.extend(parents.into_iter().flatten());
+            Ok(())
+        }
+    }
+}
+
+fn check_references(specs: &SecretSpecs, name: &str) -> Result<(), String> {
+    let mut prefixes = name
+        .match_indices('.')
+        .filter_map(|(dot, _)| name.get(..dot));
+    let has_fields = |name: &&str| (specs.secrets.get(*name)).is_some_and(|s| !s.fields.is_empty());
+    if let Some(other) = prefixes.find(has_fields) {
+        return Err(format!(
+            "this name reads as a field of `{other}`; choose another"
+        ));
+    }
+    let is_per_sandbox = |name: &SecretName| specs.resolve(name).is_some_and(|it| it.1.per_sandbox);
+    match specs.secrets.get(name).map(|spec| &spec.source) {
+        Some(SourceSpec::Aws(aws)) => {
+            let parts = Vec::from_iter(aws.keys.iter().flat_map(|keys| keys.all()));
+            leases::check_one_lease(specs, &parts)?;
+        }
+        Some(SourceSpec::OAuth2(oauth2))
+            if oauth2.revocation_url.is_some()
+                && oauth2.client_secret.iter().any(is_per_sandbox) =>
+        {
+            return Err(
+                "`revocation_url` needs a `client_secret` that outlasts the sandbox".into(),
+            );
+        }
+        _ => {}
+    }
+    hosts::check_source(specs, name)
+}
+
+/// Whether a source has nothing to fetch: it gives a value that is already there.
+fn is_fixed(source: &SourceSpec) -> bool {
+    match source {
+        SourceSpec::Aws(aws) => aws.assume_role.is_none() && aws.web_identity.is_none(),
+        other => matches!(other, SourceSpec::Env(_) | SourceSpec::File(_)),
+    }
 }
 
 fn spec(
@@ -57,18 +146,18 @@ fn spec(
     context.per_sandbox = secret.is_per_sandbox();
     context.insecure_http = secret.insecure_http.as_deref() == Some(&true);
     let source = source(secret, &mut context)?;
-    let is_fixed = match &source {
-        SourceSpec::Aws(aws) => aws.assume_role.is_none() && aws.web_identity.is_none(),
-        other => matches!(other, SourceSpec::Env(_) | SourceSpec::File(_)),
-    };
-    if let Some(ttl) = secret.ttl.as_ref().filter(|_| is_fixed) {
+    if let Some(ttl) = secret.ttl.as_ref().filter(|_| is_fixed(&source)) {
         let why = "only a secret that is fetched, as from `vault` or a `command`, has a `ttl`";
         return Err(ttl.error(why));
     }
-    if let Some(per) = (secret.per.as_ref()).filter(|_| is_fixed && context.per_sandbox) {
-        let why = "this source has one value, so it cannot give each sandbox its own";
-        return Err(per.error(why));
+    if let Some(at) = secret.fields.at.filter(|_| secret.command.at.is_none()) {
+        let why = "`fields` goes beside `command`, or inside `vault` or `aws_secrets_manager`";
+        return Err(at.error(why));
     }
+    if let Some(at) = secret.hosts.at.filter(|_| secret.hosts.items.is_empty()) {
+        return Err(at.error("`hosts` is empty; name where the secret may go, or remove the key"));
+    }
+    let hosts = secret.hosts.read_each(HostPattern::parse)?;
     if let Some(timeout) = (secret.timeout.as_ref()).filter(|_| secret.command.at.is_none()) {
         return Err(timeout.error("only a `command` has a `timeout`"));
     }
@@ -79,6 +168,8 @@ fn spec(
     Ok(SecretSpec {
         source,
         ttl,
+        fields: reference::fields(secret.field_list())?,
+        hosts: secret.hosts.at.map(|_| hosts),
         per_sandbox: context.per_sandbox,
         params: context.params,
         needs: context.needs,

@@ -88,8 +88,8 @@ fn each_mistake_is_named() {
             "did you mean `key`",
         ),
         (
-            &format!("oauth2: {{ {CLIENT}, refresh_token: own }}"),
-            "`per: sandbox`",
+            &format!("oauth2: {{ {CLIENT}, refresh_token: own }}, per: gateway"),
+            "cannot share it",
         ),
         (
             &format!("oauth2: {{ {CLIENT}, refresh_token: keys }}"),

@@ -14,6 +14,10 @@ const POD_TOKEN: &str = "/var/run/secrets/kubernetes.io/serviceaccount/token";
 
 impl VaultSecretSyntax {
     pub fn compile(&self, context: &mut SecretContext) -> Result<SourceSpec, Diagnostic> {
+        if self.field.is_some() == self.fields.at.is_some() {
+            let at = self.fields.at.unwrap_or(self.path.at);
+            return Err(at.error("give `field` for one value, or else `fields` for several"));
+        }
         let data = self.data.as_ref().map(|data| {
             let fields = data.0.iter();
             let fields = fields.map(|(k, v)| Ok((k.value.clone(), datum(v, v.at, context)?)));
@@ -22,7 +26,7 @@ impl VaultSecretSyntax {
         Ok(SourceSpec::Vault(VaultPath {
             data: data.transpose()?,
             path: context.template(&line(&self.path)?, self.path.at)?,
-            field: line(&self.field)?,
+            field: optional_line(&self.field)?,
         }))
     }
 }

@@ -10,34 +10,32 @@ use std::future::ready;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use futures_util::future::BoxFuture;
 
-use super::{SecretSource, SourceDependencies, SourceFuture, SourceKind, trimmed};
+use super::{
+    FetchContext, SecretSource, SourceFuture, SourceKind, identity_token, json_fields, trimmed,
+};
 use crate::common::Params;
 use crate::net::upstream::Dialer;
-use crate::secrets::lease::{FetchedSecret, Validity};
+use crate::secrets::lease::{FOREVER, FetchedSecret, Validity};
 use crate::secrets::sigv4::AwsKeys;
 use crate::secrets::template::ParamSyntax;
 use crate::secrets::{AwsRole, AwsSpec, SecretsManagerSpec, Template};
 use client::AwsClient;
 
-/// How often static keys are read again from the secrets that hold them.
-const POLL: Duration = Duration::from_millis(500);
-const GRACE: Duration = Duration::from_secs(5);
 /// Each read is billed.
 const DEFAULT_TTL: Duration = Duration::from_secs(600);
 
 pub struct AwsKeysSource {
     pub spec: AwsSpec,
-    pub needs: SourceDependencies,
     pub dialer: Arc<Dialer>,
 }
 
 pub struct SecretsManagerSource {
     pub spec: SecretsManagerSpec,
+    pub fields: Vec<String>,
     pub ttl: Option<Duration>,
-    pub needs: SourceDependencies,
     pub dialer: Arc<Dialer>,
 }
 
@@ -50,17 +48,18 @@ impl SecretSource for AwsKeysSource {
         }))
     }
 
-    fn fetch<'a>(&'a self, params: &'a Params) -> SourceFuture<'a, FetchedSecret> {
+    fn fetch<'a>(&'a self, context: &'a FetchContext<'a>) -> SourceFuture<'a, FetchedSecret> {
         Box::pin(async {
-            let spec = &self.spec;
+            let (spec, params) = (&self.spec, context.params());
             let sts = || AwsClient::new(&spec.sts, &spec.region, &self.dialer);
             let (mut keys, mut validity) = match &spec.web_identity {
                 Some((token, wanted)) => {
-                    let (token, wanted) = (self.needs.token(token).await?, role(wanted, params)?);
+                    let (token, wanted) =
+                        (identity_token(context, token).await?, role(wanted, params)?);
                     let (keys, ends) = sts::web_identity(&sts()?, &token, &wanted).await?;
                     (keys, Validity::until(ends))
                 }
-                None => self.static_keys().await?,
+                None => self.static_keys(context).await?,
             };
             if let Some(wanted) = &spec.assume_role {
                 let assumed = sts::assume_role(&sts()?, &keys, &role(wanted, params)?).await?;
@@ -73,22 +72,33 @@ impl SecretSource for AwsKeysSource {
 
 impl AwsKeysSource {
     #[expect(clippy::disallowed_methods, reason = "a key's id is a name")]
-    async fn static_keys(&self) -> anyhow::Result<(AwsKeys, Validity)> {
+    async fn static_keys(&self, context: &FetchContext<'_>) -> anyhow::Result<(AwsKeys, Validity)> {
         let names = self.spec.keys.as_ref().context("it has no keys")?;
-        let id = self.needs.lease(&names.access_key_id).await?;
-        let key = self.needs.lease(&names.secret_access_key).await?;
-        let mut validity =
-            (Validity::polled(POLL, GRACE).capped_at(id.usable_until)).capped_at(key.usable_until);
-        let mut session_token = None;
-        if let Some(name) = &names.session_token {
-            let token = self.needs.lease(name).await?;
-            session_token = Some(token.value().clone());
-            validity = validity.capped_at(token.usable_until);
+        let (mut validity, mut leased) = (Validity::from_ttl(FOREVER), None);
+        for name in names.all() {
+            let lease = context.lease(name).await?;
+            validity = validity.capped_at(lease.usable_until);
+            validity.expires_at = validity
+                .expires_at
+                .into_iter()
+                .chain(lease.expires_at)
+                .min();
+            if lease.lineage.is_revocable() {
+                let (first, other) = leased.get_or_insert_with(|| (name, lease.clone()));
+                ensure!(
+                    Arc::ptr_eq(other, &lease),
+                    "`{first}` and `{name}` come from different leases, so AWS would reject them; \
+                     list the parts in the `fields` of one secret"
+                );
+            }
         }
         let keys = AwsKeys {
-            access_key_id: id.value().expose().into(),
-            secret_access_key: key.value().clone(),
-            session_token,
+            access_key_id: context.value(&names.access_key_id).await?.expose().into(),
+            secret_access_key: context.value(&names.secret_access_key).await?,
+            session_token: match &names.session_token {
+                Some(name) => Some(context.value(name).await?),
+                None => None,
+            },
         };
         Ok((keys, validity))
     }
@@ -113,16 +123,20 @@ impl SecretSource for SecretsManagerSource {
     }
 
     #[expect(clippy::disallowed_methods, reason = "trimmed")]
-    fn fetch<'a>(&'a self, params: &'a Params) -> SourceFuture<'a, FetchedSecret> {
+    fn fetch<'a>(&'a self, context: &'a FetchContext<'a>) -> SourceFuture<'a, FetchedSecret> {
         Box::pin(async {
-            let spec = &self.spec;
+            let (spec, params) = (&self.spec, context.params());
             let id = spec.secret_id.fill(params, ParamSyntax::Segment)?;
-            let credentials = self.needs.lease(&spec.credentials).await?;
+            let credentials = context.lease(&spec.credentials).await?;
             let keys = AwsKeys::from_fields(&credentials.fields).context("it needs AWS keys")?;
             let client = AwsClient::new(&spec.endpoint, &spec.region, &self.dialer)?;
             let value = secrets_manager::get(&client, &keys, &id, spec.field.as_deref()).await?;
             let validity = Validity::from_ttl(self.ttl.unwrap_or(DEFAULT_TTL));
-            Ok(FetchedSecret::new(trimmed(value.expose())?, validity))
+            let fields = match &self.fields[..] {
+                [] => trimmed(value.expose())?.into(),
+                names => json_fields::several(&json_fields::parse(value.expose())?, names)?,
+            };
+            Ok(FetchedSecret::new(fields, validity))
         })
     }
 }

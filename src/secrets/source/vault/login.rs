@@ -9,11 +9,12 @@ use futures_util::future::BoxFuture;
 use serde_json::{Value, json};
 
 use super::client::{VaultClient, env_setting, success};
-use crate::common::{Params, Secret};
+use crate::common::Secret;
 use crate::secrets::lease::{FOREVER, FetchedSecret, RenewalParams, Validity};
 use crate::secrets::source::http_client::{seconds_at, secret_at};
 use crate::secrets::source::{
-    SecretSource, SourceDependencies, SourceFuture, SourceKind, local, trimmed,
+    FetchContext, SecretSource, SourceDependencies, SourceFuture, SourceKind, identity_token,
+    local, trimmed,
 };
 use crate::secrets::{VaultLogin, VaultMethod, VaultSettings};
 
@@ -31,7 +32,7 @@ impl SecretSource for VaultTokenSource {
         Box::pin(ready(SourceKind::Stored))
     }
 
-    fn fetch<'a>(&'a self, _: &'a Params) -> SourceFuture<'a, FetchedSecret> {
+    fn fetch<'a>(&'a self, _: &'a FetchContext<'a>) -> SourceFuture<'a, FetchedSecret> {
         Box::pin(async {
             match &self.settings.login {
                 Some(login) => (self.log_in(login).await)
@@ -71,16 +72,17 @@ impl SecretSource for VaultTokenSource {
 impl VaultTokenSource {
     #[expect(clippy::disallowed_methods, reason = "sent to the source")]
     async fn log_in(&self, login: &VaultLogin) -> anyhow::Result<FetchedSecret> {
+        let context = FetchContext::new(&self.needs, None);
         let body = match &login.method {
             VaultMethod::AppRole { role_id, secret_id } => match secret_id {
                 Some(name) => {
-                    let secret_id = self.needs.value(name).await?;
+                    let secret_id = context.value(name).await?;
                     json!({ "role_id": role_id, "secret_id": secret_id.expose() })
                 }
                 None => json!({ "role_id": role_id }),
             },
             VaultMethod::Jwt { role, token } => {
-                let jwt = self.needs.token(token).await?;
+                let jwt = identity_token(&context, token).await?;
                 json!({ "role": role, "jwt": jwt.expose() })
             }
         };

@@ -44,6 +44,9 @@ impl VaultSession {
             }),
             ttl: None,
             is_injected: false,
+            field_use: Default::default(),
+            // A token outlives the proof that it was issued for, so it does not follow that secret.
+            needs: Default::default(),
             masks: Arc::default(),
             leases: leases.clone(),
             tasks: leases.vault_token_tasks.clone(),

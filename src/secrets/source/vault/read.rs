@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, bail};
+use anyhow::Context;
 use futures_util::future::BoxFuture;
 use serde_json::{Value, json};
 
@@ -11,9 +11,9 @@ use super::VaultSession;
 use super::client::success;
 use super::login::is_full_lifetime;
 use crate::common::{Params, Secret};
-use crate::secrets::lease::{FetchedSecret, Lease, RenewalParams, Validity};
+use crate::secrets::lease::{FetchedSecret, Lease, LeaseFields, RenewalParams, Validity};
 use crate::secrets::source::http_client::{SourceResponse, seconds_at};
-use crate::secrets::source::{SecretSource, SourceFuture, SourceKind, trimmed};
+use crate::secrets::source::{FetchContext, SecretSource, SourceFuture, SourceKind, json_fields};
 use crate::secrets::template::ParamSyntax;
 use crate::secrets::{VaultDataValue, VaultPath};
 
@@ -21,6 +21,7 @@ const DEFAULT_TTL: Duration = Duration::from_secs(120);
 
 pub struct VaultSource {
     pub spec: VaultPath,
+    pub fields: Vec<String>,
     pub ttl: Option<Duration>,
     pub vault: Arc<VaultSession>,
 }
@@ -39,8 +40,9 @@ impl SecretSource for VaultSource {
         })
     }
 
-    fn fetch<'a>(&'a self, params: &'a Params) -> SourceFuture<'a, FetchedSecret> {
+    fn fetch<'a>(&'a self, context: &'a FetchContext<'a>) -> SourceFuture<'a, FetchedSecret> {
         Box::pin(async {
+            let params = context.params();
             let path = self.path(params)?;
             let fetched = self.fetch_path(&path, params).await;
             fetched.with_context(|| format!("Vault path {path}"))
@@ -98,11 +100,11 @@ impl VaultSource {
         let id = response.get("lease_id").and_then(Value::as_str);
         let Some(id) = id.filter(|id| !id.is_empty()) else {
             let validity = Validity::from_ttl(self.ttl.unwrap_or(DEFAULT_TTL));
-            return Ok(FetchedSecret::new(self.field(&response)?, validity));
+            return Ok(FetchedSecret::new(self.fields(&response)?, validity));
         };
         let handle = Secret::new(id);
-        let value = match self.field(&response) {
-            Ok(value) => value,
+        let fields = match self.fields(&response) {
+            Ok(fields) => fields,
             Err(error) => {
                 // Each retry would otherwise leave a live credential behind.
                 let _ = self.revoke(&handle).await;
@@ -112,7 +114,7 @@ impl VaultSource {
         let life = seconds_at(&response, "/lease_duration").unwrap_or_default();
         let renewable = response.get("renewable") == Some(&true.into());
         Ok(FetchedSecret {
-            fields: value.into(),
+            fields,
             validity: Validity::from_lifetime(requested_at, life).capped_at(token.usable_until),
             revocation_handle: Some(handle),
             lease_id: Some(id.into()),
@@ -150,14 +152,13 @@ impl VaultSource {
         }
     }
 
-    fn field(&self, response: &Value) -> anyhow::Result<Secret> {
-        let name = &self.spec.field;
+    fn fields(&self, response: &Value) -> anyhow::Result<LeaseFields> {
         let is_kv2 = response.pointer("/data/metadata/version").is_some();
         let data = response.pointer(if is_kv2 { "/data/data" } else { "/data" });
-        match data.context("the reply is not a secret in JSON")?.get(name) {
-            Some(Value::String(value)) => trimmed(value),
-            Some(_) => bail!("its field `{name}` is not text"),
-            None => bail!("it has no field `{name}`"),
+        let data = data.context("the reply is not a secret in JSON")?;
+        match &self.spec.field {
+            Some(name) => json_fields::one(data, name).map(Into::into),
+            None => json_fields::several(data, &self.fields),
         }
     }
 }
