@@ -19,6 +19,7 @@ pub fn merge_rules() -> Vec<MergeRule> {
         limits::merge_rules(),
         approval::merge_rules(),
         vec![marks::merge(), secrets::merge_refresh_tokens()],
+        vec![secrets::merge_access_tokens()],
     ];
     each.into_iter().flatten().collect()
 }

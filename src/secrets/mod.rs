@@ -19,7 +19,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC};
 pub use inject::strip::{strip_headers, strip_request, strip_response};
 pub use inject::{InjectedLease, inject, remove};
 pub use keyring::{MissingSecret, MissingSecrets, SecretKeyring};
-pub use lease::{LeaseManager, MISSING_TARGET};
+pub use lease::{LeaseManager, MISSING_TARGET, merge_access_tokens};
 pub use probe::probe;
 pub use reference::resolve;
 pub use source::merge_refresh_tokens;

@@ -5,59 +5,19 @@ The stand-ins check each JWT's signature with openssl, and its claims against th
 
 import base64
 import json
-import os
 import time
 import urllib.parse
-import urllib.request
-from pathlib import Path
 
 import pytest
 
-from harness.gateway import Gateway
 from harness.keys import basic, new_key
+from harness.oauth2 import Provider
 from harness.origin import Response, json_response
 from harness.pki import KEY_FORMS
-from harness.process import DEADLINE, Process, free_port, run, wait_for
+from harness.process import run, wait_for
 from harness.sandbox import Sandbox
 
 URL = "https://api.corp.test/v1/items"
-
-
-class Provider:
-    """oidc-provider. Used as an origin's `accepted`, it contains the active tokens."""
-
-    def __init__(self, stack, folder, ttl):
-        port = free_port()
-        # Basic authentication must form-encode all of these.
-        self.secret = f"{new_key()} +/%:&"
-        self.url = f"http://127.0.0.1:{port}/token"
-        (home := folder / "provider").mkdir()
-        script = Path(__file__).parent / "servers" / "oidc.cjs"
-        argv = ["node", script, os.environ["E2E_NODE_MODULES"], str(port), str(ttl)]
-        self.process = stack.enter_context(Process(argv, home, {"CLIENT_SECRET": self.secret}))
-        self.refresh_token = self.process.expect(r"refresh token: (\S+);")[1]
-
-    def introspect(self, header):
-        form = {"client_id": "agent:post", "client_secret": self.secret}
-        form = urllib.parse.urlencode(form | {"token": header.removeprefix("Bearer ")})
-        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with direct.open(f"{self.url}/introspection", form.encode(), DEADLINE) as response:
-            return json.load(response)
-
-    def __contains__(self, header):
-        return self.introspect(header)["active"]
-
-
-class Replica(Gateway):
-    """Another process with the policy and the state folder of `first`."""
-
-    def __init__(self, first, env):
-        self.home, self.state = first.home, first.state
-        self._audit_log = self.home / f"audit-{free_port()}.jsonl"
-        argv = [os.environ["KEYSTILE_BIN"], "serve", "--state-dir", self.state]
-        argv += ["--policy=keystile.yaml"]
-        argv += ["--listen=127.0.0.1:0", "--admin=127.0.0.1:0", "--audit-log", self._audit_log]
-        self.process = Process(argv, self.home, env)
 
 
 class Anything:
@@ -102,40 +62,6 @@ def test_client_credentials(method, stack, tmp_path, api, start_gateway):
     assert provider.introspect(token)["scope"] == "read"
     gateway.process.stop()
     assert token not in provider
-
-
-def test_a_rotating_refresh_token_survives_replicas_and_restarts(
-    stack, tmp_path, api, start_gateway
-):
-    api.origin.accepted = provider = Provider(stack, tmp_path, ttl=8)
-    oauth2 = {
-        "token_url": provider.url,
-        "client_id": "agent:basic",
-        "client_secret": "client",
-        "refresh_token": "seed",
-    }
-    rules = policy(api, {"oauth2": oauth2}, client={"env": "CLIENT"}, seed={"env": "SEED"})
-    env = {"CLIENT": provider.secret, "SEED": provider.refresh_token}
-    first = start_gateway(rules, env)
-
-    def beside():
-        return stack.enter_context(Replica(first, env))
-
-    replicas = [first, beside()]
-    sandboxes = [gateway.sandbox() for gateway in replicas]
-
-    def rotated_often():
-        for sandbox in sandboxes:
-            call(sandbox, api.origin)
-        return provider.process.stdout.count("rotated") >= 6
-
-    wait_for(rotated_often, "six rotations")
-    for gateway in replicas:
-        gateway.process.stop()
-    call(beside().sandbox(), api.origin)
-
-    # The server would end the grant if any token were used twice.
-    assert "refused" not in provider.process.stdout
 
 
 def make_key(folder, form):

@@ -30,6 +30,7 @@ type SlotsBySandboxId = Arc<RwLock<HashMap<Arc<str>, Arc<LeaseSlot>>>>;
 
 impl SecretEntry {
     pub(super) fn new(spec: &SecretSpec, config: Arc<RefreshConfig>) -> Self {
+        config.leases.follow_shared_tokens(&config);
         let telemetry = config.leases.telemetry().filter(|_| config.is_injected);
         Self {
             spec: spec.clone(),

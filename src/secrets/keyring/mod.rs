@@ -154,6 +154,11 @@ impl SecretKeyring {
         for slot in self.table.entries.values().filter_map(|it| it.shared()) {
             slot.wait_until_ready().await;
         }
+        // Other processes' tokens are masked before the first response.
+        let shared = self.table.leases.shared_tokens();
+        if let Some(shared) = shared.filter(|shared| shared.has_users()) {
+            let _ = shared.catch_up().await;
+        }
     }
 
     /// Returns the missing secrets. From now on, a request that needs one is told not to retry.

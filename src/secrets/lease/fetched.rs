@@ -2,9 +2,13 @@
 //!
 //! Times use the wall clock, which unlike the monotonic clock keeps running while a laptop sleeps.
 
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use serde::{Deserialize, Serialize};
+
 use super::fields::LeaseFields;
+use super::gate::TokenGate;
 use crate::common::Secret;
 
 /// Stands for no expiry, and is small enough to add to any time.
@@ -20,6 +24,8 @@ pub struct FetchedSecret {
     /// The source's id for the lease. It is not secret.
     pub lease_id: Option<String>,
     pub renewal: Option<RenewalParams>,
+    /// Present for an access token that processes share.
+    pub gate: Option<Arc<TokenGate>>,
 }
 
 #[derive(Clone)]
@@ -30,7 +36,7 @@ pub struct RenewalParams {
     pub token: Secret,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Validity {
     pub refresh_at: SystemTime,
     /// The value is not sent after this time.
@@ -47,6 +53,7 @@ impl FetchedSecret {
             revocation_handle: None,
             lease_id: None,
             renewal: None,
+            gate: None,
         }
     }
 

@@ -8,6 +8,7 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, SystemTime};
 
 use anyhow::Context;
+use futures_util::future::BoxFuture;
 use futures_util::{StreamExt, stream};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -18,6 +19,7 @@ use tokio_util::task::TaskTracker;
 use super::dependencies::SourceDependencies;
 use super::fields::FieldUse;
 use super::masks::MaskSet;
+use super::shared::{GrantUser, SharedTokens};
 use super::slot::FetchFailure;
 use super::source::{ActiveSecrets, ActiveSecretsCell, SecretSource, SourceKind};
 use super::store::{LeaseRecord, LeaseStore};
@@ -51,6 +53,7 @@ pub struct LeaseManager {
     pub(in crate::secrets) vault_closing: CancellationToken,
     /// Rotated refresh tokens that are not yet in the store: the old and the new, by store key.
     pub(in crate::secrets) unsaved_refresh_tokens: Mutex<HashMap<String, (Secret, Secret)>>,
+    shared_tokens: Option<Arc<SharedTokens>>,
     active: ActiveSecretsCell,
     reloaded: Notify,
     /// `None` for `check --live`, which records nothing.
@@ -85,6 +88,16 @@ impl RefreshConfig {
     }
 }
 
+impl GrantUser for RefreshConfig {
+    fn seed_of<'a>(&'a self, grant_id: &'a str) -> BoxFuture<'a, Option<Secret>> {
+        self.source.seed_of(grant_id)
+    }
+
+    fn mask_sets(&self) -> [&MaskSet; 2] {
+        [&self.masks, &self.leases.masks]
+    }
+}
+
 impl LeaseManager {
     pub fn start(
         dialer: Arc<Dialer>,
@@ -95,6 +108,7 @@ impl LeaseManager {
     ) -> anyhow::Result<Arc<Self>> {
         let mut leases = Self::without_records(dialer);
         let telemetry = LeaseTelemetry::new(audit, metrics, leases.active.clone())?;
+        leases.shared_tokens = Some(SharedTokens::new(store.clone()));
         leases.records = Some((telemetry, LeaseStore::new(store, state_dir)));
         let leases = Arc::new(leases);
         let sweeps = leases.clone().run_recovery();
@@ -114,6 +128,7 @@ impl LeaseManager {
             vault_token_tasks: TaskTracker::new(),
             vault_closing: CancellationToken::new(),
             unsaved_refresh_tokens: Mutex::default(),
+            shared_tokens: None,
             active: Arc::default(),
             reloaded: Notify::new(),
             records: None,
@@ -194,6 +209,20 @@ impl LeaseManager {
 
     pub(in crate::secrets) fn lease_store(&self) -> Option<&LeaseStore> {
         self.records.as_ref().map(|(_, lease_store)| lease_store)
+    }
+
+    pub(in crate::secrets) fn shared_tokens(&self) -> Option<&SharedTokens> {
+        self.shared_tokens.as_deref()
+    }
+
+    /// Has this secret mask the tokens that other processes fetch for it.
+    pub(in crate::secrets) fn follow_shared_tokens(&self, config: &Arc<RefreshConfig>) {
+        if let Some(shared) = &self.shared_tokens
+            && config.source.uses_grants()
+        {
+            let user = Arc::<RefreshConfig>::downgrade(config);
+            shared.add_user(user, &self.refresh_tasks, &self.closing);
+        }
     }
 
     pub(in crate::secrets) fn telemetry(&self) -> Option<&LeaseTelemetry> {

@@ -6,17 +6,20 @@
 mod dependencies;
 mod fetched;
 mod fields;
+mod gate;
 mod lineage;
 mod manager;
 mod masks;
 mod refresh;
 mod seal;
+mod shared;
 mod slot;
 mod source;
 mod store;
 mod telemetry;
 mod tracked;
 
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use anyhow::bail;
@@ -31,14 +34,17 @@ pub use manager::{LeaseManager, RefreshConfig};
 pub use masks::{MaskSet, SecretDigest, digest_of};
 pub use refresh::{MISSING_TARGET, spawn_refresh};
 pub use seal::SealingKey;
+pub use shared::{AccessTokenRecord, SharedToken, SharedTokens, merge_access_tokens};
 pub use slot::{FetchFailure, LeaseSlot, SlotSummary};
 pub use source::{ActiveSecrets, SecretSource, SourceFuture, SourceKind};
 pub use telemetry::VAULT_TOKEN;
 
 use crate::common::Secret;
 use crate::scan::mask;
+use gate::{InFlightGuard, TokenGate};
 use lineage::Lineage;
 
+#[derive(Clone)]
 pub struct Lease {
     pub fields: LeaseFields,
     /// Present only for a single value that a service injects.
@@ -46,11 +52,16 @@ pub struct Lease {
     pub usable_until: SystemTime,
     pub expires_at: Option<SystemTime>,
     /// Notified when the value was rejected, for example by an origin's 401.
-    pub rejected: Notify,
+    pub rejected: Arc<Notify>,
     pub lineage: Lineage,
+    /// Present for an access token that processes share.
+    gate: Option<Arc<TokenGate>>,
+    /// Set in one request's copy of a lease with a gate.
+    _in_flight: Option<Arc<InFlightGuard>>,
 }
 
 /// Header values for the secret alone and after `Bearer`, built once and not for each request.
+#[derive(Clone)]
 pub struct PrebuiltHeaders {
     pub plain: HeaderValue,
     pub bearer: HeaderValue,
@@ -70,8 +81,10 @@ impl Lease {
             headers: as_is.then(|| PrebuiltHeaders::new(value)).transpose()?,
             usable_until: fetched.validity.usable_until,
             expires_at: fetched.validity.expires_at,
-            rejected: Notify::new(),
+            rejected: Arc::default(),
             lineage,
+            gate: fetched.gate.clone(),
+            _in_flight: None,
         })
     }
 
@@ -80,7 +93,24 @@ impl Lease {
     }
 
     pub fn is_live(&self) -> bool {
-        SystemTime::now() < self.usable_until && !self.lineage.is_orphaned()
+        SystemTime::now() < self.usable_until && !self.lineage.is_orphaned() && !self.is_replaced()
+    }
+
+    /// Whether another process or secret has replaced this shared token.
+    fn is_replaced(&self) -> bool {
+        self.gate.as_ref().is_some_and(|gate| gate.is_replaced())
+    }
+
+    /// Waits while the gate is paused. The result counts as in flight until it is dropped.
+    async fn pass_gate(self: Arc<Self>) -> Option<Arc<Self>> {
+        let Some(gate) = &self.gate else {
+            return Some(self);
+        };
+        let lease = Self {
+            _in_flight: Some(Arc::new(gate.enter().await?)),
+            ..Self::clone(&self)
+        };
+        lease.is_live().then(|| Arc::new(lease))
     }
 }
 

@@ -92,6 +92,12 @@ impl RefreshTask {
             let (failed, min_gap) = (outcome.is_err(), self.min_refetch_gap());
             let pause = outcome.unwrap_or_else(|error| self.record_failure(&error));
             let wait = self.wait_for_refresh(pause, if failed { min_gap } else { gap });
+            let wait = async {
+                tokio::select! {
+                    was_rejected = wait => was_rejected,
+                    () = self.wait_for_replacement() => false,
+                }
+            };
             let was_rejected = ended.run_until_cancelled(wait).await?;
             rejected = was_rejected || (rejected && failed);
             gap = match rejected && self.kind == SourceKind::Minted {
@@ -124,6 +130,15 @@ impl RefreshTask {
         });
         self.count_change();
         self.slot.fetch_requested.notified().await;
+    }
+
+    /// Waits until another process or secret replaces the current value, if that is shared.
+    async fn wait_for_replacement(&self) {
+        let lease = self.slot.state.borrow().lease.clone();
+        match lease.and_then(|lease| lease.gate.clone()) {
+            Some(gate) => gate.replaced().await,
+            None => std::future::pending().await,
+        }
     }
 
     /// Waits for `pause`, or at least `gap` if a request needs a new value sooner. Returns whether
@@ -180,6 +195,13 @@ impl RefreshTask {
         if !rejected && let Some(pause) = self.renew().await {
             return Ok(pause);
         }
+        let gate = self
+            .current
+            .as_ref()
+            .and_then(|it| it.fetched.gate.as_ref());
+        if let Some(gate) = gate.filter(|_| rejected) {
+            gate.set_rejected(true);
+        }
         let (config, sandbox) = (self.config.clone(), self.sandbox.clone());
         let context = FetchContext::new(&config.needs, sandbox.as_ref());
         let outcome = match config.source.fetch(&context).await {
@@ -217,6 +239,7 @@ impl RefreshTask {
         let same = |tracked: &&mut TrackedLease| tracked.fetched.is_same(&fetched);
         if let Some(tracked) = self.current.as_mut().filter(same) {
             tracked.extend(fetched.validity).await;
+            tracked.fetched.gate.clone_from(&fetched.gate);
             tracked.set_parents(parents);
             let lineage = tracked.lineage.clone();
             return self.publish(&fetched, lineage);
@@ -282,7 +305,10 @@ impl RefreshTask {
         if before.is_none() && self.kind != SourceKind::Local {
             (self.config.leases).record_event(LeaseAction::Failed, &self.subject(), None, None);
         }
-        state.send_modify(|state| state.failure = Some(cause));
+        state.send_modify(|state| {
+            state.failure = Some(cause);
+            state.lease.take_if(|lease| lease.is_replaced());
+        });
         let pause = self.retry.mul_f64(1.0 + fastrand::f64() / 4.0);
         self.retry = MAX_RETRY.min(self.retry * 2);
         // However long the outage, retry before the last good value expires.

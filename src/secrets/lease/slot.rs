@@ -86,8 +86,20 @@ impl LeaseSlot {
     /// Returns a live lease, waiting for a fetch if there is none.
     pub async fn lease(&self) -> Result<Arc<Lease>, FetchFailure> {
         match self.current() {
-            Some(lease) => Ok(lease),
-            None => boxed_cold(self.wait(|_| true)).await,
+            Some(lease) if lease.gate.is_none() => Ok(lease),
+            _ => boxed_cold(self.wait_to_send()).await,
+        }
+    }
+
+    async fn wait_to_send(&self) -> Result<Arc<Lease>, FetchFailure> {
+        loop {
+            let lease = match self.current() {
+                Some(lease) => lease,
+                None => self.wait(|_| true).await?,
+            };
+            if let Some(lease) = lease.pass_gate().await {
+                return Ok(lease);
+            }
         }
     }
 
@@ -131,6 +143,8 @@ impl LeaseSlot {
     ) -> Result<Arc<Lease>, FetchFailure> {
         let outcome = |state: &SlotState| match state.live().filter(|lease| is_acceptable(lease)) {
             Some(lease) => Some(Ok(lease.clone())),
+            // The failure is older than the replacement, which is being fetched.
+            None if state.lease.as_ref().is_some_and(|it| it.is_replaced()) => None,
             None => state.failure.clone().map(Err),
         };
         let mut state = self.signals.state.subscribe();

@@ -45,6 +45,16 @@ pub trait SecretSource: Send + Sync {
     fn address(&self) -> String {
         String::new()
     }
+
+    /// Whether its values are the access tokens of grants, which processes share.
+    fn uses_grants(&self) -> bool {
+        false
+    }
+
+    /// The first refresh token of that grant, if this source has it.
+    fn seed_of<'a>(&'a self, _grant_id: &'a str) -> BoxFuture<'a, Option<Secret>> {
+        Box::pin(ready(None))
+    }
 }
 
 /// The secrets of the current policy, as lease recovery and the metrics see them.

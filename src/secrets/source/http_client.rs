@@ -90,9 +90,13 @@ impl SourceResponse {
         if self.0.status().is_success() {
             return Ok(self.0.into_body());
         }
+        Err(self.error(who, reasons))
+    }
+
+    pub fn error(&self, who: &str, reasons: &[&str]) -> anyhow::Error {
         let reasons = (reasons.iter()).filter_map(|at| self.0.body().pointer(at)?.as_str());
         let reasons = String::from_iter(reasons.map(|why| format!(": {}", sanitize_message(why))));
-        Err(anyhow!("{who} answered {}{reasons}", self.status()))
+        anyhow!("{who} answered {}{reasons}", self.status())
     }
 }
 

@@ -8,8 +8,11 @@ mod json_fields;
 mod jwt;
 mod local;
 mod oauth2;
+#[allow(dead_code)]
 mod refresh_token;
 mod registry;
+#[allow(dead_code)]
+mod token_endpoint;
 mod vault;
 
 use std::sync::Arc;

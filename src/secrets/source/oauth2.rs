@@ -4,28 +4,24 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, ensure};
-use http::header::{AUTHORIZATION, CONTENT_TYPE};
-use http::{Method, Request};
+use futures_util::future::BoxFuture;
 use serde_json::{Map, Value};
 
-use super::http_client::{self, SourceClient};
-use super::{FetchContext, SecretSource, SourceDependencies, SourceFuture, jwt, refresh_token};
+use super::http_client::SourceClient;
+use super::refresh_token::Grant;
+use super::token_endpoint::{ClientProof, OAuth2Client, TokenForm, access_token, field};
+use super::{FetchContext, SecretSource, SourceDependencies, SourceFuture, jwt};
 use crate::common::Secret;
-use crate::secrets::lease::{FetchedSecret, Validity, basic_auth};
+use crate::secrets::lease::FetchedSecret;
 use crate::secrets::template::ParamSyntax;
 use crate::secrets::{
     JwtBearerSpec, LeaseManager, OAuth2Flow, OAuth2Spec, SourceEndpoint, TokenExchangeSpec,
 };
 
-/// For a token whose response states no lifetime.
-const DEFAULT_TTL: Duration = Duration::from_secs(600);
-
-type TokenForm = Vec<(&'static str, Secret)>;
-
 pub struct OAuth2Source {
     spec: OAuth2Spec,
     ttl: Option<Duration>,
-    /// For revoking, which happens outside any fetch.
+    /// For revoking and masking, which happen outside any fetch.
     needs: SourceDependencies,
     leases: Arc<LeaseManager>,
     /// The token endpoint, unless a service-account file names it.
@@ -50,6 +46,20 @@ impl SecretSource for OAuth2Source {
 
     fn address(&self) -> String {
         self.spec.revocation_url.clone().unwrap_or_default()
+    }
+
+    fn uses_grants(&self) -> bool {
+        matches!(self.spec.flow, OAuth2Flow::RefreshToken(_))
+    }
+
+    fn seed_of<'a>(&'a self, grant_id: &'a str) -> BoxFuture<'a, Option<Secret>> {
+        Box::pin(async move {
+            let OAuth2Flow::RefreshToken(name) = &self.spec.flow else {
+                return None;
+            };
+            let seed = FetchContext::new(&self.needs, None).value(name).await.ok();
+            seed.filter(|seed| Grant::new(seed).id() == grant_id)
+        })
     }
 }
 
@@ -87,16 +97,13 @@ impl OAuth2Source {
                 form.push(field("grant_type", "client_credentials"));
                 self.post(context, self.server()?, form).await?
             }
-            OAuth2Flow::RefreshToken(seed) => self.refresh(context, seed, form).await?,
+            OAuth2Flow::RefreshToken(seed) => {
+                return self.refresh(context, seed, &scope, form).await;
+            }
             OAuth2Flow::JwtBearer(flow) => self.jwt_bearer(context, flow, form).await?,
             OAuth2Flow::TokenExchange(flow) => self.exchange(context, flow, form).await?,
         };
-        let token = http_client::secret_at(&response, "/access_token")?;
-        let life = http_client::seconds_at(&response, "/expires_in").filter(|life| !life.is_zero());
-        let validity = match life {
-            Some(life) => Validity::from_lifetime(requested_at, life),
-            None => Validity::from_ttl(self.ttl.unwrap_or(DEFAULT_TTL)),
-        };
+        let (token, validity) = access_token(&response, requested_at, self.ttl)?;
         Ok(FetchedSecret {
             revocation_handle: spec.revocation_url.as_ref().map(|_| token.clone()),
             ..FetchedSecret::new(token, validity)
@@ -107,15 +114,27 @@ impl OAuth2Source {
         &self,
         context: &FetchContext<'_>,
         seed: &str,
+        scope: &str,
         mut form: TokenForm,
-    ) -> anyhow::Result<Value> {
-        let (seed, server) = (context.value(seed).await?, self.server()?);
+    ) -> anyhow::Result<FetchedSecret> {
+        let (spec, server) = (&self.spec, self.server()?);
+        let grant = Grant::new(&context.value(seed).await?);
+        let variant = (
+            &spec.token_url,
+            &spec.client_id,
+            scope,
+            &spec.audience,
+            &spec.resource,
+        );
+        let variant = serde_json::to_string(&variant)?;
+        // Before the refresh begins, since requests wait for that.
+        let client = self.client(context).await?;
         form.push(field("grant_type", "refresh_token"));
         let call = |token| {
             form.push(("refresh_token", token));
-            self.post(context, server, form)
+            client.post(server, form)
         };
-        refresh_token::with_latest(&self.leases, seed, call).await
+        (grant.access_token(&self.leases, &variant, self.ttl, call)).await
     }
 
     /// RFC 7523. The key is in PEM, or in a Google service-account file.
@@ -187,40 +206,23 @@ impl OAuth2Source {
         self.post(context, self.server()?, form).await
     }
 
-    #[expect(clippy::disallowed_methods, reason = "sent to the source")]
     async fn post(
         &self,
         context: &FetchContext<'_>,
         server: &SourceClient,
-        mut form: TokenForm,
+        form: TokenForm,
     ) -> anyhow::Result<Value> {
-        let mut request = Request::builder()
-            .method(Method::POST)
-            .header(CONTENT_TYPE, "application/x-www-form-urlencoded");
-        let secret = match &self.spec.client_secret {
-            Some(name) => Some(context.value(name).await?),
-            None => None,
+        self.client(context).await?.post(server, form).await
+    }
+
+    async fn client(&self, context: &FetchContext<'_>) -> anyhow::Result<OAuth2Client> {
+        let proof = match &self.spec.client_secret {
+            Some(name) if self.spec.secret_in_form => ClientProof::Post(context.value(name).await?),
+            Some(name) => ClientProof::Basic(context.value(name).await?),
+            None => ClientProof::None,
         };
-        match (&self.spec.client_id, secret) {
-            (Some(id), Some(secret)) if !self.spec.secret_in_form => {
-                // RFC 6749 §2.3.1.
-                let encode = |text: &str| -> String {
-                    form_urlencoded::byte_serialize(text.as_bytes()).collect()
-                };
-                let login = basic_auth(&encode(id), &encode(secret.expose()))?;
-                request = request.header(AUTHORIZATION, login);
-            }
-            (id, secret) => {
-                form.extend(id.iter().map(|id| field("client_id", id)));
-                form.extend(secret.map(|secret| ("client_secret", secret)));
-            }
-        }
-        let body = form_urlencoded::Serializer::new(String::new())
-            .extend_pairs(form.iter().map(|(name, value)| (name, value.expose())))
-            .finish();
-        let response = server.call(request, "", body).await?;
-        let reasons = ["/error", "/error_description"];
-        response.success("the authorization server", &reasons)
+        let id = self.spec.client_id.clone();
+        Ok(OAuth2Client { id, proof })
     }
 
     fn server(&self) -> anyhow::Result<&SourceClient> {
@@ -231,10 +233,6 @@ impl OAuth2Source {
         let (url, ca_file) = (url.into(), self.spec.ca_file.clone());
         SourceClient::new(SourceEndpoint { url, ca_file }, &self.leases.dialer)
     }
-}
-
-fn field(name: &'static str, text: &str) -> (&'static str, Secret) {
-    (name, Secret::new(text))
 }
 
 fn grant_type(name: &str) -> (&'static str, Secret) {

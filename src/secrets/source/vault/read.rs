@@ -118,6 +118,7 @@ impl VaultSource {
             validity: Validity::from_lifetime(requested_at, life).capped_at(token.usable_until),
             revocation_handle: Some(handle),
             lease_id: Some(id.into()),
+            gate: None,
             renewal: renewable.then(|| RenewalParams {
                 lifetime: life,
                 token: token.value().clone(),
