@@ -4,6 +4,7 @@
 //! A `spec` says where a secret comes from, and a `source` fetches it. Each fetched value is a
 //! `lease`. The `keyring` holds the leases of one policy, and `inject` adds them to requests.
 
+mod ambient;
 mod inject;
 mod keyring;
 mod lease;
@@ -16,6 +17,7 @@ mod template;
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC};
 
+pub use ambient::AmbientInputs;
 pub use inject::strip::{strip_headers, strip_request, strip_response};
 pub use inject::{InjectedLease, inject, remove};
 pub use keyring::{MissingSecret, MissingSecrets, SecretKeyring};

@@ -13,6 +13,16 @@ use crate::policy::HostPattern;
 /// The name of an entry under `secrets`. Where a value is meant, it may also be `NAME.FIELD`.
 pub type SecretName = Arc<str>;
 
+/// Whoever knows a container's credential URL may be able to get its keys.
+const AWS_CHAIN_VARIABLES: [&str; 6] = [
+    "AWS_SECRET_ACCESS_KEY",
+    "SECRET_ACCESS_KEY",
+    "AWS_SESSION_TOKEN",
+    "AWS_CONTAINER_AUTHORIZATION_TOKEN",
+    "AWS_CONTAINER_CREDENTIALS_FULL_URI",
+    "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",
+];
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct SecretSpecs {
     /// Every dependency of these secrets is here too, and there is no dependency cycle.
@@ -80,6 +90,10 @@ pub struct VaultSettings {
     pub address: Option<String>,
     pub namespace: Option<String>,
     pub ca_file: Option<PathBuf>,
+    /// Set together with `client_key`.
+    pub client_cert: Option<PathBuf>,
+    pub client_key: Option<PathBuf>,
+    pub server_name: Option<String>,
     pub token_file: Option<PathBuf>,
     pub login: Option<VaultLogin>,
 }
@@ -98,6 +112,8 @@ pub enum VaultMethod {
     },
     /// Also used for Kubernetes, which takes the same call.
     Jwt { role: String, token: IdentityToken },
+    /// The connection's client certificate is the proof.
+    Cert { role: Option<String> },
 }
 
 /// A token that proves who the gateway is.
@@ -176,11 +192,12 @@ pub struct RegistrySpec {
     pub scopes: Vec<Template>,
 }
 
-/// Has either `keys` or `web_identity`.
+/// Has at most one of `keys`, `web_identity` and `profile`. With none, it is the default chain.
 #[derive(Clone, Debug, PartialEq)]
 pub struct AwsSpec {
     pub keys: Option<AwsKeyNames>,
     pub web_identity: Option<(IdentityToken, AwsRole)>,
+    pub profile: Option<String>,
     pub assume_role: Option<AwsRole>,
     pub sts: SourceEndpoint,
     pub region: String,
@@ -267,7 +284,10 @@ impl SecretSpecs {
             SourceSpec::Env(name) => Some(name.as_str()),
             _ => None,
         });
-        own.chain(["VAULT_TOKEN", "BAO_TOKEN"]).collect()
+        let mut sources = self.secrets.values().map(|spec| &spec.source);
+        let uses_chain = sources.any(|it| matches!(it, SourceSpec::Aws(aws) if aws.uses_chain()));
+        let aws = AWS_CHAIN_VARIABLES.into_iter().filter(|_| uses_chain);
+        own.chain(["VAULT_TOKEN", "BAO_TOKEN"]).chain(aws).collect()
     }
 }
 
@@ -292,6 +312,13 @@ impl SecretSpec {
     /// Whether this is a set of signing keys, and not a value that is sent.
     pub fn is_aws(&self) -> bool {
         matches!(self.source, SourceSpec::Aws(_))
+    }
+}
+
+impl AwsSpec {
+    /// Whether the first keys are found as AWS's SDKs find them.
+    pub fn uses_chain(&self) -> bool {
+        self.keys.is_none() && self.web_identity.is_none()
     }
 }
 
@@ -337,6 +364,7 @@ impl VaultSettings {
                 IdentityToken::Secret(name) => Some(name),
                 IdentityToken::File(_) => None,
             },
+            VaultMethod::Cert { .. } => None,
         }
     }
 }

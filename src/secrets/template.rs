@@ -41,6 +41,10 @@ impl std::fmt::Display for Template {
 }
 
 impl Template {
+    pub fn literal(text: &str) -> Self {
+        Self(vec![TemplatePart::Text(text.into())])
+    }
+
     /// `$${` stands for `${`. Anything that is not a valid name, such as `${aws:userid}`, is text.
     pub fn parse(mut text: &str) -> Self {
         let is_name = |name: &str| {

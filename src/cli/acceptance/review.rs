@@ -7,7 +7,7 @@ use crate::cli::output::shell_quote;
 use crate::common::text::printable;
 use crate::config::Config;
 use crate::policy::{Service, Unmatched};
-use crate::secrets::{SecretSpecs, SourceSpec};
+use crate::secrets::{AmbientInputs, SecretSpecs, SourceSpec};
 
 pub fn text(config: &Config) -> String {
     let mut lines: Vec<_> = lines(config).into_iter().collect();
@@ -73,6 +73,14 @@ pub fn lines(config: &Config) -> BTreeSet<String> {
 
 fn secrets(specs: &SecretSpecs) -> Vec<String> {
     let mut lines: Vec<_> = specs.files().iter().map(|path| reads_file(path)).collect();
+    let ambient = AmbientInputs::of(specs);
+    let found = ambient.secret_files.iter().filter(|path| path.exists());
+    lines.extend(found.map(|path| match path.is_dir() {
+        true => format!("reads the folder {}", path.display()),
+        false => reads_file(path),
+    }));
+    let process = |program| format!("runs {program}, your AWS profile's credential_process");
+    lines.extend(ambient.programs().map(process));
     for (name, spec) in &specs.secrets {
         if let Some(hosts) = &spec.hosts {
             let hosts = Vec::from_iter(hosts.iter().map(ToString::to_string)).join(", ");
@@ -111,6 +119,19 @@ fn secrets(specs: &SecretSpecs) -> Vec<String> {
             }
             SourceSpec::GithubApp(app) => app.api.url.clone(),
             SourceSpec::Registry(registry) => registry.realm.url.clone(),
+            SourceSpec::Aws(aws) if aws.uses_chain() => {
+                let own = match &aws.profile {
+                    Some(profile) => format!("your AWS profile `{profile}`"),
+                    None => {
+                        "your default AWS credentials (variables, profile, or the machine's role)"
+                            .into()
+                    }
+                };
+                match &aws.assume_role {
+                    Some(role) => format!("{} as {}, using {own}", aws.sts.url, role.arn),
+                    None => own,
+                }
+            }
             SourceSpec::Aws(aws) => aws.sts.url.clone(),
             SourceSpec::SecretsManager(manager) => {
                 format!("{} at {}", manager.secret_id, manager.endpoint.url)

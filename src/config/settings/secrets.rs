@@ -77,6 +77,12 @@ pub struct VaultSyntax {
     pub namespace: Option<Spanned<String>>,
     /// A PEM file of CA certificates to trust for the server.
     pub ca_file: Option<Spanned<String>>,
+    /// A PEM file with the certificate chain that the gateway shows to the server.
+    pub client_cert: Option<Spanned<String>>,
+    /// A PEM file with that certificate's private key.
+    pub client_key: Option<Spanned<String>>,
+    /// The name that the server's certificate must have. Default: the host in `address`.
+    pub tls_server_name: Option<Spanned<String>>,
     /// A file that holds the token.
     pub token_file: Option<Spanned<String>>,
     /// How to log in, in place of a token.
@@ -93,6 +99,17 @@ pub struct VaultAuthSyntax {
     pub approle: Option<AppRoleAuthSyntax>,
     /// With any JWT that Vault trusts.
     pub jwt: Option<JwtAuthSyntax>,
+    /// With the client certificate.
+    pub cert: Option<CertAuthSyntax>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(rename = "CertAuth", deny_unknown_fields)]
+pub struct CertAuthSyntax {
+    /// The role in Vault. Default: any that the certificate matches.
+    pub role: Option<Spanned<String>>,
+    /// Where under `auth/` the method is mounted. Default: cert.
+    pub mount: Option<Spanned<String>>,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -229,7 +246,8 @@ pub struct RegistrySyntax {
     pub ca_file: Option<Spanned<String>>,
 }
 
-/// Keys, or `web_identity`; with `assume_role`, either is traded for a role's keys.
+/// Keys, `web_identity`, a `profile`, or with none of these the AWS SDKs' default chain. With
+/// `assume_role`, any of them is traded for a role's keys.
 #[derive(Deserialize, JsonSchema)]
 #[serde(rename = "Aws", deny_unknown_fields)]
 pub struct AwsSyntax {
@@ -241,6 +259,9 @@ pub struct AwsSyntax {
     pub session_token: Option<Spanned<String>>,
     /// Trade an OpenID Connect token for a role's keys.
     pub web_identity: Option<Spanned<AwsRoleSyntax>>,
+    /// A profile in the AWS config and credentials files.
+    #[serde(default, deserialize_with = "present")]
+    pub profile: Option<Spanned<String>>,
     /// Trade the keys for a role's.
     pub assume_role: Option<Spanned<AwsRoleSyntax>>,
     /// The region of STS. Default: us-east-1.

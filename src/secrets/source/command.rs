@@ -40,46 +40,43 @@ impl SecretSource for CommandSource {
         Box::pin(async {
             let requested_at = SystemTime::now();
             let ttl = self.ttl.unwrap_or(DEFAULT_TTL);
-            let output = self.run(context.params()).await;
+            let output = run(&self.spec, context.params()).await;
             (output.and_then(|output| parse_output(&output, &self.fields, requested_at, ttl)))
                 .with_context(|| format!("the command `{}`", self.spec.program.display()))
         })
     }
 }
 
-impl CommandSource {
-    async fn run(&self, params: &Params) -> anyhow::Result<String> {
-        let spec = &self.spec;
-        let arguments =
-            (spec.arguments.iter()).map(|text| text.fill(params, ParamSyntax::Argument));
-        let child = tokio::process::Command::new(&spec.program)
-            .args(arguments.collect::<Result<Vec<_>, _>>()?)
-            .current_dir(&spec.folder)
-            .stdin(Stdio::null())
-            .stdout(Stdio::piped())
-            // A program may print a secret there that we do not know, and so cannot mask.
-            .stderr(Stdio::null())
-            .process_group(0)
-            .spawn();
-        let mut group = ProcessGroupGuard(child.context("cannot start it")?);
-        let output = async {
-            let mut bytes = Vec::new();
-            let stdout = group.0.stdout.take().context("it has no output")?;
-            (stdout.take(MAX_OUTPUT as u64 + 1).read_to_end(&mut bytes)).await?;
-            ensure!(bytes.len() <= MAX_OUTPUT, "it printed more than 64 KiB");
-            let status = group.0.wait().await?;
-            ensure!(
-                status.success(),
-                "it failed ({status}); run it by hand to see why"
-            );
-            let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
-            ensure!(!malformed, "its output is not UTF-8");
-            Ok(text.into_owned())
-        };
-        let limit = humantime::format_duration(spec.timeout);
-        (tokio::time::timeout(spec.timeout, output).await)
-            .map_err(|_| anyhow!("it did not end within {limit}"))?
-    }
+/// Returns the program's output.
+pub async fn run(spec: &CommandSpec, params: &Params) -> anyhow::Result<String> {
+    let arguments = (spec.arguments.iter()).map(|text| text.fill(params, ParamSyntax::Argument));
+    let child = tokio::process::Command::new(&spec.program)
+        .args(arguments.collect::<Result<Vec<_>, _>>()?)
+        .current_dir(&spec.folder)
+        .stdin(Stdio::null())
+        .stdout(Stdio::piped())
+        // A program may print a secret there that we do not know, and so cannot mask.
+        .stderr(Stdio::null())
+        .process_group(0)
+        .spawn();
+    let mut group = ProcessGroupGuard(child.context("cannot start it")?);
+    let output = async {
+        let mut bytes = Vec::new();
+        let stdout = group.0.stdout.take().context("it has no output")?;
+        (stdout.take(MAX_OUTPUT as u64 + 1).read_to_end(&mut bytes)).await?;
+        ensure!(bytes.len() <= MAX_OUTPUT, "it printed more than 64 KiB");
+        let status = group.0.wait().await?;
+        ensure!(
+            status.success(),
+            "it failed ({status}); run it by hand to see why"
+        );
+        let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
+        ensure!(!malformed, "its output is not UTF-8");
+        Ok(text.into_owned())
+    };
+    let limit = humantime::format_duration(spec.timeout);
+    (tokio::time::timeout(spec.timeout, output).await)
+        .map_err(|_| anyhow!("it did not end within {limit}"))?
 }
 
 impl Drop for ProcessGroupGuard {

@@ -40,10 +40,13 @@ impl SourceClient {
         }
     }
 
-    /// A client for another URL, with the same trusted roots.
-    pub fn with_url(&self, url: String) -> Self {
-        let ca_file = self.endpoint.ca_file.clone();
-        Self::new(SourceEndpoint { url, ca_file }, &self.dialer)
+    /// A client that sends the calls for `url` through `api`.
+    pub fn with_api(url: String, api: ApiClient, dialer: &Arc<Dialer>) -> Self {
+        Self {
+            endpoint: SourceEndpoint { url, ca_file: None },
+            dialer: dialer.clone(),
+            api: OnceCell::from(api),
+        }
     }
 
     /// Calls the endpoint's URL with `suffix` after it.

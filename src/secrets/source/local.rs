@@ -32,6 +32,8 @@ pub struct LocalSources {
     files: usize,
     /// The roles' login tokens. Changing one locks a client out, which must not be delayed.
     logins: HashSet<SecretName>,
+    /// The dummy AWS keys that sandboxes get.
+    pub(super) aws_placeholders: Vec<String>,
 }
 
 pub struct EnvSource {
@@ -66,8 +68,12 @@ impl LocalSources {
         });
         let files =
             (specs.secrets.values()).filter(|spec| matches!(spec.source, SourceSpec::File(_)));
+        let is_aws_key =
+            |name: &str| ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"].contains(&name);
+        let aws_placeholders = placeholders.iter().filter(|(name, _)| is_aws_key(name));
         Self {
             variables,
+            aws_placeholders: aws_placeholders.map(|&(_, value)| value.into()).collect(),
             files: files.count(),
             logins: logins.collect(),
         }
@@ -139,6 +145,7 @@ mod tests {
                 variables: HashMap::new(),
                 files,
                 logins: ["login".into()].into(),
+                aws_placeholders: Vec::new(),
             };
             local.file(secret, PathBuf::new()).poll.as_millis()
         };

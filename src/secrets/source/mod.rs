@@ -59,10 +59,7 @@ pub fn build_source(
             server: SourceClient::new(spec.realm.clone(), dialer),
             spec,
         }),
-        SourceSpec::Aws(spec) => Box::new(aws::AwsKeysSource {
-            spec: *spec,
-            dialer: dialer.clone(),
-        }),
+        SourceSpec::Aws(spec) => Box::new(aws::AwsKeysSource::new(*spec, ttl, local, leases)),
         SourceSpec::SecretsManager(spec) => Box::new(aws::SecretsManagerSource {
             spec,
             fields,

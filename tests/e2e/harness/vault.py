@@ -3,6 +3,7 @@
 import json
 import tempfile
 import urllib.request
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,10 +14,16 @@ from harness.process import DEADLINE, Process, free_port
 class Vault:
     """Has KV version 2 at `secret/`. A restart keeps the address and loses all data."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(
+        self, folder: Path, listener: dict[str, object] | None = None, env: Mapping[str, str] = {}
+    ) -> None:
+        """`listener` has the settings of a second listener."""
         self._home = Path(tempfile.mkdtemp(prefix="vault-", dir=folder))
         self._listen = f"127.0.0.1:{free_port()}"
-        self._root_token = new_key()
+        free_port()  # Vault takes the port after its own, for its cluster.
+        self._root_token, self._env = new_key(), env
+        listeners = [{"tcp": listener}] if listener else []
+        (self._home / "vault.json").write_text(json.dumps({"listener": listeners}))
         self.url = f"http://{self._listen}"
 
     def __enter__(self) -> Self:
@@ -28,9 +35,10 @@ class Vault:
 
     def start(self) -> None:
         self.process = Process(
-            ["vault", "server", "-dev", "-dev-no-store-token"]
+            ["vault", "server", "-dev", "-dev-no-store-token", "-config=vault.json"]
             + [f"-dev-root-token-id={self._root_token}", f"-dev-listen-address={self._listen}"],
             self._home,
+            self._env,
         )
         try:
             self.process.expect("Development mode should NOT be used")
@@ -47,6 +55,24 @@ class Vault:
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with direct.open(request, timeout=DEADLINE) as response:
             return json.loads(response.read() or "null")
+
+    def add_agent(self, listener: dict[str, object], policy: str) -> Process:
+        """A Vault Agent that logs in by itself, and adds its token to calls that have none."""
+        home = Path(tempfile.mkdtemp(prefix="agent-", dir=self._home.parent))
+        self.write("sys/auth/approle", {"type": "approle"})
+        self.write("auth/approle/role/agent", {"role_id": "agent", "token_policies": policy})
+        self.write("auth/approle/role/agent/custom-secret-id", {"secret_id": (secret := new_key())})
+        (home / "role").write_text("agent")
+        (home / "secret").write_text(secret)
+        login = {"role_id_file_path": "role", "secret_id_file_path": "secret"}
+        settings = {
+            "vault": {"address": self.url},
+            "api_proxy": {"use_auto_auth_token": True},
+            "listener": [{"type": "tcp", **listener}],
+            "auto_auth": {"method": [{"type": "approle", "config": login}]},
+        }
+        (home / "agent.json").write_text(json.dumps(settings))
+        return Process(["vault", "agent", "-config=agent.json"], home)
 
     def admit(self, token: str, *paths: str) -> dict[str, str]:
         """Makes a token that may read `paths` alone, and returns the variables for using it."""

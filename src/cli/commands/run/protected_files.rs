@@ -11,6 +11,7 @@ use crate::cli::flags::{DEFAULT_POLICY_FILE, GatewayFlags};
 use crate::common::text::printable;
 use crate::config::Config;
 use crate::sandbox::files::{GatewayFiles, MountPlan};
+use crate::secrets::AmbientInputs;
 
 pub fn gateway_files(
     config: &Config,
@@ -37,6 +38,14 @@ pub fn gateway_files(
 
 /// A secret's command runs outside the sandbox, so the sandbox must not be able to replace it.
 pub fn check_commands(config: &Config, view: &MountPlan) -> anyhow::Result<()> {
+    let processes = AmbientInputs::of(&config.secrets).command_folders();
+    if let Some(folder) = processes.iter().find(|folder| view.can_create_in(folder)) {
+        anyhow::bail!(
+            "your AWS profile's `credential_process` runs outside the sandbox and would use `{}`, \
+             which the sandbox can write to; keep its files and PATH out of the writable folders",
+            printable(&folder.to_string_lossy())
+        );
+    }
     let folders = config.secrets.command_folders();
     match folders.iter().find(|folder| view.can_create_in(folder)) {
         None => Ok(()),
@@ -85,7 +94,10 @@ fn policy_files(config: &Config) -> GatewayFiles {
     secret.extend(config.secrets.files().into_iter().map(PathBuf::from));
     let mut read_only = config.watched_files.clone();
     read_only.extend(config.secrets.programs());
-    let replaceable = config.files.iter().map(|(path, _)| path.clone()).collect();
+    let ambient = AmbientInputs::of(&config.secrets);
+    secret.extend(ambient.secret_files);
+    let policies = config.files.iter().map(|(path, _)| path.clone());
+    let replaceable = policies.chain(ambient.certificates).collect();
     GatewayFiles {
         secret,
         read_only,

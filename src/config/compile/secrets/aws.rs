@@ -8,9 +8,11 @@ use super::context::SecretContext;
 use crate::common::spanned::{Diagnostic, Position};
 use crate::config::settings::{AwsRoleSyntax, AwsSyntax, SecretsManagerSyntax};
 use crate::config::values::{self, line, optional, optional_line};
-use crate::secrets::{self, AwsKeyNames, AwsRole, SourceSpec, default_aws_url};
+use crate::secrets::{self, AwsKeyNames, AwsRole, AwsSpec, SourceSpec, default_aws_url};
 
 const STS_REGION: &str = "us-east-1";
+/// The longest session of a role that is assumed with another role's keys.
+const MAX_CHAINED: Duration = Duration::from_secs(3600);
 
 impl AwsSyntax {
     pub fn compile(
@@ -35,10 +37,11 @@ impl AwsSyntax {
                 let token = token.ok_or(typed.error("give `token_file` or `token`"))?;
                 (None, Some((token, typed.compile(context)?)))
             }
+            ((None, None), None) if self.session_token.is_none() => (None, None),
             _ => {
                 return Err(at.error(
-                    "give `access_key_id` and `secret_access_key`, or else `web_identity`, \
-                     which takes no `session_token` or `external_id`",
+                    "give `access_key_id` and `secret_access_key`; or `web_identity`, which takes \
+                     no `session_token` or `external_id`; or neither, for your own AWS credentials",
                 ));
             }
         };
@@ -48,9 +51,10 @@ impl AwsSyntax {
         }
         let region = optional(&self.region, region)?.unwrap_or(STS_REGION.into());
         let assume_role = self.assume_role.as_ref().map(|role| role.compile(context));
-        Ok(SourceSpec::Aws(Box::new(secrets::AwsSpec {
+        let spec = AwsSpec {
             keys,
             web_identity,
+            profile: optional_line(&self.profile)?,
             assume_role: assume_role.transpose()?,
             sts: context.endpoint(
                 &self.endpoint,
@@ -58,7 +62,40 @@ impl AwsSyntax {
                 &self.ca_file,
             )?,
             region,
-        })))
+        };
+        self.check_combination(&spec)?;
+        Ok(SourceSpec::Aws(Box::new(spec)))
+    }
+
+    fn check_combination(&self, spec: &AwsSpec) -> Result<(), Diagnostic> {
+        if let Some(profile) = self.profile.as_ref().filter(|_| !spec.uses_chain()) {
+            return Err(profile.error("a `profile` stands in place of keys or `web_identity`"));
+        }
+        if let Some(endpoint) = &self.endpoint
+            && spec.uses_chain()
+            && spec.assume_role.is_none()
+        {
+            return Err(endpoint.error(
+                "`endpoint` is where `assume_role` goes; for a profile's own calls, set \
+                 AWS_ENDPOINT_URL_STS",
+            ));
+        }
+        let duration = spec.assume_role.as_ref().and_then(|role| role.duration);
+        // Other servers that speak STS, such as MinIO, have no such limit.
+        if let Some(typed) = self
+            .assume_role
+            .as_ref()
+            .and_then(|it| it.duration.as_ref())
+            && duration > Some(MAX_CHAINED)
+            && spec.web_identity.is_some()
+            && spec.sts.url.contains(".amazonaws.com")
+        {
+            return Err(typed.error(
+                "STS gives a role that is assumed with another role's keys 1h at most; the \
+                 gateway renews it in time",
+            ));
+        }
+        Ok(())
     }
 }
 

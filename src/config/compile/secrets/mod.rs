@@ -131,7 +131,7 @@ fn check_references(specs: &SecretSpecs, name: &str) -> Result<(), String> {
     hosts::check_source(specs, name)
 }
 
-/// Whether a source has nothing to fetch: it gives a value that is already there.
+/// Whether a source creates nothing: it gives a value that is already there.
 fn is_fixed(source: &SourceSpec) -> bool {
     match source {
         SourceSpec::Aws(aws) => aws.assume_role.is_none() && aws.web_identity.is_none(),
@@ -146,7 +146,12 @@ fn spec(
     context.per_sandbox = secret.is_per_sandbox();
     context.insecure_http = secret.insecure_http.as_deref() == Some(&true);
     let source = source(secret, &mut context)?;
-    if let Some(ttl) = secret.ttl.as_ref().filter(|_| is_fixed(&source)) {
+    let is_aws_chain = matches!(&source, SourceSpec::Aws(aws) if aws.uses_chain());
+    if let Some(ttl) = secret
+        .ttl
+        .as_ref()
+        .filter(|_| is_fixed(&source) && !is_aws_chain)
+    {
         let why = "only a secret that is fetched, as from `vault` or a `command`, has a `ttl`";
         return Err(ttl.error(why));
     }

@@ -121,6 +121,18 @@ fn each_mistake_is_named() {
             "name alone",
         ),
         ("aws: { access_key_id: key }", "`secret_access_key`"),
+        ("aws: { session_token: key }", "`secret_access_key`"),
+        ("aws: {}, per: sandbox", "has one value"),
+        ("aws: { endpoint: 'https://a.example' }", "AWS_ENDPOINT_URL"),
+        (
+            "aws: { profile: dev, access_key_id: key, secret_access_key: key }",
+            "in place of keys",
+        ),
+        (
+            "aws: { web_identity: { role_arn: a, token: key }, \
+             assume_role: { role_arn: b, duration: 61m } }",
+            "1h at most",
+        ),
         (
             "aws_secrets_manager: { id: a, credentials: key, region: r }",
             "an `aws` secret",
@@ -129,6 +141,25 @@ fn each_mistake_is_named() {
         let error = load(&format!("{{ {secret} }}"), "").unwrap_err();
         assert!(error.contains(why), "{secret}: {error}");
     }
+}
+
+#[test]
+fn a_long_role_passes_unless_it_is_known_to_be_chained_at_aws() {
+    let web = "web_identity: { role_arn: a, token: key, duration: 12h }";
+    for (first, duration) in [
+        (web.to_owned(), "1h"),
+        (format!("{web}, endpoint: 'https://minio.example'"), "12h"),
+        ("profile: dev".to_owned(), "12h"),
+    ] {
+        let role = format!("assume_role: {{ role_arn: b, duration: {duration} }}");
+        load(&format!("{{ aws: {{ {first}, {role} }} }}"), "").unwrap();
+    }
+}
+
+#[test]
+fn a_blank_profile_is_not_the_default_chain() {
+    assert!(load("{ aws: {}, ttl: 1m }", "").is_ok());
+    assert!(load("{ aws: { profile: } }", "").is_err());
 }
 
 #[test]

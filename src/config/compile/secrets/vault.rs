@@ -3,6 +3,7 @@
 use serde_json::Value;
 
 use super::context::{self, SecretContext};
+use crate::common::Host;
 use crate::common::spanned::{Diagnostic, Position, Spanned};
 use crate::config::settings::{JwtAuthSyntax, VaultAuthSyntax, VaultSecretSyntax, VaultSyntax};
 use crate::config::values::{line, optional, optional_line};
@@ -55,6 +56,13 @@ impl VaultSyntax {
         if let (Some(file), Some(_)) = (&self.token_file, &self.auth) {
             return Err(file.error("give `token_file` or `auth`, not both"));
         }
+        if let (Some(one), None) | (None, Some(one)) = (&self.client_cert, &self.client_key) {
+            return Err(one.error("give both `client_cert` and `client_key`"));
+        }
+        let server_name = optional(&self.tls_server_name, |name| match Host::parse(name) {
+            Ok(_) => Ok(name.to_owned()),
+            Err(_) => Err("expected a host's name, such as `vault.corp.example`"),
+        })?;
         let address = optional(&self.address, |text| match context::url(text)?.query() {
             Some(_) => Err("Vault's address has no query"),
             None => Ok(text.to_owned()),
@@ -65,6 +73,9 @@ impl VaultSyntax {
             namespace: optional_line(&self.namespace)?,
             login: login.transpose()?,
             ca_file: context.path(&self.ca_file)?,
+            client_cert: context.path(&self.client_cert)?,
+            client_key: context.path(&self.client_key)?,
+            server_name,
             token_file: context.path(&self.token_file)?,
         })
     }
@@ -81,21 +92,25 @@ fn login(
             token: token.ok_or(auth.error("`jwt` needs `token_file` or `token`"))?,
         })
     };
-    let (name, mount, method) = match (&auth.kubernetes, &auth.approle, &auth.jwt) {
-        (Some(typed), None, None) => {
+    let (name, mount, method) = match (&auth.kubernetes, &auth.approle, &auth.jwt, &auth.cert) {
+        (Some(typed), None, None, None) => {
             let own = IdentityToken::File(POD_TOKEN.into());
             ("kubernetes", &typed.mount, jwt(typed, Some(own))?)
         }
-        (None, Some(typed), None) => {
+        (None, Some(typed), None, None) => {
             let method = VaultMethod::AppRole {
                 role_id: line(&typed.role_id)?,
                 secret_id: context.optional_secret(&typed.secret_id)?,
             };
             ("approle", &typed.mount, method)
         }
-        (None, None, Some(typed)) => ("jwt", &typed.mount, jwt(typed, None)?),
+        (None, None, Some(typed), None) => ("jwt", &typed.mount, jwt(typed, None)?),
+        (None, None, None, Some(typed)) => {
+            let role = optional_line(&typed.role)?;
+            ("cert", &typed.mount, VaultMethod::Cert { role })
+        }
         _ => {
-            return Err(auth.error("give one of `kubernetes`, `approle` and `jwt`"));
+            return Err(auth.error("give one of `kubernetes`, `approle`, `jwt` and `cert`"));
         }
     };
     let mount = optional_line(mount)?;

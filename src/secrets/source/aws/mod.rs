@@ -1,6 +1,9 @@
-//! AWS keys, static or from STS, and values in Secrets Manager.
+//! AWS keys, whether static, from the SDKs' chain or from STS, and values in Secrets Manager.
 
+mod chain;
 mod client;
+mod connector;
+mod process;
 mod secrets_manager;
 mod sts;
 #[cfg(test)]
@@ -14,22 +17,25 @@ use anyhow::{Context, ensure};
 use futures_util::future::BoxFuture;
 
 use super::{
-    FetchContext, SecretSource, SourceFuture, SourceKind, identity_token, json_fields, trimmed,
+    FetchContext, LocalSources, SecretSource, SourceFuture, SourceKind, identity_token,
+    json_fields, trimmed,
 };
 use crate::common::Params;
 use crate::net::upstream::Dialer;
 use crate::secrets::lease::{FOREVER, FetchedSecret, Validity};
 use crate::secrets::sigv4::AwsKeys;
 use crate::secrets::template::ParamSyntax;
-use crate::secrets::{AwsRole, AwsSpec, SecretsManagerSpec, Template};
+use crate::secrets::{AwsRole, AwsSpec, LeaseManager, SecretsManagerSpec, Template};
+use chain::CredentialChain;
 use client::AwsClient;
 
 /// Each read is billed.
 const DEFAULT_TTL: Duration = Duration::from_secs(600);
 
 pub struct AwsKeysSource {
-    pub spec: AwsSpec,
-    pub dialer: Arc<Dialer>,
+    spec: AwsSpec,
+    chain: Option<CredentialChain>,
+    dialer: Arc<Dialer>,
 }
 
 pub struct SecretsManagerSource {
@@ -41,10 +47,11 @@ pub struct SecretsManagerSource {
 
 impl SecretSource for AwsKeysSource {
     fn kind(&self) -> BoxFuture<'_, SourceKind> {
-        let is_static = self.spec.web_identity.is_none() && self.spec.assume_role.is_none();
-        Box::pin(ready(match is_static {
-            true => SourceKind::Local,
-            false => SourceKind::Minted,
+        let has_role = self.spec.web_identity.is_some() || self.spec.assume_role.is_some();
+        Box::pin(ready(match (has_role, &self.chain) {
+            (true, _) => SourceKind::Minted,
+            (false, Some(_)) => SourceKind::Stored,
+            (false, None) => SourceKind::Local,
         }))
     }
 
@@ -52,18 +59,23 @@ impl SecretSource for AwsKeysSource {
         Box::pin(async {
             let (spec, params) = (&self.spec, context.params());
             let sts = || AwsClient::new(&spec.sts, &spec.region, &self.dialer);
-            let (mut keys, mut validity) = match &spec.web_identity {
-                Some((token, wanted)) => {
+            let (mut keys, mut validity) = match (&spec.web_identity, &self.chain) {
+                (Some((token, wanted)), _) => {
                     let (token, wanted) =
                         (identity_token(context, token).await?, role(wanted, params)?);
                     let (keys, ends) = sts::web_identity(&sts()?, &token, &wanted).await?;
                     (keys, Validity::until(ends))
                 }
-                None => self.static_keys(context).await?,
+                (None, Some(chain)) if spec.assume_role.is_some() => chain.shared_keys().await?,
+                (None, Some(chain)) => chain.fetch().await?,
+                (None, None) => self.static_keys(context).await?,
             };
             if let Some(wanted) = &spec.assume_role {
-                let assumed = sts::assume_role(&sts()?, &keys, &role(wanted, params)?).await?;
-                (keys, validity) = (assumed.0, Validity::until(assumed.1));
+                let assumed = sts::assume_role(&sts()?, &keys, &role(wanted, params)?).await;
+                if let (Err(_), Some(chain)) = (&assumed, &self.chain) {
+                    chain.forget_shared_keys().await;
+                }
+                (keys, validity) = assumed.map(|(keys, ends)| (keys, Validity::until(ends)))?;
             }
             Ok(FetchedSecret::new(keys, validity))
         })
@@ -71,6 +83,21 @@ impl SecretSource for AwsKeysSource {
 }
 
 impl AwsKeysSource {
+    pub fn new(
+        spec: AwsSpec,
+        ttl: Option<Duration>,
+        local: &LocalSources,
+        leases: &Arc<LeaseManager>,
+    ) -> Self {
+        let placeholders = local.aws_placeholders.clone();
+        let chain = || CredentialChain::new(spec.clone(), ttl, placeholders, leases.clone());
+        Self {
+            chain: spec.uses_chain().then(chain),
+            dialer: leases.dialer.clone(),
+            spec,
+        }
+    }
+
     #[expect(clippy::disallowed_methods, reason = "a key's id is a name")]
     async fn static_keys(&self, context: &FetchContext<'_>) -> anyhow::Result<(AwsKeys, Validity)> {
         let names = self.spec.keys.as_ref().context("it has no keys")?;

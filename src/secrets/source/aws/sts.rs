@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, bail};
+use anyhow::{Context, anyhow, bail};
 use serde::Deserialize;
 
 use super::client::{AwsClient, aws_error};
@@ -49,6 +49,8 @@ struct StsCredentials {
 #[serde(rename_all = "PascalCase")]
 struct StsError {
     code: String,
+    #[serde(default)]
+    message: String,
 }
 
 /// Returns the role's keys and their expiry.
@@ -111,13 +113,10 @@ fn session_name(wanted: &str) -> String {
 pub(super) fn parse_response(
     response: &http::Response<bytes::Bytes>,
 ) -> anyhow::Result<(AwsKeys, SystemTime)> {
-    // The parser's own errors quote the text.
-    let parsed = quick_xml::de::from_reader::<_, StsResponse>(response.body().as_ref()).ok();
     if !response.status().is_success() {
-        let code = parsed.and_then(|parsed| Some(parsed.error?.code));
-        return Err(aws_error(response.status(), code.as_deref()));
+        return Err(rejection(response));
     }
-    let given = (parsed.and_then(|response| response.result))
+    let given = (parse(response).and_then(|response| response.result))
         .context("the reply from STS holds no credentials")?
         .credentials;
     let expiry = http_client::parse_rfc3339(given.expiration.trim())
@@ -135,4 +134,26 @@ pub(super) fn parse_response(
         session_token: Some(Secret::new(token)),
     };
     Ok((keys, expiry))
+}
+
+/// STS has one code for every bad parameter, so only its message tells a `duration` that is too long.
+pub fn rejection(response: &http::Response<bytes::Bytes>) -> anyhow::Error {
+    let error = parse(response).and_then(|parsed| parsed.error);
+    let rejection = aws_error(response.status(), error.as_ref().map(|it| &*it.code));
+    let says = |words| error.as_ref().is_some_and(|it| it.message.contains(words));
+    if says("role chaining") {
+        anyhow!(
+            "{rejection}: a role that is assumed with another role's keys lasts 1h at most; \
+             lower `duration`"
+        )
+    } else if says("MaxSessionDuration") {
+        anyhow!("{rejection}: `duration` is longer than the role's MaxSessionDuration")
+    } else {
+        rejection
+    }
+}
+
+/// The parser's own errors quote the text.
+fn parse(response: &http::Response<bytes::Bytes>) -> Option<StsResponse> {
+    quick_xml::de::from_reader(response.body().as_ref()).ok()
 }

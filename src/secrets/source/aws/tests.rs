@@ -65,6 +65,9 @@ fn an_error_keeps_the_code_and_none_of_the_words() {
     let denied = "<R><Error><Code>AccessDenied</Code><Message>token</Message></Error></R>";
     let expected = "AWS answered 403 Forbidden (AccessDenied)";
     assert_eq!(sts(403, denied), expected);
+    let chained = "<R><Error><Code>ValidationError</Code><Message>The requested DurationSeconds \
+        exceeds the 1 hour session limit for roles assumed by role chaining.</Message></Error></R>";
+    assert!(sts(400, chained).ends_with("lasts 1h at most; lower `duration`"));
     let odd = "<R><Error><Code>to+ken/1</Code></Error></R>";
     assert_eq!(sts(403, odd), "AWS answered 403 Forbidden (no error code)");
     assert_eq!(sts(200, "token"), "the reply from STS holds no credentials");

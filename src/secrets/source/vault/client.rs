@@ -1,7 +1,7 @@
 //! Vault's HTTP API.
 
-use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use http::header::{CONTENT_TYPE, LOCATION};
@@ -9,63 +9,83 @@ use http::{Method, Request};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::Value;
 
+use super::server::VaultServer;
 use crate::common::Secret;
 use crate::net::upstream::Dialer;
+use crate::secrets::VaultSettings;
+use crate::secrets::ambient::vault::VaultAccess;
 use crate::secrets::lease::sensitive_header;
-use crate::secrets::source::http_client::{SourceClient, SourceResponse};
-use crate::secrets::{SourceEndpoint, VaultSettings};
+use crate::secrets::source::http_client::SourceResponse;
 
 const PATH: &AsciiSet = &NON_ALPHANUMERIC
     .remove(b'/')
     .remove(b'-')
     .remove(b'_')
     .remove(b'.');
+/// Vault's own client retries twice, and waits 1 to 1.5 s times the retry's number.
+const RETRIES: u32 = 2;
+const RETRY_WAIT: Duration = Duration::from_secs(1);
 
 pub struct VaultClient {
-    server: Option<SourceClient>,
-    namespace: Option<String>,
+    pub server: VaultServer,
 }
 
-/// A setting from the environment. `BAO_` wins, as it does for OpenBao's own client.
-pub fn env_setting(name: &str) -> Option<String> {
-    let read = |prefix| {
-        let value = std::env::var(format!("{prefix}_{name}")).ok()?;
-        Some(value.trim().to_owned()).filter(|value| !value.is_empty())
-    };
-    read("BAO").or_else(|| read("VAULT"))
+/// What a second, equal call would do.
+#[derive(Clone, Copy, PartialEq)]
+pub enum VaultEffect {
+    Idempotent,
+    /// It may create another lease or token, as even a read of a dynamic secret does.
+    MayIssue,
 }
 
 impl VaultClient {
     pub fn new(settings: &VaultSettings, dialer: &Arc<Dialer>) -> Self {
-        let url = settings.address.clone().or_else(|| env_setting("ADDR"));
-        let ca_file =
-            (settings.ca_file.clone()).or_else(|| env_setting("CACERT").map(PathBuf::from));
-        Self {
-            server: url.map(|url| SourceClient::new(SourceEndpoint { url, ca_file }, dialer)),
-            namespace: (settings.namespace.clone()).or_else(|| env_setting("NAMESPACE")),
-        }
+        let server = VaultServer::new(VaultAccess::of(settings), dialer);
+        Self { server }
     }
 
     pub fn address(&self) -> String {
-        let url = self.server.as_ref().map(|server| &*server.endpoint.url);
-        let namespace = self.namespace.as_deref();
-        [url, namespace].map(Option::unwrap_or_default).join(" ")
+        let access = &self.server.access;
+        let parts = [access.address.as_deref(), access.namespace.as_deref()];
+        parts.map(Option::unwrap_or_default).join(" ")
     }
 
     pub async fn lookup_self(&self, token: &Secret) -> anyhow::Result<SourceResponse> {
-        self.call("auth/token/lookup-self", Some(token), None).await
+        let path = "auth/token/lookup-self";
+        (self.call(VaultEffect::Idempotent, path, Some(token), None)).await
     }
 
-    /// Reads `path`, or writes `body` to it.
-    #[expect(clippy::disallowed_methods, reason = "sent to the source")]
+    /// Reads `path`, or writes `body` to it. An empty token is left out, for an agent to add its own.
     pub async fn call(
+        &self,
+        effect: VaultEffect,
+        path: &str,
+        token: Option<&Secret>,
+        body: Option<&Value>,
+    ) -> anyhow::Result<SourceResponse> {
+        let mut retries = 0;
+        loop {
+            let response = self.call_once(path, token, body).await;
+            match &response {
+                Ok(got) if retries < RETRIES && effect.may_retry(got.status()) => retries += 1,
+                Ok(_) => return response,
+                Err(_) => {
+                    self.server.expire().await;
+                    return response;
+                }
+            }
+            tokio::time::sleep(RETRY_WAIT.mul_f64(1.0 + fastrand::f64() / 2.0) * retries).await;
+        }
+    }
+
+    #[expect(clippy::disallowed_methods, reason = "sent to the source")]
+    async fn call_once(
         &self,
         path: &str,
         token: Option<&Secret>,
         body: Option<&Value>,
     ) -> anyhow::Result<SourceResponse> {
-        let server = self.server.as_ref();
-        let server = server.context("set `vault.address` in the policy, or VAULT_ADDR")?;
+        let server = self.server.client().await?;
         let request = || {
             let mut request = Request::builder().header("x-vault-request", "true");
             // A caching Vault Agent or Proxy answers equal requests with one lease.
@@ -73,10 +93,10 @@ impl VaultClient {
             if body.is_some() {
                 request = (request.method(Method::POST)).header(CONTENT_TYPE, "application/json");
             }
-            if let Some(token) = token {
+            if let Some(token) = token.filter(|token| !token.expose().is_empty()) {
                 request = request.header("x-vault-token", sensitive_header(token.expose().into())?);
             }
-            if let Some(namespace) = &self.namespace {
+            if let Some(namespace) = &self.server.access.namespace {
                 request = request.header("x-vault-namespace", namespace);
             }
             anyhow::Ok(request)
@@ -97,8 +117,20 @@ impl VaultClient {
                     == [true; 2],
             "Vault redirected to an address that is not https"
         );
-        let server = server.with_url(active.into());
+        let server = self.server.client_for(active).await?;
         server.call(request()?, "", text()).await
+    }
+}
+
+impl VaultEffect {
+    /// 412 (a node that lags), 429 and 503 say that nothing was done. After any other 5xx, as from
+    /// a load balancer, a lease may exist whose id was lost, and each retry would add one.
+    fn may_retry(self, status: u16) -> bool {
+        match status {
+            412 | 429 | 503 => true,
+            500 | 502..=599 => self == Self::Idempotent,
+            _ => false,
+        }
     }
 }
 

@@ -4,12 +4,14 @@ use std::future::ready;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use anyhow::Context;
+use anyhow::{Context, bail, ensure};
 use futures_util::future::BoxFuture;
 use serde_json::{Value, json};
 
-use super::client::{VaultClient, env_setting, success};
+use super::client::VaultEffect::{Idempotent, MayIssue};
+use super::client::{VaultClient, success};
 use crate::common::Secret;
+use crate::secrets::ambient::vault::env_setting;
 use crate::secrets::lease::{FOREVER, FetchedSecret, RenewalParams, Validity};
 use crate::secrets::source::http_client::{seconds_at, secret_at};
 use crate::secrets::source::{
@@ -18,7 +20,7 @@ use crate::secrets::source::{
 };
 use crate::secrets::{VaultLogin, VaultMethod, VaultSettings};
 
-/// How often a token file is read, since an agent may put another token in it.
+/// How often a token that others may replace is checked: one in a file, or an agent's own.
 const FILE_POLL: Duration = Duration::from_secs(30);
 
 pub struct VaultTokenSource {
@@ -57,7 +59,11 @@ impl SecretSource for VaultTokenSource {
     fn revoke<'a>(&'a self, token: &'a Secret) -> SourceFuture<'a, ()> {
         Box::pin(async {
             let (path, body) = ("auth/token/revoke-self", json!({}));
-            match self.client.call(path, Some(token), Some(&body)).await? {
+            match self
+                .client
+                .call(Idempotent, path, Some(token), Some(&body))
+                .await?
+            {
                 gone if gone.status() == 403 => Ok(()),
                 response => success(response).map(drop),
             }
@@ -85,9 +91,18 @@ impl VaultTokenSource {
                 let jwt = identity_token(&context, token).await?;
                 json!({ "role": role, "jwt": jwt.expose() })
             }
+            VaultMethod::Cert { role } => {
+                let has_cert = self.client.server.access.client_cert.is_some();
+                ensure!(
+                    has_cert,
+                    "set `vault.client_cert` in the policy, or VAULT_CLIENT_CERT"
+                );
+                // With no name, Vault tries each role.
+                json!({ "name": role.as_deref().unwrap_or_default() })
+            }
         };
         let (path, requested_at) = (format!("auth/{}/login", login.mount), SystemTime::now());
-        let response = self.client.call(&path, None, Some(&body)).await?;
+        let response = self.client.call(MayIssue, &path, None, Some(&body)).await?;
         let response = response.success("Vault", &["/errors/0"])?;
         let token = secret_at(&response, "/auth/client_token")?;
         let life = seconds_at(&response, "/auth/lease_duration").filter(|life| !life.is_zero());
@@ -106,14 +121,20 @@ impl VaultTokenSource {
 
     /// Reads a supplied token. It is renewed but never revoked, since the gateway does not own it.
     async fn supplied_token(&self) -> anyhow::Result<FetchedSecret> {
-        let token = match &self.settings.token_file {
-            Some(path) => local::read_secret_file(path).await?,
-            None => trimmed(&env_setting("TOKEN").context(
-                "set `vault.auth` or `vault.token_file` in the policy, or VAULT_TOKEN",
-            )?)?,
+        let saved = self.client.server.access.home_token.as_ref();
+        let file = (self.settings.token_file.as_ref()).or(saved.filter(|path| path.exists()));
+        let given = match (file, env_setting("TOKEN")) {
+            (Some(path), _) => Some(local::read_secret_file(path).await?),
+            (None, token) => token.as_deref().map(trimmed).transpose()?,
         };
+        // A Vault Agent or Proxy adds its own token to a call that has none.
+        let token = given.clone().unwrap_or(Secret::new(""));
         let requested_at = SystemTime::now();
         let about = match self.client.lookup_self(&token).await? {
+            response if given.is_none() && (400..500).contains(&response.status()) => bail!(
+                "set `vault.auth` or `vault.token_file` in the policy, or VAULT_TOKEN, or run \
+                 `vault login`"
+            ),
             // A token may not be allowed to look itself up, and an agent may answer for Vault.
             response if matches!(response.status(), 403 | 404) => Value::Null,
             response => success(response)?,
@@ -125,7 +146,7 @@ impl VaultTokenSource {
         let mut validity = life.map_or(Validity::from_ttl(FOREVER), |life| {
             Validity::from_lifetime(requested_at, life)
         });
-        if self.settings.token_file.is_some() {
+        if file.is_some() || given.is_none() {
             validity.refresh_at = validity.refresh_at.min(requested_at + FILE_POLL);
         }
         Ok(FetchedSecret::new(token, validity))
@@ -133,7 +154,11 @@ impl VaultTokenSource {
 
     async fn renew_self(&self, token: &Secret) -> anyhow::Result<Duration> {
         let (path, body) = ("auth/token/renew-self", json!({}));
-        let response = success(self.client.call(path, Some(token), Some(&body)).await?)?;
+        let response = success(
+            self.client
+                .call(Idempotent, path, Some(token), Some(&body))
+                .await?,
+        )?;
         seconds_at(&response, "/auth/lease_duration").context("the reply has no `lease_duration`")
     }
 }

@@ -3,6 +3,7 @@
 mod client;
 mod login;
 mod read;
+mod server;
 
 use std::sync::Arc;
 
@@ -17,7 +18,7 @@ use crate::secrets::lease::{
     FetchFailure, Lease, LeaseSlot, RefreshConfig, VAULT_TOKEN, spawn_refresh,
 };
 use crate::secrets::{LeaseManager, VaultSettings};
-use client::VaultClient;
+use client::{VaultClient, VaultEffect};
 use login::VaultTokenSource;
 
 pub struct VaultSession {
@@ -63,18 +64,25 @@ impl VaultSession {
     /// Reads `path`, or writes `body` to it. Also returns the token that made the call.
     async fn call(
         &self,
+        effect: VaultEffect,
         path: &str,
         body: Option<&Value>,
     ) -> anyhow::Result<(SourceResponse, Arc<Lease>)> {
         let token = self.token().await?;
-        let response = self.client.call(path, Some(token.value()), body).await?;
+        let response = self
+            .client
+            .call(effect, path, Some(token.value()), body)
+            .await?;
         // A valid token also gets 403 if its policy forbids the call. A new login would not help.
         if response.status() != 403 || self.client.lookup_self(token.value()).await?.status() != 403
         {
             return Ok((response, token));
         }
         let token = self.token.replace(&token).await.map_err(no_token)?;
-        let response = self.client.call(path, Some(token.value()), body).await?;
+        let response = self
+            .client
+            .call(effect, path, Some(token.value()), body)
+            .await?;
         Ok((response, token))
     }
 

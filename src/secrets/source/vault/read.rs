@@ -8,6 +8,7 @@ use futures_util::future::BoxFuture;
 use serde_json::{Value, json};
 
 use super::VaultSession;
+use super::client::VaultEffect::{Idempotent, MayIssue};
 use super::client::success;
 use super::login::is_full_lifetime;
 use crate::common::{Params, Secret};
@@ -34,8 +35,8 @@ impl SecretSource for VaultSource {
             };
             let mount = self.mount(&path).await.unwrap_or_default();
             match mount.pointer("/data/type").and_then(Value::as_str) {
-                None | Some("kv" | "generic" | "cubbyhole") => SourceKind::Stored,
-                Some(_) => SourceKind::Minted,
+                Some(engine) if !is_storage_engine(engine) => SourceKind::Minted,
+                _ => SourceKind::Stored,
             }
         })
     }
@@ -60,7 +61,10 @@ impl SecretSource for VaultSource {
             }
             let body = json!({ "lease_id": id, "increment": renewal.lifetime.as_secs() });
             let requested_at = SystemTime::now();
-            let (response, token) = self.vault.call("sys/leases/renew", Some(&body)).await?;
+            let (response, token) = self
+                .vault
+                .call(Idempotent, "sys/leases/renew", Some(&body))
+                .await?;
             let granted = seconds_at(&success(response)?, "/lease_duration").unwrap_or_default();
             let renewed =
                 is_full_lifetime(granted, renewal.lifetime) && token.value() == &renewal.token;
@@ -74,7 +78,10 @@ impl SecretSource for VaultSource {
     fn revoke<'a>(&'a self, id: &'a Secret) -> SourceFuture<'a, ()> {
         Box::pin(async {
             let body = json!({ "lease_id": id.expose(), "sync": true });
-            let (response, _) = self.vault.call("sys/leases/revoke", Some(&body)).await?;
+            let (response, _) = self
+                .vault
+                .call(Idempotent, "sys/leases/revoke", Some(&body))
+                .await?;
             success(response).map(drop).context("sys/leases/revoke")
         })
     }
@@ -93,7 +100,11 @@ impl VaultSource {
     async fn fetch_path(&self, path: &str, params: &Params) -> anyhow::Result<FetchedSecret> {
         let requested_at = SystemTime::now();
         let (response, token) = match &self.spec.data {
-            Some(data) => self.vault.call(path, Some(&object(data, params)?)).await?,
+            Some(data) => {
+                self.vault
+                    .call(MayIssue, path, Some(&object(data, params)?))
+                    .await?
+            }
             None => self.read(path).await?,
         };
         let response = success(response)?;
@@ -131,23 +142,28 @@ impl VaultSource {
         let mount = self.mount(path).await?;
         let text = |pointer| mount.pointer(pointer).and_then(Value::as_str);
         let (Some(mount), Some("2")) = (text("/data/path"), text("/data/options/version")) else {
-            return self.vault.call(path, None).await;
+            let is_stored = text("/data/type").is_some_and(is_storage_engine);
+            let effect = if is_stored { Idempotent } else { MayIssue };
+            return self.vault.call(effect, path, None).await;
         };
-        let key = path.strip_prefix(mount).unwrap_or_default();
+        let (mount, key) =
+            split_at_mount(path, mount).context("it names no secret in its mount")?;
         // `secret/data/x` is nearly always the API's path for `x`, but may name `data/x`.
         if key.starts_with("data/") {
-            let as_given = self.vault.call(path, None).await?;
+            let as_given = self.vault.call(Idempotent, path, None).await?;
             if as_given.0.status() != 404 {
                 return Ok(as_given);
             }
         }
-        self.vault.call(&format!("{mount}data/{key}"), None).await
+        self.vault
+            .call(Idempotent, &format!("{mount}data/{key}"), None)
+            .await
     }
 
     /// The mount that holds `path`, or null. Any token with some right under it may ask.
     async fn mount(&self, path: &str) -> anyhow::Result<Value> {
         let path = format!("sys/internal/ui/mounts/{path}");
-        match self.vault.call(&path, None).await? {
+        match self.vault.call(Idempotent, &path, None).await? {
             (response, _) if matches!(response.status(), 400 | 403 | 404) => Ok(Value::Null),
             (response, _) => success(response),
         }
@@ -162,6 +178,18 @@ impl VaultSource {
             None => json_fields::several(data, &self.fields),
         }
     }
+}
+
+fn is_storage_engine(engine: &str) -> bool {
+    matches!(engine, "kv" | "generic" | "cubbyhole")
+}
+
+/// Splits `path` into its mount and the key. Vault names a mount in a child namespace by its path
+/// from the root, while `path` starts below the gateway's own namespace.
+fn split_at_mount<'a>(path: &'a str, mount: &str) -> Option<(&'a str, &'a str)> {
+    let tails = std::iter::successors(Some(mount), |mount| Some(mount.split_once('/')?.1));
+    let mut tails = tails.filter(|tail| !tail.is_empty());
+    path.split_at_checked(tails.find(|tail| path.starts_with(tail))?.len())
 }
 
 fn object(fields: &[(String, VaultDataValue)], params: &Params) -> anyhow::Result<Value> {
