@@ -8,7 +8,12 @@ use crate::policy::Policy;
 /// clients to root, the gateway's own user and `--agent-uid`.
 pub fn configure(options: &mut AppOptions, policy: &Policy) -> anyhow::Result<()> {
     let listen = options.listen.address()?;
-    let addresses = [&options.transparent[..], &[listen]].concat();
+    let addresses = [
+        &options.transparent[..],
+        &options.postgres_listen,
+        &[listen],
+    ]
+    .concat();
     let exposed = addresses.iter().find(|address| !address.ip().is_loopback());
     if let Some(address) = exposed
         && !options.proxy.allow_anonymous

@@ -87,6 +87,11 @@ impl App {
             other_addresses.push(("transparent", listener.local_addr()?));
             listeners.push((listener, ListenerKind::Transparent));
         }
+        for &address in &options.postgres_listen {
+            let listener = listen::bind(address).context("--postgres-listen")?;
+            other_addresses.push(("postgres", listener.local_addr()?));
+            listeners.push((listener, ListenerKind::Postgres));
+        }
         for (listener, kind) in options.listeners {
             listeners.push((Listen::Socket(listener).open()?, kind));
         }
@@ -148,6 +153,7 @@ impl App {
             audit,
             metrics: metrics.clone(),
             clients: proxy::ClientRegistry::default(),
+            postgres: proxy::PostgresSessions::default(),
             settings: options.proxy,
             refusal_observer: Default::default(),
         });

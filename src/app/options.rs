@@ -28,6 +28,7 @@ pub struct AppOptions {
     /// The proxy's URL as sandboxes see it, if that is not the listen address.
     pub advertise: Option<String>,
     pub transparent: Vec<SocketAddr>,
+    pub postgres_listen: Vec<SocketAddr>,
     /// Pre-bound listeners for a sandbox that `run` started.
     pub listeners: Vec<(std::net::TcpListener, proxy::ListenerKind)>,
     pub dns_listen: Vec<SocketAddr>,
@@ -60,6 +61,7 @@ impl AppOptions {
             operators: None,
             advertise: None,
             transparent: Vec::new(),
+            postgres_listen: Vec::new(),
             listeners: Vec::new(),
             dns_listen: Vec::new(),
             dns_answers: Vec::new(),

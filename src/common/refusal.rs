@@ -86,6 +86,8 @@ pub enum Refusal {
     // The gateway cannot serve just now.
     #[error("the secret `{0}` is not available to the gateway")]
     SecretUnavailable(Arc<str>),
+    #[error("the lease of the secret `{0}`, with which it was opened, is ending")]
+    LeaseEnded(Arc<str>),
     #[error("its store cannot be reached")]
     StoreUnavailable,
     #[error("its store has lost data, and it waits for the operator's `keystile store accept`")]
@@ -134,6 +136,7 @@ impl Refusal {
             Self::UpstreamUntrusted => (S::BAD_GATEWAY, "upstream_untrusted", "tls_certificate_error"),
             Self::UpstreamTimeout(_) => (S::GATEWAY_TIMEOUT, "upstream_timeout", "http_response_timeout"),
             Self::SecretUnavailable(_) => (S::SERVICE_UNAVAILABLE, "secret_unavailable", "proxy_internal_error"),
+            Self::LeaseEnded(_) => (S::SERVICE_UNAVAILABLE, "lease_ended", "proxy_internal_error"),
             Self::StoreUnavailable | Self::StoreLost => (S::SERVICE_UNAVAILABLE, "store_unavailable", "proxy_internal_error"),
             Self::AuditUnavailable => (S::SERVICE_UNAVAILABLE, "audit_unavailable", "proxy_internal_error"),
             Self::Overloaded(_) => (S::SERVICE_UNAVAILABLE, "overloaded", "connection_limit_reached"),

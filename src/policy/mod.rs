@@ -26,7 +26,9 @@ pub use role::{Identify, JwtRule, Role};
 pub use rule::{
     Effect, Exception, Rule, RuleConditions, RuleGrant, RuleKind, RuleLimits, RuleLocation,
 };
-pub use service::{Auth, Credential, Inject, OptionalRequest, Placeholder, Service, Strip};
+pub use service::{
+    Auth, Credential, Inject, OptionalRequest, Placeholder, PostgresAccess, Service, Strip,
+};
 
 pub use crate::protocols::matching::glob::check_param_name;
 pub use crate::protocols::matching::{MatchMode, ValuePattern};

@@ -12,6 +12,8 @@ pub enum ConnectDecision {
     /// Intercept the connection, and judge each request inside.
     Inspect,
     Tunnel(Permit),
+    /// Speak PostgreSQL, and judge the session by its database.
+    Postgres,
     Refuse(Refusal),
 }
 

@@ -21,6 +21,7 @@ pub struct Service {
     pub name: Arc<str>,
     pub hosts: Vec<HostPattern>,
     pub tunnel: bool,
+    pub postgres: Option<PostgresAccess>,
     /// The origin treats `%2F` as data.
     pub literal_slash: bool,
     pub credential: Option<Credential>,
@@ -38,6 +39,32 @@ pub struct Service {
     pub leak_guard: Option<leak::Mode>,
     /// From an agent's preset. These may be on any host, not only the service's own.
     pub optional_requests: Vec<OptionalRequest>,
+}
+
+impl Service {
+    /// Whether its hosts take HTTP requests, which its rules judge.
+    pub fn is_http(&self) -> bool {
+        !self.tunnel && self.postgres.is_none()
+    }
+
+    /// Whether both log in to a database as the same user, at the same address, with the same TLS.
+    pub fn has_login_of(&self, other: &Self) -> bool {
+        let tls = |service: &Self| service.postgres.as_ref().map(|it| it.tls);
+        self.credential == other.credential
+            && self.upstream.address == other.upstream.address
+            && tls(self) == tls(other)
+    }
+
+    pub fn has_database(&self, name: &str) -> bool {
+        (self.postgres.iter().flat_map(|it| &it.databases)).any(|listed| **listed == *name)
+    }
+}
+
+#[derive(Debug)]
+pub struct PostgresAccess {
+    pub databases: Vec<Arc<str>>,
+    /// Whether the server is reached over verified TLS.
+    pub tls: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -75,6 +102,11 @@ pub enum Inject {
     },
     Json {
         pointer: Arc<str>,
+    },
+    /// The password of a SCRAM login.
+    Postgres {
+        /// `None` stands for the secret's `username` field.
+        user: Option<Arc<str>>,
     },
 }
 

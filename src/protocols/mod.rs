@@ -1,5 +1,6 @@
 //! Body protocols. Each folder owns one protocol's rule syntax, parser, matcher and form of refusal,
 //! and `registry` lists them. `llm` reads model calls for a service's settings, and has no rules.
+//! `postgres` is a wire protocol of its own.
 //!
 //! A body goes to the origin unchanged, so a verdict on it is sound only if the origin parses it as
 //! we do. Wherever parsers are known to differ, the request is refused.
@@ -12,6 +13,7 @@ pub mod json;
 pub mod llm;
 pub mod matching;
 pub mod mcp;
+pub mod postgres;
 mod registry;
 mod remedy;
 #[cfg(test)]

@@ -12,8 +12,9 @@ use super::{Gateway, Snapshot};
 use crate::access::identity::VerifiedIdentity;
 use crate::access::marks::{self, Marks};
 use crate::common::{BODY_LIMIT, Host, Refusal, Sandbox, Secret, Target};
-use crate::policy::{BodyNeed, Caller, ConnectDecision, Decision, Policy, Service};
+use crate::policy::{BodyNeed, Caller, ConnectDecision, Decision, Permit, Policy, Service};
 use crate::protocols;
+use crate::protocols::postgres::DatabaseTarget;
 use crate::store::Store;
 
 #[derive(Clone)]
@@ -26,6 +27,7 @@ pub struct AuthenticatedSandbox {
 pub enum Subject {
     Request(JudgedRequest),
     Tunnel(Host, u16),
+    Database(DatabaseTarget),
 }
 
 pub struct JudgedRequest {
@@ -40,13 +42,14 @@ impl Subject {
         match self {
             Self::Request(request) => &request.target.origin().host,
             Self::Tunnel(host, _) => host,
+            Self::Database(target) => &target.host,
         }
     }
 
     pub fn target(&self) -> Option<&Target> {
         match self {
             Self::Request(request) => Some(&request.target),
-            Self::Tunnel(..) => None,
+            Self::Tunnel(..) | Self::Database(_) => None,
         }
     }
 }
@@ -130,11 +133,14 @@ impl AuthenticatedSandbox {
     ) -> Result<Decision, Refusal> {
         let (target, headers, body) = match subject {
             Subject::Request(request) => (&request.target, &request.headers, &request.body),
+            Subject::Database(target) => {
+                return self.judge_database(policy, target).map(Decision::Permit);
+            }
             Subject::Tunnel(host, port) => {
                 return match self.judge_connect(policy, host, *port) {
                     ConnectDecision::Tunnel(permit) => Ok(Decision::Permit(permit)),
                     ConnectDecision::Refuse(refusal) => Err(refusal),
-                    ConnectDecision::Inspect => {
+                    ConnectDecision::Inspect | ConnectDecision::Postgres => {
                         Err(no_rule("the policy no longer has this tunnel"))
                     }
                 };
@@ -157,6 +163,14 @@ impl AuthenticatedSandbox {
 
     pub fn judge_connect(&self, policy: &Policy, host: &Host, port: u16) -> ConnectDecision {
         policy.admit(self.caller(&self.marks()), host, port)
+    }
+
+    pub fn judge_database(
+        &self,
+        policy: &Policy,
+        target: &DatabaseTarget,
+    ) -> Result<Permit, Refusal> {
+        policy.judge_database(self.caller(&self.marks()), target)
     }
 
     /// Frees a body that no rule reads, such as a model call's, while its response streams.

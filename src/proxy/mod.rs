@@ -32,6 +32,7 @@ pub use client::ClientRegistry;
 pub use listener::socks;
 pub use listener::{BACKLOG, ListenerKind, Listeners, PublishedPort, accept};
 pub use namespace::Namespace;
+pub use pipeline::postgres::PostgresSessions;
 pub use quota::Quotas;
 pub use watchdog::{watch_store, watchdog};
 
@@ -64,6 +65,7 @@ pub struct Gateway {
     pub dialer: Arc<Dialer>,
     pub clients: ClientRegistry,
     pub quotas: Quotas,
+    pub postgres: PostgresSessions,
     pub settings: ProxySettings,
     pub refusal_observer: OnceLock<RefusalObserver>,
 }

@@ -11,6 +11,7 @@ use super::{Gateway, Snapshot};
 use crate::common::text::truncate;
 use crate::common::{ANONYMOUS, Host, Refusal, Sandbox, Scheme, Target};
 use crate::policy::ApprovalRequired;
+use crate::protocols::postgres::{self, DatabaseTarget};
 use crate::telemetry::audit::{self, AuditVerdict, RequestId, ResponseRecord};
 use crate::telemetry::metrics::Metrics;
 
@@ -35,6 +36,7 @@ pub struct RequestSummary<'a> {
     host: Option<&'a Host>,
     port: Option<u16>,
     path: Option<&'a str>,
+    is_database: bool,
 }
 
 pub struct AuditOutcome<'a> {
@@ -73,6 +75,21 @@ impl<'a> RequestSummary<'a> {
             host: Some(&origin.host),
             port: Some(origin.port),
             path: Some(target.path()),
+            is_database: false,
+        }
+    }
+
+    pub fn database(target: &'a DatabaseTarget) -> Self {
+        Self {
+            path: Some(target.path()),
+            ..Self::database_server(Some((&target.host, target.port)))
+        }
+    }
+
+    pub fn database_server(server: Option<(&'a Host, u16)>) -> Self {
+        Self {
+            is_database: true,
+            ..Self::connect(server)
         }
     }
 
@@ -184,7 +201,8 @@ impl Reporter<'_> {
             client: self.peer.as_str(),
             service: outcome.service,
             method: method.as_deref().map(|it| truncate(it, MAX_METHOD)),
-            scheme: self.summary.scheme.map(Scheme::as_str),
+            scheme: (self.summary.scheme.map(Scheme::as_str))
+                .or(self.summary.is_database.then_some(postgres::SCHEME)),
             host: host.as_deref(),
             port: self.summary.port,
             path: path.as_deref().map(|it| truncate(it, audit::MAX_PATH)),

@@ -18,6 +18,7 @@ mod template;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC};
 
 pub use ambient::AmbientInputs;
+pub use inject::postgres::{DatabaseLogin, database_login};
 pub use inject::strip::{strip_headers, strip_request, strip_response};
 pub use inject::{InjectedLease, inject, remove};
 pub use keyring::{MissingSecret, MissingSecrets, SecretKeyring};

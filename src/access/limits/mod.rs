@@ -181,6 +181,18 @@ impl Limits {
         Ok(LimitGuard::new(state))
     }
 
+    /// Counts one more request within an exchange that is already admitted.
+    pub async fn count_request(&self, sandbox: &Sandbox, permit: &Permit) -> Result<(), Refusal> {
+        let mut reservations = Vec::new();
+        for limit in effective_limits(sandbox, permit.limits().iter()) {
+            if limit.measure == Measure::Requests {
+                reservations.push(self.registry.reserve(sandbox, limit, 1).await?);
+            }
+        }
+        reservations.into_iter().for_each(|it| it.settle(1));
+        Ok(())
+    }
+
     /// Deletes the counts and suspensions of a sandbox that can never call again.
     pub async fn forget(
         &self,
@@ -221,6 +233,11 @@ pub fn merge_rules() -> Vec<MergeRule> {
         MergeRule::with(record::KIND, record::merge),
         MergeRule::newest(suspend::KIND),
     ]
+}
+
+/// Whether `count_request` has anything to count.
+pub fn counts_requests(sandbox: &Sandbox, permit: &Permit) -> bool {
+    (permit.limits().iter().chain(&sandbox.limits)).any(|it| it.measure == Measure::Requests)
 }
 
 /// Whether `admit` must be given the request's body.

@@ -22,9 +22,10 @@ use crate::config::{DryRun, DryRunSandbox, Explanation, Verdict};
   keystile explain POST https://api.example.com/v1/jobs -H 'X-Team: search'
   keystile explain POST https://api.example.com/v1/refunds --data amount=500 --role support
   keystile explain GET wss://api.example.com/v1/live
-  keystile explain CONNECT db.example.com:5432")]
+  keystile explain CONNECT git.example.com:22
+  keystile explain CONNECT postgres://db.example.com:5432/orders")]
 pub struct ExplainArgs {
-    /// The request's method, or CONNECT for a tunnel
+    /// The request's method, or CONNECT for a tunnel or a database
     method: String,
     /// The request's URL, or HOST:PORT for a tunnel
     url: String,

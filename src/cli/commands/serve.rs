@@ -46,6 +46,11 @@ pub struct ServeArgs {
     #[arg(long, env = "KEYSTILE_TRANSPARENT", value_name = "ADDR")]
     #[arg(value_delimiter = ',')]
     transparent: Vec<SocketAddr>,
+    /// Also take PostgreSQL clients here: the database's name picks the service, and the password
+    /// is the sandbox's token (repeatable)
+    #[arg(long, env = "KEYSTILE_POSTGRES_LISTEN", value_name = "ADDR")]
+    #[arg(value_delimiter = ',')]
+    postgres_listen: Vec<SocketAddr>,
     /// Answer sandboxes' DNS queries here, forwarding none (repeatable)
     #[arg(long, env = "KEYSTILE_DNS_LISTEN", value_name = "ADDR")]
     #[arg(value_delimiter = ',')]
@@ -103,6 +108,7 @@ pub fn run(args: ServeArgs) -> anyhow::Result<Outcome> {
         operators: args.operators,
         agent_uids: args.agent_uid.0,
         transparent: args.transparent,
+        postgres_listen: args.postgres_listen,
         dns_listen: args.dns_listen,
         dns_answers: args.dns_answer,
         tls: listener_tls(args.tls_cert, args.tls_key).context("--tls-cert")?,

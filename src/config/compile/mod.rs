@@ -4,6 +4,7 @@ mod approvals;
 mod conditions;
 pub mod files;
 mod limits;
+mod postgres;
 mod roles;
 mod rules;
 mod run;

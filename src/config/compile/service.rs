@@ -1,7 +1,7 @@
 //! Compiles one service, except its rules: hosts, credential, limits and upstream settings.
 
 use super::limits::LimitOwner;
-use super::{CompileContext, secrets};
+use super::{CompileContext, postgres, secrets};
 use crate::common::limit::Measure;
 use crate::common::spanned::{Diagnostic, Position, Spanned, Text};
 use crate::common::text::json_pointer;
@@ -26,8 +26,8 @@ pub fn compile(
     context: &mut CompileContext,
 ) -> Result<Service, Diagnostic> {
     let tunnel = is_set(&typed.tunnel);
-    if tunnel {
-        check_tunnel(typed)?;
+    if tunnel || typed.postgres.is_some() {
+        check_not_http(typed)?;
     }
     if typed.hosts.at.is_none() {
         return Err(name.error(match typed.preset {
@@ -43,6 +43,7 @@ pub fn compile(
         name: name.read(|name| values::name(name))?.into(),
         hosts: typed.hosts.read_each(|text| host(text, typed))?,
         tunnel,
+        postgres: typed.postgres.as_ref().map(postgres::access).transpose()?,
         literal_slash: typed.encoded_slash.as_deref() == Some(&EncodedSlashSyntax::Literal),
         credential: credential(typed, context)?,
         strip: (typed.strip.as_deref().map(strip).transpose()?).unwrap_or_default(),
@@ -71,16 +72,20 @@ pub fn check_secret_hosts(service: &Service, specs: &SecretSpecs) -> Result<(), 
     })
 }
 
-fn check_tunnel(typed: &ServiceSyntax) -> Result<(), Diagnostic> {
+/// Refuses the keys that a tunnel or a database has no use for.
+fn check_not_http(typed: &ServiceSyntax) -> Result<(), Diagnostic> {
     fn at<T>(key: &Option<Spanned<T>>) -> Option<Position> {
         key.as_ref().map(|value| value.at)
     }
     let upstream = typed.upstream.as_ref();
+    let (tunnel, database) = (is_set(&typed.tunnel), at(&typed.postgres));
+    let in_tunnel = |at: Option<Position>| at.filter(|_| tunnel);
     let keys = [
+        ("postgres", in_tunnel(database)),
         ("preset", at(&typed.preset)),
-        ("secret", at(&typed.secret)),
+        ("secret", in_tunnel(at(&typed.secret))),
         ("inject", at(&typed.inject)),
-        ("placeholder", typed.placeholder.at),
+        ("placeholder", in_tunnel(typed.placeholder.at)),
         ("auth", at(&typed.auth)),
         ("strip", at(&typed.strip)),
         ("cookies", at(&typed.cookies)),
@@ -92,12 +97,20 @@ fn check_tunnel(typed: &ServiceSyntax) -> Result<(), Diagnostic> {
         ("max_body", at(&typed.max_body)),
         ("leak_guard", at(&typed.leak_guard)),
         ("allow", typed.allow.at),
+        ("also_allow", typed.also_allow.at.filter(|_| !tunnel)),
         ("ask", typed.ask.at),
         ("deny", typed.deny.at),
-        ("ca_file", upstream.and_then(|u| at(&u.ca_file))),
-        ("client_cert", upstream.and_then(|u| at(&u.client_cert))),
+        ("ca_file", in_tunnel(upstream.and_then(|u| at(&u.ca_file)))),
+        (
+            "client_cert",
+            in_tunnel(upstream.and_then(|u| at(&u.client_cert))),
+        ),
     ];
     match keys.into_iter().find_map(|(key, at)| Some((key, at?))) {
+        Some((key, at)) if !tunnel => Err(at.error(format!(
+            "`{key}` is for HTTP, so a `postgres` service has none; the database's grants decide \
+             what a statement may do"
+        ))),
         Some((key, at)) => Err(at.error(format!(
             "the gateway cannot see into a tunnel, so it has no `{key}`; remove it or `tunnel`"
         ))),
@@ -110,6 +123,8 @@ fn host(text: &str, typed: &ServiceSyntax) -> Result<HostPattern, String> {
     let (secret, plain) = (typed.secret.is_some(), host.scheme == Scheme::Http);
     let why = if secret && host.names == NamePattern::All {
         "a lone `**` cannot have a secret, which would go to any host; name the hosts"
+    } else if typed.postgres.is_some() {
+        return postgres::host(text, host);
     } else if secret && plain && !is_set(&typed.insecure_http) {
         "the secret would travel unencrypted; use HTTPS, or set `insecure_http: true`"
     } else if plain && is_set(&typed.tunnel) {
@@ -124,6 +139,9 @@ fn credential(
     typed: &ServiceSyntax,
     context: &mut CompileContext,
 ) -> Result<Option<Credential>, Diagnostic> {
+    if let Some(database) = &typed.postgres {
+        return postgres::credential(typed, database, context).map(Some);
+    }
     let Some(name) = &typed.secret else {
         return match &typed.inject {
             Some(inject) => Err(inject.error("`inject` needs a `secret` beside it")),
@@ -243,6 +261,9 @@ fn upstream(
     context: &mut CompileContext,
 ) -> Result<UpstreamSettings, Diagnostic> {
     let mut settings = UpstreamSettings::default();
+    if typed.postgres.is_some() {
+        settings.timeouts.idle = postgres::IDLE_TIMEOUT;
+    }
     if let Some(upstream) = &typed.upstream {
         settings.networks = upstream.networks.read_each(values::network)?;
         settings.address = optional(&upstream.address, address)?;

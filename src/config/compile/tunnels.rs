@@ -1,4 +1,5 @@
-//! Checks that no tunnel reaches an inspected host, which would bypass that host's rules.
+//! Checks that no tunnel reaches an inspected host, which would bypass that host's rules, and that
+//! no port is listed for both HTTP and PostgreSQL.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -10,6 +11,7 @@ pub fn check(
     services: &[Spanned<Arc<Service>>],
     warnings: &mut Vec<Diagnostic>,
 ) -> Result<(), Diagnostic> {
+    check_databases(services)?;
     if !services.iter().any(|service| service.tunnel) {
         return Ok(());
     }
@@ -43,6 +45,32 @@ pub fn check(
                      where no rule applies and no secret is masked"
                 )));
             }
+        }
+    }
+    Ok(())
+}
+
+fn check_databases(services: &[Spanned<Arc<Service>>]) -> Result<(), Diagnostic> {
+    if services.iter().all(|service| service.postgres.is_none()) {
+        return Ok(());
+    }
+    let inspected = services.iter().filter(|service| !service.tunnel);
+    let entries = inspected.flat_map(|s| s.hosts.iter().map(move |host| (s, host)));
+    let (mut http, mut databases) = (HostMap::<(_, &HostPattern)>::default(), HostMap::default());
+    for entry @ (service, host) in entries.clone() {
+        match service.is_http() {
+            true => http.insert(&host.names, entry),
+            false => databases.insert(&host.names, entry),
+        }
+    }
+    for (service, host) in entries {
+        let opposite = if service.is_http() { &databases } else { &http };
+        let mut overlapping = opposite.overlapping(&host.names);
+        if let Some((other, other_host)) = overlapping.find(|(_, it)| it.port == host.port) {
+            return Err(service.error(format!(
+                "{host} overlaps {other_host} of `{}`; a port speaks either HTTP or PostgreSQL",
+                other.name
+            )));
         }
     }
     Ok(())

@@ -9,10 +9,12 @@ use crate::common::body::too_large;
 use crate::common::{Host, Refusal, Target, parse_authority};
 use crate::policy::{BodyNeed, Caller, ConnectDecision, Decision, Policy};
 use crate::protocols::BufferedBody;
+use crate::protocols::postgres::DatabaseTarget;
 
 pub enum DryRun {
     Request(Box<Target>, HeaderMap, Vec<u8>),
     Tunnel(Host, u16),
+    Database(DatabaseTarget),
     /// Refused before any rule is consulted.
     Unreadable(Refusal),
 }
@@ -27,6 +29,9 @@ impl DryRun {
     ) -> Result<Self, Refusal> {
         let method = method.to_ascii_uppercase();
         if method == "CONNECT" {
+            if let Some(target) = DatabaseTarget::from_url(url) {
+                return target.map(Self::Database);
+            }
             return match parse_authority(url) {
                 Ok((host, Some(port))) => Ok(Self::Tunnel(host, port)),
                 _ => Err(Refusal::BadRequest("CONNECT takes `HOST:PORT`".into())),
@@ -50,9 +55,16 @@ impl DryRun {
         DryRunOutcome(match self {
             Self::Request(target, headers, data) => decide(policy, caller, target, headers, data),
             Self::Unreadable(refusal) => Err(refusal.clone()),
+            Self::Database(target) => policy.judge_database(caller, target).map(Decision::Permit),
             Self::Tunnel(host, port) => match policy.admit(caller, host, *port) {
                 ConnectDecision::Tunnel(permit) => Ok(Decision::Permit(permit)),
                 ConnectDecision::Refuse(refusal) => Err(refusal),
+                ConnectDecision::Postgres => Err(Refusal::NoRule {
+                    service: None,
+                    why: "this is no opaque tunnel; name a database, as in \
+                          `CONNECT postgres://HOST:PORT/DATABASE`"
+                        .into(),
+                }),
                 ConnectDecision::Inspect => Err(Refusal::NoRule {
                     service: None,
                     why: "this is no opaque tunnel; each request inside it is judged".into(),

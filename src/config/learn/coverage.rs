@@ -91,7 +91,7 @@ fn would_bypass(policy: &Policy, caller: Caller, dry_run: &DryRun) -> bool {
                     != [RemedyCondition::Fetch]
         }
         DryRun::Tunnel(host, _) => policy.inspects(host),
-        DryRun::Unreadable(_) => false,
+        DryRun::Database(_) | DryRun::Unreadable(_) => false,
     }
 }
 
@@ -115,6 +115,7 @@ fn met_conditions(policy: &Policy, record: &ParsedRecord, origin: &HostPattern) 
 /// A refusal also names a service that has the host only on another port, or as a tunnel.
 fn service_lists_origin(policy: &Policy, name: &str, origin: &HostPattern) -> bool {
     let fits = |host: &HostPattern| (host.scheme, host.port) == (origin.scheme, origin.port);
-    (policy.services().iter())
-        .any(|service| &*service.name == name && !service.tunnel && service.hosts.iter().any(fits))
+    (policy.services().iter()).any(|service| {
+        &*service.name == name && service.is_http() && service.hosts.iter().any(fits)
+    })
 }

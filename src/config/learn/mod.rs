@@ -18,6 +18,7 @@ use anyhow::Context;
 
 use crate::config::{Config, PolicySource};
 use crate::policy::{NamePattern, Policy};
+use crate::protocols::postgres;
 use crate::telemetry::audit::reader::ParsedRecord;
 use coverage::PolicyCoverage;
 use observed::{ObservedOrigin, ObservedRequest};
@@ -65,6 +66,10 @@ impl<'a> Learner<'a> {
     fn learn(&mut self, record: &ParsedRecord) -> Result<(), &'static str> {
         const TOO_MANY: &str =
             "past the limits on different hosts and paths; learn from less at a time";
+        // Only a `postgres` service lets a session out, and a tunnel must not take its place.
+        if record.was_forwarded() && record.scheme.as_deref() == Some(postgres::SCHEME) {
+            return Err("PostgreSQL sessions, whose service is written by hand");
+        }
         let (origin, request) = ObservedRequest::from_record(record)?;
         let coverage = |policy| coverage::check(policy, record, &origin, &request);
         let listed_by = match self.policy.map(coverage) {

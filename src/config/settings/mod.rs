@@ -70,7 +70,7 @@ pub enum UnmatchedSyntax {
 #[serde(deny_unknown_fields, expecting = "a test with `request` and `expect`")]
 #[schemars(rename = "Test")]
 pub struct TestSyntax {
-    /// `METHOD URL`, or `CONNECT HOST:PORT` for a tunnel.
+    /// `METHOD URL`, `CONNECT HOST:PORT` for a tunnel, or `CONNECT postgres://HOST:PORT/DATABASE`.
     pub request: Spanned<String>,
     /// The request's headers.
     #[serde(default)]

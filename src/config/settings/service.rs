@@ -20,6 +20,8 @@ pub struct ServiceSyntax {
     pub hosts: List<String>,
     /// Pass bytes on unread. A tunnel has no rules and no secret.
     pub tunnel: Option<Spanned<bool>>,
+    /// The hosts are PostgreSQL servers, to which the gateway logs in with the secret.
+    pub postgres: Option<Spanned<PostgresSyntax>>,
     /// The name of an entry under `secrets`.
     pub secret: Option<Spanned<String>>,
     /// Where the secret goes in a request. Default: bearer.
@@ -102,6 +104,17 @@ pub struct PlaceholderSyntax {
     pub env: List<String>,
     /// Their value, for clients that check its shape. Default: keystile-placeholder.
     pub value: Option<Spanned<String>>,
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(rename = "Postgres", default, deny_unknown_fields)]
+pub struct PostgresSyntax {
+    /// The exact names of the databases that may be used.
+    pub databases: List<String>,
+    /// The user to log in as, where the secret has no `username` field.
+    pub user: Option<Spanned<String>>,
+    /// Reach the server over verified TLS. Default: true.
+    pub tls: Option<Spanned<bool>>,
 }
 
 #[derive(Default, Deserialize, JsonSchema)]

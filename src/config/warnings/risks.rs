@@ -105,8 +105,13 @@ pub fn check_service(
         if !preset.inherits_hosts || allows {
             warn(at, "this service lists no host, so it allows nothing");
         }
-    } else if !service.tunnel && !allows && typed.deny.items.is_empty() {
+    } else if service.is_http() && !allows && typed.deny.items.is_empty() {
         warn(at, "this service has no `allow` rule, so it allows nothing");
+    }
+    let tls = typed.postgres.as_ref().and_then(|it| it.tls.as_ref());
+    if let Some(tls) = tls.filter(|tls| !tls.value) {
+        let why = "whoever is on the way to the database can read its sessions and take them over";
+        warn(tls.at, why);
     }
     if let Some(placeholder) = typed.placeholder.items.first().filter(|_| !secret) {
         warn(placeholder.at, "no `secret` takes this placeholder's place");
@@ -123,7 +128,7 @@ pub fn check_service(
             _ if secret && wild => {
                 "the secret goes to every host that this covers; be sure that no stranger can own one"
             }
-            (Scheme::Https, 80) if !service.tunnel => {
+            (Scheme::Https, 80) if service.is_http() => {
                 "this means HTTPS on port 80; for plain HTTP write `http://HOST`"
             }
             _ => continue,

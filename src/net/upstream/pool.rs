@@ -14,6 +14,7 @@ use parking_lot::Mutex;
 use rustls::ClientConfig;
 use tokio::sync::OnceCell;
 use tokio::time::{sleep, timeout};
+use tokio_rustls::client::TlsStream;
 
 use super::connection::{OriginBody, UpstreamConnection};
 use super::dialer::{Dialer, tls_connect};
@@ -24,7 +25,7 @@ use super::settings::{MAX_RESPONSE_HEAD, UpstreamSettings};
 use super::{PooledConnection, SendContext, http2};
 use crate::common::{Body, Host, Origin, Scheme, boxed_cold};
 use crate::net::http1;
-use crate::net::stream::{BoxedStream, StreamControls};
+use crate::net::stream::{BoxedStream, BufferSize, StreamControls};
 
 /// The most attempts at a request that the origin keeps refusing unprocessed.
 const MAX_ATTEMPTS: u32 = 10;
@@ -122,6 +123,19 @@ impl Pool {
         self.with_connect_timeout(dialled).await
     }
 
+    /// Starts TLS on a connection to `host`, and verifies its certificate.
+    pub async fn start_tls(
+        &self,
+        stream: BoxedStream,
+        host: &Host,
+        protocols: Vec<Vec<u8>>,
+        buffers: BufferSize,
+    ) -> Result<TlsStream<BoxedStream>, UpstreamError> {
+        let build = async || self.dialer.tls_config(&self.settings);
+        let config = self.tls.get_or_try_init(build).await?;
+        tls_connect(stream, config, host, protocols, buffers).await
+    }
+
     /// Closes expired idle connections. Requests in flight are not affected.
     pub fn sweep(&self, now: Instant) {
         let is_wanted = |connections: &Arc<OriginConnections>| {
@@ -196,14 +210,13 @@ impl Pool {
         let dialled = (self.dialer).dial(context, &origin.host, origin.port, &self.settings);
         let (mut stream, mut is_http2) = (dialled.await?, needs.http2 == Some(true));
         if origin.scheme == Scheme::Https {
-            let build = async || self.dialer.tls_config(&self.settings);
-            let config = self.tls.get_or_try_init(build).await?;
             let protocols = match needs.http2 {
                 Some(false) => vec![b"http/1.1".to_vec()],
                 _ => vec![b"h2".to_vec(), b"http/1.1".to_vec()],
             };
-            let secured =
-                tls_connect(stream, config, &origin.host, protocols, needs.buffers).await?;
+            let secured = self
+                .start_tls(stream, &origin.host, protocols, needs.buffers)
+                .await?;
             is_http2 = secured.get_ref().1.alpn_protocol() == Some(b"h2");
             stream = Box::new(secured);
         }

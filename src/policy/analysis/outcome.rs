@@ -10,6 +10,7 @@ use crate::common::{Origin, Target};
 use crate::policy::decide::CallerPolicy;
 use crate::policy::{Auth, ConnectDecision, Decision, Permit, RuleKind, Service};
 use crate::protocols::BufferedBody;
+use crate::protocols::postgres::DatabaseTarget;
 
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
 pub enum AccessLevel {
@@ -54,6 +55,13 @@ impl PolicyOutcome {
             Ok(Decision::Permit(permit)) => Self::of(AccessLevel::Allow, permit),
             Ok(Decision::Ask(ask)) => Self::of(AccessLevel::Ask, ask.permit),
             Err(refusal) => Self::denied(refusal.rule().map(Arc::from)),
+        }
+    }
+
+    pub fn of_database(view: Option<CallerPolicy>, target: &DatabaseTarget) -> Self {
+        match view.map(|view| view.decide_database(target)) {
+            Some(Ok(permit)) => Self::of(AccessLevel::Allow, permit),
+            _ => Self::denied(None),
         }
     }
 

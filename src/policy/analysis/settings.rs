@@ -160,6 +160,7 @@ impl PolicyPair<'_> {
             // It changes no verdict, and comes only with a preset's rules.
             optional_requests: _,
             name,
+            postgres,
             literal_slash,
             credential,
             strip:
@@ -200,6 +201,7 @@ impl PolicyPair<'_> {
         let was = &old.upstream;
         let watched = &self.old.after_services;
         let other_place = match injects {
+            true if postgres.is_some() => sure("it logs in as another user"),
             true => sure("the secret goes in another part of the request"),
             false => maybe("`inject` no longer names the place that was cleared of credentials"),
         };
@@ -214,6 +216,8 @@ impl PolicyPair<'_> {
             (old, _) => old.is_some(),
         };
         let masks_less = (old.mask_fields.iter()).any(|name| !mask_fields.contains(name));
+        let drops_tls = (old.postgres.as_ref().zip(postgres.as_ref()))
+            .is_some_and(|(old, new)| old.tls && !new.tls);
         let other_slash = *literal_slash != old.literal_slash;
         let other_meter = old.meter.is_some() && *meter != old.meter;
         let weaker_guard = strength(*leak_guard) < strength(old.leak_guard);
@@ -227,6 +231,7 @@ impl PolicyPair<'_> {
             has_extra(roots, &was.roots)
                 .then_some(sure("another certificate authority is trusted")),
             other_client.then_some(sure("another client certificate is shown")),
+            drops_tls.then_some(sure("the database is reached without TLS")),
             strips_less.then_some(sure("`strip` removes less")),
             fetches_more.then_some(sure("`vendor_fetch` lets the vendor contact more hosts")),
             masks_less.then_some(sure("`mask_fields` hides less")),

@@ -4,6 +4,7 @@
 mod body;
 mod candidates;
 mod no_rule;
+mod postgres;
 mod remedy;
 mod service_checks;
 mod tools;
@@ -105,6 +106,7 @@ impl CallerPolicy<'_> {
             Some(service) if service.tunnel => {
                 Ok(ConnectDecision::Tunnel(self.permit_for(Some(service))))
             }
+            Some(service) if service.postgres.is_some() => Ok(ConnectDecision::Postgres),
             None if self.unmatched(host) == Unmatched::Deny => {
                 Err(self.unlisted(host, &format!("{host}:{port}")))
             }

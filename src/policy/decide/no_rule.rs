@@ -32,6 +32,11 @@ impl CallerPolicy<'_> {
                  by CONNECT to port {}",
                 service.name, entry.pattern.port
             ),
+            Some((service, entry)) if service.postgres.is_some() => format!(
+                "no service lists {asked} for requests; `{}` has this host only for PostgreSQL, \
+                 on port {}",
+                service.name, entry.pattern.port
+            ),
             Some((service, entry)) => format!(
                 "no service lists {asked}; `{}` has this host only as {} on port {}",
                 service.name,

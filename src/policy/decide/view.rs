@@ -61,7 +61,7 @@ impl<'a> CallerPolicy<'a> {
         (self.host_entries(&origin.host))
             .filter(|entry| entry.pattern.has_scheme_and_port_of(origin))
             .map(|entry| &*entry.services)
-            .filter(|group| !group.first.tunnel)
+            .filter(|group| group.first.is_http())
     }
 
     /// Every entry of `hosts` that covers the name, whatever its port. A name that one service

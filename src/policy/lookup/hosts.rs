@@ -78,7 +78,9 @@ impl<'a> HostIndexBuilder<'a> {
         let mut groups = HashMap::new();
         let mut members = Vec::with_capacity(services.len());
         for service in services {
-            let key = (service.tunnel, &service.hosts);
+            // A database's service has no rules to share, and so is a group of its own.
+            let alone = service.postgres.as_ref().map(|_| service.index);
+            let key = (service.tunnel, alone, &service.hosts);
             members.push((*groups.entry(key).or_insert(service.index), Vec::new()));
         }
         for (position, rule) in rules.iter().enumerate() {

@@ -271,7 +271,7 @@ impl Exchange {
         })
     }
 
-    fn warn(&self, cause: &dyn std::fmt::Display) {
+    pub fn warn(&self, cause: &dyn std::fmt::Display) {
         if !self.is_aborted() {
             let host = self.params.subject.host();
             let text = format!("request {} to {host} failed: {cause}", self.params.id);

@@ -8,7 +8,7 @@ use super::{AbortReason, Exchange};
 use crate::common::Refusal;
 use crate::policy::{Policy, Service};
 use crate::proxy::Snapshot;
-use crate::proxy::authenticated::no_rule;
+use crate::proxy::authenticated::{Subject, no_rule};
 use crate::scan::leak::Mode;
 
 impl Exchange {
@@ -70,6 +70,14 @@ impl Exchange {
         let secret = permit.credential().map(|credential| &*credential.secret);
         if self.secret().is_some_and(|used| secret != Some(used)) {
             return Err(no_rule("the policy no longer gives it this secret"));
+        }
+        if let (Subject::Database(_), Some(old), Some(new)) =
+            (subject, &self.service, permit.service())
+            && !old.has_login_of(new)
+        {
+            return Err(no_rule(
+                "the policy now logs in to this database differently",
+            ));
         }
         // A mark or a leak guard cannot be added to a stream that is already open.
         let guards = |service: Option<&Arc<Service>>| {

@@ -22,6 +22,7 @@ impl Exchange {
     fn reporter(&self) -> Reporter<'_> {
         let summary = match &self.params.subject {
             Subject::Request(request) => RequestSummary::target(&request.target),
+            Subject::Database(target) => RequestSummary::database(target),
             Subject::Tunnel(host, port) => RequestSummary::connect(Some((host, *port))),
         };
         Reporter {
@@ -49,7 +50,7 @@ impl Drop for Exchange {
     fn drop(&mut self) {
         let code = match self.aborted.get() {
             // The `request` record was never written.
-            Some(AbortReason::Refused(Refusal::AuditUnavailable)) => return,
+            Some(AbortReason::Refused(Refusal::AuditUnavailable)) if !self.was_sent() => return,
             Some(AbortReason::Refused(refusal)) => Some(refusal.code()),
             Some(AbortReason::Shutdown) => Some("shutdown"),
             _ if self.complete.load(Relaxed) => None,

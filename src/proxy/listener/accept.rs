@@ -14,6 +14,7 @@ use super::ListenerKind;
 use super::transparent::original_destination;
 use crate::common::Refusal;
 use crate::net::netlink::Netlink;
+use crate::protocols::postgres;
 use crate::proxy::client::ClientConnection;
 use crate::proxy::peer::{LocalUser, Peer};
 use crate::proxy::report::{Reporter, RequestSummary};
@@ -69,9 +70,9 @@ pub async fn accept(
             let _ = stream.set_nodelay(true);
             ClientConnection::spawn(&gateway, peer, |client| kind.clone().serve(client, stream));
         } else if let Ok(slot) = refusing.clone().try_acquire_owned() {
-            let gateway = gateway.clone();
+            let (gateway, kind) = (gateway.clone(), kind.clone());
             tokio::spawn(async move {
-                refuse_overloaded(&gateway, peer, stream).await;
+                refuse_overloaded(&gateway, &kind, peer, stream).await;
                 drop(slot);
             });
         }
@@ -108,7 +109,7 @@ fn has_capacity(gateway: &Gateway) -> bool {
     evicted || clients.len() < settings.max_connections
 }
 
-async fn refuse_overloaded(gateway: &Gateway, peer: Peer, stream: TcpStream) {
+async fn refuse_overloaded(gateway: &Gateway, kind: &ListenerKind, peer: Peer, stream: TcpStream) {
     let refusal = Refusal::Overloaded("it has as many connections as it can take".into());
     let reporter = Reporter {
         gateway,
@@ -117,7 +118,10 @@ async fn refuse_overloaded(gateway: &Gateway, peer: Peer, stream: TcpStream) {
         summary: RequestSummary::default(),
     };
     let id = reporter.refusal(&refusal).await;
-    let response = refusal_format::http1_bytes(&refusal, id);
+    let response = match kind {
+        ListenerKind::Postgres => postgres::message::fatal(&refusal, id),
+        _ => refusal_format::http1_bytes(&refusal, id),
+    };
     let closing = session::close(Box::new(stream), &response);
     let _ = timeout(Duration::from_secs(1), closing).await;
 }

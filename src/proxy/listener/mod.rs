@@ -19,6 +19,7 @@ pub use published::PublishedPort;
 use super::client::ClientConnection;
 use super::namespace::Namespace;
 use super::scope::OriginScope;
+use super::session::postgres::DialledServer;
 use super::session::{self, SessionState, connect};
 use crate::common::{Host, boxed_cold};
 use crate::net::stream::{BoxedStream, TcpConnection, peek};
@@ -34,6 +35,8 @@ pub enum ListenerKind {
     Transparent,
     /// Under `run`, connections to a listed host's own port. `Some` if it serves only one host.
     Direct(Option<Host>),
+    /// PostgreSQL clients.
+    Postgres,
     /// Under `run`, connections from the host into the sandbox.
     Published(Arc<PublishedPort>),
 }
@@ -51,6 +54,11 @@ impl ListenerKind {
                 Self::Proxy(tls) => proxy(&client, stream, tls).await,
                 Self::Transparent => transparent::redirected(&client, stream).await,
                 Self::Direct(host) => boxed_cold(transparent::direct(&client, stream, host)).await,
+                Self::Postgres => {
+                    let address = stream.socket.local_addr().ok();
+                    let server = DialledServer::Listener(address.and_then(transparent::host_of));
+                    Some(SessionState::Postgres(Box::new(stream), server))
+                }
                 Self::Published(port) => {
                     boxed_cold(port.serve(&client, stream)).await;
                     None

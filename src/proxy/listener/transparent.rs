@@ -15,6 +15,7 @@ use crate::proxy::client::ClientConnection;
 use crate::proxy::scope::OriginScope;
 use crate::proxy::session::SessionState;
 use crate::proxy::session::connect::{self, Handoff, TLS_HANDSHAKE};
+use crate::proxy::session::postgres::DialledServer;
 
 const MAX_CLIENT_HELLO: usize = 64 * 1024;
 
@@ -55,8 +56,8 @@ pub async fn direct(
     Some(state)
 }
 
-fn host_of(address: SocketAddr) -> Option<Host> {
-    Host::parse(&address.ip().to_string()).ok()
+pub fn host_of(address: SocketAddr) -> Option<Host> {
+    Host::parse(&address.ip().to_canonical().to_string()).ok()
 }
 
 /// The address that the client dialled gives only the port: the gateway resolves the name itself,
@@ -73,7 +74,9 @@ async fn transparent(
     let tunnel = async |host: Option<&Host>| {
         let port = port.unwrap_or(Scheme::Https.default_port());
         let (sandbox, host) = sandbox.as_ref().zip(host)?;
-        let ConnectDecision::Tunnel(_) = sandbox.judge_connect(&snapshot.policy, host, port) else {
+        let (ConnectDecision::Tunnel(_) | ConnectDecision::Postgres) =
+            sandbox.judge_connect(&snapshot.policy, host, port)
+        else {
             return None;
         };
         let opened = connect::open(client, sandbox.clone(), host, port).await;
@@ -84,6 +87,11 @@ async fn transparent(
         return Some(SessionState::Handoff(Box::new(stream), opened?));
     }
     let (first, stream) = peek(Box::new(stream)).await?;
+    // A PostgreSQL client begins with a length, whose first byte is zero.
+    if let Some(port) = port.filter(|_| first == 0 && snapshot.policy.has_databases()) {
+        let server = DialledServer::Redirected(address, port);
+        return Some(SessionState::Postgres(stream, server));
+    }
     if first != TLS_HANDSHAKE {
         let scope = OriginScope::Transparent {
             scheme: Scheme::Http,

@@ -14,6 +14,7 @@ pub(super) mod identified;
 pub(super) mod masked;
 pub(super) mod outbound;
 pub(super) mod permitted;
+pub(super) mod postgres;
 pub(super) mod recorded;
 mod relay;
 mod tunnel;

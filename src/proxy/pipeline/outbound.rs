@@ -90,6 +90,12 @@ pub async fn connect(mut recorded: Recorded<'_, Tunnel>) -> Result<Upgrade, Refu
     Ok(Upgrade::Relay(relay.into()))
 }
 
+/// The pool through which a recorded session dials its server, for its login and its cancels.
+pub(super) fn database_pool<P>(recorded: &mut Recorded<'_, P>) -> Arc<Pool> {
+    let (context, _, permit, _) = recorded.parts();
+    context.snapshot().pools.get(permit).clone()
+}
+
 impl OriginPools {
     /// Keeps the pools of `old` whose settings are still in use.
     pub fn new(policy: &Policy, dialer: &Arc<Dialer>, old: Option<&Self>) -> Self {
@@ -112,7 +118,7 @@ impl OriginPools {
         self.by_settings.values().for_each(|pool| pool.sweep(now));
     }
 
-    fn get(&self, permit: &Permit) -> &Pool {
+    fn get(&self, permit: &Permit) -> &Arc<Pool> {
         let index = permit.service().map(|service| service.index);
         let own = index.and_then(|index| self.by_service.get(index));
         own.unwrap_or(&self.unlisted)

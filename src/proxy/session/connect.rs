@@ -10,6 +10,7 @@ use tokio::io::copy_bidirectional;
 use tokio_rustls::LazyConfigAcceptor;
 
 use super::SessionState;
+use super::postgres::DialledServer;
 use crate::common::{Body, Host, Origin, Refusal, Scheme, boxed_cold, parse_authority};
 use crate::net::stream::{BoxedStream, peek};
 use crate::policy::ConnectDecision;
@@ -29,6 +30,7 @@ pub enum Handoff {
     Inspect(Host, u16),
     /// TLS on a redirected connection, whose port may be unknown.
     Transparent(Host, Option<u16>),
+    Postgres(Host, u16),
     Upgrade(Upgrade),
 }
 
@@ -71,6 +73,7 @@ pub async fn open(
         ConnectDecision::Refuse(refusal) => Err(refusal),
         ConnectDecision::Inspect => (sandbox.admit_interception(gateway, host.as_str()))
             .map(|()| Handoff::Inspect(host.clone(), port)),
+        ConnectDecision::Postgres => Ok(Handoff::Postgres(host.clone(), port)),
         ConnectDecision::Tunnel(_) => {
             let tunnel = pipeline::tunnel(client, sandbox.clone(), snapshot, host.clone(), port);
             Ok(Handoff::Upgrade(boxed_cold(tunnel).await?))
@@ -121,6 +124,10 @@ impl Handoff {
                 }
                 None
             }
+            Self::Postgres(host, port) => Some(SessionState::Postgres(
+                stream,
+                DialledServer::Named(host, port),
+            )),
             Self::Inspect(host, port) => {
                 let inspecting = inspect(client, stream, host, port);
                 client.until_timeout(inspecting).await?

@@ -3,6 +3,7 @@
 pub mod connect;
 pub(super) mod http1;
 mod http2;
+pub mod postgres;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -24,6 +25,7 @@ const LINGER: Duration = Duration::from_secs(10);
 pub enum SessionState {
     Http1(BoxedStream, Arc<OriginScope>),
     Http2(BoxedStream, Arc<OriginScope>),
+    Postgres(BoxedStream, postgres::DialledServer),
     Handoff(BoxedStream, Handoff),
 }
 
@@ -37,6 +39,11 @@ pub async fn serve(client: &Arc<ClientConnection>, first: SessionState) {
             }
             SessionState::Http2(stream, scope) => {
                 boxed_cold(http2::serve(client, stream, scope)).await
+            }
+            SessionState::Postgres(stream, server) => {
+                let (stream, last) = boxed_cold(postgres::serve(client, stream, server)).await;
+                boxed_cold(close(stream, &last)).await;
+                None
             }
             SessionState::Handoff(stream, handoff) => boxed_cold(handoff.run(client, stream)).await,
         };

@@ -37,12 +37,12 @@ impl ListedHosts {
             listed.aliases.entry(name).or_default().push(address);
         }
         for service in services {
-            (service.hosts.iter()).for_each(|pattern| listed.add(pattern, service.tunnel));
+            (service.hosts.iter()).for_each(|pattern| listed.add(pattern, service.is_http()));
         }
         listed
     }
 
-    fn add(&mut self, HostPattern { names, port, .. }: &HostPattern, tunnel: bool) {
+    fn add(&mut self, HostPattern { names, port, .. }: &HostPattern, is_http: bool) {
         match names {
             NamePattern::Exact(host) if self.is_always_sandbox(host) => {
                 return self.add_loopback(host, *port);
@@ -56,7 +56,7 @@ impl ListedHosts {
                 for ip in LOOPBACK {
                     self.loopback.entry(SocketAddr::new(ip, *port)).or_default();
                 }
-                if !tunnel {
+                if is_http {
                     return;
                 }
             }

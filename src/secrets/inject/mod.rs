@@ -1,5 +1,6 @@
 //! Injects a secret at the one location that the policy names. It never searches for placeholders.
 
+pub mod postgres;
 pub mod remove;
 mod splice;
 pub mod strip;
@@ -97,6 +98,7 @@ fn inject_in_head(
             let placed = splice::path_segment(&uri.to_string(), *segment, prefix, value)?;
             *uri = placed.try_into().map_err(too_long)?;
         }
+        Inject::Postgres { .. } => return Err(unavailable(credential)),
         Inject::Sigv4 { .. } | Inject::Form { .. } | Inject::Json { .. } => return Ok(false),
     }
     Ok(true)

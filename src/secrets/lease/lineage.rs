@@ -1,16 +1,25 @@
 //! Ties a value to those that it was derived from. It is fetched again when one of them is
 //! replaced, and is withdrawn before one of them is revoked.
 
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
 use futures_util::future::select_all;
+use parking_lot::Mutex;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
+use super::fetched::time_until;
+
 /// How long a revocation waits for that of the values derived from it.
 const DEPENDENTS_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// A session closes this long before its value expires, so that the source finds it gone.
+const SESSION_MARGIN: Duration = Duration::from_secs(1);
+/// Timers stand still while a laptop sleeps, so a session reads the wall clock this often.
+const CLOCK_CHECK: Duration = Duration::from_secs(5);
 
 /// The signals of one fetched value. They outlast its renewals.
 #[derive(Clone)]
@@ -21,6 +30,14 @@ pub struct Lineage {
     dependents: TaskTracker,
     parents_replaced: Vec<CancellationToken>,
     ancestors_revoked: Vec<CancellationToken>,
+    /// As of the last renewal.
+    expires_at: Arc<Mutex<Option<SystemTime>>>,
+}
+
+/// A login that was made with a value, and would outlast it. It counts as a dependent.
+pub struct LeaseSession {
+    lineage: Lineage,
+    _parent: DependentGuards,
 }
 
 /// Counts a value among its parents' dependents, until it is dropped.
@@ -34,7 +51,19 @@ impl Lineage {
             dependents: TaskTracker::new(),
             parents_replaced: Vec::new(),
             ancestors_revoked: Vec::new(),
+            expires_at: Arc::default(),
         }
+    }
+
+    pub fn set_expiry(&self, expires_at: Option<SystemTime>) {
+        *self.expires_at.lock() = expires_at;
+    }
+
+    pub fn open_session(&self) -> LeaseSession {
+        let mut lineage = Self::new(false);
+        lineage.expires_at = self.expires_at.clone();
+        let _parent = lineage.set_parents(std::slice::from_ref(self));
+        LeaseSession { lineage, _parent }
     }
 
     pub fn set_parents(&mut self, parents: &[Self]) -> DependentGuards {
@@ -76,6 +105,20 @@ impl Lineage {
         self.revoked.iter().for_each(CancellationToken::cancel);
         if self.dependents.close() {
             let _ = timeout(DEPENDENTS_TIMEOUT, self.dependents.wait()).await;
+        }
+    }
+}
+
+impl LeaseSession {
+    /// Resolves when the value is about to expire, or waits to be revoked.
+    pub async fn wait_for_end(&self) {
+        loop {
+            let expires_at = *self.lineage.expires_at.lock();
+            let left = expires_at.map_or(Duration::MAX, time_until);
+            let wait = left.saturating_sub(SESSION_MARGIN).min(CLOCK_CHECK);
+            if wait.is_zero() || timeout(wait, self.lineage.orphaned()).await.is_ok() {
+                return;
+            }
         }
     }
 }

@@ -30,6 +30,7 @@ use tokio::sync::Notify;
 pub use dependencies::{Dependency, FetchContext, SourceDependencies};
 pub use fetched::{FOREVER, FetchedSecret, RenewalParams, Validity, time_until};
 pub use fields::{FieldMasking, FieldUse, LeaseField, LeaseFields};
+pub use lineage::LeaseSession;
 pub use manager::{LeaseManager, RefreshConfig};
 pub use masks::{MaskSet, SecretDigest, digest_of};
 pub use refresh::{MISSING_TARGET, spawn_refresh};
@@ -74,6 +75,7 @@ impl Lease {
             let values = fetched.fields.sent_values();
             values.iter().try_for_each(ensure_injectable)?;
         }
+        lineage.set_expiry(fetched.validity.expires_at);
         let as_is = is_injected && fetched.fields.is_single();
         let value = fetched.fields.primary_value();
         Ok(Self {

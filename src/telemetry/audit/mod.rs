@@ -12,5 +12,7 @@ mod writer;
 
 pub use console::{ConsoleLine, print};
 pub use keys::{PublicKey, SigningKey};
-pub use record::{AuditVerdict, MAX_PATH, RequestId, RequestRecord, ResponseRecord, timestamp};
+pub use record::{
+    AuditVerdict, MAX_PATH, RequestId, RequestRecord, ResponseRecord, StatementRecord, timestamp,
+};
 pub use writer::{AuditLog, Commit, LogDestination, Rotation};

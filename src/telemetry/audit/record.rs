@@ -1,5 +1,6 @@
-//! The two records of an exchange. Their fields are a released format: add, never rename.
+//! The records of an exchange. Their fields are a released format: add, never rename.
 
+use std::borrow::Cow;
 use std::fmt;
 use std::time::SystemTime;
 
@@ -58,6 +59,28 @@ pub struct ResponseRecord<'a> {
     pub code: Option<&'a str>,
 }
 
+/// Something that a PostgreSQL session sends. `id` is that of the session's `request` record.
+pub struct StatementRecord<'a> {
+    pub id: RequestId,
+    pub sandbox: &'a str,
+    pub sandbox_id: &'a str,
+    pub role: &'a str,
+    pub service: &'a str,
+    pub database: &'a str,
+    pub kind: &'a str,
+    /// Without literals and comments. A text that could not be read has only its `length`.
+    pub sql: Option<Cow<'a, str>>,
+    pub length: Option<u64>,
+    /// The prepared statement and the portal, unless they are the unnamed ones.
+    pub name: Option<Cow<'a, str>>,
+    pub portal: Option<Cow<'a, str>>,
+    /// The OID of a function that is called without SQL.
+    pub function: Option<u64>,
+    /// At startup: who the gateway logs in as, and the names of the client's settings.
+    pub user: Option<Cow<'a, str>>,
+    pub settings: Option<Cow<'a, str>>,
+}
+
 /// Formats a time as records and the admin API give it: RFC 3339, with milliseconds.
 pub fn timestamp(time: SystemTime) -> String {
     humantime::format_rfc3339_millis(time).to_string()
@@ -82,7 +105,7 @@ impl<T: Serialize> RecordFields for T {
 }
 
 /// Writes what a derived `Serialize` would, without scanning each key for characters to escape,
-/// since every request writes these two records. Fields after the semicolon are omitted if `None`.
+/// since every request or statement writes one. Fields after the semicolon are omitted if `None`.
 macro_rules! fields {
     ($record:ident: $($always:ident),+; $($optional:ident),+) => {
         impl RecordFields for $record<'_> {
@@ -123,6 +146,12 @@ impl FieldValue for &str {
     }
 }
 
+impl FieldValue for Cow<'_, str> {
+    fn write_value(&self, out: &mut Vec<u8>) -> serde_json::Result<()> {
+        (&**self).write_value(out)
+    }
+}
+
 impl FieldValue for AuditVerdict {
     fn write_value(&self, out: &mut Vec<u8>) -> serde_json::Result<()> {
         self.as_str().write_value(out)
@@ -154,6 +183,8 @@ fn quote(out: &mut Vec<u8>, text: &[u8]) {
 fields!(RequestRecord: id, sandbox, sandbox_id, role, client, service, method, scheme, host, port, path,
     verdict, rule, code, secret; approval, program);
 fields!(ResponseRecord: id, status, bytes_up, bytes_down, duration_ms, masked, code; tokens, spend);
+fields!(StatementRecord: id, sandbox, sandbox_id, role, service, database, kind; sql, length, name,
+    portal, function, user, settings);
 
 impl RequestId {
     pub fn new() -> Self {

@@ -52,6 +52,7 @@ pub async fn explain(
     let unblocked = match &dry_run {
         DryRun::Request(target, ..) => identities.check_host(&target.origin().host),
         DryRun::Tunnel(host, _) => identities.check_host(host),
+        DryRun::Database(target) => identities.check_host(&target.host),
         DryRun::Unreadable(_) => Ok(()),
     };
     let outcome = DryRunOutcome(unblocked.and_then(|()| dry_run.judge(policy, &sandbox).0));

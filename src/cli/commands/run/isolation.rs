@@ -205,7 +205,7 @@ struct HttpsHosts {
 
 impl HttpsHosts {
     fn of(plan: &RunPlan) -> Self {
-        let inspected = plan.services().iter().filter(|service| !service.tunnel);
+        let inspected = plan.services().iter().filter(|service| service.is_http());
         let patterns = inspected.flat_map(|service| &service.hosts);
         let mut hosts = Self::default();
         for pattern in patterns.filter(|pattern| pattern.scheme == Scheme::Https) {

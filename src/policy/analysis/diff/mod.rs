@@ -4,6 +4,7 @@
 //! policies, shows the same widening; if not, the policy "may widen".
 
 mod compound;
+mod postgres;
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
@@ -120,10 +121,14 @@ impl DiffSearch<'_> {
         self.report(None, pair.of_policy());
         let hosts = origins::hosts(&[old, new]);
         let (old_models, new_models) = (model::models(old, params), model::models(new, params));
+        let has_databases = new.has_databases();
         for role in origins::role_names(new) {
             self.report(Some(role), pair.of_role(role));
             let views =
                 [old, new].map(|policy| CallerPolicy::new(policy, caller(role, params)).ok());
+            for host in hosts.iter().filter(|_| has_databases) {
+                self.compare_databases(role, views, host, budget)?;
+            }
             let [old_view, new_view] = views;
             let views: Vec<_> = views.into_iter().flatten().collect();
             for origin in hosts.iter().flat_map(|host| origins::origins(host, &views)) {

@@ -17,7 +17,7 @@ use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use tokio::sync::{Notify, oneshot};
+use tokio::sync::{Notify, Semaphore, oneshot};
 
 pub use rotation::Rotation;
 pub use sink::LogDestination;
@@ -33,6 +33,8 @@ use queue::{QueuedRecord, RecordQueue};
 const MAX_QUEUED: usize = 4 * 1024 * 1024;
 /// Added to a record's quota charge, for its chain fields and its `response` record.
 const RECORD_OVERHEAD: u64 = 512;
+/// The same, for a record that has no `response`.
+const CHAIN_OVERHEAD: u64 = 128;
 /// How long shutdown waits for the last sync.
 const FINAL_SYNC_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -43,11 +45,25 @@ pub struct AuditLog(Arc<LogState>);
 struct LogState {
     queue: Mutex<RecordQueue>,
     queued: Notify,
+    batch_room: BatchRoom,
     healthy: AtomicBool,
     refusal_limiter: Mutex<refusal_limiter::RefusalLimiter>,
     quota: Mutex<disk_quota::DiskQuota>,
     syncer: fsync::Syncer,
     taps: Mutex<Vec<Tap>>,
+}
+
+/// The part of the queue that `commit_all` may fill, so that it cannot crowd out other records.
+struct BatchRoom(Semaphore);
+
+impl BatchRoom {
+    const BYTES: usize = MAX_QUEUED / 4;
+}
+
+impl Default for BatchRoom {
+    fn default() -> Self {
+        Self(Semaphore::new(Self::BYTES))
+    }
 }
 
 type Tap = Box<dyn Fn(&[u8]) + Send + Sync>;
@@ -88,6 +104,42 @@ impl AuditLog {
         self.0.queued.notify_one();
         (self.0.quota.lock()).charge(client, length as u64 + RECORD_OVERHEAD);
         Commit(written)
+    }
+
+    /// Returns when the operating system has all of `records`, which take about `size` bytes. They
+    /// are charged to the disk quota of `client`, if there is one.
+    pub async fn commit_all(
+        &self,
+        client: Option<&str>,
+        event: &str,
+        records: &[impl RecordFields + Sync],
+        size: usize,
+    ) -> Result<(), Refusal> {
+        client.map_or(Ok(()), |client| self.check_disk_quota(client))?;
+        let Some((last, others)) = records.split_last() else {
+            return Ok(());
+        };
+        let size = size.min(BatchRoom::BYTES) as u32;
+        let _room = self.0.batch_room.0.acquire_many(size).await;
+        let (waiter, written) = oneshot::channel();
+        let length = {
+            let mut queue = self.0.queue.lock();
+            if queue.text.len() > MAX_QUEUED || queue.stuck {
+                queue.lost += records.len() as u64;
+                return Err(Refusal::AuditUnavailable);
+            }
+            let start = queue.text.len();
+            // Records are written in order, so the last one answers for all.
+            (others.iter()).for_each(|record| queue.push(event, record, None));
+            queue.push(event, last, Some(waiter));
+            queue.text.len() - start
+        };
+        self.0.queued.notify_one();
+        if let Some(client) = client {
+            let overhead = records.len() as u64 * CHAIN_OVERHEAD;
+            (self.0.quota.lock()).charge(client, length as u64 + overhead);
+        }
+        Commit(written).await
     }
 
     /// Refuses a sandbox whose records have used up its disk quota.

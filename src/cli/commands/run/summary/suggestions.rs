@@ -8,6 +8,7 @@ use crate::common::Host;
 use crate::config::Config;
 use crate::config::learn::literal;
 use crate::policy::RemedyCondition;
+use crate::protocols::postgres;
 
 /// Covers only `no_rule` refusals: a `deny` rule or a block was deliberate.
 pub fn suggested_rules<'a>(
@@ -23,6 +24,10 @@ pub fn suggested_rules<'a>(
         let Some(host) = (request.host.as_deref()).and_then(|host| Host::parse(host).ok()) else {
             continue;
         };
+        // An HTTP rule would not let a database session out.
+        if request.scheme.as_deref() == Some(postgres::SCHEME) {
+            continue;
+        }
         // Only a refused CONNECT has no scheme.
         if request.scheme.is_none() {
             if !policy.inspects(&host) {
@@ -104,7 +109,7 @@ fn editable_service<'a>(request: &'a LoggedRequest, config: &Config) -> Option<&
     let lists_it = match config.policy.services().iter().find(|s| &*s.name == name) {
         Some(service) => service.hosts.iter().any(|host| {
             let endpoint = (Some(host.scheme.as_str()), Some(host.port));
-            !service.tunnel && endpoint == (request.scheme.as_deref(), request.port)
+            service.is_http() && endpoint == (request.scheme.as_deref(), request.port)
         }),
         // The service was added by a reload.
         None => true,
