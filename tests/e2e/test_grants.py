@@ -50,7 +50,7 @@ class Fleet:
                 "client": {"env": "CLIENT"},
                 "seed": {"env": "SEED"},
             },
-            "services": {"api": api | {"allow": "GET|POST /**"}},
+            "services": {"api": api | {"allow": "GET|POST /items"}},
             **roles,
         }
         self.env = {"CLIENT": provider.secret, "SEED": provider.refresh_token}
