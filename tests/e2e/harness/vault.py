@@ -22,8 +22,8 @@ class Vault:
         self._listen = f"127.0.0.1:{free_port()}"
         free_port()  # Vault takes the port after its own, for its cluster.
         self._root_token, self._env = new_key(), env
-        listeners = [{"tcp": listener}] if listener else []
-        (self._home / "vault.json").write_text(json.dumps({"listener": listeners}))
+        settings = {"listener": [{"tcp": listener}]} if listener else {}
+        (self._home / "vault.json").write_text(json.dumps(settings))
         self.url = f"http://{self._listen}"
 
     def __enter__(self) -> Self:
