@@ -27,7 +27,8 @@ pub use rule::{
     Effect, Exception, Rule, RuleConditions, RuleGrant, RuleKind, RuleLimits, RuleLocation,
 };
 pub use service::{
-    Auth, Credential, Inject, OptionalRequest, Placeholder, PostgresAccess, Service, Strip,
+    Auth, BasicAuth, Credential, Inject, Injection, OptionalRequest, Placeholder, PostgresAccess,
+    Service, Strip,
 };
 
 pub use crate::protocols::matching::glob::check_param_name;

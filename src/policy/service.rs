@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use http::HeaderName;
+use http::header::AUTHORIZATION;
 
 use super::hosts::{HostPattern, NamePattern};
 use super::request::RequestPattern;
@@ -55,6 +56,10 @@ impl Service {
             && tls(self) == tls(other)
     }
 
+    pub fn injections(&self) -> &[Injection] {
+        self.credential.as_ref().map_or(&[], |it| &it.injections)
+    }
+
     pub fn has_database(&self, name: &str) -> bool {
         (self.postgres.iter().flat_map(|it| &it.databases)).any(|listed| **listed == *name)
     }
@@ -67,8 +72,18 @@ pub struct PostgresAccess {
     pub tls: bool,
 }
 
+/// The secrets that a service's requests carry.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Credential {
+    /// The names of the secrets, with commas between them, for records and reports.
+    pub label: Arc<str>,
+    /// At least one, and no two for the same place.
+    pub injections: Vec<Injection>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Injection {
+    /// `NAME` or `NAME.FIELD`.
     pub secret: Arc<str>,
     pub inject: Inject,
 }
@@ -80,10 +95,9 @@ pub enum Inject {
         name: HeaderName,
         /// The name as typed in the policy.
         spelling: Arc<str>,
+        prefix: Arc<str>,
     },
-    Basic {
-        user: Arc<str>,
-    },
+    Basic(BasicAuth),
     Query {
         name: Arc<str>,
     },
@@ -108,6 +122,40 @@ pub enum Inject {
         /// `None` stands for the secret's `username` field.
         user: Option<Arc<str>>,
     },
+}
+
+/// The part of a Basic login that is not the secret.
+#[derive(Clone, Debug, PartialEq)]
+pub enum BasicAuth {
+    User(Arc<str>),
+    /// The user name is this field of the secret's lease.
+    UserField(Arc<str>),
+    Password(Arc<str>),
+}
+
+impl Credential {
+    pub fn new(injections: Vec<Injection>) -> Self {
+        let mut names = Vec::from_iter(injections.iter().map(|it| &*it.secret));
+        names.sort_unstable();
+        names.dedup();
+        let label = names.join(",").into();
+        Self { label, injections }
+    }
+
+    pub fn secrets(&self) -> impl Iterator<Item = &Arc<str>> + Clone {
+        self.injections.iter().map(|injection| &injection.secret)
+    }
+}
+
+impl Inject {
+    /// The header that it sets, if any.
+    pub fn header(&self) -> Option<HeaderName> {
+        match self {
+            Self::Bearer | Self::Basic(_) | Self::Sigv4 { .. } => Some(AUTHORIZATION),
+            Self::Header { name, .. } => Some(name.clone()),
+            _ => None,
+        }
+    }
 }
 
 /// What happens to the credentials on a request.
@@ -161,8 +209,8 @@ impl OptionalRequest {
 pub(super) fn aws_region(services: &[Arc<Service>], given: &[Placeholder]) -> Option<Placeholder> {
     let env = ["AWS_REGION", "AWS_DEFAULT_REGION"].map(str::to_owned);
     let is_given = (given.iter().flat_map(|p| &p.env)).any(|name| env.contains(name));
-    let mut credentials = services.iter().filter_map(|it| it.credential.as_ref());
-    let region = credentials.find_map(|credential| match &credential.inject {
+    let mut injections = services.iter().flat_map(|it| it.injections());
+    let region = injections.find_map(|injection| match &injection.inject {
         Inject::Sigv4 { region, .. } => Some(region),
         _ => None,
     });

@@ -1,6 +1,7 @@
 //! Minted secrets: made when needed, kept fresh, masked and revoked. This file holds what the
 //! topics share.
 
+mod derived;
 mod dynamic;
 mod engine;
 mod sources;

@@ -62,7 +62,7 @@ pub fn scope(policy: &Policy, ask: &ApprovalRequired, target: &Target) -> String
         None => hasher.add(target.origin().to_string()),
     }
     let credential = ask.service().and_then(|it| it.credential.as_ref());
-    hasher.add(credential.map_or("", |credential| &credential.secret));
+    hasher.add(credential.map_or("", |credential| &credential.label));
     hasher.finish()
 }
 

@@ -32,8 +32,8 @@ pub fn lines(config: &Config) -> BTreeSet<String> {
     lines.extend(included.chain(other_files).map(|path| reads_file(path)));
     for service in config.policy.services() {
         let to = destination(service);
-        if let Some(credential) = &service.credential {
-            lines.push(format!("sends `{}` to {to}", credential.secret));
+        for injection in service.injections() {
+            lines.push(format!("sends `{}` to {to}", injection.secret));
         }
         if service.upstream.client.is_some() {
             lines.push(format!("shows a client certificate to {to}"));

@@ -2,6 +2,7 @@
 
 mod approvals;
 mod conditions;
+mod credential;
 pub mod files;
 mod limits;
 mod postgres;

@@ -6,7 +6,7 @@ use super::CompileContext;
 use crate::common::spanned::{Diagnostic, Spanned};
 use crate::config::settings::{PostgresSyntax, ServiceSyntax};
 use crate::config::values::optional;
-use crate::policy::{Credential, HostPattern, Inject, PostgresAccess};
+use crate::policy::{Credential, HostPattern, Inject, Injection, PostgresAccess};
 use crate::protocols::postgres::{DEFAULT_PORT, MAX_NAME};
 
 /// Connection pools, listeners and long statements are silent for far longer than a response is.
@@ -59,7 +59,7 @@ pub fn credential(
         (user, _) => {
             let user = optional(user, |text| name(text).map(Into::into))?;
             let inject = Inject::Postgres { user };
-            Ok(Credential { secret, inject })
+            Ok(Credential::new(vec![Injection { secret, inject }]))
         }
     }
 }

@@ -30,9 +30,9 @@ pub fn compile(
 ) -> Result<Vec<Arc<Role>>, Diagnostic> {
     let mut by_name = ServicesByName::new();
     for service in services {
-        let secret = service.credential.as_ref().map(|c| &c.secret);
-        let spec = secret.and_then(|name| context.secrets.resolve(name));
-        let needs = spec.into_iter().flat_map(|(_, spec, _)| spec.params());
+        let injections = service.injections().iter();
+        let specs = injections.filter_map(|it| context.secrets.resolve(&it.secret));
+        let needs = specs.flat_map(|(_, spec, _)| spec.params());
         let needs = needs.map(String::as_str).collect();
         by_name.insert(&service.name, (&service.value, needs));
     }

@@ -1,20 +1,15 @@
-//! Compiles one service, except its rules: hosts, credential, limits and upstream settings.
+//! Compiles one service, except its rules: hosts, limits and upstream settings.
 
 use super::limits::LimitOwner;
-use super::{CompileContext, postgres, secrets};
+use super::{CompileContext, credential, postgres, secrets};
 use crate::common::limit::Measure;
 use crate::common::spanned::{Diagnostic, Position, Spanned, Text};
-use crate::common::text::json_pointer;
 use crate::common::{BODY_LIMIT, Host, Scheme, parse_authority};
 use crate::config::presets::Inherited;
-use crate::config::settings::{
-    EncodedSlashSyntax, InjectSyntax, PlaceholderSyntax, ServiceSyntax, StripSyntax,
-};
+use crate::config::settings::{EncodedSlashSyntax, PlaceholderSyntax, ServiceSyntax, StripSyntax};
 use crate::config::values::{self, optional};
 use crate::net::upstream::{UpstreamSettings, UpstreamTimeouts};
-use crate::policy::{
-    Credential, HostPattern, Inject, NamePattern, OptionalRequest, Placeholder, Service, Strip,
-};
+use crate::policy::{HostPattern, NamePattern, OptionalRequest, Placeholder, Service, Strip};
 use crate::scan::mask::MaskedFieldNames;
 use crate::secrets::SecretSpecs;
 
@@ -45,7 +40,7 @@ pub fn compile(
         tunnel,
         postgres: typed.postgres.as_ref().map(postgres::access).transpose()?,
         literal_slash: typed.encoded_slash.as_deref() == Some(&EncodedSlashSyntax::Literal),
-        credential: credential(typed, context)?,
+        credential: credential::compile(typed, context)?,
         strip: (typed.strip.as_deref().map(strip).transpose()?).unwrap_or_default(),
         cookies: is_set(&typed.cookies),
         placeholders: (typed.placeholder.items.iter().map(placeholder))
@@ -67,8 +62,8 @@ pub fn compile(
 }
 
 pub fn check_secret_hosts(service: &Service, specs: &SecretSpecs) -> Result<(), String> {
-    service.credential.iter().try_for_each(|credential| {
-        secrets::hosts::check_service(specs, &credential.secret, &service.hosts, &service.upstream)
+    service.injections().iter().try_for_each(|injection| {
+        secrets::hosts::check_service(specs, &injection.secret, &service.hosts, &service.upstream)
     })
 }
 
@@ -120,7 +115,7 @@ fn check_not_http(typed: &ServiceSyntax) -> Result<(), Diagnostic> {
 
 fn host(text: &str, typed: &ServiceSyntax) -> Result<HostPattern, String> {
     let host = HostPattern::parse(text)?;
-    let (secret, plain) = (typed.secret.is_some(), host.scheme == Scheme::Http);
+    let (secret, plain) = (typed.has_secret(), host.scheme == Scheme::Http);
     let why = if secret && host.names == NamePattern::All {
         "a lone `**` cannot have a secret, which would go to any host; name the hosts"
     } else if typed.postgres.is_some() {
@@ -133,79 +128,6 @@ fn host(text: &str, typed: &ServiceSyntax) -> Result<HostPattern, String> {
         return Ok(host);
     };
     Err(why.into())
-}
-
-fn credential(
-    typed: &ServiceSyntax,
-    context: &mut CompileContext,
-) -> Result<Option<Credential>, Diagnostic> {
-    if let Some(database) = &typed.postgres {
-        return postgres::credential(typed, database, context).map(Some);
-    }
-    let Some(name) = &typed.secret else {
-        return match &typed.inject {
-            Some(inject) => Err(inject.error("`inject` needs a `secret` beside it")),
-            None => Ok(None),
-        };
-    };
-    let (secret, spec) = context.single_secret(name)?;
-    let inject = typed.inject.as_ref().map(|typed| typed.read(inject));
-    let inject = inject.unwrap_or(Ok(Inject::Bearer))?;
-    match (spec.is_aws(), matches!(inject, Inject::Sigv4 { .. })) {
-        (true, false) => Err(name.error(
-            "an `aws` secret signs requests; add `inject: { sigv4: { service: S, region: R } }`",
-        )),
-        (false, true) => Err(name.error("`sigv4` needs a secret whose source is `aws`")),
-        _ => Ok(Some(Credential { secret, inject })),
-    }
-}
-
-fn inject(typed: &InjectSyntax) -> Result<Inject, &'static str> {
-    Ok(match typed {
-        InjectSyntax::Bearer => Inject::Bearer,
-        InjectSyntax::Header(name) => Inject::Header {
-            name: values::header(name)?,
-            spelling: name.as_str().into(),
-        },
-        InjectSyntax::Basic(user) if user.contains(|c: char| c == ':' || c.is_control()) => {
-            return Err("`basic` takes a user name alone; the secret is the password");
-        }
-        InjectSyntax::Basic(user) => Inject::Basic {
-            user: user.as_str().into(),
-        },
-        InjectSyntax::Query(name) => Inject::Query {
-            name: values::parameter(name)?.into(),
-        },
-        InjectSyntax::Sigv4 { service, region } => Inject::Sigv4 {
-            service: aws_name(service)?.into(),
-            region: aws_name(region)?.into(),
-        },
-        InjectSyntax::Path { segment: 0, .. } => return Err("segments are counted from 1"),
-        InjectSyntax::Path { segment, prefix } => {
-            let plain = |b: u8| b.is_ascii_alphanumeric() || b"-_.~:@=".contains(&b);
-            if !prefix.bytes().all(plain) {
-                return Err("a `prefix` may hold only letters, digits and `-_.~:@=`");
-            }
-            Inject::Path {
-                segment: *segment,
-                prefix: prefix.as_str().into(),
-            }
-        }
-        InjectSyntax::Form(name) => Inject::Form {
-            name: values::parameter(name)?.into(),
-        },
-        InjectSyntax::Json(pointer) => Inject::Json {
-            pointer: json_pointer(pointer)?.into(),
-        },
-    })
-}
-
-fn aws_name(text: &str) -> Result<&str, &'static str> {
-    let valid = |b: u8| b.is_ascii_alphanumeric() || b"-_.".contains(&b);
-    if text.is_empty() || !text.bytes().all(valid) {
-        return Err("`sigv4` takes plain names, as in `{ service: s3, region: eu-west-1 }`");
-    }
-    Ok(text)
 }
 
 fn max_body(size: &Text) -> Result<usize, &'static str> {

@@ -52,7 +52,7 @@ impl DryRunOutcome {
                 Auth::None => "none",
                 Auth::Keep => "keep",
             }),
-            secret: permit.and_then(Permit::credential).map(|c| &*c.secret),
+            secret: permit.and_then(Permit::credential).map(|c| &*c.label),
             status: refusal.map(|refusal| refusal.status().as_u16()),
             code: refusal.map(|refusal| refusal.code()),
             message: refusal.map(|refusal| refusal.message()),

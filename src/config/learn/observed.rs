@@ -34,7 +34,7 @@ pub struct ObservedOrigin {
     /// The service of the existing policy that already lists this origin.
     pub listed_by: Option<String>,
     pub patterns: RequestPatterns,
-    /// The names of secrets seen. Two are kept, which is enough to tell one from several.
+    /// The names of secrets seen, up to the request that shows there to be several.
     pub secrets: BTreeSet<String>,
     /// The existing policy has conditions on this host, which a wildcard could bypass.
     pub is_literal: bool,
@@ -205,7 +205,8 @@ impl ObservedOrigin {
         };
         stats.add_to(&mut self.patterns, pattern);
         if self.secrets.len() < 2 {
-            self.secrets.extend(secret.map(str::to_owned));
+            let names = secret.into_iter().flat_map(|label| label.split(','));
+            self.secrets.extend(names.take(16).map(str::to_owned));
         }
         if !self.is_full && self.patterns.len() >= 2 * MAX_PATTERNS {
             self.merge_siblings();

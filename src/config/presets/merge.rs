@@ -88,7 +88,7 @@ pub fn apply_preset(
             .or(base.map(|Spanned { value, .. }| Spanned { value, at }));
     }
     // Without a secret, a placeholder would reach the origin and be taken for a wrong key.
-    if typed.secret.is_some() {
+    if typed.has_secret() {
         fill(&mut typed.inject, base.inject, at);
         if typed.placeholder.at.is_none() {
             typed.placeholder = base.placeholder;

@@ -142,7 +142,8 @@ fn resolve(
             api,
             companions: others,
         } = parse_agent(preset)?;
-        if let Some(secret) = entry.typed.secret.as_ref().filter(|_| api.is_keyless) {
+        if api.is_keyless && entry.typed.has_secret() {
+            let secret = entry.typed.secret.as_ref().unwrap_or(name);
             return Err(secret.error(match agent.vendors.first() {
                 Some(vendor) => format!(
                     "this preset takes no `secret`; give the key to a service for the model's \
@@ -175,7 +176,7 @@ fn resolve(
             *entry.name == *in_use.service
                 || (in_use.agent.vendors.iter()).any(|name| Some(name.as_str()) == vendor)
         };
-        let keyed = entries.iter().filter(|entry| entry.typed.secret.is_some());
+        let keyed = entries.iter().filter(|entry| entry.typed.has_secret());
         in_use.keyed_services = (keyed.filter(is_own).map(|e| e.name.as_str().into())).collect();
     }
     Ok((entries, agents))

@@ -2,6 +2,7 @@
 //! each type under its `rename`.
 
 mod approvals;
+mod inject;
 mod limits;
 mod roles;
 mod rule;
@@ -15,6 +16,7 @@ use super::explain::Verdict;
 use crate::common::spanned::{List, Map, Spanned, Text, present};
 
 pub use approvals::*;
+pub use inject::*;
 pub use limits::*;
 pub use roles::*;
 pub use rule::*;

@@ -3,6 +3,7 @@
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+use super::inject::InjectSyntax;
 use super::limits::LimitSyntax;
 use super::rule::{AuthSyntax, RuleSyntax};
 use crate::common::spanned::{List, Spanned, Text};
@@ -22,10 +23,10 @@ pub struct ServiceSyntax {
     pub tunnel: Option<Spanned<bool>>,
     /// The hosts are PostgreSQL servers, to which the gateway logs in with the secret.
     pub postgres: Option<Spanned<PostgresSyntax>>,
-    /// The name of an entry under `secrets`.
+    /// The name of an entry under `secrets`, or `NAME.FIELD` for one of its `fields`.
     pub secret: Option<Spanned<String>>,
-    /// Where the secret goes in a request. Default: bearer.
-    pub inject: Option<Spanned<InjectSyntax>>,
+    /// Where the secret goes in a request, or a list of places with a secret each. Default: bearer.
+    pub inject: Option<Spanned<List<InjectSyntax>>>,
     /// What the sandbox holds in the secret's place.
     pub placeholder: List<PlaceholderSyntax>,
     /// The default for this service's rules: inject if it has a secret, else keep.
@@ -64,36 +65,11 @@ pub struct ServiceSyntax {
     pub timeouts: Option<Spanned<TimeoutsSyntax>>,
 }
 
-#[derive(Deserialize, JsonSchema)]
-#[serde(rename = "Inject", rename_all = "snake_case", deny_unknown_fields)]
-pub enum InjectSyntax {
-    /// `Authorization: Bearer SECRET`.
-    Bearer,
-    /// The secret is the value of the header with this name.
-    Header(String),
-    /// Basic authentication with this user name, and the secret as password.
-    Basic(String),
-    /// The secret is the value of the query parameter with this name.
-    Query(String),
-    /// Sign the request for AWS. The secret's source is `aws`.
-    Sigv4 {
-        /// The name that AWS signs this service by, such as s3.
-        service: String,
-        /// Such as eu-west-1.
-        region: String,
-    },
-    /// The secret replaces one segment of the path.
-    Path {
-        /// Which segment, counted from 1.
-        segment: usize,
-        /// Text that stays before the secret, as `bot` does in `/botTOKEN/`.
-        #[serde(default)]
-        prefix: String,
-    },
-    /// The secret is the value of the form field with this name.
-    Form(String),
-    /// The secret is the value at this JSON Pointer in the body.
-    Json(String),
+impl ServiceSyntax {
+    pub fn has_secret(&self) -> bool {
+        let mut places = self.inject.iter().flat_map(|list| &list.items);
+        self.secret.is_some() || places.any(|place| place.0.secret.is_some())
+    }
 }
 
 #[derive(Deserialize, JsonSchema)]

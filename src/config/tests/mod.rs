@@ -1,6 +1,7 @@
 //! Tests that load whole policies.
 
 mod agents;
+mod credentials;
 
 use std::time::Duration;
 
@@ -308,7 +309,7 @@ services:
     let config = PolicySource { file, presets }.load().unwrap();
 
     let service = &config.policy.services()[0];
-    let inject = &service.credential.as_ref().unwrap().inject;
+    let inject = &service.injections()[0].inject;
     assert!(matches!(inject, Inject::Header { spelling, .. } if &**spelling == "X-API-KEY"));
     assert_eq!(service.placeholders[0].value, "keystile-placeholder");
     assert_eq!(service.strip.headers, ["x-other"]);

@@ -104,8 +104,8 @@ fn graphql_beside_paths<'a>(
         denied_paths.contains(index) || (some_paths.contains(index) && !all_paths.contains(index))
     };
     let is_open = |service: &&Arc<Service>| {
-        let spec = (service.credential.as_ref()).and_then(|c| secrets.resolve(&c.secret));
-        open.contains(&service.index) && spec.is_some_and(|(_, spec, _)| !is_narrowed(spec))
+        let mut specs = (service.injections().iter()).filter_map(|it| secrets.resolve(&it.secret));
+        open.contains(&service.index) && specs.any(|(_, spec, _)| !is_narrowed(spec))
     };
     let mut found = BTreeMap::new();
     for team in service_sets.iter().filter(|_| !open.is_empty()) {

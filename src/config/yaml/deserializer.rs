@@ -159,6 +159,18 @@ impl<'de> Deserializer<'de> for NodeDeserializer<'_> {
         read.map_err(|error| self.with_position(error))
     }
 
+    /// For a value that is either a map or text. The text keeps its spelling, as that of `007`.
+    fn deserialize_newtype_struct<V: Visitor<'de>>(
+        self,
+        _: &'static str,
+        visitor: V,
+    ) -> Result<V::Value, DeserializeError> {
+        match self.node.kind {
+            YamlValue::Map(_) => self.deserialize_map(visitor),
+            _ => self.deserialize_str(visitor),
+        }
+    }
+
     /// `Spanned` is the only tuple struct. It gets the line, the column and the value this way.
     fn deserialize_tuple_struct<V: Visitor<'de>>(
         self,
@@ -179,7 +191,7 @@ impl<'de> Deserializer<'de> for NodeDeserializer<'_> {
     same_as!(deserialize_u64: deserialize_u8 deserialize_u16 deserialize_u32);
     same_as!(deserialize_str: deserialize_string deserialize_identifier);
     forward_to_deserialize_any! {
-        i8 i16 i32 i64 f32 f64 char bytes byte_buf unit unit_struct newtype_struct seq tuple
+        i8 i16 i32 i64 f32 f64 char bytes byte_buf unit unit_struct seq tuple
         ignored_any
     }
 }

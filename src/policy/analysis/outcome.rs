@@ -127,6 +127,6 @@ impl PolicyOutcome {
 
     pub fn secret(&self) -> Option<&Arc<str>> {
         let credential = self.service.as_ref()?.credential.as_ref()?;
-        (self.auth == Auth::Inject).then_some(&credential.secret)
+        (self.auth == Auth::Inject).then_some(&credential.label)
     }
 }

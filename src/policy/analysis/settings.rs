@@ -6,7 +6,7 @@ use super::SameSecret;
 use super::outcome::{AccessLevel, PolicyOutcome};
 use crate::common::limit::Limit;
 use crate::net::upstream;
-use crate::policy::{Auth, Credential, Identify, Policy, PolicySettings, Role, Service, Strip};
+use crate::policy::{Auth, Identify, Injection, Policy, PolicySettings, Role, Service, Strip};
 use crate::scan::leak::Mode;
 
 #[derive(Clone, Copy)]
@@ -162,7 +162,8 @@ impl PolicyPair<'_> {
             name,
             postgres,
             literal_slash,
-            credential,
+            // Compared below, place by place.
+            credential: _,
             strip:
                 Strip {
                     headers,
@@ -186,13 +187,20 @@ impl PolicyPair<'_> {
             max_body,
             leak_guard,
         } = new;
-        let (same_source, same_place) = match (&old.credential, credential) {
-            (Some(old), Some(Credential { secret, inject })) => (
-                (self.same_secret)(&old.secret, secret),
-                old.inject == *inject,
-            ),
-            (old, _) => (true, old.is_none()),
-        };
+        let (before, after) = (old.injections(), new.injections());
+        let same_secret =
+            |old: &Injection, new: &Injection| (self.same_secret)(&old.secret, &new.secret);
+        let same_source =
+            after.iter().all(
+                |new| match before.iter().find(|old| old.inject == new.inject) {
+                    Some(old) => same_secret(old, new),
+                    None => before.is_empty() || before.iter().any(|old| same_secret(old, new)),
+                },
+            );
+        let has_place =
+            |list: &[Injection], it: &Injection| list.iter().any(|x| x.inject == it.inject);
+        let keeps_places = before.iter().all(|old| has_place(after, old));
+        let adds_place = injects && !after.iter().all(|new| has_place(before, new));
         let strength = |mode: Option<Mode>| match mode {
             None => 0,
             Some(Mode::Record) => 1,
@@ -200,7 +208,7 @@ impl PolicyPair<'_> {
         };
         let was = &old.upstream;
         let watched = &self.old.after_services;
-        let other_place = match injects {
+        let other_place = match adds_place {
             true if postgres.is_some() => sure("it logs in as another user"),
             true => sure("the secret goes in another part of the request"),
             false => maybe("`inject` no longer names the place that was cleared of credentials"),
@@ -225,7 +233,7 @@ impl PolicyPair<'_> {
             *name != old.name && (watched.contains(name) || watched.contains(&old.name));
         present([
             (injects && !same_source).then_some(sure("the secret has another source")),
-            (!same_place).then_some(other_place),
+            (adds_place || !keeps_places).then_some(other_place),
             (*address != was.address).then_some(sure("`upstream.address` sends it elsewhere")),
             reaches_more.then_some(sure("`upstream.networks` lets it reach more addresses")),
             has_extra(roots, &was.roots)

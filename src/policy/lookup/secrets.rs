@@ -25,7 +25,7 @@ impl SecretSets {
             };
             for host in &service.hosts {
                 let set = by_names.entry(&host.names).or_default();
-                set.insert(credential.secret.clone());
+                set.extend(credential.secrets().cloned());
             }
         }
         let (mut found, mut positions) = (Self::default(), HashMap::new());

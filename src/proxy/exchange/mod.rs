@@ -140,10 +140,10 @@ impl Exchange {
         &self.params.limit_guard
     }
 
-    /// The name of the secret that the request carries.
+    /// The names of the secrets that the request carries.
     fn secret(&self) -> Option<&str> {
         let credential = self.service.as_ref()?.credential.as_ref()?;
-        (self.auth == Auth::Inject).then_some(&credential.secret)
+        (self.auth == Auth::Inject).then_some(&credential.label)
     }
 
     /// The service, if the sandbox's own credentials are to be removed for it.

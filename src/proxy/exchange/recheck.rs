@@ -67,7 +67,7 @@ impl Exchange {
         if permit.was_asked() && !is_approved {
             return Err(no_rule("it now needs approval"));
         }
-        let secret = permit.credential().map(|credential| &*credential.secret);
+        let secret = permit.credential().map(|credential| &*credential.label);
         if self.secret().is_some_and(|used| secret != Some(used)) {
             return Err(no_rule("the policy no longer gives it this secret"));
         }

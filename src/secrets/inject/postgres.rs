@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use crate::common::{Refusal, Sandbox, Secret};
-use crate::policy::{Credential, Inject, Permit};
+use crate::policy::{Inject, Injection, Permit};
 use crate::secrets::keyring::SecretKeyring;
 use crate::secrets::lease::{Lease, LeaseSession};
 
@@ -25,10 +25,10 @@ pub async fn database_login(
     keyring: &SecretKeyring,
     sandbox: &Arc<Sandbox>,
 ) -> Result<DatabaseLogin, Refusal> {
-    let Some(Credential {
+    let Some(Injection {
         secret,
         inject: Inject::Postgres { user },
-    }) = permit.credential()
+    }) = permit.credential().and_then(|it| it.injections.first())
     else {
         return Err(Refusal::UpstreamFailed("its service has no login".into()));
     };

@@ -47,10 +47,13 @@ pub fn strip_request(head: &mut Parts, service: &Service) -> Result<(), http::Er
     let Some(query) = head.uri.query() else {
         return Ok(());
     };
-    let injected = match injection(service) {
-        Some(Inject::Query { name }) => Some(&**name),
-        _ => None,
-    };
+    let injected = service
+        .injections()
+        .iter()
+        .filter_map(|it| match &it.inject {
+            Inject::Query { name } => Some(&**name),
+            _ => None,
+        });
     let names = (service.strip.query.iter().map(String::as_str)).chain(injected);
     if names.clone().next().is_some() {
         let is_key = |key: &str| names.clone().any(|name| field_reads_as(key, name));
@@ -63,12 +66,15 @@ pub fn strip_request(head: &mut Parts, service: &Service) -> Result<(), http::Er
 
 /// Strips a request's headers or trailers.
 pub fn strip_headers(fields: &mut HeaderMap, service: &Service) {
-    let injected = match injection(service) {
-        Some(Inject::Header { name, .. }) => Some(name),
-        _ => None,
-    };
+    let injected = service
+        .injections()
+        .iter()
+        .filter_map(|it| match &it.inject {
+            Inject::Header { name, .. } => Some(name),
+            _ => None,
+        });
     let is_credential = |name: &&HeaderName| {
-        let listed = service.strip.headers.iter().chain(injected);
+        let listed = service.strip.headers.iter().chain(injected.clone());
         let mut keys = listed.map(HeaderName::as_str).chain(KEY_HEADERS);
         (**name == COOKIE && !service.cookies) || keys.any(|key| reads_as(name.as_str(), key))
     };
@@ -95,10 +101,6 @@ pub fn strip_response(fields: &mut HeaderMap, service: &Service) {
     if !service.cookies {
         fields.remove(SET_COOKIE);
     }
-}
-
-fn injection(service: &Service) -> Option<&Inject> {
-    Some(&service.credential.as_ref()?.inject)
 }
 
 fn reads_as(name: &str, key: &str) -> bool {

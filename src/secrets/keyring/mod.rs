@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::SystemTime;
 
-use futures_util::future::join_all;
+use futures_util::future::{join_all, try_join_all};
 use serde::Serialize;
 
 use super::lease::{FetchFailure, Lease, LeaseManager};
@@ -39,6 +39,11 @@ impl LeasedSecret<'_> {
     /// The field that was named, or else the only value.
     pub fn value(&self) -> Option<&Secret> {
         self.lease.fields.select(self.field)
+    }
+
+    /// Another field of the same lease.
+    pub fn field(&self, name: &str) -> Option<&Secret> {
+        self.lease.fields.get(name)
     }
 
     pub fn count_use(&self) {
@@ -104,6 +109,23 @@ impl SecretKeyring {
             entry,
             field,
         })
+    }
+
+    /// Like `lease_for`, for several secrets. The fields of one entry come from one lease.
+    pub async fn lease_all<'a>(
+        &'a self,
+        references: &[&'a SecretName],
+        sandbox: &Arc<Sandbox>,
+    ) -> Result<Vec<LeasedSecret<'a>>, Refusal> {
+        let leases = references.iter().map(|it| self.lease_for(it, sandbox));
+        let mut secrets = Vec::<LeasedSecret>::new();
+        for mut secret in try_join_all(leases).await? {
+            if let Some(first) = (secrets.iter()).find(|it| std::ptr::eq(it.entry, secret.entry)) {
+                secret.lease = first.lease.clone();
+            }
+            secrets.push(secret);
+        }
+        Ok(secrets)
     }
 
     /// A secret's value, for the gateway's own use. It waits for a fetch that is under way.

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
 use super::entry::SecretEntry;
-use crate::policy::{Inject, Policy};
+use crate::policy::{BasicAuth, Inject, Injection, Policy};
 use crate::scan::mask::LivePatterns;
 use crate::secrets::lease::{
     ActiveSecrets, Dependency, FieldUse, LeaseManager, MaskSet, RefreshConfig, SecretSource,
@@ -26,10 +26,13 @@ impl SecretTable {
         policy: &Policy,
         old: Option<&Self>,
     ) -> Self {
-        let credentials = || policy.services().iter().flat_map(|s| &s.credential);
+        let injections = || policy.services().iter().flat_map(|s| s.injections());
         let mut builder = SecretTableBuilder {
             specs,
-            injected: fields_named(specs, credentials().map(|it| &*it.secret)),
+            injected: fields_named(specs, injections().map(|it| &*it.secret)),
+            logins: injections()
+                .filter_map(|it| login_fields(specs, it))
+                .collect(),
             key_ids: fields_named(specs, specs.secrets.values().filter_map(access_key_id)),
             local: &LocalSources::new(specs, policy),
             old,
@@ -44,11 +47,14 @@ impl SecretTable {
             builder.add(name);
         }
         let table = builder.table;
-        for credential in credentials() {
-            if let Inject::Basic { user } = &credential.inject
-                && let Some((entry, _)) = table.find(&credential.secret)
-            {
-                entry.config.masks.add_basic_user(user);
+        for injection in injections() {
+            let (before, after) = match &injection.inject {
+                Inject::Basic(BasicAuth::User(user)) => (format!("{user}:"), String::new()),
+                Inject::Basic(BasicAuth::Password(text)) => (String::new(), format!(":{text}")),
+                _ => continue,
+            };
+            if let Some((entry, _)) = table.find(&injection.secret) {
+                entry.config.masks.add_affixes(&before, &after);
             }
         }
         table
@@ -95,6 +101,18 @@ fn fields_named<'a>(
     named
 }
 
+/// For a Basic login that takes both parts from one secret: its name, and the two fields.
+fn login_fields<'a>(
+    specs: &'a SecretSpecs,
+    injection: &'a Injection,
+) -> Option<(&'a str, (&'a str, &'a str))> {
+    let Inject::Basic(BasicAuth::UserField(user)) = &injection.inject else {
+        return None;
+    };
+    let (name, _, password) = specs.resolve(&injection.secret)?;
+    Some((&**name, (&**user, password?)))
+}
+
 fn access_key_id(spec: &SecretSpec) -> Option<&str> {
     match &spec.source {
         SourceSpec::Aws(aws) => Some(&aws.keys.as_ref()?.access_key_id),
@@ -107,6 +125,7 @@ struct SecretTableBuilder<'a> {
     injected: NamedFields<'a>,
     /// What `aws` secrets use as an access key id.
     key_ids: NamedFields<'a>,
+    logins: Vec<(&'a str, (&'a str, &'a str))>,
     local: &'a LocalSources,
     old: Option<&'a SecretTable>,
     /// The entries that carry over from `old`.
@@ -182,7 +201,9 @@ impl SecretTableBuilder<'_> {
         };
         let unnamed = (spec.fields.iter()).filter(|field| !has(&self.injected, Some(field)));
         let is_public = |field: &&String| *field == "username" || has(&self.key_ids, Some(field));
+        let logins = self.logins.iter().filter(|(entry, _)| *entry == name);
         FieldUse {
+            logins: (logins.map(|&(_, (user, password))| (user.into(), password.into()))).collect(),
             public: unnamed.clone().filter(is_public).cloned().collect(),
             unsent: match has(&self.injected, None) {
                 true => BTreeSet::new(),

@@ -3,6 +3,7 @@
 
 use std::collections::BTreeSet;
 
+use super::schemes::bare_forms;
 use crate::common::Secret;
 
 /// Keeps the hex dump of a long value within the length that can be masked.
@@ -29,6 +30,8 @@ pub struct LeaseField {
 pub struct FieldUse {
     pub unsent: BTreeSet<String>,
     pub public: BTreeSet<String>,
+    /// The user name and the password of each Basic login.
+    pub logins: BTreeSet<(String, String)>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -61,7 +64,14 @@ impl LeaseFields {
         }
     }
 
+    #[expect(clippy::disallowed_methods, reason = "joined for masking")]
     pub fn apply(&mut self, field_use: &FieldUse) {
+        for (user, password) in &field_use.logins {
+            let parts = self.get(user).zip(self.get(password));
+            let pair = parts.map(|(user, password)| [user.expose(), password.expose()].join(":"));
+            let field = |pair| LeaseField::new(":", Secret::new(pair), FieldMasking::Masked);
+            self.others.extend(pair.map(field));
+        }
         for field in std::iter::once(&mut self.primary).chain(&mut self.others) {
             field.is_sent = !field_use.unsent.contains(&field.name);
             if field_use.public.contains(&field.name) {
@@ -71,7 +81,10 @@ impl LeaseFields {
     }
 
     pub fn values_to_mask(&self) -> Vec<Secret> {
-        self.iter().flat_map(LeaseField::masked_forms).collect()
+        let masked = (self.iter()).filter(|field| field.masking == FieldMasking::Masked);
+        let bare = masked.flat_map(|field| bare_forms(&field.value));
+        let whole = self.iter().flat_map(LeaseField::masked_forms);
+        whole.chain(bare).collect()
     }
 
     /// The part of `values_to_mask` that a service may send.

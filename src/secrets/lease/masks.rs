@@ -28,8 +28,8 @@ pub struct MaskSet {
 struct MaskSetState {
     values: HashMap<SecretDigest, (Secret, SystemTime)>,
     tiers: Vec<(Vec<SecretDigest>, SecretPatterns)>,
-    /// Basic authentication encodes the value together with a user name.
-    users: Vec<Arc<str>>,
+    /// Basic authentication encodes the value together with the text before and after it.
+    affixes: Vec<(String, String)>,
     /// The union sets to which every change is copied.
     unions: Vec<Arc<MaskSet>>,
 }
@@ -82,10 +82,12 @@ impl MaskSet {
         state.update_unions(value, |union, form| union.shorten(form, until));
     }
 
-    pub fn add_basic_user(&self, user: &Arc<str>) {
+    /// Also masks each value as it is sent between `before` and `after`.
+    pub fn add_affixes(&self, before: &str, after: &str) {
+        let affixes = (before.to_owned(), after.to_owned());
         let mut state = self.state.lock();
-        if !state.users.contains(user) {
-            state.users.push(user.clone());
+        if !state.affixes.contains(&affixes) {
+            state.affixes.push(affixes);
             let keys = state.tiers.drain(..).flat_map(|(keys, _)| keys).collect();
             self.add_tier(&mut state, keys);
             state.unions.iter().for_each(|union| state.copy_to(union));
@@ -119,13 +121,15 @@ impl MaskSet {
 }
 
 impl MaskSetState {
-    /// The value alone, and as `user:value` for each user.
+    /// The value alone, and between each pair of affixes.
     #[expect(clippy::disallowed_methods, reason = "to be masked")]
     fn as_sent(&self, value: &Secret) -> impl Iterator<Item = Secret> {
-        let pair = |user| Secret::new(format!("{user}:{}", value.expose()));
+        let pair = |(before, after): &(String, String)| {
+            Secret::new(format!("{before}{}{after}", value.expose()))
+        };
         // An unmaskable pair is still caught by the value in it, alone or inside base64.
         let is_maskable = |pair: &Secret| mask::why_unmaskable(pair).is_none();
-        let pairs = self.users.iter().map(pair).filter(is_maskable);
+        let pairs = self.affixes.iter().map(pair).filter(is_maskable);
         pairs.chain([value.clone()])
     }
 
@@ -202,7 +206,7 @@ mod tests {
         assert_eq!(found, [true, true, false]);
         assert!(!is_masked(&a, 1));
 
-        b.add_basic_user(&"bot".into());
+        b.add_affixes("bot:", "");
         keep(&b, 3);
         let with_user = |n| format!("bot:{}", value(n));
         let hides_user = |n| !union.mask_text(&with_user(n)).contains("bot");

@@ -11,6 +11,7 @@ mod lineage;
 mod manager;
 mod masks;
 mod refresh;
+mod schemes;
 mod seal;
 mod shared;
 mod slot;

@@ -74,7 +74,8 @@ impl RefreshTask {
         let ended = self.slot.ended.clone();
         let (mut gap, mut rejected) = (self.min_refetch_gap(), false);
         let mut last_used: Option<Instant> = None;
-        while !ended.is_cancelled() {
+        // A parent may be revoked for the sandbox's end before this slot hears of it.
+        while !ended.is_cancelled() && self.sandbox.as_ref().is_none_or(|it| it.is_live()) {
             let is_parent = (self.current.iter()).any(|it| it.lineage.sustains_dependents());
             if self.slot.used.swap(false, Ordering::Relaxed) || is_parent {
                 last_used = Some(Instant::now());

@@ -77,15 +77,15 @@ fn unused_placeholders(plan: &RunPlan) -> impl Iterator<Item = &String> {
 
 fn lacks_key(plan: &RunPlan, service: &Service) -> bool {
     let secrets = &plan.config.secrets.secrets;
-    let spec = (service.credential.as_ref()).and_then(|credential| secrets.get(&credential.secret));
+    let mut specs = (service.injections().iter()).filter_map(|it| secrets.get(&it.secret));
     let is_key = |value: &str| {
         !value.trim().is_empty() && service.placeholders.iter().all(|p| p.value != value)
     };
-    match spec.map(|spec| &spec.source) {
-        Some(SourceSpec::Env(name)) => !std::env::var(name).is_ok_and(|value| is_key(&value)),
-        Some(SourceSpec::File(path)) => !path.metadata().is_ok_and(|file| file.len() > 0),
+    specs.any(|spec| match &spec.source {
+        SourceSpec::Env(name) => !std::env::var(name).is_ok_and(|value| is_key(&value)),
+        SourceSpec::File(path) => !path.metadata().is_ok_and(|file| file.len() > 0),
         _ => false,
-    }
+    })
 }
 
 /// The built-in presets for the command, in use or not. The first is the usual one.

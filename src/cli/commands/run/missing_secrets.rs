@@ -71,8 +71,8 @@ fn keys_of<'a>(plan: &'a RunPlan, agent: &ConfiguredAgent) -> KeyAlternatives<'a
 /// The secrets that the sandbox's `wanted` services send.
 fn keys(plan: &RunPlan, wanted: impl Fn(&Service) -> bool) -> KeyAlternatives<'_> {
     let services = plan.services().iter();
-    let credentials = services.filter(|s| wanted(s)).flat_map(|s| &s.credential);
-    let entries = credentials.filter_map(|it| plan.config.secrets.resolve(&it.secret));
+    let injections = services.filter(|s| wanted(s)).flat_map(|s| s.injections());
+    let entries = injections.filter_map(|it| plan.config.secrets.resolve(&it.secret));
     entries.map(|(name, ..)| name).collect()
 }
 
