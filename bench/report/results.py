@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from statistics import median
 
-NAMES = {"keystile": "Keystile", "nginx": "nginx", "haproxy": "HAProxy", "squid": "Squid"}
+NAMES = {"keystile": "Keystile", "nginx": "nginx", "haproxy": "HAProxy", "squid": "Squid", "pgbouncer": "PgBouncer"}
 
 Samples = dict[str, list[float]]
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from harness.testbed import Testbed
 from report.results import Row
 
-from . import audit, bodies, commands, connections, events, features, growth, memory, requests
+from . import audit, bodies, commands, connections, events, features, growth, memory, postgres, requests
 
 WORKLOADS: dict[str, Callable[[Testbed], list[Row]]] = {
     "requests": requests.http1,
@@ -18,6 +18,7 @@ WORKLOADS: dict[str, Callable[[Testbed], list[Row]]] = {
     "hosts": connections.new_hosts,
     "compressed": requests.compressed,
     "events": events.streams,
+    "postgres": postgres.transactions,
     "rules": growth.rules,
     "sandboxes": growth.sandboxes,
     "loading": growth.loading,

@@ -27,7 +27,7 @@ services:
       start_period: 30s
       start_interval: 1s
     restart: unless-stopped
-    stop_grace_period: 30s
+    stop_grace_period: 45s
 
   # Hands the agent the CA's certificate, and not the key that lies beside it.
   trust:

@@ -6,6 +6,7 @@ mod client_access;
 mod listen;
 mod options;
 mod reload;
+mod secret_signals;
 mod store_records;
 
 use std::net::SocketAddr;
@@ -31,7 +32,7 @@ use crate::net::upstream::Dialer;
 use crate::net::{descriptors, dns};
 use crate::proxy::{self, Gateway, ListenerKind, RefusalObserver, Snapshot};
 use crate::scan::mask::Masker;
-use crate::secrets::{LeaseManager, MissingSecrets};
+use crate::secrets::{LeaseManager, MissingSecrets, SignalFeed};
 use crate::store::Store;
 use crate::telemetry::metrics::Metrics;
 use crate::telemetry::{audit, otlp};
@@ -133,6 +134,7 @@ impl App {
             &metrics,
             &options.state_dir,
         )?;
+        let signals = SignalFeed::new(store.clone());
         let snapshot = Snapshot::new(config.policy, &config.secrets, &dialer, &leases, None);
         let _ = timeout(FIRST_FETCH_TIMEOUT, snapshot.keyring.wait_until_ready()).await;
         let identities =
@@ -188,8 +190,14 @@ impl App {
         background.spawn(supervised_forever("certificates", renewals));
         let clean_up = store_records::clean_up(gateway.clone());
         background.spawn(supervised_forever("clean-up", clean_up));
+        if gateway.settings.sandbox.is_none() {
+            let erase = store_records::erase_supplied(gateway.clone());
+            background.spawn(supervised_forever("supplied values", erase));
+        }
         let marks = proxy::watch_store(gateway.clone());
         background.spawn(supervised_forever("marks", marks));
+        let signals = secret_signals::watch(gateway.clone(), signals);
+        background.spawn(supervised_forever("secret signals", signals));
         let watchdog = proxy::watchdog(gateway.clone());
         background.spawn(supervised_forever("watchdog", watchdog));
         let admin_server = admin::serve(admin_listener, admin.clone());

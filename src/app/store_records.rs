@@ -18,8 +18,12 @@ pub fn merge_rules() -> Vec<MergeRule> {
         identity::merge_rules(),
         limits::merge_rules(),
         approval::merge_rules(),
-        vec![marks::merge(), secrets::merge_refresh_tokens()],
-        vec![secrets::merge_access_tokens()],
+        vec![
+            marks::merge(),
+            secrets::merge_stored_secrets(),
+            secrets::merge_refresh_tokens(),
+            secrets::merge_access_tokens(),
+        ],
     ];
     each.into_iter().flatten().collect()
 }
@@ -30,6 +34,25 @@ pub async fn clean_up(gateway: Arc<Gateway>) {
         tokio::time::sleep(CLEANUP_DELAY / 2).await;
         for sandbox in gateway.identities.take_removed(CLEANUP_DELAY) {
             forget(&gateway, &sandbox).await;
+        }
+    }
+}
+
+/// Erases the supplied values of ended sandboxes, whichever process created them.
+pub async fn erase_supplied(gateway: Arc<Gateway>) {
+    let mut ended = Vec::<Arc<str>>::new();
+    loop {
+        tokio::time::sleep(CLEANUP_DELAY / 2).await;
+        let snapshot = gateway.snapshot.load_full();
+        // They are erased one round after they are found, when their streams have been aborted.
+        for id in std::mem::take(&mut ended) {
+            if let Err(error) = snapshot.keyring.erase_supplied(&id).await {
+                tracing::debug!("an ended sandbox's values stay in the store for now: {error}");
+            }
+        }
+        let ids = snapshot.keyring.sandboxes_with_supplied().await;
+        if let Some(ids) = ids.ok().filter(|ids| !ids.is_empty()) {
+            ended = (gateway.identities.ended_among(ids).await).unwrap_or_default();
         }
     }
 }

@@ -7,6 +7,7 @@ mod flags;
 mod output;
 mod runtime;
 mod sandbox_env;
+mod stored_secrets;
 
 use std::process::ExitCode;
 

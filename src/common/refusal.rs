@@ -66,6 +66,10 @@ pub enum Refusal {
 
     #[error("the secret `{0}` is missing: its variable or file gives the gateway no value")]
     SecretMissing(Arc<str>),
+    #[error("{0}")]
+    SecretUnset(Why),
+    #[error("this sandbox was created without a value for the secret `{0}`")]
+    SecretNotSupplied(Arc<str>),
 
     // A limit is reached.
     #[error("{why}")]
@@ -122,7 +126,7 @@ impl Refusal {
             Self::NoRule { .. } => (S::FORBIDDEN, "no_rule", "http_request_denied"),
             Self::HttpOnly { .. } => (S::UPGRADE_REQUIRED, "http_only", "http_request_denied"),
             Self::Quiet(refusal) => return refusal.codes(),
-            Self::SecretMissing(_) => (S::FORBIDDEN, "secret_missing", "proxy_configuration_error"),
+            Self::SecretMissing(_) | Self::SecretUnset(_) | Self::SecretNotSupplied(_) => (S::FORBIDDEN, "secret_missing", "proxy_configuration_error"),
             Self::Denied { .. } => (S::FORBIDDEN, "denied", "http_request_denied"),
             Self::Blocked => (S::FORBIDDEN, "blocked", "http_request_denied"),
             Self::PrivateAddress => (S::FORBIDDEN, "private_address", "destination_ip_prohibited"),
@@ -200,9 +204,13 @@ impl Refusal {
                 "Send the identical request again in a while; it will go through once it is approved.",
             ),
             Self::HttpOnly { .. } => ("refused", "Send plain HTTP requests instead."),
-            Self::SecretMissing(_) => (
+            Self::SecretMissing(_) | Self::SecretNotSupplied(_) => (
                 "refused",
                 "Do not retry; tell the user, who can supply it and start again.",
+            ),
+            Self::SecretUnset(_) => (
+                "refused",
+                "Ask the user to run that outside the sandbox, and then retry.",
             ),
             Self::HeadTooSlow => ("refused", "Retrying may help."),
             Self::UpstreamUntrusted => ("could not complete", "Retrying will not help."),

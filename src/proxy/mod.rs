@@ -45,7 +45,7 @@ use crate::net::upstream::Dialer;
 use crate::policy::{Policy, Remedy};
 use crate::scan::leak;
 use crate::scan::mask::Masker;
-use crate::secrets::{LeaseManager, SecretKeyring, SecretSpecs};
+use crate::secrets::{LeaseManager, SecretKeyring, SecretSpecs, SourceSpec};
 use crate::store::Store;
 use crate::telemetry::audit::{self, RequestId};
 use crate::telemetry::metrics::Metrics;
@@ -101,8 +101,8 @@ pub struct Snapshot {
     pub keyring: SecretKeyring,
     /// Masks every secret, for text that the gateway logs or shows.
     pub all_secrets: Masker,
-    /// The names of the secrets that are not canaries.
-    real_secrets: Vec<Arc<str>>,
+    /// The secrets that the leak guard searches for, apart from canaries.
+    guarded_secrets: Vec<Arc<str>>,
     leak_guard: OnceLock<Arc<leak::LeakGuard>>,
     pools: OriginPools,
 }
@@ -117,11 +117,14 @@ impl Snapshot {
         old: Option<&Self>,
     ) -> Self {
         let keyring = SecretKeyring::new(leases, specs, &policy, old.map(|old| &old.keyring));
-        let is_real = |name: &&Arc<str>| !policy.canaries().contains(name);
+        // A user chooses a supplied value, and must not get other sandboxes' requests refused by it.
+        let guarded = (specs.secrets.iter()).filter(|(name, spec)| {
+            spec.source != SourceSpec::Supplied && !policy.canaries().contains(name)
+        });
         Self {
             generation: old.map_or(0, |old| old.generation + 1),
             all_secrets: keyring.masker_for_all(),
-            real_secrets: specs.secrets.keys().filter(is_real).cloned().collect(),
+            guarded_secrets: guarded.map(|(name, _)| name.clone()).collect(),
             leak_guard: OnceLock::new(),
             pools: OriginPools::new(&policy, dialer, old.map(|old| &old.pools)),
             policy,
@@ -138,7 +141,7 @@ impl Snapshot {
         let services = self.policy.services().iter();
         let placeholders = services.flat_map(|service| &service.placeholders);
         let guard = || leak::LeakGuard {
-            secrets: self.keyring.masker(self.real_secrets.iter()),
+            secrets: self.keyring.masker(self.guarded_secrets.iter()),
             canaries: self.keyring.masker(self.policy.canaries().iter()),
             placeholders: placeholders.map(|it| it.value.clone()).collect(),
         };

@@ -143,7 +143,7 @@ impl RefusalFormat {
                 let seconds = retry_after.as_millis().div_ceil(1000).max(1);
                 set(&mut response, "retry-after", seconds);
             }
-            Refusal::BudgetSpent(_) | Refusal::SecretMissing(_) => {
+            _ if matches!(refusal.code(), "budget_spent" | "secret_missing") => {
                 set(&mut response, "x-should-retry", false);
             }
             _ => {}

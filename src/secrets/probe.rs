@@ -3,14 +3,15 @@
 use std::fmt;
 use std::sync::Arc;
 
+use anyhow::{Context, anyhow};
 use futures_util::future::join_all;
 use serde::Serialize;
 
-use super::lease::time_until;
+use super::lease::{LeaseStore, time_until};
 use super::{
     LeaseManager, OAuth2Flow, SecretKeyring, SecretName, SecretSpec, SecretSpecs, SourceSpec,
 };
-use crate::common::Sandbox;
+use crate::common::{Sandbox, Secret};
 use crate::net::upstream::Dialer;
 use crate::policy::Policy;
 
@@ -33,8 +34,13 @@ enum ProbeState {
     Skipped,
 }
 
-pub async fn probe(specs: &SecretSpecs, policy: &Policy, dialer: Arc<Dialer>) -> Vec<ProbeResult> {
-    let leases = Arc::new(LeaseManager::without_records(dialer));
+pub async fn probe(
+    specs: &SecretSpecs,
+    policy: &Policy,
+    dialer: Arc<Dialer>,
+    store: Option<Arc<LeaseStore>>,
+) -> Vec<ProbeResult> {
+    let leases = Arc::new(LeaseManager::without_telemetry(dialer, store));
     let keyring = SecretKeyring::new(&leases, specs, policy, None);
     let sandbox = Arc::new(Sandbox::anonymous());
     let probes = specs.secrets.iter().map(async |(name, spec)| {
@@ -58,8 +64,41 @@ pub async fn probe(specs: &SecretSpecs, policy: &Policy, dialer: Arc<Dialer>) ->
     probes
 }
 
+/// Fetches one value for a command, without starting the policy's unrelated secrets.
+pub async fn fetch_value(
+    reference: &str,
+    specs: &SecretSpecs,
+    policy: &Policy,
+    dialer: &Arc<Dialer>,
+    store: &Arc<LeaseStore>,
+) -> anyhow::Result<Secret> {
+    let mut needed = specs.clone();
+    needed.secrets.clear();
+    let mut pending = vec![reference];
+    while let Some((name, spec, _)) = pending.pop().and_then(|it| specs.resolve(it)) {
+        if needed.secrets.insert(name.clone(), spec.clone()).is_none() {
+            pending.extend(spec.needs.iter().map(|need| &**need));
+        }
+    }
+    let leases = LeaseManager::without_telemetry(dialer.clone(), Some(store.clone()));
+    let leases = Arc::new(leases);
+    let keyring = SecretKeyring::new(&leases, &needed, policy, None);
+    let value = async {
+        let entry = keyring
+            .entry(reference)
+            .context("it is not in the policy")?;
+        let lease = entry.lease(&Arc::new(Sandbox::anonymous())).await;
+        lease.map_err(|cause| anyhow!(cause))?;
+        anyhow::Ok(keyring.value(reference).await?)
+    };
+    let value = value.await;
+    leases.shutdown().await;
+    value.with_context(|| format!("cannot read `{reference}`"))
+}
+
 fn skip_reason(spec: &SecretSpec, specs: &SecretSpecs) -> Option<&'static str> {
     match &spec.source {
+        SourceSpec::Supplied => Some("its value is given when a sandbox is created"),
         _ if !spec.params.is_empty() => Some("it needs a sandbox's parameters"),
         SourceSpec::OAuth2(oauth2) if matches!(oauth2.flow, OAuth2Flow::RefreshToken(_)) => {
             Some("using a refresh token outside the gateway could spend it")

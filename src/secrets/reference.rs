@@ -54,6 +54,12 @@ impl SecretSpecs {
                 let revocation = oauth2.revocation_url.as_deref().map(Some);
                 Vec::from_iter([oauth2.token_url.as_deref()].into_iter().chain(revocation))
             }
+            SourceSpec::Stored | SourceSpec::Supplied => Vec::new(),
+            SourceSpec::Login(login) => {
+                let others = [&login.device_url, &login.revocation_url].into_iter();
+                let urls = others.filter(|url| url.is_some()).chain([&login.token_url]);
+                urls.map(Option::as_deref).collect()
+            }
             SourceSpec::GithubApp(app) => vec![Some(&app.api.url)],
             SourceSpec::Registry(registry) => vec![Some(&registry.realm.url)],
             SourceSpec::Aws(aws) if aws.assume_role.is_none() && aws.web_identity.is_none() => {

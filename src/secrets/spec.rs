@@ -6,6 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Template;
+use super::binding::StoreBinding;
+use super::login_spec::LoginSpec;
 use super::template::ParamSyntax;
 use crate::common::Params;
 use crate::policy::HostPattern;
@@ -45,6 +47,8 @@ pub struct SecretSpec {
     pub params: BTreeSet<String>,
     /// The entries that this one depends on.
     pub needs: BTreeSet<SecretName>,
+    /// Present for the sources that keep their value in the store.
+    pub binding: Option<StoreBinding>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -58,6 +62,9 @@ pub enum SourceSpec {
     Registry(RegistrySpec),
     Aws(Box<AwsSpec>),
     SecretsManager(SecretsManagerSpec),
+    Stored,
+    Login(Box<LoginSpec>),
+    Supplied,
 }
 
 /// A server that the gateway itself calls.
@@ -139,12 +146,29 @@ pub struct OAuth2Spec {
     pub ca_file: Option<PathBuf>,
     pub client_id: Option<String>,
     pub client_secret: Option<SecretName>,
+    pub client_assertion: Option<ClientAssertion>,
     /// The client's secret goes in the form, not in a header.
     pub secret_in_form: bool,
     pub scopes: Vec<Template>,
     pub audience: Option<String>,
     pub resource: Option<String>,
     pub flow: OAuth2Flow,
+}
+
+/// A JWT that stands in for a client's secret.
+#[derive(Clone, Debug, PartialEq)]
+pub enum ClientAssertion {
+    Token(IdentityToken),
+    Signed(SignedAssertion),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct SignedAssertion {
+    pub private_key: SecretName,
+    pub certificate: Option<SecretName>,
+    pub key_id: Option<String>,
+    pub audience: Option<String>,
+    pub algorithm: Option<jsonwebtoken::Algorithm>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -231,11 +255,20 @@ pub struct SecretsManagerSpec {
 }
 
 impl SecretSpecs {
+    /// The secrets that are kept in the store.
+    pub fn bindings(&self) -> impl Iterator<Item = &StoreBinding> {
+        self.secrets.values().flat_map(|spec| &spec.binding)
+    }
+
     /// The files that hold a secret, which a sandbox must not read.
     pub fn files(&self) -> Vec<&Path> {
         let own = self.secrets.values().filter_map(|spec| match &spec.source {
             SourceSpec::File(path) => Some(path),
             SourceSpec::Aws(aws) => aws.web_identity.as_ref()?.0.file(),
+            SourceSpec::OAuth2(oauth2) => match oauth2.client_assertion.as_ref()? {
+                ClientAssertion::Token(token) => token.file(),
+                ClientAssertion::Signed(_) => None,
+            },
             _ => None,
         });
         let login = match self.vault.login.as_ref().map(|login| &login.method) {
@@ -301,6 +334,7 @@ impl SecretSpec {
             per_sandbox: false,
             params: BTreeSet::new(),
             needs: BTreeSet::new(),
+            binding: None,
         }
     }
 
@@ -312,6 +346,19 @@ impl SecretSpec {
     /// Whether this is a set of signing keys, and not a value that is sent.
     pub fn is_aws(&self) -> bool {
         matches!(self.source, SourceSpec::Aws(_))
+    }
+}
+
+impl OAuth2Spec {
+    /// The secrets with which the client authenticates.
+    pub fn client_secrets(&self) -> Vec<&SecretName> {
+        match &self.client_assertion {
+            Some(ClientAssertion::Token(IdentityToken::Secret(name))) => vec![name],
+            Some(ClientAssertion::Signed(signed)) => {
+                Vec::from_iter(signed.certificate.iter().chain([&signed.private_key]))
+            }
+            _ => Vec::from_iter(&self.client_secret),
+        }
     }
 }
 
@@ -351,6 +398,9 @@ impl SourceSpec {
             Self::Registry(_) => "registry",
             Self::Aws(_) => "aws",
             Self::SecretsManager(_) => "aws_secrets_manager",
+            Self::Stored => "stored",
+            Self::Login(_) => "login",
+            Self::Supplied => "supplied",
         }
     }
 }

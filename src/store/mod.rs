@@ -181,6 +181,11 @@ impl Store {
         })
     }
 
+    /// Whether other machines may use this store.
+    pub fn is_shared(&self) -> bool {
+        matches!(self.shared.backend, Backend::Remote(_))
+    }
+
     /// This process's id, unique among all that have used the store.
     pub fn owner(&self) -> &str {
         &self.shared.owner

@@ -7,57 +7,19 @@ import os
 import re
 import shutil
 import zlib
-from dataclasses import dataclass
 from pathlib import Path
 
-import boto3
 import pytest
-import requests
-from botocore.config import Config
 
+from harness.aws import REGION, ROLE, STS, Server, check_signatures, moto
 from harness.keys import new_key
 from harness.pki import make_leaf
-from harness.process import DEADLINE, Process, free_port
+from harness.process import Process, free_port
 
 MIB = 1 << 20
-REGION = "eu-west-1"
 S3 = f"s3.{REGION}.amazonaws.com"
 BUCKET = f"https://work.{S3}"
-ROLE = "arn:aws:iam::123456789012:role/agent"
 ODD_KEYS = ["a b.txt", "c++/1+1.txt", "naïve/日本語 ☃.txt", "50%/a=b&c;(d)~'$.txt"]
-
-
-@dataclass(frozen=True)
-class Server:
-    port: int
-    ca_file: str
-    key_id: str
-    key: str
-
-    @property
-    def url(self):
-        return f"https://localhost:{self.port}"
-
-    def client(self, service):
-        """A client that bypasses the gateway, with the real keys."""
-        session = boto3.Session(self.key_id, self.key, region_name=REGION)
-        config = Config(proxies={}, s3={"addressing_style": "path"})
-        return session.client(service, endpoint_url=self.url, verify=self.ca_file, config=config)
-
-    def service(self, name, hosts, **keys):
-        return {
-            "hosts": hosts,
-            "secret": "aws",
-            "inject": {"sigv4": {"service": name, "region": REGION}},
-            "upstream": {"address": f"127.0.0.1:{self.port}", "ca_file": self.ca_file},
-            **keys,
-        }
-
-    def calls(self):
-        """The keys of a source that sends the gateway's own calls here."""
-        return {"region": REGION, "endpoint": self.url, "ca_file": self.ca_file}
-
-
 STATIC = {"access_key_id": "id", "secret_access_key": "key"}
 
 
@@ -255,31 +217,13 @@ for call, arguments in [
     assert stored(minio, "mine") == b"mine"
 
 
-STS = f"sts.{REGION}.amazonaws.com"
 SIGNED = {"allow": ["ANY /**"], "preset": "bedrock"}
 
 
 @pytest.fixture(scope="module")
 def moto_server(tmp_path_factory, origin_ca):
-    leaf = make_leaf(origin_ca, ["localhost", STS])
-    server = Server(free_port(), str(origin_ca.cert), "unchecked", "unchecked")
-    argv = ["moto_server", "-H", "127.0.0.1", "-p", str(server.port)]
-    argv += ["--ssl-cert", leaf.cert, "--ssl-key", leaf.key]
-    with Process(argv, tmp_path_factory.mktemp("moto")) as process:
-        process.expect("Running on")
-        iam = server.client("iam")
-        iam.create_user(UserName="gateway")
-        statement = {"Effect": "Allow", "Action": "*", "Resource": "*"}
-        policy = json.dumps({"Version": "2012-10-17", "Statement": [statement]})
-        iam.put_user_policy(UserName="gateway", PolicyName="all", PolicyDocument=policy)
-        made = iam.create_access_key(UserName="gateway")["AccessKey"]
-        yield Server(server.port, server.ca_file, made["AccessKeyId"], made["SecretAccessKey"])
-
-
-def check_signatures(moto, after):
-    """moto checks signatures once it has served this many more requests."""
-    url = f"{moto.url}/moto-api/reset-auth"
-    requests.post(url, after, verify=moto.ca_file, timeout=DEADLINE).raise_for_status()
+    with moto(tmp_path_factory.mktemp("moto"), origin_ca) as server:
+        yield server
 
 
 def caller(gateway):

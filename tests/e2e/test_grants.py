@@ -16,7 +16,7 @@ import pytest
 from harness.agent import Agent, manage
 from harness.gateway import Gateway
 from harness.keys import assert_no_key
-from harness.oauth2 import GitHubProvider, Provider
+from harness.oauth2 import GitHubProvider, Provider, records
 from harness.origin import Response
 from harness.pki import make_ca
 from harness.process import Process, free_port, run, wait_for
@@ -128,17 +128,12 @@ def test_two_replicas_under_load_lose_no_request(kind, stack, tmp_path, github, 
     assert (provider.refusals, fleet.origin.rejected) == (0, [])
     for gateway in replicas:
         assert "WARN" not in gateway.process.stderr
-    stored = fleet.valkey.cli("EVAL", DUMP, "0")
-    assert "access_token" in stored
+    access, refresh = (records(fleet.valkey, it) for it in ["access_token", "refresh_token"])
+    assert access
+    assert refresh
+    stored = access + refresh
     assert fleet.last_token.split()[1].decode() not in stored
     assert_no_key(stored)
-
-
-DUMP = """local all = {}
-for _, key in ipairs(redis.call('KEYS', '*')) do
-  if redis.call('TYPE', key).ok == 'hash' then table.insert(all, {key, redis.call('HGETALL', key)}) end
-end
-return all"""
 
 
 def test_sandboxes_with_a_lease_each_share_the_grant(github, fleet):
@@ -235,9 +230,7 @@ def test_a_killed_replica_does_not_hold_up_the_other(stack, github, fleet):
         more_refreshes(github, 2)
 
 
-def test_a_refresh_token_that_the_first_release_stored_is_used(
-    tmp_path, github, fleet
-):
+def test_a_refresh_token_that_the_first_release_stored_is_used(github, fleet):
     """The record's name and encryption, computed here from their description."""
     fleet = fleet(github)
     gateway = fleet.start()

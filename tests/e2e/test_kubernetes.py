@@ -20,7 +20,11 @@ SHARED_POLICY = DEPLOY / "kubernetes/shared/keystile.yaml"
 REPLICATED = {
     "replicas": 3,
     "ca": {"secretName": "agents-ca"},
-    "store": {"url": "rediss://valkey.corp.test:6379", "passwordSecret": {"name": "valkey"}},
+    "store": {
+        "url": "rediss://valkey.corp.test:6379",
+        "passwordSecret": {"name": "valkey"},
+        "clientCert": {"secretName": "valkey-client"},
+    },
 }
 EVERYTHING_ELSE = {
     "imagePullSecrets": [{"name": "pull"}],
@@ -225,6 +229,19 @@ def test_the_stores_password_comes_from_its_secret(home, url, joint):
     ]
 
 
+def test_the_stores_client_certificate_comes_from_its_secret(home):
+    (deployment,) = by_kind(helm(home, REPLICATED, "template").stdout)["Deployment"]
+
+    pod = deployment["spec"]["template"]["spec"]
+    (gateway,) = pod["containers"]
+    (url,) = (arg for arg in gateway["args"] if arg.startswith("--store="))
+    options = dict(urllib.parse.parse_qsl(url.partition("?")[2]))
+    (volume,) = (v for v in pod["volumes"] if "valkey-client" in v.get("secret", {}).values())
+    (folder,) = (m["mountPath"] for m in gateway["volumeMounts"] if m["name"] == volume["name"])
+    assert options["client_cert"] == f"{folder}/tls.crt"
+    assert options["client_key"] == f"{folder}/tls.key" and "password_file" in options
+
+
 @pytest.mark.parametrize(
     ("values", "message"),
     [
@@ -236,6 +253,7 @@ def test_the_stores_password_comes_from_its_secret(home, url, joint):
         (REPLICATED | {"store": {}}, "more than one replica needs"),
         (REPLICATED | {"store": {"url": "embedded"}}, "must start with redis"),
         (REPLICATED | {"store": {"url": "redis://:word@valkey"}}, "holds a password"),
+        (REPLICATED | {"store": REPLICATED["store"] | {"url": "redis://v"}}, "with rediss://"),
         ({"persistence": {"enabled": False}}, "set ca.secretName"),
         ({"networkPolicy": {}}, "say which pods are agents"),
         ({"podMonitor": {"enabled": True}}, "adminFrom"),

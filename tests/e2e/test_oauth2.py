@@ -3,15 +3,13 @@
 The stand-ins check each JWT's signature with openssl, and its claims against the published rules.
 """
 
-import base64
 import json
 import time
-import urllib.parse
 
 import pytest
 
 from harness.keys import basic, new_key
-from harness.oauth2 import Provider
+from harness.oauth2 import Provider, token_endpoint, verified
 from harness.origin import Response, json_response
 from harness.pki import KEY_FORMS
 from harness.process import run, wait_for
@@ -70,33 +68,6 @@ def make_key(folder, form):
     (home / "private.pem").write_text(run("openssl", *KEY_FORMS[form].split(), home=home))
     run("openssl", "pkey", "-in", "private.pem", "-pubout", "-out", "public.pem", home=home)
     return home / "private.pem", home / "public.pem"
-
-
-def verified(jwt, public_key):
-    """The header and claims of an RS256 JWT that is valid now, and for ten minutes at most."""
-    parts = [base64.urlsafe_b64decode(part + "==") for part in jwt.split(".")]
-    home = public_key.parent
-    (home / "signed").write_text(jwt.rpartition(".")[0])
-    (home / "signature").write_bytes(parts[2])
-    check = ["-sha256", "-verify", public_key, "-signature", "signature", "signed"]
-    run("openssl", "dgst", *check, home=home)
-    header, claims = json.loads(parts[0]), json.loads(parts[1])
-    assert header["alg"] == "RS256"
-    assert claims.pop("iat") <= time.time() < claims.pop("exp") <= time.time() + 600
-    return header, claims
-
-
-def token_endpoint(start_origin, key, check):
-    """Hands out `key` for a form that passes `check`."""
-
-    def app(request):
-        assert request.line == "POST /token"
-        check(dict(urllib.parse.parse_qsl(request.body.decode(), strict_parsing=True)))
-        return json_response({"access_token": key, "expires_in": 3599, "token_type": "Bearer"})
-
-    form = ["application/x-www-form-urlencoded"]
-    server = start_origin(["127.0.0.1"], app, form, header="Content-Type")
-    return f"https://{server.upstream['address']}/token"
 
 
 def test_a_google_service_account_file(tmp_path, origin_ca, api, start_origin, start_gateway, key):

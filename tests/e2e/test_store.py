@@ -11,7 +11,7 @@ import pytest
 from harness.agent import Agent
 from harness.gateway import NAMED_POLICY
 from harness.keys import new_key
-from harness.pki import make_leaf
+from harness.pki import make_ca, make_client, make_leaf
 from harness.process import Process, wait_for
 from harness.valkey import Valkey
 
@@ -48,7 +48,8 @@ def test_the_suite_of_the_embedded_store_passes_on_valkey(suite, valkey):
 
 def test_tls_and_a_login_with_the_documented_rights(stack, tmp_path, origin_ca, serve, api):
     password, wrong = new_key(), new_key()
-    valkey = stack.enter_context(Valkey(tmp_path, tls=make_leaf(origin_ca, ["127.0.0.1"])))
+    leaf = make_leaf(origin_ca, ["127.0.0.1"])
+    valkey = stack.enter_context(Valkey(tmp_path, ["--tls-auth-clients", "no"], leaf))
     rights = "~keystile:* +@read +@write +@scripting +@connection +time".split()
     assert valkey.cli("acl", "setuser", "keystile", "on", f">{password}", *rights) == "OK"
     untrusted = valkey.url.replace("//", "//keystile@")
@@ -70,6 +71,26 @@ def test_tls_and_a_login_with_the_documented_rights(stack, tmp_path, origin_ca, 
         said = failed_start(tmp_path, bad_url, {"KEYSTILE_STORE_PASSWORD": given})
         assert words in said
         assert password not in said and wrong not in said
+
+
+def test_valkey_asks_for_a_client_certificate_by_default(stack, tmp_path, origin_ca, serve, api):
+    clients, leaf = make_ca(tmp_path, "/CN=Clients"), make_leaf(origin_ca, ["127.0.0.1"])
+    valkey = stack.enter_context(Valkey(tmp_path, ["--tls-ca-cert-file", clients.cert], leaf))
+    own, stranger = make_client(clients, "gateway"), make_client(origin_ca, "stranger")
+    bare = f"{valkey.url}?ca_file={origin_ca.cert}"
+
+    store = f"{bare}&client_cert={own.cert}&client_key={own.key}"
+    gateway = serve(api.service | {"limits": {"requests": 1}}, flags=["--store", store])
+    assert [Agent(gateway).get("/v1/a") for _ in range(2)] == ["200", "budget_spent"]
+    assert valkey.cli("hlen", "keystile:records:count") == "1"
+
+    for options, words in [
+        ("", "add client_cert=FILE and client_key=FILE"),
+        (f"&client_cert={stranger.cert}&client_key={stranger.key}", "may not trust"),
+        (f"&client_cert={own.cert}&client_key={stranger.key}", "does not go with"),
+        (f"&client_cert={own.cert}", "give both"),
+    ]:
+        assert words in failed_start(tmp_path, bare + options)
 
 
 def test_data_of_a_newer_version_stops_the_start_and_is_kept(valkey, tmp_path):

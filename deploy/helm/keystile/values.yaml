@@ -25,6 +25,10 @@ store:
   passwordSecret:
     name: ""
     key: password
+  clientCert:
+    # A Secret with tls.crt and tls.key, for a server that asks for a client certificate, as Valkey
+    # with TLS does by default. For a private CA, put it in `files` and ?ca_file= in the URL.
+    secretName: ""
   # A Secret that holds 32 or more random characters. With it, a pod can revoke the leases that a
   # lost one left in the store. Default: one that the chart makes.
   leaseKeySecret:

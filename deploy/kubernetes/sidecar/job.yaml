@@ -53,6 +53,9 @@ spec:
             - --admin=0.0.0.0:9901
             # The agent is another user, and only this pod can reach its loopback.
             - --allow-anonymous
+            # SIGTERM comes once the agent has ended or used up the grace period, and SIGKILL may
+            # follow in 2 s. That time is for revoking leases.
+            - --drain-timeout=0s
             - --transparent=127.0.0.1:3129
             - --dns-listen=127.0.0.1:3153
             # Remove these two if IPv6 is turned off on your nodes.

@@ -49,6 +49,17 @@ impl Identities {
         self.table.write().take_removed(age)
     }
 
+    /// Those of `ids` that no live sandbox has, after catching up with the store.
+    pub async fn ended_among(
+        &self,
+        mut ids: Vec<Arc<str>>,
+    ) -> Result<Vec<Arc<str>>, store::StoreError> {
+        self.catch_up().await?;
+        let table = self.table.read();
+        ids.retain(|id| table.get_by_id(id).is_none_or(|it| !it.sandbox.is_live()));
+        Ok(ids)
+    }
+
     pub(super) async fn poll_store(&self) {
         let mut answered = Instant::now();
         loop {

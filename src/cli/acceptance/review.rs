@@ -117,6 +117,22 @@ fn secrets(specs: &SecretSpecs) -> Vec<String> {
                     urls => format!("the server that its key names {urls}"),
                 }
             }
+            SourceSpec::Stored => {
+                lines.push(format!(
+                    "reads `{name}` from the store, if it was set for these uses"
+                ));
+                continue;
+            }
+            SourceSpec::Supplied => {
+                lines.push(format!("takes `{name}` from whoever creates a sandbox"));
+                continue;
+            }
+            SourceSpec::Login(login) => {
+                format!(
+                    "your login at {}",
+                    Vec::from_iter(login.urls()).join(" and ")
+                )
+            }
             SourceSpec::GithubApp(app) => app.api.url.clone(),
             SourceSpec::Registry(registry) => registry.realm.url.clone(),
             SourceSpec::Aws(aws) if aws.uses_chain() => {

@@ -7,15 +7,14 @@ use std::num::NonZeroUsize;
 use serde::Serialize;
 
 use crate::cli::Outcome;
-use crate::cli::flags::{NetworkFlags, PolicyFlags, StateFlags};
+use crate::cli::flags::{NetworkFlags, PolicyFlags};
 use crate::cli::output::print_report;
 use crate::cli::runtime::block_on;
+use crate::cli::stored_secrets::StoreFlags;
 use crate::common::text::printable;
 use crate::config::{Config, TestCase, Verdict, Warning};
-use crate::net::tls::TrustRoots;
-use crate::net::upstream::Dialer;
 use crate::policy::analysis::unused_rules;
-use crate::secrets::probe;
+use crate::secrets::{SecretUnset, probe};
 
 /// Validate the policy, warn of risky rules and run its tests
 ///
@@ -37,7 +36,7 @@ pub struct CheckArgs {
     #[command(flatten, next_help_heading = "With --live")]
     network: NetworkFlags,
     #[command(flatten)]
-    state: StateFlags,
+    store: StoreFlags,
 }
 
 #[derive(Serialize)]
@@ -51,6 +50,8 @@ struct CheckReport<'a, P> {
     warnings: &'a [Warning],
     tests: Vec<TestResult<'a>>,
     live: Vec<P>,
+    /// The secrets that wait for `secret set` or `login`. With --live, they fail in `live` instead.
+    unset: Vec<SecretUnset>,
 }
 
 #[derive(Serialize)]
@@ -70,18 +71,21 @@ pub fn run(args: CheckArgs) -> anyhow::Result<Outcome> {
     let source = args.policy.source();
     let mut config = source.load()?;
     if args.live {
-        args.policy.require_acceptance(&config, &args.state)?;
+        args.policy.require_acceptance(&config, &args.store.state)?;
     }
     let unused = unused_rules(&config.policy).into_iter();
     let unused = unused.map(|(line, why)| Warning::on_line(source.file.as_deref(), line, why));
     config.warnings.extend(unused);
     let tests: Vec<_> = config.tests.iter().map(|t| run_test(t, &config)).collect();
     let live = match args.live {
-        true => block_on(NonZeroUsize::MIN, async {
-            let (dns, parent) = (args.network.dns, args.network.parent()?);
-            let dialer = Dialer::new(TrustRoots::system(&[]), dns, parent, Vec::new());
-            Ok(probe(&config.secrets, &config.policy, dialer.into()).await)
-        })?,
+        true => {
+            let (specs, policy) = (&config.secrets, &config.policy);
+            let fetch = async |store| Ok(probe(specs, policy, args.network.dialer()?, store).await);
+            match specs.bindings().next() {
+                Some(_) => (args.store).with_store(async |it| fetch(Some(it.clone())).await)?,
+                None => block_on(NonZeroUsize::MIN, fetch(None))?,
+            }
+        }
         false => Vec::new(),
     };
     let report = CheckReport {
@@ -96,6 +100,10 @@ pub fn run(args: CheckArgs) -> anyhow::Result<Outcome> {
         warnings: &config.warnings,
         tests,
         live,
+        unset: match args.live {
+            true => Vec::new(),
+            false => args.store.unset_secrets(&config),
+        },
     };
     print_report(&report, args.json, print)?;
     Ok(report.ok.into())
@@ -119,6 +127,9 @@ fn print(report: &CheckReport<impl Display>, out: &mut impl Write) -> io::Result
     let file = printable(report.file.as_deref().unwrap_or("presets"));
     for warning in report.warnings {
         writeln!(out, "warning: {warning}")?;
+    }
+    for unset in &report.unset {
+        writeln!(out, "note: {unset}")?;
     }
     for probe in &report.live {
         writeln!(out, "{}", printable(&probe.to_string()))?;

@@ -95,6 +95,8 @@ fn same_source(old: &SecretSpecs, before: &str, new: &SecretSpecs, after: &str) 
         ttl: _,
         // Compared by name.
         hosts: _,
+        // Follows from the services, which are compared apart.
+        binding: _,
         fields,
     } = spec;
     (source, *per_sandbox, params, needs) == (&was.source, was.per_sandbox, &was.params, &was.needs)

@@ -15,10 +15,12 @@ mod firewall;
 mod home;
 mod init;
 mod learn;
+mod login;
 mod marks;
 mod run;
 mod sandbox;
 mod schema;
+mod secret;
 mod serve;
 mod store;
 mod trust;
@@ -37,6 +39,9 @@ pub enum CliCommand {
     Diff(diff::DiffArgs),
     Run(Box<run::RunArgs>),
     Trust(trust::TrustArgs),
+    Login(login::LoginArgs),
+    Logout(login::LogoutArgs),
+    Secret(secret::SecretArgs),
     Home(home::HomeArgs),
     Doctor(doctor::DoctorArgs),
     Firewall(firewall::FirewallArgs),
@@ -65,6 +70,9 @@ impl CliCommand {
             Self::Diff(args) => diff::run(args),
             Self::Run(args) => run::run(*args),
             Self::Trust(args) => trust::run(args),
+            Self::Login(args) => login::run(args),
+            Self::Logout(args) => login::logout(args),
+            Self::Secret(args) => secret::run(args),
             Self::Home(args) => home::run(args),
             Self::Doctor(args) => doctor::run(args),
             Self::Firewall(args) => firewall::run(args),

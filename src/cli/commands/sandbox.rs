@@ -1,6 +1,7 @@
 //! `keystile sandbox`: creates, lists and revokes sandbox identities.
 
 use std::collections::BTreeMap;
+use std::io::{self, Read};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -15,10 +16,11 @@ use crate::cli::admin_client::{percent_encode, run_and_print};
 use crate::cli::flags::AdminFlags;
 use crate::cli::output::listing::{field, render_json, render_list};
 use crate::cli::sandbox_env::{EnvFormat, ProxyUrl, variables};
-use crate::common::text::printable;
+use crate::common::text::{self, printable};
 use crate::net::tls;
 use crate::policy::Placeholder;
 
+const SECRET_FILE_LIMIT: u64 = 32 << 10;
 const COLUMNS: &[&str] = &[
     "name",
     "role",
@@ -79,6 +81,10 @@ struct CreateArgs {
     /// Lower one of the role's limits or add one, such as spend=0.50 or requests=20/1h; repeatable
     #[arg(long, env = "KEYSTILE_LIMIT", value_name = "K=V")]
     limit: Vec<String>,
+    /// The value of a `supplied` secret, from a file or, with `-`, standard input; repeatable
+    #[arg(long, env = "KEYSTILE_SECRET", value_name = "NAME=FILE")]
+    #[arg(hide_env_values = true)]
+    secret: Vec<String>,
     /// Exchange the JWT in this file for a token of its own sandbox; needs no admin token
     #[arg(long, env = "KEYSTILE_JWT_FILE", value_name = "FILE")]
     jwt_file: Option<PathBuf>,
@@ -140,12 +146,14 @@ impl CreateArgs {
     async fn run(&self, admin: &AdminFlags) -> anyhow::Result<String> {
         // Validate the flags first: failing after the sandbox is created would lose its token.
         let describes_sandbox = self.role.is_some() || self.name.is_some();
-        let describes_sandbox =
-            describes_sandbox || !self.param.is_empty() || !self.limit.is_empty();
+        let describes_sandbox = describes_sandbox
+            || [&self.param, &self.limit, &self.secret]
+                .iter()
+                .any(|it| !it.is_empty());
         ensure!(
             self.jwt_file.is_none() || !describes_sandbox,
-            "a JWT has its own sandbox, so --jwt-file takes no --role, --name, --param or --limit, \
-             nor their KEYSTILE_ variables"
+            "a JWT has its own sandbox, so --jwt-file takes no --role, --name, --param, --limit \
+             or --secret, nor their KEYSTILE_ variables"
         );
         ensure!(
             !self.json || self.format.is_none(),
@@ -182,10 +190,14 @@ impl CreateArgs {
             let client = admin.client_with_token_in(path)?;
             return client.post("/v1/exchange", json!({ "ttl": ttl })).await;
         }
-        let body = json!({
+        let mut body = json!({
             "role": self.role, "name": self.name, "ttl": ttl,
             "params": pairs("--param", &self.param)?, "limits": pairs("--limit", &self.limit)?,
         });
+        // Left out when empty, which an older gateway accepts too.
+        if let Some(body) = body.as_object_mut().filter(|_| !self.secret.is_empty()) {
+            body.insert("secrets".into(), json!(read_secrets(&self.secret)?));
+        }
         admin.client()?.post("/v1/sandboxes", body).await
     }
 
@@ -214,6 +226,44 @@ fn pairs(flag: &str, given: &[String]) -> anyhow::Result<BTreeMap<String, String
         ensure!(earlier.is_none(), "{flag} gives `{name}` twice");
     }
     Ok(pairs)
+}
+
+/// No error quotes an argument, which could be a value that was given in place of its file.
+fn read_secrets(given: &[String]) -> anyhow::Result<BTreeMap<&str, String>> {
+    let files = given
+        .iter()
+        .map(|pair| pair.split_once('=').filter(|it| !it.1.is_empty()));
+    let files: Option<Vec<_>> = files.collect();
+    let files = files.context("--secret takes NAME=FILE, or NAME=- for standard input")?;
+    let from_input = files.iter().filter(|(_, file)| *file == "-").count();
+    ensure!(
+        from_input <= 1,
+        "only one --secret can be read from standard input"
+    );
+    let mut values = BTreeMap::new();
+    for (position, (name, file)) in (1..).zip(files) {
+        let value = match file {
+            "-" => read_input(),
+            _ => text::read(file.as_ref(), SECRET_FILE_LIMIT),
+        };
+        let value = value.with_context(|| {
+            format!("cannot read the file of --secret number {position} (it takes a file, never the value itself)")
+        })?;
+        ensure!(
+            values.insert(name, value).is_none(),
+            "--secret gives one name twice"
+        );
+    }
+    Ok(values)
+}
+
+fn read_input() -> io::Result<String> {
+    let mut bytes = Vec::new();
+    (io::stdin().take(SECRET_FILE_LIMIT + 1)).read_to_end(&mut bytes)?;
+    if bytes.len() as u64 > SECRET_FILE_LIMIT {
+        return Err(io::ErrorKind::FileTooLarge.into());
+    }
+    text::decode(&bytes)
 }
 
 /// Replaces each limit with its summary, which fits in a table.

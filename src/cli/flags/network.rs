@@ -2,12 +2,14 @@
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::{Context, anyhow};
 
 use super::parse_name_server;
 use crate::common::{Secret, text};
-use crate::net::upstream::{ParentProxy, ParentProxyUrl};
+use crate::net::tls::TrustRoots;
+use crate::net::upstream::{Dialer, ParentProxy, ParentProxyUrl};
 
 const MAX_PASSWORD_FILE: u64 = 64 * 1024;
 
@@ -31,6 +33,12 @@ pub struct NetworkFlags {
 }
 
 impl NetworkFlags {
+    /// The dialler of a command that runs no gateway.
+    pub fn dialer(&self) -> anyhow::Result<Arc<Dialer>> {
+        let (trust, parent) = (TrustRoots::system(&[]), self.parent()?);
+        Ok(Arc::new(Dialer::new(trust, self.dns, parent, Vec::new())))
+    }
+
     pub fn parent(&self) -> anyhow::Result<Option<ParentProxy>> {
         let url = self.parent_proxy.as_deref();
         let parent = url.map(|url| self.read_parent(url));

@@ -166,6 +166,11 @@ pub fn compile(
     let at = file.roles.map(|roles| roles.at).unwrap_or_default();
     let policy = Policy::new(services, rules, roles, &block, settings)
         .map_err(|why| at.error(format!("the policy is too large: {why}")))?;
+    let policy_file = files.digests.first().map(|(path, _)| &**path);
+    for (name, _) in &file.secrets.0 {
+        (secrets::binding::bind(&mut secrets, name, &policy, policy_file))
+            .map_err(|why| name.error(why))?;
+    }
     let tests = (file.tests.items.into_iter()).map(|test| test_case::compile(test, &policy));
     let warnings = warnings
         .into_iter()

@@ -35,6 +35,12 @@ pub struct SecretSyntax {
     /// The only hosts to which this secret, or anything made from it, may go. Default: any.
     #[serde(default)]
     pub hosts: List<String>,
+    /// A value that `keystile secret set` keeps in the store.
+    pub stored: Option<Spanned<bool>>,
+    /// The access token of an OAuth login, which `keystile login` keeps in the store.
+    pub login: Option<Spanned<LoginSyntax>>,
+    /// A value that is given for each sandbox when it is created.
+    pub supplied: Option<Spanned<bool>>,
     /// The longest that a value is used before its source is asked again, such as 5m.
     pub ttl: Option<Spanned<String>>,
     /// Who shares a value. Default: gateway, unless it is made from a secret that is per sandbox.
@@ -146,6 +152,8 @@ pub struct OAuth2Syntax {
     pub client_id: Option<Spanned<String>>,
     /// The name of a secret that holds the client's secret.
     pub client_secret: Option<Spanned<String>>,
+    /// A JWT with which the client authenticates, in place of `client_secret`.
+    pub client_assertion: Option<Spanned<ClientAssertionSyntax>>,
     /// Where the client's secret goes. Default: basic.
     pub client_auth: Option<ClientAuthSyntax>,
     /// What to ask for. Default: the server's choice.
@@ -167,6 +175,26 @@ pub struct OAuth2Syntax {
     pub ca_file: Option<Spanned<String>>,
 }
 
+/// Exactly one of `private_key`, `token_file` and `token`.
+#[derive(Deserialize, JsonSchema)]
+#[serde(rename = "ClientAssertion", deny_unknown_fields)]
+pub struct ClientAssertionSyntax {
+    /// The name of a secret that holds a key in PEM, with which the gateway signs the JWT.
+    pub private_key: Option<Spanned<String>>,
+    /// The name of a secret that holds the key's certificate. Default: one in the key's own PEM.
+    pub certificate: Option<Spanned<String>>,
+    /// The JWT's `kid`.
+    pub key_id: Option<Spanned<String>>,
+    /// The JWT's `aud`. Default: the token endpoint.
+    pub audience: Option<Spanned<String>>,
+    /// RS256, PS256 or ES256. Default: by the key, and PS256 for an RSA key with a certificate.
+    pub algorithm: Option<Spanned<String>>,
+    /// A file that holds another issuer's JWT. It is read afresh for each call.
+    pub token_file: Option<Spanned<String>>,
+    /// The name of a secret that holds another issuer's JWT.
+    pub token: Option<Spanned<String>>,
+}
+
 #[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename = "ClientAuth", rename_all = "snake_case")]
 pub enum ClientAuthSyntax {
@@ -174,6 +202,39 @@ pub enum ClientAuthSyntax {
     Basic,
     /// In the form.
     Post,
+}
+
+/// One of `mcp`, `issuer`, or `token_url` with `authorization_url` or `device_url`.
+#[derive(Deserialize, JsonSchema)]
+#[serde(rename = "Login", deny_unknown_fields)]
+pub struct LoginSyntax {
+    /// A remote MCP server's URL, from which the other settings are discovered.
+    pub mcp: Option<Spanned<String>>,
+    /// The authorization server. Without `token_url`, its endpoints are discovered.
+    pub issuer: Option<Spanned<String>>,
+    /// The endpoint for a login by browser.
+    pub authorization_url: Option<Spanned<String>>,
+    /// The endpoint for a login by device code.
+    pub device_url: Option<Spanned<String>>,
+    /// The token endpoint.
+    pub token_url: Option<Spanned<String>>,
+    /// Where `keystile logout` revokes the login.
+    pub revocation_url: Option<Spanned<String>>,
+    /// The client's loopback redirect. Default: `http://127.0.0.1:PORT/callback`, on a free port.
+    pub redirect_url: Option<Spanned<String>>,
+    /// The client's id. Default: each login registers a client.
+    pub client_id: Option<Spanned<String>>,
+    /// The name of a secret that holds the client's secret.
+    pub client_secret: Option<Spanned<String>>,
+    /// Where the client's secret goes. Default: basic, unless the server's metadata rules that out.
+    pub client_auth: Option<ClientAuthSyntax>,
+    /// What to ask for. Default: what the MCP server names, or else the server's choice.
+    #[serde(default)]
+    pub scopes: List<String>,
+    /// Sent as the `resource` parameter.
+    pub resource: Option<Spanned<String>>,
+    /// A PEM file of CA certificates to trust for the servers.
+    pub ca_file: Option<Spanned<String>>,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -322,6 +383,10 @@ impl SecretSyntax {
             (_, Some(manager)) => &manager.fields,
             _ => &self.fields,
         }
+    }
+
+    pub fn is_supplied(&self) -> bool {
+        self.supplied.as_deref() == Some(&true)
     }
 
     pub fn is_per_sandbox(&self) -> bool {

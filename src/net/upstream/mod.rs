@@ -15,7 +15,7 @@ mod requester;
 mod resolver;
 mod settings;
 
-pub use api_client::ApiClient;
+pub use api_client::{ApiClient, ApiError};
 pub use connection::OriginBody;
 pub use dialer::Dialer;
 pub use error::UpstreamError;

@@ -6,6 +6,8 @@ mod frontend;
 pub mod message;
 pub mod sql;
 mod startup;
+#[cfg(test)]
+mod tests;
 
 pub use backend::BackendMasker;
 pub use frontend::{FrontendReader, Statement, StatementKind};

@@ -1,6 +1,6 @@
 //! One secret of a policy and its slots: one for all sandboxes, or one for each.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
@@ -12,11 +12,13 @@ use crate::secrets::lease::{
     Dependency, FetchFailure, Lease, LeaseSlot, RefreshConfig, SlotSummary, SourceKind,
     spawn_refresh, time_until,
 };
-use crate::secrets::{SecretSpec, SourceSpec};
+use crate::secrets::{SecretName, SecretSpec, SourceSpec};
 
 pub struct SecretEntry {
     pub(super) spec: SecretSpec,
     pub(super) config: Arc<RefreshConfig>,
+    /// The `supplied` secrets that it is made from, or itself if it is one.
+    pub(super) supplied: BTreeSet<SecretName>,
     slots: EntrySlots,
     pub uses: Option<IntCounter>,
 }
@@ -29,11 +31,16 @@ enum EntrySlots {
 type SlotsBySandboxId = Arc<RwLock<HashMap<Arc<str>, Arc<LeaseSlot>>>>;
 
 impl SecretEntry {
-    pub(super) fn new(spec: &SecretSpec, config: Arc<RefreshConfig>) -> Self {
+    pub(super) fn new(
+        spec: &SecretSpec,
+        supplied: BTreeSet<SecretName>,
+        config: Arc<RefreshConfig>,
+    ) -> Self {
         config.leases.follow_shared_tokens(&config);
         let telemetry = config.leases.telemetry().filter(|_| config.is_injected);
         Self {
             spec: spec.clone(),
+            supplied,
             slots: match spec.per_sandbox {
                 true => EntrySlots::PerSandbox(Arc::default()),
                 false => EntrySlots::Shared(start_slot(&config, None)),
@@ -74,6 +81,13 @@ impl SecretEntry {
         match &self.slots {
             EntrySlots::Shared(slot) => SlotSummary::of([slot]),
             EntrySlots::PerSandbox(slots) => SlotSummary::of(slots.read().values()),
+        }
+    }
+
+    pub(super) fn invalidate(&self) {
+        match &self.slots {
+            EntrySlots::Shared(slot) => slot.invalidate(),
+            EntrySlots::PerSandbox(slots) => slots.read().values().for_each(|it| it.invalidate()),
         }
     }
 

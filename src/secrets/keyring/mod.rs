@@ -1,6 +1,8 @@
 //! The secrets of one policy: their current values, maskers and status.
 
 mod entry;
+mod invalidate;
+mod supplied;
 mod table;
 mod tokens;
 
@@ -13,11 +15,12 @@ use futures_util::future::{join_all, try_join_all};
 use serde::Serialize;
 
 use super::lease::{FetchFailure, Lease, LeaseManager};
-use super::{SecretName, SecretSpecs};
-use crate::common::{Refusal, Sandbox, Secret};
+use super::{SecretName, SecretSpecs, SecretUnset, SourceSpec};
+use crate::common::{Refusal, Sandbox, Secret, boxed_cold};
 use crate::policy::{Policy, Role};
 use crate::scan::mask::{LivePatterns, Masker};
 use entry::SecretEntry;
+pub use supplied::SupplyError;
 use table::SecretTable;
 use tokens::StaticTokens;
 
@@ -51,12 +54,14 @@ impl LeasedSecret<'_> {
     }
 }
 
-/// A secret that waiting will not bring: its variable or file gives no usable value.
+/// A secret that waiting will not bring: its variable, its file or the store has no usable value.
 #[derive(Clone)]
 pub struct MissingSecret {
     /// The secret whose variable or file is at fault: the requested one, or one that it needs.
     pub name: SecretName,
     pub cause: FetchFailure,
+    /// Present if a command can put the value in the store.
+    pub unset: Option<Box<SecretUnset>>,
 }
 
 pub type MissingSecrets = BTreeMap<SecretName, MissingSecret>;
@@ -103,6 +108,9 @@ impl SecretKeyring {
     ) -> Result<LeasedSecret<'a>, Refusal> {
         let refusal = || self.refusal(reference);
         let (entry, field) = self.table.find(reference).ok_or_else(refusal)?;
+        if !entry.supplied.is_empty() {
+            boxed_cold(self.require_supplied(entry, sandbox)).await?;
+        }
         let lease = entry.lease(sandbox).await.map_err(|_| refusal())?;
         Ok(LeasedSecret {
             lease,
@@ -178,7 +186,7 @@ impl SecretKeyring {
         }
         // Other processes' tokens are masked before the first response.
         let shared = self.table.leases.shared_tokens();
-        if let Some(shared) = shared.filter(|shared| shared.has_users()) {
+        if let Some(shared) = shared.filter(|shared| shared.is_polling()) {
             let _ = shared.catch_up().await;
         }
     }
@@ -186,7 +194,8 @@ impl SecretKeyring {
     /// Returns the missing secrets. From now on, a request that needs one is told not to retry.
     pub async fn finalize_missing(&self) -> MissingSecrets {
         (self.table.leases.missing_is_final).store(true, Ordering::Relaxed);
-        let local = self.table.entries.values().filter(|entry| entry.is_local());
+        let is_stored = |entry: &SecretEntry| entry.spec.source == SourceSpec::Stored;
+        let local = (self.table.entries.values()).filter(|it| it.is_local() || is_stored(it));
         let slots = local.filter_map(|entry| entry.shared());
         join_all(slots.map(|slot| slot.wait_until_ready())).await;
         let names = self.table.entries.keys();
@@ -196,21 +205,23 @@ impl SecretKeyring {
     /// The refusal for a request that needs this secret while it has no value.
     fn refusal(&self, name: &SecretName) -> Refusal {
         let is_final = self.table.leases.missing_is_final.load(Ordering::Relaxed);
-        match is_final && self.missing(name).is_some() {
-            true => Refusal::SecretMissing(name.clone()),
-            false => Refusal::SecretUnavailable(name.clone()),
+        match self.missing(name).map(|missing| missing.unset) {
+            Some(Some(unset)) => Refusal::SecretUnset(unset.to_string().into()),
+            Some(None) if is_final => Refusal::SecretMissing(name.clone()),
+            _ => Refusal::SecretUnavailable(name.clone()),
         }
     }
 
     fn missing(&self, name: &SecretName) -> Option<MissingSecret> {
         let entry = self.entry(name)?;
-        if !entry.is_local() {
+        let unset = (entry.shared()).and_then(|slot| slot.signals.state.borrow().unset.clone());
+        if !entry.is_local() && unset.is_none() {
             return entry.spec.needs.iter().find_map(|need| self.missing(need));
         }
         let state = entry.shared()?.signals.state.borrow();
         let cause = state.failure.clone().filter(|_| state.live().is_none())?;
         let name = name.clone();
-        Some(MissingSecret { name, cause })
+        Some(MissingSecret { name, cause, unset })
     }
 
     /// Fetches each secret that this sandbox could use, and waits for each to succeed or fail.
@@ -233,7 +244,9 @@ impl SecretKeyring {
     ) -> impl Iterator<Item = (&SecretName, &Arc<SecretEntry>)> {
         self.table.entries.iter().filter(|(name, entry)| {
             let mut params = entry.spec.params.iter();
-            params.all(|param| sandbox.params.contains_key(param)) && self.missing(name).is_none()
+            params.all(|param| sandbox.params.contains_key(param))
+                && self.missing(name).is_none()
+                && self.first_unsupplied(entry, sandbox).is_none()
         })
     }
 

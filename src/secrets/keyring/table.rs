@@ -16,7 +16,7 @@ use crate::secrets::{SecretName, SecretSpec, SecretSpecs, SourceSpec, resolve};
 pub struct SecretTable {
     pub leases: Arc<LeaseManager>,
     pub entries: HashMap<SecretName, Arc<SecretEntry>>,
-    vault: Option<Arc<VaultSession>>,
+    pub vault: Option<Arc<VaultSession>>,
 }
 
 impl SecretTable {
@@ -190,7 +190,10 @@ impl SecretTableBuilder<'_> {
             leases: leases.clone(),
             tasks: leases.refresh_tasks.clone(),
         });
-        SecretEntry::new(spec, config)
+        let parents = (spec.needs.iter()).filter_map(|need| self.table.entries.get(need));
+        let inherited = parents.flat_map(|parent| &parent.supplied);
+        let own = (spec.source == SourceSpec::Supplied).then_some(name);
+        SecretEntry::new(spec, inherited.chain(own).cloned().collect(), config)
     }
 
     /// A user name and an access key id appear in ordinary responses, so they are not masked,

@@ -41,7 +41,7 @@ const PARALLEL_RECOVERIES: usize = 8;
 pub struct LeaseManager {
     pub(in crate::secrets) dialer: Arc<Dialer>,
     /// Every value of every secret.
-    pub(in crate::secrets) masks: MaskSet,
+    pub(in crate::secrets) masks: Arc<MaskSet>,
     /// Incremented when a value that all sandboxes share is replaced or goes idle.
     pub(in crate::secrets) changes: AtomicU64,
     /// Whether a missing secret will stay missing while a client retries, as under `run`.
@@ -57,7 +57,8 @@ pub struct LeaseManager {
     active: ActiveSecretsCell,
     reloaded: Notify,
     /// `None` for `check --live`, which records nothing.
-    records: Option<(LeaseTelemetry, LeaseStore)>,
+    telemetry: Option<LeaseTelemetry>,
+    lease_store: Option<Arc<LeaseStore>>,
 }
 
 /// The settings that all refresh tasks of one secret share.
@@ -106,10 +107,10 @@ impl LeaseManager {
         metrics: &Metrics,
         state_dir: &Path,
     ) -> anyhow::Result<Arc<Self>> {
-        let mut leases = Self::without_records(dialer);
+        let lease_store = Arc::new(LeaseStore::new(store, state_dir));
+        let mut leases = Self::without_telemetry(dialer, Some(lease_store));
         let telemetry = LeaseTelemetry::new(audit, metrics, leases.active.clone())?;
-        leases.shared_tokens = Some(SharedTokens::new(store.clone()));
-        leases.records = Some((telemetry, LeaseStore::new(store, state_dir)));
+        leases.telemetry = Some(telemetry);
         let leases = Arc::new(leases);
         let sweeps = leases.clone().run_recovery();
         let sweeps = tasks::supervised("lease recovery", sweeps);
@@ -117,21 +118,27 @@ impl LeaseManager {
         Ok(leases)
     }
 
-    pub(in crate::secrets) fn without_records(dialer: Arc<Dialer>) -> Self {
+    pub(in crate::secrets) fn without_telemetry(
+        dialer: Arc<Dialer>,
+        lease_store: Option<Arc<LeaseStore>>,
+    ) -> Self {
+        let masks = Arc::default();
         Self {
             dialer,
             missing_is_final: AtomicBool::new(false),
-            masks: MaskSet::default(),
+
             changes: AtomicU64::new(0),
             refresh_tasks: TaskTracker::new(),
             closing: CancellationToken::new(),
             vault_token_tasks: TaskTracker::new(),
             vault_closing: CancellationToken::new(),
             unsaved_refresh_tokens: Mutex::default(),
-            shared_tokens: None,
+            shared_tokens: (lease_store.as_ref()).map(|it| SharedTokens::new(it, &masks)),
+            masks,
             active: Arc::default(),
             reloaded: Notify::new(),
-            records: None,
+            telemetry: None,
+            lease_store,
         }
     }
 
@@ -208,25 +215,30 @@ impl LeaseManager {
     }
 
     pub(in crate::secrets) fn lease_store(&self) -> Option<&LeaseStore> {
-        self.records.as_ref().map(|(_, lease_store)| lease_store)
+        self.lease_store.as_deref()
     }
 
     pub(in crate::secrets) fn shared_tokens(&self) -> Option<&SharedTokens> {
         self.shared_tokens.as_deref()
     }
 
-    /// Has this secret mask the tokens that other processes fetch for it.
+    /// Has this secret mask the values that reach it through other processes.
     pub(in crate::secrets) fn follow_shared_tokens(&self, config: &Arc<RefreshConfig>) {
-        if let Some(shared) = &self.shared_tokens
-            && config.source.uses_grants()
-        {
-            let user = Arc::<RefreshConfig>::downgrade(config);
-            shared.add_user(user, &self.refresh_tasks, &self.closing);
+        let Some(shared) = &self.shared_tokens else {
+            return;
+        };
+        if config.source.uses_grants() {
+            shared.add_user(Arc::<RefreshConfig>::downgrade(config));
+        } else if config.source.is_supplied() {
+            shared.supplied.mask_in(&config.name, &config.masks);
+        } else {
+            return;
         }
+        shared.start_polling(&self.refresh_tasks, &self.closing);
     }
 
     pub(in crate::secrets) fn telemetry(&self) -> Option<&LeaseTelemetry> {
-        self.records.as_ref().map(|(telemetry, _)| telemetry)
+        self.telemetry.as_ref()
     }
 
     pub(in crate::secrets) fn masker(&self) -> Masker {

@@ -19,6 +19,7 @@ mod source;
 mod store;
 mod telemetry;
 mod tracked;
+mod unset;
 
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -36,10 +37,14 @@ pub use manager::{LeaseManager, RefreshConfig};
 pub use masks::{MaskSet, SecretDigest, digest_of};
 pub use refresh::{MISSING_TARGET, spawn_refresh};
 pub use seal::SealingKey;
-pub use shared::{AccessTokenRecord, SharedToken, SharedTokens, merge_access_tokens};
+pub use shared::{
+    AccessTokenRecord, MAX_SUPPLIED_BYTES, SharedToken, SharedTokens, grant_id, merge_access_tokens,
+};
 pub use slot::{FetchFailure, LeaseSlot, SlotSummary};
 pub use source::{ActiveSecrets, SecretSource, SourceFuture, SourceKind};
+pub use store::LeaseStore;
 pub use telemetry::VAULT_TOKEN;
+pub use unset::SecretUnset;
 
 use crate::common::Secret;
 use crate::scan::mask;
@@ -118,7 +123,7 @@ impl Lease {
 }
 
 #[expect(clippy::disallowed_methods, reason = "checked before it is sent")]
-fn ensure_injectable(value: &Secret) -> anyhow::Result<()> {
+pub fn ensure_injectable(value: &Secret) -> anyhow::Result<()> {
     if value.expose().contains(char::is_control) {
         bail!("it holds a line break or another control character; a key is one line");
     }

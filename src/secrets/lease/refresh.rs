@@ -18,6 +18,7 @@ use super::slot::{LeaseSlot, SlotSignals, SlotState};
 use super::source::SourceKind;
 use super::telemetry::{LeaseAction, LeaseSubject};
 use super::tracked::TrackedLease;
+use super::unset::SecretUnset;
 use crate::common::Sandbox;
 use crate::common::runtime::tasks::supervised;
 
@@ -88,6 +89,7 @@ impl RefreshTask {
                 last_used = Some(Instant::now());
             }
             self.withdraw_orphan();
+            rejected |= self.slot.take_stale();
             // Boxed, since there may be thousands of these tasks, most of them waiting.
             let outcome = Box::pin(self.refresh(rejected)).await;
             let (failed, min_gap) = (outcome.is_err(), self.min_refetch_gap());
@@ -97,6 +99,7 @@ impl RefreshTask {
                 tokio::select! {
                     was_rejected = wait => was_rejected,
                     () = self.wait_for_replacement() => false,
+                    () = self.slot.wait_until_stale() => false,
                 }
             };
             let was_rejected = ended.run_until_cancelled(wait).await?;
@@ -280,11 +283,14 @@ impl RefreshTask {
         }
         let lease = Lease::new(&fetched, self.config.is_injected, lineage)?;
         ensure!(lease.is_live(), "it had expired when it arrived");
-        let before = self.slot.state.send_replace(SlotState {
-            lease: Some(Arc::new(lease)),
-            ..SlotState::default()
+        let was_failing = self.slot.state.borrow().failure.is_some();
+        self.slot.settle(|state| {
+            *state = SlotState {
+                lease: Some(Arc::new(lease)),
+                ..SlotState::default()
+            }
         });
-        if before.failure.is_some() {
+        if was_failing {
             tracing::info!("{} can be read again", self.subject());
         }
         self.retry = MIN_INTERVAL;
@@ -293,12 +299,14 @@ impl RefreshTask {
 
     fn record_failure(&mut self, error: &anyhow::Error) -> Duration {
         let cause = self.config.leases.masked_error(error);
+        let unset = error.downcast_ref::<SecretUnset>().cloned();
         let state = &self.slot.state;
         let before = state.borrow().failure.clone();
         let usable = state.borrow().live().map(|live| live.usable_until);
         if before.as_ref() != Some(&cause) {
             let line = format!("cannot read {}: {cause}", self.subject());
             match self.kind {
+                _ if unset.is_some() => tracing::warn!(target: MISSING_TARGET, "{cause}"),
                 SourceKind::Local => tracing::warn!(target: MISSING_TARGET, "{line}"),
                 _ => tracing::warn!("{line}"),
             }
@@ -306,9 +314,12 @@ impl RefreshTask {
         if before.is_none() && self.kind != SourceKind::Local {
             (self.config.leases).record_event(LeaseAction::Failed, &self.subject(), None, None);
         }
-        state.send_modify(|state| {
+        self.slot.settle(|state| {
             state.failure = Some(cause);
-            state.lease.take_if(|lease| lease.is_replaced());
+            state
+                .lease
+                .take_if(|it| it.is_replaced() || unset.is_some());
+            state.unset = unset.map(Box::new);
         });
         let pause = self.retry.mul_f64(1.0 + fastrand::f64() / 4.0);
         self.retry = MAX_RETRY.min(self.retry * 2);

@@ -9,6 +9,7 @@ use tokio::time::timeout;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::Lease;
+use super::unset::SecretUnset;
 use crate::common::boxed_cold;
 
 /// How long a request waits for a fetch that is under way.
@@ -41,6 +42,10 @@ pub struct SlotState {
     pub failure: Option<FetchFailure>,
     /// Nothing is fetched until a request needs the value.
     pub is_idle: bool,
+    /// Set with `failure`, if only the user can supply a value.
+    pub unset: Option<Box<SecretUnset>>,
+    /// The slot was invalidated since the last fetch began, so that fetch's outcome is discarded.
+    pub is_stale: bool,
 }
 
 /// The state of all slots of one secret.
@@ -63,6 +68,24 @@ impl SlotSummary {
             summary.usable_until = summary.usable_until.into_iter().chain(until).min();
         }
         summary
+    }
+}
+
+impl SlotSignals {
+    /// Records the outcome of a fetch, unless the slot was invalidated meanwhile.
+    pub fn settle(&self, change: impl FnOnce(&mut SlotState)) {
+        self.state.send_if_modified(|state| {
+            let is_current = !state.is_stale;
+            is_current.then(|| change(state)).is_some()
+        });
+    }
+
+    pub fn take_stale(&self) -> bool {
+        (self.state).send_if_modified(|state| std::mem::take(&mut state.is_stale))
+    }
+
+    pub async fn wait_until_stale(&self) {
+        let _ = self.state.subscribe().wait_for(|it| it.is_stale).await;
     }
 }
 
@@ -115,6 +138,17 @@ impl LeaseSlot {
             self.signals.fetch_requested.notify_one();
         }
         lease
+    }
+
+    /// Drops the current lease. Requests wait for the fetch that follows.
+    pub fn invalidate(&self) {
+        self.signals.state.send_modify(|state| {
+            *state = SlotState {
+                is_idle: state.is_idle,
+                is_stale: true,
+                ..SlotState::default()
+            }
+        });
     }
 
     /// Reports a lease as rejected, and waits for its replacement.

@@ -51,6 +51,11 @@ pub trait SecretSource: Send + Sync {
         false
     }
 
+    /// Whether its values are given when sandboxes are created.
+    fn is_supplied(&self) -> bool {
+        false
+    }
+
     /// The first refresh token of that grant, if this source has it.
     fn seed_of<'a>(&'a self, _grant_id: &'a str) -> BoxFuture<'a, Option<Secret>> {
         Box::pin(ready(None))

@@ -105,7 +105,7 @@ impl LeaseStore {
         (self.sealing_key().await.ok()?).decrypt(&source.address(), &record.handle)
     }
 
-    async fn sealing_key(&self) -> anyhow::Result<&SealingKey> {
+    pub(in crate::secrets) async fn sealing_key(&self) -> anyhow::Result<&SealingKey> {
         let folder = self.state_dir.clone();
         let load =
             || async { spawn_blocking(move || SealingKey::from_file(&folder, KEY_FILE)).await? };

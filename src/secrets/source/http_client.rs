@@ -104,7 +104,7 @@ impl SourceResponse {
 }
 
 /// Shortens a server's message, and drops any word that could be a token.
-fn sanitize_message(text: &str) -> String {
+pub fn sanitize_message(text: &str) -> String {
     let could_be_token = |part: &str| {
         part.len() >= 16 && part.contains(|c: char| c.is_ascii_digit() || c.is_ascii_uppercase())
     };

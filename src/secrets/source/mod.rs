@@ -1,17 +1,19 @@
 //! The implementations of `SecretSource`. A `RefreshTask` decides when to call them.
 
 mod aws;
+mod client_assertion;
 mod command;
 mod github;
 mod http_client;
 mod json_fields;
 mod jwt;
 mod local;
+mod login;
 mod oauth2;
-#[allow(dead_code)]
 mod refresh_token;
 mod registry;
-#[allow(dead_code)]
+mod stored;
+mod supplied;
 mod token_endpoint;
 mod vault;
 
@@ -20,7 +22,9 @@ use std::sync::Arc;
 use anyhow::ensure;
 
 pub use local::LocalSources;
-pub use refresh_token::merge_refresh_tokens;
+pub use login::{LoginPrompt, LoginRefused, Revocation, SignIn, sign_out};
+pub use refresh_token::{Grant, merge_refresh_tokens};
+pub use stored::parse_stored_value;
 pub use vault::VaultSession;
 
 use super::lease::{FetchContext, SecretSource, SourceDependencies, SourceFuture, SourceKind};
@@ -37,7 +41,20 @@ pub fn build_source(
     vault: impl FnOnce() -> Arc<VaultSession>,
 ) -> Box<dyn SecretSource> {
     let (dialer, ttl, fields) = (&leases.dialer, spec.ttl, spec.fields.clone());
+    let stored = || stored::StoredReader {
+        binding: spec.binding.clone(),
+        leases: leases.clone(),
+    };
     match spec.source.clone() {
+        SourceSpec::Stored => Box::new(stored::StoredSource(stored())),
+        SourceSpec::Login(login) => Box::new(login::LoginSource {
+            spec: *login,
+            reader: stored(),
+        }),
+        SourceSpec::Supplied => Box::new(supplied::SuppliedSource {
+            name: name.into(),
+            leases: leases.clone(),
+        }),
         SourceSpec::Env(variable) => Box::new(local.variable(variable)),
         SourceSpec::File(path) => Box::new(local.file(name, path)),
         SourceSpec::Vault(spec) => {

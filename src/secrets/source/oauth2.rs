@@ -7,6 +7,7 @@ use anyhow::{Context, ensure};
 use futures_util::future::BoxFuture;
 use serde_json::{Map, Value};
 
+use super::client_assertion;
 use super::http_client::SourceClient;
 use super::refresh_token::Grant;
 use super::token_endpoint::{ClientProof, OAuth2Client, TokenForm, access_token, field};
@@ -57,7 +58,9 @@ impl SecretSource for OAuth2Source {
             let OAuth2Flow::RefreshToken(name) = &self.spec.flow else {
                 return None;
             };
+            // Without a sandbox there is no value of a per-sandbox secret.
             let seed = FetchContext::new(&self.needs, None).value(name).await.ok();
+            let seed = seed.or_else(|| self.leases.shared_tokens()?.supplied.seed_of(grant_id));
             seed.filter(|seed| Grant::new(seed).id() == grant_id)
         })
     }
@@ -216,12 +219,18 @@ impl OAuth2Source {
     }
 
     async fn client(&self, context: &FetchContext<'_>) -> anyhow::Result<OAuth2Client> {
-        let proof = match &self.spec.client_secret {
-            Some(name) if self.spec.secret_in_form => ClientProof::Post(context.value(name).await?),
+        let spec = &self.spec;
+        let proof = match &spec.client_secret {
+            Some(name) if spec.secret_in_form => ClientProof::Post(context.value(name).await?),
             Some(name) => ClientProof::Basic(context.value(name).await?),
-            None => ClientProof::None,
+            None => match &spec.client_assertion {
+                Some(assertion) => {
+                    ClientProof::Assertion(client_assertion::build(context, spec, assertion).await?)
+                }
+                None => ClientProof::None,
+            },
         };
-        let id = self.spec.client_id.clone();
+        let id = spec.client_id.clone();
         Ok(OAuth2Client { id, proof })
     }
 

@@ -20,9 +20,9 @@ use super::http_client::secret_at;
 use super::token_endpoint::access_token;
 use crate::common::Secret;
 use crate::secrets::lease::{
-    AccessTokenRecord, FetchedSecret, LeaseManager, SealingKey, SharedToken, SharedTokens,
+    AccessTokenRecord, FetchedSecret, LeaseManager, SealingKey, SharedToken, SharedTokens, grant_id,
 };
-use crate::store::{MergeRule, Store};
+use crate::store::{MergeRule, Store, StoreError};
 
 const KIND: &str = "refresh_token";
 /// Well above the timeouts of everything that happens under the lock.
@@ -45,11 +45,10 @@ pub fn merge_refresh_tokens() -> MergeRule {
 
 impl Grant {
     pub fn new(seed: &Secret) -> Self {
-        let sealing_key = SealingKey::from_secret(seed);
         Self {
             seed: seed.clone(),
-            id: sealing_key.record_name(KIND),
-            sealing_key,
+            sealing_key: SealingKey::from_secret(seed),
+            id: grant_id(seed),
         }
     }
 
@@ -72,11 +71,31 @@ impl Grant {
 
     /// Erases the grant from the store, and returns its latest refresh token.
     pub async fn forget(&self, store: &Store) -> anyhow::Result<Secret> {
+        (self.erase(store, AccessTokenRecord::keys_of(store, &self.id))).await
+    }
+
+    /// Like `forget`, but cheap enough for every supplied value, most of which began no grant.
+    pub async fn forget_if_begun(&self, shared: &SharedTokens) -> anyhow::Result<()> {
+        let access_keys = || async { shared.catch_up().await.map(|()| shared.keys_of(&self.id)) };
+        let is_rotated = shared.store.get::<String>(KIND, &self.id).await?.is_some();
+        if is_rotated || !access_keys().await?.is_empty() {
+            self.erase(&shared.store, access_keys()).await?;
+        }
+        Ok(())
+    }
+
+    async fn erase(
+        &self,
+        store: &Store,
+        access_keys: impl Future<Output = Result<Vec<String>, StoreError>>,
+    ) -> anyhow::Result<Secret> {
         let lock = store.lock(&self.lock_name(), LOCK_TTL).await?;
         let erased = async {
             let latest = self.stored_refresh_token(store).await;
             store.erase(KIND, &self.id).await?;
-            AccessTokenRecord::delete_all(store, &self.id).await?;
+            for key in access_keys.await? {
+                AccessTokenRecord::delete(store, &key).await?;
+            }
             Ok(latest.unwrap_or_else(|_| self.seed.clone()))
         };
         let erased = erased.await;

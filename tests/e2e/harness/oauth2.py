@@ -1,8 +1,10 @@
 """Authorization servers. Used as an origin's `accepted`, each contains the active tokens."""
 
+import base64
 import json
 import os
 import threading
+import time
 import urllib.parse
 import urllib.request
 from collections.abc import Callable, Mapping
@@ -12,7 +14,8 @@ from typing import Any
 
 from harness.keys import new_key
 from harness.origin import Origin, Request, Response, json_response
-from harness.process import DEADLINE, Process, free_port
+from harness.process import DEADLINE, Process, free_port, run
+from harness.valkey import Valkey
 
 FORM = "application/x-www-form-urlencoded"
 
@@ -88,3 +91,39 @@ class GitHubProvider:
             self.latest, self.access_token = new_key(), new_key()
             tokens = {"access_token": self.access_token, "refresh_token": self.latest}
             return json_response(tokens | {"expires_in": self._ttl, "token_type": "bearer"})
+
+
+def verified(jwt: str, public_key: Path, algorithm: str = "RS256") -> tuple[Any, Any]:
+    """The header and claims of a JWT that is valid now, and for ten minutes at most."""
+    parts = [base64.urlsafe_b64decode(part + "==") for part in jwt.split(".")]
+    home = public_key.parent
+    (home / "signed").write_text(jwt.rpartition(".")[0])
+    (home / "signature").write_bytes(parts[2])
+    check = ["-sha256", "-verify", str(public_key), "-signature", "signature"]
+    if algorithm == "PS256":
+        check += ["-sigopt", "rsa_padding_mode:pss", "-sigopt", "rsa_pss_saltlen:digest"]
+    run("openssl", "dgst", *check, "signed", home=home)
+    header, claims = json.loads(parts[0]), json.loads(parts[1])
+    assert header["alg"] == algorithm
+    assert claims.pop("iat") <= time.time() < claims.pop("exp") <= time.time() + 600
+    return header, claims
+
+
+def token_endpoint(
+    start_origin: Callable[..., Origin], key: str, check: Callable[[dict[str, str]], object]
+) -> str:
+    """The URL of a server that hands out `key` for a form that passes `check`."""
+
+    def app(request: Request) -> Response:
+        assert request.line == "POST /token"
+        assert "Authorization" not in request.headers
+        check(dict(urllib.parse.parse_qsl(request.body.decode(), strict_parsing=True)))
+        return json_response({"access_token": key, "expires_in": 3599, "token_type": "Bearer"})
+
+    server = start_origin(["127.0.0.1"], app, [FORM], header="Content-Type")
+    return f"https://{server.upstream['address']}/token"
+
+
+def records(valkey: Valkey, kind: str) -> str:
+    """The keys and values of the gateways' records of one kind, such as `refresh_token`."""
+    return valkey.cli("HGETALL", f"keystile:records:{kind}")

@@ -36,6 +36,11 @@ def make_leaf(issuer: Certificate, hosts: Sequence[str]) -> Certificate:
     return _make(issuer.cert.parent.parent, f"/CN={hosts[0]}", "ec-pkcs8", extensions, issuer)
 
 
+def make_client(issuer: Certificate, name: str) -> Certificate:
+    extensions = ["extendedKeyUsage=clientAuth"]
+    return _make(issuer.cert.parent.parent, f"/CN={name}", "ec-pkcs8", extensions, issuer)
+
+
 def _make(
     folder: Path, subject: str, key_form: str, extensions: list[str], issuer: Certificate | None
 ) -> Certificate:

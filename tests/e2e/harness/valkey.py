@@ -10,7 +10,10 @@ from harness.process import Arg, Process, free_port, run
 
 
 class Valkey:
-    """With `tls`, `port` speaks TLS. `cli` always has a plain port of its own."""
+    """With `tls`, `port` speaks TLS. `cli` always has a plain port of its own.
+
+    By default a TLS client needs a certificate, from the CA that `--tls-ca-cert-file` names.
+    """
 
     def __init__(
         self, folder: Path, flags: Sequence[Arg] = (), tls: Certificate | None = None
@@ -22,7 +25,7 @@ class Valkey:
         self._argv += ["--appendonly", "yes", "--save", "", *flags]
         if tls:
             self.port = free_port()
-            self._argv += ["--tls-port", str(self.port), "--tls-auth-clients", "no"]
+            self._argv += ["--tls-port", str(self.port)]
             self._argv += ["--tls-cert-file", tls.cert, "--tls-key-file", tls.key]
         self.url = f"{'rediss' if tls else 'redis'}://127.0.0.1:{self.port}"
 

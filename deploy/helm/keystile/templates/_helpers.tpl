@@ -42,6 +42,9 @@ labels: {{- include "keystile.labels" . | nindent 2 }}
 {{- if and $store.leaseKeySecret.name (not $store.url) }}
 {{- fail "store.leaseKeySecret needs store.url" }}
 {{- end }}
+{{- if and $store.clientCert.secretName (not (hasPrefix "rediss://" $store.url)) }}
+{{- fail "store.clientCert needs a store.url that starts with rediss://" }}
+{{- end }}
 {{- if and $store.passwordSecret.name (not $store.url) }}
 {{- fail "store.passwordSecret needs store.url" }}
 {{- end }}

@@ -29,7 +29,8 @@ spec:
       serviceAccountName: {{ include "keystile.name" . }}
       # A Service's variables, such as KEYSTILE_PORT, could be taken for settings.
       enableServiceLinks: false
-      terminationGracePeriodSeconds: {{ add .Values.drainSeconds 10 }}
+      # 5 s of preStop, the drain, then time to revoke leases and close the store.
+      terminationGracePeriodSeconds: {{ add .Values.drainSeconds 25 }}
       imagePullSecrets: {{- toYaml .Values.imagePullSecrets | nindent 8 }}
       nodeSelector: {{- toYaml .Values.nodeSelector | nindent 8 }}
       tolerations: {{- toYaml .Values.tolerations | nindent 8 }}
@@ -75,6 +76,9 @@ spec:
             {{- if $password.name }}
             {{- $url = printf "%s%spassword_file=/run/keystile/store/%s" $url (contains "?" $url | ternary "&" "?") $password.key }}
             {{- end }}
+            {{- if $.Values.store.clientCert.secretName }}
+            {{- $url = printf "%s%sclient_cert=/run/keystile/store-tls/tls.crt&client_key=/run/keystile/store-tls/tls.key" $url (contains "?" $url | ternary "&" "?") }}
+            {{- end }}
             - {{ printf "--store=%s" $url | quote }}
             {{- end }}
             {{- range .Values.extraArgs }}
@@ -109,7 +113,7 @@ spec:
           {{- range $index, $name := .Values.secrets }}
           {{- $_ := set $secrets (printf "secret-%d" $index) (list $name (printf "/run/secrets/%s" $name)) }}
           {{- end }}
-          {{- range $volume, $name := dict "ca" .Values.ca.secretName "tls" .Values.tls.secretName "admin-tls" .Values.adminTls.secretName "store" $password.name }}
+          {{- range $volume, $name := dict "ca" .Values.ca.secretName "tls" .Values.tls.secretName "admin-tls" .Values.adminTls.secretName "store" $password.name "store-tls" .Values.store.clientCert.secretName }}
           {{- if $name }}
           {{- $_ := set $secrets $volume (list $name (printf "/run/keystile/%s" $volume)) }}
           {{- end }}

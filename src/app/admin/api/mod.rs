@@ -5,6 +5,7 @@ mod blocks;
 mod explain;
 mod marks;
 mod sandboxes;
+mod secrets;
 mod traffic;
 
 use std::sync::Arc;
@@ -20,7 +21,6 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::error::AdminError;
-use super::extract::PageQuery;
 use super::operators::{Operator, Right};
 use super::{Admin, operators};
 use crate::access::identity::AppliedChange;
@@ -56,7 +56,8 @@ fn routes() -> Vec<(&'static str, MethodRouter<Arc<Admin>>)> {
         ("/v1/operator", get(operators::describe)),
         ("/v1/traffic", get(traffic::records)),
         ("/v1/traffic/summary", get(traffic::summary)),
-        ("/v1/secrets", get(list_secrets)),
+        ("/v1/secrets", get(secrets::list)),
+        ("/v1/secrets/{name}/refresh", post(secrets::refresh)),
         ("/v1/roles", get(explain::roles)),
         ("/v1/explain", post(explain::explain)),
     ]
@@ -88,15 +89,6 @@ async fn run_uncancelled(request: Request, next: Next) -> impl IntoResponse {
 
 async fn description(_: Operator) -> impl IntoResponse {
     ([(CONTENT_TYPE, "application/json")], OPENAPI)
-}
-
-/// The state of each secret's leases, and never a value.
-async fn list_secrets(State(admin): AdminState, _: Operator, page: PageQuery) -> Response {
-    let mut secrets = admin.gateway.snapshot.load().keyring.status();
-    secrets.retain(|secret| secret.name > page.after);
-    secrets.sort_by(|a, b| a.name.cmp(&b.name));
-    secrets.truncate(page.limit);
-    page.response(&secrets, |secret| &secret.name)
 }
 
 async fn accept_store(State(admin): AdminState, operator: Operator) -> ApiResult<Json<Value>> {

@@ -20,8 +20,9 @@ use crate::app::admin::error::AdminError;
 use crate::app::admin::extract::{JsonBody, PageQuery, PathSegment};
 use crate::app::admin::operators::{Operator, Right, bearer};
 use crate::common::limit::Limit;
-use crate::common::{Params, Refusal};
+use crate::common::{Params, Refusal, Secret};
 use crate::policy::Policy;
+use crate::secrets::SupplyError;
 
 /// How many sandboxes' counts are read from the store at once.
 const MAX_CONCURRENT_READS: usize = 32;
@@ -36,6 +37,9 @@ pub struct Create {
     params: Params,
     #[serde(default)]
     limits: BTreeMap<String, Value>,
+    /// Read by `supplied_values`, since serde's errors would quote a value.
+    #[serde(default)]
+    secrets: Value,
 }
 
 #[derive(Deserialize)]
@@ -100,6 +104,8 @@ pub async fn create(
 ) -> ApiResult<Response> {
     let operator = operator.authorize(Right::Manage)?;
     let snapshot = admin.gateway.snapshot.load_full();
+    let supplied = supplied_values(&create.secrets)?;
+    let supplied = snapshot.keyring.check_supplied(supplied)?;
     let request = CreateSandbox {
         limits: lowered_limits(&snapshot.policy, &create)?,
         role: create.role,
@@ -108,7 +114,38 @@ pub async fn create(
         params: create.params,
     };
     let issued = (admin.gateway.identities).create(&snapshot.policy, request, operator);
-    Ok(created(&admin, &snapshot.policy, &issued.await?))
+    let issued = issued.await?;
+    let (id, identities) = (&issued.sandbox.id, &admin.gateway.identities);
+    if let Err(error) = snapshot.keyring.supply(id, supplied).await {
+        identities.revoke(&snapshot.policy, id, operator).await?;
+        return Err(error.into());
+    }
+    Ok(created(&admin, &snapshot.policy, &issued))
+}
+
+fn supplied_values(secrets: &Value) -> ApiResult<Vec<(&str, Secret)>> {
+    let pairs = match secrets {
+        Value::Null => Some(Vec::new()),
+        Value::Object(values) => (values.iter())
+            .map(|(name, value)| Some((name.as_str(), Secret::new(value.as_str()?))))
+            .collect(),
+        _ => None,
+    };
+    pairs.ok_or_else(|| {
+        AdminError::bad_request("`secrets` is an object with a string for each name")
+    })
+}
+
+impl From<SupplyError> for AdminError {
+    fn from(error: SupplyError) -> Self {
+        match error {
+            SupplyError::Invalid(why) => Self::bad_request(why),
+            SupplyError::Refused(refusal) => refusal.into(),
+            SupplyError::Key(why) => {
+                Self::new(StatusCode::SERVICE_UNAVAILABLE, "secret_unavailable", why)
+            }
+        }
+    }
 }
 
 /// The one route whose credential is a sandbox's JWT and not an operator's token.

@@ -64,6 +64,8 @@ const AWS: [(&str, &str, &str); 2] = [
 pub struct StarterPolicy {
     /// Maps each secret's name to its variable.
     secrets: BTreeMap<&'static str, String>,
+    /// The secrets come from the store, and not from their variables.
+    pub keys_are_stored: bool,
     services: Vec<String>,
     /// Services that lack hosts, as comments.
     unfinished: Vec<String>,
@@ -106,9 +108,13 @@ impl StarterPolicy {
         let mut text = HEADER.to_owned();
         if !self.secrets.is_empty() {
             text += "\n# Where the gateway finds each key: `env`, `file` or `vault`. ";
-            text += "Never the key itself.\nsecrets:\n";
+            text += "Never the key itself.\n";
+            text += "# With `{ stored: true }`, `keystile secret set NAME` keeps it.\nsecrets:\n";
             for (name, variable) in &self.secrets {
-                text += &format!("  {name}: {{ env: {variable} }}\n");
+                text += &match self.keys_are_stored {
+                    true => format!("  {name}: {{ stored: true }}\n"),
+                    false => format!("  {name}: {{ env: {variable} }}\n"),
+                };
             }
         }
         text += "\n# A secret goes only to the hosts of a service that names it.\n";
@@ -123,7 +129,12 @@ impl StarterPolicy {
 
     /// The variables that the gateway reads its secrets from.
     pub fn variables(&self) -> impl Iterator<Item = &String> {
-        self.secrets.values()
+        self.secrets.values().filter(|_| !self.keys_are_stored)
+    }
+
+    /// The secrets that `keystile secret set` must be given.
+    pub fn stored_names(&self) -> impl Iterator<Item = &&'static str> {
+        self.secrets.keys().filter(|_| self.keys_are_stored)
     }
 
     fn add_example(&mut self) {

@@ -33,6 +33,9 @@ pub struct InitArgs {
     /// The file to write
     #[arg(long, env = "KEYSTILE_POLICY", value_name = "FILE", default_value = DEFAULT_POLICY_FILE)]
     policy: PathBuf,
+    /// Keep the keys in the store, with `keystile secret set`, and not in variables
+    #[arg(long, env = "KEYSTILE_STORED", value_parser = BoolishValueParser::new())]
+    stored: bool,
     /// Replace the file if it exists
     #[arg(long, env = "KEYSTILE_FORCE", value_parser = BoolishValueParser::new())]
     force: bool,
@@ -46,7 +49,8 @@ fn preset_names() -> PossibleValuesParser {
 }
 
 pub fn run(args: InitArgs) -> anyhow::Result<Outcome> {
-    let draft = StarterPolicy::new(&args.preset, registries::hosts)?;
+    let mut draft = StarterPolicy::new(&args.preset, registries::hosts)?;
+    draft.keys_are_stored = args.stored;
     save(&args.policy, &draft.text(), args.force)?;
     let accept = |dir: PathBuf| acceptance::accept(&load_policy(&args.policy)?, &dir);
     if let Err(error) = args.state.dir().and_then(accept) {
@@ -84,8 +88,20 @@ fn next_steps(out: &mut impl Write, path: &Path, draft: &StarterPolicy) -> io::R
         writeln!(out, "  {note}")?;
     }
     let keys: String = (draft.variables().map(|name| format!("{name}=... "))).collect();
+    if !keys.is_empty() {
+        writeln!(
+            out,
+            "  Its keys come from variables. To keep them in the store instead, pass --stored."
+        )?;
+    }
     writeln!(out, "\n1. Read it, and run its tests:")?;
     writeln!(out, "     keystile check{flag}")?;
+    for (index, name) in draft.stored_names().enumerate() {
+        if index == 0 {
+            writeln!(out, "   Then store each key:")?;
+        }
+        writeln!(out, "     keystile secret set {name}{flag}")?;
+    }
     let program = draft.programs.first().map_or("COMMAND", String::as_str);
     writeln!(out, "2. Run the agent in a sandbox:")?;
     writeln!(out, "     {keys}keystile run{flag} -- {program}")?;

@@ -9,7 +9,7 @@ use crate::cli::output::announce;
 use crate::config::{AgentPreset, ConfiguredAgent};
 use crate::policy::Service;
 use crate::sandbox::{Additions, GeneratedFile, Placement};
-use crate::secrets::SourceSpec;
+use crate::secrets::{MissingSecrets, SourceSpec};
 
 /// Suggests a preset if the command is a known agent whose preset is not in use.
 pub fn suggest_preset(plan: &RunPlan) {
@@ -34,7 +34,7 @@ pub fn suggest_preset(plan: &RunPlan) {
 }
 
 /// Without isolation, only the variables are used.
-pub fn additions(plan: &RunPlan) -> Additions {
+pub fn additions(plan: &RunPlan, missing: &MissingSecrets) -> Additions {
     let mut agents: Vec<_> = plan.agents().collect();
     // Where two presets set the same thing, the command's own wins, and then the first.
     agents.sort_by_key(|in_use| !is_command(&in_use.agent, plan));
@@ -48,7 +48,7 @@ pub fn additions(plan: &RunPlan) -> Additions {
             files.extend(list.iter().map(|(path, text)| (path, (text, placement))));
         }
     }
-    variables.extend(unused_placeholders(plan).map(|name| (name.clone(), String::new())));
+    variables.extend(unused_placeholders(plan, missing).map(|name| (name.clone(), String::new())));
     let file = |(path, (text, placement)): (&String, (&String, Placement))| GeneratedFile {
         path: path.strip_prefix("~/").unwrap_or(path).into(),
         content: text.clone().into(),
@@ -62,20 +62,23 @@ pub fn additions(plan: &RunPlan) -> Additions {
 
 /// The placeholder variables of vendors that have no key. A multi-vendor agent would mistake such a
 /// placeholder for a key, and might pick that vendor.
-fn unused_placeholders(plan: &RunPlan) -> impl Iterator<Item = &String> {
+fn unused_placeholders<'a>(
+    plan: &'a RunPlan,
+    missing: &'a MissingSecrets,
+) -> impl Iterator<Item = &'a String> {
     let is_vendor = |name| {
         plan.agents()
             .any(|a| !a.agent.vendors.is_empty() && a.keyed_services.contains(name))
     };
     let services = plan.services().iter();
-    let unused =
-        services.filter(move |service| is_vendor(&service.name) && lacks_key(plan, service));
+    let unused = services
+        .filter(move |service| is_vendor(&service.name) && lacks_key(plan, service, missing));
     unused
         .flat_map(|service| &service.placeholders)
         .flat_map(|placeholder| &placeholder.env)
 }
 
-fn lacks_key(plan: &RunPlan, service: &Service) -> bool {
+fn lacks_key(plan: &RunPlan, service: &Service, missing: &MissingSecrets) -> bool {
     let secrets = &plan.config.secrets.secrets;
     let mut specs = (service.injections().iter()).filter_map(|it| secrets.get(&it.secret));
     let is_key = |value: &str| {
@@ -84,7 +87,7 @@ fn lacks_key(plan: &RunPlan, service: &Service) -> bool {
     specs.any(|spec| match &spec.source {
         SourceSpec::Env(name) => !std::env::var(name).is_ok_and(|value| is_key(&value)),
         SourceSpec::File(path) => !path.metadata().is_ok_and(|file| file.len() > 0),
-        _ => false,
+        _ => (spec.binding.as_ref()).is_some_and(|it| missing.contains_key(&it.name)),
     })
 }
 

@@ -16,10 +16,10 @@ use crate::secrets::{MissingSecret, MissingSecrets, SecretName, SourceSpec};
 /// Alternative secrets: any one of them is enough.
 type KeyAlternatives<'a> = BTreeSet<&'a SecretName>;
 
-pub async fn check(plan: &RunPlan, app: &App) -> anyhow::Result<()> {
+pub async fn check(plan: &RunPlan, app: &App) -> anyhow::Result<MissingSecrets> {
     let missing = app.give_up_on_missing_secrets().await;
     if missing.is_empty() {
-        return Ok(());
+        return Ok(missing);
     }
     let all_missing = |keys: &KeyAlternatives| {
         !keys.is_empty() && keys.iter().all(|key| missing.contains_key(*key))
@@ -41,11 +41,16 @@ pub async fn check(plan: &RunPlan, app: &App) -> anyhow::Result<()> {
     let named: BTreeMap<_, _> = named.map(|(_, root)| (&root.name, root)).collect();
     for (name, root) in named {
         let cause = cause(plan, root);
-        announce(&printable(&format!(
-            "the secret `{name}` is missing ({cause}), so what needs it will be refused"
-        )));
+        announce(&printable(&match &root.unset {
+            Some(unset) => format!("{unset}. Until then, what needs it will be refused"),
+            None => {
+                format!(
+                    "the secret `{name}` is missing ({cause}), so what needs it will be refused"
+                )
+            }
+        }));
     }
-    Ok(())
+    Ok(missing)
 }
 
 /// The alternative secrets for each agent preset that the command may use to reach its model.
@@ -82,9 +87,12 @@ fn fatal_message(plan: &RunPlan, keys: &KeyAlternatives, missing: &MissingSecret
     let fix = |root: &MissingSecret| match source(plan, root)? {
         SourceSpec::Env(name) => Some(format!("`export {name}=...`")),
         SourceSpec::File(path) => Some(format!("put the key in {}", path.display())),
-        _ => None,
+        _ => root.unset.as_ref().map(|it| format!("`{}`", it.command)),
     };
     let mut fixes: Vec<_> = roots().filter_map(fix).collect();
+    if plan.config.files.is_empty() {
+        fixes.push("keep it in the store, with `keystile init --stored --preset ...`".into());
+    }
     let login = agents::known_presets(plan).find(|a| a.variable.is_none() && a.vendors.is_empty());
     fixes.extend(login.map(|login| format!("sign in with the preset `{}`", login.preset)));
     printable(&format!(
@@ -96,6 +104,9 @@ fn fatal_message(plan: &RunPlan, keys: &KeyAlternatives, missing: &MissingSecret
 
 /// Why a secret is missing, starting with its variable or file.
 fn cause(plan: &RunPlan, root: &MissingSecret) -> String {
+    if let Some(unset) = &root.unset {
+        return format!("`{}` {}", unset.name, unset.why);
+    }
     let place = match source(plan, root) {
         Some(SourceSpec::Env(name)) => format!("${name}"),
         Some(SourceSpec::File(path)) => path.display().to_string(),

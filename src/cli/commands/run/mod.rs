@@ -225,8 +225,8 @@ impl RunArgs {
         ports: &mut SandboxPorts,
         reporter: &RunReporter,
     ) -> anyhow::Result<ExitReason> {
-        missing_secrets::check(plan, app).await?;
-        let mut additions = agents::additions(plan);
+        let missing = missing_secrets::check(plan, app).await?;
+        let mut additions = agents::additions(plan, &missing);
         if let Some(isolation) = &isolation {
             additions.extend(toolchains::additions(plan, app, &isolation.view)?);
             additions.extend(ports.serve(app)?);

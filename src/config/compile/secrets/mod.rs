@@ -1,9 +1,11 @@
 //! Compiles the `secrets` and `vault` blocks into the specs that `crate::secrets` fetches.
 
 mod aws;
+pub mod binding;
 mod context;
 pub mod hosts;
 pub mod leases;
+mod login;
 pub mod reference;
 #[cfg(test)]
 mod tests;
@@ -22,8 +24,8 @@ use crate::secrets::{CommandSpec, SecretName, SecretSpec, SecretSpecs, SourceSpe
 use context::{SecretContext, TypedSecrets};
 
 const ONE_SOURCE: &str = "a secret has one source: `{ env: NAME }`, `{ file: PATH }`, \
-    `{ vault: { path: PATH, field: FIELD } }`, `command`, `oauth2`, `github_app`, `registry`, \
-    `aws` or `aws_secrets_manager`; its value is never in the policy";
+    `{ vault: { path: PATH, field: FIELD } }`, `{ stored: true }`, `supplied`, `login`, `command`, \
+    `oauth2`, `github_app`, `registry`, `aws` or `aws_secrets_manager`; its value is never in the policy";
 const COMMAND_TIMEOUT: Duration = Duration::from_secs(10);
 const MIN_TTL: Duration = Duration::from_secs(1);
 /// The longest chain of secrets in which each is derived from the next.
@@ -89,7 +91,10 @@ fn inherit(specs: &mut SecretSpecs, name: &str, typed: &SecretSyntax) -> Result<
         return Ok(());
     };
     match (&typed.per, typed.is_per_sandbox(), parents.is_empty()) {
-        (Some(per), true, true) if is_fixed(&spec.source) => {
+        (Some(per), false, _) if typed.is_supplied() => {
+            Err(per.error("a supplied value belongs to one sandbox, so sandboxes cannot share it"))
+        }
+        (Some(per), true, true) if is_fixed(&spec.source) && !typed.is_supplied() => {
             Err(per.error("this source has one value, so it cannot give each sandbox its own"))
         }
         (Some(per), false, false) => Err(per
@@ -120,10 +125,10 @@ fn check_references(specs: &SecretSpecs, name: &str) -> Result<(), String> {
         }
         Some(SourceSpec::OAuth2(oauth2))
             if oauth2.revocation_url.is_some()
-                && oauth2.client_secret.iter().any(is_per_sandbox) =>
+                && oauth2.client_secrets().into_iter().any(is_per_sandbox) =>
         {
             return Err(
-                "`revocation_url` needs a `client_secret` that outlasts the sandbox".into(),
+                "`revocation_url` needs a `client_secret` or `client_assertion` that outlasts the sandbox".into(),
             );
         }
         _ => {}
@@ -135,6 +140,7 @@ fn check_references(specs: &SecretSpecs, name: &str) -> Result<(), String> {
 fn is_fixed(source: &SourceSpec) -> bool {
     match source {
         SourceSpec::Aws(aws) => aws.assume_role.is_none() && aws.web_identity.is_none(),
+        SourceSpec::Stored | SourceSpec::Supplied | SourceSpec::Login(_) => true,
         other => matches!(other, SourceSpec::Env(_) | SourceSpec::File(_)),
     }
 }
@@ -143,7 +149,7 @@ fn spec(
     secret: &Spanned<SecretSyntax>,
     mut context: SecretContext,
 ) -> Result<SecretSpec, Diagnostic> {
-    context.per_sandbox = secret.is_per_sandbox();
+    context.per_sandbox = secret.is_per_sandbox() || secret.is_supplied();
     context.insecure_http = secret.insecure_http.as_deref() == Some(&true);
     let source = source(secret, &mut context)?;
     let is_aws_chain = matches!(&source, SourceSpec::Aws(aws) if aws.uses_chain());
@@ -178,6 +184,7 @@ fn spec(
         per_sandbox: context.per_sandbox,
         params: context.params,
         needs: context.needs,
+        binding: None,
     })
 }
 
@@ -191,6 +198,9 @@ fn source(
         (context.path(&secret.file).transpose()).map(|path| path.map(SourceSpec::File)),
         secret.vault.as_ref().map(|typed| typed.compile(context)),
         secret.command.at.map(|at| command(secret, at, context)),
+        (secret.stored.as_deref() == Some(&true)).then_some(Ok(SourceSpec::Stored)),
+        secret.is_supplied().then_some(Ok(SourceSpec::Supplied)),
+        (secret.login.as_ref()).map(|typed| typed.compile(typed.at, context)),
         (secret.oauth2.as_ref()).map(|typed| typed.compile(typed.at, context)),
         (secret.github_app.as_ref()).map(|typed| typed.compile(context)),
         (secret.registry.as_ref()).map(|typed| typed.compile(typed.at, context)),

@@ -1,13 +1,15 @@
 //! Compiles the secrets that a token endpoint issues: `oauth2`, `github_app` and `registry`.
 
+use jsonwebtoken::Algorithm;
+
 use super::context::SecretContext;
 use crate::common::spanned::{Diagnostic, Position};
 use crate::config::settings::{
-    ClientAuthSyntax, GithubAppSyntax, JwtBearerSyntax, OAuth2Syntax, RegistrySyntax,
-    TokenExchangeSyntax,
+    ClientAssertionSyntax, ClientAuthSyntax, GithubAppSyntax, JwtBearerSyntax, OAuth2Syntax,
+    RegistrySyntax, TokenExchangeSyntax,
 };
-use crate::config::values::{line, optional_line};
-use crate::secrets::{self, OAuth2Flow, SourceEndpoint, SourceSpec};
+use crate::config::values::{line, optional, optional_line};
+use crate::secrets::{self, ClientAssertion, OAuth2Flow, SourceEndpoint, SourceSpec};
 
 impl OAuth2Syntax {
     pub fn compile(
@@ -25,12 +27,22 @@ impl OAuth2Syntax {
                 return Err(at.error(why));
             }
         };
+        let has_assertion = self.client_assertion.is_some();
         let fault = if self.token_url.is_none() && self.jwt_bearer.is_none() {
             Some("the key `token_url` is missing")
         } else if self.client_secret.is_some() && self.client_id.is_none() {
             Some("`client_secret` needs a `client_id` beside it")
-        } else if flow == OAuth2Flow::ClientCredentials && self.client_secret.is_none() {
-            Some("the client credentials grant needs `client_id` and `client_secret`")
+        } else if has_assertion && (self.client_id.is_none() || self.token_url.is_none()) {
+            Some("`client_assertion` needs a `client_id` and a `token_url` beside it")
+        } else if has_assertion && (self.client_secret.is_some() || self.client_auth.is_some()) {
+            Some("`client_assertion` takes the place of `client_secret` and `client_auth`")
+        } else if flow == OAuth2Flow::ClientCredentials
+            && self.client_secret.is_none()
+            && !has_assertion
+        {
+            Some(
+                "the client credentials grant needs `client_id` and `client_secret`, or `client_id` and `client_assertion`",
+            )
         } else if self.refresh_token.is_some() && self.revocation_url.is_some() {
             Some("`revocation_url` cannot go with `refresh_token`: a server may revoke both tokens")
         } else {
@@ -45,12 +57,51 @@ impl OAuth2Syntax {
             ca_file: context.path(&self.ca_file)?,
             client_id: optional_line(&self.client_id)?,
             client_secret: context.optional_secret(&self.client_secret)?,
+            client_assertion: (self.client_assertion.as_ref())
+                .map(|typed| typed.compile(typed.at, context))
+                .transpose()?,
             secret_in_form: self.client_auth == Some(ClientAuthSyntax::Post),
             scopes: context.restriction_list(&self.scopes)?,
             audience: optional_line(&self.audience)?,
             resource: optional_line(&self.resource)?,
             flow,
         })))
+    }
+}
+
+impl ClientAssertionSyntax {
+    fn compile(
+        &self,
+        at: Position,
+        context: &mut SecretContext,
+    ) -> Result<ClientAssertion, Diagnostic> {
+        let token = context.token(&self.token_file, &self.token)?;
+        let options = [
+            &self.certificate,
+            &self.key_id,
+            &self.audience,
+            &self.algorithm,
+        ];
+        let first_option = options.into_iter().flatten().next();
+        match (&self.private_key, token, first_option) {
+            (None, Some(token), None) => Ok(ClientAssertion::Token(token)),
+            (None, Some(_), Some(option)) => {
+                Err(option.error("a token is sent as it is, so this goes with `private_key` only"))
+            }
+            (Some(private_key), None, _) => Ok(ClientAssertion::Signed(secrets::SignedAssertion {
+                private_key: context.secret(private_key)?,
+                certificate: context.optional_secret(&self.certificate)?,
+                key_id: optional_line(&self.key_id)?,
+                audience: optional_line(&self.audience)?,
+                algorithm: optional(&self.algorithm, |name| match name {
+                    "RS256" => Ok(Algorithm::RS256),
+                    "PS256" => Ok(Algorithm::PS256),
+                    "ES256" => Ok(Algorithm::ES256),
+                    _ => Err("expected `RS256`, `PS256` or `ES256`"),
+                })?,
+            })),
+            _ => Err(at.error("give exactly one of `private_key`, `token_file` and `token`")),
+        }
     }
 }
 

@@ -1,9 +1,12 @@
-//! This process's view of the access tokens that all processes on one store share.
+//! This process's view of the tokens that all processes on one store share: the access tokens of
+//! grants, and the values that were supplied for sandboxes.
 //!
 //! It follows the store's change feed, masks each token whose grant a secret here has, used or not,
 //! and pauses the token's gate when its record says so.
 
+mod ack;
 mod record;
+mod supplied;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Once, Weak};
@@ -15,11 +18,13 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-pub use record::{AccessTokenRecord, merge_access_tokens};
+pub use record::{AccessTokenRecord, grant_id, merge_access_tokens};
+pub use supplied::{MAX_SUPPLIED_BYTES, SuppliedValues};
 
 use super::gate::TokenGate;
 use super::masks::MaskSet;
 use super::seal::SealingKey;
+use super::store::LeaseStore;
 use crate::common::Secret;
 use crate::common::runtime::tasks::supervised;
 use crate::store::{ChangeCursor, Store, StoreChanges, StoreError};
@@ -42,6 +47,7 @@ pub trait GrantUser: Send + Sync {
 
 pub struct SharedTokens {
     pub store: Store,
+    pub supplied: SuppliedValues,
     users: Mutex<Vec<Weak<dyn GrantUser>>>,
     tokens: Mutex<HashMap<String, SharedToken>>,
     position: tokio::sync::Mutex<FeedPosition>,
@@ -67,9 +73,10 @@ struct FeedPosition {
 }
 
 impl SharedTokens {
-    pub fn new(store: Store) -> Arc<Self> {
+    pub fn new(records: &Arc<LeaseStore>, all_masks: &Arc<MaskSet>) -> Arc<Self> {
         Arc::new(Self {
-            store,
+            store: records.store.clone(),
+            supplied: SuppliedValues::new(records.clone(), all_masks.clone()),
             users: Mutex::default(),
             tokens: Mutex::default(),
             position: tokio::sync::Mutex::default(),
@@ -78,30 +85,36 @@ impl SharedTokens {
         })
     }
 
-    /// The first user starts the polling, so a policy without grants costs nothing.
-    pub fn add_user(
-        self: &Arc<Self>,
-        user: Weak<dyn GrantUser>,
-        tasks: &TaskTracker,
-        closing: &CancellationToken,
-    ) {
+    pub fn add_user(&self, user: Weak<dyn GrantUser>) {
         self.users.lock().push(user);
         (self.tokens.lock().values_mut()).for_each(|token| token.is_masked = false);
+    }
+
+    /// Only a policy that has such secrets pays for the polling.
+    pub fn start_polling(self: &Arc<Self>, tasks: &TaskTracker, closing: &CancellationToken) {
         self.polling.call_once(|| {
             let (this, closing) = (self.clone(), closing.clone());
             tasks.spawn(supervised("shared tokens", async move {
                 closing.run_until_cancelled(this.poll()).await;
-                let _ = record::unregister_reader(&this.store).await;
+                let _ = ack::unregister_reader(&this.store).await;
             }));
         });
     }
 
-    pub fn has_users(&self) -> bool {
+    pub fn is_polling(&self) -> bool {
         self.polling.is_completed()
     }
 
     pub fn get(&self, key: &str) -> Option<SharedToken> {
         self.tokens.lock().get(key).cloned()
+    }
+
+    pub fn keys_of(&self, grant_id: &str) -> Vec<String> {
+        let tokens = self.tokens.lock();
+        let keys = tokens
+            .keys()
+            .filter(|key| record::grant_of(key) == grant_id);
+        keys.cloned().collect()
     }
 
     pub fn local_lock(&self, grant_id: &str) -> Arc<tokio::sync::Mutex<()>> {
@@ -134,11 +147,13 @@ impl SharedTokens {
         }
         let started = Instant::now();
         let is_older = |time: Option<Instant>, age| time.is_none_or(|time| time.elapsed() > age);
-        if is_older(position.registered, record::READER_TTL / 5) {
-            record::register_reader(&self.store).await?;
+        if self.is_polling() && is_older(position.registered, ack::READER_TTL / 5) {
+            ack::register_reader(&self.store).await?;
             position.registered = Some(started);
         }
         let changes = self.store.changes(record::KIND, position.cursor).await?;
+        // Read second, so that it has the seed of every token in `changes`.
+        self.supplied.catch_up().await?;
         if changes.complete && position.cursor.is_some() {
             // The store may have lost the registration too.
             position.registered = None;
@@ -157,7 +172,7 @@ impl SharedTokens {
             let store = self.store.clone();
             tokio::spawn(async move {
                 gate.drained().await;
-                let _ = record::acknowledge(&store, &pause).await;
+                let _ = ack::acknowledge(&store, &pause, true).await;
             });
         }
         position.read = Some(started);
@@ -188,16 +203,17 @@ impl SharedTokens {
         pauses
     }
 
+    fn users(&self) -> Vec<Arc<dyn GrantUser>> {
+        let mut users = self.users.lock();
+        users.retain(|user| user.strong_count() > 0);
+        users.iter().filter_map(Weak::upgrade).collect()
+    }
+
     async fn mask(&self, key: &str) {
         let Some(SharedToken { record, .. }) = self.get(key).filter(|it| !it.is_masked) else {
             return;
         };
-        let users: Vec<_> = {
-            let mut users = self.users.lock();
-            users.retain(|user| user.strong_count() > 0);
-            users.iter().filter_map(Weak::upgrade).collect()
-        };
-        for user in users {
+        for user in self.users() {
             let seed = timeout(SEED_TIMEOUT, user.seed_of(record::grant_of(key)));
             if let Ok(Some(seed)) = seed.await
                 && let Some(token) = SealingKey::from_secret(&seed).decrypt(key, &record.sealed)

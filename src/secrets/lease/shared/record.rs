@@ -1,24 +1,17 @@
-//! The store's records of shared access tokens, of the processes that read them, and of their
-//! acknowledgements.
+//! The store's record of a shared access token.
 
 use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
-use tokio::time::{sleep, timeout};
 
+use super::ack;
+use crate::common::Secret;
 use crate::secrets::lease::fetched::Validity;
-use crate::secrets::lease::gate::MAX_DRAIN;
+use crate::secrets::lease::seal::SealingKey;
 use crate::store::{MergeRule, Store, StoreError};
 
 /// The key is `GRANT/VARIANT`.
 pub const KIND: &str = "access_token";
-const READER_KIND: &str = "access_token_reader";
-const ACK_KIND: &str = "access_token_ack";
-
-pub const READER_TTL: Duration = Duration::from_secs(300);
-const ACK_TTL: Duration = Duration::from_secs(30);
-const ACK_TIMEOUT: Duration = MAX_DRAIN.saturating_add(Duration::from_secs(1));
-const ACK_POLL_INTERVAL: Duration = Duration::from_millis(15);
 /// Allows for clock skew.
 const KEEP_AFTER_EXPIRY: Duration = Duration::from_secs(300);
 const KEEP_WITHOUT_EXPIRY: Duration = Duration::from_secs(24 * 3600);
@@ -52,14 +45,10 @@ impl AccessTokenRecord {
 
     /// Writes the record as paused, and waits for every other process to acknowledge that.
     pub async fn pause(&mut self, store: &Store, key: &str) -> Result<(), StoreError> {
-        let pause = format!("{:032x}", fastrand::u128(..));
+        let pause = ack::new_id();
         self.pause = Some(pause.clone());
         store.put(KIND, key, self, Some(self.keep_until())).await?;
-        let acknowledged = timeout(ACK_TIMEOUT, wait_for_acks(store, &pause)).await;
-        acknowledged.unwrap_or_else(|_| {
-            tracing::warn!("an access token is replaced without a replica that does not answer");
-            Ok(())
-        })
+        ack::wait_for_all(store, &pause).await.map(drop)
     }
 
     pub async fn resume(&mut self, store: &Store, key: &str) -> Result<(), StoreError> {
@@ -67,50 +56,21 @@ impl AccessTokenRecord {
         store.put(KIND, key, self, Some(self.keep_until())).await
     }
 
-    /// Deletes every access token of a grant.
-    pub async fn delete_all(store: &Store, grant_id: &str) -> Result<(), StoreError> {
-        for entry in store.list::<Self>(KIND).await? {
-            if grant_of(&entry.key) == grant_id {
-                store.delete(KIND, &entry.key).await?;
-            }
-        }
-        Ok(())
+    pub async fn keys_of(store: &Store, grant_id: &str) -> Result<Vec<String>, StoreError> {
+        let keys = store.list::<Self>(KIND).await?.into_iter().map(|it| it.key);
+        Ok(keys.filter(|key| grant_of(key) == grant_id).collect())
     }
+
+    pub async fn delete(store: &Store, key: &str) -> Result<(), StoreError> {
+        store.erase(KIND, key).await
+    }
+}
+
+/// Names a grant after its first refresh token, and reveals nothing about that.
+pub fn grant_id(seed: &Secret) -> String {
+    SealingKey::from_secret(seed).record_name("refresh_token")
 }
 
 pub fn grant_of(key: &str) -> &str {
     key.split_once('/').map_or(key, |(grant_id, _)| grant_id)
-}
-
-/// A process registers before it reads any token, so a writer that misses it has been read by it.
-pub async fn register_reader(store: &Store) -> Result<(), StoreError> {
-    let expires = Some(SystemTime::now() + READER_TTL);
-    store.put(READER_KIND, store.owner(), &true, expires).await
-}
-
-pub async fn unregister_reader(store: &Store) -> Result<(), StoreError> {
-    store.delete(READER_KIND, store.owner()).await.map(drop)
-}
-
-pub async fn acknowledge(store: &Store, pause: &str) -> Result<(), StoreError> {
-    let (key, expires) = (ack_key(pause, store.owner()), SystemTime::now() + ACK_TTL);
-    store.put(ACK_KIND, &key, &true, Some(expires)).await
-}
-
-async fn wait_for_acks(store: &Store, pause: &str) -> Result<(), StoreError> {
-    for reader in store.list::<bool>(READER_KIND).await? {
-        let (reader, ack) = (&reader.key, ack_key(pause, &reader.key));
-        while reader != store.owner()
-            && store.get::<bool>(ACK_KIND, &ack).await?.is_none()
-            && store.get::<bool>(READER_KIND, reader).await?.is_some()
-            && store.is_running(reader).await?
-        {
-            sleep(ACK_POLL_INTERVAL).await;
-        }
-    }
-    Ok(())
-}
-
-fn ack_key(pause: &str, reader: &str) -> String {
-    format!("{pause}/{reader}")
 }

@@ -61,6 +61,10 @@ impl VaultSession {
         }
     }
 
+    pub fn invalidate_token(&self) {
+        self.token.invalidate();
+    }
+
     /// Reads `path`, or writes `body` to it. Also returns the token that made the call.
     async fn call(
         &self,

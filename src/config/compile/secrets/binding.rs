@@ -1,0 +1,234 @@
+//! Lists everywhere that a policy can send each `stored` or `login` secret. A value is stored with
+//! that list, and is given to no policy whose list has more.
+//!
+//! Stored values hold these texts, so rewording one would unset them.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+use std::sync::Arc;
+
+use rustls::pki_types::CertificateDer;
+
+use super::login;
+use crate::config::compile::files::sha256;
+use crate::net::tls;
+use crate::net::upstream::UpstreamSettings;
+use crate::policy::{Identify, Inject, Policy, Service};
+use crate::secrets::{
+    LoginSpec, OAuth2Flow, SecretName, SecretSpecs, SourceSpec, StoreBinding, StoredKind,
+};
+
+/// Completes the spec of the secret `name`, if it is kept in the store.
+pub fn bind(
+    specs: &mut SecretSpecs,
+    name: &str,
+    policy: &Policy,
+    file: Option<&Path>,
+) -> Result<(), String> {
+    let (name, kind, login) = match specs
+        .secrets
+        .get_key_value(name)
+        .map(|(n, s)| (n, &s.source))
+    {
+        Some((name, SourceSpec::Stored)) => (name.clone(), StoredKind::Stored, None),
+        Some((name, SourceSpec::Login(login))) => (name.clone(), StoredKind::Login, Some(login)),
+        _ => return Ok(()),
+    };
+    let uses = SecretUses { specs, policy };
+    let mut destinations = uses.destinations(&name)?;
+    if !destinations.is_empty() {
+        destinations.extend(login.map(|login| login_settings(login)));
+    }
+    let network = login.map(|login| login::network(login, &uses.senders(&name)));
+    let network = network.transpose()?;
+    let Some(spec) = specs.secrets.get_mut(&name) else {
+        return Ok(());
+    };
+    if spec.per_sandbox {
+        return Err(
+            "all sandboxes share a login, so its `client_secret` cannot be per sandbox".into(),
+        );
+    }
+    if let (SourceSpec::Login(login), Some(network)) = (&mut spec.source, network) {
+        login.network = network;
+    }
+    // The file itself may be a link that Kubernetes swaps.
+    let real = |file: &Path| Some(file.parent()?.canonicalize().ok()?.join(file.file_name()?));
+    spec.binding = Some(StoreBinding {
+        name,
+        kind,
+        policy: file.and_then(real),
+        destinations,
+    });
+    Ok(())
+}
+
+struct SecretUses<'a> {
+    specs: &'a SecretSpecs,
+    policy: &'a Policy,
+}
+
+impl SecretUses<'_> {
+    /// What is made from a secret carries its rights, so where that goes counts too.
+    fn destinations(&self, name: &SecretName) -> Result<BTreeSet<String>, String> {
+        let (mut found, mut seen) = (BTreeSet::new(), BTreeSet::new());
+        let mut pending = vec![name];
+        while let Some(name) = pending.pop() {
+            if !seen.insert(name) {
+                continue;
+            }
+            found.extend(self.services(name));
+            found.extend(self.gateway_uses(name));
+            for (user, spec) in &self.specs.secrets {
+                if spec.needs.contains(name) {
+                    found.extend(self.servers(name, user, &spec.source)?);
+                    pending.push(user);
+                }
+            }
+        }
+        Ok(found)
+    }
+
+    fn is(&self, reference: &str, name: &str) -> bool {
+        (self.specs.resolve(reference)).is_some_and(|(entry, ..)| **entry == *name)
+    }
+
+    fn senders(&self, name: &str) -> Vec<&Arc<Service>> {
+        let sends = |it: &&Arc<Service>| it.injections().iter().any(|c| self.is(&c.secret, name));
+        self.policy.services().iter().filter(sends).collect()
+    }
+
+    fn services(&self, name: &str) -> Vec<String> {
+        let mut found = Vec::new();
+        for service in self.senders(name) {
+            let route = route(service);
+            for injection in service.injections() {
+                if self.is(&injection.secret, name) {
+                    let (place, hosts) = (place(&injection.inject), service.hosts.iter());
+                    found.extend(hosts.map(|host| format!("{host} {place}{route}")));
+                }
+            }
+        }
+        found
+    }
+
+    fn gateway_uses(&self, name: &str) -> Vec<String> {
+        let mut uses = Vec::new();
+        if let Some(hook) = &self.policy.approvals().webhook {
+            let trust = trust(&hook.roots);
+            uses.push((&hook.url, format!("the webhook's URL{trust}")));
+            uses.extend((hook.secret.iter()).map(|key| (key, "the webhook's signature".into())));
+        }
+        for identify in self.policy.roles().iter().flat_map(|role| &role.identify) {
+            if let Identify::Token { secret } = identify {
+                uses.push((secret, "a sandbox's login".into()));
+            }
+        }
+        uses.extend((self.policy.canaries().iter()).map(|it| (it, "a canary".into())));
+        uses.retain(|(reference, _)| self.is(reference, name));
+        uses.into_iter().map(|(_, text)| text).collect()
+    }
+
+    /// Where `source`, that of the secret `user`, sends the secret `name`.
+    fn servers(&self, name: &str, user: &str, source: &SourceSpec) -> Result<Vec<String>, String> {
+        let ca_file = match source {
+            SourceSpec::Env(_) | SourceSpec::File(_) | SourceSpec::Command(_) => &None,
+            SourceSpec::Stored | SourceSpec::Supplied => &None,
+            SourceSpec::Vault(_) => &self.specs.vault.ca_file,
+            SourceSpec::OAuth2(oauth2) => &oauth2.ca_file,
+            SourceSpec::Login(login) => &login.ca_file,
+            SourceSpec::GithubApp(app) => &app.api.ca_file,
+            SourceSpec::Registry(registry) => &registry.realm.ca_file,
+            SourceSpec::Aws(aws) => &aws.sts.ca_file,
+            SourceSpec::SecretsManager(manager) => &manager.endpoint.ca_file,
+        };
+        let roots = ca_file.as_deref().map(tls::read_certificates).transpose();
+        let mut trust = trust(&roots.map_err(|why| why.to_string())?.unwrap_or_default());
+        if let (SourceSpec::Vault(_), Some(name)) = (source, &self.specs.vault.server_name) {
+            trust += &format!(", verified as {name}");
+        }
+        let is_key = |flow: &OAuth2Flow| match flow {
+            OAuth2Flow::JwtBearer(flow) => self.is(&flow.private_key, name),
+            _ => false,
+        };
+        let mut found = Vec::new();
+        for server in self.specs.servers(source) {
+            let server = match (server, source) {
+                (Some(url), _) => url,
+                (None, SourceSpec::Vault(_)) => "the Vault that the environment names",
+                (None, SourceSpec::Login(login)) => login.issuer.as_deref().unwrap_or_default(),
+                (None, SourceSpec::OAuth2(it)) if is_key(&it.flow) => "the server that it names",
+                (None, _) => {
+                    return Err(format!(
+                        "`{user}` would use it at a server that the policy does not name"
+                    ));
+                }
+            };
+            found.push(format!("{server} for `{}`{trust}", source.policy_key()));
+        }
+        // An access key id is not masked.
+        if let SourceSpec::Aws(aws) = source
+            && (aws.keys.iter()).any(|keys| self.is(&keys.access_key_id, name))
+        {
+            found.push("an AWS access key id".into());
+        }
+        Ok(found)
+    }
+}
+
+/// The place counts, since an origin may store or publish what a URL or a body holds.
+fn place(inject: &Inject) -> String {
+    match inject {
+        Inject::Bearer | Inject::Basic { .. } => "in the header authorization".into(),
+        Inject::Header { name, .. } => format!("in the header {name}"),
+        Inject::Query { name } => format!("in the query parameter {name}"),
+        Inject::Path { segment, .. } => format!("in the path segment {segment}"),
+        Inject::Form { name } => format!("in the form field {name}"),
+        Inject::Json { pointer } => format!("in the JSON field {pointer}"),
+        Inject::Postgres { .. } => "in a PostgreSQL login".into(),
+        Inject::Sigv4 { .. } => "in an AWS signature".into(),
+    }
+}
+
+/// The settings that decide who answers for a host.
+fn route(service: &Service) -> String {
+    let UpstreamSettings {
+        address,
+        roots,
+        networks: _,
+        client: _,
+        bypasses_parent: _,
+        timeouts: _,
+    } = &service.upstream;
+    let address = (address.iter()).map(|(host, port)| format!(", dialled at {host}:{port}"));
+    let plain = (service.postgres.iter()).filter(|postgres| !postgres.tls);
+    let plain = plain.map(|_| ", without TLS".into());
+    address.chain(plain).chain([trust(roots)]).collect()
+}
+
+fn trust(roots: &[CertificateDer<'static>]) -> String {
+    if roots.is_empty() {
+        return String::new();
+    }
+    let sorted = BTreeSet::from_iter(roots.iter().map(|root| root.as_ref()));
+    let mut digest = hex::encode(sha256(&Vec::from_iter(sorted).concat()));
+    digest.truncate(32);
+    format!(", trusting the CA {digest}")
+}
+
+/// A policy that asks another server, or for other rights, needs a login of its own.
+fn login_settings(login: &LoginSpec) -> String {
+    let scopes = BTreeSet::from_iter(login.scopes.iter().map(String::as_str));
+    let scopes = (!scopes.is_empty()).then(|| Vec::from_iter(scopes).join(" "));
+    let settings = [
+        ("mcp", &login.mcp),
+        ("issuer", &login.issuer),
+        ("token_url", &login.token_url),
+        ("client_id", &login.client_id),
+        ("resource", &login.resource),
+        ("scopes", &scopes),
+    ];
+    let given = |(key, value): (&str, &Option<String>)| Some(format!("{key} {}", value.as_ref()?));
+    let settings = Vec::from_iter(settings.into_iter().filter_map(given));
+    format!("the login with {}", settings.join(", "))
+}
