@@ -5,7 +5,18 @@ from collections.abc import Callable
 from harness.testbed import Testbed
 from report.results import Row
 
-from . import audit, bodies, commands, connections, events, features, growth, memory, postgres, requests
+from . import (
+    audit,
+    bodies,
+    commands,
+    connections,
+    events,
+    features,
+    growth,
+    memory,
+    postgres,
+    requests,
+)
 
 WORKLOADS: dict[str, Callable[[Testbed], list[Row]]] = {
     "requests": requests.http1,

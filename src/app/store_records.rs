@@ -32,7 +32,7 @@ pub fn merge_rules() -> Vec<MergeRule> {
 pub async fn clean_up(gateway: Arc<Gateway>) {
     loop {
         tokio::time::sleep(CLEANUP_DELAY / 2).await;
-        for sandbox in gateway.identities.take_removed(CLEANUP_DELAY) {
+        for sandbox in gateway.identities.take_removed_older_than(CLEANUP_DELAY) {
             forget(&gateway, &sandbox).await;
         }
     }
@@ -61,7 +61,7 @@ pub async fn erase_supplied(gateway: Arc<Gateway>) {
 pub async fn close(gateway: &Gateway) {
     gateway.identities.close().await;
     gateway.limits.close().await;
-    let removed = gateway.identities.take_removed(Duration::ZERO);
+    let removed = gateway.identities.take_removed_older_than(Duration::ZERO);
     // The sandbox of a `run` ends with its gateway.
     for sandbox in removed.iter().chain(&gateway.settings.sandbox) {
         forget(gateway, sandbox).await;

@@ -25,6 +25,11 @@ pub enum Refusal {
     HeadTooSlow,
     #[error("{0}")]
     HostMismatch(Why),
+    #[error(
+        "it needs an upgrade to {0}, in which the gateway cannot judge what is sent. Use the \
+        client's WebSocket mode, or have the operator list the host with `tunnel: true`"
+    )]
+    UnsupportedUpgrade(Why),
 
     #[error("{0}")]
     UnreadableBody(Why),
@@ -82,8 +87,11 @@ pub enum Refusal {
     // The origin is at fault.
     #[error("{0}")]
     UpstreamFailed(Why),
-    #[error("the origin's certificate could not be verified")]
-    UpstreamUntrusted,
+    /// A failure that a retry would meet again.
+    #[error("{0}")]
+    UpstreamUnusable(Why),
+    #[error("{0}")]
+    UpstreamUntrusted(&'static str),
     #[error("{0}")]
     UpstreamTimeout(Why),
 
@@ -117,6 +125,7 @@ impl Refusal {
         let (status, code, proxy_error) = match self {
             Self::BadRequest(_) => (S::BAD_REQUEST, "bad_request", "http_request_error"),
             Self::AmbiguousPath(_) => (S::BAD_REQUEST, "ambiguous_path", "http_request_error"),
+            Self::UnsupportedUpgrade(_) => (S::BAD_REQUEST, "unsupported_upgrade", "http_request_error"),
             Self::HeadTooLarge => (S::REQUEST_HEADER_FIELDS_TOO_LARGE, "too_large", "http_request_error"),
             Self::UnreadableBody(_) => (S::BAD_REQUEST, "unreadable_body", "http_request_error"),
             Self::BodyTooLarge(_) => (S::PAYLOAD_TOO_LARGE, "too_large", "http_request_error"),
@@ -136,8 +145,8 @@ impl Refusal {
             Self::RateLimited { .. } => (S::TOO_MANY_REQUESTS, "rate_limited", "http_request_denied"),
             Self::BudgetSpent(_) => (S::TOO_MANY_REQUESTS, "budget_spent", "http_request_denied"),
             Self::Suspended(_) => (S::FORBIDDEN, "sandbox_suspended", "http_request_denied"),
-            Self::UpstreamFailed(_) => (S::BAD_GATEWAY, "upstream_failed", "destination_unavailable"),
-            Self::UpstreamUntrusted => (S::BAD_GATEWAY, "upstream_untrusted", "tls_certificate_error"),
+            Self::UpstreamFailed(_) | Self::UpstreamUnusable(_) => (S::BAD_GATEWAY, "upstream_failed", "destination_unavailable"),
+            Self::UpstreamUntrusted(_) => (S::BAD_GATEWAY, "upstream_untrusted", "tls_certificate_error"),
             Self::UpstreamTimeout(_) => (S::GATEWAY_TIMEOUT, "upstream_timeout", "http_response_timeout"),
             Self::SecretUnavailable(_) => (S::SERVICE_UNAVAILABLE, "secret_unavailable", "proxy_internal_error"),
             Self::LeaseEnded(_) => (S::SERVICE_UNAVAILABLE, "lease_ended", "proxy_internal_error"),
@@ -182,6 +191,12 @@ impl Refusal {
         matches!(self, Self::Quiet(_) | Self::HttpOnly { .. })
     }
 
+    /// Whether a retry is futile although the status may suggest one.
+    pub fn is_permanent(&self) -> bool {
+        matches!(self, Self::UpstreamUnusable(_) | Self::UpstreamUntrusted(_))
+            || matches!(self.code(), "budget_spent" | "secret_missing")
+    }
+
     pub fn approval(&self) -> Option<&str> {
         match self {
             Self::ApprovalPending(id) => Some(id),
@@ -213,7 +228,9 @@ impl Refusal {
                 "Ask the user to run that outside the sandbox, and then retry.",
             ),
             Self::HeadTooSlow => ("refused", "Retrying may help."),
-            Self::UpstreamUntrusted => ("could not complete", "Retrying will not help."),
+            Self::UpstreamUnusable(_) | Self::UpstreamUntrusted(_) => {
+                ("could not complete", "Retrying will not help.")
+            }
             _ if self.status().is_server_error() => {
                 ("could not complete", "Retrying later may help.")
             }

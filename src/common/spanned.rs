@@ -3,12 +3,10 @@
 
 use std::borrow::Cow;
 use std::fmt;
-use std::marker::PhantomData;
 use std::ops::Deref;
 
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
-use serde::de::value::{MapAccessDeserializer, StrDeserializer};
-use serde::de::{MapAccess, SeqAccess, Visitor};
+use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
 /// Counted from 1. The default, line 0, marks a value that came from a `--preset` flag.
@@ -105,57 +103,10 @@ impl<T> Default for List<T> {
 impl<'de, T: Deserialize<'de>> Deserialize<'de> for List<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let Spanned { value, at } = Spanned::deserialize(deserializer)?;
-        let items = match value {
-            OneOrMany::One(value) => vec![Spanned { value, at }],
-            OneOrMany::Many(items) => items,
-        };
+        let mut items: Vec<_> = value;
+        items.shrink_to_fit();
         let at = Some(at);
         Ok(Self { items, at })
-    }
-}
-
-/// Deserialized by hand, since an untagged enum would lose the positions inside it.
-enum OneOrMany<T> {
-    One(T),
-    Many(Vec<Spanned<T>>),
-}
-
-impl<'de, T: Deserialize<'de>> Deserialize<'de> for OneOrMany<T> {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(OneOrManyVisitor(PhantomData))
-    }
-}
-
-struct OneOrManyVisitor<T>(PhantomData<T>);
-
-impl<'de, T: Deserialize<'de>> Visitor<'de> for OneOrManyVisitor<T> {
-    type Value = OneOrMany<T>;
-
-    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str("a list, or one entry of it")
-    }
-
-    fn visit_unit<E>(self) -> Result<Self::Value, E> {
-        Ok(OneOrMany::Many(Vec::new()))
-    }
-
-    fn visit_str<E: serde::de::Error>(self, text: &str) -> Result<Self::Value, E> {
-        T::deserialize(StrDeserializer::new(text)).map(OneOrMany::One)
-    }
-
-    fn visit_u64<E: serde::de::Error>(self, number: u64) -> Result<Self::Value, E> {
-        self.visit_str(&number.to_string())
-    }
-
-    fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<Self::Value, A::Error> {
-        T::deserialize(MapAccessDeserializer::new(map)).map(OneOrMany::One)
-    }
-
-    fn visit_seq<A: SeqAccess<'de>>(self, mut seq: A) -> Result<Self::Value, A::Error> {
-        let items = std::iter::from_fn(|| seq.next_element().transpose());
-        let mut items: Vec<_> = items.collect::<Result<_, _>>()?;
-        items.shrink_to_fit();
-        Ok(OneOrMany::Many(items))
     }
 }
 

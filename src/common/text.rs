@@ -4,6 +4,11 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
+/// What word processors and chat programs put in place of `"` and `'`.
+pub const CURLY_QUOTES: [char; 5] = ['\u{2018}', '\u{2019}', '\u{201c}', '\u{201d}', '\u{201e}'];
+/// The most combining marks shown on one letter. A pile of them would cover other lines.
+const MAX_MARKS: u8 = 4;
+
 /// Reads a text file of at most `limit` bytes. A byte order mark picks the encoding and is dropped.
 pub fn read(path: &Path, limit: u64) -> io::Result<String> {
     decode(&read_bytes(path, limit)?)
@@ -28,16 +33,48 @@ pub fn decode(bytes: &[u8]) -> io::Result<String> {
     Ok(text.into_owned())
 }
 
-/// Escapes control characters, which a terminal would interpret.
+/// Lines that end in LF, CRLF or a lone CR.
+pub fn lines(text: &str) -> impl Iterator<Item = &str> {
+    (text.lines()).flat_map(|line| line.strip_suffix('\r').unwrap_or(line).split('\r'))
+}
+
+/// Escapes control characters, which a terminal would interpret, and characters that do not show.
+/// A letter keeps its accents and vowel signs.
 pub fn printable(text: &str) -> String {
     let mut shown = String::with_capacity(text.len());
+    let mut marks_left = 0_u8;
     for c in text.chars() {
+        if marks_left > 0 && is_visible_mark(c) {
+            shown.push(c);
+            marks_left -= 1;
+            continue;
+        }
+        let escaped = c.escape_debug();
+        marks_left = match escaped.len() == 1 && c.is_alphabetic() {
+            true => MAX_MARKS,
+            false => 0,
+        };
         match c {
             '"' | '\'' | '\\' => shown.push(c),
-            _ => shown.extend(c.escape_debug()),
+            _ => shown.extend(escaped),
         }
     }
     shown
+}
+
+/// Whether this is a combining mark that a reader can see, unlike a variation selector.
+fn is_visible_mark(c: char) -> bool {
+    let is_invisible = matches!(
+        c,
+        '\u{34f}'
+            | '\u{17b4}'..='\u{17b5}'
+            | '\u{180b}'..='\u{180f}'
+            | '\u{fe00}'..='\u{fe0f}'
+            | '\u{e0000}'..
+    );
+    // The standard library escapes a combining mark only at the start of a string.
+    let follows_letters = || String::from_iter(['a', c]).escape_debug().count() == 2;
+    !c.is_ascii() && !is_invisible && c.escape_debug().len() > 1 && follows_letters()
 }
 
 /// Escapes JSON to plain ASCII, since serde leaves some terminal control characters as they are.
@@ -86,6 +123,17 @@ mod tests {
     fn terminal_controls_become_text() {
         let shown = printable("a\x1b[2J\r\n\u{202e}\"é");
         assert_eq!(shown, "a\\u{1b}[2J\\r\\n\\u{202e}\"é");
+    }
+
+    #[test]
+    fn letters_keep_their_visible_marks() {
+        for text in ["हिन्दी", "Noe\u{308}", "ที่นี่", "Vie\u{323}\u{302}t"]
+        {
+            assert_eq!(printable(text), text);
+        }
+        let shown = printable("\u{308}a\u{fe0f}b\u{34f}\n\u{308}");
+        assert_eq!(shown, r"\u{308}a\u{fe0f}b\u{34f}\n\u{308}");
+        assert!(printable(&format!("a{}", "\u{308}".repeat(5))).ends_with(r"\u{308}"));
     }
 
     #[test]

@@ -26,6 +26,7 @@ pub const PRESETS: &[Preset] = presets!["presets":
     "anthropic",
     "openai",
     "gemini",
+    "gemini-interactions",
     "github-api",
     "github-graphql",
     "github-git",

@@ -19,7 +19,7 @@ use std::sync::Arc;
 
 pub use approvals::{Approvals, Webhook, WebhookFormat};
 pub use decide::Remedy;
-pub use hosts::{HostMap, HostPattern, NamePattern};
+pub use hosts::{HostMap, HostPattern, LabelPattern, NamePattern};
 pub use permit::{ApprovalRequired, ConnectDecision, Decision, Permit};
 pub use request::{Caller, RequestPattern};
 pub use role::{Identify, JwtRule, Role};
@@ -155,6 +155,23 @@ impl Policy {
             None if self.roles.is_empty() => &self.services,
             None => &[],
         }
+    }
+
+    /// The names for a sandbox's own machine, less those that the policy means for the gateway's.
+    /// They are fit for `NO_PROXY`, where a name covers its subdomains and all ports.
+    pub fn unlisted_loopback(&self) -> Vec<&'static str> {
+        let is_listed = |name: &str| {
+            let is_under = |(listed, _): (&str, _)| listed.rsplit('.').next() == Some(name);
+            self.listed_by.names().any(is_under)
+                || Host::parse(name).is_ok_and(|host| self.listed_by.get(&host).next().is_some())
+        };
+        // Python's requests takes `::1` for the end of any address.
+        let hosts = self.services.iter().flat_map(|service| &service.hosts);
+        let has_ipv6 =
+            (hosts.filter_map(|host| host.names.addresses())).any(|it| it.addr().is_ipv6());
+        let names = ["localhost", "127.0.0.1"].into_iter();
+        let names = names.filter(|name| !is_listed(name));
+        names.chain((!has_ipv6).then_some("::1")).collect()
     }
 
     pub fn services(&self) -> &[Arc<Service>] {

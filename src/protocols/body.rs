@@ -6,16 +6,14 @@ use std::sync::OnceLock;
 use flate2::bufread::GzDecoder;
 use http::header::{CONNECTION, CONTENT_ENCODING, CONTENT_TYPE};
 use http::{HeaderMap, HeaderName};
-use ruzstd::decoding::StreamingDecoder;
 
 use super::form::{self, Form};
 use super::{Json, json, unreadable};
 use crate::common::Refusal;
 use crate::common::body::too_large;
 use crate::common::headers::has_token;
-
-/// The largest window that zstd may use in HTTP (RFC 9659).
-const ZSTD_WINDOW: u64 = 8 << 20;
+use crate::scan::ScanError;
+use crate::scan::inflate::{ContentCoding, DecoderMemory, Inflater, OUTPUT};
 
 type Cached<T> = OnceLock<Result<T, Refusal>>;
 
@@ -140,11 +138,16 @@ impl<'a> BufferedBody<'a> {
     /// The bytes without their content coding.
     pub fn content(&self) -> Result<&[u8], Refusal> {
         let decompressed = cached(&self.decompressed, || {
-            match &*self.header(&CONTENT_ENCODING)?.to_ascii_lowercase() {
-                "" | "identity" => Ok(None),
-                "gzip" | "x-gzip" => decompress("gzip", self.raw, self.limit).map(Some),
-                "zstd" => decompress("zstd", self.raw, self.limit).map(Some),
-                _ => Err(unreadable("its Content-Encoding is neither gzip nor zstd")),
+            let name = self.header(&CONTENT_ENCODING)?.to_ascii_lowercase();
+            match (ContentCoding::named(name.as_bytes()), name.as_str()) {
+                // Not every label for "no compression": a server may obey a charset here.
+                (None, "" | "identity" | "none" | "utf-8" | "utf8" | "amz-1.0") => Ok(None),
+                // Servers differ on whether `deflate` has a wrapper.
+                (None | Some(ContentCoding::Deflate), _) => Err(unreadable(
+                    "its Content-Encoding is not just one of gzip, br and zstd; use one of those, \
+                     or none",
+                )),
+                (Some(coding), _) => decompress(coding, self.raw, self.limit).map(Some),
             }
         })?;
         Ok(decompressed.as_deref().unwrap_or(self.raw))
@@ -182,22 +185,31 @@ fn cached<T>(cell: &Cached<T>, read: impl FnOnce() -> Result<T, Refusal>) -> Res
 }
 
 /// Some servers read a second gzip member or zstd frame and some do not, so one is all that passes.
-fn decompress(coding: &str, mut bytes: &[u8], limit: usize) -> Result<Vec<u8>, Refusal> {
-    let (mut content, most) = (Vec::new(), limit as u64 + 1);
-    if coding == "zstd" {
-        let corrupt = || unreadable("its zstd data is corrupt, or has a window over 8 MiB");
-        let decoder = StreamingDecoder::new_with_max_window_size(&mut bytes, ZSTD_WINDOW);
-        let mut decoder = decoder.map_err(|_| corrupt())?.take(most);
-        decoder.read_to_end(&mut content).map_err(|_| corrupt())?;
-    } else {
-        let mut decoder = GzDecoder::new(&mut bytes).take(most);
+fn decompress(coding: ContentCoding, mut bytes: &[u8], limit: usize) -> Result<Vec<u8>, Refusal> {
+    let mut content = Vec::new();
+    if coding == ContentCoding::Gzip {
+        // Unlike `Inflater`, this verifies the checksum.
+        let mut decoder = GzDecoder::new(&mut bytes).take(limit as u64 + 1);
         (decoder.read_to_end(&mut content)).map_err(|_| unreadable("its gzip data is corrupt"))?;
+    } else {
+        let mut inflater = Inflater::new(coding, DecoderMemory::default());
+        let mut output = [0; OUTPUT];
+        while !inflater.is_finished() && content.len() <= limit {
+            let (read, written) = match inflater.step(bytes, &mut output) {
+                Ok((0, 0)) => return Err(unreadable("its compressed data breaks off")),
+                Ok(progress) => progress,
+                Err(ScanError::Unreadable(why)) => return Err(unreadable(why)),
+                Err(other) => return Err(Refusal::Overloaded(other.to_string().into())),
+            };
+            bytes = bytes.split_at(read).1;
+            content.extend_from_slice(output.split_at(written).0);
+        }
     }
     if content.len() > limit {
         return Err(too_large(limit));
     }
     if !bytes.is_empty() {
-        return Err(unreadable(format!("more bytes follow its {coding} data")));
+        return Err(unreadable("more bytes follow its compressed data"));
     }
     Ok(content)
 }
@@ -206,6 +218,7 @@ fn decompress(coding: &str, mut bytes: &[u8], limit: usize) -> Result<Vec<u8>, R
 mod tests {
     use super::*;
     use crate::protocols::testing::{FORM, JSON, gzip, headers};
+    use crate::scan::inflate::encoders::CODINGS;
 
     const GZIP: (&str, &str) = ("content-encoding", "gzip");
 
@@ -237,7 +250,7 @@ mod tests {
             &[JSON, FORM],
             &[JSON, ("content_type", "text/plain")],
             &[JSON, ("connection", "Content-Type")],
-            &[JSON, ("content-encoding", "br")],
+            &[JSON, ("content-encoding", "utf-16")],
             &[JSON, GZIP],
             &[("content-type", "application/json; charset=utf-7")],
             &[("content-type", "application/json; a=\"charset=ibm037\"")],
@@ -249,21 +262,18 @@ mod tests {
     }
 
     #[test]
-    fn gzip_is_one_member_within_the_limit() {
-        assert_eq!(read(&[JSON, GZIP], &gzip(&[b' '; 17])), Err("too_large"));
-        let two = [gzip(b"{}"), gzip(b" ")].concat();
-        assert_eq!(read(&[JSON, GZIP], &two), Err("unreadable_body"));
-    }
-
-    #[test]
-    fn zstd_is_one_frame_within_the_limit() {
-        use ruzstd::encoding::{CompressionLevel, compress_to_vec};
-        let zstd = |bytes: &[u8]| compress_to_vec(bytes, CompressionLevel::Fastest);
-        let read = |bytes: &[u8]| read(&[JSON, ("content-encoding", "zstd")], bytes);
-        assert_eq!(read(&zstd(b"{\"a\":1}")).unwrap(), "1");
-        assert_eq!(read(&zstd(&[b' '; 17])), Err("too_large"));
-        let two = [zstd(b"{}"), zstd(b" ")].concat();
-        assert_eq!(read(&two), Err("unreadable_body"));
+    fn compressed_data_is_one_whole_stream_within_the_limit() {
+        for (name, compress) in CODINGS {
+            let read = |bytes: &[u8]| read(&[JSON, ("content-encoding", name)], bytes);
+            let whole = compress(&[b"{\"a\"", b":1}"]).concat();
+            assert_eq!(read(&whole).unwrap(), "1", "{name}");
+            assert_eq!(read(&compress(&[&[b' '; 17]]).concat()), Err("too_large"));
+            assert_eq!(read(&whole[..whole.len() - 1]), Err("unreadable_body"));
+            let two = [whole, compress(&[b" "]).concat()].concat();
+            assert_eq!(read(&two), Err("unreadable_body"), "{name}");
+        }
+        let unlabelled = read(&[JSON, ("content-encoding", "UTF-8")], b"{\"a\":1}");
+        assert_eq!(unlabelled.unwrap(), "1");
     }
 
     #[test]

@@ -38,8 +38,8 @@ impl Protocol {
     ) -> Option<RefusalBody> {
         match self {
             Self::Git => git::refusal(target, body, reason),
-            Self::Mcp => mcp::refusal(target, body, reason),
-            Self::Graphql => Some(graphql::refusal(code, reason)),
+            Self::Mcp => mcp::refusal(target, body, code, reason),
+            Self::Graphql => Some(graphql::refusal(body, code, reason)),
         }
     }
 
@@ -170,10 +170,17 @@ impl BodyCondition {
     ) -> Option<Result<bool, Refusal>> {
         let (mode, query) = (self.mode, target.query());
         match &self.rule {
-            BodyRule::Json(values) => Some(values.all(|pointer, expect| {
-                let value = body.json_at(pointer, query)?;
-                Ok(json::rule::matches(expect, value, mode, params))
-            })),
+            BodyRule::Json(values) => {
+                let value_at = |pointer: &str| body.json_at(pointer, query);
+                Some(json::rule::body_matches(
+                    values,
+                    body.json().ok(),
+                    value_at,
+                    query,
+                    mode,
+                    params,
+                ))
+            }
             BodyRule::Form(values) => Some(values.all(|name, expect| {
                 let value = body.form_field(name, query)?;
                 Ok(form::rule::matches(expect, value, mode, params))

@@ -2,13 +2,17 @@
 
 use http::header::{CONNECTION, TE, UPGRADE};
 use http::request::Parts;
-use http::{HeaderMap, HeaderName, HeaderValue};
+use http::{HeaderMap, HeaderName, HeaderValue, Version};
 
 use crate::common::Refusal;
 use crate::common::headers::{has_token, list_items};
 use crate::net::http1::UriFragment;
 
 pub const MAX_HEAD: usize = 64 * 1024;
+
+/// A request extension: the session found the request malformed.
+#[derive(Clone)]
+pub struct MalformedRequest(pub Refusal);
 
 fn is_hop_by_hop(name: &str) -> bool {
     matches!(
@@ -55,6 +59,9 @@ pub fn head_size(head: &Parts) -> usize {
 }
 
 pub fn check_head(head: &Parts) -> Result<(), Refusal> {
+    if let Some(MalformedRequest(refusal)) = head.extensions.get() {
+        return Err(refusal.clone());
+    }
     if head_size(head) > MAX_HEAD {
         return Err(Refusal::HeadTooLarge);
     }
@@ -62,7 +69,31 @@ pub fn check_head(head: &Parts) -> Result<(), Refusal> {
         let why = "its target has a fragment; leave out the `#` and what follows";
         return Err(Refusal::AmbiguousPath(why.into()));
     }
-    Ok(())
+    check_upgrade(head)
+}
+
+/// A client that offers HTTP/2 or TLS goes on without it. One that asks for anything else needs it.
+fn check_upgrade(head: &Parts) -> Result<(), Refusal> {
+    let is_handled = |protocol: &[u8]| {
+        let name = protocol
+            .split(|&byte| byte == b'/')
+            .next()
+            .unwrap_or_default();
+        let handled = ["websocket", "h2c", "h2", "http", "tls"];
+        (handled.iter()).any(|it| name.eq_ignore_ascii_case(it.as_bytes()))
+    };
+    let protocols = || list_items(&head.headers, &UPGRADE).filter(|it| !it.is_empty());
+    match protocols().next() {
+        Some(first)
+            if head.version == Version::HTTP_11
+                && has_token(&head.headers, &CONNECTION, "upgrade")
+                && !protocols().any(is_handled) =>
+        {
+            let name = first.get(..32).unwrap_or(first).escape_ascii();
+            Err(Refusal::UnsupportedUpgrade(format!("`{name}`").into()))
+        }
+        _ => Ok(()),
+    }
 }
 
 pub fn strip_request(fields: &mut HeaderMap, websocket: bool) {

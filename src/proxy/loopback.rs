@@ -92,7 +92,10 @@ impl LoopbackServer {
         let websocket = headers::is_websocket(&head.headers);
         headers::strip_request(&mut head.headers, websocket);
         let mut server = http1::Http1Client::new(self.connect().await?, headers::MAX_HEAD);
-        let response = server.send(&head, &host, body).await.map_err(|_| broke())?;
+        let response = server
+            .send(&head, &host, body, &drop)
+            .await
+            .map_err(|_| broke())?;
         let (mut response, body) = response.into_parts();
         headers::strip_response(&mut response.headers);
         if response.status == StatusCode::SWITCHING_PROTOCOLS {

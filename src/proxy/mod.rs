@@ -39,12 +39,12 @@ pub use watchdog::{watch_store, watchdog};
 use crate::access::approval::ApprovalQueue;
 use crate::access::identity::Identities;
 use crate::access::limits::Limits;
-use crate::common::{Host, Refusal, Sandbox};
+use crate::common::{Host, Origin, Refusal, Sandbox, Scheme};
 use crate::net::tls::TlsInterceptor;
 use crate::net::upstream::Dialer;
 use crate::policy::{Policy, Remedy};
 use crate::scan::leak;
-use crate::scan::mask::Masker;
+use crate::scan::mask::{self, LivePatterns, Masker, SecretPatterns};
 use crate::secrets::{LeaseManager, SecretKeyring, SecretSpecs, SourceSpec};
 use crate::store::Store;
 use crate::telemetry::audit::{self, RequestId};
@@ -105,6 +105,8 @@ pub struct Snapshot {
     guarded_secrets: Vec<Arc<str>>,
     leak_guard: OnceLock<Arc<leak::LeakGuard>>,
     pools: OriginPools,
+    /// The login to a parent proxy, whose error pages for plain HTTP may quote it.
+    parent_login: Option<LivePatterns>,
 }
 
 impl Snapshot {
@@ -126,6 +128,9 @@ impl Snapshot {
             all_secrets: keyring.masker_for_all(),
             guarded_secrets: guarded.map(|(name, _)| name.clone()).collect(),
             leak_guard: OnceLock::new(),
+            parent_login: (dialer.parent_login())
+                .filter(|login| mask::why_unmaskable(login).is_none())
+                .map(|login| Arc::new(ArcSwap::from_pointee(SecretPatterns::new(&[login])))),
             pools: OriginPools::new(&policy, dialer, old.map(|old| &old.pools)),
             policy,
             keyring,
@@ -135,6 +140,11 @@ impl Snapshot {
     /// Masks the secrets that the policy can send to `host`.
     fn masker(&self, host: &Host) -> Masker {
         self.keyring.masker_for(self.policy.secrets_for(host))
+    }
+
+    fn response_masker(&self, origin: &Origin) -> Masker {
+        let login = (self.parent_login.as_ref()).filter(|_| origin.scheme == Scheme::Http);
+        self.masker(&origin.host).with(login.cloned())
     }
 
     pub fn leak_guard(&self) -> Arc<leak::LeakGuard> {
@@ -148,7 +158,8 @@ impl Snapshot {
         self.leak_guard.get_or_init(|| guard().into()).clone()
     }
 
-    /// Without roles, the one sandbox may use the whole gateway. With roles, at most half of it.
+    /// By default, the one sandbox of a policy without roles may use all connections, and a sandbox
+    /// with a role half of them.
     pub fn cap_per_sandbox(&self, settings: &ProxySettings) -> usize {
         let default = match self.policy.roles() {
             [] => settings.max_connections,

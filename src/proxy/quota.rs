@@ -14,6 +14,7 @@ use crate::common::runtime::capacity::{CapacityCounter, CapacityGuard};
 use crate::common::runtime::token_bucket::TokenBucket;
 use crate::net::stream::BufferSize;
 use crate::net::upstream::Requester;
+use crate::scan::inflate::DecoderMemory;
 
 /// The default cap on a sandbox's connections and requests. A larger cap scales the amounts below.
 pub const DEFAULT_CAP: usize = 4096;
@@ -63,6 +64,8 @@ pub struct SandboxQuota {
     large_upload_windows: CapacityCounter,
     /// Indexed by `MemoryKind`.
     memory: [CapacityCounter; 4],
+    /// The memory of its brotli and zstd decoders.
+    decoders: Arc<CapacityCounter>,
     new_hosts: Mutex<NewHostLimiter>,
     quiet_refusals: Mutex<Option<TokenBucket>>,
     pub upstream: Arc<Requester>,
@@ -123,7 +126,7 @@ impl Quotas {
             || Refusal::Overloaded("it has as many requests in flight as it can take".into());
         let total = &self.requests;
         let mut slot = RequestSlot {
-            _in_sandbox: take(&quota.requests, cap, "requests")?,
+            _in_sandbox: acquire_slot(&quota.requests, cap, "requests")?,
             _in_gateway: total.try_acquire(1, self.max_requests).ok_or_else(full)?,
             large_headers: None,
         };
@@ -176,7 +179,7 @@ impl Quotas {
 impl SandboxQuota {
     pub fn connection(self: &Arc<Self>, cap: usize) -> Result<ConnectionSlot, Refusal> {
         Ok(ConnectionSlot {
-            _guard: take(&self.connections, cap, "connections")?,
+            _guard: acquire_slot(&self.connections, cap, "connections")?,
             buffers: BufferAllowance::take(&self.connection_buffers, CONNECTION_BUFFERS, cap),
             quota: self.clone(),
         })
@@ -188,7 +191,8 @@ impl SandboxQuota {
 
     /// The size of an HTTP/2 connection's flow-control window.
     pub fn upload_window(&self, cap: usize) -> BufferAllowance {
-        let guard = (self.large_upload_windows).try_acquire(1, scaled(LARGE_UPLOAD_WINDOWS, cap));
+        let guard = (self.large_upload_windows)
+            .try_acquire(1, scale_with_sandbox_cap(LARGE_UPLOAD_WINDOWS, cap));
         BufferAllowance {
             size: (guard.as_ref()).map_or(BufferSize::Medium, |_| BufferSize::Large),
             _guard: guard,
@@ -206,9 +210,13 @@ impl SandboxQuota {
         };
         MemoryCharge {
             kind,
-            cap: scaled(most, cap),
+            cap: scale_with_sandbox_cap(most, cap),
             guard: count.empty_guard(),
         }
+    }
+
+    pub fn decoder_memory(&self) -> DecoderMemory {
+        DecoderMemory::new(self.decoders.clone())
     }
 
     /// Never removes a mark, since a value read from the store may be older than this copy.
@@ -256,7 +264,7 @@ impl NewHostLimiter {
 
 impl BufferAllowance {
     fn take([large, medium]: &[CapacityCounter; 2], most: [usize; 2], cap: usize) -> Self {
-        let [most_large, most_medium] = most.map(|most| scaled(most, cap));
+        let [most_large, most_medium] = most.map(|most| scale_with_sandbox_cap(most, cap));
         let (size, _guard) = if let Some(guard) = large.try_acquire(1, most_large) {
             (BufferSize::Large, Some(guard))
         } else if let Some(guard) = medium.try_acquire(1, most_medium) {
@@ -288,11 +296,11 @@ impl MemoryCharge {
     }
 }
 
-fn scaled(amount: usize, cap: usize) -> usize {
+fn scale_with_sandbox_cap(amount: usize, cap: usize) -> usize {
     amount.saturating_mul((cap / DEFAULT_CAP).max(1))
 }
 
-fn take(count: &CapacityCounter, cap: usize, what: &str) -> Result<CapacityGuard, Refusal> {
+fn acquire_slot(count: &CapacityCounter, cap: usize, what: &str) -> Result<CapacityGuard, Refusal> {
     let full = || Refusal::Overloaded(format!("this sandbox already has {cap} {what} open").into());
     count.try_acquire(1, cap).ok_or_else(full)
 }

@@ -26,8 +26,9 @@ enum ClientKind {
     Generic,
     Grpc,
     Git(GitClient),
-    /// The AWS SDKs read an error from XML for S3, and from top-level JSON keys elsewhere.
-    S3,
+    /// The AWS SDKs read an error from XML, between these tags, for S3 and the APIs that take a form.
+    AwsXml(&'static str, &'static str),
+    /// Elsewhere they read top-level JSON keys.
     Aws,
 }
 
@@ -43,7 +44,13 @@ impl ClientKind {
             return Self::Git(client);
         }
         match header(AUTHORIZATION, b"AWS4-").map(HeaderValue::to_str) {
-            Some(Ok(signature)) if signature.contains("/s3/aws4_request") => Self::S3,
+            Some(Ok(signature)) if signature.contains("/s3/aws4_request") => Self::AwsXml("", ""),
+            Some(Ok(signature)) if signature.contains("/ec2/aws4_request") => {
+                Self::AwsXml("<Response><Errors>", "</Errors></Response>")
+            }
+            Some(_) if header(CONTENT_TYPE, b"application/x-www-form-urlencoded").is_some() => {
+                Self::AwsXml("<ErrorResponse>", "</ErrorResponse>")
+            }
             Some(_) => Self::Aws,
             None => Self::Generic,
         }
@@ -94,10 +101,10 @@ impl RefusalFormat {
                 let body = json!({ "__type": code, "message": line, "error": error });
                 (JSON, body.to_string())
             }
-            ClientKind::S3 => {
+            ClientKind::AwsXml(before, after) => {
                 let message = quick_xml::escape::escape(&line);
                 let xml = format!("<Error><Code>{code}</Code><Message>{message}</Message></Error>");
-                ("application/xml", xml)
+                ("application/xml", [before, &xml, after].concat())
             }
             ClientKind::Git(client) => client.error_body(line),
             ClientKind::Grpc => {
@@ -143,7 +150,7 @@ impl RefusalFormat {
                 let seconds = retry_after.as_millis().div_ceil(1000).max(1);
                 set(&mut response, "retry-after", seconds);
             }
-            _ if matches!(refusal.code(), "budget_spent" | "secret_missing") => {
+            _ if refusal.is_permanent() => {
                 set(&mut response, "x-should-retry", false);
             }
             _ => {}

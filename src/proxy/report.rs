@@ -165,7 +165,7 @@ impl Reporter<'_> {
     }
 
     /// Records a request whose client left while it waited for approval.
-    pub fn abandoned(&self, id: RequestId, ask: &AskDetails) {
+    pub fn record_abandoned(&self, id: RequestId, ask: &AskDetails) {
         let outcome = AuditOutcome {
             id,
             verdict: AuditVerdict::Ask,
@@ -191,7 +191,7 @@ impl Reporter<'_> {
     }
 
     pub fn request(&self, snapshot: &Snapshot, outcome: &AuditOutcome) -> audit::Commit {
-        let [method, host, path] = self.masked(snapshot);
+        let [method, host, path] = self.masked_fields(snapshot);
         let program = (self.peer.program()).map(|path| snapshot.all_secrets.mask_text(path));
         let record = audit::RequestRecord {
             id: outcome.id,
@@ -246,7 +246,7 @@ impl Reporter<'_> {
         if !self.gateway.settings.console {
             return;
         }
-        let masked = self.masked(&self.gateway.snapshot.load());
+        let masked = self.masked_fields(&self.gateway.snapshot.load());
         let [method, host, path] = masked.map(Option::unwrap_or_default);
         let default_port = self.summary.scheme.map(Scheme::default_port);
         let port = self.summary.port.filter(|&port| default_port != Some(port));
@@ -271,7 +271,7 @@ impl Reporter<'_> {
 
     /// The method, host and path with known secrets masked. Truncating them first could leave part
     /// of a secret.
-    fn masked(&self, snapshot: &Snapshot) -> [Option<Cow<'_, str>>; 3] {
+    fn masked_fields(&self, snapshot: &Snapshot) -> [Option<Cow<'_, str>>; 3] {
         let Self { summary, .. } = self;
         [summary.method, summary.host.map(Host::as_str), summary.path]
             .map(|text| text.map(|text| snapshot.all_secrets.mask_text(text)))

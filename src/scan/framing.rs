@@ -13,7 +13,7 @@ pub struct MessageFraming {
 
 #[derive(Clone, Copy, PartialEq)]
 enum FramingKind {
-    /// A flag byte and a 32-bit length.
+    /// gRPC and Connect: a flag byte and a 32-bit length.
     Grpc,
     /// Git's pkt-line: four hex digits, which count themselves.
     Git,
@@ -27,7 +27,7 @@ impl MessageFraming {
     pub fn of(media_type: &str) -> Self {
         let kind = match media_type.strip_prefix("application/").unwrap_or_default() {
             name if name.starts_with("grpc-web-text") => FramingKind::None,
-            name if name.starts_with("grpc") => FramingKind::Grpc,
+            name if name.starts_with("grpc") || name.starts_with("connect+") => FramingKind::Grpc,
             name if name.starts_with("x-git-") => FramingKind::Git,
             "vnd.amazon.eventstream" => FramingKind::Amazon,
             _ => FramingKind::None,
@@ -71,9 +71,10 @@ impl MessageFraming {
     fn read_prefix(&mut self, byte: u8) -> Result<Option<usize>, ScanError> {
         self.prefix.push(byte);
         let length = match (self.kind, self.prefix.as_slice()) {
-            // The top bit marks gRPC-Web's trailers.
-            (FramingKind::Grpc, [flags]) if flags & 0x7f != 0 => {
-                let why = "a gRPC message is compressed or malformed";
+            // The other two bits mark the trailers of gRPC-Web and of Connect.
+            (FramingKind::Grpc, [flags]) if flags & 0x7d != 0 => {
+                let why = "a gRPC message is malformed, or its `grpc-encoding` is not gzip, \
+                           deflate, br or zstd";
                 return Err(ScanError::Unreadable(why));
             }
             (FramingKind::Grpc, &[_, a, b, c, d]) => Some(u32::from_be_bytes([a, b, c, d]).into()),

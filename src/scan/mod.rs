@@ -18,10 +18,17 @@ pub enum ScanError {
     Echo,
     #[error("the reply cannot be searched for secrets: {0}")]
     Unreadable(&'static str),
+    /// With the header's value, which may hold a secret.
+    #[error("the reply cannot be searched for secrets: its Content-Encoding is `{0}`")]
+    UnknownCoding(String),
+    #[error("too many compressed streams are being decoded at once")]
+    NoMemory,
 }
 
 impl ScanError {
+    /// The failure of an inner body, which may be that of its decoder.
     fn body(error: impl Into<BoxError>) -> Self {
-        Self::Body(error.into())
+        let error: BoxError = error.into();
+        error.downcast().map_or_else(Self::Body, |own| *own)
     }
 }

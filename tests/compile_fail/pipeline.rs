@@ -8,7 +8,7 @@ use super::client::ClientConnection;
 use super::pipeline::admitted::Admitted;
 use super::pipeline::http::HttpRequest;
 use super::pipeline::identified::Identified;
-use super::pipeline::masked::{Masked, OriginResponse};
+use super::pipeline::masked::{InterimResponses, Masked, OriginResponse};
 use super::pipeline::outbound::Outbound;
 use super::pipeline::permitted::{Authorization, Permitted};
 use super::pipeline::recorded::Recorded;
@@ -24,7 +24,11 @@ async fn every_stage_in_order(
     server: &mut Http1Server,
 ) -> Option<bool> {
     let admitted = request.judge().await.ok()?.admit().await.ok()?;
-    let forward = |recorded| async { Outbound::inject(recorded).await?.send().await?.mask().await };
+    let interim = InterimResponses::default();
+    let forward = |recorded| async {
+        let outbound = Outbound::inject(recorded).await?;
+        outbound.send(&interim).await?.mask().await
+    };
     let response = admitted.record_then(forward).await.ok()?;
     respond(client, server, response).await
 }

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from harness.git import GITHUB_URL, LARGE_PUSH, clone_and_commit
+from harness.git import GITHUB_URL, clone_and_commit
 from harness.origin import json_response
 from harness.pki import make_leaf
 from harness.process import Process, free_port
@@ -33,7 +33,6 @@ def test_100_mib_go_to_an_agent_branch_and_not_to_main(git_gateway, remote):
     gateway = git_gateway()
     sandbox = gateway.sandbox()
     sandbox.run("git", "config", "--global", "core.compression", "0")
-    sandbox.run("git", "config", "--global", *LARGE_PUSH.split("="))
     clone_and_commit(sandbox, 100 << 20)
     refs, peak = remote("show-ref"), peak_mib(gateway)
 
@@ -68,8 +67,7 @@ def test_the_leak_guard_passes_this_source_and_stops_a_key(git_gateway, remote):
     def push():
         sandbox.run("git", "-C", "app", "add", ".")
         sandbox.run("git", "-C", "app", "-c", "user.name=t", "-c", "user.email=t@t", "commit", "-m.")
-        git = ["git", "-C", "app", "-c", LARGE_PUSH]
-        return sandbox.run(*git, "push", "origin", "HEAD:agent/x", check=False)
+        return sandbox.run("git", "-C", "app", "push", "origin", "HEAD:agent/x", check=False)
 
     assert push().status == 0
     assert gateway.audit("leak") == []

@@ -232,6 +232,10 @@ def test_sandboxes_share_one_run_of_the_chain(start_gateway, aws, endpoints, sta
 
     assert [request.target for request in stand_in.seen].count(f"{INSTANCE_ROLES}agent") == 1
 
+    gateway.api("POST", "/v1/secrets/aws/refresh")
+    gateway.sandbox().run(*WHO, "--proxy-user", f"agent:{token}")
+    assert [request.target for request in stand_in.seen].count(f"{INSTANCE_ROLES}agent") == 2
+
 
 def add_sso(stand_in, aws, home, **cached):
     """A session as `aws sso login` saves it. Returns its file and the tokens that now work."""
@@ -320,7 +324,8 @@ def test_pod_identity_is_refreshed_by_its_expiry_with_the_current_token(serve, a
     gateway = serve(env=env | {"AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE": str(token)})
 
     def is_replaced():
-        assert (who := caller(gateway)).startswith("assumed-role/agent/pod-")
+        who = caller(gateway)
+        assert who.startswith("assumed-role/agent/pod-")
         return not who.endswith("-1")
 
     wait_for(is_replaced, "the next keys")
@@ -406,6 +411,8 @@ def test_a_broken_profile_says_why_and_never_falls_to_the_instance(failure, aws,
 
 
 def test_a_missing_or_broken_endpoint_is_named_and_not_quoted(failure, stand_in):
+    assert "AWS_SECRET_ACCESS_KEY is not" in failure(env={"AWS_ACCESS_KEY_ID": "AKIAHALF"})
+    assert "AWS_ROLE_ARN is not" in failure(env={"AWS_WEB_IDENTITY_TOKEN_FILE": "/token"})
     assert "found no AWS credentials" in failure(env={"AWS_EC2_METADATA_DISABLED": "true"})
     assert stand_in.seen == []
 
@@ -493,5 +500,5 @@ def test_the_gateway_reaches_the_metadata_and_a_sandbox_does_not(
 
     url = f"{stand_in.url}/from-inside"
     assert user.succeeding([f"curl --fail {url}", f"curl --fail --noproxy '' {url}"]) == []
-    assert "private_address" in gateway.sandbox().run("curl", url).stdout
+    assert "private_address" in gateway.sandbox().run("curl", "--noproxy", "", url).stdout
     assert "/from-inside" not in [request.target for request in stand_in.seen]

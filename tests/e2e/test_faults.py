@@ -119,7 +119,6 @@ BREAKS = [
     (HTTP1, "streamed", tls_close),
     (HTTP1, "streamed", bad_chunk),
     (HTTP1, "until-close", tcp_reset),
-    (HTTP1, "until-close", tcp_close),
     (HTTP2, "length", early_end),
     (HTTP2, "streamed", tcp_reset),
     (HTTP2, "streamed", stream_reset),
@@ -138,6 +137,16 @@ def test_a_body_that_breaks_off(start_stress, origin, framing, end):
     # The volume shows that nothing is held, which does not depend on how the body ends.
     sizes = [0, 1000, VOLUME if (framing, end) == ("streamed", tcp_reset) else MIB]
     assert_aborted(call_faulty(start_stress(origin), script, args=sizes), "upstream_failed")
+
+
+def test_a_body_with_no_length_ends_with_its_connection_as_in_a_browser(start_stress):
+    async def script(call):
+        await call.send_headers(FRAMINGS["until-close"])
+        await call.fill(1000)
+        await tcp_close(call)
+
+    for response, record in call_faulty(start_stress(HTTP1), script):
+        assert (response.outcome, response.size, record["code"]) == ("200", 1000, None)
 
 
 def test_a_body_whose_end_comes_after_its_last_byte_is_recorded_as_whole(start_stress):

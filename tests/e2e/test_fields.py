@@ -69,9 +69,12 @@ def moto(tmp_path_factory, origin_ca):
     with Process(argv, tmp_path_factory.mktemp("moto")) as process:
         process.expect("Running on")
         iam = server.iam()
-        iam.create_user(UserName="vault")
+        vault_user = iam.create_user(UserName="vault")["User"]["Arn"]
         iam.put_user_policy(UserName="vault", PolicyName="all", PolicyDocument=EVERYTHING)
-        server.role = iam.create_role(RoleName="deploy", AssumeRolePolicyDocument="{}")["Role"]["Arn"]
+        statement = {"Effect": "Allow", "Action": "sts:AssumeRole", "Principal": {"AWS": vault_user}}
+        trust = json.dumps({"Version": "2012-10-17", "Statement": [statement]})
+        role = iam.create_role(RoleName="deploy", AssumeRolePolicyDocument=trust)
+        server.role = role["Role"]["Arn"]
         iam.put_role_policy(RoleName="deploy", PolicyName="all", PolicyDocument=EVERYTHING)
         made = iam.create_access_key(UserName="vault")["AccessKey"]
         server.key_id, server.key = made["AccessKeyId"], made["SecretAccessKey"]
@@ -152,6 +155,17 @@ def test_a_roles_three_parts_sign_from_one_lease(moto, access, start_gateway):
     assert ":assumed-role/deploy/" in caller(gateway.sandbox())
 
     assert len(gateway.audit("lease", secret="creds", action="issued")) == 1
+
+
+@pytest.mark.parametrize(
+    ("service", "call"), [("sts", "get_caller_identity"), ("ec2", "describe_regions")]
+)
+def test_boto3_reads_a_refusal_of_a_query_api(service, call, start_gateway):
+    script = f"""import boto3, botocore.exceptions
+try: boto3.client({service!r}, {REGION!r}).{call}()
+except botocore.exceptions.ClientError as error: print(error.response['Error']['Code'])"""
+    keys = ["AWS_ACCESS_KEY_ID=dummy", "AWS_SECRET_ACCESS_KEY=dummy"]
+    assert start_gateway({}).sandbox().run("env", *keys, "python", "-c", script).stdout == "no_rule\n"
 
 
 def test_each_sandbox_signs_as_its_own_user_until_it_ends(tmp_path, moto, access, start_gateway):

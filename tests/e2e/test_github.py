@@ -1,14 +1,11 @@
 """git and gh through the GitHub presets."""
 
+import re
+
 import pytest
 
-from harness.git import GITHUB_URL, LARGE_PUSH, clone_and_commit
+from harness.git import GITHUB_URL, PUSH_RULES, clone_and_commit
 from harness.origin import json_response
-
-PUSH = [
-    {"request": "GET /acme/app.git/info/refs", "query": {"service": "git-receive-pack"}},
-    "POST /acme/app.git/git-receive-pack",
-]
 
 
 def test_git_clones(git_host, serve):
@@ -26,18 +23,19 @@ def test_git_clones(git_host, serve):
 
 
 # Past its buffer, git probes first and then sends a body of unknown length.
-@pytest.mark.parametrize(
-    ("size", "setting"),
-    [(100, "http.version=HTTP/2"), (300 << 10, "http.postBuffer=65536"), (5 << 20, LARGE_PUSH)],
-    ids=["small", "streamed", "chunked"],
-)
-def test_git_pushes(size, setting, git_host, remote, serve):
-    gateway = serve({"preset": "github-git", "upstream": git_host.upstream, "also_allow": PUSH})
+@pytest.mark.parametrize("size", [100, 5 << 20], ids=["small", "chunked"])
+@pytest.mark.parametrize("scheme", ["http", "socks5h"])
+def test_git_pushes(size, scheme, git_host, remote, serve):
+    service = {"preset": "github-git", "upstream": git_host.upstream, "also_allow": PUSH_RULES}
+    gateway = serve(service)
     sandbox = gateway.sandbox()
     clone_and_commit(sandbox, size)
+    variables = [f"https_proxy={scheme}://{gateway.proxy}", "GIT_TRACE_CURL=1"]
 
-    sandbox.run("git", "-C", "app", "-c", setting, "push")
+    git = sandbox.run("env", *variables, "GIT_TRACE_CURL_NO_DATA=1", "git", "-C", "app", "push")
 
+    # Over HTTP/2, a large push hangs now and then.
+    assert set(re.findall(r"Send header: POST \S+ (\S+)", git.stderr)) == {"HTTP/1.1"}
     assert (
         remote("rev-parse", "main") == sandbox.run("git", "-C", "app", "rev-parse", "HEAD").stdout
     )

@@ -76,6 +76,7 @@ def gateway(echo, origin_ca, serve, stack):
             "inject": "bearer",
             "placeholder": {"env": "API_KEY"},
             "upstream": {"address": f"127.0.0.1:{port}", "ca_file": str(origin_ca.cert)},
+            "leak_guard": "refuse",
             "allow": ["POST /test.Echo/*"],
             "deny": [
                 {"request": "POST /test.Echo/Erase", "message": "Erasing is 100% verboten, señor"}
@@ -113,6 +114,15 @@ def test_error_status_arrives_in_trailers_and_is_masked(gateway):
     assert_no_key(client.stdout + client.stderr)
     [record] = gateway.exchanges(path="/test.Echo/Fail")
     assert record["masked"] == 2
+
+
+def test_compressed_messages_pass_the_leak_guard_unless_they_hold_a_key(gateway):
+    def call(text):
+        return gateway.sandbox().run("python", CLIENTS / "grpc_gzip.py", "Once", text).stdout
+
+    assert call("hello " * 99) == "HELLO " * 99 + "\n"
+    assert "github_token" in call("hello " * 99 + "ghp_" + "aB3" * 12)
+    assert [record["kind"] for record in gateway.audit("leak")] == ["github_token"]
 
 
 def test_refusal_is_a_grpc_status(gateway, echo):

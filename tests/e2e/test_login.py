@@ -247,7 +247,8 @@ def test_metadata_that_is_not_believed(document, changes, why, scripted):
 
 def test_a_discovered_server_is_under_the_address_guard(scripted):
     scripted.project.write(policy(scripted.service | {"upstream": scripted.mcp.upstream}))
-    for scripted.challenge in ("Bearer", f'Bearer resource_metadata="{scripted.origin}/x"'):
+    for challenge in ("Bearer", f'Bearer resource_metadata="{scripted.origin}/x"'):
+        scripted.challenge = challenge
         output = scripted.project.run("login", "notes", "--no-browser", status=2)
         assert "is not a public address" in output
     assert not scripted.server.seen

@@ -17,17 +17,16 @@ BURST = 1000
 
 
 class Parent(socketserver.ThreadingTCPServer):
-    """Opens every tunnel, and is itself the origin inside."""
+    """Answers every request itself."""
 
     daemon_threads = True
     request_queue_size = BURST
 
     def finish_request(self, request, client_address):
         with request.makefile("rb") as lines:
-            for response in (b"200 OK", b"204 No Content\r\nConnection: close"):
-                while lines.readline().strip():
-                    pass
-                request.sendall(b"HTTP/1.1 " + response + b"\r\n\r\n")
+            while lines.readline().strip():
+                pass
+            request.sendall(b"HTTP/1.1 204 No Content\r\nConnection: close\r\n\r\n")
 
 
 class Resolver(socketserver.ThreadingUDPServer):

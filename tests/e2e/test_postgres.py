@@ -8,9 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import psycopg
 import pytest
 import yaml
+
 from harness.agent import manage
 from harness.postgres import HOST, VAULT_SECRET, Database, Postgres
-from harness.process import DEADLINE, Process, free_port, wait_for
+from harness.process import DEADLINE, Process, free_port, run, wait_for
 
 
 @pytest.fixture(scope="module")
@@ -81,11 +82,13 @@ def test_two_sandboxes_are_two_users_and_revoking_one_drops_its_user(db, with_va
         with ThreadPoolExecutor() as pool:
             running = pool.submit(first.execute, stubborn)
             db.wait_until_sleeping()
-            manage(gateway, "sandbox", "revoke", "one")
+            gateway.api("DELETE", "/v1/sandboxes/one")
             with pytest.raises(psycopg.Error, match=r"Keystile.*revoked"):
                 running.result(DEADLINE)
         wait_for(lambda: not db.has_user(names[0]), "the user to be dropped")
         assert db.sessions() == [names[1]]
+        kinds = [it["kind"] for it in gateway.audit("statement", sandbox="one")]
+        assert kinds[-2:] == ["cancel", "terminate"]
         assert one(second, "select 1") == 1
     with pytest.raises(psycopg.OperationalError, match="Keystile"):
         listener.connect(tokens[0])
@@ -127,13 +130,13 @@ def test_a_block_and_a_new_policy_end_open_sessions(db, with_password):
     listener = with_password()
     gateway, token = listener.gateway, listener.token()
     with listener.connect(token) as session:
-        manage(gateway, "block", "add", HOST)
+        gateway.command("block", "add", HOST, "--admin", gateway.admin)
         db.wait_until_unused()
         with pytest.raises(psycopg.Error, match="blocked"):
             session.execute("select 1")
     with pytest.raises(psycopg.OperationalError, match="blocked"):
         listener.connect(token)
-    manage(gateway, "block", "remove", HOST)
+    gateway.command("block", "remove", HOST, "--admin", gateway.admin)
 
     with listener.connect(token) as session:
         listener.policy["services"]["orders"]["postgres"]["databases"] = ["other"]
@@ -234,11 +237,21 @@ def test_malformed_messages_get_a_postgresql_error(db, with_password):
     assert listener.gateway.audit("statement", kind="query") == []
 
 
+def test_a_statement_runs_to_its_end_after_a_clean_disconnect(db, with_password):
+    listener = with_password()
+    db.sql(f"create table done (n int); alter table done owner to {db.user}")
+    with listener.connect(listener.token()) as session:
+        session.pgconn.send_query(b"select pg_sleep(2); insert into done values (1)")
+        session.pgconn.finish()
+    [exchange] = listener.gateway.exchanges()
+    assert (db.sql("select n from done"), exchange["code"]) == ([(1,)], None)
+
+
 def test_explain_and_diff_know_databases(db, with_password):
     listener = with_password()
     gateway = listener.gateway
     url = f"postgres://{HOST}/{db.name}"
-    assert "allow" in gateway.command("explain", "CONNECT", url)
+    assert "allow" in run(os.environ["KEYSTILE_BIN"], "explain", "CONNECT", url, home=gateway.home)
     listener.policy["services"]["orders"]["postgres"]["databases"].append("payroll")
     (wider := gateway.home / "wider.yaml").write_text(yaml.safe_dump(listener.policy))
     argv = [os.environ["KEYSTILE_BIN"], "diff", "keystile.yaml", wider]

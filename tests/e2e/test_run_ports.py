@@ -129,9 +129,11 @@ def site(stack):
                 self.end_headers()
                 self.wfile.write(b"host\n")
 
-        return start(
-            stack, http.server.ThreadingHTTPServer(("127.0.0.1", free_port()), Handler)
-        ), seen
+        class Server(http.server.ThreadingHTTPServer):
+            # The default of 5 drops connections that come at once.
+            request_queue_size = 256
+
+        return start(stack, Server(("127.0.0.1", free_port()), Handler)), seen
 
     return start_one
 

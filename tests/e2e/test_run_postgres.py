@@ -1,6 +1,7 @@
 """`keystile run` with a real PostgreSQL, whose users a real Vault makes."""
 
 import json
+import sys
 
 import pytest
 import yaml
@@ -8,7 +9,7 @@ import yaml
 from harness.postgres import HOST, VAULT_SECRET, Database, Postgres
 from harness.process import run
 from harness.sandbox import CLIENTS
-from harness.user import PYTHON, WAIT
+from harness.user import WAIT
 
 
 @pytest.fixture(scope="module")
@@ -100,7 +101,8 @@ def test_psql_pgbench_and_pg_dump(user, db, flags):
 
 def test_psycopg_and_asyncpg(user, db, flags):
     user.write("app/drivers.py", (CLIENTS / "postgres_drivers.py").read_text())
-    done = user.run(f"{PYTHON} drivers.py postgres://app@{HOST}/{db.name}", *flags)
+    script = f"{sys.executable} drivers.py postgres://app@{HOST}/{db.name}"
+    done = user.run(script, "--read", sys.prefix, "--read", sys.base_prefix, *flags)
     assert done.stdout == "psycopg 508\nnotified done\nasyncpg 210\ncursor 250\ncancelled\n"
     assert_unseen(user, done, "private-", *db.issued().values())
     assert "cancel" in [s["kind"] for s in records(user, "statement")]

@@ -112,8 +112,8 @@ def test_a_list_fills_each_place_and_a_401_fetches_each_secret(
     assert gateway.metric("secret_uses_total") == 3
 
     for name in keys:
-        keys[name] = new_key()
-        (tmp_path / name).write_text(keys[name])
+        keys[name] = value = new_key()
+        (tmp_path / name).write_text(value)
     origin.accepted = {keys["mon-app"]}
     assert curl(gateway, URL) == {"error": "wrong key"}
     gateway.process.until(lambda: len(gateway.audit("lease", action="read")) == 6, "new values")

@@ -207,6 +207,15 @@ def test_replicas_share_a_value_and_a_refresh(stack, tmp_path, api, key):
         replicas[0].api("POST", "/v1/secrets/absent/refresh")
 
 
+def test_refresh_finds_the_project_that_has_the_secret(stack, tmp_path):
+    projects = [Project(tmp_path, {"secrets": {name: {"command": ["date"]}}}) for name in "ab"]
+    gateways = [project.serve(stack) for project in projects]
+    for name, gateway in zip("ab", gateways, strict=True):
+        projects[0].run("secret", "refresh", name)
+        assert len(gateway.audit("secret", action="refresh", secret=name)) == 1
+    assert "no secret of that name" in projects[0].run("secret", "refresh", "c", status=1)
+
+
 def test_a_restored_store_does_not_bring_a_removed_value_back(tmp_path, api, key):
     project = Project(tmp_path, policy(api.service))
     project.run("secret", "set", "llm", stdin=key)

@@ -1,5 +1,6 @@
 """Each user's own token, given when the sandbox is created: two users on two replicas."""
 
+import base64
 import json
 import os
 import sqlite3
@@ -162,6 +163,21 @@ def test_a_supplied_value_does_not_stop_the_requests_of_others(fleet, key):
     assert call(gateway, create(gateway, "alice", key), f"revert {commit}")[0] == 200
 
 
+def test_a_word_inside_a_supplied_value_is_not_masked_for_others(fleet):
+    login = base64.b64encode(b"alice@example.com:true").decode()
+    fleet.origin.accepted = {f"Bearer {login}"}
+    gateway = fleet.start()
+    assert_all_masked(gateway, create(gateway, "alice", login), 1)
+
+    fleet.origin.accepted = {f"Bearer {(other := 'true-' + new_key())}"}
+    bob = create(gateway, "bob", other)
+    assert_all_masked(gateway, bob, 2)
+    with closing(Agent(gateway, bob).connect()) as connection:
+        connection.request("GET", "/true")
+        connection.getresponse().read()
+    assert gateway.audit("request")[-1]["path"] == "/true"
+
+
 def test_bad_values_get_clear_errors_and_create_nothing(fleet, tmp_path, key):
     gateway = fleet.start()
     for secrets, error in [
@@ -178,7 +194,8 @@ def test_bad_values_get_clear_errors_and_create_nothing(fleet, tmp_path, key):
         with pytest.raises(urllib.error.HTTPError) as refused:
             gateway.api("POST", "/v1/sandboxes", {"role": "agent", "secrets": secrets})
         with refused.value as response:
-            assert (response.code, error in (text := response.read().decode())) == (400, True)
+            text = response.read().decode()
+            assert (response.code, error in text) == (400, True)
         assert_no_key(text)
     (file := tmp_path / "key.txt").write_text(key)
     for args, error in [

@@ -3,11 +3,8 @@
 import json
 import os
 import re
-import shutil
 import socket
 import sys
-import tempfile
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -23,8 +20,9 @@ from harness.network import (
     Outside,
 )
 from harness.origin import json_response
-from harness.process import DEADLINE, Process, free_port
+from harness.process import DEADLINE, Process
 from harness.sandbox import CLIENTS
+from harness.squid import Squid
 
 KEYSTILE = os.environ["KEYSTILE_BIN"]
 AGENT, OTHER, UNNAMED, GATEWAY = 41001, 41002, 41003, 31280
@@ -219,45 +217,11 @@ def test_curl_logs_in_over_socks5(api, start_gateway, key):
 
 @pytest.fixture
 def squid(stack, tmp_path):
-    """Wants the login gateway:open-sesame."""
-    # Squid gives up root, so it needs a folder that anyone can use.
-    home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="squid-")))
-    home.chmod(0o777)
-    address = f"127.0.0.1:{free_port()}"
-    check = (
-        'while read -r line; do [ "$line" = "gateway open-sesame" ] && echo OK || echo ERR; done'
-    )
-    (home / "login").write_text(check)
-    (home / "squid.conf").write_text(f"""
-        http_port {address}
-        auth_param basic program {shutil.which("sh")} {home}/login
-        acl known proxy_auth REQUIRED
-        http_access allow known
-        http_access deny all
-        access_log stdio:{home}/access.log
-        cache_log {home}/cache.log
-        pid_filename none
-        visible_hostname parent.corp.test
-        dns_nameservers 127.0.0.1
-        pinger_enable off
-        max_filedescriptors 1024
-        shutdown_lifetime 0 seconds
-    """)
-    (tmp_path / "squid").mkdir()
-    argv = ["squid", "-N", "-d1", "-n", f"test{os.getpid()}", "-f", home / "squid.conf"]
-    process = stack.enter_context(Process(argv, tmp_path / "squid"))
-    process.expect("Accepting HTTP Socket connections")
-    return SimpleNamespace(process=process, address=address, log=home / "access.log")
+    return Squid(stack, tmp_path, connect_ports="1025-65535")
 
 
-def through(squid, tmp_path, password):
-    (tmp_path / "password").write_text(f"{password}\n")
-    url = f"--parent-proxy=http://gateway@{squid.address}"
-    return [url, "--parent-proxy-password-file", tmp_path / "password"]
-
-
-def test_traffic_goes_through_squid_and_never_round_it(api, serve, squid, tmp_path, key):
-    gateway = serve(api.service, flags=through(squid, tmp_path, "open-sesame"))
+def test_traffic_goes_through_squid_and_never_round_it(api, serve, squid, key):
+    gateway = serve(api.service, flags=squid.flags())
     sandbox = gateway.sandbox()
 
     sandbox.run("curl", "--fail", URL)
@@ -270,8 +234,8 @@ def test_traffic_goes_through_squid_and_never_round_it(api, serve, squid, tmp_pa
     assert json.loads(without_parent.stdout)["error"]["code"] == "upstream_failed"
 
 
-def test_a_wrong_login_at_squid_reaches_nothing(api, serve, squid, tmp_path):
-    gateway = serve(api.service, flags=through(squid, tmp_path, "wrong"))
+def test_a_wrong_login_at_squid_reaches_nothing(api, serve, squid):
+    gateway = serve(api.service, flags=squid.flags("wrong"))
 
     error = json.loads(gateway.sandbox().run("curl", URL).stdout)["error"]
 
@@ -280,8 +244,8 @@ def test_a_wrong_login_at_squid_reaches_nothing(api, serve, squid, tmp_path):
     assert api.origin.seen == []
 
 
-def test_an_exception_goes_round_squid(api, serve, squid, tmp_path):
-    flags = [*through(squid, tmp_path, "wrong"), "--parent-proxy-except=127.0.0.0/8"]
+def test_an_exception_goes_round_squid(api, serve, squid):
+    flags = [*squid.flags("wrong"), "--parent-proxy-except=127.0.0.0/8"]
 
     serve(api.service, flags=flags).sandbox().run("curl", "--fail", URL)
 

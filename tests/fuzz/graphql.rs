@@ -72,6 +72,9 @@ fn root_fields<'a>(
 ) -> Option<(&'a str, Vec<(&'a str, Tokens<'a>)>)> {
     let (mut operations, mut fragments) = (Vec::new(), Vec::new());
     while !tokens.is_empty() {
+        if tokens[0].starts_with('"') {
+            tokens = &tokens[1..];
+        }
         let (set, rest) = selection_set(tokens)?;
         match *tokens {
             ["fragment", name, ..] => fragments.push((name, set)),

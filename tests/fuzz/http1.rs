@@ -72,7 +72,7 @@ async fn requests(bytes: &[u8], sizes: &[u8]) -> Option<()> {
         let ((head, body), (stream, written)) = (it.into_parts(), peer(b"", b""));
         let host = HeaderValue::from_static("a.test");
         let _ = Http1Client::new(stream, MAX_HEAD)
-            .send(&head, &host, body)
+            .send(&head, &host, body, &drop)
             .await;
         passed_on.extend(hyper_serves(&all(written).await).await);
     })
@@ -87,13 +87,22 @@ async fn check_response(method: Method, bytes: &[u8], sizes: &[u8]) -> Option<()
         head.method = method.clone();
         let (stream, _written) = peer(bytes, sizes);
         let (mut client, host) = (Http1Client::new(stream, MAX_HEAD), HeaderValue::from(0));
-        let response = client.send(&head, &host, body(Vec::new())).await;
+        let response = client.send(&head, &host, body(Vec::new()), &drop).await;
         response.ok().filter(|it| !it.status().is_informational())
     };
     let (whole, cut) = (fetch(b"").await, fetch(sizes).await);
     assert_eq!(whole.is_some(), cut.is_some());
     let ours = response(whole?).await;
-    if let Some((ours, theirs)) = ours.as_ref().zip(hyper_fetches(&method, bytes).await) {
+    // Like a browser, we ignore a transfer coding such as `identity`. hyper reads to the end.
+    let text = String::from_utf8_lossy(bytes).to_ascii_lowercase();
+    let mut codings = text
+        .lines()
+        .filter_map(|it| it.strip_prefix("transfer-encoding:"));
+    let is_comparable = codings.all(|coding| coding.trim() == "chunked");
+    let theirs = hyper_fetches(&method, bytes)
+        .await
+        .filter(|_| is_comparable);
+    if let Some((ours, theirs)) = ours.as_ref().zip(theirs) {
         assert_eq!(*ours, theirs);
     }
 

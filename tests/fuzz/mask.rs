@@ -1,7 +1,7 @@
 //! Masking. Input: a line each for the kind of response, piece sizes and the secret; then the body,
 //! in which `$1` to `$6` stand for the secret as other encoders spell it.
 
-use std::io::{Read, Write};
+use std::io::Read;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -9,22 +9,23 @@ use arc_swap::ArcSwap;
 use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE, Engine};
 use bytes::Bytes;
 use flate2::read::{DeflateDecoder, MultiGzDecoder, ZlibDecoder};
-use flate2::{Compression, write::GzEncoder};
 use futures_util::stream;
 use http::Response;
 use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 use http_body::Frame;
 use http_body_util::StreamBody;
+use zstd_safe::{DCtx, InBuffer, OutBuffer};
 
 use super::input::{block_on, drain, holds, line, pieces, text_line};
 use crate::common::Secret;
-use crate::scan::mask::{EchoCounter, Masker, SecretPatterns, why_unmaskable};
+use crate::scan::inflate::encoders::CODINGS;
+use crate::scan::mask::{EchoCounter, Masker, ResponseDecoding, SecretPatterns, why_unmaskable};
 
 const TEXT: &str = "text/plain";
 const JSON: &str = "application/json";
 /// All that the responses' heads hold. A secret in there would count as a hit of its own.
 const HEADS: &[u8] = b"content-type text/plain application/json application/grpc \
-    application/x-git-upload-pack-result content-encoding identity gzip deflate";
+    application/x-git-upload-pack-result content-encoding identity gzip deflate br zstd";
 
 struct MaskCase<'a> {
     masker: Masker,
@@ -70,7 +71,7 @@ pub fn mask(mut input: &[u8]) -> Option<()> {
         _ if case.masker.finds_secret(HEADS) => None,
         "plain" => case.plain(),
         "compress" => case.compressed_here(),
-        "gzip" | "deflate" => case.compressed_already(kind),
+        "gzip" | "deflate" | "br" | "zstd" => case.compressed_already(kind),
         "grpc" | "git" => case.framed(kind),
         "websocket" => case.websocket(),
         _ => None,
@@ -109,23 +110,20 @@ impl MaskCase<'_> {
     }
 
     fn compressed_here(&self) -> Option<()> {
-        let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
-        for event in self.body.split_inclusive(|&byte| byte == b'|').take(50) {
-            encoder.write_all(event).unwrap();
-            encoder.flush().unwrap();
-        }
-        let wire = encoder.finish().unwrap();
-        let text = read_until_error(MultiGzDecoder::new(&wire[..]));
-        let masked = self.response(TEXT, "identity", &text, b"", true);
-        let [streamed, small] =
-            [TEXT, JSON].map(|it| self.response(it, "gzip", &wire, self.sizes, true));
-        if masked.hits > 0 {
-            assert!(small.ended && !small.is_encoded && small.bytes == masked.bytes);
-            let seen = read_until_error(MultiGzDecoder::new(&streamed.bytes[..]));
-            assert!(!streamed.ended && masked.bytes.starts_with(&seen));
-        } else if !self.masker.finds_secret(&wire) {
-            for got in [streamed, small] {
-                assert!(got.ended && got.is_encoded && got.bytes == wire);
+        let events = Vec::from_iter(self.body.split_inclusive(|&byte| byte == b'|').take(50));
+        let masked = self.response(TEXT, "identity", &events.concat(), b"", true);
+        for (coding, compress) in CODINGS {
+            let wire = compress(&events).concat();
+            let [streamed, small] =
+                [TEXT, JSON].map(|it| self.response(it, coding, &wire, self.sizes, true));
+            if masked.hits > 0 {
+                assert!(small.ended && !small.is_encoded && small.bytes == masked.bytes);
+                let seen = client_reads(coding, &streamed.bytes);
+                assert!(!streamed.ended && masked.bytes.starts_with(&seen));
+            } else if !self.masker.finds_secret(&wire) {
+                for got in [streamed, small] {
+                    assert!(got.ended && got.is_encoded && got.bytes == wire);
+                }
             }
         }
         Some(())
@@ -138,11 +136,7 @@ impl MaskCase<'_> {
             self.assert_clean(bytes);
             if got.is_encoded {
                 assert!(self.body.starts_with(bytes));
-                self.assert_clean(&match (coding, bytes) {
-                    ("gzip", _) => read_until_error(MultiGzDecoder::new(bytes)),
-                    (_, [0x78, ..]) => read_until_error(ZlibDecoder::new(bytes)),
-                    _ => read_until_error(DeflateDecoder::new(bytes)),
-                });
+                self.assert_clean(&client_reads(coding, bytes));
             }
         }
         Some(())
@@ -208,7 +202,8 @@ impl MaskCase<'_> {
         let body = StreamBody::new(stream::iter(frames));
         let response = response.body(body).unwrap();
         let hits = EchoCounter::default();
-        let Ok(response) = block_on(self.masker.response(response, hits.clone())) else {
+        let decoding = ResponseDecoding::default();
+        let Ok(response) = block_on(self.masker.response(response, hits.clone(), decoding)) else {
             return Received::default();
         };
         let is_encoded = response.headers().contains_key(CONTENT_ENCODING);
@@ -233,6 +228,22 @@ impl MaskCase<'_> {
 }
 
 /// What a client has by the time that it meets an error or the end.
+fn client_reads(coding: &str, wire: &[u8]) -> Vec<u8> {
+    match (coding, wire) {
+        ("gzip", _) => read_until_error(MultiGzDecoder::new(wire)),
+        ("br", _) => read_until_error(brotli_decompressor::Decompressor::new(wire, 4096)),
+        ("zstd", _) => {
+            let (mut context, mut text) = (DCtx::create(), Vec::with_capacity(1 << 20));
+            let (mut input, mut output) = (InBuffer::around(wire), OutBuffer::around(&mut text));
+            // Each call reads one frame.
+            while context.decompress_stream(&mut output, &mut input) == Ok(0) {}
+            text
+        }
+        (_, [0x78, ..]) => read_until_error(ZlibDecoder::new(wire)),
+        _ => read_until_error(DeflateDecoder::new(wire)),
+    }
+}
+
 fn read_until_error(decoder: impl Read) -> Vec<u8> {
     let mut bytes = Vec::new();
     let _ = decoder.take(1 << 20).read_to_end(&mut bytes);

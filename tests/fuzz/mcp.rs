@@ -72,7 +72,7 @@ fn check_request(input: &[u8]) -> Option<()> {
 
     let requests = messages.iter().filter(|it| it.get("method").is_some());
     let asked = Vec::from_iter(requests.filter_map(|it| it.get("id")));
-    let refusal = parsed.refusal("\"no\"").unwrap_or("[]".into());
+    let refusal = parsed.refusal("no_rule", "\"no\"").unwrap_or("[]".into());
     let refusal: Value = serde_json::from_str(&refusal).unwrap();
     let answered = json::batch(&refusal).iter().map(|it| &it["id"]);
     assert_eq!(asked, Vec::from_iter(answered));

@@ -89,7 +89,7 @@ pub fn matching(mut input: &[u8]) -> Option<()> {
 }
 
 fn is_plain(path: &str) -> bool {
-    let is_odd = |c: char| !c.is_ascii() || c.is_whitespace() || "%;".contains(c);
+    let is_odd = |c: char| !c.is_ascii() || c.is_whitespace() || "%;\\".contains(c);
     !(path.contains(is_odd) || path.contains("//") || format!("{path}/").contains("./"))
 }
 

@@ -2,10 +2,11 @@
 //! host; the last two may be empty.
 
 use http::header::HOST;
-use http::{HeaderMap, Request};
+use http::{HeaderMap, Request, Uri};
 
 use super::input::text_line;
 use super::model;
+use crate::common::target::escape_target;
 use crate::common::{Host, Origin, Scheme, Target, parse_authority};
 
 pub fn target(mut input: &[u8]) -> Option<()> {
@@ -16,7 +17,11 @@ pub fn target(mut input: &[u8]) -> Option<()> {
         host,
         port: 443,
     });
-    let mut request = Request::get(uri);
+    let escaped = escape_target(uri.as_bytes());
+    assert_eq!(escape_target(escaped.as_bytes()), escaped);
+    // A target that needs no escape keeps its bytes, apart from a fragment, which is refused.
+    assert!(uri.parse::<Uri>().is_err() || uri.contains('#') || escaped == uri);
+    let mut request = Request::get(escaped);
     if !host.is_empty() {
         request = request.header(HOST, host);
     }

@@ -195,14 +195,12 @@ fn a_parent_proxy_gets_the_name_and_the_login() {
     client.send("GET http://c.test/x HTTP/1.1\r\nHost: c.test\r\n\r\n");
     let mut raw = parent.accept();
     let head = raw.head();
-    assert_has(&head, "CONNECT c.test:80 HTTP/1.1");
+    assert_has(&head, "GET http://c.test/x HTTP/1.1\r\nHost: c.test\r\n");
     assert_has(
         &head,
         &format!("Proxy-Authorization: Basic {}", base64("me:s3cret:pw")),
     );
-    let inside = raw.send("HTTP/1.1 200 OK\r\n\r\n").head();
-    assert_has(&inside, "GET /x HTTP/1.1");
-    assert_lacks(&inside, "Authorization");
+
     raw.send("HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok");
     client.reply().assert_ok();
 }

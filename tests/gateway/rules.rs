@@ -71,7 +71,7 @@ fn no_spelling_of_a_path_leaves_an_allowed_folder() {
         "/pub/..%2fx",
         "/pub/..%5cx",
         "/pub/..\\x",
-        "/pub/./x",
+        "/pub/./../x",
         "/pub/..",
         "/pub/%00",
         "/pub/%0d%0a",

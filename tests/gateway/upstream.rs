@@ -116,7 +116,7 @@ fn a_garbled_reply_is_a_502_that_does_not_quote_it() {
     let mut client = gateway.client("a.test", Http::H1);
     for garbage in [
         format!("{SECRET}\r\n\r\n"),
-        format!("HTTP/1.1 200 OK\r\nContent-Length: {SECRET}\r\n\r\n"),
+        format!("HTTP/1.1 200 OK\r\nContent-Length: 1, {SECRET}\r\n\r\n"),
         format!("HTTP/1.1 200 OK\r\nContent-Encoding: {SECRET}\r\nContent-Length: 1\r\n\r\nx"),
         format!("HTTP/1.1 200 OK\r\nX: {}", SECRET.repeat(20_000)),
     ] {
@@ -326,8 +326,7 @@ fn a_name_that_only_the_parent_can_resolve_goes_to_it() {
             "GET http://{host}/ HTTP/1.1\r\nHost: {host}\r\n\r\n"
         ));
         let mut raw = parent.accept();
-        assert_has(&raw.head(), &format!("CONNECT {host}:80 "));
-        raw.send("HTTP/1.1 200 OK\r\n\r\n").head();
+        assert_has(&raw.head(), &format!("GET http://{host}/ HTTP/1.1"));
         raw.send("HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok");
         client.reply().assert_ok();
     }

@@ -315,7 +315,7 @@ fn a_field_is_masked_as_it_streams_and_without_a_secret_too() {
     );
     let gateway = Gateway::start(&format!("services:\n{stripe}"));
     let mut client = gateway.client("a.test", Http::H1);
-    let exchange = client.start(get("/v1/payment_intents").header("accept-encoding", "br, gzip"));
+    let exchange = client.start(get("/v1/payment_intents").header("accept-encoding", "xz, gzip"));
     let mut call = origin.next_request();
     assert_eq!(call.seen.header("accept-encoding"), ["gzip"]);
     let (writer, mut reader) = (call.stream(&[JSON]), exchange.stream());

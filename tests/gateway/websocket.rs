@@ -102,6 +102,19 @@ fn an_echo_is_masked_in_whole_fragmented_and_control_messages() {
 }
 
 #[test]
+fn a_message_in_one_write_with_a_bad_frame_arrives_before_a_close() {
+    let origin = RawOrigin::start();
+    let gateway = Gateway::start(&api(origin.address, RULES));
+    let (mut client, mut server) = open(&gateway, &origin);
+    server.send([frame(TEXT, "good"), frame(0xc1, SECRET)].concat());
+    assert_eq!(message(&mut client), "good");
+    let close = client.take(4);
+    assert_eq!([close[0], close[2], close[3]], [0x88, 0x03, 0xea]);
+    assert_has(&client.rest(), "Keystile");
+    assert_eq!(gateway.event("response", 0)["code"], "upstream_failed");
+}
+
+#[test]
 fn removing_the_rule_ends_an_open_websocket() {
     let origin = RawOrigin::start();
     let gateway = Gateway::start(&api(origin.address, RULES));

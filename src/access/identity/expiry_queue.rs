@@ -55,7 +55,7 @@ impl ExpiryQueue {
     }
 
     /// The sandboxes that are older than their role's `lifetime`.
-    pub fn outlived(&self, policy: &Policy, now: SystemTime) -> Vec<&Arc<str>> {
+    pub fn past_lifetime(&self, policy: &Policy, now: SystemTime) -> Vec<&Arc<str>> {
         let mut names = Vec::new();
         for ((role, _), group) in &self.groups {
             if let Some(life) = policy.role(role).and_then(|role| role.lifetime) {

@@ -216,7 +216,10 @@ impl Identities {
         &self,
         name_or_id: &str,
     ) -> Result<(Arc<str>, SandboxRecord), store::StoreError> {
-        let all = self.store.copied::<SandboxRecord>(record::KIND).await?;
+        let all = self
+            .store
+            .list_local_copy::<SandboxRecord>(record::KIND)
+            .await?;
         let with_id = all.iter().find(|(_, record)| *record.id == *name_or_id);
         let found = with_id.or_else(|| all.iter().find(|(name, _)| name == name_or_id));
         let (name, record) = found.ok_or(store::StoreError::Lost)?;

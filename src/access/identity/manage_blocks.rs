@@ -70,7 +70,7 @@ impl Identities {
     }
 
     /// Up to `limit` blocks whose hosts come after `after`, in order.
-    pub async fn blocked(
+    pub async fn list_blocks(
         &self,
         after: &str,
         limit: usize,

@@ -45,8 +45,8 @@ impl Identities {
     }
 
     /// Sandboxes that were removed at least `age` ago. Each is returned once.
-    pub fn take_removed(&self, age: Duration) -> Vec<Arc<Sandbox>> {
-        self.table.write().take_removed(age)
+    pub fn take_removed_older_than(&self, age: Duration) -> Vec<Arc<Sandbox>> {
+        self.table.write().take_removed_older_than(age)
     }
 
     /// Those of `ids` that no live sandbox has, after catching up with the store.

@@ -87,7 +87,7 @@ impl SandboxTable {
         }
     }
 
-    pub fn take_removed(&mut self, age: Duration) -> Vec<Arc<Sandbox>> {
+    pub fn take_removed_older_than(&mut self, age: Duration) -> Vec<Arc<Sandbox>> {
         let due = self.removed.partition_point(|(at, _)| at.elapsed() >= age);
         let removed = self.removed.drain(..due).map(|(_, sandbox)| sandbox);
         // A change of parameters keeps the id.
@@ -132,7 +132,10 @@ impl SandboxTable {
     }
 
     pub fn end_outlived(&self, policy: &Policy, audit: &audit::AuditLog) {
-        let names = self.expiry.outlived(policy, SystemTime::now()).into_iter();
+        let names = self
+            .expiry
+            .past_lifetime(policy, SystemTime::now())
+            .into_iter();
         for entry in names.filter_map(|name| self.by_name.get(name)) {
             entry.end(audit);
         }

@@ -185,7 +185,7 @@ impl Counter {
         };
         let mut count = ProcessCount {
             booked: used,
-            open: local.open + reserved(self.measure, amount),
+            open: local.open + estimated_part(self.measure, amount),
             ..ProcessCount::default()
         };
         if local.is_busy(self.measure) {
@@ -334,7 +334,7 @@ impl Counter {
 
     fn settle(self: &Arc<Self>, reservation: &Reservation) {
         let mut local = self.local.lock();
-        let reserved = reserved(self.measure, reservation.amount);
+        let reserved = estimated_part(self.measure, reservation.amount);
         // Use belongs to the period in which it was admitted.
         if local.ends != reservation.ends
             || (reservation.charged == reservation.amount && reserved == 0)
@@ -374,7 +374,7 @@ impl LocalCount {
         let fits = self.used.saturating_add(amount) <= self.booked;
         if fits {
             self.used += amount;
-            self.open += reserved(measure, amount);
+            self.open += estimated_part(measure, amount);
             self.recent_requests += 1;
             self.recent_amount = self.recent_amount.saturating_add(amount);
         }
@@ -402,7 +402,7 @@ impl LocalCount {
 }
 
 /// The part of an amount that is an estimate, and may be released.
-fn reserved(measure: Measure, amount: u64) -> u64 {
+fn estimated_part(measure: Measure, amount: u64) -> u64 {
     if measure.is_metered() { amount } else { 0 }
 }
 

@@ -72,6 +72,10 @@ impl LimitGuard {
         }
     }
 
+    pub fn is_metered(&self) -> bool {
+        self.lock().is_some_and(|state| state.call.is_some())
+    }
+
     /// Whether the gateway asked for the response's usage, which must be hidden from the client.
     pub fn asked_for_usage(&self) -> bool {
         let state = self.lock();

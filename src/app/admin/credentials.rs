@@ -9,9 +9,10 @@ use serde::Deserialize;
 use tempfile::NamedTempFile;
 use tokio::sync::Mutex;
 
+use super::operator_names::OperatorNames;
 use super::operators::{Operator, Right};
 use crate::access::identity::{TokenDigest, random_hex};
-use crate::common::text::{self, printable};
+use crate::common::text;
 use crate::config;
 
 pub const TOKEN_FILE: &str = "admin-token";
@@ -21,7 +22,7 @@ const MIN_TOKEN: usize = 16;
 const MAX_FILE: u64 = 1024 * 1024;
 /// How long the operators' file is cached.
 const CACHE_TTL: Duration = Duration::from_millis(500);
-const FORMAT_HINT: &str = "expected a list of entries, each with `name`, `rights` (a list of view, \
+const FORMAT_HINT: &str = "the file is a list of entries, each with `name`, `rights` (a list of view, \
                      approve and manage) and either `token` or `token_sha256` (64 hex digits)";
 
 type TokenTable = Vec<(TokenDigest, Operator)>;
@@ -38,12 +39,12 @@ struct OperatorsFile {
 }
 
 #[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
+#[serde(deny_unknown_fields, expecting = "an operator")]
 struct OperatorEntry {
     name: String,
     rights: Vec<Right>,
     token: Option<String>,
-    token_sha256: Option<TokenDigest>,
+    token_sha256: Option<String>,
 }
 
 impl OperatorTokens {
@@ -119,29 +120,39 @@ fn read_operators(path: &Path) -> anyhow::Result<TokenTable> {
 }
 
 fn parse_operators(text: &str) -> anyhow::Result<TokenTable> {
-    let entries: Vec<OperatorEntry> = config::parse_yaml(text)
-        .map_err(|fault| anyhow!("line {}: {FORMAT_HINT}", fault.at.line))?;
-    let mut tokens = TokenTable::new();
-    for entry in entries {
-        let name = printable(&entry.name);
-        let holder = entry.check(&tokens);
-        tokens.push(holder.with_context(|| format!("the operator `{name}`"))?);
+    let entries: Vec<OperatorEntry> = config::parse_yaml(text).map_err(|fault| {
+        anyhow!(
+            "line {}: {} ({FORMAT_HINT})",
+            fault.at.line,
+            fault.message.trim_end_matches('.')
+        )
+    })?;
+    let (mut tokens, mut names) = (TokenTable::new(), OperatorNames::beside(ADMIN));
+    // By number, since a slip of indentation can put a token into the name.
+    for (number, entry) in (1..).zip(entries) {
+        let holder = entry.check(&tokens, &mut names);
+        tokens.push(holder.with_context(|| format!("operator number {number}"))?);
     }
     Ok(tokens)
 }
 
 impl OperatorEntry {
-    fn check(self, earlier: &TokenTable) -> anyhow::Result<(TokenDigest, Operator)> {
+    fn check(
+        self,
+        earlier: &TokenTable,
+        names: &mut OperatorNames,
+    ) -> anyhow::Result<(TokenDigest, Operator)> {
         let Self { name, rights, .. } = self;
-        ensure!(
-            (1..=128).contains(&name.len()) && printable(&name) == name,
-            "a name is 1 to 128 printable characters"
-        );
+        let name = names.add(&name)?;
         ensure!(name != ADMIN, "that name is kept for `{TOKEN_FILE}`");
         ensure!(!rights.is_empty(), "`rights` is empty");
         let digest = match (self.token, self.token_sha256) {
             (Some(token), None) => checked_digest(&token)?,
-            (None, Some(digest)) => digest,
+            // `sha256sum` prints `-` after the digest of its input.
+            (None, Some(digest)) => {
+                let digits = digest.trim_end_matches([' ', '*', '-']).to_owned();
+                TokenDigest::try_from(digits).map_err(anyhow::Error::msg)?
+            }
             _ => bail!("give either `token` or `token_sha256`"),
         };
         ensure!(

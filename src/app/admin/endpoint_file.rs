@@ -30,13 +30,17 @@ impl AdminEndpointFile {
         Ok(Self { _locked: file })
     }
 
-    /// Prefers a `serve` to a `run`, which has neither its operators nor its `--store`.
     pub fn find(state_dir: &Path) -> Option<String> {
-        let entries = fs::read_dir(state_dir.join(FOLDER)).ok()?;
+        Self::find_all(state_dir).next()
+    }
+
+    /// A `serve` comes before a `run`, which has neither its operators nor its `--store`.
+    pub fn find_all(state_dir: &Path) -> impl Iterator<Item = String> + use<> {
+        let entries = fs::read_dir(state_dir.join(FOLDER)).into_iter().flatten();
         let mut paths: Vec<_> = entries.flatten().map(|entry| entry.path()).collect();
         let is_run = |name: &OsStr| name.as_encoded_bytes().starts_with(RUN_PREFIX.as_bytes());
         paths.sort_by_key(|path| path.file_name().is_some_and(is_run));
-        paths.into_iter().find_map(read)
+        paths.into_iter().filter_map(read)
     }
 }
 

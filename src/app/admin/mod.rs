@@ -9,6 +9,7 @@ mod endpoint_file;
 mod error;
 mod extract;
 mod log_ring;
+mod operator_names;
 mod operators;
 
 use std::path::{Path, PathBuf};

@@ -64,7 +64,7 @@ pub fn run(args: EnvArgs) -> anyhow::Result<Outcome> {
                 (placeholders.collect(), config.agents.iter().collect())
             }
         };
-    let mut all = variables(&proxy, &bundle, &placeholders)?;
+    let mut all = variables(&proxy, &policy.unlisted_loopback(), &bundle, &placeholders)?;
     for (name, value) in agents.iter().flat_map(|used| &used.agent.variables) {
         if all.iter().all(|(taken, _)| taken != name) {
             all.push((name.clone(), value.clone()));

@@ -79,7 +79,7 @@ pub fn run(args: ExplainArgs) -> anyhow::Result<Outcome> {
     let sandbox = DryRunSandbox::new(&policy, args.role.as_deref(), params, &args.after)
         .map_err(anyhow::Error::msg)?;
     let outcome = dry_run.judge(&policy, &sandbox);
-    let explanation = outcome.explain(&policy);
+    let explanation = outcome.explain(&policy, dry_run.note(&policy, &sandbox));
     let file = (explanation.line.and(source.file)).map(|file| file.display().to_string());
     let report = ExplainReport { explanation, file };
     print_report(&report, args.json, print)?;
@@ -124,6 +124,7 @@ fn print(report: &ExplainReport, out: &mut impl Write) -> io::Result<()> {
         ("secret", report.secret),
         ("refusal", refusal.as_deref()),
         ("message", report.message.as_deref()),
+        ("note", report.note.as_deref()),
     ];
     for (label, value) in rows {
         if let Some(value) = value {

@@ -107,6 +107,8 @@ struct CreateArgs {
 struct CreateResponse {
     token: String,
     proxy_url: String,
+    #[serde(default)]
+    no_proxy: Vec<String>,
     placeholders: Vec<IssuedPlaceholder>,
 }
 
@@ -174,7 +176,8 @@ impl CreateArgs {
                 .map(|IssuedPlaceholder { env, value }| Placeholder { env, value })
                 .collect();
             let proxy = issued.proxy_url.parse()?;
-            return format.render(&variables(&proxy, &bundle, &placeholders)?);
+            let direct = Vec::from_iter(issued.no_proxy.iter().map(String::as_str));
+            return format.render(&variables(&proxy, &direct, &bundle, &placeholders)?);
         }
         if self.json {
             return Ok(render_json(&response));

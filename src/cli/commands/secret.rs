@@ -171,14 +171,21 @@ fn describe(entry: &StoredEntry) -> Value {
 }
 
 async fn refresh(args: &RefreshArgs) -> anyhow::Result<Outcome> {
-    let client = args.admin.client_for_any_gateway()?;
     let path = format!("/v1/secrets/{}/refresh", percent_encode(&args.name));
-    let response = match client.call(Method::POST, &path, None).await {
-        Err(error) if error_status(&error) == Some(StatusCode::NOT_FOUND) => {
-            eprintln!("{error}");
-            return Ok(Outcome::No);
+    let mut answered = None;
+    // Each project's gateway has its own secrets. One that has this name signals the others.
+    for client in args.admin.clients_for_all_gateways()? {
+        match client.call(Method::POST, &path, None).await {
+            Err(error) if error_status(&error) == Some(StatusCode::NOT_FOUND) => {}
+            response => {
+                answered = Some(response?);
+                break;
+            }
         }
-        response => response?,
+    }
+    let Some(response) = answered else {
+        eprintln!("the policy has no secret of that name");
+        return Ok(Outcome::No);
     };
     let name = printable(&args.name);
     if response.get("error").is_some_and(Value::is_string) {

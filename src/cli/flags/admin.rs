@@ -63,6 +63,23 @@ impl AdminFlags {
         flags.client()
     }
 
+    /// As `client_for_any_gateway`, with a client for each. Never empty.
+    pub fn clients_for_all_gateways(&self) -> anyhow::Result<Vec<AdminClient>> {
+        let dir = self.state.dir().ok().filter(|_| self.admin.is_none());
+        let client_at = |url| {
+            Self {
+                admin: Some(url),
+                ..self.clone()
+            }
+            .client()
+        };
+        let found = dir.iter().flat_map(|dir| AdminEndpointFile::find_all(dir));
+        match found.map(client_at).collect::<anyhow::Result<Vec<_>>>()? {
+            none if none.is_empty() => Ok(vec![self.client()?]),
+            clients => Ok(clients),
+        }
+    }
+
     /// Whether `--admin` was given or a gateway is running in the state folder.
     pub fn finds_gateway(&self) -> bool {
         self.admin.is_some()

@@ -3,12 +3,11 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
-use http::{HeaderMap, HeaderName, HeaderValue, Uri};
-use rustls::pki_types::CertificateDer;
-use rustls::pki_types::pem::PemObject;
+use http::HeaderMap;
 
 use crate::app;
 use crate::common::text;
+use crate::net::tls;
 use crate::telemetry::audit::Rotation;
 use crate::telemetry::otlp;
 
@@ -26,17 +25,18 @@ pub struct AuditFlags {
     /// Delete all but this many rotated audit logs [default: delete none]
     #[arg(long, env = "KEYSTILE_AUDIT_KEEP", value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     audit_keep: Option<u32>,
+    /// Also send records and spans to the OTLP/HTTP collector that the OTEL_* variables describe
+    #[arg(long, env = "KEYSTILE_OTLP", value_parser = clap::builder::BoolishValueParser::new())]
+    otlp: bool,
     /// Also send records and spans to this OTLP/HTTP collector, such as http://localhost:4318
     #[arg(long, env = "KEYSTILE_OTLP_ENDPOINT", value_name = "URL")]
     #[arg(hide_env_values = true)]
     otlp_endpoint: Option<String>,
     /// Headers for the collector, a `Name: value` a line; or set KEYSTILE_OTLP_HEADERS
     #[arg(long, env = "KEYSTILE_OTLP_HEADERS_FILE", value_name = "FILE")]
-    #[arg(requires = "otlp_endpoint")]
     otlp_headers_file: Option<PathBuf>,
     /// Further CA certificates to trust for the collector
     #[arg(long, env = "KEYSTILE_OTLP_CA_FILE", value_name = "FILE")]
-    #[arg(requires = "otlp_endpoint")]
     otlp_ca_file: Option<PathBuf>,
 }
 
@@ -47,54 +47,56 @@ impl AuditFlags {
             max_size: Some(self.audit_max_size).filter(|&size| size > 0),
             keep: self.audit_keep.map(|keep| keep as usize),
         };
-        if let Some(endpoint) = &self.otlp_endpoint {
-            let plain = |url: &Uri| url.query().is_none() && !endpoint.contains('@');
-            options.otlp = Some(otlp::OtlpCollector {
-                url: (endpoint.parse().ok().filter(plain))
-                    .context("--otlp-endpoint must be a URL without a login or query")?,
-                headers: self.headers().context("the collector's headers")?,
-                roots: self.roots().context("--otlp-ca-file")?,
-            });
-        }
+        options.otlp = self.collector()?;
         Ok(())
     }
 
-    pub fn private_files(&self) -> [Option<PathBuf>; 2] {
-        [self.audit_key.clone(), self.otlp_headers_file.clone()]
+    pub fn private_files(&self) -> Vec<Option<PathBuf>> {
+        let mut files = vec![self.audit_key.clone(), self.otlp_headers_file.clone()];
+        if self.exports() {
+            files.extend(otlp::client_key_files(&variable).into_iter().map(Some));
+        }
+        files
+    }
+
+    fn exports(&self) -> bool {
+        self.otlp || self.otlp_endpoint.is_some()
+    }
+
+    fn collector(&self) -> anyhow::Result<Option<otlp::OtlpCollector>> {
+        if !self.exports() {
+            ensure!(
+                self.otlp_headers_file.is_none() && self.otlp_ca_file.is_none(),
+                "--otlp-headers-file and --otlp-ca-file need --otlp-endpoint or --otlp"
+            );
+            if otlp::has_endpoint_variable(&variable) {
+                tracing::info!(
+                    "the OTEL_* variables name a collector; pass --otlp to send it the audit log"
+                );
+            }
+            return Ok(None);
+        }
+        let roots = self.otlp_ca_file.as_deref().map(tls::read_certificates);
+        let flags = otlp::OtlpFlags {
+            from_variables: self.otlp,
+            endpoint: self.otlp_endpoint.clone(),
+            headers: self.headers().context("the collector's headers")?,
+            roots: (roots.transpose().context("--otlp-ca-file")?).unwrap_or_default(),
+        };
+        otlp::OtlpCollector::new(&flags, &variable)
     }
 
     fn headers(&self) -> anyhow::Result<HeaderMap> {
         let lines = match &self.otlp_headers_file {
             Some(path) => text::read(path, MAX_FILE).context(path.display().to_string())?,
-            None => std::env::var(HEADERS_VARIABLE).unwrap_or_default(),
+            None => variable(HEADERS_VARIABLE).unwrap_or_default(),
         };
-        let mut headers = HeaderMap::new();
-        for (number, line) in (1..).zip(lines.lines()) {
-            if line.trim().is_empty() {
-                continue;
-            }
-            let header = line.split_once(':').and_then(|(name, value)| {
-                let name: HeaderName = name.trim().parse().ok()?;
-                Some((name, HeaderValue::from_str(value.trim()).ok()?))
-            });
-            let (name, mut value) =
-                header.context(format!("line {number} is not `Name: value`"))?;
-            value.set_sensitive(true);
-            ensure!(headers.try_append(name, value).is_ok(), "too many headers");
-        }
-        Ok(headers)
+        otlp::parse_headers(&lines).map_err(anyhow::Error::msg)
     }
+}
 
-    fn roots(&self) -> anyhow::Result<Vec<CertificateDer<'static>>> {
-        let Some(path) = &self.otlp_ca_file else {
-            return Ok(Vec::new());
-        };
-        let pem = text::read(path, MAX_FILE)?;
-        let roots =
-            CertificateDer::pem_slice_iter(pem.as_bytes()).collect::<Result<Vec<_>, _>>()?;
-        ensure!(!roots.is_empty(), "it holds no certificate in PEM");
-        Ok(roots)
-    }
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok()
 }
 
 fn size(text: &str) -> Result<u64, &'static str> {

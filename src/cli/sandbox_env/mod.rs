@@ -47,9 +47,11 @@ const BUNDLE_VARIABLES: &[&str] = &[
     "NIX_SSL_CERT_FILE",
 ];
 
-/// Names and values, each name once. `bundle` is the path that the sandbox sees.
+/// Names and values, each name once. `bundle` is the path that the sandbox sees, and `direct` the
+/// hosts that it reaches without the gateway.
 pub fn variables<'a>(
     proxy: &ProxyUrl,
+    direct: &[&str],
     bundle: &Path,
     placeholders: impl IntoIterator<Item = &'a Placeholder>,
 ) -> anyhow::Result<Vec<(String, String)>> {
@@ -68,15 +70,15 @@ pub fn variables<'a>(
         }
     };
     set(PROXY_VARIABLES, &proxy.to_string());
-    // An inherited NO_PROXY would make its hosts bypass the gateway, or be unreachable.
-    set(&["NO_PROXY", "no_proxy"], "");
+    // Set even if empty: an inherited one would make its hosts bypass the gateway, or be unreachable.
+    set(&["NO_PROXY", "no_proxy"], &direct.join(","));
     set(&["NODE_USE_ENV_PROXY"], "1");
     if proxy.login().is_some() {
         // Saves git a 407 round trip on each connection.
         set(&["GIT_HTTP_PROXY_AUTHMETHOD"], "basic");
     }
     set(BUNDLE_VARIABLES, bundle);
-    set(&["JAVA_TOOL_OPTIONS"], &java_options(proxy, store));
+    set(&["JAVA_TOOL_OPTIONS"], &java_options(proxy, direct, store));
 
     let own = all.len();
     for placeholder in placeholders {
@@ -96,7 +98,7 @@ pub fn variables<'a>(
 }
 
 /// The JVM reads neither proxy variables nor PEM files.
-fn java_options(proxy: &ProxyUrl, store: &str) -> String {
+fn java_options(proxy: &ProxyUrl, direct: &[&str], store: &str) -> String {
     let mut options = Vec::new();
     for scheme in ["https", "http"] {
         options.push(format!("-D{scheme}.proxyHost={}", proxy.host));
@@ -116,7 +118,10 @@ fn java_options(proxy: &ProxyUrl, store: &str) -> String {
     }
     // From version 3.9, Maven ignores the proxy properties without this.
     options.push("-Daether.connector.http.useSystemProperties=true".into());
-    options.push("-Dhttp.nonProxyHosts=".into());
+    options.push(format!(
+        "-Dhttp.nonProxyHosts={}",
+        direct.join("|").replace("::1", "[::1]")
+    ));
     options.push(format!("-Djavax.net.ssl.trustStore={store}"));
     options.push("-Djavax.net.ssl.trustStoreType=JKS".into());
     let quoted: Vec<_> = options.into_iter().map(java_quote).collect();

@@ -13,7 +13,7 @@ fn placeholder(name: &str, value: &str) -> Placeholder {
 }
 
 fn list(url: &str, bundle: &str, with: &[Placeholder]) -> anyhow::Result<HashMap<String, String>> {
-    let all = variables(&url.parse()?, Path::new(bundle), with)?;
+    let all = variables(&url.parse()?, &[], Path::new(bundle), with)?;
     Ok(all.into_iter().collect())
 }
 

@@ -112,7 +112,7 @@ impl Host {
         if bracketed.is_some() || text.contains(':') {
             let ip: Ipv6Addr = (bracketed.unwrap_or(text).parse())
                 .map_err(|_| bad_request("the host is not a valid IPv6 address"))?;
-            return Ok(Self::from_ip(ip.to_canonical()));
+            return Ok(ip.to_canonical().into());
         }
         let name = to_ascii(text).ok_or_else(|| bad_request("the host is not a valid name"))?;
         let name = name.strip_suffix('.').unwrap_or(&name);
@@ -123,15 +123,10 @@ impl Host {
         if name.rsplit('.').next().is_some_and(is_number) {
             let ip: Ipv4Addr = (name.parse())
                 .map_err(|_| bad_request("an IPv4 address must be four plain decimal numbers"))?;
-            return Ok(Self::from_ip(ip.into()));
+            return Ok(IpAddr::V4(ip).into());
         }
         let text = name.into();
         Ok(Self { text, ip: None })
-    }
-
-    fn from_ip(ip: IpAddr) -> Self {
-        let text = ip.to_string().into();
-        Self { text, ip: Some(ip) }
     }
 
     /// An IPv6 address comes without brackets.
@@ -141,6 +136,14 @@ impl Host {
 
     pub fn ip(&self) -> Option<IpAddr> {
         self.ip
+    }
+}
+
+impl From<IpAddr> for Host {
+    fn from(ip: IpAddr) -> Self {
+        let ip = ip.to_canonical();
+        let text = ip.to_string().into();
+        Self { text, ip: Some(ip) }
     }
 }
 

@@ -1,6 +1,7 @@
 //! The only parser of a request's host, method and path. The policy judges a `Target`, and the
 //! upstream request is built from that same `Target`.
 
+mod escape;
 mod host;
 pub mod path;
 #[cfg(test)]
@@ -11,11 +12,12 @@ use http::request::Parts;
 use http::uri::PathAndQuery;
 use http::{HeaderMap, HeaderValue, Method, Request, Version};
 
+pub use escape::escape_target;
 pub use host::{Host, Origin, Scheme, parse_authority, split_port};
 
 use crate::common::Refusal;
 use crate::common::headers::has_token;
-use path::{Reading, ReadingChoices};
+use path::{PathReadings, Reading, ReadingChoices};
 
 #[derive(Clone, Debug)]
 pub struct Target {
@@ -24,6 +26,7 @@ pub struct Target {
     path_and_query: PathAndQuery,
     /// Empty when every origin interprets the path exactly as it is written.
     readings: Vec<Reading>,
+    irregularity: Option<&'static str>,
     websocket: bool,
 }
 
@@ -37,11 +40,15 @@ impl Target {
         let origin = origin(head, tunnel)?;
         let path_and_query = path_and_query(head)?;
         let path = path_and_query.path();
-        let readings = if path::is_plain(path) {
-            Vec::new()
+        let (readings, irregularity) = if path::is_plain(path) {
+            (Vec::new(), None)
         } else {
-            path::readings(path)
-                .map_err(|what| Refusal::AmbiguousPath(format!("the path holds {what}").into()))?
+            let found = PathReadings::of(path).map_err(|what| {
+                let why =
+                    format!("the path holds {what}, so there is no telling how a server reads it");
+                Refusal::AmbiguousPath(why.into())
+            })?;
+            (found.all, found.irregularity)
         };
         let websocket = head.version == Version::HTTP_11
             && head.method == Method::GET
@@ -52,6 +59,7 @@ impl Target {
             method: head.method.clone(),
             path_and_query,
             readings,
+            irregularity,
             websocket,
         })
     }
@@ -74,7 +82,7 @@ impl Target {
         let (mut head, ()) = Request::new(()).into_parts();
         head.method =
             Method::try_from(method).map_err(|_| bad_request("the method is not valid"))?;
-        head.uri = (format!("{origin}{path}").parse())
+        head.uri = (format!("{origin}{}", escape_target(path.as_bytes())).parse())
             .map_err(|_| bad_request("the URL holds a character that must be percent-encoded"))?;
         head.headers = headers.clone();
         if websocket {
@@ -101,7 +109,7 @@ impl Target {
         self.path_and_query.query()
     }
 
-    /// The bytes as the client sent them.
+    /// The bytes as the client sent them, but for `escape_target`.
     pub fn path_and_query(&self) -> &PathAndQuery {
         &self.path_and_query
     }
@@ -115,6 +123,23 @@ impl Target {
         let plain = (self.readings.is_empty()).then(|| (self.path(), ReadingChoices::default()));
         let others = self.readings.iter().map(|r| (&*r.text, r.choices));
         plain.into_iter().chain(others)
+    }
+
+    /// The request as an origin with just one reading takes it, for each reading of a path that is
+    /// not plain.
+    pub fn each_reading(&self) -> impl Iterator<Item = Self> {
+        self.readings.iter().map(|reading| Self {
+            origin: self.origin.clone(),
+            method: self.method.clone(),
+            path_and_query: self.path_and_query.clone(),
+            readings: vec![reading.clone()],
+            ..*self
+        })
+    }
+
+    /// A backslash, a dot segment or a malformed escape in the path, in words.
+    pub fn irregularity(&self) -> Option<&'static str> {
+        self.irregularity
     }
 }
 

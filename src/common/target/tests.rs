@@ -79,10 +79,8 @@ fn tunnel_url_and_host_must_agree() {
 
 #[test]
 fn ambiguous_paths_are_refused() {
-    let paths = "/a/../x /a/./x /a/.. /a/%2e%2E/x /a/.%2e/x /a/..;b/x /a/..%3bb/x /a/..%2fx \
-                 /a/%252e%252e/x /a%252f..%252fx /a/%25252e /a/..%20/x /a/.../x /a/..%3f /a\\x \
-                 /a%5cx /a%255cx /a%00 /a%0d%0a /a%7f /a%2500 /a%01 /a%1f /a% /a%zz /%u002e \
-                 /%c0%ae /%25c0%25ae /a%ff /a;%00 /a#x";
+    let paths = "/.. /a/../../x /a/..%2f..%2fx /..%5cx /a/%25252e /a/..%20/x /a/.../x /a%00 \
+                 /a%0d%0a /a%7f /a%2500 /a%01 /a%1f /%u002e /%c0%ae /%25c0%25ae /a;%00 /a#x";
     for path in paths.split(' ') {
         let code = get(&format!("https://a.test{path}")).err();
         assert_eq!(code.map(|r| r.code()), Some("ambiguous_path"), "{path}");
@@ -92,11 +90,38 @@ fn ambiguous_paths_are_refused() {
 #[test]
 fn valid_paths_keep_their_bytes() {
     let paths = "/ /@scope%2fname /a...b /.well-known/x /caf%C3%A9 /café /100%25 /50%25accurate \
-                 /a;v=1 /a//b /g++ /a%20b /x?y=../%zz";
+                 /a;v=1 /a//b /g++ /a%20b /x?y=../%zz /a%5Cb /100% /caf%E9 /./a /a/../b";
     for path in paths.split(' ') {
         let target = get(&format!("https://a.test{path}")).unwrap();
         assert_eq!(target.path_and_query(), path);
     }
+}
+
+#[test]
+fn an_irregular_path_has_every_reading_that_a_server_may_give_it() {
+    for (path, expected) in [
+        ("/a%5Cb", &["/a\\b", "/a/b"][..]),
+        ("/a/..%5Cb", &["/b"]),
+        ("/a/%2e%2E/b", &["/a/../b", "/b"]),
+        ("/a/..;x/b", &["/b"]),
+        ("/a/%252e%252e/b", &["/b"]),
+        ("/a/b//../c", &["/a/b/c", "/a/c"]),
+        ("/a/b%2Fc/../d", &["/a/d", "/a/b/d"]),
+        ("/a/./b", &["/a/b"]),
+        ("/caf%E9s", &["/caf\u{fffd}s", "/cafs", "/cafés"]),
+        ("/%%361", &["/%61", "/a"]),
+    ] {
+        let target = get(&format!("https://a.test{path}")).unwrap();
+        let found = Vec::from_iter(target.readings().map(|(text, _)| text));
+        assert!(expected.iter().all(|it| found.contains(it)), "{found:?}");
+        assert!(target.irregularity().is_some() && path::readings(path).is_err());
+    }
+}
+
+#[test]
+fn only_what_a_uri_cannot_hold_is_escaped() {
+    let escaped = escape_target(b"/\"`<>{\xc3\xa9\xe9?\"`<>{|^\\%\xc3\xa9\xe9");
+    assert_eq!(escaped, "/\"%60%3C%3E{é%E9?%22`%3C%3E{|^\\%é%E9");
 }
 
 #[test]

@@ -19,7 +19,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::settings::{PolicySyntax, UnmatchedSyntax};
-use super::warnings::{gaps, risks};
+use super::warnings::{catch_all, gaps, risks};
 use super::{Config, Preset, Warning, presets};
 use crate::common::spanned::{Diagnostic, Spanned};
 use crate::policy::{NamePattern, Policy, PolicySettings, Unmatched};
@@ -101,7 +101,7 @@ pub fn compile(
         let why = "this Keystile reads `version: 1` only; a later version needs a newer one";
         return Err(version.error(why));
     }
-    let block = file.block.read_each(blocked)?;
+    let block = file.block.read_each(parse_block)?;
     let mut secrets = secrets::compile(&file.secrets, file.vault.as_ref(), &files.folder)?;
     let typed = std::mem::take(&mut file.services);
     let (entries, agents) = presets::expand(typed, flags, &mut secrets)?;
@@ -160,6 +160,7 @@ pub fn compile(
     used.extend(needed.chain(login.map(|(name, ..)| name)).cloned());
     risks::check_policy(&file, &services, &roles, &used, &mut warnings);
     gaps::check(&file, &services, &rules, &roles, &secrets, &mut warnings);
+    catch_all::check(&services, &roles, &mut warnings);
     warnings.sort_by_key(|warning| warning.at);
 
     let services = services.into_iter().map(|service| service.value).collect();
@@ -189,9 +190,10 @@ pub fn compile(
     })
 }
 
-fn blocked(text: &str) -> Result<NamePattern, String> {
+fn parse_block(text: &str) -> Result<NamePattern, String> {
     let has_port = text.matches(':').count() == 1 || text.contains("]:");
-    if has_port || text.contains('/') {
+    let has_path = (text.split_once('/')).is_some_and(|(_, length)| length.parse::<u8>().is_err());
+    if has_port || has_path {
         return Err("`block` takes a host alone, and covers every scheme, port and path".into());
     }
     NamePattern::parse(text)

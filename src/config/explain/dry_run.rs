@@ -51,6 +51,16 @@ impl DryRun {
         self.judge_as(policy, sandbox.caller())
     }
 
+    /// What the agent's refusal cannot say, since it names other roles' services.
+    pub fn note(&self, policy: &Policy, sandbox: &DryRunSandbox) -> Option<String> {
+        let (host, port) = match self {
+            Self::Request(target, ..) => (&target.origin().host, target.origin().port),
+            Self::Tunnel(host, port) => (host, *port),
+            Self::Database(_) | Self::Unreadable(_) => return None,
+        };
+        policy.explain_catch_all(sandbox.caller().role, host, port)
+    }
+
     pub fn judge_as(&self, policy: &Policy, caller: Caller) -> DryRunOutcome {
         DryRunOutcome(match self {
             Self::Request(target, headers, data) => decide(policy, caller, target, headers, data),
@@ -99,8 +109,12 @@ fn add_client_defaults(
     headers: &mut HeaderMap,
     data: Vec<u8>,
 ) -> Result<Vec<u8>, Refusal> {
-    if target.path().ends_with("/git-upload-pack") {
-        let media_type = HeaderValue::from_static("application/x-git-upload-pack-request");
+    let fetch_type = match target.path().rsplit('/').next() {
+        Some("git-upload-pack") => Some("application/x-git-upload-pack-request"),
+        Some("git-upload-archive") => Some("application/x-git-upload-archive-request"),
+        _ => None,
+    };
+    if let Some(media_type) = fetch_type.map(HeaderValue::from_static) {
         headers.entry(CONTENT_TYPE).or_insert(media_type);
     }
     let Some(first) = data.trim_ascii_start().first() else {

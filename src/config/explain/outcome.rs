@@ -27,7 +27,7 @@ impl DryRunOutcome {
         }
     }
 
-    pub fn explain<'a>(&'a self, policy: &'a Policy) -> Explanation<'a> {
+    pub fn explain<'a>(&'a self, policy: &'a Policy, note: Option<String>) -> Explanation<'a> {
         let (permit, refusal) = (
             self.0.as_ref().ok().map(Decision::permit),
             self.0.as_ref().err(),
@@ -56,6 +56,7 @@ impl DryRunOutcome {
             status: refusal.map(|refusal| refusal.status().as_u16()),
             code: refusal.map(|refusal| refusal.code()),
             message: refusal.map(|refusal| refusal.message()),
+            note,
         }
     }
 }
@@ -74,6 +75,8 @@ pub struct Explanation<'a> {
     pub status: Option<u16>,
     pub code: Option<&'a str>,
     pub message: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub note: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]

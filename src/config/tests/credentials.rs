@@ -180,3 +180,50 @@ fn a_secret_with_hosts_goes_nowhere_else() {
         assert!(error.contains(why), "{error}");
     }
 }
+
+#[test]
+fn a_stored_value_is_bound_to_how_it_is_used() {
+    let destinations = |secrets: &str, keys: &str| {
+        let config = load(&format!(
+            "secrets: {{ k: {{ stored: true }}, e: {{ env: E }}, {secrets} }}\n\
+             services: {{ a: {{ hosts: a.test, {keys} }} }}"
+        ));
+        let binding = config.secrets.bindings().next().unwrap();
+        binding.destinations.clone()
+    };
+    let signer = "secret: s, inject: { sigv4: { service: s3, region: r } }";
+    let aws = |keys| {
+        destinations(
+            &format!("s: {{ aws: {{ access_key_id: e, {keys} }} }}"),
+            signer,
+        )
+    };
+    let oauth2 = |keys| {
+        let client = "token_url: 'https://id.test', client_id: c";
+        destinations(
+            &format!("s: {{ oauth2: {{ {client}, {keys} }} }}"),
+            "secret: s",
+        )
+    };
+    let json = |keys| destinations("", &format!("secret: k, {keys}"));
+    for (stored_for, other) in [
+        (
+            aws("secret_access_key: k"),
+            aws("secret_access_key: e, session_token: k"),
+        ),
+        (
+            oauth2("client_assertion: { private_key: k }"),
+            oauth2("client_secret: k"),
+        ),
+        (
+            oauth2("jwt_bearer: { private_key: k }"),
+            oauth2("refresh_token: k"),
+        ),
+        (
+            json("inject: { json: /k }, upstream: { address: 'b.test:1' }"),
+            json("inject: { json: '/k, dialled at b.test:1' }"),
+        ),
+    ] {
+        assert!(!other.is_subset(&stored_for), "{other:?}");
+    }
+}

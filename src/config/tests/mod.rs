@@ -1,7 +1,9 @@
 //! Tests that load whole policies.
 
 mod agents;
+mod as_written;
 mod credentials;
+mod hosts;
 
 use std::time::Duration;
 
@@ -114,7 +116,7 @@ fn mistakes_in_a_service() {
         ("secret: kk", 13, "did you mean `k`?"),
         ("inject: bearer", 13, "needs a `secret`"),
         ("inject: header", 13, "a value of its own"),
-        ("cookies: 'true'", 14, "`true` or `false`"),
+        ("cookies: [true]", 14, "`true` or `false`"),
         ("allow: { name: x }", 12, "`request` is missing"),
         ("deny: { request: GET /, message: No, not this }", 42, "needs quotes"),
         ("auth: kep", 11, "did you mean `keep`?"),
@@ -136,7 +138,7 @@ fn mistakes_elsewhere() {
     let tunnel = |a, b| format!("services: {{ a: {{ hosts: '{a}' }}, t: {{ hosts: '{b}', tunnel: true }} }}");
     for (policy, words) in [
         ("version: 2".to_owned(), "`version: 1`"),
-        ("version: '1'".into(), "without quotes"),
+        ("version: '1.10'".into(), "a whole number"),
         ("version:\u{a0}1\nblock: a".into(), "p.yaml:1:9: this is a no-break space"),
         ("services:\n\u{a0}\u{a0}a: {}".into(), "p.yaml:2:1: this is a no-break space"),
         ("```yaml\nversion: 1\n```".into(), "p.yaml:1:1: this is a Markdown fence"),
@@ -151,7 +153,7 @@ fn mistakes_elsewhere() {
         ("services: { a: { hosts: a }, a: { hosts: b } }".into(), "repeated"),
         ("block: a\n---\nblock: b".into(), "one YAML document"),
         ("services: { a: { preset: pypi } }".into(), "add `hosts:`"),
-        ("services: { a: { hosts: a*.test } }".into(), "whole first label"),
+        ("services: { a: { hosts: a.*.test } }".into(), "in its first label"),
         ("services: { a: { hosts: a.test/v1 } }".into(), "has no path"),
         ("services: { a: { hosts: a, tunnel: true, deny: GET / } }".into(), "no `deny`"),
         ("secrets: { k: { env: K, file: f } }".into(), "one source"),

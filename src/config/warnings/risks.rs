@@ -5,12 +5,14 @@ use std::net::Ipv4Addr;
 use std::sync::Arc;
 
 use http::Method;
+use ipnet::IpNet;
 
 use crate::common::Scheme;
 use crate::common::spanned::{Diagnostic, Position, Spanned};
 use crate::config::diagnostics::nearest;
 use crate::config::presets::Inherited;
 use crate::config::settings::{PolicySyntax, RuleSyntax, ServiceSyntax, UnmatchedSyntax};
+use crate::net::upstream::is_public;
 use crate::policy::{Auth, Effect, NamePattern, Placeholder, Role, Rule, RuleGrant, Service};
 
 const KNOWN_METHODS: [&str; 22] = [
@@ -119,6 +121,22 @@ pub fn check_service(
     let hosts = service.hosts.iter().zip(&typed.hosts.items);
     for (host, Spanned { at, .. }) in hosts.filter(|_| !preset.inherits_hosts) {
         let wild = !matches!(host.names, NamePattern::Exact(_));
+        let is_dialled = |addresses: IpNet| {
+            let upstream = &service.upstream;
+            let overlaps = |it: &IpNet| it.contains(&addresses) || addresses.contains(it);
+            upstream.address.is_some()
+                || upstream.networks.iter().any(overlaps)
+                || [addresses.network(), addresses.broadcast()]
+                    .into_iter()
+                    .any(is_public)
+                || addresses.prefix_len() == 0
+        };
+        if host.names.addresses().is_some_and(|it| !is_dialled(it)) {
+            warn(
+                *at,
+                "this is not public, so it is refused; add it to `upstream.networks`",
+            );
+        }
         let why = match (host.scheme, host.port) {
             _ if service.tunnel && wild => "anything can leave unread to any host that this covers",
             _ if host.names == NamePattern::All && allows => {

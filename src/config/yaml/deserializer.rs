@@ -15,7 +15,10 @@ const EXPECTED_SCALAR: &str =
     "expected a single value; if it starts with `{` or `[`, put it in quotes";
 const EXPECTED_MAP: &str = "expected keys and values here, as in `{ env: NAME }` for a secret or \
                     `{ hosts: HOST }` for a service";
-const EXPECTED_INTEGER: &str = "expected a whole number, without quotes";
+const EXPECTED_INTEGER: &str = "expected a whole number";
+const LEADING_ZERO: &str = "a number with a leading zero may be octal, decimal or text; remove the \
+                            zero, or put text in quotes";
+const TOO_PRECISE: &str = "this number has more digits than can be kept; put text in quotes";
 
 #[derive(Clone, Copy)]
 pub struct NodeDeserializer<'a> {
@@ -35,6 +38,25 @@ impl<'a> NodeDeserializer<'a> {
             _ => (self.text.get(self.node.bytes.clone()))
                 .filter(|spelled| !spelled.is_empty() && spelled.chars().all(bare))
                 .ok_or_else(|| self.error(WRONG_TYPE)),
+        }
+    }
+
+    /// Refuses a number that would not mean what it says.
+    fn check_number(self, number: f64) -> Result<(), DeserializeError> {
+        let Ok(spelled) = self.spelling() else {
+            return Ok(());
+        };
+        let digits = |text: &str| {
+            let mantissa = text.split(['e', 'E']).next().unwrap_or_default();
+            let digits = mantissa.replace(|c: char| !c.is_ascii_digit(), "");
+            digits.trim_matches('0').to_owned()
+        };
+        if has_leading_zero(spelled) {
+            Err(self.error(LEADING_ZERO))
+        } else if digits(spelled) != digits(&format!("{number:e}")) {
+            Err(self.error(TOO_PRECISE))
+        } else {
+            Ok(())
         }
     }
 
@@ -71,6 +93,11 @@ impl<'a> NodeDeserializer<'a> {
     }
 }
 
+fn has_leading_zero(spelled: &str) -> bool {
+    let unsigned = spelled.trim_start_matches(['+', '-']);
+    matches!(unsigned.as_bytes(), [b'0', b'0'..=b'9', ..])
+}
+
 macro_rules! same_as {
     ($method:ident: $($other:ident)*) => {$(
         fn $other<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, DeserializeError> {
@@ -89,7 +116,9 @@ impl<'de> Deserializer<'de> for NodeDeserializer<'_> {
             YamlValue::Bool(flag) => visitor.visit_bool(*flag),
             YamlValue::Unsigned(number) => visitor.visit_u64(*number),
             YamlValue::Signed(number) => visitor.visit_i64(*number),
-            YamlValue::Float(number) => visitor.visit_f64(*number),
+            YamlValue::Float(number) => {
+                (self.check_number(*number)).and_then(|()| visitor.visit_f64(*number))
+            }
             YamlValue::OutOfRange => {
                 Err(self.error("this number is too large; put text in quotes"))
             }
@@ -100,19 +129,34 @@ impl<'de> Deserializer<'de> for NodeDeserializer<'_> {
     }
 
     fn deserialize_bool<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, DeserializeError> {
-        match self.node.kind {
-            YamlValue::Bool(flag) => visitor.visit_bool(flag),
+        let spelled = self.spelling().unwrap_or_default().to_ascii_lowercase();
+        match (&self.node.kind, spelled.as_str()) {
+            (YamlValue::Bool(flag), _) => visitor.visit_bool(*flag),
+            (_, "true" | "yes" | "on" | "1") => visitor.visit_bool(true),
+            (_, "false" | "no" | "off" | "0") => visitor.visit_bool(false),
             _ => Err(self.error("expected `true` or `false`")),
         }
     }
 
     fn deserialize_u64<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, DeserializeError> {
-        match self.node.kind {
-            YamlValue::Unsigned(n) => {
-                (visitor.visit_u64(n)).map_err(|_: DeserializeError| self.error(EXPECTED_INTEGER))
-            }
-            _ => Err(self.error(EXPECTED_INTEGER)),
-        }
+        let spelled = self.spelling().unwrap_or_default();
+        let number = match self.node.kind {
+            YamlValue::Unsigned(number) => Some(number),
+            _ if has_leading_zero(spelled) => return Err(self.error(LEADING_ZERO)),
+            _ => spelled.strip_suffix(".0").unwrap_or(spelled).parse().ok(),
+        };
+        let number = number.ok_or_else(|| self.error(EXPECTED_INTEGER))?;
+        (visitor.visit_u64(number)).map_err(|_: DeserializeError| self.error(EXPECTED_INTEGER))
+    }
+
+    /// One value stands for a list of one, and no value for an empty list.
+    fn deserialize_seq<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, DeserializeError> {
+        let items: &[YamlNode] = match &self.node.kind {
+            YamlValue::List(items) => items,
+            YamlValue::Null => &[],
+            _ => std::slice::from_ref(self.node),
+        };
+        (visitor.visit_seq(self.items(items))).map_err(|error| self.with_position(error))
     }
 
     fn deserialize_str<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, DeserializeError> {
@@ -140,7 +184,15 @@ impl<'de> Deserializer<'de> for NodeDeserializer<'_> {
         _: &'static [&'static str],
         visitor: V,
     ) -> Result<V::Value, DeserializeError> {
-        self.deserialize_map(visitor)
+        if let YamlValue::Map(_) = self.node.kind {
+            return self.deserialize_map(visitor);
+        }
+        // Without an `expecting` of its own, a type gives its name in Rust.
+        let expected = format!("expected {}", &visitor as &dyn Expected);
+        Err(self.error(match expected.starts_with("expected struct ") {
+            true => EXPECTED_MAP,
+            false => &expected,
+        }))
     }
 
     fn deserialize_enum<V: Visitor<'de>>(
@@ -191,9 +243,9 @@ impl<'de> Deserializer<'de> for NodeDeserializer<'_> {
     same_as!(deserialize_u64: deserialize_u8 deserialize_u16 deserialize_u32);
     same_as!(deserialize_str: deserialize_string deserialize_identifier);
     forward_to_deserialize_any! {
-        i8 i16 i32 i64 f32 f64 char bytes byte_buf unit unit_struct seq tuple
-        ignored_any
-    }
+    i8 i16 i32 i64 f32 f64 char bytes byte_buf unit unit_struct tuple
+            ignored_any
+        }
 }
 
 impl IntoDeserializer<'_, DeserializeError> for NodeDeserializer<'_> {

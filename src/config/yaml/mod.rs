@@ -3,12 +3,13 @@
 //! The text becomes a tree first. Read straight into our types, the YAML library's large
 //! deserializer would be compiled again for each of them, at a cost of megabytes.
 
+mod debris;
 mod deserializer;
 mod tree;
 
 use serde::de::DeserializeOwned;
 
-use crate::common::spanned::{Diagnostic, Position};
+use crate::common::spanned::Diagnostic;
 use deserializer::NodeDeserializer;
 
 const WRONG_TYPE: &str =
@@ -16,30 +17,17 @@ const WRONG_TYPE: &str =
 
 pub fn parse<T: DeserializeOwned + Default>(text: &str) -> Result<T, Diagnostic> {
     let text = text.trim_start_matches('\u{feff}');
-    let read = tree::read(text).and_then(|root| match &root {
-        Some(node) => T::deserialize(NodeDeserializer { node, text }).map_err(|error| error.0),
-        None => Ok(T::default()),
+    let read = tree::read(text).and_then(|root| {
+        let Some(mut node) = root else {
+            return Ok(T::default());
+        };
+        if !text.is_ascii() {
+            debris::clean_values(&mut node, text)?;
+        }
+        let node = &node;
+        T::deserialize(NodeDeserializer { node, text }).map_err(|error| error.0)
     });
-    read.map_err(|diagnostic| find_paste_debris(text, diagnostic.at).unwrap_or(diagnostic))
-}
-
-/// Finds debris from pasting out of a chat or a web page. The YAML parser fails only later in the
-/// text, with a misleading error.
-fn find_paste_debris(text: &str, failed: Position) -> Option<Diagnostic> {
-    (1..=failed.line)
-        .zip(text.lines())
-        .find_map(|(line, text)| {
-            let is_key = |c: char| c.is_ascii_alphanumeric() || " -_:".contains(c);
-            let (start, rest) = text.split_at(text.find(|c| !is_key(c))?);
-            let is_layout = start.trim().is_empty() || start.ends_with([':', '-']);
-            let why = match rest.chars().next()? {
-                '`' if text.starts_with("```") => "this is a Markdown fence; remove the line",
-                '\u{a0}' if is_layout => "this is a no-break space; type a plain one",
-                _ => return None,
-            };
-            let column = u32::try_from(start.len() + 1).ok()?;
-            Some(Position { line, column }.error(why))
-        })
+    read.map_err(|diagnostic| debris::find_cause(text, &diagnostic).unwrap_or(diagnostic))
 }
 
 /// Quotes a key for an error message only if it looks like a key, and so not like a secret.

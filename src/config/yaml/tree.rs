@@ -64,7 +64,9 @@ fn describe(error: &serde_saphyr::Error) -> String {
             let key = quoted_key(key.as_deref().unwrap_or_default());
             format!("the key{key} is repeated; merge the two or remove one")
         }
-        E::MultipleDocuments { .. } => "a policy is one YAML document; remove the `---`".to_owned(),
+        E::MultipleDocuments { .. } => {
+            "the file must be one YAML document; remove the `---`".to_owned()
+        }
         E::UnknownAnchor { .. } => {
             "YAML takes a leading `*` for an alias; put the value in quotes".to_owned()
         }
@@ -72,7 +74,7 @@ fn describe(error: &serde_saphyr::Error) -> String {
             "YAML takes a leading `!` for a tag; put the value in quotes".to_owned()
         }
         E::Budget { .. } | E::AliasReplayLimitExceeded { .. } => {
-            "the policy is too deep or too large, counting what its aliases repeat".to_owned()
+            "the file is too deep or too large, counting what its aliases repeat".to_owned()
         }
         E::ExternalMessage { msg, .. } => format!(
             "not valid YAML: {}. Indent with spaces, and put quotes round a value that starts \

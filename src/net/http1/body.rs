@@ -9,7 +9,7 @@ use http_body::{Frame, SizeHint};
 
 use super::buffered_stream::{BufferedStream, InboundBodyState, SharedStream};
 use super::framing::BodyFraming;
-use super::{Http1Error, parse};
+use super::{Http1Error, lenient, parse};
 use crate::common::BoxError;
 use crate::common::body::PollFrame;
 
@@ -143,17 +143,19 @@ impl DecodeState {
                     return Poll::Ready(Ok(Some(Frame::data(self.take(io)))));
                 }
                 Self::ChunkSize => {
-                    match ready!(io.poll_parse(cx, MAX_CHUNK_LINE, parse::chunk_size))? {
+                    let (strict, lenient) = (parse::chunk_size, lenient::chunk_size);
+                    match ready!(io.poll_parse_or(cx, MAX_CHUNK_LINE, strict, lenient))? {
                         0 => Self::Trailers,
                         size => Self::Chunk(size),
                     }
                 }
                 Self::ChunkEnd => {
-                    ready!(io.poll_parse(cx, 2, parse::chunk_end))?;
+                    ready!(io.poll_parse_or(cx, 2, parse::chunk_end, lenient::chunk_end))?;
                     Self::ChunkSize
                 }
                 Self::Trailers => {
-                    let trailers = ready!(io.poll_parse(cx, MAX_TRAILERS, parse::trailers))?;
+                    let (strict, lenient) = (parse::trailers, lenient::trailers);
+                    let trailers = ready!(io.poll_parse_or(cx, MAX_TRAILERS, strict, lenient))?;
                     *self = Self::Done;
                     let frame = (!trailers.is_empty()).then(|| Frame::trailers(trailers));
                     return Poll::Ready(Ok(frame));

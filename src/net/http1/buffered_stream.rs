@@ -1,7 +1,7 @@
 //! A stream with its read buffer. It is shared, since one task may read a body while another
 //! writes.
 
-use std::io::IoSlice;
+use std::io::{self, ErrorKind, IoSlice};
 use std::mem::{self, MaybeUninit};
 use std::pin::Pin;
 use std::sync::Arc;
@@ -13,10 +13,13 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio_util::io::poll_read_buf;
 
 use super::Http1Error;
+use super::parse::ParseResult;
 use crate::net::stream::{BATCH, BoxedStream, StreamControls, rewind};
 
 /// Most headers and events fit in this stack buffer, and are copied to an allocation of their size.
 const FIRST_READ: usize = 4096;
+
+pub const CONTINUE: &[u8] = b"HTTP/1.1 100 Continue\r\n\r\n";
 
 pub type SharedStream = Arc<Mutex<BufferedStream>>;
 
@@ -30,11 +33,17 @@ pub struct BufferedStream {
     scanned: usize,
     /// A socket reports a reset only once, to a read or a write, and then looks cleanly closed.
     has_failed: bool,
+    /// The peer is an origin, so its messages are read leniently.
+    pub is_origin: bool,
+    /// A message was malformed, so the peer may disagree on where the next one starts.
+    pub is_doubtful: bool,
     pub inbound: InboundBodyState,
     /// An outgoing message is partly written.
     pub is_sending: bool,
     /// The unwritten part of the `100 Continue` that the peer awaits before it sends its body.
     pub pending_100_continue: Option<&'static [u8]>,
+    /// Interim responses that have yet to be written.
+    pub pending_interim: Bytes,
     /// The task that waits for the body to end, and the task that waits for more of its bytes.
     pub connection_waker: Option<Waker>,
     pub body_waker: Option<Waker>,
@@ -59,17 +68,16 @@ impl BufferedStream {
     }
 
     /// Reads until `parse` finds a complete item within `limit` bytes, and consumes the length that
-    /// `parse` returns. `parse` is retried only after another line has ended.
+    /// `parse` returns. `parse` is retried only after another line has ended, and for a long head
+    /// only after an empty line, so that the time stays linear.
     pub fn poll_parse<T>(
         &mut self,
         cx: &mut Context<'_>,
         limit: usize,
-        parse: impl Fn(&Bytes) -> Result<Option<(usize, T)>, Http1Error>,
+        mut parse: impl FnMut(&Bytes) -> ParseResult<T>,
     ) -> Poll<Result<T, Http1Error>> {
         loop {
-            let new = self.unread.get(self.scanned..).unwrap_or_default();
-            if !new.is_empty()
-                && (self.scanned == 0 || new.contains(&b'\n'))
+            if self.may_be_complete()
                 && let Some((length, parsed)) = parse(&self.unread)?
             {
                 self.scanned = 0;
@@ -86,6 +94,37 @@ impl BufferedStream {
             }
             ready!(self.poll_fill_or_fail(cx))?;
         }
+    }
+
+    /// As `poll_parse`, but from an origin `lenient` reads what `strict` refuses.
+    pub fn poll_parse_or<T>(
+        &mut self,
+        cx: &mut Context<'_>,
+        limit: usize,
+        strict: impl Fn(&Bytes) -> ParseResult<T>,
+        lenient: impl Fn(&Bytes) -> ParseResult<T>,
+    ) -> Poll<Result<T, Http1Error>> {
+        let (is_origin, mut is_doubtful) = (self.is_origin, false);
+        let parsed = self.poll_parse(cx, limit, |bytes| match strict(bytes) {
+            Err(_) if is_origin => {
+                is_doubtful = true;
+                lenient(bytes)
+            }
+            parsed => parsed,
+        });
+        self.is_doubtful |= is_doubtful;
+        parsed
+    }
+
+    fn may_be_complete(&self) -> bool {
+        let mut ends = (self.scanned..).zip(self.unread.iter().skip(self.scanned));
+        let is_after_empty_line = |end: usize| {
+            let mut before = self.unread.iter().take(end).rev();
+            before.find(|&&byte| byte != b'\r') == Some(&b'\n')
+        };
+        ends.any(|(at, &byte)| {
+            self.scanned == 0 || byte == b'\n' && (at < FIRST_READ || is_after_empty_line(at))
+        })
     }
 
     /// Consumes up to `max` buffered bytes.
@@ -106,8 +145,14 @@ impl BufferedStream {
         let mut stream = Pin::new(self.stream.as_mut().ok_or(Http1Error::Closed)?);
         let mut first = [MaybeUninit::uninit(); FIRST_READ];
         let mut first = ReadBuf::uninit(&mut first);
-        ready!(stream.as_mut().poll_read(cx, &mut first))
-            .inspect_err(|_| self.has_failed = true)?;
+        // Many origins close without TLS's close_notify, and browsers accept that as an end.
+        let is_end = |error: &io::Error| self.is_origin && error.kind() == ErrorKind::UnexpectedEof;
+        if let Err(error) = ready!(stream.as_mut().poll_read(cx, &mut first))
+            && !is_end(&error)
+        {
+            self.has_failed = true;
+            return Poll::Ready(Err(error.into()));
+        }
         let (is_full, first) = (first.remaining() == 0, first.filled());
         if first.is_empty() {
             return Poll::Ready(
@@ -130,8 +175,8 @@ impl BufferedStream {
             match poll_read_buf(stream.as_mut(), cx, &mut bytes) {
                 Poll::Ready(Ok(1..)) => {}
                 Poll::Ready(Ok(0)) | Poll::Pending => break,
-                Poll::Ready(Err(_)) => {
-                    self.has_failed = true;
+                Poll::Ready(Err(error)) => {
+                    self.has_failed |= !is_end(&error);
                     break;
                 }
             }
@@ -160,10 +205,26 @@ impl BufferedStream {
         stream.poll_flush(cx).map_err(Into::into)
     }
 
+    /// Waits while a `100 Continue` is partly written.
+    pub fn poll_write_interim(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Http1Error>> {
+        if self.pending_interim.is_empty()
+            || (self.pending_100_continue).is_some_and(|rest| rest != CONTINUE)
+        {
+            return Poll::Ready(Ok(()));
+        }
+        let mut pending = mem::take(&mut self.pending_interim);
+        let written = self.poll_write(cx, &mut pending);
+        if written.is_pending() {
+            self.pending_interim = pending;
+        }
+        written
+    }
+
     pub fn poll_write_100_continue(
         &mut self,
         cx: &mut Context<'_>,
     ) -> Poll<Result<(), Http1Error>> {
+        ready!(self.poll_write_interim(cx))?;
         let mut pending_100_continue = self.pending_100_continue.unwrap_or_default();
         let written = self.poll_write(cx, &mut pending_100_continue);
         self.pending_100_continue = written.is_pending().then_some(pending_100_continue);

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
-use http::header::{CONTENT_LENGTH, HOST};
+use http::header::{CONTENT_LENGTH, HOST, PROXY_AUTHORIZATION};
 use http::request::Parts;
 use http::{HeaderValue, Method, Response, StatusCode};
 use tokio::task::AbortHandle;
@@ -18,7 +18,7 @@ use super::buffered_stream::{BufferedStream, InboundBodyState, SharedStream};
 use super::framing::{self, BodyFraming};
 use super::header_writer::{HeaderWriter, announced_trailers};
 use super::message_writer::MessageWriter;
-use super::{Http1Error, IncomingBody, parse};
+use super::{Http1Error, IncomingBody, lenient, parse};
 use crate::common::BoxError;
 use crate::common::headers::is_bodiless;
 use crate::net::stream::{BoxedStream, StreamControls};
@@ -27,8 +27,17 @@ use crate::net::stream::{BoxedStream, StreamControls};
 /// that the origin no longer reads.
 pub const LATE_UPLOAD_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// Receives each interim response.
+pub type InterimSink<'a> = &'a (dyn Fn(Response<()>) + Sync);
+
+/// The peer is a proxy, which takes a full `http://` URL (RFC 9112 §3.2.2).
+pub struct ProxyRoute {
+    pub login: Option<HeaderValue>,
+}
+
 pub struct Http1Client {
     io: SharedStream,
+    proxy: Option<Box<ProxyRoute>>,
     max_head: usize,
     /// The last response allowed keep-alive.
     keep_alive: bool,
@@ -38,8 +47,11 @@ pub struct Http1Client {
 
 impl Http1Client {
     pub fn new(stream: BoxedStream, max_head: usize) -> Self {
+        let io = BufferedStream::new_shared(stream);
+        io.lock().is_origin = true;
         Self {
-            io: BufferedStream::new_shared(stream),
+            io,
+            proxy: None,
             max_head,
             keep_alive: false,
             upload: None,
@@ -51,12 +63,21 @@ impl Http1Client {
         self.io.lock().controls = Some(controls);
     }
 
-    /// Call on a new connection, or when `is_usable`. Only the URI's path and query are sent.
+    pub fn set_proxy(&mut self, proxy: ProxyRoute) {
+        self.proxy = Some(Box::new(proxy));
+    }
+
+    pub fn is_proxied(&self) -> bool {
+        self.proxy.is_some()
+    }
+
+    /// Call on a new connection, or when `is_usable`. Only the URI's path and query are used.
     pub async fn send<B>(
         &mut self,
         head: &Parts,
         host: &HeaderValue,
         body: B,
+        interim: InterimSink<'_>,
     ) -> Result<Response<IncomingBody>, Http1Error>
     where
         B: http_body::Body<Data = Bytes, Error = BoxError> + Unpin + Send + 'static,
@@ -72,7 +93,7 @@ impl Http1Client {
                     return Poll::Ready(Err(error));
                 }
             }
-            self.poll_response(cx, &head.method)
+            self.poll_response(cx, &head.method, interim)
         });
         let response = response.await?;
         if let Some(writer) = writer {
@@ -94,6 +115,7 @@ impl Http1Client {
         let io = self.io.lock();
         self.keep_alive
             && !io.is_sending
+            && !io.is_doubtful
             && io.inbound == InboundBodyState::Complete
             && io.unread.is_empty()
     }
@@ -121,12 +143,20 @@ impl Http1Client {
         let path = head.uri.path();
         let path = if path.is_empty() { "/" } else { path };
         let mut out = Vec::with_capacity(512);
-        let method = head.method.as_str();
-        for part in [method, " ", path, mark, query, " HTTP/1.1\r\n"] {
+        out.extend_from_slice(head.method.as_str().as_bytes());
+        out.push(b' ');
+        if self.is_proxied() {
+            out.extend_from_slice(b"http://");
+            out.extend_from_slice(host.as_bytes());
+        }
+        for part in [path, mark, query, " HTTP/1.1\r\n"] {
             out.extend_from_slice(part.as_bytes());
         }
         let mut fields = HeaderWriter::new(&mut out, &head.extensions);
         fields.add(&HOST, host.as_bytes());
+        if let Some(login) = self.proxy.as_ref().and_then(|proxy| proxy.login.as_ref()) {
+            fields.add(&PROXY_AUTHORIZATION, login.as_bytes());
+        }
         fields.copy(&head.headers);
         if length != Some(0) || head.headers.contains_key(CONTENT_LENGTH) {
             fields.add_framing(framing);
@@ -140,14 +170,17 @@ impl Http1Client {
         &mut self,
         cx: &mut Context<'_>,
         method: &Method,
+        interim: InterimSink<'_>,
     ) -> Poll<Result<Response<IncomingBody>, Http1Error>> {
         let io = &mut *self.io.lock();
         let mut response = loop {
-            let response = ready!(io.poll_parse(cx, self.max_head, parse::response))?;
+            let (strict, lenient) = (parse::response, lenient::response);
+            let response = ready!(io.poll_parse_or(cx, self.max_head, strict, lenient))?;
             let status = response.status();
             if status == StatusCode::SWITCHING_PROTOCOLS || !status.is_informational() {
                 break response;
             }
+            interim(response);
         };
         let framing;
         let version = response.version();
@@ -155,9 +188,9 @@ impl Http1Client {
             StatusCode::SWITCHING_PROTOCOLS => (BodyFraming::Length(0), false),
             status if is_bodiless(method == Method::HEAD, status) => (
                 BodyFraming::Length(0),
-                framing::keep_alive(response.headers(), version),
+                framing::of_bodiless(response.headers_mut(), version, status),
             ),
-            _ => framing::from_headers(response.headers_mut(), version, BodyFraming::UntilClose)?,
+            _ => framing::of_response(response.headers_mut(), version)?,
         };
         let body = IncomingBody::new(&self.io, io, framing);
         Poll::Ready(Ok(response.map(|()| body)))

@@ -1,7 +1,7 @@
 //! Decides from a message's headers where its body ends and whether the connection is kept alive.
 
 use http::header::{CONNECTION, CONTENT_LENGTH, TRANSFER_ENCODING};
-use http::{HeaderMap, Version};
+use http::{HeaderMap, HeaderValue, StatusCode, Version};
 
 use super::Http1Error::{self, Malformed};
 use crate::common::headers::{has_token, list_items, parse_digits};
@@ -14,9 +14,36 @@ pub enum BodyFraming {
     UntilClose,
 }
 
-/// Returns the framing, and whether the connection may be reused. `unstated` is the framing of a
-/// message that declares none. Leaves at most one Content-Length, and only if it applies.
-pub fn from_headers(
+/// Returns the framing, and whether the connection may be reused. Leaves at most one
+/// Content-Length, and only if it applies.
+pub fn of_request(
+    headers: &mut HeaderMap,
+    version: Version,
+) -> Result<(BodyFraming, bool), Http1Error> {
+    strict(headers, version, BodyFraming::Length(0))
+}
+
+/// As `of_request`, but accepts what browsers accept. The connection is then not reused.
+pub fn of_response(
+    headers: &mut HeaderMap,
+    version: Version,
+) -> Result<(BodyFraming, bool), Http1Error> {
+    strict(headers, version, BodyFraming::UntilClose).or_else(|_| Ok((lenient(headers)?, false)))
+}
+
+/// Whether the connection may be reused after a response that has no body, whatever it declares.
+pub fn of_bodiless(headers: &mut HeaderMap, version: Version, status: StatusCode) -> bool {
+    let declared = strict(headers, version, BodyFraming::Length(0));
+    if declared.is_err() || status == StatusCode::NO_CONTENT {
+        headers.remove(CONTENT_LENGTH);
+    }
+    // HEAD and 304 describe the body of another response. A 204 that declares one may send it.
+    declared.is_ok_and(|(framing, keep_alive)| {
+        keep_alive && (status != StatusCode::NO_CONTENT || framing == BodyFraming::Length(0))
+    })
+}
+
+fn strict(
     headers: &mut HeaderMap,
     version: Version,
     unstated: BodyFraming,
@@ -39,6 +66,30 @@ pub fn from_headers(
     Ok((BodyFraming::Chunked, keep_alive && length.is_none()))
 }
 
+/// Ignores a repeated `chunked`, codings that change nothing, and one length that is no number.
+fn lenient(headers: &mut HeaderMap) -> Result<BodyFraming, Http1Error> {
+    const HARMLESS: [&str; 6] = ["chunked", "identity", "none", "binary", "8bit", ""];
+    let is_harmless =
+        |item: &[u8]| (HARMLESS.iter()).any(|it| item.eq_ignore_ascii_case(it.as_bytes()));
+    if !list_items(headers, &TRANSFER_ENCODING).all(is_harmless) {
+        return Err(Malformed("it has a transfer coding other than chunked"));
+    }
+    if has_token(headers, &TRANSFER_ENCODING, "chunked") {
+        headers.remove(CONTENT_LENGTH);
+        headers.insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
+        return Ok(BodyFraming::Chunked);
+    }
+    headers.remove(TRANSFER_ENCODING);
+    let length = match length(headers) {
+        Err(_) if list_items(headers, &CONTENT_LENGTH).count() == 1 => {
+            headers.remove(CONTENT_LENGTH);
+            None
+        }
+        length => length?,
+    };
+    Ok(length.map_or(BodyFraming::UntilClose, BodyFraming::Length))
+}
+
 fn length(headers: &mut HeaderMap) -> Result<Option<u64>, Http1Error> {
     let (mut length, mut is_repeated) = (None, false);
     for digits in list_items(headers, &CONTENT_LENGTH) {
@@ -54,7 +105,7 @@ fn length(headers: &mut HeaderMap) -> Result<Option<u64>, Http1Error> {
 }
 
 /// RFC 9112 §9.3.
-pub fn keep_alive(headers: &HeaderMap, version: Version) -> bool {
+fn keep_alive(headers: &HeaderMap, version: Version) -> bool {
     !has_token(headers, &CONNECTION, "close")
         && (version == Version::HTTP_11 || has_token(headers, &CONNECTION, "keep-alive"))
 }

@@ -7,10 +7,17 @@ use http::Extensions;
 pub struct HeaderCase {
     /// Each name is stored as a length byte followed by its text.
     names: Vec<u8>,
+    recorded: u16,
 }
 
+/// Further names are written in Title-Case, since each lookup passes over all that are recorded.
+const MAX_RECORDED: u16 = 256;
+
 impl HeaderCase {
-    pub(super) const TITLE_CASE: &Self = &Self { names: Vec::new() };
+    pub(super) const TITLE_CASE: &Self = &Self {
+        names: Vec::new(),
+        recorded: 0,
+    };
 
     /// Makes `name` be written in exactly this case, whichever case the sender used.
     pub fn force(extensions: &mut Extensions, name: &str) {
@@ -21,11 +28,15 @@ impl HeaderCase {
     }
 
     pub(super) fn record(&mut self, name: &str) {
+        if self.recorded == MAX_RECORDED {
+            return;
+        }
         let mut before = b'-';
         for byte in name.bytes() {
             if (before == b'-' && byte.is_ascii_lowercase())
                 || (before != b'-' && byte.is_ascii_uppercase())
             {
+                self.recorded += 1;
                 return self.push(name);
             }
             before = byte;

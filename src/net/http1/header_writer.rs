@@ -71,6 +71,6 @@ pub fn announced_trailers(headers: &HeaderMap) -> Vec<HeaderName> {
     list_items(headers, &TRAILER)
         .filter_map(|name| HeaderName::from_bytes(name).ok())
         .filter(|name| !HEAD_ONLY.contains(name))
-        .take(super::parse::MAX_HEADERS)
+        .take(super::parse::USUAL_FIELDS)
         .collect()
 }

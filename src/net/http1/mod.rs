@@ -12,6 +12,7 @@ mod client;
 mod framing;
 mod header_case;
 mod header_writer;
+mod lenient;
 mod message_writer;
 mod parse;
 mod server;
@@ -19,7 +20,7 @@ mod server;
 mod tests;
 
 pub use body::IncomingBody;
-pub use client::{Http1Client, LATE_UPLOAD_TIMEOUT};
+pub use client::{Http1Client, InterimSink, LATE_UPLOAD_TIMEOUT, ProxyRoute};
 pub use header_case::HeaderCase;
 pub use parse::UriFragment;
 pub use server::Http1Server;

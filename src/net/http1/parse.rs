@@ -12,11 +12,17 @@ use hyper::ext::ReasonPhrase;
 use super::Http1Error::{self, Malformed};
 use super::header_case::HeaderCase;
 use crate::common::headers::parse_digits;
+use crate::common::target::escape_target;
 
-pub const MAX_HEADERS: usize = 100;
+/// Room for this many fields is on the stack.
+pub const USUAL_FIELDS: usize = 100;
+/// As many as fit in 128 KiB when each counts 32 bytes, as it does in HTTP/2.
+pub const MAX_FIELDS: usize = 4096;
 
 /// The bytes consumed and the parsed item, or `None` if the input is incomplete.
-type ParseResult<T> = Result<Option<(usize, T)>, Http1Error>;
+pub type ParseResult<T> = Result<Option<(usize, T)>, Http1Error>;
+
+type FieldSlots<'s, 'b> = &'s mut [MaybeUninit<Header<'b>>];
 
 /// A request extension: the target had a `#`, and `Uri` has dropped it and all that followed.
 #[derive(Clone, Copy)]
@@ -28,15 +34,36 @@ pub fn request(bytes: &Bytes) -> ParseResult<Option<Request<()>>> {
     if blank > 0 {
         return Ok(Some((blank, None)));
     }
-    let mut fields = [MaybeUninit::uninit(); MAX_HEADERS];
+    let parsed = match with_field_slots(|slots| exact_request(bytes, slots)) {
+        Err(error @ Malformed(_)) => escaped_request(bytes).unwrap_or(Err(error)),
+        parsed => parsed,
+    };
+    Ok(parsed?.map(|(length, request)| (length, Some(request))))
+}
+
+/// Parses the request with its target percent-encoded. `None` if that changes nothing.
+fn escaped_request(bytes: &Bytes) -> Option<ParseResult<Request<()>>> {
+    let mut words = bytes.splitn(3, |&byte| byte == b' ');
+    let (method, target, rest) = (words.next()?, words.next()?, words.next()?);
+    let escaped = escape_target(target);
+    let growth = Some(escaped.len() - target.len()).filter(|&growth| growth > 0)?;
+    let bytes = Bytes::from([method, escaped.as_bytes(), rest].join(&b' '));
+    let parsed = with_field_slots(|slots| exact_request(&bytes, slots));
+    Some(parsed.map(|parsed| parsed.map(|(length, request)| (length - growth, request))))
+}
+
+fn exact_request<'b>(bytes: &'b Bytes, slots: FieldSlots<'_, 'b>) -> ParseResult<Request<()>> {
     let mut head = httparse::Request::new(&mut []);
-    let length = match head.parse_with_uninit_headers(bytes, &mut fields) {
+    let length = match head.parse_with_uninit_headers(bytes, slots) {
         Ok(Status::Complete(length)) => length,
         Ok(Status::Partial) => return Ok(None),
         Err(_) if bytes.starts_with(b"PRI * HTTP/2") => return Err(Http1Error::Http2),
         Err(error) => return Err(error.into()),
     };
     let target = head.path.unwrap_or_default().as_bytes();
+    if target.len() >= usize::from(u16::MAX) {
+        return Err(Http1Error::TooLarge);
+    }
     let mut request = Request::new(());
     *request.method_mut() = Method::from_bytes(head.method.unwrap_or_default().as_bytes())
         .map_err(|_| Malformed("the method is malformed"))?;
@@ -48,14 +75,25 @@ pub fn request(bytes: &Bytes) -> ParseResult<Option<Request<()>>> {
     if target.contains(&b'#') {
         request.extensions_mut().insert(UriFragment);
     }
-    Ok(Some((length, Some(request))))
+    Ok(Some((length, request)))
+}
+
+/// Only a head with very many fields costs an allocation.
+fn with_field_slots<'b, T>(parse: impl Fn(FieldSlots<'_, 'b>) -> ParseResult<T>) -> ParseResult<T> {
+    match parse(&mut [MaybeUninit::uninit(); USUAL_FIELDS]) {
+        Err(Http1Error::TooLarge) => parse(&mut Box::new_uninit_slice(MAX_FIELDS)),
+        parsed => parsed,
+    }
 }
 
 pub fn response(bytes: &Bytes) -> ParseResult<Response<()>> {
-    let mut fields = [MaybeUninit::uninit(); MAX_HEADERS];
+    with_field_slots(|slots| exact_response(bytes, slots))
+}
+
+fn exact_response<'b>(bytes: &'b Bytes, slots: FieldSlots<'_, 'b>) -> ParseResult<Response<()>> {
     let mut head = httparse::Response::new(&mut []);
     let parsed =
-        ParserConfig::default().parse_response_with_uninit_headers(&mut head, bytes, &mut fields);
+        ParserConfig::default().parse_response_with_uninit_headers(&mut head, bytes, slots);
     let Status::Complete(length) = parsed? else {
         return Ok(None);
     };
@@ -95,7 +133,7 @@ pub fn chunk_end(bytes: &Bytes) -> ParseResult<()> {
 }
 
 pub fn trailers(bytes: &Bytes) -> ParseResult<HeaderMap> {
-    let mut fields = [httparse::EMPTY_HEADER; MAX_HEADERS];
+    let mut fields = [httparse::EMPTY_HEADER; USUAL_FIELDS];
     let Status::Complete((length, fields)) = httparse::parse_headers(bytes, &mut fields)? else {
         return Ok(None);
     };

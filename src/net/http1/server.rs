@@ -12,7 +12,7 @@ use http::response::Parts;
 use http::{Method, Request, Response, StatusCode, Version};
 use hyper::ext::ReasonPhrase;
 
-use super::buffered_stream::{BufferedStream, InboundBodyState, SharedStream};
+use super::buffered_stream::{BufferedStream, CONTINUE, InboundBodyState, SharedStream};
 use super::framing::{self, BodyFraming};
 use super::header_writer::{HeaderWriter, announced_trailers};
 use super::message_writer::MessageWriter;
@@ -21,7 +21,6 @@ use crate::common::BoxError;
 use crate::common::headers::{content_length, has_token, is_bodiless};
 use crate::net::stream::{BoxedStream, StreamControls};
 
-const CONTINUE: &[u8] = b"HTTP/1.1 100 Continue\r\n\r\n";
 /// The largest unread request body that is discarded in order to keep the connection alive.
 const MAX_SKIPPED: u64 = 64 * 1024;
 const SMALL_BODY: usize = 8 * 1024;
@@ -69,8 +68,7 @@ impl Http1Server {
             }
         };
         let version = request.version();
-        let (framing, keep_alive) =
-            framing::from_headers(request.headers_mut(), version, BodyFraming::Length(0))?;
+        let (framing, keep_alive) = framing::of_request(request.headers_mut(), version)?;
         self.constraints = ResponseConstraints {
             is_head: request.method() == Method::HEAD,
             is_connect: request.method() == Method::CONNECT,
@@ -102,6 +100,24 @@ impl Http1Server {
         })
     }
 
+    /// Writes interim responses as far as the client reads. The rest precede the final response.
+    pub fn send_interim(&self, cx: &mut Context<'_>, responses: Vec<Response<()>>) {
+        let mut io = self.io.lock();
+        // HTTP/1.0 has none (RFC 9110 §15.2). Some HTTP/1.1 clients take one for the final response,
+        // so an origin may have sent it only because we spoke HTTP/2 (RFC 8297 §3).
+        let is_safe =
+            |it: &Response<()>| !self.constraints.is_http10 && it.version() != Version::HTTP_2;
+        for response in responses.into_iter().filter(is_safe) {
+            let (mut out, (head, ())) = (io.pending_interim.to_vec(), response.into_parts());
+            status_line(&mut out, &head, false);
+            let mut fields = HeaderWriter::new(&mut out, &head.extensions);
+            fields.copy(&head.headers);
+            fields.end();
+            io.pending_interim = out.into();
+        }
+        let _ = io.poll_write_interim(cx);
+    }
+
     /// Returns whether another request may follow, or `None` if the response could not be finished.
     /// `is_last` sends `Connection: close`.
     pub async fn send_response<B>(&mut self, response: Response<B>, is_last: bool) -> Option<bool>
@@ -130,6 +146,7 @@ impl Http1Server {
             Some(CONTINUE) => constraints.keep_alive = false,
             rest => out.extend_from_slice(rest.unwrap_or_default()),
         }
+        out.extend_from_slice(&std::mem::take(&mut io.pending_interim));
         io.body_waker.take().into_iter().for_each(Waker::wake);
         constraints.keep_alive &= !is_last
             && framing != BodyFraming::UntilClose

@@ -60,7 +60,7 @@ async fn send(stream: BoxedStream, body: BoxedBody) -> (Http1Client, u16) {
     let mut client = Http1Client::new(stream, MAX_HEAD);
     let head = Request::new(()).into_parts().0;
     let response = client
-        .send(&head, &HeaderValue::from_static("a"), body)
+        .send(&head, &HeaderValue::from_static("a"), body, &drop)
         .await;
     (client, response.unwrap().status().as_u16())
 }
@@ -141,7 +141,7 @@ async fn fetched(method: &str, response: &str, piece: usize) -> Result<Bytes, Bo
     let mut head = Request::new(()).into_parts().0;
     head.method = method.parse().unwrap();
     let host = HeaderValue::from_static("a");
-    let response = client.send(&head, &host, whole("")).await?;
+    let response = client.send(&head, &host, whole(""), &drop).await?;
     let body = response.collect().await?;
     Ok(body.to_bytes())
 }
@@ -243,7 +243,7 @@ async fn doubtful_framing_is_refused_with_its_cause() {
             "other than chunked",
         ),
         (format!("X: {}\r\n\r\n", "x".repeat(MAX_HEAD)), "too large"),
-        ("X:\r\n".repeat(101) + "\r\n", "too large"),
+        ("X:\r\n".repeat(MAX_HEAD) + "\r\n", "too large"),
         (chunked("\r\n\r\n"), "size is malformed"),
         (chunked("1\na\r\n0\r\n\r\n"), "size is malformed"),
         (chunked("1;\rx\r\na\r\n0\r\n\r\n"), "size is malformed"),
@@ -368,7 +368,7 @@ async fn a_request_is_forwarded_in_its_own_header_case_with_our_host_and_framing
     let mut client = Http1Client::new(origin, MAX_HEAD);
     let host = HeaderValue::from_static("ours");
     let body = streamed(vec![data("abc")]);
-    client.send(&head, &host, body).await.unwrap();
+    client.send(&head, &host, body, &drop).await.unwrap();
     drop(client);
     assert_eq!(
         got.await.unwrap(),
@@ -470,7 +470,7 @@ async fn a_url_with_a_query_and_no_path_is_sent_with_a_slash() {
     let (head, ()) = Request::get("http://a?b").body(()).unwrap().into_parts();
     let host = HeaderValue::from_static("a");
     Http1Client::new(origin, MAX_HEAD)
-        .send(&head, &host, whole(""))
+        .send(&head, &host, whole(""), &drop)
         .await
         .unwrap();
     assert_eq!(got.await.unwrap(), "GET /?b HTTP/1.1\r\nHost: a\r\n\r\n");

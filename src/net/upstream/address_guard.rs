@@ -86,7 +86,7 @@ const GLOBAL_V6: Ipv6Net = v6(0x2000, 0, 3);
 /// Protocol assignments (Teredo among them) and documentation.
 const SPECIAL_V6: [Ipv6Net; 3] = [v6(0x2001, 0, 23), v6(0x2001, 0xdb8, 32), v6(0x3fff, 0, 20)];
 
-fn is_public(ip: IpAddr) -> bool {
+pub fn is_public(ip: IpAddr) -> bool {
     let inside = |high: u16, low: u16| {
         is_public(Ipv4Addr::from(u32::from(high) << 16 | u32::from(low)).into())
     };

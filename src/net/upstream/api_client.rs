@@ -20,6 +20,7 @@ pub struct ApiClient {
     origin: Origin,
     pool: Pool,
     requester: Arc<Requester>,
+    timeout: Duration,
 }
 
 /// No message includes bytes of the request or the response.
@@ -31,8 +32,8 @@ pub enum ApiError {
     Failure(#[from] UpstreamError),
     #[error("the reply broke off or is larger than 1 MiB")]
     Response,
-    #[error("no complete reply within 10 s")]
-    Timeout,
+    #[error("no complete reply within {} s", .0.as_secs_f64())]
+    Timeout(Duration),
 }
 
 impl ApiClient {
@@ -58,7 +59,13 @@ impl ApiClient {
             origin,
             pool: Pool::new(dialer, settings),
             requester: Arc::default(),
+            timeout: TIMEOUT,
         }
+    }
+
+    /// Replaces the limit on each call's duration.
+    pub fn with_timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
     }
 
     pub fn origin_of(url: &Uri) -> Result<Origin, ApiError> {
@@ -75,18 +82,21 @@ impl ApiClient {
         let context = SendContext {
             requester: &self.requester,
             buffers: BufferSize::Large,
+            has_secret: true,
             sent: &AtomicBool::new(false),
         };
         let call = async {
             #[expect(clippy::disallowed_methods, reason = "the operator names this server")]
-            let sent = self.pool.send(context, &self.origin, &mut head, body);
+            let sent = self
+                .pool
+                .send(context, &self.origin, &mut head, body, &drop);
             let (response, _connection) = sent.await?;
             let (head, body) = response.into_parts();
             let body = Limited::new(body, MAX_RESPONSE).collect().await;
             let body = body.map_err(|_| ApiError::Response)?;
             Ok(Response::from_parts(head, body.to_bytes()))
         };
-        let result = tokio::time::timeout(TIMEOUT, call).await;
-        result.unwrap_or(Err(ApiError::Timeout))
+        let result = tokio::time::timeout(self.timeout, call).await;
+        result.unwrap_or(Err(ApiError::Timeout(self.timeout)))
     }
 }

@@ -5,11 +5,11 @@ use std::time::Instant;
 
 use http::header::COOKIE;
 use http::request::Parts;
-use http::{HeaderMap, HeaderValue, Response};
+use http::{HeaderMap, HeaderValue, Response, StatusCode};
 use http_body::Body as _;
 use http_body_util::Either;
 
-use super::error::{FailedAttempt, Retryability};
+use super::error::{FailedAttempt, Retryability, UpstreamError};
 use super::http2;
 use super::replay_body::ReplayBody;
 use crate::net::http1;
@@ -55,16 +55,26 @@ pub async fn send_http1(
     head: &mut Parts,
     host: &HeaderValue,
     body: ReplayBody,
+    interim: http1::InterimSink<'_>,
 ) -> Result<Response<http1::IncomingBody>, FailedAttempt> {
     let is_safe_to_repeat = head.method.is_safe() && body.is_end_stream();
     join_cookies(&mut head.headers)?;
-    client.send(head, host, body).await.map_err(|error| {
-        let retry = match is_safe_to_repeat && error.is_disconnect() {
-            true => Retryability::SafeToRepeat,
-            false => Retryability::Never,
-        };
-        FailedAttempt::new(error, retry)
-    })
+    let response = client
+        .send(head, host, body, interim)
+        .await
+        .map_err(|error| {
+            let retry = match is_safe_to_repeat && error.is_disconnect() {
+                true => Retryability::SafeToRepeat,
+                false => Retryability::Never,
+            };
+            FailedAttempt::new(error, retry)
+        })?;
+    // The client would take it for the gateway's own.
+    if client.is_proxied() && response.status() == StatusCode::PROXY_AUTHENTICATION_REQUIRED {
+        let failure = UpstreamError::ParentStatus(response.status());
+        return Err(FailedAttempt::new(failure, Retryability::Never));
+    }
+    Ok(response)
 }
 
 /// HTTP/2 may split the Cookie field; HTTP/1.1 may not (RFC 9113 §8.2.3).

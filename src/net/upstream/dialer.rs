@@ -21,7 +21,8 @@ use super::address_guard::{AllowedAddresses, VettedAddr};
 use super::requester::PoolTotals;
 use super::resolver::{OriginResolver, ResolvedAddresses};
 use super::{ParentProxy, SendContext, UpstreamError, UpstreamSettings};
-use crate::common::{Host, Origin, Scheme, boxed_cold};
+use crate::common::{Host, Origin, Scheme, Secret, boxed_cold};
+use crate::net::http1::ProxyRoute;
 use crate::net::stream::{BoxedStream, BufferSize, StreamControls, TcpConnection};
 use crate::net::tls::TrustRoots;
 
@@ -97,16 +98,61 @@ impl Dialer {
             port,
             allowed,
         };
-        let parent = self.parent.as_ref().filter(|_| !settings.bypasses_parent);
-        let Some(parent) = parent.filter(|it| it.is_used_for(host)) else {
+        let Some(parent) = self.parent_for(host, settings) else {
             return Ok(Box::new(self.connect_direct(context, target).await?));
         };
-        let max_wait = MAX_LOOKUP_FOR_PARENT.min(settings.timeouts.connect / 2);
-        boxed_cold(self.vet_for_parent(context, target, max_wait)).await?;
-        let stream = boxed_cold(self.connect_to_parent(context, parent)).await;
-        let stream =
-            stream.map_err(|why| UpstreamError::Parent(format!("cannot be reached: {why}")))?;
+        let stream = boxed_cold(self.dial_parent(context, parent, target, settings)).await?;
         boxed_cold(parent.open_tunnel(stream, host, port)).await
+    }
+
+    /// Connects to the parent proxy, if plain HTTP for `origin` goes to it with a full URL. Parents
+    /// seldom allow CONNECT to other ports than 443.
+    pub(super) async fn dial_http_proxy(
+        &self,
+        context: SendContext<'_>,
+        origin: &Origin,
+        settings: &UpstreamSettings,
+    ) -> Result<Option<(BoxedStream, ProxyRoute)>, UpstreamError> {
+        let (host, port) = (&origin.host, origin.port);
+        let allowed = match &settings.address {
+            None => AllowedAddresses::PublicAnd(&settings.networks),
+            Some(address) if (&address.0, address.1) == (host, port) => AllowedAddresses::Any,
+            // A URL cannot name one host and lead to another.
+            Some(_) => return Ok(None),
+        };
+        let Some(parent) = self.parent_for(host, settings) else {
+            return Ok(None);
+        };
+        let target = DialTarget {
+            host,
+            port,
+            allowed,
+        };
+        let stream = self.dial_parent(context, parent, target, settings).await?;
+        let login = parent.login.clone();
+        Ok(Some((stream, ProxyRoute { login })))
+    }
+
+    pub fn parent_login(&self) -> Option<Secret> {
+        self.parent.as_ref()?.encoded_login()
+    }
+
+    fn parent_for(&self, host: &Host, settings: &UpstreamSettings) -> Option<&ParentProxy> {
+        (self.parent.as_ref())
+            .filter(|parent| !settings.bypasses_parent && parent.is_used_for(host))
+    }
+
+    async fn dial_parent(
+        &self,
+        context: SendContext<'_>,
+        parent: &ParentProxy,
+        target: DialTarget<'_>,
+        settings: &UpstreamSettings,
+    ) -> Result<BoxedStream, UpstreamError> {
+        let max_wait = MAX_LOOKUP_FOR_PARENT.min(settings.timeouts.connect / 2);
+        self.vet_for_parent(context, target, max_wait).await?;
+        let stream = self.connect_to_parent(context, parent).await;
+        stream.map_err(|why| UpstreamError::Parent(format!("cannot be reached: {why}")))
     }
 
     /// The parent proxy is given the name, which its own rules need, and may pick any of its
@@ -236,8 +282,8 @@ pub(super) async fn tls_connect(
 
 fn tls_failure(error: std::io::Error) -> UpstreamError {
     match error.downcast::<rustls::Error>() {
-        Ok(error @ rustls::Error::InvalidCertificate(_)) => UpstreamError::Untrusted(error),
-        Ok(error) => UpstreamError::Tls(error.to_string()),
+        Ok(rustls::Error::InvalidCertificate(error)) => UpstreamError::Untrusted(error),
+        Ok(error) => UpstreamError::Handshake(error),
         Err(error) => UpstreamError::Tls(error.to_string()),
     }
 }

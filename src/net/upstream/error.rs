@@ -2,15 +2,20 @@
 
 use std::error::Error;
 
+use http::StatusCode;
+
 use super::replay_body::ReplayBody;
-use crate::common::{BoxError, Refusal};
-use crate::net::http1;
+use super::tls_failure;
+use crate::common::{BoxError, Refusal, Why};
+use crate::net::http1::{self, Http1Error};
 
 /// The detailed error, for the operator. The client sees only the [`Refusal`] made from it.
 #[derive(Debug, thiserror::Error)]
 pub enum UpstreamError {
     #[error("cannot resolve the name: {0}")]
     Resolve(String),
+    #[error("cannot resolve the name: {0}")]
+    NoAddress(String),
     #[error("{0} is not a public address; list its network in `upstream.networks` to allow it")]
     Private(std::net::IpAddr),
     #[error("{0} is one of the gateway's own listeners")]
@@ -19,8 +24,12 @@ pub enum UpstreamError {
     Connect(std::io::Error),
     #[error("no address or no connection within the connect timeout")]
     ConnectTimeout,
-    #[error("{0}; if the origin has a private CA, name it in `ca_file`")]
-    Untrusted(rustls::Error),
+    #[error("{0}: {advice}", advice = tls_failure::of_certificate(.0))]
+    Untrusted(rustls::CertificateError),
+    #[error("TLS failed: {0}")]
+    Handshake(rustls::Error),
+    #[error("the parent proxy answered {0}")]
+    ParentStatus(StatusCode),
     #[error("the parent proxy {0}")]
     Parent(String),
     #[error("TLS failed: {0}")]
@@ -45,17 +54,26 @@ impl From<&UpstreamError> for Refusal {
             let cause = error.source().and_then(|it| it.downcast_ref()).cloned();
             cause.unwrap_or_else(|| failed("the origin broke off or sent no valid reply"))
         };
+        if let Some(why) = failure.permanent_cause() {
+            return Self::UpstreamUnusable(why);
+        }
         match failure {
             UpstreamError::Private(_) | UpstreamError::OwnListener(_) => Self::PrivateAddress,
-            UpstreamError::Untrusted(_) => Self::UpstreamUntrusted,
+            UpstreamError::Untrusted(error) => {
+                Self::UpstreamUntrusted(tls_failure::of_certificate(error))
+            }
             UpstreamError::ConnectTimeout => Self::UpstreamTimeout(
                 "the origin was not found or did not accept a connection in time".into(),
             ),
-            UpstreamError::Resolve(_) => failed("the host's name did not resolve"),
-            UpstreamError::Connect(_) | UpstreamError::Parent(_) => {
-                failed("the origin could not be reached")
+            UpstreamError::Resolve(_) | UpstreamError::NoAddress(_) => {
+                failed("the host's name did not resolve")
             }
-            UpstreamError::Tls(_) => failed("the TLS handshake with the origin failed"),
+            UpstreamError::Connect(_)
+            | UpstreamError::Parent(_)
+            | UpstreamError::ParentStatus(_) => failed("the origin could not be reached"),
+            UpstreamError::Tls(_) | UpstreamError::Handshake(_) => {
+                failed("the TLS handshake with the origin failed")
+            }
             UpstreamError::Http1(error) => broke(error),
             UpstreamError::Http2(_) | UpstreamError::Body(_) => broke(failure),
             UpstreamError::Unprocessed => {
@@ -63,6 +81,51 @@ impl From<&UpstreamError> for Refusal {
             }
             UpstreamError::Request(_) => Self::BadRequest("its target is not a valid URL".into()),
         }
+    }
+}
+
+impl UpstreamError {
+    /// The cause and the way round it, if a retry would fail in the same way.
+    fn permanent_cause(&self) -> Option<Why> {
+        let io = match self {
+            Self::Http1(Http1Error::Io(error)) => Some(error),
+            Self::Http2(error) => error.get_io(),
+            _ => None,
+        };
+        let why = match self {
+            _ if io.is_some_and(tls_failure::is_client_certificate_alert) => {
+                tls_failure::CLIENT_CERTIFICATE
+            }
+            Self::Handshake(error) => tls_failure::of_handshake(error)?,
+            Self::NoAddress(_) => {
+                "the host's name did not resolve: DNS has no address for it. Correct the name, or \
+                 have the operator set the service's `upstream.address`"
+            }
+            Self::ParentStatus(StatusCode::PROXY_AUTHENTICATION_REQUIRED) => {
+                "the parent proxy refused the gateway's login, which the operator must correct"
+            }
+            Self::ParentStatus(StatusCode::FORBIDDEN | StatusCode::METHOD_NOT_ALLOWED) => {
+                "the parent proxy does not allow CONNECT to this host and port; the operator can \
+                 allow it there, or name the host in `--parent-proxy-except`"
+            }
+            Self::Http1(Http1Error::TooLarge) => "the origin's headers are larger than 128 KiB",
+            Self::Http1(Http1Error::Malformed(why)) => {
+                return Some(
+                    format!(
+                        "the origin's reply is not valid HTTP ({why}); if the port speaks another \
+                     protocol, the operator can list it with `tunnel: true`"
+                    )
+                    .into(),
+                );
+            }
+            Self::Http2(error)
+                if error.is_library() && error.reason() == Some(h2::Reason::PROTOCOL_ERROR) =>
+            {
+                "the origin's reply is not valid HTTP/2"
+            }
+            _ => return None,
+        };
+        Some(why.into())
     }
 }
 

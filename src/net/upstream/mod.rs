@@ -14,11 +14,14 @@ mod replay_body;
 mod requester;
 mod resolver;
 mod settings;
+mod tls_failure;
 
+pub use address_guard::is_public;
 pub use api_client::{ApiClient, ApiError};
 pub use connection::OriginBody;
 pub use dialer::Dialer;
 pub use error::UpstreamError;
+pub use http2::poll_received;
 pub use parent_proxy::{ParentProxy, ParentProxyUrl};
 pub use pool::Pool;
 pub use pooled_connection::PooledConnection;

@@ -71,6 +71,8 @@ pub struct ConnectionNeeds {
     pub exclusive: bool,
     /// The request has just failed on an idle connection, so it must not get another.
     pub avoids_idle: bool,
+    /// A parent proxy may only tunnel the request.
+    pub end_to_end: bool,
 }
 
 pub enum PoolCheckout {
@@ -85,6 +87,8 @@ impl ConnectionNeeds {
     fn matches(self, upstream: &UpstreamConnection) -> bool {
         upstream.buffers() == self.buffers
             && self.http2.is_none_or(|http2| http2 == upstream.is_http2())
+            && !(self.end_to_end
+                && matches!(upstream, UpstreamConnection::Http1(it, _) if it.is_proxied()))
     }
 
     fn may_share(self) -> bool {

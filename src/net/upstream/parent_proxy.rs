@@ -1,4 +1,4 @@
-//! Tunnels connections through a parent proxy, as many company networks require.
+//! Reaches origins through a parent proxy, as many company networks require.
 
 use std::str::FromStr;
 
@@ -16,7 +16,7 @@ use crate::net::stream::BoxedStream;
 
 pub struct ParentProxy {
     origin: Origin,
-    login: Option<HeaderValue>,
+    pub(super) login: Option<HeaderValue>,
     names: Vec<Host>,
     networks: Vec<IpNet>,
 }
@@ -86,6 +86,12 @@ impl ParentProxy {
         })
     }
 
+    /// The login as it is sent. The parent's error pages may quote it.
+    pub(super) fn encoded_login(&self) -> Option<Secret> {
+        let value = self.login.as_ref()?.to_str().ok()?;
+        value.strip_prefix("Basic ").map(Secret::new)
+    }
+
     pub(super) fn origin(&self) -> &Origin {
         &self.origin
     }
@@ -99,8 +105,6 @@ impl ParentProxy {
         !self.names.iter().any(is_under) && !self.networks.iter().any(is_within)
     }
 
-    /// Plain HTTP is tunnelled too, so that the parent cannot route it to a host that was not
-    /// judged.
     pub(super) async fn open_tunnel(
         &self,
         stream: BoxedStream,
@@ -123,7 +127,7 @@ impl ParentProxy {
         let response = sender.send_request(request).await.map_err(broke)?;
         let status = response.status();
         if !status.is_success() {
-            return Err(UpstreamError::Parent(format!("answered {status}")));
+            return Err(UpstreamError::ParentStatus(status));
         }
         let tunnel = hyper::upgrade::on(response).await.map_err(broke)?;
         Ok(Box::new(TokioIo::new(tunnel)))

@@ -24,7 +24,7 @@ use super::replay_body::ReplayBody;
 use super::settings::{MAX_RESPONSE_HEAD, UpstreamSettings};
 use super::{PooledConnection, SendContext, http2};
 use crate::common::{Body, Host, Origin, Scheme, boxed_cold};
-use crate::net::http1;
+use crate::net::http1::{self, InterimSink};
 use crate::net::stream::{BoxedStream, BufferSize, StreamControls};
 
 /// The most attempts at a request that the origin keeps refusing unprocessed.
@@ -61,12 +61,14 @@ impl Pool {
         origin: &Origin,
         head: &mut Parts,
         body: Body,
+        interim: InterimSink<'_>,
     ) -> Result<(Response<OriginBody>, PooledConnection), UpstreamError> {
         let mut needs = ConnectionNeeds {
             http2: needs_http2(head, origin),
             buffers: context.buffers,
             exclusive: body.size_hint().lower() > LARGE_UPLOAD,
             avoids_idle: false,
+            end_to_end: origin.scheme == Scheme::Http && needs_tunnel(head),
         };
         let (mut body, mut refusals) = (ReplayBody::new(body), 0);
         loop {
@@ -81,10 +83,11 @@ impl Pool {
             let mut pooled =
                 PooledConnection::new(upstream, connections, context.requester.clone(), needs);
             let was_sent = context.sent.swap(true, Relaxed);
-            let FailedAttempt { failure, retry } = match pooled.send(head, body).await {
-                Ok(response) => return Ok((response, pooled)),
-                Err(unanswered) => unanswered,
-            };
+            let FailedAttempt { failure, retry } =
+                match pooled.send(head, body, context.has_secret, interim).await {
+                    Ok(response) => return Ok((response, pooled)),
+                    Err(unanswered) => unanswered,
+                };
             drop(pooled);
             if matches!(retry, Retryability::Unsent(_) | Retryability::Refused(_)) {
                 context.sent.store(was_sent, Relaxed);
@@ -206,6 +209,20 @@ impl Pool {
         connections: &OriginConnections,
         needs: ConnectionNeeds,
     ) -> Result<UpstreamConnection, UpstreamError> {
+        let new_client = |stream| {
+            let client = http1::Http1Client::new(stream, MAX_RESPONSE_HEAD);
+            client.set_controls(StreamControls::new(needs.buffers));
+            client
+        };
+        if origin.scheme == Scheme::Http && needs.http2.is_none() && !needs.end_to_end {
+            #[expect(clippy::disallowed_methods, reason = "the pool dials")]
+            let dialled = self.dialer.dial_http_proxy(context, origin, &self.settings);
+            if let Some((stream, route)) = boxed_cold(dialled).await? {
+                let mut client = new_client(stream);
+                client.set_proxy(route);
+                return Ok(UpstreamConnection::Http1(client, needs.buffers));
+            }
+        }
         #[expect(clippy::disallowed_methods, reason = "the pool dials")]
         let dialled = (self.dialer).dial(context, &origin.host, origin.port, &self.settings);
         let (mut stream, mut is_http2) = (dialled.await?, needs.http2 == Some(true));
@@ -226,9 +243,7 @@ impl Pool {
                 http2::Http2Connection::handshake(stream, needs.buffers, streams).await?;
             return Ok(UpstreamConnection::Http2(connection));
         }
-        let client = http1::Http1Client::new(stream, MAX_RESPONSE_HEAD);
-        client.set_controls(StreamControls::new(needs.buffers));
-        Ok(UpstreamConnection::Http1(client, needs.buffers))
+        Ok(UpstreamConnection::Http1(new_client(stream), needs.buffers))
     }
 }
 
@@ -244,6 +259,12 @@ fn needs_http2(head: &Parts, origin: &Origin) -> Option<bool> {
     } else {
         (origin.scheme == Scheme::Http && is_grpc()).then_some(true)
     }
+}
+
+/// A parent proxy would not relay an upgrade, and may answer TRACE itself, with the gateway's login.
+fn needs_tunnel(head: &Parts) -> bool {
+    let is_method = |name: &&str| name.eq_ignore_ascii_case(head.method.as_str());
+    head.headers.contains_key(UPGRADE) || ["TRACE", "TRACK"].iter().any(is_method)
 }
 
 /// Sleeps with jitter, so that requests that were refused together are not retried together.

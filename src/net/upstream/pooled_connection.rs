@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use http::Response;
+use http::header::CACHE_CONTROL;
 use http::request::Parts;
+use http::{HeaderValue, Response};
 use tokio::time::timeout;
 
 use super::connection::{self, OriginBody, UpstreamConnection};
@@ -12,7 +13,7 @@ use super::http2::{self, LateUpload};
 use super::origin_connections::{ConnectionNeeds, OriginConnections};
 use super::replay_body::ReplayBody;
 use super::requester::Requester;
-use crate::net::http1::LATE_UPLOAD_TIMEOUT;
+use crate::net::http1::{InterimSink, LATE_UPLOAD_TIMEOUT};
 use crate::net::stream::BoxedStream;
 
 /// Must outlive the response body. Dropping it returns the connection to the pool.
@@ -48,18 +49,23 @@ impl PooledConnection {
         &mut self,
         head: &mut Parts,
         mut body: ReplayBody,
+        has_secret: bool,
+        interim: InterimSink<'_>,
     ) -> Result<Response<OriginBody>, FailedAttempt> {
         let connections = &*self.connections;
         match &mut self.upstream {
             Some(UpstreamConnection::Http1(client, _)) => {
+                if has_secret && client.is_proxied() {
+                    (head.headers).append(CACHE_CONTROL, HeaderValue::from_static("no-store"));
+                }
                 let response =
-                    connection::send_http1(client, head, &connections.host, body).await?;
+                    connection::send_http1(client, head, &connections.host, body, interim).await?;
                 Ok(response.map(OriginBody::Left))
             }
             Some(UpstreamConnection::Http2(connection)) => {
                 body.start_buffering(|| connections.totals.replay_budget(&self.requester));
                 let request = http2::request(head, &body, connections.scheme, &connections.host)?;
-                let (response, upload) = Box::pin(connection.send(request, body)).await?;
+                let (response, upload) = Box::pin(connection.send(request, body, interim)).await?;
                 (self.upload, self.is_accepted) = (upload, response.status().is_success());
                 Ok(response.map(OriginBody::Right))
             }

@@ -27,6 +27,8 @@ pub struct Requester {
 pub struct SendContext<'a> {
     pub requester: &'a Arc<Requester>,
     pub buffers: BufferSize,
+    /// The response must then stay out of a parent proxy's cache.
+    pub has_secret: bool,
     /// True if the origin may have processed the request.
     pub sent: &'a AtomicBool,
 }

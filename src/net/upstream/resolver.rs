@@ -72,8 +72,10 @@ impl OriginResolver {
             return Ok(ResolvedAddresses::all(vec![ip]));
         }
         let permit = requester.lookups.acquire().await.ok();
-        let client = self.client().await.map_err(failed)?;
-        query(client, host.clone(), permit).await.map_err(failed)
+        let client = self.client().await.map_err(resolve_error)?;
+        query(client, host.clone(), permit)
+            .await
+            .map_err(resolve_error)
     }
 
     /// Returns the addresses that resolve within `max_wait`, which may be none.
@@ -100,7 +102,7 @@ impl OriginResolver {
             unanswered.timed_out(host, is_known_silent, lookup);
             return Vec::new();
         };
-        unanswered.ended(host, &found);
+        unanswered.on_lookup_end(host, &found);
         let ResolvedAddresses { mut known, rest } =
             found.unwrap_or(ResolvedAddresses::all(Vec::new()));
         if let Some(rest) = rest
@@ -147,13 +149,13 @@ impl UnansweredNames {
             tokio::spawn(async move {
                 let found = lookup.await;
                 let mut overdue = this.overdue.lock();
-                this.ended(&host, &found);
+                this.on_lookup_end(&host, &found);
                 overdue.remove(&host);
             });
         }
     }
 
-    fn ended(&self, host: &Host, found: &LookupResult<'_>) {
+    fn on_lookup_end(&self, host: &Host, found: &LookupResult<'_>) {
         if (found.as_ref().err()).is_none_or(NetError::is_no_records_found) {
             self.names.invalidate(host);
         }
@@ -189,7 +191,10 @@ async fn query(
     let others = move |all: Vec<_>| all.into_iter().filter(|ip| !had.contains(ip)).collect();
     Ok(ResolvedAddresses {
         known,
-        rest: Some(both.map(|found| found.map(others).map_err(failed)).boxed()),
+        rest: Some(
+            both.map(|found| found.map(others).map_err(resolve_error))
+                .boxed(),
+        ),
     })
 }
 
@@ -206,8 +211,11 @@ fn interleave(found: LookupIp) -> Vec<IpAddr> {
     ranked.into_iter().map(|(_, ip)| ip).collect()
 }
 
-fn failed(error: NetError) -> UpstreamError {
-    UpstreamError::Resolve(error.to_string())
+fn resolve_error(error: NetError) -> UpstreamError {
+    match error.is_no_records_found() {
+        true => UpstreamError::NoAddress(error.to_string()),
+        false => UpstreamError::Resolve(error.to_string()),
+    }
 }
 
 #[expect(clippy::disallowed_methods, reason = "the dialler's resolver")]

@@ -67,7 +67,7 @@ impl PolicyOutcome {
 
     /// The outcome if exactly the unknowns in `truths` hold, and only `service`, if given, may grant
     /// it. It mirrors `RunningVerdict::add`.
-    pub fn modelled(
+    pub fn of_request_class(
         view: CallerPolicy,
         case: &RequestClass,
         hits: &[RuleMatch],

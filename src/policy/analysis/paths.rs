@@ -71,7 +71,7 @@ pub fn classes(
     let (mut seen, mut found, mut classes) = (HashSet::new(), HashSet::new(), Vec::new());
     while let Some((state, path)) = queue.pop_front() {
         if !path.ends_with('.') {
-            let matched = machine.matched(&state, &path);
+            let matched = machine.matching_patterns(&state, &path);
             if found.insert(matched.clone()) {
                 let path = path.clone();
                 classes.push(PathClass { matched, path });
@@ -97,7 +97,7 @@ pub fn classes(
 struct Nfa<'a>(&'a [(&'a NfaPattern, bool)]);
 
 impl Nfa<'_> {
-    fn matched(&self, state: &NfaState, path: &str) -> Vec<usize> {
+    fn matching_patterns(&self, state: &NfaState, path: &str) -> Vec<usize> {
         let with_slash = match path.ends_with('/') {
             true => NfaState::new(),
             false => self.step(state, '/'),

@@ -46,7 +46,7 @@ impl PolicyPair<'_> {
             rules: _,
             roles: _,
             blocked: _,
-            // Derived from those.
+            // Indexes and flags that are computed from the four fields above.
             by_role: _,
             anonymous_index: _,
             role_index: _,

@@ -5,6 +5,7 @@ mod body;
 mod candidates;
 mod no_rule;
 mod postgres;
+mod readings;
 mod remedy;
 mod service_checks;
 mod tools;
@@ -108,7 +109,7 @@ impl CallerPolicy<'_> {
             }
             Some(service) if service.postgres.is_some() => Ok(ConnectDecision::Postgres),
             None if self.unmatched(host) == Unmatched::Deny => {
-                Err(self.unlisted(host, &format!("{host}:{port}")))
+                Err(self.unlisted_refusal(host, &format!("{host}:{port}")))
             }
             _ => Ok(ConnectDecision::Inspect),
         }
@@ -125,7 +126,8 @@ impl CallerPolicy<'_> {
         let decision = self.decide_by_rules(target, headers, body)?;
         if self.policy.has_service_checks
             && let Some(service) = decision.permit().service()
-            && earlier.is_none_or(|earlier| service_checks::is_stricter(service, earlier))
+            && earlier
+                .is_none_or(|earlier| service_checks::has_stricter_body_checks(service, earlier))
         {
             let checks = ServiceChecks {
                 policy: self.policy,
@@ -147,7 +149,8 @@ impl CallerPolicy<'_> {
         service_checks::needs_body(service, target, headers).then_some(BodyNeed::Whole { max })
     }
 
-    fn decide_by_rules(
+    /// An `allow` rule must match every reading of the path, and any other rule only one.
+    fn decide_readings_together(
         self,
         target: &Target,
         headers: &HeaderMap,
@@ -164,7 +167,7 @@ impl CallerPolicy<'_> {
             };
         }
         match self.unmatched(&origin.host) {
-            Unmatched::Deny => Err(self.unlisted(&origin.host, &origin.to_string())),
+            Unmatched::Deny => Err(self.unlisted_refusal(&origin.host, &origin.to_string())),
             Unmatched::Observe => Ok(Decision::Permit(self.permit_for(None))),
             Unmatched::Ask => Ok(Decision::Ask(ApprovalRequired {
                 permit: Permit {

@@ -19,7 +19,7 @@ const MAX_LENGTH: usize = 200;
 
 impl CallerPolicy<'_> {
     /// For a host that no service inspects at the scheme and port that `asked` spells out.
-    pub(super) fn unlisted(self, host: &Host, asked: &str) -> Refusal {
+    pub(super) fn unlisted_refusal(self, host: &Host, asked: &str) -> Refusal {
         let entry = self.host_entries(host).next();
         let service = entry.map(|entry| &entry.services.first);
         let why = match service.zip(entry) {

@@ -11,7 +11,8 @@ use super::view::{CallerPolicy, Evaluation};
 use crate::common::{Host, Refusal, Target};
 use crate::policy::request::RequestFacts;
 use crate::policy::{
-    Auth, Caller, HostPattern, OptionalRequest, Policy, Rule, RuleKind, RuleLocation, Service,
+    Auth, Caller, HostPattern, NamePattern, OptionalRequest, Policy, Rule, RuleKind, RuleLocation,
+    Service,
 };
 use crate::protocols::{
     BufferedBody, ParsedRequest, Protocol, RemedyCondition, RequestAction, first_remedy,
@@ -91,6 +92,25 @@ impl Policy {
     /// Whether some service judges requests to this host, which a tunnel to it would bypass.
     pub fn inspects(&self, host: &Host) -> bool {
         self.services_listing(host).any(|service| !service.tunnel)
+    }
+
+    /// For the operator, if this host is refused although a lone `**` has its port.
+    pub fn explain_catch_all(&self, role: &str, host: &Host, port: u16) -> Option<String> {
+        let own = self.services_of(role).iter();
+        let entries = own.flat_map(|service| service.hosts.iter().map(move |it| (service, it)));
+        let entries = entries.filter(|(_, it)| it.port == port && it.names.matches(host));
+        let (any, named): (Vec<_>, Vec<_>) =
+            entries.partition(|(_, it)| it.names == NamePattern::All);
+        let (service, any) = *any.first().filter(|_| named.is_empty())?;
+        let other = (self.services_listing(host)).find(|other| other.hosts != service.hosts)?;
+        let names = NamePattern::Exact(host.clone());
+        Some(format!(
+            "`{any}` leaves out the hosts that other services list, and `{}` lists this one. To \
+         allow it, add `{}` to the `hosts` of `{}`",
+            other.name,
+            HostPattern { names, ..*any },
+            service.name
+        ))
     }
 
     /// The first service of each group that lists this host.

@@ -20,7 +20,7 @@ pub fn needs_body(service: &Service, target: &Target, headers: &HeaderMap) -> bo
 }
 
 /// Whether `new` could refuse a body that `old` let through.
-pub fn is_stricter(new: &Service, old: &Service) -> bool {
+pub fn has_stricter_body_checks(new: &Service, old: &Service) -> bool {
     let fetches_less = match (&new.vendor_fetch, &old.vendor_fetch) {
         (Some(new), Some(old)) => !old.iter().all(|names| names.is_within(new)),
         (new, _) => new.is_some(),

@@ -100,7 +100,7 @@ impl<'a> HostIndexBuilder<'a> {
 
     pub fn listed_by(&self) -> HostMap<usize> {
         let mut ids = HostMap::default();
-        for (id, services) in self.grouped(self.services) {
+        for (id, services) in self.group_by_hosts(self.services) {
             for host in services.iter().take(1).flat_map(|first| &first.hosts) {
                 ids.insert(&host.names, id);
             }
@@ -117,7 +117,7 @@ impl<'a> HostIndexBuilder<'a> {
             return Ok(index.clone());
         }
         let mut index = HostIndex::default();
-        for (id, services) in self.grouped(services) {
+        for (id, services) in self.group_by_hosts(services) {
             let Some(group) = self.service_group(id, &services) else {
                 continue;
             };
@@ -171,7 +171,10 @@ impl<'a> HostIndexBuilder<'a> {
         Some(self.service_groups.entry(key).or_insert(group).clone())
     }
 
-    fn grouped<'s>(&self, services: &'s [Arc<Service>]) -> BTreeMap<usize, Vec<&'s Arc<Service>>> {
+    fn group_by_hosts<'s>(
+        &self,
+        services: &'s [Arc<Service>],
+    ) -> BTreeMap<usize, Vec<&'s Arc<Service>>> {
         let mut groups = BTreeMap::<_, Vec<_>>::new();
         for service in services {
             if let Some((id, _)) = self.members.get(service.index) {

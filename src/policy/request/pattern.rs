@@ -16,7 +16,7 @@ pub struct RequestPattern {
     text: Box<str>,
     /// `None` is `ANY`.
     methods: Option<Box<[Method]>>,
-    /// For each alternative of the path, its readings.
+    /// For each `{a,b}` alternative of the path, every form to which a server may normalise it.
     paths: Box<[Box<[Reading]>]>,
     mode: MatchMode,
 }
@@ -64,7 +64,7 @@ impl RequestPattern {
         self.tokens().flat_map(params::names)
     }
 
-    /// Every reading of every alternative.
+    /// Every normalised form of every `{a,b}` alternative.
     pub(in crate::policy) fn tokens(&self) -> impl Iterator<Item = &str> {
         self.paths.iter().flatten().map(|reading| &*reading.text)
     }

@@ -56,6 +56,12 @@ fn json_doubt_satisfies_deny_and_never_falls_through() {
         POST /n << {"n":100} => denied
         POST /n << {"n":"1"} => denied
         POST /n << {} => denied
+        POST /n << [{"n":1},{"n":2}] => a.allow[0]
+        POST /n << [{"n":1},{"n":100}] => denied
+        POST /n << [] => denied
+        POST /r << [{"role":"user"},7] => a.allow[0]
+        POST /r << [[{"role":"admin"}]] => denied
+        POST /r << [{"op":"add","path":"/role","value":"admin"}] => unreadable_body
         POST /r << {} => a.allow[0]
         POST /r << {"role":"user"} => a.allow[0]
         POST /r << {"role":"Admin "} => denied

@@ -5,6 +5,7 @@ fn admit(policy: &Policy, authority: &str) -> &'static str {
     match policy.admit(Caller::anonymous(), &host, port.unwrap()) {
         ConnectDecision::Inspect => "inspect",
         ConnectDecision::Tunnel(_) => "tunnel",
+        ConnectDecision::Postgres => "postgres",
         ConnectDecision::Refuse(refusal) => refusal.code(),
     }
 }

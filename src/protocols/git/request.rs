@@ -10,7 +10,7 @@ pub const PUSH_SUFFIX: &str = "/git-receive-pack";
 
 #[derive(Debug, PartialEq)]
 pub enum GitRequest {
-    /// Any read, LFS downloads included.
+    /// Any read, archives and LFS downloads included.
     Fetch,
     /// A request that precedes a push. It changes nothing, but may list the refs.
     BeforePush,
@@ -33,6 +33,7 @@ pub enum GitBodyNeed {
 enum GitEndpoint {
     Refs,
     UploadPack,
+    UploadArchive,
     ReceivePack,
     Download,
     LfsBatch,
@@ -52,16 +53,22 @@ pub fn body_need(target: &Target) -> GitBodyNeed {
 pub fn read(target: &Target, body: &BufferedBody) -> Result<GitRequest, Refusal> {
     Ok(match endpoint(target)? {
         GitEndpoint::Refs => match target.query() {
-            None | Some("service=git-upload-pack") => GitRequest::Fetch,
+            None | Some("service=git-upload-pack" | "service=git-upload-archive") => {
+                GitRequest::Fetch
+            }
             Some("service=git-receive-pack") => GitRequest::BeforePush,
             Some(_) => return Err(unreadable("its query must be one `service` of git's")),
         },
         GitEndpoint::UploadPack => {
-            check_service("upload", target, body)?;
+            check_service("upload-pack", target, body)?;
+            GitRequest::Fetch
+        }
+        GitEndpoint::UploadArchive => {
+            check_service("upload-archive", target, body)?;
             GitRequest::Fetch
         }
         GitEndpoint::ReceivePack => {
-            check_service("receive", target, body)?;
+            check_service("receive-pack", target, body)?;
             Push::parse(body.content()?)?.map_or(GitRequest::BeforePush, GitRequest::Push)
         }
         GitEndpoint::LfsBatch => {
@@ -93,13 +100,13 @@ pub fn is_push_path(target: &Target) -> bool {
 
 /// A server may pick the service by the query or the media type, and a REST path may happen to end
 /// like git's. So the request must be just as git sends it.
-fn check_service(verb: &str, target: &Target, body: &BufferedBody) -> Result<(), Refusal> {
+fn check_service(service: &str, target: &Target, body: &BufferedBody) -> Result<(), Refusal> {
     let (sent, right) = (
         body.media_type()?,
-        format!("application/x-git-{verb}-pack-request"),
+        format!("application/x-git-{service}-request"),
     );
     // A push may omit the type, since its commands identify it.
-    let is_typed = sent == right || (verb == "receive" && sent.is_empty());
+    let is_typed = sent == right || (service == "receive-pack" && sent.is_empty());
     if target.query().is_some() || !is_typed {
         let why = format!("its Content-Type must be {right}, with no query");
         return Err(unreadable(why));
@@ -144,6 +151,7 @@ fn route(method: &Method, path: &str) -> GitEndpoint {
             _ => GitEndpoint::Other,
         },
         ("POST", [.., "git-upload-pack"]) => GitEndpoint::UploadPack,
+        ("POST", [.., "git-upload-archive"]) => GitEndpoint::UploadArchive,
         ("POST", [.., "git-receive-pack"]) => GitEndpoint::ReceivePack,
         ("POST", [.., "info", "lfs", "objects", "batch"]) => GitEndpoint::LfsBatch,
         ("POST", [.., "info", "lfs", "locks", "verify"]) => GitEndpoint::LfsVerifyLocks,

@@ -7,6 +7,7 @@ use apollo_parser::cst::{self, CstNode, Definition, Selection, Value};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+use super::descriptions::blank_descriptions;
 use crate::common::Refusal;
 use crate::protocols::json::quote;
 use crate::protocols::{Json, MAX_DEPTH, fold_case, unreadable};
@@ -140,7 +141,8 @@ fn parse(text: &str, budget: &mut ParseBudget) -> Result<cst::Document, Refusal>
              ways (pass such text in a variable)",
         ));
     }
-    let parser = Parser::new(text).recursion_limit(MAX_DEPTH);
+    let text = blank_descriptions(text, budget.tokens);
+    let parser = Parser::new(&text).recursion_limit(MAX_DEPTH);
     let tree = parser.token_limit(budget.tokens).parse();
     if tree.errors().any(|error| error.is_limit()) {
         return Err(too_large("has more than 100,000 tokens or 128 levels"));

@@ -45,6 +45,51 @@ fn arguments_take_variables_and_defaults() {
 }
 
 #[test]
+fn descriptions_are_skipped_and_default_values_are_not() {
+    let query = r#""""Does é, "mutation" { b }""" # note
+        mutation M("first" $a: S = "x" $b: S = "y" "third", $c: [S] = ["z"]) { a(a: $a, b: $b, c: $c) ...F }
+        "A fragment" fragment F on Mutation { f(s: "query") }"#;
+    let expected = r#"Mutation a{"a":"x","b":"y","c":["z"]} f{"s":"query"}"#;
+    assert_eq!(post(json!({"query": query})).unwrap(), expected);
+    for query in [r#""d" { a }"#, r#""d" "e" query { a }"#, r#"{ "d" query }"#] {
+        assert_eq!(
+            post(json!({"query": query})),
+            Err("unreadable_body"),
+            "{query}"
+        );
+    }
+}
+
+#[test]
+fn a_refusal_has_a_type_that_the_client_accepts_and_answers_each_operation() {
+    let refuse = |accept, text: &str| {
+        let headers = headers(&[JSON, ("accept", accept)]);
+        refusal(
+            &BufferedBody::new(&headers, text.as_bytes(), 0),
+            "denied",
+            "no",
+        )
+    };
+    let newer = "application/graphql-response+json";
+    for (accept, expected) in [
+        ("", newer),
+        ("*/*", newer),
+        (
+            "application/graphql-response+json, application/json;q=0.9",
+            newer,
+        ),
+        ("application/json", JSON.1),
+        ("Application/JSON; charset=utf-8, */*; q=0.5", JSON.1),
+    ] {
+        assert_eq!(refuse(accept, "{}").content_type, expected, "{accept}");
+    }
+    let one = json!({"errors": [{"message": "no", "extensions": {"code": "denied"}}]});
+    let read = |text| serde_json::from_slice::<Value>(&refuse("", text).bytes).unwrap();
+    assert_eq!(read("[{},{}]"), json!([one, one]));
+    assert_eq!(read("nonsense"), one);
+}
+
+#[test]
 fn every_way_of_sending_is_read() {
     let both = "query A { a } mutation B { b }";
     let hash = hex::encode(digest(&SHA256, b"{c}"));

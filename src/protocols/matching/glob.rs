@@ -1,7 +1,8 @@
 //! The pattern language: literal text, `*`, `**`, `{a,b}` and `${name}`.
 //!
 //! A parsed pattern is a list of alternatives, each a string of tokens. The wildcards are control
-//! characters, which literal text cannot hold, so that a path's readings apply to a pattern as is.
+//! characters, which literal text cannot hold, so that a pattern can go through the same
+//! normalisations as a path (`common::target::path`).
 
 pub const STAR: char = '\x01';
 pub const GLOBSTAR: char = '\x02';

@@ -11,7 +11,7 @@ use crate::protocols::matching::percent_decode;
 use crate::protocols::{BufferedBody, Json, MAX_BATCH, batch, form, unreadable};
 
 /// Methods that run nothing and read no content.
-const HOUSEKEEPING: [&str; 12] = [
+const HOUSEKEEPING: [&str; 13] = [
     "initialize",
     "server/discover",
     "ping",
@@ -20,11 +20,14 @@ const HOUSEKEEPING: [&str; 12] = [
     "resources/list",
     "resources/templates/list",
     "resources/unsubscribe",
+    "tasks/list",
     "tasks/get",
     "tasks/result",
     "tasks/update",
     "tasks/cancel",
 ];
+
+const MISMATCH: &str = "header disagrees with its body";
 
 #[derive(Debug)]
 pub struct McpRequest<'a> {
@@ -39,6 +42,18 @@ pub(super) struct JsonRpcMessage<'a> {
     pub id: Option<Json<'a>>,
     /// At least one.
     pub actions: Vec<McpAction<'a>>,
+    /// A call that asks to run as a task accepts no result but the task.
+    pub expects_task: bool,
+}
+
+impl<'a> JsonRpcMessage<'a> {
+    fn new(id: Option<Json<'a>>, actions: Vec<McpAction<'a>>) -> Self {
+        Self {
+            id,
+            actions,
+            expects_task: false,
+        }
+    }
 }
 
 #[derive(Debug, PartialEq)]
@@ -78,9 +93,8 @@ pub fn read<'a>(target: &Target, body: &'a BufferedBody) -> Result<McpRequest<'a
             true => McpAction::Other,
             false => McpAction::Housekeeping,
         };
-        let (id, actions) = (None, vec![action]);
         return Ok(McpRequest {
-            messages: vec![JsonRpcMessage { id, actions }],
+            messages: vec![JsonRpcMessage::new(None, vec![action])],
             batch: false,
             opens_stream: method == "GET",
         });
@@ -131,8 +145,7 @@ fn message<'a>(json: Json<'a>, body: &BufferedBody) -> Result<JsonRpcMessage<'a>
     };
     check_header_agrees(body, "mcp-method", &method)?;
     if is_response {
-        let (id, actions) = (None, vec![McpAction::Housekeeping]);
-        return Ok(JsonRpcMessage { id, actions });
+        return Ok(JsonRpcMessage::new(None, vec![McpAction::Housekeeping]));
     }
 
     let params = object(json, "params")?;
@@ -146,7 +159,7 @@ fn message<'a>(json: Json<'a>, body: &BufferedBody) -> Result<JsonRpcMessage<'a>
         "resources/read" | "resources/subscribe" => resource(params)?,
         "subscriptions/listen" => {
             let actions = subscriptions(object(params, "notifications")?)?;
-            return Ok(JsonRpcMessage { id, actions });
+            return Ok(JsonRpcMessage::new(id, actions));
         }
         "completion/complete" => {
             let subject = object(params, "ref")?;
@@ -167,8 +180,10 @@ fn message<'a>(json: Json<'a>, body: &BufferedBody) -> Result<JsonRpcMessage<'a>
     {
         check_header_agrees(body, "mcp-name", name)?;
     }
-    let actions = vec![action];
-    Ok(JsonRpcMessage { id, actions })
+    Ok(JsonRpcMessage {
+        expects_task: (params.members()).any(|(key, value)| key == "task" && value.is_object()),
+        ..JsonRpcMessage::new(id, vec![action])
+    })
 }
 
 /// Listening for changes to the lists is housekeeping. Each resource is judged as if it were read.
@@ -226,8 +241,12 @@ fn check_header_agrees(
             .is_ok_and(|sent| sent == value.as_bytes()),
         None => sent.is_empty() || sent == value,
     };
-    let mismatch = || unreadable(format!("its `{header}` header disagrees with its body"));
+    let mismatch = || unreadable(format!("its `{header}` {MISMATCH}"));
     agrees.then_some(()).ok_or_else(mismatch)
+}
+
+pub(super) fn is_header_mismatch(refusal: &Refusal) -> bool {
+    matches!(refusal, Refusal::UnreadableBody(why) if why.ends_with(MISMATCH))
 }
 
 fn string<'a>(json: Json<'a>, key: &str) -> Result<Cow<'a, str>, Refusal> {

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use super::refusal::REFUSED;
 use super::*;
 use crate::common::Refusal;
-use crate::protocols::testing::{JSON, drain, frames, headers, seeded, target};
+use crate::protocols::testing::{JSON, drain, frames, headers, rows, seeded, target};
 use crate::protocols::{BufferedBody, Json};
 
 fn with<T>(
@@ -23,13 +23,14 @@ fn with<T>(
 fn each_message_of_a_batch_is_an_action() {
     let text = r#"[
         {"id": 1, "method": "initialize"}, {"method": "notifications/initialized"},
-        {"id": 7, "result": {}}, {"id": 2, "method": "tools/list"},
+        {"id": 8, "method": "tasks/list"}, {"id": 7, "result": {}}, {"id": 2, "method": "tools/list"},
         {"method": "tools\/call", "params": {"name": "a", "arguments": {"b": 1}}},
         {"id": 3, "method": "resources/read", "params": {"uri": "file:///a"}},
         {"id": 4, "method": "completion/complete", "params": {"ref": {"type": "ref/prompt", "name": "p"}}},
         {"id": 5, "method": "Tools/Call"}]"#;
     let json = |text| Json::parse(text).unwrap();
     let expected = [
+        McpAction::Housekeeping,
         McpAction::Housekeeping,
         McpAction::Housekeeping,
         McpAction::Housekeeping,
@@ -82,7 +83,10 @@ fn opening_a_stream_and_ending_a_session_are_housekeeping() {
     for (request, lists) in [("GET /mcp", true), ("DELETE /mcp", false)] {
         let mcp = read(&target(request), &body).unwrap();
         assert!(mcp.actions().eq(&[McpAction::Housekeeping]));
-        assert_eq!((mcp.may_list_tools(), mcp.refusal("no")), (lists, None));
+        assert_eq!(
+            (mcp.may_list_tools(), mcp.refusal("no_rule", "no")),
+            (lists, None)
+        );
     }
 }
 
@@ -116,15 +120,41 @@ fn a_message_with_two_readings_is_refused() {
 fn a_refusal_answers_each_request_by_its_id() {
     let text = r#"[{"id": "x", "method": "tools/call", "params": {"name": "a"}},
         {"method": "notifications/cancelled"}, {"id": 2, "method": "ping"}]"#;
-    let refusal = with(&[], text, |mcp| mcp.refusal("\"no\""))
+    let refusal = with(&[], text, |mcp| mcp.refusal("no_rule", "\"no\""))
         .unwrap()
         .unwrap();
     let content = json!([{"type": "text", "text": "\"no\""}]);
     let expected = json!([
         {"jsonrpc": "2.0", "id": "x", "result": {"resultType": "complete", "isError": true, "content": content}},
-        {"jsonrpc": "2.0", "id": 2, "error": {"code": REFUSED, "message": "\"no\""}},
+        {"jsonrpc": "2.0", "id": 2, "error": {"code": REFUSED, "message": "\"no\"", "data": {"code": "no_rule"}}},
     ]);
     assert_eq!(serde_json::from_str::<Value>(&refusal).unwrap(), expected);
+}
+
+#[test]
+fn each_refusal_has_the_status_and_error_of_the_specification() {
+    // A status of 0 is the refusal's own.
+    let table = r#"
+        2025-11-25 no_rule      {"id":1,"method":"x/y"} 200 -32601 1
+        2026-07-28 no_rule      {"id":1,"method":"x/y"} 404 -32601 1
+        2026-07-28 rate_limited {"id":1,"method":"x/y"} 200 -31403 1
+        2026-07-28 no_rule      {"method":"x/y"}        0   -31403 absent
+        2026-07-28 any          {"id":1,                0   -32700 null
+        2026-07-28 any          {"id":"a"}              0   -32600 "a"
+        2026-07-28 any          {"id":1,"method":"prompts/get","params":{"name":"b"}} 0 -32020 1
+        2025-11-25 no_rule      {"id":1,"method":"tools/call","params":{"name":"a","task":{}}} 200 -31403 1"#;
+    for [revision, code, text, status, number, id] in rows(table) {
+        let headers = headers(&[JSON, ("mcp-protocol-version", revision), ("mcp-name", "a")]);
+        let body = BufferedBody::new(&headers, text.as_bytes(), 0);
+        let response = refusal(&target("POST /mcp"), &body, code, "no").unwrap();
+        let json: Value = serde_json::from_slice(&response.bytes).unwrap();
+        let got = [
+            response.status.map_or(0, u16::from).to_string(),
+            json["error"]["code"].to_string(),
+            json.get("id").map_or("absent".into(), Value::to_string),
+        ];
+        assert_eq!(got, [status, number, id], "{text}");
+    }
 }
 
 const ALL: &str = r#"{"result":{"cacheScope":"public","tools":[{"name":"b"}, {"name":"a"}]}}"#;

@@ -7,11 +7,12 @@ use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 use http::HeaderMap;
-use http::header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, ETAG};
+use http::header::{CONTENT_LENGTH, CONTENT_TYPE, ETAG};
 use http_body::{Body, Frame};
 
 use crate::common::{BoxError, Refusal};
 use crate::protocols::json::{Edit, Json, apply_edits};
+use crate::scan::inflate::ContentCoding;
 
 /// The largest message that is buffered. A longer one passes only if it does not look like a list.
 const MAX_MESSAGE: usize = 4 << 20;
@@ -27,8 +28,8 @@ pub struct ToolListBody<B> {
     ended: bool,
 }
 
-impl<B> ToolListBody<B> {
-    /// Removes the length from the response's `headers`. The request must not accept compression.
+impl<B: Body> ToolListBody<B> {
+    /// Removes the length from the response's `headers`. The body must have been decoded.
     pub fn new(
         headers: &mut HeaderMap,
         body: B,
@@ -40,7 +41,7 @@ impl<B> ToolListBody<B> {
         let filter = (events || media_type.starts_with(b"application/json"))
             .then(|| MessageFilter::new(events, Box::new(keep)));
         if filter.is_some() {
-            if (headers.get(CONTENT_ENCODING)).is_some_and(|coding| coding != "identity") {
+            if ContentCoding::of_body(headers) != Ok(None) && !body.is_end_stream() {
                 return Err(unfilterable());
             }
             headers.remove(CONTENT_LENGTH);
@@ -217,6 +218,6 @@ fn pass(bytes: &[u8], out: &mut Vec<u8>) -> Result<(), Refusal> {
 }
 
 fn unfilterable() -> Refusal {
-    let why = "the origin's list of tools is compressed, malformed or larger than 4 MiB";
+    let why = "the origin's list of tools is malformed or larger than 4 MiB";
     Refusal::UpstreamFailed(why.into())
 }

@@ -103,7 +103,9 @@ pub fn fatal(refusal: &Refusal, id: impl Display) -> Vec<u8> {
         (Refusal::BodyTooLarge(_), _) => ("54000", "Send it in smaller parts."),
         (Refusal::RateLimited { .. }, _) => ("53400", "Wait, then connect again."),
         (Refusal::LeaseEnded(_), _) => ("57P01", "Connect again."),
-        (Refusal::UpstreamUntrusted, _) => ("08001", "Retrying will not help."),
+        (Refusal::UpstreamUnusable(_) | Refusal::UpstreamUntrusted(_), _) => {
+            ("08001", "Retrying will not help.")
+        }
         (_, 403) => ("42501", "Do not retry; ask the gateway's operator."),
         (_, 429) => (
             "53400",

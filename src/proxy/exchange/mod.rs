@@ -55,6 +55,8 @@ pub struct Exchange {
     /// Response bytes that wait in the client's HTTP/2 queue.
     queued: AtomicUsize,
     pub hits: mask::EchoCounter,
+    /// The response is a range of compressed data, which masking could not search.
+    unsearched: AtomicBool,
     sent: AtomicBool,
     complete: AtomicBool,
     aborted: OnceLock<AbortReason>,
@@ -124,6 +126,7 @@ impl Exchange {
             bytes_down: AtomicU64::new(0),
             queued: AtomicUsize::new(0),
             hits: mask::EchoCounter::default(),
+            unsearched: AtomicBool::new(false),
             sent: AtomicBool::new(false),
             complete: AtomicBool::new(false),
             aborted: OnceLock::new(),
@@ -182,6 +185,7 @@ impl Exchange {
         SendContext {
             requester: &self.params.sandbox.quota.upstream,
             buffers: self.buffers(),
+            has_secret: self.secret().is_some(),
             sent: &self.sent,
         }
     }
@@ -191,7 +195,7 @@ impl Exchange {
         self.gateway.metrics.added_latency.observe(seconds);
     }
 
-    pub fn responded(&self, status: StatusCode) {
+    pub fn record_status(&self, status: StatusCode) {
         self.status.store(status.as_u16(), Relaxed);
         self.count(None);
         let method = self.params.subject.target().map(Target::method);
@@ -234,7 +238,11 @@ impl Exchange {
         self.buffers().batch() * 3 / 2
     }
 
-    pub fn received(&self, bytes: &[u8]) {
+    pub fn note_unsearched(&self) {
+        self.unsearched.store(true, Relaxed);
+    }
+
+    pub fn count_received(&self, bytes: &[u8]) {
         self.bytes_down.fetch_add(bytes.len() as u64, Relaxed);
         self.params.limit_guard.response_bytes(bytes);
     }
@@ -251,24 +259,51 @@ impl Exchange {
     }
 
     /// Logs the cause for the operator, and returns the less detailed refusal for the agent.
-    pub fn failed(&self, failure: &UpstreamError) -> Refusal {
+    pub fn upstream_refusal(&self, failure: &UpstreamError) -> Refusal {
         self.warn(failure);
         failure.into()
     }
 
-    /// As `failed`, for a response that cannot be forwarded.
-    pub fn broken(&self, error: BoxError) -> Refusal {
+    /// As `upstream_refusal`, for a response that cannot be forwarded.
+    pub fn response_refusal(&self, error: BoxError) -> Refusal {
         self.warn(&error);
         if let Some(refusal) = error.downcast_ref::<Refusal>() {
             return refusal.clone();
         }
-        Refusal::UpstreamFailed(match error.downcast_ref() {
-            Some(scan::ScanError::Echo) => "the origin's compressed reply holds a secret".into(),
+        let unreadable = |why: String| Refusal::UpstreamUnusable(why.into());
+        match error.downcast_ref() {
+            Some(scan::ScanError::Echo) => unreadable(
+                "the origin's compressed reply holds a secret; with `Accept-Encoding: identity` \
+                 it can be masked"
+                    .into(),
+            ),
             Some(scan::ScanError::Unreadable(why)) => {
-                format!("the reply cannot be searched for secrets ({why})").into()
+                unreadable(format!("the reply cannot be searched for secrets ({why})"))
             }
-            _ => "the origin broke off its reply".into(),
-        })
+            Some(scan::ScanError::UnknownCoding(label)) => unreadable(format!(
+                "the reply cannot be searched for secrets, since its Content-Encoding{} is not \
+                 just one of gzip, deflate, br and zstd. Ask with `Accept-Encoding: identity`; \
+                 if it is a stored object, store it in one of those, or without that header",
+                self.quote_label(label)
+            )),
+            Some(error @ scan::ScanError::NoMemory) => {
+                Refusal::Overloaded(error.to_string().into())
+            }
+            _ => Refusal::UpstreamFailed("the origin broke off its reply".into()),
+        }
+    }
+
+    /// An origin's text is quoted only if it is a few plain words, and holds no secret.
+    fn quote_label(&self, label: &str) -> String {
+        let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_, ".contains(&byte);
+        let is_safe = label.len() <= 24
+            && label.bytes().all(is_plain)
+            && !(self.gateway.snapshot.load().all_secrets).finds_secret(label.as_bytes());
+        if is_safe {
+            format!(" `{label}`")
+        } else {
+            String::new()
+        }
     }
 
     pub fn warn(&self, cause: &dyn std::fmt::Display) {

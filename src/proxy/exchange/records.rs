@@ -74,6 +74,7 @@ impl Drop for Exchange {
             bytes_down: self.bytes_down.load(Relaxed),
             duration_ms: self.params.arrived.elapsed().as_millis() as u64,
             masked: self.hits.load(Relaxed),
+            unsearched: self.unsearched.load(Relaxed).then_some(true),
             code,
         };
         self.reporter().response(&self.outcome(code), &record);

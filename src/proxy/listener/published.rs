@@ -115,7 +115,7 @@ impl PublishedPort {
             code: Mutex::new(Some("shutdown")),
         };
         let code = tokio::select! {
-            refusal = recorded.connection.revoked() => Some(refusal.code()),
+            refusal = recorded.connection.wait_for_revocation() => Some(refusal.code()),
             relayed = recorded.relay(stream) => relayed.err(),
         };
         *recorded.code.lock() = code;
@@ -140,7 +140,7 @@ impl InboundConnection<'_> {
         gateway.limits.check_suspended(self.sandbox, policy).await
     }
 
-    async fn revoked(&self) -> Refusal {
+    async fn wait_for_revocation(&self) -> Refusal {
         loop {
             tokio::time::sleep(CHECK_INTERVAL).await;
             if let Err(refusal) = self.confirm().await {

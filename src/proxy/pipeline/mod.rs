@@ -24,7 +24,7 @@ use std::time::Instant;
 
 use ::http::{Request, Response};
 
-pub use masked::{Masked, Upgrade};
+pub use masked::{InterimResponses, Masked, Upgrade};
 pub use outbound::OriginPools;
 
 use super::authenticated::AuthenticatedSandbox;
@@ -48,6 +48,7 @@ pub async fn request(
     client: &ClientConnection,
     scope: &OriginScope,
     request: Request<Body>,
+    interim: &InterimResponses,
 ) -> Response<Masked> {
     let _busy = client.busy();
     if matches!(scope, OriginScope::Proxy)
@@ -64,7 +65,7 @@ pub async fn request(
         Err(response) => return response,
     };
     let response = match admitted {
-        Ok(admitted) => match admitted.record_then(forward).await {
+        Ok(admitted) => match admitted.record_then(|it| forward(it, interim)).await {
             Ok(response) => return response,
             Err((refusal, id)) => format.refuse(&refusal, id),
         },
@@ -123,8 +124,11 @@ async fn admit<P: PipelineRequest>(
     identified.judge().await?.admit().await
 }
 
-async fn forward(recorded: Recorded<'_, HttpRequest>) -> Result<Response<Masked>, Refusal> {
+async fn forward(
+    recorded: Recorded<'_, HttpRequest>,
+    interim: &InterimResponses,
+) -> Result<Response<Masked>, Refusal> {
     let outbound = Outbound::inject(recorded).await?;
-    let response = outbound.send().await?;
+    let response = outbound.send(interim).await?;
     response.mask().await
 }

@@ -7,7 +7,7 @@ use std::time::Instant;
 use http::StatusCode;
 
 use super::http::HttpRequest;
-use super::masked::{OriginResponse, ResponseFilters, Upgrade};
+use super::masked::{InterimResponses, OriginResponse, ResponseFilters, Upgrade};
 use super::recorded::Recorded;
 use super::relay::Relay;
 use super::tunnel::Tunnel;
@@ -39,7 +39,8 @@ impl<'c> Outbound<'c> {
         let (snapshot, sandbox) = (context.snapshot(), exchange.sandbox());
         let (body, guard) = request.take_body();
         let (target, head) = request.parts();
-        let filters = ResponseFilters::new(snapshot, target, permit, guard);
+        let memory = context.sandbox().quota.decoder_memory();
+        let mut filters = ResponseFilters::new(snapshot, target, permit, guard, memory);
         filters.ask_for_readable_response(&mut head.headers);
         let window = context.client().upload_window.get();
         let body = Upload::wrap(body, window, exchange)?;
@@ -55,14 +56,28 @@ impl<'c> Outbound<'c> {
 
     /// The pool resolves the name, vets the address and verifies the origin's certificate.
     #[expect(clippy::disallowed_methods, reason = "the pipeline's way out")]
-    pub async fn send(mut self) -> Result<OriginResponse, Refusal> {
+    pub async fn send(mut self, interim: &InterimResponses) -> Result<OriginResponse, Refusal> {
         let (context, request, permit, exchange) = self.recorded.parts();
         let (target, head) = request.parts();
         exchange.check()?;
         exchange.observe_latency();
         let pool = context.snapshot().pools.get(permit);
-        let sent = pool.send(exchange.sender(), target.origin(), head, self.body);
-        let (response, connection) = sent.await.map_err(|failure| exchange.failed(&failure))?;
+        let on_interim = |response| {
+            // The sandbox may see nothing of a response before it is marked.
+            if permit.marks().is_none() {
+                interim.mask_and_push(response, &self.filters, exchange);
+            }
+        };
+        let sent = pool.send(
+            exchange.sender(),
+            target.origin(),
+            head,
+            self.body,
+            &on_interim,
+        );
+        let (response, connection) = sent
+            .await
+            .map_err(|failure| exchange.upstream_refusal(&failure))?;
         if response.status() == StatusCode::UNAUTHORIZED {
             self.secret.report_rejected();
         }
@@ -81,11 +96,11 @@ pub async fn connect(mut recorded: Recorded<'_, Tunnel>) -> Result<Upgrade, Refu
     let (context, Tunnel { host, port }, permit, exchange) = recorded.parts();
     let pool = context.snapshot().pools.get(permit);
     let connected = pool.tunnel(exchange.sender(), host, *port).await;
-    let origin = connected.map_err(|failure| exchange.failed(&failure))?;
+    let origin = connected.map_err(|failure| exchange.upstream_refusal(&failure))?;
     if let Some(service) = permit.marks() {
         context.sandbox().mark(context.gateway(), service).await?;
     }
-    exchange.responded(StatusCode::OK);
+    exchange.record_status(StatusCode::OK);
     let relay = Relay::opaque(origin, exchange.clone());
     Ok(Upgrade::Relay(relay.into()))
 }

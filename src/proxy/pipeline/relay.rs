@@ -55,7 +55,8 @@ impl Relay {
         let half_closes = self.frames.is_none();
         let (mut from_client, mut to_client) = split_stream(client, batch);
         let (mut from_origin, mut to_origin) = split_stream(self.origin, batch);
-        let origin_failed = |error: BoxError| AbortReason::Refused(exchange.broken(error));
+        let origin_failed =
+            |error: BoxError| AbortReason::Refused(exchange.response_refusal(error));
         let origin_broke = |error: io::Error| origin_failed(error.into());
         let client_closed = |_: io::Error| AbortReason::ClientClosed;
         let up = async {
@@ -73,9 +74,18 @@ impl Relay {
         let down = async {
             while let Some(mut bytes) = from_origin.next().await.map_err(origin_broke)? {
                 if let Some(frames) = &mut self.frames {
-                    bytes = frames.push(bytes).map_err(|it| origin_failed(it.into()))?;
+                    bytes = match frames.push(bytes) {
+                        Ok(bytes) => bytes,
+                        Err(error) => {
+                            let last = frames.close();
+                            exchange.count_received(&last);
+                            let _ = send(&mut to_client, &last).await;
+                            let _ = to_client.shutdown().await;
+                            return Err(origin_failed(error.into()));
+                        }
+                    };
                 }
-                exchange.received(&bytes);
+                exchange.count_received(&bytes);
                 send(&mut to_client, &bytes).await.map_err(client_closed)?;
             }
             let _ = to_client.shutdown().await;

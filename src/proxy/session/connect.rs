@@ -9,8 +9,8 @@ use rustls::server::Acceptor;
 use tokio::io::copy_bidirectional;
 use tokio_rustls::LazyConfigAcceptor;
 
-use super::SessionState;
 use super::postgres::DialledServer;
+use super::{SessionState, git};
 use crate::common::{Body, Host, Origin, Refusal, Scheme, boxed_cold, parse_authority};
 use crate::net::stream::{BoxedStream, peek};
 use crate::policy::ConnectDecision;
@@ -27,7 +27,11 @@ pub const TLS_HANDSHAKE: u8 = 22;
 
 /// What takes over a connection after a 200 to CONNECT, or a 101.
 pub enum Handoff {
-    Inspect(Host, u16),
+    Inspect {
+        host: Host,
+        port: u16,
+        offers_http2: bool,
+    },
     /// TLS on a redirected connection, whose port may be unknown.
     Transparent(Host, Option<u16>),
     Postgres(Host, u16),
@@ -43,7 +47,13 @@ pub async fn handle(
     let (head, _) = request.into_parts();
     let sandbox = client.sandbox_for(&snapshot, &head.headers).await;
     match (sandbox, destination) {
-        (Ok(sandbox), Ok((host, port))) => open(client, sandbox, &host, port).await,
+        (Ok(sandbox), Ok((host, port))) => {
+            let mut handoff = open(client, sandbox, &host, port).await?;
+            if let Handoff::Inspect { offers_http2, .. } = &mut handoff {
+                *offers_http2 = !git::is_git(&head.headers);
+            }
+            Ok(handoff)
+        }
         (Ok(sandbox), Err(refusal)) => Err(refuse(client, Some(&sandbox), None, refusal).await),
         (Err(refusal), destination) => {
             let destination = destination.as_ref().ok().map(|(host, port)| (host, *port));
@@ -71,8 +81,13 @@ pub async fn open(
     let snapshot = gateway.snapshot.load_full();
     let handoff = match sandbox.judge_connect(&snapshot.policy, host, port) {
         ConnectDecision::Refuse(refusal) => Err(refusal),
-        ConnectDecision::Inspect => (sandbox.admit_interception(gateway, host.as_str()))
-            .map(|()| Handoff::Inspect(host.clone(), port)),
+        ConnectDecision::Inspect => {
+            (sandbox.admit_interception(gateway, host.as_str())).map(|()| Handoff::Inspect {
+                host: host.clone(),
+                port,
+                offers_http2: true,
+            })
+        }
         ConnectDecision::Postgres => Ok(Handoff::Postgres(host.clone(), port)),
         ConnectDecision::Tunnel(_) => {
             let tunnel = pipeline::tunnel(client, sandbox.clone(), snapshot, host.clone(), port);
@@ -128,8 +143,12 @@ impl Handoff {
                 stream,
                 DialledServer::Named(host, port),
             )),
-            Self::Inspect(host, port) => {
-                let inspecting = inspect(client, stream, host, port);
+            Self::Inspect {
+                host,
+                port,
+                offers_http2,
+            } => {
+                let inspecting = inspect(client, stream, host, port, offers_http2);
                 client.until_timeout(inspecting).await?
             }
             Self::Transparent(host, port) => {
@@ -138,7 +157,7 @@ impl Handoff {
                     host: Some(host.clone()),
                     port,
                 };
-                let intercepting = intercept(client, stream, &host, scope);
+                let intercepting = intercept(client, stream, &host, true, scope);
                 client.until_timeout(intercepting).await?
             }
         }
@@ -150,6 +169,7 @@ async fn inspect(
     stream: BoxedStream,
     host: Host,
     port: u16,
+    offers_http2: bool,
 ) -> Option<SessionState> {
     let origin = |scheme| Origin {
         scheme,
@@ -165,7 +185,7 @@ async fn inspect(
         true => OriginScope::Tunnel(origin(Scheme::Https)),
         false => OriginScope::Mismatched(origin(Scheme::Https)),
     };
-    intercept(client, stream, &host, scope).await
+    intercept(client, stream, &host, offers_http2, scope).await
 }
 
 /// Accepts TLS as `host`. `scope` is told whether the client's server name matches it.
@@ -173,12 +193,13 @@ async fn intercept(
     client: &ClientConnection,
     stream: BoxedStream,
     host: &Host,
+    offers_http2: bool,
     scope: impl FnOnce(bool) -> OriginScope,
 ) -> Option<SessionState> {
     let handshake = async {
         let interceptor = &client.gateway.interceptor;
         let start = LazyConfigAcceptor::new(Acceptor::default(), stream).await?;
-        let (config, sni_matches) = match start.client_hello().server_name() {
+        let (mut config, sni_matches) = match start.client_hello().server_name() {
             Some(name) if Host::parse(name).is_ok_and(|name| name == *host) => {
                 (interceptor.by_sni(), true)
             }
@@ -189,6 +210,9 @@ async fn intercept(
             }
             None => (interceptor.for_host(host.as_str())?, true),
         };
+        if !offers_http2 {
+            Arc::make_mut(&mut config).alpn_protocols = vec![b"http/1.1".into()];
+        }
         let limit = Some(client.buffers().tls_buffer_limit());
         let accepted = start.into_stream_with(config, |tls| tls.set_buffer_limit(limit));
         anyhow::Ok((accepted.await?, sni_matches))

@@ -15,7 +15,7 @@ use crate::net::http1::{Http1Error, Http1Server, IncomingBody};
 use crate::net::stream::BoxedStream;
 use crate::proxy::client::ClientConnection;
 use crate::proxy::headers;
-use crate::proxy::pipeline::{self, Masked};
+use crate::proxy::pipeline::{self, InterimResponses, Masked};
 use crate::proxy::quota::{MemoryCharge, MemoryKind};
 use crate::proxy::refusal_format::{self, RefusalFormat};
 use crate::proxy::scope::OriginScope;
@@ -83,7 +83,18 @@ async fn serve_until_idle(
             if request.version() == Version::HTTP_10 {
                 client.controls.reset_on_abort.store(true, Relaxed);
             }
-            let handling = pin!(pipeline::request(client, scope, request.map(boxed)));
+            let interim = InterimResponses::default();
+            let mut request = pin!(pipeline::request(
+                client,
+                scope,
+                request.map(boxed),
+                &interim
+            ));
+            let handling = pin!(poll_fn(|cx| {
+                let handled = request.as_mut().poll(cx);
+                server.send_interim(cx, interim.take());
+                handled
+            }));
             let handled = server.unless_disconnected(handling).await;
             let mut response = handled.ok_or(SessionEnd::Abrupt)?;
             let upgrade = response.body_mut().take_upgrade();
@@ -140,7 +151,7 @@ fn poll_next(
         Poll::Pending if server.buffered_len() > 0 => {
             if server.buffered_len() >= SMALL_HEADERS {
                 let new_charge = || Box::new(client.charge(MemoryKind::UnfinishedHeaders));
-                // The buffer grows by doubling.
+                // Charge twice the length, since the buffer grows by doubling.
                 let size = 2 * server.buffered_len() + client.controls.batch();
                 (charge.get_or_insert_with(new_charge).set(size)).map_err(SessionEnd::Refused)?;
             }

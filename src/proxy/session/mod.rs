@@ -1,6 +1,7 @@
 //! Serves HTTP to a client, and follows the connection through CONNECT, TLS and upgrades.
 
 pub mod connect;
+mod git;
 pub(super) mod http1;
 mod http2;
 pub mod postgres;
@@ -41,13 +42,21 @@ pub async fn serve(client: &Arc<ClientConnection>, first: SessionState) {
                 boxed_cold(http2::serve(client, stream, scope)).await
             }
             SessionState::Postgres(stream, server) => {
-                let (stream, last) = boxed_cold(postgres::serve(client, stream, server)).await;
-                boxed_cold(close(stream, &last)).await;
+                boxed_cold(serve_postgres(client, stream, server)).await;
                 None
             }
             SessionState::Handoff(stream, handoff) => boxed_cold(handoff.run(client, stream)).await,
         };
     }
+}
+
+async fn serve_postgres(
+    client: &ClientConnection,
+    stream: BoxedStream,
+    server: postgres::DialledServer,
+) {
+    let (stream, last) = postgres::serve(client, stream, server).await;
+    close(stream, &last).await;
 }
 
 /// An empty body needs no allocation.
@@ -94,10 +103,15 @@ mod tests {
     /// Every open connection holds one of these futures, and every request the last.
     #[test]
     fn per_connection_futures_stay_small() {
-        assert!(future_size(|client, state, ()| serve(client, state)) <= 256);
-        assert!(future_size(http1::serve) <= 192);
-        assert!(future_size(http2::serve) <= 2048);
-        assert!(future_size(Handoff::run) <= 6144);
-        assert!(future_size(pipeline::request) <= 2816);
+        let request =
+            |client, scope, (request, interim)| pipeline::request(client, scope, request, interim);
+        let sizes = [
+            (future_size(|client, state, ()| serve(client, state)), 256),
+            (future_size(http1::serve), 192),
+            (future_size(http2::serve), 2048),
+            (future_size(Handoff::run), 6144),
+            (future_size(request), 2816),
+        ];
+        assert!(sizes.iter().all(|(size, most)| size <= most), "{sizes:?}");
     }
 }

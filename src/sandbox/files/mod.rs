@@ -22,7 +22,7 @@ mod state;
 
 pub use git::user_settings::GitHosts;
 pub use plan::{GatewayFiles, Grants, MountPlan};
-pub use protection::{Protection, ProtectionInputs};
+pub use protection::{Protection, RuntimeProtectionInputs};
 pub use redact::Redactor;
 pub use state::homes::KeptHome;
 pub use state::{private_folder, project_name};

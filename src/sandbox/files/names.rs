@@ -182,14 +182,14 @@ const OPAQUE: &[&str] = &[".pgpass", ".vault-token", "*.p12", "*.pfx"];
 /// The suffix of a disarmed file.
 pub const DISARMED: &str = "disarmed";
 
-pub fn obeyed() -> impl Iterator<Item = &'static str> {
+pub fn executable_config_names() -> impl Iterator<Item = &'static str> {
     let lists = [SETTINGS_FOLDERS, OTHER_SETTINGS, PROMPTS_FIRST, MISE];
     let files = SETTINGS_FILES.iter().map(|(name, _)| name);
     files.chain(lists.into_iter().flatten()).copied()
 }
 
 pub fn is_obeyed(name: &OsStr) -> bool {
-    obeyed().any(|pattern| matches_any(&[pattern], name))
+    executable_config_names().any(|pattern| matches_any(&[pattern], name))
 }
 
 /// Strips the suffix that disarming added, if there is one.

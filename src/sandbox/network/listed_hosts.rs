@@ -4,6 +4,8 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 
+use ipnet::IpNet;
+
 use super::veth;
 use crate::common::Host;
 use crate::policy::{HostMap, HostPattern, NamePattern, Service};
@@ -22,8 +24,8 @@ pub struct ListedHosts {
     pub(super) loopback: BTreeMap<SocketAddr, Option<Host>>,
     /// The hosts that are reached across the veth pair, each with its port.
     pub(super) names: HostMap<u16>,
-    /// The entries of `names` that are IP addresses.
-    pub(super) addresses: BTreeSet<IpAddr>,
+    /// The entries of `names` that are IP addresses or networks.
+    pub(super) addresses: BTreeSet<IpNet>,
 }
 
 impl ListedHosts {
@@ -48,6 +50,7 @@ impl ListedHosts {
                 return self.add_loopback(host, *port);
             }
             NamePattern::Exact(host)
+            | NamePattern::LabelUnder(_, host)
             | NamePattern::OneLabelUnder(host)
             | NamePattern::AnyUnder(host)
                 if is_localhost(host) =>
@@ -60,8 +63,9 @@ impl ListedHosts {
                     return;
                 }
             }
-            NamePattern::Exact(host) => self.addresses.extend(host.ip()),
-            _ => {}
+            // Such a network would take the sandbox's own addresses, or those of listed names.
+            NamePattern::Network(network) if !veth::can_route(*network) => return,
+            _ => self.addresses.extend(names.addresses()),
         }
         self.names.insert(names, *port);
     }
@@ -78,11 +82,13 @@ impl ListedHosts {
         named.chain(any).copied().collect()
     }
 
-    /// Hosts for which a client asks no name server: addresses, and the names that mDNS takes.
+    /// Hosts for which a client asks no name server: addresses, and the names that mDNS takes. A
+    /// network's first address stands for it, since listeners take every address on their port.
     pub(super) fn hosts_without_dns(&self) -> impl Iterator<Item = Host> {
         (self.names.names().filter(|(_, wildcard)| !wildcard))
             .filter_map(|(name, _)| Host::parse(name).ok())
             .filter(|host| host.ip().is_some() || host.as_str().ends_with(".local"))
+            .chain(self.names.networks().map(|network| network.addr().into()))
     }
 
     /// If a listed IP address and a listed name need the same listener, the address wins.

@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 use std::sync::{Arc, OnceLock};
 
-use ipnet::Ipv4AddrRange;
+use ipnet::{IpNet, Ipv4AddrRange};
 use parking_lot::Mutex;
 
 use super::sockets::{NamespaceSockets, NetNamespace};
@@ -14,8 +14,8 @@ use crate::common::Host;
 
 pub struct HostRoutes {
     sockets: Arc<NamespaceSockets>,
-    /// The listed IP addresses, which are routed in addition to the pool for names.
-    literals: BTreeSet<IpAddr>,
+    /// The listed addresses and networks, which are routed in addition to the pool for names.
+    literals: BTreeSet<IpNet>,
     has_veth: OnceLock<bool>,
     ports: Mutex<BTreeSet<u16>>,
     assigned: Mutex<AssignedAddresses>,
@@ -29,7 +29,7 @@ struct AssignedAddresses {
 }
 
 impl HostRoutes {
-    pub fn new(sockets: Arc<NamespaceSockets>, literals: BTreeSet<IpAddr>) -> Self {
+    pub fn new(sockets: Arc<NamespaceSockets>, literals: BTreeSet<IpNet>) -> Self {
         let assigned = AssignedAddresses {
             by_name: HashMap::new(),
             by_address: HashMap::new(),
@@ -63,7 +63,7 @@ impl HostRoutes {
         });
         has_veth.then_some(())?;
         let mut families = vec![IpAddr::from(Ipv4Addr::UNSPECIFIED)];
-        if self.literals.iter().any(IpAddr::is_ipv6) {
+        if self.literals.iter().any(|it| it.addr().is_ipv6()) {
             families.push(Ipv6Addr::UNSPECIFIED.into());
         }
         for &port in ports.iter().filter(|&&port| self.ports.lock().insert(port)) {
@@ -86,7 +86,7 @@ impl HostRoutes {
             return Some(address);
         }
         let mut free = assigned.free.by_ref().map(IpAddr::from);
-        let address = free.find(|address| !self.literals.contains(address))?;
+        let address = free.find(|&address| !self.literals.contains(&address.into()))?;
         assigned.by_name.insert(name.clone(), address);
         assigned.by_address.insert(address, name.clone());
         Some(address)

@@ -60,8 +60,24 @@ const UNICAST: [u8; 4] = [254, 4, 0, 1];
 /// The same four fields: local, static, host and local.
 const LOCAL: [u8; 4] = [255, 4, 254, 2];
 
+/// Whether `network` is apart from loopback, multicast and the addresses of the pair itself.
+pub fn can_route(network: IpNet) -> bool {
+    let own = [
+        IPV4.sandbox,
+        IPV6.sandbox,
+        NAME_POOL.addr().into(),
+        Ipv4Addr::LOCALHOST.into(),
+        Ipv6Addr::LOCALHOST.into(),
+    ];
+    let first = network.addr();
+    !first.is_loopback()
+        && !first.is_multicast()
+        && !own.iter().any(|ip| network.contains(ip))
+        && !IpNet::from(NAME_POOL).contains(&network)
+}
+
 /// Creates the pair, and routes only [`NAME_POOL`] and `addresses` across it.
-pub fn create(sockets: &NamespaceSockets, addresses: &BTreeSet<IpAddr>) -> io::Result<()> {
+pub fn create(sockets: &NamespaceSockets, addresses: &BTreeSet<IpNet>) -> io::Result<()> {
     let sandbox = Netlink::new(sockets.open(NetNamespace::Sandbox, SocketKind::Route)?);
     let gateway = Netlink::new(sockets.open(NetNamespace::Gateway, SocketKind::Route)?);
     let namespace = sockets.open(NetNamespace::Gateway, SocketKind::Namespace)?;
@@ -79,8 +95,7 @@ pub fn create(sockets: &NamespaceSockets, addresses: &BTreeSet<IpAddr>) -> io::R
     send_request(&gateway, RTM_NEWLINK, &[interface(GATEWAY_END, IFF_UP)])?;
     send_request(&sandbox, RTM_NEWLINK, &[interface(SANDBOX_END, IFF_UP)])?;
 
-    let networks = addresses.iter().map(|&address| IpNet::from(address));
-    let networks = networks.chain([NAME_POOL.into()]);
+    let networks = addresses.iter().copied().chain([NAME_POOL.into()]);
     let (v4, v6): (Vec<_>, Vec<_>) = networks.partition(|network| network.addr().is_ipv4());
     for (ends, networks) in [(IPV4, v4), (IPV6, v6)] {
         if !networks.is_empty() {

@@ -43,7 +43,7 @@ pub fn intercept() -> anyhow::Result<OwnedFd> {
         seccompy::set_filter_with_listener(flags, &program)
     };
     Ok(match install(true) {
-        // Before Linux 5.19.
+        // Linux before 5.19 rejects the flag, so install the filter without it.
         Err(SetFilterError::InvalidArguments) => install(false)?,
         listener => listener?,
     })

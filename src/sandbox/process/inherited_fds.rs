@@ -9,7 +9,7 @@ use std::process::Command;
 use rustix::fs::OFlags;
 
 /// The descriptors above standard error that a child would inherit.
-pub fn inherited() -> io::Result<Vec<u32>> {
+pub fn inherited_fds() -> io::Result<Vec<u32>> {
     let mut inherited = Vec::new();
     for entry in fs::read_dir("/proc/self/fdinfo")? {
         let entry = entry?;
@@ -28,7 +28,7 @@ pub fn inherited() -> io::Result<Vec<u32>> {
 /// Runs `program` without the inherited descriptors. Safe Rust cannot close one by number, so a
 /// shell does.
 pub fn command_without_inherited(program: &Path) -> io::Result<Command> {
-    let inherited = inherited()?;
+    let inherited = inherited_fds()?;
     let shell = match inherited.iter().max() {
         None => return Ok(Command::new(program)),
         // POSIX promises no more than one digit.

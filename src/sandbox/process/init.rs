@@ -36,7 +36,7 @@ pub fn run() -> anyhow::Result<()> {
     // Anywhere else, `signal_all` would reach every process of the user.
     ensure!(getpid().is_init(), "only `keystile run` starts this stage");
     ensure!(
-        inherited_fds::inherited()?.is_empty(),
+        inherited_fds::inherited_fds()?.is_empty(),
         "an open descriptor has leaked into the sandbox"
     );
     let working = std::env::current_dir()?;

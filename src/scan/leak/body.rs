@@ -10,6 +10,7 @@ use http_body::{Body, Frame, SizeHint};
 use super::{LeakCheck, LeakCheckedStream};
 use crate::common::BoxError;
 use crate::common::body::PollFrame;
+use crate::scan::inflate::DecoderMemory;
 
 /// How many bytes are searched in one poll before yielding to other tasks.
 const BYTES_PER_POLL: u64 = 1 << 20;
@@ -28,10 +29,10 @@ pub struct LeakCheckedBody<B> {
 
 impl<B: Body<Data = Bytes, Error: Into<BoxError>> + Unpin> LeakCheckedBody<B> {
     /// `headers` are the request's.
-    pub fn new(check: LeakCheck, headers: &HeaderMap, body: B) -> Self {
+    pub fn new(check: LeakCheck, headers: &HeaderMap, body: B, memory: DecoderMemory) -> Self {
         Self {
             body: (!body.is_end_stream()).then_some(body),
-            stream: LeakCheckedStream::body(check, headers),
+            stream: LeakCheckedStream::body(check, headers, memory),
             unread: Bytes::new(),
             trailers: None,
             buffered: 0,
@@ -51,7 +52,7 @@ impl<B: Body<Data = Bytes, Error: Into<BoxError>> + Unpin> LeakCheckedBody<B> {
                 work += self.stream.step(&mut self.unread)? + 1024;
             }
             if self.body.is_none() {
-                self.stream.end();
+                self.stream.end()?;
             }
             if let Some(piece) = self.stream.pop() {
                 self.buffered -= piece.len() as u64;

@@ -1,9 +1,11 @@
 //! Looks for secrets in what a sandbox sends out. `docs/leak-guard.md` has the rules.
 //!
-//! `key_formats` and `search` find keys in plain bytes; `pack` and `websocket` decode their input;
-//! `stream` decides which bytes may be sent; `body` applies that to an upload.
+//! `key_formats` and `search` find keys in plain bytes; `compressed`, `pack` and `websocket` decode
+//! their input; `stream` decides which bytes may be sent; `body` applies that to an upload.
 
+mod aws_chunks;
 mod body;
+mod compressed;
 mod key_formats;
 mod pack;
 mod search;
@@ -42,14 +44,20 @@ pub enum LeakFinding {
     Leak(&'static str),
     #[error("it cannot be searched for secrets: {0}")]
     Unreadable(&'static str),
+    #[error("too many compressed streams are being decoded at once")]
+    NoMemory,
 }
+
+const UNKNOWN_CODING: LeakFinding = LeakFinding::Unreadable(
+    "its Content-Encoding is not just one of gzip, deflate, br and zstd; use one of those, or none",
+);
 
 impl LeakFinding {
     /// `secret`, `canary`, a key format's name, or `unreadable`.
     pub fn kind(self) -> &'static str {
         match self {
             Self::Leak(kind) => kind,
-            Self::Unreadable(_) => "unreadable",
+            Self::Unreadable(_) | Self::NoMemory => "unreadable",
         }
     }
 }
@@ -58,6 +66,8 @@ impl From<ScanError> for LeakFinding {
     fn from(error: ScanError) -> Self {
         match error {
             ScanError::Unreadable(why) => Self::Unreadable(why),
+            ScanError::UnknownCoding(_) => UNKNOWN_CODING,
+            ScanError::NoMemory => Self::NoMemory,
             ScanError::Body(_) | ScanError::Echo => Self::Unreadable("it broke off"),
         }
     }

@@ -4,23 +4,25 @@ use std::collections::VecDeque;
 
 use bytes::Bytes;
 use http::HeaderMap;
-use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
+use http::header::CONTENT_ENCODING;
 
+use super::compressed::{CompressedUpload, UploadInflater};
 use super::pack::PackDecoder;
 use super::search::LeakScanner;
 use super::websocket::ClientFrameDecoder;
-use super::{LeakCheck, LeakFinding, Mode};
-use crate::common::headers::list_items;
+use super::{LeakCheck, LeakFinding, Mode, UNKNOWN_CODING};
+use crate::common::headers::has_token;
 use crate::scan::framing::MessageFraming;
-use crate::scan::inflate::{ContentCoding, Inflater};
+use crate::scan::inflate::{
+    ContentCoding, DecoderMemory, Inflater, MAX_UNRELEASED, MessageInflater, TRUNCATED,
+};
+use crate::scan::mask::media_type;
 use crate::scan::queue::HoldbackQueue;
 
 /// The most plain input in one step.
 const PLAIN_STEP: usize = 256 * 1024;
-/// The most compressed input in one step. It can inflate a thousandfold.
-const COMPRESSED_STEP: usize = 4 * 1024;
-/// The most bytes that may be held back while a possible match is unfinished.
-const MAX_HELD_BACK: u64 = 256 * 1024;
+/// The most of a git pack in one step. It can inflate a thousandfold.
+const PACK_STEP: usize = 4 * 1024;
 
 pub struct LeakCheckedStream {
     pub(super) check: LeakCheck,
@@ -35,7 +37,7 @@ pub struct LeakCheckedStream {
 
 enum ContentDecoder {
     Plain(MessageFraming),
-    Coded(Inflater),
+    Compressed(Box<CompressedUpload>),
     Pack(PackDecoder),
     WebSocket(ClientFrameDecoder),
     Unknown,
@@ -53,28 +55,24 @@ impl LeakCheckedStream {
         Self::new(check, ContentDecoder::WebSocket(Default::default()))
     }
 
-    pub(super) fn body(check: LeakCheck, headers: &HeaderMap) -> Self {
-        let lower = |bytes: &[u8]| String::from_utf8_lossy(bytes).to_lowercase();
-        let content_type = headers.get(CONTENT_TYPE);
-        let media_type = lower(content_type.map_or(&[][..], |value| value.as_bytes()));
-        let codings: Vec<_> = list_items(headers, &CONTENT_ENCODING).map(lower).collect();
-        let mut codings: Vec<_> = (codings.iter().map(String::as_str))
-            .filter(|name| !matches!(*name, "" | "identity"))
-            .collect();
-        // This coding only inserts chunk lengths between the bytes.
-        if codings == ["aws-chunked"] {
-            codings.clear();
-        }
-        let decoder = match (codings.as_slice(), media_type.split(';').next()) {
-            ([], Some("application/x-git-receive-pack-request")) => {
+    pub(super) fn body(check: LeakCheck, headers: &HeaderMap, memory: DecoderMemory) -> Self {
+        let media_type = media_type(headers);
+        let messages = ContentCoding::of_messages(&media_type, headers);
+        let is_chunked = has_token(headers, &CONTENT_ENCODING, "aws-chunked");
+        let compressed = |inflater| {
+            ContentDecoder::Compressed(Box::new(CompressedUpload::new(inflater, is_chunked)))
+        };
+        let decoder = match (ContentCoding::of_body(headers), messages) {
+            (Ok(None), None) if media_type == "application/x-git-receive-pack-request" => {
                 ContentDecoder::Pack(PackDecoder::new())
             }
-            // Connect's streams are framed as gRPC's are.
-            ([], _) => ContentDecoder::Plain(MessageFraming::of(
-                &media_type.replace("/connect+", "/grpc+"),
-            )),
-            (["gzip" | "x-gzip"], _) => ContentDecoder::Coded(Inflater::new(ContentCoding::Gzip)),
-            (["deflate"], _) => ContentDecoder::Coded(Inflater::new(ContentCoding::Deflate)),
+            (Ok(None), None) => ContentDecoder::Plain(MessageFraming::of(&media_type)),
+            (Ok(None), Some(coding)) => compressed(UploadInflater::Messages(MessageInflater::new(
+                coding, memory,
+            ))),
+            (Ok(Some(coding)), None) => {
+                compressed(UploadInflater::Body(Inflater::new(coding, memory)))
+            }
             _ => ContentDecoder::Unknown,
         };
         Self::new(check, decoder)
@@ -117,10 +115,10 @@ impl LeakCheckedStream {
             self.decoder = ContentDecoder::Plain(MessageFraming::of(""));
         }
         match self.check.mode {
-            Mode::Record => self.end(),
+            Mode::Record => self.release_all(),
             Mode::Refuse => self.queue.release(clean),
         }
-        if self.read - self.queue.released() > MAX_HELD_BACK {
+        if self.read - self.queue.released() > MAX_UNRELEASED {
             let why = "too much of it stands for no content";
             self.check.report_finding(LeakFinding::Unreadable(why))?;
         }
@@ -128,7 +126,15 @@ impl LeakCheckedStream {
     }
 
     /// Releases all held bytes: at the end of the stream they cannot begin a match.
-    pub(super) fn end(&mut self) {
+    pub(super) fn end(&mut self) -> Result<(), LeakFinding> {
+        if matches!(&self.decoder, ContentDecoder::Compressed(upload) if upload.undecoded() > 0) {
+            self.check.report_finding(TRUNCATED.into())?;
+        }
+        self.release_all();
+        Ok(())
+    }
+
+    fn release_all(&mut self) {
         self.checkpoints.clear();
         self.queue.release(self.read);
     }
@@ -141,40 +147,47 @@ impl LeakCheckedStream {
     fn search(&mut self, bytes: &[u8]) -> Result<(usize, u64), LeakFinding> {
         let content = &mut self.content;
         let plain = bytes.get(..PLAIN_STEP).unwrap_or(bytes);
-        let compressed = bytes.get(..COMPRESSED_STEP).unwrap_or(bytes);
         match &mut self.decoder {
-            ContentDecoder::Unknown => {
-                let why = "its Content-Encoding is not gzip or deflate";
-                return Err(LeakFinding::Unreadable(why));
-            }
+            ContentDecoder::Unknown => Err(UNKNOWN_CODING),
             ContentDecoder::Plain(framing) => {
                 // The client may send no more until a finished message has been answered.
                 let message_end = framing.last_end(plain)?.map(|end| self.read + end as u64);
                 content.push(plain, false);
                 let clean = content.clean_until().max(message_end.unwrap_or(0));
-                return Ok((plain.len(), clean));
+                Ok((plain.len(), clean))
             }
             ContentDecoder::WebSocket(frames) => {
                 let length = frames.feed(plain, content)?;
                 if frames.has_partial_frame() {
                     return Ok((length, 0));
                 }
-                return Ok((length, self.checkpoint(length)));
+                Ok((length, self.checkpoint(self.read + length as u64)))
             }
-            ContentDecoder::Pack(pack) => pack.feed(compressed, content)?,
-            ContentDecoder::Coded(inflater) => inflater.inflate_all(compressed, |inflated| {
-                content.push(inflated, false);
-                Ok::<_, LeakFinding>(())
-            })?,
+            ContentDecoder::Pack(pack) => {
+                let slice = bytes.get(..PACK_STEP).unwrap_or(bytes);
+                pack.feed(slice, content)?;
+                self.raw.push(slice, false);
+                let clean = self.checkpoint(self.read + slice.len() as u64);
+                Ok((slice.len(), clean.min(self.raw.clean_until())))
+            }
+            ContentDecoder::Compressed(upload) => {
+                let length = upload.feed(bytes, content)?;
+                if length == 0 {
+                    return Ok((0, 0));
+                }
+                self.raw.push(bytes.split_at(length).0, false);
+                let mut decoded = self.raw.seen() - upload.undecoded();
+                if upload.in_clear_text() {
+                    decoded = decoded.min(self.raw.clean_until());
+                }
+                Ok((length, self.checkpoint(decoded)))
+            }
         }
-        self.raw.push(compressed, false);
-        let clean = self.checkpoint(compressed.len());
-        Ok((compressed.len(), clean.min(self.raw.clean_until())))
     }
 
-    /// Records that `length` more bytes were decoded, and returns the last clean input position.
-    fn checkpoint(&mut self, length: usize) -> u64 {
-        let (read, content) = (self.read + length as u64, self.content.seen());
+    /// Records that the input up to `read` is decoded, and returns the last clean input position.
+    fn checkpoint(&mut self, read: u64) -> u64 {
+        let content = self.content.seen();
         let (checkpoints, clean) = (&mut self.checkpoints, self.content.clean_until());
         checkpoints.push_back(DecodeCheckpoint { read, content });
         let count = checkpoints.partition_point(|point| point.content <= clean);

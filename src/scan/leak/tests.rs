@@ -16,8 +16,9 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::common::Secret;
-use crate::protocols::testing::{drain, frames, gzip, headers, seeded, target};
-use crate::scan::inflate::{ContentCoding, Inflater};
+use crate::protocols::testing::{drain, frames, headers, seeded, target};
+use crate::scan::inflate::encoders::{CODINGS, grpc_message, zstd};
+use crate::scan::inflate::{ContentCoding, DecoderMemory, Inflater};
 use crate::scan::mask::SecretPatterns;
 
 type ReportedKinds = Arc<Mutex<Vec<&'static str>>>;
@@ -60,6 +61,13 @@ fn refusing() -> LeakCheck {
     leak_check(Mode::Refuse).0
 }
 
+fn check_body<B>(check: LeakCheck, headers: &HeaderMap, body: B) -> LeakCheckedBody<B>
+where
+    B: http_body::Body<Data = Bytes, Error: Into<crate::common::BoxError>> + Unpin,
+{
+    LeakCheckedBody::new(check, headers, body, DecoderMemory::default())
+}
+
 /// Returns the bytes that were sent, and the kinds that were reported.
 fn upload(
     mode: Mode,
@@ -69,7 +77,7 @@ fn upload(
 ) -> (Vec<u8>, Vec<&'static str>) {
     let (leak_check, reported) = leak_check(mode);
     let body = frames(bytes.chunks(size));
-    let (sent, error) = drain(LeakCheckedBody::new(leak_check, &headers(pairs), body));
+    let (sent, error) = drain(check_body(leak_check, &headers(pairs), body));
     let reported = reported.lock().clone();
     let is_refused = mode == Mode::Refuse && !reported.is_empty();
     assert_eq!(error.is_some(), is_refused);
@@ -165,7 +173,7 @@ fn the_head_and_the_trailers_are_searched() {
 
     let frames = [Frame::data(Bytes::from("held")), Frame::trailers(fields)];
     let body = StreamBody::new(futures_util::stream::iter(frames.map(Ok::<_, LeakFinding>)));
-    let (sent, error) = drain(LeakCheckedBody::new(refusing(), &headers(&[]), body));
+    let (sent, error) = drain(check_body(refusing(), &headers(&[]), body));
     let error = error.unwrap();
     assert_eq!(error.downcast_ref(), Some(&LeakFinding::Leak("canary")));
     assert!(sent.is_empty());
@@ -174,7 +182,13 @@ fn the_head_and_the_trailers_are_searched() {
 #[test]
 fn what_cannot_be_read_is_refused_or_recorded() {
     let grpc = ("content-type", "application/grpc");
-    for pair in [("content-encoding", "br"), GZIP, PUSH, grpc] {
+    for pair in [
+        ("content-encoding", "xz"),
+        ("content-encoding", "zstd"),
+        GZIP,
+        PUSH,
+        grpc,
+    ] {
         let send = |mode, size| upload(mode, &[pair], b"\x01abcd", size);
         assert_eq!(send(Mode::Refuse, 9), (vec![], vec!["unreadable"]));
         assert_eq!(send(Mode::Record, 2).1, ["unreadable"]);
@@ -182,10 +196,105 @@ fn what_cannot_be_read_is_refused_or_recorded() {
 }
 
 #[test]
+fn a_label_for_no_compression_is_searched_as_it_is() {
+    let send = |text: &str| {
+        upload(
+            Mode::Refuse,
+            &[("content-encoding", "UTF-8")],
+            text.as_bytes(),
+            9,
+        )
+        .1
+    };
+    assert!(send("clean").is_empty());
+    assert_eq!(send(&secret()), ["secret"]);
+}
+
+#[test]
+fn a_compressed_object_is_searched_inside_aws_chunks() {
+    let chunk = |data: &[u8]| {
+        [
+            format!("{:x};chunk-signature=00\r\n", data.len()).as_bytes(),
+            data,
+            b"\r\n",
+        ]
+        .concat()
+    };
+    for (name, compress) in CODINGS {
+        let label = format!("{name},aws-chunked");
+        let send = |text: String, size| {
+            let object = compress(&[text.repeat(9).as_bytes()]).concat();
+            let mut wire = Vec::from_iter(object.chunks(17).flat_map(chunk));
+            wire.extend(b"0\r\nx-amz-checksum-crc32:AAAAAA==\r\n\r\n");
+            upload(Mode::Refuse, &[("content-encoding", &label)], &wire, size).1
+        };
+        let unframed = compress(&[secret().repeat(9).as_bytes()]).concat();
+        let found = upload(Mode::Refuse, &[("content-encoding", &label)], &unframed, 7).1;
+        assert!(!found.is_empty(), "{name}");
+        for size in [1, 7, 999] {
+            assert!(send("some text\n".into(), size).is_empty(), "{name}");
+            assert_eq!(send(secret() + "\n", size), ["secret"], "{name}");
+        }
+    }
+}
+
+#[test]
+fn half_a_zstd_block_is_not_sent() {
+    let whole = zstd(&["a b c d\n".repeat(99).as_bytes()]).remove(0);
+    let (sent, kinds) = upload(
+        Mode::Refuse,
+        &[("content-encoding", "zstd")],
+        &whole[..whole.len() - 1],
+        3,
+    );
+    assert_eq!((sent, kinds), (vec![], vec!["unreadable"]));
+}
+
+#[test]
+fn a_bomb_yields_and_is_searched_to_its_end() {
+    let bomb = zstd(&[&vec![b'\n'; 4 << 20], secret().as_bytes()]).concat();
+    let mut body = check_body(
+        refusing(),
+        &headers(&[("content-encoding", "zstd")]),
+        frames([&bomb[..]]),
+    );
+    assert!(body.frame().now_or_never().is_none());
+    assert_eq!(
+        drain(body).1.unwrap().downcast_ref(),
+        Some(&LeakFinding::Leak("secret"))
+    );
+}
+
+#[test]
+fn compressed_grpc_messages_are_searched_and_never_wait() {
+    for (name, compress) in CODINGS {
+        let pairs = [
+            ("content-type", "application/grpc"),
+            ("grpc-encoding", name),
+        ];
+        let message = |text: &str| grpc_message(1, &compress(&[text.as_bytes()]).concat());
+        let clean = [
+            message("ab"),
+            grpc_message(0, b""),
+            grpc_message(0, b"cd"),
+            message("ef"),
+        ]
+        .concat();
+        let mut body = check_body(refusing(), &headers(&pairs), frames([&clean[..], b"\0"]));
+        let first = body.frame().now_or_never().unwrap().unwrap().unwrap();
+        assert_eq!(first.into_data().unwrap(), clean, "{name}");
+        for leak in [message(&secret()), grpc_message(0, secret().as_bytes())] {
+            let (sent, kinds) = upload(Mode::Refuse, &pairs, &[&clean[..], &leak].concat(), 1);
+            assert!(sent.starts_with(&clean) && kinds == ["secret"], "{name}");
+        }
+    }
+}
+
+#[test]
 fn a_finished_message_never_waits() {
     let body = frames([&b"\0\0\0\0\x02ab"[..], b"\0\0\0\0\x02cd"]);
     let grpc = headers(&[("content-type", "application/grpc+proto")]);
-    let mut body = LeakCheckedBody::new(refusing(), &grpc, body);
+    let mut body = check_body(refusing(), &grpc, body);
     let first = body.frame().now_or_never().unwrap().unwrap().unwrap();
     assert_eq!(first.into_data().unwrap(), "\0\0\0\0\x02ab");
 
@@ -215,14 +324,17 @@ proptest! {
         let header = if kind == "private_key" { key.rfind("KEY").unwrap() + 4 } else { 0 };
         prop_assert!(sent.len() <= clean.len() + header);
 
-        let (sent, reported) = upload(Mode::Refuse, &[GZIP], &gzip(text.as_bytes()), size);
-        prop_assert_eq!(reported, [kind]);
-        let mut inflated = 0;
-        Inflater::new(ContentCoding::Gzip).inflate_all(&sent, |bytes| {
-            inflated += bytes.len();
-            Ok::<_, LeakFinding>(())
-        }).unwrap();
-        prop_assert!(inflated <= clean.len() + header);
+        for (name, compress) in CODINGS {
+            let wire = compress(&Vec::from_iter(text.as_bytes().chunks(50))).concat();
+            let (sent, reported) = upload(Mode::Refuse, &[("content-encoding", name)], &wire, size);
+            prop_assert_eq!(reported, [kind]);
+            let (coding, mut inflated) = (ContentCoding::named(name.as_bytes()).unwrap(), 0);
+            Inflater::new(coding, DecoderMemory::default()).inflate_all(&sent, |bytes| {
+                inflated += bytes.len();
+                Ok::<_, LeakFinding>(())
+            }).unwrap();
+            prop_assert!(inflated <= clean.len() + header, "{}", name);
+        }
 
         prop_assert_eq!(upload(Mode::Refuse, &[PUSH], &push(&text), size).1, [kind]);
         prop_assert_eq!(upload(Mode::Record, &[], text.repeat(2).as_bytes(), size).1, [kind]);
@@ -231,7 +343,8 @@ proptest! {
     #[test]
     fn clean_uploads_pass_however_they_are_cut(size in 1..700_usize) {
         let text = format!("{0} EURASIA{1} {0}", placeholder(), "N".repeat(16)).repeat(9);
-        for (pair, bytes) in [(GZIP, gzip(text.as_bytes())), (PUSH, push(&text)), (("a", "b"), text.into())] {
+        let compressed = CODINGS.map(|(name, compress)| (("content-encoding", name), compress(&[text.as_bytes()]).concat()));
+        for (pair, bytes) in compressed.into_iter().chain([(PUSH, push(&text)), (("a", "b"), text.into())]) {
             prop_assert!(upload(Mode::Refuse, &[pair], &bytes, size).1.is_empty());
         }
     }

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use http::HeaderMap;
 use http_body::{Body, Frame, SizeHint};
 
-use super::compressed::CompressedScanner;
+use super::compressed_scanner::CompressedScanner;
 use super::scanner::{SecretScanner, merge, overwrite};
 use super::{EchoCounter, Masker, ScanError, count_echoes};
 use crate::common::BoxError;

@@ -3,22 +3,22 @@
 use std::borrow::Cow;
 
 use http::header::{
-    ACCEPT_ENCODING, ACCEPT_RANGES, CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, ETAG, RANGE,
-    SEC_WEBSOCKET_EXTENSIONS, TRANSFER_ENCODING,
+    ACCEPT_ENCODING, ACCEPT_RANGES, CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_RANGE, CONTENT_TYPE,
+    ETAG, RANGE, SEC_WEBSOCKET_EXTENSIONS, TRANSFER_ENCODING,
 };
 use http::response::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 use hyper::ext::ReasonPhrase;
 
 use super::patterns::LetterCase;
-use super::{EchoCounter, Masker, SecretPatterns};
-use crate::common::headers::list_items;
-use crate::scan::inflate::ContentCoding;
+use super::{EchoCounter, Masker, ScanError, SecretPatterns};
+use crate::common::headers::{list_items, parse_digits};
+use crate::scan::inflate::{ContentCoding, DecoderMemory, UnreadableCoding};
 
 const IDENTITY: HeaderValue = HeaderValue::from_static("identity");
 
 impl Masker {
-    pub(super) fn mask_head(&self, head: &mut Parts, hits: &EchoCounter) {
+    pub fn mask_head(&self, head: &mut Parts, hits: &EchoCounter) {
         let mask = |text: &[u8]| self.mask_complete(text, LetterCase::Exact, hits);
         let reason = head.extensions.get::<ReasonPhrase>();
         if let Some(masked) = reason.and_then(|reason| mask(reason.as_bytes())) {
@@ -63,48 +63,93 @@ impl Masker {
     }
 }
 
-/// Narrows the encodings that a request accepts to those that can be decoded here.
-pub fn accept_searchable_encodings(request: &mut HeaderMap) {
-    request.remove(SEC_WEBSOCKET_EXTENSIONS);
-    if request.contains_key("grpc-accept-encoding") {
-        request.insert("grpc-accept-encoding", IDENTITY);
+/// What is needed to decode the response to one request.
+#[derive(Default)]
+pub struct ResponseDecoding {
+    pub memory: DecoderMemory,
+    /// The request asked for a range with `identity`, so a compressed range is of a stored object.
+    pub asked_for_range: bool,
+}
+
+/// Which part of a compressed object a response holds.
+#[derive(Clone, Copy, PartialEq)]
+pub enum ObjectPart {
+    Whole,
+    Start,
+    /// A later range or several ranges, which cannot be inflated.
+    Other,
+}
+
+impl ResponseDecoding {
+    pub fn new(memory: DecoderMemory) -> Self {
+        Self {
+            memory,
+            asked_for_range: false,
+        }
     }
-    if !request.contains_key(ACCEPT_ENCODING) {
-        return;
-    }
-    // A range from the middle of compressed data cannot be inflated.
-    if request.contains_key(RANGE) {
-        request.insert(ACCEPT_ENCODING, IDENTITY);
-    } else if !list(request, ACCEPT_ENCODING).all(is_readable) {
-        let kept = Vec::from_iter(list(request, ACCEPT_ENCODING).filter(|item| is_readable(item)));
-        let value = HeaderValue::from_bytes(&kept.join(b", ".as_slice())).ok();
-        let value = value.filter(|value| !value.is_empty());
-        request.insert(ACCEPT_ENCODING, value.unwrap_or(IDENTITY));
+
+    /// Narrows the encodings that a request accepts to those that can be decoded here.
+    pub fn accept_searchable_encodings(&mut self, request: &mut HeaderMap) {
+        request.remove(SEC_WEBSOCKET_EXTENSIONS);
+        // Such messages would be forwarded uncompressed anyway.
+        for name in ["grpc-accept-encoding", "connect-accept-encoding"] {
+            if request.contains_key(name) {
+                request.insert(name, IDENTITY);
+            }
+        }
+        if request.contains_key(RANGE) {
+            request.insert(ACCEPT_ENCODING, IDENTITY);
+            self.asked_for_range = true;
+            return;
+        }
+        let coding = |item: &[u8]| ContentCoding::named(without_parameters(item));
+        let offers = |is_large: bool| {
+            let mut codings = list(request, ACCEPT_ENCODING).filter_map(coding);
+            codings.any(|coding| coding.has_large_window() == is_large)
+        };
+        // Under load, a client that also takes gzip gets that, and not a refusal for lack of memory.
+        let keeps_large = offers(true) && (self.memory.try_reserve() || !offers(false));
+        let is_kept = |item: &[u8]| match coding(item) {
+            Some(coding) => keeps_large || !coding.has_large_window(),
+            None => without_parameters(item).eq_ignore_ascii_case(b"identity"),
+        };
+        if !list(request, ACCEPT_ENCODING).all(is_kept) {
+            let kept = Vec::from_iter(list(request, ACCEPT_ENCODING).filter(|item| is_kept(item)));
+            let value = HeaderValue::from_bytes(&kept.join(b", ".as_slice())).ok();
+            let value = value.filter(|value| !value.is_empty());
+            request.insert(ACCEPT_ENCODING, value.unwrap_or(IDENTITY));
+        }
     }
 }
 
-/// How a response's body is compressed, or why it cannot be read.
-pub fn coding(head: &Parts) -> Result<Option<ContentCoding>, &'static str> {
+/// How a response's body is compressed.
+pub fn coding(head: &Parts) -> Result<Option<ContentCoding>, ScanError> {
     let mut transfer = list(&head.headers, TRANSFER_ENCODING);
     let is_other = |item: &[u8]| !item.eq_ignore_ascii_case(b"chunked");
     if transfer.next().is_some_and(is_other) || transfer.next().is_some() {
-        return Err("it has a Transfer-Encoding other than chunked");
+        let why = "it has a Transfer-Encoding other than chunked";
+        return Err(ScanError::Unreadable(why));
     }
-    let mut codings = list(&head.headers, CONTENT_ENCODING)
-        .filter(|item| !item.eq_ignore_ascii_case(b"identity"));
-    let Some(name) = codings.next() else {
-        return Ok(None);
+    ContentCoding::of_body(&head.headers).map_err(|UnreadableCoding| {
+        let lines = head.headers.get_all(CONTENT_ENCODING).into_iter();
+        let lines = Vec::from_iter(lines.map(|line| String::from_utf8_lossy(line.as_bytes())));
+        ScanError::UnknownCoding(lines.join(", "))
+    })
+}
+
+pub fn object_part(head: &Parts) -> ObjectPart {
+    if head.status != StatusCode::PARTIAL_CONTENT {
+        return ObjectPart::Whole;
+    }
+    let range = head.headers.get(CONTENT_RANGE);
+    let range = range.and_then(|range| range.to_str().ok()?.strip_prefix("bytes 0-"));
+    let Some((last, length)) = range.and_then(|range| range.split_once('/')) else {
+        return ObjectPart::Other;
     };
-    if codings.next().is_some() {
-        return Err("it has more than one Content-Encoding");
+    match [last, length].map(|number| parse_digits(number.as_bytes(), 10)) {
+        [Some(last), Some(length)] if length.checked_sub(1) == Some(last) => ObjectPart::Whole,
+        _ => ObjectPart::Start,
     }
-    let coding = coding_named(name).ok_or("its Content-Encoding is neither gzip nor deflate")?;
-    let range = head.headers.get(http::header::CONTENT_RANGE);
-    let from_start = range.is_some_and(|range| range.as_bytes().starts_with(b"bytes 0-"));
-    if head.status == StatusCode::PARTIAL_CONTENT && !from_start {
-        return Err("it is a range from the middle of compressed data");
-    }
-    Ok(Some(coding))
 }
 
 /// The Content-Type in lower case, without parameters.
@@ -146,17 +191,6 @@ pub fn remove_checksums(fields: &mut HeaderMap) {
     for name in stale {
         fields.remove(name);
     }
-}
-
-fn is_readable(item: &[u8]) -> bool {
-    let name = without_parameters(item);
-    name.eq_ignore_ascii_case(b"identity") || coding_named(name).is_some()
-}
-
-fn coding_named(name: &[u8]) -> Option<ContentCoding> {
-    let is = |known: &[u8]| name.eq_ignore_ascii_case(known);
-    let gzip = (is(b"gzip") || is(b"x-gzip")).then_some(ContentCoding::Gzip);
-    gzip.or(is(b"deflate").then_some(ContentCoding::Deflate))
 }
 
 fn without_parameters(item: &[u8]) -> &[u8] {

@@ -5,10 +5,11 @@
 
 mod body;
 mod char_class;
-mod compressed;
+mod compressed_scanner;
 mod encodings;
 mod headers;
 mod json_fields;
+mod messages;
 mod patterns;
 mod response;
 mod rewrite;
@@ -27,9 +28,11 @@ use super::ScanError;
 pub use body::MaskedBody;
 pub(super) use encodings::base64_digits;
 pub use encodings::why_unmaskable;
-pub use headers::{accept_searchable_encodings, media_type};
+pub use headers::{ResponseDecoding, media_type};
 pub use json_fields::{JsonFieldMasker, MaskedFieldNames};
+pub use messages::DecodedMessages;
 pub use patterns::SecretPatterns;
+pub use response::UnsearchedRange;
 pub use rewrite::{Rewrite, RewrittenBody, decode};
 pub use scanner::SecretScanner;
 pub use websocket::WebSocketMasker;
@@ -43,7 +46,7 @@ pub type LivePatterns = Arc<ArcSwap<SecretPatterns>>;
 /// Counts the echoed secrets in one response.
 pub type EchoCounter = Arc<AtomicU64>;
 
-/// The most compressed input or WebSocket frames that may queue behind a possible match.
+/// The most bytes of WebSocket frames that may queue behind a possible match.
 const MAX_HELD_BACK: usize = 256 * 1024;
 
 /// Masks every secret that can be sent to one host. With no secrets, everything passes unchanged.
@@ -71,6 +74,18 @@ impl FromIterator<LivePatterns> for Masker {
 }
 
 impl Masker {
+    pub fn with(self, more: Option<LivePatterns>) -> Self {
+        match more {
+            Some(_) => self
+                .first
+                .into_iter()
+                .chain(self.rest)
+                .chain(more)
+                .collect(),
+            None => self,
+        }
+    }
+
     pub fn is_empty(&self) -> bool {
         self.first.is_none()
     }

@@ -10,13 +10,14 @@ use http_body::Body;
 use http_body_util::BodyExt;
 
 use super::body::{BodyFilter, BodyMasker, PlainMasker};
-use super::compressed::CompressedScanner;
+use super::compressed_scanner::CompressedScanner;
+use super::headers::{ObjectPart, ResponseDecoding};
 use super::patterns::LetterCase;
 use super::{EchoCounter, MaskedBody, Masker, ScanError, count_echoes, headers};
 use crate::common::headers::content_length;
 use crate::common::{BoxError, boxed_cold};
 use crate::scan::framing::MessageFraming;
-use crate::scan::inflate::{self, ContentCoding};
+use crate::scan::inflate::{self, ContentCoding, Inflater};
 
 /// The largest compressed response that can be rewritten, before and after inflating.
 const MAX_REWRITE: usize = 256 * 1024;
@@ -26,6 +27,10 @@ const MAX_REWRITE_INFLATED: usize = 1024 * 1024;
 const WAIT: Duration = Duration::from_secs(2);
 /// The same for JSON of unknown length, which is nearly always one document but may be a stream.
 const BRIEF_WAIT: Duration = Duration::from_millis(100);
+
+/// An extension of a response: a range of a compressed object, which is not all searched.
+#[derive(Clone)]
+pub struct UnsearchedRange;
 
 /// The start of a body, read before the headers are forwarded.
 #[derive(Default)]
@@ -41,6 +46,7 @@ impl Masker {
         &self,
         response: Response<B>,
         hits: EchoCounter,
+        decoding: ResponseDecoding,
     ) -> Result<Response<MaskedBody<B>>, ScanError> {
         if self.is_empty() {
             return Ok(response.map(|body| MaskedBody::new(body, None)));
@@ -48,7 +54,7 @@ impl Masker {
         let (mut head, mut body) = response.into_parts();
         let coding = match body.is_end_stream() {
             true => Ok(None),
-            false => headers::coding(&head),
+            false => searchable_coding(&mut head, decoding.asked_for_range),
         };
         let exact_size = body.size_hint().exact();
         let length = exact_size.or_else(|| content_length(&head.headers));
@@ -61,26 +67,28 @@ impl Masker {
                 BodyMasker::new(self.clone(), hits, filter, length)
             }
             Ok(Some(coding)) => {
-                boxed_cold(self.compressed(&mut head, &mut body, coding, length, hits)).await?
+                let inflater = Box::new(Inflater::new(coding, decoding.memory));
+                boxed_cold(self.mask_compressed(&mut head, &mut body, inflater, length, hits))
+                    .await?
             }
-            Err(reason) => {
+            Err(unreadable) => {
                 // HTTP/2 may signal an empty body only after the headers.
                 let start = boxed_cold(read_start(&mut body, 0, WAIT)).await?;
                 if !start.complete {
-                    return Err(ScanError::Unreadable(reason));
+                    return Err(unreadable);
                 }
-                self.searched(Bytes::new(), start.trailers, hits)
+                self.mask_whole_body(Bytes::new(), start.trailers, hits)
             }
         };
         let body = MaskedBody::new(body, Some(masking));
         Ok(Response::from_parts(head, body))
     }
 
-    async fn compressed<B: Body<Data = Bytes, Error: Into<BoxError>> + Unpin>(
+    async fn mask_compressed<B: Body<Data = Bytes, Error: Into<BoxError>> + Unpin>(
         &self,
         head: &mut Parts,
         body: &mut B,
-        coding: ContentCoding,
+        inflater: Box<Inflater>,
         length: Option<u64>,
         hits: EchoCounter,
     ) -> Result<BodyMasker, ScanError> {
@@ -89,7 +97,8 @@ impl Masker {
             None => BodyPrefix::default(),
         };
         let (mut data, mut trailers) = (start.data.freeze(), start.trailers);
-        let mut compressed = Box::new(CompressedScanner::new(self.clone(), coding));
+        let (coding, part) = (inflater.coding(), headers::object_part(head));
+        let mut compressed = Box::new(CompressedScanner::new(self.clone(), inflater, part));
         if !start.complete {
             let filter = BodyFilter::Compressed(compressed);
             let mut masking = BodyMasker::new(self.clone(), hits, filter, length);
@@ -110,7 +119,7 @@ impl Masker {
             }
             other => other?,
         }
-        Ok(self.searched(data, trailers, hits))
+        Ok(self.mask_whole_body(data, trailers, hits))
     }
 
     /// Decodes and masks a body that is known to hold a secret.
@@ -130,11 +139,38 @@ impl Masker {
         Ok(found.overwritten(&decoded).unwrap_or(decoded).into())
     }
 
-    fn searched(&self, body: Bytes, trailers: Option<HeaderMap>, hits: EchoCounter) -> BodyMasker {
+    fn mask_whole_body(
+        &self,
+        body: Bytes,
+        trailers: Option<HeaderMap>,
+        hits: EchoCounter,
+    ) -> BodyMasker {
         let mut masking = BodyMasker::new(self.clone(), hits, BodyFilter::Searched(body), None);
         masking.end(trailers);
         masking
     }
+}
+
+/// The coding to decode for the search. Bytes that cannot be decoded are searched as they are.
+fn searchable_coding(
+    head: &mut Parts,
+    asked_for_range: bool,
+) -> Result<Option<ContentCoding>, ScanError> {
+    let Some(coding) = headers::coding(head)? else {
+        return Ok(None);
+    };
+    let searched = match headers::object_part(head) {
+        // The range may end inside a block, which cannot be decoded.
+        ObjectPart::Start if coding == ContentCoding::Zstd => Some(coding),
+        ObjectPart::Whole | ObjectPart::Start => return Ok(Some(coding)),
+        ObjectPart::Other => None,
+    };
+    if !asked_for_range {
+        let why = "it is a range of compressed data, which was not asked for";
+        return Err(ScanError::Unreadable(why));
+    }
+    head.extensions.insert(UnsearchedRange);
+    Ok(searched)
 }
 
 /// How long to wait for all of a compressed body, if it is one that could be rewritten.

@@ -8,12 +8,12 @@ use http::header::ETAG;
 use http::{HeaderValue, Response};
 use http_body::{Body, Frame, SizeHint};
 
-use super::{ScanError, headers};
+use super::ScanError;
+use super::headers::{self, ObjectPart};
 use crate::common::BoxError;
 use crate::common::body::PollFrame;
-use crate::scan::inflate::Inflater;
+use crate::scan::inflate::{DecoderMemory, Inflater, OUTPUT, TRUNCATED};
 
-const OUTPUT: usize = 16 * 1024;
 /// How many inflate steps may produce nothing before yielding to other tasks.
 const STEPS_PER_POLL: usize = 64;
 
@@ -96,12 +96,19 @@ pub struct DecodedBody<B> {
 }
 
 /// Removes a response's content coding, and the checksums that a rewrite would break.
-pub fn decode<B: Body>(response: Response<B>) -> Result<Response<DecodedBody<B>>, ScanError> {
+pub fn decode<B: Body>(
+    response: Response<B>,
+    memory: DecoderMemory,
+) -> Result<Response<DecodedBody<B>>, ScanError> {
     let (mut head, body) = response.into_parts();
     let coding = match body.is_end_stream() {
         true => None,
-        false => headers::coding(&head).map_err(ScanError::Unreadable)?,
+        false => headers::coding(&head)?,
     };
+    if coding.is_some() && headers::object_part(&head) != ObjectPart::Whole {
+        let why = "it is a range of compressed data, so ask for the whole";
+        return Err(ScanError::Unreadable(why));
+    }
     headers::remove_checksums(&mut head.headers);
     if coding.is_some() {
         // A weak validator still serves conditional requests (RFC 9110 §8.8.1).
@@ -114,7 +121,7 @@ pub fn decode<B: Body>(response: Response<B>) -> Result<Response<DecodedBody<B>>
     }
     let body = DecodedBody {
         body,
-        inflater: coding.map(Inflater::new),
+        inflater: coding.map(|coding| Inflater::new(coding, memory)),
         unread: Bytes::new(),
         is_busy: false,
         is_empty: true,
@@ -150,8 +157,7 @@ impl<B: Body<Data = Bytes, Error: Into<BoxError>> + Unpin> Body for DecodedBody<
                 }
                 // After decoding, the client cannot detect truncation by itself.
                 _ if !inflater.is_finished() && !this.is_empty => {
-                    let cut = ScanError::Unreadable("its compressed data breaks off");
-                    return Poll::Ready(Some(Err(cut.into())));
+                    return Poll::Ready(Some(Err(TRUNCATED.into())));
                 }
                 end => return Poll::Ready(end.and_then(Result::err).map(Ok)),
             }

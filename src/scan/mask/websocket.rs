@@ -10,6 +10,10 @@ use super::scanner::{SecretScanner, overwrite};
 use super::{EchoCounter, JsonFieldMasker, MAX_HELD_BACK, Masker, ScanError, count_echoes};
 use crate::scan::websocket::{CLOSE, FrameHeader, FrameSender};
 
+/// RFC 6455 §7.4.1. Older clients do not accept 1014, the status for a bad gateway.
+const PROTOCOL_ERROR: u16 = 1002;
+const CLOSE_REASON: &[u8] = b"The Keystile egress gateway cannot read the origin's next frame";
+
 #[derive(Default)]
 pub struct WebSocketMasker {
     masker: Masker,
@@ -84,6 +88,23 @@ impl WebSocketMasker {
             return Ok(std::mem::take(&mut self.held_back).freeze());
         }
         Ok(self.held_back.split_to(free).freeze())
+    }
+
+    /// After an error, the last bytes for the client: the frames before the error, and a Close
+    /// frame unless one of them is unfinished. What may begin a secret is overwritten.
+    pub fn close(&mut self) -> Bytes {
+        for piece in self.pieces.drain(..) {
+            let at = (piece.in_stream - self.sent) as usize;
+            if let Some(bytes) = self.held_back.get_mut(at..at + piece.len) {
+                bytes.fill(b'*');
+            }
+        }
+        if self.remaining == 0 {
+            let header = [0x80 | CLOSE, 2 + CLOSE_REASON.len() as u8];
+            let frame = [&header, &PROTOCOL_ERROR.to_be_bytes(), CLOSE_REASON].concat();
+            self.held_back.extend_from_slice(&frame);
+        }
+        std::mem::take(&mut self.held_back).freeze()
     }
 
     fn header_byte(&mut self, byte: u8) -> Result<(), ScanError> {

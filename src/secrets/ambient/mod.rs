@@ -95,7 +95,7 @@ impl AmbientInputs {
 }
 
 /// A variable's value, unless it is blank.
-fn variable(name: &str) -> Option<String> {
+pub(super) fn variable(name: &str) -> Option<String> {
     let value = std::env::var(name).ok()?;
     Some(value.trim().to_owned()).filter(|value| !value.is_empty())
 }

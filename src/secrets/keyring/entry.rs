@@ -85,6 +85,7 @@ impl SecretEntry {
     }
 
     pub(super) fn invalidate(&self) {
+        self.config.source.invalidate();
         match &self.slots {
             EntrySlots::Shared(slot) => slot.invalidate(),
             EntrySlots::PerSandbox(slots) => slots.read().values().for_each(|it| it.invalidate()),

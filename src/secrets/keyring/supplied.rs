@@ -76,12 +76,22 @@ impl SecretKeyring {
         let Some(shared) = self.shared_tokens() else {
             return Ok(());
         };
-        for seed in shared.supplied.exclusive_to(sandbox_id) {
-            if !self.is_gateway_value(&seed) {
-                Grant::new(&seed).forget_if_begun(shared).await?;
+        let forget = async |seeds: Vec<Secret>| {
+            for seed in seeds.iter().filter(|seed| !self.is_gateway_value(seed)) {
+                Grant::new(seed).forget_if_begun(shared).await?;
             }
-        }
-        Ok(shared.supplied.erase(sandbox_id).await?)
+            anyhow::Ok(())
+        };
+        let (mut others, exclusive) = (
+            shared.supplied.values_of(sandbox_id),
+            shared.supplied.exclusive_to(sandbox_id),
+        );
+        others.retain(|value| !exclusive.contains(value));
+        forget(exclusive).await?;
+        shared.supplied.erase(sandbox_id).await?;
+        // Another replica may have erased the last other sandbox with such a value meanwhile.
+        others.retain(|value| shared.supplied.seed_of(Grant::new(value).id()).is_none());
+        forget(others).await
     }
 
     /// Refuses for good a sandbox that was created without a value that `entry` needs.

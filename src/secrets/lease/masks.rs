@@ -26,12 +26,19 @@ pub struct MaskSet {
 
 #[derive(Default)]
 struct MaskSetState {
-    values: HashMap<SecretDigest, (Secret, SystemTime)>,
+    values: HashMap<SecretDigest, (Secret, MaskPeriod)>,
     tiers: Vec<(Vec<SecretDigest>, SecretPatterns)>,
     /// Basic authentication encodes the value together with the text before and after it.
     affixes: Vec<(String, String)>,
     /// The union sets to which every change is copied.
     unions: Vec<Arc<MaskSet>>,
+}
+
+/// Leases and supplied values may have one value in common, and neither may end it for the other.
+#[derive(Clone, Copy)]
+struct MaskPeriod {
+    until: SystemTime,
+    is_pinned: bool,
 }
 
 impl MaskSet {
@@ -56,12 +63,38 @@ impl MaskSet {
 
     /// Masks `value` from now until at least `until`.
     pub fn mask_until(&self, value: &Secret, until: SystemTime) {
+        self.extend(
+            value,
+            MaskPeriod {
+                until,
+                is_pinned: false,
+            },
+        );
+    }
+
+    /// Masks `value` until `unpin`.
+    pub fn pin(&self, value: &Secret) {
+        self.extend(
+            value,
+            MaskPeriod {
+                until: SystemTime::UNIX_EPOCH,
+                is_pinned: true,
+            },
+        );
+    }
+
+    pub fn unpin(&self, value: &Secret) {
+        self.change(value, &|period| period.is_pinned = false);
+    }
+
+    fn extend(&self, value: &Secret, period: MaskPeriod) {
         let key = digest_of(value);
         let mut state = self.state.lock();
         if let Some((_, kept)) = state.values.get_mut(&key) {
-            *kept = until.max(*kept);
+            kept.until = period.until.max(kept.until);
+            kept.is_pinned |= period.is_pinned;
         } else if mask::why_unmaskable(value).is_none() {
-            state.values.insert(key.clone(), (value.clone(), until));
+            state.values.insert(key.clone(), (value.clone(), period));
             let mut keys = vec![key];
             while let Some((more, _)) =
                 (state.tiers).pop_if(|(tier, _)| tier.len() <= keys.len() * TIER_RATIO)
@@ -70,16 +103,20 @@ impl MaskSet {
             }
             self.add_tier(&mut state, keys);
         }
-        state.update_unions(value, |union, form| union.mask_until(form, until));
+        state.update_unions(value, |union, form| union.extend(form, period));
     }
 
     /// Brings forward the end of masking for a revoked value.
     pub fn shorten(&self, value: &Secret, until: SystemTime) {
+        self.change(value, &|period| period.until = until);
+    }
+
+    fn change(&self, value: &Secret, change: &dyn Fn(&mut MaskPeriod)) {
         let mut state = self.state.lock();
         if let Some((_, kept)) = state.values.get_mut(&digest_of(value)) {
-            *kept = until;
+            change(kept);
         }
-        state.update_unions(value, |union, form| union.shorten(form, until));
+        state.update_unions(value, |union, form| union.change(form, change));
     }
 
     /// Also masks each value as it is sent between `before` and `after`.
@@ -99,7 +136,7 @@ impl MaskSet {
         let now = SystemTime::now();
         let mut values = Vec::new();
         keys.retain(|key| match state.values.get(key) {
-            Some((value, until)) if now < *until => {
+            Some((value, period)) if period.is_pinned || now < period.until => {
                 values.extend(state.as_sent(value));
                 true
             }
@@ -134,8 +171,8 @@ impl MaskSetState {
     }
 
     fn copy_to(&self, union: &MaskSet) {
-        for (value, until) in self.values.values() {
-            (self.as_sent(value)).for_each(|form| union.mask_until(&form, *until));
+        for (value, period) in self.values.values() {
+            (self.as_sent(value)).for_each(|form| union.extend(&form, *period));
         }
     }
 
@@ -225,6 +262,18 @@ mod tests {
         assert!(is_masked(&masks, 0));
         keep(&masks, 1);
         assert!(masks.live.load().is_indexed());
+    }
+
+    #[test]
+    fn unpinning_a_value_leaves_it_masked_for_its_lease() {
+        let (leased, supplied) = (MaskSet::default(), MaskSet::default());
+        let union: Masker = MaskSet::union(&[&leased, &supplied]).into_iter().collect();
+        keep(&leased, 0);
+        (0..3).for_each(|n| supplied.pin(&Secret::new(value(n))));
+        (0..2).for_each(|n| supplied.unpin(&Secret::new(value(n))));
+        keep(&leased, 3);
+        let found = [0, 1, 2].map(|n| union.finds_secret(value(n).as_bytes()));
+        assert_eq!(found, [true, false, true]);
     }
 
     #[test]

@@ -41,6 +41,9 @@ pub trait SecretSource: Send + Sync {
         Box::pin(ready(Err(anyhow!("its source revokes nothing"))))
     }
 
+    /// Drops whatever the source has cached, since the operator says that it has changed.
+    fn invalidate(&self) {}
+
     /// The address to which `revoke` sends the handle.
     fn address(&self) -> String {
         String::new()

@@ -68,9 +68,12 @@ impl TrackedLease {
             None if is_per_sandbox => validity.usable_until + SANDBOX_MASK_RETENTION,
             None => validity.usable_until + MASK_RETENTION,
         };
-        for value in self.fetched.fields.values_to_mask() {
-            masks.mask_until(&value, until);
-            leases.masks.mask_until(&value, until);
+        // `SuppliedValues` masks those, for as long as any sandbox has them.
+        if !self.config.source.is_supplied() {
+            for value in self.fetched.fields.values_to_mask() {
+                masks.mask_until(&value, until);
+                leases.masks.mask_until(&value, until);
+            }
         }
         if let Some(lease_store) = leases.lease_store() {
             let source = &*self.config.source;

@@ -56,7 +56,7 @@ async fn sign(
         ("iss", client.client_id.clone().into()),
         ("sub", client.client_id.clone().into()),
         ("aud", audience.cloned().into()),
-        ("jti", random_uuid()?.into()),
+        ("jti", uuid::Uuid::new_v4().to_string().into()),
         ("nbf", jwt::backdated_now()?.into()),
     ];
     key.sign(&header, Map::from_iter(claims.map(|(k, v)| (k.into(), v))))
@@ -78,16 +78,4 @@ fn thumbprint(certificates: &str, key: &str) -> anyhow::Result<String> {
     let own = all.into_iter().find(is_own);
     let own = own.ok_or_else(|| anyhow!("the certificate is not that of the private key"))?;
     Ok(BASE64_URL_SAFE_NO_PAD.encode(digest(&SHA256, &own)))
-}
-
-/// Version 4.
-fn random_uuid() -> anyhow::Result<String> {
-    let mut bytes = [0; 16];
-    aws_lc_rs::rand::fill(&mut bytes)?;
-    let bits = u128::from_be_bytes(bytes) & !(0xf << 76 | 0x3 << 62) | 0x4 << 76 | 0x2 << 62;
-    let mut text = format!("{bits:032x}");
-    for position in [20, 16, 12, 8] {
-        text.insert(position, '-');
-    }
-    Ok(text)
 }

@@ -65,7 +65,8 @@ impl SqliteBackend {
         key: &str,
     ) -> BackendResult<Option<StoreEntry<String>>> {
         let key = key.to_owned();
-        self.checked(check, move |db| get(db, kind, &key)).await
+        self.run_with_watermark_check(check, move |db| get(db, kind, &key))
+            .await
     }
 
     pub async fn write(
@@ -73,7 +74,8 @@ impl SqliteBackend {
         check: &WatermarkCheck,
         change: StoreWrite,
     ) -> BackendResult<Option<u64>> {
-        self.checked(check, move |db| write(db, &change)).await
+        self.run_with_watermark_check(check, move |db| write(db, &change))
+            .await
     }
 
     pub async fn changes(
@@ -82,7 +84,7 @@ impl SqliteBackend {
         kind: &'static str,
         since: Option<u64>,
     ) -> BackendResult<StoreChanges<String>> {
-        (self.checked(check, move |db| changes(db, kind, since))).await
+        (self.run_with_watermark_check(check, move |db| changes(db, kind, since))).await
     }
 
     pub async fn check_for_loss(&self, check: &WatermarkCheck) -> Result<LossStatus, StoreError> {
@@ -96,7 +98,7 @@ impl SqliteBackend {
         (self.run(move |open| write(&mut open.db, &clear).map(drop))).await
     }
 
-    async fn checked<T: Send + 'static>(
+    async fn run_with_watermark_check<T: Send + 'static>(
         &self,
         check: &WatermarkCheck,
         job: impl FnOnce(&mut Connection) -> rusqlite::Result<T> + Send + 'static,

@@ -122,7 +122,7 @@ impl Store {
     }
 
     /// The records of a kind as the state folder's copy has them, by key.
-    pub async fn copied<T: DeserializeOwned>(
+    pub async fn list_local_copy<T: DeserializeOwned>(
         &self,
         kind: &'static str,
     ) -> Result<Vec<(String, T)>, StoreError> {

@@ -53,6 +53,8 @@ pub struct ResponseRecord<'a> {
     pub bytes_down: u64,
     pub duration_ms: u64,
     pub masked: u64,
+    /// Present for a range of compressed data, which masking could not search.
+    pub unsearched: Option<bool>,
     pub tokens: Option<u64>,
     pub spend: Option<f64>,
     /// Why the exchange did not end well: a refusal's code, `client_closed` or `shutdown`.
@@ -131,6 +133,7 @@ trait FieldValue: Serialize {
     }
 }
 
+impl FieldValue for bool {}
 impl FieldValue for u16 {}
 impl FieldValue for u64 {}
 impl FieldValue for f64 {}
@@ -182,7 +185,7 @@ fn quote(out: &mut Vec<u8>, text: &[u8]) {
 
 fields!(RequestRecord: id, sandbox, sandbox_id, role, client, service, method, scheme, host, port, path,
     verdict, rule, code, secret; approval, program);
-fields!(ResponseRecord: id, status, bytes_up, bytes_down, duration_ms, masked, code; tokens, spend);
+fields!(ResponseRecord: id, status, bytes_up, bytes_down, duration_ms, masked, code; tokens, spend, unsearched);
 fields!(StatementRecord: id, sandbox, sandbox_id, role, service, database, kind; sql, length, name,
     portal, function, user, settings);
 

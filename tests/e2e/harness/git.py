@@ -12,9 +12,11 @@ from harness.sandbox import Sandbox
 
 GITHUB_URL = "https://github.com/acme/app.git"
 AUTHOR = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
-# On libcurl 7.88, git now and then hangs before the last piece of a push that is larger
-# than the window of HTTP/2.
-LARGE_PUSH = "http.version=HTTP/1.1"
+# What the `github-git` preset needs for a push to GITHUB_URL.
+PUSH_RULES = [
+    {"request": "GET /acme/app.git/info/refs", "query": {"service": "git-receive-pack"}},
+    "POST /acme/app.git/git-receive-pack",
+]
 
 
 def git_backend(root: Path) -> App:

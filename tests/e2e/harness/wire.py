@@ -249,6 +249,8 @@ class Http2(Connection):
         self.send(self.codec.acknowledgements())
 
     def _take(self, response: ClientResponse, frame: frames.Frame) -> None:
+        if frame.fields.get(":status", "").startswith("1"):
+            return
         if ":status" in frame.fields:
             response.status = int(frame.fields[":status"])
             response.refusal = frame.fields.get("keystile-refusal")

@@ -1,5 +1,6 @@
 """A real MCP server behind OAuth. Arguments: PORT CERT KEY ISSUER CA; it wants $CLIENT_SECRET."""
 
+import asyncio
 import json
 import os
 import ssl
@@ -21,7 +22,8 @@ class Introspection:
     async def verify_token(self, token: str) -> AccessToken | None:
         form = {"client_id": "fixed", "client_secret": os.environ["CLIENT_SECRET"], "token": token}
         body = urllib.parse.urlencode(form).encode()
-        with urllib.request.urlopen(f"{issuer}/token/introspection", body, context=tls) as response:
+        url = f"{issuer}/token/introspection"
+        with await asyncio.to_thread(urllib.request.urlopen, url, body, context=tls) as response:
             found = json.load(response)
         if not found["active"]:
             return None

@@ -171,7 +171,7 @@ fn operators_are_named_in_the_log_and_follow_their_file() {
     write(&operators().replace("name: on-call", "nam: on-call"));
     wait_until("a broken file admits nobody", || !works(MANAGER));
     assert!(works(&admin_token(&gateway)));
-    assert_has(&gateway.stderr(), "line 1: expected a list");
+    assert_has(&gateway.stderr(), "line 1: unknown key `nam`");
     assert_lacks(&gateway.stderr(), VIEWER);
 
     write(&format!(

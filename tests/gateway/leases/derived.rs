@@ -24,9 +24,9 @@ struct ExchangeLog {
 }
 
 impl Exchange {
-    fn start(vault: &Arc<Engine>) -> Self {
+    fn start(vault: &Engine) -> Self {
         let log = Arc::new(Mutex::new(ExchangeLog::default()));
-        let (shared, vault) = (log.clone(), vault.clone());
+        let (shared, revoked) = (log.clone(), vault.revocation_watch());
         let origin = Origin::plain(move |mut call| {
             let body = call.body.rest();
             let field = |name: &str| {
@@ -34,7 +34,7 @@ impl Exchange {
                 found.unwrap().1.into_owned()
             };
             if call.seen.target == "/revoke" {
-                (shared.lock().revocations).push((field("token"), vault.revoked()));
+                (shared.lock().revocations).push((field("token"), revoked()));
                 return call.reply(200, &[], "{}");
             }
             let token = format!("for-{}", field("subject_token"));
@@ -63,7 +63,7 @@ fn token(lease: usize) -> String {
 
 #[test]
 fn what_is_made_from_a_sandboxs_lease_is_its_own_and_is_revoked_first() {
-    let (origin, vault) = (echo(), Arc::new(Engine::start(HOUR, HOUR)));
+    let (origin, vault) = (echo(), Engine::start(HOUR, HOUR));
     let exchange = Exchange::start(&vault);
     let subject = "{ vault: { path: 'db/creds/${team}', fields: [password] }, per: sandbox }";
     let mut gateway = exchange.gateway(subject, ROLES, &origin, &vault);
@@ -89,7 +89,7 @@ fn what_is_made_from_a_sandboxs_lease_is_its_own_and_is_revoked_first() {
 
 #[test]
 fn a_derived_value_is_replaced_with_its_source_and_never_outlives_it() {
-    let (origin, vault) = (echo(), Arc::new(Engine::start(3, HOUR)));
+    let (origin, vault) = (echo(), Engine::start(3, HOUR));
     let exchange = Exchange::start(&vault);
     let subject = "{ vault: { path: db/creds/reader, fields: [password] } }";
     let gateway = exchange.gateway(subject, "", &origin, &vault);

@@ -65,7 +65,13 @@ impl Engine {
     }
 
     pub fn revoked(&self) -> Vec<bool> {
-        self.state().leases.iter().map(|l| l.revoked).collect()
+        self.revocation_watch()()
+    }
+
+    /// `revoked`, for another server's handler.
+    pub fn revocation_watch(&self) -> impl Fn() -> Vec<bool> + use<> {
+        let state = self.state.clone();
+        move || state.lock().leases.iter().map(|l| l.revoked).collect()
     }
 }
 

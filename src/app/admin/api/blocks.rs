@@ -10,7 +10,10 @@ use crate::app::admin::extract::{PageQuery, PathSegment};
 use crate::app::admin::operators::{Operator, Right};
 
 pub async fn list(State(admin): AdminState, _: Operator, page: PageQuery) -> ApiResult<Response> {
-    let blocks = admin.gateway.identities.blocked(&page.after, page.limit);
+    let blocks = admin
+        .gateway
+        .identities
+        .list_blocks(&page.after, page.limit);
     Ok(page.response(&blocks.await?, |block| &block.host))
 }
 

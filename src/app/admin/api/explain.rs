@@ -56,7 +56,9 @@ pub async fn explain(
         DryRun::Unreadable(_) => Ok(()),
     };
     let outcome = DryRunOutcome(unblocked.and_then(|()| dry_run.judge(policy, &sandbox).0));
-    Ok(Json(json!(outcome.explain(policy))))
+    Ok(Json(json!(
+        outcome.explain(policy, dry_run.note(policy, &sandbox))
+    )))
 }
 
 fn headers(pairs: &[(String, String)]) -> ApiResult<HeaderMap> {

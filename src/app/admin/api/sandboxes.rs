@@ -54,6 +54,7 @@ struct CreatedSandbox<'a> {
     sandbox: &'a SandboxSummary,
     token: &'a str,
     proxy_url: String,
+    no_proxy: Vec<&'static str>,
     placeholders: Vec<Value>,
 }
 
@@ -120,7 +121,7 @@ pub async fn create(
         identities.revoke(&snapshot.policy, id, operator).await?;
         return Err(error.into());
     }
-    Ok(created(&admin, &snapshot.policy, &issued))
+    Ok(created_response(&admin, &snapshot.policy, &issued))
 }
 
 fn supplied_values(secrets: &Value) -> ApiResult<Vec<(&str, Secret)>> {
@@ -158,7 +159,7 @@ pub async fn exchange(
     let ttl = exchange.ttl.as_deref().map(ttl).transpose()?;
     let snapshot = admin.gateway.snapshot.load_full();
     let issued = (admin.gateway.identities).exchange(&snapshot.policy, jwt, ttl);
-    Ok(created(&admin, &snapshot.policy, &issued.await?))
+    Ok(created_response(&admin, &snapshot.policy, &issued.await?))
 }
 
 pub async fn revoke(
@@ -205,13 +206,14 @@ fn ttl(text: &str) -> ApiResult<Duration> {
 }
 
 #[expect(clippy::disallowed_methods, reason = "a new token is shown once")]
-fn created(admin: &Admin, policy: &Policy, issued: &IssuedToken) -> Response {
+fn created_response(admin: &Admin, policy: &Policy, issued: &IssuedToken) -> Response {
     let token = issued.token.expose();
     let placeholders = policy.placeholders(&issued.sandbox.role).into_iter();
     let created = CreatedSandbox {
         sandbox: &issued.sandbox,
         token,
         proxy_url: (admin.advertise).replacen("://", &format!("://sandbox:{token}@"), 1),
+        no_proxy: policy.unlisted_loopback(),
         placeholders: placeholders
             .map(|placeholder| json!({ "env": placeholder.env, "value": placeholder.value }))
             .collect(),

@@ -57,6 +57,7 @@ function explanation(result) {
       ["Secret attached", result.secret],
       ["Reply", result.code && `${result.status} ${result.code}`],
       ["The agent reads", result.message],
+      ["Note", result.note],
     ]),
   );
 }

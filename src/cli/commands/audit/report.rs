@@ -38,7 +38,7 @@ pub fn run(args: ReportArgs) -> anyhow::Result<Outcome> {
         summary.add(&record);
         Ok(())
     })?;
-    for name in capped(&summary) {
+    for name in truncated_tables(&summary) {
         eprintln!(
             "warning: the table `{name}` is capped at {MAX_ROWS} rows; narrow it with a filter"
         );
@@ -52,7 +52,7 @@ pub fn run(args: ReportArgs) -> anyhow::Result<Outcome> {
     ignore_broken_pipe(printed.and_then(|()| out.flush()).map_err(Into::into))
 }
 
-fn capped(summary: &AuditSummary) -> Vec<&'static str> {
+fn truncated_tables(summary: &AuditSummary) -> Vec<&'static str> {
     let tables = summary.tables.iter().filter(|table| table.is_capped());
     let approvals = (summary.dropped_decisions > 0).then_some("approvals");
     tables.map(|table| table.name).chain(approvals).collect()
@@ -113,7 +113,7 @@ fn json(out: &mut impl Write, summary: &AuditSummary, skipped: u64) -> io::Resul
         put(table.name, table.rows().into());
     }
     put("approvals", json!(summary.decisions));
-    put("capped", json!(capped(summary)));
+    put("capped", json!(truncated_tables(summary)));
     put("skipped_lines", json!(skipped));
     out.write_all(render_json(&Value::Object(report)).as_bytes())
 }

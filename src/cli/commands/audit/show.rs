@@ -131,6 +131,10 @@ fn row(record: &ParsedRecord) -> JsonRow {
             ("error", json!(end.code)),
         ];
         row.extend(fields.map(|(name, value)| (name.to_owned(), value)));
+        row.extend(
+            end.unsearched
+                .map(|it| ("unsearched".to_owned(), json!(it))),
+        );
     } else if record.event == "refusals" {
         row.insert("sandbox".into(), json!(record.sandbox));
     }

@@ -224,7 +224,7 @@ impl AuditCounts {
             "request" => (0, 1),
             "refusals" => (0, record.count),
             "inbound" => return Self::of_inbound(record),
-            "program" => return Self::named(&[("starts", record.count)]),
+            "program" => return Self::from_counts(&[("starts", record.count)]),
             // A response whose request is not in these logs still adds its bytes and spend.
             _ => (0, 0),
         };
@@ -250,7 +250,7 @@ impl AuditCounts {
     fn of_inbound(record: &ParsedRecord) -> Self {
         let is = |action| record.action.as_deref() == Some(action);
         let failed = is("closed") && record.code.as_deref() == Some("upstream_failed");
-        Self::named(&[
+        Self::from_counts(&[
             ("connections", (!is("closed")).into()),
             ("refused", is("refused").into()),
             ("failed", failed.into()),
@@ -259,7 +259,7 @@ impl AuditCounts {
         ])
     }
 
-    fn named(counts: &[(&str, u64)]) -> Self {
+    fn from_counts(counts: &[(&str, u64)]) -> Self {
         let count = |name| counts.iter().find(|(own, _)| *own == name);
         Self(COUNT_COLUMNS.map(|name| count(name).map_or(0, |&(_, count)| count)))
     }

@@ -106,7 +106,7 @@ async fn tour(folder: &Path, api: SocketAddr, key: &str) -> anyhow::Result<()> {
         "\n{BOLD}4. The audit log has each request from before it left (some fields shown){BOLD:#}"
     )?;
     for line in fs::read_to_string(folder.join("tour/audit.jsonl"))?.lines() {
-        if let Some(record) = abridged(serde_json::from_str(line)?) {
+        if let Some(record) = shorten_record(serde_json::from_str(line)?) {
             writeln!(out, "   {DIM}{record}{DIM:#}")?;
         }
     }
@@ -125,7 +125,7 @@ async fn start(folder: &Path, name: &str, policy: &str) -> anyhow::Result<App> {
     App::start(AppOptions::new(source, folder.join(name), listen)).await
 }
 
-fn abridged(mut record: serde_json::Map<String, Value>) -> Option<Value> {
+fn shorten_record(mut record: serde_json::Map<String, Value>) -> Option<Value> {
     const SHOWN: [&str; 9] = [
         "event", "method", "path", "verdict", "rule", "code", "secret", "status", "masked",
     ];

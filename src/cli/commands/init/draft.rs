@@ -33,6 +33,7 @@ const SAMPLES: &[(&str, &str, &str)] = &[
     ("anthropic", "POST /v1/messages", "POST /v1/files"),
     ("openai", "POST /v1/responses", "POST /v1/files"),
     ("gemini", "GET /v1beta/models", "POST /upload/v1beta/files"),
+    ("gemini-interactions", "GET /v1beta/models", "POST /upload/v1beta/files"),
     ("github-api", "GET /repos/acme/app/issues", "DELETE /repos/acme/app"),
     ("github-graphql", "POST /graphql?query=%7Bviewer%7Blogin%7D%7D", "POST /graphql?query=mutation%7BaddStar%7D"),
     ("github-git", "POST /acme/app.git/git-upload-pack", "POST /acme/app.git/git-receive-pack"),

@@ -19,7 +19,7 @@ use crate::config::{PROJECT_HOME, check_home_name};
 use crate::policy::{HostMap, NamePattern, Placeholder};
 use crate::sandbox::GeneratedFile;
 use crate::sandbox::files::{
-    GitHosts, Grants, MountPlan, Protection, ProtectionInputs, Redactor, private_folder,
+    GitHosts, Grants, MountPlan, Protection, Redactor, RuntimeProtectionInputs, private_folder,
     project_name,
 };
 use crate::sandbox::process::{Confinement, ExitReason, SandboxJob, SandboxProcess};
@@ -153,7 +153,7 @@ impl Isolation {
         let all_read = app.unread_secrets().is_empty();
         let placeholders = placeholders.into_iter().collect();
         let redactor = Redactor::new(app.secret_masker(), all_read, placeholders)?;
-        let inputs = ProtectionInputs {
+        let inputs = RuntimeProtectionInputs {
             files,
             redactor: &redactor,
             git_hosts: &HttpsHosts::of(plan),
@@ -219,7 +219,7 @@ impl HttpsHosts {
 }
 
 impl GitHosts for HttpsHosts {
-    fn named(&self) -> &[String] {
+    fn exact_hosts(&self) -> &[String] {
         &self.exact
     }
 

@@ -266,6 +266,8 @@ impl RunArgs {
             optional: &config.run.env,
             gateway_variables: variables(
                 &ProxyUrl::from_listener(app.proxy_address)?,
+                // An isolated sandbox gets its own `NO_PROXY`.
+                &sandbox_home.map_or_else(|| config.policy.unlisted_loopback(), |_| Vec::new()),
                 &bundles.join(tls::BUNDLE_FILE),
                 &config.policy.placeholders(&sandbox.role),
             )?,

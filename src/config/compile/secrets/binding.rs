@@ -15,7 +15,8 @@ use crate::net::tls;
 use crate::net::upstream::UpstreamSettings;
 use crate::policy::{Identify, Inject, Policy, Service};
 use crate::secrets::{
-    LoginSpec, OAuth2Flow, SecretName, SecretSpecs, SourceSpec, StoreBinding, StoredKind,
+    ClientAssertion, IdentityToken, LoginSpec, OAuth2Flow, SecretName, SecretSpecs, SourceSpec,
+    StoreBinding, StoredKind,
 };
 
 /// Completes the spec of the secret `name`, if it is kept in the store.
@@ -166,6 +167,13 @@ impl SecretUses<'_> {
             };
             found.push(format!("{server} for `{}`{trust}", source.policy_key()));
         }
+        // A value that was stored only to sign with must never leave the gateway.
+        if sent_unsigned(source).iter().any(|it| self.is(it, name)) {
+            found.push(format!(
+                "`{}` as a token, sent as it is",
+                source.policy_key()
+            ));
+        }
         // An access key id is not masked.
         if let SourceSpec::Aws(aws) = source
             && (aws.keys.iter()).any(|keys| self.is(&keys.access_key_id, name))
@@ -176,6 +184,34 @@ impl SecretUses<'_> {
     }
 }
 
+/// The secrets that a source which can also sign sends as they are.
+fn sent_unsigned(source: &SourceSpec) -> Vec<&SecretName> {
+    let mut sent = Vec::new();
+    match source {
+        SourceSpec::Aws(aws) => {
+            sent.extend(aws.keys.iter().flat_map(|keys| &keys.session_token));
+            if let Some((IdentityToken::Secret(token), _)) = &aws.web_identity {
+                sent.push(token);
+            }
+        }
+        SourceSpec::OAuth2(oauth2) => {
+            if !matches!(oauth2.client_assertion, Some(ClientAssertion::Signed(_))) {
+                sent.extend(oauth2.client_secrets());
+            }
+            match &oauth2.flow {
+                OAuth2Flow::RefreshToken(token) => sent.push(token),
+                OAuth2Flow::TokenExchange(flow) => {
+                    sent.push(&flow.subject_token);
+                    sent.extend(flow.actor.iter().map(|(token, _)| token));
+                }
+                OAuth2Flow::ClientCredentials | OAuth2Flow::JwtBearer(_) => {}
+            }
+        }
+        _ => {}
+    }
+    sent
+}
+
 /// The place counts, since an origin may store or publish what a URL or a body holds.
 fn place(inject: &Inject) -> String {
     match inject {
@@ -184,7 +220,7 @@ fn place(inject: &Inject) -> String {
         Inject::Query { name } => format!("in the query parameter {name}"),
         Inject::Path { segment, .. } => format!("in the path segment {segment}"),
         Inject::Form { name } => format!("in the form field {name}"),
-        Inject::Json { pointer } => format!("in the JSON field {pointer}"),
+        Inject::Json { pointer } => format!("in the JSON field {pointer:?}"),
         Inject::Postgres { .. } => "in a PostgreSQL login".into(),
         Inject::Sigv4 { .. } => "in an AWS signature".into(),
     }

@@ -1,4 +1,5 @@
-//! The running gateway's CA: it signs and caches leaves, and follows changes to the CA's files.
+//! The running gateway's CA: it caches the certificates that `signer` issues, and
+//! follows changes to the CA's files.
 
 use std::fs;
 use std::path::{Path, PathBuf};

@@ -74,7 +74,7 @@ pub fn rotate(dir: &Path, overlap: Duration, now: SystemTime) -> Result<(), TlsE
         return Err(TlsError::Rotate(why.into()));
     }
     let mut both = old.trusted(now);
-    let new = old.rotated(overlap, now)?;
+    let new = old.with_next_ca(overlap, now)?;
     let after = new.trusted(now);
     if after.len() > MAX_GENERATIONS {
         let why = format!("{MAX_GENERATIONS} already overlap; wait, or give --overlap 0s");

@@ -52,7 +52,7 @@ impl CaKeyFile {
     }
 
     /// Adds a CA that signs after `overlap`, and forgets those that are no longer trusted.
-    pub fn rotated(self, overlap: Duration, now: SystemTime) -> Result<Self, TlsError> {
+    pub fn with_next_ca(self, overlap: Duration, now: SystemTime) -> Result<Self, TlsError> {
         // Gateways that share the folder switch a moment apart, so the old CA stays a little longer.
         let end = now + overlap + overlap.min(DAY);
         let mut older = self.older;

@@ -4,3 +4,4 @@ pub mod jks;
 pub mod nss;
 pub mod roots;
 pub mod subject_hash;
+mod verifier;

@@ -6,6 +6,7 @@ use rustls::crypto::aws_lc_rs::default_provider;
 use rustls::pki_types::CertificateDer;
 use rustls::{ClientConfig, RootCertStore};
 
+use super::verifier::CaFileVerifier;
 use crate::net::tls::TlsError;
 
 pub struct TrustRoots {
@@ -42,17 +43,21 @@ impl TrustRoots {
         &self,
         extra: &[CertificateDer<'static>],
     ) -> Result<ClientConfig, TlsError> {
-        let mut roots = self.roots.clone();
-        if !extra.is_empty() {
-            let mut more = RootCertStore::clone(&roots);
-            extra.iter().try_for_each(|der| more.add(der.clone()))?;
-            roots = without(more, &self.ours);
+        let builder = ClientConfig::builder_with_provider(Arc::new(default_provider()))
+            .with_safe_default_protocol_versions()?;
+        let mut named = Vec::new();
+        for der in extra {
+            let mut alone = RootCertStore::empty();
+            alone.add(der.clone())?;
+            named.extend((!without(alone, &self.ours).is_empty()).then(|| der.clone()));
         }
-        let builder = ClientConfig::builder_with_provider(Arc::new(default_provider()));
-        Ok(builder
-            .with_safe_default_protocol_versions()?
-            .with_root_certificates(roots)
-            .with_no_client_auth())
+        let builder = if named.is_empty() {
+            builder.with_root_certificates(self.roots.clone())
+        } else {
+            let verifier = Arc::new(CaFileVerifier::new(self.roots.clone(), named));
+            (builder.dangerous()).with_custom_certificate_verifier(verifier)
+        };
+        Ok(builder.with_no_client_auth())
     }
 }
 

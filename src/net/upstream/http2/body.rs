@@ -50,14 +50,10 @@ impl http_body::Body for Http2Body {
     type Error = BoxError;
 
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> PollFrame {
-        if let Some(data) = ready!(self.stream.poll_data(cx)).transpose()? {
-            let _ = self.stream.flow_control().release_capacity(data.len());
-            let length = data.len() as u64;
-            self.remaining = self.remaining.map(|it| it.saturating_sub(length));
-            return Poll::Ready(Some(Ok(Frame::data(data))));
-        }
-        let trailers = ready!(self.stream.poll_trailers(cx))?;
-        Poll::Ready(trailers.map(Frame::trailers).map(Ok))
+        let Self {
+            stream, remaining, ..
+        } = &mut *self;
+        poll_received(cx, stream, remaining)
     }
 
     fn is_end_stream(&self) -> bool {
@@ -68,6 +64,21 @@ impl http_body::Body for Http2Body {
         self.remaining
             .map_or_else(SizeHint::new, SizeHint::with_exact)
     }
+}
+
+/// Takes the next frame, opens the window by its size, and counts it against `remaining`.
+pub fn poll_received(
+    cx: &mut Context<'_>,
+    stream: &mut RecvStream,
+    remaining: &mut Option<u64>,
+) -> PollFrame {
+    if let Some(data) = ready!(stream.poll_data(cx)).transpose()? {
+        let _ = stream.flow_control().release_capacity(data.len());
+        *remaining = remaining.map(|it| it.saturating_sub(data.len() as u64));
+        return Poll::Ready(Some(Ok(Frame::data(data))));
+    }
+    let trailers = ready!(stream.poll_trailers(cx))?;
+    Poll::Ready(trailers.map(Frame::trailers).map(Ok))
 }
 
 impl Drop for Http2Body {

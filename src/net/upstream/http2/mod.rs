@@ -9,7 +9,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll, Waker, ready};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -23,13 +23,14 @@ use parking_lot::Mutex;
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
-pub use body::Http2Body;
+pub use body::{Http2Body, poll_received};
 use upload::Http2Upload;
 
 use super::error::{FailedAttempt, Retryability, UpstreamError};
 use super::replay_body::ReplayBody;
 use super::settings::MAX_RESPONSE_HEAD;
 use crate::common::Scheme;
+use crate::net::http1::InterimSink;
 use crate::net::stream::{BoxedStream, BufferSize};
 
 pub const MAX_STREAMS: usize = 100;
@@ -122,6 +123,7 @@ impl Http2Connection {
         self: &Arc<Self>,
         request: Request<()>,
         body: ReplayBody,
+        interim: InterimSink<'_>,
     ) -> Result<(Response<Http2Body>, Option<LateUpload>), FailedAttempt> {
         let is_head = request.method() == Method::HEAD;
         let has_body = !body.is_end_stream();
@@ -141,7 +143,7 @@ impl Http2Connection {
 
         let mut upload = Http2Upload::new(body, stream, self);
         let mut reset_guard = ResetGuard(Some(self));
-        let answer = exchange(response, &mut upload).await;
+        let answer = exchange(response, &mut upload, interim).await;
         let answer = answer.map_err(|error| FailedAttempt::new(error, Retryability::Never))?;
         let response = match answer {
             Ok(response) => response,
@@ -170,6 +172,7 @@ impl Http2Connection {
 async fn exchange(
     mut response: ResponseFuture,
     upload: &mut Http2Upload,
+    interim: InterimSink<'_>,
 ) -> Result<Result<Response<h2::RecvStream>, h2::Error>, UpstreamError> {
     let mut refusal_due = None;
     poll_fn(|cx| {
@@ -180,6 +183,10 @@ async fn exchange(
             if due.as_mut().poll(cx).is_ready() {
                 upload.body.stop_buffering();
             }
+        }
+        // Polling the response discards interim ones, so it waits until none can come before it.
+        while let Some(Ok(early)) = ready!(response.poll_informational(cx)) {
+            interim(early);
         }
         Pin::new(&mut response).poll(cx).map(Ok)
     })

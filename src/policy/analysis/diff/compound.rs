@@ -72,7 +72,7 @@ impl PartOutcome {
         let services = BTreeSet::from_iter(hits.iter().map(|hit| hit.model.rule.service.index));
         let view = side.view.filter(|_| side.fixed.is_none());
         let joined = services.into_iter().filter_map(|service| {
-            let outcome = PolicyOutcome::modelled(view?, case, hits, truths, Some(service));
+            let outcome = PolicyOutcome::of_request_class(view?, case, hits, truths, Some(service));
             (outcome.level != AccessLevel::Deny).then_some(outcome)
         });
         Self {

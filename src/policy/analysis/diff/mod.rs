@@ -168,7 +168,7 @@ impl DiffSearch<'_> {
         let all = scope.old.models.iter().chain(&scope.new.models);
         let steps = all.clone().map(|model| 16 + model.fingerprint.len() / 8);
         budget.spend(steps.sum())?;
-        let unchanged = self.unchanged(scope);
+        let unchanged = self.unchanged_rules(scope);
         let models = all.map(|&model| (model, !unchanged.contains(&*model.fingerprint)));
         let models: Vec<_> = models.collect();
         let mut is_same = true;
@@ -193,7 +193,7 @@ impl DiffSearch<'_> {
 
     /// The rules that both sides have, in the same order and with no looser settings. A request that
     /// matches no others cannot have gained anything.
-    fn unchanged<'s>(&self, scope: &RoleAtOrigin<'s>) -> HashSet<&'s str> {
+    fn unchanged_rules<'s>(&self, scope: &RoleAtOrigin<'s>) -> HashSet<&'s str> {
         let (old, new) = (&scope.old, &scope.new);
         let (Some(old_view), Some(new_view)) = (old.view, new.view) else {
             return HashSet::new();
@@ -413,7 +413,7 @@ impl<'a> PolicySide<'a> {
     fn outcome(&self, case: &RequestClass, hits: &[RuleMatch], truths: &[&str]) -> PolicyOutcome {
         match (&self.fixed, self.view) {
             (Some(fixed), _) => fixed.clone(),
-            (None, Some(view)) => PolicyOutcome::modelled(view, case, hits, truths, None),
+            (None, Some(view)) => PolicyOutcome::of_request_class(view, case, hits, truths, None),
             (None, None) => PolicyOutcome::denied(None),
         }
     }

@@ -7,6 +7,7 @@ use base64::engine::general_purpose::STANDARD;
 use http::HeaderMap;
 use http::header::CONTENT_TYPE;
 
+use super::environment::{self, EnvironmentAccess};
 use super::tools::{self, ToolAccess};
 use super::walk::{CallMember, names_url, one_or_many, walk};
 use crate::common::{Host, Refusal, Target, parse_authority};
@@ -43,7 +44,7 @@ const BROWSING_MODELS: [&str; 3] = ["-search-preview", "-search-api", "deep-rese
 
 /// Google's system parameters that leave the call as it is. Others replace its body (`$req`), its
 /// method or its headers.
-const SYSTEM_PARAMETERS: [&str; 7] = [
+const HARMLESS_SYSTEM_PARAMETERS: [&str; 7] = [
     "$.xgafv",
     "$alt",
     "$fields",
@@ -91,7 +92,7 @@ pub fn has_unknown_system_parameter(target: &Target) -> bool {
 }
 
 fn is_unknown_system_parameter(name: &str) -> bool {
-    name.starts_with('$') && !SYSTEM_PARAMETERS.contains(&name)
+    name.starts_with('$') && !HARMLESS_SYSTEM_PARAMETERS.contains(&name)
 }
 
 /// The folded names in the query string.
@@ -145,10 +146,13 @@ pub fn for_each_fetch(
     }
     let own = &target.origin().host;
     let is_inner = false;
+    let is_interaction =
+        (target.readings()).any(|(path, _)| path.to_ascii_lowercase().contains("interactions"));
     FetchFinder {
         own,
         allow,
         is_inner,
+        is_interaction,
         domains: HashSet::new(),
     }
     .call(call)
@@ -168,6 +172,8 @@ struct FetchFinder<'a> {
     allow: &'a mut dyn FnMut(Fetch) -> Result<(), Refusal>,
     /// Whether it is reading a base64 body that is nested in the request's body.
     is_inner: bool,
+    /// Whether the call is to Gemini's Interactions API.
+    is_interaction: bool,
     /// The domains that have already been allowed.
     domains: HashSet<Host>,
 }
@@ -181,9 +187,9 @@ impl FetchFinder<'_> {
         for tool in member.tools() {
             match tools::classify(tool)? {
                 ToolAccess::Client | ToolAccess::NoNetwork => {}
-                ToolAccess::Domains(domains) => {
-                    domains.items().try_for_each(|it| self.domain(it))?
-                }
+                ToolAccess::Domains(domains) => domains
+                    .items()
+                    .try_for_each(|it| self.domain(it.as_str().as_deref()))?,
                 ToolAccess::AnyHost(what) => (self.allow)(Fetch::Anywhere(what))?,
             }
         }
@@ -194,6 +200,7 @@ impl FetchFinder<'_> {
             (_, "filedata") if value.as_str().is_some_and(|text| text.contains("://")) => {
                 return self.url(value);
             }
+            ("", "environment") if self.is_interaction => return self.environment(value),
             ("invokemodel", "body") => return self.encoded_call(value),
             (_, "websearchoptions") => "`web_search_options`",
             (_, "model") if value.as_str().is_some_and(|model| browses(&model)) => {
@@ -205,6 +212,25 @@ impl FetchFinder<'_> {
             _ => return Ok(()),
         };
         (self.allow)(Fetch::Anywhere(open))
+    }
+
+    fn environment(&mut self, environment: Json) -> Result<(), Refusal> {
+        for access in environment::accesses(environment)? {
+            match access {
+                EnvironmentAccess::AnyHost(what) => (self.allow)(Fetch::Anywhere(what))?,
+                EnvironmentAccess::Source(url) => {
+                    self.host(url.and_then(Json::as_str).as_deref().and_then(host_of))?;
+                }
+                EnvironmentAccess::Allowed(name) => {
+                    let name = name.and_then(Json::as_str).unwrap_or_default();
+                    match name.strip_prefix("*.") {
+                        Some(domain) => self.domain(Some(domain))?,
+                        None => self.host(host_of(&format!("https://{name}")))?,
+                    }
+                }
+            }
+        }
+        Ok(())
     }
 
     /// Bedrock counts the tokens of a body that is given in base64.
@@ -234,8 +260,8 @@ impl FetchFinder<'_> {
     }
 
     /// An entry of `allowed_domains` may have a path after the domain.
-    fn domain(&mut self, domain: Json) -> Result<(), Refusal> {
-        let url = domain.as_str().map(|domain| format!("https://{domain}"));
+    fn domain(&mut self, domain: Option<&str>) -> Result<(), Refusal> {
+        let url = domain.map(|domain| format!("https://{domain}"));
         let Some(domain) = url.as_deref().and_then(host_of) else {
             return self.host(None);
         };

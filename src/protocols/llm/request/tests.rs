@@ -5,7 +5,7 @@ use http::HeaderMap;
 use super::fetch::{self, Fetch};
 use crate::common::Target;
 use crate::protocols::BufferedBody;
-use crate::protocols::testing::{FORM, JSON, headers, target};
+use crate::protocols::testing::{FORM, JSON, headers, rows, target};
 
 /// The hosts, with `**` for any; or the refusal's code.
 fn fetched(request: &Target, sent: &HeaderMap, text: &str) -> String {
@@ -66,6 +66,49 @@ fn a_url_to_load_is_found_wherever_it_stands() {
     ] {
         assert_eq!(of(members), "b.test", "{members}");
     }
+}
+
+#[test]
+fn an_interaction_is_read_in_its_own_terms() {
+    let table = r#"
+        b.test "input":[{"type":"user_input","content":[{"type":"video","uri":"https://b.test/v"}]}]
+        b.test "input":[{"type":"function_result","result":[{"type":"image","uri":"https://b.test"}]}]
+        b.test "input":[{"type":"function_result","result":{"type":"image","uri":"https://b.test"}}]
+        b.test "input":[{"type":"url_context_result","result":[{"type":"image","uri":"https://b.test"}]}]
+        b.test "tools":[{"type":"mcp_server","url":"https://b.test/mcp"}]
+        b.test "webhook_config":{"uris":["https://b.test/done"]}
+        b.test "environment":{"network":{"allowlist":[{"domain":"b.test"}]}}
+        b.test "environment":{"network":{"allowlist":[{"domain":"*.b.test"}]}}
+        b.test "environment":{"network":"disabled","sources":[{"type":"repository","source":"https://b.test/r"}]}
+        b.storage.googleapis.com "response_format":{"type":"image","gcs_uri":"gs://b/x"}
+        ** "agent":"a"
+        ** "environment":"remote"
+        ** "environment":{"type":"remote"}
+        ** "environment":{"network":{"allowlist":[]}}
+        ** "environment":{"network":{"allowlist":[{"domain":"*"}]}}
+        ** "environment":{"network":"disabled","environment_id":"e"}
+        ** "environment":{"network":"disabled","mode":"self_hosted"}
+        ** "environment":{"network":"disabled","sources":[{"type":"skill_registry"}]}
+        ** "tools":[{"type":"url_context"}]
+        ** "tools":[{"type":"retrieval","retrieval_types":["exa_ai_search"]}]
+        ** "tools":[{"type":"retrieval","parallel_ai_search_config":{}}]
+        ** "input":[{"type":"system_input","added_tools":[{"type":"url_context"}]}]
+        - "environment":{"network":{"allowlist":"disabled"},"sources":[{"type":"inline","content":"x"}]}
+        - "tools":[{"type":"google_search"},{"type":"computer_use","environment":"browser"}]
+        - "tools":[{"type":"retrieval","retrieval_types":["rag_store"],"rag_store_config":{}}]
+        - "input":[{"type":"function_result","result":{"url":"https://b.test"}}]
+        - "input":[{"type":"function_result","result":{"type":"bug","content":"hi","url":"https://b.test"}}]
+        b.test "input":[{"type":"function_result","result":{"items":[{"type":"image","uri":"https://b.test"}]}}]
+        - "input":[{"type":"url_context_result","result":[{"url":"https://b.test"}]}]
+        - "input":[{"type":"google_maps_result","result":[{"places":[{"url":"https://b.test"}]}]}]
+        - "input":[{"type":"text","annotations":[{"type":"place_citation","review_snippets":[{"url":"https://b.test"}]}]}]
+        - "input":[{"type":"text","annotations":[{"type":"file_citation","document_uri":"https://b.test"}]}]"#;
+    let request = target("POST /v1beta/interactions");
+    for [expected, members] in rows(table) {
+        let found = fetched(&request, &headers(&[JSON]), &format!("{{{members}}}"));
+        assert_eq!(found, expected.replace('-', ""), "{members}");
+    }
+    assert_eq!(of(r#""environment":"production""#), "");
 }
 
 #[test]

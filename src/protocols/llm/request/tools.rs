@@ -1,5 +1,6 @@
 //! Classifies a tool definition: does the client or the vendor run it, and which hosts can it reach?
 
+use super::walk::one_or_many;
 use crate::common::Refusal;
 use crate::protocols::Json;
 use crate::protocols::json::folded;
@@ -85,6 +86,8 @@ const THIRD_PARTY_KEYS: [&str; 2] = ["exaaisearch", "parallelaisearch"];
 
 const UNKNOWN: ToolAccess = ToolAccess::AnyHost("a tool of a type that the gateway does not know");
 
+const THIRD_PARTY: ToolAccess = ToolAccess::AnyHost("a third party's search tool");
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum ToolAccess<'a> {
     Client,
@@ -133,6 +136,7 @@ pub fn classify(tool: Json<'_>) -> Result<ToolAccess<'_>, Refusal> {
             ToolAccess::AnyHost("a `web_search_preview` tool")
         }
         "url_context" => ToolAccess::AnyHost("a `url_context` tool"),
+        "retrieval" => retrieval(tool)?,
         "mcp" => {
             let has = |key| tool.get_non_null(key).map(|value| value.is_some());
             match has("server_url")? && !has("connector_id")? && !has("tunnel_id")? {
@@ -165,7 +169,7 @@ fn by_keys(tool: Json<'_>) -> Result<ToolAccess<'_>, Refusal> {
         let next = match &*folded(&key) {
             "urlcontext" => return Ok(ToolAccess::AnyHost("a `urlContext` tool")),
             key if THIRD_PARTY_KEYS.contains(&key) => {
-                return Ok(ToolAccess::AnyHost("a third party's search tool"));
+                return Ok(THIRD_PARTY);
             }
             "systemtool" => match value
                 .get_non_null("name")?
@@ -184,6 +188,31 @@ fn by_keys(tool: Json<'_>) -> Result<ToolAccess<'_>, Refusal> {
         }
     }
     Ok(found)
+}
+
+/// An interaction's `retrieval` searches Google's own stores, or else through a third party.
+fn retrieval(tool: Json<'_>) -> Result<ToolAccess<'_>, Refusal> {
+    const OWN_KEYS: [&str; 4] = [
+        "type",
+        "retrievaltypes",
+        "ragstoreconfig",
+        "vertexaisearchconfig",
+    ];
+    let is_own_type = |kind: Json| {
+        matches!(
+            kind.as_str().as_deref(),
+            Some("rag_store" | "vertex_ai_search")
+        )
+    };
+    let kinds = tool.get_non_null("retrieval_types")?;
+    let is_own = kinds.into_iter().flat_map(one_or_many).all(is_own_type)
+        && (tool.members())
+            .all(|(key, value)| value.is_null() || OWN_KEYS.contains(&&*folded(&key)));
+    Ok(if is_own {
+        ToolAccess::NoNetwork
+    } else {
+        THIRD_PARTY
+    })
 }
 
 /// OpenAI's containers have no network unless they are given a policy.

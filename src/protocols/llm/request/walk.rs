@@ -39,11 +39,17 @@ const DATA: [&str; 20] = [
 
 const TOOL_CALLS: [&str; 3] = ["tool_use", "server_tool_use", "mcp_tool_use"];
 
+/// Types of an interaction's block that may name content to load.
+const MEDIA_BLOCKS: [&str; 4] = ["audio", "document", "image", "video"];
 /// Types of block in which an earlier turn cites a page. The vendor does not load it again.
-const CITATIONS: [&str; 7] = [
+const CITATIONS: [&str; 11] = [
     "browser_state",
     "code_interpreter_call",
+    "file_citation",
+    "google_maps_result",
+    "place_citation",
     "url_citation",
+    "url_context_result",
     "web_fetch_result",
     "web_search_call",
     "web_search_result",
@@ -52,11 +58,14 @@ const CITATIONS: [&str; 7] = [
 /// The lists that hold such blocks.
 const BLOCK_LISTS: [&str; 5] = ["annotations", "citations", "content", "input", "output"];
 /// The members of such a block that are part of the citation.
-const CITATION_PARTS: [&str; 9] = [
+const CITATION_PARTS: [&str; 12] = [
     "action",
     "location",
     "outputs",
+    "places",
+    "result",
     "results",
+    "reviewsnippets",
     "sources",
     "statechanges",
     "tabs",
@@ -80,6 +89,7 @@ impl CallMember<'_> {
     pub fn is_url(&self) -> bool {
         match (self.parent, self.key) {
             (_, "url" | "sourcewebsiteurl") => !self.in_citation,
+            ("annotations", "documenturi" | "imageurl") => !self.in_citation,
             // The page that the caller's browser showed in a screenshot.
             ("output", "currenturl") => false,
             (_, key) => names_url(key),
@@ -93,7 +103,7 @@ impl CallMember<'_> {
             |(key, _): (Cow<str>, Json)| ["add", "remove", "replace"].contains(&&*folded(&key));
         let holds_tools = match self.key {
             "tools" => self.value.is_array() || !self.value.members().all(is_update),
-            key => key == "definition",
+            key => matches!(key, "definition" | "addedtools"),
         };
         one_or_many(self.value).filter(move |tool| holds_tools && tool.is_object())
     }
@@ -104,6 +114,27 @@ impl CallMember<'_> {
             ("variables", _) => false,
             ("content", "input") => self.kind.is_some_and(|kind| TOOL_CALLS.contains(&kind)),
             ("tooluse", "input") => true,
+            // An interaction may give a bare schema there.
+            ("responseformat", "properties" | "items" | "$defs" | "anyof") => true,
+            // In an interaction. A list holds blocks, and so may an object that looks like one.
+            ("input", "result") if self.value.is_object() => {
+                let is_block = |value: Json| {
+                    let mut kinds = value.members().filter(|(key, _)| folded(key) == "type");
+                    kinds.any(|(_, kind)| {
+                        kind.as_str()
+                            .is_some_and(|it| MEDIA_BLOCKS.contains(&&*folded(&it)))
+                    })
+                };
+                let holds_blocks = |(key, value): (Cow<str>, Json)| {
+                    ["items", "content"].contains(&&*folded(&key))
+                        && one_or_many(value).any(is_block)
+                };
+                matches!(
+                    self.kind,
+                    Some("function_result" | "mcp_server_tool_result")
+                ) && !is_block(self.value)
+                    && !self.value.members().any(holds_blocks)
+            }
             // At the top, `parameters` holds a prediction's settings.
             (parent, "parameters" | "response") => !parent.is_empty(),
             (_, key) => DATA.contains(&key) || key.contains("metadata"),
@@ -180,7 +211,7 @@ fn descend(
     let in_citation = in_citation
         || match kind {
             Some(kind) => BLOCK_LISTS.contains(&parent) && CITATIONS.contains(&kind),
-            // Bedrock's have no type.
+            // Bedrock's citations have no `type` member.
             None => parent == "citations",
         };
     for (key, value) in value.members().filter(|(_, value)| !value.is_null()) {

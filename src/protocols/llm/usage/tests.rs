@@ -35,6 +35,8 @@ fn only_known_calls_are_free_or_metered() {
         (Bedrock, "POST /model/a%2Fb%3A0/count-tokens"),
         (Vertex, "GET /storage/v1/b/x/o/a%2Fb:c?alt=media"),
         (Vertex, claude),
+        (Gemini, "POST /v1beta/interactions/a/cancel"),
+        (Gemini, "GET /v1beta/interactions/a?stream=true"),
     ] {
         assert_eq!(classify(meter, request, ""), Some(CallCost::Free));
     }
@@ -50,6 +52,7 @@ fn only_known_calls_are_free_or_metered() {
         (OpenAi, "POST /v1/responses"),
         (Gemini, "GET /v1/models/m:generateContent"),
         (Gemini, masked),
+        (Gemini, "POST /v1beta/interactions"),
     ] {
         let call = classify(meter, request, r#"{"model":"m","background":true}"#);
         assert!(matches!(call, Some(CallCost::Unmeterable(_))), "{request}");
@@ -77,6 +80,7 @@ fn output_is_bounded_for_all_answers() {
         bedrock /model/%6d/converse "inferenceConfig":{"maxTokens":5} 5
         bedrock /model/m/invoke "max_gen_len":5 5
         vertex /v1/publishers/anthropic/models/m:rawPredict "max_tokens":5 5
+        gemini /v1beta/interactions "generation_config":{"max_output_tokens":5} 5
         gemini /v1/models/m:streamGenerateContent?alt=sse "generation_config":{"maxOutputTokens":5,"candidate_count":2} 10"#;
     for [meter, path, members, most] in rows(table) {
         let meter = serde_json::from_value(meter.into()).unwrap();
@@ -86,6 +90,38 @@ fn output_is_bounded_for_all_answers() {
         let length = members.len() + r#"{"model":"m",}"#.len();
         assert_eq!(bound.input, length as u64);
     }
+}
+
+#[test]
+fn an_interaction_reserves_for_its_history_and_media() {
+    let request = "POST /v1beta/interactions";
+    let input = |members: &str| {
+        metered(Gemini, request, members)
+            .bound(1_000_000)
+            .usage()
+            .input
+    };
+    assert!(input(r#""previous_interaction_id":"a""#) > 1_000_000);
+    assert!(input(r#""continuation_token":"a""#) > 1_000_000);
+    let file = |kind: &str, media_type: &str| {
+        let data = "A".repeat(600_000);
+        input(&format!(
+            r#""input":[{{"type":"{kind}","mime_type":"{media_type}","data":"{data}"}}]"#
+        ))
+    };
+    assert!((5000..5200).contains(&file("image", "image/png")));
+    assert!((600_000..600_200).contains(&file("document", "text/csv")));
+
+    let speech = metered(
+        Gemini,
+        request,
+        r#""response_format":{"type":"audio","mime_type":"audio/wav"}"#,
+    );
+    assert!(speech.features.audio_output && !speech.features.audio_input);
+    let prefixed = classify(Gemini, request, r#"{"model":"models/m"}"#);
+    assert!(matches!(prefixed, Some(CallCost::Metered(call)) if call.model == "m"));
+    let agent = classify(Gemini, request, r#"{"model":"m","agent":"a"}"#);
+    assert!(matches!(agent, Some(CallCost::Unmeterable(_))));
 }
 
 #[test]
@@ -205,6 +241,10 @@ fn responses() -> Vec<(UsageFormat, &'static str, String, bool)> {
     let response_events =
         format!(": \"{{\r\ndata: {{\"response\":\r\ndata: {{{decoy},{responses}}}}}\r\n\r\n");
     let gemini_events = format!("data: {early}\r\n\r\ndata: {gemini}\r\n\r\n");
+    let interaction = r#"{"usage":{"total_input_tokens":12,"total_cached_tokens":4,"total_tool_use_tokens":2,"total_output_tokens":3,"total_thought_tokens":4,"total_tokens":21}}"#;
+    let created = r#"{"interaction":{"usage":{"total_input_tokens":0}}}"#;
+    let interaction_events =
+        format!("data: {created}\n\ndata: {{\"interaction\":{interaction}}}\n\n");
     let invoke_metrics = chunk(&format!("{{{decoy}}}")) + &chunk(metrics);
     let invoke_events = chunk(&format!("{{\"message\":{{{first}}}}}")) + &chunk(delta);
     vec![
@@ -213,6 +253,8 @@ fn responses() -> Vec<(UsageFormat, &'static str, String, bool)> {
         (OpenAi, JSON.1, format!("{{{decoy},\n{chat}}}"), true),
         (OpenAi, EVENTS, chat_events, true),
         (OpenAi, EVENTS, response_events, true),
+        (Gemini, JSON.1, interaction.into(), true),
+        (Gemini, EVENTS, interaction_events, true),
         (Gemini, EVENTS, gemini_events, false),
         (Gemini, JSON.1, format!("[{early},\n{gemini}]"), false),
         (Bedrock, JSON.1, converse.into(), true),

@@ -68,7 +68,7 @@ impl Drop for RecordIfAbandoned<'_> {
             let mut ask = AskDetails::new(self.ask);
             ask.id = self.approval_id.get().cloned();
             let reporter = self.context.reporter(summary);
-            reporter.abandoned(self.context.id(), &ask);
+            reporter.record_abandoned(self.context.id(), &ask);
         }
     }
 }

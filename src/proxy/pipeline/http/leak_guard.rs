@@ -40,7 +40,11 @@ impl HttpRequest {
         self.hides_path = check.has_found();
         searched?;
         let length = self.body.size_hint().exact();
-        let guarded = LeakCheckedBody::new(check, &self.head.headers, mem::take(&mut self.body));
+        let (body, memory) = (
+            mem::take(&mut self.body),
+            context.sandbox().quota.decoder_memory(),
+        );
+        let guarded = LeakCheckedBody::new(check, &self.head.headers, body, memory);
         self.body = Body::new(guarded.map_err(as_refusal));
         if mode == Mode::Refuse && length.is_some_and(|length| length <= SMALL_BODY as u64) {
             self.read_body(context, BodyNeed::Whole { max: SMALL_BODY })
@@ -194,6 +198,7 @@ impl From<LeakFinding> for Refusal {
         match finding {
             LeakFinding::Leak(_) => Self::LeakDetected(why),
             LeakFinding::Unreadable(_) => Self::UnreadableBody(why),
+            LeakFinding::NoMemory => Self::Overloaded(why),
         }
     }
 }

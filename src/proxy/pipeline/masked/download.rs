@@ -62,7 +62,7 @@ impl Download {
             return Poll::Ready(None);
         };
         // A new error, since hyper would forward the origin's reset code, even NO_ERROR.
-        let mut frame = frame.map_err(|error| exchange.broken(error))?;
+        let mut frame = frame.map_err(|error| exchange.response_refusal(error))?;
         if let Some(trailers) = frame.trailers_mut() {
             exchange.strip_response(trailers);
             exchange.complete();
@@ -72,7 +72,7 @@ impl Download {
                 exchange.enqueue(size);
                 hold_until_written(data, QueuedFrame(exchange.clone(), size));
             }
-            exchange.received(data);
+            exchange.count_received(data);
             self.complete_if_ended();
         }
         Poll::Ready(Some(Ok(frame)))

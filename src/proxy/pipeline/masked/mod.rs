@@ -2,6 +2,7 @@
 
 mod download;
 mod filters;
+mod interim;
 
 use std::mem;
 use std::pin::Pin;
@@ -13,6 +14,7 @@ use http::{Response, StatusCode};
 use http_body::{Body, Frame, SizeHint};
 
 pub use filters::ResponseFilters;
+pub use interim::InterimResponses;
 
 use super::relay::Relay;
 use crate::common::body::PollFrame;
@@ -66,13 +68,13 @@ impl OriginResponse {
         }
     }
 
-    pub async fn mask(self) -> Result<Response<Masked>, Refusal> {
+    pub async fn mask(mut self) -> Result<Response<Masked>, Refusal> {
         if self.response.status() == StatusCode::SWITCHING_PROTOCOLS {
             return boxed_cold(self.upgrade()).await;
         }
         let (head, body) = self.filters.apply(&self.exchange, self.response).await?;
         let download = Download::new(body, self.exchange.clone(), self.connection);
-        self.exchange.responded(head.status);
+        self.exchange.record_status(head.status);
         Ok(Response::from_parts(head, Masked(Source::Origin(download))))
     }
 
@@ -85,7 +87,7 @@ impl OriginResponse {
         let origin = origin.ok_or_else(|| Refusal::UpstreamFailed(why.into()))?;
         let (mut head, _) = self.filters.apply(&self.exchange, self.response).await?;
         headers::offer_websocket(&mut head.headers);
-        self.exchange.responded(head.status);
+        self.exchange.record_status(head.status);
         let upgrade = Upgrade::Relay(self.filters.websocket_relay(origin, self.exchange).into());
         Ok(Response::from_parts(head, Masked(Source::Upgrade(upgrade))))
     }
@@ -121,7 +123,6 @@ impl Masked {
         charge: impl FnOnce(usize) -> Result<MemoryCharge, Refusal>,
     ) -> Result<(), Refusal> {
         match &mut self.0 {
-            // hyper would send the body even in response to HEAD.
             Source::Gateway(bytes) if is_head => bytes.clear(),
             Source::Gateway(bytes) => {
                 let charge = charge(bytes.len())?;

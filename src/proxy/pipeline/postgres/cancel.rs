@@ -10,7 +10,7 @@ use tokio::sync::Semaphore;
 
 use super::login::Greeting;
 use super::server::{DatabaseServer, ServerConnection};
-use super::statements::StatementLog;
+
 use crate::common::Refusal;
 use crate::protocols::postgres::CancelKey;
 use crate::proxy::authenticated::{AuthenticatedSandbox, no_rule};
@@ -25,7 +25,7 @@ type SessionsByKey = Mutex<HashMap<CancelKey, Arc<CancellableSession>>>;
 struct CancellableSession {
     server: Arc<DatabaseServer>,
     server_key: CancelKey,
-    log: StatementLog,
+
     client: IpAddr,
     /// A session has at most one cancel on its way.
     turn: Semaphore,
@@ -40,7 +40,7 @@ impl PostgresSessions {
         &self,
         client: &ClientConnection,
         connection: &ServerConnection,
-        log: &StatementLog,
+
         greeting: &mut Greeting,
     ) -> Result<Option<KeyRegistration>, Refusal> {
         let Some((server_key, at)) = greeting.key.take() else {
@@ -50,7 +50,7 @@ impl PostgresSessions {
         let session = Arc::new(CancellableSession {
             server: connection.server.clone(),
             server_key,
-            log: log.clone(),
+
             client: client.peer.ip(),
             turn: Semaphore::new(1),
         });
@@ -90,7 +90,7 @@ impl PostgresSessions {
         }
         let _turn = session.turn.acquire().await;
         exchange.check()?;
-        session.log.cancel().await?;
+
         // A failure is the session's, and is logged for the operator.
         let _ = session.server.cancel(&session.server_key).await;
         Ok(())

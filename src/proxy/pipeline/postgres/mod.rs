@@ -85,14 +85,14 @@ async fn connect(mut recorded: Recorded<'_, SessionRequest>) -> Result<SessionRe
     let log = StatementLog::new(gateway, exchange, permit, &request.target);
     log.startup(&login.user, &request.settings).await?;
     exchange.check()?;
-    let server = DatabaseServer::new(pool, permit, &request.target, exchange, login);
+    let server = DatabaseServer::new(pool, permit, &request.target, exchange, login, log.clone());
     let (server, mut greeting) = ServerConnection::open(server, &request.settings).await?;
     // The sandbox is marked for `after` rules before it sees anything from the server.
     if let Some(service) = permit.marks() {
         context.sandbox().mark(gateway, service).await?;
     }
-    let registration = (gateway.postgres).register(context.client(), &server, &log, &mut greeting);
-    exchange.responded(StatusCode::OK);
+    let registration = (gateway.postgres).register(context.client(), &server, &mut greeting);
+    exchange.record_status(StatusCode::OK);
     let masker = snapshot.masker(&request.target.host);
     Ok(SessionRelay {
         server,

@@ -4,6 +4,8 @@ use std::convert::Infallible;
 use std::future::poll_fn;
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, split};
 use tokio_util::task::AbortOnDropHandle;
@@ -33,7 +35,6 @@ pub struct SessionRelay {
 
 /// Why the relay stopped.
 enum RelayEnd {
-    Terminated,
     ClientClosed,
     ServerClosed,
     Refused(Refusal),
@@ -53,13 +54,17 @@ impl SessionRelay {
         let _lease = AbortOnDropHandle::new(tokio::spawn(end_with_lease(server.clone())));
         let (from_client, to_client) = split(stream);
         let (from_server, to_server) = split(&mut self.server.stream);
+        // After Terminate, what the client has sent runs to its end, as it would without the gateway.
+        let is_terminated = AtomicBool::new(false);
         let up = ToServer {
+            is_terminated: &is_terminated,
             exchange,
             limits: &mut self.limits,
             log: &self.log,
             unfinished: client.charge(MemoryKind::UnfinishedHeaders),
         };
         let mut down = ToClient {
+            is_terminated: &is_terminated,
             exchange,
             masker: &mut self.masker,
             is_writing: false,
@@ -72,7 +77,7 @@ impl SessionRelay {
         };
         let mut can_tell = !down.is_writing && self.masker.is_between_messages();
         let refusal = match end {
-            RelayEnd::Terminated => {
+            RelayEnd::ServerClosed if is_terminated.load(Relaxed) => {
                 exchange.complete();
                 return Vec::new();
             }
@@ -98,6 +103,7 @@ async fn end_with_lease(server: Arc<DatabaseServer>) {
 }
 
 struct ToServer<'a> {
+    is_terminated: &'a AtomicBool,
     exchange: &'a Exchange,
     limits: &'a mut StatementLimits,
     log: &'a StatementLog,
@@ -130,12 +136,10 @@ impl ToServer<'_> {
                 if !statements.is_empty() {
                     self.log.statements(statements, batch, &mut texts).await?;
                 }
-                if send(&mut to, batch).await.is_err() {
+                self.is_terminated.store(reader.is_terminated(), Relaxed);
+                if send(&mut to, batch).await.is_err() || reader.is_terminated() {
                     // The other direction delivers the server's last words, and then ends.
                     return std::future::pending().await;
-                }
-                if reader.is_terminated() {
-                    return Err(RelayEnd::Terminated);
                 }
                 rest = after;
             }
@@ -148,6 +152,7 @@ impl ToServer<'_> {
 }
 
 struct ToClient<'a> {
+    is_terminated: &'a AtomicBool,
     exchange: &'a Exchange,
     masker: &'a mut BackendMasker,
     /// The client may have only part of a message.
@@ -164,11 +169,13 @@ impl ToClient<'_> {
         let mut buffer = ReadBuffer::new(greeting, self.exchange);
         loop {
             let length = self.masker.mask(&mut buffer.bytes);
-            let length = length.map_err(|error| self.exchange.broken(error.into()))?;
+            let length = length.map_err(|error| self.exchange.response_refusal(error.into()))?;
             let (masked, _) = buffer.bytes.split_at(length);
-            self.exchange.received(masked);
+            self.exchange.count_received(masked);
             self.is_writing = true;
-            (send(&mut to, masked).await).map_err(|_| RelayEnd::ClientClosed)?;
+            if send(&mut to, masked).await.is_err() && !self.is_terminated.load(Relaxed) {
+                return Err(RelayEnd::ClientClosed);
+            }
             self.is_writing = false;
             buffer.consume(length);
             (buffer.fill(&mut from).await).map_err(|_| RelayEnd::ServerClosed)?;

@@ -9,6 +9,7 @@ use tokio::time::timeout;
 
 use super::connection::MessageStream;
 use super::login::{self, Greeting, LoginError};
+use super::statements::StatementLog;
 use crate::common::Refusal;
 use crate::net::stream::BoxedStream;
 use crate::net::upstream::{Pool, UpstreamError, UpstreamTimeouts};
@@ -17,8 +18,8 @@ use crate::protocols::postgres::{ALPN, CancelKey, DatabaseTarget, message};
 use crate::proxy::exchange::Exchange;
 use crate::secrets::DatabaseLogin;
 
-/// How long a statement may go on once its client has left. It gets no time after a refusal, but an
-/// idle server needs a moment to close.
+/// How long a statement may go on once its client has left without Terminate. It gets no time after
+/// a refusal, but an idle server needs a moment to close.
 const AFTER_CLIENT: Duration = Duration::from_secs(1);
 const AFTER_REFUSAL: Duration = Duration::from_millis(50);
 const AFTER_CANCEL: Duration = Duration::from_millis(500);
@@ -32,6 +33,7 @@ pub struct DatabaseServer {
     connect_timeout: Duration,
     pub exchange: Arc<Exchange>,
     pub login: DatabaseLogin,
+    log: StatementLog,
 }
 
 /// However it is dropped, the server's process is stopped. Until then, the exchange stays open and
@@ -49,6 +51,7 @@ impl DatabaseServer {
         target: &DatabaseTarget,
         exchange: &Arc<Exchange>,
         login: DatabaseLogin,
+        log: StatementLog,
     ) -> Arc<Self> {
         let service = permit.service();
         let access = service.and_then(|service| service.postgres.as_ref());
@@ -60,11 +63,13 @@ impl DatabaseServer {
             connect_timeout: timeouts.connect,
             exchange: exchange.clone(),
             login,
+            log,
         })
     }
 
     /// Returns once the server has taken the request, which it shows by closing.
     pub async fn cancel(&self, key: &CancelKey) -> Result<(), Refusal> {
+        self.log.cancel().await?;
         self.with_timeout(async {
             let (mut stream, _) = self.connect().await?;
             let sent = stream.send(&message::cancel_request(key)).await;
@@ -77,6 +82,7 @@ impl DatabaseServer {
 
     /// A statement can catch a cancel, but a user may always terminate its own processes.
     async fn terminate(&self, key: &CancelKey) -> Result<(), Refusal> {
+        self.log.terminate().await?;
         self.with_timeout(async {
             let (mut stream, _) = self.log_in(&[]).await?;
             let query = format!("SELECT pg_catalog.pg_terminate_backend({})\0", key.process);
@@ -114,7 +120,7 @@ impl DatabaseServer {
     #[expect(clippy::disallowed_methods, reason = "the pipeline's way out")]
     async fn connect(&self) -> Result<(MessageStream, Option<Vec<u8>>), Refusal> {
         let (DatabaseTarget { host, port, .. }, exchange) = (&self.target, &self.exchange);
-        let failed = |failure: UpstreamError| exchange.failed(&failure);
+        let failed = |failure: UpstreamError| exchange.upstream_refusal(&failure);
         let dialled = self.pool.tunnel(exchange.sender(), host, *port).await;
         let mut stream = dialled.map_err(failed)?;
         if !self.uses_tls {
@@ -133,7 +139,7 @@ impl DatabaseServer {
             != b'S'
         {
             let why = "the database does not offer TLS, which its service requires";
-            return Err(exchange.broken(Refusal::UpstreamFailed(why.into()).into()));
+            return Err(exchange.response_refusal(Refusal::UpstreamUnusable(why.into()).into()));
         }
         let secured = (self.pool).start_tls(stream, host, vec![ALPN.into()], exchange.buffers());
         let secured = secured.await.map_err(failed)?;
@@ -147,7 +153,11 @@ impl DatabaseServer {
         work: impl Future<Output = Result<T, Refusal>>,
     ) -> Result<T, Refusal> {
         let done = timeout(self.connect_timeout, work).await;
-        done.unwrap_or_else(|_| Err(self.exchange.failed(&UpstreamError::ConnectTimeout)))
+        done.unwrap_or_else(|_| {
+            Err(self
+                .exchange
+                .upstream_refusal(&UpstreamError::ConnectTimeout))
+        })
     }
 
     /// The server's words may name addresses behind the gateway, so only the operator gets them.
@@ -162,7 +172,10 @@ impl DatabaseServer {
                 let sqlstate = String::from_iter(sqlstate);
                 format!("the database refused the gateway's login, with SQLSTATE {sqlstate}").into()
             }
-            LoginError::NoScram => "the database does not ask for a SCRAM-SHA-256 login".into(),
+            LoginError::NoScram => {
+                let why = "the database does not ask for a SCRAM-SHA-256 login";
+                return Refusal::UpstreamUnusable(why.into());
+            }
             LoginError::NoProof => "the database did not prove that it knows the password".into(),
             LoginError::Io(_) | LoginError::Unexpected => "the login to the database failed".into(),
         })

@@ -81,6 +81,11 @@ impl StatementLog {
         self.commit(RECORD_SIZE, [self.record("cancel")]).await
     }
 
+    /// The gateway's own login and statement that end the session's process.
+    pub async fn terminate(&self) -> Result<(), Refusal> {
+        self.commit(RECORD_SIZE, [self.record("terminate")]).await
+    }
+
     /// Records the statements in `bytes`, with one write.
     pub async fn statements(
         &self,

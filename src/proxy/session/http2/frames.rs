@@ -1,28 +1,15 @@
 //! Tracks the frames that an HTTP/2 client sends (RFC 9113 §4.1), to find memory that h2 holds but
-//! does not report: unfinished header blocks and small DATA frames. It changes no byte.
+//! does not report: unfinished header blocks and small DATA frames.
 
-use std::io::{self, IoSlice};
-use std::pin::Pin;
-use std::task::{Context, Poll, ready};
-
-use parking_lot::Mutex;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-
-use crate::net::stream::BoxedStream;
 use crate::proxy::quota::FRAME_OVERHEAD;
 
-const PREFACE: usize = 24;
-const FRAME_HEADER: usize = 9;
+pub const PREFACE: usize = 24;
+pub const FRAME_HEADER: usize = 9;
 const DATA: u8 = 0;
-const HEADERS: u8 = 1;
+pub const HEADERS: u8 = 1;
 const PUSH_PROMISE: u8 = 5;
-const CONTINUATION: u8 = 9;
-const END_HEADERS: u8 = 4;
-
-pub struct TrackedStream<'a> {
-    pub stream: &'a mut BoxedStream,
-    pub frames: &'a Mutex<FrameTracker>,
-}
+pub const CONTINUATION: u8 = 9;
+pub const END_HEADERS: u8 = 4;
 
 #[derive(Default)]
 pub struct FrameTracker {
@@ -56,7 +43,7 @@ impl FrameTracker {
         }
     }
 
-    fn read(&mut self, mut bytes: &[u8]) {
+    pub fn read(&mut self, mut bytes: &[u8]) {
         loop {
             let skipped = self.payload_left.min(bytes.len());
             self.payload_left -= skipped;
@@ -93,60 +80,6 @@ impl FrameTracker {
             });
         }
         self.small_frames += usize::from(kind == DATA && self.payload_left < FRAME_OVERHEAD);
-    }
-}
-
-impl TrackedStream<'_> {
-    fn track_write(&self, written: Poll<io::Result<usize>>) -> Poll<io::Result<usize>> {
-        let mut frames = self.frames.lock();
-        frames.is_blocked = written.is_pending();
-        frames.has_written |= written.is_ready();
-        written
-    }
-}
-
-impl AsyncRead for TrackedStream<'_> {
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        buf: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
-        let before = buf.filled().len();
-        ready!(Pin::new(&mut self.stream).poll_read(cx, buf))?;
-        self.frames.lock().read(buf.filled().split_at(before).1);
-        Poll::Ready(Ok(()))
-    }
-}
-
-impl AsyncWrite for TrackedStream<'_> {
-    fn poll_write(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        buf: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        let written = Pin::new(&mut self.stream).poll_write(cx, buf);
-        self.track_write(written)
-    }
-
-    fn poll_write_vectored(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        bufs: &[IoSlice<'_>],
-    ) -> Poll<io::Result<usize>> {
-        let written = Pin::new(&mut self.stream).poll_write_vectored(cx, bufs);
-        self.track_write(written)
-    }
-
-    fn is_write_vectored(&self) -> bool {
-        self.stream.is_write_vectored()
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_flush(cx)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_shutdown(cx)
     }
 }
 

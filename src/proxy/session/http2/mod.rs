@@ -1,31 +1,38 @@
-//! HTTP/2 with a client. Each request has a task of its own.
+//! HTTP/2 with a client. Each request has a task of its own. It uses h2 directly, since hyper
+//! cannot send an interim response.
 
 mod frames;
+mod header_filter;
+mod hpack;
+mod huffman;
 mod memory;
+mod request_fields;
+mod stream;
+#[cfg(test)]
+mod tests;
+mod tracked_stream;
 
 use std::future::poll_fn;
-use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll, ready};
 
-use http::{Method, Request};
-use hyper::body::Incoming;
-use hyper::server::conn::http2;
-use hyper::service::service_fn;
-use hyper_util::rt::{TokioExecutor, TokioIo};
+use bytes::Bytes;
+use h2::Reason;
+use h2::server::{Builder, Connection};
 use parking_lot::Mutex;
 
-use super::{LINGER, SessionState, boxed, linger};
+use super::{LINGER, SessionState, linger};
 use crate::common::{Refusal, boxed_cold};
 use crate::net::stream::{BATCH, BoxedStream};
 use crate::proxy::client::ClientConnection;
-use crate::proxy::quota::MemoryKind;
 use crate::proxy::scope::OriginScope;
 use crate::proxy::upload_window::UploadWindow;
-use crate::proxy::{headers, pipeline};
-use frames::{FrameTracker, TrackedStream};
-use memory::{ConnectionMemory, STREAM_OVERHEAD};
+use frames::FrameTracker;
+use header_filter::HeaderFilter;
+use memory::ConnectionMemory;
+use tracked_stream::TrackedStream;
 
 const MAX_STREAMS: u32 = 256;
 
@@ -50,62 +57,77 @@ pub async fn serve(
         scope,
         queued: AtomicUsize::new(0),
     });
-    let service = service_fn(|request: Request<Incoming>| {
-        let session = session.clone();
-        client.begin_request();
-        let is_head = request.method() == Method::HEAD;
-        // Boxed, or spawning it would copy the whole future.
-        Box::pin(async move {
-            let Session { client, scope, .. } = &*session;
-            let mut response = pipeline::request(client, scope, request.map(boxed)).await;
-            (session.queued).fetch_add(memory::response_size(response.headers()), Relaxed);
-            let prepared = response.body_mut().prepare_for_http2(is_head, |length| {
-                let mut charge = client.charge(MemoryKind::UnreadResponses);
-                charge.set(length + STREAM_OVERHEAD).map(|()| charge)
-            });
-            prepared.inspect_err(|_| client.abort())?;
-            Ok::<_, Refusal>(response)
-        })
-    });
     let served = {
         let frames = Mutex::new(FrameTracker::new());
         let tracked = TrackedStream {
             stream: &mut stream,
             frames: &frames,
+            filter: Box::new(HeaderFilter::new()),
         };
-        let mut connection = pin!(
-            http2::Builder::new(TokioExecutor::new())
-                .max_concurrent_streams(MAX_STREAMS)
-                .initial_stream_window_size(uploads.stream_size())
-                .initial_connection_window_size(uploads.connection_size())
-                .max_send_buf_size(BATCH)
-                // Above our own limit, so that most oversized headers get a refusal with a reason.
-                .max_header_list_size(2 * headers::MAX_HEAD as u32)
-                .serve_connection(TokioIo::new(tracked), service)
-        );
+        let mut connection = boxed_cold(handshake(client, tracked, uploads)).await?;
         let (mut memory, mut is_ending) = (ConnectionMemory::new(client, uploads.clone()), false);
         poll_fn(|cx| {
             if !is_ending
                 && (client.poll_timeout(cx).is_ready() || client.gateway.clients.are_draining())
             {
                 is_ending = true;
-                connection.as_mut().graceful_shutdown();
+                connection.graceful_shutdown();
             }
-            let polled = connection.as_mut().poll(cx);
+            let polled = poll_requests(cx, &mut connection, &session);
             if polled.is_pending() {
                 memory.check(cx, &mut frames.lock(), session.queued.swap(0, Relaxed))?;
             }
-            polled.map(Ok::<_, Refusal>)
+            polled.map(
+                |ended| match ended.as_ref().err().and_then(protocol_violation) {
+                    Some(refusal) => Err(refusal),
+                    None => Ok(ended.is_ok()),
+                },
+            )
         })
         .await
     };
     match served {
         // Closing now would answer the client's window updates with a reset, losing unread data.
-        Ok(Ok(())) => linger(stream, b"", LINGER).await,
-        Ok(Err(_broken)) => {}
+        Ok(true) => linger(stream, b"", LINGER).await,
+        Ok(false) => {}
         Err(refusal) => {
             boxed_cold(client.connection_reporter(&session.scope).refusal(&refusal)).await;
         }
     }
     None
+}
+
+async fn handshake<'a>(
+    client: &ClientConnection,
+    stream: TrackedStream<'a>,
+    uploads: &UploadWindow,
+) -> Option<Box<Connection<TrackedStream<'a>, Bytes>>> {
+    let handshake = Builder::new()
+        .max_concurrent_streams(MAX_STREAMS)
+        .initial_window_size(uploads.stream_size())
+        .initial_connection_window_size(uploads.connection_size())
+        .max_send_buffer_size(BATCH)
+        .max_header_list_size(request_fields::MAX_HEADER_LIST as u32)
+        .handshake(stream);
+    client.until_timeout(handshake).await?.ok().map(Box::new)
+}
+
+fn poll_requests(
+    cx: &mut Context<'_>,
+    connection: &mut Connection<TrackedStream<'_>, Bytes>,
+    session: &Arc<Session>,
+) -> Poll<Result<(), h2::Error>> {
+    while let Some((request, respond)) = ready!(connection.poll_accept(cx)).transpose()? {
+        session.client.begin_request();
+        // Boxed, or spawning it would copy the whole future.
+        tokio::spawn(Box::pin(stream::serve(session.clone(), request, respond)));
+    }
+    Poll::Ready(Ok(()))
+}
+
+/// The refusal to record if h2 has ended the connection for a fault of the client's.
+fn protocol_violation(error: &h2::Error) -> Option<Refusal> {
+    let reason = error.reason().filter(|&it| it != Reason::NO_ERROR)?;
+    let why = || format!("it is not valid HTTP/2 ({})", reason.description());
+    (error.is_library()).then(|| Refusal::BadRequest(why().into()))
 }

@@ -104,7 +104,7 @@ pub struct CleanupReport {
 
 impl CleanupReport {
     /// `keys` lists the settings that were removed. It is empty if the whole file was disarmed.
-    pub fn disarmed(&mut self, path: &Path, keys: String, outcome: io::Result<PathBuf>) {
+    pub fn report_disarmed(&mut self, path: &Path, keys: String, outcome: io::Result<PathBuf>) {
         let name = match &*keys {
             "" => self.name(path),
             keys => {

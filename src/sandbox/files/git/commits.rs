@@ -107,7 +107,7 @@ impl RefSnapshot {
 }
 
 /// The staged content of each of these files that git tracks.
-pub fn staged<'a>(
+pub fn staged_contents<'a>(
     top: &Path,
     files: impl Iterator<Item = &'a PathBuf>,
     git: &GitProgram,

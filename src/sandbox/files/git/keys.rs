@@ -98,7 +98,7 @@ impl GitSetting {
     /// The paths that this setting refers to. `file` holds it, and git runs commands in `top`.
     pub fn referenced_paths(&self, file: &Path, top: &Path) -> Vec<ReferencedPath> {
         let (section, _, name) = self.parts();
-        if let Some(included) = self.included(file) {
+        if let Some(included) = self.included_file(file) {
             return vec![ReferencedPath::Include(included)];
         }
         if ["core.hookspath", "init.templatedir"].contains(&&*self.key) && !self.value.is_empty() {
@@ -119,7 +119,7 @@ impl GitSetting {
         paths.chain(whole).map(ReferencedPath::Program).collect()
     }
 
-    pub(super) fn included(&self, file: &Path) -> Option<PathBuf> {
+    pub(super) fn included_file(&self, file: &Path) -> Option<PathBuf> {
         let (section, _, name) = self.parts();
         (["include", "includeif"].contains(&section) && name == "path")
             .then(|| expand(&self.value, file.parent().unwrap_or(file)))

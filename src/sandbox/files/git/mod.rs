@@ -111,7 +111,7 @@ impl GitProgram {
         for _ in 0..MAX_INCLUDE_DEPTH {
             let new = all.iter().skip(done);
             let included: Vec<_> = new
-                .filter_map(|(file, setting)| setting.included(file))
+                .filter_map(|(file, setting)| setting.included_file(file))
                 .collect();
             done = all.len();
             for file in included {
@@ -119,7 +119,7 @@ impl GitProgram {
                     && !seen.contains(&resolved.real)
                 {
                     let settings = self.read(&resolved.real).unwrap_or_default();
-                    all.extend(sourced(&file, settings));
+                    all.extend(with_source_file(&file, settings));
                     seen.push(resolved.real);
                 }
             }
@@ -166,7 +166,10 @@ impl GitSetting {
     }
 }
 
-pub fn sourced(file: &Path, settings: Vec<GitSetting>) -> impl Iterator<Item = SourcedSetting> {
+pub fn with_source_file(
+    file: &Path,
+    settings: Vec<GitSetting>,
+) -> impl Iterator<Item = SourcedSetting> {
     settings.into_iter().map(|setting| (file.into(), setting))
 }
 

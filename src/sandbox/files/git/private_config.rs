@@ -61,7 +61,9 @@ impl PrivateConfig {
             real: is_writable.then(|| real.into()),
             copy: folder.on_host.join("config").into(),
             kept: project.join(project_name(real) + ".json").into(),
-            seed: shown.map(|setting| redacted(setting, redactor)).collect(),
+            seed: shown
+                .map(|setting| redact_setting(setting, redactor))
+                .collect(),
         };
         let kept = fs::read(&*config.kept).unwrap_or_default();
         let kept: ValuesByKey = serde_json::from_slice(&kept).unwrap_or_default();
@@ -104,7 +106,7 @@ impl PrivateConfig {
     }
 }
 
-fn redacted(setting: &GitSetting, redactor: &Redactor) -> GitSetting {
+fn redact_setting(setting: &GitSetting, redactor: &Redactor) -> GitSetting {
     let (section, subsection, name) = setting.parts();
     let key = match subsection.filter(|subsection| subsection.contains("://")) {
         Some(url) => format!("{section}.{}.{name}", redactor.text(url, Redaction::Git)),

@@ -3,7 +3,7 @@
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use super::{GitProgram, SourcedSetting, path_of, sourced};
+use super::{GitProgram, SourcedSetting, path_of, with_source_file};
 use crate::sandbox::files::host_fs::{ResolvedPath, nofollow, resolve};
 use crate::sandbox::files::scan::{EntryKind, ScannedEntry};
 
@@ -110,7 +110,7 @@ impl Checkout {
         let mut all = outer.to_vec();
         for file in self.config_files() {
             let settings = file.canonicalize().ok().and_then(|real| git.read(&real));
-            all.extend(sourced(&file, settings.unwrap_or_default()));
+            all.extend(with_source_file(&file, settings.unwrap_or_default()));
         }
         git.with_includes(all)
     }

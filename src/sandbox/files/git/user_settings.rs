@@ -33,7 +33,7 @@ const COPIED_KEYS: &[&str] = &[
 /// Which hosts git can reach over HTTPS.
 pub trait GitHosts {
     /// The hosts that the policy names without a wildcard.
-    fn named(&self) -> &[String];
+    fn exact_hosts(&self) -> &[String];
     /// The start of this host's URLs, as in `https://host/`.
     fn https_base(&self, host: &str) -> Option<String>;
 }
@@ -72,7 +72,7 @@ pub fn files(
 /// Over SSH the gateway could neither attach a token nor see which refs are pushed.
 fn https_for_ssh(repository: &[GitSetting], hosts: &dyn GitHosts) -> Vec<GitSetting> {
     let mut urls = Vec::new();
-    for host in hosts.named() {
+    for host in hosts.exact_hosts() {
         urls.extend([format!("git@{host}:"), format!("ssh://git@{host}/")]);
     }
     for setting in repository {

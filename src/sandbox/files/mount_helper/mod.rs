@@ -125,7 +125,7 @@ fn write_exit_record(mounts: &Mounter, mut watch: OvermountWatch) -> anyhow::Res
     let is_intact = watch.restore_detached(mounts).is_ok();
     let record = ExitRecord {
         ended: SystemTime::now(),
-        replaced: watch.replaced().filter(|_| is_intact).collect(),
+        replaced: watch.replaced_paths().filter(|_| is_intact).collect(),
     };
     let folder = Folder(mounts.source(Path::new(RUN))?.into());
     let mut file = folder.create(EXIT_RECORD.as_ref())?;

@@ -111,7 +111,7 @@ impl OvermountWatch {
         }
     }
 
-    pub fn replaced(&self) -> impl Iterator<Item = RawPath> {
+    pub fn replaced_paths(&self) -> impl Iterator<Item = RawPath> {
         (self.watched.values())
             .filter(|watched| watched.state == SaveState::Saved)
             .map(|watched| watched.path.clone())

@@ -53,7 +53,7 @@ pub struct Protection {
 }
 
 /// The inputs that are known only once the gateway runs.
-pub struct ProtectionInputs<'a> {
+pub struct RuntimeProtectionInputs<'a> {
     pub files: Vec<GeneratedFile>,
     pub redactor: &'a Redactor,
     pub git_hosts: &'a dyn GitHosts,
@@ -93,7 +93,7 @@ impl Protection {
         &mut self,
         plan: &MountPlan,
         procfs: BorrowedFd<'_>,
-        inputs: ProtectionInputs,
+        inputs: RuntimeProtectionInputs,
     ) -> anyhow::Result<Vec<String>> {
         let helper = NamespaceHelper::start(InternalStage::Mounts, procfs)?;
         let mut socket = self.mount_helper.insert(helper).socket.try_clone()?;
@@ -132,7 +132,7 @@ impl Protection {
         &mut self,
         overmounts: &mut Overmounts,
         journal: &mut Journal,
-        inputs: ProtectionInputs,
+        inputs: RuntimeProtectionInputs,
     ) -> anyhow::Result<MountRequest> {
         let (plan, redactor) = (overmounts.plan, inputs.redactor);
         let found = bypasses::scan(plan, &HashSet::new())?;
@@ -240,7 +240,7 @@ impl Protection {
     pub fn recover(state_dir: &Path) -> Vec<String> {
         let state_dir = state_dir.canonicalize().unwrap_or(state_dir.into());
         let mut messages = Vec::new();
-        for run in RunFolder::abandoned(&state_dir) {
+        for run in RunFolder::list_abandoned(&state_dir) {
             let report = clean_up(run, &state_dir, true);
             let folder = display_path(&report.working);
             let prefixed = |text| format!("after a run in {folder} that was killed: {text}");

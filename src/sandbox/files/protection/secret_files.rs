@@ -64,8 +64,8 @@ impl SecretFiles {
             }
         }
         let repository = plan.repository.as_ref();
-        let staged =
-            repository.map(|repository| commits::staged(&repository.top, files.keys(), &plan.git));
+        let staged = repository
+            .map(|repository| commits::staged_contents(&repository.top, files.keys(), &plan.git));
         let staged = staged.unwrap_or_default();
         for (real, style) in files {
             let staged = staged.get(&real).map(Vec::as_slice);

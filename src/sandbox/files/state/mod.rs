@@ -67,7 +67,7 @@ impl RunFolder {
     }
 
     /// The folders of runs that were killed.
-    pub fn abandoned(state_dir: &Path) -> impl Iterator<Item = Self> {
+    pub fn list_abandoned(state_dir: &Path) -> impl Iterator<Item = Self> {
         let entries = fs::read_dir(state_dir.join(RUN_FOLDERS));
         (entries.into_iter().flatten().flatten())
             .filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."))

@@ -98,12 +98,15 @@ fn few_values_are_unmaskable() {
 fn requests_ask_only_for_what_can_be_read() {
     let prepared = |pairs: &[(&str, &str)]| {
         let mut headers = headers(pairs);
-        accept_searchable_encodings(&mut headers);
+        ResponseDecoding::default().accept_searchable_encodings(&mut headers);
         headers
     };
     for (asked, sent) in [
-        ("br, GZIP;q=0.5, zstd,deflate", "GZIP;q=0.5, deflate"),
-        ("br, *", "identity"),
+        (
+            "br, GZIP;q=0.5, dcz, zstd,deflate",
+            "br, GZIP;q=0.5, zstd, deflate",
+        ),
+        ("xz, *", "identity"),
         ("gzip,deflate", "gzip,deflate"),
     ] {
         let headers = prepared(&[("accept-encoding", asked)]);
@@ -111,6 +114,10 @@ fn requests_ask_only_for_what_can_be_read() {
     }
     let range = prepared(&[("accept-encoding", "gzip"), ("range", "bytes=9-")]);
     assert_eq!(range["accept-encoding"], "identity");
+    assert_eq!(
+        prepared(&[("range", "bytes=9-")])["accept-encoding"],
+        "identity"
+    );
     let grpc = prepared(&[("grpc-accept-encoding", "gzip")]);
     assert_eq!(grpc["grpc-accept-encoding"], "identity");
     assert!(prepared(&[("sec-websocket-extensions", "permessage-deflate")]).is_empty());
@@ -131,7 +138,9 @@ async fn masks_the_status_line_headers_and_trailers() {
     let live = live(&["MixedCase1", "user:MixedCase1"]);
     let masker = Masker::from_iter([live.clone(), live]);
     assert_eq!(masker.secrets().count(), 1);
-    let response = masker.response(response, hits.clone()).await;
+    let response = masker
+        .response(response, hits.clone(), Default::default())
+        .await;
     let (head, body) = response.unwrap().into_parts();
     let body = body.collect().await.unwrap();
     let reason = head.extensions.get::<ReasonPhrase>().unwrap();

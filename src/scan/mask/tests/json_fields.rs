@@ -4,7 +4,8 @@ use proptest::prelude::*;
 use serde_json::{Value, json};
 
 use super::*;
-use crate::protocols::testing::gzip;
+use crate::scan::inflate::DecoderMemory;
+use crate::scan::inflate::encoders::CODINGS;
 
 fn fields() -> JsonFieldMasker {
     let names = vec!["token".into(), "config.url".into()];
@@ -74,18 +75,26 @@ proptest! {
 #[tokio::test]
 async fn a_compressed_response_is_decoded_and_must_be_whole() {
     let text = format!(r#"{{"a":"{}","token":"ABC"}}"#, "x".repeat(100_000));
-    let gzip = gzip(text.as_bytes());
-    let encoding = ("content-encoding", "gzip");
-    let pairs = [encoding, ("etag", "\"1\""), ("content-md5", "x")];
-    let read = async |bytes: &[u8]| {
-        let decoded = decode(response(&pairs, full(bytes.to_vec())));
-        let (head, body) = decoded.unwrap().into_parts();
-        assert_eq!(head.headers, headers(&[("etag", "W/\"1\"")]));
-        let body = RewrittenBody::new(body, fields()).collect().await;
-        body.ok().map(|body| body.to_bytes())
-    };
-    assert!(read(&gzip).await.unwrap() == text.replace("ABC", "***"));
-    assert_eq!(read(&gzip[..gzip.len() - 9]).await, None);
+    for (name, compress) in CODINGS {
+        let wire = compress(&[text.as_bytes()]).concat();
+        let pairs = [
+            ("content-encoding", name),
+            ("etag", "\"1\""),
+            ("content-md5", "x"),
+        ];
+        let read = async |bytes: &[u8]| {
+            let decoded = decode(
+                response(&pairs, full(bytes.to_vec())),
+                DecoderMemory::default(),
+            );
+            let (head, body) = decoded.unwrap().into_parts();
+            assert_eq!(head.headers, headers(&[("etag", "W/\"1\"")]));
+            let body = RewrittenBody::new(body, fields()).collect().await;
+            body.ok().map(|body| body.to_bytes())
+        };
+        assert!(read(&wire).await.unwrap() == text.replace("ABC", "***"));
+        assert_eq!(read(&wire[..wire.len() - 9]).await, None);
+    }
 }
 
 #[test]

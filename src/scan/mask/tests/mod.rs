@@ -57,7 +57,9 @@ async fn mask_key<B>(response: Response<B>) -> Result<Response<MaskedBody<B>>, S
 where
     B: Body<Data = Bytes, Error: Into<BoxError>> + Unpin + Send,
 {
-    masker(&[KEY]).response(response, Arc::default()).await
+    masker(&[KEY])
+        .response(response, Arc::default(), Default::default())
+        .await
 }
 
 type FrameSink = mpsc::UnboundedSender<io::Result<Frame<Bytes>>>;
@@ -80,7 +82,9 @@ impl TestStream {
     fn new(masker: &Masker, headers: &[(&str, &str)]) -> Self {
         let ((origin, body), hits) = (pipe(), EchoCounter::default());
         let response = response(headers, body);
-        let response = masker.response(response, hits.clone()).now_or_never();
+        let response = masker
+            .response(response, hits.clone(), Default::default())
+            .now_or_never();
         Self {
             origin: Some(origin),
             body: response.expect("the head waited").unwrap().into_body(),

@@ -53,6 +53,23 @@ fn a_finished_message_is_never_held() {
 }
 
 #[test]
+fn what_precedes_a_bad_frame_is_sent_and_then_a_close() {
+    let mut frames = masker(&[KEY]).websocket(EchoCounter::default());
+    let stream = [
+        frame(0x81, b"good"),
+        frame(0x01, b"a sk-live"),
+        frame(0xc0, b"bad"),
+    ];
+    assert!(frames.push(stream.concat().into()).is_err());
+    let (rest, before) = (
+        frames.close(),
+        [frame(0x81, b"good"), frame(0x01, b"a *******")].concat(),
+    );
+    let close = rest.strip_prefix(before.as_slice()).unwrap();
+    assert_eq!(close, frame(0x88, &[b"\x03\xea", &close[4..]].concat()));
+}
+
+#[test]
 fn unreadable_frames_and_endless_interruptions_are_refused() {
     let endless = [frame(0x01, b"held"), frame(0x89, &[0; 125]).repeat(2100)].concat();
     let (deflated, long_ping) = (frame(0xc1, b"deflated"), frame(0x89, &[0; 126]));

@@ -14,9 +14,11 @@ use serde::{Deserialize, Serialize};
 use super::ack;
 use super::record::grant_id;
 use crate::common::Secret;
-use crate::secrets::lease::fetched::FOREVER;
+
 use crate::secrets::lease::masks::MaskSet;
+use crate::secrets::lease::schemes::bare_forms;
 use crate::secrets::lease::store::LeaseStore;
+use crate::secrets::supplied::check_value;
 use crate::store::{ChangeCursor, StoreError};
 
 const KIND: &str = "supplied";
@@ -74,7 +76,7 @@ impl SuppliedValues {
         state.masks_by_name.insert(name.clone(), masks.clone());
         let values = state.by_sandbox.values();
         for value in values.filter_map(|values| values.get(&**name)?.as_ref()) {
-            masks.mask_until(value, SystemTime::now() + FOREVER);
+            forms(value).for_each(|form| masks.pin(&form));
         }
     }
 
@@ -92,16 +94,22 @@ impl SuppliedValues {
         self.state.lock().by_sandbox.keys().cloned().collect()
     }
 
-    /// The values of this sandbox that no other sandbox has.
-    pub fn exclusive_to(&self, sandbox_id: &str) -> Vec<Secret> {
+    pub fn values_of(&self, sandbox_id: &str) -> Vec<Secret> {
         let state = self.state.lock();
         let own = state.by_sandbox.get(sandbox_id).into_iter();
-        let own = Vec::from_iter(own.flat_map(|values| values.values().flatten()));
-        let is_exclusive = |value: &&&Secret| {
+        own.flat_map(|values| values.values().flatten())
+            .cloned()
+            .collect()
+    }
+
+    /// The values of this sandbox that no other sandbox has.
+    pub fn exclusive_to(&self, sandbox_id: &str) -> Vec<Secret> {
+        let (own, state) = (self.values_of(sandbox_id), self.state.lock());
+        let is_exclusive = |value: &&Secret| {
             let here = own.iter().filter(|other| other == value).count();
             (state.distinct.get(&grant_id(value))).is_some_and(|(_, count)| *count == here)
         };
-        own.iter().filter(is_exclusive).copied().cloned().collect()
+        own.iter().filter(is_exclusive).cloned().collect()
     }
 
     pub fn has_room_for<'a>(&self, values: impl Iterator<Item = &'a Secret>) -> bool {
@@ -188,12 +196,11 @@ impl SuppliedValues {
                 is_readable &= own.is_none();
                 continue;
             };
-            for masks in own.iter().chain([&self.all_masks]) {
-                masks.mask_until(value, SystemTime::now() + FOREVER);
+            for form in forms(value) {
+                (own.iter().chain([&self.all_masks])).for_each(|masks| masks.pin(&form));
+                state.bytes += cost(&form);
+                state.distinct.entry(grant_id(&form)).or_insert((form, 0)).1 += 1;
             }
-            let distinct = state.distinct.entry(grant_id(value));
-            distinct.or_insert_with(|| (value.clone(), 0)).1 += 1;
-            state.bytes += cost(value);
         }
         if !is_readable {
             tracing::error!(
@@ -208,7 +215,7 @@ impl SuppliedValues {
     fn remove(&self, sandbox_id: &str) {
         let mut state = self.state.lock();
         let values = state.by_sandbox.remove(sandbox_id).unwrap_or_default();
-        for value in values.into_values().flatten() {
+        for value in values.values().flatten().flat_map(forms) {
             let id = grant_id(&value);
             state.bytes -= cost(&value);
             match state.distinct.get_mut(&id) {
@@ -230,10 +237,16 @@ impl SuppliedValues {
             state.retired_bytes -= cost(&value);
             if !state.distinct.contains_key(&grant_id(&value)) {
                 let sets = state.masks_by_name.values().chain([&self.all_masks]);
-                sets.for_each(|masks| masks.shorten(&value, now));
+                sets.for_each(|masks| masks.unpin(&value));
             }
         }
     }
+}
+
+/// The value, and any key inside it that is as safe to mask for everyone.
+fn forms(value: &Secret) -> impl Iterator<Item = Secret> + use<> {
+    let bare = bare_forms(value).into_iter();
+    (bare.filter(|form| check_value(form).is_ok())).chain([value.clone()])
 }
 
 /// Binds a value to its sandbox and its secret, so that a copied record does not decrypt.

@@ -3,6 +3,7 @@
 use std::error::Error;
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
@@ -24,6 +25,7 @@ use super::process;
 use crate::common::Secret;
 use crate::net::tls;
 use crate::secrets::ambient::aws::{AwsProfiles, ProfileSource};
+use crate::secrets::ambient::variable;
 use crate::secrets::lease::{LeaseFields, Validity, time_until};
 use crate::secrets::sigv4::AwsKeys;
 use crate::secrets::source::http_client::extra_roots;
@@ -46,6 +48,7 @@ pub struct CredentialChain {
     leases: Arc<LeaseManager>,
     /// The keys from which roles are assumed, so that each sandbox does not run the chain again.
     shared: Mutex<Option<(AwsKeys, Validity)>>,
+    is_shared_stale: AtomicBool,
 }
 
 impl CredentialChain {
@@ -61,12 +64,16 @@ impl CredentialChain {
             placeholders,
             leases,
             shared: Mutex::default(),
+            is_shared_stale: AtomicBool::new(false),
         }
     }
 
     /// Like `fetch`, but reuses keys until they are due. They are in no lease, so it masks them.
     pub async fn shared_keys(&self) -> anyhow::Result<(AwsKeys, Validity)> {
         let mut shared = self.shared.lock().await;
+        if self.is_shared_stale.swap(false, Ordering::Relaxed) {
+            *shared = None;
+        }
         let is_fresh = |(_, validity): &(_, Validity)| !time_until(validity.refresh_at).is_zero();
         if let Some(fresh) = shared.clone().filter(is_fresh) {
             return Ok(fresh);
@@ -78,8 +85,8 @@ impl CredentialChain {
         Ok(shared.insert((keys, validity)).clone())
     }
 
-    pub async fn forget_shared_keys(&self) {
-        *self.shared.lock().await = None;
+    pub fn forget_shared_keys(&self) {
+        self.is_shared_stale.store(true, Ordering::Relaxed);
     }
 
     pub async fn fetch(&self) -> anyhow::Result<(AwsKeys, Validity)> {
@@ -110,6 +117,11 @@ impl CredentialChain {
             && let Some(found) = self.environment_keys().await
         {
             return Ok((found, false));
+        }
+        if named.is_none()
+            && variable("AWS_ACCESS_KEY_ID").is_some_and(|id| !self.is_placeholder(&id))
+        {
+            require_beside("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")?;
         }
         let read = move || AwsProfiles::read(named.as_deref());
         let profiles = tokio::task::spawn_blocking(read).await??;
@@ -144,13 +156,12 @@ impl CredentialChain {
     }
 
     fn holds_placeholder(&self, found: &Credentials) -> bool {
-        [found.access_key_id(), found.secret_access_key()]
-            .iter()
-            .any(|value| {
-                let plain = value.to_ascii_lowercase().replace('-', "");
-                plain.starts_with("keystileplaceholder")
-                    || self.placeholders.iter().any(|p| p == value)
-            })
+        self.is_placeholder(found.access_key_id()) || self.is_placeholder(found.secret_access_key())
+    }
+
+    fn is_placeholder(&self, value: &str) -> bool {
+        let plain = value.to_ascii_lowercase().replace('-', "");
+        plain.starts_with("keystileplaceholder") || self.placeholders.iter().any(|it| it == value)
     }
 
     /// `None` if the profile names no credentials.
@@ -219,11 +230,21 @@ impl CredentialChain {
     }
 }
 
+/// The SDK would pass over a source that is half set up, and take the next identity.
+fn require_beside(given: &str, needed: &str) -> anyhow::Result<()> {
+    ensure!(
+        variable(given).is_none() || variable(needed).is_some(),
+        "{given} is set, and {needed} is not"
+    );
+    Ok(())
+}
+
 /// The identity that a platform gives to a pod, a container or an instance.
 async fn workload_keys(
     config: &ProviderConfig,
     connector: &SdkConnector,
 ) -> anyhow::Result<Credentials> {
+    require_beside("AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_ROLE_ARN")?;
     let web_identity = WebIdentityTokenCredentialsProvider::builder().configure(config);
     let container = EcsCredentialsProvider::builder().configure(config);
     let instance = ImdsCredentialsProvider::builder().configure(config);

@@ -46,6 +46,11 @@ pub struct SecretsManagerSource {
 }
 
 impl SecretSource for AwsKeysSource {
+    fn invalidate(&self) {
+        self.chain
+            .iter()
+            .for_each(CredentialChain::forget_shared_keys);
+    }
     fn kind(&self) -> BoxFuture<'_, SourceKind> {
         let has_role = self.spec.web_identity.is_some() || self.spec.assume_role.is_some();
         Box::pin(ready(match (has_role, &self.chain) {
@@ -73,7 +78,7 @@ impl SecretSource for AwsKeysSource {
             if let Some(wanted) = &spec.assume_role {
                 let assumed = sts::assume_role(&sts()?, &keys, &role(wanted, params)?).await;
                 if let (Err(_), Some(chain)) = (&assumed, &self.chain) {
-                    chain.forget_shared_keys().await;
+                    chain.forget_shared_keys();
                 }
                 (keys, validity) = assumed.map(|(keys, ends)| (keys, Validity::until(ends)))?;
             }

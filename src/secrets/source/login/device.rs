@@ -68,7 +68,7 @@ impl DeviceRequest {
                 Some("expired_token") => break,
                 Some("access_denied") => bail!(LoginRefused(error.to_string())),
                 // §3.5: back off after a timeout.
-                _ if matches!(error.downcast_ref(), Some(ApiError::Timeout)) => {
+                _ if matches!(error.downcast_ref(), Some(ApiError::Timeout(_))) => {
                     self.interval = self.interval.saturating_mul(2);
                 }
                 _ => return Err(error),

@@ -40,6 +40,7 @@ pub struct ParsedRecord {
     pub bytes_down: Option<u64>,
     pub duration_ms: Option<u64>,
     pub masked: Option<u64>,
+    pub unsearched: Option<bool>,
     pub tokens: Option<u64>,
     pub spend: Option<f64>,
     /// The number of suppressed refusals, or of a program's starts.

@@ -154,7 +154,7 @@ impl AuditLog {
 
     /// Records that a change which was committed in advance has failed.
     pub fn retract(&self, event: &str, fields: serde_json::Value) {
-        self.record(event, &task::failed(fields));
+        self.record(event, &task::with_failed_action(fields));
     }
 
     /// Writes the final checkpoint and syncs the file, at shutdown.

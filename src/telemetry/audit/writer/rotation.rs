@@ -14,7 +14,7 @@ pub struct Rotation {
 
 impl Rotation {
     pub fn rotate(&self, path: &Path) -> io::Result<()> {
-        let old = rotated(path);
+        let old = list_rotated(path);
         // Names must stay in order if the clock goes back, or the newest would be deleted first.
         let after_last = old.iter().flatten().last();
         let after_last = after_last.map(|(time, _)| *time + Duration::from_micros(1));
@@ -40,12 +40,12 @@ impl Rotation {
 }
 
 pub fn size_of_rotated(path: &Path) -> u64 {
-    let files = rotated(path).unwrap_or_default().into_iter();
+    let files = list_rotated(path).unwrap_or_default().into_iter();
     (files.filter_map(|(_, path)| Some(fs::metadata(path).ok()?.len()))).sum()
 }
 
 /// Lists the rotated files, oldest first.
-fn rotated(path: &Path) -> io::Result<Vec<(SystemTime, PathBuf)>> {
+fn list_rotated(path: &Path) -> io::Result<Vec<(SystemTime, PathBuf)>> {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     let mut found = Vec::new();
     for entry in fs::read_dir(std::path::absolute(path)?.with_file_name(""))? {

@@ -313,7 +313,7 @@ fn retract(shared: &LogState, record: &[u8]) {
             shared.push("response", &response, None);
         }
         Some(event) if fields.contains_key("action") => {
-            shared.push(event, &failed(fields.into()), None);
+            shared.push(event, &with_failed_action(fields.into()), None);
         }
         _ => return,
     }
@@ -321,7 +321,7 @@ fn retract(shared: &LogState, record: &[u8]) {
 }
 
 /// The same fields, with `_failed` after the action.
-pub fn failed(mut fields: Value) -> Value {
+pub fn with_failed_action(mut fields: Value) -> Value {
     if let Some(Value::String(action)) = fields.get_mut("action") {
         action.push_str("_failed");
     }

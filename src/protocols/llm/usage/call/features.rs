@@ -16,11 +16,13 @@ pub const SEARCHES: u64 = 10;
 const IMAGE_MODEL: &str = "gpt-image-2.6-sunburst";
 
 /// Keys for input that is not in the body.
-const OUTSIDE_INPUT: [&str; 7] = [
+const OUTSIDE_INPUT: [&str; 9] = [
     "cachedcontent",
+    "continuationtoken",
     "conversation",
     "fileid",
     "mcpservers",
+    "previousinteractionid",
     "previousresponseid",
     "thread",
     "websearchoptions",
@@ -98,6 +100,21 @@ impl CallFeatures {
                     self.image_output |= matches!(&*modality, "image" | "video");
                 }
             }
+            ("responseformat", "type" | "mimetype") => {
+                let modality = member.kind.unwrap_or_default().to_ascii_lowercase();
+                self.audio_output |= modality == "audio";
+                self.image_output |= matches!(&*modality, "image" | "video");
+            }
+            ("input" | "content" | "result", "type")
+                if format == UsageFormat::Gemini
+                    && matches!(member.kind, Some("audio" | "video")) =>
+            {
+                self.audio_input = true;
+            }
+            (_, "input" | "content" | "result") if format == UsageFormat::Gemini => {
+                one_or_many(value).try_for_each(|block| self.interaction_block(block))?;
+            }
+            ("", "environment") if format == UsageFormat::Gemini => self.has_external_input = true,
             (_, "mimetype") => {
                 let media_type = name(value)?.to_ascii_lowercase();
                 self.audio_input |=
@@ -128,15 +145,36 @@ impl CallFeatures {
         };
         // Count only strings: the walk descends into other values, and would count them twice.
         if let Some((data, is_image)) = inline.filter(|(data, _)| data.raw().starts_with('"')) {
-            let bytes = match is_image {
-                true => &mut self.image_bytes,
-                false => &mut self.attachment_bytes,
-            };
-            *bytes += data.raw().len() as u64;
-            self.images += u64::from(is_image);
-            self.attachments += u64::from(!is_image);
+            self.count_media(data, is_image);
         } else if member.is_url() && !value.is_object() {
             self.has_external_input = true;
+        }
+        Ok(())
+    }
+
+    fn count_media(&mut self, data: Json, is_image: bool) {
+        let bytes = match is_image {
+            true => &mut self.image_bytes,
+            false => &mut self.attachment_bytes,
+        };
+        *bytes += data.raw().len() as u64;
+        self.images += u64::from(is_image);
+        self.attachments += u64::from(!is_image);
+    }
+
+    /// An interaction holds a file's base64 in the block itself.
+    fn interaction_block(&mut self, block: Json) -> Result<(), Refusal> {
+        let kind = block.get("type")?.and_then(Json::as_str);
+        let Some(kind @ ("image" | "audio" | "video" | "document")) = kind.as_deref() else {
+            return Ok(());
+        };
+        let media_type = block.get_any_spelling(&["mime_type", "mimeType"])?;
+        let is_text = (media_type.and_then(Json::as_str)).is_some_and(|it| it.starts_with("text/"));
+        if let Some(data) = block
+            .get("data")?
+            .filter(|data| data.raw().starts_with('"') && !is_text)
+        {
+            self.count_media(data, kind == "image");
         }
         Ok(())
     }

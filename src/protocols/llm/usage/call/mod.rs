@@ -120,9 +120,12 @@ pub fn call(meter: Meter, target: &Target, body: &BufferedBody) -> Result<CallCo
         Err(NotMetered::Unmeterable(why)) => return Ok(CallCost::Unmeterable(why)),
     };
     let json = body.model_json()?;
-    if api == ModelApi::Responses && flag(json, "background")? {
+    if matches!(api, ModelApi::Responses | ModelApi::Interactions) && flag(json, "background")? {
         let why = "a background response reports no usage";
         return Ok(CallCost::Unmeterable(why));
+    }
+    if api == ModelApi::Interactions && json.get_non_null("agent")?.is_some() {
+        return Ok(CallCost::Unmeterable("an agent chooses its own models"));
     }
     let model = match model {
         Some(model) => Some(model),
@@ -131,10 +134,14 @@ pub fn call(meter: Meter, target: &Target, body: &BufferedBody) -> Result<CallCo
     let Some(model) = model.filter(|model| (1..=MAX_NAME).contains(&model.len())) else {
         return Ok(CallCost::Unmeterable("it names no model"));
     };
+    let model = match api {
+        ModelApi::Interactions => model.strip_prefix("models/").unwrap_or(&*model),
+        _ => &*model,
+    };
 
     let mut features = CallFeatures::default();
     walk(json, &mut |member| features.visit(member, format))?;
-    if browses(&model) {
+    if browses(model) {
         features.tool_searches = features.tool_searches.max(SEARCHES);
     }
     if api == ModelApi::Responses && features.tool_searches > 0 {
@@ -145,7 +152,7 @@ pub fn call(meter: Meter, target: &Target, body: &BufferedBody) -> Result<CallCo
     choose(service, header("x-amzn-bedrock-service-tier")?)?;
     choose(service, header("x-vertex-ai-llm-shared-request-type")?)?;
     choose(speed, header("x-amzn-bedrock-performanceconfig-latency")?)?;
-    if api == ModelApi::Generate {
+    if matches!(api, ModelApi::Generate | ModelApi::Interactions) {
         features.image_output |= model.contains("-image");
         features.audio_output |= model.contains("-tts");
     }
@@ -200,7 +207,7 @@ fn output(api: ModelApi, json: Json) -> Result<(Option<u64>, u64), Refusal> {
             let limit = count("max_tokens")?.max(count("max_completion_tokens")?);
             (limit, Some(each.saturating_mul(prompts as u64).max(each)))
         }
-        ModelApi::Generate => {
+        ModelApi::Generate | ModelApi::Interactions => {
             let config = ["generationConfig", "generation_config"];
             let limit = nested(&config, &["maxOutputTokens", "max_output_tokens"])?;
             let answers = nested(&config, &["candidateCount", "candidate_count"])?;

@@ -27,6 +27,7 @@ pub enum ModelApi {
     Responses,
     Embeddings,
     Generate,
+    Interactions,
     /// Codex's web search.
     Search,
     Converse,
@@ -112,11 +113,15 @@ pub fn route(meter: Meter, target: &Target) -> Result<ModelRoute<'_>, NotMetered
         (Meter::OpenAi, [.., "embeddings"], _) => (ModelApi::Embeddings, UsageFormat::OpenAi),
         (Meter::Anthropic, [.., "messages", "count_tokens"], _)
         | (Meter::OpenAi, [.., "moderations"] | [.., "responses", "input_tokens"], _)
+        | (Meter::Gemini | Meter::Vertex, [.., "interactions", _, "cancel"], _)
         | (_, _, Some((_, "countTokens" | "computeTokens") | ("count-tokens", "rawPredict"))) => {
             return Err(Free);
         }
         (_, [.., "models", _], Some((_, "generateContent" | "streamGenerateContent"))) => {
             (ModelApi::Generate, UsageFormat::Gemini)
+        }
+        (Meter::Gemini | Meter::Vertex, [.., "interactions"], _) => {
+            (ModelApi::Interactions, UsageFormat::Gemini)
         }
         (_, [.., "models", _], Some((_, "embedContent" | "batchEmbedContents"))) => {
             (ModelApi::Embeddings, UsageFormat::Gemini)

@@ -5,10 +5,10 @@ mod scanner;
 mod totals;
 
 use http::HeaderMap;
-use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
+use http::header::CONTENT_TYPE;
 
 use super::{Bill, UsageFormat};
-use crate::scan::inflate::{ContentCoding, Inflater};
+use crate::scan::inflate::{ContentCoding, DecoderMemory, Inflater};
 use event_stream::EventStream;
 use scanner::UsageScanner;
 use totals::UsageTotals;
@@ -43,20 +43,17 @@ enum ReportFraming {
 }
 
 impl UsageReader {
+    /// The pipeline decodes brotli and zstd first, since `push` can neither yield nor be charged.
     pub fn new(format: UsageFormat, response_headers: &HeaderMap) -> Self {
         let header = |name| {
             let value = response_headers.get(name).map(|value| value.as_bytes());
             value.unwrap_or_default().to_ascii_lowercase()
         };
-        let (coding, unreadable) = match header(CONTENT_ENCODING).as_slice() {
-            b"" | b"identity" => (None, false),
-            b"gzip" | b"x-gzip" => (Some(ContentCoding::Gzip), false),
-            b"deflate" => (Some(ContentCoding::Deflate), false),
-            _ => (None, true),
-        };
+        let coding = ContentCoding::of_body(response_headers);
+        let inflater = |coding| Inflater::new(coding, DecoderMemory::default());
         Self {
-            inflater: coding.map(Inflater::new),
-            unreadable,
+            unreadable: coding.is_err(),
+            inflater: coding.ok().flatten().map(inflater),
             framing: match header(CONTENT_TYPE) {
                 name if name.starts_with(b"text/event-stream") => ReportFraming::ServerSentEvents,
                 name if name.starts_with(b"application/vnd.amazon.eventstream") => {

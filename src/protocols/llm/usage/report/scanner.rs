@@ -16,7 +16,7 @@ pub enum ReportField {
     Usage,
     /// In the `message` that opens an Anthropic stream.
     MessageUsage,
-    /// In the `response` of an OpenAI event.
+    /// In the `response` of an OpenAI event, or the `interaction` of a Gemini event.
     ResponseUsage,
     ToolUsage,
     InvocationMetrics,
@@ -34,11 +34,13 @@ fn field(path: &[&[u8]], key: &[u8]) -> Option<ReportField> {
         ([], b"type") => ReportField::Type,
         ([], b"usage" | b"usageMetadata") => ReportField::Usage,
         ([b"message"], b"usage") => ReportField::MessageUsage,
-        ([b"response"], b"usage") => ReportField::ResponseUsage,
+        ([b"response" | b"interaction"], b"usage") => ReportField::ResponseUsage,
         ([] | [b"response"], b"tool_usage") => ReportField::ToolUsage,
         ([], b"amazon-bedrock-invocationMetrics") => ReportField::InvocationMetrics,
         ([b"predictions", b"", b"embeddings"], b"statistics") => ReportField::EmbeddingStatistics,
-        ([] | [b"response"], b"service_tier" | b"serviceTier") => ReportField::ServiceTier,
+        ([] | [b"response" | b"interaction"], b"service_tier" | b"serviceTier") => {
+            ReportField::ServiceTier
+        }
         ([], b"performanceConfig") => ReportField::PerformanceConfig,
         ([] | [b"delta"], b"stop_details") => ReportField::StopDetails,
         ([b"content", b""] | [b"content_block"], b"trigger") => ReportField::StopDetails,

@@ -108,6 +108,15 @@ impl UsageTotals {
                 openai(report),
                 !streams || field == ReportField::ResponseUsage,
             ),
+            UsageFormat::Gemini if report.get("total_input_tokens").is_some() => {
+                // The event that opens a stream has an `interaction` too, with no output yet.
+                let usage = self.interaction(report);
+                let is_whole = !streams || field == ReportField::ResponseUsage;
+                (
+                    usage,
+                    is_whole && usage.is_some_and(|usage| usage.output > 0),
+                )
+            }
             UsageFormat::Gemini => (self.gemini(report), false),
         };
         if usage.is_some() {
@@ -161,6 +170,33 @@ impl UsageTotals {
             audio_output: written("AUDIO"),
             image_input: uncached("IMAGE"),
             image_output: written("IMAGE").saturating_add(written("VIDEO")),
+            ..TokenUsage::default()
+        })
+    }
+
+    fn interaction(&mut self, report: &Value) -> Option<TokenUsage> {
+        let is_search = |tool: &Value| has(tool, "type", "google_search");
+        self.searches = sum(report.get("grounding_tool_count"), "/count", is_search);
+        let tokens = |pointer| count(report, pointer).unwrap_or(0);
+        let of = |kind: &str, modality: &str| {
+            let list = report.get(format!("{kind}_tokens_by_modality"));
+            sum(list, "/tokens", |detail| has(detail, "modality", modality))
+        };
+        let uncached = |modality| of("input", modality).saturating_sub(of("cached", modality));
+        let prompt = count(report, "/total_input_tokens")?;
+        let prompt = prompt.saturating_add(tokens("/total_tool_use_tokens"));
+        let output = tokens("/total_output_tokens").saturating_add(tokens("/total_thought_tokens"));
+        let cache_read = tokens("/total_cached_tokens");
+        Some(TokenUsage {
+            input: prompt.saturating_sub(cache_read),
+            // The total also holds "other internal tokens".
+            output: output.max(tokens("/total_tokens").saturating_sub(prompt)),
+            cache_read,
+            audio_input: uncached("audio"),
+            audio_cache_read: of("cached", "audio"),
+            audio_output: of("output", "audio"),
+            image_input: uncached("image"),
+            image_output: of("output", "image").saturating_add(of("output", "video")),
             ..TokenUsage::default()
         })
     }

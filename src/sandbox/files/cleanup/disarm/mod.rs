@@ -148,7 +148,7 @@ impl<'a> Disarmer<'a> {
 
     fn disarm(&mut self, path: &Path) {
         let outcome = nofollow::rename_aside(path, names::DISARMED);
-        self.report.disarmed(path, String::new(), outcome);
+        self.report.report_disarmed(path, String::new(), outcome);
     }
 
     /// Whether the command may have created or changed `path`.

@@ -89,7 +89,7 @@ impl Disarmer<'_> {
             self.report.committed.extend(changed.into_iter().flatten());
         }
 
-        let anywhere = names::obeyed().flat_map(|name| {
+        let anywhere = names::executable_config_names().flat_map(|name| {
             ["", "/**"].map(|inner| OsString::from(format!(":(glob,icase)**/{name}{inner}")))
         });
         let named = journal.named.iter().filter_map(|it| history.pathspec(it));
@@ -130,7 +130,7 @@ impl Disarmer<'_> {
             nofollow::replace(file, git::render(&kept).as_bytes())?;
             Ok(aside)
         });
-        self.report.disarmed(file, keys.join(", "), outcome);
+        self.report.report_disarmed(file, keys.join(", "), outcome);
     }
 }
 

@@ -74,11 +74,10 @@ impl MirrorSettings<'_> {
         let name = origin.host.as_str();
         (self.matching_patterns(&origin.host))
             .filter(|pattern| (pattern.scheme, pattern.port) == (origin.scheme, origin.port))
-            .map(|pattern| match &pattern.names {
-                NamePattern::Exact(host)
-                | NamePattern::OneLabelUnder(host)
-                | NamePattern::AnyUnder(host) => name.strip_suffix(host.as_str()).unwrap_or(name),
-                _ => name,
+            .map(|pattern| match pattern.names.literal() {
+                Some(host) => name.strip_suffix(host.as_str()).unwrap_or(name),
+                None if pattern.names == NamePattern::All => name,
+                None => "",
             })
             .min_by_key(|labels| labels.len())
     }

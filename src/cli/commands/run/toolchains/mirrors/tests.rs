@@ -7,7 +7,7 @@ use super::*;
 const KNOWN_SECRET: &str = "heldvalue";
 
 /// The files and variables for the sandbox, by name, and the warnings.
-fn copied(
+fn list_local_copy(
     files: &[(&str, &str)],
     variables: &[(&str, &str)],
 ) -> (BTreeMap<String, String>, Vec<String>) {
@@ -38,16 +38,19 @@ fn copied(
 
 /// The filtered file. Also asserts that a byte order mark and CRLF make no difference.
 fn file_of(name: &str, text: &str) -> String {
-    let (mut all, warnings) = copied(&[(name, text)], &[]);
+    let (mut all, warnings) = list_local_copy(&[(name, text)], &[]);
     assert_eq!(warnings, [""; 0]);
     let windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));
-    assert_eq!(copied(&[(name, &windows)], &[]).0.get(name), all.get(name));
+    assert_eq!(
+        list_local_copy(&[(name, &windows)], &[]).0.get(name),
+        all.get(name)
+    );
     all.remove(name).unwrap_or_default()
 }
 
 fn address(url: &str) -> (Option<String>, usize) {
     let variables = [("YARN_REGISTRY", url), ("MY_TOKEN", "plainwords")];
-    let (mut all, warnings) = copied(&[], &variables);
+    let (mut all, warnings) = list_local_copy(&[], &variables);
     (all.remove("YARN_REGISTRY"), warnings.len())
 }
 
@@ -245,7 +248,7 @@ fn maven_keeps_mirrors_and_repositories_but_no_servers() {
 
 #[test]
 fn variables_stay_variables() {
-    let (all, _) = copied(
+    let (all, _) = list_local_copy(
         &[],
         &[
             ("npm_config_@acme:registry", "https://a.test/"),
@@ -273,7 +276,7 @@ fn variables_stay_variables() {
 #[test]
 fn a_broken_file_is_named_but_not_quoted() {
     for name in [".bunfig.toml", ".condarc", ".m2/settings.xml"] {
-        let (all, warnings) = copied(&[(name, "<a>[: 'hunter2\n: {")], &[]);
+        let (all, warnings) = list_local_copy(&[(name, "<a>[: 'hunter2\n: {")], &[]);
         assert!(all.is_empty());
         assert!(matches!(&*warnings, [line] if line.contains(name) && !line.contains("hunter2")));
     }

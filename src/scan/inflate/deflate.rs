@@ -1,26 +1,18 @@
-//! Inflates gzip (RFC 1952) and deflate bodies incrementally, and reports when the input so far is
-//! fully inflated. flate2's own readers buffer, and so cannot report that.
+//! gzip (RFC 1952) and deflate. flate2's own readers buffer, and so cannot report when the input so
+//! far is fully inflated.
 
-use std::io::Read;
-
-use flate2::read::{DeflateDecoder, MultiGzDecoder, ZlibDecoder};
 use flate2::{Decompress, FlushDecompress, Status};
 
-use super::ScanError;
+use super::CORRUPT;
+use crate::scan::ScanError;
 
 const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 const MAX_HEADER: usize = 128 * 1024;
-const CORRUPT: ScanError = ScanError::Unreadable("its compressed data is corrupt");
+/// The marker that a compressor writes when it flushes an event.
+const FLUSH: &[u8] = &[0, 0, 0xff, 0xff];
 
-#[derive(Clone, Copy)]
-pub enum ContentCoding {
-    Gzip,
-    /// With the zlib wrapper or, as some servers send it, without.
-    Deflate,
-}
-
-pub struct Inflater {
-    coding: ContentCoding,
+pub struct DeflateDecoder {
+    is_gzip: bool,
     state: InflateState,
     /// Whether a gzip member has been seen.
     begun: bool,
@@ -38,46 +30,31 @@ enum InflateState {
     Trailing,
 }
 
-impl Inflater {
-    pub fn new(coding: ContentCoding) -> Self {
-        let state = match coding {
-            ContentCoding::Gzip => InflateState::Header(Vec::new()),
-            ContentCoding::Deflate => InflateState::Start,
-        };
+impl DeflateDecoder {
+    pub fn gzip() -> Self {
         Self {
-            coding,
-            state,
+            is_gzip: true,
+            state: InflateState::Header(Vec::new()),
             begun: false,
         }
     }
 
-    /// Inflates all of `input`, and passes the output to `take` a piece at a time.
-    pub fn inflate_all<E: From<ScanError>>(
-        &mut self,
-        mut input: &[u8],
-        mut take: impl FnMut(&[u8]) -> Result<(), E>,
-    ) -> Result<(), E> {
-        let mut output = [0; 16 * 1024];
-        loop {
-            let (read, written) = self.step(input, &mut output)?;
-            input = input.get(read..).unwrap_or_default();
-            if input.is_empty() && written == 0 {
-                return Ok(());
-            }
-            take(output.get(..written).unwrap_or_default())?;
+    pub fn deflate() -> Self {
+        Self {
+            is_gzip: false,
+            state: InflateState::Start,
+            begun: false,
         }
     }
 
-    /// Returns how many bytes were read and written. Both are zero once `input` is empty and all
-    /// output has been written.
     pub fn step(&mut self, input: &[u8], output: &mut [u8]) -> Result<(usize, usize), ScanError> {
         let read = match &mut self.state {
             InflateState::Data(data) => {
                 let (read, written, ended) = decompress(data, input, output).ok_or(CORRUPT)?;
                 if ended {
-                    self.state = match self.coding {
-                        ContentCoding::Gzip => InflateState::Footer(8),
-                        ContentCoding::Deflate => InflateState::Trailing,
+                    self.state = match self.is_gzip {
+                        true => InflateState::Footer(8),
+                        false => InflateState::Trailing,
                     };
                 } else if read + written == 0 && !input.is_empty() {
                     return Err(CORRUPT);
@@ -121,7 +98,6 @@ impl Inflater {
         Ok((read, 0))
     }
 
-    /// Whether the input so far is a whole stream.
     pub fn is_finished(&self) -> bool {
         match &self.state {
             InflateState::Header(header) => self.begun && header.is_empty(),
@@ -130,8 +106,6 @@ impl Inflater {
         }
     }
 
-    /// Whether the input ends in an unfinished header or in trailing bytes: text that a client
-    /// can read without inflating it.
     pub fn in_clear_text(&self) -> bool {
         match &self.state {
             InflateState::Header(header) => !header.is_empty(),
@@ -154,16 +128,8 @@ pub fn decompress(
     Some((read as usize, written as usize, status == Status::StreamEnd))
 }
 
-/// Inflates a whole body, if it is valid and inflates to at most `limit` bytes.
-pub fn inflate_whole(coding: ContentCoding, body: &[u8], limit: usize) -> Option<Vec<u8>> {
-    let decoder: Box<dyn Read + '_> = match coding {
-        ContentCoding::Gzip => Box::new(MultiGzDecoder::new(body)),
-        ContentCoding::Deflate if is_zlib(body) => Box::new(ZlibDecoder::new(body)),
-        ContentCoding::Deflate => Box::new(DeflateDecoder::new(body)),
-    };
-    let (mut limited, mut decoded) = (decoder.take(limit as u64 + 1), Vec::new());
-    limited.read_to_end(&mut decoded).ok()?;
-    (decoded.len() <= limit).then_some(decoded)
+pub fn until_flush(input: &[u8]) -> usize {
+    memchr::memmem::find(input, FLUSH).map_or(input.len(), |at| at + FLUSH.len())
 }
 
 /// Raw deflate could begin with this byte only in a stored block with nonzero padding.

@@ -5,24 +5,24 @@ use std::collections::VecDeque;
 
 use bytes::{Buf, Bytes};
 
+use super::headers::ObjectPart;
 use super::scanner::SecretScanner;
-use super::{MAX_HELD_BACK, Masker, ScanError};
-use crate::scan::inflate::{ContentCoding, Inflater};
+use super::{Masker, ScanError};
+use crate::scan::inflate::{Inflater, MAX_UNRELEASED, OUTPUT, TRUNCATED};
 use crate::scan::queue::HoldbackQueue;
 
 /// The most input between two checkpoints.
 const SLICE: usize = 8 * 1024;
-const OUTPUT: usize = 16 * 1024;
-/// How many inflate steps run before yielding to other tasks.
-const STEPS_PER_POLL: usize = 32;
-/// The marker that a compressor writes when it flushes an event.
-const FLUSH: &[u8] = &[0, 0, 0xff, 0xff];
+/// How many bytes are inflated before yielding to other tasks, and the least that a step counts as.
+const BYTES_PER_POLL: usize = 512 * 1024;
+const STEP_COST: usize = 512;
 
 pub struct CompressedScanner {
-    inflater: Inflater,
+    inflater: Box<Inflater>,
+    part: ObjectPart,
     output: Vec<u8>,
     inflated: SecretScanner,
-    /// Searches the compressed bytes, for gzip's header fields and for trailing bytes.
+    /// Searches the compressed bytes, for header fields, metadata and trailing bytes.
     raw: SecretScanner,
     queue: HoldbackQueue,
     unread: Bytes,
@@ -39,9 +39,10 @@ struct InflateCheckpoint {
 }
 
 impl CompressedScanner {
-    pub fn new(masker: Masker, coding: ContentCoding) -> Self {
+    pub fn new(masker: Masker, inflater: Box<Inflater>, part: ObjectPart) -> Self {
         Self {
-            inflater: Inflater::new(coding),
+            inflater,
+            part,
             output: vec![0; OUTPUT],
             inflated: SecretScanner::new(masker.clone()),
             raw: SecretScanner::new(masker),
@@ -66,12 +67,13 @@ impl CompressedScanner {
 
     /// Does a bounded amount of work, and returns whether all input has been processed.
     pub fn work(&mut self) -> Result<bool, ScanError> {
-        for _ in 0..STEPS_PER_POLL {
+        let mut work = 0;
+        while work < BYTES_PER_POLL {
             let mut slice = match self.slice.take() {
                 Some(slice) => slice,
                 None if self.unread.is_empty() => {
                     if self.last {
-                        self.queue.release(self.raw.seen());
+                        self.end()?;
                     }
                     return Ok(true);
                 }
@@ -79,6 +81,7 @@ impl CompressedScanner {
             };
             let (read, written) = self.inflater.step(&slice, &mut self.output)?;
             slice.advance(read);
+            work += STEP_COST + read + written;
             let output = self.output.get(..written).unwrap_or_default();
             ensure_clean(&mut self.inflated, output)?;
             if slice.is_empty() && written == 0 {
@@ -90,11 +93,22 @@ impl CompressedScanner {
         Ok(false)
     }
 
-    /// Splits at flush markers, so that a finished event does not wait for an unfinished one.
+    fn end(&mut self) -> Result<(), ScanError> {
+        // A client could recover text from a part of a block, which we cannot search.
+        if self.inflater.undecoded() > 0 && self.part == ObjectPart::Whole {
+            return Err(TRUNCATED);
+        }
+        self.queue.release(self.raw.seen());
+        Ok(())
+    }
+
+    /// Splits at flush points, so that a finished event does not wait for an unfinished one.
     fn next_slice(&mut self) -> Result<Bytes, ScanError> {
-        let most = self.unread.get(..SLICE).unwrap_or(&self.unread);
-        let length = memchr::memmem::find(most, FLUSH).map_or(most.len(), |at| at + FLUSH.len());
-        let slice = self.unread.split_to(length);
+        let length = match self.last {
+            true => self.unread.len(),
+            false => self.inflater.until_flush(&self.unread, SLICE),
+        };
+        let slice = self.unread.split_to(length.min(SLICE));
         ensure_clean(&mut self.raw, &slice)?;
         Ok(slice)
     }
@@ -104,7 +118,7 @@ impl CompressedScanner {
         let raw = if self.inflater.in_clear_text() {
             self.raw.clean_until()
         } else {
-            self.raw.seen()
+            self.raw.seen() - self.inflater.undecoded()
         };
         let (checkpoints, clean) = (&mut self.checkpoints, self.inflated.clean_until());
         if (checkpoints.back()).is_some_and(|point| point.inflated == inflated) {
@@ -115,7 +129,7 @@ impl CompressedScanner {
             self.queue.release(point.raw);
             checkpoints.pop_front();
         }
-        if self.raw.seen() - self.queue.released() > MAX_HELD_BACK as u64 {
+        if self.raw.seen() - self.queue.released() > MAX_UNRELEASED {
             let why = "too much compressed data inflates to nothing";
             return Err(ScanError::Unreadable(why));
         }
